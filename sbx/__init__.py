@@ -1,0 +1,3 @@
+"""Run a coding agent with full permissions in a per-project microVM."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from sbx.cli.main import main
+
+main()

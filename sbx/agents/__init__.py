@@ -1,0 +1,1 @@
+"""Agent profiles, their shared layers and their settings in the guest."""

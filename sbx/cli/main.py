@@ -1,0 +1,121 @@
+"""The entry point: loads only the command that was asked for, and is the one place that handles errors."""
+
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+import typer
+
+from sbx import __version__
+from sbx.errors import SbxError, UsageError, explain
+
+# Each module has an `app` that holds these commands.
+MODULES = {
+    "run": ("run", "create", "exec", "attach", "ps"),
+    "listing": ("ls", "inspect"),
+    "lifecycle": ("start", "stop", "rm", "resize"),
+    "snapshot": ("snapshot", "suspend", "resume", "fork"),
+    "storage": ("df", "prune"),
+    "work": ("diff", "pull", "sync"),
+    "cp": ("cp",),
+    "port": ("port",),
+    "ssh": ("ssh-config", "ssh-proxy"),
+    "policy": ("policy",),
+    "approve": ("approve",),
+    "secret": ("secret",),
+    "mcp": ("mcp",),
+    "log": ("log",),
+    "top": ("top",),
+    "image": ("image",),
+    "profile": ("profile",),
+    "project": ("init", "trust"),
+    "config": ("config",),
+    "manual": ("completion", "man"),
+    "doctor": ("doctor",),
+    "verify": ("verify",),
+}
+# These pass on a program's status, so sbx's own failures need a number that programs rarely use.
+_PASS_STATUS = ("run", "exec", "attach")
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"sbx {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: bool = typer.Option(
+        False, "--version", callback=_version, is_eager=True, help="Show the version."
+    ),
+) -> None:
+    """Run a coding agent with full permissions in a per-project microVM."""
+
+
+def build(command: str | None = None) -> typer.Typer:
+    """The whole CLI, or only the part that holds `command`."""
+    app = typer.Typer(
+        name="sbx",
+        callback=_root,
+        epilog="Example: sbx run claude",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for module in [name for name, commands in MODULES.items() if command in commands] or MODULES:
+        app.add_typer(importlib.import_module(f"sbx.cli.{module}").app)
+    return app
+
+
+def _report(error: BaseException) -> SbxError:
+    import time
+    import traceback
+
+    from sbx.state import paths
+
+    bug = f"unexpected {type(error).__name__}: {error}"
+    try:
+        path = paths.log_dir() / "errors.log"
+        with path.open("a") as log:
+            log.write(f"{time.ctime()} sbx {__version__}\n{''.join(traceback.format_exception(error))}\n")
+    except (OSError, SbxError):
+        return SbxError(bug, "this is a bug in sbx; please report it")
+    return SbxError(bug, f"this is a bug in sbx; please report it with the end of {path}")
+
+
+def main() -> NoReturn:
+    args = sys.argv[1:]
+    if len(args) > 2 and args[0] in ("-n", "--name"):
+        os.environ["SBX_NAME"], args = args[1], args[2:]
+    command = args[0] if args else None
+    try:
+        status = build(command)(args, prog_name="sbx", standalone_mode=False)
+        sys.stdout.flush()
+    except (KeyboardInterrupt, typer.Abort):
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    except Exception as error:
+        status = _fail(error, command)
+    sys.exit(status if isinstance(status, int) else 0)
+
+
+def _fail(error: Exception, command: str | None) -> int:
+    from typer._click.exceptions import ClickException, NoArgsIsHelpError
+
+    from sbx.cli import output
+
+    if isinstance(error, NoArgsIsHelpError):
+        error.show()
+        return 2
+    if isinstance(error, ClickException):
+        context = getattr(error, "ctx", None)
+        error = UsageError(error.format_message(), f"{context.command_path if context else 'sbx'} --help")
+    output.error(explain(error) or _report(error))
+    if command in _PASS_STATUS:
+        return 125
+    return 2 if isinstance(error, UsageError) else 1

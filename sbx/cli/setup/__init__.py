@@ -1,0 +1,1 @@
+"""What each subject does when a sandbox is created, forked, shown or removed."""

@@ -1,0 +1,5 @@
+from sbx.cli.setup.step import Step
+
+
+class WorkspaceStep(Step):
+    pass

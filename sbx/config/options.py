@@ -1,0 +1,28 @@
+"""What a sandbox is asked to be, by flags or by a settings file. None and empty mean "not said"."""
+
+from typing import Literal
+
+import msgspec
+
+from sbx.config.units import Duration, Size
+from sbx.state.sandbox import Mode
+
+
+class Options(msgspec.Struct, kw_only=True):
+    agent: str | None = None
+    workspace: Mode | None = None
+    mount: list[str] = []
+    hide: list[str] = []
+    git: Literal["rw", "ro"] | None = None
+    allow: list[str] = []
+    preset: list[str] = []
+    secret: list[str] = []
+    mcp: list[str] = []
+    publish: list[str] = []
+    cpus: int | None = None
+    memory: Size | None = None
+    disk: Size | None = None
+    image: str | None = None
+    env: dict[str, str] = {}
+    auth: Literal["key", "login"] | None = None
+    max_lifetime: Duration | None = None

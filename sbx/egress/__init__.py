@@ -1,0 +1,1 @@
+"""The proxy that every connection from the guest passes."""

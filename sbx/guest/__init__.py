@@ -1,0 +1,1 @@
+"""The agent inside the VM. Standard library only, and never trusted by the host."""

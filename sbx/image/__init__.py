@@ -1,0 +1,1 @@
+"""Guest images: building, caching and booting them."""

@@ -1,0 +1,1 @@
+"""Secret values, their placeholders and their bindings."""

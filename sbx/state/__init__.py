@@ -1,0 +1,1 @@
+"""What sbx keeps on disk."""

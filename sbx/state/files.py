@@ -1,0 +1,93 @@
+"""Stored files: written whole or not at all, locked, and marked with a format version."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import ClassVar, Self
+
+import msgspec
+
+from sbx.errors import SbxError
+
+
+def write_atomic(path: Path, data: bytes, mode: int = 0o600) -> None:
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+@contextlib.contextmanager
+def locked(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
+    """Hold a lock file. The kernel lets go of it when the process dies, so it is never stale."""
+    handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if on_wait:
+                on_wait()
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+class Document(msgspec.Struct, kw_only=True):
+    """A JSON file. Subclasses raise FORMAT, and add a migration, when old readers would misread it."""
+
+    FORMAT: ClassVar[int] = 1
+    format: int = 1
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Raises FileNotFoundError when absent. A newer or damaged file is reported and left alone."""
+        data = path.read_bytes()
+        try:
+            found = msgspec.json.decode(data, type=_Header).format
+            if found > cls.FORMAT:
+                raise SbxError(f"{path} was written by a newer sbx (format {found})", "upgrade sbx")
+            return msgspec.json.decode(data, type=cls)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise SbxError(f"{path} is damaged: {error}", "repair it, or move it away") from None
+
+    @classmethod
+    def load_or_new(cls, path: Path) -> Self:
+        try:
+            return cls.load(path)
+        except FileNotFoundError:
+            return cls()
+
+    def save(self, path: Path) -> None:
+        self.format = self.FORMAT
+        write_atomic(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+    @classmethod
+    @contextlib.contextmanager
+    def edit(cls, path: Path) -> Iterator[Self]:
+        """Read, change and write back under a lock. Nothing is written if the block fails."""
+        with locked(path.with_name(f".{path.name}.lock")):
+            document = cls.load_or_new(path)
+            yield document
+            document.save(path)

@@ -1,0 +1,77 @@
+"""What a sandbox is: the record that is fixed at creation, and where its files are."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from sbx.errors import UsageError
+from sbx.state import paths
+from sbx.state.files import Document
+
+Mode = Literal["mount", "clone", "none"]
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+
+
+def checked_name(name: str, kind: str = "sandbox") -> str:
+    """A name that is safe as a file name, an argument, a host name and a git branch."""
+    if not _NAME.fullmatch(name) or ".." in name or name.endswith((".", ".lock")):
+        raise UsageError(
+            f"{name!r} is not a valid {kind} name",
+            "use up to 63 letters, digits, '-', '_' and '.', starting with a letter or digit",
+        )
+    return name
+
+
+class Mount(msgspec.Struct, frozen=True):
+    host: str
+    guest: str
+    read_only: bool = False
+
+
+class Sandbox(Document, kw_only=True):
+    """Subjects keep what changes (rules, grants, ports) in files of their own in `folder`."""
+
+    id: str
+    name: str
+    project: str
+    # The sandbox that commands in `project` act on when no name is given.
+    primary: bool = False
+    # None while the record only holds rules and grants for a sandbox yet to be created.
+    created: float | None = None
+    workspace: Mode = "mount"
+    mounts: list[Mount] = []
+    hide: list[str] = []
+    git: Literal["rw", "ro"] = "rw"
+    cpus: int = 2
+    memory: int = 4 << 30
+    disk: int = 40 << 30
+    image: str = "default"
+    env: dict[str, str] = {}
+    agent: str | None = None
+    auth: Literal["key", "login"] = "key"
+    parent: str | None = None
+    throwaway: bool = False
+    max_lifetime: float | None = None
+
+    @property
+    def folder(self) -> Path:
+        return paths.data_dir() / "sandboxes" / self.id
+
+    @property
+    def run_dir(self) -> Path:
+        return paths.runtime_dir() / self.id
+
+    @property
+    def guest_root(self) -> str:
+        """Where the workspace is in the guest."""
+        return "/workspace" if self.workspace == "none" else self.project
+
+    @property
+    def shares_folders(self) -> bool:
+        return self.workspace == "mount" or bool(self.mounts)
+
+    def store(self) -> None:
+        self.save(paths.private(self.folder) / "sandbox.json")

@@ -1,0 +1,107 @@
+"""Finding sandboxes: by name, or by the folder that the user stands in."""
+
+import os
+import re
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from sbx.errors import SbxError
+from sbx.state import paths
+from sbx.state.files import locked
+from sbx.state.sandbox import Sandbox, checked_name
+
+
+def catalogue_lock() -> AbstractContextManager[None]:
+    """Held while names are given out or taken back."""
+    return locked(paths.data_dir() / "catalogue.lock")
+
+
+def scan() -> tuple[list[Sandbox], dict[str, SbxError]]:
+    """Every record, reserved ones included, and by id the error of each that cannot be read."""
+    found, unreadable = [], {}
+    for folder in sorted(paths.private(paths.data_dir() / "sandboxes").iterdir()):
+        try:
+            found.append(Sandbox.load(folder / "sandbox.json"))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except SbxError as error:
+            unreadable[folder.name] = error
+    return found, unreadable
+
+
+def sandboxes() -> list[Sandbox]:
+    return sorted((each for each in scan()[0] if each.created is not None), key=lambda each: each.name)
+
+
+def by_id(sandbox_id: str) -> Sandbox:
+    return Sandbox.load(paths.data_dir() / "sandboxes" / sandbox_id / "sandbox.json")
+
+
+def project_root(known: list[Sandbox] | None = None) -> Path:
+    """The project of the current folder.
+
+    Known roots come first, so a `.git` that a guest planted below one changes nothing. A root that was never
+    shared with a guest cannot hold such a plant, and does not capture the repositories below it.
+    """
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:
+        raise SbxError("the current folder no longer exists", "change to another folder") from None
+    known = scan()[0] if known is None else known
+    upwards = (here, *here.parents)
+    shared = {each.project for each in known if each.workspace == "mount" and each.created is not None}
+    projects = {each.project for each in known if each.primary}
+    if any(str(folder) in shared for folder in upwards):
+        return next(folder for folder in upwards if str(folder) in shared or str(folder) in projects)
+    return next((top for top in upwards if str(top) in projects or os.path.lexists(top / ".git")), here)
+
+
+def lookup(name: str | None) -> Sandbox | None:
+    """The named sandbox, or else this project's. It may be only reserved."""
+    known, _ = scan()
+    if name is not None:
+        return next((each for each in known if name in (each.name, each.id)), None)
+    root = str(project_root(known))
+    return next((each for each in known if each.primary and each.project == root), None)
+
+
+def require(name: str | None) -> Sandbox:
+    sandbox = lookup(name)
+    if sandbox is not None and sandbox.created is not None:
+        return sandbox
+    for error in scan()[1].values():
+        raise SbxError(f"no such sandbox can be read, and {error.message}", error.hint)
+    if name is None:
+        raise SbxError("this project has no sandbox", "`sbx run` creates one; `sbx ls` lists the others")
+    raise SbxError(f'there is no sandbox "{name}"', "`sbx ls` lists them")
+
+
+def reserve(name: str | None) -> Sandbox:
+    """Like `lookup`, but makes the record that rules and grants can belong to ahead of creation."""
+    with catalogue_lock():
+        sandbox = lookup(name)
+        if sandbox is None:
+            root = project_root()
+            sandbox = Sandbox(
+                id=new_id(),
+                name=free_name(root.name) if name is None else checked_name(name),
+                project=str(root),
+                primary=name is None,
+            )
+            sandbox.store()
+        return sandbox
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+def free_name(wanted: str) -> str:
+    """A valid name close to `wanted` that no sandbox has. Call it under the catalogue lock."""
+    stem = re.sub(r"[^A-Za-z0-9_]+", "-", wanted).strip("-_")[:50] or "sandbox"
+    taken = {each.name for each in scan()[0]}
+    name, number = stem, 1
+    while name in taken:
+        number += 1
+        name = f"{stem}-{number}"
+    return name

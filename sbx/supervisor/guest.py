@@ -1,0 +1,120 @@
+"""Asking the guest agent for things. Whatever comes back is hostile until checked."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from sbx.channel import frames, packets
+from sbx.channel.frames import ProtocolError
+from sbx.channel.mux import Mux, Stream
+from sbx.errors import SbxError
+from sbx.text import one_line
+
+T = TypeVar("T")
+
+_RESTART = "try again; `sbx stop` and `sbx start` give the guest a fresh boot"
+_MAX_OUTPUT = 8 * 1024 * 1024
+
+
+class Exit(msgspec.Struct):
+    """How a program in the guest ended, by the guest's own account."""
+
+    status: int
+    reason: str = "exit"
+    peak_memory: int = 0
+    cpu_seconds: float = 0
+
+
+class Completed(NamedTuple):
+    status: int
+    stdout: bytes
+    stderr: bytes
+
+
+def checked(payload: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(frames.parse(payload), kind)
+    except msgspec.ValidationError as error:
+        raise ProtocolError(str(error)) from None
+
+
+@contextlib.asynccontextmanager
+async def answering(what: str, timeout: float | None) -> AsyncIterator[None]:
+    """Turn a guest that is silent, gone or talking nonsense into an error for the user."""
+    try:
+        async with asyncio.timeout(timeout):
+            yield
+    except TimeoutError:
+        raise SbxError(f"the guest did not answer `{what}` within {timeout:g} s", _RESTART) from None
+    except (ConnectionError, EOFError):
+        raise SbxError(f"the connection to the guest ended during `{what}`", _RESTART) from None
+    except ProtocolError as error:
+        raise SbxError(
+            f"the guest answered `{what}` with nonsense: {one_line(str(error))}", _RESTART
+        ) from None
+
+
+class Guest:
+    def __init__(self, mux: Mux) -> None:
+        self.mux = mux
+
+    async def open(self, op: str, /, *, timeout: float | None = 120, **args: Any) -> tuple[Any, Stream]:
+        """Call an operation that goes on using its stream. The caller closes the stream."""
+        async with answering(op, timeout):
+            stream = self.mux.open({"op": op})
+            try:
+                await stream.write(packets.encode(packets.REQUEST, frames.dump(args)))
+                kind, payload = await packets.read(stream.read_exactly)
+                message = frames.parse(payload)
+                if kind != packets.RESULT:
+                    said = one_line(str(message.get("message")), 500)
+                    raise SbxError(f"in the guest: {said}", "check the command's arguments, and try again")
+            except BaseException:
+                stream.abort()
+                raise
+        return message.get("value"), stream
+
+    async def call(self, op: str, /, *, timeout: float | None = 120, **args: Any) -> Any:
+        value, stream = await self.open(op, timeout=timeout, **args)
+        stream.close()
+        return value
+
+    async def ask(self, kind: type[T], op: str, /, **args: Any) -> T:
+        """Like `call`, with the answer checked against a type."""
+        async with answering(op, None):
+            try:
+                return msgspec.convert(await self.call(op, **args), kind)
+            except msgspec.ValidationError as error:
+                raise ProtocolError(str(error)) from None
+
+    async def dial(self, port: int, host: str = "localhost") -> Stream:
+        """A TCP connection made from inside the guest."""
+        return (await self.open("dial", host=host, port=port))[1]
+
+    async def run(
+        self,
+        argv: Sequence[str],
+        *,
+        user: str = "agent",
+        cwd: str = "/",
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = 600,
+    ) -> Completed:
+        """Run a program with no input to its end, and collect its output."""
+        _, stream = await self.open("exec", argv=list(argv), user=user, cwd=cwd, env=dict(env or {}))
+        output = {packets.STDOUT: bytearray(), packets.STDERR: bytearray()}
+        try:
+            async with answering(argv[0], timeout):
+                await stream.write(packets.encode(packets.STDIN))
+                while True:
+                    kind, payload = await packets.read(stream.read_exactly)
+                    if kind == packets.EXIT:
+                        return Completed(checked(payload, Exit).status, *map(bytes, output.values()))
+                    if kind in output:
+                        output[kind] += payload
+                        del output[kind][:-_MAX_OUTPUT]
+        finally:
+            stream.close()

@@ -1,0 +1,5 @@
+from sbx.supervisor.service import Service
+
+
+class WorkspaceService(Service):
+    pass

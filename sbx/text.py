@@ -1,0 +1,22 @@
+"""Untrusted text made safe to show."""
+
+import re
+
+# C0 and C1 controls, line separators, bidirectional controls, and undecodable bytes.
+_UNSAFE = "\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+_IN_TEXT = re.compile(f"[{_UNSAFE}]")
+_IN_LINE = re.compile(f"[{_UNSAFE}\t\n]")
+
+
+def _spell(match: re.Match[str]) -> str:
+    return match[0].encode("unicode_escape").decode()
+
+
+def visible(text: str) -> str:
+    """Spell out whatever a terminal would obey. Tabs and newlines stay."""
+    return _IN_TEXT.sub(_spell, text)
+
+
+def one_line(text: str, limit: int = 2000) -> str:
+    """Like `visible`, for a field that must not forge a second line or run on."""
+    return _IN_LINE.sub(_spell, text[:limit]) + ("..." if len(text) > limit else "")

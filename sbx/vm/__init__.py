@@ -1,0 +1,1 @@
+"""The virtual machine: libvirt, QEMU, disks and saved memory."""

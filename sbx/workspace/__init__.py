@@ -1,0 +1,1 @@
+"""The files that a sandbox is given, and the way back for its work."""

@@ -1,0 +1,39 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.cli import CACHE, REPOSITORY, Sbx
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def needs_vm(node):
+    return node.path.is_relative_to(REPOSITORY / "tests" / "vm")
+
+
+def pytest_itemcollected(item):
+    if needs_vm(item):
+        item.add_marker(pytest.mark.vm)
+
+
+def _installation(request):
+    made = Sbx(CACHE if needs_vm(request.node) else None)
+    yield made
+    made.destroy()
+
+
+sbx = pytest.fixture(_installation, name="sbx")
+module_sbx = pytest.fixture(_installation, name="module_sbx", scope="module")
+
+
+@pytest.fixture
+def folders(sbx, monkeypatch):
+    """Makes code in this process use the same throwaway folders as the `sbx` fixture, which it returns."""
+    for key in os.environ.keys() - sbx.env.keys() - {"PYTEST_CURRENT_TEST"}:
+        monkeypatch.delenv(key)
+    for key, value in sbx.env.items():
+        monkeypatch.setenv(key, value)
+    monkeypatch.chdir(sbx.project)
+    return sbx

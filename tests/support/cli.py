@@ -1,0 +1,119 @@
+"""The real `sbx` command, with folders of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pexpect
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+# Images, templates and agent layers take minutes to make, so they are kept between runs.
+CACHE = Path(os.environ.get("SBX_TEST_CACHE") or Path.home() / ".cache" / "sbx-tests")
+
+# What package clients need to reach their registries. No credential of this machine gets through.
+_KEPT = ("PATH", "LANG", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY")
+_KEPT_PREFIXES = ("PIP_", "NPM_CONFIG_", "npm_config_", "PYENV_")
+
+
+def environment(top, cache):
+    kept = {key: value for key, value in os.environ.items() if key in _KEPT or key.startswith(_KEPT_PREFIXES)}
+    return kept | {
+        "HOME": str(top / "home"),
+        "TERM": "xterm-256color",
+        "PYTHONPATH": str(REPOSITORY),
+        "PYTHON_KEYRING_BACKEND": "keyring.backends.fail.Keyring",
+        "XDG_CONFIG_HOME": str(top / "config"),
+        "XDG_DATA_HOME": str(top / "data"),
+        "XDG_STATE_HOME": str(top / "state"),
+        "XDG_CACHE_HOME": str(cache),
+        "SBX_RUNTIME_DIR": str(top / "run"),
+        "GIT_CONFIG_NOSYSTEM": "1",
+    }
+
+
+def wait_for(condition, timeout=90, every=0.2):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
+        time.sleep(every)
+    return value
+
+
+class Sbx:
+    """Call it with arguments. Commands start in `project`, which is an empty folder at first."""
+
+    def __init__(self, cache=None):
+        # Not under pytest's tmp_path: socket paths hold only 108 bytes.
+        self.top = Path(tempfile.mkdtemp(prefix="sbxt-", dir="/tmp"))
+        self.home = self.top / "home"
+        self.project = self.top / "shop"
+        self.data = self.top / "data" / "sbx"
+        self.config_dir = self.top / "config" / "sbx"
+        for folder in (self.home, self.project, self.config_dir):
+            folder.mkdir(parents=True)
+        (self.home / ".gitconfig").write_text(
+            "[user]\nname = Test User\nemail = user@example.test\n[init]\ndefaultBranch = main\n"
+        )
+        self.env = environment(self.top, cache or self.top / "cache")
+        self.command = [sys.executable, "-P", "-m", "sbx"]
+
+    def __call__(self, *args, check=True, input=None, cwd=None, env=None, text=True, timeout=1100):
+        done = subprocess.run(
+            [*self.command, *map(str, args)],
+            input=("" if text else b"") if input is None else input,
+            capture_output=True,
+            text=text,
+            cwd=cwd or self.project,
+            env=self.env | (env or {}),
+            timeout=timeout,
+        )
+        if check:
+            assert done.returncode == 0, f"sbx {args}: {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def json(self, *args, **how):
+        return json.loads(self(*args, "--json", **how).stdout)
+
+    def attempt(self, script, name=None, user=None, **how):
+        """Run a shell script in the guest, whatever its status."""
+        flags = [*(["-n", name] if name else []), *(["-u", user] if user else [])]
+        return self("exec", *flags, "--", "bash", "-ec", script, **{"check": False} | how)
+
+    def sh(self, script, name=None, user=None, **how):
+        """The output of a shell script that must succeed in the guest."""
+        return self.attempt(script, name, user, check=True, **how).stdout.strip()
+
+    def popen(self, *args, **how):
+        return subprocess.Popen([*self.command, *map(str, args)], cwd=self.project, env=self.env, **how)
+
+    def terminal(self, *args, **how):
+        how = {"timeout": 180, "encoding": "utf-8", "codec_errors": "replace"} | how
+        return pexpect.spawn(
+            self.command[0], [*self.command[1:], *map(str, args)], cwd=self.project, env=self.env, **how
+        )
+
+    def git(self, *args, cwd=None):
+        done = subprocess.run(["git", *args], cwd=cwd or self.project, env=self.env, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return os.fsdecode(done.stdout).strip()
+
+    def init_repository(self):
+        self.git("init", "-q")
+        (self.project / "README.md").write_text("shop\n")
+        self.git("add", ".")
+        self.git("commit", "-qm", "Start")
+
+    def configure(self, toml):
+        (self.config_dir / "config.toml").write_text(toml)
+
+    def destroy(self):
+        run_dirs = {path.name for path in (self.top / "run").glob("*")}
+        for folder in (self.data / "sandboxes").glob("*"):
+            if folder.name in run_dirs:
+                self("rm", "--force", folder.name, check=False, cwd="/")
+        shutil.rmtree(self.top, ignore_errors=True)
