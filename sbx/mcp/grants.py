@@ -1,0 +1,50 @@
+"""What one sandbox may use of each server. The file is in the sandbox's folder, so `rm` ends it."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from sbx.state.files import Document
+from sbx.state.sandbox import Sandbox
+
+HOST = "mcp.sbx.internal"
+
+
+class ArgumentRule(msgspec.Struct, frozen=True):
+    tool: str
+    argument: str
+    test: Literal["equals", "glob", "under"]
+    value: str
+
+
+class Grant(msgspec.Struct, kw_only=True):
+    # The id of the server's record: another server that later takes the name is not granted.
+    server: str
+    tools: list[str] = []
+    ask_tools: list[str] = []
+    resources: list[str] = []
+    prompts: list[str] = []
+    arguments: list[ArgumentRule] = []
+    sensitive: bool = False
+    sampling: bool = False
+    elicitation: bool = False
+    # By name, each tool's definition as the user accepted it.
+    pins: dict[str, dict[str, Any]] = {}
+
+
+class Grants(Document, kw_only=True):
+    grants: dict[str, Grant] = {}
+
+
+def grants_path(sandbox: Sandbox) -> Path:
+    return sandbox.folder / "mcp.json"
+
+
+def load_grants(sandbox: Sandbox) -> dict[str, Grant]:
+    return Grants.load_or_new(grants_path(sandbox)).grants
+
+
+def granted_servers(sandbox: Sandbox) -> dict[str, str]:
+    """By name, the URL in the guest of each server that the sandbox is granted."""
+    return {name: f"http://{HOST}/{name}" for name in sorted(load_grants(sandbox))}
