@@ -1,7 +1,10 @@
 """The [secrets] table of the user's settings."""
 
+from typing import Literal
+
 from sbx.config.reader import Section
 
 
 class SecretSettings(Section):
-    backend: str | None = None
+    # Unset: the keyring where one runs, else the file.
+    backend: Literal["keyring", "file"] | None = None

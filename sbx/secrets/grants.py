@@ -1,0 +1,109 @@
+"""Which secrets a sandbox may use, and the placeholder that it holds for each."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from sbx.errors import SbxError
+from sbx.secrets import store
+from sbx.secrets.store import Secret
+from sbx.state.files import Document
+from sbx.state.sandbox import Sandbox
+
+
+class _Grants(Document):
+    # By secret: the host's variable that supplies the value while none is stored, or None.
+    granted: dict[str, str | None] = {}
+    # These outlast a revocation and pass to forks, since running programs and saved settings hold them.
+    placeholders: dict[str, str] = {}
+
+
+class Grant(NamedTuple):
+    secret: Secret
+    placeholder: str
+    from_env: str | None
+
+
+def _path(sandbox: Sandbox) -> Path:
+    return sandbox.folder / "secrets.json"
+
+
+def granted(sandbox: Sandbox) -> list[Grant]:
+    grants = _Grants.load_or_new(_path(sandbox))
+    return [
+        Grant(secret, grants.placeholders[name], from_env)
+        for name, from_env in grants.granted.items()
+        if (secret := store.find(name))
+    ]
+
+
+def variable_with_value(secret: Secret) -> str | None:
+    """The first of the secret's variables that this process's environment sets."""
+    names = (*secret.binding.variables, *secret.binding.also_from)
+    return next((name for name in names if os.environ.get(name, "").strip()), None)
+
+
+def is_available(name: str) -> bool:
+    """Whether the secret is stored, or is a known service's and in this process's environment."""
+    secret = store.find(name)
+    return secret is not None and (secret.is_stored or variable_with_value(secret) is not None)
+
+
+def grantable(name: str, *, use_environment: bool = False) -> tuple[Secret, str | None]:
+    """The secret, and the variable that stands in for a stored value. Raises what `grant` would."""
+    secret = store.find(name)
+    if secret is None:
+        raise store.missing(name)
+    from_env = variable_with_value(secret) if use_environment and not secret.is_stored else None
+    if not secret.is_stored and from_env is None:
+        error = store.missing(name)
+        error.hint += f", or set {secret.binding.variables[0]}" if use_environment else ""
+        raise error
+    if not secret.binding.hosts:
+        raise SbxError(f'secret "{name}" is bound to no host', f"sbx secret set {name} --host HOST")
+    return secret, from_env
+
+
+def grant(sandbox: Sandbox, name: str, *, use_environment: bool = False) -> bool:
+    """Returns whether anything changed. A value from the environment is never written down."""
+    secret, from_env = grantable(name, use_environment=use_environment)
+    for other in granted(sandbox):
+        shared = set(other.secret.binding.variables) & set(secret.binding.variables)
+        if shared and other.secret.name != name:
+            raise SbxError(
+                f'secrets "{name}" and "{other.secret.name}" both use the variable {min(shared)}',
+                f"sbx secret revoke {other.secret.name}",
+            )
+    with _Grants.edit(_path(sandbox)) as grants:
+        changed = (name, from_env) not in grants.granted.items()
+        grants.granted[name] = from_env
+        grants.placeholders.setdefault(name, secret.binding.new_placeholder())
+    return changed
+
+
+def revoke(sandbox: Sandbox, name: str) -> bool:
+    """Returns whether it had been granted."""
+    if name not in _Grants.load_or_new(_path(sandbox)).granted:
+        return False
+    with _Grants.edit(_path(sandbox)) as grants:
+        grants.granted.pop(name, None)
+    return True
+
+
+def placeholder(sandbox: Sandbox, name: str) -> str | None:
+    """None unless the secret is granted."""
+    grants = _Grants.load_or_new(_path(sandbox))
+    return grants.placeholders[name] if name in grants.granted else None
+
+
+def secrets_at(sandbox: Sandbox, host: str, port: int) -> list[str]:
+    """The granted secrets that are bound to this canonical host."""
+    return [each.secret.name for each in granted(sandbox) if each.secret.binding.covers(host, port)]
+
+
+def pass_on(parent: Sandbox, child: Sandbox, *, with_grants: bool) -> None:
+    theirs = _Grants.load_or_new(_path(parent))
+    with _Grants.edit(_path(child)) as ours:
+        ours.placeholders |= theirs.placeholders
+        if with_grants:
+            ours.granted |= theirs.granted

@@ -1,0 +1,146 @@
+"""The user's secrets. The catalogue says where each may go; the values are kept apart from it."""
+
+import contextlib
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import msgspec
+
+from sbx import process
+from sbx.errors import SbxError, UsageError
+from sbx.secrets.backends import Kind, backend
+from sbx.secrets.services import Binding, known_services
+from sbx.state import paths
+from sbx.state import store as sandboxes
+from sbx.state.files import Document
+
+MAX_VALUE = 16 * 1024
+_COMMAND_TIMEOUT = 30
+
+
+class Secret(msgspec.Struct, kw_only=True):
+    name: str
+    binding: Binding
+    # Where the value is. Each new value gets a new slot, so a failed write loses nothing.
+    backend: Kind | None = None
+    slot: str = ""
+    # Or what prints it, and for how many seconds that is good.
+    command: str | None = None
+    ttl: float = 300
+    updated: float = 0
+
+    @property
+    def is_stored(self) -> bool:
+        return self.backend is not None or self.command is not None
+
+
+class _Catalogue(Document):
+    secrets: dict[str, Secret] = {}
+
+
+def _path() -> Path:
+    return paths.data_dir() / "secrets.json"
+
+
+def stored() -> dict[str, Secret]:
+    return _Catalogue.load_or_new(_path()).secrets
+
+
+def find(name: str) -> Secret | None:
+    """The stored secret, or else a known service that has no value yet."""
+    if secret := stored().get(name):
+        return secret
+    binding = known_services().get(name)
+    return Secret(name=name, binding=binding) if binding else None
+
+
+def require(name: str) -> Secret:
+    if secret := stored().get(name):
+        return secret
+    raise missing(name)
+
+
+def missing(name: str) -> SbxError:
+    flags = "" if name in known_services() else " --host HOST"
+    return SbxError(f'there is no secret "{name}"', f"sbx secret set {name}{flags}")
+
+
+def checked_value(text: str) -> str:
+    """The value without the space that pasting and `echo` put round it."""
+    value = text.removeprefix("\ufeff").strip()
+    if not value:
+        raise UsageError("the value is empty", "give the key or token itself")
+    if len(value) > MAX_VALUE or not value.isprintable():
+        raise UsageError(
+            f"the value must be one line of printable text, of at most {MAX_VALUE} characters",
+            "give only the key or token, as UTF-8",
+        )
+    return value
+
+
+def put(secret: Secret, value: str | None) -> None:
+    """Store or replace a secret. `value` goes to `secret.backend`; a secret with a command has none."""
+    secret.updated = time.time()
+    with _Catalogue.edit(_path()) as catalogue:
+        if secret.backend and value is not None:
+            secret.slot = f"{secret.name}.{os.urandom(4).hex()}"
+            backend(secret.backend).put(secret.slot, value)
+        replaced = catalogue.secrets.get(secret.name)
+        catalogue.secrets[secret.name] = secret
+    if replaced and replaced.backend and replaced.slot != secret.slot:
+        # A keyring that has gone away must not stop the move to another backend.
+        with contextlib.suppress(SbxError):
+            backend(replaced.backend).delete(replaced.slot)
+
+
+def remove(name: str) -> Secret:
+    """Take it out of the catalogue, after which nothing can use it. `erase` then deletes the value."""
+    with _Catalogue.edit(_path()) as catalogue:
+        if name not in catalogue.secrets:
+            raise SbxError(f'there is no secret "{name}"', "`sbx secret ls` lists them")
+        return catalogue.secrets.pop(name)
+
+
+def erase(secret: Secret) -> None:
+    if secret.backend:
+        backend(secret.backend).delete(secret.slot)
+
+
+def read(secret: Secret) -> str:
+    """The value. It blocks: this may ask the keyring or run the secret's command."""
+    if secret.command is not None:
+        return _run_command(secret.name, secret.command)
+    value = backend(secret.backend).get(secret.slot) if secret.backend else None
+    if value is None:
+        raise SbxError(f'secret "{secret.name}" has no value', f"sbx secret set {secret.name}")
+    return value
+
+
+def _run_command(name: str, command: str) -> str:
+    """Neither the command nor its output is ever quoted: the guest reads these errors."""
+    hint = "`sbx secret ls` shows the command; try it on the host"
+    known = sandboxes.sandboxes()
+    shared = [Path(each.project) for each in known if each.workspace == "mount"]
+    shared += [Path(mount.host) for each in known for mount in each.mounts if not mount.read_only]
+    with subprocess.Popen(
+        ["/bin/sh", "-c", command],
+        cwd=paths.empty_dir(),
+        env=os.environ | {"PATH": process.clean_path(shared)},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as child:
+        try:
+            output, _ = child.communicate(timeout=_COMMAND_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            os.killpg(child.pid, 9)
+            raise SbxError(f'the command of secret "{name}" ran for {_COMMAND_TIMEOUT} s', hint) from None
+    if child.returncode:
+        raise SbxError(f'the command of secret "{name}" ended with status {child.returncode}', hint)
+    try:
+        return checked_value(output.decode(errors="surrogateescape"))
+    except UsageError as error:
+        raise SbxError(f'the command of secret "{name}" gave no usable value: {error}', hint) from None
