@@ -101,7 +101,7 @@ class ScrubStream:
             spans.append((0, self._condemned))
         cut = len(data) if last else self._scrubber._undecided_from(data)
         self._held = data[cut:]
-        self._condemned = max([end - cut for start, end in spans if start < cut < end], default=0)
+        self._condemned = max([end - cut for start, end in spans if start <= cut < end], default=0)
         return _masked(data, spans)[:cut]
 
     def finish(self) -> bytes:

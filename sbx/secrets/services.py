@@ -4,6 +4,8 @@ import functools
 import secrets
 import string
 
+from msgspec import field
+
 from sbx.config.reader import Section, read_toml
 from sbx.state import paths
 
@@ -18,9 +20,9 @@ class Binding(Section):
     # Further variables of the host that may hold the value.
     also_from: list[str] = []
     # Lower case. The placeholder is swapped in these and nowhere else.
-    headers: list[str] = ["authorization"]
+    headers: list[str] = field(default_factory=lambda: ["authorization"])
     # Query parameters by which the service also takes a token.
-    parameters: list[str] = ["access_token"]
+    parameters: list[str] = field(default_factory=lambda: ["access_token"])
     # The user name that git sends with the token.
     git_user: str | None = None
     # Whether the guest may use credentials of its own at these hosts.
