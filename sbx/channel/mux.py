@@ -44,6 +44,11 @@ class Stream:
         self._writing = asyncio.Lock()
         self.closed = asyncio.Event()
 
+    @property
+    def lost(self) -> bool:
+        """Whether the whole channel went, rather than the peer leaving this stream."""
+        return self._mux.closed
+
     async def read(self, limit: int = frames.MAX_PAYLOAD) -> bytes:
         """Up to `limit` bytes, or b"" at the end."""
         while not self._received:

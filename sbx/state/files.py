@@ -1,6 +1,7 @@
 """Stored files: written whole or not at all, locked, and marked with a format version."""
 
 import contextlib
+import errno
 import fcntl
 import os
 from collections.abc import Callable, Iterator
@@ -32,6 +33,24 @@ def sync(path: Path) -> None:
         os.fsync(handle)
     finally:
         os.close(handle)
+
+
+def share(source: Path | str, target: Path | str) -> None:
+    """Give a file that never changes a second name: a hard link, or a copy where links cannot reach."""
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        return
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK):
+            raise
+        import shutil
+
+        draft = Path(f"{target}.tmp")
+        draft.unlink(missing_ok=True)
+        shutil.copy2(source, draft)
+        sync(draft)
+        draft.replace(target)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,20 @@
+import asyncio
+import logging
+
+from sbx.guest import agents, disks, files, machine, mcp, network, ports, sessions, trust, workspace
+from sbx.guest.link import Link
+
+# Importing these registers their operations.
+__all__ = ["agents", "disks", "files", "machine", "mcp", "ports", "sessions", "trust", "workspace"]
+
+
+async def main() -> None:
+    logging.basicConfig(format="sbx guest: %(message)s")
+    machine.set_limits()
+    disks.grow_root()
+    link = Link()
+    await network.serve(link)
+    await link.run()
+
+
+asyncio.run(main())

@@ -1,0 +1,125 @@
+"""The programs that the host has started, and the operations on them."""
+
+import asyncio
+import os
+from collections.abc import Coroutine
+from typing import Any
+
+from sbx.channel.mux import Stream
+from sbx.guest.operations import answer, operation
+from sbx.guest.session import Session
+
+_KEPT_ENDED = 20
+
+_sessions: dict[str, Session] = {}
+_tasks: set[asyncio.Task[None]] = set()
+
+
+def _background(work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+
+
+async def _run(session: Session) -> None:
+    await session.run()
+    session.group.release()
+    unseen = [each for each in _sessions.values() if each.outcome and not each.client]
+    for each in unseen[:-_KEPT_ENDED]:
+        del _sessions[each.id]
+
+
+async def _attend(session: Session, stream: Stream, replay: bool) -> None:
+    try:
+        await answer(stream, _describe(session))
+        await session.attend(stream, replay)
+    finally:
+        if session.outcome:
+            _sessions.pop(session.id, None)
+            if session.outcome["reason"] == "interrupted" and not session.is_terminal:
+                session.kill("interrupted")
+        elif not session.lasting and stream.lost:
+            session.lasting = True  # the channel went, not the user: a crash or a resume
+        elif not session.lasting:
+            _sessions.pop(session.id, None)
+            session.kill("interrupted")
+
+
+@operation("exec", streaming=True)
+async def execute(
+    stream: Stream,
+    argv: list[str],
+    user: str,
+    cwd: str,
+    env: dict[str, str],
+    fallback_cwd: str | None = None,
+    size: list[int] | None = None,
+    detach: bool = False,
+    label: str = "",
+    id: str = "",
+) -> None:
+    if fallback_cwd and not os.path.isdir(cwd):
+        cwd = fallback_cwd if os.path.isdir(fallback_cwd) else "/"
+    session = Session(id or os.urandom(4).hex(), argv, user, cwd, env, size)
+    session.label = label
+    _sessions[session.id] = session
+    _background(_run(session))
+    if not detach:
+        await _attend(session, stream, replay=False)
+        return
+    session.lasting = True
+    if not session.is_terminal:
+        session.close_input()
+    await answer(stream, _describe(session))
+
+
+def _find(ident: str) -> Session:
+    if ident not in _sessions:
+        raise LookupError(f"there is no program {ident}")
+    return _sessions[ident]
+
+
+async def _redraw(session: Session, rows: int, columns: int) -> None:
+    """Programs repaint when their size changes, and many ignore a signal that changes nothing."""
+    session.resize(rows, columns - 1)
+    await asyncio.sleep(0.2)
+    session.resize(rows, columns)
+
+
+@operation("attach", streaming=True)
+async def attach(stream: Stream, id: str, size: list[int] | None = None) -> None:
+    session = _find(id)
+    if size and session.is_terminal:
+        _background(_redraw(session, *size))
+    await _attend(session, stream, replay=True)
+
+
+def _describe(session: Session) -> dict[str, Any]:
+    return {
+        "id": session.id,
+        "label": session.label,
+        "argv": session.argv,
+        "user": session.user,
+        "started": session.started,
+        "terminal": session.is_terminal,
+        "attached": session.client is not None,
+        "exit": session.outcome,
+    }
+
+
+@operation("sessions")
+async def sessions() -> list[dict[str, Any]]:
+    return [_describe(session) for session in _sessions.values()]
+
+
+@operation("wait")
+async def wait(id: str) -> dict[str, Any] | None:
+    session = _find(id)
+    await session.ended.wait()
+    return session.outcome
+
+
+@operation("kill")
+async def kill(id: str, reason: str) -> None:
+    if session := _sessions.get(id):
+        session.kill(reason)

@@ -1,0 +1,138 @@
+"""Images on disk.
+
+An image is a read-only folder named by its digest: image.json, qcow2 layers, vmlinuz, boot.cpio,
+registries.json and tools/. They are made in the cache. A sandbox uses a pinned copy in the data folder, made
+of hard links where possible, so wiping the cache harms none.
+"""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from sbx.errors import SbxError
+from sbx.state import files, paths
+from sbx.state.sandbox import Sandbox, checked_name
+
+DEFAULT = "default"
+
+
+class Manifest(files.Document, kw_only=True):
+    # File names, the base first. Each is qcow2, and no header is ever asked what lies below it.
+    layers: list[str]
+    created: float
+    description: str = ""
+
+
+class Image(NamedTuple):
+    folder: Path
+
+    @property
+    def digest(self) -> str:
+        return self.folder.name
+
+    @property
+    def manifest(self) -> Manifest:
+        return Manifest.load(self.folder / "image.json")
+
+    @property
+    def tools(self) -> Path:
+        return self.folder / "tools"
+
+
+def cached_dir() -> Path:
+    return paths.private(paths.cache_dir() / "images")
+
+
+def pinned_dir() -> Path:
+    return paths.private(paths.data_dir() / "images")
+
+
+def name_link(name: str) -> Path:
+    """A custom image's name is a symbolic link to `../images/DIGEST`."""
+    return paths.private(paths.cache_dir() / "image-names") / checked_name(name, "image")
+
+
+@contextlib.contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """A folder that becomes `folder` if the block succeeds. Hold a lock on `folder` around it."""
+    draft = folder.with_name(f".{folder.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(mode=0o700)
+    try:
+        yield draft
+        for file in draft.iterdir():
+            if file.is_file():
+                file.chmod(0o400)
+                files.sync(file)
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _whole(image: Image) -> bool:
+    try:
+        needed = [*image.manifest.layers, "vmlinuz", "boot.cpio", "tools/usr/libexec/virtiofsd"]
+    except FileNotFoundError:
+        return False
+    return all((image.folder / name).is_file() for name in needed)
+
+
+def default_image() -> Image:
+    """Where this version's default image is, or will be once built."""
+    from sbx.image.build import recipe_digest
+
+    return Image(cached_dir() / recipe_digest())
+
+
+def ensure(
+    name: str, progress: Callable[[str], None], before_build: Callable[[], None] = lambda: None
+) -> Image:
+    """The image of that name. The default one is built if need be, once, however many ask at a time."""
+    if name != DEFAULT:
+        image = Image(name_link(name).resolve())
+        if not _whole(image):
+            raise SbxError(f'there is no image "{name}"', "`sbx image ls` lists them")
+        return image
+    image = default_image()
+    if _whole(image):
+        return image
+    with files.locked(
+        cached_dir() / "build.lock", lambda: progress("Waiting for another sbx to build the image")
+    ):
+        if not _whole(image):
+            from sbx.image.build import build
+
+            before_build()
+            progress("Building the guest image. This happens once, and takes a few minutes.")
+            with drafting(image.folder) as draft:
+                layer = f"image-{image.digest}.qcow2"
+                build(draft, layer, progress)
+                manifest = Manifest(layers=[layer], created=time.time(), description="Debian 13 with Docker")
+                manifest.save(draft / "image.json")
+    return image
+
+
+def pin_lock() -> contextlib.AbstractContextManager[None]:
+    return files.locked(pinned_dir() / "pin.lock")
+
+
+def pin(image: Image, sandbox: Sandbox) -> None:
+    """Keep the image for as long as the sandbox lives."""
+    pinned = pinned_dir() / image.digest
+    with pin_lock():
+        if not _whole(Image(pinned)):
+            with drafting(pinned) as draft:
+                shutil.copytree(
+                    image.folder, draft, symlinks=True, dirs_exist_ok=True, copy_function=files.share
+                )
+        link = sandbox.folder / "image"
+        link.unlink(missing_ok=True)
+        link.symlink_to(f"../../images/{image.digest}")
+
+
+def of(sandbox: Sandbox) -> Image:
+    return Image((sandbox.folder / "image").resolve())
