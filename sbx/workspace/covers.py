@@ -1,0 +1,87 @@
+"""Hiding and write-protecting host paths in a running jail, in every shared folder that shows them."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from sbx.errors import SbxError
+from sbx.process import Process, failure
+from sbx.state.sandbox import Mount
+
+_HINT = "guarding shared folders needs Linux 5.12 and user namespaces; --clone needs neither"
+
+_Order = tuple[str, int, str]
+
+
+def below(path: str, top: str) -> str | None:
+    """`path` relative to `top`, empty if they are the same, and None if it is elsewhere."""
+    if path == top:
+        return ""
+    prefix = top.rstrip("/") + "/"
+    return path[len(prefix) :] if path.startswith(prefix) else None
+
+
+class Covers:
+    def __init__(self, server: Process, folders: Sequence[Mount]) -> None:
+        self._folders = folders
+        self._mounter = subprocess.Popen(
+            [sys.executable, "-I", "-S", str(Path(__file__).with_name("mounter.py")), str(server.pid)],
+            cwd="/",
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+
+    def hide(self, paths: Iterable[str]) -> None:
+        self._apply("hide", paths)
+
+    def protect(self, paths: Iterable[str]) -> None:
+        self._apply("protect", paths)
+
+    def pin(self, paths: Iterable[str]) -> None:
+        self._apply("pin", paths)
+
+    def show(self, paths: Iterable[str]) -> None:
+        self._send([("show", number, inside) for number, inside in self._views(paths)])
+
+    def close(self) -> None:
+        self._mounter.kill()
+        with contextlib.suppress(BrokenPipeError):
+            self._mounter.communicate()
+
+    def _views(self, paths: Iterable[str]) -> Iterator[tuple[int, str]]:
+        for path in sorted(paths):
+            for number, folder in enumerate(self._folders):
+                if (inside := below(path, folder.host)) is not None:
+                    yield number, inside
+
+    def _apply(self, action: str, paths: Iterable[str]) -> None:
+        """Parents are pinned too: else the guest could move a cover away, and put its own file there."""
+        orders: list[_Order] = []
+        pins: set[_Order] = set()
+        for number, inside in self._views(paths):
+            if action != "pin":
+                orders.append((action, number, inside))
+                inside = os.path.dirname(inside)
+            while inside and not self._folders[number].read_only:
+                pins.add(("pin", number, inside))
+                inside = os.path.dirname(inside)
+        self._send(orders + sorted(pins))
+
+    def _send(self, orders: list[_Order]) -> None:
+        if not orders:
+            return
+        mounter = self._mounter
+        assert mounter.stdin and mounter.stdout and mounter.stderr
+        with contextlib.suppress(BrokenPipeError):
+            mounter.stdin.write(json.dumps(orders).encode() + b"\n")
+            mounter.stdin.flush()
+        if not (answer := mounter.stdout.readline()):
+            raise failure("joining the file server's jail", mounter.stderr.read(), _HINT)
+        for action, number, inside, reason in json.loads(answer):
+            path = os.path.join(self._folders[number].host, inside)
+            raise SbxError(f"cannot {action} {path} in the share: {reason}", _HINT)

@@ -1,0 +1,126 @@
+"""A small program that joins the file server's jail and changes its mounts while it runs.
+
+Each line of input is a JSON list of [action, folder number, relative path]; each line of output lists those
+that failed, with the reason. Every action can be repeated. No path is followed through a symbolic link, since
+the guest makes links too. It is a process of its own because one with threads cannot join a user namespace,
+and it stays alive because the time that it takes to hide a new file is the time that the file is exposed.
+
+A pin keeps a folder from being renamed or removed. The kernel refuses both for whatever is a mount point
+anywhere in the namespace, so pins go on a second view of the folder: in the guest's own view they would make
+every rename across them fail with EXDEV.
+"""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import json
+import os
+import struct
+import sys
+from collections.abc import Iterator
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+# Calls this recent have one number on every architecture.
+_OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_NO_XDEV, _NO_SYMLINKS = 0x01, 0x04
+_CLONE, _RDONLY, _BOTH_BY_HANDLE = 1, 1, 0x44
+_DETACH, _NOFOLLOW = 2, 8
+_NS_GET_USERNS = 0xB701
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def _call(*words: int | bytes) -> int:
+    return _checked(
+        _libc.syscall(*(ctypes.c_long(each) if isinstance(each, int) else each for each in words))
+    )
+
+
+@contextlib.contextmanager
+def _opened(path: str, start: int = _AT_FDCWD, resolve: int = _NO_SYMLINKS) -> Iterator[int]:
+    how = struct.pack("QQQ", os.O_PATH | os.O_NOFOLLOW, 0, resolve)
+    handle = _call(_OPENAT2, start, os.fsencode(path), how, len(how))
+    try:
+        yield handle
+    finally:
+        os.close(handle)
+
+
+def _bind_read_only(source: int, target: int) -> None:
+    tree = _call(_OPEN_TREE, source, b"", _CLONE | _AT_EMPTY_PATH | _AT_RECURSIVE)
+    try:
+        change = struct.pack("QQQQ", _RDONLY, 0, 0, 0)
+        _call(_MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH | _AT_RECURSIVE, change, len(change))
+        _call(_MOVE_MOUNT, tree, b"", target, b"", _BOTH_BY_HANDLE)
+    finally:
+        os.close(tree)
+
+
+def _is_mask(handle: int) -> bool:
+    return os.fstat(handle).st_dev == os.stat("/masks").st_dev
+
+
+def _hide(path: str) -> None:
+    with _opened(f"/share/{path}") as target:
+        if not _is_mask(target):
+            is_folder = os.fstat(target).st_mode & 0o170000 == 0o040000
+            with _opened("/masks/folder" if is_folder else "/masks/file") as mask:
+                _bind_read_only(mask, target)
+
+
+def _show(path: str) -> None:
+    folder, name = os.path.split(f"/share/{path}")
+    with _opened(folder) as parent, _opened(name, parent) as target:
+        if _is_mask(target):
+            os.fchdir(parent)
+            _checked(_libc.umount2(os.fsencode(name), _DETACH | _NOFOLLOW))
+
+
+def _protect(path: str) -> None:
+    with _opened(f"/share/{path}") as target:
+        if not os.fstatvfs(target).f_flag & os.ST_RDONLY:
+            _bind_read_only(target, target)
+
+
+def _pin(path: str) -> None:
+    folder, name = os.path.split(f"/pins/{path}")
+    with _opened(folder) as parent:
+        try:
+            with _opened(name, parent, _NO_SYMLINKS | _NO_XDEV) as target:
+                _bind_read_only(target, target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:  # which means that it is a mount point already
+                raise
+
+
+def _join(pid: str) -> None:
+    mounts = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+    _checked(_libc.setns(fcntl.ioctl(mounts, _NS_GET_USERNS), 0))
+    _checked(_libc.setns(mounts, 0))
+    os.makedirs("/masks/folder", mode=0, exist_ok=True)
+    os.close(os.open("/masks/file", os.O_CREAT, 0))
+
+
+def main() -> None:
+    actions = {"hide": _hide, "show": _show, "protect": _protect, "pin": _pin}
+    _join(sys.argv[1])
+    for line in sys.stdin:
+        failed = []
+        for action, number, path in json.loads(line):
+            try:
+                actions[action](f"{number}/{path}" if path else str(number))
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):  # gone in the meantime
+                    failed.append([action, number, path, error.strerror])
+        print(json.dumps(failed), flush=True)
+
+
+if __name__ == "__main__":
+    main()

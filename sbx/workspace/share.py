@@ -1,0 +1,125 @@
+"""virtiofsd in a bubblewrap jail that holds the shared folders and nothing else of the host.
+
+Folder N is at /share/N, and virtiofsd is chrooted into /share. A writable folder is also at /pins/N, where no
+guest can reach: `mounter` explains why.
+"""
+
+import json
+import os
+import select
+import socket as sockets
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from sbx.errors import SbxError
+from sbx.process import Process, find_program
+from sbx.state.sandbox import Mount
+from sbx.text import one_line
+
+_AGENT = 1000
+_EVERY_ID = 2**32 - 1
+_READY = b"Waiting for vhost-user socket connection"
+_UNNEEDED = ("chown", "dac_override", "fowner", "fsetid", "setgid", "setuid", "mknod", "setfcap")
+
+
+def serve_nothing(tools: Path, socket: Path) -> Process:
+    """An empty share, for a VM that needs the device but never mounts it."""
+    return serve(tools, socket, [])
+
+
+def serve(tools: Path, socket: Path, folders: Sequence[Mount]) -> Process:
+    """Returns once virtiofsd listens. It outlives the caller, and ending it ends the jail."""
+    expected = [_identity(folder.host) for folder in folders]
+    socket.unlink(missing_ok=True)
+    info, info_end = os.pipe()
+    with sockets.socket(sockets.AF_UNIX) as listener, open(info, "rb") as report:
+        try:
+            listener.bind(str(socket))
+            listener.listen()
+            jail = subprocess.Popen(
+                [*_jail(tools, folders, info_end), *_virtiofsd(listener.fileno())],
+                cwd="/",
+                env={},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=(listener.fileno(), info_end),
+                start_new_session=True,
+            )
+        finally:
+            os.close(info_end)
+        described = report.read()
+    server = Process.of(json.loads(described)["child-pid"] if described else jail.pid)
+    try:
+        _await_listening(jail)
+        for number, folder in enumerate(folders):
+            found = os.stat(f"/proc/{server.pid}/root/{number}")
+            if (found.st_dev, found.st_ino) != expected[number]:
+                raise SbxError(f"{folder.host} was replaced while it was being shared", "try again")
+    except BaseException:
+        server.end()
+        jail.wait()
+        raise
+    return server
+
+
+def _identity(path: str) -> tuple[int, int]:
+    """bubblewrap follows links, so what it mounted is compared with what the path meant without any."""
+    handle = os.open(path, os.O_PATH)
+    try:
+        if (actual := os.readlink(f"/proc/self/fd/{handle}")) != path:
+            raise SbxError(f"{path} now leads to {actual}", "put the folder back, or make a new sandbox")
+        found = os.fstat(handle)
+        return found.st_dev, found.st_ino
+    finally:
+        os.close(handle)
+
+
+def _jail(tools: Path, folders: Sequence[Mount], info: int) -> list[str]:
+    words = [find_program("bwrap"), "--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0"]
+    words += ["--cap-drop", "ALL", "--cap-add", "CAP_SYS_CHROOT", "--cap-add", "CAP_SETPCAP"]
+    words += ["--as-pid-1", "--info-fd", str(info), "--proc", "/proc"]
+    words += ["--ro-bind", str(tools / "usr"), "/usr"]
+    words += ["--symlink", "usr/lib", "/lib", "--symlink", "usr/lib64", "/lib64", "--tmpfs", "/share"]
+    for number, folder in enumerate(folders):
+        words += ["--ro-bind" if folder.read_only else "--bind", folder.host, f"/share/{number}"]
+        if not folder.read_only:
+            words += ["--ro-bind", folder.host, f"/pins/{number}"]
+    return [*words, "--remount-ro", "/share", "--"]
+
+
+def _virtiofsd(listener: int) -> list[str]:
+    words = ["/usr/libexec/virtiofsd", f"--fd={listener}", "--shared-dir=/share", "--sandbox=chroot"]
+    words += ["--modcaps=" + ":".join(f"-{name}" for name in _UNNEEDED)]
+    words += ["--cache=auto", "--no-announce-submounts", "--inode-file-handles=never"]
+    words += ["--migration-mode=find-paths", "--migration-on-error=guest-error"]
+    for kind in ("uid", "gid"):
+        words += [f"--translate-{kind}=squash-guest:0:0:{_EVERY_ID}"]
+        words += [f"--translate-{kind}=squash-host:0:{_AGENT}:{_EVERY_ID}"]
+    return words
+
+
+def _await_listening(jail: subprocess.Popen[bytes]) -> None:
+    """The log is closed afterwards: a guest can provoke any number of lines."""
+    assert jail.stderr
+    said, deadline = b"", time.monotonic() + 60
+    with jail.stderr as log:
+        poller = select.poll()
+        poller.register(log, select.POLLIN)
+        while _READY not in said:
+            waiting = poller.poll(max(deadline - time.monotonic(), 0) * 1000)
+            if not waiting or not (more := os.read(log.fileno(), 4096)):
+                raise _failure(said.decode(errors="replace"))
+            said += more
+
+
+def _failure(said: str) -> SbxError:
+    last = one_line(" ".join(said.splitlines()[-2:])) or "it did not start within a minute"
+    if any(sign in said for sign in ("namespace", "uid map", "RTM_NEWADDR")):
+        return SbxError(
+            f"folders cannot be shared, because this host blocks user namespaces: {last}",
+            "`sbx doctor` says how to allow them; --clone needs none",
+        )
+    return SbxError(f"the file server failed: {last}", "`sbx doctor` checks this host")
