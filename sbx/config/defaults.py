@@ -1,0 +1,79 @@
+"""The keys that sbx.toml and config.toml share: a value for each flag, and what to run in the guest."""
+
+import re
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+
+from sbx.config.options import Options
+from sbx.config.reader import BadValueError
+from sbx.errors import SbxError
+from sbx.state.ports import parse_port
+from sbx.state.sandbox import checked_name
+
+L = TypeVar("L", bound=Options)
+
+_PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+(:[a-z0-9]+)?(=[A-Za-z0-9.+:~-]+)?")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+def check_packages(packages: list[str]) -> None:
+    for at, name in enumerate(packages):
+        if not _PACKAGE.fullmatch(name):
+            raise BadValueError(
+                ("packages", at),
+                f"{name!r} is not the name of a Debian package",
+                "give one name in each item",
+            )
+
+
+class Defaults(Options, kw_only=True, forbid_unknown_fields=True):
+    """Values in `env` are literal. Unlike `-e NAME`, a file cannot take a variable from the host."""
+
+    # As a flag may be given once or many times, a key takes one value or a list.
+    ONE_OR_MANY: ClassVar[bool] = True
+
+    clone: bool = False
+    packages: list[str] = []
+    setup: list[str] = []
+    start: list[str] = []
+
+    def __post_init__(self) -> None:
+        if self.clone and self.workspace not in (None, "clone"):
+            raise BadValueError(("clone",), "clone = true contradicts workspace", "keep one of the two")
+        if self.clone:
+            self.workspace, self.clone = "clone", False
+        if self.cpus is not None and self.cpus < 1:
+            raise BadValueError(("cpus",), "cpus must be at least 1", "raise it, or remove the line")
+        check_packages(self.packages)
+        for name in self.env:
+            if not _VARIABLE.fullmatch(name):
+                raise BadValueError(
+                    ("env", name), f"{name!r} is not a variable name", "use letters, digits and _"
+                )
+        for at, text in enumerate(self.publish):
+            try:
+                parse_port(text)
+            except SbxError as error:
+                raise BadValueError(("publish", at), error.message, error.hint) from None
+        for key, name in (("agent", self.agent), ("image", self.image)):
+            try:
+                checked_name("unset" if name is None else name, key)
+            except SbxError as error:
+                raise BadValueError((key,), error.message, error.hint) from None
+
+
+def layered(kind: type[L], *layers: Options) -> L:
+    """Later layers win. Lists and `env` add up, except `preset`: "locked" must undo an earlier "open"."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in msgspec.structs.asdict(layer).items():
+            if key not in kind.__struct_fields__ or value is None or value == []:
+                continue
+            if isinstance(value, dict):
+                value = merged.get(key, {}) | value
+            elif isinstance(value, list) and key != "preset":
+                earlier = merged.get(key, [])
+                value = earlier + [each for each in value if each not in earlier]
+            merged[key] = value
+    return kind(**merged)
