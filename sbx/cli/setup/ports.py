@@ -1,5 +1,125 @@
-from sbx.cli.setup.step import Step
+"""Publishing ports, by `--publish` and by `sbx port`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from sbx.audit.log import AuditLog
+from sbx.cli import output
+from sbx.cli.setup.step import Plan, Step
+from sbx.errors import SbxError
+from sbx.state import listeners, store
+from sbx.state.ports import Port, Published, parse_port, ports_path, published
+from sbx.state.sandbox import Sandbox
+from sbx.supervisor import client
 
 
 class PortStep(Step):
-    pass
+    def check(self, plan: Plan) -> None:
+        settle(plan.sandbox, [parse_port(text) for text in plan.options.publish])
+
+    def apply(self, plan: Plan) -> None:
+        if plan.options.publish:
+            _store(plan.sandbox, [parse_port(text) for text in plan.options.publish])
+
+    def describe(self, sandbox: Sandbox) -> dict[str, Any]:
+        return {"ports": [str(port) for port in published(sandbox)]}
+
+    def greeting(self, sandbox: Sandbox) -> list[str]:
+        ports = ", ".join(f"{port.guest_port} at {port.endpoint}" for port in published(sandbox))
+        return [f"Publishes port {ports}."] if ports else []
+
+
+def publish(sandbox: Sandbox, *wanted: Port) -> list[Port]:
+    """Publish all or none, and return them with their host ports. Publishing twice changes nothing."""
+    before = published(sandbox)
+    ports = _store(sandbox, list(wanted))
+    client.reload(sandbox)
+    found = problems(sandbox)
+    for port in ports:
+        if found and str(port) in found:
+            unpublish(sandbox, *(each for each in ports if each not in before))
+            raise SbxError(*found[str(port)])
+    return ports
+
+
+def unpublish(sandbox: Sandbox, *unwanted: Port) -> None:
+    """Open connections end too."""
+    with Published.edit(ports_path(sandbox)) as document:
+        _record(sandbox, "unpublish", [port for port in document.ports if port in unwanted])
+        document.ports = [port for port in document.ports if port not in unwanted]
+    client.reload(sandbox)
+
+
+@contextlib.contextmanager
+def published_meanwhile(sandbox: Sandbox, port: Port) -> Iterator[None]:
+    """Publish a port for the length of a block, unless it already is."""
+    borrowed = port not in published(sandbox)
+    ports = publish(sandbox, port)
+    try:
+        yield
+    finally:
+        if borrowed and sandbox.folder.exists():
+            unpublish(sandbox, *ports)
+
+
+def problems(sandbox: Sandbox) -> dict[str, list[str]] | None:
+    """Why a port is not being served, by port. None when the sandbox is down."""
+    try:
+        found: dict[str, list[str]] = client.call(sandbox, "ports", timeout=10)
+    except client.NotRunningError:
+        return None
+    return found
+
+
+def settle(sandbox: Sandbox, wanted: list[Port]) -> list[Port]:
+    """The ports with their host ports chosen. Raises for one that cannot be had. Stores nothing."""
+    present = published(sandbox) if wanted else []
+    settled = []
+    with contextlib.ExitStack() as held:
+        for port in wanted:
+            same = [each for each in present if _satisfies(each, port)]
+            if not same:
+                sockets = [held.enter_context(each) for each in _bind(sandbox, port, present)]
+                same = [Port(port.address, sockets[0].getsockname()[1], port.guest_port)]
+                present += same
+            settled.append(same[0])
+    return list(dict.fromkeys(settled))
+
+
+def _satisfies(present: Port, wanted: Port) -> bool:
+    return present == Port(wanted.address, wanted.host_port or present.host_port, wanted.guest_port)
+
+
+def _bind(sandbox: Sandbox, port: Port, present: list[Port]) -> list[Any]:
+    for each in present:
+        if each.endpoint == port.endpoint:
+            raise SbxError(
+                f"{port.endpoint} already leads to port {each.guest_port} of this sandbox",
+                f"choose another host port, or `sbx port unpublish {each}`",
+            )
+    try:
+        return listeners.bind(port)
+    except SbxError as error:
+        for other in store.sandboxes():
+            if other.id != sandbox.id and any(each.endpoint == port.endpoint for each in published(other)):
+                raise SbxError(f'{error.message}: sandbox "{other.name}" publishes it', error.hint) from None
+        raise
+
+
+def _store(sandbox: Sandbox, wanted: list[Port]) -> list[Port]:
+    with Published.edit(ports_path(sandbox)) as document:
+        ports = settle(sandbox, wanted)
+        added = [port for port in ports if port not in document.ports]
+        _record(sandbox, "publish", added)
+        document.ports += added
+    for port in added:
+        if not port.is_local:
+            output.warn(f"other machines can reach the sandbox's port {port.guest_port} at {port.endpoint}")
+    return ports
+
+
+def _record(sandbox: Sandbox, action: str, ports: list[Port]) -> None:
+    with contextlib.closing(AuditLog(sandbox.id, sandbox.name)) as audit:
+        for port in ports:
+            audit.record("port", action=action, host=port.endpoint, guest=port.guest_port)
