@@ -1,7 +1,7 @@
 #!/usr/bin/python3 -IS
 """sbx-mcp NAME: a granted MCP server over standard input and output, for clients that speak no HTTP.
 
-A client gives up on a server that exits, and a snapshot or a suspend breaks every connection. So after a break
+A client gives up on a server that exits, and a snapshot or a suspend breaks every connection. After a break
 this fails the calls that were under way, and connects and repeats the handshake when the next message comes.
 """
 
