@@ -1,15 +1,245 @@
-"""Appending to a sandbox's audit trail."""
+"""Appending to a sandbox's audit trail.
 
-from typing import Any
+Any number of processes may append. The kernel has a record when `record` returns, so it survives the
+death of its writer; `sync` forces it to the disk.
+"""
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from sbx.audit import chain, condense, floods
+from sbx.audit.chain import Head, Record, Trail
+from sbx.config.audit import AuditSettings
+from sbx.config.settings import load_settings
+from sbx.errors import SbxError
+from sbx.state import paths, store
+from sbx.state.sandbox import Sandbox
+
+_MAX_RECORD = 16 * 1024
+_OURS = ("n", "time", "kind", "hash")
+_encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 class AuditLog:
     def __init__(self, sandbox_id: str, name: str) -> None:
         self.generation = 0
+        self._id, self._name = sandbox_id, name
+        self._floods = floods.Floods(time.monotonic())
+        self._threads = threading.Lock()
+        self._folder = Path()
+        self._lock = self._file = -1
+        self._head, self._head_bytes = Head(), b""
+        self._max_size = 0
+        self._failing = self.unsynced = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def record(self, kind: str, /, **fields: Any) -> int:
-        """Append a record and return its number. Raises SbxError when it cannot be written."""
-        return 0
+        """Append a record and return its number. Raises SbxError when it cannot be written.
+
+        In a flood of traffic the record is only counted, and its number is 0.
+        """
+        with self._threads:
+            now = time.monotonic()
+            traffic = kind.startswith(floods.TRAFFIC)
+            if self._floods.due(now) or not traffic:
+                self._write_counts()
+            if traffic and not self._failing and self._floods.folds(kind, fields, now):
+                return 0
+            return self._append(kind, fields)
+
+    def flush(self, overdue: bool = False) -> None:
+        """Write the counts of a flood, or with `overdue` only those that have waited long enough."""
+        with self._threads:
+            if not overdue or self._floods.due(time.monotonic()):
+                self._write_counts()
+
+    def sync(self) -> None:
+        """Force what was written to the disk. It blocks, but not those who write meanwhile."""
+        with self._threads:
+            unsynced, self.unsynced = self.unsynced and self._file >= 0, False
+            handles = [os.dup(self._file), os.dup(self._lock)] if unsynced else []
+        for handle in handles:
+            with contextlib.suppress(OSError):
+                os.fdatasync(handle)
+            os.close(handle)
 
     def close(self) -> None:
-        pass
+        with self._threads:
+            with contextlib.suppress(SbxError):
+                self._write_counts()
+            self._let_go()
+
+    def _let_go(self) -> None:
+        for handle in (self._lock, self._file):
+            if handle >= 0:
+                os.close(handle)
+        self._lock = self._file = -1
+        self._head_bytes = b""
+
+    def _write_counts(self) -> None:
+        for key, count in self._floods.counts():
+            self._append(key[0][1], {**dict(key[1:]), "count": count})
+            self._floods.written(key)
+
+    def _append(self, kind: str, fields: Record) -> int:
+        try:
+            self._acquire()
+            try:
+                if self._head.size >= self._segment_size:
+                    self._rotate()
+                self._write(kind, fields)
+            finally:
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+        except OSError as error:
+            self._failing = True
+            self._let_go()
+            raise SbxError(
+                f'the audit trail of "{self._name}" cannot be written: {error.strerror}',
+                f"nothing goes out unrecorded; free some space, or check {self._folder}",
+            ) from None
+        self._failing = False
+        return self._head.n
+
+    @property
+    def _segment_size(self) -> int:
+        return min(self._max_size // 16, 4 << 20)
+
+    def _acquire(self) -> None:
+        """Take the lock and find the end of the chain, which is most often where this writer left it."""
+        if self._lock < 0:
+            self._open()
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        stored = os.pread(self._lock, chain.HEAD_SIZE, 0)
+        if self._file >= 0 and stored == self._head_bytes:
+            found = os.fstat(self._file)
+            if found.st_nlink and found.st_size == self._head.size:
+                return
+        if not os.fstat(self._lock).st_nlink:
+            self._let_go()
+            self._acquire()
+            return
+        noted = chain.read_head(stored)
+        if noted is None or not chain.segment_path(self._folder, noted.segment).exists():
+            present = chain.segments(self._folder)
+            noted = noted or Head(segment=int(present[-1].stem) if present else 1)
+        self._head = noted
+        self._open_segment()
+        self._catch_up()
+
+    def _open(self) -> None:
+        self._folder = paths.private(chain.trails_dir() / self._id)
+        try:
+            self._max_size = load_settings().audit.max_size
+        except SbxError:
+            # Whoever reads the settings for their own sake reports this. Nothing is condensed meanwhile.
+            self._max_size = AuditSettings().max_size << 20
+        try:
+            Trail.load(self._folder / "trail.json")
+        except FileNotFoundError:
+            trail = Trail(id=self._id, name=self._name, started=time.time())
+            with contextlib.suppress(FileNotFoundError, SbxError):
+                sandbox = store.by_id(self._id)
+                trail.project, trail.primary = sandbox.project, sandbox.primary
+            trail.save(self._folder / "trail.json")
+        self._lock = os.open(self._folder / "head", os.O_RDWR | os.O_CREAT, 0o600)
+
+    def _open_segment(self) -> None:
+        path = chain.segment_path(self._folder, self._head.segment)
+        opened = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        if self._file >= 0:
+            os.close(self._file)
+        self._file = opened
+
+    def _catch_up(self) -> None:
+        """A writer may have died before it moved the head. Numbers never go back, so a loss stays visible."""
+        head, size = self._head, os.fstat(self._file).st_size
+        if size == head.size:
+            return
+        *lines, torn = os.pread(self._file, max(size - head.size, 0), head.size).split(b"\n")
+        for line in lines:
+            if (record := chain.parse(line)) and record["n"] > head.n:
+                head.n, head.hash = record["n"], chain.claimed_hash(line + b"\n")
+        if torn and torn.startswith(b'{"n":%d,' % (head.n + 1)):
+            os.ftruncate(self._file, size := size - len(torn))
+        elif size and os.pread(self._file, 1, size - 1) != b"\n":
+            size += os.write(self._file, b"\n")
+        head.size = size
+
+    def _write(self, kind: str, fields: Record) -> None:
+        head = self._head
+        record = {"n": head.n + 1, "time": round(time.time(), 6), "kind": kind, "generation": self.generation}
+        for name, value in fields.items():
+            record[f"{name}_" if name in _OURS else name] = value
+        line, digest = chain.seal(_bounded(record), head.hash)
+        written = os.write(self._file, line)
+        try:
+            while written < len(line):
+                written += os.write(self._file, line[written:])
+        except OSError:
+            os.ftruncate(self._file, head.size)
+            raise
+        head.n, head.hash, head.size = head.n + 1, digest, head.size + written
+        self._store_head()
+        self.unsynced = True
+
+    def _store_head(self) -> None:
+        self._head_bytes = self._head.encode()
+        os.pwrite(self._lock, self._head_bytes, 0)
+
+    def _rotate(self) -> None:
+        """Every segment but the first opens with a record that vouches for what was condensed."""
+        opening = chain.parse(os.pread(self._file, 1024, 0).partition(b"\n")[0]) or {}
+        vouched = opening.get("condensed", "" if self._head.segment == 1 else None)
+        old = chain.segments(self._folder)
+        room = min(self._max_size // 8, 4 << 20)
+        excess = sum(each.stat().st_size for each in old) + self._segment_size + room - self._max_size
+        for segment in old[:-1]:
+            if excess + _MAX_RECORD <= 0:
+                break
+            excess -= segment.stat().st_size
+            condense.absorb(self._folder, segment, room, vouched).save(self._folder / condense.FILE)
+            vouched = condense.digest(self._folder)
+            segment.unlink()
+        self._head.segment, self._head.size = self._head.n + 1, 0
+        self._open_segment()
+        self._store_head()
+        self._write("rotation", {"condensed": condense.digest(self._folder) if vouched is None else vouched})
+
+
+def _bounded(record: Record) -> bytes:
+    with contextlib.suppress(UnicodeEncodeError):
+        if len(encoded := _encode(record)) <= _MAX_RECORD:
+            return encoded
+    for limit in (2000, 200, 40):
+        if len(encoded := _encode(_shortened(record, limit))) <= _MAX_RECORD:
+            return encoded
+    return _encode({name: record[name] for name in ("n", "time", "kind", "generation")} | {"cut": True})
+
+
+def _shortened(value: Any, limit: int) -> Any:
+    if isinstance(value, dict):
+        return {_shortened(name, limit): _shortened(each, limit) for name, each in list(value.items())[:40]}
+    if isinstance(value, list | tuple):
+        return [_shortened(each, limit) for each in value[:limit]] + ["..."] * (len(value) > limit)
+    if value is None or isinstance(value, int | float):
+        return value
+    text = str(value)
+    return text[:limit].encode(errors="backslashreplace").decode() + "..." * (len(text) > limit)
+
+
+def note(sandbox: Sandbox, kind: str, /, **fields: Any) -> int:
+    """One record, from a command."""
+    with AuditLog(sandbox.id, sandbox.name) as log:
+        return log.record(kind, **fields)

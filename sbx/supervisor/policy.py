@@ -1,5 +1,282 @@
-from sbx.supervisor.service import Service
+"""The policy in force for a running sandbox, and the record of what it decided."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from sbx.errors import SbxError
+from sbx.policy import addresses, sensitive, store
+from sbx.policy.approvals import Answer, Item, action_of
+from sbx.policy.decision import Decision, Request
+from sbx.policy.engine import Policy
+from sbx.policy.names import Address
+from sbx.policy.redirects import Redirects
+from sbx.policy.rules import Rule
+from sbx.supervisor.approvals import Approvals
+from sbx.supervisor.call import Call
+from sbx.supervisor.service import Context, Operation, Service
+from sbx.text import one_line
+
+log = logging.getLogger(__name__)
+
+
+@functools.lru_cache(maxsize=1)
+def _own_addresses(second: int) -> frozenset[Address]:
+    return addresses.own_addresses()
+
+
+@functools.lru_cache(maxsize=1024)
+def _named(rule: Rule) -> dict[str, str]:
+    return {"rule": rule.id, "source": rule.source}
 
 
 class PolicyService(Service):
-    pass
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._policy = Policy(name=context.sandbox.name, selector=store.selector(context.sandbox))
+        self._problem = ""
+        self._watchers: set[Callable[[], None]] = set()
+        self._redirects = Redirects()
+        self._approvals = Approvals(context, lambda: f"{self.current.revision} {self.current.digest}")
+        self._totals: Counter[str] = Counter()
+
+    def operations(self) -> dict[str, Operation]:
+        return {"policy.status": self._status, "policy.answer": self._answer}
+
+    async def prepare(self, adopting: bool) -> None:
+        self._policy = await asyncio.to_thread(store.load, self.context.sandbox)
+        self._problem = ""
+
+    async def bind(self) -> None:
+        self._record_policy("bound")
+        self.context.spawn(self._keep_time())
+
+    async def reload(self) -> None:
+        try:
+            self._load()
+        except SbxError as error:
+            if self._problem != error.message:
+                self._problem = error.message
+                self.context.audit.record("policy", event="unreadable", error=error.message)
+            raise SbxError(f"{error.message}; the last good policy stays in force", error.hint) from None
+
+    async def release(self) -> None:
+        self._approvals.end()
+        self._redirects = Redirects()
+
+    def busy(self) -> bool:
+        return self._approvals.waiting > 0
+
+    def _load(self) -> None:
+        # On the loop, so that no mark or answer can slip in between reading and using.
+        loaded = store.load(self.context.sandbox)
+        self._problem = ""
+        if (loaded.revision, loaded.digest) != (self._policy.revision, self._policy.digest):
+            self._adopt(loaded, "changed")
+
+    def _adopt(self, policy: Policy, event: str) -> None:
+        if policy.presets != self._policy.presets:
+            self._redirects = Redirects()
+        self._policy = policy
+        self._approvals.ledger.void_approvals()
+        # Later, so that a watcher never runs in the middle of its own call to this service.
+        asyncio.get_running_loop().call_soon(self._announce)
+        self._record_policy(event)
+
+    def _announce(self) -> None:
+        for watcher in list(self._watchers):
+            try:
+                watcher()
+            except Exception:
+                log.exception("a watcher of the policy failed")
+
+    def _record_policy(self, event: str) -> None:
+        policy = self._policy
+        details = {"revision": policy.revision, "digest": policy.digest, "presets": policy.presets}
+        self.context.audit.record("policy", event=event, **details, sensitive=policy.sensitive)
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(min(2, max(self.current.expires - time.time(), 0.01)))
+            with contextlib.suppress(SbxError):
+                self.context.audit.flush(overdue=True)
+            if self.context.audit.unsynced:
+                await asyncio.to_thread(self.context.audit.sync)
+
+    @property
+    def current(self) -> Policy:
+        # By the wall clock, which unlike a timer goes on while the host sleeps.
+        if (now := time.time()) >= self._policy.expires:
+            with contextlib.suppress(SbxError):
+                self._adopt(self._policy.at(now), "expired")
+        return self._policy
+
+    def watch(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Hear of every change, until the function returned is called."""
+        self._watchers.add(callback)
+        return lambda: self._watchers.discard(callback)
+
+    @property
+    def sensitive(self) -> tuple[str, ...]:
+        return self._policy.sensitive
+
+    def mark_sensitive(self, server: str) -> None:
+        if server not in self.sensitive:
+            marked = sensitive.mark(self.context.sandbox, [server])
+            self._adopt(self._policy.at(time.time(), sensitive=marked), "marked")
+
+    def decide(self, request: Request) -> Decision:
+        decision = self.current.decide(request, self._redirects.allowance(request, time.monotonic()))
+        ledger = self._approvals.ledger
+        # A denial that the user approved comes back as a question, which `approve` answers at once.
+        if ledger.has_approvals and decision.remedy and request.size == 0:
+            banked = ledger.holds(self._digest(request), time.time())
+            return replace(decision, effect="ask") if banked else decision
+        return decision
+
+    def _digest(self, request: Request) -> str:
+        return self._approvals.digest("egress", action_of(request, ""))
+
+    def rejudge(self, decision: Decision) -> Decision:
+        """Whether something that is under way may go on."""
+        rule = decision.rule
+        redirected = rule is not None and rule.registry and rule not in self.current.rules
+        still = (
+            rule and redirected and any(r.registry and r.source == rule.source for r in self.current.rules)
+        )
+        fresh = self.current.decide(decision.request, rule if still else None)
+        if decision.approval and (fresh.effect == "ask" or (fresh.remedy and rule is None)):
+            return decision
+        if fresh.allowed and not decision.request.method and decision.mode not in ("inspect", fresh.mode):
+            return fresh.refused(f"{decision.request} must now be inspected", "connect again")
+        if fresh.allowed and decision.private and not fresh.private:
+            return fresh.refused(f"{decision.request} may no longer reach a private address", "try again")
+        return fresh
+
+    def vet(self, decision: Decision, address: Address | str) -> Decision:
+        return self.current.vet(decision, address, _own_addresses(int(time.monotonic())))
+
+    def redirected(self, decision: Decision, location: str) -> None:
+        self._redirects.offer(decision, location, time.monotonic())
+
+    async def ask(
+        self, kind: str, summary: str, action: dict[str, Any], always: Callable[[], None] | None = None
+    ) -> Answer:
+        """Hold an action for the user's answer. Judge it again afterwards: rules may have changed."""
+        return await self._approvals.ask(kind, summary, action, always)
+
+    async def approve(self, decision: Decision, body_digest: str = "") -> Decision:
+        if decision.effect != "ask":
+            return decision
+        request = decision.request
+        summary = f"{request}{'?...' if '?' in request.target else ''}"
+        summary += "".join(f" {'delete' if r.deletes else 'push'} {r.name}" for r in request.refs or ())
+        summary += f" (body {body_digest[:12]})" if request.size != 0 else ""
+        action = action_of(request, body_digest if request.size != 0 else "")
+        always = functools.partial(self._stop_asking, decision) if decision.rule else None
+        answer = await self._approvals.ask("egress", summary, action, always, decision.reason)
+        if not answer.approved:
+            refusal = decision.refused(f"{request} was not approved: {answer.reason}", "sbx approve")
+            return replace(refusal, rule=decision.rule, approval=answer.id)
+        approved = replace(decision, effect="allow", reason="", hint="", remedy=None, approval=answer.id)
+        fresh = self.rejudge(approved)
+        return replace(fresh, approval=answer.id)
+
+    def _stop_asking(self, decision: Decision) -> None:
+        """Ask beats allow, so the only way to stop asking is to change the rule that asks."""
+        rule = decision.rule
+        if rule is None or rule.effect != "ask":
+            hint = f"approve it once, or `{self.current.command('mcp declassify')}`"
+            raise SbxError("this sandbox has read sensitive data, so each request needs its own answer", hint)
+        if rule.source != "sandbox":
+            raise SbxError(
+                f"the rule that asks comes from {rule.source}", f"approve it once, or change `{rule}`"
+            )
+        with store.edit(self.context.sandbox) as stored:
+            stored.rules = [each for each in stored.rules if each.id != rule.id]
+            stored.add([replace(rule, effect="allow")])
+        self.context.audit.record("policy", event="added", rules=[str(replace(rule, effect="allow"))])
+
+    def record(self, decision: Decision, **extra: Any) -> int:
+        """Write a final decision down. If this raises, the request must not be sent."""
+        request = decision.request
+        fields: dict[str, Any] = {"decision": decision.effect, "host": request.host, "port": request.port}
+        if request.method:
+            fields["method"], fields["path"] = request.method[:32], request.path[:500]
+        elif decision.allowed:
+            fields["mode"] = decision.mode
+        if request.refs:
+            fields["refs"] = [f"{':' * ref.deletes}{ref.name[:200]}" for ref in request.refs[:50]]
+        if decision.rule:
+            fields |= _named(decision.rule)
+        if decision.reason or decision.approval:
+            said = {"reason": decision.reason, "hint": decision.hint, "approval": decision.approval}
+            fields |= {name: value for name, value in said.items() if value}
+        if decision.audited:
+            fields["audited"] = True
+        self._totals["allowed" if decision.allowed else "denied"] += 1
+        if not decision.allowed and not decision.approval:
+            once = decision.remedy and request.method and request.size == 0
+            self._approvals.denied(decision, self._digest(request) if once else "")
+        return self.context.audit.record("egress", **fields, **{k: v for k, v in extra.items() if v})
+
+    def finished(self, number: int, decision: Decision, **outcome: Any) -> None:
+        self._totals["sent"] += outcome.get("sent") or 0
+        self._totals["received"] += outcome.get("received") or 0
+        if outcome.get("error"):
+            outcome["error"] = one_line(str(outcome["error"]), 300)
+        if outcome.get("duration"):
+            outcome["duration"] = round(outcome["duration"], 4)
+        said = {name: value for name, value in outcome.items() if value not in (None, "")}
+        with contextlib.suppress(SbxError):
+            self.context.audit.record("egress-result", request=number, host=decision.request.host, **said)
+
+    async def _status(self, call: Call) -> dict[str, Any]:
+        return {
+            "revision": self.current.revision,
+            "problem": self._problem,
+            "totals": {name: self._totals[name] for name in ("allowed", "denied", "sent", "received")},
+            "items": list(self._approvals.ledger.items.values()),
+        }
+
+    async def _answer(self, call: Call) -> str:
+        item, how = self._approvals.find(call.args["id"]), call.args["how"]
+        if how == "once" and not item.digest:
+            raise _not_once(item, self.current)
+        if how == "always":
+            self._make_lasting(item)
+        self.context.audit.record("approval", id=item.id, event=how, digest=item.digest, summary=item.summary)
+        heard = self._approvals.settle(item, how != "deny", "the user refused it" if how == "deny" else how)
+        if how == "once" and not heard:
+            self._approvals.ledger.bank(item, time.time() + self.context.settings.approvals.valid_for)
+        return "released" if heard else "stored"
+
+    def _make_lasting(self, item: Item) -> None:
+        if item.remedy:
+            with store.edit(self.context.sandbox) as stored:
+                stored.add([item.remedy])
+            self.context.audit.record("policy", event="added", rules=[str(item.remedy)])
+        elif always := self._approvals.always(item):
+            always()
+        else:
+            raise SbxError(
+                f"no rule can be added for this: {item.reason or item.summary}", item.hint or "--once"
+            )
+        self._load()
+
+
+def _not_once(item: Item, policy: Policy) -> SbxError:
+    if item.remedy is None:
+        return SbxError(f"an approval cannot overrule this: {item.reason}", item.hint)
+    asking = policy.command(f"policy {replace(item.remedy, effect='ask')}")
+    return SbxError(
+        "an approval covers one exact request, and this one was refused before all of it was seen",
+        f"`sbx approve {item.id} --always`, or `{asking}` to be asked next time",
+    )

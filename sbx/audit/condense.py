@@ -1,0 +1,93 @@
+"""What is left of the records that rotation takes out.
+
+Traffic becomes counts, and all else stays whole for as long as there is room. The chain goes on from the last
+hash, and the "rotation" record holds this file's digest.
+"""
+
+import hashlib
+from pathlib import Path
+
+import msgspec
+
+from sbx.audit import chain, floods
+from sbx.audit.chain import Record
+from sbx.errors import SbxError
+from sbx.state.files import Document
+
+FILE = "condensed.json"
+
+
+class Condensed(Document):
+    through: int = 0
+    hash: str = chain.START
+    # Damage that was there before condensing, which must not be laundered by it.
+    damaged: list[str] = []
+    records: list[Record] = []
+    counts: list[Record] = []
+
+
+def load(folder: Path) -> Condensed:
+    return Condensed.load_or_new(folder / FILE)
+
+
+def digest(folder: Path) -> str:
+    try:
+        return hashlib.sha256((folder / FILE).read_bytes()).hexdigest()
+    except FileNotFoundError:
+        return ""
+
+
+def absorb(folder: Path, segment: Path, room: int, expected: str | None) -> Condensed:
+    """Add a segment. `expected` is the digest that the chain last vouched for."""
+    try:
+        condensed = load(folder)
+    except SbxError:
+        condensed = Condensed()
+    if expected is not None and digest(folder) != expected:
+        condensed.damaged.append(f"{FILE} was changed before record {int(segment.stem)} was condensed")
+    counts = {floods.key_of(each["kind"], each): each for each in condensed.counts}
+    absorbed = condensed.through  # a rotation that was cut short has been here before
+    with segment.open("rb") as lines:
+        for line in lines:
+            record = chain.parse(line)
+            if record and record["n"] <= absorbed:
+                continue
+            if record is None or not chain.follows(line, condensed.hash):
+                condensed.damaged.append(f"the chain was broken after record {condensed.through}")
+            if record is None:
+                continue
+            condensed.through, condensed.hash = record["n"], chain.claimed_hash(line)
+            if record["kind"].startswith(floods.TRAFFIC):
+                _count(counts, record, max(room // 1000, 50))
+            elif record["kind"] != "rotation":
+                condensed.records.append(record)
+    condensed.counts = list(counts.values())
+    del condensed.damaged[20:]
+    _trim(condensed, room // 3)
+    return condensed
+
+
+def _count(counts: dict[floods.Key, Record], record: Record, most: int) -> None:
+    key = floods.key_of(record["kind"], record)
+    if key not in counts and len(counts) >= most:
+        key = floods.overflow_key(key)
+    entry = counts.setdefault(key, {"n": record["n"], "time": record["time"], **dict(key), "count": 0})
+    entry["count"] += record.get("count", 1)
+    entry["until"] = record["time"]
+
+
+def _trim(condensed: Condensed, room: int) -> None:
+    """Commands go first, oldest first: there are many, and the rest says who was allowed what."""
+    sizes = {id(each): len(msgspec.json.encode(each)) for each in condensed.records}
+    excess, dropped = sum(sizes.values()) - room, set()
+    for record in sorted(condensed.records, key=lambda each: not each["kind"].startswith("command")):
+        if excess <= 0:
+            break
+        excess -= sizes[id(record)]
+        dropped.add(id(record))
+    counts = {floods.key_of(each["kind"], each): each for each in condensed.counts}
+    for record in condensed.records:
+        if id(record) in dropped:
+            _count(counts, {name: record[name] for name in ("n", "time", "kind")}, len(counts) + 1)
+    condensed.counts = list(counts.values())
+    condensed.records = [each for each in condensed.records if id(each) not in dropped]

@@ -1,0 +1,90 @@
+"""Folding a flood of the records that a guest can cause into counts."""
+
+from typing import Any
+
+from sbx.audit.chain import Record
+
+Key = tuple[tuple[str, Any], ...]
+
+# A guest decides how many of these there are.
+TRAFFIC = ("egress", "mcp", "approval-request")
+# What a count still tells apart.
+_KEPT = ("decision", "host", "port", "method", "server", "tool", "secrets", "status", "outcome")
+
+# (burst, records a second). A large install fits in the burst; repeating a denial adds little.
+ALLOWED, DENIED, OVERALL = (5000, 10), (200, 0.2), (40_000, 40)
+MAX_KEYS = 2000
+FLUSH_AFTER = 10
+
+
+def key_of(kind: str, fields: Record) -> Key:
+    pairs = ((name, fields[name]) for name in _KEPT if fields.get(name) is not None)
+    return (("kind", kind), *((name, _frozen(value)) for name, value in pairs))
+
+
+def overflow_key(key: Key) -> Key:
+    return tuple(pair for pair in key if pair[0] in ("kind", "decision", "secrets"))
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, str):
+        return value[:255]
+    return (
+        value if isinstance(value, int) else tuple(map(str, value)) if isinstance(value, list | tuple) else ""
+    )
+
+
+class _Budget:
+    def __init__(self, limits: tuple[float, float], now: float) -> None:
+        self.burst, self.rate = limits
+        self.left, self.at = self.burst, now
+
+    def spend(self, now: float) -> bool:
+        self.left, self.at = min(self.burst, self.left + (now - self.at) * self.rate), now
+        if self.left < 1:
+            return False
+        self.left -= 1
+        return True
+
+
+class Floods:
+    """Each kind of act has a budget of its own, so a flood of one does not hide another."""
+
+    def __init__(self, now: float) -> None:
+        self._budgets: dict[Key, _Budget] = {}
+        self._overall = _Budget(OVERALL, now)
+        self._counts: dict[Key, int] = {}
+        self._since = now
+
+    def folds(self, kind: str, fields: Record, now: float) -> bool:
+        """Whether the record was counted, and so is not to be written."""
+        outcome = kind.endswith("-result")
+        # An outcome shares the fate of its request: otherwise that one would look unanswered.
+        if outcome and fields.get("request") != 0:
+            return False
+        key = key_of(kind, fields)
+        if not outcome and self._admits(key, fields.get("decision") == "deny", now):
+            return False
+        if not self._counts:
+            self._since = now
+        if key not in self._counts and len(self._counts) >= 100:
+            key = overflow_key(key)
+        self._counts[key] = self._counts.get(key, 0) + 1
+        return True
+
+    def _admits(self, key: Key, denied: bool, now: float) -> bool:
+        if key not in self._budgets and len(self._budgets) >= MAX_KEYS:
+            key = overflow_key(key)
+        if key not in self._budgets:
+            self._budgets[key] = _Budget(DENIED if denied else ALLOWED, now)
+            return self._budgets[key].spend(now)
+        return self._budgets[key].spend(now) and self._overall.spend(now)
+
+    def due(self, now: float) -> bool:
+        return bool(self._counts) and now - self._since >= FLUSH_AFTER
+
+    def counts(self) -> list[tuple[Key, int]]:
+        return list(self._counts.items())
+
+    def written(self, key: Key) -> None:
+        del self._counts[key]

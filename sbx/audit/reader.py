@@ -1,0 +1,118 @@
+"""Reading trails, in flat memory and without reading more of them than the question needs."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from sbx.audit import chain, condense
+from sbx.audit.chain import Record, Trail
+from sbx.errors import SbxError
+
+Filter = Callable[[Record], bool]
+
+
+def trails() -> list[Trail]:
+    """The newest first, those of removed sandboxes included."""
+    found = []
+    for path in chain.trails_dir().glob("*/trail.json"):
+        with contextlib.suppress(SbxError, FileNotFoundError):
+            found.append(Trail.load(path))
+    return sorted(found, key=lambda each: -each.started)
+
+
+class _Sieve:
+    def __init__(self, kinds: Collection[str], since: float | None, where: Filter | None, text: str) -> None:
+        self.kinds, self.since, self.where = kinds, since, where
+        self._marks = [b',"kind":"%s"' % kind.encode() for kind in kinds]
+        self._text = text.encode()
+
+    def wants(self, record: Record) -> bool:
+        return (
+            (not self.kinds or record["kind"] in self.kinds)
+            and (self.since is None or record.get("until", record["time"]) >= self.since)
+            and (self.where is None or self.where(record))
+        )
+
+    def sift(self, data: bytes, backwards: bool = False) -> Iterator[Record]:
+        """Parsing is the cost, so bytes that cannot hold a wanted record are passed over."""
+        if self._text not in data or (self._marks and not any(mark in data for mark in self._marks)):
+            return
+        lines = data.split(b"\n")
+        if self._text:
+            lines = [line for line in lines if self._text in line]
+        if len(self._marks) == 1:
+            lines = [line for line in lines if self._marks[0] in line]
+        for line in reversed(lines) if backwards else lines:
+            if (record := chain.parse(line)) and self.wants(record):
+                yield record
+
+
+def _whole_lines(path: Path, start: int = 0, end: int | None = None) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            data = file.read(-1 if end is None else end - start)
+    except FileNotFoundError:
+        return b""
+    return data[: data.rfind(b"\n") + 1]
+
+
+def _recent(present: list[Path], since: float | None) -> list[Path]:
+    for at in reversed(range(len(present)) if since is not None else ()):
+        with contextlib.suppress(FileNotFoundError), present[at].open("rb") as file:
+            if (first := chain.parse(file.readline())) and first["time"] < since:
+                return present[at:]
+    return present
+
+
+def _condensed(folder: Path, sieve: _Sieve) -> list[Record]:
+    old = condense.load(folder)
+    wanted = [each | {"rotated": True} for each in old.records + old.counts if sieve.wants(each)]
+    return sorted(wanted, key=lambda each: each["n"])
+
+
+def records(
+    sandbox_id: str,
+    kinds: Collection[str] = (),
+    since: float | None = None,
+    last: int | None = None,
+    follow: bool = False,
+    where: Filter | None = None,
+    text: str = "",
+) -> Iterator[Record]:
+    """Oldest first. A record with a `count` stands for that many.
+
+    `text` only speeds things up: it must be in the stored line of every record that `where` accepts.
+    """
+    folder, sieve = chain.trails_dir() / sandbox_id, _Sieve(kinds, since, where, text)
+    everything = chain.segments(folder)
+    present = _recent(everything, since)
+    newest = present[-1] if present else chain.segment_path(folder, 1)
+    end = len(_whole_lines(newest))
+
+    def stored(backwards: bool) -> Iterator[Record]:
+        if not backwards and present == everything:
+            yield from _condensed(folder, sieve)
+        for path in reversed(present) if backwards else present:
+            yield from sieve.sift(_whole_lines(path, 0, end if path == newest else None), backwards)
+        if backwards and present == everything:
+            yield from reversed(_condensed(folder, sieve))
+
+    yield from stored(False) if last is None else reversed(list(itertools.islice(stored(True), last)))
+    if follow:
+        yield from _follow(newest, end, sieve)
+
+
+def _follow(path: Path, offset: int, sieve: _Sieve) -> Iterator[Record]:
+    while True:
+        # Looked for first: once a later segment exists, this one is complete.
+        later = [each for each in chain.segments(path.parent) if each > path]
+        data = _whole_lines(path, offset)
+        offset += len(data)
+        yield from sieve.sift(data)
+        if later:
+            path, offset = later[0], 0
+        elif not data:
+            time.sleep(0.2)

@@ -1,0 +1,61 @@
+"""What kind of place an address is."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Collection
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from pathlib import Path
+from typing import Literal
+
+from sbx.policy.names import Address
+
+Kind = Literal["public", "private", "loopback", "link-local", "metadata", "reserved", "own"]
+
+# Spelled out, because what `ipaddress` calls global differs between Python versions. The first match counts.
+_KINDS: dict[Kind, str] = {
+    "metadata": "169.254.169.254 169.254.170.2 100.100.100.200 168.63.129.16 192.0.0.192 "
+    "fd00:ec2::/32 fd20:ce::254 fd00:c1::a9fe:a9fe",
+    "loopback": "127.0.0.0/8 0.0.0.0/8 ::/127",
+    "link-local": "169.254.0.0/16 fe80::/10",
+    "private": "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 198.18.0.0/15 192.0.2.0/24 "
+    "198.51.100.0/24 203.0.113.0/24 fc00::/7 fec0::/10 2001:db8::/32",
+    "reserved": "192.0.0.0/24 192.88.99.0/24 224.0.0.0/3 2001::/23 3fff::/20",
+    "public": "0.0.0.0/0 2000::/3",
+}
+_RANGES = [(ip_network(each), kind) for kind, ranges in _KINDS.items() for each in ranges.split()]
+# Mapped, translated, NAT64 and the old compatible form: the last 32 bits are an IPv4 address.
+_WRAPPERS = [ip_network(each) for each in ("::ffff:0:0/96", "::ffff:0:0:0/96", "64:ff9b::/96", "::/96")]
+
+
+@functools.lru_cache(maxsize=4096)
+def meant(address: Address | str) -> Address:
+    """The address at which a packet would really arrive."""
+    address = ip_address(address.partition("%")[0]) if isinstance(address, str) else address
+    if isinstance(address, IPv4Address) or int(address) <= 1:
+        return address
+    if any(address in wrapper for wrapper in _WRAPPERS):
+        return IPv4Address(int(address) & 0xFFFFFFFF)
+    return address.sixtofour or address
+
+
+@functools.lru_cache(maxsize=4096)
+def _range_of(address: Address) -> Kind:
+    return next((kind for network, kind in _RANGES if address in network), "reserved")
+
+
+def classify(address: Address | str, own: Collection[Address] = ()) -> Kind:
+    real = meant(address)
+    kind = _range_of(real)
+    return "own" if kind in ("public", "private") and real in own else kind
+
+
+def own_addresses(tables: Path = Path("/proc/net")) -> frozenset[Address]:
+    """The addresses of this host's interfaces. They reach its services just as loopback does."""
+    found: set[Address] = set()
+    with contextlib.suppress(FileNotFoundError):
+        routes = (tables / "fib_trie").read_text()
+        found.update(map(IPv4Address, re.findall(r"-- ([\d.]+)\n(?:\s+/.*\n)*?\s+/32 host LOCAL", routes)))
+    with contextlib.suppress(FileNotFoundError):
+        found.update(IPv6Address(int(row[:32], 16)) for row in (tables / "if_inet6").read_text().splitlines())
+    return frozenset(map(meant, found))

@@ -1,0 +1,100 @@
+"""What waits for the user's word, and the approvals that were given. No I/O; the caller brings the time.
+
+An approval is a digest of the action, its body, the policy and the generation. It works once, briefly.
+"""
+
+import hashlib
+import json
+import os
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from sbx.policy.decision import Request
+from sbx.policy.rules import Rule
+
+MAX_LISTED = 200
+
+State = Literal["held", "unanswered", "denied"]
+
+
+class Answer(NamedTuple):
+    approved: bool
+    reason: str
+    id: str
+
+
+class Item(msgspec.Struct, kw_only=True):
+    """ "unanswered" was held until its client left or its time ran out; it can be approved for a retry."""
+
+    id: str
+    state: State
+    kind: str
+    summary: str
+    time: float
+    reason: str = ""
+    hint: str = ""
+    count: int = 1
+    # Of the action and its body. Empty for a denial whose body was never read.
+    digest: str = ""
+    remedy: Rule | None = None
+
+
+def action_of(request: Request, body_digest: str) -> dict[str, Any]:
+    refs = [(ref.name, ref.old, ref.new) for ref in request.refs or ()]
+    line = [request.tls, request.host, request.port, request.method, request.target, request.upgrade]
+    return {"request": line, "content_type": request.content_type, "refs": refs, "body": body_digest}
+
+
+def digest_of(kind: str, action: Any, policy: str, generation: int) -> str:
+    text = json.dumps([kind, action, policy, generation], sort_keys=True, default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.items: dict[str, Item] = {}
+        self._denials: dict[tuple[str, str], Item] = {}
+        self._banked: dict[str, tuple[str, float]] = {}
+
+    def open(self, state: State, **details: Any) -> Item:
+        """Ids are random, so that an answer never lands on a later request that took the same place."""
+        while (name := os.urandom(3).hex()) in self.items:
+            continue
+        item = self.items[name] = Item(id=name, state=state, **details)
+        if len(self.items) > MAX_LISTED:
+            self.close(next(each for each in self.items.values() if each.state != "held"))
+        return item
+
+    def denial(self, *, reason: str, digest: str, time: float, **details: Any) -> Item:
+        """A repeat is counted. What an id stands for never changes, so another digest voids its own."""
+        key = (reason, details["hint"])
+        if item := self._denials.get(key):
+            item.count, item.time = item.count + 1, time
+            if item.digest != digest:
+                item.digest = ""
+            return item
+        item = self._denials[key] = self.open("denied", reason=reason, digest=digest, time=time, **details)
+        return item
+
+    def close(self, item: Item) -> None:
+        self.items.pop(item.id, None)
+        if item.state == "denied":
+            self._denials.pop((item.reason, item.hint), None)
+
+    def bank(self, item: Item, until: float) -> None:
+        self._banked[item.digest] = (item.id, until)
+
+    @property
+    def has_approvals(self) -> bool:
+        return bool(self._banked)
+
+    def holds(self, digest: str, now: float) -> bool:
+        self._banked = {key: entry for key, entry in self._banked.items() if entry[1] > now}
+        return digest in self._banked
+
+    def spend(self, digest: str, now: float) -> str | None:
+        return self._banked.pop(digest)[0] if self.holds(digest, now) else None
+
+    def void_approvals(self) -> None:
+        self._banked.clear()

@@ -1,0 +1,78 @@
+"""What is asked of the policy, and what it answers."""
+
+from typing import Literal
+
+import msgspec
+
+from sbx.policy.names import Host, authority
+from sbx.policy.rules import Effect, Rule
+from sbx.policy.urlpaths import path_of
+from sbx.text import one_line
+
+READ_METHODS = ("GET", "HEAD", "OPTIONS")
+
+Mode = Literal["inspect", "tunnel", "raw"]
+
+
+class RefUpdate(msgspec.Struct, frozen=True):
+    name: str
+    old: str
+    new: str
+
+    @property
+    def deletes(self) -> bool:
+        return not self.new.strip("0")
+
+
+class Request(msgspec.Struct, frozen=True):
+    """An HTTP request, or with no method the connection itself."""
+
+    host: Host
+    port: int
+    method: str = ""
+    target: str = ""  # path and query, as sent
+    tls: bool = True
+    content_type: str = ""
+    size: int | None = 0  # of the body; None when it is not known ahead
+    upgrade: bool = False
+    refs: tuple[RefUpdate, ...] | None = None
+    has_secret: bool = False
+
+    @property
+    def path(self) -> str:
+        return path_of(self.target)
+
+    def __str__(self) -> str:
+        """Without the query, whose values are never shown or logged."""
+        place = authority(self.host, self.port)
+        return one_line(f"{self.method} {place}{self.path}", 500) if self.method else place
+
+
+class Decision(msgspec.Struct, frozen=True):
+    request: Request
+    effect: Effect
+    reason: str = ""
+    hint: str = ""
+    rule: Rule | None = None
+    # For a connection. "raw" lets through what is neither TLS nor HTTP; those two are still inspected.
+    mode: Mode = "inspect"
+    # A git push, denied until it is judged again with its ref updates.
+    needs_refs: bool = False
+    refused_refs: tuple[str, ...] = ()
+    max_request: int | None = None
+    max_response: int | None = None
+    private: bool = False  # may go to a private address
+    audited: bool = False  # allowed only because of --audit-only; `reason` says what it broke
+    remedy: Rule | None = None  # the rule that `hint` offers
+    approval: str = ""
+
+    @property
+    def allowed(self) -> bool:
+        return self.effect == "allow"
+
+    @property
+    def explanation(self) -> str:
+        return f"error: {self.reason}\n" + (f"hint:  {self.hint}\n" if self.hint else "")
+
+    def refused(self, reason: str, hint: str = "") -> "Decision":
+        return Decision(self.request, "deny", one_line(reason), one_line(hint))

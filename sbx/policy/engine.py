@@ -1,0 +1,256 @@
+"""The one decision function. It does no I/O and reads no clock.
+
+Deny beats ask, ask beats allow, and no rule means deny. The order of rules changes only which one is named.
+"""
+
+import functools
+import hashlib
+import math
+import shlex
+from collections.abc import Collection, Iterable, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from sbx.config.units import show_size
+from sbx.policy import matching
+from sbx.policy.addresses import classify, meant
+from sbx.policy.decision import READ_METHODS, Decision, Mode, Request
+from sbx.policy.git import GitCall, git_call, valid_ref
+from sbx.policy.index import Index, Site
+from sbx.policy.names import HOST_LOOPBACK, Address, Host, authority, canonical_host
+from sbx.policy.rules import WEB_PORTS, Rule
+from sbx.policy.urlpaths import Readings, read_path
+from sbx.text import one_line
+
+
+class Policy:
+    """The rules in force at one moment. `selector` is what a hint needs to name the sandbox."""
+
+    def __init__(
+        self,
+        rules: Iterable[Rule] = (),
+        *,
+        name: str = "",
+        selector: Sequence[str] = (),
+        revision: int = 0,
+        presets: Sequence[str] = (),
+        sensitive: Sequence[str] = (),
+    ) -> None:
+        self.rules = tuple(rules)
+        self.name = name
+        self.selector = tuple(selector)
+        self.revision = revision
+        self.presets = tuple(presets)
+        self.sensitive = tuple(sensitive)
+        self.expires = min((rule.expires for rule in self.rules if rule.expires), default=math.inf)
+        self._index = Index(self.rules)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(msgspec.json.encode([self.rules, self.sensitive])).hexdigest()
+
+    def at(self, now: float, sensitive: Sequence[str] | None = None) -> "Policy":
+        """Without the rules that have expired by then."""
+        return Policy(
+            (rule for rule in self.rules if rule.expires is None or rule.expires > now),
+            name=self.name,
+            selector=self.selector,
+            revision=self.revision,
+            presets=self.presets,
+            sensitive=self.sensitive if sensitive is None else sensitive,
+        )
+
+    def command(self, words: str) -> str:
+        return " ".join([f"sbx {words}", *map(shlex.quote, self.selector)])
+
+    def decide(self, request: Request, extra: Rule | None = None) -> Decision:
+        """`extra` is an allowance for just this request, which ranks as any other allow."""
+        site = self._index.site(request.host, request.port)
+        for rule in site.blanket:
+            if rule.effect == "deny" and not rule.audit_only:
+                return self._denied_by(request, rule)
+        if not request.method:
+            return self._connection(request, site, extra)
+        path = read_path(request.path)
+        if path is None and site.reads_paths:
+            reason = f"{request} is refused: servers disagree on where such a path leads"
+            return Decision(request, "deny", reason, "send it without '..', '//', '\\' or double escapes")
+        call = git_call(request.method, path.bare, request.target.partition("?")[2]) if path else None
+        if call and call.step in ("offer", "push") and path:
+            return self._push(request, site, path, call)
+        matched = matching.rules_for(request, site, path, call)
+        if request.method not in READ_METHODS and not call and self._guards_refs(request.host):
+            matched = [rule for rule in matched if rule.effect != "allow" or rule.methods or rule.paths]
+        return self._weigh(request, site, [*matched, extra] if extra else matched, call)
+
+    def _guards_refs(self, host: Host) -> bool:
+        """A hosting API moves refs too: beside a limit on pushes, a write needs a rule that spells it out."""
+        return any(self._index.site(Host(each), 443).limits_pushes for each in matching.git_hosts(host))
+
+    def _connection(self, request: Request, site: Site, extra: Rule | None) -> Decision:
+        opening = site.opening or extra
+        if opening is None:
+            return self._no_rule(request, site, None)
+        passing = [rule for rule in site.blanket if rule.effect != "deny"]
+        mode: Mode = "inspect"
+        if passing and not site.inspected and not request.has_secret:
+            if not site.has_path_rule and any(rule.tunnel for rule in passing):
+                mode = "tunnel"
+            elif request.port not in WEB_PORTS:
+                mode = "raw"
+        if mode == "inspect":
+            return Decision(request, "allow", rule=opening, private=matching.reaches_private(opening))
+        return replace(self._weigh(request, site, site.blanket, None), mode=mode)
+
+    def _push(self, request: Request, site: Site, path: Readings, call: GitCall) -> Decision:
+        if call.step == "push" and request.refs is None:
+            if site.opening is None:
+                return self._no_rule(request, site, call)
+            reason = f"{request} is a git push, and is judged by the refs that it updates"
+            return Decision(request, "deny", reason, needs_refs=True)
+        general, limits = matching.rules_for_push(request, site, path, call)
+        refs = request.refs or ()
+        if bad := tuple(ref.name for ref in refs if not valid_ref(ref.name)):
+            reason = f"{one_line(bad[0], 200)} is not a valid git ref"
+            return Decision(request, "deny", reason, "push to a name under refs/", refused_refs=bad)
+        binding = [rule for rule in limits if rule.effect != "deny" and not rule.audit_only]
+        reachable = any(rule.effect != "deny" for rule in general)
+        if any(rule.effect == "allow" for rule in binding):
+            general = [rule for rule in general if rule.effect != "allow"]
+        limits = [rule for rule in limits if reachable or rule.effect == "deny" or rule in site.on_port]
+        if not refs:
+            return self._weigh(request, site, general + [r for r in limits if r.effect != "deny"], call)
+        verdicts = []
+        for ref in refs:
+            matched = [rule for rule in limits if matching.covers_ref(rule, ref)]
+            if any(rule.effect != "deny" for rule in matched) or not any(
+                r.effect == "allow" for r in binding
+            ):
+                matched += general
+            else:
+                matched += [rule for rule in general if rule.effect == "deny"]
+            one = replace(request, refs=(ref,))
+            verdicts.append(self._weigh(one, site, matched, call, strict=bool(binding)))
+        worst = max(verdicts, key=lambda each: (("allow", "ask", "deny").index(each.effect), each.audited))
+        refused = tuple(ref for ref, each in zip(refs, verdicts, strict=True) if each.effect == "deny")
+        if worst.remedy:
+            worst = self._no_rule(replace(request, refs=refused), site, call)
+        return replace(worst, request=request, refused_refs=tuple(ref.name for ref in refused))
+
+    def _weigh(
+        self, request: Request, site: Site, matched: list[Rule], call: GitCall | None, strict: bool = False
+    ) -> Decision:
+        broken = ""
+        passing = []
+        for rule in matched:
+            if rule.effect != "deny":
+                passing.append(rule)
+            elif rule.audit_only:
+                broken = self._denied_by(request, rule).reason
+            else:
+                return self._denied_by(request, rule)
+        if not passing:
+            refusal = self._no_rule(request, site, call)
+            if site.lenient is None or strict or (site.limits_pushes and request.method not in READ_METHODS):
+                return refusal
+            passing, broken = [site.lenient], refusal.reason
+        deciding, max_request, max_response, private = passing[0], None, None, False
+        for rule in passing:
+            if rule.effect == "ask" and deciding.effect != "ask":
+                deciding = rule
+            private = private or matching.reaches_private(rule)
+            if rule.max_request is not None and (request.size or 0) > rule.max_request:
+                limit = f"the limit of {show_size(rule.max_request)} in {_cite(rule)}"
+                broken = f"the body of {request} is over {limit}"
+                if not rule.audit_only:
+                    return Decision(request, "deny", broken, self._removal(rule), rule)
+            if not rule.audit_only:
+                max_request = _least(max_request, rule.max_request)
+                max_response = _least(max_response, rule.max_response)
+        effect, reason, hint = deciding.effect, broken, ""
+        if effect == "ask":
+            reason, hint = f"{_act(request)} needs approval under {_cite(deciding)}", "sbx approve"
+        elif self.sensitive and not any(rule.model for rule in passing):
+            read = f'sandbox "{self.name}" has read from {", ".join(self.sensitive)}'
+            effect, reason = "ask", f"{_act(request)} needs approval, since {read}"
+            hint = f"sbx approve, or {self.command('mcp declassify')}"
+        return Decision(
+            request,
+            effect,
+            reason,
+            hint,
+            deciding,
+            max_request=max_request,
+            max_response=max_response,
+            private=private,
+            audited=bool(broken),
+        )
+
+    def _no_rule(self, request: Request, site: Site, call: GitCall | None) -> Decision:
+        pushing = call is not None and call.step in ("offer", "push")
+        spelled = request.method not in READ_METHODS and self._guards_refs(request.host)
+        whole = site.opening is None and not pushing and not (spelled and request.method)
+        remedy = matching.narrowest(Request(request.host, request.port) if whole else request, call)
+        what = authority(request.host, request.port) if whole else _act(request)
+        if pushing and call and not request.refs:
+            what = f"pushing to {one_line(authority(request.host) + call.repository, 300)}"
+        reason = f'{what} is not allowed for sandbox "{self.name}"'
+        return Decision(request, "deny", reason, self.command(f"policy {remedy}"), remedy=remedy)
+
+    def _denied_by(self, request: Request, rule: Rule) -> Decision:
+        what = _act(request) if rule.selective else authority(request.host, request.port)
+        reason = f'{what} is denied for sandbox "{self.name}" by {_cite(rule)}'
+        return Decision(request, "deny", reason, self._removal(rule), rule)
+
+    def _removal(self, rule: Rule) -> str:
+        if rule.source == "global":
+            return f"sbx policy rm --global {rule.id}"
+        if rule.source == "project":
+            return "change it in sbx.toml, then `sbx trust`"
+        return self.command("policy preset" if rule.source.startswith("preset:") else f"policy rm {rule.id}")
+
+    def vet(self, decision: Decision, address: Address | str, own: Collection[Address] = ()) -> Decision:
+        """Judge the address that an allowed name resolved to. The caller dials this very address."""
+        if decision.effect == "deny":
+            return decision
+        request, real = decision.request, meant(address)
+        at_address = self._index.site(canonical_host(str(real)), request.port)
+        ranges = [rule for rule in at_address.blanket if rule.host != "**" and not rule.audit_only]
+        for rule in ranges:
+            if rule.effect == "deny":
+                return self._denied_by(request, rule)
+        kind = classify(real, own)
+        named = decision.private or any(rule.effect == "allow" for rule in ranges)
+        if kind == "public" or (kind == "private" and named):
+            return decision
+        place = f"{authority(request.host, request.port)} leads to {real}"
+        if kind == "private":
+            remedy = matching.narrowest(Request(request.host, request.port), None)
+            if decision.rule and decision.rule.selective:
+                remedy = replace(decision.rule, host=remedy.host, source="sandbox", expires=None, model=False)
+            remedy = replace(remedy, private=not request.host.address)
+            hint = self.command(f"policy {remedy}")
+            return Decision(request, "deny", f"{place}, a private address", hint, remedy=remedy)
+        if kind in ("loopback", "own"):
+            there = authority(HOST_LOOPBACK, request.port)
+            hint = f"use {there} for a service on the host, after `{self.command(f'policy allow {there}')}`"
+            return Decision(request, "deny", f"{place}, which is the host itself", hint)
+        reason = f"{place}, a {kind} address, which no rule can allow"
+        return Decision(request, "deny", reason, "if it is really meant, map a name to it in [network.hosts]")
+
+
+def _least(one: int | None, other: int | None) -> int | None:
+    return other if one is None else one if other is None else min(one, other)
+
+
+def _cite(rule: Rule) -> str:
+    return f"the rule `{rule}` ({rule.source})"
+
+
+def _act(request: Request) -> str:
+    if not request.refs:
+        return str(request)
+    acts = [f"{'deleting' if ref.deletes else 'pushing'} {ref.name}" for ref in request.refs[:5]]
+    place = authority(request.host) + request.path.removesuffix("/git-receive-pack")
+    return one_line(f"{', '.join(acts)} at {place}", 500)

@@ -1,0 +1,116 @@
+"""Finding the few rules that could match, at a cost that does not grow with the rest."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from ipaddress import ip_network
+from urllib.parse import unquote
+
+from sbx.policy.addresses import meant
+from sbx.policy.names import Address, Host
+from sbx.policy.rules import ANY_HOST, ANY_PORT, WEB_PORTS, Rule
+from sbx.policy.urlpaths import index_keys
+
+
+class _Node:
+    def __init__(self) -> None:
+        self.rules: list[Rule] = []
+        self.below: dict[str, _Node] = {}
+
+
+class Site:
+    """The rules for one host and port, in a tree by the segments of their paths."""
+
+    def __init__(self, of_host: list[Rule], port: int) -> None:
+        named = any(rule.port == port and rule.effect != "deny" for rule in of_host)
+        # `deny example.com` also shuts the ports that only a rule for every port would open.
+        rules = [
+            rule
+            for rule in of_host
+            if rule.port in (port, ANY_PORT)
+            or (rule.port is None and (port in WEB_PORTS or (rule.effect == "deny" and not named)))
+        ]
+        self.blanket = [rule for rule in rules if not rule.selective]
+        self.opening = next((rule for rule in rules if rule.effect != "deny"), None)
+        self.lenient = next((rule for rule in rules if rule.audit_only and rule.effect == "allow"), None)
+        self.reads_paths = any(rule.paths or rule.git_push for rule in rules)
+        self.limits_pushes = any(rule.git_push and not rule.audit_only for rule in of_host)
+        self.inspected = self.limits_pushes or any(rule.needs_inspection for rule in rules)
+        self.has_path_rule = any(rule.paths for rule in of_host)
+        self._by_path, self._by_repository = _Node(), _Node()
+        for rule in rules:
+            if not rule.git_push:
+                _plant(self._by_path, rule)
+        # A limit on pushes holds on whichever port the repository is served.
+        self.on_port = frozenset(rules)
+        for rule in of_host:
+            if rule.git_push:
+                _plant(self._by_repository, rule)
+
+    def for_path(self, decoded: str) -> list[Rule]:
+        return _gather(self._by_path, decoded)
+
+    def for_repository(self, key: str) -> list[Rule]:
+        return _gather(self._by_repository, key)
+
+
+def _plant(root: _Node, rule: Rule) -> None:
+    for glob in rule.paths or ("/**",):
+        node = root
+        for key in index_keys(unquote(glob)):
+            if not key or key == "**":
+                break
+            node = node.below.setdefault("*" if "*" in key else key, _Node())
+        node.rules.append(rule)
+
+
+def _gather(root: _Node, path: str) -> list[Rule]:
+    """The most specific come first."""
+    found, level = root.rules, [root]
+    for key in index_keys(path) if root.below else ():
+        level = [node.below[each] for node in level for each in {key, "*"} if each in node.below]
+        if not level:
+            break
+        found = [rule for node in level for rule in node.rules] + found
+    return found
+
+
+class Index:
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._by_host: dict[str, list[Rule]] = defaultdict(list)
+        self._prefixes: set[tuple[int, int]] = set()
+        for rule in rules:
+            self._by_host[rule.host].append(rule)
+            if "/" in rule.host:
+                network = ip_network(rule.host)
+                self._prefixes.add((network.version, network.prefixlen))
+        self._ports = {rule.port for rules in self._by_host.values() for rule in rules} | set(WEB_PORTS)
+        self.site = functools.lru_cache(maxsize=2048)(self._site)
+        self._shared = functools.lru_cache(maxsize=2048)(self._build)
+
+    def _site(self, host: Host, port: int) -> Site:
+        patterns = tuple(each for each in self._patterns(host) if each in self._by_host)
+        return self._shared(patterns, port if port in self._ports else -1)
+
+    def _build(self, patterns: tuple[str, ...], port: int) -> Site:
+        return Site([rule for pattern in patterns for rule in self._by_host[pattern]], port)
+
+    def _patterns(self, host: Host) -> Iterator[str]:
+        """Every pattern that matches, the narrowest first."""
+        if host.address:
+            yield from self._ranges(meant(host.address))
+        else:
+            yield host
+            # No wildcard reaches the host's loopback.
+            if host.endswith(".sbx.internal"):
+                return
+            labels = host.split(".")
+            yield ".".join(["*", *labels[1:]])
+            yield from (".".join(["**", *labels[at:]]) for at in range(1, len(labels)))
+        yield ANY_HOST
+
+    def _ranges(self, address: Address) -> Iterator[str]:
+        yield str(address)
+        for version, bits in sorted(self._prefixes, reverse=True):
+            if version == address.version:
+                yield str(ip_network((address, bits), strict=False))

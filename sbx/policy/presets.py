@@ -1,0 +1,66 @@
+"""Presets: named sets of rules, shipped with sbx or in the user's `presets` folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sbx.config.reader import Section, read_toml
+from sbx.errors import SbxError, UsageError
+from sbx.policy.registries import Registries
+from sbx.policy.rules import Rule, RuleSpec, make_rule
+from sbx.state import paths
+
+DEFAULT = "packages"
+
+
+class Preset(Section):
+    description: str = ""
+    include: list[str] = []
+    discover: bool = False
+    allow: list[str | RuleSpec] = []
+    registry: list[str | RuleSpec] = []
+    deny: list[str | RuleSpec] = []
+
+
+def available() -> dict[str, Path]:
+    """A user's file takes the place of a shipped one of the same name."""
+    folders = (paths.shipped("profiles") / "presets", paths.config_dir() / "presets")
+    return {path.stem: path for folder in folders for path in sorted(folder.glob("[!.]*.toml"))}
+
+
+def read(name: str) -> Preset:
+    known = available()
+    if name not in known:
+        raise UsageError(f"there is no preset {name!r}", f"choose from {', '.join(sorted(known))}")
+    return read_toml(known[name], Preset)
+
+
+def expand(names: Sequence[str]) -> dict[str, Preset]:
+    """These presets and all that they include."""
+    found: dict[str, Preset] = {}
+    waiting = list(names)
+    while waiting:
+        if (name := waiting.pop(0)) not in found:
+            found[name] = read(name)
+            waiting += found[name].include
+    return found
+
+
+def discovers(names: Sequence[str]) -> bool:
+    return any(preset.discover for preset in expand(names).values())
+
+
+def rules_of(names: Sequence[str], registries: Registries) -> list[Rule]:
+    rules = []
+    for name, preset in expand(names).items():
+        source = f"preset:{name}"
+        try:
+            rules += [make_rule(each, source=source) for each in preset.allow]
+            rules += [make_rule(each, source=source, deny=True) for each in preset.deny]
+            rules += [replace(make_rule(each, source=source), registry=True) for each in preset.registry]
+        except SbxError as error:
+            raise SbxError(f"{available()[name]}: {error.message}", error.hint) from None
+        if preset.discover:
+            rules += registries.rules(source)
+    return rules

@@ -1,0 +1,85 @@
+"""Stored rules: one file for all sandboxes, and one for each."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from sbx.errors import SbxError
+from sbx.policy import presets, sensitive
+from sbx.policy.engine import Policy
+from sbx.policy.registries import Registries, registries_path
+from sbx.policy.rules import Rule, check_stored
+from sbx.state import paths
+from sbx.state.files import Document, locked
+from sbx.state.sandbox import Sandbox
+
+
+class PolicyFile(Document, forbid_unknown_fields=True):
+    revision: int = 0
+    # None leaves the choice to the global file, and then to the default.
+    presets: list[str] | None = None
+    rules: list[Rule] = []
+
+    def add(self, rules: Iterable[Rule]) -> None:
+        """A rule that is there already gets the new expiry."""
+        self.rules = list({rule.id: rule for rule in (*self.rules, *rules)}.values())
+
+
+def path_of(sandbox: Sandbox | None) -> Path:
+    return paths.config_dir() / "policy.json" if sandbox is None else sandbox.folder / "policy.json"
+
+
+def read(sandbox: Sandbox | None) -> PolicyFile:
+    """None is the global file."""
+    stored = PolicyFile.load_or_new(path_of(sandbox))
+    try:
+        for rule in stored.rules:
+            check_stored(rule)
+    except SbxError as error:
+        raise SbxError(
+            f"{path_of(sandbox)} is damaged: {error.message}", "repair it, or move it away"
+        ) from None
+    if sandbox is None:
+        stored.rules = [msgspec.structs.replace(rule, source="global") for rule in stored.rules]
+    return stored
+
+
+@contextlib.contextmanager
+def edit(sandbox: Sandbox | None) -> Iterator[PolicyFile]:
+    """The revision rises, and the file is written, only if the block changes something."""
+    path = path_of(sandbox)
+    with locked(path.with_name(f".{path.name}.lock")):
+        stored, now = read(sandbox), time.time()
+        stored.rules = [rule for rule in stored.rules if rule.expires is None or rule.expires > now]
+        before = msgspec.json.encode(stored)
+        yield stored
+        if msgspec.json.encode(stored) != before:
+            stored.revision += 1
+            stored.save(path)
+
+
+def chosen_presets(shared: PolicyFile, own: PolicyFile) -> list[str]:
+    return next(each for each in (own.presets, shared.presets, [presets.DEFAULT]) if each is not None)
+
+
+def selector(sandbox: Sandbox) -> tuple[str, ...]:
+    return () if sandbox.primary else ("-n", sandbox.name)
+
+
+def load(sandbox: Sandbox, registries: Registries | None = None) -> Policy:
+    """All that is in force for a sandbox now. Raises SbxError if any part of it cannot be read."""
+    shared, own = read(None), read(sandbox)
+    chosen = chosen_presets(shared, own)
+    registries = registries or Registries.load_or_new(registries_path(sandbox))
+    rules, now = [*own.rules, *shared.rules, *presets.rules_of(chosen, registries)], time.time()
+    return Policy(
+        (rule for rule in rules if rule.expires is None or rule.expires > now),
+        name=sandbox.name,
+        selector=selector(sandbox),
+        revision=shared.revision + own.revision,
+        presets=chosen,
+        sensitive=sensitive.marked(sandbox),
+    )
