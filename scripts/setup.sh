@@ -87,7 +87,7 @@ enable_backports() {
 }
 
 apt_install() {
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -q --no-install-recommends --no-remove \
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends --no-remove \
         -o DPkg::Lock::Timeout=300 "$@" || fail "apt could not install $*" "mend what it says above, and run this again"
 }
 
@@ -119,7 +119,8 @@ install_system_packages() {
     done
     if ((${#backported[@]})); then
         enable_backports
-        apt_install --target-release bookworm-backports "${backported[@]}"
+        # Not --target-release, which would also replace systemd and libcurl.
+        apt_install "${backported[@]/%//bookworm-backports}"
     fi
 }
 

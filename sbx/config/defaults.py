@@ -56,9 +56,10 @@ class Defaults(Options, kw_only=True, forbid_unknown_fields=True):
                 parse_port(text)
             except SbxError as error:
                 raise BadValueError(("publish", at), error.message, error.hint) from None
-        for key, name in (("agent", self.agent), ("image", self.image)):
+        for key in ("agent", "image"):
             try:
-                checked_name("unset" if name is None else name, key)
+                if getattr(self, key) is not None:
+                    checked_name(getattr(self, key), key)
             except SbxError as error:
                 raise BadValueError((key,), error.message, error.hint) from None
 

@@ -25,7 +25,7 @@ def line_of(text: str, keys: Keys) -> int:
         if is_header:
             table, parsed = _table_of(parsed, lengths), {}
         depth = next((at for at, key in enumerate(table) if keys[at : at + 1] != (key,)), len(table))
-        value = parsed
+        value: Any = parsed
         if depth == len(table):
             while depth < len(keys) and _holds(value, keys[depth]):
                 value, depth = value[keys[depth]], depth + 1

@@ -39,7 +39,8 @@ class Settings(Defaults, kw_only=True, forbid_unknown_fields=True):
 
     def defaults(self) -> Defaults:
         values = {key: getattr(self, key) for key in Defaults.__struct_fields__}
-        return Defaults(**values | {"mcp": self.default_mcp})
+        values["mcp"] = self.default_mcp
+        return Defaults(**values)
 
 
 def settings_path() -> Path:
