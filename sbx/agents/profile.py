@@ -1,24 +1,205 @@
 """An agent's profile: one TOML file that says how to install, set up and start it."""
 
-from pathlib import Path
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from sbx.config.reader import Section, read_toml
-from sbx.errors import UsageError
+from sbx.config.reader import BadValueError, Section, read_toml
+from sbx.errors import SbxError, UsageError
+from sbx.policy.rules import RuleSpec, make_rule
 from sbx.state import paths
+
+NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,31}")
+VERSION = re.compile(r"[0-9][0-9A-Za-z.+_-]{0,63}")
+_PACKAGE = re.compile(r"(?:@[\w.-]+/)?\w[\w.-]*", re.ASCII)
+_PROGRAM = re.compile(r"\w[\w.+-]*", re.ASCII)
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+SETTINGS_FORMATS = (".json", ".jsonc", ".toml")
+
+# By path below the home folder: the settings that the file should hold.
+Seeds = dict[str, dict[str, Any]]
+
+
+def _require(holds: object, key: str, message: str, hint: str) -> None:
+    if not holds:
+        raise BadValueError((key,), message, hint)
+
+
+def _check_paths(key: str, *written: str, settings: bool = False) -> None:
+    for text in written:
+        path = PurePosixPath(text)
+        inside = path.parts and not path.is_absolute() and ".." not in path.parts and text[0] != "~"
+        _require(
+            inside and text.isprintable(), key, f"{text!r} is not a relative path", "leave out '~/' and '..'"
+        )
+        known = not settings or path.suffix in SETTINGS_FORMATS
+        _require(known, key, f"sbx cannot edit {text!r}", "name a .json, .jsonc or .toml file")
+
+
+def _check_variables(env: dict[str, str]) -> None:
+    for name, value in env.items():
+        valid = _VARIABLE.fullmatch(name) and "\0" not in value
+        _require(valid, "env", f"{name!r} cannot be set as a variable", "use letters, digits and '_'")
+
+
+def _check_rules(key: str, rules: Sequence[str | RuleSpec]) -> None:
+    for index, rule in enumerate(rules):
+        try:
+            make_rule(rule)
+        except SbxError as error:
+            raise BadValueError((key, index), error.message, error.hint) from None
+
+
+class Install(Section, kw_only=True):
+    version: str
+    npm: str | None = None
+    pip: str | None = None
+    script: str | None = None
+    # The npm package that holds the Linux program itself, when `npm` only picks among such packages.
+    npm_native: str | None = None
+    npm_scripts: bool = True
+    # What the installation may reach besides the package registries.
+    allow: list[str] = []
+    # By command name, its path in the installation. By default the profile's command, at its usual place.
+    programs: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        ways = [key for key in ("npm", "pip", "script") if getattr(self, key) is not None]
+        if len(ways) != 1:
+            raise BadValueError((), "there must be one way to install", "give one of npm, pip and script")
+        exact = VERSION.fullmatch(self.version)
+        _require(exact, "version", f"{self.version!r} is not an exact version", 'write it like "1.2.3"')
+        package = self.npm or self.pip or ""
+        named = self.script is not None or _PACKAGE.fullmatch(package)
+        _require(named, ways[0], f"{package!r} is not a package name", "the version has a key of its own")
+        native = self.npm_native is None or (self.npm and "{version}" in self.npm_native)
+        _require(native, "npm_native", "npm_native needs npm and a version", 'write it like "name@{version}"')
+        for name in self.programs:
+            _require(
+                _PROGRAM.fullmatch(name), "programs", f"{name!r} is not a command name", "leave out folders"
+            )
+        _check_paths("programs", *self.programs.values())
+        _check_rules("allow", self.allow)
+
+
+class Access(Section, kw_only=True):
+    """One way to reach a model."""
+
+    model: list[str | RuleSpec] = []
+    env: dict[str, str] = {}
+    files: Seeds = {}
+
+    def __post_init__(self) -> None:
+        _check_rules("model", self.model)
+        _check_variables(self.env)
+        _check_paths("files", *self.files, settings=True)
+
+
+class Login(Access, kw_only=True):
+    # What signing in needs besides the model's API.
+    allow: list[str | RuleSpec] = []
+    # The agent is signed in when this file holds this text, in any case.
+    token_file: str
+    token_marker: str = ""
+    callback_port: int | None = None
+    hint: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_rules("allow", self.allow)
+        _check_paths("token_file", self.token_file)
+        usable = self.callback_port is None or 1024 <= self.callback_port < 65536
+        _require(usable, "callback_port", f"{self.callback_port} cannot be listened on", "use 1024 to 65535")
+
+
+class Mcp(Section, kw_only=True):
+    file: str
+    table: str
+    entry: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        _check_paths("file", self.file, settings=True)
+
+
+class Personal(Section, kw_only=True):
+    """The allow list of what is copied from the user's own set-up of this agent."""
+
+    folder: str
+    # The variable that moves the folder on the host.
+    variable: str | None = None
+    copy: list[str] = []
+    # By file, the keys to take from it. A dot leads into a table.
+    settings: dict[str, list[str]] = {}
+
+    def __post_init__(self) -> None:
+        _check_paths("folder", self.folder)
+        _check_paths("copy", *self.copy)
+        _check_paths("settings", *self.settings, settings=True)
 
 
 class Profile(Section, kw_only=True):
     description: str = ""
     command: list[str]
+    # Added after `command` when the agent has a terminal.
+    terminal_args: list[str] = []
+    install: Install | None = None
     env: dict[str, str] = {}
+    files: Seeds = {}
+    # Rules that hold however the agent signs in: for a model that needs no key, say.
+    model: list[str | RuleSpec] = []
+    # By the name of a secret, in order of preference.
+    keys: dict[str, Access] = {}
+    login: Login | None = None
+    mcp: Mcp | None = None
+    personal: Personal | None = None
+
+    def __post_init__(self) -> None:
+        _require(
+            self.command and self.command[0], "command", "the command is empty", 'write it like ["name"]'
+        )
+        findable = all(map(_PROGRAM.fullmatch, self.programs))
+        _require(
+            findable, "command", f"{self.command[0]!r} is not a command name", 'write ["name", "--flag"]'
+        )
+        _check_rules("model", self.model)
+        _check_variables(self.env)
+        _check_paths("files", *self.files, settings=True)
+
+    @property
+    def programs(self) -> dict[str, str]:
+        if self.install is None:
+            return {}
+        usual = "node_modules/.bin" if self.install.npm else "bin"
+        return self.install.programs or {self.command[0]: f"{usual}/{self.command[0]}"}
+
+
+def own_folder() -> Path:
+    return paths.config_dir() / "agents"
 
 
 def sources() -> dict[str, Path]:
-    folders = (paths.shipped("profiles") / "agents", paths.config_dir() / "agents")
-    return dict(sorted({path.stem: path for folder in folders for path in folder.glob("*.toml")}.items()))
+    """A profile of the user's replaces the shipped one of that name. Projects cannot bring their own."""
+    folders = (paths.shipped("profiles") / "agents", own_folder())
+    found = {path.stem: path for folder in folders for path in folder.glob("[!.]*.toml")}
+    return dict(sorted(found.items()))
 
 
 def load(name: str) -> Profile:
-    if name not in sources():
-        raise UsageError(f"there is no agent {name!r}", "`sbx profile ls` lists them")
-    return read_toml(sources()[name], Profile)
+    known = sources()
+    if name not in known:
+        import difflib
+
+        close = difflib.get_close_matches(name.lower(), known, 1)
+        raise UsageError(
+            f"there is no agent {name!r}",
+            f"did you mean {close[0]}?"
+            if close
+            else f"choose from {', '.join(known)}; a command goes after --",
+        )
+    if not NAME.fullmatch(name):
+        raise SbxError(
+            f"{known[name]}: {name!r} is not a valid agent name",
+            "rename the file, using up to 32 small letters, digits, '-' and '_'",
+        )
+    return read_toml(known[name], Profile)

@@ -4,4 +4,5 @@ from sbx.config.reader import Section
 
 
 class AgentSettings(Section):
-    pass
+    # Whether the user's own instructions, skills, commands and settings are copied into sandboxes.
+    personal: bool = True

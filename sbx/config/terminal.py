@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from sbx.config.reader import Section
+from sbx.config.reader import BadValueError, Section
 
 _KEY = re.compile(r"(?:(ctrl[-+]|control[-+]|c-|\^)([a-z\\\]^_@])|([!-~]))")
 
@@ -15,9 +15,11 @@ def parse_keys(text: str) -> list[tuple[str, bool]]:
     matches = [_KEY.fullmatch(word) for word in re.split(r"\s*,\s*|\s+", text.strip().lower())]
     keys = [(match[2] or match[3], bool(match[1])) for match in matches if match]
     if len(keys) < len(matches) or not keys[0][1]:
-        raise ValueError(f'detach_key {text!r} is not a key: write it like "ctrl-]" or "ctrl-p,ctrl-q"')
+        raise BadValueError(
+            ("detach_key",), f"{text!r} is not a key", 'write it like "ctrl-]" or "ctrl-p,ctrl-q"'
+        )
     if keys[0][0] in "ijm":
-        raise ValueError(f"detach_key {text!r} is what Tab or Enter sends: choose another key")
+        raise BadValueError(("detach_key",), f"{text!r} is what Tab or Enter sends", "choose another key")
     return keys
 
 

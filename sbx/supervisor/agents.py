@@ -1,5 +1,156 @@
-from sbx.supervisor.service import Service
+"""The agents of a sandbox: their commands, variables and settings in the guest, kept current."""
+
+import asyncio
+from pathlib import Path
+
+from sbx.agents import profile, records
+from sbx.agents.profile import Access, Login, Profile
+from sbx.agents.records import Prepared
+from sbx.agents.settings_file import fill, leaves
+from sbx.errors import SbxError
+from sbx.mcp.grants import granted_servers
+from sbx.secrets import grants
+from sbx.supervisor import agent_login
+from sbx.supervisor.agent_home import Home, Wanted
+from sbx.supervisor.call import Call
+from sbx.supervisor.service import Context, Operation, Service
+from sbx.text import one_line
+from sbx.workspace.record import writable_folders
 
 
 class AgentService(Service):
-    pass
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._profiles: dict[str, Profile] = {}
+        self._env: dict[str, str] = {}
+        self._programs: dict[str, str] = {}
+        self._settings: dict[str, Wanted] = {}
+        self._servers: dict[str, str] = {}
+        self._applied: object = None
+        self._bound = False
+        self._writing = asyncio.Lock()
+        self._callbacks: dict[int, tuple[asyncio.Server, asyncio.Task[None]]] = {}
+
+    def operations(self) -> dict[str, Operation]:
+        return {"agent_ready": self._ready, "agent_logins": self._logins}
+
+    def environment(self) -> dict[str, str]:
+        return self._env
+
+    async def prepare(self, adopting: bool) -> None:
+        self._load()
+
+    async def bind(self) -> None:
+        self._load()
+        self._bound = True
+        await self._apply(Home(self.context.guest, self.context.notice))
+
+    async def reload(self) -> None:
+        self._load()
+        if self._bound and self._applied != (self._programs, self._settings, self._servers):
+            try:
+                async with asyncio.timeout(20):
+                    await self._apply(Home(self.context.guest, self.context.notice))
+            except (SbxError, TimeoutError):
+                # A guest that does not answer must not hold up a revocation: its files carry no authority.
+                self.context.notice("the agents' settings in the sandbox will be updated at the next run")
+
+    async def release(self) -> None:
+        self._bound = False
+        for server, closer in self._callbacks.values():
+            server.close()
+            closer.cancel()
+        self._callbacks.clear()
+
+    def _load(self) -> None:
+        agents = records.prepared(self.context.sandbox)
+        self._servers = granted_servers(self.context.sandbox) if agents else {}
+        self._profiles, self._env, self._programs, self._settings = {}, {}, {}, {}
+        for name, prepared in agents.items():
+            self._programs |= {program: f"{name}/{path}" for program, path in prepared.programs.items()}
+            try:
+                self._profiles[name] = profile.load(name)
+            except SbxError as error:
+                self.context.notice(f"{name} is not set up in this sandbox: {error.message}")
+            else:
+                self._add(self._profiles[name], prepared)
+
+    def _add(self, agent: Profile, prepared: Prepared) -> None:
+        sandbox = self.context.sandbox
+        place = {"workspace": sandbox.guest_root}
+        parts: list[tuple[Profile | Access, dict[str, str]]] = [(agent, place)]
+        if login := self._login(agent):
+            parts.append((login, place))
+        elif prepared.key in agent.keys and (key := grants.placeholder(sandbox, prepared.key)):
+            parts.append((agent.keys[prepared.key], place | {"key": key, "key_end": key[-20:]}))
+        # Every file is visited, so that what came with a key goes when the key does.
+        for path in [path for access in agent.keys.values() for path in access.files]:
+            self._settings.setdefault(path, Wanted())
+        for part, fields in parts:
+            self._env |= fill(part.env, fields)
+            for path, table in part.files.items():
+                self._settings.setdefault(path, Wanted()).values.update(leaves(fill(table, fields)))
+        if agent.mcp:
+            tables = self._settings.setdefault(agent.mcp.file, Wanted()).server_tables
+            tables[tuple(agent.mcp.table.split("."))] = agent.mcp.entry
+
+    def _login(self, agent: Profile) -> Login | None:
+        return agent.login if self.context.sandbox.auth == "login" else None
+
+    async def _apply(self, home: Home) -> None:
+        async with self._writing:
+            state = programs, settings, servers = self._programs, self._settings, self._servers
+            if programs:
+                await self.context.guest.call("link_programs", programs=programs)
+            await home.settle("seeded", settings, servers, insist=True)
+            self._applied = state
+
+    async def _ready(self, call: Call) -> list[str]:
+        """Before each run of an agent. Returns which of the user's files were left out, and why."""
+        self._load()
+        name, home = call.args["agent"], Home(self.context.guest, call.notice)
+        agent = self._profiles.get(name)
+        await self._apply(home)
+        if (
+            agent
+            and (login := self._login(agent))
+            and not await agent_login.signed_in(self.context.guest, login)
+        ):
+            call.notice(f"{name} will sign in by itself, and its token will be stored inside the sandbox.")
+            if login.hint:
+                call.notice(login.hint)
+            if login.callback_port:
+                await self._open_callback(call, login, login.callback_port)
+        if not (agent and agent.personal and call.args["personal"]):
+            return []
+        from sbx.agents.personal import Collection
+
+        folder = Path(call.args["personal"])
+        found = await asyncio.to_thread(Collection, agent.personal, folder, writable_folders())
+        async with self._writing:
+            await home.mirror(f"{name}.files", found.files)
+            paths = [f"{agent.personal.folder}/{each}" for each in agent.personal.settings]
+            settings = {path: Wanted(found.settings.get(path, {})) for path in paths}
+            await home.settle(f"{name}.settings", settings, {}, insist=False)
+        return [one_line(each) for each in found.left_out[:100]]
+
+    async def _open_callback(self, call: Call, login: Login, port: int) -> None:
+        if earlier := self._callbacks.pop(port, None):
+            earlier[0].close()
+            earlier[1].cancel()
+        self.context.audit.record("login-callback", agent=call.args["agent"], port=port)
+        try:
+            server = await agent_login.listen(self.context.guest, port)
+        except OSError:
+            call.notice(f"Port {port} is in use on this host, so the browser cannot reach the sandbox there.")
+            return
+        closer = self.context.spawn(agent_login.close_after_login(server, self.context.guest, login))
+        self._callbacks[port] = server, closer
+
+    async def _logins(self, call: Call) -> list[str]:
+        """The agents that hold a login of their own, by the guest's account."""
+        return [
+            name
+            for name, agent in self._profiles.items()
+            if agent.login and await agent_login.signed_in(self.context.guest, agent.login)
+        ]

@@ -1,8 +1,20 @@
 """Preparing a sandbox for an agent, and starting it."""
 
-from sbx.agents import profile
-from sbx.cli.setup.step import Step
+from typing import Any
+
+from sbx.agents import profile, records
+from sbx.agents.profile import Profile
+from sbx.agents.records import Prepared
+from sbx.agents.settings_file import fill
+from sbx.cli import output
+from sbx.cli.setup.step import Plan, Step
+from sbx.config.settings import load_settings
+from sbx.errors import SbxError
+from sbx.secrets import grants, store
 from sbx.state.sandbox import Sandbox
+from sbx.supervisor import client
+
+_MAX_WARNINGS = 5
 
 
 def profile_names() -> list[str]:
@@ -12,10 +24,146 @@ def profile_names() -> list[str]:
 def launch(
     sandbox: Sandbox, agent: str, args: list[str], interactive: bool
 ) -> tuple[list[str], dict[str, str]]:
-    """The command line and the extra variables for `sbx run AGENT -- ARGS`."""
+    """The command line and the extra variables for `sbx run AGENT -- ARGS`.
+
+    Every command in the guest has the variables of all its agents. Where two differ, this one's win.
+    """
     found = profile.load(agent)
-    return [*found.command, *args], found.env
+    env = {name: value for name, value in found.env.items() if name not in sandbox.env}
+    env = fill(env, {"workspace": sandbox.guest_root})
+    return [*found.command, *(found.terminal_args if interactive else []), *args], env
+
+
+def _choose_key(plan: Plan, name: str, agent: Profile) -> str | None:
+    """The one secret that the agent gets. Raises if it needs one and there is none."""
+    if not agent.keys:
+        return None
+    held = [each.secret.name for each in grants.granted(plan.sandbox)]
+    if plan.sandbox.auth == "login":
+        _check_login(name, agent, [*plan.options.secret, *held])
+        return None
+    earlier = records.prepared(plan.sandbox).get(name, Prepared()).key
+    for key in (*plan.options.secret, *(each for each in held if each == earlier), *held, *agent.keys):
+        if key in agent.keys and grants.is_available(key):
+            grants.grantable(key, use_environment=True)
+            return key
+    first, *others = agent.keys
+    known = store.find(first)
+    ways = [f"`sbx secret set {first}`" + (f" (or {', '.join(others)})" if others else "")]
+    ways += [f"set {known.binding.variables[0]}"] if known else []
+    ways += ["pass --auth login to use a subscription"] if agent.login and plan.new else []
+    raise SbxError(f"{name} needs an API key, and none is stored", ", or ".join(ways))
+
+
+def _check_login(name: str, agent: Profile, secrets: list[str]) -> None:
+    if agent.login is None:
+        raise SbxError(
+            f"{name} cannot sign in by itself, and this sandbox uses --auth login",
+            f"give it a sandbox of its own: sbx run {name} --name {name} --auth key",
+        )
+    if len(agent.keys) == 1 and (key := next(iter(agent.keys))) in secrets:
+        raise SbxError(
+            f'with the secret "{key}" granted, the proxy would refuse the token that {name} signs in with',
+            f"leave out --secret {key}, or `sbx secret revoke {key}`",
+        )
+
+
+def _authorise(sandbox: Sandbox, name: str, agent: Profile, key: str | None) -> None:
+    from sbx.audit.log import note
+    from sbx.cli.setup.policy import set_rules
+
+    login = agent.login if sandbox.auth == "login" else None
+    access = login or agent.keys.get(key or "")
+    model = [*agent.model, *(access.model if access else [])]
+    set_rules(sandbox, f"profile:{name}", allow=login.allow if login else (), model=model)
+    if key and grants.grant(sandbox, key, use_environment=True):
+        note(sandbox, "secret-grant", secret=key, agent=name)
 
 
 class AgentStep(Step):
-    pass
+    def check(self, plan: Plan) -> None:
+        if plan.agent:
+            _choose_key(plan, plan.agent, profile.load(plan.agent))
+
+    def apply(self, plan: Plan) -> None:
+        if not plan.agent:
+            return
+        agent = profile.load(plan.agent)
+        prepared = Prepared(key=_choose_key(plan, plan.agent, agent), programs=agent.programs)
+        if agent.install:
+            from sbx.agents.recipe import file_name
+            from sbx.cli.agent_install import ensure_layer
+            from sbx.cli.creation import add_layer, layers_of
+
+            prepared.version = records.version_of(plan.agent, agent.install)
+            # The sandbox keeps its own hold on a layer, so a wiped cache needs no new installation.
+            if layers_of(plan.sandbox).get(plan.agent) != file_name(
+                plan.agent, agent.install, prepared.version
+            ):
+                add_layer(plan.sandbox, plan.agent, ensure_layer(plan.agent, agent, prepared.version))
+        _authorise(plan.sandbox, plan.agent, agent, prepared.key)
+        if records.prepared(plan.sandbox).get(plan.agent) != prepared:
+            with records.edit_roster(plan.sandbox) as roster:
+                roster.agents[plan.agent] = prepared
+
+    def started(self, plan: Plan) -> None:
+        if not plan.agent:
+            return
+        from sbx.agents.personal import host_folder
+
+        personal = profile.load(plan.agent).personal if load_settings().agents.personal else None
+        left_out = client.call(
+            plan.sandbox,
+            "agent_ready",
+            notice=output.notice,
+            agent=plan.agent,
+            personal=str(host_folder(personal)) if personal else None,
+        )
+        reported = records.roster_of(plan.sandbox).reported.get(plan.agent, [])
+        if left_out != reported:
+            with records.edit_roster(plan.sandbox) as roster:
+                roster.reported[plan.agent] = left_out
+        news = [each for each in left_out if each not in reported]
+        for line in news[:_MAX_WARNINGS]:
+            output.warn(f"not copied into the sandbox: {line}")
+        if len(news) > _MAX_WARNINGS:
+            output.warn(f"{len(news) - _MAX_WARNINGS} more files were not copied; `sbx inspect` lists them")
+
+    def fork(self, parent: Sandbox, child: Sandbox, inherit_grants: bool) -> None:
+        agents = records.prepared(parent)
+        with records.edit_roster(child) as roster:
+            roster.agents = agents
+        for name, prepared in agents.items():
+            # A key that was taken away from the parent does not come back in its copy.
+            key = prepared.key if prepared.key and grants.placeholder(parent, prepared.key) else None
+            try:
+                _authorise(child, name, profile.load(name), key)
+            except SbxError as error:
+                output.warn(f'{name} cannot reach its model in "{child.name}": {error.message}; {error.hint}')
+
+    def forked(self, child: Sandbox) -> None:
+        for name in client.call(child, "agent_logins") if records.prepared(child) else []:
+            output.warn(
+                f'"{child.name}" holds a copy of the login of {name}. Two copies of one login can log each '
+                "other out: sign in again in one of them"
+            )
+
+    def describe(self, sandbox: Sandbox) -> dict[str, Any]:
+        roster = records.roster_of(sandbox)
+        return {
+            "agents": [
+                {
+                    "name": name,
+                    "version": each.version,
+                    "key": each.key,
+                    "not_copied": roster.reported.get(name, []),
+                }
+                for name, each in roster.agents.items()
+            ]
+        }
+
+    def greeting(self, sandbox: Sandbox) -> list[str]:
+        agents = records.prepared(sandbox).items()
+        return [
+            f"It has {name} {each.version}, with full permissions." for name, each in agents if each.version
+        ]

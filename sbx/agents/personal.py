@@ -1,0 +1,149 @@
+"""Collecting the user's own instructions, skills, commands and settings from the host.
+
+Only what a profile lists is taken. Inside that, whatever looks like a credential is left out, and so is
+whatever a guest could have written or redirected.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sbx.agents import settings_file
+from sbx.agents.profile import Personal
+from sbx.agents.settings_file import Keys
+
+MAX_FILE = 1 << 20
+MAX_TOTAL = 32 << 20
+MAX_ENTRIES = 5000
+
+_CLUTTER = ("node_modules", "__pycache__", "venv")
+_SECRET_NAME = re.compile(
+    r"id_(rsa|dsa|ecdsa|ed25519).*|.*\.(pem|key|p12|pfx|kdbx|env)|history\..*|credentials"
+    r"|(.*[._-])?(auth|credentials?|creds|secrets?|tokens?)\.(json|toml|ya?ml|txt|ini)",
+    re.IGNORECASE,
+)
+_SECRET_TEXT = re.compile(
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY"
+    rb"|\b(?:sk-(?:ant-|proj-|or-)?|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AIza|hf_)"
+    rb"(?=[\w-]{0,200}[0-9])(?=[\w-]{0,200}[A-Z])[\w-]{20}|\bAKIA[0-9A-Z]{16}\b"
+)
+
+
+class Collection:
+    """Paths are as they will be in the guest, below the home folder."""
+
+    def __init__(self, personal: Personal, folder: Path, guest_writable: Sequence[Path]) -> None:
+        self.files: dict[str, tuple[bytes, bool]] = {}  # the contents, and whether it is executable
+        self.settings: dict[str, dict[Keys, Any]] = {}
+        self.left_out: list[str] = []
+        self._writable = guest_writable
+        self._entries = self._total = 0
+        top = self._resolve(folder) if os.path.lexists(folder) else None
+        if top is None:
+            return
+        for name in personal.copy:
+            self._take(top / name, f"{personal.folder}/{name}", top, free_links=2)
+        for name, allowed in personal.settings.items():
+            self._take_settings(top / name, f"{personal.folder}/{name}", allowed)
+
+    def _leave_out(self, path: Path, why: str) -> None:
+        self.left_out.append(f"{path}: {why}")
+
+    def _resolve(self, path: Path) -> Path | None:
+        """Follow links one at a time, and never through a folder that a guest can write."""
+        here, rest, links = Path("/"), list(path.parts[1:]), 0
+        while rest and links < 40:
+            step = rest.pop(0)
+            here = here.parent if step == ".." else here / step
+            if any(here.is_relative_to(folder) for folder in self._writable):
+                self._leave_out(path, "a sandbox can write there")
+                return None
+            if os.path.islink(here):
+                here, rest, links = Path("/"), [*(here.parent / here.readlink()).parts[1:], *rest], links + 1
+        return None if rest else here
+
+    def _take(self, path: Path, name: str, fence: Path, free_links: int) -> None:
+        """A listed entry, or one directly in it, may be the user's link to anywhere. What lies behind such a
+        link, or deeper, may be a stranger's download, so its links must stay inside it."""
+        if self._entries > MAX_ENTRIES or not os.path.lexists(path):
+            return
+        self._entries += 1
+        if self._entries > MAX_ENTRIES:
+            self._leave_out(path, f"this and the rest are past the limit of {MAX_ENTRIES} files")
+            return
+        real = self._resolve(path)
+        if real is None:
+            return
+        if not free_links and not real.is_relative_to(fence):
+            self._leave_out(path, "it is a link that leads out of its folder")
+        elif not os.path.isdir(real):
+            if (data := self._read(path, real)) is not None:
+                self._take_file(path, name, data, os.access(real, os.X_OK))
+        elif not path.parent.is_relative_to(real):
+            below = max(free_links - 1, 0) if real == path else 0
+            for child in self._children(real):
+                self._take(real / child, f"{name}/{child}", real if free_links else fence, below)
+
+    def _children(self, folder: Path) -> list[str]:
+        try:
+            names = os.listdir(folder)
+        except OSError as error:
+            self._leave_out(folder, str(error.strerror))
+            return []
+        return sorted(
+            name for name in names if name[0] != "." and name not in _CLUTTER and name.isprintable()
+        )
+
+    def _read(self, path: Path, real: Path) -> bytes | None:
+        if not os.path.isfile(real):
+            return None
+        if any(_SECRET_NAME.fullmatch(each.name.lstrip(".")) for each in (path, real)) or real.name == ".env":
+            self._leave_out(path, "its name is that of a credential or a history")
+            return None
+        try:
+            with real.open("rb") as file:
+                data = file.read(MAX_FILE + 1)
+        except OSError as error:
+            self._leave_out(path, str(error.strerror))
+            return None
+        if len(data) > MAX_FILE or self._total + len(data) > MAX_TOTAL:
+            self._leave_out(path, "it is too large")
+            return None
+        return data
+
+    def _take_file(self, path: Path, name: str, data: bytes, executable: bool) -> None:
+        if _SECRET_TEXT.search(data):
+            self._leave_out(path, "it seems to hold a key")
+        else:
+            self._total += len(data)
+            self.files[name] = (data, executable)
+
+    def _take_settings(self, path: Path, name: str, allowed: list[str]) -> None:
+        real = self._resolve(path) if os.path.lexists(path) else None
+        data = self._read(path, real) if real else None
+        try:
+            table = settings_file.parse(name, data or b"")
+        except (ValueError, RecursionError):
+            self._leave_out(path, "it cannot be parsed")
+            return
+        prefixes = [tuple(each.split(".")) for each in allowed]
+        taken = self.settings[name] = {}
+        for keys, value in settings_file.leaves(table):
+            if value == {} or not any(keys[: len(prefix)] == prefix for prefix in prefixes):
+                continue
+            if _SECRET_TEXT.search(ascii((keys, value)).encode()):
+                self._leave_out(path, f"{keys[0]} seems to hold a key")
+            else:
+                taken[keys] = value
+
+
+def host_folder(personal: Personal) -> Path:
+    moved = os.environ.get(personal.variable or "", "")
+    if os.path.isabs(moved):
+        return Path(moved)
+    settings = os.environ.get("XDG_CONFIG_HOME", "")
+    if personal.folder.startswith(".config/") and os.path.isabs(settings):
+        return Path(settings, personal.folder.removeprefix(".config/"))
+    return Path.home() / personal.folder

@@ -1,0 +1,156 @@
+"""Putting settings into an agent's own JSON or TOML file without undoing what was changed there. No I/O.
+
+A ledger holds a digest of each value that sbx wrote. A value that still matches it is sbx's to update or take
+back; any other belongs to whoever changed it. The files come from the guest, so they are hostile.
+"""
+
+import hashlib
+import json
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Table = dict[str, Any]
+Keys = tuple[str, ...]
+
+GATEWAY = "http://mcp.sbx.internal/"
+# The library that keeps a TOML file's comments is slow.
+_MAX_TOML = 256 * 1024
+# An open string or comment runs to the end, so that no input is scanned twice.
+_STRING = r'("(?:[^"\\]++|\\.)*+"?)'
+_COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[}}\]])", re.DOTALL)
+_FIELD = re.compile(r"\{(\w+)\}")
+_ABSENT = object()
+
+
+def parse(path: str, data: bytes) -> Table:
+    """Raises ValueError. JSON may have comments and trailing commas, as most agents allow."""
+    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    if path.endswith(".toml"):
+        if len(data) > _MAX_TOML:
+            raise ValueError("it is too large")
+        return tomllib.loads(text)
+    try:
+        table = json.loads(text)
+    except ValueError:
+        bare = _LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text))
+        table = json.loads(bare) if bare.strip() else {}
+    if not isinstance(table, dict):
+        raise ValueError("it does not hold an object")
+    return table
+
+
+def loses_comments(path: str, data: bytes) -> bool:
+    """Whether `render` would drop comments from this file."""
+    found = _COMMENT.finditer(data.decode(errors="replace"))
+    return not path.endswith(".toml") and any(match[1] is None for match in found)
+
+
+def render(path: str, before: bytes, table: Table) -> bytes:
+    if not path.endswith(".toml"):
+        return json.dumps(table, indent=2, default=str).encode() + b"\n"
+    import tomlkit
+    from tomlkit.exceptions import TOMLKitError
+
+    try:
+        document = tomlkit.parse(before.decode("utf-8-sig"))
+        _bring_in_line(document, parse(path, before), table)
+        rendered = tomlkit.dumps(document).encode()
+    except (TOMLKitError, KeyError) as error:
+        raise ValueError(str(error)) from None
+    if digest(parse(path, rendered)) != digest(table):
+        raise ValueError("its layout cannot take the change")
+    return rendered
+
+
+def _bring_in_line(document: Any, old: Table, new: Table) -> None:
+    for key in old.keys() - new.keys():
+        del document[key]
+    for key, value in new.items():
+        if key in old and value == old[key]:
+            continue
+        if value and isinstance(value, dict) and isinstance(old.get(key), dict):
+            _bring_in_line(document[key], old[key], value)
+        else:
+            document[key] = value
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def fill(template: Any, fields: Mapping[str, str]) -> Any:
+    """Replace each {field}, in keys and values alike. Other braces stay."""
+    if isinstance(template, str):
+        return _FIELD.sub(lambda match: fields.get(match[1], match[0]), template)
+    if isinstance(template, dict):
+        return {fill(key, fields): fill(value, fields) for key, value in template.items()}
+    return [fill(each, fields) for each in template] if isinstance(template, list) else template
+
+
+def leaves(table: Table, above: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, (*above, key))
+        else:
+            yield (*above, key), value
+
+
+def _holder(table: Table, keys: Keys, create: bool) -> Table | None:
+    """The table at `keys`. None if it is absent, or something else is in its place."""
+    for key in keys:
+        inner = table.setdefault(key, {}) if create else table.get(key)
+        if not isinstance(inner, dict):
+            return None
+        table = inner
+    return table
+
+
+def offer(
+    table: Table, wanted: Mapping[Keys, Any], ledger: Mapping[str, str], insist: bool
+) -> dict[str, str]:
+    """Change `table`, and return the new ledger. `insist`: a deleted setting comes back."""
+    names = {json.dumps(keys): keys for keys in wanted}
+    for keys, value in list(leaves(table)) if ledger.keys() - names.keys() else ():
+        name = json.dumps(keys)
+        if name in ledger and name not in names and digest(value) == ledger[name]:
+            _remove(table, keys)
+    written = {}
+    for name, keys in names.items():
+        current = (_holder(table, keys[:-1], create=False) or {}).get(keys[-1], _ABSENT)
+        ours = insist or name not in ledger if current is _ABSENT else digest(current) == ledger.get(name)
+        holder = _holder(table, keys[:-1], create=True) if ours else None
+        if holder is not None:
+            holder[keys[-1]] = wanted[keys]
+            written[name] = digest(wanted[keys])
+        elif name in ledger:
+            written[name] = ledger[name]
+    return written
+
+
+def _remove(table: Table, keys: Keys) -> None:
+    if len(keys) > 1:
+        _remove(table[keys[0]], keys[1:])
+    if len(keys) == 1 or not table[keys[0]]:
+        del table[keys[0]]
+
+
+def _gateway_url(entry: Any) -> str | None:
+    texts = [value for _, value in leaves(entry)] if isinstance(entry, dict) else []
+    return next((text for text in texts if isinstance(text, str) and text.startswith(GATEWAY)), None)
+
+
+def list_servers(table: Table, keys: Keys, template: Table, granted: Mapping[str, str]) -> None:
+    """Make the MCP entries that lead to the gateway those of `granted`. Other entries are left alone."""
+    servers = _holder(table, keys, create=bool(granted))
+    if servers is None:
+        return
+    for name, entry in list(servers.items()):
+        if _gateway_url(entry) not in (None, *granted.values()):
+            del servers[name]
+    listed = set(map(_gateway_url, servers.values()))
+    for name, url in granted.items():
+        if url not in listed:
+            servers.setdefault(f"sbx-{name}" if name in servers else name, fill(template, {"url": url}))

@@ -1,0 +1,65 @@
+import pytest
+
+from sbx.agents import profile, recipe, records
+from sbx.errors import SbxError
+from sbx.secrets import store
+
+TOOL = 'command = ["tool"]\n[install]\nnpm = "tool"\nversion = "1.0.0"\n'
+
+
+def own(text, name="tool"):
+    profile.own_folder().mkdir(exist_ok=True)
+    (profile.own_folder() / f"{name}.toml").write_text(text)
+    return profile.load(name)
+
+
+def test_shipped_profiles_are_complete(folders):
+    assert list(profile.sources()) == ["claude", "codex", "copilot", "gemini", "opencode", "shell"]
+    for name in profile.sources().keys() - {"shell"}:
+        agent = profile.load(name)
+        assert agent.install and agent.login and agent.mcp and agent.personal
+        assert agent.keys and all(store.find(key) and access.model for key, access in agent.keys.items())
+
+
+def test_one_file_adds_or_replaces_an_agent(folders):
+    assert own(TOOL).programs == {"tool": "node_modules/.bin/tool"}
+    assert own('command = ["zsh"]', "shell").command == ["zsh"]
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("command = []", 1),
+        (TOOL.replace("1.0.0", "latest"), 4),
+        (TOOL.replace('npm = "tool"', 'npm = "--global"'), 3),
+        (TOOL + 'pip = "tool"', 2),
+        (TOOL + 'programs."../x" = "x"', 5),
+        (TOOL + '[personal]\nfolder = ".tool"\ncopy = ["../.ssh"]', 7),
+        (TOOL + '[mcp]\nfile = "a.yaml"\ntable = "a"\nentry = {}', 6),
+        (TOOL + '[keys.openai]\nmodel = ["bad host"]', 6),
+        (TOOL + "[keys.openai]\nmodle = []", 6),
+    ],
+)
+def test_a_mistake_is_reported_with_its_line(folders, text, line):
+    with pytest.raises(SbxError, match=rf"tool\.toml:{line}: "):
+        own(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"), [("Claud", "did you mean claude?"), ("../x", "a command goes after --")]
+)
+def test_an_unknown_agent_gets_a_hint(folders, name, hint):
+    with pytest.raises(SbxError) as raised:
+        profile.load(name)
+    assert hint in raised.value.hint
+
+
+def test_a_pin_holds_until_the_profile_changes_its_own_version(folders):
+    records.pin("tool", own(TOOL).install, "2.0.0")
+    assert records.version_of("tool", own(TOOL).install) == "2.0.0"
+    assert records.version_of("tool", own(TOOL.replace("1.0.0", "3.0.0")).install) == "3.0.0"
+
+
+def test_another_package_of_the_same_name_and_version_is_another_layer(folders):
+    texts = (TOOL, TOOL.replace('npm = "tool"', 'npm = "fork"'))
+    assert len({recipe.file_name("tool", own(text).install, "1.0.0") for text in texts}) == 2
