@@ -6,7 +6,10 @@ venv=$root/.venv
 
 # Each entry is a package. "NAME>=VERSION" is a floor that applies on Debian 12, where backports meet it.
 # "NAME:PROGRAM" is satisfied by that program, wherever it came from.
-virtualisation=("qemu-system-x86>=1:10" "qemu-utils>=1:10" "libvirt-daemon-driver-qemu>=11" "libvirt-dev>=11")
+virtualisation=(
+    {qemu-system-x86,qemu-system-common,qemu-system-data,qemu-utils}'>=1:10' 'seabios>=1.16.3'
+    {libvirt-daemon-driver-qemu,libvirt-dev}'>=11'
+)
 for_running=(
     bubblewrap ca-certificates debian-archive-keyring e2fsprogs gcc git libc6-dev mmdebstrap pkg-config:pkg-config
     python3-dev python3-venv uidmap
