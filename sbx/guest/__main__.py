@@ -1,11 +1,11 @@
 import asyncio
 import logging
 
-from sbx.guest import agents, disks, files, machine, mcp, network, ports, sessions, trust, workspace
+from sbx.guest import agents, disks, files, machine, mcp, network, sessions, trust, workspace
 from sbx.guest.link import Link
 
 # Importing these registers their operations.
-__all__ = ["agents", "disks", "files", "machine", "mcp", "ports", "sessions", "trust", "workspace"]
+__all__ = ["agents", "disks", "files", "machine", "mcp", "sessions", "trust", "workspace"]
 
 
 async def main() -> None:

@@ -1,1 +1,0 @@
-"""Operations for ports."""
