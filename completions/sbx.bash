@@ -1,0 +1,196 @@
+# bash completion for sbx and sbx-vm. Written by scripts/manuals.
+
+_sbx_table() {
+    case $1 in
+    sbx)
+        children=(port ssh-config image profile init trust config completion man)
+        flags=(--version -h --help)
+        values=()
+        arguments='' ;;
+    'sbx port')
+        children=(publish unpublish ls)
+        flags=(-h --help)
+        values=()
+        arguments='' ;;
+    'sbx port publish')
+        children=()
+        flags=(-n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx port unpublish')
+        children=()
+        flags=(-n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@ask ;;
+    'sbx port ls')
+        children=()
+        flags=(-n --name --json -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx ssh-config')
+        children=()
+        flags=(-n --name --all --install -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx image')
+        children=(build ls rm export import)
+        flags=(-h --help)
+        values=()
+        arguments='' ;;
+    'sbx image build')
+        children=()
+        flags=(--from --package --run --allow -y --yes -h --help)
+        values=(--from=@ask --package= --run= --allow=)
+        arguments=@ask ;;
+    'sbx image ls')
+        children=()
+        flags=(--json -h --help)
+        values=()
+        arguments='' ;;
+    'sbx image rm')
+        children=()
+        flags=(-h --help)
+        values=()
+        arguments=@ask ;;
+    'sbx image export')
+        children=()
+        flags=(--force -h --help)
+        values=()
+        arguments=@ask ;;
+    'sbx image import')
+        children=()
+        flags=(--digest --force -h --help)
+        values=(--digest=)
+        arguments=@ask ;;
+    'sbx profile')
+        children=(ls show update)
+        flags=(-h --help)
+        values=()
+        arguments='' ;;
+    'sbx profile ls')
+        children=()
+        flags=(--json -h --help)
+        values=()
+        arguments='' ;;
+    'sbx profile show')
+        children=()
+        flags=(--json -h --help)
+        values=()
+        arguments=@ask ;;
+    'sbx profile update')
+        children=()
+        flags=(--to --reset -h --help)
+        values=(--to=)
+        arguments=@ask ;;
+    'sbx init')
+        children=()
+        flags=(--force -h --help)
+        values=()
+        arguments=@ask ;;
+    'sbx trust')
+        children=()
+        flags=(-y --yes --revoke -h --help)
+        values=()
+        arguments='' ;;
+    'sbx config')
+        children=(ls get set unset path edit)
+        flags=(-h --help)
+        values=()
+        arguments='' ;;
+    'sbx config ls')
+        children=()
+        flags=(--json -h --help)
+        values=()
+        arguments='' ;;
+    'sbx config get')
+        children=()
+        flags=(--json -h --help)
+        values=()
+        arguments=@ask ;;
+    'sbx config set')
+        children=()
+        flags=(-h --help)
+        values=()
+        arguments=@ask ;;
+    'sbx config unset')
+        children=()
+        flags=(-h --help)
+        values=()
+        arguments=@ask ;;
+    'sbx config path')
+        children=()
+        flags=(-h --help)
+        values=()
+        arguments='' ;;
+    'sbx config edit')
+        children=()
+        flags=(-h --help)
+        values=()
+        arguments='' ;;
+    'sbx completion')
+        children=()
+        flags=(--install -h --help)
+        values=()
+        arguments='bash zsh fish' ;;
+    'sbx man')
+        children=()
+        flags=(--install -h --help)
+        values=()
+        arguments=@ask ;;
+    esac
+}
+
+_sbx() {
+    local children flags values arguments words word entry name=sbx source='' pending='' candidates=()
+    local line=${COMP_LINE:0:COMP_POINT} program=${1/#\~\//$HOME/}
+    # Split here, since COMP_WORDS also breaks at : and =.
+    read -ra words <<<"$line"
+    [[ $line != *[[:space:]] ]] || words+=('')
+    local current=${words[-1]}
+    words=("${words[@]:1:${#words[@]}-2}")
+    if [[ $current == --*=* ]]; then
+        words+=("${current%%=*}")
+        current=${current#*=}
+    fi
+    COMPREPLY=()
+
+    _sbx_table "$name"
+    for word in "${words[@]}"; do
+        if [[ -n $pending ]]; then
+            pending=
+        elif [[ $word == -- ]]; then
+            compopt -o default
+            return
+        elif [[ $word == -* ]]; then
+            [[ $name != sbx ]] || values=(-n=@sandboxes --name=@sandboxes)
+            for entry in "${values[@]}"; do
+                [[ ${entry%%=*} != "$word" ]] || pending=$word source=${entry#*=}
+            done
+        elif [[ " ${children[*]} " == *" $word "* ]]; then
+            name+=" $word"
+            _sbx_table "$name"
+        fi
+    done
+    if [[ -z $pending && $current == -* ]]; then
+        candidates=("${flags[@]}") source=
+    elif [[ -z $pending ]]; then
+        candidates=("${children[@]}") source=$arguments
+    fi
+
+    case $source in
+    @sandboxes) source=$("$program" __complete 2>/dev/null) ;;
+    @ask) source=$("$program" __complete "${words[@]}" "$current" 2>/dev/null) ;;
+    esac
+    read -rd '' -a words <<<"$source"
+    for word in "${candidates[@]}" "${words[@]}"; do
+        if [[ $word == @files ]]; then
+            compopt -o default
+        elif [[ $word == "$current"* ]]; then
+            # Readline replaces only $2, the part after the last : or =.
+            COMPREPLY+=("${word:${#current}-${#2}}")
+        fi
+    done
+    [[ ${COMPREPLY[0]-} != *: ]] || compopt -o nospace
+}
+
+complete -F _sbx sbx sbx-vm
