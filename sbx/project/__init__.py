@@ -1,0 +1,1 @@
+"""A project's sbx.toml: writing one, saying what it grants, and remembering what the user trusted."""

@@ -1,0 +1,55 @@
+"""Reading sbx.toml. The repository and the agent can both write it, so it is read as hostile."""
+
+import os
+import stat
+from pathlib import Path
+
+from sbx.config.defaults import Defaults
+from sbx.config.reader import BadValueError, decode, parse_toml
+from sbx.errors import SbxError
+from sbx.policy.rules import RuleSpec, make_rule
+
+NAME = "sbx.toml"
+_MAX_SIZE = 64 * 1024
+
+
+class ProjectFile(Defaults, kw_only=True, forbid_unknown_fields=True):
+    deny: list[str] = []
+    rule: list[RuleSpec] = []
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("allow", "deny", "rule"):
+            for at, item in enumerate(getattr(self, key)):
+                try:
+                    make_rule(item)
+                except SbxError as error:
+                    raise BadValueError((key, at), error.message, error.hint) from None
+
+
+def read_text(root: Path) -> str | None:
+    """None if there is no such file. A link or a pipe is refused: it could lead anywhere, or block."""
+    path = root / NAME
+    try:
+        if stat.S_ISREG(path.lstat().st_mode):
+            with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+                data = file.read(_MAX_SIZE + 1) or b""
+            if len(data) > _MAX_SIZE:
+                raise SbxError(f"{path} is larger than 64K", "move long commands into a script")
+            return decode(data, path)
+    except FileNotFoundError:
+        return None
+    raise SbxError(f"{path} is not a regular file", "replace it with one")
+
+
+def parse(text: str, root: Path) -> ProjectFile:
+    return parse_toml(text, ProjectFile, root / NAME)
+
+
+def resolved_mount(mount: str, root: Path) -> str:
+    """HOST[:GUEST][:ro] with the real path of HOST, which may be relative to the project."""
+    host, colon, rest = mount.partition(":")
+    real = os.path.realpath(root / os.path.expanduser(host))
+    if ":" in real:
+        raise SbxError(f"mount {mount} leads to {real}, which holds a colon", "rename that folder")
+    return real + colon + rest

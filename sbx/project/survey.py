@@ -1,0 +1,110 @@
+"""A first sbx.toml, from a look at the project's files. None of their text is copied into it."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+_AGENTS = {
+    "claude": ("CLAUDE.md", ".claude"),
+    "gemini": ("GEMINI.md", ".gemini"),
+    "opencode": ("opencode.json", ".opencode"),
+    "codex": (".codex", "AGENTS.md"),
+    "copilot": (".github/copilot-instructions.md",),
+}
+# For each language, the first file that is present decides: (file, Debian packages, commands).
+_TOOLCHAINS: list[list[tuple[str, list[str], list[str]]]] = [
+    [
+        ("pnpm-lock.yaml", [], ["npm install -g pnpm", "pnpm install --frozen-lockfile"]),
+        ("yarn.lock", [], ["npm install -g yarn", "yarn install"]),
+        ("package-lock.json", [], ["npm ci"]),
+        ("package.json", [], ["npm install"]),
+    ],
+    [
+        ("uv.lock", [], ["pip install uv", "uv sync"]),
+        ("poetry.lock", [], ["pip install poetry", "poetry install"]),
+        ("requirements.txt", [], ["pip install -r requirements.txt"]),
+        ("pyproject.toml", [], ["pip install -e ."]),
+    ],
+    [("go.mod", ["golang-go"], ["go mod download"])],
+    [("Cargo.toml", ["cargo"], ["cargo fetch"])],
+    [("Gemfile", ["ruby-dev", "ruby-bundler"], [])],
+    [
+        ("pom.xml", ["default-jdk-headless", "maven"], []),
+        ("build.gradle", ["default-jdk-headless"], []),
+        ("build.gradle.kts", ["default-jdk-headless"], []),
+    ],
+    [("composer.json", ["composer"], [])],
+    [("CMakeLists.txt", ["cmake"], [])],
+]
+# These replace a folder in the project, which in mount mode is the host's own.
+_REPLACES = {"package.json": "node_modules", "uv.lock": ".venv"}
+_SERVERS = {
+    "vite": 5173,
+    "next": 3000,
+    "nuxt": 3000,
+    "astro": 4321,
+    "react-scripts": 3000,
+    "@angular/cli": 4200,
+}
+_COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
+_COMPOSE_PORT = re.compile(r"""^\s*-\s*["']?(?:[0-9.]+:)?([0-9]{4,5}):[0-9]+""", re.MULTILINE)
+_SENSITIVE = ("*.tfstate", "*.tfvars", "*.sqlite3", "*.kdbx", "secrets", "secrets.*")
+
+
+def draft(root: Path, agent: str | None = None) -> str:
+    def has(name: str) -> bool:
+        return os.path.lexists(root / name)
+
+    agent = agent or next((name for name, signs in _AGENTS.items() if any(map(has, signs))), None)
+    found = [next((each for each in language if has(each[0])), ("", [], [])) for language in _TOOLCHAINS]
+    packages = [name for _, names, _ in found for name in names]
+    setup = [command for _, _, commands in found for command in commands]
+    replaced = [folder for sign, folder in _REPLACES.items() if has(sign) and has(folder)]
+    hide = [pattern for pattern in _SENSITIVE if any(root.glob(pattern))]
+    large = any(map(has, (*_COMPOSE_FILES, "Cargo.toml", "pom.xml", "build.gradle", "build.gradle.kts")))
+    setup_note = f"in mount mode this would replace your {replaced[0]}" if replaced else "once, in the guest"
+    sections = [
+        [
+            _line("agent", agent, "claude", "what `sbx run` starts"),
+            _line("workspace", "mount", "mount", '"clone" keeps the agent off your files until `sbx pull`'),
+            _line("cpus", None, 2),
+            _line("memory", "8G" if large else None, "4G"),
+            _line("disk", None, "40G"),
+        ],
+        [
+            _line("allow", None, ["api.example.com"], "besides package registries and the agent's model"),
+            _line("secret", None, ["github"], "names from `sbx secret ls`; never a value"),
+            _line("mcp", None, ["files"], "names from `sbx mcp ls`"),
+            _line("publish", _ports(root), [3000], "on the host's loopback"),
+            _line("hide", hide, ["*.sqlite3"], "besides untracked .env and key files"),
+        ],
+        [
+            _line("packages", packages, ["postgresql-client"], "from Debian"),
+            _line("setup", None if replaced else setup, setup or ["make deps"], setup_note),
+            _line("start", None, ["docker compose up -d"], "at each boot"),
+        ],
+    ]
+    heading = "# This project's sandbox. Keys are spelled as the flags of `sbx run` are.\n"
+    heading += "# The file takes effect after `sbx trust`, and again after each change.\n"
+    return "\n".join([heading, *("".join(lines) for lines in sections)])
+
+
+def _line(key: str, value: object, example: object, note: str = "") -> str:
+    line = f"{key} = {json.dumps(value)}" if value else f"# {key} = {json.dumps(example)}"
+    return f"{line:<35}  # {note}\n" if note else f"{line}\n"
+
+
+def _text(path: Path) -> str:
+    if path.is_symlink() or not path.is_file():
+        return ""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(1 << 20)
+
+
+def _ports(root: Path) -> list[int]:
+    manifest = _text(root / "package.json")
+    ports = {port for package, port in _SERVERS.items() if re.search(f'"{package}"\\s*:', manifest)}
+    ports |= {8000} if (root / "manage.py").exists() else set()
+    ports |= {int(port) for name in _COMPOSE_FILES for port in _COMPOSE_PORT.findall(_text(root / name))}
+    return sorted(port for port in ports if 1024 <= port < 65536)

@@ -1,0 +1,76 @@
+"""The copy of sbx.toml that the user last trusted. Only that copy is ever obeyed.
+
+It also stays in force while the file is changed or gone. Falling back on the defaults instead would let an
+agent undo `workspace = "clone"` or `hide` just by touching the file.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+
+from sbx.errors import SbxError
+from sbx.project import file
+from sbx.project.file import ProjectFile
+from sbx.state import paths
+from sbx.state.files import Document
+
+
+class Trusted(Document, kw_only=True):
+    text: str = ""
+    # Where each mount led when it was shown. A folder in the project can be swapped for a link.
+    mounts: list[str] = []
+
+    @classmethod
+    def of(cls, text: str, root: Path) -> "Trusted":
+        mounts = [file.resolved_mount(each, root) for each in file.parse(text, root).mount]
+        return cls(text=text, mounts=mounts)
+
+    def contents(self, root: Path) -> ProjectFile:
+        contents = file.parse(self.text, root)
+        contents.mount = self.mounts
+        return contents
+
+
+def _path(root: Path) -> Path:
+    digest = hashlib.sha256(os.fsencode(root)).hexdigest()
+    return paths.private(paths.data_dir() / "trusted") / f"{digest}.json"
+
+
+def recall(root: Path) -> Trusted | None:
+    try:
+        return Trusted.load(_path(root))
+    except FileNotFoundError:
+        return None
+
+
+def remember(root: Path, trusted: Trusted) -> None:
+    trusted.save(_path(root))
+
+
+def forget(root: Path) -> None:
+    _path(root).unlink(missing_ok=True)
+
+
+def check_mounts(root: Path, trusted: Trusted) -> None:
+    for then, now in zip(trusted.mounts, Trusted.of(trusted.text, root).mounts, strict=True):
+        if then != now:
+            raise SbxError(
+                f"a mount in {file.NAME} led to {then} when it was trusted, and now leads to {now}",
+                "look at that path, then `sbx trust`",
+            )
+
+
+def caution(root: Path) -> str | None:
+    """What to tell the user when the file is not the trusted one."""
+    trusted = recall(root)
+    try:
+        text = file.read_text(root)
+    except (SbxError, OSError) as error:
+        return f"{error}; {'the copy that you trusted applies' if trusted else 'it has no effect'}"
+    if trusted is None:
+        return None if text is None else f"{file.NAME} has no effect until you have reviewed it: sbx trust"
+    if text is None:
+        return f"{file.NAME} is gone, but the copy that you trusted applies until `sbx trust --revoke`"
+    if text != trusted.text:
+        return f"{file.NAME} has changed; the copy that you trusted applies until you review it: sbx trust"
+    return None
