@@ -1,5 +1,112 @@
-from sbx.supervisor.service import Service
+"""When hooks run: the user's programs on the host, and the start commands in the guest."""
+
+import logging
+import os
+import time
+from collections import Counter, deque
+from typing import Any
+
+from sbx.errors import SbxError
+from sbx.state.guest_hooks import GuestHooks
+from sbx.supervisor.call import Call
+from sbx.supervisor.host_hooks import hook_path, run_hook
+from sbx.supervisor.service import Context, Operation, Service
+from sbx.text import one_line
+
+log = logging.getLogger(__name__)
+
+START_LOG = "/tmp/sbx-start.log"
+# The output goes to a file, so that a server put in the background outlives the command.
+_LOGGED = f'bash -lec "$1" >>{START_LOG} 2>&1 || {{ status=$?; tail -n 3 {START_LOG}; exit $status; }}'
+# The guest decides how many denials there are, so each hook runs one at a time with a short queue.
+MAX_WAITING = 32
 
 
 class HookService(Service):
-    pass
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._waiting: dict[str, deque[dict[str, Any]]] = {}
+        self._dropped: Counter[str] = Counter()
+        self._has_run = False
+
+    def operations(self) -> dict[str, Operation]:
+        return {"start-hooks": self._start_on_request}
+
+    async def prepare(self, adopting: bool) -> None:
+        if not adopting:
+            await self._run("before-start", {})
+
+    async def opened(self) -> None:
+        self._has_run = True
+        if self.context.fresh_boot and GuestHooks.of(self.context.sandbox).ready:
+            for problem in await self._start():
+                self.context.notice(f"warning: {problem}")
+
+    async def release(self) -> None:
+        self._waiting = {}
+
+    async def stopped(self) -> None:
+        if self._has_run:
+            self._has_run = False
+            await self._run_aside("after-stop", {})
+
+    def on_event(self, event: str, details: dict[str, Any]) -> None:
+        name = f"on-{event}"
+        if name not in self._waiting:
+            if not os.path.lexists(hook_path(name)):
+                return
+            self._waiting[name] = deque()
+            self.context.spawn(self._work_off(name, self._waiting))
+        if len(self._waiting[name]) < MAX_WAITING:
+            self._waiting[name].append(details)
+        else:
+            self._dropped[name] += 1
+
+    async def _work_off(self, name: str, waiting: dict[str, deque[dict[str, Any]]]) -> None:
+        try:
+            while waiting[name]:
+                await self._run_aside(name, waiting[name].popleft() | {"dropped": self._dropped.pop(name, 0)})
+        finally:
+            del waiting[name]
+
+    async def _run(self, event: str, details: dict[str, Any]) -> None:
+        sandbox = self.context.sandbox
+        shown = ("id", "name", "project", "workspace", "agent", "image", "throwaway")
+        about = {key: getattr(sandbox, key) for key in shown}
+        message = details | {"time": time.time(), "sandbox": about}
+        await run_hook(event, message, self.context.settings.hooks.timeout)
+
+    async def _run_aside(self, event: str, details: dict[str, Any]) -> None:
+        """For a hook whose failure changes nothing."""
+        try:
+            await self._run(event, details)
+        except SbxError as error:
+            log.warning("%s", error.message)
+            self.context.notice(f"warning: {error.message}; {error.hint}")
+
+    async def _start_on_request(self, call: Call) -> list[str]:
+        return await self._start()
+
+    async def _start(self) -> list[str]:
+        """Returns what went wrong. It stops nothing, or nobody could get in to mend it."""
+        problems = []
+        for command in GuestHooks.of(self.context.sandbox).start:
+            try:
+                done = await self.context.guest.run(
+                    ["bash", "-c", _LOGGED, "start", command],
+                    cwd=self.context.sandbox.guest_root,
+                    env=self.context.environment(),
+                    timeout=self.context.settings.hooks.start_timeout,
+                )
+            except SbxError as error:
+                remedy = "end a command that keeps running with &"
+                problems.append(f"the start command `{one_line(command)}` failed: {error.message}; {remedy}")
+                continue
+            self.context.audit.record("hook", hook="start", status=done.status)
+            if done.status:
+                said = one_line(" ".join(done.stdout.decode(errors="replace").splitlines()), 500)
+                problems.append(
+                    f"the start command `{one_line(command)}` failed: {said or done.status}; "
+                    f"its output is in the guest's {START_LOG}"
+                )
+        return problems

@@ -1,10 +1,10 @@
 """Publishing ports, by `--publish` and by `sbx port`."""
 
 import contextlib
+import socket
 from collections.abc import Iterator
 from typing import Any
 
-from sbx.audit.log import AuditLog
 from sbx.cli import output
 from sbx.cli.setup.step import Plan, Step
 from sbx.errors import SbxError
@@ -78,7 +78,7 @@ def settle(sandbox: Sandbox, wanted: list[Port]) -> list[Port]:
     settled = []
     with contextlib.ExitStack() as held:
         for port in wanted:
-            same = [each for each in present if _satisfies(each, port)]
+            same = [each for each in present if satisfies(each, port)]
             if not same:
                 sockets = [held.enter_context(each) for each in _bind(sandbox, port, present)]
                 same = [Port(port.address, sockets[0].getsockname()[1], port.guest_port)]
@@ -87,11 +87,11 @@ def settle(sandbox: Sandbox, wanted: list[Port]) -> list[Port]:
     return list(dict.fromkeys(settled))
 
 
-def _satisfies(present: Port, wanted: Port) -> bool:
+def satisfies(present: Port, wanted: Port) -> bool:
     return present == Port(wanted.address, wanted.host_port or present.host_port, wanted.guest_port)
 
 
-def _bind(sandbox: Sandbox, port: Port, present: list[Port]) -> list[Any]:
+def _bind(sandbox: Sandbox, port: Port, present: list[Port]) -> list[socket.socket]:
     for each in present:
         if each.endpoint == port.endpoint:
             raise SbxError(
@@ -120,6 +120,7 @@ def _store(sandbox: Sandbox, wanted: list[Port]) -> list[Port]:
 
 
 def _record(sandbox: Sandbox, action: str, ports: list[Port]) -> None:
-    with contextlib.closing(AuditLog(sandbox.id, sandbox.name)) as audit:
-        for port in ports:
-            audit.record("port", action=action, host=port.endpoint, guest=port.guest_port)
+    from sbx.audit.log import note
+
+    for port in ports:
+        note(sandbox, "port", event=f"{action}ed", host=port.endpoint, guest=port.guest_port)

@@ -1,0 +1,54 @@
+"""Running set-up commands in a guest, with their output shown as text on stderr."""
+
+import io
+import re
+from typing import IO, Any, cast
+
+from sbx.cli import output
+from sbx.errors import SbxError
+from sbx.state.sandbox import Sandbox
+from sbx.supervisor.sessions_client import run_in_guest
+from sbx.text import one_line
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_MAX_LINE = 4096
+_APT = (
+    'exec 2>&1; apt-get update -qq && apt-get install -y -qq --no-install-recommends -o Dpkg::Use-Pty=0 "$@"'
+)
+
+
+class _Indented(io.RawIOBase):
+    """Prints whole lines, set off from sbx's own."""
+
+    def __init__(self) -> None:
+        self._pending = b""
+
+    def write(self, data: Any) -> int:
+        *lines, self._pending = re.split(rb"[\r\n]+", self._pending + bytes(data))
+        if len(self._pending) > _MAX_LINE:
+            lines, self._pending = [*lines, self._pending], b""
+        for line in filter(None, lines):
+            output.notice("  | " + _COLOUR.sub("", line.decode(errors="replace")))
+        return len(data)
+
+
+def install_packages(sandbox: Sandbox, packages: list[str], timeout: float | None) -> None:
+    output.notice(f"Installing {' '.join(packages)}")
+    argv = ["env", "DEBIAN_FRONTEND=noninteractive", "sh", "-c", _APT, "apt", *packages]
+    _run(sandbox, f"installing {' '.join(packages)}", argv, "root", "/", timeout)
+
+
+def run_shown(sandbox: Sandbox, command: str, *, user: str, cwd: str, timeout: float | None) -> None:
+    output.notice(f"Running {one_line(command)}")
+    argv = ["sh", "-c", 'exec bash -lec "$1" 2>&1', "setup", command]
+    _run(sandbox, f"`{one_line(command, 200)}`", argv, user, cwd, timeout)
+
+
+def _run(sandbox: Sandbox, what: str, argv: list[str], user: str, cwd: str, timeout: float | None) -> None:
+    shown = _Indented()
+    status = run_in_guest(
+        sandbox, argv, user=user, cwd=cwd, stdout=cast(IO[bytes], shown), timeout=timeout
+    ).status
+    shown.write(b"\n")
+    if status:
+        raise SbxError(f"{what} ended with status {status}")

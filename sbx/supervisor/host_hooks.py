@@ -1,0 +1,94 @@
+"""Running the user's own programs on the host when something happens to a sandbox."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import stat
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from sbx import process
+from sbx.errors import SbxError
+from sbx.state import paths
+from sbx.text import one_line
+from sbx.workspace.record import writable_folders
+
+# Enough to reach the desktop and to call sbx. Keys in the supervisor's environment stay there.
+_PASSED_ON = ("HOME", "USER", "LOGNAME", "LANG", "TZ", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY")
+_PASSED_ON_PREFIXES = ("LC_", "XDG_", "DBUS_", "SBX_RUNTIME_DIR")
+
+
+def hook_path(event: str) -> Path:
+    return paths.config_dir() / "hooks" / event
+
+
+def _vetted_environment(hook: Path) -> dict[str, str]:
+    """Raises unless only the user can have written the hook."""
+    untrusted = writable_folders()
+    try:
+        real = hook.resolve(strict=True)
+    except (OSError, RuntimeError):
+        raise SbxError(f"the hook {hook} is a broken link", "mend it or remove it") from None
+    for top in untrusted:
+        if real.is_relative_to(top):
+            raise SbxError(
+                f"the hook {hook} leads into {top}, which a sandbox can write", "use a copy, not a link"
+            )
+    found = real.stat()
+    if found.st_uid not in (0, os.geteuid()) or found.st_mode & stat.S_IWOTH:
+        raise SbxError(f"another user can change the hook {hook}", "make it yours, and chmod o-w it")
+    if not real.is_file() or not os.access(real, os.X_OK):
+        raise SbxError(f"the hook {hook} is not executable", f"chmod +x {hook}")
+    kept = {
+        key: value
+        for key, value in os.environ.items()
+        if key in _PASSED_ON or key.startswith(_PASSED_ON_PREFIXES)
+    }
+    return kept | {"PATH": process.clean_path(untrusted)}
+
+
+async def run_hook(event: str, message: dict[str, Any], timeout: float) -> None:
+    """Run the hook for an event, if there is one. Raises unless it succeeds in time."""
+    hook = hook_path(event)
+    if not os.path.lexists(hook):
+        return
+    env = await asyncio.to_thread(_vetted_environment, hook)
+    # Files, not pipes: a hook need not read its input, and what it leaves running may keep its output open.
+    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as said:
+        given.write(json.dumps({"event": event} | message).encode() + b"\n")
+        given.seek(0)
+        try:
+            child = await asyncio.create_subprocess_exec(
+                hook,
+                stdin=given,
+                stdout=said,
+                stderr=said,
+                cwd=paths.empty_dir(),
+                env=env,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise SbxError(
+                f"the hook {hook} cannot be run: {error.strerror}",
+                "its first line must name an interpreter, like #!/bin/sh, and end without a carriage return",
+            ) from None
+        try:
+            status = await asyncio.wait_for(child.wait(), timeout)
+        except TimeoutError:
+            raise SbxError(
+                f"the {event} hook did not end within {timeout:g} s",
+                f"mend {hook}, or `sbx config set hooks.timeout 2m`",
+            ) from None
+        finally:
+            if child.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+                await child.wait()
+        if status:
+            said.seek(max(0, said.seek(0, os.SEEK_END) - 1000))
+            last_words = one_line(" ".join(said.read(1000).decode(errors="replace").splitlines()[-3:]))
+            verb = "refused the start" if event == "before-start" else "failed"
+            raise SbxError(f"the {event} hook {verb}: {last_words or f'status {status}'}", f"see {hook}")
