@@ -1,3 +1,210 @@
+"""sbx image"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from sbx.cli import output
+from sbx.cli.common import Json, Yes
+from sbx.errors import SbxError, UsageError
+from sbx.image import store
+
+if TYPE_CHECKING:
+    from sbx.image.custom import Recipe
+
 app = typer.Typer()
+group = typer.Typer(no_args_is_help=True)
+app.add_typer(
+    group,
+    name="image",
+    help="Build and share the images that sandboxes start from.",
+    epilog="Example: sbx image build rust --package cargo",
+)
+
+RECIPE = "sbx-image.toml"
+
+
+def image_names(incomplete: str) -> list[str]:
+    links = store.name_link(store.DEFAULT).parent.glob("[!.]*")
+    return [store.DEFAULT, *sorted(link.name for link in links)]
+
+
+def _recipe(
+    path: Path | None, base: str | None, allow: list[str], packages: list[str], run: list[str]
+) -> "Recipe":
+    from sbx.config.reader import read_toml
+    from sbx.image.custom import Recipe
+
+    if path is None and not (packages or run):
+        path = Path(RECIPE)
+    try:
+        file = read_toml(path, Recipe) if path else Recipe()
+    except FileNotFoundError:
+        raise UsageError(f"there is no recipe {path}", "name one, or pass --package or --run") from None
+    return Recipe(
+        base=base or file.base,
+        description=file.description,
+        allow=file.allow + allow,
+        packages=file.packages + packages,
+        run=file.run + run,
+    )
+
+
+@group.command(epilog="Example: sbx image build rust --package cargo --run 'cargo install just'")
+def build(
+    name: Annotated[str, typer.Argument(metavar="[NAME]", help="The new image.")] = store.DEFAULT,
+    path: Annotated[
+        Path | None, typer.Argument(metavar="[RECIPE]", help=f"A TOML recipe; by default {RECIPE}.")
+    ] = None,
+    base: Annotated[
+        str | None,
+        typer.Option("--from", metavar="IMAGE", help="The image to add to.", autocompletion=image_names),
+    ] = None,
+    packages: Annotated[
+        list[str] | None, typer.Option("--package", metavar="NAME", help="A Debian package to install.")
+    ] = None,
+    run: Annotated[
+        list[str] | None, typer.Option("--run", metavar="COMMAND", help="A shell command to run as root.")
+    ] = None,
+    allow: Annotated[
+        list[str] | None, typer.Option("--allow", metavar="RULE", help="Let the build reach this too.")
+    ] = None,
+    yes: Yes = False,
+) -> None:
+    """Add packages and commands to another image. Without a name, build the default image.
+
+    The build runs in a throwaway guest, which has no workspace and no secret.
+    """
+    from sbx.cli import creation
+    from sbx.cli.provision import install_packages, run_shown
+    from sbx.config.options import Options
+    from sbx.image import custom
+
+    if name == store.DEFAULT and not (path or base or packages or run or allow):
+        output.result(store.ensure(name, output.notice).digest)
+        return
+    custom.checked_custom_name(name)
+    recipe = _recipe(path, base, allow or [], packages or [], run or [])
+    # The agent can edit a recipe in the project, and rules are the only authority that one can ask for.
+    if asked := [rule for rule in recipe.allow if rule not in (allow or [])]:
+        for rule in asked:
+            output.notice(f"The recipe asks to reach {rule!r}")
+        output.confirm("Allow that for this build?", answered=yes)
+    options = Options(workspace="none", image=recipe.base, preset=["packages"], allow=recipe.allow)
+    with custom.workshop() as workshop, creation.throwaway(options) as sandbox:
+        try:
+            if recipe.packages:
+                install_packages(sandbox, recipe.packages, None)
+            for command in recipe.run:
+                run_shown(sandbox, command, user="root", cwd="/", timeout=None)
+        except SbxError as error:
+            raise SbxError(
+                f"the build failed: {error.message}", error.hint or "see its output above"
+            ) from None
+        output.notice("Saving the image")
+        disk = workshop / "disk.qcow2"
+        creation.capture_disk(sandbox, disk)
+        below, layer = store.of(sandbox), custom.layer_name(custom.file_digest(disk))
+        description = recipe.description or f"{recipe.base} with {' '.join(recipe.packages) or 'commands'}"
+        image = custom.assemble(name, below, {layer: disk}, [*below.manifest.layers, layer], description)
+    output.result(image.digest)
+    output.notice(f"Use it with `sbx run --image {name}`.")
+
+
+@group.command("ls", epilog="Example: sbx image ls --json")
+def list_images(as_json: Json = False) -> None:
+    """List the images. A size counts the disks that an image shares with others."""
+    import time
+
+    from sbx.config.units import show_duration, show_size
+    from sbx.image import custom
+    from sbx.state.store import sandboxes
+
+    images = {store.DEFAULT: store.default_image()} | custom.named()
+    users = [(each.name, store.of(each).digest) for each in sandboxes()]
+    records, rows = [], []
+    for name, image in images.items():
+        if not (image.folder / "image.json").exists():
+            continue
+        manifest = image.manifest
+        size = sum((image.folder / layer).stat().st_size for layer in manifest.layers)
+        used_by = [user for user, digest in users if digest == image.digest]
+        records.append(
+            {"name": name, "digest": image.digest, "size": size, "created": manifest.created}
+            | {"description": manifest.description, "sandboxes": used_by}
+        )
+        age = show_duration(time.time() - manifest.created)
+        rows.append((name, image.digest[:12], show_size(size), age, len(used_by), manifest.description))
+    if as_json:
+        output.as_json(records)
+    else:
+        output.table(("NAME", "DIGEST", "SIZE", "AGE", "SANDBOXES", "DESCRIPTION"), rows)
+
+
+@group.command("rm", epilog="Example: sbx image rm rust")
+def remove(
+    names: Annotated[
+        list[str], typer.Argument(metavar="NAME...", help="The images.", autocompletion=image_names)
+    ],
+) -> None:
+    """Remove images. Sandboxes and images that were made from them keep working."""
+    from sbx.image import custom
+
+    for name in names:
+        custom.require(name)
+    for name in dict.fromkeys(names):
+        custom.remove(name)
+
+
+@group.command(epilog="Example: sbx image export rust rust.sbx-image")
+def export(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The image.", autocompletion=image_names)],
+    path: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="By default NAME.sbx-image.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace a file that is there.")] = False,
+) -> None:
+    """Write an image to one file, and print its digest. Agents are not part of an image."""
+    from sbx.image import archive, custom
+
+    image = custom.require(name)
+    path = path or Path()
+    path = path / f"{name}.sbx-image" if path.is_dir() else path
+    if not path.parent.is_dir():
+        raise SbxError(f"there is no folder {path.parent}", "create it, or name another file")
+    if path.exists() and not (force and path.is_file()):
+        raise SbxError(
+            f"{path} already exists", "name another file, or pass --force to replace a regular one"
+        )
+    output.notice(f"Writing {path}")
+    output.result(archive.export(image, name, path))
+
+
+@group.command("import", epilog="Example: sbx image import rust.sbx-image --digest sha256:...")
+def import_image(
+    path: Annotated[
+        Path,
+        typer.Argument(metavar="FILE", help="What `sbx image export` wrote.", exists=True, dir_okay=False),
+    ],
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="By default the exported name.")
+    ] = None,
+    digest: Annotated[
+        str | None, typer.Option("--digest", metavar="DIGEST", help="Refuse any image but this one.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an image of that name.")] = False,
+) -> None:
+    """Add an image from a file, checking every part against its digest, and print the digest of the whole."""
+    from sbx.image import archive, custom
+
+    with archive.reading(path) as reader, custom.workshop() as workshop:
+        if digest is not None:
+            reader.check_digest(digest)
+        name = custom.checked_custom_name(name or reader.index.name)
+        if name in custom.named() and not force:
+            raise SbxError(f'there is already an image "{name}"', "give another name, or pass --force")
+        output.notice(f"Checking {path}")
+        unpacked = reader.unpack(workshop)
+        own = store.ensure(store.DEFAULT, output.notice)
+        custom.assemble(name, own, unpacked.files, unpacked.layers, reader.index.description[:200])
+    output.result(reader.digest)
+    output.notice(f"Use it with `sbx run --image {name}`.")

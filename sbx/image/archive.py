@@ -1,0 +1,178 @@
+"""An image as one file: a zstd-compressed tar of an index, then the files that it lists, in its order.
+
+An archive holds only what runs inside the guest. The programs that run on the host, and the registry hosts
+that the `packages` preset allows, always come from the importer's own default image.
+"""
+
+import contextlib
+import hashlib
+import io
+import os
+import re
+import shutil
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import msgspec
+import zstandard
+
+from sbx.errors import SbxError, disk_full
+from sbx.image import custom, qcow2
+from sbx.image.store import Image
+
+FORMAT = 1
+INDEX = "sbx-image.json"
+_BOOT_FILES = ["vmlinuz", "boot.cpio"]
+_MAX_INDEX = 64 * 1024
+_MAX_LAYERS = 32
+_CHUNK = 1 << 20
+
+
+class Entry(msgspec.Struct):
+    name: str
+    size: int
+    sha256: str
+
+
+class Index(msgspec.Struct):
+    format: int
+    name: str = ""
+    description: str = ""
+    disk_format: str = "qcow2"
+    # The kernel's two files, then the disks, the base first.
+    files: list[Entry] = []
+
+
+class Unpacked(NamedTuple):
+    files: dict[str, Path]
+    layers: list[str]
+
+
+def _digest(index: bytes) -> str:
+    return f"sha256:{hashlib.sha256(index).hexdigest()}"
+
+
+def export(image: Image, name: str, target: Path) -> str:
+    """Returns the digest of the index, which covers every byte of every file."""
+    manifest = image.manifest
+    sources = [image.folder / each for each in (*_BOOT_FILES, *manifest.layers)]
+    names = [*_BOOT_FILES, *(f"disk-{number}.qcow2" for number in range(len(manifest.layers)))]
+    entries = [
+        Entry(each, path.stat().st_size, custom.file_digest(path))
+        for each, path in zip(names, sources, strict=True)
+    ]
+    index = msgspec.json.encode(Index(FORMAT, name, manifest.description, files=entries))
+    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with (
+            draft.open("xb") as file,
+            zstandard.ZstdCompressor(threads=-1).stream_writer(file) as packed,
+            tarfile.open(fileobj=packed, mode="w|", format=tarfile.GNU_FORMAT, bufsize=_CHUNK) as tar,
+        ):
+            _add(tar, INDEX, len(index), io.BytesIO(index))
+            for entry, path in zip(entries, sources, strict=True):
+                with path.open("rb") as source:
+                    _add(tar, entry.name, entry.size, source)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    return _digest(index)
+
+
+def _add(tar: tarfile.TarFile, name: str, size: int, source: IO[bytes]) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = size
+    tar.addfile(member, source)
+
+
+class Reader:
+    """Takes the members one by one, by their plain headers. No name in the archive ever becomes a path."""
+
+    def __init__(self, path: Path, stream: IO[bytes]) -> None:
+        self._path = path
+        self._stream = stream
+        index = b"".join(self._member(INDEX, range(_MAX_INDEX)))
+        self.digest = _digest(index)
+        try:
+            self.index = msgspec.json.decode(index, type=Index)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise self._refusal(f"its index is damaged: {error}") from None
+        if self.index.format > FORMAT:
+            raise SbxError(f"{path} was written by a newer sbx (format {self.index.format})", "upgrade sbx")
+        names = [entry.name for entry in self.index.files]
+        disks = [f"disk-{number}.qcow2" for number in range(min(len(names) - 2, _MAX_LAYERS))]
+        if not disks or names != _BOOT_FILES + disks or self.index.disk_format != "qcow2":
+            raise self._refusal("it must hold a kernel, an initramfs and qcow2 disks, and nothing else")
+
+    def check_digest(self, expected: str) -> None:
+        digits = expected.strip().lower().removeprefix("sha256:")
+        if not re.fullmatch("[0-9a-f]{64}", digits):
+            raise SbxError(f"{expected!r} is not a digest", "give all that `sbx image export` printed")
+        if self.digest != f"sha256:{digits}":
+            raise SbxError(
+                f"{self._path} has the digest {self.digest}", "it is not the image that you expect"
+            )
+
+    def unpack(self, folder: Path) -> Unpacked:
+        if sum(max(entry.size, 0) for entry in self.index.files) > shutil.disk_usage(folder).free:
+            raise disk_full(": the image does not fit")
+        unpacked = Unpacked({}, [])
+        for number, entry in enumerate(self.index.files):
+            path, digest = folder / str(number), hashlib.sha256()
+            with path.open("xb") as file:
+                for chunk in self._member(entry.name, range(entry.size, entry.size + 1)):
+                    digest.update(chunk)
+                    file.write(chunk)
+            if digest.hexdigest() != entry.sha256:
+                raise self._refusal(f"{entry.name} does not match its digest")
+            name = entry.name
+            if name not in _BOOT_FILES:
+                with path.open("rb") as disk:
+                    qcow2.check_self_contained(disk.read(qcow2.HEADER_SIZE), name)
+                name = custom.layer_name(entry.sha256)
+                unpacked.layers.append(name)
+            if name in unpacked.files:
+                raise self._refusal("it holds the same disk twice")
+            unpacked.files[name] = path
+        return unpacked
+
+    def _member(self, name: str, sizes: range) -> Iterator[bytes]:
+        try:
+            member = tarfile.TarInfo.frombuf(self._exactly(tarfile.BLOCKSIZE), "utf-8", "replace")
+        except tarfile.TarError:
+            raise self._refusal(f"{name} is missing") from None
+        if (
+            member.name != name
+            or member.type != tarfile.REGTYPE
+            or member.size not in sizes
+            or member.size < 0
+        ):
+            raise self._refusal(f"{name} is missing, or is not what the index says")
+        for start in range(0, member.size, _CHUNK):
+            yield self._exactly(min(_CHUNK, member.size - start))
+        self._exactly(-member.size % tarfile.BLOCKSIZE)
+
+    def _exactly(self, count: int) -> bytes:
+        data = b""
+        try:
+            while len(data) < count and (part := self._stream.read(count - len(data))):
+                data += part
+        except zstandard.ZstdError:
+            raise self._refusal("it is damaged, or not compressed with zstd") from None
+        if len(data) < count:
+            raise self._refusal("it is cut short")
+        return data
+
+    def _refusal(self, cause: str) -> SbxError:
+        return SbxError(
+            f"{self._path} is not a usable image: {cause}",
+            "fetch it again, or make it with `sbx image export`",
+        )
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Reader]:
+    with path.open("rb") as file, zstandard.ZstdDecompressor().stream_reader(file) as stream:
+        yield Reader(path, stream)

@@ -1,0 +1,140 @@
+"""Images that users build or import: each is a named chain of disks."""
+
+import contextlib
+import hashlib
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import ClassVar
+
+import msgspec
+
+from sbx.config.defaults import check_packages
+from sbx.config.reader import Section
+from sbx.errors import SbxError, UsageError
+from sbx.image import store
+from sbx.image.store import Image, Manifest
+from sbx.state import files
+from sbx.state.sandbox import checked_name
+
+
+class Recipe(Section):
+    ONE_OR_MANY: ClassVar[bool] = True
+
+    base: str = msgspec.field(default=store.DEFAULT, name="from")
+    description: str = ""
+    allow: list[str] = []
+    packages: list[str] = []
+    run: list[str] = []
+
+    def __post_init__(self) -> None:
+        check_packages(self.packages)
+
+
+def checked_custom_name(name: str) -> str:
+    if name == store.DEFAULT:
+        raise UsageError(f'"{name}" is the image that sbx builds itself', "choose another name")
+    return checked_name(name, "image")
+
+
+def named() -> dict[str, Image]:
+    links = sorted(store.name_link(store.DEFAULT).parent.iterdir())
+    found = {link.name: Image(link.resolve()) for link in links if not link.name.startswith(".")}
+    return {name: image for name, image in found.items() if (image.folder / "image.json").exists()}
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def layer_name(digest: str) -> str:
+    """Sandboxes share layers by file name, so the name must follow from the content."""
+    return f"layer-{digest[:32]}.qcow2"
+
+
+@contextlib.contextmanager
+def workshop() -> Iterator[Path]:
+    """A scratch folder beside the images. One that a killed sbx left is cleared by the next."""
+    with _catalogue_lock():
+        for stale in store.cached_dir().glob(".work-*"):
+            with (
+                contextlib.suppress(BlockingIOError, FileNotFoundError),
+                files.locked(stale / ".lock", _busy),
+            ):
+                shutil.rmtree(stale)
+        folder = Path(tempfile.mkdtemp(prefix=".work-", dir=store.cached_dir()))
+        held = contextlib.ExitStack()
+        held.enter_context(files.locked(folder / ".lock"))
+    with held:
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _busy() -> None:
+    raise BlockingIOError
+
+
+def _catalogue_lock() -> contextlib.AbstractContextManager[None]:
+    return files.locked(store.cached_dir() / "names.lock")
+
+
+def assemble(
+    name: str, base: Image, new_files: dict[str, Path], layers: list[str], description: str
+) -> Image:
+    """Make an image of `new_files`, and of `base` for all that they lack. It takes over the name.
+
+    `new_files` are named by content, apart from the kernel's two.
+    """
+    parts = [base.digest, description, *layers]
+    parts += [file_digest(path) for key, path in sorted(new_files.items()) if key not in layers]
+    image = Image(store.cached_dir() / hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24])
+    left_out = {"image.json", *new_files, *(set(base.manifest.layers) - set(layers))}
+    with _catalogue_lock():
+        with store.drafting(image.folder) as draft:
+            shutil.copytree(
+                base.folder,
+                draft,
+                symlinks=True,
+                dirs_exist_ok=True,
+                copy_function=files.share,
+                ignore=lambda folder, _: left_out if Path(folder) == base.folder else (),
+            )
+            for key, path in new_files.items():
+                path.rename(draft / key)
+            Manifest(layers=layers, created=time.time(), description=description).save(draft / "image.json")
+        replaced = named().get(name)
+        link = store.name_link(name)
+        new_link = link.with_name(f".{name}")
+        new_link.unlink(missing_ok=True)
+        new_link.symlink_to(f"../images/{image.digest}")
+        new_link.replace(link)
+        if replaced:
+            _drop_if_nameless(replaced)
+    return image
+
+
+def require(name: str) -> Image:
+    """An image that is there now. Unlike `store.ensure`, this never builds one."""
+    image = store.default_image() if name == store.DEFAULT else named().get(name)
+    if image is None or not image.folder.exists():
+        raise SbxError(f'there is no image "{name}"', "`sbx image ls` lists them")
+    return image
+
+
+def remove(name: str) -> None:
+    """Sandboxes hold pinned copies, and images built on this one hold links to its disks."""
+    with _catalogue_lock():
+        image = require(name)
+        store.name_link(name).unlink(missing_ok=True)
+        _drop_if_nameless(image)
+
+
+def _drop_if_nameless(image: Image) -> None:
+    if image not in named().values():
+        (image.folder / "image.json").unlink(missing_ok=True)
+        shutil.rmtree(image.folder)
