@@ -1,0 +1,1 @@
+"""Reaching a guest with ssh, through the channel instead of a port."""

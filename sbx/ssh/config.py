@@ -1,0 +1,56 @@
+"""Entries for ssh's configuration."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from sbx.errors import SbxError
+from sbx.ssh import keys
+from sbx.state import files, paths
+
+# An editor starts ssh without the shell's variables, and must still find the same sandboxes.
+_FOLDERS = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "SBX_RUNTIME_DIR")
+
+
+def _quoted(path: Path) -> str:
+    if any(character in str(path) for character in '"\\\n') or "${" in str(path):
+        raise SbxError(f"ssh cannot be told about {path}", "set XDG_DATA_HOME to a plainer path")
+    return f'"{path}"'
+
+
+def entry(name: str) -> str:
+    variables = [f"{key}={os.environ[key]}" for key in _FOLDERS if os.environ.get(key)]
+    command = shlex.join(["env", *variables, sys.executable, "-P", "-m", "sbx", "ssh-proxy", name])
+    if "\n" in command:
+        raise SbxError("one of sbx's folders has a line break in its name", "move it")
+    options = {
+        "User": "agent",
+        "ProxyCommand": command,
+        "IdentityFile": _quoted(keys.client_key()),
+        "IdentitiesOnly": "yes",
+        "IdentityAgent": "none",
+        "PreferredAuthentications": "publickey",
+        "HostKeyAlias": keys.HOST_ALIAS,
+        "UserKnownHostsFile": _quoted(keys.known_hosts(name)),
+        "StrictHostKeyChecking": "yes",
+        "UpdateHostKeys": "no",
+        "ForwardAgent": "no",
+        "ForwardX11": "no",
+    }
+    lines = (f"    {key} {value.replace('%', '%%')}\n" for key, value in options.items())
+    return f"Host {name}.sbx\n{''.join(lines)}"
+
+
+def install(names: list[str]) -> Path:
+    """Write the entries to a file of sbx's own, and have the user's configuration include it."""
+    entries = keys.folder() / "config"
+    files.write_atomic(entries, os.fsencode("\n".join(map(entry, names))))
+    config = paths.private(Path.home() / ".ssh") / "config"
+    target = config.resolve()
+    present = target.read_bytes() if target.exists() else b""
+    line = os.fsencode(f"Include {_quoted(entries)}")
+    if line not in present.splitlines():
+        # At the top: ssh takes the first value that it finds, so a later `ForwardAgent yes` cannot apply.
+        files.write_atomic(target, line + b"\n\n" + present)
+    return config
