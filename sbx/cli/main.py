@@ -88,6 +88,11 @@ def _report(error: BaseException) -> SbxError:
 
 def main() -> NoReturn:
     args = sys.argv[1:]
+    if args[:1] == ["__complete"]:
+        from sbx.cli.complete import complete
+
+        complete(args[1:])
+        sys.exit(0)
     if len(args) > 2 and args[0] in ("-n", "--name"):
         os.environ["SBX_NAME"], args = args[1], args[2:]
     command = args[0] if args else None
