@@ -18,9 +18,9 @@ GATEWAY = "http://mcp.sbx.internal/"
 # The library that keeps a TOML file's comments is slow.
 _MAX_TOML = 256 * 1024
 # An open string or comment runs to the end, so that no input is scanned twice.
-_STRING = r'("(?:[^"\\]++|\\.)*+"?)'
+_STRING = r'("[^"\\]*(?:\\.[^"\\]*)*"?)'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[}}\]])", re.DOTALL)
+_LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*[}}\]])", re.DOTALL)
 _FIELD = re.compile(r"\{(\w+)\}")
 _ABSENT = object()
 

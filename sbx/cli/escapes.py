@@ -13,7 +13,8 @@ from sbx.config.terminal import TerminalSettings
 MAX_STRING = 4 << 20
 
 # Text, and the sequences that make up most output and leave nothing to undo but colours.
-_PLAIN = re.compile(r"(?:[^\x00-\x07\x0e-\x1f\x80-\x9f]++|\x1b\[[0-9;:]{0,128}+[@A-MPSTXZ`abdefm])++")
+# No possessive quantifiers in this file: before Python 3.11.5 they also match part of a failed repetition.
+_PLAIN = re.compile(r"(?:[^\x00-\x07\x0e-\x1f\x80-\x9f]+|\x1b\[[0-9;:]{0,128}[@A-MPSTXZ`abdefm])+")
 _SEQUENCE = re.compile(r"\x1b(?:\[[0-?]{0,128}[ -/]{0,2}[@-~]|[ -/]{1,2}[0-~]|[0-Z\\-~])")
 _UNFINISHED = re.compile(r"\x1b(?:\[[0-?]{0,128})?[ -/]{0,2}")
 _STRING_OPENERS = ("\x1b]", "\x1bP", "\x1b_", "\x1b^", "\x1bX", "\x1bk")
@@ -47,8 +48,8 @@ _PASTE = re.compile(r"\]52;[cpqs0-7]*;\?")
 # Only pictures that come as data: kitty's other media name files on the host, and iTerm2 saves the rest.
 _IMAGE = re.compile(
     r"P[0-9;]*q.*"
-    r"|_G(?:(?:t=d|[a-su-zA-Z]=[\w-]+),?)*+(?:;[A-Za-z0-9+/=]*)?"
-    r"|\]1337;File=(?:(?!inline)\w+=[\w%+/=]*;)*+inline=1(?:;(?!inline)\w+=[\w%+/=]*)*+:[A-Za-z0-9+/=]*"
+    r"|_G(?:(?:t=d|[a-su-zA-Z]=[\w-]+)(?:,|(?=;|$))){0,64}(?:;[A-Za-z0-9+/=]*)?"
+    r"|\]1337;File=(?:(?!inline)\w+=[\w%+/=]*;){0,9}inline=1(?:;(?!inline)\w+=[\w%+/=]*){0,9}:[A-Za-z0-9+/=]*"
 )
 
 
