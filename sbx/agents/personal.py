@@ -17,6 +17,7 @@ from sbx.agents.settings_file import Keys
 MAX_FILE = 1 << 20
 MAX_TOTAL = 32 << 20
 MAX_ENTRIES = 5000
+MAX_DEPTH = 32
 
 _CLUTTER = ("node_modules", "__pycache__", "venv")
 _SECRET_NAME = re.compile(
@@ -40,9 +41,11 @@ class Collection:
         self.left_out: list[str] = []
         self._writable = guest_writable
         self._entries = self._total = 0
+        self._inside: list[Path] = []
         top = self._resolve(folder) if os.path.lexists(folder) else None
         if top is None:
             return
+        self._inside += [top, *top.parents]
         for name in personal.copy:
             self._take(top / name, f"{personal.folder}/{name}", top, free_links=2)
         for name, allowed in personal.settings.items():
@@ -81,10 +84,12 @@ class Collection:
         elif not os.path.isdir(real):
             if (data := self._read(path, real)) is not None:
                 self._take_file(path, name, data, os.access(real, os.X_OK))
-        elif not path.parent.is_relative_to(real):
+        elif real not in self._inside and name.count("/") < MAX_DEPTH:
+            self._inside.append(real)
             below = max(free_links - 1, 0) if real == path else 0
             for child in self._children(real):
                 self._take(real / child, f"{name}/{child}", real if free_links else fence, below)
+            self._inside.pop()
 
     def _children(self, folder: Path) -> list[str]:
         try:

@@ -69,7 +69,8 @@ class Home:
 
     async def _swap(self, changes: list[dict[str, Any]]) -> set[str]:
         done: set[str] = set()
-        batch, size = [], 0
+        batch: list[dict[str, Any]] = []
+        size = 0
         for change in [*changes, None]:
             weight = _BATCH if change is None else len(change["base64"] or "") + 6 * len(change["path"]) + 200
             if batch and size + weight > _BATCH:
