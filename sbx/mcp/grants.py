@@ -17,12 +17,20 @@ class ArgumentRule(msgspec.Struct, frozen=True):
     test: Literal["equals", "glob", "under"]
     value: str
 
+    def __str__(self) -> str:
+        flag = "--arg" if self.test == "equals" else f"--arg-{self.test}"
+        return f"{flag} {self.tool}:{self.argument}={self.value}"
+
 
 class Grant(msgspec.Struct, kw_only=True):
     # The id of the server's record: another server that later takes the name is not granted.
     server: str
     tools: list[str] = []
     ask_tools: list[str] = []
+    # Tools that no longer ask, after `sbx approve --always`.
+    approved: list[str] = []
+    # Taken back by `revoke --tool`, whatever else names them.
+    revoked_tools: list[str] = []
     resources: list[str] = []
     prompts: list[str] = []
     arguments: list[ArgumentRule] = []
@@ -31,6 +39,14 @@ class Grant(msgspec.Struct, kw_only=True):
     elicitation: bool = False
     # By name, each tool's definition as the user accepted it.
     pins: dict[str, dict[str, Any]] = {}
+    # What the server tells the model about itself, likewise.
+    instructions: str | None = None
+
+    @property
+    def questions(self) -> frozenset[str]:
+        """The requests that the server may make of the agent."""
+        wanted = {"sampling/createMessage": self.sampling, "elicitation/create": self.elicitation}
+        return frozenset(method for method, granted in wanted.items() if granted)
 
 
 class Grants(Document, kw_only=True):

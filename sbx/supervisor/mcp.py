@@ -1,5 +1,166 @@
-from sbx.supervisor.service import Service
+"""The MCP gateway's place in a sandbox's life. The SDK is loaded when the guest first connects."""
+
+import asyncio
+import contextlib
+import importlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import sbx
+from sbx.channel.mux import Stream
+from sbx.config.settings import Settings
+from sbx.errors import SbxError
+from sbx.mcp import launch, placement
+from sbx.mcp.grants import HOST, Grant, Grants, grants_path, load_grants
+from sbx.mcp.servers import Server, load_servers
+from sbx.secrets import grants as secret_grants
+from sbx.secrets import store as secrets
+from sbx.secrets.scrub import Scrubber
+from sbx.supervisor.mcp_launch import prepare_launch
+from sbx.supervisor.policy import PolicyService
+from sbx.supervisor.service import Context, Service
+from sbx.workspace.record import writable_folders
+
+if TYPE_CHECKING:
+    from sbx.mcp.gateway import Gateway
+
+SHIM = "/usr/local/bin/sbx-mcp"
 
 
 class McpService(Service):
-    pass
+    """Also the gateway's `Host`."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.scrubber = Scrubber()
+        self._granted: dict[str, tuple[Server, Grant]] = {}
+        self._gateway: Gateway | None = None
+        self._surroundings: dict[str, object] = {}
+        self._has_shim = False
+
+    async def prepare(self, adopting: bool) -> None:
+        self._granted = self._load()
+
+    async def bind(self) -> None:
+        self._has_shim = False
+        await self._install_shim()
+
+    async def reload(self) -> None:
+        self._granted = {}  # and so it stays, if the files cannot be read
+        try:
+            self._granted = self._load()
+        finally:
+            if self._gateway:
+                await self._gateway.update(self._granted)
+        for backend in self._gateway.backends() if self._gateway else ():
+            now = await asyncio.to_thread(_surroundings, backend.server)
+            if self._surroundings.get(backend.server.id, now) != now:
+                backend.restart("was restarted, because its secrets or the shared folders changed")
+        # A guest that is paused or hostile must not hold up a change of grants.
+        if self._granted and not self._has_shim and hasattr(self.context, "guest"):
+            with contextlib.suppress(SbxError):
+                await self._install_shim(timeout=5)
+
+    async def release(self) -> None:
+        gateway, self._gateway = self._gateway, None
+        if gateway:
+            await gateway.close()
+
+    def _load(self) -> dict[str, tuple[Server, Grant]]:
+        grants = load_grants(self.context.sandbox)
+        servers = load_servers() if grants else {}
+        return {
+            name: (servers[name], grant)
+            for name, grant in grants.items()
+            if name in servers and servers[name].id == grant.server
+        }
+
+    async def _install_shim(self, timeout: float = 120) -> None:
+        if self._granted:
+            text = (Path(sbx.__file__).parent / "guest" / "mcp.py").read_text()
+            files = [{"path": SHIM, "text": text, "mode": 0o755}]
+            await self.context.guest.call("write_files", files=files, timeout=timeout)
+            self._has_shim = True
+
+    def claims(self, host: str, port: int) -> bool:
+        return port == 80 and host.lower().removesuffix(".") == HOST
+
+    async def connect(self, stream: Stream, host: str, port: int) -> None:
+        if self._gateway is None:
+            module = await asyncio.to_thread(importlib.import_module, "sbx.mcp.gateway")
+            if stream.closed.is_set():
+                return
+            if self._gateway is None:
+                self._gateway = module.Gateway(self, self._granted)
+        await self._gateway.serve(stream)
+
+    def on_event(self, event: str, details: dict[str, Any]) -> None:
+        if event == "covers-changed" and self._gateway:
+            for backend in self._gateway.backends():
+                if backend.jailed:
+                    backend.restart("was restarted, because other files are now hidden or protected")
+
+    def busy(self) -> bool:
+        return self._gateway is not None and self._gateway.busy
+
+    @property
+    def settings(self) -> Settings:
+        return self.context.settings
+
+    @property
+    def sandbox_name(self) -> str:
+        return self.context.sandbox.name
+
+    @property
+    def read_from(self) -> tuple[str, ...]:
+        return self.context.service(PolicyService).sensitive
+
+    def mark_read(self, server: str) -> None:
+        self.context.service(PolicyService).mark_sensitive(server)
+
+    def record(self, kind: str, /, **fields: Any) -> int:
+        return self.context.audit.record(kind, **fields)
+
+    async def objection(
+        self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
+    ) -> str | None:
+        answer = await self.context.service(PolicyService).ask("mcp", summary, action, always)
+        return None if answer.approved else answer.reason
+
+    def approve_always(self, server: str, tool: str) -> None:
+        with Grants.edit(grants_path(self.context.sandbox)) as stored:
+            if server not in stored.grants:
+                raise SbxError(f'MCP server "{server}" is no longer granted', f"sbx mcp grant {server}")
+            stored.grants[server].approved.append(tool)
+        self.record("grant", of="mcp", event="approved", server=server, tools=[tool])
+        if server in self._granted:
+            self._granted[server][1].approved.append(tool)
+
+    async def launch(self, server: Server) -> launch.Launch:
+        self._surroundings[server.id] = await asyncio.to_thread(_surroundings, server)
+        for value in await asyncio.to_thread(self._granted_secrets):
+            self.scrubber.add(value)
+        return await asyncio.to_thread(prepare_launch, server, self.context.sandbox, self.settings)
+
+    def _granted_secrets(self) -> list[str]:
+        """A server that reads files could come upon a secret that the guest may use but not see."""
+        values = []
+        for grant in secret_grants.granted(self.context.sandbox):
+            with contextlib.suppress(SbxError):
+                values.append(
+                    os.environ.get(grant.from_env, "") if grant.from_env else secrets.read(grant.secret)
+                )
+        return values
+
+
+def _surroundings(server: Server) -> object:
+    """What a server was started with, apart from its own record."""
+    stored = secrets.stored() if server.secrets else {}
+    writable = writable_folders()
+    return (
+        [stored.get(name) for name in server.secrets.values()],
+        placement.pointed_at(server, writable),
+        [placement.writer_of(word, writable) for word in server.command[:1]],
+    )

@@ -1,0 +1,177 @@
+"""Keeping one server available to one sandbox: started on first use, and again after it has died."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable
+
+import mcp_types as types
+from mcp import MCPError, SessionNotFoundError
+
+from sbx.errors import SbxError, explain
+from sbx.mcp.dialect import Json
+from sbx.mcp.host import Host
+from sbx.mcp.servers import Server
+from sbx.mcp.upstream import Exchange, ServerError, Upstream
+
+_MAX_STARTS, _WITHIN = 5, 10.0
+_MAX_SUBSCRIPTIONS = 256
+
+
+class Backend:
+    def __init__(
+        self,
+        name: str,
+        server: Server,
+        questions: frozenset[str],
+        host: Host,
+        on_news: Callable[[str, Json], None],
+    ) -> None:
+        self._name = name
+        self.server = server
+        self.questions = questions
+        self._host = host
+        self._on_news = on_news
+        self._starting: asyncio.Task[Upstream] | None = None
+        self._upstream: Upstream | None = None
+        self._starts: deque[float] = deque(maxlen=_MAX_STARTS)
+        self._last_failure = ""
+        self._retired: str | None = None
+        self._tools: dict[str, Json] | None = None
+        self._changes = 0
+        self._subscribed: set[str] = set()
+        self._unwanted: set[str] = set()
+        self._tidying: asyncio.Task[None] | None = None
+        self.jailed = False
+
+    async def ready(self) -> Upstream:
+        if self._retired:
+            raise self._error(self._retired)
+        if self._starting is None and self._upstream and self._upstream.alive:
+            return self._upstream
+        if self._starting is None:
+            # A task of its own, so that one caller giving up does not fail the others.
+            self._starting = asyncio.create_task(self._start())
+            self._starting.add_done_callback(self._started)
+        return await asyncio.shield(self._starting)
+
+    def _started(self, task: "asyncio.Task[Upstream]") -> None:
+        self._starting = None
+        if not task.cancelled():
+            task.exception()
+
+    def _error(self, what: str) -> ServerError:
+        return ServerError(
+            types.INTERNAL_ERROR, self._host.scrubber.scrub_text(f'MCP server "{self._name}" {what}')
+        )
+
+    async def _start(self) -> Upstream:
+        if len(self._starts) == _MAX_STARTS and time.monotonic() - self._starts[0] < _WITHIN:
+            raise self._error(
+                f"keeps failing, so it rests for {_WITHIN:g} s; the last time it {self._last_failure}"
+            )
+        self._starts.append(time.monotonic())
+        if self._upstream:
+            await asyncio.wait([self._upstream.life])
+        host = self._host
+        try:
+            launch = await host.launch(self.server)
+        except (SbxError, OSError) as error:
+            cause = explain(error) or SbxError(str(error))
+            self._last_failure = f"could not be started: {cause.message} ({cause.hint})"
+            raise self._error(self._last_failure) from None
+        if self._retired:
+            launch.close()
+            raise self._error(self._retired)
+        self._tools, self.jailed = None, launch.jail is not None
+        upstream = self._upstream = Upstream(
+            self._name, launch, host.settings, host.scrubber, self.questions, self._hear
+        )
+        upstream.life.add_done_callback(lambda _: self._ended(upstream))
+        self._note("start", jailed=self.jailed)
+        await upstream.greet()
+        for uri in list(self._subscribed):
+            with contextlib.suppress(MCPError):
+                await self._tell_subscription(upstream, "resources/subscribe", uri)
+        return upstream
+
+    def _ended(self, upstream: Upstream) -> None:
+        self._last_failure = upstream.ending
+        self._note("end", reason=upstream.ending)
+
+    def _note(self, event: str, **fields: object) -> None:
+        with contextlib.suppress(SbxError):
+            self._host.record("mcp-server", server=self._name, event=event, **fields)
+
+    def _hear(self, method: str, params: Json) -> None:
+        if method == "notifications/tools/list_changed":
+            self._tools = None
+            self._changes += 1
+        self._on_news(method, params)
+
+    async def tools(self, *, fresh: bool = False) -> dict[str, Json]:
+        upstream = await self.ready()
+        if self._tools is not None and not fresh:
+            return self._tools
+        changes = self._changes
+        found = await self.listing("tools/list", "tools", "name")
+        self._tools = found if changes == self._changes and upstream.alive else None
+        return found
+
+    async def listing(self, method: str, key: str, identity: str) -> dict[str, Json]:
+        try:
+            return await (await self.ready()).listing(method, key, identity)
+        except SessionNotFoundError:
+            return await (await self.ready()).listing(method, key, identity)
+
+    async def request(self, method: str, params: Json, exchange: Exchange | None = None) -> Json:
+        upstream = await self.ready()
+        if method == "resources/subscribe":
+            return await self._subscribe(upstream, params["uri"])
+        return await upstream.request(method, params, exchange)
+
+    async def _subscribe(self, upstream: Upstream, uri: str) -> Json:
+        if len(self._subscribed | {uri}) > _MAX_SUBSCRIPTIONS:
+            raise MCPError(
+                types.INVALID_REQUEST, f"sbx keeps at most {_MAX_SUBSCRIPTIONS} subscriptions a server"
+            )
+        self._subscribed.add(uri)
+        try:
+            await self._tell_subscription(upstream, "resources/subscribe", uri)
+        except BaseException:
+            self._subscribed.discard(uri)
+            raise
+        return {}
+
+    def keep_subscriptions(self, wanted: set[str]) -> None:
+        self._unwanted |= self._subscribed - wanted
+        self._subscribed &= wanted
+        if self._unwanted and (self._tidying is None or self._tidying.done()):
+            self._tidying = asyncio.create_task(self._tidy())
+
+    async def _tidy(self) -> None:
+        while self._unwanted:
+            uri, upstream = self._unwanted.pop(), self._upstream
+            if upstream and upstream.alive and self._starting is None and uri not in self._subscribed:
+                with contextlib.suppress(MCPError):
+                    await self._tell_subscription(upstream, "resources/unsubscribe", uri)
+
+    async def _tell_subscription(self, upstream: Upstream, method: str, uri: str) -> None:
+        if upstream.dialect.modern:
+            await upstream.dialect.listen(self._subscribed)
+        else:
+            await upstream.request(method, {"uri": uri})
+
+    def restart(self, why: str) -> None:
+        """End the process. The next use starts another."""
+        self._starts.clear()
+        if self._upstream:
+            self._upstream.close(why)
+
+    async def retire(self, why: str) -> None:
+        """End the process for good."""
+        self._retired = why
+        self.restart(why)
+        if self._upstream:
+            await asyncio.wait([self._upstream.life])

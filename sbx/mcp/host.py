@@ -1,0 +1,37 @@
+"""What the gateway needs from the supervisor."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from sbx.config.settings import Settings
+from sbx.mcp.launch import Launch
+from sbx.mcp.servers import Server
+from sbx.secrets.scrub import Scrubber
+
+
+class Host(Protocol):
+    scrubber: Scrubber
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def sandbox_name(self) -> str: ...
+
+    @property
+    def read_from(self) -> tuple[str, ...]:
+        """The sensitive servers that the sandbox has read from."""
+
+    def mark_read(self, server: str) -> None: ...
+
+    def record(self, kind: str, /, **fields: Any) -> int:
+        """Append to the audit trail. Raises SbxError when that fails."""
+
+    async def objection(
+        self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
+    ) -> str | None:
+        """Ask the user. Returns why not, or None if they approve."""
+
+    def approve_always(self, server: str, tool: str) -> None: ...
+
+    async def launch(self, server: Server) -> Launch: ...

@@ -1,0 +1,223 @@
+"""Reading the MCP settings of Claude, Codex, Gemini, Cursor and VS Code.
+
+A file inside a project may have been written by a guest, so nothing here runs or stores anything.
+"""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sbx.errors import SbxError
+from sbx.mcp.placement import anchored
+from sbx.mcp.servers import Server, check_definition
+
+PROJECT_FILES = (
+    ".mcp.json",
+    ".codex/config.toml",
+    ".gemini/settings.json",
+    ".cursor/mcp.json",
+    ".vscode/mcp.json",
+)
+
+_MAX_FILE = 64 << 20  # ~/.claude.json holds history too
+_STRING = r'("(?:[^"\\\n]|\\.)*")'
+_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?\*/", re.DOTALL)
+_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])")
+_REFERENCE = re.compile(r"\$\{([^}]*)\}|\$([A-Z_][A-Z0-9_]*)")
+_Value = str | int | float | bool | None
+
+
+class _Entry(msgspec.Struct):
+    """The keys of all five, which do not clash. Others, such as timeouts, are the client's own business."""
+
+    command: str | list[str] | None = None
+    args: list[_Value] | str | None = None
+    env: dict[str, _Value] | None = None
+    env_vars: list[str] = []
+    env_file: str | None = msgspec.field(name="envFile", default=None)
+    cwd: str | None = None
+    type: str | None = None
+    url: str | None = None
+    http_url: str | None = msgspec.field(name="httpUrl", default=None)
+    server_url: str | None = msgspec.field(name="serverUrl", default=None)
+    headers: dict[str, _Value] | None = None
+    http_headers: dict[str, _Value] = {}
+    env_http_headers: dict[str, str] = {}
+    bearer_token_env_var: str | None = None
+    enabled: bool = True
+    disabled: bool = False
+
+
+class Found(msgspec.Struct):
+    name: str
+    source: str
+    server: Server | None = None
+    # Why it cannot be imported, if it cannot.
+    problem: str | None = None
+    # The host's variables and files whose values it takes.
+    reads: list[str] = []
+    notes: list[str] = []
+
+
+def user_files() -> dict[str, list[Path]]:
+    home = Path.home()
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config")
+    claude = Path(os.environ.get("CLAUDE_CONFIG_DIR") or home)
+    return {
+        "claude": [claude / ".claude.json", config / "Claude" / "claude_desktop_config.json"],
+        "codex": [Path(os.environ.get("CODEX_HOME") or home / ".codex") / "config.toml"],
+        "gemini": [home / ".gemini" / "settings.json"],
+        "cursor": [home / ".cursor" / "mcp.json"],
+        "vscode": [config / "Code" / "User" / name for name in ("mcp.json", "settings.json")],
+    }
+
+
+def read_file(path: Path, project: Path) -> list[Found]:
+    found = []
+    for label, table in _tables(_parse(path), project):
+        name = re.sub(r"[^A-Za-z0-9_-]+", "-", label).strip("-_")[:63]
+        each = Found(
+            name or label, str(path), notes=[f"renamed from {label!r}"] if name and name != label else []
+        )
+        try:
+            each.server = _Reading(each, project).server(msgspec.convert(table, _Entry, strict=False))
+            check_definition(each.name, each.server)
+        except (SbxError, ValueError) as error:
+            each.server, each.problem = None, str(error)
+        found.append(each)
+    return found
+
+
+def _text(path: Path) -> str:
+    if path.exists() and not path.is_file():
+        raise SbxError(f"{path} is not a file", "name a settings file")
+    with path.open("rb") as file:
+        data = file.read(_MAX_FILE)
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError:
+        raise SbxError(f"{path} is not UTF-8", "save it as UTF-8") from None
+
+
+def _parse(path: Path) -> Any:
+    text = _text(path)
+    try:
+        if path.suffix.lower() == ".toml" or re.search(r"(?m)^\s*\[mcp_servers\b", text):
+            return tomllib.loads(text)
+        for extra in (_COMMENT, _TRAILING_COMMA):
+            # Blanked, not removed, so that an error names the true line and column.
+            text = extra.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
+        return json.loads(text) if text.strip() else {}
+    except (ValueError, RecursionError) as error:
+        raise SbxError(f"{path}: {error}", "correct the file") from None
+
+
+def _tables(document: Any, project: Path) -> Iterator[tuple[str, Any]]:
+    places = (
+        ("projects", str(project), "mcpServers"),
+        ("mcpServers",),
+        ("mcp_servers",),
+        ("servers",),
+        ("mcp", "servers"),
+        ("mcp.servers",),
+    )
+    for place in places:
+        table = document
+        for key in place:
+            table = table.get(key) if isinstance(table, dict) else None
+        if isinstance(table, dict):
+            yield from table.items()
+
+
+class _Reading:
+    def __init__(self, found: Found, project: Path) -> None:
+        self._found = found
+        self._is_gemini = ".gemini" in Path(found.source).parts
+        self._project = project
+        self._known = dict.fromkeys(
+            ("workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR"), str(project)
+        ) | {
+            "workspaceFolderBasename": project.name,
+            "userHome": str(Path.home()),
+            "pathSeparator": "/",
+            "/": "/",
+        }
+
+    def server(self, entry: _Entry) -> Server:
+        if entry.disabled or not entry.enabled:
+            raise ValueError("it is switched off there")
+        if entry.command:
+            return self._local(entry, entry.command)
+        if url := entry.http_url or entry.url or entry.server_url:
+            return self._remote(entry, self._expand(url))
+        raise ValueError("it has neither a command nor a URL")
+
+    def _local(self, entry: _Entry, command: str | list[str]) -> Server:
+        if isinstance(command, str):
+            # People write the whole line as the command, and some clients let them.
+            whole = entry.args or "${" in command.partition(" ")[0] or shutil.which(command)
+            command = [command] if whole else shlex.split(command)
+        arguments = shlex.split(entry.args) if isinstance(entry.args, str) else entry.args or []
+        words = [self._expand(word) for word in (*command, *arguments)]
+        if not words:
+            raise ValueError("its command is empty")
+        env = self._env_file(entry.env_file) if entry.env_file else {}
+        env |= {name: self._variable(name) for name in entry.env_vars if name in os.environ}
+        base = self._project / os.path.expanduser(self._expand(entry.cwd or "."))
+        if entry.cwd:
+            self._found.notes.append("it will start in an empty folder, not in its cwd")
+        return Server(command=anchored(words, base), env=env | self._expand_all(entry.env or {}))
+
+    def _remote(self, entry: _Entry, url: str) -> Server:
+        if entry.type in ("ws", "websocket"):
+            raise ValueError("sbx does not speak MCP over WebSocket")
+        headers = self._expand_all((entry.headers or {}) | entry.http_headers)
+        headers |= {header: self._variable(name) for header, name in entry.env_http_headers.items()}
+        if entry.bearer_token_env_var:
+            headers["Authorization"] = f"Bearer {self._variable(entry.bearer_token_env_var)}"
+        by_path = entry.type is None and url.partition("?")[0].rstrip("/").endswith("/sse")
+        return Server(url=url, headers=headers, sse=entry.type == "sse" or by_path)
+
+    def _env_file(self, name: str) -> dict[str, str]:
+        path = self._project / os.path.expanduser(self._expand(name))
+        self._found.reads.append(str(path))
+        try:
+            lines = re.findall(r"(?m)^\s*(?:export\s+)?(\w+)[ \t]*=[ \t]*(.*)$", _text(path))
+        except OSError as error:
+            raise ValueError(f"its envFile {path}: {error.strerror}") from None
+        quoted = re.compile(r"""(["'])(.*?)\1\s*(#.*)?""")
+        return {
+            key: match[2] if (match := quoted.fullmatch(value)) else re.sub(r"\s+#.*", "", value).strip()
+            for key, value in lines
+        }
+
+    def _expand_all(self, table: Mapping[str, _Value]) -> dict[str, str]:
+        return {key: self._expand(value) for key, value in table.items() if value is not None}
+
+    def _expand(self, value: _Value) -> str:
+        return _REFERENCE.sub(self._referent, value) if isinstance(value, str) else json.dumps(value)
+
+    def _referent(self, match: re.Match[str]) -> str:
+        if match[2]:
+            # Only Gemini gives meaning to a bare $NAME.
+            return self._variable(match[2]) if self._is_gemini else match[0]
+        name, has_default, default = match[1].removeprefix("env:").partition(":-")
+        if name in self._known:
+            return self._known[name]
+        if ":" in name:
+            raise ValueError(f"only the editor can fill in {match[0]}; add it with `sbx mcp add --secret`")
+        return default if has_default and not os.environ.get(name) else self._variable(name)
+
+    def _variable(self, name: str) -> str:
+        if name not in os.environ:
+            raise ValueError(f"it needs the variable {name}, which is not set")
+        self._found.reads.append(f"${name}")
+        return os.environ[name]

@@ -1,0 +1,58 @@
+"""Messages without secrets: whole for the guest, cut short for the log."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from sbx.mcp.servers import is_credential
+from sbx.secrets.scrub import Scrubber
+from sbx.text import one_line
+
+_ITEMS = 12
+_DEPTH = 4
+
+
+def scrubbed(value: Any, scrubber: Scrubber) -> Any:
+    return _masked(value, scrubber) if scrubber.finds(msgspec.json.encode(value)) else value
+
+
+def _masked(value: Any, scrubber: Scrubber) -> Any:
+    if isinstance(value, dict):
+        return {scrubber.scrub_text(key): _masked(item, scrubber) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item, scrubber) for item in value]
+    if isinstance(value, str) or scrubber.finds(msgspec.json.encode(value)):
+        return scrubber.scrub_text(str(value))
+    return value
+
+
+def digest(value: Any) -> tuple[str, int]:
+    """SHA-256 and size of the value as compact JSON with sorted keys."""
+    data = msgspec.json.encode(value, order="sorted")
+    return hashlib.sha256(data).hexdigest(), len(data)
+
+
+def excerpt(value: Any, scrubber: Scrubber, limit: int = 200) -> str:
+    """The start of each part, so that one long argument cannot push the others out of sight."""
+    short = _shortened(scrubbed(value, scrubber), limit // 3, _DEPTH)
+    return one_line(short if isinstance(short, str) else msgspec.json.encode(short).decode(), limit)
+
+
+def _shortened(value: Any, limit: int, depth: int) -> Any:
+    if isinstance(value, str):
+        if "://" in value[:limit] and "?" in value[:limit]:
+            value = value.partition("?")[0] + "?..."
+        return value if len(value) <= limit else value[:limit] + "..."
+    if not isinstance(value, dict | list):
+        return value
+    if not depth:
+        return "..."
+    if isinstance(value, list):
+        return [_shortened(item, limit, depth - 1) for item in value[:_ITEMS]] + ["..."] * (
+            len(value) > _ITEMS
+        )
+    return {
+        key[:limit]: "***" if is_credential(key[:limit]) else _shortened(value[key], limit, depth - 1)
+        for key in list(value)[:_ITEMS]
+    } | ({"...": "..."} if len(value) > _ITEMS else {})

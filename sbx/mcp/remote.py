@@ -1,0 +1,133 @@
+"""A server that is reached over HTTP, from the host."""
+
+import contextlib
+import os
+import ssl
+from collections.abc import AsyncIterator
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies_environment, proxy_bypass
+
+import httpx2
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+
+from sbx.config.network import NetworkSettings
+from sbx.config.units import show_size
+from sbx.mcp.launch import Launch
+from sbx.mcp.servers import is_loopback
+from sbx.state import paths
+
+
+class Remote:
+    def __init__(self, launch: Launch, limit: int, network: NetworkSettings) -> None:
+        self._launch = launch
+        self._limit = limit
+        self._network = network
+        self._trouble = ""
+
+    def ending(self) -> str:
+        """How the connection ended, completing "the server ..."."""
+        return self._trouble or "closed the connection"
+
+    def last_words(self) -> str:
+        return ""
+
+    def _note(self, trouble: str) -> None:
+        self._trouble = trouble
+
+    @contextlib.asynccontextmanager
+    async def connect(self) -> AsyncIterator[tuple[Any, Any]]:
+        url = self._launch.server.url
+        assert url
+        client = httpx2.AsyncClient(
+            transport=_Transport(self, url),
+            # Not compressed, so that the size limit counts what would be held in memory.
+            headers=self._launch.headers | {"Accept-Encoding": "identity"},
+            timeout=httpx2.Timeout(30, read=None),
+            trust_env=False,
+        )
+        try:
+            if self._launch.server.sse:
+                async with sse_client(
+                    url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=self._limit
+                ) as streams:
+                    yield streams
+            else:
+                async with (
+                    client,
+                    streamable_http_client(
+                        url, http_client=client, max_sse_event_size=self._limit
+                    ) as streams,
+                ):
+                    yield streams
+        except* httpx2.HTTPError as errors:
+            self._trouble = self._trouble or f"failed: {type(errors.exceptions[0]).__name__}"
+
+
+class _Transport(httpx2.AsyncBaseTransport):
+    """Follows the user's [network] settings, and bounds what a server can send."""
+
+    def __init__(self, remote: Remote, url: str) -> None:
+        self._remote = remote
+        network, parts = remote._network, urlsplit(url)
+        host = parts.hostname or ""
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        route = network.hosts.get(f"{host}:{port}") or network.hosts.get(host)
+        self._route = urlsplit(f"//{route}") if route else None
+        trust = ssl.create_default_context()
+        for file in network.ca_files:
+            trust.load_verify_locations(paths.config_dir() / os.path.expanduser(file))
+        proxy = None
+        if not route and not is_loopback(host) and not proxy_bypass(host):
+            proxy = network.upstream_proxy or getproxies_environment().get(parts.scheme)
+        self._inner = httpx2.AsyncHTTPTransport(verify=trust, proxy=proxy, trust_env=False)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        if self._route:
+            request = httpx2.Request(
+                request.method,
+                request.url.copy_with(host=self._route.hostname, port=self._route.port or request.url.port),
+                headers=request.headers,
+                stream=request.stream,
+                extensions={**request.extensions, "sni_hostname": request.url.host},
+            )
+        try:
+            response = await self._inner.handle_async_request(request)
+        except httpx2.TransportError as error:
+            self._remote._note(f"cannot be reached: {error or type(error).__name__}")
+            raise
+        trouble = None
+        if response.status_code in (401, 403) and request.method == "POST":
+            trouble = f"refused the credentials that it was added with (HTTP {response.status_code})"
+        elif response.headers.get("content-encoding", "identity") != "identity":
+            trouble = "compressed its answer, though asked not to"
+        if trouble:
+            await response.aclose()
+            self._remote._note(trouble)
+            raise httpx2.ReadError(trouble)
+        if not response.headers.get("content-type", "").startswith("text/event-stream"):
+            assert isinstance(response.stream, httpx2.AsyncByteStream)
+            response.stream = _Bounded(response.stream, self._remote)
+        return response
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+
+class _Bounded(httpx2.AsyncByteStream):
+    def __init__(self, inner: httpx2.AsyncByteStream, remote: Remote) -> None:
+        self._inner = inner
+        self._remote = remote
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._inner:
+            size += len(chunk)
+            if size > self._remote._limit:
+                self._remote._note(f"sent a message of more than {show_size(self._remote._limit)}")
+                raise httpx2.ReadError(self._remote.ending())
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()

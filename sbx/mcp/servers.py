@@ -1,0 +1,153 @@
+"""The servers that the user has added. Adding one grants it to nobody."""
+
+import ipaddress
+import itertools
+import os
+import re
+import shlex
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+
+from sbx.errors import SbxError, UsageError
+from sbx.state import paths
+from sbx.state.files import Document
+
+# What agents accept in the names of the tools that they derive from it.
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_HEADER = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_CREDENTIAL = re.compile(
+    r"(?i)(key|token|secret|passw(or)?d|cookie|credentials?|authorization|(\b|_)(pat|auth|pass))($|[_-])"
+)
+_SHORTEST_CREDENTIAL = 8
+
+
+class Folder(msgspec.Struct, frozen=True):
+    path: str
+    read_only: bool = False
+
+
+class Server(msgspec.Struct, kw_only=True):
+    id: str = msgspec.field(default_factory=lambda: os.urandom(6).hex())
+    command: list[str] = []
+    url: str | None = None
+    # The HTTP transport of the first protocol revision.
+    sse: bool = False
+    env: dict[str, str] = {}
+    headers: dict[str, str] = {}
+    # By variable, or by header for a URL, the name of the stored secret that fills it.
+    secrets: dict[str, str] = {}
+    # None: jailed while it is pointed at a folder that a guest can write.
+    jailed: bool | None = None
+    folders: list[Folder] = []
+    # None: a jail has the network unless it holds a folder that a guest can write.
+    network: bool | None = None
+
+    @property
+    def target(self) -> str:
+        """What runs or is called, without the credentials that may be written in it."""
+        return self.masked(self.url or shlex.join(self.command))
+
+    def masked(self, text: str) -> str:
+        for value in written_credentials(self):
+            text = text.replace(value, "***")
+        return text
+
+
+class Servers(Document, kw_only=True):
+    servers: dict[str, Server] = {}
+
+
+def servers_path() -> Path:
+    return paths.config_dir() / "mcp.json"
+
+
+def load_servers() -> dict[str, Server]:
+    return Servers.load_or_new(servers_path()).servers
+
+
+def require_server(name: str) -> Server:
+    server = load_servers().get(name)
+    if server is None:
+        raise SbxError(f'there is no MCP server "{name}"', "`sbx mcp ls` lists them; `sbx mcp add` adds one")
+    return server
+
+
+def is_server_name(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
+def is_credential(key: str) -> bool:
+    """Whether a variable, header or query parameter of this name is likely to hold a secret."""
+    return _CREDENTIAL.search(key) is not None
+
+
+def written_credentials(server: Server) -> list[str]:
+    """What looks like a secret among the variables, headers, arguments and URLs written in plain."""
+    words = [*server.command, *server.env.values(), server.url or ""]
+    pairs = [*server.env.items(), *server.headers.items()]
+    pairs += [(flag, value) for flag, value in itertools.pairwise(server.command) if flag.startswith("--")]
+    pairs += [pair for word in words for pair in re.findall(r"([\w-]+)(?:=|: ?)((?:Bearer )?[^&\s]+)", word)]
+    values = [value.rpartition(" ")[2] for key, value in pairs if is_credential(key)]
+    values += [password for word in words for password in re.findall(r"://[^/:@]*:([^/@]+)@", word)]
+    return [
+        value for value in values if len(value) >= _SHORTEST_CREDENTIAL and not value.startswith(("/", "-"))
+    ]
+
+
+def check_definition(name: str, server: Server) -> None:
+    if not is_server_name(name):
+        raise UsageError(
+            f"{name!r} is not a valid server name",
+            "use up to 63 letters, digits, '-' and '_', starting with a letter or digit",
+        )
+    if bool(server.command) == (server.url is not None):
+        raise UsageError(
+            "a server is either a command or a URL", f"sbx mcp add {name} -- COMMAND, or --url URL"
+        )
+    if any("\0" in word for word in (*server.command, *server.env.values())):
+        raise UsageError("a command or variable holds a NUL character", "remove it")
+    if server.url is None:
+        _check_command(server)
+    else:
+        _check_remote(server, server.url)
+
+
+def _check_command(server: Server) -> None:
+    if server.headers or server.sse:
+        raise UsageError("--header and --sse are for a server with --url", "use --env for a command")
+    for variable in (*server.env, *server.secrets):
+        if not _VARIABLE.fullmatch(variable):
+            raise UsageError(f"{variable!r} is not a variable name", "use letters, digits and '_'")
+
+
+def _check_remote(server: Server, url: str) -> None:
+    if server.env or server.jailed is not None or server.network is not None:
+        raise UsageError("--env, --jail and --network are for a command", "use --header with --url")
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not url.isprintable() or " " in url:
+        raise UsageError("that is not an http or https URL", "write it like https://mcp.example.com/mcp")
+    if parts.username is not None:
+        raise UsageError(
+            "the URL holds a password", "store it with `sbx secret set`, and name it with --secret"
+        )
+    for header in (*server.headers, *server.secrets):
+        value = server.headers.get(header, "")
+        if not _HEADER.fullmatch(header) or not (value.isascii() and value.isprintable()):
+            raise UsageError(f"the header {header!r} is not valid", "write it like --header X-Team=shop")
+    carries_secret = server.secrets or any(map(is_credential, server.headers))
+    if carries_secret and parts.scheme == "http" and not is_loopback(parts.hostname or ""):
+        raise UsageError("a secret would cross the network unencrypted", "use an https URL")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,280 @@
+"""One connection to one server, in whichever generation of the protocol it speaks.
+
+Callers see one shape: a request, notifications and questions while it runs, and a final result. Everything
+that the server says has been scrubbed of secrets by the time it leaves this module.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple
+
+import anyio
+import mcp_types as types
+from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
+
+from sbx.config.settings import Settings
+from sbx.mcp.child import Child
+from sbx.mcp.dialect import Dialect, Json
+from sbx.mcp.launch import Launch
+from sbx.mcp.lines import PeerError
+from sbx.mcp.redaction import digest, scrubbed
+from sbx.mcp.remote import Remote
+from sbx.secrets.scrub import Scrubber
+from sbx.text import one_line
+
+# They would write what a guest or a server sent, at any rate, and URLs with their keys.
+for _library in ("mcp", "httpx2", "httpcore2", "sse_starlette"):
+    logging.getLogger(_library).setLevel(logging.CRITICAL)
+
+_BURST, _LINES_A_SECOND = 10_000, 1000
+_MAX_PAGES = 100
+_MAX_ROUNDS = 10
+_MAX_QUESTIONS = 8
+_PING_TIMEOUT = 5
+
+
+class ServerError(MCPError):
+    """The server failed, as opposed to answering with an error."""
+
+
+class Exchange(NamedTuple):
+    """The way back to whoever made a request."""
+
+    tell: Callable[[str, Json], None]
+    ask: Callable[[str, Json], Awaitable[Json]]
+    can_answer: Callable[[str], bool]
+    wants_progress: bool
+
+
+class Upstream:
+    def __init__(
+        self,
+        name: str,
+        launch: Launch,
+        settings: Settings,
+        scrubber: Scrubber,
+        questions: frozenset[str],
+        on_news: Callable[[str, Json], None] = lambda method, params: None,
+    ) -> None:
+        """`questions` are the requests that the server may make. `on_news` hears what belongs to no call."""
+        self._name = name
+        self._launch = launch
+        self._limits = limits = settings.mcp
+        self._scrubber = scrubber
+        self._questions = questions
+        self._on_news = on_news
+        for value in launch.credentials():
+            scrubber.add(value)
+        self._link = (
+            Remote(launch, limits.max_result, settings.network)
+            if launch.server.url
+            else Child(launch, limits.max_result, self._count_line)
+        )
+        self._exchanges: dict[int, Exchange] = {}
+        self._numbers = itertools.count(1)
+        self._asking = 0
+        self._allowance, self._counted = float(_BURST), time.monotonic()
+        self._why: str | None = None
+        self.dialect = Dialect(questions)
+        self._connected = asyncio.get_running_loop().create_future()
+        self.life = asyncio.create_task(self._live())
+        self.life.add_done_callback(lambda _: launch.close())
+
+    @property
+    def alive(self) -> bool:
+        return self._why is None and not self.life.done()
+
+    @property
+    def ending(self) -> str:
+        return self._scrubber.scrub_text(self._why or self._link.ending())
+
+    def close(self, why: str) -> None:
+        """`why` completes "the server ..." for the calls under way. Await `life` to see it gone."""
+        if self.alive:
+            self._why = why
+            self.life.cancel()
+
+    async def _live(self) -> None:
+        try:
+            async with self._link.connect() as (reader, writer), anyio.create_task_group() as group:
+                dispatcher: JSONRPCDispatcher[Any] = JSONRPCDispatcher(reader, writer)
+                await group.start(dispatcher.run, self._on_request, _ignore, self._on_notification)
+                self.dialect.dispatcher = dispatcher
+                self._connected.set_result(None)
+        except OSError as error:
+            self._why = f"could not be started: {error}"
+        except Exception as error:
+            self._why = f"failed: {type(error).__name__}"
+        finally:
+            self.dialect.stop_listening()
+
+    async def greet(self) -> None:
+        """Wait until the server can be used. If it cannot, it is closed."""
+        try:
+            async with asyncio.timeout(self._limits.start_timeout):
+                await asyncio.wait((self._connected, self.life), return_when=asyncio.FIRST_COMPLETED)
+                if self.alive:
+                    await self.dialect.negotiate()
+                    return
+        except TimeoutError:
+            self.close(f"did not answer within {self._limits.start_timeout:g} s of its start")
+        except ConnectionClosedError:
+            pass
+        except (MCPError, PeerError) as error:
+            self.close(f"refused the handshake: {error}")
+        except BaseException:
+            self.close("was stopped")
+            raise
+        raise await self._downfall()
+
+    @property
+    def instructions(self) -> str | None:
+        said = self.dialect.greeting.get("instructions")
+        return self._scrubber.scrub_text(said) if isinstance(said, str) else None
+
+    def _failure(self, what: str, code: int = types.INTERNAL_ERROR) -> ServerError:
+        words = self._scrubber.scrub_text(self._link.last_words())[-400:]
+        message = f'MCP server "{self._name}" {one_line(self._scrubber.scrub_text(what), 400)}'
+        if words:
+            message += f"; its last words: {one_line(' '.join(words.split()))}"
+        if (jail := self._launch.jail) and not self.alive:
+            message += " (it runs in a jail" + (")" if jail.network else " with no network)")
+        return ServerError(code, message)
+
+    async def _downfall(self) -> ServerError:
+        await asyncio.wait([self.life], timeout=2)
+        self.close(self._link.ending())
+        await asyncio.wait([self.life])
+        return self._failure(self.ending)
+
+    async def request(self, method: str, params: Json, exchange: Exchange | None = None) -> Json:
+        number = next(self._numbers)
+        if exchange:
+            self._exchanges[number] = exchange
+            if exchange.wants_progress:
+                params = params | {"_meta": {"progressToken": number}}
+        try:
+            async with asyncio.timeout(self._limits.call_timeout):
+                result: Json = scrubbed(await self._rounds(method, params), self._scrubber)
+                return result
+        except TimeoutError:
+            late = f"did not answer within {self._limits.call_timeout:g} s"
+            await self._close_if_hung(late)
+            raise self._failure(late, types.REQUEST_TIMEOUT) from None
+        except ConnectionClosedError:
+            raise await self._downfall() from None
+        except PeerError as error:
+            raise self._failure(str(error)) from None
+        except SessionNotFoundError:
+            self.close("ended the session")
+            raise
+        except MCPError as error:
+            raise MCPError(error.code, *scrubbed([error.message, error.data], self._scrubber)) from None
+        finally:
+            self._exchanges.pop(number, None)
+
+    async def _rounds(self, method: str, params: Json) -> Json:
+        """A server of the new generation asks its questions by answering, and is then called again."""
+        again: Json = {}
+        for _ in range(_MAX_ROUNDS):
+            self._allowance += 1
+            result = await self.dialect.send(method, params | again)
+            if result.pop("resultType", "complete") != "input_required":
+                return result
+            again = {"requestState": result["requestState"]} if "requestState" in result else {}
+            match result.get("inputRequests"):
+                case dict(asked) if asked:
+                    again["inputResponses"] = {
+                        key: await self._answer_embedded(each) for key, each in asked.items()
+                    }
+                case _:
+                    await asyncio.sleep(0.2)
+        raise PeerError(f"still wanted input after {_MAX_ROUNDS} rounds")
+
+    async def _answer_embedded(self, request: Any) -> Json:
+        match request:
+            case {"method": str(method)}:
+                return await self._on_request(None, method, request.get("params"))
+        raise PeerError("asked for input in a form that MCP does not have")
+
+    async def _close_if_hung(self, why: str) -> None:
+        try:
+            async with asyncio.timeout(min(_PING_TIMEOUT, self._limits.call_timeout)):
+                with contextlib.suppress(MCPError):
+                    await self.dialect.send("server/discover" if self.dialect.modern else "ping", {})
+        except TimeoutError:
+            self.close(why)
+
+    async def listing(self, method: str, key: str, identity: str) -> dict[str, Json]:
+        """Every page, by each entry's `identity`. No cursor from a guest is ever passed on."""
+        found: dict[str, Json] = {}
+        params: Json = {}
+        size = 0
+        for _ in range(_MAX_PAGES if method.partition("/")[0] in self.dialect.capabilities else 0):
+            page = await self.request(method, params)
+            size += digest(page)[1]
+            if size > self._limits.max_result or not isinstance(page.get(key), list):
+                raise self._failure(f"answered {method} with too much, or with no list")
+            for entry in page[key]:
+                if isinstance(entry, dict) and isinstance(entry.get(identity), str):
+                    found[entry[identity]] = entry
+            if not page.get("nextCursor"):
+                break
+            params = {"cursor": page["nextCursor"]}
+        if method == "tools/list":
+            self.dialect.tools = found
+        return found
+
+    def _count_line(self) -> None:
+        now = time.monotonic()
+        self._allowance = min(_BURST, self._allowance + (now - self._counted) * _LINES_A_SECOND) - 1
+        self._counted = now
+        if self._allowance < 0:
+            self.close("flooded its output")
+
+    def _on_notification(self, method: str, params: Mapping[str, Any] | None) -> bool:
+        """Called in the order of arrival, so that progress never trails its result."""
+        if self._launch.server.url:
+            self._count_line()
+        said: Json = scrubbed(
+            {key: value for key, value in (params or {}).items() if key != "_meta"}, self._scrubber
+        )
+        if method == "notifications/progress":
+            token = said.get("progressToken")
+            if isinstance(token, int) and (exchange := self._exchanges.get(token)):
+                exchange.tell(method, said)
+        elif method == "notifications/message" and self._exchanges:
+            # A pipe does not say which call a line belongs to. All callers are in the one sandbox.
+            next(reversed(self._exchanges.values())).tell(method, said)
+        elif method == "notifications/subscriptions/acknowledged":
+            self.dialect.listening.set()
+        else:
+            self._on_news(method, said)
+        return True
+
+    async def _on_request(self, _: object, method: str, params: Mapping[str, Any] | None) -> Json:
+        if method == "ping":
+            return {}
+        if method not in self._questions:
+            raise MCPError(
+                types.METHOD_NOT_FOUND, f"sbx does not let this server make the request {method[:80]}"
+            )
+        exchange = next(
+            (each for each in reversed(self._exchanges.values()) if each.can_answer(method)), None
+        )
+        if exchange is None or self._asking >= _MAX_QUESTIONS or not isinstance(params, dict):
+            raise MCPError(types.INVALID_REQUEST, f"no client in the sandbox can answer {method} now")
+        self._asking += 1
+        try:
+            return await exchange.ask(method, scrubbed(params, self._scrubber))
+        finally:
+            self._asking -= 1
+
+
+async def _ignore(*_: object) -> None:
+    pass

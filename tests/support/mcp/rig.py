@@ -1,0 +1,150 @@
+"""The supervisor's MCP and policy services with no VM. SDK clients reach them over an in-process channel."""
+
+import asyncio
+import contextlib
+import io
+import json
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx2
+import uvloop
+from mcp import Client
+from mcp.client.streamable_http import streamable_http_client
+
+from sbx.audit.log import AuditLog
+from sbx.channel.relay import relay
+from sbx.cli import main
+from sbx.config.settings import load_settings
+from sbx.mcp.grants import HOST, Grant, Grants, grants_path
+from sbx.mcp.pins import Offer, pin
+from sbx.mcp.servers import Server, Servers, servers_path
+from sbx.state import store
+from sbx.supervisor.mcp import McpService
+from sbx.supervisor.policy import PolicyService
+from sbx.supervisor.service import Context
+from tests.support.channel import channel_pair
+from tests.support.mcp import server as fixture
+
+COMMAND = [sys.executable, "-IS", fixture.__file__]
+GENERATIONS = ("legacy", "2026-07-28")
+
+
+def command(*args):
+    """Run an `sbx mcp` command in this process, and return what it printed: (stdout, stderr)."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        main.build("mcp")(["mcp", *map(str, args)], prog_name="sbx", standalone_mode=False)
+    return out.getvalue(), err.getvalue()
+
+
+def make_sandbox(workspace="none"):
+    sandbox = store.reserve(None)
+    sandbox.created, sandbox.workspace = time.time(), workspace
+    sandbox.store()
+    return sandbox
+
+
+def value(result):
+    """What a tool of the test server returned."""
+    return json.loads(result.content[0].text)
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not (found := condition()):
+            await asyncio.sleep(0.005)
+    return found
+
+
+def run(scenario, workspace="none"):
+    """Call `scenario(rig)` on the event loop that the supervisor uses."""
+
+    async def go():
+        async with Rig(make_sandbox(workspace)) as rig, asyncio.timeout(60):
+            await scenario(rig)
+
+    uvloop.run(go())
+
+
+class Rig:
+    def __init__(self, sandbox):
+        self.sandbox = sandbox
+        self.context = Context(sandbox, load_settings(), AuditLog(sandbox.id, sandbox.name))
+        self.policy, self.service = PolicyService(self.context), McpService(self.context)
+        self.context.services = [self.policy, self.service]
+        self.control = Path.home() / "control.json"
+        self.steer()
+
+    async def __aenter__(self):
+        for service in self.context.services:
+            await service.prepare(False)
+        self.guest = channel_pair(lambda stream, header: self.context.spawn(self._connect(stream)))[1]
+        self._listener = await asyncio.start_server(
+            lambda reader, writer: relay(self.guest.open({}), reader, writer), "127.0.0.1", 0
+        )
+        self.port = self._listener.sockets[0].getsockname()[1]
+        return self
+
+    async def __aexit__(self, *_):
+        self._listener.close()
+        await self.context.cancel_tasks()
+        for service in self.context.services:
+            await service.release()
+        self.context.audit.close()
+
+    async def _connect(self, stream):
+        try:
+            await self.service.connect(stream, HOST, 80)
+        finally:
+            stream.close()
+
+    def steer(self, **control):
+        self.control.write_text(json.dumps(control))
+
+    async def reload(self):
+        for service in self.context.services:
+            await service.reload()
+
+    async def command(self, *args):
+        printed = await asyncio.to_thread(command, *args)
+        await self.reload()
+        return printed
+
+    async def offer(self, name="test", *, flags=(), server=None, **terms):
+        """Add and grant the test server without starting it, which `sbx mcp grant` would."""
+        server = Server(**{"command": [*COMMAND, "--control", str(self.control), *flags]} | (server or {}))
+        grant = Grant(server=server.id, **{"tools": ["*"], "resources": ["*"], "prompts": ["*"]} | terms)
+        tools = fixture.list_tools({})["tools"] + fixture.list_tools({"cursor": "more"})["tools"]
+        pin(grant, Offer({tool["name"]: tool for tool in tools}, "Be brief"))
+        with Servers.edit(servers_path()) as servers, Grants.edit(grants_path(self.sandbox)) as grants:
+            servers.servers[name], grants.grants[name] = server, grant
+        await self.reload()
+
+    def http(self):
+        return httpx2.AsyncClient(
+            base_url=f"http://127.0.0.1:{self.port}", verify=False, trust_env=False, timeout=30
+        )
+
+    @contextlib.asynccontextmanager
+    async def client(self, name="test", mode="legacy", **options):
+        async with self.http() as http:
+            transport = streamable_http_client(f"http://127.0.0.1:{self.port}/{name}", http_client=http)
+            async with Client(transport, mode="auto" if mode != "legacy" else mode, **options) as client:
+                assert (client.protocol_version == "2026-07-28") == (mode != "legacy")
+                yield client
+
+    def log(self, *flags):
+        return [json.loads(line) for line in command("log", "--json", *flags)[0].splitlines()]
+
+    async def held(self):
+        items = self.policy._approvals.ledger.items
+        return await until(lambda: next((item for item in items.values() if item.state == "held"), None))
+
+    async def answer(self, how):
+        """What `sbx approve` does for the request that is waiting."""
+        item = await self.held()
+        await self.policy.operations()["policy.answer"](SimpleNamespace(args={"id": item.id, "how": how}))
+        return item
