@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import ctypes
+import glob
+import hashlib
 import os
 import struct
 
@@ -10,6 +12,8 @@ from sbx.guest.operations import operation
 
 _SHARE = "/run/sbx-share"
 _GIT_SETTINGS = "/etc/gitconfig.workspace"
+_GIT_IGNORE = "/etc/gitignore.workspace"
+_LOCAL = "/var/lib/sbx-local"
 _AGENT = 1000
 _REMOUNT, _BIND = 32, 4096
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _UTIME_OMIT = -100, 0x100, (1 << 30) - 2
@@ -40,24 +44,36 @@ def _bind(source: str, target: str) -> None:
         _make_folder(os.path.dirname(target))
         os.close(os.open(target, os.O_CREAT))
     _mount(source, target, None, _BIND)
+    if target.startswith("/root/"):
+        os.chmod("/root", 0o711)
 
 
-def _set_up(root: str, shared: list[str], local: list[str], git_settings: str) -> None:
+def _forget() -> None:
+    """A remount drops every name that is not in use, and the host closes its handle on each."""
+    _mount("share", _SHARE, None, _REMOUNT)
+
+
+def _write(path: str, text: str) -> None:
+    with open(path, "wb") as file:
+        file.write(os.fsencode(text))
+
+
+def _set_up(root: str, shared: list[str], local: list[str], git_settings: str, git_ignore: str) -> None:
     if os.path.ismount(_SHARE):
-        # After a resume. A remount makes the kernel forget the names that it remembers from before.
-        _mount("share", _SHARE, None, _REMOUNT)
+        _forget()
     elif shared:
         os.makedirs(_SHARE, exist_ok=True)
         _mount("share", _SHARE, b"virtiofs", 0)
     if root not in shared:
         _make_folder(root)
-    for number, target in sorted(enumerate(shared), key=lambda each: each[1]):
-        _bind(f"{_SHARE}/{number}", target)
+    sources = {target: f"{_SHARE}/{number}" for number, target in enumerate(shared)}
     for target in local:
-        _make_folder(f"/var/lib/sbx-local{target}")
-        _bind(f"/var/lib/sbx-local{target}", target)
-    with open(_GIT_SETTINGS, "wb") as file:
-        file.write(os.fsencode(git_settings))
+        sources[target] = f"{_LOCAL}/{hashlib.sha256(os.fsencode(target)).hexdigest()[:16]}"
+        _make_folder(sources[target])
+    for target, source in sorted(sources.items()):
+        _bind(source, target)
+    _write(_GIT_IGNORE, git_ignore)
+    _write(_GIT_SETTINGS, f"{git_settings}[core]\n\texcludesFile = {_GIT_IGNORE}\n")
     with open("/etc/gitconfig", "a+", errors="replace") as file:
         file.seek(0)
         if _GIT_SETTINGS not in file.read():
@@ -65,9 +81,19 @@ def _set_up(root: str, shared: list[str], local: list[str], git_settings: str) -
 
 
 @operation("workspace")
-async def workspace(root: str, shared: list[str], local: list[str], git_settings: str) -> None:
-    """Folder N of the share goes to `shared[N]`. The `local` folders are kept on the guest's disk."""
-    await asyncio.to_thread(_set_up, root, shared, local, git_settings)
+async def workspace(
+    root: str, shared: list[str], local: list[str], git_settings: str, git_ignore: str
+) -> None:
+    """Mount what is not mounted yet. Folder N of the share goes to `shared[N]`.
+
+    The `local` folders are on the guest's disk even where their path is in the share, or under /tmp.
+    """
+    await asyncio.to_thread(_set_up, root, shared, local, git_settings, git_ignore)
+
+
+@operation("workspace_forget")
+async def workspace_forget() -> None:
+    await asyncio.to_thread(_forget)
 
 
 def _refresh(path: str) -> None:
@@ -76,9 +102,24 @@ def _refresh(path: str) -> None:
         os.link("/proc/version", path)
 
 
+def _is_watched() -> bool:
+    """Whether any process has an inotify watch in the share. Mostly none has, and edits are then free."""
+    device = os.stat(_SHARE).st_dev
+    sign = f" sdev:{os.major(device) << 20 | os.minor(device):x} "
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(link) == "anon_inode:inotify":
+                with open(link.replace("/fd/", "/fdinfo/")) as watches:
+                    if any(sign in watch for watch in watches):
+                        return True
+    return False
+
+
 def _announce(stale: list[str], edited: list[tuple[str, int]]) -> None:
     for path in stale:
         _refresh(path)
+    if not edited or not _is_watched():
+        return
     for path, modified in edited:
         _refresh(path)
         with contextlib.suppress(OSError):

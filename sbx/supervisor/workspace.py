@@ -1,51 +1,178 @@
-"""The workspace's part in a sandbox's life: the file server, its guards, and the guest's mounts."""
+"""The workspace's part in a sandbox's life: the file server, its guard, and the guest's mounts."""
 
 import asyncio
+import contextlib
 import json
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 
+from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state.files import write_atomic
 from sbx.state.sandbox import Mount
-from sbx.supervisor.service import Service
-from sbx.workspace import share
+from sbx.supervisor.call import Call
+from sbx.supervisor.service import Context, Operation, Service
+from sbx.workspace import changes, identity, mounts, share
+from sbx.workspace.guard import Guard
+from sbx.workspace.nofollow import below
+from sbx.workspace.record import Finding, shared_folders
+
+log = logging.getLogger(__name__)
+
+# Faster than any guest can look files up, per second.
+_LOOKUP_RATE = 100_000
+_PER_CALL = 500
 
 
 class WorkspaceService(Service):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._folders: list[Mount] = []
+        self._server: Process | None = None
+        self._guard: Guard | None = None
+        self._git = identity.GuestGit("", "")
+        self._edited = asyncio.Event()
+        self._covered = asyncio.Event()
+
+    def operations(self) -> dict[str, Operation]:
+        return {"workspace_check": self._check}
+
+    async def _check(self, call: Call) -> None:
+        if self._guard:
+            await asyncio.to_thread(self._guard.sweep, bool(call.args.get("at_rest")))
+
+    async def prepare(self, adopting: bool) -> None:
+        await asyncio.to_thread(self._prepare, adopting, asyncio.get_running_loop())
+
+    def _prepare(self, adopting: bool, loop: asyncio.AbstractEventLoop) -> None:
+        sandbox = self.context.sandbox
+        self._folders = shared_folders(sandbox)
+        if self._folders:
+            self._close_guard()
+            self._server = self._stored_server() if adopting else self._start_server()
+            if self._server is None or not self._server.alive():
+                raise SbxError("the file server of the shared folders is gone", "start the sandbox again")
+            guard = self._guard = Guard(sandbox, self.context.settings.files, self._server)
+            guard.on_finding = lambda finding: loop.call_soon_threadsafe(self._found, finding)
+            guard.on_changes = lambda: loop.call_soon_threadsafe(self._edited.set)
+            guard.on_covers = lambda: loop.call_soon_threadsafe(self._covered.set)
+            guard.arm(adopting)
+        self._git = identity.for_guest(sandbox)
+
     @property
     def _server_path(self) -> Path:
         return self.context.sandbox.run_dir / "share.pid"
 
-    def _folders(self) -> list[Mount]:
-        sandbox = self.context.sandbox
-        project = [Mount(sandbox.project, sandbox.project)] if sandbox.workspace == "mount" else []
-        return project + sandbox.mounts
+    def _stored_server(self) -> Process | None:
+        try:
+            return Process(*json.loads(self._server_path.read_bytes()))
+        except FileNotFoundError:
+            return None
 
-    def _end_server(self) -> None:
-        if self._server_path.exists():
-            Process(*json.loads(self._server_path.read_bytes())).end()
-            self._server_path.unlink()
-
-    def _start_server(self) -> None:
+    def _start_server(self) -> Process:
         from sbx.image import store
 
         sandbox = self.context.sandbox
         self._end_server()
-        server = share.serve(store.of(sandbox).tools, sandbox.run_dir / "share.sock", self._folders())
-        write_atomic(self._server_path, json.dumps(server).encode())
+        for folder in self._folders:
+            mounts.vet(folder.host)
+        server = share.serve(store.of(sandbox).tools, sandbox.run_dir / "share.sock", self._folders)
+        try:
+            write_atomic(self._server_path, json.dumps(server).encode())
+        except OSError:
+            server.end()
+            raise
+        return server
 
-    async def prepare(self, adopting: bool) -> None:
-        if self.context.sandbox.shares_folders and not adopting:
-            await asyncio.to_thread(self._start_server)
+    def _end_server(self) -> None:
+        if server := self._stored_server():
+            server.end()
+            self._server_path.unlink(missing_ok=True)
+
+    def _close_guard(self) -> None:
+        guard, self._guard = self._guard, None
+        if guard:
+            guard.close()
+
+    def _found(self, finding: Finding) -> None:
+        self.context.notice(f"disarmed: {finding.path} {finding.what}")
+        self.context.audit.record("disarmed", path=finding.path, what=finding.what)
 
     async def bind(self) -> None:
+        self._covered.clear()
+        await self._mount()
+
+    async def _mount(self) -> None:
+        sandbox, guard = self.context.sandbox, self._guard
+        hidden = (
+            [inside for path in guard.hider.paths() if (inside := below(path, sandbox.project))]
+            if guard
+            else []
+        )
+        local = sorted(guard.guest_only) if guard else []
         await self.context.guest.call(
             "workspace",
-            root=self.context.sandbox.guest_root,
-            shared=[folder.guest for folder in self._folders()],
-            local=[],
-            git_settings="[safe]\n\tdirectory = *\n",
+            root=sandbox.guest_root,
+            shared=[folder.guest for folder in self._folders],
+            local=[sandbox.guest_root] if sandbox.workspace == "clone" else local,
+            git_settings=self._git.settings,
+            git_ignore=self._git.ignore + identity.ignoring(hidden[:5000]),
         )
 
+    async def opened(self) -> None:
+        if self._guard and self._server:
+            self.context.spawn(self._forward(self._guard))
+            self.context.spawn(self._follow_covers())
+            self.context.spawn(self._spare_handles(self._server))
+
+    def _in_guest(self, path: str) -> list[str]:
+        places = ((folder.guest, below(path, folder.host)) for folder in self._folders)
+        return [f"{top}/{inside}".rstrip("/") for top, inside in places if inside is not None]
+
+    async def _forward(self, guard: Guard) -> None:
+        while True:
+            if not guard.changes.waiting:
+                await self._edited.wait()
+            self._edited.clear()
+            batch = await asyncio.to_thread(guard.changes.take)
+            stale = [place for path in batch.stale for place in self._in_guest(path)]
+            edited = [(place, time) for path, time in batch.edited for place in self._in_guest(path)]
+            while stale or edited:
+                with _at_the_guests_risk():
+                    await self.context.guest.call("workspace_changed", stale=stale, edited=edited[:_PER_CALL])
+                stale, edited = [], edited[_PER_CALL:]
+            await asyncio.sleep(changes.QUIET / 2)
+
+    async def _follow_covers(self) -> None:
+        while True:
+            await self._covered.wait()
+            self._covered.clear()
+            self.context.emit("covers-changed")
+            with _at_the_guests_risk():
+                await self._mount()
+            await asyncio.sleep(0.2)
+
+    async def _spare_handles(self, server: Process) -> None:
+        """virtiofsd keeps a handle on every file that the guest remembers, and a project can have more."""
+        while handles := await asyncio.to_thread(share.handles, server):
+            used, limit = handles
+            if used > limit // 2:
+                with _at_the_guests_risk():
+                    await self.context.guest.call("workspace_forget")
+            await asyncio.sleep(max((limit - used) / _LOOKUP_RATE, 0.1))
+
     async def stopped(self) -> None:
-        await asyncio.to_thread(self._end_server)
+        try:
+            await asyncio.to_thread(self._end_server)
+        finally:
+            await asyncio.to_thread(self._close_guard)
+
+
+@contextlib.contextmanager
+def _at_the_guests_risk() -> Iterator[None]:
+    """These calls are for the guest's comfort. No guard depends on its answer."""
+    try:
+        yield
+    except SbxError as error:
+        log.info("the guest missed news of the workspace: %s", error.message)

@@ -5,30 +5,28 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from sbx.errors import SbxError
 from sbx.process import Process, failure
 from sbx.state.sandbox import Mount
+from sbx.workspace.nofollow import below
 
 _HINT = "guarding shared folders needs Linux 5.12 and user namespaces; --clone needs neither"
 
 _Order = tuple[str, int, str]
 
 
-def below(path: str, top: str) -> str | None:
-    """`path` relative to `top`, empty if they are the same, and None if it is elsewhere."""
-    if path == top:
-        return ""
-    prefix = top.rstrip("/") + "/"
-    return path[len(prefix) :] if path.startswith(prefix) else None
-
-
 class Covers:
-    def __init__(self, server: Process, folders: Sequence[Mount]) -> None:
+    """With no server there is no guest, and so nothing to do."""
+
+    def __init__(self, server: Process | None, folders: Sequence[Mount]) -> None:
+        self.live = server is not None
         self._folders = folders
-        self._mounter = subprocess.Popen(
+        self._turn = threading.Lock()
+        self._mounter = server and subprocess.Popen(
             [sys.executable, "-I", "-S", str(Path(__file__).with_name("mounter.py")), str(server.pid)],
             cwd="/",
             stdin=subprocess.PIPE,
@@ -36,11 +34,13 @@ class Covers:
             stderr=subprocess.PIPE,
         )
 
-    def hide(self, paths: Iterable[str]) -> None:
-        self._apply("hide", paths)
+    def hide(self, paths: Iterable[str]) -> set[str]:
+        """Returns those that were readable until now."""
+        return self._apply("hide", paths)
 
-    def protect(self, paths: Iterable[str]) -> None:
-        self._apply("protect", paths)
+    def protect(self, paths: Iterable[str]) -> set[str]:
+        """Returns those that were writable until now."""
+        return self._apply("protect", paths)
 
     def pin(self, paths: Iterable[str]) -> None:
         self._apply("pin", paths)
@@ -49,9 +49,10 @@ class Covers:
         self._send([("show", number, inside) for number, inside in self._views(paths)])
 
     def close(self) -> None:
-        self._mounter.kill()
-        with contextlib.suppress(BrokenPipeError):
-            self._mounter.communicate()
+        if self._mounter:
+            self._mounter.kill()
+            with contextlib.suppress(BrokenPipeError):
+                self._mounter.communicate()
 
     def _views(self, paths: Iterable[str]) -> Iterator[tuple[int, str]]:
         for path in sorted(paths):
@@ -59,7 +60,7 @@ class Covers:
                 if (inside := below(path, folder.host)) is not None:
                     yield number, inside
 
-    def _apply(self, action: str, paths: Iterable[str]) -> None:
+    def _apply(self, action: str, paths: Iterable[str]) -> set[str]:
         """Parents are pinned too: else the guest could move a cover away, and put its own file there."""
         orders: list[_Order] = []
         pins: set[_Order] = set()
@@ -70,18 +71,22 @@ class Covers:
             while inside and not self._folders[number].read_only:
                 pins.add(("pin", number, inside))
                 inside = os.path.dirname(inside)
-        self._send(orders + sorted(pins))
+        return self._send(orders + sorted(pins))
 
-    def _send(self, orders: list[_Order]) -> None:
-        if not orders:
-            return
-        mounter = self._mounter
+    def _send(self, orders: list[_Order]) -> set[str]:
+        if not orders or not (mounter := self._mounter):
+            return set()
         assert mounter.stdin and mounter.stdout and mounter.stderr
-        with contextlib.suppress(BrokenPipeError):
-            mounter.stdin.write(json.dumps(orders).encode() + b"\n")
-            mounter.stdin.flush()
-        if not (answer := mounter.stdout.readline()):
-            raise failure("joining the file server's jail", mounter.stderr.read(), _HINT)
-        for action, number, inside, reason in json.loads(answer):
-            path = os.path.join(self._folders[number].host, inside)
-            raise SbxError(f"cannot {action} {path} in the share: {reason}", _HINT)
+        with self._turn:
+            with contextlib.suppress(BrokenPipeError):
+                mounter.stdin.write(json.dumps(orders).encode() + b"\n")
+                mounter.stdin.flush()
+            if not (answer := mounter.stdout.readline()):
+                raise failure("joining the file server's jail", mounter.stderr.read(), _HINT)
+        covered = set()
+        for action, number, inside, problem in json.loads(answer):
+            path = os.path.normpath(os.path.join(self._folders[number].host, inside))
+            if problem:
+                raise SbxError(f"cannot {action} {path} in the share: {problem}", _HINT)
+            covered.add(path)
+        return covered

@@ -1,9 +1,10 @@
 """A small program that joins the file server's jail and changes its mounts while it runs.
 
 Each line of input is a JSON list of [action, folder number, relative path]; each line of output lists those
-that failed, with the reason. Every action can be repeated. No path is followed through a symbolic link, since
-the guest makes links too. It is a process of its own because one with threads cannot join a user namespace,
-and it stays alive because the time that it takes to hide a new file is the time that the file is exposed.
+that failed, with the reason, and those that took access away, with none. Every action can be repeated.
+No path is followed through a symbolic link, since the guest makes links too. It is a process of its own
+because one with threads cannot join a user namespace, and it stays alive because the time that it takes to
+hide a new file is the time that the file is exposed.
 
 A pin keeps a folder from being renamed or removed. The kernel refuses both for whatever is a mount point
 anywhere in the namespace, so pins go on a second view of the folder: in the guest's own view they would make
@@ -67,12 +68,13 @@ def _is_mask(handle: int) -> bool:
     return os.fstat(handle).st_dev == os.stat("/masks").st_dev
 
 
-def _hide(path: str) -> None:
+def _hide(path: str) -> bool:
     with _opened(f"/share/{path}") as target:
-        if not _is_mask(target):
+        if readable := not _is_mask(target):
             is_folder = os.fstat(target).st_mode & 0o170000 == 0o040000
             with _opened("/masks/folder" if is_folder else "/masks/file") as mask:
                 _bind_read_only(mask, target)
+        return readable
 
 
 def _show(path: str) -> None:
@@ -83,10 +85,11 @@ def _show(path: str) -> None:
             _checked(_libc.umount2(os.fsencode(name), _DETACH | _NOFOLLOW))
 
 
-def _protect(path: str) -> None:
+def _protect(path: str) -> bool:
     with _opened(f"/share/{path}") as target:
-        if not os.fstatvfs(target).f_flag & os.ST_RDONLY:
+        if writable := not os.fstatvfs(target).f_flag & os.ST_RDONLY:
             _bind_read_only(target, target)
+        return writable
 
 
 def _pin(path: str) -> None:
@@ -112,14 +115,15 @@ def main() -> None:
     actions = {"hide": _hide, "show": _show, "protect": _protect, "pin": _pin}
     _join(sys.argv[1])
     for line in sys.stdin:
-        failed = []
+        report = []
         for action, number, path in json.loads(line):
             try:
-                actions[action](f"{number}/{path}" if path else str(number))
+                if actions[action](f"{number}/{path}" if path else str(number)):
+                    report.append([action, number, path, None])
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):  # gone in the meantime
-                    failed.append([action, number, path, error.strerror])
-        print(json.dumps(failed), flush=True)
+                    report.append([action, number, path, error.strerror])
+        print(json.dumps(report), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,26 +2,41 @@
 
 from pathlib import Path
 
+import msgspec
+
 from sbx.state import store
 from sbx.state.files import Document
 from sbx.state.sandbox import Mount, Sandbox
 
 
-class Workspace(Document, kw_only=True):
-    # Found once, so that nothing a guest writes later can redirect sbx. None outside a repository.
-    git_dir: str | None = None
-    common_dir: str | None = None
-    # Files with the names of secrets that git tracked then, so they are no secret.
-    tracked_secrets: list[str] = []
-    # The rest is for clone mode. Each dictionary goes from a repository's path in the project ("" for the
-    # top one, others for submodules) to a commit.
-    branch: str | None = None
-    # The host's files, uncommitted ones included, as they last went in.
-    sent: dict[str, str] = {}
+class Repository(msgspec.Struct):
+    """The project's repository, or a submodule's."""
+
+    # In the project. Empty for the top one.
+    path: str
+    # Found once, so that nothing a guest writes later can redirect sbx.
+    git_dir: str
+    # HEAD when the sandbox was made.
+    start: str | None = None
+    # The rest is for clone mode. The files that went in, uncommitted ones included, as a tree.
+    sent: str | None = None
+    # HEAD at the last sync.
+    synced: str | None = None
     # The guest's files as they were last applied to the host's.
-    applied: dict[str, str] = {}
-    # Where the last pull left the host's branch.
+    applied: str | None = None
+    # Where pulls left the host's branches.
     pulled: dict[str, str] = {}
+
+
+class Workspace(Document, kw_only=True):
+    # The top one first. None at all if the project is not in git.
+    repositories: list[Repository] = []
+    # What a linked worktree shares with the others. Else the top git folder itself.
+    common_dir: str | None = None
+    # Files with the names of secrets that git tracked when the sandbox was made, so they are no secret.
+    tracked_secrets: list[str] = []
+    # The guest's branch, once a clone is complete.
+    branch: str | None = None
 
     @staticmethod
     def path(sandbox: Sandbox) -> Path:
@@ -29,6 +44,34 @@ class Workspace(Document, kw_only=True):
 
     @classmethod
     def of(cls, sandbox: Sandbox) -> "Workspace":
+        return cls.load_or_new(cls.path(sandbox))
+
+
+class Finding(msgspec.Struct):
+    time: float
+    path: str
+    what: str
+
+
+class Ledger(Document, kw_only=True):
+    """What the guard of shared folders must remember if its supervisor dies."""
+
+    # Whether a guest has run since the last check, so that what is found now cannot be trusted.
+    armed: bool = False
+    # Marks of the hooks and settings that are the user's own.
+    known: set[str] = set()
+    # Digests of the protected paths that were writable for a moment.
+    exposed: set[str] = set()
+    # Empty folders made on the host for the guest to mount its own on.
+    mount_points: set[bytes] = set()
+    findings: list[Finding] = []
+
+    @staticmethod
+    def path(sandbox: Sandbox) -> Path:
+        return sandbox.folder / "guard.json"
+
+    @classmethod
+    def of(cls, sandbox: Sandbox) -> "Ledger":
         return cls.load_or_new(cls.path(sandbox))
 
 

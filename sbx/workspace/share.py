@@ -6,6 +6,7 @@ guest can reach: `mounter` explains why.
 
 import json
 import os
+import resource
 import select
 import socket as sockets
 import subprocess
@@ -63,6 +64,17 @@ def serve(tools: Path, socket: Path, folders: Sequence[Mount]) -> Process:
         jail.wait()
         raise
     return server
+
+
+def handles(server: Process) -> tuple[int, int] | None:
+    """How many files the server has open, and how many it may. None once it is gone."""
+    try:
+        folder = f"/proc/{server.pid}/fd"
+        # Since Linux 6.2 the folder's size is the count.
+        used = os.stat(folder).st_size or len(os.listdir(folder))
+        return used, resource.prlimit(server.pid, resource.RLIMIT_NOFILE)[0]
+    except OSError:
+        return None
 
 
 def _identity(path: str) -> tuple[int, int]:

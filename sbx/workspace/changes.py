@@ -1,0 +1,71 @@
+"""Edits in the shared folders, gathered for the guest.
+
+The guest answers an edit by setting the file's time to what it already is, which the host then hears as one
+more edit. Remembering what each file looked like when it was last announced ends that echo.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sbx.workspace.watch import Event
+
+# A file is announced once it has been left alone this long, so that nobody is still writing it.
+QUIET = 0.05
+_MOST = 10_000
+# The guest's kernel forgets names by itself after a second, so a burst needs no more help than this.
+_MOST_STALE = 64
+
+
+class Batch(NamedTuple):
+    stale: list[str]
+    # With the time of modification.
+    edited: list[tuple[str, int]]
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
+        self._stale: set[str] = set()
+        self._edited: dict[str, float] = {}
+        self._announced: dict[str, tuple[int, ...]] = {}
+
+    def add(self, events: Iterable[Event], announce: bool) -> None:
+        now = time.monotonic()
+        with self._turn:
+            for event in events:
+                if event.is_folder and not (event.appeared or event.vanished):
+                    continue
+                if len(self._stale) < _MOST and not event.path.endswith(".lock"):
+                    self._stale.add(event.path)
+                if announce and len(self._edited) < _MOST and "/.git/" not in event.path:
+                    self._edited[event.path] = now
+                    if event.appeared or event.vanished:
+                        self._edited[os.path.dirname(event.path)] = now
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._stale or self._edited)
+
+    def take(self) -> Batch:
+        with self._turn:
+            stale, self._stale = self._stale, set()
+            settled = [path for path, when in self._edited.items() if when + QUIET <= time.monotonic()]
+            for path in settled:
+                del self._edited[path]
+        edited = []
+        for path in settled:
+            try:
+                found = os.lstat(path)
+            except OSError:
+                continue
+            version = found.st_ino, found.st_mtime_ns, found.st_size, found.st_mode
+            if self._announced.pop(path, None) != version:
+                edited.append((path, found.st_mtime_ns))
+            self._announced[path] = version
+        for path in list(self._announced)[: -2 * _MOST]:
+            del self._announced[path]
+        # A stale ref is the worst kind: a commit on top of it would drop the host's.
+        return Batch(sorted(stale, key=lambda path: "/.git/" not in path)[:_MOST_STALE], edited)

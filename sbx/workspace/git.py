@@ -1,0 +1,216 @@
+"""Running the host's git so that it runs nothing that a workspace configures.
+
+Two rules do that. In a real repository sbx uses only plumbing that never reads a working file's content, with
+hooks, the file monitor and every transport switched off. Whatever hashes, writes, merges or compares files,
+and so could start a filter or a driver, runs in a scratch repository that has no configuration but sbx's own.
+"""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, NamedTuple, cast
+
+from sbx import process
+from sbx.errors import SbxError
+from sbx.workspace import nofollow
+
+_HINT = "`git status` and `git fsck` may say more"
+_DISARMED = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.untrackedCache=false", "gc.auto=0")
+_PASSED_ON = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
+# These change how files are stored, and name no program.
+FILE_SETTINGS = ("core.autocrlf", "core.eol", "core.filemode", "core.symlinks")
+
+GITLINK, SYMLINK, EXECUTABLE, ABSENT = "160000", "120000", "100755", "000000"
+
+
+class Entry(NamedTuple):
+    mode: str
+    blob: str
+    path: str
+
+
+def split(output: bytes) -> list[str]:
+    return [os.fsdecode(field) for field in output.split(b"\0")[:-1]]
+
+
+def joined(fields: Iterable[str], end: str = "\0") -> bytes:
+    return os.fsencode("".join(field + end for field in fields))
+
+
+def parse_settings(output: bytes) -> list[tuple[str, str]]:
+    """What `git config -z --list` prints. A key alone means true."""
+    fields = (field.partition("\n") for field in split(output))
+    return [(key, value if found else "true") for key, found, value in fields]
+
+
+def render_settings(settings: Iterable[tuple[str, str]]) -> str:
+    def quoted(text: str) -> str:
+        return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+    lines, heading = [], None
+    for key, value in settings:
+        group, _, name = key.rpartition(".")
+        section, divided, subsection = group.partition(".")
+        if group != heading:
+            lines.append(f"[{section} {quoted(subsection)}]\n" if divided else f"[{section}]\n")
+            heading = group
+        lines.append(f"\t{name} = {quoted(value)}\n")
+    return "".join(lines)
+
+
+class Git:
+    """One repository, named outright: git is never left to find one."""
+
+    def __init__(self, git_dir: str, work_tree: str | None = None, **env: str) -> None:
+        self.git_dir = git_dir
+        self.work_tree = work_tree
+        self.env = {key: os.environ[key] for key in _PASSED_ON if key in os.environ} | {
+            "PATH": process.SYSTEM_PATH,
+            "LC_ALL": "C",
+            "GIT_DIR": git_dir,
+            "GIT_ALLOW_PROTOCOL": "",
+            "GIT_NO_LAZY_FETCH": "1",
+            "GIT_NO_REPLACE_OBJECTS": "1",
+            "GIT_OPTIONAL_LOCKS": "0",
+            **({"GIT_WORK_TREE": work_tree} if work_tree else {}),
+            **env,
+        }
+
+    def using(self, work_tree: str | None = None, **env: str) -> "Git":
+        work_tree = work_tree or self.work_tree
+        return Git(self.git_dir, work_tree, **self.env | env | {"GIT_WORK_TREE": work_tree or "/"})
+
+    def _argv(self, args: Iterable[str]) -> list[str]:
+        return [process.find_program("git"), *(word for each in _DISARMED for word in ("-c", each)), *args]
+
+    def attempt(
+        self, *args: str, input: bytes = b"", timeout: float | None = None
+    ) -> subprocess.CompletedProcess[bytes]:
+        where = self.work_tree or "/"
+        return process.run(
+            self._argv(args), hint=_HINT, check=False, cwd=where, env=self.env, input=input, timeout=timeout
+        )
+
+    def __call__(self, *args: str, input: bytes = b"", timeout: float | None = None) -> bytes:
+        done = self.attempt(*args, input=input, timeout=timeout)
+        if done.returncode:
+            raise process.failure(f"`git {args[0]}`", done.stderr, _HINT)
+        return done.stdout
+
+    def line(self, *args: str, input: bytes = b"") -> str:
+        return os.fsdecode(self(*args, input=input)).removesuffix("\n")
+
+    def maybe(self, *args: str) -> str | None:
+        done = self.attempt(*args)
+        return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
+
+    def resolve(self, revision: str) -> str | None:
+        return self.maybe("rev-parse", "-q", "--verify", revision)
+
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        return self.maybe("merge-base", "--is-ancestor", older, newer) is not None
+
+    def index(self) -> list[Entry]:
+        listed = (line.partition("\t") for line in split(self("ls-files", "-s", "-z")))
+        return [Entry(about[:6], about[7:-2], path) for about, _, path in listed]
+
+    def settings(self, *scope: str) -> list[tuple[str, str]]:
+        return parse_settings(self("config", "-z", "--list", *scope, timeout=20))
+
+    @contextlib.contextmanager
+    def running(self, *args: str, stdin: IO[bytes] | None = None) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+        """A command's input and output, for what is too large to hold."""
+        with (
+            tempfile.TemporaryFile() as said,
+            subprocess.Popen(
+                self._argv(args),
+                cwd=self.work_tree or "/",
+                env=self.env,
+                stdin=stdin or subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=said,
+            ) as child,
+        ):
+            try:
+                yield cast(IO[bytes], child.stdin), cast(IO[bytes], child.stdout)
+            except BaseException:
+                child.kill()
+                raise
+            child.communicate()
+            if child.returncode:
+                said.seek(max(said.tell() - 4000, 0))
+                raise process.failure(f"`git {args[0]}`", said.read(), _HINT)
+
+
+def common_dir(git_dir: str) -> str:
+    pointer = nofollow.read(f"{git_dir}/commondir", 4096)
+    return git_dir if pointer is None else follow(git_dir, pointer)
+
+
+def follow(start: str, pointer: bytes) -> str:
+    """Where one of git's one-line files leads."""
+    return os.path.realpath(os.path.join(start, os.fsdecode(pointer.partition(b"\0")[0].rstrip(b"\r\n"))))
+
+
+def named_git_dir(work_tree: str) -> str | None:
+    """What a folder's `.git` claims to be its repository."""
+    entry = os.path.realpath(f"{work_tree}/.git")
+    if os.path.isdir(entry):
+        return entry
+    pointer = nofollow.read(entry) or b""
+    return follow(work_tree, pointer.removeprefix(b"gitdir: ")) if pointer.startswith(b"gitdir: ") else None
+
+
+def links_back(git_dir: str, work_tree: str) -> bool:
+    """Whether a repository agrees that this is its work tree. Anyone can write a `.git` that names it."""
+    if git_dir == f"{work_tree}/.git":
+        return common_dir(git_dir) == git_dir
+    if (back := nofollow.read(f"{git_dir}/gitdir", 4096)) is not None:
+        filed = os.path.dirname(git_dir) == f"{common_dir(git_dir)}/worktrees"
+        return filed and os.path.dirname(follow(git_dir, back)) == work_tree
+    if common_dir(git_dir) != git_dir:
+        return False
+    for name in ("config.worktree", "config"):
+        if named := Git("/dev/null").maybe("config", "-f", f"{git_dir}/{name}", "core.worktree"):
+            return follow(git_dir, os.fsencode(named)) == work_tree
+    return False
+
+
+def locate(work_tree: str) -> str | None:
+    """The verified git folder of a work tree, or None if it has none."""
+    if not os.path.lexists(f"{work_tree}/.git"):
+        return None
+    git_dir = named_git_dir(work_tree)
+    if git_dir is None or not os.path.lexists(f"{git_dir}/HEAD"):
+        raise SbxError(f"{work_tree}/.git leads to no repository", "`git worktree repair` may mend it")
+    if not links_back(git_dir, work_tree):
+        raise SbxError(
+            f"{work_tree}/.git leads to {common_dir(git_dir)}, which does not name it as a work tree",
+            'if you set it up so, run `git worktree repair`, or `git config core.worktree "$PWD"`',
+        )
+    return git_dir
+
+
+@contextlib.contextmanager
+def scratch(real: Git, parent: Path) -> Iterator[Git]:
+    """A repository that reads the objects of `real`, and keeps new ones apart until they are asked for."""
+    common, settings = common_dir(real.git_dir), dict(real.settings())
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent) as top:
+        for name in ("git/objects/info", "git/objects/pack", "git/refs", "git/info", "empty"):
+            os.makedirs(f"{top}/{name}")
+        own = [("core.repositoryformatversion", "1"), ("core.quotepath", "false")]
+        own += [("core.protectHFS", "true"), ("core.protectNTFS", "true")]
+        own += [
+            (key, settings[key]) for key in (*FILE_SETTINGS, "extensions.objectformat") if key in settings
+        ]
+        Path(top, "git/config").write_bytes(os.fsencode(render_settings(own)))
+        Path(top, "git/HEAD").write_text("ref: refs/heads/none\n")
+        escaped = common.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+        Path(top, "git/objects/info/alternates").write_bytes(os.fsencode(f'"{escaped}/objects"\n'))
+        if os.path.isfile(f"{common}/shallow"):
+            shutil.copyfile(f"{common}/shallow", f"{top}/git/shallow")
+        yield Git(f"{top}/git", f"{top}/empty", GIT_CONFIG_GLOBAL="/dev/null", GIT_CONFIG_NOSYSTEM="1")

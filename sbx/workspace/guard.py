@@ -1,0 +1,311 @@
+"""Watching over a sandbox's shared folders for as long as its VM runs.
+
+One thread only hears events and covers files, since its delay is the time for which a new secret can be read.
+Another does all that is slow: walking folders, running git, disarming.
+"""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from sbx.config.files import FileSettings
+from sbx.errors import SbxError
+from sbx.process import Process
+from sbx.state.sandbox import Sandbox
+from sbx.text import one_line
+from sbx.workspace import git, nofollow, plants, scan
+from sbx.workspace.changes import Changes
+from sbx.workspace.covers import Covers
+from sbx.workspace.git_guard import GitGuard
+from sbx.workspace.hiding import Hider
+from sbx.workspace.record import Finding, Ledger, Workspace, shared_folders
+from sbx.workspace.secrecy import Secrecy, named_like_a_secret
+from sbx.workspace.watch import Event, Watch
+
+log = logging.getLogger(__name__)
+
+_SWEEP_EVERY = 30
+_MOST_FINDINGS = 200
+_MOST_NEW_FOLDERS = 500
+_GIT_NAMES = frozenset((".git", "HEAD", "objects", "refs", "commondir"))
+# Where a package manager would make each of these folders, besides at the top.
+_BESIDE = {"node_modules": "package.json", ".venv": "pyproject.toml", "target": "Cargo.toml"}
+
+
+class Guard:
+    """The callbacks are called from its threads."""
+
+    def __init__(self, sandbox: Sandbox, settings: FileSettings, server: Process | None = None) -> None:
+        self._sandbox, self._settings, self._server = sandbox, settings, server
+        self.on_finding: Callable[[Finding], object] = lambda finding: None
+        self.on_changes: Callable[[], object] = lambda: None
+        self.on_covers: Callable[[], object] = lambda: None
+        self.changes = Changes()
+        self.guest_only: set[str] = set()
+        self._ledger, self._saved = Ledger.of(sandbox), b""
+        record, folders = Workspace.of(sandbox), shared_folders(sandbox)
+        trees = [each for each in folders if os.path.isdir(each.host) and each.host != record.common_dir]
+        self._roots = [each.host for each in trees]
+        self._own = {}
+        for root in (each.host for each in trees if not each.read_only):
+            if root == sandbox.project and sandbox.workspace == "mount":
+                self._own |= {root: each.git_dir for each in record.repositories[:1]}
+            elif os.path.isdir(f"{root}/.git") and not os.path.islink(f"{root}/.git"):
+                self._own[root] = f"{root}/.git"
+        self._local_names = frozenset(settings.guest_only if sandbox.workspace == "mount" else ())
+        secrecy = Secrecy(sandbox.project, sandbox.hide, settings.show)
+        named = {step for glob in secrecy.globs for step in glob.split("/")}
+        self._skipped = (scan.DEPENDENCIES - named) | self._local_names
+        self._covers = Covers(server, folders)
+        tracked = {f"{sandbox.project}/{path}" for path in record.tracked_secrets}
+        self.hider = Hider(self._covers, self._roots, secrecy, tracked)
+        writable = [each.host for each in folders if not each.read_only]
+        whole = {root: sandbox.git == "ro" and root == sandbox.project for root in self._own}
+        self.git = GitGuard(self._covers, writable, self._own, whole, self._ledger, self._report)
+        self._watch: Watch | None = None
+        self._ignored: set[str] = set()
+        self._threads: list[threading.Thread] = []
+        self._working, self._queueing = threading.Lock(), threading.Lock()
+        self._wanted, self._closing = threading.Event(), threading.Event()
+        self._new_folders: set[str] = set()
+        self._new_places: set[str] = set()
+
+    def arm(self, adopting: bool = False) -> None:
+        """Cover everything, and keep it so until `close`."""
+        self._watch = Watch()
+        # Listening comes first, so that nothing slips in between the first look and the first event.
+        self._start(self._listen)
+        with self._working:
+            for root in self._roots:
+                self.look(root, first=not adopting)
+            if adopting:
+                self.git.protect(guest_ran=True)
+            if self._ledger.armed:
+                self._audit(at_rest=not adopting)
+            if not adopting:
+                self._ledger.known.clear()
+                self._ledger.exposed.clear()
+                self.git.protect()
+                self._audit(trusting=True, at_rest=True)
+            self._keep_local_folders()
+            self._ledger.armed = True
+            self._save()
+        self._start(self._work)
+
+    def sweep(self, at_rest: bool = False) -> None:
+        with self._working:
+            for root in self._roots:
+                self.look(root)
+            self._audit(at_rest=at_rest)
+            self._save()
+
+    def close(self) -> None:
+        """The guest is gone: make the last check, and leave nothing of sbx's in the project."""
+        self._closing.set()
+        self._wanted.set()
+        if self._watch:
+            self._watch.interrupt()
+        for thread in self._threads:
+            thread.join()
+        if self._watch:
+            self._watch.close()
+            self._watch = None
+        try:
+            if self._ledger.armed:
+                self.sweep(at_rest=True)
+                if self.git.unsettled:
+                    time.sleep(0.3)
+                    self._audit(at_rest=True)
+                for folder in self._ledger.mount_points:
+                    nofollow.remove_if_empty(os.fsdecode(folder))
+                self._ledger = Ledger(findings=self._ledger.findings)
+                self._save()
+        finally:
+            self._covers.close()
+
+    def look(self, top: str, first: bool = False) -> None:
+        """Hide what is secret below `top`, note its repositories, and watch its folders."""
+        began, folders, secrets = time.time(), [], []
+        for folder, entries in scan.walk(top, self._skipped):
+            if entries is None or not os.access(folder, os.X_OK):
+                # It may hold secrets, and the guest could give it back its permissions.
+                if first and folder not in self._roots:
+                    secrets.append(folder)
+                elif not self.hider.knows(folder) and nofollow.allow_owner(folder):
+                    self.look(folder)
+                continue
+            folders.append(folder)
+            secrets += self._inspect(folder, entries)
+        if fresh := [path for path in secrets if not self.hider.knows(path)]:
+            harmless = self.hider.harmless(fresh, self.git.blobs)
+            secrets = [path for path in secrets if path not in harmless]
+        self._hide(secrets)
+        if self._watch:
+            self._watch_folders(self._watch, folders, began)
+
+    def _inspect(self, folder: str, entries: scan.Entries) -> list[str]:
+        names = {entry.name for entry in entries}
+        if ".git" in names or plants.is_git_dir(entries):
+            self.git.places.add(folder)
+        if nofollow.below(folder, self._sandbox.project) is not None:
+            for name in self._local_names:
+                if name in names or _BESIDE.get(name) in names or folder == self._sandbox.project:
+                    self.guest_only.add(f"{folder}/{name}")
+        asked = (each for each in entries if self._sandbox.hide or named_like_a_secret(each.name))
+        secrets = {entry.path for entry in asked if self.hider.wants(entry.path, scan.is_folder(entry))}
+        if secrets:
+            entries[:] = [entry for entry in entries if entry.path not in secrets]
+        return list(secrets)
+
+    def _watch_folders(self, watch: Watch, folders: list[str], since: float) -> None:
+        """Of an ignored tree only the top is watched, for secrets. The rest waits for the next sweep."""
+        ignored = self._ignored_among(folders)
+        tops = {folder for folder in ignored if os.path.dirname(folder) not in ignored}
+        self._ignored = (self._ignored - set(folders)) | tops
+        for folder in folders:
+            if (folder in tops or folder not in ignored) and watch.add(folder):
+                with contextlib.suppress(OSError):
+                    if os.stat(folder).st_ctime > since - 0.02:
+                        self._queue(folders={folder})
+
+    def _ignored_among(self, folders: list[str]) -> set[str]:
+        ignored: set[str] = set()
+        for root, git_dir in self._own.items():
+            if asked := [f"./{inside}" for folder in folders if (inside := nofollow.below(folder, root))]:
+                with contextlib.suppress(SbxError, OSError):
+                    args = ("check-ignore", "--no-index", "-z", "--stdin")
+                    done = git.Git(git_dir, root).attempt(*args, input=git.joined(asked), timeout=20)
+                    ignored.update(root + path[1:] for path in git.split(done.stdout))
+        return ignored
+
+    def _hide(self, paths: list[str]) -> None:
+        if paths and self.hider.hide(paths):
+            self.on_covers()
+
+    def _audit(self, **how: bool) -> None:
+        self.git.audit(**how)
+        if self._watch:
+            for folder in self.git.folders | self.git.places:
+                self._watch.add(folder)
+        if self.hider.reconsider(self.git.blobs):
+            self.on_covers()
+
+    def _keep_local_folders(self) -> None:
+        self.guest_only = {path for path in self.guest_only if os.path.isdir(os.path.dirname(path))}
+        for path in self.guest_only:
+            if not os.path.lexists(path):
+                self._ledger.mount_points.add(os.fsencode(path))
+                self._save()
+                with contextlib.suppress(OSError):
+                    nofollow.make_folder(path)
+        self.guest_only = {
+            path for path in self.guest_only if os.path.isdir(path) and not os.path.islink(path)
+        }
+        if self._covers.protect(self.guest_only):
+            self.on_covers()
+
+    def _report(self, path: str, what: str) -> None:
+        finding = Finding(time.time(), one_line(path), one_line(what))
+        if all(
+            (each.path, each.what) != (finding.path, finding.what) for each in self._ledger.findings[-20:]
+        ):
+            self._ledger.findings = [*self._ledger.findings[1 - _MOST_FINDINGS :], finding]
+            self.on_finding(finding)
+
+    def _save(self) -> None:
+        if (encoded := msgspec.json.encode(self._ledger)) != self._saved:
+            self._ledger.save(Ledger.path(self._sandbox))
+            self._saved = encoded
+
+    def _start(self, job: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                job()
+            except Exception:
+                # An unguarded share is worse than none. Without its file server the VM is stopped.
+                log.exception("the guard of the shared folders failed")
+                if self._server:
+                    self._server.end()
+
+        self._threads.append(threading.Thread(target=run, daemon=True))
+        self._threads[-1].start()
+
+    def _queue(self, folders: set[str], places: frozenset[str] = frozenset()) -> None:
+        with self._queueing:
+            self._new_folders |= folders
+            self._new_places |= places
+            if len(self._new_folders) + len(self._new_places) > _MOST_NEW_FOLDERS:
+                self._new_folders, self._new_places = set(self._roots), set()
+        self._wanted.set()
+
+    def _listen(self) -> None:
+        assert self._watch
+        while (events := self._watch.read()) is not None:
+            files = [event for event in events if event.path and "/.git/" not in event.path]
+            present = {(event.path, event.is_folder) for event in files if not event.vanished}
+            secrets = [path for path, is_folder in present if self.hider.wants(path, is_folder)]
+            self._hide(secrets)
+            if self.git.hear(events):
+                self.on_covers()
+            self._pass_on(events, bool(secrets))
+
+    def _pass_on(self, events: list[Event], due: bool) -> None:
+        folders, places, shown = set(), set(), []
+        for event in events:
+            parent, name = os.path.split(event.path)
+            if event.overflowed:
+                folders.update(self._roots)
+            elif event.appeared and name in _GIT_NAMES and parent not in self.git.folders:
+                places.add(parent)
+            due |= parent in self.git.folders or name in self._local_names or self.git.concerns(event.path)
+            if event.path and parent not in self._ignored:
+                shown.append(event)
+                is_new = event.is_folder and event.appeared and name not in self._skipped and name != ".git"
+                if is_new and parent not in self.git.folders:
+                    folders.add(event.path)
+        if due or folders or places:
+            self._queue(folders, frozenset(places))
+        if shown:
+            self.changes.add(shown, self._settings.events)
+            self.on_changes()
+
+    def _work(self) -> None:
+        """Rests in proportion to its work, so that neither a large tree nor a busy guest costs much."""
+        sweep_at = time.monotonic() + _SWEEP_EVERY
+        while True:
+            self._wanted.wait(0.1 if self.git.unsettled else max(sweep_at - time.monotonic(), 0))
+            if self._closing.is_set():
+                return
+            began = time.monotonic()
+            if began >= sweep_at:
+                self.sweep()
+                sweep_at = time.monotonic() + max(_SWEEP_EVERY, 100 * (time.monotonic() - began))
+                continue
+            with self._queueing:
+                self._wanted.clear()
+                folders, self._new_folders = self._new_folders, set()
+                places, self._new_places = self._new_places, set()
+            with self._working:
+                self.git.places |= places
+                for folder in folders:
+                    if os.path.dirname(folder) not in folders and os.path.realpath(folder) == folder:
+                        self.look(folder)
+                self._audit()
+                self._keep_local_folders()
+                self._save()
+            self._closing.wait(min(5 * (time.monotonic() - began), 1))
+
+
+def guarded_paths(sandbox: Sandbox, settings: FileSettings) -> tuple[list[str], list[str]]:
+    """The host paths that the sandbox's guest may not read, and those that it may not write."""
+    guard = Guard(sandbox, settings)
+    for folder in shared_folders(sandbox):
+        if os.path.isdir(folder.host):
+            guard.look(folder.host, first=True)
+    guard.git.protect()
+    return guard.hider.paths(), sorted(guard.git.read_only)

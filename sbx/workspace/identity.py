@@ -1,0 +1,49 @@
+"""The little of the user's git set-up that a guest gets: who they are, and what they ignore."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from sbx.state.sandbox import Sandbox
+from sbx.workspace import git
+from sbx.workspace.record import Workspace
+
+_CARRIED = ("user.name", "user.email", "init.defaultbranch", "core.autocrlf", "core.eol")
+
+
+class GuestGit(NamedTuple):
+    settings: str
+    ignore: str
+
+
+def for_guest(sandbox: Sandbox) -> GuestGit:
+    # Shared files appear as the agent's, and root should be able to use git on them too.
+    settings = [("safe.directory", "*")]
+    if sandbox.workspace == "none":
+        return GuestGit(git.render_settings(settings), "")
+    if sandbox.workspace == "mount":
+        # Recording an upstream would write the repository's settings, which are read-only.
+        settings.append(("branch.autoSetupMerge", "false"))
+    repositories = Workspace.of(sandbox).repositories
+    host = git.Git(repositories[0].git_dir if repositories else "/dev/null")
+    listed = git.split(host.attempt("config", "-z", "--list", "--show-scope", timeout=20).stdout)
+    found, users = {}, {}
+    for scope, setting in zip(listed[::2], listed[1::2], strict=False):
+        key, _, found[key] = setting.partition("\n")
+        if scope in ("global", "system"):
+            users[key] = found[key]
+    settings += [(key, found[key]) for key in _CARRIED if key in found]
+    # Only the user's own settings may name a file to read: a repository's could name any.
+    default = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
+    ignore = ""
+    with contextlib.suppress(OSError):
+        ignore = os.fsdecode(Path(os.path.expanduser(users.get("core.excludesfile", default))).read_bytes())
+    return GuestGit(git.render_settings(settings), ignore)
+
+
+def ignoring(paths: Iterable[str]) -> str:
+    """Lines of a .gitignore for exactly these paths. `git add -A` would fail on a hidden file."""
+    return "".join("\n/" + re.sub(r"([\\*?\[ ])", r"\\\1", path).replace("\n", "?") for path in paths) + "\n"

@@ -1,0 +1,117 @@
+"""File operations that follow no symbolic link in any part of a path.
+
+A guest can swap any folder that it shares for a link between a check and a use, so sbx, which acts with all
+of the user's authority, opens such paths one step at a time. Every path here is absolute.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from typing import BinaryIO
+
+FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def below(path: str, top: str) -> str | None:
+    """`path` relative to `top`, empty if they are the same, and None if it is elsewhere."""
+    if path == top:
+        return ""
+    prefix = top.rstrip("/") + "/"
+    return path[len(prefix) :] if path.startswith(prefix) else None
+
+
+@contextlib.contextmanager
+def folder(path: str) -> Iterator[int]:
+    handle = os.open("/", FOLDER)
+    try:
+        for name in filter(None, path.split("/")):
+            try:
+                inner = os.open(name, FOLDER, dir_fd=handle)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, path) from None
+            os.close(handle)
+            handle = inner
+        yield handle
+    finally:
+        os.close(handle)
+
+
+def open_in(parent: int, name: str) -> BinaryIO:
+    """A regular file. Opening a FIFO instead would never return."""
+    handle = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+    if not stat.S_ISREG(os.fstat(handle).st_mode):
+        os.close(handle)
+        raise OSError(errno.EINVAL, "Not a regular file", name)
+    return open(handle, "rb")
+
+
+def read(path: str, limit: int = 1 << 20) -> bytes | None:
+    """None for whatever is not a readable regular file of at most `limit` bytes."""
+    try:
+        with folder(os.path.dirname(path)) as parent, open_in(parent, os.path.basename(path)) as file:
+            size = os.fstat(file.fileno()).st_size
+            return file.read(size) if size <= limit else None
+    except OSError:
+        return None
+
+
+@contextlib.contextmanager
+def replacing(parent: int, name: str, mode: int) -> Iterator[BinaryIO]:
+    """Write a file that takes its name once it is whole. A link of that name is replaced, not followed."""
+    draft = f".sbx-{os.urandom(6).hex()}"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent), "wb") as file:
+            yield file
+            os.fchmod(file.fileno(), mode)
+        os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft, dir_fd=parent)
+        raise
+
+
+def write(path: str, data: bytes) -> None:
+    with folder(os.path.dirname(path)) as parent, replacing(parent, os.path.basename(path), 0o644) as file:
+        file.write(data)
+
+
+def rename(old: str, new: str) -> None:
+    with folder(os.path.dirname(old)) as source, folder(os.path.dirname(new)) as target:
+        os.rename(os.path.basename(old), os.path.basename(new), src_dir_fd=source, dst_dir_fd=target)
+
+
+def make_folder(path: str) -> bool:
+    """Returns whether it was made, which it is not if anything has that name."""
+    try:
+        with folder(os.path.dirname(path)) as parent:
+            os.mkdir(os.path.basename(path), dir_fd=parent)
+    except FileExistsError:
+        return False
+    return True
+
+
+def remove_if_empty(path: str) -> None:
+    with contextlib.suppress(OSError), folder(os.path.dirname(path)) as parent:
+        os.rmdir(os.path.basename(path), dir_fd=parent)
+
+
+def allow_owner(path: str) -> bool:
+    """Give a folder's owner back what a guest may have taken to get in sbx's way. Returns whether it did."""
+    with contextlib.suppress(OSError), folder(path) as handle:
+        mode = stat.S_IMODE(os.fstat(handle).st_mode)
+        if mode & 0o700 != 0o700:
+            os.chmod(f"/proc/self/fd/{handle}", mode | 0o700)
+            return True
+    return False
+
+
+def link_stays_inside(path: str, target: str) -> bool:
+    """Whether a link at the relative `path` leads nowhere outside its tree, whatever other such links do.
+
+    A `..` after a name is not counted back, since that name may itself be a link.
+    """
+    steps = [step for step in target.split("/") if step not in ("", ".")]
+    ups = next((count for count, step in enumerate(steps) if step != ".."), len(steps))
+    return not target.startswith("/") and ".." not in steps[ups:] and ups <= path.count("/")

@@ -1,0 +1,187 @@
+"""What in a git folder the host's git would run or obey, and how each such thing is disarmed.
+
+Disarming deletes nothing: the original is kept at the top of its git folder, under a name that git ignores.
+"""
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from sbx.workspace import git, nofollow, scan
+
+KEPT = "sbx-disarmed"
+
+# Settings that name no program, no file and no other place. Git gains new ones, so the rest are all suspect.
+_HARMLESS = re.compile(
+    r"""core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks
+        |autocrlf|eol|safecrlf|sparsecheckout|sparsecheckoutcone|quotepath|abbrev|untrackedcache|longpaths)
+    | extensions\.(objectformat|refstorage|worktreeconfig|partialclone|relativeworktrees)
+    | user\.(name|email) | (commit|tag)\.gpgsign | init\.defaultbranch | index\.(sparse|version)
+    | pull\.(rebase|ff) | push\.(default|autosetupremote) | fetch\.prune | rerere\.enabled | gc\.auto
+    | (color|advice)\..* | lfs\.(repositoryformatversion|.*\.(access|locksverify))
+    | branch\..*\.(merge|rebase|description|vscode-merge-base|gh-merge-base)
+    | remote\..*\.(fetch|tagopt|promisor|partialclonefilter|gh-resolved) | submodule\.(.*\.)?(active|branch)""",
+    re.VERBOSE,
+)
+_ADDRESS = re.compile(r"(remote|submodule)\..*\.url")
+_OBEYED = re.compile(
+    r"commondir|info(/attributes|/grafts)|objects/info/(http-)?alternates|(remotes|branches|refs/replace)/.*",
+    re.DOTALL,
+)
+# Git probes for support of links with such a name as it makes a repository.
+_PROBE = re.compile(r"t[A-Za-z0-9]{6}")
+_OBJECTS = re.compile(r"objects/[0-9a-f]{2}|lfs/objects")
+# Files of which only some lines are suspect.
+_LINES = {
+    "packed-refs": re.compile(rb"(?m)^[0-9a-fA-F]+\srefs/replace/.*\n?"),
+    "rebase-merge/strategy": re.compile(rb"(?m)^.*/.*\n?"),
+    "sequencer/opts": re.compile(rb"(?mi)^.*strategy.*[/\\].*\n?"),
+}
+# A rebase in the guest needs these, so they are looked at only when no guest runs.
+_LINES_AT_REST = dict.fromkeys(
+    ("rebase-merge/git-rebase-todo", "sequencer/todo"), re.compile(rb"(?m)^[ \t\r]*(?:x|exec)[ \t].*\n?")
+)
+_LARGEST = 64 << 20
+
+
+class Suspect(NamedTuple):
+    path: str
+    # A setting's key, "line" for a line of the file, or nothing for the file as a whole.
+    part: str
+    value: str
+
+    @property
+    def subject(self) -> str:
+        return digest(f"{self.path}\0{self.part}")
+
+    @property
+    def mark(self) -> str:
+        """Stands for this in stored state, which must not hold the value: it may be a credential."""
+        return f"{self.subject}:{digest(self.value)}"
+
+    @property
+    def is_plain_address(self) -> bool:
+        return bool(_ADDRESS.fullmatch(self.part)) and "::" not in self.value and self.value[:1] != "-"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(content: bytes) -> list[tuple[str, str]] | None:
+    done = git.Git("/dev/null").attempt("config", "-z", "--list", "--no-includes", "-f", "-", input=content)
+    return None if done.returncode else git.parse_settings(done.stdout)
+
+
+def settings_in(path: str) -> list[tuple[str, str]] | None:
+    content = nofollow.read(path)
+    return None if content is None else _parsed(content)
+
+
+def whole(path: str) -> Suspect:
+    try:
+        return Suspect(path, "", "link to " + os.readlink(path))
+    except OSError:
+        return Suspect(path, "", hashlib.sha256(nofollow.read(path, _LARGEST) or b"").hexdigest())
+
+
+def _is_harmless(key: str, value: str, git_dir: str, root: str) -> bool:
+    if key == "core.worktree":
+        return nofollow.below(git.follow(git_dir, os.fsencode(value)), root) is not None
+    if key.startswith("branch.") and key.endswith((".remote", ".pushremote")):
+        return bool(re.fullmatch(r"\.|\w[\w.-]*", value))
+    return bool(_HARMLESS.fullmatch(key))
+
+
+def _in_file(path: str, name: str, git_dir: str, root: str, at_rest: bool) -> Iterator[Suspect]:
+    if name in ("config", "config.worktree"):
+        if (settings := settings_in(path)) is None:
+            yield whole(path)
+        for key, value in settings or ():
+            if not _is_harmless(key, value, git_dir, root):
+                yield Suspect(path, key, value)
+    elif pattern := _LINES.get(name) or (at_rest and _LINES_AT_REST.get(name)):
+        if (content := nofollow.read(path, _LARGEST)) is None and os.path.lexists(path):
+            yield whole(path)
+        yield from (Suspect(path, "line", os.fsdecode(line)) for line in pattern.findall(content or b""))
+    elif name == "commondir" and os.path.basename(os.path.dirname(git_dir)) == "worktrees":
+        pointer = nofollow.read(path, 4096)
+        # Git writes it in two steps, so it may be seen empty, and then means the folder itself.
+        if pointer != b"" and git.common_dir(git_dir) != os.path.dirname(os.path.dirname(git_dir)):
+            yield whole(path)
+    elif _OBEYED.fullmatch(name) or (name.startswith("hooks/") and not name.endswith(".sample")):
+        yield whole(path)
+
+
+def is_git_dir(entries: scan.Entries) -> bool:
+    """By git's own test, which asks nothing of the folder's name."""
+    names = {entry.name for entry in entries}
+    return "HEAD" in names and ("commondir" in names or {"objects", "refs"} <= names)
+
+
+class Survey(NamedTuple):
+    suspects: list[Suspect]
+    folders: list[str]
+    # The git folders of submodules and linked worktrees. Each needs a survey of its own.
+    inner: list[str]
+
+
+def survey(git_dir: str, root: str, at_rest: bool = False) -> Survey:
+    """Look through a git folder in the shared folder `root`.
+
+    Every link is a suspect, since git writes through them: COMMIT_EDITMSG could lead to ~/.bashrc.
+    """
+    found = Survey([], [], [])
+    nofollow.allow_owner(git_dir)
+    for folder, listed in scan.walk(git_dir, ()):
+        entries = listed or []
+        found.folders.append(folder)
+        if folder != git_dir and is_git_dir(entries):
+            found.inner.append(folder)
+            if folder.startswith((f"{git_dir}/modules/", f"{git_dir}/worktrees/")):
+                entries.clear()
+        kept = []
+        for entry in entries:
+            name = entry.path[len(git_dir) + 1 :]
+            if name.startswith(KEPT) or _PROBE.fullmatch(name):
+                continue
+            if entry.is_symlink():
+                found.suspects.append(whole(entry.path))
+            elif not scan.is_folder(entry):
+                found.suspects.extend(_in_file(entry.path, name, git_dir, root, at_rest))
+            elif not _OBJECTS.fullmatch(name):
+                kept.append(entry)
+                if not os.access(entry.path, os.R_OK | os.X_OK):
+                    nofollow.allow_owner(entry.path)
+        entries[:] = kept
+    return found
+
+
+def disarm(top: str, suspects: Sequence[Suspect]) -> str:
+    """Deal with some suspects of one file. Returns where in `top` the original is kept."""
+    path = suspects[0].path
+    kept = f"{top}/{KEPT}-{os.urandom(3).hex()}-{os.path.basename(path)[:100]}"
+    nofollow.allow_owner(top)
+    nofollow.allow_owner(os.path.dirname(path))
+    content = nofollow.read(path, _LARGEST) if suspects[0].part else None
+    settings = _parsed(content) if content is not None and suspects[0].part != "line" else None
+    if content is None or (settings is None and suspects[0].part != "line"):
+        nofollow.rename(path, kept)
+        if path.endswith("/commondir") and os.path.basename(os.path.dirname(top)) == "worktrees":
+            nofollow.write(path, b"../..\n")
+        return kept
+    nofollow.write(kept, content)
+    unwanted = {(each.part, each.value) for each in suspects}
+    if settings is not None:
+        rest = os.fsencode(git.render_settings(each for each in settings if each not in unwanted))
+    else:
+        pattern = (_LINES | _LINES_AT_REST)[path[len(top) + 1 :]]
+        rest = pattern.sub(
+            lambda line: b"" if ("line", os.fsdecode(line[0])) in unwanted else line[0], content
+        )
+    nofollow.write(path, rest)
+    return kept

@@ -1,0 +1,40 @@
+"""Walking a shared folder."""
+
+import os
+from collections.abc import Collection, Iterator
+
+# Installed packages: huge, full of other people's test keys, and no place where a user keeps their own.
+DEPENDENCIES = frozenset(("node_modules", ".venv", "venv", "site-packages", "__pycache__", ".tox"))
+
+Entries = list[os.DirEntry[str]]
+
+
+def walk(top: str, skipped: Collection[str] = DEPENDENCIES) -> Iterator[tuple[str, Entries | None]]:
+    """Each folder with its entries, or None if it cannot be read. Take entries out to keep out of them.
+
+    It enters no link and no `.git`, and uses no recursion: a guest decides how deep the tree is.
+    """
+    waiting = [top]
+    while waiting:
+        folder = waiting.pop()
+        try:
+            with os.scandir(folder) as listing:
+                entries = list(listing)
+        except PermissionError:
+            yield folder, None
+            continue
+        except OSError:
+            continue
+        yield folder, entries
+        waiting += [
+            entry.path
+            for entry in entries
+            if is_folder(entry) and entry.name != ".git" and entry.name not in skipped
+        ]
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir(follow_symlinks=False)
+    except OSError:
+        return False
