@@ -57,7 +57,7 @@ def absorb(folder: Path, segment: Path, room: int, expected: str | None) -> Cond
             if record is None:
                 continue
             condensed.through, condensed.hash = record["n"], chain.claimed_hash(line)
-            if record["kind"].startswith(floods.TRAFFIC):
+            if record["kind"] in floods.TRAFFIC:
                 _count(counts, record, max(room // 1000, 50))
             elif record["kind"] != "rotation":
                 condensed.records.append(record)
@@ -73,7 +73,7 @@ def _count(counts: dict[floods.Key, Record], record: Record, most: int) -> None:
         key = floods.overflow_key(key)
     entry = counts.setdefault(key, {"n": record["n"], "time": record["time"], **dict(key), "count": 0})
     entry["count"] += record.get("count", 1)
-    entry["until"] = record["time"]
+    entry["until"], entry["last"] = record["time"], record["n"]
 
 
 def _trim(condensed: Condensed, room: int) -> None:

@@ -7,7 +7,7 @@ from sbx.audit.chain import Record
 Key = tuple[tuple[str, Any], ...]
 
 # A guest decides how many of these there are.
-TRAFFIC = ("egress", "mcp", "approval-request")
+TRAFFIC = frozenset(("egress", "egress-result", "mcp", "mcp-result", "approval-request"))
 # What a count still tells apart.
 _KEPT = ("decision", "host", "port", "method", "server", "tool", "secrets", "status", "outcome")
 

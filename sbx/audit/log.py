@@ -52,7 +52,7 @@ class AuditLog:
         """
         with self._threads:
             now = time.monotonic()
-            traffic = kind.startswith(floods.TRAFFIC)
+            traffic = kind in floods.TRAFFIC
             if self._floods.due(now) or not traffic:
                 self._write_counts()
             if traffic and not self._failing and self._floods.folds(kind, fields, now):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -23,15 +24,19 @@ def trails() -> list[Trail]:
 
 
 class _Sieve:
-    def __init__(self, kinds: Collection[str], since: float | None, where: Filter | None, text: str) -> None:
-        self.kinds, self.since, self.where = kinds, since, where
+    def __init__(
+        self, kinds: Collection[str], since: float | None, after: int, where: Filter | None, text: str
+    ) -> None:
+        self.kinds, self.since, self.after, self.where = kinds, since, after, where
         self._marks = [b',"kind":"%s"' % kind.encode() for kind in kinds]
+        self._any_mark = re.compile(b"|".join(map(re.escape, self._marks))).search
         self._text = text.encode()
 
     def wants(self, record: Record) -> bool:
         return (
             (not self.kinds or record["kind"] in self.kinds)
-            and (self.since is None or record.get("until", record["time"]) >= self.since)
+            and (record.get("last") or record["n"]) > self.after
+            and (self.since is None or (record.get("until") or record["time"]) >= self.since)
             and (self.where is None or self.where(record))
         )
 
@@ -42,8 +47,8 @@ class _Sieve:
         lines = data.split(b"\n")
         if self._text:
             lines = [line for line in lines if self._text in line]
-        if len(self._marks) == 1:
-            lines = [line for line in lines if self._marks[0] in line]
+        if self._marks:
+            lines = list(filter(self._any_mark, lines))
         for line in reversed(lines) if backwards else lines:
             if (record := chain.parse(line)) and self.wants(record):
                 yield record
@@ -81,14 +86,16 @@ def records(
     follow: bool = False,
     where: Filter | None = None,
     text: str = "",
+    after: int = 0,
 ) -> Iterator[Record]:
     """Oldest first. A record with a `count` stands for that many.
 
     `text` only speeds things up: it must be in the stored line of every record that `where` accepts.
     """
-    folder, sieve = chain.trails_dir() / sandbox_id, _Sieve(kinds, since, where, text)
+    folder, sieve = chain.trails_dir() / sandbox_id, _Sieve(kinds, since, after, where, text)
     everything = chain.segments(folder)
-    present = _recent(everything, since)
+    passed = sum(int(path.stem) <= after for path in everything)
+    present = _recent(everything[max(passed - 1, 0) :], since)
     newest = present[-1] if present else chain.segment_path(folder, 1)
     end = len(_whole_lines(newest))
 

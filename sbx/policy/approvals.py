@@ -1,6 +1,6 @@
 """What waits for the user's word, and the approvals that were given. No I/O; the caller brings the time.
 
-An approval is a digest of the action, its body, the policy and the generation. It works once, briefly.
+An approval is bound to the action, its body, the policy and the generation. It works once, briefly.
 """
 
 import hashlib
@@ -25,7 +25,7 @@ class Answer(NamedTuple):
 
 
 class Item(msgspec.Struct, kw_only=True):
-    """ "unanswered" was held until its client left or its time ran out; it can be approved for a retry."""
+    """One that was held until its client left or its time ran out is "unanswered", and may be retried."""
 
     id: str
     state: State
@@ -46,16 +46,24 @@ def action_of(request: Request, body_digest: str) -> dict[str, Any]:
     return {"request": line, "content_type": request.content_type, "refs": refs, "body": body_digest}
 
 
-def digest_of(kind: str, action: Any, policy: str, generation: int) -> str:
-    text = json.dumps([kind, action, policy, generation], sort_keys=True, default=repr)
-    return hashlib.sha256(text.encode()).hexdigest()
+def digest_of(kind: str, action: Any) -> str:
+    return hashlib.sha256(json.dumps([kind, action], sort_keys=True, default=repr).encode()).hexdigest()
+
+
+class Approval(NamedTuple):
+    """All of it must be the same when the action comes again."""
+
+    digest: str
+    revision: int
+    policy: str
+    generation: int
 
 
 class Ledger:
     def __init__(self) -> None:
         self.items: dict[str, Item] = {}
         self._denials: dict[tuple[str, str], Item] = {}
-        self._banked: dict[str, tuple[str, float]] = {}
+        self._banked: dict[Approval, tuple[str, float]] = {}
 
     def open(self, state: State, **details: Any) -> Item:
         """Ids are random, so that an answer never lands on a later request that took the same place."""
@@ -82,19 +90,19 @@ class Ledger:
         if item.state == "denied":
             self._denials.pop((item.reason, item.hint), None)
 
-    def bank(self, item: Item, until: float) -> None:
-        self._banked[item.digest] = (item.id, until)
+    def bank(self, approval: Approval, name: str, until: float) -> None:
+        self._banked[approval] = (name, until)
 
     @property
     def has_approvals(self) -> bool:
         return bool(self._banked)
 
-    def holds(self, digest: str, now: float) -> bool:
+    def holds(self, approval: Approval, now: float) -> bool:
         self._banked = {key: entry for key, entry in self._banked.items() if entry[1] > now}
-        return digest in self._banked
+        return approval in self._banked
 
-    def spend(self, digest: str, now: float) -> str | None:
-        return self._banked.pop(digest)[0] if self.holds(digest, now) else None
+    def spend(self, approval: Approval, now: float) -> str | None:
+        return self._banked.pop(approval)[0] if self.holds(approval, now) else None
 
     def void_approvals(self) -> None:
         self._banked.clear()

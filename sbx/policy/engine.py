@@ -80,19 +80,22 @@ class Policy:
         if call and call.step in ("offer", "push") and path:
             return self._push(request, site, path, call)
         matched = matching.rules_for(request, site, path, call)
-        if request.method not in READ_METHODS and not call and self._guards_refs(request.host):
-            matched = [rule for rule in matched if rule.effect != "allow" or rule.methods or rule.paths]
+        if self._may_move_refs(request, call):
+            matched = [rule for rule in matched if matching.spells_out_write(rule)]
         return self._weigh(request, site, [*matched, extra] if extra else matched, call)
 
-    def _guards_refs(self, host: Host) -> bool:
-        """A hosting API moves refs too: beside a limit on pushes, a write needs a rule that spells it out."""
-        return any(self._index.site(Host(each), 443).limits_pushes for each in matching.git_hosts(host))
+    def _may_move_refs(self, request: Request, call: GitCall | None) -> bool:
+        """Whether this is a write that could get round a limit on pushes, as a hosting API lets one do."""
+        if request.method in ("", *READ_METHODS) or (call and call.step != "lfs"):
+            return False
+        hosts = {request.host, Host(request.host.removeprefix("api."))}
+        return any(self._index.site(each, 443).limits_pushes for each in hosts)
 
     def _connection(self, request: Request, site: Site, extra: Rule | None) -> Decision:
         opening = site.opening or extra
         if opening is None:
             return self._no_rule(request, site, None)
-        passing = [rule for rule in site.blanket if rule.effect != "deny"]
+        passing = [rule for rule in site.blanket if rule.opens]
         mode: Mode = "inspect"
         if passing and not site.inspected and not request.has_secret:
             if not site.has_path_rule and any(rule.tunnel for rule in passing):
@@ -114,24 +117,19 @@ class Policy:
         if bad := tuple(ref.name for ref in refs if not valid_ref(ref.name)):
             reason = f"{one_line(bad[0], 200)} is not a valid git ref"
             return Decision(request, "deny", reason, "push to a name under refs/", refused_refs=bad)
-        binding = [rule for rule in limits if rule.effect != "deny" and not rule.audit_only]
-        reachable = any(rule.effect != "deny" for rule in general)
-        if any(rule.effect == "allow" for rule in binding):
-            general = [rule for rule in general if rule.effect != "allow"]
-        limits = [rule for rule in limits if reachable or rule.effect == "deny" or rule in site.on_port]
+        bound = any(rule.effect != "deny" and not rule.audit_only for rule in limits)
+        if not any(rule.opens for rule in general):
+            limits = [rule for rule in limits if not rule.opens or rule in site.on_port]
         if not refs:
-            return self._weigh(request, site, general + [r for r in limits if r.effect != "deny"], call)
+            # Nothing moves yet. The refs are asked about when they are known.
+            opening = [replace(rule, effect="allow") for rule in limits if rule.effect != "deny"]
+            return self._weigh(request, site, general + opening, call)
         verdicts = []
         for ref in refs:
-            matched = [rule for rule in limits if matching.covers_ref(rule, ref)]
-            if any(rule.effect != "deny" for rule in matched) or not any(
-                r.effect == "allow" for r in binding
-            ):
-                matched += general
-            else:
-                matched += [rule for rule in general if rule.effect == "deny"]
-            one = replace(request, refs=(ref,))
-            verdicts.append(self._weigh(one, site, matched, call, strict=bool(binding)))
+            matched = matching.rules_for_ref(limits, ref)
+            within = not bound or any(rule.effect != "deny" for rule in matched)
+            matched += [rule for rule in general if within or rule.effect == "deny"]
+            verdicts.append(self._weigh(replace(request, refs=(ref,)), site, matched, call, strict=bound))
         worst = max(verdicts, key=lambda each: (("allow", "ask", "deny").index(each.effect), each.audited))
         refused = tuple(ref for ref, each in zip(refs, verdicts, strict=True) if each.effect == "deny")
         if worst.remedy:
@@ -150,12 +148,14 @@ class Policy:
                 broken = self._denied_by(request, rule).reason
             else:
                 return self._denied_by(request, rule)
-        if not passing:
+        deciding = next((rule for rule in passing if not rule.limits_only), None)
+        if deciding is None:
             refusal = self._no_rule(request, site, call)
-            if site.lenient is None or strict or (site.limits_pushes and request.method not in READ_METHODS):
+            if site.lenient is None or strict or self._may_move_refs(request, call):
                 return refusal
-            passing, broken = [site.lenient], refusal.reason
-        deciding, max_request, max_response, private = passing[0], None, None, False
+            deciding, broken = site.lenient, refusal.reason
+            passing.append(deciding)
+        max_request, max_response, private = None, None, False
         for rule in passing:
             if rule.effect == "ask" and deciding.effect != "ask":
                 deciding = rule
@@ -189,13 +189,14 @@ class Policy:
 
     def _no_rule(self, request: Request, site: Site, call: GitCall | None) -> Decision:
         pushing = call is not None and call.step in ("offer", "push")
-        spelled = request.method not in READ_METHODS and self._guards_refs(request.host)
-        whole = site.opening is None and not pushing and not (spelled and request.method)
+        guarded = self._may_move_refs(request, call)
+        whole = site.opening is None and not pushing and not guarded
         remedy = matching.narrowest(Request(request.host, request.port) if whole else request, call)
         what = authority(request.host, request.port) if whole else _act(request)
         if pushing and call and not request.refs:
             what = f"pushing to {one_line(authority(request.host) + call.repository, 300)}"
         reason = f'{what} is not allowed for sandbox "{self.name}"'
+        reason += ", since it could get round a limit on pushes" if guarded else ""
         return Decision(request, "deny", reason, self.command(f"policy {remedy}"), remedy=remedy)
 
     def _denied_by(self, request: Request, rule: Rule) -> Decision:
@@ -221,7 +222,7 @@ class Policy:
             if rule.effect == "deny":
                 return self._denied_by(request, rule)
         kind = classify(real, own)
-        named = decision.private or any(rule.effect == "allow" for rule in ranges)
+        named = decision.private or any(rule.effect == "allow" and rule.opens for rule in ranges)
         if kind == "public" or (kind == "private" and named):
             return decision
         place = f"{authority(request.host, request.port)} leads to {real}"

@@ -8,7 +8,7 @@ from sbx.errors import UsageError
 from sbx.policy.urlpaths import wildcard
 
 _ENDPOINT = re.compile(r"(.*?)/(info/refs|git-upload-pack|git-receive-pack|info/lfs/objects/batch)/?")
-_BAD_REF = re.compile(r"[\x00-\x20\x7f~^:?\[\\]|\.\.|@\{|//|/\.|\.lock(?:/|$)|[/.]$")
+_BAD_REF = re.compile(r"[\x00-\x20\x7f\ud800-\udfff~^:?\[\\]|\.\.|@\{|//|/\.|\.lock(?:/|$)|[/.]$")
 
 
 class GitCall(NamedTuple):
@@ -19,7 +19,10 @@ class GitCall(NamedTuple):
 
 def repository_key(path: str) -> str:
     """One spelling for all the paths under which hosts serve a repository."""
-    return path.casefold().rstrip("/").removesuffix(".git").rstrip("/") or "/"
+    key = path.casefold().rstrip("/")
+    while key.endswith(".git"):
+        key = key[: -len(".git")].rstrip("/")
+    return key or "/"
 
 
 def git_call(method: str, path: str, query: str) -> GitCall | None:
@@ -34,7 +37,8 @@ def git_call(method: str, path: str, query: str) -> GitCall | None:
         return GitCall(repository, "push")
     if endpoint == "info/refs" and method in ("GET", "HEAD"):
         return GitCall(repository, "offer" if "receive-pack" in unquote(query).casefold() else "read")
-    if endpoint != "info/refs" and method == "POST":
+    # A hosting API takes file names in its paths, and a file may be called git-upload-pack.
+    if endpoint != "info/refs" and method == "POST" and not repository.startswith("/api/"):
         return GitCall(repository, "read" if endpoint == "git-upload-pack" else "lfs")
     return None
 
@@ -48,7 +52,7 @@ def ref_glob(text: str) -> str:
 
 
 def valid_ref(name: str) -> bool:
-    return name.startswith("refs/") and "*" not in name and not _BAD_REF.search(name)
+    return name.startswith("refs/") and len(name) < 1000 and "*" not in name and not _BAD_REF.search(name)
 
 
 def ref_matches(glob: str, name: str) -> bool:

@@ -22,16 +22,19 @@ class Site:
     """The rules for one host and port, in a tree by the segments of their paths."""
 
     def __init__(self, of_host: list[Rule], port: int) -> None:
-        named = any(rule.port == port and rule.effect != "deny" for rule in of_host)
-        # `deny example.com` also shuts the ports that only a rule for every port would open.
+        named = {rule.host for rule in of_host if rule.port == port and rule.opens}
+        # `deny example.com` shuts its other ports too, except those allowed as `example.com:PORT`.
         rules = [
             rule
             for rule in of_host
             if rule.port in (port, ANY_PORT)
-            or (rule.port is None and (port in WEB_PORTS or (rule.effect == "deny" and not named)))
+            or (
+                rule.port is None
+                and (port in WEB_PORTS or (rule.effect == "deny" and rule.host not in named))
+            )
         ]
         self.blanket = [rule for rule in rules if not rule.selective]
-        self.opening = next((rule for rule in rules if rule.effect != "deny"), None)
+        self.opening = next((rule for rule in rules if rule.opens), None)
         self.lenient = next((rule for rule in rules if rule.audit_only and rule.effect == "allow"), None)
         self.reads_paths = any(rule.paths or rule.git_push for rule in rules)
         self.limits_pushes = any(rule.git_push and not rule.audit_only for rule in of_host)
@@ -57,8 +60,9 @@ class Site:
 def _plant(root: _Node, rule: Rule) -> None:
     for glob in rule.paths or ("/**",):
         node = root
-        for key in index_keys(unquote(glob)):
-            if not key or key == "**":
+        for segment in glob.casefold().split("/")[1:]:
+            key = unquote(segment).casefold()
+            if key in ("", "**") or "/" in key or ";" in key:
                 break
             node = node.below.setdefault("*" if "*" in key else key, _Node())
         node.rules.append(rule)

@@ -6,8 +6,8 @@ from sbx.policy.addresses import meant
 from sbx.policy.decision import RefUpdate, Request
 from sbx.policy.git import GitCall, ref_matches
 from sbx.policy.index import Site
-from sbx.policy.names import HOST_LOOPBACK, Host
-from sbx.policy.rules import WEB_PORTS, Rule
+from sbx.policy.names import HOST_LOOPBACK
+from sbx.policy.rules import METHOD, WEB_PORTS, Rule
 from sbx.policy.urlpaths import Readings, as_glob, compiled, read_path, wildcard
 
 _PUSH_TYPE = "application/x-git-receive-pack-request"
@@ -68,7 +68,7 @@ def rules_for(request: Request, site: Site, path: Readings | None, call: GitCall
     matched = _general(request, site, path)
     if call and path and path.kept == path.bare:
         # Whoever may push may read, and --ask on such a rule is about pushes alone.
-        readers = [r for r in _of_repository(site, call) if r.effect != "deny" and r in site.on_port]
+        readers = [r for r in _of_repository(site, call) if r.opens and r in site.on_port]
         matched += [replace(rule, effect="allow") for rule in readers]
     return matched
 
@@ -81,28 +81,32 @@ def rules_for_push(
     if call.step == "offer":
         target = request.path.rstrip("/")[: -len("info/refs")] + "git-receive-pack"
         push = replace(request, method="POST", target=target, content_type=_PUSH_TYPE)
-        ahead = [rule for rule in _general(push, site, read_path(target)) if rule.effect != "deny"]
+        ahead = [rule for rule in _general(push, site, read_path(target)) if rule.opens]
         general = [rule for rule in general if rule.effect == "deny" or ahead]
-    limits = _of_repository(site, call)
-    if not request.refs:
-        limits = [replace(rule, effect="allow") if rule.effect == "ask" else rule for rule in limits]
-    return general, limits
+    return general, _of_repository(site, call)
 
 
-def covers_ref(rule: Rule, ref: RefUpdate) -> bool:
-    if rule.effect == "deny":
-        return any(ref_matches(glob.casefold(), ref.name.casefold()) for glob in rule.git_push)
-    return (rule.git_delete or not ref.deletes) and any(ref_matches(glob, ref.name) for glob in rule.git_push)
+def rules_for_ref(limits: list[Rule], ref: RefUpdate) -> list[Rule]:
+    def names(rule: Rule, loosely: bool) -> bool:
+        if loosely:
+            return any(ref_matches(glob.casefold(), ref.name.casefold()) for glob in rule.git_push)
+        return (rule.git_delete or not ref.deletes) and any(ref_matches(g, ref.name) for g in rule.git_push)
+
+    matched = [rule for rule in limits if names(rule, loosely=rule.effect == "deny")]
+    if any(rule.effect != "deny" for rule in matched):
+        matched += [rule for rule in limits if rule.effect == "ask" and names(rule, loosely=True)]
+    return matched
 
 
-def git_hosts(host: Host) -> list[str]:
-    """The hosts whose repositories an API at this one may change."""
-    return [host, host.removeprefix("api.")] if host.startswith("api.") else [host]
+def spells_out_write(rule: Rule) -> bool:
+    """An allow for a whole git host, or for a pattern, was not written with the hosting API in mind."""
+    return rule.effect != "allow" or rule.selective or rule.host.startswith("api.")
 
 
 def reaches_private(rule: Rule) -> bool:
     """A rule that names an address or a range says where it may go."""
-    return rule.private or ":" in rule.host or "/" in rule.host or rule.host.rpartition(".")[2].isdigit()
+    numeric = ":" in rule.host or "/" in rule.host or rule.host.rpartition(".")[2].isdigit()
+    return rule.private or (numeric and not rule.limits_only)
 
 
 def narrowest(request: Request, call: GitCall | None) -> Rule:
@@ -122,4 +126,5 @@ def narrowest(request: Request, call: GitCall | None) -> Rule:
     if not request.method:
         return rule
     usable = read_path(request.path) and len(request.path) <= 300
-    return replace(rule, methods=(request.method,), paths=(as_glob(request.path),) if usable else ())
+    methods = (request.method,) if METHOD.fullmatch(request.method) else ()
+    return replace(rule, methods=methods, paths=(as_glob(request.path),) if usable else ())

@@ -64,3 +64,14 @@ def rules_of(names: Sequence[str], registries: Registries) -> list[Rule]:
         if preset.discover:
             rules += registries.rules(source)
     return rules
+
+
+def checked(words: Sequence[str]) -> list[str]:
+    """The names, once each of them is known to load."""
+    names = list(dict.fromkeys(name.strip() for word in words for name in word.split(",")))
+    rules_of(names, Registries())
+    if "locked" in names and {"packages", "open"} & set(names):
+        raise UsageError(
+            "presets add up, so locked would lock nothing beside the others", "choose one of them"
+        )
+    return names

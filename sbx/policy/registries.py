@@ -9,7 +9,6 @@ from sbx.policy.urlpaths import as_glob
 from sbx.state.files import Document
 from sbx.state.sandbox import Sandbox
 
-CLIENTS = ("pip", "npm", "apt", "go", "cargo")
 _NPM_AUDITS = ("/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick")
 
 
@@ -19,6 +18,7 @@ class Registries(Document):
     # What the guest needs in order to use the same places.
     environment: dict[str, str] = {}
     files: dict[str, str] = {}
+    warnings: list[str] = []
 
     def rules(self, source: str) -> list[Rule]:
         """Whole hosts, since an index and its files seldom share a path."""

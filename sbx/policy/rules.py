@@ -25,7 +25,7 @@ WEB_PORTS = (80, 443)
 _TARGET = re.compile(
     r"(?P<host>\[[^\]]*\]|[^:/\[\]]+)(?P<bits>/[0-9]{1,3}(?=:|$))?(?::(?P<port>[0-9]{1,5}|\*))?(?P<path>/.*)?"
 )
-_METHOD = re.compile(r"[A-Z][A-Z_-]{0,31}")
+METHOD = re.compile(r"[A-Z][A-Z_-]{0,31}")
 _MEDIA_TYPE = re.compile(r"[a-z0-9*][a-z0-9.+*_-]*/[a-z0-9.+*_-]+")
 _SYNTAX = "write it like example.com, example.com:5432, '*.example.com', 10.0.0.0/8:5432 or a URL"
 
@@ -67,13 +67,17 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     source: str = "sandbox"
     model: bool = False  # an agent's model API, which the sensitive mark leaves open
     registry: bool = False  # may send a download elsewhere
+    limits_only: bool = False  # allows nothing itself: what a fork keeps of a rule that asks or sets limits
 
     @property
     def id(self) -> str:
         """Stays the same when only the expiry changes."""
-        return hashlib.sha256(msgspec.json.encode(msgspec.structs.replace(self, expires=None))).hexdigest()[
-            :8
-        ]
+        lasting = msgspec.structs.replace(self, expires=None)
+        return hashlib.sha256(msgspec.json.encode(lasting)).hexdigest()[:8]
+
+    @property
+    def opens(self) -> bool:
+        return self.effect != "deny" and not self.limits_only
 
     @property
     def selective(self) -> bool:
@@ -124,6 +128,14 @@ def _short(ref: str) -> bool:
 def _exact_size(size: int) -> str:
     unit = next(power for power in (3, 2, 1, 0) if size % 1024**power == 0)
     return f"{size // 1024**unit}{'BKMG'[unit]}"
+
+
+def split_hosts(words: list[str]) -> list[str]:
+    """`a.example,b.example` is two rules. A comma in a path stays."""
+    parts = [part.strip() for word in words for part in re.split(r",(?=\s*[a-z]+://)", word)]
+    listed = r"[^/]*(?:/[0-9]{1,3}:[0-9*]+[^/]*)*"
+    hosts = [host for part in parts for host in (part.split(",") if re.fullmatch(listed, part) else [part])]
+    return [host.strip() for host in hosts if host.strip()] or words
 
 
 def parse_target(text: str) -> tuple[str, int | None, str]:
@@ -206,7 +218,7 @@ def make_rule(
         effect="deny" if deny else "ask" if spec.ask else "allow",
         host=host,
         port=port,
-        methods=_words([each.upper() for each in spec.method], _METHOD, "an HTTP method", "GET,HEAD"),
+        methods=_words([each.upper() for each in spec.method], METHOD, "an HTTP method", "GET,HEAD"),
         paths=_paths(spec, prefix),
         content_types=_words(types, _MEDIA_TYPE, "a content type", "application/json or 'text/*'"),
         git_push=tuple(dict.fromkeys(map(git.ref_glob, spec.git_push))),
@@ -254,7 +266,7 @@ def check_stored(rule: Rule) -> None:
     """A rule that was edited into another spelling would never match, and a deny would then do nothing."""
     canonical = (
         parse_target(rule.target) == (rule.host, rule.port, "")
-        and all(map(_METHOD.fullmatch, rule.methods))
+        and all(map(METHOD.fullmatch, rule.methods))
         and all(map(_MEDIA_TYPE.fullmatch, rule.content_types))
         and all(checked_glob(each) == each for each in rule.paths)
         and all(git.ref_glob(each) == each for each in rule.git_push)

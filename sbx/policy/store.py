@@ -57,6 +57,8 @@ def edit(sandbox: Sandbox | None) -> Iterator[PolicyFile]:
         before = msgspec.json.encode(stored)
         yield stored
         if msgspec.json.encode(stored) != before:
+            for rule in stored.rules:
+                check_stored(rule)
             stored.revision += 1
             stored.save(path)
 

@@ -7,34 +7,53 @@ from typing import Any
 
 from sbx.config.units import show_duration
 from sbx.errors import SbxError
-from sbx.policy.approvals import Answer, Item, Ledger, digest_of
-from sbx.policy.decision import Decision
+from sbx.policy.approvals import MAX_LISTED, Answer, Approval, Item, Ledger, action_of, digest_of
+from sbx.policy.decision import Decision, Request
+from sbx.policy.engine import Policy
 from sbx.supervisor.notify import Notifier
 from sbx.supervisor.service import Context
 from sbx.text import one_line
 
 MAX_HELD = 64
+RULES_CHANGED = "the rules changed meanwhile"
 
 
 class Approvals:
-    """The approvals of one generation. `binding` stands for the policy in force."""
-
-    def __init__(self, context: Context, binding: Callable[[], str]) -> None:
+    def __init__(self, context: Context, current: Callable[[], Policy]) -> None:
         self.context = context
         self.ledger = Ledger()
-        self._binding = binding
+        self._current = current
         self._held: dict[str, asyncio.Future[Answer]] = {}
         self._always: dict[str, Callable[[], None]] = {}
+        self._requests: dict[str, Request] = {}
         self._notifier = Notifier(context)
 
-    def digest(self, kind: str, action: Any) -> str:
-        return digest_of(kind, action, self._binding(), self.context.generation)
+    def _bound(self, digest: str) -> Approval:
+        policy = self._current()
+        return Approval(digest, policy.revision, policy.digest, self.context.generation)
+
+    def is_approved(self, digest: str) -> bool:
+        return self.ledger.holds(self._bound(digest), time.time())
+
+    def keep_for_retry(self, item: Item) -> None:
+        self.ledger.bank(
+            self._bound(item.digest), item.id, time.time() + self.context.settings.approvals.valid_for
+        )
 
     async def ask(
-        self, kind: str, summary: str, action: Any, always: Callable[[], None] | None, reason: str = ""
+        self,
+        kind: str,
+        summary: str,
+        action: Any,
+        always: Callable[[], None] | None,
+        about: Decision | None = None,
     ) -> Answer:
-        digest, summary = self.digest(kind, action), one_line(summary, 600)
-        if name := self.ledger.spend(digest, time.time()):
+        digest, summary, reason = (
+            digest_of(kind, action),
+            one_line(summary, 600),
+            about.reason if about else "",
+        )
+        if name := self.ledger.spend(self._bound(digest), time.time()):
             self.context.audit.record("approval", id=name, event="used", digest=digest, summary=summary)
             return Answer(True, "approved", name)
         if len(self._held) >= MAX_HELD:
@@ -48,6 +67,8 @@ class Approvals:
         self._always = {name: act for name, act in self._always.items() if name in self.ledger.items}
         if always:
             self._always[item.id] = always
+        if about:
+            self._requests[item.id] = about.request
         waiter = self._held[item.id] = asyncio.get_running_loop().create_future()
         timeout = self.context.settings.approvals.timeout
         try:
@@ -59,20 +80,28 @@ class Approvals:
             return waiter.result() if waiter.done() else Answer(False, late, item.id)
         finally:
             del self._held[item.id]
+            self._requests.pop(item.id, None)
             item.state = "unanswered"
 
-    def denied(self, decision: Decision, digest: str) -> None:
+    def denied(self, decision: Decision) -> None:
         request = decision.request
+        # The proxy has refusals of its own, which neither an approval nor a change of rules is known to mend.
+        by_rules = self._current().decide(request).reason == decision.reason
+        whole = by_rules and decision.remedy and request.method and request.size == 0
         item = self.ledger.denial(
             kind="egress",
             summary=str(request),
             reason=decision.reason,
             hint=decision.hint,
             remedy=decision.remedy,
-            digest=digest,
+            digest=digest_of("egress", action_of(request, "")) if whole else "",
             time=time.time(),
         )
         if item.count == 1:
+            if by_rules:
+                self._requests[item.id] = request
+            if len(self._requests) > 2 * MAX_LISTED:
+                self._requests = {k: v for k, v in self._requests.items() if k in self.ledger.items}
             where = {"host": request.host, "port": request.port, "method": request.method}
             path = one_line(request.path, 500)
             self.context.emit("denial", id=item.id, **where, path=path, reason=item.reason, hint=item.hint)
@@ -94,6 +123,16 @@ class Approvals:
             return False
         waiter.set_result(Answer(approved, reason, item.id))
         return True
+
+    def reconsider(self) -> None:
+        """After a change of policy, let go of the requests that a rule now decides, and of mended denials."""
+        policy = self._current()
+        self.ledger.void_approvals()
+        for item in list(self.ledger.items.values()):
+            if request := self._requests.get(item.id):
+                effect = policy.decide(request).effect
+                if effect != ("ask" if item.state == "held" else "deny"):
+                    self.settle(item, False, RULES_CHANGED)
 
     def end(self) -> None:
         for item in list(self.ledger.items.values()):

@@ -13,13 +13,15 @@ from msgspec.structs import replace
 
 from sbx.errors import SbxError
 from sbx.policy import addresses, sensitive, store
-from sbx.policy.approvals import Answer, Item, action_of
+from sbx.policy.approvals import Answer, Item, action_of, digest_of
 from sbx.policy.decision import Decision, Request
 from sbx.policy.engine import Policy
 from sbx.policy.names import Address
 from sbx.policy.redirects import Redirects
+from sbx.policy.registries import Registries
 from sbx.policy.rules import Rule
-from sbx.supervisor.approvals import Approvals
+from sbx.supervisor import package_hosts
+from sbx.supervisor.approvals import RULES_CHANGED, Approvals
 from sbx.supervisor.call import Call
 from sbx.supervisor.service import Context, Operation, Service
 from sbx.text import one_line
@@ -42,32 +44,54 @@ class PolicyService(Service):
         super().__init__(context)
         self._policy = Policy(name=context.sandbox.name, selector=store.selector(context.sandbox))
         self._problem = ""
+        self._registries = Registries()
+        self._bound = False
         self._watchers: set[Callable[[], None]] = set()
         self._redirects = Redirects()
-        self._approvals = Approvals(context, lambda: f"{self.current.revision} {self.current.digest}")
+        self._approvals = Approvals(context, lambda: self.current)
         self._totals: Counter[str] = Counter()
 
     def operations(self) -> dict[str, Operation]:
         return {"policy.status": self._status, "policy.answer": self._answer}
 
     async def prepare(self, adopting: bool) -> None:
+        await self._find_registries(afresh=not adopting)
         self._policy = await asyncio.to_thread(store.load, self.context.sandbox)
         self._problem = ""
 
+    async def _find_registries(self, afresh: bool) -> None:
+        self._registries = await asyncio.to_thread(package_hosts.settle, self.context.sandbox, afresh)
+
     async def bind(self) -> None:
         self._record_policy("bound")
+        await self._point_clients()
         self.context.spawn(self._keep_time())
+        self._bound = True
+
+    async def _point_clients(self) -> None:
+        for warning in self._registries.warnings:
+            self.context.notice(warning)
+        if files := [{"path": path, "text": text} for path, text in self._registries.files.items()]:
+            await self.context.guest.call("write_files", files=files, timeout=30)
+
+    def environment(self) -> dict[str, str]:
+        return self._registries.environment
 
     async def reload(self) -> None:
+        before = self._registries
         try:
+            await self._find_registries(afresh=False)
             self._load()
         except SbxError as error:
             if self._problem != error.message:
                 self._problem = error.message
                 self.context.audit.record("policy", event="unreadable", error=error.message)
             raise SbxError(f"{error.message}; the last good policy stays in force", error.hint) from None
+        if self._bound and self._registries != before:
+            await self._point_clients()
 
     async def release(self) -> None:
+        self._bound = False
         self._approvals.end()
         self._redirects = Redirects()
 
@@ -85,7 +109,7 @@ class PolicyService(Service):
         if policy.presets != self._policy.presets:
             self._redirects = Redirects()
         self._policy = policy
-        self._approvals.ledger.void_approvals()
+        self._approvals.reconsider()
         # Later, so that a watcher never runs in the middle of its own call to this service.
         asyncio.get_running_loop().call_soon(self._announce)
         self._record_policy(event)
@@ -134,15 +158,11 @@ class PolicyService(Service):
 
     def decide(self, request: Request) -> Decision:
         decision = self.current.decide(request, self._redirects.allowance(request, time.monotonic()))
-        ledger = self._approvals.ledger
         # A denial that the user approved comes back as a question, which `approve` answers at once.
-        if ledger.has_approvals and decision.remedy and request.size == 0:
-            banked = ledger.holds(self._digest(request), time.time())
-            return replace(decision, effect="ask") if banked else decision
+        if decision.remedy and request.size == 0 and self._approvals.ledger.has_approvals:
+            approved = self._approvals.is_approved(digest_of("egress", action_of(request, "")))
+            return replace(decision, effect="ask") if approved else decision
         return decision
-
-    def _digest(self, request: Request) -> str:
-        return self._approvals.digest("egress", action_of(request, ""))
 
     def rejudge(self, decision: Decision) -> Decision:
         """Whether something that is under way may go on."""
@@ -181,7 +201,9 @@ class PolicyService(Service):
         summary += f" (body {body_digest[:12]})" if request.size != 0 else ""
         action = action_of(request, body_digest if request.size != 0 else "")
         always = functools.partial(self._stop_asking, decision) if decision.rule else None
-        answer = await self._approvals.ask("egress", summary, action, always, decision.reason)
+        answer = await self._approvals.ask("egress", summary, action, always, decision)
+        if answer.reason == RULES_CHANGED:
+            return await self.approve(self.decide(request), body_digest)
         if not answer.approved:
             refusal = decision.refused(f"{request} was not approved: {answer.reason}", "sbx approve")
             return replace(refusal, rule=decision.rule, approval=answer.id)
@@ -212,6 +234,10 @@ class PolicyService(Service):
             fields["method"], fields["path"] = request.method[:32], request.path[:500]
         elif decision.allowed:
             fields["mode"] = decision.mode
+        if request.target.endswith("?service=git-receive-pack"):
+            fields["push"] = True
+        if request.upgrade:
+            fields["upgrade"] = True
         if request.refs:
             fields["refs"] = [f"{':' * ref.deletes}{ref.name[:200]}" for ref in request.refs[:50]]
         if decision.rule:
@@ -223,8 +249,7 @@ class PolicyService(Service):
             fields["audited"] = True
         self._totals["allowed" if decision.allowed else "denied"] += 1
         if not decision.allowed and not decision.approval:
-            once = decision.remedy and request.method and request.size == 0
-            self._approvals.denied(decision, self._digest(request) if once else "")
+            self._approvals.denied(decision)
         return self.context.audit.record("egress", **fields, **{k: v for k, v in extra.items() if v})
 
     def finished(self, number: int, decision: Decision, **outcome: Any) -> None:
@@ -255,7 +280,9 @@ class PolicyService(Service):
         self.context.audit.record("approval", id=item.id, event=how, digest=item.digest, summary=item.summary)
         heard = self._approvals.settle(item, how != "deny", "the user refused it" if how == "deny" else how)
         if how == "once" and not heard:
-            self._approvals.ledger.bank(item, time.time() + self.context.settings.approvals.valid_for)
+            self._approvals.keep_for_retry(item)
+        if how == "always":
+            self._load()
         return "released" if heard else "stored"
 
     def _make_lasting(self, item: Item) -> None:
@@ -266,10 +293,8 @@ class PolicyService(Service):
         elif always := self._approvals.always(item):
             always()
         else:
-            raise SbxError(
-                f"no rule can be added for this: {item.reason or item.summary}", item.hint or "--once"
-            )
-        self._load()
+            hint = item.hint or f"sbx approve {item.id} --once"
+            raise SbxError(f"no rule can be added for this: {item.reason or item.summary}", hint)
 
 
 def _not_once(item: Item, policy: Policy) -> SbxError:
@@ -277,6 +302,6 @@ def _not_once(item: Item, policy: Policy) -> SbxError:
         return SbxError(f"an approval cannot overrule this: {item.reason}", item.hint)
     asking = policy.command(f"policy {replace(item.remedy, effect='ask')}")
     return SbxError(
-        "an approval covers one exact request, and this one was refused before all of it was seen",
+        "an approval is for one exact request, and this denial stands for several or for an unread body",
         f"`sbx approve {item.id} --always`, or `{asking}` to be asked next time",
     )

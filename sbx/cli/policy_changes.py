@@ -1,0 +1,119 @@
+"""Changing stored rules from a command: checked, recorded, then in force before it returns."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from sbx.audit.log import note
+from sbx.cli import output
+from sbx.errors import SbxError, UsageError
+from sbx.policy import store as rules
+from sbx.policy.engine import Policy
+from sbx.policy.names import canonical_host
+from sbx.policy.registries import registries_path
+from sbx.policy.rules import WEB_PORTS, Rule
+from sbx.policy.store import PolicyFile
+from sbx.state import store
+from sbx.state.sandbox import Sandbox
+from sbx.supervisor import client
+
+
+def scope(name: str | None, everywhere: bool) -> Sandbox | None:
+    return None if everywhere else store.reserve(name)
+
+
+def existing_or_planned(name: str | None) -> Sandbox:
+    """For looking only: a project without a sandbox has the policy that its sandbox would get."""
+    if found := store.lookup(name):
+        return found
+    if name is not None:
+        return store.require(name)
+    root = store.project_root()
+    return Sandbox(id="planned", name=store.free_name(root.name), project=str(root), primary=True)
+
+
+def effective(sandbox: Sandbox) -> Policy:
+    from sbx.supervisor import package_hosts
+
+    unknown = not registries_path(sandbox).exists() and package_hosts.wanted(sandbox)
+    return rules.load(sandbox, package_hosts.find(sandbox) if unknown else None)
+
+
+@contextlib.contextmanager
+def recorded(sandbox: Sandbox | None) -> Iterator[PolicyFile]:
+    """Edit the rules. A change that opens anything is not made unless it can be recorded."""
+    with rules.edit(sandbox) as stored:
+        before, presets = list(stored.rules), stored.presets
+        yield stored
+        old, new = set(before), set(stored.rules)
+        added = [rule for rule in stored.rules if rule not in old]
+        kept = {rule.id for rule in added}
+        removed = [rule for rule in before if rule not in new and rule.id not in kept]
+        changes: list[dict[str, Any]] = [
+            {
+                "event": event,
+                "rules": list(map(str, which)),
+                "expires": which[0].expires,
+                "source": which[0].source,
+            }
+            for event, which in (("removed", removed), ("added", added))
+            if which
+        ]
+        if stored.presets != presets:
+            changes.append({"event": "preset", "presets": stored.presets})
+        only_shuts = stored.presets == presets and not removed and all(r.effect == "deny" for r in added)
+        for each in [sandbox] if sandbox else store.sandboxes():
+            for change in changes:
+                try:
+                    note(each, "policy", **{key: value for key, value in change.items() if value is not None})
+                except SbxError as error:
+                    if not only_shuts:
+                        raise
+                    output.warn(error.message)
+
+
+@contextlib.contextmanager
+def changing(sandbox: Sandbox | None) -> Iterator[PolicyFile]:
+    with recorded(sandbox) as stored:
+        yield stored
+    if sandbox is None:
+        client.reload_all()
+    else:
+        client.reload(sandbox)
+
+
+def check_tunnel(sandbox: Sandbox, rule: Rule) -> None:
+    from sbx.policy.decision import Request
+    from sbx.secrets.grants import secrets_at
+
+    if not rule.tunnel or "*" in rule.host or "/" in rule.host:
+        return
+    host, port = canonical_host(rule.host), rule.port or WEB_PORTS[1]
+    if secrets := secrets_at(sandbox, host, port):
+        raise UsageError(
+            f'{host} has the secret "{secrets[0]}", and so is never tunnelled',
+            f"leave out --tunnel, or `sbx secret revoke {secrets[0]}`",
+        )
+    decision = Policy([rule, *effective(sandbox).rules]).decide(Request(host, port))
+    if decision.effect != "deny" and decision.mode != "tunnel":
+        raise UsageError(
+            f"{host} has a rule on its requests, and so is never tunnelled",
+            "leave out --tunnel, or remove that rule; `sbx policy ls` shows it",
+        )
+
+
+def warn_if_overruled(sandbox: Sandbox, added: list[Rule]) -> None:
+    from sbx.policy.decision import Request
+
+    policy = rules.load(sandbox)
+    for rule in added:
+        if rule.effect == "deny" or "*" in rule.host or "/" in rule.host:
+            continue
+        host = canonical_host(rule.host)
+        decision = policy.decide(Request(host, rule.port or WEB_PORTS[1]))
+        if host.address:
+            decision = policy.vet(decision, host.address)
+        if host == "localhost":
+            output.warn("localhost is the guest's own; the host's loopback is host.sbx.internal:PORT")
+        elif decision.effect == "deny":
+            output.warn(f"this rule has no effect: {decision.reason} ({decision.hint})")

@@ -1,0 +1,104 @@
+"""From the host's answers and the image's defaults to a guest's package hosts and its settings for them.
+
+The settings are files of the lowest rank, so that a project's own win in the guest as they do on the host.
+"""
+
+import json
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from sbx.errors import SbxError
+from sbx.policy.addresses import classify
+from sbx.policy.clients import Answers, without_credentials
+from sbx.policy.names import split_authority
+from sbx.policy.registries import Registries
+from sbx.policy.urlpaths import read_path
+
+
+def _reachable(url: str) -> bool:
+    try:
+        host, _ = split_authority(urlsplit(url).netloc, 443)
+    except SbxError:
+        return False
+    local = host == "localhost" or host.endswith((".localhost", ".sbx.internal"))
+    usable = not local and read_path(urlsplit(url).path or "/") is not None
+    return usable and (host.address is None or classify(host.address) in ("public", "private"))
+
+
+def choose(answers: Answers, defaults: Mapping[str, list[str]], suite: str) -> Registries:
+    """`suite` is the guest's Debian release."""
+    chosen = Registries()
+
+    def usable(client: str, *urls: str) -> list[str]:
+        kept = []
+        for url in filter(None, urls):
+            if _reachable(url):
+                kept.append(url)
+            else:
+                chosen.warnings.append(f"{client} on this host uses {url}, which a sandbox cannot reach")
+        chosen.urls[client] = list(dict.fromkeys(chosen.urls.get(client, []) + kept))
+        return kept
+
+    def default(client: str) -> list[str]:
+        return [url for url in map(without_credentials, defaults.get(client, [])) if url]
+
+    index, extra = usable("pip", answers.pip_index), usable("pip", *answers.pip_extra)
+    # A mirror's pages may link to the public file host, so only the index is replaced.
+    usable("pip", *default("pip")[len(index) :])
+    if index or extra:
+        chosen.files |= _pip_files(index, extra)
+
+    registry = usable("npm", answers.npm) or usable("npm", *default("npm"))
+    lines = [f"registry={url}\n" for url in registry if url not in default("npm")]
+    lines += [f"{scope}:registry={url}\n" for scope, url in answers.npm_scopes.items() if usable("npm", url)]
+    if lines:
+        chosen.files["/etc/npmrc"] = "".join(lines)
+
+    usable("apt", *default("apt"))
+    main, security = [*answers.apt, "", ""][:2]
+    if usable("apt", main) and {main, *usable("apt", security)} - set(default("apt")):
+        archives = [(main, suite), (main, f"{suite}-updates"), (security, f"{suite}-security")]
+        text = "".join(f"deb {url} {name} main\n" for url, name in archives if url in chosen.urls["apt"])
+        chosen.files["/etc/apt/sources.list"] = text
+
+    if proxies := usable("go", *answers.go_proxy):
+        chosen.environment["GOPROXY"] = ",".join([*proxies, "direct"])
+    usable("go", answers.go_sumdb)
+
+    named = {name: url for name, url in answers.cargo_named.items() if usable("cargo", url)}
+    if (mirror := usable("cargo", answers.cargo_mirror)) or named:
+        usable("cargo", *answers.cargo_downloads)
+        # cargo looks for settings in every folder above the project.
+        chosen.files["/.cargo/config.toml"] = _cargo_file(answers.cargo_replaced, mirror, named)
+    return chosen
+
+
+def _pip_files(index: list[str], extra: list[str]) -> dict[str, str]:
+    plain = [urlsplit(url).netloc for url in index + extra if url.startswith("http:")]
+    settings = {"index-url": index, "extra-index-url": extra, "trusted-host": plain}
+    pip = "".join(f"{key} = {' '.join(values)}\n" for key, values in settings.items() if values)
+    uv = "".join(f'[[index]]\nurl = "{url}"\n' for url in extra)
+    uv += "".join(f'[[index]]\nurl = "{url}"\ndefault = true\n' for url in index)
+    return {"/etc/xdg/pip/pip.conf": f"[global]\n{pip}", "/etc/uv/uv.toml": uv}
+
+
+def _cargo_file(replaced: str, mirror: list[str], named: Mapping[str, str]) -> str:
+    text = "".join(
+        f'[registries.{json.dumps(name)}]\nindex = "sparse+{url}"\n' for name, url in named.items()
+    )
+    for url in mirror:
+        text += f'[source.{json.dumps(replaced)}]\nreplace-with = "host"\n'
+        text += f'[source.host]\nregistry = "sparse+{url}"\n'
+    return text
+
+
+def following(
+    before: Registries, chosen: Registries, defaults: Mapping[str, list[str]], suite: str
+) -> Registries:
+    """Also undo the settings that an earlier start left in the guest."""
+    for path in before.files.keys() - chosen.files.keys():
+        chosen.files[path] = ""
+        if path == "/etc/apt/sources.list":
+            original = choose(Answers(apt=defaults.get("apt", [])), {}, suite)
+            chosen.files[path] = original.files.get(path, before.files[path])
+    return chosen

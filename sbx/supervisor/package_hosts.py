@@ -1,0 +1,62 @@
+"""Finding a sandbox's package hosts, from its image and from the host's clients."""
+
+from pathlib import Path
+
+import msgspec
+
+from sbx.config.reader import read_toml
+from sbx.image import store as images
+from sbx.image.mirror import debian_mirror
+from sbx.policy import presets
+from sbx.policy import store as rules
+from sbx.policy.registries import Registries, registries_path
+from sbx.state import paths, store
+from sbx.state.sandbox import Sandbox
+
+
+def _writable_by_guests(sandbox: Sandbox) -> list[Path]:
+    everyone = [sandbox, *store.sandboxes()]
+    folders = [each.project for each in everyone if each.workspace == "mount"]
+    folders += [mount.host for each in everyone for mount in each.mounts if not mount.read_only]
+    return [Path(folder) for folder in folders]
+
+
+def _image_defaults(sandbox: Sandbox) -> dict[str, list[str]]:
+    """Before the sandbox exists, those of the default image, if that is built."""
+    image = images.of(sandbox) if (sandbox.folder / "image").exists() else images.default_image()
+    try:
+        return msgspec.json.decode((image.folder / "registries.json").read_bytes(), type=dict[str, list[str]])
+    except FileNotFoundError:
+        return {}
+
+
+def find(sandbox: Sandbox) -> Registries:
+    from sbx.image.build import Recipe
+    from sbx.policy import clients, mirrors
+
+    answers = clients.ask_clients(
+        _writable_by_guests(sandbox),
+        lambda: [debian_mirror(each) or "" for each in ("Debian", "Debian-Security")],
+    )
+    defaults, suite = (
+        _image_defaults(sandbox),
+        read_toml(paths.shipped("images") / "default.toml", Recipe).suite,
+    )
+    before = Registries.load_or_new(registries_path(sandbox))
+    return mirrors.following(before, mirrors.choose(answers, defaults, suite), defaults, suite)
+
+
+def wanted(sandbox: Sandbox) -> bool:
+    return presets.discovers(rules.chosen_presets(rules.read(None), rules.read(sandbox)))
+
+
+def settle(sandbox: Sandbox, afresh: bool) -> Registries:
+    """The package hosts of a running sandbox: found at each start, and the same until the next."""
+    path = registries_path(sandbox)
+    stored = Registries.load_or_new(path)
+    if (path.exists() and not afresh) or not wanted(sandbox):
+        return stored
+    found = find(sandbox)
+    if found != stored or not path.exists():
+        found.save(path)
+    return found
