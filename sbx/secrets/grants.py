@@ -1,5 +1,6 @@
 """Which secrets a sandbox may use, and the placeholder that it holds for each."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from sbx.errors import SbxError
 from sbx.secrets import store
 from sbx.secrets.store import Secret
+from sbx.state import store as sandboxes
 from sbx.state.files import Document
 from sbx.state.sandbox import Sandbox
 
@@ -64,9 +66,8 @@ def grantable(name: str, *, use_environment: bool = False) -> tuple[Secret, str 
     return secret, from_env
 
 
-def grant(sandbox: Sandbox, name: str, *, use_environment: bool = False) -> bool:
-    """Returns whether anything changed. A value from the environment is never written down."""
-    secret, from_env = grantable(name, use_environment=use_environment)
+def check_variables(sandbox: Sandbox, secret: Secret) -> None:
+    name = secret.name
     for other in granted(sandbox):
         shared = set(other.secret.binding.variables) & set(secret.binding.variables)
         if shared and other.secret.name != name:
@@ -74,6 +75,12 @@ def grant(sandbox: Sandbox, name: str, *, use_environment: bool = False) -> bool
                 f'secrets "{name}" and "{other.secret.name}" both use the variable {min(shared)}',
                 f"sbx secret revoke {other.secret.name}",
             )
+
+
+def grant(sandbox: Sandbox, name: str, *, use_environment: bool = False) -> bool:
+    """Returns whether anything changed. A value from the environment is never written down."""
+    secret, from_env = grantable(name, use_environment=use_environment)
+    check_variables(sandbox, secret)
     with _Grants.edit(_path(sandbox)) as grants:
         changed = (name, from_env) not in grants.granted.items()
         grants.granted[name] = from_env
@@ -88,6 +95,16 @@ def revoke(sandbox: Sandbox, name: str) -> bool:
     with _Grants.edit(_path(sandbox)) as grants:
         grants.granted.pop(name, None)
     return True
+
+
+def holders(name: str) -> list[Sandbox]:
+    """The sandboxes that have it, whether or not they are created yet."""
+    found = []
+    for sandbox in sandboxes.scan()[0]:
+        with contextlib.suppress(SbxError):  # while its grants cannot be read, it has none
+            if name in _Grants.load_or_new(_path(sandbox)).granted:
+                found.append(sandbox)
+    return found
 
 
 def placeholder(sandbox: Sandbox, name: str) -> str | None:

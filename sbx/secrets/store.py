@@ -95,17 +95,18 @@ def put(secret: Secret, value: str | None) -> None:
             backend(replaced.backend).delete(replaced.slot)
 
 
-def remove(name: str) -> Secret:
-    """Take it out of the catalogue, after which nothing can use it. `erase` then deletes the value."""
+def remove(name: str) -> None:
+    """First from the catalogue, after which nothing can use it, whatever becomes of the value."""
     with _Catalogue.edit(_path()) as catalogue:
-        if name not in catalogue.secrets:
-            raise SbxError(f'there is no secret "{name}"', "`sbx secret ls` lists them")
-        return catalogue.secrets.pop(name)
-
-
-def erase(secret: Secret) -> None:
-    if secret.backend:
-        backend(secret.backend).delete(secret.slot)
+        secret = catalogue.secrets.pop(name, None)
+    if secret and secret.backend:
+        try:
+            backend(secret.backend).delete(secret.slot)
+        except SbxError as error:
+            raise SbxError(
+                f'secret "{name}" is out of use, but its value could not be deleted: {error.message}',
+                f'delete the entry "{secret.slot}" from the {secret.backend} yourself',
+            ) from None
 
 
 def read(secret: Secret) -> str:
@@ -118,16 +119,21 @@ def read(secret: Secret) -> str:
     return value
 
 
-def _run_command(name: str, command: str) -> str:
-    """Neither the command nor its output is ever quoted: the guest reads these errors."""
-    hint = "`sbx secret ls` shows the command; try it on the host"
+def trusted_path() -> str:
+    """PATH without the folders that some guest can write to."""
     known = sandboxes.sandboxes()
     shared = [Path(each.project) for each in known if each.workspace == "mount"]
     shared += [Path(mount.host) for each in known for mount in each.mounts if not mount.read_only]
+    return process.clean_path(shared)
+
+
+def _run_command(name: str, command: str) -> str:
+    """Neither the command nor its output is ever quoted: the guest reads these errors."""
+    hint = "`sbx secret ls` shows the command; try it on the host"
     with subprocess.Popen(
         ["/bin/sh", "-c", command],
         cwd=paths.empty_dir(),
-        env=os.environ | {"PATH": process.clean_path(shared)},
+        env=os.environ | {"PATH": trusted_path()},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

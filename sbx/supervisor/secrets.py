@@ -1,5 +1,62 @@
-from sbx.supervisor.service import Service
+"""The granted secrets of a running sandbox: placeholders for the guest, values for the proxy."""
+
+import asyncio
+from collections.abc import Callable, Collection
+
+from sbx.errors import SbxError
+from sbx.secrets import grants, logins
+from sbx.secrets.vault import Vault
+from sbx.supervisor.call import Call
+from sbx.supervisor.service import Context, Operation, Service
+
+_WAIT_FOR_GUEST = 5
 
 
 class SecretService(Service):
-    pass
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.vault = Vault()
+        # Told of every change, with the secrets whose old values must no longer be in use.
+        self.on_change: Callable[[Collection[str]], None] = lambda changed: None
+        self._bound = False
+
+    def operations(self) -> dict[str, Operation]:
+        return {"secrets.offer": self._offer}
+
+    async def prepare(self, adopting: bool) -> None:
+        self._load()
+
+    async def bind(self) -> None:
+        self._load()
+        self._bound = True
+        await self._tell_guest()
+
+    async def release(self) -> None:
+        self._bound = False
+
+    async def reload(self) -> None:
+        before = self.vault.grants
+        self._load()
+        if self._bound and self.vault.grants != before:
+            # The change is in force on the host. A guest that hangs must not hold up a revocation.
+            await asyncio.wait((self.context.spawn(self._tell_guest()),), timeout=_WAIT_FOR_GUEST)
+
+    def environment(self) -> dict[str, str]:
+        held = self.vault.grants.values()
+        return {name: each.placeholder for each in held for name in each.secret.binding.variables}
+
+    def _load(self) -> None:
+        try:
+            current = grants.granted(self.context.sandbox)
+        except SbxError as error:
+            self.on_change(self.vault.update(()))
+            raise SbxError(f"{error.message}; no secret is sent until it can be read", error.hint) from None
+        self.on_change(self.vault.update(current))
+
+    async def _tell_guest(self) -> None:
+        held = self.vault.grants.values()
+        await self.context.guest.call("logins", git=logins.git_settings(held), npm=logins.npm_lines(held))
+
+    async def _offer(self, call: Call) -> None:
+        self._load()
+        self.on_change([name for name, value in call.args["values"].items() if self.vault.offer(name, value)])

@@ -1,0 +1,113 @@
+"""From what the user typed to where a secret may go."""
+
+import copy
+import os
+import re
+import shutil
+from urllib.parse import urlsplit
+
+from sbx import process
+from sbx.errors import SbxError, UsageError
+from sbx.policy.names import canonical_host, split_authority
+from sbx.secrets import store
+from sbx.secrets.services import Binding
+from sbx.secrets.store import Secret
+from sbx.state import paths
+from sbx.state.sandbox import checked_name
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_HEADER = re.compile(r"[a-z0-9][a-z0-9_-]{0,127}")
+_GIT_USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,127}")
+_RESERVED_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "PWD", "SHELL", "TERM", "USER")
+# The proxy writes these itself, or acts on them.
+_RESERVED_HEADERS = re.compile(
+    r"host|connection|keep-alive|upgrade|expect|te|(content|transfer|accept|proxy|sec-websocket)-(?!protocol).*"
+)
+
+
+def draft(name: str) -> Secret:
+    """A copy of the stored secret or the known service to make changes to, or else a new one."""
+    if found := store.find(checked_name(name, "secret")):
+        return copy.deepcopy(found)
+    variable = re.sub(r"\W|^(?=\d)", "_", name.upper())
+    variable += "_SECRET" * (variable in _RESERVED_VARIABLES)
+    return Secret(name=name, binding=Binding(variables=[variable]))
+
+
+def change(
+    secret: Secret,
+    hosts: list[str] | None = None,
+    variables: list[str] | None = None,
+    headers: list[str] | None = None,
+    git_user: str | None = None,
+    own_tokens: bool | None = None,
+) -> None:
+    """Whatever is not given stays."""
+    binding = secret.binding
+    if hosts:
+        binding.hosts = list(dict.fromkeys(host_pattern(each) for text in hosts for each in text.split(",")))
+    elif binding.registry and not binding.hosts:
+        binding.hosts = [_npm_registry(secret.name)]
+    if variables:
+        binding.variables = list(dict.fromkeys(map(_variable, variables)))
+    if headers:
+        binding.headers = list(dict.fromkeys(map(_header, headers)))
+    if git_user is not None:
+        if not _GIT_USER.fullmatch(git_user):
+            raise UsageError(f"{git_user!r} is not a user name for git", "write it like oauth2")
+        binding.git_user = git_user
+    if own_tokens is not None:
+        binding.own_tokens = own_tokens
+
+
+def host_pattern(text: str) -> str:
+    """A name, a wildcard or a pasted URL, as `Binding.hosts` holds it."""
+    scheme, is_url, rest = text.strip().partition("://")
+    place = re.split("[/?#]", rest)[0] if is_url else scheme
+    if "@" in place:
+        raise UsageError("a host cannot hold a user name or password", "leave out all up to the '@'")
+    stars = next((each for each in ("**.", "*.") if place.startswith(each)), "")
+    host, port = split_authority(place.removeprefix(stars), 443)
+    if port == 80 or (is_url and scheme.lower() not in ("https", "wss")):
+        raise UsageError("a secret is sent only over TLS", "name the host alone, or its https:// URL")
+    if stars and ("." not in host or host.address):
+        raise UsageError(f"{text!r} would send the secret to strangers", "write it like *.example.com")
+    return f"{stars}{host}:{port}"
+
+
+def _variable(text: str) -> str:
+    if not _VARIABLE.fullmatch(text) or text in _RESERVED_VARIABLES:
+        shown = text.partition("=")[0] + "=..." * ("=" in text)
+        raise UsageError(f"{shown!r} cannot be a secret's variable", "give only a name, like API_KEY")
+    return text
+
+
+def _header(text: str) -> str:
+    name = text.strip().lower().removesuffix(":")
+    if not _HEADER.fullmatch(name) or _RESERVED_HEADERS.fullmatch(name):
+        shown = text.partition(":")[0] + ": ..." * (":" in text)
+        raise UsageError(f"{shown!r} cannot be a secret's header", "give only a name, like X-Api-Key")
+    return name
+
+
+def _npm_registry(name: str) -> str:
+    hint = f"sbx secret set {name} --host HOST"
+    path = store.trusted_path()
+    if (npm := shutil.which("npm", path=path)) is None:
+        raise SbxError("npm is not installed on the host, so its registry is not known", hint)
+    # `npm run` exports the project's settings under these names.
+    env = {key: value for key, value in os.environ.items() if not key.startswith("npm_config_")}
+    asked = process.run(
+        [npm, "config", "get", "registry"],
+        cwd=paths.empty_dir(),
+        env=env | {"PATH": path},
+        hint=hint,
+        timeout=60,
+    )
+    try:
+        url = urlsplit(asked.stdout.decode().strip())
+        if url.scheme == "https":
+            return f"{canonical_host(url.hostname or '')}:{url.port or 443}"
+    except (ValueError, UsageError):
+        pass
+    raise SbxError("npm's registry is not an https:// URL, and a secret is sent only over TLS", hint)

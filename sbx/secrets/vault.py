@@ -1,0 +1,110 @@
+"""The values that one supervisor holds, in memory only. Each is fetched when it is first needed."""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sbx.errors import SbxError
+from sbx.secrets import store
+from sbx.secrets.grants import Grant
+from sbx.secrets.scrub import Scrubber
+from sbx.secrets.services import Binding
+
+_TIMEOUT = 40
+
+
+class _Cached(NamedTuple):
+    value: str
+    until: float
+
+
+class Vault:
+    def __init__(self) -> None:
+        self.grants: dict[str, Grant] = {}
+        # It keeps old values too: an upstream may quote a key after it was rotated or revoked.
+        self.scrubber = Scrubber()
+        self._ever_used: dict[str, list[Binding]] = {}
+        self._cached: dict[str, _Cached] = {}
+        self._offered: dict[str, str] = {}
+        self._fetching: dict[str, asyncio.Task[str]] = {}
+
+    def update(self, grants: Iterable[Grant]) -> set[str]:
+        """Returns the secrets that were revoked, rotated or bound anew."""
+        now = {each.secret.name: each for each in grants}
+        changed = {name for name, before in self.grants.items() if now.get(name) != before}
+        for name in changed:
+            self._cached.pop(name, None)
+            self._fetching.pop(name, None)
+        self._offered = {name: value for name, value in self._offered.items() if name in now}
+        self.grants = now
+        return changed
+
+    def offer(self, name: str, value: str) -> bool:
+        """Take a value from the environment of a later command. Returns whether it replaces another."""
+        grant = self.grants.get(name)
+        if grant is None or grant.secret.is_stored:
+            return False
+        self._offered[name] = store.checked_value(value)
+        before = self._cached.pop(name, None)
+        return before is not None and before.value != self._offered[name]
+
+    def at(self, host: str, port: int) -> list[Grant]:
+        return [each for each in self.grants.values() if each.secret.binding.covers(host, port)]
+
+    def may_know_value(self, host: str, port: int) -> bool:
+        """Whether this host may have been sent a value, even one that is no longer granted."""
+        return any(each.covers(host, port) for bindings in self._ever_used.values() for each in bindings)
+
+    def cached(self, name: str) -> str | None:
+        found = self._cached.get(name)
+        return found.value if found and time.monotonic() < found.until else None
+
+    def expire(self, name: str) -> None:
+        """The upstream rejected it, so a command's value may have run out early."""
+        found, grant = self._cached.get(name), self.grants.get(name)
+        if found and grant and grant.secret.command:
+            fetched = found.until - grant.secret.ttl
+            self._cached[name] = found._replace(until=min(found.until, fetched + 5))
+
+    async def value(self, grant: Grant) -> str:
+        """Requests that need it at the same time share one fetch."""
+        name = grant.secret.name
+        if self.grants.get(name) != grant:
+            raise SbxError(f'secret "{name}" has just changed', "try again")
+        if (value := self.cached(name)) is not None:
+            return value
+        task = self._fetching.get(name)
+        if task is None or task.done():
+            task = self._fetching[name] = asyncio.create_task(self._fetch(grant))
+        return await asyncio.shield(task)
+
+    async def _fetch(self, grant: Grant) -> str:
+        secret = grant.secret
+        if secret.is_stored:
+            try:
+                value = await asyncio.wait_for(asyncio.to_thread(store.read, secret), _TIMEOUT)
+            except TimeoutError:
+                raise SbxError("the keyring does not answer", "unlock or restart it") from None
+        else:
+            value = self._from_environment(grant)
+        self.scrubber.add(value)
+        if secret.binding not in self._ever_used.setdefault(secret.name, []):
+            self._ever_used[secret.name].append(secret.binding)
+        if self.grants.get(secret.name) != grant:
+            raise SbxError(f'secret "{secret.name}" has just changed', "try again")
+        self._cached[secret.name] = _Cached(
+            value, time.monotonic() + (secret.ttl if secret.command else math.inf)
+        )
+        return value
+
+    def _from_environment(self, grant: Grant) -> str:
+        name = grant.secret.name
+        if value := self._offered.get(name) or os.environ.get(grant.from_env or ""):
+            return store.checked_value(value)
+        hint = f"sbx secret set {name}"
+        if grant.from_env:
+            hint += f", or `sbx run` again with {grant.from_env} set"
+        raise SbxError(f'secret "{name}" has no value on the host', hint)
