@@ -1,0 +1,97 @@
+"""Finding placeholders in a request and swapping them for values. No I/O."""
+
+import base64
+import binascii
+import re
+from collections.abc import Mapping, Sequence
+from urllib.parse import unquote_to_bytes
+
+from sbx.egress.messages import Headers
+from sbx.secrets.grants import Grant
+
+_SCHEME = re.compile(rb"[A-Za-z-]{1,24} +")
+# Long enough to be a token, and not a word of syntax such as "token=" or "x-oauth-basic".
+_TOKEN = re.compile(rb"[\w.~+/-]{16,}")
+
+
+class OwnTokenError(Exception):
+    """The request carries a credential that is not a placeholder."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(where)
+        self.where = where
+
+
+class Credentials:
+    """The granted secrets that are bound to one host and port."""
+
+    def __init__(self, grants: Sequence[Grant]) -> None:
+        self.grants = grants
+        self.strict = [each.secret for each in grants if not each.secret.binding.own_tokens]
+        self._by_header: dict[bytes, list[tuple[bytes, str]]] = {b"authorization": []}
+        for secret, placeholder, _ in grants:
+            for name in secret.binding.headers:
+                self._by_header.setdefault(name.encode(), []).append((placeholder.encode(), secret.name))
+        self._parameters = {name.encode() for each in self.strict for name in each.binding.parameters}
+
+    def used_by(self, headers: Headers, target: bytes) -> list[str]:
+        """The secrets whose placeholder is in one of their own headers. Raises OwnTokenError."""
+        used = []
+        for name, value in headers:
+            candidates = self._by_header.get(name)
+            if candidates is None or not value:
+                continue
+            login = _basic(value)
+            found = [each for each in candidates if each[0] in (login or value)]
+            used += [secret for _, secret in found if secret not in used]
+            if self.strict and not (found and _nothing_else(value, login, found[0][0])):
+                raise OwnTokenError(f"the header {name.decode()}")
+        if self._parameters and b"?" in target:
+            self._check_query(target.partition(b"?")[2])
+        return used
+
+    def _check_query(self, query: bytes) -> None:
+        for pair in re.split(rb"[&;]", query):
+            name, _, value = map(unquote_to_bytes, pair.partition(b"="))
+            ours = any(value == each.placeholder.encode() for each in self.grants)
+            if name.lower() in self._parameters and value and not ours:
+                raise OwnTokenError(f"the parameter {name.decode()}")
+
+    def swapped(self, headers: Headers, values: Mapping[str, str]) -> Headers:
+        """The headers as they go upstream: with values, asking for an answer that can be scrubbed."""
+        result = [(b"accept-encoding", b"identity")]
+        for name, value in headers:
+            if name in self._by_header:
+                login = _basic(value)
+                text = login or value
+                for placeholder, secret in self._by_header[name]:
+                    if secret in values:
+                        text = text.replace(placeholder, values[secret].encode())
+                result.append((name, value[:6] + base64.b64encode(text) if login else text))
+            elif name == b"grpc-accept-encoding":
+                result.append((name, b"identity"))
+            elif name == b"cookie" and self.strict:
+                pass  # a session is a credential too, but clients also return harmless cookies unasked
+            elif name not in (b"accept-encoding", b"sec-websocket-extensions"):
+                result.append((name, value))
+        return result
+
+
+def _basic(value: bytes) -> bytes | None:
+    """The "user:password" of Basic authentication."""
+    if value[:6].lower() != b"basic ":
+        return None
+    try:
+        login = base64.b64decode(value[6:].strip(), validate=True)
+    except binascii.Error:
+        return None
+    return login if b":" in login else None
+
+
+def _nothing_else(value: bytes, login: bytes | None, placeholder: bytes) -> bool:
+    """Whether no second credential rides along with the placeholder."""
+    if login:
+        user, _, password = login.partition(b":")
+        return password == placeholder or (user == placeholder and not _TOKEN.search(password))
+    scheme = _SCHEME.match(value)
+    return not _TOKEN.search(value[scheme.end() if scheme else 0 :].replace(placeholder, b" "))

@@ -1,0 +1,62 @@
+"""Keeping a request's body on disk while the user is asked, so that what is sent is what was approved."""
+
+import asyncio
+import hashlib
+import tempfile
+from pathlib import Path
+
+from sbx.config.units import show_size
+from sbx.egress.judge import DeniedError
+from sbx.egress.limits import MAX_HELD_BYTES, Budget
+from sbx.egress.messages import Body
+from sbx.policy.decision import Decision
+
+_STALL = 20
+
+
+class HeldBody:
+    def __init__(self, folder: Path, budget: Budget) -> None:
+        self._file = tempfile.SpooledTemporaryFile(16 * 1024, dir=str(folder))  # noqa: SIM115
+        self._budget = budget
+        self._size = 0
+
+    async def fill(self, body: Body, decision: Decision) -> str:
+        """Returns the digest."""
+        digest = hashlib.sha256()
+        hint = "allow it with a rule that does not ask"
+        while not body.done:
+            try:
+                data = await asyncio.wait_for(body.read(), _STALL)
+            except TimeoutError:
+                reason = f"{decision.request} needs approval of its whole body, which does not end"
+                raise DeniedError(decision.refused(reason, hint)) from None
+            self._size += len(data)
+            self._budget.held_bytes += len(data)
+            check_size(decision, self._size, decision.max_request, "body of")
+            if self._budget.held_bytes > MAX_HELD_BYTES:
+                reason = f"over {show_size(MAX_HELD_BYTES)} would be waiting for approval"
+                raise DeniedError(decision.refused(reason, hint), 413)
+            digest.update(data)
+            self._file.write(data)
+        return digest.hexdigest() if self._size else ""
+
+    def replay(self) -> Body:
+        body = Body()
+        self._file.seek(0)
+
+        async def pull() -> None:
+            body.put(self._file.read(self._budget.chunk))
+            body.ended = self._file.tell() == self._size
+
+        body.pull, body.ended = pull, not self._size
+        return body
+
+    def close(self) -> None:
+        self._budget.held_bytes -= self._size
+        self._file.close()
+
+
+def check_size(decision: Decision, size: int, limit: int | None, what: str) -> None:
+    if limit is not None and size > limit:
+        reason = f"the {what} {decision.request} is over the limit of {show_size(limit)}"
+        raise DeniedError(decision.refused(reason, "`sbx policy ls` shows the rule that sets it"))

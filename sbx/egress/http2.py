@@ -1,0 +1,265 @@
+"""What both ends of HTTP/2 share: one task reads, one writes, and each stream has a window of its own.
+
+A stream's window reopens only as its body is read, so a slow reader stalls nobody else and costs no memory.
+"""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import h2.config
+import h2.connection
+import h2.exceptions
+from h2 import events
+from h2.errors import ErrorCodes
+from h2.settings import SettingCodes, Settings
+
+from sbx.egress.limits import MAX_H2_STREAMS, Budget
+from sbx.egress.messages import HOP_BY_HOP, Body, Header, Headers, MalformedError
+from sbx.egress.pipes import Pipe, Signal
+
+_WINDOW = 65535
+_WIDE_WINDOW = 2 << 20
+_CONNECTION_WINDOW = 16 << 20
+_MAX_UNSENT = 1 << 20
+_NAME = re.compile(rb":?[a-z0-9!#$%&'*+.^_`|~-]+")
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+
+
+class _Protocol(h2.connection.H2Connection):
+    MAX_CLOSED_STREAMS = 1024
+    leaving = False
+
+    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
+        """h2 would fail every open stream, but GOAWAY lets those finish that the peer has taken on."""
+        self.leaving = True
+        event = events.ConnectionTerminated()
+        event.last_stream_id = frame.last_stream_id
+        return [], [event]
+
+
+class Stream:
+    def __init__(self, connection: "Connection", number: int) -> None:
+        self.connection = connection
+        self.number = number
+        self.body = Body()
+        self.body.on_taken = self._credit
+        self.remaining: int | None = None  # of a declared length
+        self.head: Headers = []  # still to be sent
+        self.finished = False
+        self.error: Exception | None = None
+        self.writable = Signal()
+        self._window = _WINDOW
+        self._owed = 0
+        connection.streams[number] = self
+
+    async def send(self, data: bytes, end: bool, trailers: Sequence[Header] = ()) -> None:
+        connection, protocol, number = self.connection, self.connection.protocol, self.number
+        closing = end and not trailers
+        at = 0
+        try:
+            if self.error:
+                raise self.error
+            if self.head:
+                self.finished = closing and not data
+                protocol.send_headers(number, self.head, end_stream=self.finished)
+                self.head = []
+            while at < len(data):
+                room = min(protocol.local_flow_control_window(number), protocol.max_outbound_frame_size)
+                if room <= 0 or connection.congested:
+                    connection.flush()
+                    await self.writable.wait()
+                    if self.error:
+                        raise self.error
+                    continue
+                self.finished = closing and at + room >= len(data)
+                protocol.send_data(number, data[at : at + room], end_stream=self.finished)
+                at += room
+            if end and trailers:
+                protocol.send_headers(number, list(trailers), end_stream=True)
+            elif end and not self.finished:
+                protocol.end_stream(number)
+        except h2.exceptions.H2Error:
+            raise ConnectionResetError("the HTTP/2 stream is closed") from None
+        self.finished = end
+        connection.flush()
+
+    def on_data(self, data: bytes, counted: int) -> None:
+        self._owed += counted - len(data)
+        if self.remaining is not None:
+            self.remaining -= len(data)
+            if self.remaining < 0:
+                raise MalformedError("a body is longer than its declared length")
+        self.body.put(data)
+
+    def on_end(self) -> None:
+        if self.remaining:
+            raise MalformedError("a body is shorter than its declared length")
+        self.body.end()
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.body.fail(error)
+        self.writable.wake()
+
+    def close(self) -> None:
+        connection = self.connection
+        if connection.streams.pop(self.number, None) is None:
+            return
+        if self._window == _WIDE_WINDOW:
+            connection.budget.wide_windows += 1
+        self.body.on_taken = None
+        self.fail(ConnectionResetError("the HTTP/2 stream is closed"))
+        if not (self.finished and self.body.ended):
+            answered = self.finished and not connection.protocol.config.client_side
+            with contextlib.suppress(h2.exceptions.H2Error):
+                code = ErrorCodes.NO_ERROR if answered else ErrorCodes.CANCEL
+                connection.protocol.reset_stream(self.number, code)
+            connection.flush()
+
+    def _credit(self, count: int) -> None:
+        self._owed += count
+        if self._owed < self._window // 4 or self.body.ended or self.error:
+            return
+        more, self._owed = self._owed, 0
+        budget = self.connection.budget
+        if self._window == _WINDOW and budget.wide_windows:
+            budget.wide_windows -= 1
+            self._window = _WIDE_WINDOW
+            more += _WIDE_WINDOW - _WINDOW
+        with contextlib.suppress(h2.exceptions.H2Error, KeyError):
+            self.connection.protocol.increment_flow_control_window(more, self.number)
+        self.connection.flush()
+
+
+class Connection:
+    def __init__(self, pipe: Pipe, budget: Budget, *, client_side: bool, max_head: int) -> None:
+        self.budget = budget
+        self.streams: dict[int, Stream] = {}
+        self.protocol = _Protocol(h2.config.H2Configuration(client_side, header_encoding=None))
+        self.protocol.decoder.max_header_list_size = max_head
+        self.protocol.local_settings = Settings(
+            client_side,
+            {
+                SettingCodes.ENABLE_PUSH: 0,
+                SettingCodes.MAX_CONCURRENT_STREAMS: MAX_H2_STREAMS,
+                SettingCodes.MAX_HEADER_LIST_SIZE: max_head,
+            },
+        )
+        self.protocol.initiate_connection()
+        self.protocol.increment_flow_control_window(_CONNECTION_WINDOW - _WINDOW)
+        self._pipe = pipe
+        self._unsent = bytearray(self.protocol.data_to_send())
+        self._owed = 0
+        self._wanted = Signal()
+        self._drained = Signal()
+
+    @property
+    def congested(self) -> bool:
+        self._unsent += self.protocol.data_to_send()
+        return len(self._unsent) >= self.budget.chunk
+
+    def flush(self) -> None:
+        self._wanted.wake()
+
+    async def run(self, data: bytes) -> None:
+        """Until the connection ends. Raises MalformedError, once the peer has been told."""
+        writer = asyncio.create_task(self._write())
+        try:
+            while data := data or await self._pipe.read(self.budget.chunk):
+                self._receive(data)
+                data = b""
+                # A peer that asks for answers (PING, SETTINGS) and reads none must not pile them up.
+                while self.congested and len(self._unsent) > _MAX_UNSENT and not writer.done():
+                    await self._drained.wait()
+        except MalformedError:
+            with contextlib.suppress(h2.exceptions.H2Error):
+                self.protocol.close_connection(ErrorCodes.PROTOCOL_ERROR)
+            self.flush()
+            await asyncio.sleep(0)
+            raise
+        finally:
+            writer.cancel()
+            self.protocol.leaving = True
+            for stream in list(self.streams.values()):
+                stream.fail(ConnectionResetError("the HTTP/2 connection ended"))
+
+    async def _write(self) -> None:
+        try:
+            while True:
+                self._unsent += self.protocol.data_to_send()
+                if not self._unsent:
+                    await self._wanted.wait()
+                    continue
+                data, self._unsent = bytes(self._unsent), bytearray()
+                await self._pipe.write(data)
+                del data
+                self._drained.wake()
+                self._wake_senders()
+        except OSError:
+            self._pipe.abort()
+            self._drained.wake()
+
+    def _wake_senders(self) -> None:
+        for stream in self.streams.values():
+            stream.writable.wake()
+        # The first to wake fills the buffer, so they take turns at being first.
+        if len(self.streams) > 1:
+            first = next(iter(self.streams))
+            self.streams[first] = self.streams.pop(first)
+
+    def _receive(self, data: bytes) -> None:
+        try:
+            for event in self.protocol.receive_data(data):
+                self._dispatch(event)
+            if self._owed > _CONNECTION_WINDOW // 4:
+                self.protocol.increment_flow_control_window(self._owed)
+                self._owed = 0
+        except h2.exceptions.DenialOfServiceError:
+            limit = self.protocol.decoder.max_header_list_size // 1024
+            raise MalformedError(f"the headers are over the limit of {limit} KiB", 431) from None
+        except (h2.exceptions.H2Error, ValueError) as error:
+            raise MalformedError(f"it breaks HTTP/2 ({type(error).__name__})") from None
+        self.flush()
+
+    def _dispatch(self, event: events.Event) -> None:
+        stream = self.streams.get(getattr(event, "stream_id", 0))
+        if isinstance(event, events.DataReceived):
+            self._owed += event.flow_controlled_length
+            if stream:
+                stream.on_data(event.data, event.flow_controlled_length)
+        elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
+            self._wake_senders()
+        elif stream and isinstance(event, events.StreamEnded):
+            stream.on_end()
+        elif stream and isinstance(event, events.TrailersReceived):
+            stream.body.trailers = split_head(event.headers)[1]
+        elif stream and isinstance(event, events.StreamReset):
+            stream.fail(ConnectionResetError("the HTTP/2 stream was reset"))
+        else:
+            self.on_event(event)
+
+    def on_event(self, event: events.Event) -> None:
+        """Whatever only one end cares about."""
+
+
+def split_head(fields: Sequence[Any]) -> tuple[dict[bytes, bytes], Headers]:
+    """The pseudo-headers and those of this hop, then the others: all fit to be written as HTTP/1.1."""
+    special, headers = {}, []
+    for name, value in fields:
+        if not _NAME.fullmatch(name) or _CONTROL.search(value):
+            raise MalformedError("a header holds a character that is not allowed")
+        if name.startswith(b":") or name in HOP_BY_HOP:
+            special[name] = value
+        else:
+            headers.append((name, value))
+    return special, headers
+
+
+def declared_length(headers: Headers) -> int | None:
+    lengths = [value for name, value in headers if name == b"content-length"]
+    if len(lengths) > 1 or not all(value.isdigit() and len(value) < 19 for value in lengths):
+        raise MalformedError("its content-length is not one number")
+    return int(lengths[0]) if lengths else None

@@ -1,0 +1,72 @@
+"""HTTP/2 from the guest. Each request is a task of its own."""
+
+import asyncio
+import logging
+import re
+
+from h2 import events
+
+from sbx.egress import http2
+from sbx.egress.limits import MAX_REQUEST_HEAD, Budget
+from sbx.egress.messages import Handler, MalformedError, Request, Response, without
+from sbx.egress.pipes import Pipe
+
+log = logging.getLogger(__name__)
+
+_METHOD = re.compile(rb"[A-Z][A-Z_-]{0,31}")
+_TARGET = re.compile(rb"/[\x21-\x7e]*")
+
+
+class Http2Server(http2.Connection):
+    def __init__(self, pipe: Pipe, budget: Budget, handle: Handler) -> None:
+        super().__init__(pipe, budget, client_side=False, max_head=MAX_REQUEST_HEAD)
+        self._handle = handle
+
+    def on_event(self, event: events.Event) -> None:
+        if not isinstance(event, events.RequestReceived):
+            return
+        special, headers = http2.split_head(event.headers)
+        method, target = special.get(b":method", b""), special.get(b":path", b"")
+        if not _METHOD.fullmatch(method) or not _TARGET.fullmatch(target) or method == b"CONNECT":
+            raise MalformedError("its method or path holds a character that is not allowed")
+        declared = http2.declared_length(headers)
+        reply = _Reply(self, event.stream_id)
+        reply.remaining = declared
+        reply.waits = special.get(b"expect", b"").lower() == b"100-continue"
+        authority = special.get(b":authority") or special.get(b"host", b"")
+        length = 0 if event.stream_ended else declared
+        reply.task = asyncio.create_task(
+            self._handle(Request(method, authority, target, headers, length, reply.body), reply)
+        )
+        reply.task.add_done_callback(reply.on_done)
+
+
+class _Reply(http2.Stream):
+    task: asyncio.Task[None] | None = None
+    started = False
+    waits = False
+
+    async def proceed(self) -> None:
+        if self.waits:
+            self.waits = False
+            self.head = [(b":status", b"100")]
+            await self.send(b"", False)
+
+    def start(self, response: Response) -> None:
+        self.started = True
+        fields = [(bytes(name), value) for name, value in without(response.headers, b"te")]
+        self.head = [(b":status", b"%d" % response.status), *fields]
+
+    async def switch(self, response: Response) -> tuple[Pipe, bytes]:
+        raise MalformedError("HTTP/2 cannot switch protocols")
+
+    def fail(self, error: Exception) -> None:
+        super().fail(error)
+        if self.task:
+            self.task.cancel()
+
+    def on_done(self, task: asyncio.Task[None]) -> None:
+        self.task = None
+        self.close()
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, OSError):
+            log.error("a request failed", exc_info=error)

@@ -1,0 +1,28 @@
+"""What the proxy needs of the policy. The proxy decides nothing itself."""
+
+from typing import Any, Protocol
+
+from sbx.policy.decision import Decision, Request
+
+
+class Judge(Protocol):
+    def decide(self, request: Request) -> Decision: ...
+
+    async def approve(self, decision: Decision, body_digest: str = "") -> Decision: ...
+
+    def vet(self, decision: Decision, address: str) -> Decision: ...
+
+    def rejudge(self, decision: Decision) -> Decision: ...
+
+    def record(self, decision: Decision, **extra: Any) -> int: ...
+
+    def finished(self, number: int, decision: Decision, **outcome: Any) -> None: ...
+
+    def redirected(self, decision: Decision, location: str) -> None: ...
+
+
+class DeniedError(Exception):
+    def __init__(self, decision: Decision, status: int = 403) -> None:
+        super().__init__(decision.reason)
+        self.decision = decision
+        self.status = status

@@ -1,0 +1,281 @@
+"""A connection from the guest: tell what it speaks, then inspect it, relay it or refuse it.
+
+The guest's word is only where it wants to go. SNI and every request must name that same place.
+"""
+
+import asyncio
+import contextlib
+import logging
+import re
+from collections import Counter
+
+from sbx.channel.mux import Stream
+from sbx.egress.authority import Authority
+from sbx.egress.exchange import Destination
+from sbx.egress.gate import Gate, Passage
+from sbx.egress.http1_server import Http1Server
+from sbx.egress.http2_server import Http2Server
+from sbx.egress.judge import DeniedError
+from sbx.egress.messages import MalformedError, Response
+from sbx.egress.pipes import Pipe, Splice, finish
+from sbx.egress.refusals import http_refusal, raw_refusal
+from sbx.egress.tls import TlsPipe, read_hello
+from sbx.errors import SbxError
+from sbx.policy.decision import Decision, Request
+from sbx.policy.names import BadNameError, Host, canonical_host
+from sbx.policy.rules import WEB_PORTS
+
+log = logging.getLogger(__name__)
+
+_TLS = b"\x16"
+_HTTP2 = b"PRI * HTTP/2.0"
+_HTTP = re.compile(rb"[A-Z-]+ \S+ HTTP/|(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS) /\S{1000}")
+# How long a client may be silent before it is taken to be waiting for the server to speak.
+_PATIENCE_TO_DIAL = 0.2
+_PATIENCE_TO_REFUSE = 5
+# Some clients abandon a handshake or two in a good run.
+_FAILURES_TO_REPORT = 3
+
+
+class Proxy:
+    def __init__(self, gate: Gate, authority: Authority) -> None:
+        self.gate = gate
+        self.authority = authority
+        self.failed_handshakes: Counter[Host] = Counter()
+
+    async def connect(self, stream: Stream, name: str, port: int) -> None:
+        try:
+            host = canonical_host(name)
+        except BadNameError as error:
+            self.gate.deny(
+                Decision(Request(Host("invalid"), port), "deny").refused(error.message, error.hint)
+            )
+            return stream.abort()
+        # A task of its own, because cutting a connection off means cancelling it.
+        serving = asyncio.create_task(_Connection(self, host, port).serve(stream))
+        closed = asyncio.create_task(stream.closed.wait())
+        self.gate.budget.count(+1)
+        try:
+            await asyncio.wait((serving, closed), return_when=asyncio.FIRST_COMPLETED)
+            if not serving.done():  # what the guest sent before it closed may still be on its way out
+                await asyncio.wait((serving,), timeout=_PATIENCE_TO_REFUSE)
+        finally:
+            self.gate.budget.count(-1)
+            closed.cancel()
+            if serving.cancel() or serving.cancelled():
+                stream.abort()
+            elif failure := serving.exception():
+                stream.abort()
+                if not isinstance(failure, OSError):
+                    log.error("a connection failed", exc_info=failure)
+        return None
+
+
+class _Connection:
+    def __init__(self, proxy: Proxy, host: Host, port: int) -> None:
+        self._proxy = proxy
+        self._gate = proxy.gate
+        self._host = host
+        self._port = port
+        self._decision = self._gate.decide_connection(host, port)
+        self._refusal: Decision | None = None  # for a wrong SNI
+        self._tls = False
+        self._spoke = False
+        self._accounted = False  # whether the log has heard of it
+
+    async def serve(self, stream: Stream) -> None:
+        try:
+            await self._dispatch(stream)
+        finally:
+            if not self._accounted:
+                self._account_for_silence()
+
+    async def _dispatch(self, pipe: Pipe) -> None:
+        first = await self._first_words(pipe)
+        # The rules may have changed during the wait.
+        self._decision = decision = self._gate.decide_connection(self._host, self._port)
+        if first is None and self._may_relay:
+            first = await self._relay(pipe, b"", tentative=True)
+        elif first is None:
+            return await self._refuse(pipe, b"")
+        if not first:
+            return None
+        if first.startswith(_TLS) and not self._tls:
+            if decision.mode == "tunnel" and decision.effect != "deny":
+                return await self._tunnel(pipe, first)
+            return await self._terminate(pipe, first)
+        self._spoke = True
+        self._proxy.failed_handshakes.pop(self._host, None)
+        web = self._port in WEB_PORTS and first[:1].isalpha() and not first.startswith(b"SSH-")
+        if web or _HTTP.match(first) or (isinstance(pipe, TlsPipe) and pipe.protocol):
+            await self._inspect(pipe, first)
+        elif self._may_relay:
+            await self._relay(pipe, first)
+        else:
+            await self._refuse(pipe, first)
+        return None
+
+    @property
+    def _may_relay(self) -> bool:
+        decision = self._decision
+        passes = decision.effect != "deny" and decision.mode != "inspect" and self._refusal is None
+        return passes and self._port not in WEB_PORTS
+
+    async def _first_words(self, pipe: Pipe) -> bytes | None:
+        """None if the client waits for the server to speak."""
+        patience: float | None = _PATIENCE_TO_REFUSE
+        if self._may_relay and self._decision.allowed:
+            patience = _PATIENCE_TO_DIAL
+        elif self._port in WEB_PORTS or (self._decision.allowed and not self._refusal):
+            patience = None
+        if isinstance(pipe, TlsPipe) and pipe.protocol:
+            patience = None
+        try:
+            async with asyncio.timeout(patience):
+                return await pipe.read(self._gate.budget.chunk)
+        except TimeoutError:
+            return None
+
+    def _check_name(self, asked: str | None, *, required: bool) -> None:
+        with contextlib.suppress(BadNameError):
+            if canonical_host(asked) == self._host if asked else not required:
+                return
+        reason = (
+            f"a connection to {self._decision.request} asked for {asked or 'no name'} in its TLS handshake"
+        )
+        self._refusal = self._decision.refused(reason, "connect to each host by its own name")
+
+    async def _terminate(self, pipe: Pipe, first: bytes) -> None:
+        self._tls = True
+        secured = TlsPipe(pipe, self._proxy.authority.context_for(self._host), first=first)
+        try:
+            await secured.handshake()
+        finally:
+            self._check_name(secured.asked_name, required=False)
+        await self._dispatch(secured)
+
+    async def _tunnel(self, pipe: Pipe, first: bytes) -> None:
+        hello, asked = await read_hello(pipe, first)
+        self._check_name(asked, required=self._host.address is None)
+        self._decision = self._gate.decide_connection(self._host, self._port)
+        if self._refusal or self._decision.mode != "tunnel":
+            await self._terminate(pipe, hello)
+        else:
+            await self._relay(pipe, hello)
+
+    async def _inspect(self, pipe: Pipe, first: bytes) -> None:
+        http2 = first.startswith(_HTTP2) or (isinstance(pipe, TlsPipe) and pipe.protocol == "h2")
+        destination = Destination(self._gate, self._host, self._port, tls=self._tls, http2=http2)
+        destination.refusal = self._refusal
+        try:
+            if http2:
+                await Http2Server(pipe, self._gate.budget, destination.handle).run(first)
+            else:
+                await Http1Server(pipe, self._gate.budget, destination.handle, self._malformed).serve(first)
+        except MalformedError as error:
+            self._malformed(error)
+        finally:
+            destination.upstreams.close()
+            self._accounted = self._accounted or destination.requests > 0
+
+    def _malformed(self, error: MalformedError) -> Response:
+        reason = f"a request to {self._decision.request} is refused: {error}"
+        refusal = self._decision.refused(reason, "correct the client")
+        self._deny(refusal)
+        return http_refusal(refusal, error.status)
+
+    async def _relay(self, pipe: Pipe, first: bytes, *, tentative: bool = False) -> bytes:
+        """If `tentative`, returns the first words of a client that turns out to speak TLS or HTTP."""
+        gate, decision = self._gate, self._decision
+        passage, link = Passage(gate), None
+        self._accounted = True
+        try:
+            gate.check_load(decision)
+            if decision.effect == "ask":
+                decision = await passage.approve(decision)
+            if not decision.allowed:
+                raise DeniedError(decision)
+            passage.decision = decision
+            link = await gate.dialler.dial(decision, tls=self._tls)
+            passage.address = link.address
+            passage.record(decision)
+            greeting = b""
+            if tentative:
+                first, greeting = await _whoever_speaks(pipe, link.pipe)
+                if not greeting and ((first.startswith(_TLS) and not self._tls) or _HTTP.match(first)):
+                    return first
+            await Splice(gate.budget, passage.count_sent, passage.count_received).run(
+                pipe, first, link.pipe, greeting
+            )
+        except DeniedError as error:
+            passage.denied(error.decision)
+            if link:
+                raise ConnectionAbortedError from None
+            await self._explain(pipe, error.decision, first)
+        except SbxError as error:
+            passage.error = error.message
+            if tentative:  # an HTTP client can be told why
+                return await self._late_words(pipe)
+            await self._explain(pipe, decision.refused(error.message, error.hint), first)
+        finally:
+            if link:
+                link.socket.abort()
+            passage.close()
+        return b""
+
+    async def _late_words(self, pipe: Pipe) -> bytes:
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(pipe.read(self._gate.budget.chunk), _PATIENCE_TO_REFUSE)
+        raise ConnectionAbortedError
+
+    async def _refuse(self, pipe: Pipe, first: bytes) -> None:
+        refusal = self._refusal or self._decision
+        if refusal.effect != "deny":
+            refusal = refusal.refused(
+                f"only HTTP is let through to {refusal.request}, and this is something else",
+                "other protocols need a port other than 80 and 443, with no secret, method or path rule",
+            )
+        self._deny(refusal)
+        await self._explain(pipe, refusal, first)
+
+    async def _explain(self, pipe: Pipe, refusal: Decision, first: bytes) -> None:
+        if first.startswith(_TLS):
+            raise ConnectionAbortedError
+        await pipe.write(raw_refusal(refusal, first))
+        await finish(pipe)
+        # Closing on unread input would reset the connection, and the client would lose the words.
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(1):
+                while await pipe.read():
+                    pass
+
+    def _deny(self, decision: Decision) -> None:
+        self._accounted = True
+        self._gate.deny(decision)
+
+    def _account_for_silence(self) -> None:
+        if self._refusal or self._decision.effect == "deny":
+            self._deny(self._refusal or self._decision)
+        elif self._tls and not self._spoke:
+            # Node checks the certificate only after the handshake, so leaving without a word counts too.
+            failures = self._proxy.failed_handshakes
+            if len(failures) > 1024:
+                failures.clear()
+            failures[self._host] += 1
+            if failures[self._host] % 100 == _FAILURES_TO_REPORT:
+                place = self._decision.request
+                reason = f"TLS handshakes for {place} keep failing: a program does not trust the sandbox's CA"
+                tunnel = f"sbx policy allow {place} --tunnel"
+                hint = f"point it at $SSL_CERT_FILE; if it pins a certificate, `{tunnel}`"
+                self._deny(self._decision.refused(reason, hint))
+
+
+async def _whoever_speaks(guest: Pipe, upstream: Pipe) -> tuple[bytes, bytes]:
+    reads = [asyncio.ensure_future(each.read(16 * 1024)) for each in (guest, upstream)]
+    try:
+        await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+        ours, theirs = (each.result() if each.done() else b"" for each in reads)
+        return ours, theirs
+    finally:
+        for each in reads:
+            each.cancel()

@@ -1,0 +1,54 @@
+"""One explanation, put where each kind of client will show it. No I/O."""
+
+import json
+import struct
+from urllib.parse import quote
+
+from sbx.egress.messages import Body, Headers, Request, Response, header
+from sbx.policy.decision import Decision
+
+# PERMISSION_DENIED, RESOURCE_EXHAUSTED and UNAVAILABLE; the rest is INTERNAL.
+_GRPC_STATUS = {403: 7, 413: 8, 429: 8, 502: 14, 503: 14}
+
+
+def whole_response(status: int, reason: bytes, headers: Headers, content: bytes) -> Response:
+    body = Body()
+    body.put(content)
+    body.end()
+    return Response(status, reason, [*headers, (b"content-length", b"%d" % len(content))], len(content), body)
+
+
+def http_refusal(decision: Decision, status: int, request: Request | None = None) -> Response:
+    line = "; ".join(filter(None, (decision.reason, decision.hint and f"hint: {decision.hint}")))
+    # apt and pip show only the reason phrase, and npm prints this header.
+    phrase = line.encode("ascii", "backslashreplace")
+    headers: Headers = [(b"x-sbx-refusal", phrase)]
+    kind, content = b"text/plain; charset=utf-8", decision.explanation.encode()
+    agent = header(request.headers, b"user-agent") if request else b""
+    if request and header(request.headers, b"content-type").startswith(b"application/grpc"):
+        headers.append((b"grpc-status", b"%d" % _GRPC_STATUS.get(status, 13)))
+        headers.append((b"grpc-message", quote(line, safe=" :/").encode()))
+        status, kind, content = 200, b"application/grpc", b""
+    elif agent.startswith((b"docker/", b"containerd/", b"buildkit/")):
+        kind = b"application/json"
+        content = json.dumps({"errors": [{"code": "DENIED", "message": line}]}).encode()
+    elif agent.startswith(b"npm/"):
+        headers.append((b"npm-notice", phrase))
+    if status == 429:
+        headers.append((b"retry-after", b"1"))
+    response = whole_response(status, phrase, [*headers, (b"content-type", kind)], content)
+    if request and request.method == b"HEAD":
+        response.body.take()
+    return response
+
+
+def raw_refusal(decision: Decision, first: bytes) -> bytes:
+    """For a client that speaks no HTTP. `first` is what it has said."""
+    if first.startswith(b"SSH-"):
+        # SSH_MSG_DISCONNECT with HOST_NOT_ALLOWED_TO_CONNECT (RFC 4253, 11.1).
+        text = " ".join(decision.explanation.split()).encode()
+        payload = struct.pack("!BII", 1, 1, len(text)) + text + bytes(4)
+        padding = 4 + -(len(payload) + 9) % 8
+        packet = struct.pack("!IB", len(payload) + padding + 1, padding) + payload + bytes(padding)
+        return b"SSH-2.0-sbx\r\n" + packet
+    return decision.explanation.encode()

@@ -1,0 +1,143 @@
+"""Scrubbing an answer in the shape in which it comes: compressed, as gRPC messages, as WebSocket frames."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from sbx.egress.decoding import Decoder, decoder_for
+from sbx.egress.messages import Headers, MalformedError, Response, without
+from sbx.secrets.scrub import Scrubber
+
+_GRPC_PREFIX = 5
+
+
+def scrub_headers(scrubber: Scrubber, headers: Headers) -> Headers:
+    names = [getattr(name, "spelled", name) for name, _ in headers]
+    if not scrubber.finds(b"\n".join(names + [value for _, value in headers])):
+        return headers
+    return [
+        (name, scrubber.scrub(value))
+        for spelled, (name, value) in zip(names, headers, strict=True)
+        if not scrubber.finds(spelled)
+    ]
+
+
+class ResponseScrubber:
+    """Scrubs the head of `response` in place, and then its body."""
+
+    def __init__(self, scrubber: Scrubber, response: Response) -> None:
+        self._stream = scrubber.stream()
+        self._decoder: Decoder | None = None
+        self._grpc = False
+        self._prefix = b""
+        self._left = 0  # of the current gRPC message
+        codings = []
+        for name, value in response.headers:
+            if name == b"content-encoding" and value.lower() not in (b"identity", b""):
+                codings.append(value.lower())
+            elif name == b"content-type":
+                self._grpc = value.lower().partition(b"+")[0] == b"application/grpc"
+        if codings and response.length != 0:
+            self._decoder = decoder_for(b",".join(codings))
+            response.headers = without(response.headers, b"content-encoding", b"content-length")
+            response.length = None
+        response.headers = scrub_headers(scrubber, response.headers)
+        if response.reason != b"OK":
+            response.reason = scrubber.scrub(response.reason)
+
+    def feed(self, data: bytes, end: bool) -> Iterator[tuple[bytes, bool]]:
+        """Pieces for the guest, each with whether it is the last. There is at least one."""
+        if self._decoder:
+            for piece in self._decoder.feed(data):
+                yield self._scrub(piece, False), False
+            if end and not self._decoder.complete:
+                raise MalformedError("its compressed body is cut short")
+            data = b""
+        yield self._scrub(data, end), end
+
+    def _scrub(self, data: bytes, end: bool) -> bytes:
+        if not self._grpc:
+            return self._stream.feed(data, last=end)
+        # Nothing is held past the end of a message: the next may come only once this one is answered.
+        return self._stream.feed(data, last=self._ends_message(data) or end)
+
+    def _ends_message(self, data: bytes) -> bool:
+        at = 0
+        while at < len(data):
+            if self._left:
+                step = min(self._left, len(data) - at)
+                self._left -= step
+            else:
+                step = _GRPC_PREFIX - len(self._prefix)
+                self._prefix += data[at : at + step]
+                if self._prefix[0]:
+                    raise MalformedError("a compressed gRPC message cannot be checked for secrets")
+                if len(self._prefix) == _GRPC_PREFIX:
+                    self._left, self._prefix = int.from_bytes(self._prefix[1:]), b""
+            at += step
+        return not self._left and not self._prefix
+
+
+class WebSocketScrubber:
+    """For what a server sends. A message is scrubbed across its frames, which keep their sizes."""
+
+    def __init__(self, scrubber: Scrubber) -> None:
+        self._scrubber = scrubber
+        self._stream = scrubber.stream()
+        self._unparsed = b""
+        self._left = 0  # of the current data frame
+        self._final = False
+        self._clean = bytearray()
+        # What goes out next, in order: bytes that are ready, or a count of scrubbed payload.
+        self._order: deque[bytes | int] = deque()
+
+    def feed(self, data: bytes) -> bytes:
+        data, at = self._unparsed + data, 0
+        while at < len(data):
+            if self._left:
+                payload = data[at : at + self._left]
+                at += len(payload)
+                self._left -= len(payload)
+                self._clean += self._stream.feed(payload, last=self._final and not self._left)
+            elif taken := self._start_frame(data[at : at + 127]):
+                at += taken
+            else:
+                break
+        self._unparsed = data[at:]
+        return self._ready()
+
+    def _start_frame(self, data: bytes) -> int:
+        """How many bytes it took: a data frame's header, or a whole control frame. 0 if more are needed."""
+        if len(data) < 2:
+            return 0
+        control, length = data[0] & 0x08, data[1] & 0x7F
+        if data[0] & 0x70 or data[1] & 0x80 or (control and length > 125):
+            raise MalformedError("a compressed or masked WebSocket frame cannot be checked for secrets")
+        size = 2 + (length if control else {126: 2, 127: 8}.get(length, 0))
+        if len(data) < size:
+            return 0
+        if control:
+            self._order.append(data[:2] + self._scrubber.scrub(data[2:size]))
+            return size
+        self._left = int.from_bytes(data[2:size]) if size > 2 else length
+        self._final = bool(data[0] & 0x80)
+        self._order += (data[:size], self._left)
+        if self._final and not self._left:
+            self._clean += self._stream.finish()
+        return size
+
+    def _ready(self) -> bytes:
+        out = bytearray()
+        while self._order:
+            item = self._order.popleft()
+            if isinstance(item, bytes):
+                out += item
+                continue
+            missing = item - len(self._clean)
+            out += self._clean[:item]
+            del self._clean[:item]
+            if missing > 0:
+                self._order.appendleft(missing)
+                break
+        if len(self._order) > 4096:
+            raise MalformedError("a WebSocket message has too many empty frames")
+        return bytes(out)

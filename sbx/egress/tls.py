@@ -1,0 +1,171 @@
+"""TLS on top of any pipe, with no socket or transport in between."""
+
+import contextlib
+import ssl
+import weakref
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from sbx.egress.limits import LARGEST_CHUNK
+from sbx.egress.pipes import Pipe
+from sbx.errors import SbxError
+
+_RECORD = 16 * 1024
+_MAX_HELLO = 64 * 1024
+
+_asked_names: weakref.WeakKeyDictionary[object, str | None] = weakref.WeakKeyDictionary()
+
+
+class TlsPipe:
+    """The client's side if it is given a host to verify, else the server's."""
+
+    def __init__(self, inner: Pipe, context: ssl.SSLContext, host: str | None = None, first: bytes = b""):
+        self._inner = inner
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
+        self._session = context.wrap_bio(self._incoming, self._outgoing, host is None, host)
+        self._incoming.write(first)
+        self._unread = b""
+        self._ended = False
+
+    @property
+    def protocol(self) -> str | None:
+        return self._session.selected_alpn_protocol()
+
+    @property
+    def asked_name(self) -> str | None:
+        """The client's SNI."""
+        return _asked_names.get(self._session)
+
+    @property
+    def quiet(self) -> bool:
+        return not (self._incoming.pending or self._ended)
+
+    async def handshake(self) -> None:
+        while True:
+            try:
+                self._session.do_handshake()
+            except ssl.SSLWantReadError:
+                await self._flush()
+                if not (data := await self._inner.read(_RECORD)):
+                    raise ConnectionResetError("the connection ended during the TLS handshake") from None
+                self._incoming.write(data)
+            except ssl.SSLError:
+                with contextlib.suppress(OSError):
+                    await self._flush()  # the alert
+                raise
+            else:
+                return await self._flush()
+
+    async def read(self, limit: int = LARGEST_CHUNK, /) -> bytes:
+        """May exceed `limit` by a record. Many peers end without close_notify, so that is no error."""
+        while not (data := self._decrypt()) and not self._ended:
+            if received := await self._inner.read(limit):
+                self._incoming.write(received)
+                del received
+            else:
+                self._ended = True
+        return data
+
+    def unread(self, data: bytes) -> None:
+        self._unread = data
+
+    def _decrypt(self) -> bytes:
+        records = [self._unread] if self._unread else []
+        self._unread = b""
+        try:
+            while self._incoming.pending and not self._ended:
+                records.append(self._session.read(_RECORD))
+                self._ended = not records[-1]
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLZeroReturnError:
+            self._ended = True
+        return b"".join(records)
+
+    async def write(self, data: bytes, /) -> None:
+        self._session.write(data)
+        await self._inner.write(self._outgoing.read())
+
+    async def say_goodbye(self) -> None:
+        # `unwrap` would go on to read, and fail on data that the peer has every right to send.
+        unread = self._incoming.read()
+        with contextlib.suppress(ssl.SSLError):
+            self._session.unwrap()
+        self._incoming.write(unread)
+        await self._flush()
+
+    async def _flush(self) -> None:
+        if self._outgoing.pending:
+            await self._inner.write(self._outgoing.read())
+
+    def write_eof(self) -> None:
+        self._inner.write_eof()
+
+    def abort(self) -> None:
+        self._inner.abort()
+
+
+def _note_name(session: object, name: str | None, _: object) -> None:
+    _asked_names[session] = name
+
+
+def server_context() -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.options |= ssl.OP_NO_RENEGOTIATION | ssl.OP_NO_TICKET
+    context.num_tickets = 0
+    context.sni_callback = _note_name
+    context.set_alpn_protocols(["h2", "http/1.1"])
+    return context
+
+
+async def read_hello(pipe: Pipe, data: bytes) -> tuple[bytes, str | None]:
+    """A whole ClientHello and its SNI, as OpenSSL reads it. Nothing is answered."""
+    incoming = ssl.MemoryBIO()
+    session = server_context().wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
+    more = data
+    while more and len(data) <= _MAX_HELLO:
+        incoming.write(more)
+        try:
+            session.do_handshake()
+        except ssl.SSLWantReadError:
+            more = await pipe.read(_RECORD)
+            data += more
+        except ssl.SSLError:  # at the latest for want of a certificate
+            break
+    return data, _asked_names.get(session)
+
+
+class Verifier:
+    """Starts TLS towards upstreams, trusting the host's store and the user's `ca_files`."""
+
+    def __init__(self, ca_files: Iterable[Path]) -> None:
+        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._context.options |= ssl.OP_NO_RENEGOTIATION
+        self._context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        self._has_host_store = False
+        for path in ca_files:
+            try:
+                self._context.load_verify_locations(cadata=_certificates(path.read_bytes()))
+            except (OSError, ValueError) as error:
+                why = (
+                    "it holds no certificate"
+                    if isinstance(error, ssl.SSLError | ValueError)
+                    else error.strerror
+                )
+                raise SbxError(f"cannot use {path}: {why}", "correct ca_files under [network]") from None
+
+    async def secure(self, pipe: Pipe, host: str, protocols: Sequence[str]) -> TlsPipe:
+        if not self._has_host_store:  # slow to load, and many sandboxes never need it
+            self._context.load_default_certs()
+            self._has_host_store = True
+        self._context.set_alpn_protocols(protocols)  # the session takes a copy
+        secured = TlsPipe(pipe, self._context, host)
+        await secured.handshake()
+        return secured
+
+
+def _certificates(content: bytes) -> str | bytes:
+    """PEM, whatever its comments and encoding, or else DER."""
+    text = content.replace(b"\0", b"").decode("ascii", "ignore")
+    return text if "-----BEGIN" in text else content
