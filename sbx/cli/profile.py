@@ -39,9 +39,7 @@ def _facts(name: str) -> dict[str, Any]:
     }
 
 
-@group.command("ls", epilog="Example: sbx profile ls")
-def list_profiles(as_json: Json = False) -> None:
-    """List the agents, with their versions and the secrets that they can use."""
+def _readable() -> list[dict[str, Any]]:
     from sbx.agents import profile
 
     found = []
@@ -50,6 +48,13 @@ def list_profiles(as_json: Json = False) -> None:
             found.append(_facts(name))
         except SbxError as error:
             output.warn(f"{error.message}; {error.hint}")
+    return found
+
+
+@group.command("ls", epilog="Example: sbx profile ls")
+def list_profiles(as_json: Json = False) -> None:
+    """List the agents, with their versions and the secrets that they can use."""
+    found = _readable()
     if as_json:
         output.as_json(found)
         return
@@ -109,7 +114,7 @@ def update(
         raise UsageError(
             f"{to!r} is not an exact version", "write it like 1.2.3; leave out --to for the newest"
         )
-    chosen = names or [name for name in profile.sources() if reset or _facts(name)["installed"]]
+    chosen = names or [each["name"] for each in _readable() if reset or each["installed"]]
     agents = {name: profile.load(name) for name in chosen}
     installs = {
         name: agent.install
