@@ -20,6 +20,8 @@ FILE = "condensed.json"
 class Condensed(Document):
     through: int = 0
     hash: str = chain.START
+    # The digest that the chain vouched for when this was written, and still does if its writer died then.
+    before: str | None = None
     # Damage that was there before condensing, which must not be laundered by it.
     damaged: list[str] = []
     records: list[Record] = []
@@ -37,14 +39,23 @@ def digest(folder: Path) -> str:
         return ""
 
 
+def is_ahead(folder: Path, vouched: str) -> bool:
+    """Whether a rotation wrote this file and was cut short before the chain heard of it."""
+    try:
+        return load(folder).before == vouched
+    except SbxError:
+        return False
+
+
 def absorb(folder: Path, segment: Path, room: int, expected: str | None) -> Condensed:
     """Add a segment. `expected` is the digest that the chain last vouched for."""
     try:
         condensed = load(folder)
     except SbxError:
         condensed = Condensed()
-    if expected is not None and digest(folder) != expected:
+    if expected is not None and expected not in (digest(folder), condensed.before):
         condensed.damaged.append(f"{FILE} was changed before record {int(segment.stem)} was condensed")
+    condensed.before = expected
     counts = {floods.key_of(each["kind"], each): each for each in condensed.counts}
     absorbed = condensed.through  # a rotation that was cut short has been here before
     with segment.open("rb") as lines:

@@ -134,6 +134,8 @@ class AuditLog:
         if noted is None or not chain.segment_path(self._folder, noted.segment).exists():
             present = chain.segments(self._folder)
             noted = noted or Head(segment=int(present[-1].stem) if present else 1)
+        if noted.n < self._head.n:  # what this writer saw is gone, and the gap must show
+            noted.n, noted.hash = self._head.n, self._head.hash
         self._head = noted
         self._open_segment()
         self._catch_up()
@@ -205,17 +207,18 @@ class AuditLog:
         old = chain.segments(self._folder)
         room = min(self._max_size // 8, 4 << 20)
         excess = sum(each.stat().st_size for each in old) + self._segment_size + room - self._max_size
+        renewed = vouched is None or condense.is_ahead(self._folder, vouched)
         for segment in old[:-1]:
             if excess + _MAX_RECORD <= 0:
                 break
             excess -= segment.stat().st_size
             condense.absorb(self._folder, segment, room, vouched).save(self._folder / condense.FILE)
-            vouched = condense.digest(self._folder)
             segment.unlink()
+            renewed = True
         self._head.segment, self._head.size = self._head.n + 1, 0
         self._open_segment()
         self._store_head()
-        self._write("rotation", {"condensed": condense.digest(self._folder) if vouched is None else vouched})
+        self._write("rotation", {"condensed": condense.digest(self._folder) if renewed else vouched})
 
 
 def _bounded(record: Record) -> bytes:

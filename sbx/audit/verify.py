@@ -32,8 +32,9 @@ def verify(sandbox_id: str) -> Verdict:
         # Writers wait only while the files are opened; what they add later is not looked at.
         with locked(folder / "head"):
             head = chain.read_head((folder / "head").read_bytes())
-            digest = _start_from_condensed(folder, verdict)
-            present = [(files.enter_context(p.open("rb")), p.stat().st_size) for p in chain.segments(folder)]
+            digests = _start_from_condensed(folder, verdict)
+            left = [path for path in chain.segments(folder) if int(path.stem) > verdict.condensed]
+            present = [(files.enter_context(path.open("rb")), path.stat().st_size) for path in left]
         vouched, ending = "", verdict.hash if head and head.n == verdict.last else None
         for file, size in present:
             for line in _lines(file, size):
@@ -44,7 +45,7 @@ def verify(sandbox_id: str) -> Verdict:
                     vouched = (chain.parse(line) or {}).get("condensed", "")
                 if head and verdict.last == head.n:
                     ending = verdict.hash
-    if digest != vouched:
+    if vouched not in digests:
         verdict.report(f"{condense.FILE} was changed or removed")
     if head is None:
         verdict.report("the note of where the chain ends is missing or damaged")
@@ -55,16 +56,17 @@ def verify(sandbox_id: str) -> Verdict:
     return verdict
 
 
-def _start_from_condensed(folder: Path, verdict: Verdict) -> str:
+def _start_from_condensed(folder: Path, verdict: Verdict) -> tuple[str | None, ...]:
+    """Returns the digests that the chain may vouch for."""
     try:
         old = condense.load(folder)
     except SbxError as error:
         verdict.report(error.message)
-    else:
-        verdict.condensed = verdict.last = old.through
-        verdict.hash = old.hash
-        verdict.problems += old.damaged
-    return condense.digest(folder)
+        return (condense.digest(folder),)
+    verdict.condensed = verdict.last = old.through
+    verdict.hash = old.hash
+    verdict.problems += old.damaged
+    return condense.digest(folder), old.before
 
 
 def _lines(file: BinaryIO, size: int) -> Iterator[bytes]:

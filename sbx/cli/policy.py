@@ -1,6 +1,8 @@
 """sbx policy: the commands that change rules. Those that look are in policy_views."""
 
+import re
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -82,9 +84,8 @@ def _add(
         make_rule(replace(spec, host=h), deny=deny, source=source, expires=expires) for h in _hosts(targets)
     ]
     sandbox = changes.scope(name, everywhere)
-    for rule in added if sandbox else ():
-        assert sandbox
-        changes.check_tunnel(sandbox, rule)
+    if sandbox and spec.tunnel:
+        changes.check_tunnels(sandbox, added)
     with changes.changing(sandbox) as stored:
         stored.add(added)
     whom = f'sandbox "{sandbox.name}"' if sandbox else "every sandbox"
@@ -177,18 +178,20 @@ def _rule_ids(ctx: typer.Context, incomplete: str) -> list[str]:
     return sorted({word for rule in found for word in (rule.id, rule.target) if word.startswith(incomplete)})
 
 
-def _named(word: str, rules: "list[Rule]") -> "list[Rule]":
-    from sbx.policy.rules import make_rule
+def _named(word: str, rules: "Sequence[Rule]") -> "list[Rule]":
+    """By id, by host for all its rules, or by the URL that made one."""
+    from sbx.policy.rules import RuleSpec, make_rule
 
-    if by_id := [rule for rule in rules if rule.id == word]:
-        return by_id
+    if re.fullmatch("[0-9a-f]{8}", word):
+        return [rule for rule in rules if word in (rule.id, rule.target)]
     like = make_rule(word, deny=True)
-    same_place = [rule for rule in rules if rule.target == like.target]
-    as_repository = (
-        make_rule(like.target + like.paths[0].removesuffix("/**"), deny=True) if like.paths else like
-    )
-    keys = {like.paths, tuple(p.casefold().replace(".git/**", "/**") for p in as_repository.paths)}
-    return [rule for rule in same_place if not like.paths or rule.paths in keys]
+    repository = make_rule(RuleSpec(host=word, git_push=["*"]), deny=True)
+    return [
+        rule
+        for rule in rules
+        if rule.target == like.target
+        and (not like.paths or rule.paths == (repository if rule.git_push else like).paths)
+    ]
 
 
 @group.command("rm", epilog="Example: sbx policy rm api.example.com")
@@ -204,19 +207,18 @@ def remove(
 ) -> None:
     """Remove rules. Connections that depended on them are cut."""
     from sbx.cli import policy_changes as changes
+    from sbx.policy import store as rules
 
-    sandbox = None if everywhere else store.lookup(name) or changes.scope(name, False)
-    removed: list[Rule] = []
+    sandbox = None if everywhere else changes.existing_or_planned(name)
+    own = [rule for rule in rules.read(sandbox).rules if rule.source in ("sandbox", "global")]
+    removed: dict[str, Rule] = {}
+    for word in _hosts(targets):
+        if not (found := _named(word, own)):
+            raise _not_removable(word, _named(word, changes.effective(sandbox).rules) if sandbox else [])
+        removed |= {rule.id: rule for rule in found}
     with changes.changing(sandbox) as stored:
-        own = [rule for rule in stored.rules if rule.source in ("sandbox", "global")]
-        for word in _hosts(targets):
-            if not (found := _named(word, own)):
-                raise _not_removable(
-                    word, _named(word, list(changes.effective(sandbox).rules)) if sandbox else []
-                )
-            removed += found
-        stored.rules = [rule for rule in stored.rules if rule not in removed]
-    for rule in dict.fromkeys(removed):
+        stored.rules = [rule for rule in stored.rules if rule.id not in removed]
+    for rule in removed.values():
         output.result(f"removed {rule.id}  {rule}")
 
 

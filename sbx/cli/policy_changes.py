@@ -4,10 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from sbx.audit.log import note
 from sbx.cli import output
 from sbx.errors import SbxError, UsageError
 from sbx.policy import store as rules
+from sbx.policy.decision import Request
 from sbx.policy.engine import Policy
 from sbx.policy.names import canonical_host
 from sbx.policy.registries import registries_path
@@ -82,38 +85,43 @@ def changing(sandbox: Sandbox | None) -> Iterator[PolicyFile]:
         client.reload(sandbox)
 
 
-def check_tunnel(sandbox: Sandbox, rule: Rule) -> None:
-    from sbx.policy.decision import Request
+def _connections(added: list[Rule]) -> Iterator[tuple[Rule, Request]]:
+    """One that each rule is meant to let through, where it names a single host."""
+    for rule in added:
+        if rule.opens and "*" not in rule.host and "/" not in rule.host:
+            yield rule, Request(canonical_host(rule.host), rule.port or WEB_PORTS[1])
+
+
+def check_tunnels(sandbox: Sandbox, added: list[Rule]) -> None:
     from sbx.secrets.grants import secrets_at
 
-    if not rule.tunnel or "*" in rule.host or "/" in rule.host:
-        return
-    host, port = canonical_host(rule.host), rule.port or WEB_PORTS[1]
-    if secrets := secrets_at(sandbox, host, port):
-        raise UsageError(
-            f'{host} has the secret "{secrets[0]}", and so is never tunnelled',
-            f"leave out --tunnel, or `sbx secret revoke {secrets[0]}`",
-        )
-    decision = Policy([rule, *effective(sandbox).rules]).decide(Request(host, port))
-    if decision.effect != "deny" and decision.mode != "tunnel":
-        raise UsageError(
-            f"{host} has a rule on its requests, and so is never tunnelled",
-            "leave out --tunnel, or remove that rule; `sbx policy ls` shows it",
-        )
+    policy = Policy([*added, *effective(sandbox).rules])
+    for _, request in _connections(added):
+        if secrets := secrets_at(sandbox, request.host, request.port):
+            raise UsageError(
+                f'{request.host} has the secret "{secrets[0]}", and so is never tunnelled',
+                f"leave out --tunnel, or `sbx secret revoke {secrets[0]}`",
+            )
+        decision = policy.decide(request)
+        if decision.effect != "deny" and decision.mode != "tunnel":
+            raise UsageError(
+                f"{request.host} has a rule on its requests, and so is never tunnelled",
+                "leave out --tunnel, or remove that rule; `sbx policy ls` shows it",
+            )
 
 
 def warn_if_overruled(sandbox: Sandbox, added: list[Rule]) -> None:
-    from sbx.policy.decision import Request
-
     policy = rules.load(sandbox)
-    for rule in added:
-        if rule.effect == "deny" or "*" in rule.host or "/" in rule.host:
-            continue
-        host = canonical_host(rule.host)
-        decision = policy.decide(Request(host, rule.port or WEB_PORTS[1]))
-        if host.address:
-            decision = policy.vet(decision, host.address)
-        if host == "localhost":
+    for rule, request in _connections(added):
+        decision = policy.decide(request)
+        if request.host.address:
+            decision = policy.vet(decision, request.host.address)
+        asking = replace(rule, effect="ask").id
+        if request.host == "localhost":
             output.warn("localhost is the guest's own; the host's loopback is host.sbx.internal:PORT")
         elif decision.effect == "deny":
             output.warn(f"this rule has no effect: {decision.reason} ({decision.hint})")
+        elif rule.effect == "allow" and any(
+            each.id == asking for each in policy.rules if each.effect == "ask"
+        ):
+            output.warn(f"ask beats allow, so this is still held ({policy.command(f'policy rm {asking}')})")

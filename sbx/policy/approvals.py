@@ -71,7 +71,9 @@ class Ledger:
             continue
         item = self.items[name] = Item(id=name, state=state, **details)
         if len(self.items) > MAX_LISTED:
-            self.close(next(each for each in self.items.values() if each.state != "held"))
+            # A guest makes denials at will, so they never push out a question that is still open.
+            oldest = next(iter(self._denials.values()), None)
+            self.close(oldest or next(each for each in self.items.values() if each.state != "held"))
         return item
 
     def denial(self, *, reason: str, digest: str, time: float, **details: Any) -> Item:

@@ -50,6 +50,10 @@ class Policy:
     def digest(self) -> str:
         return hashlib.sha256(msgspec.json.encode([self.rules, self.sensitive])).hexdigest()
 
+    @functools.cached_property
+    def sources(self) -> frozenset[str]:
+        return frozenset(rule.source for rule in self.rules)
+
     def at(self, now: float, sensitive: Sequence[str] | None = None) -> "Policy":
         """Without the rules that have expired by then."""
         return Policy(

@@ -94,10 +94,12 @@ class Index:
 
     def _site(self, host: Host, port: int) -> Site:
         patterns = tuple(each for each in self._patterns(host) if each in self._by_host)
-        return self._shared(patterns, port if port in self._ports else -1)
+        return self._shared(patterns, port if port in self._ports else -1, host.endswith(".sbx.internal"))
 
-    def _build(self, patterns: tuple[str, ...], port: int) -> Site:
-        return Site([rule for pattern in patterns for rule in self._by_host[pattern]], port)
+    def _build(self, patterns: tuple[str, ...], port: int, internal: bool) -> Site:
+        rules = [rule for pattern in patterns for rule in self._by_host[pattern]]
+        # A wildcard can shut the host's loopback, but never open it.
+        return Site([rule for rule in rules if not (internal and rule.opens and "*" in rule.host)], port)
 
     def _patterns(self, host: Host) -> Iterator[str]:
         """Every pattern that matches, the narrowest first."""
@@ -105,9 +107,6 @@ class Index:
             yield from self._ranges(meant(host.address))
         else:
             yield host
-            # No wildcard reaches the host's loopback.
-            if host.endswith(".sbx.internal"):
-                return
             labels = host.split(".")
             yield ".".join(["*", *labels[1:]])
             yield from (".".join(["**", *labels[at:]]) for at in range(1, len(labels)))

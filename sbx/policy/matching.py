@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from sbx.policy.addresses import meant
-from sbx.policy.decision import RefUpdate, Request
+from sbx.policy.decision import READ_METHODS, RefUpdate, Request
 from sbx.policy.git import GitCall, ref_matches
 from sbx.policy.index import Site
 from sbx.policy.names import HOST_LOOPBACK
@@ -19,9 +19,7 @@ def covers(rule: Rule, request: Request, path: Readings | None, loosely: bool) -
     if rule.methods:
         if (request.method.upper() if loosely else request.method) not in rule.methods:
             return False
-        # A preset's GET is for reading: with a body or an upgrade it would carry data out.
-        carries = request.upgrade or (request.size != 0 and request.method in ("GET", "HEAD"))
-        if carries and not loosely and rule.source.startswith("preset:"):
+        if not loosely and rule.source.startswith("preset:") and _carries_more(request):
             return False
     if rule.content_types and not _covers_type(rule, request, loosely):
         return False
@@ -29,6 +27,13 @@ def covers(rule: Rule, request: Request, path: Readings | None, loosely: bool) -
         return True
     globs = map(compiled, rule.paths)
     return path is not None and any(glob.possibly(path) if loosely else glob.surely(path) for glob in globs)
+
+
+def _carries_more(request: Request) -> bool:
+    """A preset is for reading. With these its GET would send data, and its POST could be a call to an API."""
+    if request.method in READ_METHODS:
+        return request.upgrade or request.size != 0
+    return request.upgrade or "?" in request.target
 
 
 def _covers_type(rule: Rule, request: Request, loosely: bool) -> bool:

@@ -14,6 +14,9 @@ from sbx.policy.names import split_authority
 from sbx.policy.registries import Registries
 from sbx.policy.urlpaths import read_path
 
+_APT_SOURCES = "/etc/apt/sources.list"
+_NOTE = "# sbx writes this file at each start, from the settings of the host.\n"
+
 
 def _reachable(url: str) -> bool:
     try:
@@ -27,7 +30,7 @@ def _reachable(url: str) -> bool:
 
 def choose(answers: Answers, defaults: Mapping[str, list[str]], suite: str) -> Registries:
     """`suite` is the guest's Debian release."""
-    chosen = Registries()
+    chosen = Registries(suite=suite)
 
     def usable(client: str, *urls: str) -> list[str]:
         kept = []
@@ -59,7 +62,7 @@ def choose(answers: Answers, defaults: Mapping[str, list[str]], suite: str) -> R
     if usable("apt", main) and {main, *usable("apt", security)} - set(default("apt")):
         archives = [(main, suite), (main, f"{suite}-updates"), (security, f"{suite}-security")]
         text = "".join(f"deb {url} {name} main\n" for url, name in archives if url in chosen.urls["apt"])
-        chosen.files["/etc/apt/sources.list"] = text
+        chosen.files[_APT_SOURCES] = text
 
     if proxies := usable("go", *answers.go_proxy):
         chosen.environment["GOPROXY"] = ",".join([*proxies, "direct"])
@@ -70,6 +73,7 @@ def choose(answers: Answers, defaults: Mapping[str, list[str]], suite: str) -> R
         usable("cargo", *answers.cargo_downloads)
         # cargo looks for settings in every folder above the project.
         chosen.files["/.cargo/config.toml"] = _cargo_file(answers.cargo_replaced, mirror, named)
+    chosen.files = {path: _NOTE + text for path, text in chosen.files.items()}
     return chosen
 
 
@@ -92,13 +96,11 @@ def _cargo_file(replaced: str, mirror: list[str], named: Mapping[str, str]) -> s
     return text
 
 
-def following(
-    before: Registries, chosen: Registries, defaults: Mapping[str, list[str]], suite: str
-) -> Registries:
+def following(before: Registries, chosen: Registries, defaults: Mapping[str, list[str]]) -> Registries:
     """Also undo the settings that an earlier start left in the guest."""
-    for path in before.files.keys() - chosen.files.keys():
+    for path in sorted(before.files.keys() - chosen.files.keys()):
         chosen.files[path] = ""
-        if path == "/etc/apt/sources.list":
-            original = choose(Answers(apt=defaults.get("apt", [])), {}, suite)
+        if path == _APT_SOURCES:
+            original = choose(Answers(apt=defaults.get("apt", [])), {}, chosen.suite)
             chosen.files[path] = original.files.get(path, before.files[path])
     return chosen

@@ -23,9 +23,13 @@ class Preset(Section):
     deny: list[str | RuleSpec] = []
 
 
+def own_folder() -> Path:
+    return paths.config_dir() / "presets"
+
+
 def available() -> dict[str, Path]:
     """A user's file takes the place of a shipped one of the same name."""
-    folders = (paths.shipped("profiles") / "presets", paths.config_dir() / "presets")
+    folders = (paths.shipped("profiles") / "presets", own_folder())
     return {path.stem: path for folder in folders for path in sorted(folder.glob("[!.]*.toml"))}
 
 

@@ -15,35 +15,34 @@ _MOST = 2000
 
 class Redirects:
     def __init__(self) -> None:
-        self._urls: dict[tuple[Host, int, bool, str], tuple[Rule, float]] = {}
-        self._places: dict[tuple[Host, int], tuple[Rule, float]] = {}
+        # By URL, and with an empty target by the connection that a URL needs.
+        self._allowed: dict[tuple[Host, int, bool, str], tuple[Rule, float]] = {}
+        # Only a registry that is itself on a private network may send a download to one.
+        self.private_hosts: set[Host] = set()
 
     def offer(self, decision: Decision, location: str, now: float) -> None:
         request, rule = decision.request, decision.rule
         if not (decision.allowed and rule and rule.registry and request.method in ("GET", "HEAD")):
             return
-        base = (
-            f"{'https' if request.tls else 'http'}://{authority(request.host, request.port)}{request.target}"
-        )
+        origin = f"{'https' if request.tls else 'http'}://{authority(request.host, request.port)}"
         try:
-            url = urlsplit(urljoin(base, location))
+            url = urlsplit(urljoin(origin + request.target, location))
             host, port = split_authority(url.netloc, 443 if url.scheme == "https" else 80)
         except (ValueError, SbxError):
             return
         if url.scheme not in ("http", "https") or host.address or host.endswith(".sbx.internal"):
             return
+        private = rule.private and request.host in self.private_hosts
+        rule = replace(rule, host=str(host), port=port, paths=(), private=private, redirect=True)
         target = (url.path or "/") + (f"?{url.query}" if url.query else "")
-        entry = (replace(rule, host=str(host), port=port, methods=("GET", "HEAD"), paths=()), now + LIFETIME)
-        self._urls[host, port, url.scheme == "https", target] = self._places[host, port] = entry
-        for table in (self._urls, self._places):
-            if len(table) > _MOST:
-                table.pop(next(iter(table)))  # type: ignore[arg-type]
+        for key in ((host, port, url.scheme == "https", target), (host, port, True, "")):
+            self._allowed.pop(key, None)
+            self._allowed[key] = (rule, now + LIFETIME)
+        while len(self._allowed) > _MOST:
+            del self._allowed[next(iter(self._allowed))]
 
     def allowance(self, request: Request, now: float) -> Rule | None:
-        if not request.method:
-            entry = self._places.get((request.host, request.port))
-        elif request.method in ("GET", "HEAD") and request.size == 0 and not request.upgrade:
-            entry = self._urls.get((request.host, request.port, request.tls, request.target))
-        else:
+        if not self._allowed or request.method not in ("", "GET", "HEAD") or request.size != 0:
             return None
-        return entry[0] if entry and entry[1] > now else None
+        entry = self._allowed.get((request.host, request.port, request.tls, request.target))
+        return entry[0] if entry and entry[1] > now and not request.upgrade else None

@@ -19,6 +19,8 @@ class Registries(Document):
     environment: dict[str, str] = {}
     files: dict[str, str] = {}
     warnings: list[str] = []
+    # The guest's Debian release, which stays the same when sbx moves on to a later one.
+    suite: str = ""
 
     def rules(self, source: str) -> list[Rule]:
         """Whole hosts, since an index and its files seldom share a path."""

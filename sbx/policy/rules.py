@@ -67,6 +67,7 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     source: str = "sandbox"
     model: bool = False  # an agent's model API, which the sensitive mark leaves open
     registry: bool = False  # may send a download elsewhere
+    redirect: bool = False  # stands for such a download, and is never stored
     limits_only: bool = False  # allows nothing itself: what a fork keeps of a rule that asks or sets limits
 
     @property

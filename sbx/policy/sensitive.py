@@ -1,4 +1,4 @@
-"""The mark of a sandbox that has read sensitive data. No snapshot holds it, so no rollback clears it."""
+"""The mark of a sandbox that has read sensitive data. It lives on the host, so no rollback clears it."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,23 +11,23 @@ class _Mark(Document):
     servers: list[str] = []
 
 
-def _path(sandbox: Sandbox) -> Path:
+def path_of(sandbox: Sandbox) -> Path:
     return sandbox.folder / "sensitive.json"
 
 
 def marked(sandbox: Sandbox) -> tuple[str, ...]:
     """The servers that it has read from."""
-    return tuple(_Mark.load_or_new(_path(sandbox)).servers)
+    return tuple(_Mark.load_or_new(path_of(sandbox)).servers)
 
 
 def mark(sandbox: Sandbox, servers: Iterable[str]) -> tuple[str, ...]:
-    with _Mark.edit(_path(sandbox)) as stored:
+    with _Mark.edit(path_of(sandbox)) as stored:
         stored.servers = sorted({*stored.servers, *servers})
     return tuple(stored.servers)
 
 
 def clear(sandbox: Sandbox) -> tuple[str, ...]:
     """Returns what the mark was."""
-    with _Mark.edit(_path(sandbox)) as stored:
+    with _Mark.edit(path_of(sandbox)) as stored:
         before, stored.servers = stored.servers, []
     return tuple(before)

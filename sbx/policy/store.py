@@ -71,6 +71,20 @@ def selector(sandbox: Sandbox) -> tuple[str, ...]:
     return () if sandbox.primary else ("-n", sandbox.name)
 
 
+def stamp(sandbox: Sandbox) -> list[tuple[int, int, int] | None]:
+    """Changes when a file that `load` reads does."""
+
+    def of(path: Path) -> tuple[int, int, int] | None:
+        try:
+            found = path.stat()
+        except OSError:
+            return None
+        return found.st_ino, found.st_mtime_ns, found.st_size
+
+    own_presets = sorted(presets.own_folder().glob("*.toml"))
+    return [of(path) for path in (path_of(None), path_of(sandbox), sensitive.path_of(sandbox), *own_presets)]
+
+
 def load(sandbox: Sandbox, registries: Registries | None = None) -> Policy:
     """All that is in force for a sandbox now. Raises SbxError if any part of it cannot be read."""
     shared, own = read(None), read(sandbox)

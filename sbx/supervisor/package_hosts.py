@@ -1,10 +1,10 @@
 """Finding a sandbox's package hosts, from its image and from the host's clients."""
 
+import tomllib
 from pathlib import Path
 
 import msgspec
 
-from sbx.config.reader import read_toml
 from sbx.image import store as images
 from sbx.image.mirror import debian_mirror
 from sbx.policy import presets
@@ -30,20 +30,17 @@ def _image_defaults(sandbox: Sandbox) -> dict[str, list[str]]:
         return {}
 
 
+def _apt_mirrors() -> list[str]:
+    return [debian_mirror(label) or "" for label in ("Debian", "Debian-Security")]
+
+
 def find(sandbox: Sandbox) -> Registries:
-    from sbx.image.build import Recipe
     from sbx.policy import clients, mirrors
 
-    answers = clients.ask_clients(
-        _writable_by_guests(sandbox),
-        lambda: [debian_mirror(each) or "" for each in ("Debian", "Debian-Security")],
-    )
-    defaults, suite = (
-        _image_defaults(sandbox),
-        read_toml(paths.shipped("images") / "default.toml", Recipe).suite,
-    )
-    before = Registries.load_or_new(registries_path(sandbox))
-    return mirrors.following(before, mirrors.choose(answers, defaults, suite), defaults, suite)
+    answers = clients.ask_clients(_writable_by_guests(sandbox), _apt_mirrors)
+    defaults, before = _image_defaults(sandbox), Registries.load_or_new(registries_path(sandbox))
+    suite = before.suite or tomllib.loads((paths.shipped("images") / "default.toml").read_text())["suite"]
+    return mirrors.following(before, mirrors.choose(answers, defaults, suite), defaults)
 
 
 def wanted(sandbox: Sandbox) -> bool:

@@ -18,7 +18,7 @@ from sbx.policy.decision import Decision, Request
 from sbx.policy.engine import Policy
 from sbx.policy.names import Address
 from sbx.policy.redirects import Redirects
-from sbx.policy.registries import Registries
+from sbx.policy.registries import Registries, registries_path
 from sbx.policy.rules import Rule
 from sbx.supervisor import package_hosts
 from sbx.supervisor.approvals import RULES_CHANGED, Approvals
@@ -27,6 +27,8 @@ from sbx.supervisor.service import Context, Operation, Service
 from sbx.text import one_line
 
 log = logging.getLogger(__name__)
+
+_TICK = 2
 
 
 @functools.lru_cache(maxsize=1)
@@ -44,6 +46,8 @@ class PolicyService(Service):
         super().__init__(context)
         self._policy = Policy(name=context.sandbox.name, selector=store.selector(context.sandbox))
         self._problem = ""
+        self._shut = False  # there is no good policy to fall back on
+        self._stamp: object = None
         self._registries = Registries()
         self._bound = False
         self._watchers: set[Callable[[], None]] = set()
@@ -55,9 +59,25 @@ class PolicyService(Service):
         return {"policy.status": self._status, "policy.answer": self._answer}
 
     async def prepare(self, adopting: bool) -> None:
-        await self._find_registries(afresh=not adopting)
-        self._policy = await asyncio.to_thread(store.load, self.context.sandbox)
-        self._problem = ""
+        sandbox = self.context.sandbox
+        self._stamp, self._problem, self._shut = store.stamp(sandbox), "", False
+        try:
+            await self._find_registries(afresh=not adopting)
+            self._policy = await asyncio.to_thread(store.load, sandbox)
+        except SbxError as error:
+            # The work inside stays within reach, and nothing outside is.
+            marked = sensitive.marked(sandbox)
+            self._policy = Policy(name=sandbox.name, selector=store.selector(sandbox), sensitive=marked)
+            self._shut = True
+            self._note_problem(error)
+            self.context.notice(f"{self._problem}: {error.hint}")
+
+    def _note_problem(self, error: SbxError) -> None:
+        outcome = "all traffic is denied" if self._shut else "the last good policy stays in force"
+        if self._problem != (problem := f"{error.message}; {outcome}"):
+            self._problem = problem
+            with contextlib.suppress(SbxError):
+                self.context.audit.record("policy", event="unreadable", error=problem)
 
     async def _find_registries(self, afresh: bool) -> None:
         self._registries = await asyncio.to_thread(package_hosts.settle, self.context.sandbox, afresh)
@@ -78,17 +98,18 @@ class PolicyService(Service):
         return self._registries.environment
 
     async def reload(self) -> None:
-        before = self._registries
+        before, self._stamp = self._registries, store.stamp(self.context.sandbox)
         try:
-            await self._find_registries(afresh=False)
+            if self._shut or not registries_path(self.context.sandbox).exists():
+                await self._find_registries(afresh=False)
             self._load()
         except SbxError as error:
-            if self._problem != error.message:
-                self._problem = error.message
-                self.context.audit.record("policy", event="unreadable", error=error.message)
-            raise SbxError(f"{error.message}; the last good policy stays in force", error.hint) from None
+            self._note_problem(error)
+            raise SbxError(self._problem, error.hint) from None
         if self._bound and self._registries != before:
-            await self._point_clients()
+            # A guest that does not answer must not hold up a change of rules.
+            with contextlib.suppress(SbxError):
+                await self._point_clients()
 
     async def release(self) -> None:
         self._bound = False
@@ -101,7 +122,7 @@ class PolicyService(Service):
     def _load(self) -> None:
         # On the loop, so that no mark or answer can slip in between reading and using.
         loaded = store.load(self.context.sandbox)
-        self._problem = ""
+        self._problem, self._shut = "", False
         if (loaded.revision, loaded.digest) != (self._policy.revision, self._policy.digest):
             self._adopt(loaded, "changed")
 
@@ -112,7 +133,9 @@ class PolicyService(Service):
         self._approvals.reconsider()
         # Later, so that a watcher never runs in the middle of its own call to this service.
         asyncio.get_running_loop().call_soon(self._announce)
-        self._record_policy(event)
+        # It is in force even so. While the trail cannot be written, nothing goes out.
+        with contextlib.suppress(SbxError):
+            self._record_policy(event)
 
     def _announce(self) -> None:
         for watcher in list(self._watchers):
@@ -128,9 +151,13 @@ class PolicyService(Service):
 
     async def _keep_time(self) -> None:
         while True:
-            await asyncio.sleep(min(2, max(self.current.expires - time.time(), 0.01)))
+            await asyncio.sleep(min(_TICK, max(self.current.expires - time.time(), 0.01)))
             with contextlib.suppress(SbxError):
                 self.context.audit.flush(overdue=True)
+            # An edit by hand, or a command that was interrupted before it could say so.
+            with contextlib.suppress(SbxError):
+                if store.stamp(self.context.sandbox) != self._stamp:
+                    await self.reload()
             if self.context.audit.unsynced:
                 await asyncio.to_thread(self.context.audit.sync)
 
@@ -138,8 +165,7 @@ class PolicyService(Service):
     def current(self) -> Policy:
         # By the wall clock, which unlike a timer goes on while the host sleeps.
         if (now := time.time()) >= self._policy.expires:
-            with contextlib.suppress(SbxError):
-                self._adopt(self._policy.at(now), "expired")
+            self._adopt(self._policy.at(now), "expired")
         return self._policy
 
     def watch(self, callback: Callable[[], None]) -> Callable[[], None]:
@@ -157,6 +183,9 @@ class PolicyService(Service):
             self._adopt(self._policy.at(time.time(), sensitive=marked), "marked")
 
     def decide(self, request: Request) -> Decision:
+        if self._shut:
+            reason = f'{request} is denied, since the rules of sandbox "{self._policy.name}" cannot be read'
+            return Decision(request, "deny", reason, self._policy.command("policy ls"))
         decision = self.current.decide(request, self._redirects.allowance(request, time.monotonic()))
         # A denial that the user approved comes back as a question, which `approve` answers at once.
         if decision.remedy and request.size == 0 and self._approvals.ledger.has_approvals:
@@ -167,11 +196,9 @@ class PolicyService(Service):
     def rejudge(self, decision: Decision) -> Decision:
         """Whether something that is under way may go on."""
         rule = decision.rule
-        redirected = rule is not None and rule.registry and rule not in self.current.rules
-        still = (
-            rule and redirected and any(r.registry and r.source == rule.source for r in self.current.rules)
-        )
-        fresh = self.current.decide(decision.request, rule if still else None)
+        # A redirect's allowance lasts as long as its download, unless the preset goes.
+        redirected = rule is not None and rule.redirect and rule.source in self.current.sources
+        fresh = self.current.decide(decision.request, rule if redirected else None)
         if decision.approval and (fresh.effect == "ask" or (fresh.remedy and rule is None)):
             return decision
         if fresh.allowed and not decision.request.method and decision.mode not in ("inspect", fresh.mode):
@@ -181,6 +208,8 @@ class PolicyService(Service):
         return fresh
 
     def vet(self, decision: Decision, address: Address | str) -> Decision:
+        if decision.rule and decision.rule.registry and addresses.classify(address) == "private":
+            self._redirects.private_hosts.add(decision.request.host)
         return self.current.vet(decision, address, _own_addresses(int(time.monotonic())))
 
     def redirected(self, decision: Decision, location: str) -> None:
