@@ -3,7 +3,7 @@
 _sbx_table() {
     case $1 in
     sbx)
-        children=(port ssh-config image profile init trust config completion man)
+        children=(port ssh-config policy approve secret mcp log image profile init trust config hook completion man)
         flags=(--version -h --help)
         values=()
         arguments='' ;;
@@ -31,6 +31,146 @@ _sbx_table() {
         children=()
         flags=(-n --name --all --install -h --help)
         values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx policy')
+        children=(allow deny rm preset ls check log suggest)
+        flags=(-h --help)
+        values=()
+        arguments='' ;;
+    'sbx policy allow')
+        children=()
+        flags=(--method --path --content-type --git-push --git-delete --ask --tunnel --allow-private-ip --max-request --max-response --for --audit-only -g --global -n --name -h --help)
+        values=(--method= --path= --content-type= --git-push= --max-request= --max-response= --for= -n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx policy deny')
+        children=()
+        flags=(--method --path --content-type --git-push --for --audit-only -g --global -n --name -h --help)
+        values=(--method= --path= --content-type= --git-push= --for= -n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx policy rm')
+        children=()
+        flags=(-g --global -n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@ask ;;
+    'sbx policy preset')
+        children=()
+        flags=(-g --global -n --name --json -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@ask ;;
+    'sbx policy ls')
+        children=()
+        flags=(-g --global -n --name --json -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx policy check')
+        children=()
+        flags=(--content-type --size --git-push -n --name --json -h --help)
+        values=(--content-type= --size= --git-push= -n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx policy log')
+        children=()
+        flags=(-n --name --since --last --tail --host --denied -f --follow --json -h --help)
+        values=(-n=@sandboxes --name=@sandboxes --since= --last= --tail= --host=)
+        arguments='' ;;
+    'sbx policy suggest')
+        children=()
+        flags=(-n --name --since --denied --json -h --help)
+        values=(-n=@sandboxes --name=@sandboxes --since=)
+        arguments='' ;;
+    'sbx approve')
+        children=()
+        flags=(--once --always --deny -n --name --json -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@ask ;;
+    'sbx secret')
+        children=(set ls rm import grant revoke)
+        flags=(-h --help)
+        values=()
+        arguments='' ;;
+    'sbx secret set')
+        children=()
+        flags=(--host --var --header --command --ttl --git-user --own-tokens --no-own-tokens --keep-value -h --help)
+        values=(--host= --var= --header= --command= --ttl= --git-user=)
+        arguments=@ask ;;
+    'sbx secret ls')
+        children=()
+        flags=(--json -h --help)
+        values=()
+        arguments='' ;;
+    'sbx secret rm')
+        children=()
+        flags=(-h --help)
+        values=()
+        arguments=@ask ;;
+    'sbx secret import')
+        children=()
+        flags=(-y --yes -h --help)
+        values=()
+        arguments=@ask ;;
+    'sbx secret grant')
+        children=()
+        flags=(-n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@ask ;;
+    'sbx secret revoke')
+        children=()
+        flags=(-n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@ask ;;
+    'sbx mcp')
+        children=(add rm ls import grant revoke tools declassify log)
+        flags=(-h --help)
+        values=()
+        arguments='' ;;
+    'sbx mcp add')
+        children=()
+        flags=(--url -e --env --secret --header --sse --jail --no-jail --network --no-network --replace -h --help)
+        values=(--url= -e= --env= --secret=@ask --header= --jail=@files)
+        arguments='' ;;
+    'sbx mcp rm')
+        children=()
+        flags=(-h --help)
+        values=()
+        arguments=@ask ;;
+    'sbx mcp ls')
+        children=()
+        flags=(--json -h --help)
+        values=()
+        arguments='' ;;
+    'sbx mcp import')
+        children=()
+        flags=(--only --dry-run --replace -y --yes --json -h --help)
+        values=(--only=)
+        arguments='' ;;
+    'sbx mcp grant')
+        children=()
+        flags=(--tool --ask-tool --resource --prompt --arg --arg-glob --arg-under --sensitive --no-sensitive --sampling --no-sampling --elicitation --no-elicitation -n --name -y --yes -h --help)
+        values=(--tool= --ask-tool= --resource= --prompt= --arg= --arg-glob= --arg-under=@files -n=@sandboxes --name=@sandboxes)
+        arguments=@ask ;;
+    'sbx mcp revoke')
+        children=()
+        flags=(--tool -n --name -h --help)
+        values=(--tool= -n=@sandboxes --name=@sandboxes)
+        arguments=@ask ;;
+    'sbx mcp tools')
+        children=()
+        flags=(-n --name --json -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@ask ;;
+    'sbx mcp declassify')
+        children=()
+        flags=(-n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx mcp log')
+        children=()
+        flags=(--denied --since --last --events -f --follow -n --name --json -h --help)
+        values=(--since= --last= -n=@sandboxes --name=@sandboxes)
+        arguments=@ask ;;
+    'sbx log')
+        children=()
+        flags=(-n --name --kind --since --last --tail --host --denied --secret --unfinished --verify --list -f --follow --json -h --help)
+        values=(-n=@sandboxes --name=@sandboxes --kind= --since= --last= --tail= --host= --secret=)
         arguments='' ;;
     'sbx image')
         children=(build ls rm export import)
@@ -127,6 +267,21 @@ _sbx_table() {
         flags=(-h --help)
         values=()
         arguments='' ;;
+    'sbx hook')
+        children=(ls add)
+        flags=(-h --help)
+        values=()
+        arguments='' ;;
+    'sbx hook ls')
+        children=()
+        flags=(--json -h --help)
+        values=()
+        arguments='' ;;
+    'sbx hook add')
+        children=()
+        flags=(-h --help)
+        values=()
+        arguments='before-start after-stop on-denial on-approval-request' ;;
     'sbx completion')
         children=()
         flags=(--install -h --help)

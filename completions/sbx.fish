@@ -3,7 +3,7 @@
 function __sbx_table --no-scope-shadowing
     switch $argv[1]
         case 'sbx'
-            set children 'port::Reach servers in the sandbox from the host' 'ssh-config::Print an entry for ~/.ssh/config, by which ssh and editors reach the sandbox as NAME.sbx' 'image::Build and share the images that sandboxes start from' 'profile::List, show and update agents' 'init::Look at the project and write a short sbx.toml for it' 'trust::Review what sbx.toml grants, and put it into effect' 'config::Read and change your settings' 'completion::Print or install tab completion for bash, zsh or fish' 'man::Read the manual, or install it for `man`'
+            set children 'port::Reach servers in the sandbox from the host' 'ssh-config::Print an entry for ~/.ssh/config, by which ssh and editors reach the sandbox as NAME.sbx' 'policy::Say what a sandbox may reach' 'approve::List held requests and recent denials, of all running sandboxes unless one is named, or answer one' 'secret::Keep keys on the host' 'mcp::Let a sandbox use MCP servers that run on the host' 'log::Show the audit trail, which outlives its sandbox' 'image::Build and share the images that sandboxes start from' 'profile::List, show and update agents' 'init::Look at the project and write a short sbx.toml for it' 'trust::Review what sbx.toml grants, and put it into effect' 'config::Read and change your settings' 'hook::Run your own programs on the host when something happens to a sandbox' 'completion::Print or install tab completion for bash, zsh or fish' 'man::Read the manual, or install it for `man`'
             set flags '--version::Show the version' '-h::Show help' '--help::Show help'
             set values
             set arguments ''
@@ -31,6 +31,146 @@ function __sbx_table --no-scope-shadowing
             set children
             set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--all::Every sandbox, not just this one' '--install::Include every sandbox\'s entry in ~/.ssh/config' '-h::Show help' '--help::Show help'
             set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx policy'
+            set children 'allow::Allow hosts, or only some requests to them' 'deny::Deny hosts or requests, whatever else allows them' 'rm::Remove rules' 'preset::Choose the presets that a sandbox\'s rules start from' 'ls::Show the rules in force, each with its source' 'check::Say what would happen to a request' 'log::Show what was allowed and denied, and why' 'suggest::Print the narrowest rules that cover the log: what no rule allowed, and what only a broad one did'
+            set flags '-h::Show help' '--help::Show help'
+            set values
+            set arguments ''
+        case 'sbx policy allow'
+            set children
+            set flags '--method::Only these methods' '--path::Only these paths: * is within a segment, ** is any depth' '--content-type::Only bodies of these types' '--git-push::Pushes to these branches or refs of the repository' '--git-delete::Those refs may be deleted too' '--ask::Hold each request for `sbx approve`' '--tunnel::Do not inspect TLS, for clients that pin' '--allow-private-ip::The name may resolve to a private address' '--max-request::The largest request body' '--max-response::The largest response body' '--for::End the rule after 30m, 1h' '--audit-only::Log what breaks the rule, and let it through' '-g::For every sandbox, not just this one' '--global::For every sandbox, not just this one' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '--method=' '--path=' '--content-type=' '--git-push=' '--max-request=' '--max-response=' '--for=' '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx policy deny'
+            set children
+            set flags '--method::Only these methods' '--path::Only these paths: * is within a segment, ** is any depth' '--content-type::Only bodies of these types' '--git-push::Pushes to these branches or refs of the repository' '--for::End the rule after 30m, 1h' '--audit-only::Log what breaks the rule, and let it through' '-g::For every sandbox, not just this one' '--global::For every sandbox, not just this one' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '--method=' '--path=' '--content-type=' '--git-push=' '--for=' '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx policy rm'
+            set children
+            set flags '-g::For every sandbox, not just this one' '--global::For every sandbox, not just this one' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@ask'
+        case 'sbx policy preset'
+            set children
+            set flags '-g::For every sandbox, not just this one' '--global::For every sandbox, not just this one' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@ask'
+        case 'sbx policy ls'
+            set children
+            set flags '-g::For every sandbox, not just this one' '--global::For every sandbox, not just this one' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx policy check'
+            set children
+            set flags '--content-type::The type of the request\'s body' '--size::The size of its body' '--git-push::Check a push to this repository; :REF deletes' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '--content-type=' '--size=' '--git-push=' '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx policy log'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--since::Only what is newer than this: 30m, 2d, or \'2026-03-01 14:00\'' '--last::Only the last N' '--tail::Only the last N' '--host::Only this host and the names below it' '--denied::Only what was refused' '-f::Keep printing new records' '--follow::Keep printing new records' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes' '--since=' '--last=' '--tail=' '--host='
+            set arguments ''
+        case 'sbx policy suggest'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--since::Only what is newer than this: 30m, 2d, or \'2026-03-01 14:00\'' '--denied::Only what was refused' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes' '--since='
+            set arguments ''
+        case 'sbx approve'
+            set children
+            set flags '--once::Let this one request through. The default' '--always::Add the rule that allows it, or stop the rule that held it from asking' '--deny::Refuse a held request, or dismiss a denial' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@ask'
+        case 'sbx secret'
+            set children 'set::Store a secret, or replace its value' 'ls::List the secrets and the sandboxes that may use them' 'rm::Delete secrets, and revoke them in every sandbox' 'import::Offer to store each key of a known service that the environment holds' 'grant::Let a sandbox use secrets' 'revoke::Take secrets away from a sandbox'
+            set flags '-h::Show help' '--help::Show help'
+            set values
+            set arguments ''
+        case 'sbx secret set'
+            set children
+            set flags '--host::Where it may be sent, over TLS. Repeatable' '--var::The variable that holds its placeholder in the guest' '--header::The header that carries it, if not Authorization' '--command::Run this on the host for the value, when needed' '--ttl::How long the command\'s value is kept. Default: 5m' '--git-user::Have git log in with it, under this user name' '--own-tokens::Whether the guest may also use credentials of its own at these hosts. Default: no' '--no-own-tokens::Whether the guest may also use credentials of its own at these hosts. Default: no' '--keep-value::Change only what the other flags name' '-h::Show help' '--help::Show help'
+            set values '--host=' '--var=' '--header=' '--command=' '--ttl=' '--git-user='
+            set arguments '@ask'
+        case 'sbx secret ls'
+            set children
+            set flags '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values
+            set arguments ''
+        case 'sbx secret rm'
+            set children
+            set flags '-h::Show help' '--help::Show help'
+            set values
+            set arguments '@ask'
+        case 'sbx secret import'
+            set children
+            set flags '-y::Answer yes instead of asking' '--yes::Answer yes instead of asking' '-h::Show help' '--help::Show help'
+            set values
+            set arguments '@ask'
+        case 'sbx secret grant'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@ask'
+        case 'sbx secret revoke'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@ask'
+        case 'sbx mcp'
+            set children 'add::Add a server' 'rm::Remove servers, and end their grants in every sandbox' 'ls::List the servers, and the sandboxes that they are granted to' 'import::Add the servers that other tools are set up with' 'grant::Let a sandbox use a server: the tools, resources and prompts named, or else all that it has now' 'revoke::End a grant' 'tools::Start a server for a moment, and list its tools with what the sandbox may do with each' 'declassify::Lift the mark of a sandbox that has read sensitive data' 'log::Show a sandbox\'s MCP calls, allowed and refused'
+            set flags '-h::Show help' '--help::Show help'
+            set values
+            set arguments ''
+        case 'sbx mcp add'
+            set children
+            set flags '--url::A remote server, instead of a command' '-e::A variable' '--env::A variable' '--secret::A stored secret, as its variable or VAR. With --url: as a bearer token, or as HEADER=NAME' '--header::A header, with --url' '--sse::The URL speaks the older HTTP+SSE transport' '--jail::Run it in a jail that holds only these folders' '--no-jail::No jail, even if it works in a folder that a sandbox can write' '--network::Whether its jail has the network. Default: yes, unless a sandbox can write to it' '--no-network::Whether its jail has the network. Default: yes, unless a sandbox can write to it' '--replace::Replace a server of that name, and end its grants' '-h::Show help' '--help::Show help'
+            set values '--url=' '-e=' '--env=' '--secret=@ask' '--header=' '--jail=@files'
+            set arguments ''
+        case 'sbx mcp rm'
+            set children
+            set flags '-h::Show help' '--help::Show help'
+            set values
+            set arguments '@ask'
+        case 'sbx mcp ls'
+            set children
+            set flags '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values
+            set arguments ''
+        case 'sbx mcp import'
+            set children
+            set flags '--only::Only this server' '--dry-run::Only show what was found' '--replace::Replace a server of that name, and end its grants' '-y::Answer yes instead of asking' '--yes::Answer yes instead of asking' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '--only='
+            set arguments ''
+        case 'sbx mcp grant'
+            set children
+            set flags '--tool::Tools that it may call' '--ask-tool::Tools whose every call needs approval' '--resource::Resources that it may read, by URI' '--prompt::Prompts that it may get' '--arg::The argument must be this' '--arg-glob::It must match this' '--arg-under::It must be a path under this' '--sensitive::Once it has read from this server, what it sends out needs approval' '--no-sensitive::Once it has read from this server, what it sends out needs approval' '--sampling::The server may put prompts to the agent\'s model' '--no-sampling::The server may put prompts to the agent\'s model' '--elicitation::The server may ask questions through the agent' '--no-elicitation::The server may ask questions through the agent' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-y::Answer yes instead of asking' '--yes::Answer yes instead of asking' '-h::Show help' '--help::Show help'
+            set values '--tool=' '--ask-tool=' '--resource=' '--prompt=' '--arg=' '--arg-glob=' '--arg-under=@files' '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@ask'
+        case 'sbx mcp revoke'
+            set children
+            set flags '--tool::Only these tools' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '--tool=' '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@ask'
+        case 'sbx mcp tools'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@ask'
+        case 'sbx mcp declassify'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx mcp log'
+            set children
+            set flags '--denied::Only refused calls' '--since::Only the last 10m, 2h, 7d' '--last::Only the last N' '--events::Also servers\' starts and ends, and withheld tools' '-f::Keep printing new records' '--follow::Keep printing new records' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '--since=' '--last=' '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@ask'
+        case 'sbx log'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--kind::Only these: egress, mcp, command, policy, approval, lifecycle, rollback' '--since::Only what is newer than this: 30m, 2d, or \'2026-03-01 14:00\'' '--last::Only the last N' '--tail::Only the last N' '--host::Only this host and the names below it' '--denied::Only what was refused' '--secret::Only the uses of this secret' '--unfinished::Only requests that may have had an effect and have no outcome' '--verify::Check the hash chain instead' '--list::List the trails, those of removed sandboxes too' '-f::Keep printing new records' '--follow::Keep printing new records' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes' '--kind=' '--since=' '--last=' '--tail=' '--host=' '--secret='
             set arguments ''
         case 'sbx image'
             set children 'build::Add packages and commands to another image' 'ls::List the images' 'rm::Remove images' 'export::Write an image to one file, and print its digest' 'import::Add an image from a file, checking every part against its digest, and print the digest of the whole'
@@ -127,6 +267,21 @@ function __sbx_table --no-scope-shadowing
             set flags '-h::Show help' '--help::Show help'
             set values
             set arguments ''
+        case 'sbx hook'
+            set children 'ls::List the events, and say for each whether its hook can run' 'add::Copy a working example into your hooks folder, and print its path'
+            set flags '-h::Show help' '--help::Show help'
+            set values
+            set arguments ''
+        case 'sbx hook ls'
+            set children
+            set flags '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values
+            set arguments ''
+        case 'sbx hook add'
+            set children
+            set flags '-h::Show help' '--help::Show help'
+            set values
+            set arguments 'before-start after-stop on-denial on-approval-request'
         case 'sbx completion'
             set children
             set flags '--install::Put it where it is found without further set-up' '-h::Show help' '--help::Show help'

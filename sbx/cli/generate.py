@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from sbx.cli.common import sandbox_names
 from sbx.cli.main import build
+from sbx.cli.parser import parser_for
 from sbx.manual import completions, pages
 from sbx.manual.outline import Command, outline
 
@@ -11,7 +11,7 @@ FOLDERS = ("completions", "man")
 
 
 def command_line() -> Command:
-    return outline(build(), sandbox_names)
+    return outline(parser_for(build(), []), "sbx")
 
 
 def generated() -> dict[str, str]:

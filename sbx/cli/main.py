@@ -1,14 +1,16 @@
 """The entry point: loads only the command that was asked for, and is the one place that handles errors."""
 
+import gc
 import importlib
 import os
 import sys
-from typing import NoReturn
-
-import typer
+from typing import TYPE_CHECKING, NoReturn
 
 from sbx import __version__
 from sbx.errors import SbxError, UsageError, explain
+
+if TYPE_CHECKING:
+    import typer
 
 # Each module has an `app` that holds these commands.
 MODULES = {
@@ -31,6 +33,7 @@ MODULES = {
     "profile": ("profile",),
     "project": ("init", "trust"),
     "config": ("config",),
+    "hook": ("hook",),
     "manual": ("completion", "man"),
     "doctor": ("doctor",),
     "verify": ("verify",),
@@ -39,25 +42,25 @@ MODULES = {
 _PASS_STATUS = ("run", "exec", "attach")
 
 
-def _version(asked: bool) -> None:
-    if asked:
-        print(f"sbx {__version__}")
-        raise typer.Exit
-
-
-def _root(
-    version: bool = typer.Option(
-        False, "--version", callback=_version, is_eager=True, help="Show the version."
-    ),
-) -> None:
-    """Run a coding agent with full permissions in a per-project microVM."""
-
-
-def build(command: str | None = None) -> typer.Typer:
+def build(command: str | None = None) -> "typer.Typer":
     """The whole CLI, or only the part that holds `command`."""
+    import typer
+
+    def show_version(asked: bool) -> None:
+        if asked:
+            print(f"sbx {__version__}")
+            raise typer.Exit
+
+    def root(
+        version: bool = typer.Option(
+            False, "--version", callback=show_version, is_eager=True, help="Show the version."
+        ),
+    ) -> None:
+        """Run a coding agent with full permissions in a per-project microVM."""
+
     app = typer.Typer(
         name="sbx",
-        callback=_root,
+        callback=root,
         epilog="Example: sbx run claude",
         no_args_is_help=True,
         add_completion=False,
@@ -86,40 +89,69 @@ def _report(error: BaseException) -> SbxError:
     return SbxError(bug, f"this is a bug in sbx; please report it with the end of {path}")
 
 
-def main() -> NoReturn:
-    args = sys.argv[1:]
-    if args[:1] == ["__complete"]:
-        from sbx.cli.complete import complete
-
-        complete(args[1:])
-        sys.exit(0)
+def command_words(args: list[str]) -> list[str]:
+    """The arguments from the command's name on. A sandbox that is named before it becomes SBX_NAME."""
     if len(args) > 2 and args[0] in ("-n", "--name"):
-        os.environ["SBX_NAME"], args = args[1], args[2:]
+        os.environ["SBX_NAME"] = args[1]
+        return args[2:]
+    if len(args) > 1 and args[0].startswith("--name="):
+        os.environ["SBX_NAME"] = args[0].removeprefix("--name=")
+        return args[1:]
+    return args
+
+
+def main() -> NoReturn:
+    # Most of a short command's time goes into imports. They make next to no garbage, so looking for it
+    # then, and again at exit, is wasted.
+    gc.set_threshold(100_000)
+    status = dispatch(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
+
+
+def dispatch(args: list[str]) -> int:
+    """Run one command line, and return its exit status."""
+    args = command_words(args)
+    if args[:1] == ["help"]:
+        args = [*args[1:], "--help"]
     command = args[0] if args else None
     try:
-        status = build(command)(args, prog_name="sbx", standalone_mode=False)
+        if command == "__complete":
+            from sbx.cli.complete import complete
+
+            status = complete(args[1:])
+        else:
+            from sbx.cli.parser import parser_for
+
+            status = parser_for(build(command), args).main(args, prog_name="sbx", standalone_mode=False)
         sys.stdout.flush()
-    except (KeyboardInterrupt, typer.Abort):
+    except KeyboardInterrupt:
         status = 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
     except Exception as error:
         status = _fail(error, command)
-    sys.exit(status if isinstance(status, int) else 0)
+    return status if isinstance(status, int) else 0
 
 
 def _fail(error: Exception, command: str | None) -> int:
+    from typer import Abort
     from typer._click.exceptions import ClickException, NoArgsIsHelpError
 
     from sbx.cli import output
 
+    if isinstance(error, Abort):
+        return 130
     if isinstance(error, NoArgsIsHelpError):
         error.show()
         return 2
     if isinstance(error, ClickException):
         context = getattr(error, "ctx", None)
         error = UsageError(error.format_message(), f"{context.command_path if context else 'sbx'} --help")
+    if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        error = UsageError(f"an argument or a file name is not UTF-8, near {near!r}", "spell it in UTF-8")
     output.error(explain(error) or _report(error))
     if command in _PASS_STATUS:
         return 125

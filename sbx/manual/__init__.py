@@ -1,1 +1,1 @@
-"""Completion scripts and man pages, generated from the command line's own definition."""
+"""Help, completion scripts and man pages, generated from the command line's own definition."""

@@ -2,10 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-import typer
 
 # Where a value's candidates come from, when not from a fixed list of words.
 FILES = "@files"
@@ -38,6 +36,12 @@ class Command(NamedTuple):
         return " ".join(self.path)
 
     @property
+    def usage(self) -> str:
+        return " ".join(
+            ["[OPTIONS]", *(each.metavar for each in self.arguments), *["COMMAND"] * bool(self.children)]
+        )
+
+    @property
     def summary(self) -> str:
         return re.split(r"(?<=\.)\s|\n\n", self.help)[0].replace("\n", " ").rstrip(".")
 
@@ -56,35 +60,37 @@ def takes_paths(parameter: Any) -> bool:
     return bool(parameter.type_descriptor.is_path or _PATH_LIKE.search(parameter.metavar or ""))
 
 
-def outline(app: typer.Typer, sandbox_names: Callable[..., list[str]]) -> Command:
-    def parameter(found: Any) -> Parameter:
-        completer = found.type_descriptor.parameter_info.autocompletion
-        choices = [str(getattr(each, "value", each)) for each in found.type_descriptor.choices or ()]
-        source = " ".join(choices) or (FILES if takes_paths(found) else "")
-        if completer:
-            source = SANDBOXES if completer is sandbox_names else ASK
-        is_option = found.param_type_name == "option"
-        metavar = found.metavar or "|".join(choices) or found.name.upper()
-        return Parameter(
-            flags=sorted([*found.opts, *found.secondary_opts], key=len) if is_option else [],
-            metavar="" if is_option and (found.is_flag or found.count) else metavar,
-            help=" ".join((found.help or "").split()),
-            source=source,
-        )
+def outline(found: Any, name: str) -> Command:
+    """`found` is a command that typer made, and `name` the words that lead to it."""
+    parameters = [_parameter(each) for each in found.params if not each.hidden]
+    children = getattr(found, "commands", {})
+    return Command(
+        path=tuple(name.split()),
+        help=inspect.cleandoc(found.help or ""),
+        example=found.epilog or "",
+        options=[
+            *(each for each in parameters if each.flags),
+            Parameter(["-h", "--help"], "", "Show help.", ""),
+        ],
+        arguments=[each for each in parameters if not each.flags],
+        children=[outline(each, f"{name} {word}") for word, each in children.items() if not each.hidden],
+    )
 
-    def command(found: Any, path: tuple[str, ...]) -> Command:
-        parameters = [parameter(each) for each in found.params if not each.hidden]
-        children = getattr(found, "commands", {})
-        return Command(
-            path=path,
-            help=inspect.cleandoc(found.help or ""),
-            example=found.epilog or "",
-            options=[
-                *(each for each in parameters if each.flags),
-                Parameter(["-h", "--help"], "", "Show help.", ""),
-            ],
-            arguments=[each for each in parameters if not each.flags],
-            children=[command(each, (*path, name)) for name, each in children.items() if not each.hidden],
-        )
 
-    return command(typer.main.get_command(app), ("sbx",))
+def _parameter(found: Any) -> Parameter:
+    completer = found.type_descriptor.parameter_info.autocompletion
+    choices = [str(getattr(each, "value", each)) for each in found.type_descriptor.choices or ()]
+    source = " ".join(choices) or (FILES if takes_paths(found) else "")
+    if completer:
+        source = SANDBOXES if completer.__name__ == "sandbox_names" else ASK
+    said = " ".join((found.help or "").split())
+    if found.metavar and not all(choice in f"{said} {found.metavar}" for choice in choices):
+        said = f"{said} One of {', '.join(choices)}.".strip()
+    metavar = found.metavar or "|".join(choices) or found.name.upper()
+    if found.param_type_name == "option":
+        flags = sorted([*found.opts, *found.secondary_opts], key=len)
+        return Parameter(flags, "" if found.is_flag or found.count else metavar, said, source)
+    if not found.metavar:
+        metavar += "..." * (found.nargs == -1)
+        metavar = metavar if found.required else f"[{metavar}]"
+    return Parameter([], metavar, said, source)

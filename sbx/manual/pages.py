@@ -54,12 +54,7 @@ def _heading(command: Command) -> Iterator[str]:
 
 
 def _synopsis(command: Command) -> str:
-    rest = [
-        "[OPTIONS]",
-        *(each.metavar for each in command.arguments),
-        *(["COMMAND"] if command.children else []),
-    ]
-    return rf"\fB{_text(command.name)}\fR {_text(' '.join(rest))}"
+    return rf"\fB{_text(command.name)}\fR {_text(command.usage)}"
 
 
 def _paragraphs(command: Command) -> Iterator[str]:

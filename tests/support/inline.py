@@ -1,0 +1,37 @@
+"""The CLI inside the test's own process, which costs a tenth of starting it. Use it with `folders`."""
+
+import contextlib
+import io
+import json
+import time
+from typing import NamedTuple
+
+from sbx.cli.main import dispatch
+from sbx.state import store
+
+
+class Done(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def cli(*args, status=0):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        done = Done(dispatch([str(each) for each in args]), out.getvalue(), err.getvalue())
+    assert status in (None, done.status), f"sbx {args}: {done}"
+    return done
+
+
+def stopped_sandbox(name=None, **fields):
+    """The record of a sandbox that has no VM."""
+    sandbox = store.reserve(name)
+    for key, value in ({"created": time.time(), "workspace": "none"} | fields).items():
+        setattr(sandbox, key, value)
+    sandbox.store()
+    return sandbox

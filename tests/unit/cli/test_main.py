@@ -1,0 +1,85 @@
+import errno
+import subprocess
+import sys
+
+import pytest
+
+from sbx import __version__
+from sbx.cli import main
+from sbx.cli.parser import parser_for
+from sbx.state import paths, store
+from tests.support.inline import cli, stopped_sandbox
+
+pytestmark = pytest.mark.usefixtures("folders")
+
+
+def test_the_table_of_modules_names_every_command():
+    for module, commands in main.MODULES.items():
+        assert set(parser_for(main.build(commands[0]), []).commands) == set(commands), module
+
+
+def test_version():
+    assert cli("--version").out == f"sbx {__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "said"),
+    [
+        (["polcy"], 2, "Did you mean 'policy'?\nhint:  sbx --help\n"),
+        (["config", "unste", "cpus"], 2, "Did you mean 'unset'?\nhint:  sbx config --help\n"),
+        (["port", "ls", "--jsn"], 2, "hint:  sbx port ls --help\n"),
+        (["port", "ls"], 1, "error: this project has no sandbox\n"),
+        (["exec", "--no-such-flag"], 125, "hint:  sbx exec --help\n"),
+        ([], 2, "Usage: sbx [OPTIONS] COMMAND\n"),
+    ],
+)
+def test_mistakes_go_to_stderr_with_their_status(args, status, said):
+    done = cli(*args, status=status)
+    assert said in done.err
+    assert done.out == ""
+
+
+def test_help_is_a_command_too():
+    assert cli("help", "port", "publish").out == cli("port", "publish", "-h").out
+    assert cli("help").out == cli("--help").out
+
+
+@pytest.mark.parametrize("flag", [["-n", "other"], ["--name", "other"], ["--name=other"]])
+def test_the_sandbox_may_be_named_before_the_command(flag, monkeypatch):
+    monkeypatch.setenv("SBX_NAME", "overruled")
+    stopped_sandbox("other")
+    assert cli(*flag, "ssh-config").out.startswith("Host other.sbx\n")
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "said"),
+    [
+        (KeyboardInterrupt(), 130, ""),
+        (OSError(errno.ENOSPC, "No space left on device", "/x"), 1, "error: the disk is full: /x\nhint: "),
+        (ZeroDivisionError("oops\x1b[2J"), 1, "error: unexpected ZeroDivisionError: oops\\x1b[2J\nhint: "),
+    ],
+)
+def test_no_traceback_reaches_the_user(monkeypatch, error, status, said):
+    def fail(name):
+        raise error
+
+    monkeypatch.setattr(store, "lookup", fail)
+    done = cli("port", "ls", status=status)
+    assert done.err.startswith(said)
+    assert "Traceback" not in done.err
+    log = paths.log_dir() / "errors.log"
+    assert ("in fail" in log.read_text()) if "unexpected" in said else not log.exists()
+
+
+@pytest.mark.parametrize(
+    ("args", "unwanted"),
+    [(["ls"], {"asyncio", "rich", "libvirt", "cryptography", "mcp"}), (["__complete"], {"asyncio", "typer"})],
+)
+def test_quick_commands_load_nothing_heavy(folders, args, unwanted):
+    stopped_sandbox()
+    command = [sys.executable, "-X", "importtime", *folders.command[1:], *args]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "shop" in done.stdout
+    assert "msgspec" in loaded
+    assert not loaded & unwanted
