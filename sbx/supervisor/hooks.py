@@ -9,7 +9,7 @@ from typing import Any
 from sbx.errors import SbxError
 from sbx.state.guest_hooks import GuestHooks
 from sbx.supervisor.call import Call
-from sbx.supervisor.host_hooks import hook_path, run_hook
+from sbx.supervisor.host_hooks import hook_path, misnamed_hooks, run_hook
 from sbx.supervisor.service import Context, Operation, Service
 from sbx.text import one_line
 
@@ -34,6 +34,8 @@ class HookService(Service):
 
     async def prepare(self, adopting: bool) -> None:
         if not adopting:
+            for warning in misnamed_hooks():
+                self.context.notice(f"warning: {warning}")
             await self._run("before-start", {})
 
     async def opened(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import signal
 import stat
 import tempfile
@@ -16,6 +17,13 @@ from sbx.state import paths
 from sbx.text import one_line
 from sbx.workspace.record import writable_folders
 
+EVENTS = {
+    "before-start": "before a sandbox starts or wakes; a failure refuses the start",
+    "after-stop": "after its VM is gone",
+    "on-denial": "when a request is refused",
+    "on-approval-request": "when a request waits for your answer",
+}
+
 # Enough to reach the desktop and to call sbx. Keys in the supervisor's environment stay there.
 _PASSED_ON = ("HOME", "USER", "LOGNAME", "LANG", "TZ", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY")
 _PASSED_ON_PREFIXES = ("LC_", "XDG_", "DBUS_", "SBX_RUNTIME_DIR")
@@ -25,8 +33,18 @@ def hook_path(event: str) -> Path:
     return paths.config_dir() / "hooks" / event
 
 
-def _vetted_environment(hook: Path) -> dict[str, str]:
-    """Raises unless only the user can have written the hook."""
+def misnamed_hooks() -> list[str]:
+    """A warning for each file that is surely meant as a hook, and that no event would run."""
+    warnings = []
+    for path in sorted((paths.config_dir() / "hooks").glob("*")):
+        meant = re.sub(r"\.(sh|bash|py|js|rb|pl)$", "", path.name.lower()).replace("_", "-")
+        if meant in EVENTS and not os.path.lexists(hook_path(meant)):
+            warnings.append(f"the hook {path} never runs; rename it to {meant}")
+    return warnings
+
+
+def vetted_environment(hook: Path) -> dict[str, str]:
+    """The variables to run a hook with. Raises unless only the user can have written the hook."""
     untrusted = writable_folders()
     try:
         real = hook.resolve(strict=True)
@@ -55,7 +73,7 @@ async def run_hook(event: str, message: dict[str, Any], timeout: float) -> None:
     hook = hook_path(event)
     if not os.path.lexists(hook):
         return
-    env = await asyncio.to_thread(_vetted_environment, hook)
+    env = await asyncio.to_thread(vetted_environment, hook)
     # Files, not pipes: a hook need not read its input, and what it leaves running may keep its output open.
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as said:
         given.write(json.dumps({"event": event} | message).encode() + b"\n")
