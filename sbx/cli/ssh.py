@@ -30,11 +30,9 @@ def ssh_config(
     if not install:
         output.result("\n".join(map(config.entry, names)).rstrip("\n"))
         return
-    if not names:
-        raise SbxError("there is no sandbox yet", "`sbx run` creates one")
     path = config.install(names)
-    output.notice(f"{path} now leads to {', '.join(f'{each}.sbx' for each in names)}.")
-    output.notice("Run this again after creating another sandbox.")
+    example = names[0] if names else "NAME"
+    output.notice(f"{path} now leads to every sandbox, later ones too: ssh {example}.sbx")
 
 
 @app.command("ssh-proxy", hidden=True, epilog="Example: ssh -o ProxyCommand='sbx ssh-proxy shop' shop.sbx")

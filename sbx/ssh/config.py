@@ -42,10 +42,21 @@ def entry(name: str) -> str:
     return f"Host {name}.sbx\n{''.join(lines)}"
 
 
+def _entries_path() -> Path:
+    return keys.folder() / "config"
+
+
+def refresh(names: list[str]) -> None:
+    """Keep the entries that `install` wrote in step with the sandboxes."""
+    if _entries_path().exists():
+        files.write_atomic(_entries_path(), os.fsencode("\n".join(map(entry, names))))
+
+
 def install(names: list[str]) -> Path:
     """Write the entries to a file of sbx's own, and have the user's configuration include it."""
-    entries = keys.folder() / "config"
-    files.write_atomic(entries, os.fsencode("\n".join(map(entry, names))))
+    entries = _entries_path()
+    entries.touch(0o600)
+    refresh(names)
     config = paths.private(Path.home() / ".ssh") / "config"
     target = config.resolve()
     present = target.read_bytes() if target.exists() else b""

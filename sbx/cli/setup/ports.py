@@ -1,4 +1,4 @@
-"""Publishing ports, by `--publish` and by `sbx port`."""
+"""The ways into a sandbox: ports, by `--publish` and by `sbx port`, and its entry for ssh."""
 
 import contextlib
 import socket
@@ -8,7 +8,7 @@ from typing import Any
 from sbx.cli import output
 from sbx.cli.setup.step import Plan, Step
 from sbx.errors import SbxError
-from sbx.state import listeners, store
+from sbx.state import files, listeners, paths, store
 from sbx.state.ports import Port, Published, parse_port, ports_path, published
 from sbx.state.sandbox import Sandbox
 from sbx.supervisor import client
@@ -22,12 +22,37 @@ class PortStep(Step):
         if plan.options.publish:
             _store(plan.sandbox, [parse_port(text) for text in plan.options.publish])
 
+    def started(self, plan: Plan) -> None:
+        if plan.new:
+            _list_for_ssh(plan.sandbox, present=True)
+
+    def forked(self, child: Sandbox) -> None:
+        _list_for_ssh(child, present=True)
+
+    def removed(self, sandbox: Sandbox) -> None:
+        _list_for_ssh(sandbox, present=False)
+
     def describe(self, sandbox: Sandbox) -> dict[str, Any]:
         return {"ports": [str(port) for port in published(sandbox)]}
 
     def greeting(self, sandbox: Sandbox) -> list[str]:
         ports = ", ".join(f"{port.guest_port} at {port.endpoint}" for port in published(sandbox))
         return [f"Publishes port {ports}."] if ports else []
+
+
+def _list_for_ssh(sandbox: Sandbox, *, present: bool) -> None:
+    if not (paths.data_dir() / "ssh").exists():
+        return
+    from sbx.ssh import config, keys
+
+    try:
+        with files.locked(keys.folder() / "config.lock"):
+            others = [each.name for each in store.sandboxes() if each.id != sandbox.id]
+            config.refresh(sorted([*others, sandbox.name]) if present else others)
+        if not present:
+            keys.known_hosts(sandbox.name).unlink(missing_ok=True)
+    except (SbxError, OSError) as error:  # no reason to fail a creation, still less a removal
+        output.warn(f"the entries for ssh are out of date: {error}")
 
 
 def publish(sandbox: Sandbox, *wanted: Port) -> list[Port]:
