@@ -4,10 +4,10 @@ from pathlib import Path
 
 from sbx.audit.log import note
 from sbx.cli import output
+from sbx.cli.policy_changes import recorded
 from sbx.cli.setup import ports
 from sbx.cli.setup.hooks import set_guest_hooks
-from sbx.cli.setup.mcp import McpStep, save_grant
-from sbx.cli.setup.policy import PolicyStep
+from sbx.cli.setup.mcp import McpStep
 from sbx.cli.setup.project import Applied, set_project_rules
 from sbx.cli.setup.secrets import SecretStep
 from sbx.cli.setup.step import Plan
@@ -15,9 +15,9 @@ from sbx.config.defaults import Defaults, layered
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
 from sbx.errors import SbxError
-from sbx.mcp.grants import load_grants
+from sbx.mcp.grants import Grants, grants_path, load_grants
+from sbx.policy import presets
 from sbx.project import file
-from sbx.project.file import ProjectFile
 from sbx.secrets import grants
 from sbx.state import store
 from sbx.state.ports import parse_port, published
@@ -55,14 +55,17 @@ def _update(sandbox: Sandbox, text: str, yes: bool) -> None:
     # A fork gets no grant that it was not given by hand, and a host port can lead to one sandbox only.
     added = Options(
         secret=[] if sandbox.parent else _only(new.secret, old.secret),
-        mcp=[] if sandbox.parent else _only(new.mcp, old.mcp),
+        mcp=[]
+        if sandbox.parent
+        else [text for text in new.mcp if _server(text) in _changed_servers(old, new)],
         publish=_only(new.publish, old.publish) if sandbox.primary else [],
     )
     plan = Plan(sandbox=sandbox, options=added, new=False, yes=yes)
     steps = (SecretStep(), McpStep(), ports.PortStep())
     try:
         _take_back(sandbox, old, new)
-        _set_rules(sandbox, project, (new.preset or ["packages"]) if new.preset != old.preset else [])
+        set_project_rules(sandbox, project)
+        _set_presets(sandbox, old, new)
         for step in steps:
             step.check(plan)
         try:
@@ -83,26 +86,40 @@ def _only(these: list[str], not_those: list[str]) -> list[str]:
     return [each for each in these if each not in not_those]
 
 
+def _server(grant: str) -> str:
+    return grant.partition(":")[0].strip()
+
+
+def _changed_servers(old: Defaults, new: Defaults) -> set[str]:
+    """Several items can name one server. Its one grant is taken back, and given anew, as a whole."""
+    return {_server(text) for text in set(old.mcp) ^ set(new.mcp)}
+
+
 def _take_back(sandbox: Sandbox, old: Defaults, new: Defaults) -> None:
     for name in _only(old.secret, new.secret):
         if grants.revoke(sandbox, name):
             note(sandbox, "grant", of="secret", event="revoked", secret=name)
-    for name in {text.partition(":")[0].strip() for text in _only(old.mcp, new.mcp)} & load_grants(
-        sandbox
-    ).keys():
+    for name in (
+        _changed_servers(old, new) & {_server(text) for text in old.mcp} & load_grants(sandbox).keys()
+    ):
+        with Grants.edit(grants_path(sandbox)) as stored:
+            stored.grants.pop(name, None)
         note(sandbox, "grant", of="mcp", event="revoked", server=name)
-        save_grant(sandbox, name, None)
     dropped = [parse_port(text) for text in _only(old.publish, new.publish)]
     if stale := [port for port in published(sandbox) if any(ports.satisfies(port, each) for each in dropped)]:
         ports.unpublish(sandbox, *stale)
 
 
-def _set_rules(sandbox: Sandbox, project: ProjectFile, preset: list[str]) -> None:
-    set_project_rules(sandbox, project)
-    if preset:
-        plan = Plan(sandbox=sandbox, options=Options(preset=preset), new=False)
-        PolicyStep().check(plan)
-        PolicyStep().apply(plan)
+def _set_presets(sandbox: Sandbox, old: Defaults, new: Defaults) -> None:
+    if old.preset == new.preset:
+        return
+    wanted = presets.checked(new.preset)
+    with recorded(sandbox) as stored:
+        given = {name.strip() for word in old.preset for name in word.split(",")}
+        if set(stored.presets or ()) == given:
+            stored.presets = wanted or None  # None goes back to the user's global choice
+        elif stored.presets != wanted:
+            output.warn(f'"{sandbox.name}" keeps the preset that you chose; `sbx policy preset` changes it')
 
 
 def _set_in_guest(sandbox: Sandbox, old: Defaults, new: Defaults) -> None:

@@ -3,6 +3,7 @@
 import msgspec
 
 from sbx.config.units import Duration, Size, show_duration, show_size
+from sbx.policy import presets
 from sbx.policy.rules import RuleSpec
 from sbx.project.file import ProjectFile
 from sbx.state.ports import parse_port
@@ -49,7 +50,7 @@ def _effect(key: str, item: object) -> str:
         limits = [
             f"{name.replace('_', '-')} {_shown(value)}".removesuffix(" True")
             for name, value in msgspec.structs.asdict(item).items()
-            if name != "host" and value not in (None, False, [])
+            if name != "host" and value is not None and value is not False and value != []
         ]
         return _WORDING["allow"].format(item.host) + (f" ({'; '.join(limits)})" if limits else "")
     text = _shown(item)
@@ -64,7 +65,8 @@ def _effect(key: str, item: object) -> str:
         reach = "" if port.is_local else ", OPEN TO OTHER MACHINES"
         return f"publishes port {port.guest_port} at {port.endpoint}{reach}"
     if key == "preset":
-        return f"uses the network preset {text}" + (": ANY public address" if text == "open" else "")
+        is_open = "open" in presets.expand(presets.checked([text]))
+        return f"uses the network preset {text}" + (": ANY public address" if is_open else "")
     return _WORDING.get(key, f"sets {key} to {{}}").format(text)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from sbx.config.defaults import Defaults
 from sbx.config.reader import BadValueError, decode, parse_toml
 from sbx.errors import SbxError
-from sbx.policy.rules import RuleSpec, make_rule
+from sbx.policy.rules import RuleSpec, make_rule, split_hosts
 
 NAME = "sbx.toml"
 _MAX_SIZE = 64 * 1024
@@ -22,9 +22,11 @@ class ProjectFile(Defaults, kw_only=True, forbid_unknown_fields=True):
         for key in ("allow", "deny", "rule"):
             for at, item in enumerate(getattr(self, key)):
                 try:
-                    make_rule(item)
+                    for each in [item] if isinstance(item, RuleSpec) else split_hosts([item]):
+                        make_rule(each)
                 except SbxError as error:
                     raise BadValueError((key, at), error.message, error.hint) from None
+        self.allow, self.deny = split_hosts(self.allow), split_hosts(self.deny)
 
 
 def read_text(root: Path) -> str | None:

@@ -1,0 +1,237 @@
+"""sbx trust, and what a trusted file does to new and existing sandboxes."""
+
+import os
+import socket
+import sys
+
+import pytest
+
+from sbx.cli.setup.hooks import HookStep
+from sbx.cli.setup.mcp import McpStep
+from sbx.cli.setup.policy import PolicyStep
+from sbx.cli.setup.ports import PortStep
+from sbx.cli.setup.project import ProjectStep, with_defaults
+from sbx.cli.setup.secrets import SecretStep
+from sbx.cli.setup.step import Plan
+from sbx.config.options import Options
+from sbx.errors import SbxError
+from sbx.mcp.grants import load_grants
+from sbx.mcp.pins import Offer
+from sbx.policy.registries import Registries
+from sbx.secrets import grants
+from sbx.state import store
+from sbx.state.guest_hooks import GuestHooks
+from sbx.state.ports import published
+from tests.support.inline import cli, stopped_sandbox
+
+
+@pytest.fixture
+def file(folders, monkeypatch):
+    monkeypatch.setattr("sbx.supervisor.package_hosts.find", lambda sandbox: Registries())
+    return folders.project / "sbx.toml"
+
+
+def trust(file, text, status=0):
+    file.write_text(text)
+    return cli("trust", "--yes", status=status)
+
+
+def options(file, **flags):
+    return with_defaults(Options(**flags), file.parent)
+
+
+def create(file, name=None, parent=None, **flags):
+    chosen = options(file, **flags)
+    plan = Plan(sandbox=stopped_sandbox(name, env=chosen.env, parent=parent), options=chosen, new=True)
+    for step in (ProjectStep(), PolicyStep(), SecretStep(), McpStep(), PortStep(), HookStep()):
+        step.apply(plan)
+    return plan.sandbox
+
+
+def reaches(url):
+    return cli("policy", "check", url, status=None).status == 0
+
+
+def store_secret(name):
+    cli("secret", "set", name, "--host", f"{name}.test", "--command", "echo made-up-value")
+
+
+def secrets_of(sandbox):
+    return [each.secret.name for each in grants.granted(sandbox)]
+
+
+def test_a_file_has_no_effect_until_it_is_trusted(file, capsys):
+    file.write_text('preset = "open"\nmount = "/etc"\nsetup = "make"\n')
+    assert options(file) == type(options(file))()
+    assert "has no effect until you have reviewed it: sbx trust" in capsys.readouterr().err
+    assert "pass --yes" in cli("trust", status=1).err
+    assert options(file).preset == []
+
+
+def test_trust_shows_everything_that_the_file_sets(file):
+    shown = trust(
+        file,
+        """
+        preset = "open"
+        allow = "a.test, b.test"
+        mount = ["../home:/data", "/usr/share:ro"]
+        publish = ["0.0.0.0:8080:80"]
+        secret = "github"
+        memory = "8G"
+        setup = "make\\u001b[2K\\nrm -rf ."
+        env = { A = "1" }
+        [[rule]]
+        host = "c.test"
+        method = ["GET"]
+        allow-private-ip = true
+        """,
+    ).out
+    assert {line.strip() for line in shown.splitlines()[1:]} == {
+        "uses the network preset open: ANY public address",
+        "lets the sandbox reach a.test",
+        "lets the sandbox reach b.test",
+        "lets the sandbox reach c.test (method GET; allow-private-ip)",
+        f"shares the host folder {file.parents[1]}/home, WRITABLE, at /data",
+        "shares the host folder /usr/share, read-only",
+        "publishes port 80 at 0.0.0.0:8080, OPEN TO OTHER MACHINES",
+        "lets the sandbox use your secret github",
+        "gives the sandbox 8G of memory",
+        "runs in the guest, once: make\\x1b[2K\\nrm -rf .",
+        "sets in the guest: A=1",
+    }
+
+
+def test_a_changed_file_gains_nothing_until_it_is_trusted_again(file, capsys):
+    trust(file, 'workspace = "clone"\nallow = "a.test"\n')
+    sandbox = create(file)
+    file.write_text('allow = ["a.test", "evil.test"]\nmount = "/etc"\n')
+    ProjectStep().check(Plan(sandbox=sandbox, options=Options(), new=False))
+    assert "sbx.toml has changed" in capsys.readouterr().err
+    assert (options(file).workspace, options(file).mount) == ("clone", [])
+    assert (reaches("https://a.test"), reaches("https://evil.test")) == (True, False)
+
+    refused = cli("trust", status=1)
+    assert refused.out.partition("last trusted it:\n")[2].splitlines() == [
+        "- gives the sandbox a clone, and shares no project folder",
+        "+ shares the host folder /etc, WRITABLE",
+        "+ lets the sandbox reach evil.test",
+    ]
+    assert not reaches("https://evil.test")
+    assert "keeps the workspace and mount that it was created with" in cli("trust", "--yes").err
+    assert reaches("https://evil.test")
+
+
+@pytest.mark.parametrize("damage", ["delete", "garbage", "link", "pipe", "huge"])
+def test_spoiling_the_file_does_not_lift_its_limits(file, damage, capsys):
+    trust(file, 'workspace = "clone"\n')
+    file.unlink()
+    {
+        "delete": lambda: None,
+        "garbage": lambda: file.write_bytes(b"\xff["),
+        "link": lambda: file.symlink_to("/etc/passwd"),
+        "pipe": lambda: os.mkfifo(file),
+        "huge": lambda: file.write_text("#" * 100_000),
+    }[damage]()
+    assert options(file).workspace == "clone"
+    assert "the copy that you trusted applies" in capsys.readouterr().err
+    assert "root:" not in "".join(cli("trust", "--yes", status=1)[1:])
+
+
+def test_a_mount_that_is_swapped_for_a_link_needs_trust_again(file):
+    (file.parent / "data").mkdir()
+    trust(file, 'mount = "data:/data"\n')
+    assert options(file).mount == [f"{file.parent}/data:/data"]
+    (file.parent / "data").rmdir()
+    (file.parent / "data").symlink_to("/etc")
+    with pytest.raises(SbxError, match="now leads to /etc"):
+        options(file)
+    assert "+ shares the host folder /etc, WRITABLE" in cli("trust", status=1).out
+
+
+def test_trust_belongs_to_one_folder(file, folders):
+    trust(file, "cpus = 7\n")
+    (folders.home / "sbx.toml").write_text(file.read_text())
+    assert with_defaults(Options(), folders.home).cpus is None
+
+
+@pytest.mark.parametrize("line", ['accel = "tcg"', "[hooks]", "[network.hosts]", "[secrets]"])
+def test_a_project_cannot_set_what_belongs_to_the_user(file, line):
+    assert "sbx.toml:2: unknown key" in trust(file, f"cpus = 1\n{line}\n", status=1).err
+
+
+def test_a_bad_rule_is_reported_with_its_line(file):
+    assert "sbx.toml:3: " in trust(file, 'allow = [\n"a.test,b.test",\n"ftp://c.test",\n]\n', status=1).err
+
+
+def test_flags_win_over_the_project_and_the_project_over_the_user(file, folders):
+    folders.configure('cpus = 1\nmemory = "1G"\ndisk = "10G"\n')
+    trust(file, 'cpus = 2\nmemory = "2G"\n')
+    chosen = options(file, cpus=3)
+    assert (chosen.cpus, chosen.memory, chosen.disk) == (3, 2 << 30, 10 << 30)
+
+
+def test_a_port_of_the_file_that_is_taken_does_not_block_a_second_sandbox(file, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        trust(file, f"publish = {taken.getsockname()[1]}\n")
+        assert options(file).publish == []
+    assert "is already in use" in capsys.readouterr().err
+
+
+def test_what_the_file_drops_is_taken_back_and_flags_stay(file):
+    for name in ("one", "two"):
+        store_secret(name)
+    trust(file, 'allow = "a.test"\nsecret = "one"\npublish = "0:80"\nstart = "serve"\nenv = {A="1", B="2"}\n')
+    sandbox = create(file, allow=["flag.test"], secret=["two"], env={"B": "flag"})
+    assert (secrets_of(sandbox), len(published(sandbox))) == (["one", "two"], 1)
+
+    cli("trust", "--revoke")
+    assert (reaches("https://a.test"), reaches("https://flag.test")) == (False, True)
+    assert (secrets_of(sandbox), published(sandbox), GuestHooks.of(sandbox).start) == (["two"], [], [])
+    assert store.by_id(sandbox.id).env == {"B": "flag"}
+    assert options(file).secret == []
+
+
+def test_a_grant_that_fails_does_not_hold_up_a_revocation(file):
+    store_secret("one")
+    trust(file, 'secret = "one"\n')
+    sandbox = create(file)
+    assert "does not follow the file yet" in trust(file, 'secret = "two"\n', status=1).err
+    assert secrets_of(sandbox) == []
+    store_secret("two")
+    cli("trust")
+    assert secrets_of(sandbox) == ["two"]
+
+
+def test_a_fork_is_granted_nothing_by_a_later_trust(file):
+    store_secret("one")
+    parent = create(file)
+    fork = create(file, "fork", parent=parent.id)
+    trust(file, 'secret = "one"\npublish = "0:80"\n')
+    assert (secrets_of(parent), len(published(parent))) == (["one"], 1)
+    assert (secrets_of(fork), published(fork)) == ([], [])
+
+
+def test_a_dropped_preset_falls_back_on_the_global_one(file):
+    cli("policy", "preset", "--global", "locked")
+    trust(file, 'preset = "open"\n')
+    create(file)
+    assert reaches("https://github.com/a/b/info/refs?service=git-upload-pack")
+    trust(file, "")
+    assert not reaches("https://github.com/a/b/info/refs?service=git-upload-pack")
+
+
+def test_a_preset_from_a_flag_outlasts_a_change_of_the_file(file):
+    create(file, preset=["locked"])
+    assert "keeps the preset that you chose" in trust(file, 'preset = "open"\n').err
+    assert not reaches("https://a.test")
+
+
+def test_narrowing_an_mcp_grant_keeps_the_rest_of_it(file, monkeypatch):
+    monkeypatch.setattr("sbx.cli.setup.mcp.offer_of", lambda *_: Offer({}, None))
+    cli("mcp", "add", "notes", "--", sys.executable)
+    trust(file, 'mcp = ["notes:read", "notes:write"]\n')
+    sandbox = create(file)
+    trust(file, 'mcp = ["notes:read"]\n')
+    assert load_grants(sandbox)["notes"].tools == ["read"]
+    trust(file, "")
+    assert load_grants(sandbox) == {}

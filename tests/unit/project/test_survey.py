@@ -1,0 +1,60 @@
+import os
+import re
+
+import pytest
+
+from sbx.project import file, trust
+from tests.support.inline import cli
+
+
+def init(folders, files, *args):
+    for name, text in files.items():
+        (folders.project / name).write_text(text)
+    cli("init", *args)
+    return file.parse(file.read_text(folders.project), folders.project)
+
+
+def test_an_empty_project_gets_a_file_whose_examples_are_all_valid(folders):
+    assert init(folders, {}) == file.ProjectFile(workspace="mount")
+    text = file.read_text(folders.project)
+    assert len(text.splitlines()) < 25
+    uncommented = file.parse(re.sub(r"^# (\w+ = )", r"\1", text, flags=re.MULTILINE), folders.project)
+    assert (uncommented.agent, uncommented.publish, uncommented.secret) == ("claude", ["3000"], ["github"])
+    assert trust.recall(folders.project) is None
+
+
+def test_tools_ports_and_agent_are_found(folders):
+    found = init(
+        folders,
+        {
+            "GEMINI.md": "",
+            "package.json": '{"devDependencies": {"vite": "7"}}',
+            "package-lock.json": "",
+            "go.mod": "",
+            "compose.yaml": 'services:\n  db:\n    ports:\n      - "5433:5432"\n      - 80:80\n',
+            "prod.tfvars": "",
+        },
+    )
+    assert (found.agent, found.memory, found.hide) == ("gemini", 8 << 30, ["*.tfvars"])
+    assert (found.packages, found.setup) == (["golang-go"], ["npm ci", "go mod download"])
+    assert found.publish == ["5173", "5433"]
+
+
+def test_a_command_that_would_replace_the_host_s_folder_is_only_suggested(folders):
+    (folders.project / "node_modules").mkdir()
+    assert init(folders, {"package.json": "{}"}).setup == []
+    assert "would replace your node_modules" in file.read_text(folders.project)
+
+
+def test_pipes_are_not_read_and_a_link_is_replaced_not_followed(folders):
+    os.mkfifo(folders.project / "package.json")
+    (folders.project / "sbx.toml").symlink_to(folders.home / "victim")
+    assert "already exists" in cli("init", status=1).err
+    assert init(folders, {}, "codex", "--force").agent == "codex"
+    assert not (folders.home / "victim").exists()
+
+
+@pytest.mark.parametrize("agent", ["cluade", 'x"\nmount="/'])
+def test_an_unknown_agent_writes_nothing(folders, agent):
+    assert cli("init", agent, status=None).status != 0
+    assert list(folders.project.iterdir()) == []
