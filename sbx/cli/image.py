@@ -76,9 +76,6 @@ def build(
 
     The build runs in a throwaway guest, which has no workspace and no secret.
     """
-    from sbx.cli import creation
-    from sbx.cli.provision import install_packages, run_shown
-    from sbx.config.options import Options
     from sbx.image import custom
 
     if name == store.DEFAULT and not (path or base or packages or run or allow):
@@ -91,23 +88,9 @@ def build(
         for rule in asked:
             output.notice(f"The recipe asks to reach {rule!r}")
         output.confirm("Allow that for this build?", answered=yes)
-    options = Options(workspace="none", image=recipe.base, preset=["packages"], allow=recipe.allow)
-    with custom.workshop() as workshop, creation.throwaway(options) as sandbox:
-        try:
-            if recipe.packages:
-                install_packages(sandbox, recipe.packages, None)
-            for command in recipe.run:
-                run_shown(sandbox, command, user="root", cwd="/", timeout=None)
-        except SbxError as error:
-            raise SbxError(
-                f"the build failed: {error.message}", error.hint or "see its output above"
-            ) from None
-        output.notice("Saving the image")
-        disk = workshop / "disk.qcow2"
-        creation.capture_disk(sandbox, disk)
-        below, layer = store.of(sandbox), custom.layer_name(custom.file_digest(disk))
-        description = recipe.description or f"{recipe.base} with {' '.join(recipe.packages) or 'commands'}"
-        image = custom.assemble(name, below, {layer: disk}, [*below.manifest.layers, layer], description)
+    from sbx.cli.image_build import build_image
+
+    image = build_image(name, recipe)
     output.result(image.digest)
     output.notice(f"Use it with `sbx run --image {name}`.")
 

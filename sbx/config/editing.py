@@ -16,7 +16,7 @@ def find_key(text: str) -> tuple[tuple[str, ...], Any]:
     keys: tuple[str, ...] = ()
     kind: Any = Settings
     rest = text
-    while rest:
+    while rest or not keys:
         if get_origin(kind) is dict:
             # Names in these tables hold dots themselves, as host names do.
             return (*keys, rest.strip("\"'")), get_args(kind)[1]

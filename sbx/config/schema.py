@@ -148,7 +148,8 @@ def _misfit(value: Any, kind: Any, keys: Keys, said: str) -> BadValueError:
     if not wrong_type:
         cause = said.replace("`int`", "a number").replace("`float`", "a number").replace("`str`", "text")
         return BadValueError(keys, f"{name}: {cause[0].lower()}{cause[1:]}".removeprefix(": "), "correct it")
-    shown = {"dict": "a table", "list": "a list"}.get(type(value).__name__) or json.dumps(value, default=str)[:80]
+    whole = {"dict": "a table", "list": "a list"}.get(type(value).__name__)
+    shown = whole or json.dumps(value, default=str)[:80]
     subject = f"each item of {name}" if keys and isinstance(keys[-1], int) else name
     return BadValueError(keys, f"{subject} must be {describe(kind)}, not {shown}", _fix(value, kind, keys))
 
