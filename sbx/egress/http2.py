@@ -175,6 +175,7 @@ class Connection:
                 while self.congested and len(self._unsent) > _MAX_UNSENT and not writer.done():
                     await self._drained.wait()
         except MalformedError:
+            self._fail_streams()  # before any of them gets a turn
             with contextlib.suppress(h2.exceptions.H2Error):
                 self.protocol.close_connection(ErrorCodes.PROTOCOL_ERROR)
             self.flush()
@@ -182,9 +183,12 @@ class Connection:
             raise
         finally:
             writer.cancel()
-            self.protocol.leaving = True
-            for stream in list(self.streams.values()):
-                stream.fail(ConnectionResetError("the HTTP/2 connection ended"))
+            self._fail_streams()
+
+    def _fail_streams(self) -> None:
+        self.protocol.leaving = True
+        for stream in list(self.streams.values()):
+            stream.fail(ConnectionResetError("the HTTP/2 connection ended"))
 
     async def _write(self) -> None:
         try:

@@ -35,6 +35,8 @@ class Http2Server(http2.Connection):
         reply.waits = special.get(b"expect", b"").lower() == b"100-continue"
         authority = special.get(b":authority") or special.get(b"host", b"")
         length = 0 if event.stream_ended else declared
+        if event.stream_ended and declared is None and method in (b"POST", b"PUT", b"PATCH"):
+            headers.append((b"content-length", b"0"))  # an HTTP/1.1 server may insist on it
         reply.task = asyncio.create_task(
             self._handle(Request(method, authority, target, headers, length, reply.body), reply)
         )

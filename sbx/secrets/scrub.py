@@ -48,6 +48,13 @@ class Scrubber:
             self._patterns[pattern] = pattern[: max(_FRAGMENT, len(pattern) // 3)]
             self._alphabet.update(pattern)
 
+    def keep_only(self, values: Iterable[str]) -> None:
+        """Streams that are already open follow."""
+        self._patterns.clear()
+        self._alphabet.clear()
+        for value in values:
+            self.add(value)
+
     def finds(self, data: bytes) -> bool:
         return any(map(data.__contains__, self._patterns.values()))
 

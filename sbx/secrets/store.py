@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import select
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -18,6 +20,7 @@ from sbx.state.files import Document
 
 MAX_VALUE = 16 * 1024
 _COMMAND_TIMEOUT = 30
+_MAX_OUTPUT = 4 * MAX_VALUE
 
 
 class Secret(msgspec.Struct, kw_only=True):
@@ -140,13 +143,36 @@ def _run_command(name: str, command: str) -> str:
         start_new_session=True,
     ) as child:
         try:
-            output, _ = child.communicate(timeout=_COMMAND_TIMEOUT)
-        except subprocess.TimeoutExpired:
-            os.killpg(child.pid, 9)
+            output = _output_of(child)
+        except TimeoutError:
             raise SbxError(f'the command of secret "{name}" ran for {_COMMAND_TIMEOUT} s', hint) from None
-    if child.returncode:
+        finally:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+    if child.returncode and len(output) <= _MAX_OUTPUT:
         raise SbxError(f'the command of secret "{name}" ended with status {child.returncode}', hint)
     try:
         return checked_value(output.decode(errors="surrogateescape"))
     except UsageError as error:
         raise SbxError(f'the command of secret "{name}" gave no usable value: {error}', hint) from None
+
+
+def _output_of(child: "subprocess.Popen[bytes]") -> bytes:
+    """Until it exits, not until the pipe closes: an agent that it starts (gpg's, say) may keep that open."""
+    assert child.stdout is not None
+    output, deadline = b"", time.monotonic() + _COMMAND_TIMEOUT
+    pipe = select.poll()
+    pipe.register(child.stdout, select.POLLIN)
+    while len(output) <= _MAX_OUTPUT:
+        exited = child.poll() is not None
+        if pipe.poll(0 if exited else 20):
+            if data := os.read(child.stdout.fileno(), _MAX_OUTPUT):
+                output += data
+                continue
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(deadline - time.monotonic())
+        if exited:
+            break
+        if time.monotonic() > deadline:
+            raise TimeoutError
+    return output

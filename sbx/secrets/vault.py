@@ -14,6 +14,8 @@ from sbx.secrets.scrub import Scrubber
 from sbx.secrets.services import Binding
 
 _TIMEOUT = 40
+# Of each secret. A command may give a new value every few minutes, and each one slows the scrubber.
+_VALUES_KEPT = 16
 
 
 class _Cached(NamedTuple):
@@ -26,6 +28,7 @@ class Vault:
         self.grants: dict[str, Grant] = {}
         # It keeps old values too: an upstream may quote a key after it was rotated or revoked.
         self.scrubber = Scrubber()
+        self._recent: dict[str, list[str]] = {}
         self._ever_used: dict[str, list[Binding]] = {}
         self._cached: dict[str, _Cached] = {}
         self._offered: dict[str, str] = {}
@@ -48,8 +51,10 @@ class Vault:
         if grant is None or grant.secret.is_stored:
             return False
         self._offered[name] = store.checked_value(value)
-        before = self._cached.pop(name, None)
-        return before is not None and before.value != self._offered[name]
+        if self.cached(name) in (None, self._offered[name]):
+            return False
+        del self._cached[name]
+        return True
 
     def at(self, host: str, port: int) -> list[Grant]:
         return [each for each in self.grants.values() if each.secret.binding.covers(host, port)]
@@ -90,7 +95,7 @@ class Vault:
                 raise SbxError("the keyring does not answer", "unlock or restart it") from None
         else:
             value = self._from_environment(grant)
-        self.scrubber.add(value)
+        self._remember(secret.name, value)
         if secret.binding not in self._ever_used.setdefault(secret.name, []):
             self._ever_used[secret.name].append(secret.binding)
         if self.grants.get(secret.name) != grant:
@@ -99,6 +104,11 @@ class Vault:
             value, time.monotonic() + (secret.ttl if secret.command else math.inf)
         )
         return value
+
+    def _remember(self, name: str, value: str) -> None:
+        earlier = [each for each in self._recent.get(name, ()) if each != value]
+        self._recent[name] = [*earlier, value][-_VALUES_KEPT:]
+        self.scrubber.keep_only(each for values in self._recent.values() for each in values)
 
     def _from_environment(self, grant: Grant) -> str:
         name = grant.secret.name

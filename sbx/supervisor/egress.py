@@ -66,6 +66,10 @@ class EgressService(Service):
     def environment(self) -> dict[str, str]:
         return trust.GUEST_ENVIRONMENT
 
+    def busy(self) -> bool:
+        """Suspending would cut a request that is only waiting, as one to a model may for minutes."""
+        return self._unwatch is not None and bool(self._gate.passages)
+
     def claims(self, host: str, port: int) -> bool:
         return True
 

@@ -105,6 +105,8 @@ class Rig(contextlib.ExitStack):
         self.internet = self.enter_context(Internet(installation.top / "internet"))
         self.network = FakeNetwork()
         self.sandbox = sandboxes.reserve(None)
+        with rules.edit(self.sandbox) as stored:
+            stored.presets = ["locked"]
         self.settings = ""
         self.ca = str(authority_path(self.sandbox))
         self._loop = uvloop.new_event_loop()
@@ -180,11 +182,12 @@ class Rig(contextlib.ExitStack):
         return list(reader.records(self.sandbox.id, kinds=(kind,)))
 
     def port(self, host, port=443):
-        """A port on loopback that leads to `host:port` through the proxy."""
+        """A port on loopback that leads to `host:port` through the proxy. With None, the two are the same."""
 
-        async def carry(*client):
+        async def carry(reader, writer):
+            place = {"host": host, "port": port or writer.get_extra_info("sockname")[1]}
             with contextlib.suppress(asyncio.CancelledError):
-                await relay(self.guest.open({"host": host, "port": port}), *client)
+                await relay(self.guest.open(place), reader, writer)
 
         self._listeners.append(self.run(asyncio.start_server(carry, "127.0.0.1", 0, backlog=1024)))
         return self._listeners[-1].sockets[0].getsockname()[1]

@@ -1,0 +1,45 @@
+"""What containers and Java are given, so that they trust the sandbox's CA."""
+
+import json
+import subprocess
+
+from sbx.egress.authority import Authority
+from sbx.guest.trust import java_store
+from sbx.state import paths
+
+WANTED = {"SSL_CERT_FILE": "/dev/sbx-trust/bundle.pem", "JAVA_TOOL_OPTIONS": "-Djavax.net.ssl.trustStore=x"}
+
+
+def patched(spec):
+    program = paths.shipped("images") / "guest/usr/local/lib/sbx/trust.jq"
+    command = ["jq", "--argjson", "wanted", json.dumps([WANTED]), "-f", program]
+    return json.loads(subprocess.check_output(command, input=json.dumps(spec).encode()))
+
+
+def test_a_container_gets_the_variables_and_a_mount_under_dev():
+    spec = patched({"ociVersion": "1", "process": {"env": ["A=1"]}, "mounts": [{"destination": "/dev"}]})
+    assert spec["process"]["env"] == ["A=1", *(f"{name}={value}" for name, value in WANTED.items())]
+    assert spec["mounts"][-1]["destination"] == "/dev/sbx-trust"
+
+
+def test_what_the_image_chose_stays_unless_it_is_the_stock_bundle():
+    own = patched({"env": ["SSL_CERT_FILE=/mine.pem", "JAVA_TOOL_OPTIONS=-Xmx1g"]})["env"]
+    assert own == ["SSL_CERT_FILE=/mine.pem", "JAVA_TOOL_OPTIONS=-Xmx1g -Djavax.net.ssl.trustStore=x"]
+    stock = patched({"env": ["SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt"]})["env"]
+    assert stock[0] == "SSL_CERT_FILE=/dev/sbx-trust/bundle.pem"
+
+
+def test_openssl_finds_the_ca_under_its_hash_and_the_key_file_is_private(tmp_path):
+    authority = Authority(tmp_path / "ca.pem")
+    named = subprocess.check_output(["openssl", "x509", "-noout", "-hash"], input=authority.pem, text=True)
+    assert named.strip() == authority.subject_hash
+    assert "PRIVATE" not in authority.pem and (tmp_path / "ca.pem").stat().st_mode & 0o077 == 0
+    assert Authority(tmp_path / "ca.pem").pem == authority.pem
+
+
+def test_java_reads_the_store(tmp_path):
+    bundle = "".join(Authority(tmp_path / name).pem for name in "ab")
+    (tmp_path / "java.jks").write_bytes(java_store(bundle))
+    command = ["keytool", "-list", "-rfc", "-keystore", tmp_path / "java.jks", "-storepass", "changeit"]
+    listing = subprocess.check_output(command, text=True)
+    assert all(line in listing for line in bundle.splitlines())
