@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import os
 import sys
 from typing import TYPE_CHECKING, NoReturn
@@ -104,6 +105,8 @@ def main() -> NoReturn:
     # Most of a short command's time goes into imports. They make next to no garbage, so looking for it
     # then, and again at exit, is wasted.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that cannot spell a name
     status = dispatch(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

@@ -1,5 +1,6 @@
 """sbx init, sbx trust"""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -71,6 +72,7 @@ def trust(
         remedy = "`sbx trust --revoke` drops the copy that you trusted" if before else "`sbx init` writes one"
         raise SbxError(f"there is no {root / file.NAME}", remedy)
     wanted = record.Trusted.of(text, root)
+    _check_names(text, root)
     lines = effects(wanted.contents(root))
     try:
         earlier = effects(before.contents(root)) if before else None
@@ -82,6 +84,22 @@ def trust(
         record.remember(root, wanted)
     update_sandboxes(root, text, yes)
     output.notice("Trusted." if wanted != before else "It is already trusted.")
+
+
+def _check_names(text: str, root: Path) -> None:
+    """A misspelt agent or preset would otherwise show only at the next `run`."""
+    from sbx.agents import profile
+    from sbx.config.reader import BadValueError, located
+    from sbx.policy import presets
+    from sbx.project import file
+
+    contents = file.parse(text, root)
+    for key, check in (("agent", profile.load), ("preset", presets.checked)):
+        try:
+            if value := getattr(contents, key):
+                check(value)
+        except SbxError as error:
+            raise located(text, BadValueError((key,), error.message, error.hint), root / file.NAME) from None
 
 
 def _show(path: str, lines: list[str], earlier: list[str] | None) -> None:

@@ -163,6 +163,16 @@ def test_a_bad_rule_is_reported_with_its_line(file):
     assert "sbx.toml:3: " in trust(file, 'allow = [\n"a.test,b.test",\n"ftp://c.test",\n]\n', status=1).err
 
 
+@pytest.mark.parametrize("line", ['agent = "cluade"', 'preset = "opne"'])
+def test_a_name_that_nothing_has_is_reported_with_its_line(file, line):
+    assert "sbx.toml:2: there is no " in trust(file, f"cpus = 1\n{line}\n", status=1).err
+
+
+def test_a_locale_that_cannot_spell_a_command_still_shows_it(file, folders):
+    file.write_text('setup = "echo caf\u00e9"\n', encoding="utf-8")
+    assert "echo caf\\xe9" in folders("trust", "--yes", env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
 def test_flags_win_over_the_project_and_the_project_over_the_user(file, folders):
     folders.configure('cpus = 1\nmemory = "1G"\ndisk = "10G"\n')
     trust(file, 'cpus = 2\nmemory = "2G"\n')
