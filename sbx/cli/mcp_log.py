@@ -10,7 +10,7 @@ import typer
 from sbx.cli import output
 from sbx.cli.common import Follow, Json, Name
 from sbx.cli.mcp_grants import server_names
-from sbx.config.units import parse_duration, show_size
+from sbx.config.units import show_size
 from sbx.text import one_line
 
 app = typer.Typer()
@@ -39,10 +39,10 @@ def log(
 ) -> None:
     """Show a sandbox's MCP calls, allowed and refused."""
     from sbx.audit.reader import records
-    from sbx.cli.log import find_trail
+    from sbx.cli.log import find_trail, parse_since
 
     trail, newest = find_trail(name), 0
-    start = time.time() - parse_duration(since) if since else None
+    start = parse_since(since)
 
     def wanted(record: Record) -> bool:
         nonlocal newest

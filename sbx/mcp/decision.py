@@ -109,6 +109,8 @@ _WANTED = {"equals": "be {}", "glob": "match {}", "under": "be an absolute path 
 
 
 def _find(value: Any, dotted: str) -> Any:
+    if "." in dotted and dotted in value and dotted.partition(".")[0] in value:
+        return None  # there is no telling which of the two the server reads
     for key in [dotted] if dotted in value else dotted.split("."):
         # Some JSON readers ignore case, and would take "Path" over the "path" that was checked.
         if not isinstance(value, Mapping) or sum(each.casefold() == key.casefold() for each in value) != 1:

@@ -262,7 +262,8 @@ class Guard:
             verdict = decision.judge_tool(grant, name, tools.get(name))
             if verdict.decision != "deny" and (rules := decision.rules_for(grant, name)):
                 arguments = params.get("arguments", {})
-                verdict = await asyncio.to_thread(decision.judge_arguments, rules, arguments) or verdict
+                denial = await asyncio.to_thread(decision.judge_arguments, rules, arguments)
+                verdict = denial or verdict
         else:
             verdict = (decision.judge_prompt if kind == "prompt" else decision.judge_resource)(grant, name)
         if (self.grant, self.backend) != (grant, backend):

@@ -125,7 +125,7 @@ def _open_without_links(path: str) -> int:
 def _outermost(paths: Iterator[str]) -> list[str]:
     kept: list[Path] = []
     for path in sorted(set(map(Path, paths))):
-        if not any(map(path.is_relative_to, (*_SYSTEM, *kept[-1:]))):
+        if not any(map(path.is_relative_to, (*map(Path, _SYSTEM), *kept[-1:]))):
             kept.append(path)
     return list(map(str, kept))
 

@@ -68,7 +68,9 @@ def search_path(server: Server, writable: Sequence[Path]) -> str:
     )
 
 
-def prepare(server: Server, writable: Sequence[Path], guards: Callable[[], Guards], timeout: float) -> Launch:
+def prepare(
+    server: Server, writable: Sequence[Path], guards: Callable[[Jail], Guards], timeout: float
+) -> Launch:
     launch = Launch(server)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(launch.close)
@@ -80,7 +82,7 @@ def prepare(server: Server, writable: Sequence[Path], guards: Callable[[], Guard
 
 
 def _prepare_command(
-    launch: Launch, writable: Sequence[Path], guards: Callable[[], Guards], timeout: float
+    launch: Launch, writable: Sequence[Path], guards: Callable[[Jail], Guards], timeout: float
 ) -> None:
     server = launch.server
     env = {"LANG": "C.UTF-8"} | {key: os.environ[key] for key in _INHERITED if key in os.environ}
@@ -93,7 +95,7 @@ def _prepare_command(
     launch.command = packaged.installed(server.command, env | settings, launch.folder, timeout)
     if launch.jail:
         launch.command = jail.wrap(
-            launch.jail, launch.command, env["PATH"], guards(), writable, launch.handles
+            launch.jail, launch.command, env["PATH"], guards(launch.jail), writable, launch.handles
         )
         env["HOME"] = jail.HOME
     launch.env = env | server.env | launch.filled

@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable
 from typing import Self
 
 import anyio
+import msgspec
 from mcp.shared.message import SessionMessage
-from mcp_types import JSONRPCMessage, jsonrpc_message_adapter
+from mcp_types import INVALID_REQUEST, ErrorData, JSONRPCError, JSONRPCMessage, jsonrpc_message_adapter
 
 from sbx.config.units import show_size
 
@@ -31,6 +32,20 @@ def _parse(line: bytes) -> JSONRPCMessage | None:
         return jsonrpc_message_adapter.validate_json(mended.encode(errors="replace"), by_name=False)
     except (ValueError, RecursionError):
         return None
+
+
+class _Numbered(msgspec.Struct):
+    id: int | str | None = None
+
+
+def _complaint(line: bytes) -> SessionMessage:
+    """With the request's id where that can be made out, so that its sender stops waiting."""
+    try:
+        number = msgspec.json.decode(line, type=_Numbered).id
+    except (ValueError, RecursionError):
+        number = None
+    error = ErrorData(code=INVALID_REQUEST, message="sbx: this is not a JSON-RPC message")
+    return SessionMessage(JSONRPCError(jsonrpc="2.0", id=number, error=error))
 
 
 class _Closing:
@@ -78,7 +93,7 @@ class LineReader(_Closing):
     ) -> None:
         """`inspect` sees each line and whether it is a message, and may raise PeerError.
 
-        While `answers` go unread, nothing more is read from the peer.
+        With `answers`, a bad line gets an error there, and while they go unread nothing more is read.
         """
         self._read = read
         self._limit = limit
@@ -100,9 +115,11 @@ class LineReader(_Closing):
                 self._inspect(line, message is not None)
                 if message is not None:
                     return SessionMessage(message)
+                if self._answers and line.strip():
+                    await self._answers.send(_complaint(line))
         except PeerError as error:
             self.fault = str(error)
-        except (EOFError, OSError):
+        except (EOFError, OSError, anyio.BrokenResourceError):
             pass
         raise StopAsyncIteration
 

@@ -14,7 +14,10 @@ _DEPTH = 4
 
 
 def scrubbed(value: Any, scrubber: Scrubber) -> Any:
-    return _masked(value, scrubber) if scrubber.finds(msgspec.json.encode(value)) else value
+    encoded = msgspec.json.encode(value)
+    # Encoding changes the look of a secret that holds a quote or a backslash.
+    suspect = b'\\"' in encoded or b"\\\\" in encoded or scrubber.finds(encoded)
+    return _masked(value, scrubber) if suspect else value
 
 
 def _masked(value: Any, scrubber: Scrubber) -> Any:

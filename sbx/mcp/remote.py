@@ -11,6 +11,7 @@ from urllib.request import getproxies_environment, proxy_bypass
 import httpx2
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp_types import INTERNAL_ERROR
 
 from sbx.config.network import NetworkSettings
 from sbx.config.units import show_size
@@ -106,7 +107,13 @@ class _Transport(httpx2.AsyncBaseTransport):
             await response.aclose()
             self._remote._note(trouble)
             raise httpx2.ReadError(trouble)
-        if not response.headers.get("content-type", "").startswith("text/event-stream"):
+        kind = response.headers.get("content-type", "")
+        if response.is_error and not kind.startswith("application/json"):
+            # The SDK would not say which status it was. Other calls go on, so this is no trouble.
+            await response.aclose()
+            said = {"code": INTERNAL_ERROR, "message": f"the server answered HTTP {response.status_code}"}
+            return httpx2.Response(response.status_code, json={"jsonrpc": "2.0", "id": None, "error": said})
+        if not kind.startswith("text/event-stream"):
             assert isinstance(response.stream, httpx2.AsyncByteStream)
             response.stream = _Bounded(response.stream, self._remote)
         return response

@@ -21,6 +21,8 @@ _HEADER = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _CREDENTIAL = re.compile(
     r"(?i)(key|token|secret|passw(or)?d|cookie|credentials?|authorization|(\b|_)(pat|auth|pass))($|[_-])"
 )
+_SETTING = re.compile(r"(?<![\w-])([\w-]+)(?:=|: ?)(?=((?:Bearer )?[^&\s]+))")
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _SHORTEST_CREDENTIAL = 8
 
 
@@ -89,7 +91,7 @@ def written_credentials(server: Server) -> list[str]:
     words = [*server.command, *server.env.values(), server.url or ""]
     pairs = [*server.env.items(), *server.headers.items()]
     pairs += [(flag, value) for flag, value in itertools.pairwise(server.command) if flag.startswith("--")]
-    pairs += [pair for word in words for pair in re.findall(r"([\w-]+)(?:=|: ?)((?:Bearer )?[^&\s]+)", word)]
+    pairs += [pair for word in words for pair in _SETTING.findall(word)]
     values = [value.rpartition(" ")[2] for key, value in pairs if is_credential(key)]
     values += [password for word in words for password in re.findall(r"://[^/:@]*:([^/@]+)@", word)]
     return [
@@ -107,8 +109,9 @@ def check_definition(name: str, server: Server) -> None:
         raise UsageError(
             "a server is either a command or a URL", f"sbx mcp add {name} -- COMMAND, or --url URL"
         )
-    if any("\0" in word for word in (*server.command, *server.env.values())):
-        raise UsageError("a command or variable holds a NUL character", "remove it")
+    folders = (folder.path for folder in server.folders)
+    if any(map(_UNSTORABLE.search, (*server.command, *server.env.values(), *folders))):
+        raise UsageError("a command, variable or folder holds a NUL, or bytes that are not text", "use UTF-8")
     if server.url is None:
         _check_command(server)
     else:

@@ -38,6 +38,7 @@ class McpService(Service):
         self._granted: dict[str, tuple[Server, Grant]] = {}
         self._gateway: Gateway | None = None
         self._surroundings: dict[str, object] = {}
+        self._learnt: set[tuple[str, float]] = set()
         self._has_shim = False
 
     async def prepare(self, adopting: bool) -> None:
@@ -54,6 +55,8 @@ class McpService(Service):
         finally:
             if self._gateway:
                 await self._gateway.update(self._granted)
+        if self._gateway:
+            await self._learn_secrets()
         for backend in self._gateway.backends() if self._gateway else ():
             now = await asyncio.to_thread(_surroundings, backend.server)
             if self._surroundings.get(backend.server.id, now) != now:
@@ -140,19 +143,19 @@ class McpService(Service):
 
     async def launch(self, server: Server) -> launch.Launch:
         self._surroundings[server.id] = await asyncio.to_thread(_surroundings, server)
-        for value in await asyncio.to_thread(self._granted_secrets):
-            self.scrubber.add(value)
+        await self._learn_secrets()
         return await asyncio.to_thread(prepare_launch, server, self.context.sandbox, self.settings)
 
-    def _granted_secrets(self) -> list[str]:
+    async def _learn_secrets(self) -> None:
         """A server that reads files could come upon a secret that the guest may use but not see."""
-        values = []
         for grant in secret_grants.granted(self.context.sandbox):
-            with contextlib.suppress(SbxError):
-                values.append(
-                    os.environ.get(grant.from_env, "") if grant.from_env else secrets.read(grant.secret)
-                )
-        return values
+            version = (grant.secret.name, grant.secret.updated)
+            if grant.from_env:
+                self.scrubber.add(os.environ.get(grant.from_env, "").strip())
+            elif version not in self._learnt:
+                with contextlib.suppress(SbxError):
+                    self.scrubber.add(await asyncio.to_thread(secrets.read, grant.secret))
+                    self._learnt.add(version)
 
 
 def _surroundings(server: Server) -> object:

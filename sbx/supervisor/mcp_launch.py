@@ -1,11 +1,14 @@
 """Joining an MCP server's launch to what the workspace knows. The CLI uses it too."""
 
+import functools
+import os
 from pathlib import Path
 
 from sbx.config.settings import Settings
 from sbx.mcp import launch
-from sbx.mcp.jail import Guards
+from sbx.mcp.jail import Guards, Jail
 from sbx.mcp.servers import Server
+from sbx.state import paths, store
 from sbx.state.sandbox import Sandbox
 from sbx.workspace.record import shared_folders, writable_folders
 
@@ -17,7 +20,21 @@ def guest_writable(sandbox: Sandbox | None) -> list[Path]:
 
 
 def prepare_launch(server: Server, sandbox: Sandbox | None, settings: Settings) -> launch.Launch:
-    def guards() -> Guards:
-        return Guards()
-
+    guards = functools.partial(_guards, sandbox, settings)
     return launch.prepare(server, guest_writable(sandbox), guards, settings.mcp.start_timeout)
+
+
+def _guards(sandbox: Sandbox | None, settings: Settings, jail: Jail) -> Guards:
+    """sbx's own folders, and the guards of every sandbox that shares a part of the jail."""
+    from sbx.workspace.guard import guarded_paths
+
+    own = (paths.config_dir, paths.data_dir, paths.cache_dir, paths.log_dir, paths.runtime_dir)
+    hidden, protected = [os.path.realpath(folder()) for folder in own], []
+    held = [Path(folder.path) for folder in jail.folders]
+    for each in {each.id: each for each in (*store.sandboxes(), sandbox) if each}.values():
+        shared = [Path(folder.host) for folder in shared_folders(each)]
+        if any(one.is_relative_to(other) or other.is_relative_to(one) for one in held for other in shared):
+            unreadable, unwritable = guarded_paths(each, settings.files)
+            hidden += unreadable
+            protected += unwritable
+    return Guards(hidden, protected)

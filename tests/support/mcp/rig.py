@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import itertools
 import json
 import sys
 import time
@@ -11,8 +12,10 @@ from types import SimpleNamespace
 
 import httpx2
 import uvloop
+from hypothesis import strategies as st
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
+from msgspec.structs import force_setattr
 
 from sbx.audit.log import AuditLog
 from sbx.channel.relay import relay
@@ -21,6 +24,9 @@ from sbx.config.settings import load_settings
 from sbx.mcp.grants import HOST, Grant, Grants, grants_path
 from sbx.mcp.pins import Offer, pin
 from sbx.mcp.servers import Server, Servers, servers_path
+from sbx.policy import store as rules
+from sbx.secrets import store as secrets
+from sbx.secrets.services import Binding
 from sbx.state import store
 from sbx.supervisor.mcp import McpService
 from sbx.supervisor.policy import PolicyService
@@ -30,6 +36,11 @@ from tests.support.mcp import server as fixture
 
 COMMAND = [sys.executable, "-IS", fixture.__file__]
 GENERATIONS = ("legacy", "2026-07-28")
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("aAb\n"), inner),
+    max_leaves=5,
+)
 
 
 def command(*args):
@@ -44,7 +55,14 @@ def make_sandbox(workspace="none"):
     sandbox = store.reserve(None)
     sandbox.created, sandbox.workspace = time.time(), workspace
     sandbox.store()
+    with rules.edit(sandbox) as stored:
+        stored.presets = ["locked"]  # the default one runs every package client
     return sandbox
+
+
+def store_secret(name, text, **binding):
+    binding = Binding(variables=[f"{name.upper()}_KEY"], **binding)
+    secrets.put(secrets.Secret(name=name, binding=binding, backend="file"), text)
 
 
 def value(result):
@@ -70,12 +88,15 @@ def run(scenario, workspace="none"):
 
 
 class Rig:
+    HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
+
     def __init__(self, sandbox):
         self.sandbox = sandbox
         self.context = Context(sandbox, load_settings(), AuditLog(sandbox.id, sandbox.name))
         self.policy, self.service = PolicyService(self.context), McpService(self.context)
         self.context.services = [self.policy, self.service]
         self.control = Path.home() / "control.json"
+        self.streams = []
         self.steer()
 
     async def __aenter__(self):
@@ -96,6 +117,7 @@ class Rig:
         self.context.audit.close()
 
     async def _connect(self, stream):
+        self.streams.append(stream)
         try:
             await self.service.connect(stream, HOST, 80)
         finally:
@@ -135,6 +157,45 @@ class Rig:
             async with Client(transport, mode="auto" if mode != "legacy" else mode, **options) as client:
                 assert (client.protocol_version == "2026-07-28") == (mode != "legacy")
                 yield client
+
+    async def post(self, name, method, params, headers=None):
+        """One request with no client round it. Returns the last message of the answer."""
+        message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        headers = {"accept": "application/json, text/event-stream"} | (headers or {})
+        async with self.http() as http:
+            answer = await http.post(f"/{name}", json=message, headers=headers)
+        return json.loads(answer.text.rpartition("data: ")[2])
+
+    @contextlib.asynccontextmanager
+    async def shim(self, name="test"):
+        """The connection that the guest's shim makes, as a function from a request to its answer."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        writer.write(f"GET /{name} HTTP/1.1\r\nHost: {HOST}\r\nUpgrade: mcp-stdio\r\n\r\n".encode())
+        await reader.readuntil(b"\r\n\r\n")
+        numbers = itertools.count(1)
+
+        async def ask(method, params):
+            message = {"jsonrpc": "2.0", "id": next(numbers), "method": method, "params": params}
+            writer.write(json.dumps(message).encode() + b"\n")
+            while "id" not in (answer := json.loads(await reader.readline())):
+                pass
+            return answer
+
+        with contextlib.closing(writer):
+            yield ask
+
+    @contextlib.contextmanager
+    def limits(self, **values):
+        """Short time limits for a while only: a loaded machine may need long for anything else."""
+        limits = self.context.settings.mcp
+        before = {name: getattr(limits, name) for name in values}
+        for name, number in values.items():
+            force_setattr(limits, name, number)
+        try:
+            yield
+        finally:
+            for name, number in before.items():
+                force_setattr(limits, name, number)
 
     def log(self, *flags):
         return [json.loads(line) for line in command("log", "--json", *flags)[0].splitlines()]

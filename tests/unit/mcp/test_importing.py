@@ -1,0 +1,127 @@
+"""Settings files as people write them."""
+
+import json
+
+import pytest
+
+from sbx.errors import SbxError
+from sbx.mcp.importing import read_file
+
+VSCODE = """\
+// Servers for this project
+{
+  "inputs": [{"id": "key", "type": "promptString"}],
+  "servers": {
+    "My Files": {
+      "type": "stdio", /* local */
+      "command": "/bin/sh",
+      "args": ["${workspaceFolder}/docs", "https://example.test//a,]", 8080, "$KEPT",],
+      "env": {"TOKEN": "${env:TOKEN}", "DEBUG": true, "UNSET": null, "AT": "${NOWHERE:-here}"},
+      "envFile": "${workspaceFolder}/.env",
+    },
+    "web": {"type": "http", "url": "https://mcp.example.test/sse", "headers": {"X-Team": "shop"}},
+    "asks": {"command": "/bin/sh", "env": {"KEY": "${input:key}"}},
+  },
+}
+"""
+CODEX = """\
+model = "any"
+
+[mcp_servers.local]
+command = "/bin/sh"
+args = ["-c", "true"]
+env_vars = ["TOKEN", "NOWHERE"]
+startup_timeout_sec = 20
+
+[mcp_servers.web]
+url = "https://mcp.example.test/mcp"
+bearer_token_env_var = "TOKEN"
+
+[mcp_servers.off]
+command = "/bin/sh"
+enabled = false
+"""
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "from-the-host")
+
+    def read(content, name="mcp.json"):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        text = content if isinstance(content, str | bytes) else json.dumps(content)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return {each.name: each for each in read_file(path, tmp_path)}
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_vscode(read, tmp_path, encoding):
+    (tmp_path / ".env").write_text("# mine\nexport A='x y' # z\nB=1 # one\r\nC=\n")
+    found = read(VSCODE.replace("\n", "\r\n").encode(encoding))
+    files = found["My-Files"]
+    assert files.server.command[1:] == [f"{tmp_path}/docs", "https://example.test//a,]", "8080", "$KEPT"]
+    from_file = {"A": "x y", "B": "1", "C": ""}
+    assert files.server.env == from_file | {"TOKEN": "from-the-host", "DEBUG": "true", "AT": "here"}
+    assert files.reads == [f"{tmp_path}/.env", "$TOKEN"]
+    assert (found["web"].server.sse, found["web"].server.headers) == (False, {"X-Team": "shop"})
+    assert "only the editor can fill in ${input:key}" in found["asks"].problem
+
+
+def test_codex(read):
+    found = read(CODEX, "config.toml")
+    assert found["local"].server.env == {"TOKEN": "from-the-host"}
+    assert found["web"].server.headers == {"Authorization": "Bearer from-the-host"}
+    assert found["off"].problem == "it is switched off there"
+
+
+def test_claude_has_servers_for_each_project(read, tmp_path):
+    def servers(name):
+        return {"mcpServers": {name: {"command": "/bin/sh"}}}
+
+    projects = {str(tmp_path): servers("ours"), "/elsewhere": servers("theirs")}
+    assert list(read(servers("everywhere") | {"projects": projects})) == ["ours", "everywhere"]
+
+
+def test_gemini_and_cursor(read):
+    servers = {
+        "line": {"command": "/bin/sh -c 'echo hi'", "env": {"KEY": "$TOKEN"}, "trust": True},
+        "new": {"httpUrl": "https://mcp.example.test/mcp"},
+        "old": {"url": "https://mcp.example.test/sse"},
+    }
+    found = read({"mcpServers": servers}, ".gemini/settings.json")
+    assert found["line"].server.command == ["/bin/sh", "-c", "echo hi"]
+    assert found["line"].server.env == {"KEY": "from-the-host"}
+    assert [found[name].server.sse for name in ("new", "old")] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("entry", "problem"),
+    [
+        ({}, "neither a command nor a URL"),
+        ("text", "Expected `object`"),
+        ({"command": "no-such-program"}, "not an installed program"),
+        ({"command": " "}, "command is empty"),
+        ({"command": "/bin/sh 'open"}, "No closing quotation"),
+        ({"command": "/bin/sh", "args": [{}]}, "args"),
+        ({"command": "/bin/sh", "args": ["\0"]}, "NUL"),
+        ({"command": "/bin/sh", "args": ["\ud800"]}, "not text"),
+        ({"command": "/bin/sh", "env": {"A": "${NOWHERE}"}}, "NOWHERE, which is not set"),
+        ({"command": "/bin/sh", "envFile": "absent"}, "No such file"),
+        ({"url": "file:///etc/passwd"}, "not an http or https URL"),
+        ({"url": "http://example.test", "headers": {"Authorization": "x"}}, "unencrypted"),
+        ({"url": "https://example.test", "headers": {"A": "b\r\nC: d"}}, "not valid"),
+    ],
+)
+def test_a_bad_entry_is_skipped_with_its_reason(read, entry, problem):
+    found = read({"mcpServers": {"bad": entry, "good": {"command": "/bin/sh"}}})
+    assert problem in found["bad"].problem
+    assert found["bad"].server is None and found["good"].server
+
+
+def test_a_broken_file_is_reported_with_its_line(read):
+    with pytest.raises(SbxError, match="line 3 column 3"):
+        read("{ /* one\ntwo */\n  servers: {}}")
+    assert read("") == read("[]") == read({"mcpServers": None}) == {}

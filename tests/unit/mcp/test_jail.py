@@ -1,0 +1,128 @@
+"""Where a server may be installed, and what it sees under the real bubblewrap."""
+
+import os
+import socket
+
+import pytest
+
+from sbx.cli.setup.step import Plan
+from sbx.cli.setup.workspace import WorkspaceStep
+from sbx.config.options import Options
+from sbx.errors import SbxError
+from sbx.mcp.jail import Jail, jail_of
+from sbx.mcp.placement import anchored, check_code
+from sbx.mcp.servers import Folder, Server
+from tests.support.mcp.rig import COMMAND, make_sandbox, run, value
+
+
+@pytest.fixture
+def shop(tmp_path):
+    (tmp_path / "shop/bin").mkdir(parents=True)
+    (tmp_path / "into").symlink_to(tmp_path / "shop/bin")
+    (tmp_path / "shop/out").symlink_to("/usr/bin")
+    (tmp_path / "script").write_text(f"#!{tmp_path}/shop/bin/python\n")
+    (tmp_path / "by-env").write_text("#!/usr/bin/env -S tool -x\n")
+    (tmp_path / "shop/bin/tool").touch(0o755)
+    return tmp_path / "shop"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "{0}/shop/bin/server",
+        "{0}/into/server",
+        "{0}/shop/out/true",
+        "{0}/script",
+        "{0}/by-env",
+        "/usr/bin/python3 -u {0}/shop/serve",
+        "/usr/bin/java -jar {0}/shop/server.jar",
+        "/usr/bin/node --require={0}/shop/hook.js /opt/server.js",
+    ],
+)
+def test_code_that_a_guest_can_write_is_refused(shop, command):
+    server = Server(command=command.format(shop.parent).split())
+    check_code(server, [], f"{shop}/bin")
+    with pytest.raises(SbxError, match=f"a sandbox can write to {shop}"):
+        check_code(server, [shop], f"{shop}/bin")
+
+
+@pytest.mark.parametrize("word", ["{0}", "{0}/bin", "--root={0}", "sqlite:///{0}/a.db", "{0}/../into"])
+def test_a_server_that_is_pointed_at_a_workspace_is_jailed_offline(shop, word):
+    command = ["/usr/bin/server", word.format(shop)]
+    assert jail_of(Server(command=command), [shop]) == Jail([Folder(str(shop))], network=False)
+    assert jail_of(Server(command=command), []) is None
+    assert jail_of(Server(command=command, jailed=False), [shop]) is None
+
+
+def test_a_command_means_the_same_from_any_folder(shop):
+    words = ["bin/tool", ".", "--at=./bin", "bin", "@scope/name", "~/x"]
+    expected = [f"{shop}/bin/tool", str(shop), f"--at={shop}/bin", "bin", "@scope/name"]
+    assert anchored(words, shop) == [*expected, os.path.expanduser("~/x")]
+
+
+async def succeeds(client, script):
+    return value(await client.call_tool("shell", {"script": f"({script}) >/dev/null && echo yes"})) == "yes\n"
+
+
+@pytest.mark.parametrize("network", [True, False])
+def test_a_jail_holds_only_the_named_folders(folders, network):
+    (folders.home / "key").write_text("private")
+    (folders.top / "docs").mkdir()
+    named = [Folder(str(folders.project)), Folder(str(folders.top / "docs"), read_only=True)]
+
+    async def scenario(rig):
+        await rig.offer(server={"command": COMMAND, "jailed": True, "folders": named, "network": network})
+        async with rig.client() as client:
+            assert await succeeds(client, f"touch {folders.project}/made; ls {folders.top}/docs")
+            assert not await succeeds(client, f"touch {folders.top}/docs/made")
+            assert not await succeeds(client, f"cat {folders.home}/key")
+            with socket.create_server(("127.0.0.1", 0)) as listener:
+                dial = f"bash -c ': </dev/tcp/127.0.0.1/{listener.getsockname()[1]}'"
+                assert await succeeds(client, dial) == network
+        assert (folders.project / "made").exists()
+
+    run(scenario)
+
+
+def test_a_jailed_server_cannot_do_for_a_guest_what_the_guest_may_not(folders):
+    folders.init_repository()
+    (folders.project / ".env").write_text("KEY=hidden")
+    plan = Plan(sandbox=make_sandbox("mount"), options=Options(), new=True)
+    WorkspaceStep().check(plan)
+    WorkspaceStep().apply(plan)
+
+    async def scenario(rig):
+        await rig.offer(server={"command": [*COMMAND, str(folders.top)]})
+        async with rig.client() as client:
+
+            async def works(script):
+                return await succeeds(client, f"cd {folders.project}; {script}")
+
+            assert await works("cat README.md && echo more >> README.md")
+            for script in (
+                "grep hidden .env",
+                "mv .env shown",
+                "echo >> .git/config",
+                "touch .git/hooks/pre-commit",
+                "mv .git moved",
+                f"ls {rig.sandbox.folder}",
+                f"echo >> {folders.config_dir}/mcp.json",
+                f"mv {folders.top}/config {folders.top}/moved",
+            ):
+                assert not await works(script), script
+            (folders.project / ".env.local").write_text("KEY=hidden")
+            rig.context.emit("covers-changed")
+            assert not await works("grep hidden .env.local")
+
+    run(scenario, "mount")
+
+
+def test_a_jail_folder_that_has_become_a_link_is_refused(folders):
+    (folders.project / "docs").symlink_to(folders.home)
+
+    async def scenario(rig):
+        await rig.offer(server={"jailed": True, "folders": [Folder(f"{folders.project}/docs")]})
+        answer = await rig.post("test", "initialize", rig.HELLO)
+        assert "has become a link" in answer["error"]["message"]
+
+    run(scenario)
