@@ -1,0 +1,1 @@
+"""The processes that the proxy benchmark starts."""
