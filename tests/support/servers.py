@@ -14,7 +14,7 @@ from tests.support.upstream import Reply
 
 
 def git_backend(root, login=None):
-    """A handler that runs git-http-backend on the repositories in `root`. `login` is the Authorization due."""
+    """A handler that runs git-http-backend on the repositories in `root`. It may demand an Authorization."""
 
     def handle(request):
         if login and request.headers["Authorization"] != login:
