@@ -3,19 +3,48 @@ import subprocess
 import sys
 
 import pytest
+from typer import BadParameter
+from typer._click import Context
+from typer._coercion import build_runtime_param
 
 from sbx import __version__
 from sbx.cli import main
 from sbx.cli.parser import parser_for
+from sbx.errors import SbxError
 from sbx.state import paths, store
 from tests.support.inline import cli, stopped_sandbox
 
 pytestmark = pytest.mark.usefixtures("folders")
 
+HEAVY = {"asyncio", "cryptography", "libvirt", "mcp", "pydantic", "rich"}
+
 
 def test_the_table_of_modules_names_every_command():
     for module, commands in main.MODULES.items():
         assert set(parser_for(main.build(commands[0]), []).commands) == set(commands), module
+
+
+def test_the_shortcut_past_pydantic_changes_no_value():
+    def outcome(converter, parameter, value):
+        try:
+            return converter.coerce(value, parameter, Context(top))
+        except (BadParameter, SbxError) as error:
+            return str(error)
+
+    top = parser_for(main.build(), [])
+    commands, kinds = [top], {}
+    for command in commands:
+        commands += getattr(command, "commands", {}).values()
+        command.context_class(command)
+        kinds |= {str(each.type_descriptor.validation_annotation): each for each in command.params}
+    assert len(kinds) > 5
+    for parameter in kinds.values():
+        theirs = build_runtime_param(parameter.type_descriptor)
+        assert type(parameter.get_runtime_param()) is not type(theirs)
+        for value in (None, "", " a ", "7", 7, -1, "bash", "BASH", "clone", (), ("a", "1"), ["a"]):
+            assert outcome(parameter.get_runtime_param(), parameter, value) == outcome(
+                theirs, parameter, value
+            )
 
 
 def test_version():
@@ -73,7 +102,11 @@ def test_no_traceback_reaches_the_user(monkeypatch, error, status, said):
 
 @pytest.mark.parametrize(
     ("args", "unwanted"),
-    [(["ls"], {"asyncio", "rich", "libvirt", "cryptography", "mcp"}), (["__complete"], {"asyncio", "typer"})],
+    [
+        (["ls"], HEAVY),
+        (["__complete", "exec", "-u", "root", "-n", ""], HEAVY),
+        (["__complete"], {"typer", *HEAVY}),
+    ],
 )
 def test_quick_commands_load_nothing_heavy(folders, args, unwanted):
     stopped_sandbox()
