@@ -76,17 +76,18 @@ def _waiting_ids(incomplete: str) -> list[str]:
     ]
 
 
-def _list(items: "list[tuple[Sandbox, Item]]", as_json: bool) -> None:
+def described(sandbox: Sandbox, item: "Item") -> dict[str, Any]:
     import msgspec
 
+    return msgspec.structs.asdict(item) | {
+        "sandbox": sandbox.name,
+        "remedy": item.remedy and str(item.remedy),
+    }
+
+
+def _list(items: "list[tuple[Sandbox, Item]]", as_json: bool) -> None:
     if as_json:
-        output.as_json(
-            [
-                msgspec.structs.asdict(item)
-                | {"sandbox": sandbox.name, "remedy": item.remedy and str(item.remedy)}
-                for sandbox, item in items
-            ]
-        )
+        output.as_json([described(*pair) for pair in items])
     elif not items:
         output.notice("Nothing is waiting, and nothing was refused lately.")
     else:

@@ -27,6 +27,9 @@ HostFilter = Annotated[
 ]
 Denied = Annotated[bool, typer.Option("--denied", help="Only what was refused.")]
 
+# `--kind mcp` also means the records that go with it.
+_KIN = ("", "-result", "-exit", "-request", "-grant", "-removed", "-server")
+
 
 def find_trail(name: str | None) -> "Trail":
     """That of the sandbox, or else of the last removed one that had this name, id or project."""
@@ -92,6 +95,7 @@ def show(records: Iterable[dict[str, Any]], as_json: bool, follow: bool) -> None
     from sbx.cli.records import lines
     from sbx.text import visible
 
+    record = None
     for record in records:
         if not as_json:
             print(*lines(record), sep="\n", flush=follow)
@@ -101,6 +105,8 @@ def show(records: Iterable[dict[str, Any]], as_json: bool, follow: bool) -> None
             print(line, flush=follow)
         else:
             output.as_json(record, lines=True)
+    if record is None and not as_json:
+        output.notice("No record matches.")
 
 
 def _with_effects(trail: "Trail", records: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -196,7 +202,7 @@ def log(
         show(effects.unfinished(select(trail)), as_json, follow=False)
     else:
         named = [word.strip() for each in kind or () for word in each.split(",")]
-        kinds = [word + ending for word in named for ending in ("", "-result", "-exit", "-request")]
+        kinds = [word + ending for word in named for ending in _KIN]
         show(
             _with_effects(trail, select(trail, kinds, since, last, follow, host, denied, secret)),
             as_json,

@@ -94,7 +94,7 @@ def _request(words: list[str], refs: list[str]) -> "Request":
         scheme not in ("http", "ws") and port != 80,
     )
     if refs:
-        updates = [RefUpdate(ref_glob(ref.lstrip(":")), "1", "0" if ref[:1] == ":" else "1") for ref in refs]
+        updates = [RefUpdate.named(":" * ref.startswith(":") + ref_glob(ref.lstrip(":"))) for ref in refs]
         target = f"{target.rstrip('/').removesuffix('/git-receive-pack')}/git-receive-pack"
         return Request(host, port, "POST", target, tls, refs=tuple(updates))
     return Request(host, port, method or "GET", target, tls, upgrade=scheme.startswith("ws"))

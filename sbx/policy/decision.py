@@ -19,6 +19,11 @@ class RefUpdate(msgspec.Struct, frozen=True):
     old: str
     new: str
 
+    @classmethod
+    def named(cls, text: str) -> "RefUpdate":
+        """From a ref alone, as the log has it. A leading colon deletes, as in a refspec."""
+        return cls(text.removeprefix(":"), "1", "0" if text.startswith(":") else "1")
+
     @property
     def deletes(self) -> bool:
         return not self.new.strip("0")

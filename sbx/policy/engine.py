@@ -122,8 +122,8 @@ class Policy:
             reason = f"{one_line(bad[0], 200)} is not a valid git ref"
             return Decision(request, "deny", reason, "push to a name under refs/", refused_refs=bad)
         bound = any(rule.effect != "deny" and not rule.audit_only for rule in limits)
-        if not any(rule.opens for rule in general):
-            limits = [rule for rule in limits if not rule.opens or rule in site.on_port]
+        # A rule for another port binds here too, but opens nothing.
+        limits = [replace(r, limits_only=True) if r.opens and r not in site.on_port else r for r in limits]
         if not refs:
             # Nothing moves yet. The refs are asked about when they are known.
             opening = [replace(rule, effect="allow") for rule in limits if rule.effect != "deny"]

@@ -22,7 +22,7 @@ class Site:
     """The rules for one host and port, in a tree by the segments of their paths."""
 
     def __init__(self, of_host: list[Rule], port: int) -> None:
-        named = {rule.host for rule in of_host if rule.port == port and rule.opens}
+        named = {rule.host for rule in of_host if rule.port == port and rule.effect != "deny"}
         # `deny example.com` shuts its other ports too, except those allowed as `example.com:PORT`.
         rules = [
             rule

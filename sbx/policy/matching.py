@@ -87,7 +87,7 @@ def rules_for_push(
         target = request.path.rstrip("/")[: -len("info/refs")] + "git-receive-pack"
         push = replace(request, method="POST", target=target, content_type=_PUSH_TYPE)
         ahead = [rule for rule in _general(push, site, read_path(target)) if rule.opens]
-        general = [rule for rule in general if rule.effect == "deny" or ahead]
+        general = [rule for rule in general if ahead or not rule.opens]
     return general, _of_repository(site, call)
 
 

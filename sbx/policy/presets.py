@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sbx.config.reader import Section, read_toml
+from sbx.config.reader import BadValueError, Section, decode, located, read_toml
 from sbx.errors import SbxError, UsageError
 from sbx.policy.registries import Registries
 from sbx.policy.rules import Rule, RuleSpec, make_rule
@@ -55,16 +55,23 @@ def discovers(names: Sequence[str]) -> bool:
     return any(preset.discover for preset in expand(names).values())
 
 
+def _in_file(path: Path, error: BadValueError) -> SbxError:
+    return located(decode(path.read_bytes(), path), error, path)
+
+
 def rules_of(names: Sequence[str], registries: Registries) -> list[Rule]:
     rules = []
     for name, preset in expand(names).items():
         source = f"preset:{name}"
-        try:
-            rules += [make_rule(each, source=source) for each in preset.allow]
-            rules += [make_rule(each, source=source, deny=True) for each in preset.deny]
-            rules += [replace(make_rule(each, source=source), registry=True) for each in preset.registry]
-        except SbxError as error:
-            raise SbxError(f"{available()[name]}: {error.message}", error.hint) from None
+        for key in ("allow", "deny", "registry"):
+            for at, written in enumerate(getattr(preset, key)):
+                try:
+                    rule = make_rule(written, source=source, deny=key == "deny")
+                except SbxError as error:
+                    raise _in_file(
+                        available()[name], BadValueError((key, at), error.message, error.hint)
+                    ) from None
+                rules.append(replace(rule, registry=key == "registry"))
         if preset.discover:
             rules += registries.rules(source)
     return rules

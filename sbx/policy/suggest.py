@@ -1,5 +1,6 @@
 """The narrowest rules that cover what a sandbox asked for."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from sbx.errors import SbxError
-from sbx.policy.decision import Decision, RefUpdate, Request
+from sbx.policy.decision import RefUpdate, Request
 from sbx.policy.engine import Policy
 from sbx.policy.git import git_call
 from sbx.policy.matching import narrowest
@@ -18,6 +19,7 @@ from sbx.policy.urlpaths import read_path
 # More different names than this at one level of a path are taken for a variable.
 _MOST_LITERAL = 4
 _MOST_PATHS = 5000
+_MOST_SEGMENTS = 30
 
 
 class Suggestion(NamedTuple):
@@ -26,82 +28,79 @@ class Suggestion(NamedTuple):
 
 
 def _request(record: Mapping[str, Any]) -> Request | None:
+    """None for a count that no longer says which paths it stands for."""
+    method, path = record.get("method", ""), record.get("path", "")
+    if "port" not in record or (method and not path):
+        return None
     try:
         host = canonical_host(record["host"])
-    except (SbxError, KeyError):
+    except SbxError:
         return None
-    refs = tuple(
-        RefUpdate(ref.lstrip(":"), "1", "0" if ref[:1] == ":" else "1") for ref in record.get("refs", ())
-    )
-    target = record.get("path", "") + ("?service=git-receive-pack" if record.get("push") else "")
-    if record.get("method") and not target:
-        return None
-    return Request(
-        host, record["port"], record.get("method", ""), target, refs=refs, upgrade="upgrade" in record
-    )
+    target = path + "?service=git-receive-pack" * ("push" in record)
+    refs = tuple(map(RefUpdate.named, record.get("refs", ())))
+    return Request(host, record["port"], method, target, refs=refs, upgrade="upgrade" in record)
 
 
-def _is_loose(decision: Decision, denied_only: bool) -> bool:
-    """Whether no rule covers it, or only one that covers much more."""
-    if decision.remedy or (decision.audited and decision.rule):
-        return True
-    broad = decision.allowed and decision.rule is not None and not decision.rule.selective
-    return (
-        broad
-        and not denied_only
-        and decision.rule is not None
-        and not decision.rule.source.startswith("profile:")
-    )
+def _wanted(policy: Policy, request: Request, was_denied: bool, denied_only: bool) -> Rule | None:
+    """The rule for a request that none covers, or only one that covers much more."""
+    decision = policy.decide(request)
+    by = decision.rule
+    if not decision.remedy:
+        # What a deny rule stops is left out, since the user meant that. So is what a rule has mended since.
+        if not decision.allowed or was_denied or by is None:
+            return None
+        if not decision.audited and (denied_only or by.selective or by.source.startswith("profile:")):
+            return None
+    path = read_path(request.path)
+    rule = narrowest(request, git_call(request.method, path.bare, request.target) if path else None)
+    rule = replace(rule, private=bool(by and by.private), tunnel=decision.mode == "tunnel")
+    return None if by and replace(by, expires=None, source=rule.source) == rule else rule
 
 
 def suggest(
     policy: Policy, records: Iterable[Mapping[str, Any]], denied_only: bool = False
 ) -> list[Suggestion]:
-    """What a deny rule stopped is left out: the user meant that."""
+    wanted = functools.lru_cache(maxsize=20_000)(functools.partial(_wanted, policy, denied_only=denied_only))
     counts: Counter[Rule] = Counter()
     paths: dict[Rule, set[str]] = defaultdict(set)
     refs: dict[Rule, set[str]] = defaultdict(set)
     for record in records:
-        request = _request(record) if "port" in record else None
-        if request is None or not _is_loose(decision := policy.decide(request), denied_only):
+        request = _request(record)
+        if request is None or (rule := wanted(request, record["decision"] == "deny")) is None:
             continue
-        if not decision.remedy and record["decision"] == "deny":
-            continue  # a rule has mended it since, or no rule can
-        path = read_path(request.path)
-        rule = narrowest(request, git_call(request.method, path.bare, request.target) if path else None)
-        rule = replace(rule, private=bool(decision.rule and decision.rule.private))
-        if record.get("mode") == "tunnel":
-            rule = replace(rule, tunnel=True)
         key = replace(rule, git_push=("",)) if rule.git_push else replace(rule, paths=())
         counts[key] += record.get("count", 1)
-        if rule.git_push:
-            refs[key].update(rule.git_push)
-        elif rule.methods:
+        refs[key].update(rule.git_push)
+        if not rule.git_push:
             paths[key].update(rule.paths if rule.paths and len(paths[key]) < _MOST_PATHS else ["/**"])
-    whole = {(rule.host, rule.port) for rule in counts if rule.selective}
+    detailed = {(rule.host, rule.port) for rule in counts if rule.selective}
     found = []
     for key, count in counts.items():
+        if key.git_push:
+            # The first half of a push names no ref, and stands for a guess that the second half replaces.
+            named = {ref for ref in refs[key] if "*" not in ref}
+            found.append(Suggestion(replace(key, git_push=tuple(sorted(named or refs[key]))), count))
         # A refused connection says less than the requests that were seen at the same place.
-        if not key.selective and not key.tunnel and key.port is None and (key.host, key.port) in whole:
-            continue
-        globs = () if "/**" in paths[key] else generalise(paths[key])
-        rule = replace(key, git_push=tuple(sorted(refs[key]))) if key.git_push else replace(key, paths=globs)
-        found.append(Suggestion(rule, count))
+        elif key.selective or key.tunnel or (key.host, key.port) not in detailed:
+            globs = () if "/**" in paths[key] else generalise(paths[key])
+            found.append(Suggestion(replace(key, paths=globs), count))
     return sorted(found, key=lambda each: (each.rule.host, str(each.rule)))
 
 
 def generalise(paths: Iterable[str]) -> tuple[str, ...]:
-    return tuple(sorted(_below([path.split("/")[1:] for path in paths])))
+    return tuple(sorted(_below([path.split("/")[1:] for path in paths], _MOST_SEGMENTS)))
 
 
-def _below(tails: list[list[str]]) -> set[str]:
+def _below(tails: list[list[str]], depth: int) -> set[str]:
+    if depth == 0:
+        return {"/**"}
     groups = defaultdict(list)
     for tail in filter(None, tails):
         groups[tail[0]].append(tail[1:])
     found = {""} if [] in tails else set()
     if len(groups) <= _MOST_LITERAL:
-        return found | {f"/{name}{rest}" for name, group in groups.items() for rest in _below(group)}
-    rests = _below([tail[1:] for tail in tails if tail])
+        return found | {f"/{name}{rest}" for name, some in groups.items() for rest in _below(some, depth - 1)}
+    rests = _below([tail[1:] for tail in tails if tail], depth - 1)
     # An escaped slash is one segment to some servers and two to others.
     if len(rests) > _MOST_LITERAL or any("%2f" in name.lower() for name in groups):
         return {"/**"}

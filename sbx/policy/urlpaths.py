@@ -54,7 +54,7 @@ def as_glob(path: str) -> str:
 
 def checked_glob(text: str) -> str:
     glob = text if text.startswith("/") else f"/{text}"
-    if "?" in glob or read_path(glob) is None:
+    if not text or "?" in glob or read_path(glob) is None:
         raise UsageError(
             f"{text!r} is not a path that a rule can match",
             "write it like /v1/messages or '/repos/*/issues/**', with no query, '..' or '//'",
