@@ -2,7 +2,7 @@
 
 The host writes a fresh token and a newline on the sync port. The guest drops all its streams and writes the
 token's marker on the data port. The host, having skipped to that marker, writes it back, and the guest skips
-to it in turn. Frames follow.
+to it in turn. Frames follow. A guest agent that has restarted writes to the sync port to ask for all this.
 """
 
 DATA_PORT = "sbx.data"

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _PAGE = 4096
 _WRITE = 32 * 1024
 _HIGH_WATER = 128 * 1024
+_STARTED = Path("/run/sbx/started")
 
 
 def _open_port(name: str) -> int:
@@ -44,6 +45,9 @@ class Link:
 
     async def run(self) -> None:
         """Wait for tokens. A port without a host is always readable, so only changes are listened for."""
+        if _STARTED.exists():
+            self._ask_for_token()
+        _STARTED.touch()
         changes = select.epoll()
         changes.register(self._sync, select.EPOLLIN | select.EPOLLET)
         changed = asyncio.Event()
@@ -59,6 +63,10 @@ class Link:
             *lines, heard = heard.split(b"\n")
             if lines:
                 self._start(sync.marker(lines[-1][-sync.TOKEN_LENGTH :]))
+
+    def _ask_for_token(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._sync, b"\n")
 
     def _start(self, marker: bytes) -> None:
         self._drop()
@@ -88,6 +96,7 @@ class Link:
         except frames.ProtocolError as error:
             log.error("out of step with the host: %s", error)
             self._drop()
+            self._ask_for_token()
 
     def _write(self, data: bytes) -> None:
         if not self._outgoing and not self._blocked:

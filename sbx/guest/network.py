@@ -41,7 +41,7 @@ async def serve(link: Link) -> None:
         try:
             original = client.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
             port, address = struct.unpack_from("!2xH4s", original)
-            if link.mux is None:
+            if link.mux is None or not link.mux.in_step:
                 raise ConnectionResetError
             stream = link.mux.open({"host": names.name_of(socket.inet_ntoa(address)), "port": port})
         except OSError:

@@ -1,0 +1,175 @@
+"""libvirt's embedded QEMU driver: one root, one domain. Every method blocks, so call them in a thread."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import libvirt
+import libvirt_qemu
+
+from sbx import process
+from sbx.errors import SbxError
+from sbx.process import Process
+from sbx.state import paths
+from sbx.vm import domain, host, jail
+from sbx.vm.domain import Layout
+from sbx.vm.records import SLOT_SIZE, Hardware
+
+log = logging.getLogger(__name__)
+
+_CONFIG = """\
+stdio_handler = "file"
+security_driver = "none"
+seccomp_sandbox = 1
+namespaces = []
+cgroup_controllers = []
+dump_guest_core = 0
+"""
+_AS_ROOT = 'user = "+0"\ngroup = "+0"\ndynamic_ownership = 0\nremember_owner = 0\n'
+# A socket's path holds 107 bytes, and libvirt puts its monitor this far below the root.
+_LONGEST_ROOT = 107 - len("/lib/qemu/domain-99-sbx/monitor.sock")
+
+
+@contextlib.contextmanager
+def _translated(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except libvirt.libvirtError as error:
+        log.error("%s: %s", doing, error)
+        if "no connection driver" in str(error) or "Failed to find module" in str(error):
+            raise host.missing("libvirt's QEMU driver") from None
+        raise process.failure(doing, str(error).encode(), "`sbx doctor` checks this host") from None
+
+
+def _pump_events() -> None:
+    while True:
+        libvirt.virEventRunDefaultImpl()
+
+
+class Hypervisor:
+    """A process can open only one of these."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self.run_dir = run_dir
+        self._domain: Any = None
+        root = jail.libvirt_root(run_dir)
+        if len(os.fsencode(root)) > _LONGEST_ROOT:
+            raise SbxError(f"{run_dir.parent} is too long a path for sockets", "set SBX_RUNTIME_DIR to a short one")
+        if not jail.processes(run_dir):
+            # libvirt would act on the process ids of a machine that is long gone.
+            shutil.rmtree(root, ignore_errors=True)
+        self._emulator = jail.emulator()
+        paths.private(root / "etc")
+        (root / "etc" / "qemu.conf").write_text(_CONFIG + (_AS_ROOT if os.geteuid() == 0 else ""))
+        probes = paths.private(self._emulator.with_name("probes"))
+        if not (root / "cache").is_symlink():
+            (root / "cache").symlink_to(probes)
+        libvirt.registerErrorHandler(lambda *_: None, None)
+        libvirt.virEventRegisterDefaultImpl()
+        threading.Thread(target=_pump_events, daemon=True).start()
+        with _translated("starting libvirt"):
+            self._connection = libvirt.open(f"qemu:///embed?root={quote(str(root))}")
+        self.qemu_version = self._qemu_version()
+
+    def _qemu_version(self) -> str:
+        noted = self._emulator.with_name("version")
+        if not noted.exists() or not noted.read_text():
+            said = process.run([host.QEMU, "--version"]).stdout.decode()
+            noted.write_text(re.findall(r"\d+\.\d+", said)[0])
+        return noted.read_text()
+
+    @property
+    def qemu(self) -> Process:
+        found = jail.processes(self.run_dir)
+        if len(found) < 2:
+            raise SbxError("QEMU is not running", "sbx start")
+        return found[1]
+
+    def adopt(self) -> bool:
+        """Take over the machine that an earlier process left, if there is one that libvirt can drive."""
+        try:
+            self._domain = self._connection.lookupByName(domain.NAME)
+            return self.status() not in ("inmigrate", "prelaunch", "shutdown", "internal-error")
+        except (libvirt.libvirtError, SbxError):
+            return False
+
+    def launch(self, hardware: Hardware, layout: Layout, initramfs: bytes, incoming: bool) -> None:
+        """Start QEMU, paused."""
+        layout.initramfs.write_bytes(initramfs)
+        with layout.blank.open("wb") as blank:
+            blank.truncate(SLOT_SIZE)
+        for stale in jail.ram_dir(self.run_dir).glob("*"):
+            shutil.rmtree(stale, ignore_errors=True)
+        jail.write_script(hardware, layout)
+        try:
+            with _translated("starting QEMU"):
+                xml = domain.domain_xml(hardware, layout, self._emulator, incoming)
+                self._domain = self._connection.createXML(xml, libvirt.VIR_DOMAIN_START_PAUSED)
+        except SbxError:
+            host.check_namespaces()
+            raise
+        if os.readlink(f"/proc/{self.qemu.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
+            raise SbxError("QEMU started outside its jail", "`sbx doctor` checks this host")
+
+    def command(self, name: str, /, **arguments: Any) -> Any:
+        """Straight to QEMU's monitor, for what libvirt has no call for."""
+        with _translated(f"QEMU's {name}"):
+            request = json.dumps({"execute": name, "arguments": arguments})
+            reply = json.loads(libvirt_qemu.qemuMonitorCommand(self._domain, request, 0))
+        if "error" in reply:
+            raise process.failure(f"QEMU's {name}", reply["error"]["desc"].encode(), "try again")
+        return reply["return"]
+
+    def status(self) -> str:
+        return str(self.command("query-status")["status"])
+
+    def pause(self) -> None:
+        with _translated("pausing the machine"):
+            self._domain.suspend()
+
+    def resume(self) -> None:
+        self.command("cont")
+
+    def layers(self) -> list[str]:
+        """The chain that QEMU really has open, the base first."""
+        image = next(disk for disk in self.command("query-block") if not disk["inserted"]["ro"])["inserted"]["image"]
+        chain = []
+        while image:
+            chain.append(re.findall(r"[\w.-]+\.qcow2", image["filename"])[-1])
+            image = image.get("backing-image")
+        return chain[::-1]
+
+    def write_to(self, layer: Path) -> None:
+        """Close the top layer for good, and go on in a new one."""
+        flags = libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_DISK_ONLY | libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_ATOMIC
+        flags |= libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_REUSE_EXT | libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_NO_METADATA
+        with _translated("the disk's snapshot"):
+            self._domain.snapshotCreateXML(domain.overlay_xml(layer), flags)
+
+    def flatten(self, base: Path) -> None:
+        """Copy what lies between `base` and the top layer into the top, which then needs only `base`."""
+        with _translated("merging the disk's layers"):
+            if not self._domain.blockJobInfo("vda", 0):
+                self._domain.blockRebase("vda", str(base), 0, 0)
+            while self._domain.blockJobInfo("vda", 0):
+                time.sleep(0.02)
+
+    def grow(self, size: int) -> None:
+        with _translated("growing the disk"):
+            self._domain.blockResize("vda", size, libvirt.VIR_DOMAIN_BLOCK_RESIZE_BYTES)
+
+    def destroy(self) -> None:
+        """Cut the power. QEMU goes first, so that one that hangs cannot hold libvirt up."""
+        jail.kill(self.run_dir)
+        with contextlib.suppress(libvirt.libvirtError):
+            self._connection.lookupByName(domain.NAME).destroy()
+        self._domain = None

@@ -1,0 +1,90 @@
+"""QEMU's confinement: bubblewrap gives it no network, and no file but the system's and its own sandbox's.
+
+libvirt adds the seccomp filter. There is no pid namespace, since libvirt acts on the thread ids that QEMU reports.
+"""
+
+import contextlib
+import os
+import shlex
+from pathlib import Path
+
+from sbx.process import Process
+from sbx.state import files, paths
+from sbx.vm import host
+from sbx.vm.domain import Layout
+from sbx.vm.records import Hardware
+
+_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives", "/sys/devices/system/cpu")
+
+
+def libvirt_root(run_dir: Path) -> Path:
+    return run_dir / "v"
+
+
+def state_dir(run_dir: Path) -> Path:
+    """The one folder besides its disks' that QEMU can write."""
+    return libvirt_root(run_dir) / "lib" / "qemu"
+
+
+def ram_dir(run_dir: Path) -> Path:
+    return state_dir(run_dir) / "ram"
+
+
+def emulator() -> Path:
+    """What libvirt runs. One file serves all sandboxes, so that libvirt probes it once for each QEMU."""
+    script = paths.private(paths.cache_dir() / "qemu" / host.qemu_identity()) / "emulator"
+    if not script.exists():
+        text = (
+            '#!/bin/sh\n[ -z "$SBX_JAIL" ] || exec /bin/sh "$SBX_JAIL" "$@"\n'
+            f'exec {shlex.quote(host.program(host.QEMU))} "$@"\n'
+        )
+        files.write_atomic(script, text.encode(), 0o700)
+    return script
+
+
+def write_script(hardware: Hardware, layout: Layout) -> None:
+    run_dir = layout.run_dir
+    words: list[str | Path] = [host.program("bwrap"), "--unshare-user", "--unshare-net", "--unshare-ipc"]
+    words += ["--unshare-uts", "--cap-drop", "ALL", "--dev", "/dev"]
+    for path in _SYSTEM:
+        words += ["--ro-bind-try", path, path]
+    if hardware.accel == "kvm":
+        words += ["--dev-bind", "/dev/kvm", "/dev/kvm"]
+    for path in (state_dir(run_dir), layout.layers[-1].parent):
+        words += ["--bind", path, path]
+    readable = [layout.kernel, layout.initramfs, layout.blank, *layout.layers[:-1], *layout.slots]
+    for path in (*readable, *([run_dir / "share.sock"] if hardware.share else [])):
+        words += ["--ro-bind", path, path]
+    # The guest's RAM is a file here: it is never written to disk, and it goes when QEMU does.
+    words += ["--size", str(hardware.memory + (1 << 20)), "--tmpfs", ram_dir(run_dir)]
+    words += ["--remount-ro", "/"]
+    # bubblewrap stays as the parent, and is the process that libvirt knows.
+    inside = [host.program("setpriv"), "--pdeathsig", "KILL", host.program(host.QEMU)]
+    script = (
+        f"echo $$ >{shlex.quote(str(run_dir / 'jail.pid'))}\n"
+        # libvirt has just made a folder for the RAM, named after the domain's id.
+        f"for ram in {shlex.quote(str(ram_dir(run_dir)))}/*; do :; done\n"
+        f'exec {shlex.join(map(str, words))} --dir "$ram" {shlex.join(inside)} "$@"\n'
+    )
+    layout.jail.write_bytes(os.fsencode(script))
+
+
+def processes(run_dir: Path) -> list[Process]:
+    """The jail and then QEMU, as far as they are alive."""
+    found = []
+    with contextlib.suppress(OSError, ValueError):
+        pid = int((run_dir / "jail.pid").read_text())
+        jail = Process.of(pid)
+        if os.fsencode(run_dir) + b"/" in Path(f"/proc/{pid}/cmdline").read_bytes():
+            found.append(jail)
+            found += [Process.of(int(n)) for n in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    return found
+
+
+def kill(run_dir: Path) -> None:
+    for each in reversed(processes(run_dir)):
+        each.end()
+
+
+def ram_file(run_dir: Path, qemu: Process) -> Path:
+    return next(Path(f"/proc/{qemu.pid}/root{ram_dir(run_dir)}").glob("*/*"))

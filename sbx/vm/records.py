@@ -1,0 +1,85 @@
+"""What is stored about a sandbox's machine. Only its supervisor writes these, or whoever holds that lock."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from sbx.state.files import Document
+from sbx.state.sandbox import Sandbox
+
+SLOTS = 8
+SLOT_SIZE = 4 << 30
+
+
+class Hardware(msgspec.Struct, frozen=True, kw_only=True):
+    """All that saved memory must agree with."""
+
+    accel: Literal["kvm", "tcg"]
+    cpu: str
+    qemu: str  # major.minor: the microvm machine type has no versions of its own
+    cpus: int
+    memory: int
+    share: bool
+    # Raise it when the devices in the domain XML change.
+    devices: int = 1
+
+    def misfit(self, today: "Hardware") -> str | None:
+        """Why memory saved on this hardware cannot run on today's."""
+        reasons = {
+            "accel": f"it was saved under {self.accel} and this host now uses {today.accel}",
+            "cpu": "the host's CPU has changed",
+            "qemu": f"it was saved by QEMU {self.qemu} and this is QEMU {today.qemu}",
+            "cpus": "the sandbox's number of CPUs has changed",
+            "memory": "the sandbox's memory size has changed",
+            "share": "the sandbox's shared folders have changed",
+            "devices": "it was saved by an sbx with other virtual devices",
+        }
+        return next((why for key, why in reasons.items() if getattr(self, key) != getattr(today, key)), None)
+
+    def cannot_save(self) -> str | None:
+        if self.share and tuple(map(int, self.qemu.split("."))) < (8, 2):
+            return f"QEMU {self.qemu} cannot save the memory of a machine with shared folders (8.2 can)"
+        return None
+
+
+class Slot(msgspec.Struct, frozen=True):
+    """A read-only layer. A later slot of the same name supersedes an earlier one."""
+
+    name: str
+    file: str
+
+
+class Machine(Document, kw_only=True):
+    # qcow2 files in `disks_dir`, the base first. Only the last is ever written.
+    layers: list[str] = []
+    # The size of the disk, as far as the guest's filesystem has been grown.
+    disk: int = 0
+    slots: list[Slot] = []
+    hardware: Hardware | None = None
+    generation: int = 0
+    machine_id: str = ""
+    # The snapshot that the present state descends from.
+    head: str | None = None
+    # The snapshot whose memory the next start loads. While it is set, a live VM is stale.
+    resume_from: str | None = None
+    # When the VM last began to run. None after a deliberate stop.
+    started: float | None = None
+    stop_reason: str | None = None
+    # Sessions with a --timeout, and when they are up.
+    deadlines: dict[str, float] = {}
+
+    @classmethod
+    def of(cls, sandbox: Sandbox) -> "Machine":
+        return cls.load_or_new(sandbox.folder / "machine.json")
+
+    def store(self, sandbox: Sandbox) -> None:
+        self.save(sandbox.folder / "machine.json")
+
+
+def disks_dir(sandbox: Sandbox) -> Path:
+    return sandbox.folder / "disks"
+
+
+def snapshots_dir(sandbox: Sandbox) -> Path:
+    return sandbox.folder / "snapshots"

@@ -1,0 +1,54 @@
+"""Knowing that a snapshot is what was saved."""
+
+from pathlib import Path
+
+from blake3 import blake3
+
+from sbx.errors import SbxError
+from sbx.state import files
+from sbx.vm.snapshots import MEMORY, Seal, Snapshot
+
+# A larger layer is read again only when its size or time has changed, so that resuming stays quick.
+_ALWAYS_READ = 64 << 20
+
+
+class DamagedError(SbxError):
+    """Saved state is not what was saved."""
+
+
+def digest(path: Path) -> str:
+    return blake3().update_mmap(path).hexdigest()
+
+
+def _untouched(path: Path, seal: Seal) -> bool:
+    found = path.stat()
+    return (found.st_size, found.st_mtime_ns) == (seal.size, seal.modified)
+
+
+def seal(snapshot: Snapshot, folder: Path, known: dict[str, Seal]) -> None:
+    """Put the files safely on disk, and write the manifest. `known` are the seals of shared layers."""
+    for name in (*snapshot.disk_files, *([MEMORY] if snapshot.hardware else [])):
+        path = folder / name
+        if name != MEMORY and name in known:
+            snapshot.seals[name] = known[name]
+            continue
+        files.sync(path)
+        found = path.stat()
+        snapshot.seals[name] = Seal(found.st_size, found.st_mtime_ns, digest(path))
+    snapshot.checksum = snapshot.expected_checksum()
+    snapshot.write(folder)
+
+
+def verify(snapshot: Snapshot, folder: Path, memory_too: bool) -> None:
+    """Raises DamagedError. Loading checks the memory's digest in any case, as it copies."""
+    if snapshot.checksum != snapshot.expected_checksum():
+        raise DamagedError(f"the manifest in {folder} has been altered")
+    for name, sealed in snapshot.seals.items():
+        path = folder / name
+        if not path.is_file():
+            raise DamagedError(f"{path} is missing")
+        if path.stat().st_size != sealed.size:
+            raise DamagedError(f"{path} has been altered or cut short")
+        read = memory_too if name == MEMORY else sealed.size <= _ALWAYS_READ or not _untouched(path, sealed)
+        if read and digest(path) != sealed.digest:
+            raise DamagedError(f"{path} has been altered")

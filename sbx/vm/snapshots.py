@@ -1,0 +1,127 @@
+"""Snapshots on disk. Templates are snapshots too.
+
+A snapshot is a folder: snapshot.json, links to its layers, and usually `memory`. It is written under another
+name and renamed when whole, and only its manifest's label and parent change afterwards.
+"""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from sbx.errors import SbxError, UsageError
+from sbx.state import files
+from sbx.state.sandbox import Sandbox, checked_name
+from sbx.vm.records import Hardware, Slot, snapshots_dir
+
+MEMORY = "memory"
+
+_MANIFEST = "snapshot.json"
+_SUBCOMMANDS = ("create", "ls", "rm")
+
+
+class Seal(msgspec.Struct, frozen=True):
+    size: int
+    modified: int
+    digest: str
+
+
+class Snapshot(files.Document, kw_only=True):
+    id: str
+    # None for one that sbx made for itself, to suspend or to fork. It goes once it has been used.
+    label: str | None = None
+    parent: str | None = None
+    created: float
+    layers: list[str]
+    disk: int
+    slots: list[Slot] = []
+    # None when only the disk was saved.
+    hardware: Hardware | None = None
+    seals: dict[str, Seal] = {}
+    # Of the fields that say what would run.
+    checksum: str = ""
+
+    @property
+    def scope(self) -> Literal["memory+disk", "disk"]:
+        return "memory+disk" if self.hardware else "disk"
+
+    @property
+    def disk_files(self) -> list[str]:
+        return [*self.layers, *(slot.file for slot in self.slots)]
+
+    def expected_checksum(self) -> str:
+        import hashlib
+
+        fixed = (self.id, self.layers, self.disk, self.slots, self.hardware, self.seals)
+        return hashlib.sha256(msgspec.json.encode(fixed, order="sorted")).hexdigest()
+
+    @classmethod
+    def read(cls, folder: Path) -> "Snapshot":
+        return cls.load(folder / _MANIFEST)
+
+    def write(self, folder: Path) -> None:
+        self.save(folder / _MANIFEST)
+
+
+def new_id() -> str:
+    return os.urandom(4).hex()
+
+
+def folder_of(sandbox: Sandbox, snapshot_id: str) -> Path:
+    return snapshots_dir(sandbox) / snapshot_id
+
+
+def scan(sandbox: Sandbox) -> tuple[list[Snapshot], dict[str, SbxError]]:
+    """The snapshots, oldest first, and by id the error of each that cannot be read."""
+    found, unreadable = [], {}
+    for folder in snapshots_dir(sandbox).glob("[!.]*"):
+        try:
+            found.append(Snapshot.read(folder))
+        except FileNotFoundError:
+            unreadable[folder.name] = SbxError(f"{folder} has no manifest", f"sbx snapshot rm {folder.name}")
+        except SbxError as error:
+            unreadable[folder.name] = error
+    return sorted(found, key=lambda each: each.created), unreadable
+
+
+def find(sandbox: Sandbox, label: str) -> Snapshot:
+    found, unreadable = scan(sandbox)
+    for snapshot in found:
+        if snapshot.label and label in (snapshot.label, snapshot.id):
+            return snapshot
+    for error in unreadable.values():
+        raise SbxError(f'no snapshot "{label}" can be read, and {error.message}', error.hint)
+    raise SbxError(f'sandbox "{sandbox.name}" has no snapshot "{label}"', "`sbx snapshot ls` lists them")
+
+
+def checked_label(label: str) -> str:
+    if label in _SUBCOMMANDS:
+        raise UsageError(f'"{label}" is a subcommand, and cannot be a label', "choose another label")
+    return checked_name(label, "snapshot")
+
+
+def free_label(sandbox: Sandbox, wanted: str | None, stem: str = "snap") -> str:
+    taken = {each.label for each in scan(sandbox)[0]}
+    if wanted is None:
+        return next(label for n in range(1, len(taken) + 2) if (label := f"{stem}-{n}") not in taken)
+    if checked_label(wanted) in taken:
+        raise SbxError(f'there is a snapshot "{wanted}" already', f"choose another label, or sbx snapshot rm {wanted}")
+    return wanted
+
+
+def discard(folder: Path) -> None:
+    """Take a snapshot away in one step, then free its space."""
+    doomed = folder.with_name(f".{folder.name}.gone")
+    folder.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+def sweep(sandbox: Sandbox, keep: str | None) -> None:
+    """Remove drafts, and unlabelled snapshots other than `keep`."""
+    for draft in snapshots_dir(sandbox).glob(".*"):
+        shutil.rmtree(draft, ignore_errors=True)
+    for snapshot in scan(sandbox)[0]:
+        if snapshot.label is None and snapshot.id != keep:
+            discard(folder_of(sandbox, snapshot.id))
