@@ -1,6 +1,7 @@
 """Running and ending host programs."""
 
 import contextlib
+import json
 import os
 import select
 import shlex
@@ -15,6 +16,14 @@ from sbx.errors import SbxError, disk_full
 from sbx.text import one_line
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class Completed(NamedTuple):
+    """Of a program in a guest."""
+
+    status: int
+    stdout: bytes
+    stderr: bytes
 
 
 def find_program(name: str) -> str:
@@ -81,6 +90,18 @@ class Process(NamedTuple):
     @classmethod
     def of(cls, pid: int) -> "Process":
         return cls(pid, _birth(pid))
+
+    @classmethod
+    def noted(cls, path: Path) -> "Process | None":
+        """The process that `note` wrote there, if it still lives."""
+        try:
+            process = cls(*json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+        return process if process.alive() else None
+
+    def note(self, path: Path) -> None:
+        path.write_text(json.dumps(self))
 
     def alive(self) -> bool:
         return bool(self.birth) and _birth(self.pid) == self.birth

@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 
 # Each module has an `app` that holds these commands.
 MODULES = {
-    "run": ("run", "create", "exec", "attach", "ps"),
+    "run": ("run", "create"),
+    "programs": ("exec", "attach", "ps"),
     "listing": ("ls", "inspect"),
     "lifecycle": ("start", "stop", "rm", "resize"),
-    "snapshot": ("snapshot", "suspend", "resume", "fork"),
+    "snapshot": ("snapshot", "suspend", "resume"),
+    "fork": ("fork",),
     "storage": ("df", "prune"),
     "work": ("diff", "pull", "sync"),
     "cp": ("cp",),

@@ -1,5 +1,6 @@
 """The root disk, and the read-only layers in the spare slots."""
 
+import asyncio
 import ctypes
 import fcntl
 import os
@@ -19,8 +20,12 @@ _MNT_DETACH = 2
 libc = ctypes.CDLL(None, use_errno=True)
 
 
+def _root_size() -> int:
+    return int(Path("/sys/block/vda/size").read_text()) * 512
+
+
 def grow_root() -> None:
-    blocks = int(Path("/sys/block/vda/size").read_text()) * 512 // _BLOCK
+    blocks = _root_size() // _BLOCK
     root = os.open("/", os.O_RDONLY)
     try:
         fcntl.ioctl(root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
@@ -29,7 +34,9 @@ def grow_root() -> None:
 
 
 @operation("grow")
-async def grow() -> None:
+async def grow(size: int) -> None:
+    while _root_size() < size:  # the kernel hears of the new size by an interrupt
+        await asyncio.sleep(0.02)
     grow_root()
 
 

@@ -81,6 +81,13 @@ async def admit(now: float, seed: str, hostname: str, machine_id: str) -> None:
     write_file(identity, f"{machine_id}\n".encode())
 
 
+@operation("forget_identity")
+async def forget_identity() -> None:
+    """Before the disk becomes an image, which many sandboxes share."""
+    for path in (Path("/etc/machine-id"), Path("/etc/hostname"), Path("/var/lib/docker/engine-id")):
+        path.unlink(missing_ok=True)
+
+
 @operation("await_docker")
 async def await_docker() -> None:
     while True:

@@ -38,6 +38,11 @@ class Image(NamedTuple):
         return Manifest.load(self.folder / "image.json")
 
     @property
+    def cached(self) -> "Image":
+        """Its copy in the cache, which may be gone."""
+        return Image(cached_dir() / self.digest)
+
+    @property
     def tools(self) -> Path:
         return self.folder / "tools"
 

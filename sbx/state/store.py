@@ -19,7 +19,7 @@ def catalogue_lock() -> AbstractContextManager[None]:
 def scan() -> tuple[list[Sandbox], dict[str, SbxError]]:
     """Every record, reserved ones included, and by id the error of each that cannot be read."""
     found, unreadable = [], {}
-    for folder in sorted(paths.private(paths.data_dir() / "sandboxes").iterdir()):
+    for folder in sorted(paths.private(paths.data_dir() / "sandboxes").glob("[!.]*")):
         try:
             found.append(Sandbox.load(folder / "sandbox.json"))
         except (FileNotFoundError, NotADirectoryError):

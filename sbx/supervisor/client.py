@@ -1,6 +1,8 @@
 """The CLI's side of the control socket. Every command imports this, so it stays light: no asyncio."""
 
+import contextlib
 import fcntl
+import json
 import os
 import socket
 import sys
@@ -8,8 +10,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from sbx.channel import packets
 from sbx.errors import SbxError
@@ -33,6 +33,11 @@ def socket_path(sandbox: Sandbox) -> Path:
 def lock_path(sandbox: Sandbox) -> Path:
     """A supervisor holds this for as long as it lives."""
     return sandbox.folder / "supervisor.lock"
+
+
+def owner_lock(sandbox: Sandbox) -> Path:
+    """A command holds this while it sets a sandbox up, and for the whole life of a throwaway one."""
+    return sandbox.folder / "owner.lock"
 
 
 def log_path(sandbox: Sandbox) -> Path:
@@ -59,13 +64,15 @@ class Connection:
         self.socket.close()
 
     def send(self, kind: int, payload: bytes = b"") -> None:
-        self.socket.sendall(packets.encode(kind, payload))
+        # What the supervisor said before it closed, or that it is gone, shows at the next `receive`.
+        with contextlib.suppress(ConnectionError):
+            self.socket.sendall(packets.encode(kind, payload))
 
     def receive(self) -> tuple[int, bytes]:
         kind, length = packets.parse_header(self._exactly(packets.HEADER.size))
         payload = self._exactly(length)
         if kind == packets.ERROR:
-            said = msgspec.json.decode(payload)
+            said = json.loads(payload)
             raise (NotRunningError if said.get("leaving") else SbxError)(said["message"], said["hint"])
         return kind, payload
 
@@ -89,13 +96,12 @@ class Connection:
         return data
 
     def request(self, op: str, args: dict[str, Any], notice: Notice | None = None) -> Any:
-        import json  # unlike msgspec, it carries file names that are not UTF-8
-
+        # Unlike msgspec, json carries file names that are not UTF-8.
         self.send(packets.REQUEST, json.dumps({"protocol": PROTOCOL, "op": op, "args": args}).encode())
         while True:
             kind, payload = self.receive()
             if kind == packets.RESULT:
-                return msgspec.json.decode(payload)
+                return json.loads(payload)
             if notice:
                 notice(payload.decode(errors="replace"))
 
@@ -130,10 +136,28 @@ def reload_all() -> None:
 
 def summon(sandbox: Sandbox, op: str, /, *, notice: Notice | None = None, **args: Any) -> Any:
     """Call the supervisor, starting one if there is none."""
-    deadline = time.monotonic() + 120
+    connection, answer = engage(sandbox, op, args, notice)
+    with connection:
+        return answer
+
+
+def engage(
+    sandbox: Sandbox,
+    op: str,
+    args: dict[str, Any],
+    notice: Notice | None = None,
+    timeout: float | None = None,
+) -> tuple[Connection, Any]:
+    """Like `summon`, for an operation that goes on using the connection."""
+    deadline = time.monotonic() + (timeout or 120)
     while True:
         try:
-            return call(sandbox, op, notice=notice, **args)
+            connection = Connection(sandbox, timeout)
+            try:
+                return connection, connection.request(op, args, notice)
+            except BaseException:
+                connection.socket.close()
+                raise
         except NotRunningError:
             if time.monotonic() > deadline:
                 raise SbxError(
@@ -144,6 +168,10 @@ def summon(sandbox: Sandbox, op: str, /, *, notice: Notice | None = None, **args
                 time.sleep(0.02)
 
 
+def _removed(sandbox: Sandbox) -> SbxError:
+    return SbxError(f'sandbox "{sandbox.name}" was removed', "`sbx run` creates a new one")
+
+
 def _spawn(sandbox: Sandbox) -> bool:
     """Take the lock, listen, and hand both to a new supervisor: callers queue while it starts."""
     import subprocess
@@ -151,12 +179,14 @@ def _spawn(sandbox: Sandbox) -> bool:
     try:
         lock = os.open(lock_path(sandbox), os.O_RDWR | os.O_CREAT, 0o600)
     except FileNotFoundError:
-        raise SbxError(f'sandbox "{sandbox.name}" was removed', "`sbx run` creates a new one") from None
+        raise _removed(sandbox) from None
     try:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
+        if not (sandbox.folder / "sandbox.json").exists():
+            raise _removed(sandbox)
         paths.private(sandbox.run_dir)
         socket_path(sandbox).unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener, log_path(sandbox).open("ab") as log:

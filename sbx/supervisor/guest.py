@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -11,6 +11,7 @@ from sbx.channel import frames, packets
 from sbx.channel.frames import ProtocolError
 from sbx.channel.mux import Mux, Stream
 from sbx.errors import SbxError
+from sbx.process import Completed
 from sbx.text import one_line
 
 T = TypeVar("T")
@@ -22,16 +23,10 @@ _MAX_OUTPUT = 8 * 1024 * 1024
 class Exit(msgspec.Struct):
     """How a program in the guest ended, by the guest's own account."""
 
-    status: int
-    reason: str = "exit"
-    peak_memory: int = 0
-    cpu_seconds: float = 0
-
-
-class Completed(NamedTuple):
-    status: int
-    stdout: bytes
-    stderr: bytes
+    status: Annotated[int, msgspec.Meta(ge=0, le=255)]
+    reason: Literal["exit", "signal", "interrupted", "timeout", "out-of-memory"] = "exit"
+    peak_memory: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0
+    cpu_seconds: Annotated[float, msgspec.Meta(ge=0, lt=1e12)] = 0
 
 
 def checked(payload: bytes, kind: type[T]) -> T:

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from sbx.channel import sync
 from sbx.channel.frames import ProtocolError
@@ -19,22 +19,29 @@ _CONSOLE_KEPT = 64 * 1024
 class Link(asyncio.Protocol):
     """One connection to the guest agent. `on_fault` hears why it broke, unless it was closed on purpose."""
 
-    def __init__(self, accept: Callable[[Stream, dict[str, Any]], None], on_fault: Callable[[str], None]) -> None:
+    def __init__(
+        self, accept: Callable[[Stream, dict[str, Any]], None], on_fault: Callable[[str], None]
+    ) -> None:
         self._token = os.urandom(sync.TOKEN_LENGTH // 2).hex().encode()
         self._on_fault = on_fault
         self._transports: list[asyncio.Transport] = []
         self._settled = asyncio.Event()
         self.console = bytearray()
+        self.hung_up = False
         self.mux = Mux(self._write, accept, is_host=True, marker=sync.marker(self._token))
 
     async def connect(self, run_dir: Path) -> None:
         """Connect to QEMU's sockets. The guest need not be running yet."""
         loop = asyncio.get_running_loop()
-        ends = {sync.DATA_PORT: self, sync.SYNC_PORT: _Listener(self._asked), "console": _Listener(self._printed)}
+        ends = {
+            sync.DATA_PORT: self,
+            sync.SYNC_PORT: _Listener(self._asked),
+            "console": _Listener(self._printed),
+        }
         for name, protocol in ends.items():
             path = str(socket_path(run_dir, name))
             transport, _ = await loop.create_unix_connection(lambda chosen=protocol: chosen, path)  # type: ignore[misc]
-            self._transports.append(cast(asyncio.Transport, transport))
+            self._transports.append(transport)
         self._transports[0].set_write_buffer_limits(_HIGH_WATER)
 
     async def greet(self) -> None:
@@ -56,8 +63,8 @@ class Link(asyncio.Protocol):
 
     def _fail(self, why: str) -> None:
         if not self.mux.closed:
-            self.close()
             self._on_fault(why)
+            self.close()
 
     def _write(self, data: bytes) -> None:
         if not self._transports[0].is_closing():
@@ -81,6 +88,7 @@ class Link(asyncio.Protocol):
             self._fail(f"the guest broke the protocol: {one_line(str(error), 200)}")
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.hung_up = self.hung_up or not self.mux.closed
         self._fail("the machine closed its channel")
 
     def pause_writing(self) -> None:

@@ -6,34 +6,57 @@ when the last one goes.
 """
 
 import os
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from sbx import process
 from sbx.state import files
-from sbx.vm.records import Machine
+
+# Layers above the image's. Past this, reads get slow and some are merged.
+LONGEST_CHAIN = 12
 
 
-def new_layer(folder: Path, below: str, size: int) -> str:
+def virtual_size(layer: Path) -> int:
+    with layer.open("rb") as file:
+        return int.from_bytes(file.read(32)[24:], "big")
+
+
+def new_layer(folder: Path, below: str, at_least: int = 0) -> str:
     """An empty layer in `folder`."""
     name = f"{os.urandom(8).hex()}.qcow2"
+    size = max(virtual_size(folder / below), at_least)
     os.close(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
     create = ["qemu-img", "create", "-q", "-f", "qcow2", "-u", "-F", "qcow2", "-b", below]
     process.run([*create, folder / name, str(size)])
     return name
 
 
-def link_all(names: list[str], source: Path, target: Path) -> None:
+def link_all(names: Iterable[str], sources: Sequence[Path], target: Path) -> None:
+    """Each file comes from the first of `sources` that has it."""
     for name in names:
         if not (target / name).exists():
+            source = next((each for each in sources if (each / name).exists()), sources[-1])
             files.share(source / name, target / name)
 
 
-def sweep(folder: Path, machine: Machine) -> None:
-    """Let go of the layers that the machine no longer uses, and of what an interrupted step left."""
-    used = {*machine.layers, *(slot.file for slot in machine.slots)}
+def sweep(folder: Path, used: Collection[str]) -> None:
+    """Let go of the layers that are no longer used, and of what an interrupted step left."""
     for file in folder.glob("*"):
         if file.name not in used:
             file.unlink(missing_ok=True)
+
+
+def layers_to_keep(sizes: Sequence[int], image_layers: int) -> int:
+    """How many of a chain's lowest layers stay when the rest are merged.
+
+    A merge copies, so a layer stays if it is larger than all above it. Old data is then copied seldom.
+    """
+    if len(sizes) <= image_layers + LONGEST_CHAIN:
+        return len(sizes)
+    kept = image_layers + LONGEST_CHAIN // 2
+    while kept > image_layers and sizes[kept - 1] <= sum(sizes[kept:]):
+        kept -= 1
+    return kept
 
 
 def detach(layer: Path) -> None:

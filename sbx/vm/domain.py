@@ -23,7 +23,8 @@ class Layout(NamedTuple):
     run_dir: Path
     kernel: Path
     layers: list[Path]
-    slots: list[Path]
+    slots_dir: Path
+    slots: list[str]
 
     @property
     def initramfs(self) -> Path:
@@ -74,7 +75,8 @@ def _disks(devices: Element, layout: Layout) -> None:
     for number in range(SLOTS):
         slot = _device(devices, "disk", type="file", device="disk")
         _add(slot, "driver", name="qemu", type="raw", queues=1)
-        _add(slot, "source", file=layout.slots[number] if number < len(layout.slots) else layout.blank)
+        filled = number < len(layout.slots)
+        _add(slot, "source", file=layout.slots_dir / layout.slots[number] if filled else layout.blank)
         _add(slot, "target", dev=f"vd{chr(ord('b') + number)}", bus="virtio")
         _add(slot, "serial", slot_serial(number))
         _add(slot, "readonly")
@@ -101,7 +103,7 @@ def _devices(devices: Element, hardware: Hardware, layout: Layout) -> None:
         _add(share, "target", dir="share")
 
 
-def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: bool) -> str:
+def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: bool, clock_khz: int) -> str:
     """`incoming`: wait for saved state instead of booting."""
     emulated = hardware.accel == "tcg"
     domain = Element("domain", {"type": "qemu" if emulated else "kvm", "xmlns:qemu": _QEMU_NAMESPACE})
@@ -116,7 +118,8 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
     _add(boot, "type", "hvm", arch="x86_64", machine="microvm")
     _add(boot, "kernel", layout.kernel)
     _add(boot, "initrd", layout.initramfs)
-    _add(boot, "cmdline", _KERNEL_ARGS)
+    # An emulated guest reads the host's counter. Left to time it, the kernel fails on a busy host, and hangs.
+    _add(boot, "cmdline", _KERNEL_ARGS + (f" tsc_early_khz={clock_khz}" if emulated and clock_khz else ""))
     features = _add(domain, "features")
     _add(features, "acpi")
     if emulated:

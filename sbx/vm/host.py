@@ -14,7 +14,7 @@ from sbx.errors import SbxError, disk_full
 Accel = Literal["kvm", "tcg"]
 
 QEMU = "qemu-system-x86_64"
-TCG_NOTICE = "This sandbox runs in software emulation (TCG): it is slow, and QEMU does not count it as a security boundary."
+TCG_NOTICE = "Using software emulation (TCG): it is slow, and QEMU does not count it as a security boundary."
 
 _KVM = "/dev/kvm"
 _CPUINFO = Path("/proc/cpuinfo")
@@ -60,7 +60,9 @@ def check_namespaces() -> None:
     if _APPARMOR_SWITCH.exists() and _APPARMOR_SWITCH.read_text().strip() == "1":
         hint = f"AppArmor forbids them; allow them with `sudo sysctl kernel.{_APPARMOR_SWITCH.name}=0`"
     else:
-        hint = "allow them with `sudo sysctl user.max_user_namespaces=15000 kernel.unprivileged_userns_clone=1`"
+        hint = (
+            "allow them with `sudo sysctl user.max_user_namespaces=15000 kernel.unprivileged_userns_clone=1`"
+        )
     raise process.failure("user namespaces are blocked, so QEMU cannot be confined: bwrap", done.stderr, hint)
 
 
@@ -100,7 +102,7 @@ def _cpu() -> dict[str, str]:
 
 
 def choose_accel(setting: str) -> Accel:
-    """Only a host without hardware virtualisation falls back. /dev/kvm can open on one and still be useless."""
+    """Only a host without hardware virtualisation falls back. There /dev/kvm can open and be useless."""
     if setting == "tcg":
         return "tcg"
     if not {"vmx", "svm"} & set(_cpu().get("flags", "").split()):
@@ -123,11 +125,15 @@ def choose_accel(setting: str) -> Accel:
 
 
 def cpu_identity(accel: Accel) -> str:
-    """Saved memory is only good on a CPU with the same features. An emulated one is QEMU's own."""
-    if accel == "tcg":
-        return "emulated"
+    """Saved memory needs a CPU with the same features, or under emulation one with the same clock."""
     cpu = _cpu()
-    return hashlib.sha256(f"{cpu.get('model name')} {cpu.get('flags')}".encode()).hexdigest()[:16]
+    features = cpu.get("flags") if accel == "kvm" else ""
+    return hashlib.sha256(f"{cpu.get('model name')} {features}".encode()).hexdigest()[:16]
+
+
+def clock_khz() -> int:
+    """The rate of the time-stamp counter. On x86, Linux derives its BogoMIPS from it."""
+    return round(float(_cpu().get("bogomips", 0)) * 500)
 
 
 def qemu_identity() -> str:

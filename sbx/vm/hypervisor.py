@@ -20,7 +20,7 @@ from sbx import process
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import paths
-from sbx.vm import domain, host, jail
+from sbx.vm import domain, host, jail, running
 from sbx.vm.domain import Layout
 from sbx.vm.records import SLOT_SIZE, Hardware
 
@@ -33,6 +33,7 @@ seccomp_sandbox = 1
 namespaces = []
 cgroup_controllers = []
 dump_guest_core = 0
+max_core = 0
 """
 _AS_ROOT = 'user = "+0"\ngroup = "+0"\ndynamic_ownership = 0\nremember_owner = 0\n'
 # A socket's path holds 107 bytes, and libvirt puts its monitor this far below the root.
@@ -61,10 +62,12 @@ class Hypervisor:
     def __init__(self, run_dir: Path) -> None:
         self.run_dir = run_dir
         self._domain: Any = None
-        root = jail.libvirt_root(run_dir)
+        root = running.libvirt_root(run_dir)
         if len(os.fsencode(root)) > _LONGEST_ROOT:
-            raise SbxError(f"{run_dir.parent} is too long a path for sockets", "set SBX_RUNTIME_DIR to a short one")
-        if not jail.processes(run_dir):
+            raise SbxError(
+                f"{run_dir.parent} is too long a path for sockets", "set SBX_RUNTIME_DIR to a short one"
+            )
+        if not running.processes(run_dir):
             # libvirt would act on the process ids of a machine that is long gone.
             shutil.rmtree(root, ignore_errors=True)
         self._emulator = jail.emulator()
@@ -89,7 +92,7 @@ class Hypervisor:
 
     @property
     def qemu(self) -> Process:
-        found = jail.processes(self.run_dir)
+        found = running.processes(self.run_dir)
         if len(found) < 2:
             raise SbxError("QEMU is not running", "sbx start")
         return found[1]
@@ -107,12 +110,12 @@ class Hypervisor:
         layout.initramfs.write_bytes(initramfs)
         with layout.blank.open("wb") as blank:
             blank.truncate(SLOT_SIZE)
-        for stale in jail.ram_dir(self.run_dir).glob("*"):
+        for stale in running.ram_dir(self.run_dir).glob("*"):
             shutil.rmtree(stale, ignore_errors=True)
         jail.write_script(hardware, layout)
         try:
             with _translated("starting QEMU"):
-                xml = domain.domain_xml(hardware, layout, self._emulator, incoming)
+                xml = domain.domain_xml(hardware, layout, self._emulator, incoming, host.clock_khz())
                 self._domain = self._connection.createXML(xml, libvirt.VIR_DOMAIN_START_PAUSED)
         except SbxError:
             host.check_namespaces()
@@ -141,7 +144,8 @@ class Hypervisor:
 
     def layers(self) -> list[str]:
         """The chain that QEMU really has open, the base first."""
-        image = next(disk for disk in self.command("query-block") if not disk["inserted"]["ro"])["inserted"]["image"]
+        attached = [disk["inserted"] for disk in self.command("query-block")]
+        image = next(disk for disk in attached if not disk["ro"])["image"]
         chain = []
         while image:
             chain.append(re.findall(r"[\w.-]+\.qcow2", image["filename"])[-1])
@@ -163,13 +167,21 @@ class Hypervisor:
             while self._domain.blockJobInfo("vda", 0):
                 time.sleep(0.02)
 
+    def fill_slot(self, number: int, file: Path) -> None:
+        """A microvm has no hotplug, but what lies behind one of its disks can be exchanged."""
+        node = f"slot-{os.urandom(6).hex()}"
+        backing = {"driver": "file", "filename": str(file), "node-name": node, "read-only": True}
+        self.command("blockdev-add", **backing)
+        device = f"/machine/peripheral/virtio-disk{number + 1}"
+        self.command("qom-set", path=device, property="drive", value=node)
+
     def grow(self, size: int) -> None:
         with _translated("growing the disk"):
             self._domain.blockResize("vda", size, libvirt.VIR_DOMAIN_BLOCK_RESIZE_BYTES)
 
     def destroy(self) -> None:
         """Cut the power. QEMU goes first, so that one that hangs cannot hold libvirt up."""
-        jail.kill(self.run_dir)
+        running.kill(self.run_dir)
         with contextlib.suppress(libvirt.libvirtError):
             self._connection.lookupByName(domain.NAME).destroy()
         self._domain = None

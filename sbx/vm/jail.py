@@ -1,33 +1,27 @@
 """QEMU's confinement: bubblewrap gives it no network, and no file but the system's and its own sandbox's.
 
-libvirt adds the seccomp filter. There is no pid namespace, since libvirt acts on the thread ids that QEMU reports.
+libvirt adds the seccomp filter. There is no pid namespace: libvirt acts on the thread ids that QEMU reports.
 """
 
-import contextlib
 import os
 import shlex
 from pathlib import Path
 
-from sbx.process import Process
 from sbx.state import files, paths
 from sbx.vm import host
 from sbx.vm.domain import Layout
 from sbx.vm.records import Hardware
+from sbx.vm.running import ram_dir, state_dir
 
-_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives", "/sys/devices/system/cpu")
-
-
-def libvirt_root(run_dir: Path) -> Path:
-    return run_dir / "v"
-
-
-def state_dir(run_dir: Path) -> Path:
-    """The one folder besides its disks' that QEMU can write."""
-    return libvirt_root(run_dir) / "lib" / "qemu"
-
-
-def ram_dir(run_dir: Path) -> Path:
-    return state_dir(run_dir) / "ram"
+_SYSTEM = (
+    "/usr",
+    "/bin",
+    "/lib",
+    "/lib64",
+    "/etc/ld.so.cache",
+    "/etc/alternatives",
+    "/sys/devices/system/cpu",
+)
 
 
 def emulator() -> Path:
@@ -46,13 +40,13 @@ def write_script(hardware: Hardware, layout: Layout) -> None:
     run_dir = layout.run_dir
     words: list[str | Path] = [host.program("bwrap"), "--unshare-user", "--unshare-net", "--unshare-ipc"]
     words += ["--unshare-uts", "--cap-drop", "ALL", "--dev", "/dev"]
-    for path in _SYSTEM:
-        words += ["--ro-bind-try", path, path]
+    for system in _SYSTEM:
+        words += ["--ro-bind-try", system, system]
     if hardware.accel == "kvm":
         words += ["--dev-bind", "/dev/kvm", "/dev/kvm"]
     for path in (state_dir(run_dir), layout.layers[-1].parent):
         words += ["--bind", path, path]
-    readable = [layout.kernel, layout.initramfs, layout.blank, *layout.layers[:-1], *layout.slots]
+    readable = [layout.kernel, layout.initramfs, layout.blank, *layout.layers[:-1], layout.slots_dir]
     for path in (*readable, *([run_dir / "share.sock"] if hardware.share else [])):
         words += ["--ro-bind", path, path]
     # The guest's RAM is a file here: it is never written to disk, and it goes when QEMU does.
@@ -67,24 +61,3 @@ def write_script(hardware: Hardware, layout: Layout) -> None:
         f'exec {shlex.join(map(str, words))} --dir "$ram" {shlex.join(inside)} "$@"\n'
     )
     layout.jail.write_bytes(os.fsencode(script))
-
-
-def processes(run_dir: Path) -> list[Process]:
-    """The jail and then QEMU, as far as they are alive."""
-    found = []
-    with contextlib.suppress(OSError, ValueError):
-        pid = int((run_dir / "jail.pid").read_text())
-        jail = Process.of(pid)
-        if os.fsencode(run_dir) + b"/" in Path(f"/proc/{pid}/cmdline").read_bytes():
-            found.append(jail)
-            found += [Process.of(int(n)) for n in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
-    return found
-
-
-def kill(run_dir: Path) -> None:
-    for each in reversed(processes(run_dir)):
-        each.end()
-
-
-def ram_file(run_dir: Path, qemu: Process) -> Path:
-    return next(Path(f"/proc/{qemu.pid}/root{ram_dir(run_dir)}").glob("*/*"))

@@ -18,12 +18,16 @@ from pathlib import Path
 
 from sbx import process
 from sbx.errors import SbxError
-from sbx.vm import jail
+from sbx.vm import running
 from sbx.vm.hypervisor import Hypervisor
 from sbx.vm.seals import DamagedError, digest
 
 _PAIR = struct.Struct("!QQ")
 _TIMEOUT = 120
+
+
+class RefusedError(SbxError):
+    """Saved memory is whole, but this QEMU cannot run it."""
 
 
 def _extents(handle: int) -> Iterator[tuple[int, int]]:
@@ -48,12 +52,14 @@ def _copy(source: int, offset: int, length: int, target: int) -> None:
 
 
 def used(machine: Hypervisor) -> int:
-    return jail.ram_file(machine.run_dir, machine.qemu).stat().st_blocks * 512
+    return running.ram_file(machine.run_dir, machine.qemu).stat().st_blocks * 512
 
 
 def _prepare_migration(machine: Hypervisor) -> Path:
-    machine.command("migrate-set-capabilities", capabilities=[{"capability": "x-ignore-shared", "state": True}])
-    path = jail.state_dir(machine.run_dir) / "state.sock"
+    machine.command(
+        "migrate-set-capabilities", capabilities=[{"capability": "x-ignore-shared", "state": True}]
+    )
+    path = running.state_dir(machine.run_dir) / "state.sock"
     path.unlink(missing_ok=True)
     return path
 
@@ -88,7 +94,7 @@ def save(machine: Hypervisor, path: Path) -> None:
             devices = incoming.read()
     _await_migration(machine)
     with (
-        jail.ram_file(machine.run_dir, machine.qemu).open("rb") as ram,
+        running.ram_file(machine.run_dir, machine.qemu).open("rb") as ram,
         open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file,
     ):
         extents = list(_extents(ram.fileno()))
@@ -99,7 +105,7 @@ def save(machine: Hypervisor, path: Path) -> None:
 
 
 def load(machine: Hypervisor, path: Path, expected: str) -> None:
-    """Fill a machine that was launched as incoming. Nothing is parsed by QEMU until the digest has matched."""
+    """Fill a machine that was launched as incoming. QEMU parses nothing until the digest has matched."""
     with ThreadPoolExecutor(1) as beside:
         found = beside.submit(digest, path)
         try:
@@ -114,16 +120,16 @@ def load(machine: Hypervisor, path: Path, expected: str) -> None:
         try:
             connection.connect(str(address))
             connection.sendall(devices)
-        except ConnectionError:
-            raise SbxError("QEMU refused the devices' state") from None
-        _await_migration(machine)
+            _await_migration(machine)
+        except (ConnectionError, SbxError):
+            raise RefusedError("this QEMU refused the saved state of its devices") from None
 
 
 def _fill_ram(machine: Hypervisor, path: Path) -> bytes:
     with (
         path.open("rb") as file,
         mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as saved,
-        jail.ram_file(machine.run_dir, machine.qemu).open("r+b", buffering=0) as ram,
+        running.ram_file(machine.run_dir, machine.qemu).open("r+b", buffering=0) as ram,
     ):
         device_bytes, count = _PAIR.unpack(saved[-_PAIR.size :])
         table = len(saved) - (count + 1) * _PAIR.size

@@ -44,10 +44,16 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Slot(msgspec.Struct, frozen=True):
-    """A read-only layer. A later slot of the same name supersedes an earlier one."""
+    """A read-only filesystem in `slots_dir`. A later slot of the same name supersedes an earlier one."""
 
     name: str
     file: str
+
+
+class Seal(msgspec.Struct, frozen=True):
+    size: int
+    modified: int
+    digest: str
 
 
 class Machine(Document, kw_only=True):
@@ -56,18 +62,23 @@ class Machine(Document, kw_only=True):
     # The size of the disk, as far as the guest's filesystem has been grown.
     disk: int = 0
     slots: list[Slot] = []
+    # Of layers that are closed, so that each is read only once.
+    seals: dict[str, Seal] = {}
     hardware: Hardware | None = None
     generation: int = 0
     machine_id: str = ""
     # The snapshot that the present state descends from.
     head: str | None = None
-    # The snapshot whose memory the next start loads. While it is set, a live VM is stale.
+    # The snapshot whose memory the next start loads.
     resume_from: str | None = None
-    # When the VM last began to run. None after a deliberate stop.
+    # When the VM last began to run. None once it has been stopped or suspended.
     started: float | None = None
     stop_reason: str | None = None
-    # Sessions with a --timeout, and when they are up.
-    deadlines: dict[str, float] = {}
+
+    @property
+    def current(self) -> bool:
+        """Whether a VM that is alive holds the present state. If not, a start or a suspend was cut short."""
+        return self.started is not None
 
     @classmethod
     def of(cls, sandbox: Sandbox) -> "Machine":
@@ -79,6 +90,10 @@ class Machine(Document, kw_only=True):
 
 def disks_dir(sandbox: Sandbox) -> Path:
     return sandbox.folder / "disks"
+
+
+def slots_dir(sandbox: Sandbox) -> Path:
+    return sandbox.folder / "layers"
 
 
 def snapshots_dir(sandbox: Sandbox) -> Path:

@@ -6,7 +6,8 @@ from blake3 import blake3
 
 from sbx.errors import SbxError
 from sbx.state import files
-from sbx.vm.snapshots import MEMORY, Seal, Snapshot
+from sbx.vm.records import Seal
+from sbx.vm.snapshots import MEMORY, Snapshot
 
 # A larger layer is read again only when its size or time has changed, so that resuming stays quick.
 _ALWAYS_READ = 64 << 20

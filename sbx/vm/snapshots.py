@@ -4,28 +4,24 @@ A snapshot is a folder: snapshot.json, links to its layers, and usually `memory`
 name and renamed when whole, and only its manifest's label and parent change afterwards.
 """
 
+import contextlib
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from sbx.errors import SbxError, UsageError
-from sbx.state import files
+from sbx.state import files, paths
 from sbx.state.sandbox import Sandbox, checked_name
-from sbx.vm.records import Hardware, Slot, snapshots_dir
+from sbx.vm.records import Hardware, Seal, Slot, snapshots_dir
 
 MEMORY = "memory"
 
 _MANIFEST = "snapshot.json"
 _SUBCOMMANDS = ("create", "ls", "rm")
-
-
-class Seal(msgspec.Struct, frozen=True):
-    size: int
-    modified: int
-    digest: str
 
 
 class Snapshot(files.Document, kw_only=True):
@@ -39,6 +35,8 @@ class Snapshot(files.Document, kw_only=True):
     slots: list[Slot] = []
     # None when only the disk was saved.
     hardware: Hardware | None = None
+    # The sensitive MCP servers whose data it may hold.
+    sensitive: list[str] = []
     seals: dict[str, Seal] = {}
     # Of the fields that say what would run.
     checksum: str = ""
@@ -54,7 +52,7 @@ class Snapshot(files.Document, kw_only=True):
     def expected_checksum(self) -> str:
         import hashlib
 
-        fixed = (self.id, self.layers, self.disk, self.slots, self.hardware, self.seals)
+        fixed = (self.id, self.layers, self.disk, self.slots, self.hardware, self.sensitive, self.seals)
         return hashlib.sha256(msgspec.json.encode(fixed, order="sorted")).hexdigest()
 
     @classmethod
@@ -107,8 +105,24 @@ def free_label(sandbox: Sandbox, wanted: str | None, stem: str = "snap") -> str:
     if wanted is None:
         return next(label for n in range(1, len(taken) + 2) if (label := f"{stem}-{n}") not in taken)
     if checked_label(wanted) in taken:
-        raise SbxError(f'there is a snapshot "{wanted}" already', f"choose another label, or sbx snapshot rm {wanted}")
+        raise SbxError(
+            f'there is a snapshot "{wanted}" already', f"choose another label, or sbx snapshot rm {wanted}"
+        )
     return wanted
+
+
+@contextlib.contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """A folder that becomes `folder` if the block succeeds."""
+    draft = paths.private(folder.parent) / f".{folder.name}.draft"
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(mode=0o700)
+    try:
+        yield draft
+        draft.rename(folder)
+        files.sync(folder.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def discard(folder: Path) -> None:

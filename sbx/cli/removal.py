@@ -1,0 +1,69 @@
+"""Ending and removing sandboxes, however badly they hang."""
+
+import contextlib
+import shutil
+from collections.abc import Collection
+
+from sbx.audit.log import note
+from sbx.cli import output
+from sbx.cli.setup.steps import STEPS
+from sbx.errors import SbxError, explain
+from sbx.process import Process
+from sbx.state import files, store
+from sbx.state.sandbox import Sandbox
+from sbx.supervisor import client, status
+from sbx.vm import running
+
+_PATIENCE = 15
+
+
+def _kill(sandbox: Sandbox) -> None:
+    if supervisor := Process.noted(sandbox.run_dir / status.SUPERVISOR):
+        supervisor.end()
+    running.kill(sandbox.run_dir)
+    status.end_share_server(sandbox.run_dir)
+
+
+def cut_power(sandbox: Sandbox) -> None:
+    """The supervisor is asked first, so that it ends what it started."""
+    if not sandbox.run_dir.exists():
+        return
+    try:
+        connection, _ = client.engage(sandbox, "stop", {"force": True}, output.notice, _PATIENCE)
+        connection.socket.close()
+    except (SbxError, OSError):
+        _kill(sandbox)
+
+
+def unsaved_work(sandbox: Sandbox) -> str | None:
+    return "; ".join(filter(None, (step.unsaved_work(sandbox) for step in STEPS))) or None
+
+
+def remove(sandbox: Sandbox, back_to: Collection[tuple[str, bytes]] = ()) -> None:
+    """`back_to` are files to leave in its folder: the rules and grants of a creation that failed."""
+    if not sandbox.folder.exists():
+        return
+    cut_power(sandbox)
+    if supervisor := Process.noted(sandbox.run_dir / status.SUPERVISOR):
+        supervisor.end(0, timeout=2)  # it is on its way out
+    with files.locked(client.lock_path(sandbox), on_wait=lambda: _kill(sandbox)):
+        running.kill(sandbox.run_dir)
+        status.end_share_server(sandbox.run_dir)
+        for step in STEPS:
+            try:
+                step.removed(sandbox)
+            except (SbxError, OSError) as error:
+                output.warn(f"while removing {sandbox.name}: {explain(error) or error}")
+        if sandbox.created is not None:
+            with contextlib.suppress(SbxError, OSError):  # a full disk must not prevent its own remedy
+                note(sandbox, "lifecycle", event="remove")
+        shutil.rmtree(sandbox.run_dir, ignore_errors=True)
+        with store.catalogue_lock():
+            doomed = sandbox.folder.with_name(f".{sandbox.id}.gone")
+            shutil.rmtree(doomed, ignore_errors=True)
+            with contextlib.suppress(FileNotFoundError):
+                sandbox.folder.rename(doomed)
+            for name, data in back_to:
+                sandbox.folder.mkdir(mode=0o700, exist_ok=True)
+                files.write_atomic(sandbox.folder / name, data)
+    shutil.rmtree(doomed, ignore_errors=True)

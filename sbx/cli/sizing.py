@@ -1,0 +1,42 @@
+"""How large a sandbox may be."""
+
+import os
+
+from sbx.config.options import Options
+from sbx.config.units import show_size
+from sbx.errors import UsageError
+from sbx.state.sandbox import Sandbox
+
+_MOST_CPUS = 128
+_LEAST_MEMORY = 512 << 20
+_LEAST_DISK, _MOST_DISK = 4 << 30, 8 << 40
+
+
+def _host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+
+
+def set_defaults(sandbox: Sandbox) -> None:
+    sandbox.cpus = min(4, len(os.sched_getaffinity(0)))
+    sandbox.memory = min(4 << 30, max(1, _host_memory() >> 31) << 30)
+
+
+def resize(sandbox: Sandbox, options: Options) -> None:
+    """Take over the sizes that `options` name."""
+    if options.cpus is not None:
+        if not 1 <= options.cpus <= _MOST_CPUS:
+            raise UsageError(f"a sandbox cannot have {options.cpus} CPUs", f"give it from 1 to {_MOST_CPUS}")
+        sandbox.cpus = options.cpus
+    if options.memory is not None:
+        sandbox.memory = _within("memory", options.memory, _LEAST_MEMORY, _host_memory())
+    if options.disk is not None:
+        sandbox.disk = _within("disk", options.disk, _LEAST_DISK, _MOST_DISK)
+
+
+def _within(what: str, size: int, least: int, most: int) -> int:
+    if not least <= size <= most:
+        raise UsageError(
+            f"a sandbox cannot have {show_size(size)} of {what}",
+            f"give it from {show_size(least)} to {show_size(most)}",
+        )
+    return size >> 21 << 21  # whole huge pages

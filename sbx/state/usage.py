@@ -1,0 +1,40 @@
+"""Disk space, where many names share one file."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+
+def _files(folder: str | Path) -> Iterator[os.stat_result]:
+    try:
+        found = os.lstat(folder)
+        if not stat.S_ISDIR(found.st_mode):
+            yield found
+            return
+        names = os.listdir(folder)
+    except OSError:
+        return  # it went while it was being counted
+    for name in names:
+        yield from _files(f"{folder}/{name}")
+
+
+def total(places: Iterable[Path]) -> int:
+    """Each file counts once."""
+    return sum(
+        {
+            (each.st_dev, each.st_ino): each.st_blocks * 512 for place in places for each in _files(place)
+        }.values()
+    )
+
+
+def own(places: Iterable[Path]) -> int:
+    """What removing these would free."""
+    seen: dict[tuple[int, int], int] = {}
+    freed = 0
+    for each in (each for place in places for each in _files(place)):
+        key = each.st_dev, each.st_ino
+        seen[key] = seen.get(key, 0) + 1
+        if seen[key] == each.st_nlink:
+            freed += each.st_blocks * 512
+    return freed

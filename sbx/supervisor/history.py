@@ -1,0 +1,136 @@
+"""Snapshots, suspending, going back and forking. Every method runs within a turn of the lifecycle."""
+
+import asyncio
+
+from sbx.policy import sensitive
+from sbx.state.sandbox import Sandbox
+from sbx.supervisor import saving, starting
+from sbx.supervisor.lifecycle import Lifecycle
+from sbx.vm import lineage, seals, slots, snapshots
+from sbx.vm.records import Machine, slots_dir
+from sbx.vm.seals import DamagedError
+from sbx.vm.snapshots import Snapshot
+
+
+class History:
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self._lifecycle = lifecycle
+        self._context = lifecycle.context
+
+    @property
+    def _sandbox(self) -> Sandbox:
+        return self._context.sandbox
+
+    async def _take(self, label: str | None, go_on: bool) -> Snapshot:
+        lifecycle, sandbox = self._lifecycle, self._sandbox
+        machine = lifecycle.machine
+        asleep = machine.resume_from
+        if not machine.layers or (not asleep and saving.needs_merge(sandbox, machine)):
+            await lifecycle.start()
+        if lifecycle.running:
+            snapshot = await saving.of_running(self._context, lifecycle.vm, machine, label, go_on)
+        elif asleep:
+            try:
+                saved, folder = starting.read_saved(sandbox, asleep)
+                snapshot = await asyncio.to_thread(
+                    lineage.duplicate, saved, folder, sandbox, label, machine.head
+                )
+            except DamagedError as error:
+                raise starting.damaged(error, starting.DROP_MEMORY) from None
+        else:
+            snapshot = await asyncio.to_thread(saving.of_stopped, sandbox, machine, label)
+        if label:
+            lifecycle.record(
+                "snapshot", id=snapshot.id, label=label, scope=snapshot.scope, digest=snapshot.checksum
+            )
+            machine.head = snapshot.id
+        return snapshot
+
+    async def snapshot(self, label: str | None) -> Snapshot:
+        snapshot = await self._take(snapshots.free_label(self._sandbox, label), go_on=True)
+        self._lifecycle.machine.store(self._sandbox)
+        return snapshot
+
+    async def _put_away(self, label: str | None, reason: str | None) -> Snapshot:
+        """Save the machine and end its VM. The next start continues from what was saved."""
+        lifecycle = self._lifecycle
+        snapshot = await self._take(label, go_on=False)
+        machine = lifecycle.machine
+        machine.resume_from, machine.started = snapshot.id if snapshot.hardware else None, None
+        try:
+            machine.store(self._sandbox)
+        except OSError:
+            if lifecycle.running:
+                await saving.carry_on(self._context, lifecycle.vm)
+            raise
+        if lifecycle.running:
+            await lifecycle.end("suspend", reason)
+        return snapshot
+
+    async def suspend(self, reason: str | None = None) -> None:
+        lifecycle = self._lifecycle
+        hardware = lifecycle.machine.hardware
+        if not lifecycle.running:
+            return
+        if why := hardware and hardware.cannot_save():
+            self._context.notice(
+                f"{why}. The sandbox is stopped instead: its disk is kept, and its programs end."
+            )
+            await lifecycle.stop()
+        else:
+            await self._put_away(None, reason)
+
+    async def _checked(self, label: str) -> Snapshot:
+        snapshot = snapshots.find(self._sandbox, label)
+        try:
+            await asyncio.to_thread(
+                seals.verify, snapshot, snapshots.folder_of(self._sandbox, snapshot.id), True
+            )
+        except DamagedError as error:
+            raise starting.damaged(
+                error, f"nothing was changed; `sbx snapshot rm {label}` removes it"
+            ) from None
+        return snapshot
+
+    async def go_back(self, label: str) -> tuple[Snapshot, Snapshot]:
+        """Returns the snapshot that was resumed, and the one that keeps the state that was left."""
+        sandbox, lifecycle = self._sandbox, self._lifecycle
+        target = await self._checked(label)
+        kept = await self._put_away(snapshots.free_label(sandbox, None, "before-resume"), None)
+        if target.sensitive:
+            sensitive.mark(sandbox, target.sensitive)
+        self._context.audit.record("rollback", snapshot=target.id, label=target.label, kept=kept.label)
+        await asyncio.to_thread(lineage.point_at, sandbox, lifecycle.machine, target)
+        self._context.notice(f'The state that you are leaving is kept as snapshot "{kept.label}".')
+        if not target.hardware:
+            self._context.notice(
+                f'Snapshot "{target.label}" holds only the disk, so the sandbox boots from it.'
+            )
+        await lifecycle.start()
+        return target, kept
+
+    async def seed(self, children: list[Sandbox], label: str | None) -> Snapshot:
+        """Leave each child as if it had been suspended in this sandbox's state."""
+        source = await self._checked(label) if label else await self._take(None, go_on=True)
+        for child in children:
+            await asyncio.to_thread(self._seed, child, source)
+            self._lifecycle.record("lifecycle", event="fork", child=child.name, snapshot=source.id)
+        return source
+
+    def _seed(self, child: Sandbox, source: Snapshot) -> None:
+        sandbox = self._sandbox
+        if source.sensitive:
+            sensitive.mark(child, source.sensitive)
+        for name, file in slots.wanted(sandbox).items():
+            slots.want(child, name, slots_dir(sandbox) / file)
+        copy = lineage.duplicate(source, snapshots.folder_of(sandbox, source.id), child, None, None)
+        lineage.point_at(child, Machine(), copy)
+
+    def remove(self, label: str) -> None:
+        sandbox = self._sandbox
+        if label in snapshots.scan(sandbox)[1]:
+            snapshots.discard(snapshots.folder_of(sandbox, label))
+            return
+        doomed = snapshots.find(sandbox, label)
+        lineage.remove(sandbox, self._lifecycle.machine, doomed)
+        self._lifecycle.record("snapshot-removed", id=doomed.id, label=label)

@@ -1,0 +1,261 @@
+"""Starting and stopping a sandbox. One change of state happens at a time, within a `turn`."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import msgspec
+
+from sbx.errors import SbxError, explain
+from sbx.image import store as images
+from sbx.supervisor import saving, status
+from sbx.supervisor.admission import Admission
+from sbx.supervisor.link import Link
+from sbx.supervisor.service import Context
+from sbx.supervisor.starting import Start, Starter
+from sbx.supervisor.vm import Vm
+from sbx.vm import lineage, slots
+from sbx.vm.domain import slot_serial
+from sbx.vm.records import SLOTS, Machine, slots_dir
+
+log = logging.getLogger(__name__)
+
+_GRACE = 10
+_FAULTS_ALLOWED, _FAULT_PERIOD = 5, 600
+
+
+class Lifecycle:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.admission = Admission(context)
+        self.vm = Vm(context.sandbox.run_dir, self.admission.accept, self._on_fault)
+        self.machine = Machine()
+        # The workload runs, or is held only for a moment or for lack of disk space.
+        self.running = False
+        self.after_turn: Callable[[], None] = lambda: None
+        self._lock = asyncio.Lock()
+        self._faults: deque[float] = deque(maxlen=_FAULTS_ALLOWED)
+        self._background: set[asyncio.Task[None]] = set()
+
+    @property
+    def changing(self) -> bool:
+        return self._lock.locked()
+
+    async def settled(self) -> None:
+        async with self._lock:
+            pass
+
+    @contextlib.asynccontextmanager
+    async def turn(self, notice: Callable[[str], None] = log.info, adopt: bool = True) -> AsyncIterator[None]:
+        """Within it, `running` and `machine` tell the truth."""
+        try:
+            async with self._lock:
+                self.context.notice = notice
+                try:
+                    if not self.running:
+                        await self._take_stock(adopt)
+                    yield
+                finally:
+                    self.context.notice = log.info
+                    await self._tidy()
+        finally:
+            self.after_turn()
+
+    async def _tidy(self) -> None:
+        sandbox = self.context.sandbox
+        with contextlib.suppress(OSError, SbxError):
+            # By what is stored, since a step that failed may have changed only the copy in memory.
+            self.machine = Machine.of(sandbox)
+            await asyncio.to_thread(lineage.tidy, sandbox, self.machine)
+
+    async def _take_stock(self, adopt: bool) -> None:
+        """Deal with whatever an earlier supervisor left."""
+        self.machine = Machine.of(self.context.sandbox)
+        if self.machine.current and self.vm.alive and adopt:
+            self.admission.reread()
+            try:
+                if await self.vm.adopt():
+                    await saving.learn_chain(self.context.sandbox, self.vm, self.machine)
+                    await self._readmit()
+                    return
+            except SbxError as error:
+                self.context.notice(f"The running machine could not be taken over: {error.message}")
+                if not self.machine.current:
+                    return
+        if self.machine.current:
+            await self.end("lost" if adopt else "stop", status.LOST if adopt else None)
+        elif self.vm.alive:
+            await self.vm.power_off()
+
+    def record(self, kind: str, /, **fields: Any) -> None:
+        """For what must go ahead even when the audit trail cannot be written."""
+        try:
+            self.context.audit.record(kind, **fields)
+        except SbxError as error:
+            log.error("%s", error.message)
+
+    async def start(self) -> None:
+        if self.running:
+            return
+        self.admission.reread()
+        sandbox, before = self.context.sandbox, msgspec.structs.replace(self.machine)
+        if before.stop_reason:
+            self.context.notice(f'Sandbox "{sandbox.name}" was not running: {before.stop_reason}.')
+        start = None
+        try:
+            start = await Starter(self.vm, self.admission, self.machine).start()
+            self.machine.started = time.time()
+            self.machine.resume_from = self.machine.stop_reason = None
+            await self._admit(start)
+        except Exception:
+            thawed = self.admission.bound
+            await self._shut()
+            if start and start.how in ("resume", "fork") and not thawed:
+                assert start.snapshot  # the workload has not run, so nothing is lost by going back
+                before.generation = self.machine.generation
+                await asyncio.to_thread(lineage.point_at, sandbox, before, start.snapshot)
+            elif start:
+                self.machine.started = None
+                self.machine.store(sandbox)
+            raise
+
+    async def _readmit(self) -> None:
+        try:
+            await self.admission.prepare(adopting=True)
+            await self._admit(Start("adopt"))
+        except Exception as error:
+            await self.end("stop", f"it could not be admitted: {(explain(error) or error)}")
+            raise
+
+    async def _admit(self, start: Start) -> None:
+        context, machine = self.context, self.machine
+        machine.generation += 1
+        machine.machine_id = machine.machine_id or os.urandom(16).hex()
+        machine.store(context.sandbox)
+        (context.sandbox.run_dir / status.PAUSED).unlink(missing_ok=True)
+        context.fresh_boot = start.how in ("boot", "template")
+        timeout = context.settings.limits.boot_timeout
+        guest = await self.vm.run(timeout)
+        await self.admission.bind(guest, machine.generation, machine.machine_id)
+        await self._mount_layers()
+        context.audit.record(
+            "admission",
+            how=start.how,
+            image=images.of(context.sandbox).digest,
+            snapshot=start.snapshot and start.snapshot.id,
+            snapshot_digest=start.snapshot and start.snapshot.checksum,
+            accel=machine.hardware and machine.hardware.accel,
+        )
+        await self.admission.open()
+        await self._grow()
+        if start.how == "boot":
+            try:
+                await guest.call("await_docker", timeout=timeout)
+            except SbxError:
+                context.notice("warning: Docker has not come up; its log is the guest's /var/log/docker.log")
+        await self.admission.announce()
+        if guest.mux.closed:
+            raise SbxError("the guest ended as it started", "try again; `sbx doctor` checks this host")
+        self.running = True
+
+    async def _mount_layers(self) -> None:
+        if layers := {slot.name: slot_serial(number) for number, slot in enumerate(self.machine.slots)}:
+            await self.context.guest.call("mount_layers", layers=layers)
+
+    async def _grow(self) -> None:
+        sandbox = self.context.sandbox
+        if self.machine.disk < sandbox.disk:
+            await asyncio.to_thread(self.vm.hypervisor.grow, sandbox.disk)
+            await self.context.guest.call("grow", size=sandbox.disk)
+            self.machine.disk = sandbox.disk
+            self.machine.store(sandbox)
+
+    async def catch_up(self) -> None:
+        """Give a running machine the disk size and the layers that were stored since it started."""
+        await self._grow()
+        sandbox, machine = self.context.sandbox, self.machine
+        for slot in slots.missing(sandbox, machine.slots):
+            if len(machine.slots) == SLOTS:
+                raise SbxError(
+                    f"there is no room for {slot.name} until the next boot", "sbx stop, and try again"
+                )
+            file = slots_dir(sandbox) / slot.file
+            await asyncio.to_thread(self.vm.hypervisor.fill_slot, len(machine.slots), file)
+            machine.slots = [*machine.slots, slot]
+            machine.store(sandbox)
+            await self._mount_layers()
+
+    async def stop(self, reason: str | None = None, force: bool = False) -> None:
+        """Saved memory is dropped too, so that the next start is a boot."""
+        if self.running:
+            if not force:
+                if (self.context.sandbox.run_dir / status.PAUSED).exists():
+                    await self.vm.resume()
+                await self.vm.wind_down(_GRACE)
+            await self.end("stop", reason)
+        elif self.machine.resume_from or self.machine.stop_reason:
+            if self.machine.resume_from:
+                self.record("lifecycle", event="stop")
+            self.machine.resume_from = self.machine.stop_reason = None
+            self.machine.store(self.context.sandbox)
+
+    async def end(self, event: str, reason: str | None) -> None:
+        """Cut the power, and say why."""
+        self.machine.stop_reason = reason
+        await self._shut(flush=False)
+        self.machine.started = None
+        self.record("lifecycle", event=event, **({"reason": reason} if reason else {}))
+        with contextlib.suppress(OSError):  # on a full disk the state still reads as stopped
+            self.machine.store(self.context.sandbox)
+
+    async def _shut(self, flush: bool = True) -> None:
+        self.running = False
+        await self.admission.release()
+        if flush and self.vm.link and self.vm.link.mux.in_step:
+            with contextlib.suppress(SbxError, AttributeError):
+                await self.context.guest.call("freeze", timeout=20)
+        await self.vm.power_off()
+        await self.admission.stopped()
+        await asyncio.to_thread(status.end_share_server, self.vm.run_dir)
+
+    def in_background(self, step: Callable[[], Any]) -> None:
+        """Take a turn that nobody waits for, if the machine still runs by then."""
+
+        async def take() -> None:
+            try:
+                async with self.turn():
+                    if self.running:
+                        await step()
+            except Exception as error:
+                log.error("%s", error, exc_info=not explain(error))
+
+        task = asyncio.create_task(take())
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    def _on_fault(self, link: Link, why: str) -> None:
+        log.warning("%s", why)
+        self.in_background(lambda: self._mend(link, why))
+
+    async def _mend(self, link: Link, why: str) -> None:
+        if link is not self.vm.link:
+            return
+        now = time.monotonic()
+        if link.hung_up:
+            words = link.last_words()
+            await self.end(
+                "lost", "its machine ended" + (f", and its console said: {words}" if words else "")
+            )
+        elif len(self._faults) == _FAULTS_ALLOWED and now - self._faults[0] < _FAULT_PERIOD:
+            await self.end("stop", f"{why}, time after time")
+        else:
+            self._faults.append(now)
+            self.record("lifecycle", event="fault", reason=why)
+            self.running = False
+            await self.admission.release()
+            await self._readmit()

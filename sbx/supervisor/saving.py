@@ -1,0 +1,103 @@
+"""Taking a snapshot. Each step leaves the stored machine true, or easily made so."""
+
+import asyncio
+import contextlib
+import time
+from pathlib import Path
+
+from sbx.errors import SbxError
+from sbx.image import store as images
+from sbx.policy import sensitive
+from sbx.state.sandbox import Sandbox
+from sbx.supervisor.service import Context
+from sbx.supervisor.vm import Vm
+from sbx.vm import disks, host, lineage, memory, snapshots
+from sbx.vm.records import Machine, disks_dir
+from sbx.vm.snapshots import Snapshot
+
+
+def _kept_in_merge(sandbox: Sandbox, machine: Machine) -> int:
+    sizes = [(disks_dir(sandbox) / name).stat().st_size for name in machine.layers]
+    return disks.layers_to_keep(sizes, len(images.of(sandbox).manifest.layers))
+
+
+def needs_merge(sandbox: Sandbox, machine: Machine) -> bool:
+    return bool(machine.layers) and _kept_in_merge(sandbox, machine) < len(machine.layers)
+
+
+async def merge(context: Context, vm: Vm, machine: Machine, kept: int) -> None:
+    """QEMU does it, in its jail: the host never follows what a layer's header says."""
+    sandbox, folder = context.sandbox, disks_dir(context.sandbox)
+    copied = sum((folder / name).stat().st_size for name in machine.layers[kept:-1])
+    host.check_space(folder, copied + context.settings.limits.host_reserve)
+    await asyncio.to_thread(vm.hypervisor.flatten, folder / machine.layers[kept - 1])
+    await learn_chain(sandbox, vm, machine)
+
+
+async def learn_chain(sandbox: Sandbox, vm: Vm, machine: Machine) -> None:
+    """QEMU knows best whether a step that was cut short took place."""
+    layers = await asyncio.to_thread(vm.hypervisor.layers)
+    if not set(layers) <= set(machine.layers):
+        raise SbxError("QEMU has a disk open that is not this sandbox's", "`sbx stop --force` ends it")
+    if layers != machine.layers:
+        machine.layers = layers
+        machine.store(sandbox)
+
+
+def _begin(sandbox: Sandbox, machine: Machine) -> Path:
+    """The new top is stored first. Should QEMU never get to it, it is empty and does no harm."""
+    top = disks.new_layer(disks_dir(sandbox), machine.layers[-1])
+    machine.layers = [*machine.layers, top]
+    machine.store(sandbox)
+    return disks_dir(sandbox) / top
+
+
+def of_stopped(sandbox: Sandbox, machine: Machine, label: str | None) -> Snapshot:
+    snapshot = lineage.describe(machine, label, None)
+    snapshot.sensitive = list(sensitive.marked(sandbox))
+    _begin(sandbox, machine)
+    with snapshots.drafting(snapshots.folder_of(sandbox, snapshot.id)) as draft:
+        lineage.complete(sandbox, machine, snapshot, draft)
+    return snapshot
+
+
+async def of_running(context: Context, vm: Vm, machine: Machine, label: str | None, go_on: bool) -> Snapshot:
+    """Unless `go_on`, success leaves the machine paused, exactly as it was saved."""
+    sandbox = context.sandbox
+    assert machine.hardware
+    if why := machine.hardware.cannot_save():
+        context.notice(f"{why}. Only the disk is saved: running programs will not come back.")
+    if needs_merge(sandbox, machine):
+        context.notice("Merging the disk's layers")
+        await merge(context, vm, machine, _kept_in_merge(sandbox, machine))
+    host.check_space(sandbox.folder, memory.used(vm.hypervisor) + context.settings.limits.host_reserve)
+    snapshot = lineage.describe(machine, label, None if why else machine.hardware)
+    held = True
+    try:
+        with snapshots.drafting(snapshots.folder_of(sandbox, snapshot.id)) as draft:
+            await context.guest.call("freeze")
+            top = await asyncio.to_thread(_begin, sandbox, machine)
+            await vm.pause()
+            snapshot.sensitive = list(sensitive.marked(sandbox))
+            await asyncio.to_thread(vm.hypervisor.write_to, top)
+            if snapshot.hardware:
+                await asyncio.to_thread(memory.save, vm.hypervisor, draft / snapshots.MEMORY)
+            if go_on:
+                await carry_on(context, vm)
+                held = False
+            await asyncio.to_thread(lineage.complete, sandbox, machine, snapshot, draft)
+    except Exception:
+        if held:
+            with contextlib.suppress(SbxError):
+                await asyncio.to_thread(memory.abandon_save, vm.hypervisor)
+                await carry_on(context, vm)
+            with contextlib.suppress(SbxError):
+                await learn_chain(sandbox, vm, machine)
+        raise
+    return snapshot
+
+
+async def carry_on(context: Context, vm: Vm) -> None:
+    await vm.resume()
+    await context.guest.call("set_clock", now=time.time())
+    await context.guest.call("thaw")

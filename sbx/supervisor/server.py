@@ -1,0 +1,101 @@
+"""The control socket. The supervisor lives for as long as there is a machine or a caller."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import socket
+import struct
+
+from sbx.channel import packets
+from sbx.channel.frames import ProtocolError
+from sbx.errors import SbxError, explain
+from sbx.state.sandbox import Sandbox
+from sbx.supervisor import client
+from sbx.supervisor.call import Call
+from sbx.supervisor.client import NotRunningError
+from sbx.supervisor.operations import Operations
+
+log = logging.getLogger(__name__)
+
+_FIRST_CALL = 30
+_CREDENTIALS = struct.Struct("3i")
+
+
+class Server:
+    def __init__(self, sandbox: Sandbox, operations: Operations) -> None:
+        self._sandbox = sandbox
+        self._operations = operations
+        self._callers = 0
+        self._leaving = asyncio.Event()
+        operations.lifecycle.after_turn = self._leave_if_unneeded
+
+    async def serve(self, listener: socket.socket) -> None:
+        server = await asyncio.start_unix_server(self._connected, sock=listener, backlog=1024)
+        asyncio.get_running_loop().call_later(_FIRST_CALL, self._leave_if_unneeded)
+        await self._leaving.wait()
+        # Those who connected just before are told to look for the next supervisor.
+        await asyncio.sleep(0.02)
+        server.close()
+
+    def leave(self) -> None:
+        client.socket_path(self._sandbox).unlink(missing_ok=True)
+        self._leaving.set()
+
+    def _leave_if_unneeded(self) -> None:
+        lifecycle = self._operations.lifecycle
+        if not (lifecycle.running or lifecycle.changing or self._callers):
+            self.leave()
+
+    async def _connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        peer = writer.get_extra_info("socket").getsockopt(
+            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+        )
+        if _CREDENTIALS.unpack(peer)[1] != os.geteuid():
+            writer.close()
+            return
+        self._callers += 1
+        call = Call({}, reader, writer)
+        try:
+            result = await self._dispatch(call)
+            if not call.answered:
+                call.answer(result)
+        except Exception as error:
+            call.send(packets.ERROR, self._report(error))
+        finally:
+            writer.close()
+            with contextlib.suppress(OSError):
+                await writer.wait_closed()
+            self._callers -= 1
+            self._leave_if_unneeded()
+
+    async def _dispatch(self, call: Call) -> object:
+        try:
+            request = json.loads((await packets.read(call.reader.readexactly))[1])
+            protocol, op, call.args = request["protocol"], request["op"], request["args"]
+        except (EOFError, ConnectionError, ProtocolError, ValueError, LookupError, TypeError):
+            raise SbxError("that is no request", "use the sbx command") from None
+        if protocol != client.PROTOCOL:
+            # The machine stays. The caller starts a supervisor of its own version, which adopts it.
+            self.leave()
+        if self._leaving.is_set():
+            raise NotRunningError(f'sandbox "{self._sandbox.name}" is not running', "sbx start")
+        if op not in self._operations.table:
+            raise SbxError(
+                f'"{self._sandbox.name}" runs under an older sbx, which does not know `{op}`',
+                "`sbx suspend` ends that supervisor and loses nothing; then try again",
+            )
+        return await self._operations.table[op](call)
+
+    def _report(self, error: Exception) -> bytes:
+        told = explain(error)
+        if told is None:
+            log.error("a request failed", exc_info=error)
+            where = client.log_path(self._sandbox)
+            told = SbxError(
+                f"unexpected {type(error).__name__}: {error}",
+                f"this is a bug in sbx; please report it with {where}",
+            )
+        said = {"message": told.message, "hint": told.hint, "leaving": isinstance(told, NotRunningError)}
+        return json.dumps(said).encode()

@@ -1,0 +1,186 @@
+"""Programs in the guest: starting them, relaying their input and output, and holding their time limits."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+
+from sbx.channel import frames, packets
+from sbx.channel.frames import ProtocolError
+from sbx.channel.mux import Stream
+from sbx.errors import SbxError
+from sbx.state.files import Document
+from sbx.supervisor.call import Call
+from sbx.supervisor.guest import Exit, answering, checked
+from sbx.supervisor.service import Context, Service
+
+log = logging.getLogger(__name__)
+
+TIMED_OUT = 124
+
+_FROM_GUEST = (packets.STDOUT, packets.STDERR, packets.REPLAY, packets.TAKEN)
+_MOST_FOLLOWED = 256
+# How long the guest has to end a program whose time is up, before the host ends the whole machine.
+_PATIENCE = 20
+
+
+class Session(msgspec.Struct):
+    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{8}\Z")]
+    label: str
+    argv: list[str]
+    user: str
+    started: float
+    terminal: bool
+    attached: bool
+    exit: Exit | None
+
+
+class Deadlines(Document, kw_only=True):
+    """Stored, so that they outlast a supervisor and a suspend."""
+
+    sessions: dict[str, float] = {}
+
+
+class SessionService(Service):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.on_defiance: Callable[[str], None] = log.error
+        self._running: dict[str, asyncio.Event] = {}
+        self._timed_out: set[str] = set()
+        self._deadlines_path = context.sandbox.folder / "deadlines.json"
+        self._deadlines = Deadlines()
+
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    async def opened(self) -> None:
+        self._deadlines = Deadlines()
+        if self.context.fresh_boot:
+            self._deadlines_path.unlink(missing_ok=True)
+            return
+        self._deadlines = Deadlines.load_or_new(self._deadlines_path)
+        for session in [each for each in await self.listing() if not each.exit][:_MOST_FOLLOWED]:
+            self._follow(session.id)
+            self.context.spawn(self._await_end(session.id))
+
+    async def release(self) -> None:
+        self._running.clear()
+
+    async def listing(self) -> list[Session]:
+        return await self.context.guest.ask(list[Session], "sessions")
+
+    async def execute(self, call: Call) -> None:
+        args, ident = dict(call.args), os.urandom(4).hex()
+        limit = args.pop("timeout", None)
+        args["env"] = self.context.environment() | args.get("env", {})
+        # Arguments may hold a prompt, so only their number is recorded.
+        program, count = os.path.basename(args["argv"][0]), len(args["argv"]) - 1
+        self.context.audit.record(
+            "command", session=ident, program=program, arguments=count, user=args["user"]
+        )
+        if limit is not None:
+            self._deadlines.sessions[ident] = time.time() + limit
+            self._deadlines.save(self._deadlines_path)
+        try:
+            _, stream = await self.context.guest.open("exec", id=ident, **args)
+        except SbxError:
+            self._running[ident] = asyncio.Event()
+            self._ended(ident, None, "not-started")
+            raise
+        self._follow(ident)
+        call.answer({"id": ident})
+        await self._attend(call, ident, stream, detached=bool(args.get("detach")))
+
+    async def attach(self, call: Call) -> None:
+        _, stream = await self.context.guest.open("attach", **call.args)
+        call.answer({"id": call.args["id"]})
+        await self._attend(call, call.args["id"], stream, detached=False)
+
+    async def _attend(self, call: Call, ident: str, stream: Stream, detached: bool) -> None:
+        typing = asyncio.create_task(_to_guest(call, stream))
+        try:
+            if not detached:
+                ended = self._ended(ident, await _from_guest(stream, call))
+                call.send(packets.EXIT, msgspec.json.encode(ended))
+        except (ConnectionError, EOFError, ProtocolError) as error:
+            if stream.lost:
+                raise LostError from None
+            if isinstance(error, ProtocolError):
+                raise SbxError(
+                    "the guest sent nonsense for this command", "`sbx stop` gives it a fresh boot"
+                ) from None
+            raise SbxError(
+                "another terminal has attached to this program", "`sbx attach` takes it back"
+            ) from None
+        finally:
+            typing.cancel()
+            stream.close()
+            if ident in self._running and not stream.lost:
+                self.context.spawn(self._await_end(ident))
+
+    def _follow(self, ident: str) -> None:
+        ended = self._running[ident] = asyncio.Event()
+        if deadline := self._deadlines.sessions.get(ident):
+            self.context.spawn(self._hold_limit(ident, deadline, ended))
+
+    async def _await_end(self, ident: str) -> None:
+        guest = self.context.guest
+        try:
+            self._ended(ident, await guest.ask(Exit, "wait", id=ident, timeout=None))
+        except SbxError:
+            if not guest.mux.closed:
+                self._ended(ident, None, "interrupted")
+
+    def _ended(self, ident: str, ending: Exit | None, reason: str = "") -> Exit | None:
+        if ident in self._timed_out:
+            ending = msgspec.structs.replace(ending or Exit(0), status=TIMED_OUT, reason="timeout")
+        if ended := self._running.pop(ident, None):
+            ended.set()
+            with contextlib.suppress(SbxError, OSError):
+                fields: dict[str, Any] = msgspec.structs.asdict(ending) if ending else {"reason": reason}
+                self.context.audit.record("command-exit", session=ident, **fields)
+                if self._deadlines.sessions.pop(ident, None):
+                    self._deadlines.save(self._deadlines_path)
+        return ending
+
+    async def _hold_limit(self, ident: str, deadline: float, ended: asyncio.Event) -> None:
+        # In short steps, by the wall clock: the loop's own stands still while the host sleeps.
+        while (left := deadline - time.time()) > 0:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(ended.wait(), min(left, 5))
+                return
+        self._timed_out.add(ident)
+        try:
+            async with answering("kill", _PATIENCE):
+                await self.context.guest.call("kill", id=ident, reason="timeout")
+        except SbxError:
+            self.on_defiance("a command ran past its --timeout, and the guest did not end it")
+
+
+class LostError(Exception):
+    """The generation ended under an attached client."""
+
+
+async def _to_guest(call: Call, stream: Stream) -> None:
+    with contextlib.suppress(ConnectionError):
+        while data := await call.reader.read(frames.MAX_PAYLOAD):
+            await stream.write(data)
+    stream.close()
+
+
+async def _from_guest(stream: Stream, call: Call) -> Exit:
+    while True:
+        kind, payload = await packets.read(stream.read_exactly)
+        if kind == packets.EXIT:
+            return checked(payload, Exit)
+        if kind not in _FROM_GUEST:
+            raise ProtocolError(f"packet of kind {kind}")
+        call.send(kind, payload)
+        if call.writer.is_closing():
+            raise ConnectionResetError
+        await call.writer.drain()

@@ -1,0 +1,140 @@
+"""Getting a sandbox's QEMU ready to run: from a template, from saved memory, or for a boot."""
+
+import asyncio
+import shutil
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from sbx.errors import SbxError
+from sbx.image import store as images
+from sbx.policy import sensitive
+from sbx.state import paths
+from sbx.state.sandbox import Sandbox
+from sbx.supervisor import template
+from sbx.supervisor.admission import Admission
+from sbx.supervisor.vm import Vm
+from sbx.vm import host, lineage, seals, slots, snapshots
+from sbx.vm.domain import Layout
+from sbx.vm.memory import RefusedError
+from sbx.vm.records import SLOTS, Hardware, Machine, disks_dir, slots_dir
+from sbx.vm.seals import DamagedError
+from sbx.vm.snapshots import Snapshot
+
+How = Literal["boot", "template", "resume", "fork", "adopt"]
+
+DROP_MEMORY = "`sbx stop` drops the saved memory and keeps the disk"
+
+
+class Start(NamedTuple):
+    how: How
+    # The saved state that was loaded.
+    snapshot: Snapshot | None = None
+
+
+def damaged(error: SbxError, remedy: str) -> SbxError:
+    return SbxError(f"the saved state is refused: {error.message}", remedy)
+
+
+def read_saved(sandbox: Sandbox, snapshot_id: str) -> tuple[Snapshot, Path]:
+    folder = snapshots.folder_of(sandbox, snapshot_id)
+    try:
+        return Snapshot.read(folder), folder
+    except FileNotFoundError:
+        raise DamagedError(f"{folder} is missing") from None
+
+
+class Starter:
+    """Changes `machine` but does not store it. Until the caller does, the VM counts for nothing."""
+
+    def __init__(self, vm: Vm, admission: Admission, machine: Machine) -> None:
+        self._vm = vm
+        self._admission = admission
+        self._context = admission.context
+        self._sandbox = admission.context.sandbox
+        self._machine = machine
+        self._image = images.of(self._sandbox)
+
+    async def start(self) -> Start:
+        sandbox, machine = self._sandbox, self._machine
+        host.check_programs()
+        accel = host.choose_accel(self._context.settings.accel)
+        if accel == "tcg":
+            self._context.notice(host.TCG_NOTICE)
+        host.check_space(sandbox.folder, self._context.settings.limits.host_reserve)
+        hardware = machine.hardware = Hardware(
+            accel=accel,
+            cpu=host.cpu_identity(accel),
+            qemu=await self._vm.qemu_version(),
+            cpus=sandbox.cpus,
+            memory=sandbox.memory,
+            share=sandbox.shares_folders,
+        )
+        start = None
+        if machine.resume_from:
+            try:
+                start = await self._resume(hardware, machine.resume_from)
+            except DamagedError as error:
+                raise damaged(error, DROP_MEMORY) from None
+        elif not machine.layers:
+            start = await self._first_start(hardware)
+        return start or await self._boot(hardware)
+
+    def _layout(self) -> Layout:
+        sandbox, machine = self._sandbox, self._machine
+        layers = [disks_dir(sandbox) / name for name in machine.layers]
+        filled = [slot.file for slot in machine.slots]
+        kernel = self._image.folder / "vmlinuz"
+        return Layout(sandbox.run_dir, kernel, layers, paths.private(slots_dir(sandbox)), filled)
+
+    async def _boot(self, hardware: Hardware) -> Start:
+        self._machine.slots = slots.missing(self._sandbox, [])
+        await self._admission.prepare(adopting=False)
+        await self._vm.prepare_boot(hardware, self._layout(), self._image)
+        return Start("boot")
+
+    async def _restore(self, snapshot: Snapshot, folder: Path) -> None:
+        self._machine.slots = [*snapshot.slots, *slots.missing(self._sandbox, snapshot.slots)][:SLOTS]
+        await self._admission.prepare(adopting=False)
+        try:
+            await self._vm.prepare_restore(self._layout(), snapshot, folder)
+        except BaseException:
+            await self._vm.power_off()
+            raise
+
+    async def _build_on(self, layers: list[str], source: Path) -> None:
+        sandbox, machine = self._sandbox, self._machine
+        sources = [self._image.folder, source]
+        machine.layers = await asyncio.to_thread(lineage.build_on, sandbox, layers, sources, sandbox.disk)
+        machine.disk = sandbox.disk
+
+    async def _first_start(self, hardware: Hardware) -> Start | None:
+        timeout, notice = self._context.settings.limits.boot_timeout, self._context.notice
+        for _ in range(0 if hardware.cannot_save() else 2):
+            saved, folder = await template.ensure(
+                self._vm, self._image, hardware, self._sandbox.disk, timeout, notice
+            )
+            try:
+                await self._build_on(saved.layers, folder)
+                await self._restore(saved, folder)
+                self._machine.seals = dict(saved.seals)
+                return Start("template", saved)
+            except (DamagedError, RefusedError, FileNotFoundError) as error:
+                notice(f"The template is of no use, and is dropped: {error}")
+                shutil.rmtree(folder, ignore_errors=True)
+        await self._build_on(self._image.manifest.layers, self._image.folder)
+        return None
+
+    async def _resume(self, hardware: Hardware, snapshot_id: str) -> Start | None:
+        saved, folder = read_saved(self._sandbox, snapshot_id)
+        await asyncio.to_thread(seals.verify, saved, folder, False)
+        if saved.sensitive:
+            sensitive.mark(self._sandbox, saved.sensitive)
+        assert saved.hardware
+        if not (why := saved.hardware.misfit(hardware)):
+            try:
+                await self._restore(saved, folder)
+                return Start("resume" if self._machine.machine_id else "fork", saved)
+            except RefusedError as error:
+                why = error.message
+        self._context.notice(f"The saved memory cannot be used: {why}. Booting from the saved disk alone.")
+        return None

@@ -1,0 +1,48 @@
+"""The state of a sandbox, read from the disk and /proc, so that no hung machine can hold up the answer."""
+
+import contextlib
+from pathlib import Path
+from typing import Literal
+
+from sbx.process import Process
+from sbx.state.sandbox import Sandbox
+from sbx.vm import running
+from sbx.vm.records import Machine
+
+State = Literal["running", "paused", "suspended", "stopped"]
+
+# Files in a sandbox's run folder.
+SUPERVISOR = "supervisor.pid"
+SHARE_SERVER = "share.pid"
+PAUSED = "paused"
+
+LOST = "its machine ended unexpectedly, or the host restarted"
+
+
+def state_of(sandbox: Sandbox, machine: Machine | None = None) -> State:
+    machine = machine or Machine.of(sandbox)
+    if machine.current and running.processes(sandbox.run_dir):
+        return "paused" if (sandbox.run_dir / PAUSED).exists() else "running"
+    return "suspended" if machine.resume_from else "stopped"
+
+
+def reason_for(sandbox: Sandbox, machine: Machine, state: State) -> str | None:
+    """Why it is not running, unless the user asked for that."""
+    if state == "paused":
+        with contextlib.suppress(OSError):
+            return (sandbox.run_dir / PAUSED).read_text()
+    if state == "stopped" and machine.current:
+        return LOST
+    return None if state == "running" else machine.stop_reason
+
+
+def memory_used(sandbox: Sandbox) -> int:
+    """Of the host's memory: the guest's RAM, QEMU, the supervisor and the file server."""
+    helpers = filter(None, (Process.noted(sandbox.run_dir / name) for name in (SUPERVISOR, SHARE_SERVER)))
+    return running.memory_used(sandbox.run_dir) + sum(map(running.private_memory, helpers))
+
+
+def end_share_server(run_dir: Path) -> None:
+    if server := Process.noted(run_dir / SHARE_SERVER):
+        server.end()
+    (run_dir / SHARE_SERVER).unlink(missing_ok=True)

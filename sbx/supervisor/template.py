@@ -1,0 +1,110 @@
+"""Making templates. The guest boots with no workspace, secret, CA or identity, and reaches nothing."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+from sbx.errors import SbxError
+from sbx.image.initramfs import guest_archive
+from sbx.image.store import Image
+from sbx.state import paths
+from sbx.supervisor import status
+from sbx.supervisor.guest import Guest
+from sbx.supervisor.vm import Vm
+from sbx.vm import disks, host, memory, seals, snapshots, templates
+from sbx.vm.domain import Layout
+from sbx.vm.records import Hardware
+from sbx.vm.snapshots import Snapshot
+
+_SPACE_NEEDED = 1 << 30
+
+
+def _checked(folder: Path) -> Snapshot | None:
+    try:
+        template = Snapshot.read(folder)
+        seals.verify(template, folder, memory_too=False)
+        os.utime(folder)
+    except (OSError, SbxError):
+        return None
+    return template
+
+
+@contextlib.asynccontextmanager
+async def _turn(folder: Path, on_wait: Callable[[], None]) -> AsyncIterator[None]:
+    with folder.with_name(f".{folder.name}.lock").open("w") as lock:
+        waiting = False
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if not waiting:
+                    on_wait()
+                waiting = True
+                await asyncio.sleep(0.2)
+        yield
+
+
+async def ensure(
+    vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: float, notice: Callable[[str], None]
+) -> tuple[Snapshot, Path]:
+    """A template that is whole. It is made on `vm` if there is none, once, however many ask at a time."""
+    folder = templates.folder_for(image.digest, guest_archive(), hardware, disk)
+    if template := await asyncio.to_thread(_checked, folder):
+        return template, folder
+    async with _turn(folder, lambda: notice("Waiting for another sbx to make the template")):
+        if template := await asyncio.to_thread(_checked, folder):
+            return template, folder
+        notice("Booting once to make a template. Later sandboxes of this size start from it.")
+        shutil.rmtree(folder, ignore_errors=True)
+        templates.forget_unused()
+        host.check_space(folder.parent, _SPACE_NEEDED)
+        with snapshots.drafting(folder) as draft:
+            try:
+                template = await _make(vm, image, hardware, disk, timeout, draft)
+            finally:
+                await vm.power_off()
+                await asyncio.to_thread(status.end_share_server, vm.run_dir)
+            await asyncio.to_thread(seals.seal, template, draft, {})
+    return template, folder
+
+
+async def _make(vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: float, draft: Path) -> Snapshot:
+    below = image.manifest.layers
+    await asyncio.to_thread(disks.link_all, below, [image.cached.folder, image.folder], draft)
+    layers = [*below, await asyncio.to_thread(disks.new_layer, draft, below[-1], disk)]
+    if hardware.share:
+        from sbx.workspace import share
+
+        server = await asyncio.to_thread(share.serve_nothing, image.tools, vm.run_dir / "share.sock")
+        server.note(vm.run_dir / status.SHARE_SERVER)
+    layout = Layout(
+        vm.run_dir, image.folder / "vmlinuz", [draft / name for name in layers], paths.empty_dir(), []
+    )
+    await vm.prepare_boot(hardware, layout, image)
+    guest = await vm.run(timeout)
+    await guest.call("await_docker", timeout=timeout)
+    await _slim(vm, guest)
+    await guest.call("freeze")
+    await vm.pause()
+    await asyncio.to_thread(memory.save, vm.hypervisor, draft / snapshots.MEMORY)
+    return Snapshot(id=snapshots.new_id(), created=time.time(), layers=layers, disk=disk, hardware=hardware)
+
+
+async def _slim(vm: Vm, guest: Guest) -> None:
+    """Keep in memory what the first commands need, and wait for the guest to hand back the rest."""
+    await guest.call("shed_memory")
+    await guest.run(["docker", "info"])
+    before = None
+    for _ in range(8):
+        # The kernel reports free pages two seconds after it finds them.
+        await asyncio.sleep(2.1)
+        now = memory.used(vm.hypervisor)
+        if before is not None and before - now < 4 << 20:
+            return
+        before = now

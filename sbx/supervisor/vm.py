@@ -1,0 +1,117 @@
+"""One QEMU and the channel to its guest, as coroutines. It knows nothing of sandboxes or their grants."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sbx.channel.mux import Stream
+from sbx.config.units import show_duration
+from sbx.errors import SbxError
+from sbx.image.initramfs import guest_archive
+from sbx.image.store import Image
+from sbx.supervisor.guest import Guest
+from sbx.supervisor.link import Link
+from sbx.vm import memory, running, snapshots
+from sbx.vm.domain import Layout
+from sbx.vm.hypervisor import Hypervisor
+from sbx.vm.records import Hardware
+from sbx.vm.snapshots import Snapshot
+
+
+class Vm:
+    def __init__(
+        self,
+        run_dir: Path,
+        accept: Callable[[Stream, dict[str, Any]], None],
+        on_fault: Callable[[Link, str], None],
+    ) -> None:
+        self.run_dir = run_dir
+        self.link: Link | None = None
+        self._accept = accept
+        self._on_fault = on_fault
+
+    @functools.cached_property
+    def hypervisor(self) -> Hypervisor:
+        return Hypervisor(self.run_dir)
+
+    @property
+    def alive(self) -> bool:
+        return bool(running.processes(self.run_dir))
+
+    async def qemu_version(self) -> str:
+        return await asyncio.to_thread(lambda: self.hypervisor.qemu_version)
+
+    async def adopt(self) -> bool:
+        """Take over a machine that a dead supervisor left, perhaps in the middle of a save."""
+
+        def take_over() -> bool:
+            if not self.hypervisor.adopt():
+                return False
+            memory.abandon_save(self.hypervisor)
+            return True
+
+        return await asyncio.to_thread(take_over)
+
+    async def prepare_boot(self, hardware: Hardware, layout: Layout, image: Image) -> None:
+        """Start QEMU, paused before the kernel's first instruction."""
+        early = (image.folder / "boot.cpio").read_bytes()
+        initramfs = early + bytes(-len(early) % 4) + guest_archive()
+        await asyncio.to_thread(self.hypervisor.launch, hardware, layout, initramfs, False)
+
+    async def prepare_restore(self, layout: Layout, snapshot: Snapshot, folder: Path) -> None:
+        """Start QEMU, paused where the snapshot was taken."""
+        assert snapshot.hardware
+        # QEMU wants an initramfs even now, but the guest has long since read its own.
+        await asyncio.to_thread(self.hypervisor.launch, snapshot.hardware, layout, b"\0", True)
+        digest = snapshot.seals[snapshots.MEMORY].digest
+        await asyncio.to_thread(memory.load, self.hypervisor, folder / snapshots.MEMORY, digest)
+
+    async def run(self, timeout: float) -> Guest:
+        """Let the CPUs run, and wait until the guest agent answers."""
+        self.disconnect()
+        link = self.link = Link(self._accept, lambda why: self._on_fault(link, why))
+        try:
+            await link.connect(self.run_dir)
+            await self.resume()
+            async with asyncio.timeout(timeout):
+                await link.greet()
+        except TimeoutError:
+            raise SbxError(
+                f"the guest did not come up within {show_duration(timeout)}{_console(link)}",
+                "on a slow or busy host allow more, as with `sbx config set limits.boot_timeout 10m`",
+            ) from None
+        except (ConnectionError, FileNotFoundError):
+            raise SbxError(
+                f"the guest ended as it started{_console(link)}", "`sbx doctor` checks this host"
+            ) from None
+        return Guest(link.mux)
+
+    async def pause(self) -> None:
+        await asyncio.to_thread(self.hypervisor.pause)
+
+    async def resume(self) -> None:
+        await asyncio.to_thread(self.hypervisor.resume)
+
+    def disconnect(self) -> None:
+        if self.link:
+            self.link.close()
+        self.link = None
+
+    async def wind_down(self, grace: float) -> None:
+        """Let the guest end its programs and leave its disk clean, if it will."""
+        if self.link and not self.link.mux.closed:
+            with contextlib.suppress(SbxError):
+                await Guest(self.link.mux).call("shut_down", grace=grace, timeout=grace + 20)
+
+    async def power_off(self) -> None:
+        self.disconnect()
+        await asyncio.to_thread(running.kill, self.run_dir)
+        if "hypervisor" in vars(self):
+            await asyncio.to_thread(self.hypervisor.destroy)
+
+
+def _console(link: Link) -> str:
+    return f"; its console said: {words}" if (words := link.last_words()) else ""

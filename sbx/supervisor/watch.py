@@ -1,0 +1,172 @@
+"""What the host holds by itself while a sandbox runs: its limits, its clock, and its sleep."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from sbx.config.units import show_duration, show_size
+from sbx.errors import SbxError
+from sbx.process import Process
+from sbx.state import files
+from sbx.supervisor import client, status
+from sbx.supervisor.history import History
+from sbx.supervisor.lifecycle import Lifecycle
+from sbx.supervisor.service import Service
+from sbx.vm import host, running
+from sbx.workspace.record import shared_folders
+
+log = logging.getLogger(__name__)
+
+# More than any guest writes in a second. The look at free space comes sooner as it runs low.
+_FASTEST_WRITES = 2 << 30
+_CLOCK_PERIOD = 30
+_BUSY_CPU = 0.15
+_CPU_WINDOW = 5
+_LONGEST_LOG = 4 << 20
+
+
+class Watch(Service):
+    def __init__(self, lifecycle: Lifecycle, history: History) -> None:
+        super().__init__(lifecycle.context)
+        self._lifecycle = lifecycle
+        self._history = history
+        self._active = time.monotonic()
+        self._traffic = 0
+        self.paused: SbxError | None = None
+
+    def touch(self) -> None:
+        self._active = time.monotonic()
+
+    def on_event(self, event: str, details: dict[str, Any]) -> None:
+        if event == "fatal":
+            self.stop(details["message"])
+
+    def stop(self, reason: str, force: bool = True) -> None:
+        generation = self.context.generation
+
+        async def unless_outdated() -> None:
+            if self.context.generation == generation:
+                await self._lifecycle.stop(reason, force)
+
+        self._lifecycle.in_background(unless_outdated)
+
+    async def bind(self) -> None:
+        self.paused = None
+        self.context.spawn(self._spare_disks())
+        self.context.spawn(self._hold_lifetime())
+
+    async def opened(self) -> None:
+        self.touch()
+        self.context.spawn(self._keep_clock())
+        self.context.spawn(self._sleep_when_idle())
+
+    def _written_folders(self) -> list[Path]:
+        sandbox = self.context.sandbox
+        return [sandbox.folder, *(Path(each.host) for each in shared_folders(sandbox) if not each.read_only)]
+
+    async def _spare_disks(self) -> None:
+        folders, marker = self._written_folders(), self.context.sandbox.run_dir / status.PAUSED
+        while True:
+            reserve = self.context.settings.limits.host_reserve
+            free, tightest = min((_free(folder), folder) for folder in folders)
+            if free < reserve and not self.paused:
+                await self._lifecycle.vm.pause()
+                reason = f"the host's disk at {tightest} has less than {show_size(reserve)} left"
+                self.paused = SbxError(
+                    f'sandbox "{self.context.sandbox.name}" is paused: {reason}',
+                    "free some space and it goes on by itself; `sbx df` and `sbx prune` help",
+                )
+                with contextlib.suppress(OSError):
+                    marker.write_text(reason)
+                self._lifecycle.record("lifecycle", event="pause", reason=reason)
+                self.context.emit("paused", message=f"{self.paused.message}; {self.paused.hint}")
+            elif self.paused and free >= reserve * 1.1 and not self._lifecycle.changing:
+                await self._lifecycle.vm.resume()
+                self.paused = None
+                marker.unlink(missing_ok=True)
+                self._lifecycle.record("lifecycle", event="unpause")
+                await self._set_clock()
+            await asyncio.sleep(1 if self.paused else min(max((free - reserve) / _FASTEST_WRITES, 0.05), 1))
+
+    async def _hold_lifetime(self) -> None:
+        """Also notices the death of what the sandbox cannot do without."""
+        while True:
+            await asyncio.sleep(1)
+            sandbox, started = self.context.sandbox, self._lifecycle.machine.started
+            if sandbox.max_lifetime and started and time.time() > started + sandbox.max_lifetime:
+                return self.stop(
+                    f"it reached its maximum lifetime of {show_duration(sandbox.max_lifetime)}", False
+                )
+            if sandbox.shares_folders and not Process.noted(sandbox.run_dir / status.SHARE_SERVER):
+                return self.stop("the file server of its shared folders ended", False)
+            if sandbox.throwaway and not files.is_locked(client.owner_lock(sandbox)):
+                return self.stop("the command that made it is gone", False)
+
+    async def _set_clock(self) -> None:
+        mux = self.context.guest.mux
+        before = mux.traffic
+        with contextlib.suppress(SbxError):
+            await self.context.guest.call("set_clock", now=time.time(), timeout=20)
+        self._traffic += min(mux.traffic - before, 512)  # no sign of life in the workload
+
+    async def _keep_clock(self) -> None:
+        """The two clocks part when the host sleeps or its time is set."""
+        offset, last = time.time() - time.monotonic(), time.monotonic()
+        while True:
+            await asyncio.sleep(0.5)
+            now = time.monotonic()
+            due = abs(time.time() - now - offset) > 0.5 or now - last > _CLOCK_PERIOD
+            if due and not self.paused and not self._lifecycle.changing:
+                offset, last = time.time() - now, now
+                await self._recover_from_full_disk()
+                await self._set_clock()
+                self._trim_logs()
+
+    async def _recover_from_full_disk(self) -> None:
+        """QEMU stops by itself on a write that a quota refuses."""
+        with contextlib.suppress(SbxError):
+            if await asyncio.to_thread(self._lifecycle.vm.hypervisor.status) == "io-error":
+                await self._lifecycle.vm.resume()
+
+    def _trim_logs(self) -> None:
+        sandbox = self.context.sandbox
+        for path in (client.log_path(sandbox), running.libvirt_root(sandbox.run_dir) / "log/qemu/sbx.log"):
+            with contextlib.suppress(OSError):
+                if path.stat().st_size > _LONGEST_LOG:
+                    os.truncate(path, 0)
+
+    def _idle(self) -> bool:
+        limit, traffic = self.context.settings.limits.idle_suspend, self.context.guest.mux.traffic
+        if traffic != self._traffic or self.paused or any(each.busy() for each in self.context.services):
+            self._traffic = traffic
+            self.touch()
+        return 0 < limit < time.monotonic() - self._active
+
+    async def _sleep_when_idle(self) -> None:
+        hardware, qemu = self._lifecycle.machine.hardware, self._lifecycle.vm.hypervisor.qemu
+        used = running.cpu_seconds(qemu)
+        while hardware and not hardware.cannot_save() and not self.context.sandbox.throwaway:
+            await asyncio.sleep(_CPU_WINDOW)
+            before, used = used, running.cpu_seconds(qemu)
+            if used - before > _BUSY_CPU * _CPU_WINDOW:
+                self.touch()
+            if self._idle() and not self._lifecycle.changing:
+                self._lifecycle.in_background(self._suspend_if_idle)
+
+    async def _suspend_if_idle(self) -> None:
+        if self._idle():
+            self.touch()  # should it fail, the next try is a whole period away
+            await self._history.suspend(
+                f"it was idle for {show_duration(self.context.settings.limits.idle_suspend)}"
+            )
+
+
+def _free(folder: Path) -> float:
+    try:
+        return host.free_space(folder)
+    except OSError:
+        return float("inf")  # nothing can be written to a folder that is gone

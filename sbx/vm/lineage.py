@@ -1,0 +1,89 @@
+"""Moving between a sandbox's present disk and its snapshots. No VM may be writing to the layers concerned."""
+
+import time
+from pathlib import Path
+
+import msgspec
+
+from sbx.state import paths
+from sbx.state.sandbox import Sandbox
+from sbx.vm import disks, seals, slots, snapshots
+from sbx.vm.records import Hardware, Machine, disks_dir, slots_dir
+from sbx.vm.snapshots import Snapshot
+
+
+def build_on(sandbox: Sandbox, layers: list[str], sources: list[Path], size: int) -> list[str]:
+    """A chain of `layers`, linked from `sources`, and a new top."""
+    folder = paths.private(disks_dir(sandbox))
+    disks.link_all(layers, sources, folder)
+    return [*layers, disks.new_layer(folder, layers[-1], size)]
+
+
+def point_at(sandbox: Sandbox, machine: Machine, snapshot: Snapshot) -> None:
+    """Make a snapshot the present state, in one step. What was written since the last one is dropped."""
+    folder = snapshots.folder_of(sandbox, snapshot.id)
+    disks.link_all((slot.file for slot in snapshot.slots), [folder], paths.private(slots_dir(sandbox)))
+    machine.layers = build_on(sandbox, snapshot.layers, [folder], snapshot.disk)
+    machine.disk, machine.slots = snapshot.disk, list(snapshot.slots)
+    machine.seals = dict(snapshot.seals)
+    machine.head = snapshot.id if snapshot.label else snapshot.parent
+    machine.resume_from = snapshot.id if snapshot.hardware else None
+    machine.started = None
+    machine.store(sandbox)
+
+
+def describe(machine: Machine, label: str | None, hardware: Hardware | None) -> Snapshot:
+    """The snapshot of the machine as it is now. It is whole once it is sealed."""
+    return Snapshot(
+        id=snapshots.new_id(),
+        label=label,
+        parent=machine.head,
+        created=time.time(),
+        layers=list(machine.layers),
+        disk=machine.disk,
+        slots=list(machine.slots),
+        hardware=hardware,
+    )
+
+
+def complete(sandbox: Sandbox, machine: Machine, snapshot: Snapshot, draft: Path) -> None:
+    """Add the layers to a draft, and seal it."""
+    disks.link_all(snapshot.disk_files, [disks_dir(sandbox), slots_dir(sandbox)], draft)
+    seals.seal(snapshot, draft, machine.seals)
+    machine.seals = {name: snapshot.seals[name] for name in snapshot.disk_files}
+
+
+def duplicate(
+    snapshot: Snapshot, source: Path, owner: Sandbox, label: str | None, parent: str | None
+) -> Snapshot:
+    """The same state under a new id. It shares every file."""
+    seals.verify(snapshot, source, memory_too=False)
+    copy = msgspec.structs.replace(snapshot, id=snapshots.new_id(), label=label, parent=parent)
+    copy.checksum = copy.expected_checksum()
+    with snapshots.drafting(snapshots.folder_of(owner, copy.id)) as draft:
+        disks.link_all(copy.seals, [source], draft)
+        copy.write(draft)
+    return copy
+
+
+def remove(sandbox: Sandbox, machine: Machine, doomed: Snapshot) -> None:
+    """Its children take its parent as theirs."""
+    for child in snapshots.scan(sandbox)[0]:
+        if child.parent == doomed.id:
+            child.parent = doomed.parent
+            child.write(snapshots.folder_of(sandbox, child.id))
+    if machine.head == doomed.id:
+        machine.head = doomed.parent
+        machine.store(sandbox)
+    folder = snapshots.folder_of(sandbox, doomed.id)
+    if machine.resume_from == doomed.id:
+        doomed.label = None  # the next start still needs it
+        doomed.write(folder)
+    else:
+        snapshots.discard(folder)
+
+
+def tidy(sandbox: Sandbox, machine: Machine) -> None:
+    disks.sweep(disks_dir(sandbox), machine.layers)
+    slots.sweep(sandbox, machine.slots)
+    snapshots.sweep(sandbox, keep=machine.resume_from)

@@ -1,0 +1,48 @@
+"""The read-only layers that a sandbox is to have, such as its agents. Its supervisor puts them in slots."""
+
+from pathlib import Path
+
+from sbx.errors import SbxError
+from sbx.state import files, paths
+from sbx.state.sandbox import Sandbox, checked_name
+from sbx.vm import disks
+from sbx.vm.records import SLOT_SIZE, SLOTS, Slot, slots_dir
+
+
+class Wanted(files.Document, kw_only=True):
+    # By name, a file in `slots_dir`.
+    layers: dict[str, str] = {}
+
+
+def _path(sandbox: Sandbox) -> Path:
+    return sandbox.folder / "layers.json"
+
+
+def _lock(sandbox: Sandbox) -> Path:
+    return sandbox.folder / "layers.lock"
+
+
+def wanted(sandbox: Sandbox) -> dict[str, str]:
+    return Wanted.load_or_new(_path(sandbox)).layers
+
+
+def want(sandbox: Sandbox, name: str, file: Path) -> None:
+    """`file` is an ext4 image that never changes. It replaces an earlier layer of that name."""
+    if file.stat().st_size > SLOT_SIZE:
+        raise SbxError(f"the layer {name} is larger than {SLOT_SIZE >> 30}G", "install less")
+    with files.locked(_lock(sandbox)):
+        layers = wanted(sandbox) | {checked_name(name, "layer"): file.name}
+        if len(layers) > SLOTS:
+            raise SbxError(f"a sandbox holds at most {SLOTS} agents", "make another with -n NAME")
+        files.share(file, paths.private(slots_dir(sandbox)) / file.name)
+        Wanted(layers=layers).save(_path(sandbox))
+
+
+def missing(sandbox: Sandbox, filled: list[Slot]) -> list[Slot]:
+    active = {slot.name: slot.file for slot in filled}
+    return [Slot(name, file) for name, file in wanted(sandbox).items() if active.get(name) != file]
+
+
+def sweep(sandbox: Sandbox, filled: list[Slot]) -> None:
+    with files.locked(_lock(sandbox)):
+        disks.sweep(slots_dir(sandbox), {*wanted(sandbox).values(), *(slot.file for slot in filled)})

@@ -1,0 +1,35 @@
+"""Where templates are kept. A template is the snapshot of a guest that has only just booted."""
+
+import hashlib
+import shutil
+import time
+from pathlib import Path
+
+import msgspec
+
+from sbx.state import paths
+from sbx.vm import host
+from sbx.vm.records import Hardware
+
+_FORGOTTEN_AFTER = 14 * 86400
+
+
+def templates_dir() -> Path:
+    return paths.private(paths.cache_dir() / "templates")
+
+
+def software_key(guest_code: bytes) -> str:
+    return hashlib.sha256(guest_code + host.qemu_identity().encode()).hexdigest()[:12]
+
+
+def folder_for(image_digest: str, guest_code: bytes, hardware: Hardware, disk: int) -> Path:
+    """The name holds everything that makes a template valid."""
+    shape = hashlib.sha256(msgspec.json.encode((hardware, disk))).hexdigest()[:12]
+    return templates_dir() / f"{image_digest}-{software_key(guest_code)}-{shape}"
+
+
+def forget_unused() -> None:
+    """A template's folder is touched at each use."""
+    for folder in templates_dir().glob("[!.]*"):
+        if folder.is_dir() and time.time() - folder.stat().st_mtime > _FORGOTTEN_AFTER:
+            shutil.rmtree(folder, ignore_errors=True)
