@@ -3,9 +3,99 @@
 _sbx_table() {
     case $1 in
     sbx)
-        children=(port ssh-config policy approve secret mcp log image profile init trust config hook completion man)
+        children=(create run exec attach ps ls inspect start stop rm resize suspend resume snapshot fork port ssh-config policy approve secret mcp log image profile init trust config hook completion man)
         flags=(--version -h --help)
         values=()
+        arguments='' ;;
+    'sbx create')
+        children=()
+        flags=(-n --name --workspace --clone --mount --hide --git --allow --preset --secret --mcp -p --publish --cpus --memory --disk --image -e --env --auth --max-lifetime -y --yes -h --help)
+        values=(-n=@sandboxes --name=@sandboxes '--workspace=mount clone none' --mount=@files --hide= '--git=rw ro' --allow= --preset= --secret= --mcp= -p= --publish= --cpus= --memory= --disk= --image= -e= --env= '--auth=key login' --max-lifetime=)
+        arguments=@ask ;;
+    'sbx run')
+        children=()
+        flags=(-n --name --workspace --clone --mount --hide --git --allow --preset --secret --mcp -p --publish --cpus --memory --disk --image -e --env --auth --max-lifetime -d --detach --timeout --rm -y --yes -h --help)
+        values=(-n=@sandboxes --name=@sandboxes '--workspace=mount clone none' --mount=@files --hide= '--git=rw ro' --allow= --preset= --secret= --mcp= -p= --publish= --cpus= --memory= --disk= --image= -e= --env= '--auth=key login' --max-lifetime= --timeout=)
+        arguments=@ask ;;
+    'sbx exec')
+        children=()
+        flags=(-n --name -t -T --tty --no-tty -u --user -w --workdir -e --env --timeout -h --help)
+        values=(-n=@sandboxes --name=@sandboxes -u= --user= -w=@files --workdir=@files -e= --env= --timeout=)
+        arguments='' ;;
+    'sbx attach')
+        children=()
+        flags=(-n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx ps')
+        children=()
+        flags=(-n --name --json -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx ls')
+        children=()
+        flags=(--json -h --help)
+        values=()
+        arguments='' ;;
+    'sbx inspect')
+        children=()
+        flags=(-n --name --json -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@sandboxes ;;
+    'sbx start')
+        children=()
+        flags=(-n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@sandboxes ;;
+    'sbx stop')
+        children=()
+        flags=(-n --name -f --force -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@sandboxes ;;
+    'sbx rm')
+        children=()
+        flags=(-n --name -f --force -y --yes -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@sandboxes ;;
+    'sbx resize')
+        children=()
+        flags=(-n --name --cpus --memory --disk -y --yes -h --help)
+        values=(-n=@sandboxes --name=@sandboxes --cpus= --memory= --disk=)
+        arguments='' ;;
+    'sbx suspend')
+        children=()
+        flags=(-n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx resume')
+        children=()
+        flags=(-n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@ask ;;
+    'sbx snapshot')
+        children=(create ls rm)
+        flags=(-h --help)
+        values=()
+        arguments='' ;;
+    'sbx snapshot create')
+        children=()
+        flags=(-n --name --json -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx snapshot ls')
+        children=()
+        flags=(-n --name --json -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx snapshot rm')
+        children=()
+        flags=(-n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments=@ask ;;
+    'sbx fork')
+        children=()
+        flags=(-n --name --from --inherit-grants -h --help)
+        values=(-n=@sandboxes --name=@sandboxes --from=@ask)
         arguments='' ;;
     'sbx port')
         children=(publish unpublish ls)

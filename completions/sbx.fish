@@ -3,9 +3,99 @@
 function __sbx_table --no-scope-shadowing
     switch $argv[1]
         case 'sbx'
-            set children 'port::Reach servers in the sandbox from the host' 'ssh-config::Print an entry for ~/.ssh/config, by which ssh and editors reach the sandbox as NAME.sbx' 'policy::Say what a sandbox may reach' 'approve::List held requests and recent denials, of all running sandboxes unless one is named, or answer one' 'secret::Keep keys on the host' 'mcp::Let a sandbox use MCP servers that run on the host' 'log::Show the audit trail, which outlives its sandbox' 'image::Build and share the images that sandboxes start from' 'profile::List, show and update agents' 'init::Look at the project and write a short sbx.toml for it' 'trust::Review what sbx.toml grants, and put it into effect' 'config::Read and change your settings' 'hook::Run your own programs on the host when something happens to a sandbox' 'completion::Print or install tab completion for bash, zsh or fish' 'man::Read the manual, or install it for `man`'
+            set children 'create::Make the sandbox if need be, and leave it running with nothing attached' 'run::Run an agent, or the command after `--`, in this project\'s sandbox, which is made if need be' 'exec::Run a command in the sandbox, waking it if need be' 'attach::Return to a running program, or see how one ended' 'ps::List the programs that were started with `run` or `exec`' 'ls::List all sandboxes' 'inspect::Show all about a sandbox: its state and size, and what it can see, reach and use' 'start::Start stopped or suspended sandboxes' 'stop::Shut sandboxes down' 'rm::Remove sandboxes, with their disks, snapshots, rules and grants' 'resize::Change a sandbox\'s size' 'suspend::Save the running sandbox and free its memory' 'resume::Continue a suspended sandbox, or go back to a snapshot' 'snapshot::Save memory and disk, and keep running' 'fork::Make running copies of a sandbox' 'port::Reach servers in the sandbox from the host' 'ssh-config::Print an entry for ~/.ssh/config, by which ssh and editors reach the sandbox as NAME.sbx' 'policy::Say what a sandbox may reach' 'approve::List held requests and recent denials, of all running sandboxes unless one is named, or answer one' 'secret::Keep keys on the host' 'mcp::Let a sandbox use MCP servers that run on the host' 'log::Show the audit trail, which outlives its sandbox' 'image::Build and share the images that sandboxes start from' 'profile::List, show and update agents' 'init::Look at the project and write a short sbx.toml for it' 'trust::Review what sbx.toml grants, and put it into effect' 'config::Read and change your settings' 'hook::Run your own programs on the host when something happens to a sandbox' 'completion::Print or install tab completion for bash, zsh or fish' 'man::Read the manual, or install it for `man`'
             set flags '--version::Show the version' '-h::Show help' '--help::Show help'
             set values
+            set arguments ''
+        case 'sbx create'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--workspace::How the project gets in. The default is mount' '--clone::Short for --workspace clone' '--mount::Share another folder' '--hide::Keep matching files from the guest' '--git::With ro, the guest cannot write to .git' '--allow::Let the sandbox reach a host' '--preset::locked, packages (the default) or open' '--secret::Grant a secret' '--mcp::Grant an MCP server' '-p::Publish a port of the guest' '--publish::Publish a port of the guest' '--cpus::The number of CPUs' '--memory::The memory, like 4G' '--disk::The disk, like 40G' '--image::The image to start from' '-e::Set a variable. K alone takes the host\'s value' '--env::Set a variable. K alone takes the host\'s value' '--auth::With login, the agent signs in by itself and gets no key' '--max-lifetime::Stop the sandbox this long after each start' '-y::Answer yes instead of asking' '--yes::Answer yes instead of asking' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes' '--workspace=mount clone none' '--mount=@files' '--hide=' '--git=rw ro' '--allow=' '--preset=' '--secret=' '--mcp=' '-p=' '--publish=' '--cpus=' '--memory=' '--disk=' '--image=' '-e=' '--env=' '--auth=key login' '--max-lifetime='
+            set arguments '@ask'
+        case 'sbx run'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--workspace::How the project gets in. The default is mount' '--clone::Short for --workspace clone' '--mount::Share another folder' '--hide::Keep matching files from the guest' '--git::With ro, the guest cannot write to .git' '--allow::Let the sandbox reach a host' '--preset::locked, packages (the default) or open' '--secret::Grant a secret' '--mcp::Grant an MCP server' '-p::Publish a port of the guest' '--publish::Publish a port of the guest' '--cpus::The number of CPUs' '--memory::The memory, like 4G' '--disk::The disk, like 40G' '--image::The image to start from' '-e::Set a variable. K alone takes the host\'s value' '--env::Set a variable. K alone takes the host\'s value' '--auth::With login, the agent signs in by itself and gets no key' '--max-lifetime::Stop the sandbox this long after each start' '-d::Leave it running, and print its id' '--detach::Leave it running, and print its id' '--timeout::End the command after this long, with status 124' '--rm::Use a throwaway sandbox, not the project\'s own' '-y::Answer yes instead of asking' '--yes::Answer yes instead of asking' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes' '--workspace=mount clone none' '--mount=@files' '--hide=' '--git=rw ro' '--allow=' '--preset=' '--secret=' '--mcp=' '-p=' '--publish=' '--cpus=' '--memory=' '--disk=' '--image=' '-e=' '--env=' '--auth=key login' '--max-lifetime=' '--timeout='
+            set arguments '@ask'
+        case 'sbx exec'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-t::Use a terminal. The default: if all three streams are one' '-T::Use a terminal. The default: if all three streams are one' '--tty::Use a terminal. The default: if all three streams are one' '--no-tty::Use a terminal. The default: if all three streams are one' '-u::Run as this user' '--user::Run as this user' '-w::Start here' '--workdir::Start here' '-e::Set a variable. K alone takes the host\'s value' '--env::Set a variable. K alone takes the host\'s value' '--timeout::End the command after this long, with status 124' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes' '-u=' '--user=' '-w=@files' '--workdir=@files' '-e=' '--env=' '--timeout='
+            set arguments ''
+        case 'sbx attach'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx ps'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx ls'
+            set children
+            set flags '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values
+            set arguments ''
+        case 'sbx inspect'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@sandboxes'
+        case 'sbx start'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@sandboxes'
+        case 'sbx stop'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-f::Cut the power, without asking the guest' '--force::Cut the power, without asking the guest' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@sandboxes'
+        case 'sbx rm'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-f::Do not ask, even if work would be lost' '--force::Do not ask, even if work would be lost' '-y::Answer yes instead of asking' '--yes::Answer yes instead of asking' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@sandboxes'
+        case 'sbx resize'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--cpus::The number of CPUs' '--memory::The memory, like 4G' '--disk::The disk, like 40G' '-y::Answer yes instead of asking' '--yes::Answer yes instead of asking' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes' '--cpus=' '--memory=' '--disk='
+            set arguments ''
+        case 'sbx suspend'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx resume'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@ask'
+        case 'sbx snapshot'
+            set children 'create::Save memory and disk, and keep running' 'ls::Draw the tree of snapshots' 'rm::Remove snapshots'
+            set flags '-h::Show help' '--help::Show help'
+            set values
+            set arguments ''
+        case 'sbx snapshot create'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx snapshot ls'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx snapshot rm'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@ask'
+        case 'sbx fork'
+            set children
+            set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--from::Copy a snapshot, not the present state' '--inherit-grants::Pass on all rules, secrets and MCP grants' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes' '--from=@ask'
             set arguments ''
         case 'sbx port'
             set children 'publish::Publish TCP ports, on the host\'s loopback unless an address is given' 'unpublish::Stop publishing ports, and end their connections' 'ls::List the published ports'

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sbx.cli import output
+from sbx.cli import names, output
 from sbx.cli.common import Json, Yes
 from sbx.errors import SbxError, UsageError
 from sbx.image import store
@@ -23,11 +23,6 @@ app.add_typer(
 )
 
 RECIPE = "sbx-image.toml"
-
-
-def image_names(incomplete: str) -> list[str]:
-    links = store.name_link(store.DEFAULT).parent.glob("[!.]*")
-    return [store.DEFAULT, *sorted(link.name for link in links)]
 
 
 def _recipe(
@@ -59,7 +54,7 @@ def build(
     ] = None,
     base: Annotated[
         str | None,
-        typer.Option("--from", metavar="IMAGE", help="The image to add to.", autocompletion=image_names),
+        typer.Option("--from", metavar="IMAGE", help="The image to add to.", autocompletion=names.images),
     ] = None,
     packages: Annotated[
         list[str] | None, typer.Option("--package", metavar="NAME", help="A Debian package to install.")
@@ -127,22 +122,22 @@ def list_images(as_json: Json = False) -> None:
 
 @group.command("rm", epilog="Example: sbx image rm rust")
 def remove(
-    names: Annotated[
-        list[str], typer.Argument(metavar="NAME...", help="The images.", autocompletion=image_names)
+    unwanted: Annotated[
+        list[str], typer.Argument(metavar="NAME...", help="The images.", autocompletion=names.images)
     ],
 ) -> None:
     """Remove images. Sandboxes and images that were made from them keep working."""
     from sbx.image import custom
 
-    for name in names:
+    for name in unwanted:
         custom.require(name)
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(unwanted):
         custom.remove(name)
 
 
 @group.command(epilog="Example: sbx image export rust rust.sbx-image")
 def export(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The image.", autocompletion=image_names)],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The image.", autocompletion=names.images)],
     path: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="By default NAME.sbx-image.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a file that is there.")] = False,
 ) -> None:

@@ -37,10 +37,8 @@ class _Shortcut:
         if value is None:
             return () if param.multiple or param.nargs == -1 else None
         if kind.parameter_info.parser is None and not kind.is_path:
-            wanted = kind.validation_annotation
-            if type(value) is str and (
-                wanted is str or (get_origin(wanted) is Literal and value in get_args(wanted))
-            ):
+            wanted: Any = kind.validation_annotation
+            if type(value) is str and (wanted is str or value in _choices(wanted)):
                 return value
             if (
                 wanted == list[str]
@@ -51,6 +49,10 @@ class _Shortcut:
             if wanted is int and type(value) is int and not kind.is_ranged:
                 return value
         return build_runtime_param(kind).coerce(value, param, ctx)
+
+
+def _choices(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) is Literal else ()
 
 
 def parser_for(app: typer.Typer, words: list[str]) -> Command:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sbx.cli import output
+from sbx.cli import names, output
 from sbx.cli.common import Yes
 from sbx.errors import SbxError
 from sbx.state import store
@@ -13,17 +13,11 @@ from sbx.state import store
 app = typer.Typer()
 
 
-def _agent_names(incomplete: str) -> list[str]:
-    from sbx.agents import profile
-
-    return list(profile.sources())
-
-
 @app.command(epilog="Example: sbx init claude")
 def init(
     agent: Annotated[
         str | None,
-        typer.Argument(metavar="[AGENT]", help="The project's default agent.", autocompletion=_agent_names),
+        typer.Argument(metavar="[AGENT]", help="The project's default agent.", autocompletion=names.agents),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an sbx.toml that is there.")] = False,
 ) -> None:

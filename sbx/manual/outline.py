@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from typer._click import Context
+
 # Where a value's candidates come from, when not from a fixed list of words.
 FILES = "@files"
 SANDBOXES = "@sandboxes"
@@ -27,6 +29,8 @@ class Command(NamedTuple):
     path: tuple[str, ...]
     help: str
     example: str
+    # What follows the name on a command line.
+    usage: str
     options: list[Parameter]
     arguments: list[Parameter]
     children: list["Command"]
@@ -34,12 +38,6 @@ class Command(NamedTuple):
     @property
     def name(self) -> str:
         return " ".join(self.path)
-
-    @property
-    def usage(self) -> str:
-        return " ".join(
-            ["[OPTIONS]", *(each.metavar for each in self.arguments), *["COMMAND"] * bool(self.children)]
-        )
 
     @property
     def summary(self) -> str:
@@ -64,7 +62,12 @@ def outline(found: Any, name: str) -> Command:
     """`found` is a command that typer made, and `name` the words that lead to it."""
     parameters = [_parameter(each) for each in found.params if not each.hidden]
     children = getattr(found, "commands", {})
+    arguments = [each for each in parameters if not each.flags]
+    usage = ["[OPTIONS]", *(each.metavar for each in arguments), *["COMMAND"] * bool(children)]
+    # A command may deal with what follows `--` by itself.
+    usage += [each for each in found.collect_usage_pieces(Context(found)) if each.startswith("[-- ")]
     return Command(
+        usage=" ".join(dict.fromkeys(usage)),
         path=tuple(name.split()),
         help=inspect.cleandoc(found.help or ""),
         example=found.epilog or "",
@@ -72,7 +75,7 @@ def outline(found: Any, name: str) -> Command:
             *(each for each in parameters if each.flags),
             Parameter(["-h", "--help"], "", "Show help.", ""),
         ],
-        arguments=[each for each in parameters if not each.flags],
+        arguments=arguments,
         children=[outline(each, f"{name} {word}") for word, each in children.items() if not each.hidden],
     )
 
