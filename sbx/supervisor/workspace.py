@@ -6,6 +6,7 @@ import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sbx.errors import SbxError
 from sbx.process import Process
@@ -13,16 +14,19 @@ from sbx.state.files import write_atomic
 from sbx.state.sandbox import Mount
 from sbx.supervisor.call import Call
 from sbx.supervisor.service import Context, Operation, Service
-from sbx.workspace import changes, identity, mounts, share
-from sbx.workspace.guard import Guard
+from sbx.workspace import identity, mounts, share
 from sbx.workspace.nofollow import below
 from sbx.workspace.record import Finding, shared_folders
+
+if TYPE_CHECKING:
+    from sbx.workspace.guard import Guard
 
 log = logging.getLogger(__name__)
 
 # Faster than any guest can look files up, per second.
 _LOOKUP_RATE = 100_000
 _PER_CALL = 500
+_PAUSE = 0.025
 
 
 class WorkspaceService(Service):
@@ -49,6 +53,8 @@ class WorkspaceService(Service):
         sandbox = self.context.sandbox
         self._folders = shared_folders(sandbox)
         if self._folders:
+            from sbx.workspace.guard import Guard
+
             self._close_guard()
             self._server = self._stored_server() if adopting else self._start_server()
             if self._server is None or not self._server.alive():
@@ -57,6 +63,7 @@ class WorkspaceService(Service):
             guard.on_finding = lambda finding: loop.call_soon_threadsafe(self._found, finding)
             guard.on_changes = lambda: loop.call_soon_threadsafe(self._edited.set)
             guard.on_covers = lambda: loop.call_soon_threadsafe(self._covered.set)
+            guard.on_failure = lambda: loop.call_soon_threadsafe(self._failed)
             guard.arm(adopting)
         self._git = identity.for_guest(sandbox)
 
@@ -95,8 +102,11 @@ class WorkspaceService(Service):
         if guard:
             guard.close()
 
+    def _failed(self) -> None:
+        self.context.emit("fatal", message="the shared folders can no longer be guarded")
+
     def _found(self, finding: Finding) -> None:
-        self.context.notice(f"disarmed: {finding.path} {finding.what}")
+        self.context.notice(str(finding))
         self.context.audit.record("disarmed", path=finding.path, what=finding.what)
 
     async def bind(self) -> None:
@@ -130,7 +140,7 @@ class WorkspaceService(Service):
         places = ((folder.guest, below(path, folder.host)) for folder in self._folders)
         return [f"{top}/{inside}".rstrip("/") for top, inside in places if inside is not None]
 
-    async def _forward(self, guard: Guard) -> None:
+    async def _forward(self, guard: "Guard") -> None:
         while True:
             if not guard.changes.waiting:
                 await self._edited.wait()
@@ -142,7 +152,7 @@ class WorkspaceService(Service):
                 with _at_the_guests_risk():
                     await self.context.guest.call("workspace_changed", stale=stale, edited=edited[:_PER_CALL])
                 stale, edited = [], edited[_PER_CALL:]
-            await asyncio.sleep(changes.QUIET / 2)
+            await asyncio.sleep(_PAUSE)
 
     async def _follow_covers(self) -> None:
         while True:

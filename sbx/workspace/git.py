@@ -7,7 +7,6 @@ and so could start a filter or a driver, runs in a scratch repository that has n
 
 import contextlib
 import os
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -24,6 +23,18 @@ _PASSED_ON = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM
 # These change how files are stored, and name no program.
 FILE_SETTINGS = ("core.autocrlf", "core.eol", "core.filemode", "core.symlinks")
 
+_LONGEST_LISTING = 128 << 20
+_SCRATCH_SETTINGS = {
+    "core.repositoryformatversion": "1",
+    "core.protectHFS": "true",
+    "core.fsync": "none",
+    "core.looseCompression": "1",
+    "core.bigFileThreshold": "32m",
+    "core.packedGitLimit": "128m",
+    "core.packedGitWindowSize": "16m",
+    "pack.windowMemory": "32m",
+    "pack.deltaCacheSize": "32m",
+}
 GITLINK, SYMLINK, EXECUTABLE, ABSENT = "160000", "120000", "100755", "000000"
 
 
@@ -47,18 +58,19 @@ def parse_settings(output: bytes) -> list[tuple[str, str]]:
     return [(key, value if found else "true") for key, found, value in fields]
 
 
-def render_settings(settings: Iterable[tuple[str, str]]) -> str:
-    def quoted(text: str) -> str:
-        return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
+
+def render_settings(settings: Iterable[tuple[str, str]]) -> str:
     lines, heading = [], None
     for key, value in settings:
         group, _, name = key.rpartition(".")
         section, divided, subsection = group.partition(".")
         if group != heading:
-            lines.append(f"[{section} {quoted(subsection)}]\n" if divided else f"[{section}]\n")
+            lines.append(f"[{section} {_quoted(subsection)}]\n" if divided else f"[{section}]\n")
             heading = group
-        lines.append(f"\t{name} = {quoted(value)}\n")
+        lines.append(f"\t{name} = {_quoted(value)}\n")
     return "".join(lines)
 
 
@@ -88,18 +100,38 @@ class Git:
         return [process.find_program("git"), *(word for each in _DISARMED for word in ("-c", each)), *args]
 
     def attempt(
-        self, *args: str, input: bytes = b"", timeout: float | None = None
+        self, *args: str, input: bytes = b"", timeout: float | None = None, stdout: IO[bytes] | None = None
     ) -> subprocess.CompletedProcess[bytes]:
-        where = self.work_tree or "/"
         return process.run(
-            self._argv(args), hint=_HINT, check=False, cwd=where, env=self.env, input=input, timeout=timeout
+            self._argv(args),
+            hint=_HINT,
+            check=False,
+            cwd=self.work_tree or "/",
+            env=self.env,
+            input=input,
+            stdout=stdout or subprocess.PIPE,
+            timeout=timeout,
         )
 
-    def __call__(self, *args: str, input: bytes = b"", timeout: float | None = None) -> bytes:
-        done = self.attempt(*args, input=input, timeout=timeout)
+    def __call__(
+        self, *args: str, input: bytes = b"", timeout: float | None = None, stdout: IO[bytes] | None = None
+    ) -> bytes:
+        done = self.attempt(*args, input=input, timeout=timeout, stdout=stdout)
         if done.returncode:
             raise process.failure(f"`git {args[0]}`", done.stderr, _HINT)
         return done.stdout
+
+    def limited(self, *args: str, input: bytes = b"") -> bytes:
+        """For listings of a guest's objects: a few small trees can name each other a billion times."""
+        with tempfile.TemporaryFile() as given:
+            given.write(input)
+            given.seek(0)
+            with self.running(*args, stdin=given) as listing:
+                if len(found := listing.read(_LONGEST_LISTING)) == _LONGEST_LISTING:
+                    raise SbxError(
+                        "the changes are too many to list", "ignore what is generated, in .gitignore"
+                    )
+                return found
 
     def line(self, *args: str, input: bytes = b"") -> str:
         return os.fsdecode(self(*args, input=input)).removesuffix("\n")
@@ -122,21 +154,21 @@ class Git:
         return parse_settings(self("config", "-z", "--list", *scope, timeout=20))
 
     @contextlib.contextmanager
-    def running(self, *args: str, stdin: IO[bytes] | None = None) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-        """A command's input and output, for what is too large to hold."""
+    def running(self, *args: str, stdin: IO[bytes] | None = None) -> Iterator[IO[bytes]]:
+        """A command's output, for what is too large to hold."""
         with (
             tempfile.TemporaryFile() as said,
             subprocess.Popen(
                 self._argv(args),
                 cwd=self.work_tree or "/",
                 env=self.env,
-                stdin=stdin or subprocess.PIPE,
+                stdin=stdin or subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=said,
             ) as child,
         ):
             try:
-                yield cast(IO[bytes], child.stdin), cast(IO[bytes], child.stdout)
+                yield cast(IO[bytes], child.stdout)
             except BaseException:
                 child.kill()
                 raise
@@ -195,22 +227,27 @@ def locate(work_tree: str) -> str | None:
     return git_dir
 
 
+def is_partial(common: str) -> bool:
+    """Whether the repository was cloned with a filter, and so may lack objects."""
+    return any(Path(common, "objects/pack").glob("*.promisor"))
+
+
 @contextlib.contextmanager
-def scratch(real: Git, parent: Path) -> Iterator[Git]:
+def scratch(real: Git, parent: Path, more_objects: Path) -> Iterator[Git]:
     """A repository that reads the objects of `real`, and keeps new ones apart until they are asked for."""
     common, settings = common_dir(real.git_dir), dict(real.settings())
-    with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent) as top:
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent.resolve()) as top:
         for name in ("git/objects/info", "git/objects/pack", "git/refs", "git/info", "empty"):
             os.makedirs(f"{top}/{name}")
-        own = [("core.repositoryformatversion", "1"), ("core.quotepath", "false")]
-        own += [("core.protectHFS", "true"), ("core.protectNTFS", "true")]
-        own += [
-            (key, settings[key]) for key in (*FILE_SETTINGS, "extensions.objectformat") if key in settings
-        ]
-        Path(top, "git/config").write_bytes(os.fsencode(render_settings(own)))
+        own = dict(_SCRATCH_SETTINGS)
+        own |= {key: settings[key] for key in (*FILE_SETTINGS, "extensions.objectformat") if key in settings}
+        own |= {"remote.nowhere.promisor": "true"} if is_partial(common) else {}
+        Path(top, "git/config").write_bytes(os.fsencode(render_settings(own.items())))
         Path(top, "git/HEAD").write_text("ref: refs/heads/none\n")
-        escaped = common.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-        Path(top, "git/objects/info/alternates").write_bytes(os.fsencode(f'"{escaped}/objects"\n'))
-        if os.path.isfile(f"{common}/shallow"):
-            shutil.copyfile(f"{common}/shallow", f"{top}/git/shallow")
-        yield Git(f"{top}/git", f"{top}/empty", GIT_CONFIG_GLOBAL="/dev/null", GIT_CONFIG_NOSYSTEM="1")
+        borrowed = (_quoted(f"{common}/objects"), _quoted(str(more_objects)))
+        Path(top, "git/objects/info/alternates").write_bytes(joined(borrowed, "\n"))
+        if shallow := nofollow.read(f"{common}/shallow", 64 << 20):
+            Path(top, "git/shallow").write_bytes(shallow)
+        # The limit makes git refuse a small delta that unfolds into more than the host's memory.
+        env = {"GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1", "GIT_ALLOC_LIMIT": "1g"}
+        yield Git(f"{top}/git", f"{top}/empty", **env)

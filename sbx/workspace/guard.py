@@ -45,16 +45,17 @@ class Guard:
         self.on_finding: Callable[[Finding], object] = lambda finding: None
         self.on_changes: Callable[[], object] = lambda: None
         self.on_covers: Callable[[], object] = lambda: None
+        self.on_failure: Callable[[], object] = lambda: None
         self.changes = Changes()
         self.guest_only: set[str] = set()
         self._ledger, self._saved = Ledger.of(sandbox), b""
         record, folders = Workspace.of(sandbox), shared_folders(sandbox)
         trees = [each for each in folders if os.path.isdir(each.host) and each.host != record.common_dir]
         self._roots = [each.host for each in trees]
-        self._own = {}
+        self._own: dict[str, str] = {}
         for root in (each.host for each in trees if not each.read_only):
             if root == sandbox.project and sandbox.workspace == "mount":
-                self._own |= {root: each.git_dir for each in record.repositories[:1]}
+                self._own.update((root, each.git_dir) for each in record.repositories[:1])
             elif os.path.isdir(f"{root}/.git") and not os.path.islink(f"{root}/.git"):
                 self._own[root] = f"{root}/.git"
         self._local_names = frozenset(settings.guest_only if sandbox.workspace == "mount" else ())
@@ -231,6 +232,7 @@ class Guard:
                 log.exception("the guard of the shared folders failed")
                 if self._server:
                     self._server.end()
+                self.on_failure()
 
         self._threads.append(threading.Thread(target=run, daemon=True))
         self._threads[-1].start()

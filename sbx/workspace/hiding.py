@@ -58,9 +58,10 @@ class Hider:
             for path in paths:
                 if not os.path.islink(path):
                     found[path] = path
-                elif self._relative(target := os.path.realpath(path)):
-                    if os.path.isfile(target) or self._by_glob(path, os.path.isdir(target)):
-                        found[path] = target
+                elif self._relative(target := os.path.realpath(path)) and (
+                    os.path.isfile(target) or self._by_glob(path, os.path.isdir(target))
+                ):
+                    found[path] = target
             uncovered = self._covers.hide(found.values())
             self._covers.pin(path for path, target in found.items() if path != target)
             self._covered |= found

@@ -23,11 +23,15 @@ def below(path: str, top: str) -> str | None:
 
 
 @contextlib.contextmanager
-def folder(path: str) -> Iterator[int]:
-    handle = os.open("/", FOLDER)
+def descend(start: int, path: str, making: bool = False) -> Iterator[int]:
+    """The folder at a path below an open one."""
+    handle = os.dup(start)
     try:
         for name in filter(None, path.split("/")):
             try:
+                if making:
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(name, dir_fd=handle)
                 inner = os.open(name, FOLDER, dir_fd=handle)
             except OSError as error:
                 raise OSError(error.errno, error.strerror, path) from None
@@ -36,6 +40,21 @@ def folder(path: str) -> Iterator[int]:
         yield handle
     finally:
         os.close(handle)
+
+
+@contextlib.contextmanager
+def folder(path: str, making: bool = False) -> Iterator[int]:
+    root = os.open("/", FOLDER)
+    try:
+        with descend(root, path, making) as handle:
+            yield handle
+    finally:
+        os.close(root)
+
+
+def opened(path: str) -> BinaryIO:
+    with folder(os.path.dirname(path)) as parent:
+        return open_in(parent, os.path.basename(path))
 
 
 def open_in(parent: int, name: str) -> BinaryIO:
@@ -50,7 +69,7 @@ def open_in(parent: int, name: str) -> BinaryIO:
 def read(path: str, limit: int = 1 << 20) -> bytes | None:
     """None for whatever is not a readable regular file of at most `limit` bytes."""
     try:
-        with folder(os.path.dirname(path)) as parent, open_in(parent, os.path.basename(path)) as file:
+        with opened(path) as file:
             size = os.fstat(file.fileno()).st_size
             return file.read(size) if size <= limit else None
     except OSError:
@@ -58,18 +77,48 @@ def read(path: str, limit: int = 1 << 20) -> bytes | None:
 
 
 @contextlib.contextmanager
-def replacing(parent: int, name: str, mode: int) -> Iterator[BinaryIO]:
-    """Write a file that takes its name once it is whole. A link of that name is replaced, not followed."""
+def _drafting(parent: int, name: str) -> Iterator[str]:
     draft = f".sbx-{os.urandom(6).hex()}"
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent), "wb") as file:
-            yield file
-            os.fchmod(file.fileno(), mode)
+        yield draft
         os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(draft, dir_fd=parent)
         raise
+
+
+@contextlib.contextmanager
+def replacing(parent: int, name: str, mode: int) -> Iterator[BinaryIO]:
+    """Write a file that takes its name once it is whole. A link of that name is replaced, not followed.
+
+    Until then it has no name at all where the filesystem allows, so that a kill leaves nothing behind.
+    """
+    with _drafting(parent, name) as draft:
+        try:
+            handle, nameless = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=parent), True
+        except OSError:
+            handle, nameless = (
+                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent),
+                False,
+            )
+        with open(handle, "wb") as file:
+            yield file
+            os.fchmod(handle, mode)
+            if nameless:
+                file.flush()
+                os.link(f"/proc/self/fd/{handle}", draft, dst_dir_fd=parent)
+
+
+def put_link(parent: int, name: str, target: str) -> None:
+    with _drafting(parent, name) as draft:
+        os.symlink(target, draft, dir_fd=parent)
+
+
+def umask() -> int:
+    """Read without setting it, which other threads would notice."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1], 8) for line in status if line.startswith("Umask:"))
 
 
 def write(path: str, data: bytes) -> None:

@@ -3,10 +3,11 @@
 import os
 import re
 
+from sbx.errors import SbxError
 from sbx.state.sandbox import Sandbox
 from sbx.workspace import git
 from sbx.workspace.record import Repository, Workspace
-from sbx.workspace.secrecy import named_like_a_secret
+from sbx.workspace.secrecy import Secrecy, named_like_a_secret
 
 
 def pin(sandbox: Sandbox) -> Workspace:
@@ -28,6 +29,24 @@ def pin(sandbox: Sandbox) -> Workspace:
             elif named_like_a_secret(os.path.basename(inside)):
                 record.tracked_secrets.append(inside)
     return record
+
+
+def no_repository(sandbox: Sandbox) -> SbxError:
+    return SbxError(
+        f"clone mode needs a git repository, and {sandbox.project} is none",
+        "run `git init` there, or use --workspace none and `sbx cp`",
+    )
+
+
+def tracked_but_hidden(sandbox: Sandbox, record: Workspace) -> list[str]:
+    if not sandbox.hide:
+        return []
+    tracked = (
+        os.path.join(each.path, entry.path)
+        for each in record.repositories
+        for entry in git.Git(each.git_dir, os.path.join(sandbox.project, each.path)).index()
+    )
+    return list(filter(Secrecy(sandbox.project, sandbox.hide).hidden_by_glob, tracked))
 
 
 def _submodule(work_tree: str) -> str | None:

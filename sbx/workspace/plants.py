@@ -23,7 +23,8 @@ _HARMLESS = re.compile(
     | pull\.(rebase|ff) | push\.(default|autosetupremote) | fetch\.prune | rerere\.enabled | gc\.auto
     | (color|advice)\..* | lfs\.(repositoryformatversion|.*\.(access|locksverify))
     | branch\..*\.(merge|rebase|description|vscode-merge-base|gh-merge-base)
-    | remote\..*\.(fetch|tagopt|promisor|partialclonefilter|gh-resolved) | submodule\.(.*\.)?(active|branch)""",
+    | remote\..*\.(fetch|tagopt|promisor|partialclonefilter|gh-resolved)
+    | submodule\.(.*\.)?(active|branch)""",
     re.VERBOSE,
 )
 _ADDRESS = re.compile(r"(remote|submodule)\..*\.url")

@@ -1,5 +1,7 @@
 """What is settled about a workspace when its sandbox is made, and the folders that follow from it."""
 
+import zlib
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import msgspec
@@ -18,14 +20,17 @@ class Repository(msgspec.Struct):
     git_dir: str
     # HEAD when the sandbox was made.
     start: str | None = None
-    # The rest is for clone mode. The files that went in, uncommitted ones included, as a tree.
+    # The rest is for clone mode. A commit of the files that went in, uncommitted ones included.
     sent: str | None = None
-    # HEAD at the last sync.
-    synced: str | None = None
-    # The guest's files as they were last applied to the host's.
+    # A commit of the guest's files as they were last applied to the host's.
     applied: str | None = None
     # Where pulls left the host's branches.
     pulled: dict[str, str] = {}
+
+    @property
+    def key(self) -> str:
+        """Stands for its path where a plain file name is needed."""
+        return f"{zlib.crc32(self.path.encode()):08x}"
 
 
 class Workspace(Document, kw_only=True):
@@ -47,10 +52,22 @@ class Workspace(Document, kw_only=True):
         return cls.load_or_new(cls.path(sandbox))
 
 
+def changing(sandbox: Sandbox) -> AbstractContextManager[Workspace]:
+    """Holding this also keeps two pulls, or a pull and a sync, apart."""
+    return Workspace.edit(Workspace.path(sandbox))
+
+
+def branch_of(sandbox: Sandbox) -> str:
+    return f"sbx/{sandbox.name}"
+
+
 class Finding(msgspec.Struct):
     time: float
     path: str
     what: str
+
+    def __str__(self) -> str:
+        return f"planted for the host's git: {self.path} {self.what}"
 
 
 class Ledger(Document, kw_only=True):

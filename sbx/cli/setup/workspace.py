@@ -1,9 +1,18 @@
 """The workspace's part in making, forking, describing and removing a sandbox."""
 
 import os
+from typing import Any
 
+from sbx.cli import output
 from sbx.cli.setup.step import Plan, Step
 from sbx.errors import SbxError, UsageError
+from sbx.state.sandbox import Sandbox
+from sbx.workspace.record import Ledger, Workspace, branch_of, shared_folders
+from sbx.workspace.wording import counted, some
+
+# How long a guest may take to report its work when the user did not ask for it.
+_PATIENCE = 300
+_MOST_LINES = 10
 
 
 class WorkspaceStep(Step):
@@ -17,11 +26,103 @@ class WorkspaceStep(Step):
             )
 
     def apply(self, plan: Plan) -> None:
-        if plan.new:
+        if plan.new and plan.sandbox.workspace != "none":
             from sbx.workspace import pinning
 
             record = pinning.pin(plan.sandbox)
             record.save(record.path(plan.sandbox))
+            if tracked := pinning.tracked_but_hidden(plan.sandbox, record):
+                output.warn(f"--hide cannot hide what is committed of {some(tracked)}: git's history has it")
+
+    def started(self, plan: Plan) -> None:
+        sandbox = plan.sandbox
+        if sandbox.workspace == "clone" and not Workspace.of(sandbox).branch:
+            from sbx.cli.workspace_access import remote_of
+            from sbx.config.settings import load_settings
+            from sbx.workspace import clone
+
+            output.notice("Cloning the project into the sandbox")
+            for why, left in clone.create(sandbox, load_settings().files, remote_of(sandbox)).items():
+                output.warn(f"not carried: {some(left)} ({why})")
+
+    def fork(self, parent: Sandbox, child: Sandbox, inherit_grants: bool) -> None:
+        if parent.workspace == "clone":
+            from sbx.workspace import clone
+
+            clone.inherit(parent, child)
+
+    def forked(self, child: Sandbox) -> None:
+        if child.workspace == "clone":
+            from sbx.cli.workspace_access import remote_of
+            from sbx.workspace import clone
+
+            clone.rename_branch(child, remote_of(child))
+
+    def unsaved_work(self, sandbox: Sandbox) -> str | None:
+        if sandbox.workspace != "clone":
+            return None
+        from sbx.cli.workspace_access import cloned_work
+        from sbx.workspace import pull
+
+        try:
+            if not Workspace.of(sandbox).branch:
+                return None
+            with cloned_work(sandbox, _PATIENCE) as works:
+                unsaved = pull.unsaved(works)
+        except SbxError as error:
+            return f"whatever is in its clone, which cannot be checked ({error.message})"
+        return unsaved and f"{unsaved} (not pulled)"
+
+    def removed(self, sandbox: Sandbox) -> None:
+        if sandbox.shares_folders:
+            from sbx.cli.workspace_access import leave_share
+
+            leave_share(sandbox)
+
+    def describe(self, sandbox: Sandbox) -> dict[str, Any]:
+        record = Workspace.of(sandbox)
+        return {
+            "shared": shared_folders(sandbox),
+            "branch": record.branch,
+            "disarmed": [str(each) for each in Ledger.of(sandbox).findings],
+        }
+
+    def greeting(self, sandbox: Sandbox) -> list[str]:
+        guarded = "all of .git is" if sandbox.git == "ro" else "git's hooks and settings are"
+        lines = {
+            "mount": f"Files: {sandbox.project}, live. Secret files are hidden; {guarded} read-only.",
+            "clone": f"Files: a private clone on branch {branch_of(sandbox)}. `sbx pull` brings it back.",
+            "none": "Files: an empty /workspace. `sbx cp` moves files in and out.",
+        }
+        return [lines[sandbox.workspace]] + [
+            f"Also shared: {each.host} at {each.guest}{', read-only' * each.read_only}"
+            for each in sandbox.mounts
+        ]
+
+    def summary(self, sandbox: Sandbox, since: float) -> list[str]:
+        if sandbox.workspace == "none" and not sandbox.mounts:
+            return []
+        try:
+            return _summary(sandbox, since)
+        except SbxError as error:
+            return [f"The changes could not be reviewed: {error.message}"]
+
+
+def _summary(sandbox: Sandbox, since: float) -> list[str]:
+    from sbx.cli import workspace_access as access
+    from sbx.workspace import pull, review
+
+    access.check_share(sandbox)
+    lines = access.findings(sandbox, since)[-_MOST_LINES:]
+    if sandbox.workspace == "mount" and (touched := access.touched(sandbox, since)):
+        lines.append(f"{counted(len(touched), 'file')} written in the project; `sbx diff` shows the changes.")
+        lines += access.flag_lines(review.of_files(sandbox, touched), _MOST_LINES)
+    elif sandbox.workspace == "clone" and access.is_running(sandbox):
+        with access.cloned_work(sandbox, _PATIENCE) as works:
+            if unsaved := pull.unsaved(works):
+                lines.append(f"Not pulled yet: {unsaved}. See `sbx diff`, then `sbx pull`.")
+                lines += access.flag_lines(access.flags_of(works), _MOST_LINES)
+    return lines
 
 
 def _settle(plan: Plan) -> None:
@@ -45,6 +146,8 @@ def _settle(plan: Plan) -> None:
             raise UsageError(f"the name of {path!r} is not UTF-8", "rename it")
         mounts.vet(path)
     mounts.check_guest_paths(places)
+    if sandbox.workspace == "clone" and not git.locate(sandbox.project):
+        raise pinning.no_repository(sandbox)
     if (
         sandbox.workspace == "mount"
         and sandbox.git == "ro"

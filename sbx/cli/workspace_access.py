@@ -1,0 +1,105 @@
+"""Reaching a sandbox's workspace from a command."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, BinaryIO
+
+from sbx.cli import output
+from sbx.config.settings import load_settings
+from sbx.errors import SbxError
+from sbx.state.sandbox import Sandbox
+from sbx.supervisor import client
+from sbx.text import one_line
+from sbx.workspace import review
+from sbx.workspace.record import Ledger, Workspace
+from sbx.workspace.remote import Allowance, Remote
+from sbx.workspace.review import Flag
+
+if TYPE_CHECKING:
+    from sbx.workspace.guard import Guard
+    from sbx.workspace.work import Work
+
+# File times come from a clock that lags by a tick.
+_TICK = 0.02
+
+
+def remote_of(sandbox: Sandbox, user: str = "agent", timeout: float | None = None) -> Remote:
+    """Wakes the sandbox."""
+    from sbx.cli.creation import wake
+    from sbx.supervisor.sessions_client import run_in_guest
+
+    def run(argv: list[str], stdin: bytes | BinaryIO, stdout: BinaryIO | None) -> tuple[int, bytes, bytes]:
+        return run_in_guest(sandbox, argv, user=user, cwd="/", stdin=stdin, stdout=stdout, timeout=timeout)
+
+    wake(sandbox)
+    return Remote(run, sandbox.guest_root)
+
+
+def is_running(sandbox: Sandbox) -> bool:
+    from sbx.supervisor.status import state_of
+
+    return state_of(sandbox) == "running"
+
+
+def allowance() -> Allowance:
+    return Allowance(load_settings().files.max_transfer)
+
+
+def require_project(sandbox: Sandbox) -> None:
+    if sandbox.workspace == "none":
+        raise SbxError(
+            f'sandbox "{sandbox.name}" has no copy of a project', "`sbx cp` moves files in and out"
+        )
+
+
+@contextlib.contextmanager
+def cloned_work(sandbox: Sandbox, timeout: float | None = None) -> "Iterator[list[Work]]":
+    from sbx.workspace import work
+
+    with work.fetched(
+        sandbox, Workspace.of(sandbox), remote_of(sandbox, timeout=timeout), allowance()
+    ) as works:
+        yield works
+
+
+def touched(sandbox: Sandbox, since: float) -> dict[str, int]:
+    return review.touched_since(sandbox.project, since - _TICK)
+
+
+def flags_of(works: "Sequence[Work]") -> list[Flag]:
+    return [flag for each in works for flag in review.of_work(each)]
+
+
+def flag_lines(flags: Sequence[Flag], most: int | None = None) -> list[str]:
+    flags = review.ordered(flags)
+    lines = [f"  {one_line(flag.path, 300)}  {flag.why}" for flag in flags[:most]]
+    lines += [f"  and {len(flags) - len(lines)} more: `sbx diff` lists them"] * (len(flags) > len(lines))
+    return ["Look at these before you use them on the host:", *lines] if lines else []
+
+
+def check_share(sandbox: Sandbox, at_rest: bool = False) -> None:
+    """Disarm what is planted by now, also if the supervisor died and nothing has been watching."""
+    if sandbox.shares_folders:
+        try:
+            client.call(sandbox, "workspace_check", timeout=120, at_rest=at_rest)
+        except client.NotRunningError:
+            if Ledger.of(sandbox).armed:
+                _unwatched(sandbox).sweep(at_rest=True)
+
+
+def leave_share(sandbox: Sandbox) -> None:
+    """The last check, which a supervisor that was killed never made."""
+    if sandbox.shares_folders and Ledger.of(sandbox).armed:
+        guard = _unwatched(sandbox)
+        guard.on_finding = lambda finding: output.warn(str(finding))
+        guard.close()
+
+
+def _unwatched(sandbox: Sandbox) -> "Guard":
+    from sbx.workspace.guard import Guard
+
+    return Guard(sandbox, load_settings().files)
+
+
+def findings(sandbox: Sandbox, since: float = 0) -> list[str]:
+    return [str(each) for each in Ledger.of(sandbox).findings if each.time >= since]

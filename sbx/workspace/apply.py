@@ -1,0 +1,189 @@
+"""Merging a clone's work into the host's working files: all of it, or on any conflict none.
+
+The host's index and HEAD are left alone, and no link is followed.
+"""
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from sbx.errors import SbxError
+from sbx.workspace import git, lfs, nofollow, trees
+from sbx.workspace.capture import enter_files, filters, foreign_filters, is_plain
+from sbx.workspace.remote import Allowance
+from sbx.workspace.trees import Change, ConflictError, Version
+from sbx.workspace.work import Work
+
+_Stamp = tuple[int, int] | None
+
+
+class Edits(NamedTuple):
+    work: Work
+    versions: dict[str, Version | None]
+    conflicts: list[str]
+    # How each file was when it was read, to notice an edit made meanwhile.
+    stamps: dict[str, _Stamp]
+
+
+def apply(works: Sequence[Work], allowance: Allowance) -> tuple[int, list[str]]:
+    """Returns how many files changed, and the conflicts."""
+    git_dirs = [each.source.common_dir for each in works]
+    planned = [_plan(work, git_dirs) for work in works]
+    staged = [] if any(each.conflicts for each in planned) else [_stage(each, allowance) for each in planned]
+    for edits in planned:
+        top = edits.work.source.real.work_tree
+        edits.conflicts.extend(path for path, was in edits.stamps.items() if _stamp(f"{top}/{path}") != was)
+    if conflicts := [each.work.source.inside(path) for each in planned for path in each.conflicts]:
+        return 0, sorted(set(conflicts))
+    for edits, folder in zip(planned, staged, strict=True):
+        _write(edits, folder)
+        work = edits.work
+        work.source.record.applied = trees.commit(work.scratch, work.files, work.head, "Applied")
+        work.source.keep(work.source.record.applied)
+    return sum(len(each.versions) for each in planned), []
+
+
+def _stat(path: str) -> os.stat_result | None:
+    try:
+        with nofollow.folder(os.path.dirname(path)) as parent:
+            return os.lstat(os.path.basename(path), dir_fd=parent)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _stamp(path: str) -> _Stamp:
+    return (found.st_ino, found.st_ctime_ns) if (found := _stat(path)) else None
+
+
+def _since_last_time(work: Work) -> dict[str, Change] | None:
+    if work.source.record.applied:
+        with contextlib.suppress(SbxError):  # the host's git may since have pruned what it builds on
+            return trees.changes(work.scratch, work.source.record.applied, work.files)
+    return None
+
+
+def _plan(work: Work, git_dirs: Sequence[str]) -> Edits:
+    source, top = work.source, work.source.real.work_tree
+    recent = _since_last_time(work)
+    theirs = {path: change.new for path, change in ((recent or {}) | work.changes).items()}
+    # A submodule's files are applied by themselves.
+    theirs = {path: new for path, new in theirs.items() if not (new and new.mode == git.GITLINK)}
+    refused = [
+        path
+        for path in theirs
+        if not is_plain(path) or any(nofollow.below(f"{top}/{path}", each) is not None for each in git_dirs)
+    ]
+    if refused:
+        return Edits(work, {}, refused, {})
+    found = {path: _stat(f"{top}/{path}") for path in theirs}
+    edits = Edits(
+        work, {}, [], {path: each and (each.st_ino, each.st_ctime_ns) for path, each in found.items()}
+    )
+    present = [
+        path
+        for path, each in found.items()
+        if each and stat.S_IFMT(each.st_mode) in (stat.S_IFREG, stat.S_IFLNK)
+    ]
+    indexed = trees.with_index(work.scratch, top)
+    filtered = filters(indexed, theirs)
+    foreign = foreign_filters(source.real) if filtered else set()
+    # Where the filesystem keeps no modes or links, git takes them from the index.
+    trees.enter(indexed, {path: work.changes[path].old for path in present if path in work.changes})
+    enter_files(indexed, present, [path for path in present if filtered.get(path) == "lfs"])
+    on_disk = {each.path: Version(each.mode, each.blob) for each in indexed.index()}
+    for path, new in theirs.items():
+        bases = [work.changes[path].old if path in work.changes else new]
+        if recent is not None:
+            bases.insert(0, recent[path].old if path in recent else new)
+        try:
+            if filtered.get(path) in foreign:
+                raise ConflictError
+            if (merged := _merge(work, bases, on_disk.get(path), new)) != on_disk.get(path):
+                edits.versions[path] = merged
+        except ConflictError:
+            edits.conflicts.append(path)
+    going = {path for path, version in edits.versions.items() if version is None}
+    edits.conflicts.extend(
+        path for path in edits.versions.keys() - going if _is_blocked(f"{top}", path, going)
+    )
+    return edits
+
+
+def _merge(
+    work: Work, bases: Sequence[Version | None], ours: Version | None, theirs: Version | None
+) -> Version | None:
+    """The bases are the file as it was last applied, if ever, and as it went into the clone."""
+    if ours in bases or (ours is None and any(each and each.mode == git.GITLINK for each in bases)):
+        return theirs
+    for base in bases[:-1]:
+        with contextlib.suppress(ConflictError):
+            return trees.merge_file(work.scratch, base, ours, theirs)
+    return trees.merge_file(work.scratch, bases[-1], ours, theirs)
+
+
+def _is_blocked(top: str, path: str, going: Collection[str]) -> bool:
+    """Whether something that stays is where this file, or one of its folders, has to be."""
+    steps = path.split("/")
+    for above in ("/".join(steps[:count]) for count in range(1, len(steps))):
+        found = _stat(f"{top}/{above}")
+        if not found or not stat.S_ISDIR(found.st_mode):
+            return bool(found) and above not in going
+    if not (found := _stat(f"{top}/{path}")) or stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFLNK):
+        return False
+    emptied = [each for each in going if each.startswith(f"{path}/")]
+    for folder, folders, files in os.walk(f"{top}/{path}"):
+        for inside in (f"{folder}/{name}"[len(top) + 1 :] for name in (*folders, *files)):
+            if inside not in going and not any(each.startswith(f"{inside}/") for each in emptied):
+                return True
+    return not emptied
+
+
+def _stage(edits: Edits, allowance: Allowance) -> str:
+    """Have git write the new files aside, with their line endings as the project wants them."""
+    work = edits.work
+    folder = tempfile.mkdtemp(dir=work.scratch.git_dir)
+    blobs = git.joined((version.blob for version in edits.versions.values() if version), "\n")
+    sizes = work.scratch("cat-file", "--batch-check=%(objectsize)", input=blobs).split()
+    allowance.spend(sum(max(int(size), 4096) for size in sizes if size.isdigit()))
+    indexed = trees.with_index(work.scratch, work.source.real.work_tree)
+    written = _kept(edits.versions)
+    trees.enter(indexed, written)
+    indexed("checkout-index", "--all", f"--prefix={folder}/")
+    for path, name in filters(indexed, written).items():
+        pointer = nofollow.read(f"{folder}/{path}", lfs.LONGEST) if name == "lfs" else None
+        named = pointer and lfs.object_named_by(pointer)
+        if named and (content := lfs.find(named, [work.source.common_dir, work.scratch.git_dir])):
+            shutil.copyfile(content, f"{folder}/{path}")
+    return folder
+
+
+def _write(edits: Edits, staged: str) -> None:
+    top, umask = f"{edits.work.source.real.work_tree}", nofollow.umask()
+    with nofollow.folder(top) as root:
+        for path in (path for path, version in edits.versions.items() if version is None):
+            with nofollow.descend(root, os.path.dirname(path)) as parent:
+                os.unlink(os.path.basename(path), dir_fd=parent)
+            while path := os.path.dirname(path):
+                nofollow.remove_if_empty(f"{top}/{path}")
+        for path, version in _kept(edits.versions).items():
+            with nofollow.descend(root, os.path.dirname(path), making=True) as parent:
+                name = os.path.basename(path)
+                if os.path.islink(f"{staged}/{path}"):
+                    nofollow.put_link(parent, name, os.readlink(f"{staged}/{path}"))
+                    continue
+                before = _stat(f"{top}/{path}")
+                mode = (before.st_mode if before and stat.S_ISREG(before.st_mode) else ~umask) & 0o666
+                mode |= mode >> 2 & 0o111 if version.mode == git.EXECUTABLE else 0
+                with (
+                    open(f"{staged}/{path}", "rb") as content,
+                    nofollow.replacing(parent, name, mode) as file,
+                ):
+                    shutil.copyfileobj(content, file)
+
+
+def _kept(versions: Mapping[str, Version | None]) -> dict[str, Version]:
+    return {path: version for path, version in versions.items() if version}

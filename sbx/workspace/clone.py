@@ -1,0 +1,235 @@
+"""Clone mode's way in: the first copy of the project's repositories, and later the host's new commits."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import BinaryIO, Literal, NamedTuple, cast, get_args
+
+from msgspec.structs import replace
+
+from sbx.config.files import FileSettings
+from sbx.state.files import share
+from sbx.state.sandbox import Sandbox
+from sbx.workspace import git, lfs, nofollow, pinning, remotes, sources, tars, trees
+from sbx.workspace.capture import capture, filters, foreign_filters
+from sbx.workspace.record import Workspace, branch_of, changing
+from sbx.workspace.remote import Remote, nonsense
+from sbx.workspace.secrecy import Secrecy, plainly_public
+from sbx.workspace.sources import Source
+
+# What was not carried, by the reason.
+Omissions = dict[str, list[str]]
+Outcome = Literal["fetched", "current", "merged", "busy", "conflict"]
+
+_UNFINISHED = {
+    "MERGE_HEAD": "merge",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+}
+
+
+def withholding(
+    sandbox: Sandbox, settings: FileSettings, source: Source
+) -> Callable[[str, bool], str | None]:
+    secrecy = Secrecy(sandbox.project, sandbox.hide, settings.show)
+
+    def reason(path: str, tracked: bool) -> str | None:
+        inside = source.inside(path)
+        if secrecy.hidden_by_glob(inside):
+            return "it is hidden, so only what is committed of it is there" if tracked else "it is hidden"
+        if tracked or not secrecy.secret_unless_tracked(inside):
+            return None
+        content = nofollow.read(f"{sandbox.project}/{inside}")
+        return None if plainly_public(os.path.basename(path), content) else "it is named like a secret"
+
+    return reason
+
+
+def create(sandbox: Sandbox, settings: FileSettings, remote: Remote) -> Omissions:
+    """Does nothing if the clone is complete. One that was cut short is made again."""
+    omissions: Omissions = {}
+    with changing(sandbox) as record:
+        if record.branch:
+            return omissions
+        if not record.repositories:
+            raise pinning.no_repository(sandbox)
+        for repository in record.repositories:
+            with sources.opened(sandbox, repository) as source:
+                for reason, what in _seed(sandbox, settings, record, source, remote):
+                    omissions.setdefault(reason, []).append(what)
+        record.branch = branch_of(sandbox)
+    return omissions
+
+
+def _seed(
+    sandbox: Sandbox, settings: FileSettings, record: Workspace, source: Source, remote: Remote
+) -> Iterator[tuple[str, str]]:
+    real, scratch, branch = source.real, source.scratch, branch_of(sandbox)
+    found = capture(real, scratch, withholding(sandbox, settings, source))
+    yield from ((reason, source.inside(path)) for path, reason in found.left_out.items())
+    sent = trees.commit(scratch, found.files, source.head, "What the sandbox started with")
+    source.keep(sent)
+    source.record.start, source.record.sent = source.head, sent
+
+    own = real.settings()
+    carried, dropped = remotes.carried(own)
+    yield from (("its address is of no use in the guest", f"the remote {name}") for name in dropped)
+    if source.partial and not any(key.endswith(".promisor") for key, _ in carried):
+        carried += [(f"remote.{remotes.HOST}.promisor", "true")]
+    refs = _refs_for_guest(source) | ({f"refs/heads/{branch}": source.head} if source.head else {})
+    small = {"packed-refs": _listed(refs), "sbx-settings": os.fsencode(git.render_settings(carried))}
+    for top, name in (
+        (source.common_dir, "shallow"),
+        (source.common_dir, "info/exclude"),
+        (real.git_dir, "info/sparse-checkout"),
+    ):
+        small |= {name: content} if (content := nofollow.read(f"{top}/{name}", 64 << 20)) else {}
+    if default := real.maybe("symbolic-ref", "-q", "refs/remotes/origin/HEAD"):
+        small["refs/remotes/origin/HEAD"] = os.fsencode(f"ref: {default}\n")
+
+    above = [
+        each.path for each in record.repositories if nofollow.below(f"/{source.record.path}", f"/{each.path}")
+    ]
+    parent = remote.place(max(above, key=len)) if above else ""
+    kind = dict(own).get("extensions.objectformat", "sha1")
+    args = (remote.place(source.record.path), kind, branch, found.staged, found.files, parent)
+    large = _large_files(source, [sent, found.staged, *filter(None, [source.head])], "--no-walk")
+    with _parcel(source, [*source.tips, sent, found.staged], (), large, small) as write:
+        remote.send("seed", *args, write=write)
+    yield from _omissions(record, source, found.files, large)
+
+
+def _omissions(
+    record: Workspace, source: Source, files: str, large: Mapping[str, str | None]
+) -> Iterator[tuple[str, str]]:
+    real, where = source.real, f" of {source.record.path}" if source.record.path else ""
+    if missing := sum(path is None for path in large.values()):
+        yield "this host lacks their content; `git lfs pull` fetches it", f"{missing} of the LFS files{where}"
+    if real.resolve("refs/stash"):
+        yield "a stash may hold ignored files", f"the stashes{where}"
+    for sign, name in _UNFINISHED.items():
+        if os.path.lexists(f"{real.git_dir}/{sign}"):
+            yield "only its files are copied, as they are now", f"the unfinished {name}{where}"
+    indexed = trees.with_index(source.scratch, real.work_tree)
+    indexed("read-tree", files)
+    entries, known = indexed.index(), {each.path for each in record.repositories}
+    for entry in entries:
+        if entry.mode == git.GITLINK and source.inside(entry.path) not in known:
+            yield "the submodule is not checked out here", source.inside(entry.path)
+    if foreign := foreign_filters(real):
+        for path, name in filters(indexed, (each.path for each in entries)).items():
+            if name in foreign:
+                yield f"the guest has it as git stores it, without the filter {name}", source.inside(path)
+
+
+def _refs_for_guest(source: Source) -> dict[str, str]:
+    refs = {}
+    for name, tip in source.refs.items():
+        if name.startswith("refs/heads/"):
+            refs[name.replace("refs/heads/", f"refs/remotes/{remotes.HOST}/", 1)] = tip
+        if not f"{name}/".startswith(("refs/heads/sbx/", f"refs/remotes/{remotes.HOST}/")):
+            refs[name] = tip
+    return refs | ({f"refs/remotes/{remotes.HOST}/HEAD": source.head} if source.head else {})
+
+
+def _listed(refs: Mapping[str, str]) -> bytes:
+    return git.joined((f"{tip} {name}" for name, tip in sorted(refs.items())), "\n")
+
+
+def _large_files(source: Source, revisions: Sequence[str], *how: str) -> dict[str, str | None]:
+    """Where this host has each LFS object that the revisions name."""
+    stores = [top for top in (source.scratch.git_dir, source.common_dir) if os.path.isdir(f"{top}/lfs")]
+    names = lfs.objects_named_in(source.scratch, revisions, *how) if stores else ()
+    return {name: lfs.find(name, stores) for name in names}
+
+
+@contextlib.contextmanager
+def _parcel(
+    source: Source,
+    wanted: Sequence[str],
+    known: Sequence[str],
+    large: Mapping[str, str | None],
+    small: Mapping[str, bytes],
+) -> Iterator[Callable[[BinaryIO], None]]:
+    """An archive to unpack in a git folder. The pack's index comes along: the host makes it faster."""
+    with tempfile.TemporaryDirectory(dir=source.scratch.git_dir) as folder:
+        source.pack(f"{folder}/pack", wanted, known)
+        # An index makes its pack count, so it goes after it. The scripts need `small`, so it goes last.
+        names = sorted(os.listdir(folder), key=lambda name: name.endswith(".idx"))
+        files = {f"objects/pack/{name}": os.path.realpath(f"{folder}/{name}") for name in names}
+        files |= {name: path for name, path in large.items() if path}
+        if source.partial:
+            promised = (name.replace(".pack", ".promisor") for name in names if name.endswith(".pack"))
+            small = {f"objects/pack/{name}": b"" for name in promised} | dict(small)
+
+        def write(stream: BinaryIO) -> None:
+            archive = tars.Writer(stream)
+            for name, path in files.items():
+                with nofollow.opened(path) as file:
+                    archive.add(name, file)
+            for name, content in sorted(small.items(), key=lambda each: each[0].startswith("sbx-")):
+                archive.add(name, content)
+            archive.finish()
+
+        yield write
+
+
+class Synced(NamedTuple):
+    path: str
+    # The host's branch, or HEAD.
+    label: str
+    outcome: Outcome
+
+
+def sync(sandbox: Sandbox, remote: Remote, merge: bool) -> list[Synced]:
+    """Submodules go first, so that each is where its parent's new commits expect it."""
+    results = []
+    with changing(sandbox) as record:
+        for repository in reversed(record.repositories):
+            with sources.opened(sandbox, repository) as source:
+                results.append(_sync(source, remote, merge))
+    return results
+
+
+def _sync(source: Source, remote: Remote, merge: bool) -> Synced:
+    place = remote.place(source.record.path)
+    tips = re.findall(r"(?m)^[0-9a-f]{40,64}$", remote.call("tips", place).decode(errors="replace"))
+    known = source.existing(tips)
+    label = source.real.maybe("symbolic-ref", "-q", "--short", "HEAD") or "HEAD"
+    new = [*filter(None, [source.head]), *(f"^{each}" for each in known)]
+    small = {"sbx-refs": _listed(_refs_for_guest(source))}
+    if shallow := nofollow.read(f"{source.common_dir}/shallow", 64 << 20):
+        small["shallow"] = shallow
+    with _parcel(source, source.tips, known, _large_files(source, new), small) as write:
+        said = remote.send("sync", place, source.head or "" if merge else "", label, write=write)
+    if (outcome := said.decode(errors="replace").strip()) not in get_args(Outcome):
+        raise nonsense("an unknown answer")
+    return Synced(source.record.path, label, cast(Outcome, outcome))
+
+
+def new_submodules(sandbox: Sandbox) -> list[str]:
+    """Those that were checked out on the host after the clone was made."""
+    known = {each.path for each in Workspace.of(sandbox).repositories}
+    return [each.path for each in pinning.pin(sandbox).repositories if each.path not in known]
+
+
+def inherit(parent: Sandbox, child: Sandbox) -> None:
+    """What the parent applied is not the child's: a fork of an older snapshot would undo it."""
+    with changing(parent) as record:
+        if sources.kept_dir(parent).is_dir():
+            shutil.copytree(sources.kept_dir(parent), sources.kept_dir(child), copy_function=share)
+        own = [replace(each, applied=None, pulled={}) for each in record.repositories]
+        replace(record, repositories=own).save(Workspace.path(child))
+
+
+def rename_branch(sandbox: Sandbox, remote: Remote) -> None:
+    with changing(sandbox) as record:
+        if record.branch not in (None, branch_of(sandbox)):
+            for repository in record.repositories:
+                remote.call("rename_branch", remote.place(repository.path), record.branch, branch_of(sandbox))
+            record.branch = branch_of(sandbox)

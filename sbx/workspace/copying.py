@@ -1,0 +1,174 @@
+"""`sbx cp` on the host's side. Every file is reached from an open folder, one name at a time."""
+
+import contextlib
+import errno
+import os
+import stat
+import tarfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from sbx.errors import SbxError
+from sbx.text import one_line
+from sbx.workspace import nofollow, tars
+from sbx.workspace.remote import Allowance, nonsense
+
+_DEEPEST = 200
+
+
+class Tally:
+    def __init__(self, progress: Callable[["Tally"], None] = lambda tally: None) -> None:
+        self._progress = progress
+        self.files = self.size = 0
+        # What was not copied, by the reason.
+        self.skipped: dict[str, list[str]] = {}
+        # Git folders that came from the guest, with whatever hooks and settings it gave them.
+        self.repositories: set[str] = set()
+
+    def add(self, files: int = 0, size: int = 0) -> None:
+        self.files += files
+        self.size += size
+        self._progress(self)
+
+    def skip(self, path: str, why: str) -> None:
+        self.skipped.setdefault(why, []).append(path)
+
+
+def resolve(path: str, writable: Sequence[Path]) -> str:
+    """The real path, unless it goes through a link that a guest could have made to lead out of its folder."""
+    here, waiting, links = "/", os.path.join(os.getcwd(), path).split("/")[::-1], 0
+    while waiting:
+        step = os.path.normpath(os.path.join(here, waiting.pop()))
+        try:
+            target = os.readlink(step)
+        except OSError:
+            here = step
+            continue
+        if (links := links + 1) > 40:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+        for top in map(str, writable):
+            if (inside := nofollow.below(step, top)) and not _stays_in(top, inside, target):
+                raise SbxError(
+                    f"{step} is a link to {target}, and a sandbox could have made it",
+                    "if that is the place you mean, name it outright",
+                )
+        here = "/" if target.startswith("/") else here
+        waiting += target.split("/")[::-1]
+    return here
+
+
+def _stays_in(top: str, inside: str, target: str) -> bool:
+    if (from_top := nofollow.below(target, top)) is not None:
+        inside, target = "link", from_top
+    return nofollow.link_stays_inside(inside, target) and ".git" not in target.split("/")
+
+
+def pack(source: str, stream: BinaryIO, tally: Tally) -> None:
+    """Write a real path as an archive whose top entry is called "item"."""
+    archive = tars.Writer(stream)
+    with nofollow.folder(os.path.dirname(source)) as parent:
+        _pack(archive, parent, os.path.basename(source) or ".", "item", source, tally)
+    archive.finish()
+
+
+def _pack(archive: tars.Writer, parent: int, name: str, inside: str, shown: str, tally: Tally) -> None:
+    try:
+        found = os.lstat(name, dir_fd=parent)
+        mode, time = found.st_mode & 0o777, max(int(found.st_mtime), 0)
+        if stat.S_ISLNK(found.st_mode):
+            archive.header(inside, tarfile.SYMTYPE, mode, time=time, link=os.readlink(name, dir_fd=parent))
+        elif stat.S_ISREG(found.st_mode):
+            with nofollow.open_in(parent, name) as file:
+                size = os.fstat(file.fileno()).st_size
+                archive.header(inside, tarfile.REGTYPE, mode, size, time)
+                for count in archive.content(file, size):
+                    tally.add(size=count)
+        elif stat.S_ISDIR(found.st_mode) and inside.count("/") < _DEEPEST:
+            folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+            try:
+                archive.header(inside, tarfile.DIRTYPE, mode, time=time)
+                for each in sorted(os.listdir(folder)):
+                    _pack(archive, folder, each, f"{inside}/{each}", f"{shown}/{each}", tally)
+            finally:
+                os.close(folder)
+            return
+        else:
+            tally.skip(shown, "it is too deep" if stat.S_ISDIR(found.st_mode) else "it is not a file")
+            return
+        tally.add(files=1)
+    except BrokenPipeError:
+        raise
+    except (OSError, EOFError) as error:
+        why = error.strerror if isinstance(error, OSError) else "it shrank while it was read"
+        raise SbxError(f"cannot copy {shown}: {why}", "check it, and copy again") from None
+
+
+def unpack(stream: BinaryIO, target: str, allowance: Allowance, tally: Tally) -> None:
+    """Make the real path `target` from an archive of one file, or of a folder as "."."""
+    entries = tars.entries(stream, allowance)
+    first, pieces = next(entries, (None, iter(())))
+    if first is None:
+        raise EOFError
+    umask = nofollow.umask()
+    with _naming(target), nofollow.folder(os.path.dirname(target), making=True) as above:
+        if not first.isdir():
+            _unpack(above, os.path.basename(target), first, pieces, umask, tally)
+            if next(entries, None):
+                raise nonsense("more than the one file that was asked for")
+            return
+        _unpack(above, os.path.basename(target) or ".", first, pieces, umask, tally)
+        with nofollow.descend(above, os.path.basename(target)) as top:
+            for entry, pieces in entries:
+                path = entry.name.removeprefix("./")
+                steps = path.split("/")
+                if {"", ".", ".."} & set(steps) or "\0" in path + entry.linkname or len(steps) > _DEEPEST:
+                    raise nonsense(f"an entry that is not inside the folder, {one_line(entry.name, 200)}")
+                if ".git" in steps:
+                    tally.repositories.add("/".join([target, *steps[: steps.index(".git") + 1]]))
+                if entry.issym() and not nofollow.link_stays_inside(path, entry.linkname):
+                    tally.skip(path, "it is a link that leads out of the copy")
+                    continue
+                with _naming(f"{target}/{path}"), nofollow.descend(top, os.path.dirname(path)) as parent:
+                    _unpack(parent, steps[-1], entry, pieces, umask, tally, links=True)
+
+
+def _unpack(
+    parent: int,
+    name: str,
+    entry: tarfile.TarInfo,
+    pieces: Iterator[bytes],
+    umask: int,
+    tally: Tally,
+    links: bool = False,
+) -> None:
+    mode = entry.mode & 0o777 & ~umask
+    if entry.isdir():
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(name, mode | 0o700, dir_fd=parent)
+        os.close(os.open(name, nofollow.FOLDER, dir_fd=parent))
+        return
+    if entry.isreg():
+        with nofollow.replacing(parent, name, mode) as file:
+            for piece in pieces:
+                tally.add(size=file.write(piece))
+            file.flush()
+            with contextlib.suppress(OverflowError, ValueError):
+                os.utime(file.fileno(), (entry.mtime, entry.mtime))
+    elif entry.issym() and links:
+        nofollow.put_link(parent, name, entry.linkname)
+    else:
+        tally.skip(entry.name.removeprefix("./"), "it is not a file")
+        return
+    tally.add(files=1)
+
+
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (NotADirectoryError, IsADirectoryError) as error:
+        what = "a folder" if isinstance(error, IsADirectoryError) else "a file or a link"
+        raise SbxError(f"cannot write {path}: {what} is in the way", "move it, or copy elsewhere") from None
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None

@@ -1,0 +1,67 @@
+"""Git LFS without running it: its filter is a program that a repository's settings choose."""
+
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO
+
+from sbx.workspace import git, nofollow
+
+_VERSION = b"version https://git-lfs.github.com/spec/v1\n"
+_POINTER = re.compile(re.escape(_VERSION) + rb"(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\nsize \d+\n")
+_SHORTEST, LONGEST = 120, 1024
+_CHUNK = 1 << 18
+
+
+def object_named_by(pointer: bytes) -> str | None:
+    """Where in a git folder the content is."""
+    found = _POINTER.fullmatch(pointer)
+    return _place(found[1].decode()) if found else None
+
+
+def _place(digest: str) -> str:
+    return f"lfs/objects/{digest[:2]}/{digest[2:4]}/{digest}"
+
+
+def objects_named_in(repository: git.Git, revisions: Sequence[str], *how: str) -> set[str]:
+    """The content that the pointers among some revisions' objects stand for."""
+    args = ("rev-list", "--objects", "--no-object-names", "--missing=allow-any", *how, "--stdin")
+    listed = repository.limited(*args, input=git.joined(revisions, "\n"))
+    described = (line.split() for line in repository("cat-file", "--batch-check", input=listed).splitlines())
+    small = [each[0] for each in described if each[1] == b"blob" and _SHORTEST <= int(each[2]) <= LONGEST]
+    found = set()
+    for start in range(0, len(small), 5000):
+        contents = repository("cat-file", "--batch", input=b"\n".join(small[start : start + 5000]) + b"\n")
+        found |= {_place(digest.decode()) for digest in _POINTER.findall(contents)}
+    return found
+
+
+def find(name: str, git_dirs: Iterable[str]) -> str | None:
+    return next((path for top in git_dirs if os.path.isfile(path := f"{top}/{name}")), None)
+
+
+def store(git_dir: str, pieces: Iterable[bytes]) -> bytes:
+    """Keep content under its digest in a git folder of sbx's own. Returns its pointer."""
+    digest, size = hashlib.sha256(), 0
+    with tempfile.NamedTemporaryFile(dir=git_dir, delete=False) as draft:
+        for piece in pieces:
+            digest.update(piece)
+            size += draft.write(piece)
+    os.renames(draft.name, f"{git_dir}/{_place(digest.hexdigest())}")
+    return b"%soid sha256:%s\nsize %d\n" % (_VERSION, digest.hexdigest().encode(), size)
+
+
+def pieces_of(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(_CHUNK), b"")
+
+
+def clean(git_dir: str, path: str) -> bytes:
+    """What git stores for a working file."""
+    with nofollow.opened(path) as file:
+        start = file.read(LONGEST + 1)
+        if not start or object_named_by(start):
+            return start
+        file.seek(0)
+        return store(git_dir, pieces_of(file))

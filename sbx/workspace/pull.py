@@ -1,0 +1,138 @@
+"""Bringing a clone's work to branches of the host's repository, and knowing what has not come yet."""
+
+import itertools
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sbx.workspace import git, lfs, nofollow, tars, trees
+from sbx.workspace.remote import Allowance, Remote, nonsense
+from sbx.workspace.sources import Source
+from sbx.workspace.wording import counted
+from sbx.workspace.work import Work
+
+
+class Branch(NamedTuple):
+    name: str
+    tip: str
+    commits: int
+    # How many files its last commit holds that were uncommitted.
+    uncommitted: int = 0
+    # Where it was, if that is no part of its history now.
+    replaced: str | None = None
+
+
+def _on_host(source: Source) -> list[str]:
+    """What was pulled counts even if its branch is gone: that was the user's doing."""
+    return source.tips + source.existing([source.record.start, *source.record.pulled.values()])
+
+
+def _earlier_pull(work: Work) -> str | None:
+    """The commit that an earlier pull made of these very files."""
+    for tip in work.source.existing(work.source.record.pulled.values()):
+        if work.scratch.line("rev-parse", f"{tip}^{{tree}}", f"{tip}^@").split() == [
+            work.files,
+            *filter(None, [work.head]),
+        ]:
+            return tip
+    return None
+
+
+def unsaved(works: Sequence[Work]) -> str | None:
+    commits = sum(
+        len(each.commits([each.head, *each.others.values()], _on_host(each.source))) for each in works
+    )
+    files = sum(len(each.uncommitted) for each in works if each.uncommitted and not _earlier_pull(each))
+    parts = [counted(commits, "commit")] if commits else []
+    parts += [counted(files, "uncommitted file")] if files else []
+    parts += [f"the work in {stray}" for each in works for stray in each.strays[:3]]
+    return ", ".join(parts) or None
+
+
+def pull(work: Work, branch: str, remote: Remote, allowance: Allowance) -> tuple[list[Branch], int]:
+    """Returns the branches that hold the work, and how many LFS files came without their content."""
+    source, tip = work.source, work.head
+    if work.uncommitted:
+        settings = dict(source.real.settings())
+        who = [settings.get("user.name") or "sbx", settings.get("user.email") or "sbx@localhost"]
+        message = f"Uncommitted work on {branch}"
+        tip = _earlier_pull(work) or trees.commit(work.scratch, work.files, work.head, message, who)
+    # Against the user's own branches, so that pulling twice says the same.
+    ours = {f"refs/heads/{name}" for name in source.record.pulled}
+    theirs = [*(at for name, at in source.refs.items() if name not in ours), work.merge_base(work.head)]
+    wanted = []
+    if tip and (work.uncommitted or work.commits([tip], [work.since])):
+        wanted.append(
+            Branch(branch, tip, len(work.commits([work.head], [work.since])), len(work.uncommitted))
+        )
+    for name, other in work.others.items():
+        if count := len(work.commits([other], [*theirs, tip])):
+            wanted.append(Branch(f"{branch}+{re.sub(r'[^A-Za-z0-9_-]+', '-', name)[:80]}", other, count))
+    if not wanted:
+        return [], 0
+    tips = [each.tip for each in wanted]
+    missing = _fetch_large_files(source, tips, remote, allowance)
+    _move_objects(source, tips)
+    placed: list[Branch] = []
+    for each in wanted:
+        placed.append(_place(work, each, {done.name for done in placed}))
+    return placed, missing
+
+
+def _move_objects(source: Source, tips: list[str]) -> None:
+    with tempfile.TemporaryDirectory(dir=source.scratch.git_dir) as folder:
+        source.pack(f"{folder}/new", tips, source.tips)
+        for name in (name for name in os.listdir(folder) if name.endswith(".pack")):
+            with (
+                open(f"{folder}/{name}", "rb") as pack,
+                source.real.running("index-pack", "--stdin", stdin=pack),
+            ):
+                pass
+
+
+def _fetch_large_files(source: Source, tips: list[str], remote: Remote, allowance: Allowance) -> int:
+    named = lfs.objects_named_in(source.scratch, [*tips, *(f"^{each}" for each in source.tips)])
+    if not (wanted := {name for name in named if not lfs.find(name, [source.common_dir])}):
+        return 0
+    place, store = remote.place(source.record.path), source.scratch.git_dir
+    with remote.receive("large_files", place, stdin=git.joined(wanted, "\n")) as stream:
+        for entry, pieces in tars.entries(stream, allowance):
+            name = lfs.object_named_by(lfs.store(store, pieces))
+            if name != entry.name or name not in wanted:
+                raise nonsense("an LFS object that does not match its digest")
+            wanted.remove(name)
+            with (
+                nofollow.folder(source.common_dir) as top,
+                nofollow.descend(top, os.path.dirname(name), making=True) as parent,
+                nofollow.replacing(parent, os.path.basename(name), 0o644) as target,
+                open(f"{store}/{name}", "rb") as content,
+            ):
+                shutil.copyfileobj(content, target)
+            os.unlink(f"{store}/{name}")
+    return len(wanted)
+
+
+def _place(work: Work, branch: Branch, taken: set[str]) -> Branch:
+    """A branch is moved only if that loses nothing of the user's and changes no work tree's status."""
+    source, real = work.source, work.source.real
+    listed = os.fsdecode(real("worktree", "list", "--porcelain")).split("\n")
+    # No `sbx/NAME` can exist beside a branch called `sbx`.
+    stem = branch.name.replace("/", "-") if "refs/heads/sbx" in source.refs else branch.name
+    for name in (stem if number == 1 else f"{stem}.{number}" for number in itertools.count(1)):
+        ref = f"refs/heads/{name}"
+        old = source.refs.get(ref)
+        if name in taken or any(each.startswith(f"{ref}/") for each in source.refs):
+            continue
+        if old and source.record.pulled.get(name) == branch.tip and work.scratch.is_ancestor(branch.tip, old):
+            return branch._replace(name=name)
+        follows = old is None or work.scratch.is_ancestor(old, branch.tip)
+        if old != branch.tip:
+            if f"branch {ref}" in listed or not (follows or source.record.pulled.get(name) == old):
+                continue
+            real("update-ref", "--no-deref", "--create-reflog", "-m", "sbx pull", ref, branch.tip, old or "")
+        source.record.pulled[name] = branch.tip
+        return branch._replace(name=name, replaced=None if follows else old)
+    raise AssertionError

@@ -1,0 +1,34 @@
+# Goes before each of the other scripts. They run in the guest, and the host believes nothing that they print.
+set -euo pipefail
+unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE TAR_OPTIONS CDPATH
+export LC_ALL=C GIT_TERMINAL_PROMPT=0
+
+# No hook runs, and a large file that did not come along stays a pointer instead of being downloaded.
+git() {
+    command git -c core.hooksPath=/dev/null -c core.fsmonitor=false -c gc.auto=0 -c maintenance.auto=false \
+        -c commit.gpgSign=false -c lfs.url=file:///dev/null -c lfs.skipDownloadErrors=true "$@"
+}
+
+fail() {
+    printf '%s\n' "$*" >&2
+    exit 1
+}
+
+enter() {
+    cd -- "$1" 2>/dev/null && [[ -e .git ]] || fail "$1 is no longer a repository"
+    git_dir=$(git rev-parse --absolute-git-dir)
+    work=$(mktemp -d "$git_dir/sbx-XXXXXX")
+    trap 'rm -rf "$work"' EXIT
+    head=$(git rev-parse -q --verify HEAD) || true
+}
+
+# Sets `files` to a commit of the working files, and leaves their index in $work. The real index is untouched.
+commit_files() {
+    [[ ! -f $git_dir/index ]] || cp -p "$git_dir/index" "$work/index"
+    local -x GIT_INDEX_FILE=$work/index
+    git add --update
+    git ls-files -z --others --exclude-standard >"$work/others"
+    sed -z '/\/$/d' "$work/others" | git update-index -z --add --remove --replace --stdin
+    files=$(git -c user.name=sbx -c user.email=sbx@localhost commit-tree -m files ${head:+-p "$head"} \
+        "$(git write-tree --missing-ok)")
+}

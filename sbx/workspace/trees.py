@@ -1,0 +1,105 @@
+"""Comparing, building and merging git trees, in a scratch repository."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from sbx.workspace import git
+from sbx.workspace.git import Git
+
+FILES = ("100644", git.EXECUTABLE)
+
+
+class Version(NamedTuple):
+    mode: str
+    blob: str
+
+
+class Change(NamedTuple):
+    """None stands for no file."""
+
+    old: Version | None
+    new: Version | None
+
+
+class ConflictError(Exception):
+    pass
+
+
+def tree_of(repository: Git, commit: str | None) -> str:
+    return repository.line("rev-parse", f"{commit}^{{tree}}") if commit else repository.line("mktree")
+
+
+def changes(repository: Git, old: str, new: str) -> dict[str, Change]:
+    fields = git.split(repository.limited("diff-tree", "-r", "-z", "--no-renames", "--no-abbrev", old, new))
+    found = {}
+    for about, path in zip(fields[::2], fields[1::2], strict=True):
+        old_mode, new_mode, old_blob, new_blob, _ = about[1:].split()
+        found[path] = Change(_version(old_mode, old_blob), _version(new_mode, new_blob))
+    return found
+
+
+def _version(mode: str, blob: str) -> Version | None:
+    return None if mode == git.ABSENT else Version(mode, blob)
+
+
+def with_index(repository: Git, work_tree: str | None = None) -> Git:
+    """The same repository with an empty index of its own."""
+    return repository.using(work_tree, GIT_INDEX_FILE=f"{repository.git_dir}/index-{os.urandom(4).hex()}")
+
+
+def enter(indexed: Git, versions: Mapping[str, Version | None]) -> None:
+    if versions:
+        nothing = Version("0", "0" * len(indexed.line("mktree")))
+        ordered = sorted(versions.items(), key=lambda each: each[1] is not None)
+        lines = ("{} {}\t{}".format(*(version or nothing), path) for path, version in ordered)
+        indexed("update-index", "-z", "--index-info", input=git.joined(lines))
+
+
+def add_blob(repository: Git, content: bytes) -> str:
+    return repository.line("hash-object", "-w", "--no-filters", "--stdin", input=content)
+
+
+def commit(repository: Git, tree: str, parent: str | None, message: str, who: Iterable[str] = ()) -> str:
+    name, email = list(who) or ("sbx", "sbx@localhost")
+    author = repository.using(
+        GIT_AUTHOR_NAME=name, GIT_AUTHOR_EMAIL=email, GIT_COMMITTER_NAME=name, GIT_COMMITTER_EMAIL=email
+    )
+    return author.line("commit-tree", tree, *(["-p", parent] if parent else []), "-m", message)
+
+
+def merge_file(
+    repository: Git, base: Version | None, ours: Version | None, theirs: Version | None
+) -> Version | None:
+    if base in (ours, theirs) or ours == theirs:
+        return theirs if base == ours else ours
+    if not (base and ours and theirs) or any(each.mode not in FILES for each in (base, ours, theirs)):
+        raise ConflictError
+    mode = theirs.mode if base.mode == ours.mode else ours.mode
+    if base.blob in (ours.blob, theirs.blob) or ours.blob == theirs.blob:
+        return Version(mode, theirs.blob if base.blob == ours.blob else ours.blob)
+    with tempfile.TemporaryDirectory(dir=repository.git_dir) as folder:
+        paths = [f"{folder}/{name}" for name in ("ours", "base", "theirs")]
+        for path, version in zip(paths, (ours, base, theirs), strict=True):
+            with open(path, "wb") as file:
+                repository("cat-file", "blob", version.blob, stdout=file)
+        if repository.attempt("merge-file", "-q", *paths).returncode:
+            raise ConflictError
+        return Version(mode, repository.line("hash-object", "-w", "--no-filters", paths[0]))
+
+
+def carry_over(repository: Git, edits: Mapping[str, Change], old: str, new: str) -> str:
+    """The tree `new` with the edits that were made to `old`, except where the two disagree."""
+    moved, versions = changes(repository, old, new), {}
+    for path, edit in edits.items():
+        try:
+            versions[path] = merge_file(
+                repository, edit.old, edit.new, moved[path].new if path in moved else edit.old
+            )
+        except ConflictError:
+            continue
+    indexed = with_index(repository)
+    indexed("read-tree", new)
+    enter(indexed, versions)
+    return indexed.line("write-tree", "--missing-ok")

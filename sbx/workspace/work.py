@@ -1,0 +1,182 @@
+"""What has become of a workspace's repositories.
+
+A clone's work is fetched into a scratch repository and checked there. Only a pull moves any of it further.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO, NamedTuple
+
+from sbx.config.files import FileSettings
+from sbx.errors import SbxError
+from sbx.state.sandbox import Sandbox
+from sbx.workspace import git, nofollow, sources, trees
+from sbx.workspace.capture import capture
+from sbx.workspace.clone import withholding
+from sbx.workspace.record import Workspace
+from sbx.workspace.remote import Allowance, Remote, nonsense
+from sbx.workspace.sources import Source
+from sbx.workspace.trees import Change
+
+_LINE = re.compile(r"(head|files|other) ([0-9a-f]{40}|[0-9a-f]{64})(?: (.+))?\n|stray (.+)\n")
+_MOST_LINES = 1000
+
+
+class Commit(NamedTuple):
+    id: str
+    author: str
+    subject: str
+
+
+class Work:
+    def __init__(
+        self, source: Source, head: str | None, files: str, others: dict[str, str], strays: list[str]
+    ) -> None:
+        self.source, self.scratch = source, source.scratch
+        self.head = head
+        # A tree of the working files.
+        self.files = files
+        # The tips of the guest's other branches and of its stashes.
+        self.others = others
+        # Other repositories and worktrees in the guest that hold work.
+        self.strays = strays
+
+    def merge_base(self, tip: str | None) -> str | None:
+        """The last of a tip's history that the host's HEAD has, or had when the clone was made."""
+        ours = self.source.existing([self.source.head, self.source.record.start])
+        return self.scratch.maybe("merge-base", tip, *ours) if tip and ours else None
+
+    @functools.cached_property
+    def carried(self) -> dict[str, Change]:
+        """What was uncommitted on the host when the clone was made."""
+        record = self.source.record
+        if record.sent:
+            with contextlib.suppress(SbxError):  # the host's git may since have pruned what it builds on
+                return trees.changes(self.scratch, trees.tree_of(self.scratch, record.start), record.sent)
+        return {}
+
+    @functools.cached_property
+    def since(self) -> str | None:
+        """The commit after which the work begins."""
+        if self.source.record.sent:
+            return self.merge_base(self.head)
+        return next(iter(self.source.existing([self.source.record.start])), None)
+
+    @functools.cached_property
+    def baseline(self) -> str:
+        """The tree that the work is measured from."""
+        base = trees.tree_of(self.scratch, self.since)
+        if not self.carried:
+            return base
+        start = trees.tree_of(self.scratch, self.source.record.start)
+        return trees.carry_over(self.scratch, self.carried, start, base)
+
+    @functools.cached_property
+    def changes(self) -> dict[str, Change]:
+        return trees.changes(self.scratch, self.baseline, self.files)
+
+    @functools.cached_property
+    def uncommitted(self) -> dict[str, Change]:
+        """Without what came from the host so, and is as it came."""
+        found = trees.changes(self.scratch, trees.tree_of(self.scratch, self.head), self.files)
+        came = {path: change.new for path, change in self.carried.items()}
+        return {path: change for path, change in found.items() if came.get(path, change.old) != change.new}
+
+    def measure_from(self, commit: str) -> None:
+        self.since, self.baseline = commit, trees.tree_of(self.scratch, commit)
+
+    def commits(self, tips: Sequence[str | None], known: Sequence[str | None]) -> list[Commit]:
+        """The newest first."""
+        asked = git.joined([*filter(None, tips), *(f"^{each}" for each in known if each)], "\n")
+        listed = (
+            self.scratch.limited(
+                "rev-list", "--no-commit-header", "--format=%H%x00%an%x00%s", "--stdin", input=asked
+            )
+            if any(tips)
+            else b""
+        )
+        lines = listed.decode(errors="replace").split("\n")[:-1]
+        return [Commit(*fields) for line in lines if len(fields := line.split("\0", 2)) == 3]
+
+
+@contextlib.contextmanager
+def fetched(
+    sandbox: Sandbox, record: Workspace, remote: Remote, allowance: Allowance
+) -> Iterator[list[Work]]:
+    if record.branch is None:
+        raise SbxError(f'the clone in "{sandbox.name}" was never finished', "`sbx run` finishes it")
+    places = [remote.place(each.path) for each in record.repositories]
+    with contextlib.ExitStack() as stack:
+        opened = (stack.enter_context(sources.opened(sandbox, each)) for each in record.repositories)
+        yield [_fetch(source, remote, places, allowance) for source in opened]
+
+
+def _fetch(source: Source, remote: Remote, places: list[str], allowance: Allowance) -> Work:
+    record, scratch = source.record, source.scratch
+    known = source.tips + source.existing([record.start, *record.pulled.values()])
+    place = remote.place(record.path)
+    with tempfile.TemporaryFile(dir=scratch.git_dir) as pack:
+        with remote.receive("export", place, *places, stdin=git.joined(known, "\n")) as stream:
+            named, others, strays = _report(stream)
+            allowance.copy(stream, pack)
+        pack.seek(0)
+        tips = [*named.values(), *others.values()]
+        try:
+            # In a partial clone the second check stands alone: it knows which objects may be absent.
+            strictness = "--fsck-objects" if source.partial else "--strict"
+            with scratch.running("index-pack", "--stdin", "--fix-thin", strictness, stdin=pack):
+                pass
+            missing = "--missing=allow-promisor" if source.partial else "--missing=error"
+            revisions = git.joined([*tips, *(f"^{each}" for each in known)], "\n")
+            scratch("rev-list", "--objects", "--quiet", missing, "--stdin", input=revisions)
+        except SbxError as error:
+            if "disk is full" in error.message:
+                raise
+            raise nonsense(f"objects that git refuses: {error.message}") from None
+    kinds = scratch("cat-file", "--batch-check=%(objecttype)", input=git.joined(tips, "\n")).split()
+    if "files" not in named or set(kinds) != {b"commit"}:
+        raise nonsense("something else in place of a commit")
+    return Work(source, named.get("head"), trees.tree_of(scratch, named["files"]), others, strays)
+
+
+def _report(stream: BinaryIO) -> tuple[dict[str, str], dict[str, str], list[str]]:
+    named: dict[str, str] = {}
+    others: dict[str, str] = {}
+    strays: list[str] = []
+    for _ in range(_MOST_LINES):
+        line = os.fsdecode(stream.readline(8192))
+        if line == "end\n":
+            return named, others, list(dict.fromkeys(strays))
+        if not line:
+            raise EOFError
+        if not (found := _LINE.fullmatch(line)):
+            raise nonsense("a report that cannot be read")
+        kind, tip, name, stray = found.groups()
+        if stray:
+            strays.append(stray)
+        elif kind == "other":
+            others[name or tip] = tip
+        else:
+            named[kind] = tip
+    raise SbxError(
+        f"the sandbox has more than {_MOST_LINES} new branches", "delete those that are not needed"
+    )
+
+
+@contextlib.contextmanager
+def mounted(sandbox: Sandbox, settings: FileSettings, touched: Sequence[str]) -> Iterator[list[Work]]:
+    """`touched` are the files that changed since the sandbox was made, whatever git's index says."""
+    with contextlib.ExitStack() as stack:
+        works = []
+        for record in Workspace.of(sandbox).repositories:
+            if record.path and not os.path.lexists(f"{sandbox.project}/{record.path}/.git"):
+                continue
+            source = stack.enter_context(sources.opened(sandbox, record))
+            own = {inside for path in touched if (inside := nofollow.below(f"/{path}", f"/{record.path}"))}
+            found = capture(source.real, source.scratch, withholding(sandbox, settings, source), own)
+            works.append(Work(source, source.head, found.files, {}, []))
+        yield works

@@ -1,0 +1,84 @@
+"""Workspaces without a VM: a folder stands in for the guest's disk, and its scripts run on the host."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from sbx.cli import workspace_access
+from sbx.cli.setup.step import Plan
+from sbx.cli.setup.workspace import WorkspaceStep
+from sbx.config.options import Options
+from sbx.workspace.remote import Remote
+from tests.support.inline import stopped_sandbox
+
+LFS_SETTINGS = (
+    '[filter "lfs"]\nprocess = git-lfs filter-process\nclean = git-lfs clean -- %f\nrequired = true\n'
+)
+
+
+def shell(script, cwd, env=None):
+    done = subprocess.run(["bash", "-ec", script], cwd=cwd, env=env, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")
+    return os.fsdecode(done.stdout).rstrip()
+
+
+def files_in(top):
+    """The content of each working file, and where each link leads."""
+    found = {}
+    for folder, folders, files in os.walk(top):
+        for path in (Path(folder, name) for name in (*folders, *files) if name != ".git"):
+            if path.is_symlink() or path.is_file():
+                found[str(path.relative_to(top))] = (
+                    os.readlink(path) if path.is_symlink() else path.read_bytes()
+                )
+        folders[:] = [name for name in folders if name != ".git"]
+    return found
+
+
+class Bench:
+    """Use it with the `folders` fixture."""
+
+    def __init__(self, folders, monkeypatch):
+        self.top, self.project = folders.top, folders.project
+        self.root = self.top / "guest" / "shop"
+        self.root.parent.mkdir()
+        (self.root.parent / ".gitconfig").write_text(
+            f"[user]\nname = Agent\nemail = agent@example.test\n{LFS_SETTINGS}"
+        )
+        self.env = {"PATH": os.environ["PATH"], "HOME": str(self.root.parent), "GIT_CONFIG_NOSYSTEM": "1"}
+        # Replaces what the guest prints, given the script's name and its honest output.
+        self.forge = None
+        self._monkeypatch = monkeypatch
+        monkeypatch.setattr(workspace_access, "remote_of", lambda *_, **__: Remote(self._run, str(self.root)))
+
+    def _run(self, argv, stdin, stdout):
+        given = {"input": stdin} if isinstance(stdin, bytes) else {"stdin": stdin}
+        done = subprocess.run(argv, env=self.env, cwd="/", capture_output=True, **given)
+        printed = self.forge(argv[3], done.stdout) if self.forge else done.stdout
+        if stdout:
+            stdout.write(printed)
+        return done.returncode, b"" if stdout else printed, done.stderr
+
+    def host(self, script):
+        return shell(script, self.project)
+
+    def guest(self, script):
+        return shell(script, self.root, self.env)
+
+    def move_to(self, project):
+        self.project = self.top / project
+        self._monkeypatch.chdir(self.project)
+
+    def create(self, workspace="clone", name=None, **options):
+        sandbox = stopped_sandbox(name)
+        plan = Plan(sandbox=sandbox, options=Options(workspace=workspace, **options), new=True)
+        step = WorkspaceStep()
+        step.check(plan)
+        sandbox.store()
+        step.apply(plan)
+        step.started(plan)
+        self.sandbox = sandbox
+        return sandbox
+
+    def unsaved(self):
+        return WorkspaceStep().unsaved_work(self.sandbox)

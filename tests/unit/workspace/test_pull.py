@@ -1,0 +1,142 @@
+import re
+
+import pytest
+
+from tests.support.inline import cli
+from tests.support.workspace import files_in
+
+UNTOUCHED = "git rev-parse HEAD; sha1sum .git/index; git --no-optional-locks status --porcelain"
+
+
+def test_pull_brings_commits_and_uncommitted_work_to_a_branch_only(bench):
+    bench.create()
+    commit = bench.guest("echo a >a; git add a; git commit -qm A; echo b >b; rm list; git rev-parse HEAD")
+    assert bench.unsaved() == "1 commit, 2 uncommitted files (not pulled)"
+    before = bench.host(UNTOUCHED)
+    assert cli("pull").out == "sbx/shop: 1 commit, and 2 uncommitted files in a last commit\n"
+    assert bench.host(UNTOUCHED) == before
+    listed = bench.host("git fsck --strict; git rev-parse sbx/shop^; git ls-tree --name-only sbx/shop")
+    assert listed.split() == [commit, "README", "a", "b"]
+    assert bench.guest("git status --porcelain") == " D list\n?? b"
+    assert bench.unsaved() is None
+    tip = bench.host("git rev-parse sbx/shop")
+    cli("pull")
+    assert bench.host("git rev-parse sbx/shop") == tip
+    bench.guest("echo c >b")
+    assert bench.unsaved() == "2 uncommitted files (not pulled)"
+    assert tip[:10] in cli("pull").err
+    assert bench.host("git rev-parse sbx/shop@{1}; git show sbx/shop:b") == f"{tip}\nc"
+
+
+def test_other_branches_stashes_and_repositories_are_not_forgotten(bench):
+    bench.create()
+    bench.guest(
+        """git checkout -qb feature/x; git commit -q --allow-empty -m Side; git checkout -q -
+        echo stashed >README; git stash -q; git worktree add -q ../beside; touch ../beside/new
+        git worktree add -q ../clean; git init -q inner; touch inner/file"""
+    )
+    assert re.fullmatch(r"3 commits, the work in \S+/inner, the work in \S+/beside .*", bench.unsaved())
+    assert "beside is a repository or worktree" in cli("pull").err
+    assert bench.host("git log -1 --format=%s sbx/shop+feature-x") == "Side"
+    assert bench.host("git show $(git branch --list '*+stash-*'):README") == "stashed"
+    bench.guest("rm -rf inner ../beside")
+    assert bench.unsaved() is None
+
+
+@pytest.mark.parametrize(
+    "claim", ["git checkout -q sbx/shop", "git branch -f sbx/shop $(git commit-tree -m M HEAD:)"]
+)
+def test_a_branch_that_the_user_took_over_is_not_moved(bench, claim):
+    bench.create()
+    bench.guest("git commit -q --allow-empty -m One")
+    cli("pull")
+    theirs = bench.host(f"{claim}; git rev-parse sbx/shop")
+    commit = bench.guest("git commit -q --allow-empty -m Two; git rev-parse HEAD")
+    assert cli("pull").out.startswith("sbx/shop.2: ")
+    assert bench.host("git rev-parse sbx/shop sbx/shop.2").split() == [theirs, commit]
+
+
+def test_apply_merges_with_the_users_edits_again_and_again(bench):
+    bench.host("echo carried >>README; mkdir d; touch d/f; chmod 600 list")
+    bench.create()
+    bench.guest(
+        "echo 21 >>list; rm -r d README; echo file >d; mkdir README; ln -s ../list README/l; chmod +x d"
+    )
+    bench.host("sed -i 1d list")
+    cli("pull", "--apply")
+    merged = "".join(f"{number}\n" for number in range(2, 22)).encode()
+    assert files_in(bench.project) == {"list": merged, "d": b"file\n", "README/l": "../list"}
+    assert bench.host("stat -c %a list; test -x d; git diff --cached") == "600"
+    bench.guest("sed -i s/21/22/ list; rm README/l")
+    bench.host("echo mine >d")
+    cli("pull", "--apply")
+    assert files_in(bench.project) == {"list": merged.replace(b"21", b"22"), "d": b"mine\n"}
+
+
+@pytest.mark.parametrize(
+    ("host", "guest"),
+    [
+        ("echo host >README", "echo guest >README"),
+        ("echo host >README", "rm README"),
+        ("mkdir .git/info; echo .env >.git/info/exclude; echo secret >.env", "echo other >.env"),
+        ("mkdir ../outside; ln -s ../outside out", "mkdir out; echo x >out/file"),
+        ("mkdir new; touch new/mine", "echo x >new"),
+    ],
+    ids=["both-edit", "edit-and-delete", "ignored-file", "link-in-the-way", "folder-in-the-way"],
+)
+def test_a_conflict_loses_nothing(bench, host, guest):
+    bench.create()
+    bench.guest(f"echo 21 >>list; {guest}")
+    bench.host(host)
+    before = files_in(bench.project)
+    assert "git merge sbx/shop" in cli("pull", "--apply", status=1).err
+    assert files_in(bench.project) == before
+    assert not list(bench.top.glob("outside/*"))
+    assert bench.host("git show sbx/shop:list | tail -1") == "21"
+
+
+def test_work_comes_back_after_the_host_rewrote_and_pruned_its_history(bench):
+    bench.host("echo carried >>README")
+    bench.create()
+    bench.host("git commit -qa --amend -m Other; git reflog expire --expire=now --all; git gc -q --prune=now")
+    commit = bench.guest("git commit -qam Work; git rev-parse HEAD")
+    cli("pull")
+    assert bench.host("git fsck --no-dangling; git rev-parse sbx/shop") == commit
+
+
+def test_objects_are_checked_before_any_reaches_the_repository(bench):
+    bench.create()
+    bench.guest(
+        r"""tree=$(printf '040000 tree %s\t.GIT\n' $(git rev-parse HEAD:) | git mktree)
+        git branch bad $(git commit-tree -m Bad $tree)"""
+    )
+    before = bench.host("find .git -type f")
+    assert "objects that git refuses" in cli("pull", status=1).err
+    assert bench.host("find .git -type f") == before
+    assert "cannot be checked" in bench.unsaved()
+
+
+@pytest.mark.parametrize(
+    "forge",
+    [
+        lambda honest: honest[:-30],
+        lambda honest: b"",
+        lambda honest: b"head --output=/tmp/x\n" + honest,
+        lambda honest: b"other " + b"1" * 40 + b" ghost\n" + honest,
+        lambda honest: re.sub(rb"files \w+\n", b"", honest),
+    ],
+)
+def test_a_forged_answer_is_an_error(bench, forge):
+    bench.create()
+    bench.forge = lambda script, honest: forge(honest)
+    assert "error: the sandbox sent" in cli("pull", status=1).err
+
+
+def test_the_size_of_a_pull_is_bounded(bench, folders):
+    folders.configure('[files]\nmax_transfer = "100K"')
+    bench.create()
+    bench.guest("head -c 200000 /dev/urandom >big")
+    assert "max_transfer" in cli("pull", status=1).err
+    bench.guest("head -c 200000 /dev/zero >big")
+    assert "max_transfer" in cli("pull", "--apply", status=1).err
+    assert not (bench.project / "big").exists()
