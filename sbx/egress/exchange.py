@@ -159,8 +159,8 @@ class _Exchange(Passage):
             switch = f"sbx secret set {secret.name} --own-tokens --keep-value"
             hint = f"use ${secret.binding.variables[0]}, or `{switch}`"
             raise DeniedError(decision.refused(reason, hint)) from None
-        if used and not self._to.tls:
-            reason = f'secret "{used[0]}" is sent to {place} only over TLS'
+        if used and (not self._to.tls or self._to.port == 80):
+            reason = f'secret "{used[0]}" is sent to {self._to.host} only over TLS, and never to port 80'
             raise DeniedError(decision.refused(reason, "use https://"))
         return used
 

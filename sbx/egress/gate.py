@@ -43,7 +43,8 @@ class Gate:
         self._rate.per_second = settings.max_requests_per_second
 
     def _credentials(self, host: Host, port: int) -> Credentials | None:
-        grants = self.vault.at(host, port)
+        # A rule opens both web ports, so what guards the one must guard the other.
+        grants = self.vault.at(host, 443 if port == 80 else port)
         return Credentials(grants) if grants else None
 
     def decide_connection(self, host: Host, port: int) -> Decision:

@@ -175,7 +175,6 @@ class _Reply:
             await self._server.pipe.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def start(self, response: Response) -> None:
-        self.started = True
         self.keep_alive = self.keep_alive and self._body.ended
         self._chunked = response.length is None and self._modern
         self._head = b"HTTP/1.1 %d %b\r\n%b%b%b\r\n" % (
@@ -188,7 +187,7 @@ class _Reply:
 
     async def send(self, data: bytes, end: bool, trailers: Sequence[Header] = ()) -> None:
         data = self._head + (http1.chunk(data, end, trailers) if self._chunked else data)
-        self._head = b""
+        self.started, self._head = True, b""
         if data:
             await self._server.pipe.write(data)
         self._server.writes += 1

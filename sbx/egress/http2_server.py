@@ -45,8 +45,12 @@ class Http2Server(http2.Connection):
 
 class _Reply(http2.Stream):
     task: asyncio.Task[None] | None = None
-    started = False
     waits = False
+    _answering = False
+
+    @property
+    def started(self) -> bool:
+        return self._answering and not self.head
 
     async def proceed(self) -> None:
         if self.waits:
@@ -55,7 +59,7 @@ class _Reply(http2.Stream):
             await self.send(b"", False)
 
     def start(self, response: Response) -> None:
-        self.started = True
+        self._answering = True
         fields = [(bytes(name), value) for name, value in without(response.headers, b"te")]
         self.head = [(b":status", b"%d" % response.status), *fields]
 

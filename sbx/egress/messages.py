@@ -116,7 +116,9 @@ class Response:
 class Reply(Protocol):
     """The way back to the guest. A reply that is left unfinished is broken off."""
 
-    started: bool
+    @property
+    def started(self) -> bool:
+        """Whether the head has gone out. Until then, `start` may be called again."""
 
     async def proceed(self) -> None:
         """Ask for the body, if the client waits for that."""

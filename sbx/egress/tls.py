@@ -167,5 +167,5 @@ class Verifier:
 
 def _certificates(content: bytes) -> str | bytes:
     """PEM, whatever its comments and encoding, or else DER."""
-    text = content.replace(b"\0", b"").decode("ascii", "ignore")
+    text = content.replace(b"\0", b"").replace(b"\r\n", b"\n").replace(b"\r", b"\n").decode("ascii", "ignore")
     return text if "-----BEGIN" in text else content

@@ -62,6 +62,17 @@ def test_a_secret_needs_a_rule_and_tls(rig):
     assert secure.connections == plain.connections == 0
 
 
+def test_port_80_is_no_way_round_the_guards_of_port_443(rig):
+    server = rig.serve(API, port=80)
+    held = rig.secret("key", KEY, API)
+    for tls in (False, True):
+        assert b"only over TLS" in rig.fetch(API, headers={"Authorization": held}, port=80, tls=tls).content
+        assert (
+            b"--own-tokens" in rig.fetch(API, headers={"Authorization": STRANGER}, port=80, tls=tls).content
+        )
+    assert server.connections == 0
+
+
 def test_a_redirect_is_handed_over_and_the_secret_does_not_follow(rig):
     rig.serve(API, lambda request: Reply(302, {"Location": f"https://{OTHER}/"}))
     other = rig.serve(OTHER)
@@ -114,6 +125,9 @@ def test_an_answer_never_shows_the_secret(rig):
         assert ask(connection, headers={"Accept-Encoding": "gzip"}).content.decode() == f"<{MASKED}>"
     server.handler = lambda request: Reply(headers={"Content-Encoding": "rot13"}, body=text)
     assert ask(connection).status == 502
+    head = b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: 4\r\n\r\n"
+    server.handler = lambda request: request.connection.wfile.write(head + b"\x1fbad") and None
+    assert b"compressed body is damaged" in ask(connection).content
 
 
 @pytest.mark.parametrize(

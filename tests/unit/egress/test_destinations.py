@@ -179,6 +179,17 @@ def test_raw_tcp_passes_with_a_half_close(rig, speaks_first):
     assert wait_for(lambda: rig.records("egress-result"), every=0.01)[0]["received"] == 9
 
 
+def test_tls_that_begins_late_on_a_raw_port_is_still_inspected(rig, monkeypatch):
+    monkeypatch.setattr("sbx.egress.proxy._PATIENCE_TO_DIAL", 0.001)
+    server = rig.serve(API, port=8443)
+    connection = rig.http(API, 8443)
+    wait_for(lambda: server.connections, every=0.01)
+    connection.sock = rig.enter_context(
+        rig.client_context().wrap_socket(connection.sock, server_hostname=API)
+    )
+    assert [ask(connection, headers=each).status for each in ({}, {"Host": OTHER})] == [200, 403]
+
+
 def test_a_new_deny_cuts_raw_tcp_and_a_download(rig):
     rig.internet.route(API, 5432, serve_tcp(rig.internet, greeter))
     rig.rule(f"{API}:5432")

@@ -24,9 +24,10 @@ def test_a_body_over_the_limit_never_arrives_whole(rig):
 
 
 def test_an_answer_over_the_limit_is_refused_or_broken_off(rig):
-    bodies = {"/fits": bytes(1000), "/known": bytes(1001), "/endless": iter(lambda: bytes(600), None)}
+    limit = 2 << 20
+    bodies = {"/fits": bytes(limit), "/known": bytes(limit + 1), "/endless": iter(lambda: bytes(9999), None)}
     rig.serve(API, lambda request: Reply(body=bodies[request.path]), allow=False)
-    rig.rule(API, max_response=1000)
+    rig.rule(API, max_response=limit)
     assert [rig.fetch(API, path).status for path in ("/fits", "/known")] == [200, 403]
     with pytest.raises((http.client.HTTPException, ConnectionError)):
         rig.fetch(API, "/endless")

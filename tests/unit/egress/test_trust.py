@@ -1,9 +1,14 @@
 """What containers and Java are given, so that they trust the sandbox's CA."""
 
 import json
+import ssl
 import subprocess
 
+import pytest
+
 from sbx.egress.authority import Authority
+from sbx.egress.tls import Verifier
+from sbx.errors import SbxError
 from sbx.guest.trust import java_store
 from sbx.state import paths
 
@@ -35,6 +40,18 @@ def test_openssl_finds_the_ca_under_its_hash_and_the_key_file_is_private(tmp_pat
     assert named.strip() == authority.subject_hash
     assert "PRIVATE" not in authority.pem and (tmp_path / "ca.pem").stat().st_mode & 0o077 == 0
     assert Authority(tmp_path / "ca.pem").pem == authority.pem
+
+
+def test_a_companys_ca_file_is_read_however_it_was_saved(tmp_path):
+    pem, path = Authority(tmp_path / "ca.pem").pem, tmp_path / "company.pem"
+    texts = [f"\ufeffOur CA \u00e9\n{pem}", pem.replace("\n", "\r\n"), pem.replace("\n", "\r")]
+    for content in (*map(str.encode, texts), pem.encode("utf-16"), ssl.PEM_cert_to_DER_cert(pem)):
+        path.write_bytes(content)
+        assert len(Verifier([path])._context.get_ca_certs()) == 1
+    for content in (b"", b"hello"):
+        path.write_bytes(content)
+        with pytest.raises(SbxError, match="holds no certificate"):
+            Verifier([path])
 
 
 def test_java_reads_the_store(tmp_path):
