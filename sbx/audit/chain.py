@@ -17,6 +17,7 @@ Record = dict[str, Any]
 
 START = "0" * 64
 HEAD_SIZE = 200
+MAX_RECORD = 16 * 1024
 _SEAL = b',"hash":"'
 _TAIL = len(_SEAL) + 64 + len(b'"}\n')
 

@@ -82,7 +82,15 @@ def _count(counts: dict[floods.Key, Record], record: Record, most: int) -> None:
     key = floods.key_of(record["kind"], record)
     if key not in counts and len(counts) >= most:
         key = floods.overflow_key(key)
-    entry = counts.setdefault(key, {"n": record["n"], "time": record["time"], **dict(key), "count": 0})
+    if key not in counts:
+        counts[key] = {
+            "n": record["n"],
+            "time": record["time"],
+            "kind": key[0],
+            **floods.fields_of(key),
+            "count": 0,
+        }
+    entry = counts[key]
     entry["count"] += record.get("count", 1)
     entry["until"], entry["last"] = record["time"], record["n"]
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from sbx.audit.chain import Record
 
-Key = tuple[tuple[str, Any], ...]
+Key = tuple[Any, ...]
 
 # A guest decides how many of these there are.
 TRAFFIC = frozenset(("egress", "egress-result", "mcp", "mcp-result", "approval-request"))
-# What a count still tells apart.
-_KEPT = ("decision", "host", "port", "method", "server", "tool", "secrets", "status", "outcome")
+# What a count still tells apart. When there are too many counts, only the first two.
+_KEPT = ("decision", "secrets", "host", "port", "method", "server", "tool", "status", "outcome")
 
 # (burst, records a second). A large install fits in the burst; repeating a denial adds little.
 ALLOWED, DENIED, OVERALL = (5000, 10), (200, 0.2), (40_000, 40)
@@ -18,20 +18,21 @@ FLUSH_AFTER = 10
 
 
 def key_of(kind: str, fields: Record) -> Key:
-    pairs = ((name, fields[name]) for name in _KEPT if fields.get(name) is not None)
-    return (("kind", kind), *((name, _frozen(value)) for name, value in pairs))
+    values = [kind, *map(fields.get, _KEPT)]
+    for at, value in enumerate(values):
+        if isinstance(value, str):
+            values[at] = value[:255]
+        elif value is not None and not isinstance(value, int):
+            values[at] = tuple(map(str, value)) if isinstance(value, list | tuple) else ""
+    return tuple(values)
+
+
+def fields_of(key: Key) -> Record:
+    return {name: value for name, value in zip(_KEPT, key[1:], strict=True) if value is not None}
 
 
 def overflow_key(key: Key) -> Key:
-    return tuple(pair for pair in key if pair[0] in ("kind", "decision", "secrets"))
-
-
-def _frozen(value: Any) -> Any:
-    if isinstance(value, str):
-        return value[:255]
-    return (
-        value if isinstance(value, int) else tuple(map(str, value)) if isinstance(value, list | tuple) else ""
-    )
+    return key[:3] + (None,) * (len(key) - 3)
 
 
 class _Budget:
@@ -52,7 +53,7 @@ class Floods:
 
     def __init__(self, now: float) -> None:
         self._budgets: dict[Key, _Budget] = {}
-        self._overall = _Budget(OVERALL, now)
+        self._overall = {sort: _Budget(OVERALL, now) for sort in ("denied", "read", "act")}
         self._counts: dict[Key, int] = {}
         self._since = now
 
@@ -63,22 +64,24 @@ class Floods:
         if outcome and fields.get("request") != 0:
             return False
         key = key_of(kind, fields)
-        if not outcome and self._admits(key, fields.get("decision") == "deny", now):
+        reads = fields.get("method") in ("GET", "HEAD") and not fields.get("secrets")
+        sort = "denied" if fields.get("decision") == "deny" else "read" if reads else "act"
+        if not outcome and self._admits(key, sort, now):
             return False
         if not self._counts:
             self._since = now
-        if key not in self._counts and len(self._counts) >= 100:
+        if key not in self._counts and len(self._counts) >= (200 if sort == "act" else 100):
             key = overflow_key(key)
         self._counts[key] = self._counts.get(key, 0) + 1
         return True
 
-    def _admits(self, key: Key, denied: bool, now: float) -> bool:
+    def _admits(self, key: Key, sort: str, now: float) -> bool:
         if key not in self._budgets and len(self._budgets) >= MAX_KEYS:
             key = overflow_key(key)
         if key not in self._budgets:
-            self._budgets[key] = _Budget(DENIED if denied else ALLOWED, now)
+            self._budgets[key] = _Budget(DENIED if sort == "denied" else ALLOWED, now)
             return self._budgets[key].spend(now)
-        return self._budgets[key].spend(now) and self._overall.spend(now)
+        return self._budgets[key].spend(now) and self._overall[sort].spend(now)
 
     def due(self, now: float) -> bool:
         return bool(self._counts) and now - self._since >= FLUSH_AFTER

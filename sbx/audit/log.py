@@ -22,8 +22,7 @@ from sbx.errors import SbxError
 from sbx.state import paths, store
 from sbx.state.sandbox import Sandbox
 
-_MAX_RECORD = 16 * 1024
-_OURS = ("n", "time", "kind", "hash")
+_OURS = frozenset(("n", "time", "kind", "hash"))
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
@@ -36,7 +35,7 @@ class AuditLog:
         self._folder = Path()
         self._lock = self._file = -1
         self._head, self._head_bytes = Head(), b""
-        self._max_size = 0
+        self._max_size = self._segment_size = 0
         self._failing = self.unsynced = False
 
     def __enter__(self) -> Self:
@@ -50,6 +49,10 @@ class AuditLog:
 
         In a flood of traffic the record is only counted, and its number is 0.
         """
+        return self.append(kind, fields)
+
+    def append(self, kind: str, fields: Record) -> int:
+        """`record`, for a caller that has the fields at hand."""
         with self._threads:
             now = time.monotonic()
             traffic = kind in floods.TRAFFIC
@@ -90,7 +93,7 @@ class AuditLog:
 
     def _write_counts(self) -> None:
         for key, count in self._floods.counts():
-            self._append(key[0][1], {**dict(key[1:]), "count": count})
+            self._append(key[0], {**floods.fields_of(key), "count": count})
             self._floods.written(key)
 
     def _append(self, kind: str, fields: Record) -> int:
@@ -111,10 +114,6 @@ class AuditLog:
             ) from None
         self._failing = False
         return self._head.n
-
-    @property
-    def _segment_size(self) -> int:
-        return min(self._max_size // 16, 4 << 20)
 
     def _acquire(self) -> None:
         """Take the lock and find the end of the chain, which is most often where this writer left it."""
@@ -147,6 +146,7 @@ class AuditLog:
         except SbxError:
             # Whoever reads the settings for their own sake reports this. Nothing is condensed meanwhile.
             self._max_size = AuditSettings().max_size << 20
+        self._segment_size = min(self._max_size // 16, 4 << 20)
         try:
             Trail.load(self._folder / "trail.json")
         except FileNotFoundError:
@@ -181,9 +181,10 @@ class AuditLog:
 
     def _write(self, kind: str, fields: Record) -> None:
         head = self._head
-        record = {"n": head.n + 1, "time": round(time.time(), 6), "kind": kind, "generation": self.generation}
-        for name, value in fields.items():
-            record[f"{name}_" if name in _OURS else name] = value
+        if not _OURS.isdisjoint(fields):
+            fields = {f"{name}_" if name in _OURS else name: value for name, value in fields.items()}
+        now = time.time_ns() // 1000 / 1e6
+        record = {"n": head.n + 1, "time": now, "kind": kind, "generation": self.generation, **fields}
         line, digest = chain.seal(_bounded(record), head.hash)
         written = os.write(self._file, line)
         try:
@@ -209,7 +210,7 @@ class AuditLog:
         excess = sum(each.stat().st_size for each in old) + self._segment_size + room - self._max_size
         renewed = vouched is None or condense.is_ahead(self._folder, vouched)
         for segment in old[:-1]:
-            if excess + _MAX_RECORD <= 0:
+            if excess + chain.MAX_RECORD <= 0:
                 break
             excess -= segment.stat().st_size
             condense.absorb(self._folder, segment, room, vouched).save(self._folder / condense.FILE)
@@ -222,11 +223,13 @@ class AuditLog:
 
 
 def _bounded(record: Record) -> bytes:
-    with contextlib.suppress(UnicodeEncodeError):
-        if len(encoded := _encode(record)) <= _MAX_RECORD:
+    try:
+        if len(encoded := _encode(record)) <= chain.MAX_RECORD:
             return encoded
+    except UnicodeEncodeError:
+        pass  # a file name that is not UTF-8, which shortening spells out
     for limit in (2000, 200, 40):
-        if len(encoded := _encode(_shortened(record, limit))) <= _MAX_RECORD:
+        if len(encoded := _encode(_shortened(record, limit))) <= chain.MAX_RECORD:
             return encoded
     return _encode({name: record[name] for name in ("n", "time", "kind", "generation")} | {"cut": True})
 

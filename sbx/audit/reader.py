@@ -64,6 +64,15 @@ def _whole_lines(path: Path, start: int = 0, end: int | None = None) -> bytes:
     return data[: data.rfind(b"\n") + 1]
 
 
+def _end_of(path: Path) -> int:
+    """Of its last whole line."""
+    try:
+        start = max(path.stat().st_size - 2 * chain.MAX_RECORD, 0)
+    except FileNotFoundError:
+        return 0
+    return start + len(_whole_lines(path, start))
+
+
 def _recent(present: list[Path], since: float | None) -> list[Path]:
     for at in reversed(range(len(present)) if since is not None else ()):
         with contextlib.suppress(FileNotFoundError), present[at].open("rb") as file:
@@ -97,7 +106,7 @@ def records(
     passed = sum(int(path.stem) <= after for path in everything)
     present = _recent(everything[max(passed - 1, 0) :], since)
     newest = present[-1] if present else chain.segment_path(folder, 1)
-    end = len(_whole_lines(newest))
+    end = _end_of(newest)
 
     def stored(backwards: bool) -> Iterator[Record]:
         if not backwards and present == everything:

@@ -1,3 +1,89 @@
+"""sbx top"""
+
+import contextlib
+import os
+import re
+import select
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from sbx.cli import output
+from sbx.cli.common import Json
+from sbx.config.units import parse_duration
+from sbx.errors import SbxError, UsageError
+
+if TYPE_CHECKING:
+    from sbx.cli.top_view import Board
+
 app = typer.Typer()
+
+# An escape sequence is one key, so that the A which ends "arrow up" is never taken for an answer.
+_KEY = re.compile(r"\x1b\[200~.*?(?:\x1b\[201~|$)|\x1b[\[O][0-?]*[ -/]*[@-~]?|\x1b?.", re.DOTALL)
+
+
+@app.command(epilog="Example: sbx top --interval 2s")
+def top(
+    interval: Annotated[str, typer.Option(metavar="TIME", help="How often to look again.")] = "1s",
+    once: Annotated[
+        bool, typer.Option("--once", help="Print one view and end, as without a terminal.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Watch sandboxes, their traffic, denials and waiting approvals, and answer those.
+
+    The arrow keys choose a request. o allows it once, a always, and d denies it. q ends.
+    """
+    from sbx.cli.top_view import Board
+
+    if (seconds := parse_duration(interval)) < 0.1:
+        raise UsageError("the interval must be at least 100ms", "give --interval like 1s")
+    board = Board()
+    board.refresh()
+    if as_json:
+        output.as_json(board.as_data())
+    elif once or not (sys.stdin.isatty() and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
+        board.print()
+    else:
+        _watch(board, seconds)
+
+
+@contextlib.contextmanager
+def _keyboard() -> Iterator[None]:
+    import signal
+    import termios
+    import tty
+
+    saved = termios.tcgetattr(0)
+    for each in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(each, lambda number, _: sys.exit(128 + number))
+    try:
+        tty.setcbreak(0)
+        yield
+    finally:
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSAFLUSH, saved)
+
+
+def _watch(board: "Board", interval: float) -> None:
+    from rich.console import Console
+    from rich.live import Live
+
+    console, due = Console(highlight=False), time.monotonic() + interval
+    with _keyboard(), Live(console=console, screen=True, auto_refresh=False) as live:
+        while True:
+            live.update(board.render(console.height), refresh=True)
+            if select.select([0], [], [], max(due - time.monotonic(), 0))[0]:
+                keys = _KEY.findall(os.read(0, 4096).decode(errors="replace"))
+                if not keys or keys[0] in ("q", "\x04"):
+                    return
+                try:
+                    board.press(keys)
+                except SbxError as error:
+                    board.message = f"{error.message}; {error.hint}"
+            else:
+                board.refresh()
+                due = time.monotonic() + interval

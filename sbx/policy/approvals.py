@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from sbx.policy.decision import Request
+from sbx.policy.decision import Decision, Request
 from sbx.policy.rules import Rule
 
 MAX_LISTED = 200
@@ -62,7 +62,7 @@ class Approval(NamedTuple):
 class Ledger:
     def __init__(self) -> None:
         self.items: dict[str, Item] = {}
-        self._denials: dict[tuple[str, str], Item] = {}
+        self._denials: dict[tuple[str, str], tuple[Item, Request]] = {}
         self._banked: dict[Approval, tuple[str, float]] = {}
 
     def open(self, state: State, **details: Any) -> Item:
@@ -72,20 +72,27 @@ class Ledger:
         item = self.items[name] = Item(id=name, state=state, **details)
         if len(self.items) > MAX_LISTED:
             # A guest makes denials at will, so they never push out a question that is still open.
-            oldest = next(iter(self._denials.values()), None)
+            oldest = next((each for each, _ in self._denials.values()), None)
             self.close(oldest or next(each for each in self.items.values() if each.state != "held"))
         return item
 
-    def denial(self, *, reason: str, digest: str, time: float, **details: Any) -> Item:
-        """A repeat is counted. What an id stands for never changes, so another digest voids its own."""
-        key = (reason, details["hint"])
-        if item := self._denials.get(key):
-            item.count, item.time = item.count + 1, time
-            if item.digest != digest:
-                item.digest = ""
-            return item
-        item = self._denials[key] = self.open("denied", reason=reason, digest=digest, time=time, **details)
+    def denial(self, decision: Decision, digest: str, now: float) -> Item:
+        about = {name: getattr(decision, name) for name in ("reason", "hint", "remedy")}
+        item = self.open(
+            "denied", kind="egress", summary=str(decision.request), digest=digest, time=now, **about
+        )
+        self._denials[item.reason, item.hint] = (item, decision.request)
         return item
+
+    def repeat(self, decision: Decision, now: float) -> bool:
+        """Count a denial that is listed already. A digest stands for one request, so another voids it."""
+        if (known := self._denials.get((decision.reason, decision.hint))) is None:
+            return False
+        item, first = known
+        item.count, item.time = item.count + 1, now
+        if decision.request != first:
+            item.digest = ""
+        return True
 
     def close(self, item: Item) -> None:
         self.items.pop(item.id, None)

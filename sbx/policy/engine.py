@@ -45,6 +45,8 @@ class Policy:
         self.sensitive = tuple(sensitive)
         self.expires = min((rule.expires for rule in self.rules if rule.expires), default=math.inf)
         self._index = Index(self.rules)
+        self._limits_pushes = any(rule.git_push for rule in self.rules)
+        self._remembered = functools.lru_cache(maxsize=1024)(self._decide)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -70,6 +72,16 @@ class Policy:
 
     def decide(self, request: Request, extra: Rule | None = None) -> Decision:
         """`extra` is an allowance for just this request, which ranks as any other allow."""
+        # The guest chooses how long a request is, so only short ones are remembered.
+        if (
+            extra
+            or request.refs
+            or len(request.target) + len(request.content_type) + len(request.method) > 500
+        ):
+            return self._decide(request, extra)
+        return self._remembered(request)
+
+    def _decide(self, request: Request, extra: Rule | None = None) -> Decision:
         site = self._index.site(request.host, request.port)
         for rule in site.blanket:
             if rule.effect == "deny" and not rule.audit_only:
@@ -91,6 +103,8 @@ class Policy:
     def _may_move_refs(self, request: Request, call: GitCall | None) -> bool:
         """Whether this is a write that could get round a limit on pushes, as a hosting API lets one do."""
         if request.method in ("", *READ_METHODS) or (call and call.step != "lfs"):
+            return False
+        if not self._limits_pushes:
             return False
         hosts = {request.host, Host(request.host.removeprefix("api."))}
         return any(self._index.site(each, 443).limits_pushes for each in hosts)

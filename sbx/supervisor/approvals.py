@@ -85,27 +85,21 @@ class Approvals:
 
     def denied(self, decision: Decision) -> None:
         request = decision.request
+        if self.ledger.repeat(decision, time.time()):
+            return
         # The proxy has refusals of its own, which neither an approval nor a change of rules is known to mend.
         by_rules = self._current().decide(request).reason == decision.reason
         whole = by_rules and decision.remedy and request.method and request.size == 0
-        item = self.ledger.denial(
-            kind="egress",
-            summary=str(request),
-            reason=decision.reason,
-            hint=decision.hint,
-            remedy=decision.remedy,
-            digest=digest_of("egress", action_of(request, "")) if whole else "",
-            time=time.time(),
-        )
-        if item.count == 1:
-            if by_rules:
-                self._requests[item.id] = request
-            if len(self._requests) > 2 * MAX_LISTED:
-                self._requests = {k: v for k, v in self._requests.items() if k in self.ledger.items}
-            where = {"host": request.host, "port": request.port, "method": request.method}
-            path = one_line(request.path, 500)
-            self.context.emit("denial", id=item.id, **where, path=path, reason=item.reason, hint=item.hint)
-            self._notifier.denied(item)
+        digest = digest_of("egress", action_of(request, "")) if whole else ""
+        item = self.ledger.denial(decision, digest, time.time())
+        if by_rules:
+            self._requests[item.id] = request
+        if len(self._requests) > 2 * MAX_LISTED:
+            self._requests = {k: v for k, v in self._requests.items() if k in self.ledger.items}
+        where = {"host": request.host, "port": request.port, "method": request.method}
+        path = one_line(request.path, 500)
+        self.context.emit("denial", id=item.id, **where, path=path, reason=item.reason, hint=item.hint)
+        self._notifier.denied(item)
 
     def find(self, name: str) -> Item:
         if name not in self.ledger.items:

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -19,26 +18,14 @@ from sbx.policy.engine import Policy
 from sbx.policy.names import Address
 from sbx.policy.redirects import Redirects
 from sbx.policy.registries import Registries, registries_path
-from sbx.policy.rules import Rule
-from sbx.supervisor import package_hosts
+from sbx.supervisor import package_hosts, policy_records
 from sbx.supervisor.approvals import RULES_CHANGED, Approvals
 from sbx.supervisor.call import Call
 from sbx.supervisor.service import Context, Operation, Service
-from sbx.text import one_line
 
 log = logging.getLogger(__name__)
 
 _TICK = 2
-
-
-@functools.lru_cache(maxsize=1)
-def _own_addresses(second: int) -> frozenset[Address]:
-    return addresses.own_addresses()
-
-
-@functools.lru_cache(maxsize=1024)
-def _named(rule: Rule) -> dict[str, str]:
-    return {"rule": rule.id, "source": rule.source}
 
 
 class PolicyService(Service):
@@ -53,7 +40,10 @@ class PolicyService(Service):
         self._watchers: set[Callable[[], None]] = set()
         self._redirects = Redirects()
         self._approvals = Approvals(context, lambda: self.current)
-        self._totals: Counter[str] = Counter()
+        self._totals = dict.fromkeys(("allowed", "denied", "sent", "received"), 0)
+        self._own: frozenset[Address] = frozenset()
+        self._vetted: set[object] = set()
+        self._vetted_until = 0.0
 
     def operations(self) -> dict[str, Operation]:
         return {"policy.status": self._status, "policy.answer": self._answer}
@@ -112,7 +102,7 @@ class PolicyService(Service):
                 await self._point_clients()
 
     async def release(self) -> None:
-        self._bound = False
+        self._bound, self._vetted = False, set()
         self._approvals.end()
         self._redirects = Redirects()
 
@@ -129,7 +119,7 @@ class PolicyService(Service):
     def _adopt(self, policy: Policy, event: str) -> None:
         if policy.presets != self._policy.presets:
             self._redirects = Redirects()
-        self._policy = policy
+        self._policy, self._vetted = policy, set()
         self._approvals.reconsider()
         # Later, so that a watcher never runs in the middle of its own call to this service.
         asyncio.get_running_loop().call_soon(self._announce)
@@ -208,9 +198,19 @@ class PolicyService(Service):
         return fresh
 
     def vet(self, decision: Decision, address: Address | str) -> Decision:
-        if decision.rule and decision.rule.registry and addresses.classify(address) == "private":
-            self._redirects.private_hosts.add(decision.request.host)
-        return self.current.vet(decision, address, _own_addresses(int(time.monotonic())))
+        policy, request = self.current, decision.request
+        # Each request on a connection brings the same question. The host's own addresses seldom change.
+        if (now := time.monotonic()) > self._vetted_until:
+            self._vetted, self._own, self._vetted_until = set(), addresses.own_addresses(), now + 1
+        question = (request.host, request.port, address, decision.private)
+        if question in self._vetted:
+            return decision
+        verdict = policy.vet(decision, address, self._own)
+        if verdict.allowed:
+            self._vetted.add(question)
+            if decision.rule and decision.rule.registry and addresses.classify(address) == "private":
+                self._redirects.private_hosts.add(request.host)
+        return verdict
 
     def redirected(self, decision: Decision, location: str) -> None:
         self._redirects.offer(decision, location, time.monotonic())
@@ -257,46 +257,27 @@ class PolicyService(Service):
 
     def record(self, decision: Decision, **extra: Any) -> int:
         """Write a final decision down. If this raises, the request must not be sent."""
-        request = decision.request
-        fields: dict[str, Any] = {"decision": decision.effect, "host": request.host, "port": request.port}
-        if request.method:
-            fields["method"], fields["path"] = request.method[:32], request.path[:500]
-        elif decision.allowed:
-            fields["mode"] = decision.mode
-        if request.target.endswith("?service=git-receive-pack"):
-            fields["push"] = True
-        if request.upgrade:
-            fields["upgrade"] = True
-        if request.refs:
-            fields["refs"] = [f"{':' * ref.deletes}{ref.name[:200]}" for ref in request.refs[:50]]
-        if decision.rule:
-            fields |= _named(decision.rule)
-        if decision.reason or decision.approval:
-            said = {"reason": decision.reason, "hint": decision.hint, "approval": decision.approval}
-            fields |= {name: value for name, value in said.items() if value}
-        if decision.audited:
-            fields["audited"] = True
-        self._totals["allowed" if decision.allowed else "denied"] += 1
-        if not decision.allowed and not decision.approval:
-            self._approvals.denied(decision)
-        return self.context.audit.record("egress", **fields, **{k: v for k, v in extra.items() if v})
+        if decision.effect == "allow":
+            self._totals["allowed"] += 1
+        else:
+            self._totals["denied"] += 1
+            if not decision.approval:
+                self._approvals.denied(decision)
+        return self.context.audit.append("egress", policy_records.of_decision(decision) | extra)
 
     def finished(self, number: int, decision: Decision, **outcome: Any) -> None:
         self._totals["sent"] += outcome.get("sent") or 0
         self._totals["received"] += outcome.get("received") or 0
-        if outcome.get("error"):
-            outcome["error"] = one_line(str(outcome["error"]), 300)
-        if outcome.get("duration"):
-            outcome["duration"] = round(outcome["duration"], 4)
-        said = {name: value for name, value in outcome.items() if value not in (None, "")}
-        with contextlib.suppress(SbxError):
-            self.context.audit.record("egress-result", request=number, host=decision.request.host, **said)
+        try:
+            self.context.audit.append("egress-result", policy_records.of_outcome(number, decision, outcome))
+        except SbxError as error:
+            log.warning("an outcome was not recorded: %s", error)
 
     async def _status(self, call: Call) -> dict[str, Any]:
         return {
             "revision": self.current.revision,
             "problem": self._problem,
-            "totals": {name: self._totals[name] for name in ("allowed", "denied", "sent", "received")},
+            "totals": dict(self._totals),
             "items": list(self._approvals.ledger.items.values()),
         }
 

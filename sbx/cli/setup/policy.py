@@ -102,18 +102,22 @@ class PolicyStep(Step):
 
     def summary(self, sandbox: Sandbox, since: float) -> list[str]:
         from sbx.audit.reader import records
+
+        found = records(sandbox.id, ["egress"], since, text='"decision":"deny"')
+        if not (denials := [record for record in found if record.get("decision") == "deny"]):
+            return []
         from sbx.cli.records import act_of
         from sbx.policy.store import selector
 
         blocked: Counter[tuple[str, str]] = Counter()
-        for record in records(sandbox.id, ["egress"], since, text='"decision":"deny"'):
-            if record.get("decision") == "deny":
-                # A hint that allows a whole host stands for all the requests to it.
-                hint = record.get("hint", "")
-                whole = "count" in record or (hint.startswith("sbx policy allow") and " --" not in hint)
-                blocked[act_of(record, whole), hint] += record.get("count", 1)
-        if not blocked:
-            return []
+        hints: dict[str, str] = {}
+        for record in denials:
+            # A count has no hint of its own, and one that allows a host stands for all the requests to it.
+            place = act_of(record, place_only=True)
+            hint = record.get("hint", hints.get(place, "") if "count" in record else "")
+            if whole := hint.startswith("sbx policy allow") and " --" not in hint:
+                hints[place] = hint
+            blocked[act_of(record, whole), hint] += record.get("count", 1)
         total = blocked.total()
         lines = [f"Blocked {total} request{'s' * (total != 1)}:"]
         for (act, hint), count in blocked.most_common(_MOST_SHOWN):

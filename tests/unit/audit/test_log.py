@@ -133,6 +133,14 @@ def test_a_flood_of_different_names_is_bounded_too():
     assert len(folder.counts()) < 110
 
 
+def test_a_flood_of_reads_leaves_every_write_on_record(monkeypatch):
+    monkeypatch.setattr(floods, "OVERALL", (100, 1))
+    folder, read = floods.Floods(0), {"decision": "allow", "host": "a.test", "method": "GET"}
+    assert [folder.folds("egress", read, 0) for _ in range(200)][-1]
+    for act in (read | {"method": "POST"}, read | {"secrets": ["key"]}):
+        assert not any(folder.folds("egress", act, 0) for _ in range(10))
+
+
 @pytest.fixture
 def small(folders, log):
     folders.configure('[audit]\nmax_size = "1M"\n')

@@ -290,6 +290,14 @@ async def test_the_sensitive_mark_cuts_what_is_open_and_outlasts_a_rollback(worl
     assert (await held).allowed
 
 
+@admitted
+async def test_an_address_that_passed_is_vetted_again_under_new_rules(world):
+    decision = world.service.decide(request("GET github.com/"))
+    assert world.service.vet(decision, "93.184.216.34").allowed
+    await world.add(deny("93.184.0.0/16"))
+    assert not world.service.vet(decision, "93.184.216.34").allowed
+
+
 @pytest.mark.parametrize(("registry_at", "allowed"), [("10.0.0.1", True), ("93.184.216.34", False)])
 @admitted
 async def test_only_a_private_registry_sends_a_download_to_a_private_address(world, registry_at, allowed):
