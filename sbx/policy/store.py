@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from sbx.errors import SbxError
+from sbx.errors import SbxError, explain
 from sbx.policy import presets, sensitive
 from sbx.policy.engine import Policy
 from sbx.policy.registries import Registries, registries_path
@@ -87,6 +87,13 @@ def stamp(sandbox: Sandbox) -> list[tuple[int, int, int] | None]:
 
 def load(sandbox: Sandbox, registries: Registries | None = None) -> Policy:
     """All that is in force for a sandbox now. Raises SbxError if any part of it cannot be read."""
+    try:
+        return _load(sandbox, registries)
+    except OSError as error:
+        raise explain(error) or error from None
+
+
+def _load(sandbox: Sandbox, registries: Registries | None) -> Policy:
     shared, own = read(None), read(sandbox)
     chosen = chosen_presets(shared, own)
     registries = registries or Registries.load_or_new(registries_path(sandbox))

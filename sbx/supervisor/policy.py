@@ -137,6 +137,11 @@ class PolicyService(Service):
     def _record_policy(self, event: str) -> None:
         policy = self._policy
         details = {"revision": policy.revision, "digest": policy.digest, "presets": policy.presets}
+        if event == "bound":
+            # Global and inherited rules may be older than this trail.
+            details["rules"] = [
+                str(rule) for rule in policy.rules[:100] if not rule.source.startswith("preset:")
+            ]
         self.context.audit.record("policy", event=event, **details, sensitive=policy.sensitive)
 
     async def _keep_time(self) -> None:
@@ -145,7 +150,7 @@ class PolicyService(Service):
             with contextlib.suppress(SbxError):
                 self.context.audit.flush(overdue=True)
             # An edit by hand, or a command that was interrupted before it could say so.
-            with contextlib.suppress(SbxError):
+            with contextlib.suppress(SbxError, OSError):
                 if store.stamp(self.context.sandbox) != self._stamp:
                     await self.reload()
             if self.context.audit.unsynced:

@@ -149,6 +149,13 @@ async def test_a_damaged_file_keeps_the_last_good_policy_and_with_none_denies_al
 
 
 @admitted
+async def test_a_file_that_cannot_be_opened_counts_as_damaged(world):
+    store.path_of(None).mkdir()
+    with pytest.raises(SbxError, match=r"policy\.json; the last good policy stays"):
+        await world.service.reload()
+
+
+@admitted
 async def test_an_unannounced_change_and_an_expiry_both_reach_open_connections(world, monkeypatch):
     monkeypatch.setattr(module, "_TICK", 0.005)
     heard = []
