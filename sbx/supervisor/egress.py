@@ -7,45 +7,54 @@ from typing import TYPE_CHECKING
 
 from sbx.channel.mux import Stream
 from sbx.egress import trust
-from sbx.egress.gate import Gate
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.secrets import SecretService
 from sbx.supervisor.service import Context, Service
 
 if TYPE_CHECKING:
+    from sbx.egress.authority import Authority
+    from sbx.egress.gate import Gate
     from sbx.egress.proxy import Proxy
 
 _OPEN_FILES = 8192
 
 
 class EgressService(Service):
-    _gate: Gate
-    _loading: "asyncio.Future[Proxy]"
+    """Imports are slow: those that an admission needs overlap the VM's start, and the rest await traffic."""
+
+    _loading: "asyncio.Future[tuple[Gate, Authority]]"
+    _gate: "Gate"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._unwatch: Callable[[], None] | None = None
+        self._proxy: asyncio.Future[Proxy] | None = None
 
     async def prepare(self, adopting: bool) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
-        context = self.context
-        policy, secrets = context.service(PolicyService), context.service(SecretService)
-        self._settings = context.settings.network
-        self._gate = Gate(policy, secrets.vault, context.sandbox.folder, self._settings)
-        secrets.on_change = self._gate.review
-        self._unwatch = policy.watch(self._gate.review)
-        # Its imports are slow, so they overlap with the start of the VM.
+        self._settings = self.context.settings.network
         self._loading = asyncio.get_running_loop().run_in_executor(None, self._load)
+        self._proxy = None
 
-    def _load(self) -> "Proxy":
+    def _load(self) -> "tuple[Gate, Authority]":
         from sbx.egress.authority import Authority
+        from sbx.egress.gate import Gate
+
+        context = self.context
+        policy, vault = context.service(PolicyService), context.service(SecretService).vault
+        gate = Gate(policy, vault, context.sandbox.folder, self._settings)
+        return gate, Authority(trust.authority_path(context.sandbox))
+
+    def _load_proxy(self) -> "Proxy":
         from sbx.egress.proxy import Proxy
 
-        return Proxy(self._gate, Authority(trust.authority_path(self.context.sandbox)))
+        return Proxy(*self._loading.result())
 
     async def bind(self) -> None:
-        authority = (await self._loading).authority
+        self._gate, authority = await self._loading
+        self.context.service(SecretService).on_change = self._gate.review
+        self._unwatch = self.context.service(PolicyService).watch(self._gate.review)
         await self.context.guest.call(
             "trust",
             certificate=authority.pem,
@@ -74,4 +83,7 @@ class EgressService(Service):
         return True
 
     async def connect(self, stream: Stream, host: str, port: int) -> None:
-        await self._loading.result().connect(stream, host, port)
+        if self._proxy is None:
+            self._proxy = asyncio.get_running_loop().run_in_executor(None, self._load_proxy)
+        proxy = await asyncio.shield(self._proxy)
+        await proxy.connect(stream, host, port)
