@@ -25,7 +25,12 @@ def http_refusal(decision: Decision, status: int, request: Request | None = None
     headers: Headers = [(b"x-sbx-refusal", phrase)]
     kind, content = b"text/plain; charset=utf-8", decision.explanation.encode()
     agent = header(request.headers, b"user-agent") if request else b""
-    if request and header(request.headers, b"content-type").startswith(b"application/grpc"):
+    sent = header(request.headers, b"content-type") if request else b""
+    if sent == b"application/x-git-upload-pack-request":
+        # git shows the body of a failed GET, but of a POST only an ERR packet.
+        status, kind = 200, b"application/x-git-upload-pack-result"
+        content = b"%04xERR %b" % (len(phrase) + 8, phrase)
+    elif sent.startswith(b"application/grpc"):
         headers.append((b"grpc-status", b"%d" % _GRPC_STATUS.get(status, 13)))
         headers.append((b"grpc-message", quote(line, safe=" :/").encode()))
         status, kind, content = 200, b"application/grpc", b""

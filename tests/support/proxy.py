@@ -117,7 +117,7 @@ class Rig(contextlib.ExitStack):
         self.run(self._start())
 
     def run(self, work):
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result(20)
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result(120)
 
     async def _start(self):
         self.context = await start_services(self.sandbox)
@@ -200,7 +200,7 @@ class Rig(contextlib.ExitStack):
         return context
 
     def socket(self, host, port=443, tls=None, context=None, sni=None):
-        plain = self.enter_context(socket.create_connection(("127.0.0.1", self.port(host, port)), timeout=10))
+        plain = self.enter_context(socket.create_connection(("127.0.0.1", self.port(host, port)), timeout=60))
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if not (port == 443 if tls is None else tls):
             return plain

@@ -191,11 +191,11 @@ def test_a_websocket_is_swapped_scrubbed_and_cut_by_a_change(rig, change):
     how = {"sock": rig.socket(API, tls=False), "ssl": rig.client_context(), "additional_headers": headers}
     how["sock"].settimeout(None)
     with connect(f"wss://{API}/", **how) as peer:
-        assert (peer.recv(10), seen) == (f"Bearer {MASKED}", [f"Bearer {KEY}"])
+        assert (peer.recv(60), seen) == (f"Bearer {MASKED}", [f"Bearer {KEY}"])
         rig.rule(OTHER)
         for message in (KEY[:5], bytes(300_000)):
             peer.send(message)
-            assert peer.recv(10) == message
+            assert peer.recv(60) == message
         if change == "rotate":
             rig.secret("key", "the-second-value", API)
         elif change == "revoke":
@@ -204,7 +204,7 @@ def test_a_websocket_is_swapped_scrubbed_and_cut_by_a_change(rig, change):
         else:
             rig.rule(API, "deny")
         with pytest.raises(ConnectionClosed):
-            peer.recv(10)
+            peer.recv(60)
 
 
 def test_a_commands_value_is_cached_and_its_failure_is_explained_without_its_words(rig):

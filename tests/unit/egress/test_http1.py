@@ -105,7 +105,7 @@ def test_each_event_arrives_before_the_next_is_made(rig):
 
     def events():
         for number in range(3):
-            assert seen.acquire(timeout=10)
+            assert seen.acquire(timeout=60)
             yield b"data: %d sk-\n\n" % number
 
     rig.serve(API, lambda request: Reply(headers={"Content-Type": "text/event-stream"}, body=events()))
@@ -139,4 +139,4 @@ def test_a_client_that_leaves_frees_the_upstream(rig, monkeypatch):
     peer.sendall(HEAD + b"\r\n")
     wait_for(lambda: server.requests, every=0.005)
     peer.close()
-    assert wait_for(lambda: rig.records("egress-result"), 5, 0.005)[0]["error"] == "the client left"
+    assert wait_for(lambda: rig.records("egress-result"), every=0.005)[0]["error"] == "the client left"

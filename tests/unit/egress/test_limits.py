@@ -62,7 +62,7 @@ def test_a_request_that_cannot_be_recorded_is_not_sent(rig, monkeypatch):
         raise SbxError("the disk is full", "free some space")
 
     server = rig.serve(API)
-    monkeypatch.setattr(rig.context.audit, "record", full)
+    monkeypatch.setattr(rig.context.audit, "append", full)
     response = rig.fetch(API)
     assert (response.status, server.requests) == (503, []) and b"disk is full" in response.content
 

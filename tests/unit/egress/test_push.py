@@ -104,10 +104,12 @@ def test_real_git_pushes_only_where_it_may(rig):
     here.git("add", ".")
     here.git("commit", "-qm", "More")
 
-    def push(*refs, to="shop"):
+    def git(*words):
         settings = ["-c", f"http.curloptResolve={GIT}:{port}:127.0.0.1", "-c", f"http.sslCAInfo={rig.ca}"]
-        command = ["git", *settings, "push", f"{base}/{to}.git", *refs]
-        return subprocess.run(command, capture_output=True, text=True)
+        return subprocess.run(["git", *settings, *words], capture_output=True, text=True)
+
+    def push(*refs, to="shop"):
+        return git("push", f"{base}/{to}.git", *refs)
 
     refused = push("HEAD:main", "HEAD:refs/heads/agent/both").stderr
     assert "[remote rejected] HEAD -> main (not allowed by sbx)" in refused
@@ -117,6 +119,8 @@ def test_real_git_pushes_only_where_it_may(rig):
     assert "sbx policy allow" in push("HEAD:refs/heads/agent/one", to="other").stderr
     listing = here.git("-C", here.top / "shop.git", "for-each-ref", "--format=%(refname:short) %(subject)")
     assert listing.splitlines() == ["agent/one More", "main Start"]
+    rig.rule(f"{GIT}:{port}", method=["GET"])
+    assert "hint: sbx policy allow" in git("fetch", f"{base}/other.git").stderr
 
 
 def test_a_push_whose_refs_cannot_be_read_is_not_sent(rig):
