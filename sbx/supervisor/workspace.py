@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 _LOOKUP_RATE = 100_000
 _PER_CALL = 500
 _PAUSE = 0.025
+_SHORT_OF_WATCHES = (
+    "This host has too few inotify watches for the project, so new secrets and edits are noticed late or not. "
+    "`sudo sysctl fs.inotify.max_user_watches=524288` allows more."
+)
 
 
 class WorkspaceService(Service):
@@ -45,6 +49,11 @@ class WorkspaceService(Service):
     async def _check(self, call: Call) -> None:
         if self._guard:
             await asyncio.to_thread(self._guard.sweep, bool(call.args.get("at_rest")))
+
+    async def settle(self) -> None:
+        """What a command planted is disarmed by the time that it is seen to end."""
+        if self._guard:
+            await asyncio.to_thread(self._guard.settle)
 
     async def prepare(self, adopting: bool) -> None:
         await asyncio.to_thread(self._prepare, adopting, asyncio.get_running_loop())
@@ -65,6 +74,8 @@ class WorkspaceService(Service):
             guard.on_covers = lambda: loop.call_soon_threadsafe(self._covered.set)
             guard.on_failure = lambda: loop.call_soon_threadsafe(self._failed)
             guard.arm(adopting)
+            if guard.short_of_watches:
+                loop.call_soon_threadsafe(self.context.notice, _SHORT_OF_WATCHES)
         self._git = identity.for_guest(sandbox)
 
     @property

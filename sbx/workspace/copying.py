@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import stat
 import tarfile
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from sbx.workspace import nofollow, tars
 from sbx.workspace.remote import Allowance, nonsense
 
 _DEEPEST = 200
+_GIT_FOLDER = re.compile(r"([^/]*/)*?\.git(?=/|\Z)", re.IGNORECASE)
 
 
 class Tally:
@@ -110,7 +112,7 @@ def unpack(stream: BinaryIO, target: str, allowance: Allowance, tally: Tally) ->
     first, pieces = next(entries, (None, iter(())))
     if first is None:
         raise EOFError
-    umask = nofollow.umask()
+    umask, is_new = nofollow.umask(), not os.path.lexists(target)
     with _naming(target), nofollow.folder(os.path.dirname(target), making=True) as above:
         if not first.isdir():
             _unpack(above, os.path.basename(target), first, pieces, umask, tally)
@@ -124,8 +126,12 @@ def unpack(stream: BinaryIO, target: str, allowance: Allowance, tally: Tally) ->
                 steps = path.split("/")
                 if {"", ".", ".."} & set(steps) or "\0" in path + entry.linkname or len(steps) > _DEEPEST:
                     raise nonsense(f"an entry that is not inside the folder, {one_line(entry.name, 200)}")
-                if ".git" in steps:
-                    tally.repositories.add("/".join([target, *steps[: steps.index(".git") + 1]]))
+                if found := _GIT_FOLDER.match(path):
+                    if not is_new:
+                        if found[0] == path:
+                            tally.skip(path, "git's own files go only into a new folder")
+                        continue
+                    tally.repositories.add(f"{target}/{found[0]}")
                 if entry.issym() and not nofollow.link_stays_inside(path, entry.linkname):
                     tally.skip(path, "it is a link that leads out of the copy")
                     continue

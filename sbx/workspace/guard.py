@@ -66,6 +66,8 @@ class Guard:
         tracked = {f"{sandbox.project}/{path}" for path in record.tracked_secrets}
         self.hider = Hider(self._covers, self._roots, secrecy, tracked)
         writable = [each.host for each in folders if not each.read_only]
+        # A read-only mount of a part of the project would otherwise be writable through the project.
+        self._read_only = {each.host for each in folders if each.read_only}.difference(writable)
         whole = {root: sandbox.git == "ro" and root == sandbox.project for root in self._own}
         self.git = GitGuard(self._covers, writable, self._own, whole, self._ledger, self._report)
         self._watch: Watch | None = None
@@ -98,6 +100,10 @@ class Guard:
             self._save()
         self._start(self._work)
 
+    @property
+    def short_of_watches(self) -> bool:
+        return bool(self._watch and self._watch.exhausted)
+
     def sweep(self, at_rest: bool = False) -> None:
         with self._working:
             for root in self._roots:
@@ -105,10 +111,18 @@ class Guard:
             self._audit(at_rest=at_rest)
             self._save()
 
+    def settle(self) -> None:
+        """Deal with all that has happened by now. It costs nothing if nothing has."""
+        deadline = time.monotonic() + 1
+        while (watch := self._watch) and watch.behind and time.monotonic() < deadline:
+            time.sleep(0.002)
+        self._catch_up()
+
     def close(self) -> None:
         """The guest is gone: make the last check, and leave nothing of sbx's in the project."""
-        self._closing.set()
-        self._wanted.set()
+        with self._queueing:
+            self._closing.set()
+            self._wanted.set()
         if self._watch:
             self._watch.interrupt()
         for thread in self._threads:
@@ -207,7 +221,8 @@ class Guard:
         self.guest_only = {
             path for path in self.guest_only if os.path.isdir(path) and not os.path.islink(path)
         }
-        if self._covers.protect(self.guest_only):
+        self._covers.protect(self._read_only)
+        if self._covers.hide(self.guest_only):
             self.on_covers()
 
     def _report(self, path: str, what: str) -> None:
@@ -276,6 +291,22 @@ class Guard:
             self.changes.add(shown, self._settings.events)
             self.on_changes()
 
+    def _catch_up(self) -> None:
+        with self._working:
+            with self._queueing:
+                if self._closing.is_set() or not (self._wanted.is_set() or self.git.unsettled):
+                    return
+                self._wanted.clear()
+                folders, self._new_folders = self._new_folders, set()
+                places, self._new_places = self._new_places, set()
+            self.git.places |= places
+            for folder in folders:
+                if os.path.dirname(folder) not in folders and os.path.realpath(folder) == folder:
+                    self.look(folder)
+            self._audit()
+            self._keep_local_folders()
+            self._save()
+
     def _work(self) -> None:
         """Rests in proportion to its work, so that neither a large tree nor a busy guest costs much."""
         sweep_at = time.monotonic() + _SWEEP_EVERY
@@ -288,18 +319,7 @@ class Guard:
                 self.sweep()
                 sweep_at = time.monotonic() + max(_SWEEP_EVERY, 100 * (time.monotonic() - began))
                 continue
-            with self._queueing:
-                self._wanted.clear()
-                folders, self._new_folders = self._new_folders, set()
-                places, self._new_places = self._new_places, set()
-            with self._working:
-                self.git.places |= places
-                for folder in folders:
-                    if os.path.dirname(folder) not in folders and os.path.realpath(folder) == folder:
-                        self.look(folder)
-                self._audit()
-                self._keep_local_folders()
-                self._save()
+            self._catch_up()
             self._closing.wait(min(5 * (time.monotonic() - began), 1))
 
 

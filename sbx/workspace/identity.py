@@ -27,6 +27,8 @@ def for_guest(sandbox: Sandbox) -> GuestGit:
     if sandbox.workspace == "mount":
         # Recording an upstream would write the repository's settings, which are read-only.
         settings.append(("branch.autoSetupMerge", "false"))
+        # The index records the host's owner of each file, and a mismatch would have git read them all again.
+        settings.append(("core.checkStat", "minimal"))
     repositories = Workspace.of(sandbox).repositories
     host = git.Git(repositories[0].git_dir if repositories else "/dev/null")
     listed = git.split(host.attempt("config", "-z", "--list", "--show-scope", timeout=20).stdout)

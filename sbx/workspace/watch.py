@@ -58,6 +58,7 @@ class Watch:
         self._bell = os.eventfd(0)
         self._folders: dict[int, str] = {}
         self._turn = threading.Lock()
+        self._handing_out = False
         # Whether the user's allowance of watches ran out.
         self.exhausted = False
 
@@ -72,13 +73,22 @@ class Watch:
             before, self._folders[number] = self._folders.get(number), folder
             return before != folder
 
+    @property
+    def behind(self) -> bool:
+        """Whether there are events that the reader has not finished with."""
+        poller = select.poll()
+        poller.register(self._handle, select.POLLIN)
+        return bool(poller.poll(0)) or self._handing_out
+
     def read(self) -> list[Event] | None:
         """Wait for events. None once interrupted."""
+        self._handing_out = False
         poller = select.poll()
         for handle in (self._handle, self._bell):
             poller.register(handle, select.POLLIN)
         if self._bell in dict(poller.poll()):
             return None
+        self._handing_out = True
         data, offset, events = os.read(self._handle, 1 << 16), 0, []
         with self._turn:
             while offset < len(data):

@@ -91,6 +91,15 @@ def test_a_link_that_a_guest_could_have_made_is_not_followed(empty):
     assert files_in(empty.project / "sub") == files_in(empty.root) == {"file": b"x\n"}
 
 
+def test_the_guests_git_folder_never_replaces_the_users(inside):
+    inside.host("git init -q --template=")
+    inside.guest("git init -q --template=; git config core.pager evil; touch file")
+    assert "not copied: .git (" in cli("cp", ":~/shop/.", ".").err
+    assert inside.host("ls; ! git config core.pager") == "file"
+    assert "look at them first" in cli("cp", ":~/shop", "new").err
+    assert inside.host("git -C new config core.pager") == "evil"
+
+
 NAMES = st.lists(st.sampled_from(["a", "b", "out", "..", ".", "", "kept"]), min_size=1, max_size=3).map(
     "/".join
 )

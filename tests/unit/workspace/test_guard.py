@@ -132,6 +132,13 @@ def test_hooks_and_settings_cannot_be_written(bench, shared):
     assert jail.findings() == []
 
 
+def test_a_read_only_mount_is_not_writable_through_the_project(bench, shared):
+    bench.host("mkdir -p in/data")
+    jail = shared(mount=["in/data:ro"])
+    assert not any(map(jail.can, ["touch in/data/new", "touch ../1/new", "mv in x"]))
+    assert jail.can("touch in/new")
+
+
 def test_all_of_git_can_be_read_only(shared):
     jail = shared(git="ro")
     assert not any(map(jail.can, ["touch .git/commondir", "touch .git/refs/heads/x", "mv .git x"]))
@@ -159,8 +166,8 @@ NESTED = "mkdir -p $d/objects $d/refs; echo 'ref: refs/heads/x' >$d/HEAD"
 def test_a_plant_is_disarmed_and_reported(bench, shared, plant, name):
     jail = shared()
     assert jail.can(plant)
-    soon(lambda: name in jail.findings())
-    jail.guard.sweep()
+    jail.guard.settle()
+    assert name in jail.findings()
     left = bench.host(
         f"find . -name {name} '(' -type l -o -exec grep -qE 'ran|^x|=x|evil|else' '{{}}' ';' ')' -print"
     )
@@ -204,7 +211,7 @@ def test_removal_makes_the_last_check_and_leaves_nothing_behind(bench, shared, c
     jail = shared(FileSettings(guest_only=["node_modules", ".venv"]))
     kept = {f"{bench.project}/{path}" for path in ("node_modules", "web/node_modules", ".venv")}
     assert jail.guard.guest_only == kept
-    assert not jail.can("touch .venv/x")
+    assert not jail.can("touch .venv/x") and not jail.can("ls .venv/mine")
     jail.abandon()
     assert jail.can("echo /elsewhere >.git/commondir")
     jail.server.end()
