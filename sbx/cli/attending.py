@@ -65,7 +65,7 @@ def attend(sandbox: Sandbox, op: str, request: dict[str, Any], with_terminal: bo
     connection, _ = client.engage(sandbox, op, request | {"size": size}, output.notice)
     try:
         with connection:
-            conversation = Conversation(connection)
+            conversation = Conversation(connection, lambda text: output.notice(f"sbx: {text}"))
             if terminal:
                 ending = _through_terminal(conversation, terminal, size)
             else:

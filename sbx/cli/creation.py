@@ -110,7 +110,12 @@ def _create(sandbox: Sandbox, options: Options, default_agent: bool, yes: bool) 
     for step in STEPS:
         step.check(plan)
     image = ensure_image(sandbox.image)
-    sandbox.disk = max(sandbox.disk, disks.virtual_size(image.folder / image.manifest.layers[-1]))
+    least = disks.virtual_size(image.folder / image.manifest.layers[-1])
+    if options.disk is not None and sandbox.disk < least:
+        raise SbxError(
+            f'the image "{sandbox.image}" needs a larger disk', f"pass --disk {show_size(least)} or more"
+        )
+    sandbox.disk = max(sandbox.disk, least)
     sandbox.store()
     images.pin(image, sandbox)
     for step in STEPS:

@@ -2,39 +2,24 @@
 
 import os
 import re
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from sbx.errors import UsageError
 
-
-class Workspace(StrEnum):
-    mount = "mount"
-    clone = "clone"
-    none = "none"
-
-
-class Git(StrEnum):
-    rw = "rw"
-    ro = "ro"
-
-
-class Auth(StrEnum):
-    key = "key"
-    login = "login"
-
-
 Many = list[str] | None
 
 WorkspaceMode = Annotated[
-    Workspace | None, typer.Option("--workspace", help="How the project gets in. The default is mount.")
+    Literal["mount", "clone", "none"] | None,
+    typer.Option("--workspace", help="How the project gets in. The default is mount."),
 ]
 Clone = Annotated[bool, typer.Option("--clone", help="Short for --workspace clone.")]
 Mounts = Annotated[Many, typer.Option("--mount", metavar="HOST[:GUEST][:ro]", help="Share another folder.")]
 Hide = Annotated[Many, typer.Option("--hide", metavar="GLOB", help="Keep matching files from the guest.")]
-GitMode = Annotated[Git | None, typer.Option("--git", help="With ro, the guest cannot write to .git.")]
+GitMode = Annotated[
+    Literal["rw", "ro"] | None, typer.Option("--git", help="With ro, the guest cannot write to .git.")
+]
 Allow = Annotated[Many, typer.Option("--allow", metavar="RULE", help="Let the sandbox reach a host.")]
 Presets = Annotated[
     Many, typer.Option("--preset", metavar="NAME", help="locked, packages (the default) or open.")
@@ -52,7 +37,8 @@ Env = Annotated[
     Many, typer.Option("--env", "-e", metavar="K[=V]", help="Set a variable. K alone takes the host's value.")
 ]
 AuthMode = Annotated[
-    Auth | None, typer.Option("--auth", help="With login, the agent signs in by itself and gets no key.")
+    Literal["key", "login"] | None,
+    typer.Option("--auth", help="With login, the agent signs in by itself and gets no key."),
 ]
 MaxLifetime = Annotated[
     str | None,

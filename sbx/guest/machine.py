@@ -81,13 +81,6 @@ async def admit(now: float, seed: str, hostname: str, machine_id: str) -> None:
     write_file(identity, f"{machine_id}\n".encode())
 
 
-@operation("forget_identity")
-async def forget_identity() -> None:
-    """Before the disk becomes an image, which many sandboxes share."""
-    for path in (Path("/etc/machine-id"), Path("/etc/hostname"), Path("/var/lib/docker/engine-id")):
-        path.unlink(missing_ok=True)
-
-
 @operation("await_docker")
 async def await_docker() -> None:
     while True:
@@ -104,6 +97,8 @@ async def await_docker() -> None:
 async def shed_memory() -> None:
     """Drop what can be read again, and gather the free pages so that they are reported to the host."""
     _sync_root()
+    with contextlib.suppress(OSError):  # it reports that there was less than this
+        (WORK / "memory.reclaim").write_text("1T")  # unlike drop_caches, it takes mapped files too
     Path("/proc/sys/vm/drop_caches").write_text("3")
     Path("/proc/sys/vm/compact_memory").write_text("1")
 

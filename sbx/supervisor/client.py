@@ -197,6 +197,7 @@ def _spawn(sandbox: Sandbox) -> bool:
             subprocess.Popen(
                 [sys.executable, "-P", "-m", "sbx.supervisor", sandbox.id, *map(str, handles)],
                 cwd=paths.empty_dir(),
+                env={"LIBVIRT_DEBUG": "error", **os.environ},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -6,6 +6,7 @@ from typing import Any
 
 from sbx.errors import SbxError
 from sbx.image import store as images
+from sbx.process import failure
 from sbx.state import store
 from sbx.supervisor import saving
 from sbx.supervisor.agents import AgentService
@@ -36,6 +37,13 @@ _SUBJECTS = (
     PortService,
     EgressService,
 )
+# An image is shared, so it keeps nothing of the sandbox that it was made in.
+_FORGET_IDENTITY = """
+rm -rf /etc/machine-id /etc/hostname /var/lib/docker/engine-id /etc/sbx/trust
+rm -f /usr/local/share/ca-certificates/sbx.crt
+find /etc/ssl/certs -xtype l -delete
+update-ca-certificates
+"""
 
 
 class Operations:
@@ -153,7 +161,9 @@ class Operations:
         lifecycle = self.lifecycle
         async with lifecycle.turn(call.notice):
             await lifecycle.start()
-            await self._context.guest.call("forget_identity")
+            done = await self._context.guest.run(["sh", "-ec", _FORGET_IDENTITY], user="root")
+            if done.status:
+                raise failure("clearing the guest's identity", done.stderr, "check the recipe's commands")
             await self._context.guest.call("freeze")
             below = images.of(self._context.sandbox).manifest.layers
             await saving.merge(self._context, lifecycle.vm, lifecycle.machine, len(below))

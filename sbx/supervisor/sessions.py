@@ -16,7 +16,7 @@ from sbx.channel.mux import Stream
 from sbx.errors import SbxError
 from sbx.state.files import Document
 from sbx.supervisor.call import Call
-from sbx.supervisor.guest import Exit, answering, checked
+from sbx.supervisor.guest import Exit, checked
 from sbx.supervisor.service import Context, Service
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ TIMED_OUT = 124
 _FROM_GUEST = (packets.STDOUT, packets.STDERR, packets.REPLAY, packets.TAKEN)
 _MOST_FOLLOWED = 256
 # How long the guest has to end a program whose time is up, before the host ends the whole machine.
-_PATIENCE = 20
+_PATIENCE = 30
 
 
 class Session(msgspec.Struct):
@@ -52,6 +52,8 @@ class SessionService(Service):
         self.on_defiance: Callable[[str], None] = log.error
         self._running: dict[str, asyncio.Event] = {}
         self._timed_out: set[str] = set()
+        self._streams: dict[str, Stream] = {}
+        self._calls: set[Call] = set()
         self._deadlines_path = context.sandbox.folder / "deadlines.json"
         self._deadlines = Deadlines()
 
@@ -67,6 +69,11 @@ class SessionService(Service):
         for session in [each for each in await self.listing() if not each.exit][:_MOST_FOLLOWED]:
             self._follow(session.id)
             self.context.spawn(self._await_end(session.id))
+
+    def on_event(self, event: str, details: dict[str, Any]) -> None:
+        if event == "paused":
+            for call in self._calls:
+                call.notice(details["message"])
 
     async def release(self) -> None:
         self._running.clear()
@@ -103,11 +110,16 @@ class SessionService(Service):
 
     async def _attend(self, call: Call, ident: str, stream: Stream, detached: bool) -> None:
         typing = asyncio.create_task(_to_guest(call, stream))
+        self._streams[ident] = stream
+        self._calls.add(call)
         try:
             if not detached:
                 ended = self._ended(ident, await _from_guest(stream, call))
                 call.send(packets.EXIT, msgspec.json.encode(ended))
         except (ConnectionError, EOFError, ProtocolError) as error:
+            if ident in self._timed_out:
+                call.send(packets.EXIT, msgspec.json.encode(Exit(TIMED_OUT, "timeout")))
+                return
             if stream.lost:
                 raise LostError from None
             if isinstance(error, ProtocolError):
@@ -119,6 +131,9 @@ class SessionService(Service):
             ) from None
         finally:
             typing.cancel()
+            self._calls.discard(call)
+            if self._streams.get(ident) is stream:
+                del self._streams[ident]
             stream.close()
             if ident in self._running and not stream.lost:
                 self.context.spawn(self._await_end(ident))
@@ -156,10 +171,22 @@ class SessionService(Service):
                 return
         self._timed_out.add(ident)
         try:
-            async with answering("kill", _PATIENCE):
-                await self.context.guest.call("kill", id=ident, reason="timeout")
+            await self.context.guest.call("kill", id=ident, reason="timeout", timeout=_PATIENCE)
+            if not await _soon(ended) and ident in self._streams:
+                # A program has not ended until its output is delivered, and its reader may be slow.
+                self._streams[ident].close()
+                self.context.spawn(self._await_end(ident))
+            obeyed = await _soon(ended)
         except SbxError:
+            obeyed = False
+        if not obeyed:
             self.on_defiance("a command ran past its --timeout, and the guest did not end it")
+
+
+async def _soon(event: asyncio.Event) -> bool:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), _PATIENCE)
+    return event.is_set()
 
 
 class LostError(Exception):

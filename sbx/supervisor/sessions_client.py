@@ -1,5 +1,6 @@
 """The CLI's side of a program in the guest: its input, output and end."""
 
+import io
 import json
 import os
 import select
@@ -20,7 +21,8 @@ _MOST_KEPT = 64 << 20
 
 
 class Conversation:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, notice: client.Notice | None) -> None:
+        self._notice = notice or (lambda _: None)
         self._connection = connection
         self._outgoing: deque[tuple[int, bytes]] = deque()
         self._sending = False
@@ -61,7 +63,9 @@ class Conversation:
                 kind, payload = self._connection.receive()
                 if kind == packets.EXIT:
                     return dict(json.loads(payload))
-                if kind != packets.TAKEN:
+                if kind == packets.NOTICE:
+                    self._notice(payload.decode(errors="replace"))
+                elif kind != packets.TAKEN:
                     show(kind, payload)
                 elif len(payload) == 4:
                     room = min(room + struct.unpack("!I", payload)[0], packets.INPUT_WINDOW)
@@ -80,8 +84,6 @@ def run_in_guest(
     notice: client.Notice | None = None,
 ) -> Completed:
     """Wakes the sandbox. Output that goes to no file is kept, up to a limit."""
-    import io
-
     source = io.BytesIO(stdin) if isinstance(stdin, bytes) else stdin
     kept = {packets.STDOUT: bytearray(), packets.STDERR: bytearray()}
     try:
@@ -106,5 +108,5 @@ def run_in_guest(
     request = {"argv": list(argv), "user": user, "cwd": cwd or sandbox.guest_root, "env": dict(env or {})}
     connection, _ = client.engage(sandbox, "exec", request | {"timeout": timeout}, notice)
     with connection:
-        ending = Conversation(connection).carry(handle, take, show)
+        ending = Conversation(connection, notice).carry(handle, take, show)
     return Completed(ending["status"], *map(bytes, kept.values()))

@@ -98,10 +98,11 @@ async def _make(vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: fl
 
 async def _slim(vm: Vm, guest: Guest) -> None:
     """Keep in memory what the first commands need, and wait for the guest to hand back the rest."""
+    await guest.run(["docker", "info"])  # the first reads in the client's plugins, and later ones do not
     await guest.call("shed_memory")
     await guest.run(["docker", "info"])
     before = None
-    for _ in range(8):
+    for _ in range(12):
         # The kernel reports free pages two seconds after it finds them.
         await asyncio.sleep(2.1)
         now = memory.used(vm.hypervisor)

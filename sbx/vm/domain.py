@@ -11,9 +11,10 @@ NAME = "sbx"
 
 _UUID = "5b7d3c1e-0a4f-4d62-9e57-736278766d00"
 _QEMU_NAMESPACE = "http://libvirt.org/schemas/domain/qemu/1.0"
-_KERNEL_ARGS = (
+KERNEL_ARGS = (
     "console=ttyS0 quiet reboot=t panic=-1 tsc=reliable no_timer_check cryptomgr.notests "
-    "swiotlb=noforce init_on_alloc=0 page_reporting.page_reporting_order=4"
+    "swiotlb=noforce init_on_alloc=0 page_reporting.page_reporting_order=4 "
+    "no5lvl transparent_hugepage=madvise"
 )
 
 
@@ -118,8 +119,12 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
     _add(boot, "type", "hvm", arch="x86_64", machine="microvm")
     _add(boot, "kernel", layout.kernel)
     _add(boot, "initrd", layout.initramfs)
-    # An emulated guest reads the host's counter. Left to time it, the kernel fails on a busy host, and hangs.
-    _add(boot, "cmdline", _KERNEL_ARGS + (f" tsc_early_khz={clock_khz}" if emulated and clock_khz else ""))
+    kernel_args = KERNEL_ARGS
+    if emulated:
+        # An emulated CPU does not speculate, and its counter is the host's. Left to time that counter, the
+        # kernel fails on a busy host, and hangs.
+        kernel_args += " mitigations=off" + (f" tsc_early_khz={clock_khz}" if clock_khz else "")
+    _add(boot, "cmdline", kernel_args)
     features = _add(domain, "features")
     _add(features, "acpi")
     if emulated:

@@ -9,6 +9,7 @@ import msgspec
 
 from sbx.state import paths
 from sbx.vm import host
+from sbx.vm.domain import KERNEL_ARGS
 from sbx.vm.records import Hardware
 
 _FORGOTTEN_AFTER = 14 * 86400
@@ -19,7 +20,7 @@ def templates_dir() -> Path:
 
 
 def software_key(guest_code: bytes) -> str:
-    return hashlib.sha256(guest_code + host.qemu_identity().encode()).hexdigest()[:12]
+    return hashlib.sha256(guest_code + f"{host.qemu_identity()} {KERNEL_ARGS}".encode()).hexdigest()[:12]
 
 
 def folder_for(image_digest: str, guest_code: bytes, hardware: Hardware, disk: int) -> Path:
