@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from sbx.cli import names
 from sbx.errors import UsageError
 
 Many = list[str] | None
@@ -22,17 +23,30 @@ GitMode = Annotated[
 ]
 Allow = Annotated[Many, typer.Option("--allow", metavar="RULE", help="Let the sandbox reach a host.")]
 Presets = Annotated[
-    Many, typer.Option("--preset", metavar="NAME", help="locked, packages (the default) or open.")
+    Many,
+    typer.Option(
+        "--preset",
+        metavar="NAME",
+        help="locked, packages (the default) or open.",
+        autocompletion=names.presets,
+    ),
 ]
-Secrets = Annotated[Many, typer.Option("--secret", metavar="NAME", help="Grant a secret.")]
-Servers = Annotated[Many, typer.Option("--mcp", metavar="NAME", help="Grant an MCP server.")]
+Secrets = Annotated[
+    Many, typer.Option("--secret", metavar="NAME", help="Grant a secret.", autocompletion=names.secrets)
+]
+Servers = Annotated[
+    Many, typer.Option("--mcp", metavar="NAME", help="Grant an MCP server.", autocompletion=names.servers)
+]
 Publish = Annotated[
     Many, typer.Option("--publish", "-p", metavar="[HOSTPORT:]PORT", help="Publish a port of the guest.")
 ]
 Cpus = Annotated[int | None, typer.Option("--cpus", metavar="N", help="The number of CPUs.")]
 Memory = Annotated[str | None, typer.Option("--memory", metavar="SIZE", help="The memory, like 4G.")]
 Disk = Annotated[str | None, typer.Option("--disk", metavar="SIZE", help="The disk, like 40G.")]
-Image = Annotated[str | None, typer.Option("--image", metavar="NAME", help="The image to start from.")]
+Image = Annotated[
+    str | None,
+    typer.Option("--image", metavar="NAME", help="The image to start from.", autocompletion=names.images),
+]
 Env = Annotated[
     Many, typer.Option("--env", "-e", metavar="K[=V]", help="Set a variable. K alone takes the host's value.")
 ]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from sbx.cli import flags, output
+from sbx.cli import flags, names, output
 from sbx.cli.common import Name, Yes
 from sbx.errors import UsageError
 
@@ -20,16 +20,10 @@ app = typer.Typer()
 _SHELL = "shell"
 
 
-def agent_names(incomplete: str) -> list[str]:
-    from sbx.agents.profile import sources
-
-    return [name for name in sources() if name.startswith(incomplete)]
-
-
 Agent = Annotated[
     str | None,
     typer.Argument(
-        metavar="[AGENT]", help="A profile, such as claude, codex or shell.", autocompletion=agent_names
+        metavar="[AGENT]", help="A profile, such as claude, codex or shell.", autocompletion=names.agents
     ),
 ]
 

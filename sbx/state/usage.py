@@ -5,6 +5,8 @@ import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+Counted = set[tuple[int, int]]
+
 
 def _files(folder: str | Path) -> Iterator[os.stat_result]:
     try:
@@ -19,13 +21,15 @@ def _files(folder: str | Path) -> Iterator[os.stat_result]:
         yield from _files(f"{folder}/{name}")
 
 
-def total(places: Iterable[Path]) -> int:
-    """Each file counts once."""
-    return sum(
-        {
-            (each.st_dev, each.st_ino): each.st_blocks * 512 for place in places for each in _files(place)
-        }.values()
-    )
+def total(places: Iterable[Path], counted: Counted | None = None) -> int:
+    """Each file counts once. `counted` are those that earlier calls have had."""
+    counted = set() if counted is None else counted
+    size = 0
+    for each in (each for place in places for each in _files(place)):
+        if (key := (each.st_dev, each.st_ino)) not in counted:
+            counted.add(key)
+            size += each.st_blocks * 512
+    return size
 
 
 def own(places: Iterable[Path]) -> int:

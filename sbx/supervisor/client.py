@@ -187,6 +187,10 @@ def _spawn(sandbox: Sandbox) -> bool:
             return False
         if not (sandbox.folder / "sandbox.json").exists():
             raise _removed(sandbox)
+        if len(os.fsencode(socket_path(sandbox))) > 107:
+            from sbx.vm.host import check_run_dir
+
+            check_run_dir(sandbox.run_dir)
         paths.private(sandbox.run_dir)
         socket_path(sandbox).unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener, log_path(sandbox).open("ab") as log:
@@ -197,7 +201,6 @@ def _spawn(sandbox: Sandbox) -> bool:
             subprocess.Popen(
                 [sys.executable, "-P", "-m", "sbx.supervisor", sandbox.id, *map(str, handles)],
                 cwd=paths.empty_dir(),
-                env={"LIBVIRT_DEBUG": "error", **os.environ},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

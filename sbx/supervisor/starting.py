@@ -64,7 +64,7 @@ class Starter:
         hardware = machine.hardware = Hardware(
             accel=accel,
             cpu=host.cpu_identity(accel),
-            qemu=await self._vm.qemu_version(),
+            qemu=host.qemu_version(),
             cpus=sandbox.cpus,
             memory=sandbox.memory,
             share=sandbox.shares_folders,

@@ -41,9 +41,6 @@ class Vm:
     def alive(self) -> bool:
         return bool(running.processes(self.run_dir))
 
-    async def qemu_version(self) -> str:
-        return await asyncio.to_thread(lambda: self.hypervisor.qemu_version)
-
     async def adopt(self) -> bool:
         """Take over a machine that a dead supervisor left, perhaps in the middle of a save."""
 
@@ -59,7 +56,7 @@ class Vm:
         """Start QEMU, paused before the kernel's first instruction."""
         early = (image.folder / "boot.cpio").read_bytes()
         initramfs = early + bytes(-len(early) % 4) + guest_archive()
-        await asyncio.to_thread(self.hypervisor.launch, hardware, layout, initramfs, False)
+        await asyncio.to_thread(lambda: self.hypervisor.launch(hardware, layout, initramfs, incoming=False))
 
     async def prepare_restore(self, layout: Layout, snapshot: Snapshot, folder: Path) -> None:
         """Start QEMU, paused where the snapshot was taken."""

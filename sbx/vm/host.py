@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pwd
+import re
 import shutil
 from pathlib import Path
 from typing import Literal
@@ -10,12 +11,15 @@ from typing import Literal
 from sbx import process
 from sbx.config.units import show_size
 from sbx.errors import SbxError, disk_full
+from sbx.state import files, paths
 
 Accel = Literal["kvm", "tcg"]
 
 QEMU = "qemu-system-x86_64"
 TCG_NOTICE = "Using software emulation (TCG): it is slow, and QEMU does not count it as a security boundary."
 
+# A socket's path holds 107 bytes, and libvirt puts its monitor this far down.
+_LONGEST_RUN_DIR = 107 - len("/v/lib/qemu/domain-99-sbx/monitor.sock")
 _KVM = "/dev/kvm"
 _CPUINFO = Path("/proc/cpuinfo")
 _APPARMOR_SWITCH = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
@@ -134,6 +138,27 @@ def cpu_identity(accel: Accel) -> str:
 def clock_khz() -> int:
     """The rate of the time-stamp counter. On x86, Linux derives its BogoMIPS from it."""
     return round(float(_cpu().get("bogomips", 0)) * 500)
+
+
+def check_run_dir(run_dir: Path) -> None:
+    if len(os.fsencode(run_dir)) > _LONGEST_RUN_DIR:
+        raise SbxError(
+            f"{run_dir.parent} is too long a path for sockets", "set SBX_RUNTIME_DIR to a short one"
+        )
+
+
+def qemu_cache() -> Path:
+    """What has been learnt about this very QEMU."""
+    return paths.private(paths.cache_dir() / "qemu" / qemu_identity())
+
+
+def qemu_version() -> str:
+    """Major and minor."""
+    noted = qemu_cache() / "version"
+    if not noted.exists():
+        said = process.run([QEMU, "--version"]).stdout.decode()
+        files.write_atomic(noted, re.findall(r"\d+\.\d+", said)[0].encode())
+    return noted.read_text()
 
 
 def qemu_identity() -> str:

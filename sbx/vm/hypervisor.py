@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -36,8 +37,6 @@ dump_guest_core = 0
 max_core = 0
 """
 _AS_ROOT = 'user = "+0"\ngroup = "+0"\ndynamic_ownership = 0\nremember_owner = 0\n'
-# A socket's path holds 107 bytes, and libvirt puts its monitor this far below the root.
-_LONGEST_ROOT = 107 - len("/lib/qemu/domain-99-sbx/monitor.sock")
 
 
 @contextlib.contextmanager
@@ -56,6 +55,14 @@ def _pump_events() -> None:
         libvirt.virEventRunDefaultImpl()
 
 
+def probe() -> str:
+    """libvirt's version, once its QEMU driver has been seen to load."""
+    with tempfile.TemporaryDirectory(dir=paths.runtime_dir()) as run_dir:
+        Hypervisor(Path(run_dir))
+    version = libvirt.getVersion()
+    return f"{version // 1_000_000}.{version // 1000 % 1000}"
+
+
 class Hypervisor:
     """A process can open only one of these."""
 
@@ -63,10 +70,7 @@ class Hypervisor:
         self.run_dir = run_dir
         self._domain: Any = None
         root = running.libvirt_root(run_dir)
-        if len(os.fsencode(root)) > _LONGEST_ROOT:
-            raise SbxError(
-                f"{run_dir.parent} is too long a path for sockets", "set SBX_RUNTIME_DIR to a short one"
-            )
+        host.check_run_dir(run_dir)
         if not running.processes(run_dir):
             # libvirt would act on the process ids of a machine that is long gone.
             shutil.rmtree(root, ignore_errors=True)
@@ -81,14 +85,6 @@ class Hypervisor:
         threading.Thread(target=_pump_events, daemon=True).start()
         with _translated("starting libvirt"):
             self._connection = libvirt.open(f"qemu:///embed?root={quote(str(root))}")
-        self.qemu_version = self._qemu_version()
-
-    def _qemu_version(self) -> str:
-        noted = self._emulator.with_name("version")
-        if not noted.exists() or not noted.read_text():
-            said = process.run([host.QEMU, "--version"]).stdout.decode()
-            noted.write_text(re.findall(r"\d+\.\d+", said)[0])
-        return noted.read_text()
 
     @property
     def qemu(self) -> Process:

@@ -7,7 +7,7 @@ import os
 import shlex
 from pathlib import Path
 
-from sbx.state import files, paths
+from sbx.state import files
 from sbx.vm import host
 from sbx.vm.domain import Layout
 from sbx.vm.records import Hardware
@@ -26,7 +26,7 @@ _SYSTEM = (
 
 def emulator() -> Path:
     """What libvirt runs. One file serves all sandboxes, so that libvirt probes it once for each QEMU."""
-    script = paths.private(paths.cache_dir() / "qemu" / host.qemu_identity()) / "emulator"
+    script = host.qemu_cache() / "emulator"
     if not script.exists():
         text = (
             '#!/bin/sh\n[ -z "$SBX_JAIL" ] || exec /bin/sh "$SBX_JAIL" "$@"\n'

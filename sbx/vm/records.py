@@ -10,6 +10,8 @@ from sbx.state.sandbox import Sandbox
 
 SLOTS = 8
 SLOT_SIZE = 4 << 30
+# The first QEMU that can save the state of a virtiofs device.
+SAVES_SHARES = (8, 2)
 
 
 class Hardware(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,7 +40,7 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
         return next((why for key, why in reasons.items() if getattr(self, key) != getattr(today, key)), None)
 
     def cannot_save(self) -> str | None:
-        if self.share and tuple(map(int, self.qemu.split("."))) < (8, 2):
+        if self.share and tuple(map(int, self.qemu.split("."))) < SAVES_SHARES:
             return f"QEMU {self.qemu} cannot save the memory of a machine with shared folders (8.2 can)"
         return None
 
