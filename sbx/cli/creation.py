@@ -81,7 +81,7 @@ def _claim(name: str | None, owner: contextlib.ExitStack) -> tuple[Sandbox, bool
 def ensure(name: str | None, flags: Options, default_agent: bool, yes: bool) -> Plan:
     """The running sandbox, made if need be. Of many commands at once, one makes it and the others wait."""
     with contextlib.ExitStack() as owner:
-        sandbox, unknown = _claim(name and checked_name(name), owner)
+        sandbox, unknown = _claim(None if name is None else checked_name(name), owner)
         if sandbox.created is None:
             earlier = [] if unknown else [(file.name, file.read_bytes()) for file in _stored_files(sandbox)]
             try:

@@ -46,6 +46,8 @@ def _options(given: dict[str, Any]) -> "Options":
 
     if given["clone"] and given["workspace"] not in (None, "clone"):
         raise UsageError("--clone contradicts --workspace", "keep one of the two")
+    if given["cpus"] is not None and given["cpus"] < 1:
+        raise UsageError("a sandbox needs at least one CPU", "pass --cpus 1 or more")
     options = Options(cpus=given["cpus"], env=flags.variables(given["env"]))
     for key in ("mount", "hide", "allow", "preset", "secret", "mcp", "publish"):
         setattr(options, key, list(given[key] or ()))

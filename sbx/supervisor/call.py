@@ -1,6 +1,7 @@
 """One request on the control socket, as the supervisor sees it."""
 
 import asyncio
+import json
 from typing import Any
 
 import msgspec
@@ -27,4 +28,4 @@ class Call:
     def answer(self, result: Any = None) -> None:
         """Send the result now. An operation that does so goes on to use `reader` and `writer` itself."""
         self.answered = True
-        self.send(packets.RESULT, msgspec.json.encode(result))
+        self.send(packets.RESULT, json.dumps(msgspec.to_builtins(result)).encode())

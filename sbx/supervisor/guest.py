@@ -30,9 +30,13 @@ class Exit(msgspec.Struct):
 
 
 def checked(payload: bytes, kind: type[T]) -> T:
+    return _as(kind, frames.parse(payload))
+
+
+def _as(kind: type[T], value: Any) -> T:
     try:
-        return msgspec.convert(frames.parse(payload), kind)
-    except msgspec.ValidationError as error:
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
         raise ProtocolError(str(error)) from None
 
 
@@ -80,10 +84,7 @@ class Guest:
     async def ask(self, kind: type[T], op: str, /, **args: Any) -> T:
         """Like `call`, with the answer checked against a type."""
         async with answering(op, None):
-            try:
-                return msgspec.convert(await self.call(op, **args), kind)
-            except msgspec.ValidationError as error:
-                raise ProtocolError(str(error)) from None
+            return _as(kind, await self.call(op, **args))
 
     async def dial(self, port: int, host: str = "localhost") -> Stream:
         """A TCP connection made from inside the guest."""

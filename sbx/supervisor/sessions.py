@@ -114,7 +114,7 @@ class SessionService(Service):
         self._calls.add(call)
         try:
             if not detached:
-                ended = self._ended(ident, await _from_guest(stream, call))
+                ended = self._ended(ident, await relay_output(stream, call))
                 call.send(packets.EXIT, msgspec.json.encode(ended))
         except (ConnectionError, EOFError, ProtocolError) as error:
             if ident in self._timed_out:
@@ -200,7 +200,7 @@ async def _to_guest(call: Call, stream: Stream) -> None:
     stream.close()
 
 
-async def _from_guest(stream: Stream, call: Call) -> Exit:
+async def relay_output(stream: Stream, call: Call) -> Exit:
     while True:
         kind, payload = await packets.read(stream.read_exactly)
         if kind == packets.EXIT:

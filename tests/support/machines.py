@@ -1,0 +1,74 @@
+"""Looking at a sandbox from the host, and giving its guest something to remember."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from sbx.process import Process
+from sbx.vm import running
+
+# It holds a word only in its memory, and a counter that goes on. Ask it with `recall`.
+_KEEPER = r"""
+mkfifo /run/lock/ask /run/lock/answer
+word=first count=0
+while read -r new </run/lock/ask; do
+    word=${new:-$word} count=$((count + 1))
+    echo "$word $count" >/run/lock/answer
+done
+"""
+# Builds a base image from the guest's own static busybox.
+BASE_IMAGE = """
+mkdir -p /tmp/base/bin && cp /usr/bin/busybox /tmp/base/bin/
+for tool in sh cat sleep httpd wget; do ln -sf busybox /tmp/base/bin/$tool; done
+tar -C /tmp/base -c . | docker import - base >/dev/null
+"""
+
+
+def start_keeper(sbx, name):
+    sbx("run", "-n", name, "-d", "--", "bash", "-c", _KEEPER)
+    sbx.sh("until [ -p /run/lock/answer ]; do sleep 0.1; done; echo first >~/word", name)
+
+
+def recall(sbx, name, new=""):
+    """The word in memory, the word on the disk, and how often it has been asked. `new` replaces both words."""
+    script = (
+        f"echo {new} >/run/lock/ask; cat /run/lock/answer; [ -z '{new}' ] || echo {new} >~/word; cat ~/word"
+    )
+    in_memory, count, on_disk = sbx.sh(script, name).split()
+    return in_memory, on_disk, int(count)
+
+
+def listed(sbx, name):
+    return next((each for each in sbx.json("ls") if each["name"] == name), None)
+
+
+def folder_of(sbx, name):
+    return sbx.data / "sandboxes" / listed(sbx, name)["id"]
+
+
+def run_dir_of(sbx, name):
+    return sbx.top / "run" / listed(sbx, name)["id"]
+
+
+def supervisor_of(sbx, name):
+    return Process.noted(run_dir_of(sbx, name) / "supervisor.pid")
+
+
+def qemu_of(sbx, name):
+    return running.processes(run_dir_of(sbx, name))[1]
+
+
+def records(sbx, name, kind):
+    found = map(json.loads, sbx("log", "-n", name, "--json").stdout.splitlines())
+    return [each for each in found if each["kind"] == kind]
+
+
+def processes_naming(text):
+    """Those that have it in their arguments."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            if os.fsencode(text) in (words := path.read_bytes()):
+                found.append(words)
+    return found

@@ -1,0 +1,105 @@
+"""A SIGKILL or a full disk before each lasting step of snapshot, resume and fork."""
+
+import itertools
+import os
+import subprocess
+
+import pytest
+
+from sbx.vm import seals
+from sbx.vm.snapshots import Snapshot
+from tests.support.cli import REPOSITORY
+from tests.support.machines import folder_of, listed, recall, start_keeper
+
+
+@pytest.fixture(scope="module")
+def box(module_sbx):
+    module_sbx.plan = module_sbx.top / "fault"
+    module_sbx.env["SBX_TEST_FAULT"] = str(module_sbx.plan)
+    module_sbx.env["PYTHONPATH"] += f"{os.pathsep}{REPOSITORY}/tests/support/faults"
+    module_sbx("create", "--workspace", "none", "--preset", "locked")
+    start_keeper(module_sbx, "shop")
+    recall(module_sbx, "shop", "old")
+    module_sbx("snapshot", "then")
+    return module_sbx
+
+
+def strike(box, fault, step, *command):
+    """What the fault struck, or None if the command was over before that step."""
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # The shell notes its own id, which the CLI then takes over.
+    script = f'echo {fault} {step} $$ >"$SBX_TEST_FAULT"; exec "$@"'
+    done = subprocess.run(
+        ["sh", "-c", script, "sh", *box.command, *command], cwd=box.project, env=box.env, **pipes
+    )
+    outcome = box.plan.read_text()
+    box.plan.unlink()
+    assert "Traceback" not in done.stderr and "unexpected" not in done.stderr, (outcome, done.stderr)
+    if not outcome.startswith("struck"):
+        assert done.returncode == 0, done.stderr
+        return None
+    assert done.returncode <= 0 or "hint:" in done.stderr, (outcome, done.stderr)
+    return outcome
+
+
+def whole_snapshots(box):
+    """Their labels, once each has been checked. Nothing else may be left."""
+    labels = []
+    for folder in folder_of(box, "shop").glob("snapshots/*"):
+        snapshot = Snapshot.read(folder)
+        seals.verify(snapshot, folder, memory_too=snapshot.label != "then")
+        labels.append(snapshot.label)
+    assert None not in labels
+    return labels
+
+
+def drop_new_snapshots(box):
+    box("start")
+    if extra := [label for label in whole_snapshots(box) if label != "then"]:
+        box("snapshot", "rm", *extra)
+
+
+@pytest.mark.parametrize("fault", ["kill", "full", "kill-cli"])
+def test_a_snapshot(box, fault):
+    # The CLI only waits while its supervisor works, so one moment is as good as another.
+    for step in [2] if fault == "kill-cli" else itertools.count():
+        word = f"{fault}{step}"
+        recall(box, "shop", word)
+        struck = strike(box, fault, step, "snapshot", "now")
+        assert recall(box, "shop")[:2] == (word, word), struck
+        assert struck or "now" in whole_snapshots(box)
+        drop_new_snapshots(box)
+        if not struck:
+            assert step >= 5
+            break
+
+
+@pytest.mark.parametrize("fault", ["kill", "full"])
+def test_going_back(box, fault):
+    """It suspends and resumes on the way. Its first steps are a snapshot's, and are left to that test."""
+    for step in itertools.count(4):
+        recall(box, "shop", "new")
+        struck = strike(box, fault, step, "resume", "then")
+        found = recall(box, "shop")[:2]
+        assert found in ([("old", "old"), ("new", "new")] if struck else [("old", "old")]), struck
+        box("start")
+        assert found == ("new", "new") or "before-resume-1" in whole_snapshots(box), struck
+        drop_new_snapshots(box)
+        if not struck:
+            assert step >= 9
+            break
+
+
+@pytest.mark.parametrize("fault", ["kill", "full"])
+def test_a_fork(box, fault):
+    recall(box, "shop", "new")
+    for step in itertools.count():
+        struck = strike(box, fault, step, "fork", "copy", "--from", "then")
+        if listed(box, "copy") or not struck:
+            assert recall(box, "copy")[:2] == ("old", "old"), struck
+            box("rm", "--force", "copy")
+        assert recall(box, "shop")[:2] == ("new", "new"), struck
+        if not struck:
+            assert step >= 8
+            break
+    assert whole_snapshots(box) == ["then"]
