@@ -111,6 +111,9 @@ class Service:
     def on_event(self, event: str, details: dict[str, Any]) -> None:
         """Hear what `Context.emit` announces: "denial" and "approval-request"."""
 
+    async def settle(self) -> None:
+        """A command has ended, and its client is about to be told."""
+
     def busy(self) -> bool:
         """Whether this keeps an otherwise idle sandbox from suspending."""
         return False

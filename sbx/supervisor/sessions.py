@@ -115,6 +115,8 @@ class SessionService(Service):
         try:
             if not detached:
                 ended = self._ended(ident, await relay_output(stream, call))
+                for service in self.context.services:
+                    await service.settle()
                 call.send(packets.EXIT, msgspec.json.encode(ended))
         except (ConnectionError, EOFError, ProtocolError) as error:
             if ident in self._timed_out:

@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO
 
 from sbx import process
 from sbx.errors import SbxError
@@ -109,7 +110,8 @@ def load(machine: Hypervisor, path: Path, expected: str) -> None:
     with ThreadPoolExecutor(1) as beside:
         found = beside.submit(digest, path)
         try:
-            devices = _fill_ram(machine, path)
+            with running.ram_file(machine.run_dir, machine.qemu).open("r+b", buffering=0) as ram:
+                devices = fill(ram, path)
         finally:
             if found.result() != expected:
                 raise DamagedError(f"{path} has been altered or cut short")
@@ -125,12 +127,9 @@ def load(machine: Hypervisor, path: Path, expected: str) -> None:
             raise RefusedError("this QEMU refused the saved state of its devices") from None
 
 
-def _fill_ram(machine: Hypervisor, path: Path) -> bytes:
-    with (
-        path.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as saved,
-        running.ram_file(machine.run_dir, machine.qemu).open("r+b", buffering=0) as ram,
-    ):
+def fill(ram: IO[bytes], path: Path) -> bytes:
+    """Returns the devices' state."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as saved:
         device_bytes, count = _PAIR.unpack(saved[-_PAIR.size :])
         table = len(saved) - (count + 1) * _PAIR.size
         at = 0

@@ -31,7 +31,7 @@ def start_keeper(sbx, name):
 
 
 def recall(sbx, name, new=""):
-    """The word in memory, the word on the disk, and how often it has been asked. `new` replaces both words."""
+    """The words in memory and on the disk, and how often it has been asked. `new` replaces both."""
     script = (
         f"echo {new} >/run/lock/ask; cat /run/lock/answer; [ -z '{new}' ] || echo {new} >~/word; cat ~/word"
     )

@@ -126,7 +126,8 @@ def test_a_fork_bomb_and_a_memory_hog_leave_the_sandbox_in_hand(box):
     box("fork", "wild")
     # The guest's limits are lowered, since under emulation it takes minutes to reach the real ones.
     box.sh(
-        "cd /sys/fs/cgroup/work; [ $(cat pids.max) != max ]; [ $(cat memory.max) != max ]; echo 300 >pids.max; echo 400M >memory.max",
+        "cd /sys/fs/cgroup/work; [ $(cat pids.max) != max ]; [ $(cat memory.max) != max ]; "
+        "echo 300 >pids.max; echo 400M >memory.max",
         "wild",
         "root",
     )

@@ -67,7 +67,7 @@ def test_an_older_label_takes_memory_and_disk_back_and_the_present_is_kept(box):
         ("before-resume-1", "then", "memory+disk", True),
         ("before-resume-2", "then", "memory+disk", False),
     ]
-    saved = [path for path in folder_of(box, "shop").glob("snapshots/*/*")]
+    saved = list(folder_of(box, "shop").glob("snapshots/*/*"))
     assert saved and not any(stat.S_IMODE(path.stat().st_mode) & 0o177 for path in saved)
 
 
