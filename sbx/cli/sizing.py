@@ -17,7 +17,8 @@ def _host_memory() -> int:
 
 
 def set_defaults(sandbox: Sandbox) -> None:
-    sandbox.cpus = min(4, len(os.sched_getaffinity(0)))
+    """Half the host, up to 4 CPUs and 4G."""
+    sandbox.cpus = min(4, max(1, len(os.sched_getaffinity(0)) // 2))
     sandbox.memory = min(4 << 30, max(1, _host_memory() >> 31) << 30)
 
 

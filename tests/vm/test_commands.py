@@ -188,11 +188,11 @@ def test_a_file_survives_stop_and_a_new_size_comes_with_the_start(box):
     box.sh("echo still here >~/note")
     box("stop")
     assert listed(box, NAME)["state"] == "stopped"
-    box("resize", "--cpus", "1", "--memory", "1G", "--disk", "50G")
+    box("resize", "--cpus", "2", "--memory", "1G", "--disk", "50G")
     note, cpus, memory, disk, now = box.sh(
         "cat ~/note; nproc; free -m | awk '/Mem/ {print $2}'; df --output=size -BG / | tail -1; date +%s"
     ).splitlines()
-    assert (note, cpus, disk.strip()) == ("still here", "1", "50G")
+    assert (note, cpus, disk.strip()) == ("still here", "2", "50G")
     assert 900 < int(memory) < 1024
     assert abs(int(now) - time.time()) < 30
     assert box.sh("docker images -q greeter")
