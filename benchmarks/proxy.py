@@ -14,7 +14,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.proxy_parts import load
+from benchmarks.parts.proxy import load
 from tests.support.cli import CACHE, REPOSITORY, Sbx, wait_for
 from tests.support.proxy import KEY
 from tests.support.upstream import Authority
@@ -58,7 +58,7 @@ def contenders(wrapper=()):
             return child
 
         authority = Authority(sbx.top / "ca")
-        origin = start(sys.executable, "-m", "benchmarks.proxy_parts.origin", *authority.issue(load.HOST))
+        origin = start(sys.executable, "-m", "benchmarks.parts.proxy.origin", *authority.issue(load.HOST))
         port = int(origin.stdout.readline())
 
         # The limit is still checked for each request.
@@ -70,7 +70,7 @@ def contenders(wrapper=()):
         sbx("policy", "allow", load.HOST, "--method", "GET", "--path", "/v1/**")
         sbx("secret", "set", "key", "--host", load.HOST, input=KEY)
         sbx("secret", "grant", "key")
-        ours = start(sys.executable, *wrapper, "-m", "benchmarks.proxy_parts.supervisor", sbx.top / "channel")
+        ours = start(sys.executable, *wrapper, "-m", "benchmarks.parts.proxy.supervisor", sbx.top / "channel")
         ready = json.loads(ours.stdout.readline())
 
         their_port, their_folder = free_port(), sbx.top / "mitmproxy"
@@ -79,7 +79,7 @@ def contenders(wrapper=()):
         theirs = start(
             mitmdump(),
             *("--quiet", "--listen-host", "127.0.0.1", "--listen-port", their_port),
-            *("--scripts", REPOSITORY / "benchmarks" / "proxy_parts" / "addon.py"),
+            *("--scripts", REPOSITORY / "benchmarks/parts/proxy/addon.py"),
             *(word for name, value in settings.items() for word in ("--set", f"{name}={value}")),
         )
         wait_for(lambda: listens(their_port))
@@ -97,8 +97,8 @@ def peak_megabytes(pid):
 
 def measure(report):
     rows = [
-        ("Inspected HTTPS requests, 1 KiB", "requests/s", ">= 6", "/v1/small", CONNECTIONS, 1),
-        ("Inspected bulk transfer on the host", "MB/s", ">= 1.0", "/v1/bulk", 1, load.BULK / 1e6),
+        ("Inspected HTTPS requests, 1 KiB", "requests/s", 6, "/v1/small", CONNECTIONS, 1),
+        ("Inspected bulk transfer on the host", "MB/s", 1.0, "/v1/bulk", 1, load.BULK / 1e6),
     ]
     with contenders() as proxies:
         for name, unit, target, path, connections, scale in rows:

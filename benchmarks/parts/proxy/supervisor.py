@@ -7,7 +7,7 @@ import sys
 
 import uvloop
 
-from benchmarks.proxy_parts.load import ChannelEnd
+from benchmarks.parts.proxy.load import ChannelEnd
 from sbx.egress.trust import authority_path
 from sbx.secrets import grants
 from sbx.state import store

@@ -8,7 +8,7 @@ import sys
 
 import uvloop
 
-from benchmarks.proxy_parts.load import BULK, SMALL
+from benchmarks.parts.proxy.load import BULK, SMALL
 from sbx.egress.limits import Budget
 from sbx.egress.pipes import SocketPipe
 from sbx.egress.tls import TlsPipe
