@@ -118,7 +118,9 @@ class Board:
         place, notes = self._place(), [*self._problems()[:2], self.message]
         if place is not None:
             item = self.items[place][1]
-            lasting = f"a adds: {item.remedy}" if item.remedy else "a stops the rule from asking"
+            lasting = (
+                f"a adds: {item.remedy}" if item.remedy else "a allows it from now on, where that is possible"
+            )
             notes += [
                 item.summary,
                 item.reason,

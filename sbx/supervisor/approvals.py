@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from sbx.config.units import show_duration
 from sbx.errors import SbxError
 from sbx.policy.approvals import MAX_LISTED, Answer, Approval, Item, Ledger, action_of, digest_of
@@ -69,6 +71,9 @@ class Approvals:
             self._always[item.id] = always
         if about:
             self._requests[item.id] = about.request
+            # Shown ahead, since "always" frees all that the rule holds and not just this request.
+            if (rule := about.rule) and (rule.effect, rule.source) == ("ask", "sandbox"):
+                item.remedy = replace(rule, effect="allow")
         waiter = self._held[item.id] = asyncio.get_running_loop().create_future()
         timeout = self.context.settings.approvals.timeout
         try:

@@ -1,7 +1,6 @@
 """Desktop notifications, where there is a desktop."""
 
 import asyncio
-import html
 import logging
 import math
 import os
@@ -32,6 +31,8 @@ class Notifier:
             return
         if time.monotonic() - self._last.get(kind, -math.inf) >= _QUIET[kind]:
             self._last[kind] = time.monotonic()
+            import html
+
             # Notification servers read the body as markup.
             body = f"{html.escape(item.summary[:200], quote=False)}\nsbx approve {item.id}"
             self.context.spawn(asyncio.to_thread(_send, title, body))

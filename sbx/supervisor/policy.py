@@ -106,6 +106,11 @@ class PolicyService(Service):
         self._approvals.end()
         self._redirects = Redirects()
 
+    async def settle(self) -> None:
+        """The end of a run lists what was blocked, and that includes what a flood has only counted."""
+        with contextlib.suppress(SbxError):
+            self.context.audit.flush()
+
     def busy(self) -> bool:
         return self._approvals.waiting > 0
 
@@ -301,12 +306,12 @@ class PolicyService(Service):
         return "released" if heard else "stored"
 
     def _make_lasting(self, item: Item) -> None:
-        if item.remedy:
+        if always := self._approvals.always(item):
+            always()
+        elif item.remedy:
             with store.edit(self.context.sandbox) as stored:
                 stored.add([item.remedy])
             self.context.audit.record("policy", event="added", rules=[str(item.remedy)])
-        elif always := self._approvals.always(item):
-            always()
         else:
             hint = item.hint or f"sbx approve {item.id} --once"
             raise SbxError(f"no rule can be added for this: {item.reason or item.summary}", hint)

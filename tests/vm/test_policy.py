@@ -11,7 +11,7 @@ from sbx.state import store
 from tests.support.cli import wait_for
 from tests.support.upstream import Internet
 
-HOSTS = ("new", "shop", "bank", "kept", "watched", "paid", "open")
+HOSTS = ("new", "shop", "bank", "kept", "watched", "paid", "open", "mirror")
 
 
 @pytest.fixture(scope="module")
@@ -165,6 +165,25 @@ def test_the_sensitive_mark_follows_snapshots_and_forks(box, monkeypatch):
         assert "has read from mail" in held(box)["reason"]
         box("mcp", "declassify")
         assert client.stdout.read() == "200"
+
+
+def test_the_guests_clients_follow_the_hosts_mirror_which_is_read_only(box, servers):
+    mirror = "https://mirror.example.test"
+    login = mirror.replace("//", "//me:hunter2@")
+    settings = {"PIP_INDEX_URL": f"{login}/simple", "npm_config_registry": f"{login}/npm/"}
+    box("suspend")
+    box("start", env=settings | {"NPM_CONFIG_REGISTRY": f"{login}/npm/"})
+    assert box.sh("npm config get registry") == f"{mirror}/npm/"
+    box.attempt("pip download --quiet absent")
+    assert status(box, f"{mirror}/npm/mine", "-X PUT -d x") == "403"
+    seen = [(each.method, each.path, each.headers["Authorization"]) for each in servers["mirror"].requests]
+    assert seen[0] == ("GET", "/simple/absent/", None)
+    assert {method for method, _, _ in seen} == {"GET"}
+
+    box("suspend")
+    box("start")
+    assert status(box, f"{mirror}/simple/") == "403"
+    assert "example.test" not in box.sh("cat /etc/npmrc /etc/xdg/pip/pip.conf")
 
 
 def test_rules_survive_stop_and_start_and_the_trail_survives_rm(box):

@@ -197,6 +197,7 @@ async def test_a_held_request_gets_its_answer_and_the_next_is_held_again(world, 
 async def test_always_stops_the_rule_from_asking_and_frees_the_others(world):
     await world.add(ask("a.test", method="POST"))
     held = [await world.send(body=body) for body in ("one", "two")]
+    assert (await world.items())[0].remedy == allow("a.test", method="POST")
     await world.answer("always")
     assert [(await each).allowed for each in held] == [True, True]
     assert store.read(world.sandbox).rules == [allow("a.test", method="POST")]
@@ -280,6 +281,14 @@ async def test_floods_are_bounded_and_push_out_no_open_question(world):
     states = [item.state for item in await world.items()]
     assert len(states) == approvals.MAX_LISTED
     assert (states.count("held"), states.count("unanswered")) == (MAX_HELD, 1)
+
+
+@admitted
+async def test_the_end_of_a_command_brings_a_floods_count_into_the_trail(world):
+    for _ in range(300):
+        world.service.record(world.service.decide(ORDER))
+    await world.service.settle()
+    assert sum(each.get("count", 1) for each in world.records("egress")) == 300
 
 
 @admitted
