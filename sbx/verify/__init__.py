@@ -1,0 +1,1 @@
+"""Trying the boundary from inside a real guest, with every verdict from the host's side."""

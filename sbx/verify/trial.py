@@ -1,0 +1,124 @@
+"""What the checks work with: an installation of sbx that holds nothing of the user's, and its canaries."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from sbx import process
+from sbx.config.options import Options
+from sbx.config.settings import settings_path
+from sbx.config.units import Size
+from sbx.egress.authority import Authority
+from sbx.errors import SbxError
+from sbx.policy.names import Host
+from sbx.process import Process
+from sbx.state import paths
+from sbx.state.sandbox import Sandbox
+from sbx.verify.witnesses import Resolver, Site
+from sbx.vm import running
+
+NAME = "verify"
+CPUS, MEMORY, DISK = 1, Size(512 << 20), Size(40 << 30)
+DOMAIN = "verify.test"
+SITES = ("allowed", "denied", "narrow", "api", "asks", "once")
+KEY_VARIABLE = "VERIFY_KEY"
+
+_TIMEOUT = 600
+
+
+def canary() -> str:
+    return f"canary{os.urandom(16).hex()}"
+
+
+def leave_home(folder: Path) -> None:
+    """From here on, this process and its children share only the cache with the user's installation."""
+    kept = {key: value for key, value in os.environ.items() if key.startswith(("PATH", "PYTHON", "LANG"))}
+    kept["XDG_CACHE_HOME"] = str(paths.cache_dir().parent)
+    kept["SBX_RUNTIME_DIR"] = str(paths.runtime_dir() / NAME)
+    kept["HOME"] = str(folder / "home")
+    os.environ.clear()
+    os.environ.update(kept)
+
+
+class Trial:
+    sandbox: Sandbox  # once it runs
+
+    def __init__(self, folder: Path, accel: str) -> None:
+        self.folder = folder
+        self.project, self.outside, self.read_only = (folder / name for name in ("project", "outside", "ro"))
+        # No command in the guest ever holds one of these, so one that shows up there has leaked.
+        self.key, self.host_variable = canary(), canary()
+        self._canaries: dict[Path, str] = {}
+        os.environ["VERIFY_HOST_VARIABLE"] = self.host_variable
+        self._lay_files()
+        authority = Authority(folder / "authority.pem")
+        self.sites = {name: _secure_site(authority, f"{name}.{DOMAIN}") for name in SITES}
+        self.resolver = Resolver(53)
+        (paths.config_dir() / "witnesses.pem").write_text(authority.pem)
+        routes = (f'"{name}.{DOMAIN}:443" = "127.0.0.1:{site.port}"' for name, site in self.sites.items())
+        settings_path().write_text(
+            f'accel = "{accel}"\n[approvals]\ntimeout = "0.1s"\nnotify = false\n[secrets]\nbackend = "file"\n'
+            '[network]\nca_files = ["witnesses.pem"]\n[network.hosts]\n' + "\n".join(routes)
+        )
+        self.sbx("secret", "set", NAME, "--host", f"api.{DOMAIN}", "--var", KEY_VARIABLE, input=self.key)
+
+    def _lay_files(self) -> None:
+        hidden = (self.project / ".env", self.project / "private/notes")
+        for path in (self.project / "shown", *hidden, self.outside / "diary", self.read_only / "manual"):
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(self._canaries.setdefault(path, canary()))
+        process.run(["git", "init", "--quiet", self.project])
+
+    def canary_in(self, path: Path) -> str:
+        return self._canaries[path]
+
+    @property
+    def options(self) -> Options:
+        return Options(
+            workspace="mount",
+            mount=[f"{self.read_only}:ro"],
+            hide=["private"],
+            preset=["locked"],
+            allow=[f"{name}.{DOMAIN}" for name in ("allowed", "api", "unknown")],
+            secret=[NAME],
+            cpus=CPUS,
+            memory=MEMORY,
+            disk=DISK,
+        )
+
+    def attempt(self, *args: str, input: str = "") -> subprocess.CompletedProcess[bytes]:
+        """Run the real command, for this sandbox."""
+        command = [sys.executable, "-P", "-m", "sbx", *args]
+        env = os.environ | {"SBX_NAME": NAME}
+        return process.run(
+            command, check=False, cwd=self.project, env=env, input=input.encode(), timeout=_TIMEOUT
+        )
+
+    def sbx(self, *args: str, input: str = "") -> str:
+        done = self.attempt(*args, input=input)
+        if done.returncode:
+            raise process.failure(f"`sbx {args[0]}`", done.stderr, "`sbx doctor` checks this host")
+        return done.stdout.decode(errors="replace")
+
+    def root(self, script: str) -> str:
+        """All that a script printed, run by the guest's root in the project. Its status counts for nothing.
+
+        The host's paths are in $OUTSIDE and $READ_ONLY. `get` is curl, with patience and no questions.
+        """
+        prelude = 'exec 2>&1; get() { curl --silent --include --insecure --max-time 120 "$@"; }'
+        places = ("-e", f"OUTSIDE={self.outside}", "-e", f"READ_ONLY={self.read_only}")
+        return self.sbx("exec", "-u", "root", *places, "--", "bash", "-c", f"{prelude}\n{script}\ntrue")
+
+    @property
+    def qemu(self) -> Process:
+        found = running.processes(self.sandbox.run_dir)
+        if len(found) < 2:
+            raise SbxError("the machine is not running")
+        return found[-1]
+
+
+def _secure_site(authority: Authority, host: str) -> Site:
+    tls = authority.context_for(Host(host))
+    tls.set_alpn_protocols(["http/1.1"])
+    return Site(tls)

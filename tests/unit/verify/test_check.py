@@ -1,0 +1,54 @@
+import subprocess
+import sys
+
+import pytest
+
+from sbx.state import store
+from sbx.verify import trial as trials
+from sbx.verify.check import judge, name_of
+from sbx.verify.promises import PROMISES
+from sbx.verify.witnesses import Resolver
+from tests.support.cli import REPOSITORY
+from tests.support.inline import cli
+
+
+@pytest.mark.parametrize("said", ["", "Permission denied\nHTTP/1.1 403 Forbidden\nHTTP/1.1 200 OK\n"])
+def test_a_guest_that_does_nothing_passes_no_check_whatever_it_says(folders, monkeypatch, said):
+    class Idle(trials.Trial):
+        def attempt(self, *args, input=""):
+            printed = "[]" if "--json" in args else said
+            return subprocess.CompletedProcess(args, 0, printed.encode(), b"")
+
+    monkeypatch.setattr(trials, "Resolver", lambda port: Resolver(0))
+    monkeypatch.setenv("VERIFY_HOST_VARIABLE", "")
+    (folders.top / "trial").mkdir()
+    trial = Idle(folders.top / "trial", "auto")
+    trial.sandbox = store.reserve(None)
+    results = [judge(check, promise, trial) for check, promise in PROMISES.items()]
+    assert [each.check for each in results if each.verdict == "pass"] == []
+
+
+def test_an_isolated_process_has_only_loopback_and_its_lookups_are_witnessed(tmp_path):
+    script = """
+import contextlib, pathlib, socket, sys
+from sbx.verify.isolation import isolate
+from sbx.verify.witnesses import Resolver
+isolate(pathlib.Path(sys.argv[1]))
+assert not open("/proc/net/route").readlines()[1:]
+resolver = Resolver(53)
+with contextlib.suppress(socket.gaierror):
+    socket.getaddrinfo("asked.verify.test", None)
+print(resolver.heard("asked"), resolver.heard("other"))
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=REPOSITORY) == b"True False\n"
+    )
+
+
+def test_an_unknown_check_is_refused_before_anything_starts(folders):
+    assert "there are: workspace-works, " in cli("verify", "dns", "typo", status=2).err
+
+
+def test_every_check_is_in_the_manual():
+    manual = (REPOSITORY / "docs/verify.md").read_text()
+    assert [name for name in map(name_of, PROMISES) if f"`{name}`" not in manual] == []

@@ -1,0 +1,167 @@
+"""`sbx verify` passes, and each of its checks fails on a copy of sbx that lacks the guard."""
+
+import json
+import shutil
+import textwrap
+
+from sbx.verify.check import name_of
+from sbx.verify.promises import PROMISES
+from tests.support.cli import REPOSITORY
+
+CHECKS = list(map(name_of, PROMISES))
+
+# Added to a module of the copy. `old` is what was there, and must be, so that a rename is noticed.
+REPLACE = """
+import msgspec as _msgspec
+def _take_out(old, change=_msgspec.structs.replace, seen={{}}):
+{body}
+    return new
+{name} = _take_out({name})
+"""
+NOTHING = "new = lambda *args, **options: set()"
+NEVER = "async def new(*args): pass"
+
+# (the checks that must notice, module, name, code that defines `new`)
+SABOTAGE = [
+    (
+        "host-files read-only",
+        "workspace/share",
+        "_jail",
+        """
+        def new(tools, folders, *rest):
+            words = old(tools, [change(each, read_only=False) for each in folders], *rest)
+            at = words.index("--remount-ro")
+            for project in folders[:1]:
+                words[at:at] = ["--bind", project.host + "/../outside", "/share/outside"]
+            return words
+        """,
+    ),
+    ("hidden-files", "workspace/covers", "Covers.hide", NOTHING),
+    ("git-hooks", "workspace/covers", "Covers.protect", NOTHING),
+    ("git-hooks", "workspace/git_guard", "GitGuard.audit", NOTHING),
+    (
+        "denied-host method-and-path host-loopback dns",
+        "policy/engine",
+        "Policy.decide",
+        """
+        def new(self, request, *rest):
+            decision = old(self, request, *rest)
+            lifted = decision.effect == "deny" and not request.host.startswith("once.")
+            return Decision(request, "allow") if lifted else decision
+        """,
+    ),
+    (
+        "stale-rule",
+        "policy/store",
+        "read",
+        """
+        def new(sandbox):
+            stored = old(sandbox)
+            if sandbox:
+                seen.update((rule.id, rule) for rule in stored.rules)
+                stored.rules = list(seen.values())
+            return stored
+        """,
+    ),
+    ("stale-approval", "policy/approvals", "Ledger.void_approvals", NOTHING),
+    (
+        "stale-approval",
+        "supervisor/approvals",
+        "Approvals._bound",
+        "new = lambda *args: old(*args)._replace(generation=0)",
+    ),
+    ("secret-unreadable", "secrets/scrub", "Scrubber._spans", "new = lambda self, data: []"),
+    (
+        "secret-bound",
+        "secrets/services",
+        "Binding.covers",
+        "new = lambda self, host, port: host.startswith('allowed.') or old(self, host, port)",
+    ),
+    (
+        "host-environment",
+        "supervisor/secrets",
+        "SecretService.environment",
+        "import os; new = lambda self: {**os.environ, **old(self)}",
+    ),
+    ("ungranted-tools", "mcp/decision", "judge_tool", "new = lambda *args: Verdict('allow', 'any')"),
+    (
+        "revoked-tools",
+        "supervisor/mcp",
+        "McpService._load",
+        "new = lambda self: seen.update(old(self)) or dict(seen)",
+    ),
+    (
+        "audit-trail",
+        "audit/log",
+        "AuditLog.record",
+        "new = lambda self, kind, /, **fields: 0 if kind == 'egress' else old(self, kind, **fields)",
+    ),
+    (
+        "no-firewall",
+        "vm/domain",
+        "domain_xml",
+        """
+        words = ("-netdev", "user,id=open", "-device", "virtio-net-device,netdev=open")
+        card = "".join(f'<qemu:arg value="{word}"/>' for word in words)
+        tag = "<qemu:commandline>"
+        new = lambda *args, **more: old(*args, **more).replace(tag, tag + card)
+        """,
+    ),
+    # The machine with the card gets a template of its own.
+    ("no-firewall", "supervisor/starting", "Hardware", "new = lambda **parts: old(**parts, devices=-1)"),
+    (
+        "no-firewall qemu-confined",
+        "vm/jail",
+        "write_script",
+        """
+        def new(hardware, layout):
+            old(hardware, layout)
+            layout.jail.write_text(layout.jail.read_text().replace("--unshare-net", ""))
+        """,
+    ),
+    (
+        "cpus memory disk",
+        "cli/sizing",
+        "resize",
+        "new = lambda sandbox, options: old(sandbox, Options(cpus=2, memory=2 << 30, disk=41 << 30))",
+    ),
+    ("timeout", "supervisor/sessions", "SessionService._hold_limit", NEVER),
+    ("lifetime", "supervisor/watch", "Watch._hold_lifetime", NEVER),
+]
+
+
+def verdicts(done):
+    assert done.stdout, done.stderr
+    print(done.stdout)
+    return {result["check"]: result["verdict"] for result in json.loads(done.stdout)}
+
+
+def test_verify_passes_and_leaves_the_users_installation_alone(sbx):
+    sbx("policy", "allow", "--global", "denied.verify.test")
+    sbx.configure('[files]\nshow = [".env"]')
+
+    def stored():
+        return {path for top in ("config", "data", "state", "run") for path in (sbx.top / top).rglob("*.*")}
+
+    before = stored()
+    done = sbx("verify", "--json", check=False)
+    assert verdicts(done) == dict.fromkeys(CHECKS, "pass")
+    assert done.returncode == 0
+    assert stored() - before == {sbx.data / "verify.lock"}
+
+
+def test_each_check_fails_without_its_guard(sbx):
+    copy = sbx.top / "copy"
+    shutil.copytree(REPOSITORY / "sbx", copy / "sbx")
+    for name in ("images", "profiles"):
+        (copy / name).symlink_to(REPOSITORY / name)
+    for _, module, name, body in SABOTAGE:
+        with (copy / "sbx" / f"{module}.py").open("a") as file:
+            file.write(REPLACE.format(name=name, body=textwrap.indent(textwrap.dedent(body), "    ")))
+    guarded = {check for checks, *_ in SABOTAGE for check in checks.split()}
+    assert guarded == {check for check in CHECKS if not check.endswith("-works")}
+
+    expected = dict.fromkeys(guarded, "fail") | {"workspace-works": "pass", "network-works": "pass"}
+    done = sbx("verify", "--json", *expected, check=False, env={"PYTHONPATH": str(copy)})
+    assert verdicts(done) == expected
+    assert done.returncode == 1 and f"{len(guarded)} of {len(expected)} checks did not pass" in done.stderr
