@@ -44,7 +44,7 @@ def read_saved(sandbox: Sandbox, snapshot_id: str) -> tuple[Snapshot, Path]:
 
 
 class Starter:
-    """Changes `machine` but does not store it. Until the caller does, the VM counts for nothing."""
+    """Changes `machine`. Until the caller has stored it as started, the VM counts for nothing."""
 
     def __init__(self, vm: Vm, admission: Admission, machine: Machine) -> None:
         self._vm = vm
@@ -108,6 +108,7 @@ class Starter:
         machine.disk = sandbox.disk
 
     async def _first_start(self, hardware: Hardware) -> Start | None:
+        self._machine.store(self._sandbox)  # it has no layers yet, so those of a failed start are swept
         timeout, notice = self._context.settings.limits.boot_timeout, self._context.notice
         for _ in range(0 if hardware.cannot_save() else 2):
             saved, folder = await template.ensure(

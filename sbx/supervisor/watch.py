@@ -84,6 +84,8 @@ class Watch(Service):
                     marker.write_text(reason)
                 self._lifecycle.record("lifecycle", event="pause", reason=reason)
                 self.context.emit("paused", message=f"{self.paused.message}; {self.paused.hint}")
+            elif self.paused and free < reserve and not self._lifecycle.changing:
+                await self._lifecycle.vm.pause()  # a snapshot that was under way has let it go on
             elif self.paused and free >= reserve * 1.1 and not self._lifecycle.changing:
                 await self._lifecycle.vm.resume()
                 self.paused = None

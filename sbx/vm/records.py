@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from sbx.errors import SbxError
 from sbx.state.files import Document
 from sbx.state.sandbox import Sandbox
 
@@ -84,7 +85,14 @@ class Machine(Document, kw_only=True):
 
     @classmethod
     def of(cls, sandbox: Sandbox) -> "Machine":
-        return cls.load_or_new(sandbox.folder / "machine.json")
+        path = sandbox.folder / "machine.json"
+        try:
+            return cls.load(path)
+        except FileNotFoundError:
+            # Taken for a new machine, it would have its layers swept away.
+            if any(disks_dir(sandbox).glob("*")) and not path.exists():
+                raise SbxError(f"{path} is missing", "put it back; the disk is left alone") from None
+            return cls()
 
     def store(self, sandbox: Sandbox) -> None:
         self.save(sandbox.folder / "machine.json")

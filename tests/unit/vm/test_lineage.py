@@ -59,6 +59,12 @@ def test_a_layer_lives_for_as_long_as_something_uses_it(sandbox):
     assert Machine.of(sandbox).head is None
 
 
+def test_a_disk_whose_record_has_gone_is_left_alone(sandbox):
+    (sandbox.folder / "machine.json").unlink()
+    assert "machine.json is missing" in cli("stop", status=1).err
+    assert len(list(disks_dir(sandbox).iterdir())) == 2
+
+
 def flip(path):
     with path.open("r+b") as file:
         file.seek(-1, os.SEEK_END)
