@@ -1,4 +1,4 @@
-"""The flags of `run`, `create`, `exec` and `resize`, and how they become options."""
+"""The flags of the commands that make, run and size sandboxes."""
 
 import os
 import re
@@ -62,6 +62,8 @@ Timeout = Annotated[
     str | None,
     typer.Option("--timeout", metavar="TIME", help="End the command after this long, with status 124."),
 ]
+# For commands that scripts may expect to ask, though they lose nothing and so never do.
+NeedlessYes = Annotated[bool, typer.Option("--yes", "-y", hidden=True, help="Nothing is asked in any case.")]
 
 
 def variables(entries: Many) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from sbx.cli import output
+from sbx.cli import flags, output
 from sbx.cli.common import Json, Name
 from sbx.config.units import show_duration, show_size
 from sbx.errors import SbxError
@@ -152,6 +152,7 @@ def suspend(name: Name = None) -> None:
 def resume(
     label: Annotated[str | None, typer.Argument(metavar="[LABEL]", autocompletion=snapshot_labels)] = None,
     name: Name = None,
+    yes: flags.NeedlessYes = False,
 ) -> None:
     """Continue a suspended sandbox, or go back to a snapshot. The present state is kept as one first."""
     sandbox = store.require(name)

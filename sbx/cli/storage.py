@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sbx.cli import output
+from sbx.cli import flags, output
 from sbx.cli.common import Json
 from sbx.config.units import parse_duration, show_size
 from sbx.state import paths, store, usage
@@ -52,9 +52,7 @@ def prune(
         typer.Option("--older-than", metavar="TIME", help="Keep what was made or used more lately."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list it.")] = False,
-    yes: Annotated[
-        bool, typer.Option("--yes", "-y", hidden=True, help="Nothing is asked in any case.")
-    ] = False,
+    yes: flags.NeedlessYes = False,
     as_json: Json = False,
 ) -> None:
     """Free what nothing needs: old images, templates and agents. Sandboxes and snapshots stay."""
