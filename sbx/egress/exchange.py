@@ -247,7 +247,7 @@ class _Exchange(Passage):
             gate.judge.redirected(decision, location.decode("latin-1"))
         check_size(decision, response.length or 0, decision.max_response, "answer to")
         reply.start(response)
-        data = body.take()
+        data = body.take(gate.budget.chunk * 5 // 4)
         while True:
             end = body.done
             trailers = body.trailers
@@ -258,7 +258,7 @@ class _Exchange(Passage):
             if end:
                 return None
             data = piece = b""  # not kept through a wait that may last an hour
-            data = await body.read(2 * gate.budget.chunk)
+            data = await body.read(gate.budget.chunk * 5 // 4)
 
     async def _carry_websocket(self, response: Response, scrubbed: bool) -> None:
         assert self._call is not None

@@ -99,7 +99,7 @@ class SocketPipe(asyncio.BufferedProtocol):
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._landing[: self._budget.chunk]
+        return self._landing[: max(self._budget.chunk - len(self._received), 4096)]
 
     def buffer_updated(self, nbytes: int) -> None:
         self._received += self._landing[:nbytes]

@@ -11,6 +11,8 @@ from sbx.egress.pipes import Pipe
 from sbx.errors import SbxError
 
 _RECORD = 16 * 1024
+# A MemoryBIO never gives memory back, so it is handed only this much at a time.
+_STEP = 2 * _RECORD
 _MAX_HELLO = 64 * 1024
 
 _asked_names: weakref.WeakKeyDictionary[object, str | None] = weakref.WeakKeyDictionary()
@@ -59,10 +61,12 @@ class TlsPipe:
 
     async def read(self, limit: int = LARGEST_CHUNK, /) -> bytes:
         """May exceed `limit` by a record. Many peers end without close_notify, so that is no error."""
-        while not (data := self._decrypt()) and not self._ended:
-            if received := await self._inner.read(limit):
-                self._incoming.write(received)
-                del received
+        data, self._unread = self._unread, b""
+        if self._incoming.pending:
+            data += self._decrypt(b"")
+        while not data and not self._ended:
+            if data := await self._inner.read(limit):
+                data = self._decrypt(data)
             else:
                 self._ended = True
         return data
@@ -70,22 +74,29 @@ class TlsPipe:
     def unread(self, data: bytes) -> None:
         self._unread = data
 
-    def _decrypt(self) -> bytes:
-        records = [self._unread] if self._unread else []
-        self._unread = b""
-        try:
-            while self._incoming.pending and not self._ended:
-                records.append(self._session.read(_RECORD))
-                self._ended = not records[-1]
-        except ssl.SSLWantReadError:
-            pass
-        except ssl.SSLZeroReturnError:
-            self._ended = True
+    def _decrypt(self, received: bytes) -> bytes:
+        incoming, records, view = self._incoming, [], memoryview(received)
+        for at in range(0, len(received) or 1, _STEP):
+            incoming.write(view[at : at + _STEP])
+            try:
+                while incoming.pending and not self._ended:
+                    records.append(self._session.read(_RECORD))
+                    self._ended = not records[-1]
+            except ssl.SSLWantReadError:
+                pass
+            except ssl.SSLZeroReturnError:
+                self._ended = True
         return b"".join(records)
 
     async def write(self, data: bytes, /) -> None:
-        self._session.write(data)
-        await self._inner.write(self._outgoing.read())
+        await self._inner.write(self._encrypt(data))
+
+    def _encrypt(self, data: bytes) -> bytes:
+        records, view = [], memoryview(data)
+        for at in range(0, len(data), _STEP):
+            self._session.write(view[at : at + _STEP])
+            records.append(self._outgoing.read())
+        return b"".join(records)
 
     async def say_goodbye(self) -> None:
         # `unwrap` would go on to read, and fail on data that the peer has every right to send.
