@@ -96,7 +96,8 @@ class Dialler:
             return await self._connect(self._vet(decision, await self._addresses(host)), port, vetted=True)
         # The proxy resolves the name again. Even so, what is known here to be out of bounds stays so.
         try:
-            known = await asyncio.wait_for(self._addresses(host), _LOOKUP_BEHIND_RELAY)
+            async with asyncio.timeout(_LOOKUP_BEHIND_RELAY):
+                known = await self._addresses(host)
         except OSError:
             known = []
         address = self._vet(decision, known)[0] if known else None

@@ -26,7 +26,8 @@ class HeldBody:
         hint = "allow it with a rule that does not ask"
         while not body.done:
             try:
-                data = await asyncio.wait_for(body.read(), _STALL)
+                async with asyncio.timeout(_STALL):
+                    data = await body.read()
             except TimeoutError:
                 reason = f"{decision.request} needs approval of its whole body, which does not end"
                 raise DeniedError(decision.refused(reason, hint)) from None

@@ -69,7 +69,8 @@ class Http1Server(http1.Collector):
         """Many clients read the answer only once they have sent everything."""
         with contextlib.suppress(OSError):
             while not body.done:
-                await asyncio.wait_for(body.read(), _LINGER)
+                async with asyncio.timeout(_LINGER):
+                    await body.read()
 
     async def _read(self, data: bytes, worker: asyncio.Task[object]) -> None:
         try:

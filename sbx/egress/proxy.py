@@ -225,7 +225,8 @@ class _Connection:
 
     async def _late_words(self, pipe: Pipe) -> bytes:
         with contextlib.suppress(TimeoutError):
-            return await asyncio.wait_for(pipe.read(self._gate.budget.chunk), _PATIENCE_TO_REFUSE)
+            async with asyncio.timeout(_PATIENCE_TO_REFUSE):
+                return await pipe.read(self._gate.budget.chunk)
         raise ConnectionAbortedError
 
     async def _refuse(self, pipe: Pipe, first: bytes) -> None:
