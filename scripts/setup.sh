@@ -16,7 +16,7 @@ for_running=(
 )
 for_testing=(
     curl dbus docker-registry fish git-lfs gnome-keyring libxml2-utils man-db nodejs:node npm:npm
-    openssh-client openssh-server procps zsh default-jre-headless:keytool jq openssl
+    openssh-client openssh-server procps zsh default-jre-headless:java jq openssl
 )
 # Tests start private copies of these servers. The system-wide ones would listen on every interface.
 declare -A unwanted_service=([docker-registry]=docker-registry [openssh-server]=ssh)

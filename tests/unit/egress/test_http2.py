@@ -10,8 +10,8 @@ import pytest
 from h2 import events
 
 from tests.support.cli import wait_for
-from tests.support.proxy import KEY
-from tests.support.servers import serve_grpc
+from tests.support.proxy import KEY, ask
+from tests.support.servers import serve_grpc, start_program
 from tests.support.upstream import Reply
 
 API = "api.example.test"
@@ -139,3 +139,24 @@ def test_a_stream_that_is_not_read_stalls_no_other_and_a_reset_frees_it(rig):
     client.peer.sendall(client.protocol.data_to_send())
     wait_for(lambda: not rig.gate.passages, every=0.01)
     assert max(each.get("received", 0) for each in rig.records("egress-result")) < 1 << 20
+
+
+# It speaks nothing but HTTP/2, and says GOAWAY before it finishes each answer.
+ONLY_HTTP2 = """
+const [cert, key] = process.argv.slice(1, 3).map(path => require("fs").readFileSync(path));
+require("http2").createSecureServer({cert, key}, (request, response) => {
+    response.write(`${request.httpVersion} `);
+    request.stream.session.close();
+    request.pipe(response);
+}).listen(process.argv[3], "127.0.0.1");
+"""
+
+
+def test_http1_reaches_a_server_that_speaks_only_http2_and_keeps_leaving(rig):
+    files = rig.internet.authority.issue(API)
+    local = start_program(rig.internet, lambda port: ["node", "-e", ONLY_HTTP2, *files, str(port)])
+    rig.internet.route(API, 443, local)
+    rig.rule(API)
+    connection = rig.http(API)
+    for body in (b"first", bytes(100_000)):
+        assert ask(connection, method="POST", body=body).content == b"2.0 " + body

@@ -2,12 +2,16 @@
 
 import http.client
 import threading
+import time
 
 import pytest
 
 from sbx.errors import SbxError
+from sbx.policy import store as rules
+from sbx.policy.rules import make_rule
 from tests.support.cli import wait_for
-from tests.support.proxy import KEY, ask
+from tests.support.proxy import KEY, ask, read_to_end
+from tests.support.servers import serve_tcp
 from tests.support.upstream import Reply
 
 API = "api.example.test"
@@ -119,3 +123,36 @@ def test_bodies_that_wait_are_bounded(rig, monkeypatch):
     monkeypatch.setattr("sbx.egress.holding.MAX_HELD_BYTES", 1000)
     rig.rule(API, "ask")
     assert rig.fetch(API, method="POST", body=bytes(2000)).status == 413
+
+
+def test_an_upload_that_the_upstream_does_not_read_stops_the_sender(rig):
+    done = threading.Event()
+    rig.callback(done.set)
+    rig.internet.route(API, 80, serve_tcp(rig.internet, lambda peer: done.wait()))
+    rig.rule(API)
+    peer = rig.socket(API, 80)
+    peer.sendall(b"PUT / HTTP/1.1\r\nHost: api.example.test\r\nContent-Length: 9999999999\r\n\r\n")
+    peer.settimeout(0.3)
+    with pytest.raises(TimeoutError):
+        for _ in range(100):
+            peer.sendall(bytes(1 << 20))
+
+
+def test_an_answer_with_too_many_headers_is_refused(rig):
+    rig.serve(API, lambda request: Reply(headers={f"X-{n}": "x" * 1000 for n in range(140)}))
+    response = rig.fetch(API)
+    assert response.status == 502 and b"128 KiB" in response.content
+
+
+def test_a_rule_that_expires_cuts_what_it_let_through(rig, monkeypatch):
+    server = rig.serve(API, lambda request: request.connection.rfile.read() and None, allow=False)
+    with rules.edit(rig.sandbox) as stored:
+        stored.add([make_rule(API, expires=time.time() + 3600)])
+    rig.reload()
+    peer = rig.socket(API)
+    peer.sendall(b"GET / HTTP/1.1\r\nHost: api.example.test\r\n\r\n")
+    wait_for(lambda: server.requests, every=0.01)
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 3601)
+    assert rig.fetch(API).status == 403
+    assert read_to_end(peer) == b""
+    assert rig.records("egress-result")[0]["error"].startswith("cut off")

@@ -1,13 +1,16 @@
 """What containers and Java are given, so that they trust the sandbox's CA."""
 
 import json
+import os
 import ssl
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from sbx.egress.authority import Authority
 from sbx.egress.tls import Verifier
+from sbx.egress.trust import GUEST_ENVIRONMENT
 from sbx.errors import SbxError
 from sbx.guest.trust import java_store
 from sbx.state import paths
@@ -54,9 +57,18 @@ def test_a_companys_ca_file_is_read_however_it_was_saved(tmp_path):
             Verifier([path])
 
 
-def test_java_reads_the_store(tmp_path):
-    bundle = "".join(Authority(tmp_path / name).pem for name in "ab")
+FETCH = """class Fetch { public static void main(String[] words) throws Exception {
+    var factory = javax.net.ssl.SSLSocketFactory.getDefault();
+    var peer = factory.createSocket("127.0.0.1", Integer.parseInt(words[0]));
+    System.out.print(((javax.net.ssl.SSLSocket) peer).getSession().getPeerPrincipal());
+} }"""
+
+
+def test_java_trusts_the_proxy_through_the_store_with_no_password(rig, tmp_path):
+    bundle = "".join(Authority(path).pem for path in (tmp_path / "other.pem", Path(rig.ca)))
     (tmp_path / "java.jks").write_bytes(java_store(bundle))
-    command = ["keytool", "-list", "-rfc", "-keystore", tmp_path / "java.jks", "-storepass", "changeit"]
-    listing = subprocess.check_output(command, text=True)
-    assert all(line in listing for line in bundle.splitlines())
+    (tmp_path / "Fetch.java").write_text(FETCH)
+    options = GUEST_ENVIRONMENT["JAVA_TOOL_OPTIONS"].replace("/etc/sbx/trust", str(tmp_path))
+    command = ["java", "-XX:TieredStopAtLevel=1", tmp_path / "Fetch.java", str(rig.port("api.example.test"))]
+    shown = subprocess.check_output(command, env=os.environ | {"JAVA_TOOL_OPTIONS": options}, text=True)
+    assert "CN=api.example.test" in shown
