@@ -50,6 +50,15 @@ missing_packages() {
     done
 }
 
+# Older libvirt keeps a module that disk snapshots need in the daemon's package, which starts no daemon.
+has_older_libvirt() {
+    local version
+    version=$(dpkg-query --show --showformat '${Version}' libvirt-daemon-driver-qemu 2>/dev/null) || true
+    [[ -n $version ]] ||
+        version=$(LC_ALL=C apt-cache policy libvirt-daemon-driver-qemu | sed -n 's/^ *Candidate: \([0-9]\)/\1/p')
+    [[ -n $version ]] && dpkg --compare-versions "$version" lt 11
+}
+
 as_root() {
     if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
@@ -102,6 +111,7 @@ install_system_packages() {
         mapfile -t backported < <(missing_packages "${virtualisation[@]}")
     else
         wanted+=("${virtualisation[@]}")
+        if has_older_libvirt; then wanted+=(libvirt-daemon); fi
     fi
     mapfile -t plain < <(missing_packages "${wanted[@]}")
     ((${#plain[@]} + ${#backported[@]})) || return 0

@@ -17,8 +17,9 @@ STAND_INS = {
     'case "$*" in *backports*) grep -qs "^Suites" "$HOME/calls" || exit 0;; esac; '
     "echo http://mirror.test/debian/",
     # Everything is there and new, unless a file of its name holds another version.
-    "dpkg-query": 'shift 3; for name; do version=9:9; [ ! -f "$HOME/$name" ] || version=$(cat "$HOME/$name"); '
-    '[ -z "$version" ] || echo "$name installed $version"; done',
+    "dpkg-query": 'format=$3; shift 3; for name; do version=$(cat "$HOME/$name" 2>/dev/null || echo 9:9); '
+    '[ "${format#*Status}" = "$format" ] || version=${version:+"$name installed $version"}; '
+    '[ -z "$version" ] || echo "$version"; done',
     "pkg-config": "",
     "node": "",
     "npm": "",
@@ -121,6 +122,14 @@ def test_debian_12_takes_qemu_from_backports_at_its_own_mirror(checkout, debian_
     calls = checkout.calls()
     assert ("URIs: http://mirror.test/debian/\nSuites: bookworm-backports\n" in calls) == debian_12
     assert (" qemu-system-x86/bookworm-backports\n" in calls) == debian_12
+
+
+@pytest.mark.parametrize(("version", "needed"), [("10.0.0-2", True), ("11.3.0-3", False)])
+def test_an_older_libvirt_gets_the_package_that_snapshots_need(checkout, version, needed):
+    (checkout.top / "libvirt-daemon-driver-qemu").write_text(version)
+    (checkout.top / "libvirt-daemon").touch()
+    assert checkout.run(SBX_SETUP_YES="1").returncode == 0
+    assert (" libvirt-daemon\n" in checkout.calls()) == needed
 
 
 def test_the_lock_pins_every_dependency_within_its_range():
