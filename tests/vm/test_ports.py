@@ -9,6 +9,7 @@ import pexpect
 import pytest
 
 from tests.support.cli import wait_for
+from tests.support.machines import BASE_IMAGE
 
 
 @pytest.fixture(scope="module")
@@ -47,10 +48,7 @@ def openssh(sbx, program, *args, **how):
 
 
 def test_a_web_server_in_a_container_answers_on_the_published_port(sbx):
-    sbx.sh(
-        "tar -cC /usr bin/busybox | docker import - web; "
-        "docker run -d -p 8080:80 -v ~/www:/www web /bin/busybox httpd -f -p 80 -h /www"
-    )
+    sbx.sh(f"{BASE_IMAGE}docker run -d -p 8080:80 -v ~/www:/www base httpd -f -p 80 -h /www")
     sbx("port", "publish", "0:8080")
     assert wait_for(lambda: page(host_ports(sbx)[8080])) == "from the guest\n"
 
