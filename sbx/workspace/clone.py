@@ -117,12 +117,12 @@ def _omissions(
             yield "only its files are copied, as they are now", f"the unfinished {name}{where}"
     indexed = trees.with_index(source.scratch, real.work_tree)
     indexed("read-tree", files)
-    entries, known = indexed.index(), {each.path for each in record.repositories}
-    for entry in entries:
+    known = {each.path for each in record.repositories}
+    for entry in indexed.index():
         if entry.mode == git.GITLINK and source.inside(entry.path) not in known:
             yield "the submodule is not checked out here", source.inside(entry.path)
     if foreign := foreign_filters(real):
-        for path, name in filters(indexed, (each.path for each in entries)).items():
+        for path, name in filters(indexed, (each.path for each in indexed.index())).items():
             if name in foreign:
                 yield f"the guest has it as git stores it, without the filter {name}", source.inside(path)
 

@@ -146,9 +146,13 @@ class Git:
     def is_ancestor(self, older: str, newer: str) -> bool:
         return self.maybe("merge-base", "--is-ancestor", older, newer) is not None
 
-    def index(self) -> list[Entry]:
-        listed = (line.partition("\t") for line in split(self("ls-files", "-s", "-z")))
-        return [Entry(about[:6], about[7:-2], path) for about, _, path in listed]
+    def index(self) -> Iterator[Entry]:
+        with self.running("ls-files", "-s", "-z") as listing:
+            rest = b""
+            while chunk := listing.read(1 << 16):
+                *lines, rest = (rest + chunk).split(b"\0")
+                for about, _, path in (os.fsdecode(line).partition("\t") for line in lines):
+                    yield Entry(about[:6], about[7:-2], path)
 
     def settings(self, *scope: str) -> list[tuple[str, str]]:
         return parse_settings(self("config", "-z", "--list", *scope, timeout=20))
