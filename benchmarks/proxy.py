@@ -15,6 +15,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.parts.proxy import load
+from sbx.egress.limits import keep_buffers_mapped
 from tests.support.cli import CACHE, REPOSITORY, Sbx, wait_for
 from tests.support.proxy import KEY
 from tests.support.upstream import Authority
@@ -100,6 +101,7 @@ def measure(report):
         ("Inspected HTTPS requests, 1 KiB", "requests/s", 6, "/v1/small", CONNECTIONS, 1),
         ("Inspected bulk transfer on the host", "MB/s", 1.0, "/v1/bulk", 1, load.BULK / 1e6),
     ]
+    keep_buffers_mapped()  # so that the client costs less, for both
     with contenders() as proxies:
         for name, unit, target, path, connections, scale in rows:
             samples = [

@@ -12,6 +12,14 @@ LARGEST_CHUNK = 256 * 1024
 _BURST_SECONDS = 10
 
 
+def keep_buffers_mapped() -> None:
+    """glibc hands freed chunks back to the kernel, and faulting them in again costs more than TLS does.
+
+    Once a large block has been freed, it keeps up to twice that much: see M_MMAP_THRESHOLD in mallopt(3).
+    """
+    bytes(8 * LARGEST_CHUNK)
+
+
 class Budget:
     """Shares buffer space out, so that memory grows far more slowly than the number of connections."""
 

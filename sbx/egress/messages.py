@@ -33,7 +33,8 @@ class Body:
     __slots__ = ("_arrived", "_data", "_error", "ended", "on_taken", "pull", "trailers")
 
     def __init__(self) -> None:
-        self._data = bytearray()
+        # A lone piece, which is the usual case, passes through without being copied.
+        self._data: bytes | bytearray = b""
         self._error: Exception | None = None
         self._arrived = Signal()
         self.ended = False
@@ -51,7 +52,12 @@ class Body:
         return self.ended and not self._data
 
     def put(self, data: bytes) -> None:
-        self._data += data
+        if not self._data:
+            self._data = data
+        elif isinstance(self._data, bytearray):
+            self._data += data
+        else:
+            self._data = bytearray(self._data) + data
         self._arrived.wake()
 
     def put_back(self, data: bytes) -> "Body":
@@ -77,8 +83,12 @@ class Body:
 
     def take(self, limit: int = 2 * LARGEST_CHUNK) -> bytes:
         """What is there already."""
-        data = bytes(self._data if len(self._data) <= limit else self._data[:limit])
-        del self._data[:limit]
+        if len(self._data) <= limit:
+            data, self._data = bytes(self._data), b""
+        else:
+            rest = self._data if isinstance(self._data, bytearray) else bytearray(self._data)
+            data, self._data = bytes(rest[:limit]), rest
+            del rest[:limit]
         if self.on_taken:
             self.on_taken(len(data))
         return data

@@ -16,6 +16,7 @@ from sbx.egress.gate import Gate, Passage
 from sbx.egress.http1_server import Http1Server
 from sbx.egress.http2_server import Http2Server
 from sbx.egress.judge import DeniedError
+from sbx.egress.limits import keep_buffers_mapped
 from sbx.egress.messages import MalformedError, Response
 from sbx.egress.pipes import Pipe, Splice, finish
 from sbx.egress.refusals import http_refusal, raw_refusal
@@ -42,6 +43,7 @@ class Proxy:
         self.gate = gate
         self.authority = authority
         self.failed_handshakes: Counter[Host] = Counter()
+        keep_buffers_mapped()
 
     async def connect(self, stream: Stream, name: str, port: int) -> None:
         try:

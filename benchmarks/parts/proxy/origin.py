@@ -9,7 +9,7 @@ import sys
 import uvloop
 
 from benchmarks.parts.proxy.load import BULK, SMALL
-from sbx.egress.limits import Budget
+from sbx.egress.limits import Budget, keep_buffers_mapped
 from sbx.egress.pipes import SocketPipe
 from sbx.egress.tls import TlsPipe
 
@@ -30,6 +30,7 @@ async def answer(pipe):
 
 
 async def main():
+    keep_buffers_mapped()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(*sys.argv[1:])
 
