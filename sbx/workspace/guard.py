@@ -113,10 +113,12 @@ class Guard:
 
     def settle(self) -> None:
         """Deal with all that has happened by now. It costs nothing if nothing has."""
-        deadline = time.monotonic() + 1
-        while (watch := self._watch) and watch.behind and time.monotonic() < deadline:
-            time.sleep(0.002)
-        self._catch_up()
+        deadline = time.monotonic() + 3
+        # Twice, since a look that was under way may have added watches, and those may have events.
+        for _ in range(2):
+            while (watch := self._watch) and watch.behind and time.monotonic() < deadline:
+                time.sleep(0.002)
+            self._catch_up()
 
     def close(self) -> None:
         """The guest is gone: make the last check, and leave nothing of sbx's in the project."""

@@ -160,7 +160,7 @@ NESTED = "mkdir -p $d/objects $d/refs; echo 'ref: refs/heads/x' >$d/HEAD"
         (f"{TRAP} >.git/config.worktree", "config.worktree"),
         ("mkdir .git/info; echo '* filter=x' >.git/info/attributes", "attributes"),
         ("echo /elsewhere >.git/objects/info/alternates", "alternates"),
-        ("ln -sf ../../victim .git/COMMIT_EDITMSG", "COMMIT_EDITMSG"),
+        ("rm .git/COMMIT_EDITMSG; ln -s ../../victim .git/COMMIT_EDITMSG", "COMMIT_EDITMSG"),
     ],
 )
 def test_a_plant_is_disarmed_and_reported(bench, shared, plant, name):
