@@ -206,9 +206,9 @@ class Guard:
 
     def _audit(self, **how: bool) -> None:
         self.git.audit(**how)
-        if self._watch:
-            for folder in self.git.folders | self.git.places:
-                self._watch.add(folder)
+        # What was written to a folder after the look at it and before its watch needs another look.
+        if self._watch and sum(map(self._watch.add, self.git.folders | self.git.places)):
+            self._wanted.set()
         if self.hider.reconsider(self.git.blobs):
             self.on_covers()
 
