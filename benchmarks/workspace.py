@@ -1,7 +1,7 @@
 """Clone mode and the share, for a repository of 5,000 files and one of 50,000.
 
-Work in the guest is timed in the guest. Memory is the peak of sbx's own processes on the host: the command that
-clones, and the supervisor that guards the share.
+Work in the guest is timed in the guest. Memory is the peak of sbx's own processes on the host: the command
+that clones, and the supervisor that guards the share.
 """
 
 import json
@@ -52,7 +52,9 @@ def fill(sbx, count):
 def create(sbx, name, mode):
     """The seconds and the peak megabytes of the command."""
     start = time.monotonic()
-    command = sbx.popen("create", "-n", name, "--workspace", mode, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    command = sbx.popen(
+        "create", "-n", name, "--workspace", mode, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    )
     peak = 0
     while command.poll() is None:
         peak = max(peak, peak_memory(command.pid))

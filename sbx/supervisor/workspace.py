@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,9 +27,9 @@ log = logging.getLogger(__name__)
 # Faster than any guest can look files up, per second.
 _LOOKUP_RATE = 100_000
 _PER_CALL = 500
-_PAUSE = 0.025
+_PAUSE, _LONGEST_PAUSE = 0.025, 0.5
 _SHORT_OF_WATCHES = (
-    "This host has too few inotify watches for the project, so new secrets and edits are noticed late or not. "
+    "This host has too few inotify watches for the project, so some new secrets are hidden late. "
     "`sudo sysctl fs.inotify.max_user_watches=524288` allows more."
 )
 
@@ -156,14 +157,16 @@ class WorkspaceService(Service):
             if not guard.changes.waiting:
                 await self._edited.wait()
             self._edited.clear()
+            began = time.monotonic()
             batch = await asyncio.to_thread(guard.changes.take)
             stale = [place for path in batch.stale for place in self._in_guest(path)]
-            edited = [(place, time) for path, time in batch.edited for place in self._in_guest(path)]
+            edited = [(place, when) for path, when in batch.edited for place in self._in_guest(path)]
             while stale or edited:
                 with _at_the_guests_risk():
                     await self.context.guest.call("workspace_changed", stale=stale, edited=edited[:_PER_CALL])
                 stale, edited = [], edited[_PER_CALL:]
-            await asyncio.sleep(_PAUSE)
+            # Most edits are the guest's own, and hearing of them must not take much of its time.
+            await asyncio.sleep(min(max(4 * (time.monotonic() - began), _PAUSE), _LONGEST_PAUSE))
 
     async def _follow_covers(self) -> None:
         while True:

@@ -36,7 +36,9 @@ class Changes:
         now = time.monotonic()
         with self._turn:
             for event in events:
-                if event.is_folder and not (event.appeared or event.vanished):
+                if "/.git/objects/" in event.path or (
+                    event.is_folder and not (event.appeared or event.vanished)
+                ):
                     continue
                 if len(self._stale) < _MOST and not event.path.endswith(".lock"):
                     self._stale.add(event.path)

@@ -29,6 +29,8 @@ def for_guest(sandbox: Sandbox) -> GuestGit:
         settings.append(("branch.autoSetupMerge", "false"))
         # The index records the host's owner of each file, and a mismatch would have git read them all again.
         settings.append(("core.checkStat", "minimal"))
+        # The host's git looks after the repository, and does it faster.
+        settings.append(("maintenance.auto", "false"))
     repositories = Workspace.of(sandbox).repositories
     host = git.Git(repositories[0].git_dir if repositories else "/dev/null")
     listed = git.split(host.attempt("config", "-z", "--list", "--show-scope", timeout=20).stdout)

@@ -37,9 +37,9 @@ def shop(module_sbx):
 def test_the_guest_has_a_repository_of_its_own(shop):
     question = "git status --porcelain; git log --format=%H; git submodule status | cut -c-41; cat *.* lib/*"
     assert shop.sh(question) == host(shop, question).strip()
-    assert shop.sh("git branch --show-current; stat -fc %T .; grep -c virtiofs /proc/mounts || true").split() == [
-        *("sbx/work", "ext2/ext3", "0")
-    ]
+    assert shop.sh(
+        "git branch --show-current; stat -fc %T .; grep -c virtiofs /proc/mounts || true"
+    ).split() == [*("sbx/work", "ext2/ext3", "0")]
 
 
 def test_an_ignored_file_is_nowhere_in_the_guest(shop):

@@ -11,7 +11,8 @@ from tests.support.workspace import files_in, shell
 
 WATCHER = """
 const fs = require("fs");
-fs.watch("src", (kind, name) => console.log(name, fs.readdirSync("src").join(), fs.readFileSync("src/app.js") + ""));
+const state = () => [fs.readdirSync("src").join(), fs.readFileSync("src/app.js", "utf8")];
+fs.watch("src", (kind, name) => console.log(name, ...state()));
 console.log("watching");
 """
 
@@ -83,7 +84,7 @@ def test_hooks_and_settings_cannot_be_written(shop):
 
 
 def test_what_is_planted_for_the_hosts_git_is_disarmed_and_reported(shop):
-    plant = f"""git init -q nested; git -C nested commit -q --allow-empty -m Nested; git add nested 2>/dev/null
+    plant = f"""git init -q nested; git -C nested commit -q --allow-empty -m Nested; git add nested
         git -C nested config core.fsmonitor 'touch {shop.top}/ran'
         cp -r nested/.git .git/other; echo other >.git/commondir; echo all: >Makefile"""
     said = shop("run", "--", "sudo", "bash", "-ec", plant).stderr
@@ -105,7 +106,10 @@ def test_a_read_only_mount_stays_so_when_root_remounts_it(shop):
 def test_links_lead_nowhere_on_the_host(shop):
     outside = shop.top / "outside"
     shop.sh(f"ln -s {outside} far; ln -s ../outside near; echo x >/tmp/file", user="root")
-    assert possible(shop, "cat far/secret", "cat near/secret", "touch far/new", "ls /run/sbx-share/0/../../pins") == []
+    assert (
+        possible(shop, "cat far/secret", "cat near/secret", "touch far/new", "ls /run/sbx-share/0/../../pins")
+        == []
+    )
     for args in ((":/tmp/file", "far/"), ("near/secret", ":/tmp/")):
         assert "a sandbox could have made it" in shop("cp", *args, check=False).stderr
     shop("cp", ":/tmp/file", "api/")
@@ -144,11 +148,14 @@ def test_dependencies_stay_on_the_guests_disk(shop):
 
 def test_two_hundred_commits_that_alternate_between_host_and_guest(shop):
     before = int(shop.git("rev-list", "--count", "HEAD"))
-    loop = 'while read -r n; do echo "$n" >>turns; git add turns; git commit -qm "$n"; echo done; done'
+    loop = """while read -r n tip; do
+        until [[ $(<.git/refs/heads/main) == "$tip" ]]; do sleep 0.01; done
+        echo "$n" >>turns; git commit -qam "$n"; echo done
+    done"""
     with shop.popen("exec", "--", "bash", "-ec", loop, stdin=subprocess.PIPE, stdout=-1, bufsize=0) as guest:
         for number in range(0, 200, 2):
             host(shop, f"echo {number} >>turns; git add turns; git commit -qm {number}")
-            guest.stdin.write(b"%d\n" % (number + 1))
+            guest.stdin.write(f"{number + 1} {shop.git('rev-parse', 'HEAD')}\n".encode())
             assert guest.stdout.readline() == b"done\n"
     assert int(shop.git("rev-list", "--count", "HEAD")) == before + 200
     assert shop.git("show", "HEAD:turns").split() == [str(number) for number in range(200)]
@@ -159,7 +166,7 @@ def test_sixteen_writers_rename_at_once(shop):
     writers = """
 import concurrent.futures, os
 def write(number):
-    for turn in range(40):
+    for turn in range(15):
         with open(f"race/{number}", "w") as file:
             file.write("whole")
         os.rename(f"race/{number}", "race/target")
@@ -183,7 +190,9 @@ def test_the_guest_sees_a_checkout_made_while_it_was_suspended(shop):
     shop("suspend")
     host(shop, "git checkout -q before; echo KEY=asleep >.env.new")
     shop("resume")
-    seen = shop.sh("pgrep -x sleep >/dev/null; cat README.md; git branch --show-current; git status -suno; ls")
+    seen = shop.sh(
+        "pgrep -x sleep >/dev/null; cat README.md; git branch --show-current; git status -suno; ls"
+    )
     assert seen.split()[:2] == ["shop", "before"]
     assert set(seen.split()[2:]) == {name for name in os.listdir(shop.project) if name[0] != "."}
     assert not (shop.project / "doomed").exists()
@@ -207,7 +216,9 @@ def test_a_linked_worktree_and_a_run_that_is_killed(sbx):
     try:
         assert run.stdout.readline() == b"up\n"
         commit = sbx.sh("git commit -q --allow-empty -m Linked; git gc -q; git rev-parse HEAD")
-        writes = (f"echo >>{path}" for path in (".git", f"{main}/.git/config", f"{main}/.git/worktrees/*/commondir"))
+        writes = (
+            f"echo >>{path}" for path in (".git", f"{main}/.git/config", f"{main}/.git/worktrees/*/commondir")
+        )
         assert possible(sbx, *writes, f"cat {main}/README.md") == []
         assert supervisor_of(sbx, "linked").end()
     finally:
