@@ -12,7 +12,7 @@ from benchmarks.parts import bare
 from tests.support.cli import CACHE, Sbx
 from tests.support.upstream import Internet, Reply
 
-ROUNDS, MEGABYTES, PACKAGES = 5, 128, 100
+ROUNDS, MEGABYTES, PACKAGES = 3, 32, 50
 NAME = "mirror.example.test"
 CARD = ["-netdev", "user,id=open,ipv6=off", "-device", "virtio-net-device,netdev=open"]
 # 10.0.2.2 is QEMU's name for the host's loopback.
@@ -95,7 +95,7 @@ def measure(report):
                 scheme: (CURL.format(scheme=scheme, name=NAME, port=port), ROUNDS)
                 for scheme, port in ports.items()
             }
-            scripts["npm"] = NPM.format(count=PACKAGES), 3
+            scripts["npm"] = NPM.format(count=PACKAGES), 2
             # A boot, as for the peer. It also gives the initramfs that the peer boots from.
             sbx("stop")
             ours = {

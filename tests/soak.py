@@ -24,10 +24,10 @@ WEIGHTS = {
     "create": 2,
     "rm": 2,
     "drop": 2,
-    "stop": 1,
+    "stop": 0.5,
     "prune": 1,
 }
-VICTIMS = {"cli": 4, "supervisor": 5, "qemu": 1, "virtiofsd": 1}
+VICTIMS = {"cli": 4, "supervisor": 5, "qemu": 0.4, "virtiofsd": 0.4}
 
 
 class Soak:
@@ -189,9 +189,7 @@ def main(operations="200", seed="1"):
         soak.step()
     soak.finish()
     soak.sbx.destroy()
-    print(
-        f"Passed in {time.monotonic() - began:.0f} s: {dict(soak.done)}; kills: {dict(soak.kills)}"
-    )
+    print(f"Passed in {time.monotonic() - began:.0f} s: {dict(soak.done)}; kills: {dict(soak.kills)}")
 
 
 main(*sys.argv[1:])

@@ -103,7 +103,7 @@ def _create(sandbox: Sandbox, options: Options, default_agent: bool, yes: bool) 
     sizing.set_defaults(sandbox)
     sizing.resize(sandbox, options)
     sandbox.image, sandbox.auth = options.image or images.DEFAULT, options.auth or "key"
-    sandbox.env, sandbox.agent, sandbox.max_lifetime = options.env, options.agent, options.max_lifetime
+    sandbox.env, sandbox.agent = options.env, options.agent
     plan = Plan(
         sandbox=sandbox, options=options, new=True, agent=options.agent if default_agent else None, yes=yes
     )
@@ -162,8 +162,7 @@ def _update(plan: Plan) -> Plan:
     before = msgspec.structs.replace(sandbox)
     sandbox.env = sandbox.env | flags.env
     sandbox.agent = sandbox.agent or flags.agent
-    if flags.max_lifetime is not None:
-        sandbox.max_lifetime = flags.max_lifetime
+    sizing.resize(sandbox, flags)
     if sandbox != before:
         sandbox.store()
     return _started(plan)

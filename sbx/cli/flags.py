@@ -86,4 +86,4 @@ def time_limit(text: str | None) -> float | None:
     """Zero means none, as for timeout(1)."""
     from sbx.config.units import parse_duration
 
-    return (parse_duration(text) or None) if text is not None else None
+    return (float(parse_duration(text)) or None) if text is not None else None

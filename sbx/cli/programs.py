@@ -110,7 +110,9 @@ def ps(name: Name = None, as_json: Json = False) -> None:
     """List the programs that were started with `run` or `exec`."""
     from sbx.config.units import show_duration
 
-    found: list[dict[str, Any]] = [each | {"state": _state(each)} for each in programs_of(store.require(name))]
+    found: list[dict[str, Any]] = [
+        each | {"state": _state(each)} for each in programs_of(store.require(name))
+    ]
     if as_json:
         return output.as_json(found)
     rows = (

@@ -1,4 +1,4 @@
-"""How large a sandbox may be."""
+"""How large a sandbox may be, and how long it may run."""
 
 import os
 
@@ -23,7 +23,7 @@ def set_defaults(sandbox: Sandbox) -> None:
 
 
 def resize(sandbox: Sandbox, options: Options) -> None:
-    """Take over the sizes that `options` name."""
+    """Take over the limits that `options` name."""
     if options.cpus is not None:
         if not 1 <= options.cpus <= _MOST_CPUS:
             raise UsageError(f"a sandbox cannot have {options.cpus} CPUs", f"give it from 1 to {_MOST_CPUS}")
@@ -32,6 +32,8 @@ def resize(sandbox: Sandbox, options: Options) -> None:
         sandbox.memory = _within("memory", options.memory, _LEAST_MEMORY, _host_memory())
     if options.disk is not None:
         sandbox.disk = _within("disk", options.disk, _LEAST_DISK, _MOST_DISK)
+    if options.max_lifetime is not None:
+        sandbox.max_lifetime = float(options.max_lifetime) or None
 
 
 def _within(what: str, size: int, least: int, most: int) -> int:

@@ -57,6 +57,7 @@ class History:
         snapshot = await self._take(label, go_on=False)
         machine = lifecycle.machine
         machine.resume_from, machine.started = snapshot.id if snapshot.hardware else None, None
+        machine.stop_reason = reason
         try:
             machine.store(self._sandbox)
         except OSError:

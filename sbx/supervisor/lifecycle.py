@@ -207,6 +207,8 @@ class Lifecycle:
     async def end(self, event: str, reason: str | None) -> None:
         """Cut the power, and say why."""
         self.machine.stop_reason = reason
+        with contextlib.suppress(OSError):  # first, for whoever sees the machine go
+            self.machine.store(self.context.sandbox)
         await self._shut(flush=False)
         self.machine.started = None
         self.record("lifecycle", event=event, **({"reason": reason} if reason else {}))

@@ -32,7 +32,7 @@ def reason_for(sandbox: Sandbox, machine: Machine, state: State) -> str | None:
         with contextlib.suppress(OSError):
             return (sandbox.run_dir / PAUSED).read_text()
     if state == "stopped" and machine.current:
-        return LOST
+        return machine.stop_reason or LOST
     return None if state == "running" else machine.stop_reason
 
 

@@ -32,6 +32,7 @@ _PACKAGES = {
     "mmdebstrap": ("mmdebstrap",) * 3,
     "newuidmap": ("uidmap", "shadow-utils", "shadow"),
     "libvirt's QEMU driver": ("libvirt-daemon-driver-qemu", "libvirt-daemon-driver-qemu", "libvirt"),
+    "libvirt's file storage": ("libvirt-daemon", "libvirt-daemon-driver-storage-core", "libvirt"),
     "Debian's archive keyring": ("debian-archive-keyring", "debian-keyring", "debian-archive-keyring"),
 }
 

@@ -47,6 +47,8 @@ def _translated(doing: str) -> Iterator[None]:
         log.error("%s: %s", doing, error)
         if "no connection driver" in str(error) or "Failed to find module" in str(error):
             raise host.missing("libvirt's QEMU driver") from None
+        if "missing storage backend" in str(error):  # before libvirt 11, Debian packages it apart
+            raise host.missing("libvirt's file storage") from None
         raise process.failure(doing, str(error).encode(), "`sbx doctor` checks this host") from None
 
 

@@ -24,7 +24,7 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     cpus: int
     memory: int
     share: bool
-    # Raise it when the devices in the domain XML change.
+    # Raise it when the devices or the CPU in the domain XML change.
     devices: int = 1
 
     def misfit(self, today: "Hardware") -> str | None:
@@ -42,7 +42,7 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
 
     def cannot_save(self) -> str | None:
         if self.share and tuple(map(int, self.qemu.split("."))) < SAVES_SHARES:
-            return f"QEMU {self.qemu} cannot save the memory of a machine with shared folders (8.2 can)"
+            return f"QEMU {self.qemu} cannot save the memory of a machine with shared folders"
         return None
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -89,6 +90,8 @@ class Sbx:
         return self.attempt(script, name, user, check=True, **how).stdout.strip()
 
     def popen(self, *args, **how):
+        # A shell starts its background jobs with SIGINT ignored, and sbx would honour that.
+        how.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
         return subprocess.Popen([*self.command, *map(str, args)], cwd=self.project, env=self.env, **how)
 
     def terminal(self, *args, **how):

@@ -36,7 +36,7 @@ def test_libvirts_schema_accepts_it(accel, restoring):
 def test_emulation_changes_no_device():
     kvm, tcg = xml("kvm"), xml("tcg")
     changed = [line for line in difflib.ndiff(kvm.splitlines(), tcg.splitlines()) if line.startswith("- ")]
-    assert len(changed) == 3
+    assert len(changed) == 3  # the domain's type, the kernel's arguments and the CPU
     assert kvm[kvm.index("<devices>") :] == tcg[tcg.index("<devices>") :]
 
 
