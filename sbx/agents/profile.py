@@ -13,6 +13,7 @@ from sbx.state import paths
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,31}")
 VERSION = re.compile(r"[0-9][0-9A-Za-z.+_-]{0,63}")
 _PACKAGE = re.compile(r"(?:@[\w.-]+/)?\w[\w.-]*", re.ASCII)
+_NATIVE = re.compile(rf"{_PACKAGE.pattern}@[\w.+-]*\{{version\}}[\w.+-]*", re.ASCII)
 _PROGRAM = re.compile(r"\w[\w.+-]*", re.ASCII)
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 SETTINGS_FORMATS = (".json", ".jsonc", ".toml")
@@ -56,7 +57,8 @@ class Install(Section, kw_only=True):
     npm: str | None = None
     pip: str | None = None
     script: str | None = None
-    # The npm package that holds the Linux program itself, when `npm` only picks among such packages.
+    # The npm package that holds the Linux program itself, when `npm` only picks among such packages. It is
+    # unpacked as it is, without dependencies or scripts.
     npm_native: str | None = None
     npm_scripts: bool = True
     # What the installation may reach besides the package registries.
@@ -73,7 +75,7 @@ class Install(Section, kw_only=True):
         package = self.npm or self.pip or ""
         named = self.script is not None or _PACKAGE.fullmatch(package)
         _require(named, ways[0], f"{package!r} is not a package name", "the version has a key of its own")
-        native = self.npm_native is None or (self.npm and "{version}" in self.npm_native)
+        native = self.npm_native is None or (self.npm and _NATIVE.fullmatch(self.npm_native))
         _require(native, "npm_native", "npm_native needs npm and a version", 'write it like "name@{version}"')
         for name in self.programs:
             _require(

@@ -1,7 +1,8 @@
-"""The shell scripts that install an agent in a throwaway guest and pack it as a disk image. No I/O."""
+"""The shell scripts that install an agent in a throwaway guest and pack it as a disk image."""
 
 import hashlib
 import shlex
+from pathlib import Path
 
 from sbx.agents.profile import Install
 
@@ -31,7 +32,13 @@ def _fetch(install: Install, version: str) -> str:
     if install.pip:
         wanted = shlex.quote(f"{install.pip}=={version}")
         return f'python3 -m venv "$PREFIX"\n"$PREFIX/bin/pip" install -q --no-cache-dir -- {wanted}'
-    wanted = shlex.quote((install.npm_native or f"{install.npm}@{{version}}").replace("{version}", version))
+    if install.npm_native:
+        package, _, exact = install.npm_native.replace("{version}", version).rpartition("@")
+        fetch = ["python3", "-c", Path(__file__).with_name("fetch_npm.py").read_text(), package, exact]
+        folder = shlex.quote(f"node_modules/{package}")
+        unpack = f"tar -x -b 128 --no-same-owner --strip-components=1 -C {folder}"
+        return f"mkdir -p {folder}\n{shlex.join(fetch)} | {unpack}"
+    wanted = shlex.quote(f"{install.npm}@{version}")
     flags = "--no-audit --no-fund --no-update-notifier --no-package-lock --loglevel=error"
     scripts = "" if install.npm_scripts else " --ignore-scripts"
     return f'npm install --prefix "$PREFIX" {flags}{scripts} -- {wanted}'
