@@ -6,6 +6,7 @@ from typing import IO, Any, cast
 
 from sbx.cli import output
 from sbx.errors import SbxError
+from sbx.state.guest_hooks import RUN_COMMAND
 from sbx.state.sandbox import Sandbox
 from sbx.supervisor.sessions_client import run_in_guest
 from sbx.text import one_line
@@ -40,7 +41,7 @@ def install_packages(sandbox: Sandbox, packages: list[str], timeout: float | Non
 
 def run_shown(sandbox: Sandbox, command: str, *, user: str, cwd: str, timeout: float | None) -> None:
     output.notice(f"Running {one_line(command)}")
-    argv = ["sh", "-c", 'exec bash -lec "$1" 2>&1', "setup", command]
+    argv = ["sh", "-c", f"exec {RUN_COMMAND} 2>&1", "setup", command]
     _run(sandbox, f"`{one_line(command, 200)}`", argv, user, cwd, timeout)
 
 

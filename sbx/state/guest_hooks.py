@@ -5,6 +5,10 @@ from pathlib import Path
 from sbx.state.files import Document
 from sbx.state.sandbox import Sandbox
 
+# Runs "$1" with the user's profile, up to its first failure. In the login shell itself, `exit` would run
+# ~/.bash_logout, whose failure would replace the command's status.
+RUN_COMMAND = """bash -lc 'exec bash -ec "$0"' "$1\""""
+
 
 class GuestHooks(Document, kw_only=True):
     packages: list[str] = []

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from typing import Any
 
 from sbx.errors import SbxError
-from sbx.state.guest_hooks import GuestHooks
+from sbx.state.guest_hooks import RUN_COMMAND, GuestHooks
 from sbx.supervisor.call import Call
 from sbx.supervisor.host_hooks import hook_path, misnamed_hooks, run_hook
 from sbx.supervisor.service import Context, Operation, Service
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 START_LOG = "/tmp/sbx-start.log"
 # The output goes to a file, so that a server put in the background outlives the command.
-_LOGGED = f'bash -lec "$1" >>{START_LOG} 2>&1 || {{ status=$?; tail -n 3 {START_LOG}; exit $status; }}'
+_LOGGED = f"{RUN_COMMAND} >>{START_LOG} 2>&1 || {{ status=$?; tail -n 3 {START_LOG}; exit $status; }}"
 # The guest decides how many denials there are, so each hook runs one at a time with a short queue.
 MAX_WAITING = 32
 

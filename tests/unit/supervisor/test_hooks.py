@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import subprocess
 from typing import get_args
 
 import pytest
@@ -14,6 +15,7 @@ from sbx.config.settings import Settings
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import paths
+from sbx.state.guest_hooks import RUN_COMMAND
 from sbx.supervisor import hooks
 from sbx.supervisor.host_hooks import EVENTS, hook_path
 from sbx.supervisor.service import Context
@@ -136,6 +138,14 @@ def test_after_stop_runs_once_for_a_vm_that_ran_and_its_failure_only_warns(servi
     assert [each.partition(";")[0] for each in service.notices] == [
         "warning: the after-stop hook failed: status 3"
     ]
+
+
+@pytest.mark.parametrize(("command", "status"), [("exit 0", 0), ("exit 3", 3), ("false; true", 1)])
+def test_a_guest_command_s_status_is_its_own(folders, command, status):
+    (folders.home / ".profile").write_text("export SEEN=profile; false")
+    (folders.home / ".bash_logout").write_text("false")
+    done = subprocess.run(["sh", "-c", RUN_COMMAND, "setup", f"echo $SEEN; {command}"], capture_output=True)
+    assert (done.returncode, done.stdout) == (status, b"profile\n")
 
 
 def test_every_example_works(service, folders, monkeypatch):
