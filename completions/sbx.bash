@@ -3,19 +3,19 @@
 _sbx_table() {
     case $1 in
     sbx)
-        children=(create run exec attach ps ls inspect start stop rm resize suspend resume snapshot fork port ssh-config policy approve secret mcp log image profile init trust config hook completion man)
+        children=(create run exec attach ps ls inspect start stop rm resize suspend resume snapshot fork df prune diff pull sync cp port ssh-config policy approve secret mcp log top image profile init trust config hook completion man doctor verify)
         flags=(--version -h --help)
         values=()
         arguments='' ;;
     'sbx create')
         children=()
         flags=(-n --name --workspace --clone --mount --hide --git --allow --preset --secret --mcp -p --publish --cpus --memory --disk --image -e --env --auth --max-lifetime -y --yes -h --help)
-        values=(-n=@sandboxes --name=@sandboxes '--workspace=mount clone none' --mount=@files --hide= '--git=rw ro' --allow= --preset= --secret= --mcp= -p= --publish= --cpus= --memory= --disk= --image= -e= --env= '--auth=key login' --max-lifetime=)
+        values=(-n=@sandboxes --name=@sandboxes '--workspace=mount clone none' --mount=@files --hide= '--git=rw ro' --allow= --preset=@ask --secret=@ask --mcp=@ask -p= --publish= --cpus= --memory= --disk= --image=@ask -e= --env= '--auth=key login' --max-lifetime=)
         arguments=@ask ;;
     'sbx run')
         children=()
         flags=(-n --name --workspace --clone --mount --hide --git --allow --preset --secret --mcp -p --publish --cpus --memory --disk --image -e --env --auth --max-lifetime -d --detach --timeout --rm -y --yes -h --help)
-        values=(-n=@sandboxes --name=@sandboxes '--workspace=mount clone none' --mount=@files --hide= '--git=rw ro' --allow= --preset= --secret= --mcp= -p= --publish= --cpus= --memory= --disk= --image= -e= --env= '--auth=key login' --max-lifetime= --timeout=)
+        values=(-n=@sandboxes --name=@sandboxes '--workspace=mount clone none' --mount=@files --hide= '--git=rw ro' --allow= --preset=@ask --secret=@ask --mcp=@ask -p= --publish= --cpus= --memory= --disk= --image=@ask -e= --env= '--auth=key login' --max-lifetime= --timeout=)
         arguments=@ask ;;
     'sbx exec')
         children=()
@@ -97,6 +97,36 @@ _sbx_table() {
         flags=(-n --name --from --inherit-grants -h --help)
         values=(-n=@sandboxes --name=@sandboxes --from=@ask)
         arguments='' ;;
+    'sbx df')
+        children=()
+        flags=(--json -h --help)
+        values=()
+        arguments='' ;;
+    'sbx prune')
+        children=()
+        flags=(--older-than --dry-run --json -h --help)
+        values=(--older-than=)
+        arguments='' ;;
+    'sbx diff')
+        children=()
+        flags=(--stat --base -n --name --json -h --help)
+        values=(--base= -n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx pull')
+        children=()
+        flags=(--apply -n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx sync')
+        children=()
+        flags=(--merge --no-merge -n --name -h --help)
+        values=(-n=@sandboxes --name=@sandboxes)
+        arguments='' ;;
+    'sbx cp')
+        children=()
+        flags=(-u --user --max-size -n --name -h --help)
+        values=(-u= --user= --max-size= -n=@sandboxes --name=@sandboxes)
+        arguments=@files ;;
     'sbx port')
         children=(publish unpublish ls)
         flags=(-h --help)
@@ -262,6 +292,11 @@ _sbx_table() {
         flags=(-n --name --kind --since --last --tail --host --denied --secret --unfinished --verify --list -f --follow --json -h --help)
         values=(-n=@sandboxes --name=@sandboxes --kind= --since= --last= --tail= --host= --secret=)
         arguments='' ;;
+    'sbx top')
+        children=()
+        flags=(--interval --once --json -h --help)
+        values=(--interval=)
+        arguments='' ;;
     'sbx image')
         children=(build ls rm export import)
         flags=(-h --help)
@@ -382,6 +417,16 @@ _sbx_table() {
         flags=(--install -h --help)
         values=()
         arguments=@ask ;;
+    'sbx doctor')
+        children=()
+        flags=(--json -h --help)
+        values=()
+        arguments='' ;;
+    'sbx verify')
+        children=()
+        flags=(--json -h --help)
+        values=()
+        arguments='' ;;
     esac
 }
 

@@ -3,19 +3,19 @@
 function __sbx_table --no-scope-shadowing
     switch $argv[1]
         case 'sbx'
-            set children 'create::Make the sandbox if need be, and leave it running with nothing attached' 'run::Run an agent, or the command after `--`, in this project\'s sandbox, which is made if need be' 'exec::Run a command in the sandbox, waking it if need be' 'attach::Return to a running program, or see how one ended' 'ps::List the programs that were started with `run` or `exec`' 'ls::List all sandboxes' 'inspect::Show all about a sandbox: its state and size, and what it can see, reach and use' 'start::Start stopped or suspended sandboxes' 'stop::Shut sandboxes down' 'rm::Remove sandboxes, with their disks, snapshots, rules and grants' 'resize::Change a sandbox\'s size' 'suspend::Save the running sandbox and free its memory' 'resume::Continue a suspended sandbox, or go back to a snapshot' 'snapshot::Save memory and disk, and keep running' 'fork::Make running copies of a sandbox' 'port::Reach servers in the sandbox from the host' 'ssh-config::Print an entry for ~/.ssh/config, by which ssh and editors reach the sandbox as NAME.sbx' 'policy::Say what a sandbox may reach' 'approve::List held requests and recent denials, of all running sandboxes unless one is named, or answer one' 'secret::Keep keys on the host' 'mcp::Let a sandbox use MCP servers that run on the host' 'log::Show the audit trail, which outlives its sandbox' 'image::Build and share the images that sandboxes start from' 'profile::List, show and update agents' 'init::Look at the project and write a short sbx.toml for it' 'trust::Review what sbx.toml grants, and put it into effect' 'config::Read and change your settings' 'hook::Run your own programs on the host when something happens to a sandbox' 'completion::Print or install tab completion for bash, zsh or fish' 'man::Read the manual, or install it for `man`'
+            set children 'create::Make the sandbox if need be, and leave it running with nothing attached' 'run::Run an agent, or the command after `--`, in this project\'s sandbox, which is made if need be' 'exec::Run a command in the sandbox, waking it if need be' 'attach::Return to a running program, or see how one ended' 'ps::List the programs that were started with `run` or `exec`' 'ls::List all sandboxes' 'inspect::Show all about a sandbox: its state and size, and what it can see, reach and use' 'start::Start stopped or suspended sandboxes' 'stop::Shut sandboxes down' 'rm::Remove sandboxes, with their disks, snapshots, rules and grants' 'resize::Change a sandbox\'s size' 'suspend::Save the running sandbox and free its memory' 'resume::Continue a suspended sandbox, or go back to a snapshot' 'snapshot::Save memory and disk, and keep running' 'fork::Make running copies of a sandbox' 'df::Show the disk space that sbx really uses' 'prune::Free what nothing needs: old images, templates and agents' 'diff::Show the sandbox\'s commits and uncommitted work, and flag what will run on the host' 'pull::Bring a clone\'s commits and uncommitted work to the host\'s branch sbx/NAME' 'sync::Send the host\'s new commits into a clone, where its branches are called host/BRANCH' 'cp::Copy a file or a folder into or out of a sandbox' 'port::Reach servers in the sandbox from the host' 'ssh-config::Print an entry for ~/.ssh/config, by which ssh and editors reach the sandbox as NAME.sbx' 'policy::Say what a sandbox may reach' 'approve::List held requests and recent denials, of all running sandboxes unless one is named, or answer one' 'secret::Keep keys on the host' 'mcp::Let a sandbox use MCP servers that run on the host' 'log::Show the audit trail, which outlives its sandbox' 'top::Watch sandboxes, their traffic, denials and waiting approvals, and answer those' 'image::Build and share the images that sandboxes start from' 'profile::List, show and update agents' 'init::Look at the project and write a short sbx.toml for it' 'trust::Review what sbx.toml grants, and put it into effect' 'config::Read and change your settings' 'hook::Run your own programs on the host when something happens to a sandbox' 'completion::Print or install tab completion for bash, zsh or fish' 'man::Read the manual, or install it for `man`' 'doctor::Check that this host can run sandboxes, and say what to type if not' 'verify::Try to cross the boundary, as root in a throwaway sandbox, and judge by what the host sees'
             set flags '--version::Show the version' '-h::Show help' '--help::Show help'
             set values
             set arguments ''
         case 'sbx create'
             set children
             set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--workspace::How the project gets in. The default is mount' '--clone::Short for --workspace clone' '--mount::Share another folder' '--hide::Keep matching files from the guest' '--git::With ro, the guest cannot write to .git' '--allow::Let the sandbox reach a host' '--preset::locked, packages (the default) or open' '--secret::Grant a secret' '--mcp::Grant an MCP server' '-p::Publish a port of the guest' '--publish::Publish a port of the guest' '--cpus::The number of CPUs' '--memory::The memory, like 4G' '--disk::The disk, like 40G' '--image::The image to start from' '-e::Set a variable. K alone takes the host\'s value' '--env::Set a variable. K alone takes the host\'s value' '--auth::With login, the agent signs in by itself and gets no key' '--max-lifetime::Stop the sandbox this long after each start' '-y::Answer yes instead of asking' '--yes::Answer yes instead of asking' '-h::Show help' '--help::Show help'
-            set values '-n=@sandboxes' '--name=@sandboxes' '--workspace=mount clone none' '--mount=@files' '--hide=' '--git=rw ro' '--allow=' '--preset=' '--secret=' '--mcp=' '-p=' '--publish=' '--cpus=' '--memory=' '--disk=' '--image=' '-e=' '--env=' '--auth=key login' '--max-lifetime='
+            set values '-n=@sandboxes' '--name=@sandboxes' '--workspace=mount clone none' '--mount=@files' '--hide=' '--git=rw ro' '--allow=' '--preset=@ask' '--secret=@ask' '--mcp=@ask' '-p=' '--publish=' '--cpus=' '--memory=' '--disk=' '--image=@ask' '-e=' '--env=' '--auth=key login' '--max-lifetime='
             set arguments '@ask'
         case 'sbx run'
             set children
             set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--workspace::How the project gets in. The default is mount' '--clone::Short for --workspace clone' '--mount::Share another folder' '--hide::Keep matching files from the guest' '--git::With ro, the guest cannot write to .git' '--allow::Let the sandbox reach a host' '--preset::locked, packages (the default) or open' '--secret::Grant a secret' '--mcp::Grant an MCP server' '-p::Publish a port of the guest' '--publish::Publish a port of the guest' '--cpus::The number of CPUs' '--memory::The memory, like 4G' '--disk::The disk, like 40G' '--image::The image to start from' '-e::Set a variable. K alone takes the host\'s value' '--env::Set a variable. K alone takes the host\'s value' '--auth::With login, the agent signs in by itself and gets no key' '--max-lifetime::Stop the sandbox this long after each start' '-d::Leave it running, and print its id' '--detach::Leave it running, and print its id' '--timeout::End the command after this long, with status 124' '--rm::Use a throwaway sandbox, not the project\'s own' '-y::Answer yes instead of asking' '--yes::Answer yes instead of asking' '-h::Show help' '--help::Show help'
-            set values '-n=@sandboxes' '--name=@sandboxes' '--workspace=mount clone none' '--mount=@files' '--hide=' '--git=rw ro' '--allow=' '--preset=' '--secret=' '--mcp=' '-p=' '--publish=' '--cpus=' '--memory=' '--disk=' '--image=' '-e=' '--env=' '--auth=key login' '--max-lifetime=' '--timeout='
+            set values '-n=@sandboxes' '--name=@sandboxes' '--workspace=mount clone none' '--mount=@files' '--hide=' '--git=rw ro' '--allow=' '--preset=@ask' '--secret=@ask' '--mcp=@ask' '-p=' '--publish=' '--cpus=' '--memory=' '--disk=' '--image=@ask' '-e=' '--env=' '--auth=key login' '--max-lifetime=' '--timeout='
             set arguments '@ask'
         case 'sbx exec'
             set children
@@ -97,6 +97,36 @@ function __sbx_table --no-scope-shadowing
             set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--from::Copy a snapshot, not the present state' '--inherit-grants::Pass on all rules, secrets and MCP grants' '-h::Show help' '--help::Show help'
             set values '-n=@sandboxes' '--name=@sandboxes' '--from=@ask'
             set arguments ''
+        case 'sbx df'
+            set children
+            set flags '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values
+            set arguments ''
+        case 'sbx prune'
+            set children
+            set flags '--older-than::Keep what was made or used more lately' '--dry-run::Only list it' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '--older-than='
+            set arguments ''
+        case 'sbx diff'
+            set children
+            set flags '--stat::List the changed files instead of the patch' '--base::Compare with this commit of the host\'s instead' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '--base=' '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx pull'
+            set children
+            set flags '--apply::Also merge the changes into your files' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx sync'
+            set children
+            set flags '--merge::Merge your HEAD into the sandbox\'s branch' '--no-merge::Merge your HEAD into the sandbox\'s branch' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '-n=@sandboxes' '--name=@sandboxes'
+            set arguments ''
+        case 'sbx cp'
+            set children
+            set flags '-u::Who reads or writes in the sandbox' '--user::Who reads or writes in the sandbox' '--max-size::The most to accept from the sandbox; 10G unless set' '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '-h::Show help' '--help::Show help'
+            set values '-u=' '--user=' '--max-size=' '-n=@sandboxes' '--name=@sandboxes'
+            set arguments '@files'
         case 'sbx port'
             set children 'publish::Publish TCP ports, on the host\'s loopback unless an address is given' 'unpublish::Stop publishing ports, and end their connections' 'ls::List the published ports'
             set flags '-h::Show help' '--help::Show help'
@@ -262,6 +292,11 @@ function __sbx_table --no-scope-shadowing
             set flags '-n::The sandbox, if not this project\'s' '--name::The sandbox, if not this project\'s' '--kind::Only these: egress, mcp, command, policy, approval, lifecycle, rollback' '--since::Only what is newer than this: 30m, 2d, or \'2026-03-01 14:00\'' '--last::Only the last N' '--tail::Only the last N' '--host::Only this host and the names below it' '--denied::Only what was refused' '--secret::Only the uses of this secret' '--unfinished::Only requests that may have had an effect and have no outcome' '--verify::Check the hash chain instead' '--list::List the trails, those of removed sandboxes too' '-f::Keep printing new records' '--follow::Keep printing new records' '--json::Print JSON' '-h::Show help' '--help::Show help'
             set values '-n=@sandboxes' '--name=@sandboxes' '--kind=' '--since=' '--last=' '--tail=' '--host=' '--secret='
             set arguments ''
+        case 'sbx top'
+            set children
+            set flags '--interval::How often to look again' '--once::Print one view and end, as without a terminal' '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values '--interval='
+            set arguments ''
         case 'sbx image'
             set children 'build::Add packages and commands to another image' 'ls::List the images' 'rm::Remove images' 'export::Write an image to one file, and print its digest' 'import::Add an image from a file, checking every part against its digest, and print the digest of the whole'
             set flags '-h::Show help' '--help::Show help'
@@ -382,6 +417,16 @@ function __sbx_table --no-scope-shadowing
             set flags '--install::Put it where it is found without further set-up' '-h::Show help' '--help::Show help'
             set values
             set arguments '@ask'
+        case 'sbx doctor'
+            set children
+            set flags '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values
+            set arguments ''
+        case 'sbx verify'
+            set children
+            set flags '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set values
+            set arguments ''
     end
 end
 

@@ -7,6 +7,7 @@ import pexpect
 import pytest
 
 from sbx.cli.complete import complete
+from sbx.vm import snapshots
 from tests.support.inline import cli, stopped_sandbox
 
 # Each shell gets a key that prints the line being edited between two marks, and clears it.
@@ -33,14 +34,17 @@ TYPED = {
     "sbx run --workspace cl": "sbx run --workspace clone",
     "sbx exec --name=ba": "sbx exec --name=backend",
     "sbx -n backend secret grant pay": "sbx -n backend secret grant payments",
-    "sbx mcp grant no": "sbx mcp grant notes",
+    "sbx run --mcp no": "sbx run --mcp notes",
+    "sbx resume -n backend gre": "sbx resume -n backend green-tests",
     "sbx image import arch": "sbx image import archive.sbx-image",
 }
 
 
 @pytest.fixture
 def names(folders):
-    stopped_sandbox("backend")
+    folder = snapshots.folder_of(stopped_sandbox("backend"), "1")
+    folder.mkdir(parents=True)
+    snapshots.Snapshot(id="1", label="green-tests", created=0, layers=[], disk=0).write(folder)
     cli("secret", "set", "payments", "--host", "pay.test", "--command", "echo made-up-value")
     cli("mcp", "add", "notes", "--url", "https://notes.test/mcp")
     (folders.project / "archive.sbx-image").touch()
