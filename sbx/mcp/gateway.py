@@ -65,7 +65,7 @@ class _Site:
             self._running.set()
             await asyncio.Future()
 
-    async def serve(self, request: h11.Request, client: web.Client) -> None:
+    async def serve(self, request: h11.Request, body: bytes, client: web.Client) -> None:
         await self._running.wait()
         session = dict(request.headers).get(_SESSION, b"")
 
@@ -74,10 +74,15 @@ class _Site:
                 self._open_requests[new] = 0
             await client.send(message)
 
+        # A wrong guess costs nothing: either form of answer is valid for any request.
+        shortcut = web.Shortcut(send) if session and b'"tools/call"' in body else None
         self._count(session, 1)
         try:
-            await self._manager.handle_request(web.scope(request), client.receive, send)
+            answer = shortcut.send if shortcut else send
+            await self._manager.handle_request(web.scope(request), client.receive, answer)
         finally:
+            if shortcut:
+                shortcut.close()
             self._count(session, -1)
         if len(self._open_requests) > _MAX_SESSIONS:
             await self._end(min(self._open_requests, key=self._open_requests.__getitem__))
@@ -180,7 +185,7 @@ class Gateway:
             with self._one_of("shims", _MAX_SHIMS):
                 await self._serve_shim(self._sites[name].endpoint, client.stream, await client.upgrade(_SHIM))
         else:
-            await self._sites[name].serve(request, client)
+            await self._sites[name].serve(request, body, client)
 
     async def _refuse(self, name: str, body: bytes, client: web.Client, is_shim: bool) -> None:
         try:

@@ -1,7 +1,8 @@
 """HTTP/1.1 on a stream from the guest, presented to the SDK as ASGI. No port is opened on the host."""
 
 import asyncio
-from collections.abc import MutableMapping
+import re
+from collections.abc import Awaitable, Callable, MutableMapping
 from http import HTTPStatus
 from typing import Any
 
@@ -14,6 +15,9 @@ Message = MutableMapping[str, Any]
 
 _MAX_HEAD = 32 * 1024
 _BODY_TIMEOUT = 120
+_HOLD = 0.1
+_EVENTS = b"text/event-stream"
+_ANSWER = re.compile(rb'event: message\r?\ndata: \{"jsonrpc":"2.0","id":[^,]*,"(result|error)":')
 
 
 class TooLargeError(Exception):
@@ -73,8 +77,7 @@ class Client:
 
     async def answer(self, status: int, value: Any, *, close: bool = False) -> None:
         body = msgspec.json.encode(value)
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        await self.send({"status": status, "headers": headers + [(b"connection", b"close")] * close})
+        await self.send({"status": status, "headers": _json_headers(body) + [(b"connection", b"close")] * close})
         await self.send({"body": body})
 
     async def receive(self) -> Message:
@@ -121,3 +124,55 @@ def scope(request: h11.Request) -> Message:
         "query_string": b"",
         "headers": list(request.headers),
     }
+
+
+class Shortcut:
+    """Turns an event stream that is over at once, with one message, into plain JSON.
+
+    The SDK answers each call of the old generation with a stream. That is three writes to the guest in place
+    of one, and a client spends longer on setting up its parser than on the call.
+    """
+
+    def __init__(self, send: Callable[[Message], Awaitable[None]]) -> None:
+        self._send = send
+        self._held: list[Message] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._releasing: asyncio.Task[None] | None = None
+
+    async def send(self, message: Message) -> None:
+        if "status" in message and dict(message["headers"]).get(b"content-type", b"").startswith(_EVENTS):
+            self._held = [message]
+            self._timer = asyncio.get_running_loop().call_later(_HOLD, self._release)
+        elif self._releasing or not self._held:
+            if self._releasing:
+                await self._releasing
+            await self._send(message)
+        elif len(self._held) == 1 and message.get("more_body") and _ANSWER.match(message["body"]):
+            self._held.append(message)
+        elif len(self._held) == 2 and not message.get("more_body") and not message.get("body"):
+            self.close()
+            head, event = self._held
+            body = event["body"].partition(b"data: ")[2].rstrip()
+            headers = [each for each in head["headers"] if each[0] != b"content-type"]
+            await self._send({"status": head["status"], "headers": headers + _json_headers(body)})
+            await self._send({"body": body})
+        else:
+            self._held.append(message)
+            await self._release()
+
+    def _release(self) -> "asyncio.Task[None]":
+        async def send_held() -> None:
+            for message in self._held:
+                await self._send(message)
+
+        self.close()
+        self._releasing = asyncio.create_task(send_held())
+        return self._releasing
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+
+def _json_headers(body: bytes) -> list[tuple[bytes, bytes]]:
+    return [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]

@@ -135,3 +135,26 @@ def test_odd_values_get_an_answer_and_break_nothing(modern, caplog):
 
     run(scenario)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_quick_answer_is_plain_json_and_any_other_is_a_stream(monkeypatch):
+    async def scenario(rig):
+        await rig.offer()
+        async with rig.http() as http:
+            http.headers["accept"] = "application/json, text/event-stream"
+
+            async def post(method, params):
+                message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+                return await http.post("/test", json=message)
+
+            http.headers["mcp-session-id"] = (await post("initialize", rig.HELLO)).headers["mcp-session-id"]
+            monkeypatch.setattr("sbx.mcp.web._HOLD", 60)
+            quick = await post("tools/call", {"name": "echo", "arguments": {"a": "data: \n"}})
+            assert json.loads(quick.json()["result"]["content"][0]["text"]) == {"a": "data: \n"}
+            chatty = await post("tools/call", {"name": "progress", "_meta": {"progressToken": 1}})
+            assert chatty.text.count("event: message") == 4
+            monkeypatch.setattr("sbx.mcp.web._HOLD", 0)
+            slow = await post("tools/call", {"name": "wait", "arguments": {"seconds": 0.05}})
+            assert slow.text.count("event: message") == 1
+
+    run(scenario)
