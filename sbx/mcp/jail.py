@@ -132,7 +132,9 @@ def _outermost(paths: Iterator[str]) -> list[str]:
 
 def _installations(command: list[str], search_path: str, writable: Sequence[Path]) -> Iterator[str]:
     """What the program, its interpreter and its script need in order to run."""
-    for path in (*command, interpreter_of(command[0], search_path) or ""):
+    # The scripts of a movable Python environment, like uv's, start the Python beside them from a shell.
+    beside = str(Path(command[0]).resolve().with_name("python"))
+    for path in (*command, interpreter_of(command[0], search_path) or "", beside):
         if os.path.isabs(path) and os.path.isfile(path) and writer_of(path, writable) is None:
             while os.path.islink(path):
                 yield _installation(Path(path))

@@ -77,7 +77,9 @@ class Client:
 
     async def answer(self, status: int, value: Any, *, close: bool = False) -> None:
         body = msgspec.json.encode(value)
-        await self.send({"status": status, "headers": _json_headers(body) + [(b"connection", b"close")] * close})
+        await self.send(
+            {"status": status, "headers": _json_headers(body) + [(b"connection", b"close")] * close}
+        )
         await self.send({"body": body})
 
     async def receive(self) -> Message:

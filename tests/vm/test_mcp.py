@@ -219,3 +219,10 @@ def test_the_sensitive_mark_follows_snapshots_and_forks_and_servers_end_with_the
     assert server.alive()
     sbx("stop")
     wait_for(lambda: not server.alive())
+
+
+def test_a_server_that_npx_downloads_runs_in_a_jail_with_no_network(sbx):
+    sbx.env["npm_config_cache"] = str(real.TOP / "npx")
+    command = ("npx", "-y", f"@modelcontextprotocol/{real.NPM[0]}", sbx.project)
+    sbx("mcp", "add", "notes", "--jail", sbx.project, "--no-network", "--", *command)
+    assert "read_text_file" in {tool["name"] for tool in sbx.json("mcp", "tools", "notes")}

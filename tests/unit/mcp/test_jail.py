@@ -126,3 +126,20 @@ def test_a_jail_folder_that_has_become_a_link_is_refused(folders):
         assert "has become a link" in answer["error"]["message"]
 
     run(scenario)
+
+
+def test_a_jail_holds_the_python_that_a_movable_environment_links_to(folders):
+    for prefix in ("python", "environment"):
+        for part in ("bin", "lib"):
+            (folders.top / prefix / part).mkdir(parents=True)
+    (folders.top / "python/bin/python").symlink_to(COMMAND[0])
+    (folders.top / "environment/bin/python").symlink_to(folders.top / "python/bin/python")
+    program = folders.top / "environment/bin/server"
+    program.write_text('#!/bin/sh\nexec "${0%/*}/python" "$@"\n')
+    program.chmod(0o755)
+
+    async def scenario(rig):
+        await rig.offer(server={"command": [str(program), *COMMAND[1:]], "jailed": True})
+        assert "result" in await rig.post("test", "initialize", rig.HELLO)
+
+    run(scenario)
