@@ -120,10 +120,22 @@ SABOTAGE = [
         """,
     ),
     (
+        "qemu-confined",
+        "vm/hypervisor",
+        "Hypervisor.launch",
+        """
+        def new(*args, **more):
+            try:
+                old(*args, **more)
+            except SbxError as error:
+                assert "outside its jail" in error.message, error.message
+        """,
+    ),
+    (
         "cpus memory disk",
         "cli/sizing",
         "resize",
-        "new = lambda sandbox, options: old(sandbox, Options(cpus=2, memory=2 << 30, disk=41 << 30))",
+        "new = lambda sandbox, options: old(sandbox, change(options, cpus=2, memory=2 << 30, disk=41 << 30))",
     ),
     ("timeout", "supervisor/sessions", "SessionService._hold_limit", NEVER),
     ("lifetime", "supervisor/watch", "Watch._hold_lifetime", NEVER),
