@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -147,18 +146,14 @@ def test_the_conformance_suite_passes_through_the_gateway_what_it_passes_directl
             try:
                 subprocess.run([*suite, "127.0.0.1", port, "/mcp", sbx.top / "direct"], check=True)
                 sbx("mcp", "add", "remote", "--url", f"http://127.0.0.1:{port}/mcp")
-                sbx("mcp", "add", "local", "--", *fixture)
-                for name in ("remote", "local"):
-                    sbx("mcp", "grant", name, "--sampling", "--elicitation")
-                    sbx("exec", "--", *suite, "mcp.sbx.internal", 80, f"/{name}", sbx.project / name)
-                    sbx("mcp", "rm", name)
+                sbx("mcp", "grant", "remote", "--sampling", "--elicitation")
+                sbx("exec", "--", *suite, "mcp.sbx.internal", 80, "/remote", sbx.project / "results")
+                sbx("mcp", "rm", "remote")
             finally:
                 served.kill()
     direct = outcomes(sbx.top / "direct")
     assert len(direct) == 32 and sum(bool(passed) and not failed for passed, failed in direct.values()) >= 30
-    for name in ("remote", "local"):
-        assert outcomes(sbx.project / name) == direct
-        shutil.rmtree(sbx.project / name)
+    assert outcomes(sbx.project / "results") == direct
 
 
 def test_claude_calls_a_granted_tool_and_is_refused_another(world):

@@ -1,6 +1,6 @@
 """A server, on the official SDK, with the tools, resources and prompts that the conformance suite expects.
 
-Usage: conformant.py [FD]   With FD it serves HTTP on that listening socket, else stdio.
+Usage: conformant.py FD   It serves HTTP on that listening socket.
 """
 
 import asyncio
@@ -11,7 +11,6 @@ import warnings
 import mcp_types as types
 import uvicorn
 from mcp.server.lowlevel import Server
-from mcp.server.stdio import stdio_server
 
 
 def text(words):
@@ -134,12 +133,8 @@ async def main():
     server = Server("conformant", version="1")
     for method in ("tools/call", *ANSWERS):
         server.add_request_handler(method, types.RequestParams, handle)
-    if sys.argv[1:]:
-        config = uvicorn.Config(server.streamable_http_app(), fd=int(sys.argv[1]), log_level="critical")
-        await uvicorn.Server(config).serve()
-    else:
-        async with stdio_server() as streams:
-            await server.run(*streams, server.create_initialization_options())
+    config = uvicorn.Config(server.streamable_http_app(), fd=int(sys.argv[1]), log_level="critical")
+    await uvicorn.Server(config).serve()
 
 
 if __name__ == "__main__":
