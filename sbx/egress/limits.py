@@ -31,7 +31,7 @@ class Budget:
 
     def count(self, change: int) -> None:
         self._connections += change
-        self.chunk = max(4 * 1024, min(LARGEST_CHUNK, (2 << 20) // max(self._connections, 1)))
+        self.chunk = max(4 * 1024, min(LARGEST_CHUNK, (1 << 20) // max(self._connections, 1)))
 
 
 class Rate:
