@@ -16,6 +16,8 @@ KERNEL_ARGS = (
     "swiotlb=noforce init_on_alloc=0 page_reporting.page_reporting_order=4 "
     "no5lvl transparent_hugepage=madvise"
 )
+# They promise fast string instructions, which TCG carries out a byte at a time.
+_SLOW_WHEN_EMULATED = ("erms", "fsrm", "fsrs", "fsrc", "fzrm")
 
 
 class Layout(NamedTuple):
@@ -129,7 +131,9 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
     _add(features, "acpi")
     if emulated:
         _add(_add(features, "tcg"), "tb-cache", 256, unit="MiB")
-    _add(domain, "cpu", mode="maximum" if emulated else "host-passthrough", check="none")
+    cpu = _add(domain, "cpu", mode="maximum" if emulated else "host-passthrough", check="none")
+    for feature in _SLOW_WHEN_EMULATED if emulated else ():
+        _add(cpu, "feature", policy="disable", name=feature)
     for event in ("on_poweroff", "on_reboot", "on_crash"):
         _add(domain, event, "destroy")
     devices = _add(domain, "devices")

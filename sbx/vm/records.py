@@ -25,7 +25,7 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     memory: int
     share: bool
     # Raise it when the devices or the CPU in the domain XML change.
-    devices: int = 1
+    devices: int = 2
 
     def misfit(self, today: "Hardware") -> str | None:
         """Why memory saved on this hardware cannot run on today's."""
