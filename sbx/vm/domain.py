@@ -126,6 +126,10 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
         # An emulated CPU does not speculate, and its counter is the host's. Left to time that counter, the
         # kernel fails on a busy host, and hangs.
         kernel_args += " mitigations=off" + (f" tsc_early_khz={clock_khz}" if clock_khz else "")
+    if emulated and hardware.share:
+        # virtiofsd fills pages unseen by TCG, which would run what it translated from their last contents.
+        # A page that the guest clears first is translated anew.
+        kernel_args += " init_on_alloc=1"
     _add(boot, "cmdline", kernel_args)
     features = _add(domain, "features")
     _add(features, "acpi")
