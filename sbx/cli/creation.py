@@ -117,6 +117,7 @@ def _create(sandbox: Sandbox, options: Options, default_agent: bool, yes: bool) 
         )
     sandbox.disk = max(sandbox.disk, least)
     sandbox.store()
+    client.warm_up(sandbox)
     images.pin(image, sandbox)
     for step in STEPS:
         step.apply(plan)

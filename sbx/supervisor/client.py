@@ -168,6 +168,11 @@ def engage(
                 time.sleep(0.02)
 
 
+def warm_up(sandbox: Sandbox) -> None:
+    """Start the supervisor ahead of its first call, so that its imports overlap the caller's work."""
+    _spawn(sandbox)
+
+
 def _removed(sandbox: Sandbox) -> SbxError:
     return SbxError(f'sandbox "{sandbox.name}" was removed', "`sbx run` creates a new one")
 

@@ -28,12 +28,14 @@ class Server:
         self._sandbox = sandbox
         self._operations = operations
         self._callers = 0
+        # It may have been started ahead of the call that it is for.
+        self._expecting = True
         self._leaving = asyncio.Event()
         operations.lifecycle.after_turn = self._leave_if_unneeded
 
     async def serve(self, listener: socket.socket) -> None:
         server = await asyncio.start_unix_server(self._connected, sock=listener, backlog=1024)
-        asyncio.get_running_loop().call_later(_FIRST_CALL, self._leave_if_unneeded)
+        asyncio.get_running_loop().call_later(_FIRST_CALL, self._stop_expecting)
         await self._leaving.wait()
         # Those who connected just before are told to look for the next supervisor.
         await asyncio.sleep(0.02)
@@ -43,9 +45,13 @@ class Server:
         client.socket_path(self._sandbox).unlink(missing_ok=True)
         self._leaving.set()
 
+    def _stop_expecting(self) -> None:
+        self._expecting = False
+        self._leave_if_unneeded()
+
     def _leave_if_unneeded(self) -> None:
         lifecycle = self._operations.lifecycle
-        if not (lifecycle.running or lifecycle.changing or self._callers):
+        if not (lifecycle.running or lifecycle.changing or self._callers or self._expecting):
             self.leave()
 
     async def _connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -76,6 +82,7 @@ class Server:
             protocol, op, call.args = request["protocol"], request["op"], request["args"]
         except (EOFError, ConnectionError, ProtocolError, ValueError, LookupError, TypeError):
             raise SbxError("that is no request", "use the sbx command") from None
+        self._expecting = self._expecting and op == "reload"
         if protocol != client.PROTOCOL:
             # The machine stays. The caller starts a supervisor of its own version, which adopts it.
             self.leave()

@@ -17,10 +17,6 @@ from sbx.supervisor import client
 _MAX_WARNINGS = 5
 
 
-def profile_names() -> list[str]:
-    return list(profile.sources())
-
-
 def launch(
     sandbox: Sandbox, agent: str, args: list[str], interactive: bool
 ) -> tuple[list[str], dict[str, str]]:

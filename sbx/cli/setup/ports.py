@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-from collections.abc import Iterator
 from typing import Any
 
 from sbx.cli import output
@@ -74,18 +73,6 @@ def unpublish(sandbox: Sandbox, *unwanted: Port) -> None:
         _record(sandbox, "unpublish", [port for port in document.ports if port in unwanted])
         document.ports = [port for port in document.ports if port not in unwanted]
     client.reload(sandbox)
-
-
-@contextlib.contextmanager
-def published_meanwhile(sandbox: Sandbox, port: Port) -> Iterator[None]:
-    """Publish a port for the length of a block, unless it already is."""
-    borrowed = port not in published(sandbox)
-    ports = publish(sandbox, port)
-    try:
-        yield
-    finally:
-        if borrowed and sandbox.folder.exists():
-            unpublish(sandbox, *ports)
 
 
 def problems(sandbox: Sandbox) -> dict[str, list[str]] | None:
