@@ -68,16 +68,18 @@ class Home:
         return await self._guest.ask(dict[str, bytes | None], "home_read", paths=paths, timeout=self._timeout)
 
     async def _swap(self, changes: list[dict[str, Any]]) -> set[str]:
-        done: set[str] = set()
-        batch: list[dict[str, Any]] = []
-        size = 0
-        for change in [*changes, None]:
-            weight = _BATCH if change is None else len(change["base64"] or "") + 6 * len(change["path"]) + 200
-            if batch and size + weight > _BATCH:
-                done |= await self._guest.ask(set[str], "home_swap", changes=batch, timeout=self._timeout)
-                batch, size = [], 0
-            batch.append(change)
+        batches: list[list[dict[str, Any]]] = []
+        size = _BATCH
+        for change in changes:
+            weight = len(change["base64"] or "") + 6 * len(change["path"]) + 200
+            if size + weight > _BATCH:
+                batches.append([])
+                size = 0
+            batches[-1].append(change)
             size += weight
+        done: set[str] = set()
+        for batch in batches:
+            done |= await self._guest.ask(set[str], "home_swap", changes=batch, timeout=self._timeout)
         return done
 
     async def _save_ledger(self, path: str, before: bytes | None, ledger: msgspec.Struct) -> None:
