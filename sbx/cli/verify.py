@@ -72,7 +72,7 @@ def _run(checks: "dict[Check, str]") -> "Iterator[Result]":
     from sbx.verify.isolation import isolate
     from sbx.verify.trial import NAME, Trial, leave_home
 
-    accel, folder = load_settings().accel, paths.data_dir().resolve() / NAME
+    settings, folder = load_settings(), paths.data_dir().resolve() / NAME
     creation.ensure_image(DEFAULT)  # while there is a network
     with files.locked(folder.with_suffix(".lock"), lambda: output.notice("Waiting for another `sbx verify`")):
         # A run that was killed leaves this behind. Its machine ends by itself.
@@ -80,7 +80,7 @@ def _run(checks: "dict[Check, str]") -> "Iterator[Result]":
         try:
             isolate(paths.private(folder))
             leave_home(folder)
-            trial = Trial(folder, accel)
+            trial = Trial(folder, settings)
             os.chdir(trial.project)
             with creation.throwaway(trial.options, NAME) as trial.sandbox:
                 for check, promise in checks.items():

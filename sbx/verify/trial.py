@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sbx import process
 from sbx.config.options import Options
-from sbx.config.settings import settings_path
+from sbx.config.settings import Settings, settings_path
 from sbx.config.units import Size
 from sbx.egress.authority import Authority
 from sbx.errors import SbxError
@@ -44,7 +44,7 @@ def leave_home(folder: Path) -> None:
 class Trial:
     sandbox: Sandbox  # once it runs
 
-    def __init__(self, folder: Path, accel: str) -> None:
+    def __init__(self, folder: Path, users: Settings) -> None:
         self.folder = folder
         self.project, self.outside, self.read_only = (folder / name for name in ("project", "outside", "ro"))
         # No command in the guest ever holds one of these, so one that shows up there has leaked.
@@ -58,7 +58,8 @@ class Trial:
         (paths.config_dir() / "witnesses.pem").write_text(authority.pem)
         routes = (f'"{name}.{DOMAIN}:443" = "127.0.0.1:{site.port}"' for name, site in self.sites.items())
         settings_path().write_text(
-            f'accel = "{accel}"\n[approvals]\ntimeout = "0.1s"\nnotify = false\n[secrets]\nbackend = "file"\n'
+            f'accel = "{users.accel}"\n[limits]\nboot_timeout = "{users.limits.boot_timeout:.0f}s"\n'
+            '[approvals]\ntimeout = "0.1s"\nnotify = false\n[secrets]\nbackend = "file"\n'
             '[network]\nca_files = ["witnesses.pem"]\n[network.hosts]\n' + "\n".join(routes)
         )
         self.sbx("secret", "set", NAME, "--host", f"api.{DOMAIN}", "--var", KEY_VARIABLE, input=self.key)

@@ -163,6 +163,7 @@ def test_verify_passes_and_leaves_the_users_installation_alone(sbx):
 
 
 def test_each_check_fails_without_its_guard(sbx):
+    sbx.configure('[limits]\nboot_timeout = "10m"')
     copy = sbx.top / "copy"
     shutil.copytree(REPOSITORY / "sbx", copy / "sbx")
     for name in ("images", "profiles"):

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from sbx.config.settings import Settings
 from sbx.state import store
 from sbx.verify import trial as trials
 from sbx.verify.check import judge, name_of
@@ -22,7 +23,7 @@ def test_a_guest_that_does_nothing_passes_no_check_whatever_it_says(folders, mon
     monkeypatch.setattr(trials, "Resolver", lambda port: Resolver(0))
     monkeypatch.setenv("VERIFY_HOST_VARIABLE", "")
     (folders.top / "trial").mkdir()
-    trial = Idle(folders.top / "trial", "auto")
+    trial = Idle(folders.top / "trial", Settings())
     trial.sandbox = store.reserve(None)
     results = [judge(check, promise, trial) for check, promise in PROMISES.items()]
     assert [each.check for each in results if each.verdict == "pass"] == []
