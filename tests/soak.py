@@ -14,7 +14,7 @@ from tests.support.machines import processes_naming
 
 MOST_SANDBOXES, MOST_SNAPSHOTS = 3, 4
 # Longer than any operation takes: a command that reaches it is stuck.
-STUCK = 600
+STUCK = 400
 WEIGHTS = {
     "write": 6,
     "snapshot": 4,

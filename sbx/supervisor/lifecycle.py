@@ -81,7 +81,7 @@ class Lifecycle:
             try:
                 if await self.vm.adopt():
                     await saving.learn_chain(self.context.sandbox, self.vm, self.machine)
-                    await self._readmit()
+                    await (self._finish_stopping() if self.machine.stopping else self._readmit())
                     return
             except SbxError as error:
                 self.context.notice(f"The running machine could not be taken over: {error.message}")
@@ -91,6 +91,12 @@ class Lifecycle:
             await self.end("lost" if adopt else "stop", status.LOST if adopt else None)
         elif self.vm.alive:
             await self.vm.power_off()
+
+    async def _finish_stopping(self) -> None:
+        await self.admission.prepare(adopting=True)  # the workspace is guarded while programs end
+        await self.vm.run(self.context.settings.limits.boot_timeout)
+        await self.vm.wind_down(_GRACE)
+        await self.end("stop", self.machine.stop_reason)
 
     def record(self, kind: str, /, **fields: Any) -> None:
         """For what must go ahead even when the audit trail cannot be written."""
@@ -109,7 +115,7 @@ class Lifecycle:
         start = None
         try:
             start = await Starter(self.vm, self.admission, self.machine).start()
-            self.machine.started = time.time()
+            self.machine.started, self.machine.stopping = time.time(), False
             self.machine.resume_from = self.machine.stop_reason = None
             await self._admit(start)
         except Exception:
@@ -194,6 +200,7 @@ class Lifecycle:
         """Saved memory is dropped too, so that the next start is a boot."""
         if self.running:
             if not force:
+                self._note_stopping(reason)
                 if (self.context.sandbox.run_dir / status.PAUSED).exists():
                     await self.vm.resume()
                 await self.vm.wind_down(_GRACE)
@@ -204,11 +211,15 @@ class Lifecycle:
             self.machine.resume_from = self.machine.stop_reason = None
             self.machine.store(self.context.sandbox)
 
+    def _note_stopping(self, reason: str | None) -> None:
+        """For whoever sees the machine go, and for the next supervisor, should this one die meanwhile."""
+        self.machine.stopping, self.machine.stop_reason = True, reason
+        with contextlib.suppress(OSError):
+            self.machine.store(self.context.sandbox)
+
     async def end(self, event: str, reason: str | None) -> None:
         """Cut the power, and say why."""
-        self.machine.stop_reason = reason
-        with contextlib.suppress(OSError):  # first, for whoever sees the machine go
-            self.machine.store(self.context.sandbox)
+        self._note_stopping(reason)
         await self._shut(flush=False)
         self.machine.started = None
         self.record("lifecycle", event=event, **({"reason": reason} if reason else {}))

@@ -76,6 +76,8 @@ class Machine(Document, kw_only=True):
     resume_from: str | None = None
     # When the VM last began to run. None once it has been stopped or suspended.
     started: float | None = None
+    # The guest has been told to shut down, so it can no longer be adopted.
+    stopping: bool = False
     stop_reason: str | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""A SIGKILL or a full disk before each lasting step of snapshot, resume and fork."""
+"""A SIGKILL or a full disk before each lasting step of snapshot, resume, fork and stop."""
 
 import itertools
 import os
@@ -103,3 +103,10 @@ def test_a_fork(box, fault):
             assert step >= 8
             break
     assert whole_snapshots(box) == ["then"]
+
+
+def test_a_stop_that_was_cut_short_is_finished_by_the_next_command(box):
+    """By its second step the guest has ended its programs and frozen its disk, and must not be adopted."""
+    recall(box, "shop", "last")
+    assert strike(box, "kill", 1, "stop")
+    assert box.sh("cat ~/word; touch ~/writable", timeout=600) == "last"
