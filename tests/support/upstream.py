@@ -141,7 +141,7 @@ class _Handler(BaseHTTPRequestHandler):
             raise ConnectionResetError from None
         self.server.requests.append(request)
         reply = self.server.handler(request)
-        if reply is None:
+        if not reply:
             self.close_connection = True
             return
         self.send_response(reply.status)
