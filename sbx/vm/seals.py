@@ -18,7 +18,12 @@ class DamagedError(SbxError):
 
 
 def digest(path: Path) -> str:
-    return blake3().update_mmap(path).hexdigest()
+    """Read piece by piece, since a mapping would count as the supervisor's own memory."""
+    hashed, piece = blake3(), memoryview(bytearray(256 << 10))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(piece):
+            hashed.update(piece[:count])
+    return hashed.hexdigest()
 
 
 def _untouched(path: Path, seal: Seal) -> bool:
