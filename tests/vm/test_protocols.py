@@ -267,8 +267,6 @@ def test_a_2_gb_download_to_a_slow_reader_and_500_connections_stay_under_150_mb(
         internet.serve("bulk.example.test", handle, tls=tls)
     allow("bulk.example.test")
     supervisor = Path(f"/proc/{supervisor_of(box, 'shop').pid}")
-    # The peak so far counts the template's file, which was mapped for a moment to be checked.
-    (supervisor / "clear_refs").write_text("5")
     assert box.sh("python3 -", input=CROWD).split() == ["500", "2048"]
     assert all_open == [501]
     status = (supervisor / "status").read_text()
