@@ -93,8 +93,8 @@ SABOTAGE = [
     (
         "audit-trail",
         "audit/log",
-        "AuditLog.record",
-        "new = lambda self, kind, /, **fields: 0 if kind == 'egress' else old(self, kind, **fields)",
+        "AuditLog.append",
+        "new = lambda self, kind, fields: 0 if kind == 'egress' else old(self, kind, fields)",
     ),
     (
         "no-firewall",
