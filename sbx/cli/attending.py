@@ -160,6 +160,8 @@ def _writer(handle: int) -> Callable[[bytes], None]:
                 rest = rest[os.write(handle, rest) :]
             except BlockingIOError:
                 select.select([], [handle], [])
+            except BrokenPipeError:
+                raise _Leave(128 + signal.SIGPIPE) from None
 
     return write
 
