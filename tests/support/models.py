@@ -227,6 +227,7 @@ class Copilot(Model):
         if request.path != "/copilot_internal/user":
             return Reply(404)
         user = {"login": "someone", "copilot_plan": "individual", "chat_enabled": True, "cli_enabled": True}
+        user["is_mcp_enabled"] = True
         return _json(user | {"endpoints": {"api": f"https://{self.host}"}})
 
     def handle(self, request):

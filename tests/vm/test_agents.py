@@ -18,7 +18,8 @@ AGENTS = {
     "codex": ("openai", "OPENAI_API_KEY", ["exec"]),
     "gemini": ("google", "GEMINI_API_KEY", ["-p"]),
     "opencode": ("anthropic", "ANTHROPIC_API_KEY", ["run"]),
-    "copilot": ("copilot", "COPILOT_GITHUB_TOKEN", ["-p"]),
+    # The mock cannot choose a model by itself, as the real service does.
+    "copilot": ("copilot", "COPILOT_GITHUB_TOKEN", ["--model", "gpt-4.1", "-p"]),
 }
 # What is on the screen once the agent waits for a task.
 PROMPTS = {"claude": "bypass permissions on", "codex": r"for shortcuts|context left|Ask Codex"}
