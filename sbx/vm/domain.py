@@ -112,7 +112,9 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
     domain = Element("domain", {"type": "qemu" if emulated else "kvm", "xmlns:qemu": _QEMU_NAMESPACE})
     _add(domain, "name", NAME)
     _add(domain, "uuid", _UUID)
-    _add(domain, "memory", hardware.memory >> 20, unit="MiB")
+    # With exactly 2 GiB, the firmware loads the initramfs over its ACPI tables, and the kernel hangs.
+    mebibytes = hardware.memory >> 20
+    _add(domain, "memory", 2046 if mebibytes == 2048 else mebibytes, unit="MiB")
     _add(domain, "vcpu", hardware.cpus)
     backing = _add(domain, "memoryBacking")
     _add(backing, "source", type="file")

@@ -188,12 +188,13 @@ def test_a_file_survives_stop_and_a_new_size_comes_with_the_start(box):
     box.sh("echo still here >~/note")
     box("stop")
     assert listed(box, NAME)["state"] == "stopped"
-    box("resize", "--cpus", "2", "--memory", "1G", "--disk", "50G")
+    # Exactly 2G is the one size at which a microvm needs help to boot.
+    box("resize", "--cpus", "2", "--memory", "2G", "--disk", "50G")
     note, cpus, memory, disk, now = box.sh(
         "cat ~/note; nproc; free -m | awk '/Mem/ {print $2}'; df --output=size -BG / | tail -1; date +%s"
     ).splitlines()
     assert (note, cpus, disk.strip()) == ("still here", "2", "50G")
-    assert 900 < int(memory) < 1024
+    assert 1900 < int(memory) < 2048
     assert abs(int(now) - time.time()) < 30
     assert box.sh("docker images -q greeter")
 
