@@ -220,9 +220,9 @@ class Lifecycle:
     async def end(self, event: str, reason: str | None) -> None:
         """Cut the power, and say why."""
         self._note_stopping(reason)
+        self.record("lifecycle", event=event, **({"reason": reason} if reason else {}))
         await self._shut(flush=False)
         self.machine.started = None
-        self.record("lifecycle", event=event, **({"reason": reason} if reason else {}))
         with contextlib.suppress(OSError):  # on a full disk the state still reads as stopped
             self.machine.store(self.context.sandbox)
 
