@@ -3,16 +3,25 @@
 From the top of the checkout: .venv/bin/python -m docs.draw_run
 """
 
+import shlex
 from itertools import groupby
 from pathlib import Path
 from xml.etree import ElementTree
+
+import pexpect
 
 from tests.support import models
 from tests.support.cli import CACHE, Sbx
 from tests.support.screen import Window
 from tests.support.upstream import Internet
 
-ROWS, COLUMNS = 40, 104
+COMMANDS = (
+    "sbx run claude -- -p 'Say in the README how to run it'",
+    "sbx exec -- printenv ANTHROPIC_API_KEY",
+    "sbx exec -- docker ps",
+    "sbx exec -- curl https://example.com",
+)
+ROWS, COLUMNS = 60, 122
 WIDTH, HEIGHT, MARGIN = 8.4, 18, 16
 BACKGROUND = "16181d"
 COLOURS = {"default": "d8dbe2", "red": "ef6b73", "green": "8cc474", "brown": "e2b86b", "cyan": "5ccfe6"}
@@ -49,29 +58,29 @@ def draw(screen, rows):
     return ElementTree.tostring(svg, encoding="unicode")
 
 
+def shell(sbx):
+    env = sbx.env | {"PS1": "\\n$ ", "BASH_FUNC_sbx%%": f'() {{ {shlex.join(sbx.command)} "$@"; }}'}
+    how = {"encoding": "utf-8", "dimensions": (ROWS, COLUMNS)}
+    return pexpect.spawn("bash", ["--norc"], cwd=sbx.project, env=env, **how)
+
+
 def main():
     sbx = Sbx(CACHE)
     try:
         sbx.init_repository()
         with Internet(sbx.top / "internet") as internet:
             model = models.Anthropic(internet)
-            commands = (
-                "echo $ANTHROPIC_API_KEY | cut -c1-60",
-                "docker --version",
-                "curl -s https://example.com",
-            )
-            model.script = [models.shell(command) for command in commands]
-            model.answer = "I have my own Docker and a placeholder for the key. example.com is not allowed."
+            model.script = [models.shell("echo 'Run it with docker compose up.' >> README.md")]
+            model.answer = "The README now says how to run the shop."
             sbx.configure(internet.config())
             sbx("secret", "set", "anthropic", input="made-up-key-for-the-picture")
-            with Window(sbx.terminal("run", "claude", dimensions=(ROWS, COLUMNS))) as window:
-                window.wait("bypass permissions on", timeout=1000)
-                window.submit("What can you reach from here?")
-                window.wait("is not allowed\\.$")
-                for _ in range(20):
-                    window.read()
+            with Window(shell(sbx)) as window:
+                for command in COMMANDS:
+                    window.wait(r"^\$\s*\Z", timeout=1000)
+                    window.submit(command)
+                window.wait(r"^\$\s*\Z")
                 print(window.text)
-                picture = draw(window.screen, len(window.text.rstrip().splitlines()))
+                picture = draw(window.screen, len(window.text.rstrip().splitlines()) - 1)
         Path(__file__).with_name("run.svg").write_text(picture)
     finally:
         sbx.destroy()
