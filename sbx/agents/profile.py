@@ -60,6 +60,8 @@ class Install(Section, kw_only=True):
     # The npm package that holds the Linux program itself, when `npm` only picks among such packages. It is
     # unpacked as it is, without dependencies or scripts.
     npm_native: str | None = None
+    # Further packages to unpack with it, each as name@version.
+    npm_beside: list[str] = []
     npm_scripts: bool = True
     # What the installation may reach besides the package registries.
     allow: list[str] = []
@@ -77,6 +79,9 @@ class Install(Section, kw_only=True):
         _require(named, ways[0], f"{package!r} is not a package name", "the version has a key of its own")
         native = self.npm_native is None or (self.npm and _NATIVE.fullmatch(self.npm_native))
         _require(native, "npm_native", "npm_native needs npm and a version", 'write it like "name@{version}"')
+        for package, _, version in (each.rpartition("@") for each in self.npm_beside):
+            whole = self.npm_native and _PACKAGE.fullmatch(package) and VERSION.fullmatch(version)
+            _require(whole, "npm_beside", "npm_beside needs npm_native and versions", 'write ["name@1.2.3"]')
         for name in self.programs:
             _require(
                 _PROGRAM.fullmatch(name), "programs", f"{name!r} is not a command name", "leave out folders"

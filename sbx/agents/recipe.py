@@ -22,8 +22,23 @@ mke2fs -q -t ext4 -b 4096 -m 0 -O ^has_journal,^metadata_csum,^resize_inode -N $
 
 def file_name(name: str, install: Install, version: str) -> str:
     """Differs whenever the contents would."""
-    origin = (install.npm, install.npm_native, install.npm_scripts, install.pip, install.script)
+    origin = (
+        install.npm,
+        install.npm_native,
+        install.npm_scripts,
+        install.pip,
+        install.script,
+        *install.npm_beside,
+    )
     return f"{name}-{version}-{hashlib.sha256(repr(origin).encode()).hexdigest()[:8]}.img"
+
+
+def _unpack(wanted: str) -> str:
+    package, _, version = wanted.rpartition("@")
+    fetch = ["python3", "-c", Path(__file__).with_name("fetch_npm.py").read_text(), package, version]
+    folder = shlex.quote(f"node_modules/{package}")
+    unpack = f"tar -x -b 128 --no-same-owner --strip-components=1 -C {folder}"
+    return f"mkdir -p {folder}\n{shlex.join(fetch)} | {unpack}"
 
 
 def _fetch(install: Install, version: str) -> str:
@@ -33,11 +48,9 @@ def _fetch(install: Install, version: str) -> str:
         wanted = shlex.quote(f"{install.pip}=={version}")
         return f'python3 -m venv "$PREFIX"\n"$PREFIX/bin/pip" install -q --no-cache-dir -- {wanted}'
     if install.npm_native:
-        package, _, exact = install.npm_native.replace("{version}", version).rpartition("@")
-        fetch = ["python3", "-c", Path(__file__).with_name("fetch_npm.py").read_text(), package, exact]
-        folder = shlex.quote(f"node_modules/{package}")
-        unpack = f"tar -x -b 128 --no-same-owner --strip-components=1 -C {folder}"
-        return f"mkdir -p {folder}\n{shlex.join(fetch)} | {unpack}"
+        return "\n".join(
+            map(_unpack, [install.npm_native.replace("{version}", version), *install.npm_beside])
+        )
     wanted = shlex.quote(f"{install.npm}@{version}")
     flags = "--no-audit --no-fund --no-update-notifier --no-package-lock --loglevel=error"
     scripts = "" if install.npm_scripts else " --ignore-scripts"
@@ -54,7 +67,7 @@ def build_script(name: str, install: Install, version: str, programs: dict[str, 
     ]
     for path in programs.values():
         missing = shlex.quote(f"the installation has no program {path}")
-        lines.append(f"test -x {shlex.quote('./' + path)} || {{ echo {missing} >&2; exit 1; }}")
+        lines.append(f"chmod +x {shlex.quote('./' + path)} || {{ echo {missing} >&2; exit 1; }}")
     return "\n".join([*lines, _PACK])
 
 

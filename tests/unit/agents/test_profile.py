@@ -33,6 +33,8 @@ def test_one_file_adds_or_replaces_an_agent(folders):
         (TOOL.replace("1.0.0", "latest"), 4),
         (TOOL.replace('npm = "tool"', 'npm = "--global"'), 3),
         (TOOL + 'pip = "tool"', 2),
+        (TOOL + 'npm_native = "../x@{version}"', 5),
+        (TOOL + 'npm_native = "x@{version}"\nnpm_beside = ["y"]', 6),
         (TOOL + 'programs."../x" = "x"', 5),
         (TOOL + '[personal]\nfolder = ".tool"\ncopy = ["../.ssh"]', 7),
         (TOOL + '[mcp]\nfile = "a.yaml"\ntable = "a"\nentry = {}', 6),
