@@ -218,6 +218,8 @@ class Gemini(Model):
 
 class Copilot(Model):
     host = "api.individual.githubcopilot.com"
+    # Copilot ignores models that it knows to be retired.
+    name = "kimi-k3"
 
     def __init__(self, internet):
         super().__init__(internet)
@@ -238,16 +240,20 @@ class Copilot(Model):
                 "max_output_tokens": 16000,
             }
             supports = {"tool_calls": True, "streaming": True}
-            model = {"id": "gpt-4.1", "name": "GPT-4.1", "vendor": "OpenAI", "model_picker_enabled": True}
+            model = {"id": self.name, "name": self.name, "vendor": "Mock", "model_picker_enabled": True}
+            model |= {"object": "model", "version": self.name, "preview": False, "is_chat_fallback": True}
+            model["billing"] = {"is_premium": False, "multiplier": 0}
             model |= {"is_chat_default": True, "policy": {"state": "enabled"}}
             model["supported_endpoints"] = ["/chat/completions"]
             model["capabilities"] = {
                 "type": "chat",
-                "family": "gpt-4.1",
+                "object": "model_capabilities",
+                "tokenizer": "o200k_base",
+                "family": self.name,
                 "limits": limits,
                 "supports": supports,
             }
-            return _json({"data": [model]})
+            return _json({"object": "list", "data": [model]})
         if request.path != "/chat/completions":
             return Reply(404)
         body = _body(request)

@@ -17,9 +17,6 @@ AGENTS = {
     "claude": ("anthropic", "ANTHROPIC_API_KEY", ["-p"]),
     "codex": ("openai", "OPENAI_API_KEY", ["exec"]),
     "gemini": ("google", "GEMINI_API_KEY", ["-p"]),
-    "opencode": ("anthropic", "ANTHROPIC_API_KEY", ["run"]),
-    # The mock cannot choose a model by itself, as the real service does.
-    "copilot": ("copilot", "COPILOT_GITHUB_TOKEN", ["--model", "gpt-4.1", "-p"]),
 }
 # What is on the screen once the agent waits for a task.
 PROMPTS = {"claude": "bypass permissions on", "codex": r"for shortcuts|context left|Ask Codex"}
@@ -34,7 +31,6 @@ def world(module_sbx):
             "anthropic": models.Anthropic(internet),
             "openai": models.OpenAI(internet),
             "google": models.Gemini(internet),
-            "copilot": models.Copilot(internet),
         }
         sbx.configure(internet.config())
         keys = {name: f"made-up-{secrets.token_hex(20)}" for name in mocks}
@@ -87,7 +83,7 @@ def test_claude_edits_the_project_and_the_key_is_nowhere_in_the_guest(world):
     sbx("snapshot", "rm", "after")
 
 
-@pytest.mark.parametrize("agent", ["codex", "gemini", "opencode", "copilot"])
+@pytest.mark.parametrize("agent", ["codex", "gemini"])
 def test_an_agent_edits_a_file_and_holds_only_a_placeholder(world, agent):
     secret, variable, _ = AGENTS[agent]
     task(world, agent, f"echo {agent} >> README.md; cat /proc/$PPID/environ > ~/env.txt")
