@@ -201,6 +201,8 @@ class Lifecycle:
         if self.running:
             if not force:
                 self._note_stopping(reason)
+                if reason:
+                    self.context.emit("stopping", message=f"the sandbox is stopping: {reason}")
                 if (self.context.sandbox.run_dir / status.PAUSED).exists():
                     await self.vm.resume()
                 await self.vm.wind_down(_GRACE)

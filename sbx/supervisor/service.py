@@ -109,7 +109,7 @@ class Service:
         """Serve a connection from the guest. `host` is the guest's word, of at most 255 characters."""
 
     def on_event(self, event: str, details: dict[str, Any]) -> None:
-        """Hear what `Context.emit` announces: "denial" and "approval-request"."""
+        """Hear what `Context.emit` announces: "denial", "approval-request", "paused", "stopping", "fatal"."""
 
     async def settle(self) -> None:
         """A command has ended, and its client is about to be told."""

@@ -71,7 +71,7 @@ class SessionService(Service):
             self.context.spawn(self._await_end(session.id))
 
     def on_event(self, event: str, details: dict[str, Any]) -> None:
-        if event == "paused":
+        if event in ("paused", "stopping"):
             for call in self._calls:
                 call.notice(details["message"])
 

@@ -185,8 +185,8 @@ def test_the_host_holds_the_maximum_lifetime(sbx):
         "1000",
         check=False,
     )
-    assert (done.returncode, "maximum lifetime" in done.stderr) == (125, True), done.stderr
-    assert state(sbx) == "stopped"
+    assert done.returncode in (125, 128 + signal.SIGTERM) and "maximum lifetime" in done.stderr, done.stderr
+    wait_for(lambda: state(sbx) == "stopped")
 
 
 def test_the_death_of_the_file_server_stops_the_sandbox_and_is_told(sbx):
