@@ -17,6 +17,8 @@ AGENTS = {
     "claude": ("anthropic", "ANTHROPIC_API_KEY", ["-p"]),
     "codex": ("openai", "OPENAI_API_KEY", ["exec"]),
     "gemini": ("google", "GEMINI_API_KEY", ["-p"]),
+    # The mock cannot choose a model by itself, as the real service does.
+    "copilot": ("copilot", "COPILOT_GITHUB_TOKEN", ["--model", models.Copilot.name, "-p"]),
 }
 # What is on the screen once the agent waits for a task.
 PROMPTS = {"claude": "bypass permissions on", "codex": r"for shortcuts|context left|Ask Codex"}
@@ -31,6 +33,7 @@ def world(module_sbx):
             "anthropic": models.Anthropic(internet),
             "openai": models.OpenAI(internet),
             "google": models.Gemini(internet),
+            "copilot": models.Copilot(internet),
         }
         sbx.configure(internet.config())
         keys = {name: f"made-up-{secrets.token_hex(20)}" for name in mocks}
@@ -83,7 +86,7 @@ def test_claude_edits_the_project_and_the_key_is_nowhere_in_the_guest(world):
     sbx("snapshot", "rm", "after")
 
 
-@pytest.mark.parametrize("agent", ["codex", "gemini"])
+@pytest.mark.parametrize("agent", ["codex", "gemini", "copilot"])
 def test_an_agent_edits_a_file_and_holds_only_a_placeholder(world, agent):
     secret, variable, _ = AGENTS[agent]
     task(world, agent, f"echo {agent} >> README.md; cat /proc/$PPID/environ > ~/env.txt")
