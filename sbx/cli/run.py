@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from sbx.cli import flags, names, output
+from sbx.cli import flags, output
 from sbx.cli.common import Name, Yes
+from sbx.cli.sandbox_flags import with_options
 from sbx.errors import UsageError
 
 if TYPE_CHECKING:
@@ -20,14 +21,6 @@ app = typer.Typer()
 _SHELL = "shell"
 
 
-Agent = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="[AGENT]", help="A profile, such as claude, codex or shell.", autocompletion=names.agents
-    ),
-]
-
-
 class _WithTail(TyperCommand):
     """Keeps what follows `--` apart, since the parser cannot tell it from an agent's name."""
 
@@ -38,26 +31,6 @@ class _WithTail(TyperCommand):
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- ARGS]"]
-
-
-def _options(given: dict[str, Any]) -> "Options":
-    from sbx.config.options import Options
-    from sbx.config.units import parse_duration, parse_size
-
-    if given["clone"] and given["workspace"] not in (None, "clone"):
-        raise UsageError("--clone contradicts --workspace", "keep one of the two")
-    if given["cpus"] is not None and given["cpus"] < 1:
-        raise UsageError("a sandbox needs at least one CPU", "pass --cpus 1 or more")
-    options = Options(cpus=given["cpus"], env=flags.variables(given["env"]))
-    for key in ("mount", "hide", "allow", "preset", "secret", "mcp", "publish"):
-        setattr(options, key, list(given[key] or ()))
-    parsers: dict[str, Any] = {"memory": parse_size, "disk": parse_size, "max_lifetime": parse_duration}
-    for key in ("agent", "workspace", "git", "image", "auth", *parsers):
-        if given[key] is not None:
-            setattr(options, key, parsers.get(key, str)(given[key]))
-    if given["clone"]:
-        options.workspace = "clone"
-    return options
 
 
 def _greet(plan: "Plan") -> None:
@@ -73,59 +46,23 @@ def _greet(plan: "Plan") -> None:
 
 
 @app.command(epilog="Example: sbx create claude --clone --memory 8G")
-def create(
-    context: typer.Context,
-    agent: Agent = None,
-    name: Name = None,
-    workspace: flags.WorkspaceMode = None,
-    clone: flags.Clone = False,
-    mount: flags.Mounts = None,
-    hide: flags.Hide = None,
-    git: flags.GitMode = None,
-    allow: flags.Allow = None,
-    preset: flags.Presets = None,
-    secret: flags.Secrets = None,
-    mcp: flags.Servers = None,
-    publish: flags.Publish = None,
-    cpus: flags.Cpus = None,
-    memory: flags.Memory = None,
-    disk: flags.Disk = None,
-    image: flags.Image = None,
-    env: flags.Env = None,
-    auth: flags.AuthMode = None,
-    max_lifetime: flags.MaxLifetime = None,
-    yes: Yes = False,
-) -> None:
+@with_options
+def create(*, name: Name = None, options: "Options", yes: Yes = False) -> None:
     """Make the sandbox if need be, and leave it running with nothing attached."""
     from sbx.cli import creation
 
-    plan = creation.ensure(name, _options(context.params), default_agent=True, yes=yes)
+    plan = creation.ensure(name, options, default_agent=True, yes=yes)
     _greet(plan)
     output.result(plan.sandbox.name)
 
 
 @app.command(cls=_WithTail, epilog="Example: sbx run claude -- -p 'make the tests pass'")
+@with_options
 def run(
     context: typer.Context,
-    agent: Agent = None,
+    *,
     name: Name = None,
-    workspace: flags.WorkspaceMode = None,
-    clone: flags.Clone = False,
-    mount: flags.Mounts = None,
-    hide: flags.Hide = None,
-    git: flags.GitMode = None,
-    allow: flags.Allow = None,
-    preset: flags.Presets = None,
-    secret: flags.Secrets = None,
-    mcp: flags.Servers = None,
-    publish: flags.Publish = None,
-    cpus: flags.Cpus = None,
-    memory: flags.Memory = None,
-    disk: flags.Disk = None,
-    image: flags.Image = None,
-    env: flags.Env = None,
-    auth: flags.AuthMode = None,
-    max_lifetime: flags.MaxLifetime = None,
+    options: "Options",
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Leave it running, and print its id.")
     ] = False,
@@ -136,8 +73,8 @@ def run(
     """Run an agent, or the command after `--`, in this project's sandbox, which is made if need be."""
     from sbx.cli import creation
 
-    args, options, limit = context.meta["tail"], _options(context.params), flags.time_limit(timeout)
-    with_agent = agent is not None or not args
+    args, limit = context.meta["tail"], flags.time_limit(timeout)
+    with_agent = options.agent is not None or not args
     if rm and detach:
         raise UsageError(
             "--rm cannot be combined with --detach", "name it with -n, and `sbx rm` it afterwards"

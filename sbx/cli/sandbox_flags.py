@@ -1,0 +1,132 @@
+"""The flags that say what a sandbox is to be, which `run` and `create` share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+import typer
+
+from sbx.cli import flags, names
+from sbx.cli.flags import Many
+from sbx.errors import UsageError
+
+if TYPE_CHECKING:
+    from sbx.config.options import Options
+
+Result = TypeVar("Result")
+
+Agent = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[AGENT]", help="A profile, such as claude, codex or shell.", autocompletion=names.agents
+    ),
+]
+WorkspaceMode = Annotated[
+    Literal["mount", "clone", "none"] | None,
+    typer.Option("--workspace", help="How the project gets in. The default is mount."),
+]
+Clone = Annotated[bool, typer.Option("--clone", help="Short for --workspace clone.")]
+Mounts = Annotated[Many, typer.Option("--mount", metavar="HOST[:GUEST][:ro]", help="Share another folder.")]
+Hide = Annotated[Many, typer.Option("--hide", metavar="GLOB", help="Keep matching files from the guest.")]
+GitMode = Annotated[
+    Literal["rw", "ro"] | None, typer.Option("--git", help="With ro, the guest cannot write to .git.")
+]
+Allow = Annotated[Many, typer.Option("--allow", metavar="RULE", help="Let the sandbox reach a host.")]
+Presets = Annotated[
+    Many,
+    typer.Option(
+        "--preset",
+        metavar="NAME",
+        help="locked, packages (the default) or open.",
+        autocompletion=names.presets,
+    ),
+]
+Secrets = Annotated[
+    Many, typer.Option("--secret", metavar="NAME", help="Grant a secret.", autocompletion=names.secrets)
+]
+Servers = Annotated[
+    Many, typer.Option("--mcp", metavar="NAME", help="Grant an MCP server.", autocompletion=names.servers)
+]
+Publish = Annotated[
+    Many, typer.Option("--publish", "-p", metavar="[HOSTPORT:]PORT", help="Publish a port of the guest.")
+]
+Image = Annotated[
+    str | None,
+    typer.Option("--image", metavar="NAME", help="The image to start from.", autocompletion=names.images),
+]
+AuthMode = Annotated[
+    Literal["key", "login"] | None,
+    typer.Option("--auth", help="With login, the agent signs in by itself and gets no key."),
+]
+MaxLifetime = Annotated[
+    str | None,
+    typer.Option("--max-lifetime", metavar="TIME", help="Stop the sandbox this long after each start."),
+]
+
+
+def _options(
+    agent: Agent = None,
+    workspace: WorkspaceMode = None,
+    clone: Clone = False,
+    mount: Mounts = None,
+    hide: Hide = None,
+    git: GitMode = None,
+    allow: Allow = None,
+    preset: Presets = None,
+    secret: Secrets = None,
+    mcp: Servers = None,
+    publish: Publish = None,
+    cpus: flags.Cpus = None,
+    memory: flags.Memory = None,
+    disk: flags.Disk = None,
+    image: Image = None,
+    env: flags.Env = None,
+    auth: AuthMode = None,
+    max_lifetime: MaxLifetime = None,
+) -> "Options":
+    from sbx.config.options import Options
+    from sbx.config.units import parse_duration, parse_size
+
+    if clone and workspace not in (None, "clone"):
+        raise UsageError("--clone contradicts --workspace", "keep one of the two")
+    if cpus is not None and cpus < 1:
+        raise UsageError("a sandbox needs at least one CPU", "pass --cpus 1 or more")
+    return Options(
+        agent=agent,
+        workspace="clone" if clone else workspace,
+        mount=list(mount or ()),
+        hide=list(hide or ()),
+        git=git,
+        allow=list(allow or ()),
+        preset=list(preset or ()),
+        secret=list(secret or ()),
+        mcp=list(mcp or ()),
+        publish=list(publish or ()),
+        cpus=cpus,
+        memory=None if memory is None else parse_size(memory),
+        disk=None if disk is None else parse_size(disk),
+        image=image,
+        env=flags.variables(env),
+        auth=auth,
+        max_lifetime=None if max_lifetime is None else parse_duration(max_lifetime),
+    )
+
+
+def with_options(command: Callable[..., Result]) -> Callable[..., Result]:
+    """Gives a command these flags in place of its parameter `options`, which receives what they say."""
+    shared = inspect.signature(_options).parameters
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for own in inspect.signature(command).parameters.values()
+        for parameter in (shared.values() if own.name == "options" else [own])
+    ]
+
+    @functools.wraps(command)
+    def parsed(**given: Any) -> Result:
+        options = _options(**{name: given.pop(name) for name in shared})
+        return command(options=options, **given)
+
+    parsed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    parsed.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return parsed
