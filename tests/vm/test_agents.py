@@ -17,6 +17,7 @@ AGENTS = {
     "claude": ("anthropic", "ANTHROPIC_API_KEY", ["-p"]),
     "codex": ("openai", "OPENAI_API_KEY", ["exec"]),
     "gemini": ("google", "GEMINI_API_KEY", ["-p"]),
+    "opencode": ("anthropic", "ANTHROPIC_API_KEY", ["run"]),
     # The mock cannot choose a model by itself, as the real service does.
     "copilot": ("copilot", "COPILOT_GITHUB_TOKEN", ["--model", models.Copilot.name, "-p"]),
 }
@@ -86,7 +87,7 @@ def test_claude_edits_the_project_and_the_key_is_nowhere_in_the_guest(world):
     sbx("snapshot", "rm", "after")
 
 
-@pytest.mark.parametrize("agent", ["codex", "gemini", "copilot"])
+@pytest.mark.parametrize("agent", ["codex", "gemini", "opencode", "copilot"])
 def test_an_agent_edits_a_file_and_holds_only_a_placeholder(world, agent):
     secret, variable, _ = AGENTS[agent]
     task(world, agent, f"echo {agent} >> README.md; cat /proc/$PPID/environ > ~/env.txt")
