@@ -121,14 +121,7 @@ def dispatch(args: list[str]) -> int:
         args = [*args[1:], "--help"]
     command = args[0] if args else None
     try:
-        if command == "__complete":
-            from sbx.cli.complete import complete
-
-            status = complete(args[1:])
-        else:
-            from sbx.cli.parser import parser_for
-
-            status = parser_for(build(command), args).main(args, prog_name="sbx", standalone_mode=False)
+        status = _perform(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = 130
@@ -138,6 +131,29 @@ def dispatch(args: list[str]) -> int:
     except Exception as error:
         status = _fail(error, command)
     return status if isinstance(status, int) else 0
+
+
+def _perform(args: list[str]) -> object:
+    match args:
+        case ["__complete", *words]:
+            from sbx.cli.complete import complete
+
+            return complete(words)
+        # Scripts call these two in loops, and importing typer would take a quarter of their time.
+        case ["exec", "--", program, *rest]:
+            return _execute([program, *rest], os.environ.get("SBX_NAME") or None)
+        case ["exec", "-n" | "--name", name, "--", program, *rest]:
+            return _execute([program, *rest], name)
+    from sbx.cli.parser import parser_for
+
+    parser = parser_for(build(args[0] if args else None), args)
+    return parser.main(args, prog_name="sbx", standalone_mode=False)
+
+
+def _execute(command: list[str], name: str | None) -> int:
+    from sbx.cli.executing import execute
+
+    return execute(command, name)
 
 
 def _fail(error: Exception, command: str | None) -> int:

@@ -1,37 +1,20 @@
 """`exec`, `attach` and `ps`."""
 
-import os
 import shlex
 import time
 from typing import Annotated, Any
 
 import typer
 
-from sbx.cli import attending, flags, output
+from sbx.cli import attending, executing, flags, output
 from sbx.cli.common import Json, Name
+from sbx.cli.executing import USER
 from sbx.errors import SbxError, UsageError
 from sbx.state import store
 from sbx.state.sandbox import Sandbox
 from sbx.supervisor import client
 
 app = typer.Typer()
-
-
-def request_for(sandbox: Sandbox, argv: list[str], env: dict[str, str], terminal: bool) -> dict[str, Any]:
-    """A command starts in the caller's subfolder of the project, where the guest has that folder."""
-    try:
-        inside = os.path.relpath(os.getcwd(), sandbox.project)
-    except FileNotFoundError:
-        inside = "."
-    if sandbox.workspace == "none" or inside.split("/")[0] == "..":
-        inside = "."
-    return {
-        "argv": argv,
-        "user": "agent",
-        "cwd": os.path.normpath(os.path.join(sandbox.guest_root, inside)),
-        "fallback_cwd": sandbox.guest_root,
-        "env": (attending.terminal_variables() if terminal else {}) | env,
-    }
 
 
 @app.command(
@@ -46,19 +29,15 @@ def execute(
             "--tty/--no-tty", "-t/-T", help="Use a terminal. The default: if all three streams are one."
         ),
     ] = None,
-    user: Annotated[str, typer.Option("--user", "-u", metavar="USER", help="Run as this user.")] = "agent",
+    user: Annotated[str, typer.Option("--user", "-u", metavar="USER", help="Run as this user.")] = USER,
     workdir: Annotated[str | None, typer.Option("--workdir", "-w", metavar="DIR", help="Start here.")] = None,
     env: flags.Env = None,
     timeout: flags.Timeout = None,
 ) -> int:
     """Run a command in the sandbox, waking it if need be."""
-    sandbox = store.require(name)
-    terminal = attending.on_terminal() if tty is None else tty
-    request = request_for(sandbox, command, flags.variables(env), terminal)
-    request |= {"user": user, "timeout": flags.time_limit(timeout)}
-    if workdir is not None:
-        request |= {"cwd": os.path.join(request["cwd"], workdir), "fallback_cwd": None}
-    return attending.attend(sandbox, "exec", request, terminal).status
+    return executing.execute(
+        command, name, tty, user, workdir, flags.variables(env), flags.time_limit(timeout)
+    )
 
 
 def programs_of(sandbox: Sandbox) -> list[dict[str, Any]]:

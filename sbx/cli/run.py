@@ -107,7 +107,7 @@ def run(
 
 
 def _run(plan: "Plan", args: list[str], with_agent: bool, limit: float | None, detach: bool) -> "Outcome":
-    from sbx.cli import attending, programs
+    from sbx.cli import attending, executing, programs
     from sbx.cli.setup.agents import launch
     from sbx.cli.setup.steps import STEPS
 
@@ -116,7 +116,7 @@ def _run(plan: "Plan", args: list[str], with_agent: bool, limit: float | None, d
     terminal = detach or attending.on_terminal()
     label = (plan.agent or _SHELL) if with_agent else ""
     argv, env = launch(sandbox, label, args, terminal) if label else (args, {})
-    request = programs.request_for(sandbox, argv, env, terminal) | {"label": label, "timeout": limit}
+    request = executing.request_for(sandbox, argv, env, terminal) | {"label": label, "timeout": limit}
     if detach:
         output.result(attending.start_detached(sandbox, request))
         return attending.Outcome(0, still_running=True)

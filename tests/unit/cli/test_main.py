@@ -8,7 +8,7 @@ from typer._click import Context
 from typer._coercion import build_runtime_param
 
 from sbx import __version__
-from sbx.cli import main
+from sbx.cli import attending, main
 from sbx.cli.parser import parser_for
 from sbx.errors import SbxError
 from sbx.state import paths, store
@@ -45,6 +45,24 @@ def test_the_shortcut_past_pydantic_changes_no_value():
             assert outcome(parameter.get_runtime_param(), parameter, value) == outcome(
                 theirs, parameter, value
             )
+
+
+@pytest.mark.parametrize("named", [[], ["-n", "other"], ["--name", "other"]])
+@pytest.mark.parametrize("variable", ["", "shop", "other"])
+def test_the_shortcut_past_typer_changes_no_request(named, variable, monkeypatch):
+    def attend(sandbox, *request):
+        asked.append((sandbox.name, *request))
+        return attending.Outcome(7)
+
+    asked, args = [], ["exec", *named, "--", "-x", "--", "--help", ""]
+    stopped_sandbox(), stopped_sandbox("other")
+    monkeypatch.setenv("SBX_NAME", variable)
+    monkeypatch.setattr(attending, "attend", attend)
+    assert parser_for(main.build("exec"), args).main(args, standalone_mode=False) == 7
+    monkeypatch.setattr(main, "build", None)
+    assert main.dispatch(args) == 7
+    assert asked[0] == asked[1]
+    assert asked[0][2]["argv"] == ["-x", "--", "--help", ""]
 
 
 def test_version():
