@@ -11,7 +11,8 @@ __all__ = ["agents", "disks", "files", "machine", "mcp", "sessions", "trust", "w
 async def main() -> None:
     logging.basicConfig(format="sbx guest: %(message)s")
     machine.set_limits()
-    disks.grow_root()
+    # In a thread, so that a template already has the pool that admissions use.
+    await asyncio.to_thread(disks.grow_root)
     link = Link()
     await network.serve(link)
     await link.run()

@@ -62,9 +62,9 @@ class Vm:
         """Start QEMU, paused where the snapshot was taken."""
         assert snapshot.hardware
         # QEMU wants an initramfs even now, but the guest has long since read its own.
-        await asyncio.to_thread(self.hypervisor.launch, snapshot.hardware, layout, b"\0", True)
+        launch = functools.partial(self.hypervisor.launch, snapshot.hardware, layout, b"\0", incoming=True)
         digest = snapshot.seals[snapshots.MEMORY].digest
-        await asyncio.to_thread(memory.load, self.hypervisor, folder / snapshots.MEMORY, digest)
+        await asyncio.to_thread(memory.load, self.hypervisor, launch, folder / snapshots.MEMORY, digest)
 
     async def run(self, timeout: float) -> Guest:
         """Let the CPUs run, and wait until the guest agent answers."""

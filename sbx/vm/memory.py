@@ -6,14 +6,15 @@ sparse file, so only its used extents are copied, and QEMU's migration carries j
 The file: the extents' bytes, the devices' state, a table of (offset, length), then the two counts.
 """
 
+import contextlib
 import errno
 import mmap
 import os
 import socket
 import struct
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
@@ -105,14 +106,29 @@ def save(machine: Hypervisor, path: Path) -> None:
         file.write(b"".join(_PAIR.pack(*pair) for pair in (*extents, (len(devices), len(extents)))))
 
 
-def load(machine: Hypervisor, path: Path, expected: str) -> None:
-    """Fill a machine that was launched as incoming. QEMU parses nothing until the digest has matched."""
-    with ThreadPoolExecutor(1) as beside:
-        found = beside.submit(digest, path)
+def _ram_once_made(machine: Hypervisor, launching: Future[None]) -> IO[bytes]:
+    while not launching.done():
+        with contextlib.suppress(OSError, SbxError):
+            path = running.ram_file(machine.run_dir, machine.qemu)
+            if path.stat().st_size:
+                return path.open("r+b", buffering=0)
+        time.sleep(0.005)
+    launching.result()
+    return running.ram_file(machine.run_dir, machine.qemu).open("r+b", buffering=0)
+
+
+def load(machine: Hypervisor, launch: Callable[[], None], path: Path, expected: str) -> None:
+    """Fill a machine while `launch` starts it as incoming. QEMU parses nothing until the digest has matched.
+
+    libvirt goes on questioning QEMU long after the RAM is there, and an incoming QEMU does not touch it.
+    """
+    with ThreadPoolExecutor(2) as beside:
+        launching, found = beside.submit(launch), beside.submit(digest, path)
         try:
-            with running.ram_file(machine.run_dir, machine.qemu).open("r+b", buffering=0) as ram:
+            with _ram_once_made(machine, launching) as ram:
                 devices = fill(ram, path)
         finally:
+            launching.result()
             if found.result() != expected:
                 raise DamagedError(f"{path} has been altered or cut short")
     address = _prepare_migration(machine)
