@@ -16,7 +16,7 @@ for_running=(
 )
 for_testing=(
     curl dbus docker-registry fish git-lfs gnome-keyring libxml2-utils man-db nodejs:node npm:npm
-    openssh-client openssh-server procps zsh default-jre-headless:java jq openssl
+    openssh-client openssh-server procps zsh default-jre-headless:java jq openssl tini
 )
 # Tests start private copies of these servers. The system-wide ones would listen on every interface.
 declare -A unwanted_service=([docker-registry]=docker-registry [openssh-server]=ssh)
@@ -174,4 +174,10 @@ set_up() {
         install_system_packages "$1" 9<&-
         install_python_packages "$1" 9<&-
     } 9<"$root/scripts" </dev/null >&2
+}
+
+# libvirt waits until an ended QEMU has been reaped, and the init of a container or a CI runner may take seconds.
+exec_python() {
+    if command -v tini >/dev/null; then exec tini -s -- "$venv/bin/python" "$@"; fi
+    exec "$venv/bin/python" "$@"
 }

@@ -18,6 +18,12 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.vm)
 
 
+def pytest_collection_modifyitems(items):
+    """So that neither worker idles: one builds its own image while the other builds the shared one, and the
+    quick tests fill the end."""
+    items.sort(key=lambda item: (item.path.name != "test_installed.py", not needs_vm(item)))
+
+
 def _installation(request):
     made = Sbx(CACHE if needs_vm(request.node) else None)
     yield made
