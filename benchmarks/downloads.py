@@ -59,18 +59,18 @@ def project(packages, port):
     }
 
 
-async def on_open_card(recording, authority, scripts):
-    async with bare.machine(recording, restore=False, extra=CARD) as (guest, _):
+async def in_turns(sbx, authority, scripts):
+    """By script, our seconds and the peer's. The first round only warms up."""
+    async with bare.machine(bare.Recording(sbx, "shop"), restore=False, extra=CARD) as (guest, _):
         await guest.call("await_docker", timeout=600)
         await guest.call("write_files", files=[{"path": "/etc/test-ca.pem", "text": authority.read_text()}])
         assert (await guest.run(["sh", "-ec", OPEN_NETWORK], user="root")).status == 0
         env = dict.fromkeys(("CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"), "/etc/test-ca.pem")
-        return {
-            name: [
-                float((await guest.run(["bash", "-ec", script], env=env)).stdout) for _ in range(rounds + 1)
-            ][1:]
-            for name, (script, rounds) in scripts.items()
-        }
+
+        async def both(script):
+            return float(sbx.sh(script)), float((await guest.run(["bash", "-ec", script], env=env)).stdout)
+
+        return {name: [await both(script) for _ in range(1 + ROUNDS)][1:] for name, script in scripts.items()}
 
 
 def measure(report):
@@ -92,19 +92,13 @@ def measure(report):
             for name, content in project(packages, ports["https"]).items():
                 sbx.sh(f"mkdir -p ~/app; cat >~/app/{name}", input=json.dumps(content))
             scripts = {
-                scheme: (CURL.format(scheme=scheme, name=NAME, port=port), ROUNDS)
-                for scheme, port in ports.items()
+                scheme: CURL.format(scheme=scheme, name=NAME, port=port) for scheme, port in ports.items()
             }
-            scripts["npm"] = NPM.format(count=PACKAGES), 2
+            scripts["npm"] = NPM.format(count=PACKAGES)
             # A boot, as for the peer. It also gives the initramfs that the peer boots from.
             sbx("stop")
-            ours = {
-                name: [float(sbx.sh(script)) for _ in range(rounds + 1)][1:]
-                for name, (script, rounds) in scripts.items()
-            }
-            recording = bare.Recording(sbx, "shop")
-            sbx("stop", "--force")
-            theirs = asyncio.run(on_open_card(recording, internet.authority.path, scripts))
+            sbx("start")
+            taken = asyncio.run(in_turns(sbx, internet.authority.path, scripts))
     finally:
         sbx.destroy()
     for key, name, amount, unit in (
@@ -112,5 +106,5 @@ def measure(report):
         ("http", "Download into the guest, HTTP", MEGABYTES, "MB/s"),
         ("npm", f"`npm ci` of {PACKAGES} packages", PACKAGES, "packages/s"),
     ):
-        rates = [[amount / seconds for seconds in each[key]] for each in (ours, theirs)]
-        report.compare(name, rates[0], "QEMU's open user-mode card", rates[1], unit=unit, target=0.8)
+        ours, theirs = ([amount / seconds for seconds in side] for side in zip(*taken[key], strict=True))
+        report.compare(name, ours, "QEMU's open user-mode card", theirs, unit=unit, target=0.8)

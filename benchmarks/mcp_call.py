@@ -26,6 +26,9 @@ def measure(report):
         for way, words in WAYS.items():
             name = f"MCP call through the gateway, {words}, from {place}"
             report.compare(name, samples[way], "the same call over stdio", samples["stdio"], target=target)
+        if "direct" in samples:
+            name = f"MCP call through the gateway, by HTTP, from {place}"
+            report.compare(name, samples["http"], "the server's own HTTP, in the guest", samples["direct"])
 
 
 def _server(modules):
@@ -38,8 +41,11 @@ def _in_a_guest(modules):
         shutil.copy(CLIENT, sbx.project)
         sbx("mcp", "add", "everything", "--", *_server(modules))
         sbx("create", "--preset", "locked", "--mcp", "everything", f"--mount={modules}:ro")
+        sbx("run", "--detach", "--", "env", "PORT=3001", *_server(modules), "streamableHttp")
+        sbx.sh("until curl -so /dev/null localhost:3001; do sleep 1; done")
         ways = {
             "stdio": _server(modules),
+            "direct": "http://localhost:3001/mcp",
             "http": "http://mcp.sbx.internal/everything",
             "shim": ["sbx-mcp", "everything"],
         }
