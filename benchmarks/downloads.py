@@ -12,7 +12,8 @@ from benchmarks.parts import bare
 from tests.support.cli import CACHE, Sbx
 from tests.support.upstream import Internet, Reply
 
-ROUNDS, MEGABYTES, PACKAGES = 3, 32, 50
+MEGABYTES, PACKAGES = 32, 50
+ROUNDS = {"http": 11, "https": 11, "npm": 3}
 NAME = "mirror.example.test"
 CARD = ["-netdev", "user,id=open,ipv6=off", "-device", "virtio-net-device,netdev=open"]
 # 10.0.2.2 is QEMU's name for the host's loopback.
@@ -70,7 +71,10 @@ async def in_turns(sbx, authority, scripts):
         async def both(script):
             return float(sbx.sh(script)), float((await guest.run(["bash", "-ec", script], env=env)).stdout)
 
-        return {name: [await both(script) for _ in range(1 + ROUNDS)][1:] for name, script in scripts.items()}
+        return {
+            name: [await both(script) for _ in range(1 + ROUNDS[name])][1:]
+            for name, script in scripts.items()
+        }
 
 
 def measure(report):

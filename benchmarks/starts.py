@@ -8,7 +8,7 @@ from benchmarks.parts.report import timed
 from tests.support.cli import CACHE, Sbx
 from tests.support.machines import listed
 
-ROUNDS, BOOTS = 5, 2
+ROUNDS, BOOTS = 9, 3
 READY = ["docker", "info"]
 
 
