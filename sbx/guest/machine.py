@@ -97,10 +97,20 @@ async def await_docker() -> None:
 async def shed_memory() -> None:
     """Drop what can be read again, and gather the free pages so that they are reported to the host."""
     _sync_root()
+    libc.malloc_trim(0)
     with contextlib.suppress(OSError):  # it reports that there was less than this
         (WORK / "memory.reclaim").write_text("1T")  # unlike drop_caches, it takes mapped files too
     Path("/proc/sys/vm/drop_caches").write_text("3")
     Path("/proc/sys/vm/compact_memory").write_text("1")
+
+
+@operation("read_ahead")
+async def read_ahead(kilobytes: int) -> int:
+    """Sets it for the root disk, and returns what it was."""
+    setting = Path("/sys/block/vda/queue/read_ahead_kb")
+    before = int(setting.read_text())
+    setting.write_text(str(kilobytes))
+    return before
 
 
 def _workload() -> list[int]:

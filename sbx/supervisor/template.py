@@ -99,8 +99,10 @@ async def _make(vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: fl
 async def _slim(vm: Vm, guest: Guest) -> None:
     """Keep in memory what the first commands need, and wait for the guest to hand back the rest."""
     await guest.run(["docker", "info"])  # the first reads in the client's plugins, and later ones do not
+    usual = await guest.ask(int, "read_ahead", kilobytes=8)
     await guest.call("shed_memory")
     await guest.run(["docker", "info"])
+    await guest.call("read_ahead", kilobytes=usual)
     before = None
     for _ in range(12):
         # The kernel reports free pages two seconds after it finds them.

@@ -18,7 +18,7 @@ from sbx.supervisor.sessions import Session, relay_output
 from tests.support.channel import channel_pair
 
 # Every type that the host asks a guest for.
-ANSWERS = (list[Session], Exit, bool, set[str], dict[str, bytes | None])
+ANSWERS = (list[Session], Exit, bool, int, set[str], dict[str, bytes | None])
 
 
 def feed_frames(data, cut=7):
