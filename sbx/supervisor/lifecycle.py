@@ -19,7 +19,7 @@ from sbx.supervisor.link import Link
 from sbx.supervisor.service import Context
 from sbx.supervisor.starting import Start, Starter
 from sbx.supervisor.vm import Vm
-from sbx.vm import lineage, slots
+from sbx.vm import lineage, running, slots
 from sbx.vm.domain import slot_serial
 from sbx.vm.records import SLOTS, Machine, slots_dir
 
@@ -40,6 +40,7 @@ class Lifecycle:
         self.after_turn: Callable[[], None] = lambda: None
         self._lock = asyncio.Lock()
         self._faults: deque[float] = deque(maxlen=_FAULTS_ALLOWED)
+        self._cut_on_purpose: Link | None = None
         self._background: set[asyncio.Task[None]] = set()
 
     @property
@@ -213,6 +214,12 @@ class Lifecycle:
             self.machine.resume_from = self.machine.stop_reason = None
             self.machine.store(self.context.sandbox)
 
+    async def cut_power(self) -> None:
+        """The first step of a forced stop. It takes no turn, since a hung machine may be holding that up."""
+        self._cut_on_purpose = self.vm.link
+        await asyncio.to_thread(running.kill, self.vm.run_dir)
+        self.vm.disconnect()
+
     def _note_stopping(self, reason: str | None) -> None:
         """For whoever sees the machine go, and for the next supervisor, should this one die meanwhile."""
         self.machine.stopping, self.machine.stop_reason = True, reason
@@ -261,7 +268,9 @@ class Lifecycle:
         if link is not self.vm.link:
             return
         now = time.monotonic()
-        if link.hung_up:
+        if link is self._cut_on_purpose:
+            await self.end("stop", None)
+        elif link.hung_up:
             words = link.last_words()
             await self.end(
                 "lost", "its machine ended" + (f", and its console said: {words}" if words else "")

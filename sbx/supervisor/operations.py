@@ -24,7 +24,6 @@ from sbx.supervisor.service import Context, Operation
 from sbx.supervisor.sessions import LostError, SessionService
 from sbx.supervisor.watch import Watch
 from sbx.supervisor.workspace import WorkspaceService
-from sbx.vm import running
 
 # Egress claims every destination, so it comes after those that claim some.
 _SUBJECTS = (
@@ -122,9 +121,7 @@ class Operations:
     async def _stop(self, call: Call) -> None:
         force = bool(call.args.get("force"))
         if force:
-            # Before the turn, which a hung machine may be holding up.
-            await asyncio.to_thread(running.kill, self._context.sandbox.run_dir)
-            self.lifecycle.vm.disconnect()
+            await self.lifecycle.cut_power()
         async with self.lifecycle.turn(call.notice, adopt=not force):
             await self.lifecycle.stop(force=force)
 

@@ -122,6 +122,17 @@ def test_a_frozen_machine_holds_up_nothing_else(box):
     assert processes_naming(ident) == []
 
 
+def test_a_forced_stop_is_not_told_as_a_crash(box):
+    box("fork", "forced")
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with box.popen("exec", "-n", "forced", "--", "sh", "-c", "echo up; sleep 1000", **pipes) as command:
+        assert command.stdout.readline() == "up\n"
+        box("stop", "--force", "forced")
+        assert 'error: sandbox "forced" stopped\n' in command.stderr.read()
+    assert records(box, "forced", "lifecycle")[-1]["event"] == "stop"
+    box("rm", "--force", "forced")
+
+
 def test_a_fork_bomb_and_a_memory_hog_leave_the_sandbox_in_hand(box):
     box("fork", "wild")
     # The guest's limits are lowered, since under emulation it takes minutes to reach the real ones.
