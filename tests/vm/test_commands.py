@@ -165,6 +165,13 @@ def test_docker_builds_runs_and_composes(box):
     assert "client-1  | hello" in box.sh("docker compose -p shop up --exit-code-from client")
 
 
+def test_a_remembered_version_is_the_programs_own_until_that_is_upgraded(box):
+    real = box.sh("PATH=/usr/sbin:/usr/bin command -v runc")
+    assert box.sh("runc --version") == box.sh("cat /var/cache/sbx/runc") == box.sh(f"{real} --version")
+    upgrade = f"mv {real} /tmp/runc; echo 'echo newer' >{real}; chmod +x {real}"
+    assert box.sh(f"{upgrade}; runc --version; mv /tmp/runc {real}", user="root") == "newer"
+
+
 def test_qemu_has_no_network_and_no_file_but_its_own(box):
     qemu = f"/proc/{qemu_of(box, NAME).pid}"
     with open(f"{qemu}/net/dev") as devices, open(f"{qemu}/status") as status:
