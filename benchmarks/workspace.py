@@ -31,8 +31,11 @@ def create(folder):
         os.write(handle, b"x" * 100)
         os.close(handle)
 
-git = ["git", "status", "--porcelain"]
-statuses = [timed(subprocess.run, git, check=True) for _ in range(2)]
+def status():
+    time.sleep(1.1)  # the guest believes what it knows of the share for a second, which favours the small
+    return timed(subprocess.run, ["git", "status", "--porcelain"], check=True)
+
+statuses = [status() for _ in range(5)]
 batches = [timed(create, f"made/{batch}") for batch in range(int(sys.argv[1]) // 1000)]
 print(json.dumps({"status": statuses, "create": [sum(batches)]}))
 """
@@ -105,6 +108,8 @@ def measure(report):
     for name, mode, key, unit, most in (
         ("`sbx create --clone`", "clone", "start", "s", growth),
         ("`sbx create`, mounted", "mount", "start", "s", growth),
+        ("`git status` on the guest's disk", "clone", "status", "s", growth),
+        ("`git status` on the share", "mount", "status", "s", growth),
         ("Memory of the command that clones", "clone", "memory", "MB", 1.5),
         ("Memory of the supervisor of a mount", "mount", "memory", "MB", 1.5),
     ):
