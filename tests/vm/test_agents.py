@@ -17,7 +17,8 @@ AGENTS = {
     "claude": ("anthropic", "ANTHROPIC_API_KEY", ["-p"]),
     "codex": ("openai", "OPENAI_API_KEY", ["exec"]),
     "gemini": ("google", "GEMINI_API_KEY", ["-p"]),
-    "opencode": ("anthropic", "ANTHROPIC_API_KEY", ["run"]),
+    # Left to itself, it may choose the provider of any agent in the sandbox.
+    "opencode": ("anthropic", "ANTHROPIC_API_KEY", ["run", "--model", "anthropic/claude-sonnet-4-6"]),
     # The mock cannot choose a model by itself, as the real service does.
     "copilot": ("copilot", "COPILOT_GITHUB_TOKEN", ["--model", models.Copilot.name, "-p"]),
 }
