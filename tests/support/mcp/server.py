@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import queue
+import signal
 import sys
 import threading
 import time
@@ -137,7 +138,7 @@ def emit(call, text, times=1):
 
 
 def freeze(call):
-    os.kill(os.getpid(), 19)
+    signal.raise_signal(signal.SIGSTOP)  # at this thread, or it might answer before the process stops
 
 
 TOOLS = [
