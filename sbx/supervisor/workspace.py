@@ -13,6 +13,7 @@ from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state.files import write_atomic
 from sbx.state.sandbox import Mount
+from sbx.supervisor import status
 from sbx.supervisor.call import Call
 from sbx.supervisor.service import Context, Operation, Service
 from sbx.workspace import identity, mounts, share
@@ -66,7 +67,7 @@ class WorkspaceService(Service):
             from sbx.workspace.guard import Guard
 
             self._close_guard()
-            self._server = self._stored_server() if adopting else self._start_server()
+            self._server = Process.noted(self._server_path) if adopting else self._start_server()
             if self._server is None or not self._server.alive():
                 raise SbxError("the file server of the shared folders is gone", "start the sandbox again")
             guard = self._guard = Guard(sandbox, self.context.settings.files, self._server)
@@ -81,19 +82,13 @@ class WorkspaceService(Service):
 
     @property
     def _server_path(self) -> Path:
-        return self.context.sandbox.run_dir / "share.pid"
-
-    def _stored_server(self) -> Process | None:
-        try:
-            return Process(*json.loads(self._server_path.read_bytes()))
-        except FileNotFoundError:
-            return None
+        return self.context.sandbox.run_dir / status.SHARE_SERVER
 
     def _start_server(self) -> Process:
         from sbx.image import store
 
         sandbox = self.context.sandbox
-        self._end_server()
+        status.end_share_server(sandbox.run_dir)
         for folder in self._folders:
             mounts.vet(folder.host)
         server = share.serve(store.of(sandbox).tools, sandbox.run_dir / "share.sock", self._folders)
@@ -103,11 +98,6 @@ class WorkspaceService(Service):
             server.end()
             raise
         return server
-
-    def _end_server(self) -> None:
-        if server := self._stored_server():
-            server.end()
-            self._server_path.unlink(missing_ok=True)
 
     def _close_guard(self) -> None:
         guard, self._guard = self._guard, None
@@ -188,7 +178,7 @@ class WorkspaceService(Service):
 
     async def stopped(self) -> None:
         try:
-            await asyncio.to_thread(self._end_server)
+            await asyncio.to_thread(status.end_share_server, self.context.sandbox.run_dir)
         finally:
             await asyncio.to_thread(self._close_guard)
 
