@@ -10,13 +10,13 @@ import json
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import uvloop
 
 from benchmarks.parts.proxy import load
 from sbx.egress.limits import keep_buffers_mapped
 from tests.support.cli import CACHE, REPOSITORY, Sbx, wait_for
+from tests.support.machines import peak_memory
 from tests.support.proxy import KEY
 from tests.support.upstream import Authority
 
@@ -91,11 +91,6 @@ def contenders(wrapper=()):
         )
 
 
-def peak_megabytes(pid):
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
-
-
 def measure(report):
     rows = [
         ("Inspected HTTPS requests, 1 KiB", "requests/s", 6, "/v1/small", CONNECTIONS, 1),
@@ -111,4 +106,4 @@ def measure(report):
             ours, theirs = map(list, zip(*samples[1:], strict=True))  # the first round warms up
             report.compare(name, ours, "mitmproxy with an equal addon", theirs, unit=unit, target=target)
         for name, proxy in zip(("the proxy alone", "mitmproxy"), proxies, strict=True):
-            report.figure(f"Peak memory of {name}", peak_megabytes(proxy.pid), "MB")
+            report.figure(f"Peak memory of {name}", peak_memory(proxy.pid) / 2**20, "MB")

@@ -8,10 +8,9 @@ import json
 import os
 import subprocess
 import time
-from pathlib import Path
 
 from tests.support.cli import CACHE, Sbx
-from tests.support.machines import supervisor_of
+from tests.support.machines import peak_memory, supervisor_of
 
 SMALL, LARGE = 5_000, 50_000
 CREATED = 20_000
@@ -60,15 +59,10 @@ def create(sbx, name, mode):
     )
     peak = 0
     while command.poll() is None:
-        peak = max(peak, peak_memory(command.pid))
+        peak = max(peak, peak_memory(command.pid) / 2**20)
         time.sleep(0.02)
     assert command.returncode == 0, command.stderr.read()
     return time.monotonic() - start, peak
-
-
-def peak_memory(pid):
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")), 0)
 
 
 def sample(count):
@@ -79,7 +73,7 @@ def sample(count):
             took, memory = create(sbx, mode, mode)
             found[mode] = json.loads(sbx("exec", "-n", mode, "--", "python3", "-c", TIMED, CREATED).stdout)
             if mode == "mount":
-                memory = peak_memory(supervisor_of(sbx, mode).pid)
+                memory = peak_memory(supervisor_of(sbx, mode).pid) / 2**20
             found[mode] |= {"start": [took], "memory": [memory]}
             sbx("rm", "--force", mode)
     finally:

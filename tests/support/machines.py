@@ -59,6 +59,12 @@ def qemu_of(sbx, name):
     return running.processes(run_dir_of(sbx, name))[1]
 
 
+def peak_memory(pid):
+    """In bytes. A process that has ended and is not yet reaped has none."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return next((int(line.split()[1]) << 10 for line in status.splitlines() if line.startswith("VmHWM")), 0)
+
+
 def records(sbx, name, kind):
     found = map(json.loads, sbx("log", "-n", name, "--json").stdout.splitlines())
     return [each for each in found if each["kind"] == kind]
