@@ -39,8 +39,9 @@ class Image(NamedTuple):
 
     @property
     def cached(self) -> "Image":
-        """Its copy in the cache, which may be gone."""
-        return Image(cached_dir() / self.digest)
+        """Its copy in the cache, or else itself. A rebuilt copy has the same digest, but other bytes."""
+        copy = Image(cached_dir() / self.digest)
+        return copy if _whole(copy) and copy.manifest.created == self.manifest.created else self
 
     @property
     def tools(self) -> Path:

@@ -54,7 +54,7 @@ async def ensure(
     vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: float, notice: Callable[[str], None]
 ) -> tuple[Snapshot, Path]:
     """A template that is whole. It is made on `vm` if there is none, once, however many ask at a time."""
-    folder = templates.folder_for(image.digest, guest_archive(), hardware, disk)
+    folder = templates.folder_for(image.digest, image.manifest.created, guest_archive(), hardware, disk)
     if template := await asyncio.to_thread(_checked, folder):
         return template, folder
     async with _turn(folder, lambda: notice("Waiting for another sbx to make the template")):
@@ -76,7 +76,7 @@ async def ensure(
 
 async def _make(vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: float, draft: Path) -> Snapshot:
     below = image.manifest.layers
-    await asyncio.to_thread(disks.link_all, below, [image.cached.folder, image.folder], draft)
+    await asyncio.to_thread(disks.link_all, below, [image.cached.folder], draft)
     layers = [*below, await asyncio.to_thread(disks.new_layer, draft, below[-1], disk)]
     if hardware.share:
         from sbx.workspace import share

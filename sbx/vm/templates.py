@@ -23,9 +23,9 @@ def software_key(guest_code: bytes) -> str:
     return hashlib.sha256(guest_code + f"{host.qemu_identity()} {KERNEL_ARGS}".encode()).hexdigest()[:12]
 
 
-def folder_for(image_digest: str, guest_code: bytes, hardware: Hardware, disk: int) -> Path:
-    """The name holds everything that makes a template valid."""
-    shape = hashlib.sha256(msgspec.json.encode((hardware, disk))).hexdigest()[:12]
+def folder_for(image_digest: str, built: float, guest_code: bytes, hardware: Hardware, disk: int) -> Path:
+    """The name holds everything that makes a template valid. Two builds of one image differ in `built`."""
+    shape = hashlib.sha256(msgspec.json.encode((built, hardware, disk))).hexdigest()[:12]
     return templates_dir() / f"{image_digest}-{software_key(guest_code)}-{shape}"
 
 
