@@ -298,7 +298,7 @@ _sbx_table() {
         values=(--interval=)
         arguments='' ;;
     'sbx image')
-        children=(build ls rm export import)
+        children=(build ls rm export import pull)
         flags=(-h --help)
         values=()
         arguments='' ;;
@@ -327,6 +327,11 @@ _sbx_table() {
         flags=(--digest --force -h --help)
         values=(--digest=)
         arguments=@ask ;;
+    'sbx image pull')
+        children=()
+        flags=(--digest --force -h --help)
+        values=(--digest=)
+        arguments='' ;;
     'sbx profile')
         children=(ls show update)
         flags=(-h --help)
@@ -419,7 +424,7 @@ _sbx_table() {
         arguments=@ask ;;
     'sbx doctor')
         children=()
-        flags=(--json -h --help)
+        flags=(--quick --json -h --help)
         values=()
         arguments='' ;;
     'sbx verify')

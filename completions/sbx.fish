@@ -3,7 +3,7 @@
 function __sbx_table --no-scope-shadowing
     switch $argv[1]
         case 'sbx'
-            set children 'create::Make the sandbox if need be, and leave it running with nothing attached' 'run::Run an agent, or the command after `--`, in this project\'s sandbox, which is made if need be' 'exec::Run a command in the sandbox, waking it if need be' 'attach::Return to a running program, or see how one ended' 'ps::List the programs that were started with `run` or `exec`' 'ls::List all sandboxes' 'inspect::Show all about a sandbox: its state and size, and what it can see, reach and use' 'start::Start stopped or suspended sandboxes' 'stop::Shut sandboxes down' 'rm::Remove sandboxes, with their disks, snapshots, rules and grants' 'resize::Change a sandbox\'s size' 'suspend::Save the running sandbox and free its memory' 'resume::Continue a suspended sandbox, or go back to a snapshot' 'snapshot::Save memory and disk, and keep running' 'fork::Make running copies of a sandbox' 'df::Show the disk space that sbx really uses' 'prune::Free what nothing needs: old images, templates and agents' 'diff::Show the sandbox\'s commits and uncommitted work, and flag what will run on the host' 'pull::Bring a clone\'s commits and uncommitted work to the host\'s branch sbx/NAME' 'sync::Send the host\'s new commits into a clone, where its branches are called host/BRANCH' 'cp::Copy a file or a folder into or out of a sandbox' 'port::Reach servers in the sandbox from the host' 'ssh-config::Print an entry for ~/.ssh/config, by which ssh and editors reach the sandbox as NAME.sbx' 'policy::Say what a sandbox may reach' 'approve::List held requests and recent denials, of all running sandboxes unless one is named, or answer one' 'secret::Keep keys on the host' 'mcp::Let a sandbox use MCP servers that run on the host' 'log::Show the audit trail, which outlives its sandbox' 'top::Watch sandboxes, their traffic, denials and waiting approvals, and answer those' 'image::Build and share the images that sandboxes start from' 'profile::List, show and update agents' 'init::Look at the project and write a short sbx.toml for it' 'trust::Review what sbx.toml grants, and put it into effect' 'config::Read and change your settings' 'hook::Run your own programs on the host when something happens to a sandbox' 'completion::Print or install tab completion for bash, zsh or fish' 'man::Read the manual, or install it for `man`' 'doctor::Check that this host can run sandboxes, and say what to type if not' 'verify::Try to cross the boundary, as root in a throwaway sandbox, and judge by what the host sees'
+            set children 'create::Make the sandbox if need be, and leave it running with nothing attached' 'run::Run an agent, or the command after `--`, in this project\'s sandbox, which is made if need be' 'exec::Run a command in the sandbox, waking it if need be' 'attach::Return to a running program, or see how one ended' 'ps::List the programs that were started with `run` or `exec`' 'ls::List all sandboxes' 'inspect::Show all about a sandbox: its state and size, and what it can see, reach and use' 'start::Start stopped or suspended sandboxes' 'stop::Shut sandboxes down' 'rm::Remove sandboxes, with their disks, snapshots, rules and grants' 'resize::Change a sandbox\'s size' 'suspend::Save the running sandbox and free its memory' 'resume::Continue a suspended sandbox, or go back to a snapshot' 'snapshot::Save memory and disk, and keep running' 'fork::Make running copies of a sandbox' 'df::Show the disk space that sbx really uses' 'prune::Free what nothing needs: old images, templates and agents' 'diff::Show the sandbox\'s commits and uncommitted work, and flag what will run on the host' 'pull::Bring a clone\'s commits and uncommitted work to the host\'s branch sbx/NAME' 'sync::Send the host\'s new commits into a clone, where its branches are called host/BRANCH' 'cp::Copy a file or a folder into or out of a sandbox' 'port::Reach servers in the sandbox from the host' 'ssh-config::Print an entry for ~/.ssh/config, by which ssh and editors reach the sandbox as NAME.sbx' 'policy::Say what a sandbox may reach' 'approve::List held requests and recent denials, of all running sandboxes unless one is named, or answer one' 'secret::Keep keys on the host' 'mcp::Let a sandbox use MCP servers that run on the host' 'log::Show the audit trail, which outlives its sandbox' 'top::Watch sandboxes, their traffic, denials and waiting approvals, and answer those' 'image::Build and share the images that sandboxes start from' 'profile::List, show and update agents' 'init::Look at the project and write a short sbx.toml for it' 'trust::Review what sbx.toml grants, and put it into effect' 'config::Read and change your settings' 'hook::Run your own programs on the host when something happens to a sandbox' 'completion::Print or install tab completion for bash, zsh or fish' 'man::Read the manual, or install it for `man`' 'doctor::Check this host, start a throwaway sandbox on it, and say what to type if something fails' 'verify::Try to cross the boundary, as root in a throwaway sandbox, and judge by what the host sees'
             set flags '--version::Show the version' '-h::Show help' '--help::Show help'
             set values
             set arguments ''
@@ -298,7 +298,7 @@ function __sbx_table --no-scope-shadowing
             set values '--interval='
             set arguments ''
         case 'sbx image'
-            set children 'build::Add packages and commands to another image' 'ls::List the images' 'rm::Remove images' 'export::Write an image to one file, and print its digest' 'import::Add an image from a file, checking every part against its digest, and print the digest of the whole'
+            set children 'build::Add packages and commands to another image' 'ls::List the images' 'rm::Remove images' 'export::Write an image to one file, and print its digest' 'import::Add an image from a file, checking every part against its digest, and print the digest of the whole' 'pull::Download an image, checking it against its digest'
             set flags '-h::Show help' '--help::Show help'
             set values
             set arguments ''
@@ -327,6 +327,11 @@ function __sbx_table --no-scope-shadowing
             set flags '--digest::Refuse any image but this one' '--force::Replace an image of that name' '-h::Show help' '--help::Show help'
             set values '--digest='
             set arguments '@ask'
+        case 'sbx image pull'
+            set children
+            set flags '--digest::What `sbx image export` printed' '--force::Replace an image of that name' '-h::Show help' '--help::Show help'
+            set values '--digest='
+            set arguments ''
         case 'sbx profile'
             set children 'ls::List the agents, with their versions and the secrets that they can use' 'show::Print a profile\'s TOML' 'update::Install the newest version of agents, and pin it'
             set flags '-h::Show help' '--help::Show help'
@@ -419,7 +424,7 @@ function __sbx_table --no-scope-shadowing
             set arguments '@ask'
         case 'sbx doctor'
             set children
-            set flags '--json::Print JSON' '-h::Show help' '--help::Show help'
+            set flags '--quick::Start no sandbox' '--json::Print JSON' '-h::Show help' '--help::Show help'
             set values
             set arguments ''
         case 'sbx verify'

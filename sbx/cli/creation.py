@@ -20,10 +20,8 @@ from sbx.image import store as images
 from sbx.state import files, paths, store
 from sbx.state.sandbox import Sandbox, checked_name
 from sbx.supervisor import client
-from sbx.vm import disks, host, slots
+from sbx.vm import disks, host, kvm, slots
 from sbx.vm.records import disks_dir
-
-_SPACE_TO_BUILD = 4 << 30
 
 
 def wake(sandbox: Sandbox) -> None:
@@ -47,15 +45,9 @@ def capture_disk(sandbox: Sandbox, destination: Path) -> None:
 
 
 def ensure_image(name: str) -> images.Image:
-    def check_host() -> None:
-        from sbx.image.build import KEYRING
-
-        host.check_builder(KEYRING)
-        host.check_space(paths.cache_dir(), _SPACE_TO_BUILD)
-
     host.check_programs()
-    host.choose_accel(load_settings().accel)
-    return images.ensure(name, output.notice, check_host)
+    kvm.choose_accel(load_settings().accel)
+    return images.ensure(name, output.notice, host.check_builder)
 
 
 def _claim(name: str | None, owner: contextlib.ExitStack) -> tuple[Sandbox, bool]:

@@ -3,8 +3,10 @@
 import importlib.util
 import os
 import pwd
+import tempfile
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -14,9 +16,11 @@ from sbx.cli.common import Json
 from sbx.config.settings import load_settings, settings_path
 from sbx.config.units import show_size
 from sbx.errors import SbxError, explain
+from sbx.image import mirror
 from sbx.image import store as images
 from sbx.state import paths, store
-from sbx.vm import host
+from sbx.supervisor import unit
+from sbx.vm import host, kvm
 from sbx.vm.records import SAVES_SHARES
 
 app = typer.Typer()
@@ -62,8 +66,10 @@ def _libvirt() -> str:
 
 
 def _acceleration() -> str:
-    if host.choose_accel(load_settings().accel) == "tcg":
-        raise _CaveatError(host.TCG_NOTICE, "use a host with KVM for anything that you do not trust")
+    setting = load_settings().accel
+    if kvm.choose_accel(setting) == "tcg":
+        hint = "sbx config set accel auto" if setting == "tcg" else kvm.how_to_enable()
+        raise _CaveatError(kvm.TCG_NOTICE, hint)
     return "KVM"
 
 
@@ -73,12 +79,50 @@ def _namespaces() -> str:
 
 
 def _image() -> str:
-    if (images.default_image().folder / "image.json").exists():
+    if images.default_image().whole:
         return "built"
-    from sbx.image.build import KEYRING
-
-    host.check_builder(KEYRING)
+    host.check_builder()
+    mirror.require()
     return "will be built on first use"
+
+
+def _session() -> str:
+    if not unit.available():
+        raise _CaveatError(
+            "no systemd runs for you, so sandboxes have no limits on the host and may end with your session",
+            "log in directly or by ssh, not with su; on Debian and Ubuntu, install dbus-user-session",
+        )
+    if unit.lingers():
+        return "each sandbox is a systemd unit, and runs on after you log out"
+    return (
+        "each sandbox is a systemd unit, and suspends when you log out (not after `loginctl enable-linger`)"
+    )
+
+
+def _sandbox() -> str:
+    """Only the real thing shows that libvirt, QEMU, the file server and their jails work together here."""
+    from sbx.cli import creation
+    from sbx.config.options import Options
+    from sbx.supervisor.sessions_client import run_in_guest
+
+    if not images.default_image().whole:
+        raise _CaveatError("none was started, since there is no image yet", "sbx image build && sbx doctor")
+    with tempfile.TemporaryDirectory(prefix="sbx-doctor-") as shared:
+        Path(shared, ".env").write_text("hidden")
+        options = Options(workspace="none", mount=[f"{shared}:/workspace"], preset=["locked"])
+        with creation.throwaway(options, "doctor") as sandbox:
+            done = run_in_guest(
+                sandbox, ["sh", "-c", "cat .env >seen; docker info"], cwd="/workspace", timeout=300
+            )
+        if done.status:
+            raise process.failure(
+                "`docker info` in a sandbox", done.stderr, "`sbx image rm default` rebuilds its image"
+            )
+        if Path(shared, "seen").read_text():
+            raise SbxError(
+                "a sandbox could read a hidden file", "use only --clone on this host, and report this"
+            )
+    return "one started, wrote to a shared folder, and ran Docker"
 
 
 def _git() -> str:
@@ -100,12 +144,13 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "image": _image,
     "git": _git,
     "space": _space,
+    "session": _session,
 }
 
 
-def _outcome(name: str) -> dict[str, Any]:
+def _outcome(name: str, check: Callable[[], str]) -> dict[str, Any]:
     try:
-        return {"check": name, "status": "ok", "detail": _CHECKS[name](), "hint": None}
+        return {"check": name, "status": "ok", "detail": check(), "hint": None}
     except (SbxError, OSError) as error:
         told = explain(error) or SbxError(str(error))
         status = "warning" if isinstance(error, _CaveatError) else "failed"
@@ -113,9 +158,13 @@ def _outcome(name: str) -> dict[str, Any]:
 
 
 @app.command(epilog="Example: sbx doctor")
-def doctor(as_json: Json = False) -> int:
-    """Check that this host can run sandboxes, and say what to type if not."""
-    outcomes = [_outcome(name) for name in _CHECKS]
+def doctor(
+    quick: Annotated[bool, typer.Option("--quick", help="Start no sandbox.")] = False, as_json: Json = False
+) -> int:
+    """Check this host, start a throwaway sandbox on it, and say what to type if something fails."""
+    outcomes = [_outcome(name, check) for name, check in _CHECKS.items()]
+    if not quick and all(each["status"] != "failed" for each in outcomes):
+        outcomes.append(_outcome("sandbox", _sandbox))
     if as_json:
         output.as_json(outcomes)
     for each in () if as_json else outcomes:

@@ -9,8 +9,10 @@ from sbx.cli import names, output
 from sbx.cli.common import Json, Yes
 from sbx.errors import SbxError, UsageError
 from sbx.image import store
+from sbx.state.sandbox import checked_name
 
 if TYPE_CHECKING:
+    from sbx.image.archive import Reader
     from sbx.image.custom import Recipe
 
 app = typer.Typer()
@@ -23,6 +25,9 @@ app.add_typer(
 )
 
 RECIPE = "sbx-image.toml"
+
+NewName = Annotated[str | None, typer.Argument(metavar="[NAME]", help="By default the exported name.")]
+Replace = Annotated[bool, typer.Option("--force", help="Replace an image of that name.")]
 
 
 def _recipe(
@@ -74,7 +79,9 @@ def build(
     from sbx.image import custom
 
     if name == store.DEFAULT and not (path or base or packages or run or allow):
-        output.result(store.ensure(name, output.notice).digest)
+        from sbx.vm import host
+
+        output.result(store.ensure(name, output.notice, host.check_builder).digest)
         return
     custom.checked_custom_name(name)
     recipe = _recipe(path, base, allow or [], packages or [], run or [])
@@ -163,26 +170,59 @@ def import_image(
         Path,
         typer.Argument(metavar="FILE", help="What `sbx image export` wrote.", exists=True, dir_okay=False),
     ],
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="By default the exported name.")
-    ] = None,
+    name: NewName = None,
     digest: Annotated[
         str | None, typer.Option("--digest", metavar="DIGEST", help="Refuse any image but this one.")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace an image of that name.")] = False,
+    force: Replace = False,
 ) -> None:
     """Add an image from a file, checking every part against its digest, and print the digest of the whole."""
     from sbx.image import archive, custom
 
-    with archive.reading(path) as reader, custom.workshop() as workshop:
+    with archive.reading(path) as reader:
         if digest is not None:
             reader.check_digest(digest)
-        name = custom.checked_custom_name(name or reader.index.name)
-        if name in custom.named() and not force:
-            raise SbxError(f'there is already an image "{name}"', "give another name, or pass --force")
-        output.notice(f"Checking {path}")
-        unpacked = reader.unpack(workshop)
-        own = store.ensure(store.DEFAULT, output.notice)
-        custom.assemble(name, own, unpacked.files, unpacked.layers, reader.index.description[:200])
+        # Nothing vouches for the name in a file without a digest, so it cannot make itself the default.
+        _install(
+            reader,
+            name or (reader.index.name if digest else custom.checked_custom_name(reader.index.name)),
+            force,
+        )
+
+
+@group.command(epilog="Example: sbx image pull https://example.com/default.sbx-image --digest sha256:...")
+def pull(
+    url: Annotated[str, typer.Argument(metavar="URL", help="Where an exported image is published.")],
+    digest: Annotated[
+        str, typer.Option("--digest", metavar="DIGEST", help="What `sbx image export` printed.")
+    ],
+    name: NewName = None,
+    force: Replace = False,
+) -> None:
+    """Download an image, checking it against its digest. One named "default" saves building your own."""
+    from sbx.image import archive
+
+    with archive.downloading(url) as reader:
+        reader.check_digest(digest)
+        _install(reader, name or reader.index.name, force)
+
+
+def _install(reader: "Reader", name: str, force: bool) -> None:
+    from sbx.image import archive, custom
+    from sbx.vm import host
+
+    taken = (
+        store.default_image().whole
+        if name == store.DEFAULT
+        else checked_name(name, "image") in custom.named()
+    )
+    if taken and not force:
+        raise SbxError(f'there is already an image "{name}"', "give another name, or pass --force")
+    if not store.default_image().whole:
+        host.check_builder()
+    output.notice(f'Reading and checking the image "{name}"')
+    archive.install(reader, name, output.notice)
     output.result(reader.digest)
-    output.notice(f"Use it with `sbx run --image {name}`.")
+    output.notice(
+        "New sandboxes start from it." if name == store.DEFAULT else f"Use it with `sbx run --image {name}`."
+    )

@@ -8,6 +8,7 @@ from msgspec import field
 from sbx.config.agents import AgentSettings
 from sbx.config.approvals import ApprovalSettings
 from sbx.config.audit import AuditSettings
+from sbx.config.debian import DebianSettings
 from sbx.config.defaults import Defaults
 from sbx.config.files import FileSettings
 from sbx.config.hooks import HookSettings
@@ -26,9 +27,12 @@ class Settings(Defaults, kw_only=True, forbid_unknown_fields=True):
 
     default_mcp: list[str] = []
     accel: Literal["auto", "kvm", "tcg"] = "auto"
+    # Under KVM, whether guests may run virtual machines of their own.
+    nested: bool = False
     agents: AgentSettings = field(default_factory=AgentSettings)
     approvals: ApprovalSettings = field(default_factory=ApprovalSettings)
     audit: AuditSettings = field(default_factory=AuditSettings)
+    debian: DebianSettings = field(default_factory=DebianSettings)
     files: FileSettings = field(default_factory=FileSettings)
     hooks: HookSettings = field(default_factory=HookSettings)
     limits: LimitSettings = field(default_factory=LimitSettings)

@@ -1,7 +1,7 @@
 """An image as one file: a zstd-compressed tar of an index, then the files that it lists, in its order.
 
 An archive holds only what runs inside the guest. The programs that run on the host, and the registry hosts
-that the `packages` preset allows, always come from the importer's own default image.
+that the `packages` preset allows, always come from Debian's signed packages.
 """
 
 import contextlib
@@ -13,14 +13,16 @@ import shutil
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 import msgspec
 import zstandard
 
 from sbx.errors import SbxError, disk_full
-from sbx.image import custom, qcow2
-from sbx.image.store import Image
+from sbx.image import custom, download, qcow2, store
+from sbx.image.download import Meter, Progress
+from sbx.image.store import Image, Manifest
+from sbx.state import paths
 
 FORMAT = 1
 INDEX = "sbx-image.json"
@@ -90,7 +92,7 @@ def _add(tar: tarfile.TarFile, name: str, size: int, source: IO[bytes]) -> None:
 class Reader:
     """Takes the members one by one, by their plain headers. No name in the archive ever becomes a path."""
 
-    def __init__(self, path: Path, stream: IO[bytes]) -> None:
+    def __init__(self, path: Path | str, stream: IO[bytes]) -> None:
         self._path = path
         self._stream = stream
         index = b"".join(self._member(INDEX, range(_MAX_INDEX)))
@@ -115,16 +117,18 @@ class Reader:
                 f"{self._path} has the digest {self.digest}", "it is not the image that you expect"
             )
 
-    def unpack(self, folder: Path) -> Unpacked:
-        if sum(max(entry.size, 0) for entry in self.index.files) > shutil.disk_usage(folder).free:
+    def unpack(self, folder: Path, progress: Progress) -> Unpacked:
+        size = sum(max(entry.size, 0) for entry in self.index.files)
+        if size > shutil.disk_usage(folder).free:
             raise disk_full(": the image does not fit")
-        unpacked = Unpacked({}, [])
+        unpacked, meter = Unpacked({}, []), Meter(size, progress)
         for number, entry in enumerate(self.index.files):
             path, digest = folder / str(number), hashlib.sha256()
             with path.open("xb") as file:
                 for chunk in self._member(entry.name, range(entry.size, entry.size + 1)):
                     digest.update(chunk)
                     file.write(chunk)
+                    meter.add(len(chunk))
             if digest.hexdigest() != entry.sha256:
                 raise self._refusal(f"{entry.name} does not match its digest")
             name = entry.name
@@ -176,3 +180,39 @@ class Reader:
 def reading(path: Path) -> Iterator[Reader]:
     with path.open("rb") as file, zstandard.ZstdDecompressor().stream_reader(file) as stream:
         yield Reader(path, stream)
+
+
+class _Body:
+    """A download, as the file that zstandard reads."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+
+    def read(self, _: int) -> bytes:
+        return next(self._chunks, b"")
+
+
+@contextlib.contextmanager
+def downloading(url: str) -> Iterator[Reader]:
+    """The index comes first, so a wrong digest shows before the rest is fetched."""
+    with (
+        download.client() as http,
+        download.chunks(http, url, "check the URL and the network, and try again") as chunks,
+        zstandard.ZstdDecompressor().stream_reader(cast(IO[bytes], _Body(chunks))) as stream,
+    ):
+        yield Reader(download.without_password(url), stream)
+
+
+def install(reader: Reader, name: str, progress: Progress) -> Image:
+    """It takes over the name, once every byte has been checked."""
+    with custom.workshop() as workshop:
+        unpacked = reader.unpack(workshop, progress)
+        own = store.default_image()
+        if not own.whole:
+            from sbx.image.build import fetch_host_files
+
+            progress("Fetching the programs that run on the host, which never come from an image's author")
+            own = Image(paths.private(workshop / "host"))
+            fetch_host_files(own.folder, progress)
+            Manifest(layers=[], created=0).save(own.folder / "image.json")
+        return custom.assemble(name, own, unpacked.files, unpacked.layers, reader.index.description[:200])

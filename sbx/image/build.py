@@ -1,164 +1,209 @@
-"""Building the default image with mmdebstrap, without root."""
+"""Building the default image on any Linux, without root.
 
-import hashlib
+A few of Debian's packages are unpacked as a seed, whose apt chooses the rest. Every program of Debian's runs
+in a jail with no network, no privilege and no file of the host's.
+"""
+
+import contextlib
 import lzma
-import os
 import re
-import shlex
-import signal
+import shutil
 import subprocess
-import tarfile
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 from sbx import process
 from sbx.config.reader import Section, read_toml
+from sbx.config.units import show_size
 from sbx.errors import SbxError
-from sbx.image import cpio
-from sbx.image.mirror import apt_sources
-from sbx.state import paths
+from sbx.image import cpio, debian, download, mirror
+from sbx.image.debian import Package, Repository
+from sbx.image.download import Progress
+from sbx.state import files, paths
 
-Progress = Callable[[str], None]
-
-KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 # The size of the filesystem in the image, and so of the smallest disk. A guest grows it as it boots.
 BASE_SIZE = 4 << 30
-# Raise it when a change to this file should rebuild everyone's image.
-_BUILDER = b"1"
-_PASSED_ON = ("http_proxy", "https_proxy", "no_proxy", "HOME", "USER")
+
+_BASE = ("?essential", "apt", "mawk")
+_ENVIRONMENT = {
+    "PATH": "/usr/sbin:/usr/bin",
+    "HOME": "/root",
+    "LC_ALL": "C.UTF-8",
+    "APT_CONFIG": "/run/build/apt.conf",
+}
 
 
 class Recipe(Section):
     suite: str
+    keys: list[str]
     packages: list[str]
     boot_modules: list[str]
     host_tools: list[str]
+    clients: list[str]
 
 
-def recipe_digest() -> str:
-    parts = [(paths.shipped("images") / name).read_bytes() for name in ("default.toml", "customize.sh")]
-    return hashlib.sha256(b"\0".join([_BUILDER, *parts])).hexdigest()[:24]
+class _Builder:
+    """Once made, it has checked indexes and a working apt."""
+
+    def __init__(self, recipe: Recipe, repository: Repository, work: Path, progress: Progress) -> None:
+        self.recipe, self.repository, self.work, self.progress = recipe, repository, work, progress
+        seed = debian.closure(repository.packages[repository.sources[0]], ["apt", "fakeroot"])
+        repository.fetch(seed, lambda _: None)
+        repository.unpack(seed, work / "seed")
+        (work / "seed/var/lib/dpkg/status").touch()
+        (repository.folder / "local.list").write_text("deb [trusted=yes] file:/run/packages ./\n")
+        self.run(work / "seed", ["apt-get", "update"])
+
+    def resolve(self, wanted: Sequence[str]) -> list[Package]:
+        """All that apt would install on an empty system."""
+        plan: list[str] = []
+        self.run(self.work / "seed", ["apt-get", "install", "--yes", "--print-uris", *wanted], plan.append)
+        found = filter(None, (re.match(r"'file:/run/packages/(\S+)'", line) for line in plan))
+        return [self.repository.by_file[unquote(each[1])] for each in found]
+
+    def fetch(self, step: str, packages: list[Package]) -> None:
+        packages = list(dict.fromkeys(packages))
+        size = show_size(sum(each.size for each in packages))
+        self.progress(f"{step} Downloading {len(packages)} packages ({size})")
+        self.repository.fetch(packages, self.progress)
+
+    def run(self, root: Path, argv: Sequence[str], hear: Callable[[str], None] = lambda _: None) -> None:
+        jail: list[str | Path] = [process.find_program("bwrap"), "--unshare-all", "--unshare-user"]
+        jail += ["--uid", "0", "--gid", "0", "--cap-drop", "ALL", "--die-with-parent", "--new-session"]
+        jail += [
+            "--hostname",
+            "sbx",
+            "--bind",
+            root,
+            "/",
+            "--proc",
+            "/proc",
+            "--dev",
+            "/dev",
+            "--tmpfs",
+            "/run",
+        ]
+        jail += ["--ro-bind", root, "/run/root", "--ro-bind", self.work / "seed", "/run/seed"]
+        jail += ["--ro-bind", paths.shipped("images") / "build", "/run/build"]
+        jail += ["--ro-bind", self.repository.folder, "/run/packages"]
+        jail += ["--bind", paths.private(self.work / "out"), "/run/out", "--"]
+        log, last = paths.log_dir() / "image-build.log", deque[str](maxlen=3)
+        with (
+            log.open("w", encoding="utf-8") as written,
+            subprocess.Popen(
+                [*jail, *argv],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                cwd="/",
+                env=_ENVIRONMENT,
+                umask=0o022,
+                encoding="utf-8",
+                errors="replace",
+            ) as child,
+        ):
+            assert child.stdout
+            full = ""
+            try:
+                for line in child.stdout:
+                    written.write(line)
+                    last.append(line)
+                    full = line if "No space left on device" in line else full
+                    hear(line)
+            except BaseException:
+                child.kill()
+                raise
+        if child.returncode:
+            raise process.failure("building the image", (full or "".join(last)).encode(), f"see {log}")
+
+
+@contextlib.contextmanager
+def _building(draft: Path, step: str, progress: Progress) -> Iterator[_Builder]:
+    recipe = read_toml(paths.shipped("images") / "default.toml", Recipe)
+    mirrors = mirror.require()
+    progress(f"{step} Checking Debian's signatures at {download.without_password(mirrors.main)}")
+    if not mirrors.security:
+        progress("      No mirror of security updates is set, so they are left out")
+    # Downloads outlast an interruption. `sbx prune` knows them by this name.
+    cache = paths.private(paths.cache_dir() / "images")
+    downloads, work = cache / ".packages.draft", paths.private(draft / "work")
+    waiting = "Waiting for another sbx to fetch Debian's packages"
+    with files.locked(cache / "packages.lock", lambda: progress(waiting)), download.client() as http:
+        paths.private(downloads).touch()
+        repository = Repository(http, downloads, debian.sources(mirrors, recipe.suite), recipe.keys)
+        yield _Builder(recipe, repository, work, progress)
+        shutil.rmtree(downloads)
+    shutil.rmtree(work)
+
+
+def fetch_host_files(draft: Path, progress: Progress) -> None:
+    """Fill `draft` with what somebody else's image must not bring: the host tools and registries.json."""
+    with _building(draft, "[1/2]", progress) as builder:
+        tools, clients = map(builder.resolve, (builder.recipe.host_tools, builder.recipe.clients))
+        builder.fetch("[2/2]", [*tools, *clients])
+        builder.repository.unpack(tools, draft / "tools")
+        builder.repository.unpack(clients, builder.work / "clients")
+        said: list[str] = []
+        builder.run(builder.work / "clients", ["python3", "/run/build/registries.py"], said.append)
+        (draft / "registries.json").write_text(said[-1], encoding="utf-8")
 
 
 def build(draft: Path, disk: str, progress: Progress) -> None:
     """Fill `draft` with the root disk, the kernel, boot.cpio, registries.json and the host tools."""
-    recipe = read_toml(paths.shipped("images") / "default.toml", Recipe)
-    sources = apt_sources(recipe.suite)
-    archive = draft / "root.tar"
+    with _building(draft, "[1/4]", progress) as builder:
+        recipe, repository, root = builder.recipe, builder.repository, builder.work / "root"
+        wanted = ["?priority(required)", *recipe.packages]
+        tools, base = builder.resolve(recipe.host_tools), builder.resolve(_BASE)
+        builder.fetch("[2/4]", [*tools, *base, *builder.resolve([*_BASE, *wanted])])
+        repository.unpack(tools, draft / "tools")
 
-    progress("[1/3] fetching the host tools")
-    _bootstrap(recipe.suite, sources, ["--variant=extract"], recipe.host_tools, archive, lambda _: None)
-    _unpack_tools(archive, draft / "tools")
-
-    progress("[2/3] installing Debian, Docker and the development tools")
-    script = paths.shipped("images") / "customize.sh"
-    hooks = [
+        progress("[3/4] Installing Debian, Docker and the development tools")
+        repository.unpack(base, root)
+        (repository.folder / "base").write_text(
+            "".join(f"/run/packages/{each.field('Filename')}\n" for each in base)
+        )
         # A mirror's password serves the build, and stays out of the image.
-        r"""sed -i -E 's#://[^/ ]*@#://#' "$1"/etc/apt/sources.list""",
-        f"upload {shlex.quote(str(script))} /customize.sh",
-        'env -i PATH=/usr/sbin:/usr/bin chroot "$1" sh /customize.sh && rm "$1"/customize.sh',
-    ]
-    options = [
-        "--variant=minbase",
-        "--dpkgopt=force-unsafe-io",
-        "--dpkgopt=path-exclude=/usr/share/doc/*",
-        "--dpkgopt=path-include=/usr/share/doc/*/copyright",
-        "--dpkgopt=path-exclude=/usr/share/locale/*",
-        *(f"--customize-hook={hook}" for hook in hooks),
-    ]
-    _bootstrap(recipe.suite, sources, options, recipe.packages, archive, progress)
-
-    progress("[3/3] writing the disk")
-    _take_boot_files(archive, draft, recipe.boot_modules)
-    _make_disk(draft, archive, draft / disk)
+        (repository.folder / "guest.list").write_text(
+            "".join(
+                f"deb {download.without_password(url)} {suite} main\n" for url, suite, _ in repository.sources
+            )
+        )
+        raw = builder.work / "out/root.raw"
+        with raw.open("wb") as file:
+            file.truncate(BASE_SIZE)
+        builder.run(root, ["sh", "/run/build/install.sh", *wanted], _install_progress(progress))
+        _take_boot_files(root, draft, recipe.boot_modules)
+        shutil.rmtree(root)
+        process.run(["qemu-img", "convert", "-f", "raw", "-O", "qcow2", raw, draft / disk])
 
 
-def _bootstrap(
-    suite: str, sources: str, options: list[str], packages: list[str], target: Path, progress: Progress
-) -> None:
-    target.unlink(missing_ok=True)
-    argv = [
-        *(process.find_program("setpriv"), "--pdeathsig=TERM", process.find_program("mmdebstrap")),
-        f"--mode={'root' if os.geteuid() == 0 else 'unshare'}",
-        "--architectures=amd64",
-        f"--keyring={KEYRING}",
-        '--aptopt=Acquire::Retries "3"',
-        f"--include={','.join(packages)}",
-        *options,
-        *(suite, str(target), *(["-"] if sources else [])),
-    ]
-    env = {key: os.environ[key] for key in _PASSED_ON if key in os.environ}
-    # The build's own user cannot enter the private cache, and /tmp is often small and in memory.
-    env |= {"PATH": process.SYSTEM_PATH, "TMPDIR": "/var/tmp", "INITRD": "No", "LC_ALL": "C.UTF-8"}
-    said: deque[bytes] = deque(maxlen=60)
-    with subprocess.Popen(
-        argv,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        cwd="/",
-        env=env,
-        umask=0o022,
-        start_new_session=True,
-    ) as child:
-        assert child.stdin and child.stdout
-        try:
-            with child.stdin:
-                child.stdin.write(sources.encode())
-            for line in child.stdout:
-                said.append(re.sub(rb"://[^/ ]*@", b"://", line))
-                if step := re.match(rb"I: ((?:downloading|installing|creating) [\w -]+)", line):
-                    progress(f"      {step[1].decode()}")
-        except BaseException:
-            os.killpg(child.pid, signal.SIGINT)  # mmdebstrap then removes its own temporary files
-            child.stdout.read()
-            raise
-    if child.returncode:
-        log = paths.log_dir() / "image-build.log"
-        causes = [line for line in said if line.startswith(b"E:") or b"No space left" in line] or list(said)
-        error = process.failure("building the image", b"".join(causes[:3]), f"run `sbx doctor`; see {log}")
-        log.write_bytes(b"".join(said))
-        raise error
+def _install_progress(progress: Progress) -> Callable[[str], None]:
+    told = 0
+
+    def hear(line: str) -> None:
+        nonlocal told
+        if line == "disk:\n":
+            progress("[4/4] Writing the disk")
+        elif (found := re.match(r"pmstatus:[^:]+:(\d+)", line)) and int(found[1]) >= told + 20:
+            told = int(found[1])
+            progress(f"      {told}%")
+
+    return hear
 
 
-def _unpack_tools(archive: Path, tools: Path) -> None:
-    tools.mkdir()
-    process.run(
-        ["tar", "-xf", archive, "-C", tools, "--no-same-owner", "--exclude=./usr/share", "./usr", "./etc"]
-    )
-    for name in ("lib", "lib64"):
-        (tools / name).symlink_to(f"usr/{name}")
+def _take_boot_files(root: Path, draft: Path, modules: list[str]) -> None:
+    def content(pattern: str) -> bytes:
+        # A link could lead to a file of the host's.
+        for path in root.glob(pattern):
+            if path.resolve().is_relative_to(root.resolve()):
+                return lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
+        raise SbxError(f"the new image has no file like {pattern}", "upgrade sbx: Debian has changed")
 
-
-def _take_boot_files(archive: Path, draft: Path, modules: list[str]) -> None:
-    with tarfile.open(archive) as root:
-        members = [member for member in root if member.isfile()]
-
-        def content(pattern: str) -> bytes:
-            for member in members:
-                if re.search(pattern, member.name) and (file := root.extractfile(member)):
-                    return lzma.decompress(file.read()) if member.name.endswith(".xz") else file.read()
-            raise SbxError(f"the new image has no file like {pattern}", "upgrade sbx: Debian has changed")
-
-        (draft / "vmlinuz").write_bytes(content(r"^\./boot/vmlinuz-"))
-        (draft / "registries.json").write_bytes(content(r"^\./etc/sbx/registries\.json$"))
-        files = {f"modules/{n}-{name}.ko": content(rf"/{name}\.ko(\.xz)?$") for n, name in enumerate(modules)}
-        (draft / "boot.cpio").write_bytes(cpio.archive(files | {"bin/busybox": content(r"/bin/busybox$")}))
-
-
-def _make_disk(draft: Path, archive: Path, disk: Path) -> None:
-    """Debian 13's mke2fs reads a tar archive, which keeps owners and modes without any privilege."""
-    raw = draft / "root.raw"
-    with raw.open("wb") as file:
-        file.truncate(BASE_SIZE)
-    tools = draft / "tools"
-    jail: list[str | Path] = ["bwrap", "--unshare-all", "--die-with-parent", "--dev", "/dev"]
-    for name in ("usr", "lib", "lib64", "etc"):
-        jail += ["--ro-bind", tools / name, f"/{name}"]
-    jail += ["--bind", draft, "/draft", "--chdir", "/draft"]
-    make = ["/usr/sbin/mke2fs", "-q", "-t", "ext4", "-m", "1", "-E", "assume_storage_prezeroed=1"]
-    process.run([*jail, *make, "-d", archive.name, raw.name], env={"LC_ALL": "C.UTF-8"})
-    archive.unlink()
-    process.run(["qemu-img", "convert", "-f", "raw", "-O", "qcow2", raw, disk])
-    raw.unlink()
+    (draft / "vmlinuz").write_bytes(content("boot/vmlinuz-*"))
+    (draft / "registries.json").write_bytes(content("etc/sbx/registries.json"))
+    early = {
+        f"modules/{n}-{name}.ko": content(f"usr/lib/modules/**/{name}.ko*") for n, name in enumerate(modules)
+    }
+    (draft / "boot.cpio").write_bytes(cpio.archive(early | {"bin/busybox": content("usr/bin/busybox")}))

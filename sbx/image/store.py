@@ -6,6 +6,7 @@ of hard links where possible, so wiping the cache harms none.
 """
 
 import contextlib
+import hashlib
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,9 @@ from sbx.state import files, paths
 from sbx.state.sandbox import Sandbox, checked_name
 
 DEFAULT = "default"
+
+# Raise it when a change to the builder's code should rebuild everyone's image.
+_BUILDER = b"2"
 
 
 class Manifest(files.Document, kw_only=True):
@@ -41,11 +45,19 @@ class Image(NamedTuple):
     def cached(self) -> "Image":
         """Its copy in the cache, or else itself. A rebuilt copy has the same digest, but other bytes."""
         copy = Image(cached_dir() / self.digest)
-        return copy if _whole(copy) and copy.manifest.created == self.manifest.created else self
+        return copy if copy.whole and copy.manifest.created == self.manifest.created else self
 
     @property
     def tools(self) -> Path:
         return self.folder / "tools"
+
+    @property
+    def whole(self) -> bool:
+        try:
+            needed = [*self.manifest.layers, "vmlinuz", "boot.cpio", "tools/usr/libexec/virtiofsd"]
+        except FileNotFoundError:
+            return False
+        return all((self.folder / name).is_file() for name in needed)
 
 
 def cached_dir() -> Path:
@@ -79,19 +91,16 @@ def drafting(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _whole(image: Image) -> bool:
-    try:
-        needed = [*image.manifest.layers, "vmlinuz", "boot.cpio", "tools/usr/libexec/virtiofsd"]
-    except FileNotFoundError:
-        return False
-    return all((image.folder / name).is_file() for name in needed)
+def recipe_digest() -> str:
+    top = paths.shipped("images")
+    recipe = [top / "default.toml", *sorted(filter(Path.is_file, (top / "build").iterdir()))]
+    return hashlib.sha256(b"\0".join([_BUILDER, *map(Path.read_bytes, recipe)])).hexdigest()[:24]
 
 
 def default_image() -> Image:
-    """Where this version's default image is, or will be once built."""
-    from sbx.image.build import recipe_digest
-
-    return Image(cached_dir() / recipe_digest())
+    """The one that was pulled as the default, or else where this version's own is, or will be once built."""
+    pulled = Image(name_link(DEFAULT).resolve())
+    return pulled if pulled.whole else Image(cached_dir() / recipe_digest())
 
 
 def ensure(
@@ -100,16 +109,16 @@ def ensure(
     """The image of that name. The default one is built if need be, once, however many ask at a time."""
     if name != DEFAULT:
         image = Image(name_link(name).resolve())
-        if not _whole(image):
+        if not image.whole:
             raise SbxError(f'there is no image "{name}"', "`sbx image ls` lists them")
         return image
     image = default_image()
-    if _whole(image):
+    if image.whole:
         return image
     with files.locked(
         cached_dir() / "build.lock", lambda: progress("Waiting for another sbx to build the image")
     ):
-        if not _whole(image):
+        if not image.whole:
             from sbx.image.build import build
 
             before_build()
@@ -130,7 +139,7 @@ def pin(image: Image, sandbox: Sandbox) -> None:
     """Keep the image for as long as the sandbox lives."""
     pinned = pinned_dir() / image.digest
     with pin_lock():
-        if not _whole(Image(pinned)):
+        if not Image(pinned).whole:
             with drafting(pinned) as draft:
                 shutil.copytree(
                     image.folder, draft, symlinks=True, dirs_exist_ok=True, copy_function=files.share

@@ -95,7 +95,7 @@ class _Asker:
         config = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config")
         files = [home / ".npmrc", home / ".pip/pip.conf", config / "pip/pip.conf", config / "go/env"]
         files += map(Path, ("/etc/pip.conf", "/etc/xdg/pip/pip.conf", "/etc/npmrc", "/etc/apt/sources.list"))
-        files += sorted(Path("/etc/apt/sources.list.d").glob("*"))
+        files += [*sorted(Path("/etc/apt/sources.list.d").glob("*")), paths.config_dir() / "config.toml"]
         files += [Path(value) for _, value in sorted(self.settings.items()) if value.startswith("/")]
         for program in self.programs.values():
             files += [Path(program).parent.parent / name for name in ("pip.conf", "etc/npmrc")]
@@ -181,7 +181,7 @@ def _cargo_downloads(home: Path, index: str) -> Iterator[str]:
                 yield str(_json_object(note.read_text()).get("dl", "")).partition("{")[0]
 
 
-def ask_clients(untrusted: Sequence[Path], apt_mirrors: Callable[[], list[str]]) -> Answers:
+def ask_clients(untrusted: Sequence[Path], apt_mirrors: Callable[[], Sequence[str]]) -> Answers:
     """The clients are slow to start, so their answers are kept while their settings stay the same."""
     asker = _Asker(untrusted)
     kept = paths.private(paths.cache_dir() / "package-hosts") / f"{asker.fingerprint()}.json"
@@ -201,7 +201,7 @@ def ask_clients(untrusted: Sequence[Path], apt_mirrors: Callable[[], list[str]])
     return answers
 
 
-def _ask_afresh(asker: _Asker, apt_mirrors: Callable[[], list[str]]) -> Answers:
+def _ask_afresh(asker: _Asker, apt_mirrors: Callable[[], Sequence[str]]) -> Answers:
     from concurrent.futures import ThreadPoolExecutor
 
     answers = Answers()

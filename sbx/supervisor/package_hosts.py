@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
+from sbx.image import mirror
 from sbx.image import store as images
-from sbx.image.mirror import debian_mirror
 from sbx.policy import presets
 from sbx.policy import store as rules
 from sbx.policy.registries import Registries, registries_path
@@ -30,14 +30,10 @@ def _image_defaults(sandbox: Sandbox) -> dict[str, list[str]]:
         return {}
 
 
-def _apt_mirrors() -> list[str]:
-    return [debian_mirror(label) or "" for label in ("Debian", "Debian-Security")]
-
-
 def find(sandbox: Sandbox) -> Registries:
     from sbx.policy import clients, mirrors
 
-    answers = clients.ask_clients(_writable_by_guests(sandbox), _apt_mirrors)
+    answers = clients.ask_clients(_writable_by_guests(sandbox), mirror.find)
     defaults, before = _image_defaults(sandbox), Registries.load_or_new(registries_path(sandbox))
     suite = before.suite or tomllib.loads((paths.shipped("images") / "default.toml").read_text())["suite"]
     return mirrors.following(before, mirrors.choose(answers, defaults, suite), defaults)

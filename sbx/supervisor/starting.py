@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.policy import sensitive
@@ -13,7 +15,7 @@ from sbx.state.sandbox import Sandbox
 from sbx.supervisor import template
 from sbx.supervisor.admission import Admission
 from sbx.supervisor.vm import Vm
-from sbx.vm import host, lineage, seals, slots, snapshots
+from sbx.vm import host, kvm, lineage, seals, slots, snapshots
 from sbx.vm.domain import Layout
 from sbx.vm.memory import RefusedError
 from sbx.vm.records import SLOTS, Hardware, Machine, disks_dir, slots_dir
@@ -57,17 +59,18 @@ class Starter:
     async def start(self) -> Start:
         sandbox, machine = self._sandbox, self._machine
         host.check_programs()
-        accel = host.choose_accel(self._context.settings.accel)
+        accel = kvm.choose_accel(self._context.settings.accel)
         if accel == "tcg":
-            self._context.notice(host.TCG_NOTICE)
+            self._context.notice(kvm.TCG_NOTICE)
         host.check_space(sandbox.folder, self._context.settings.limits.host_reserve)
         hardware = machine.hardware = Hardware(
             accel=accel,
-            cpu=host.cpu_identity(accel),
+            cpu=kvm.cpu_identity(accel),
             qemu=host.qemu_version(),
             cpus=sandbox.cpus,
             memory=sandbox.memory,
             share=sandbox.shares_folders,
+            nested=True if accel == "kvm" and self._context.settings.nested else msgspec.UNSET,
         )
         start = None
         if machine.resume_from:
@@ -134,6 +137,7 @@ class Starter:
         if not (why := saved.hardware.misfit(hardware)):
             try:
                 await self._restore(saved, folder)
+                self._machine.hardware = saved.hardware
                 return Start("resume" if self._machine.machine_id else "fork", saved)
             except RefusedError as error:
                 why = error.message

@@ -26,7 +26,8 @@ def new_layer(folder: Path, below: str, at_least: int = 0) -> str:
     name = f"{os.urandom(8).hex()}.qcow2"
     size = max(virtual_size(folder / below), at_least)
     os.close(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-    create = ["qemu-img", "create", "-q", "-f", "qcow2", "-u", "-F", "qcow2", "-b", below]
+    # btrfs would copy at each write, on top of qcow2's own copying. Other filesystems ignore `nocow`.
+    create = ["qemu-img", "create", "-q", "-f", "qcow2", "-o", "nocow=on", "-u", "-F", "qcow2", "-b", below]
     process.run([*create, folder / name, str(size)])
     return name
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from sbx.channel import sync
-from sbx.vm.records import SLOTS, Hardware
+from sbx.vm.records import RELEASED_DEVICES, SLOTS, Hardware
 
 NAME = "sbx"
 
@@ -18,6 +18,9 @@ KERNEL_ARGS = (
 )
 # They promise fast string instructions, which TCG carries out a byte at a time.
 _SLOW_WHEN_EMULATED = ("erms", "fsrm", "fsrs", "fsrc", "fzrm")
+# Devices take the second IOAPIC's pins from 23 downwards. Under KVM both IOAPICs share one table of routes,
+# so one more device would take over pin 9, which is ACPI's on the first.
+MOST_DEVICES = 14
 
 
 class Layout(NamedTuple):
@@ -58,6 +61,7 @@ def _add(parent: Element, tag: str, text: object = None, /, **attributes: object
 
 
 def _device(devices: Element, tag: str, /, **attributes: object) -> Element:
+    assert len(devices.findall("*/address")) < MOST_DEVICES, "its interrupts would be lost under KVM"
     device = _add(devices, tag, **attributes)
     _add(device, "address", type="virtio-mmio")
     return device
@@ -137,8 +141,16 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
     _add(features, "acpi")
     if emulated:
         _add(_add(features, "tcg"), "tb-cache", 256, unit="MiB")
+    disabled: tuple[str, ...] = _SLOW_WHEN_EMULATED if emulated else ()
+    arguments = ["-incoming", "defer"] if incoming else []
+    if not emulated and hardware.devices != RELEASED_DEVICES:
+        # Both are large parts of the host's kernel that a guest could attack.
+        _add(features, "pmu", state="off")
+        disabled = () if hardware.nested is True else ("vmx", "svm")
+        # A microvm has this clock by default only when it is emulated.
+        arguments += ["-machine", "rtc=on"]
     cpu = _add(domain, "cpu", mode="maximum" if emulated else "host-passthrough", check="none")
-    for feature in _SLOW_WHEN_EMULATED if emulated else ():
+    for feature in disabled:
         _add(cpu, "feature", policy="disable", name=feature)
     for event in ("on_poweroff", "on_reboot", "on_crash"):
         _add(domain, event, "destroy")
@@ -146,7 +158,7 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
     _add(devices, "emulator", emulator)
     _devices(devices, hardware, layout)
     extra = _add(domain, "qemu:commandline")
-    for word in ("-incoming", "defer") if incoming else ():
+    for word in arguments:
         _add(extra, "qemu:arg", value=word)
     _add(extra, "qemu:env", name="SBX_JAIL", value=layout.jail)
     indent(domain)

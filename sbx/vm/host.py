@@ -2,52 +2,28 @@
 
 import hashlib
 import os
-import pwd
 import re
-import shutil
 from pathlib import Path
-from typing import Literal
 
-from sbx import process
+from sbx import distro, process
 from sbx.config.units import show_size
 from sbx.errors import SbxError, disk_full
 from sbx.state import files, paths
 
-Accel = Literal["kvm", "tcg"]
-
 QEMU = "qemu-system-x86_64"
-TCG_NOTICE = "Using software emulation (TCG): it is slow, and QEMU does not count it as a security boundary."
 
 # A socket's path holds 107 bytes, and libvirt puts its monitor this far down.
 _LONGEST_RUN_DIR = 107 - len("/v/lib/qemu/domain-99-sbx/monitor.sock")
-_KVM = "/dev/kvm"
-_CPUINFO = Path("/proc/cpuinfo")
-_APPARMOR_SWITCH = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
-# Debian and Ubuntu, Fedora, Arch.
-_PACKAGES = {
-    QEMU: ("qemu-system-x86", "qemu-kvm-core", "qemu-base"),
-    "qemu-img": ("qemu-utils", "qemu-img", "qemu-img"),
-    "bwrap": ("bubblewrap",) * 3,
-    "setpriv": ("util-linux",) * 3,
-    "mmdebstrap": ("mmdebstrap",) * 3,
-    "newuidmap": ("uidmap", "shadow-utils", "shadow"),
-    "libvirt's QEMU driver": ("libvirt-daemon-driver-qemu", "libvirt-daemon-driver-qemu", "libvirt"),
-    "libvirt's file storage": ("libvirt-daemon", "libvirt-daemon-driver-storage-core", "libvirt"),
-    "Debian's archive keyring": ("debian-archive-keyring", "debian-keyring", "debian-archive-keyring"),
-}
-
-
-def missing(what: str) -> SbxError:
-    installers = ("apt-get install", "dnf install", "pacman -S")
-    known = [n for n, command in enumerate(installers) if shutil.which(command.split()[0])] or [0]
-    return SbxError(f"{what} is not installed", f"sudo {installers[known[0]]} {_PACKAGES[what][known[0]]}")
+_SPACE_TO_BUILD = 4 << 30
+_SYSCTL = Path("/proc/sys")
+_BWRAP_PROFILE = Path("/usr/share/apparmor/extra-profiles/bwrap-userns-restrict")
 
 
 def program(name: str) -> str:
     try:
         return process.find_program(name)
     except SbxError:
-        raise missing(name) from None
+        raise distro.missing(name) from None
 
 
 def check_programs() -> None:
@@ -58,36 +34,36 @@ def check_programs() -> None:
 
 
 def check_namespaces() -> None:
-    probe = [program("bwrap"), "--unshare-user", "--unshare-net", "--ro-bind", "/", "/", "/bin/true"]
-    done = process.run(probe, check=False)
-    if not done.returncode:
-        return
-    if _APPARMOR_SWITCH.exists() and _APPARMOR_SWITCH.read_text().strip() == "1":
-        hint = f"AppArmor forbids them; allow them with `sudo sysctl kernel.{_APPARMOR_SWITCH.name}=0`"
-    else:
-        hint = (
-            "allow them with `sudo sysctl user.max_user_namespaces=15000 kernel.unprivileged_userns_clone=1`"
-        )
-    raise process.failure("user namespaces are blocked, so QEMU cannot be confined: bwrap", done.stderr, hint)
+    """Says why a jail cannot start, if the reason is that bubblewrap gets no user namespace."""
+    probe = [program("bwrap"), "--unshare-user", "--unshare-net", "--ro-bind", "/", "/", "/bin/sh", "-c", ":"]
+    if (done := process.run(probe, check=False)).returncode:
+        what = "user namespaces are blocked, so QEMU cannot be confined: bwrap"
+        raise process.failure(what, done.stderr, _how_to_allow_namespaces())
 
 
-def check_builder(keyring: Path) -> None:
-    """What building an image needs, beyond running one."""
-    program("mmdebstrap")
-    if not keyring.exists():
-        raise missing("Debian's archive keyring")
+def _sysctl(name: str) -> str | None:
+    path = _SYSCTL / name.replace(".", "/")
+    return path.read_text().strip() if path.exists() else None
+
+
+def _how_to_allow_namespaces() -> str:
+    for name, value in (("user.max_user_namespaces", 15000), ("kernel.unprivileged_userns_clone", 1)):
+        if _sysctl(name) == "0":
+            return f"echo {name}={value} | sudo tee /etc/sysctl.d/60-userns.conf && sudo sysctl --system"
+    if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
+        steps = [] if _BWRAP_PROFILE.exists() else [distro.install_hint("bwrap's AppArmor profile")]
+        steps += [f"sudo install -m 644 {_BWRAP_PROFILE} /etc/apparmor.d/"]
+        steps += [f"sudo apparmor_parser -r /etc/apparmor.d/{_BWRAP_PROFILE.name}"]
+        return f"AppArmor's own profile allows them to bwrap alone: {' && '.join(steps)}"
+    return "run sbx on the host itself, not in a container, or ask whoever set this host's security policy"
+
+
+def check_builder() -> None:
+    """What building an image needs."""
+    for name in ("tar", "qemu-img"):
+        program(name)
     check_namespaces()
-    if os.geteuid() == 0:
-        return
-    program("newuidmap")
-    user = pwd.getpwuid(os.geteuid()).pw_name
-    for table in (Path("/etc/subuid"), Path("/etc/subgid")):
-        lines = table.read_text().splitlines() if table.exists() else []
-        if not any(line.partition(":")[0] in (user, str(os.geteuid())) for line in lines):
-            raise SbxError(
-                f"{user} has no range in {table}, which building the image without root needs",
-                f"sudo usermod --add-subuids 200000-265535 --add-subgids 200000-265535 {user}",
-            )
+    check_space(paths.cache_dir(), _SPACE_TO_BUILD)
 
 
 def free_space(folder: Path) -> int:
@@ -98,47 +74,6 @@ def free_space(folder: Path) -> int:
 def check_space(folder: Path, needed: int) -> None:
     if (free := free_space(folder)) < needed:
         raise disk_full(f": {folder} has {show_size(free)} free, and this needs {show_size(needed)}")
-
-
-def _cpu() -> dict[str, str]:
-    with _CPUINFO.open() as info:
-        lines = iter(info.readline, "\n")
-        return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
-
-
-def choose_accel(setting: str) -> Accel:
-    """Only a host without hardware virtualisation falls back. There /dev/kvm can open and be useless."""
-    if setting == "tcg":
-        return "tcg"
-    if not {"vmx", "svm"} & set(_cpu().get("flags", "").split()):
-        if setting == "auto":
-            return "tcg"
-        raise SbxError(
-            'accel is "kvm", but this CPU offers no hardware virtualisation',
-            "turn it on in the firmware (or nested virtualisation, in a VM), or `sbx config set accel auto`",
-        )
-    try:
-        os.close(os.open(_KVM, os.O_RDWR))
-    except PermissionError:
-        raise SbxError(f"you may not use {_KVM}", "sudo usermod -aG kvm $USER, then log in again") from None
-    except OSError as error:
-        raise SbxError(
-            f"this CPU can virtualise, but {_KVM} cannot be opened: {error.strerror}",
-            "sudo modprobe kvm_intel (or kvm_amd), and check that the firmware allows virtualisation",
-        ) from None
-    return "kvm"
-
-
-def cpu_identity(accel: Accel) -> str:
-    """Saved memory needs a CPU with the same features, or under emulation one with the same clock."""
-    cpu = _cpu()
-    features = cpu.get("flags") if accel == "kvm" else ""
-    return hashlib.sha256(f"{cpu.get('model name')} {features}".encode()).hexdigest()[:16]
-
-
-def clock_khz() -> int:
-    """The rate of the time-stamp counter. On x86, Linux derives its BogoMIPS from it."""
-    return round(float(_cpu().get("bogomips", 0)) * 500)
 
 
 def check_run_dir(run_dir: Path) -> None:

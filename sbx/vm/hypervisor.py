@@ -17,11 +17,11 @@ from urllib.parse import quote
 import libvirt
 import libvirt_qemu
 
-from sbx import process
+from sbx import distro, process
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import paths
-from sbx.vm import domain, host, jail, running
+from sbx.vm import domain, host, jail, kvm, running
 from sbx.vm.domain import Layout
 from sbx.vm.records import SLOT_SIZE, Hardware
 
@@ -46,10 +46,27 @@ def _translated(doing: str) -> Iterator[None]:
     except libvirt.libvirtError as error:
         log.error("%s: %s", doing, error)
         if "no connection driver" in str(error) or "Failed to find module" in str(error):
-            raise host.missing("libvirt's QEMU driver") from None
+            raise distro.missing("libvirt's QEMU driver") from None
         if "missing storage backend" in str(error):  # before libvirt 11, Debian packages it apart
-            raise host.missing("libvirt's file storage") from None
+            raise distro.missing("libvirt's file storage") from None
         raise process.failure(doing, str(error).encode(), "`sbx doctor` checks this host") from None
+
+
+@contextlib.contextmanager
+def _own_runtime_dir(root: Path) -> Iterator[None]:
+    """libvirt makes folders in XDG_RUNTIME_DIR, which after `su` or a logout is another user's, or gone.
+
+    It reads the variable once, as it starts.
+    """
+    before = os.environ.get("XDG_RUNTIME_DIR")
+    os.environ["XDG_RUNTIME_DIR"] = str(root)
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["XDG_RUNTIME_DIR"]
+        else:
+            os.environ["XDG_RUNTIME_DIR"] = before
 
 
 def _pump_events() -> None:
@@ -85,7 +102,7 @@ class Hypervisor:
         libvirt.registerErrorHandler(lambda *_: None, None)
         libvirt.virEventRegisterDefaultImpl()
         threading.Thread(target=_pump_events, daemon=True).start()
-        with _translated("starting libvirt"):
+        with _translated("starting libvirt"), _own_runtime_dir(root):
             self._connection = libvirt.open(f"qemu:///embed?root={quote(str(root))}")
 
     @property
@@ -113,13 +130,14 @@ class Hypervisor:
         jail.write_script(hardware, layout)
         try:
             with _translated("starting QEMU"):
-                xml = domain.domain_xml(hardware, layout, self._emulator, incoming, host.clock_khz())
+                xml = domain.domain_xml(hardware, layout, self._emulator, incoming, kvm.clock_khz())
                 self._domain = self._connection.createXML(xml, libvirt.VIR_DOMAIN_START_PAUSED)
         except SbxError:
             host.check_namespaces()
             raise
         if os.readlink(f"/proc/{self.qemu.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
             raise SbxError("QEMU started outside its jail", "`sbx doctor` checks this host")
+        jail.size_ram(hardware, self.run_dir, self.qemu)
 
     def command(self, name: str, /, **arguments: Any) -> Any:
         """Straight to QEMU's monitor, for what libvirt has no call for."""

@@ -7,6 +7,8 @@ import os
 import shlex
 from pathlib import Path
 
+from sbx import namespaces, process
+from sbx.process import Process
 from sbx.state import files
 from sbx.vm import host
 from sbx.vm.domain import Layout
@@ -22,6 +24,14 @@ _SYSTEM = (
     "/etc/alternatives",
     "/sys/devices/system/cpu",
 )
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
+# Huge pages need the RAM mapped at a multiple of their size, and libvirt has no element that asks for it.
+_ALIGN_RAM = """\
+for word; do
+    case $word in '{"qom-type":"memory-backend-file",'*) word='{"align":2097152,'${word#?} ;; esac
+    set -- "$@" "$word"; shift
+done
+"""
 
 
 def emulator() -> Path:
@@ -50,7 +60,7 @@ def write_script(hardware: Hardware, layout: Layout) -> None:
     for path in (*readable, *([run_dir / "share.sock"] if hardware.share else [])):
         words += ["--ro-bind", path, path]
     # The guest's RAM is a file here: it is never written to disk, and it goes when QEMU does.
-    words += ["--size", str(hardware.memory + (1 << 20)), "--tmpfs", ram_dir(run_dir)]
+    words += ["--tmpfs", ram_dir(run_dir)]
     words += ["--remount-ro", "/"]
     # bubblewrap stays as the parent, and is the process that libvirt knows.
     inside = [host.program("setpriv"), "--pdeathsig", "KILL", host.program(host.QEMU)]
@@ -58,6 +68,18 @@ def write_script(hardware: Hardware, layout: Layout) -> None:
         f"echo $$ >{shlex.quote(str(run_dir / 'jail.pid'))}\n"
         # libvirt has just made a folder for the RAM, named after the domain's id.
         f"for ram in {shlex.quote(str(ram_dir(run_dir)))}/*; do :; done\n"
+        f"{_ALIGN_RAM}"
         f'exec {shlex.join(map(str, words))} --dir "$ram" {shlex.join(inside)} "$@"\n'
     )
     layout.jail.write_bytes(os.fsencode(script))
+
+
+def size_ram(hardware: Hardware, run_dir: Path, qemu: Process) -> None:
+    """Fit the tmpfs to the guest's RAM, before the guest runs. Until then it holds half of the host's."""
+    options = f"size={hardware.memory + (2 << 20)}"
+    # Under KVM, each miss in the TLB walks two page tables, and huge pages shorten the host's.
+    if hardware.accel == "kvm" and _HUGE_PAGES.exists():
+        options += ",huge=advise"
+    done = process.run(namespaces.helper("sbx.vm.remount", qemu.pid, ram_dir(run_dir), options), check=False)
+    if done.returncode:
+        raise process.failure("sizing the guest's memory", done.stderr, "`sbx doctor` checks this host")

@@ -20,7 +20,7 @@ from typing import IO
 
 from sbx import process
 from sbx.errors import SbxError
-from sbx.vm import running
+from sbx.vm import host, running
 from sbx.vm.hypervisor import Hypervisor
 from sbx.vm.seals import DamagedError, digest
 
@@ -106,11 +106,11 @@ def save(machine: Hypervisor, path: Path) -> None:
         file.write(b"".join(_PAIR.pack(*pair) for pair in (*extents, (len(devices), len(extents)))))
 
 
-def _ram_once_made(machine: Hypervisor, launching: Future[None]) -> IO[bytes]:
+def _ram_once_made(machine: Hypervisor, launching: Future[None], needed: int) -> IO[bytes]:
     while not launching.done():
         with contextlib.suppress(OSError, SbxError):
             path = running.ram_file(machine.run_dir, machine.qemu)
-            if path.stat().st_size:
+            if path.stat().st_size and host.free_space(path) > needed:
                 return path.open("r+b", buffering=0)
         time.sleep(0.005)
     launching.result()
@@ -125,7 +125,7 @@ def load(machine: Hypervisor, launch: Callable[[], None], path: Path, expected: 
     with ThreadPoolExecutor(2) as beside:
         launching, found = beside.submit(launch), beside.submit(digest, path)
         try:
-            with _ram_once_made(machine, launching) as ram:
+            with _ram_once_made(machine, launching, path.stat().st_size) as ram:
                 devices = fill(ram, path)
         finally:
             launching.result()

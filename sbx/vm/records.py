@@ -13,6 +13,8 @@ SLOTS = 8
 SLOT_SIZE = 4 << 30
 # The first QEMU that can save the state of a virtiofs device.
 SAVES_SHARES = (8, 2)
+# Under KVM, machines of this version have the host's whole CPU and no RTC. They keep that until they boot.
+RELEASED_DEVICES = 2
 
 
 class Hardware(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,7 +27,9 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     memory: int
     share: bool
     # Raise it when the devices or the CPU in the domain XML change.
-    devices: int = 2
+    devices: int = 3
+    # Left out unless it is on, since the checksum of every snapshot covers these fields.
+    nested: bool | msgspec.UnsetType = msgspec.UNSET
 
     def misfit(self, today: "Hardware") -> str | None:
         """Why memory saved on this hardware cannot run on today's."""
@@ -36,8 +40,10 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
             "cpus": "the sandbox's number of CPUs has changed",
             "memory": "the sandbox's memory size has changed",
             "share": "the sandbox's shared folders have changed",
-            "devices": "it was saved by an sbx with other virtual devices",
+            "nested": "the setting `nested` has changed",
         }
+        if self.devices not in (today.devices, RELEASED_DEVICES):
+            return "it was saved by an sbx with other virtual devices"
         return next((why for key, why in reasons.items() if getattr(self, key) != getattr(today, key)), None)
 
     def cannot_save(self) -> str | None:

@@ -37,8 +37,6 @@ def new_account(top):
     lines = {
         "passwd": f"sbxtest:x:{uid}:{uid}::{top}/home:/bin/sh",
         "group": f"sbxtest:x:{uid}:",
-        "subuid": "sbxtest:100000:65536",
-        "subgid": "sbxtest:100000:65536",
     }
     (top / "etc").mkdir()
     for table, line in lines.items():
@@ -80,7 +78,9 @@ def processes_of(sbx):
 @pytest.mark.timeout(3000)
 def test_an_ordinary_user_builds_the_image_and_runs_claude_from_a_wheel(user):
     assert "Building the guest image" in user("image", "build").stderr
-    user("doctor")
+    # As after `su`: the folder is another user's.
+    user.env["XDG_RUNTIME_DIR"] = "/run/user/0"
+    assert {each["check"]: each["status"] for each in user.json("doctor")}["sandbox"] == "ok"
     user("secret", "set", "anthropic", input=KEY)
     user.model.script = [models.shell("echo edited >> README.md; printenv ANTHROPIC_API_KEY > key.txt")]
     assert "All done." in user("run", "claude", "--", "-p", "Edit the README").stdout

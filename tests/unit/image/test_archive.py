@@ -9,8 +9,9 @@ import tarfile
 import pytest
 import zstandard
 
-from sbx.image import custom, store
+from sbx.image import build, custom, store
 from tests.support.inline import cli, stopped_sandbox
+from tests.support.upstream import Reply, Server
 
 
 def disk(path, *options, kind="qcow2", size="1M"):
@@ -86,6 +87,71 @@ def test_an_image_survives_export_and_import_with_its_digest(rust, folders):
         ("default", ""),
         ("rust", "with cargo"),
     ]
+
+
+@pytest.fixture
+def published(rust, folders):
+    """Its URL, its digest, and the server."""
+    digest = cli("image", "export", "rust").out.strip()
+    cli("image", "rm", "rust")
+    data = (folders.project / "rust.sbx-image").read_bytes()
+    replies = {
+        "/rust": Reply(body=data),
+        "/latest": Reply(302, headers={"Location": "/rust"}),
+        "/cut": Reply(body=data[: len(data) // 2]),
+        "/page": Reply(body=b"<html>Log in</html>"),
+    }
+    server = Server(lambda request: replies.get(request.path, Reply(404)), None)
+    yield f"http://me:hunter2@127.0.0.1:{server.port}", digest
+    server.close()
+
+
+def test_a_published_image_is_pulled_by_its_digest(published):
+    url, digest = published
+    assert cli("image", "pull", f"{url}/latest", "--digest", digest).out.strip() == digest
+    assert custom.require("rust").manifest.description == "with cargo"
+    assert "already an image" in cli("image", "pull", f"{url}/rust", "--digest", digest, status=1).err
+
+
+@pytest.mark.parametrize(
+    ("path", "digest", "said"),
+    [
+        ("/rust", "0" * 64, "not the image that you expect"),
+        ("/absent", None, "status 404"),
+        ("/cut", None, "is not a usable image"),
+        ("/page", None, "is not a usable image"),
+    ],
+)
+def test_a_bad_download_changes_nothing_and_shows_no_password(published, path, digest, said):
+    url, right = published
+    error = cli("image", "pull", url + path, "--digest", digest or right, status=1).err
+    assert said in error and "hunter2" not in error
+    assert (custom.named(), list(store.cached_dir().glob(".work*"))) == ({}, [])
+
+
+def test_a_pull_needs_a_digest_and_a_web_address(published):
+    url, digest = published
+    assert "--digest" in cli("image", "pull", f"{url}/rust", status=2).err
+    assert "is not an http" in cli("image", "pull", "rust.sbx-image", "--digest", digest, status=1).err
+
+
+def test_an_image_pulled_as_the_default_needs_no_build_and_brings_no_host_program(
+    published, base, monkeypatch
+):
+    def fetch_host_files(folder, _):
+        (folder / "tools/usr/libexec").mkdir(parents=True)
+        (folder / "tools/usr/libexec/virtiofsd").write_text("from Debian")
+
+    url, digest = published
+    assert "pass --force" in cli("image", "pull", f"{url}/rust", "default", "--digest", digest, status=1).err
+    cli("image", "rm", "default")
+    monkeypatch.setattr(build, "fetch_host_files", fetch_host_files)
+    cli("image", "pull", f"{url}/rust", "default", "--digest", digest)
+    image = store.ensure("default", pytest.fail)
+    assert image.manifest.description == "with cargo"
+    assert (image.tools / "usr/libexec/virtiofsd").read_text() == "from Debian"
+    cli("image", "rm", "default")
+    assert (store.default_image(), image.folder.exists()) == (base, False)
 
 
 def test_what_runs_on_the_host_never_comes_from_an_archive(tmp_path):

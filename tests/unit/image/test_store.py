@@ -53,11 +53,11 @@ def test_a_sandbox_keeps_its_image_when_the_cache_is_wiped(folders, monkeypatch)
 
 
 def test_guest_code_changes_the_initramfs_and_not_the_image(tmp_path, monkeypatch):
-    before = build.recipe_digest(), guest_archive()
+    before = store.recipe_digest(), guest_archive()
     shutil.copytree(paths.shipped("images"), tmp_path / "images")
     monkeypatch.setattr(paths, "shipped", lambda name: tmp_path / name)
     (tmp_path / "images/guest/etc/motd").write_text("new")
-    assert build.recipe_digest() == before[0]
+    assert store.recipe_digest() == before[0]
     assert guest_archive() != before[1]
-    (tmp_path / "images/customize.sh").write_text("true")
-    assert build.recipe_digest() != before[0]
+    (tmp_path / "images/build/customize.sh").write_text("true")
+    assert store.recipe_digest() != before[0]

@@ -1,4 +1,3 @@
-import difflib
 import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,8 +10,8 @@ from sbx.vm.records import Hardware
 EXPECTED = Path(__file__).parent / "expected"
 
 
-def xml(accel="kvm", top=Path("/sandbox"), share=True, incoming=False):
-    hardware = Hardware(accel=accel, cpu="any", qemu="10.0", cpus=2, memory=4 << 30, share=share)
+def xml(accel="kvm", top=Path("/sandbox"), share=True, incoming=False, **more):
+    hardware = Hardware(accel=accel, cpu="any", qemu="10.0", cpus=2, memory=4 << 30, share=share, **more)
     layers = [top / "disks" / name for name in ("image.qcow2", "top.qcow2")]
     layout = domain.Layout(Path("/run/one"), top / "vmlinuz", layers, top / "layers", ["claude.img"])
     return domain.domain_xml(hardware, layout, Path("/cache/emulator"), incoming, 2_000_000)
@@ -35,9 +34,31 @@ def test_libvirts_schema_accepts_it(accel, restoring):
 
 def test_emulation_changes_no_device():
     kvm, tcg = xml("kvm"), xml("tcg")
-    changed = [line for line in difflib.ndiff(kvm.splitlines(), tcg.splitlines()) if line.startswith("- ")]
-    assert len(changed) == 3  # the domain's type, the kernel's arguments and the CPU
-    assert kvm[kvm.index("<devices>") :] == tcg[tcg.index("<devices>") :]
+    assert kvm.partition("<devices>")[2].partition("</devices>")[0] in tcg
+
+
+def offered(text):
+    """What of KVM's own is left to the guest, and whether it has a real-time clock."""
+    root = ElementTree.fromstring(text)
+    disabled = {each.get("name") for each in root.findall("cpu/feature[@policy='disable']")}
+    disabled |= {each.tag for each in root.findall("features/*[@state='off']")}
+    return {"vmx", "svm", "pmu"} - disabled, 'value="rtc=on"' in text
+
+
+def test_under_kvm_a_guest_gets_no_pmu_and_nests_only_if_asked():
+    assert offered(xml()) == (set(), True)
+    assert offered(xml(nested=True)) == ({"vmx", "svm"}, True)
+
+
+def test_memory_that_the_first_release_saved_under_kvm_gets_the_machine_that_it_had():
+    assert offered(xml(devices=2)) == ({"vmx", "svm", "pmu"}, False)
+
+
+def test_a_device_whose_interrupts_kvm_would_lose_is_refused(monkeypatch):
+    assert len(ElementTree.fromstring(xml()).findall("devices/*/address")) == 13
+    monkeypatch.setattr(domain, "SLOTS", 10)
+    with pytest.raises(AssertionError, match="interrupts"):
+        xml()
 
 
 def test_there_is_no_network_card_and_no_vsock():

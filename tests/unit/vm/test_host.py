@@ -1,4 +1,5 @@
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -10,60 +11,45 @@ from tests.support.inline import cli
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
-    def describe(flags, device):
-        (tmp_path / "cpuinfo").write_text(f"model name\t: One\nflags\t: fpu {flags}\nbogomips\t: 4800.02\n\n")
-        monkeypatch.setattr(host, "_CPUINFO", tmp_path / "cpuinfo")
-        monkeypatch.setattr(host, "_KVM", "/dev/null" if device == "opens" else str(tmp_path / "absent"))
-        if device == "forbidden":
-            monkeypatch.setattr(host.os, "open", lambda *_: (_ for _ in ()).throw(PermissionError()))
+def blocked(tmp_path, monkeypatch, on_distribution):
+    """The remedy on a host whose bubblewrap fails, and which has these sysctl values."""
+    (tmp_path / "bwrap").write_text(
+        "#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2\nexit 1\n"
+    )
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setattr(host, "program", lambda _: str(tmp_path / "bwrap"))
+    monkeypatch.setattr(host, "_SYSCTL", tmp_path)
+    on_distribution("ubuntu")
+
+    def remedy(values):
+        for name, value in values.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(f"{value}\n")
+        with pytest.raises(SbxError, match="user namespaces are blocked") as refused:
+            host.check_namespaces()
+        return refused.value.hint
+
+    return remedy
+
+
+def test_ubuntus_block_is_lifted_for_bwrap_alone_and_for_good(blocked):
+    hint = blocked({"kernel/apparmor_restrict_unprivileged_userns": 1, "user/max_user_namespaces": 9000})
+    assert "bwrap-userns-restrict /etc/apparmor.d/ && sudo apparmor_parser -r" in hint
+    assert "sysctl" not in hint
+
+
+def test_only_the_sysctl_that_blocks_is_named(blocked):
+    hint = blocked({"user/max_user_namespaces": 0})
+    assert "user.max_user_namespaces=15000" in hint and "/etc/sysctl.d/" in hint
+    assert "unprivileged_userns_clone" not in hint
+
+
+@pytest.fixture
+def on_distribution(monkeypatch):
+    def describe(name, like=""):
+        monkeypatch.setattr(platform, "freedesktop_os_release", lambda: {"ID": name, "ID_LIKE": like})
 
     return describe
-
-
-@pytest.mark.parametrize(
-    ("setting", "flags", "device", "chosen"),
-    [
-        ("auto", "vmx", "opens", "kvm"),
-        ("auto", "svm", "opens", "kvm"),
-        ("auto", "", "opens", "tcg"),
-        ("auto", "", "absent", "tcg"),
-        ("tcg", "vmx", "opens", "tcg"),
-    ],
-)
-def test_kvm_is_used_where_it_really_works(machine, setting, flags, device, chosen):
-    machine(flags, device)
-    assert host.choose_accel(setting) == chosen
-    assert host.clock_khz() == 2_400_010
-
-
-@pytest.mark.parametrize(
-    ("setting", "flags", "device", "remedy"),
-    [
-        ("auto", "vmx", "forbidden", "usermod -aG kvm"),
-        ("auto", "svm", "absent", "modprobe"),
-        ("kvm", "", "opens", "firmware"),
-    ],
-)
-def test_a_capable_host_never_falls_to_emulation(machine, monkeypatch, setting, flags, device, remedy):
-    machine(flags, device)
-    with pytest.raises(SbxError) as refused:
-        host.choose_accel(setting)
-    monkeypatch.undo()
-    assert remedy in refused.value.hint
-
-
-def test_apparmors_block_is_named_with_its_remedy(tmp_path, monkeypatch):
-    blocked = tmp_path / "bwrap"
-    blocked.write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2\nexit 1\n")
-    blocked.chmod(0o755)
-    switch = tmp_path / "apparmor_restrict_unprivileged_userns"
-    switch.write_text("1\n")
-    monkeypatch.setattr(host, "program", lambda _: str(blocked))
-    monkeypatch.setattr(host, "_APPARMOR_SWITCH", switch)
-    with pytest.raises(SbxError, match="user namespaces are blocked") as refused:
-        host.check_namespaces()
-    assert "AppArmor" in refused.value.hint
 
 
 @pytest.fixture
@@ -74,16 +60,40 @@ def without_qemu(folders, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
 
 
-def test_a_missing_qemu_is_named_with_its_package_and_leaves_nothing(without_qemu, folders):
+@pytest.mark.parametrize(
+    ("name", "like", "hint"),
+    [
+        ("debian", "", "sudo apt-get install qemu-system-x86"),
+        ("linuxmint", "ubuntu", "sudo apt-get install qemu-system-x86"),
+        ("fedora", "", "sudo dnf install qemu-system-x86-core"),
+        ("endeavouros", "arch", "sudo pacman -S qemu-system-x86"),
+        ("opensuse-tumbleweed", "opensuse suse", "sudo zypper install qemu-x86"),
+        ("gentoo", "", "install it; Debian calls the package qemu-system-x86"),
+    ],
+)
+def test_a_missing_qemu_is_named_by_the_distribution_even_where_apt_is_installed(
+    without_qemu, folders, on_distribution, name, like, hint
+):
+    on_distribution(name, like)
     said = cli("run", "--", "true", status=125).err
-    assert said == "error: qemu-system-x86_64 is not installed\nhint:  sudo apt-get install qemu-system-x86\n"
+    assert said == f"error: qemu-system-x86_64 is not installed\nhint:  {hint}\n"
     assert not list((folders.data / "sandboxes").iterdir())
 
 
 def test_doctor_goes_on_after_a_failure(without_qemu):
     found = {each["check"]: each for each in cli("doctor", "--json", status=1).json}
     assert (found["qemu"]["status"], found["git"]["status"]) == ("failed", "ok")
-    assert "qemu-system-x86" in found["qemu"]["hint"]
+    assert "qemu-" in found["qemu"]["hint"]
+    assert "sandbox" not in found
+
+
+def test_doctor_does_not_pass_a_host_on_which_it_could_start_nothing(folders):
+    found = {each["check"]: each for each in folders.json("doctor")}
+    assert (found["sandbox"]["status"], found["sandbox"]["hint"]) == (
+        "warning",
+        "sbx image build && sbx doctor",
+    )
+    assert "sandbox" not in [each["check"] for each in folders.json("doctor", "--quick")]
 
 
 def test_a_run_folder_too_deep_for_sockets_is_refused():

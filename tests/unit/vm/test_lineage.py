@@ -2,6 +2,7 @@ import os
 import stat
 import subprocess
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -143,5 +144,15 @@ def test_memory_fits_only_the_hardware_that_it_was_saved_on():
     assert hardware().misfit(hardware()) is None
     assert hardware().misfit(hardware(qemu="10.1")) == "it was saved by QEMU 10.0 and this is QEMU 10.1"
     assert "CPU has changed" in hardware().misfit(hardware(cpu="b"))
+    assert "under kvm and this host now uses tcg" in hardware().misfit(hardware(accel="tcg"))
+    assert "`nested` has changed" in hardware(nested=True).misfit(hardware())
+    assert hardware(devices=2).misfit(hardware()) is None
+    assert "other virtual devices" in hardware(devices=1).misfit(hardware())
     assert "QEMU 7.2 cannot save" in hardware(qemu="7.2").cannot_save()
     assert hardware(qemu="7.2", share=False).cannot_save() is hardware().cannot_save() is None
+
+
+def test_the_hardware_of_a_released_snapshot_is_written_as_it_was_read():
+    """Its checksum covers these very bytes."""
+    stored = b'{"accel":"kvm","cpu":"a","cpus":2,"devices":2,"memory":1,"qemu":"10.0","share":true}'
+    assert msgspec.json.encode(msgspec.json.decode(stored, type=Hardware), order="sorted") == stored

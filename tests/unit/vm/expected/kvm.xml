@@ -15,8 +15,12 @@
   </os>
   <features>
     <acpi />
+    <pmu state="off" />
   </features>
-  <cpu mode="host-passthrough" check="none" />
+  <cpu mode="host-passthrough" check="none">
+    <feature policy="disable" name="vmx" />
+    <feature policy="disable" name="svm" />
+  </cpu>
   <on_poweroff>destroy</on_poweroff>
   <on_reboot>destroy</on_reboot>
   <on_crash>destroy</on_crash>
@@ -128,6 +132,8 @@
     </filesystem>
   </devices>
   <qemu:commandline>
+    <qemu:arg value="-machine" />
+    <qemu:arg value="rtc=on" />
     <qemu:env name="SBX_JAIL" value="/run/one/jail.sh" />
   </qemu:commandline>
 </domain>

@@ -1,0 +1,82 @@
+"""Downloads by the host itself: Debian's packages, and published images."""
+
+import contextlib
+import re
+import ssl
+import threading
+from collections.abc import Callable, Iterator
+
+import httpx2
+
+from sbx.config.units import show_size
+from sbx.errors import SbxError
+
+Progress = Callable[[str], None]
+
+_CHUNK = 1 << 18
+
+
+class NotFoundError(SbxError):
+    pass
+
+
+class InterruptedDownloadError(SbxError):
+    """Another try may go through."""
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"://[^/]*@", "://", url, count=1)
+
+
+def client() -> httpx2.Client:
+    """It trusts the host's certificates, and follows the proxy variables."""
+    try:
+        return httpx2.Client(
+            verify=ssl.create_default_context(),
+            follow_redirects=True,
+            timeout=60,
+            headers={"Accept-Encoding": "identity"},
+        )
+    except (ValueError, ImportError, httpx2.InvalidURL):
+        # Not quoted: it may hold a password.
+        raise SbxError(
+            "a proxy variable holds no http:// or https:// URL", "correct or unset ALL_PROXY and HTTPS_PROXY"
+        ) from None
+
+
+@contextlib.contextmanager
+def chunks(http: httpx2.Client, url: str, hint: str) -> Iterator[Iterator[bytes]]:
+    shown = without_password(url)
+    try:
+        with http.stream("GET", url) as response:
+            if (status := response.status_code) != 200:
+                kind = (
+                    NotFoundError
+                    if status == 404
+                    else InterruptedDownloadError
+                    if status >= 500
+                    else SbxError
+                )
+                raise kind(f"{shown} answered with status {status}", hint)
+            yield response.iter_raw(_CHUNK)
+    except (httpx2.UnsupportedProtocol, httpx2.InvalidURL):
+        raise SbxError(f"{shown} is not an http:// or https:// URL", hint) from None
+    except httpx2.HTTPError as error:
+        why = str(error) or type(error).__name__
+        raise InterruptedDownloadError(f"cannot download {shown}: {why}", hint) from None
+
+
+class Meter:
+    """Reports each quarter of a transfer. Threads may share one."""
+
+    def __init__(self, total: int, progress: Progress) -> None:
+        self._total, self._progress = total, progress
+        self._done = self._quarters = 0
+        self._lock = threading.Lock()
+
+    def add(self, count: int) -> None:
+        with self._lock:
+            self._done += count
+            if (quarters := 4 * self._done // max(self._total, 1)) > self._quarters:
+                self._quarters = quarters
+                self._progress(f"      {show_size(self._done)} of {show_size(self._total)}")

@@ -1,0 +1,108 @@
+"""A sandbox's transient unit in the user's systemd, where there is one.
+
+Without it the sandbox would stay in the cgroup of the terminal that started it, and end with that. It is a
+scope, not a service: a service would get neither the caller's groups, such as `kvm`, nor its environment, and
+handing that over would write the user's keys into a unit file.
+"""
+
+import os
+import re
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+from sbx.errors import SbxError
+from sbx.state.sandbox import Sandbox
+
+# systemd signals every process of a scope at once, and SIGTERM would end QEMU before its memory is saved.
+# All but the supervisor ignore this signal.
+STOP_SIGNAL = signal.SIGWINCH
+
+_TIMEOUT = 20
+_TIME_TO_SUSPEND = 110
+_MOST_TASKS = 4096
+# For the proxy, the file server, and MCP servers on the host.
+_HELPER_CPUS = 2
+
+
+def _bus() -> Path:
+    """Not from the environment, which after `su` or in an old tmux describes another session."""
+    return Path(f"/run/user/{os.geteuid()}/bus")
+
+
+def available() -> bool:
+    return _bus().exists() and _bus().with_name("systemd").exists()
+
+
+def lingers() -> bool:
+    """Whether the user's systemd, and with it every sandbox, goes on after the last logout."""
+    import pwd
+
+    return Path("/var/lib/systemd/linger", pwd.getpwuid(os.geteuid()).pw_name).exists()
+
+
+def name_of(sandbox: Sandbox, pid: int | str = "self") -> str | None:
+    """The sandbox's unit, if the process is in it."""
+    found = re.search(
+        rf"/(sbx-{sandbox.id}-\d+\.scope)$", Path(f"/proc/{pid}/cgroup").read_text(), re.MULTILINE
+    )
+    return found[1] if found else None
+
+
+def _call(method: str, signature: str, *args: Any) -> None:
+    from jeepney import DBusAddress, DBusErrorResponse, new_method_call
+    from jeepney.io.blocking import open_dbus_connection
+    from jeepney.wrappers import unwrap_msg
+
+    name = "org.freedesktop.systemd1"
+    manager = DBusAddress("/org/freedesktop/systemd1", bus_name=name, interface=f"{name}.Manager")
+    try:
+        with open_dbus_connection(f"unix:path={_bus()}", auth_timeout=_TIMEOUT) as bus:
+            unwrap_msg(
+                bus.send_and_get_reply(new_method_call(manager, method, signature, args), timeout=_TIMEOUT)
+            )
+    except (OSError, ValueError, DBusErrorResponse) as error:
+        raise SbxError(
+            f"your systemd refused {method}: {error}", "`systemctl --user status` says more"
+        ) from None
+
+
+def enter(sandbox: Sandbox, others: list[int]) -> None:
+    """Move this process into the sandbox's unit, with those of a machine that it is about to adopt."""
+    if not available() or name_of(sandbox):
+        return
+    properties = [
+        ("Description", ("s", f"sbx sandbox {sandbox.name}")),
+        ("PIDs", ("au", [os.getpid(), *others])),
+        ("KillSignal", ("i", STOP_SIGNAL)),
+        ("TimeoutStopUSec", ("t", _TIME_TO_SUSPEND * 1_000_000)),
+        ("CollectMode", ("s", "inactive-or-failed")),
+        ("ManagedOOMPreference", ("s", "avoid")),
+    ]
+    _call(
+        "StartTransientUnit",
+        "ssa(sv)a(sa(sv))",
+        f"sbx-{sandbox.id}-{os.getpid()}.scope",
+        "fail",
+        properties,
+        [],
+    )
+    deadline = time.monotonic() + _TIMEOUT
+    while not name_of(sandbox):
+        if time.monotonic() > deadline:
+            raise SbxError("your systemd did not start the sandbox's unit", "`journalctl --user` says why")
+        time.sleep(0.002)
+
+
+def limit(sandbox: Sandbox, cpus: int, memory: int) -> None:
+    """`cpus` are the guest's, and `memory` is for the whole unit."""
+    if name := name_of(sandbox):
+        limits = {
+            "MemoryMax": memory,
+            "CPUQuotaPerSecUSec": (cpus + _HELPER_CPUS) * 1_000_000,
+            "TasksMax": _MOST_TASKS,
+        }
+        _call(
+            "SetUnitProperties", "sba(sv)", name, True, [(key, ("t", value)) for key, value in limits.items()]
+        )

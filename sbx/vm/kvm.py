@@ -1,0 +1,90 @@
+"""Whether this host has KVM for this user, and what to do if not."""
+
+import grp
+import hashlib
+import os
+import pwd
+import stat
+from pathlib import Path
+from typing import Literal
+
+from sbx import distro
+from sbx.errors import SbxError
+
+Accel = Literal["kvm", "tcg"]
+
+TCG_NOTICE = "Using software emulation (TCG): it is slow, and QEMU does not count it as a security boundary."
+
+_DEVICE = "/dev/kvm"
+_CPUINFO = Path("/proc/cpuinfo")
+_RESTART_WSL = "then run `wsl --shutdown` in Windows"
+
+
+def _cpu() -> dict[str, str]:
+    with _CPUINFO.open() as info:
+        lines = iter(info.readline, "\n")
+        return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def how_to_enable() -> str:
+    """For a CPU that shows no hardware virtualisation."""
+    if distro.is_wsl():
+        return f"on Windows 11, put nestedVirtualization=true under [wsl2] in .wslconfig, {_RESTART_WSL}"
+    return "turn virtualisation on in the firmware (or nested virtualisation, in a VM)"
+
+
+def _how_to_get_access() -> str:
+    device, user = os.stat(_DEVICE), pwd.getpwuid(os.geteuid()).pw_name
+    if not device.st_gid or not device.st_mode & stat.S_IWGRP:
+        # Without udev, nothing hands the device to a group.
+        if distro.is_wsl():
+            join = f"sudo usermod -aG kvm {user}"
+            return f"{join}, put systemd=true under [boot] in /etc/wsl.conf, {_RESTART_WSL}"
+        return f"sudo setfacl -m u:{user}:rw {_DEVICE}"
+    group = grp.getgrgid(device.st_gid)
+    again = _RESTART_WSL if distro.is_wsl() else "then log in again"
+    if user in group.gr_mem:
+        return f'you joined the group "{group.gr_name}" after this session began: end it, {again}'
+    return f"sudo usermod -aG {group.gr_name} {user}, {again}"
+
+
+def choose_accel(setting: str) -> Accel:
+    """Only a host without hardware virtualisation falls back. There /dev/kvm can open and be useless."""
+    if setting == "tcg":
+        return "tcg"
+    flags = _cpu().get("flags", "").split()
+    if "vmx" not in flags and "svm" not in flags:
+        if setting == "auto":
+            return "tcg"
+        raise SbxError(
+            'accel is "kvm", but this CPU offers no hardware virtualisation',
+            f"{how_to_enable()}, or `sbx config set accel auto`",
+        )
+    try:
+        os.close(os.open(_DEVICE, os.O_RDWR))
+    except PermissionError:
+        raise SbxError(f"you may not use {_DEVICE}", _how_to_get_access()) from None
+    except OSError as error:
+        module = "kvm_intel" if "vmx" in flags else "kvm_amd"
+        also = (
+            f"list {module} in /etc/modules"
+            if distro.is_wsl()
+            else "check that the firmware allows virtualisation"
+        )
+        raise SbxError(
+            f"this CPU can virtualise, but {_DEVICE} cannot be opened: {error.strerror}",
+            f"sudo modprobe {module}, and {also}",
+        ) from None
+    return "kvm"
+
+
+def cpu_identity(accel: Accel) -> str:
+    """Saved memory needs a CPU with the same features, or under emulation one with the same clock."""
+    cpu = _cpu()
+    features = cpu.get("flags") if accel == "kvm" else ""
+    return hashlib.sha256(f"{cpu.get('model name')} {features}".encode()).hexdigest()[:16]
+
+
+def clock_khz() -> int:
+    """The rate of the time-stamp counter. On x86, Linux derives its BogoMIPS from it."""
+    return round(float(_cpu().get("bogomips", 0)) * 500)

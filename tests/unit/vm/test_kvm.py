@@ -1,0 +1,74 @@
+import grp
+import os
+import pwd
+from types import SimpleNamespace
+
+import pytest
+
+from sbx import distro
+from sbx.errors import SbxError
+from sbx.vm import kvm
+
+USER = pwd.getpwuid(os.geteuid()).pw_name
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    def describe(flags, device, wsl=False):
+        (tmp_path / "cpuinfo").write_text(f"model name\t: One\nflags\t: fpu {flags}\nbogomips\t: 4800.02\n\n")
+        monkeypatch.setattr(kvm, "_CPUINFO", tmp_path / "cpuinfo")
+        monkeypatch.setattr(kvm, "_DEVICE", "/dev/null" if device == "opens" else str(tmp_path / "absent"))
+        monkeypatch.setattr(distro, "is_wsl", lambda: wsl)
+        if device in ("opens", "absent"):
+            return
+
+        def forbidden(*_):
+            raise PermissionError
+
+        found = SimpleNamespace(st_gid=0, st_mode=0o600) if device == "root's" else None
+        found = found or SimpleNamespace(st_gid=36, st_mode=0o660)
+        monkeypatch.setattr(
+            kvm, "os", SimpleNamespace(**vars(os) | {"open": forbidden, "stat": lambda _: found})
+        )
+        group = SimpleNamespace(gr_name="kvm", gr_mem=[USER] if device == "joined" else [])
+        monkeypatch.setattr(grp, "getgrgid", lambda _: group)
+
+    return describe
+
+
+@pytest.mark.parametrize(
+    ("setting", "flags", "device", "chosen"),
+    [
+        ("auto", "vmx", "opens", "kvm"),
+        ("auto", "svm", "opens", "kvm"),
+        ("auto", "", "opens", "tcg"),
+        ("auto", "", "absent", "tcg"),
+        ("tcg", "vmx", "opens", "tcg"),
+    ],
+)
+def test_kvm_is_used_where_it_really_works(machine, setting, flags, device, chosen):
+    machine(flags, device)
+    assert kvm.choose_accel(setting) == chosen
+    assert kvm.clock_khz() == 2_400_010
+
+
+@pytest.mark.parametrize(
+    ("setting", "flags", "device", "wsl", "remedy"),
+    [
+        ("auto", "vmx", "a group's", False, f"sudo usermod -aG kvm {USER}, then log in again"),
+        ("auto", "vmx", "joined", False, "after this session began"),
+        ("auto", "vmx", "root's", False, "setfacl"),
+        ("auto", "svm", "absent", False, "modprobe kvm_amd, and check that the firmware"),
+        ("kvm", "", "opens", False, "firmware"),
+        ("auto", "vmx", "a group's", True, "wsl --shutdown"),
+        ("auto", "vmx", "root's", True, "systemd=true"),
+        ("auto", "vmx", "absent", True, "modprobe kvm_intel, and list"),
+        ("kvm", "", "absent", True, "nestedVirtualization=true"),
+    ],
+)
+def test_a_capable_host_never_falls_to_emulation(machine, setting, flags, device, wsl, remedy):
+    machine(flags, device, wsl)
+    with pytest.raises(SbxError) as refused:
+        kvm.choose_accel(setting)
+    assert remedy in refused.value.hint
+    assert not (wsl and "firmware" in refused.value.hint)
