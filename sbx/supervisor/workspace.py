@@ -16,7 +16,7 @@ from sbx.state.sandbox import Mount
 from sbx.supervisor import status
 from sbx.supervisor.call import Call
 from sbx.supervisor.service import Context, Operation, Service
-from sbx.workspace import identity, mounts, share
+from sbx.workspace import casing, identity, mounts, share
 from sbx.workspace.nofollow import below
 from sbx.workspace.record import Finding, shared_folders
 
@@ -91,6 +91,7 @@ class WorkspaceService(Service):
         status.end_share_server(sandbox.run_dir)
         for folder in self._folders:
             mounts.vet(folder.host)
+            casing.vet(folder.host)
         server = share.serve(store.of(sandbox).tools, sandbox.run_dir / "share.sock", self._folders)
         try:
             write_atomic(self._server_path, json.dumps(server).encode())

@@ -4,48 +4,50 @@ So a guard that fails lets the guest reach only the witnesses, and every lookup 
 """
 
 import ctypes
-import fcntl
 import os
 import re
-import socket
-import struct
+import subprocess
 from pathlib import Path
 
+from sbx import process
 from sbx.errors import SbxError
+from sbx.namespaces import checked, libc
 
-_NEW_MOUNTS, _NEW_USER, _NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
+_NEW_MOUNTS = 0x20000
 _BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_HINT = "they need user namespaces; `sbx doctor` says how to allow them"
 
 
 def isolate(scratch: Path) -> None:
     """There is no way back. It must come before the first thread, as the kernel demands."""
-    libc = ctypes.CDLL(None, use_errno=True)
-
-    def checked(status: int) -> None:
-        if status:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def mount(source: Path | None, target: str, flags: int) -> None:
         checked(libc.mount(source and bytes(source), target.encode(), None, ctypes.c_ulong(flags), None))
 
-    user, group = os.geteuid(), os.getegid()
     try:
-        if libc.unshare(_NEW_MOUNTS | _NEW_NETWORK):
-            checked(libc.unshare(_NEW_USER | _NEW_MOUNTS | _NEW_NETWORK))
-            Path("/proc/self/setgroups").write_text("deny")
-            Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
-            Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+        _join_empty_network()
+        checked(libc.unshare(_NEW_MOUNTS))
         mount(None, "/", _RECURSIVE | _SLAVE)
         for target, stand_in in _resolver_settings(scratch).items():
             mount(stand_in, target, _BIND)
-        with socket.socket() as handle:
-            fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     except OSError as error:
-        raise SbxError(
-            f"the checks cannot get a network of their own: {error.strerror}",
-            "they need user namespaces; `sbx doctor` says how to allow them",
-        ) from None
+        raise SbxError(f"the checks cannot get a network of their own: {error.strerror}", _HINT) from None
+
+
+def _join_empty_network() -> None:
+    """bubblewrap makes the namespaces, since on Ubuntu it is the one program that may."""
+    kinds = ("user", "net") if os.geteuid() else ("net",)
+    words = [process.find_program("bwrap"), *(f"--unshare-{kind}" for kind in kinds), "--ro-bind", "/", "/"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        [*words, "/bin/sh", "-c", "echo $$; read _"], stdin=pipe, stdout=pipe, stderr=pipe
+    ) as holder:
+        assert holder.stdout and holder.stderr
+        if not (pid := holder.stdout.readline().strip()):
+            raise process.failure("making a network for the checks", holder.stderr.read(), _HINT)
+        for handle in [os.open(f"/proc/{int(pid)}/ns/{kind}", os.O_RDONLY) for kind in kinds]:
+            checked(libc.setns(handle, 0))
+            os.close(handle)
 
 
 def _resolver_settings(scratch: Path) -> dict[str, Path]:

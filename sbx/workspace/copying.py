@@ -63,7 +63,7 @@ def resolve(path: str, writable: Sequence[Path]) -> str:
 def _stays_in(top: str, inside: str, target: str) -> bool:
     if (from_top := nofollow.below(target, top)) is not None:
         inside, target = "link", from_top
-    return nofollow.link_stays_inside(inside, target) and ".git" not in target.split("/")
+    return nofollow.link_stays_inside(inside, target) and ".git" not in target.lower().split("/")
 
 
 def pack(source: str, stream: BinaryIO, tally: Tally) -> None:

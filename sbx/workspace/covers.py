@@ -4,17 +4,16 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
+from sbx import namespaces
 from sbx.errors import SbxError
 from sbx.process import Process, failure
 from sbx.state.sandbox import Mount
 from sbx.workspace.nofollow import below
 
-_HINT = "guarding shared folders needs Linux 5.12 and user namespaces; --clone needs neither"
+HINT = "guarding shared folders needs Linux 5.12; --clone shares none"
 
 _Order = tuple[str, int, str]
 
@@ -27,7 +26,7 @@ class Covers:
         self._folders = folders
         self._turn = threading.Lock()
         self._mounter = server and subprocess.Popen(
-            [sys.executable, "-I", "-S", str(Path(__file__).with_name("mounter.py")), str(server.pid)],
+            namespaces.helper("sbx.workspace.mounter", server.pid, "serve"),
             cwd="/",
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -82,11 +81,11 @@ class Covers:
                 mounter.stdin.write(json.dumps(orders).encode() + b"\n")
                 mounter.stdin.flush()
             if not (answer := mounter.stdout.readline()):
-                raise failure("joining the file server's jail", mounter.stderr.read(), _HINT)
+                raise failure("joining the file server's jail", mounter.stderr.read(), HINT)
         covered = set()
         for action, number, inside, problem in json.loads(answer):
             path = os.path.normpath(os.path.join(self._folders[number].host, inside))
             if problem:
-                raise SbxError(f"cannot {action} {path} in the share: {problem}", _HINT)
+                raise SbxError(f"cannot {action} {path} in the share: {problem}", HINT)
             covered.add(path)
         return covered

@@ -18,7 +18,7 @@ from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state.sandbox import Sandbox
 from sbx.text import one_line
-from sbx.workspace import git, nofollow, plants, scan
+from sbx.workspace import casing, git, nofollow, plants, scan
 from sbx.workspace.changes import Changes
 from sbx.workspace.covers import Covers
 from sbx.workspace.git_guard import GitGuard
@@ -156,6 +156,8 @@ class Guard:
                 elif not self.hider.knows(folder) and nofollow.allow_owner(folder):
                     self.look(folder)
                 continue
+            if first:
+                casing.refuse_folding(folder, [entry.name for entry in entries])
             folders.append(folder)
             secrets += self._inspect(folder, entries)
         if fresh := [path for path in secrets if not self.hider.knows(path)]:

@@ -2,9 +2,8 @@
 
 Each line of input is a JSON list of [action, folder number, relative path]; each line of output lists those
 that failed, with the reason, and those that took access away, with none. Every action can be repeated.
-No path is followed through a symbolic link, since the guest makes links too. It is a process of its own
-because one with threads cannot join a user namespace, and it stays alive because the time that it takes to
-hide a new file is the time that the file is exposed.
+No path is followed through a symbolic link, since the guest makes links too. It stays alive because the time
+that it takes to hide a new file is the time that the file is exposed.
 
 A pin keeps a folder from being renamed or removed. The kernel refuses both for whatever is a mount point
 anywhere in the namespace, so pins go on a second view of the folder: in the guest's own view they would make
@@ -14,34 +13,25 @@ every rename across them fail with EXDEV.
 import contextlib
 import ctypes
 import errno
-import fcntl
 import json
 import os
 import struct
 import sys
 from collections.abc import Iterator
 
-_libc = ctypes.CDLL(None, use_errno=True)
+from sbx.namespaces import checked, join, libc
 
 # Calls this recent have one number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _NO_XDEV, _NO_SYMLINKS = 0x01, 0x04
-_CLONE, _RDONLY, _BOTH_BY_HANDLE = 1, 1, 0x44
+_CLONE, _BOTH_BY_HANDLE = 1, 0x44
+_READ_ONLY = struct.pack("QQQQ", 1, 0, 0, 0)
 _DETACH, _NOFOLLOW = 2, 8
-_NS_GET_USERNS = 0xB701
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
 
 
 def _call(*words: int | bytes) -> int:
-    return _checked(
-        _libc.syscall(*(ctypes.c_long(each) if isinstance(each, int) else each for each in words))
-    )
+    return checked(libc.syscall(*(ctypes.c_long(each) if isinstance(each, int) else each for each in words)))
 
 
 @contextlib.contextmanager
@@ -57,8 +47,7 @@ def _opened(path: str, start: int = _AT_FDCWD, resolve: int = _NO_SYMLINKS) -> I
 def _bind_read_only(source: int, target: int) -> None:
     tree = _call(_OPEN_TREE, source, b"", _CLONE | _AT_EMPTY_PATH | _AT_RECURSIVE)
     try:
-        change = struct.pack("QQQQ", _RDONLY, 0, 0, 0)
-        _call(_MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH | _AT_RECURSIVE, change, len(change))
+        _call(_MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH | _AT_RECURSIVE, _READ_ONLY, len(_READ_ONLY))
         _call(_MOVE_MOUNT, tree, b"", target, b"", _BOTH_BY_HANDLE)
     finally:
         os.close(tree)
@@ -82,7 +71,7 @@ def _show(path: str) -> None:
     with _opened(folder) as parent, _opened(name, parent) as target:
         if _is_mask(target):
             os.fchdir(parent)
-            _checked(_libc.umount2(os.fsencode(name), _DETACH | _NOFOLLOW))
+            checked(libc.umount2(os.fsencode(name), _DETACH | _NOFOLLOW))
 
 
 def _protect(path: str) -> bool:
@@ -103,17 +92,19 @@ def _pin(path: str) -> None:
                 raise
 
 
-def _join(pid: str) -> None:
-    mounts = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
-    _checked(_libc.setns(fcntl.ioctl(mounts, _NS_GET_USERNS), 0))
-    _checked(_libc.setns(mounts, 0))
-    os.makedirs("/masks/folder", mode=0, exist_ok=True)
-    os.close(os.open("/masks/file", os.O_CREAT, 0))
+def _seal() -> None:
+    """Leave the file server, which has started, no way to anything but /share.
+
+    With no capability it cannot enter a folder of mode 0, and on a read-only mount it cannot change that.
+    """
+    os.chmod("/pins", 0)
+    for folder in (b"/proc", b"/usr"):
+        checked(libc.umount2(folder, _DETACH))
+    _call(_MOUNT_SETATTR, _AT_FDCWD, b"/", 0, _READ_ONLY, len(_READ_ONLY))
 
 
-def main() -> None:
+def _serve() -> None:
     actions = {"hide": _hide, "show": _show, "protect": _protect, "pin": _pin}
-    _join(sys.argv[1])
     for line in sys.stdin:
         report = []
         for action, number, path in json.loads(line):
@@ -126,5 +117,8 @@ def main() -> None:
         print(json.dumps(report), flush=True)
 
 
-if __name__ == "__main__":
-    main()
+def main(pid: str, job: str) -> None:
+    join(pid)
+    os.makedirs("/masks/folder", mode=0, exist_ok=True)
+    os.close(os.open("/masks/file", os.O_CREAT, 0))
+    {"seal": _seal, "serve": _serve}[job]()

@@ -77,7 +77,7 @@ class Flag(NamedTuple):
 
 def reason(path: str, link: str | None = None, new_executable: bool = False) -> str | None:
     """`link` is where the path leads, if it is a symbolic link."""
-    if link is not None and (not nofollow.link_stays_inside(path, link) or ".git" in link.split("/")):
+    if link is not None and (not nofollow.link_stays_inside(path, link) or ".git" in link.lower().split("/")):
         return _LEAVES
     if os.path.basename(path) == "HEAD":
         return _BARE

@@ -1,7 +1,8 @@
 """virtiofsd in a bubblewrap jail that holds the shared folders and nothing else of the host.
 
-Folder N is at /share/N, and virtiofsd is chrooted into /share. A writable folder is also at /pins/N, where no
-guest can reach: `mounter` explains why.
+Folder N is at /share/N. A writable folder is also at /pins/N, where no guest can reach: `mounter` explains
+why. Ubuntu's AppArmor profile leaves bubblewrap's children no capability, so virtiofsd cannot chroot. Instead
+the jail is sealed from outside, once virtiofsd has started and before any guest connects.
 """
 
 import json
@@ -14,15 +15,16 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from sbx import namespaces
 from sbx.errors import SbxError
-from sbx.process import Process, find_program
+from sbx.process import Process, failure, find_program, run
 from sbx.state.sandbox import Mount
 from sbx.text import one_line
+from sbx.workspace.covers import HINT
 
 _AGENT = 1000
 _EVERY_ID = 2**32 - 1
 _READY = b"Waiting for vhost-user socket connection"
-_UNNEEDED = ("chown", "dac_override", "fowner", "fsetid", "setgid", "setuid", "mknod", "setfcap")
 
 
 def serve_nothing(tools: Path, socket: Path) -> Process:
@@ -55,8 +57,9 @@ def serve(tools: Path, socket: Path, folders: Sequence[Mount]) -> Process:
     server = Process.of(json.loads(described)["child-pid"] if described else jail.pid)
     try:
         _await_listening(jail)
+        seal(server)
         for number, folder in enumerate(folders):
-            found = os.stat(f"/proc/{server.pid}/root/{number}")
+            found = os.stat(f"/proc/{server.pid}/root/share/{number}")
             if (found.st_dev, found.st_ino) != expected[number]:
                 raise SbxError(f"{folder.host} was replaced while it was being shared", "try again")
     except BaseException:
@@ -64,6 +67,12 @@ def serve(tools: Path, socket: Path, folders: Sequence[Mount]) -> Process:
         jail.wait()
         raise
     return server
+
+
+def seal(server: Process) -> None:
+    done = run(namespaces.helper("sbx.workspace.mounter", server.pid, "seal"), check=False)
+    if done.returncode:
+        raise failure("sealing the file server's jail", done.stderr, HINT)
 
 
 def handles(server: Process) -> tuple[int, int] | None:
@@ -90,8 +99,9 @@ def _identity(path: str) -> tuple[int, int]:
 
 
 def _jail(tools: Path, folders: Sequence[Mount], info: int) -> list[str]:
-    words = [find_program("bwrap"), "--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0"]
-    words += ["--cap-drop", "ALL", "--cap-add", "CAP_SYS_CHROOT", "--cap-add", "CAP_SETPCAP"]
+    # As root in the jail, virtiofsd would try to keep capabilities.
+    words = [find_program("bwrap"), "--unshare-all", "--unshare-user", "--cap-drop", "ALL"]
+    words += ["--uid", str(_AGENT), "--gid", str(_AGENT), "--dir", "/pins"]
     words += ["--as-pid-1", "--info-fd", str(info), "--proc", "/proc"]
     words += ["--ro-bind", str(tools / "usr"), "/usr"]
     words += ["--symlink", "usr/lib", "/lib", "--symlink", "usr/lib64", "/lib64", "--tmpfs", "/share"]
@@ -103,12 +113,11 @@ def _jail(tools: Path, folders: Sequence[Mount], info: int) -> list[str]:
 
 
 def _virtiofsd(listener: int) -> list[str]:
-    words = ["/usr/libexec/virtiofsd", f"--fd={listener}", "--shared-dir=/share", "--sandbox=chroot"]
-    words += ["--modcaps=" + ":".join(f"-{name}" for name in _UNNEEDED)]
+    words = ["/usr/libexec/virtiofsd", f"--fd={listener}", "--shared-dir=/share", "--sandbox=none"]
     words += ["--cache=auto", "--no-announce-submounts", "--inode-file-handles=never"]
     words += ["--migration-mode=find-paths", "--migration-on-error=guest-error"]
     for kind in ("uid", "gid"):
-        words += [f"--translate-{kind}=squash-guest:0:0:{_EVERY_ID}"]
+        words += [f"--translate-{kind}=squash-guest:0:{_AGENT}:{_EVERY_ID}"]
         words += [f"--translate-{kind}=squash-host:0:{_AGENT}:{_EVERY_ID}"]
     return words
 
@@ -132,6 +141,6 @@ def _failure(said: str) -> SbxError:
     if any(sign in said for sign in ("namespace", "uid map", "RTM_NEWADDR")):
         return SbxError(
             f"folders cannot be shared, because this host blocks user namespaces: {last}",
-            "`sbx doctor` says how to allow them; --clone needs none",
+            "`sbx doctor` says how to allow them",
         )
     return SbxError(f"the file server failed: {last}", "`sbx doctor` checks this host")

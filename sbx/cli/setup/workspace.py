@@ -127,7 +127,7 @@ def _summary(sandbox: Sandbox, since: float) -> list[str]:
 
 def _settle(plan: Plan) -> None:
     """Fill in what a new sandbox shares, if it may."""
-    from sbx.workspace import git, mounts, pinning, secrecy
+    from sbx.workspace import casing, git, mounts, pinning, secrecy
 
     sandbox, options = plan.sandbox, plan.options
     sandbox.workspace, sandbox.git = options.workspace or "mount", options.git or "rw"
@@ -145,6 +145,11 @@ def _settle(plan: Plan) -> None:
         if not pinning.is_utf8(path):
             raise UsageError(f"the name of {path!r} is not UTF-8", "rename it")
         mounts.vet(path)
+    for folder in (
+        *(each.host for each in sandbox.mounts),
+        *[sandbox.project] * (sandbox.workspace == "mount"),
+    ):
+        casing.vet(folder)
     mounts.check_guest_paths(places)
     if sandbox.workspace == "clone" and not git.locate(sandbox.project):
         raise pinning.no_repository(sandbox)

@@ -5,6 +5,7 @@ A guest can do to the share exactly what the file server can, and so can that sh
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -41,7 +42,7 @@ class Shared:
         self.guard.arm()
 
     def can(self, script):
-        self._jail.stdin.write(f"(set -e; cd /share/0; {script}) &>/said; echo $?\n".encode())
+        self._jail.stdin.write(f"said=$(exec 2>&1; set -e; cd /share/0; {script}); echo $?\n".encode())
         return int(self._jail.stdout.readline()) == 0
 
     def reads(self, path):
@@ -68,6 +69,23 @@ def shared(bench):
     yield lambda *args, **options: made.append(Shared(bench, *args, **options)) or made[-1]
     for each in made:
         each.close()
+
+
+def test_a_sealed_jail_leaves_its_server_no_capability_and_nothing_but_the_share(bench, shared):
+    bench.host("echo hidden >.env")
+    jail = shared()
+    # The shell's own commands, since sealing takes its programs away.
+    ways_out = ["read </pins/0/.env", "read </proc/self/status", "read </usr/bin/ldd", ": >/masks/new"]
+    assert [jail.can(each) for each in ways_out] == [True] * 4
+    status = Path(f"/proc/{jail.server.pid}/status").read_text()
+    assert re.findall(r"^Cap(?:Prm|Eff|Bnd):\s+0+$", status, re.MULTILINE) == re.findall(
+        r"^Cap(?:Prm|Eff|Bnd):.*", status, re.MULTILINE
+    )
+    share.seal(jail.server)
+    assert [jail.can(each) for each in ways_out] == [False] * 4
+    assert jail.can("read <README; echo new >made")
+    bench.host("echo later >late.env")
+    soon(lambda: not jail.can("read <late.env"))
 
 
 def test_secrets_are_hidden_and_the_rest_is_not(bench, shared):
