@@ -18,8 +18,9 @@ _PATIENCE = 15
 
 
 def _kill(sandbox: Sandbox) -> None:
-    if supervisor := Process.noted(sandbox.run_dir / status.SUPERVISOR):
-        supervisor.end()
+    for name in (status.WATCHDOG, status.SUPERVISOR):
+        if process := Process.noted(sandbox.run_dir / name):
+            process.end()
     running.kill(sandbox.run_dir)
     status.end_share_server(sandbox.run_dir)
 

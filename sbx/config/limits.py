@@ -10,3 +10,5 @@ class LimitSettings(Section):
     idle_suspend: Duration = Duration(30 * 60)
     # A VM pauses when a disk that it writes to has less than this left.
     host_reserve: Size = Size(1 << 30)
+    # What a sandbox's unit may use besides the guest's RAM: for QEMU, the proxy, hooks and MCP servers.
+    helper_memory: Size = Size(3 << 30)

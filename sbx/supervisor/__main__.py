@@ -18,11 +18,13 @@ from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import store
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import status
+from sbx.supervisor import power, restart, status, unit
 from sbx.supervisor.operations import Operations
 from sbx.supervisor.server import Server
 from sbx.supervisor.service import Context
 from sbx.vm import running
+
+log = logging.getLogger("sbx.supervisor")
 
 
 def _settings() -> Settings:
@@ -36,13 +38,21 @@ def _settings() -> Settings:
 async def _supervise(sandbox: Sandbox, listener: socket.socket) -> None:
     with AuditLog(sandbox.id, sandbox.name) as audit:
         operations = Operations(Context(sandbox, _settings(), audit))
-        lifecycle = operations.lifecycle
-        asyncio.get_running_loop().add_signal_handler(
-            signal.SIGTERM, lifecycle.in_background, lambda: lifecycle.stop("its supervisor was told to end")
-        )
-        await Server(sandbox, operations).serve(listener)
-        if lifecycle.running:
-            await lifecycle.admission.release()
+        server, loop = Server(sandbox, operations), asyncio.get_running_loop()
+        for number in (signal.SIGTERM, unit.STOP_SIGNAL):
+            loop.add_signal_handler(number, server.shut_down)
+        power.before_shutdown(sandbox.name, lambda: loop.call_soon_threadsafe(server.shut_down))
+        await server.serve(listener)
+        if operations.lifecycle.running:
+            await operations.lifecycle.admission.release()
+
+
+def _enter_unit(sandbox: Sandbox) -> None:
+    machine = [*running.processes(sandbox.run_dir), Process.noted(sandbox.run_dir / status.SHARE_SERVER)]
+    try:
+        unit.enter(sandbox, [each.pid for each in machine if each])
+    except SbxError as error:
+        log.warning("%s", error.message)  # the user is told at the admission
 
 
 def main(sandbox_id: str, lock: str, listener: str) -> None:
@@ -58,7 +68,10 @@ def main(sandbox_id: str, lock: str, listener: str) -> None:
     # systemd's cleaner of /tmp passes over a locked folder.
     fcntl.flock(os.open(sandbox.run_dir, os.O_RDONLY), fcntl.LOCK_SH)
     Process.of(os.getpid()).note(sandbox.run_dir / status.SUPERVISOR)
+    _enter_unit(sandbox)
+    watchdog = restart.Watchdog(sandbox)
     uvloop.run(_supervise(sandbox, socket.socket(fileno=int(listener))))
+    watchdog.dismiss()
     if not running.processes(sandbox.run_dir):
         status.end_share_server(sandbox.run_dir)
         shutil.rmtree(sandbox.run_dir, ignore_errors=True)

@@ -17,7 +17,7 @@ from sbx.state import paths, store
 from sbx.state.sandbox import Sandbox
 
 # Raised when an operation changes so that an older supervisor would get it wrong.
-PROTOCOL = 1
+PROTOCOL = 2
 
 Notice = Callable[[str], None]
 

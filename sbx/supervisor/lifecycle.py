@@ -37,6 +37,8 @@ class Lifecycle:
         self.machine = Machine()
         # The workload runs, or is held only for a moment or for lack of disk space.
         self.running = False
+        # The supervisor is on its way out, and starts nothing more.
+        self.closed = False
         self.after_turn: Callable[[], None] = lambda: None
         self._lock = asyncio.Lock()
         self._faults: deque[float] = deque(maxlen=_FAULTS_ALLOWED)
@@ -109,6 +111,10 @@ class Lifecycle:
     async def start(self) -> None:
         if self.running:
             return
+        if self.closed:
+            raise SbxError(
+                f'sandbox "{self.context.sandbox.name}" is being shut down', "try again in a moment"
+            )
         self.admission.reread()
         sandbox, before = self.context.sandbox, msgspec.structs.replace(self.machine)
         if before.stop_reason:

@@ -4,7 +4,7 @@ import asyncio
 import functools
 from typing import Any
 
-from sbx.errors import SbxError
+from sbx.errors import SbxError, explain
 from sbx.image import store as images
 from sbx.process import failure
 from sbx.state import store
@@ -61,6 +61,7 @@ class Operations:
         }
         self.table |= {
             "start": self._start,
+            "adopt": self._adopt,
             "stop": self._stop,
             "reload": lambda _: self.lifecycle.admission.reload(),
             "exec": functools.partial(self._of_session, self._sessions.execute),
@@ -117,6 +118,28 @@ class Operations:
                 await self.lifecycle.admission.reload()
             await self.lifecycle.start()
             await self.lifecycle.catch_up()
+
+    async def _adopt(self, call: Call) -> None:
+        """Take over a machine that runs, and start none."""
+        async with self.lifecycle.turn(call.notice):
+            pass
+
+    async def shut_down(self) -> None:
+        """Suspend, and start nothing more. Where that fails, a clean stop at least keeps the disk whole."""
+        lifecycle, reason = (
+            self.lifecycle,
+            "the host shut down, you logged out, or its supervisor was told to end",
+        )
+        async with lifecycle.turn():
+            lifecycle.closed = True
+            try:
+                if not self._context.sandbox.throwaway:
+                    self._refuse_if_paused()
+                    await self._history.suspend(reason)
+            except (SbxError, OSError) as error:
+                reason += f", and it could not be suspended: {explain(error) or error}"
+            if lifecycle.running:
+                await lifecycle.stop(reason)
 
     async def _stop(self, call: Call) -> None:
         force = bool(call.args.get("force"))

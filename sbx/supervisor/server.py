@@ -20,6 +20,8 @@ from sbx.supervisor.operations import Operations
 log = logging.getLogger(__name__)
 
 _FIRST_CALL = 30
+# For callers to hear why their programs are gone.
+_LAST_ANSWERS = 2
 _CREDENTIALS = struct.Struct("3i")
 
 
@@ -31,6 +33,7 @@ class Server:
         # It may have been started ahead of the call that it is for.
         self._expecting = True
         self._leaving = asyncio.Event()
+        self._shutdown: asyncio.Task[None] | None = None
         operations.lifecycle.after_turn = self._leave_if_unneeded
 
     async def serve(self, listener: socket.socket) -> None:
@@ -44,6 +47,19 @@ class Server:
     def leave(self) -> None:
         client.socket_path(self._sandbox).unlink(missing_ok=True)
         self._leaving.set()
+
+    def shut_down(self) -> None:
+        """The host or the user's session is ending: save the machine, and leave."""
+        self._shutdown = self._shutdown or asyncio.create_task(self._shut_down())
+
+    async def _shut_down(self) -> None:
+        try:
+            await self._operations.shut_down()
+        except Exception as error:
+            log.error("%s", error, exc_info=not explain(error))
+        self._stop_expecting()
+        await asyncio.sleep(_LAST_ANSWERS)
+        self.leave()
 
     def _stop_expecting(self) -> None:
         self._expecting = False

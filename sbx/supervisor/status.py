@@ -13,6 +13,7 @@ State = Literal["running", "paused", "suspended", "stopped"]
 
 # Files in a sandbox's run folder.
 SUPERVISOR = "supervisor.pid"
+WATCHDOG = "watchdog.pid"
 SHARE_SERVER = "share.pid"
 PAUSED = "paused"
 

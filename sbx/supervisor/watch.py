@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import time
 from pathlib import Path
@@ -12,7 +13,7 @@ from sbx.config.units import show_duration, show_size
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import files
-from sbx.supervisor import client, status
+from sbx.supervisor import client, power, status, unit
 from sbx.supervisor.history import History
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.supervisor.service import Service
@@ -56,8 +57,23 @@ class Watch(Service):
 
     async def bind(self) -> None:
         self.paused = None
+        await self._limit_unit()
         self.context.spawn(self._spare_disks())
         self.context.spawn(self._hold_lifetime())
+
+    async def _limit_unit(self) -> None:
+        context, hardware = self.context, self._lifecycle.machine.hardware
+        assert hardware
+        if unit.available() and not unit.name_of(context.sandbox):
+            context.notice(
+                "warning: systemd made no unit for this sandbox, so it has no limits on the host and may end "
+                f"with this terminal; see {client.log_path(context.sandbox)}"
+            )
+        memory = hardware.memory + context.settings.limits.helper_memory
+        try:
+            await asyncio.to_thread(unit.limit, context.sandbox, hardware.cpus, memory)
+        except SbxError as error:
+            context.notice(f"warning: this sandbox has no limits on the host: {error.message}")
 
     async def opened(self) -> None:
         self.touch()
@@ -121,9 +137,11 @@ class Watch(Service):
         while True:
             await asyncio.sleep(0.5)
             now = time.monotonic()
-            due = abs(time.time() - now - offset) > 0.5 or now - last > _CLOCK_PERIOD
-            if due and not self.paused and not self._lifecycle.changing:
-                offset, last = time.time() - now, now
+            if abs(time.time() - now - offset) > 0.5:
+                offset, last = time.time() - now, -math.inf
+                self.context.spawn(power.end_dead_connections())
+            if now - last > _CLOCK_PERIOD and not self.paused and not self._lifecycle.changing:
+                last = now
                 await self._recover_from_full_disk()
                 await self._set_clock()
                 self._trim_logs()

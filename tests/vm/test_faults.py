@@ -8,6 +8,7 @@ import time
 import pytest
 
 from sbx.process import Process
+from sbx.supervisor import unit
 from sbx.vm import running
 from tests.support.cli import wait_for
 from tests.support.machines import (
@@ -59,6 +60,7 @@ def test_without_its_supervisor_a_machine_reaches_nothing_and_is_then_adopted(bo
         )
         wait_for(lambda: arrivals)
         qemu, (*_, asked) = qemu_of(box, "shop"), recall(box, "shop")
+        Process.noted(run_dir_of(box, "shop") / "watchdog.pid").end()
         supervisor_of(box, "shop").end()
         time.sleep(1)
         before = len(arrivals)
@@ -70,6 +72,37 @@ def test_without_its_supervisor_a_machine_reaches_nothing_and_is_then_adopted(bo
     box.configure("")
     assert qemu_of(box, "shop") == qemu
     assert records(box, "shop", "admission")[-1]["how"] == "adopt"
+
+
+def test_a_dead_supervisor_is_replaced_without_any_command(box):
+    qemu, run_dir = qemu_of(box, "shop"), run_dir_of(box, "shop")
+    for _ in range(2):
+        admissions = len(records(box, "shop", "admission"))
+        Process.noted(run_dir / "supervisor.pid").end()
+        wait_for(lambda before=admissions: len(records(box, "shop", "admission")) > before)
+    assert records(box, "shop", "admission")[-1]["how"] == "adopt"
+    assert (qemu_of(box, "shop"), recall(box, "shop")[0]) == (qemu, "first")
+
+
+def test_a_machine_that_no_supervisor_can_take_over_is_ended(box):
+    box("fork", "orphan")
+    run_dir = run_dir_of(box, "orphan")
+    supervisor = supervisor_of(box, "orphan")
+    # No supervisor can listen where a folder is in the way.
+    (run_dir / "control.sock").unlink()
+    (run_dir / "control.sock").mkdir()
+    supervisor.end()
+    wait_for(lambda: not running.processes(run_dir))
+    wait_for(lambda: "no other could be started" in listed(box, "orphan")["reason"])
+    box("rm", "--force", "orphan")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, unit.STOP_SIGNAL])
+def test_a_supervisor_that_is_told_to_end_suspends_its_sandbox(box, number):
+    *_, asked = recall(box, "shop")
+    assert supervisor_of(box, "shop").end(number, timeout=300)
+    assert state(box) == "suspended"
+    assert recall(box, "shop") == ("first", "first", asked + 1)
 
 
 def test_a_timeout_outlasts_the_supervisor(box):

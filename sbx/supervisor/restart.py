@@ -1,0 +1,66 @@
+"""Replacing a supervisor that has died, so that a machine's limits and guards are never unwatched for long.
+
+A shell waits beside each supervisor, at almost no cost in memory. If their pipe closes without a word, it
+becomes `python -m sbx.supervisor.restart ID`, which has a new supervisor adopt the machine.
+"""
+
+import contextlib
+import logging
+import subprocess
+import sys
+
+from sbx.errors import SbxError
+from sbx.process import Process
+from sbx.state import files, store
+from sbx.state.sandbox import Sandbox
+from sbx.supervisor import client, status
+from sbx.vm import running
+from sbx.vm.records import Machine
+
+log = logging.getLogger(__name__)
+
+_TRIES = 3
+
+
+class Watchdog:
+    def __init__(self, sandbox: Sandbox) -> None:
+        command = [sys.executable, "-P", "-m", __name__, sandbox.id]
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", 'read -r _ || exec "$@"', "sh", *command],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        Process.of(self._shell.pid).note(sandbox.run_dir / status.WATCHDOG)
+
+    def dismiss(self) -> None:
+        self._shell.communicate(b"\n")
+
+
+def _restart(sandbox: Sandbox) -> None:
+    for _ in range(_TRIES):
+        if not running.processes(sandbox.run_dir):
+            return
+        try:
+            client.summon(sandbox, "adopt")
+            return
+        except (SbxError, OSError) as error:
+            log.error("a new supervisor failed: %s", error)
+    # No machine is better than one that nothing watches.
+    running.kill(sandbox.run_dir)
+    status.end_share_server(sandbox.run_dir)
+    with files.locked(client.lock_path(sandbox)):
+        machine = Machine.of(sandbox)
+        machine.stop_reason = "its supervisor died, and no other could be started"
+        machine.store(sandbox)
+
+
+def main(sandbox_id: str) -> None:
+    # Each supervisor that dies on the way has a watchdog too, and those wait here.
+    with contextlib.suppress(FileNotFoundError):  # the sandbox was removed meanwhile
+        sandbox = store.by_id(sandbox_id)
+        with files.locked(sandbox.folder / "restart.lock"):
+            _restart(sandbox)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
