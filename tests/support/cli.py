@@ -49,8 +49,8 @@ class Sbx:
     """Call it with arguments. Commands start in `project`, which is an empty folder at first."""
 
     def __init__(self, cache=None):
-        # Not under pytest's tmp_path: socket paths hold only 108 bytes.
-        self.top = Path(tempfile.mkdtemp(prefix="sbxt-", dir="/tmp"))
+        # Not under pytest's tmp_path: socket paths hold only 108 bytes. /tmp is often in memory.
+        self.top = Path(tempfile.mkdtemp(prefix="sbxt-", dir="/var/tmp"))
         self.home = self.top / "home"
         self.project = self.top / "shop"
         self.data = self.top / "data" / "sbx"

@@ -1,0 +1,46 @@
+"""What scripts/test-host runs."""
+
+import argparse
+import subprocess
+import sys
+
+from tests.host import first_run, machine
+from tests.host.conditions import CONDITIONS
+
+parser = argparse.ArgumentParser(
+    "scripts/test-host",
+    description="Try this checkout as an ordinary user on a stock Debian 13 with KVM, in QEMU.",
+)
+parser.add_argument(
+    "job",
+    nargs="?",
+    default="first-run",
+    choices=["first-run", "test", "shell", "stop"],
+    help="first-run follows the README on a bare host; test runs pytest with the arguments after --",
+)
+parser.add_argument("--as", dest="conditions", action="append", default=[], choices=list(CONDITIONS))
+parser.add_argument("--pull", action="store_true", help="first-run: pull an image instead of building one")
+parser.add_argument("--keep", action="store_true", help="leave the host running, and use one that runs")
+
+
+def main(words):
+    end = words.index("--") if "--" in words else len(words)
+    asked = parser.parse_args(words[:end])
+    try:
+        if asked.job == "first-run":
+            first_run.run(asked.conditions, asked.pull)
+        elif asked.job != "stop":
+            if not (asked.keep and machine.is_running()):
+                machine.start("ready")
+            machine.copy_checkout()
+            machine.impose(asked.conditions)
+            if asked.job == "test":
+                return machine.test(words[end + 1 :])
+            return subprocess.run(machine.command("exec bash", terminal=True)).returncode
+    finally:
+        if asked.job == "stop" or not asked.keep:
+            machine.stop()
+    return 0
+
+
+sys.exit(main(sys.argv[1:]))
