@@ -1,7 +1,7 @@
 """What makes the test host behave as another distribution would. Each is a script for its root."""
 
 # AppArmor's own profile for bwrap, which Ubuntu loads from 25.04 on. Debian's kernel lacks the switch that
-# denies user namespaces to all other programs, so a profile denies them to the two that sbx could use instead.
+# denies user namespaces to all other programs, so a profile denies them to the two that sbx could use.
 _UBUNTU = r"""
 printf 'ID=ubuntu\nID_LIKE=debian\nVERSION_ID="25.04"\n' >/usr/lib/os-release
 cd "$(mktemp -d)"
@@ -30,7 +30,7 @@ _OLD_BWRAP = r"""
 cat >/usr/local/bin/bwrap <<'END'
 #!/bin/sh
 for word; do
-    case $word in --size | --disable-userns | --assert-userns-disabled | --argv0 | --level-prefix | --*overlay*)
+    case $word in --size | --*-userns* | --argv0 | --level-prefix | --*overlay*)
         echo "bwrap: Unknown option $word" >&2; exit 1 ;;
     esac
 done

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-from pathlib import Path
 
 from sbx.image import mirror
 from tests.support.cli import CACHE, REPOSITORY
@@ -102,7 +101,7 @@ def _make_ready(root):
 
 
 def ensure(kind):
-    """`stock` has nothing of sbx's. `ready` has been through the set-up, and has what the tests have built."""
+    """`stock` has nothing of sbx's. `ready` is set up, and has what the tests here have built."""
     disk, root = FOLDER / f"{kind}.raw", FOLDER / "root"
     inputs = [_STOCK, _CONFIGURE]
     if kind == "ready":

@@ -54,18 +54,10 @@ def start(kind):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     _PORT.write_text(str(port))
-    # The emulated CPU has AMD's virtualisation extensions, so the host has a /dev/kvm of its own.
-    words = [
-        "qemu-system-x86_64",
-        "-machine",
-        "q35",
-        "-accel",
-        "tcg,tb-size=2048",
-        "-m",
-        "10G",
-        "-d",
-        "cpu_reset",
-    ]
+    # The emulated CPU has AMD's virtualisation extensions, so the host has a /dev/kvm of its own. It gets one
+    # CPU: with two, it has reset itself while it ran a guest. The log has the registers of any such reset.
+    words = ["qemu-system-x86_64", "-machine", "q35", "-m", "10G"]
+    words += ["-accel", "tcg,tb-size=2048", "-d", "cpu_reset"]
     words += ["-cpu", "max,erms=off,fsrm=off,la57=off", "-nodefaults", "-display", "none"]
     words += ["-kernel", FOLDER / "vmlinuz", "-initrd", FOLDER / "initrd.img", "-serial", f"file:{_CONSOLE}"]
     words += ["-append", "root=/dev/vda rw console=ttyS0 mitigations=off", "-device", "virtio-rng-pci"]
@@ -106,6 +98,6 @@ def impose(conditions):
 
 
 def test(arguments):
-    """pytest, on one worker: two cores are too few for two machines inside a third."""
+    """pytest, on one worker, since there is one CPU."""
     pytest = f"cd sbx; SBX_SETUP_YES=1 scripts/test -n 0 {shlex.join(arguments)}"
     return subprocess.run(command(pytest, terminal=os.isatty(0))).returncode
