@@ -186,7 +186,7 @@ def _install_progress(progress: Progress) -> Callable[[str], None]:
         nonlocal told
         if line == "disk:\n":
             progress("[4/4] Writing the disk")
-        elif (found := re.match(r"pmstatus:[^:]+:(\d+)", line)) and int(found[1]) >= told + 20:
+        elif (found := re.match(r"pmstatus:[^:]+:(\d+)", line)) and int(found[1]) >= told + 10:
             told = int(found[1])
             progress(f"      {told}%")
 
