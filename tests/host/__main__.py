@@ -28,7 +28,7 @@ def main(words):
     asked = parser.parse_args(words[:end])
     try:
         if asked.job == "first-run":
-            first_run.run(asked.conditions, asked.pull)
+            first_run.work(first_run.prepare(asked.conditions, asked.pull))
         elif asked.job != "stop":
             if not (asked.keep and machine.is_running()):
                 machine.start("ready")

@@ -48,7 +48,6 @@ def configure(internet):
     settings += '[limits]\nboot_timeout = "30m"\nidle_suspend = "0s"\n'
     machine.run("mkdir -p .config/sbx; cat >.config/sbx/config.toml", input=settings.encode())
     machine.run("cat >.config/sbx/ca.pem", input=internet.authority.path.read_bytes())
-    machine.run("git init -q shop; echo shop >shop/README.md; echo TOKEN=hidden >shop/.env")
 
 
 def pull_the_image():
@@ -86,26 +85,32 @@ def is_suspended():
     return "suspended" in machine.output(f"{SBX} ls")
 
 
-def run(conditions, pull):
+def prepare(conditions, pull):
+    """Returns whether the set-up is still to come."""
     machine.start("stock")
     machine.copy_checkout()
     machine.impose([each for each in conditions if each != "no-apt"])
+    machine.run("git init -q shop; echo shop >shop/README.md; echo TOKEN=hidden >shop/.env")
+    if "no-apt" not in conditions and not pull:
+        return True
+    step("The set-up, by itself")
+    with terminal(f"{SBX} --version") as window:
+        agree_to_the_set_up(window)
+        assert window.finish(SLOW) == 0, window.text
+    machine.impose([each for each in conditions if each == "no-apt"])
+    if pull:
+        step("sbx image pull")
+        pull_the_image()
+    return False
+
+
+def work(with_set_up):
     with tempfile.TemporaryDirectory() as folder, Internet(Path(folder)) as internet:
         model = models.Anthropic(internet)
         configure(internet)
-        first = "no-apt" not in conditions and not pull
-        if not first:
-            step("The set-up, by itself")
-            with terminal(f"{SBX} --version") as window:
-                agree_to_the_set_up(window)
-                assert window.finish(SLOW) == 0, window.text
-            machine.impose([each for each in conditions if each == "no-apt"])
-        if pull:
-            step("sbx image pull")
-            pull_the_image()
         step("sbx run claude")
         with terminal(f"{SBX} run claude") as window:
-            if first:
+            if with_set_up:
                 agree_to_the_set_up(window)
             window.wait("bypass permissions on", 3 * SLOW)
             step("Claude Code is at its prompt")
