@@ -108,13 +108,13 @@ def _create(sandbox: Sandbox, options: Options, default_agent: bool, yes: bool) 
             f'the image "{sandbox.image}" needs a larger disk', f"pass --disk {show_size(least)} or more"
         )
     sandbox.disk = max(sandbox.disk, least)
-    sandbox.store()
+    store.replace(sandbox)
     client.warm_up(sandbox)
     images.pin(image, sandbox)
     for step in STEPS:
         step.apply(plan)
     sandbox.created = time.time()
-    sandbox.store()
+    store.replace(sandbox)
     note(sandbox, "lifecycle", event="create", workspace=sandbox.workspace, image=image.digest)
     return _started(plan)
 
@@ -152,12 +152,11 @@ def _update(plan: Plan) -> Plan:
         step.check(plan)
     for step in STEPS:
         step.apply(plan)
-    before = msgspec.structs.replace(sandbox)
-    sandbox.env = sandbox.env | flags.env
-    sandbox.agent = sandbox.agent or flags.agent
-    sizing.resize(sandbox, flags)
-    if sandbox != before:
-        sandbox.store()
+    if flags.env or (flags.agent and not sandbox.agent) or flags.max_lifetime is not None:
+        with store.editing(sandbox) as plan.sandbox:
+            plan.sandbox.env |= flags.env
+            plan.sandbox.agent = plan.sandbox.agent or flags.agent
+            sizing.resize(plan.sandbox, Options(max_lifetime=flags.max_lifetime))
     return _started(plan)
 
 
@@ -185,8 +184,8 @@ def passing(options: Options, name: str, exact: bool, default_agent: bool, yes: 
 
 def keep(sandbox: Sandbox) -> None:
     """Turn a passing sandbox into an ordinary one."""
-    sandbox.throwaway = False
-    sandbox.store()
+    with store.editing(sandbox) as record:
+        record.throwaway = sandbox.throwaway = False
     client.reload(sandbox)
 
 

@@ -77,7 +77,7 @@ def _fill(parent: Sandbox, children: list[Sandbox], label: str | None, inherit_g
             step.fork(parent, child, inherit_grants)
     for child in children:
         child.created = time.time()
-        child.store()
+        store.replace(child)
 
 
 def _start(child: Sandbox) -> None:

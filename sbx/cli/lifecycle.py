@@ -122,7 +122,8 @@ def resize(
     before = store.require(name)
     sandbox = msgspec.structs.replace(before)
     sizes = (None if text is None else parse_size(text) for text in (memory, disk))
-    sizing.resize(sandbox, Options(cpus=cpus, memory=next(sizes), disk=next(sizes)))
+    wanted = Options(cpus=cpus, memory=next(sizes), disk=next(sizes))
+    sizing.resize(sandbox, wanted)
     if sandbox.disk < before.disk:
         raise SbxError(
             f"a disk cannot shrink, and this one has {show_size(before.disk)}",
@@ -135,7 +136,8 @@ def resize(
             output.confirm(f'Restart "{sandbox.name}"? Its running programs will end.', answered=yes)
         output.notice(f'Restarting "{sandbox.name}" with its new size')
         client.summon(sandbox, "stop", notice=output.notice)
-    sandbox.store()
+    with store.editing(before) as sandbox:
+        sizing.resize(sandbox, wanted)
     note(sandbox, "lifecycle", event="resize", cpus=sandbox.cpus, memory=sandbox.memory, disk=sandbox.disk)
     if restart or state == "running":
         client.summon(sandbox, "start", notice=output.notice)

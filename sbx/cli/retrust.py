@@ -16,7 +16,7 @@ from sbx.config.options import Options
 from sbx.config.settings import load_settings
 from sbx.errors import SbxError
 from sbx.mcp.grants import Grants, grants_path, load_grants
-from sbx.policy import presets
+from sbx.policy import forks, presets
 from sbx.project import file
 from sbx.secrets import grants
 from sbx.state import store
@@ -98,7 +98,7 @@ def _changed_servers(old: Defaults, new: Defaults) -> set[str]:
 def _take_back(sandbox: Sandbox, old: Defaults, new: Defaults) -> None:
     for name in _only(old.secret, new.secret):
         if grants.revoke(sandbox, name):
-            note(sandbox, "grant", of="secret", event="revoked", secret=name)
+            note(sandbox, "secret", event="revoked", secret=name)
     for name in (
         _changed_servers(old, new) & {_server(text) for text in old.mcp} & load_grants(sandbox).keys()
     ):
@@ -116,7 +116,9 @@ def _set_presets(sandbox: Sandbox, old: Defaults, new: Defaults) -> None:
     wanted = presets.checked(new.preset)
     with recorded(sandbox) as stored:
         given = {name.strip() for word in old.preset for name in word.split(",")}
-        if set(stored.presets or ()) == given:
+        if sandbox.parent:
+            forks.follow_presets(stored, wanted)
+        elif set(stored.presets or ()) == given:
             stored.presets = wanted or None  # None goes back to the user's global choice
         elif stored.presets != wanted:
             output.warn(f'"{sandbox.name}" keeps the preset that you chose; `sbx policy preset` changes it')
@@ -125,7 +127,7 @@ def _set_presets(sandbox: Sandbox, old: Defaults, new: Defaults) -> None:
 def _set_in_guest(sandbox: Sandbox, old: Defaults, new: Defaults) -> None:
     set_guest_hooks(sandbox, new)
     if (old.env, old.agent) != (new.env, new.agent):
-        with Sandbox.edit(sandbox.folder / "sandbox.json") as record:
+        with store.editing(sandbox) as record:
             record.env = {key: value for key, value in record.env.items() if old.env.get(key) != value}
             record.env = new.env | record.env  # what is left came from flags, which win
             if new.agent != old.agent:

@@ -316,7 +316,7 @@ def grant(names: Secrets, name: Name = None) -> None:
     sandbox = sandboxes.reserve(name)
     try:
         for secret in wanted:
-            step.grant(sandbox, secret.name)
+            grants.grant(sandbox, secret.name)
             output.notice(
                 f'"{sandbox.name}" may use secret "{secret.name}", as ${secret.binding.variables[0]}'
             )

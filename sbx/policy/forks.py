@@ -1,6 +1,6 @@
 """What a fork takes over. Whatever restricts always passes on; what allows passes only on request."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -33,8 +33,25 @@ def pass_on(parent: Sandbox, child: Sandbox, inherit_grants: bool) -> None:
             return
         ours.add(restrictions(theirs.rules))
         if theirs.presets is not None:
-            usual = presets.expand(store.chosen_presets(shared, store.PolicyFile()))
-            had = presets.expand(theirs.presets)
-            ours.presets = [name for name in had if name in usual] or ["locked"]
-            dropped = presets.rules_of([name for name in had if name not in usual], Registries())
-            ours.add(replace(rule, source="sandbox") for rule in restrictions(dropped))
+            _limit_presets(ours, theirs.presets, within=store.chosen_presets(shared, store.PolicyFile()))
+
+
+def _limit_presets(ours: store.PolicyFile, wanted: Sequence[str], within: Sequence[str]) -> None:
+    offered, allowed = presets.expand(wanted), presets.expand(within)
+    ours.presets = [name for name in offered if name in allowed] or ["locked"]
+    dropped = presets.rules_of([name for name in offered if name not in allowed], Registries())
+    ours.add(replace(rule, source="sandbox") for rule in restrictions(dropped))
+
+
+def follow_presets(ours: store.PolicyFile, wanted: Sequence[str] | None) -> None:
+    """The project has other presets now, or with None the usual ones. A fork can only lose by that."""
+    shared = store.read(None)
+    had = store.chosen_presets(shared, ours)
+    _limit_presets(ours, wanted or store.chosen_presets(shared, store.PolicyFile()), within=had)
+
+
+def follow_rules(had: Collection[Rule], wanted: Sequence[Rule]) -> list[Rule]:
+    """Of the project's rules, a fork keeps those that it has, and takes from the others what restricts."""
+    return [rule for rule in wanted if rule in had] + [
+        *restrictions(rule for rule in wanted if rule not in had)
+    ]

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from sbx.audit.log import note
 from sbx.errors import SbxError
 from sbx.secrets import store
 from sbx.secrets.store import Secret
@@ -77,15 +78,20 @@ def check_variables(sandbox: Sandbox, secret: Secret) -> None:
             )
 
 
-def grant(sandbox: Sandbox, name: str, *, use_environment: bool = False) -> bool:
-    """Returns whether anything changed. A value from the environment is never written down."""
+def grant(sandbox: Sandbox, name: str, *, use_environment: bool = False, agent: str | None = None) -> None:
+    """A value from the environment is never written down. `agent` is the one whose key it is."""
     secret, from_env = grantable(name, use_environment=use_environment)
     check_variables(sandbox, secret)
     with _Grants.edit(_path(sandbox)) as grants:
-        changed = (name, from_env) not in grants.granted.items()
-        grants.granted[name] = from_env
+        _add(sandbox, grants, name, from_env, **({"agent": agent} if agent else {}))
         grants.placeholders.setdefault(name, secret.binding.new_placeholder())
-    return changed
+
+
+def _add(sandbox: Sandbox, grants: _Grants, name: str, from_env: str | None, **why: str) -> None:
+    """A grant that cannot be recorded is not made."""
+    if (name, from_env) not in grants.granted.items():
+        note(sandbox, "secret", event="granted", secret=name, **why)
+        grants.granted[name] = from_env
 
 
 def revoke(sandbox: Sandbox, name: str) -> bool:
@@ -122,5 +128,5 @@ def pass_on(parent: Sandbox, child: Sandbox, *, with_grants: bool) -> None:
     theirs = _Grants.load_or_new(_path(parent))
     with _Grants.edit(_path(child)) as ours:
         ours.placeholders |= theirs.placeholders
-        if with_grants:
-            ours.granted |= theirs.granted
+        for name, from_env in theirs.granted.items() if with_grants else ():
+            _add(child, ours, name, from_env, parent=parent.name)

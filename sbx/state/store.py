@@ -1,8 +1,9 @@
 """Finding sandboxes: by name, or by the folder that the user stands in."""
 
+import contextlib
 import os
 import re
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from pathlib import Path
 
 from sbx.errors import SbxError
@@ -11,8 +12,8 @@ from sbx.state.files import locked
 from sbx.state.sandbox import Sandbox, checked_name
 
 
-def catalogue_lock() -> AbstractContextManager[None]:
-    """Held while names are given out or taken back."""
+def catalogue_lock() -> contextlib.AbstractContextManager[None]:
+    """Held while a record is made, changed or removed."""
     return locked(paths.data_dir() / "catalogue.lock")
 
 
@@ -35,6 +36,29 @@ def sandboxes() -> list[Sandbox]:
 
 def by_id(sandbox_id: str) -> Sandbox:
     return Sandbox.load(paths.data_dir() / "sandboxes" / sandbox_id / "sandbox.json")
+
+
+def removed(sandbox: Sandbox) -> SbxError:
+    return SbxError(f'sandbox "{sandbox.name}" was removed', "`sbx run` creates a new one")
+
+
+@contextlib.contextmanager
+def editing(sandbox: Sandbox) -> Iterator[Sandbox]:
+    """The record as it is now, to be changed. One that another command has removed stays so."""
+    with catalogue_lock():
+        try:
+            record = by_id(sandbox.id)
+        except FileNotFoundError:
+            raise removed(sandbox) from None
+        yield record
+        record.store()
+
+
+def replace(sandbox: Sandbox) -> None:
+    """Store the whole record. For its creator, since nothing else changes one that is not yet created."""
+    with editing(sandbox) as record:
+        for field in Sandbox.__struct_fields__:
+            setattr(record, field, getattr(sandbox, field))
 
 
 def project_root(known: list[Sandbox] | None = None) -> Path:

@@ -173,10 +173,6 @@ def warm_up(sandbox: Sandbox) -> None:
     _spawn(sandbox)
 
 
-def _removed(sandbox: Sandbox) -> SbxError:
-    return SbxError(f'sandbox "{sandbox.name}" was removed', "`sbx run` creates a new one")
-
-
 def _spawn(sandbox: Sandbox) -> bool:
     """Take the lock, listen, and hand both to a new supervisor: callers queue while it starts."""
     import subprocess
@@ -184,14 +180,14 @@ def _spawn(sandbox: Sandbox) -> bool:
     try:
         lock = os.open(lock_path(sandbox), os.O_RDWR | os.O_CREAT, 0o600)
     except FileNotFoundError:
-        raise _removed(sandbox) from None
+        raise store.removed(sandbox) from None
     try:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         if not (sandbox.folder / "sandbox.json").exists():
-            raise _removed(sandbox)
+            raise store.removed(sandbox)
         if len(os.fsencode(socket_path(sandbox))) > 107:
             from sbx.vm.host import check_run_dir
 

@@ -65,15 +65,14 @@ def _check_login(name: str, agent: Profile, secrets: list[str]) -> None:
 
 
 def _authorise(sandbox: Sandbox, name: str, agent: Profile, key: str | None) -> None:
-    from sbx.audit.log import note
     from sbx.cli.setup.policy import set_rules
 
     login = agent.login if sandbox.auth == "login" else None
     access = login or agent.keys.get(key or "")
     model = [*agent.model, *(access.model if access else [])]
     set_rules(sandbox, f"profile:{name}", allow=login.allow if login else (), model=model)
-    if key and grants.grant(sandbox, key, use_environment=True):
-        note(sandbox, "secret-grant", secret=key, agent=name)
+    if key:
+        grants.grant(sandbox, key, use_environment=True, agent=name)
 
 
 class AgentStep(Step):

@@ -27,13 +27,17 @@ def set_rules(
     from msgspec.structs import replace
 
     from sbx.cli.policy_changes import recorded
+    from sbx.policy import forks
     from sbx.policy.rules import make_rule
 
     rules = [replace(make_rule(each, source=source), model=True) for each in model]
     rules += [make_rule(each, source=source) for each in allow]
     rules += [make_rule(each, source=source, deny=True) for each in deny]
     with recorded(sandbox) as stored:
-        if {rule for rule in stored.rules if rule.source == source} == set(rules):
+        had = {rule for rule in stored.rules if rule.source == source}
+        if source == "project" and sandbox.parent:
+            rules = forks.follow_rules(had, rules)
+        if had == set(rules):
             return False
         stored.rules = [rule for rule in stored.rules if rule.source != source]
         stored.add(rules)

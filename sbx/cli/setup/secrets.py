@@ -14,13 +14,6 @@ from sbx.state.sandbox import Sandbox
 from sbx.supervisor import client
 
 
-def grant(sandbox: Sandbox, name: str) -> None:
-    from sbx.audit.log import note
-
-    if grants.grant(sandbox, name):
-        note(sandbox, "secret", event="granted", secret=name)
-
-
 def point_out_closed_hosts(sandbox: Sandbox, secrets: list[Secret]) -> None:
     """A grant opens no host, which would otherwise come as a surprise."""
     from sbx.policy import store as rules
@@ -55,7 +48,7 @@ class SecretStep(Step):
 
     def apply(self, plan: Plan) -> None:
         for name in plan.options.secret:
-            grant(plan.sandbox, name)
+            grants.grant(plan.sandbox, name)
 
     def started(self, plan: Plan) -> None:
         _offer_environment(plan.sandbox)

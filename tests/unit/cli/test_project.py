@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from sbx.audit import reader
+from sbx.cli import removal
 from sbx.cli.setup.hooks import HookStep
 from sbx.cli.setup.mcp import McpStep
 from sbx.cli.setup.policy import PolicyStep
@@ -24,6 +26,8 @@ from sbx.state.guest_hooks import GuestHooks
 from sbx.state.ports import published
 from tests.support.inline import cli, stopped_sandbox
 
+GIT_READ = "https://github.com/a/b/info/refs?service=git-upload-pack"
+
 
 @pytest.fixture
 def file(folders, monkeypatch):
@@ -40,9 +44,9 @@ def options(file, **flags):
     return with_defaults(Options(**flags), file.parent)
 
 
-def create(file, name=None, parent=None, **flags):
+def create(file, name=None, **flags):
     chosen = options(file, **flags)
-    plan = Plan(sandbox=stopped_sandbox(name, env=chosen.env, parent=parent), options=chosen, new=True)
+    plan = Plan(sandbox=stopped_sandbox(name, env=chosen.env), options=chosen, new=True)
     for step in (ProjectStep(), PolicyStep(), SecretStep(), McpStep(), PortStep(), HookStep()):
         step.apply(plan)
     return plan.sandbox
@@ -212,22 +216,98 @@ def test_a_grant_that_fails_does_not_hold_up_a_revocation(file):
     assert secrets_of(sandbox) == ["two"]
 
 
-def test_a_fork_is_granted_nothing_by_a_later_trust(file):
+def fork_of(parent, inherit_grants=False):
+    child = stopped_sandbox("fork", parent=parent.name)
+    for step in (ProjectStep(), PolicyStep(), SecretStep()):
+        step.fork(parent, child, inherit_grants)
+    return child
+
+
+def reached_by(name):
+    urls = {each: f"https://{each}.test" for each in ("old", "new", "any")} | {"git": GIT_READ}
+    return {
+        each for each, url in urls.items() if not cli("policy", "check", "-n", name, url, status=None).status
+    }
+
+
+@pytest.mark.parametrize(("inherit_grants", "kept"), [(False, {"git"}), (True, {"git", "old"})])
+def test_a_fork_is_granted_nothing_by_a_later_trust(file, inherit_grants, kept):
     store_secret("one")
+    trust(file, 'allow = "old.test"\n')
     parent = create(file)
-    fork = create(file, "fork", parent=parent.id)
-    trust(file, 'secret = "one"\npublish = "0:80"\n')
+    fork = fork_of(parent, inherit_grants)
+    trust(file, 'secret = "one"\npublish = "0:80"\nallow = ["old.test", "new.test"]\npreset = "open"\n')
     assert (secrets_of(parent), len(published(parent))) == (["one"], 1)
-    assert (secrets_of(fork), published(fork)) == ([], [])
+    assert reached_by("shop") == {"old", "new", "any", "git"}
+    assert (secrets_of(fork), published(fork), reached_by("fork")) == ([], [], kept)
+
+
+@pytest.mark.parametrize("inherit_grants", [False, True])
+@pytest.mark.parametrize(
+    "narrower", ['preset = "locked"', 'preset = "open"\ndeny = ["*.test", "github.com"]']
+)
+def test_a_fork_loses_what_a_later_trust_takes_from_its_parent(file, inherit_grants, narrower):
+    trust(file, 'allow = "old.test"\npreset = "open"\n')
+    fork_of(create(file), inherit_grants)
+    assert "git" in reached_by("fork")
+    trust(file, narrower)
+    assert reached_by("shop") == reached_by("fork") == set()
+
+
+def test_every_grant_of_a_secret_and_every_revocation_is_one_kind_of_record(file):
+    def events(sandbox):
+        found = [each for each in reader.records(sandbox.id) if "secret" in each]
+        return [(each["kind"], each["event"], each["secret"]) for each in found]
+
+    for name in ("one", "two", "key"):
+        store_secret(name)
+    trust(file, 'secret = "one"')
+    parent = create(file)
+    cli("secret", "grant", "two", "two")
+    grants.grant(parent, "key", agent="claude")
+    fork = fork_of(parent, inherit_grants=True)
+    trust(file, "")
+    expected = [
+        *(("secret", "granted", name) for name in ("one", "two", "key")),
+        ("secret", "revoked", "one"),
+    ]
+    assert events(parent) == events(fork) == expected
+
+
+@pytest.mark.parametrize("command", [("trust", "--yes"), ("resize", "--cpus", "3")])
+def test_a_change_beside_a_removal_does_not_bring_the_sandbox_back(file, monkeypatch, command):
+    sandbox, editing = create(file), store.editing
+    file.write_text('env = { A = "b" }')
+
+    def removed_first(record):
+        removal.remove(sandbox)
+        return editing(record)
+
+    monkeypatch.setattr(store, "editing", removed_first)
+    assert 'sandbox "shop" was removed' in cli(*command, status=1).err
+    assert store.scan() == ([], {})
+
+
+def test_a_resize_keeps_what_another_command_changed_meanwhile(file, monkeypatch):
+    sandbox, editing = create(file), store.editing
+
+    def changed_first(record):
+        with editing(sandbox) as other:
+            other.env = {"A": "b"}
+        return editing(record)
+
+    monkeypatch.setattr(store, "editing", changed_first)
+    cli("resize", "--cpus", "3")
+    assert (store.require(None).cpus, store.require(None).env) == (3, {"A": "b"})
 
 
 def test_a_dropped_preset_falls_back_on_the_global_one(file):
     cli("policy", "preset", "--global", "locked")
     trust(file, 'preset = "open"\n')
     create(file)
-    assert reaches("https://github.com/a/b/info/refs?service=git-upload-pack")
+    assert reaches(GIT_READ)
     trust(file, "")
-    assert not reaches("https://github.com/a/b/info/refs?service=git-upload-pack")
+    assert not reaches(GIT_READ)
 
 
 def test_a_preset_from_a_flag_outlasts_a_change_of_the_file(file):
