@@ -40,6 +40,13 @@ can_virtualise() {
     grep -qwE 'vmx|svm' /proc/cpuinfo
 }
 
+# AppArmor may deny them to `unshare` and still allow them to bwrap, so there the try says nothing.
+forbids_namespaces() {
+    grep -qsx 0 /proc/sys/user/max_user_namespaces /proc/sys/kernel/unprivileged_userns_clone && return
+    ! grep -qsx Y /sys/module/apparmor/parameters/enabled && command -v unshare >/dev/null &&
+        ! unshare --user true 2>/dev/null
+}
+
 refuse() {
     fail "$1. Nothing was installed" "$2"
 }
@@ -57,7 +64,7 @@ check_host() {
     [[ -z $qemu ]] || ! is_older "$qemu" 7.2 || refuse "sbx needs QEMU 7.2, and this host offers $qemu" "$newer"
     [[ $release != @(rhel|centos|rocky|almalinux|ol)-* ]] ||
         refuse "the QEMU of $release has no microvm machine" "use Fedora, or another of the hosts in docs/hosts.md"
-    if ! is_restricted && command -v unshare >/dev/null && ! unshare --user true 2>/dev/null; then
+    if forbids_namespaces; then
         refuse "this host forbids user namespaces, which confine QEMU" \
             "leave the container, or see \"User namespaces\" in docs/hosts.md"
     fi

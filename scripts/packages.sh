@@ -10,7 +10,7 @@ declare -A unwanted_service=([docker-registry]=docker-registry [openssh-server]=
 
 # Prints "NAME VERSION" for those that are installed.
 installed_packages() {
-    local name
+    local name absent
     case $family in
     debian)
         dpkg-query --show --showformat '${Package} ${db:Status-Status} ${Version}\n' "$@" |
@@ -18,8 +18,9 @@ installed_packages() {
         ;;
     arch) pacman -Q "$@" ;;
     fedora | suse)
+        absent=$(LC_ALL=C rpm -q --whatprovides "$@") || true
         for name; do
-            if rpm -q --quiet --whatprovides "$name"; then echo "$name present"; fi
+            grep -qxF "no package provides $name" <<<"$absent" || echo "$name present"
         done
         ;;
     esac 2>/dev/null || true

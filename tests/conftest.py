@@ -10,7 +10,7 @@ settings.load_profile("seeded")
 
 
 def needs_vm(node):
-    return node.path.is_relative_to(REPOSITORY / "tests" / "vm")
+    return node.path.parent in (REPOSITORY / "tests/vm", REPOSITORY / "tests/host")
 
 
 def pytest_itemcollected(item):

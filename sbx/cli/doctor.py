@@ -107,7 +107,7 @@ def _sandbox() -> str:
 
     if not images.default_image().whole:
         raise _CaveatError("none was started, since there is no image yet", "sbx image build && sbx doctor")
-    with tempfile.TemporaryDirectory(prefix="sbx-doctor-") as shared:
+    with tempfile.TemporaryDirectory(prefix="sbx-doctor-", dir="/tmp") as shared:
         Path(shared, ".env").write_text("hidden")
         options = Options(workspace="none", mount=[f"{shared}:/workspace"], preset=["locked"])
         with creation.throwaway(options, "doctor") as sandbox:

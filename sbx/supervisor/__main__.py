@@ -75,6 +75,7 @@ def main(sandbox_id: str, lock: str, listener: str) -> None:
     if not running.processes(sandbox.run_dir):
         status.end_share_server(sandbox.run_dir)
         shutil.rmtree(sandbox.run_dir, ignore_errors=True)
+        unit.leave(sandbox)
     # libvirt's threads never end, and its handlers at exit may wait for them.
     os._exit(0)
 

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import socket
+import stat
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -55,10 +56,11 @@ def _await_shutdown(name: str, callback: Callable[[], object]) -> None:
 def _connections() -> Iterator[socket.socket]:
     """Copies of this process's TCP sockets: the proxy's, and those of remote MCP servers."""
     for number in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError), socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM) as copy:
-            if copy.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) == socket.IPPROTO_TCP:
-                copy.getpeername()
-                yield copy
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(number).st_mode):
+                with socket.socket(fileno=os.dup(number)) as copy:
+                    if copy.proto == socket.IPPROTO_TCP and copy.getpeername():
+                        yield copy
 
 
 def _probe(connection: socket.socket, idle: int, interval: int, give_up: int) -> None:

@@ -5,7 +5,9 @@ scope, not a service: a service would get neither the caller's groups, such as `
 handing that over would write the user's keys into a unit file.
 """
 
+import contextlib
 import os
+import pwd
 import re
 import signal
 import time
@@ -37,8 +39,6 @@ def available() -> bool:
 
 def lingers() -> bool:
     """Whether the user's systemd, and with it every sandbox, goes on after the last logout."""
-    import pwd
-
     return Path("/var/lib/systemd/linger", pwd.getpwuid(os.geteuid()).pw_name).exists()
 
 
@@ -68,26 +68,23 @@ def _call(method: str, signature: str, *args: Any) -> None:
         ) from None
 
 
+def _start_scope(name: str, properties: list[tuple[str, tuple[str, Any]]]) -> None:
+    properties = [*properties, ("CollectMode", ("s", "inactive-or-failed"))]
+    _call("StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", properties, [])
+
+
 def enter(sandbox: Sandbox, others: list[int]) -> None:
     """Move this process into the sandbox's unit, with those of a machine that it is about to adopt."""
     if not available() or name_of(sandbox):
         return
     properties = [
         ("Description", ("s", f"sbx sandbox {sandbox.name}")),
-        ("PIDs", ("au", [os.getpid(), *others])),
+        ("PIDs", ("au", [0, *others])),  # 0 is the caller
         ("KillSignal", ("i", STOP_SIGNAL)),
         ("TimeoutStopUSec", ("t", _TIME_TO_SUSPEND * 1_000_000)),
-        ("CollectMode", ("s", "inactive-or-failed")),
         ("ManagedOOMPreference", ("s", "avoid")),
     ]
-    _call(
-        "StartTransientUnit",
-        "ssa(sv)a(sa(sv))",
-        f"sbx-{sandbox.id}-{os.getpid()}.scope",
-        "fail",
-        properties,
-        [],
-    )
+    _start_scope(f"sbx-{sandbox.id}-{os.getpid()}.scope", properties)
     deadline = time.monotonic() + _TIMEOUT
     while not name_of(sandbox):
         if time.monotonic() > deadline:
@@ -106,3 +103,20 @@ def limit(sandbox: Sandbox, cpus: int, memory: int) -> None:
         _call(
             "SetUnitProperties", "sba(sv)", name, True, [(key, ("t", value)) for key, value in limits.items()]
         )
+
+
+def leave(sandbox: Sandbox) -> None:
+    """Hand what outlives the sandbox, such as a gpg-agent that a hook started, to an ordinary scope.
+
+    Left in this one it would ignore the stop signal, and hold up the next logout.
+    """
+    if not (name := name_of(sandbox)):
+        return
+    with contextlib.suppress(OSError, SbxError):
+        group = Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip()
+        members = map(int, Path(f"/sys/fs/cgroup{group}/cgroup.procs").read_text().split())
+        if others := [pid for pid in members if pid != os.getpid()]:
+            try:
+                _start_scope(f"app-sbx-{os.getpid()}.scope", [("PIDs", ("au", others))])
+            except SbxError:  # the session is ending
+                _call("KillUnit", "ssi", name, "all", signal.SIGTERM)

@@ -23,7 +23,7 @@ STAND_INS = {
     "dpkg-query": f"shift 3; for name; do {VERSION}; "
     '[ -z "$version" ] || echo "$name installed $version"; done',
     "pacman": f'shift; for name; do {VERSION}; [ -z "$version" ] || echo "$name $version"; done',
-    "rpm": f'name=$4; {VERSION}; [ -n "$version" ]',
+    "rpm": f'shift 2; for name; do {VERSION}; [ "$version" ] || echo no package provides $name; done',
     "uname": 'cat "$HOME/uname$1"',
     "unshare": '! [ -e "$HOME/no-namespaces" ]',
     "bwrap": '! [ -e "$HOME/bwrap-blocked" ]',
@@ -58,7 +58,11 @@ class Checkout:
         # The script reads these files of the host's by their usual names.
         script = top / "scripts/host.sh"
         script.write_text(
-            re.sub(r"/(etc/os-release|proc/|dev/kvm|usr/bin/python3)", rf"{top}/\1", script.read_text())
+            re.sub(
+                r"/(etc/os-release|proc/|sys/module|dev/kvm|usr/bin/python3)",
+                rf"{top}/\1",
+                script.read_text(),
+            )
         )
         self.program("python3", 'echo Python 3.12; ! [ -e "$HOME/old-python" ]')
         for minor in range(11, 15):
@@ -164,7 +168,7 @@ def test_root_is_not_asked(checkout):
         ("mint", "qemu-utils", "apt-get install"),
         ("fedora", "qemu-system-x86-core", "dnf install"),
         ("arch", "libvirt", "pacman -S --needed"),
-        ("tumbleweed", "qemu-x86", "zypper --non-interactive install"),
+        ("tumbleweed", "qemu-microvm", "zypper --non-interactive install"),
     ],
 )
 def test_each_distribution_gets_its_own_names_and_installer_though_apt_is_there(
@@ -193,6 +197,7 @@ def test_an_unknown_distribution_is_left_to_its_user(checkout):
         ({"old-python": ""}, "needs Python 3.11"),
         ({"qemu-system-x86": "", "qemu-system-x86.offered": "  Candidate: 1:6.2+dfsg-2"}, "offers 6.2"),
         ({"no-namespaces": ""}, "forbids user namespaces"),
+        ({"proc/sys/user/max_user_namespaces": "0"}, "forbids user namespaces"),
         ({"etc/os-release": HOSTS["rocky"]}, "no microvm"),
     ],
 )
@@ -206,6 +211,7 @@ def test_nothing_is_installed_on_a_host_that_cannot_work(checkout, files, said):
 @pytest.mark.parametrize("blocked", [True, False])
 def test_ubuntus_restriction_gets_the_profile_for_bwrap_unless_one_is_loaded(checkout, blocked):
     checkout.write({"proc/sys/kernel/apparmor_restrict_unprivileged_userns": "1", "apparmor-profiles": ""})
+    checkout.write({"sys/module/apparmor/parameters/enabled": "Y"})
     checkout.write({"no-namespaces": ""} | ({"bwrap-blocked": ""} if blocked else {}))
     done, calls = checkout.run(SBX_SETUP_YES="1"), checkout.calls()
     assert done.returncode == 0

@@ -1,6 +1,7 @@
 """The workspace's part in making, forking, describing and removing a sandbox."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from sbx.cli import output
@@ -26,6 +27,11 @@ class WorkspaceStep(Step):
             )
 
     def apply(self, plan: Plan) -> None:
+        if plan.new and (folder := _holding_sbx(plan.sandbox)):
+            output.warn(
+                f"{folder} holds sbx itself, so whatever runs in this sandbox can run code on the host. "
+                "Give an agent --clone here"
+            )
         if plan.new and plan.sandbox.workspace != "none":
             from sbx.workspace import pinning
 
@@ -123,6 +129,13 @@ def _summary(sandbox: Sandbox, since: float) -> list[str]:
                 lines.append(f"Not pulled yet: {unsaved}. See `sbx diff`, then `sbx pull`.")
                 lines += access.flag_lines(access.flags_of(works), _MOST_LINES)
     return lines
+
+
+def _holding_sbx(sandbox: Sandbox) -> str | None:
+    """A checkout of sbx, or a project whose virtual environment has it."""
+    writable = [each.host for each in sandbox.mounts if not each.read_only]
+    writable += [sandbox.project] if sandbox.workspace == "mount" else []
+    return next(filter(Path(__file__).resolve().is_relative_to, writable), None)
 
 
 def _settle(plan: Plan) -> None:

@@ -22,9 +22,14 @@ def is_step(event, args):
 
 
 def strike(event, args):
-    if not is_step(event, args) or not os.path.exists(PLAN):
+    if not is_step(event, args):
         return
-    with open(PLAN, "r+") as plan:
+    # A supervisor that is being replaced may get here just as the test takes the plan away.
+    try:
+        handle = os.open(PLAN, os.O_RDWR)
+    except FileNotFoundError:
+        return
+    with open(handle, "r+") as plan:
         fcntl.flock(plan, fcntl.LOCK_EX)
         fault, left, *caller = plan.read().split()
         if fault == "struck":

@@ -6,7 +6,7 @@ import sys
 from tests.support.cli import REPOSITORY
 
 SLEEP = """
-import asyncio, fcntl, socket, struct, sys, tempfile
+import asyncio, fcntl, os, socket, struct, sys, tempfile
 from pathlib import Path
 from sbx.supervisor import power
 from sbx.verify.isolation import isolate
@@ -19,7 +19,9 @@ async def main():
             fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 0))
     if sys.argv[2] == "sending":
         writer.write(b"request")
+    handles = len(os.listdir("/proc/self/fd"))
     await power.end_dead_connections(within=2)
+    assert len(os.listdir("/proc/self/fd")) <= handles
     peers[0].write(b"answer\\n")
     try:
         print((await reader.readline()).decode(), end="")

@@ -67,7 +67,7 @@ def without_qemu(folders, tmp_path, monkeypatch):
         ("linuxmint", "ubuntu", "sudo apt-get install qemu-system-x86"),
         ("fedora", "", "sudo dnf install qemu-system-x86-core"),
         ("endeavouros", "arch", "sudo pacman -S qemu-system-x86"),
-        ("opensuse-tumbleweed", "opensuse suse", "sudo zypper install qemu-x86"),
+        ("opensuse-tumbleweed", "opensuse suse", "sudo zypper install qemu-x86 qemu-microvm"),
         ("gentoo", "", "install it; Debian calls the package qemu-system-x86"),
     ],
 )

@@ -9,6 +9,7 @@ from sbx.errors import SbxError
 from sbx.state.sandbox import Mount
 from sbx.workspace import mounts
 from sbx.workspace.secrecy import Secrecy, named_like_a_secret
+from tests.support.cli import REPOSITORY
 
 
 def test_the_spellings_of_a_mount(folders):
@@ -89,3 +90,10 @@ def test_the_names_of_secrets():
 def test_the_spellings_of_a_glob(glob):
     secrecy = Secrecy("/p", [glob])
     assert secrecy.hidden_by_glob("secrets/a.txt") and not secrecy.hidden_by_glob("src/a.py")
+
+
+def test_sharing_sbxs_own_code_for_writing_is_warned_of(bench, capsys):
+    bench.create("none", mount=[f"{REPOSITORY}/sbx:/code:ro"])
+    assert capsys.readouterr().err == ""
+    bench.create("none", mount=[f"{REPOSITORY}/sbx:/code"])
+    assert "holds sbx itself" in capsys.readouterr().err
