@@ -22,6 +22,7 @@ from sbx.supervisor import power, restart, status, unit
 from sbx.supervisor.operations import Operations
 from sbx.supervisor.server import Server
 from sbx.supervisor.service import Context
+from sbx.supervisor.vm import Vm
 from sbx.vm import running
 
 log = logging.getLogger("sbx.supervisor")
@@ -37,7 +38,7 @@ def _settings() -> Settings:
 
 async def _supervise(sandbox: Sandbox, listener: socket.socket) -> None:
     with AuditLog(sandbox.id, sandbox.name) as audit:
-        operations = Operations(Context(sandbox, _settings(), audit))
+        operations = Operations(Context(sandbox, _settings(), audit), Vm(sandbox.run_dir))
         server, loop = Server(sandbox, operations), asyncio.get_running_loop()
         for number in (signal.SIGTERM, unit.STOP_SIGNAL):
             loop.add_signal_handler(number, server.shut_down)

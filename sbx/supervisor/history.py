@@ -2,9 +2,10 @@
 
 import asyncio
 
+from sbx.errors import SbxError, disk_full, explain
 from sbx.policy import sensitive
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import saving, starting
+from sbx.supervisor import saving, starting, status
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.vm import lineage, seals, slots, snapshots
 from sbx.vm.records import Machine, slots_dir
@@ -80,6 +81,21 @@ class History:
             await lifecycle.stop()
         else:
             await self._put_away(None, reason)
+
+    async def shut_down(self) -> None:
+        """Suspend, and start nothing more. Where that fails, a clean stop at least keeps the disk whole."""
+        lifecycle, sandbox = self._lifecycle, self._sandbox
+        lifecycle.closed = True
+        reason = "the host shut down, you logged out, or its supervisor was told to end"
+        try:
+            if (sandbox.run_dir / status.PAUSED).exists():
+                raise disk_full()
+            if not sandbox.throwaway:
+                await self.suspend(reason)
+        except (SbxError, OSError) as error:
+            reason += f", and it could not be suspended: {explain(error) or error}"
+        if lifecycle.running:
+            await lifecycle.stop(reason)
 
     async def _checked(self, label: str) -> Snapshot:
         snapshot = snapshots.find(self._sandbox, label)

@@ -30,10 +30,11 @@ _FAULTS_ALLOWED, _FAULT_PERIOD = 5, 600
 
 
 class Lifecycle:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, vm: Vm) -> None:
         self.context = context
         self.admission = Admission(context)
-        self.vm = Vm(context.sandbox.run_dir, self.admission.accept, self._on_fault)
+        self.vm = vm
+        vm.accept, vm.on_fault = self.admission.accept, self._on_fault
         self.machine = Machine()
         # The workload runs, or is held only for a moment or for lack of disk space.
         self.running = False

@@ -4,7 +4,7 @@ import asyncio
 import functools
 from typing import Any
 
-from sbx.errors import SbxError, explain
+from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.process import failure
 from sbx.state import store
@@ -22,6 +22,7 @@ from sbx.supervisor.ports import PortService
 from sbx.supervisor.secrets import SecretService
 from sbx.supervisor.service import Context, Operation
 from sbx.supervisor.sessions import LostError, SessionService
+from sbx.supervisor.vm import Vm
 from sbx.supervisor.watch import Watch
 from sbx.supervisor.workspace import WorkspaceService
 
@@ -46,9 +47,9 @@ update-ca-certificates
 
 
 class Operations:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, vm: Vm) -> None:
         self._context = context
-        self.lifecycle = Lifecycle(context)
+        self.lifecycle = Lifecycle(context, vm)
         self._history = History(self.lifecycle)
         self._watch = Watch(self.lifecycle, self._history)
         self._sessions = SessionService(context)
@@ -125,21 +126,8 @@ class Operations:
             pass
 
     async def shut_down(self) -> None:
-        """Suspend, and start nothing more. Where that fails, a clean stop at least keeps the disk whole."""
-        lifecycle, reason = (
-            self.lifecycle,
-            "the host shut down, you logged out, or its supervisor was told to end",
-        )
-        async with lifecycle.turn():
-            lifecycle.closed = True
-            try:
-                if not self._context.sandbox.throwaway:
-                    self._refuse_if_paused()
-                    await self._history.suspend(reason)
-            except (SbxError, OSError) as error:
-                reason += f", and it could not be suspended: {explain(error) or error}"
-            if lifecycle.running:
-                await lifecycle.stop(reason)
+        async with self.lifecycle.turn():
+            await self._history.shut_down()
 
     async def _stop(self, call: Call) -> None:
         force = bool(call.args.get("force"))

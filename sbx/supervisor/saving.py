@@ -11,7 +11,7 @@ from sbx.policy import sensitive
 from sbx.state.sandbox import Sandbox
 from sbx.supervisor.service import Context
 from sbx.supervisor.vm import Vm
-from sbx.vm import disks, host, lineage, memory, snapshots
+from sbx.vm import disks, host, lineage, snapshots
 from sbx.vm.records import Machine, disks_dir
 from sbx.vm.snapshots import Snapshot
 
@@ -70,7 +70,7 @@ async def of_running(context: Context, vm: Vm, machine: Machine, label: str | No
     if needs_merge(sandbox, machine):
         context.notice("Merging the disk's layers")
         await merge(context, vm, machine, _kept_in_merge(sandbox, machine))
-    host.check_space(sandbox.folder, memory.used(vm.hypervisor) + context.settings.limits.host_reserve)
+    host.check_space(sandbox.folder, vm.memory_used() + context.settings.limits.host_reserve)
     snapshot = lineage.describe(machine, label, None if why else machine.hardware)
     held = True
     try:
@@ -81,7 +81,7 @@ async def of_running(context: Context, vm: Vm, machine: Machine, label: str | No
             snapshot.sensitive = list(sensitive.marked(sandbox))
             await asyncio.to_thread(vm.hypervisor.write_to, top)
             if snapshot.hardware:
-                await asyncio.to_thread(memory.save, vm.hypervisor, draft / snapshots.MEMORY)
+                await vm.save_memory(draft / snapshots.MEMORY)
             if go_on:
                 await carry_on(context, vm)
                 held = False
@@ -89,7 +89,7 @@ async def of_running(context: Context, vm: Vm, machine: Machine, label: str | No
     except Exception:
         if held:
             with contextlib.suppress(SbxError):
-                await asyncio.to_thread(memory.abandon_save, vm.hypervisor)
+                await vm.abandon_save()
                 await carry_on(context, vm)
             with contextlib.suppress(SbxError):
                 await learn_chain(sandbox, vm, machine)

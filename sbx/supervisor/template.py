@@ -16,7 +16,7 @@ from sbx.state import paths
 from sbx.supervisor import status
 from sbx.supervisor.guest import Guest
 from sbx.supervisor.vm import Vm
-from sbx.vm import disks, host, memory, seals, snapshots, templates
+from sbx.vm import disks, host, seals, snapshots, templates
 from sbx.vm.domain import Layout
 from sbx.vm.records import Hardware
 from sbx.vm.snapshots import Snapshot
@@ -92,7 +92,7 @@ async def _make(vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: fl
     await _slim(vm, guest)
     await guest.call("freeze")
     await vm.pause()
-    await asyncio.to_thread(memory.save, vm.hypervisor, draft / snapshots.MEMORY)
+    await vm.save_memory(draft / snapshots.MEMORY)
     return Snapshot(id=snapshots.new_id(), created=time.time(), layers=layers, disk=disk, hardware=hardware)
 
 
@@ -107,7 +107,7 @@ async def _slim(vm: Vm, guest: Guest) -> None:
     for _ in range(12):
         # The kernel reports free pages two seconds after it finds them.
         await asyncio.sleep(2.1)
-        now = memory.used(vm.hypervisor)
+        now = vm.memory_used()
         if before is not None and before - now < 4 << 20:
             return
         before = now

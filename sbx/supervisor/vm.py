@@ -22,16 +22,13 @@ from sbx.vm.snapshots import Snapshot
 
 
 class Vm:
-    def __init__(
-        self,
-        run_dir: Path,
-        accept: Callable[[Stream, dict[str, Any]], None],
-        on_fault: Callable[[Link, str], None],
-    ) -> None:
+    # Set by whoever drives it, before it runs.
+    accept: Callable[[Stream, dict[str, Any]], None]
+    on_fault: Callable[[Link, str], None]
+
+    def __init__(self, run_dir: Path) -> None:
         self.run_dir = run_dir
         self.link: Link | None = None
-        self._accept = accept
-        self._on_fault = on_fault
 
     @functools.cached_property
     def hypervisor(self) -> Hypervisor:
@@ -69,7 +66,7 @@ class Vm:
     async def run(self, timeout: float) -> Guest:
         """Let the CPUs run, and wait until the guest agent answers."""
         self.disconnect()
-        link = self.link = Link(self._accept, lambda why: self._on_fault(link, why))
+        link = self.link = Link(self.accept, lambda why: self.on_fault(link, why))
         try:
             await link.connect(self.run_dir)
             await self.resume()
@@ -91,6 +88,15 @@ class Vm:
 
     async def resume(self) -> None:
         await asyncio.to_thread(self.hypervisor.resume)
+
+    def memory_used(self) -> int:
+        return memory.used(self.hypervisor)
+
+    async def save_memory(self, path: Path) -> None:
+        await asyncio.to_thread(memory.save, self.hypervisor, path)
+
+    async def abandon_save(self) -> None:
+        await asyncio.to_thread(memory.abandon_save, self.hypervisor)
 
     def disconnect(self) -> None:
         if self.link:

@@ -1,0 +1,144 @@
+"""The lifecycle and snapshots, with real files and a stand-in for the machine. Its memory is one word."""
+
+import asyncio
+import errno
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from sbx.audit.log import AuditLog
+from sbx.config.settings import Settings
+from sbx.errors import SbxError
+from sbx.image import store as images
+from sbx.state import paths
+from sbx.supervisor.history import History
+from sbx.supervisor.lifecycle import Lifecycle
+from sbx.supervisor.service import Context, Service
+from sbx.vm import kvm, lineage, snapshots
+from sbx.vm.records import Machine
+from tests.support.inline import stopped_sandbox
+
+
+class StandInVm:
+    link = None
+
+    def __init__(self, run_dir):
+        self.run_dir = paths.private(run_dir)
+        self.alive = self.disk_is_full = self.shut_down_cleanly = False
+        self.word, self.layers = None, []
+        self.hypervisor = SimpleNamespace(
+            write_to=lambda top: self.layers.append(top.name), layers=lambda: self.layers
+        )
+
+    async def prepare_boot(self, hardware, layout, image):
+        self.alive, self.word, self.layers = True, "booted", [each.name for each in layout.layers]
+
+    async def prepare_restore(self, layout, snapshot, folder):
+        await self.prepare_boot(snapshot.hardware, layout, None)
+        self.word = (folder / snapshots.MEMORY).read_text()
+
+    async def run(self, timeout):
+        return SimpleNamespace(call=self.do_nothing, mux=SimpleNamespace(closed=False))
+
+    async def save_memory(self, path):
+        if self.disk_is_full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        path.write_text(self.word)
+
+    async def wind_down(self, grace):
+        self.shut_down_cleanly = True
+
+    async def power_off(self):
+        self.alive, self.word = False, None
+
+    def memory_used(self):
+        return 0
+
+    async def do_nothing(self, *_, **__):
+        pass
+
+    pause = resume = abandon_save = do_nothing
+
+
+@pytest.fixture
+def box(folders):
+    sandbox, image = stopped_sandbox(), images.default_image()
+    with images.drafting(image.folder) as draft:
+        subprocess.run(["qemu-img", "create", "-q", "-f", "qcow2", draft / "base.qcow2", "1M"], check=True)
+        images.Manifest(layers=["base.qcow2"], created=0).save(draft / "image.json")
+    images.pin(image, sandbox)
+    layers = lineage.build_on(sandbox, ["base.qcow2"], [image.folder], sandbox.disk)
+    Machine(layers=layers, disk=sandbox.disk).store(sandbox)
+    folders.configure('accel = "tcg"')
+    with AuditLog(sandbox.id, sandbox.name) as audit:
+        context, vm = Context(sandbox, Settings(), audit), StandInVm(sandbox.run_dir)
+        lifecycle, notices = Lifecycle(context, vm), []
+
+        def do(step, *args):
+            async def in_turn():
+                async with lifecycle.turn(notices.append):
+                    return await step(*args)
+
+            return asyncio.run(in_turn())
+
+        do(lifecycle.start)
+        yield SimpleNamespace(
+            do=do, vm=vm, lifecycle=lifecycle, history=History(lifecycle), context=context, notices=notices
+        )
+
+
+def stored(box):
+    return Machine.of(box.context.sandbox)
+
+
+def test_going_back_restores_the_memory_and_keeps_the_state_that_is_left(box):
+    box.vm.word = "early"
+    box.do(box.history.snapshot, "then")
+    box.vm.word = "late"
+    _, kept = box.do(box.history.go_back, "then")
+    assert box.vm.word == "early"
+    box.do(box.history.go_back, kept.label)
+    assert box.vm.word == "late"
+
+
+def test_a_failed_admission_leaves_a_suspended_sandbox_suspended(box):
+    class Refusing(Service):
+        async def bind(self):
+            raise SbxError("refused")
+
+    box.vm.word = "kept"
+    box.do(box.history.suspend)
+    box.context.services = [Refusing(box.context)]
+    with pytest.raises(SbxError, match="refused"):
+        box.do(box.lifecycle.start)
+    assert not box.vm.alive
+    box.context.services = []
+    box.do(box.lifecycle.start)
+    assert box.vm.word == "kept"
+
+
+def test_memory_from_another_cpu_is_refused_with_the_reason_and_the_disk_boots(box, monkeypatch):
+    box.vm.word = "kept"
+    box.do(box.history.suspend)
+    monkeypatch.setattr(kvm, "cpu_identity", lambda _: "another")
+    box.do(box.lifecycle.start)
+    assert box.vm.word == "booted"
+    assert "the host's CPU has changed" in box.notices[-1]
+
+
+def test_a_shutdown_suspends_and_then_starts_nothing(box):
+    box.do(box.history.shut_down)
+    with pytest.raises(SbxError, match="being shut down"):
+        box.do(box.lifecycle.start)
+    assert stored(box).resume_from and not box.vm.alive
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_shutdown_on_a_full_disk_stops_cleanly_and_says_why(box, paused):
+    box.vm.disk_is_full = not paused
+    if paused:
+        (box.vm.run_dir / "paused").touch()
+    box.do(box.history.shut_down)
+    assert (box.vm.shut_down_cleanly, box.vm.alive, stored(box).resume_from) == (True, False, None)
+    assert "could not be suspended: the disk is full" in stored(box).stop_reason
