@@ -20,6 +20,7 @@ parser.add_argument(
 )
 parser.add_argument("--as", dest="conditions", action="append", default=[], choices=list(CONDITIONS))
 parser.add_argument("--pull", action="store_true", help="first-run: pull an image instead of building one")
+parser.add_argument("--no-kvm", dest="kvm", action="store_false", help="give the host a CPU without KVM")
 parser.add_argument("--keep", action="store_true", help="leave the host running, and use one that runs")
 
 
@@ -28,10 +29,10 @@ def main(words):
     asked = parser.parse_args(words[:end])
     try:
         if asked.job == "first-run":
-            first_run.work(first_run.prepare(asked.conditions, asked.pull))
+            first_run.work(first_run.prepare(asked.conditions, asked.pull, asked.kvm), asked.kvm)
         elif asked.job != "stop":
             if not (asked.keep and machine.is_running()):
-                machine.start("ready")
+                machine.start("ready", asked.kvm)
             machine.copy_checkout()
             machine.impose(asked.conditions)
             if asked.job == "test":

@@ -85,9 +85,9 @@ def is_suspended():
     return "suspended" in machine.output(f"{SBX} ls")
 
 
-def prepare(conditions, pull):
+def prepare(conditions, pull, kvm):
     """Returns whether the set-up is still to come."""
-    machine.start("stock")
+    machine.start("stock", kvm)
     machine.copy_checkout()
     machine.impose([each for each in conditions if each != "no-apt"])
     machine.run("git init -q shop; echo shop >shop/README.md; echo TOKEN=hidden >shop/.env")
@@ -104,7 +104,7 @@ def prepare(conditions, pull):
     return False
 
 
-def work(with_set_up):
+def work(with_set_up, kvm):
     with tempfile.TemporaryDirectory() as folder, Internet(Path(folder)) as internet:
         model = models.Anthropic(internet)
         configure(internet)
@@ -123,7 +123,7 @@ def work(with_set_up):
         wait_for(is_suspended, timeout=900)
         step("Suspended at the logout. docker run")
         assert in_guest(f"{BASE_IMAGE}docker run --rm base sh -c 'echo in a container'") == "in a container"
-        assert '"accel": "kvm"' in machine.output(f"cd shop; {SBX} log --json")
+        assert f'"accel": "{"kvm" if kvm else "tcg"}"' in machine.output(f"cd shop; {SBX} log --json")
         with terminal(f"{SBX} start; echo up; sleep {SLOW}") as window:
             window.wait("^up", SLOW)
             step("Rebooting the host, with the sandbox running")

@@ -46,7 +46,7 @@ def _boot_id():
     return run(ready, check=False, capture_output=True).stdout
 
 
-def start(kind):
+def start(kind, kvm):
     """Boot a new copy of the `stock` or the `ready` disk."""
     stop()
     base, copy = disk.ensure(kind), FOLDER / "copy.qcow2"
@@ -56,9 +56,10 @@ def start(kind):
     _PORT.write_text(str(port))
     # The emulated CPU has AMD's virtualisation extensions, so the host has a /dev/kvm of its own. It gets one
     # CPU: with two, it has reset itself while it ran a guest. The log has the registers of any such reset.
-    words = ["qemu-system-x86_64", "-machine", "q35", "-m", "10G"]
-    words += ["-accel", "tcg,tb-size=2048", "-d", "cpu_reset"]
-    words += ["-cpu", "max,erms=off,fsrm=off,la57=off", "-nodefaults", "-display", "none"]
+    words = ["qemu-system-x86_64", "-machine", "q35", "-m", "8G"]
+    words += ["-accel", "tcg,tb-size=1024", "-d", "cpu_reset"]
+    words += ["-cpu", "max,erms=off,fsrm=off,la57=off" + ("" if kvm else ",svm=off")]
+    words += ["-nodefaults", "-display", "none"]
     words += ["-kernel", FOLDER / "vmlinuz", "-initrd", FOLDER / "initrd.img", "-serial", f"file:{_CONSOLE}"]
     words += ["-append", "root=/dev/vda rw console=ttyS0 mitigations=off", "-device", "virtio-rng-pci"]
     words += ["-drive", f"file={copy},format=qcow2,if=virtio,cache=unsafe,discard=unmap"]
