@@ -1,3 +1,5 @@
 """Run a coding agent with full permissions in a per-project microVM."""
 
-__version__ = "0.1.0"
+from sbx.version import __version__
+
+__all__ = ["__version__"]

@@ -1,9 +1,15 @@
-"""The one error that users see: a line of cause and a line of remedy."""
+"""The errors that users see: a line of cause, a line of remedy, and a code for programs.
+
+Codes are part of the public API. An error may later get a narrower class and code than `failed`.
+"""
 
 import errno
+from typing import ClassVar
 
 
 class SbxError(Exception):
+    code: ClassVar[str] = "failed"
+
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message)
         self.message = message
@@ -11,7 +17,35 @@ class SbxError(Exception):
 
 
 class UsageError(SbxError):
-    """The command line itself is wrong."""
+    """The arguments are wrong, or do not go together."""
+
+    code = "usage"
+
+
+class NotFoundError(SbxError):
+    """There is no sandbox, snapshot, image, secret or server of that name."""
+
+    code = "not_found"
+
+
+class AlreadyExistsError(SbxError):
+    code = "already_exists"
+
+
+class NotRunningError(SbxError):
+    code = "not_running"
+
+
+class DiskFullError(SbxError):
+    """The host's disk, not the guest's."""
+
+    code = "disk_full"
+
+
+def from_code(code: str, message: str, hint: str) -> SbxError:
+    """Rebuild an error that another process reported."""
+    kinds = (UsageError, NotFoundError, AlreadyExistsError, NotRunningError, DiskFullError)
+    return next((kind for kind in kinds if kind.code == code), SbxError)(message, hint)
 
 
 def explain(error: BaseException) -> SbxError | None:
@@ -29,4 +63,4 @@ def explain(error: BaseException) -> SbxError | None:
 
 
 def disk_full(detail: str = "") -> SbxError:
-    return SbxError(f"the disk is full{detail}", "free some space; `sbx df` and `sbx prune` help")
+    return DiskFullError(f"the disk is full{detail}", "free some space; `sbx df` and `sbx prune` help")
