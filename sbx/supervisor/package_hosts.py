@@ -31,7 +31,7 @@ def _image_defaults(sandbox: Sandbox) -> dict[str, list[str]]:
 
 
 def find(sandbox: Sandbox) -> Registries:
-    from sbx.policy import clients, mirrors
+    from sbx.discovery import clients, mirrors
 
     answers = clients.ask_clients(_writable_by_guests(sandbox), mirror.find)
     defaults, before = _image_defaults(sandbox), Registries.load_or_new(registries_path(sandbox))

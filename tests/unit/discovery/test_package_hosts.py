@@ -5,8 +5,8 @@ import tomllib
 
 import pytest
 
-from sbx.policy import clients, mirrors
-from sbx.policy.clients import Answers, without_credentials
+from sbx.discovery import clients, mirrors
+from sbx.discovery.clients import Answers, without_credentials
 
 DEFAULTS = {
     "pip": ["https://index.public.test/simple", "https://files.public.test/"],
@@ -110,6 +110,9 @@ def test_mirrors_take_the_place_of_the_defaults_in_rules_and_in_the_guest():
     pip = configparser.ConfigParser()
     pip.read_string(found.files["/etc/xdg/pip/pip.conf"])
     assert dict(pip["global"]) == {"index-url": "http://pip.corp.test/s", "trusted-host": "pip.corp.test"}
+    assert tomllib.loads(found.files["/etc/uv/uv.toml"]) == {
+        "index": [{"url": "http://pip.corp.test/s", "default": True}]
+    }
     assert "\nregistry=https://npm.corp.test/\n" in found.files["/etc/npmrc"]
     assert "\ndeb http://apt.corp.test/d trixie main\n" in found.files["/etc/apt/sources.list"]
     assert found.environment == {"GOPROXY": "https://go.corp.test,direct"}

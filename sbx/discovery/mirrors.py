@@ -3,13 +3,14 @@
 The settings are files of the lowest rank, so that a project's own win in the guest as they do on the host.
 """
 
-import json
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
+import tomli_w
+
+from sbx.discovery.clients import Answers, without_credentials
 from sbx.errors import SbxError
 from sbx.policy.addresses import classify
-from sbx.policy.clients import Answers, without_credentials
 from sbx.policy.names import split_authority
 from sbx.policy.registries import Registries
 from sbx.policy.urlpaths import read_path
@@ -81,19 +82,19 @@ def _pip_files(index: list[str], extra: list[str]) -> dict[str, str]:
     plain = [urlsplit(url).netloc for url in index + extra if url.startswith("http:")]
     settings = {"index-url": index, "extra-index-url": extra, "trusted-host": plain}
     pip = "".join(f"{key} = {' '.join(values)}\n" for key, values in settings.items() if values)
-    uv = "".join(f'[[index]]\nurl = "{url}"\n' for url in extra)
-    uv += "".join(f'[[index]]\nurl = "{url}"\ndefault = true\n' for url in index)
-    return {"/etc/xdg/pip/pip.conf": f"[global]\n{pip}", "/etc/uv/uv.toml": uv}
+    indexes: list[object] = [{"url": url} for url in extra]
+    indexes += [{"url": url, "default": True} for url in index]
+    return {"/etc/xdg/pip/pip.conf": f"[global]\n{pip}", "/etc/uv/uv.toml": tomli_w.dumps({"index": indexes})}
 
 
 def _cargo_file(replaced: str, mirror: list[str], named: Mapping[str, str]) -> str:
-    text = "".join(
-        f'[registries.{json.dumps(name)}]\nindex = "sparse+{url}"\n' for name, url in named.items()
-    )
-    for url in mirror:
-        text += f'[source.{json.dumps(replaced)}]\nreplace-with = "host"\n'
-        text += f'[source.host]\nregistry = "sparse+{url}"\n'
-    return text
+    tables = {
+        "registries": {name: {"index": f"sparse+{url}"} for name, url in named.items()},
+        "source": {replaced: {"replace-with": "host"}, "host": {"registry": f"sparse+{mirror[0]}"}}
+        if mirror
+        else {},
+    }
+    return tomli_w.dumps({name: table for name, table in tables.items() if table})
 
 
 def following(before: Registries, chosen: Registries, defaults: Mapping[str, list[str]]) -> Registries:
