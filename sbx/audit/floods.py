@@ -3,6 +3,7 @@
 from typing import Any
 
 from sbx.audit.chain import Record
+from sbx.ratelimit import TokenBucket
 
 Key = tuple[Any, ...]
 
@@ -35,25 +36,12 @@ def overflow_key(key: Key) -> Key:
     return key[:3] + (None,) * (len(key) - 3)
 
 
-class _Budget:
-    def __init__(self, limits: tuple[float, float], now: float) -> None:
-        self.burst, self.rate = limits
-        self.left, self.at = self.burst, now
-
-    def spend(self, now: float) -> bool:
-        self.left, self.at = min(self.burst, self.left + (now - self.at) * self.rate), now
-        if self.left < 1:
-            return False
-        self.left -= 1
-        return True
-
-
 class Floods:
     """Each kind of act has a budget of its own, so a flood of one does not hide another."""
 
     def __init__(self, now: float) -> None:
-        self._budgets: dict[Key, _Budget] = {}
-        self._overall = {sort: _Budget(OVERALL, now) for sort in ("denied", "read", "act")}
+        self._budgets: dict[Key, TokenBucket] = {}
+        self._overall = {sort: TokenBucket(*OVERALL) for sort in ("denied", "read", "act")}
         self._counts: dict[Key, int] = {}
         self._since = now
 
@@ -79,9 +67,9 @@ class Floods:
         if key not in self._budgets and len(self._budgets) >= MAX_KEYS:
             key = overflow_key(key)
         if key not in self._budgets:
-            self._budgets[key] = _Budget(DENIED if sort == "denied" else ALLOWED, now)
-            return self._budgets[key].spend(now)
-        return self._budgets[key].spend(now) and self._overall[sort].spend(now)
+            self._budgets[key] = TokenBucket(*(DENIED if sort == "denied" else ALLOWED))
+            return self._budgets[key].take(now)
+        return self._budgets[key].take(now) and self._overall[sort].take(now)
 
     def due(self, now: float) -> bool:
         return bool(self._counts) and now - self._since >= FLUSH_AFTER

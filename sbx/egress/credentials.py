@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import unquote_to_bytes
 
-from sbx.egress.messages import Headers
+from sbx.http.messages import Headers
 from sbx.secrets.grants import Grant
 
 _SCHEME = re.compile(rb"[A-Za-z-]{1,24} +")

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from sbx.egress.messages import MalformedError
+from sbx.http.messages import MalformedError
 
 _PIECE = 64 * 1024
 # zstandard cannot be told to stop, but a block takes 4 bytes or more and gives at most 128 KiB.

@@ -7,14 +7,14 @@ import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sbx.egress.http1_client import Http1Call
 from sbx.egress.judge import DeniedError, Judge
-from sbx.egress.limits import Budget
-from sbx.egress.messages import Body, Request
-from sbx.egress.pipes import SocketPipe
 from sbx.egress.routes import Relay, Routes
 from sbx.egress.tls import TlsPipe, Verifier
 from sbx.errors import SbxError
+from sbx.http.http1_client import Http1Call
+from sbx.http.limits import Budget
+from sbx.http.messages import Body, Request
+from sbx.http.pipes import SocketPipe
 from sbx.policy.decision import Decision
 from sbx.policy.names import Host, authority
 

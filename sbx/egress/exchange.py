@@ -10,15 +10,24 @@ from sbx.egress.credentials import Credentials, OwnTokenError
 from sbx.egress.dial import relay_refusal
 from sbx.egress.gate import Gate, Passage
 from sbx.egress.holding import HeldBody, check_size
-from sbx.egress.http1_client import NoAnswerError
 from sbx.egress.judge import DeniedError
-from sbx.egress.messages import Call, MalformedError, Reply, Request, Response, header
-from sbx.egress.pipes import Splice
 from sbx.egress.push import RESULT_TYPE, Push
-from sbx.egress.refusals import http_refusal, whole_response
+from sbx.egress.refusals import http_refusal
 from sbx.egress.scrubbing import ResponseScrubber, WebSocketScrubber, scrub_headers
 from sbx.egress.upstreams import Upstreams
 from sbx.errors import SbxError
+from sbx.http.http1_client import NoAnswerError
+from sbx.http.messages import (
+    Call,
+    MalformedError,
+    Reply,
+    Request,
+    Response,
+    header,
+    send_whole,
+    whole_response,
+)
+from sbx.http.pipes import Splice
 from sbx.policy import decision as policy
 from sbx.policy.decision import READ_METHODS, Decision
 from sbx.policy.names import BadNameError, Host, authority, split_authority
@@ -77,7 +86,7 @@ class _Exchange(Passage):
             to.tls,
             header(request.headers, b"content-type").decode("latin-1"),
             request.length,
-            request.websocket,
+            request.upgrade,
             has_secret=self.gate.credentials(to.host, to.port) is not None,
         )
         decision = self.gate.judge.decide(question)
@@ -301,5 +310,4 @@ class _Exchange(Passage):
             response = whole_response(200, b"OK", [(b"content-type", RESULT_TYPE)], report)
         else:
             response = http_refusal(refusal, status, self._request)
-        self._reply.start(response)
-        await self._reply.send(response.body.take(response.body.waiting), True)
+        await send_whole(self._reply, response)

@@ -13,14 +13,17 @@ from sbx.egress.credentials import Credentials
 from sbx.egress.dial import Dialler, Network
 from sbx.egress.holding import check_size
 from sbx.egress.judge import DeniedError, Judge
-from sbx.egress.limits import Budget, Rate
 from sbx.egress.routes import Routes
 from sbx.egress.tls import Verifier
 from sbx.errors import SbxError
+from sbx.http.limits import Budget
 from sbx.policy.decision import Decision, Request
 from sbx.policy.names import Host
+from sbx.ratelimit import TokenBucket
 from sbx.secrets.vault import Vault
 from sbx.state import paths
+
+_BURST_SECONDS = 10
 
 
 class Gate:
@@ -32,7 +35,7 @@ class Gate:
         self.network = Network()
         self.passages: set[Passage] = set()
         self.credentials = functools.lru_cache(maxsize=256)(self._credentials)
-        self._rate = Rate(settings.max_requests_per_second)
+        self._rate = TokenBucket(0, 0)  # `configure` sets its limits
         self.configure(settings)
 
     def configure(self, settings: NetworkSettings) -> None:
@@ -40,7 +43,8 @@ class Gate:
         verifier = Verifier(paths.config_dir() / Path(name).expanduser() for name in settings.ca_files)
         self.dialler = Dialler(self.judge, self.budget, Routes(settings, os.environ), verifier, self.network)
         self._max_open = settings.max_open_requests
-        self._rate.per_second = settings.max_requests_per_second
+        self._rate.rate = settings.max_requests_per_second
+        self._rate.burst = self._rate.rate * _BURST_SECONDS
 
     def _credentials(self, host: Host, port: int) -> Credentials | None:
         # A rule opens both web ports, so what guards the one must guard the other.
@@ -53,8 +57,8 @@ class Gate:
     def check_load(self, decision: Decision) -> None:
         if len(self.passages) > self._max_open:
             limit, setting = f"{self._max_open} requests open at once", "max_open_requests"
-        elif not self._rate.admits():
-            limit, setting = f"{self._rate.per_second} requests a second", "max_requests_per_second"
+        elif not self._rate.take(time.monotonic()):
+            limit, setting = f"{self._rate.rate} requests a second", "max_requests_per_second"
         else:
             return
         hint = f"slow down, or raise {setting} under [network] in config.toml"

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from sbx.config.units import show_size
 from sbx.egress.judge import DeniedError
-from sbx.egress.limits import MAX_HELD_BYTES, Budget
-from sbx.egress.messages import Body
+from sbx.http.limits import Budget
+from sbx.http.messages import Body
 from sbx.policy.decision import Decision
 
+MAX_HELD_BYTES = 2 << 30
 _STALL = 20
 
 

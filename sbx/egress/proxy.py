@@ -13,15 +13,15 @@ from sbx.channel.mux import Stream
 from sbx.egress.authority import Authority
 from sbx.egress.exchange import Destination
 from sbx.egress.gate import Gate, Passage
-from sbx.egress.http1_server import Http1Server
-from sbx.egress.http2_server import Http2Server
 from sbx.egress.judge import DeniedError
-from sbx.egress.limits import keep_buffers_mapped
-from sbx.egress.messages import MalformedError, Response
-from sbx.egress.pipes import Pipe, Splice, finish
 from sbx.egress.refusals import http_refusal, raw_refusal
 from sbx.egress.tls import TlsPipe, read_hello
 from sbx.errors import SbxError
+from sbx.http.http1_server import Http1Server
+from sbx.http.http2_server import Http2Server
+from sbx.http.limits import keep_buffers_mapped
+from sbx.http.messages import MalformedError, Response
+from sbx.http.pipes import Pipe, Splice, finish
 from sbx.policy.decision import Decision, Request
 from sbx.policy.names import BadNameError, Host, canonical_host
 from sbx.policy.rules import WEB_PORTS

@@ -6,7 +6,7 @@ See gitprotocol-pack(5), "Reference Update Request and Packfile Transfer" and "R
 import re
 from collections.abc import Collection
 
-from sbx.egress.messages import MalformedError
+from sbx.http.messages import MalformedError
 from sbx.policy.decision import RefUpdate
 
 MAX_COMMANDS_SIZE = 1 << 20

@@ -4,18 +4,11 @@ import json
 import struct
 from urllib.parse import quote
 
-from sbx.egress.messages import Body, Headers, Request, Response, header
+from sbx.http.messages import Headers, Request, Response, header, whole_response
 from sbx.policy.decision import Decision
 
 # PERMISSION_DENIED, RESOURCE_EXHAUSTED and UNAVAILABLE; the rest is INTERNAL.
 _GRPC_STATUS = {403: 7, 413: 8, 429: 8, 502: 14, 503: 14}
-
-
-def whole_response(status: int, reason: bytes, headers: Headers, content: bytes) -> Response:
-    body = Body()
-    body.put(content)
-    body.end()
-    return Response(status, reason, [*headers, (b"content-length", b"%d" % len(content))], len(content), body)
 
 
 def http_refusal(decision: Decision, status: int, request: Request | None = None) -> Response:

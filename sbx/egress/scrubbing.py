@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from sbx.egress.decoding import Decoder, decoder_for
-from sbx.egress.messages import Headers, MalformedError, Response, without
+from sbx.http.messages import Headers, MalformedError, Response, without
 from sbx.secrets.scrub import Scrubber
 
 _GRPC_PREFIX = 5

@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from sbx.egress.limits import LARGEST_CHUNK
-from sbx.egress.pipes import Pipe
 from sbx.errors import SbxError
+from sbx.http.limits import LARGEST_CHUNK
+from sbx.http.pipes import Pipe
 
 _RECORD = 16 * 1024
 # A MemoryBIO never gives memory back, so it is handed only this much at a time.

@@ -6,11 +6,11 @@ import functools
 import time
 
 from sbx.egress.dial import Dialler, Link, ProtocolRefusedError
-from sbx.egress.http1_client import Http1Call
-from sbx.egress.http2_client import Http2Client
 from sbx.egress.judge import Judge
-from sbx.egress.limits import Budget
-from sbx.egress.messages import Call, Request
+from sbx.http.http1_client import Http1Call
+from sbx.http.http2_client import Http2Client
+from sbx.http.limits import Budget
+from sbx.http.messages import Call, Request
 from sbx.policy.decision import Decision
 
 _MAX_IDLE = 16
@@ -92,9 +92,9 @@ class Upstreams:
 
     def _share(self, link: Link) -> Lease:
         for _, spent in self._shared:
-            if spent.protocol.leaving and not spent.streams:
+            if spent.closing and not spent.streams:
                 spent.close()
-        self._shared = [each for each in self._shared if each[1].streams or not each[1].protocol.leaving]
+        self._shared = [each for each in self._shared if each[1].streams or not each[1].closing]
         client = Http2Client(link.pipe, self.budget, b"https" if self._tls else b"http")
         self._shared.append((link, client))
         return Lease(self, link, client, False)

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import h11
 import mcp_types as types
 import msgspec
 from mcp import MCPError
@@ -14,7 +14,11 @@ from mcp.server.transport_security import TransportSecuritySettings
 
 from sbx.channel.mux import Stream
 from sbx.config.units import show_size
-from sbx.mcp import web
+from sbx.http.http1_server import Http1Server
+from sbx.http.limits import Budget
+from sbx.http.messages import MalformedError, Reply, Request, Response, header, send_whole
+from sbx.http.pipes import Pipe
+from sbx.mcp import asgi
 from sbx.mcp.backend import Backend
 from sbx.mcp.endpoint import Endpoint
 from sbx.mcp.grants import HOST, Grant
@@ -25,6 +29,8 @@ from sbx.mcp.servers import Server
 
 _MAX_CONNECTIONS = 128
 _MAX_SHIMS = 32
+_MAX_HEAD = 32 * 1024
+_BODY_TIMEOUT = 120
 _MAX_SESSIONS = 128
 # Small requests are bounded by the number of connections. Of those that may be large, few are held at once.
 _SMALL, _MAX_LARGE = 64 * 1024, 8
@@ -65,24 +71,26 @@ class _Site:
             self._running.set()
             await asyncio.Future()
 
-    async def serve(self, request: h11.Request, body: bytes, client: web.Client) -> None:
+    async def serve(self, request: Request, body: bytes, reply: Reply, disconnected: asyncio.Event) -> None:
         await self._running.wait()
-        session = dict(request.headers).get(_SESSION, b"")
+        session = header(request.headers, _SESSION)
+        # A wrong guess costs nothing: either form of response is valid for any request.
+        is_call = bool(session) and b'"tools/call"' in body
+        adapter = asgi.AsgiRequest(
+            body, reply, disconnected, head_only=request.method == b"HEAD", prefer_json=is_call
+        )
 
-        async def send(message: web.Message) -> None:
+        async def send(message: asgi.Message) -> None:
             if not session and (new := dict(message.get("headers", ())).get(_SESSION)):
                 self._open_requests[new] = 0
-            await client.send(message)
+            await adapter.send(message)
 
-        # A wrong guess costs nothing: either form of answer is valid for any request.
-        shortcut = web.Shortcut(send) if session and b'"tools/call"' in body else None
         self._count(session, 1)
         try:
-            answer = shortcut.send if shortcut else send
-            await self._manager.handle_request(web.scope(request), client.receive, answer)
+            scope = asgi.scope(request.method, request.authority, request.headers)
+            await self._manager.handle_request(scope, adapter.receive, send)
         finally:
-            if shortcut:
-                shortcut.close()
+            adapter.close()
             self._count(session, -1)
         if len(self._open_requests) > _MAX_SESSIONS:
             await self._end(min(self._open_requests, key=self._open_requests.__getitem__))
@@ -92,17 +100,15 @@ class _Site:
             self._open_requests[session] = self._open_requests.pop(session) + change
 
     async def _end(self, session: bytes) -> None:
-        async def receive() -> web.Message:
+        async def receive() -> asgi.Message:
             return {"type": "http.request"}
 
-        async def send(_: web.Message) -> None:
+        async def send(_: asgi.Message) -> None:
             pass
 
         del self._open_requests[session]
-        request = h11.Request(
-            method="DELETE", target="/", headers=[(b"host", HOST.encode()), (_SESSION, session)]
-        )
-        await self._manager.handle_request(web.scope(request), receive, send)
+        scope = asgi.scope(b"DELETE", HOST.encode(), [(_SESSION, session)])
+        await self._manager.handle_request(scope, receive, send)
 
 
 class Gateway:
@@ -111,6 +117,7 @@ class Gateway:
         self._granted = granted
         self._sites: dict[str, _Site] = {}
         self._in_use = {"connections": 0, "shims": 0}
+        self._budget = Budget()
         self._large = asyncio.Semaphore(_MAX_LARGE)
 
     @property
@@ -142,77 +149,112 @@ class Gateway:
             self._in_use[what] -= 1
 
     async def serve(self, stream: Stream) -> None:
-        client = web.Client(stream)
-        with contextlib.suppress(OSError, h11.ProtocolError):
+        disconnected = asyncio.Event()
+        server = Http1Server(
+            stream,
+            self._budget,
+            functools.partial(self._handle, disconnected),
+            _not_http,
+            max_head=_MAX_HEAD,
+            upgrade=_SHIM,
+            on_disconnect=disconnected.set,
+        )
+        # The server stops reading while requests are queued, and would not notice the stream closing.
+        closed = asyncio.create_task(stream.closed.wait())
+        closed.add_done_callback(lambda _: disconnected.set())
+        self._budget.count(+1)
+        with contextlib.suppress(OSError):
             try:
                 with self._one_of("connections", _MAX_CONNECTIONS):
-                    while request := await client.request():
-                        await self._serve_request(request, client)
+                    if first := await stream.read():
+                        await server.serve(first)
             except MCPError as error:
-                await client.answer(503, _error(None, error), close=True)
-            except h11.RemoteProtocolError as error:
-                await client.answer(
-                    error.error_status_hint, _error(None, refusal("this is not HTTP")), close=True
-                )
+                await server.reject(_error_response(503, error))
+            finally:
+                self._budget.count(-1)
+                closed.cancel()
 
-    async def _serve_request(self, request: h11.Request, client: web.Client) -> None:
-        headers, limit = dict(request.headers), self._host.settings.mcp.max_request
-        small = b"transfer-encoding" not in headers and int(headers.get(b"content-length", 0)) <= _SMALL
-        async with contextlib.nullcontext() if small else self._large:
+    async def _handle(self, disconnected: asyncio.Event, request: Request, reply: Reply) -> None:
+        limit = self._host.settings.mcp.max_request
+        small = request.length is not None and request.length <= _SMALL
+        async with contextlib.AsyncExitStack() as large_slot:
+            if not small:
+                await large_slot.enter_async_context(self._large)
             try:
-                body = await client.body(limit)
-            except web.TooLargeError:
-                await client.discard_body()
-                await client.answer(
-                    413, _error(None, refusal(f"a request may hold at most {show_size(limit)}"))
-                )
-                return
-            if len(body) > _SMALL:
-                await self._route(request, body, client)
-                return
-        await self._route(request, body, client)
+                body = await _read_body(request, reply, limit)
+            except MalformedError as error:
+                response = _not_http(error)
+            else:
+                if len(body) <= _SMALL:
+                    await large_slot.aclose()
+                if len(body) <= limit:
+                    return await self._route(request, body, reply, disconnected)
+                response = _error_response(413, refusal(f"a request may hold at most {show_size(limit)}"))
+        return await _respond(request, reply, response)
 
-    async def _route(self, request: h11.Request, body: bytes, client: web.Client) -> None:
-        name = request.target.decode().partition("?")[0].strip("/")
-        is_shim = dict(request.headers).get(b"upgrade") == _SHIM
+    async def _route(self, request: Request, body: bytes, reply: Reply, disconnected: asyncio.Event) -> None:
+        name = request.target.decode("latin-1").partition("?")[0].strip("/")
         if name not in self._granted:
-            await self._refuse(name, body, client, is_shim)
+            await _respond(request, reply, self._not_granted(name, body, is_shim=request.upgrade))
             return
         if name not in self._sites:
             self._sites[name] = _Site(Endpoint(name, self._host))
             await self._sites[name].endpoint.update(self._granted[name])
-        if is_shim:
+        if request.upgrade:
             with self._one_of("shims", _MAX_SHIMS):
-                await self._serve_shim(self._sites[name].endpoint, client.stream, await client.upgrade(_SHIM))
+                pipe, early = await reply.switch(Response(101, b"", [], 0, request.body))
+                await self._serve_shim(self._sites[name].endpoint, pipe, early)
         else:
-            await self._sites[name].serve(request, body, client)
+            await self._sites[name].serve(request, body, reply, disconnected)
 
-    async def _refuse(self, name: str, body: bytes, client: web.Client, is_shim: bool) -> None:
+    def _not_granted(self, name: str, body: bytes, *, is_shim: bool) -> Response:
         try:
             asked = msgspec.json.decode(body, type=_Request)
         except (ValueError, RecursionError):
             asked = _Request()
         if asked.id is None and not is_shim:
-            await client.answer(404, _error(None, refusal("no MCP server is granted at this address")))
-            return
+            return _error_response(404, refusal("no MCP server is granted at this address"))
         error = refuse_server(self._host, name, asked.method or "connect", asked.params or {})
-        # Not 403, which clients take for an invitation to log in, and do not show to the agent.
-        await client.answer(404 if is_shim else 200, _error(asked.id, error), close=is_shim)
+        # Not 403: clients take that as a prompt to log in, and do not show it to the agent.
+        return _error_response(404 if is_shim else 200, error, asked.id)
 
-    async def _serve_shim(self, endpoint: Endpoint, stream: Stream, early: bytes) -> None:
+    async def _serve_shim(self, endpoint: Endpoint, pipe: Pipe, early: bytes) -> None:
         backlog = [early] if early else []
 
         async def read() -> bytes:
-            return backlog.pop() if backlog else await stream.read()
+            return backlog.pop() if backlog else await pipe.read()
 
-        writer = LineWriter(stream.write)
+        writer = LineWriter(pipe.write)
         reader = LineReader(read, self._host.settings.mcp.max_request, lambda line, is_message: None, writer)
         await endpoint.sdk.run(reader, writer, endpoint.sdk.create_initialization_options())
 
 
-def _error(number: int | str | None, error: MCPError) -> dict[str, Any]:
-    return {
-        "jsonrpc": types.JSONRPC_VERSION,
-        "id": number,
-        "error": {"code": error.code, "message": error.message},
-    }
+async def _read_body(request: Request, reply: Reply, limit: int) -> bytes:
+    """Stops reading once the body is longer than `limit`."""
+    if not request.authority or b"," in request.authority:
+        raise MalformedError("it does not have exactly one Host header")
+    await reply.proceed()
+    body = bytearray()
+    async with asyncio.timeout(_BODY_TIMEOUT):
+        while not request.body.done and len(body) <= limit:
+            try:
+                body += await request.body.read()
+            except ConnectionResetError:
+                raise MalformedError("its body is cut short") from None
+    return bytes(body)
+
+
+async def _respond(request: Request, reply: Reply, response: Response) -> None:
+    if request.method == b"HEAD":
+        response.body.take()
+    await send_whole(reply, response)
+
+
+def _not_http(error: MalformedError) -> Response:
+    return _error_response(error.status, refusal("this is not HTTP"))
+
+
+def _error_response(status: int, error: MCPError, request_id: int | str | None = None) -> Response:
+    details = {"code": error.code, "message": error.message}
+    message = {"jsonrpc": types.JSONRPC_VERSION, "id": request_id, "error": details}
+    return asgi.json_response(status, msgspec.json.encode(message))

@@ -24,6 +24,7 @@ from sbx.mcp.launch import Launch
 from sbx.mcp.lines import PeerError
 from sbx.mcp.redaction import digest, scrubbed
 from sbx.mcp.remote import Remote
+from sbx.ratelimit import TokenBucket
 from sbx.secrets.scrub import Scrubber
 from sbx.text import one_line
 
@@ -78,7 +79,7 @@ class Upstream:
         self._exchanges: dict[int, Exchange] = {}
         self._numbers = itertools.count(1)
         self._asking = 0
-        self._allowance, self._counted = float(_BURST), time.monotonic()
+        self._line_rate = TokenBucket(_BURST, _LINES_A_SECOND)
         self._why: str | None = None
         self.dialect = Dialect(questions)
         self._connected = asyncio.get_running_loop().create_future()
@@ -182,7 +183,7 @@ class Upstream:
         """A server of the new generation asks its questions by answering, and is then called again."""
         again: Json = {}
         for _ in range(_MAX_ROUNDS):
-            self._allowance += 1
+            self._line_rate.refund()  # a response that was asked for is not flooding
             result = await self.dialect.send(method, params | again)
             if result.pop("resultType", "complete") != "input_required":
                 return result
@@ -231,10 +232,7 @@ class Upstream:
         return found
 
     def _count_line(self) -> None:
-        now = time.monotonic()
-        self._allowance = min(_BURST, self._allowance + (now - self._counted) * _LINES_A_SECOND) - 1
-        self._counted = now
-        if self._allowance < 0:
+        if not self._line_rate.take(time.monotonic()):
             self.close("flooded its output")
 
     def _on_notification(self, method: str, params: Mapping[str, Any] | None) -> bool:

@@ -7,9 +7,9 @@ import time
 from dataclasses import dataclass
 
 from sbx.channel.mux import Mux
-from sbx.egress.limits import Budget
-from sbx.egress.pipes import SocketPipe
 from sbx.egress.tls import TlsPipe
+from sbx.http.limits import Budget
+from sbx.http.pipes import SocketPipe
 from tests.support.proxy import KEY
 
 HOST = "api.example.test"

@@ -9,9 +9,9 @@ import sys
 import uvloop
 
 from benchmarks.parts.proxy.load import BULK, SMALL
-from sbx.egress.limits import Budget, keep_buffers_mapped
-from sbx.egress.pipes import SocketPipe
 from sbx.egress.tls import TlsPipe
+from sbx.http.limits import Budget, keep_buffers_mapped
+from sbx.http.pipes import SocketPipe
 
 BLOCK = random.Random(0).randbytes(256 * 1024)
 

@@ -170,7 +170,8 @@ class Rig:
     async def shim(self, name="test"):
         """The connection that the guest's shim makes, as a function from a request to its answer."""
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        writer.write(f"GET /{name} HTTP/1.1\r\nHost: {HOST}\r\nUpgrade: mcp-stdio\r\n\r\n".encode())
+        upgrade = "Connection: upgrade\r\nUpgrade: mcp-stdio"
+        writer.write(f"GET /{name} HTTP/1.1\r\nHost: {HOST}\r\n{upgrade}\r\n\r\n".encode())
         await reader.readuntil(b"\r\n\r\n")
         numbers = itertools.count(1)
 

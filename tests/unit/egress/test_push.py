@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbx.egress.messages import MalformedError
 from sbx.egress.push import Push
+from sbx.http.messages import MalformedError
 from sbx.policy.decision import RefUpdate
 from tests.support.servers import git_backend
 

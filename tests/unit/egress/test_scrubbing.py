@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from websockets.frames import Frame, Opcode
 
-from sbx.egress.messages import Body, MalformedError, Response
 from sbx.egress.scrubbing import ResponseScrubber, WebSocketScrubber
+from sbx.http.messages import Body, MalformedError, Response
 from sbx.secrets.scrub import Scrubber
 
 KEY = b"sk-0123456789abcdef"

@@ -84,10 +84,40 @@ def test_broken_http_is_answered_and_closed():
             post + b"Content-Length: 1\r\nContent-Length: 2\r\n\r\n",
             post + b"Content-Length: 99\r\n\r\n{",
             post + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n",
+            post + b"Host: example.test\r\nContent-Length: 0\r\n\r\n",
+            b"POST /test HTTP/1.1\r\nContent-Length: 0\r\n\r\n",
             post + b"X: " + b"x" * 50_000,
             b"GET /../control.sock HTTP/1.1\r\nHost: localhost\r\n\r\n",
         ):
             assert (await exchange(rig, data)).startswith(b"HTTP/1.1 4"), data[:80]
+
+    run(scenario)
+
+
+def test_pipelined_requests_are_answered_in_order_and_head_gets_no_body():
+    async def scenario(rig):
+        rest = b" /absent HTTP/1.1\r\nHost: localhost\r\n\r\n"
+        first, second, body = (await exchange(rig, b"HEAD" + rest + b"GET" + rest)).split(b"\r\n\r\n")
+        assert first.startswith(b"HTTP/1.1 404") and second == first
+        assert "no MCP server is granted" in json.loads(body)["error"]["message"]
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("leave", ["write_eof", "abort"])
+def test_a_client_that_leaves_an_event_stream_frees_its_connection(leave):
+    async def scenario(rig):
+        await rig.offer()
+        async with rig.http() as http:
+            hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": rig.HELLO}
+            accept = {"accept": "application/json, text/event-stream"}
+            session = (await http.post("/test", json=hello, headers=accept)).headers["mcp-session-id"]
+        stream = rig.guest.open({})
+        headers = f"Host: localhost\r\nAccept: text/event-stream\r\nMcp-Session-Id: {session}"
+        await stream.write(f"GET /test HTTP/1.1\r\n{headers}\r\n\r\n".encode())
+        assert (await stream.read()).startswith(b"HTTP/1.1 200")
+        getattr(stream, leave)()
+        await until(lambda: rig.service._gateway._in_use["connections"] == 0)
 
     run(scenario)
 
@@ -148,12 +178,12 @@ def test_a_quick_answer_is_plain_json_and_any_other_is_a_stream(monkeypatch):
                 return await http.post("/test", json=message)
 
             http.headers["mcp-session-id"] = (await post("initialize", rig.HELLO)).headers["mcp-session-id"]
-            monkeypatch.setattr("sbx.mcp.web._HOLD", 60)
+            monkeypatch.setattr("sbx.mcp.asgi._JSON_WAIT", 60)
             quick = await post("tools/call", {"name": "echo", "arguments": {"a": "data: \n"}})
             assert json.loads(quick.json()["result"]["content"][0]["text"]) == {"a": "data: \n"}
             chatty = await post("tools/call", {"name": "progress", "_meta": {"progressToken": 1}})
             assert chatty.text.count("event: message") == 4
-            monkeypatch.setattr("sbx.mcp.web._HOLD", 0)
+            monkeypatch.setattr("sbx.mcp.asgi._JSON_WAIT", 0)
             slow = await post("tools/call", {"name": "wait", "arguments": {"seconds": 0.05}})
             assert slow.text.count("event: message") == 1
 

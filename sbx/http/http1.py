@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Iterable
 
-from sbx.egress.messages import HOP_BY_HOP, Body, Header, Headers, MalformedError
+from sbx.http.messages import HOP_BY_HOP, Body, Header, Headers, MalformedError
 
 CHUNKED = b"Transfer-Encoding: chunked\r\n"
-UPGRADE = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
+UPGRADE = b"Connection: Upgrade\r\nUpgrade: %b\r\n"
 
 _MAX_NAME = 256
 _LINE_OVERHEAD = 32  # as HTTP/2 counts it; it also bounds the number of lines

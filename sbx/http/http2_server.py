@@ -6,10 +6,10 @@ import re
 
 from h2 import events
 
-from sbx.egress import http2
-from sbx.egress.limits import MAX_REQUEST_HEAD, Budget
-from sbx.egress.messages import Handler, MalformedError, Request, Response, without
-from sbx.egress.pipes import Pipe
+from sbx.http import http2
+from sbx.http.limits import MAX_REQUEST_HEAD, Budget
+from sbx.http.messages import Handler, MalformedError, Request, Response, without
+from sbx.http.pipes import Pipe
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ import contextlib
 
 from h2 import events
 
-from sbx.egress import http2
-from sbx.egress.http1_client import NoAnswerError
-from sbx.egress.limits import MAX_RESPONSE_HEAD, Budget
-from sbx.egress.messages import MalformedError, Request, Response
-from sbx.egress.pipes import Pipe, Signal
+from sbx.http import http2
+from sbx.http.http1_client import NoAnswerError
+from sbx.http.limits import MAX_RESPONSE_HEAD, Budget
+from sbx.http.messages import MalformedError, Request, Response
+from sbx.http.pipes import Pipe, Signal
 
 # What to assume until the server's settings arrive.
 _USUAL_STREAMS = 100
@@ -24,7 +24,7 @@ class Http2Client(http2.Connection):
     @property
     def has_room(self) -> bool:
         most = min(self.protocol.remote_settings.max_concurrent_streams, _USUAL_STREAMS)
-        return not self.protocol.leaving and len(self.streams) < most
+        return not self.closing and len(self.streams) < most
 
     def call(self, request: Request) -> "Http2Call":
         """The caller must `send` before it next waits, since streams open in the order of their numbers."""
@@ -54,12 +54,14 @@ class Http2Client(http2.Connection):
 
     def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.ResponseReceived):
-            if isinstance(call := self.streams.get(event.stream_id), Http2Call):
+            call = self.streams.get(event.stream_id)
+            if isinstance(call, Http2Call):
                 call.on_response(event)
-        elif isinstance(event, events.ConnectionTerminated):
-            for number, stream in self.streams.items():
-                if number > (event.last_stream_id or 0):
-                    stream.fail(NoAnswerError("the server is closing the connection"))
+
+    def on_goaway(self, last_stream_id: int) -> None:
+        for number, stream in self.streams.items():
+            if number > last_stream_id:
+                stream.fail(NoAnswerError("the server is closing the connection"))
 
 
 class Http2Call(http2.Stream):

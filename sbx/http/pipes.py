@@ -5,7 +5,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Protocol, cast
 
-from sbx.egress.limits import LARGEST_CHUNK, Budget
+from sbx.http.limits import LARGEST_CHUNK, Budget
 
 
 class Pipe(Protocol):

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 import httptools
 
-from sbx.egress import http1
-from sbx.egress.limits import MAX_PIPELINED, MAX_REQUEST_HEAD, Budget
-from sbx.egress.messages import Body, Handler, Header, MalformedError, Request, Response
-from sbx.egress.pipes import Pipe, Signal, finish
+from sbx.http import http1
+from sbx.http.limits import MAX_PIPELINED, MAX_REQUEST_HEAD, Budget
+from sbx.http.messages import Body, Handler, Header, MalformedError, Request, Response, send_whole
+from sbx.http.pipes import Pipe, Signal, finish
 
 _ABSOLUTE = re.compile(rb"https?://([^/?#]*)(.*)", re.IGNORECASE)
 # How long a client that has stopped sending is still served with nothing moving.
@@ -20,9 +20,23 @@ _LINGER = 3
 
 class Http1Server(http1.Collector):
     def __init__(
-        self, pipe: Pipe, budget: Budget, handle: Handler, refuse: Callable[[MalformedError], Response]
+        self,
+        pipe: Pipe,
+        budget: Budget,
+        handle: Handler,
+        refuse: Callable[[MalformedError], Response],
+        *,
+        max_head: int = MAX_REQUEST_HEAD,
+        upgrade: bytes = b"websocket",
+        on_disconnect: Callable[[], None] | None = None,
     ) -> None:
-        super().__init__(MAX_REQUEST_HEAD)
+        """`upgrade` is the only protocol that a client may switch to.
+
+        When the client disconnects, `on_disconnect` is called. Without it, the task in `serve` is cancelled.
+        """
+        super().__init__(max_head)
+        self.upgrade = upgrade
+        self._on_disconnect = on_disconnect
         self.pipe = pipe
         self.writes = 0
         self.beyond_upgrade = b""
@@ -37,7 +51,7 @@ class Http1Server(http1.Collector):
         self._room = Signal()
 
     async def serve(self, first: bytes) -> None:
-        """The calling task is cancelled if the client leaves."""
+        """`first` is what has already been read from the pipe, and must not be empty."""
         worker = asyncio.current_task()
         assert worker is not None
         reader = asyncio.create_task(self._read(first, worker))
@@ -51,13 +65,14 @@ class Http1Server(http1.Collector):
                     break
             else:
                 if self._error:
-                    response = self._refuse(self._error)
-                    reply = _Reply(self, Request(b"", b"", b"", [], 0, Body()), False, True)
-                    reply.start(response)
-                    await reply.send(response.body.take(), True)
+                    await self.reject(self._refuse(self._error))
             await finish(self.pipe)
         finally:
             reader.cancel()
+
+    async def reject(self, response: Response) -> None:
+        """Send a last response that belongs to no request."""
+        await send_whole(_Reply(self, Request(b"", b"", b"", [], 0, Body()), False, True), response)
 
     async def _next(self) -> "_Reply | None":
         while not self._queue and self._reading:
@@ -84,13 +99,17 @@ class Http1Server(http1.Collector):
             self._error = error
             self._queue.clear()
         except OSError:
-            worker.cancel()
-            return
+            if not self._on_disconnect:
+                worker.cancel()
+                return
+            self._queue.clear()
         self._reading = False
         self._arrived.wake()
         if self._body:
             self._body.fail(self._error or ConnectionResetError("the client left during its request"))
-        if not data:
+        if self._on_disconnect:
+            self._on_disconnect()
+        elif not data:
             # It may only have shut its sending side, so it is served for as long as the answer flows.
             before = -1
             while before != self.writes:
@@ -129,13 +148,13 @@ class Http1Server(http1.Collector):
         method, version = parser.get_method(), parser.get_http_version()
         if version not in ("1.1", "1.0") or method == b"CONNECT":
             raise MalformedError("it is not an HTTP/1.1 request for a path; no proxy setting is needed")
-        if self._size > MAX_REQUEST_HEAD:
+        if self._size > self._max_head:
             raise self._too_large()
         if len(self._queue) >= MAX_PIPELINED:
             raise MalformedError(f"over {MAX_PIPELINED} requests were sent ahead of their answers", 429)
         length = None if self._is_chunked() else self._length or 0
-        websocket = parser.should_upgrade()
-        if websocket and (hop[b"upgrade"].lower() != b"websocket" or method != b"GET" or length != 0):
+        upgrade = parser.should_upgrade()
+        if upgrade and (hop[b"upgrade"].lower() != self.upgrade or method != b"GET" or length != 0):
             return
         authority, target = hop.get(b"host", b""), self._start
         if not target.startswith(b"/"):
@@ -147,7 +166,7 @@ class Http1Server(http1.Collector):
         self._body = body = Body()
         body.on_taken = self._on_taken
         expects = hop.get(b"expect", b"").lower() == b"100-continue"
-        request = Request(method, authority, target, self._headers, length, body, websocket, expects)
+        request = Request(method, authority, target, self._headers, length, body, upgrade, expects)
         self._queue.append(_Reply(self, request, parser.should_keep_alive(), version == "1.1"))
 
     def on_message_complete(self) -> None:
@@ -161,7 +180,7 @@ class Http1Server(http1.Collector):
 class _Reply:
     def __init__(self, server: Http1Server, request: Request, keep_alive: bool, modern: bool) -> None:
         self.request = request
-        self.keep_alive = keep_alive and modern and not request.websocket
+        self.keep_alive = keep_alive and modern and not request.upgrade
         self.started = False
         self.finished = False
         self._server = server
@@ -198,6 +217,6 @@ class _Reply:
 
     async def switch(self, response: Response) -> tuple[Pipe, bytes]:
         self.started = True
-        fields = http1.UPGRADE + http1.lines(response.headers)
+        fields = http1.UPGRADE % self._server.upgrade + http1.lines(response.headers)
         await self._server.pipe.write(b"HTTP/1.1 101 Switching Protocols\r\n%b\r\n" % fields)
         return self._server.pipe, self._server.beyond_upgrade

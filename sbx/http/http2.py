@@ -16,28 +16,46 @@ from h2 import events
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes, Settings
 
-from sbx.egress.limits import MAX_H2_STREAMS, Budget
-from sbx.egress.messages import HOP_BY_HOP, Body, Header, Headers, MalformedError
-from sbx.egress.pipes import Pipe, Signal
+from sbx.http.limits import MAX_H2_STREAMS, Budget
+from sbx.http.messages import HOP_BY_HOP, Body, Header, Headers, MalformedError
+from sbx.http.pipes import Pipe, Signal
 
 _WINDOW = 65535
 _WIDE_WINDOW = 2 << 20
 _CONNECTION_WINDOW = 16 << 20
 _MAX_UNSENT = 1 << 20
+_PREFACE_SIZE = 24
+_FRAME_HEADER_SIZE = 9
+_GOAWAY, _HIDDEN_GOAWAY = 0x07, 0xF7
+# A frame that arrives with the stand-in type gets another unassigned one, and is ignored.
+_RETYPED = {_GOAWAY: _HIDDEN_GOAWAY, _HIDDEN_GOAWAY: 0xF8}
 _NAME = re.compile(rb":?[a-z0-9!#$%&'*+.^_`|~-]+")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class _Protocol(h2.connection.H2Connection):
-    MAX_CLOSED_STREAMS = 1024
-    leaving = False
+    MAX_CLOSED_STREAMS = 1024  # h2's default lets a guest fill 65,536 entries on each connection
 
-    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
-        """h2 would fail every open stream, but GOAWAY lets those finish that the peer has taken on."""
-        self.leaving = True
-        event = events.ConnectionTerminated()
-        event.last_stream_id = frame.last_stream_id
-        return [], [event]
+
+class GoawayFilter:
+    """Gives GOAWAY frames an unassigned type, so that h2 reports them without acting on them.
+
+    h2 has no graceful shutdown: after a GOAWAY it rejects every frame, although RFC 9113, 6.8 lets accepted
+    streams finish. Only frame lengths are read here; h2 still parses and checks every frame.
+    """
+
+    def __init__(self, preface_size: int) -> None:
+        self._next_frame = preface_size  # offset in the data that comes next
+        self._partial = b""  # the start of a frame header, up to its type
+
+    def feed(self, received: bytes) -> bytes:
+        data, at = bytearray(self._partial + received), self._next_frame
+        while at + 3 < len(data):
+            data[at + 3] = _RETYPED.get(data[at + 3], data[at + 3])
+            at += _FRAME_HEADER_SIZE + int.from_bytes(data[at : at + 3])
+        self._partial, self._next_frame = bytes(data[at:]), max(at - len(data), 0)
+        del data[at:]
+        return bytes(data)
 
 
 class Stream:
@@ -150,6 +168,8 @@ class Connection:
         )
         self.protocol.initiate_connection()
         self.protocol.increment_flow_control_window(_CONNECTION_WINDOW - _WINDOW)
+        self.closing = False  # no new stream may be opened
+        self._goaway_filter = GoawayFilter(0 if client_side else _PREFACE_SIZE)
         self._pipe = pipe
         self._unsent = bytearray(self.protocol.data_to_send())
         self._owed = 0
@@ -186,7 +206,7 @@ class Connection:
             self._fail_streams()
 
     def _fail_streams(self) -> None:
-        self.protocol.leaving = True
+        self.closing = True
         for stream in list(self.streams.values()):
             stream.fail(ConnectionResetError("the HTTP/2 connection ended"))
 
@@ -216,7 +236,7 @@ class Connection:
 
     def _receive(self, data: bytes) -> None:
         try:
-            for event in self.protocol.receive_data(data):
+            for event in self.protocol.receive_data(self._goaway_filter.feed(data)):
                 self._dispatch(event)
             if self._owed > _CONNECTION_WINDOW // 4:
                 self.protocol.increment_flow_control_window(self._owed)
@@ -242,8 +262,17 @@ class Connection:
             stream.body.trailers = split_head(event.headers)[1]
         elif stream and isinstance(event, events.StreamReset):
             stream.fail(ConnectionResetError("the HTTP/2 stream was reset"))
+        elif isinstance(event, events.UnknownFrameReceived) and event.frame.type == _HIDDEN_GOAWAY:
+            payload = event.frame.serialize()[_FRAME_HEADER_SIZE:]
+            if event.frame.stream_id or len(payload) < 8:
+                raise MalformedError("it breaks HTTP/2 (an invalid GOAWAY frame)")
+            self.closing = True
+            self.on_goaway(int.from_bytes(payload[:4]) & 0x7FFFFFFF)
         else:
             self.on_event(event)
+
+    def on_goaway(self, last_stream_id: int) -> None:
+        """The peer will not process streams above `last_stream_id`."""
 
     def on_event(self, event: events.Event) -> None:
         """Whatever only one end cares about."""

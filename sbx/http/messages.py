@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from sbx.egress.limits import LARGEST_CHUNK
-from sbx.egress.pipes import Pipe, Signal
+from sbx.http.limits import LARGEST_CHUNK
+from sbx.http.pipes import Pipe, Signal
 
 Header = tuple[bytes, bytes]
 Headers = list[Header]
@@ -110,7 +110,7 @@ class Request:
     headers: Headers
     length: int | None  # None: known only at its end
     body: Body
-    websocket: bool = False
+    upgrade: bool = False  # asks for the one protocol that the server can switch to
     expects_continue: bool = False
 
 
@@ -139,7 +139,7 @@ class Reply(Protocol):
     async def send(self, data: bytes, end: bool, trailers: Sequence[Header] = ()) -> None: ...
 
     async def switch(self, response: Response) -> tuple[Pipe, bytes]:
-        """Accept a WebSocket. Returns the connection, and what was read beyond the request."""
+        """Accept an upgrade. Returns the connection, and what was read beyond the request."""
 
 
 class Call(Protocol):
@@ -156,6 +156,19 @@ class Call(Protocol):
 
 
 Handler = Callable[[Request, Reply], Coroutine[None, None, None]]
+
+
+def whole_response(status: int, reason: bytes, headers: Headers, content: bytes) -> Response:
+    body = Body()
+    body.put(content)
+    body.end()
+    return Response(status, reason, [*headers, (b"content-length", b"%d" % len(content))], len(content), body)
+
+
+async def send_whole(reply: Reply, response: Response) -> None:
+    """Send a response whose body is already complete."""
+    reply.start(response)
+    await reply.send(response.body.take(response.body.waiting), True)
 
 
 def header(headers: Headers, name: bytes) -> bytes:

@@ -1,15 +1,10 @@
 """What one guest may take of the proxy. docs/proxy.md states each figure."""
 
-import time
-
 MAX_REQUEST_HEAD = 64 * 1024
 MAX_RESPONSE_HEAD = 128 * 1024
 MAX_PIPELINED = 64
 MAX_H2_STREAMS = 256
-MAX_HELD_BYTES = 2 << 30
 LARGEST_CHUNK = 256 * 1024
-
-_BURST_SECONDS = 10
 
 
 def keep_buffers_mapped() -> None:
@@ -32,21 +27,3 @@ class Budget:
     def count(self, change: int) -> None:
         self._connections += change
         self.chunk = max(4 * 1024, min(LARGEST_CHUNK, (1 << 20) // max(self._connections, 1)))
-
-
-class Rate:
-    """A token bucket."""
-
-    def __init__(self, per_second: int) -> None:
-        self.per_second = per_second
-        self._spent = 0.0
-        self._then = time.monotonic()
-
-    def admits(self) -> bool:
-        now = time.monotonic()
-        self._spent = max(0.0, self._spent - (now - self._then) * self.per_second)
-        self._then = now
-        if self._spent + 1 > self.per_second * _BURST_SECONDS:
-            return False
-        self._spent += 1
-        return True

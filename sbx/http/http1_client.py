@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import httptools
 
-from sbx.egress import http1
-from sbx.egress.limits import MAX_RESPONSE_HEAD, Budget
-from sbx.egress.messages import Body, MalformedError, Request, Response
-from sbx.egress.pipes import Pipe
+from sbx.http import http1
+from sbx.http.limits import MAX_RESPONSE_HEAD, Budget
+from sbx.http.messages import Body, MalformedError, Request, Response
+from sbx.http.pipes import Pipe
 
 
 class NoAnswerError(ConnectionResetError):
@@ -32,7 +32,7 @@ class Http1Call(http1.Collector):
             request.authority,
             http1.lines(request.headers),
             http1.CHUNKED if request.length is None else b"",
-            http1.UPGRADE if request.websocket else b"",
+            http1.UPGRADE % b"websocket" if request.upgrade else b"",
         )
 
     async def send(self, data: bytes, end: bool) -> None:
@@ -90,7 +90,7 @@ class Http1Call(http1.Collector):
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
         if status == 101:
-            if not self._request.websocket or self._hop.get(b"upgrade", b"").lower() != b"websocket":
+            if not self._request.upgrade or self._hop.get(b"upgrade", b"").lower() != b"websocket":
                 raise MalformedError("it switched to a protocol that was not asked for")
         elif status < 200:
             return
