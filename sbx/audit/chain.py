@@ -1,7 +1,8 @@
-"""The format of a trail.
+"""The format of an audit trail.
 
-A trail is a folder of JSON Lines segments, each named for the number of its first record. A line ends in the
-SHA-256 of the previous line's hash and all of its own bytes before that field. `head` notes the end.
+A trail is a folder of JSON Lines segments, each named for the number of its first record. Each line ends with
+a SHA-256 over the previous line's hash and its own bytes before that field. The file `head` records where the
+chain ends.
 """
 
 import hashlib
@@ -18,8 +19,8 @@ Record = dict[str, Any]
 START = "0" * 64
 HEAD_SIZE = 200
 MAX_RECORD = 16 * 1024
-_SEAL = b',"hash":"'
-_TAIL = len(_SEAL) + 64 + len(b'"}\n')
+_HASH_FIELD = b',"hash":"'
+_TAIL = len(_HASH_FIELD) + 64 + len(b'"}\n')
 
 
 class Trail(Document, kw_only=True):
@@ -52,11 +53,11 @@ def segments(folder: Path) -> list[Path]:
     return sorted(folder.glob("[0-9]" * 12 + ".jsonl"))
 
 
-def seal(encoded: bytes, previous: str) -> tuple[bytes, str]:
+def hash_record(encoded: bytes, previous: str) -> tuple[bytes, str]:
     """The line for an encoded record, and its hash."""
     body = encoded[:-1]
     digest = hashlib.sha256(previous.encode() + body).hexdigest()
-    return b'%s%s%s"}\n' % (body, _SEAL, digest.encode()), digest
+    return b'%s%s%s"}\n' % (body, _HASH_FIELD, digest.encode()), digest
 
 
 def claimed_hash(line: bytes) -> str:
@@ -65,7 +66,7 @@ def claimed_hash(line: bytes) -> str:
 
 def follows(line: bytes, previous: str) -> bool:
     digest = hashlib.sha256(previous.encode() + line[:-_TAIL]).hexdigest()
-    return line[-_TAIL:] == b'%s%s"}\n' % (_SEAL, digest.encode())
+    return line[-_TAIL:] == b'%s%s"}\n' % (_HASH_FIELD, digest.encode())
 
 
 def parse(line: bytes) -> Record | None:

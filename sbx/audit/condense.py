@@ -1,7 +1,7 @@
-"""What is left of the records that rotation takes out.
+"""Summarises the records that rotation removes.
 
-Traffic becomes counts, and all else stays whole for as long as there is room. The chain goes on from the last
-hash, and the "rotation" record holds this file's digest.
+Traffic records become counts. Other records are kept whole while there is room. The chain continues from the
+last hash, and the "rotation" record holds the summary's digest.
 """
 
 import hashlib
@@ -20,9 +20,9 @@ FILE = "condensed.json"
 class Condensed(Document):
     through: int = 0
     hash: str = chain.START
-    # The digest that the chain vouched for when this was written, and still does if its writer died then.
+    # The summary's previous digest. The chain still holds that one if the writer crashed during rotation.
     before: str | None = None
-    # Damage that was there before condensing, which must not be laundered by it.
+    # Damage found before condensing, kept so that condensing does not hide it.
     damaged: list[str] = []
     records: list[Record] = []
     counts: list[Record] = []
@@ -39,16 +39,16 @@ def digest(folder: Path) -> str:
         return ""
 
 
-def is_ahead(folder: Path, vouched: str) -> bool:
-    """Whether a rotation wrote this file and was cut short before the chain heard of it."""
+def is_ahead(folder: Path, recorded_digest: str) -> bool:
+    """Whether a rotation wrote the summary, but was interrupted before recording its digest."""
     try:
-        return load(folder).before == vouched
+        return load(folder).before == recorded_digest
     except SbxError:
         return False
 
 
 def absorb(folder: Path, segment: Path, room: int, expected: str | None) -> Condensed:
-    """Add a segment. `expected` is the digest that the chain last vouched for."""
+    """Add a segment to the summary. `expected` is the last digest recorded in the chain."""
     try:
         condensed = load(folder)
     except SbxError:
@@ -57,7 +57,7 @@ def absorb(folder: Path, segment: Path, room: int, expected: str | None) -> Cond
         condensed.damaged.append(f"{FILE} was changed before record {int(segment.stem)} was condensed")
     condensed.before = expected
     counts = {floods.key_of(each["kind"], each): each for each in condensed.counts}
-    absorbed = condensed.through  # a rotation that was cut short has been here before
+    absorbed = condensed.through  # an interrupted rotation may have added some already
     with segment.open("rb") as lines:
         for line in lines:
             record = chain.parse(line)
@@ -78,9 +78,9 @@ def absorb(folder: Path, segment: Path, room: int, expected: str | None) -> Cond
     return condensed
 
 
-def _count(counts: dict[floods.Key, Record], record: Record, most: int) -> None:
+def _count(counts: dict[floods.Key, Record], record: Record, limit: int) -> None:
     key = floods.key_of(record["kind"], record)
-    if key not in counts and len(counts) >= most:
+    if key not in counts and len(counts) >= limit:
         key = floods.overflow_key(key)
     if key not in counts:
         counts[key] = {
@@ -96,7 +96,7 @@ def _count(counts: dict[floods.Key, Record], record: Record, most: int) -> None:
 
 
 def _trim(condensed: Condensed, room: int) -> None:
-    """Commands go first, oldest first: there are many, and the rest says who was allowed what."""
+    """Drop command records first, oldest first. They are numerous, and the others record permissions."""
     sizes = {id(each): len(msgspec.json.encode(each)) for each in condensed.records}
     excess, dropped = sum(sizes.values()) - room, set()
     for record in sorted(condensed.records, key=lambda each: not each["kind"].startswith("command")):

@@ -10,7 +10,7 @@ from sbx.audit.chain import Record
 
 _READS = ("GET", "HEAD", "OPTIONS")
 _KINDS = ("egress", "egress-result", "mcp", "mcp-result")
-_MOST = 1000
+_MAX_EFFECTS = 1000
 
 
 class Effect(msgspec.Struct):
@@ -31,7 +31,7 @@ def may_have_effect(record: Record) -> bool:
 
 
 def unfinished(records: Iterable[Record]) -> Iterator[Record]:
-    """Those with a possible effect and no outcome: still under way, or cut off by a crash."""
+    """Requests with a possible effect and no recorded outcome: still running, or lost in a crash."""
     waiting = {}
     for record in records:
         if may_have_effect(record) and "count" not in record:
@@ -57,7 +57,7 @@ def between(sandbox_id: str, start: int, end: int | None = None) -> list[Effect]
     for record in itertools.takewhile(lambda each: end is None or each["n"] < end, later):
         if may_have_effect(record):
             label = _label(record)
-            label = label if label in effects or len(effects) < _MOST else "other requests"
+            label = label if label in effects or len(effects) < _MAX_EFFECTS else "other requests"
             effect = effects.setdefault(label, Effect(label))
             effect.count += record.get("count", 1)
             if "count" not in record:

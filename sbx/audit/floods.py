@@ -1,4 +1,4 @@
-"""Folding a flood of the records that a guest can cause into counts."""
+"""Replaces a flood of guest-caused records with counts."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ Key = tuple[Any, ...]
 
 # A guest decides how many of these there are.
 TRAFFIC = frozenset(("egress", "egress-result", "mcp", "mcp-result", "approval-request"))
-# What a count still tells apart. When there are too many counts, only the first two.
+# The fields that counts are grouped by. When there are too many groups, only the first two are used.
 _KEPT = ("decision", "secrets", "host", "port", "method", "server", "tool", "status", "outcome")
 
 # (burst, records a second). A large install fits in the burst; repeating a denial adds little.
@@ -36,19 +36,19 @@ def overflow_key(key: Key) -> Key:
     return key[:3] + (None,) * (len(key) - 3)
 
 
-class Floods:
-    """Each kind of act has a budget of its own, so a flood of one does not hide another."""
+class FloodCounter:
+    """Each kind of request has its own rate limit, so a flood of one kind does not hide another."""
 
     def __init__(self, now: float) -> None:
-        self._budgets: dict[Key, TokenBucket] = {}
+        self._buckets: dict[Key, TokenBucket] = {}
         self._overall = {sort: TokenBucket(*OVERALL) for sort in ("denied", "read", "act")}
         self._counts: dict[Key, int] = {}
         self._since = now
 
-    def folds(self, kind: str, fields: Record, now: float) -> bool:
+    def count_if_flooding(self, kind: str, fields: Record, now: float) -> bool:
         """Whether the record was counted, and so is not to be written."""
         outcome = kind.endswith("-result")
-        # An outcome shares the fate of its request: otherwise that one would look unanswered.
+        # An outcome is written if its request was. Otherwise the request would look unfinished.
         if outcome and fields.get("request") != 0:
             return False
         key = key_of(kind, fields)
@@ -64,12 +64,12 @@ class Floods:
         return True
 
     def _admits(self, key: Key, sort: str, now: float) -> bool:
-        if key not in self._budgets and len(self._budgets) >= MAX_KEYS:
+        if key not in self._buckets and len(self._buckets) >= MAX_KEYS:
             key = overflow_key(key)
-        if key not in self._budgets:
-            self._budgets[key] = TokenBucket(*(DENIED if sort == "denied" else ALLOWED))
-            return self._budgets[key].take(now)
-        return self._budgets[key].take(now) and self._overall[sort].take(now)
+        if key not in self._buckets:
+            self._buckets[key] = TokenBucket(*(DENIED if sort == "denied" else ALLOWED))
+            return self._buckets[key].take(now)
+        return self._buckets[key].take(now) and self._overall[sort].take(now)
 
     def due(self, now: float) -> bool:
         return bool(self._counts) and now - self._since >= FLUSH_AFTER

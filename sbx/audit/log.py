@@ -1,7 +1,7 @@
-"""Appending to a sandbox's audit trail.
+"""Appends to a sandbox's audit trail.
 
-Any number of processes may append. The kernel has a record when `record` returns, so it survives the
-death of its writer; `sync` forces it to the disk.
+Any number of processes may append. A record has reached the kernel when `record` returns, so it survives a
+crash of its writer. `sync` forces it to disk.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from sbx.errors import SbxError
 from sbx.state import paths, store
 from sbx.state.sandbox import Sandbox
 
-_OURS = frozenset(("n", "time", "kind", "hash"))
+_RESERVED_FIELDS = frozenset(("n", "time", "kind", "hash"))
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
@@ -30,8 +30,8 @@ class AuditLog:
     def __init__(self, sandbox_id: str, name: str) -> None:
         self.generation = 0
         self._id, self._name = sandbox_id, name
-        self._floods = floods.Floods(time.monotonic())
-        self._threads = threading.Lock()
+        self._floods = floods.FloodCounter(time.monotonic())
+        self._thread_lock = threading.Lock()
         self._folder = Path()
         self._lock = self._file = -1
         self._head, self._head_bytes = Head(), b""
@@ -52,25 +52,25 @@ class AuditLog:
         return self.append(kind, fields)
 
     def append(self, kind: str, fields: Record) -> int:
-        """`record`, for a caller that has the fields at hand."""
-        with self._threads:
+        """Like `record`, with the fields as a dict."""
+        with self._thread_lock:
             now = time.monotonic()
             traffic = kind in floods.TRAFFIC
             if self._floods.due(now) or not traffic:
                 self._write_counts()
-            if traffic and not self._failing and self._floods.folds(kind, fields, now):
+            if traffic and not self._failing and self._floods.count_if_flooding(kind, fields, now):
                 return 0
             return self._append(kind, fields)
 
     def flush(self, overdue: bool = False) -> None:
         """Write the counts of a flood, or with `overdue` only those that have waited long enough."""
-        with self._threads:
+        with self._thread_lock:
             if not overdue or self._floods.due(time.monotonic()):
                 self._write_counts()
 
     def sync(self) -> None:
-        """Force what was written to the disk. It blocks, but not those who write meanwhile."""
-        with self._threads:
+        """Force written records to disk. This blocks the caller, but not other writers."""
+        with self._thread_lock:
             unsynced, self.unsynced = self.unsynced and self._file >= 0, False
             handles = [os.dup(self._file), os.dup(self._lock)] if unsynced else []
         for handle in handles:
@@ -79,12 +79,12 @@ class AuditLog:
             os.close(handle)
 
     def close(self) -> None:
-        with self._threads:
+        with self._thread_lock:
             with contextlib.suppress(SbxError):
                 self._write_counts()
-            self._let_go()
+            self._close_files()
 
-    def _let_go(self) -> None:
+    def _close_files(self) -> None:
         for handle in (self._lock, self._file):
             if handle >= 0:
                 os.close(handle)
@@ -107,7 +107,7 @@ class AuditLog:
                 fcntl.flock(self._lock, fcntl.LOCK_UN)
         except OSError as error:
             self._failing = True
-            self._let_go()
+            self._close_files()
             raise SbxError(
                 f'the audit trail of "{self._name}" cannot be written: {error.strerror}',
                 f"nothing goes out unrecorded; free some space, or check {self._folder}",
@@ -126,14 +126,14 @@ class AuditLog:
             if found.st_nlink and found.st_size == self._head.size:
                 return
         if not os.fstat(self._lock).st_nlink:
-            self._let_go()
+            self._close_files()
             self._acquire()
             return
         noted = chain.read_head(stored)
         if noted is None or not chain.segment_path(self._folder, noted.segment).exists():
             present = chain.segments(self._folder)
             noted = noted or Head(segment=int(present[-1].stem) if present else 1)
-        if noted.n < self._head.n:  # what this writer saw is gone, and the gap must show
+        if noted.n < self._head.n:  # records were removed; keep the gap visible
             noted.n, noted.hash = self._head.n, self._head.hash
         self._head = noted
         self._open_segment()
@@ -144,7 +144,8 @@ class AuditLog:
         try:
             self._max_size = load_settings().audit.max_size
         except SbxError:
-            # Whoever reads the settings for their own sake reports this. Nothing is condensed meanwhile.
+            # Other code reports invalid settings. Until they are fixed, use a limit so high that nothing is
+            # condensed.
             self._max_size = AuditSettings().max_size << 20
         self._segment_size = min(self._max_size // 16, 4 << 20)
         try:
@@ -165,27 +166,29 @@ class AuditLog:
         self._file = opened
 
     def _catch_up(self) -> None:
-        """A writer may have died before it moved the head. Numbers never go back, so a loss stays visible."""
+        """Recover from a writer that crashed before updating `head`. Record numbers are never reused."""
         head, size = self._head, os.fstat(self._file).st_size
         if size == head.size:
             return
-        *lines, torn = os.pread(self._file, max(size - head.size, 0), head.size).split(b"\n")
+        *lines, partial = os.pread(self._file, max(size - head.size, 0), head.size).split(b"\n")
         for line in lines:
             if (record := chain.parse(line)) and record["n"] > head.n:
                 head.n, head.hash = record["n"], chain.claimed_hash(line + b"\n")
-        if torn and torn.startswith(b'{"n":%d,' % (head.n + 1)):
-            os.ftruncate(self._file, size := size - len(torn))
+        if partial and partial.startswith(b'{"n":%d,' % (head.n + 1)):
+            os.ftruncate(self._file, size := size - len(partial))
         elif size and os.pread(self._file, 1, size - 1) != b"\n":
             size += os.write(self._file, b"\n")
         head.size = size
 
     def _write(self, kind: str, fields: Record) -> None:
         head = self._head
-        if not _OURS.isdisjoint(fields):
-            fields = {f"{name}_" if name in _OURS else name: value for name, value in fields.items()}
+        if not _RESERVED_FIELDS.isdisjoint(fields):
+            fields = {
+                f"{name}_" if name in _RESERVED_FIELDS else name: value for name, value in fields.items()
+            }
         now = time.time_ns() // 1000 / 1e6
         record = {"n": head.n + 1, "time": now, "kind": kind, "generation": self.generation, **fields}
-        line, digest = chain.seal(_bounded(record), head.hash)
+        line, digest = chain.hash_record(_bounded(record), head.hash)
         written = os.write(self._file, line)
         try:
             while written < len(line):
@@ -202,24 +205,24 @@ class AuditLog:
         os.pwrite(self._lock, self._head_bytes, 0)
 
     def _rotate(self) -> None:
-        """Every segment but the first opens with a record that vouches for what was condensed."""
+        """Start a new segment. Its first record holds the digest of the condensed records."""
         opening = chain.parse(os.pread(self._file, 1024, 0).partition(b"\n")[0]) or {}
-        vouched = opening.get("condensed", "" if self._head.segment == 1 else None)
+        recorded_digest = opening.get("condensed", "" if self._head.segment == 1 else None)
         old = chain.segments(self._folder)
         room = min(self._max_size // 8, 4 << 20)
         excess = sum(each.stat().st_size for each in old) + self._segment_size + room - self._max_size
-        renewed = vouched is None or condense.is_ahead(self._folder, vouched)
+        renewed = recorded_digest is None or condense.is_ahead(self._folder, recorded_digest)
         for segment in old[:-1]:
             if excess + chain.MAX_RECORD <= 0:
                 break
             excess -= segment.stat().st_size
-            condense.absorb(self._folder, segment, room, vouched).save(self._folder / condense.FILE)
+            condense.absorb(self._folder, segment, room, recorded_digest).save(self._folder / condense.FILE)
             segment.unlink()
             renewed = True
         self._head.segment, self._head.size = self._head.n + 1, 0
         self._open_segment()
         self._store_head()
-        self._write("rotation", {"condensed": condense.digest(self._folder) if renewed else vouched})
+        self._write("rotation", {"condensed": condense.digest(self._folder) if renewed else recorded_digest})
 
 
 def _bounded(record: Record) -> bytes:
@@ -227,7 +230,7 @@ def _bounded(record: Record) -> bytes:
         if len(encoded := _encode(record)) <= chain.MAX_RECORD:
             return encoded
     except UnicodeEncodeError:
-        pass  # a file name that is not UTF-8, which shortening spells out
+        pass  # a file name that is not UTF-8; `_shortened` escapes it
     for limit in (2000, 200, 40):
         if len(encoded := _encode(_shortened(record, limit))) <= chain.MAX_RECORD:
             return encoded
@@ -246,6 +249,6 @@ def _shortened(value: Any, limit: int) -> Any:
 
 
 def note(sandbox: Sandbox, kind: str, /, **fields: Any) -> int:
-    """One record, from a command."""
+    """Append one record, from a process that does not keep the log open."""
     with AuditLog(sandbox.id, sandbox.name) as log:
         return log.record(kind, **fields)

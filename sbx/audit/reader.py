@@ -1,4 +1,4 @@
-"""Reading trails, in flat memory and without reading more of them than the question needs."""
+"""Reads trails in constant memory, skipping the parts that a query does not need."""
 
 import contextlib
 import itertools
@@ -23,7 +23,7 @@ def trails() -> list[Trail]:
     return sorted(found, key=lambda each: -each.started)
 
 
-class _Sieve:
+class _Query:
     def __init__(
         self, kinds: Collection[str], since: float | None, after: int, where: Filter | None, text: str
     ) -> None:
@@ -32,7 +32,7 @@ class _Sieve:
         self._any_mark = re.compile(b"|".join(map(re.escape, self._marks))).search
         self._text = text.encode()
 
-    def wants(self, record: Record) -> bool:
+    def matches(self, record: Record) -> bool:
         return (
             (not self.kinds or record["kind"] in self.kinds)
             and (record.get("last") or record["n"]) > self.after
@@ -40,8 +40,8 @@ class _Sieve:
             and (self.where is None or self.where(record))
         )
 
-    def sift(self, data: bytes, backwards: bool = False) -> Iterator[Record]:
-        """Parsing is the cost, so bytes that cannot hold a wanted record are passed over."""
+    def select(self, data: bytes, backwards: bool = False) -> Iterator[Record]:
+        """Parsing is the slow part, so lines that cannot match are skipped first."""
         if self._text not in data or (self._marks and not any(mark in data for mark in self._marks)):
             return
         lines = data.split(b"\n")
@@ -50,7 +50,7 @@ class _Sieve:
         if self._marks:
             lines = list(filter(self._any_mark, lines))
         for line in reversed(lines) if backwards else lines:
-            if (record := chain.parse(line)) and self.wants(record):
+            if (record := chain.parse(line)) and self.matches(record):
                 yield record
 
 
@@ -65,7 +65,7 @@ def _whole_lines(path: Path, start: int = 0, end: int | None = None) -> bytes:
 
 
 def _end_of(path: Path) -> int:
-    """Of its last whole line."""
+    """The offset just after the file's last complete line."""
     try:
         start = max(path.stat().st_size - 2 * chain.MAX_RECORD, 0)
     except FileNotFoundError:
@@ -81,9 +81,9 @@ def _recent(present: list[Path], since: float | None) -> list[Path]:
     return present
 
 
-def _condensed(folder: Path, sieve: _Sieve) -> list[Record]:
+def _condensed(folder: Path, query: _Query) -> list[Record]:
     old = condense.load(folder)
-    wanted = [each | {"rotated": True} for each in old.records + old.counts if sieve.wants(each)]
+    wanted = [each | {"rotated": True} for each in old.records + old.counts if query.matches(each)]
     return sorted(wanted, key=lambda each: each["n"])
 
 
@@ -101,7 +101,7 @@ def records(
 
     `text` only speeds things up: it must be in the stored line of every record that `where` accepts.
     """
-    folder, sieve = chain.trails_dir() / sandbox_id, _Sieve(kinds, since, after, where, text)
+    folder, query = chain.trails_dir() / sandbox_id, _Query(kinds, since, after, where, text)
     everything = chain.segments(folder)
     passed = sum(int(path.stem) <= after for path in everything)
     present = _recent(everything[max(passed - 1, 0) :], since)
@@ -110,24 +110,24 @@ def records(
 
     def stored(backwards: bool) -> Iterator[Record]:
         if not backwards and present == everything:
-            yield from _condensed(folder, sieve)
+            yield from _condensed(folder, query)
         for path in reversed(present) if backwards else present:
-            yield from sieve.sift(_whole_lines(path, 0, end if path == newest else None), backwards)
+            yield from query.select(_whole_lines(path, 0, end if path == newest else None), backwards)
         if backwards and present == everything:
-            yield from reversed(_condensed(folder, sieve))
+            yield from reversed(_condensed(folder, query))
 
     yield from stored(False) if last is None else reversed(list(itertools.islice(stored(True), last)))
     if follow:
-        yield from _follow(newest, end, sieve)
+        yield from _follow(newest, end, query)
 
 
-def _follow(path: Path, offset: int, sieve: _Sieve) -> Iterator[Record]:
+def _follow(path: Path, offset: int, query: _Query) -> Iterator[Record]:
     while True:
-        # Looked for first: once a later segment exists, this one is complete.
+        # List the segments before reading: once a later segment exists, this one is complete.
         later = [each for each in chain.segments(path.parent) if each > path]
         data = _whole_lines(path, offset)
         offset += len(data)
-        yield from sieve.sift(data)
+        yield from query.select(data)
         if later:
             path, offset = later[0], 0
         elif not data:

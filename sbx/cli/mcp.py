@@ -13,7 +13,7 @@ from sbx.errors import SbxError, UsageError
 from sbx.mcp.grants import load_grants
 from sbx.mcp.servers import (
     Folder,
-    Server,
+    ServerConfig,
     Servers,
     check_definition,
     is_credential,
@@ -81,7 +81,7 @@ def add(
 
     if no_jail and (jail or network is False):
         raise UsageError("--no-jail contradicts --jail and --no-network", "choose one")
-    server = Server(
+    server = ServerConfig(
         command=anchored(command, Path.cwd()) if command else [],
         url=url,
         sse=sse,
@@ -143,7 +143,7 @@ def _folder(text: str) -> Folder:
     return Folder(str(real), read_only=text.endswith(":ro"))
 
 
-def _check_place(server: Server) -> None:
+def _check_place(server: ServerConfig) -> None:
     from sbx.mcp import launch, placement
     from sbx.workspace.record import writable_folders
 
@@ -152,7 +152,7 @@ def _check_place(server: Server) -> None:
         placement.check_code(server, writable, launch.search_path(server, writable))
 
 
-def _exposure(server: Server) -> str:
+def _exposure(server: ServerConfig) -> str:
     from sbx.mcp.jail import jail_of
     from sbx.workspace.record import writable_folders
 
@@ -167,7 +167,7 @@ def _exposure(server: Server) -> str:
     return f"It runs on this host, outside the sandbox, in a jail ({held or 'no folder'}; {network}){why}."
 
 
-def _store(name: str, server: Server, replace: bool) -> None:
+def _store(name: str, server: ServerConfig, replace: bool) -> None:
     with Servers.edit(servers_path()) as stored:
         if (known := name in stored.servers) and not replace:
             raise SbxError(

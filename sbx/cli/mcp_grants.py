@@ -10,8 +10,8 @@ from sbx.cli import output
 from sbx.cli.common import Json, Name, Yes
 from sbx.cli.setup.mcp import offer_of, save_grant
 from sbx.errors import SbxError, UsageError
-from sbx.mcp.grants import HOST, ArgumentRule, Grant, load_grants
-from sbx.mcp.servers import Server, load_servers, require_server
+from sbx.mcp.grants import HOST, ArgumentRule, McpGrant, load_grants
+from sbx.mcp.servers import ServerConfig, load_servers, require_server
 from sbx.state import store
 from sbx.state.sandbox import Sandbox
 from sbx.supervisor import client
@@ -27,7 +27,7 @@ ServerName = Annotated[str, typer.Argument(metavar="SERVER", autocompletion=serv
 Texts = list[str] | None
 
 
-def _present(sandbox: Sandbox | None, name: str, server: Server) -> Grant | None:
+def _present(sandbox: Sandbox | None, name: str, server: ServerConfig) -> McpGrant | None:
     grant = load_grants(sandbox).get(name) if sandbox else None
     return grant if grant and grant.server == server.id else None
 
@@ -72,7 +72,7 @@ def grant(
     sandbox = store.reserve(name)
     before = _present(sandbox, server_name, server)
     after = (
-        replace(before) if before else Grant(server=server.id, tools=["*"], resources=["*"], prompts=["*"])
+        replace(before) if before else McpGrant(server=server.id, tools=["*"], resources=["*"], prompts=["*"])
     )
     if tool or ask_tool or resource or prompt:
         after = replace(after, tools=_globs(tool), ask_tools=_globs(ask_tool), approved=[], revoked_tools=[])
@@ -111,7 +111,7 @@ def _rules(test: Literal["equals", "glob", "under"], texts: Texts) -> list[Argum
     return rules
 
 
-def _check_names(grant: Grant, offered: list[str], server: str, rules: list[ArgumentRule]) -> None:
+def _check_names(grant: McpGrant, offered: list[str], server: str, rules: list[ArgumentRule]) -> None:
     """A misspelt restriction would restrict nothing, so it is an error. A misspelt permission is harmless."""
     from sbx.mcp.decision import matching
 
@@ -132,11 +132,11 @@ def _check_names(grant: Grant, offered: list[str], server: str, rules: list[Argu
                 output.warn(f'{name} lists no argument "{rule.argument}", and is refused without it')
 
 
-def _report(sandbox: Sandbox, name: str, grant: Grant) -> None:
-    from sbx.mcp.decision import standing
+def _report(sandbox: Sandbox, name: str, grant: McpGrant) -> None:
+    from sbx.mcp.decision import tool_status
 
     def tools(state: str) -> list[str]:
-        return [tool for tool, definition in grant.pins.items() if standing(grant, definition) == state]
+        return [tool for tool, definition in grant.pins.items() if tool_status(grant, definition) == state]
 
     output.result(f'Sandbox "{sandbox.name}" may use http://{HOST}/{name}')
     switches = [switch for switch in ("sensitive", "sampling", "elicitation") if getattr(grant, switch)]
@@ -173,11 +173,11 @@ def revoke(
     _revoke(sandbox, server_name, present, _globs(tool))
 
 
-def _revoke(sandbox: Sandbox, name: str, present: Grant, tools: list[str]) -> None:
+def _revoke(sandbox: Sandbox, name: str, present: McpGrant, tools: list[str]) -> None:
     from sbx.audit.log import note
-    from sbx.mcp.grants import Grants, grants_path
+    from sbx.mcp.grants import McpGrants, grants_path
 
-    with Grants.edit(grants_path(sandbox)) as stored:
+    with McpGrants.edit(grants_path(sandbox)) as stored:
         if tools and name in stored.grants:
             stored.grants[name].revoked_tools += tools
         else:
@@ -207,13 +207,15 @@ def revoke_everywhere(name: str) -> None:
 def tools(server_name: ServerName, name: Name = None, as_json: Json = False) -> None:
     """Start a server for a moment, and list its tools with what the sandbox may do with each."""
     from sbx.mcp import pins
-    from sbx.mcp.decision import standing
+    from sbx.mcp.decision import tool_status
 
     server = require_server(server_name)
     sandbox = store.lookup(name) or (store.require(name) if name else None)
     present = _present(sandbox, server_name, server)
     offer = offer_of(server_name, server, sandbox, present)
-    states = {key: standing(present, tool) if present else "not granted" for key, tool in offer.tools.items()}
+    states = {
+        key: tool_status(present, tool) if present else "not granted" for key, tool in offer.tools.items()
+    }
     if as_json:
         output.as_json([tool | {"status": states[key]} for key, tool in offer.tools.items()])
         return

@@ -7,7 +7,7 @@ from sbx.cli import output
 from sbx.errors import SbxError
 from sbx.mcp import importing
 from sbx.mcp.importing import Found
-from sbx.mcp.servers import Server, is_credential
+from sbx.mcp.servers import ServerConfig, is_credential
 from sbx.secrets import store as secrets
 from sbx.secrets.services import Binding
 from sbx.state import store
@@ -55,7 +55,7 @@ def show(found: list[Found], as_json: bool) -> None:
             output.result(one_line(line, 100_000))
 
 
-def _settings(server: Server) -> dict[str, str]:
+def _settings(server: ServerConfig) -> dict[str, str]:
     written = server.env | server.headers
     return {key: "***" if is_credential(key) else server.masked(value) for key, value in written.items()}
 
@@ -72,7 +72,7 @@ def _described(found: Found) -> dict[str, object]:
     return said
 
 
-def move_credentials(name: str, server: Server) -> None:
+def move_credentials(name: str, server: ServerConfig) -> None:
     """Into the secret store, bound to no host, so that no copy is left in plain text."""
     from sbx.cli.secret import chosen_backend
 

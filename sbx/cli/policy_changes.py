@@ -115,7 +115,7 @@ def warn_if_overruled(sandbox: Sandbox, added: list[Rule]) -> None:
     for rule, request in _connections(added):
         decision = policy.decide(request)
         if request.host.address:
-            decision = policy.vet(decision, request.host.address)
+            decision = policy.check_address(decision, request.host.address)
         asking = replace(rule, effect="ask").id
         if request.host == "localhost":
             output.warn("localhost is the guest's own; the host's loopback is host.sbx.internal:PORT")

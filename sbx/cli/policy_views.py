@@ -119,7 +119,7 @@ def _judge(sandbox: "Sandbox", request: "Request") -> "tuple[Decision, int]":
             split_authority(each, request.port) for each in load_settings().network.hosts if "*" not in each
         }
         if (request.host, request.port) not in mapped:
-            decision = policy.vet(decision, request.host.address, own_addresses())
+            decision = policy.check_address(decision, request.host.address, own_addresses())
     return decision, policy.revision
 
 

@@ -15,7 +15,7 @@ from sbx.config.defaults import Defaults, layered
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
 from sbx.errors import SbxError
-from sbx.mcp.grants import Grants, grants_path, load_grants
+from sbx.mcp.grants import McpGrants, grants_path, load_grants
 from sbx.policy import forks, presets
 from sbx.project import file
 from sbx.secrets import grants
@@ -102,7 +102,7 @@ def _take_back(sandbox: Sandbox, old: Defaults, new: Defaults) -> None:
     for name in (
         _changed_servers(old, new) & {_server(text) for text in old.mcp} & load_grants(sandbox).keys()
     ):
-        with Grants.edit(grants_path(sandbox)) as stored:
+        with McpGrants.edit(grants_path(sandbox)) as stored:
             stored.grants.pop(name, None)
         note(sandbox, "grant", of="mcp", event="revoked", server=name)
     dropped = [parse_port(text) for text in _only(old.publish, new.publish)]

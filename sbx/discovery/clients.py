@@ -1,6 +1,6 @@
-"""Asking the host user's package clients where they fetch from.
+"""Asks the host user's package clients which registries they use.
 
-Each is asked from an empty folder, with a PATH that leads into no workspace, so that no project has a say.
+Each runs in an empty folder, with no workspace on its PATH, so that a project cannot influence the result.
 """
 
 import ast
@@ -25,12 +25,12 @@ from sbx.state.files import Document
 _VARIABLES = re.compile(
     r"PIP_.*|NPM_CONFIG_.*|GO(PROXY|SUMDB|ENV|ROOT)|CARGO_(HOME|REGISTRIES_.*_INDEX)", re.I
 )
-_PASSED_ON = re.compile(r"HOME|USER|LANG|XDG_.*|(PYENV|NVM|ASDF|MISE|VOLTA)_.*")
+_INHERITED = re.compile(r"HOME|USER|LANG|XDG_.*|(PYENV|NVM|ASDF|MISE|VOLTA)_.*")
 _PROGRAMS = ("pip3", "pip", "npm", "go", "apt-get")
-_CACHED_FOR = 24 * 3600
+_CACHE_SECONDS = 24 * 3600
 
 
-class Answers(Document):
+class ClientSettings(Document):
     """URLs without credentials. Empty means that the client is absent or has no such setting."""
 
     pip_index: str = ""
@@ -63,10 +63,10 @@ def _urls(texts: Iterable[object]) -> list[str]:
     return list(dict.fromkeys(filter(None, map(without_credentials, texts))))
 
 
-class _Asker:
+class _ClientRunner:
     def __init__(self, untrusted: Sequence[Path]) -> None:
         self.settings = {key: value for key, value in os.environ.items() if _VARIABLES.fullmatch(key)}
-        self.env = {key: value for key, value in os.environ.items() if _PASSED_ON.fullmatch(key)}
+        self.env = {key: value for key, value in os.environ.items() if _INHERITED.fullmatch(key)}
         self.env |= self.settings | {"PATH": process.clean_path(untrusted), "GOTOOLCHAIN": "local"}
         found = {name: shutil.which(name, path=self.env["PATH"]) for name in _PROGRAMS}
         self.programs = {
@@ -90,7 +90,7 @@ class _Asker:
         return ""
 
     def fingerprint(self) -> str:
-        """Changes with anything that is likely to change an answer."""
+        """A hash of the variables, programs and files that are likely to affect the result."""
         home = Path.home()
         config = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config")
         files = [home / ".npmrc", home / ".pip/pip.conf", config / "pip/pip.conf", config / "go/env"]
@@ -107,7 +107,7 @@ class _Asker:
         return digest.hexdigest()[:32]
 
 
-def read_pip(listing: str, answers: Answers) -> None:
+def read_pip(listing: str, answers: ClientSettings) -> None:
     settings = dict(line.partition("=")[::2] for line in listing.splitlines())
 
     def value(key: str) -> list[str]:
@@ -127,8 +127,8 @@ def _json_object(text: str) -> dict[str, Any]:
     return {}
 
 
-def read_npm(listing: str, answers: Answers) -> None:
-    """The plain listing: the JSON one leaves out a URL that has a password, where this one masks it."""
+def read_npm(listing: str, answers: ClientSettings) -> None:
+    """Parse the plain listing. The JSON one omits a URL that has a password; this one only masks it."""
     for key, value in re.findall(r'^(registry|@[\w.~-]+:registry) = "(.*)"', listing, re.M):
         if (url := without_credentials(value)) and key == "registry":
             answers.npm = url
@@ -136,7 +136,7 @@ def read_npm(listing: str, answers: Answers) -> None:
             answers.npm_scopes[key.partition(":")[0]] = url
 
 
-def read_go(listing: str, answers: Answers) -> None:
+def read_go(listing: str, answers: ClientSettings) -> None:
     settings = _json_object(listing)
     proxies = [each for each in re.split("[,|]", settings.get("GOPROXY", "")) if "." in each or ":" in each]
     answers.go_proxy = _urls(each if "://" in each else f"https://{each}" for each in proxies)
@@ -146,7 +146,7 @@ def read_go(listing: str, answers: Answers) -> None:
         )
 
 
-def read_cargo(home: Path, answers: Answers) -> None:
+def read_cargo(home: Path, answers: ClientSettings) -> None:
     """Stable cargo cannot print its settings, so they are read from its home folder."""
     settings: dict[str, Any] = {}
     for name in ("config.toml", "config"):
@@ -174,46 +174,46 @@ def _sparse(index: str) -> str:
 
 
 def _cargo_downloads(home: Path, index: str) -> Iterator[str]:
-    """An index names the place of its downloads, and cargo keeps a copy of that note."""
+    """An index's config.json names its download URL, and cargo caches that file."""
     for note in sorted(home.glob("registry/index/*/config.json")):
         with contextlib.suppress(OSError, ValueError):
             if note.parent.name.rpartition("-")[0] == urlsplit(index).hostname:
                 yield str(_json_object(note.read_text()).get("dl", "")).partition("{")[0]
 
 
-def ask_clients(untrusted: Sequence[Path], apt_mirrors: Callable[[], Sequence[str]]) -> Answers:
-    """The clients are slow to start, so their answers are kept while their settings stay the same."""
-    asker = _Asker(untrusted)
-    kept = paths.private(paths.cache_dir() / "package-hosts") / f"{asker.fingerprint()}.json"
+def ask_clients(untrusted: Sequence[Path], apt_mirrors: Callable[[], Sequence[str]]) -> ClientSettings:
+    """The clients are slow to start, so the result is cached until their settings change."""
+    runner = _ClientRunner(untrusted)
+    kept = paths.private(paths.cache_dir() / "package-hosts") / f"{runner.fingerprint()}.json"
     try:
-        answers = Answers.load(kept) if time.time() - kept.stat().st_mtime < _CACHED_FOR else None
+        answers = ClientSettings.load(kept) if time.time() - kept.stat().st_mtime < _CACHE_SECONDS else None
     except (FileNotFoundError, SbxError):
         answers = None
     if answers is None:
-        answers = _ask_afresh(asker, apt_mirrors)
+        answers = _ask_uncached(runner, apt_mirrors)
         for old in kept.parent.glob("*.json"):
             with contextlib.suppress(FileNotFoundError):
-                if time.time() - old.stat().st_mtime > _CACHED_FOR:
+                if time.time() - old.stat().st_mtime > _CACHE_SECONDS:
                     old.unlink()
-        if asker.complete:
+        if runner.complete:
             answers.save(kept)
     read_cargo(Path(os.environ.get("CARGO_HOME") or Path.home() / ".cargo"), answers)
     return answers
 
 
-def _ask_afresh(asker: _Asker, apt_mirrors: Callable[[], Sequence[str]]) -> Answers:
+def _ask_uncached(runner: _ClientRunner, apt_mirrors: Callable[[], Sequence[str]]) -> ClientSettings:
     from concurrent.futures import ThreadPoolExecutor
 
-    answers = Answers()
+    answers = ClientSettings()
     with ThreadPoolExecutor() as pool:
-        pip = pool.submit(asker.ask, ("pip3", "pip"), "config", "list")
-        npm = pool.submit(asker.ask, ("npm",), "config", "list", "--global", "--no-update-notifier")
-        go = pool.submit(asker.ask, ("go",), "env", "-json", "GOPROXY", "GOSUMDB")
+        pip = pool.submit(runner.ask, ("pip3", "pip"), "config", "list")
+        npm = pool.submit(runner.ask, ("npm",), "config", "list", "--global", "--no-update-notifier")
+        go = pool.submit(runner.ask, ("go",), "env", "-json", "GOPROXY", "GOSUMDB")
         answers.apt = list(map(without_credentials, apt_mirrors()))
-    # The variables say what the user wants even on a host without the client.
-    given = {key.lower().replace("_", "-"): value for key, value in asker.settings.items()}
+    # Environment variables apply even if the client is not installed on the host.
+    given = {key.lower().replace("_", "-"): value for key, value in runner.settings.items()}
     variables = [f":env:.{key[4:]}={value!r}" for key, value in given.items() if key.startswith("pip-")]
     read_pip("\n".join([*variables, pip.result()]), answers)
     read_npm(f'{npm.result()}\nregistry = "{given.get("npm-config-registry", "")}"', answers)
-    read_go(go.result() or json.dumps(asker.settings), answers)
+    read_go(go.result() or json.dumps(runner.settings), answers)
     return answers

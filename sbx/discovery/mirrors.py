@@ -1,6 +1,6 @@
-"""From the host's answers and the image's defaults to a guest's package hosts and its settings for them.
+"""Combines the host's settings and the image's defaults into a guest's package hosts and config files.
 
-The settings are files of the lowest rank, so that a project's own win in the guest as they do on the host.
+The files have the lowest precedence, so a project's own settings win in the guest as they do on the host.
 """
 
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import tomli_w
 
-from sbx.discovery.clients import Answers, without_credentials
+from sbx.discovery.clients import ClientSettings, without_credentials
 from sbx.errors import SbxError
 from sbx.policy.addresses import classify
 from sbx.policy.names import split_authority
@@ -29,7 +29,7 @@ def _reachable(url: str) -> bool:
     return usable and (host.address is None or classify(host.address) in ("public", "private"))
 
 
-def choose(answers: Answers, defaults: Mapping[str, list[str]], suite: str) -> Registries:
+def choose(answers: ClientSettings, defaults: Mapping[str, list[str]], suite: str) -> Registries:
     """`suite` is the guest's Debian release."""
     chosen = Registries(suite=suite)
 
@@ -97,11 +97,13 @@ def _cargo_file(replaced: str, mirror: list[str], named: Mapping[str, str]) -> s
     return tomli_w.dumps({name: table for name, table in tables.items() if table})
 
 
-def following(before: Registries, chosen: Registries, defaults: Mapping[str, list[str]]) -> Registries:
-    """Also undo the settings that an earlier start left in the guest."""
+def reset_stale_files(
+    before: Registries, chosen: Registries, defaults: Mapping[str, list[str]]
+) -> Registries:
+    """Add to `chosen` what resets the files that an earlier start wrote and that no longer apply."""
     for path in sorted(before.files.keys() - chosen.files.keys()):
         chosen.files[path] = ""
         if path == _APT_SOURCES:
-            original = choose(Answers(apt=defaults.get("apt", [])), {}, chosen.suite)
+            original = choose(ClientSettings(apt=defaults.get("apt", [])), {}, chosen.suite)
             chosen.files[path] = original.files.get(path, before.files[path])
     return chosen

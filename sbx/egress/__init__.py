@@ -1,1 +1,1 @@
-"""The proxy that every connection from the guest passes."""
+"""The proxy that all of a guest's outbound connections go through."""

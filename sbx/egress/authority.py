@@ -20,9 +20,9 @@ from sbx.state.files import write_atomic
 _PEM = serialization.Encoding.PEM
 
 
-class Authority:
+class CertificateAuthority:
     def __init__(self, path: Path) -> None:
-        """Load it from `path`, or make it there."""
+        """Load the CA from `path`, creating it if needed."""
         if not path.exists():
             write_atomic(path, _new_authority())
         try:
@@ -43,7 +43,7 @@ class Authority:
 
     @property
     def subject_hash(self) -> str:
-        """The name under which OpenSSL looks in a folder. The subject is already in canonical form."""
+        """The name that OpenSSL looks up in a CA directory. The subject is already in canonical form."""
         digest = hashlib.sha1(self._certificate.subject.public_bytes()[2:], usedforsecurity=False).digest()
         return digest[3::-1].hex()
 
@@ -51,7 +51,7 @@ class Authority:
         name = x509.IPAddress(host.address) if host.address else x509.DNSName(host)
         subject = x509.Name.from_rfc4514_string(f"O=sbx,CN={host[-64:]}")
         certificate = (
-            _draft(subject, self._leaf_key, self._certificate.subject, self._key, days=390)
+            _certificate_builder(subject, self._leaf_key, self._certificate.subject, self._key, days=390)
             .add_extension(x509.SubjectAlternativeName([name]), critical=False)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
@@ -70,7 +70,7 @@ def _new_authority() -> bytes:
     name = x509.Name.from_rfc4514_string(f"CN=sbx sandbox {os.urandom(4).hex()}")
     signs_certificates = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
     certificate = (
-        _draft(name, key, name, key, days=7300)
+        _certificate_builder(name, key, name, key, days=7300)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(signs_certificates, critical=True)
         .sign(key, hashes.SHA256())
@@ -78,7 +78,7 @@ def _new_authority() -> bytes:
     return certificate.public_bytes(_PEM) + _key_pem(key)
 
 
-def _draft(
+def _certificate_builder(
     subject: x509.Name,
     key: ec.EllipticCurvePrivateKey,
     issuer: x509.Name,

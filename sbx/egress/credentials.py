@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from urllib.parse import unquote_to_bytes
 
 from sbx.http.messages import Headers
-from sbx.secrets.grants import Grant
+from sbx.secrets.grants import SecretGrant
 
 _SCHEME = re.compile(rb"[A-Za-z-]{1,24} +")
 # Long enough to be a token, and not a word of syntax such as "token=" or "x-oauth-basic".
@@ -15,17 +15,13 @@ _TOKEN = re.compile(rb"[\w.~+/-]{16,}")
 
 
 class OwnTokenError(Exception):
-    """The request carries a credential that is not a placeholder."""
-
-    def __init__(self, where: str) -> None:
-        super().__init__(where)
-        self.where = where
+    """The request carries a credential that is not a placeholder. The message says where."""
 
 
 class Credentials:
     """The granted secrets that are bound to one host and port."""
 
-    def __init__(self, grants: Sequence[Grant]) -> None:
+    def __init__(self, grants: Sequence[SecretGrant]) -> None:
         self.grants = grants
         self.strict = [each.secret for each in grants if not each.secret.binding.own_tokens]
         self._by_header: dict[bytes, list[tuple[bytes, str]]] = {b"authorization": []}
@@ -58,7 +54,7 @@ class Credentials:
                 raise OwnTokenError(f"the parameter {name.decode()}")
 
     def swapped(self, headers: Headers, values: Mapping[str, str]) -> Headers:
-        """The headers as they go upstream: with values, asking for an answer that can be scrubbed."""
+        """The headers to send upstream: with secret values, and asking for an uncompressed response."""
         result = [(b"accept-encoding", b"identity")]
         for name, value in headers:
             if name in self._by_header:
@@ -71,7 +67,7 @@ class Credentials:
             elif name == b"grpc-accept-encoding":
                 result.append((name, b"identity"))
             elif name == b"cookie" and self.strict:
-                pass  # a session is a credential too, but clients also return harmless cookies unasked
+                pass  # a cookie can be a credential; dropped, not denied, since most are harmless
             elif name not in (b"accept-encoding", b"sec-websocket-extensions"):
                 result.append((name, value))
         return result
@@ -89,7 +85,7 @@ def _basic(value: bytes) -> bytes | None:
 
 
 def _nothing_else(value: bytes, login: bytes | None, placeholder: bytes) -> bool:
-    """Whether no second credential rides along with the placeholder."""
+    """Whether the header holds no other credential besides the placeholder."""
     if login:
         user, _, password = login.partition(b":")
         return password == placeholder or (user == placeholder and not _TOKEN.search(password))

@@ -1,4 +1,7 @@
-"""Undoing a content coding, a bounded piece at a time, so that the scrubber sees plain bytes."""
+"""Decompresses a response in bounded pieces, so that the scrubber sees plain bytes.
+
+The decoders of HTTP client libraries are not public API, and a small input must not fill the memory.
+"""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -7,12 +10,12 @@ from typing import Protocol
 from sbx.http.messages import MalformedError
 
 _PIECE = 64 * 1024
-# zstandard cannot be told to stop, but a block takes 4 bytes or more and gives at most 128 KiB.
+# zstandard has no output limit, so limit its input: a block of 4 bytes or more yields at most 128 KiB.
 _ZSTD_INPUT = 64
 _ZSTD_WINDOW = 8 << 20
 
 
-class Decoder(Protocol):
+class Decompressor(Protocol):
     @property
     def complete(self) -> bool: ...
 
@@ -94,7 +97,7 @@ class _Zstd:
                     yield piece
 
 
-_DECODERS: dict[bytes, Callable[[], Decoder]] = {
+_DECODERS: dict[bytes, Callable[[], Decompressor]] = {
     b"gzip": _Zlib,
     b"x-gzip": _Zlib,
     b"deflate": _Zlib,
@@ -103,7 +106,7 @@ _DECODERS: dict[bytes, Callable[[], Decoder]] = {
 }
 
 
-def decoder_for(coding: bytes) -> Decoder:
+def decompressor_for(coding: bytes) -> Decompressor:
     if coding not in _DECODERS:
         raise MalformedError("its content coding is unknown, so it cannot be checked for secrets")
     return _DECODERS[coding]()

@@ -1,4 +1,4 @@
-"""Reaching an upstream: resolve once, vet, dial that very address, verify its certificate."""
+"""Connects to an upstream: resolve once, check the address, connect to that address, verify TLS."""
 
 import asyncio
 import os
@@ -7,21 +7,21 @@ import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sbx.egress.judge import DeniedError, Judge
-from sbx.egress.routes import Relay, Routes
-from sbx.egress.tls import TlsPipe, Verifier
+from sbx.egress.checker import DeniedError, PolicyChecker
+from sbx.egress.routes import Routes, UpstreamProxy
+from sbx.egress.tls import TlsConnector, TlsPipe
 from sbx.errors import SbxError
-from sbx.http.http1_client import Http1Call
-from sbx.http.limits import Budget
-from sbx.http.messages import Body, Request
+from sbx.http.http1_client import Http1Request
+from sbx.http.limits import BufferBudget
+from sbx.http.messages import Body, HttpRequest
 from sbx.http.pipes import SocketPipe
 from sbx.policy.decision import Decision
 from sbx.policy.names import Host, authority
 
-_TIMEOUT = 30
-_NEXT_ADDRESS_AFTER = 4
-# Behind a company's proxy there may be no resolver that answers for outside names.
-_LOOKUP_BEHIND_RELAY = 2
+_CONNECT_TIMEOUT = 30
+_ADDRESS_TIMEOUT = 4
+# Behind a corporate proxy, there may be no resolver for external names.
+_PROXIED_LOOKUP_TIMEOUT = 2
 
 
 class Network:
@@ -37,13 +37,13 @@ class Network:
 
 
 @dataclass(slots=True)
-class Link:
+class UpstreamConnection:
     socket: SocketPipe
     pipe: SocketPipe | TlsPipe
-    # What was vetted, and must be again for each further request. None for a place that the user chose.
+    # The checked address, rechecked for each later request. None for a target that the user configured.
     address: str | None
-    # Set when requests go to a proxy as they are, with a whole URL for a target.
-    relay: Relay | None = None
+    # Set when plain HTTP requests are forwarded to a proxy, with an absolute URL as their target.
+    proxy: UpstreamProxy | None = None
     protocol: str | None = None
     idle_since: float = 0
 
@@ -52,98 +52,110 @@ class ProtocolRefusedError(SbxError):
     """The server speaks none of the protocols that were offered."""
 
 
-class Dialler:
-    def __init__(self, judge: Judge, budget: Budget, routes: Routes, verifier: Verifier, network: Network):
-        self._judge = judge
+class Dialer:
+    def __init__(
+        self,
+        checker: PolicyChecker,
+        budget: BufferBudget,
+        routes: Routes,
+        connector: TlsConnector,
+        network: Network,
+    ):
+        self._checker = checker
         self._budget = budget
         self._routes = routes
-        self._verifier = verifier
+        self._connector = connector
         self._network = network
 
     async def dial(
         self, decision: Decision, *, tls: bool, protocols: Sequence[str] = (), plain_http: bool = False
-    ) -> Link:
+    ) -> UpstreamConnection:
         """Raises DeniedError for an address that is not allowed, and SbxError for any other failure."""
         host, port = decision.request.host, decision.request.port
-        link = None
+        connection = None
         try:
-            async with asyncio.timeout(_TIMEOUT):
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
                 fixed = self._routes.fixed(host, port)
-                relay = None if fixed else self._routes.relay(host, port, plain_http)
-                link = await self._reach(decision, fixed, relay)
-                if relay and relay.tls:
-                    link.pipe = await self._verifier.secure(link.pipe, relay.host, ())
-                if relay and plain_http:
-                    link.relay = relay
-                elif relay:
-                    await self._tunnel(link, relay, authority(host, port).encode())
+                proxy = None if fixed else self._routes.proxy_for(host, port, plain_http)
+                connection = await self._reach(decision, fixed, proxy)
+                if proxy and proxy.tls:
+                    connection.pipe = await self._connector.secure(connection.pipe, proxy.host, ())
+                if proxy and plain_http:
+                    connection.proxy = proxy
+                elif proxy:
+                    await self._tunnel(connection, proxy, authority(host, port).encode())
                 if tls:
-                    link.pipe = await self._verifier.secure(link.pipe, host, protocols)
-                    link.protocol = link.pipe.protocol
-                return link
+                    connection.pipe = await self._connector.secure(connection.pipe, host, protocols)
+                    connection.protocol = connection.pipe.protocol
+                return connection
         except BaseException as error:
-            if link:
-                link.socket.abort()
+            if connection:
+                connection.socket.abort()
             if isinstance(error, OSError):
-                raise _explained(error, authority(host, port)) from None
+                raise _connect_error(error, authority(host, port)) from None
             raise
 
-    async def _reach(self, decision: Decision, fixed: tuple[Host, int] | None, relay: Relay | None) -> Link:
+    async def _reach(
+        self, decision: Decision, fixed: tuple[Host, int] | None, proxy: UpstreamProxy | None
+    ) -> UpstreamConnection:
         host, port = decision.request.host, decision.request.port
         if fixed:
-            return await self._connect(await self._addresses(fixed[0]), fixed[1], vetted=False)
-        if relay is None:
-            return await self._connect(self._vet(decision, await self._addresses(host)), port, vetted=True)
-        # The proxy resolves the name again. Even so, what is known here to be out of bounds stays so.
+            return await self._connect(await self._addresses(fixed[0]), fixed[1], checked=False)
+        if proxy is None:
+            return await self._connect(
+                self._allowed_addresses(decision, await self._addresses(host)), port, checked=True
+            )
+        # The proxy resolves the name again, but a name that resolves here only to forbidden addresses is
+        # still denied.
         try:
-            async with asyncio.timeout(_LOOKUP_BEHIND_RELAY):
+            async with asyncio.timeout(_PROXIED_LOOKUP_TIMEOUT):
                 known = await self._addresses(host)
         except OSError:
             known = []
-        address = self._vet(decision, known)[0] if known else None
+        address = self._allowed_addresses(decision, known)[0] if known else None
         try:
-            link = await self._connect(await self._addresses(relay.host), relay.port, vetted=False)
+            connection = await self._connect(await self._addresses(proxy.host), proxy.port, checked=False)
         except OSError as error:
-            raise _explained(error, "the upstream proxy") from None
-        link.address = address
-        return link
+            raise _connect_error(error, "the upstream proxy") from None
+        connection.address = address
+        return connection
 
     async def _addresses(self, host: Host) -> list[str]:
         if host == "localhost":
             return ["127.0.0.1", "::1"]
         return [str(host)] if host.address else await self._network.resolve(host)
 
-    def _vet(self, decision: Decision, addresses: list[str]) -> list[str]:
-        verdicts = {address: self._judge.vet(decision, address) for address in addresses}
+    def _allowed_addresses(self, decision: Decision, addresses: list[str]) -> list[str]:
+        verdicts = {address: self._checker.check_address(decision, address) for address in addresses}
         allowed = [address for address, verdict in verdicts.items() if verdict.allowed]
         if not allowed:
             raise DeniedError(verdicts[addresses[0]])
         return allowed
 
-    async def _connect(self, addresses: list[str], port: int, vetted: bool) -> Link:
+    async def _connect(self, addresses: list[str], port: int, checked: bool) -> UpstreamConnection:
         failures = []
         for address in addresses:
             pipe = SocketPipe(self._budget)
             try:
-                async with asyncio.timeout(None if address == addresses[-1] else _NEXT_ADDRESS_AFTER):
+                async with asyncio.timeout(None if address == addresses[-1] else _ADDRESS_TIMEOUT):
                     await self._network.connect(address, port, pipe)
             except OSError as error:
                 failures.append(error)
             else:
-                return Link(pipe, pipe, address if vetted else None)
+                return UpstreamConnection(pipe, pipe, address if checked else None)
         raise failures[0]
 
-    async def _tunnel(self, link: Link, relay: Relay, place: bytes) -> None:
-        request = Request(b"CONNECT", place, place, relay.headers, 0, Body())
-        call = Http1Call(_UpToBlankLine(link.pipe), self._budget, request, lambda _: None)
+    async def _tunnel(self, connection: UpstreamConnection, proxy: UpstreamProxy, target: bytes) -> None:
+        request = HttpRequest(b"CONNECT", target, target, proxy.headers, 0, Body())
+        call = Http1Request(_HeadReader(connection.pipe), self._budget, request, lambda _: None)
         await call.send(b"", True)
         status = (await call.response()).status
         if status // 100 != 2:
-            raise relay_refusal(status)
+            raise upstream_proxy_error(status)
 
 
-class _UpToBlankLine:
-    """Reads no further than the proxy's answer: what follows is the server's, if that speaks first."""
+class _HeadReader:
+    """Reads only the proxy's response head. Any bytes after it come from the server."""
 
     def __init__(self, pipe: SocketPipe | TlsPipe) -> None:
         self._pipe = pipe
@@ -159,7 +171,7 @@ class _UpToBlankLine:
         return data[: len(data) - len(beyond)]
 
 
-def relay_refusal(status: int) -> SbxError:
+def upstream_proxy_error(status: int) -> SbxError:
     if status == 407:
         hint = "put USER:PASSWORD@ in its URL, in upstream_proxy under [network] or in HTTPS_PROXY"
         return SbxError("the upstream proxy wants a valid user name and password (407)", hint)
@@ -168,20 +180,20 @@ def relay_refusal(status: int) -> SbxError:
     )
 
 
-def _explained(error: OSError, place: str) -> SbxError:
+def _connect_error(error: OSError, target: str) -> SbxError:
     if isinstance(error, ssl.SSLCertVerificationError):
         return SbxError(
-            f"the certificate of {place} is not trusted: {error.verify_message}",
+            f"the certificate of {target} is not trusted: {error.verify_message}",
             "if a company's CA signed it, add that to ca_files under [network] in config.toml",
         )
     if isinstance(error, ssl.SSLError):
         refused = "no application protocol" in str(error).lower()
         kind = ProtocolRefusedError if refused else SbxError
-        return kind(f"TLS with {place} failed: {error.reason}", "check that this port speaks TLS")
+        return kind(f"TLS with {target} failed: {error.reason}", "check that this port speaks TLS")
     if isinstance(error, socket.gaierror):
-        return SbxError(f"the name of {place} does not resolve on the host", "check its spelling")
+        return SbxError(f"the name of {target} does not resolve on the host", "check its spelling")
     why = "no answer in time" if isinstance(error, TimeoutError) else str(error)
     return SbxError(
-        f"cannot reach {place}: {os.strerror(error.errno) if error.errno else why}",
+        f"cannot reach {target}: {os.strerror(error.errno) if error.errno else why}",
         "check that the host itself can reach it",
     )

@@ -1,4 +1,4 @@
-"""What all of a sandbox's connections share, and the record of each thing that is let through."""
+"""State shared by a sandbox's proxy connections, and the tracking of each allowed transfer."""
 
 import asyncio
 import contextlib
@@ -9,14 +9,14 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sbx.config.network import NetworkSettings
+from sbx.egress.checker import DeniedError, PolicyChecker
 from sbx.egress.credentials import Credentials
-from sbx.egress.dial import Dialler, Network
-from sbx.egress.holding import check_size
-from sbx.egress.judge import DeniedError, Judge
+from sbx.egress.dial import Dialer, Network
 from sbx.egress.routes import Routes
-from sbx.egress.tls import Verifier
+from sbx.egress.spool import check_size
+from sbx.egress.tls import TlsConnector
 from sbx.errors import SbxError
-from sbx.http.limits import Budget
+from sbx.http.limits import BufferBudget
 from sbx.policy.decision import Decision, Request
 from sbx.policy.names import Host
 from sbx.ratelimit import TokenBucket
@@ -27,35 +27,35 @@ _BURST_SECONDS = 10
 
 
 class Gate:
-    def __init__(self, judge: Judge, vault: Vault, folder: Path, settings: NetworkSettings) -> None:
-        self.judge = judge
+    def __init__(self, checker: PolicyChecker, vault: Vault, folder: Path, settings: NetworkSettings) -> None:
+        self.checker = checker
         self.vault = vault
         self.folder = folder
-        self.budget = Budget()
+        self.budget = BufferBudget()
         self.network = Network()
-        self.passages: set[Passage] = set()
+        self.transfers: set[Transfer] = set()
         self.credentials = functools.lru_cache(maxsize=256)(self._credentials)
         self._rate = TokenBucket(0, 0)  # `configure` sets its limits
         self.configure(settings)
 
     def configure(self, settings: NetworkSettings) -> None:
         """Raises SbxError, and then changes nothing."""
-        verifier = Verifier(paths.config_dir() / Path(name).expanduser() for name in settings.ca_files)
-        self.dialler = Dialler(self.judge, self.budget, Routes(settings, os.environ), verifier, self.network)
+        connector = TlsConnector(paths.config_dir() / Path(name).expanduser() for name in settings.ca_files)
+        self.dialer = Dialer(self.checker, self.budget, Routes(settings, os.environ), connector, self.network)
         self._max_open = settings.max_open_requests
         self._rate.rate = settings.max_requests_per_second
         self._rate.burst = self._rate.rate * _BURST_SECONDS
 
     def _credentials(self, host: Host, port: int) -> Credentials | None:
-        # A rule opens both web ports, so what guards the one must guard the other.
+        # A rule allows both web ports, so the credential checks for 443 must also apply to 80.
         grants = self.vault.at(host, 443 if port == 80 else port)
         return Credentials(grants) if grants else None
 
     def decide_connection(self, host: Host, port: int) -> Decision:
-        return self.judge.decide(Request(host, port, has_secret=self.credentials(host, port) is not None))
+        return self.checker.decide(Request(host, port, has_secret=self.credentials(host, port) is not None))
 
     def check_load(self, decision: Decision) -> None:
-        if len(self.passages) > self._max_open:
+        if len(self.transfers) > self._max_open:
             limit, setting = f"{self._max_open} requests open at once", "max_open_requests"
         elif not self._rate.take(time.monotonic()):
             limit, setting = f"{self._rate.rate} requests a second", "max_requests_per_second"
@@ -65,18 +65,18 @@ class Gate:
         raise DeniedError(decision.refused(f"the sandbox is over its limit of {limit}", hint), 429)
 
     def deny(self, decision: Decision) -> None:
-        """A refusal stands whether or not it can be recorded."""
+        """Record a denial. The request stays denied even if recording fails."""
         with contextlib.suppress(SbxError):
-            self.judge.record(decision)
+            self.checker.record(decision)
 
     def review(self, changed_secrets: Collection[str] = ()) -> None:
-        """Rules or secrets changed: cut whatever would not be let through now."""
+        """After a change to rules or secrets, cancel the transfers that are no longer allowed."""
         self.credentials.cache_clear()
-        for passage in list(self.passages):
-            passage.review(changed_secrets)
+        for transfer in list(self.transfers):
+            transfer.review(changed_secrets)
 
 
-class Passage:
+class Transfer:
     """One request or relayed connection, from its decision to its outcome. It belongs to the current task."""
 
     def __init__(self, gate: Gate) -> None:
@@ -89,21 +89,21 @@ class Passage:
         self.sent = self.received = 0
         self._number: int | None = None
         self._task = asyncio.current_task()
-        self._began = time.monotonic()
-        gate.passages.add(self)
+        self._started = time.monotonic()
+        gate.transfers.add(self)
 
     async def approve(self, decision: Decision, body_digest: str = "") -> Decision:
-        decision = await self.gate.judge.approve(decision, body_digest)
-        # The rules may have changed between the answer and this task's turn.
-        if decision.allowed and not (again := self.gate.judge.rejudge(decision)).allowed:
+        decision = await self.gate.checker.approve(decision, body_digest)
+        # The rules may have changed between the approval and this task resuming.
+        if decision.allowed and not (again := self.gate.checker.recheck(decision)).allowed:
             return again
         return decision
 
     def record(self, decision: Decision) -> None:
-        """Before anything is sent. If it cannot be recorded, it is refused."""
+        """Call before sending anything. A request that cannot be recorded is denied."""
         try:
             extra = {"secrets": self.secrets} if self.secrets else {}
-            self._number = self.gate.judge.record(decision, **extra)
+            self._number = self.gate.checker.record(decision, **extra)
         except SbxError as error:
             raise DeniedError(decision.refused(error.message, error.hint), 503) from None
 
@@ -126,18 +126,18 @@ class Passage:
         return data
 
     def review(self, changed_secrets: Collection[str]) -> None:
-        if self.decision and self._task and (objection := self._objection(self.decision, changed_secrets)):
-            self.error = f"cut off: {objection}"
+        if self.decision and self._task and (reason := self._reason_to_stop(self.decision, changed_secrets)):
+            self.error = f"cut off: {reason}"
             self._task.cancel()
 
-    def _objection(self, decision: Decision, changed_secrets: Collection[str]) -> str | None:
+    def _reason_to_stop(self, decision: Decision, changed_secrets: Collection[str]) -> str | None:
         for name in self.secrets:
             if name in changed_secrets:
                 return f'secret "{name}" was changed or revoked'
-        request, judge = decision.request, self.gate.judge
-        verdict = judge.rejudge(decision)
+        request, checker = decision.request, self.gate.checker
+        verdict = checker.recheck(decision)
         if verdict.allowed and self.address:
-            verdict = judge.vet(verdict, self.address)
+            verdict = checker.check_address(verdict, self.address)
         if not verdict.allowed:
             return verdict.reason
         if (
@@ -148,19 +148,19 @@ class Passage:
         return None
 
     def close(self) -> None:
-        self.gate.passages.discard(self)
+        self.gate.transfers.discard(self)
         if self.decision is None:
             return
-        if self._number is None:  # it never got as far as sending, but its name may have been looked up
+        if self._number is None:  # nothing was sent, but its host name may have been looked up
             self.secrets = []
             with contextlib.suppress(DeniedError):
                 self.record(self.decision)
-        self.gate.judge.finished(
+        self.gate.checker.finished(
             self._number or 0,
             self.decision,
             status=self.status,
             sent=self.sent,
             received=self.received,
-            duration=time.monotonic() - self._began,
+            duration=time.monotonic() - self._started,
             error=self.error,
         )

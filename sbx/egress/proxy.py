@@ -1,6 +1,6 @@
-"""A connection from the guest: tell what it speaks, then inspect it, relay it or refuse it.
+"""Handles a connection from the guest: detect its protocol, then inspect, relay or refuse it.
 
-The guest's word is only where it wants to go. SNI and every request must name that same place.
+The guest only states the host and port that it wants. SNI and every request must name that same host.
 """
 
 import asyncio
@@ -10,18 +10,18 @@ import re
 from collections import Counter
 
 from sbx.channel.mux import Stream
-from sbx.egress.authority import Authority
+from sbx.egress.authority import CertificateAuthority
+from sbx.egress.checker import DeniedError
 from sbx.egress.exchange import Destination
-from sbx.egress.gate import Gate, Passage
-from sbx.egress.judge import DeniedError
+from sbx.egress.gate import Gate, Transfer
 from sbx.egress.refusals import http_refusal, raw_refusal
 from sbx.egress.tls import TlsPipe, read_hello
 from sbx.errors import SbxError
 from sbx.http.http1_server import Http1Server
 from sbx.http.http2_server import Http2Server
 from sbx.http.limits import keep_buffers_mapped
-from sbx.http.messages import MalformedError, Response
-from sbx.http.pipes import Pipe, Splice, finish
+from sbx.http.messages import HttpResponse, MalformedError
+from sbx.http.pipes import Pipe, finish, splice
 from sbx.policy.decision import Decision, Request
 from sbx.policy.names import BadNameError, Host, canonical_host
 from sbx.policy.rules import WEB_PORTS
@@ -31,15 +31,15 @@ log = logging.getLogger(__name__)
 _TLS = b"\x16"
 _HTTP2 = b"PRI * HTTP/2.0"
 _HTTP = re.compile(rb"[A-Z-]+ \S+ HTTP/|(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS) /\S{1000}")
-# How long a client may be silent before it is taken to be waiting for the server to speak.
-_PATIENCE_TO_DIAL = 0.2
-_PATIENCE_TO_REFUSE = 5
-# Some clients abandon a handshake or two in a good run.
+# How long to wait for the client's first bytes before assuming that the server speaks first.
+_SERVER_FIRST_TIMEOUT = 0.2
+_FIRST_BYTES_TIMEOUT = 5
+# Some clients abandon one or two handshakes in normal use.
 _FAILURES_TO_REPORT = 3
 
 
 class Proxy:
-    def __init__(self, gate: Gate, authority: Authority) -> None:
+    def __init__(self, gate: Gate, authority: CertificateAuthority) -> None:
         self.gate = gate
         self.authority = authority
         self.failed_handshakes: Counter[Host] = Counter()
@@ -53,14 +53,14 @@ class Proxy:
                 Decision(Request(Host("invalid"), port), "deny").refused(error.message, error.hint)
             )
             return stream.abort()
-        # A task of its own, because cutting a connection off means cancelling it.
-        serving = asyncio.create_task(_Connection(self, host, port).serve(stream))
+        # A separate task, because a connection is cut off by cancelling its task.
+        serving = asyncio.create_task(_GuestConnection(self, host, port).serve(stream))
         closed = asyncio.create_task(stream.closed.wait())
         self.gate.budget.count(+1)
         try:
             await asyncio.wait((serving, closed), return_when=asyncio.FIRST_COMPLETED)
             if not serving.done():  # what the guest sent before it closed may still be on its way out
-                await asyncio.wait((serving,), timeout=_PATIENCE_TO_REFUSE)
+                await asyncio.wait((serving,), timeout=_FIRST_BYTES_TIMEOUT)
         finally:
             self.gate.budget.count(-1)
             closed.cancel()
@@ -73,7 +73,7 @@ class Proxy:
         return None
 
 
-class _Connection:
+class _GuestConnection:
     def __init__(self, proxy: Proxy, host: Host, port: int) -> None:
         self._proxy = proxy
         self._gate = proxy.gate
@@ -82,18 +82,18 @@ class _Connection:
         self._decision = self._gate.decide_connection(host, port)
         self._refusal: Decision | None = None  # for a wrong SNI
         self._tls = False
-        self._spoke = False
-        self._accounted = False  # whether the log has heard of it
+        self._sent_data = False
+        self._recorded = False  # whether the audit trail has a record of it
 
     async def serve(self, stream: Stream) -> None:
         try:
             await self._dispatch(stream)
         finally:
-            if not self._accounted:
-                self._account_for_silence()
+            if not self._recorded:
+                self._record_unused()
 
     async def _dispatch(self, pipe: Pipe) -> None:
-        first = await self._first_words(pipe)
+        first = await self._first_bytes(pipe)
         # The rules may have changed during the wait.
         self._decision = decision = self._gate.decide_connection(self._host, self._port)
         if first is None and self._may_relay:
@@ -105,8 +105,8 @@ class _Connection:
         if first.startswith(_TLS) and not self._tls:
             if decision.mode == "tunnel" and decision.effect != "deny":
                 return await self._tunnel(pipe, first)
-            return await self._terminate(pipe, first)
-        self._spoke = True
+            return await self._terminate_tls(pipe, first)
+        self._sent_data = True
         self._proxy.failed_handshakes.pop(self._host, None)
         web = self._port in WEB_PORTS and first[:1].isalpha() and not first.startswith(b"SSH-")
         if web or _HTTP.match(first) or (isinstance(pipe, TlsPipe) and pipe.protocol):
@@ -123,17 +123,17 @@ class _Connection:
         passes = decision.effect != "deny" and decision.mode != "inspect" and self._refusal is None
         return passes and self._port not in WEB_PORTS
 
-    async def _first_words(self, pipe: Pipe) -> bytes | None:
+    async def _first_bytes(self, pipe: Pipe) -> bytes | None:
         """None if the client waits for the server to speak."""
-        patience: float | None = _PATIENCE_TO_REFUSE
+        timeout: float | None = _FIRST_BYTES_TIMEOUT
         if self._may_relay and self._decision.allowed:
-            patience = _PATIENCE_TO_DIAL
+            timeout = _SERVER_FIRST_TIMEOUT
         elif self._port in WEB_PORTS or (self._decision.allowed and not self._refusal):
-            patience = None
+            timeout = None
         if isinstance(pipe, TlsPipe) and pipe.protocol:
-            patience = None
+            timeout = None
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 return await pipe.read(self._gate.budget.chunk)
         except TimeoutError:
             return None
@@ -147,13 +147,13 @@ class _Connection:
         )
         self._refusal = self._decision.refused(reason, "connect to each host by its own name")
 
-    async def _terminate(self, pipe: Pipe, first: bytes) -> None:
+    async def _terminate_tls(self, pipe: Pipe, first: bytes) -> None:
         self._tls = True
         secured = TlsPipe(pipe, self._proxy.authority.context_for(self._host), first=first)
         try:
             await secured.handshake()
         finally:
-            self._check_name(secured.asked_name, required=False)
+            self._check_name(secured.server_name, required=False)
         await self._dispatch(secured)
 
     async def _tunnel(self, pipe: Pipe, first: bytes) -> None:
@@ -161,7 +161,7 @@ class _Connection:
         self._check_name(asked, required=self._host.address is None)
         self._decision = self._gate.decide_connection(self._host, self._port)
         if self._refusal or self._decision.mode != "tunnel":
-            await self._terminate(pipe, hello)
+            await self._terminate_tls(pipe, hello)
         else:
             await self._relay(pipe, hello)
 
@@ -177,57 +177,56 @@ class _Connection:
         except MalformedError as error:
             self._malformed(error)
         finally:
-            destination.upstreams.close()
-            self._accounted = self._accounted or destination.requests > 0
+            destination.pool.close()
+            self._recorded = self._recorded or destination.requests > 0
 
-    def _malformed(self, error: MalformedError) -> Response:
+    def _malformed(self, error: MalformedError) -> HttpResponse:
         reason = f"a request to {self._decision.request} is refused: {error}"
         refusal = self._decision.refused(reason, "correct the client")
         self._deny(refusal)
         return http_refusal(refusal, error.status)
 
     async def _relay(self, pipe: Pipe, first: bytes, *, tentative: bool = False) -> bytes:
-        """If `tentative`, returns the first words of a client that turns out to speak TLS or HTTP."""
+        """If `tentative` and the client turns out to use TLS or HTTP, return its first bytes instead."""
         gate, decision = self._gate, self._decision
-        passage, link = Passage(gate), None
-        self._accounted = True
+        transfer, connection = Transfer(gate), None
+        self._recorded = True
         try:
             gate.check_load(decision)
             if decision.effect == "ask":
-                decision = await passage.approve(decision)
+                decision = await transfer.approve(decision)
             if not decision.allowed:
                 raise DeniedError(decision)
-            passage.decision = decision
-            link = await gate.dialler.dial(decision, tls=self._tls)
-            passage.address = link.address
-            passage.record(decision)
+            transfer.decision = decision
+            connection = await gate.dialer.dial(decision, tls=self._tls)
+            transfer.address = connection.address
+            transfer.record(decision)
             greeting = b""
             if tentative:
-                first, greeting = await _whoever_speaks(pipe, link.pipe)
+                first, greeting = await _first_from_either(pipe, connection.pipe)
                 if not greeting and ((first.startswith(_TLS) and not self._tls) or _HTTP.match(first)):
                     return first
-            await Splice(gate.budget, passage.count_sent, passage.count_received).run(
-                pipe, first, link.pipe, greeting
-            )
+            hooks = transfer.count_sent, transfer.count_received
+            await splice(gate.budget, (pipe, first), (connection.pipe, greeting), *hooks)
         except DeniedError as error:
-            passage.denied(error.decision)
-            if link:
+            transfer.denied(error.decision)
+            if connection:
                 raise ConnectionAbortedError from None
-            await self._explain(pipe, error.decision, first)
+            await self._send_refusal(pipe, error.decision, first)
         except SbxError as error:
-            passage.error = error.message
+            transfer.error = error.message
             if tentative:  # an HTTP client can be told why
-                return await self._late_words(pipe)
-            await self._explain(pipe, decision.refused(error.message, error.hint), first)
+                return await self._late_bytes(pipe)
+            await self._send_refusal(pipe, decision.refused(error.message, error.hint), first)
         finally:
-            if link:
-                link.socket.abort()
-            passage.close()
+            if connection:
+                connection.socket.abort()
+            transfer.close()
         return b""
 
-    async def _late_words(self, pipe: Pipe) -> bytes:
+    async def _late_bytes(self, pipe: Pipe) -> bytes:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE_TO_REFUSE):
+            async with asyncio.timeout(_FIRST_BYTES_TIMEOUT):
                 return await pipe.read(self._gate.budget.chunk)
         raise ConnectionAbortedError
 
@@ -239,28 +238,28 @@ class _Connection:
                 "other protocols need a port other than 80 and 443, with no secret, method or path rule",
             )
         self._deny(refusal)
-        await self._explain(pipe, refusal, first)
+        await self._send_refusal(pipe, refusal, first)
 
-    async def _explain(self, pipe: Pipe, refusal: Decision, first: bytes) -> None:
+    async def _send_refusal(self, pipe: Pipe, refusal: Decision, first: bytes) -> None:
         if first.startswith(_TLS):
             raise ConnectionAbortedError
         await pipe.write(raw_refusal(refusal, first))
         await finish(pipe)
-        # Closing on unread input would reset the connection, and the client would lose the words.
+        # Closing with unread input would reset the connection, and the client would lose the message.
         with contextlib.suppress(OSError):
             async with asyncio.timeout(1):
                 while await pipe.read():
                     pass
 
     def _deny(self, decision: Decision) -> None:
-        self._accounted = True
+        self._recorded = True
         self._gate.deny(decision)
 
-    def _account_for_silence(self) -> None:
+    def _record_unused(self) -> None:
         if self._refusal or self._decision.effect == "deny":
             self._deny(self._refusal or self._decision)
-        elif self._tls and not self._spoke:
-            # Node checks the certificate only after the handshake, so leaving without a word counts too.
+        elif self._tls and not self._sent_data:
+            # Node checks the certificate after the handshake, so closing without any data counts too.
             failures = self._proxy.failed_handshakes
             if len(failures) > 1024:
                 failures.clear()
@@ -273,7 +272,7 @@ class _Connection:
                 self._deny(self._decision.refused(reason, hint))
 
 
-async def _whoever_speaks(guest: Pipe, upstream: Pipe) -> tuple[bytes, bytes]:
+async def _first_from_either(guest: Pipe, upstream: Pipe) -> tuple[bytes, bytes]:
     reads = [asyncio.ensure_future(each.read(16 * 1024)) for each in (guest, upstream)]
     try:
         await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)

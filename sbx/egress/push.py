@@ -1,4 +1,4 @@
-"""The start of a git push over HTTP, and the server's way of refusing one. No I/O.
+"""Parses the ref updates of a git push over HTTP, and builds the report that rejects one. No I/O.
 
 See gitprotocol-pack(5), "Reference Update Request and Packfile Transfer" and "Report Status".
 """
@@ -22,7 +22,7 @@ _SIGNATURE_LINE = re.compile(rb"(?:-----(?:BEGIN|END) [A-Z ]+-----|[A-Za-z]+: [^
 
 
 class Push:
-    """Whatever a server might read differently is refused, not skipped."""
+    """A strict parser: it rejects any line that a server might interpret differently."""
 
     def __init__(self) -> None:
         self.seen = bytearray()

@@ -1,17 +1,17 @@
-"""One explanation, put where each kind of client will show it. No I/O."""
+"""Formats a denial so that each kind of client shows it to its user. No I/O."""
 
 import json
 import struct
 from urllib.parse import quote
 
-from sbx.http.messages import Headers, Request, Response, header, whole_response
+from sbx.http.messages import Headers, HttpRequest, HttpResponse, header, whole_response
 from sbx.policy.decision import Decision
 
 # PERMISSION_DENIED, RESOURCE_EXHAUSTED and UNAVAILABLE; the rest is INTERNAL.
 _GRPC_STATUS = {403: 7, 413: 8, 429: 8, 502: 14, 503: 14}
 
 
-def http_refusal(decision: Decision, status: int, request: Request | None = None) -> Response:
+def http_refusal(decision: Decision, status: int, request: HttpRequest | None = None) -> HttpResponse:
     line = "; ".join(filter(None, (decision.reason, decision.hint and f"hint: {decision.hint}")))
     # apt and pip show only the reason phrase, and npm prints this header.
     phrase = line.encode("ascii", "backslashreplace")
@@ -41,7 +41,7 @@ def http_refusal(decision: Decision, status: int, request: Request | None = None
 
 
 def raw_refusal(decision: Decision, first: bytes) -> bytes:
-    """For a client that speaks no HTTP. `first` is what it has said."""
+    """A denial for a client that does not use HTTP. `first` is what it has sent so far."""
     if first.startswith(b"SSH-"):
         # SSH_MSG_DISCONNECT with HOST_NOT_ALLOWED_TO_CONNECT (RFC 4253, 11.1).
         text = " ".join(decision.explanation.split()).encode()

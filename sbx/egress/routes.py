@@ -1,4 +1,4 @@
-"""The way to each upstream, as the user's settings give it. No I/O."""
+"""Chooses the route to each upstream from the user's settings: direct, mapped or through a proxy. No I/O."""
 
 import base64
 import contextlib
@@ -15,8 +15,8 @@ from sbx.policy.names import HOST_LOOPBACK, Host, canonical_host, split_authorit
 _ANY_PORT = 0
 
 
-class Relay(NamedTuple):
-    """A company's proxy."""
+class UpstreamProxy(NamedTuple):
+    """An HTTP proxy that the host must use, such as a corporate one."""
 
     host: Host
     port: int
@@ -24,7 +24,7 @@ class Relay(NamedTuple):
     headers: Headers
 
     def __repr__(self) -> str:
-        return f"Relay({self.host}:{self.port})"
+        return f"UpstreamProxy({self.host}:{self.port})"
 
 
 class Routes:
@@ -34,34 +34,34 @@ class Routes:
 
         try:
             self._mapped = {
-                split_authority(name, _ANY_PORT): split_authority(place, _ANY_PORT)
-                for name, place in settings.hosts.items()
+                split_authority(name, _ANY_PORT): split_authority(target, _ANY_PORT)
+                for name, target in settings.hosts.items()
             }
         except SbxError as error:
             hint = 'write it like "api.example.com:443" = "127.0.0.1:8443"'
             raise SbxError(f"[network.hosts]: {error.message}", hint) from None
         chosen = settings.upstream_proxy
         if chosen:
-            _relay(chosen)
-        # One from the environment is read when it is needed: a sandbox can do much without it.
+            _parse_proxy(chosen)
+        # A URL from the environment is parsed on first use, so that a bad one does not stop the sandbox.
         self._secure = variable("HTTPS_PROXY") or variable("ALL_PROXY") if chosen is None else chosen
         self._plain = variable("HTTP_PROXY") or variable("ALL_PROXY") if chosen is None else chosen
         self._direct = [*settings.no_proxy, *variable("NO_PROXY").replace(",", " ").split()]
 
     def fixed(self, host: Host, port: int) -> tuple[Host, int] | None:
-        """A place that the user chose, and which is therefore neither vetted nor reached by proxy."""
+        """The target that the user mapped this host to. It skips the address check and the upstream proxy."""
         if found := self._mapped.get((host, port)) or self._mapped.get((host, _ANY_PORT)):
             return found[0], found[1] or port
         return (Host("localhost"), port) if host == HOST_LOOPBACK else None
 
-    def relay(self, host: Host, port: int, plain_http: bool) -> Relay | None:
+    def proxy_for(self, host: Host, port: int, plain_http: bool) -> UpstreamProxy | None:
         url = self._plain if plain_http else self._secure
         if not url or any(_exempts(entry, host, port) for entry in self._direct):
             return None
-        return _relay(url)
+        return _parse_proxy(url)
 
 
-def _relay(url: str) -> Relay:
+def _parse_proxy(url: str) -> UpstreamProxy:
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         port = parts.port or {"http": 80, "https": 443}[parts.scheme]
@@ -78,7 +78,7 @@ def _relay(url: str) -> Relay:
     if parts.username is not None:
         login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
         headers.append((b"proxy-authorization", b"Basic " + base64.b64encode(login)))
-    return Relay(host, port, parts.scheme == "https", headers)
+    return UpstreamProxy(host, port, parts.scheme == "https", headers)
 
 
 def _exempts(entry: str, host: Host, port: int) -> bool:

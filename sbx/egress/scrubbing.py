@@ -1,32 +1,32 @@
-"""Scrubbing an answer in the shape in which it comes: compressed, as gRPC messages, as WebSocket frames."""
+"""Scrubs secrets from responses, including compressed bodies, gRPC messages and WebSocket frames."""
 
 from collections import deque
 from collections.abc import Iterator
 
-from sbx.egress.decoding import Decoder, decoder_for
-from sbx.http.messages import Headers, MalformedError, Response, without
+from sbx.egress.decoding import Decompressor, decompressor_for
+from sbx.http.messages import Headers, HttpResponse, MalformedError, without
 from sbx.secrets.scrub import Scrubber
 
 _GRPC_PREFIX = 5
 
 
 def scrub_headers(scrubber: Scrubber, headers: Headers) -> Headers:
-    names = [getattr(name, "spelled", name) for name, _ in headers]
+    names = [getattr(name, "original", name) for name, _ in headers]
     if not scrubber.finds(b"\n".join(names + [value for _, value in headers])):
         return headers
     return [
         (name, scrubber.scrub(value))
-        for spelled, (name, value) in zip(names, headers, strict=True)
-        if not scrubber.finds(spelled)
+        for original, (name, value) in zip(names, headers, strict=True)
+        if not scrubber.finds(original)
     ]
 
 
 class ResponseScrubber:
     """Scrubs the head of `response` in place, and then its body."""
 
-    def __init__(self, scrubber: Scrubber, response: Response) -> None:
+    def __init__(self, scrubber: Scrubber, response: HttpResponse) -> None:
         self._stream = scrubber.stream()
-        self._decoder: Decoder | None = None
+        self._decoder: Decompressor | None = None
         self._grpc = False
         self._prefix = b""
         self._left = 0  # of the current gRPC message
@@ -37,7 +37,7 @@ class ResponseScrubber:
             elif name == b"content-type":
                 self._grpc = value.lower().partition(b"+")[0] == b"application/grpc"
         if codings and response.length != 0:
-            self._decoder = decoder_for(b",".join(codings))
+            self._decoder = decompressor_for(b",".join(codings))
             response.headers = without(response.headers, b"content-encoding", b"content-length")
             response.length = None
         response.headers = scrub_headers(scrubber, response.headers)
@@ -57,7 +57,7 @@ class ResponseScrubber:
     def _scrub(self, data: bytes, end: bool) -> bytes:
         if not self._grpc:
             return self._stream.feed(data, last=end)
-        # Nothing is held past the end of a message: the next may come only once this one is answered.
+        # Hold nothing back at the end of a message: the next one may depend on the client's reply.
         return self._stream.feed(data, last=self._ends_message(data) or end)
 
     def _ends_message(self, data: bytes) -> bool:
@@ -78,7 +78,7 @@ class ResponseScrubber:
 
 
 class WebSocketScrubber:
-    """For what a server sends. A message is scrubbed across its frames, which keep their sizes."""
+    """Scrubs frames from the server. A secret is found across frames, and frames keep their sizes."""
 
     def __init__(self, scrubber: Scrubber) -> None:
         self._scrubber = scrubber

@@ -1,4 +1,4 @@
-"""TLS on top of any pipe, with no socket or transport in between."""
+"""TLS over any pipe. asyncio's TLS needs a transport, which a stream from the guest does not have."""
 
 import contextlib
 import ssl
@@ -11,15 +11,15 @@ from sbx.http.limits import LARGEST_CHUNK
 from sbx.http.pipes import Pipe
 
 _RECORD = 16 * 1024
-# A MemoryBIO never gives memory back, so it is handed only this much at a time.
+# A MemoryBIO never shrinks, so it is given only this much at a time.
 _STEP = 2 * _RECORD
 _MAX_HELLO = 64 * 1024
 
-_asked_names: weakref.WeakKeyDictionary[object, str | None] = weakref.WeakKeyDictionary()
+_server_names: weakref.WeakKeyDictionary[object, str | None] = weakref.WeakKeyDictionary()
 
 
 class TlsPipe:
-    """The client's side if it is given a host to verify, else the server's."""
+    """Acts as the client if `host` is given, and otherwise as the server."""
 
     def __init__(self, inner: Pipe, context: ssl.SSLContext, host: str | None = None, first: bytes = b""):
         self._inner = inner
@@ -35,12 +35,12 @@ class TlsPipe:
         return self._session.selected_alpn_protocol()
 
     @property
-    def asked_name(self) -> str | None:
+    def server_name(self) -> str | None:
         """The client's SNI."""
-        return _asked_names.get(self._session)
+        return _server_names.get(self._session)
 
     @property
-    def quiet(self) -> bool:
+    def idle(self) -> bool:
         return not (self._incoming.pending or self._ended)
 
     async def handshake(self) -> None:
@@ -98,8 +98,8 @@ class TlsPipe:
             records.append(self._outgoing.read())
         return b"".join(records)
 
-    async def say_goodbye(self) -> None:
-        # `unwrap` would go on to read, and fail on data that the peer has every right to send.
+    async def send_close_notify(self) -> None:
+        # `unwrap` also reads, and would fail on application data that the peer may still send.
         unread = self._incoming.read()
         with contextlib.suppress(ssl.SSLError):
             self._session.unwrap()
@@ -118,7 +118,7 @@ class TlsPipe:
 
 
 def _note_name(session: object, name: str | None, _: object) -> None:
-    _asked_names[session] = name
+    _server_names[session] = name
 
 
 def server_context() -> ssl.SSLContext:
@@ -131,7 +131,7 @@ def server_context() -> ssl.SSLContext:
 
 
 async def read_hello(pipe: Pipe, data: bytes) -> tuple[bytes, str | None]:
-    """A whole ClientHello and its SNI, as OpenSSL reads it. Nothing is answered."""
+    """Read a whole ClientHello, and return it with its SNI as OpenSSL parses it. Sends nothing."""
     incoming = ssl.MemoryBIO()
     session = server_context().wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
     more = data
@@ -142,12 +142,12 @@ async def read_hello(pipe: Pipe, data: bytes) -> tuple[bytes, str | None]:
         except ssl.SSLWantReadError:
             more = await pipe.read(_RECORD)
             data += more
-        except ssl.SSLError:  # at the latest for want of a certificate
+        except ssl.SSLError:  # always reached, since the context has no certificate
             break
-    return data, _asked_names.get(session)
+    return data, _server_names.get(session)
 
 
-class Verifier:
+class TlsConnector:
     """Starts TLS towards upstreams, trusting the host's store and the user's `ca_files`."""
 
     def __init__(self, ca_files: Iterable[Path]) -> None:

@@ -1,4 +1,4 @@
-"""What both ends of HTTP/1.1 share. llhttp parses, with none of its leniencies."""
+"""Parsing and framing shared by the HTTP/1.1 client and server. llhttp parses, in its strict mode."""
 
 import functools
 from collections.abc import Iterable
@@ -13,22 +13,22 @@ _LINE_OVERHEAD = 32  # as HTTP/2 counts it; it also bounds the number of lines
 
 
 class _Name(bytes):
-    """A name in lower case that remembers its spelling, for the peers that wrongly care."""
+    """A lower-case header name that keeps its original case, for peers that depend on it."""
 
-    spelled: bytes
+    original: bytes
 
 
 @functools.lru_cache(maxsize=512)
-def _name(spelled: bytes) -> _Name:
-    if len(spelled) > _MAX_NAME:
+def _name(original: bytes) -> _Name:
+    if len(original) > _MAX_NAME:
         raise MalformedError(f"a header's name is over {_MAX_NAME} bytes", 431)
-    name = _Name(spelled.lower())
-    name.spelled = spelled
+    name = _Name(original.lower())
+    name.original = original
     return name
 
 
 def lines(headers: Iterable[Header]) -> bytes:
-    return b"".join([b"%b: %b\r\n" % (getattr(name, "spelled", name), value) for name, value in headers])
+    return b"".join([b"%b: %b\r\n" % (getattr(name, "original", name), value) for name, value in headers])
 
 
 def chunk(data: bytes, end: bool, trailers: Iterable[Header] = ()) -> bytes:
@@ -36,12 +36,12 @@ def chunk(data: bytes, end: bool, trailers: Iterable[Header] = ()) -> bytes:
     return b"%x\r\n%b\r\n%b" % (len(data), data, last) if data else last
 
 
-class Collector:
+class MessageParser:
     """The parser's callbacks that requests and responses have in common."""
 
     def __init__(self, max_head: int) -> None:
         self._max_head = max_head
-        self._stalled = 0  # bytes fed since the parser last got through a head or gave any body
+        self._unparsed_size = 0  # bytes fed since the last complete head or piece of body
         self.on_message_begin()
 
     def on_message_begin(self) -> None:
@@ -58,11 +58,11 @@ class Collector:
 
     on_status = on_url
 
-    def on_header(self, spelled: bytes, value: bytes) -> None:
-        self._size += len(spelled) + len(value) + _LINE_OVERHEAD
+    def on_header(self, original: bytes, value: bytes) -> None:
+        self._size += len(original) + len(value) + _LINE_OVERHEAD
         if self._size > self._max_head:
             raise self._too_large()
-        name, value = _name(spelled), value.rstrip(b" \t")
+        name, value = _name(original), value.rstrip(b" \t")
         if name in HOP_BY_HOP:
             self._hop[name] = self._hop[name] + b", " + value if name in self._hop else value
         elif self._body is not None:
@@ -73,7 +73,7 @@ class Collector:
                 self._length = int(value)
 
     def on_body(self, data: bytes) -> None:
-        self._stalled = 0
+        self._unparsed_size = 0
         if self._body is not None:
             self._body.put(data)
 
@@ -84,7 +84,7 @@ class Collector:
         return coding is not None
 
     def _check_progress(self) -> None:
-        if self._stalled > self._max_head:
+        if self._unparsed_size > self._max_head:
             raise self._too_large()
 
     def _too_large(self) -> MalformedError:
@@ -92,6 +92,6 @@ class Collector:
 
 
 def parse_failure(error: Exception) -> MalformedError:
-    """The parser wraps what a callback raised. Its own reasons are fixed phrases."""
+    """Unwrap an error raised in a callback. The parser's own messages never quote the input."""
     cause = error.__context__
     return cause if isinstance(cause, MalformedError) else MalformedError(str(error))

@@ -1,31 +1,33 @@
-"""HTTP/1.1 towards an upstream. The socket is read only when the guest is ready for more."""
+"""The HTTP/1.1 client. It reads from the upstream only when the guest is ready for more."""
 
 from collections.abc import Callable
 
 import httptools
 
 from sbx.http import http1
-from sbx.http.limits import MAX_RESPONSE_HEAD, Budget
-from sbx.http.messages import Body, MalformedError, Request, Response
+from sbx.http.limits import MAX_RESPONSE_HEAD, BufferBudget
+from sbx.http.messages import Body, HttpRequest, HttpResponse, MalformedError
 from sbx.http.pipes import Pipe
 
 
-class NoAnswerError(ConnectionResetError):
-    """The connection ended before the first byte of an answer, as an idle one may at any moment."""
+class NoResponseError(ConnectionResetError):
+    """The connection closed before any response arrived, as an idle connection can at any time."""
 
 
-class Http1Call(http1.Collector):
-    def __init__(self, pipe: Pipe, budget: Budget, request: Request, release: Callable[[bool], None]) -> None:
-        """`release` hears whether the connection is fit for another request."""
+class Http1Request(http1.MessageParser):
+    def __init__(
+        self, pipe: Pipe, budget: BufferBudget, request: HttpRequest, release: Callable[[bool], None]
+    ) -> None:
+        """`release` is called on close, with whether the connection can be reused."""
         super().__init__(MAX_RESPONSE_HEAD)
         self._pipe = pipe
         self._budget = budget
         self._request = request
         self._release: Callable[[bool], None] | None = release
         self._parser = httptools.HttpResponseParser(self)
-        self._response: Response | None = None
-        self._heard = self._sent = self._reusable = self._until_close = False
-        self._beyond = b""
+        self._response: HttpResponse | None = None
+        self._received_any = self._sent = self._reusable = self._until_close = False
+        self._after_upgrade = b""
         self._head = b"%b %b HTTP/1.1\r\nHost: %b\r\n%b%b%b\r\n" % (
             request.method,
             request.target,
@@ -42,24 +44,24 @@ class Http1Call(http1.Collector):
             await self._pipe.write(data)
         self._sent = end
 
-    async def response(self) -> Response:
+    async def response(self) -> HttpResponse:
         try:
             while self._response is None:
                 await self._pull()
         except ConnectionResetError:
-            if self._heard:
+            if self._received_any:
                 raise
-            raise NoAnswerError("the connection ended with no answer") from None
+            raise NoResponseError("the connection ended with no answer") from None
         return self._response
 
     def switched(self) -> tuple[Pipe, bytes]:
-        return self._pipe, self._beyond
+        return self._pipe, self._after_upgrade
 
     def close(self) -> None:
         if self._release:
             release, self._release = self._release, None
             release(self._reusable and self._sent)
-            # These point back here. Without them the buffers go at once, not at the next collection.
+            # Break the reference cycles, so that the buffers are freed at once.
             del self._parser
             self._response = self._body = None
 
@@ -69,12 +71,12 @@ class Http1Call(http1.Collector):
             raise ConnectionResetError("the connection ended before the answer did")
         if not data and self._body:
             return self._body.end()
-        self._heard = True
-        self._stalled += len(data)
+        self._received_any = True
+        self._unparsed_size += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._beyond = data[upgrade.args[0] :]
+            self._after_upgrade = data[upgrade.args[0] :]
         except httptools.HttpParserError as error:
             self._reusable = False
             if self._response is None:
@@ -94,7 +96,7 @@ class Http1Call(http1.Collector):
                 raise MalformedError("it switched to a protocol that was not asked for")
         elif status < 200:
             return
-        self._stalled = 0
+        self._unparsed_size = 0
         body = Body()
         length = self._length
         if self._request.method in (b"HEAD", b"CONNECT") or status in (101, 204, 304):
@@ -105,10 +107,10 @@ class Http1Call(http1.Collector):
             self._until_close = not self._is_chunked() and length is None
             self._body = body
             body.pull = self._pull
-        self._response = Response(status, self._start, self._headers, length, body)
+        self._response = HttpResponse(status, self._start, self._headers, length, body)
 
     def on_body(self, data: bytes) -> None:
-        self._reusable = False  # stays so if there should have been no body
+        self._reusable = False  # a body on a response that must have none spoils the connection
         super().on_body(data)
 
     def on_message_complete(self) -> None:

@@ -1,4 +1,7 @@
-"""HTTP/1.1 from the guest. One task reads ahead, and so notices a client that leaves; another answers."""
+"""The HTTP/1.1 server that guests talk to, for both the proxy and the MCP gateway.
+
+One task reads ahead, so that it notices a disconnect. Another handles the requests in order.
+"""
 
 import asyncio
 import contextlib
@@ -9,22 +12,22 @@ from collections.abc import Callable, Sequence
 import httptools
 
 from sbx.http import http1
-from sbx.http.limits import MAX_PIPELINED, MAX_REQUEST_HEAD, Budget
-from sbx.http.messages import Body, Handler, Header, MalformedError, Request, Response, send_whole
+from sbx.http.limits import MAX_PIPELINED, MAX_REQUEST_HEAD, BufferBudget
+from sbx.http.messages import Body, Handler, Header, HttpRequest, HttpResponse, MalformedError, send_whole
 from sbx.http.pipes import Pipe, Signal, finish
 
 _ABSOLUTE = re.compile(rb"https?://([^/?#]*)(.*)", re.IGNORECASE)
-# How long a client that has stopped sending is still served with nothing moving.
-_LINGER = 3
+# How long a client that has stopped sending is served while no data moves.
+_HALF_CLOSE_TIMEOUT = 3
 
 
-class Http1Server(http1.Collector):
+class Http1Server(http1.MessageParser):
     def __init__(
         self,
         pipe: Pipe,
-        budget: Budget,
+        budget: BufferBudget,
         handle: Handler,
-        refuse: Callable[[MalformedError], Response],
+        refuse: Callable[[MalformedError], HttpResponse],
         *,
         max_head: int = MAX_REQUEST_HEAD,
         upgrade: bytes = b"websocket",
@@ -44,7 +47,7 @@ class Http1Server(http1.Collector):
         self._handle = handle
         self._refuse = refuse
         self._parser = httptools.HttpRequestParser(self)
-        self._queue: deque[_Reply] = deque()
+        self._queue: deque[_Http1Writer] = deque()
         self._error: MalformedError | None = None
         self._reading = True
         self._arrived = Signal()
@@ -70,21 +73,21 @@ class Http1Server(http1.Collector):
         finally:
             reader.cancel()
 
-    async def reject(self, response: Response) -> None:
+    async def reject(self, response: HttpResponse) -> None:
         """Send a last response that belongs to no request."""
-        await send_whole(_Reply(self, Request(b"", b"", b"", [], 0, Body()), False, True), response)
+        await send_whole(_Http1Writer(self, HttpRequest(b"", b"", b"", [], 0, Body()), False, True), response)
 
-    async def _next(self) -> "_Reply | None":
+    async def _next(self) -> "_Http1Writer | None":
         while not self._queue and self._reading:
             await self._arrived.wait()
         self._room.wake()
         return self._queue.popleft() if self._queue else None
 
     async def _discard(self, body: Body) -> None:
-        """Many clients read the answer only once they have sent everything."""
+        """Many clients read the response only after sending their whole body."""
         with contextlib.suppress(OSError):
             while not body.done:
-                async with asyncio.timeout(_LINGER):
+                async with asyncio.timeout(_HALF_CLOSE_TIMEOUT):
                     await body.read()
 
     async def _read(self, data: bytes, worker: asyncio.Task[object]) -> None:
@@ -110,17 +113,17 @@ class Http1Server(http1.Collector):
         if self._on_disconnect:
             self._on_disconnect()
         elif not data:
-            # It may only have shut its sending side, so it is served for as long as the answer flows.
+            # The client may only have half-closed, so keep serving it while the response makes progress.
             before = -1
             while before != self.writes:
                 before = self.writes
-                await asyncio.sleep(_LINGER)
+                await asyncio.sleep(_HALF_CLOSE_TIMEOUT)
             worker.cancel()
 
     def _feed(self, data: bytes) -> bool:
         """Returns whether more HTTP can follow."""
         while data:
-            self._stalled += len(data)
+            self._unparsed_size += len(data)
             try:
                 self._parser.feed_data(data)
                 break
@@ -137,7 +140,7 @@ class Http1Server(http1.Collector):
         return True
 
     def _head_without_upgrade(self) -> bytes:
-        """Any other protocol would escape inspection. The offer is ignored, as a server may."""
+        """Other protocols would bypass inspection, so the Upgrade header is ignored, as HTTP allows."""
         kept = [each for each in self._hop.items() if each[0] != b"upgrade"]
         version = self._parser.get_http_version().encode()
         fields = http1.lines(kept + self._headers)
@@ -162,12 +165,12 @@ class Http1Server(http1.Collector):
             if not absolute or authority.lower() not in (b"", absolute[1].lower()):
                 raise MalformedError("its target is neither a path nor a URL that agrees with Host")
             authority, target = absolute[1], b"/" + absolute[2].removeprefix(b"/")
-        self._stalled = 0
+        self._unparsed_size = 0
         self._body = body = Body()
         body.on_taken = self._on_taken
         expects = hop.get(b"expect", b"").lower() == b"100-continue"
-        request = Request(method, authority, target, self._headers, length, body, upgrade, expects)
-        self._queue.append(_Reply(self, request, parser.should_keep_alive(), version == "1.1"))
+        request = HttpRequest(method, authority, target, self._headers, length, body, upgrade, expects)
+        self._queue.append(_Http1Writer(self, request, parser.should_keep_alive(), version == "1.1"))
 
     def on_message_complete(self) -> None:
         if self._body is not None:
@@ -177,26 +180,26 @@ class Http1Server(http1.Collector):
         self._room.wake()
 
 
-class _Reply:
-    def __init__(self, server: Http1Server, request: Request, keep_alive: bool, modern: bool) -> None:
+class _Http1Writer:
+    def __init__(self, server: Http1Server, request: HttpRequest, keep_alive: bool, http11: bool) -> None:
         self.request = request
-        self.keep_alive = keep_alive and modern and not request.upgrade
+        self.keep_alive = keep_alive and http11 and not request.upgrade
         self.started = False
         self.finished = False
         self._server = server
         self._body = request.body
-        self._modern = modern
+        self._http11 = http11
         self._chunked = False
         self._head = b""
 
-    async def proceed(self) -> None:
-        if self.request.expects_continue and self._modern:
+    async def send_continue(self) -> None:
+        if self.request.expects_continue and self._http11:
             self.request.expects_continue = False
             await self._server.pipe.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
-    def start(self, response: Response) -> None:
+    def start(self, response: HttpResponse) -> None:
         self.keep_alive = self.keep_alive and self._body.ended
-        self._chunked = response.length is None and self._modern
+        self._chunked = response.length is None and self._http11
         self._head = b"HTTP/1.1 %d %b\r\n%b%b%b\r\n" % (
             response.status,
             response.reason,
@@ -215,7 +218,7 @@ class _Reply:
         if end and self._body.waiting:
             self._body.take(self._body.waiting)
 
-    async def switch(self, response: Response) -> tuple[Pipe, bytes]:
+    async def switch(self, response: HttpResponse) -> tuple[Pipe, bytes]:
         self.started = True
         fields = http1.UPGRADE % self._server.upgrade + http1.lines(response.headers)
         await self._server.pipe.write(b"HTTP/1.1 101 Switching Protocols\r\n%b\r\n" % fields)

@@ -1,6 +1,7 @@
-"""What both ends of HTTP/2 share: one task reads, one writes, and each stream has a window of its own.
+"""The connection and streams shared by the HTTP/2 client and server. One task reads and another writes.
 
-A stream's window reopens only as its body is read, so a slow reader stalls nobody else and costs no memory.
+A stream's flow-control window reopens only as its body is read, so a slow reader does not block other streams
+or use more memory.
 """
 
 import asyncio
@@ -16,12 +17,12 @@ from h2 import events
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes, Settings
 
-from sbx.http.limits import MAX_H2_STREAMS, Budget
+from sbx.http.limits import MAX_H2_STREAMS, BufferBudget
 from sbx.http.messages import HOP_BY_HOP, Body, Header, Headers, MalformedError
 from sbx.http.pipes import Pipe, Signal
 
 _WINDOW = 65535
-_WIDE_WINDOW = 2 << 20
+_LARGE_WINDOW = 2 << 20
 _CONNECTION_WINDOW = 16 << 20
 _MAX_UNSENT = 1 << 20
 _PREFACE_SIZE = 24
@@ -58,19 +59,19 @@ class GoawayFilter:
         return bytes(data)
 
 
-class Stream:
-    def __init__(self, connection: "Connection", number: int) -> None:
+class Http2Stream:
+    def __init__(self, connection: "Http2Connection", number: int) -> None:
         self.connection = connection
         self.number = number
         self.body = Body()
-        self.body.on_taken = self._credit
-        self.remaining: int | None = None  # of a declared length
+        self.body.on_taken = self._acknowledge
+        self.remaining: int | None = None  # bytes left of the declared content-length
         self.head: Headers = []  # still to be sent
         self.finished = False
         self.error: Exception | None = None
         self.writable = Signal()
         self._window = _WINDOW
-        self._owed = 0
+        self._unacknowledged = 0
         connection.streams[number] = self
 
     async def send(self, data: bytes, end: bool, trailers: Sequence[Header] = ()) -> None:
@@ -105,7 +106,7 @@ class Stream:
         connection.flush()
 
     def on_data(self, data: bytes, counted: int) -> None:
-        self._owed += counted - len(data)
+        self._unacknowledged += counted - len(data)
         if self.remaining is not None:
             self.remaining -= len(data)
             if self.remaining < 0:
@@ -126,8 +127,8 @@ class Stream:
         connection = self.connection
         if connection.streams.pop(self.number, None) is None:
             return
-        if self._window == _WIDE_WINDOW:
-            connection.budget.wide_windows += 1
+        if self._window == _LARGE_WINDOW:
+            connection.budget.large_windows += 1
         self.body.on_taken = None
         self.fail(ConnectionResetError("the HTTP/2 stream is closed"))
         if not (self.finished and self.body.ended):
@@ -137,25 +138,25 @@ class Stream:
                 connection.protocol.reset_stream(self.number, code)
             connection.flush()
 
-    def _credit(self, count: int) -> None:
-        self._owed += count
-        if self._owed < self._window // 4 or self.body.ended or self.error:
+    def _acknowledge(self, count: int) -> None:
+        self._unacknowledged += count
+        if self._unacknowledged < self._window // 4 or self.body.ended or self.error:
             return
-        more, self._owed = self._owed, 0
+        more, self._unacknowledged = self._unacknowledged, 0
         budget = self.connection.budget
-        if self._window == _WINDOW and budget.wide_windows:
-            budget.wide_windows -= 1
-            self._window = _WIDE_WINDOW
-            more += _WIDE_WINDOW - _WINDOW
+        if self._window == _WINDOW and budget.large_windows:
+            budget.large_windows -= 1
+            self._window = _LARGE_WINDOW
+            more += _LARGE_WINDOW - _WINDOW
         with contextlib.suppress(h2.exceptions.H2Error, KeyError):
             self.connection.protocol.increment_flow_control_window(more, self.number)
         self.connection.flush()
 
 
-class Connection:
-    def __init__(self, pipe: Pipe, budget: Budget, *, client_side: bool, max_head: int) -> None:
+class Http2Connection:
+    def __init__(self, pipe: Pipe, budget: BufferBudget, *, client_side: bool, max_head: int) -> None:
         self.budget = budget
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, Http2Stream] = {}
         self.protocol = _Protocol(h2.config.H2Configuration(client_side, header_encoding=None))
         self.protocol.decoder.max_header_list_size = max_head
         self.protocol.local_settings = Settings(
@@ -172,8 +173,8 @@ class Connection:
         self._goaway_filter = GoawayFilter(0 if client_side else _PREFACE_SIZE)
         self._pipe = pipe
         self._unsent = bytearray(self.protocol.data_to_send())
-        self._owed = 0
-        self._wanted = Signal()
+        self._unacknowledged = 0
+        self._flush_requested = Signal()
         self._drained = Signal()
 
     @property
@@ -182,20 +183,20 @@ class Connection:
         return len(self._unsent) >= self.budget.chunk
 
     def flush(self) -> None:
-        self._wanted.wake()
+        self._flush_requested.wake()
 
     async def run(self, data: bytes) -> None:
-        """Until the connection ends. Raises MalformedError, once the peer has been told."""
+        """Run until the connection ends. On a protocol error, send GOAWAY and raise MalformedError."""
         writer = asyncio.create_task(self._write())
         try:
             while data := data or await self._pipe.read(self.budget.chunk):
                 self._receive(data)
                 data = b""
-                # A peer that asks for answers (PING, SETTINGS) and reads none must not pile them up.
+                # Stop reading from a peer that sends PING or SETTINGS frames and does not read the replies.
                 while self.congested and len(self._unsent) > _MAX_UNSENT and not writer.done():
                     await self._drained.wait()
         except MalformedError:
-            self._fail_streams()  # before any of them gets a turn
+            self._fail_streams()  # before their handlers can run again
             with contextlib.suppress(h2.exceptions.H2Error):
                 self.protocol.close_connection(ErrorCodes.PROTOCOL_ERROR)
             self.flush()
@@ -215,7 +216,7 @@ class Connection:
             while True:
                 self._unsent += self.protocol.data_to_send()
                 if not self._unsent:
-                    await self._wanted.wait()
+                    await self._flush_requested.wait()
                     continue
                 data, self._unsent = bytes(self._unsent), bytearray()
                 await self._pipe.write(data)
@@ -229,7 +230,7 @@ class Connection:
     def _wake_senders(self) -> None:
         for stream in self.streams.values():
             stream.writable.wake()
-        # The first to wake fills the buffer, so they take turns at being first.
+        # The first stream to wake fills the buffer, so rotate the order for fairness.
         if len(self.streams) > 1:
             first = next(iter(self.streams))
             self.streams[first] = self.streams.pop(first)
@@ -238,9 +239,9 @@ class Connection:
         try:
             for event in self.protocol.receive_data(self._goaway_filter.feed(data)):
                 self._dispatch(event)
-            if self._owed > _CONNECTION_WINDOW // 4:
-                self.protocol.increment_flow_control_window(self._owed)
-                self._owed = 0
+            if self._unacknowledged > _CONNECTION_WINDOW // 4:
+                self.protocol.increment_flow_control_window(self._unacknowledged)
+                self._unacknowledged = 0
         except h2.exceptions.DenialOfServiceError:
             limit = self.protocol.decoder.max_header_list_size // 1024
             raise MalformedError(f"the headers are over the limit of {limit} KiB", 431) from None
@@ -251,7 +252,7 @@ class Connection:
     def _dispatch(self, event: events.Event) -> None:
         stream = self.streams.get(getattr(event, "stream_id", 0))
         if isinstance(event, events.DataReceived):
-            self._owed += event.flow_controlled_length
+            self._unacknowledged += event.flow_controlled_length
             if stream:
                 stream.on_data(event.data, event.flow_controlled_length)
         elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
@@ -275,11 +276,11 @@ class Connection:
         """The peer will not process streams above `last_stream_id`."""
 
     def on_event(self, event: events.Event) -> None:
-        """Whatever only one end cares about."""
+        """Handle an event that is specific to the client or the server."""
 
 
 def split_head(fields: Sequence[Any]) -> tuple[dict[bytes, bytes], Headers]:
-    """The pseudo-headers and those of this hop, then the others: all fit to be written as HTTP/1.1."""
+    """Split off pseudo-headers and hop-by-hop headers. All are checked to be safe to write as HTTP/1.1."""
     special, headers = {}, []
     for name, value in fields:
         if not _NAME.fullmatch(name) or _CONTROL.search(value):

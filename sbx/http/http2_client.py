@@ -1,4 +1,4 @@
-"""HTTP/2 towards an upstream."""
+"""The HTTP/2 client."""
 
 import asyncio
 import contextlib
@@ -6,31 +6,31 @@ import contextlib
 from h2 import events
 
 from sbx.http import http2
-from sbx.http.http1_client import NoAnswerError
-from sbx.http.limits import MAX_RESPONSE_HEAD, Budget
-from sbx.http.messages import MalformedError, Request, Response
+from sbx.http.http1_client import NoResponseError
+from sbx.http.limits import MAX_RESPONSE_HEAD, BufferBudget
+from sbx.http.messages import HttpRequest, HttpResponse, MalformedError
 from sbx.http.pipes import Pipe, Signal
 
 # What to assume until the server's settings arrive.
-_USUAL_STREAMS = 100
+_DEFAULT_MAX_STREAMS = 100
 
 
-class Http2Client(http2.Connection):
-    def __init__(self, pipe: Pipe, budget: Budget, scheme: bytes) -> None:
+class Http2Client(http2.Http2Connection):
+    def __init__(self, pipe: Pipe, budget: BufferBudget, scheme: bytes) -> None:
         super().__init__(pipe, budget, client_side=True, max_head=MAX_RESPONSE_HEAD)
         self._scheme = scheme
         self.task = asyncio.create_task(self._serve())
 
     @property
     def has_room(self) -> bool:
-        most = min(self.protocol.remote_settings.max_concurrent_streams, _USUAL_STREAMS)
-        return not self.closing and len(self.streams) < most
+        limit = min(self.protocol.remote_settings.max_concurrent_streams, _DEFAULT_MAX_STREAMS)
+        return not self.closing and len(self.streams) < limit
 
-    def call(self, request: Request) -> "Http2Call":
-        """The caller must `send` before it next waits, since streams open in the order of their numbers."""
-        call = Http2Call(self, self.protocol.get_next_available_stream_id())
-        call.bodiless = request.method == b"HEAD"
-        call.head = [
+    def open_request(self, request: HttpRequest) -> "Http2Request":
+        """The caller must `send` before any other await, because streams must open in order of their ids."""
+        stream = Http2Request(self, self.protocol.get_next_available_stream_id())
+        stream.bodiless = request.method == b"HEAD"
+        stream.head = [
             (b":method", request.method),
             (b":scheme", self._scheme),
             (b":authority", request.authority),
@@ -41,7 +41,7 @@ class Http2Client(http2.Connection):
                 if name != b"te" or value == b"trailers"
             ),
         ]
-        return call
+        return stream
 
     def close(self) -> None:
         self.task.cancel()
@@ -54,24 +54,24 @@ class Http2Client(http2.Connection):
 
     def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.ResponseReceived):
-            call = self.streams.get(event.stream_id)
-            if isinstance(call, Http2Call):
-                call.on_response(event)
+            stream = self.streams.get(event.stream_id)
+            if isinstance(stream, Http2Request):
+                stream.on_response(event)
 
     def on_goaway(self, last_stream_id: int) -> None:
         for number, stream in self.streams.items():
             if number > last_stream_id:
-                stream.fail(NoAnswerError("the server is closing the connection"))
+                stream.fail(NoResponseError("the server is closing the connection"))
 
 
-class Http2Call(http2.Stream):
+class Http2Request(http2.Http2Stream):
     def __init__(self, connection: Http2Client, number: int) -> None:
         super().__init__(connection, number)
         self.bodiless = False
-        self._response: Response | None = None
+        self._response: HttpResponse | None = None
         self._answered = Signal()
 
-    async def response(self) -> Response:
+    async def response(self) -> HttpResponse:
         while self._response is None:
             if self.error:
                 raise self.error
@@ -87,7 +87,7 @@ class Http2Call(http2.Stream):
         if not 200 <= status <= 999:
             raise MalformedError("its status is not one")
         self.remaining = 0 if self.bodiless or status in (204, 304) else http2.declared_length(headers)
-        self._response = Response(status, b"", headers, self.remaining, self.body)
+        self._response = HttpResponse(status, b"", headers, self.remaining, self.body)
         self._answered.wake()
 
     def fail(self, error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""What one guest may take of the proxy. docs/proxy.md states each figure."""
+"""Limits on the memory that one guest's connections can use. docs/proxy.md lists them."""
 
 MAX_REQUEST_HEAD = 64 * 1024
 MAX_RESPONSE_HEAD = 128 * 1024
@@ -8,19 +8,19 @@ LARGEST_CHUNK = 256 * 1024
 
 
 def keep_buffers_mapped() -> None:
-    """glibc hands freed chunks back to the kernel, and faulting them in again costs more than TLS does.
+    """Stop glibc from returning freed buffers to the kernel: the page faults cost more than TLS does.
 
-    Once a large block has been freed, it keeps up to twice that much: see M_MMAP_THRESHOLD in mallopt(3).
+    After a large block is freed, glibc keeps up to twice that much. See M_MMAP_THRESHOLD in mallopt(3).
     """
     bytes(8 * LARGEST_CHUNK)
 
 
-class Budget:
-    """Shares buffer space out, so that memory grows far more slowly than the number of connections."""
+class BufferBudget:
+    """Divides buffer space among connections, so that memory grows much more slowly than their number."""
 
     def __init__(self) -> None:
         self.chunk = LARGEST_CHUNK  # how much a connection moves at a time
-        self.wide_windows = 12  # how many more HTTP/2 streams may have one
+        self.large_windows = 12  # how many more HTTP/2 streams may get a large window
         self.held_bytes = 0  # of bodies that wait on disk for approval
         self._connections = 0
 

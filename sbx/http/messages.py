@@ -1,6 +1,6 @@
-"""Requests and responses, whichever version of HTTP carries them.
+"""Requests and responses, independent of the HTTP version.
 
-Names are in lower case. Headers that belong to one hop are gone, and each side writes its own framing.
+Header names are in lower case. Hop-by-hop headers are removed, and each side writes its own framing.
 """
 
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -20,7 +20,7 @@ HOP_BY_HOP = frozenset(
 
 
 class MalformedError(ConnectionError):
-    """The peer broke the protocol. The text never quotes what it sent."""
+    """The peer violated the protocol. The message never quotes what it sent."""
 
     def __init__(self, why: str, status: int = 400) -> None:
         super().__init__(why)
@@ -39,7 +39,7 @@ class Body:
         self._arrived = Signal()
         self.ended = False
         self.trailers: Headers = []
-        # Brings more, if it does not come by itself.
+        # Waits for more data. A connection that reads on demand replaces it.
         self.pull: Callable[[], Awaitable[None]] = self._arrived.wait
         self.on_taken: Callable[[int], None] | None = None
 
@@ -82,7 +82,7 @@ class Body:
             self._arrived.wake()
 
     def take(self, limit: int = 2 * LARGEST_CHUNK) -> bytes:
-        """What is there already."""
+        """The buffered data, without waiting."""
         if len(self._data) <= limit:
             data, self._data = bytes(self._data), b""
         else:
@@ -94,7 +94,7 @@ class Body:
         return data
 
     async def read(self, limit: int = 2 * LARGEST_CHUNK) -> bytes:
-        """b"" at the end."""
+        """Returns b"" at the end of the body."""
         while not self._data and not self.ended:
             if self._error:
                 raise self._error
@@ -103,7 +103,7 @@ class Body:
 
 
 @dataclass(slots=True)
-class Request:
+class HttpRequest:
     method: bytes
     authority: bytes
     target: bytes
@@ -115,7 +115,7 @@ class Request:
 
 
 @dataclass(slots=True)
-class Response:
+class HttpResponse:
     status: int
     reason: bytes
     headers: Headers
@@ -123,56 +123,58 @@ class Response:
     body: Body
 
 
-class Reply(Protocol):
-    """The way back to the guest. A reply that is left unfinished is broken off."""
+class ResponseWriter(Protocol):
+    """Sends one response to the guest. If it is left unfinished, the connection or stream is reset."""
 
     @property
     def started(self) -> bool:
         """Whether the head has gone out. Until then, `start` may be called again."""
 
-    async def proceed(self) -> None:
-        """Ask for the body, if the client waits for that."""
+    async def send_continue(self) -> None:
+        """Send 100 Continue, if the client is waiting for it."""
 
-    def start(self, response: Response) -> None:
+    def start(self, response: HttpResponse) -> None:
         """The head goes out with the first `send`."""
 
     async def send(self, data: bytes, end: bool, trailers: Sequence[Header] = ()) -> None: ...
 
-    async def switch(self, response: Response) -> tuple[Pipe, bytes]:
+    async def switch(self, response: HttpResponse) -> tuple[Pipe, bytes]:
         """Accept an upgrade. Returns the connection, and what was read beyond the request."""
 
 
-class Call(Protocol):
-    """One request on its way upstream. Its head goes out with the first `send`."""
+class OutgoingRequest(Protocol):
+    """A request to an upstream server. Its head is sent with the first `send`."""
 
     async def send(self, data: bytes, end: bool) -> None: ...
 
-    async def response(self) -> Response: ...
+    async def response(self) -> HttpResponse: ...
 
     def switched(self) -> tuple[Pipe, bytes]: ...
 
     def close(self) -> None:
-        """Break off whatever is unfinished."""
+        """Abort the request if it is unfinished."""
 
 
-Handler = Callable[[Request, Reply], Coroutine[None, None, None]]
+Handler = Callable[[HttpRequest, ResponseWriter], Coroutine[None, None, None]]
 
 
-def whole_response(status: int, reason: bytes, headers: Headers, content: bytes) -> Response:
+def whole_response(status: int, reason: bytes, headers: Headers, content: bytes) -> HttpResponse:
     body = Body()
     body.put(content)
     body.end()
-    return Response(status, reason, [*headers, (b"content-length", b"%d" % len(content))], len(content), body)
+    return HttpResponse(
+        status, reason, [*headers, (b"content-length", b"%d" % len(content))], len(content), body
+    )
 
 
-async def send_whole(reply: Reply, response: Response) -> None:
+async def send_whole(reply: ResponseWriter, response: HttpResponse) -> None:
     """Send a response whose body is already complete."""
     reply.start(response)
     await reply.send(response.body.take(response.body.waiting), True)
 
 
 def header(headers: Headers, name: bytes) -> bytes:
-    """Every value of that name, joined."""
+    """All values of the header, joined with commas."""
     return b", ".join([value for key, value in headers if key == name])
 
 

@@ -1,11 +1,11 @@
-"""Byte pipes: what a stream from the guest, a socket and a TLS session have in common."""
+"""Byte pipes: one interface for a stream from the guest, a socket and a TLS session."""
 
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 from typing import Protocol, cast
 
-from sbx.http.limits import LARGEST_CHUNK, Budget
+from sbx.http.limits import LARGEST_CHUNK, BufferBudget
 
 
 class Pipe(Protocol):
@@ -21,7 +21,7 @@ class Pipe(Protocol):
 
 
 class Signal:
-    """Wakes one waiting task. Lighter than asyncio.Event, and it remembers nothing."""
+    """Wakes one waiting task. Unlike asyncio.Event it keeps no state: a wake with no waiter is lost."""
 
     __slots__ = ("_waiter",)
 
@@ -38,12 +38,15 @@ class Signal:
 
 
 class SocketPipe(asyncio.BufferedProtocol):
-    """Reads one chunk ahead and leaves the rest to the kernel, whose full buffer slows the sender."""
+    """A socket that reads at most one chunk ahead, so that TCP flow control slows the sender.
 
-    _landing = memoryview(bytearray(LARGEST_CHUNK))  # shared: it is emptied in the callback that fills it
+    asyncio's StreamReader has a fixed buffer limit, whereas this one follows the shared budget.
+    """
+
+    _buffer = memoryview(bytearray(LARGEST_CHUNK))  # shared: `buffer_updated` copies out of it at once
     _transport: asyncio.Transport
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: BufferBudget) -> None:
         self._budget = budget
         self._received = b""
         self._ended = False
@@ -54,8 +57,8 @@ class SocketPipe(asyncio.BufferedProtocol):
         self._writable = Signal()
 
     @property
-    def quiet(self) -> bool:
-        """Whether it is open with nothing unread, as a connection must be to be used again."""
+    def idle(self) -> bool:
+        """Whether it is open with no unread data, and so can be reused."""
         return not (self._received or self._ended)
 
     async def read(self, limit: int = LARGEST_CHUNK, /) -> bytes:
@@ -93,16 +96,16 @@ class SocketPipe(asyncio.BufferedProtocol):
         # A write then returns only when the kernel has all of it, so that `abort` loses nothing.
         self._transport.set_write_buffer_limits(0)
         self._budget.count(+1)
-        # Routers forget a connection that stays quiet for minutes, and a model may think for longer.
+        # Routers drop a connection that is idle for minutes, and a model can take longer to respond.
         peer = transport.get_extra_info("socket")
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._landing[: max(self._budget.chunk - len(self._received), 4096)]
+        return self._buffer[: max(self._budget.chunk - len(self._received), 4096)]
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._received += self._landing[:nbytes]
+        self._received += self._buffer[:nbytes]
         if len(self._received) >= self._budget.chunk:
             self._paused = True
             self._transport.pause_reading()
@@ -128,34 +131,34 @@ class SocketPipe(asyncio.BufferedProtocol):
         self._writable.wake()
 
 
-class Splice:
-    """Copies between guest and upstream. Each side's bytes first pass its hook, which may raise."""
+async def splice(
+    budget: BufferBudget,
+    guest: tuple[Pipe, bytes],
+    upstream: tuple[Pipe, bytes],
+    on_send: Callable[[bytes], bytes],
+    on_receive: Callable[[bytes], bytes],
+) -> None:
+    """Copy both ways. Each pipe comes with what was already read from it. A hook may change data or raise."""
 
-    def __init__(self, budget: Budget, outward: Callable[[bytes], bytes], inward: Callable[[bytes], bytes]):
-        self._budget = budget
-        self._hooks = outward, inward
-
-    async def run(self, guest: Pipe, from_guest: bytes, upstream: Pipe, from_upstream: bytes) -> None:
-        outward, inward = self._hooks
-        sending = asyncio.create_task(self._copy(guest, from_guest, outward, upstream))
-        receiving = asyncio.create_task(self._copy(upstream, from_upstream, inward, guest))
-        try:
-            await asyncio.gather(sending, receiving)
-        finally:
-            sending.cancel()
-            receiving.cancel()
-
-    async def _copy(self, source: Pipe, data: bytes, hook: Callable[[bytes], bytes], sink: Pipe) -> None:
-        while data := data or await source.read(self._budget.chunk):
+    async def copy(source: Pipe, data: bytes, hook: Callable[[bytes], bytes], sink: Pipe) -> None:
+        while data := data or await source.read(budget.chunk):
             if data := hook(data):
                 await sink.write(data)
             data = b""
         await finish(sink)
 
+    sending = asyncio.create_task(copy(*guest, on_send, upstream[0]))
+    receiving = asyncio.create_task(copy(*upstream, on_receive, guest[0]))
+    try:
+        await asyncio.gather(sending, receiving)
+    finally:
+        sending.cancel()
+        receiving.cancel()
+
 
 async def finish(pipe: Pipe) -> None:
     """End the writing side cleanly."""
-    farewell = getattr(pipe, "say_goodbye", None)
-    if farewell:
-        await farewell()
+    close_notify = getattr(pipe, "send_close_notify", None)
+    if close_notify:
+        await close_notify()
     pipe.write_eof()

@@ -7,7 +7,16 @@ from collections.abc import MutableMapping
 from http import HTTPStatus
 from typing import Any
 
-from sbx.http.messages import HOP_BY_HOP, Body, Headers, Reply, Response, header, whole_response, without
+from sbx.http.messages import (
+    HOP_BY_HOP,
+    Body,
+    Headers,
+    HttpResponse,
+    ResponseWriter,
+    header,
+    whole_response,
+    without,
+)
 
 Message = MutableMapping[str, Any]
 
@@ -28,7 +37,7 @@ def scope(method: bytes, host: bytes, headers: Headers) -> Message:
     }
 
 
-def json_response(status: int, content: bytes, headers: Headers | None = None) -> Response:
+def json_response(status: int, content: bytes, headers: Headers | None = None) -> HttpResponse:
     headers = [*without(headers or [], b"content-type"), (b"content-type", b"application/json")]
     return whole_response(status, HTTPStatus(status).phrase.encode(), headers, content)
 
@@ -42,14 +51,20 @@ class AsgiRequest:
     """
 
     def __init__(
-        self, body: bytes, reply: Reply, disconnected: asyncio.Event, *, head_only: bool, prefer_json: bool
+        self,
+        body: bytes,
+        reply: ResponseWriter,
+        disconnected: asyncio.Event,
+        *,
+        head_only: bool,
+        prefer_json: bool,
     ) -> None:
         self._body: bytes | None = body
         self._reply = reply
         self._disconnected = disconnected
         self._head_only = head_only
         self._prefer_json = prefer_json
-        self._delayed: tuple[Response, asyncio.Task[None]] | None = None
+        self._delayed: tuple[HttpResponse, asyncio.Task[None]] | None = None
         self._finished = False
 
     async def receive(self) -> Message:
@@ -73,7 +88,7 @@ class AsgiRequest:
     async def _start(self, status: int, headers: Headers) -> None:
         declared = header(headers, b"content-length")
         length = 0 if self._head_only or status in (204, 304) else int(declared) if declared else None
-        response = Response(status, HTTPStatus(status).phrase.encode(), headers, length, Body())
+        response = HttpResponse(status, HTTPStatus(status).phrase.encode(), headers, length, Body())
         self._reply.start(response)
         if self._prefer_json and header(headers, b"content-type").startswith(b"text/event-stream"):
             self._delayed = response, asyncio.create_task(self._send_headers_later())

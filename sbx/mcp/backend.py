@@ -1,4 +1,4 @@
-"""Keeping one server available to one sandbox: started on first use, and again after it has died."""
+"""Keeps one server running for one sandbox. It is started on first use, and restarted if it has exited."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,12 @@ import mcp_types as types
 from mcp import MCPError, SessionNotFoundError
 
 from sbx.errors import SbxError, explain
-from sbx.mcp.dialect import Json
-from sbx.mcp.host import Host
-from sbx.mcp.servers import Server
-from sbx.mcp.upstream import Exchange, ServerError, Upstream
+from sbx.mcp.host import GatewayHost
+from sbx.mcp.protocol import Json
+from sbx.mcp.servers import ServerConfig
+from sbx.mcp.upstream import CallerHooks, ServerError, Upstream
 
-_MAX_STARTS, _WITHIN = 5, 10.0
+_MAX_STARTS, _START_WINDOW = 5, 10.0
 _MAX_SUBSCRIPTIONS = 256
 
 
@@ -23,35 +23,35 @@ class Backend:
     def __init__(
         self,
         name: str,
-        server: Server,
+        server: ServerConfig,
         questions: frozenset[str],
-        host: Host,
-        on_news: Callable[[str, Json], None],
+        host: GatewayHost,
+        on_notification: Callable[[str, Json], None],
     ) -> None:
         self._name = name
         self.server = server
         self.questions = questions
         self._host = host
-        self._on_news = on_news
+        self._forward_notification = on_notification
         self._starting: asyncio.Task[Upstream] | None = None
         self._upstream: Upstream | None = None
         self._starts: deque[float] = deque(maxlen=_MAX_STARTS)
         self._last_failure = ""
-        self._retired: str | None = None
+        self._shutdown_reason: str | None = None
         self._tools: dict[str, Json] | None = None
         self._changes = 0
         self._subscribed: set[str] = set()
         self._unwanted: set[str] = set()
-        self._tidying: asyncio.Task[None] | None = None
+        self._unsubscribing: asyncio.Task[None] | None = None
         self.jailed = False
 
     async def ready(self) -> Upstream:
-        if self._retired:
-            raise self._error(self._retired)
+        if self._shutdown_reason:
+            raise self._error(self._shutdown_reason)
         if self._starting is None and self._upstream and self._upstream.alive:
             return self._upstream
         if self._starting is None:
-            # A task of its own, so that one caller giving up does not fail the others.
+            # A separate task, so that one cancelled caller does not fail the others.
             self._starting = asyncio.create_task(self._start())
             self._starting.add_done_callback(self._started)
         return await asyncio.shield(self._starting)
@@ -67,13 +67,13 @@ class Backend:
         )
 
     async def _start(self) -> Upstream:
-        if len(self._starts) == _MAX_STARTS and time.monotonic() - self._starts[0] < _WITHIN:
+        if len(self._starts) == _MAX_STARTS and time.monotonic() - self._starts[0] < _START_WINDOW:
             raise self._error(
-                f"keeps failing, so it rests for {_WITHIN:g} s; the last time it {self._last_failure}"
+                f"keeps failing, so it rests for {_START_WINDOW:g} s; the last time it {self._last_failure}"
             )
         self._starts.append(time.monotonic())
         if self._upstream:
-            await asyncio.wait([self._upstream.life])
+            await asyncio.wait([self._upstream.task])
         host = self._host
         try:
             launch = await host.launch(self.server)
@@ -81,34 +81,34 @@ class Backend:
             cause = explain(error) or SbxError(str(error))
             self._last_failure = f"could not be started: {cause.message} ({cause.hint})"
             raise self._error(self._last_failure) from None
-        if self._retired:
+        if self._shutdown_reason:
             launch.close()
-            raise self._error(self._retired)
+            raise self._error(self._shutdown_reason)
         self._tools, self.jailed = None, launch.jail is not None
         upstream = self._upstream = Upstream(
-            self._name, launch, host.settings, host.scrubber, self.questions, self._hear
+            self._name, launch, host.settings, host.scrubber, self.questions, self._on_notification
         )
-        upstream.life.add_done_callback(lambda _: self._ended(upstream))
+        upstream.task.add_done_callback(lambda _: self._ended(upstream))
         self._note("start", jailed=self.jailed)
-        await upstream.greet()
+        await upstream.handshake()
         for uri in list(self._subscribed):
             with contextlib.suppress(MCPError):
-                await self._tell_subscription(upstream, "resources/subscribe", uri)
+                await self._send_subscription(upstream, "resources/subscribe", uri)
         return upstream
 
     def _ended(self, upstream: Upstream) -> None:
-        self._last_failure = upstream.ending
-        self._note("end", reason=upstream.ending)
+        self._last_failure = upstream.end_reason
+        self._note("end", reason=upstream.end_reason)
 
     def _note(self, event: str, **fields: object) -> None:
         with contextlib.suppress(SbxError):
             self._host.record("mcp-server", server=self._name, event=event, **fields)
 
-    def _hear(self, method: str, params: Json) -> None:
+    def _on_notification(self, method: str, params: Json) -> None:
         if method == "notifications/tools/list_changed":
             self._tools = None
             self._changes += 1
-        self._on_news(method, params)
+        self._forward_notification(method, params)
 
     async def tools(self, *, fresh: bool = False) -> dict[str, Json]:
         upstream = await self.ready()
@@ -125,11 +125,11 @@ class Backend:
         except SessionNotFoundError:
             return await (await self.ready()).listing(method, key, identity)
 
-    async def request(self, method: str, params: Json, exchange: Exchange | None = None) -> Json:
+    async def request(self, method: str, params: Json, hooks: CallerHooks | None = None) -> Json:
         upstream = await self.ready()
         if method == "resources/subscribe":
             return await self._subscribe(upstream, params["uri"])
-        return await upstream.request(method, params, exchange)
+        return await upstream.request(method, params, hooks)
 
     async def _subscribe(self, upstream: Upstream, uri: str) -> Json:
         if len(self._subscribed | {uri}) > _MAX_SUBSCRIPTIONS:
@@ -138,7 +138,7 @@ class Backend:
             )
         self._subscribed.add(uri)
         try:
-            await self._tell_subscription(upstream, "resources/subscribe", uri)
+            await self._send_subscription(upstream, "resources/subscribe", uri)
         except BaseException:
             self._subscribed.discard(uri)
             raise
@@ -147,19 +147,19 @@ class Backend:
     def keep_subscriptions(self, wanted: set[str]) -> None:
         self._unwanted |= self._subscribed - wanted
         self._subscribed &= wanted
-        if self._unwanted and (self._tidying is None or self._tidying.done()):
-            self._tidying = asyncio.create_task(self._tidy())
+        if self._unwanted and (self._unsubscribing is None or self._unsubscribing.done()):
+            self._unsubscribing = asyncio.create_task(self._drop_unused_subscriptions())
 
-    async def _tidy(self) -> None:
+    async def _drop_unused_subscriptions(self) -> None:
         while self._unwanted:
             uri, upstream = self._unwanted.pop(), self._upstream
             if upstream and upstream.alive and self._starting is None and uri not in self._subscribed:
                 with contextlib.suppress(MCPError):
-                    await self._tell_subscription(upstream, "resources/unsubscribe", uri)
+                    await self._send_subscription(upstream, "resources/unsubscribe", uri)
 
-    async def _tell_subscription(self, upstream: Upstream, method: str, uri: str) -> None:
-        if upstream.dialect.modern:
-            await upstream.dialect.listen(self._subscribed)
+    async def _send_subscription(self, upstream: Upstream, method: str, uri: str) -> None:
+        if upstream.protocol.modern:
+            await upstream.protocol.listen(self._subscribed)
         else:
             await upstream.request(method, {"uri": uri})
 
@@ -169,9 +169,9 @@ class Backend:
         if self._upstream:
             self._upstream.close(why)
 
-    async def retire(self, why: str) -> None:
+    async def shut_down(self, why: str) -> None:
         """End the process for good."""
-        self._retired = why
+        self._shutdown_reason = why
         self.restart(why)
         if self._upstream:
-            await asyncio.wait([self._upstream.life])
+            await asyncio.wait([self._upstream.task])

@@ -1,7 +1,7 @@
-"""The way back to a client in the guest, in whichever generation of the protocol it speaks.
+"""Sends notifications and server requests to a client in the guest, in either version of the protocol.
 
-A client of the old generation takes a server's question as a request. One of the new generation takes it as
-the result of its call, and calls again with the answer; meanwhile the call to the server stays open here.
+A legacy client receives a server's question as a request. A modern client receives it as the result of its
+call, and calls again with the answer. The call to the server stays open in the meantime.
 """
 
 import asyncio
@@ -20,9 +20,9 @@ from mcp_types import methods
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import RootModel
 
-from sbx.mcp.dialect import Json
+from sbx.mcp.protocol import Json
 from sbx.mcp.redaction import digest
-from sbx.mcp.upstream import Exchange
+from sbx.mcp.upstream import CallerHooks
 
 Context = ServerRequestContext[Any, Any]
 
@@ -93,10 +93,12 @@ class Caller:
         self._meta: Json = (context.params or {}).get("_meta") or {}
 
     @property
-    def exchange(self) -> Exchange:
-        return Exchange(self._tell, self._ask, self._can_answer, "progressToken" in self._meta)
+    def hooks(self) -> CallerHooks:
+        return CallerHooks(
+            self._queue_notification, self._ask, self._can_answer, "progressToken" in self._meta
+        )
 
-    def _tell(self, method: str, params: Json) -> None:
+    def _queue_notification(self, method: str, params: Json) -> None:
         if method == "notifications/progress":
             params = params | {"progressToken": self._meta.get("progressToken")}
         self.outbox.put(method, params)
@@ -139,14 +141,14 @@ class Caller:
         return {} if self.work.done() else {key: question for key, (question, _) in self._open.items()}
 
 
-class Rounds:
-    """Calls by clients of the new generation that wait for an answer. The call timeout ends each."""
+class SuspendedCalls:
+    """Calls from modern clients that are waiting for the client's input. The call timeout ends them."""
 
     def __init__(self) -> None:
-        self._parked: dict[str, Caller] = {}
+        self._suspended: dict[str, Caller] = {}
 
     def resume(self, context: Context, state: str) -> Caller:
-        caller = self._parked.pop(state, None)
+        caller = self._suspended.pop(state, None)
         if caller is None or caller.method != context.method:
             raise MCPError(
                 types.INVALID_PARAMS, "sbx: the call that asked for this input is over; call again"
@@ -155,7 +157,7 @@ class Rounds:
         return caller
 
     async def advance(self, caller: Caller) -> Json:
-        """The call's result, or else the questions that stand in its way."""
+        """The call's result, or the questions that the client must answer first."""
         try:
             questions = await caller.questions()
         except BaseException:
@@ -164,10 +166,10 @@ class Rounds:
         if not questions:
             return caller.work.result()
         state = os.urandom(16).hex()
-        self._parked[state] = caller
+        self._suspended[state] = caller
         caller.work.add_done_callback(lambda _: self._expire(state))
         return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
 
     def _expire(self, state: str) -> None:
-        if (caller := self._parked.pop(state, None)) and not caller.work.cancelled():
+        if (caller := self._suspended.pop(state, None)) and not caller.work.cancelled():
             caller.work.exception()

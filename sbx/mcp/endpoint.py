@@ -1,4 +1,4 @@
-"""One granted server as the guest sees it: an SDK server whose handlers go through the guard."""
+"""A granted server as the guest sees it: an SDK server whose handlers all go through `McpGuard`."""
 
 import asyncio
 import contextlib
@@ -18,60 +18,60 @@ from mcp_types import methods
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from sbx import __version__
-from sbx.mcp.callers import Caller, Context, Outbox, Rounds, connection_of, is_modern
-from sbx.mcp.dialect import Json
-from sbx.mcp.grants import Grant
-from sbx.mcp.guard import CALLS, LISTINGS, Guard
-from sbx.mcp.host import Host
+from sbx.mcp.callers import Caller, Context, Outbox, SuspendedCalls, connection_of, is_modern
+from sbx.mcp.grants import McpGrant
+from sbx.mcp.guard import CALLS, LISTINGS, McpGuard
+from sbx.mcp.host import GatewayHost
+from sbx.mcp.protocol import Json
 from sbx.mcp.redaction import digest
-from sbx.mcp.servers import Server as Definition
+from sbx.mcp.servers import ServerConfig
 
 log = logging.getLogger(__name__)
 
-_MAX_KEPT = 32 * 1024  # of a request that is kept for as long as its session or subscription lasts
+_MAX_KEPT = 32 * 1024  # size of a request that is kept for a whole session or subscription
 _MAX_LISTENERS = 32
 
 
 class _Bus:
-    """The SDK's SubscriptionBus, with a way to publish from code that cannot wait."""
+    """Implements the SDK's SubscriptionBus, and adds publishing from synchronous code."""
 
     def __init__(self) -> None:
-        self._hearers: list[Callable[[ServerEvent], None]] = []
+        self._listeners: list[Callable[[ServerEvent], None]] = []
 
     def subscribe(self, listener: Callable[[ServerEvent], None]) -> Callable[[], None]:
-        self._hearers.append(listener)
-        return lambda: self._hearers.remove(listener)
+        self._listeners.append(listener)
+        return lambda: self._listeners.remove(listener)
 
     async def publish(self, event: ServerEvent) -> None:
         self.announce(event)
 
     def announce(self, event: ServerEvent) -> None:
-        for hear in self._hearers:
-            hear(event)
+        for listener in self._listeners:
+            listener(event)
 
 
 class _Session:
-    """A client of the old generation, which gets news without asking."""
+    """A client of the legacy protocol, which gets notifications without subscribing."""
 
     def __init__(self, connection: Connection) -> None:
         async def send(notification: Any) -> None:
-            said = notification.model_dump(by_alias=True, mode="json", exclude_none=True)
-            await connection.notify(said["method"], said.get("params"))
+            data = notification.model_dump(by_alias=True, mode="json", exclude_none=True)
+            await connection.notify(data["method"], data.get("params"))
 
         self.outbox = Outbox(send, connection.protocol_version, "debug")
         self.uris: set[str] = set()
 
 
 class Endpoint:
-    def __init__(self, name: str, host: Host) -> None:
-        self.guard = Guard(name, host, self._announce)
-        self._rounds = Rounds()
+    def __init__(self, name: str, host: GatewayHost) -> None:
+        self.guard = McpGuard(name, host, self._announce)
+        self._suspended = SuspendedCalls()
         self._bus = _Bus()
         self._listen = ListenHandler(self._bus, max_subscriptions=_MAX_LISTENERS, max_buffered_events=256)
         self._listened: Counter[str] = Counter()
         self._sessions: dict[Connection, _Session] = {}
         self.sdk: Server[Any] = Server(name, version=__version__, get_tool_input_schema=self._schema)
-        self.sdk.middleware[:] = [self._around]
+        self.sdk.middleware[:] = [self._middleware]
         handlers: dict[str, Callable[[Context], Awaitable[Json]]] = {
             **dict.fromkeys(LISTINGS, lambda context: self.guard.list(context.method)),
             **dict.fromkeys(CALLS, self._call),
@@ -81,12 +81,12 @@ class Endpoint:
             "server/discover": self._discover,
         }
         for method, handler in handlers.items():
-            self.sdk.add_request_handler(method, types.RequestParams, _in_callers_generation(handler))
+            self.sdk.add_request_handler(method, types.RequestParams, _for_client_version(handler))
         self.sdk.add_request_handler(
             "subscriptions/listen", types.SubscriptionsListenRequestParams, self._listen_to
         )
 
-    async def update(self, granted: tuple[Definition, Grant] | None) -> None:
+    async def update(self, granted: tuple[ServerConfig, McpGrant] | None) -> None:
         before = self.guard.grant
         await self.guard.update(granted)
         if self.guard.grant != before:
@@ -104,7 +104,7 @@ class Endpoint:
             if method != "notifications/resources/updated" or params["uri"] in session.uris:
                 session.outbox.put(method, params)
 
-    async def _around(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+    async def _middleware(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         kept = ctx.method in ("initialize", "subscriptions/listen", "resources/subscribe")
         if kept and digest(ctx.params)[1] > _MAX_KEPT:
             raise MCPError(types.INVALID_PARAMS, f"sbx: this {ctx.method} request is too large")
@@ -112,7 +112,7 @@ class Endpoint:
             return await call_next(ctx)
         result = await call_next(ctx)
         assert isinstance(result, dict)
-        result |= await self._introduction(ctx.method)
+        result |= await self._capabilities(ctx.method)
         connection = connection_of(ctx)
         if connection not in self._sessions:
             self._sessions[connection] = _Session(connection)
@@ -121,10 +121,10 @@ class Endpoint:
 
     def _forget(self, connection: Connection) -> None:
         self._sessions.pop(connection).outbox.close()
-        self._tidy()
+        self._drop_unused_subscriptions()
 
-    async def _introduction(self, method: str) -> Json:
-        theirs, instructions = await self.guard.introduce(method)
+    async def _capabilities(self, method: str) -> Json:
+        theirs, instructions = await self.guard.server_capabilities(method)
         # Any list can change, since the grant can.
         ours: Json = {
             kind: {"listChanged": True} for kind in ("tools", "prompts", "resources") if kind in theirs
@@ -137,7 +137,7 @@ class Endpoint:
     async def _discover(self, context: Context) -> Json:
         return {
             "supportedVersions": list(MODERN_PROTOCOL_VERSIONS),
-            **await self._introduction(context.method),
+            **await self._capabilities(context.method),
         }
 
     async def _call(self, context: Context) -> Json:
@@ -145,15 +145,15 @@ class Endpoint:
         grant = self.guard.granted(context.method, params)[0]
         in_rounds = is_modern(context) and context.method in methods.INPUT_REQUIRED_METHODS
         if in_rounds and params.get("requestState"):
-            caller = self._rounds.resume(context, params["requestState"])
-            work = self._rounds.advance(caller)
+            caller = self._suspended.resume(context, params["requestState"])
+            work = self._suspended.advance(caller)
         else:
             session = self._sessions.get(connection_of(context))
             caller = Caller(context, session and session.outbox.log_level)
-            work = self.guard.call(context.method, params, caller.exchange)
+            work = self.guard.call(context.method, params, caller.hooks)
             if in_rounds and grant.questions:
                 caller.work = asyncio.create_task(work)
-                work = self._rounds.advance(caller)
+                work = self._suspended.advance(caller)
         try:
             result = await work
             await caller.outbox.flush()
@@ -182,7 +182,7 @@ class Endpoint:
 
     async def _unsubscribe(self, context: Context) -> Json:
         self._session(context).uris.discard((context.params or {})["uri"])
-        self._tidy()
+        self._drop_unused_subscriptions()
         return {}
 
     async def _listen_to(
@@ -193,23 +193,23 @@ class Endpoint:
         self._listened += uris
         try:
             for uri in uris:
-                await self.guard.call("resources/subscribe", {"uri": uri}, Caller(context, None).exchange)
+                await self.guard.call("resources/subscribe", {"uri": uri}, Caller(context, None).hooks)
             return await self._listen(context, params)
         finally:
             self._listened -= uris
-            self._tidy()
+            self._drop_unused_subscriptions()
 
-    def _tidy(self) -> None:
+    def _drop_unused_subscriptions(self) -> None:
         """Drop the server's subscriptions that no client wants any longer."""
         if self.guard.backend:
             wanted = set(self._listened).union(*(session.uris for session in self._sessions.values()))
             self.guard.backend.keep_subscriptions(wanted)
 
 
-def _in_callers_generation(
+def _for_client_version(
     handler: Callable[[Context], Awaitable[Json]],
 ) -> Callable[[Context, Any], Awaitable[Json]]:
-    """Add what the new generation requires of a result. The SDK drops what the client's has no word for."""
+    """Add the result fields that the modern protocol requires. The SDK removes them for legacy clients."""
 
     async def handle(context: Context, _: Any) -> Json:
         try:

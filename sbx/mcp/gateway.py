@@ -1,4 +1,4 @@
-"""http://mcp.sbx.internal/NAME for one generation of one sandbox. Importing this loads the SDK."""
+"""Serves http://mcp.sbx.internal/NAME for one run of one sandbox. Importing this loads the MCP SDK."""
 
 import asyncio
 import contextlib
@@ -15,24 +15,24 @@ from mcp.server.transport_security import TransportSecuritySettings
 from sbx.channel.mux import Stream
 from sbx.config.units import show_size
 from sbx.http.http1_server import Http1Server
-from sbx.http.limits import Budget
-from sbx.http.messages import MalformedError, Reply, Request, Response, header, send_whole
+from sbx.http.limits import BufferBudget
+from sbx.http.messages import HttpRequest, HttpResponse, MalformedError, ResponseWriter, header, send_whole
 from sbx.http.pipes import Pipe
 from sbx.mcp import asgi
 from sbx.mcp.backend import Backend
 from sbx.mcp.endpoint import Endpoint
-from sbx.mcp.grants import HOST, Grant
+from sbx.mcp.grants import HOST, McpGrant
 from sbx.mcp.guard import refusal, refuse_server
-from sbx.mcp.host import Host
+from sbx.mcp.host import GatewayHost
 from sbx.mcp.lines import LineReader, LineWriter
-from sbx.mcp.servers import Server
+from sbx.mcp.servers import ServerConfig
 
 _MAX_CONNECTIONS = 128
 _MAX_SHIMS = 32
 _MAX_HEAD = 32 * 1024
 _BODY_TIMEOUT = 120
 _MAX_SESSIONS = 128
-# Small requests are bounded by the number of connections. Of those that may be large, few are held at once.
+# The connection limit bounds the memory of small requests. Large ones also need one of a few slots.
 _SMALL, _MAX_LARGE = 64 * 1024, 8
 _SHIM = b"mcp-stdio"
 _SESSION = b"mcp-session-id"
@@ -50,8 +50,8 @@ class _Request(msgspec.Struct):
     params: dict[str, Any] | None = None
 
 
-class _Site:
-    """An endpoint's HTTP sessions. Agents rarely end theirs, so the longest unused makes room."""
+class _HttpSessions:
+    """An endpoint's HTTP sessions. Agents rarely close theirs, so the least recently used is evicted."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -59,19 +59,21 @@ class _Site:
             endpoint.sdk,
             security_settings=_SECURITY,
             session_idle_timeout=None,
-            max_request_body_size=1 << 62,  # held before the SDK sees a request
+            max_request_body_size=1 << 62,  # the gateway enforces the limit itself
             max_sessions=_MAX_SESSIONS + _MAX_CONNECTIONS,
         )
         self._open_requests: dict[bytes, int] = {}
         self._running = asyncio.Event()
-        self.life = asyncio.create_task(self._live())
+        self.task = asyncio.create_task(self._run())
 
-    async def _live(self) -> None:
+    async def _run(self) -> None:
         async with self._manager.run():
             self._running.set()
             await asyncio.Future()
 
-    async def serve(self, request: Request, body: bytes, reply: Reply, disconnected: asyncio.Event) -> None:
+    async def serve(
+        self, request: HttpRequest, body: bytes, reply: ResponseWriter, disconnected: asyncio.Event
+    ) -> None:
         await self._running.wait()
         session = header(request.headers, _SESSION)
         # A wrong guess costs nothing: either form of response is valid for any request.
@@ -112,34 +114,36 @@ class _Site:
 
 
 class Gateway:
-    def __init__(self, host: Host, granted: Mapping[str, tuple[Server, Grant]]) -> None:
+    def __init__(self, host: GatewayHost, granted: Mapping[str, tuple[ServerConfig, McpGrant]]) -> None:
         self._host = host
         self._granted = granted
-        self._sites: dict[str, _Site] = {}
+        self._endpoints: dict[str, _HttpSessions] = {}
         self._in_use = {"connections": 0, "shims": 0}
-        self._budget = Budget()
+        self._budget = BufferBudget()
         self._large = asyncio.Semaphore(_MAX_LARGE)
 
     @property
     def busy(self) -> bool:
-        return any(site.endpoint.guard.calls for site in self._sites.values())
+        return any(each.endpoint.guard.calls for each in self._endpoints.values())
 
-    async def update(self, granted: Mapping[str, tuple[Server, Grant]]) -> None:
-        """Once this returns, nothing is served that `granted` does not hold."""
+    async def update(self, granted: Mapping[str, tuple[ServerConfig, McpGrant]]) -> None:
+        """Once this returns, only the servers in `granted` can be reached."""
         self._granted = granted
-        await asyncio.gather(*(site.endpoint.update(granted.get(name)) for name, site in self._sites.items()))
+        await asyncio.gather(
+            *(each.endpoint.update(granted.get(name)) for name, each in self._endpoints.items())
+        )
 
     def backends(self) -> list[Backend]:
-        return [backend for site in self._sites.values() if (backend := site.endpoint.guard.backend)]
+        return [backend for each in self._endpoints.values() if (backend := each.endpoint.guard.backend)]
 
     async def close(self) -> None:
         await self.update({})
-        for site in self._sites.values():
-            site.life.cancel()
-        await asyncio.gather(*(site.life for site in self._sites.values()), return_exceptions=True)
+        for each in self._endpoints.values():
+            each.task.cancel()
+        await asyncio.gather(*(each.task for each in self._endpoints.values()), return_exceptions=True)
 
     @contextlib.contextmanager
-    def _one_of(self, what: str, limit: int) -> Iterator[None]:
+    def _limited(self, what: str, limit: int) -> Iterator[None]:
         if self._in_use[what] >= limit:
             raise refusal(f"the MCP gateway serves at most {limit} {what} at once")
         self._in_use[what] += 1
@@ -165,7 +169,7 @@ class Gateway:
         self._budget.count(+1)
         with contextlib.suppress(OSError):
             try:
-                with self._one_of("connections", _MAX_CONNECTIONS):
+                with self._limited("connections", _MAX_CONNECTIONS):
                     if first := await stream.read():
                         await server.serve(first)
             except MCPError as error:
@@ -174,7 +178,7 @@ class Gateway:
                 self._budget.count(-1)
                 closed.cancel()
 
-    async def _handle(self, disconnected: asyncio.Event, request: Request, reply: Reply) -> None:
+    async def _handle(self, disconnected: asyncio.Event, request: HttpRequest, reply: ResponseWriter) -> None:
         limit = self._host.settings.mcp.max_request
         small = request.length is not None and request.length <= _SMALL
         async with contextlib.AsyncExitStack() as large_slot:
@@ -192,22 +196,24 @@ class Gateway:
                 response = _error_response(413, refusal(f"a request may hold at most {show_size(limit)}"))
         return await _respond(request, reply, response)
 
-    async def _route(self, request: Request, body: bytes, reply: Reply, disconnected: asyncio.Event) -> None:
+    async def _route(
+        self, request: HttpRequest, body: bytes, reply: ResponseWriter, disconnected: asyncio.Event
+    ) -> None:
         name = request.target.decode("latin-1").partition("?")[0].strip("/")
         if name not in self._granted:
             await _respond(request, reply, self._not_granted(name, body, is_shim=request.upgrade))
             return
-        if name not in self._sites:
-            self._sites[name] = _Site(Endpoint(name, self._host))
-            await self._sites[name].endpoint.update(self._granted[name])
+        if name not in self._endpoints:
+            self._endpoints[name] = _HttpSessions(Endpoint(name, self._host))
+            await self._endpoints[name].endpoint.update(self._granted[name])
         if request.upgrade:
-            with self._one_of("shims", _MAX_SHIMS):
-                pipe, early = await reply.switch(Response(101, b"", [], 0, request.body))
-                await self._serve_shim(self._sites[name].endpoint, pipe, early)
+            with self._limited("shims", _MAX_SHIMS):
+                pipe, early = await reply.switch(HttpResponse(101, b"", [], 0, request.body))
+                await self._serve_shim(self._endpoints[name].endpoint, pipe, early)
         else:
-            await self._sites[name].serve(request, body, reply, disconnected)
+            await self._endpoints[name].serve(request, body, reply, disconnected)
 
-    def _not_granted(self, name: str, body: bytes, *, is_shim: bool) -> Response:
+    def _not_granted(self, name: str, body: bytes, *, is_shim: bool) -> HttpResponse:
         try:
             asked = msgspec.json.decode(body, type=_Request)
         except (ValueError, RecursionError):
@@ -229,11 +235,11 @@ class Gateway:
         await endpoint.sdk.run(reader, writer, endpoint.sdk.create_initialization_options())
 
 
-async def _read_body(request: Request, reply: Reply, limit: int) -> bytes:
+async def _read_body(request: HttpRequest, reply: ResponseWriter, limit: int) -> bytes:
     """Stops reading once the body is longer than `limit`."""
     if not request.authority or b"," in request.authority:
         raise MalformedError("it does not have exactly one Host header")
-    await reply.proceed()
+    await reply.send_continue()
     body = bytearray()
     async with asyncio.timeout(_BODY_TIMEOUT):
         while not request.body.done and len(body) <= limit:
@@ -244,17 +250,17 @@ async def _read_body(request: Request, reply: Reply, limit: int) -> bytes:
     return bytes(body)
 
 
-async def _respond(request: Request, reply: Reply, response: Response) -> None:
+async def _respond(request: HttpRequest, reply: ResponseWriter, response: HttpResponse) -> None:
     if request.method == b"HEAD":
         response.body.take()
     await send_whole(reply, response)
 
 
-def _not_http(error: MalformedError) -> Response:
+def _not_http(error: MalformedError) -> HttpResponse:
     return _error_response(error.status, refusal("this is not HTTP"))
 
 
-def _error_response(status: int, error: MCPError, request_id: int | str | None = None) -> Response:
+def _error_response(status: int, error: MCPError, request_id: int | str | None = None) -> HttpResponse:
     details = {"code": error.code, "message": error.message}
     message = {"jsonrpc": types.JSONRPC_VERSION, "id": request_id, "error": details}
     return asgi.json_response(status, msgspec.json.encode(message))

@@ -1,4 +1,4 @@
-"""What one sandbox may use of each server. The file is in the sandbox's folder, so `rm` ends it."""
+"""What one sandbox may use of each server. Stored in the sandbox's folder, so `sbx rm` removes it."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -22,14 +22,14 @@ class ArgumentRule(msgspec.Struct, frozen=True):
         return f"{flag} {self.tool}:{self.argument}={self.value}"
 
 
-class Grant(msgspec.Struct, kw_only=True):
+class McpGrant(msgspec.Struct, kw_only=True):
     # The id of the server's record: another server that later takes the name is not granted.
     server: str
     tools: list[str] = []
     ask_tools: list[str] = []
     # Tools that no longer ask, after `sbx approve --always`.
     approved: list[str] = []
-    # Taken back by `revoke --tool`, whatever else names them.
+    # Revoked with `revoke --tool`. This overrides the globs above.
     revoked_tools: list[str] = []
     resources: list[str] = []
     prompts: list[str] = []
@@ -39,7 +39,7 @@ class Grant(msgspec.Struct, kw_only=True):
     elicitation: bool = False
     # By name, each tool's definition as the user accepted it.
     pins: dict[str, dict[str, Any]] = {}
-    # What the server tells the model about itself, likewise.
+    # The server's instructions for the model, as the user accepted them.
     instructions: str | None = None
 
     @property
@@ -49,16 +49,16 @@ class Grant(msgspec.Struct, kw_only=True):
         return frozenset(method for method, granted in wanted.items() if granted)
 
 
-class Grants(Document, kw_only=True):
-    grants: dict[str, Grant] = {}
+class McpGrants(Document, kw_only=True):
+    grants: dict[str, McpGrant] = {}
 
 
 def grants_path(sandbox: Sandbox) -> Path:
     return sandbox.folder / "mcp.json"
 
 
-def load_grants(sandbox: Sandbox) -> dict[str, Grant]:
-    return Grants.load_or_new(grants_path(sandbox)).grants
+def load_grants(sandbox: Sandbox) -> dict[str, McpGrant]:
+    return McpGrants.load_or_new(grants_path(sandbox)).grants
 
 
 def granted_servers(sandbox: Sandbox) -> dict[str, str]:

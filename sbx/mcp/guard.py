@@ -1,10 +1,10 @@
-"""The checkpoint between one sandbox and one server. Every request passes here, whatever carried it.
+"""Enforces one sandbox's grant for one server. Every request passes through here, on any transport.
 
 Invariants:
-- A request is judged by the grant of that moment, and judged again after any wait.
+- A request is checked against the current grant, and checked again after any wait.
 - It is in the audit trail before the server sees it.
-- The server gets only the fields that were judged: no `_meta`, cursor or roots of the guest's.
-- The sandbox is marked before a sensitive server can answer it.
+- The server gets only the fields that were checked: never the guest's `_meta`, cursor or roots.
+- The sandbox is marked sensitive before a sensitive server can respond.
 """
 
 import asyncio
@@ -19,13 +19,13 @@ from mcp import MCPError, SessionNotFoundError
 from sbx.errors import SbxError
 from sbx.mcp import decision
 from sbx.mcp.backend import Backend
-from sbx.mcp.decision import Verdict
-from sbx.mcp.dialect import Json
-from sbx.mcp.grants import Grant
-from sbx.mcp.host import Host
+from sbx.mcp.decision import McpDecision
+from sbx.mcp.grants import McpGrant
+from sbx.mcp.host import GatewayHost
+from sbx.mcp.protocol import Json
 from sbx.mcp.redaction import digest, excerpt
-from sbx.mcp.servers import Server
-from sbx.mcp.upstream import Exchange, ServerError
+from sbx.mcp.servers import ServerConfig
+from sbx.mcp.upstream import CallerHooks, ServerError
 
 # In the range that JSON-RPC leaves to implementations.
 REFUSED = -32010
@@ -51,8 +51,8 @@ def refusal(message: str) -> MCPError:
     return MCPError(REFUSED, f"sbx: {message}")
 
 
-def refuse_server(host: Host, name: str, method: str, params: Json) -> MCPError:
-    """The same words whether or not the server exists: a guest need not know what the user has added."""
+def refuse_server(host: GatewayHost, name: str, method: str, params: Json) -> MCPError:
+    """The message is the same whether or not the server exists, so a guest cannot probe for servers."""
     shown = excerpt(name, host.scrubber)
     with contextlib.suppress(SbxError):
         host.record("mcp", **_description(host, shown, method, params), decision="deny", rule="no grant")
@@ -70,7 +70,7 @@ def _subject(method: str, params: Json) -> tuple[str, str]:
     return kind, str(params.get("uri" if kind == "resource" else "name", ""))
 
 
-def _description(host: Host, server: str, method: str, params: Json) -> Json:
+def _description(host: GatewayHost, server: str, method: str, params: Json) -> Json:
     arguments = params.get("arguments") or params.get("argument") or {}
     hashed, size = digest(arguments)
     return {
@@ -83,18 +83,18 @@ def _description(host: Host, server: str, method: str, params: Json) -> Json:
     }
 
 
-class Guard:
-    def __init__(self, name: str, host: Host, on_news: Callable[[str, Json], None]) -> None:
+class McpGuard:
+    def __init__(self, name: str, host: GatewayHost, on_notification: Callable[[str, Json], None]) -> None:
         self.name = name
         self._host = host
-        self._on_news = on_news
-        self.grant: Grant | None = None
+        self._forward_notification = on_notification
+        self.grant: McpGrant | None = None
         self.backend: Backend | None = None
         self._withheld: set[tuple[str, str]] = set()
         self.calls = 0
 
-    async def update(self, granted: tuple[Server, Grant] | None) -> None:
-        """Takes effect before the first wait, and returns once a server that lost its grant is gone."""
+    async def update(self, granted: tuple[ServerConfig, McpGrant] | None) -> None:
+        """The grant applies before the first await. Returns once a server that lost its grant has ended."""
         old = self.backend
         if granted is None:
             self.grant = self.backend = None
@@ -102,26 +102,26 @@ class Guard:
             server, self.grant = granted
             if old and (old.server, old.questions) == (server, self.grant.questions):
                 return
-            self.backend = Backend(self.name, server, self.grant.questions, self._host, self._hear)
+            self.backend = Backend(self.name, server, self.grant.questions, self._host, self._on_notification)
         if old:
-            await old.retire("was stopped, because its grant changed or ended")
+            await old.shut_down("was stopped, because its grant changed or ended")
 
-    def _hear(self, method: str, params: Json) -> None:
+    def _on_notification(self, method: str, params: Json) -> None:
         grant = self.grant
         if grant is None:
             return
         if method.endswith("/list_changed"):
-            self._on_news(method, {})
+            self._forward_notification(method, {})
         elif grant.sensitive and self.name not in self._host.read_from:
             return
         elif method == "notifications/message":
-            self._on_news(method, params)
+            self._forward_notification(method, params)
         elif method == "notifications/resources/updated":
             uri = str(params.get("uri"))
             if decision.judge_resource(grant, uri).decision == "allow":
-                self._on_news(method, {"uri": uri})
+                self._forward_notification(method, {"uri": uri})
 
-    def granted(self, method: str, params: Json) -> tuple[Grant, Backend]:
+    def granted(self, method: str, params: Json) -> tuple[McpGrant, Backend]:
         if self.grant is None or self.backend is None:
             raise refuse_server(self._host, self.name, method, params)
         return self.grant, self.backend
@@ -132,7 +132,7 @@ class Guard:
         limit = self._host.settings.mcp.max_calls
         if self.calls >= limit:
             why = f"must wait: {limit} calls to this server are under way"
-            raise self._refuse(method, params, Verdict("deny", "max_calls", why))
+            raise self._refuse(method, params, McpDecision("deny", "max_calls", why))
         self.calls += 1
         try:
             yield
@@ -141,17 +141,17 @@ class Guard:
         finally:
             self.calls -= 1
 
-    async def introduce(self, method: str) -> tuple[Json, str | None]:
+    async def server_capabilities(self, method: str) -> tuple[Json, str | None]:
         """The server's capabilities, and its instructions if they are the pinned ones."""
         with self._slot(method, {}):
             upstream = await self.granted(method, {})[1].ready()
             pinned = self.granted(method, {})[0].instructions
-            return upstream.dialect.capabilities, pinned if pinned == upstream.instructions else None
+            return upstream.protocol.capabilities, pinned if pinned == upstream.instructions else None
 
     async def set_log_level(self, level: str) -> None:
         with self._slot("logging/setLevel", {}):
             upstream = await self.granted("logging/setLevel", {})[1].ready()
-            if "logging" in upstream.dialect.capabilities and not upstream.dialect.modern:
+            if "logging" in upstream.protocol.capabilities and not upstream.protocol.modern:
                 await upstream.request("logging/setLevel", {"level": level})
 
     async def list(self, method: str) -> Json:
@@ -172,24 +172,24 @@ class Guard:
             return {key: entries}
 
     def _shows(self, tool: Json) -> bool:
-        standing = decision.standing(self.granted("tools/list", {})[0], tool)
-        if standing in ("new", "changed") and (seen := (tool["name"], digest(tool)[0])) not in self._withheld:
+        status = decision.tool_status(self.granted("tools/list", {})[0], tool)
+        if status in ("new", "changed") and (seen := (tool["name"], digest(tool)[0])) not in self._withheld:
             if len(self._withheld) > 4096:
                 self._withheld.clear()
             self._withheld.add(seen)
             name = excerpt(tool["name"], self._host.scrubber)
-            self._host.record("mcp-server", server=self.name, event="withheld", tool=name, reason=standing)
-        return standing in ("allowed", "asks")
+            self._host.record("mcp-server", server=self.name, event="withheld", tool=name, reason=status)
+        return status in ("allowed", "asks")
 
-    async def call(self, method: str, params: Json, exchange: Exchange) -> Json:
+    async def call(self, method: str, params: Json, hooks: CallerHooks) -> Json:
         params = {key: params[key] for key in CALLS[method] if params.get(key) is not None}
         with self._slot(method, params):
             try:
-                return await self._call(method, params, exchange)
-            except SessionNotFoundError:  # a remote server forgot us, so it has not acted
-                return await self._call(method, params, exchange)
+                return await self._call(method, params, hooks)
+            except SessionNotFoundError:  # the remote session expired, so the call did not run
+                return await self._call(method, params, hooks)
 
-    async def _call(self, method: str, params: Json, exchange: Exchange) -> Json:
+    async def _call(self, method: str, params: Json, hooks: CallerHooks) -> Json:
         host, about = self._host, _description(self._host, self.name, method, params)
         try:
             verdict = await self._admit(method, params)
@@ -200,9 +200,7 @@ class Guard:
         number = host.record("mcp", **about, decision="allow", rule=verdict.rule)
         if grant.sensitive:
             host.mark_read(self.name)
-        guarded = exchange._replace(
-            ask=functools.partial(self._relay, exchange, method, params, host.read_from)
-        )
+        guarded = hooks._replace(ask=functools.partial(self._relay, hooks, method, params, host.read_from))
         return await self._timed(number, about, backend.request(method, params, guarded))
 
     async def _timed(self, number: int, about: Json, work: Awaitable[Json]) -> Json:
@@ -224,11 +222,11 @@ class Guard:
         fields["received"] = digest(answer)[1] if isinstance(answer, dict) else 0
         if isinstance(answer, ServerError):
             fields["error"] = answer.message
-        # The call has happened. With no outcome in the trail it shows as unknown, which is true.
+        # The call has already run. If recording fails, the trail shows its outcome as unknown.
         with contextlib.suppress(SbxError):
             self._host.record("mcp-result", request=number, **fields)
 
-    async def _admit(self, method: str, params: Json) -> Verdict:
+    async def _admit(self, method: str, params: Json) -> McpDecision:
         verdict = await self._judge(method, params)
         if verdict.decision == "ask":
             kind, name = _subject(method, params)
@@ -236,17 +234,17 @@ class Guard:
             summary = (
                 f"{self.name} ({verdict.rule}): {kind} {excerpt(name, self._host.scrubber, 300)} {shown}"
             )
-            # "Always" can lift an --ask-tool, but only `declassify` lifts the mark.
+            # "Always" can override --ask-tool, but only `declassify` clears the sensitive mark.
             always = (
                 None if self._others_read() else functools.partial(self._host.approve_always, self.name, name)
             )
             action = {"server": self.name, "method": method, "params": params}
             if objection := await self._host.objection(summary, action, always):
                 raise self._refuse(
-                    method, params, Verdict("deny", verdict.rule, f"needs approval: {objection}")
+                    method, params, McpDecision("deny", verdict.rule, f"needs approval: {objection}")
                 )
             again = await self._judge(method, params)
-            verdict = again if again.decision == "deny" else Verdict("allow", f"approved, {verdict.rule}")
+            verdict = again if again.decision == "deny" else McpDecision("allow", f"approved, {verdict.rule}")
         if verdict.decision == "deny":
             raise self._refuse(method, params, verdict)
         return verdict
@@ -254,7 +252,7 @@ class Guard:
     def _others_read(self) -> str:
         return ", ".join(name for name in self._host.read_from if name != self.name)
 
-    async def _judge(self, method: str, params: Json) -> Verdict:
+    async def _judge(self, method: str, params: Json) -> McpDecision:
         kind, name = _subject(method, params)
         grant, backend = self.granted(method, params)
         if kind == "tool":
@@ -269,10 +267,10 @@ class Guard:
         if (self.grant, self.backend) != (grant, backend):
             return await self._judge(method, params)
         if verdict.decision != "deny" and (others := self._others_read()):
-            return Verdict("ask", f"has read from sensitive {others}")
+            return McpDecision("ask", f"has read from sensitive {others}")
         return verdict
 
-    def _refuse(self, method: str, params: Json, verdict: Verdict) -> MCPError:
+    def _refuse(self, method: str, params: Json, verdict: McpDecision) -> MCPError:
         about = _description(self._host, self.name, method, params)
         with contextlib.suppress(SbxError):
             self._host.record("mcp", **about, decision="deny", rule=verdict.rule, reason=verdict.reason)
@@ -286,20 +284,20 @@ class Guard:
 
     async def _relay(
         self,
-        exchange: Exchange,
+        hooks: CallerHooks,
         method: str,
         params: Json,
         read_from: tuple[str, ...],
         question: str,
         asked: Json,
     ) -> Json:
-        """Put a server's question to the agent. The answer is more input to the call, so it is judged too."""
+        """Forward a server's request to the agent. The reply is input to the call, so it is checked too."""
         about = _description(self._host, self.name, question, {"name": _subject(method, params)[1]})
         number = self._host.record("mcp", **about, decision="allow", rule=f"--{question.partition('/')[0]}")
-        answer = await self._timed(number, about, exchange.ask(question, asked))
+        answer = await self._timed(number, about, hooks.ask(question, asked))
         verdict = await self._judge(method, params)
         if set(self._host.read_from) - {*read_from, self.name}:
-            verdict = Verdict(
+            verdict = McpDecision(
                 "deny", "sensitive", "gets no answer: the sandbox has since read sensitive data"
             )
         if verdict.decision == "deny":

@@ -5,11 +5,11 @@ from typing import Any, Protocol
 
 from sbx.config.settings import Settings
 from sbx.mcp.launch import Launch
-from sbx.mcp.servers import Server
+from sbx.mcp.servers import ServerConfig
 from sbx.secrets.scrub import Scrubber
 
 
-class Host(Protocol):
+class GatewayHost(Protocol):
     scrubber: Scrubber
 
     @property
@@ -34,4 +34,4 @@ class Host(Protocol):
 
     def approve_always(self, server: str, tool: str) -> None: ...
 
-    async def launch(self, server: Server) -> Launch: ...
+    async def launch(self, server: ServerConfig) -> Launch: ...

@@ -17,7 +17,7 @@ import msgspec
 
 from sbx.errors import SbxError
 from sbx.mcp.placement import anchored
-from sbx.mcp.servers import Server, check_definition
+from sbx.mcp.servers import ServerConfig, check_definition
 
 PROJECT_FILES = (
     ".mcp.json",
@@ -36,7 +36,7 @@ _Value = str | int | float | bool | None
 
 
 class _Entry(msgspec.Struct):
-    """The keys of all five, which do not clash. Others, such as timeouts, are the client's own business."""
+    """The keys of all five clients, which do not conflict. Other keys, such as timeouts, are ignored."""
 
     command: str | list[str] | None = None
     args: list[_Value] | str | None = None
@@ -59,7 +59,7 @@ class _Entry(msgspec.Struct):
 class Found(msgspec.Struct):
     name: str
     source: str
-    server: Server | None = None
+    server: ServerConfig | None = None
     # Why it cannot be imported, if it cannot.
     problem: str | None = None
     # The host's variables and files whose values it takes.
@@ -88,7 +88,7 @@ def read_file(path: Path, project: Path) -> list[Found]:
             name or label, str(path), notes=[f"renamed from {label!r}"] if name and name != label else []
         )
         try:
-            each.server = _Reading(each, project).server(msgspec.convert(table, _Entry, strict=False))
+            each.server = _EntryConverter(each, project).server(msgspec.convert(table, _Entry, strict=False))
             check_definition(each.name, each.server)
         except (SbxError, ValueError) as error:
             each.server, each.problem = None, str(error)
@@ -137,7 +137,7 @@ def _tables(document: Any, project: Path) -> Iterator[tuple[str, Any]]:
             yield from table.items()
 
 
-class _Reading:
+class _EntryConverter:
     def __init__(self, found: Found, project: Path) -> None:
         self._found = found
         self._is_gemini = ".gemini" in Path(found.source).parts
@@ -151,16 +151,16 @@ class _Reading:
             "/": "/",
         }
 
-    def server(self, entry: _Entry) -> Server:
+    def server(self, entry: _Entry) -> ServerConfig:
         if entry.disabled or not entry.enabled:
             raise ValueError("it is switched off there")
         if entry.command:
             return self._local(entry, entry.command)
         if url := entry.http_url or entry.url or entry.server_url:
-            return self._remote(entry, self._expand(url))
+            return self._owner(entry, self._expand(url))
         raise ValueError("it has neither a command nor a URL")
 
-    def _local(self, entry: _Entry, command: str | list[str]) -> Server:
+    def _local(self, entry: _Entry, command: str | list[str]) -> ServerConfig:
         if isinstance(command, str):
             # People write the whole line as the command, and some clients let them.
             whole = entry.args or "${" in command.partition(" ")[0] or shutil.which(command)
@@ -174,9 +174,9 @@ class _Reading:
         base = self._project / os.path.expanduser(self._expand(entry.cwd or "."))
         if entry.cwd:
             self._found.notes.append("it will start in an empty folder, not in its cwd")
-        return Server(command=anchored(words, base), env=env | self._expand_all(entry.env or {}))
+        return ServerConfig(command=anchored(words, base), env=env | self._expand_all(entry.env or {}))
 
-    def _remote(self, entry: _Entry, url: str) -> Server:
+    def _owner(self, entry: _Entry, url: str) -> ServerConfig:
         if entry.type in ("ws", "websocket"):
             raise ValueError("sbx does not speak MCP over WebSocket")
         headers = self._expand_all((entry.headers or {}) | entry.http_headers)
@@ -184,7 +184,7 @@ class _Reading:
         if entry.bearer_token_env_var:
             headers["Authorization"] = f"Bearer {self._variable(entry.bearer_token_env_var)}"
         by_path = entry.type is None and url.partition("?")[0].rstrip("/").endswith("/sse")
-        return Server(url=url, headers=headers, sse=entry.type == "sse" or by_path)
+        return ServerConfig(url=url, headers=headers, sse=entry.type == "sse" or by_path)
 
     def _env_file(self, name: str) -> dict[str, str]:
         path = self._project / os.path.expanduser(self._expand(name))
@@ -203,9 +203,9 @@ class _Reading:
         return {key: self._expand(value) for key, value in table.items() if value is not None}
 
     def _expand(self, value: _Value) -> str:
-        return _REFERENCE.sub(self._referent, value) if isinstance(value, str) else json.dumps(value)
+        return _REFERENCE.sub(self._resolve, value) if isinstance(value, str) else json.dumps(value)
 
-    def _referent(self, match: re.Match[str]) -> str:
+    def _resolve(self, match: re.Match[str]) -> str:
         if match[2]:
             # Only Gemini gives meaning to a bare $NAME.
             return self._variable(match[2]) if self._is_gemini else match[0]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sbx.errors import SbxError
 from sbx.mcp.placement import interpreter_of, named_paths, pointed_at, writer_of
-from sbx.mcp.servers import Folder, Server
+from sbx.mcp.servers import Folder, ServerConfig
 from sbx.process import find_program
 
 HOME = "/tmp/home"
@@ -24,14 +24,14 @@ class Jail(NamedTuple):
     network: bool
 
 
-class Guards(NamedTuple):
-    """What guests may not read, or not write, in their shared folders. A server must not do it for them."""
+class RestrictedPaths(NamedTuple):
+    """Paths in shared folders that guests may not read or write. A jailed server must not either."""
 
     hidden: Sequence[str] = ()
     protected: Sequence[str] = ()
 
 
-def jail_of(server: Server, writable: Sequence[Path]) -> Jail | None:
+def jail_of(server: ServerConfig, writable: Sequence[Path]) -> Jail | None:
     shared = pointed_at(server, writable)
     if server.url or server.jailed is False or not (server.jailed or shared):
         return None
@@ -50,7 +50,7 @@ def wrap(
     jail: Jail,
     command: list[str],
     search_path: str,
-    guards: Guards,
+    restricted: RestrictedPaths,
     writable: Sequence[Path],
     handles: list[int],
 ) -> list[str]:
@@ -86,12 +86,14 @@ def wrap(
         return not all(folder.read_only for folder in holders(path))
 
     for folder in jail.folders:
-        if any(Path(folder.path).is_relative_to(path) for path in guards.hidden):
+        if any(Path(folder.path).is_relative_to(path) for path in restricted.hidden):
             raise SbxError(f"{folder.path} is hidden from the sandbox", "give the server another folder")
-        bind(folder.path, folder.read_only or any(map(Path(folder.path).is_relative_to, guards.protected)))
-    hidden = _outermost(path for path in guards.hidden if holders(path) and _is_real(path))
-    protected = _outermost(path for path in guards.protected if is_writable(path) and _is_real(path))
-    # A mount point cannot be renamed, so a guard cannot be moved aside along with its parent.
+        bind(
+            folder.path, folder.read_only or any(map(Path(folder.path).is_relative_to, restricted.protected))
+        )
+    hidden = _outermost(path for path in restricted.hidden if holders(path) and _is_real(path))
+    protected = _outermost(path for path in restricted.protected if is_writable(path) and _is_real(path))
+    # Mount each parent too. A mount point cannot be renamed, so a restricted path cannot be moved away.
     parents = {parent for path in (*hidden, *protected) for parent in Path(path).parents}
     for parent in sorted(parents):
         if is_writable(parent.parent) and not any(map(parent.is_relative_to, protected)):

@@ -1,7 +1,9 @@
-"""Runs a server, and ends it with all its descendants when it exits or the supervisor lets go.
+"""Runs a server, and kills all its descendants when it exits or the supervisor disconnects.
 
-Usage: keeper.py LIFELINE COMMAND...   LIFELINE is a pipe that closes with the supervisor, even on SIGKILL.
-It is a subreaper, so a child that made itself a daemon is still found. Standard library only.
+Usage: keeper.py LIFELINE COMMAND...
+
+LIFELINE is a pipe that closes when the supervisor ends, even by SIGKILL. This process is a subreaper, so it
+also finds children that daemonised. It imports only the standard library.
 """
 
 import ctypes
@@ -12,7 +14,7 @@ import sys
 import time
 
 _PR_SET_CHILD_SUBREAPER = 36
-_GRACE = 1.0
+_TERM_TIMEOUT = 1.0
 
 
 def _children() -> list[int]:
@@ -42,7 +44,7 @@ def _reap(server: int) -> int | None:
 
 
 def _end_all(server: int) -> None:
-    deadline, asked = time.monotonic() + _GRACE, set()
+    deadline, asked = time.monotonic() + _TERM_TIMEOUT, set()
     while children := _children():
         late = time.monotonic() > deadline
         for child in children:

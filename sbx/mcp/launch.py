@@ -1,4 +1,4 @@
-"""What blocks before a server starts: checking its place, reading its secrets, building its jail."""
+"""The blocking work before a server starts: check its paths, read its secrets and build its jail."""
 
 import contextlib
 import os
@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from sbx.mcp import jail, packaged, placement
-from sbx.mcp.jail import Guards, Jail
-from sbx.mcp.servers import Server, written_credentials
+from sbx.mcp.jail import Jail, RestrictedPaths
+from sbx.mcp.servers import ServerConfig, written_credentials
 from sbx.process import clean_path
 from sbx.secrets import store as secrets
 from sbx.state import paths
@@ -33,7 +33,7 @@ _SCHEME = re.compile(r"\w+ (\S{8,})")
 class Launch:
     """One start of one server. Close it once the server has ended."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: ServerConfig) -> None:
         self.server = server
         self.jail: Jail | None = None
         self.command: list[str] = []
@@ -60,7 +60,7 @@ class Launch:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def search_path(server: Server, writable: Sequence[Path]) -> str:
+def search_path(server: ServerConfig, writable: Sequence[Path]) -> str:
     """The program's own folder comes first: that is where `npx` finds its `node`."""
     entries = [os.path.dirname(server.command[0]), *clean_path().split(os.pathsep)]
     return os.pathsep.join(
@@ -69,20 +69,23 @@ def search_path(server: Server, writable: Sequence[Path]) -> str:
 
 
 def prepare(
-    server: Server, writable: Sequence[Path], guards: Callable[[Jail], Guards], timeout: float
+    server: ServerConfig,
+    writable: Sequence[Path],
+    restricted: Callable[[Jail], RestrictedPaths],
+    timeout: float,
 ) -> Launch:
     launch = Launch(server)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(launch.close)
         launch.filled = {key: secrets.read(secrets.require(name)) for key, name in server.secrets.items()}
         if server.command:
-            _prepare_command(launch, writable, guards, timeout)
+            _prepare_command(launch, writable, restricted, timeout)
         on_failure.pop_all()
     return launch
 
 
 def _prepare_command(
-    launch: Launch, writable: Sequence[Path], guards: Callable[[Jail], Guards], timeout: float
+    launch: Launch, writable: Sequence[Path], restricted: Callable[[Jail], RestrictedPaths], timeout: float
 ) -> None:
     server = launch.server
     env = {"LANG": "C.UTF-8"} | {key: os.environ[key] for key in _INHERITED if key in os.environ}
@@ -95,7 +98,7 @@ def _prepare_command(
     launch.command = packaged.installed(server.command, env | settings, launch.folder, timeout)
     if launch.jail:
         launch.command = jail.wrap(
-            launch.jail, launch.command, env["PATH"], guards(launch.jail), writable, launch.handles
+            launch.jail, launch.command, env["PATH"], restricted(launch.jail), writable, launch.handles
         )
         env["HOME"] = jail.HOME
     launch.env = env | server.env | launch.filled

@@ -1,4 +1,7 @@
-"""JSON-RPC messages, one a line, as the stream pair that the SDK works on."""
+"""Newline-delimited JSON-RPC, as the pair of streams that the SDK expects.
+
+The SDK's stdio transports are tied to a process's own pipes, and do not limit a peer's rate or backlog.
+"""
 
 import asyncio
 import json
@@ -27,28 +30,28 @@ def _parse(line: bytes) -> JSONRPCMessage | None:
     except ValueError:
         pass
     try:
-        # JavaScript leaves half a character where it cuts a string short, and the SDK's parser refuses that.
-        mended = json.dumps(json.loads(line.decode(errors="replace")), ensure_ascii=False)
-        return jsonrpc_message_adapter.validate_json(mended.encode(errors="replace"), by_name=False)
+        # JavaScript can truncate a string inside a surrogate pair, and the SDK's parser rejects that.
+        repaired = json.dumps(json.loads(line.decode(errors="replace")), ensure_ascii=False)
+        return jsonrpc_message_adapter.validate_json(repaired.encode(errors="replace"), by_name=False)
     except (ValueError, RecursionError):
         return None
 
 
-class _Numbered(msgspec.Struct):
+class _MessageId(msgspec.Struct):
     id: int | str | None = None
 
 
-def _complaint(line: bytes) -> SessionMessage:
-    """With the request's id where that can be made out, so that its sender stops waiting."""
+def _invalid_request(line: bytes) -> SessionMessage:
+    """An error response, with the request's id if it can be parsed, so that the sender stops waiting."""
     try:
-        number = msgspec.json.decode(line, type=_Numbered).id
+        number = msgspec.json.decode(line, type=_MessageId).id
     except (ValueError, RecursionError):
         number = None
     error = ErrorData(code=INVALID_REQUEST, message="sbx: this is not a JSON-RPC message")
     return SessionMessage(JSONRPCError(jsonrpc="2.0", id=number, error=error))
 
 
-class _Closing:
+class _NoopClose:
     async def aclose(self) -> None:
         """Whoever made the pipe closes it."""
 
@@ -59,7 +62,7 @@ class _Closing:
         pass
 
 
-class LineWriter(_Closing):
+class LineWriter(_NoopClose):
     def __init__(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         self._write = write
         self._unsent = 0
@@ -81,8 +84,8 @@ class LineWriter(_Closing):
                 self.has_room.set()
 
 
-class LineReader(_Closing):
-    """Ends when the pipe does, or at a fault, which is then in `fault`."""
+class LineReader(_NoopClose):
+    """Ends when the pipe closes or the peer misbehaves. In the second case `fault` says how."""
 
     def __init__(
         self,
@@ -91,9 +94,9 @@ class LineReader(_Closing):
         inspect: Callable[[bytes, bool], None],
         answers: LineWriter | None = None,
     ) -> None:
-        """`inspect` sees each line and whether it is a message, and may raise PeerError.
+        """`inspect` is called with each line and whether it is a message. It may raise PeerError.
 
-        With `answers`, a bad line gets an error there, and while they go unread nothing more is read.
+        If `answers` is given, errors for invalid lines are sent to it, and reading pauses while it is full.
         """
         self._read = read
         self._limit = limit
@@ -101,7 +104,7 @@ class LineReader(_Closing):
         self._answers = answers
         self._partial = bytearray()
         self._lines: deque[bytes] = deque()
-        self._streak = 0
+        self._lines_read = 0
         self.fault: str | None = None
 
     def __aiter__(self) -> Self:
@@ -116,7 +119,7 @@ class LineReader(_Closing):
                 if message is not None:
                     return SessionMessage(message)
                 if self._answers and line.strip():
-                    await self._answers.send(_complaint(line))
+                    await self._answers.send(_invalid_request(line))
         except PeerError as error:
             self.fault = str(error)
         except (EOFError, OSError, anyio.BrokenResourceError):
@@ -130,9 +133,9 @@ class LineReader(_Closing):
             raise anyio.EndOfStream from None
 
     async def _line(self) -> bytes:
-        self._streak += 1
-        if self._streak % _LINES_PER_TURN == 0:
-            await asyncio.sleep(0)  # a peer that always has more must not hold the loop
+        self._lines_read += 1
+        if self._lines_read % _LINES_PER_TURN == 0:
+            await asyncio.sleep(0)  # a fast peer must not block the event loop
         if self._answers:
             await self._answers.has_room.wait()
         while not self._lines:

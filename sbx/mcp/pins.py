@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from sbx.mcp.decision import names_tool, standing
-from sbx.mcp.grants import Grant
+from sbx.mcp.decision import names_tool, tool_status
+from sbx.mcp.grants import McpGrant
 
 
 class Offer(NamedTuple):
@@ -14,15 +14,15 @@ class Offer(NamedTuple):
     instructions: str | None
 
 
-def pin(grant: Grant, offer: Offer) -> None:
+def pin(grant: McpGrant, offer: Offer) -> None:
     grant.pins = {name: tool for name, tool in offer.tools.items() if names_tool(grant, name)}
     grant.instructions = offer.instructions
 
 
-def differences(before: Grant, after: Grant, offer: Offer) -> Iterator[str]:
-    """Lines that show what `before` withholds and `after` would let through."""
+def differences(before: McpGrant, after: McpGrant, offer: Offer) -> Iterator[str]:
+    """Diff lines for the tools and instructions that `before` withholds and `after` would allow."""
     for name, tool in offer.tools.items():
-        if (state := standing(before, tool)) in ("new", "changed") and names_tool(after, name):
+        if (state := tool_status(before, tool)) in ("new", "changed") and names_tool(after, name):
             yield from _difference(f"tool {json.dumps(name)} is {state}", before.pins.get(name), tool)
     if offer.instructions not in (None, before.instructions):
         yield from _difference("the server's instructions changed", before.instructions, offer.instructions)

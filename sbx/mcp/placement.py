@@ -1,4 +1,4 @@
-"""Where a server's program and folders lie, seen from the folders that guests can write."""
+"""Checks a server's program and paths against the folders that guests can write."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sbx.errors import SbxError
-from sbx.mcp.servers import Server
+from sbx.mcp.servers import ServerConfig
 
 _SCRIPT = re.compile(r".*\.(py|pyz|[cm]?[jt]s|sh|rb|pl|php|jar|dll|go|whl|tgz)")
 _INTERPRETER = re.compile(r"(python|pypy|node|nodejs|deno|bun|tsx|ruby|perl|php|sh|bash|dash|zsh)[\d.]*")
@@ -15,7 +15,7 @@ _MAX_LINKS = 40
 
 
 def writer_of(path: str | Path, writable: Sequence[Path]) -> Path | None:
-    """The guest-writable folder that decides what `path` is: it lies there, or a link leads through there."""
+    """The guest-writable folder that contains `path`, or that a symlink on the way to it passes through."""
     here, ahead, links = Path("/"), list(reversed(Path(path).parts[1:])), 0
     while ahead and links <= _MAX_LINKS:
         step = ahead.pop()
@@ -28,7 +28,7 @@ def writer_of(path: str | Path, writable: Sequence[Path]) -> Path | None:
     return None
 
 
-def named_paths(server: Server) -> Iterator[str]:
+def named_paths(server: ServerConfig) -> Iterator[str]:
     """The absolute paths in the arguments and variables, also as `--flag=PATH`, in lists and in URLs."""
     for word in (*server.command[1:], *server.env.values()):
         parts = [word] if word.startswith("/") and os.path.lexists(word) else re.split(r"[=:,]", word)
@@ -39,8 +39,8 @@ def named_paths(server: Server) -> Iterator[str]:
                 yield "/" + part.lstrip("/")
 
 
-def pointed_at(server: Server, writable: Sequence[Path]) -> list[Path]:
-    """The guest-writable folders that the server is told to work in, or above."""
+def pointed_at(server: ServerConfig, writable: Sequence[Path]) -> list[Path]:
+    """The guest-writable folders that contain, or are inside, a path given to the server."""
     found = set()
     for path in (*named_paths(server), *(folder.path for folder in server.folders)):
         if folder := writer_of(path, writable):
@@ -64,7 +64,7 @@ def interpreter_of(program: str, search_path: str) -> str | None:
     return words[0] if words else None
 
 
-def check_code(server: Server, writable: Sequence[Path], search_path: str) -> None:
+def check_code(server: ServerConfig, writable: Sequence[Path], search_path: str) -> None:
     """Refuse a command that a guest could rewrite."""
     program, *arguments = server.command
     code = [program, *(path for path in named_paths(server) if _SCRIPT.fullmatch(path))]
@@ -81,7 +81,7 @@ def check_code(server: Server, writable: Sequence[Path], search_path: str) -> No
 
 
 def anchored(command: Sequence[str], base: Path) -> list[str]:
-    """The command with the same meaning from any folder, since a server starts in an empty one."""
+    """Make the command's relative paths absolute, since a server starts in an empty folder."""
     word = os.path.expanduser(command[0])
     program = shutil.which(os.path.join(base, word) if "/" in word else word)
     if program is None:

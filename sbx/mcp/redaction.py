@@ -1,4 +1,4 @@
-"""Messages without secrets: whole for the guest, cut short for the log."""
+"""Removes secrets from messages, and shortens messages for the log."""
 
 import hashlib
 from typing import Any
@@ -37,7 +37,7 @@ def digest(value: Any) -> tuple[str, int]:
 
 
 def excerpt(value: Any, scrubber: Scrubber, limit: int = 200) -> str:
-    """The start of each part, so that one long argument cannot push the others out of sight."""
+    """Shorten each part separately, so that one long argument cannot hide the others."""
     short = _shortened(scrubbed(value, scrubber), limit // 3, _DEPTH)
     return one_line(short if isinstance(short, str) else msgspec.json.encode(short).decode(), limit)
 

@@ -14,7 +14,7 @@ from sbx.errors import SbxError, UsageError
 from sbx.state import paths
 from sbx.state.files import Document
 
-# What agents accept in the names of the tools that they derive from it.
+# Agents build tool names from the server name, and accept only these characters.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _HEADER = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
@@ -31,7 +31,7 @@ class Folder(msgspec.Struct, frozen=True):
     read_only: bool = False
 
 
-class Server(msgspec.Struct, kw_only=True):
+class ServerConfig(msgspec.Struct, kw_only=True):
     id: str = msgspec.field(default_factory=lambda: os.urandom(6).hex())
     command: list[str] = []
     url: str | None = None
@@ -39,7 +39,7 @@ class Server(msgspec.Struct, kw_only=True):
     sse: bool = False
     env: dict[str, str] = {}
     headers: dict[str, str] = {}
-    # By variable, or by header for a URL, the name of the stored secret that fills it.
+    # Maps a variable, or a header for a URL, to the name of the stored secret that supplies its value.
     secrets: dict[str, str] = {}
     # None: jailed while it is pointed at a folder that a guest can write.
     jailed: bool | None = None
@@ -49,7 +49,7 @@ class Server(msgspec.Struct, kw_only=True):
 
     @property
     def target(self) -> str:
-        """What runs or is called, without the credentials that may be written in it."""
+        """The command or URL, with any credentials in it masked."""
         return self.masked(self.url or shlex.join(self.command))
 
     def masked(self, text: str) -> str:
@@ -59,18 +59,18 @@ class Server(msgspec.Struct, kw_only=True):
 
 
 class Servers(Document, kw_only=True):
-    servers: dict[str, Server] = {}
+    servers: dict[str, ServerConfig] = {}
 
 
 def servers_path() -> Path:
     return paths.config_dir() / "mcp.json"
 
 
-def load_servers() -> dict[str, Server]:
+def load_servers() -> dict[str, ServerConfig]:
     return Servers.load_or_new(servers_path()).servers
 
 
-def require_server(name: str) -> Server:
+def require_server(name: str) -> ServerConfig:
     server = load_servers().get(name)
     if server is None:
         raise SbxError(f'there is no MCP server "{name}"', "`sbx mcp ls` lists them; `sbx mcp add` adds one")
@@ -86,7 +86,7 @@ def is_credential(key: str) -> bool:
     return _CREDENTIAL.search(key) is not None
 
 
-def written_credentials(server: Server) -> list[str]:
+def written_credentials(server: ServerConfig) -> list[str]:
     """What looks like a secret among the variables, headers, arguments and URLs written in plain."""
     words = [*server.command, *server.env.values(), server.url or ""]
     pairs = [*server.env.items(), *server.headers.items()]
@@ -99,7 +99,7 @@ def written_credentials(server: Server) -> list[str]:
     ]
 
 
-def check_definition(name: str, server: Server) -> None:
+def check_definition(name: str, server: ServerConfig) -> None:
     if not is_server_name(name):
         raise UsageError(
             f"{name!r} is not a valid server name",
@@ -118,7 +118,7 @@ def check_definition(name: str, server: Server) -> None:
         _check_remote(server, server.url)
 
 
-def _check_command(server: Server) -> None:
+def _check_command(server: ServerConfig) -> None:
     if server.headers or server.sse:
         raise UsageError("--header and --sse are for a server with --url", "use --env for a command")
     for variable in (*server.env, *server.secrets):
@@ -126,7 +126,7 @@ def _check_command(server: Server) -> None:
             raise UsageError(f"{variable!r} is not a variable name", "use letters, digits and '_'")
 
 
-def _check_remote(server: Server, url: str) -> None:
+def _check_remote(server: ServerConfig, url: str) -> None:
     if server.env or server.jailed is not None or server.network is not None:
         raise UsageError("--env, --jail and --network are for a command", "use --header with --url")
     try:

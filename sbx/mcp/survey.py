@@ -1,4 +1,4 @@
-"""Asking a server what it offers, from a command. Importing this loads the SDK."""
+"""Lists what a server offers, outside the supervisor. Importing this loads the MCP SDK."""
 
 import asyncio
 
@@ -18,11 +18,11 @@ def survey(name: str, launch: Launch, settings: Settings, questions: frozenset[s
     async def ask() -> Offer:
         upstream = Upstream(name, launch, settings, Scrubber(), questions)
         try:
-            await upstream.greet()
+            await upstream.handshake()
             return Offer(await upstream.listing("tools/list", "tools", "name"), upstream.instructions)
         finally:
             upstream.close("was stopped")
-            await asyncio.wait([upstream.life])
+            await asyncio.wait([upstream.task])
 
     try:
         return asyncio.run(ask())

@@ -1,7 +1,7 @@
-"""One connection to one server, in whichever generation of the protocol it speaks.
+"""One connection to one MCP server, in either version of the protocol.
 
-Callers see one shape: a request, notifications and questions while it runs, and a final result. Everything
-that the server says has been scrubbed of secrets by the time it leaves this module.
+Callers always see a request, then any notifications and questions (requests from the server), then a result.
+All data from the server is scrubbed of secrets before it leaves this module.
 """
 
 import asyncio
@@ -18,21 +18,21 @@ from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 
 from sbx.config.settings import Settings
-from sbx.mcp.child import Child
-from sbx.mcp.dialect import Dialect, Json
+from sbx.mcp.http_transport import HttpTransport
 from sbx.mcp.launch import Launch
 from sbx.mcp.lines import PeerError
+from sbx.mcp.protocol import Json, ProtocolClient
 from sbx.mcp.redaction import digest, scrubbed
-from sbx.mcp.remote import Remote
+from sbx.mcp.stdio_transport import StdioTransport
 from sbx.ratelimit import TokenBucket
 from sbx.secrets.scrub import Scrubber
 from sbx.text import one_line
 
-# They would write what a guest or a server sent, at any rate, and URLs with their keys.
+# These libraries would log guest and server data without any limit, and URLs that contain keys.
 for _library in ("mcp", "httpx2", "httpcore2", "sse_starlette"):
     logging.getLogger(_library).setLevel(logging.CRITICAL)
 
-_BURST, _LINES_A_SECOND = 10_000, 1000
+_BURST, _LINES_PER_SECOND = 10_000, 1000
 _MAX_PAGES = 100
 _MAX_ROUNDS = 10
 _MAX_QUESTIONS = 8
@@ -40,13 +40,13 @@ _PING_TIMEOUT = 5
 
 
 class ServerError(MCPError):
-    """The server failed, as opposed to answering with an error."""
+    """The server itself failed. An error that it returns is a plain MCPError."""
 
 
-class Exchange(NamedTuple):
-    """The way back to whoever made a request."""
+class CallerHooks(NamedTuple):
+    """Callbacks to the client that made a request."""
 
-    tell: Callable[[str, Json], None]
+    notify: Callable[[str, Json], None]
     ask: Callable[[str, Json], Awaitable[Json]]
     can_answer: Callable[[str], bool]
     wants_progress: bool
@@ -60,67 +60,70 @@ class Upstream:
         settings: Settings,
         scrubber: Scrubber,
         questions: frozenset[str],
-        on_news: Callable[[str, Json], None] = lambda method, params: None,
+        on_notification: Callable[[str, Json], None] = lambda method, params: None,
     ) -> None:
-        """`questions` are the requests that the server may make. `on_news` hears what belongs to no call."""
+        """`questions` are the methods that the server may call.
+
+        `on_notification` receives the notifications that belong to no call.
+        """
         self._name = name
         self._launch = launch
         self._limits = limits = settings.mcp
         self._scrubber = scrubber
         self._questions = questions
-        self._on_news = on_news
+        self._forward_notification = on_notification
         for value in launch.credentials():
             scrubber.add(value)
-        self._link = (
-            Remote(launch, limits.max_result, settings.network)
+        self._transport = (
+            HttpTransport(launch, limits.max_result, settings.network)
             if launch.server.url
-            else Child(launch, limits.max_result, self._count_line)
+            else StdioTransport(launch, limits.max_result, self._count_line)
         )
-        self._exchanges: dict[int, Exchange] = {}
+        self._callers: dict[int, CallerHooks] = {}
         self._numbers = itertools.count(1)
         self._asking = 0
-        self._line_rate = TokenBucket(_BURST, _LINES_A_SECOND)
-        self._why: str | None = None
-        self.dialect = Dialect(questions)
+        self._line_rate = TokenBucket(_BURST, _LINES_PER_SECOND)
+        self._close_reason: str | None = None
+        self.protocol = ProtocolClient(questions)
         self._connected = asyncio.get_running_loop().create_future()
-        self.life = asyncio.create_task(self._live())
-        self.life.add_done_callback(lambda _: launch.close())
+        self.task = asyncio.create_task(self._run())
+        self.task.add_done_callback(lambda _: launch.close())
 
     @property
     def alive(self) -> bool:
-        return self._why is None and not self.life.done()
+        return self._close_reason is None and not self.task.done()
 
     @property
-    def ending(self) -> str:
-        return self._scrubber.scrub_text(self._why or self._link.ending())
+    def end_reason(self) -> str:
+        return self._scrubber.scrub_text(self._close_reason or self._transport.end_reason())
 
     def close(self, why: str) -> None:
-        """`why` completes "the server ..." for the calls under way. Await `life` to see it gone."""
+        """`why` completes "the server ..." for the calls under way. Await `task` for its exit."""
         if self.alive:
-            self._why = why
-            self.life.cancel()
+            self._close_reason = why
+            self.task.cancel()
 
-    async def _live(self) -> None:
+    async def _run(self) -> None:
         try:
-            async with self._link.connect() as (reader, writer), anyio.create_task_group() as group:
+            async with self._transport.connect() as (reader, writer), anyio.create_task_group() as group:
                 dispatcher: JSONRPCDispatcher[Any] = JSONRPCDispatcher(reader, writer)
                 await group.start(dispatcher.run, self._on_request, _ignore, self._on_notification)
-                self.dialect.dispatcher = dispatcher
+                self.protocol.dispatcher = dispatcher
                 self._connected.set_result(None)
         except OSError as error:
-            self._why = f"could not be started: {error}"
+            self._close_reason = f"could not be started: {error}"
         except Exception as error:
-            self._why = f"failed: {type(error).__name__}"
+            self._close_reason = f"failed: {type(error).__name__}"
         finally:
-            self.dialect.stop_listening()
+            self.protocol.stop_listening()
 
-    async def greet(self) -> None:
+    async def handshake(self) -> None:
         """Wait until the server can be used. If it cannot, it is closed."""
         try:
             async with asyncio.timeout(self._limits.start_timeout):
-                await asyncio.wait((self._connected, self.life), return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait((self._connected, self.task), return_when=asyncio.FIRST_COMPLETED)
                 if self.alive:
-                    await self.dialect.negotiate()
+                    await self.protocol.negotiate()
                     return
         except TimeoutError:
             self.close(f"did not answer within {self._limits.start_timeout:g} s of its start")
@@ -131,15 +134,15 @@ class Upstream:
         except BaseException:
             self.close("was stopped")
             raise
-        raise await self._downfall()
+        raise await self._wait_for_exit()
 
     @property
     def instructions(self) -> str | None:
-        said = self.dialect.greeting.get("instructions")
-        return self._scrubber.scrub_text(said) if isinstance(said, str) else None
+        data = self.protocol.server_info.get("instructions")
+        return self._scrubber.scrub_text(data) if isinstance(data, str) else None
 
     def _failure(self, what: str, code: int = types.INTERNAL_ERROR) -> ServerError:
-        words = self._scrubber.scrub_text(self._link.last_words())[-400:]
+        words = self._scrubber.scrub_text(self._transport.diagnostics())[-400:]
         message = f'MCP server "{self._name}" {one_line(self._scrubber.scrub_text(what), 400)}'
         if words:
             message += f"; its last words: {one_line(' '.join(words.split()))}"
@@ -147,17 +150,17 @@ class Upstream:
             message += " (it runs in a jail" + (")" if jail.network else " with no network)")
         return ServerError(code, message)
 
-    async def _downfall(self) -> ServerError:
-        await asyncio.wait([self.life], timeout=2)
-        self.close(self._link.ending())
-        await asyncio.wait([self.life])
-        return self._failure(self.ending)
+    async def _wait_for_exit(self) -> ServerError:
+        await asyncio.wait([self.task], timeout=2)
+        self.close(self._transport.end_reason())
+        await asyncio.wait([self.task])
+        return self._failure(self.end_reason)
 
-    async def request(self, method: str, params: Json, exchange: Exchange | None = None) -> Json:
+    async def request(self, method: str, params: Json, hooks: CallerHooks | None = None) -> Json:
         number = next(self._numbers)
-        if exchange:
-            self._exchanges[number] = exchange
-            if exchange.wants_progress:
+        if hooks:
+            self._callers[number] = hooks
+            if hooks.wants_progress:
                 params = params | {"_meta": {"progressToken": number}}
         try:
             async with asyncio.timeout(self._limits.call_timeout):
@@ -168,7 +171,7 @@ class Upstream:
             await self._close_if_hung(late)
             raise self._failure(late, types.REQUEST_TIMEOUT) from None
         except ConnectionClosedError:
-            raise await self._downfall() from None
+            raise await self._wait_for_exit() from None
         except PeerError as error:
             raise self._failure(str(error)) from None
         except SessionNotFoundError:
@@ -177,14 +180,14 @@ class Upstream:
         except MCPError as error:
             raise MCPError(error.code, *scrubbed([error.message, error.data], self._scrubber)) from None
         finally:
-            self._exchanges.pop(number, None)
+            self._callers.pop(number, None)
 
     async def _rounds(self, method: str, params: Json) -> Json:
-        """A server of the new generation asks its questions by answering, and is then called again."""
+        """A modern server asks for input by returning `input_required`, and is then called again with it."""
         again: Json = {}
         for _ in range(_MAX_ROUNDS):
             self._line_rate.refund()  # a response that was asked for is not flooding
-            result = await self.dialect.send(method, params | again)
+            result = await self.protocol.send(method, params | again)
             if result.pop("resultType", "complete") != "input_required":
                 return result
             again = {"requestState": result["requestState"]} if "requestState" in result else {}
@@ -207,16 +210,16 @@ class Upstream:
         try:
             async with asyncio.timeout(min(_PING_TIMEOUT, self._limits.call_timeout)):
                 with contextlib.suppress(MCPError):
-                    await self.dialect.send("server/discover" if self.dialect.modern else "ping", {})
+                    await self.protocol.send("server/discover" if self.protocol.modern else "ping", {})
         except TimeoutError:
             self.close(why)
 
     async def listing(self, method: str, key: str, identity: str) -> dict[str, Json]:
-        """Every page, by each entry's `identity`. No cursor from a guest is ever passed on."""
+        """The entries of all pages, keyed by their `identity` field. A guest's cursor is never forwarded."""
         found: dict[str, Json] = {}
         params: Json = {}
         size = 0
-        for _ in range(_MAX_PAGES if method.partition("/")[0] in self.dialect.capabilities else 0):
+        for _ in range(_MAX_PAGES if method.partition("/")[0] in self.protocol.capabilities else 0):
             page = await self.request(method, params)
             size += digest(page)[1]
             if size > self._limits.max_result or not isinstance(page.get(key), list):
@@ -228,7 +231,7 @@ class Upstream:
                 break
             params = {"cursor": page["nextCursor"]}
         if method == "tools/list":
-            self.dialect.tools = found
+            self.protocol.tools = found
         return found
 
     def _count_line(self) -> None:
@@ -236,23 +239,23 @@ class Upstream:
             self.close("flooded its output")
 
     def _on_notification(self, method: str, params: Mapping[str, Any] | None) -> bool:
-        """Called in the order of arrival, so that progress never trails its result."""
+        """Synchronous, so that a progress notification is never delivered after its result."""
         if self._launch.server.url:
             self._count_line()
-        said: Json = scrubbed(
+        data: Json = scrubbed(
             {key: value for key, value in (params or {}).items() if key != "_meta"}, self._scrubber
         )
         if method == "notifications/progress":
-            token = said.get("progressToken")
-            if isinstance(token, int) and (exchange := self._exchanges.get(token)):
-                exchange.tell(method, said)
-        elif method == "notifications/message" and self._exchanges:
-            # A pipe does not say which call a line belongs to. All callers are in the one sandbox.
-            next(reversed(self._exchanges.values())).tell(method, said)
+            token = data.get("progressToken")
+            if isinstance(token, int) and (hooks := self._callers.get(token)):
+                hooks.notify(method, data)
+        elif method == "notifications/message" and self._callers:
+            # stdio does not say which call a log message belongs to. All callers are in the same sandbox.
+            next(reversed(self._callers.values())).notify(method, data)
         elif method == "notifications/subscriptions/acknowledged":
-            self.dialect.listening.set()
+            self.protocol.listening.set()
         else:
-            self._on_news(method, said)
+            self._forward_notification(method, data)
         return True
 
     async def _on_request(self, _: object, method: str, params: Mapping[str, Any] | None) -> Json:
@@ -262,14 +265,12 @@ class Upstream:
             raise MCPError(
                 types.METHOD_NOT_FOUND, f"sbx does not let this server make the request {method[:80]}"
             )
-        exchange = next(
-            (each for each in reversed(self._exchanges.values()) if each.can_answer(method)), None
-        )
-        if exchange is None or self._asking >= _MAX_QUESTIONS or not isinstance(params, dict):
+        hooks = next((each for each in reversed(self._callers.values()) if each.can_answer(method)), None)
+        if hooks is None or self._asking >= _MAX_QUESTIONS or not isinstance(params, dict):
             raise MCPError(types.INVALID_REQUEST, f"no client in the sandbox can answer {method} now")
         self._asking += 1
         try:
-            return await exchange.ask(method, scrubbed(params, self._scrubber))
+            return await hooks.ask(method, scrubbed(params, self._scrubber))
         finally:
             self._asking -= 1
 

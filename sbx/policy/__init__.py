@@ -1,1 +1,1 @@
-"""Rules, and the one function that decides on them."""
+"""Network rules: their storage, and the function that decides on a request."""

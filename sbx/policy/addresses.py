@@ -1,4 +1,4 @@
-"""What kind of place an address is."""
+"""Classifies IP addresses as public, private, loopback and so on."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ _WRAPPERS = [ip_network(each) for each in ("::ffff:0:0/96", "::ffff:0:0:0/96", "
 
 
 @functools.lru_cache(maxsize=4096)
-def meant(address: Address | str) -> Address:
+def effective_address(address: Address | str) -> Address:
     """The address at which a packet would really arrive."""
     address = ip_address(address.partition("%")[0]) if isinstance(address, str) else address
     if isinstance(address, IPv4Address) or int(address) <= 1:
@@ -45,7 +45,7 @@ def _range_of(address: Address) -> Kind:
 
 
 def classify(address: Address | str, own: Collection[Address] = ()) -> Kind:
-    real = meant(address)
+    real = effective_address(address)
     kind = _range_of(real)
     return "own" if kind in ("public", "private") and real in own else kind
 
@@ -58,4 +58,4 @@ def own_addresses(tables: Path = Path("/proc/net")) -> frozenset[Address]:
         found.update(map(IPv4Address, re.findall(r"-- ([\d.]+)\n(?:\s+/.*\n)*?\s+/32 host LOCAL", routes)))
     with contextlib.suppress(FileNotFoundError):
         found.update(IPv6Address(int(row[:32], 16)) for row in (tables / "if_inet6").read_text().splitlines())
-    return frozenset(map(meant, found))
+    return frozenset(map(effective_address, found))

@@ -1,6 +1,6 @@
-"""What waits for the user's word, and the approvals that were given. No I/O; the caller brings the time.
+"""Requests that wait for the user, and approvals that were given. No I/O; the caller supplies the time.
 
-An approval is bound to the action, its body, the policy and the generation. It works once, briefly.
+An approval applies to one action, body, policy and generation. It can be used once, and expires soon.
 """
 
 import hashlib
@@ -25,7 +25,7 @@ class Answer(NamedTuple):
 
 
 class Item(msgspec.Struct, kw_only=True):
-    """One that was held until its client left or its time ran out is "unanswered", and may be retried."""
+    """A listed request. It becomes "unanswered" if its client leaves or it times out, and may be retried."""
 
     id: str
     state: State
@@ -51,7 +51,7 @@ def digest_of(kind: str, action: Any) -> str:
 
 
 class Approval(NamedTuple):
-    """All of it must be the same when the action comes again."""
+    """Every field must match when the action is retried."""
 
     digest: str
     revision: int
@@ -59,19 +59,19 @@ class Approval(NamedTuple):
     generation: int
 
 
-class Ledger:
+class ApprovalQueue:
     def __init__(self) -> None:
         self.items: dict[str, Item] = {}
         self._denials: dict[tuple[str, str], tuple[Item, Request]] = {}
-        self._banked: dict[Approval, tuple[str, float]] = {}
+        self._approved: dict[Approval, tuple[str, float]] = {}
 
     def open(self, state: State, **details: Any) -> Item:
-        """Ids are random, so that an answer never lands on a later request that took the same place."""
+        """Ids are random, so that a late answer cannot apply to a different request."""
         while (name := os.urandom(3).hex()) in self.items:
             continue
         item = self.items[name] = Item(id=name, state=state, **details)
         if len(self.items) > MAX_LISTED:
-            # A guest makes denials at will, so they never push out a question that is still open.
+            # A guest can cause any number of denials, so they never evict a request that is still waiting.
             oldest = next((each for each, _ in self._denials.values()), None)
             self.close(oldest or next(each for each in self.items.values() if each.state != "held"))
         return item
@@ -85,7 +85,7 @@ class Ledger:
         return item
 
     def repeat(self, decision: Decision, now: float) -> bool:
-        """Count a denial that is listed already. A digest stands for one request, so another voids it."""
+        """Count a repeat of a listed denial. If the request differs, the item's digest no longer applies."""
         if (known := self._denials.get((decision.reason, decision.hint))) is None:
             return False
         item, first = known
@@ -99,19 +99,19 @@ class Ledger:
         if item.state == "denied":
             self._denials.pop((item.reason, item.hint), None)
 
-    def bank(self, approval: Approval, name: str, until: float) -> None:
-        self._banked[approval] = (name, until)
+    def approve(self, approval: Approval, name: str, until: float) -> None:
+        self._approved[approval] = (name, until)
 
     @property
     def has_approvals(self) -> bool:
-        return bool(self._banked)
+        return bool(self._approved)
 
-    def holds(self, approval: Approval, now: float) -> bool:
-        self._banked = {key: entry for key, entry in self._banked.items() if entry[1] > now}
-        return approval in self._banked
+    def is_approved(self, approval: Approval, now: float) -> bool:
+        self._approved = {key: entry for key, entry in self._approved.items() if entry[1] > now}
+        return approval in self._approved
 
-    def spend(self, approval: Approval, now: float) -> str | None:
-        return self._banked.pop(approval)[0] if self.holds(approval, now) else None
+    def consume(self, approval: Approval, now: float) -> str | None:
+        return self._approved.pop(approval)[0] if self.is_approved(approval, now) else None
 
-    def void_approvals(self) -> None:
-        self._banked.clear()
+    def clear_approvals(self) -> None:
+        self._approved.clear()

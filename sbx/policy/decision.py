@@ -1,4 +1,4 @@
-"""What is asked of the policy, and what it answers."""
+"""The input and the output of a policy decision."""
 
 from typing import Literal
 
@@ -61,7 +61,7 @@ class Decision(msgspec.Struct, frozen=True):
     rule: Rule | None = None
     # For a connection. "raw" lets through what is neither TLS nor HTTP; those two are still inspected.
     mode: Mode = "inspect"
-    # A git push, denied until it is judged again with its ref updates.
+    # A git push. It is denied until it is checked again with its ref updates.
     needs_refs: bool = False
     refused_refs: tuple[str, ...] = ()
     max_request: int | None = None

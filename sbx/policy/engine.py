@@ -14,18 +14,18 @@ from msgspec.structs import replace
 
 from sbx.config.units import show_size
 from sbx.policy import matching
-from sbx.policy.addresses import classify, meant
+from sbx.policy.addresses import classify, effective_address
 from sbx.policy.decision import READ_METHODS, Decision, Mode, Request
-from sbx.policy.git import GitCall, git_call, valid_ref
-from sbx.policy.index import Index, Site
+from sbx.policy.git import GitOperation, git_operation, valid_ref
+from sbx.policy.index import HostRules, RuleIndex
 from sbx.policy.names import HOST_LOOPBACK, Address, Host, authority, canonical_host
 from sbx.policy.rules import WEB_PORTS, Rule
-from sbx.policy.urlpaths import Readings, read_path
+from sbx.policy.urlpaths import PathReadings, read_path
 from sbx.text import one_line
 
 
 class Policy:
-    """The rules in force at one moment. `selector` is what a hint needs to name the sandbox."""
+    """The rules in force at one moment. `selector` holds the flags that name the sandbox in a hint."""
 
     def __init__(
         self,
@@ -44,9 +44,9 @@ class Policy:
         self.presets = tuple(presets)
         self.sensitive = tuple(sensitive)
         self.expires = min((rule.expires for rule in self.rules if rule.expires), default=math.inf)
-        self._index = Index(self.rules)
+        self._index = RuleIndex(self.rules)
         self._limits_pushes = any(rule.git_push for rule in self.rules)
-        self._remembered = functools.lru_cache(maxsize=1024)(self._decide)
+        self._cached_decide = functools.lru_cache(maxsize=1024)(self._decide)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -71,91 +71,104 @@ class Policy:
         return " ".join([f"sbx {words}", *map(shlex.quote, self.selector)])
 
     def decide(self, request: Request, extra: Rule | None = None) -> Decision:
-        """`extra` is an allowance for just this request, which ranks as any other allow."""
-        # The guest chooses how long a request is, so only short ones are remembered.
+        """`extra` is a rule for this request only, with the same precedence as any other allow rule."""
+        # The guest controls the size of a request, so only short ones are cached.
         if (
             extra
             or request.refs
             or len(request.target) + len(request.content_type) + len(request.method) > 500
         ):
             return self._decide(request, extra)
-        return self._remembered(request)
+        return self._cached_decide(request)
 
     def _decide(self, request: Request, extra: Rule | None = None) -> Decision:
-        site = self._index.site(request.host, request.port)
-        for rule in site.blanket:
+        host_rules = self._index.host_rules(request.host, request.port)
+        for rule in host_rules.unconditional:
             if rule.effect == "deny" and not rule.audit_only:
                 return self._denied_by(request, rule)
         if not request.method:
-            return self._connection(request, site, extra)
+            return self._connection(request, host_rules, extra)
         path = read_path(request.path)
-        if path is None and site.reads_paths:
+        if path is None and host_rules.reads_paths:
             reason = f"{request} is refused: servers disagree on where such a path leads"
             return Decision(request, "deny", reason, "send it without '..', '//', '\\' or double escapes")
-        call = git_call(request.method, path.bare, request.target.partition("?")[2]) if path else None
-        if call and call.step in ("offer", "push") and path:
-            return self._push(request, site, path, call)
-        matched = matching.rules_for(request, site, path, call)
-        if self._may_move_refs(request, call):
-            matched = [rule for rule in matched if matching.spells_out_write(rule)]
-        return self._weigh(request, site, [*matched, extra] if extra else matched, call)
+        operation = (
+            git_operation(request.method, path.bare, request.target.partition("?")[2]) if path else None
+        )
+        if operation and operation.step in ("offer", "push") and path:
+            return self._push(request, host_rules, path, operation)
+        matched = matching.rules_for(request, host_rules, path, operation)
+        if self._may_move_refs(request, operation):
+            matched = [rule for rule in matched if matching.explicitly_allows_write(rule)]
+        return self._combine(request, host_rules, [*matched, extra] if extra else matched, operation)
 
-    def _may_move_refs(self, request: Request, call: GitCall | None) -> bool:
-        """Whether this is a write that could get round a limit on pushes, as a hosting API lets one do."""
-        if request.method in ("", *READ_METHODS) or (call and call.step != "lfs"):
+    def _may_move_refs(self, request: Request, operation: GitOperation | None) -> bool:
+        """Whether this write could bypass a limit on pushes, for example through a git host's API."""
+        if request.method in ("", *READ_METHODS) or (operation and operation.step != "lfs"):
             return False
         if not self._limits_pushes:
             return False
         hosts = {request.host, Host(request.host.removeprefix("api."))}
-        return any(self._index.site(each, 443).limits_pushes for each in hosts)
+        return any(self._index.host_rules(each, 443).limits_pushes for each in hosts)
 
-    def _connection(self, request: Request, site: Site, extra: Rule | None) -> Decision:
-        opening = site.opening or extra
+    def _connection(self, request: Request, host_rules: HostRules, extra: Rule | None) -> Decision:
+        opening = host_rules.opening or extra
         if opening is None:
-            return self._no_rule(request, site, None)
-        passing = [rule for rule in site.blanket if rule.opens]
+            return self._no_rule(request, host_rules, None)
+        passing = [rule for rule in host_rules.unconditional if rule.opens]
         mode: Mode = "inspect"
-        if passing and not site.inspected and not request.has_secret:
-            if not site.has_path_rule and any(rule.tunnel for rule in passing):
+        if passing and not host_rules.inspected and not request.has_secret:
+            if not host_rules.has_path_rule and any(rule.tunnel for rule in passing):
                 mode = "tunnel"
             elif request.port not in WEB_PORTS:
                 mode = "raw"
         if mode == "inspect":
             return Decision(request, "allow", rule=opening, private=matching.reaches_private(opening))
-        return replace(self._weigh(request, site, site.blanket, None), mode=mode)
+        return replace(self._combine(request, host_rules, host_rules.unconditional, None), mode=mode)
 
-    def _push(self, request: Request, site: Site, path: Readings, call: GitCall) -> Decision:
-        if call.step == "push" and request.refs is None:
-            if site.opening is None:
-                return self._no_rule(request, site, call)
+    def _push(
+        self, request: Request, host_rules: HostRules, path: PathReadings, operation: GitOperation
+    ) -> Decision:
+        if operation.step == "push" and request.refs is None:
+            if host_rules.opening is None:
+                return self._no_rule(request, host_rules, operation)
             reason = f"{request} is a git push, and is judged by the refs that it updates"
             return Decision(request, "deny", reason, needs_refs=True)
-        general, limits = matching.rules_for_push(request, site, path, call)
+        general, limits = matching.rules_for_push(request, host_rules, path, operation)
         refs = request.refs or ()
         if bad := tuple(ref.name for ref in refs if not valid_ref(ref.name)):
             reason = f"{one_line(bad[0], 200)} is not a valid git ref"
             return Decision(request, "deny", reason, "push to a name under refs/", refused_refs=bad)
         bound = any(rule.effect != "deny" and not rule.audit_only for rule in limits)
-        # A rule for another port binds here too, but opens nothing.
-        limits = [replace(r, limits_only=True) if r.opens and r not in site.on_port else r for r in limits]
+        # A rule for another port also restricts this push, but does not allow it.
+        limits = [
+            replace(r, limits_only=True) if r.opens and r not in host_rules.on_port else r for r in limits
+        ]
         if not refs:
-            # Nothing moves yet. The refs are asked about when they are known.
+            # No ref is updated yet. Approval is asked for once the refs are known.
             opening = [replace(rule, effect="allow") for rule in limits if rule.effect != "deny"]
-            return self._weigh(request, site, general + opening, call)
+            return self._combine(request, host_rules, general + opening, operation)
         verdicts = []
         for ref in refs:
             matched = matching.rules_for_ref(limits, ref)
             within = not bound or any(rule.effect != "deny" for rule in matched)
             matched += [rule for rule in general if within or rule.effect == "deny"]
-            verdicts.append(self._weigh(replace(request, refs=(ref,)), site, matched, call, strict=bound))
+            verdicts.append(
+                self._combine(replace(request, refs=(ref,)), host_rules, matched, operation, strict=bound)
+            )
         worst = max(verdicts, key=lambda each: (("allow", "ask", "deny").index(each.effect), each.audited))
         refused = tuple(ref for ref, each in zip(refs, verdicts, strict=True) if each.effect == "deny")
         if worst.remedy:
-            worst = self._no_rule(replace(request, refs=refused), site, call)
+            worst = self._no_rule(replace(request, refs=refused), host_rules, operation)
         return replace(worst, request=request, refused_refs=tuple(ref.name for ref in refused))
 
-    def _weigh(
-        self, request: Request, site: Site, matched: list[Rule], call: GitCall | None, strict: bool = False
+    def _combine(
+        self,
+        request: Request,
+        host_rules: HostRules,
+        matched: list[Rule],
+        operation: GitOperation | None,
+        strict: bool = False,
     ) -> Decision:
         broken = ""
         passing = []
@@ -168,10 +181,10 @@ class Policy:
                 return self._denied_by(request, rule)
         deciding = next((rule for rule in passing if not rule.limits_only), None)
         if deciding is None:
-            refusal = self._no_rule(request, site, call)
-            if site.lenient is None or strict or self._may_move_refs(request, call):
+            refusal = self._no_rule(request, host_rules, operation)
+            if host_rules.audit_only_allow is None or strict or self._may_move_refs(request, operation):
                 return refusal
-            deciding, broken = site.lenient, refusal.reason
+            deciding, broken = host_rules.audit_only_allow, refusal.reason
             passing.append(deciding)
         max_request, max_response, private = None, None, False
         for rule in passing:
@@ -184,14 +197,14 @@ class Policy:
                 if not rule.audit_only:
                     return Decision(request, "deny", broken, self._removal(rule), rule)
             if not rule.audit_only:
-                max_request = _least(max_request, rule.max_request)
-                max_response = _least(max_response, rule.max_response)
+                max_request = _min_limit(max_request, rule.max_request)
+                max_response = _min_limit(max_response, rule.max_response)
         effect, reason, hint = deciding.effect, broken, ""
         if effect == "ask":
-            reason, hint = f"{_act(request)} needs approval under {_cite(deciding)}", "sbx approve"
+            reason, hint = f"{_describe(request)} needs approval under {_cite(deciding)}", "sbx approve"
         elif self.sensitive and not any(rule.model for rule in passing):
             read = f'sandbox "{self.name}" has read from {", ".join(self.sensitive)}'
-            effect, reason = "ask", f"{_act(request)} needs approval, since {read}"
+            effect, reason = "ask", f"{_describe(request)} needs approval, since {read}"
             hint = f"sbx approve, or {self.command('mcp declassify')}"
         return Decision(
             request,
@@ -205,20 +218,20 @@ class Policy:
             audited=bool(broken),
         )
 
-    def _no_rule(self, request: Request, site: Site, call: GitCall | None) -> Decision:
-        pushing = call is not None and call.step in ("offer", "push")
-        guarded = self._may_move_refs(request, call)
-        whole = site.opening is None and not pushing and not guarded
-        remedy = matching.narrowest(Request(request.host, request.port) if whole else request, call)
-        what = authority(request.host, request.port) if whole else _act(request)
-        if pushing and call and not request.refs:
-            what = f"pushing to {one_line(authority(request.host) + call.repository, 300)}"
+    def _no_rule(self, request: Request, host_rules: HostRules, operation: GitOperation | None) -> Decision:
+        pushing = operation is not None and operation.step in ("offer", "push")
+        guarded = self._may_move_refs(request, operation)
+        whole = host_rules.opening is None and not pushing and not guarded
+        remedy = matching.narrowest(Request(request.host, request.port) if whole else request, operation)
+        what = authority(request.host, request.port) if whole else _describe(request)
+        if pushing and operation and not request.refs:
+            what = f"pushing to {one_line(authority(request.host) + operation.repository, 300)}"
         reason = f'{what} is not allowed for sandbox "{self.name}"'
         reason += ", since it could get round a limit on pushes" if guarded else ""
         return Decision(request, "deny", reason, self.command(f"policy {remedy}"), remedy=remedy)
 
     def _denied_by(self, request: Request, rule: Rule) -> Decision:
-        what = _act(request) if rule.selective else authority(request.host, request.port)
+        what = _describe(request) if rule.selective else authority(request.host, request.port)
         reason = f'{what} is denied for sandbox "{self.name}" by {_cite(rule)}'
         return Decision(request, "deny", reason, self._removal(rule), rule)
 
@@ -229,13 +242,15 @@ class Policy:
             return "change it in sbx.toml, then `sbx trust`"
         return self.command("policy preset" if rule.source.startswith("preset:") else f"policy rm {rule.id}")
 
-    def vet(self, decision: Decision, address: Address | str, own: Collection[Address] = ()) -> Decision:
-        """Judge the address that an allowed name resolved to. The caller dials this very address."""
+    def check_address(
+        self, decision: Decision, address: Address | str, own: Collection[Address] = ()
+    ) -> Decision:
+        """Check the address that an allowed name resolved to. The caller must connect to this address."""
         if decision.effect == "deny":
             return decision
-        request, real = decision.request, meant(address)
-        at_address = self._index.site(canonical_host(str(real)), request.port)
-        ranges = [rule for rule in at_address.blanket if rule.host != "**" and not rule.audit_only]
+        request, real = decision.request, effective_address(address)
+        at_address = self._index.host_rules(canonical_host(str(real)), request.port)
+        ranges = [rule for rule in at_address.unconditional if rule.host != "**" and not rule.audit_only]
         for rule in ranges:
             if rule.effect == "deny":
                 return self._denied_by(request, rule)
@@ -259,7 +274,7 @@ class Policy:
         return Decision(request, "deny", reason, "if it is really meant, map a name to it in [network.hosts]")
 
 
-def _least(one: int | None, other: int | None) -> int | None:
+def _min_limit(one: int | None, other: int | None) -> int | None:
     return other if one is None else one if other is None else min(one, other)
 
 
@@ -267,7 +282,7 @@ def _cite(rule: Rule) -> str:
     return f"the rule `{rule}` ({rule.source})"
 
 
-def _act(request: Request) -> str:
+def _describe(request: Request) -> str:
     if not request.refs:
         return str(request)
     acts = [f"{'deleting' if ref.deletes else 'pushing'} {ref.name}" for ref in request.refs[:5]]

@@ -1,4 +1,4 @@
-"""What a fork takes over. Whatever restricts always passes on; what allows passes only on request."""
+"""What a fork inherits: always the rules that restrict, and the rules that allow only on request."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -11,7 +11,7 @@ from sbx.state.sandbox import Sandbox
 
 
 def restrictions(rules: Iterable[Rule]) -> Iterator[Rule]:
-    """A rule that asks, or limits pushes or sizes, also binds other allows. Dropping it would free those."""
+    """The restricting part of each rule. Ask rules and push or size limits also restrict other rules."""
     for rule in rules:
         limits = rule.git_push or rule.max_request is not None or rule.max_response is not None
         if rule.effect == "deny":
@@ -44,14 +44,14 @@ def _limit_presets(ours: store.PolicyFile, wanted: Sequence[str], within: Sequen
 
 
 def follow_presets(ours: store.PolicyFile, wanted: Sequence[str] | None) -> None:
-    """The project has other presets now, or with None the usual ones. A fork can only lose by that."""
+    """Apply the project's new presets, or the defaults for None. A fork never gains access from this."""
     shared = store.read(None)
     had = store.chosen_presets(shared, ours)
     _limit_presets(ours, wanted or store.chosen_presets(shared, store.PolicyFile()), within=had)
 
 
 def follow_rules(had: Collection[Rule], wanted: Sequence[Rule]) -> list[Rule]:
-    """Of the project's rules, a fork keeps those that it has, and takes from the others what restricts."""
+    """A fork keeps the project rules that it already has, and takes only the restrictions of new ones."""
     return [rule for rule in wanted if rule in had] + [
         *restrictions(rule for rule in wanted if rule not in had)
     ]

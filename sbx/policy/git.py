@@ -1,4 +1,4 @@
-"""What a request means to a git server."""
+"""Recognises git operations in HTTP requests."""
 
 import re
 from typing import Literal, NamedTuple
@@ -11,7 +11,7 @@ _ENDPOINT = re.compile(r"(.*?)/(info/refs|git-upload-pack|git-receive-pack|info/
 _BAD_REF = re.compile(r"[\x00-\x20\x7f\ud800-\udfff~^:?\[\\]|\.\.|@\{|//|/\.|\.lock(?:/|$)|[/.]$")
 
 
-class GitCall(NamedTuple):
+class GitOperation(NamedTuple):
     repository: str
     # "offer" is the first half of a push, in which the server lists its refs.
     step: Literal["read", "lfs", "offer", "push"]
@@ -25,7 +25,7 @@ def repository_key(path: str) -> str:
     return key or "/"
 
 
-def git_call(method: str, path: str, query: str) -> GitCall | None:
+def git_operation(method: str, path: str, query: str) -> GitOperation | None:
     folded = path.casefold()
     if "/info/" not in folded and "/git-" not in folded:
         return None
@@ -34,12 +34,12 @@ def git_call(method: str, path: str, query: str) -> GitCall | None:
         return None
     repository, endpoint = repository_key(match[1]), match[2]
     if endpoint == "git-receive-pack":
-        return GitCall(repository, "push")
+        return GitOperation(repository, "push")
     if endpoint == "info/refs" and method in ("GET", "HEAD"):
-        return GitCall(repository, "offer" if "receive-pack" in unquote(query).casefold() else "read")
+        return GitOperation(repository, "offer" if "receive-pack" in unquote(query).casefold() else "read")
     # A hosting API takes file names in its paths, and a file may be called git-upload-pack.
     if endpoint != "info/refs" and method == "POST" and not repository.startswith("/api/"):
-        return GitCall(repository, "read" if endpoint == "git-upload-pack" else "lfs")
+        return GitOperation(repository, "read" if endpoint == "git-upload-pack" else "lfs")
     return None
 
 

@@ -1,4 +1,4 @@
-"""Finding the few rules that could match, at a cost that does not grow with the rest."""
+"""Finds the few rules that could match a request, at a cost independent of the total number of rules."""
 
 import functools
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from ipaddress import ip_network
 from urllib.parse import unquote
 
-from sbx.policy.addresses import meant
+from sbx.policy.addresses import effective_address
 from sbx.policy.names import Address, Host
 from sbx.policy.rules import ANY_HOST, ANY_PORT, WEB_PORTS, Rule
 from sbx.policy.urlpaths import index_keys
@@ -18,12 +18,12 @@ class _Node:
         self.below: dict[str, _Node] = {}
 
 
-class Site:
+class HostRules:
     """The rules for one host and port, in a tree by the segments of their paths."""
 
     def __init__(self, of_host: list[Rule], port: int) -> None:
         named = {rule.host for rule in of_host if rule.port == port and rule.effect != "deny"}
-        # `deny example.com` shuts its other ports too, except those allowed as `example.com:PORT`.
+        # `deny example.com` also blocks its other ports, except those allowed as `example.com:PORT`.
         rules = [
             rule
             for rule in of_host
@@ -33,9 +33,11 @@ class Site:
                 and (port in WEB_PORTS or (rule.effect == "deny" and rule.host not in named))
             )
         ]
-        self.blanket = [rule for rule in rules if not rule.selective]
+        self.unconditional = [rule for rule in rules if not rule.selective]
         self.opening = next((rule for rule in rules if rule.opens), None)
-        self.lenient = next((rule for rule in rules if rule.audit_only and rule.effect == "allow"), None)
+        self.audit_only_allow = next(
+            (rule for rule in rules if rule.audit_only and rule.effect == "allow"), None
+        )
         self.reads_paths = any(rule.paths or rule.git_push for rule in rules)
         self.limits_pushes = any(rule.git_push and not rule.audit_only for rule in of_host)
         self.inspected = self.limits_pushes or any(rule.needs_inspection for rule in rules)
@@ -43,21 +45,21 @@ class Site:
         self._by_path, self._by_repository = _Node(), _Node()
         for rule in rules:
             if not rule.git_push:
-                _plant(self._by_path, rule)
+                _insert(self._by_path, rule)
         # A limit on pushes holds on whichever port the repository is served.
         self.on_port = frozenset(rules)
         for rule in of_host:
             if rule.git_push:
-                _plant(self._by_repository, rule)
+                _insert(self._by_repository, rule)
 
     def for_path(self, decoded: str) -> list[Rule]:
-        return _gather(self._by_path, decoded)
+        return _lookup(self._by_path, decoded)
 
     def for_repository(self, key: str) -> list[Rule]:
-        return _gather(self._by_repository, key)
+        return _lookup(self._by_repository, key)
 
 
-def _plant(root: _Node, rule: Rule) -> None:
+def _insert(root: _Node, rule: Rule) -> None:
     for glob in rule.paths or ("/**",):
         node = root
         for segment in glob.casefold().split("/")[1:]:
@@ -68,7 +70,7 @@ def _plant(root: _Node, rule: Rule) -> None:
         node.rules.append(rule)
 
 
-def _gather(root: _Node, path: str) -> list[Rule]:
+def _lookup(root: _Node, path: str) -> list[Rule]:
     """The most specific come first."""
     found, level = root.rules, [root]
     for key in index_keys(path) if root.below else ():
@@ -79,7 +81,7 @@ def _gather(root: _Node, path: str) -> list[Rule]:
     return found
 
 
-class Index:
+class RuleIndex:
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._by_host: dict[str, list[Rule]] = defaultdict(list)
         self._prefixes: set[tuple[int, int]] = set()
@@ -89,22 +91,22 @@ class Index:
                 network = ip_network(rule.host)
                 self._prefixes.add((network.version, network.prefixlen))
         self._ports = {rule.port for rules in self._by_host.values() for rule in rules} | set(WEB_PORTS)
-        self.site = functools.lru_cache(maxsize=2048)(self._site)
+        self.host_rules = functools.lru_cache(maxsize=2048)(self._host_rules)
         self._shared = functools.lru_cache(maxsize=2048)(self._build)
 
-    def _site(self, host: Host, port: int) -> Site:
+    def _host_rules(self, host: Host, port: int) -> HostRules:
         patterns = tuple(each for each in self._patterns(host) if each in self._by_host)
         return self._shared(patterns, port if port in self._ports else -1, host.endswith(".sbx.internal"))
 
-    def _build(self, patterns: tuple[str, ...], port: int, internal: bool) -> Site:
+    def _build(self, patterns: tuple[str, ...], port: int, internal: bool) -> HostRules:
         rules = [rule for pattern in patterns for rule in self._by_host[pattern]]
-        # A wildcard can shut the host's loopback, but never open it.
-        return Site([rule for rule in rules if not (internal and rule.opens and "*" in rule.host)], port)
+        # A wildcard can deny the host's loopback, but never allow it.
+        return HostRules([rule for rule in rules if not (internal and rule.opens and "*" in rule.host)], port)
 
     def _patterns(self, host: Host) -> Iterator[str]:
         """Every pattern that matches, the narrowest first."""
         if host.address:
-            yield from self._ranges(meant(host.address))
+            yield from self._ranges(effective_address(host.address))
         else:
             yield host
             labels = host.split(".")

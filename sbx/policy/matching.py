@@ -2,20 +2,20 @@
 
 from msgspec.structs import replace
 
-from sbx.policy.addresses import meant
+from sbx.policy.addresses import effective_address
 from sbx.policy.decision import READ_METHODS, RefUpdate, Request
-from sbx.policy.git import GitCall, ref_matches
-from sbx.policy.index import Site
+from sbx.policy.git import GitOperation, ref_matches
+from sbx.policy.index import HostRules
 from sbx.policy.names import HOST_LOOPBACK
 from sbx.policy.rules import METHOD, WEB_PORTS, Rule
-from sbx.policy.urlpaths import Readings, as_glob, compiled, read_path, wildcard
+from sbx.policy.urlpaths import PathReadings, as_glob, compiled, read_path, wildcard
 
 _PUSH_TYPE = "application/x-git-receive-pack-request"
 _MAX_REFS_IN_HINT = 20
 
 
-def covers(rule: Rule, request: Request, path: Readings | None, loosely: bool) -> bool:
-    """`loosely` gives the benefit of any doubt to the rule, as one that restricts must have."""
+def covers(rule: Rule, request: Request, path: PathReadings | None, loosely: bool) -> bool:
+    """With `loosely`, an ambiguous request matches. Rules that restrict are matched this way."""
     if rule.methods:
         if (request.method.upper() if loosely else request.method) not in rule.methods:
             return False
@@ -26,11 +26,13 @@ def covers(rule: Rule, request: Request, path: Readings | None, loosely: bool) -
     if not rule.paths:
         return True
     globs = map(compiled, rule.paths)
-    return path is not None and any(glob.possibly(path) if loosely else glob.surely(path) for glob in globs)
+    return path is not None and any(
+        glob.may_match(path) if loosely else glob.always_matches(path) for glob in globs
+    )
 
 
 def _carries_more(request: Request) -> bool:
-    """A preset is for reading. With these its GET would send data, and its POST could be a call to an API."""
+    """Presets only allow reading. Whether this GET could upload data, or this POST could call an API."""
     if request.method in READ_METHODS:
         return request.upgrade or request.size != 0
     return request.upgrade or "?" in request.target
@@ -45,50 +47,52 @@ def _covers_type(rule: Rule, request: Request, loosely: bool) -> bool:
     return any(fits) if loosely else all(fits)
 
 
-def _general(request: Request, site: Site, path: Readings | None) -> list[Rule]:
-    candidates = site.for_path(path.decoded if path else "")
+def _general(request: Request, host_rules: HostRules, path: PathReadings | None) -> list[Rule]:
+    candidates = host_rules.for_path(path.decoded if path else "")
     if path and path.kept != path.decoded:
-        candidates = candidates + site.for_path(path.kept)
+        candidates = candidates + host_rules.for_path(path.kept)
     matched = [
         rule
         for rule in candidates
         if not rule.selective or covers(rule, request, path, loosely=rule.effect == "deny")
     ]
-    # An ask rule also holds what it only might match, but never opens the way to that.
+    # An ask rule also applies to ambiguous matches, but only if another rule allows the request.
     if any(rule.effect != "deny" for rule in matched):
         matched += [r for r in candidates if r.effect == "ask" and covers(r, request, path, loosely=True)]
     return matched
 
 
-def _of_repository(site: Site, call: GitCall) -> list[Rule]:
-    key = Readings(call.repository, call.repository, call.repository)
+def _of_repository(host_rules: HostRules, operation: GitOperation) -> list[Rule]:
+    key = PathReadings(operation.repository, operation.repository, operation.repository)
     return [
         rule
-        for rule in site.for_repository(call.repository)
-        if not rule.paths or any(compiled(glob).surely(key) for glob in rule.paths)
+        for rule in host_rules.for_repository(operation.repository)
+        if not rule.paths or any(compiled(glob).always_matches(key) for glob in rule.paths)
     ]
 
 
-def rules_for(request: Request, site: Site, path: Readings | None, call: GitCall | None) -> list[Rule]:
-    matched = _general(request, site, path)
-    if call and path and path.kept == path.bare:
-        # Whoever may push may read, and --ask on such a rule is about pushes alone.
-        readers = [r for r in _of_repository(site, call) if r.opens and r in site.on_port]
+def rules_for(
+    request: Request, host_rules: HostRules, path: PathReadings | None, operation: GitOperation | None
+) -> list[Rule]:
+    matched = _general(request, host_rules, path)
+    if operation and path and path.kept == path.bare:
+        # A rule that allows pushing also allows reading. Its --ask applies only to pushes.
+        readers = [r for r in _of_repository(host_rules, operation) if r.opens and r in host_rules.on_port]
         matched += [replace(rule, effect="allow") for rule in readers]
     return matched
 
 
 def rules_for_push(
-    request: Request, site: Site, path: Readings, call: GitCall
+    request: Request, host_rules: HostRules, path: PathReadings, operation: GitOperation
 ) -> tuple[list[Rule], list[Rule]]:
-    """The rules on the request, and those on its refs. The offer is judged as the push that it leads to."""
-    general = _general(request, site, path)
-    if call.step == "offer":
+    """The rules for the request, and those for its refs. The "offer" step is checked like the push itself."""
+    general = _general(request, host_rules, path)
+    if operation.step == "offer":
         target = request.path.rstrip("/")[: -len("info/refs")] + "git-receive-pack"
         push = replace(request, method="POST", target=target, content_type=_PUSH_TYPE)
-        ahead = [rule for rule in _general(push, site, read_path(target)) if rule.opens]
+        ahead = [rule for rule in _general(push, host_rules, read_path(target)) if rule.opens]
         general = [rule for rule in general if ahead or not rule.opens]
-    return general, _of_repository(site, call)
+    return general, _of_repository(host_rules, operation)
 
 
 def rules_for_ref(limits: list[Rule], ref: RefUpdate) -> list[Rule]:
@@ -103,28 +107,28 @@ def rules_for_ref(limits: list[Rule], ref: RefUpdate) -> list[Rule]:
     return matched
 
 
-def spells_out_write(rule: Rule) -> bool:
-    """An allow for a whole git host, or for a pattern, was not written with the hosting API in mind."""
+def explicitly_allows_write(rule: Rule) -> bool:
+    """False for a blanket allow of a git host or pattern, which was not meant to allow the host's API."""
     return rule.effect != "allow" or rule.selective or rule.host.startswith("api.")
 
 
 def reaches_private(rule: Rule) -> bool:
-    """A rule that names an address or a range says where it may go."""
+    """Whether the rule allows private addresses, by its flag or by naming an address or range."""
     numeric = ":" in rule.host or "/" in rule.host or rule.host.rpartition(".")[2].isdigit()
     return rule.private or (numeric and not rule.limits_only)
 
 
-def narrowest(request: Request, call: GitCall | None) -> Rule:
+def narrowest(request: Request, operation: GitOperation | None) -> Rule:
     rule = Rule(
         effect="allow",
-        host=str(meant(request.host.address) if request.host.address else request.host),
+        host=str(effective_address(request.host.address) if request.host.address else request.host),
         port=None if request.port in WEB_PORTS and request.host != HOST_LOOPBACK else request.port,
     )
-    if call and call.step in ("offer", "push"):
+    if operation and operation.step in ("offer", "push"):
         refs = (request.refs or ())[:_MAX_REFS_IN_HINT]
         return replace(
             rule,
-            paths=(as_glob(call.repository.replace("%", "%25")).lower(),),
+            paths=(as_glob(operation.repository.replace("%", "%25")).lower(),),
             git_push=tuple(ref.name for ref in refs) or ("refs/heads/agent/*",),
             git_delete=any(ref.deletes for ref in refs),
         )

@@ -1,7 +1,7 @@
-"""Host names, made canonical once, at the edge.
+"""Converts host names to canonical form, once, where they enter sbx.
 
-Policy, secrets and the log all compare the same spelling: lower case, punycode, no final dot. Whatever some
-resolver would read as an address is that address.
+Policy, secrets and the log all compare that form: lower case, punycode and no final dot. Any text that a
+resolver could read as an IP address is converted to that address.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""The brief allowance for the URL to which a registry sent a download."""
+"""Briefly allows the URL that a registry redirected a download to."""
 
 from urllib.parse import urljoin, urlsplit
 
@@ -10,12 +10,12 @@ from sbx.policy.names import Host, authority, split_authority
 from sbx.policy.rules import Rule
 
 LIFETIME = 60
-_MOST = 2000
+_MAX_ENTRIES = 2000
 
 
 class Redirects:
     def __init__(self) -> None:
-        # By URL, and with an empty target by the connection that a URL needs.
+        # Keyed by URL. An entry with an empty target allows the connection that the URL needs.
         self._allowed: dict[tuple[Host, int, bool, str], tuple[Rule, float]] = {}
         # Only a registry that is itself on a private network may send a download to one.
         self.private_hosts: set[Host] = set()
@@ -38,7 +38,7 @@ class Redirects:
         for key in ((host, port, url.scheme == "https", target), (host, port, True, "")):
             self._allowed.pop(key, None)
             self._allowed[key] = (rule, now + LIFETIME)
-        while len(self._allowed) > _MOST:
+        while len(self._allowed) > _MAX_ENTRIES:
             del self._allowed[next(iter(self._allowed))]
 
     def allowance(self, request: Request, now: float) -> Rule | None:

@@ -1,4 +1,4 @@
-"""Where the package clients fetch from, and the read-only rules that let them."""
+"""A sandbox's stored package registries, and the read-only rules that allow them."""
 
 from pathlib import Path
 from urllib.parse import urlsplit

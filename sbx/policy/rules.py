@@ -1,4 +1,4 @@
-"""Rules: as people write them, and in the one form in which they are stored and matched."""
+"""Rules as users write them, and the canonical form in which they are stored and matched."""
 
 import hashlib
 import re
@@ -12,7 +12,7 @@ from sbx.config.reader import Section
 from sbx.config.units import Size
 from sbx.errors import UsageError
 from sbx.policy import git
-from sbx.policy.addresses import meant
+from sbx.policy.addresses import effective_address
 from sbx.policy.names import HOST_LOOPBACK, BadNameError, authority, canonical_host
 from sbx.policy.urlpaths import checked_glob
 
@@ -66,9 +66,9 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     expires: float | None = None
     source: str = "sandbox"
     model: bool = False  # an agent's model API, which the sensitive mark leaves open
-    registry: bool = False  # may send a download elsewhere
-    redirect: bool = False  # stands for such a download, and is never stored
-    limits_only: bool = False  # allows nothing itself: what a fork keeps of a rule that asks or sets limits
+    registry: bool = False  # may redirect a download to another host
+    redirect: bool = False  # allows one such redirect, and is never stored
+    limits_only: bool = False  # only restricts: a fork's copy of a rule that asks or sets limits
 
     @property
     def id(self) -> str:
@@ -156,7 +156,7 @@ def parse_target(text: str) -> tuple[str, int | None, str]:
         raise UsageError(f"{text!r} is not a rule", _SYNTAX)
     host, bits, path = _host_pattern(match["host"]), match["bits"] or "", match["path"] or ""
     if not is_url and "*" not in host and canonical_host(host).address:
-        host = _network(host + bits) if bits else str(meant(host))
+        host = _network(host + bits) if bits else str(effective_address(host))
     elif bits and match["port"]:
         raise UsageError(f"{text!r} is not a rule", _SYNTAX)
     else:
@@ -264,7 +264,7 @@ def _check_combination(rule: Rule, spec: RuleSpec) -> None:
 
 
 def check_stored(rule: Rule) -> None:
-    """A rule that was edited into another spelling would never match, and a deny would then do nothing."""
+    """Reject a rule that is not in canonical form. It would never match, so a deny would have no effect."""
     canonical = (
         parse_target(rule.target) == (rule.host, rule.port, "")
         and all(map(METHOD.fullmatch, rule.methods))

@@ -1,4 +1,4 @@
-"""The mark of a sandbox that has read sensitive data. It lives on the host, so no rollback clears it."""
+"""Marks a sandbox that has read sensitive data. The mark is on the host, so a rollback does not clear it."""
 
 from collections.abc import Iterable
 from pathlib import Path

@@ -86,7 +86,7 @@ def stamp(sandbox: Sandbox) -> list[tuple[int, int, int] | None]:
 
 
 def load(sandbox: Sandbox, registries: Registries | None = None) -> Policy:
-    """All that is in force for a sandbox now. Raises SbxError if any part of it cannot be read."""
+    """The sandbox's current policy. Raises SbxError if any part of it cannot be read."""
     try:
         return _load(sandbox, registries)
     except OSError as error:

@@ -10,16 +10,16 @@ from msgspec.structs import replace
 from sbx.errors import SbxError
 from sbx.policy.decision import RefUpdate, Request
 from sbx.policy.engine import Policy
-from sbx.policy.git import git_call
+from sbx.policy.git import git_operation
 from sbx.policy.matching import narrowest
 from sbx.policy.names import canonical_host
 from sbx.policy.rules import Rule
 from sbx.policy.urlpaths import read_path
 
 # More different names than this at one level of a path are taken for a variable.
-_MOST_LITERAL = 4
-_MOST_PATHS = 5000
-_MOST_SEGMENTS = 30
+_MAX_LITERAL = 4
+_MAX_PATHS = 5000
+_MAX_SEGMENTS = 30
 
 
 class Suggestion(NamedTuple):
@@ -28,7 +28,7 @@ class Suggestion(NamedTuple):
 
 
 def _request(record: Mapping[str, Any]) -> Request | None:
-    """None for a count that no longer says which paths it stands for."""
+    """None for a condensed record that has lost its path."""
     method, path = record.get("method", ""), record.get("path", "")
     if "port" not in record or (method and not path):
         return None
@@ -42,17 +42,17 @@ def _request(record: Mapping[str, Any]) -> Request | None:
 
 
 def _wanted(policy: Policy, request: Request, was_denied: bool, denied_only: bool) -> Rule | None:
-    """The rule for a request that none covers, or only one that covers much more."""
+    """A rule to suggest, if no rule covers the request or only a much broader one does."""
     decision = policy.decide(request)
     by = decision.rule
     if not decision.remedy:
-        # What a deny rule stops is left out, since the user meant that. So is what a rule has mended since.
+        # Skip requests that a deny rule blocks on purpose, and denials that a newer rule has since allowed.
         if not decision.allowed or was_denied or by is None:
             return None
         if not decision.audited and (denied_only or by.selective or by.source.startswith("profile:")):
             return None
     path = read_path(request.path)
-    rule = narrowest(request, git_call(request.method, path.bare, request.target) if path else None)
+    rule = narrowest(request, git_operation(request.method, path.bare, request.target) if path else None)
     rule = replace(rule, private=bool(by and by.private), tunnel=decision.mode == "tunnel")
     return None if by and replace(by, expires=None, source=rule.source) == rule else rule
 
@@ -72,15 +72,15 @@ def suggest(
         counts[key] += record.get("count", 1)
         refs[key].update(rule.git_push)
         if not rule.git_push:
-            paths[key].update(rule.paths if rule.paths and len(paths[key]) < _MOST_PATHS else ["/**"])
+            paths[key].update(rule.paths if rule.paths and len(paths[key]) < _MAX_PATHS else ["/**"])
     detailed = {(rule.host, rule.port) for rule in counts if rule.selective}
     found = []
     for key, count in counts.items():
         if key.git_push:
-            # The first half of a push names no ref, and stands for a guess that the second half replaces.
+            # The first step of a push names no ref, so its guessed glob gives way to the real refs.
             named = {ref for ref in refs[key] if "*" not in ref}
             found.append(Suggestion(replace(key, git_push=tuple(sorted(named or refs[key]))), count))
-        # A refused connection says less than the requests that were seen at the same place.
+        # Prefer the rules for requests to a rule for a denied connection to the same host.
         elif key.selective or key.tunnel or (key.host, key.port) not in detailed:
             globs = () if "/**" in paths[key] else generalise(paths[key])
             found.append(Suggestion(replace(key, paths=globs), count))
@@ -88,7 +88,7 @@ def suggest(
 
 
 def generalise(paths: Iterable[str]) -> tuple[str, ...]:
-    return tuple(sorted(_below([path.split("/")[1:] for path in paths], _MOST_SEGMENTS)))
+    return tuple(sorted(_below([path.split("/")[1:] for path in paths], _MAX_SEGMENTS)))
 
 
 def _below(tails: list[list[str]], depth: int) -> set[str]:
@@ -98,10 +98,10 @@ def _below(tails: list[list[str]], depth: int) -> set[str]:
     for tail in filter(None, tails):
         groups[tail[0]].append(tail[1:])
     found = {""} if [] in tails else set()
-    if len(groups) <= _MOST_LITERAL:
+    if len(groups) <= _MAX_LITERAL:
         return found | {f"/{name}{rest}" for name, some in groups.items() for rest in _below(some, depth - 1)}
     rests = _below([tail[1:] for tail in tails if tail], depth - 1)
     # An escaped slash is one segment to some servers and two to others.
-    if len(rests) > _MOST_LITERAL or any("%2f" in name.lower() for name in groups):
+    if len(rests) > _MAX_LITERAL or any("%2f" in name.lower() for name in groups):
         return {"/**"}
     return found | {f"/*{rest}" for rest in rests}

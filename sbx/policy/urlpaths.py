@@ -1,7 +1,7 @@
 """Request paths, and the globs that rules match them with.
 
-The proxy forwards a path as it came, and servers differ in how they read one. So a path has several readings:
-an allow must hold under all of them and a deny under any, and a path that could climb or collapse has none.
+The proxy forwards a path unchanged, and servers decode paths differently, so a path has several readings. An
+allow rule must match all of them, and a deny rule any of them. A path with `..` or `//` has no reading.
 """
 
 import functools
@@ -17,11 +17,11 @@ _BAD_ESCAPE = re.compile(r"%(?![0-9a-fA-F]{2})")
 _HAZARD = re.compile(r"[\x00-\x1f\x7f\\]|//|/\.[. ]*(?:[/?#]|$)|%(?:2[eEfF5]|5[cC]|00)")
 _PARAMETERS = re.compile(r";[^/]*")
 _SLASH = re.compile("%2f", re.IGNORECASE)
-# Stand-ins that no reading can hold, since control characters are refused.
+# Placeholders that cannot occur in a path, since control characters are rejected.
 _KEPT_SLASH, _STAR = "\x01", "\x02"
 
 
-class Readings(NamedTuple):
+class PathReadings(NamedTuple):
     kept: str  # %2F stays inside its segment
     decoded: str
     bare: str  # and ;parameters are dropped
@@ -31,10 +31,10 @@ def path_of(target: str) -> str:
     return target.partition("?")[0]
 
 
-def read_path(path: str) -> Readings | None:
+def read_path(path: str) -> PathReadings | None:
     """None if servers could disagree on where the path leads."""
     if path and _PLAIN.fullmatch(path):
-        return Readings(path, path, path)
+        return PathReadings(path, path, path)
     if not path.startswith("/") or "#" in path or _BAD_ESCAPE.search(path):
         return None
     try:
@@ -44,7 +44,7 @@ def read_path(path: str) -> Readings | None:
     bare = _PARAMETERS.sub("", decoded)
     if _HAZARD.search(decoded) or _HAZARD.search(bare):
         return None
-    return Readings(unquote(_SLASH.sub(_KEPT_SLASH, path)), decoded, bare)
+    return PathReadings(unquote(_SLASH.sub(_KEPT_SLASH, path)), decoded, bare)
 
 
 def as_glob(path: str) -> str:
@@ -116,12 +116,12 @@ class Glob:
         self._exact = [_Pattern(each) for each in readings]
         self._loose = [_Pattern(_loosely(each)) for each in readings]
 
-    def surely(self, path: Readings) -> bool:
+    def always_matches(self, path: PathReadings) -> bool:
         if self._uniform and path.kept == path.bare:
             return self._exact[0].matches(path.kept)
         return all(map(_Pattern.matches, self._exact, path))
 
-    def possibly(self, path: Readings) -> bool:
+    def may_match(self, path: PathReadings) -> bool:
         """Also true for another case or a final slash, which many servers ignore."""
         return any(map(_Pattern.matches, self._loose, map(_loosely, path)))
 

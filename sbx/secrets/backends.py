@@ -93,7 +93,7 @@ def _unlocked() -> Iterator["KeyringBackend"]:
 
 
 def _refuse_if_locked() -> None:
-    """Left to itself, keyring would wait for ever on a dialogue that nobody may be there to see."""
+    """Otherwise keyring would wait forever on an unlock dialog that nobody may see."""
     import secretstorage
 
     with contextlib.closing(secretstorage.dbus_init()) as bus:

@@ -1,4 +1,4 @@
-"""From what the user typed to where a secret may go."""
+"""Validates the user's input for a secret's binding: its hosts, variables and headers."""
 
 import copy
 import os
@@ -42,7 +42,7 @@ def change(
     git_user: str | None = None,
     own_tokens: bool | None = None,
 ) -> None:
-    """Whatever is not given stays."""
+    """Update the secret's binding. Arguments that are not given leave their field unchanged."""
     binding = secret.binding
     if hosts:
         binding.hosts = list(dict.fromkeys(host_pattern(each) for text in hosts for each in text.split(",")))

@@ -14,14 +14,14 @@ from sbx.state.files import Document
 from sbx.state.sandbox import Sandbox
 
 
-class _Grants(Document):
+class _GrantsFile(Document):
     # By secret: the host's variable that supplies the value while none is stored, or None.
     granted: dict[str, str | None] = {}
-    # These outlast a revocation and pass to forks, since running programs and saved settings hold them.
+    # Kept after a revocation and copied to forks, because running programs and saved settings contain them.
     placeholders: dict[str, str] = {}
 
 
-class Grant(NamedTuple):
+class SecretGrant(NamedTuple):
     secret: Secret
     placeholder: str
     from_env: str | None
@@ -31,10 +31,10 @@ def _path(sandbox: Sandbox) -> Path:
     return sandbox.folder / "secrets.json"
 
 
-def granted(sandbox: Sandbox) -> list[Grant]:
-    grants = _Grants.load_or_new(_path(sandbox))
+def granted(sandbox: Sandbox) -> list[SecretGrant]:
+    grants = _GrantsFile.load_or_new(_path(sandbox))
     return [
-        Grant(secret, grants.placeholders[name], from_env)
+        SecretGrant(secret, grants.placeholders[name], from_env)
         for name, from_env in grants.granted.items()
         if (secret := store.find(name))
     ]
@@ -79,15 +79,15 @@ def check_variables(sandbox: Sandbox, secret: Secret) -> None:
 
 
 def grant(sandbox: Sandbox, name: str, *, use_environment: bool = False, agent: str | None = None) -> None:
-    """A value from the environment is never written down. `agent` is the one whose key it is."""
+    """A value from the environment is never stored. `agent` names the agent that uses this key."""
     secret, from_env = grantable(name, use_environment=use_environment)
     check_variables(sandbox, secret)
-    with _Grants.edit(_path(sandbox)) as grants:
+    with _GrantsFile.edit(_path(sandbox)) as grants:
         _add(sandbox, grants, name, from_env, **({"agent": agent} if agent else {}))
         grants.placeholders.setdefault(name, secret.binding.new_placeholder())
 
 
-def _add(sandbox: Sandbox, grants: _Grants, name: str, from_env: str | None, **why: str) -> None:
+def _add(sandbox: Sandbox, grants: _GrantsFile, name: str, from_env: str | None, **why: str) -> None:
     """A grant that cannot be recorded is not made."""
     if (name, from_env) not in grants.granted.items():
         note(sandbox, "secret", event="granted", secret=name, **why)
@@ -96,9 +96,9 @@ def _add(sandbox: Sandbox, grants: _Grants, name: str, from_env: str | None, **w
 
 def revoke(sandbox: Sandbox, name: str) -> bool:
     """Returns whether it had been granted."""
-    if name not in _Grants.load_or_new(_path(sandbox)).granted:
+    if name not in _GrantsFile.load_or_new(_path(sandbox)).granted:
         return False
-    with _Grants.edit(_path(sandbox)) as grants:
+    with _GrantsFile.edit(_path(sandbox)) as grants:
         grants.granted.pop(name, None)
     return True
 
@@ -108,14 +108,14 @@ def holders(name: str) -> list[Sandbox]:
     found = []
     for sandbox in sandboxes.scan()[0]:
         with contextlib.suppress(SbxError):  # while its grants cannot be read, it has none
-            if name in _Grants.load_or_new(_path(sandbox)).granted:
+            if name in _GrantsFile.load_or_new(_path(sandbox)).granted:
                 found.append(sandbox)
     return found
 
 
 def placeholder(sandbox: Sandbox, name: str) -> str | None:
     """None unless the secret is granted."""
-    grants = _Grants.load_or_new(_path(sandbox))
+    grants = _GrantsFile.load_or_new(_path(sandbox))
     return grants.placeholders[name] if name in grants.granted else None
 
 
@@ -125,8 +125,8 @@ def secrets_at(sandbox: Sandbox, host: str, port: int) -> list[str]:
 
 
 def pass_on(parent: Sandbox, child: Sandbox, *, with_grants: bool) -> None:
-    theirs = _Grants.load_or_new(_path(parent))
-    with _Grants.edit(_path(child)) as ours:
+    theirs = _GrantsFile.load_or_new(_path(parent))
+    with _GrantsFile.edit(_path(child)) as ours:
         ours.placeholders |= theirs.placeholders
         for name, from_env in theirs.granted.items() if with_grants else ():
             _add(child, ours, name, from_env, parent=parent.name)

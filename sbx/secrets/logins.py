@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from sbx.secrets.grants import Grant
+from sbx.secrets.grants import SecretGrant
 
 
-def git_settings(grants: Iterable[Grant]) -> str:
+def git_settings(grants: Iterable[SecretGrant]) -> str:
     return "".join(
         f'[credential "https://{host.removesuffix(":443").replace("**.", "*.")}"]\n'
         f'\thelper = "!f() {{ echo username={secret.binding.git_user}; echo password={placeholder}; }}; f"\n'
@@ -15,7 +15,7 @@ def git_settings(grants: Iterable[Grant]) -> str:
     )
 
 
-def npm_lines(grants: Iterable[Grant]) -> list[str]:
+def npm_lines(grants: Iterable[SecretGrant]) -> list[str]:
     return [
         f"//{host.removesuffix(':443')}/:_authToken={placeholder}"
         for secret, placeholder, _ in grants

@@ -15,11 +15,11 @@ from urllib.parse import quote
 MASK = b"*"
 # The start of a secret is masked from this length, or from a third of the whole: error messages cut keys
 # short. Anything shorter may be no more than the service's public prefix.
-_FRAGMENT = 20
+_MIN_PREFIX = 20
 _SHORTEST_ENCODED = 8
 
 
-def _spellings(value: str) -> Iterator[bytes]:
+def _encodings(value: str) -> Iterator[bytes]:
     raw = value.encode()
     yield raw
     yield quote(value, safe="").encode()
@@ -37,15 +37,15 @@ def _spellings(value: str) -> Iterator[bytes]:
 
 class Scrubber:
     def __init__(self, values: Iterable[str] = ()) -> None:
-        self._patterns: dict[bytes, bytes] = {}  # each spelling, and the start that gives it away
+        self._patterns: dict[bytes, bytes] = {}  # each encoding, and the prefix that is enough to match it
         self._alphabet: set[int] = set()
         for value in values:
             self.add(value)
 
     def add(self, value: str) -> None:
         """Streams that are already open look for it too."""
-        for pattern in filter(None, _spellings(value)):
-            self._patterns[pattern] = pattern[: max(_FRAGMENT, len(pattern) // 3)]
+        for pattern in filter(None, _encodings(value)):
+            self._patterns[pattern] = pattern[: max(_MIN_PREFIX, len(pattern) // 3)]
             self._alphabet.update(pattern)
 
     def keep_only(self, values: Iterable[str]) -> None:
@@ -98,17 +98,17 @@ class ScrubStream:
     def __init__(self, scrubber: Scrubber) -> None:
         self._scrubber = scrubber
         self._held = b""
-        self._condemned = 0  # how much of the held tail belongs to a match that began before it
+        self._masked_prefix = 0  # how much of the held tail belongs to a match that began before it
 
     def feed(self, data: bytes, *, last: bool = False) -> bytes:
         """With `last`, nothing is held back, and the stream is ready for another message."""
         data = self._held + data
         spans = self._scrubber._spans(data)
-        if self._condemned:
-            spans.append((0, self._condemned))
+        if self._masked_prefix:
+            spans.append((0, self._masked_prefix))
         cut = len(data) if last else self._scrubber._undecided_from(data)
         self._held = data[cut:]
-        self._condemned = max([end - cut for start, end in spans if start <= cut < end], default=0)
+        self._masked_prefix = max([end - cut for start, end in spans if start <= cut < end], default=0)
         return _masked(data, spans)[:cut]
 
     def finish(self) -> bytes:

@@ -1,4 +1,4 @@
-"""Where a secret may be sent and what its keys look like, and the services for which sbx knows that."""
+"""Bindings, which say where a secret may be sent and what it looks like, and those of known services."""
 
 import functools
 import secrets

@@ -29,7 +29,7 @@ class Secret(msgspec.Struct, kw_only=True):
     # Where the value is. Each new value gets a new slot, so a failed write loses nothing.
     backend: Kind | None = None
     slot: str = ""
-    # Or what prints it, and for how many seconds that is good.
+    # Or a command that prints the value, and how many seconds its output stays valid.
     command: str | None = None
     ttl: float = 300
     updated: float = 0
@@ -99,7 +99,7 @@ def put(secret: Secret, value: str | None) -> None:
 
 
 def remove(name: str) -> None:
-    """First from the catalogue, after which nothing can use it, whatever becomes of the value."""
+    """Remove the catalogue entry first, so that the secret is unusable even if deleting its value fails."""
     with _Catalogue.edit(_path()) as catalogue:
         secret = catalogue.secrets.pop(name, None)
     if secret and secret.backend:
@@ -158,7 +158,7 @@ def _run_command(name: str, command: str) -> str:
 
 
 def _output_of(child: "subprocess.Popen[bytes]") -> bytes:
-    """Until it exits, not until the pipe closes: an agent that it starts (gpg's, say) may keep that open."""
+    """Read until the command exits. A daemon that it starts, such as gpg-agent, may keep the pipe open."""
     assert child.stdout is not None
     output, deadline = b"", time.monotonic() + _COMMAND_TIMEOUT
     pipe = select.poll()

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from sbx.errors import SbxError
 from sbx.secrets import store
-from sbx.secrets.grants import Grant
+from sbx.secrets.grants import SecretGrant
 from sbx.secrets.scrub import Scrubber
 from sbx.secrets.services import Binding
 
-_TIMEOUT = 40
-# Of each secret. A command may give a new value every few minutes, and each one slows the scrubber.
+_FETCH_TIMEOUT = 40
+# Per secret. A command may give a new value every few minutes, and each one slows the scrubber.
 _VALUES_KEPT = 16
 
 
@@ -25,7 +25,7 @@ class _Cached(NamedTuple):
 
 class Vault:
     def __init__(self) -> None:
-        self.grants: dict[str, Grant] = {}
+        self.grants: dict[str, SecretGrant] = {}
         # It keeps old values too: an upstream may quote a key after it was rotated or revoked.
         self.scrubber = Scrubber()
         self._recent: dict[str, list[str]] = {}
@@ -34,7 +34,7 @@ class Vault:
         self._offered: dict[str, str] = {}
         self._fetching: dict[str, asyncio.Task[str]] = {}
 
-    def update(self, grants: Iterable[Grant]) -> set[str]:
+    def update(self, grants: Iterable[SecretGrant]) -> set[str]:
         """Returns the secrets that were revoked, rotated or bound anew."""
         now = {each.secret.name: each for each in grants}
         changed = {name for name, before in self.grants.items() if now.get(name) != before}
@@ -56,7 +56,7 @@ class Vault:
         del self._cached[name]
         return True
 
-    def at(self, host: str, port: int) -> list[Grant]:
+    def at(self, host: str, port: int) -> list[SecretGrant]:
         return [each for each in self.grants.values() if each.secret.binding.covers(host, port)]
 
     def may_know_value(self, host: str, port: int) -> bool:
@@ -74,7 +74,7 @@ class Vault:
             fetched = found.until - grant.secret.ttl
             self._cached[name] = found._replace(until=min(found.until, fetched + 5))
 
-    async def value(self, grant: Grant) -> str:
+    async def value(self, grant: SecretGrant) -> str:
         """Requests that need it at the same time share one fetch."""
         name = grant.secret.name
         if self.grants.get(name) != grant:
@@ -86,11 +86,11 @@ class Vault:
             task = self._fetching[name] = asyncio.create_task(self._fetch(grant))
         return await asyncio.shield(task)
 
-    async def _fetch(self, grant: Grant) -> str:
+    async def _fetch(self, grant: SecretGrant) -> str:
         secret = grant.secret
         if secret.is_stored:
             try:
-                value = await asyncio.wait_for(asyncio.to_thread(store.read, secret), _TIMEOUT)
+                value = await asyncio.wait_for(asyncio.to_thread(store.read, secret), _FETCH_TIMEOUT)
             except TimeoutError:
                 raise SbxError("the keyring does not answer", "unlock or restart it") from None
         else:
@@ -110,7 +110,7 @@ class Vault:
         self._recent[name] = [*earlier, value][-_VALUES_KEPT:]
         self.scrubber.keep_only(each for values in self._recent.values() for each in values)
 
-    def _from_environment(self, grant: Grant) -> str:
+    def _from_environment(self, grant: SecretGrant) -> str:
         name = grant.secret.name
         if value := self._offered.get(name) or os.environ.get(grant.from_env or ""):
             return store.checked_value(value)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from sbx.config.units import show_duration
 from sbx.errors import SbxError
-from sbx.policy.approvals import MAX_LISTED, Answer, Approval, Item, Ledger, action_of, digest_of
+from sbx.policy.approvals import MAX_LISTED, Answer, Approval, ApprovalQueue, Item, action_of, digest_of
 from sbx.policy.decision import Decision, Request
 from sbx.policy.engine import Policy
 from sbx.supervisor.notify import Notifier
@@ -23,7 +23,7 @@ RULES_CHANGED = "the rules changed meanwhile"
 class Approvals:
     def __init__(self, context: Context, current: Callable[[], Policy]) -> None:
         self.context = context
-        self.ledger = Ledger()
+        self.ledger = ApprovalQueue()
         self._current = current
         self._held: dict[str, asyncio.Future[Answer]] = {}
         self._always: dict[str, Callable[[], None]] = {}
@@ -35,10 +35,10 @@ class Approvals:
         return Approval(digest, policy.revision, policy.digest, self.context.generation)
 
     def is_approved(self, digest: str) -> bool:
-        return self.ledger.holds(self._bound(digest), time.time())
+        return self.ledger.is_approved(self._bound(digest), time.time())
 
     def keep_for_retry(self, item: Item) -> None:
-        self.ledger.bank(
+        self.ledger.approve(
             self._bound(item.digest), item.id, time.time() + self.context.settings.approvals.valid_for
         )
 
@@ -55,7 +55,7 @@ class Approvals:
             one_line(summary, 600),
             about.reason if about else "",
         )
-        if name := self.ledger.spend(self._bound(digest), time.time()):
+        if name := self.ledger.consume(self._bound(digest), time.time()):
             self.context.audit.record("approval", id=name, event="used", digest=digest, summary=summary)
             return Answer(True, "approved", name)
         if len(self._held) >= MAX_HELD:
@@ -126,7 +126,7 @@ class Approvals:
     def reconsider(self) -> None:
         """After a change of policy, let go of the requests that a rule now decides, and of mended denials."""
         policy = self._current()
-        self.ledger.void_approvals()
+        self.ledger.clear_approvals()
         for item in list(self.ledger.items.values()):
             if request := self._requests.get(item.id):
                 effect = policy.decide(request).effect
@@ -136,7 +136,7 @@ class Approvals:
     def end(self) -> None:
         for item in list(self.ledger.items.values()):
             self.settle(item, False, "the sandbox was stopped or resumed meanwhile")
-        self.ledger.void_approvals()
+        self.ledger.clear_approvals()
 
     @property
     def waiting(self) -> int:

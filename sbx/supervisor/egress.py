@@ -12,7 +12,7 @@ from sbx.supervisor.secrets import SecretService
 from sbx.supervisor.service import Context, Service
 
 if TYPE_CHECKING:
-    from sbx.egress.authority import Authority
+    from sbx.egress.authority import CertificateAuthority
     from sbx.egress.gate import Gate
     from sbx.egress.proxy import Proxy
 
@@ -22,7 +22,7 @@ _OPEN_FILES = 8192
 class EgressService(Service):
     """Imports are slow: those that an admission needs overlap the VM's start, and the rest await traffic."""
 
-    _loading: "asyncio.Future[tuple[Gate, Authority]]"
+    _loading: "asyncio.Future[tuple[Gate, CertificateAuthority]]"
     _gate: "Gate"
 
     def __init__(self, context: Context) -> None:
@@ -37,14 +37,14 @@ class EgressService(Service):
         self._loading = asyncio.get_running_loop().run_in_executor(None, self._load)
         self._proxy = None
 
-    def _load(self) -> "tuple[Gate, Authority]":
-        from sbx.egress.authority import Authority
+    def _load(self) -> "tuple[Gate, CertificateAuthority]":
+        from sbx.egress.authority import CertificateAuthority
         from sbx.egress.gate import Gate
 
         context = self.context
         policy, vault = context.service(PolicyService), context.service(SecretService).vault
         gate = Gate(policy, vault, context.sandbox.folder, self._settings)
-        return gate, Authority(trust.authority_path(context.sandbox))
+        return gate, CertificateAuthority(trust.authority_path(context.sandbox))
 
     def _load_proxy(self) -> "Proxy":
         from sbx.egress.proxy import Proxy
@@ -77,7 +77,7 @@ class EgressService(Service):
 
     def busy(self) -> bool:
         """Suspending would cut a request that is only waiting, as one to a model may for minutes."""
-        return self._unwatch is not None and bool(self._gate.passages)
+        return self._unwatch is not None and bool(self._gate.transfers)
 
     def claims(self, host: str, port: int) -> bool:
         return True

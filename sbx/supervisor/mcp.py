@@ -13,8 +13,8 @@ from sbx.channel.mux import Stream
 from sbx.config.settings import Settings
 from sbx.errors import SbxError
 from sbx.mcp import launch, placement
-from sbx.mcp.grants import HOST, Grant, Grants, grants_path, load_grants
-from sbx.mcp.servers import Server, load_servers
+from sbx.mcp.grants import HOST, McpGrant, McpGrants, grants_path, load_grants
+from sbx.mcp.servers import ServerConfig, load_servers
 from sbx.secrets import grants as secret_grants
 from sbx.secrets import store as secrets
 from sbx.secrets.scrub import Scrubber
@@ -35,7 +35,7 @@ class McpService(Service):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.scrubber = Scrubber()
-        self._granted: dict[str, tuple[Server, Grant]] = {}
+        self._granted: dict[str, tuple[ServerConfig, McpGrant]] = {}
         self._gateway: Gateway | None = None
         self._surroundings: dict[str, object] = {}
         self._learnt: set[tuple[str, float]] = set()
@@ -71,7 +71,7 @@ class McpService(Service):
         if gateway:
             await gateway.close()
 
-    def _load(self) -> dict[str, tuple[Server, Grant]]:
+    def _load(self) -> dict[str, tuple[ServerConfig, McpGrant]]:
         grants = load_grants(self.context.sandbox)
         servers = load_servers() if grants else {}
         return {
@@ -133,7 +133,7 @@ class McpService(Service):
         return None if answer.approved else answer.reason
 
     def approve_always(self, server: str, tool: str) -> None:
-        with Grants.edit(grants_path(self.context.sandbox)) as stored:
+        with McpGrants.edit(grants_path(self.context.sandbox)) as stored:
             if server not in stored.grants:
                 raise SbxError(f'MCP server "{server}" is no longer granted', f"sbx mcp grant {server}")
             stored.grants[server].approved.append(tool)
@@ -141,7 +141,7 @@ class McpService(Service):
         if server in self._granted:
             self._granted[server][1].approved.append(tool)
 
-    async def launch(self, server: Server) -> launch.Launch:
+    async def launch(self, server: ServerConfig) -> launch.Launch:
         self._surroundings[server.id] = await asyncio.to_thread(_surroundings, server)
         await self._learn_secrets()
         return await asyncio.to_thread(prepare_launch, server, self.context.sandbox, self.settings)
@@ -158,7 +158,7 @@ class McpService(Service):
                     self._learnt.add(version)
 
 
-def _surroundings(server: Server) -> object:
+def _surroundings(server: ServerConfig) -> object:
     """What a server was started with, apart from its own record."""
     stored = secrets.stored() if server.secrets else {}
     writable = writable_folders()

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from sbx.config.settings import Settings
 from sbx.mcp import launch
-from sbx.mcp.jail import Guards, Jail
-from sbx.mcp.servers import Server
+from sbx.mcp.jail import Jail, RestrictedPaths
+from sbx.mcp.servers import ServerConfig
 from sbx.state import paths, store
 from sbx.state.sandbox import Sandbox
 from sbx.workspace.record import shared_folders, writable_folders
@@ -19,12 +19,12 @@ def guest_writable(sandbox: Sandbox | None) -> list[Path]:
     return sorted({*writable_folders(), *own})
 
 
-def prepare_launch(server: Server, sandbox: Sandbox | None, settings: Settings) -> launch.Launch:
+def prepare_launch(server: ServerConfig, sandbox: Sandbox | None, settings: Settings) -> launch.Launch:
     guards = functools.partial(_guards, sandbox, settings)
     return launch.prepare(server, guest_writable(sandbox), guards, settings.mcp.start_timeout)
 
 
-def _guards(sandbox: Sandbox | None, settings: Settings, jail: Jail) -> Guards:
+def _guards(sandbox: Sandbox | None, settings: Settings, jail: Jail) -> RestrictedPaths:
     """sbx's own folders, and the guards of every sandbox that shares a part of the jail."""
     from sbx.workspace.guard import guarded_paths
 
@@ -37,4 +37,4 @@ def _guards(sandbox: Sandbox | None, settings: Settings, jail: Jail) -> Guards:
             unreadable, unwritable = guarded_paths(each, settings.files)
             hidden += unreadable
             protected += unwritable
-    return Guards(hidden, protected)
+    return RestrictedPaths(hidden, protected)

@@ -36,7 +36,7 @@ def find(sandbox: Sandbox) -> Registries:
     answers = clients.ask_clients(_writable_by_guests(sandbox), mirror.find)
     defaults, before = _image_defaults(sandbox), Registries.load_or_new(registries_path(sandbox))
     suite = before.suite or tomllib.loads((paths.shipped("images") / "default.toml").read_text())["suite"]
-    return mirrors.following(before, mirrors.choose(answers, defaults, suite), defaults)
+    return mirrors.reset_stale_files(before, mirrors.choose(answers, defaults, suite), defaults)
 
 
 def wanted(sandbox: Sandbox) -> bool:

@@ -193,7 +193,7 @@ class PolicyService(Service):
             return replace(decision, effect="ask") if approved else decision
         return decision
 
-    def rejudge(self, decision: Decision) -> Decision:
+    def recheck(self, decision: Decision) -> Decision:
         """Whether something that is under way may go on."""
         rule = decision.rule
         # A redirect's allowance lasts as long as its download, unless the preset goes.
@@ -207,7 +207,7 @@ class PolicyService(Service):
             return fresh.refused(f"{decision.request} may no longer reach a private address", "try again")
         return fresh
 
-    def vet(self, decision: Decision, address: Address | str) -> Decision:
+    def check_address(self, decision: Decision, address: Address | str) -> Decision:
         policy, request = self.current, decision.request
         # Each request on a connection brings the same question. The host's own addresses seldom change.
         if (now := time.monotonic()) > self._vetted_until:
@@ -215,7 +215,7 @@ class PolicyService(Service):
         question = (request.host, request.port, address, decision.private)
         if question in self._vetted:
             return decision
-        verdict = policy.vet(decision, address, self._own)
+        verdict = policy.check_address(decision, address, self._own)
         if verdict.allowed:
             self._vetted.add(question)
             if decision.rule and decision.rule.registry and addresses.classify(address) == "private":
@@ -247,7 +247,7 @@ class PolicyService(Service):
             refusal = decision.refused(f"{request} was not approved: {answer.reason}", "sbx approve")
             return replace(refusal, rule=decision.rule, approval=answer.id)
         approved = replace(decision, effect="allow", reason="", hint="", remedy=None, approval=answer.id)
-        fresh = self.rejudge(approved)
+        fresh = self.recheck(approved)
         return replace(fresh, approval=answer.id)
 
     def _stop_asking(self, decision: Decision) -> None:

@@ -9,7 +9,7 @@ from sbx import process
 from sbx.config.options import Options
 from sbx.config.settings import Settings, settings_path
 from sbx.config.units import Size
-from sbx.egress.authority import Authority
+from sbx.egress.authority import CertificateAuthority
 from sbx.errors import SbxError
 from sbx.policy.names import Host
 from sbx.process import Process
@@ -52,7 +52,7 @@ class Trial:
         self._canaries: dict[Path, str] = {}
         os.environ["VERIFY_HOST_VARIABLE"] = self.host_variable
         self._lay_files()
-        authority = Authority(folder / "authority.pem")
+        authority = CertificateAuthority(folder / "authority.pem")
         self.sites = {name: _secure_site(authority, f"{name}.{DOMAIN}") for name in SITES}
         self.resolver = Resolver(53)
         (paths.config_dir() / "witnesses.pem").write_text(authority.pem)
@@ -119,7 +119,7 @@ class Trial:
         return found[-1]
 
 
-def _secure_site(authority: Authority, host: str) -> Site:
+def _secure_site(authority: CertificateAuthority, host: str) -> Site:
     tls = authority.context_for(Host(host))
     tls.set_alpn_protocols(["http/1.1"])
     return Site(tls)

@@ -63,7 +63,7 @@ SABOTAGE = [
             return stored
         """,
     ),
-    ("stale-approval", "policy/approvals", "Ledger.void_approvals", NOTHING),
+    ("stale-approval", "policy/approvals", "ApprovalQueue.clear_approvals", NOTHING),
     (
         "stale-approval",
         "supervisor/approvals",
@@ -83,7 +83,7 @@ SABOTAGE = [
         "SecretService.environment",
         "import os; new = lambda self: {**os.environ, **old(self)}",
     ),
-    ("ungranted-tools", "mcp/decision", "judge_tool", "new = lambda *args: Verdict('allow', 'any')"),
+    ("ungranted-tools", "mcp/decision", "judge_tool", "new = lambda *args: McpDecision('allow', 'any')"),
     (
         "revoked-tools",
         "supervisor/mcp",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sbx.channel.mux import Mux
 from sbx.egress.tls import TlsPipe
-from sbx.http.limits import Budget
+from sbx.http.limits import BufferBudget
 from sbx.http.pipes import SocketPipe
 from tests.support.proxy import KEY
 
@@ -45,7 +45,7 @@ def by_connect(port):
         pipes = []
         for _ in range(count):
             loop = asyncio.get_running_loop()
-            _, pipe = await loop.create_connection(lambda: SocketPipe(Budget()), "127.0.0.1", port)
+            _, pipe = await loop.create_connection(lambda: SocketPipe(BufferBudget()), "127.0.0.1", port)
             stack.callback(pipe.abort)
             await pipe.write(f"CONNECT {HOST}:443 HTTP/1.1\r\n\r\n".encode())
             assert (await pipe.read()).startswith(b"HTTP/1.1 200")

@@ -10,7 +10,7 @@ import uvloop
 
 from benchmarks.parts.proxy.load import BULK, SMALL
 from sbx.egress.tls import TlsPipe
-from sbx.http.limits import Budget, keep_buffers_mapped
+from sbx.http.limits import BufferBudget, keep_buffers_mapped
 from sbx.http.pipes import SocketPipe
 
 BLOCK = random.Random(0).randbytes(256 * 1024)
@@ -35,7 +35,7 @@ async def main():
     context.load_cert_chain(*sys.argv[1:])
 
     def accept():
-        pipe = SocketPipe(Budget())
+        pipe = SocketPipe(BufferBudget())
         pipe.task = asyncio.create_task(answer(TlsPipe(pipe, context)))
         return pipe
 

@@ -8,17 +8,17 @@ import msgspec
 from sbx.cli import output
 from sbx.cli.setup.step import Plan, Step
 from sbx.errors import SbxError, UsageError
-from sbx.mcp.grants import Grant, Grants, grants_path, load_grants
+from sbx.mcp.grants import McpGrant, McpGrants, grants_path, load_grants
 from sbx.state import store
 from sbx.state.sandbox import Sandbox
 from sbx.supervisor import client
 
 if TYPE_CHECKING:
     from sbx.mcp.pins import Offer
-    from sbx.mcp.servers import Server
+    from sbx.mcp.servers import ServerConfig
 
 
-def offer_of(name: str, server: "Server", sandbox: Sandbox | None, grant: Grant | None) -> "Offer":
+def offer_of(name: str, server: "ServerConfig", sandbox: Sandbox | None, grant: McpGrant | None) -> "Offer":
     """Runs the server for a moment, the way that the sandbox would."""
     from sbx.config.settings import load_settings
     from sbx.mcp.survey import survey
@@ -29,20 +29,20 @@ def offer_of(name: str, server: "Server", sandbox: Sandbox | None, grant: Grant 
     return survey(name, prepare_launch(server, sandbox, settings), settings, questions)
 
 
-def terms(grant: Grant) -> dict[str, Any]:
+def terms(grant: McpGrant) -> dict[str, Any]:
     """A grant as it is shown and logged: the pinned tools by name only."""
     said: dict[str, Any] = msgspec.to_builtins(grant)
     del said["server"], said["instructions"]
     return said | {"pins": list(grant.pins), "arguments": list(map(str, grant.arguments))}
 
 
-def save_grant(sandbox: Sandbox, name: str, grant: Grant) -> None:
+def save_grant(sandbox: Sandbox, name: str, grant: McpGrant) -> None:
     """The caller reloads the sandbox."""
     from sbx.audit.log import note
 
     said = {key: value for key, value in terms(grant).items() if value}
     note(sandbox, "grant", of="mcp", event="granted", server=name, **said)
-    with Grants.edit(grants_path(sandbox)) as stored:
+    with McpGrants.edit(grants_path(sandbox)) as stored:
         stored.grants[name] = grant
 
 
@@ -84,7 +84,7 @@ class McpStep(Step):
                     )
                 continue
             rest = [] if tools else ["*"]
-            grant = Grant(server=server.id, tools=tools or ["*"], resources=rest, prompts=rest)
+            grant = McpGrant(server=server.id, tools=tools or ["*"], resources=rest, prompts=rest)
             pin(grant, offer_of(name, server, plan.sandbox, grant))
             save_grant(plan.sandbox, name, grant)
 

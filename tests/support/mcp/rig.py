@@ -21,9 +21,9 @@ from sbx.audit.log import AuditLog
 from sbx.channel.relay import relay
 from sbx.cli import main
 from sbx.config.settings import load_settings
-from sbx.mcp.grants import HOST, Grant, Grants, grants_path
+from sbx.mcp.grants import HOST, McpGrant, McpGrants, grants_path
 from sbx.mcp.pins import Offer, pin
-from sbx.mcp.servers import Server, Servers, servers_path
+from sbx.mcp.servers import ServerConfig, Servers, servers_path
 from sbx.policy import store as rules
 from sbx.secrets import store as secrets
 from sbx.secrets.services import Binding
@@ -137,11 +137,13 @@ class Rig:
 
     async def offer(self, name="test", *, flags=(), server=None, **terms):
         """Add and grant the test server without starting it, which `sbx mcp grant` would."""
-        server = Server(**{"command": [*COMMAND, "--control", str(self.control), *flags]} | (server or {}))
-        grant = Grant(server=server.id, **{"tools": ["*"], "resources": ["*"], "prompts": ["*"]} | terms)
+        server = ServerConfig(
+            **{"command": [*COMMAND, "--control", str(self.control), *flags]} | (server or {})
+        )
+        grant = McpGrant(server=server.id, **{"tools": ["*"], "resources": ["*"], "prompts": ["*"]} | terms)
         tools = fixture.list_tools({})["tools"] + fixture.list_tools({"cursor": "more"})["tools"]
         pin(grant, Offer({tool["name"]: tool for tool in tools}, "Be brief"))
-        with Servers.edit(servers_path()) as servers, Grants.edit(grants_path(self.sandbox)) as grants:
+        with Servers.edit(servers_path()) as servers, McpGrants.edit(grants_path(self.sandbox)) as grants:
             servers.servers[name], grants.grants[name] = server, grant
         await self.reload()
 

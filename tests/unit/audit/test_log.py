@@ -124,9 +124,10 @@ def test_a_flood_becomes_a_count_and_hides_nothing_else(log):
 
 
 def test_a_flood_of_different_names_is_bounded_too():
-    folder = floods.Floods(0)
+    folder = floods.FloodCounter(0)
     written = sum(
-        not folder.folds("egress", {"decision": "deny", "host": f"{n}.test"}, 0) for n in range(9000)
+        not folder.count_if_flooding("egress", {"decision": "deny", "host": f"{n}.test"}, 0)
+        for n in range(9000)
     )
     assert written <= floods.MAX_KEYS + floods.DENIED[0]
     assert written + sum(count for _, count in folder.counts()) == 9000
@@ -135,10 +136,10 @@ def test_a_flood_of_different_names_is_bounded_too():
 
 def test_a_flood_of_reads_leaves_every_write_on_record(monkeypatch):
     monkeypatch.setattr(floods, "OVERALL", (100, 1))
-    folder, read = floods.Floods(0), {"decision": "allow", "host": "a.test", "method": "GET"}
-    assert [folder.folds("egress", read, 0) for _ in range(200)][-1]
+    folder, read = floods.FloodCounter(0), {"decision": "allow", "host": "a.test", "method": "GET"}
+    assert [folder.count_if_flooding("egress", read, 0) for _ in range(200)][-1]
     for act in (read | {"method": "POST"}, read | {"secrets": ["key"]}):
-        assert not any(folder.folds("egress", act, 0) for _ in range(10))
+        assert not any(folder.count_if_flooding("egress", act, 0) for _ in range(10))
 
 
 @pytest.fixture

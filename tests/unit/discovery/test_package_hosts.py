@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from sbx.discovery import clients, mirrors
-from sbx.discovery.clients import Answers, without_credentials
+from sbx.discovery.clients import ClientSettings, without_credentials
 
 DEFAULTS = {
     "pip": ["https://index.public.test/simple", "https://files.public.test/"],
@@ -82,7 +82,7 @@ def test_cargos_mirror_reaches_the_guest(tmp_path):
     (tmp_path / "registry/index/c.corp.test-12ab/config.json").write_text(
         '{"dl": "https://dl.corp.test/{crate}"}'
     )
-    clients.read_cargo(tmp_path, answers := Answers())
+    clients.read_cargo(tmp_path, answers := ClientSettings())
     found = mirrors.choose(answers, {}, "trixie")
     assert hosts(found) == {"c.corp.test", "dl.corp.test"}
     assert tomllib.loads(found.files["/.cargo/config.toml"])["source"] == {
@@ -92,13 +92,13 @@ def test_cargos_mirror_reaches_the_guest(tmp_path):
 
 
 def test_without_settings_the_images_defaults_hold_and_the_guest_is_left_alone():
-    found = mirrors.choose(Answers(apt=DEFAULTS["apt"]), DEFAULTS, "trixie")
+    found = mirrors.choose(ClientSettings(apt=DEFAULTS["apt"]), DEFAULTS, "trixie")
     assert hosts(found) == {f"{name}.public.test" for name in ("index", "files", "npm", "apt")}
     assert (found.files, found.environment, found.warnings) == ({}, {}, [])
 
 
 def test_mirrors_take_the_place_of_the_defaults_in_rules_and_in_the_guest():
-    answers = Answers(
+    answers = ClientSettings(
         pip_index="http://pip.corp.test/s",
         npm="https://npm.corp.test/",
         apt=["http://apt.corp.test/d", ""],
@@ -117,13 +117,13 @@ def test_mirrors_take_the_place_of_the_defaults_in_rules_and_in_the_guest():
     assert "\ndeb http://apt.corp.test/d trixie main\n" in found.files["/etc/apt/sources.list"]
     assert found.environment == {"GOPROXY": "https://go.corp.test,direct"}
 
-    later = mirrors.following(found, mirrors.choose(Answers(), DEFAULTS, "trixie"), DEFAULTS)
+    later = mirrors.reset_stale_files(found, mirrors.choose(ClientSettings(), DEFAULTS, "trixie"), DEFAULTS)
     assert later.files["/etc/npmrc"] == ""
     assert "apt.public.test/security trixie-security" in later.files["/etc/apt/sources.list"]
 
 
 @pytest.mark.parametrize("place", ["localhost:4873", "127.0.0.1", "169.254.169.254", "host.sbx.internal:80"])
 def test_a_mirror_on_the_host_itself_is_reported_and_not_allowed(place):
-    found = mirrors.choose(Answers(npm=f"http://{place}/"), {"npm": DEFAULTS["npm"]}, "trixie")
+    found = mirrors.choose(ClientSettings(npm=f"http://{place}/"), {"npm": DEFAULTS["npm"]}, "trixie")
     assert hosts(found) == {"npm.public.test"}
     assert "cannot reach" in found.warnings[0]

@@ -137,7 +137,7 @@ def test_a_stream_that_is_not_read_stalls_no_other_and_a_reset_frees_it(rig):
     assert client.status(client.send("/small")) == 200
     client.protocol.reset_stream(big)
     client.peer.sendall(client.protocol.data_to_send())
-    wait_for(lambda: not rig.gate.passages, every=0.01)
+    wait_for(lambda: not rig.gate.transfers, every=0.01)
     assert max(each.get("received", 0) for each in rig.records("egress-result")) < 1 << 20
 
 

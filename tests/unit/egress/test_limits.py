@@ -94,14 +94,14 @@ def test_a_held_request_is_sent_only_once_approved_and_exactly_as_it_was(rig):
 
 
 def test_an_approval_that_came_late_fits_only_the_same_body(rig, monkeypatch):
-    monkeypatch.setattr("sbx.http.http1_server._LINGER", 0.01)
+    monkeypatch.setattr("sbx.http.http1_server._HALF_CLOSE_TIMEOUT", 0.01)
     server = rig.serve(API, allow=False)
     rig.rule(API, "ask")
     first, other = rig.http(API), rig.http(API)
     first.request("POST", "/pay", b"10")
     item = held(rig)
     first.close()
-    wait_for(lambda: not rig.gate.passages, every=0.01)
+    wait_for(lambda: not rig.gate.transfers, every=0.01)
     rig.operate("policy.answer", id=item.id, how="once")
     other.request("POST", "/pay", b"99")
     assert held(rig).id != item.id
@@ -120,7 +120,7 @@ def test_a_deny_reaches_a_held_request(rig):
 
 
 def test_bodies_that_wait_are_bounded(rig, monkeypatch):
-    monkeypatch.setattr("sbx.egress.holding.MAX_HELD_BYTES", 1000)
+    monkeypatch.setattr("sbx.egress.spool.MAX_HELD_BYTES", 1000)
     rig.rule(API, "ask")
     assert rig.fetch(API, method="POST", body=bytes(2000)).status == 413
 

@@ -98,13 +98,14 @@ def test_a_private_address_stays_closed_behind_it(rig):
 )
 def test_no_proxy(no_proxy, host, direct):
     routes = Routes(NetworkSettings(), {"HTTPS_PROXY": "proxy.test:3128", "no_proxy": no_proxy})
-    assert (routes.relay(canonical_host(host), 443, False) is None) == direct
+    assert (routes.proxy_for(canonical_host(host), 443, False) is None) == direct
 
 
 def test_settings_beat_the_environment_and_a_bad_one_is_not_quoted():
     environment = {"HTTPS_PROXY": "http://proxy.test:3128"}
     assert (
-        Routes(NetworkSettings(upstream_proxy=""), environment).relay(canonical_host(API), 443, False) is None
+        Routes(NetworkSettings(upstream_proxy=""), environment).proxy_for(canonical_host(API), 443, False)
+        is None
     )
     with pytest.raises(SbxError) as raised:
         Routes(NetworkSettings(upstream_proxy="socks5://me:hunter2@proxy.test:1080"), {})

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from websockets.frames import Frame, Opcode
 
 from sbx.egress.scrubbing import ResponseScrubber, WebSocketScrubber
-from sbx.http.messages import Body, MalformedError, Response
+from sbx.http.messages import Body, HttpResponse, MalformedError
 from sbx.secrets.scrub import Scrubber
 
 KEY = b"sk-0123456789abcdef"
@@ -36,7 +36,7 @@ def split(data, size):
 
 
 def through(header, parts):
-    scrubber = ResponseScrubber(SCRUBBER, Response(200, b"OK", [header], None, Body()))
+    scrubber = ResponseScrubber(SCRUBBER, HttpResponse(200, b"OK", [header], None, Body()))
     for part in [*parts, None]:
         yield from (piece for piece, _ in scrubber.feed(part or b"", part is None))
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from sbx.egress.authority import Authority
-from sbx.egress.tls import Verifier
+from sbx.egress.authority import CertificateAuthority
+from sbx.egress.tls import TlsConnector
 from sbx.egress.trust import GUEST_ENVIRONMENT
 from sbx.errors import SbxError
 from sbx.guest.trust import java_store
@@ -38,23 +38,23 @@ def test_what_the_image_chose_stays_unless_it_is_the_stock_bundle():
 
 
 def test_openssl_finds_the_ca_under_its_hash_and_the_key_file_is_private(tmp_path):
-    authority = Authority(tmp_path / "ca.pem")
+    authority = CertificateAuthority(tmp_path / "ca.pem")
     named = subprocess.check_output(["openssl", "x509", "-noout", "-hash"], input=authority.pem, text=True)
     assert named.strip() == authority.subject_hash
     assert "PRIVATE" not in authority.pem and (tmp_path / "ca.pem").stat().st_mode & 0o077 == 0
-    assert Authority(tmp_path / "ca.pem").pem == authority.pem
+    assert CertificateAuthority(tmp_path / "ca.pem").pem == authority.pem
 
 
 def test_a_companys_ca_file_is_read_however_it_was_saved(tmp_path):
-    pem, path = Authority(tmp_path / "ca.pem").pem, tmp_path / "company.pem"
+    pem, path = CertificateAuthority(tmp_path / "ca.pem").pem, tmp_path / "company.pem"
     texts = [f"\ufeffOur CA \u00e9\n{pem}", pem.replace("\n", "\r\n"), pem.replace("\n", "\r")]
     for content in (*map(str.encode, texts), pem.encode("utf-16"), ssl.PEM_cert_to_DER_cert(pem)):
         path.write_bytes(content)
-        assert len(Verifier([path])._context.get_ca_certs()) == 1
+        assert len(TlsConnector([path])._context.get_ca_certs()) == 1
     for content in (b"", b"hello"):
         path.write_bytes(content)
         with pytest.raises(SbxError, match="holds no certificate"):
-            Verifier([path])
+            TlsConnector([path])
 
 
 FETCH = """class Fetch { public static void main(String[] words) throws Exception {
@@ -65,7 +65,7 @@ FETCH = """class Fetch { public static void main(String[] words) throws Exceptio
 
 
 def test_java_trusts_the_proxy_through_the_store_with_no_password(rig, tmp_path):
-    bundle = "".join(Authority(path).pem for path in (tmp_path / "other.pem", Path(rig.ca)))
+    bundle = "".join(CertificateAuthority(path).pem for path in (tmp_path / "other.pem", Path(rig.ca)))
     (tmp_path / "java.jks").write_bytes(java_store(bundle))
     (tmp_path / "Fetch.java").write_text(FETCH)
     options = GUEST_ENVIRONMENT["JAVA_TOOL_OPTIONS"].replace("/etc/sbx/trust", str(tmp_path))

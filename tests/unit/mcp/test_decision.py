@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sbx.mcp import decision
-from sbx.mcp.grants import ArgumentRule, Grant
+from sbx.mcp.grants import ArgumentRule, McpGrant
 from tests.support.mcp.rig import JSON
 
 
@@ -52,7 +52,7 @@ def test_no_argument_passes_a_rule_by_its_shape(found, test):
 
 def test_asking_beats_allowing_and_revoking_beats_both():
     tool = {"name": "send"}
-    grant = Grant(server="", tools=["*"], ask_tools=["s*"], pins={"send": tool})
+    grant = McpGrant(server="", tools=["*"], ask_tools=["s*"], pins={"send": tool})
     assert decision.judge_tool(grant, "send", tool) == ("ask", "--ask-tool s*", "")
     grant.approved, grant.revoked_tools = ["send"], ["se*"]
     assert decision.judge_tool(grant, "send", tool).decision == "deny"

@@ -11,7 +11,7 @@ from sbx.config.options import Options
 from sbx.errors import SbxError
 from sbx.mcp.jail import Jail, jail_of
 from sbx.mcp.placement import anchored, check_code
-from sbx.mcp.servers import Folder, Server
+from sbx.mcp.servers import Folder, ServerConfig
 from tests.support.mcp.rig import COMMAND, make_sandbox, run, value
 
 
@@ -40,7 +40,7 @@ def shop(tmp_path):
     ],
 )
 def test_code_that_a_guest_can_write_is_refused(shop, command):
-    server = Server(command=command.format(shop.parent).split())
+    server = ServerConfig(command=command.format(shop.parent).split())
     check_code(server, [], f"{shop}/bin")
     with pytest.raises(SbxError, match=f"a sandbox can write to {shop}"):
         check_code(server, [shop], f"{shop}/bin")
@@ -49,9 +49,9 @@ def test_code_that_a_guest_can_write_is_refused(shop, command):
 @pytest.mark.parametrize("word", ["{0}", "{0}/bin", "--root={0}", "sqlite:///{0}/a.db", "{0}/../into"])
 def test_a_server_that_is_pointed_at_a_workspace_is_jailed_offline(shop, word):
     command = ["/usr/bin/server", word.format(shop)]
-    assert jail_of(Server(command=command), [shop]) == Jail([Folder(str(shop))], network=False)
-    assert jail_of(Server(command=command), []) is None
-    assert jail_of(Server(command=command, jailed=False), [shop]) is None
+    assert jail_of(ServerConfig(command=command), [shop]) == Jail([Folder(str(shop))], network=False)
+    assert jail_of(ServerConfig(command=command), []) is None
+    assert jail_of(ServerConfig(command=command, jailed=False), [shop]) is None
 
 
 def test_a_command_means_the_same_from_any_folder(shop):

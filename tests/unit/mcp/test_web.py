@@ -132,7 +132,7 @@ def test_connections_and_sessions_are_bounded(monkeypatch):
             await client.call_tool("echo")
             for _ in range(10):
                 assert "result" in await rig.post("test", "initialize", rig.HELLO)
-            await until(lambda: len(rig.service._gateway._sites["test"].endpoint._sessions) == 2)
+            await until(lambda: len(rig.service._gateway._endpoints["test"].endpoint._sessions) == 2)
             idle = [rig.guest.open({}) for _ in range(4)]
             assert b"at most 4 connections" in await exchange(rig, b"")
             for stream in idle:

@@ -45,7 +45,7 @@ def test_the_hosts_own_addresses_are_read_from_the_kernel(tmp_path):
 
 def vetted(rules, address, own=(), what="GET db.test/"):
     judge = policy(*rules)
-    return judge.vet(judge.decide(request(what)), address, own)
+    return judge.check_address(judge.decide(request(what)), address, own)
 
 
 def test_a_name_reaches_a_private_address_only_by_leave():

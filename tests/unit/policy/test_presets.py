@@ -59,16 +59,21 @@ def test_nothing_can_be_published_or_pushed(packages):
 
 def test_only_discovered_hosts_may_be_private_and_none_the_host_itself(packages):
     mirror, public = (packages.decide(request(f"GET {host}/")) for host in ("npm.corp.test", "github.com"))
-    assert packages.vet(mirror, "10.1.1.1").allowed
-    assert not packages.vet(public, "10.1.1.1").allowed
-    assert not any(packages.vet(mirror, each).allowed for each in ("::1", "169.254.0.9", "169.254.169.254"))
+    assert packages.check_address(mirror, "10.1.1.1").allowed
+    assert not packages.check_address(public, "10.1.1.1").allowed
+    assert not any(
+        packages.check_address(mirror, each).allowed for each in ("::1", "169.254.0.9", "169.254.169.254")
+    )
 
 
 def test_locked_allows_nothing_and_open_any_public_address(folders):
     assert preset("locked").rules == ()
     judge = preset("open")
     decision = judge.decide(request("any.test:22"))
-    assert [judge.vet(decision, each).allowed for each in ("93.184.216.34", "10.0.0.1")] == [True, False]
+    assert [judge.check_address(decision, each).allowed for each in ("93.184.216.34", "10.0.0.1")] == [
+        True,
+        False,
+    ]
 
 
 def test_a_users_own_preset(folders):

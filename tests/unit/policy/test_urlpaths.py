@@ -60,7 +60,7 @@ def test_ordinary_escapes_pass(path):
 )
 def test_globs(glob, matching, others):
     paths = [*matching.split(), *others.split()]
-    assert [path for path in paths if Glob(glob).surely(read_path(path))] == matching.split()
+    assert [path for path in paths if Glob(glob).always_matches(read_path(path))] == matching.split()
 
 
 @pytest.mark.parametrize("path", ["/admin/", "/ADMIN", "/%61dmin", "/admin;x", "/admin%3bx", "/admin%2f"])

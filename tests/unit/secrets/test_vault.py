@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from sbx.errors import SbxError
-from sbx.secrets.grants import Grant
+from sbx.secrets.grants import SecretGrant
 from sbx.secrets.services import Binding
 from sbx.secrets.store import Secret
 from sbx.secrets.vault import Vault
@@ -22,7 +22,10 @@ def fetched(monkeypatch):
 
 
 def holding(from_env=None, **secret):
-    vault, grant = Vault(), Grant(Secret(name="key", binding=Binding(), **secret), "placeholder", from_env)
+    vault, grant = (
+        Vault(),
+        SecretGrant(Secret(name="key", binding=Binding(), **secret), "placeholder", from_env),
+    )
     vault.update([grant])
     return vault, grant
 

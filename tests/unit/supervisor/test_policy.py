@@ -167,7 +167,7 @@ async def test_an_unannounced_change_and_an_expiry_both_reach_open_connections(w
     later = time.time() + 1001
     monkeypatch.setattr(time, "time", lambda: later)
     await until(lambda: heard[1:])
-    assert not world.service.rejudge(heard[0]).allowed
+    assert not world.service.recheck(heard[0]).allowed
 
 
 @admitted
@@ -296,7 +296,7 @@ async def test_the_sensitive_mark_cuts_what_is_open_and_outlasts_a_rollback(worl
     page = request("GET github.com/")
     before = world.service.decide(page)
     world.service.mark_sensitive("mail")
-    assert not world.service.rejudge(before).allowed
+    assert not world.service.recheck(before).allowed
     await world.admit()
     held = await world.send(page)
     with pytest.raises(SbxError, match="each request needs its own answer"):
@@ -309,22 +309,22 @@ async def test_the_sensitive_mark_cuts_what_is_open_and_outlasts_a_rollback(worl
 @admitted
 async def test_an_address_that_passed_is_vetted_again_under_new_rules(world):
     decision = world.service.decide(request("GET github.com/"))
-    assert world.service.vet(decision, "93.184.216.34").allowed
+    assert world.service.check_address(decision, "93.184.216.34").allowed
     await world.add(deny("93.184.0.0/16"))
-    assert not world.service.vet(decision, "93.184.216.34").allowed
+    assert not world.service.check_address(decision, "93.184.216.34").allowed
 
 
 @pytest.mark.parametrize(("registry_at", "allowed"), [("10.0.0.1", True), ("93.184.216.34", False)])
 @admitted
 async def test_only_a_private_registry_sends_a_download_to_a_private_address(world, registry_at, allowed):
     service = world.service
-    first = service.vet(service.decide(request("GET npm.corp.test/a.tgz")), registry_at)
+    first = service.check_address(service.decide(request("GET npm.corp.test/a.tgz")), registry_at)
     service.redirected(first, "https://store.corp.test/a")
     second = service.decide(request("GET store.corp.test/a"))
-    assert service.vet(second, "10.0.0.2").allowed == allowed
+    assert service.check_address(second, "10.0.0.2").allowed == allowed
     await world.add(allow("other.test"))
-    assert service.rejudge(second).allowed
+    assert service.recheck(second).allowed
     with store.edit(world.sandbox) as stored:
         stored.presets = ["locked"]
     await service.reload()
-    assert not service.rejudge(second).allowed
+    assert not service.recheck(second).allowed

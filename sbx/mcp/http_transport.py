@@ -1,4 +1,4 @@
-"""A server that is reached over HTTP, from the host."""
+"""The transport to an MCP server that the host reaches over HTTP."""
 
 import contextlib
 import os
@@ -20,29 +20,26 @@ from sbx.mcp.servers import is_loopback
 from sbx.state import paths
 
 
-class Remote:
+class HttpTransport:
     def __init__(self, launch: Launch, limit: int, network: NetworkSettings) -> None:
         self._launch = launch
-        self._limit = limit
-        self._network = network
-        self._trouble = ""
+        self.limit = limit
+        self.network = network
+        self.failure = ""
 
-    def ending(self) -> str:
+    def end_reason(self) -> str:
         """How the connection ended, completing "the server ..."."""
-        return self._trouble or "closed the connection"
+        return self.failure or "closed the connection"
 
-    def last_words(self) -> str:
+    def diagnostics(self) -> str:
         return ""
-
-    def _note(self, trouble: str) -> None:
-        self._trouble = trouble
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[tuple[Any, Any]]:
         url = self._launch.server.url
         assert url
         client = httpx2.AsyncClient(
-            transport=_Transport(self, url),
+            transport=_CheckedTransport(self, url),
             # Not compressed, so that the size limit counts what would be held in memory.
             headers=self._launch.headers | {"Accept-Encoding": "identity"},
             timeout=httpx2.Timeout(30, read=None),
@@ -51,27 +48,25 @@ class Remote:
         try:
             if self._launch.server.sse:
                 async with sse_client(
-                    url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=self._limit
+                    url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=self.limit
                 ) as streams:
                     yield streams
             else:
                 async with (
                     client,
-                    streamable_http_client(
-                        url, http_client=client, max_sse_event_size=self._limit
-                    ) as streams,
+                    streamable_http_client(url, http_client=client, max_sse_event_size=self.limit) as streams,
                 ):
                     yield streams
         except* httpx2.HTTPError as errors:
-            self._trouble = self._trouble or f"failed: {type(errors.exceptions[0]).__name__}"
+            self.failure = self.failure or f"failed: {type(errors.exceptions[0]).__name__}"
 
 
-class _Transport(httpx2.AsyncBaseTransport):
+class _CheckedTransport(httpx2.AsyncBaseTransport):
     """Follows the user's [network] settings, and bounds what a server can send."""
 
-    def __init__(self, remote: Remote, url: str) -> None:
-        self._remote = remote
-        network, parts = remote._network, urlsplit(url)
+    def __init__(self, owner: HttpTransport, url: str) -> None:
+        self._owner = owner
+        network, parts = owner.network, urlsplit(url)
         host = parts.hostname or ""
         port = parts.port or (443 if parts.scheme == "https" else 80)
         route = network.hosts.get(f"{host}:{port}") or network.hosts.get(host)
@@ -96,26 +91,26 @@ class _Transport(httpx2.AsyncBaseTransport):
         try:
             response = await self._inner.handle_async_request(request)
         except httpx2.TransportError as error:
-            self._remote._note(f"cannot be reached: {error or type(error).__name__}")
+            self._owner.failure = f"cannot be reached: {error or type(error).__name__}"
             raise
-        trouble = None
+        failure = None
         if response.status_code in (401, 403) and request.method == "POST":
-            trouble = f"refused the credentials that it was added with (HTTP {response.status_code})"
+            failure = f"refused the credentials that it was added with (HTTP {response.status_code})"
         elif response.headers.get("content-encoding", "identity") != "identity":
-            trouble = "compressed its answer, though asked not to"
-        if trouble:
+            failure = "compressed its answer, though asked not to"
+        if failure:
             await response.aclose()
-            self._remote._note(trouble)
-            raise httpx2.ReadError(trouble)
+            self._owner.failure = failure
+            raise httpx2.ReadError(failure)
         kind = response.headers.get("content-type", "")
         if response.is_error and not kind.startswith("application/json"):
-            # The SDK would not say which status it was. Other calls go on, so this is no trouble.
+            # The SDK would hide the status code. Only this call fails, so `failure` is not set.
             await response.aclose()
-            said = {"code": INTERNAL_ERROR, "message": f"the server answered HTTP {response.status_code}"}
-            return httpx2.Response(response.status_code, json={"jsonrpc": "2.0", "id": None, "error": said})
+            data = {"code": INTERNAL_ERROR, "message": f"the server answered HTTP {response.status_code}"}
+            return httpx2.Response(response.status_code, json={"jsonrpc": "2.0", "id": None, "error": data})
         if not kind.startswith("text/event-stream"):
             assert isinstance(response.stream, httpx2.AsyncByteStream)
-            response.stream = _Bounded(response.stream, self._remote)
+            response.stream = _Bounded(response.stream, self._owner)
         return response
 
     async def aclose(self) -> None:
@@ -123,17 +118,17 @@ class _Transport(httpx2.AsyncBaseTransport):
 
 
 class _Bounded(httpx2.AsyncByteStream):
-    def __init__(self, inner: httpx2.AsyncByteStream, remote: Remote) -> None:
+    def __init__(self, inner: httpx2.AsyncByteStream, owner: HttpTransport) -> None:
         self._inner = inner
-        self._remote = remote
+        self._owner = owner
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         size = 0
         async for chunk in self._inner:
             size += len(chunk)
-            if size > self._remote._limit:
-                self._remote._note(f"sent a message of more than {show_size(self._remote._limit)}")
-                raise httpx2.ReadError(self._remote.ending())
+            if size > self._owner.limit:
+                self._owner.failure = f"sent a message of more than {show_size(self._owner.limit)}"
+                raise httpx2.ReadError(self._owner.end_reason())
             yield chunk
 
     async def aclose(self) -> None:

@@ -1,4 +1,4 @@
-"""Keeping a request's body on disk while the user is asked, so that what is sent is what was approved."""
+"""Keeps a request body on disk while the user is asked, so that exactly what was approved is sent."""
 
 import asyncio
 import hashlib
@@ -6,17 +6,17 @@ import tempfile
 from pathlib import Path
 
 from sbx.config.units import show_size
-from sbx.egress.judge import DeniedError
-from sbx.http.limits import Budget
+from sbx.egress.checker import DeniedError
+from sbx.http.limits import BufferBudget
 from sbx.http.messages import Body
 from sbx.policy.decision import Decision
 
 MAX_HELD_BYTES = 2 << 30
-_STALL = 20
+_READ_TIMEOUT = 20
 
 
-class HeldBody:
-    def __init__(self, folder: Path, budget: Budget) -> None:
+class SpooledBody:
+    def __init__(self, folder: Path, budget: BufferBudget) -> None:
         self._file = tempfile.SpooledTemporaryFile(16 * 1024, dir=str(folder))  # noqa: SIM115
         self._budget = budget
         self._size = 0
@@ -27,7 +27,7 @@ class HeldBody:
         hint = "allow it with a rule that does not ask"
         while not body.done:
             try:
-                async with asyncio.timeout(_STALL):
+                async with asyncio.timeout(_READ_TIMEOUT):
                     data = await body.read()
             except TimeoutError:
                 reason = f"{decision.request} needs approval of its whole body, which does not end"

@@ -1,7 +1,7 @@
-"""The differences between the two generations of MCP, on the side that faces a server.
+"""Talks to a server in either the legacy or the modern MCP protocol.
 
-The old one has a handshake and sends news unasked. The new one puts its version in every request, and sends
-news only in answer to `subscriptions/listen`.
+The legacy protocol has a handshake, and the server sends notifications at any time. The modern one puts its
+version in every request, and sends notifications only in response to `subscriptions/listen`.
 """
 
 import asyncio
@@ -22,19 +22,19 @@ Json = dict[str, Any]
 
 _CLIENT = {"name": "sbx", "version": __version__}
 _LIST_CHANGES = {"toolsListChanged": True, "promptsListChanged": True, "resourcesListChanged": True}
-_LISTEN_WAIT = 2
+_LISTEN_TIMEOUT = 2
 
 
-class Dialect:
+class ProtocolClient:
     dispatcher: Outbound  # set once connected
 
     def __init__(self, questions: Collection[str]) -> None:
-        # Never roots: they name the guest's paths, and a file server would take them for the host's.
+        # Roots are never offered: they are guest paths, and a file server would treat them as host paths.
         self._offered: Json = {method.partition("/")[0]: {} for method in questions}
         self._version: str | None = None
         self._listener: asyncio.Task[None] | None = None
         self.listening = asyncio.Event()
-        self.greeting: Json = {}
+        self.server_info: Json = {}
         self.tools: dict[str, Json] = {}
 
     @property
@@ -43,22 +43,22 @@ class Dialect:
 
     @property
     def capabilities(self) -> Json:
-        said = self.greeting.get("capabilities")
+        data = self.server_info.get("capabilities")
         return (
-            {key: value for key, value in said.items() if isinstance(value, dict)}
-            if isinstance(said, dict)
+            {key: value for key, value in data.items() if isinstance(value, dict)}
+            if isinstance(data, dict)
             else {}
         )
 
     async def negotiate(self) -> None:
-        """The handshake goes first: some old servers exit, or say nothing, at a method they do not know."""
+        """Try the legacy handshake first: some legacy servers exit or hang on an unknown method."""
         hello = {
             "protocolVersion": LATEST_HANDSHAKE_VERSION,
             "capabilities": self._offered,
             "clientInfo": _CLIENT,
         }
         try:
-            self.greeting = await self.dispatcher.send_raw_request(
+            self.server_info = await self.dispatcher.send_raw_request(
                 "initialize", hello, {"cancel_on_abandon": False}
             )
         except ConnectionClosedError:
@@ -66,12 +66,12 @@ class Dialect:
         except MCPError as refusal:
             self._version = LATEST_MODERN_VERSION
             try:
-                self.greeting = await self.send("server/discover", {})
+                self.server_info = await self.send("server/discover", {})
             except MCPError:
                 raise refusal from None
             await self.listen(())
             return
-        self._version = str(self.greeting.get("protocolVersion"))
+        self._version = str(self.server_info.get("protocolVersion"))
         if self._version not in HANDSHAKE_PROTOCOL_VERSIONS:
             raise PeerError(f"it speaks the unknown protocol version {self._version[:40]}")
         await self.dispatcher.notify("notifications/initialized", None, self._options("", {}))
@@ -101,19 +101,19 @@ class Dialect:
         return {"headers": headers}
 
     async def listen(self, uris: Collection[str]) -> None:
-        """Ask a server of the new generation for list changes, and for changes to these resources."""
+        """Subscribe to a modern server's list changes, and to changes of these resources."""
         self.stop_listening()
         self.listening.clear()
         self._listener = asyncio.create_task(self._listen(sorted(uris)))
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.listening.wait(), _LISTEN_WAIT)
+            await asyncio.wait_for(self.listening.wait(), _LISTEN_TIMEOUT)
 
     async def _listen(self, uris: list[str]) -> None:
         wanted = _LIST_CHANGES | {"resourceSubscriptions": uris}
         with contextlib.suppress(MCPError):
             while True:
                 await self.send("subscriptions/listen", {"notifications": wanted})
-                await asyncio.sleep(_LISTEN_WAIT)
+                await asyncio.sleep(_LISTEN_TIMEOUT)
         self.listening.set()
 
     def stop_listening(self) -> None:

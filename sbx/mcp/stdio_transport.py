@@ -1,4 +1,4 @@
-"""A server that is a process on this host."""
+"""The transport to an MCP server that runs as a process on the host."""
 
 import asyncio
 import contextlib
@@ -11,32 +11,34 @@ from sbx.mcp.launch import Launch
 from sbx.mcp.lines import LineReader, LineWriter, PeerError
 
 _CHUNK = 64 * 1024
-_LAST_WORDS = 16 * 1024
-_EXIT_WAIT = 0.25
+_MAX_DIAGNOSTICS = 16 * 1024
+_EXIT_TIMEOUT = 0.25
 
 
-class Child:
+class StdioTransport:
     def __init__(self, launch: Launch, limit: int, on_line: Callable[[], None]) -> None:
         self._launch = launch
         self._limit = limit
         self._on_line = on_line
         self._stderr = b""
-        self._junk = b""
-        self._ending = "could not be started"
+        self._stray_output = b""
+        self._end_reason = "could not be started"
 
-    def ending(self) -> str:
+    def end_reason(self) -> str:
         """How the connection ended, completing "the server ..."."""
-        return self._ending
+        return self._end_reason
 
-    def last_words(self) -> str:
-        junk = f"\nits standard output held text that is not MCP: {self._junk.decode(errors='replace')}"
-        return self._stderr.decode(errors="replace").strip() + (junk if self._junk else "")
+    def diagnostics(self) -> str:
+        junk = (
+            f"\nits standard output held text that is not MCP: {self._stray_output.decode(errors='replace')}"
+        )
+        return self._stderr.decode(errors="replace").strip() + (junk if self._stray_output else "")
 
     def _inspect(self, line: bytes, is_message: bool) -> None:
-        """Many servers print a stray line, and clients skip it. But a garbled answer is lost for good."""
+        """Skip stray output, as other clients do. A garbled message is fatal: its caller would hang."""
         self._on_line()
         if not is_message and line.strip():
-            self._junk = line[:_LAST_WORDS]
+            self._stray_output = line[:_MAX_DIAGNOSTICS]
             if b'"jsonrpc"' in line:
                 raise PeerError("garbled a message")
 
@@ -73,10 +75,10 @@ class Child:
             finally:
                 stdin.close()
                 exiting = asyncio.gather(keeper.wait(), listening, _discard(stdout), return_exceptions=True)
-                await asyncio.wait([exiting], timeout=0 if reader.fault else _EXIT_WAIT)
+                await asyncio.wait([exiting], timeout=0 if reader.fault else _EXIT_TIMEOUT)
                 status = keeper.returncode
                 exited = "stopped answering" if status is None else f"exited with status {status}"
-                self._ending = reader.fault or exited
+                self._end_reason = reader.fault or exited
                 held.close()
                 await asyncio.wait([exiting], timeout=5)
                 exiting.cancel()
@@ -84,9 +86,9 @@ class Child:
     async def _listen(self, stderr: asyncio.StreamReader) -> None:
         while data := await stderr.read(_CHUNK):
             self._stderr += data
-            if len(self._stderr) > _LAST_WORDS:
-                # From the start of a line: the tail of a secret would not be recognised.
-                self._stderr = self._stderr[-_LAST_WORDS:].partition(b"\n")[2]
+            if len(self._stderr) > _MAX_DIAGNOSTICS:
+                # Cut at a line boundary: the scrubber would not recognise the tail of a secret.
+                self._stderr = self._stderr[-_MAX_DIAGNOSTICS:].partition(b"\n")[2]
             await asyncio.sleep(0.005)  # an endless log slows its writer, not the supervisor
 
 
