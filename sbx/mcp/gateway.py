@@ -187,14 +187,13 @@ class Gateway:
             try:
                 body = await _read_body(request, reply, limit)
             except MalformedError as error:
-                response = _not_http(error)
-            else:
-                if len(body) <= _SMALL:
-                    await large_slot.aclose()
-                if len(body) <= limit:
-                    return await self._route(request, body, reply, disconnected)
-                response = _error_response(413, refusal(f"a request may hold at most {show_size(limit)}"))
-        return await _respond(request, reply, response)
+                return await _respond(request, reply, _not_http(error))
+            if len(body) > limit:
+                too_large = refusal(f"a request may hold at most {show_size(limit)}")
+                return await _respond(request, reply, _error_response(413, too_large))
+            if len(body) <= _SMALL:
+                await large_slot.aclose()
+            return await self._route(request, body, reply, disconnected)
 
     async def _route(
         self, request: HttpRequest, body: bytes, reply: ResponseWriter, disconnected: asyncio.Event
