@@ -1,15 +1,16 @@
-"""From the host's answers and the image's defaults to a guest's package hosts and its settings for them.
+"""Combines the host's settings and the image's defaults into a guest's package hosts and config files.
 
-The settings are files of the lowest rank, so that a project's own win in the guest as they do on the host.
+The files have the lowest precedence, so a project's own settings win in the guest as they do on the host.
 """
 
-import json
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
+import tomli_w
+
+from sbx.discovery.clients import ClientSettings, without_credentials
 from sbx.errors import SbxError
 from sbx.policy.addresses import classify
-from sbx.policy.clients import Answers, without_credentials
 from sbx.policy.names import split_authority
 from sbx.policy.registries import Registries
 from sbx.policy.urlpaths import read_path
@@ -28,7 +29,7 @@ def _reachable(url: str) -> bool:
     return usable and (host.address is None or classify(host.address) in ("public", "private"))
 
 
-def choose(answers: Answers, defaults: Mapping[str, list[str]], suite: str) -> Registries:
+def choose(answers: ClientSettings, defaults: Mapping[str, list[str]], suite: str) -> Registries:
     """`suite` is the guest's Debian release."""
     chosen = Registries(suite=suite)
 
@@ -81,26 +82,28 @@ def _pip_files(index: list[str], extra: list[str]) -> dict[str, str]:
     plain = [urlsplit(url).netloc for url in index + extra if url.startswith("http:")]
     settings = {"index-url": index, "extra-index-url": extra, "trusted-host": plain}
     pip = "".join(f"{key} = {' '.join(values)}\n" for key, values in settings.items() if values)
-    uv = "".join(f'[[index]]\nurl = "{url}"\n' for url in extra)
-    uv += "".join(f'[[index]]\nurl = "{url}"\ndefault = true\n' for url in index)
-    return {"/etc/xdg/pip/pip.conf": f"[global]\n{pip}", "/etc/uv/uv.toml": uv}
+    indexes: list[object] = [{"url": url} for url in extra]
+    indexes += [{"url": url, "default": True} for url in index]
+    return {"/etc/xdg/pip/pip.conf": f"[global]\n{pip}", "/etc/uv/uv.toml": tomli_w.dumps({"index": indexes})}
 
 
 def _cargo_file(replaced: str, mirror: list[str], named: Mapping[str, str]) -> str:
-    text = "".join(
-        f'[registries.{json.dumps(name)}]\nindex = "sparse+{url}"\n' for name, url in named.items()
-    )
-    for url in mirror:
-        text += f'[source.{json.dumps(replaced)}]\nreplace-with = "host"\n'
-        text += f'[source.host]\nregistry = "sparse+{url}"\n'
-    return text
+    tables = {
+        "registries": {name: {"index": f"sparse+{url}"} for name, url in named.items()},
+        "source": {replaced: {"replace-with": "host"}, "host": {"registry": f"sparse+{mirror[0]}"}}
+        if mirror
+        else {},
+    }
+    return tomli_w.dumps({name: table for name, table in tables.items() if table})
 
 
-def following(before: Registries, chosen: Registries, defaults: Mapping[str, list[str]]) -> Registries:
-    """Also undo the settings that an earlier start left in the guest."""
+def reset_stale_files(
+    before: Registries, chosen: Registries, defaults: Mapping[str, list[str]]
+) -> Registries:
+    """Add to `chosen` what resets the files that an earlier start wrote and that no longer apply."""
     for path in sorted(before.files.keys() - chosen.files.keys()):
         chosen.files[path] = ""
         if path == _APT_SOURCES:
-            original = choose(Answers(apt=defaults.get("apt", [])), {}, chosen.suite)
+            original = choose(ClientSettings(apt=defaults.get("apt", [])), {}, chosen.suite)
             chosen.files[path] = original.files.get(path, before.files[path])
     return chosen
