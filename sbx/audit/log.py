@@ -16,8 +16,8 @@ import msgspec
 
 from sbx.audit import chain, condense, floods
 from sbx.audit.chain import Head, Record, Trail
-from sbx.config.audit import AuditSettings
 from sbx.config.settings import load_settings
+from sbx.config.tables import AuditSettings
 from sbx.errors import SbxError
 from sbx.state import paths, store
 from sbx.state.sandbox import Sandbox

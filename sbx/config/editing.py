@@ -4,6 +4,7 @@ import re
 import tomllib
 from typing import Any, get_args, get_origin
 
+import tomli_w
 import tomlkit
 
 from sbx.config import schema
@@ -24,18 +25,18 @@ def find_key(text: str) -> tuple[tuple[str, ...], Any]:
         fields = schema.fields_of(kind)
         name = schema.same_key(part, fields)
         if name is None:
-            error = schema.unknown_key((*keys, part), fields, Settings)
-            raise UsageError(error.message, error.hint if fields else f"did you mean {schema.spelled(keys)}?")
+            message, hint = schema.unknown_key((*keys, part), fields, Settings)
+            raise UsageError(message, hint if fields else f"did you mean {schema.dotted(keys)}?")
         if not keys and not rest:
             name = Settings.UNLESS_A_TABLE.get(name, name)
-        keys, kind = (*keys, name), fields[name].type
+        keys, kind = (*keys, name), fields[name]
     return keys, kind
 
 
 def typed(words: list[str], keys: tuple[str, ...], kind: Any) -> Any:
     """The TOML value for words from the command line."""
     choices = schema.choices_of(kind)
-    name = schema.spelled(keys)
+    name = schema.dotted(keys)
     if any(schema.is_section(each) or get_origin(each) is dict for each in choices):
         raise UsageError(f"{name} is a table", f"name a key in it: sbx config set {name}.KEY VALUE")
     if any(get_origin(each) is list for each in choices):
@@ -58,6 +59,10 @@ def _literal(word: str) -> Any:
 
 
 def with_value(text: str, keys: tuple[str, ...], value: Any) -> str:
+    if not text:
+        for key in reversed(keys):
+            value = {key: value}
+        return tomli_w.dumps(value)
     document = tomlkit.parse(text)
     table: Any = document
     for key in keys[:-1]:

@@ -1,39 +1,44 @@
-"""Where things are in a TOML text. The parser keeps no positions, so it is asked one statement at a time."""
+"""Line numbers and hints for mistakes in TOML text. tomllib keeps no positions, so these re-parse it."""
 
+import bisect
+import contextlib
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from sbx.config.reader import Keys
 from sbx.errors import SbxError
 
 _POSITION = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)$")
 _MAX_STATEMENT_LINES = 500
 
 
-def line_of(text: str, keys: Keys) -> int:
-    """The line that sets `keys`, or else the first that sets the most of them."""
-    best, best_depth = 1, 0
-    table: Keys = ()
-    lengths: dict[Keys, int] = {}
-    for number, lines, parsed in _statements(text):
-        if parsed is None:
-            break
-        is_header = lines[0].lstrip().startswith("[")
-        if is_header:
-            table, parsed = _table_of(parsed, lengths), {}
-        depth = next((at for at, key in enumerate(table) if keys[at : at + 1] != (key,)), len(table))
-        value: Any = parsed
-        if depth == len(table):
-            while depth < len(keys) and _holds(value, keys[depth]):
-                value, depth = value[keys[depth]], depth + 1
-        if depth > best_depth:
-            best, best_depth = number, depth
-            if isinstance(keys[depth - 1], int) and isinstance(value, str | int):
-                best += next((at for at, line in enumerate(lines) if _mentions(line, value)), 0)
-    return best
+def line_of(text: str, keys: Sequence[str | int]) -> int:
+    """The line that sets `keys`. If none does, the first line that sets the longest prefix of them."""
+    lines, starts = text.split("\n"), list(_statement_starts(text))
+    ends = [*starts[1:], len(lines)]
+
+    def follow(end: int) -> tuple[int, Any]:
+        """How many of the keys the lines before `end` set, and the value that those lead to."""
+        value: Any = tomllib.loads("\n".join(lines[:end]))
+        for depth, key in enumerate(keys):
+            if not _contains(value, key):
+                return depth, value
+            value = value[key]
+        return len(keys), value
+
+    depth, value = follow(len(lines))
+    at = bisect.bisect_left(ends, depth, key=lambda end: follow(end)[0])
+    is_list_item = depth and isinstance(keys[depth - 1], int) and isinstance(value, str | int)
+    mentions = (number for number in range(starts[at], ends[at]) if _mentions(lines[number], value))
+    return 1 + (next(mentions, starts[at]) if is_list_item else starts[at])
+
+
+def _contains(value: Any, key: str | int) -> bool:
+    if isinstance(key, int):
+        return isinstance(value, list) and key < len(value)
+    return isinstance(value, dict) and key in value
 
 
 def _mentions(line: str, value: str | int) -> bool:
@@ -41,50 +46,25 @@ def _mentions(line: str, value: str | int) -> bool:
     return not line.lstrip().startswith("#") and any(each in line for each in spellings)
 
 
-def _holds(value: Any, key: str | int) -> bool:
-    if isinstance(key, int):
-        return isinstance(value, list) and key < len(value)
-    return isinstance(value, dict) and key in value
-
-
-def _table_of(header: Any, lengths: dict[Keys, int]) -> Keys:
-    """The keys of a header, with positions for the arrays of tables, whose lengths so far are kept."""
-    table: Keys = ()
-    while isinstance(header, dict) and header:
-        [(name, header)] = header.items()
-        table += (name,)
-        if isinstance(header, list):
-            lengths[table] = lengths.get(table, 0) + 1
-        if table in lengths:
-            table += (lengths[table] - 1,)
-    return table
-
-
-def _statements(text: str) -> Iterator[tuple[int, list[str], dict[str, Any] | None]]:
-    """Each statement's first line number, lines and meaning. The last has no meaning if it never ends."""
-    pending: list[str] = []
-    for number, line in enumerate(text.split("\n"), 1):
-        pending.append(line)
-        try:
-            parsed = tomllib.loads("\n".join(pending))
-        except (ValueError, RecursionError):
-            if len(pending) < _MAX_STATEMENT_LINES:
-                continue
-            break
-        yield number - len(pending) + 1, pending, parsed
-        pending = []
-    if pending:
-        yield number - len(pending) + 1, pending, None
+def _statement_starts(text: str) -> Iterator[int]:
+    """The index of each statement's first line. A statement that does not parse is the last one."""
+    lines, start = text.split("\n"), 0
+    for index in range(len(lines)):
+        if index == start:
+            yield start
+        elif index - start == _MAX_STATEMENT_LINES:
+            return
+        with contextlib.suppress(ValueError, RecursionError):
+            tomllib.loads("\n".join(lines[start : index + 1]))
+            start = index + 1
 
 
 def syntax_error(text: str, error: Exception, source: Path | str) -> SbxError:
-    said = "the values are nested too deeply" if isinstance(error, RecursionError) else str(error)
-    position = _POSITION.search(said)
-    if position and position[1]:
-        number = int(position[1])
-    else:
-        number = [start for start, lines, _ in _statements(text) if "".join(lines).strip()][-1]
-    cause = _POSITION.sub("", said)
+    message = "the values are nested too deeply" if isinstance(error, RecursionError) else str(error)
+    position = _POSITION.search(message)
+    # Without a line number the text ended too early, in its last statement.
+    number = int(position[1]) if position and position[1] else 1 + max(_statement_starts(text.rstrip()))
+    cause = _POSITION.sub("", message)
     if "overwrite" in cause or "twice" in cause:
         return SbxError(f"{source}:{number}: this is set a second time", "keep one of the two")
     return SbxError(

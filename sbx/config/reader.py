@@ -1,6 +1,7 @@
 """Reading TOML that people wrote into typed sections. Every mistake is reported with its file and line."""
 
 import codecs
+import contextlib
 import re
 import tomllib
 from pathlib import Path
@@ -13,7 +14,7 @@ from sbx.errors import SbxError
 
 T = TypeVar("T")
 
-# The way to a value: the names of tables and keys, and positions in lists.
+# The path to a value: table names, keys and list indexes.
 Keys = tuple[str | int, ...]
 
 
@@ -21,8 +22,11 @@ class Section(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """A table in a file that people write. Its keys may be spelled with `-` or `_`."""
 
 
-class BadValueError(SbxError):
-    """Raise it in a section's `__post_init__`: the reader adds the file, and the line of `keys`."""
+class BadValueError(SbxError, ValueError):
+    """Raise it in a section's `__post_init__`: the reader adds the file, and the line of `keys`.
+
+    It is a ValueError so that msgspec reports the path of the section that raised it.
+    """
 
     def __init__(self, keys: Keys, message: str, hint: str) -> None:
         super().__init__(message, hint)
@@ -52,27 +56,35 @@ def parse_toml(text: str, kind: type[T], source: Path | str) -> T:
         from sbx.config.positions import syntax_error
 
         raise syntax_error(text, error, source) from None
-    try:
-        return convert(tree, kind)
-    except (msgspec.ValidationError, SbxError):
-        from sbx.config.schema import conform
+    with contextlib.suppress(msgspec.ValidationError, SbxError):
+        return _convert(tree, kind)
+    # Imported late: most files need neither respelling nor an error message.
+    from sbx.config import schema
 
     try:
-        return convert(conform(tree, kind), kind)
-    except BadValueError as error:
-        raise located(text, error, source) from None
+        return _convert(schema.normalize(tree, kind), kind)
+    except schema.DuplicateKeyError as error:
+        mistake = BadValueError(
+            error.keys, f"{schema.dotted(error.keys)} is set twice", "keep one of the two"
+        )
+    except msgspec.ValidationError as error:
+        mistake = BadValueError(*schema.explain(error, tree, kind, _convert))
+    raise located(text, mistake, source)
 
 
 def located(text: str, error: BadValueError, source: Path | str) -> SbxError:
-    """For a mistake that shows only after the file was read."""
+    """`error`, with the file name and line number in front."""
     from sbx.config.positions import line_of
 
     return SbxError(f"{source}:{line_of(text, error.keys)}: {error.message}", error.hint)
 
 
-def convert(value: object, kind: type[T]) -> T:
-    return msgspec.convert(value, kind, dec_hook=_unit)
+def _convert(value: object, kind: type[T]) -> T:
+    return msgspec.convert(value, kind, dec_hook=_parse_unit)
 
 
-def _unit(kind: type, value: object) -> Any:
-    return {Size: parse_size, Duration: parse_duration}[kind](str(value))
+def _parse_unit(kind: type, value: object) -> Any:
+    try:
+        return {Size: parse_size, Duration: parse_duration}[kind](str(value))
+    except SbxError as error:
+        raise BadValueError((), error.message, error.hint) from None

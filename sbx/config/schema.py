@@ -1,19 +1,24 @@
-"""Fitting what people wrote to a section's types, and saying in their words why it does not fit."""
+"""What msgspec lacks for hand-written files: alternative spellings, and errors in plain words.
+
+msgspec does all validation. `normalize` only respells a file's values, and `explain` only rewords an error.
+"""
 
 import difflib
 import json
 import re
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
-from sbx.config.reader import BadValueError, Keys, convert
 from sbx.config.units import Duration, Size
 from sbx.errors import SbxError
 
-_SEQUENCES = (list, set, frozenset)
+_Keys = tuple[str | int, ...]
+
+# The end of a msgspec error, like " - at `$.rule[0].host`". Any key of a dict is written as "[...]".
+_PATH = re.compile(r" - at `\$((?:\.[\w-]+|\[\d+\]|\[\.\.\.\])+)`$")
 _WORDS: dict[type, str] = {
     str: "text in quotes",
     int: "a whole number",
@@ -24,11 +29,16 @@ _WORDS: dict[type, str] = {
 }
 
 
-def fields_of(kind: Any) -> dict[str, msgspec.structs.FieldInfo]:
-    """A section's fields, by the key that stands for each. Empty for any other type."""
-    if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
-        return {field.encode_name: field for field in msgspec.structs.fields(kind)}
-    return {}
+class DuplicateKeyError(Exception):
+    """A key is set under two spellings."""
+
+    def __init__(self, keys: _Keys) -> None:
+        self.keys = keys
+
+
+def fields_of(kind: Any) -> dict[str, Any]:
+    """The type of each key of a section. Empty for any other type."""
+    return {each.encode_name: each.type for each in msgspec.structs.fields(kind)} if is_section(kind) else {}
 
 
 def is_section(kind: Any) -> bool:
@@ -36,13 +46,13 @@ def is_section(kind: Any) -> bool:
 
 
 def choices_of(kind: Any) -> list[Any]:
-    """The types that a value may have. TOML cannot say None."""
+    """The types that a value may have. None is left out, since TOML has no null."""
     if get_origin(kind) in (Union, types.UnionType):
         return [each for member in get_args(kind) for each in choices_of(member) if each is not type(None)]
     return choices_of(get_args(kind)[0]) if get_origin(kind) is Annotated else [kind]
 
 
-def spelled(keys: Keys) -> str:
+def dotted(keys: _Keys) -> str:
     names = (key for key in keys if isinstance(key, str))
     return ".".join(key if re.fullmatch(r"[\w-]+", key) else json.dumps(key) for key in names)
 
@@ -56,81 +66,116 @@ def describe(kind: Any) -> str:
     for choice in choices_of(kind):
         if get_origin(choice) is Literal:
             words += [json.dumps(each) for each in get_args(choice)]
-        elif get_origin(choice) in (*_SEQUENCES, tuple):
+        elif get_origin(choice) in (list, set, frozenset, tuple):
             words.append("a list")
         else:
             words.append(_WORDS.get(choice, "a table"))
     return f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else words[0]
 
 
-def conform(value: Any, kind: Any, keys: Keys = (), root: Any = None) -> Any:
-    """`value` as msgspec takes it for `kind`. Raises BadValueError at the first mistake."""
-    root = root or kind
-    choices = choices_of(kind)
-    tables = [each for each in choices if is_section(each) or get_origin(each) is dict]
-    lists = [each for each in choices if get_origin(each) in _SEQUENCES]
-    if isinstance(value, dict) and len(tables) == 1:
-        if is_section(tables[0]):
-            value = _conform_section(value, tables[0], keys, root)
-        else:
-            inner = get_args(tables[0])[1]
-            value = {key: conform(each, inner, (*keys, key), root) for key, each in value.items()}
-    elif isinstance(value, list) and lists:
-        value = [conform(each, get_args(lists[0])[0], (*keys, at), root) for at, each in enumerate(value)]
-    elif type(value) is int and str in choices and int not in choices:
-        value = str(value)
-    elif isinstance(value, str) and choices == [int] and re.fullmatch(r"\d{1,18}", value):
-        value = int(value)
-    try:
-        convert(value, kind)
-    except BadValueError as error:
-        raise BadValueError((*keys, *error.keys), error.message, error.hint) from None
-    except SbxError as error:
-        raise BadValueError(
-            keys, f"{spelled(keys)}: {error.message}".removeprefix(": "), error.hint
-        ) from None
-    except msgspec.ValidationError as error:
-        raise _misfit(value, kind, keys, str(error)) from None
-    return value
+def _container(kind: Any, value: Any) -> Any:
+    """The member of the union `kind` that can hold the table or list `value`, if there is one."""
+    origins = (
+        (dict,) if isinstance(value, dict) else (list, set, frozenset) if isinstance(value, list) else ()
+    )
+    fits = (each for each in choices_of(kind) if (dict if is_section(each) else get_origin(each)) in origins)
+    return next(fits, None)
 
 
-def _conform_section(table: dict[str, Any], kind: Any, keys: Keys, root: Any) -> dict[str, Any]:
-    fields = fields_of(kind)
-    conformed: dict[str, Any] = {}
-    for key, value in table.items():
-        name = same_key(key, fields)
-        if name is None:
-            if kind.__struct_config__.forbid_unknown_fields:
-                raise unknown_key((*keys, key), fields, root)
-            conformed[key] = value
-            continue
-        if not isinstance(value, dict):
-            name = getattr(kind, "UNLESS_A_TABLE", {}).get(name, name)
-        if name in conformed:
-            raise BadValueError((*keys, key), f"{spelled((*keys, key))} is set twice", "keep one of the two")
-        wanted = fields[name].type
-        if getattr(kind, "ONE_OR_MANY", False) and get_origin(wanted) is list and type(value) in (str, int):
-            value = [value]
-        conformed[name] = conform(value, wanted, (*keys, key), root)
-    for name, field in fields.items():
-        if field.required and name not in conformed:
-            raise BadValueError(
-                keys, f"{spelled((*keys, name))} is missing", f"add it: {describe(field.type)}"
-            )
-    return conformed
+def _field_name(section: Any, key: str, value: Any) -> str:
+    name = same_key(key, section.__struct_encode_fields__) or key
+    return name if isinstance(value, dict) else getattr(section, "UNLESS_A_TABLE", {}).get(name, name)
 
 
-def unknown_key(keys: Keys, siblings: Iterable[str], root: Any) -> BadValueError:
+def normalize(value: Any, kind: Any, keys: _Keys = ()) -> Any:
+    """Respell `-` in keys, one value given for a list, and numbers with or without quotes."""
+    container, choices = _container(kind, value), choices_of(kind)
+    if is_section(container):
+        fields, table = fields_of(container), {}
+        for key, item in value.items():
+            if (name := _field_name(container, key, item)) in table:
+                raise DuplicateKeyError((*keys, key))
+            takes_one = getattr(container, "ONE_OR_MANY", False) and get_origin(fields.get(name)) is list
+            item = [item] if takes_one and type(item) in (str, int) else item
+            table[name] = normalize(item, fields.get(name), (*keys, key))
+        return table
+    if container and isinstance(value, dict):
+        return {key: normalize(item, get_args(container)[1], (*keys, key)) for key, item in value.items()}
+    if container:
+        return [normalize(item, get_args(container)[0], (*keys, at)) for at, item in enumerate(value)]
+    if type(value) is int and str in choices and int not in choices:
+        return str(value)
+    is_number = isinstance(value, str) and choices == [int] and re.fullmatch(r"\d{1,18}", value)
+    return int(value) if is_number else value
+
+
+def explain(
+    error: msgspec.ValidationError, tree: Any, root: Any, convert: Callable[[Any, Any], object]
+) -> tuple[_Keys, str, str]:
+    """The keys, cause and remedy for an error that `convert` raised on the normalized `tree`."""
+    keys, value, kind = _locate(str(error), tree, root, convert)
+    name, cause, fields = dotted(keys), _PATH.sub("", str(error)), fields_of(_container(kind, value))
+    if isinstance(own := error.__cause__, SbxError):
+        below = getattr(own, "keys", ())
+        written = [same_key(key, value) or key for key in below[:1]]
+        return (*keys, *written, *below[1:]), own.message if fields else f"{name}: {own.message}", own.hint
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause, re.DOTALL):
+        return (*keys, unknown[1]), *unknown_key((*keys, unknown[1]), fields, root)
+    if missing := re.fullmatch(r"Object missing required field `(.*)`", cause):
+        return keys, f"{dotted((*keys, missing[1]))} is missing", f"add it: {describe(fields[missing[1]])}"
+    if not re.fullmatch(r"Expected `[^`]*`, got `[^`]*`|Invalid enum value .*", cause):
+        cause = re.sub("`int`|`float`", "a number", cause).replace("`str`", "text")
+        return keys, f"{name}: {cause[0].lower()}{cause[1:]}".removeprefix(": "), "correct it"
+    shown = {"dict": "a table", "list": "a list"}.get(type(value).__name__) or json.dumps(value, default=str)[
+        :80
+    ]
+    subject = f"each item of {name}" if keys and isinstance(keys[-1], int) else name
+    return keys, f"{subject} must be {describe(kind)}, not {shown}", _fix(value, kind, keys)
+
+
+def _locate(
+    message: str, value: Any, kind: Any, convert: Callable[[Any, Any], object]
+) -> tuple[_Keys, Any, Any]:
+    """Follow the path in a msgspec error. Returns the keys as the file has them, the value and its type."""
+
+    def is_refused(item: Any, kind: Any) -> bool:
+        try:
+            convert(normalize(item, kind), kind)
+        except msgspec.ValidationError:
+            return True
+        return False
+
+    keys: _Keys = ()
+    path = _PATH.search(message)
+    for step in re.findall(r"\.\.\.|[\w-]+", path[1] if path else ""):
+        if step == "0" and not isinstance(value, dict | list):
+            value = [value]  # one value, given for a list
+        container, found = _container(kind, value), list[Any]()
+        if is_section(container):
+            found = [key for key, item in value.items() if _field_name(container, key, item) == step]
+        elif container and isinstance(value, dict):
+            found = [key for key, item in value.items() if is_refused(item, get_args(container)[1])]
+        elif container:
+            found = [at for at in range(len(value)) if str(at) == step]
+        if not found:
+            break
+        kind = fields_of(container).get(step) if is_section(container) else get_args(container)[-1]
+        keys, value = (*keys, found[0]), value[found[0]]
+    return keys, value, kind
+
+
+def unknown_key(keys: _Keys, siblings: Iterable[str], root: Any) -> tuple[str, str]:
+    """The message and the hint."""
     key, names = str(keys[-1]), sorted(siblings)
     elsewhere = [place for place, _ in settable_keys(root) if same_key(key, place[-1:])]
     if elsewhere:
-        table = spelled(elsewhere[0][:-1])
+        table = dotted(elsewhere[0][:-1])
         hint = f"it belongs under [{table}]" if table else "it belongs at the top, above the first [table]"
     elif nearest := difflib.get_close_matches(key.lower().replace("-", "_"), names, 1):
-        hint = f"did you mean {spelled((*keys[:-1], nearest[0]))}?"
+        hint = f"did you mean {dotted((*keys[:-1], nearest[0]))}?"
     else:
         hint = f"the keys here are {', '.join(names)}" if names else "remove it"
-    return BadValueError(keys, f"unknown key {spelled(keys)}", hint)
+    return f"unknown key {dotted(keys)}", hint
 
 
 def settable_keys(kind: Any, above: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], Any]]:
@@ -138,31 +183,19 @@ def settable_keys(kind: Any, above: tuple[str, ...] = ()) -> list[tuple[tuple[st
     found = []
     for name, field in fields_of(kind).items():
         keys = (*above, name)
-        found += settable_keys(field.type, keys) if is_section(field.type) else [(keys, field.type)]
+        found += settable_keys(field, keys) if is_section(field) else [(keys, field)]
     return found
 
 
-def _misfit(value: Any, kind: Any, keys: Keys, said: str) -> BadValueError:
-    name = spelled(keys)
-    wrong_type = re.fullmatch(r"Expected `[^`]*`, got `[^`]*`|Invalid enum value .*", said)
-    if not wrong_type:
-        cause = said.replace("`int`", "a number").replace("`float`", "a number").replace("`str`", "text")
-        return BadValueError(keys, f"{name}: {cause[0].lower()}{cause[1:]}".removeprefix(": "), "correct it")
-    whole = {"dict": "a table", "list": "a list"}.get(type(value).__name__)
-    shown = whole or json.dumps(value, default=str)[:80]
-    subject = f"each item of {name}" if keys and isinstance(keys[-1], int) else name
-    return BadValueError(keys, f"{subject} must be {describe(kind)}, not {shown}", _fix(value, kind, keys))
-
-
-def _fix(value: Any, kind: Any, keys: Keys) -> str:
+def _fix(value: Any, kind: Any, keys: _Keys) -> str:
     choices = choices_of(kind)
     words = [str(each) for choice in choices if get_origin(choice) is Literal for each in get_args(choice)]
     if nearest := difflib.get_close_matches(str(value).lower(), words, 1):
         return f'did you mean "{nearest[0]}"?'
-    if isinstance(value, str) and any(get_origin(each) in _SEQUENCES for each in choices):
-        return f"write {spelled(keys[-1:])} = [{json.dumps(value)}]"
+    if isinstance(value, str) and _container(kind, []):
+        return f"write {dotted(keys[-1:])} = [{json.dumps(value)}]"
     if describe(kind) == "a table":
-        return f'write [{spelled(keys)}] on a line, and key = "value" lines below it'
+        return f'write [{dotted(keys)}] on a line, and key = "value" lines below it'
     if str in choices and not isinstance(value, dict | list):
         return "put it in quotes"
     return f"change it to {describe(kind)}"

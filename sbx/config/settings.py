@@ -5,18 +5,9 @@ from typing import ClassVar, Literal
 
 from msgspec import field
 
-from sbx.config.agents import AgentSettings
-from sbx.config.approvals import ApprovalSettings
-from sbx.config.audit import AuditSettings
-from sbx.config.debian import DebianSettings
+from sbx.config import tables
 from sbx.config.defaults import Defaults
-from sbx.config.files import FileSettings
-from sbx.config.hooks import HookSettings
-from sbx.config.limits import LimitSettings
-from sbx.config.mcp import McpSettings
-from sbx.config.network import NetworkSettings
 from sbx.config.reader import read_toml
-from sbx.config.secrets import SecretSettings
 from sbx.config.terminal import TerminalSettings
 from sbx.state import paths
 
@@ -29,16 +20,16 @@ class Settings(Defaults, kw_only=True, forbid_unknown_fields=True):
     accel: Literal["auto", "kvm", "tcg"] = "auto"
     # Under KVM, whether guests may run virtual machines of their own.
     nested: bool = False
-    agents: AgentSettings = field(default_factory=AgentSettings)
-    approvals: ApprovalSettings = field(default_factory=ApprovalSettings)
-    audit: AuditSettings = field(default_factory=AuditSettings)
-    debian: DebianSettings = field(default_factory=DebianSettings)
-    files: FileSettings = field(default_factory=FileSettings)
-    hooks: HookSettings = field(default_factory=HookSettings)
-    limits: LimitSettings = field(default_factory=LimitSettings)
-    mcp: McpSettings = field(default_factory=McpSettings)  # type: ignore[assignment]
-    network: NetworkSettings = field(default_factory=NetworkSettings)
-    secrets: SecretSettings = field(default_factory=SecretSettings)
+    agents: tables.AgentSettings = field(default_factory=tables.AgentSettings)
+    approvals: tables.ApprovalSettings = field(default_factory=tables.ApprovalSettings)
+    audit: tables.AuditSettings = field(default_factory=tables.AuditSettings)
+    debian: tables.DebianSettings = field(default_factory=tables.DebianSettings)
+    files: tables.FileSettings = field(default_factory=tables.FileSettings)
+    hooks: tables.HookSettings = field(default_factory=tables.HookSettings)
+    limits: tables.LimitSettings = field(default_factory=tables.LimitSettings)
+    mcp: tables.McpSettings = field(default_factory=tables.McpSettings)  # type: ignore[assignment]
+    network: tables.NetworkSettings = field(default_factory=tables.NetworkSettings)
+    secrets: tables.SecretSettings = field(default_factory=tables.SecretSettings)
     terminal: TerminalSettings = field(default_factory=TerminalSettings)
 
     def defaults(self) -> Defaults:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from sbx.config.network import NetworkSettings
+from sbx.config.tables import NetworkSettings
 from sbx.egress.credentials import Credentials
 from sbx.egress.dial import Dialler, Network
 from sbx.egress.holding import check_size

@@ -7,7 +7,7 @@ from ipaddress import ip_network
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from sbx.config.network import NetworkSettings
+from sbx.config.tables import NetworkSettings
 from sbx.egress.messages import Headers
 from sbx.errors import SbxError
 from sbx.policy.names import HOST_LOOPBACK, Host, canonical_host, split_authority

@@ -13,7 +13,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types import INTERNAL_ERROR
 
-from sbx.config.network import NetworkSettings
+from sbx.config.tables import NetworkSettings
 from sbx.config.units import show_size
 from sbx.mcp.launch import Launch
 from sbx.mcp.servers import is_loopback

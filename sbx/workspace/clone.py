@@ -10,7 +10,7 @@ from typing import BinaryIO, Literal, NamedTuple, cast, get_args
 
 from msgspec.structs import replace
 
-from sbx.config.files import FileSettings
+from sbx.config.tables import FileSettings
 from sbx.state.files import share
 from sbx.state.sandbox import Sandbox
 from sbx.workspace import git, lfs, nofollow, pinning, remotes, sources, tars, trees

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from sbx.config.files import FileSettings
+from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state.sandbox import Sandbox

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
-from sbx.config.files import FileSettings
+from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
 from sbx.state.sandbox import Sandbox
 from sbx.workspace import git, nofollow, sources, trees

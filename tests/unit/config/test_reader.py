@@ -58,10 +58,15 @@ def test_values_are_taken_as_a_flag_would_take_them():
         ('setup = """\n[hooks]\n"""\n[hooks]\ntimeout = 0', "f:5: hooks.timeout must be more", "30s"),
         ('env = ["HOME"]', "f:1: env must be a table", "[env]"),
         ('packages = ["-o=x"]', "f:1: '-o=x' is not the name of a Debian package", "one name"),
+        ('[terminal]\ntitle = true\ndetach-key = "x"', "f:3: 'x' is not a key", "ctrl-]"),
+        ('[limits]\n\nboot-timeout = "soon"', "f:3: limits.boot-timeout: 'soon' is not a length", "90s"),
+        ("[mcp]\n\nmax_calls = 0", "f:3: mcp.max_calls: expected a number >= 1", "correct"),
+        ("cpus = 1\nmcp = [true]", "f:2: each item of mcp must be text", "quotes"),
+        ('allow = ["a"]\n"x` - at `$.allow[7].y" = 1', "f:1: unknown key", ""),
         (b"cpus = 1\n# caf\xe9", "f:2: this is not UTF-8", "UTF-8"),
         ("x = " + "[" * 5000, "f:1: ", ""),
     ],
-    ids=range(23),
+    ids=range(28),
 )
 def test_a_mistake_gives_file_line_cause_and_remedy(text, cause, hint):
     with pytest.raises(SbxError) as caught:

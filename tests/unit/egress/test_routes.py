@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from sbx.config.network import NetworkSettings
+from sbx.config.tables import NetworkSettings
 from sbx.egress.routes import Routes
 from sbx.errors import SbxError
 from sbx.policy.names import canonical_host

@@ -10,8 +10,8 @@ import pytest
 import uvloop
 
 from sbx.cli.hook import Event
-from sbx.config.hooks import HookSettings
 from sbx.config.settings import Settings
+from sbx.config.tables import HookSettings
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import paths

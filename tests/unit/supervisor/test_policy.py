@@ -9,8 +9,8 @@ import pytest
 
 from sbx.audit import reader
 from sbx.audit.log import AuditLog
-from sbx.config.approvals import ApprovalSettings
 from sbx.config.settings import Settings
+from sbx.config.tables import ApprovalSettings
 from sbx.errors import SbxError
 from sbx.policy import approvals, sensitive, store
 from sbx.policy.registries import Registries, registries_path

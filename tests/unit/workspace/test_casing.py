@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from sbx.config.files import FileSettings
+from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
 from sbx.workspace import casing
 from sbx.workspace.guard import guarded_paths

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from sbx.cli.setup.workspace import WorkspaceStep
-from sbx.config.files import FileSettings
+from sbx.config.tables import FileSettings
 from sbx.process import Process
 from sbx.workspace import share
 from sbx.workspace.guard import Guard, guarded_paths
