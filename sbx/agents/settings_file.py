@@ -15,7 +15,7 @@ Table = dict[str, Any]
 Keys = tuple[str, ...]
 
 GATEWAY = "http://mcp.sbx.internal/"
-# The library that keeps a TOML file's comments is slow.
+# tomlkit is slow on large files.
 _MAX_TOML = 256 * 1024
 # An open string or comment runs to the end, so that no input is scanned twice.
 _STRING = r'("[^"\\]*(?:\\.[^"\\]*)*"?)'
@@ -51,28 +51,42 @@ def loses_comments(path: str, data: bytes) -> bool:
 def render(path: str, before: bytes, table: Table) -> bytes:
     if not path.endswith(".toml"):
         return json.dumps(table, indent=2, default=str).encode() + b"\n"
-    import tomlkit
-    from tomlkit.exceptions import TOMLKitError
-
-    try:
-        document = tomlkit.parse(before.decode("utf-8-sig"))
-        _bring_in_line(document, parse(path, before), table)
-        rendered = tomlkit.dumps(document).encode()
-    except (TOMLKitError, KeyError) as error:
-        raise ValueError(str(error)) from None
+    rendered = (_edited_toml(path, before, table) if before else _new_toml(table)).encode()
     if digest(parse(path, rendered)) != digest(table):
         raise ValueError("its layout cannot take the change")
     return rendered
 
 
-def _bring_in_line(document: Any, old: Table, new: Table) -> None:
+def _new_toml(table: Table) -> str:
+    import tomli_w
+
+    try:
+        return tomli_w.dumps(table)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def _edited_toml(path: str, before: bytes, table: Table) -> str:
+    """tomlkit keeps the file's comments and layout."""
+    import tomlkit
+    from tomlkit.exceptions import TOMLKitError
+
+    try:
+        document = tomlkit.parse(before.decode("utf-8-sig"))
+        _update(document, parse(path, before), table)
+        return tomlkit.dumps(document)
+    except (TOMLKitError, KeyError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _update(document: Any, old: Table, new: Table) -> None:
     for key in old.keys() - new.keys():
         del document[key]
     for key, value in new.items():
         if key in old and value == old[key]:
             continue
         if value and isinstance(value, dict) and isinstance(old.get(key), dict):
-            _bring_in_line(document[key], old[key], value)
+            _update(document[key], old[key], value)
         else:
             document[key] = value
 

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from sbx.guest.files import make_folder
 from sbx.guest.operations import operation
 
 HOME = Path("/home/agent")
@@ -24,16 +25,9 @@ def _contents(path: Path, limit: int) -> bytes | None:
     return path.read_bytes()
 
 
-def _make_folder(folder: Path, owner: os.stat_result) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent, owner)
-        folder.mkdir()
-        os.chown(folder, owner.st_uid, owner.st_gid)
-
-
 def _replace(path: Path, data: bytes, mode: int) -> None:
     owner = HOME.stat()
-    _make_folder(path.parent, owner)
+    make_folder(path.parent, owner.st_uid, owner.st_gid)
     draft = path.with_name(f".sbx-{os.urandom(4).hex()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:

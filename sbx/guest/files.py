@@ -7,17 +7,29 @@ from typing import Any
 
 from sbx.guest.operations import operation
 
-_OWNERS = {"root": 0, "agent": 1000}
+_AGENT = 1000
+_OWNERS = {"root": 0, "agent": _AGENT}
+
+
+def make_folder(path: Path | str, uid: int = _AGENT, gid: int = _AGENT) -> None:
+    """Missing parents get the same owner, so that the agent can make a worktree beside the project."""
+    if not os.path.isdir(path):
+        make_folder(os.path.dirname(path), uid, gid)
+        os.mkdir(path)
+        os.chown(path, uid, gid)
+
+
+def include_in_gitconfig(path: Path | str) -> None:
+    with open("/etc/gitconfig", "a+", errors="replace") as file:
+        file.seek(0)
+        if str(path) not in file.read():
+            file.write(f"\n[include]\n\tpath = {path}\n")
 
 
 def write_file(path: Path, data: bytes, mode: int = 0o644, owner: str = "root") -> None:
     """Replace a file in one step. Folders that are missing get the same owner."""
     uid = _OWNERS[owner]
-    if not path.parent.is_dir():
-        for folder in reversed(path.parents):
-            if not folder.exists():
-                folder.mkdir()
-                os.chown(folder, uid, uid)
+    make_folder(path.parent, uid, uid)
     draft = f"{path}.sbx-new"
     handle = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, mode)
     with open(handle, "wb", buffering=0) as file:

@@ -11,7 +11,7 @@ from typing import Any
 
 from sbx.channel import frames, packets, sync
 from sbx.channel.mux import Mux, Stream
-from sbx.guest.operations import CALLS, STREAMS, answer
+from sbx.guest.operations import CALLS, STREAMS, answer, in_background
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,6 @@ class Link:
         self._pages = [self._incoming[at : at + _PAGE] for at in range(0, len(self._incoming), _PAGE)]
         self._outgoing = bytearray()
         self._blocked = False
-        self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
         """Wait for tokens. A port without a host is always readable, so only changes are listened for."""
@@ -118,9 +117,7 @@ class Link:
             self.mux.resume()
 
     def _accept(self, stream: Stream, header: dict[str, Any]) -> None:
-        task = self._loop.create_task(self._serve(stream, header["op"]))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        in_background(self._serve(stream, header["op"]))
 
     async def _serve(self, stream: Stream, op: str) -> None:
         try:

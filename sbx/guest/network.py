@@ -9,14 +9,12 @@ from pathlib import Path
 from sbx.channel.mux import Stream
 from sbx.guest.dns import Names
 from sbx.guest.link import Link
-from sbx.guest.operations import answer, operation
+from sbx.guest.operations import answer, in_background, operation
 
 _ADDRESS = "198.18.0.1"
 _REDIRECT_PORT = 1
 _SO_ORIGINAL_DST = 80
 _READ = 64 * 1024
-
-_tasks: set[asyncio.Task[None]] = set()
 
 
 async def serve(link: Link) -> None:
@@ -47,9 +45,7 @@ async def serve(link: Link) -> None:
         except OSError:
             _reset(client)
             return
-        task = loop.create_task(_carry(stream, client))
-        _tasks.add(task)
-        task.add_done_callback(_tasks.discard)
+        in_background(_carry(stream, client))
 
     loop.add_reader(resolver, resolve)
     loop.add_reader(listener, accept)

@@ -5,7 +5,8 @@ outside the frozen workload. Under emulation a new process costs tens of millise
 second, so handlers that run at every admission do their work in-process.
 """
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from sbx.channel import frames, packets
@@ -16,6 +17,7 @@ H = TypeVar("H", bound=Handler)
 
 CALLS: dict[str, Handler] = {}
 STREAMS: dict[str, Handler] = {}
+_tasks: set[asyncio.Task[None]] = set()
 
 
 def operation(name: str, *, streaming: bool = False) -> Callable[[H], H]:
@@ -26,6 +28,13 @@ def operation(name: str, *, streaming: bool = False) -> Callable[[H], H]:
         return handler
 
     return register
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> None:
+    """Start a task, and hold it until it ends: the event loop keeps only a weak reference."""
+    task = asyncio.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
 
 
 async def answer(stream: Stream, value: Any = None) -> None:

@@ -2,23 +2,15 @@
 
 import asyncio
 import os
-from collections.abc import Coroutine
 from typing import Any
 
 from sbx.channel.mux import Stream
-from sbx.guest.operations import answer, operation
+from sbx.guest.operations import answer, in_background, operation
 from sbx.guest.session import Session
 
 _KEPT_ENDED = 20
 
 _sessions: dict[str, Session] = {}
-_tasks: set[asyncio.Task[None]] = set()
-
-
-def _background(work: Coroutine[Any, Any, None]) -> None:
-    task = asyncio.create_task(work)
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
 
 
 async def _run(session: Session) -> None:
@@ -63,7 +55,7 @@ async def execute(
     session = Session(id or os.urandom(4).hex(), argv, user, cwd, env, size)
     session.label = label
     _sessions[session.id] = session
-    _background(_run(session))
+    in_background(_run(session))
     if not detach:
         await _attend(session, stream, replay=False)
         return
@@ -90,7 +82,7 @@ async def _redraw(session: Session, rows: int, columns: int) -> None:
 async def attach(stream: Stream, id: str, size: list[int] | None = None) -> None:
     session = _find(id)
     if size and session.is_terminal:
-        _background(_redraw(session, *size))
+        in_background(_redraw(session, *size))
     await _attend(session, stream, replay=True)
 
 

@@ -47,13 +47,10 @@ class Group:
         with contextlib.suppress(FileNotFoundError):
             (self._folder / "cgroup.kill").write_text("1")
 
-    def release(self) -> bool:
-        """Fails while something that the program left behind still runs."""
-        try:
+    def release(self) -> None:
+        """The group stays while anything that the program started is still running."""
+        with contextlib.suppress(OSError):
             self._folder.rmdir()
-        except OSError:
-            return False
-        return True
 
 
 def account(user: str) -> pwd.struct_passwd:

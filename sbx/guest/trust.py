@@ -8,7 +8,7 @@ import os
 import struct
 from pathlib import Path
 
-from sbx.guest.files import write_file
+from sbx.guest.files import include_in_gitconfig, write_file
 from sbx.guest.operations import operation
 
 _BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
@@ -73,10 +73,8 @@ async def logins(git: str, npm: list[str]) -> None:
     """For the clients that take no token from a variable. Both hold only placeholders."""
     if git != _read(_GIT_SETTINGS):
         write_file(_GIT_SETTINGS, git.encode())
-    system = Path("/etc/gitconfig")
-    if git and str(_GIT_SETTINGS) not in _read(system):
-        with system.open("a") as file:
-            file.write(f"\n[include]\n\tpath = {_GIT_SETTINGS}\n")
+    if git:
+        include_in_gitconfig(_GIT_SETTINGS)
     before = _read(_NPM_LINES).splitlines()
     if npm != before:
         theirs = [line for line in _read(_NPMRC).splitlines() if line not in before]

@@ -8,30 +8,21 @@ import hashlib
 import os
 import struct
 
+from sbx.guest.disks import libc
+from sbx.guest.files import include_in_gitconfig, make_folder
 from sbx.guest.operations import operation
 
 _SHARE = "/run/sbx-share"
 _GIT_SETTINGS = "/etc/gitconfig.workspace"
 _GIT_IGNORE = "/etc/gitignore.workspace"
 _LOCAL = "/var/lib/sbx-local"
-_AGENT = 1000
 _REMOUNT, _BIND = 32, 4096
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _UTIME_OMIT = -100, 0x100, (1 << 30) - 2
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 def _mount(source: str, target: str, kind: bytes | None, flags: int) -> None:
-    if _libc.mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), None):
+    if libc.mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), None):
         raise OSError(ctypes.get_errno(), f"cannot mount: {os.strerror(ctypes.get_errno())}", target)
-
-
-def _make_folder(path: str) -> None:
-    """New parents belong to the agent too, so that it can make a worktree beside the project."""
-    if not os.path.isdir(path):
-        _make_folder(os.path.dirname(path))
-        os.mkdir(path)
-        os.chown(path, _AGENT, _AGENT)
 
 
 def _bind(source: str, target: str) -> None:
@@ -39,9 +30,9 @@ def _bind(source: str, target: str) -> None:
         if os.path.samefile(source, target):
             return
     if os.path.isdir(source):
-        _make_folder(target)
+        make_folder(target)
     elif not os.path.exists(target):
-        _make_folder(os.path.dirname(target))
+        make_folder(os.path.dirname(target))
         os.close(os.open(target, os.O_CREAT))
     _mount(source, target, None, _BIND)
     if target.startswith("/root/"):
@@ -65,19 +56,16 @@ def _set_up(root: str, shared: list[str], local: list[str], git_settings: str, g
         os.makedirs(_SHARE, exist_ok=True)
         _mount("share", _SHARE, b"virtiofs", 0)
     if root not in shared:
-        _make_folder(root)
+        make_folder(root)
     sources = {target: f"{_SHARE}/{number}" for number, target in enumerate(shared)}
     for target in local:
         sources[target] = f"{_LOCAL}/{hashlib.sha256(os.fsencode(target)).hexdigest()[:16]}"
-        _make_folder(sources[target])
+        make_folder(sources[target])
     for target, source in sorted(sources.items()):
         _bind(source, target)
     _write(_GIT_IGNORE, git_ignore)
     _write(_GIT_SETTINGS, f"{git_settings}[core]\n\texcludesFile = {_GIT_IGNORE}\n")
-    with open("/etc/gitconfig", "a+", errors="replace") as file:
-        file.seek(0)
-        if _GIT_SETTINGS not in file.read():
-            file.write(f"\n[include]\n\tpath = {_GIT_SETTINGS}\n")
+    include_in_gitconfig(_GIT_SETTINGS)
 
 
 @operation("workspace")
@@ -126,7 +114,7 @@ def _announce(stale: list[str], edited: list[tuple[str, int]]) -> None:
             if os.lstat(path).st_mtime_ns == modified:
                 # Setting only this time, to what it is already, raises IN_MODIFY and changes nothing.
                 times = struct.pack("qqqq", 0, _UTIME_OMIT, *divmod(modified, 10**9))
-                _libc.utimensat(_AT_FDCWD, os.fsencode(path), times, _AT_SYMLINK_NOFOLLOW)
+                libc.utimensat(_AT_FDCWD, os.fsencode(path), times, _AT_SYMLINK_NOFOLLOW)
 
 
 @operation("workspace_changed")

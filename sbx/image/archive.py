@@ -7,7 +7,6 @@ that the `packages` preset allows, always come from Debian's signed packages.
 import contextlib
 import hashlib
 import io
-import os
 import re
 import shutil
 import tarfile
@@ -22,7 +21,7 @@ from sbx.errors import SbxError, disk_full
 from sbx.image import custom, download, qcow2, store
 from sbx.image.download import Meter, Progress
 from sbx.image.store import Image, Manifest
-from sbx.state import paths
+from sbx.state import files, paths
 
 FORMAT = 1
 INDEX = "sbx-image.json"
@@ -66,20 +65,16 @@ def export(image: Image, name: str, target: Path) -> str:
         for each, path in zip(names, sources, strict=True)
     ]
     index = msgspec.json.encode(Index(FORMAT, name, manifest.description, files=entries))
-    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
-    try:
-        with (
-            draft.open("xb") as file,
-            zstandard.ZstdCompressor(threads=-1).stream_writer(file) as packed,
-            tarfile.open(fileobj=packed, mode="w|", format=tarfile.GNU_FORMAT, bufsize=_CHUNK) as tar,
-        ):
-            _add(tar, INDEX, len(index), io.BytesIO(index))
-            for entry, path in zip(entries, sources, strict=True):
-                with path.open("rb") as source:
-                    _add(tar, entry.name, entry.size, source)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with (
+        files.staging(target, unique=True) as temporary,
+        temporary.open("xb") as file,
+        zstandard.ZstdCompressor(threads=-1).stream_writer(file) as packed,
+        tarfile.open(fileobj=packed, mode="w|", format=tarfile.GNU_FORMAT, bufsize=_CHUNK) as tar,
+    ):
+        _add(tar, INDEX, len(index), io.BytesIO(index))
+        for entry, path in zip(entries, sources, strict=True):
+            with path.open("rb") as source:
+                _add(tar, entry.name, entry.size, source)
     return _digest(index)
 
 

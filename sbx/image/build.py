@@ -72,19 +72,8 @@ class _Builder:
     def run(self, root: Path, argv: Sequence[str], hear: Callable[[str], None] = lambda _: None) -> None:
         jail: list[str | Path] = [process.find_program("bwrap"), "--unshare-all", "--unshare-user"]
         jail += ["--uid", "0", "--gid", "0", "--cap-drop", "ALL", "--die-with-parent", "--new-session"]
-        jail += [
-            "--hostname",
-            "sbx",
-            "--bind",
-            root,
-            "/",
-            "--proc",
-            "/proc",
-            "--dev",
-            "/dev",
-            "--tmpfs",
-            "/run",
-        ]
+        jail += ["--hostname", "sbx", "--bind", root, "/"]
+        jail += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/run"]
         jail += ["--ro-bind", root, "/run/root", "--ro-bind", self.work / "seed", "/run/seed"]
         jail += ["--ro-bind", paths.shipped("images") / "build", "/run/build"]
         jail += ["--ro-bind", self.repository.folder, "/run/packages"]

@@ -95,7 +95,7 @@ def assemble(
     image = Image(store.cached_dir() / hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24])
     left_out = {"image.json", *new_files, *(set(base.manifest.layers) - set(layers))}
     with _catalogue_lock():
-        with store.drafting(image.folder) as draft:
+        with store.installing(image.folder) as draft:
             shutil.copytree(
                 base.folder,
                 draft,
@@ -108,11 +108,8 @@ def assemble(
                 path.rename(draft / key)
             Manifest(layers=layers, created=time.time(), description=description).save(draft / "image.json")
         replaced = named().get(name)
-        link = store.name_link(name)
-        new_link = link.with_name(f".{name}")
-        new_link.unlink(missing_ok=True)
-        new_link.symlink_to(f"../images/{image.digest}")
-        new_link.replace(link)
+        with files.staging(store.name_link(name)) as link:
+            link.symlink_to(f"../images/{image.digest}")
         if replaced:
             _drop_if_nameless(replaced)
     return image

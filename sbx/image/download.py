@@ -50,13 +50,8 @@ def chunks(http: httpx2.Client, url: str, hint: str) -> Iterator[Iterator[bytes]
     try:
         with http.stream("GET", url) as response:
             if (status := response.status_code) != 200:
-                kind = (
-                    NotFoundError
-                    if status == 404
-                    else InterruptedDownloadError
-                    if status >= 500
-                    else SbxError
-                )
+                other = InterruptedDownloadError if status >= 500 else SbxError
+                kind = NotFoundError if status == 404 else other
                 raise kind(f"{shown} answered with status {status}", hint)
             yield response.iter_raw(_CHUNK)
     except (httpx2.UnsupportedProtocol, httpx2.InvalidURL):

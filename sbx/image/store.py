@@ -74,21 +74,14 @@ def name_link(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """A folder that becomes `folder` if the block succeeds. Hold a lock on `folder` around it."""
-    draft = folder.with_name(f".{folder.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(mode=0o700)
-    try:
-        yield draft
-        for file in draft.iterdir():
-            if file.is_file():
-                file.chmod(0o400)
-                files.sync(file)
+def installing(folder: Path) -> Iterator[Path]:
+    """A temporary folder to fill. Its files are made read-only, and it replaces `folder`. Hold a lock."""
+    with files.staging_folder(folder) as temporary:
+        yield temporary
+        for file in filter(Path.is_file, temporary.iterdir()):
+            file.chmod(0o400)
+            files.sync(file)
         shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def recipe_digest() -> str:
@@ -123,7 +116,7 @@ def ensure(
 
             before_build()
             progress("Building the guest image. This happens once, and takes a few minutes.")
-            with drafting(image.folder) as draft:
+            with installing(image.folder) as draft:
                 layer = f"image-{image.digest}.qcow2"
                 build(draft, layer, progress)
                 manifest = Manifest(layers=[layer], created=time.time(), description="Debian 13 with Docker")
@@ -140,7 +133,7 @@ def pin(image: Image, sandbox: Sandbox) -> None:
     pinned = pinned_dir() / image.digest
     with pin_lock():
         if not Image(pinned).whole:
-            with drafting(pinned) as draft:
+            with installing(pinned) as draft:
                 shutil.copytree(
                     image.folder, draft, symlinks=True, dirs_exist_ok=True, copy_function=files.share
                 )

@@ -5,6 +5,8 @@ import os
 import re
 from pathlib import Path
 
+import tomli_w
+
 _AGENTS = {
     "claude": ("CLAUDE.md", ".claude"),
     "gemini": ("GEMINI.md", ".gemini"),
@@ -91,8 +93,10 @@ def draft(root: Path, agent: str | None = None) -> str:
 
 
 def _line(key: str, value: object, example: object, note: str = "") -> str:
-    line = f"{key} = {json.dumps(value)}" if value else f"# {key} = {json.dumps(example)}"
-    return f"{line:<35}  # {note}\n" if note else f"{line}\n"
+    """The setting, or else a commented-out example. That must fit on one line, and tomli-w breaks lists."""
+    text = tomli_w.dumps({key: value}) if value else f"# {key} = {json.dumps(example)}\n"
+    first, _, rest = text.partition("\n")
+    return f"{first:<35}  # {note}\n{rest}" if note else text
 
 
 def _text(path: Path) -> str:

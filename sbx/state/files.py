@@ -1,4 +1,4 @@
-"""Stored files: written whole or not at all, locked, and marked with a format version."""
+"""Stored files: atomic writes, lock files, and JSON documents with a format version."""
 
 import contextlib
 import errno
@@ -11,18 +11,55 @@ from typing import ClassVar, Self
 import msgspec
 
 from sbx.errors import SbxError
+from sbx.state import paths
+
+
+@contextlib.contextmanager
+def staging(target: Path, unique: bool = False) -> Iterator[Path]:
+    """A temporary path for a file or folder, renamed to `target` if the block succeeds and removed if not.
+
+    The name is fixed, so that the next writer or `sbx prune` removes what a killed one left. Writers that
+    hold no lock on `target` need a `unique` name.
+    """
+    suffix = f"{os.urandom(4).hex()}.tmp" if unique else "draft"
+    temporary = target.with_name(f".{target.name}.{suffix}")
+    _remove(temporary)
+    try:
+        yield temporary
+        temporary.replace(target)
+    finally:
+        _remove(temporary)
+
+
+@contextlib.contextmanager
+def staging_folder(target: Path) -> Iterator[Path]:
+    """Like `staging`, with the folder already made, and the rename flushed to disk."""
+    paths.private(target.parent)
+    with staging(target) as temporary:
+        temporary.mkdir(mode=0o700)
+        yield temporary
+    sync(target.parent)
+
+
+def _remove(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except IsADirectoryError:
+        import shutil
+
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def write_atomic(path: Path, data: bytes, mode: int = 0o600) -> None:
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with (
+            staging(path, unique=True) as temporary,
+            open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file,
+        ):
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from None
     sync(path.parent)
 
@@ -36,7 +73,7 @@ def sync(path: Path) -> None:
 
 
 def share(source: Path | str, target: Path | str) -> None:
-    """Give a file that never changes a second name: a hard link, or a copy where links cannot reach."""
+    """Hard-link a file that never changes, or copy it where a link is not possible."""
     try:
         os.link(source, target)
     except FileExistsError:
@@ -46,16 +83,14 @@ def share(source: Path | str, target: Path | str) -> None:
             raise
         import shutil
 
-        draft = Path(f"{target}.tmp")
-        draft.unlink(missing_ok=True)
-        shutil.copy2(source, draft)
-        sync(draft)
-        draft.replace(target)
+        with staging(Path(target)) as temporary:
+            shutil.copy2(source, temporary)
+            sync(temporary)
 
 
 @contextlib.contextmanager
 def locked(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
-    """Hold a lock file. The kernel lets go of it when the process dies, so it is never stale."""
+    """Hold a lock file. The kernel releases it when the process dies, so it is never stale."""
     while True:
         handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
@@ -65,7 +100,7 @@ def locked(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[No
                 if on_wait:
                     on_wait()
                 fcntl.flock(handle, fcntl.LOCK_EX)
-            # The holder before may have removed the file, and with it the lock's meaning.
+            # The previous holder may have removed the file, and a lock on a removed file excludes nobody.
             if path.exists() and os.path.samestat(path.stat(), os.fstat(handle)):
                 yield
                 return

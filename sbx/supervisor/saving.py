@@ -8,6 +8,7 @@ from pathlib import Path
 from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.policy import sensitive
+from sbx.state.files import staging_folder
 from sbx.state.sandbox import Sandbox
 from sbx.supervisor.service import Context
 from sbx.supervisor.vm import Vm
@@ -56,7 +57,7 @@ def of_stopped(sandbox: Sandbox, machine: Machine, label: str | None) -> Snapsho
     snapshot = lineage.describe(machine, label, None)
     snapshot.sensitive = list(sensitive.marked(sandbox))
     _begin(sandbox, machine)
-    with snapshots.drafting(snapshots.folder_of(sandbox, snapshot.id)) as draft:
+    with staging_folder(snapshots.folder_of(sandbox, snapshot.id)) as draft:
         lineage.complete(sandbox, machine, snapshot, draft)
     return snapshot
 
@@ -74,7 +75,7 @@ async def of_running(context: Context, vm: Vm, machine: Machine, label: str | No
     snapshot = lineage.describe(machine, label, None if why else machine.hardware)
     held = True
     try:
-        with snapshots.drafting(snapshots.folder_of(sandbox, snapshot.id)) as draft:
+        with staging_folder(snapshots.folder_of(sandbox, snapshot.id)) as draft:
             await context.guest.call("freeze")
             top = await asyncio.to_thread(_begin, sandbox, machine)
             await vm.pause()

@@ -13,6 +13,7 @@ from sbx.errors import SbxError
 from sbx.image.initramfs import guest_archive
 from sbx.image.store import Image
 from sbx.state import paths
+from sbx.state.files import staging_folder
 from sbx.supervisor import status
 from sbx.supervisor.guest import Guest
 from sbx.supervisor.vm import Vm
@@ -64,7 +65,7 @@ async def ensure(
         shutil.rmtree(folder, ignore_errors=True)
         templates.forget_unused()
         host.check_space(folder.parent, _SPACE_NEEDED)
-        with snapshots.drafting(folder) as draft:
+        with staging_folder(folder) as draft:
             try:
                 template = await _make(vm, image, hardware, disk, timeout, draft)
             finally:
@@ -81,7 +82,7 @@ async def _make(vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: fl
     if hardware.share:
         from sbx.workspace import share
 
-        server = await asyncio.to_thread(share.serve_nothing, image.tools, vm.run_dir / "share.sock")
+        server = await asyncio.to_thread(share.serve, image.tools, vm.run_dir / "share.sock")
         server.note(vm.run_dir / status.SHARE_SERVER)
     layout = Layout(
         vm.run_dir, image.folder / "vmlinuz", [draft / name for name in layers], paths.empty_dir(), []

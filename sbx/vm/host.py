@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 from pathlib import Path
 
 from sbx import distro, process
@@ -67,8 +68,7 @@ def check_builder() -> None:
 
 
 def free_space(folder: Path) -> int:
-    found = os.statvfs(folder)
-    return found.f_bavail * found.f_frsize
+    return shutil.disk_usage(folder).free
 
 
 def check_space(folder: Path, needed: int) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from sbx.state import paths
+from sbx.state.files import staging_folder
 from sbx.state.sandbox import Sandbox
 from sbx.vm import disks, seals, slots, snapshots
 from sbx.vm.records import Hardware, Machine, disks_dir, slots_dir
@@ -60,7 +61,7 @@ def duplicate(
     seals.verify(snapshot, source, memory_too=False)
     copy = msgspec.structs.replace(snapshot, id=snapshots.new_id(), label=label, parent=parent)
     copy.checksum = copy.expected_checksum()
-    with snapshots.drafting(snapshots.folder_of(owner, copy.id)) as draft:
+    with staging_folder(snapshots.folder_of(owner, copy.id)) as draft:
         disks.link_all(copy.seals, [source], draft)
         copy.write(draft)
     return copy

@@ -1,5 +1,6 @@
 """Knowing that a snapshot is what was saved."""
 
+import hashlib
 from pathlib import Path
 
 from blake3 import blake3
@@ -19,11 +20,8 @@ class DamagedError(SbxError):
 
 def digest(path: Path) -> str:
     """Read piece by piece, since a mapping would count as the supervisor's own memory."""
-    hashed, piece = blake3(), memoryview(bytearray(256 << 10))
     with path.open("rb", buffering=0) as file:
-        while count := file.readinto(piece):
-            hashed.update(piece[:count])
-    return hashed.hexdigest()
+        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[arg-type]
 
 
 def _untouched(path: Path, seal: Seal) -> bool:

@@ -4,17 +4,15 @@ A snapshot is a folder: snapshot.json, links to its layers, and usually `memory`
 name and renamed when whole, and only its manifest's label and parent change afterwards.
 """
 
-import contextlib
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from sbx.errors import SbxError, UsageError
-from sbx.state import files, paths
+from sbx.state import files
 from sbx.state.sandbox import Sandbox, checked_name
 from sbx.vm.records import Hardware, Seal, Slot, snapshots_dir
 
@@ -109,20 +107,6 @@ def free_label(sandbox: Sandbox, wanted: str | None, stem: str = "snap") -> str:
             f'there is a snapshot "{wanted}" already', f"choose another label, or sbx snapshot rm {wanted}"
         )
     return wanted
-
-
-@contextlib.contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """A folder that becomes `folder` if the block succeeds."""
-    draft = paths.private(folder.parent) / f".{folder.name}.draft"
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(mode=0o700)
-    try:
-        yield draft
-        draft.rename(folder)
-        files.sync(folder.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def discard(folder: Path) -> None:

@@ -57,8 +57,8 @@ def capture(
     indexed = trees.with_index(scratch, real.work_tree)
     _copy_index(real.git_dir, indexed)
     # Of a conflict's stages the last is entered, so that a tree can be written. The file on disk follows.
-    listed = (line.partition("\t") for line in git.split(indexed("ls-files", "-z", "--unmerged")))
-    doubted: dict[str, Version | None] = {path: Version(about[:6], about[7:-2]) for about, _, path in listed}
+    unmerged = git.parse_index(indexed("ls-files", "-z", "--unmerged"))
+    doubted: dict[str, Version | None] = {each.path: Version(each.mode, each.blob) for each in unmerged}
     if touched:
         doubted |= {
             each.path: Version(each.mode, each.blob) for each in indexed.index() if each.path in touched

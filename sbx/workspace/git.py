@@ -52,6 +52,12 @@ def joined(fields: Iterable[str], end: str = "\0") -> bytes:
     return os.fsencode("".join(field + end for field in fields))
 
 
+def parse_index(output: bytes) -> list[Entry]:
+    """What `git ls-files -s -z` prints."""
+    lines = (line.partition("\t") for line in split(output))
+    return [Entry(about[:6], about[7:-2], path) for about, _, path in lines]
+
+
 def parse_settings(output: bytes) -> list[tuple[str, str]]:
     """What `git config -z --list` prints. A key alone means true."""
     fields = (field.partition("\n") for field in split(output))
@@ -150,12 +156,24 @@ class Git:
         with self.running("ls-files", "-s", "-z") as listing:
             rest = b""
             while chunk := listing.read(1 << 16):
-                *lines, rest = (rest + chunk).split(b"\0")
-                for about, _, path in (os.fsdecode(line).partition("\t") for line in lines):
-                    yield Entry(about[:6], about[7:-2], path)
+                complete, end, rest = (rest + chunk).rpartition(b"\0")
+                yield from parse_index(complete + end)
+
+    def ignored(self, paths: Iterable[str]) -> list[str]:
+        """Those of the relative `paths` that ignore rules match, tracked or not."""
+        asked = joined(f"./{path}" for path in paths)
+        done = self.attempt("check-ignore", "--no-index", "-z", "--stdin", input=asked, timeout=20)
+        return [path[2:] for path in split(done.stdout)]
 
     def settings(self, *scope: str) -> list[tuple[str, str]]:
         return parse_settings(self("config", "-z", "--list", *scope, timeout=20))
+
+    def labelled_settings(self, label: str) -> Iterator[tuple[str, str, str]]:
+        """Each setting as its "scope" or "origin", its key and its value. Empty if git cannot read them."""
+        fields = split(self.attempt("config", "-z", "--list", f"--show-{label}", timeout=20).stdout)
+        for where, setting in zip(fields[::2], fields[1::2], strict=False):
+            key, _, value = setting.partition("\n")
+            yield where, key, value
 
     @contextlib.contextmanager
     def running(self, *args: str, stdin: IO[bytes] | None = None) -> Iterator[IO[bytes]]:

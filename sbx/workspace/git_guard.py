@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from sbx.errors import SbxError
-from sbx.workspace import git, nofollow, plants, protection
+from sbx.workspace import git, nofollow, plants, protection, scan
 from sbx.workspace.covers import Covers
 from sbx.workspace.plants import Suspect
 from sbx.workspace.record import Ledger
@@ -125,12 +125,10 @@ class GitGuard:
         return next((root for root in self._writable if nofollow.below(path, root) is not None), None)
 
     def _changed(self, path: str) -> bool:
-        try:
-            found = os.stat(path)
-        except OSError:
+        if (version := scan.version(path)) is None:
             return False
-        before, self._versions[path] = self._versions.get(path), (found.st_ino, found.st_ctime_ns)
-        return before != self._versions[path]
+        before, self._versions[path] = self._versions.get(path), version
+        return before != version
 
     def _gitlinks(self, place: str, git_dir: str) -> list[str]:
         """`git status` enters every repository that the index names, however well it is tucked away."""
@@ -160,8 +158,7 @@ class GitGuard:
                     done = repository.attempt("ls-files", "-s", "-z", "--", *wanted[start:][:200], timeout=20)
                 except (SbxError, OSError):
                     break
-                for entry in git.split(done.stdout):
-                    found[f"{place}/{entry.partition(chr(9))[2]}"] = entry.split(" ")[1]
+                found |= {f"{place}/{each.path}": each.blob for each in git.parse_index(done.stdout)}
         return found
 
     def _judge(self, top: str, suspects: list[Suspect], trusting: bool) -> None:

@@ -195,11 +195,9 @@ class Guard:
     def _ignored_among(self, folders: list[str]) -> set[str]:
         ignored: set[str] = set()
         for root, git_dir in self._own.items():
-            if asked := [f"./{inside}" for folder in folders if (inside := nofollow.below(folder, root))]:
+            if asked := [inside for folder in folders if (inside := nofollow.below(folder, root))]:
                 with contextlib.suppress(SbxError, OSError):
-                    args = ("check-ignore", "--no-index", "-z", "--stdin")
-                    done = git.Git(git_dir, root).attempt(*args, input=git.joined(asked), timeout=20)
-                    ignored.update(root + path[1:] for path in git.split(done.stdout))
+                    ignored.update(f"{root}/{path}" for path in git.Git(git_dir, root).ignored(asked))
         return ignored
 
     def _hide(self, paths: list[str]) -> None:

@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from sbx.workspace import nofollow
+from sbx.workspace import nofollow, scan
 from sbx.workspace.covers import Covers
 from sbx.workspace.secrecy import Secrecy, plainly_public
 
@@ -82,17 +82,9 @@ class Hider:
         """Returns whether any was uncovered."""
         with self._turn:
             self._covered = {path: at for path, at in self._covered.items() if os.path.lexists(at)}
-            before = {path: _version(path) for path in self._covered}
+            before = {path: scan.version(path) for path in self._covered}
         harmless = self.harmless(before, blobs)
         with self._turn:
-            freed = {self._covered.pop(path) for path in harmless if _version(path) == before[path]}
+            freed = {self._covered.pop(path) for path in harmless if scan.version(path) == before[path]}
             self._covers.show(freed - set(self._covered.values()))
         return bool(freed)
-
-
-def _version(path: str) -> tuple[int, int] | None:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_ino, found.st_ctime_ns

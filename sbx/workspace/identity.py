@@ -33,12 +33,9 @@ def for_guest(sandbox: Sandbox) -> GuestGit:
         settings.append(("maintenance.auto", "false"))
     repositories = Workspace.of(sandbox).repositories
     host = git.Git(repositories[0].git_dir if repositories else "/dev/null")
-    listed = git.split(host.attempt("config", "-z", "--list", "--show-scope", timeout=20).stdout)
-    found, users = {}, {}
-    for scope, setting in zip(listed[::2], listed[1::2], strict=False):
-        key, _, found[key] = setting.partition("\n")
-        if scope in ("global", "system"):
-            users[key] = found[key]
+    listed = list(host.labelled_settings("scope"))
+    found = {key: value for _, key, value in listed}
+    users = {key: value for scope, key, value in listed if scope in ("global", "system")}
     settings += [(key, found[key]) for key in _CARRIED if key in found]
     # Only the user's own settings may name a file to read: a repository's could name any.
     default = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")

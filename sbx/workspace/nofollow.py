@@ -98,10 +98,8 @@ def replacing(parent: int, name: str, mode: int) -> Iterator[BinaryIO]:
         try:
             handle, nameless = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=parent), True
         except OSError:
-            handle, nameless = (
-                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent),
-                False,
-            )
+            handle = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
+            nameless = False
         with open(handle, "wb") as file:
             yield file
             os.fchmod(handle, mode)

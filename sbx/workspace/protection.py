@@ -59,9 +59,7 @@ def of_repository(work_tree: str, git_dir: str, writable: Sequence[str], whole: 
 
 
 def _named_by_settings(work_tree: str, git_dir: str) -> Iterator[str]:
-    fields = git.split(git.Git(git_dir).attempt("config", "-z", "--list", "--show-origin", timeout=20).stdout)
-    for origin, setting in zip(fields[::2], fields[1::2], strict=False):
-        key, _, value = setting.partition("\n")
+    for origin, key, value in git.Git(git_dir).labelled_settings("origin"):
         if key == "core.hookspath" and value:
             yield os.path.join(work_tree, os.path.expanduser(value))
         elif key.startswith(("include.", "includeif.")) and key.endswith(".path") and value:

@@ -3,6 +3,7 @@
 import zlib
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import ClassVar, Self
 
 import msgspec
 
@@ -33,7 +34,21 @@ class Repository(msgspec.Struct):
         return f"{zlib.crc32(self.path.encode()):08x}"
 
 
-class Workspace(Document, kw_only=True):
+class _SandboxFile(Document):
+    NAME: ClassVar[str]
+
+    @classmethod
+    def path(cls, sandbox: Sandbox) -> Path:
+        return sandbox.folder / cls.NAME
+
+    @classmethod
+    def of(cls, sandbox: Sandbox) -> Self:
+        return cls.load_or_new(cls.path(sandbox))
+
+
+class Workspace(_SandboxFile, kw_only=True):
+    NAME: ClassVar[str] = "workspace.json"
+
     # The top one first. None at all if the project is not in git.
     repositories: list[Repository] = []
     # What a linked worktree shares with the others. Else the top git folder itself.
@@ -42,14 +57,6 @@ class Workspace(Document, kw_only=True):
     tracked_secrets: list[str] = []
     # The guest's branch, once a clone is complete.
     branch: str | None = None
-
-    @staticmethod
-    def path(sandbox: Sandbox) -> Path:
-        return sandbox.folder / "workspace.json"
-
-    @classmethod
-    def of(cls, sandbox: Sandbox) -> "Workspace":
-        return cls.load_or_new(cls.path(sandbox))
 
 
 def changing(sandbox: Sandbox) -> AbstractContextManager[Workspace]:
@@ -70,8 +77,10 @@ class Finding(msgspec.Struct):
         return f"planted for the host's git: {self.path} {self.what}"
 
 
-class Ledger(Document, kw_only=True):
+class Ledger(_SandboxFile, kw_only=True):
     """What the guard of shared folders must remember if its supervisor dies."""
+
+    NAME: ClassVar[str] = "guard.json"
 
     # Whether a guest has run since the last check, so that what is found now cannot be trusted.
     armed: bool = False
@@ -82,14 +91,6 @@ class Ledger(Document, kw_only=True):
     # Empty folders made on the host for the guest to mount its own on.
     mount_points: set[bytes] = set()
     findings: list[Finding] = []
-
-    @staticmethod
-    def path(sandbox: Sandbox) -> Path:
-        return sandbox.folder / "guard.json"
-
-    @classmethod
-    def of(cls, sandbox: Sandbox) -> "Ledger":
-        return cls.load_or_new(cls.path(sandbox))
 
 
 def shared_folders(sandbox: Sandbox) -> list[Mount]:

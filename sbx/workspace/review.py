@@ -141,9 +141,7 @@ def _expected_executables(sandbox: Sandbox, paths: list[str]) -> Iterator[str]:
     for record in Workspace.of(sandbox).repositories[:1] if paths else ():
         repository = git.Git(record.git_dir, sandbox.project)
         with contextlib.suppress(SbxError, OSError):
-            asked = git.joined(f"./{path}" for path in paths)
-            done = repository.attempt("check-ignore", "--no-index", "-z", "--stdin", input=asked, timeout=20)
-            yield from (path[2:] for path in git.split(done.stdout))
+            yield from repository.ignored(paths)
             listed = (
                 git.split(repository("ls-tree", "-r", "-z", record.start, timeout=20)) if record.start else []
             )

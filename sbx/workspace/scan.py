@@ -33,6 +33,15 @@ def walk(top: str, skipped: Collection[str] = DEPENDENCIES) -> Iterator[tuple[st
         ]
 
 
+def version(path: str) -> tuple[int, int] | None:
+    """A value that changes whenever the file is written or replaced. None if it is absent."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_ctime_ns
+
+
 def is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir(follow_symlinks=False)

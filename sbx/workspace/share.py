@@ -27,12 +27,7 @@ _EVERY_ID = 2**32 - 1
 _READY = b"Waiting for vhost-user socket connection"
 
 
-def serve_nothing(tools: Path, socket: Path) -> Process:
-    """An empty share, for a VM that needs the device but never mounts it."""
-    return serve(tools, socket, [])
-
-
-def serve(tools: Path, socket: Path, folders: Sequence[Mount]) -> Process:
+def serve(tools: Path, socket: Path, folders: Sequence[Mount] = ()) -> Process:
     """Returns once virtiofsd listens. It outlives the caller, and ending it ends the jail."""
     expected = [_identity(folder.host) for folder in folders]
     socket.unlink(missing_ok=True)

@@ -22,7 +22,7 @@ def disk(path, *options, kind="qcow2", size="1M"):
 @pytest.fixture(autouse=True)
 def base(folders):
     image = store.default_image()
-    with store.drafting(image.folder) as draft:
+    with store.installing(image.folder) as draft:
         (draft / "tools/usr/libexec").mkdir(parents=True)
         for name in ("vmlinuz", "boot.cpio", "registries.json", "tools/usr/libexec/virtiofsd"):
             (draft / name).write_text(f"our {name}")

@@ -64,7 +64,7 @@ class StandInVm:
 @pytest.fixture
 def box(folders):
     sandbox, image = stopped_sandbox(), images.default_image()
-    with images.drafting(image.folder) as draft:
+    with images.installing(image.folder) as draft:
         subprocess.run(["qemu-img", "create", "-q", "-f", "qcow2", draft / "base.qcow2", "1M"], check=True)
         images.Manifest(layers=["base.qcow2"], created=0).save(draft / "image.json")
     images.pin(image, sandbox)
