@@ -68,8 +68,10 @@ class Collection:
         return None if rest else here
 
     def _take(self, path: Path, name: str, fence: Path, free_links: int) -> None:
-        """A listed entry, or one directly in it, may be the user's link to anywhere. What lies behind such a
-        link, or deeper, may be a stranger's download, so its links must stay inside it."""
+        """A listed entry, or a direct child of one, may link anywhere: the user made that link.
+
+        Anything deeper may be a third party's download, so its links must stay inside `fence`.
+        """
         if self._entries > MAX_ENTRIES or not os.path.lexists(path):
             return
         self._entries += 1

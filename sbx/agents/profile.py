@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from sbx.config.reader import BadValueError, Section, read_toml
+from sbx.config.defaults import VARIABLE
+from sbx.config.reader import Section, checking, read_toml, require
 from sbx.errors import SbxError, UsageError
 from sbx.policy.rules import RuleSpec, make_rule
 from sbx.state import paths
@@ -15,41 +16,33 @@ VERSION = re.compile(r"[0-9][0-9A-Za-z.+_-]{0,63}")
 _PACKAGE = re.compile(r"(?:@[\w.-]+/)?\w[\w.-]*", re.ASCII)
 _NATIVE = re.compile(rf"{_PACKAGE.pattern}@[\w.+-]*\{{version\}}[\w.+-]*", re.ASCII)
 _PROGRAM = re.compile(r"\w[\w.+-]*", re.ASCII)
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 SETTINGS_FORMATS = (".json", ".jsonc", ".toml")
 
 # By path below the home folder: the settings that the file should hold.
 Seeds = dict[str, dict[str, Any]]
 
 
-def _require(holds: object, key: str, message: str, hint: str) -> None:
-    if not holds:
-        raise BadValueError((key,), message, hint)
-
-
 def _check_paths(key: str, *written: str, settings: bool = False) -> None:
     for text in written:
         path = PurePosixPath(text)
         inside = path.parts and not path.is_absolute() and ".." not in path.parts and text[0] != "~"
-        _require(
+        require(
             inside and text.isprintable(), key, f"{text!r} is not a relative path", "leave out '~/' and '..'"
         )
         known = not settings or path.suffix in SETTINGS_FORMATS
-        _require(known, key, f"sbx cannot edit {text!r}", "name a .json, .jsonc or .toml file")
+        require(known, key, f"sbx cannot edit {text!r}", "name a .json, .jsonc or .toml file")
 
 
 def _check_variables(env: dict[str, str]) -> None:
     for name, value in env.items():
-        valid = _VARIABLE.fullmatch(name) and "\0" not in value
-        _require(valid, "env", f"{name!r} cannot be set as a variable", "use letters, digits and '_'")
+        valid = VARIABLE.fullmatch(name) and "\0" not in value
+        require(valid, "env", f"{name!r} cannot be set as a variable", "use letters, digits and '_'")
 
 
 def _check_rules(key: str, rules: Sequence[str | RuleSpec]) -> None:
     for index, rule in enumerate(rules):
-        try:
+        with checking(key, index):
             make_rule(rule)
-        except SbxError as error:
-            raise BadValueError((key, index), error.message, error.hint) from None
 
 
 class Install(Section, kw_only=True):
@@ -70,20 +63,19 @@ class Install(Section, kw_only=True):
 
     def __post_init__(self) -> None:
         ways = [key for key in ("npm", "pip", "script") if getattr(self, key) is not None]
-        if len(ways) != 1:
-            raise BadValueError((), "there must be one way to install", "give one of npm, pip and script")
+        require(len(ways) == 1, (), "there must be one way to install", "give one of npm, pip and script")
         exact = VERSION.fullmatch(self.version)
-        _require(exact, "version", f"{self.version!r} is not an exact version", 'write it like "1.2.3"')
+        require(exact, "version", f"{self.version!r} is not an exact version", 'write it like "1.2.3"')
         package = self.npm or self.pip or ""
         named = self.script is not None or _PACKAGE.fullmatch(package)
-        _require(named, ways[0], f"{package!r} is not a package name", "the version has a key of its own")
+        require(named, ways[0], f"{package!r} is not a package name", "the version has a key of its own")
         native = self.npm_native is None or (self.npm and _NATIVE.fullmatch(self.npm_native))
-        _require(native, "npm_native", "npm_native needs npm and a version", 'write it like "name@{version}"')
+        require(native, "npm_native", "npm_native needs npm and a version", 'write it like "name@{version}"')
         for package, _, version in (each.rpartition("@") for each in self.npm_beside):
             whole = self.npm_native and _PACKAGE.fullmatch(package) and VERSION.fullmatch(version)
-            _require(whole, "npm_beside", "npm_beside needs npm_native and versions", 'write ["name@1.2.3"]')
+            require(whole, "npm_beside", "npm_beside needs npm_native and versions", 'write ["name@1.2.3"]')
         for name in self.programs:
-            _require(
+            require(
                 _PROGRAM.fullmatch(name), "programs", f"{name!r} is not a command name", "leave out folders"
             )
         _check_paths("programs", *self.programs.values())
@@ -117,7 +109,7 @@ class Login(Access, kw_only=True):
         _check_rules("allow", self.allow)
         _check_paths("token_file", self.token_file)
         usable = self.callback_port is None or 1024 <= self.callback_port < 65536
-        _require(usable, "callback_port", f"{self.callback_port} cannot be listened on", "use 1024 to 65535")
+        require(usable, "callback_port", f"{self.callback_port} cannot be listened on", "use 1024 to 65535")
 
 
 class Mcp(Section, kw_only=True):
@@ -162,13 +154,9 @@ class Profile(Section, kw_only=True):
     personal: Personal | None = None
 
     def __post_init__(self) -> None:
-        _require(
-            self.command and self.command[0], "command", "the command is empty", 'write it like ["name"]'
-        )
+        require(self.command and self.command[0], "command", "the command is empty", 'write it like ["name"]')
         findable = all(map(_PROGRAM.fullmatch, self.programs))
-        _require(
-            findable, "command", f"{self.command[0]!r} is not a command name", 'write ["name", "--flag"]'
-        )
+        require(findable, "command", f"{self.command[0]!r} is not a command name", 'write ["name", "--flag"]')
         _check_rules("model", self.model)
         _check_variables(self.env)
         _check_paths("files", *self.files, settings=True)
@@ -198,12 +186,8 @@ def load(name: str) -> Profile:
         import difflib
 
         close = difflib.get_close_matches(name.lower(), known, 1)
-        raise UsageError(
-            f"there is no agent {name!r}",
-            f"did you mean {close[0]}?"
-            if close
-            else f"choose from {', '.join(known)}; a command goes after --",
-        )
+        choices = f"choose from {', '.join(known)}; a command goes after --"
+        raise UsageError(f"there is no agent {name!r}", f"did you mean {close[0]}?" if close else choices)
     if not NAME.fullmatch(name):
         raise SbxError(
             f"{known[name]}: {name!r} is not a valid agent name",

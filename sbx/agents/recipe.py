@@ -21,7 +21,7 @@ mke2fs -q -t ext4 -b 4096 -m 0 -O ^has_journal,^metadata_csum,^resize_inode -N $
 
 
 def file_name(name: str, install: Install, version: str) -> str:
-    """Differs whenever the contents would."""
+    """The layer's file name, which changes whenever its contents would."""
     origin = (
         install.npm,
         install.npm_native,

@@ -1,20 +1,20 @@
 """What is stored about agents: the versions that the user chose, and the agents of each sandbox."""
 
-from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import ClassVar
 
 import msgspec
 
 from sbx.agents.profile import Install
 from sbx.state import paths
-from sbx.state.files import Document
+from sbx.state.files import Document, SandboxDocument
 from sbx.state.sandbox import Sandbox
 
 
 class _Pin(msgspec.Struct):
     version: str
     package: str | None
-    # The profile's own version at the time. When that changes, the profile has the last word again.
+    # The profile's version when this was pinned. The pin lapses when that changes.
     instead_of: str
 
 
@@ -42,23 +42,17 @@ class Prepared(msgspec.Struct):
     version: str | None = None
     # The secret that the agent was given for its model.
     key: str | None = None
-    # As they are in the installed version, whatever the profile has become since.
+    # The programs of the installed version, even if the profile has changed since.
     programs: dict[str, str] = {}
 
 
-class Roster(Document):
+class SandboxAgents(SandboxDocument):
+    NAME: ClassVar[str] = "agents.json"
+
     agents: dict[str, Prepared] = {}
     # By agent, the user's files that were not copied. Each is reported once.
     reported: dict[str, list[str]] = {}
 
 
-def roster_of(sandbox: Sandbox) -> Roster:
-    return Roster.load_or_new(sandbox.folder / "agents.json")
-
-
 def prepared(sandbox: Sandbox) -> dict[str, Prepared]:
-    return roster_of(sandbox).agents
-
-
-def edit_roster(sandbox: Sandbox) -> AbstractContextManager[Roster]:
-    return Roster.edit(sandbox.folder / "agents.json")
+    return SandboxAgents.of(sandbox).agents

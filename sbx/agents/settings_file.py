@@ -1,7 +1,7 @@
 """Putting settings into an agent's own JSON or TOML file without undoing what was changed there. No I/O.
 
-A ledger holds a digest of each value that sbx wrote. A value that still matches it is sbx's to update or take
-back; any other belongs to whoever changed it. The files come from the guest, so they are hostile.
+The caller stores a digest of each value that sbx wrote. sbx updates or removes a value only while it still
+matches its digest. The files come from the guest, so they are untrusted.
 """
 
 import hashlib
@@ -125,7 +125,7 @@ def _holder(table: Table, keys: Keys, create: bool) -> Table | None:
 def offer(
     table: Table, wanted: Mapping[Keys, Any], ledger: Mapping[str, str], insist: bool
 ) -> dict[str, str]:
-    """Change `table`, and return the new ledger. `insist`: a deleted setting comes back."""
+    """Change `table`, and return the new digests. With `insist`, a deleted setting is written again."""
     names = {json.dumps(keys): keys for keys in wanted}
     for keys, value in list(leaves(table)) if ledger.keys() - names.keys() else ():
         name = json.dumps(keys)
@@ -157,7 +157,7 @@ def _gateway_url(entry: Any) -> str | None:
 
 
 def list_servers(table: Table, keys: Keys, template: Table, granted: Mapping[str, str]) -> None:
-    """Make the MCP entries that lead to the gateway those of `granted`. Other entries are left alone."""
+    """Make the entries that point to the MCP gateway match `granted`. Other entries are left alone."""
     servers = _holder(table, keys, create=bool(granted))
     if servers is None:
         return

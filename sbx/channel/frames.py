@@ -1,4 +1,4 @@
-"""The frame codec. It does no I/O, and no length from the peer is believed beyond MAX_PAYLOAD."""
+"""The frame codec. It does no I/O, and refuses any length above MAX_PAYLOAD."""
 
 import json
 import struct

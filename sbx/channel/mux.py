@@ -46,7 +46,7 @@ class Stream:
 
     @property
     def lost(self) -> bool:
-        """Whether the whole channel went, rather than the peer leaving this stream."""
+        """Whether the whole channel closed, not only this stream."""
         return self._mux.closed
 
     async def read(self, limit: int = frames.MAX_PAYLOAD) -> bytes:

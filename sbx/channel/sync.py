@@ -1,4 +1,4 @@
-"""Getting in step after a reconnect or a restore, when either side may be in the middle of a frame.
+"""Resynchronising after a reconnect or a restore, when either side may be in the middle of a frame.
 
 The host writes a fresh token and a newline on the sync port. The guest drops all its streams and writes the
 token's marker on the data port. The host, having skipped to that marker, writes it back, and the guest skips

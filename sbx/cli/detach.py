@@ -2,7 +2,7 @@
 
 import re
 
-from sbx.config.terminal import parse_keys
+from sbx.config.tables import parse_keys
 
 _PASTE_START, _PASTE_END = b"\x1b[200~", b"\x1b[201~"
 _TOKEN = re.compile(rb"\x1b\[[0-?]{0,64}[ -/]?[@-~]|.", re.DOTALL)

@@ -8,7 +8,7 @@ import codecs
 import re
 
 from sbx.cli.screen_modes import DEC_DEFAULTS, ScreenModes
-from sbx.config.terminal import TerminalSettings
+from sbx.config.tables import TerminalSettings
 
 MAX_STRING = 4 << 20
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from sbx.cli.detach import DetachWatcher
 from sbx.cli.escapes import EscapeFilter
-from sbx.config.terminal import TerminalSettings, parse_keys
+from sbx.config.tables import TerminalSettings, parse_keys
 
 _STDIN, _STDOUT = 0, 1
 _SAVE_TITLE, _RESTORE_TITLE = b"\x1b[22;0t", b"\x1b[23;0t"

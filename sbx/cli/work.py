@@ -163,7 +163,7 @@ def pull(
     from sbx.cli import workspace_access as access
     from sbx.workspace import apply as applying
     from sbx.workspace import work
-    from sbx.workspace.record import branch_of, changing
+    from sbx.workspace.record import Workspace, branch_of
 
     sandbox = store.require(name)
     if sandbox.workspace != "clone":
@@ -172,12 +172,12 @@ def pull(
             _conclude(sandbox, works, flags + access.flags_of(works))
         return
     remote, allowance, conflicts = access.remote_of(sandbox), access.allowance(), list[str]()
-    with changing(sandbox) as record, work.fetched(sandbox, record, remote, allowance) as works:
+    with Workspace.editing(sandbox) as record, work.fetched(sandbox, record, remote, allowance) as works:
         flags = access.flags_of(works)
         branches: list[str] = []
         for each in works:
             branches += _pull(each, sandbox, remote, allowance)
-            record.save(record.path(sandbox))
+            record.store(sandbox)
         if not branches:
             output.notice("Nothing to pull.")
         if apply:

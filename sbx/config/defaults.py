@@ -6,25 +6,20 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 
 from sbx.config.options import Options
-from sbx.config.reader import BadValueError
-from sbx.errors import SbxError
+from sbx.config.reader import checking, require
 from sbx.state.ports import parse_port
 from sbx.state.sandbox import checked_name
 
 L = TypeVar("L", bound=Options)
 
 _PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+(:[a-z0-9]+)?(=[A-Za-z0-9.+:~-]+)?")
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 def check_packages(packages: list[str]) -> None:
     for at, name in enumerate(packages):
-        if not _PACKAGE.fullmatch(name):
-            raise BadValueError(
-                ("packages", at),
-                f"{name!r} is not the name of a Debian package",
-                "give one name in each item",
-            )
+        message = f"{name!r} is not the name of a Debian package"
+        require(_PACKAGE.fullmatch(name), ("packages", at), message, "give one name in each item")
 
 
 class Defaults(Options, kw_only=True, forbid_unknown_fields=True):
@@ -39,29 +34,23 @@ class Defaults(Options, kw_only=True, forbid_unknown_fields=True):
     start: list[str] = []
 
     def __post_init__(self) -> None:
-        if self.clone and self.workspace not in (None, "clone"):
-            raise BadValueError(("clone",), "clone = true contradicts workspace", "keep one of the two")
         if self.clone:
+            agrees = self.workspace in (None, "clone")
+            require(agrees, "clone", "clone = true contradicts workspace", "keep one of the two")
             self.workspace, self.clone = "clone", False
-        if self.cpus is not None and self.cpus < 1:
-            raise BadValueError(("cpus",), "cpus must be at least 1", "raise it, or remove the line")
+        enough = self.cpus is None or self.cpus >= 1
+        require(enough, "cpus", "cpus must be at least 1", "raise it, or remove the line")
         check_packages(self.packages)
         for name in self.env:
-            if not _VARIABLE.fullmatch(name):
-                raise BadValueError(
-                    ("env", name), f"{name!r} is not a variable name", "use letters, digits and _"
-                )
+            valid = VARIABLE.fullmatch(name)
+            require(valid, ("env", name), f"{name!r} is not a variable name", "use letters, digits and _")
         for at, text in enumerate(self.publish):
-            try:
+            with checking("publish", at):
                 parse_port(text)
-            except SbxError as error:
-                raise BadValueError(("publish", at), error.message, error.hint) from None
         for key in ("agent", "image"):
-            try:
-                if getattr(self, key) is not None:
+            if getattr(self, key) is not None:
+                with checking(key):
                     checked_name(getattr(self, key), key)
-            except SbxError as error:
-                raise BadValueError((key,), error.message, error.hint) from None
 
 
 def layered(kind: type[L], *layers: Options) -> L:

@@ -1,4 +1,4 @@
-"""What a sandbox is asked to be, by flags or by a settings file. None and empty mean "not said"."""
+"""The options for a sandbox, from flags or a settings file. None and empty mean "not set"."""
 
 from typing import Literal
 

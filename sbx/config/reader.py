@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import re
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,6 +32,20 @@ class BadValueError(SbxError, ValueError):
     def __init__(self, keys: Keys, message: str, hint: str) -> None:
         super().__init__(message, hint)
         self.keys = keys
+
+
+def require(holds: object, key: str | Keys, message: str, hint: str) -> None:
+    if not holds:
+        raise BadValueError((key,) if isinstance(key, str) else key, message, hint)
+
+
+@contextlib.contextmanager
+def checking(*keys: str | int) -> Iterator[None]:
+    """Report an error in the block as a bad value at `keys`."""
+    try:
+        yield
+    except SbxError as error:
+        raise BadValueError(keys, error.message, error.hint) from None
 
 
 def read_toml(path: Path, kind: type[T]) -> T:
@@ -84,7 +99,5 @@ def _convert(value: object, kind: type[T]) -> T:
 
 
 def _parse_unit(kind: type, value: object) -> Any:
-    try:
+    with checking():
         return {Size: parse_size, Duration: parse_duration}[kind](str(value))
-    except SbxError as error:
-        raise BadValueError((), error.message, error.hint) from None

@@ -126,9 +126,8 @@ def explain(
     if not re.fullmatch(r"Expected `[^`]*`, got `[^`]*`|Invalid enum value .*", cause):
         cause = re.sub("`int`|`float`", "a number", cause).replace("`str`", "text")
         return keys, f"{name}: {cause[0].lower()}{cause[1:]}".removeprefix(": "), "correct it"
-    shown = {"dict": "a table", "list": "a list"}.get(type(value).__name__) or json.dumps(value, default=str)[
-        :80
-    ]
+    literal = json.dumps(value, default=str)[:80]
+    shown = "a table" if isinstance(value, dict) else "a list" if isinstance(value, list) else literal
     subject = f"each item of {name}" if keys and isinstance(keys[-1], int) else name
     return keys, f"{subject} must be {describe(kind)}, not {shown}", _fix(value, kind, keys)
 

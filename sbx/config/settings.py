@@ -8,7 +8,6 @@ from msgspec import field
 from sbx.config import tables
 from sbx.config.defaults import Defaults
 from sbx.config.reader import read_toml
-from sbx.config.terminal import TerminalSettings
 from sbx.state import paths
 
 
@@ -30,7 +29,7 @@ class Settings(Defaults, kw_only=True, forbid_unknown_fields=True):
     mcp: tables.McpSettings = field(default_factory=tables.McpSettings)  # type: ignore[assignment]
     network: tables.NetworkSettings = field(default_factory=tables.NetworkSettings)
     secrets: tables.SecretSettings = field(default_factory=tables.SecretSettings)
-    terminal: TerminalSettings = field(default_factory=TerminalSettings)
+    terminal: tables.TerminalSettings = field(default_factory=tables.TerminalSettings)
 
     def defaults(self) -> Defaults:
         values = {key: getattr(self, key) for key in Defaults.__struct_fields__}

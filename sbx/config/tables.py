@@ -1,10 +1,11 @@
-"""The tables of config.toml, one class each. [terminal] is in terminal.py, with its key parser."""
+"""The tables of config.toml, one class each."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from sbx.config.reader import BadValueError, Section
+from sbx.config.reader import BadValueError, Section, require
 from sbx.config.units import Duration, Size
 
 Count = Annotated[int, Meta(ge=1)]
@@ -28,8 +29,8 @@ class AuditSettings(Section):
     max_size: Size = Size(256 << 20)
 
     def __post_init__(self) -> None:
-        if self.max_size < 1 << 20:
-            raise BadValueError(("max_size",), "audit.max_size must be at least 1M", 'write it like "256M"')
+        large = self.max_size >= 1 << 20
+        require(large, "max_size", "audit.max_size must be at least 1M", 'write it like "256M"')
 
 
 class DebianSettings(Section):
@@ -40,12 +41,10 @@ class DebianSettings(Section):
 
     def __post_init__(self) -> None:
         for key, url in (("mirror", self.mirror), ("security_mirror", self.security_mirror or None)):
-            if url is not None and (
-                not url.lower().startswith(("http://", "https://")) or len(url.split()) > 1
-            ):
-                raise BadValueError(
-                    (key,), f"{key} is not an http:// or https:// URL", "give the folder that holds dists/"
-                )
+            valid = url is None or (url.lower().startswith(("http://", "https://")) and len(url.split()) == 1)
+            require(
+                valid, key, f"{key} is not an http:// or https:// URL", "give the folder that holds dists/"
+            )
 
 
 class FileSettings(Section):
@@ -78,8 +77,7 @@ class HookSettings(Section):
 
     def __post_init__(self) -> None:
         for key in self.__struct_fields__:
-            if getattr(self, key) <= 0:
-                raise BadValueError((key,), f"hooks.{key} must be more than zero", 'write it like "30s"')
+            require(getattr(self, key) > 0, key, f"hooks.{key} must be more than zero", 'write it like "30s"')
 
 
 class LimitSettings(Section):
@@ -103,10 +101,8 @@ class McpSettings(Section):
 
     def __post_init__(self) -> None:
         for name in ("start_timeout", "call_timeout", "max_request", "max_result"):
-            if getattr(self, name) <= 0:
-                raise BadValueError(
-                    (name,), f"mcp.{name} must be more than zero", "raise it, or remove the line"
-                )
+            positive = getattr(self, name) > 0
+            require(positive, name, f"mcp.{name} must be more than zero", "raise it, or remove the line")
 
 
 class NetworkSettings(Section):
@@ -124,3 +120,35 @@ class NetworkSettings(Section):
 class SecretSettings(Section):
     # Unset: the keyring where one runs, else the file.
     backend: Literal["keyring", "file"] | None = None
+
+
+_KEY = re.compile(r"(?:(ctrl[-+]|control[-+]|c-|\^)([a-z\\\]^_@])|([!-~]))")
+
+
+def parse_keys(text: str) -> list[tuple[str, bool]]:
+    """Each key of "ctrl-p,ctrl-q" and the like, as its character and whether Ctrl is held."""
+    if text.strip().lower() in ("", "none"):
+        return []
+    matches = [_KEY.fullmatch(word) for word in re.split(r"\s*,\s*|\s+", text.strip().lower())]
+    keys = [(match[2] or match[3], bool(match[1])) for match in matches if match]
+    valid = len(keys) == len(matches) and keys[0][1]
+    require(valid, "detach_key", f"{text!r} is not a key", 'write it like "ctrl-]" or "ctrl-p,ctrl-q"')
+    require(
+        keys[0][0] not in "ijm", "detach_key", f"{text!r} is what Tab or Enter sends", "choose another key"
+    )
+    return keys
+
+
+class TerminalSettings(Section):
+    detach_key: str = "ctrl-\\"
+    # What a program in the guest may do besides drawing on the screen.
+    title: bool = True
+    links: bool = True
+    notifications: bool = False
+    images: bool = False
+    clipboard: Literal["off", "write", "read-write"] = "off"
+    # Every other sequence: file transfer, tmux passthrough, window control...
+    passthrough: bool = False
+
+    def __post_init__(self) -> None:
+        parse_keys(self.detach_key)

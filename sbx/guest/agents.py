@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sbx.guest.files import make_folder
+from sbx.guest.files import replace_file
 from sbx.guest.operations import operation
 
 HOME = Path("/home/agent")
@@ -23,19 +23,6 @@ def _contents(path: Path, limit: int) -> bytes | None:
     if not path.is_file() or path.stat().st_size > limit:
         raise OSError("it is too large, or not a plain file")
     return path.read_bytes()
-
-
-def _replace(path: Path, data: bytes, mode: int) -> None:
-    owner = HOME.stat()
-    make_folder(path.parent, owner.st_uid, owner.st_gid)
-    draft = path.with_name(f".sbx-{os.urandom(4).hex()}")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            os.fchown(file.fileno(), owner.st_uid, owner.st_gid)
-            file.write(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @operation("home_read")
@@ -64,14 +51,17 @@ async def swap(changes: list[dict[str, Any]]) -> list[str]:
             if change["base64"] is None:
                 path.unlink(missing_ok=True)
             else:
-                _replace(path, base64.b64decode(change["base64"]), change["mode"])
+                owner = HOME.stat()
+                replace_file(
+                    path, base64.b64decode(change["base64"]), change["mode"], owner.st_uid, owner.st_gid
+                )
             done.append(change["path"])
     return done
 
 
 @operation("home_holds")
 async def holds(path: str, text: str) -> bool:
-    """Asked instead of reading, so that a login's token does not leave the guest."""
+    """Whether the file contains `text`. Checked here so that a login token never leaves the guest."""
     try:
         data = _contents(HOME / path, _BUDGET)
     except OSError:

@@ -1,4 +1,4 @@
-"""Made-up addresses for names. No lookup leaves the guest: the name travels with the connection instead."""
+"""Synthetic addresses for names. No lookup leaves the guest: the name is sent with the connection instead."""
 
 import socket
 import struct

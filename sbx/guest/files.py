@@ -26,17 +26,23 @@ def include_in_gitconfig(path: Path | str) -> None:
             file.write(f"\n[include]\n\tpath = {path}\n")
 
 
+def replace_file(path: Path, data: bytes, mode: int, uid: int, gid: int) -> None:
+    """Replace a file atomically. Missing folders get the same owner."""
+    make_folder(path.parent, uid, gid)
+    temporary = path.with_name(f".sbx-{os.urandom(4).hex()}")
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            os.fchown(file.fileno(), uid, gid)
+            os.fchmod(file.fileno(), mode)
+            file.write(data)
+        temporary.replace(path)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+
+
 def write_file(path: Path, data: bytes, mode: int = 0o644, owner: str = "root") -> None:
-    """Replace a file in one step. Folders that are missing get the same owner."""
-    uid = _OWNERS[owner]
-    make_folder(path.parent, uid, uid)
-    draft = f"{path}.sbx-new"
-    handle = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, mode)
-    with open(handle, "wb", buffering=0) as file:
-        os.fchown(handle, uid, uid)
-        os.fchmod(handle, mode)
-        file.write(data)
-    os.replace(draft, path)
+    replace_file(path, data, mode, _OWNERS[owner], _OWNERS[owner])
 
 
 @operation("write_files")

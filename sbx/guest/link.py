@@ -43,7 +43,7 @@ class Link:
         self._blocked = False
 
     async def run(self) -> None:
-        """Wait for tokens. A port without a host is always readable, so only changes are listened for."""
+        """Wait for sync tokens. A port with no host is always readable, so the poll is edge-triggered."""
         if _STARTED.exists():
             self._ask_for_token()
         _STARTED.touch()

@@ -1,4 +1,4 @@
-"""The end of a terminal's output, kept to draw the screen again for whoever attaches."""
+"""A terminal's recent output, kept to redraw the screen for a client that attaches."""
 
 import re
 
@@ -12,7 +12,7 @@ class Replay:
     def __init__(self, size: int = 256 * 1024) -> None:
         self._size = size
         self._output = bytearray()
-        # What the forgotten output left set, in the order in which it was set.
+        # The modes that discarded output left set, in order.
         self._modes: dict[bytes, bytes] = {}
         self._keyboard: dict[bool, list[bytes]] = {False: [], True: []}
 

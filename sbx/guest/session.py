@@ -31,7 +31,10 @@ async def _ready(handle: int, writing: bool = False) -> None:
 
 
 class Session:
-    """A lasting session keeps running with nobody attached. Any other is killed when its client goes."""
+    """A persistent program keeps running with no client attached.
+
+    Any other is killed when its client leaves.
+    """
 
     def __init__(
         self, ident: str, argv: list[str], user: str, cwd: str, env: dict[str, str], size: list[int] | None
@@ -75,7 +78,7 @@ class Session:
             os.set_blocking(handle, False)
 
     async def run(self) -> None:
-        """Carry the output until the program has ended and all that it wrote is delivered."""
+        """Forward the output until the program has ended and all of it is delivered."""
         pumps = [asyncio.create_task(self._pump(*output)) for output in self._outputs.items()]
         process = os.pidfd_open(self.pid)
         await _ready(process)

@@ -7,6 +7,7 @@ import glob
 import hashlib
 import os
 import struct
+from pathlib import Path
 
 from sbx.guest.disks import libc
 from sbx.guest.files import include_in_gitconfig, make_folder
@@ -44,11 +45,6 @@ def _forget() -> None:
     _mount("share", _SHARE, None, _REMOUNT)
 
 
-def _write(path: str, text: str) -> None:
-    with open(path, "wb") as file:
-        file.write(os.fsencode(text))
-
-
 def _set_up(root: str, shared: list[str], local: list[str], git_settings: str, git_ignore: str) -> None:
     if os.path.ismount(_SHARE):
         _forget()
@@ -63,8 +59,8 @@ def _set_up(root: str, shared: list[str], local: list[str], git_settings: str, g
         make_folder(sources[target])
     for target, source in sorted(sources.items()):
         _bind(source, target)
-    _write(_GIT_IGNORE, git_ignore)
-    _write(_GIT_SETTINGS, f"{git_settings}[core]\n\texcludesFile = {_GIT_IGNORE}\n")
+    Path(_GIT_IGNORE).write_bytes(os.fsencode(git_ignore))
+    Path(_GIT_SETTINGS).write_bytes(os.fsencode(f"{git_settings}[core]\n\texcludesFile = {_GIT_IGNORE}\n"))
     include_in_gitconfig(_GIT_SETTINGS)
 
 
@@ -85,7 +81,7 @@ async def workspace_forget() -> None:
 
 
 def _refresh(path: str) -> None:
-    """The kernel believes a name for a second, except when asked to create it. This link can only fail."""
+    """The kernel caches a name for a second, but looks it up again to create it. This link always fails."""
     with contextlib.suppress(OSError):
         os.link("/proc/version", path)
 
@@ -119,5 +115,5 @@ def _announce(stale: list[str], edited: list[tuple[str, int]]) -> None:
 
 @operation("workspace_changed")
 async def workspace_changed(stale: list[str], edited: list[tuple[str, int]]) -> None:
-    """Look at the `stale` paths afresh, and tell file watchers of the `edited` ones too."""
+    """Drop the cached `stale` paths, and notify file watchers of the `edited` ones."""
     await asyncio.to_thread(_announce, stale, edited)

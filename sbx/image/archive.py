@@ -12,7 +12,7 @@ import shutil
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple, cast
+from typing import IO, cast
 
 import msgspec
 import zstandard
@@ -44,11 +44,6 @@ class Index(msgspec.Struct):
     disk_format: str = "qcow2"
     # The kernel's two files, then the disks, the base first.
     files: list[Entry] = []
-
-
-class Unpacked(NamedTuple):
-    files: dict[str, Path]
-    layers: list[str]
 
 
 def _digest(index: bytes) -> str:
@@ -85,7 +80,10 @@ def _add(tar: tarfile.TarFile, name: str, size: int, source: IO[bytes]) -> None:
 
 
 class Reader:
-    """Takes the members one by one, by their plain headers. No name in the archive ever becomes a path."""
+    """Reads the tar headers itself: tarfile would obey extended headers.
+
+    No name in the archive becomes a path.
+    """
 
     def __init__(self, path: Path | str, stream: IO[bytes]) -> None:
         self._path = path
@@ -112,11 +110,13 @@ class Reader:
                 f"{self._path} has the digest {self.digest}", "it is not the image that you expect"
             )
 
-    def unpack(self, folder: Path, progress: Progress) -> Unpacked:
+    def unpack(self, folder: Path, progress: Progress) -> dict[str, Path]:
+        """Returns each file by its name in the image: the boot files, then the layers in order."""
         size = sum(max(entry.size, 0) for entry in self.index.files)
         if size > shutil.disk_usage(folder).free:
             raise disk_full(": the image does not fit")
-        unpacked, meter = Unpacked({}, []), Meter(size, progress)
+        unpacked: dict[str, Path] = {}
+        meter = Meter(size, progress)
         for number, entry in enumerate(self.index.files):
             path, digest = folder / str(number), hashlib.sha256()
             with path.open("xb") as file:
@@ -131,10 +131,9 @@ class Reader:
                 with path.open("rb") as disk:
                     qcow2.check_self_contained(disk.read(qcow2.HEADER_SIZE), name)
                 name = custom.layer_name(entry.sha256)
-                unpacked.layers.append(name)
-            if name in unpacked.files:
+            if name in unpacked:
                 raise self._refusal("it holds the same disk twice")
-            unpacked.files[name] = path
+            unpacked[name] = path
         return unpacked
 
     def _member(self, name: str, sizes: range) -> Iterator[bytes]:
@@ -199,7 +198,7 @@ def downloading(url: str) -> Iterator[Reader]:
 
 
 def install(reader: Reader, name: str, progress: Progress) -> Image:
-    """It takes over the name, once every byte has been checked."""
+    """Check every byte, then install the image as `name`, replacing any other of that name."""
     with custom.workshop() as workshop:
         unpacked = reader.unpack(workshop, progress)
         own = store.default_image()
@@ -210,4 +209,5 @@ def install(reader: Reader, name: str, progress: Progress) -> Image:
             own = Image(paths.private(workshop / "host"))
             fetch_host_files(own.folder, progress)
             Manifest(layers=[], created=0).save(own.folder / "image.json")
-        return custom.assemble(name, own, unpacked.files, unpacked.layers, reader.index.description[:200])
+        layers = [each for each in unpacked if each not in _BOOT_FILES]
+        return custom.assemble(name, own, unpacked, layers, reader.index.description[:200])

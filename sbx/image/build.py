@@ -45,7 +45,7 @@ class Recipe(Section):
 
 
 class _Builder:
-    """Once made, it has checked indexes and a working apt."""
+    """Creating one verifies the package indexes and sets up a working apt."""
 
     def __init__(self, recipe: Recipe, repository: Repository, work: Path, progress: Progress) -> None:
         self.recipe, self.repository, self.work, self.progress = recipe, repository, work, progress
@@ -115,7 +115,7 @@ def _building(draft: Path, step: str, progress: Progress) -> Iterator[_Builder]:
     progress(f"{step} Checking Debian's signatures at {download.without_password(mirrors.main)}")
     if not mirrors.security:
         progress("      No mirror of security updates is set, so they are left out")
-    # Downloads outlast an interruption. `sbx prune` knows them by this name.
+    # Downloads are kept after an interruption. `sbx prune` finds them by this name.
     cache = paths.private(paths.cache_dir() / "images")
     downloads, work = cache / ".packages.draft", paths.private(draft / "work")
     waiting = "Waiting for another sbx to fetch Debian's packages"

@@ -1,4 +1,7 @@
-"""Writing the kernel's "newc" archives. The same entries always give the same bytes."""
+"""Writing the kernel's "newc" archives. The same entries always give the same bytes.
+
+The standard library has no cpio writer.
+"""
 
 import stat
 from collections.abc import Mapping
@@ -14,7 +17,7 @@ def _entry(name: str, mode: int, data: bytes) -> bytes:
 
 
 def archive(files: Mapping[str, bytes]) -> bytes:
-    """Programs are told by their first bytes, since wheels and some checkouts lose file modes."""
+    """Executables are recognised by their first bytes, since wheels and some checkouts lose file modes."""
     folders = {str(parent) for name in files for parent in PurePosixPath(name).parents} - {"."}
     parts = [_entry(folder, stat.S_IFDIR | 0o755, b"") for folder in sorted(folders)]
     for name, data in sorted(files.items()):

@@ -86,7 +86,7 @@ def _catalogue_lock() -> contextlib.AbstractContextManager[None]:
 def assemble(
     name: str, base: Image, new_files: dict[str, Path], layers: list[str], description: str
 ) -> Image:
-    """Make an image of `new_files`, and of `base` for all that they lack. It takes over the name.
+    """Make an image from `base` and `new_files`, and point `name` at it.
 
     `new_files` are named by content, apart from the kernel's two.
     """
@@ -96,14 +96,7 @@ def assemble(
     left_out = {"image.json", *new_files, *(set(base.manifest.layers) - set(layers))}
     with _catalogue_lock():
         with store.installing(image.folder) as draft:
-            shutil.copytree(
-                base.folder,
-                draft,
-                symlinks=True,
-                dirs_exist_ok=True,
-                copy_function=files.share,
-                ignore=lambda folder, _: left_out if Path(folder) == base.folder else (),
-            )
+            base.link_into(draft, left_out)
             for key, path in new_files.items():
                 path.rename(draft / key)
             Manifest(layers=layers, created=time.time(), description=description).save(draft / "image.json")

@@ -28,7 +28,7 @@ from sbx.image.mirror import Mirrors
 _INDEX = "main/binary-amd64/Packages.xz"
 _KEYRING_PACKAGE = "debian-archive-keyring"
 _KEYRING = "./usr/share/keyrings/debian-archive-keyring.pgp"
-# For what must be read before it can be checked. The largest, the unpacked index, has 57 MB.
+# A limit on data that must be read before it can be verified. The largest, the unpacked index, is 57 MB.
 _MOST_UNCHECKED = 256 << 20
 _TRIES = 3
 _MIRROR_HINT = "check the network, or name another mirror: `sbx config set debian.mirror URL`"
@@ -159,7 +159,7 @@ class Repository:
         return self.folder / package.field("Filename")
 
     def fetch(self, packages: Sequence[Package], progress: Progress) -> None:
-        """What an interrupted build has fetched is checked, and used again."""
+        """Packages left by an interrupted build are verified and reused."""
         meter = Meter(sum(each.size for each in packages), progress)
 
         def fetch_one(package: Package) -> None:

@@ -21,7 +21,7 @@ class NotFoundError(SbxError):
 
 
 class InterruptedDownloadError(SbxError):
-    """Another try may go through."""
+    """A retry may succeed."""
 
 
 def without_password(url: str) -> str:

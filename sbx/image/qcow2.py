@@ -1,4 +1,4 @@
-"""Vetting a stranger's qcow2 header, before QEMU or qemu-img ever opens the file."""
+"""Checking an untrusted qcow2 header before QEMU or qemu-img opens the file."""
 
 import struct
 

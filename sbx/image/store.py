@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ _BUILDER = b"2"
 
 
 class Manifest(files.Document, kw_only=True):
-    # File names, the base first. Each is qcow2, and no header is ever asked what lies below it.
+    # File names, the base first. Each is qcow2, and backing files named in headers are never followed.
     layers: list[str]
     created: float
     description: str = ""
@@ -50,6 +50,14 @@ class Image(NamedTuple):
     @property
     def tools(self) -> Path:
         return self.folder / "tools"
+
+    def link_into(self, target: Path, without: Collection[str] = ()) -> None:
+        def ignore(folder: str, _: object) -> Collection[str]:
+            return without if Path(folder) == self.folder else ()
+
+        shutil.copytree(
+            self.folder, target, symlinks=True, ignore=ignore, copy_function=files.share, dirs_exist_ok=True
+        )
 
     @property
     def whole(self) -> bool:
@@ -91,7 +99,7 @@ def recipe_digest() -> str:
 
 
 def default_image() -> Image:
-    """The one that was pulled as the default, or else where this version's own is, or will be once built."""
+    """The image pulled as the default, or else this version's own, which may not be built yet."""
     pulled = Image(name_link(DEFAULT).resolve())
     return pulled if pulled.whole else Image(cached_dir() / recipe_digest())
 
@@ -99,7 +107,7 @@ def default_image() -> Image:
 def ensure(
     name: str, progress: Callable[[str], None], before_build: Callable[[], None] = lambda: None
 ) -> Image:
-    """The image of that name. The default one is built if need be, once, however many ask at a time."""
+    """The image of that name. The default one is built if it is missing, by one process at a time."""
     if name != DEFAULT:
         image = Image(name_link(name).resolve())
         if not image.whole:
@@ -134,9 +142,7 @@ def pin(image: Image, sandbox: Sandbox) -> None:
     with pin_lock():
         if not Image(pinned).whole:
             with installing(pinned) as draft:
-                shutil.copytree(
-                    image.folder, draft, symlinks=True, dirs_exist_ok=True, copy_function=files.share
-                )
+                image.link_into(draft)
         link = sandbox.folder / "image"
         link.unlink(missing_ok=True)
         link.symlink_to(f"../../images/{image.digest}")

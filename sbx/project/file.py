@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 
 from sbx.config.defaults import Defaults
-from sbx.config.reader import BadValueError, decode, parse_toml
+from sbx.config.reader import checking, decode, parse_toml
 from sbx.errors import SbxError
 from sbx.policy.rules import RuleSpec, make_rule, split_hosts
 
@@ -21,11 +21,9 @@ class ProjectFile(Defaults, kw_only=True, forbid_unknown_fields=True):
         super().__post_init__()
         for key in ("allow", "deny", "rule"):
             for at, item in enumerate(getattr(self, key)):
-                try:
+                with checking(key, at):
                     for each in [item] if isinstance(item, RuleSpec) else split_hosts([item]):
                         make_rule(each)
-                except SbxError as error:
-                    raise BadValueError((key, at), error.message, error.hint) from None
         self.allow, self.deny = split_hosts(self.allow), split_hosts(self.deny)
 
 

@@ -1,4 +1,4 @@
-"""A first sbx.toml, from a look at the project's files. None of their text is copied into it."""
+"""Generating a first sbx.toml from the files in a project. None of their text is copied into it."""
 
 import json
 import os

@@ -17,7 +17,7 @@ from sbx.state.files import Document
 
 class Trusted(Document, kw_only=True):
     text: str = ""
-    # Where each mount led when it was shown. A folder in the project can be swapped for a link.
+    # The real path of each mount when the user reviewed it. A folder can later be swapped for a link.
     mounts: list[str] = []
 
     @classmethod

@@ -47,7 +47,7 @@ def _entries_path() -> Path:
 
 
 def refresh(names: list[str]) -> None:
-    """Keep the entries that `install` wrote in step with the sandboxes."""
+    """Update the entries that `install` wrote, if it ever ran."""
     if _entries_path().exists():
         files.write_atomic(_entries_path(), os.fsencode("\n".join(map(entry, names))))
 

@@ -1,4 +1,4 @@
-"""Keys that serve only between this user's ssh and their sandboxes."""
+"""SSH keys that are used only between this user and their sandboxes."""
 
 from pathlib import Path
 
@@ -39,9 +39,10 @@ def client_public_key() -> str:
 
 
 def host_key(sandbox: Sandbox) -> str:
-    """The private key of the sandbox's sshd, from now on the one that ssh expects under that name.
+    """The private key of the sandbox's sshd. Also records it in that name's known_hosts file.
 
-    ssh reads known hosts after its ProxyCommand answers, so an entry outlives `rm` and a new sandbox.
+    ssh reads that file after its ProxyCommand answers, so a config entry still works for a new sandbox of the
+    same name.
     """
     key = sandbox.folder / "ssh_host_key"
     files.write_atomic(known_hosts(sandbox.name), f"{HOST_ALIAS} {_pair(key)}".encode())

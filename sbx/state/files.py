@@ -6,7 +6,7 @@ import fcntl
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, Protocol, Self
 
 import msgspec
 
@@ -160,3 +160,27 @@ class Document(msgspec.Struct, kw_only=True):
             document = cls.load_or_new(path)
             yield document
             document.save(path)
+
+
+class HasFolder(Protocol):
+    """A sandbox. Its own class cannot be named here, since it is a Document."""
+
+    @property
+    def folder(self) -> Path: ...
+
+
+class SandboxDocument(Document, kw_only=True):
+    """A document that is stored as NAME in a sandbox's folder."""
+
+    NAME: ClassVar[str]
+
+    @classmethod
+    def of(cls, sandbox: HasFolder) -> Self:
+        return cls.load_or_new(sandbox.folder / cls.NAME)
+
+    @classmethod
+    def editing(cls, sandbox: HasFolder) -> contextlib.AbstractContextManager[Self]:
+        return cls.edit(sandbox.folder / cls.NAME)
+
+    def store(self, sandbox: HasFolder) -> None:
+        self.save(sandbox.folder / self.NAME)

@@ -41,7 +41,7 @@ def link_all(names: Iterable[str], sources: Sequence[Path], target: Path) -> Non
 
 
 def sweep(folder: Path, used: Collection[str]) -> None:
-    """Let go of the layers that are no longer used, and of what an interrupted step left."""
+    """Remove unused layers, and files that an interrupted step left."""
     for file in folder.glob("*"):
         if file.name not in used:
             file.unlink(missing_ok=True)
@@ -50,7 +50,7 @@ def sweep(folder: Path, used: Collection[str]) -> None:
 def layers_to_keep(sizes: Sequence[int], image_layers: int) -> int:
     """How many of a chain's lowest layers stay when the rest are merged.
 
-    A merge copies, so a layer stays if it is larger than all above it. Old data is then copied seldom.
+    Merging copies data, so a layer is kept if it is larger than all those above it together.
     """
     if len(sizes) <= image_layers + LONGEST_CHAIN:
         return len(sizes)
@@ -61,5 +61,5 @@ def layers_to_keep(sizes: Sequence[int], image_layers: int) -> int:
 
 
 def detach(layer: Path) -> None:
-    """Clear a layer's note of what lies below it."""
+    """Remove the backing file's name from a layer's header."""
     process.run(["qemu-img", "rebase", "-q", "-u", "-f", "qcow2", "-b", "", layer])

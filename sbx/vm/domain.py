@@ -16,7 +16,7 @@ KERNEL_ARGS = (
     "swiotlb=noforce init_on_alloc=0 page_reporting.page_reporting_order=4 "
     "no5lvl transparent_hugepage=madvise"
 )
-# They promise fast string instructions, which TCG carries out a byte at a time.
+# These CPU features advertise fast string instructions, which TCG runs a byte at a time.
 _SLOW_WHEN_EMULATED = ("erms", "fsrm", "fsrs", "fsrc", "fzrm")
 # Devices take the second IOAPIC's pins from 23 downwards. Under KVM both IOAPICs share one table of routes,
 # so one more device would take over pin 9, which is ACPI's on the first.
@@ -72,7 +72,7 @@ def _disks(devices: Element, layout: Layout) -> None:
     _add(root, "driver", name="qemu", type="qcow2", discard="unmap", error_policy="enospace")
     _add(root, "source", file=layout.layers[-1])
     _add(root, "target", dev="vda", bus="virtio")
-    # The whole chain is stated, and ended, so that nothing is probed and no header is followed.
+    # List the whole chain and end it explicitly, so that libvirt never follows a qcow2 header.
     above = root
     for layer in reversed(layout.layers[:-1]):
         above = _add(above, "backingStore", type="file")
@@ -129,12 +129,12 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
     _add(boot, "initrd", layout.initramfs)
     kernel_args = KERNEL_ARGS
     if emulated:
-        # An emulated CPU does not speculate, and its counter is the host's. Left to time that counter, the
-        # kernel fails on a busy host, and hangs.
+        # An emulated CPU does not speculate, so it needs no mitigations. Its time-stamp counter is the
+        # host's, and the kernel can hang calibrating it on a busy host.
         kernel_args += " mitigations=off" + (f" tsc_early_khz={clock_khz}" if clock_khz else "")
     if emulated and hardware.share:
-        # virtiofsd fills pages unseen by TCG, which would run what it translated from their last contents.
-        # A page that the guest clears first is translated anew.
+        # TCG does not see virtiofsd's writes, and would run code translated from a page's old contents.
+        # Clearing the page in the guest first discards that translation.
         kernel_args += " init_on_alloc=1"
     _add(boot, "cmdline", kernel_args)
     features = _add(domain, "features")
@@ -166,7 +166,7 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
 
 
 def overlay_xml(layer: Path) -> str:
-    """Asks libvirt to go on writing to `layer`, which exists, above the present top."""
+    """XML that makes the existing file `layer` the new top layer."""
     snapshot = Element("domainsnapshot")
     disks = _add(snapshot, "disks")
     root = _add(disks, "disk", name="vda", snapshot="external")

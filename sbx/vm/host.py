@@ -84,7 +84,7 @@ def check_run_dir(run_dir: Path) -> None:
 
 
 def qemu_cache() -> Path:
-    """What has been learnt about this very QEMU."""
+    """A cache folder for this exact QEMU binary."""
     return paths.private(paths.cache_dir() / "qemu" / qemu_identity())
 
 

@@ -140,7 +140,7 @@ class Hypervisor:
         jail.size_ram(hardware, self.run_dir, self.qemu)
 
     def command(self, name: str, /, **arguments: Any) -> Any:
-        """Straight to QEMU's monitor, for what libvirt has no call for."""
+        """Send a QMP command, for what libvirt has no call for."""
         with _translated(f"QEMU's {name}"):
             request = json.dumps({"execute": name, "arguments": arguments})
             reply = json.loads(libvirt_qemu.qemuMonitorCommand(self._domain, request, 0))
@@ -169,7 +169,7 @@ class Hypervisor:
         return chain[::-1]
 
     def write_to(self, layer: Path) -> None:
-        """Close the top layer for good, and go on in a new one."""
+        """Make the top layer read-only, and send further writes to `layer`."""
         flags = libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_DISK_ONLY | libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_ATOMIC
         flags |= libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_REUSE_EXT | libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_NO_METADATA
         with _translated("the disk's snapshot"):
@@ -184,7 +184,7 @@ class Hypervisor:
                 time.sleep(0.02)
 
     def fill_slot(self, number: int, file: Path) -> None:
-        """A microvm has no hotplug, but what lies behind one of its disks can be exchanged."""
+        """A microvm has no hotplug, but the file behind one of its disks can be swapped."""
         node = f"slot-{os.urandom(6).hex()}"
         backing = {"driver": "file", "filename": str(file), "node-name": node, "read-only": True}
         self.command("blockdev-add", **backing)
@@ -196,7 +196,7 @@ class Hypervisor:
             self._domain.blockResize("vda", size, libvirt.VIR_DOMAIN_BLOCK_RESIZE_BYTES)
 
     def destroy(self) -> None:
-        """Cut the power. QEMU goes first, so that one that hangs cannot hold libvirt up."""
+        """Power off. QEMU is killed first, so that a hung one cannot block libvirt."""
         running.kill(self.run_dir)
         with contextlib.suppress(libvirt.libvirtError):
             self._connection.lookupByName(domain.NAME).destroy()

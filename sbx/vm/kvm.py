@@ -49,7 +49,10 @@ def _how_to_get_access() -> str:
 
 
 def choose_accel(setting: str) -> Accel:
-    """Only a host without hardware virtualisation falls back. There /dev/kvm can open and be useless."""
+    """Falls back to TCG only if the CPU has no virtualisation.
+
+    /dev/kvm may open even then, so check the CPU.
+    """
     if setting == "tcg":
         return "tcg"
     flags = _cpu().get("flags", "").split()

@@ -21,7 +21,7 @@ def build_on(sandbox: Sandbox, layers: list[str], sources: list[Path], size: int
 
 
 def point_at(sandbox: Sandbox, machine: Machine, snapshot: Snapshot) -> None:
-    """Make a snapshot the present state, in one step. What was written since the last one is dropped."""
+    """Restore a snapshot atomically. Disk writes since the last snapshot are dropped."""
     folder = snapshots.folder_of(sandbox, snapshot.id)
     disks.link_all((slot.file for slot in snapshot.slots), [folder], paths.private(slots_dir(sandbox)))
     machine.layers = build_on(sandbox, snapshot.layers, [folder], snapshot.disk)
@@ -34,7 +34,7 @@ def point_at(sandbox: Sandbox, machine: Machine, snapshot: Snapshot) -> None:
 
 
 def describe(machine: Machine, label: str | None, hardware: Hardware | None) -> Snapshot:
-    """The snapshot of the machine as it is now. It is whole once it is sealed."""
+    """A manifest of the machine as it is now. `complete` adds the files and their digests."""
     return Snapshot(
         id=snapshots.new_id(),
         label=label,
@@ -48,7 +48,7 @@ def describe(machine: Machine, label: str | None, hardware: Hardware | None) -> 
 
 
 def complete(sandbox: Sandbox, machine: Machine, snapshot: Snapshot, draft: Path) -> None:
-    """Add the layers to a draft, and seal it."""
+    """Link the layers into a snapshot's temporary folder, and record their digests."""
     disks.link_all(snapshot.disk_files, [disks_dir(sandbox), slots_dir(sandbox)], draft)
     seals.seal(snapshot, draft, machine.seals)
     machine.seals = {name: snapshot.seals[name] for name in snapshot.disk_files}

@@ -29,7 +29,7 @@ _TIMEOUT = 120
 
 
 class RefusedError(SbxError):
-    """Saved memory is whole, but this QEMU cannot run it."""
+    """Saved memory is intact, but this QEMU cannot run it."""
 
 
 def _extents(handle: int) -> Iterator[tuple[int, int]]:
@@ -76,7 +76,7 @@ def _await_migration(machine: Hypervisor) -> None:
 
 
 def abandon_save(machine: Hypervisor) -> None:
-    """Wait out a save that a dead supervisor began."""
+    """Cancel a save that a dead supervisor began, and wait for it to end."""
     machine.command("migrate_cancel")
     deadline = time.monotonic() + _TIMEOUT
     over = (None, "completed", "failed", "cancelled")
@@ -118,9 +118,10 @@ def _ram_once_made(machine: Hypervisor, launching: Future[None], needed: int) ->
 
 
 def load(machine: Hypervisor, launch: Callable[[], None], path: Path, expected: str) -> None:
-    """Fill a machine while `launch` starts it as incoming. QEMU parses nothing until the digest has matched.
+    """Load saved memory while `launch` starts QEMU. QEMU parses nothing until the digest has matched.
 
-    libvirt goes on questioning QEMU long after the RAM is there, and an incoming QEMU does not touch it.
+    The two can overlap: libvirt's start-up continues long after the RAM exists, and an incoming QEMU does not
+    touch it.
     """
     with ThreadPoolExecutor(2) as beside:
         launching, found = beside.submit(launch), beside.submit(digest, path)

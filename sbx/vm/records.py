@@ -1,12 +1,12 @@
 """What is stored about a sandbox's machine. Only its supervisor writes these, or whoever holds that lock."""
 
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal, Self
 
 import msgspec
 
 from sbx.errors import SbxError
-from sbx.state.files import Document
+from sbx.state.files import HasFolder, SandboxDocument
 from sbx.state.sandbox import Sandbox
 
 SLOTS = 8
@@ -18,7 +18,7 @@ RELEASED_DEVICES = 2
 
 
 class Hardware(msgspec.Struct, frozen=True, kw_only=True):
-    """All that saved memory must agree with."""
+    """The properties of a machine that must be the same when its saved memory is loaded."""
 
     accel: Literal["kvm", "tcg"]
     cpu: str
@@ -65,13 +65,15 @@ class Seal(msgspec.Struct, frozen=True):
     digest: str
 
 
-class Machine(Document, kw_only=True):
+class Machine(SandboxDocument, kw_only=True):
+    NAME: ClassVar[str] = "machine.json"
+
     # qcow2 files in `disks_dir`, the base first. Only the last is ever written.
     layers: list[str] = []
     # The size of the disk, as far as the guest's filesystem has been grown.
     disk: int = 0
     slots: list[Slot] = []
-    # Of layers that are closed, so that each is read only once.
+    # Digests of the read-only layers, so that each is hashed only once.
     seals: dict[str, Seal] = {}
     hardware: Hardware | None = None
     generation: int = 0
@@ -92,8 +94,8 @@ class Machine(Document, kw_only=True):
         return self.started is not None
 
     @classmethod
-    def of(cls, sandbox: Sandbox) -> "Machine":
-        path = sandbox.folder / "machine.json"
+    def of(cls, sandbox: HasFolder) -> Self:
+        path = sandbox.folder / cls.NAME
         try:
             return cls.load(path)
         except FileNotFoundError:
@@ -102,11 +104,8 @@ class Machine(Document, kw_only=True):
                 raise SbxError(f"{path} is missing", "put it back; the disk is left alone") from None
             return cls()
 
-    def store(self, sandbox: Sandbox) -> None:
-        self.save(sandbox.folder / "machine.json")
 
-
-def disks_dir(sandbox: Sandbox) -> Path:
+def disks_dir(sandbox: HasFolder) -> Path:
     return sandbox.folder / "disks"
 
 

@@ -1,4 +1,4 @@
-"""What shows of a running machine from outside, without asking libvirt or its supervisor."""
+"""Inspecting a running machine through /proc, without libvirt or its supervisor."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ def ram_dir(run_dir: Path) -> Path:
 
 
 def processes(run_dir: Path) -> list[Process]:
-    """The jail and then QEMU, as far as they are alive."""
+    """The jail's process and then QEMU's, if they are alive."""
     found = []
     with contextlib.suppress(OSError, ValueError):
         pid = int((run_dir / "jail.pid").read_text())

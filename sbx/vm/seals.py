@@ -1,4 +1,4 @@
-"""Knowing that a snapshot is what was saved."""
+"""Digests of a snapshot's files, to detect damage before it is restored."""
 
 import hashlib
 from pathlib import Path
@@ -21,7 +21,7 @@ class DamagedError(SbxError):
 def digest(path: Path) -> str:
     """Read piece by piece, since a mapping would count as the supervisor's own memory."""
     with path.open("rb", buffering=0) as file:
-        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
 
 
 def _untouched(path: Path, seal: Seal) -> bool:
@@ -30,7 +30,7 @@ def _untouched(path: Path, seal: Seal) -> bool:
 
 
 def seal(snapshot: Snapshot, folder: Path, known: dict[str, Seal]) -> None:
-    """Put the files safely on disk, and write the manifest. `known` are the seals of shared layers."""
+    """Flush and hash the files, and write the manifest. `known` has the digests of layers hashed before."""
     for name in (*snapshot.disk_files, *([MEMORY] if snapshot.hardware else [])):
         path = folder / name
         if name != MEMORY and name in known:

@@ -1,6 +1,7 @@
-"""The read-only layers that a sandbox is to have, such as its agents. Its supervisor puts them in slots."""
+"""The read-only layers requested for a sandbox, such as its agents. Its supervisor attaches them to slots."""
 
 from pathlib import Path
+from typing import ClassVar
 
 from sbx.errors import SbxError
 from sbx.state import files, paths
@@ -9,13 +10,11 @@ from sbx.vm import disks
 from sbx.vm.records import SLOT_SIZE, SLOTS, Slot, slots_dir
 
 
-class Wanted(files.Document, kw_only=True):
+class RequestedLayers(files.SandboxDocument, kw_only=True):
+    NAME: ClassVar[str] = "layers.json"
+
     # By name, a file in `slots_dir`.
     layers: dict[str, str] = {}
-
-
-def _path(sandbox: Sandbox) -> Path:
-    return sandbox.folder / "layers.json"
 
 
 def _lock(sandbox: Sandbox) -> Path:
@@ -23,7 +22,7 @@ def _lock(sandbox: Sandbox) -> Path:
 
 
 def wanted(sandbox: Sandbox) -> dict[str, str]:
-    return Wanted.load_or_new(_path(sandbox)).layers
+    return RequestedLayers.of(sandbox).layers
 
 
 def want(sandbox: Sandbox, name: str, file: Path) -> None:
@@ -35,7 +34,7 @@ def want(sandbox: Sandbox, name: str, file: Path) -> None:
         if len(layers) > SLOTS:
             raise SbxError(f"a sandbox holds at most {SLOTS} agents", "make another with -n NAME")
         files.share(file, paths.private(slots_dir(sandbox)) / file.name)
-        Wanted(layers=layers).save(_path(sandbox))
+        RequestedLayers(layers=layers).store(sandbox)
 
 
 def missing(sandbox: Sandbox, filled: list[Slot]) -> list[Slot]:

@@ -1,7 +1,7 @@
 """Snapshots on disk. Templates are snapshots too.
 
-A snapshot is a folder: snapshot.json, links to its layers, and usually `memory`. It is written under another
-name and renamed when whole, and only its manifest's label and parent change afterwards.
+A snapshot is a folder: snapshot.json, links to its layers, and usually `memory`. It is written under a
+temporary name and renamed when complete. Only its label and parent change afterwards.
 """
 
 import os
@@ -24,7 +24,7 @@ _SUBCOMMANDS = ("create", "ls", "rm")
 
 class Snapshot(files.Document, kw_only=True):
     id: str
-    # None for one that sbx made for itself, to suspend or to fork. It goes once it has been used.
+    # None for an internal snapshot, made to suspend or to fork. That is removed after use.
     label: str | None = None
     parent: str | None = None
     created: float
@@ -36,7 +36,7 @@ class Snapshot(files.Document, kw_only=True):
     # The sensitive MCP servers whose data it may hold.
     sensitive: list[str] = []
     seals: dict[str, Seal] = {}
-    # Of the fields that say what would run.
+    # Covers the fields that decide what a restore would run.
     checksum: str = ""
 
     @property
@@ -110,14 +110,14 @@ def free_label(sandbox: Sandbox, wanted: str | None, stem: str = "snap") -> str:
 
 
 def discard(folder: Path) -> None:
-    """Take a snapshot away in one step, then free its space."""
+    """Remove a snapshot atomically, then free its space."""
     doomed = folder.with_name(f".{folder.name}.gone")
     folder.rename(doomed)
     shutil.rmtree(doomed, ignore_errors=True)
 
 
 def sweep(sandbox: Sandbox, keep: str | None) -> None:
-    """Remove drafts, and unlabelled snapshots other than `keep`."""
+    """Remove temporary folders, and unlabelled snapshots other than `keep`."""
     for draft in snapshots_dir(sandbox).glob(".*"):
         shutil.rmtree(draft, ignore_errors=True)
     for snapshot in scan(sandbox)[0]:

@@ -1,4 +1,4 @@
-"""Merging a clone's work into the host's working files: all of it, or on any conflict none.
+"""Merging a clone's work into the host's working files. If any file conflicts, none is changed.
 
 The host's index and HEAD are left alone, and no link is followed.
 """
@@ -25,7 +25,7 @@ class Edits(NamedTuple):
     work: Work
     versions: dict[str, Version | None]
     conflicts: list[str]
-    # How each file was when it was read, to notice an edit made meanwhile.
+    # Each file's inode and change time when it was read, to detect an edit made since.
     stamps: dict[str, _Stamp]
 
 
@@ -116,7 +116,7 @@ def _plan(work: Work, git_dirs: Sequence[str]) -> Edits:
 def _merge(
     work: Work, bases: Sequence[Version | None], ours: Version | None, theirs: Version | None
 ) -> Version | None:
-    """The bases are the file as it was last applied, if ever, and as it went into the clone."""
+    """`bases` holds the file as it was last applied, if it ever was, and as it was first cloned."""
     if ours in bases or (ours is None and any(each and each.mode == git.GITLINK for each in bases)):
         return theirs
     for base in bases[:-1]:
@@ -126,7 +126,7 @@ def _merge(
 
 
 def _is_blocked(top: str, path: str, going: Collection[str]) -> bool:
-    """Whether something that stays is where this file, or one of its folders, has to be."""
+    """Whether a file or folder that is not being deleted is in the way of this path."""
     steps = path.split("/")
     for above in ("/".join(steps[:count]) for count in range(1, len(steps))):
         found = _stat(f"{top}/{above}")
@@ -143,7 +143,7 @@ def _is_blocked(top: str, path: str, going: Collection[str]) -> bool:
 
 
 def _stage(edits: Edits, allowance: Allowance) -> str:
-    """Have git write the new files aside, with their line endings as the project wants them."""
+    """Have git write the new files to a temporary folder, with the project's line endings."""
     work = edits.work
     folder = tempfile.mkdtemp(dir=work.scratch.git_dir)
     blobs = git.joined((version.blob for version in edits.versions.values() if version), "\n")

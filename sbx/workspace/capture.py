@@ -52,11 +52,11 @@ def enter_files(indexed: Git, paths: Collection[str], large: Collection[str]) ->
 def capture(
     real: Git, scratch: Git, withheld: Callable[[str, bool], str | None], touched: Collection[str] = ()
 ) -> Capture:
-    """`withheld` says why a path, tracked or not, stays out. The index is not believed about `touched`."""
+    """`withheld` says why a path is left out. The `touched` paths are hashed whatever the index says."""
     assert real.work_tree
     indexed = trees.with_index(scratch, real.work_tree)
     _copy_index(real.git_dir, indexed)
-    # Of a conflict's stages the last is entered, so that a tree can be written. The file on disk follows.
+    # Keep the last stage of each conflict, so that a tree can be written. The working file is added later.
     unmerged = git.parse_index(indexed("ls-files", "-z", "--unmerged"))
     doubted: dict[str, Version | None] = {each.path: Version(each.mode, each.blob) for each in unmerged}
     if touched:
@@ -96,7 +96,7 @@ def _is_readable(path: str) -> bool:
 
 
 def _copy_index(git_dir: str, indexed: Git) -> None:
-    """Its record of each file's size and times saves reading all that did not change."""
+    """The index has each file's size and times, so unchanged files need not be read."""
     for name in os.listdir(git_dir):
         if name == "index" or name.startswith("sharedindex."):
             target = indexed.env["GIT_INDEX_FILE"] if name == "index" else f"{indexed.git_dir}/{name}"

@@ -1,7 +1,7 @@
-"""Folders that take `.ENV` for `.env`, such as Windows drives under WSL, FAT, and ext4 with casefold.
+"""Detecting case-insensitive folders, such as Windows drives under WSL, FAT, and ext4 with casefold.
 
-Files are guarded by name, and there every file has many. The kind of filesystem does not tell, since NTFS and
-ext4 choose folder by folder, so the folder itself is tried.
+Files are hidden by name, so in such a folder `.ENV` would open a hidden `.env`. NTFS and ext4 choose case
+sensitivity per folder, so each folder is tested.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from sbx.errors import SbxError
 
 
 def _folds(folder: str, names: Collection[str]) -> bool | None:
-    """None if no name has a letter to try."""
+    """Whether the folder ignores case. None if no name in it has a letter to test with."""
     for name in names:
         if name.isascii() and (other := name.swapcase()) != name:
             return other not in names and os.path.lexists(f"{folder}/{other}")
@@ -21,7 +21,7 @@ def _folds(folder: str, names: Collection[str]) -> bool | None:
 
 
 def refuse_folding(folder: str, names: Collection[str]) -> None:
-    """Judge a folder by the `names` in it."""
+    """Raise if the folder ignores case. `names` are its entries."""
     if _folds(folder, names):
         raise SbxError(
             f"{folder} cannot be shared: it ignores the case of names, so .ENV would open the hidden .env",
@@ -30,7 +30,7 @@ def refuse_folding(folder: str, names: Collection[str]) -> None:
 
 
 def vet(path: str) -> None:
-    """For the top of a share. One that has no name to try gets a file for a moment."""
+    """Check the top of a shared folder, with a temporary file if it has no name to test with."""
     with contextlib.suppress(OSError):  # it is a file, or can be neither read nor written
         if _folds(path, names := os.listdir(path)) is None:
             with tempfile.NamedTemporaryFile(prefix="sbx-case-", dir=path):

@@ -1,7 +1,7 @@
 """Edits in the shared folders, gathered for the guest.
 
-The guest answers an edit by setting the file's time to what it already is, which the host then hears as one
-more edit. Remembering what each file looked like when it was last announced ends that echo.
+The guest triggers its file watchers by setting a file's time to its current value. The host sees that as
+another edit, so each file's last reported state is kept to break the loop.
 """
 
 import os
@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from sbx.workspace.watch import Event
 
-# A file is announced once it has been left alone this long, so that nobody is still writing it.
+# A file is reported after this many seconds without a change, so that it is not half written.
 QUIET = 0.05
 _MOST = 10_000
-# The guest's kernel forgets names by itself after a second, so a burst needs no more help than this.
+# The guest's kernel caches names for only a second, so a larger burst can simply expire.
 _MOST_STALE = 64
 
 
@@ -69,5 +69,5 @@ class Changes:
             self._announced[path] = version
         for path in list(self._announced)[: -2 * _MOST]:
             del self._announced[path]
-        # A stale ref is the worst kind: a commit on top of it would drop the host's.
+        # Git's files go first: a commit on top of a stale ref would drop the host's commit.
         return Batch(sorted(stale, key=lambda path: "/.git/" not in path)[:_MOST_STALE], edited)

@@ -1,4 +1,4 @@
-"""Clone mode's way in: the first copy of the project's repositories, and later the host's new commits."""
+"""Copying into a clone-mode sandbox: first the project's repositories, later the host's new commits."""
 
 import contextlib
 import os
@@ -15,12 +15,12 @@ from sbx.state.files import share
 from sbx.state.sandbox import Sandbox
 from sbx.workspace import git, lfs, nofollow, pinning, remotes, sources, tars, trees
 from sbx.workspace.capture import capture, filters, foreign_filters
-from sbx.workspace.record import Workspace, branch_of, changing
+from sbx.workspace.record import Workspace, branch_of
 from sbx.workspace.remote import Remote, nonsense
 from sbx.workspace.secrecy import Secrecy, plainly_public
 from sbx.workspace.sources import Source
 
-# What was not carried, by the reason.
+# The paths that were not copied, by reason.
 Omissions = dict[str, list[str]]
 Outcome = Literal["fetched", "current", "merged", "busy", "conflict"]
 
@@ -53,7 +53,7 @@ def withholding(
 def create(sandbox: Sandbox, settings: FileSettings, remote: Remote) -> Omissions:
     """Does nothing if the clone is complete. One that was cut short is made again."""
     omissions: Omissions = {}
-    with changing(sandbox) as record:
+    with Workspace.editing(sandbox) as record:
         if record.branch:
             return omissions
         if not record.repositories:
@@ -98,7 +98,7 @@ def _seed(
     parent = remote.place(max(above, key=len)) if above else ""
     kind = dict(own).get("extensions.objectformat", "sha1")
     args = (remote.place(source.record.path), kind, branch, found.staged, found.files, parent)
-    large = _large_files(source, [sent, found.staged, *filter(None, [source.head])], "--no-walk")
+    large = _large_files(source, git.revision_range([sent, found.staged, source.head]), "--no-walk")
     with _parcel(source, [*source.tips, sent, found.staged], (), large, small) as write:
         remote.send("seed", *args, write=write)
     yield from _omissions(record, source, found.files, large)
@@ -141,7 +141,7 @@ def _listed(refs: Mapping[str, str]) -> bytes:
     return git.joined((f"{tip} {name}" for name, tip in sorted(refs.items())), "\n")
 
 
-def _large_files(source: Source, revisions: Sequence[str], *how: str) -> dict[str, str | None]:
+def _large_files(source: Source, revisions: bytes, *how: str) -> dict[str, str | None]:
     """Where this host has each LFS object that the revisions name."""
     stores = [top for top in (source.scratch.git_dir, source.common_dir) if os.path.isdir(f"{top}/lfs")]
     names = lfs.objects_named_in(source.scratch, revisions, *how) if stores else ()
@@ -156,10 +156,14 @@ def _parcel(
     large: Mapping[str, str | None],
     small: Mapping[str, bytes],
 ) -> Iterator[Callable[[BinaryIO], None]]:
-    """An archive to unpack in a git folder. The pack's index comes along: the host makes it faster."""
+    """Yields a writer of a tar to unpack in a git folder.
+
+    It includes the pack index, which the host builds faster.
+    """
     with tempfile.TemporaryDirectory(dir=source.scratch.git_dir) as folder:
         source.pack(f"{folder}/pack", wanted, known)
-        # An index makes its pack count, so it goes after it. The scripts need `small`, so it goes last.
+        # git uses a pack once its index exists, so the index follows it. The scripts need `small`, so it is
+        # last.
         names = sorted(os.listdir(folder), key=lambda name: name.endswith(".idx"))
         files = {f"objects/pack/{name}": os.path.realpath(f"{folder}/{name}") for name in names}
         files |= {name: path for name, path in large.items() if path}
@@ -189,7 +193,7 @@ class Synced(NamedTuple):
 def sync(sandbox: Sandbox, remote: Remote, merge: bool) -> list[Synced]:
     """Submodules go first, so that each is where its parent's new commits expect it."""
     results = []
-    with changing(sandbox) as record:
+    with Workspace.editing(sandbox) as record:
         for repository in reversed(record.repositories):
             with sources.opened(sandbox, repository) as source:
                 results.append(_sync(source, remote, merge))
@@ -201,7 +205,7 @@ def _sync(source: Source, remote: Remote, merge: bool) -> Synced:
     tips = re.findall(r"(?m)^[0-9a-f]{40,64}$", remote.call("tips", place).decode(errors="replace"))
     known = source.existing(tips)
     label = source.real.maybe("symbolic-ref", "-q", "--short", "HEAD") or "HEAD"
-    new = [*filter(None, [source.head]), *(f"^{each}" for each in known)]
+    new = git.revision_range([source.head], known)
     small = {"sbx-refs": _listed(_refs_for_guest(source))}
     if shallow := nofollow.read(f"{source.common_dir}/shallow", 64 << 20):
         small["shallow"] = shallow
@@ -219,16 +223,18 @@ def new_submodules(sandbox: Sandbox) -> list[str]:
 
 
 def inherit(parent: Sandbox, child: Sandbox) -> None:
-    """What the parent applied is not the child's: a fork of an older snapshot would undo it."""
-    with changing(parent) as record:
+    """Copy the clone's record to a fork, without `applied`: a fork of an older snapshot would undo those
+    changes.
+    """
+    with Workspace.editing(parent) as record:
         if sources.kept_dir(parent).is_dir():
             shutil.copytree(sources.kept_dir(parent), sources.kept_dir(child), copy_function=share)
         own = [replace(each, applied=None, pulled={}) for each in record.repositories]
-        replace(record, repositories=own).save(Workspace.path(child))
+        replace(record, repositories=own).store(child)
 
 
 def rename_branch(sandbox: Sandbox, remote: Remote) -> None:
-    with changing(sandbox) as record:
+    with Workspace.editing(sandbox) as record:
         if record.branch not in (None, branch_of(sandbox)):
             for repository in record.repositories:
                 remote.call("rename_branch", remote.place(repository.path), record.branch, branch_of(sandbox))

@@ -19,7 +19,7 @@ _Order = tuple[str, int, str]
 
 
 class Covers:
-    """With no server there is no guest, and so nothing to do."""
+    """Without a file server no guest is running, and every method does nothing."""
 
     def __init__(self, server: Process | None, folders: Sequence[Mount]) -> None:
         self.live = server is not None
@@ -60,7 +60,7 @@ class Covers:
                     yield number, inside
 
     def _apply(self, action: str, paths: Iterable[str]) -> set[str]:
-        """Parents are pinned too: else the guest could move a cover away, and put its own file there."""
+        """Parents are pinned too, or the guest could rename one and put its own file at the masked path."""
         orders: list[_Order] = []
         pins: set[_Order] = set()
         for number, inside in self._views(paths):

@@ -1,4 +1,4 @@
-"""Running the host's git so that it runs nothing that a workspace configures.
+"""Running the host's git without running any program that a workspace configures.
 
 Two rules do that. In a real repository sbx uses only plumbing that never reads a working file's content, with
 hooks, the file monitor and every transport switched off. Whatever hashes, writes, merges or compares files,
@@ -52,6 +52,11 @@ def joined(fields: Iterable[str], end: str = "\0") -> bytes:
     return os.fsencode("".join(field + end for field in fields))
 
 
+def revision_range(wanted: Iterable[str | None], known: Iterable[str | None] = ()) -> bytes:
+    """Input for `--stdin`: what `wanted` reaches and `known` does not."""
+    return joined([*filter(None, wanted), *(f"^{each}" for each in known if each)], "\n")
+
+
 def parse_index(output: bytes) -> list[Entry]:
     """What `git ls-files -s -z` prints."""
     lines = (line.partition("\t") for line in split(output))
@@ -81,7 +86,7 @@ def render_settings(settings: Iterable[tuple[str, str]]) -> str:
 
 
 class Git:
-    """One repository, named outright: git is never left to find one."""
+    """One repository. Its path is always given, so git never searches for one."""
 
     def __init__(self, git_dir: str, work_tree: str | None = None, **env: str) -> None:
         self.git_dir = git_dir
@@ -128,7 +133,7 @@ class Git:
         return done.stdout
 
     def limited(self, *args: str, input: bytes = b"") -> bytes:
-        """For listings of a guest's objects: a few small trees can name each other a billion times."""
+        """Run with a limit on the output: a guest's few small trees can expand to billions of entries."""
         with tempfile.TemporaryFile() as given:
             given.write(input)
             given.seek(0)
@@ -164,6 +169,10 @@ class Git:
         asked = joined(f"./{path}" for path in paths)
         done = self.attempt("check-ignore", "--no-index", "-z", "--stdin", input=asked, timeout=20)
         return [path[2:] for path in split(done.stdout)]
+
+    def index_pack(self, pack: IO[bytes], *options: str) -> None:
+        with self.running("index-pack", "--stdin", *options, stdin=pack):
+            pass
 
     def settings(self, *scope: str) -> list[tuple[str, str]]:
         return parse_settings(self("config", "-z", "--list", *scope, timeout=20))
@@ -206,7 +215,7 @@ def common_dir(git_dir: str) -> str:
 
 
 def follow(start: str, pointer: bytes) -> str:
-    """Where one of git's one-line files leads."""
+    """Resolve the path in one of git's one-line files, such as `commondir`."""
     return os.path.realpath(os.path.join(start, os.fsdecode(pointer.partition(b"\0")[0].rstrip(b"\r\n"))))
 
 
@@ -220,7 +229,7 @@ def named_git_dir(work_tree: str) -> str | None:
 
 
 def links_back(git_dir: str, work_tree: str) -> bool:
-    """Whether a repository agrees that this is its work tree. Anyone can write a `.git` that names it."""
+    """Whether the repository points back to this work tree. Anyone can write a `.git` file that names it."""
     if git_dir == f"{work_tree}/.git":
         return common_dir(git_dir) == git_dir
     if (back := nofollow.read(f"{git_dir}/gitdir", 4096)) is not None:
@@ -256,7 +265,7 @@ def is_partial(common: str) -> bool:
 
 @contextlib.contextmanager
 def scratch(real: Git, parent: Path, more_objects: Path) -> Iterator[Git]:
-    """A repository that reads the objects of `real`, and keeps new ones apart until they are asked for."""
+    """A temporary repository that can read the objects of `real`, but stores new ones separately."""
     common, settings = common_dir(real.git_dir), dict(real.settings())
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent.resolve()) as top:
         for name in ("git/objects/info", "git/objects/pack", "git/refs", "git/info", "empty"):
@@ -270,6 +279,6 @@ def scratch(real: Git, parent: Path, more_objects: Path) -> Iterator[Git]:
         Path(top, "git/objects/info/alternates").write_bytes(joined(borrowed, "\n"))
         if shallow := nofollow.read(f"{common}/shallow", 64 << 20):
             Path(top, "git/shallow").write_bytes(shallow)
-        # The limit makes git refuse a small delta that unfolds into more than the host's memory.
+        # The limit makes git refuse a small delta that expands beyond the host's memory.
         env = {"GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1", "GIT_ALLOC_LIMIT": "1g"}
         yield Git(f"{top}/git", f"{top}/empty", **env)

@@ -1,9 +1,9 @@
-"""Keeping a guest from arranging for the host's git to run its programs.
+"""Preventing a guest from making the host's git run its programs.
 
-Hooks and settings of a shared folder's own repository are read-only in the share. Whatever cannot be covered,
-because it does not exist yet or is in a nested repository, is compared with what was there before the guest
-ran, and what is new is disarmed. The host and the guest write with the same authority, so a change counts as
-the user's only where the guest cannot have made it.
+The hooks and config of a shared folder's own repository are read-only in the share. Paths that do not exist
+yet, and nested repositories, cannot be made read-only. Those are compared with their state before the guest
+ran, and anything new is quarantined. Host and guest write as the same user, so a change is accepted as the
+user's only if the guest cannot have made it.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from sbx.workspace.plants import Suspect
 from sbx.workspace.record import Ledger
 from sbx.workspace.watch import Event
 
-# Long enough to have heard of any write that raced with a replacement.
+# Seconds to wait for the event of any write that raced with a replacement.
 _SETTLING = 0.25
 _GITLINK = re.compile(rb"(?:^|(?<=\0))160000 \w+ \d\t([^\0]*)")
 
@@ -35,7 +35,9 @@ class GitGuard:
         ledger: Ledger,
         report: Callable[[str, str], None],
     ) -> None:
-        """`own` has the git folder of each shared work tree, and `whole` whether all of it is read-only."""
+        """`own` maps each shared work tree to its git folder, and `whole` to whether all of that is
+        read-only.
+        """
         self._covers, self._writable, self._own, self._whole = covers, writable, own, whole
         self._ledger, self._report = ledger, report
         # Folders that have a `.git`, or are one.
@@ -65,9 +67,9 @@ class GitGuard:
         return path in self.read_only or path in self._vacant or path.endswith("/.git")
 
     def hear(self, events: Sequence[Event]) -> bool:
-        """Cover again what the host has replaced. Returns whether there was any.
+        """Protect again the files that the host replaced. Returns whether there were any.
 
-        One rename over a covered file can only be the host's. Any more activity may be the guest's.
+        Only the host can rename over a protected file. Any further event on it may be the guest's.
         """
         with self._turn:
             if any(event.overflowed for event in events):
@@ -87,7 +89,7 @@ class GitGuard:
         return bool(uncovered)
 
     def audit(self, *, trusting: bool = False, at_rest: bool = False) -> None:
-        """Disarm what is new, or with `trusting` take it all as the user's."""
+        """Quarantine new hooks and settings. With `trusting`, accept them all as the user's instead."""
         self.unsettled = False
         self.places = {place for place in self.places if os.path.isdir(place)}
         waiting, seen, folders = list(self.places), set(), set()
@@ -102,7 +104,9 @@ class GitGuard:
                     waiting.append(git_dir)
                 elif not git.links_back(git_dir, place):
                     self._judge(place, [plants.whole(entry)], trusting)
-            if os.path.lexists(f"{place}/HEAD") and _looks_bare(place):
+            if plants.is_git_dir(
+                [name for name in plants.GIT_DIR_NAMES if os.path.lexists(f"{place}/{name}")]
+            ):
                 found = plants.survey(place, root, at_rest)
                 self._judge(place, found.suspects, trusting)
                 waiting += [*found.inner, git.common_dir(place)]
@@ -131,7 +135,7 @@ class GitGuard:
         return before != version
 
     def _gitlinks(self, place: str, git_dir: str) -> list[str]:
-        """`git status` enters every repository that the index names, however well it is tucked away."""
+        """The submodule paths in the index. `git status` enters each of them, wherever it is."""
         if not self._changed(f"{git_dir}/index"):
             return []
         try:
@@ -150,7 +154,7 @@ class GitGuard:
         for path in paths:
             for place in [place for place in work_trees if nofollow.below(path, place)][-1:]:
                 asked.setdefault(place, []).append(path)
-        found = {}
+        found: dict[str, str] = {}
         for place, wanted in asked.items():
             repository = git.Git(git.named_git_dir(place) or "/dev/null", place, GIT_LITERAL_PATHSPECS="1")
             for start in range(0, len(wanted), 200):
@@ -171,12 +175,12 @@ class GitGuard:
                 self.unsettled = True
             elif verdict:
                 known.update(mark for each in new for mark in (each.mark, each.subject))
-            # A new remote is inert until the user names it. A changed one takes their next push.
+            # A new remote does nothing until the user names it, but a changed one receives their next push.
             elif new := [each for each in new if not each.is_plain_address or each.subject in known]:
                 self._disarm(top, new)
 
     def _is_the_users(self, path: str) -> bool | None:
-        """None if it is too early to say."""
+        """Whether the user made this change. None if events about it may still arrive."""
         with self._turn:
             covering = {each for each in self.read_only if nofollow.below(path, each) is not None}
             if uncovered := self._covers.protect(covering):
@@ -205,8 +209,3 @@ class GitGuard:
             return
         except OSError as error:
             self._report(path, f"COULD NOT BE DISARMED ({error.strerror}): look at it before you run git")
-
-
-def _looks_bare(folder: str) -> bool:
-    has = [os.path.lexists(f"{folder}/{name}") for name in ("commondir", "objects", "refs")]
-    return has[0] or (has[1] and has[2])

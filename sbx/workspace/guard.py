@@ -1,7 +1,7 @@
-"""Watching over a sandbox's shared folders for as long as its VM runs.
+"""Guarding a sandbox's shared folders while its VM runs.
 
-One thread only hears events and covers files, since its delay is the time for which a new secret can be read.
-Another does all that is slow: walking folders, running git, disarming.
+One thread only reads events and masks files, because a new secret is readable until it has done so. A second
+thread does the slow work: walking folders, running git and quarantining files.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 _SWEEP_EVERY = 30
 _MOST_FINDINGS = 200
 _MOST_NEW_FOLDERS = 500
-_GIT_NAMES = frozenset((".git", "HEAD", "objects", "refs", "commondir"))
+_GIT_NAMES = frozenset((".git", *plants.GIT_DIR_NAMES))
 # Where a package manager would make each of these folders, besides at the top.
 _BESIDE = {"node_modules": "package.json", ".venv": "pyproject.toml", "target": "Cargo.toml"}
 
@@ -79,9 +79,9 @@ class Guard:
         self._new_places: set[str] = set()
 
     def arm(self, adopting: bool = False) -> None:
-        """Cover everything, and keep it so until `close`."""
+        """Mask secrets and protect git's files, now and until `close`."""
         self._watch = Watch()
-        # Listening comes first, so that nothing slips in between the first look and the first event.
+        # Listen first, so that no change is missed between the first scan and the first event.
         self._start(self._listen)
         with self._working:
             for root in self._roots:
@@ -112,16 +112,19 @@ class Guard:
             self._save()
 
     def settle(self) -> None:
-        """Deal with all that has happened by now. It costs nothing if nothing has."""
+        """Process every event up to now. Returns at once if there are none."""
         deadline = time.monotonic() + 3
-        # Twice, since a look that was under way may have added watches, and those may have events.
+        # Twice, because a scan in progress may add watches, which may have events of their own.
         for _ in range(2):
             while (watch := self._watch) and watch.behind and time.monotonic() < deadline:
                 time.sleep(0.002)
             self._catch_up()
 
     def close(self) -> None:
-        """The guest is gone: make the last check, and leave nothing of sbx's in the project."""
+        """Call it once the guest has stopped.
+
+        Makes a last check, and removes sbx's mount points from the project.
+        """
         with self._queueing:
             self._closing.set()
             self._wanted.set()
@@ -169,7 +172,7 @@ class Guard:
 
     def _inspect(self, folder: str, entries: scan.Entries) -> list[str]:
         names = {entry.name for entry in entries}
-        if ".git" in names or plants.is_git_dir(entries):
+        if ".git" in names or plants.is_git_dir(names):
             self.git.places.add(folder)
         if nofollow.below(folder, self._sandbox.project) is not None:
             for name in self._local_names:
@@ -182,7 +185,7 @@ class Guard:
         return list(secrets)
 
     def _watch_folders(self, watch: Watch, folders: list[str], since: float) -> None:
-        """Of an ignored tree only the top is watched, for secrets. The rest waits for the next sweep."""
+        """Only the top of an ignored tree is watched. The periodic sweep covers the rest."""
         ignored = self._ignored_among(folders)
         tops = {folder for folder in ignored if os.path.dirname(folder) not in ignored}
         self._ignored = (self._ignored - set(folders)) | tops
@@ -206,7 +209,7 @@ class Guard:
 
     def _audit(self, **how: bool) -> None:
         self.git.audit(**how)
-        # What was written to a folder after the look at it and before its watch needs another look.
+        # A folder may have changed between its scan and its new watch, so scan again.
         if self._watch and sum(map(self._watch.add, self.git.folders | self.git.places)):
             self._wanted.set()
         if self.hider.reconsider(self.git.blobs):
@@ -237,7 +240,7 @@ class Guard:
 
     def _save(self) -> None:
         if (encoded := msgspec.json.encode(self._ledger)) != self._saved:
-            self._ledger.save(Ledger.path(self._sandbox))
+            self._ledger.store(self._sandbox)
             self._saved = encoded
 
     def _start(self, job: Callable[[], None]) -> None:
@@ -310,7 +313,7 @@ class Guard:
             self._save()
 
     def _work(self) -> None:
-        """Rests in proportion to its work, so that neither a large tree nor a busy guest costs much."""
+        """Sleeps in proportion to its work, so that a large tree or a busy guest costs little CPU."""
         sweep_at = time.monotonic() + _SWEEP_EVERY
         while True:
             self._wanted.wait(0.1 if self.git.unsettled else max(sweep_at - time.monotonic(), 0))

@@ -1,7 +1,8 @@
-"""Keeping secret files covered in the share.
+"""Keeping secret files hidden in the share.
 
-Nothing that a guest controls can uncover one. Git's index is its to write, so being tracked counts only if it
-was so when the sandbox was made, or if the index has the very content of the file, which is then no news.
+A guest must not be able to unhide one, and it can write git's index. So a file counts as tracked only if it
+was tracked when the sandbox was made, or if the index has its exact content, which the guest then knows
+already.
 """
 
 import hashlib
@@ -28,7 +29,7 @@ class Hider:
         self._secrecy = secrecy
         self._tracked = tracked
         self._turn = threading.Lock()
-        # What is covered at each path that was found secret: itself, or the file that it is a link to.
+        # For each secret path, the path that is masked: itself, or its target if it is a link.
         self._covered: dict[str, str] = {}
 
     def paths(self) -> list[str]:
@@ -52,7 +53,7 @@ class Hider:
         return path in self._covered
 
     def hide(self, paths: Iterable[str]) -> bool:
-        """Returns whether any was in the open. `reconsider` uncovers what turns out to be no secret."""
+        """Returns whether any was readable until now. `reconsider` unhides those that prove harmless."""
         with self._turn:
             found = {}
             for path in paths:
@@ -68,7 +69,7 @@ class Hider:
             return bool(uncovered)
 
     def harmless(self, paths: Iterable[str], blobs: Callable[[list[str]], dict[str, str]]) -> set[str]:
-        """Those that need no cover after all. `blobs` says what git's index has for each of some paths."""
+        """The paths that need not be hidden. `blobs` looks paths up in git's index."""
         asked = {path: os.path.realpath(path) for path in paths if not self._by_glob(path, False)}
         indexed, found = blobs(list(asked.values())), set()
         for path, actual in asked.items():
@@ -79,7 +80,7 @@ class Hider:
         return found
 
     def reconsider(self, blobs: Callable[[list[str]], dict[str, str]]) -> bool:
-        """Returns whether any was uncovered."""
+        """Unhide the files that are harmless now. Returns whether there were any."""
         with self._turn:
             self._covered = {path: at for path, at in self._covered.items() if os.path.lexists(at)}
             before = {path: scan.version(path) for path in self._covered}

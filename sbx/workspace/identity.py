@@ -1,4 +1,4 @@
-"""The little of the user's git set-up that a guest gets: who they are, and what they ignore."""
+"""The part of the user's git config that a guest gets: their identity and their ignore rules."""
 
 import contextlib
 import os

@@ -4,8 +4,7 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from typing import IO
+from collections.abc import Iterable
 
 from sbx.workspace import git, nofollow
 
@@ -16,7 +15,7 @@ _CHUNK = 1 << 18
 
 
 def object_named_by(pointer: bytes) -> str | None:
-    """Where in a git folder the content is."""
+    """The path of a pointer's content, relative to a git folder. None if this is not a pointer."""
     found = _POINTER.fullmatch(pointer)
     return _place(found[1].decode()) if found else None
 
@@ -25,10 +24,10 @@ def _place(digest: str) -> str:
     return f"lfs/objects/{digest[:2]}/{digest[2:4]}/{digest}"
 
 
-def objects_named_in(repository: git.Git, revisions: Sequence[str], *how: str) -> set[str]:
-    """The content that the pointers among some revisions' objects stand for."""
+def objects_named_in(repository: git.Git, revisions: bytes, *how: str) -> set[str]:
+    """The paths of the LFS objects that a `git.revision_range` refers to."""
     args = ("rev-list", "--objects", "--no-object-names", "--missing=allow-any", *how, "--stdin")
-    listed = repository.limited(*args, input=git.joined(revisions, "\n"))
+    listed = repository.limited(*args, input=revisions)
     described = (line.split() for line in repository("cat-file", "--batch-check", input=listed).splitlines())
     small = [each[0] for each in described if each[1] == b"blob" and _SHORTEST <= int(each[2]) <= LONGEST]
     found = set()
@@ -53,10 +52,6 @@ def store(git_dir: str, pieces: Iterable[bytes]) -> bytes:
     return b"%soid sha256:%s\nsize %d\n" % (_VERSION, digest.hexdigest().encode(), size)
 
 
-def pieces_of(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: file.read(_CHUNK), b"")
-
-
 def clean(git_dir: str, path: str) -> bytes:
     """What git stores for a working file."""
     with nofollow.opened(path) as file:
@@ -64,4 +59,4 @@ def clean(git_dir: str, path: str) -> bytes:
         if not start or object_named_by(start):
             return start
         file.seek(0)
-        return store(git_dir, pieces_of(file))
+        return store(git_dir, iter(lambda: file.read(_CHUNK), b""))

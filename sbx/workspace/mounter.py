@@ -1,9 +1,9 @@
 """A small program that joins the file server's jail and changes its mounts while it runs.
 
-Each line of input is a JSON list of [action, folder number, relative path]; each line of output lists those
-that failed, with the reason, and those that took access away, with none. Every action can be repeated.
-No path is followed through a symbolic link, since the guest makes links too. It stays alive because the time
-that it takes to hide a new file is the time that the file is exposed.
+Each input line is a JSON list of [action, folder number, relative path]. Each output line lists the actions
+that failed, with the reason, and those that removed access, with null. Actions are idempotent. Symbolic links
+are never followed, since the guest can make them. The program stays running because a new secret is exposed
+for as long as it takes to hide it.
 
 A pin keeps a folder from being renamed or removed. The kernel refuses both for whatever is a mount point
 anywhere in the namespace, so pins go on a second view of the folder: in the guest's own view they would make
@@ -15,13 +15,14 @@ import ctypes
 import errno
 import json
 import os
+import stat
 import struct
 import sys
 from collections.abc import Iterator
 
 from sbx.namespaces import checked, join, libc
 
-# Calls this recent have one number on every architecture.
+# These system calls have the same number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _NO_XDEV, _NO_SYMLINKS = 0x01, 0x04
@@ -60,7 +61,7 @@ def _is_mask(handle: int) -> bool:
 def _hide(path: str) -> bool:
     with _opened(f"/share/{path}") as target:
         if readable := not _is_mask(target):
-            is_folder = os.fstat(target).st_mode & 0o170000 == 0o040000
+            is_folder = stat.S_ISDIR(os.fstat(target).st_mode)
             with _opened("/masks/folder" if is_folder else "/masks/file") as mask:
                 _bind_read_only(mask, target)
         return readable
@@ -93,7 +94,7 @@ def _pin(path: str) -> None:
 
 
 def _seal() -> None:
-    """Leave the file server, which has started, no way to anything but /share.
+    """Remove the running file server's access to everything but /share.
 
     With no capability it cannot enter a folder of mode 0, and on a read-only mount it cannot change that.
     """

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from sbx.errors import SbxError, UsageError
 from sbx.state import paths
 from sbx.state.sandbox import Mount
-from sbx.workspace.nofollow import below
+from sbx.workspace.nofollow import below, is_utf8
 
 _CREDENTIALS_AT_HOME = """
     .ssh .gnupg .aws .azure .kube .docker .oci .terraform.d .vault-token .password-store .pki .netrc .pgpass
@@ -79,7 +79,7 @@ def _off_limits() -> Iterator[tuple[str, str]]:
 
 
 def vet(path: str) -> None:
-    """Refuse a real path that would hand a guest the user's whole account. Run again at every start."""
+    """Refuse a real path that would give a guest the user's whole account. Checked at every start."""
 
     def refusal(why: str) -> SbxError:
         return SbxError(
@@ -120,5 +120,5 @@ def check_guest_paths(places: Sequence[str]) -> None:
             raise UsageError(
                 f"two folders would be at {place} in the guest", "give one of them another place"
             )
-        if any("\ud800" <= letter <= "\udfff" for letter in place):
+        if not is_utf8(place):
             raise UsageError(f"the name of {place!r} is not UTF-8", "rename it")

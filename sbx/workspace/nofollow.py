@@ -7,6 +7,7 @@ of the user's authority, opens such paths one step at a time. Every path here is
 import contextlib
 import errno
 import os
+import re
 import stat
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -20,6 +21,10 @@ def below(path: str, top: str) -> str | None:
         return ""
     prefix = top.rstrip("/") + "/"
     return path[len(prefix) :] if path.startswith(prefix) else None
+
+
+def is_utf8(path: str) -> bool:
+    return not re.search("[\ud800-\udfff]", path)
 
 
 @contextlib.contextmanager
@@ -77,7 +82,8 @@ def read(path: str, limit: int = 1 << 20) -> bytes | None:
 
 
 @contextlib.contextmanager
-def _drafting(parent: int, name: str) -> Iterator[str]:
+def _temporary_name(parent: int, name: str) -> Iterator[str]:
+    """`files.staging` works on paths, which a guest could redirect. This works in an open folder."""
     draft = f".sbx-{os.urandom(6).hex()}"
     try:
         yield draft
@@ -90,11 +96,12 @@ def _drafting(parent: int, name: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def replacing(parent: int, name: str, mode: int) -> Iterator[BinaryIO]:
-    """Write a file that takes its name once it is whole. A link of that name is replaced, not followed.
+    """Replace a file atomically. A link of that name is replaced, not followed.
 
-    Until then it has no name at all where the filesystem allows, so that a kill leaves nothing behind.
+    Where the filesystem allows, the new file has no name until it is complete, so a kill leaves nothing
+    behind.
     """
-    with _drafting(parent, name) as draft:
+    with _temporary_name(parent, name) as draft:
         try:
             handle, nameless = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=parent), True
         except OSError:
@@ -109,7 +116,7 @@ def replacing(parent: int, name: str, mode: int) -> Iterator[BinaryIO]:
 
 
 def put_link(parent: int, name: str, target: str) -> None:
-    with _drafting(parent, name) as draft:
+    with _temporary_name(parent, name) as draft:
         os.symlink(target, draft, dir_fd=parent)
 
 
@@ -129,14 +136,10 @@ def rename(old: str, new: str) -> None:
         os.rename(os.path.basename(old), os.path.basename(new), src_dir_fd=source, dst_dir_fd=target)
 
 
-def make_folder(path: str) -> bool:
-    """Returns whether it was made, which it is not if anything has that name."""
-    try:
-        with folder(os.path.dirname(path)) as parent:
-            os.mkdir(os.path.basename(path), dir_fd=parent)
-    except FileExistsError:
-        return False
-    return True
+def make_folder(path: str) -> None:
+    """Does nothing if anything has that name already."""
+    with contextlib.suppress(FileExistsError), folder(os.path.dirname(path)) as parent:
+        os.mkdir(os.path.basename(path), dir_fd=parent)
 
 
 def remove_if_empty(path: str) -> None:
@@ -145,7 +148,10 @@ def remove_if_empty(path: str) -> None:
 
 
 def allow_owner(path: str) -> bool:
-    """Give a folder's owner back what a guest may have taken to get in sbx's way. Returns whether it did."""
+    """Restore the owner's permissions, which a guest may remove to block a scan.
+
+    Returns whether they changed.
+    """
     with contextlib.suppress(OSError), folder(path) as handle:
         mode = stat.S_IMODE(os.fstat(handle).st_mode)
         if mode & 0o700 != 0o700:

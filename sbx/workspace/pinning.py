@@ -1,11 +1,11 @@
 """Finding a project's repositories, once, before any guest of the sandbox has run."""
 
 import os
-import re
 
 from sbx.errors import SbxError
 from sbx.state.sandbox import Sandbox
 from sbx.workspace import git
+from sbx.workspace.nofollow import is_utf8
 from sbx.workspace.record import Repository, Workspace
 from sbx.workspace.secrecy import Secrecy, named_like_a_secret
 
@@ -55,7 +55,3 @@ def _submodule(work_tree: str) -> str | None:
         return None
     is_its_own = os.path.lexists(f"{git_dir}/HEAD") and git.links_back(git_dir, work_tree)
     return git_dir if is_its_own and is_utf8(git_dir) else None
-
-
-def is_utf8(path: str) -> bool:
-    return not re.search("[\ud800-\udfff]", path)

@@ -1,20 +1,22 @@
-"""What in a git folder the host's git would run or obey, and how each such thing is disarmed.
+"""Finding the files and settings in a git folder that the host's git would run or obey, and quarantining
+them.
 
-Disarming deletes nothing: the original is kept at the top of its git folder, under a name that git ignores.
+Nothing is deleted: the original is kept at the top of its git folder, under a name that git ignores.
 """
 
 import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from sbx.workspace import git, nofollow, scan
 
 KEPT = "sbx-disarmed"
+GIT_DIR_NAMES = ("HEAD", "objects", "refs", "commondir")
 
-# Settings that name no program, no file and no other place. Git gains new ones, so the rest are all suspect.
+# Settings that name no program, file or remote. This is an allow list, because git keeps adding settings.
 _HARMLESS = re.compile(
     r"""core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks
         |autocrlf|eol|safecrlf|sparsecheckout|sparsecheckoutcone|quotepath|abbrev|untrackedcache|longpaths)
@@ -41,7 +43,7 @@ _LINES = {
     "rebase-merge/strategy": re.compile(rb"(?m)^.*/.*\n?"),
     "sequencer/opts": re.compile(rb"(?mi)^.*strategy.*[/\\].*\n?"),
 }
-# A rebase in the guest needs these, so they are looked at only when no guest runs.
+# A rebase in the guest needs these, so they are checked only when no guest runs.
 _LINES_AT_REST = dict.fromkeys(
     ("rebase-merge/git-rebase-todo", "sequencer/todo"), re.compile(rb"(?m)^[ \t\r]*(?:x|exec)[ \t].*\n?")
 )
@@ -60,7 +62,7 @@ class Suspect(NamedTuple):
 
     @property
     def mark(self) -> str:
-        """Stands for this in stored state, which must not hold the value: it may be a credential."""
+        """A digest to store in place of the value, which may be a credential."""
         return f"{self.subject}:{digest(self.value)}"
 
     @property
@@ -76,11 +78,6 @@ def digest(text: str) -> str:
 def _parsed(content: bytes) -> list[tuple[str, str]] | None:
     done = git.Git("/dev/null").attempt("config", "-z", "--list", "--no-includes", "-f", "-", input=content)
     return None if done.returncode else git.parse_settings(done.stdout)
-
-
-def settings_in(path: str) -> list[tuple[str, str]] | None:
-    content = nofollow.read(path)
-    return None if content is None else _parsed(content)
 
 
 def whole(path: str) -> Suspect:
@@ -100,7 +97,8 @@ def _is_harmless(key: str, value: str, git_dir: str, root: str) -> bool:
 
 def _in_file(path: str, name: str, git_dir: str, root: str, at_rest: bool) -> Iterator[Suspect]:
     if name in ("config", "config.worktree"):
-        if (settings := settings_in(path)) is None:
+        content = nofollow.read(path)
+        if (settings := None if content is None else _parsed(content)) is None:
             yield whole(path)
         for key, value in settings or ():
             if not _is_harmless(key, value, git_dir, root):
@@ -118,10 +116,9 @@ def _in_file(path: str, name: str, git_dir: str, root: str, at_rest: bool) -> It
         yield whole(path)
 
 
-def is_git_dir(entries: scan.Entries) -> bool:
-    """By git's own test, which asks nothing of the folder's name."""
-    names = {entry.name for entry in entries}
-    return "HEAD" in names and ("commondir" in names or {"objects", "refs"} <= names)
+def is_git_dir(names: Collection[str]) -> bool:
+    """git's own test, on the names in a folder. The name of the folder itself does not matter."""
+    return "HEAD" in names and ("commondir" in names or ("objects" in names and "refs" in names))
 
 
 class Survey(NamedTuple):
@@ -141,7 +138,7 @@ def survey(git_dir: str, root: str, at_rest: bool = False) -> Survey:
     for folder, listed in scan.walk(git_dir, ()):
         entries = listed or []
         found.folders.append(folder)
-        if folder != git_dir and is_git_dir(entries):
+        if folder != git_dir and is_git_dir({entry.name for entry in entries}):
             found.inner.append(folder)
             if folder.startswith((f"{git_dir}/modules/", f"{git_dir}/worktrees/")):
                 entries.clear()
@@ -163,7 +160,7 @@ def survey(git_dir: str, root: str, at_rest: bool = False) -> Survey:
 
 
 def disarm(top: str, suspects: Sequence[Suspect]) -> str:
-    """Deal with some suspects of one file. Returns where in `top` the original is kept."""
+    """Remove these suspects, all of one file. Returns the path in `top` where the original is kept."""
     path = suspects[0].path
     kept = f"{top}/{KEPT}-{os.urandom(3).hex()}-{os.path.basename(path)[:100]}"
     nofollow.allow_owner(top)

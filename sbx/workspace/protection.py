@@ -19,9 +19,9 @@ _FILES = (
 
 class Protection(NamedTuple):
     read_only: set[str]
-    # What must keep its name, though its content may change.
+    # Paths that cannot be renamed or removed, though their content may change.
     pinned: set[str]
-    # Hooks and included settings that git would use, if somebody made them.
+    # Paths of hooks and included config that do not exist yet, but that git would use.
     vacant: set[str]
 
 

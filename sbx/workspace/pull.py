@@ -1,4 +1,4 @@
-"""Bringing a clone's work to branches of the host's repository, and knowing what has not come yet."""
+"""Pulling a clone's work into branches of the host's repository, and finding what is not pulled yet."""
 
 import itertools
 import os
@@ -21,29 +21,22 @@ class Branch(NamedTuple):
     commits: int
     # How many files its last commit holds that were uncommitted.
     uncommitted: int = 0
-    # Where it was, if that is no part of its history now.
+    # Its previous tip, if that is no longer in its history.
     replaced: str | None = None
-
-
-def _on_host(source: Source) -> list[str]:
-    """What was pulled counts even if its branch is gone: that was the user's doing."""
-    return source.tips + source.existing([source.record.start, *source.record.pulled.values()])
 
 
 def _earlier_pull(work: Work) -> str | None:
     """The commit that an earlier pull made of these very files."""
     for tip in work.source.existing(work.source.record.pulled.values()):
-        if work.scratch.line("rev-parse", f"{tip}^{{tree}}", f"{tip}^@").split() == [
-            work.files,
-            *filter(None, [work.head]),
-        ]:
+        tree, *parents = work.scratch.line("rev-parse", f"{tip}^{{tree}}", f"{tip}^@").split()
+        if tree == work.files and parents == ([work.head] if work.head else []):
             return tip
     return None
 
 
 def unsaved(works: Sequence[Work]) -> str | None:
     commits = sum(
-        len(each.commits([each.head, *each.others.values()], _on_host(each.source))) for each in works
+        len(each.commits([each.head, *each.others.values()], each.source.known_commits())) for each in works
     )
     files = sum(len(each.uncommitted) for each in works if each.uncommitted and not _earlier_pull(each))
     parts = [counted(commits, "commit")] if commits else []
@@ -60,7 +53,7 @@ def pull(work: Work, branch: str, remote: Remote, allowance: Allowance) -> tuple
         who = [settings.get("user.name") or "sbx", settings.get("user.email") or "sbx@localhost"]
         message = f"Uncommitted work on {branch}"
         tip = _earlier_pull(work) or trees.commit(work.scratch, work.files, work.head, message, who)
-    # Against the user's own branches, so that pulling twice says the same.
+    # Compare with the user's own branches only, so that a second pull gives the same result.
     ours = {f"refs/heads/{name}" for name in source.record.pulled}
     theirs = [*(at for name, at in source.refs.items() if name not in ours), work.merge_base(work.head)]
     wanted = []
@@ -86,15 +79,12 @@ def _move_objects(source: Source, tips: list[str]) -> None:
     with tempfile.TemporaryDirectory(dir=source.scratch.git_dir) as folder:
         source.pack(f"{folder}/new", tips, source.tips)
         for name in (name for name in os.listdir(folder) if name.endswith(".pack")):
-            with (
-                open(f"{folder}/{name}", "rb") as pack,
-                source.real.running("index-pack", "--stdin", stdin=pack),
-            ):
-                pass
+            with open(f"{folder}/{name}", "rb") as pack:
+                source.real.index_pack(pack)
 
 
 def _fetch_large_files(source: Source, tips: list[str], remote: Remote, allowance: Allowance) -> int:
-    named = lfs.objects_named_in(source.scratch, [*tips, *(f"^{each}" for each in source.tips)])
+    named = lfs.objects_named_in(source.scratch, git.revision_range(tips, source.tips))
     if not (wanted := {name for name in named if not lfs.find(name, [source.common_dir])}):
         return 0
     place, store = remote.place(source.record.path), source.scratch.git_dir
@@ -116,7 +106,10 @@ def _fetch_large_files(source: Source, tips: list[str], remote: Remote, allowanc
 
 
 def _place(work: Work, branch: Branch, taken: set[str]) -> Branch:
-    """A branch is moved only if that loses nothing of the user's and changes no work tree's status."""
+    """Create or move a branch.
+
+    If that would lose the user's commits or move a checked-out branch, use another name.
+    """
     source, real = work.source, work.source.real
     listed = os.fsdecode(real("worktree", "list", "--porcelain")).split("\n")
     # No `sbx/NAME` can exist beside a branch called `sbx`.

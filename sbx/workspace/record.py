@@ -1,21 +1,20 @@
-"""What is settled about a workspace when its sandbox is made, and the folders that follow from it."""
+"""What is stored about a sandbox's workspace, and which host folders it shares."""
 
 import zlib
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import msgspec
 
 from sbx.state import store
-from sbx.state.files import Document
+from sbx.state.files import SandboxDocument
 from sbx.state.sandbox import Mount, Sandbox
 
 
 class Repository(msgspec.Struct):
     """The project's repository, or a submodule's."""
 
-    # In the project. Empty for the top one.
+    # Relative to the project. Empty for the top repository.
     path: str
     # Found once, so that nothing a guest writes later can redirect sbx.
     git_dir: str
@@ -30,38 +29,23 @@ class Repository(msgspec.Struct):
 
     @property
     def key(self) -> str:
-        """Stands for its path where a plain file name is needed."""
+        """A file name derived from its path."""
         return f"{zlib.crc32(self.path.encode()):08x}"
 
 
-class _SandboxFile(Document):
-    NAME: ClassVar[str]
+class Workspace(SandboxDocument, kw_only=True):
+    """Its lock, which `editing` holds, also keeps pulls and syncs from running at the same time."""
 
-    @classmethod
-    def path(cls, sandbox: Sandbox) -> Path:
-        return sandbox.folder / cls.NAME
-
-    @classmethod
-    def of(cls, sandbox: Sandbox) -> Self:
-        return cls.load_or_new(cls.path(sandbox))
-
-
-class Workspace(_SandboxFile, kw_only=True):
     NAME: ClassVar[str] = "workspace.json"
 
     # The top one first. None at all if the project is not in git.
     repositories: list[Repository] = []
-    # What a linked worktree shares with the others. Else the top git folder itself.
+    # The git folder that all worktrees of the top repository share.
     common_dir: str | None = None
     # Files with the names of secrets that git tracked when the sandbox was made, so they are no secret.
     tracked_secrets: list[str] = []
     # The guest's branch, once a clone is complete.
     branch: str | None = None
-
-
-def changing(sandbox: Sandbox) -> AbstractContextManager[Workspace]:
-    """Holding this also keeps two pulls, or a pull and a sync, apart."""
-    return Workspace.edit(Workspace.path(sandbox))
 
 
 def branch_of(sandbox: Sandbox) -> str:
@@ -77,14 +61,14 @@ class Finding(msgspec.Struct):
         return f"planted for the host's git: {self.path} {self.what}"
 
 
-class Ledger(_SandboxFile, kw_only=True):
+class Ledger(SandboxDocument, kw_only=True):
     """What the guard of shared folders must remember if its supervisor dies."""
 
     NAME: ClassVar[str] = "guard.json"
 
-    # Whether a guest has run since the last check, so that what is found now cannot be trusted.
+    # Whether a guest has run since the last check, so that new hooks and settings cannot be trusted.
     armed: bool = False
-    # Marks of the hooks and settings that are the user's own.
+    # Fingerprints of the hooks and settings that are the user's own.
     known: set[str] = set()
     # Digests of the protected paths that were writable for a moment.
     exposed: set[str] = set()

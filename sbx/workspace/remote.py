@@ -17,7 +17,7 @@ Run = Callable[[list[str], bytes | BinaryIO, BinaryIO | None], tuple[int, bytes,
 
 _SCRIPTS = Path(__file__).with_name("scripts")
 _CHUNK = 1 << 18
-# How long a script that failed gets to say why.
+# Seconds to wait for the error message of a script whose output ended early.
 _LAST_WORDS = 30
 
 
@@ -26,7 +26,7 @@ def nonsense(what: str) -> SbxError:
 
 
 class Allowance:
-    """How much more a guest may send."""
+    """A limit on the bytes that a guest may send."""
 
     def __init__(self, limit: int, hint: str = "raise max_transfer under [files] in config.toml") -> None:
         self.limit = self.left = limit
@@ -71,6 +71,7 @@ class Remote:
         return printed
 
     def _beside(self, end: BinaryIO, work: Callable[[], bytes]) -> Future[bytes]:
+        """A daemon thread, because an executor would wait at exit for a script that hangs."""
         outcome: Future[bytes] = Future()
 
         def run() -> None:

@@ -17,10 +17,10 @@ _OF_REPOSITORY = (
 
 
 def without_credentials(url: str) -> str | None:
-    """None for what cannot work in a guest, or cannot be told apart from a secret: a path or a helper."""
+    """None for a local path or a helper, which a guest cannot use, and for a URL that may hide a secret."""
     if _SCP_LIKE.fullmatch(url):
         return url
-    # A password may hold any sign, unescaped, so all before the last @ goes.
+    # A password may contain any character unescaped, so drop everything before the last @.
     scheme, _, rest = url.partition("://")
     login, _, place = rest.rpartition("@")
     found = _URL.match(f"{scheme}://{place}")

@@ -110,7 +110,7 @@ def of_work(work: "Work") -> list[Flag]:
 
 
 def touched_since(top: str, time: float) -> dict[str, int]:
-    """The mode of each file that changed. No guest can set the time of a change, or hide it from this."""
+    """The mode of each file that changed since `time`. It uses ctime, which a guest cannot set."""
     found = {}
     for _, entries in scan.walk(top):
         for entry in entries or ():
@@ -142,7 +142,6 @@ def _expected_executables(sandbox: Sandbox, paths: list[str]) -> Iterator[str]:
         repository = git.Git(record.git_dir, sandbox.project)
         with contextlib.suppress(SbxError, OSError):
             yield from repository.ignored(paths)
-            listed = (
-                git.split(repository("ls-tree", "-r", "-z", record.start, timeout=20)) if record.start else []
-            )
-            yield from (line.partition("\t")[2] for line in listed if line.startswith(git.EXECUTABLE))
+            if record.start:
+                listed = git.split(repository("ls-tree", "-r", "-z", record.start, timeout=20))
+                yield from (line.partition("\t")[2] for line in listed if line.startswith(git.EXECUTABLE))

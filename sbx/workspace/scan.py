@@ -10,7 +10,7 @@ Entries = list[os.DirEntry[str]]
 
 
 def walk(top: str, skipped: Collection[str] = DEPENDENCIES) -> Iterator[tuple[str, Entries | None]]:
-    """Each folder with its entries, or None if it cannot be read. Take entries out to keep out of them.
+    """Yields each folder and its entries, or None if it is unreadable. Remove an entry to skip that subtree.
 
     It enters no link and no `.git`, and uses no recursion: a guest decides how deep the tree is.
     """

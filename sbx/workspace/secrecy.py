@@ -6,25 +6,24 @@ from collections.abc import Callable, Sequence
 from sbx.errors import UsageError
 from sbx.workspace.nofollow import below
 
+_KEY = re.compile(r".*\.(key|pem|p8|p12|pfx|ppk|jks|keystore|kdbx)", re.I | re.DOTALL)
 _SECRET = re.compile(
     r"""\.env.* | .*\.env
     | id_(rsa|dsa|ecdsa|ed25519).*
-    | .*\.(key|pem|p8|p12|pfx|ppk|jks|keystore|kdbx)
     | \.netrc | \.pgpass | \.pypirc | \.npmrc | \.git-credentials
     | credentials\.json | service[-_]?account.*\.json""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 _PUBLIC = re.compile(r"(^|[._-])(examples?|samples?|templates?|tpl|dist|defaults?|schema|pub)($|\.)", re.I)
-_KEY = re.compile(r".*\.(key|pem|p8|p12|pfx|ppk|jks|keystore|kdbx)", re.I | re.DOTALL)
 
 
 def named_like_a_secret(name: str) -> bool:
     """`.env.example` is an example; `example.com.key` is a key."""
-    return bool(_SECRET.fullmatch(name) and (_KEY.fullmatch(name) or not _PUBLIC.search(name)))
+    return bool(_KEY.fullmatch(name) or (_SECRET.fullmatch(name) and not _PUBLIC.search(name)))
 
 
 def plainly_public(name: str, content: bytes | None) -> bool:
-    """Two kinds of file hold a secret only sometimes."""
+    """Whether the content of an .npmrc or .pem file shows that it holds no secret."""
     if not content:
         return False
     if name == ".npmrc":
@@ -34,7 +33,7 @@ def plainly_public(name: str, content: bytes | None) -> bool:
 
 
 def normal_glob(glob: str, project: str) -> str:
-    """A line of a .gitignore, also from the ways that a shell spells a path in the project."""
+    """Convert a glob, or a path as a shell spells it, to a .gitignore line."""
     if inside := below(glob, project):
         glob = f"/{inside}"
     elif glob.startswith("./"):

@@ -1,8 +1,8 @@
 """virtiofsd in a bubblewrap jail that holds the shared folders and nothing else of the host.
 
-Folder N is at /share/N. A writable folder is also at /pins/N, where no guest can reach: `mounter` explains
+Folder N is at /share/N. A writable folder is also at /pins/N, which no guest can reach: `mounter` explains
 why. Ubuntu's AppArmor profile leaves bubblewrap's children no capability, so virtiofsd cannot chroot. Instead
-the jail is sealed from outside, once virtiofsd has started and before any guest connects.
+the jail is locked down from outside, after virtiofsd starts and before any guest connects.
 """
 
 import json
@@ -82,7 +82,10 @@ def handles(server: Process) -> tuple[int, int] | None:
 
 
 def _identity(path: str) -> tuple[int, int]:
-    """bubblewrap follows links, so what it mounted is compared with what the path meant without any."""
+    """The device and inode at a path without links.
+
+    bubblewrap follows links, so its mounts are checked against this.
+    """
     handle = os.open(path, os.O_PATH)
     try:
         if (actual := os.readlink(f"/proc/self/fd/{handle}")) != path:

@@ -13,7 +13,7 @@ from sbx.workspace.record import Repository
 
 
 def kept_dir(sandbox: Sandbox) -> Path:
-    """Objects that the sandbox's record names and that belong in no repository of the user's."""
+    """Git objects that the sandbox's record refers to, stored outside the user's repositories."""
     return sandbox.folder / "kept"
 
 
@@ -26,7 +26,7 @@ class Source:
         self.refs = self._refs()
 
     def _refs(self) -> dict[str, str]:
-        """No stash is among them: one may hold ignored files."""
+        """Stashes are left out, since they may hold ignored files."""
         shape = "--format=%(objectname) %(refname) %(symref)"
         listing = os.fsdecode(self.real("for-each-ref", shape, "refs/heads", "refs/tags", "refs/remotes"))
         lines = (line.split(" ") for line in listing.split("\n")[:-1])
@@ -36,21 +36,24 @@ class Source:
     def tips(self) -> list[str]:
         return sorted({*self.refs.values(), *filter(None, [self.head])})
 
+    def known_commits(self) -> list[str]:
+        """Pulled commits count even if their branch is gone, since the user chose to delete it."""
+        return self.tips + self.existing([self.record.start, *self.record.pulled.values()])
+
     def inside(self, path: str) -> str:
         """A path of this repository, from the top of the project."""
         return os.path.join(self.record.path, path)
 
-    def existing(self, objects: Iterable[str | None], among: Git | None = None) -> list[str]:
+    def existing(self, objects: Iterable[str | None]) -> list[str]:
         asked = git.joined(sorted({each for each in objects if each}), "\n")
-        answer = (among or self.real)("cat-file", "--batch-check=%(objectname)", input=asked).decode()
+        answer = self.real("cat-file", "--batch-check=%(objectname)", input=asked).decode()
         return [line for line in answer.splitlines() if " " not in line]
 
     def pack(self, base: str, wanted: Iterable[str], known: Iterable[str] = ()) -> None:
         """Write a pack and its index, with names that begin with `base`."""
-        revisions = git.joined([*wanted, *(f"^{each}" for each in known)], "\n")
         missing = "--missing=allow-any" if self.partial else "--missing=error"
         args = ("pack-objects", "-q", "--revs", "--non-empty", "--delta-base-offset", missing, base)
-        self.scratch(*args, input=revisions)
+        self.scratch(*args, input=git.revision_range(wanted, known))
 
     def keep(self, commit: str) -> None:
         self.pack(f"{self._kept}/pack/pack", [commit], self.tips)

@@ -17,6 +17,8 @@ _BLOCK = 4096
 
 
 class Writer:
+    """tarfile's own writer keeps every entry in memory, and reports no progress within a file."""
+
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
 
@@ -48,7 +50,7 @@ class Writer:
 
 
 class _Metered(io.RawIOBase):
-    """tarfile reads a header of any stated length into memory, so what it may read is rationed."""
+    """Limits how much tarfile may read, because it loads a header of any stated length into memory."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream

@@ -1,7 +1,7 @@
-"""inotify on chosen folders.
+"""inotify on chosen folders, through libc.
 
-This uses watchdog's bindings and not its observers, which cannot leave out a subtree and queue events without
-bound: a guest decides how many there are.
+watchdog's public observers do not fit. They cannot skip a subtree such as node_modules, and they queue events
+without limit, while a guest decides how many there are.
 """
 
 import ctypes
@@ -10,15 +10,17 @@ import os
 import select
 import struct
 import threading
-from typing import NamedTuple, cast
-
-from watchdog.observers import inotify_c
-from watchdog.observers.inotify_c import InotifyConstants as In
+from typing import NamedTuple
 
 from sbx.errors import SbxError
+from sbx.namespaces import libc
 
 _EVENT = struct.Struct("iIII")  # watch, mask, cookie, length of the name
-_WANTED = In.IN_MODIFY | In.IN_ATTRIB | In.IN_CLOSE_WRITE | In.IN_MOVE | In.IN_CREATE | In.IN_DELETE
+# From <sys/inotify.h>.
+_MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO = 0x2, 0x4, 0x8, 0x40, 0x80
+_CREATE, _DELETE, _Q_OVERFLOW, _IGNORED = 0x100, 0x200, 0x4000, 0x8000
+_ONLYDIR, _DONT_FOLLOW, _EXCL_UNLINK, _ISDIR = 0x1000000, 0x2000000, 0x4000000, 0x40000000
+_WANTED = _MODIFY | _ATTRIB | _CLOSE_WRITE | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
 
 
 class Event(NamedTuple):
@@ -27,46 +29,45 @@ class Event(NamedTuple):
 
     @property
     def is_folder(self) -> bool:
-        return bool(self.mask & In.IN_ISDIR)
+        return bool(self.mask & _ISDIR)
 
     @property
     def moved_in(self) -> bool:
-        return bool(self.mask & In.IN_MOVED_TO)
+        return bool(self.mask & _MOVED_TO)
 
     @property
     def appeared(self) -> bool:
-        return bool(self.mask & (In.IN_CREATE | In.IN_MOVED_TO))
+        return bool(self.mask & (_CREATE | _MOVED_TO))
 
     @property
     def vanished(self) -> bool:
-        return bool(self.mask & (In.IN_DELETE | In.IN_MOVED_FROM))
+        return bool(self.mask & (_DELETE | _MOVED_FROM))
 
     @property
     def overflowed(self) -> bool:
-        return bool(self.mask & In.IN_Q_OVERFLOW)
+        return bool(self.mask & _Q_OVERFLOW)
 
 
 class Watch:
     def __init__(self) -> None:
-        self._handle = inotify_c.inotify_init()
+        self._handle = libc.inotify_init1(os.O_CLOEXEC)
         if self._handle < 0:
             raise SbxError(
                 f"the workspace cannot be watched: {os.strerror(ctypes.get_errno())}",
                 "sudo sysctl fs.inotify.max_user_instances=1024",
             )
-        os.set_inheritable(self._handle, False)
         self._bell = os.eventfd(0)
         self._folders: dict[int, str] = {}
         self._turn = threading.Lock()
         self._handing_out = False
-        # Whether the user's allowance of watches ran out.
+        # Whether the user's limit of inotify watches was reached.
         self.exhausted = False
 
     def add(self, folder: str) -> bool:
-        """Returns whether it is new. Adding a folder again after it has moved puts its name right."""
-        mask = cast("inotify_c.Mask", _WANTED | In.IN_ONLYDIR | In.IN_DONT_FOLLOW | In.IN_EXCL_UNLINK)
+        """Returns whether the watch is new. Adding a folder again after a move updates its path."""
+        mask = _WANTED | _ONLYDIR | _DONT_FOLLOW | _EXCL_UNLINK
         with self._turn:
-            number = inotify_c.inotify_add_watch(self._handle, os.fsencode(folder), mask)
+            number = libc.inotify_add_watch(self._handle, os.fsencode(folder), mask)
             if number < 0:
                 self.exhausted |= ctypes.get_errno() == errno.ENOSPC
                 return False
@@ -95,9 +96,9 @@ class Watch:
                 number, mask, _, length = _EVENT.unpack_from(data, offset)
                 offset += _EVENT.size + length
                 name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
-                if mask & In.IN_Q_OVERFLOW:
+                if mask & _Q_OVERFLOW:
                     events.append(Event("", mask))
-                elif mask & In.IN_IGNORED:
+                elif mask & _IGNORED:
                     self._folders.pop(number, None)
                 elif name and number in self._folders:
                     events.append(Event(f"{self._folders[number]}/{name}", mask))

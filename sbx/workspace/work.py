@@ -1,4 +1,4 @@
-"""What has become of a workspace's repositories.
+"""The changes made in a workspace's repositories.
 
 A clone's work is fetched into a scratch repository and checked there. Only a pull moves any of it further.
 """
@@ -46,7 +46,7 @@ class Work:
         self.strays = strays
 
     def merge_base(self, tip: str | None) -> str | None:
-        """The last of a tip's history that the host's HEAD has, or had when the clone was made."""
+        """The merge base of `tip` with the host's HEAD, as it is now or was when the clone was made."""
         ours = self.source.existing([self.source.head, self.source.record.start])
         return self.scratch.maybe("merge-base", tip, *ours) if tip and ours else None
 
@@ -81,7 +81,7 @@ class Work:
 
     @functools.cached_property
     def uncommitted(self) -> dict[str, Change]:
-        """Without what came from the host so, and is as it came."""
+        """Leaves out changes that were uncommitted on the host and that the guest did not touch."""
         found = trees.changes(self.scratch, trees.tree_of(self.scratch, self.head), self.files)
         came = {path: change.new for path, change in self.carried.items()}
         return {path: change for path, change in found.items() if came.get(path, change.old) != change.new}
@@ -91,14 +91,10 @@ class Work:
 
     def commits(self, tips: Sequence[str | None], known: Sequence[str | None]) -> list[Commit]:
         """The newest first."""
-        asked = git.joined([*filter(None, tips), *(f"^{each}" for each in known if each)], "\n")
-        listed = (
-            self.scratch.limited(
-                "rev-list", "--no-commit-header", "--format=%H%x00%an%x00%s", "--stdin", input=asked
-            )
-            if any(tips)
-            else b""
-        )
+        if not any(tips):
+            return []
+        args = ("rev-list", "--no-commit-header", "--format=%H%x00%an%x00%s", "--stdin")
+        listed = self.scratch.limited(*args, input=git.revision_range(tips, known))
         lines = listed.decode(errors="replace").split("\n")[:-1]
         return [Commit(*fields) for line in lines if len(fields := line.split("\0", 2)) == 3]
 
@@ -117,7 +113,7 @@ def fetched(
 
 def _fetch(source: Source, remote: Remote, places: list[str], allowance: Allowance) -> Work:
     record, scratch = source.record, source.scratch
-    known = source.tips + source.existing([record.start, *record.pulled.values()])
+    known = source.known_commits()
     place = remote.place(record.path)
     with tempfile.TemporaryFile(dir=scratch.git_dir) as pack:
         with remote.receive("export", place, *places, stdin=git.joined(known, "\n")) as stream:
@@ -126,13 +122,13 @@ def _fetch(source: Source, remote: Remote, places: list[str], allowance: Allowan
         pack.seek(0)
         tips = [*named.values(), *others.values()]
         try:
-            # In a partial clone the second check stands alone: it knows which objects may be absent.
+            # --strict fails on a partial clone's absent objects. There, rev-list alone checks connectivity.
             strictness = "--fsck-objects" if source.partial else "--strict"
-            with scratch.running("index-pack", "--stdin", "--fix-thin", strictness, stdin=pack):
-                pass
+            scratch.index_pack(pack, "--fix-thin", strictness)
             missing = "--missing=allow-promisor" if source.partial else "--missing=error"
-            revisions = git.joined([*tips, *(f"^{each}" for each in known)], "\n")
-            scratch("rev-list", "--objects", "--quiet", missing, "--stdin", input=revisions)
+            scratch(
+                "rev-list", "--objects", "--quiet", missing, "--stdin", input=git.revision_range(tips, known)
+            )
         except SbxError as error:
             if "disk is full" in error.message:
                 raise

@@ -98,7 +98,7 @@ class AgentStep(Step):
                 add_layer(plan.sandbox, plan.agent, ensure_layer(plan.agent, agent, prepared.version))
         _authorise(plan.sandbox, plan.agent, agent, prepared.key)
         if records.prepared(plan.sandbox).get(plan.agent) != prepared:
-            with records.edit_roster(plan.sandbox) as roster:
+            with records.SandboxAgents.editing(plan.sandbox) as roster:
                 roster.agents[plan.agent] = prepared
 
     def started(self, plan: Plan) -> None:
@@ -114,9 +114,9 @@ class AgentStep(Step):
             agent=plan.agent,
             personal=str(host_folder(personal)) if personal else None,
         )
-        reported = records.roster_of(plan.sandbox).reported.get(plan.agent, [])
+        reported = records.SandboxAgents.of(plan.sandbox).reported.get(plan.agent, [])
         if left_out != reported:
-            with records.edit_roster(plan.sandbox) as roster:
+            with records.SandboxAgents.editing(plan.sandbox) as roster:
                 roster.reported[plan.agent] = left_out
         news = [each for each in left_out if each not in reported]
         for line in news[:_MAX_WARNINGS]:
@@ -126,7 +126,7 @@ class AgentStep(Step):
 
     def fork(self, parent: Sandbox, child: Sandbox, inherit_grants: bool) -> None:
         agents = records.prepared(parent)
-        with records.edit_roster(child) as roster:
+        with records.SandboxAgents.editing(child) as roster:
             roster.agents = agents
         for name, prepared in agents.items():
             # A key that was taken away from the parent does not come back in its copy.
@@ -144,7 +144,7 @@ class AgentStep(Step):
             )
 
     def describe(self, sandbox: Sandbox) -> dict[str, Any]:
-        roster = records.roster_of(sandbox)
+        roster = records.SandboxAgents.of(sandbox)
         return {
             "agents": [
                 {

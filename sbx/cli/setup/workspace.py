@@ -36,7 +36,7 @@ class WorkspaceStep(Step):
             from sbx.workspace import pinning
 
             record = pinning.pin(plan.sandbox)
-            record.save(record.path(plan.sandbox))
+            record.store(plan.sandbox)
             if tracked := pinning.tracked_but_hidden(plan.sandbox, record):
                 output.warn(f"--hide cannot hide what is committed of {some(tracked)}: git's history has it")
 
@@ -140,7 +140,7 @@ def _holding_sbx(sandbox: Sandbox) -> str | None:
 
 def _settle(plan: Plan) -> None:
     """Fill in what a new sandbox shares, if it may."""
-    from sbx.workspace import casing, git, mounts, pinning, secrecy
+    from sbx.workspace import casing, git, mounts, nofollow, pinning, secrecy
 
     sandbox, options = plan.sandbox, plan.options
     sandbox.workspace, sandbox.git = options.workspace or "mount", options.git or "rw"
@@ -155,7 +155,7 @@ def _settle(plan: Plan) -> None:
     if sandbox.workspace == "mount" and (git_dir := git.locate(sandbox.project)):
         shared.append(git.common_dir(git_dir))
     for path in shared:
-        if not pinning.is_utf8(path):
+        if not nofollow.is_utf8(path):
             raise UsageError(f"the name of {path!r} is not UTF-8", "rename it")
         mounts.vet(path)
     for folder in (

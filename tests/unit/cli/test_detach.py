@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from sbx.cli.detach import DetachWatcher
 from sbx.config.reader import parse_toml
-from sbx.config.terminal import TerminalSettings, parse_keys
+from sbx.config.tables import TerminalSettings, parse_keys
 from sbx.errors import SbxError
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sbx.cli import escapes
 from sbx.cli.escapes import EscapeFilter
-from sbx.config.terminal import TerminalSettings
+from sbx.config.tables import TerminalSettings
 
 COPY = b"\x1b]52;c;aGk=\x07"
 PASTE = b"\x1b]52;c;?\x07"

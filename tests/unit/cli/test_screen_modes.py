@@ -1,7 +1,7 @@
 import pytest
 
 from sbx.cli.escapes import EscapeFilter
-from sbx.config.terminal import TerminalSettings
+from sbx.config.tables import TerminalSettings
 
 
 def undo(data):

@@ -5,7 +5,7 @@ import pytest
 
 from sbx.cli import terminal
 from sbx.cli.terminal import Terminal
-from sbx.config.terminal import TerminalSettings
+from sbx.config.tables import TerminalSettings
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ class World:
         self.service = module.AgentService(self.context)
 
     def add(self, name, key=None):
-        with records.edit_roster(self.sandbox) as roster:
+        with records.SandboxAgents.editing(self.sandbox) as roster:
             roster.agents[name] = records.Prepared("1", key, profile.load(name).programs)
         if key:
             grants.grant(self.sandbox, key, use_environment=True)
