@@ -32,7 +32,7 @@ _SECRET_TEXT = re.compile(
 )
 
 
-class Collection:
+class PersonalFiles:
     """Paths are as they will be in the guest, below the home folder."""
 
     def __init__(self, personal: Personal, folder: Path, guest_writable: Sequence[Path]) -> None:

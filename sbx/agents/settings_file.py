@@ -123,24 +123,24 @@ def _holder(table: Table, keys: Keys, create: bool) -> Table | None:
 
 
 def offer(
-    table: Table, wanted: Mapping[Keys, Any], ledger: Mapping[str, str], insist: bool
+    table: Table, wanted: Mapping[Keys, Any], digests: Mapping[str, str], insist: bool
 ) -> dict[str, str]:
     """Change `table`, and return the new digests. With `insist`, a deleted setting is written again."""
     names = {json.dumps(keys): keys for keys in wanted}
-    for keys, value in list(leaves(table)) if ledger.keys() - names.keys() else ():
+    for keys, value in list(leaves(table)) if digests.keys() - names.keys() else ():
         name = json.dumps(keys)
-        if name in ledger and name not in names and digest(value) == ledger[name]:
+        if name in digests and name not in names and digest(value) == digests[name]:
             _remove(table, keys)
     written = {}
     for name, keys in names.items():
         current = (_holder(table, keys[:-1], create=False) or {}).get(keys[-1], _ABSENT)
-        ours = insist or name not in ledger if current is _ABSENT else digest(current) == ledger.get(name)
+        ours = insist or name not in digests if current is _ABSENT else digest(current) == digests.get(name)
         holder = _holder(table, keys[:-1], create=True) if ours else None
         if holder is not None:
             holder[keys[-1]] = wanted[keys]
             written[name] = digest(wanted[keys])
-        elif name in ledger:
-            written[name] = ledger[name]
+        elif name in digests:
+            written[name] = digests[name]
     return written
 
 

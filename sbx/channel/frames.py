@@ -20,7 +20,7 @@ def encode(kind: int, stream: int, payload: bytes = b"") -> bytes:
     return HEADER.pack(kind, stream, len(payload)) + payload
 
 
-class Decoder:
+class FrameDecoder:
     """Bytes in, frames out. Given a marker, it first skips everything up to and including that."""
 
     def __init__(self, marker: bytes = b"") -> None:
@@ -28,7 +28,7 @@ class Decoder:
         self._marker = marker
 
     @property
-    def in_step(self) -> bool:
+    def synchronized(self) -> bool:
         return not self._marker
 
     def feed(self, data: bytes | memoryview) -> Iterator[tuple[int, int, bytes]]:

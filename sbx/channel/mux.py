@@ -162,7 +162,7 @@ class Mux:
     ) -> None:
         self._write = write
         self._accept = accept
-        self._decoder = frames.Decoder(marker)
+        self._decoder = frames.FrameDecoder(marker)
         self._streams: dict[int, Stream] = {}
         self._next = 1 if is_host else 2
         self._accepted: set[int] = set()
@@ -174,8 +174,8 @@ class Mux:
         self.traffic = 0
 
     @property
-    def in_step(self) -> bool:
-        return self._decoder.in_step
+    def synchronized(self) -> bool:
+        return self._decoder.synchronized
 
     @property
     def congested(self) -> bool:

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sbx.agents import recipe
+from sbx.agents import install_scripts
 from sbx.agents.profile import VERSION, Install, Profile
 from sbx.cli import output
 from sbx.config.options import Options
@@ -38,7 +38,7 @@ class BoundedFile(io.BufferedWriter):
 
 
 def layer_path(name: str, install: Install, version: str) -> Path:
-    return paths.private(paths.cache_dir() / "layers") / recipe.file_name(name, install, version)
+    return paths.private(paths.cache_dir() / "layers") / install_scripts.file_name(name, install, version)
 
 
 def _builder_options(install: Install) -> Options:
@@ -67,8 +67,8 @@ def _build(builder: Sandbox, name: str, script: str, path: Path) -> None:
     draft = path.with_name(f".{path.name}.draft")
     try:
         draft.unlink(missing_ok=True)
-        with BoundedFile(draft, recipe.MAX_IMAGE) as file:
-            _run(builder, f"cat {recipe.IMAGE}", f"copying {name} out", file)
+        with BoundedFile(draft, install_scripts.MAX_IMAGE) as file:
+            _run(builder, f"cat {install_scripts.IMAGE}", f"copying {name} out", file)
         sync(draft)
         draft.chmod(0o444)
         draft.replace(path)
@@ -93,7 +93,12 @@ def ensure_layer(name: str, agent: Profile, version: str) -> Path:
             )
             began = time.monotonic()
             with throwaway(_builder_options(agent.install), name=f"install-{name}") as builder:
-                _build(builder, name, recipe.build_script(name, agent.install, version, agent.programs), path)
+                _build(
+                    builder,
+                    name,
+                    install_scripts.build_script(name, agent.install, version, agent.programs),
+                    path,
+                )
             size, took = show_size(path.stat().st_size), show_duration(time.monotonic() - began)
             output.notice(f"Installed {name} {version}: {size} in {took}.")
     return path
@@ -106,7 +111,9 @@ def latest_versions(wanted: dict[str, Install]) -> dict[str, str]:
     found = {}
     with throwaway(Options(workspace="none", preset=["packages"]), name="versions") as builder:
         for name, install in wanted.items():
-            said = _run(builder, recipe.latest_script(install), f"looking up {name}").decode(errors="replace")
+            said = _run(builder, install_scripts.latest_script(install), f"looking up {name}").decode(
+                errors="replace"
+            )
             if not VERSION.fullmatch(said.strip()):
                 raise SbxError(
                     f"the registry gave no version for {name}: {one_line(said, 100)!r}",

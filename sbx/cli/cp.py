@@ -17,7 +17,7 @@ from sbx.state.sandbox import Sandbox
 from sbx.workspace.wording import counted, some
 
 if TYPE_CHECKING:
-    from sbx.workspace.copying import Tally
+    from sbx.workspace.copying import CopyStats
 
 app = typer.Typer()
 
@@ -41,7 +41,7 @@ def cp(
     The sandbox's side is :PATH or NAME:PATH. Write a host path that has a colon as ./PATH.
     """
     from sbx.audit.log import note
-    from sbx.workspace.copying import Tally
+    from sbx.workspace.copying import CopyStats
 
     outward, inward = _IN_SANDBOX.fullmatch(source), _IN_SANDBOX.fullmatch(target)
     if not (inside := outward or inward) or (outward and inward) or not source or not target:
@@ -52,7 +52,7 @@ def cp(
     limit = None if max_size is None else parse_size(max_size)
     sandbox = store.require(inside[1] or name)
     meter = _Meter()
-    tally = Tally(meter.show)
+    tally = CopyStats(meter.show)
     try:
         if outward:
             _copy_out(sandbox, user, inside[2] or ".", target, limit, tally)
@@ -70,7 +70,7 @@ def cp(
     output.notice(f"Copied {_amount(tally)}.")
 
 
-def _amount(tally: "Tally") -> str:
+def _amount(tally: "CopyStats") -> str:
     return f"{counted(tally.files, 'file')}, {show_size(tally.size)}"
 
 
@@ -79,7 +79,7 @@ class _Meter:
         self._due = time.monotonic() if sys.stderr.isatty() else float("inf")
         self._width = 0
 
-    def show(self, tally: "Tally") -> None:
+    def show(self, tally: "CopyStats") -> None:
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + 0.1
             self._draw(f"Copying: {_amount(tally)}")
@@ -105,7 +105,7 @@ def _name_of(path: str) -> str:
     return "." if last in ("", "..") or path.rstrip("/") == "~" else last
 
 
-def _copy_in(sandbox: Sandbox, user: str, source: str, target: str, tally: "Tally") -> None:
+def _copy_in(sandbox: Sandbox, user: str, source: str, target: str, tally: "CopyStats") -> None:
     from sbx.cli.workspace_access import remote_of
     from sbx.workspace import copying
     from sbx.workspace.record import writable_folders
@@ -114,23 +114,23 @@ def _copy_in(sandbox: Sandbox, user: str, source: str, target: str, tally: "Tall
     if not os.path.isfile(actual) and not os.path.isdir(actual):
         raise SbxError(f"there is no file or folder {source}", "check the path")
     args = (_start(sandbox), target, _name_of(source), "folder" if os.path.isdir(actual) else "file")
-    remote = remote_of(sandbox, user).advising("check the path; with -u root any place can be written")
+    remote = remote_of(sandbox, user).with_hint("check the path; with -u root any place can be written")
     remote.send("copy_in", *args, write=lambda stream: copying.pack(actual, stream, tally))
 
 
 def _copy_out(
-    sandbox: Sandbox, user: str, source: str, target: str, limit: int | None, tally: "Tally"
+    sandbox: Sandbox, user: str, source: str, target: str, limit: int | None, tally: "CopyStats"
 ) -> None:
     from sbx.cli.workspace_access import allowance, remote_of
     from sbx.workspace import copying
+    from sbx.workspace.guest_scripts import TransferLimit
     from sbx.workspace.record import writable_folders
-    from sbx.workspace.remote import Allowance
 
     writable = writable_folders()
     actual = copying.resolve(target, writable)
     if os.path.isdir(actual) or target.endswith("/"):
         actual = os.path.normpath(f"{actual}/{_name_of(source)}")
-    bound = Allowance(allowance().limit if limit is None else limit, "pass a larger --max-size")
-    remote = remote_of(sandbox, user).advising("check the path; with -u root any file can be read")
+    bound = TransferLimit(allowance().limit if limit is None else limit, "pass a larger --max-size")
+    remote = remote_of(sandbox, user).with_hint("check the path; with -u root any file can be read")
     with remote.receive("copy_out", _start(sandbox), source) as stream:
         copying.unpack(stream, actual, bound, tally)

@@ -79,7 +79,7 @@ def _namespaces() -> str:
 
 
 def _image() -> str:
-    if images.default_image().whole:
+    if images.default_image().is_complete:
         return "built"
     host.check_builder()
     mirror.require()
@@ -105,7 +105,7 @@ def _sandbox() -> str:
     from sbx.config.options import Options
     from sbx.supervisor.sessions_client import run_in_guest
 
-    if not images.default_image().whole:
+    if not images.default_image().is_complete:
         raise _CaveatError("none was started, since there is no image yet", "sbx image build && sbx doctor")
     with tempfile.TemporaryDirectory(prefix="sbx-doctor-", dir="/tmp") as shared:
         Path(shared, ".env").write_text("hidden")

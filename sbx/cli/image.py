@@ -13,7 +13,7 @@ from sbx.state.sandbox import checked_name
 
 if TYPE_CHECKING:
     from sbx.image.archive import Reader
-    from sbx.image.custom import Recipe
+    from sbx.image.custom import ImageRecipe
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
@@ -32,17 +32,17 @@ Replace = Annotated[bool, typer.Option("--force", help="Replace an image of that
 
 def _recipe(
     path: Path | None, base: str | None, allow: list[str], packages: list[str], run: list[str]
-) -> "Recipe":
+) -> "ImageRecipe":
     from sbx.config.reader import read_toml
-    from sbx.image.custom import Recipe
+    from sbx.image.custom import ImageRecipe
 
     if path is None and not (packages or run):
         path = Path(RECIPE)
     try:
-        file = read_toml(path, Recipe) if path else Recipe()
+        file = read_toml(path, ImageRecipe) if path else ImageRecipe()
     except FileNotFoundError:
         raise UsageError(f"there is no recipe {path}", "name one, or pass --package or --run") from None
-    return Recipe(
+    return ImageRecipe(
         base=base or file.base,
         description=file.description,
         allow=file.allow + allow,
@@ -212,13 +212,13 @@ def _install(reader: "Reader", name: str, force: bool) -> None:
     from sbx.vm import host
 
     taken = (
-        store.default_image().whole
+        store.default_image().is_complete
         if name == store.DEFAULT
         else checked_name(name, "image") in custom.named()
     )
     if taken and not force:
         raise SbxError(f'there is already an image "{name}"', "give another name, or pass --force")
-    if not store.default_image().whole:
+    if not store.default_image().is_complete:
         host.check_builder()
     output.notice(f'Reading and checking the image "{name}"')
     archive.install(reader, name, output.notice)

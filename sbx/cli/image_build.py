@@ -5,13 +5,13 @@ from sbx.cli.provision import install_packages, run_shown
 from sbx.config.options import Options
 from sbx.errors import SbxError
 from sbx.image import custom, store
-from sbx.image.custom import Recipe
+from sbx.image.custom import ImageRecipe
 from sbx.image.store import Image
 
 
-def build_image(name: str, recipe: Recipe) -> Image:
+def build_image(name: str, recipe: ImageRecipe) -> Image:
     options = Options(workspace="none", image=recipe.base, preset=["packages"], allow=recipe.allow)
-    with custom.workshop() as workshop, creation.throwaway(options) as sandbox:
+    with custom.scratch_folder() as workshop, creation.throwaway(options) as sandbox:
         try:
             if recipe.packages:
                 install_packages(sandbox, recipe.packages, None)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sbx.agents import profile, recipe, records
+from sbx.agents import install_scripts, profile, records
 from sbx.errors import SbxError
 from sbx.image import custom
 from sbx.image import store as images
@@ -70,7 +70,7 @@ def _agent_layers() -> Iterator[Leftover]:
     for name in profile.sources():
         try:
             if install := profile.load(name).install:
-                current.add(recipe.file_name(name, install, records.version_of(name, install)))
+                current.add(install_scripts.file_name(name, install, records.version_of(name, install)))
         except SbxError:
             return  # any of them may be this profile's
     for file in (paths.cache_dir() / "layers").glob("[!.]*"):

@@ -34,7 +34,7 @@ def init(
         raise SbxError(f"{path} already exists", "edit it, or pass --force to replace it")
     if agent is not None:
         profile.load(agent)
-    write_atomic(path, survey.draft(root, agent).encode(), 0o666)
+    write_atomic(path, survey.generate(root, agent).encode(), 0o666)
     output.notice(f"Wrote {path}. Edit it as you like; `sbx trust` then puts it into effect.")
 
 
@@ -55,9 +55,9 @@ def trust(
     from sbx.project.effects import effects
 
     root = store.project_root()
-    before = record.recall(root)
+    before = record.load(root)
     if revoke:
-        record.forget(root)
+        record.revoke(root)
         update_sandboxes(root, "", yes)
         output.notice(f"{root / file.NAME} has no effect now.")
         return
@@ -75,7 +75,7 @@ def trust(
     _show(f"{root / file.NAME}", lines, earlier if wanted != before else None)
     if wanted != before:
         output.confirm("Trust this file?", answered=yes)
-        record.remember(root, wanted)
+        record.save(root, wanted)
     update_sandboxes(root, text, yes)
     output.notice("Trusted." if wanted != before else "It is already trusted.")
 

@@ -17,7 +17,7 @@ from sbx.text import one_line, visible
 from sbx.workspace.wording import counted, some
 
 if TYPE_CHECKING:
-    from sbx.workspace.remote import Allowance, Remote
+    from sbx.workspace.guest_scripts import GuestScripts, TransferLimit
     from sbx.workspace.review import Flag
     from sbx.workspace.work import Work
 
@@ -193,7 +193,7 @@ def pull(
         )
 
 
-def _pull(work: "Work", sandbox: Sandbox, remote: "Remote", allowance: "Allowance") -> list[str]:
+def _pull(work: "Work", sandbox: Sandbox, remote: "GuestScripts", allowance: "TransferLimit") -> list[str]:
     from sbx.workspace import pull as pulling
     from sbx.workspace.record import branch_of
 

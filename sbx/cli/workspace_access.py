@@ -11,19 +11,19 @@ from sbx.state.sandbox import Sandbox
 from sbx.supervisor import client
 from sbx.text import one_line
 from sbx.workspace import review
-from sbx.workspace.record import Ledger, Workspace
-from sbx.workspace.remote import Allowance, Remote
+from sbx.workspace.guest_scripts import GuestScripts, TransferLimit
+from sbx.workspace.record import GuardState, Workspace
 from sbx.workspace.review import Flag
 
 if TYPE_CHECKING:
-    from sbx.workspace.guard import Guard
+    from sbx.workspace.guard import ShareGuard
     from sbx.workspace.work import Work
 
 # File times come from a clock that lags by a tick.
 _TICK = 0.02
 
 
-def remote_of(sandbox: Sandbox, user: str = "agent", timeout: float | None = None) -> Remote:
+def remote_of(sandbox: Sandbox, user: str = "agent", timeout: float | None = None) -> GuestScripts:
     """Wakes the sandbox."""
     from sbx.cli.creation import wake
     from sbx.supervisor.sessions_client import run_in_guest
@@ -32,7 +32,7 @@ def remote_of(sandbox: Sandbox, user: str = "agent", timeout: float | None = Non
         return run_in_guest(sandbox, argv, user=user, cwd="/", stdin=stdin, stdout=stdout, timeout=timeout)
 
     wake(sandbox)
-    return Remote(run, sandbox.guest_root)
+    return GuestScripts(run, sandbox.guest_root)
 
 
 def is_running(sandbox: Sandbox) -> bool:
@@ -41,8 +41,8 @@ def is_running(sandbox: Sandbox) -> bool:
     return state_of(sandbox) == "running"
 
 
-def allowance() -> Allowance:
-    return Allowance(load_settings().files.max_transfer)
+def allowance() -> TransferLimit:
+    return TransferLimit(load_settings().files.max_transfer)
 
 
 def require_project(sandbox: Sandbox) -> None:
@@ -83,23 +83,23 @@ def check_share(sandbox: Sandbox, at_rest: bool = False) -> None:
         try:
             client.call(sandbox, "workspace_check", timeout=120, at_rest=at_rest)
         except client.NotRunningError:
-            if Ledger.of(sandbox).armed:
+            if GuardState.of(sandbox).armed:
                 _unwatched(sandbox).sweep(at_rest=True)
 
 
 def leave_share(sandbox: Sandbox) -> None:
     """The last check, which a supervisor that was killed never made."""
-    if sandbox.shares_folders and Ledger.of(sandbox).armed:
+    if sandbox.shares_folders and GuardState.of(sandbox).armed:
         guard = _unwatched(sandbox)
         guard.on_finding = lambda finding: output.warn(str(finding))
         guard.close()
 
 
-def _unwatched(sandbox: Sandbox) -> "Guard":
-    from sbx.workspace.guard import Guard
+def _unwatched(sandbox: Sandbox) -> "ShareGuard":
+    from sbx.workspace.guard import ShareGuard
 
-    return Guard(sandbox, load_settings().files)
+    return ShareGuard(sandbox, load_settings().files)
 
 
 def findings(sandbox: Sandbox, since: float = 0) -> list[str]:
-    return [str(each) for each in Ledger.of(sandbox).findings if each.time >= since]
+    return [str(each) for each in GuardState.of(sandbox).findings if each.time >= since]

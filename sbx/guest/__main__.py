@@ -2,7 +2,7 @@ import asyncio
 import logging
 
 from sbx.guest import agents, disks, files, machine, mcp, network, sessions, trust, workspace
-from sbx.guest.link import Link
+from sbx.guest.link import HostChannel
 
 # Importing these registers their operations.
 __all__ = ["agents", "disks", "files", "machine", "mcp", "sessions", "trust", "workspace"]
@@ -13,7 +13,7 @@ async def main() -> None:
     machine.set_limits()
     # In a thread, so that a template already has the pool that admissions use.
     await asyncio.to_thread(disks.grow_root)
-    link = Link()
+    link = HostChannel()
     await network.serve(link)
     await link.run()
 

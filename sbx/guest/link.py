@@ -31,7 +31,7 @@ def _open_port(name: str) -> int:
         time.sleep(0.02)
 
 
-class Link:
+class HostChannel:
     def __init__(self) -> None:
         self.mux: Mux | None = None
         self._loop = asyncio.get_running_loop()
@@ -51,15 +51,15 @@ class Link:
         changes.register(self._sync, select.EPOLLIN | select.EPOLLET)
         changed = asyncio.Event()
         self._loop.add_reader(changes.fileno(), changed.set)
-        heard = b""
+        received = b""
         while True:
             await changed.wait()
             changed.clear()
             changes.poll(0)
             with contextlib.suppress(BlockingIOError):
                 while part := os.read(self._sync, _PAGE):
-                    heard += part
-            *lines, heard = heard.split(b"\n")
+                    received += part
+            *lines, received = received.split(b"\n")
             if lines:
                 self._start(sync.marker(lines[-1][-sync.TOKEN_LENGTH :]))
 
@@ -88,7 +88,7 @@ class Link:
             count = os.readv(self._data, self._pages)
             if count:
                 self.mux.feed(self._incoming[:count])
-            elif self.mux.in_step:
+            elif self.mux.synchronized:
                 self._drop()
         except BlockingIOError:
             pass

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sbx.channel.mux import Stream
 from sbx.guest.dns import Names
-from sbx.guest.link import Link
+from sbx.guest.link import HostChannel
 from sbx.guest.operations import answer, in_background, operation
 
 _ADDRESS = "198.18.0.1"
@@ -17,7 +17,7 @@ _SO_ORIGINAL_DST = 80
 _READ = 64 * 1024
 
 
-async def serve(link: Link) -> None:
+async def serve(link: HostChannel) -> None:
     loop = asyncio.get_running_loop()
     names = Names(Path("/run/sbx/names"))
     resolver = socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
@@ -39,13 +39,13 @@ async def serve(link: Link) -> None:
         try:
             original = client.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
             port, address = struct.unpack_from("!2xH4s", original)
-            if link.mux is None or not link.mux.in_step:
+            if link.mux is None or not link.mux.synchronized:
                 raise ConnectionResetError
             stream = link.mux.open({"host": names.name_of(socket.inet_ntoa(address)), "port": port})
         except OSError:
             _reset(client)
             return
-        in_background(_carry(stream, client))
+        in_background(_relay(stream, client))
 
     loop.add_reader(resolver, resolve)
     loop.add_reader(listener, accept)
@@ -56,7 +56,7 @@ def _reset(peer: socket.socket) -> None:
     peer.close()
 
 
-async def _carry(stream: Stream, peer: socket.socket) -> None:
+async def _relay(stream: Stream, peer: socket.socket) -> None:
     """On bare sockets, not asyncio's streams: every copy counts when the CPU is emulated."""
     loop = asyncio.get_running_loop()
     peer.setblocking(False)
@@ -106,6 +106,6 @@ async def dial(stream: Stream, host: str, port: int) -> None:
             failure = error
             continue
         await answer(stream)
-        await _carry(stream, peer)
+        await _relay(stream, peer)
         return
     raise OSError(f"nothing answers on {host}:{port}") from failure

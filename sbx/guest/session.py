@@ -13,7 +13,7 @@ from typing import Any
 from sbx.channel import frames, packets
 from sbx.channel.mux import Stream
 from sbx.guest.replay import Replay
-from sbx.guest.spawn import Group, spawn
+from sbx.guest.spawn import ControlGroup, spawn
 
 _CHUNK = 60 * 1024
 # How long children that inherited the pipes may keep a finished command's output open in silence.
@@ -30,7 +30,7 @@ async def _ready(handle: int, writing: bool = False) -> None:
         (loop.remove_writer if writing else loop.remove_reader)(handle)
 
 
-class Session:
+class Program:
     """A persistent program keeps running with no client attached.
 
     Any other is killed when its client leaves.
@@ -44,12 +44,12 @@ class Session:
         self.user = user
         self.started = time.time()
         self.is_terminal = size is not None
-        self.lasting = self.is_terminal
+        self.persistent = self.is_terminal
         self.label = ""
         self.client: Stream | None = None
         self.outcome: dict[str, Any] | None = None
         self.ended = asyncio.Event()
-        self.group = Group(ident)
+        self.group = ControlGroup(ident)
         self._reason = "exit"
         self._scrollback = Replay()
         self._moved = 0
@@ -114,7 +114,7 @@ class Session:
                 if not data:
                     return
                 self._moved += 1
-                if self.lasting:
+                if self.persistent:
                     self._scrollback.add(data)
                 if self.client and not self.outcome:
                     self._sending += 1
@@ -124,7 +124,7 @@ class Session:
         finally:
             os.close(handle)
 
-    async def attend(self, client: Stream, replay: bool) -> None:
+    async def serve_client(self, client: Stream, replay: bool) -> None:
         """Serve a client until the program ends, the client goes, or another client takes over."""
         if self.client:
             self.client.close()
@@ -143,7 +143,7 @@ class Session:
             await asyncio.wait((listening,))
             if self.client is client:
                 self.client = None
-                if not self.lasting or self.outcome:
+                if not self.persistent or self.outcome:
                     self.close_input()
 
     async def _listen(self, client: Stream) -> None:

@@ -6,14 +6,14 @@ from typing import Any
 
 from sbx.channel.mux import Stream
 from sbx.guest.operations import answer, in_background, operation
-from sbx.guest.session import Session
+from sbx.guest.session import Program
 
 _KEPT_ENDED = 20
 
-_sessions: dict[str, Session] = {}
+_sessions: dict[str, Program] = {}
 
 
-async def _run(session: Session) -> None:
+async def _run(session: Program) -> None:
     await session.run()
     session.group.release()
     unseen = [each for each in _sessions.values() if each.outcome and not each.client]
@@ -21,18 +21,18 @@ async def _run(session: Session) -> None:
         del _sessions[each.id]
 
 
-async def _attend(session: Session, stream: Stream, replay: bool) -> None:
+async def _serve_client(session: Program, stream: Stream, replay: bool) -> None:
     try:
         await answer(stream, _describe(session))
-        await session.attend(stream, replay)
+        await session.serve_client(stream, replay)
     finally:
         if session.outcome:
             _sessions.pop(session.id, None)
             if session.outcome["reason"] == "interrupted" and not session.is_terminal:
                 session.kill("interrupted")
-        elif not session.lasting and stream.lost:
-            session.lasting = True  # the channel went, not the user: a crash or a resume
-        elif not session.lasting:
+        elif not session.persistent and stream.lost:
+            session.persistent = True  # the channel went, not the user: a crash or a resume
+        elif not session.persistent:
             _sessions.pop(session.id, None)
             session.kill("interrupted")
 
@@ -52,26 +52,26 @@ async def execute(
 ) -> None:
     if fallback_cwd and not os.path.isdir(cwd):
         cwd = fallback_cwd if os.path.isdir(fallback_cwd) else "/"
-    session = Session(id or os.urandom(4).hex(), argv, user, cwd, env, size)
+    session = Program(id or os.urandom(4).hex(), argv, user, cwd, env, size)
     session.label = label
     _sessions[session.id] = session
     in_background(_run(session))
     if not detach:
-        await _attend(session, stream, replay=False)
+        await _serve_client(session, stream, replay=False)
         return
-    session.lasting = True
+    session.persistent = True
     if not session.is_terminal:
         session.close_input()
     await answer(stream, _describe(session))
 
 
-def _find(ident: str) -> Session:
+def _find(ident: str) -> Program:
     if ident not in _sessions:
         raise LookupError(f"there is no program {ident}")
     return _sessions[ident]
 
 
-async def _redraw(session: Session, rows: int, columns: int) -> None:
+async def _redraw(session: Program, rows: int, columns: int) -> None:
     """Programs repaint when their size changes, and many ignore a signal that changes nothing."""
     session.resize(rows, columns - 1)
     await asyncio.sleep(0.2)
@@ -83,10 +83,10 @@ async def attach(stream: Stream, id: str, size: list[int] | None = None) -> None
     session = _find(id)
     if size and session.is_terminal:
         in_background(_redraw(session, *size))
-    await _attend(session, stream, replay=True)
+    await _serve_client(session, stream, replay=True)
 
 
-def _describe(session: Session) -> dict[str, Any]:
+def _describe(session: Program) -> dict[str, Any]:
     return {
         "id": session.id,
         "label": session.label,

@@ -20,7 +20,7 @@ _ENTER = (
 )
 
 
-class Group:
+class ControlGroup:
     """Holds a program and all that it starts."""
 
     def __init__(self, name: str) -> None:
@@ -61,7 +61,7 @@ def account(user: str) -> pwd.struct_passwd:
 
 
 def spawn(
-    argv: list[str], user: str, cwd: str, env: dict[str, str], group: Group, streams: list[int] | str
+    argv: list[str], user: str, cwd: str, env: dict[str, str], group: ControlGroup, streams: list[int] | str
 ) -> int:
     """`streams` is three descriptors, or the path of a terminal, which becomes the controlling one."""
     who = account(user)

@@ -31,19 +31,19 @@ _MAX_LAYERS = 32
 _CHUNK = 1 << 20
 
 
-class Entry(msgspec.Struct):
+class ArchiveFile(msgspec.Struct):
     name: str
     size: int
     sha256: str
 
 
-class Index(msgspec.Struct):
+class ArchiveIndex(msgspec.Struct):
     format: int
     name: str = ""
     description: str = ""
     disk_format: str = "qcow2"
     # The kernel's two files, then the disks, the base first.
-    files: list[Entry] = []
+    files: list[ArchiveFile] = []
 
 
 def _digest(index: bytes) -> str:
@@ -56,10 +56,10 @@ def export(image: Image, name: str, target: Path) -> str:
     sources = [image.folder / each for each in (*_BOOT_FILES, *manifest.layers)]
     names = [*_BOOT_FILES, *(f"disk-{number}.qcow2" for number in range(len(manifest.layers)))]
     entries = [
-        Entry(each, path.stat().st_size, custom.file_digest(path))
+        ArchiveFile(each, path.stat().st_size, custom.file_digest(path))
         for each, path in zip(names, sources, strict=True)
     ]
-    index = msgspec.json.encode(Index(FORMAT, name, manifest.description, files=entries))
+    index = msgspec.json.encode(ArchiveIndex(FORMAT, name, manifest.description, files=entries))
     with (
         files.staging(target, unique=True) as temporary,
         temporary.open("xb") as file,
@@ -91,7 +91,7 @@ class Reader:
         index = b"".join(self._member(INDEX, range(_MAX_INDEX)))
         self.digest = _digest(index)
         try:
-            self.index = msgspec.json.decode(index, type=Index)
+            self.index = msgspec.json.decode(index, type=ArchiveIndex)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise self._refusal(f"its index is damaged: {error}") from None
         if self.index.format > FORMAT:
@@ -199,14 +199,14 @@ def downloading(url: str) -> Iterator[Reader]:
 
 def install(reader: Reader, name: str, progress: Progress) -> Image:
     """Check every byte, then install the image as `name`, replacing any other of that name."""
-    with custom.workshop() as workshop:
-        unpacked = reader.unpack(workshop, progress)
+    with custom.scratch_folder() as scratch:
+        unpacked = reader.unpack(scratch, progress)
         own = store.default_image()
-        if not own.whole:
+        if not own.is_complete:
             from sbx.image.build import fetch_host_files
 
             progress("Fetching the programs that run on the host, which never come from an image's author")
-            own = Image(paths.private(workshop / "host"))
+            own = Image(paths.private(scratch / "host"))
             fetch_host_files(own.folder, progress)
             Manifest(layers=[], created=0).save(own.folder / "image.json")
         layers = [each for each in unpacked if each not in _BOOT_FILES]

@@ -19,7 +19,7 @@ from sbx.config.reader import Section, read_toml
 from sbx.config.units import show_size
 from sbx.errors import SbxError
 from sbx.image import cpio, debian, download, mirror
-from sbx.image.debian import Package, Repository
+from sbx.image.debian import AptRepository, Package
 from sbx.image.download import Progress
 from sbx.state import files, paths
 
@@ -35,7 +35,7 @@ _ENVIRONMENT = {
 }
 
 
-class Recipe(Section):
+class BaseImageSpec(Section):
     suite: str
     keys: list[str]
     packages: list[str]
@@ -47,7 +47,9 @@ class Recipe(Section):
 class _Builder:
     """Creating one verifies the package indexes and sets up a working apt."""
 
-    def __init__(self, recipe: Recipe, repository: Repository, work: Path, progress: Progress) -> None:
+    def __init__(
+        self, recipe: BaseImageSpec, repository: AptRepository, work: Path, progress: Progress
+    ) -> None:
         self.recipe, self.repository, self.work, self.progress = recipe, repository, work, progress
         seed = debian.closure(repository.packages[repository.sources[0]], ["apt", "fakeroot"])
         repository.fetch(seed, lambda _: None)
@@ -69,7 +71,7 @@ class _Builder:
         self.progress(f"{step} Downloading {len(packages)} packages ({size})")
         self.repository.fetch(packages, self.progress)
 
-    def run(self, root: Path, argv: Sequence[str], hear: Callable[[str], None] = lambda _: None) -> None:
+    def run(self, root: Path, argv: Sequence[str], on_line: Callable[[str], None] = lambda _: None) -> None:
         jail: list[str | Path] = [process.find_program("bwrap"), "--unshare-all", "--unshare-user"]
         jail += ["--uid", "0", "--gid", "0", "--cap-drop", "ALL", "--die-with-parent", "--new-session"]
         jail += ["--hostname", "sbx", "--bind", root, "/"]
@@ -100,7 +102,7 @@ class _Builder:
                     written.write(line)
                     last.append(line)
                     full = line if "No space left on device" in line else full
-                    hear(line)
+                    on_line(line)
             except BaseException:
                 child.kill()
                 raise
@@ -109,44 +111,44 @@ class _Builder:
 
 
 @contextlib.contextmanager
-def _building(draft: Path, step: str, progress: Progress) -> Iterator[_Builder]:
-    recipe = read_toml(paths.shipped("images") / "default.toml", Recipe)
+def _building(target: Path, step: str, progress: Progress) -> Iterator[_Builder]:
+    recipe = read_toml(paths.shipped("images") / "default.toml", BaseImageSpec)
     mirrors = mirror.require()
     progress(f"{step} Checking Debian's signatures at {download.without_password(mirrors.main)}")
     if not mirrors.security:
         progress("      No mirror of security updates is set, so they are left out")
     # Downloads are kept after an interruption. `sbx prune` finds them by this name.
     cache = paths.private(paths.cache_dir() / "images")
-    downloads, work = cache / ".packages.draft", paths.private(draft / "work")
+    downloads, work = cache / ".packages.draft", paths.private(target / "work")
     waiting = "Waiting for another sbx to fetch Debian's packages"
     with files.locked(cache / "packages.lock", lambda: progress(waiting)), download.client() as http:
         paths.private(downloads).touch()
-        repository = Repository(http, downloads, debian.sources(mirrors, recipe.suite), recipe.keys)
+        repository = AptRepository(http, downloads, debian.sources(mirrors, recipe.suite), recipe.keys)
         yield _Builder(recipe, repository, work, progress)
         shutil.rmtree(downloads)
     shutil.rmtree(work)
 
 
-def fetch_host_files(draft: Path, progress: Progress) -> None:
-    """Fill `draft` with what somebody else's image must not bring: the host tools and registries.json."""
-    with _building(draft, "[1/2]", progress) as builder:
+def fetch_host_files(target: Path, progress: Progress) -> None:
+    """Fill `target` with what somebody else's image must not bring: the host tools and registries.json."""
+    with _building(target, "[1/2]", progress) as builder:
         tools, clients = map(builder.resolve, (builder.recipe.host_tools, builder.recipe.clients))
         builder.fetch("[2/2]", [*tools, *clients])
-        builder.repository.unpack(tools, draft / "tools")
+        builder.repository.unpack(tools, target / "tools")
         builder.repository.unpack(clients, builder.work / "clients")
         said: list[str] = []
         builder.run(builder.work / "clients", ["python3", "/run/build/registries.py"], said.append)
-        (draft / "registries.json").write_text(said[-1], encoding="utf-8")
+        (target / "registries.json").write_text(said[-1], encoding="utf-8")
 
 
-def build(draft: Path, disk: str, progress: Progress) -> None:
-    """Fill `draft` with the root disk, the kernel, boot.cpio, registries.json and the host tools."""
-    with _building(draft, "[1/4]", progress) as builder:
+def build(target: Path, disk: str, progress: Progress) -> None:
+    """Fill `target` with the root disk, the kernel, boot.cpio, registries.json and the host tools."""
+    with _building(target, "[1/4]", progress) as builder:
         recipe, repository, root = builder.recipe, builder.repository, builder.work / "root"
         wanted = ["?priority(required)", *recipe.packages]
         tools, base = builder.resolve(recipe.host_tools), builder.resolve(_BASE)
         builder.fetch("[2/4]", [*tools, *base, *builder.resolve([*_BASE, *wanted])])
-        repository.unpack(tools, draft / "tools")
+        repository.unpack(tools, target / "tools")
 
         progress("[3/4] Installing Debian, Docker and the development tools")
         repository.unpack(base, root)
@@ -163,26 +165,26 @@ def build(draft: Path, disk: str, progress: Progress) -> None:
         with raw.open("wb") as file:
             file.truncate(BASE_SIZE)
         builder.run(root, ["sh", "/run/build/install.sh", *wanted], _install_progress(progress))
-        _take_boot_files(root, draft, recipe.boot_modules)
+        _take_boot_files(root, target, recipe.boot_modules)
         shutil.rmtree(root)
-        process.run(["qemu-img", "convert", "-f", "raw", "-O", "qcow2", raw, draft / disk])
+        process.run(["qemu-img", "convert", "-f", "raw", "-O", "qcow2", raw, target / disk])
 
 
 def _install_progress(progress: Progress) -> Callable[[str], None]:
-    told = 0
+    reported = 0
 
-    def hear(line: str) -> None:
-        nonlocal told
+    def on_line(line: str) -> None:
+        nonlocal reported
         if line == "disk:\n":
             progress("[4/4] Writing the disk")
-        elif (found := re.match(r"pmstatus:[^:]+:(\d+)", line)) and int(found[1]) >= told + 10:
-            told = int(found[1])
-            progress(f"      {told}%")
+        elif (found := re.match(r"pmstatus:[^:]+:(\d+)", line)) and int(found[1]) >= reported + 10:
+            reported = int(found[1])
+            progress(f"      {reported}%")
 
-    return hear
+    return on_line
 
 
-def _take_boot_files(root: Path, draft: Path, modules: list[str]) -> None:
+def _take_boot_files(root: Path, target: Path, modules: list[str]) -> None:
     def content(pattern: str) -> bytes:
         # A link could lead to a file of the host's.
         for path in root.glob(pattern):
@@ -190,9 +192,9 @@ def _take_boot_files(root: Path, draft: Path, modules: list[str]) -> None:
                 return lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
         raise SbxError(f"the new image has no file like {pattern}", "upgrade sbx: Debian has changed")
 
-    (draft / "vmlinuz").write_bytes(content("boot/vmlinuz-*"))
-    (draft / "registries.json").write_bytes(content("etc/sbx/registries.json"))
+    (target / "vmlinuz").write_bytes(content("boot/vmlinuz-*"))
+    (target / "registries.json").write_bytes(content("etc/sbx/registries.json"))
     early = {
         f"modules/{n}-{name}.ko": content(f"usr/lib/modules/**/{name}.ko*") for n, name in enumerate(modules)
     }
-    (draft / "boot.cpio").write_bytes(cpio.archive(early | {"bin/busybox": content("usr/bin/busybox")}))
+    (target / "boot.cpio").write_bytes(cpio.archive(early | {"bin/busybox": content("usr/bin/busybox")}))

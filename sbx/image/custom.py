@@ -20,7 +20,7 @@ from sbx.state import files
 from sbx.state.sandbox import checked_name
 
 
-class Recipe(Section):
+class ImageRecipe(Section):
     ONE_OR_MANY: ClassVar[bool] = True
 
     base: str = msgspec.field(default=store.DEFAULT, name="from")
@@ -56,7 +56,7 @@ def layer_name(digest: str) -> str:
 
 
 @contextlib.contextmanager
-def workshop() -> Iterator[Path]:
+def scratch_folder() -> Iterator[Path]:
     """A scratch folder beside the images. One that a killed sbx left is cleared by the next."""
     with _catalogue_lock():
         for stale in store.cached_dir().glob(".work-*"):
@@ -95,16 +95,16 @@ def assemble(
     image = Image(store.cached_dir() / hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24])
     left_out = {"image.json", *new_files, *(set(base.manifest.layers) - set(layers))}
     with _catalogue_lock():
-        with store.installing(image.folder) as draft:
-            base.link_into(draft, left_out)
+        with store.installing(image.folder) as target:
+            base.link_into(target, left_out)
             for key, path in new_files.items():
-                path.rename(draft / key)
-            Manifest(layers=layers, created=time.time(), description=description).save(draft / "image.json")
+                path.rename(target / key)
+            Manifest(layers=layers, created=time.time(), description=description).save(target / "image.json")
         replaced = named().get(name)
         with files.staging(store.name_link(name)) as link:
             link.symlink_to(f"../images/{image.digest}")
         if replaced:
-            _drop_if_nameless(replaced)
+            _remove_if_unnamed(replaced)
     return image
 
 
@@ -121,10 +121,10 @@ def remove(name: str) -> None:
     with _catalogue_lock():
         image = require(name)
         store.name_link(name).unlink(missing_ok=True)
-        _drop_if_nameless(image)
+        _remove_if_unnamed(image)
 
 
-def _drop_if_nameless(image: Image) -> None:
+def _remove_if_unnamed(image: Image) -> None:
     if image not in named().values():
         (image.folder / "image.json").unlink(missing_ok=True)
         shutil.rmtree(image.folder)

@@ -29,20 +29,20 @@ _INDEX = "main/binary-amd64/Packages.xz"
 _KEYRING_PACKAGE = "debian-archive-keyring"
 _KEYRING = "./usr/share/keyrings/debian-archive-keyring.pgp"
 # A limit on data that must be read before it can be verified. The largest, the unpacked index, is 57 MB.
-_MOST_UNCHECKED = 256 << 20
+_MAX_UNVERIFIED = 256 << 20
 _TRIES = 3
 _MIRROR_HINT = "check the network, or name another mirror: `sbx config set debian.mirror URL`"
 _SECURITY_HINT = 'check the network, or `sbx config set debian.security_mirror URL` ("" for none)'
 
 
-class Source(NamedTuple):
+class AptSource(NamedTuple):
     url: str
     suite: str
     hint: str
 
 
 class Package(NamedTuple):
-    source: Source
+    source: AptSource
     # Its paragraph of the index.
     text: str
 
@@ -54,10 +54,10 @@ class Package(NamedTuple):
         return int(self.field("Size"))
 
 
-def sources(mirrors: Mirrors, suite: str) -> list[Source]:
-    found = [Source(mirrors.main, name, _MIRROR_HINT) for name in (suite, f"{suite}-updates")]
+def sources(mirrors: Mirrors, suite: str) -> list[AptSource]:
+    found = [AptSource(mirrors.main, name, _MIRROR_HINT) for name in (suite, f"{suite}-updates")]
     return found + (
-        [Source(mirrors.security, f"{suite}-security", _SECURITY_HINT)] if mirrors.security else []
+        [AptSource(mirrors.security, f"{suite}-security", _SECURITY_HINT)] if mirrors.security else []
     )
 
 
@@ -66,12 +66,12 @@ def _field(text: str, name: str) -> str:
     return found[1] if found else ""
 
 
-def _untrusted(source: Source, cause: str) -> SbxError:
+def _untrusted(source: AptSource, cause: str) -> SbxError:
     return SbxError(f"{source.suite} at {without_password(source.url)} is refused: {cause}", source.hint)
 
 
 def _unpack_xz(packed: bytes) -> bytes:
-    return lzma.LZMADecompressor().decompress(packed, _MOST_UNCHECKED)
+    return lzma.LZMADecompressor().decompress(packed, _MAX_UNVERIFIED)
 
 
 def _files_of(deb: bytes) -> bytes:
@@ -83,7 +83,7 @@ def _files_of(deb: bytes) -> bytes:
     return deb[at + 60 : at + 60 + int(deb[at + 48 : at + 58])]
 
 
-def _packages(source: Source, packed: bytes) -> list[Package]:
+def _packages(source: AptSource, packed: bytes) -> list[Package]:
     return [Package(source, text) for text in _unpack_xz(packed).decode().strip().split("\n\n") if text]
 
 
@@ -101,11 +101,11 @@ def closure(packages: Sequence[Package], wanted: Iterable[str]) -> list[Package]
     return list(found.values())
 
 
-class Repository:
+class AptRepository:
     """Debian's archive, with the packages that were fetched in `folder`, where apt can use them."""
 
     def __init__(
-        self, http: httpx2.Client, folder: Path, sources: list[Source], keys: Collection[str]
+        self, http: httpx2.Client, folder: Path, sources: list[AptSource], keys: Collection[str]
     ) -> None:
         self._http, self.folder, self.sources = http, folder, sources
         releases = {each: self._get(each, f"dists/{each.suite}/InRelease") for each in sources}
@@ -121,7 +121,7 @@ class Repository:
         (folder / "Packages").write_text("".join(f"{each.text}\n\n" for each in everything), encoding="utf-8")
         self.by_file = {each.field("Filename"): each for each in everything}
 
-    def _get(self, source: Source, path: str, limit: int = _MOST_UNCHECKED) -> bytes:
+    def _get(self, source: AptSource, path: str, limit: int = _MAX_UNVERIFIED) -> bytes:
         tries = 0
         while True:
             try:
@@ -137,7 +137,7 @@ class Repository:
                     raise
                 time.sleep(tries)
 
-    def _index(self, source: Source, release: bytes) -> bytes:
+    def _index(self, source: AptSource, release: bytes) -> bytes:
         """By its digest where possible: the plain name changes while a mirror updates."""
         digest = _index_digest(source, release.decode(errors="replace"))
         try:
@@ -193,13 +193,13 @@ class Repository:
                 (root / name).symlink_to(f"usr/{name}")
 
 
-def _index_digest(source: Source, release: str) -> str:
+def _index_digest(source: AptSource, release: str) -> str:
     if found := re.search(rf"^ ([0-9a-f]{{64}}) +\d+ {_INDEX}$", release, re.MULTILINE):
         return found[1]
     raise _untrusted(source, "its release file lists no packages for amd64")
 
 
-def _verify(source: Source, release: bytes, index: bytes, certificates: list[pysequoia.Cert]) -> None:
+def _verify(source: AptSource, release: bytes, index: bytes, certificates: list[pysequoia.Cert]) -> None:
     try:
         signed = (pysequoia.verify(release, lambda _: certificates).bytes or b"").decode()
     except RuntimeError:

@@ -45,7 +45,7 @@ class Image(NamedTuple):
     def cached(self) -> "Image":
         """Its copy in the cache, or else itself. A rebuilt copy has the same digest, but other bytes."""
         copy = Image(cached_dir() / self.digest)
-        return copy if copy.whole and copy.manifest.created == self.manifest.created else self
+        return copy if copy.is_complete and copy.manifest.created == self.manifest.created else self
 
     @property
     def tools(self) -> Path:
@@ -60,7 +60,7 @@ class Image(NamedTuple):
         )
 
     @property
-    def whole(self) -> bool:
+    def is_complete(self) -> bool:
         try:
             needed = [*self.manifest.layers, "vmlinuz", "boot.cpio", "tools/usr/libexec/virtiofsd"]
         except FileNotFoundError:
@@ -101,7 +101,7 @@ def recipe_digest() -> str:
 def default_image() -> Image:
     """The image pulled as the default, or else this version's own, which may not be built yet."""
     pulled = Image(name_link(DEFAULT).resolve())
-    return pulled if pulled.whole else Image(cached_dir() / recipe_digest())
+    return pulled if pulled.is_complete else Image(cached_dir() / recipe_digest())
 
 
 def ensure(
@@ -110,25 +110,25 @@ def ensure(
     """The image of that name. The default one is built if it is missing, by one process at a time."""
     if name != DEFAULT:
         image = Image(name_link(name).resolve())
-        if not image.whole:
+        if not image.is_complete:
             raise SbxError(f'there is no image "{name}"', "`sbx image ls` lists them")
         return image
     image = default_image()
-    if image.whole:
+    if image.is_complete:
         return image
     with files.locked(
         cached_dir() / "build.lock", lambda: progress("Waiting for another sbx to build the image")
     ):
-        if not image.whole:
+        if not image.is_complete:
             from sbx.image.build import build
 
             before_build()
             progress("Building the guest image. This happens once, and takes a few minutes.")
-            with installing(image.folder) as draft:
+            with installing(image.folder) as target:
                 layer = f"image-{image.digest}.qcow2"
-                build(draft, layer, progress)
+                build(target, layer, progress)
                 manifest = Manifest(layers=[layer], created=time.time(), description="Debian 13 with Docker")
-                manifest.save(draft / "image.json")
+                manifest.save(target / "image.json")
     return image
 
 
@@ -140,9 +140,9 @@ def pin(image: Image, sandbox: Sandbox) -> None:
     """Keep the image for as long as the sandbox lives."""
     pinned = pinned_dir() / image.digest
     with pin_lock():
-        if not Image(pinned).whole:
-            with installing(pinned) as draft:
-                image.link_into(draft)
+        if not Image(pinned).is_complete:
+            with installing(pinned) as target:
+                image.link_into(target)
         link = sandbox.folder / "image"
         link.unlink(missing_ok=True)
         link.symlink_to(f"../../images/{image.digest}")

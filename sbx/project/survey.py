@@ -54,7 +54,7 @@ _COMPOSE_PORT = re.compile(r"""^\s*-\s*["']?(?:[0-9.]+:)?([0-9]{4,5}):[0-9]+""",
 _SENSITIVE = ("*.tfstate", "*.tfvars", "*.sqlite3", "*.kdbx", "secrets", "secrets.*")
 
 
-def draft(root: Path, agent: str | None = None) -> str:
+def generate(root: Path, agent: str | None = None) -> str:
     def has(name: str) -> bool:
         return os.path.lexists(root / name)
 

@@ -36,18 +36,18 @@ def _path(root: Path) -> Path:
     return paths.private(paths.data_dir() / "trusted") / f"{digest}.json"
 
 
-def recall(root: Path) -> Trusted | None:
+def load(root: Path) -> Trusted | None:
     try:
         return Trusted.load(_path(root))
     except FileNotFoundError:
         return None
 
 
-def remember(root: Path, trusted: Trusted) -> None:
+def save(root: Path, trusted: Trusted) -> None:
     trusted.save(_path(root))
 
 
-def forget(root: Path) -> None:
+def revoke(root: Path) -> None:
     _path(root).unlink(missing_ok=True)
 
 
@@ -60,9 +60,9 @@ def check_mounts(root: Path, trusted: Trusted) -> None:
             )
 
 
-def caution(root: Path) -> str | None:
+def warning(root: Path) -> str | None:
     """What to tell the user when the file is not the trusted one."""
-    trusted = recall(root)
+    trusted = load(root)
     try:
         text = file.read_text(root)
     except (SbxError, OSError) as error:

@@ -123,10 +123,10 @@ class AgentService(Service):
                 await self._open_callback(call, login, login.callback_port)
         if not (agent and agent.personal and call.args["personal"]):
             return []
-        from sbx.agents.personal import Collection
+        from sbx.agents.personal import PersonalFiles
 
         folder = Path(call.args["personal"])
-        found = await asyncio.to_thread(Collection, agent.personal, folder, writable_folders())
+        found = await asyncio.to_thread(PersonalFiles, agent.personal, folder, writable_folders())
         async with self._writing:
             await home.mirror(f"{name}.files", found.files)
             paths = [f"{agent.personal.folder}/{each}" for each in agent.personal.settings]

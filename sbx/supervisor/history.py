@@ -7,9 +7,9 @@ from sbx.policy import sensitive
 from sbx.state.sandbox import Sandbox
 from sbx.supervisor import saving, starting, status
 from sbx.supervisor.lifecycle import Lifecycle
-from sbx.vm import lineage, seals, slots, snapshots
+from sbx.vm import integrity, lineage, slots, snapshots
+from sbx.vm.integrity import DamagedError
 from sbx.vm.records import Machine, slots_dir
-from sbx.vm.seals import DamagedError
 from sbx.vm.snapshots import Snapshot
 
 
@@ -101,7 +101,7 @@ class History:
         snapshot = snapshots.find(self._sandbox, label)
         try:
             await asyncio.to_thread(
-                seals.verify, snapshot, snapshots.folder_of(self._sandbox, snapshot.id), True
+                integrity.verify, snapshot, snapshots.folder_of(self._sandbox, snapshot.id), True
             )
         except DamagedError as error:
             raise starting.damaged(

@@ -245,7 +245,7 @@ class Lifecycle:
     async def _shut(self, flush: bool = True) -> None:
         self.running = False
         await self.admission.release()
-        if flush and self.vm.link and self.vm.link.mux.in_step:
+        if flush and self.vm.link and self.vm.link.mux.synchronized:
             with contextlib.suppress(SbxError, AttributeError):
                 await self.context.guest.call("freeze", timeout=20)
         await self.vm.power_off()

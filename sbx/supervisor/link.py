@@ -71,7 +71,7 @@ class Link(asyncio.Protocol):
             self._transports[0].write(data)
 
     def _asked(self, _: bytes) -> None:
-        if self.mux.in_step:
+        if self.mux.synchronized:
             self._fail("the guest agent restarted")
 
     def _printed(self, data: bytes) -> None:
@@ -81,7 +81,7 @@ class Link(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         try:
             self.mux.feed(data)
-            if self.mux.in_step and not self._settled.is_set():
+            if self.mux.synchronized and not self._settled.is_set():
                 self._write(sync.marker(self._token))
                 self._settled.set()
         except ProtocolError as error:

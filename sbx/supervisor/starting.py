@@ -15,11 +15,11 @@ from sbx.state.sandbox import Sandbox
 from sbx.supervisor import template
 from sbx.supervisor.admission import Admission
 from sbx.supervisor.vm import Vm
-from sbx.vm import host, kvm, lineage, seals, slots, snapshots
+from sbx.vm import host, integrity, kvm, lineage, slots, snapshots
 from sbx.vm.domain import Layout
+from sbx.vm.integrity import DamagedError
 from sbx.vm.memory import RefusedError
 from sbx.vm.records import SLOTS, Hardware, Machine, disks_dir, slots_dir
-from sbx.vm.seals import DamagedError
 from sbx.vm.snapshots import Snapshot
 
 How = Literal["boot", "template", "resume", "fork", "adopt"]
@@ -120,7 +120,7 @@ class Starter:
             try:
                 await self._build_on(saved.layers, folder)
                 await self._restore(saved, folder)
-                self._machine.seals = dict(saved.seals)
+                self._machine.digests = dict(saved.digests)
                 return Start("template", saved)
             except (DamagedError, RefusedError, FileNotFoundError) as error:
                 notice(f"The template is of no use, and is dropped: {error}")
@@ -130,11 +130,11 @@ class Starter:
 
     async def _resume(self, hardware: Hardware, snapshot_id: str) -> Start | None:
         saved, folder = read_saved(self._sandbox, snapshot_id)
-        await asyncio.to_thread(seals.verify, saved, folder, False)
+        await asyncio.to_thread(integrity.verify, saved, folder, False)
         if saved.sensitive:
             sensitive.mark(self._sandbox, saved.sensitive)
         assert saved.hardware
-        if not (why := saved.hardware.misfit(hardware)):
+        if not (why := saved.hardware.incompatibility(hardware)):
             try:
                 await self._restore(saved, folder)
                 self._machine.hardware = saved.hardware

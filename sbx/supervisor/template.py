@@ -17,7 +17,7 @@ from sbx.state.files import staging_folder
 from sbx.supervisor import status
 from sbx.supervisor.guest import Guest
 from sbx.supervisor.vm import Vm
-from sbx.vm import disks, host, seals, snapshots, templates
+from sbx.vm import disks, host, integrity, snapshots, templates
 from sbx.vm.domain import Layout
 from sbx.vm.records import Hardware
 from sbx.vm.snapshots import Snapshot
@@ -28,7 +28,7 @@ _SPACE_NEEDED = 1 << 30
 def _checked(folder: Path) -> Snapshot | None:
     try:
         template = Snapshot.read(folder)
-        seals.verify(template, folder, memory_too=False)
+        integrity.verify(template, folder, memory_too=False)
         os.utime(folder)
     except (OSError, SbxError):
         return None
@@ -71,7 +71,7 @@ async def ensure(
             finally:
                 await vm.power_off()
                 await asyncio.to_thread(status.end_share_server, vm.run_dir)
-            await asyncio.to_thread(seals.seal, template, draft, {})
+            await asyncio.to_thread(integrity.record_digests, template, draft, {})
     return template, folder
 
 

@@ -60,7 +60,7 @@ class Vm:
         assert snapshot.hardware
         # QEMU wants an initramfs even now, but the guest has long since read its own.
         launch = functools.partial(self.hypervisor.launch, snapshot.hardware, layout, b"\0", incoming=True)
-        digest = snapshot.seals[snapshots.MEMORY].digest
+        digest = snapshot.digests[snapshots.MEMORY].digest
         await asyncio.to_thread(memory.load, self.hypervisor, launch, folder / snapshots.MEMORY, digest)
 
     async def run(self, timeout: float) -> Guest:

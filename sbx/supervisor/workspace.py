@@ -21,7 +21,7 @@ from sbx.workspace.nofollow import below
 from sbx.workspace.record import Finding, shared_folders
 
 if TYPE_CHECKING:
-    from sbx.workspace.guard import Guard
+    from sbx.workspace.guard import ShareGuard
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class WorkspaceService(Service):
         super().__init__(context)
         self._folders: list[Mount] = []
         self._server: Process | None = None
-        self._guard: Guard | None = None
+        self._guard: ShareGuard | None = None
         self._git = identity.GuestGit("", "")
         self._edited = asyncio.Event()
         self._covered = asyncio.Event()
@@ -64,18 +64,18 @@ class WorkspaceService(Service):
         sandbox = self.context.sandbox
         self._folders = shared_folders(sandbox)
         if self._folders:
-            from sbx.workspace.guard import Guard
+            from sbx.workspace.guard import ShareGuard
 
             self._close_guard()
             self._server = Process.noted(self._server_path) if adopting else self._start_server()
             if self._server is None or not self._server.alive():
                 raise SbxError("the file server of the shared folders is gone", "start the sandbox again")
-            guard = self._guard = Guard(sandbox, self.context.settings.files, self._server)
+            guard = self._guard = ShareGuard(sandbox, self.context.settings.files, self._server)
             guard.on_finding = lambda finding: loop.call_soon_threadsafe(self._found, finding)
             guard.on_changes = lambda: loop.call_soon_threadsafe(self._edited.set)
-            guard.on_covers = lambda: loop.call_soon_threadsafe(self._covered.set)
+            guard.on_masks = lambda: loop.call_soon_threadsafe(self._covered.set)
             guard.on_failure = lambda: loop.call_soon_threadsafe(self._failed)
-            guard.arm(adopting)
+            guard.start(adopting)
             if guard.short_of_watches:
                 loop.call_soon_threadsafe(self.context.notice, _SHORT_OF_WATCHES)
         self._git = identity.for_guest(sandbox)
@@ -90,8 +90,8 @@ class WorkspaceService(Service):
         sandbox = self.context.sandbox
         status.end_share_server(sandbox.run_dir)
         for folder in self._folders:
-            mounts.vet(folder.host)
-            casing.vet(folder.host)
+            mounts.check_shareable(folder.host)
+            casing.check_shareable(folder.host)
         server = share.serve(store.of(sandbox).tools, sandbox.run_dir / "share.sock", self._folders)
         try:
             write_atomic(self._server_path, json.dumps(server).encode())
@@ -143,7 +143,7 @@ class WorkspaceService(Service):
         places = ((folder.guest, below(path, folder.host)) for folder in self._folders)
         return [f"{top}/{inside}".rstrip("/") for top, inside in places if inside is not None]
 
-    async def _forward(self, guard: "Guard") -> None:
+    async def _forward(self, guard: "ShareGuard") -> None:
         while True:
             if not guard.changes.waiting:
                 await self._edited.wait()

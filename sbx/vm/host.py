@@ -14,7 +14,7 @@ from sbx.state import files, paths
 QEMU = "qemu-system-x86_64"
 
 # A socket's path holds 107 bytes, and libvirt puts its monitor this far down.
-_LONGEST_RUN_DIR = 107 - len("/v/lib/qemu/domain-99-sbx/monitor.sock")
+_MAX_RUN_DIR = 107 - len("/v/lib/qemu/domain-99-sbx/monitor.sock")
 _SPACE_TO_BUILD = 4 << 30
 _SYSCTL = Path("/proc/sys")
 _BWRAP_PROFILE = Path("/usr/share/apparmor/extra-profiles/bwrap-userns-restrict")
@@ -77,7 +77,7 @@ def check_space(folder: Path, needed: int) -> None:
 
 
 def check_run_dir(run_dir: Path) -> None:
-    if len(os.fsencode(run_dir)) > _LONGEST_RUN_DIR:
+    if len(os.fsencode(run_dir)) > _MAX_RUN_DIR:
         raise SbxError(
             f"{run_dir.parent} is too long a path for sockets", "set SBX_RUNTIME_DIR to a short one"
         )

@@ -8,7 +8,7 @@ import msgspec
 from sbx.state import paths
 from sbx.state.files import staging_folder
 from sbx.state.sandbox import Sandbox
-from sbx.vm import disks, seals, slots, snapshots
+from sbx.vm import disks, integrity, slots, snapshots
 from sbx.vm.records import Hardware, Machine, disks_dir, slots_dir
 from sbx.vm.snapshots import Snapshot
 
@@ -26,7 +26,7 @@ def point_at(sandbox: Sandbox, machine: Machine, snapshot: Snapshot) -> None:
     disks.link_all((slot.file for slot in snapshot.slots), [folder], paths.private(slots_dir(sandbox)))
     machine.layers = build_on(sandbox, snapshot.layers, [folder], snapshot.disk)
     machine.disk, machine.slots = snapshot.disk, list(snapshot.slots)
-    machine.seals = dict(snapshot.seals)
+    machine.digests = dict(snapshot.digests)
     machine.head = snapshot.id if snapshot.label else snapshot.parent
     machine.resume_from = snapshot.id if snapshot.hardware else None
     machine.started = None
@@ -47,39 +47,39 @@ def describe(machine: Machine, label: str | None, hardware: Hardware | None) -> 
     )
 
 
-def complete(sandbox: Sandbox, machine: Machine, snapshot: Snapshot, draft: Path) -> None:
+def complete(sandbox: Sandbox, machine: Machine, snapshot: Snapshot, temporary: Path) -> None:
     """Link the layers into a snapshot's temporary folder, and record their digests."""
-    disks.link_all(snapshot.disk_files, [disks_dir(sandbox), slots_dir(sandbox)], draft)
-    seals.seal(snapshot, draft, machine.seals)
-    machine.seals = {name: snapshot.seals[name] for name in snapshot.disk_files}
+    disks.link_all(snapshot.disk_files, [disks_dir(sandbox), slots_dir(sandbox)], temporary)
+    integrity.record_digests(snapshot, temporary, machine.digests)
+    machine.digests = {name: snapshot.digests[name] for name in snapshot.disk_files}
 
 
 def duplicate(
     snapshot: Snapshot, source: Path, owner: Sandbox, label: str | None, parent: str | None
 ) -> Snapshot:
     """The same state under a new id. It shares every file."""
-    seals.verify(snapshot, source, memory_too=False)
+    integrity.verify(snapshot, source, memory_too=False)
     copy = msgspec.structs.replace(snapshot, id=snapshots.new_id(), label=label, parent=parent)
     copy.checksum = copy.expected_checksum()
-    with staging_folder(snapshots.folder_of(owner, copy.id)) as draft:
-        disks.link_all(copy.seals, [source], draft)
-        copy.write(draft)
+    with staging_folder(snapshots.folder_of(owner, copy.id)) as temporary:
+        disks.link_all(copy.digests, [source], temporary)
+        copy.write(temporary)
     return copy
 
 
-def remove(sandbox: Sandbox, machine: Machine, doomed: Snapshot) -> None:
+def remove(sandbox: Sandbox, machine: Machine, removed: Snapshot) -> None:
     """Its children take its parent as theirs."""
     for child in snapshots.scan(sandbox)[0]:
-        if child.parent == doomed.id:
-            child.parent = doomed.parent
+        if child.parent == removed.id:
+            child.parent = removed.parent
             child.write(snapshots.folder_of(sandbox, child.id))
-    if machine.head == doomed.id:
-        machine.head = doomed.parent
+    if machine.head == removed.id:
+        machine.head = removed.parent
         machine.store(sandbox)
-    folder = snapshots.folder_of(sandbox, doomed.id)
-    if machine.resume_from == doomed.id:
-        doomed.label = None  # the next start still needs it
-        doomed.write(folder)
+    folder = snapshots.folder_of(sandbox, removed.id)
+    if machine.resume_from == removed.id:
+        removed.label = None  # the next start still needs it
+        removed.write(folder)
     else:
         snapshots.discard(folder)
 

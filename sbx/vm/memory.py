@@ -22,7 +22,7 @@ from sbx import process
 from sbx.errors import SbxError
 from sbx.vm import host, running
 from sbx.vm.hypervisor import Hypervisor
-from sbx.vm.seals import DamagedError, digest
+from sbx.vm.integrity import DamagedError, digest
 
 _PAIR = struct.Struct("!QQ")
 _TIMEOUT = 120
@@ -106,7 +106,7 @@ def save(machine: Hypervisor, path: Path) -> None:
         file.write(b"".join(_PAIR.pack(*pair) for pair in (*extents, (len(devices), len(extents)))))
 
 
-def _ram_once_made(machine: Hypervisor, launching: Future[None], needed: int) -> IO[bytes]:
+def _wait_for_ram(machine: Hypervisor, launching: Future[None], needed: int) -> IO[bytes]:
     while not launching.done():
         with contextlib.suppress(OSError, SbxError):
             path = running.ram_file(machine.run_dir, machine.qemu)
@@ -123,10 +123,10 @@ def load(machine: Hypervisor, launch: Callable[[], None], path: Path, expected: 
     The two can overlap: libvirt's start-up continues long after the RAM exists, and an incoming QEMU does not
     touch it.
     """
-    with ThreadPoolExecutor(2) as beside:
-        launching, found = beside.submit(launch), beside.submit(digest, path)
+    with ThreadPoolExecutor(2) as pool:
+        launching, found = pool.submit(launch), pool.submit(digest, path)
         try:
-            with _ram_once_made(machine, launching, path.stat().st_size) as ram:
+            with _wait_for_ram(machine, launching, path.stat().st_size) as ram:
                 devices = fill(ram, path)
         finally:
             launching.result()

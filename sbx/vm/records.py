@@ -31,7 +31,7 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     # Left out unless it is on, since the checksum of every snapshot covers these fields.
     nested: bool | msgspec.UnsetType = msgspec.UNSET
 
-    def misfit(self, today: "Hardware") -> str | None:
+    def incompatibility(self, today: "Hardware") -> str | None:
         """Why memory saved on this hardware cannot run on today's."""
         reasons = {
             "accel": f"it was saved under {self.accel} and this host now uses {today.accel}",
@@ -59,7 +59,7 @@ class Slot(msgspec.Struct, frozen=True):
     file: str
 
 
-class Seal(msgspec.Struct, frozen=True):
+class FileDigest(msgspec.Struct, frozen=True):
     size: int
     modified: int
     digest: str
@@ -74,7 +74,7 @@ class Machine(SandboxDocument, kw_only=True):
     disk: int = 0
     slots: list[Slot] = []
     # Digests of the read-only layers, so that each is hashed only once.
-    seals: dict[str, Seal] = {}
+    digests: dict[str, FileDigest] = msgspec.field(default_factory=dict, name="seals")
     hardware: Hardware | None = None
     generation: int = 0
     machine_id: str = ""

@@ -14,7 +14,7 @@ import msgspec
 from sbx.errors import SbxError, UsageError
 from sbx.state import files
 from sbx.state.sandbox import Sandbox, checked_name
-from sbx.vm.records import Hardware, Seal, Slot, snapshots_dir
+from sbx.vm.records import FileDigest, Hardware, Slot, snapshots_dir
 
 MEMORY = "memory"
 
@@ -35,7 +35,7 @@ class Snapshot(files.Document, kw_only=True):
     hardware: Hardware | None = None
     # The sensitive MCP servers whose data it may hold.
     sensitive: list[str] = []
-    seals: dict[str, Seal] = {}
+    digests: dict[str, FileDigest] = msgspec.field(default_factory=dict, name="seals")
     # Covers the fields that decide what a restore would run.
     checksum: str = ""
 
@@ -50,7 +50,7 @@ class Snapshot(files.Document, kw_only=True):
     def expected_checksum(self) -> str:
         import hashlib
 
-        fixed = (self.id, self.layers, self.disk, self.slots, self.hardware, self.sensitive, self.seals)
+        fixed = (self.id, self.layers, self.disk, self.slots, self.hardware, self.sensitive, self.digests)
         return hashlib.sha256(msgspec.json.encode(fixed, order="sorted")).hexdigest()
 
     @classmethod
@@ -111,15 +111,15 @@ def free_label(sandbox: Sandbox, wanted: str | None, stem: str = "snap") -> str:
 
 def discard(folder: Path) -> None:
     """Remove a snapshot atomically, then free its space."""
-    doomed = folder.with_name(f".{folder.name}.gone")
-    folder.rename(doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
+    removed = folder.with_name(f".{folder.name}.gone")
+    folder.rename(removed)
+    shutil.rmtree(removed, ignore_errors=True)
 
 
 def sweep(sandbox: Sandbox, keep: str | None) -> None:
     """Remove temporary folders, and unlabelled snapshots other than `keep`."""
-    for draft in snapshots_dir(sandbox).glob(".*"):
-        shutil.rmtree(draft, ignore_errors=True)
+    for temporary in snapshots_dir(sandbox).glob(".*"):
+        shutil.rmtree(temporary, ignore_errors=True)
     for snapshot in scan(sandbox)[0]:
         if snapshot.label is None and snapshot.id != keep:
             discard(folder_of(sandbox, snapshot.id))

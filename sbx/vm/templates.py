@@ -12,7 +12,7 @@ from sbx.vm import host
 from sbx.vm.domain import KERNEL_ARGS
 from sbx.vm.records import Hardware
 
-_FORGOTTEN_AFTER = 14 * 86400
+_MAX_UNUSED = 14 * 86400
 
 
 def templates_dir() -> Path:
@@ -32,5 +32,5 @@ def folder_for(image_digest: str, built: float, guest_code: bytes, hardware: Har
 def forget_unused() -> None:
     """A template's folder is touched at each use."""
     for folder in templates_dir().glob("[!.]*"):
-        if folder.is_dir() and time.time() - folder.stat().st_mtime > _FORGOTTEN_AFTER:
+        if folder.is_dir() and time.time() - folder.stat().st_mtime > _MAX_UNUSED:
             shutil.rmtree(folder, ignore_errors=True)

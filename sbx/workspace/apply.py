@@ -14,7 +14,7 @@ from typing import NamedTuple
 from sbx.errors import SbxError
 from sbx.workspace import git, lfs, nofollow, trees
 from sbx.workspace.capture import enter_files, filters, foreign_filters, is_plain
-from sbx.workspace.remote import Allowance
+from sbx.workspace.guest_scripts import TransferLimit
 from sbx.workspace.trees import Change, ConflictError, Version
 from sbx.workspace.work import Work
 
@@ -29,11 +29,13 @@ class Edits(NamedTuple):
     stamps: dict[str, _Stamp]
 
 
-def apply(works: Sequence[Work], allowance: Allowance) -> tuple[int, list[str]]:
+def apply(works: Sequence[Work], transfer_limit: TransferLimit) -> tuple[int, list[str]]:
     """Returns how many files changed, and the conflicts."""
     git_dirs = [each.source.common_dir for each in works]
     planned = [_plan(work, git_dirs) for work in works]
-    staged = [] if any(each.conflicts for each in planned) else [_stage(each, allowance) for each in planned]
+    staged = (
+        [] if any(each.conflicts for each in planned) else [_stage(each, transfer_limit) for each in planned]
+    )
     for edits in planned:
         top = edits.work.source.real.work_tree
         edits.conflicts.extend(path for path, was in edits.stamps.items() if _stamp(f"{top}/{path}") != was)
@@ -142,19 +144,19 @@ def _is_blocked(top: str, path: str, going: Collection[str]) -> bool:
     return not emptied
 
 
-def _stage(edits: Edits, allowance: Allowance) -> str:
+def _stage(edits: Edits, transfer_limit: TransferLimit) -> str:
     """Have git write the new files to a temporary folder, with the project's line endings."""
     work = edits.work
     folder = tempfile.mkdtemp(dir=work.scratch.git_dir)
     blobs = git.joined((version.blob for version in edits.versions.values() if version), "\n")
     sizes = work.scratch("cat-file", "--batch-check=%(objectsize)", input=blobs).split()
-    allowance.spend(sum(max(int(size), 4096) for size in sizes if size.isdigit()))
+    transfer_limit.spend(sum(max(int(size), 4096) for size in sizes if size.isdigit()))
     indexed = trees.with_index(work.scratch, work.source.real.work_tree)
     written = _kept(edits.versions)
     trees.enter(indexed, written)
     indexed("checkout-index", "--all", f"--prefix={folder}/")
     for path, name in filters(indexed, written).items():
-        pointer = nofollow.read(f"{folder}/{path}", lfs.LONGEST) if name == "lfs" else None
+        pointer = nofollow.read(f"{folder}/{path}", lfs.MAX_POINTER) if name == "lfs" else None
         named = pointer and lfs.object_named_by(pointer)
         if named and (content := lfs.find(named, [work.source.common_dir, work.scratch.git_dir])):
             shutil.copyfile(content, f"{folder}/{path}")

@@ -50,21 +50,21 @@ def enter_files(indexed: Git, paths: Collection[str], large: Collection[str]) ->
 
 
 def capture(
-    real: Git, scratch: Git, withheld: Callable[[str, bool], str | None], touched: Collection[str] = ()
+    real: Git, scratch: Git, excluded: Callable[[str, bool], str | None], touched: Collection[str] = ()
 ) -> Capture:
-    """`withheld` says why a path is left out. The `touched` paths are hashed whatever the index says."""
+    """`excluded` says why a path is left out. The `touched` paths are hashed whatever the index says."""
     assert real.work_tree
     indexed = trees.with_index(scratch, real.work_tree)
     _copy_index(real.git_dir, indexed)
     # Keep the last stage of each conflict, so that a tree can be written. The working file is added later.
     unmerged = git.parse_index(indexed("ls-files", "-z", "--unmerged"))
-    doubted: dict[str, Version | None] = {each.path: Version(each.mode, each.blob) for each in unmerged}
+    reentered: dict[str, Version | None] = {each.path: Version(each.mode, each.blob) for each in unmerged}
     if touched:
-        doubted |= {
+        reentered |= {
             each.path: Version(each.mode, each.blob) for each in indexed.index() if each.path in touched
         }
-    trees.enter(indexed, dict.fromkeys(doubted))
-    trees.enter(indexed, doubted)
+    trees.enter(indexed, dict.fromkeys(reentered))
+    trees.enter(indexed, reentered)
     staged = indexed.line("write-tree", "--missing-ok")
 
     fields = git.split(indexed("diff-files", "-z", "--no-renames", "--ignore-submodules=dirty"))
@@ -77,7 +77,7 @@ def capture(
     left_out = {}
     for path in wanted:
         actual = f"{real.work_tree}/{path}"
-        if reason := withheld(path, path in changed):
+        if reason := excluded(path, path in changed):
             left_out[path] = reason
         elif path.endswith("/"):
             left_out[path] = "it is a repository of its own"

@@ -10,13 +10,13 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sbx.workspace.watch import Event
+from sbx.workspace.watch import FileEvent
 
 # A file is reported after this many seconds without a change, so that it is not half written.
 QUIET = 0.05
-_MOST = 10_000
+_MAX_PATHS = 10_000
 # The guest's kernel caches names for only a second, so a larger burst can simply expire.
-_MOST_STALE = 64
+_MAX_STALE = 64
 
 
 class Batch(NamedTuple):
@@ -27,22 +27,22 @@ class Batch(NamedTuple):
 
 class Changes:
     def __init__(self) -> None:
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._stale: set[str] = set()
         self._edited: dict[str, float] = {}
         self._announced: dict[str, tuple[int, ...]] = {}
 
-    def add(self, events: Iterable[Event], announce: bool) -> None:
+    def add(self, events: Iterable[FileEvent], announce: bool) -> None:
         now = time.monotonic()
-        with self._turn:
+        with self._lock:
             for event in events:
                 if "/.git/objects/" in event.path or (
                     event.is_folder and not (event.appeared or event.vanished)
                 ):
                     continue
-                if len(self._stale) < _MOST and not event.path.endswith(".lock"):
+                if len(self._stale) < _MAX_PATHS and not event.path.endswith(".lock"):
                     self._stale.add(event.path)
-                if announce and len(self._edited) < _MOST and "/.git/" not in event.path:
+                if announce and len(self._edited) < _MAX_PATHS and "/.git/" not in event.path:
                     self._edited[event.path] = now
                     if event.appeared or event.vanished:
                         self._edited[os.path.dirname(event.path)] = now
@@ -52,7 +52,7 @@ class Changes:
         return bool(self._stale or self._edited)
 
     def take(self) -> Batch:
-        with self._turn:
+        with self._lock:
             stale, self._stale = self._stale, set()
             settled = [path for path, when in self._edited.items() if when + QUIET <= time.monotonic()]
             for path in settled:
@@ -67,7 +67,7 @@ class Changes:
             if self._announced.pop(path, None) != version:
                 edited.append((path, found.st_mtime_ns))
             self._announced[path] = version
-        for path in list(self._announced)[: -2 * _MOST]:
+        for path in list(self._announced)[: -2 * _MAX_PATHS]:
             del self._announced[path]
         # Git's files go first: a commit on top of a stale ref would drop the host's commit.
-        return Batch(sorted(stale, key=lambda path: "/.git/" not in path)[:_MOST_STALE], edited)
+        return Batch(sorted(stale, key=lambda path: "/.git/" not in path)[:_MAX_STALE], edited)

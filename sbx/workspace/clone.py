@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from sbx.config.tables import FileSettings
 from sbx.state.files import share
 from sbx.state.sandbox import Sandbox
-from sbx.workspace import git, lfs, nofollow, pinning, remotes, sources, tars, trees
+from sbx.workspace import discovery, git, lfs, nofollow, remotes, sources, tars, trees
 from sbx.workspace.capture import capture, filters, foreign_filters
+from sbx.workspace.guest_scripts import GuestScripts, bad_reply
 from sbx.workspace.record import Workspace, branch_of
-from sbx.workspace.remote import Remote, nonsense
-from sbx.workspace.secrecy import Secrecy, plainly_public
-from sbx.workspace.sources import Source
+from sbx.workspace.secret_files import SecretFilter, plainly_public
+from sbx.workspace.sources import HostRepository
 
 # The paths that were not copied, by reason.
 Omissions = dict[str, list[str]]
@@ -33,16 +33,16 @@ _UNFINISHED = {
 }
 
 
-def withholding(
-    sandbox: Sandbox, settings: FileSettings, source: Source
+def exclusion_rule(
+    sandbox: Sandbox, settings: FileSettings, source: HostRepository
 ) -> Callable[[str, bool], str | None]:
-    secrecy = Secrecy(sandbox.project, sandbox.hide, settings.show)
+    secret_filter = SecretFilter(sandbox.project, sandbox.hide, settings.show)
 
     def reason(path: str, tracked: bool) -> str | None:
         inside = source.inside(path)
-        if secrecy.hidden_by_glob(inside):
+        if secret_filter.hidden_by_glob(inside):
             return "it is hidden, so only what is committed of it is there" if tracked else "it is hidden"
-        if tracked or not secrecy.secret_unless_tracked(inside):
+        if tracked or not secret_filter.secret_unless_tracked(inside):
             return None
         content = nofollow.read(f"{sandbox.project}/{inside}")
         return None if plainly_public(os.path.basename(path), content) else "it is named like a secret"
@@ -50,27 +50,27 @@ def withholding(
     return reason
 
 
-def create(sandbox: Sandbox, settings: FileSettings, remote: Remote) -> Omissions:
+def create(sandbox: Sandbox, settings: FileSettings, scripts: GuestScripts) -> Omissions:
     """Does nothing if the clone is complete. One that was cut short is made again."""
     omissions: Omissions = {}
     with Workspace.editing(sandbox) as record:
         if record.branch:
             return omissions
         if not record.repositories:
-            raise pinning.no_repository(sandbox)
+            raise discovery.no_repository(sandbox)
         for repository in record.repositories:
             with sources.opened(sandbox, repository) as source:
-                for reason, what in _seed(sandbox, settings, record, source, remote):
+                for reason, what in _seed(sandbox, settings, record, source, scripts):
                     omissions.setdefault(reason, []).append(what)
         record.branch = branch_of(sandbox)
     return omissions
 
 
 def _seed(
-    sandbox: Sandbox, settings: FileSettings, record: Workspace, source: Source, remote: Remote
+    sandbox: Sandbox, settings: FileSettings, record: Workspace, source: HostRepository, scripts: GuestScripts
 ) -> Iterator[tuple[str, str]]:
     real, scratch, branch = source.real, source.scratch, branch_of(sandbox)
-    found = capture(real, scratch, withholding(sandbox, settings, source))
+    found = capture(real, scratch, exclusion_rule(sandbox, settings, source))
     yield from ((reason, source.inside(path)) for path, reason in found.left_out.items())
     sent = trees.commit(scratch, found.files, source.head, "What the sandbox started with")
     source.keep(sent)
@@ -95,17 +95,17 @@ def _seed(
     above = [
         each.path for each in record.repositories if nofollow.below(f"/{source.record.path}", f"/{each.path}")
     ]
-    parent = remote.place(max(above, key=len)) if above else ""
+    parent = scripts.guest_path(max(above, key=len)) if above else ""
     kind = dict(own).get("extensions.objectformat", "sha1")
-    args = (remote.place(source.record.path), kind, branch, found.staged, found.files, parent)
+    args = (scripts.guest_path(source.record.path), kind, branch, found.staged, found.files, parent)
     large = _large_files(source, git.revision_range([sent, found.staged, source.head]), "--no-walk")
-    with _parcel(source, [*source.tips, sent, found.staged], (), large, small) as write:
-        remote.send("seed", *args, write=write)
+    with _git_archive(source, [*source.tips, sent, found.staged], (), large, small) as write:
+        scripts.send("seed", *args, write=write)
     yield from _omissions(record, source, found.files, large)
 
 
 def _omissions(
-    record: Workspace, source: Source, files: str, large: Mapping[str, str | None]
+    record: Workspace, source: HostRepository, files: str, large: Mapping[str, str | None]
 ) -> Iterator[tuple[str, str]]:
     real, where = source.real, f" of {source.record.path}" if source.record.path else ""
     if missing := sum(path is None for path in large.values()):
@@ -127,7 +127,7 @@ def _omissions(
                 yield f"the guest has it as git stores it, without the filter {name}", source.inside(path)
 
 
-def _refs_for_guest(source: Source) -> dict[str, str]:
+def _refs_for_guest(source: HostRepository) -> dict[str, str]:
     refs = {}
     for name, tip in source.refs.items():
         if name.startswith("refs/heads/"):
@@ -141,7 +141,7 @@ def _listed(refs: Mapping[str, str]) -> bytes:
     return git.joined((f"{tip} {name}" for name, tip in sorted(refs.items())), "\n")
 
 
-def _large_files(source: Source, revisions: bytes, *how: str) -> dict[str, str | None]:
+def _large_files(source: HostRepository, revisions: bytes, *how: str) -> dict[str, str | None]:
     """Where this host has each LFS object that the revisions name."""
     stores = [top for top in (source.scratch.git_dir, source.common_dir) if os.path.isdir(f"{top}/lfs")]
     names = lfs.objects_named_in(source.scratch, revisions, *how) if stores else ()
@@ -149,8 +149,8 @@ def _large_files(source: Source, revisions: bytes, *how: str) -> dict[str, str |
 
 
 @contextlib.contextmanager
-def _parcel(
-    source: Source,
+def _git_archive(
+    source: HostRepository,
     wanted: Sequence[str],
     known: Sequence[str],
     large: Mapping[str, str | None],
@@ -190,36 +190,36 @@ class Synced(NamedTuple):
     outcome: Outcome
 
 
-def sync(sandbox: Sandbox, remote: Remote, merge: bool) -> list[Synced]:
+def sync(sandbox: Sandbox, scripts: GuestScripts, merge: bool) -> list[Synced]:
     """Submodules go first, so that each is where its parent's new commits expect it."""
     results = []
     with Workspace.editing(sandbox) as record:
         for repository in reversed(record.repositories):
             with sources.opened(sandbox, repository) as source:
-                results.append(_sync(source, remote, merge))
+                results.append(_sync(source, scripts, merge))
     return results
 
 
-def _sync(source: Source, remote: Remote, merge: bool) -> Synced:
-    place = remote.place(source.record.path)
-    tips = re.findall(r"(?m)^[0-9a-f]{40,64}$", remote.call("tips", place).decode(errors="replace"))
+def _sync(source: HostRepository, scripts: GuestScripts, merge: bool) -> Synced:
+    place = scripts.guest_path(source.record.path)
+    tips = re.findall(r"(?m)^[0-9a-f]{40,64}$", scripts.call("tips", place).decode(errors="replace"))
     known = source.existing(tips)
     label = source.real.maybe("symbolic-ref", "-q", "--short", "HEAD") or "HEAD"
     new = git.revision_range([source.head], known)
     small = {"sbx-refs": _listed(_refs_for_guest(source))}
     if shallow := nofollow.read(f"{source.common_dir}/shallow", 64 << 20):
         small["shallow"] = shallow
-    with _parcel(source, source.tips, known, _large_files(source, new), small) as write:
-        said = remote.send("sync", place, source.head or "" if merge else "", label, write=write)
+    with _git_archive(source, source.tips, known, _large_files(source, new), small) as write:
+        said = scripts.send("sync", place, source.head or "" if merge else "", label, write=write)
     if (outcome := said.decode(errors="replace").strip()) not in get_args(Outcome):
-        raise nonsense("an unknown answer")
+        raise bad_reply("an unknown answer")
     return Synced(source.record.path, label, cast(Outcome, outcome))
 
 
 def new_submodules(sandbox: Sandbox) -> list[str]:
     """Those that were checked out on the host after the clone was made."""
     known = {each.path for each in Workspace.of(sandbox).repositories}
-    return [each.path for each in pinning.pin(sandbox).repositories if each.path not in known]
+    return [each.path for each in discovery.discover(sandbox).repositories if each.path not in known]
 
 
 def inherit(parent: Sandbox, child: Sandbox) -> None:
@@ -233,9 +233,11 @@ def inherit(parent: Sandbox, child: Sandbox) -> None:
         replace(record, repositories=own).store(child)
 
 
-def rename_branch(sandbox: Sandbox, remote: Remote) -> None:
+def rename_branch(sandbox: Sandbox, scripts: GuestScripts) -> None:
     with Workspace.editing(sandbox) as record:
         if record.branch not in (None, branch_of(sandbox)):
             for repository in record.repositories:
-                remote.call("rename_branch", remote.place(repository.path), record.branch, branch_of(sandbox))
+                scripts.call(
+                    "rename_branch", scripts.guest_path(repository.path), record.branch, branch_of(sandbox)
+                )
             record.branch = branch_of(sandbox)

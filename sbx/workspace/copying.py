@@ -13,14 +13,14 @@ from typing import BinaryIO
 from sbx.errors import SbxError
 from sbx.text import one_line
 from sbx.workspace import nofollow, tars
-from sbx.workspace.remote import Allowance, nonsense
+from sbx.workspace.guest_scripts import TransferLimit, bad_reply
 
-_DEEPEST = 200
+_MAX_DEPTH = 200
 _GIT_FOLDER = re.compile(r"([^/]*/)*?\.git(?=/|\Z)", re.IGNORECASE)
 
 
-class Tally:
-    def __init__(self, progress: Callable[["Tally"], None] = lambda tally: None) -> None:
+class CopyStats:
+    def __init__(self, progress: Callable[["CopyStats"], None] = lambda stats: None) -> None:
         self._progress = progress
         self.files = self.size = 0
         # What was not copied, by the reason.
@@ -66,15 +66,15 @@ def _stays_in(top: str, inside: str, target: str) -> bool:
     return nofollow.link_stays_inside(inside, target) and ".git" not in target.lower().split("/")
 
 
-def pack(source: str, stream: BinaryIO, tally: Tally) -> None:
+def pack(source: str, stream: BinaryIO, stats: CopyStats) -> None:
     """Write a real path as an archive whose top entry is called "item"."""
     archive = tars.Writer(stream)
     with nofollow.folder(os.path.dirname(source)) as parent:
-        _pack(archive, parent, os.path.basename(source) or ".", "item", source, tally)
+        _pack(archive, parent, os.path.basename(source) or ".", "item", source, stats)
     archive.finish()
 
 
-def _pack(archive: tars.Writer, parent: int, name: str, inside: str, shown: str, tally: Tally) -> None:
+def _pack(archive: tars.Writer, parent: int, name: str, inside: str, shown: str, stats: CopyStats) -> None:
     try:
         found = os.lstat(name, dir_fd=parent)
         mode, time = found.st_mode & 0o777, max(int(found.st_mtime), 0)
@@ -85,20 +85,20 @@ def _pack(archive: tars.Writer, parent: int, name: str, inside: str, shown: str,
                 size = os.fstat(file.fileno()).st_size
                 archive.header(inside, tarfile.REGTYPE, mode, size, time)
                 for count in archive.content(file, size):
-                    tally.add(size=count)
-        elif stat.S_ISDIR(found.st_mode) and inside.count("/") < _DEEPEST:
+                    stats.add(size=count)
+        elif stat.S_ISDIR(found.st_mode) and inside.count("/") < _MAX_DEPTH:
             folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
             try:
                 archive.header(inside, tarfile.DIRTYPE, mode, time=time)
                 for each in sorted(os.listdir(folder)):
-                    _pack(archive, folder, each, f"{inside}/{each}", f"{shown}/{each}", tally)
+                    _pack(archive, folder, each, f"{inside}/{each}", f"{shown}/{each}", stats)
             finally:
                 os.close(folder)
             return
         else:
-            tally.skip(shown, "it is too deep" if stat.S_ISDIR(found.st_mode) else "it is not a file")
+            stats.skip(shown, "it is too deep" if stat.S_ISDIR(found.st_mode) else "it is not a file")
             return
-        tally.add(files=1)
+        stats.add(files=1)
     except BrokenPipeError:
         raise
     except (OSError, EOFError) as error:
@@ -106,37 +106,37 @@ def _pack(archive: tars.Writer, parent: int, name: str, inside: str, shown: str,
         raise SbxError(f"cannot copy {shown}: {why}", "check it, and copy again") from None
 
 
-def unpack(stream: BinaryIO, target: str, allowance: Allowance, tally: Tally) -> None:
+def unpack(stream: BinaryIO, target: str, transfer_limit: TransferLimit, stats: CopyStats) -> None:
     """Make the real path `target` from an archive of one file, or of a folder as "."."""
-    entries = tars.entries(stream, allowance)
+    entries = tars.entries(stream, transfer_limit)
     first, pieces = next(entries, (None, iter(())))
     if first is None:
         raise EOFError
     umask, is_new = nofollow.umask(), not os.path.lexists(target)
     with _naming(target), nofollow.folder(os.path.dirname(target), making=True) as above:
         if not first.isdir():
-            _unpack(above, os.path.basename(target), first, pieces, umask, tally)
+            _unpack(above, os.path.basename(target), first, pieces, umask, stats)
             if next(entries, None):
-                raise nonsense("more than the one file that was asked for")
+                raise bad_reply("more than the one file that was asked for")
             return
-        _unpack(above, os.path.basename(target) or ".", first, pieces, umask, tally)
+        _unpack(above, os.path.basename(target) or ".", first, pieces, umask, stats)
         with nofollow.descend(above, os.path.basename(target)) as top:
             for entry, pieces in entries:
                 path = entry.name.removeprefix("./")
                 steps = path.split("/")
-                if {"", ".", ".."} & set(steps) or "\0" in path + entry.linkname or len(steps) > _DEEPEST:
-                    raise nonsense(f"an entry that is not inside the folder, {one_line(entry.name, 200)}")
+                if {"", ".", ".."} & set(steps) or "\0" in path + entry.linkname or len(steps) > _MAX_DEPTH:
+                    raise bad_reply(f"an entry that is not inside the folder, {one_line(entry.name, 200)}")
                 if found := _GIT_FOLDER.match(path):
                     if not is_new:
                         if found[0] == path:
-                            tally.skip(path, "git's own files go only into a new folder")
+                            stats.skip(path, "git's own files go only into a new folder")
                         continue
-                    tally.repositories.add(f"{target}/{found[0]}")
+                    stats.repositories.add(f"{target}/{found[0]}")
                 if entry.issym() and not nofollow.link_stays_inside(path, entry.linkname):
-                    tally.skip(path, "it is a link that leads out of the copy")
+                    stats.skip(path, "it is a link that leads out of the copy")
                     continue
                 with _naming(f"{target}/{path}"), nofollow.descend(top, os.path.dirname(path)) as parent:
-                    _unpack(parent, steps[-1], entry, pieces, umask, tally, links=True)
+                    _unpack(parent, steps[-1], entry, pieces, umask, stats, links=True)
 
 
 def _unpack(
@@ -145,7 +145,7 @@ def _unpack(
     entry: tarfile.TarInfo,
     pieces: Iterator[bytes],
     umask: int,
-    tally: Tally,
+    stats: CopyStats,
     links: bool = False,
 ) -> None:
     mode = entry.mode & 0o777 & ~umask
@@ -157,16 +157,16 @@ def _unpack(
     if entry.isreg():
         with nofollow.replacing(parent, name, mode) as file:
             for piece in pieces:
-                tally.add(size=file.write(piece))
+                stats.add(size=file.write(piece))
             file.flush()
             with contextlib.suppress(OverflowError, ValueError):
                 os.utime(file.fileno(), (entry.mtime, entry.mtime))
     elif entry.issym() and links:
         nofollow.put_link(parent, name, entry.linkname)
     else:
-        tally.skip(entry.name.removeprefix("./"), "it is not a file")
+        stats.skip(entry.name.removeprefix("./"), "it is not a file")
         return
-    tally.add(files=1)
+    stats.add(files=1)
 
 
 @contextlib.contextmanager

@@ -18,12 +18,17 @@ from sbx.errors import SbxError
 from sbx.workspace import nofollow
 
 _HINT = "`git status` and `git fsck` may say more"
-_DISARMED = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.untrackedCache=false", "gc.auto=0")
+_SAFE_SETTINGS = (
+    "core.hooksPath=/dev/null",
+    "core.fsmonitor=false",
+    "core.untrackedCache=false",
+    "gc.auto=0",
+)
 _PASSED_ON = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 # These change how files are stored, and name no program.
 FILE_SETTINGS = ("core.autocrlf", "core.eol", "core.filemode", "core.symlinks")
 
-_LONGEST_LISTING = 128 << 20
+_MAX_LISTING = 128 << 20
 _SCRATCH_SETTINGS = {
     "core.repositoryformatversion": "1",
     "core.protectHFS": "true",
@@ -108,7 +113,11 @@ class Git:
         return Git(self.git_dir, work_tree, **self.env | env | {"GIT_WORK_TREE": work_tree or "/"})
 
     def _argv(self, args: Iterable[str]) -> list[str]:
-        return [process.find_program("git"), *(word for each in _DISARMED for word in ("-c", each)), *args]
+        return [
+            process.find_program("git"),
+            *(word for each in _SAFE_SETTINGS for word in ("-c", each)),
+            *args,
+        ]
 
     def attempt(
         self, *args: str, input: bytes = b"", timeout: float | None = None, stdout: IO[bytes] | None = None
@@ -138,7 +147,7 @@ class Git:
             given.write(input)
             given.seek(0)
             with self.running(*args, stdin=given) as listing:
-                if len(found := listing.read(_LONGEST_LISTING)) == _LONGEST_LISTING:
+                if len(found := listing.read(_MAX_LISTING)) == _MAX_LISTING:
                     raise SbxError(
                         "the changes are too many to list", "ignore what is generated, in .gitignore"
                     )

@@ -14,79 +14,79 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from sbx.errors import SbxError
-from sbx.workspace import git, nofollow, plants, protection, scan
-from sbx.workspace.covers import Covers
-from sbx.workspace.plants import Suspect
-from sbx.workspace.record import Ledger
-from sbx.workspace.watch import Event
+from sbx.workspace import git, nofollow, protection, quarantine, scan
+from sbx.workspace.masks import PathMasks
+from sbx.workspace.quarantine import Suspect
+from sbx.workspace.record import GuardState
+from sbx.workspace.watch import FileEvent
 
 # Seconds to wait for the event of any write that raced with a replacement.
-_SETTLING = 0.25
+_SETTLE_TIME = 0.25
 _GITLINK = re.compile(rb"(?:^|(?<=\0))160000 \w+ \d\t([^\0]*)")
 
 
 class GitGuard:
     def __init__(
         self,
-        covers: Covers,
+        masks: PathMasks,
         writable: Sequence[str],
         own: dict[str, str],
         whole: dict[str, bool],
-        ledger: Ledger,
+        state: GuardState,
         report: Callable[[str, str], None],
     ) -> None:
         """`own` maps each shared work tree to its git folder, and `whole` to whether all of that is
         read-only.
         """
-        self._covers, self._writable, self._own, self._whole = covers, writable, own, whole
-        self._ledger, self._report = ledger, report
+        self._masks, self._writable, self._own, self._whole = masks, writable, own, whole
+        self._state, self._report = state, report
         # Folders that have a `.git`, or are one.
         self.places: set[str] = set(own)
         self.folders: set[str] = set()
         self.read_only: set[str] = set()
         self.unsettled = False
-        self._vacant: dict[str, str] = {}
+        self._absent: dict[str, str] = {}
         self._versions: dict[str, object] = {}
-        self._turn = threading.Lock()
-        self._vouched: dict[str, tuple[float, bytes | None]] = {}
-        self._doubted: set[str] = set()
-        self._recovered: set[str] = set()
+        self._lock = threading.Lock()
+        self._replaced_by_host: dict[str, tuple[float, bytes | None]] = {}
+        self._maybe_guest_written: set[str] = set()
+        self._protected_again: set[str] = set()
 
     def protect(self, guest_ran: bool = False) -> None:
         for work_tree, git_dir in self._own.items():
             found = protection.of_repository(work_tree, git_dir, self._writable, self._whole[work_tree])
-            self._vacant = self._vacant | dict.fromkeys(found.vacant, git_dir)
-            with self._turn:
-                uncovered = self._covers.protect(found.read_only - self.read_only)
+            self._absent = self._absent | dict.fromkeys(found.absent, git_dir)
+            with self._lock:
+                unmasked = self._masks.protect(found.read_only - self.read_only)
                 self.read_only |= found.read_only
                 if guest_ran:
-                    self._ledger.exposed |= set(map(plants.digest, uncovered))
-            self._covers.pin(found.pinned)
+                    self._state.exposed |= set(map(quarantine.digest, unmasked))
+            self._masks.pin(found.pinned)
 
     def concerns(self, path: str) -> bool:
-        return path in self.read_only or path in self._vacant or path.endswith("/.git")
+        return path in self.read_only or path in self._absent or path.endswith("/.git")
 
-    def hear(self, events: Sequence[Event]) -> bool:
+    def handle_events(self, events: Sequence[FileEvent]) -> bool:
         """Protect again the files that the host replaced. Returns whether there were any.
 
         Only the host can rename over a protected file. Any further event on it may be the guest's.
         """
-        with self._turn:
+        with self._lock:
             if any(event.overflowed for event in events):
-                self._doubted |= self.read_only
+                self._maybe_guest_written |= self.read_only
             mine = sorted(event for event in events if event.path in self.read_only)
-            uncovered = self._covers.protect({event.path for event in mine})
+            unmasked = self._masks.protect({event.path for event in mine})
             for path, group in itertools.groupby(mine, lambda event: event.path):
-                heard = list(group)
-                was_open = path in uncovered or path in self._recovered
-                self._recovered.discard(path)
-                if was_open or any(event.vanished for event in heard):
-                    self._ledger.exposed.add(plants.digest(path))
-                if was_open and len(heard) == 1 and heard[0].moved_in:
-                    self._vouched[path] = time.monotonic(), nofollow.read(path)
+                its_events = list(group)
+                was_open = path in unmasked or path in self._protected_again
+                self._protected_again.discard(path)
+                if was_open or any(event.vanished for event in its_events):
+                    self._state.exposed.add(quarantine.digest(path))
+                if was_open and len(its_events) == 1 and its_events[0].moved_in:
+                    self._replaced_by_host[path] = time.monotonic(), nofollow.read(path)
                 else:
-                    self._doubted.add(path)
-        return bool(uncovered)
+                    self._maybe_guest_written.add(path)
+        return bool(unmasked)
 
     def audit(self, *, trusting: bool = False, at_rest: bool = False) -> None:
         """Quarantine new hooks and settings. With `trusting`, accept them all as the user's instead."""
@@ -103,11 +103,11 @@ class GitGuard:
                 if self._root_of(git_dir) is not None:
                     waiting.append(git_dir)
                 elif not git.links_back(git_dir, place):
-                    self._judge(place, [plants.whole(entry)], trusting)
-            if plants.is_git_dir(
-                [name for name in plants.GIT_DIR_NAMES if os.path.lexists(f"{place}/{name}")]
+                    self._judge(place, [quarantine.whole_file(entry)], trusting)
+            if quarantine.is_git_dir(
+                [name for name in quarantine.GIT_DIR_NAMES if os.path.lexists(f"{place}/{name}")]
             ):
-                found = plants.survey(place, root, at_rest)
+                found = quarantine.inspect(place, root, at_rest)
                 self._judge(place, found.suspects, trusting)
                 waiting += [*found.inner, git.common_dir(place)]
                 folders.update(found.folders)
@@ -116,11 +116,13 @@ class GitGuard:
                 self.places.update(linked)
                 waiting += linked
         self.folders = folders
-        for path, git_dir in self._vacant.items():
+        for path, git_dir in self._absent.items():
             if os.path.lexists(path) and path not in self.read_only:
-                self._judge(git_dir, [plants.whole(path)], trusting)
-        with self._turn:
-            self._doubted = {path for path in self._doubted if not os.path.lexists(path)}
+                self._judge(git_dir, [quarantine.whole_file(path)], trusting)
+        with self._lock:
+            self._maybe_guest_written = {
+                path for path in self._maybe_guest_written if not os.path.lexists(path)
+            }
         settings = [f"{git.common_dir(git_dir)}/config" for git_dir in self._own.values()]
         if not self.unsettled and [path for path in settings if self._changed(path)] and not trusting:
             self.protect(guest_ran=True)
@@ -166,45 +168,45 @@ class GitGuard:
         return found
 
     def _judge(self, top: str, suspects: list[Suspect], trusting: bool) -> None:
-        known = self._ledger.known
+        known = self._state.known
         for path, group in itertools.groupby(suspects, lambda each: each.path):
-            if not (new := [each for each in group if each.mark not in known]):
+            if not (new := [each for each in group if each.fingerprint not in known]):
                 continue
             verdict = trusting or self._is_the_users(path)
             if verdict is None:
                 self.unsettled = True
             elif verdict:
-                known.update(mark for each in new for mark in (each.mark, each.subject))
+                known.update(fingerprint for each in new for fingerprint in (each.fingerprint, each.subject))
             # A new remote does nothing until the user names it, but a changed one receives their next push.
             elif new := [each for each in new if not each.is_plain_address or each.subject in known]:
-                self._disarm(top, new)
+                self._quarantine(top, new)
 
     def _is_the_users(self, path: str) -> bool | None:
         """Whether the user made this change. None if events about it may still arrive."""
-        with self._turn:
-            covering = {each for each in self.read_only if nofollow.below(path, each) is not None}
-            if uncovered := self._covers.protect(covering):
-                self._ledger.exposed |= set(map(plants.digest, uncovered))
-                self._recovered |= uncovered
+        with self._lock:
+            protecting = {each for each in self.read_only if nofollow.below(path, each) is not None}
+            if unmasked := self._masks.protect(protecting):
+                self._state.exposed |= set(map(quarantine.digest, unmasked))
+                self._protected_again |= unmasked
                 return None
-            if self._covers.live and any(
-                plants.digest(each) not in self._ledger.exposed for each in covering
+            if self._masks.live and any(
+                quarantine.digest(each) not in self._state.exposed for each in protecting
             ):
                 return True
-            if path in self._doubted or path not in self._vouched:
+            if path in self._maybe_guest_written or path not in self._replaced_by_host:
                 return False
-            when, content = self._vouched[path]
-            if time.monotonic() < when + _SETTLING:
+            when, content = self._replaced_by_host[path]
+            if time.monotonic() < when + _SETTLE_TIME:
                 return None
-            del self._vouched[path]
+            del self._replaced_by_host[path]
             return content is not None and content == nofollow.read(path)
 
-    def _disarm(self, top: str, suspects: list[Suspect]) -> None:
+    def _quarantine(self, top: str, suspects: list[Suspect]) -> None:
         path, parts = suspects[0].path, sorted({each.part for each in suspects})
         what = {"": "was moved aside", "line": "had lines taken out"}.get(parts[0])
         what = what or f"had {', '.join(parts[:8])}{' and more' * (len(parts) > 8)} taken out"
         try:
-            self._report(path, f"{what}; the original is {plants.disarm(top, suspects)}")
+            self._report(path, f"{what}; the original is {quarantine.move_aside(top, suspects)}")
         except FileNotFoundError:
             return
         except OSError as error:

@@ -18,37 +18,37 @@ from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state.sandbox import Sandbox
 from sbx.text import one_line
-from sbx.workspace import casing, git, nofollow, plants, scan
+from sbx.workspace import casing, git, nofollow, quarantine, scan
 from sbx.workspace.changes import Changes
-from sbx.workspace.covers import Covers
 from sbx.workspace.git_guard import GitGuard
 from sbx.workspace.hiding import Hider
-from sbx.workspace.record import Finding, Ledger, Workspace, shared_folders
-from sbx.workspace.secrecy import Secrecy, named_like_a_secret
-from sbx.workspace.watch import Event, Watch
+from sbx.workspace.masks import PathMasks
+from sbx.workspace.record import Finding, GuardState, Workspace, shared_folders
+from sbx.workspace.secret_files import SecretFilter, named_like_a_secret
+from sbx.workspace.watch import FileEvent, Inotify
 
 log = logging.getLogger(__name__)
 
 _SWEEP_EVERY = 30
-_MOST_FINDINGS = 200
-_MOST_NEW_FOLDERS = 500
-_GIT_NAMES = frozenset((".git", *plants.GIT_DIR_NAMES))
+_MAX_FINDINGS = 200
+_MAX_NEW_FOLDERS = 500
+_GIT_NAMES = frozenset((".git", *quarantine.GIT_DIR_NAMES))
 # Where a package manager would make each of these folders, besides at the top.
 _BESIDE = {"node_modules": "package.json", ".venv": "pyproject.toml", "target": "Cargo.toml"}
 
 
-class Guard:
+class ShareGuard:
     """The callbacks are called from its threads."""
 
     def __init__(self, sandbox: Sandbox, settings: FileSettings, server: Process | None = None) -> None:
         self._sandbox, self._settings, self._server = sandbox, settings, server
         self.on_finding: Callable[[Finding], object] = lambda finding: None
         self.on_changes: Callable[[], object] = lambda: None
-        self.on_covers: Callable[[], object] = lambda: None
+        self.on_masks: Callable[[], object] = lambda: None
         self.on_failure: Callable[[], object] = lambda: None
         self.changes = Changes()
         self.guest_only: set[str] = set()
-        self._ledger, self._saved = Ledger.of(sandbox), b""
+        self._state, self._saved = GuardState.of(sandbox), b""
         record, folders = Workspace.of(sandbox), shared_folders(sandbox)
         trees = [each for each in folders if os.path.isdir(each.host) and each.host != record.common_dir]
         self._roots = [each.host for each in trees]
@@ -59,18 +59,18 @@ class Guard:
             elif os.path.isdir(f"{root}/.git") and not os.path.islink(f"{root}/.git"):
                 self._own[root] = f"{root}/.git"
         self._local_names = frozenset(settings.guest_only if sandbox.workspace == "mount" else ())
-        secrecy = Secrecy(sandbox.project, sandbox.hide, settings.show)
-        named = {step for glob in secrecy.globs for step in glob.split("/")}
+        secret_filter = SecretFilter(sandbox.project, sandbox.hide, settings.show)
+        named = {step for glob in secret_filter.globs for step in glob.split("/")}
         self._skipped = (scan.DEPENDENCIES - named) | self._local_names
-        self._covers = Covers(server, folders)
+        self._masks = PathMasks(server, folders)
         tracked = {f"{sandbox.project}/{path}" for path in record.tracked_secrets}
-        self.hider = Hider(self._covers, self._roots, secrecy, tracked)
+        self.hider = Hider(self._masks, self._roots, secret_filter, tracked)
         writable = [each.host for each in folders if not each.read_only]
         # A read-only mount of a part of the project would otherwise be writable through the project.
         self._read_only = {each.host for each in folders if each.read_only}.difference(writable)
         whole = {root: sandbox.git == "ro" and root == sandbox.project for root in self._own}
-        self.git = GitGuard(self._covers, writable, self._own, whole, self._ledger, self._report)
-        self._watch: Watch | None = None
+        self.git = GitGuard(self._masks, writable, self._own, whole, self._state, self._report)
+        self._watch: Inotify | None = None
         self._ignored: set[str] = set()
         self._threads: list[threading.Thread] = []
         self._working, self._queueing = threading.Lock(), threading.Lock()
@@ -78,25 +78,25 @@ class Guard:
         self._new_folders: set[str] = set()
         self._new_places: set[str] = set()
 
-    def arm(self, adopting: bool = False) -> None:
+    def start(self, adopting: bool = False) -> None:
         """Mask secrets and protect git's files, now and until `close`."""
-        self._watch = Watch()
+        self._watch = Inotify()
         # Listen first, so that no change is missed between the first scan and the first event.
         self._start(self._listen)
         with self._working:
             for root in self._roots:
-                self.look(root, first=not adopting)
+                self.scan_folder(root, first=not adopting)
             if adopting:
                 self.git.protect(guest_ran=True)
-            if self._ledger.armed:
+            if self._state.armed:
                 self._audit(at_rest=not adopting)
             if not adopting:
-                self._ledger.known.clear()
-                self._ledger.exposed.clear()
+                self._state.known.clear()
+                self._state.exposed.clear()
                 self.git.protect()
                 self._audit(trusting=True, at_rest=True)
             self._keep_local_folders()
-            self._ledger.armed = True
+            self._state.armed = True
             self._save()
         self._start(self._work)
 
@@ -107,7 +107,7 @@ class Guard:
     def sweep(self, at_rest: bool = False) -> None:
         with self._working:
             for root in self._roots:
-                self.look(root)
+                self.scan_folder(root)
             self._audit(at_rest=at_rest)
             self._save()
 
@@ -136,19 +136,19 @@ class Guard:
             self._watch.close()
             self._watch = None
         try:
-            if self._ledger.armed:
+            if self._state.armed:
                 self.sweep(at_rest=True)
                 if self.git.unsettled:
                     time.sleep(0.3)
                     self._audit(at_rest=True)
-                for folder in self._ledger.mount_points:
+                for folder in self._state.mount_points:
                     nofollow.remove_if_empty(os.fsdecode(folder))
-                self._ledger = Ledger(findings=self._ledger.findings)
+                self._state = GuardState(findings=self._state.findings)
                 self._save()
         finally:
-            self._covers.close()
+            self._masks.close()
 
-    def look(self, top: str, first: bool = False) -> None:
+    def scan_folder(self, top: str, first: bool = False) -> None:
         """Hide what is secret below `top`, note its repositories, and watch its folders."""
         began, folders, secrets = time.time(), [], []
         for folder, entries in scan.walk(top, self._skipped):
@@ -157,10 +157,10 @@ class Guard:
                 if first and folder not in self._roots:
                     secrets.append(folder)
                 elif not self.hider.knows(folder) and nofollow.allow_owner(folder):
-                    self.look(folder)
+                    self.scan_folder(folder)
                 continue
             if first:
-                casing.refuse_folding(folder, [entry.name for entry in entries])
+                casing.require_case_sensitive(folder, [entry.name for entry in entries])
             folders.append(folder)
             secrets += self._inspect(folder, entries)
         if fresh := [path for path in secrets if not self.hider.knows(path)]:
@@ -172,7 +172,7 @@ class Guard:
 
     def _inspect(self, folder: str, entries: scan.Entries) -> list[str]:
         names = {entry.name for entry in entries}
-        if ".git" in names or plants.is_git_dir(names):
+        if ".git" in names or quarantine.is_git_dir(names):
             self.git.places.add(folder)
         if nofollow.below(folder, self._sandbox.project) is not None:
             for name in self._local_names:
@@ -184,7 +184,7 @@ class Guard:
             entries[:] = [entry for entry in entries if entry.path not in secrets]
         return list(secrets)
 
-    def _watch_folders(self, watch: Watch, folders: list[str], since: float) -> None:
+    def _watch_folders(self, watch: Inotify, folders: list[str], since: float) -> None:
         """Only the top of an ignored tree is watched. The periodic sweep covers the rest."""
         ignored = self._ignored_among(folders)
         tops = {folder for folder in ignored if os.path.dirname(folder) not in ignored}
@@ -205,7 +205,7 @@ class Guard:
 
     def _hide(self, paths: list[str]) -> None:
         if paths and self.hider.hide(paths):
-            self.on_covers()
+            self.on_masks()
 
     def _audit(self, **how: bool) -> None:
         self.git.audit(**how)
@@ -213,34 +213,32 @@ class Guard:
         if self._watch and sum(map(self._watch.add, self.git.folders | self.git.places)):
             self._wanted.set()
         if self.hider.reconsider(self.git.blobs):
-            self.on_covers()
+            self.on_masks()
 
     def _keep_local_folders(self) -> None:
         self.guest_only = {path for path in self.guest_only if os.path.isdir(os.path.dirname(path))}
         for path in self.guest_only:
             if not os.path.lexists(path):
-                self._ledger.mount_points.add(os.fsencode(path))
+                self._state.mount_points.add(os.fsencode(path))
                 self._save()
                 with contextlib.suppress(OSError):
                     nofollow.make_folder(path)
         self.guest_only = {
             path for path in self.guest_only if os.path.isdir(path) and not os.path.islink(path)
         }
-        self._covers.protect(self._read_only)
-        if self._covers.hide(self.guest_only):
-            self.on_covers()
+        self._masks.protect(self._read_only)
+        if self._masks.hide(self.guest_only):
+            self.on_masks()
 
     def _report(self, path: str, what: str) -> None:
         finding = Finding(time.time(), one_line(path), one_line(what))
-        if all(
-            (each.path, each.what) != (finding.path, finding.what) for each in self._ledger.findings[-20:]
-        ):
-            self._ledger.findings = [*self._ledger.findings[1 - _MOST_FINDINGS :], finding]
+        if all((each.path, each.what) != (finding.path, finding.what) for each in self._state.findings[-20:]):
+            self._state.findings = [*self._state.findings[1 - _MAX_FINDINGS :], finding]
             self.on_finding(finding)
 
     def _save(self) -> None:
-        if (encoded := msgspec.json.encode(self._ledger)) != self._saved:
-            self._ledger.store(self._sandbox)
+        if (encoded := msgspec.json.encode(self._state)) != self._saved:
+            self._state.store(self._sandbox)
             self._saved = encoded
 
     def _start(self, job: Callable[[], None]) -> None:
@@ -261,7 +259,7 @@ class Guard:
         with self._queueing:
             self._new_folders |= folders
             self._new_places |= places
-            if len(self._new_folders) + len(self._new_places) > _MOST_NEW_FOLDERS:
+            if len(self._new_folders) + len(self._new_places) > _MAX_NEW_FOLDERS:
                 self._new_folders, self._new_places = set(self._roots), set()
         self._wanted.set()
 
@@ -272,11 +270,11 @@ class Guard:
             present = {(event.path, event.is_folder) for event in files if not event.vanished}
             secrets = [path for path, is_folder in present if self.hider.wants(path, is_folder)]
             self._hide(secrets)
-            if self.git.hear(events):
-                self.on_covers()
+            if self.git.handle_events(events):
+                self.on_masks()
             self._pass_on(events, bool(secrets))
 
-    def _pass_on(self, events: list[Event], due: bool) -> None:
+    def _pass_on(self, events: list[FileEvent], due: bool) -> None:
         folders, places, shown = set(), set(), []
         for event in events:
             parent, name = os.path.split(event.path)
@@ -307,7 +305,7 @@ class Guard:
             self.git.places |= places
             for folder in folders:
                 if os.path.dirname(folder) not in folders and os.path.realpath(folder) == folder:
-                    self.look(folder)
+                    self.scan_folder(folder)
             self._audit()
             self._keep_local_folders()
             self._save()
@@ -330,9 +328,9 @@ class Guard:
 
 def guarded_paths(sandbox: Sandbox, settings: FileSettings) -> tuple[list[str], list[str]]:
     """The host paths that the sandbox's guest may not read, and those that it may not write."""
-    guard = Guard(sandbox, settings)
+    guard = ShareGuard(sandbox, settings)
     for folder in shared_folders(sandbox):
         if os.path.isdir(folder.host):
-            guard.look(folder.host, first=True)
+            guard.scan_folder(folder.host, first=True)
     guard.git.protect()
     return guard.hider.paths(), sorted(guard.git.read_only)

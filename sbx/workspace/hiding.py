@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from sbx.workspace import nofollow, scan
-from sbx.workspace.covers import Covers
-from sbx.workspace.secrecy import Secrecy, plainly_public
+from sbx.workspace.masks import PathMasks
+from sbx.workspace.secret_files import SecretFilter, plainly_public
 
 
 def _is_blob(content: bytes, blob: str) -> bool:
@@ -22,39 +22,39 @@ def _is_blob(content: bytes, blob: str) -> bool:
 
 class Hider:
     def __init__(
-        self, covers: Covers, roots: Sequence[str], secrecy: Secrecy, tracked: Collection[str]
+        self, masks: PathMasks, roots: Sequence[str], secret_filter: SecretFilter, tracked: Collection[str]
     ) -> None:
-        self._covers = covers
+        self._masks = masks
         self._roots = roots
-        self._secrecy = secrecy
+        self._filter = secret_filter
         self._tracked = tracked
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         # For each secret path, the path that is masked: itself, or its target if it is a link.
-        self._covered: dict[str, str] = {}
+        self._masked: dict[str, str] = {}
 
     def paths(self) -> list[str]:
-        with self._turn:
-            return sorted(set(self._covered.values()))
+        with self._lock:
+            return sorted(set(self._masked.values()))
 
     def _relative(self, path: str) -> list[str]:
         return [inside for root in self._roots if (inside := nofollow.below(path, root))]
 
     def _by_glob(self, path: str, is_folder: bool) -> bool:
-        return any(self._secrecy.hidden_by_glob(inside, is_folder) for inside in self._relative(path))
+        return any(self._filter.hidden_by_glob(inside, is_folder) for inside in self._relative(path))
 
     def wants(self, path: str, is_folder: bool) -> bool:
         if self._by_glob(path, is_folder):
             return True
         if is_folder or path in self._tracked:
             return False
-        return any(map(self._secrecy.secret_unless_tracked, self._relative(path)))
+        return any(map(self._filter.secret_unless_tracked, self._relative(path)))
 
     def knows(self, path: str) -> bool:
-        return path in self._covered
+        return path in self._masked
 
     def hide(self, paths: Iterable[str]) -> bool:
         """Returns whether any was readable until now. `reconsider` unhides those that prove harmless."""
-        with self._turn:
+        with self._lock:
             found = {}
             for path in paths:
                 if not os.path.islink(path):
@@ -63,10 +63,10 @@ class Hider:
                     os.path.isfile(target) or self._by_glob(path, os.path.isdir(target))
                 ):
                     found[path] = target
-            uncovered = self._covers.hide(found.values())
-            self._covers.pin(path for path, target in found.items() if path != target)
-            self._covered |= found
-            return bool(uncovered)
+            unmasked = self._masks.hide(found.values())
+            self._masks.pin(path for path, target in found.items() if path != target)
+            self._masked |= found
+            return bool(unmasked)
 
     def harmless(self, paths: Iterable[str], blobs: Callable[[list[str]], dict[str, str]]) -> set[str]:
         """The paths that need not be hidden. `blobs` looks paths up in git's index."""
@@ -81,11 +81,11 @@ class Hider:
 
     def reconsider(self, blobs: Callable[[list[str]], dict[str, str]]) -> bool:
         """Unhide the files that are harmless now. Returns whether there were any."""
-        with self._turn:
-            self._covered = {path: at for path, at in self._covered.items() if os.path.lexists(at)}
-            before = {path: scan.version(path) for path in self._covered}
+        with self._lock:
+            self._masked = {path: at for path, at in self._masked.items() if os.path.lexists(at)}
+            before = {path: scan.version(path) for path in self._masked}
         harmless = self.harmless(before, blobs)
-        with self._turn:
-            freed = {self._covered.pop(path) for path in harmless if scan.version(path) == before[path]}
-            self._covers.show(freed - set(self._covered.values()))
+        with self._lock:
+            freed = {self._masked.pop(path) for path in harmless if scan.version(path) == before[path]}
+            self._masks.show(freed - set(self._masked.values()))
         return bool(freed)

@@ -93,7 +93,7 @@ def _pin(path: str) -> None:
                 raise
 
 
-def _seal() -> None:
+def _lock_down() -> None:
     """Remove the running file server's access to everything but /share.
 
     With no capability it cannot enter a folder of mode 0, and on a read-only mount it cannot change that.
@@ -122,4 +122,4 @@ def main(pid: str, job: str) -> None:
     join(pid)
     os.makedirs("/masks/folder", mode=0, exist_ok=True)
     os.close(os.open("/masks/file", os.O_CREAT, 0))
-    {"seal": _seal, "serve": _serve}[job]()
+    {"lock-down": _lock_down, "serve": _serve}[job]()

@@ -78,7 +78,7 @@ def _off_limits() -> Iterator[tuple[str, str]]:
     yield from ((place, "the host's kernel") for place in _KERNEL)
 
 
-def vet(path: str) -> None:
+def check_shareable(path: str) -> None:
     """Refuse a real path that would give a guest the user's whole account. Checked at every start."""
 
     def refusal(why: str) -> SbxError:

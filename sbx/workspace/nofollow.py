@@ -84,13 +84,13 @@ def read(path: str, limit: int = 1 << 20) -> bytes | None:
 @contextlib.contextmanager
 def _temporary_name(parent: int, name: str) -> Iterator[str]:
     """`files.staging` works on paths, which a guest could redirect. This works in an open folder."""
-    draft = f".sbx-{os.urandom(6).hex()}"
+    temporary = f".sbx-{os.urandom(6).hex()}"
     try:
-        yield draft
-        os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
+        yield temporary
+        os.rename(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
     except BaseException:
         with contextlib.suppress(OSError):
-            os.unlink(draft, dir_fd=parent)
+            os.unlink(temporary, dir_fd=parent)
         raise
 
 
@@ -101,23 +101,23 @@ def replacing(parent: int, name: str, mode: int) -> Iterator[BinaryIO]:
     Where the filesystem allows, the new file has no name until it is complete, so a kill leaves nothing
     behind.
     """
-    with _temporary_name(parent, name) as draft:
+    with _temporary_name(parent, name) as temporary:
         try:
             handle, nameless = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=parent), True
         except OSError:
-            handle = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
+            handle = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
             nameless = False
         with open(handle, "wb") as file:
             yield file
             os.fchmod(handle, mode)
             if nameless:
                 file.flush()
-                os.link(f"/proc/self/fd/{handle}", draft, dst_dir_fd=parent)
+                os.link(f"/proc/self/fd/{handle}", temporary, dst_dir_fd=parent)
 
 
 def put_link(parent: int, name: str, target: str) -> None:
-    with _temporary_name(parent, name) as draft:
-        os.symlink(target, draft, dir_fd=parent)
+    with _temporary_name(parent, name) as temporary:
+        os.symlink(target, temporary, dir_fd=parent)
 
 
 def umask() -> int:

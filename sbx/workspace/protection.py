@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sbx.workspace import git, nofollow, plants
+from sbx.workspace import git, nofollow, quarantine
 
 _FILES = (
     "hooks",
@@ -22,7 +22,7 @@ class Protection(NamedTuple):
     # Paths that cannot be renamed or removed, though their content may change.
     pinned: set[str]
     # Paths of hooks and included config that do not exist yet, but that git would use.
-    vacant: set[str]
+    absent: set[str]
 
 
 def of_repository(work_tree: str, git_dir: str, writable: Sequence[str], whole: bool) -> Protection:
@@ -38,7 +38,7 @@ def of_repository(work_tree: str, git_dir: str, writable: Sequence[str], whole: 
     if whole:
         wanted += waiting
     for folder in [] if whole else waiting:
-        waiting += plants.survey(folder, work_tree).inner
+        waiting += quarantine.inspect(folder, work_tree).inner
         found.pinned.add(folder)
         if not os.path.lexists(f"{folder}/commondir"):
             nofollow.make_folder(f"{folder}/hooks")
@@ -54,7 +54,7 @@ def of_repository(work_tree: str, git_dir: str, writable: Sequence[str], whole: 
         actual = os.path.realpath(path)
         found.pinned.add(os.path.normpath(path))
         if reachable(actual) and actual != work_tree:
-            (found.read_only if os.path.exists(actual) else found.vacant).add(actual)
+            (found.read_only if os.path.exists(actual) else found.absent).add(actual)
     return found
 
 

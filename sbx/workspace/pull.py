@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sbx.workspace import git, lfs, nofollow, tars, trees
-from sbx.workspace.remote import Allowance, Remote, nonsense
-from sbx.workspace.sources import Source
+from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
+from sbx.workspace.sources import HostRepository
 from sbx.workspace.wording import counted
 from sbx.workspace.work import Work
 
@@ -45,7 +45,9 @@ def unsaved(works: Sequence[Work]) -> str | None:
     return ", ".join(parts) or None
 
 
-def pull(work: Work, branch: str, remote: Remote, allowance: Allowance) -> tuple[list[Branch], int]:
+def pull(
+    work: Work, branch: str, scripts: GuestScripts, transfer_limit: TransferLimit
+) -> tuple[list[Branch], int]:
     """Returns the branches that hold the work, and how many LFS files came without their content."""
     source, tip = work.source, work.head
     if work.uncommitted:
@@ -67,7 +69,7 @@ def pull(work: Work, branch: str, remote: Remote, allowance: Allowance) -> tuple
     if not wanted:
         return [], 0
     tips = [each.tip for each in wanted]
-    missing = _fetch_large_files(source, tips, remote, allowance)
+    missing = _fetch_large_files(source, tips, scripts, transfer_limit)
     _move_objects(source, tips)
     placed: list[Branch] = []
     for each in wanted:
@@ -75,7 +77,7 @@ def pull(work: Work, branch: str, remote: Remote, allowance: Allowance) -> tuple
     return placed, missing
 
 
-def _move_objects(source: Source, tips: list[str]) -> None:
+def _move_objects(source: HostRepository, tips: list[str]) -> None:
     with tempfile.TemporaryDirectory(dir=source.scratch.git_dir) as folder:
         source.pack(f"{folder}/new", tips, source.tips)
         for name in (name for name in os.listdir(folder) if name.endswith(".pack")):
@@ -83,16 +85,18 @@ def _move_objects(source: Source, tips: list[str]) -> None:
                 source.real.index_pack(pack)
 
 
-def _fetch_large_files(source: Source, tips: list[str], remote: Remote, allowance: Allowance) -> int:
+def _fetch_large_files(
+    source: HostRepository, tips: list[str], scripts: GuestScripts, transfer_limit: TransferLimit
+) -> int:
     named = lfs.objects_named_in(source.scratch, git.revision_range(tips, source.tips))
     if not (wanted := {name for name in named if not lfs.find(name, [source.common_dir])}):
         return 0
-    place, store = remote.place(source.record.path), source.scratch.git_dir
-    with remote.receive("large_files", place, stdin=git.joined(wanted, "\n")) as stream:
-        for entry, pieces in tars.entries(stream, allowance):
+    place, store = scripts.guest_path(source.record.path), source.scratch.git_dir
+    with scripts.receive("large_files", place, stdin=git.joined(wanted, "\n")) as stream:
+        for entry, pieces in tars.entries(stream, transfer_limit):
             name = lfs.object_named_by(lfs.store(store, pieces))
             if name != entry.name or name not in wanted:
-                raise nonsense("an LFS object that does not match its digest")
+                raise bad_reply("an LFS object that does not match its digest")
             wanted.remove(name)
             with (
                 nofollow.folder(source.common_dir) as top,

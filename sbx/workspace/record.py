@@ -61,7 +61,7 @@ class Finding(msgspec.Struct):
         return f"planted for the host's git: {self.path} {self.what}"
 
 
-class Ledger(SandboxDocument, kw_only=True):
+class GuardState(SandboxDocument, kw_only=True):
     """What the guard of shared folders must remember if its supervisor dies."""
 
     NAME: ClassVar[str] = "guard.json"

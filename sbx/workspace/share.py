@@ -20,7 +20,7 @@ from sbx.errors import SbxError
 from sbx.process import Process, failure, find_program, run
 from sbx.state.sandbox import Mount
 from sbx.text import one_line
-from sbx.workspace.covers import HINT
+from sbx.workspace.masks import HINT
 
 _AGENT = 1000
 _EVERY_ID = 2**32 - 1
@@ -52,7 +52,7 @@ def serve(tools: Path, socket: Path, folders: Sequence[Mount] = ()) -> Process:
     server = Process.of(json.loads(described)["child-pid"] if described else jail.pid)
     try:
         _await_listening(jail)
-        seal(server)
+        lock_down(server)
         for number, folder in enumerate(folders):
             found = os.stat(f"/proc/{server.pid}/root/share/{number}")
             if (found.st_dev, found.st_ino) != expected[number]:
@@ -64,10 +64,10 @@ def serve(tools: Path, socket: Path, folders: Sequence[Mount] = ()) -> Process:
     return server
 
 
-def seal(server: Process) -> None:
-    done = run(namespaces.helper("sbx.workspace.mounter", server.pid, "seal"), check=False)
+def lock_down(server: Process) -> None:
+    done = run(namespaces.helper("sbx.workspace.mounter", server.pid, "lock-down"), check=False)
     if done.returncode:
-        raise failure("sealing the file server's jail", done.stderr, HINT)
+        raise failure("locking down the file server's jail", done.stderr, HINT)
 
 
 def handles(server: Process) -> tuple[int, int] | None:

@@ -17,7 +17,7 @@ def kept_dir(sandbox: Sandbox) -> Path:
     return sandbox.folder / "kept"
 
 
-class Source:
+class HostRepository:
     def __init__(self, record: Repository, real: Git, scratch: Git, kept: Path) -> None:
         self.record, self.real, self.scratch, self._kept = record, real, scratch, kept
         self.common_dir = git.common_dir(real.git_dir)
@@ -60,7 +60,7 @@ class Source:
 
 
 @contextlib.contextmanager
-def opened(sandbox: Sandbox, record: Repository) -> Iterator[Source]:
+def opened(sandbox: Sandbox, record: Repository) -> Iterator[HostRepository]:
     work_tree = os.path.join(sandbox.project, record.path).rstrip("/")
     for place in (work_tree, f"{record.git_dir}/HEAD"):
         if not os.path.lexists(place) or os.path.realpath(os.path.dirname(place)) != os.path.dirname(place):
@@ -69,4 +69,4 @@ def opened(sandbox: Sandbox, record: Repository) -> Iterator[Source]:
     (kept / "pack").mkdir(parents=True, exist_ok=True)
     real = Git(record.git_dir, work_tree)
     with git.scratch(real, sandbox.folder, kept) as scratch:
-        yield Source(record, real, scratch, kept)
+        yield HostRepository(record, real, scratch, kept)

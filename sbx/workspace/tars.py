@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import IO, BinaryIO, cast
 
 from sbx.text import one_line
-from sbx.workspace.remote import Allowance, nonsense
+from sbx.workspace.guest_scripts import TransferLimit, bad_reply
 
 _CHUNK = 1 << 18
-_LONGEST_HEADER = 1 << 20
+_MAX_HEADER = 1 << 20
 # What an entry costs on disk even when it is empty.
 _BLOCK = 4096
 
@@ -49,24 +49,26 @@ class Writer:
         self._stream.write(bytes(tarfile.RECORDSIZE))
 
 
-class _Metered(io.RawIOBase):
+class _LimitedReader(io.RawIOBase):
     """Limits how much tarfile may read, because it loads a header of any stated length into memory."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
-        self.ration = _LONGEST_HEADER
+        self.remaining = _MAX_HEADER
 
     def read(self, size: int = -1) -> bytes:
         data = self._stream.read(size)
-        self.ration -= len(data)
-        if self.ration < 0:
-            raise nonsense("an archive with an overlong header")
+        self.remaining -= len(data)
+        if self.remaining < 0:
+            raise bad_reply("an archive with an overlong header")
         return data
 
 
-def entries(stream: BinaryIO, allowance: Allowance) -> Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]:
+def entries(
+    stream: BinaryIO, transfer_limit: TransferLimit
+) -> Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]:
     """Each entry with its content. Raises EOFError if the archive ends early."""
-    metered = _Metered(stream)
+    metered = _LimitedReader(stream)
     with _parsing():
         archive = tarfile.open(fileobj=cast(BinaryIO, metered), mode="r|", encoding="utf-8")  # noqa: SIM115
     while True:
@@ -76,14 +78,14 @@ def entries(stream: BinaryIO, allowance: Allowance) -> Iterator[tuple[tarfile.Ta
             return
         archive.members.clear()  # type: ignore[attr-defined]
         if entry.size < 0 or entry.issparse() or archive.pax_headers:
-            raise nonsense(f"an archive with a strange entry, {one_line(entry.name, 200)}")
-        allowance.spend(max(entry.size, _BLOCK))
-        metered.ration = entry.size + _LONGEST_HEADER
+            raise bad_reply(f"an archive with a strange entry, {one_line(entry.name, 200)}")
+        transfer_limit.spend(max(entry.size, _BLOCK))
+        metered.remaining = entry.size + _MAX_HEADER
         pieces = _pieces(archive, entry)
         yield entry, pieces
         for _ in pieces:
             pass
-        metered.ration = _LONGEST_HEADER
+        metered.remaining = _MAX_HEADER
 
 
 def _pieces(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> Iterator[bytes]:

@@ -23,7 +23,7 @@ _ONLYDIR, _DONT_FOLLOW, _EXCL_UNLINK, _ISDIR = 0x1000000, 0x2000000, 0x4000000, 
 _WANTED = _MODIFY | _ATTRIB | _CLOSE_WRITE | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
 
 
-class Event(NamedTuple):
+class FileEvent(NamedTuple):
     path: str
     mask: int
 
@@ -48,7 +48,7 @@ class Event(NamedTuple):
         return bool(self.mask & _Q_OVERFLOW)
 
 
-class Watch:
+class Inotify:
     def __init__(self) -> None:
         self._handle = libc.inotify_init1(os.O_CLOEXEC)
         if self._handle < 0:
@@ -56,17 +56,17 @@ class Watch:
                 f"the workspace cannot be watched: {os.strerror(ctypes.get_errno())}",
                 "sudo sysctl fs.inotify.max_user_instances=1024",
             )
-        self._bell = os.eventfd(0)
+        self._interrupt = os.eventfd(0)
         self._folders: dict[int, str] = {}
-        self._turn = threading.Lock()
-        self._handing_out = False
+        self._lock = threading.Lock()
+        self._processing = False
         # Whether the user's limit of inotify watches was reached.
         self.exhausted = False
 
     def add(self, folder: str) -> bool:
         """Returns whether the watch is new. Adding a folder again after a move updates its path."""
         mask = _WANTED | _ONLYDIR | _DONT_FOLLOW | _EXCL_UNLINK
-        with self._turn:
+        with self._lock:
             number = libc.inotify_add_watch(self._handle, os.fsencode(folder), mask)
             if number < 0:
                 self.exhausted |= ctypes.get_errno() == errno.ENOSPC
@@ -79,34 +79,34 @@ class Watch:
         """Whether there are events that the reader has not finished with."""
         poller = select.poll()
         poller.register(self._handle, select.POLLIN)
-        return bool(poller.poll(0)) or self._handing_out
+        return bool(poller.poll(0)) or self._processing
 
-    def read(self) -> list[Event] | None:
+    def read(self) -> list[FileEvent] | None:
         """Wait for events. None once interrupted."""
-        self._handing_out = False
+        self._processing = False
         poller = select.poll()
-        for handle in (self._handle, self._bell):
+        for handle in (self._handle, self._interrupt):
             poller.register(handle, select.POLLIN)
-        if self._bell in dict(poller.poll()):
+        if self._interrupt in dict(poller.poll()):
             return None
-        self._handing_out = True
+        self._processing = True
         data, offset, events = os.read(self._handle, 1 << 16), 0, []
-        with self._turn:
+        with self._lock:
             while offset < len(data):
                 number, mask, _, length = _EVENT.unpack_from(data, offset)
                 offset += _EVENT.size + length
                 name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
                 if mask & _Q_OVERFLOW:
-                    events.append(Event("", mask))
+                    events.append(FileEvent("", mask))
                 elif mask & _IGNORED:
                     self._folders.pop(number, None)
                 elif name and number in self._folders:
-                    events.append(Event(f"{self._folders[number]}/{name}", mask))
+                    events.append(FileEvent(f"{self._folders[number]}/{name}", mask))
         return events
 
     def interrupt(self) -> None:
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._interrupt, 1)
 
     def close(self) -> None:
         os.close(self._handle)
-        os.close(self._bell)
+        os.close(self._interrupt)

@@ -16,14 +16,14 @@ from sbx.errors import SbxError
 from sbx.state.sandbox import Sandbox
 from sbx.workspace import git, nofollow, sources, trees
 from sbx.workspace.capture import capture
-from sbx.workspace.clone import withholding
+from sbx.workspace.clone import exclusion_rule
+from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
 from sbx.workspace.record import Workspace
-from sbx.workspace.remote import Allowance, Remote, nonsense
-from sbx.workspace.sources import Source
+from sbx.workspace.sources import HostRepository
 from sbx.workspace.trees import Change
 
 _LINE = re.compile(r"(head|files|other) ([0-9a-f]{40}|[0-9a-f]{64})(?: (.+))?\n|stray (.+)\n")
-_MOST_LINES = 1000
+_MAX_LINES = 1000
 
 
 class Commit(NamedTuple):
@@ -34,7 +34,7 @@ class Commit(NamedTuple):
 
 class Work:
     def __init__(
-        self, source: Source, head: str | None, files: str, others: dict[str, str], strays: list[str]
+        self, source: HostRepository, head: str | None, files: str, others: dict[str, str], strays: list[str]
     ) -> None:
         self.source, self.scratch = source, source.scratch
         self.head = head
@@ -101,24 +101,26 @@ class Work:
 
 @contextlib.contextmanager
 def fetched(
-    sandbox: Sandbox, record: Workspace, remote: Remote, allowance: Allowance
+    sandbox: Sandbox, record: Workspace, scripts: GuestScripts, transfer_limit: TransferLimit
 ) -> Iterator[list[Work]]:
     if record.branch is None:
         raise SbxError(f'the clone in "{sandbox.name}" was never finished', "`sbx run` finishes it")
-    places = [remote.place(each.path) for each in record.repositories]
+    places = [scripts.guest_path(each.path) for each in record.repositories]
     with contextlib.ExitStack() as stack:
         opened = (stack.enter_context(sources.opened(sandbox, each)) for each in record.repositories)
-        yield [_fetch(source, remote, places, allowance) for source in opened]
+        yield [_fetch(source, scripts, places, transfer_limit) for source in opened]
 
 
-def _fetch(source: Source, remote: Remote, places: list[str], allowance: Allowance) -> Work:
+def _fetch(
+    source: HostRepository, scripts: GuestScripts, places: list[str], transfer_limit: TransferLimit
+) -> Work:
     record, scratch = source.record, source.scratch
     known = source.known_commits()
-    place = remote.place(record.path)
+    place = scripts.guest_path(record.path)
     with tempfile.TemporaryFile(dir=scratch.git_dir) as pack:
-        with remote.receive("export", place, *places, stdin=git.joined(known, "\n")) as stream:
+        with scripts.receive("export", place, *places, stdin=git.joined(known, "\n")) as stream:
             named, others, strays = _report(stream)
-            allowance.copy(stream, pack)
+            transfer_limit.copy(stream, pack)
         pack.seek(0)
         tips = [*named.values(), *others.values()]
         try:
@@ -132,10 +134,10 @@ def _fetch(source: Source, remote: Remote, places: list[str], allowance: Allowan
         except SbxError as error:
             if "disk is full" in error.message:
                 raise
-            raise nonsense(f"objects that git refuses: {error.message}") from None
+            raise bad_reply(f"objects that git refuses: {error.message}") from None
     kinds = scratch("cat-file", "--batch-check=%(objecttype)", input=git.joined(tips, "\n")).split()
     if "files" not in named or set(kinds) != {b"commit"}:
-        raise nonsense("something else in place of a commit")
+        raise bad_reply("something else in place of a commit")
     return Work(source, named.get("head"), trees.tree_of(scratch, named["files"]), others, strays)
 
 
@@ -143,14 +145,14 @@ def _report(stream: BinaryIO) -> tuple[dict[str, str], dict[str, str], list[str]
     named: dict[str, str] = {}
     others: dict[str, str] = {}
     strays: list[str] = []
-    for _ in range(_MOST_LINES):
+    for _ in range(_MAX_LINES):
         line = os.fsdecode(stream.readline(8192))
         if line == "end\n":
             return named, others, list(dict.fromkeys(strays))
         if not line:
             raise EOFError
         if not (found := _LINE.fullmatch(line)):
-            raise nonsense("a report that cannot be read")
+            raise bad_reply("a report that cannot be read")
         kind, tip, name, stray = found.groups()
         if stray:
             strays.append(stray)
@@ -158,9 +160,7 @@ def _report(stream: BinaryIO) -> tuple[dict[str, str], dict[str, str], list[str]
             others[name or tip] = tip
         else:
             named[kind] = tip
-    raise SbxError(
-        f"the sandbox has more than {_MOST_LINES} new branches", "delete those that are not needed"
-    )
+    raise SbxError(f"the sandbox has more than {_MAX_LINES} new branches", "delete those that are not needed")
 
 
 @contextlib.contextmanager
@@ -173,6 +173,6 @@ def mounted(sandbox: Sandbox, settings: FileSettings, touched: Sequence[str]) ->
                 continue
             source = stack.enter_context(sources.opened(sandbox, record))
             own = {inside for path in touched if (inside := nofollow.below(f"/{path}", f"/{record.path}"))}
-            found = capture(source.real, source.scratch, withholding(sandbox, settings, source), own)
+            found = capture(source.real, source.scratch, exclusion_rule(sandbox, settings, source), own)
             works.append(Work(source, source.head, found.files, {}, []))
         yield works

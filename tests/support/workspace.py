@@ -8,7 +8,7 @@ from sbx.cli import workspace_access
 from sbx.cli.setup.step import Plan
 from sbx.cli.setup.workspace import WorkspaceStep
 from sbx.config.options import Options
-from sbx.workspace.remote import Remote
+from sbx.workspace.guest_scripts import GuestScripts
 from tests.support.inline import stopped_sandbox
 
 LFS_SETTINGS = (
@@ -49,7 +49,9 @@ class Bench:
         # Replaces what the guest prints, given the script's name and its honest output.
         self.forge = None
         self._monkeypatch = monkeypatch
-        monkeypatch.setattr(workspace_access, "remote_of", lambda *_, **__: Remote(self._run, str(self.root)))
+        monkeypatch.setattr(
+            workspace_access, "remote_of", lambda *_, **__: GuestScripts(self._run, str(self.root))
+        )
 
     def _run(self, argv, stdin, stdout):
         given = {"input": stdin} if isinstance(stdin, bytes) else {"stdin": stdin}

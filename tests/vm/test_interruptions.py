@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from sbx.vm import seals
+from sbx.vm import integrity
 from sbx.vm.snapshots import Snapshot
 from tests.support.cli import REPOSITORY
 from tests.support.machines import folder_of, listed, recall, start_keeper
@@ -47,7 +47,7 @@ def whole_snapshots(box):
     labels = []
     for folder in folder_of(box, "shop").glob("snapshots/*"):
         snapshot = Snapshot.read(folder)
-        seals.verify(snapshot, folder, memory_too=snapshot.label != "then")
+        integrity.verify(snapshot, folder, memory_too=snapshot.label != "then")
         labels.append(snapshot.label)
     assert None not in labels
     return labels

@@ -36,8 +36,8 @@ SABOTAGE = [
             return words
         """,
     ),
-    ("hidden-files", "workspace/covers", "Covers.hide", NOTHING),
-    ("git-hooks", "workspace/covers", "Covers.protect", NOTHING),
+    ("hidden-files", "workspace/masks", "PathMasks.hide", NOTHING),
+    ("git-hooks", "workspace/masks", "PathMasks.protect", NOTHING),
     ("git-hooks", "workspace/git_guard", "GitGuard.audit", NOTHING),
     (
         "denied-host method-and-path host-loopback dns",

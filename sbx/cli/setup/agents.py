@@ -86,7 +86,7 @@ class AgentStep(Step):
         agent = profile.load(plan.agent)
         prepared = Prepared(key=_choose_key(plan, plan.agent, agent), programs=agent.programs)
         if agent.install:
-            from sbx.agents.recipe import file_name
+            from sbx.agents.install_scripts import file_name
             from sbx.cli.agent_install import ensure_layer
             from sbx.cli.creation import add_layer, layers_of
 

@@ -38,7 +38,7 @@ def with_defaults(flags: Options, root: Path) -> Options:
 
     user = load_settings().defaults()
     user.mount = [file.resolved_mount(each, root) for each in user.mount]
-    trusted = trust.recall(root) or trust.Trusted()
+    trusted = trust.load(root) or trust.Trusted()
     trust.check_mounts(root, trusted)
     _caution(root)
     project = trusted.contents(root)
@@ -70,7 +70,7 @@ def _is_free(text: str, flags: Options) -> bool:
 def _caution(root: Path) -> None:
     from sbx.project import trust
 
-    if caution := trust.caution(root):
+    if caution := trust.warning(root):
         output.warn(caution)
 
 

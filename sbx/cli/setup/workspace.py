@@ -8,7 +8,7 @@ from sbx.cli import output
 from sbx.cli.setup.step import Plan, Step
 from sbx.errors import SbxError, UsageError
 from sbx.state.sandbox import Sandbox
-from sbx.workspace.record import Ledger, Workspace, branch_of, shared_folders
+from sbx.workspace.record import GuardState, Workspace, branch_of, shared_folders
 from sbx.workspace.wording import counted, some
 
 # How long a guest may take to report its work when the user did not ask for it.
@@ -33,11 +33,11 @@ class WorkspaceStep(Step):
                 "Give an agent --clone here"
             )
         if plan.new and plan.sandbox.workspace != "none":
-            from sbx.workspace import pinning
+            from sbx.workspace import discovery
 
-            record = pinning.pin(plan.sandbox)
+            record = discovery.discover(plan.sandbox)
             record.store(plan.sandbox)
-            if tracked := pinning.tracked_but_hidden(plan.sandbox, record):
+            if tracked := discovery.tracked_but_hidden(plan.sandbox, record):
                 output.warn(f"--hide cannot hide what is committed of {some(tracked)}: git's history has it")
 
     def started(self, plan: Plan) -> None:
@@ -90,7 +90,7 @@ class WorkspaceStep(Step):
         return {
             "shared": shared_folders(sandbox),
             "branch": record.branch,
-            "disarmed": [str(each) for each in Ledger.of(sandbox).findings],
+            "disarmed": [str(each) for each in GuardState.of(sandbox).findings],
         }
 
     def greeting(self, sandbox: Sandbox) -> list[str]:
@@ -140,12 +140,12 @@ def _holding_sbx(sandbox: Sandbox) -> str | None:
 
 def _settle(plan: Plan) -> None:
     """Fill in what a new sandbox shares, if it may."""
-    from sbx.workspace import casing, git, mounts, nofollow, pinning, secrecy
+    from sbx.workspace import casing, discovery, git, mounts, nofollow, secret_files
 
     sandbox, options = plan.sandbox, plan.options
     sandbox.workspace, sandbox.git = options.workspace or "mount", options.git or "rw"
     sandbox.mounts = list(dict.fromkeys(map(mounts.parse, options.mount)))
-    sandbox.hide = [secrecy.normal_glob(glob, sandbox.project) for glob in options.hide]
+    sandbox.hide = [secret_files.normal_glob(glob, sandbox.project) for glob in options.hide]
     places = [mount.guest for mount in sandbox.mounts] + [sandbox.guest_root]
     shared = [mount.host for mount in sandbox.mounts]
     if sandbox.workspace == "none":
@@ -157,15 +157,15 @@ def _settle(plan: Plan) -> None:
     for path in shared:
         if not nofollow.is_utf8(path):
             raise UsageError(f"the name of {path!r} is not UTF-8", "rename it")
-        mounts.vet(path)
+        mounts.check_shareable(path)
     for folder in (
         *(each.host for each in sandbox.mounts),
         *[sandbox.project] * (sandbox.workspace == "mount"),
     ):
-        casing.vet(folder)
+        casing.check_shareable(folder)
     mounts.check_guest_paths(places)
     if sandbox.workspace == "clone" and not git.locate(sandbox.project):
-        raise pinning.no_repository(sandbox)
+        raise discovery.no_repository(sandbox)
     if (
         sandbox.workspace == "mount"
         and sandbox.git == "ro"
@@ -181,12 +181,12 @@ def _differing_flag(plan: Plan) -> str | None:
     if options.git not in (None, sandbox.git):
         return f"--git {options.git}"
     if options.mount or options.hide:
-        from sbx.workspace import mounts, secrecy
+        from sbx.workspace import mounts, secret_files
 
         for text in options.mount:
             if mounts.parse(text) not in sandbox.mounts:
                 return f"--mount {text}"
         for glob in options.hide:
-            if secrecy.normal_glob(glob, sandbox.project) not in sandbox.hide:
+            if secret_files.normal_glob(glob, sandbox.project) not in sandbox.hide:
                 return f"--hide {glob}"
     return None

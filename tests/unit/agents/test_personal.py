@@ -4,7 +4,7 @@ import os
 import pytest
 
 from sbx.agents import personal, profile
-from sbx.agents.personal import Collection, host_folder
+from sbx.agents.personal import PersonalFiles, host_folder
 
 KEY = "sk-ant-api03-" + "Ab1" * 20
 
@@ -21,7 +21,7 @@ def write(path, text="text"):
 
 
 def collect(home, writable=()):
-    return Collection(profile.load("claude").personal, home / ".claude", writable)
+    return PersonalFiles(profile.load("claude").personal, home / ".claude", writable)
 
 
 def test_only_the_allow_list_is_taken(home):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sbx.channel import frames, packets
-from sbx.channel.frames import Decoder, ProtocolError
+from sbx.channel.frames import FrameDecoder, ProtocolError
 
 FRAMES = st.lists(st.tuples(st.integers(1, 6), st.integers(0, 2**32 - 1), st.binary(max_size=40)))
 
@@ -14,19 +14,19 @@ def decode(decoder, data, cut):
 
 @given(FRAMES, st.integers(1, 50))
 def test_frames_come_out_as_they_went_in_however_they_are_cut(sent, cut):
-    assert decode(Decoder(), b"".join(frames.encode(*frame) for frame in sent), cut) == sent
+    assert decode(FrameDecoder(), b"".join(frames.encode(*frame) for frame in sent), cut) == sent
 
 
 @given(st.binary(max_size=100), FRAMES, st.integers(1, 50))
 def test_what_comes_before_the_marker_is_skipped(junk, sent, cut):
     marker = b"\0the-marker-0123456789"
     data = junk + marker[:-1] + marker + b"".join(frames.encode(*frame) for frame in sent)
-    assert decode(Decoder(marker), data, cut) == sent
+    assert decode(FrameDecoder(marker), data, cut) == sent
 
 
 def test_a_lying_length_is_refused_before_its_bytes_arrive():
     with pytest.raises(ProtocolError):
-        list(Decoder().feed(frames.HEADER.pack(frames.DATA, 1, frames.MAX_PAYLOAD + 1)))
+        list(FrameDecoder().feed(frames.HEADER.pack(frames.DATA, 1, frames.MAX_PAYLOAD + 1)))
     with pytest.raises(ProtocolError):
         packets.parse_header(packets.HEADER.pack(packets.STDOUT, packets.MAX_LENGTH + 1))
 

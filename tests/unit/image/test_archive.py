@@ -33,7 +33,7 @@ def base(folders):
 
 @pytest.fixture
 def rust(base):
-    with custom.workshop() as workshop:
+    with custom.scratch_folder() as workshop:
         disk(workshop / "top", size="2M")
         layer = custom.layer_name(custom.file_digest(workshop / "top"))
         return custom.assemble("rust", base, {layer: workshop / "top"}, ["base.qcow2", layer], "with cargo")
@@ -231,7 +231,7 @@ def test_removing_an_image_harms_neither_its_sandboxes_nor_images_made_from_it(r
 
 def test_what_a_killed_import_left_is_cleared_and_a_running_one_is_not():
     (stale := store.cached_dir() / ".work-left").mkdir()
-    with custom.workshop() as running, custom.workshop():
+    with custom.scratch_folder() as running, custom.scratch_folder():
         assert (stale.exists(), running.exists()) == (False, True)
 
 

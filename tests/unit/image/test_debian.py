@@ -63,9 +63,9 @@ class Archive:
         )
 
     def open(self):
-        source = debian.Source(f"http://me:hunter2@127.0.0.1:{self.server.port}", "one", "a hint")
+        source = debian.AptSource(f"http://me:hunter2@127.0.0.1:{self.server.port}", "one", "a hint")
         pinned = [KEY.extract_certificate().fingerprint.upper()]
-        return debian.Repository(download.client(), self.folder, [source], pinned)
+        return debian.AptRepository(download.client(), self.folder, [source], pinned)
 
     def fetch_tool(self):
         repository = self.open()

@@ -20,7 +20,7 @@ def test_an_empty_project_gets_a_file_whose_examples_are_all_valid(folders):
     assert len(text.splitlines()) < 25
     uncommented = file.parse(re.sub(r"^# (\w+ = )", r"\1", text, flags=re.MULTILINE), folders.project)
     assert (uncommented.agent, uncommented.publish, uncommented.secret) == ("claude", ["3000"], ["github"])
-    assert trust.recall(folders.project) is None
+    assert trust.load(folders.project) is None
 
 
 def test_tools_ports_and_agent_are_found(folders):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from sbx.errors import SbxError
 from sbx.state import paths
 from sbx.supervisor import saving
-from sbx.vm import disks, lineage, seals, snapshots
+from sbx.vm import disks, integrity, lineage, snapshots
+from sbx.vm.integrity import DamagedError
 from sbx.vm.records import Hardware, Machine, disks_dir
-from sbx.vm.seals import DamagedError
 from tests.support.inline import cli, stopped_sandbox
 
 
@@ -55,7 +55,7 @@ def test_a_layer_lives_for_as_long_as_something_uses_it(sandbox):
     go_back(sandbox, one)
     assert not (disks_dir(sandbox) / two.layers[-1]).exists()
     lineage.remove(sandbox, Machine.of(sandbox), one)
-    seals.verify(two, snapshots.folder_of(sandbox, two.id), memory_too=True)
+    integrity.verify(two, snapshots.folder_of(sandbox, two.id), memory_too=True)
     assert snapshots.find(sandbox, "two").parent is None
     assert Machine.of(sandbox).head is None
 
@@ -81,10 +81,10 @@ def point_elsewhere(path):
 def test_a_harmed_snapshot_is_found_out(sandbox, harm):
     one = take(sandbox, "one")
     folder = snapshots.folder_of(sandbox, one.id)
-    seals.verify(one, folder, memory_too=True)
+    integrity.verify(one, folder, memory_too=True)
     harm(folder / one.layers[-1])
     with pytest.raises(DamagedError):
-        seals.verify(snapshots.find(sandbox, "one"), folder, memory_too=True)
+        integrity.verify(snapshots.find(sandbox, "one"), folder, memory_too=True)
 
 
 def test_the_tree_is_drawn_with_its_branches(sandbox):
@@ -141,13 +141,15 @@ def test_memory_fits_only_the_hardware_that_it_was_saved_on():
             **{"accel": "kvm", "cpu": "a", "qemu": "10.0", "cpus": 2, "memory": 1, "share": True} | changed
         )
 
-    assert hardware().misfit(hardware()) is None
-    assert hardware().misfit(hardware(qemu="10.1")) == "it was saved by QEMU 10.0 and this is QEMU 10.1"
-    assert "CPU has changed" in hardware().misfit(hardware(cpu="b"))
-    assert "under kvm and this host now uses tcg" in hardware().misfit(hardware(accel="tcg"))
-    assert "`nested` has changed" in hardware(nested=True).misfit(hardware())
-    assert hardware(devices=2).misfit(hardware()) is None
-    assert "other virtual devices" in hardware(devices=1).misfit(hardware())
+    assert hardware().incompatibility(hardware()) is None
+    assert (
+        hardware().incompatibility(hardware(qemu="10.1")) == "it was saved by QEMU 10.0 and this is QEMU 10.1"
+    )
+    assert "CPU has changed" in hardware().incompatibility(hardware(cpu="b"))
+    assert "under kvm and this host now uses tcg" in hardware().incompatibility(hardware(accel="tcg"))
+    assert "`nested` has changed" in hardware(nested=True).incompatibility(hardware())
+    assert hardware(devices=2).incompatibility(hardware()) is None
+    assert "other virtual devices" in hardware(devices=1).incompatibility(hardware())
     assert "QEMU 7.2 cannot save" in hardware(qemu="7.2").cannot_save()
     assert hardware(qemu="7.2", share=False).cannot_save() is hardware().cannot_save() is None
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sbx.errors import SbxError
 from sbx.workspace import copying
-from sbx.workspace.remote import Allowance
+from sbx.workspace.guest_scripts import TransferLimit
 from tests.support.inline import cli
 from tests.support.workspace import files_in
 
@@ -27,7 +27,7 @@ def archive(*entries):
 
 
 def unpack(data, target, tally=None):
-    copying.unpack(io.BytesIO(data), str(target), Allowance(1 << 20), tally or copying.Tally())
+    copying.unpack(io.BytesIO(data), str(target), TransferLimit(1 << 20), tally or copying.CopyStats())
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def test_a_folder_swapped_for_a_link_in_mid_copy_is_not_followed(tmp_path):
 
     with pytest.raises(SbxError, match="a link is in the way"):
         data = archive(("d", FOLDER, ""), ("d/1", FILE, ""), ("d/2", FILE, ""))
-        unpack(data, tmp_path / "target", copying.Tally(swap))
+        unpack(data, tmp_path / "target", copying.CopyStats(swap))
     assert not list((tmp_path / "outside").iterdir())
 
 
@@ -149,7 +149,7 @@ def test_a_source_swapped_for_a_link_in_mid_copy_is_not_read(tmp_path):
             (tmp_path / "source/b").rename(tmp_path / "moved")
             (tmp_path / "source/b").symlink_to("../outside")
 
-    copying.pack(f"{tmp_path}/source", stream := io.BytesIO(), copying.Tally(swap))
+    copying.pack(f"{tmp_path}/source", stream := io.BytesIO(), copying.CopyStats(swap))
     assert b"../outside" in stream.getvalue() and b"SECRET" not in stream.getvalue()
 
 

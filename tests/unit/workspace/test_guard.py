@@ -15,8 +15,8 @@ from sbx.cli.setup.workspace import WorkspaceStep
 from sbx.config.tables import FileSettings
 from sbx.process import Process
 from sbx.workspace import share
-from sbx.workspace.guard import Guard, guarded_paths
-from sbx.workspace.record import Ledger, shared_folders
+from sbx.workspace.guard import ShareGuard, guarded_paths
+from sbx.workspace.record import GuardState, shared_folders
 from tests.support.cli import wait_for
 from tests.support.workspace import shell
 
@@ -38,8 +38,8 @@ class Shared:
             self.server = Process.of(json.load(report)["child-pid"])
         assert self.can("true")
         self.view = Path(f"/proc/{self.server.pid}/root/share/0")
-        self.guard = Guard(self.sandbox, self.settings, self.server)
-        self.guard.arm()
+        self.guard = ShareGuard(self.sandbox, self.settings, self.server)
+        self.guard.start()
 
     def can(self, script):
         self._jail.stdin.write(f"said=$(exec 2>&1; set -e; cd /share/0; {script}); echo $?\n".encode())
@@ -49,11 +49,11 @@ class Shared:
         return self.can(f"grep -rq . {path}")
 
     def findings(self):
-        return [Path(each.path).name for each in Ledger.of(self.sandbox).findings]
+        return [Path(each.path).name for each in GuardState.of(self.sandbox).findings]
 
     def abandon(self):
         """As if the supervisor had been killed."""
-        self.guard._ledger.armed = False
+        self.guard._state.armed = False
         self.guard._save = lambda: None
         self.guard.close()
 
@@ -81,7 +81,7 @@ def test_a_sealed_jail_leaves_its_server_no_capability_and_nothing_but_the_share
     assert re.findall(r"^Cap(?:Prm|Eff|Bnd):\s+0+$", status, re.MULTILINE) == re.findall(
         r"^Cap(?:Prm|Eff|Bnd):.*", status, re.MULTILINE
     )
-    share.seal(jail.server)
+    share.lock_down(jail.server)
     assert [jail.can(each) for each in ways_out] == [False] * 4
     assert jail.can("read <README; echo new >made")
     bench.host("echo later >late.env")
@@ -216,8 +216,8 @@ def test_what_is_planted_while_nothing_watches_is_caught_later(bench, shared):
     jail.abandon()
     bench.host("git config user.name Someone; echo secret >.env")
     assert jail.can(f"{TRAP} >>.git/config") and jail.reads(".env")
-    jail.guard = Guard(jail.sandbox, jail.settings, jail.server)
-    jail.guard.arm(adopting=True)
+    jail.guard = ShareGuard(jail.sandbox, jail.settings, jail.server)
+    jail.guard.start(adopting=True)
     assert not jail.reads(".env") and jail.findings() == ["config"]
     assert bench.host("git config --local --get-regexp 'alias|fsmonitor|user'").split("\n") == [
         *("alias.mine !true", "user.name Someone")

@@ -8,7 +8,7 @@ from sbx.config.options import Options
 from sbx.errors import SbxError
 from sbx.state.sandbox import Mount
 from sbx.workspace import mounts
-from sbx.workspace.secrecy import Secrecy, named_like_a_secret
+from sbx.workspace.secret_files import SecretFilter, named_like_a_secret
 from tests.support.cli import REPOSITORY
 
 
@@ -88,7 +88,7 @@ def test_the_names_of_secrets():
 
 @pytest.mark.parametrize("glob", ["secrets", "secrets/", "./secrets", "/p/secrets", "secrets/**", "**/*.txt"])
 def test_the_spellings_of_a_glob(glob):
-    secrecy = Secrecy("/p", [glob])
+    secrecy = SecretFilter("/p", [glob])
     assert secrecy.hidden_by_glob("secrets/a.txt") and not secrecy.hidden_by_glob("src/a.py")
 
 

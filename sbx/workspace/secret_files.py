@@ -58,7 +58,7 @@ def _matcher(globs: Sequence[str]) -> Callable[[str], bool]:
         raise UsageError(f"{', '.join(globs)}: not a valid glob", "write it as in a .gitignore") from None
 
 
-class Secrecy:
+class SecretFilter:
     """Paths are relative to a shared folder."""
 
     def __init__(self, project: str, hide: Sequence[str] = (), show: Sequence[str] = ()) -> None:

@@ -15,16 +15,16 @@ from sbx.workspace.nofollow import below
 
 HINT = "guarding shared folders needs Linux 5.12; --clone shares none"
 
-_Order = tuple[str, int, str]
+_Command = tuple[str, int, str]
 
 
-class Covers:
+class PathMasks:
     """Without a file server no guest is running, and every method does nothing."""
 
     def __init__(self, server: Process | None, folders: Sequence[Mount]) -> None:
         self.live = server is not None
         self._folders = folders
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._mounter = server and subprocess.Popen(
             namespaces.helper("sbx.workspace.mounter", server.pid, "serve"),
             cwd="/",
@@ -61,31 +61,31 @@ class Covers:
 
     def _apply(self, action: str, paths: Iterable[str]) -> set[str]:
         """Parents are pinned too, or the guest could rename one and put its own file at the masked path."""
-        orders: list[_Order] = []
-        pins: set[_Order] = set()
+        commands: list[_Command] = []
+        pins: set[_Command] = set()
         for number, inside in self._views(paths):
             if action != "pin":
-                orders.append((action, number, inside))
+                commands.append((action, number, inside))
                 inside = os.path.dirname(inside)
             while inside and not self._folders[number].read_only:
                 pins.add(("pin", number, inside))
                 inside = os.path.dirname(inside)
-        return self._send(orders + sorted(pins))
+        return self._send(commands + sorted(pins))
 
-    def _send(self, orders: list[_Order]) -> set[str]:
-        if not orders or not (mounter := self._mounter):
+    def _send(self, commands: list[_Command]) -> set[str]:
+        if not commands or not (mounter := self._mounter):
             return set()
         assert mounter.stdin and mounter.stdout and mounter.stderr
-        with self._turn:
+        with self._lock:
             with contextlib.suppress(BrokenPipeError):
-                mounter.stdin.write(json.dumps(orders).encode() + b"\n")
+                mounter.stdin.write(json.dumps(commands).encode() + b"\n")
                 mounter.stdin.flush()
             if not (answer := mounter.stdout.readline()):
                 raise failure("joining the file server's jail", mounter.stderr.read(), HINT)
-        covered = set()
+        masked = set()
         for action, number, inside, problem in json.loads(answer):
             path = os.path.normpath(os.path.join(self._folders[number].host, inside))
             if problem:
                 raise SbxError(f"cannot {action} {path} in the share: {problem}", HINT)
-            covered.add(path)
-        return covered
+            masked.add(path)
+        return masked

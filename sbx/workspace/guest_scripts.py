@@ -18,14 +18,14 @@ Run = Callable[[list[str], bytes | BinaryIO, BinaryIO | None], tuple[int, bytes,
 _SCRIPTS = Path(__file__).with_name("scripts")
 _CHUNK = 1 << 18
 # Seconds to wait for the error message of a script whose output ended early.
-_LAST_WORDS = 30
+_ERROR_TIMEOUT = 30
 
 
-def nonsense(what: str) -> SbxError:
+def bad_reply(what: str) -> SbxError:
     return SbxError(f"the sandbox sent {what}", "sbx stopped there; look at it with `sbx run shell`")
 
 
-class Allowance:
+class TransferLimit:
     """A limit on the bytes that a guest may send."""
 
     def __init__(self, limit: int, hint: str = "raise max_transfer under [files] in config.toml") -> None:
@@ -46,14 +46,14 @@ class Allowance:
             target.write(chunk)
 
 
-class Remote:
+class GuestScripts:
     def __init__(self, run: Run, root: str, hint: str = "look at it with `sbx run shell`") -> None:
         self._run, self._root, self._hint = run, root, hint
 
-    def advising(self, hint: str) -> "Remote":
-        return Remote(self._run, self._root, hint)
+    def with_hint(self, hint: str) -> "GuestScripts":
+        return GuestScripts(self._run, self._root, hint)
 
-    def place(self, inside: str) -> str:
+    def guest_path(self, inside: str) -> str:
         return f"{self._root}/{inside}" if inside else self._root
 
     def call(
@@ -70,7 +70,7 @@ class Remote:
             raise SbxError(f"in the sandbox: {one_line(last) or f'status {status}'}", self._hint)
         return printed
 
-    def _beside(self, end: BinaryIO, work: Callable[[], bytes]) -> Future[bytes]:
+    def _in_thread(self, end: BinaryIO, work: Callable[[], bytes]) -> Future[bytes]:
         """A daemon thread, because an executor would wait at exit for a script that hangs."""
         outcome: Future[bytes] = Future()
 
@@ -88,7 +88,7 @@ class Remote:
     def send(self, script: str, *args: str, write: Callable[[BinaryIO], object]) -> bytes:
         """Run a script on what `write` produces."""
         theirs, ours = _pipe()
-        outcome = self._beside(theirs, lambda: self.call(script, *args, stdin=theirs))
+        outcome = self._in_thread(theirs, lambda: self.call(script, *args, stdin=theirs))
         # If the script stops reading, its own error says why.
         with contextlib.suppress(BrokenPipeError), ours:
             write(ours)
@@ -97,16 +97,16 @@ class Remote:
     @contextlib.contextmanager
     def receive(self, script: str, *args: str, stdin: bytes = b"") -> Iterator[BinaryIO]:
         ours, theirs = _pipe()
-        outcome = self._beside(theirs, lambda: self.call(script, *args, stdin=stdin, stdout=theirs))
+        outcome = self._in_thread(theirs, lambda: self.call(script, *args, stdin=stdin, stdout=theirs))
         with ours:
             try:
                 yield ours
             except EOFError:
                 with contextlib.suppress(TimeoutError):
-                    outcome.result(_LAST_WORDS)
-                raise nonsense("an answer that ends early") from None
+                    outcome.result(_ERROR_TIMEOUT)
+                raise bad_reply("an answer that ends early") from None
             if len(ours.read(_CHUNK)) == _CHUNK:  # an archive is padded, but by less
-                raise nonsense("more than was asked for")
+                raise bad_reply("more than was asked for")
         outcome.result()
 
 

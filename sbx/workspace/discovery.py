@@ -7,10 +7,10 @@ from sbx.state.sandbox import Sandbox
 from sbx.workspace import git
 from sbx.workspace.nofollow import is_utf8
 from sbx.workspace.record import Repository, Workspace
-from sbx.workspace.secrecy import Secrecy, named_like_a_secret
+from sbx.workspace.secret_files import SecretFilter, named_like_a_secret
 
 
-def pin(sandbox: Sandbox) -> Workspace:
+def discover(sandbox: Sandbox) -> Workspace:
     record = Workspace()
     if sandbox.workspace == "none" or (top := git.locate(sandbox.project)) is None:
         return record
@@ -46,7 +46,7 @@ def tracked_but_hidden(sandbox: Sandbox, record: Workspace) -> list[str]:
         for each in record.repositories
         for entry in git.Git(each.git_dir, os.path.join(sandbox.project, each.path)).index()
     )
-    return list(filter(Secrecy(sandbox.project, sandbox.hide).hidden_by_glob, tracked))
+    return list(filter(SecretFilter(sandbox.project, sandbox.hide).hidden_by_glob, tracked))
 
 
 def _submodule(work_tree: str) -> str | None:

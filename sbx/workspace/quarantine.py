@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from sbx.workspace import git, nofollow, scan
 
-KEPT = "sbx-disarmed"
+_KEPT_PREFIX = "sbx-disarmed"
 GIT_DIR_NAMES = ("HEAD", "objects", "refs", "commondir")
 
 # Settings that name no program, file or remote. This is an allow list, because git keeps adding settings.
@@ -47,7 +47,7 @@ _LINES = {
 _LINES_AT_REST = dict.fromkeys(
     ("rebase-merge/git-rebase-todo", "sequencer/todo"), re.compile(rb"(?m)^[ \t\r]*(?:x|exec)[ \t].*\n?")
 )
-_LARGEST = 64 << 20
+_MAX_FILE_SIZE = 64 << 20
 
 
 class Suspect(NamedTuple):
@@ -61,7 +61,7 @@ class Suspect(NamedTuple):
         return digest(f"{self.path}\0{self.part}")
 
     @property
-    def mark(self) -> str:
+    def fingerprint(self) -> str:
         """A digest to store in place of the value, which may be a credential."""
         return f"{self.subject}:{digest(self.value)}"
 
@@ -80,11 +80,11 @@ def _parsed(content: bytes) -> list[tuple[str, str]] | None:
     return None if done.returncode else git.parse_settings(done.stdout)
 
 
-def whole(path: str) -> Suspect:
+def whole_file(path: str) -> Suspect:
     try:
         return Suspect(path, "", "link to " + os.readlink(path))
     except OSError:
-        return Suspect(path, "", hashlib.sha256(nofollow.read(path, _LARGEST) or b"").hexdigest())
+        return Suspect(path, "", hashlib.sha256(nofollow.read(path, _MAX_FILE_SIZE) or b"").hexdigest())
 
 
 def _is_harmless(key: str, value: str, git_dir: str, root: str) -> bool:
@@ -99,21 +99,21 @@ def _in_file(path: str, name: str, git_dir: str, root: str, at_rest: bool) -> It
     if name in ("config", "config.worktree"):
         content = nofollow.read(path)
         if (settings := None if content is None else _parsed(content)) is None:
-            yield whole(path)
+            yield whole_file(path)
         for key, value in settings or ():
             if not _is_harmless(key, value, git_dir, root):
                 yield Suspect(path, key, value)
     elif pattern := _LINES.get(name) or (at_rest and _LINES_AT_REST.get(name)):
-        if (content := nofollow.read(path, _LARGEST)) is None and os.path.lexists(path):
-            yield whole(path)
+        if (content := nofollow.read(path, _MAX_FILE_SIZE)) is None and os.path.lexists(path):
+            yield whole_file(path)
         yield from (Suspect(path, "line", os.fsdecode(line)) for line in pattern.findall(content or b""))
     elif name == "commondir" and os.path.basename(os.path.dirname(git_dir)) == "worktrees":
         pointer = nofollow.read(path, 4096)
         # Git writes it in two steps, so it may be seen empty, and then means the folder itself.
         if pointer != b"" and git.common_dir(git_dir) != os.path.dirname(os.path.dirname(git_dir)):
-            yield whole(path)
+            yield whole_file(path)
     elif _OBEYED.fullmatch(name) or (name.startswith("hooks/") and not name.endswith(".sample")):
-        yield whole(path)
+        yield whole_file(path)
 
 
 def is_git_dir(names: Collection[str]) -> bool:
@@ -121,19 +121,19 @@ def is_git_dir(names: Collection[str]) -> bool:
     return "HEAD" in names and ("commondir" in names or ("objects" in names and "refs" in names))
 
 
-class Survey(NamedTuple):
+class Inspection(NamedTuple):
     suspects: list[Suspect]
     folders: list[str]
     # The git folders of submodules and linked worktrees. Each needs a survey of its own.
     inner: list[str]
 
 
-def survey(git_dir: str, root: str, at_rest: bool = False) -> Survey:
+def inspect(git_dir: str, root: str, at_rest: bool = False) -> Inspection:
     """Look through a git folder in the shared folder `root`.
 
     Every link is a suspect, since git writes through them: COMMIT_EDITMSG could lead to ~/.bashrc.
     """
-    found = Survey([], [], [])
+    found = Inspection([], [], [])
     nofollow.allow_owner(git_dir)
     for folder, listed in scan.walk(git_dir, ()):
         entries = listed or []
@@ -145,10 +145,10 @@ def survey(git_dir: str, root: str, at_rest: bool = False) -> Survey:
         kept = []
         for entry in entries:
             name = entry.path[len(git_dir) + 1 :]
-            if name.startswith(KEPT) or _PROBE.fullmatch(name):
+            if name.startswith(_KEPT_PREFIX) or _PROBE.fullmatch(name):
                 continue
             if entry.is_symlink():
-                found.suspects.append(whole(entry.path))
+                found.suspects.append(whole_file(entry.path))
             elif not scan.is_folder(entry):
                 found.suspects.extend(_in_file(entry.path, name, git_dir, root, at_rest))
             elif not _OBJECTS.fullmatch(name):
@@ -159,13 +159,13 @@ def survey(git_dir: str, root: str, at_rest: bool = False) -> Survey:
     return found
 
 
-def disarm(top: str, suspects: Sequence[Suspect]) -> str:
+def move_aside(top: str, suspects: Sequence[Suspect]) -> str:
     """Remove these suspects, all of one file. Returns the path in `top` where the original is kept."""
     path = suspects[0].path
-    kept = f"{top}/{KEPT}-{os.urandom(3).hex()}-{os.path.basename(path)[:100]}"
+    kept = f"{top}/{_KEPT_PREFIX}-{os.urandom(3).hex()}-{os.path.basename(path)[:100]}"
     nofollow.allow_owner(top)
     nofollow.allow_owner(os.path.dirname(path))
-    content = nofollow.read(path, _LARGEST) if suspects[0].part else None
+    content = nofollow.read(path, _MAX_FILE_SIZE) if suspects[0].part else None
     settings = _parsed(content) if content is not None and suspects[0].part != "line" else None
     if content is None or (settings is None and suspects[0].part != "line"):
         nofollow.rename(path, kept)
