@@ -7,12 +7,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from sbx.guest.disks import LAYERS
 from sbx.guest.files import replace_file
 from sbx.guest.operations import operation
 
 HOME = Path("/home/agent")
 COMMANDS = Path("/usr/local/bin")
-LAYERS = Path("/opt/sbx/layers")
 _BUDGET = 2560 * 1024
 
 

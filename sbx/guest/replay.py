@@ -3,7 +3,7 @@
 import re
 
 # Programs set these once, at their start, so they must outlive the output that set them.
-_LASTING = re.compile(rb"\x1b(?:\[\?([0-9;]{1,40})([hl])|\[([<>=])([0-9;]{0,8})u|\[>4(?:;[0-3]?)?m|[=>])")
+_MODE_SET = re.compile(rb"\x1b(?:\[\?([0-9;]{1,40})([hl])|\[([<>=])([0-9;]{0,8})u|\[>4(?:;[0-3]?)?m|[=>])")
 _ALTERNATE_SCREENS = (b"47", b"1047", b"1049")
 _MAX_MODES = 64
 
@@ -24,7 +24,7 @@ class Replay:
         # Never in the middle of a sequence: cut before a line feed or an escape if one is near.
         boundary = re.compile(rb"[\n\x1b]").search(self._output, cut, cut + self._size // 2)
         cut = boundary.start() if boundary else cut
-        for match in _LASTING.finditer(bytes(self._output[:cut])):
+        for match in _MODE_SET.finditer(bytes(self._output[:cut])):
             self._remember(match)
         del self._output[:cut]
 

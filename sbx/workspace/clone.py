@@ -223,9 +223,7 @@ def new_submodules(sandbox: Sandbox) -> list[str]:
 
 
 def inherit(parent: Sandbox, child: Sandbox) -> None:
-    """Copy the clone's record to a fork, without `applied`: a fork of an older snapshot would undo those
-    changes.
-    """
+    """A fork does not get `applied`: a fork of an older snapshot would undo those changes."""
     with Workspace.editing(parent) as record:
         if sources.kept_dir(parent).is_dir():
             shutil.copytree(sources.kept_dir(parent), sources.kept_dir(child), copy_function=share)

@@ -18,12 +18,7 @@ from sbx.errors import SbxError
 from sbx.workspace import nofollow
 
 _HINT = "`git status` and `git fsck` may say more"
-_SAFE_SETTINGS = (
-    "core.hooksPath=/dev/null",
-    "core.fsmonitor=false",
-    "core.untrackedCache=false",
-    "gc.auto=0",
-)
+_NO_HOOKS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.untrackedCache=false", "gc.auto=0")
 _PASSED_ON = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 # These change how files are stored, and name no program.
 FILE_SETTINGS = ("core.autocrlf", "core.eol", "core.filemode", "core.symlinks")
@@ -113,11 +108,7 @@ class Git:
         return Git(self.git_dir, work_tree, **self.env | env | {"GIT_WORK_TREE": work_tree or "/"})
 
     def _argv(self, args: Iterable[str]) -> list[str]:
-        return [
-            process.find_program("git"),
-            *(word for each in _SAFE_SETTINGS for word in ("-c", each)),
-            *args,
-        ]
+        return [process.find_program("git"), *(word for each in _NO_HOOKS for word in ("-c", each)), *args]
 
     def attempt(
         self, *args: str, input: bytes = b"", timeout: float | None = None, stdout: IO[bytes] | None = None

@@ -35,9 +35,7 @@ class GitGuard:
         state: GuardState,
         report: Callable[[str, str], None],
     ) -> None:
-        """`own` maps each shared work tree to its git folder, and `whole` to whether all of that is
-        read-only.
-        """
+        """By work tree, `own` has its git folder, and `whole` whether all of that folder is read-only."""
         self._masks, self._writable, self._own, self._whole = masks, writable, own, whole
         self._state, self._report = state, report
         # Folders that have a `.git`, or are one.

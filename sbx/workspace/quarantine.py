@@ -1,5 +1,4 @@
-"""Finding the files and settings in a git folder that the host's git would run or obey, and quarantining
-them.
+"""Finding and quarantining the files and settings in a git folder that the host's git would run or obey.
 
 Nothing is deleted: the original is kept at the top of its git folder, under a name that git ignores.
 """

@@ -1,3 +1,4 @@
+import json
 import os
 import stat
 import subprocess
@@ -48,6 +49,12 @@ def test_a_snapshot_is_private_and_its_layers_are_never_the_top_again(sandbox):
     assert Machine.of(sandbox).layers[:-1] == one.layers
     go_back(sandbox, one)
     assert Machine.of(sandbox).layers[:-1] == one.layers
+
+
+def test_digests_are_stored_under_the_key_that_earlier_versions_wrote(sandbox):
+    one = take(sandbox, "one")
+    for path in (snapshots.folder_of(sandbox, one.id) / "snapshot.json", sandbox.folder / "machine.json"):
+        assert set(json.loads(path.read_bytes())["seals"]) == set(one.layers)
 
 
 def test_a_layer_lives_for_as_long_as_something_uses_it(sandbox):

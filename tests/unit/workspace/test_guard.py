@@ -181,7 +181,7 @@ NESTED = "mkdir -p $d/objects $d/refs; echo 'ref: refs/heads/x' >$d/HEAD"
         ("rm .git/COMMIT_EDITMSG; ln -s ../../victim .git/COMMIT_EDITMSG", "COMMIT_EDITMSG"),
     ],
 )
-def test_a_plant_is_disarmed_and_reported(bench, shared, plant, name):
+def test_what_the_hosts_git_would_run_is_quarantined_and_reported(bench, shared, plant, name):
     jail = shared()
     assert jail.can(plant)
     jail.guard.settle()
@@ -201,7 +201,7 @@ def test_a_repository_in_a_folder_that_is_not_walked_is_found_through_the_index(
     assert "fsmonitor" not in (bench.project / "node_modules/x/.git/config").read_text()
 
 
-def test_a_rebase_left_with_commands_is_disarmed_when_the_guest_is_gone(bench, shared):
+def test_a_rebase_left_with_commands_is_quarantined_when_the_guest_is_gone(bench, shared):
     jail = shared()
     assert jail.can(
         "mkdir .git/rebase-merge; printf 'pick 1\\nexec evil\\n' >.git/rebase-merge/git-rebase-todo"
