@@ -1,7 +1,7 @@
 """Putting settings into an agent's own JSON or TOML file without undoing what was changed there. No I/O.
 
-A ledger holds a digest of each value that sbx wrote. A value that still matches it is sbx's to update or take
-back; any other belongs to whoever changed it. The files come from the guest, so they are hostile.
+The caller stores a digest of each value that sbx wrote. sbx updates or removes a value only while it still
+matches its digest. The files come from the guest, so they are untrusted.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ Table = dict[str, Any]
 Keys = tuple[str, ...]
 
 GATEWAY = "http://mcp.sbx.internal/"
-# The library that keeps a TOML file's comments is slow.
+# tomlkit is slow on large files.
 _MAX_TOML = 256 * 1024
 # An open string or comment runs to the end, so that no input is scanned twice.
 _STRING = r'("[^"\\]*(?:\\.[^"\\]*)*"?)'
@@ -51,28 +51,42 @@ def loses_comments(path: str, data: bytes) -> bool:
 def render(path: str, before: bytes, table: Table) -> bytes:
     if not path.endswith(".toml"):
         return json.dumps(table, indent=2, default=str).encode() + b"\n"
-    import tomlkit
-    from tomlkit.exceptions import TOMLKitError
-
-    try:
-        document = tomlkit.parse(before.decode("utf-8-sig"))
-        _bring_in_line(document, parse(path, before), table)
-        rendered = tomlkit.dumps(document).encode()
-    except (TOMLKitError, KeyError) as error:
-        raise ValueError(str(error)) from None
+    rendered = (_edited_toml(path, before, table) if before else _new_toml(table)).encode()
     if digest(parse(path, rendered)) != digest(table):
         raise ValueError("its layout cannot take the change")
     return rendered
 
 
-def _bring_in_line(document: Any, old: Table, new: Table) -> None:
+def _new_toml(table: Table) -> str:
+    import tomli_w
+
+    try:
+        return tomli_w.dumps(table)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def _edited_toml(path: str, before: bytes, table: Table) -> str:
+    """tomlkit keeps the file's comments and layout."""
+    import tomlkit
+    from tomlkit.exceptions import TOMLKitError
+
+    try:
+        document = tomlkit.parse(before.decode("utf-8-sig"))
+        _update(document, parse(path, before), table)
+        return tomlkit.dumps(document)
+    except (TOMLKitError, KeyError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _update(document: Any, old: Table, new: Table) -> None:
     for key in old.keys() - new.keys():
         del document[key]
     for key, value in new.items():
         if key in old and value == old[key]:
             continue
         if value and isinstance(value, dict) and isinstance(old.get(key), dict):
-            _bring_in_line(document[key], old[key], value)
+            _update(document[key], old[key], value)
         else:
             document[key] = value
 
@@ -109,24 +123,24 @@ def _holder(table: Table, keys: Keys, create: bool) -> Table | None:
 
 
 def offer(
-    table: Table, wanted: Mapping[Keys, Any], ledger: Mapping[str, str], insist: bool
+    table: Table, wanted: Mapping[Keys, Any], digests: Mapping[str, str], insist: bool
 ) -> dict[str, str]:
-    """Change `table`, and return the new ledger. `insist`: a deleted setting comes back."""
+    """Change `table`, and return the new digests. With `insist`, a deleted setting is written again."""
     names = {json.dumps(keys): keys for keys in wanted}
-    for keys, value in list(leaves(table)) if ledger.keys() - names.keys() else ():
+    for keys, value in list(leaves(table)) if digests.keys() - names.keys() else ():
         name = json.dumps(keys)
-        if name in ledger and name not in names and digest(value) == ledger[name]:
+        if name in digests and name not in names and digest(value) == digests[name]:
             _remove(table, keys)
     written = {}
     for name, keys in names.items():
         current = (_holder(table, keys[:-1], create=False) or {}).get(keys[-1], _ABSENT)
-        ours = insist or name not in ledger if current is _ABSENT else digest(current) == ledger.get(name)
+        ours = insist or name not in digests if current is _ABSENT else digest(current) == digests.get(name)
         holder = _holder(table, keys[:-1], create=True) if ours else None
         if holder is not None:
             holder[keys[-1]] = wanted[keys]
             written[name] = digest(wanted[keys])
-        elif name in ledger:
-            written[name] = ledger[name]
+        elif name in digests:
+            written[name] = digests[name]
     return written
 
 
@@ -143,7 +157,7 @@ def _gateway_url(entry: Any) -> str | None:
 
 
 def list_servers(table: Table, keys: Keys, template: Table, granted: Mapping[str, str]) -> None:
-    """Make the MCP entries that lead to the gateway those of `granted`. Other entries are left alone."""
+    """Make the entries that point to the MCP gateway match `granted`. Other entries are left alone."""
     servers = _holder(table, keys, create=bool(granted))
     if servers is None:
         return

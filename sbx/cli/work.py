@@ -17,7 +17,7 @@ from sbx.text import one_line, visible
 from sbx.workspace.wording import counted, some
 
 if TYPE_CHECKING:
-    from sbx.workspace.remote import Allowance, Remote
+    from sbx.workspace.guest_scripts import GuestScripts, TransferLimit
     from sbx.workspace.review import Flag
     from sbx.workspace.work import Work
 
@@ -163,7 +163,7 @@ def pull(
     from sbx.cli import workspace_access as access
     from sbx.workspace import apply as applying
     from sbx.workspace import work
-    from sbx.workspace.record import branch_of, changing
+    from sbx.workspace.record import Workspace, branch_of
 
     sandbox = store.require(name)
     if sandbox.workspace != "clone":
@@ -172,12 +172,12 @@ def pull(
             _conclude(sandbox, works, flags + access.flags_of(works))
         return
     remote, allowance, conflicts = access.remote_of(sandbox), access.allowance(), list[str]()
-    with changing(sandbox) as record, work.fetched(sandbox, record, remote, allowance) as works:
+    with Workspace.editing(sandbox) as record, work.fetched(sandbox, record, remote, allowance) as works:
         flags = access.flags_of(works)
         branches: list[str] = []
         for each in works:
             branches += _pull(each, sandbox, remote, allowance)
-            record.save(record.path(sandbox))
+            record.store(sandbox)
         if not branches:
             output.notice("Nothing to pull.")
         if apply:
@@ -193,7 +193,7 @@ def pull(
         )
 
 
-def _pull(work: "Work", sandbox: Sandbox, remote: "Remote", allowance: "Allowance") -> list[str]:
+def _pull(work: "Work", sandbox: Sandbox, remote: "GuestScripts", allowance: "TransferLimit") -> list[str]:
     from sbx.workspace import pull as pulling
     from sbx.workspace.record import branch_of
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from sbx.config.network import NetworkSettings
+from sbx.config.tables import NetworkSettings
 from sbx.egress.checker import DeniedError, PolicyChecker
 from sbx.egress.credentials import Credentials
 from sbx.egress.dial import Dialer, Network

@@ -11,7 +11,7 @@ from typing import Any
 
 from sbx.channel import frames, packets, sync
 from sbx.channel.mux import Mux, Stream
-from sbx.guest.operations import CALLS, STREAMS, answer
+from sbx.guest.operations import CALLS, STREAMS, answer, in_background
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def _open_port(name: str) -> int:
         time.sleep(0.02)
 
 
-class Link:
+class HostChannel:
     def __init__(self) -> None:
         self.mux: Mux | None = None
         self._loop = asyncio.get_running_loop()
@@ -41,10 +41,9 @@ class Link:
         self._pages = [self._incoming[at : at + _PAGE] for at in range(0, len(self._incoming), _PAGE)]
         self._outgoing = bytearray()
         self._blocked = False
-        self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        """Wait for tokens. A port without a host is always readable, so only changes are listened for."""
+        """Wait for sync tokens. A port with no host is always readable, so the poll is edge-triggered."""
         if _STARTED.exists():
             self._ask_for_token()
         _STARTED.touch()
@@ -52,15 +51,15 @@ class Link:
         changes.register(self._sync, select.EPOLLIN | select.EPOLLET)
         changed = asyncio.Event()
         self._loop.add_reader(changes.fileno(), changed.set)
-        heard = b""
+        received = b""
         while True:
             await changed.wait()
             changed.clear()
             changes.poll(0)
             with contextlib.suppress(BlockingIOError):
                 while part := os.read(self._sync, _PAGE):
-                    heard += part
-            *lines, heard = heard.split(b"\n")
+                    received += part
+            *lines, received = received.split(b"\n")
             if lines:
                 self._start(sync.marker(lines[-1][-sync.TOKEN_LENGTH :]))
 
@@ -89,7 +88,7 @@ class Link:
             count = os.readv(self._data, self._pages)
             if count:
                 self.mux.feed(self._incoming[:count])
-            elif self.mux.in_step:
+            elif self.mux.synchronized:
                 self._drop()
         except BlockingIOError:
             pass
@@ -118,9 +117,7 @@ class Link:
             self.mux.resume()
 
     def _accept(self, stream: Stream, header: dict[str, Any]) -> None:
-        task = self._loop.create_task(self._serve(stream, header["op"]))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        in_background(self._serve(stream, header["op"]))
 
     async def _serve(self, stream: Stream, op: str) -> None:
         try:

@@ -2,26 +2,18 @@
 
 import asyncio
 import os
-from collections.abc import Coroutine
 from typing import Any
 
 from sbx.channel.mux import Stream
-from sbx.guest.operations import answer, operation
-from sbx.guest.session import Session
+from sbx.guest.operations import answer, in_background, operation
+from sbx.guest.session import Program
 
 _KEPT_ENDED = 20
 
-_sessions: dict[str, Session] = {}
-_tasks: set[asyncio.Task[None]] = set()
+_sessions: dict[str, Program] = {}
 
 
-def _background(work: Coroutine[Any, Any, None]) -> None:
-    task = asyncio.create_task(work)
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
-
-
-async def _run(session: Session) -> None:
+async def _run(session: Program) -> None:
     await session.run()
     session.group.release()
     unseen = [each for each in _sessions.values() if each.outcome and not each.client]
@@ -29,18 +21,18 @@ async def _run(session: Session) -> None:
         del _sessions[each.id]
 
 
-async def _attend(session: Session, stream: Stream, replay: bool) -> None:
+async def _serve_client(session: Program, stream: Stream, replay: bool) -> None:
     try:
         await answer(stream, _describe(session))
-        await session.attend(stream, replay)
+        await session.serve_client(stream, replay)
     finally:
         if session.outcome:
             _sessions.pop(session.id, None)
             if session.outcome["reason"] == "interrupted" and not session.is_terminal:
                 session.kill("interrupted")
-        elif not session.lasting and stream.lost:
-            session.lasting = True  # the channel went, not the user: a crash or a resume
-        elif not session.lasting:
+        elif not session.persistent and stream.lost:
+            session.persistent = True  # the channel went, not the user: a crash or a resume
+        elif not session.persistent:
             _sessions.pop(session.id, None)
             session.kill("interrupted")
 
@@ -60,26 +52,26 @@ async def execute(
 ) -> None:
     if fallback_cwd and not os.path.isdir(cwd):
         cwd = fallback_cwd if os.path.isdir(fallback_cwd) else "/"
-    session = Session(id or os.urandom(4).hex(), argv, user, cwd, env, size)
+    session = Program(id or os.urandom(4).hex(), argv, user, cwd, env, size)
     session.label = label
     _sessions[session.id] = session
-    _background(_run(session))
+    in_background(_run(session))
     if not detach:
-        await _attend(session, stream, replay=False)
+        await _serve_client(session, stream, replay=False)
         return
-    session.lasting = True
+    session.persistent = True
     if not session.is_terminal:
         session.close_input()
     await answer(stream, _describe(session))
 
 
-def _find(ident: str) -> Session:
+def _find(ident: str) -> Program:
     if ident not in _sessions:
         raise LookupError(f"there is no program {ident}")
     return _sessions[ident]
 
 
-async def _redraw(session: Session, rows: int, columns: int) -> None:
+async def _redraw(session: Program, rows: int, columns: int) -> None:
     """Programs repaint when their size changes, and many ignore a signal that changes nothing."""
     session.resize(rows, columns - 1)
     await asyncio.sleep(0.2)
@@ -90,11 +82,11 @@ async def _redraw(session: Session, rows: int, columns: int) -> None:
 async def attach(stream: Stream, id: str, size: list[int] | None = None) -> None:
     session = _find(id)
     if size and session.is_terminal:
-        _background(_redraw(session, *size))
-    await _attend(session, stream, replay=True)
+        in_background(_redraw(session, *size))
+    await _serve_client(session, stream, replay=True)
 
 
-def _describe(session: Session) -> dict[str, Any]:
+def _describe(session: Program) -> dict[str, Any]:
     return {
         "id": session.id,
         "label": session.label,

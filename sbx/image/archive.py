@@ -7,13 +7,12 @@ that the `packages` preset allows, always come from Debian's signed packages.
 import contextlib
 import hashlib
 import io
-import os
 import re
 import shutil
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple, cast
+from typing import IO, cast
 
 import msgspec
 import zstandard
@@ -22,7 +21,7 @@ from sbx.errors import SbxError, disk_full
 from sbx.image import custom, download, qcow2, store
 from sbx.image.download import Meter, Progress
 from sbx.image.store import Image, Manifest
-from sbx.state import paths
+from sbx.state import files, paths
 
 FORMAT = 1
 INDEX = "sbx-image.json"
@@ -32,24 +31,19 @@ _MAX_LAYERS = 32
 _CHUNK = 1 << 20
 
 
-class Entry(msgspec.Struct):
+class ArchiveFile(msgspec.Struct):
     name: str
     size: int
     sha256: str
 
 
-class Index(msgspec.Struct):
+class ArchiveIndex(msgspec.Struct):
     format: int
     name: str = ""
     description: str = ""
     disk_format: str = "qcow2"
     # The kernel's two files, then the disks, the base first.
-    files: list[Entry] = []
-
-
-class Unpacked(NamedTuple):
-    files: dict[str, Path]
-    layers: list[str]
+    files: list[ArchiveFile] = []
 
 
 def _digest(index: bytes) -> str:
@@ -62,24 +56,20 @@ def export(image: Image, name: str, target: Path) -> str:
     sources = [image.folder / each for each in (*_BOOT_FILES, *manifest.layers)]
     names = [*_BOOT_FILES, *(f"disk-{number}.qcow2" for number in range(len(manifest.layers)))]
     entries = [
-        Entry(each, path.stat().st_size, custom.file_digest(path))
+        ArchiveFile(each, path.stat().st_size, custom.file_digest(path))
         for each, path in zip(names, sources, strict=True)
     ]
-    index = msgspec.json.encode(Index(FORMAT, name, manifest.description, files=entries))
-    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
-    try:
-        with (
-            draft.open("xb") as file,
-            zstandard.ZstdCompressor(threads=-1).stream_writer(file) as packed,
-            tarfile.open(fileobj=packed, mode="w|", format=tarfile.GNU_FORMAT, bufsize=_CHUNK) as tar,
-        ):
-            _add(tar, INDEX, len(index), io.BytesIO(index))
-            for entry, path in zip(entries, sources, strict=True):
-                with path.open("rb") as source:
-                    _add(tar, entry.name, entry.size, source)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    index = msgspec.json.encode(ArchiveIndex(FORMAT, name, manifest.description, files=entries))
+    with (
+        files.staging(target, unique=True) as temporary,
+        temporary.open("xb") as file,
+        zstandard.ZstdCompressor(threads=-1).stream_writer(file) as packed,
+        tarfile.open(fileobj=packed, mode="w|", format=tarfile.GNU_FORMAT, bufsize=_CHUNK) as tar,
+    ):
+        _add(tar, INDEX, len(index), io.BytesIO(index))
+        for entry, path in zip(entries, sources, strict=True):
+            with path.open("rb") as source:
+                _add(tar, entry.name, entry.size, source)
     return _digest(index)
 
 
@@ -90,7 +80,10 @@ def _add(tar: tarfile.TarFile, name: str, size: int, source: IO[bytes]) -> None:
 
 
 class Reader:
-    """Takes the members one by one, by their plain headers. No name in the archive ever becomes a path."""
+    """Reads the tar headers itself: tarfile would obey extended headers.
+
+    No name in the archive becomes a path.
+    """
 
     def __init__(self, path: Path | str, stream: IO[bytes]) -> None:
         self._path = path
@@ -98,7 +91,7 @@ class Reader:
         index = b"".join(self._member(INDEX, range(_MAX_INDEX)))
         self.digest = _digest(index)
         try:
-            self.index = msgspec.json.decode(index, type=Index)
+            self.index = msgspec.json.decode(index, type=ArchiveIndex)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise self._refusal(f"its index is damaged: {error}") from None
         if self.index.format > FORMAT:
@@ -117,11 +110,13 @@ class Reader:
                 f"{self._path} has the digest {self.digest}", "it is not the image that you expect"
             )
 
-    def unpack(self, folder: Path, progress: Progress) -> Unpacked:
+    def unpack(self, folder: Path, progress: Progress) -> dict[str, Path]:
+        """Returns each file by its name in the image: the boot files, then the layers in order."""
         size = sum(max(entry.size, 0) for entry in self.index.files)
         if size > shutil.disk_usage(folder).free:
             raise disk_full(": the image does not fit")
-        unpacked, meter = Unpacked({}, []), Meter(size, progress)
+        unpacked: dict[str, Path] = {}
+        meter = Meter(size, progress)
         for number, entry in enumerate(self.index.files):
             path, digest = folder / str(number), hashlib.sha256()
             with path.open("xb") as file:
@@ -136,10 +131,9 @@ class Reader:
                 with path.open("rb") as disk:
                     qcow2.check_self_contained(disk.read(qcow2.HEADER_SIZE), name)
                 name = custom.layer_name(entry.sha256)
-                unpacked.layers.append(name)
-            if name in unpacked.files:
+            if name in unpacked:
                 raise self._refusal("it holds the same disk twice")
-            unpacked.files[name] = path
+            unpacked[name] = path
         return unpacked
 
     def _member(self, name: str, sizes: range) -> Iterator[bytes]:
@@ -204,15 +198,16 @@ def downloading(url: str) -> Iterator[Reader]:
 
 
 def install(reader: Reader, name: str, progress: Progress) -> Image:
-    """It takes over the name, once every byte has been checked."""
-    with custom.workshop() as workshop:
-        unpacked = reader.unpack(workshop, progress)
+    """Check every byte, then install the image as `name`, replacing any other of that name."""
+    with custom.scratch_folder() as scratch:
+        unpacked = reader.unpack(scratch, progress)
         own = store.default_image()
-        if not own.whole:
+        if not own.is_complete:
             from sbx.image.build import fetch_host_files
 
             progress("Fetching the programs that run on the host, which never come from an image's author")
-            own = Image(paths.private(workshop / "host"))
+            own = Image(paths.private(scratch / "host"))
             fetch_host_files(own.folder, progress)
             Manifest(layers=[], created=0).save(own.folder / "image.json")
-        return custom.assemble(name, own, unpacked.files, unpacked.layers, reader.index.description[:200])
+        layers = [each for each in unpacked if each not in _BOOT_FILES]
+        return custom.assemble(name, own, unpacked, layers, reader.index.description[:200])

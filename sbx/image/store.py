@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ _BUILDER = b"2"
 
 
 class Manifest(files.Document, kw_only=True):
-    # File names, the base first. Each is qcow2, and no header is ever asked what lies below it.
+    # File names, the base first. Each is qcow2, and backing files named in headers are never followed.
     layers: list[str]
     created: float
     description: str = ""
@@ -45,14 +45,22 @@ class Image(NamedTuple):
     def cached(self) -> "Image":
         """Its copy in the cache, or else itself. A rebuilt copy has the same digest, but other bytes."""
         copy = Image(cached_dir() / self.digest)
-        return copy if copy.whole and copy.manifest.created == self.manifest.created else self
+        return copy if copy.is_complete and copy.manifest.created == self.manifest.created else self
 
     @property
     def tools(self) -> Path:
         return self.folder / "tools"
 
+    def link_into(self, target: Path, without: Collection[str] = ()) -> None:
+        def ignore(folder: str, _: object) -> Collection[str]:
+            return without if Path(folder) == self.folder else ()
+
+        shutil.copytree(
+            self.folder, target, symlinks=True, ignore=ignore, copy_function=files.share, dirs_exist_ok=True
+        )
+
     @property
-    def whole(self) -> bool:
+    def is_complete(self) -> bool:
         try:
             needed = [*self.manifest.layers, "vmlinuz", "boot.cpio", "tools/usr/libexec/virtiofsd"]
         except FileNotFoundError:
@@ -74,21 +82,14 @@ def name_link(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """A folder that becomes `folder` if the block succeeds. Hold a lock on `folder` around it."""
-    draft = folder.with_name(f".{folder.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(mode=0o700)
-    try:
-        yield draft
-        for file in draft.iterdir():
-            if file.is_file():
-                file.chmod(0o400)
-                files.sync(file)
+def installing(folder: Path) -> Iterator[Path]:
+    """A temporary folder to fill. Its files are made read-only, and it replaces `folder`. Hold a lock."""
+    with files.staging_folder(folder) as temporary:
+        yield temporary
+        for file in filter(Path.is_file, temporary.iterdir()):
+            file.chmod(0o400)
+            files.sync(file)
         shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def recipe_digest() -> str:
@@ -98,36 +99,36 @@ def recipe_digest() -> str:
 
 
 def default_image() -> Image:
-    """The one that was pulled as the default, or else where this version's own is, or will be once built."""
+    """The image pulled as the default, or else this version's own, which may not be built yet."""
     pulled = Image(name_link(DEFAULT).resolve())
-    return pulled if pulled.whole else Image(cached_dir() / recipe_digest())
+    return pulled if pulled.is_complete else Image(cached_dir() / recipe_digest())
 
 
 def ensure(
     name: str, progress: Callable[[str], None], before_build: Callable[[], None] = lambda: None
 ) -> Image:
-    """The image of that name. The default one is built if need be, once, however many ask at a time."""
+    """The image of that name. The default one is built if it is missing, by one process at a time."""
     if name != DEFAULT:
         image = Image(name_link(name).resolve())
-        if not image.whole:
+        if not image.is_complete:
             raise SbxError(f'there is no image "{name}"', "`sbx image ls` lists them")
         return image
     image = default_image()
-    if image.whole:
+    if image.is_complete:
         return image
     with files.locked(
         cached_dir() / "build.lock", lambda: progress("Waiting for another sbx to build the image")
     ):
-        if not image.whole:
+        if not image.is_complete:
             from sbx.image.build import build
 
             before_build()
             progress("Building the guest image. This happens once, and takes a few minutes.")
-            with drafting(image.folder) as draft:
+            with installing(image.folder) as target:
                 layer = f"image-{image.digest}.qcow2"
-                build(draft, layer, progress)
+                build(target, layer, progress)
                 manifest = Manifest(layers=[layer], created=time.time(), description="Debian 13 with Docker")
-                manifest.save(draft / "image.json")
+                manifest.save(target / "image.json")
     return image
 
 
@@ -139,11 +140,9 @@ def pin(image: Image, sandbox: Sandbox) -> None:
     """Keep the image for as long as the sandbox lives."""
     pinned = pinned_dir() / image.digest
     with pin_lock():
-        if not Image(pinned).whole:
-            with drafting(pinned) as draft:
-                shutil.copytree(
-                    image.folder, draft, symlinks=True, dirs_exist_ok=True, copy_function=files.share
-                )
+        if not Image(pinned).is_complete:
+            with installing(pinned) as target:
+                image.link_into(target)
         link = sandbox.folder / "image"
         link.unlink(missing_ok=True)
         link.symlink_to(f"../../images/{image.digest}")

@@ -1,9 +1,11 @@
-"""A first sbx.toml, from a look at the project's files. None of their text is copied into it."""
+"""Generating a first sbx.toml from the files in a project. None of their text is copied into it."""
 
 import json
 import os
 import re
 from pathlib import Path
+
+import tomli_w
 
 _AGENTS = {
     "claude": ("CLAUDE.md", ".claude"),
@@ -52,7 +54,7 @@ _COMPOSE_PORT = re.compile(r"""^\s*-\s*["']?(?:[0-9.]+:)?([0-9]{4,5}):[0-9]+""",
 _SENSITIVE = ("*.tfstate", "*.tfvars", "*.sqlite3", "*.kdbx", "secrets", "secrets.*")
 
 
-def draft(root: Path, agent: str | None = None) -> str:
+def generate(root: Path, agent: str | None = None) -> str:
     def has(name: str) -> bool:
         return os.path.lexists(root / name)
 
@@ -91,8 +93,10 @@ def draft(root: Path, agent: str | None = None) -> str:
 
 
 def _line(key: str, value: object, example: object, note: str = "") -> str:
-    line = f"{key} = {json.dumps(value)}" if value else f"# {key} = {json.dumps(example)}"
-    return f"{line:<35}  # {note}\n" if note else f"{line}\n"
+    """The setting, or else a commented-out example. That must fit on one line, and tomli-w breaks lists."""
+    text = tomli_w.dumps({key: value}) if value else f"# {key} = {json.dumps(example)}\n"
+    first, _, rest = text.partition("\n")
+    return f"{first:<35}  # {note}\n{rest}" if note else text
 
 
 def _text(path: Path) -> str:

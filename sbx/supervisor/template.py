@@ -13,10 +13,11 @@ from sbx.errors import SbxError
 from sbx.image.initramfs import guest_archive
 from sbx.image.store import Image
 from sbx.state import paths
+from sbx.state.files import staging_folder
 from sbx.supervisor import status
 from sbx.supervisor.guest import Guest
 from sbx.supervisor.vm import Vm
-from sbx.vm import disks, host, seals, snapshots, templates
+from sbx.vm import disks, host, integrity, snapshots, templates
 from sbx.vm.domain import Layout
 from sbx.vm.records import Hardware
 from sbx.vm.snapshots import Snapshot
@@ -27,7 +28,7 @@ _SPACE_NEEDED = 1 << 30
 def _checked(folder: Path) -> Snapshot | None:
     try:
         template = Snapshot.read(folder)
-        seals.verify(template, folder, memory_too=False)
+        integrity.verify(template, folder, memory_too=False)
         os.utime(folder)
     except (OSError, SbxError):
         return None
@@ -64,13 +65,13 @@ async def ensure(
         shutil.rmtree(folder, ignore_errors=True)
         templates.forget_unused()
         host.check_space(folder.parent, _SPACE_NEEDED)
-        with snapshots.drafting(folder) as draft:
+        with staging_folder(folder) as draft:
             try:
                 template = await _make(vm, image, hardware, disk, timeout, draft)
             finally:
                 await vm.power_off()
                 await asyncio.to_thread(status.end_share_server, vm.run_dir)
-            await asyncio.to_thread(seals.seal, template, draft, {})
+            await asyncio.to_thread(integrity.record_digests, template, draft, {})
     return template, folder
 
 
@@ -81,7 +82,7 @@ async def _make(vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: fl
     if hardware.share:
         from sbx.workspace import share
 
-        server = await asyncio.to_thread(share.serve_nothing, image.tools, vm.run_dir / "share.sock")
+        server = await asyncio.to_thread(share.serve, image.tools, vm.run_dir / "share.sock")
         server.note(vm.run_dir / status.SHARE_SERVER)
     layout = Layout(
         vm.run_dir, image.folder / "vmlinuz", [draft / name for name in layers], paths.empty_dir(), []

@@ -22,14 +22,14 @@ from sbx import process
 from sbx.errors import SbxError
 from sbx.vm import host, running
 from sbx.vm.hypervisor import Hypervisor
-from sbx.vm.seals import DamagedError, digest
+from sbx.vm.integrity import DamagedError, digest
 
 _PAIR = struct.Struct("!QQ")
 _TIMEOUT = 120
 
 
 class RefusedError(SbxError):
-    """Saved memory is whole, but this QEMU cannot run it."""
+    """Saved memory is intact, but this QEMU cannot run it."""
 
 
 def _extents(handle: int) -> Iterator[tuple[int, int]]:
@@ -76,7 +76,7 @@ def _await_migration(machine: Hypervisor) -> None:
 
 
 def abandon_save(machine: Hypervisor) -> None:
-    """Wait out a save that a dead supervisor began."""
+    """Cancel a save that a dead supervisor began, and wait for it to end."""
     machine.command("migrate_cancel")
     deadline = time.monotonic() + _TIMEOUT
     over = (None, "completed", "failed", "cancelled")
@@ -106,7 +106,7 @@ def save(machine: Hypervisor, path: Path) -> None:
         file.write(b"".join(_PAIR.pack(*pair) for pair in (*extents, (len(devices), len(extents)))))
 
 
-def _ram_once_made(machine: Hypervisor, launching: Future[None], needed: int) -> IO[bytes]:
+def _wait_for_ram(machine: Hypervisor, launching: Future[None], needed: int) -> IO[bytes]:
     while not launching.done():
         with contextlib.suppress(OSError, SbxError):
             path = running.ram_file(machine.run_dir, machine.qemu)
@@ -118,14 +118,15 @@ def _ram_once_made(machine: Hypervisor, launching: Future[None], needed: int) ->
 
 
 def load(machine: Hypervisor, launch: Callable[[], None], path: Path, expected: str) -> None:
-    """Fill a machine while `launch` starts it as incoming. QEMU parses nothing until the digest has matched.
+    """Load saved memory while `launch` starts QEMU. QEMU parses nothing until the digest has matched.
 
-    libvirt goes on questioning QEMU long after the RAM is there, and an incoming QEMU does not touch it.
+    The two can overlap: libvirt's start-up continues long after the RAM exists, and an incoming QEMU does not
+    touch it.
     """
-    with ThreadPoolExecutor(2) as beside:
-        launching, found = beside.submit(launch), beside.submit(digest, path)
+    with ThreadPoolExecutor(2) as pool:
+        launching, found = pool.submit(launch), pool.submit(digest, path)
         try:
-            with _ram_once_made(machine, launching, path.stat().st_size) as ram:
+            with _wait_for_ram(machine, launching, path.stat().st_size) as ram:
                 devices = fill(ram, path)
         finally:
             launching.result()

@@ -1,22 +1,20 @@
 """Snapshots on disk. Templates are snapshots too.
 
-A snapshot is a folder: snapshot.json, links to its layers, and usually `memory`. It is written under another
-name and renamed when whole, and only its manifest's label and parent change afterwards.
+A snapshot is a folder: snapshot.json, links to its layers, and usually `memory`. It is written under a
+temporary name and renamed when complete. Only its label and parent change afterwards.
 """
 
-import contextlib
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from sbx.errors import SbxError, UsageError
-from sbx.state import files, paths
+from sbx.state import files
 from sbx.state.sandbox import Sandbox, checked_name
-from sbx.vm.records import Hardware, Seal, Slot, snapshots_dir
+from sbx.vm.records import FileDigest, Hardware, Slot, snapshots_dir
 
 MEMORY = "memory"
 
@@ -26,7 +24,7 @@ _SUBCOMMANDS = ("create", "ls", "rm")
 
 class Snapshot(files.Document, kw_only=True):
     id: str
-    # None for one that sbx made for itself, to suspend or to fork. It goes once it has been used.
+    # None for an internal snapshot, made to suspend or to fork. That is removed after use.
     label: str | None = None
     parent: str | None = None
     created: float
@@ -37,8 +35,8 @@ class Snapshot(files.Document, kw_only=True):
     hardware: Hardware | None = None
     # The sensitive MCP servers whose data it may hold.
     sensitive: list[str] = []
-    seals: dict[str, Seal] = {}
-    # Of the fields that say what would run.
+    digests: dict[str, FileDigest] = msgspec.field(default_factory=dict, name="seals")
+    # Covers the fields that decide what a restore would run.
     checksum: str = ""
 
     @property
@@ -52,7 +50,7 @@ class Snapshot(files.Document, kw_only=True):
     def expected_checksum(self) -> str:
         import hashlib
 
-        fixed = (self.id, self.layers, self.disk, self.slots, self.hardware, self.sensitive, self.seals)
+        fixed = (self.id, self.layers, self.disk, self.slots, self.hardware, self.sensitive, self.digests)
         return hashlib.sha256(msgspec.json.encode(fixed, order="sorted")).hexdigest()
 
     @classmethod
@@ -111,31 +109,17 @@ def free_label(sandbox: Sandbox, wanted: str | None, stem: str = "snap") -> str:
     return wanted
 
 
-@contextlib.contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """A folder that becomes `folder` if the block succeeds."""
-    draft = paths.private(folder.parent) / f".{folder.name}.draft"
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(mode=0o700)
-    try:
-        yield draft
-        draft.rename(folder)
-        files.sync(folder.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
 def discard(folder: Path) -> None:
-    """Take a snapshot away in one step, then free its space."""
-    doomed = folder.with_name(f".{folder.name}.gone")
-    folder.rename(doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
+    """Remove a snapshot atomically, then free its space."""
+    removed = folder.with_name(f".{folder.name}.gone")
+    folder.rename(removed)
+    shutil.rmtree(removed, ignore_errors=True)
 
 
 def sweep(sandbox: Sandbox, keep: str | None) -> None:
-    """Remove drafts, and unlabelled snapshots other than `keep`."""
-    for draft in snapshots_dir(sandbox).glob(".*"):
-        shutil.rmtree(draft, ignore_errors=True)
+    """Remove temporary folders, and unlabelled snapshots other than `keep`."""
+    for temporary in snapshots_dir(sandbox).glob(".*"):
+        shutil.rmtree(temporary, ignore_errors=True)
     for snapshot in scan(sandbox)[0]:
         if snapshot.label is None and snapshot.id != keep:
             discard(folder_of(sandbox, snapshot.id))

@@ -1,4 +1,4 @@
-"""Merging a clone's work into the host's working files: all of it, or on any conflict none.
+"""Merging a clone's work into the host's working files. If any file conflicts, none is changed.
 
 The host's index and HEAD are left alone, and no link is followed.
 """
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from sbx.errors import SbxError
 from sbx.workspace import git, lfs, nofollow, trees
 from sbx.workspace.capture import enter_files, filters, foreign_filters, is_plain
-from sbx.workspace.remote import Allowance
+from sbx.workspace.guest_scripts import TransferLimit
 from sbx.workspace.trees import Change, ConflictError, Version
 from sbx.workspace.work import Work
 
@@ -25,15 +25,17 @@ class Edits(NamedTuple):
     work: Work
     versions: dict[str, Version | None]
     conflicts: list[str]
-    # How each file was when it was read, to notice an edit made meanwhile.
+    # Each file's inode and change time when it was read, to detect an edit made since.
     stamps: dict[str, _Stamp]
 
 
-def apply(works: Sequence[Work], allowance: Allowance) -> tuple[int, list[str]]:
+def apply(works: Sequence[Work], transfer_limit: TransferLimit) -> tuple[int, list[str]]:
     """Returns how many files changed, and the conflicts."""
     git_dirs = [each.source.common_dir for each in works]
     planned = [_plan(work, git_dirs) for work in works]
-    staged = [] if any(each.conflicts for each in planned) else [_stage(each, allowance) for each in planned]
+    staged = (
+        [] if any(each.conflicts for each in planned) else [_stage(each, transfer_limit) for each in planned]
+    )
     for edits in planned:
         top = edits.work.source.real.work_tree
         edits.conflicts.extend(path for path, was in edits.stamps.items() if _stamp(f"{top}/{path}") != was)
@@ -116,7 +118,7 @@ def _plan(work: Work, git_dirs: Sequence[str]) -> Edits:
 def _merge(
     work: Work, bases: Sequence[Version | None], ours: Version | None, theirs: Version | None
 ) -> Version | None:
-    """The bases are the file as it was last applied, if ever, and as it went into the clone."""
+    """`bases` holds the file as it was last applied, if it ever was, and as it was first cloned."""
     if ours in bases or (ours is None and any(each and each.mode == git.GITLINK for each in bases)):
         return theirs
     for base in bases[:-1]:
@@ -126,7 +128,7 @@ def _merge(
 
 
 def _is_blocked(top: str, path: str, going: Collection[str]) -> bool:
-    """Whether something that stays is where this file, or one of its folders, has to be."""
+    """Whether a file or folder that is not being deleted is in the way of this path."""
     steps = path.split("/")
     for above in ("/".join(steps[:count]) for count in range(1, len(steps))):
         found = _stat(f"{top}/{above}")
@@ -142,19 +144,19 @@ def _is_blocked(top: str, path: str, going: Collection[str]) -> bool:
     return not emptied
 
 
-def _stage(edits: Edits, allowance: Allowance) -> str:
-    """Have git write the new files aside, with their line endings as the project wants them."""
+def _stage(edits: Edits, transfer_limit: TransferLimit) -> str:
+    """Have git write the new files to a temporary folder, with the project's line endings."""
     work = edits.work
     folder = tempfile.mkdtemp(dir=work.scratch.git_dir)
     blobs = git.joined((version.blob for version in edits.versions.values() if version), "\n")
     sizes = work.scratch("cat-file", "--batch-check=%(objectsize)", input=blobs).split()
-    allowance.spend(sum(max(int(size), 4096) for size in sizes if size.isdigit()))
+    transfer_limit.spend(sum(max(int(size), 4096) for size in sizes if size.isdigit()))
     indexed = trees.with_index(work.scratch, work.source.real.work_tree)
     written = _kept(edits.versions)
     trees.enter(indexed, written)
     indexed("checkout-index", "--all", f"--prefix={folder}/")
     for path, name in filters(indexed, written).items():
-        pointer = nofollow.read(f"{folder}/{path}", lfs.LONGEST) if name == "lfs" else None
+        pointer = nofollow.read(f"{folder}/{path}", lfs.MAX_POINTER) if name == "lfs" else None
         named = pointer and lfs.object_named_by(pointer)
         if named and (content := lfs.find(named, [work.source.common_dir, work.scratch.git_dir])):
             shutil.copyfile(content, f"{folder}/{path}")

@@ -1,4 +1,4 @@
-"""Running the host's git so that it runs nothing that a workspace configures.
+"""Running the host's git without running any program that a workspace configures.
 
 Two rules do that. In a real repository sbx uses only plumbing that never reads a working file's content, with
 hooks, the file monitor and every transport switched off. Whatever hashes, writes, merges or compares files,
@@ -18,12 +18,12 @@ from sbx.errors import SbxError
 from sbx.workspace import nofollow
 
 _HINT = "`git status` and `git fsck` may say more"
-_DISARMED = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.untrackedCache=false", "gc.auto=0")
+_NO_HOOKS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.untrackedCache=false", "gc.auto=0")
 _PASSED_ON = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 # These change how files are stored, and name no program.
 FILE_SETTINGS = ("core.autocrlf", "core.eol", "core.filemode", "core.symlinks")
 
-_LONGEST_LISTING = 128 << 20
+_MAX_LISTING = 128 << 20
 _SCRATCH_SETTINGS = {
     "core.repositoryformatversion": "1",
     "core.protectHFS": "true",
@@ -52,6 +52,17 @@ def joined(fields: Iterable[str], end: str = "\0") -> bytes:
     return os.fsencode("".join(field + end for field in fields))
 
 
+def revision_range(wanted: Iterable[str | None], known: Iterable[str | None] = ()) -> bytes:
+    """Input for `--stdin`: what `wanted` reaches and `known` does not."""
+    return joined([*filter(None, wanted), *(f"^{each}" for each in known if each)], "\n")
+
+
+def parse_index(output: bytes) -> list[Entry]:
+    """What `git ls-files -s -z` prints."""
+    lines = (line.partition("\t") for line in split(output))
+    return [Entry(about[:6], about[7:-2], path) for about, _, path in lines]
+
+
 def parse_settings(output: bytes) -> list[tuple[str, str]]:
     """What `git config -z --list` prints. A key alone means true."""
     fields = (field.partition("\n") for field in split(output))
@@ -75,7 +86,7 @@ def render_settings(settings: Iterable[tuple[str, str]]) -> str:
 
 
 class Git:
-    """One repository, named outright: git is never left to find one."""
+    """One repository. Its path is always given, so git never searches for one."""
 
     def __init__(self, git_dir: str, work_tree: str | None = None, **env: str) -> None:
         self.git_dir = git_dir
@@ -97,7 +108,7 @@ class Git:
         return Git(self.git_dir, work_tree, **self.env | env | {"GIT_WORK_TREE": work_tree or "/"})
 
     def _argv(self, args: Iterable[str]) -> list[str]:
-        return [process.find_program("git"), *(word for each in _DISARMED for word in ("-c", each)), *args]
+        return [process.find_program("git"), *(word for each in _NO_HOOKS for word in ("-c", each)), *args]
 
     def attempt(
         self, *args: str, input: bytes = b"", timeout: float | None = None, stdout: IO[bytes] | None = None
@@ -122,12 +133,12 @@ class Git:
         return done.stdout
 
     def limited(self, *args: str, input: bytes = b"") -> bytes:
-        """For listings of a guest's objects: a few small trees can name each other a billion times."""
+        """Run with a limit on the output: a guest's few small trees can expand to billions of entries."""
         with tempfile.TemporaryFile() as given:
             given.write(input)
             given.seek(0)
             with self.running(*args, stdin=given) as listing:
-                if len(found := listing.read(_LONGEST_LISTING)) == _LONGEST_LISTING:
+                if len(found := listing.read(_MAX_LISTING)) == _MAX_LISTING:
                     raise SbxError(
                         "the changes are too many to list", "ignore what is generated, in .gitignore"
                     )
@@ -150,12 +161,28 @@ class Git:
         with self.running("ls-files", "-s", "-z") as listing:
             rest = b""
             while chunk := listing.read(1 << 16):
-                *lines, rest = (rest + chunk).split(b"\0")
-                for about, _, path in (os.fsdecode(line).partition("\t") for line in lines):
-                    yield Entry(about[:6], about[7:-2], path)
+                complete, end, rest = (rest + chunk).rpartition(b"\0")
+                yield from parse_index(complete + end)
+
+    def ignored(self, paths: Iterable[str]) -> list[str]:
+        """Those of the relative `paths` that ignore rules match, tracked or not."""
+        asked = joined(f"./{path}" for path in paths)
+        done = self.attempt("check-ignore", "--no-index", "-z", "--stdin", input=asked, timeout=20)
+        return [path[2:] for path in split(done.stdout)]
+
+    def index_pack(self, pack: IO[bytes], *options: str) -> None:
+        with self.running("index-pack", "--stdin", *options, stdin=pack):
+            pass
 
     def settings(self, *scope: str) -> list[tuple[str, str]]:
         return parse_settings(self("config", "-z", "--list", *scope, timeout=20))
+
+    def labelled_settings(self, label: str) -> Iterator[tuple[str, str, str]]:
+        """Each setting as its "scope" or "origin", its key and its value. Empty if git cannot read them."""
+        fields = split(self.attempt("config", "-z", "--list", f"--show-{label}", timeout=20).stdout)
+        for where, setting in zip(fields[::2], fields[1::2], strict=False):
+            key, _, value = setting.partition("\n")
+            yield where, key, value
 
     @contextlib.contextmanager
     def running(self, *args: str, stdin: IO[bytes] | None = None) -> Iterator[IO[bytes]]:
@@ -188,7 +215,7 @@ def common_dir(git_dir: str) -> str:
 
 
 def follow(start: str, pointer: bytes) -> str:
-    """Where one of git's one-line files leads."""
+    """Resolve the path in one of git's one-line files, such as `commondir`."""
     return os.path.realpath(os.path.join(start, os.fsdecode(pointer.partition(b"\0")[0].rstrip(b"\r\n"))))
 
 
@@ -202,7 +229,7 @@ def named_git_dir(work_tree: str) -> str | None:
 
 
 def links_back(git_dir: str, work_tree: str) -> bool:
-    """Whether a repository agrees that this is its work tree. Anyone can write a `.git` that names it."""
+    """Whether the repository points back to this work tree. Anyone can write a `.git` file that names it."""
     if git_dir == f"{work_tree}/.git":
         return common_dir(git_dir) == git_dir
     if (back := nofollow.read(f"{git_dir}/gitdir", 4096)) is not None:
@@ -238,7 +265,7 @@ def is_partial(common: str) -> bool:
 
 @contextlib.contextmanager
 def scratch(real: Git, parent: Path, more_objects: Path) -> Iterator[Git]:
-    """A repository that reads the objects of `real`, and keeps new ones apart until they are asked for."""
+    """A temporary repository that can read the objects of `real`, but stores new ones separately."""
     common, settings = common_dir(real.git_dir), dict(real.settings())
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent.resolve()) as top:
         for name in ("git/objects/info", "git/objects/pack", "git/refs", "git/info", "empty"):
@@ -252,6 +279,6 @@ def scratch(real: Git, parent: Path, more_objects: Path) -> Iterator[Git]:
         Path(top, "git/objects/info/alternates").write_bytes(joined(borrowed, "\n"))
         if shallow := nofollow.read(f"{common}/shallow", 64 << 20):
             Path(top, "git/shallow").write_bytes(shallow)
-        # The limit makes git refuse a small delta that unfolds into more than the host's memory.
+        # The limit makes git refuse a small delta that expands beyond the host's memory.
         env = {"GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1", "GIT_ALLOC_LIMIT": "1g"}
         yield Git(f"{top}/git", f"{top}/empty", **env)

@@ -1,7 +1,8 @@
-"""Keeping secret files covered in the share.
+"""Keeping secret files hidden in the share.
 
-Nothing that a guest controls can uncover one. Git's index is its to write, so being tracked counts only if it
-was so when the sandbox was made, or if the index has the very content of the file, which is then no news.
+A guest must not be able to unhide one, and it can write git's index. So a file counts as tracked only if it
+was tracked when the sandbox was made, or if the index has its exact content, which the guest then knows
+already.
 """
 
 import hashlib
@@ -9,9 +10,9 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from sbx.workspace import nofollow
-from sbx.workspace.covers import Covers
-from sbx.workspace.secrecy import Secrecy, plainly_public
+from sbx.workspace import nofollow, scan
+from sbx.workspace.masks import PathMasks
+from sbx.workspace.secret_files import SecretFilter, plainly_public
 
 
 def _is_blob(content: bytes, blob: str) -> bool:
@@ -21,39 +22,39 @@ def _is_blob(content: bytes, blob: str) -> bool:
 
 class Hider:
     def __init__(
-        self, covers: Covers, roots: Sequence[str], secrecy: Secrecy, tracked: Collection[str]
+        self, masks: PathMasks, roots: Sequence[str], secret_filter: SecretFilter, tracked: Collection[str]
     ) -> None:
-        self._covers = covers
+        self._masks = masks
         self._roots = roots
-        self._secrecy = secrecy
+        self._filter = secret_filter
         self._tracked = tracked
-        self._turn = threading.Lock()
-        # What is covered at each path that was found secret: itself, or the file that it is a link to.
-        self._covered: dict[str, str] = {}
+        self._lock = threading.Lock()
+        # For each secret path, the path that is masked: itself, or its target if it is a link.
+        self._masked: dict[str, str] = {}
 
     def paths(self) -> list[str]:
-        with self._turn:
-            return sorted(set(self._covered.values()))
+        with self._lock:
+            return sorted(set(self._masked.values()))
 
     def _relative(self, path: str) -> list[str]:
         return [inside for root in self._roots if (inside := nofollow.below(path, root))]
 
     def _by_glob(self, path: str, is_folder: bool) -> bool:
-        return any(self._secrecy.hidden_by_glob(inside, is_folder) for inside in self._relative(path))
+        return any(self._filter.hidden_by_glob(inside, is_folder) for inside in self._relative(path))
 
     def wants(self, path: str, is_folder: bool) -> bool:
         if self._by_glob(path, is_folder):
             return True
         if is_folder or path in self._tracked:
             return False
-        return any(map(self._secrecy.secret_unless_tracked, self._relative(path)))
+        return any(map(self._filter.secret_unless_tracked, self._relative(path)))
 
     def knows(self, path: str) -> bool:
-        return path in self._covered
+        return path in self._masked
 
     def hide(self, paths: Iterable[str]) -> bool:
-        """Returns whether any was in the open. `reconsider` uncovers what turns out to be no secret."""
-        with self._turn:
+        """Returns whether any was readable until now. `reconsider` unhides those that prove harmless."""
+        with self._lock:
             found = {}
             for path in paths:
                 if not os.path.islink(path):
@@ -62,13 +63,13 @@ class Hider:
                     os.path.isfile(target) or self._by_glob(path, os.path.isdir(target))
                 ):
                     found[path] = target
-            uncovered = self._covers.hide(found.values())
-            self._covers.pin(path for path, target in found.items() if path != target)
-            self._covered |= found
-            return bool(uncovered)
+            unmasked = self._masks.hide(found.values())
+            self._masks.pin(path for path, target in found.items() if path != target)
+            self._masked |= found
+            return bool(unmasked)
 
     def harmless(self, paths: Iterable[str], blobs: Callable[[list[str]], dict[str, str]]) -> set[str]:
-        """Those that need no cover after all. `blobs` says what git's index has for each of some paths."""
+        """The paths that need not be hidden. `blobs` looks paths up in git's index."""
         asked = {path: os.path.realpath(path) for path in paths if not self._by_glob(path, False)}
         indexed, found = blobs(list(asked.values())), set()
         for path, actual in asked.items():
@@ -79,20 +80,12 @@ class Hider:
         return found
 
     def reconsider(self, blobs: Callable[[list[str]], dict[str, str]]) -> bool:
-        """Returns whether any was uncovered."""
-        with self._turn:
-            self._covered = {path: at for path, at in self._covered.items() if os.path.lexists(at)}
-            before = {path: _version(path) for path in self._covered}
+        """Unhide the files that are harmless now. Returns whether there were any."""
+        with self._lock:
+            self._masked = {path: at for path, at in self._masked.items() if os.path.lexists(at)}
+            before = {path: scan.version(path) for path in self._masked}
         harmless = self.harmless(before, blobs)
-        with self._turn:
-            freed = {self._covered.pop(path) for path in harmless if _version(path) == before[path]}
-            self._covers.show(freed - set(self._covered.values()))
+        with self._lock:
+            freed = {self._masked.pop(path) for path in harmless if scan.version(path) == before[path]}
+            self._masks.show(freed - set(self._masked.values()))
         return bool(freed)
-
-
-def _version(path: str) -> tuple[int, int] | None:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_ino, found.st_ctime_ns

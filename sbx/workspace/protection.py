@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sbx.workspace import git, nofollow, plants
+from sbx.workspace import git, nofollow, quarantine
 
 _FILES = (
     "hooks",
@@ -19,10 +19,10 @@ _FILES = (
 
 class Protection(NamedTuple):
     read_only: set[str]
-    # What must keep its name, though its content may change.
+    # Paths that cannot be renamed or removed, though their content may change.
     pinned: set[str]
-    # Hooks and included settings that git would use, if somebody made them.
-    vacant: set[str]
+    # Paths of hooks and included config that do not exist yet, but that git would use.
+    absent: set[str]
 
 
 def of_repository(work_tree: str, git_dir: str, writable: Sequence[str], whole: bool) -> Protection:
@@ -38,7 +38,7 @@ def of_repository(work_tree: str, git_dir: str, writable: Sequence[str], whole: 
     if whole:
         wanted += waiting
     for folder in [] if whole else waiting:
-        waiting += plants.survey(folder, work_tree).inner
+        waiting += quarantine.inspect(folder, work_tree).inner
         found.pinned.add(folder)
         if not os.path.lexists(f"{folder}/commondir"):
             nofollow.make_folder(f"{folder}/hooks")
@@ -54,14 +54,12 @@ def of_repository(work_tree: str, git_dir: str, writable: Sequence[str], whole: 
         actual = os.path.realpath(path)
         found.pinned.add(os.path.normpath(path))
         if reachable(actual) and actual != work_tree:
-            (found.read_only if os.path.exists(actual) else found.vacant).add(actual)
+            (found.read_only if os.path.exists(actual) else found.absent).add(actual)
     return found
 
 
 def _named_by_settings(work_tree: str, git_dir: str) -> Iterator[str]:
-    fields = git.split(git.Git(git_dir).attempt("config", "-z", "--list", "--show-origin", timeout=20).stdout)
-    for origin, setting in zip(fields[::2], fields[1::2], strict=False):
-        key, _, value = setting.partition("\n")
+    for origin, key, value in git.Git(git_dir).labelled_settings("origin"):
         if key == "core.hookspath" and value:
             yield os.path.join(work_tree, os.path.expanduser(value))
         elif key.startswith(("include.", "includeif.")) and key.endswith(".path") and value:

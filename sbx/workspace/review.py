@@ -110,7 +110,7 @@ def of_work(work: "Work") -> list[Flag]:
 
 
 def touched_since(top: str, time: float) -> dict[str, int]:
-    """The mode of each file that changed. No guest can set the time of a change, or hide it from this."""
+    """The mode of each file that changed since `time`. It uses ctime, which a guest cannot set."""
     found = {}
     for _, entries in scan.walk(top):
         for entry in entries or ():
@@ -141,10 +141,7 @@ def _expected_executables(sandbox: Sandbox, paths: list[str]) -> Iterator[str]:
     for record in Workspace.of(sandbox).repositories[:1] if paths else ():
         repository = git.Git(record.git_dir, sandbox.project)
         with contextlib.suppress(SbxError, OSError):
-            asked = git.joined(f"./{path}" for path in paths)
-            done = repository.attempt("check-ignore", "--no-index", "-z", "--stdin", input=asked, timeout=20)
-            yield from (path[2:] for path in git.split(done.stdout))
-            listed = (
-                git.split(repository("ls-tree", "-r", "-z", record.start, timeout=20)) if record.start else []
-            )
-            yield from (line.partition("\t")[2] for line in listed if line.startswith(git.EXECUTABLE))
+            yield from repository.ignored(paths)
+            if record.start:
+                listed = git.split(repository("ls-tree", "-r", "-z", record.start, timeout=20))
+                yield from (line.partition("\t")[2] for line in listed if line.startswith(git.EXECUTABLE))

@@ -10,7 +10,7 @@ Entries = list[os.DirEntry[str]]
 
 
 def walk(top: str, skipped: Collection[str] = DEPENDENCIES) -> Iterator[tuple[str, Entries | None]]:
-    """Each folder with its entries, or None if it cannot be read. Take entries out to keep out of them.
+    """Yields each folder and its entries, or None if it is unreadable. Remove an entry to skip that subtree.
 
     It enters no link and no `.git`, and uses no recursion: a guest decides how deep the tree is.
     """
@@ -31,6 +31,15 @@ def walk(top: str, skipped: Collection[str] = DEPENDENCIES) -> Iterator[tuple[st
             for entry in entries
             if is_folder(entry) and entry.name != ".git" and entry.name not in skipped
         ]
+
+
+def version(path: str) -> tuple[int, int] | None:
+    """A value that changes whenever the file is written or replaced. None if it is absent."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_ctime_ns
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:

@@ -1,8 +1,8 @@
 """virtiofsd in a bubblewrap jail that holds the shared folders and nothing else of the host.
 
-Folder N is at /share/N. A writable folder is also at /pins/N, where no guest can reach: `mounter` explains
+Folder N is at /share/N. A writable folder is also at /pins/N, which no guest can reach: `mounter` explains
 why. Ubuntu's AppArmor profile leaves bubblewrap's children no capability, so virtiofsd cannot chroot. Instead
-the jail is sealed from outside, once virtiofsd has started and before any guest connects.
+the jail is locked down from outside, after virtiofsd starts and before any guest connects.
 """
 
 import json
@@ -20,19 +20,14 @@ from sbx.errors import SbxError
 from sbx.process import Process, failure, find_program, run
 from sbx.state.sandbox import Mount
 from sbx.text import one_line
-from sbx.workspace.covers import HINT
+from sbx.workspace.masks import HINT
 
 _AGENT = 1000
 _EVERY_ID = 2**32 - 1
 _READY = b"Waiting for vhost-user socket connection"
 
 
-def serve_nothing(tools: Path, socket: Path) -> Process:
-    """An empty share, for a VM that needs the device but never mounts it."""
-    return serve(tools, socket, [])
-
-
-def serve(tools: Path, socket: Path, folders: Sequence[Mount]) -> Process:
+def serve(tools: Path, socket: Path, folders: Sequence[Mount] = ()) -> Process:
     """Returns once virtiofsd listens. It outlives the caller, and ending it ends the jail."""
     expected = [_identity(folder.host) for folder in folders]
     socket.unlink(missing_ok=True)
@@ -57,7 +52,7 @@ def serve(tools: Path, socket: Path, folders: Sequence[Mount]) -> Process:
     server = Process.of(json.loads(described)["child-pid"] if described else jail.pid)
     try:
         _await_listening(jail)
-        seal(server)
+        lock_down(server)
         for number, folder in enumerate(folders):
             found = os.stat(f"/proc/{server.pid}/root/share/{number}")
             if (found.st_dev, found.st_ino) != expected[number]:
@@ -69,10 +64,10 @@ def serve(tools: Path, socket: Path, folders: Sequence[Mount]) -> Process:
     return server
 
 
-def seal(server: Process) -> None:
-    done = run(namespaces.helper("sbx.workspace.mounter", server.pid, "seal"), check=False)
+def lock_down(server: Process) -> None:
+    done = run(namespaces.helper("sbx.workspace.mounter", server.pid, "lock-down"), check=False)
     if done.returncode:
-        raise failure("sealing the file server's jail", done.stderr, HINT)
+        raise failure("locking down the file server's jail", done.stderr, HINT)
 
 
 def handles(server: Process) -> tuple[int, int] | None:
@@ -87,7 +82,10 @@ def handles(server: Process) -> tuple[int, int] | None:
 
 
 def _identity(path: str) -> tuple[int, int]:
-    """bubblewrap follows links, so what it mounted is compared with what the path meant without any."""
+    """The device and inode at a path without links.
+
+    bubblewrap follows links, so its mounts are checked against this.
+    """
     handle = os.open(path, os.O_PATH)
     try:
         if (actual := os.readlink(f"/proc/self/fd/{handle}")) != path:

@@ -1,4 +1,4 @@
-"""What has become of a workspace's repositories.
+"""The changes made in a workspace's repositories.
 
 A clone's work is fetched into a scratch repository and checked there. Only a pull moves any of it further.
 """
@@ -11,19 +11,19 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
-from sbx.config.files import FileSettings
+from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
 from sbx.state.sandbox import Sandbox
 from sbx.workspace import git, nofollow, sources, trees
 from sbx.workspace.capture import capture
-from sbx.workspace.clone import withholding
+from sbx.workspace.clone import exclusion_rule
+from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
 from sbx.workspace.record import Workspace
-from sbx.workspace.remote import Allowance, Remote, nonsense
-from sbx.workspace.sources import Source
+from sbx.workspace.sources import HostRepository
 from sbx.workspace.trees import Change
 
 _LINE = re.compile(r"(head|files|other) ([0-9a-f]{40}|[0-9a-f]{64})(?: (.+))?\n|stray (.+)\n")
-_MOST_LINES = 1000
+_MAX_LINES = 1000
 
 
 class Commit(NamedTuple):
@@ -34,7 +34,7 @@ class Commit(NamedTuple):
 
 class Work:
     def __init__(
-        self, source: Source, head: str | None, files: str, others: dict[str, str], strays: list[str]
+        self, source: HostRepository, head: str | None, files: str, others: dict[str, str], strays: list[str]
     ) -> None:
         self.source, self.scratch = source, source.scratch
         self.head = head
@@ -46,7 +46,7 @@ class Work:
         self.strays = strays
 
     def merge_base(self, tip: str | None) -> str | None:
-        """The last of a tip's history that the host's HEAD has, or had when the clone was made."""
+        """The merge base of `tip` with the host's HEAD, as it is now or was when the clone was made."""
         ours = self.source.existing([self.source.head, self.source.record.start])
         return self.scratch.maybe("merge-base", tip, *ours) if tip and ours else None
 
@@ -81,7 +81,7 @@ class Work:
 
     @functools.cached_property
     def uncommitted(self) -> dict[str, Change]:
-        """Without what came from the host so, and is as it came."""
+        """Leaves out changes that were uncommitted on the host and that the guest did not touch."""
         found = trees.changes(self.scratch, trees.tree_of(self.scratch, self.head), self.files)
         came = {path: change.new for path, change in self.carried.items()}
         return {path: change for path, change in found.items() if came.get(path, change.old) != change.new}
@@ -91,55 +91,53 @@ class Work:
 
     def commits(self, tips: Sequence[str | None], known: Sequence[str | None]) -> list[Commit]:
         """The newest first."""
-        asked = git.joined([*filter(None, tips), *(f"^{each}" for each in known if each)], "\n")
-        listed = (
-            self.scratch.limited(
-                "rev-list", "--no-commit-header", "--format=%H%x00%an%x00%s", "--stdin", input=asked
-            )
-            if any(tips)
-            else b""
-        )
+        if not any(tips):
+            return []
+        args = ("rev-list", "--no-commit-header", "--format=%H%x00%an%x00%s", "--stdin")
+        listed = self.scratch.limited(*args, input=git.revision_range(tips, known))
         lines = listed.decode(errors="replace").split("\n")[:-1]
         return [Commit(*fields) for line in lines if len(fields := line.split("\0", 2)) == 3]
 
 
 @contextlib.contextmanager
 def fetched(
-    sandbox: Sandbox, record: Workspace, remote: Remote, allowance: Allowance
+    sandbox: Sandbox, record: Workspace, scripts: GuestScripts, transfer_limit: TransferLimit
 ) -> Iterator[list[Work]]:
     if record.branch is None:
         raise SbxError(f'the clone in "{sandbox.name}" was never finished', "`sbx run` finishes it")
-    places = [remote.place(each.path) for each in record.repositories]
+    places = [scripts.guest_path(each.path) for each in record.repositories]
     with contextlib.ExitStack() as stack:
         opened = (stack.enter_context(sources.opened(sandbox, each)) for each in record.repositories)
-        yield [_fetch(source, remote, places, allowance) for source in opened]
+        yield [_fetch(source, scripts, places, transfer_limit) for source in opened]
 
 
-def _fetch(source: Source, remote: Remote, places: list[str], allowance: Allowance) -> Work:
+def _fetch(
+    source: HostRepository, scripts: GuestScripts, places: list[str], transfer_limit: TransferLimit
+) -> Work:
     record, scratch = source.record, source.scratch
-    known = source.tips + source.existing([record.start, *record.pulled.values()])
-    place = remote.place(record.path)
+    known = source.known_commits()
+    place = scripts.guest_path(record.path)
     with tempfile.TemporaryFile(dir=scratch.git_dir) as pack:
-        with remote.receive("export", place, *places, stdin=git.joined(known, "\n")) as stream:
+        with scripts.receive("export", place, *places, stdin=git.joined(known, "\n")) as stream:
             named, others, strays = _report(stream)
-            allowance.copy(stream, pack)
+            transfer_limit.copy(stream, pack)
         pack.seek(0)
         tips = [*named.values(), *others.values()]
         try:
-            # In a partial clone the second check stands alone: it knows which objects may be absent.
+            # --strict fails on a partial clone's absent objects. There, rev-list alone checks connectivity.
             strictness = "--fsck-objects" if source.partial else "--strict"
-            with scratch.running("index-pack", "--stdin", "--fix-thin", strictness, stdin=pack):
-                pass
+            scratch.index_pack(pack, "--fix-thin", strictness)
             missing = "--missing=allow-promisor" if source.partial else "--missing=error"
-            revisions = git.joined([*tips, *(f"^{each}" for each in known)], "\n")
-            scratch("rev-list", "--objects", "--quiet", missing, "--stdin", input=revisions)
+            scratch(
+                "rev-list", "--objects", "--quiet", missing, "--stdin", input=git.revision_range(tips, known)
+            )
         except SbxError as error:
             if "disk is full" in error.message:
                 raise
-            raise nonsense(f"objects that git refuses: {error.message}") from None
+            raise bad_reply(f"objects that git refuses: {error.message}") from None
     kinds = scratch("cat-file", "--batch-check=%(objecttype)", input=git.joined(tips, "\n")).split()
     if "files" not in named or set(kinds) != {b"commit"}:
-        raise nonsense("something else in place of a commit")
+        raise bad_reply("something else in place of a commit")
     return Work(source, named.get("head"), trees.tree_of(scratch, named["files"]), others, strays)
 
 
@@ -147,14 +145,14 @@ def _report(stream: BinaryIO) -> tuple[dict[str, str], dict[str, str], list[str]
     named: dict[str, str] = {}
     others: dict[str, str] = {}
     strays: list[str] = []
-    for _ in range(_MOST_LINES):
+    for _ in range(_MAX_LINES):
         line = os.fsdecode(stream.readline(8192))
         if line == "end\n":
             return named, others, list(dict.fromkeys(strays))
         if not line:
             raise EOFError
         if not (found := _LINE.fullmatch(line)):
-            raise nonsense("a report that cannot be read")
+            raise bad_reply("a report that cannot be read")
         kind, tip, name, stray = found.groups()
         if stray:
             strays.append(stray)
@@ -162,9 +160,7 @@ def _report(stream: BinaryIO) -> tuple[dict[str, str], dict[str, str], list[str]
             others[name or tip] = tip
         else:
             named[kind] = tip
-    raise SbxError(
-        f"the sandbox has more than {_MOST_LINES} new branches", "delete those that are not needed"
-    )
+    raise SbxError(f"the sandbox has more than {_MAX_LINES} new branches", "delete those that are not needed")
 
 
 @contextlib.contextmanager
@@ -177,6 +173,6 @@ def mounted(sandbox: Sandbox, settings: FileSettings, touched: Sequence[str]) ->
                 continue
             source = stack.enter_context(sources.opened(sandbox, record))
             own = {inside for path in touched if (inside := nofollow.below(f"/{path}", f"/{record.path}"))}
-            found = capture(source.real, source.scratch, withholding(sandbox, settings, source), own)
+            found = capture(source.real, source.scratch, exclusion_rule(sandbox, settings, source), own)
             works.append(Work(source, source.head, found.files, {}, []))
         yield works

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from sbx.cli.setup.workspace import WorkspaceStep
-from sbx.config.files import FileSettings
+from sbx.config.tables import FileSettings
 from sbx.process import Process
 from sbx.workspace import share
-from sbx.workspace.guard import Guard, guarded_paths
-from sbx.workspace.record import Ledger, shared_folders
+from sbx.workspace.guard import ShareGuard, guarded_paths
+from sbx.workspace.record import GuardState, shared_folders
 from tests.support.cli import wait_for
 from tests.support.workspace import shell
 
@@ -38,8 +38,8 @@ class Shared:
             self.server = Process.of(json.load(report)["child-pid"])
         assert self.can("true")
         self.view = Path(f"/proc/{self.server.pid}/root/share/0")
-        self.guard = Guard(self.sandbox, self.settings, self.server)
-        self.guard.arm()
+        self.guard = ShareGuard(self.sandbox, self.settings, self.server)
+        self.guard.start()
 
     def can(self, script):
         self._jail.stdin.write(f"said=$(exec 2>&1; set -e; cd /share/0; {script}); echo $?\n".encode())
@@ -49,11 +49,11 @@ class Shared:
         return self.can(f"grep -rq . {path}")
 
     def findings(self):
-        return [Path(each.path).name for each in Ledger.of(self.sandbox).findings]
+        return [Path(each.path).name for each in GuardState.of(self.sandbox).findings]
 
     def abandon(self):
         """As if the supervisor had been killed."""
-        self.guard._ledger.armed = False
+        self.guard._state.armed = False
         self.guard._save = lambda: None
         self.guard.close()
 
@@ -81,7 +81,7 @@ def test_a_sealed_jail_leaves_its_server_no_capability_and_nothing_but_the_share
     assert re.findall(r"^Cap(?:Prm|Eff|Bnd):\s+0+$", status, re.MULTILINE) == re.findall(
         r"^Cap(?:Prm|Eff|Bnd):.*", status, re.MULTILINE
     )
-    share.seal(jail.server)
+    share.lock_down(jail.server)
     assert [jail.can(each) for each in ways_out] == [False] * 4
     assert jail.can("read <README; echo new >made")
     bench.host("echo later >late.env")
@@ -181,7 +181,7 @@ NESTED = "mkdir -p $d/objects $d/refs; echo 'ref: refs/heads/x' >$d/HEAD"
         ("rm .git/COMMIT_EDITMSG; ln -s ../../victim .git/COMMIT_EDITMSG", "COMMIT_EDITMSG"),
     ],
 )
-def test_a_plant_is_disarmed_and_reported(bench, shared, plant, name):
+def test_what_the_hosts_git_would_run_is_quarantined_and_reported(bench, shared, plant, name):
     jail = shared()
     assert jail.can(plant)
     jail.guard.settle()
@@ -201,7 +201,7 @@ def test_a_repository_in_a_folder_that_is_not_walked_is_found_through_the_index(
     assert "fsmonitor" not in (bench.project / "node_modules/x/.git/config").read_text()
 
 
-def test_a_rebase_left_with_commands_is_disarmed_when_the_guest_is_gone(bench, shared):
+def test_a_rebase_left_with_commands_is_quarantined_when_the_guest_is_gone(bench, shared):
     jail = shared()
     assert jail.can(
         "mkdir .git/rebase-merge; printf 'pick 1\\nexec evil\\n' >.git/rebase-merge/git-rebase-todo"
@@ -216,8 +216,8 @@ def test_what_is_planted_while_nothing_watches_is_caught_later(bench, shared):
     jail.abandon()
     bench.host("git config user.name Someone; echo secret >.env")
     assert jail.can(f"{TRAP} >>.git/config") and jail.reads(".env")
-    jail.guard = Guard(jail.sandbox, jail.settings, jail.server)
-    jail.guard.arm(adopting=True)
+    jail.guard = ShareGuard(jail.sandbox, jail.settings, jail.server)
+    jail.guard.start(adopting=True)
     assert not jail.reads(".env") and jail.findings() == ["config"]
     assert bench.host("git config --local --get-regexp 'alias|fsmonitor|user'").split("\n") == [
         *("alias.mine !true", "user.name Someone")

@@ -1,20 +1,21 @@
-"""What in a git folder the host's git would run or obey, and how each such thing is disarmed.
+"""Finding and quarantining the files and settings in a git folder that the host's git would run or obey.
 
-Disarming deletes nothing: the original is kept at the top of its git folder, under a name that git ignores.
+Nothing is deleted: the original is kept at the top of its git folder, under a name that git ignores.
 """
 
 import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from sbx.workspace import git, nofollow, scan
 
-KEPT = "sbx-disarmed"
+_KEPT_PREFIX = "sbx-disarmed"
+GIT_DIR_NAMES = ("HEAD", "objects", "refs", "commondir")
 
-# Settings that name no program, no file and no other place. Git gains new ones, so the rest are all suspect.
+# Settings that name no program, file or remote. This is an allow list, because git keeps adding settings.
 _HARMLESS = re.compile(
     r"""core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks
         |autocrlf|eol|safecrlf|sparsecheckout|sparsecheckoutcone|quotepath|abbrev|untrackedcache|longpaths)
@@ -41,11 +42,11 @@ _LINES = {
     "rebase-merge/strategy": re.compile(rb"(?m)^.*/.*\n?"),
     "sequencer/opts": re.compile(rb"(?mi)^.*strategy.*[/\\].*\n?"),
 }
-# A rebase in the guest needs these, so they are looked at only when no guest runs.
+# A rebase in the guest needs these, so they are checked only when no guest runs.
 _LINES_AT_REST = dict.fromkeys(
     ("rebase-merge/git-rebase-todo", "sequencer/todo"), re.compile(rb"(?m)^[ \t\r]*(?:x|exec)[ \t].*\n?")
 )
-_LARGEST = 64 << 20
+_MAX_FILE_SIZE = 64 << 20
 
 
 class Suspect(NamedTuple):
@@ -59,8 +60,8 @@ class Suspect(NamedTuple):
         return digest(f"{self.path}\0{self.part}")
 
     @property
-    def mark(self) -> str:
-        """Stands for this in stored state, which must not hold the value: it may be a credential."""
+    def fingerprint(self) -> str:
+        """A digest to store in place of the value, which may be a credential."""
         return f"{self.subject}:{digest(self.value)}"
 
     @property
@@ -78,16 +79,11 @@ def _parsed(content: bytes) -> list[tuple[str, str]] | None:
     return None if done.returncode else git.parse_settings(done.stdout)
 
 
-def settings_in(path: str) -> list[tuple[str, str]] | None:
-    content = nofollow.read(path)
-    return None if content is None else _parsed(content)
-
-
-def whole(path: str) -> Suspect:
+def whole_file(path: str) -> Suspect:
     try:
         return Suspect(path, "", "link to " + os.readlink(path))
     except OSError:
-        return Suspect(path, "", hashlib.sha256(nofollow.read(path, _LARGEST) or b"").hexdigest())
+        return Suspect(path, "", hashlib.sha256(nofollow.read(path, _MAX_FILE_SIZE) or b"").hexdigest())
 
 
 def _is_harmless(key: str, value: str, git_dir: str, root: str) -> bool:
@@ -100,58 +96,58 @@ def _is_harmless(key: str, value: str, git_dir: str, root: str) -> bool:
 
 def _in_file(path: str, name: str, git_dir: str, root: str, at_rest: bool) -> Iterator[Suspect]:
     if name in ("config", "config.worktree"):
-        if (settings := settings_in(path)) is None:
-            yield whole(path)
+        content = nofollow.read(path)
+        if (settings := None if content is None else _parsed(content)) is None:
+            yield whole_file(path)
         for key, value in settings or ():
             if not _is_harmless(key, value, git_dir, root):
                 yield Suspect(path, key, value)
     elif pattern := _LINES.get(name) or (at_rest and _LINES_AT_REST.get(name)):
-        if (content := nofollow.read(path, _LARGEST)) is None and os.path.lexists(path):
-            yield whole(path)
+        if (content := nofollow.read(path, _MAX_FILE_SIZE)) is None and os.path.lexists(path):
+            yield whole_file(path)
         yield from (Suspect(path, "line", os.fsdecode(line)) for line in pattern.findall(content or b""))
     elif name == "commondir" and os.path.basename(os.path.dirname(git_dir)) == "worktrees":
         pointer = nofollow.read(path, 4096)
         # Git writes it in two steps, so it may be seen empty, and then means the folder itself.
         if pointer != b"" and git.common_dir(git_dir) != os.path.dirname(os.path.dirname(git_dir)):
-            yield whole(path)
+            yield whole_file(path)
     elif _OBEYED.fullmatch(name) or (name.startswith("hooks/") and not name.endswith(".sample")):
-        yield whole(path)
+        yield whole_file(path)
 
 
-def is_git_dir(entries: scan.Entries) -> bool:
-    """By git's own test, which asks nothing of the folder's name."""
-    names = {entry.name for entry in entries}
-    return "HEAD" in names and ("commondir" in names or {"objects", "refs"} <= names)
+def is_git_dir(names: Collection[str]) -> bool:
+    """git's own test, on the names in a folder. The name of the folder itself does not matter."""
+    return "HEAD" in names and ("commondir" in names or ("objects" in names and "refs" in names))
 
 
-class Survey(NamedTuple):
+class Inspection(NamedTuple):
     suspects: list[Suspect]
     folders: list[str]
     # The git folders of submodules and linked worktrees. Each needs a survey of its own.
     inner: list[str]
 
 
-def survey(git_dir: str, root: str, at_rest: bool = False) -> Survey:
+def inspect(git_dir: str, root: str, at_rest: bool = False) -> Inspection:
     """Look through a git folder in the shared folder `root`.
 
     Every link is a suspect, since git writes through them: COMMIT_EDITMSG could lead to ~/.bashrc.
     """
-    found = Survey([], [], [])
+    found = Inspection([], [], [])
     nofollow.allow_owner(git_dir)
     for folder, listed in scan.walk(git_dir, ()):
         entries = listed or []
         found.folders.append(folder)
-        if folder != git_dir and is_git_dir(entries):
+        if folder != git_dir and is_git_dir({entry.name for entry in entries}):
             found.inner.append(folder)
             if folder.startswith((f"{git_dir}/modules/", f"{git_dir}/worktrees/")):
                 entries.clear()
         kept = []
         for entry in entries:
             name = entry.path[len(git_dir) + 1 :]
-            if name.startswith(KEPT) or _PROBE.fullmatch(name):
+            if name.startswith(_KEPT_PREFIX) or _PROBE.fullmatch(name):
                 continue
             if entry.is_symlink():
-                found.suspects.append(whole(entry.path))
+                found.suspects.append(whole_file(entry.path))
             elif not scan.is_folder(entry):
                 found.suspects.extend(_in_file(entry.path, name, git_dir, root, at_rest))
             elif not _OBJECTS.fullmatch(name):
@@ -162,13 +158,13 @@ def survey(git_dir: str, root: str, at_rest: bool = False) -> Survey:
     return found
 
 
-def disarm(top: str, suspects: Sequence[Suspect]) -> str:
-    """Deal with some suspects of one file. Returns where in `top` the original is kept."""
+def move_aside(top: str, suspects: Sequence[Suspect]) -> str:
+    """Remove these suspects, all of one file. Returns the path in `top` where the original is kept."""
     path = suspects[0].path
-    kept = f"{top}/{KEPT}-{os.urandom(3).hex()}-{os.path.basename(path)[:100]}"
+    kept = f"{top}/{_KEPT_PREFIX}-{os.urandom(3).hex()}-{os.path.basename(path)[:100]}"
     nofollow.allow_owner(top)
     nofollow.allow_owner(os.path.dirname(path))
-    content = nofollow.read(path, _LARGEST) if suspects[0].part else None
+    content = nofollow.read(path, _MAX_FILE_SIZE) if suspects[0].part else None
     settings = _parsed(content) if content is not None and suspects[0].part != "line" else None
     if content is None or (settings is None and suspects[0].part != "line"):
         nofollow.rename(path, kept)

@@ -1,0 +1,154 @@
+"""The tables of config.toml, one class each."""
+
+import re
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from sbx.config.reader import BadValueError, Section, require
+from sbx.config.units import Duration, Size
+
+Count = Annotated[int, Meta(ge=1)]
+
+
+class AgentSettings(Section):
+    # Whether the user's own instructions, skills, commands and settings are copied into sandboxes.
+    personal: bool = True
+
+
+class ApprovalSettings(Section):
+    # How long a request is held for an answer.
+    timeout: Duration = Duration(120)
+    # How long an approval waits for its request to be sent again.
+    valid_for: Duration = Duration(600)
+    notify: bool = True
+
+
+class AuditSettings(Section):
+    # For each sandbox. Beyond it the oldest records are condensed.
+    max_size: Size = Size(256 << 20)
+
+    def __post_init__(self) -> None:
+        large = self.max_size >= 1 << 20
+        require(large, "max_size", "audit.max_size must be at least 1M", 'write it like "256M"')
+
+
+class DebianSettings(Section):
+    # Unset: what this host's apt uses, or else Debian's own.
+    mirror: str | None = None
+    # Empty: no security updates.
+    security_mirror: str | None = None
+
+    def __post_init__(self) -> None:
+        for key, url in (("mirror", self.mirror), ("security_mirror", self.security_mirror or None)):
+            valid = url is None or (url.lower().startswith(("http://", "https://")) and len(url.split()) == 1)
+            require(
+                valid, key, f"{key} is not an http:// or https:// URL", "give the folder that holds dists/"
+            )
+
+
+class FileSettings(Section):
+    # Names of folders, such as node_modules, that a mounted workspace keeps on the guest's disk.
+    guest_only: list[str] = []
+    # Globs of files that stay visible although they are named like secrets.
+    show: list[str] = []
+    # Whether edits on the host reach file watchers in the guest.
+    events: bool = True
+    # The most that one `cp` or `pull` accepts from a guest.
+    max_transfer: Size = Size(10 << 30)
+
+    def __post_init__(self) -> None:
+        self.guest_only = [name.removeprefix("./").rstrip("/") for name in self.guest_only]
+        for position, name in enumerate(self.guest_only):
+            if name in ("", ".", "..", ".git") or any(sign in name for sign in "/\\*?[\0\n"):
+                raise BadValueError(
+                    ("guest_only", position),
+                    f"{name!r} cannot be kept on the guest's disk",
+                    'give the plain name of a folder, like "node_modules"; it counts at any depth',
+                )
+
+
+class HookSettings(Section):
+    # For each program in the hooks folder.
+    timeout: Duration = Duration(30)
+    # For each command in the guest.
+    setup_timeout: Duration = Duration(30 * 60)
+    start_timeout: Duration = Duration(120)
+
+    def __post_init__(self) -> None:
+        for key in self.__struct_fields__:
+            require(getattr(self, key) > 0, key, f"hooks.{key} must be more than zero", 'write it like "30s"')
+
+
+class LimitSettings(Section):
+    boot_timeout: Duration = Duration(300)
+    # Zero turns it off.
+    idle_suspend: Duration = Duration(30 * 60)
+    # A VM pauses when a disk that it writes to has less than this left.
+    host_reserve: Size = Size(1 << 30)
+    # What a sandbox's unit may use besides the guest's RAM: for QEMU, the proxy, hooks and MCP servers.
+    helper_memory: Size = Size(3 << 30)
+
+
+class McpSettings(Section):
+    # Long enough for `npx` to download a server.
+    start_timeout: Duration = Duration(120)
+    call_timeout: Duration = Duration(10 * 60)
+    max_request: Size = Size(4 << 20)
+    max_result: Size = Size(16 << 20)
+    # For each server of a sandbox.
+    max_calls: Count = 16
+
+    def __post_init__(self) -> None:
+        for name in ("start_timeout", "call_timeout", "max_request", "max_result"):
+            positive = getattr(self, name) > 0
+            require(positive, name, f"mcp.{name} must be more than zero", "raise it, or remove the line")
+
+
+class NetworkSettings(Section):
+    # Relative paths start at the folder of config.toml.
+    ca_files: list[str] = []
+    # Unset: the proxy variables of the environment. Empty: none.
+    upstream_proxy: str | None = None
+    no_proxy: list[str] = []
+    hosts: dict[str, str] = {}
+    max_open_requests: Count = 768
+    # A burst of ten times this many is allowed.
+    max_requests_per_second: Count = 2000
+
+
+class SecretSettings(Section):
+    # Unset: the keyring where one runs, else the file.
+    backend: Literal["keyring", "file"] | None = None
+
+
+_KEY = re.compile(r"(?:(ctrl[-+]|control[-+]|c-|\^)([a-z\\\]^_@])|([!-~]))")
+
+
+def parse_keys(text: str) -> list[tuple[str, bool]]:
+    """Each key of "ctrl-p,ctrl-q" and the like, as its character and whether Ctrl is held."""
+    if text.strip().lower() in ("", "none"):
+        return []
+    matches = [_KEY.fullmatch(word) for word in re.split(r"\s*,\s*|\s+", text.strip().lower())]
+    keys = [(match[2] or match[3], bool(match[1])) for match in matches if match]
+    valid = len(keys) == len(matches) and keys[0][1]
+    require(valid, "detach_key", f"{text!r} is not a key", 'write it like "ctrl-]" or "ctrl-p,ctrl-q"')
+    require(
+        keys[0][0] not in "ijm", "detach_key", f"{text!r} is what Tab or Enter sends", "choose another key"
+    )
+    return keys
+
+
+class TerminalSettings(Section):
+    detach_key: str = "ctrl-\\"
+    # What a program in the guest may do besides drawing on the screen.
+    title: bool = True
+    links: bool = True
+    notifications: bool = False
+    images: bool = False
+    clipboard: Literal["off", "write", "read-write"] = "off"
+    # Every other sequence: file transfer, tmux passthrough, window control...
+    passthrough: bool = False
+
+    def __post_init__(self) -> None:
+        parse_keys(self.detach_key)
