@@ -46,7 +46,7 @@ def _builder_options(install: Install) -> Options:
 
 
 def _run(builder: Sandbox, script: str, what: str, stdout: BoundedFile | None = None) -> bytes:
-    from sbx.supervisor.sessions_client import run_in_guest
+    from sbx.control.sessions import run_in_guest
 
     done = run_in_guest(
         builder, ["bash", "-c", script], user="root", cwd="/", stdout=stdout, timeout=_TIMEOUT

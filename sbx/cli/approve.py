@@ -8,7 +8,7 @@ import typer
 from sbx.cli import output
 from sbx.cli.common import Json, Name
 from sbx.config.units import show_duration
-from sbx.errors import SbxError, UsageError
+from sbx.errors import NotRunningError, SbxError, UsageError
 from sbx.state import store
 from sbx.state.sandbox import Sandbox
 
@@ -24,12 +24,16 @@ def statuses(sandboxes: list[Sandbox], timeout: float = 5) -> list[dict[str, Any
     """What each supervisor says, or None where there is none. One that hangs delays no other."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from sbx.supervisor import client
+    import msgspec
+
+    from sbx.control import client, messages
 
     def ask(sandbox: Sandbox) -> dict[str, Any] | SbxError | None:
         try:
-            return dict(client.call(sandbox, "policy.status", timeout=timeout))
-        except client.NotRunningError:
+            return dict(
+                msgspec.to_builtins(client.send(sandbox, messages.GetPolicyStatus(), timeout=timeout))
+            )
+        except NotRunningError:
             return None
         except SbxError as error:
             return error
@@ -57,11 +61,11 @@ def items_of(
     return sorted(found, key=lambda pair: (_ORDER.index(pair[1].state), -pair[1].time))
 
 
-def answer(sandbox: Sandbox, item: "Item", how: str) -> str:
+def answer(sandbox: Sandbox, item: "Item", how: Any) -> str:
     """Give the answer, and return what came of it."""
-    from sbx.supervisor import client
+    from sbx.control import client, messages
 
-    released = client.call(sandbox, "policy.answer", id=item.id, how=how, timeout=30) == "released"
+    released = client.send(sandbox, messages.AnswerApproval(item.id, how), timeout=30) == "released"
     if how == "deny":
         return f"{'refused' if released else 'dismissed'}: {item.summary}"
     if how == "always":

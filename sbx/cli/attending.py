@@ -4,16 +4,16 @@ import contextlib
 import os
 import select
 import signal
-import struct
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sbx import events
 from sbx.channel import packets
 from sbx.cli import output
+from sbx.control import client, messages
+from sbx.control.sessions import AttachedSession
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
-from sbx.supervisor.sessions_client import Conversation
 
 if TYPE_CHECKING:
     from sbx.cli.terminal import Terminal
@@ -56,16 +56,16 @@ def _terminal() -> "Terminal":
 def start_detached(sandbox: Sandbox, request: dict[str, Any]) -> str:
     """The program gets a terminal, so that there is a screen to attach to. Returns its id."""
     request = request | {"size": _terminal().size(), "detach": True}
-    return str(client.summon(sandbox, "exec", notice=output.notice, **request)["id"])
+    return client.start_and_send(sandbox, messages.Exec(**request)).id
 
 
 def attend(sandbox: Sandbox, op: str, request: dict[str, Any], with_terminal: bool) -> Outcome:
     terminal = _terminal() if with_terminal else None
     size = terminal.size() if terminal else None
-    connection, _ = client.engage(sandbox, op, request | {"size": size}, output.notice)
+    kind = messages.Attach if op == "attach" else messages.Exec
+    conversation = AttachedSession(sandbox, kind(**request, size=size))
     try:
-        with connection:
-            conversation = Conversation(connection, lambda text: output.notice(f"sbx: {text}"))
+        with conversation, events.listening(lambda event: output.notice(f"sbx: {event.text}")):
             if terminal:
                 ending = _through_terminal(conversation, terminal, size)
             else:
@@ -74,13 +74,13 @@ def attend(sandbox: Sandbox, op: str, request: dict[str, Any], with_terminal: bo
         if terminal and not left.status:
             output.notice(f"\nDetached. The program keeps running: sbx attach -n {sandbox.name}")
         return Outcome(left.status, still_running=bool(terminal) or op == "attach")
-    if ending["reason"] == "timeout":
+    if ending.reason == "timeout":
         output.notice("sbx: the command reached its --timeout, and was ended")
-    elif ending["reason"] == "out-of-memory":
+    elif ending.reason == "out-of-memory":
         output.notice(
             "sbx: the command was killed: the sandbox ran out of memory; `sbx resize --memory` adds more"
         )
-    return Outcome(ending["status"])
+    return Outcome(ending.status)
 
 
 @contextlib.contextmanager
@@ -112,12 +112,12 @@ def _read_input(most: int) -> bytes | None:
 
 
 def _through_terminal(
-    conversation: Conversation, terminal: "Terminal", size: tuple[int, int] | None
-) -> dict[str, Any]:
+    conversation: AttachedSession, terminal: "Terminal", size: tuple[int, int] | None
+) -> messages.Exit:
     typed_by_hand = os.isatty(0)
 
     def resized(*_: object) -> None:
-        conversation.send(packets.RESIZE, struct.pack("!HH", *terminal.size()))
+        conversation.resize(*terminal.size())
 
     def take(most: int) -> bytes | None:
         data = _read_input(most)
@@ -141,7 +141,7 @@ def _through_terminal(
     with _handling({signal.SIGWINCH: resized, **dict.fromkeys(_ENDING_SIGNALS, _leave)}), terminal:
         if terminal.size() != size:
             resized()
-        return conversation.carry(0, take, show)
+        return conversation.relay(0, take, show)
 
 
 def _writer(handle: int) -> Callable[[bytes], None]:
@@ -166,7 +166,7 @@ def _writer(handle: int) -> Callable[[bytes], None]:
     return write
 
 
-def _through_pipes(conversation: Conversation, lasting: bool) -> dict[str, Any]:
+def _through_pipes(conversation: AttachedSession, lasting: bool) -> messages.Exit:
     to_stdout, to_stderr = _writer(1), _writer(2)
     caught: list[int] = []
 
@@ -174,11 +174,11 @@ def _through_pipes(conversation: Conversation, lasting: bool) -> dict[str, Any]:
         if caught or lasting:
             _leave(caught[0] if caught else number, frame)  # the guest kills what its client has left
         caught.append(number)
-        conversation.send(packets.SIGNAL, bytes([number]))
+        conversation.signal(number)
         signal.alarm(_GRACE)
 
     def show(kind: int, data: bytes) -> None:
         (to_stderr if kind == packets.STDERR else to_stdout)(data)
 
     with _handling(dict.fromkeys((*_ENDING_SIGNALS, signal.SIGALRM), interrupted)):
-        return conversation.carry(0, _read_input, show)
+        return conversation.relay(0, _read_input, show)

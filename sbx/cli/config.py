@@ -144,8 +144,8 @@ def edit() -> None:
     import subprocess
 
     from sbx.config.settings import load_settings, settings_path
+    from sbx.control import client
     from sbx.state import paths
-    from sbx.supervisor import client
 
     editor = os.environ.get("VISUAL") or os.environ.get("EDITOR")
     if not editor and not output.can_prompt():
@@ -168,8 +168,8 @@ def _check(text: str) -> str:
 def _rewrite(change: Callable[[str], str]) -> None:
     from sbx.config.reader import decode, parse_toml
     from sbx.config.settings import settings_path
+    from sbx.control import client
     from sbx.state import files
-    from sbx.supervisor import client
 
     # The file may be a link into a repository of dotfiles.
     target = settings_path().resolve()

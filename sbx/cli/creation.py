@@ -15,17 +15,17 @@ from sbx.cli.setup.steps import STEPS
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
 from sbx.config.units import show_size
+from sbx.control import client, messages
 from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.state import files, paths, store
 from sbx.state.sandbox import Sandbox, checked_name
-from sbx.supervisor import client
 from sbx.vm import disks, host, kvm, slots
 from sbx.vm.records import disks_dir
 
 
 def wake(sandbox: Sandbox) -> None:
-    client.summon(sandbox, "start", notice=output.notice)
+    client.start_and_send(sandbox, messages.Start())
 
 
 def add_layer(sandbox: Sandbox, name: str, file: Path) -> None:
@@ -39,7 +39,7 @@ def layers_of(sandbox: Sandbox) -> dict[str, str]:
 
 def capture_disk(sandbox: Sandbox, destination: Path) -> None:
     """Stop a throwaway sandbox, and take all that differs from its image as one qcow2 layer."""
-    top = client.summon(sandbox, "seal-disk", notice=output.notice)
+    top = client.start_and_send(sandbox, messages.SealDisk())
     files.share(disks_dir(sandbox) / top, destination)
     disks.detach(destination)
 

@@ -103,7 +103,7 @@ def _sandbox() -> str:
     """Only the real thing shows that libvirt, QEMU, the file server and their jails work together here."""
     from sbx.cli import creation
     from sbx.config.options import Options
-    from sbx.supervisor.sessions_client import run_in_guest
+    from sbx.control.sessions import run_in_guest
 
     if not images.default_image().whole:
         raise _CaveatError("none was started, since there is no image yet", "sbx image build && sbx doctor")

@@ -9,10 +9,10 @@ import typer
 from sbx.cli import output
 from sbx.cli.common import Name
 from sbx.cli.snapshot import snapshot_labels
+from sbx.control import client, messages
 from sbx.errors import SbxError, UsageError
 from sbx.state import files, paths, store
 from sbx.state.sandbox import Sandbox, checked_name
-from sbx.supervisor import client
 
 app = typer.Typer()
 
@@ -65,14 +65,10 @@ def _fill(parent: Sandbox, children: list[Sandbox], label: str | None, inherit_g
     from sbx.cli.setup.steps import STEPS
     from sbx.image import store as images
 
-    source = client.summon(
-        parent, "seed", notice=output.notice, children=[each.id for each in children], label=label
-    )
+    source = client.start_and_send(parent, messages.SeedForks([each.id for each in children], label))
     for child in children:
         images.pin(images.of(parent), child)
-        note(
-            child, "lifecycle", event="create", parent=parent.name, parent_id=parent.id, snapshot=source["id"]
-        )
+        note(child, "lifecycle", event="create", parent=parent.name, parent_id=parent.id, snapshot=source.id)
         for step in STEPS:
             step.fork(parent, child, inherit_grants)
     for child in children:
@@ -83,7 +79,7 @@ def _fill(parent: Sandbox, children: list[Sandbox], label: str | None, inherit_g
 def _start(child: Sandbox) -> None:
     from sbx.cli.setup.steps import STEPS
 
-    client.summon(child, "start", notice=output.notice)
+    client.start_and_send(child, messages.Start())
     for step in STEPS:
         step.forked(child)
 

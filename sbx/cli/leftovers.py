@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sbx.agents import profile, recipe, records
+from sbx.control import client
 from sbx.errors import SbxError
 from sbx.image import custom
 from sbx.image import store as images
 from sbx.image.initramfs import guest_archive
 from sbx.state import files, paths, store
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
 from sbx.vm import host, templates
 
 # A draft that is younger may be another command's work in progress.

@@ -7,10 +7,10 @@ import typer
 
 from sbx.cli import flags, output
 from sbx.cli.common import Name, Yes, sandbox_names
+from sbx.control import client, messages
 from sbx.errors import SbxError, UsageError
 from sbx.state import store
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
 
 app = typer.Typer()
 
@@ -40,7 +40,7 @@ def _each(
 @app.command(epilog="Example: sbx start shop")
 def start(names: Names = None, name: Name = None) -> int:
     """Start stopped or suspended sandboxes."""
-    return _each(names, name, lambda sandbox: client.summon(sandbox, "start", notice=output.notice))
+    return _each(names, name, lambda sandbox: client.start_and_send(sandbox, messages.Start()))
 
 
 @app.command(epilog="Example: sbx stop")
@@ -58,7 +58,7 @@ def stop(
             from sbx.cli import removal
 
             removal.cut_power(sandbox)
-        client.summon(sandbox, "stop", notice=output.notice)
+        client.start_and_send(sandbox, messages.Stop())
 
     return _each(names, name, shut_down)
 
@@ -115,7 +115,7 @@ def resize(
     from sbx.cli import programs, sizing
     from sbx.config.options import Options
     from sbx.config.units import parse_size, show_size
-    from sbx.supervisor.status import state_of
+    from sbx.control.status import state_of
 
     if (cpus, memory, disk) == (None, None, None):
         raise UsageError("nothing to change", "give --cpus, --memory or --disk")
@@ -135,9 +135,9 @@ def resize(
         if any(not each["exit"] for each in programs.programs_of(sandbox)):
             output.confirm(f'Restart "{sandbox.name}"? Its running programs will end.', answered=yes)
         output.notice(f'Restarting "{sandbox.name}" with its new size')
-        client.summon(sandbox, "stop", notice=output.notice)
+        client.start_and_send(sandbox, messages.Stop())
     with store.editing(before) as sandbox:
         sizing.resize(sandbox, wanted)
     note(sandbox, "lifecycle", event="resize", cpus=sandbox.cpus, memory=sandbox.memory, disk=sandbox.disk)
     if restart or state == "running":
-        client.summon(sandbox, "start", notice=output.notice)
+        client.start_and_send(sandbox, messages.Start())

@@ -7,10 +7,10 @@ import typer
 from sbx.cli import output
 from sbx.cli.common import Json, Name, sandbox_names
 from sbx.config.units import show_size
+from sbx.control import status
 from sbx.errors import SbxError
 from sbx.state import store, usage
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import status
 from sbx.vm.records import Machine
 
 app = typer.Typer()

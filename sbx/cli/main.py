@@ -7,7 +7,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
-from sbx import __version__
+from sbx import __version__, events
 from sbx.errors import SbxError, UsageError, explain
 
 if TYPE_CHECKING:
@@ -121,7 +121,8 @@ def dispatch(args: list[str]) -> int:
         args = [*args[1:], "--help"]
     command = args[0] if args else None
     try:
-        status = _perform(args)
+        with events.listening(_show):
+            status = _perform(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = 130
@@ -131,6 +132,12 @@ def dispatch(args: list[str]) -> int:
     except Exception as error:
         status = _fail(error, command)
     return status if isinstance(status, int) else 0
+
+
+def _show(event: events.Event) -> None:
+    from sbx.cli import output
+
+    output.notice(event.text)
 
 
 def _perform(args: list[str]) -> object:

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from sbx.cli import output
 from sbx.cli.common import Json, Name, Yes
 from sbx.cli.setup.mcp import offer_of, save_grant
+from sbx.control import client
 from sbx.errors import SbxError, UsageError
 from sbx.mcp.grants import HOST, ArgumentRule, Grant, load_grants
 from sbx.mcp.servers import Server, load_servers, require_server
 from sbx.state import store
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
 
 app = typer.Typer()
 

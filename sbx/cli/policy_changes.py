@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from sbx.audit.log import note
 from sbx.cli import output
+from sbx.control import client
 from sbx.errors import SbxError, UsageError
 from sbx.policy import store as rules
 from sbx.policy.decision import Request
@@ -18,7 +19,6 @@ from sbx.policy.rules import WEB_PORTS, Rule
 from sbx.policy.store import PolicyFile
 from sbx.state import store
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
 
 
 def scope(name: str | None, everywhere: bool) -> Sandbox | None:

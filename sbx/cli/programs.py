@@ -4,15 +4,16 @@ import shlex
 import time
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from sbx.cli import attending, executing, flags, output
 from sbx.cli.common import Json, Name
 from sbx.cli.executing import USER
+from sbx.control import client, messages
 from sbx.errors import SbxError, UsageError
 from sbx.state import store
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
 
 app = typer.Typer()
 
@@ -42,11 +43,11 @@ def execute(
 
 def programs_of(sandbox: Sandbox) -> list[dict[str, Any]]:
     """Oldest first. A suspended sandbox is woken; a stopped one has none."""
-    from sbx.supervisor.status import state_of
+    from sbx.control.status import state_of
 
     if state_of(sandbox) == "stopped":
         return []
-    return list(client.summon(sandbox, "sessions", notice=output.notice))
+    return list(msgspec.to_builtins(client.start_and_send(sandbox, messages.ListSessions())))
 
 
 def _choose(sandbox: Sandbox, wanted: str | None) -> dict[str, Any]:

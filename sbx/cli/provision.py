@@ -5,10 +5,10 @@ import re
 from typing import IO, Any, cast
 
 from sbx.cli import output
+from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError
 from sbx.state.guest_hooks import RUN_COMMAND
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor.sessions_client import run_in_guest
 from sbx.text import one_line
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")

@@ -7,11 +7,11 @@ from collections.abc import Collection
 from sbx.audit.log import note
 from sbx.cli import output
 from sbx.cli.setup.steps import STEPS
+from sbx.control import client, messages, status
 from sbx.errors import SbxError, explain
 from sbx.process import Process
 from sbx.state import files, store
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client, status
 from sbx.vm import running
 
 _PATIENCE = 15
@@ -30,8 +30,7 @@ def cut_power(sandbox: Sandbox) -> None:
     if not sandbox.run_dir.exists():
         return
     try:
-        connection, _ = client.engage(sandbox, "stop", {"force": True}, output.notice, _PATIENCE)
-        connection.socket.close()
+        client.start_and_send(sandbox, messages.Stop(force=True), timeout=_PATIENCE)
     except (SbxError, OSError):
         _kill(sandbox)
 

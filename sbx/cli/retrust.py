@@ -14,6 +14,7 @@ from sbx.cli.setup.step import Plan
 from sbx.config.defaults import Defaults, layered
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
+from sbx.control import client
 from sbx.errors import SbxError
 from sbx.mcp.grants import Grants, grants_path, load_grants
 from sbx.policy import forks, presets
@@ -22,7 +23,6 @@ from sbx.secrets import grants
 from sbx.state import store
 from sbx.state.ports import parse_port, published
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
 
 _RESIZABLE = ("cpus", "memory", "disk")
 _FIXED = ("workspace", "mount", "hide", "git", "image", "auth", "max_lifetime")

@@ -176,7 +176,7 @@ def _put(secret: "Secret", value: str | None) -> None:
 def _tell(affected: list[Sandbox], event: str, name: str) -> None:
     """The change takes effect everywhere, even if a sandbox hangs or its log cannot be written."""
     from sbx.audit.log import note
-    from sbx.supervisor import client
+    from sbx.control import client
 
     try:
         client.reload_all()  # not only the affected: any sandbox's MCP server may use it
@@ -309,8 +309,8 @@ def grant(names: Secrets, name: Name = None) -> None:
     A rule must still allow each request.
     """
     from sbx.cli.setup import secrets as step
+    from sbx.control import client
     from sbx.secrets import grants
-    from sbx.supervisor import client
 
     wanted = [grants.grantable(each)[0] for each in names]
     sandbox = sandboxes.reserve(name)
@@ -329,8 +329,8 @@ def grant(names: Secrets, name: Name = None) -> None:
 def revoke(names: Secrets, name: Name = None) -> None:
     """Take secrets away from a sandbox. Requests and WebSockets that use them are cut off."""
     from sbx.audit.log import note
+    from sbx.control import client
     from sbx.secrets import grants
-    from sbx.supervisor import client
 
     sandbox = sandboxes.lookup(name) or sandboxes.require(name)
     revoked = [each for each in names if grants.revoke(sandbox, each)]

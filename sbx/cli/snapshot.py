@@ -10,11 +10,11 @@ from typer.core import TyperGroup
 from sbx.cli import flags, output
 from sbx.cli.common import Json, Name
 from sbx.config.units import show_duration, show_size
+from sbx.control import client, messages
+from sbx.control.status import state_of
 from sbx.errors import SbxError
 from sbx.state import store, usage
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
-from sbx.supervisor.status import state_of
 from sbx.vm import snapshots
 from sbx.vm.records import Machine
 from sbx.vm.snapshots import Snapshot
@@ -86,8 +86,8 @@ def create(
     """Save memory and disk, and keep running. Of a stopped sandbox, save the disk."""
     sandbox = store.require(name)
     label = None if label is None else snapshots.checked_label(label)
-    made = client.summon(sandbox, "snapshot", notice=output.notice, label=label)
-    saved = next(each for each in _described(sandbox) if each["id"] == made["id"])
+    made = client.start_and_send(sandbox, messages.TakeSnapshot(label))
+    saved = next(each for each in _described(sandbox) if each["id"] == made.id)
     output.notice(f"Saved {saved['scope'].replace('+', ' and ')} ({show_size(saved['size'])}).")
     _say_scope(sandbox, "going back will not change them")
     return output.as_json(saved) if as_json else output.result(saved["label"])
@@ -136,7 +136,7 @@ def rm(
     """Remove snapshots. Later ones, and forks, are not harmed."""
     sandbox = store.require(name)
     for label in labels:
-        client.summon(sandbox, "snapshot-rm", notice=output.notice, label=label)
+        client.start_and_send(sandbox, messages.RemoveSnapshot(label))
 
 
 @app.command(epilog="Example: sbx suspend")
@@ -145,7 +145,7 @@ def suspend(name: Name = None) -> None:
     sandbox = store.require(name)
     if state_of(sandbox) == "stopped":
         raise SbxError(f'sandbox "{sandbox.name}" is stopped, so there is nothing to suspend', "sbx start")
-    client.summon(sandbox, "suspend", notice=output.notice)
+    client.start_and_send(sandbox, messages.Suspend())
 
 
 @app.command(epilog="Example: sbx resume before-upgrade")
@@ -159,11 +159,11 @@ def resume(
     if label is None:
         if state_of(sandbox) == "stopped":
             output.notice(f'Sandbox "{sandbox.name}" has no saved memory, so it boots.')
-        client.summon(sandbox, "start", notice=output.notice)
+        client.start_and_send(sandbox, messages.Start())
         return
     from sbx.cli.records import not_undone_lines
 
-    target, _ = client.summon(sandbox, "go-back", notice=output.notice, label=label)
+    target, _ = client.start_and_send(sandbox, messages.RestoreSnapshot(label))
     _say_scope(sandbox, "are as you left them")
-    for line in not_undone_lines(sandbox.id, target["id"]):
+    for line in not_undone_lines(sandbox.id, target.id):
         output.notice(line)

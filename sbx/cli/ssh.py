@@ -43,8 +43,8 @@ def ssh_proxy(
     import signal
     import sys
 
+    from sbx.control.sessions import run_in_guest
     from sbx.ssh import keys, server
-    from sbx.supervisor.sessions_client import run_in_guest
 
     sandbox = store.require(name)
     files = server.files(keys.host_key(sandbox), keys.client_public_key(), sandbox.guest_root)

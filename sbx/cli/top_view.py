@@ -8,11 +8,11 @@ import msgspec
 
 from sbx.cli import approve, output
 from sbx.config.units import show_duration, show_size
+from sbx.control.status import memory_used, state_of
 from sbx.errors import SbxError
 from sbx.policy.approvals import Item
 from sbx.state import store
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor.status import memory_used, state_of
 from sbx.text import one_line
 
 if TYPE_CHECKING:

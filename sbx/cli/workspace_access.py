@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from sbx.cli import output
 from sbx.config.settings import load_settings
-from sbx.errors import SbxError
+from sbx.control import client, messages
+from sbx.errors import NotRunningError, SbxError
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
 from sbx.text import one_line
 from sbx.workspace import review
 from sbx.workspace.record import Ledger, Workspace
@@ -26,7 +26,7 @@ _TICK = 0.02
 def remote_of(sandbox: Sandbox, user: str = "agent", timeout: float | None = None) -> Remote:
     """Wakes the sandbox."""
     from sbx.cli.creation import wake
-    from sbx.supervisor.sessions_client import run_in_guest
+    from sbx.control.sessions import run_in_guest
 
     def run(argv: list[str], stdin: bytes | BinaryIO, stdout: BinaryIO | None) -> tuple[int, bytes, bytes]:
         return run_in_guest(sandbox, argv, user=user, cwd="/", stdin=stdin, stdout=stdout, timeout=timeout)
@@ -36,7 +36,7 @@ def remote_of(sandbox: Sandbox, user: str = "agent", timeout: float | None = Non
 
 
 def is_running(sandbox: Sandbox) -> bool:
-    from sbx.supervisor.status import state_of
+    from sbx.control.status import state_of
 
     return state_of(sandbox) == "running"
 
@@ -81,8 +81,8 @@ def check_share(sandbox: Sandbox, at_rest: bool = False) -> None:
     """Disarm what is planted by now, also if the supervisor died and nothing has been watching."""
     if sandbox.shares_folders:
         try:
-            client.call(sandbox, "workspace_check", timeout=120, at_rest=at_rest)
-        except client.NotRunningError:
+            client.send(sandbox, messages.CheckWorkspace(at_rest), timeout=120)
+        except NotRunningError:
             if Ledger.of(sandbox).armed:
                 _unwatched(sandbox).sweep(at_rest=True)
 

@@ -1,1 +1,1 @@
-"""The process that owns one running sandbox, and the client that talks to it."""
+"""The process that owns one running sandbox."""

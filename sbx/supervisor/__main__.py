@@ -14,11 +14,12 @@ import uvloop
 
 from sbx.audit.log import AuditLog
 from sbx.config.settings import Settings, load_settings
+from sbx.control import status
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import store
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import power, restart, status, unit
+from sbx.supervisor import power, restart, unit
 from sbx.supervisor.operations import Operations
 from sbx.supervisor.server import Server
 from sbx.supervisor.service import Context

@@ -1,6 +1,7 @@
 """The agents of a sandbox: their commands, variables and settings in the guest, kept current."""
 
 import asyncio
+from collections.abc import Callable
 from pathlib import Path
 
 from sbx.agents import profile, records
@@ -12,8 +13,7 @@ from sbx.mcp.grants import granted_servers
 from sbx.secrets import grants
 from sbx.supervisor import agent_login
 from sbx.supervisor.agent_home import Home, Wanted
-from sbx.supervisor.call import Call
-from sbx.supervisor.service import Context, Operation, Service
+from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
 from sbx.workspace.record import writable_folders
 
@@ -30,9 +30,6 @@ class AgentService(Service):
         self._bound = False
         self._writing = asyncio.Lock()
         self._callbacks: dict[int, tuple[asyncio.Server, asyncio.Task[None]]] = {}
-
-    def operations(self) -> dict[str, Operation]:
-        return {"agent_ready": self._ready, "agent_logins": self._logins}
 
     def environment(self) -> dict[str, str]:
         return self._env
@@ -105,10 +102,12 @@ class AgentService(Service):
             await home.settle("seeded", settings, servers, insist=True)
             self._applied = state
 
-    async def _ready(self, call: Call) -> list[str]:
+    async def prepare_agent(
+        self, name: str, personal: str | None, notice: Callable[[str], None]
+    ) -> list[str]:
         """Before each run of an agent. Returns which of the user's files were left out, and why."""
         self._load()
-        name, home = call.args["agent"], Home(self.context.guest, call.notice)
+        home = Home(self.context.guest, notice)
         agent = self._profiles.get(name)
         await self._apply(home)
         if (
@@ -116,16 +115,16 @@ class AgentService(Service):
             and (login := self._login(agent))
             and not await agent_login.signed_in(self.context.guest, login)
         ):
-            call.notice(f"{name} will sign in by itself, and its token will be stored inside the sandbox.")
+            notice(f"{name} will sign in by itself, and its token will be stored inside the sandbox.")
             if login.hint:
-                call.notice(login.hint)
+                notice(login.hint)
             if login.callback_port:
-                await self._open_callback(call, login, login.callback_port)
-        if not (agent and agent.personal and call.args["personal"]):
+                await self._open_callback(name, login, login.callback_port, notice)
+        if not (agent and agent.personal and personal):
             return []
         from sbx.agents.personal import Collection
 
-        folder = Path(call.args["personal"])
+        folder = Path(personal)
         found = await asyncio.to_thread(Collection, agent.personal, folder, writable_folders())
         async with self._writing:
             await home.mirror(f"{name}.files", found.files)
@@ -134,20 +133,20 @@ class AgentService(Service):
             await home.settle(f"{name}.settings", settings, {}, insist=False)
         return [one_line(each) for each in found.left_out[:100]]
 
-    async def _open_callback(self, call: Call, login: Login, port: int) -> None:
+    async def _open_callback(self, name: str, login: Login, port: int, notice: Callable[[str], None]) -> None:
         if earlier := self._callbacks.pop(port, None):
             earlier[0].close()
             earlier[1].cancel()
-        self.context.audit.record("login-callback", agent=call.args["agent"], port=port)
+        self.context.audit.record("login-callback", agent=name, port=port)
         try:
             server = await agent_login.listen(self.context.guest, port)
         except OSError:
-            call.notice(f"Port {port} is in use on this host, so the browser cannot reach the sandbox there.")
+            notice(f"Port {port} is in use on this host, so the browser cannot reach the sandbox there.")
             return
         closer = self.context.spawn(agent_login.close_after_login(server, self.context.guest, login))
         self._callbacks[port] = server, closer
 
-    async def _logins(self, call: Call) -> list[str]:
+    async def logins(self) -> list[str]:
         """The agents that hold a login of their own, by the guest's account."""
         return [
             name

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from sbx.config.units import show_duration
-from sbx.errors import SbxError
+from sbx.errors import NotFoundError
 from sbx.policy.approvals import MAX_LISTED, Answer, Approval, Item, Ledger, action_of, digest_of
 from sbx.policy.decision import Decision, Request
 from sbx.policy.engine import Policy
@@ -108,7 +108,9 @@ class Approvals:
 
     def find(self, name: str) -> Item:
         if name not in self.ledger.items:
-            raise SbxError(f"nothing waits under the id {name!r} any more", "`sbx approve` lists what does")
+            raise NotFoundError(
+                f"nothing waits under the id {name!r} any more", "`sbx approve` lists what does"
+            )
         return self.ledger.items[name]
 
     def always(self, item: Item) -> Callable[[], None] | None:

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from sbx.channel import frames, packets
 from sbx.channel.frames import ProtocolError
 from sbx.channel.mux import Mux, Stream
+from sbx.control.messages import Exit
 from sbx.errors import SbxError
 from sbx.process import Completed
 from sbx.text import one_line
@@ -18,15 +19,6 @@ T = TypeVar("T")
 
 _RESTART = "try again; `sbx stop` and `sbx start` give the guest a fresh boot"
 _MAX_OUTPUT = 8 * 1024 * 1024
-
-
-class Exit(msgspec.Struct):
-    """How a program in the guest ended, by the guest's own account."""
-
-    status: Annotated[int, msgspec.Meta(ge=0, le=255)]
-    reason: Literal["exit", "signal", "interrupted", "timeout", "out-of-memory"] = "exit"
-    peak_memory: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0
-    cpu_seconds: Annotated[float, msgspec.Meta(ge=0, lt=1e12)] = 0
 
 
 def checked(payload: bytes, kind: type[T]) -> T:

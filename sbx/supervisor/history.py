@@ -2,10 +2,11 @@
 
 import asyncio
 
+from sbx.control import status
 from sbx.errors import SbxError, disk_full, explain
 from sbx.policy import sensitive
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import saving, starting, status
+from sbx.supervisor import saving, starting
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.vm import lineage, seals, slots, snapshots
 from sbx.vm.records import Machine, slots_dir

@@ -8,9 +8,8 @@ from typing import Any
 
 from sbx.errors import SbxError
 from sbx.state.guest_hooks import RUN_COMMAND, GuestHooks
-from sbx.supervisor.call import Call
 from sbx.supervisor.host_hooks import hook_path, misnamed_hooks, run_hook
-from sbx.supervisor.service import Context, Operation, Service
+from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
 
 log = logging.getLogger(__name__)
@@ -29,9 +28,6 @@ class HookService(Service):
         self._dropped: Counter[str] = Counter()
         self._has_run = False
 
-    def operations(self) -> dict[str, Operation]:
-        return {"start-hooks": self._start_on_request}
-
     async def prepare(self, adopting: bool) -> None:
         if not adopting:
             for warning in misnamed_hooks():
@@ -41,7 +37,7 @@ class HookService(Service):
     async def opened(self) -> None:
         self._has_run = True
         if self.context.fresh_boot and GuestHooks.of(self.context.sandbox).ready:
-            for problem in await self._start():
+            for problem in await self.run_start_commands():
                 self.context.notice(f"warning: {problem}")
 
     async def release(self) -> None:
@@ -86,11 +82,8 @@ class HookService(Service):
             log.warning("%s", error.message)
             self.context.notice(f"warning: {error.message}; {error.hint}")
 
-    async def _start_on_request(self, call: Call) -> list[str]:
-        return await self._start()
-
-    async def _start(self) -> list[str]:
-        """Returns what went wrong. It stops nothing, or nobody could get in to mend it."""
+    async def run_start_commands(self) -> list[str]:
+        """Returns the failures. They do not stop the sandbox, or nobody could get in to fix them."""
         problems = []
         for command in GuestHooks.of(self.context.sandbox).start:
             try:

@@ -11,9 +11,10 @@ from typing import Any
 
 import msgspec
 
+from sbx.control import status
 from sbx.errors import SbxError, explain
 from sbx.image import store as images
-from sbx.supervisor import saving, status
+from sbx.supervisor import saving
 from sbx.supervisor.admission import Admission
 from sbx.supervisor.link import Link
 from sbx.supervisor.service import Context

@@ -1,17 +1,19 @@
-"""What the CLI can ask of a supervisor."""
+"""What a supervisor does for each request."""
 
 import asyncio
-import functools
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+from sbx.control import client, messages
+from sbx.control.messages import ControlRequest
 from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.process import failure
 from sbx.state import store
 from sbx.supervisor import saving
 from sbx.supervisor.agents import AgentService
-from sbx.supervisor.call import Call
-from sbx.supervisor.client import NotRunningError
+from sbx.supervisor.caller import Caller
 from sbx.supervisor.egress import EgressService
 from sbx.supervisor.history import History
 from sbx.supervisor.hooks import HookService
@@ -20,7 +22,7 @@ from sbx.supervisor.mcp import McpService
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.ports import PortService
 from sbx.supervisor.secrets import SecretService
-from sbx.supervisor.service import Context, Operation
+from sbx.supervisor.service import Context
 from sbx.supervisor.sessions import LostError, SessionService
 from sbx.supervisor.vm import Vm
 from sbx.supervisor.watch import Watch
@@ -55,48 +57,79 @@ class Operations:
         self._sessions = SessionService(context)
         self._sessions.on_defiance = self._watch.stop
         context.services = [*(kind(context) for kind in _SUBJECTS), self._sessions, self._watch]
-        self.table: dict[str, Operation] = {
-            name: functools.partial(self._of_service, operation)
-            for service in context.services
-            for name, operation in service.operations().items()
-        }
-        self.table |= {
-            "start": self._start,
-            "adopt": self._adopt,
-            "stop": self._stop,
-            "reload": lambda _: self.lifecycle.admission.reload(),
-            "exec": functools.partial(self._of_session, self._sessions.execute),
-            "attach": functools.partial(self._of_session, self._sessions.attach),
-            "sessions": functools.partial(self._of_session, lambda _: self._sessions.listing()),
-            "snapshot": self._snapshot,
-            "snapshot-rm": self._remove_snapshot,
-            "suspend": self._suspend,
-            "go-back": self._go_back,
-            "seed": self._seed,
-            "seal-disk": self._seal_disk,
-        }
 
-    async def _of_service(self, operation: Operation, call: Call) -> Any:
-        if not self.lifecycle.admission.bound:
-            await self.lifecycle.settled()
-        if not self.lifecycle.admission.bound:
-            raise NotRunningError(f'sandbox "{self._context.sandbox.name}" is not running', "sbx start")
-        return await operation(call)
+    async def handle(self, request: ControlRequest[Any], caller: Caller) -> object:
+        lifecycle, history = self.lifecycle, self._history
+        match request:
+            case messages.Exec():
+                return await self._with_guest(caller, lambda: self._sessions.execute(request, caller))
+            case messages.Attach():
+                return await self._with_guest(caller, lambda: self._sessions.attach(request, caller))
+            case messages.ListSessions():
+                return await self._with_guest(caller, self._sessions.listing)
+            case messages.Reload():
+                await lifecycle.admission.reload()
+            case messages.Start():
+                async with self._unpaused_transition(caller):
+                    if lifecycle.running:
+                        await lifecycle.admission.reload()
+                    await lifecycle.start()
+                    await lifecycle.catch_up()
+            case messages.Adopt():
+                async with lifecycle.turn(caller.notice):
+                    pass  # every transition begins by adopting
+            case messages.Stop(force):
+                if force:
+                    await lifecycle.cut_power()
+                async with lifecycle.turn(caller.notice, adopt=not force):
+                    await lifecycle.stop(force=force)
+            case messages.Suspend():
+                async with self._unpaused_transition(caller):
+                    await history.suspend()
+            case messages.TakeSnapshot(label):
+                async with self._unpaused_transition(caller):
+                    return await history.snapshot(label)
+            case messages.RestoreSnapshot(label):
+                async with self._unpaused_transition(caller):
+                    return await history.go_back(label)
+            case messages.SeedForks(children, label):
+                async with self._unpaused_transition(caller):
+                    return await history.seed([store.by_id(each) for each in children], label)
+            case messages.RemoveSnapshot(label):
+                async with lifecycle.turn(caller.notice):
+                    await asyncio.to_thread(history.remove, label)
+            case messages.SealDisk():
+                async with lifecycle.turn(caller.notice):
+                    return await self._seal_disk()
+            case _:
+                if not lifecycle.admission.bound:
+                    await lifecycle.settled()
+                if not lifecycle.admission.bound:
+                    raise client.not_running(self._context.sandbox)
+                return await ask_service(self._context, request, caller.notice)
+        return None
 
     def _refuse_if_paused(self) -> None:
         if self._watch.paused and self.lifecycle.running:
             raise self._watch.paused
 
-    async def _of_session(self, operation: Operation, call: Call) -> Any:
+    @contextlib.asynccontextmanager
+    async def _unpaused_transition(self, caller: Caller) -> AsyncIterator[None]:
+        self._watch.touch()
+        async with self.lifecycle.turn(caller.notice):
+            self._refuse_if_paused()
+            yield
+
+    async def _with_guest(self, caller: Caller, action: Callable[[], Awaitable[object]]) -> object:
         self._watch.touch()
         if self.lifecycle.changing or not self.lifecycle.running:
-            async with self.lifecycle.turn(call.notice):
+            async with self.lifecycle.turn(caller.notice):
                 await self.lifecycle.start()
         self._refuse_if_paused()
         try:
-            return await operation(call)
+            return await action()
         except LostError:
-            await asyncio.sleep(0)  # a fault's turn is taken first
+            await asyncio.sleep(0)  # let the fault's handler take the lock first
             await self.lifecycle.settled()
             raise self._why_lost() from None
 
@@ -111,69 +144,44 @@ class Operations:
         reason = f": {machine.stop_reason}" if machine.stop_reason else ""
         return SbxError(f'sandbox "{name}" stopped{reason}', "any command starts it again")
 
-    async def _start(self, call: Call) -> None:
-        self._watch.touch()
-        async with self.lifecycle.turn(call.notice):
-            self._refuse_if_paused()
-            if self.lifecycle.running:
-                await self.lifecycle.admission.reload()
-            await self.lifecycle.start()
-            await self.lifecycle.catch_up()
-
-    async def _adopt(self, call: Call) -> None:
-        """Take over a machine that runs, and start none."""
-        async with self.lifecycle.turn(call.notice):
-            pass
-
     async def shut_down(self) -> None:
         async with self.lifecycle.turn():
             await self._history.shut_down()
 
-    async def _stop(self, call: Call) -> None:
-        force = bool(call.args.get("force"))
-        if force:
-            await self.lifecycle.cut_power()
-        async with self.lifecycle.turn(call.notice, adopt=not force):
-            await self.lifecycle.stop(force=force)
-
-    async def _snapshot(self, call: Call) -> Any:
-        self._watch.touch()
-        async with self.lifecycle.turn(call.notice):
-            self._refuse_if_paused()
-            return await self._history.snapshot(call.args["label"])
-
-    async def _remove_snapshot(self, call: Call) -> None:
-        async with self.lifecycle.turn(call.notice):
-            await asyncio.to_thread(self._history.remove, call.args["label"])
-
-    async def _suspend(self, call: Call) -> None:
-        async with self.lifecycle.turn(call.notice):
-            self._refuse_if_paused()
-            await self._history.suspend()
-
-    async def _go_back(self, call: Call) -> Any:
-        async with self.lifecycle.turn(call.notice):
-            self._refuse_if_paused()
-            return await self._history.go_back(call.args["label"])
-
-    async def _seed(self, call: Call) -> Any:
-        self._watch.touch()
-        async with self.lifecycle.turn(call.notice):
-            self._refuse_if_paused()
-            return await self._history.seed(
-                [store.by_id(each) for each in call.args["children"]], call.args["label"]
-            )
-
-    async def _seal_disk(self, call: Call) -> str:
-        """Stop, with all that differs from the image in one layer, whose name is the answer."""
+    async def _seal_disk(self) -> str:
         lifecycle = self.lifecycle
-        async with lifecycle.turn(call.notice):
-            await lifecycle.start()
-            done = await self._context.guest.run(["sh", "-ec", _FORGET_IDENTITY], user="root")
-            if done.status:
-                raise failure("clearing the guest's identity", done.stderr, "check the recipe's commands")
-            await self._context.guest.call("freeze")
-            below = images.of(self._context.sandbox).manifest.layers
-            await saving.merge(self._context, lifecycle.vm, lifecycle.machine, len(below))
-            await lifecycle.stop()
-            return lifecycle.machine.layers[-1]
+        await lifecycle.start()
+        done = await self._context.guest.run(["sh", "-ec", _FORGET_IDENTITY], user="root")
+        if done.status:
+            raise failure("clearing the guest's identity", done.stderr, "check the recipe's commands")
+        await self._context.guest.call("freeze")
+        below = images.of(self._context.sandbox).manifest.layers
+        await saving.merge(self._context, lifecycle.vm, lifecycle.machine, len(below))
+        await lifecycle.stop()
+        return lifecycle.machine.layers[-1]
+
+
+async def ask_service(
+    context: Context, request: ControlRequest[Any], notice: Callable[[str], None]
+) -> object:
+    """Handle a request that concerns one service of a running sandbox."""
+    match request:
+        case messages.PrepareAgent(agent, personal):
+            return await context.service(AgentService).prepare_agent(agent, personal, notice)
+        case messages.ListAgentLogins():
+            return await context.service(AgentService).logins()
+        case messages.RunStartHooks():
+            return await context.service(HookService).run_start_commands()
+        case messages.GetPolicyStatus():
+            return context.service(PolicyService).status()
+        case messages.AnswerApproval(item_id, how):
+            return context.service(PolicyService).answer(item_id, how)
+        case messages.ListPortProblems():
+            return context.service(PortService).problems()
+        case messages.OfferSecrets(values):
+            context.service(SecretService).offer(values)
+        case messages.CheckWorkspace(at_rest):
+            await context.service(WorkspaceService).check(at_rest)
+        case _:
+            raise NotImplementedError(request.op)
+    return None

@@ -6,10 +6,11 @@ import functools
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from sbx.control.messages import PolicyStatus
 from sbx.errors import SbxError
 from sbx.policy import addresses, sensitive, store
 from sbx.policy.approvals import Answer, Item, action_of, digest_of
@@ -20,8 +21,7 @@ from sbx.policy.redirects import Redirects
 from sbx.policy.registries import Registries, registries_path
 from sbx.supervisor import package_hosts, policy_records
 from sbx.supervisor.approvals import RULES_CHANGED, Approvals
-from sbx.supervisor.call import Call
-from sbx.supervisor.service import Context, Operation, Service
+from sbx.supervisor.service import Context, Service
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +44,6 @@ class PolicyService(Service):
         self._own: frozenset[Address] = frozenset()
         self._vetted: set[object] = set()
         self._vetted_until = 0.0
-
-    def operations(self) -> dict[str, Operation]:
-        return {"policy.status": self._status, "policy.answer": self._answer}
 
     async def prepare(self, adopting: bool) -> None:
         sandbox = self.context.sandbox
@@ -283,16 +280,14 @@ class PolicyService(Service):
         except SbxError as error:
             log.warning("an outcome was not recorded: %s", error)
 
-    async def _status(self, call: Call) -> dict[str, Any]:
-        return {
-            "revision": self.current.revision,
-            "problem": self._problem,
-            "totals": dict(self._totals),
-            "items": list(self._approvals.ledger.items.values()),
-        }
+    def status(self) -> PolicyStatus[Item]:
+        revision = self.current.revision  # first, since a rule that expires can change the items
+        return PolicyStatus(
+            revision, self._problem, dict(self._totals), [*self._approvals.ledger.items.values()]
+        )
 
-    async def _answer(self, call: Call) -> str:
-        item, how = self._approvals.find(call.args["id"]), call.args["how"]
+    def answer(self, item_id: str, how: Literal["once", "always", "deny"]) -> Literal["released", "stored"]:
+        item = self._approvals.find(item_id)
         if how == "once" and not item.digest:
             raise _not_once(item, self.current)
         if how == "always":

@@ -8,8 +8,7 @@ from sbx.channel.relay import relay
 from sbx.errors import SbxError
 from sbx.state import listeners
 from sbx.state.ports import Port, published
-from sbx.supervisor.call import Call
-from sbx.supervisor.service import Context, Operation, Service
+from sbx.supervisor.service import Context, Service
 
 # Well under the channel's limit, so that a flood on a port leaves room for commands.
 MAX_CONNECTIONS = 400
@@ -24,12 +23,8 @@ class PortService(Service):
         self._changing = asyncio.Lock()
         self._open = False
 
-    def operations(self) -> dict[str, Operation]:
-        return {"ports": self._report}
-
-    async def _report(self, call: Call) -> dict[str, list[str]]:
-        """The cause and remedy for each port that is not being served."""
-        return {str(port): [error.message, error.hint] for port, error in self._problems.items()}
+    def problems(self) -> dict[str, tuple[str, str]]:
+        return {str(port): (error.message, error.hint) for port, error in self._problems.items()}
 
     async def opened(self) -> None:
         self._open = True

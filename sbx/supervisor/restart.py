@@ -9,11 +9,11 @@ import logging
 import subprocess
 import sys
 
+from sbx.control import client, messages, status
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import files, store
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client, status
 from sbx.vm import running
 from sbx.vm.records import Machine
 
@@ -41,7 +41,7 @@ def _restart(sandbox: Sandbox) -> None:
         if not running.processes(sandbox.run_dir):
             return
         try:
-            client.summon(sandbox, "adopt")
+            client.start_and_send(sandbox, messages.Adopt())
             return
         except (SbxError, OSError) as error:
             log.error("a new supervisor failed: %s", error)

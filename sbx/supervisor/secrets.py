@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection
 from sbx.errors import SbxError
 from sbx.secrets import grants, logins
 from sbx.secrets.vault import Vault
-from sbx.supervisor.call import Call
-from sbx.supervisor.service import Context, Operation, Service
+from sbx.supervisor.service import Context, Service
 
 _WAIT_FOR_GUEST = 5
 
@@ -19,9 +18,6 @@ class SecretService(Service):
         # Told of every change, with the secrets whose old values must no longer be in use.
         self.on_change: Callable[[Collection[str]], None] = lambda changed: None
         self._bound = False
-
-    def operations(self) -> dict[str, Operation]:
-        return {"secrets.offer": self._offer}
 
     async def prepare(self, adopting: bool) -> None:
         self._load()
@@ -57,6 +53,6 @@ class SecretService(Service):
         held = self.vault.grants.values()
         await self.context.guest.call("logins", git=logins.git_settings(held), npm=logins.npm_lines(held))
 
-    async def _offer(self, call: Call) -> None:
+    def offer(self, values: dict[str, str]) -> None:
         self._load()
-        self.on_change([name for name, value in call.args["values"].items() if self.vault.offer(name, value)])
+        self.on_change([name for name, value in values.items() if self.vault.offer(name, value)])

@@ -2,19 +2,19 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
 import socket
 import struct
 
+import msgspec
+
 from sbx.channel import packets
 from sbx.channel.frames import ProtocolError
-from sbx.errors import SbxError, explain
+from sbx.control import client, messages
+from sbx.errors import SbxError, UsageError, explain
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
-from sbx.supervisor.call import Call
-from sbx.supervisor.client import NotRunningError
+from sbx.supervisor.caller import Caller
 from sbx.supervisor.operations import Operations
 
 log = logging.getLogger(__name__)
@@ -78,13 +78,11 @@ class Server:
             writer.close()
             return
         self._callers += 1
-        call = Call({}, reader, writer)
+        caller = Caller(reader, writer)
         try:
-            result = await self._dispatch(call)
-            if not call.answered:
-                call.answer(result)
+            caller.reply(await self._dispatch(caller))
         except Exception as error:
-            call.send(packets.ERROR, self._report(error))
+            caller.send(packets.ERROR, messages.encode_error(explain(error) or self._report_bug(error)))
         finally:
             writer.close()
             with contextlib.suppress(OSError):
@@ -92,33 +90,26 @@ class Server:
             self._callers -= 1
             self._leave_if_unneeded()
 
-    async def _dispatch(self, call: Call) -> object:
+    async def _dispatch(self, caller: Caller) -> object:
         try:
-            request = json.loads((await packets.read(call.reader.readexactly))[1])
-            protocol, op, call.args = request["protocol"], request["op"], request["args"]
-        except (EOFError, ConnectionError, ProtocolError, ValueError, LookupError, TypeError):
-            raise SbxError("that is no request", "use the sbx command") from None
-        self._expecting = self._expecting and op == "reload"
-        if protocol != client.PROTOCOL:
+            _, payload = await packets.read(caller.reader.readexactly)
+            envelope = messages.decode(payload, messages.Envelope)
+        except (EOFError, ConnectionError, ProtocolError, ValueError, msgspec.ValidationError):
+            raise UsageError("that is no request", "use the sbx command") from None
+        self._expecting = self._expecting and envelope.op == messages.Reload.op
+        if envelope.protocol != messages.PROTOCOL:
             # The machine stays. The caller starts a supervisor of its own version, which adopts it.
             self.leave()
         if self._leaving.is_set():
-            raise NotRunningError(f'sandbox "{self._sandbox.name}" is not running', "sbx start")
-        if op not in self._operations.table:
+            raise client.not_running(self._sandbox)
+        if envelope.op not in messages.REQUESTS:
             raise SbxError(
-                f'"{self._sandbox.name}" runs under an older sbx, which does not know `{op}`',
+                f'"{self._sandbox.name}" runs under an older sbx, which does not know `{envelope.op}`',
                 "`sbx suspend` ends that supervisor and loses nothing; then try again",
             )
-        return await self._operations.table[op](call)
+        return await self._operations.handle(envelope.request(), caller)
 
-    def _report(self, error: Exception) -> bytes:
-        told = explain(error)
-        if told is None:
-            log.error("a request failed", exc_info=error)
-            where = client.log_path(self._sandbox)
-            told = SbxError(
-                f"unexpected {type(error).__name__}: {error}",
-                f"this is a bug in sbx; please report it with {where}",
-            )
-        said = {"message": told.message, "hint": told.hint, "leaving": isinstance(told, NotRunningError)}
-        return json.dumps(said).encode()
+    def _report_bug(self, error: Exception) -> SbxError:
+        log.error("a request failed", exc_info=error)
+        hint = f"this is a bug in sbx; please report it with {client.log_path(self._sandbox)}"
+        return SbxError(f"unexpected {type(error).__name__}: {error}", hint)

@@ -2,20 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from sbx.audit.log import AuditLog
 from sbx.channel.mux import Stream
 from sbx.config.settings import Settings
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor.call import Call
 from sbx.supervisor.guest import Guest
 
 log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound="Service")
-Operation = Callable[[Call], Awaitable[Any]]
 
 
 class Context:
@@ -75,10 +73,6 @@ class Service:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-
-    def operations(self) -> dict[str, Operation]:
-        """What the CLI can call, by name. Results are anything that JSON can hold."""
-        return {}
 
     async def prepare(self, adopting: bool) -> None:
         """Check and load, before the VM runs. `adopting`: it already does, left by a dead supervisor."""

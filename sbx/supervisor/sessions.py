@@ -6,17 +6,18 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from sbx.channel import frames, packets
 from sbx.channel.frames import ProtocolError
 from sbx.channel.mux import Stream
+from sbx.control.messages import Attach, Exec, Exit, SessionId, SessionInfo
 from sbx.errors import SbxError
 from sbx.state.files import Document
-from sbx.supervisor.call import Call
-from sbx.supervisor.guest import Exit, checked
+from sbx.supervisor.caller import Caller
+from sbx.supervisor.guest import checked
 from sbx.supervisor.service import Context, Service
 
 log = logging.getLogger(__name__)
@@ -27,17 +28,6 @@ _FROM_GUEST = (packets.STDOUT, packets.STDERR, packets.REPLAY, packets.TAKEN)
 _MOST_FOLLOWED = 256
 # How long the guest has to end a program whose time is up, before the host ends the whole machine.
 _PATIENCE = 30
-
-
-class Session(msgspec.Struct):
-    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{8}\Z")]
-    label: str
-    argv: list[str]
-    user: str
-    started: float
-    terminal: bool
-    attached: bool
-    exit: Exit | None
 
 
 class Deadlines(Document, kw_only=True):
@@ -53,7 +43,7 @@ class SessionService(Service):
         self._running: dict[str, asyncio.Event] = {}
         self._timed_out: set[str] = set()
         self._streams: dict[str, Stream] = {}
-        self._calls: set[Call] = set()
+        self._callers: set[Caller] = set()
         self._deadlines_path = context.sandbox.folder / "deadlines.json"
         self._deadlines = Deadlines()
 
@@ -72,26 +62,26 @@ class SessionService(Service):
 
     def on_event(self, event: str, details: dict[str, Any]) -> None:
         if event in ("paused", "stopping"):
-            for call in self._calls:
-                call.notice(details["message"])
+            for caller in self._callers:
+                caller.notice(details["message"])
 
     async def release(self) -> None:
         self._running.clear()
 
-    async def listing(self) -> list[Session]:
-        return await self.context.guest.ask(list[Session], "sessions")
+    async def listing(self) -> list[SessionInfo]:
+        return await self.context.guest.ask(list[SessionInfo], "sessions")
 
-    async def execute(self, call: Call) -> None:
-        args, ident = dict(call.args), os.urandom(4).hex()
-        limit = args.pop("timeout", None)
-        args["env"] = self.context.environment() | args.get("env", {})
+    async def execute(self, request: Exec, caller: Caller) -> None:
+        ident, args = os.urandom(4).hex(), msgspec.structs.asdict(request)
+        del args["timeout"]  # the host enforces it
+        args["env"] = self.context.environment() | request.env
         # Arguments may hold a prompt, so only their number is recorded.
-        program, count = os.path.basename(args["argv"][0]), len(args["argv"]) - 1
+        program, count = os.path.basename(request.argv[0]), len(request.argv) - 1
         self.context.audit.record(
-            "command", session=ident, program=program, arguments=count, user=args["user"]
+            "command", session=ident, program=program, arguments=count, user=request.user
         )
-        if limit is not None:
-            self._deadlines.sessions[ident] = time.time() + limit
+        if request.timeout is not None:
+            self._deadlines.sessions[ident] = time.time() + request.timeout
             self._deadlines.save(self._deadlines_path)
         try:
             _, stream = await self.context.guest.open("exec", id=ident, **args)
@@ -100,27 +90,27 @@ class SessionService(Service):
             self._ended(ident, None, "not-started")
             raise
         self._follow(ident)
-        call.answer({"id": ident})
-        await self._attend(call, ident, stream, detached=bool(args.get("detach")))
+        caller.reply(SessionId(ident))
+        await self._attend(caller, ident, stream, detached=request.detach)
 
-    async def attach(self, call: Call) -> None:
-        _, stream = await self.context.guest.open("attach", **call.args)
-        call.answer({"id": call.args["id"]})
-        await self._attend(call, call.args["id"], stream, detached=False)
+    async def attach(self, request: Attach, caller: Caller) -> None:
+        _, stream = await self.context.guest.open("attach", id=request.id, size=request.size)
+        caller.reply(SessionId(request.id))
+        await self._attend(caller, request.id, stream, detached=False)
 
-    async def _attend(self, call: Call, ident: str, stream: Stream, detached: bool) -> None:
-        typing = asyncio.create_task(_to_guest(call, stream))
+    async def _attend(self, caller: Caller, ident: str, stream: Stream, detached: bool) -> None:
+        typing = asyncio.create_task(_to_guest(caller, stream))
         self._streams[ident] = stream
-        self._calls.add(call)
+        self._callers.add(caller)
         try:
             if not detached:
-                ended = self._ended(ident, await relay_output(stream, call))
+                ended = self._ended(ident, await relay_output(stream, caller))
                 for service in self.context.services:
                     await service.settle()
-                call.send(packets.EXIT, msgspec.json.encode(ended))
+                caller.send(packets.EXIT, msgspec.json.encode(ended))
         except (ConnectionError, EOFError, ProtocolError) as error:
             if ident in self._timed_out:
-                call.send(packets.EXIT, msgspec.json.encode(Exit(TIMED_OUT, "timeout")))
+                caller.send(packets.EXIT, msgspec.json.encode(Exit(TIMED_OUT, "timeout")))
                 return
             if stream.lost:
                 raise LostError from None
@@ -133,7 +123,7 @@ class SessionService(Service):
             ) from None
         finally:
             typing.cancel()
-            self._calls.discard(call)
+            self._callers.discard(caller)
             if self._streams.get(ident) is stream:
                 del self._streams[ident]
             stream.close()
@@ -195,21 +185,21 @@ class LostError(Exception):
     """The generation ended under an attached client."""
 
 
-async def _to_guest(call: Call, stream: Stream) -> None:
+async def _to_guest(caller: Caller, stream: Stream) -> None:
     with contextlib.suppress(ConnectionError):
-        while data := await call.reader.read(frames.MAX_PAYLOAD):
+        while data := await caller.reader.read(frames.MAX_PAYLOAD):
             await stream.write(data)
     stream.close()
 
 
-async def relay_output(stream: Stream, call: Call) -> Exit:
+async def relay_output(stream: Stream, caller: Caller) -> Exit:
     while True:
         kind, payload = await packets.read(stream.read_exactly)
         if kind == packets.EXIT:
             return checked(payload, Exit)
         if kind not in _FROM_GUEST:
             raise ProtocolError(f"packet of kind {kind}")
-        call.send(kind, payload)
-        if call.writer.is_closing():
+        caller.send(kind, payload)
+        if caller.writer.is_closing():
             raise ConnectionResetError
-        await call.writer.drain()
+        await caller.writer.drain()

@@ -9,11 +9,11 @@ import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
+from sbx.control import status
 from sbx.errors import SbxError
 from sbx.image.initramfs import guest_archive
 from sbx.image.store import Image
 from sbx.state import paths
-from sbx.supervisor import status
 from sbx.supervisor.guest import Guest
 from sbx.supervisor.vm import Vm
 from sbx.vm import disks, host, seals, snapshots, templates

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from sbx.config.units import show_duration, show_size
+from sbx.control import client, status
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import files
-from sbx.supervisor import client, power, status, unit
+from sbx.supervisor import power, unit
 from sbx.supervisor.history import History
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.supervisor.service import Service

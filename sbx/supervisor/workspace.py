@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sbx.control import status
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state.files import write_atomic
 from sbx.state.sandbox import Mount
-from sbx.supervisor import status
-from sbx.supervisor.call import Call
-from sbx.supervisor.service import Context, Operation, Service
+from sbx.supervisor.service import Context, Service
 from sbx.workspace import casing, identity, mounts, share
 from sbx.workspace.nofollow import below
 from sbx.workspace.record import Finding, shared_folders
@@ -45,12 +44,9 @@ class WorkspaceService(Service):
         self._edited = asyncio.Event()
         self._covered = asyncio.Event()
 
-    def operations(self) -> dict[str, Operation]:
-        return {"workspace_check": self._check}
-
-    async def _check(self, call: Call) -> None:
+    async def check(self, at_rest: bool) -> None:
         if self._guard:
-            await asyncio.to_thread(self._guard.sweep, bool(call.args.get("at_rest")))
+            await asyncio.to_thread(self._guard.sweep, at_rest)
 
     async def settle(self) -> None:
         """What a command planted is disarmed by the time that it is seen to end."""

@@ -10,15 +10,16 @@ from types import SimpleNamespace
 
 from sbx.channel import frames, mux, packets
 from sbx.channel.frames import ProtocolError
+from sbx.control.messages import Exit, SessionInfo
 from sbx.errors import SbxError
 from sbx.supervisor.admission import Admission
-from sbx.supervisor.guest import Exit, Guest
+from sbx.supervisor.guest import Guest
 from sbx.supervisor.service import Context, Service
-from sbx.supervisor.sessions import Session, relay_output
+from sbx.supervisor.sessions import relay_output
 from tests.support.channel import channel_pair
 
 # Every type that the host asks a guest for.
-ANSWERS = (list[Session], Exit, bool, int, set[str], dict[str, bytes | None])
+ANSWERS = (list[SessionInfo], Exit, bool, int, set[str], dict[str, bytes | None])
 
 
 def feed_frames(data, cut=7):

@@ -25,8 +25,8 @@ from sbx.policy.rules import RuleSpec, make_rule
 from sbx.secrets import grants, store
 from sbx.secrets.services import Binding
 from sbx.state import store as sandboxes
-from sbx.supervisor.call import Call
 from sbx.supervisor.egress import EgressService
+from sbx.supervisor.operations import ask_service
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.secrets import SecretService
 from sbx.supervisor.service import Context
@@ -170,9 +170,8 @@ class Rig(contextlib.ExitStack):
         self.reload()
         return placeholder
 
-    def operate(self, op, **args):
-        found = next(each.operations()[op] for each in self.context.services if op in each.operations())
-        return self.run(found(Call(args, None, None)))
+    def operate(self, request):
+        return self.run(ask_service(self.context, request, self.context.notice))
 
     def records(self, kind="egress"):
         async def flush():

@@ -9,10 +9,10 @@ from sbx.agents.settings_file import fill
 from sbx.cli import output
 from sbx.cli.setup.step import Plan, Step
 from sbx.config.settings import load_settings
+from sbx.control import client, messages
 from sbx.errors import SbxError
 from sbx.secrets import grants, store
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
 
 _MAX_WARNINGS = 5
 
@@ -107,12 +107,8 @@ class AgentStep(Step):
         from sbx.agents.personal import host_folder
 
         personal = profile.load(plan.agent).personal if load_settings().agents.personal else None
-        left_out = client.call(
-            plan.sandbox,
-            "agent_ready",
-            notice=output.notice,
-            agent=plan.agent,
-            personal=str(host_folder(personal)) if personal else None,
+        left_out = client.send(
+            plan.sandbox, messages.PrepareAgent(plan.agent, str(host_folder(personal)) if personal else None)
         )
         reported = records.roster_of(plan.sandbox).reported.get(plan.agent, [])
         if left_out != reported:
@@ -137,7 +133,7 @@ class AgentStep(Step):
                 output.warn(f'{name} cannot reach its model in "{child.name}": {error.message}; {error.hint}')
 
     def forked(self, child: Sandbox) -> None:
-        for name in client.call(child, "agent_logins") if records.prepared(child) else []:
+        for name in client.send(child, messages.ListAgentLogins()) if records.prepared(child) else []:
             output.warn(
                 f'"{child.name}" holds a copy of the login of {name}. Two copies of one login can log each '
                 "other out: sign in again in one of them"

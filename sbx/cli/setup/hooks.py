@@ -5,11 +5,11 @@ from typing import Any
 from sbx.cli import output
 from sbx.cli.setup.step import Plan, Step
 from sbx.config.defaults import Defaults
+from sbx.control import client, messages
 from sbx.errors import SbxError
 from sbx.state import files
 from sbx.state.guest_hooks import GuestHooks
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
 
 
 class HookStep(Step):
@@ -65,5 +65,5 @@ def _set_up(sandbox: Sandbox) -> None:
     if not hooks.ready:
         with GuestHooks.edit(GuestHooks.path(sandbox)) as stored:
             stored.ready = True
-        for problem in client.call(sandbox, "start-hooks"):
+        for problem in client.send(sandbox, messages.RunStartHooks()):
             output.warn(problem)

@@ -7,11 +7,11 @@ import msgspec
 
 from sbx.cli import output
 from sbx.cli.setup.step import Plan, Step
+from sbx.control import client, messages
 from sbx.errors import SbxError, UsageError
 from sbx.mcp.grants import Grant, Grants, grants_path, load_grants
 from sbx.state import store
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
 
 if TYPE_CHECKING:
     from sbx.mcp.pins import Offer
@@ -94,7 +94,7 @@ class McpStep(Step):
             for other in store.sandboxes():
                 if other.id != plan.sandbox.id and grants_path(other).exists():
                     with contextlib.suppress(SbxError):
-                        client.call(other, "reload", timeout=5)
+                        client.send(other, messages.Reload(), timeout=5)
 
     def fork(self, parent: Sandbox, child: Sandbox, inherit_grants: bool) -> None:
         for name, grant in load_grants(parent).items() if inherit_grants else ():

@@ -6,11 +6,11 @@ from typing import Any
 
 from sbx.cli import output
 from sbx.cli.setup.step import Plan, Step
-from sbx.errors import SbxError
+from sbx.control import client, messages
+from sbx.errors import NotRunningError, SbxError
 from sbx.state import files, listeners, paths, store
 from sbx.state.ports import Port, Published, parse_port, ports_path, published
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
 
 
 class PortStep(Step):
@@ -75,13 +75,12 @@ def unpublish(sandbox: Sandbox, *unwanted: Port) -> None:
     client.reload(sandbox)
 
 
-def problems(sandbox: Sandbox) -> dict[str, list[str]] | None:
+def problems(sandbox: Sandbox) -> dict[str, tuple[str, str]] | None:
     """Why a port is not being served, by port. None when the sandbox is down."""
     try:
-        found: dict[str, list[str]] = client.call(sandbox, "ports", timeout=10)
-    except client.NotRunningError:
+        return client.send(sandbox, messages.ListPortProblems(), timeout=10)
+    except NotRunningError:
         return None
-    return found
 
 
 def settle(sandbox: Sandbox, wanted: list[Port]) -> list[Port]:

@@ -6,12 +6,12 @@ from typing import Any
 
 from sbx.cli import output
 from sbx.cli.setup.step import Plan, Step
+from sbx.control import client, messages
 from sbx.egress.trust import authority_path
 from sbx.secrets import grants
 from sbx.secrets.store import Secret
 from sbx.state.files import write_atomic
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor import client
 
 
 def point_out_closed_hosts(sandbox: Sandbox, secrets: list[Secret]) -> None:
@@ -38,7 +38,7 @@ def _offer_environment(sandbox: Sandbox) -> None:
         if variable and not secret.is_stored and (value := os.environ.get(variable, "").strip())
     }
     if values:
-        client.call(sandbox, "secrets.offer", values=values, timeout=60)
+        client.send(sandbox, messages.OfferSecrets(values), timeout=60)
 
 
 class SecretStep(Step):

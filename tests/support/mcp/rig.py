@@ -8,7 +8,6 @@ import json
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx2
 import uvloop
@@ -207,5 +206,5 @@ class Rig:
     async def answer(self, how):
         """What `sbx approve` does for the request that is waiting."""
         item = await self.held()
-        await self.policy.operations()["policy.answer"](SimpleNamespace(args={"id": item.id, "how": how}))
+        self.policy.answer(item.id, how)
         return item

@@ -2,13 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 import pytest
 from rich.console import Console
 
 from sbx.cli.top_view import Board
+from sbx.control import client, messages
 from sbx.errors import SbxError
-from sbx.supervisor import client
 from tests.support.cli import wait_for
 from tests.support.inline import cli, stopped_sandbox
 from tests.support.proxy import Rig
@@ -20,12 +19,12 @@ def rig(folders, monkeypatch):
     stopped_sandbox("hung")
     with Rig(folders) as made:
 
-        def call(sandbox, op, timeout=None, **args):
+        def send(sandbox, request, timeout=None):
             if sandbox.name == "hung":
                 raise SbxError('the supervisor of "hung" does not answer')
-            return msgspec.to_builtins(made.operate(op, **args))
+            return messages.decode(messages.encode(made.operate(request)), request.reply_type())
 
-        monkeypatch.setattr(client, "call", call)
+        monkeypatch.setattr(client, "send", send)
         made.server = made.serve("a.test", allow=False)
         yield made
 

@@ -2,10 +2,10 @@ import os
 
 import pytest
 
+from sbx.control import client
 from sbx.image import store as images
 from sbx.image.initramfs import guest_archive
 from sbx.state import files, paths
-from sbx.supervisor import client
 from sbx.vm import templates
 from tests.support.inline import cli, stopped_sandbox
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 import socket
 import tomllib
-from types import SimpleNamespace
 
 import pytest
 
@@ -51,10 +50,7 @@ class World:
             grants.grant(self.sandbox, key, use_environment=True)
 
     def ready(self, name):
-        args = {"agent": name, "personal": str(self.host / f".{name}")}
-        return self.service.operations()["agent_ready"](
-            SimpleNamespace(args=args, notice=self.notices.append)
-        )
+        return self.service.prepare_agent(name, str(self.host / f".{name}"), self.notices.append)
 
     def json(self, path):
         return json.loads((self.home / path).read_text())
@@ -185,10 +181,10 @@ def test_the_login_port_is_open_only_until_the_agent_has_signed_in(world, monkey
         assert len(world.notices) == 4
         with pytest.raises(OSError):
             socket.create_server(("127.0.0.1", port))
-        assert await world.service.operations()["agent_logins"](None) == []
+        assert await world.service.logins() == []
         (world.home / "token").write_text("Refresh")
         await world.service._callbacks[port][1]
-        assert await world.service.operations()["agent_logins"](None) == ["tool"]
+        assert await world.service.logins() == ["tool"]
         socket.create_server(("127.0.0.1", port)).close()
 
     asyncio.run(sign_in())

@@ -48,14 +48,11 @@ class World:
             stored.add(rules)
         await self.service.reload()
 
-    async def operate(self, op, **args):
-        return await self.service.operations()[f"policy.{op}"](SimpleNamespace(args=args))
-
     async def items(self):
-        return (await self.operate("status"))["items"]
+        return self.service.status().items
 
     async def answer(self, how):
-        return await self.operate("answer", id=(await self.items())[-1].id, how=how)
+        return self.service.answer((await self.items())[-1].id, how)
 
     async def send(self, asked=ORDER, body="one"):
         """The task that ends with the final decision, once it has had its turn."""
@@ -145,7 +142,7 @@ async def test_a_damaged_file_keeps_the_last_good_policy_and_with_none_denies_al
     assert "cannot be read" in world.service.decide(request("GET gitlab.com/")).reason
     path.write_text(good)
     await world.service.reload()
-    assert (allowed(), (await world.operate("status"))["problem"]) == ([True, False], "")
+    assert (allowed(), world.service.status().problem) == ([True, False], "")
 
 
 @admitted

@@ -3,14 +3,16 @@ import json
 import os
 import socket
 import stat
+import threading
 from types import SimpleNamespace
 
 import pytest
 
+from sbx import events
 from sbx.channel import packets
-from sbx.errors import SbxError
+from sbx.control import client, messages
+from sbx.errors import NotFoundError, NotRunningError, SbxError, UsageError
 from sbx.state import paths
-from sbx.supervisor import client
 from sbx.supervisor.server import Server
 from tests.support.cli import wait_for
 from tests.support.inline import stopped_sandbox
@@ -19,15 +21,18 @@ from tests.support.inline import stopped_sandbox
 def served(sandbox, ask):
     """Runs `ask` while the machine is running. Returns its result, and whether the server left."""
 
-    async def greet(call):
-        return f"hello {call.args['name']}"
-
-    async def crash(_):
-        raise KeyError("oops")
+    async def handle(request, caller):
+        match request:
+            case messages.Suspend():
+                raise KeyError("oops")
+            case messages.RemoveSnapshot(label):
+                raise NotFoundError(f"there is no {label}", "look again")
+        caller.notice("greeting")
+        return [f"hello {request.agent}"]
 
     async def main():
         lifecycle = SimpleNamespace(running=True, changing=False)
-        server = Server(sandbox, SimpleNamespace(lifecycle=lifecycle, table={"greet": greet, "crash": crash}))
+        server = Server(sandbox, SimpleNamespace(lifecycle=lifecycle, handle=handle))
         paths.private(sandbox.run_dir)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(client.socket_path(sandbox)))
@@ -42,41 +47,69 @@ def served(sandbox, ask):
     return asyncio.run(main())
 
 
+def greet(sandbox, name):
+    return client.send(sandbox, messages.PrepareAgent(name))
+
+
+def send_raw(sandbox, envelope):
+    with client.Connection(sandbox) as connection:
+        connection.send(packets.REQUEST, json.dumps(envelope).encode())
+        connection.receive()
+
+
 def test_another_user_gets_no_answer(folders, monkeypatch):
     sandbox = stopped_sandbox()
-    assert served(sandbox, lambda: client.call(sandbox, "greet", name="you")) == ("hello you", False)
+    assert served(sandbox, lambda: greet(sandbox, "you")) == (["hello you"], False)
     monkeypatch.setattr("sbx.supervisor.server.os", SimpleNamespace(geteuid=lambda: os.geteuid() + 1))
     with pytest.raises(SbxError, match="went away"):
-        served(sandbox, lambda: client.call(sandbox, "greet", name="you"))
+        served(sandbox, lambda: greet(sandbox, "you"))
 
 
 def test_a_cli_of_another_protocol_makes_the_supervisor_hand_over(folders):
     sandbox = stopped_sandbox()
 
     def ask():
-        with client.Connection(sandbox) as connection, pytest.raises(client.NotRunningError):
-            request = {"protocol": client.PROTOCOL + 1, "op": "greet", "args": {}}
-            connection.send(packets.REQUEST, json.dumps(request).encode())
-            connection.receive()
+        with pytest.raises(NotRunningError):
+            send_raw(sandbox, {"protocol": messages.PROTOCOL + 1, "op": "greet", "args": {}})
 
     assert served(sandbox, ask) == (None, True)
 
 
-@pytest.mark.parametrize(("op", "said"), [("crash", "unexpected KeyError"), ("newer", "older sbx")])
-def test_a_failed_request_is_explained_and_harms_no_other(folders, op, said):
+@pytest.mark.parametrize(
+    ("op", "args", "kind", "said"),
+    [
+        ("suspend", {}, SbxError, "unexpected KeyError"),
+        ("newer", {}, SbxError, "older sbx"),
+        ("snapshot-rm", {"label": "old"}, NotFoundError, "there is no old"),
+        ("snapshot-rm", {}, UsageError, "missing required field `label`"),
+        ("stop", {"forse": True}, UsageError, "unknown field `forse`"),
+        ("exec", {"argv": [], "cwd": "/"}, UsageError, "`exec` request is malformed.*argv"),
+        ("policy.answer", {"id": "a", "how": "maybe"}, UsageError, "malformed.*how"),
+        ("stop", [], UsageError, "that is no request"),
+    ],
+)
+def test_a_failed_request_is_explained_and_harms_no_other(folders, op, args, kind, said):
     sandbox = stopped_sandbox()
 
     def ask():
-        with pytest.raises(SbxError, match=said):
-            client.call(sandbox, op)
-        return client.call(sandbox, "greet", name="again")
+        with pytest.raises(SbxError, match=said) as caught:
+            send_raw(sandbox, {"protocol": messages.PROTOCOL, "op": op, "args": args})
+        return type(caught.value), greet(sandbox, "again")
 
-    assert served(sandbox, ask) == ("hello again", False)
+    assert served(sandbox, ask) == ((kind, ["hello again"]), False)
 
 
-def test_a_real_supervisor_is_private_and_leaves_when_it_has_no_machine(folders):
-    sandbox = stopped_sandbox()
-    connection, _ = client.engage(sandbox, "stop", {})
-    connection.socket.close()
-    assert stat.S_IMODE(paths.runtime_dir().stat().st_mode) == 0o700
+def test_names_that_are_not_utf8_cross_and_notices_become_events(folders):
+    sandbox, name, heard = stopped_sandbox(), os.fsdecode(b"caf\xe9"), []
+    with events.listening(heard.append):
+        assert served(sandbox, lambda: greet(sandbox, name)) == ([f"hello {name}"], False)
+    assert heard == [events.Event("notice", "greeting")]
+
+
+def test_a_real_supervisor_is_private_and_is_reaped_when_it_has_no_machine(folders):
+    sandbox, descriptors = stopped_sandbox(), set(os.listdir("/proc/self/fd"))
+    with client.connect(sandbox, messages.Stop())[0]:
+        assert stat.S_IMODE(paths.runtime_dir().stat().st_mode) == 0o700
     wait_for(lambda: not sandbox.run_dir.exists())
+    wait_for(lambda: "sbx-reaper" not in [each.name for each in threading.enumerate()])
+    assert len(os.listdir("/proc/self/fd")) <= len(descriptors)

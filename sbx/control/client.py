@@ -1,29 +1,26 @@
-"""The CLI's side of the control socket. Every command imports this, so it stays light: no asyncio."""
+"""The client's side of the control socket. Every command imports this, so it stays light: no asyncio."""
 
 import contextlib
 import fcntl
-import json
 import os
+import signal
 import socket
+import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Self
 
+from sbx import events
 from sbx.channel import packets
-from sbx.errors import SbxError
+from sbx.control import messages
+from sbx.control.messages import ControlRequest, Reload, Reply
+from sbx.errors import NotRunningError, SbxError, UsageError
 from sbx.state import paths, store
 from sbx.state.sandbox import Sandbox
 
-# Raised when an operation changes so that an older supervisor would get it wrong.
-PROTOCOL = 2
-
-Notice = Callable[[str], None]
-
-
-class NotRunningError(SbxError):
-    pass
+_CONNECT_TIMEOUT = 120
 
 
 def socket_path(sandbox: Sandbox) -> Path:
@@ -44,39 +41,56 @@ def log_path(sandbox: Sandbox) -> Path:
     return sandbox.folder / "supervisor.log"
 
 
+def not_running(sandbox: Sandbox) -> NotRunningError:
+    return NotRunningError(f'sandbox "{sandbox.name}" is not running', "sbx start")
+
+
 class Connection:
-    """One request. After its answer, some operations go on to use the socket as a stream."""
+    """Carries one request and its reply. After `Exec` and `Attach` it goes on to carry the session."""
 
     def __init__(self, sandbox: Sandbox, timeout: float | None = None) -> None:
         self.sandbox = sandbox
         self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.settimeout(timeout)
         try:
+            self.socket.settimeout(timeout)
             self.socket.connect(str(socket_path(sandbox)))
-        except (FileNotFoundError, ConnectionRefusedError):
+        except BaseException as error:
             self.socket.close()
-            raise NotRunningError(f'sandbox "{sandbox.name}" is not running', "sbx start") from None
+            if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+                raise not_running(sandbox) from None
+            raise
 
-    def __enter__(self) -> "Connection":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def disconnect(self) -> None:
+        """Safe from any thread. Unlike closing the socket, it wakes a thread that is waiting on it."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.disconnect()
         self.socket.close()
 
     def send(self, kind: int, payload: bytes = b"") -> None:
-        # What the supervisor said before it closed, or that it is gone, shows at the next `receive`.
-        with contextlib.suppress(ConnectionError):
-            self.socket.sendall(packets.encode(kind, payload))
+        # The next `receive` reports a failure, with the supervisor's own error if it sent one.
+        with contextlib.suppress(OSError):
+            self.socket.sendall(packets.encode(kind, payload), socket.MSG_NOSIGNAL)
 
     def receive(self) -> tuple[int, bytes]:
-        kind, length = packets.parse_header(self._exactly(packets.HEADER.size))
-        payload = self._exactly(length)
+        """The next packet. An error is raised, and a notice is also reported as an event."""
+        kind, length = packets.parse_header(self._read_exactly(packets.HEADER.size))
+        payload = self._read_exactly(length)
         if kind == packets.ERROR:
-            said = json.loads(payload)
-            raise (NotRunningError if said.get("leaving") else SbxError)(said["message"], said["hint"])
+            raise messages.decode_error(payload)
+        if kind == packets.NOTICE:
+            events.notice(payload.decode(errors="replace"))
         return kind, payload
 
-    def _exactly(self, count: int) -> bytes:
+    def _read_exactly(self, count: int) -> bytes:
         data = b""
         while len(data) < count:
             try:
@@ -95,35 +109,34 @@ class Connection:
             data += part
         return data
 
-    def request(self, op: str, args: dict[str, Any], notice: Notice | None = None) -> Any:
-        # Unlike msgspec, json carries file names that are not UTF-8.
-        self.send(packets.REQUEST, json.dumps({"protocol": PROTOCOL, "op": op, "args": args}).encode())
+    def request(self, request: ControlRequest[Reply]) -> Reply:
+        encoded = messages.encode_request(request)
+        if len(encoded) > packets.MAX_LENGTH:
+            raise UsageError(
+                f"the `{request.op}` request is too large", "pass large data as input or in a file"
+            )
+        self.send(packets.REQUEST, encoded)
         while True:
             kind, payload = self.receive()
             if kind == packets.RESULT:
-                return json.loads(payload)
-            if notice:
-                notice(payload.decode(errors="replace"))
+                reply: Reply = messages.decode(payload, request.reply_type())
+                return reply
 
 
-def call(
-    sandbox: Sandbox, op: str, /, *, notice: Notice | None = None, timeout: float | None = None, **args: Any
-) -> Any:
-    """Call a supervisor that is already there. Raises NotRunningError otherwise."""
+def send(sandbox: Sandbox, request: ControlRequest[Reply], *, timeout: float | None = None) -> Reply:
+    """Send a request to a running supervisor. Raises NotRunningError if there is none."""
     with Connection(sandbox, timeout) as connection:
-        return connection.request(op, args, notice)
+        return connection.request(request)
 
 
 def reload(sandbox: Sandbox) -> None:
     """Make stored changes take effect before returning. A sandbox that is down reads them as it starts."""
-    try:
-        call(sandbox, "reload", timeout=60)
-    except NotRunningError:
-        return
+    with contextlib.suppress(NotRunningError):
+        send(sandbox, Reload(), timeout=60)
 
 
 def reload_all() -> None:
-    """Reach every sandbox, even if one fails."""
+    """Reload every sandbox, even if one fails."""
     errors = []
     for sandbox in store.sandboxes():
         try:
@@ -134,29 +147,27 @@ def reload_all() -> None:
         raise errors[0]
 
 
-def summon(sandbox: Sandbox, op: str, /, *, notice: Notice | None = None, **args: Any) -> Any:
-    """Call the supervisor, starting one if there is none."""
-    connection, answer = engage(sandbox, op, args, notice)
-    with connection:
-        return answer
+def start_and_send(
+    sandbox: Sandbox, request: ControlRequest[Reply], *, timeout: float | None = None
+) -> Reply:
+    """Like `send`, but starts a supervisor if there is none."""
+    connection, reply = connect(sandbox, request, timeout=timeout)
+    connection.close()
+    return reply
 
 
-def engage(
-    sandbox: Sandbox,
-    op: str,
-    args: dict[str, Any],
-    notice: Notice | None = None,
-    timeout: float | None = None,
-) -> tuple[Connection, Any]:
-    """Like `summon`, for an operation that goes on using the connection."""
-    deadline = time.monotonic() + (timeout or 120)
+def connect(
+    sandbox: Sandbox, request: ControlRequest[Reply], *, timeout: float | None = None
+) -> tuple[Connection, Reply]:
+    """Like `start_and_send`, but leaves the connection open. The caller closes it."""
+    deadline = time.monotonic() + (timeout or _CONNECT_TIMEOUT)
     while True:
         try:
             connection = Connection(sandbox, timeout)
             try:
-                return connection, connection.request(op, args, notice)
+                return connection, connection.request(request)
             except BaseException:
-                connection.socket.close()
+                connection.close()
                 raise
         except NotRunningError:
             if time.monotonic() > deadline:
@@ -175,8 +186,6 @@ def warm_up(sandbox: Sandbox) -> None:
 
 def _spawn(sandbox: Sandbox) -> bool:
     """Take the lock, listen, and hand both to a new supervisor: callers queue while it starts."""
-    import subprocess
-
     try:
         lock = os.open(lock_path(sandbox), os.O_RDWR | os.O_CREAT, 0o600)
     except FileNotFoundError:
@@ -197,9 +206,9 @@ def _spawn(sandbox: Sandbox) -> bool:
         with socket.socket(socket.AF_UNIX) as listener, log_path(sandbox).open("ab") as log:
             listener.bind(str(socket_path(sandbox)))
             socket_path(sandbox).chmod(0o600)
-            listener.listen(128)
+            listener.listen(socket.SOMAXCONN)
             handles = (lock, listener.fileno())
-            subprocess.Popen(
+            supervisor = subprocess.Popen(
                 [sys.executable, "-P", "-m", "sbx.supervisor", sandbox.id, *map(str, handles)],
                 cwd=paths.empty_dir(),
                 stdin=subprocess.DEVNULL,
@@ -208,6 +217,13 @@ def _spawn(sandbox: Sandbox) -> bool:
                 pass_fds=handles,
                 start_new_session=True,
             )
+        threading.Thread(target=_reap, args=(supervisor,), name="sbx-reaper", daemon=True).start()
         return True
     finally:
         os.close(lock)
+
+
+def _reap(supervisor: subprocess.Popen[bytes]) -> None:
+    # A signal that is delivered to this thread would not interrupt the main one.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    supervisor.wait()

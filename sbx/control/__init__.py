@@ -1,0 +1,1 @@
+"""Talking to a supervisor: the messages that both ends share, and the client."""

@@ -1,0 +1,252 @@
+"""Every request that a supervisor takes, with the type of its reply, and how they are encoded.
+
+`sbx exec` imports this, so it must not import asyncio or anything else that is slow to load.
+Encoding uses the json module because, unlike msgspec's, it carries file names that are not UTF-8.
+"""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Literal, TypeVar, get_args
+
+import msgspec
+
+from sbx.errors import NotRunningError, SbxError, UsageError, from_code
+from sbx.vm.snapshots import Snapshot
+
+if TYPE_CHECKING:
+    from sbx.policy.approvals import Item  # noqa: F401 (used in a quoted type)
+
+# Increase it when an operation's name, arguments or reply change. A supervisor that receives another
+# number exits, and the client starts one of its own version, which adopts the running machine.
+PROTOCOL = 2
+
+Reply = TypeVar("Reply")
+T = TypeVar("T")
+
+
+class Exit(msgspec.Struct):
+    """How a program ended, as reported by the guest."""
+
+    status: Annotated[int, msgspec.Meta(ge=0, le=255)]
+    reason: Literal["exit", "signal", "interrupted", "timeout", "out-of-memory"] = "exit"
+    peak_memory: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0
+    cpu_seconds: Annotated[float, msgspec.Meta(ge=0, lt=1e12)] = 0
+
+
+class SessionInfo(msgspec.Struct):
+    """A program that was started with `Exec`, as reported by the guest."""
+
+    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{8}\Z")]
+    label: str
+    argv: list[str]
+    user: str
+    started: float
+    terminal: bool
+    attached: bool
+    exit: Exit | None
+
+
+class SessionId(msgspec.Struct):
+    id: str
+
+
+class PolicyStatus(msgspec.Struct, Generic[T]):
+    revision: int
+    problem: str  # why the stored rules cannot be read, or ""
+    totals: dict[str, int]  # requests "allowed" and "denied", bytes "sent" and "received"
+    items: list[T]
+
+
+class ControlRequest(msgspec.Struct, Generic[Reply], forbid_unknown_fields=True):
+    op: ClassVar[str]
+
+    @classmethod
+    def reply_type(cls) -> Any:
+        return get_args(vars(cls)["__orig_bases__"][0])[0]
+
+
+class Start(ControlRequest[None]):
+    """Boot or resume. A running sandbox picks up its stored settings, disk size and layers."""
+
+    op = "start"
+
+
+class Adopt(ControlRequest[None]):
+    """Take over a machine that is running, but never start one."""
+
+    op = "adopt"
+
+
+class Stop(ControlRequest[None]):
+    op = "stop"
+    force: bool = False
+
+
+class Suspend(ControlRequest[None]):
+    op = "suspend"
+
+
+class Reload(ControlRequest[None]):
+    """Apply the stored rules, grants and settings."""
+
+    op = "reload"
+
+
+class TakeSnapshot(ControlRequest[Snapshot]):
+    op = "snapshot"
+    label: str | None = None
+
+
+class RemoveSnapshot(ControlRequest[None]):
+    op = "snapshot-rm"
+    label: str
+
+
+class RestoreSnapshot(ControlRequest[tuple[Snapshot, Snapshot]]):
+    """The reply is the restored snapshot, and a new one of the state that it replaced."""
+
+    op = "go-back"
+    label: str
+
+
+class SeedForks(ControlRequest[Snapshot]):
+    """Copy a snapshot, or else the current state, to the sandboxes with these ids."""
+
+    op = "seed"
+    children: list[str]
+    label: str | None = None
+
+
+class SealDisk(ControlRequest[str]):
+    """Merge all changes to the image into one disk layer, and stop. The reply is the layer's file name."""
+
+    op = "seal-disk"
+
+
+class Exec(ControlRequest[SessionId]):
+    """Start a program. After the reply, the connection carries its input and output."""
+
+    op = "exec"
+    argv: Annotated[list[str], msgspec.Meta(min_length=1)]
+    cwd: str
+    user: str = "agent"
+    env: dict[str, str] = {}
+    fallback_cwd: str | None = None  # used if `cwd` does not exist
+    timeout: float | None = None
+    size: tuple[int, int] | None = None  # rows and columns of a terminal; None for pipes
+    detach: bool = False
+    label: str = ""
+
+
+class Attach(ControlRequest[SessionId]):
+    op = "attach"
+    id: str
+    size: tuple[int, int] | None = None
+
+
+class ListSessions(ControlRequest[list[SessionInfo]]):
+    op = "sessions"
+
+
+# The requests below never start a sandbox. They raise NotRunningError instead.
+
+
+class PrepareAgent(ControlRequest[list[str]]):
+    """Update an agent's files in the guest. The reply says which personal files were skipped, and why."""
+
+    op = "agent_ready"
+    agent: str
+    personal: str | None = None  # the host folder with the user's own settings for it
+
+
+class ListAgentLogins(ControlRequest[list[str]]):
+    """The agents that have a login stored in the guest."""
+
+    op = "agent_logins"
+
+
+class RunStartHooks(ControlRequest[list[str]]):
+    """The reply describes each command that failed."""
+
+    op = "start-hooks"
+
+
+class GetPolicyStatus(ControlRequest["PolicyStatus[Item]"]):
+    op = "policy.status"
+
+    @classmethod
+    def reply_type(cls) -> Any:
+        from sbx.policy.approvals import Item  # slow to import
+
+        return PolicyStatus[Item]
+
+
+class AnswerApproval(ControlRequest[Literal["released", "stored"]]):
+    """The reply is "released" if the guest's request was still waiting for the answer."""
+
+    op = "policy.answer"
+    id: str
+    how: Literal["once", "always", "deny"]
+
+
+class ListPortProblems(ControlRequest[dict[str, tuple[str, str]]]):
+    """The error message and hint for each published port that is not being served."""
+
+    op = "ports"
+
+
+class OfferSecrets(ControlRequest[None]):
+    """Pass on the values of secrets that come from the client's environment."""
+
+    op = "secrets.offer"
+    values: dict[str, str]
+
+
+class CheckWorkspace(ControlRequest[None]):
+    """Disable the git hooks and config that the guest has written."""
+
+    op = "workspace_check"
+    at_rest: bool = False
+
+
+REQUESTS = {kind.op: kind for kind in ControlRequest.__subclasses__()}
+
+
+class Envelope(msgspec.Struct):
+    """The same in every protocol version."""
+
+    protocol: int
+    op: str
+    args: dict[str, Any]
+
+    def request(self) -> ControlRequest[Any]:
+        try:
+            return msgspec.convert(self.args, REQUESTS[self.op])
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise UsageError(
+                f"the `{self.op}` request is malformed: {error}", "check its arguments"
+            ) from None
+
+
+def encode_request(request: ControlRequest[Any]) -> bytes:
+    args = msgspec.structs.asdict(request)
+    return json.dumps({"protocol": PROTOCOL, "op": request.op, "args": args}).encode()
+
+
+def encode(value: object) -> bytes:
+    return json.dumps(msgspec.to_builtins(value)).encode()
+
+
+def decode(payload: bytes, kind: type[T]) -> T:
+    return msgspec.convert(json.loads(payload), kind)
+
+
+def encode_error(error: SbxError) -> bytes:
+    # Older versions neither send nor read "code", and know NotRunningError as "leaving".
+    leaving = isinstance(error, NotRunningError)
+    return encode({"code": error.code, "message": error.message, "hint": error.hint, "leaving": leaving})
+
+
+def decode_error(payload: bytes) -> SbxError:
+    error = json.loads(payload)
+    code = NotRunningError.code if error.get("leaving") else error.get("code", SbxError.code)
+    return from_code(code, error["message"], error["hint"])
