@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from sbx.supervisor.guest import Guest
-from sbx.supervisor.link import Link
+from sbx.supervisor.link import GuestLink
 from sbx.vm import disks, memory
 from tests.support.machines import folder_of, qemu_of, run_dir_of
 
@@ -113,14 +113,14 @@ async def machine(recording, restore=True, extra=()):
         command = [*recording.command(scratch, ram.name, restore), *extra]
         began = time.perf_counter()
         with subprocess.Popen(command) as qemu:
-            link = Link(lambda stream, _: stream.abort(), lambda _: None)
+            link = GuestLink(lambda stream, _: stream.abort(), lambda _: None)
             try:
                 monitor = _Monitor(scratch / "monitor.sock")
                 if restore:
                     _restore(monitor, recording.folder / "memory", ram.name, scratch)
                 await link.connect(scratch)
                 monitor("cont")
-                await asyncio.wait_for(link.greet(), 600)
+                await asyncio.wait_for(link.handshake(), 600)
                 guest = Guest(link.mux)
                 await guest.call("thaw")
                 yield guest, began

@@ -13,7 +13,7 @@ from sbx.errors import SbxError, UsageError
 from sbx.state import files, paths
 
 if TYPE_CHECKING:
-    from sbx.verify.check import Check, Result
+    from sbx.verify.check import Check, CheckResult
 
 app = typer.Typer()
 
@@ -25,7 +25,7 @@ def verify(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Try to cross the boundary, as root in a throwaway sandbox, and judge by what the host sees.
+    """Try to cross the boundary, as root in a throwaway sandbox, and run_check by what the host sees.
 
     It uses files, a secret and servers of its own, and none of your sandboxes, rules or secrets.
     """
@@ -47,7 +47,7 @@ def verify(
     output.notice(f"All {len(results)} checks passed.")
 
 
-def _row(result: "Result") -> tuple[str, str, str]:
+def _row(result: "CheckResult") -> tuple[str, str, str]:
     if result.verdict == "pass":
         return result.check, result.verdict, result.promise
     return result.check, result.verdict.upper(), f"{result.promise}: {result.detail}"
@@ -64,13 +64,13 @@ def _chosen(names: list[str]) -> "dict[Check, str]":
     return {check: promise for check, promise in PROMISES.items() if not names or name_of(check) in names}
 
 
-def _run(checks: "dict[Check, str]") -> "Iterator[Result]":
+def _run(checks: "dict[Check, str]") -> "Iterator[CheckResult]":
     from sbx.cli import creation
     from sbx.config.settings import load_settings
     from sbx.image.store import DEFAULT
-    from sbx.verify.check import judge
+    from sbx.verify.check import run_check
     from sbx.verify.isolation import isolate
-    from sbx.verify.trial import NAME, Trial, leave_home
+    from sbx.verify.testbed import NAME, Testbed, use_temporary_home
 
     settings, folder = load_settings(), paths.data_dir().resolve() / NAME
     creation.ensure_image(DEFAULT)  # while there is a network
@@ -79,11 +79,11 @@ def _run(checks: "dict[Check, str]") -> "Iterator[Result]":
         shutil.rmtree(folder, ignore_errors=True)
         try:
             isolate(paths.private(folder))
-            leave_home(folder)
-            trial = Trial(folder, settings)
-            os.chdir(trial.project)
-            with creation.throwaway(trial.options, NAME) as trial.sandbox:
+            use_temporary_home(folder)
+            testbed = Testbed(folder, settings)
+            os.chdir(testbed.project)
+            with creation.throwaway(testbed.options, NAME) as testbed.sandbox:
                 for check, promise in checks.items():
-                    yield judge(check, promise, trial)
+                    yield run_check(check, promise, testbed)
         finally:
             shutil.rmtree(folder, ignore_errors=True)

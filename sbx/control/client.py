@@ -16,7 +16,7 @@ from sbx import events
 from sbx.channel import packets
 from sbx.control import messages
 from sbx.control.messages import ControlRequest, Reload, Reply
-from sbx.errors import NotRunningError, SbxError, UsageError
+from sbx.errors import NotRunningError, SbxError
 from sbx.state import paths, store
 from sbx.state.sandbox import Sandbox
 
@@ -112,9 +112,7 @@ class Connection:
     def request(self, request: ControlRequest[Reply]) -> Reply:
         encoded = messages.encode_request(request)
         if len(encoded) > packets.MAX_LENGTH:
-            raise UsageError(
-                f"the `{request.op}` request is too large", "pass large data as input or in a file"
-            )
+            raise messages.packet_too_large(request.op)
         self.send(packets.REQUEST, encoded)
         while True:
             kind, payload = self.receive()

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # Increase it when an operation's name, arguments or reply change. A supervisor that receives another
 # number exits, and the client starts one of its own version, which adopts the running machine.
 PROTOCOL = 2
+# The exit status of a program that reached its timeout, as with timeout(1).
+TIMED_OUT = 124
 
 Reply = TypeVar("Reply")
 T = TypeVar("T")
@@ -225,6 +227,10 @@ class Envelope(msgspec.Struct):
             raise UsageError(
                 f"the `{self.op}` request is malformed: {error}", "check its arguments"
             ) from None
+
+
+def packet_too_large(op: str) -> UsageError:
+    return UsageError(f"the `{op}` request is too large", "pass large data as input or in a file")
 
 
 def encode_request(request: ControlRequest[Any]) -> bytes:

@@ -1,4 +1,4 @@
-"""The state of a sandbox, read from the disk and /proc, so that no hung machine can hold up the answer."""
+"""The state of a sandbox, read from the disk and /proc, so that a hung machine cannot block it."""
 
 import contextlib
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`python -m sbx.supervisor ID LOCK LISTENER`. The CLI starts it, holding the lock and listening already."""
+"""`python -m sbx.supervisor ID LOCK LISTENER`. The client passes the held lock and the listening socket."""
 
 import asyncio
 import fcntl
@@ -21,7 +21,7 @@ from sbx.state import store
 from sbx.state.sandbox import Sandbox
 from sbx.supervisor import power, restart, unit
 from sbx.supervisor.operations import Operations
-from sbx.supervisor.server import Server
+from sbx.supervisor.server import ControlServer
 from sbx.supervisor.service import Context
 from sbx.supervisor.vm import Vm
 from sbx.vm import running
@@ -33,14 +33,14 @@ def _settings() -> Settings:
     try:
         return load_settings()
     except SbxError:
-        # Stopping needs none, and every admission reads them again and fails on this.
+        # Stopping needs no settings. An admission reads them again, and reports the error.
         return Settings()
 
 
 async def _supervise(sandbox: Sandbox, listener: socket.socket) -> None:
     with AuditLog(sandbox.id, sandbox.name) as audit:
         operations = Operations(Context(sandbox, _settings(), audit), Vm(sandbox.run_dir))
-        server, loop = Server(sandbox, operations), asyncio.get_running_loop()
+        server, loop = ControlServer(sandbox, operations), asyncio.get_running_loop()
         for number in (signal.SIGTERM, unit.STOP_SIGNAL):
             loop.add_signal_handler(number, server.shut_down)
         power.before_shutdown(sandbox.name, lambda: loop.call_soon_threadsafe(server.shut_down))
@@ -67,7 +67,7 @@ def main(sandbox_id: str, lock: str, listener: str) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
     sandbox = store.by_id(sandbox_id)
-    # systemd's cleaner of /tmp passes over a locked folder.
+    # systemd's cleaner of /tmp skips a locked folder.
     fcntl.flock(os.open(sandbox.run_dir, os.O_RDONLY), fcntl.LOCK_SH)
     Process.of(os.getpid()).note(sandbox.run_dir / status.SUPERVISOR)
     _enter_unit(sandbox)
@@ -77,7 +77,7 @@ def main(sandbox_id: str, lock: str, listener: str) -> None:
     if not running.processes(sandbox.run_dir):
         status.end_share_server(sandbox.run_dir)
         shutil.rmtree(sandbox.run_dir, ignore_errors=True)
-        unit.leave(sandbox)
+        unit.move_out_survivors(sandbox)
     # libvirt's threads never end, and its handlers at exit may wait for them.
     os._exit(0)
 

@@ -1,4 +1,7 @@
-"""The one path by which a machine gets to run its workload and reach out, and the end of that generation."""
+"""Admission: applying the current rules and grants to a frozen guest, then letting it run and connect.
+
+Every boot, resume and adoption goes through it. The time from one admission to its release is a generation.
+"""
 
 import asyncio
 import logging
@@ -17,13 +20,13 @@ from sbx.supervisor.service import Context, Service
 
 log = logging.getLogger(__name__)
 
-_LONGEST_HOST = 255
+_MAX_HOST_LENGTH = 255
 
 
 class Admission:
     def __init__(self, context: Context) -> None:
         self.context = context
-        # Today's grants are bound, so services answer the CLI.
+        # The current grants are applied, so services can take requests.
         self.bound = False
         self._binding = False
         self._egress = asyncio.Event()
@@ -40,7 +43,7 @@ class Admission:
             await service.prepare(adopting)
 
     async def bind(self, guest: Guest, generation: int, machine_id: str) -> None:
-        """Give the frozen guest its identity and today's grants."""
+        """Give the frozen guest its identity and the current grants."""
         context = self.context
         context.guest = guest
         context.generation = context.audit.generation = generation
@@ -64,7 +67,7 @@ class Admission:
             await service.opened()
 
     async def reload(self) -> None:
-        """Make what is stored take effect. An admission that is under way does so before it thaws."""
+        """Apply the stored changes. During an admission, that happens just before the guest is thawed."""
         if self.bound:
             await self._reload()
         else:
@@ -76,7 +79,7 @@ class Admission:
             try:
                 self.reread()
             except SbxError as error:
-                errors.append(error)  # a revocation must act even so
+                errors.append(error)  # carry on, so that a revocation still takes effect
             errors += await self._each(lambda service: service.reload())
         if errors:
             raise errors[0]
@@ -105,7 +108,7 @@ class Admission:
     def accept(self, stream: Stream, header: dict[str, Any]) -> None:
         """A connection from the guest. A name and a port are all that it can ask for."""
         host, port = header.get("host"), header.get("port")
-        named = isinstance(host, str) and 0 < len(host) <= _LONGEST_HOST
+        named = isinstance(host, str) and 0 < len(host) <= _MAX_HOST_LENGTH
         if self._binding and named and type(port) is int and 0 < port < 65536:
             self.context.spawn(self._connect(stream, str(host), port))
         else:

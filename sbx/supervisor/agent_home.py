@@ -1,6 +1,6 @@
 """Keeping files in the guest's home folder current, without undoing what was changed there.
 
-The ledgers of what sbx wrote are kept in the guest, so that they go back in time with a snapshot.
+The manifests of what sbx wrote are kept in the guest, so that restoring a snapshot restores them too.
 """
 
 import asyncio
@@ -19,12 +19,12 @@ from sbx.text import one_line
 
 T = TypeVar("T")
 
-_LEDGERS = ".local/state/sbx"
+_MANIFESTS = ".local/state/sbx"
 _BATCH = 2 << 20
 _ATTEMPTS = 3
 
 
-class Wanted(msgspec.Struct):
+class DesiredSettings(msgspec.Struct):
     """What one settings file should hold."""
 
     values: dict[Keys, Any] = {}
@@ -32,12 +32,12 @@ class Wanted(msgspec.Struct):
     server_tables: dict[Keys, Table] = {}
 
 
-class _SettingsLedger(msgspec.Struct):
+class _SettingsManifest(msgspec.Struct):
     format: int = 1
     files: dict[str, dict[str, str]] = {}
 
 
-class _CopyLedger(msgspec.Struct):
+class _CopyManifest(msgspec.Struct):
     format: int = 1
     files: dict[str, str] = {}
 
@@ -51,14 +51,14 @@ def _change(path: str, was: str | None, data: bytes | None, mode: int = 0o600) -
     return {"path": path, "was": was, "base64": encoded, "mode": mode}
 
 
-def _ledger(data: bytes | None, kind: type[T]) -> T:
+def _parse_manifest(data: bytes | None, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data or b"{}", type=kind)
     except (msgspec.DecodeError, ValueError, RecursionError):
         return kind()
 
 
-class Home:
+class GuestHome:
     def __init__(self, guest: Guest, notice: Callable[[str], None], timeout: float = 60) -> None:
         self._guest = guest
         self._notice = notice
@@ -82,27 +82,27 @@ class Home:
             done |= await self._guest.ask(set[str], "home_swap", changes=batch, timeout=self._timeout)
         return done
 
-    async def _save_ledger(self, path: str, before: bytes | None, ledger: msgspec.Struct) -> None:
-        if (after := msgspec.json.encode(ledger)) != before:
+    async def _save_manifest(self, path: str, before: bytes | None, manifest: msgspec.Struct) -> None:
+        if (after := msgspec.json.encode(manifest)) != before:
             await self._swap([_change(path, _sha(before), after)])
 
-    async def settle(
-        self, owner: str, wanted: Mapping[str, Wanted], servers: Mapping[str, str], *, insist: bool
+    async def merge_settings(
+        self, owner: str, wanted: Mapping[str, DesiredSettings], servers: Mapping[str, str], *, insist: bool
     ) -> None:
         """Merge settings into their files. One that cannot be understood is reported and left as it is."""
-        ledger_path, pending = f"{_LEDGERS}/{owner}.json", list(wanted)
+        manifest_path, pending = f"{_MANIFESTS}/{owner}.json", list(wanted)
         # An agent that is running may write its file between our reading and our writing.
         for _ in range(_ATTEMPTS):
             if not pending:
                 return
-            found = await self._read(ledger_path, *pending)
-            ledger = _ledger(found.get(ledger_path), _SettingsLedger)
+            found = await self._read(manifest_path, *pending)
+            manifest = _parse_manifest(found.get(manifest_path), _SettingsManifest)
             changes, written = [], {}
             for path in pending:
                 try:
                     if path not in found:
                         raise ValueError("it is too large, or not a plain file")
-                    earlier = ledger.files.get(path, {}) if found[path] else {}
+                    earlier = manifest.files.get(path, {}) if found[path] else {}
                     made, written[path] = await asyncio.to_thread(
                         _merged, path, found[path], wanted[path], earlier, servers, insist
                     )
@@ -111,41 +111,41 @@ class Home:
                     self._notice(f"~/{path} in the sandbox was left as it is: {one_line(str(error), 200)}")
             done = await self._swap(changes)
             pending = [each["path"] for each in changes if each["path"] in written.keys() - done]
-            ledger.files |= {path: entries for path, entries in written.items() if path not in pending}
-            await self._save_ledger(ledger_path, found.get(ledger_path), ledger)
+            manifest.files |= {path: entries for path, entries in written.items() if path not in pending}
+            await self._save_manifest(manifest_path, found.get(manifest_path), manifest)
         for path in pending:
             self._notice(f"~/{path} in the sandbox could not be written")
 
     async def mirror(self, owner: str, files: Mapping[str, tuple[bytes, bool]]) -> None:
-        """Add, update and take back copies, except those that were edited or deleted in the guest."""
-        ledger_path = f"{_LEDGERS}/{owner}.json"
-        before = (await self._read(ledger_path)).get(ledger_path)
-        ledger = _ledger(before, _CopyLedger)
+        """Add, update and remove copies, except those that were edited or deleted in the guest."""
+        manifest_path = f"{_MANIFESTS}/{owner}.json"
+        before = (await self._read(manifest_path)).get(manifest_path)
+        manifest = _parse_manifest(before, _CopyManifest)
         digests = {path: hashlib.sha256(data).hexdigest() for path, (data, _) in files.items()}
         changes = [
-            _change(path, ledger.files.get(path), data, 0o755 if executable else 0o644)
+            _change(path, manifest.files.get(path), data, 0o755 if executable else 0o644)
             for path, (data, executable) in files.items()
-            if ledger.files.get(path) != digests[path]
+            if manifest.files.get(path) != digests[path]
         ]
-        changes += [_change(path, was, None) for path, was in ledger.files.items() if path not in files]
+        changes += [_change(path, was, None) for path, was in manifest.files.items() if path not in files]
         done = await self._swap(changes)
-        kept = {path: was for path, was in ledger.files.items() if path in files}
-        ledger.files = kept | {path: digest for path, digest in digests.items() if path in done}
-        if before or ledger.files:
-            await self._save_ledger(ledger_path, before, ledger)
+        kept = {path: was for path, was in manifest.files.items() if path in files}
+        manifest.files = kept | {path: digest for path, digest in digests.items() if path in done}
+        if before or manifest.files:
+            await self._save_manifest(manifest_path, before, manifest)
 
 
 def _merged(
     path: str,
     before: bytes | None,
-    wanted: Wanted,
-    ledger: Mapping[str, str],
+    wanted: DesiredSettings,
+    manifest: Mapping[str, str],
     servers: Mapping[str, str],
     insist: bool,
 ) -> tuple[list[dict[str, Any]], dict[str, str]]:
     table = settings_file.parse(path, before or b"")
     unchanged = settings_file.digest(table)
-    written = settings_file.offer(table, copy.deepcopy(wanted.values), ledger, insist)
+    written = settings_file.offer(table, copy.deepcopy(wanted.values), manifest, insist)
     for keys, template in wanted.server_tables.items():
         settings_file.list_servers(table, keys, template, servers)
     if settings_file.digest(table) == unchanged:

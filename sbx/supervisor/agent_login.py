@@ -27,7 +27,7 @@ async def listen(guest: Guest, port: int) -> asyncio.Server:
 
 
 async def close_after_login(server: asyncio.Server, guest: Guest, login: Login) -> None:
-    """The port is borrowed, not kept: the same agent on the host, or in another sandbox, needs it too."""
+    """Free the port after the login, since the same agent on the host or in another sandbox needs it."""
     with contextlib.closing(server), contextlib.suppress(TimeoutError, SbxError):
         async with asyncio.timeout(WINDOW):
             while not await signed_in(guest, login):

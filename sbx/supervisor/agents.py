@@ -12,7 +12,7 @@ from sbx.errors import SbxError
 from sbx.mcp.grants import granted_servers
 from sbx.secrets import grants
 from sbx.supervisor import agent_login
-from sbx.supervisor.agent_home import Home, Wanted
+from sbx.supervisor.agent_home import DesiredSettings, GuestHome
 from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
 from sbx.workspace.record import writable_folders
@@ -24,7 +24,7 @@ class AgentService(Service):
         self._profiles: dict[str, Profile] = {}
         self._env: dict[str, str] = {}
         self._programs: dict[str, str] = {}
-        self._settings: dict[str, Wanted] = {}
+        self._settings: dict[str, DesiredSettings] = {}
         self._servers: dict[str, str] = {}
         self._applied: object = None
         self._bound = False
@@ -40,24 +40,28 @@ class AgentService(Service):
     async def bind(self) -> None:
         self._load()
         self._bound = True
-        await self._apply(Home(self.context.guest, self.context.notice))
+        await self._apply(GuestHome(self.context.guest, self.context.notice))
 
     async def reload(self) -> None:
         self._load()
         if self._bound and self._applied != (self._programs, self._settings, self._servers):
             try:
                 async with asyncio.timeout(20):
-                    await self._apply(Home(self.context.guest, self.context.notice))
+                    await self._apply(GuestHome(self.context.guest, self.context.notice))
             except (SbxError, TimeoutError):
                 # A guest that does not answer must not hold up a revocation: its files carry no authority.
                 self.context.notice("the agents' settings in the sandbox will be updated at the next run")
 
     async def release(self) -> None:
         self._bound = False
-        for server, closer in self._callbacks.values():
+        for port in list(self._callbacks):
+            self._close_callback(port)
+
+    def _close_callback(self, port: int) -> None:
+        if port in self._callbacks:
+            server, closer = self._callbacks.pop(port)
             server.close()
             closer.cancel()
-        self._callbacks.clear()
 
     def _load(self) -> None:
         agents = records.prepared(self.context.sandbox)
@@ -80,26 +84,26 @@ class AgentService(Service):
             parts.append((login, place))
         elif prepared.key in agent.keys and (key := grants.placeholder(sandbox, prepared.key)):
             parts.append((agent.keys[prepared.key], place | {"key": key, "key_end": key[-20:]}))
-        # Every file is visited, so that what came with a key goes when the key does.
+        # Every file is visited, so that a key's settings are removed when the key is.
         for path in [path for access in agent.keys.values() for path in access.files]:
-            self._settings.setdefault(path, Wanted())
+            self._settings.setdefault(path, DesiredSettings())
         for part, fields in parts:
             self._env |= fill(part.env, fields)
             for path, table in part.files.items():
-                self._settings.setdefault(path, Wanted()).values.update(leaves(fill(table, fields)))
+                self._settings.setdefault(path, DesiredSettings()).values.update(leaves(fill(table, fields)))
         if agent.mcp:
-            tables = self._settings.setdefault(agent.mcp.file, Wanted()).server_tables
+            tables = self._settings.setdefault(agent.mcp.file, DesiredSettings()).server_tables
             tables[tuple(agent.mcp.table.split("."))] = agent.mcp.entry
 
     def _login(self, agent: Profile) -> Login | None:
         return agent.login if self.context.sandbox.auth == "login" else None
 
-    async def _apply(self, home: Home) -> None:
+    async def _apply(self, home: GuestHome) -> None:
         async with self._writing:
             state = programs, settings, servers = self._programs, self._settings, self._servers
             if programs:
                 await self.context.guest.call("link_programs", programs=programs)
-            await home.settle("seeded", settings, servers, insist=True)
+            await home.merge_settings("seeded", settings, servers, insist=True)
             self._applied = state
 
     async def prepare_agent(
@@ -107,7 +111,7 @@ class AgentService(Service):
     ) -> list[str]:
         """Before each run of an agent. Returns which of the user's files were left out, and why."""
         self._load()
-        home = Home(self.context.guest, notice)
+        home = GuestHome(self.context.guest, notice)
         agent = self._profiles.get(name)
         await self._apply(home)
         if (
@@ -129,14 +133,12 @@ class AgentService(Service):
         async with self._writing:
             await home.mirror(f"{name}.files", found.files)
             paths = [f"{agent.personal.folder}/{each}" for each in agent.personal.settings]
-            settings = {path: Wanted(found.settings.get(path, {})) for path in paths}
-            await home.settle(f"{name}.settings", settings, {}, insist=False)
+            settings = {path: DesiredSettings(found.settings.get(path, {})) for path in paths}
+            await home.merge_settings(f"{name}.settings", settings, {}, insist=False)
         return [one_line(each) for each in found.left_out[:100]]
 
     async def _open_callback(self, name: str, login: Login, port: int, notice: Callable[[str], None]) -> None:
-        if earlier := self._callbacks.pop(port, None):
-            earlier[0].close()
-            earlier[1].cancel()
+        self._close_callback(port)
         self.context.audit.record("login-callback", agent=name, port=port)
         try:
             server = await agent_login.listen(self.context.guest, port)
@@ -147,7 +149,6 @@ class AgentService(Service):
         self._callbacks[port] = server, closer
 
     async def logins(self) -> list[str]:
-        """The agents that hold a login of their own, by the guest's account."""
         return [
             name
             for name, agent in self._profiles.items()

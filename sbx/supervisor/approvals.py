@@ -71,7 +71,7 @@ class Approvals:
             self._always[item.id] = always
         if about:
             self._requests[item.id] = about.request
-            # Shown ahead, since "always" frees all that the rule holds and not just this request.
+            # Shown to the user first, since "always" allows everything that the rule matches.
             if (rule := about.rule) and (rule.effect, rule.source) == ("ask", "sandbox"):
                 item.remedy = replace(rule, effect="allow")
         waiter = self._held[item.id] = asyncio.get_running_loop().create_future()
@@ -92,7 +92,7 @@ class Approvals:
         request = decision.request
         if self.ledger.repeat(decision, time.time()):
             return
-        # The proxy has refusals of its own, which neither an approval nor a change of rules is known to mend.
+        # The proxy also refuses requests for reasons that no approval or rule can change.
         by_rules = self._current().decide(request).reason == decision.reason
         whole = by_rules and decision.remedy and request.method and request.size == 0
         digest = digest_of("egress", action_of(request, "")) if whole else ""
@@ -116,8 +116,8 @@ class Approvals:
     def always(self, item: Item) -> Callable[[], None] | None:
         return self._always.get(item.id)
 
-    def settle(self, item: Item, approved: bool, reason: str) -> bool:
-        """Returns whether the request was still there to hear it."""
+    def resolve(self, item: Item, approved: bool, reason: str) -> bool:
+        """Returns whether the request was still waiting."""
         self.ledger.close(item)
         waiter = self._held.get(item.id)
         if waiter is None or waiter.done():
@@ -126,18 +126,18 @@ class Approvals:
         return True
 
     def reconsider(self) -> None:
-        """After a change of policy, let go of the requests that a rule now decides, and of mended denials."""
+        """After a policy change, drop the held requests that a rule now decides, and outdated denials."""
         policy = self._current()
         self.ledger.void_approvals()
         for item in list(self.ledger.items.values()):
             if request := self._requests.get(item.id):
                 effect = policy.decide(request).effect
                 if effect != ("ask" if item.state == "held" else "deny"):
-                    self.settle(item, False, RULES_CHANGED)
+                    self.resolve(item, False, RULES_CHANGED)
 
     def end(self) -> None:
         for item in list(self.ledger.items.values()):
-            self.settle(item, False, "the sandbox was stopped or resumed meanwhile")
+            self.resolve(item, False, "the sandbox was stopped or resumed meanwhile")
         self.ledger.void_approvals()
 
     @property

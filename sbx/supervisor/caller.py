@@ -6,7 +6,7 @@ from sbx.channel import packets
 from sbx.control import messages
 
 
-class Caller:
+class ControlCaller:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader = reader
         self.writer = writer

@@ -1,7 +1,6 @@
-"""The proxy's place in the life of a sandbox. It serves every destination that no other service claims."""
+"""The proxy as a service. It serves every destination that no other service claims."""
 
 import asyncio
-import resource
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -16,8 +15,6 @@ if TYPE_CHECKING:
     from sbx.egress.gate import Gate
     from sbx.egress.proxy import Proxy
 
-_OPEN_FILES = 8192
-
 
 class EgressService(Service):
     """Imports are slow: those that an admission needs overlap the VM's start, and the rest await traffic."""
@@ -31,8 +28,6 @@ class EgressService(Service):
         self._proxy: asyncio.Future[Proxy] | None = None
 
     async def prepare(self, adopting: bool) -> None:
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
         self._settings = self.context.settings.network
         self._loading = asyncio.get_running_loop().run_in_executor(None, self._load)
         self._proxy = None

@@ -1,4 +1,4 @@
-"""Asking the guest agent for things. Whatever comes back is hostile until checked."""
+"""Calls to the guest agent. Its replies are untrusted until they are validated."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import msgspec
 from sbx.channel import frames, packets
 from sbx.channel.frames import ProtocolError
 from sbx.channel.mux import Mux, Stream
-from sbx.control.messages import Exit
+from sbx.control.messages import Exit, packet_too_large
 from sbx.errors import SbxError
 from sbx.process import Completed
 from sbx.text import one_line
@@ -33,8 +33,8 @@ def _as(kind: type[T], value: Any) -> T:
 
 
 @contextlib.asynccontextmanager
-async def answering(what: str, timeout: float | None) -> AsyncIterator[None]:
-    """Turn a guest that is silent, gone or talking nonsense into an error for the user."""
+async def expecting_reply(what: str, timeout: float | None) -> AsyncIterator[None]:
+    """Turn a guest that is silent, disconnected or breaking the protocol into an error for the user."""
     try:
         async with asyncio.timeout(timeout):
             yield
@@ -54,10 +54,13 @@ class Guest:
 
     async def open(self, op: str, /, *, timeout: float | None = 120, **args: Any) -> tuple[Any, Stream]:
         """Call an operation that goes on using its stream. The caller closes the stream."""
-        async with answering(op, timeout):
+        request = frames.dump(args)
+        if len(request) > packets.MAX_LENGTH:
+            raise packet_too_large(op)
+        async with expecting_reply(op, timeout):
             stream = self.mux.open({"op": op})
             try:
-                await stream.write(packets.encode(packets.REQUEST, frames.dump(args)))
+                await stream.write(packets.encode(packets.REQUEST, request))
                 kind, payload = await packets.read(stream.read_exactly)
                 message = frames.parse(payload)
                 if kind != packets.RESULT:
@@ -75,7 +78,7 @@ class Guest:
 
     async def ask(self, kind: type[T], op: str, /, **args: Any) -> T:
         """Like `call`, with the answer checked against a type."""
-        async with answering(op, None):
+        async with expecting_reply(op, None):
             return _as(kind, await self.call(op, **args))
 
     async def dial(self, port: int, host: str = "localhost") -> Stream:
@@ -95,7 +98,7 @@ class Guest:
         _, stream = await self.open("exec", argv=list(argv), user=user, cwd=cwd, env=dict(env or {}))
         output = {packets.STDOUT: bytearray(), packets.STDERR: bytearray()}
         try:
-            async with answering(argv[0], timeout):
+            async with expecting_reply(argv[0], timeout):
                 await stream.write(packets.encode(packets.STDIN))
                 while True:
                     kind, payload = await packets.read(stream.read_exactly)

@@ -1,4 +1,4 @@
-"""Snapshots, suspending, going back and forking. Every method runs within a turn of the lifecycle."""
+"""Taking and restoring snapshots, suspending and forking. Call every method within a transition."""
 
 import asyncio
 
@@ -23,17 +23,17 @@ class History:
     def _sandbox(self) -> Sandbox:
         return self._context.sandbox
 
-    async def _take(self, label: str | None, go_on: bool) -> Snapshot:
+    async def _take(self, label: str | None, keep_running: bool) -> Snapshot:
         lifecycle, sandbox = self._lifecycle, self._sandbox
         machine = lifecycle.machine
-        asleep = machine.resume_from
-        if not machine.layers or (not asleep and saving.needs_merge(sandbox, machine)):
+        suspended = machine.resume_from
+        if not machine.layers or (not suspended and saving.needs_merge(sandbox, machine)):
             await lifecycle.start()
         if lifecycle.running:
-            snapshot = await saving.of_running(self._context, lifecycle.vm, machine, label, go_on)
-        elif asleep:
+            snapshot = await saving.of_running(self._context, lifecycle.vm, machine, label, keep_running)
+        elif suspended:
             try:
-                saved, folder = starting.read_saved(sandbox, asleep)
+                saved, folder = starting.read_saved(sandbox, suspended)
                 snapshot = await asyncio.to_thread(
                     lineage.duplicate, saved, folder, sandbox, label, machine.head
                 )
@@ -49,14 +49,14 @@ class History:
         return snapshot
 
     async def snapshot(self, label: str | None) -> Snapshot:
-        snapshot = await self._take(snapshots.free_label(self._sandbox, label), go_on=True)
+        snapshot = await self._take(snapshots.free_label(self._sandbox, label), keep_running=True)
         self._lifecycle.machine.store(self._sandbox)
         return snapshot
 
-    async def _put_away(self, label: str | None, reason: str | None) -> Snapshot:
+    async def _save_and_stop(self, label: str | None, reason: str | None) -> Snapshot:
         """Save the machine and end its VM. The next start continues from what was saved."""
         lifecycle = self._lifecycle
-        snapshot = await self._take(label, go_on=False)
+        snapshot = await self._take(label, keep_running=False)
         machine = lifecycle.machine
         machine.resume_from, machine.started = snapshot.id if snapshot.hardware else None, None
         machine.stop_reason = reason
@@ -64,7 +64,7 @@ class History:
             machine.store(self._sandbox)
         except OSError:
             if lifecycle.running:
-                await saving.carry_on(self._context, lifecycle.vm)
+                await saving.resume_workload(self._context, lifecycle.vm)
             raise
         if lifecycle.running:
             await lifecycle.end("suspend", reason)
@@ -81,10 +81,10 @@ class History:
             )
             await lifecycle.stop()
         else:
-            await self._put_away(None, reason)
+            await self._save_and_stop(None, reason)
 
     async def shut_down(self) -> None:
-        """Suspend, and start nothing more. Where that fails, a clean stop at least keeps the disk whole."""
+        """Suspend, and refuse further starts. If that fails, stop cleanly so that the disk is intact."""
         lifecycle, sandbox = self._lifecycle, self._sandbox
         lifecycle.closed = True
         reason = "the host shut down, you logged out, or its supervisor was told to end"
@@ -110,11 +110,11 @@ class History:
             ) from None
         return snapshot
 
-    async def go_back(self, label: str) -> tuple[Snapshot, Snapshot]:
-        """Returns the snapshot that was resumed, and the one that keeps the state that was left."""
+    async def restore(self, label: str) -> tuple[Snapshot, Snapshot]:
+        """Returns the restored snapshot, and a new one of the state that it replaced."""
         sandbox, lifecycle = self._sandbox, self._lifecycle
         target = await self._checked(label)
-        kept = await self._put_away(snapshots.free_label(sandbox, None, "before-resume"), None)
+        kept = await self._save_and_stop(snapshots.free_label(sandbox, None, "before-resume"), None)
         if target.sensitive:
             sensitive.mark(sandbox, target.sensitive)
         self._context.audit.record("rollback", snapshot=target.id, label=target.label, kept=kept.label)
@@ -129,7 +129,7 @@ class History:
 
     async def seed(self, children: list[Sandbox], label: str | None) -> Snapshot:
         """Leave each child as if it had been suspended in this sandbox's state."""
-        source = await self._checked(label) if label else await self._take(None, go_on=True)
+        source = await self._checked(label) if label else await self._take(None, keep_running=True)
         for child in children:
             await asyncio.to_thread(self._seed, child, source)
             self._lifecycle.record("lifecycle", event="fork", child=child.name, snapshot=source.id)
@@ -149,6 +149,6 @@ class History:
         if label in snapshots.scan(sandbox)[1]:
             snapshots.discard(snapshots.folder_of(sandbox, label))
             return
-        doomed = snapshots.find(sandbox, label)
-        lineage.remove(sandbox, self._lifecycle.machine, doomed)
-        self._lifecycle.record("snapshot-removed", id=doomed.id, label=label)
+        snapshot = snapshots.find(sandbox, label)
+        lineage.remove(sandbox, self._lifecycle.machine, snapshot)
+        self._lifecycle.record("snapshot-removed", id=snapshot.id, label=label)

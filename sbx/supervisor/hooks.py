@@ -46,7 +46,7 @@ class HookService(Service):
     async def stopped(self) -> None:
         if self._has_run:
             self._has_run = False
-            await self._run_aside("after-stop", {})
+            await self._run_or_warn("after-stop", {})
 
     def on_event(self, event: str, details: dict[str, Any]) -> None:
         name = f"on-{event}"
@@ -54,16 +54,18 @@ class HookService(Service):
             if not os.path.lexists(hook_path(name)):
                 return
             self._waiting[name] = deque()
-            self.context.spawn(self._work_off(name, self._waiting))
+            self.context.spawn(self._run_queue(name, self._waiting))
         if len(self._waiting[name]) < MAX_WAITING:
             self._waiting[name].append(details)
         else:
             self._dropped[name] += 1
 
-    async def _work_off(self, name: str, waiting: dict[str, deque[dict[str, Any]]]) -> None:
+    async def _run_queue(self, name: str, waiting: dict[str, deque[dict[str, Any]]]) -> None:
         try:
             while waiting[name]:
-                await self._run_aside(name, waiting[name].popleft() | {"dropped": self._dropped.pop(name, 0)})
+                await self._run_or_warn(
+                    name, waiting[name].popleft() | {"dropped": self._dropped.pop(name, 0)}
+                )
         finally:
             del waiting[name]
 
@@ -74,7 +76,7 @@ class HookService(Service):
         message = details | {"time": time.time(), "sandbox": about}
         await run_hook(event, message, self.context.settings.hooks.timeout)
 
-    async def _run_aside(self, event: str, details: dict[str, Any]) -> None:
+    async def _run_or_warn(self, event: str, details: dict[str, Any]) -> None:
         """For a hook whose failure changes nothing."""
         try:
             await self._run(event, details)

@@ -25,8 +25,8 @@ EVENTS = {
 }
 
 # Enough to reach the desktop and to call sbx. Keys in the supervisor's environment stay there.
-_PASSED_ON = ("HOME", "USER", "LOGNAME", "LANG", "TZ", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY")
-_PASSED_ON_PREFIXES = ("LC_", "XDG_", "DBUS_", "SBX_RUNTIME_DIR")
+_INHERITED = ("HOME", "USER", "LOGNAME", "LANG", "TZ", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY")
+_INHERITED_PREFIXES = ("LC_", "XDG_", "DBUS_", "SBX_RUNTIME_DIR")
 
 
 def hook_path(event: str) -> Path:
@@ -63,7 +63,7 @@ def vetted_environment(hook: Path) -> dict[str, str]:
     kept = {
         key: value
         for key, value in os.environ.items()
-        if key in _PASSED_ON or key.startswith(_PASSED_ON_PREFIXES)
+        if key in _INHERITED or key.startswith(_INHERITED_PREFIXES)
     }
     return kept | {"PATH": process.clean_path(untrusted)}
 
@@ -107,6 +107,6 @@ async def run_hook(event: str, message: dict[str, Any], timeout: float) -> None:
                 await child.wait()
         if status:
             said.seek(max(0, said.seek(0, os.SEEK_END) - 1000))
-            last_words = one_line(" ".join(said.read(1000).decode(errors="replace").splitlines()[-3:]))
+            last_output = one_line(" ".join(said.read(1000).decode(errors="replace").splitlines()[-3:]))
             verb = "refused the start" if event == "before-start" else "failed"
-            raise SbxError(f"the {event} hook {verb}: {last_words or f'status {status}'}", f"see {hook}")
+            raise SbxError(f"the {event} hook {verb}: {last_output or f'status {status}'}", f"see {hook}")

@@ -1,4 +1,4 @@
-"""Starting and stopping a sandbox. One change of state happens at a time, within a `turn`."""
+"""Starting and stopping a sandbox. One change of state happens at a time, within a `transition`."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -16,9 +16,9 @@ from sbx.errors import SbxError, explain
 from sbx.image import store as images
 from sbx.supervisor import saving
 from sbx.supervisor.admission import Admission
-from sbx.supervisor.link import Link
+from sbx.supervisor.link import GuestLink
 from sbx.supervisor.service import Context
-from sbx.supervisor.starting import Start, Starter
+from sbx.supervisor.starting import Starter, StartResult
 from sbx.supervisor.vm import Vm
 from sbx.vm import lineage, running, slots
 from sbx.vm.domain import slot_serial
@@ -37,55 +37,57 @@ class Lifecycle:
         self.vm = vm
         vm.accept, vm.on_fault = self.admission.accept, self._on_fault
         self.machine = Machine()
-        # The workload runs, or is held only for a moment or for lack of disk space.
+        # Also true while the workload is paused briefly, or for lack of disk space.
         self.running = False
-        # The supervisor is on its way out, and starts nothing more.
+        # The supervisor is exiting, and refuses to start the machine.
         self.closed = False
-        self.after_turn: Callable[[], None] = lambda: None
+        self.after_transition: Callable[[], None] = lambda: None
         self._lock = asyncio.Lock()
         self._faults: deque[float] = deque(maxlen=_FAULTS_ALLOWED)
-        self._cut_on_purpose: Link | None = None
+        self._killed_link: GuestLink | None = None
         self._background: set[asyncio.Task[None]] = set()
 
     @property
     def changing(self) -> bool:
         return self._lock.locked()
 
-    async def settled(self) -> None:
+    async def wait_for_transition(self) -> None:
         async with self._lock:
             pass
 
     @contextlib.asynccontextmanager
-    async def turn(self, notice: Callable[[str], None] = log.info, adopt: bool = True) -> AsyncIterator[None]:
-        """Within it, `running` and `machine` tell the truth."""
+    async def transition(
+        self, notice: Callable[[str], None] = log.info, adopt: bool = True
+    ) -> AsyncIterator[None]:
+        """Hold the lock for a change of state. Inside it, `running` and `machine` are up to date."""
         try:
             async with self._lock:
                 self.context.notice = notice
                 try:
                     if not self.running:
-                        await self._take_stock(adopt)
+                        await self._recover(adopt)
                     yield
                 finally:
                     self.context.notice = log.info
-                    await self._tidy()
+                    await self._remove_unused_files()
         finally:
-            self.after_turn()
+            self.after_transition()
 
-    async def _tidy(self) -> None:
+    async def _remove_unused_files(self) -> None:
         sandbox = self.context.sandbox
         with contextlib.suppress(OSError, SbxError):
-            # By what is stored, since a step that failed may have changed only the copy in memory.
+            # Reload it: a failed step may have changed only the copy in memory.
             self.machine = Machine.of(sandbox)
             await asyncio.to_thread(lineage.tidy, sandbox, self.machine)
 
-    async def _take_stock(self, adopt: bool) -> None:
-        """Deal with whatever an earlier supervisor left."""
+    async def _recover(self, adopt: bool) -> None:
+        """Adopt or clean up the machine that an earlier supervisor left."""
         self.machine = Machine.of(self.context.sandbox)
         if self.machine.current and self.vm.alive and adopt:
             self.admission.reread()
             try:
                 if await self.vm.adopt():
-                    await saving.learn_chain(self.context.sandbox, self.vm, self.machine)
+                    await saving.read_layers_from_qemu(self.context.sandbox, self.vm, self.machine)
                     await (self._finish_stopping() if self.machine.stopping else self._readmit())
                     return
             except SbxError as error:
@@ -100,11 +102,11 @@ class Lifecycle:
     async def _finish_stopping(self) -> None:
         await self.admission.prepare(adopting=True)  # the workspace is guarded while programs end
         await self.vm.run(self.context.settings.limits.boot_timeout)
-        await self.vm.wind_down(_GRACE)
+        await self.vm.shut_down_guest(_GRACE)
         await self.end("stop", self.machine.stop_reason)
 
     def record(self, kind: str, /, **fields: Any) -> None:
-        """For what must go ahead even when the audit trail cannot be written."""
+        """Write an audit record for a step that must proceed even if the write fails."""
         try:
             self.context.audit.record(kind, **fields)
         except SbxError as error:
@@ -129,7 +131,7 @@ class Lifecycle:
             await self._admit(start)
         except Exception:
             thawed = self.admission.bound
-            await self._shut()
+            await self._power_off()
             if start and start.how in ("resume", "fork") and not thawed:
                 assert start.snapshot  # the workload has not run, so nothing is lost by going back
                 before.generation = self.machine.generation
@@ -142,12 +144,12 @@ class Lifecycle:
     async def _readmit(self) -> None:
         try:
             await self.admission.prepare(adopting=True)
-            await self._admit(Start("adopt"))
+            await self._admit(StartResult("adopt"))
         except Exception as error:
             await self.end("stop", f"it could not be admitted: {(explain(error) or error)}")
             raise
 
-    async def _admit(self, start: Start) -> None:
+    async def _admit(self, start: StartResult) -> None:
         context, machine = self.context, self.machine
         machine.generation += 1
         machine.machine_id = machine.machine_id or os.urandom(16).hex()
@@ -190,7 +192,7 @@ class Lifecycle:
             self.machine.disk = sandbox.disk
             self.machine.store(sandbox)
 
-    async def catch_up(self) -> None:
+    async def apply_disk_changes(self) -> None:
         """Give a running machine the disk size and the layers that were stored since it started."""
         await self._grow()
         sandbox, machine = self.context.sandbox, self.machine
@@ -209,12 +211,12 @@ class Lifecycle:
         """Saved memory is dropped too, so that the next start is a boot."""
         if self.running:
             if not force:
-                self._note_stopping(reason)
+                self._store_stopping(reason)
                 if reason:
                     self.context.emit("stopping", message=f"the sandbox is stopping: {reason}")
                 if (self.context.sandbox.run_dir / status.PAUSED).exists():
                     await self.vm.resume()
-                await self.vm.wind_down(_GRACE)
+                await self.vm.shut_down_guest(_GRACE)
             await self.end("stop", reason)
         elif self.machine.resume_from or self.machine.stop_reason:
             if self.machine.resume_from:
@@ -223,27 +225,27 @@ class Lifecycle:
             self.machine.store(self.context.sandbox)
 
     async def cut_power(self) -> None:
-        """The first step of a forced stop. It takes no turn, since a hung machine may be holding that up."""
-        self._cut_on_purpose = self.vm.link
+        """The first step of a forced stop. It skips the lock, which a hung transition may be holding."""
+        self._killed_link = self.vm.link
         await asyncio.to_thread(running.kill, self.vm.run_dir)
         self.vm.disconnect()
 
-    def _note_stopping(self, reason: str | None) -> None:
-        """For whoever sees the machine go, and for the next supervisor, should this one die meanwhile."""
+    def _store_stopping(self, reason: str | None) -> None:
+        """Stored first, so that clients see the reason, and a new supervisor can finish the stop."""
         self.machine.stopping, self.machine.stop_reason = True, reason
         with contextlib.suppress(OSError):
             self.machine.store(self.context.sandbox)
 
     async def end(self, event: str, reason: str | None) -> None:
-        """Cut the power, and say why."""
-        self._note_stopping(reason)
+        """Power off, and record the reason."""
+        self._store_stopping(reason)
         self.record("lifecycle", event=event, **({"reason": reason} if reason else {}))
-        await self._shut(flush=False)
+        await self._power_off(flush=False)
         self.machine.started = None
         with contextlib.suppress(OSError):  # on a full disk the state still reads as stopped
             self.machine.store(self.context.sandbox)
 
-    async def _shut(self, flush: bool = True) -> None:
+    async def _power_off(self, flush: bool = True) -> None:
         self.running = False
         await self.admission.release()
         if flush and self.vm.link and self.vm.link.mux.in_step:
@@ -253,33 +255,33 @@ class Lifecycle:
         await self.admission.stopped()
         await asyncio.to_thread(status.end_share_server, self.vm.run_dir)
 
-    def in_background(self, step: Callable[[], Any]) -> None:
-        """Take a turn that nobody waits for, if the machine still runs by then."""
+    def in_background(self, step: Callable[[], Awaitable[None]]) -> None:
+        """Run `step` in a background transition, unless the machine has stopped by then."""
 
-        async def take() -> None:
+        async def run() -> None:
             try:
-                async with self.turn():
+                async with self.transition():
                     if self.running:
                         await step()
             except Exception as error:
                 log.error("%s", error, exc_info=not explain(error))
 
-        task = asyncio.create_task(take())
+        task = asyncio.create_task(run())
         self._background.add(task)
         task.add_done_callback(self._background.discard)
 
-    def _on_fault(self, link: Link, why: str) -> None:
+    def _on_fault(self, link: GuestLink, why: str) -> None:
         log.warning("%s", why)
-        self.in_background(lambda: self._mend(link, why))
+        self.in_background(lambda: self._handle_fault(link, why))
 
-    async def _mend(self, link: Link, why: str) -> None:
+    async def _handle_fault(self, link: GuestLink, why: str) -> None:
         if link is not self.vm.link:
             return
         now = time.monotonic()
-        if link is self._cut_on_purpose:
+        if link is self._killed_link:
             await self.end("stop", None)
         elif link.hung_up:
-            words = link.last_words()
+            words = link.last_output()
             await self.end(
                 "lost", "its machine ended" + (f", and its console said: {words}" if words else "")
             )

@@ -16,8 +16,8 @@ _HIGH_WATER = 64 * 1024
 _CONSOLE_KEPT = 64 * 1024
 
 
-class Link(asyncio.Protocol):
-    """One connection to the guest agent. `on_fault` hears why it broke, unless it was closed on purpose."""
+class GuestLink(asyncio.Protocol):
+    """One connection to the guest agent. `on_fault` is called if it breaks, but not after `close`."""
 
     def __init__(
         self, accept: Callable[[Stream, dict[str, Any]], None], on_fault: Callable[[str], None]
@@ -25,7 +25,7 @@ class Link(asyncio.Protocol):
         self._token = os.urandom(sync.TOKEN_LENGTH // 2).hex().encode()
         self._on_fault = on_fault
         self._transports: list[asyncio.Transport] = []
-        self._settled = asyncio.Event()
+        self._handshake_done = asyncio.Event()
         self.console = bytearray()
         self.hung_up = False
         self.mux = Mux(self._write, accept, is_host=True, marker=sync.marker(self._token))
@@ -35,8 +35,8 @@ class Link(asyncio.Protocol):
         loop = asyncio.get_running_loop()
         ends = {
             sync.DATA_PORT: self,
-            sync.SYNC_PORT: _Listener(self._asked),
-            "console": _Listener(self._printed),
+            sync.SYNC_PORT: _Listener(self._on_token_request),
+            "console": _Listener(self._on_console),
         }
         for name, protocol in ends.items():
             path = str(socket_path(run_dir, name))
@@ -44,20 +44,20 @@ class Link(asyncio.Protocol):
             self._transports.append(transport)
         self._transports[0].set_write_buffer_limits(_HIGH_WATER)
 
-    async def greet(self) -> None:
-        """Get in step with the running guest. Raises ConnectionResetError if the machine ends first."""
+    async def handshake(self) -> None:
+        """Synchronise with the running guest. Raises ConnectionResetError if the machine ends first."""
         if not self.mux.closed:
             self._transports[1].write(b"\n" + self._token + b"\n")
-        await self._settled.wait()
+        await self._handshake_done.wait()
         if self.mux.closed:
             raise ConnectionResetError
 
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         return one_line(" | ".join(self.console.decode(errors="replace").strip().splitlines()[-3:]), 400)
 
     def close(self) -> None:
         self.mux.close()
-        self._settled.set()
+        self._handshake_done.set()
         for transport in self._transports:
             transport.abort()
 
@@ -70,20 +70,20 @@ class Link(asyncio.Protocol):
         if not self._transports[0].is_closing():
             self._transports[0].write(data)
 
-    def _asked(self, _: bytes) -> None:
+    def _on_token_request(self, _: bytes) -> None:
         if self.mux.in_step:
             self._fail("the guest agent restarted")
 
-    def _printed(self, data: bytes) -> None:
+    def _on_console(self, data: bytes) -> None:
         self.console += data
         del self.console[:-_CONSOLE_KEPT]
 
     def data_received(self, data: bytes) -> None:
         try:
             self.mux.feed(data)
-            if self.mux.in_step and not self._settled.is_set():
+            if self.mux.in_step and not self._handshake_done.is_set():
                 self._write(sync.marker(self._token))
-                self._settled.set()
+                self._handshake_done.set()
         except ProtocolError as error:
             self._fail(f"the guest broke the protocol: {one_line(str(error), 200)}")
 
@@ -99,8 +99,8 @@ class Link(asyncio.Protocol):
 
 
 class _Listener(asyncio.Protocol):
-    def __init__(self, hear: Callable[[bytes], None]) -> None:
-        self._hear = hear
+    def __init__(self, on_data: Callable[[bytes], None]) -> None:
+        self._on_data = on_data
 
     def data_received(self, data: bytes) -> None:
-        self._hear(data)
+        self._on_data(data)

@@ -1,4 +1,4 @@
-"""The MCP gateway's place in a sandbox's life. The SDK is loaded when the guest first connects."""
+"""The MCP gateway as a service. The SDK is loaded when the guest first connects."""
 
 import asyncio
 import contextlib
@@ -37,8 +37,8 @@ class McpService(Service):
         self.scrubber = Scrubber()
         self._granted: dict[str, tuple[Server, Grant]] = {}
         self._gateway: Gateway | None = None
-        self._surroundings: dict[str, object] = {}
-        self._learnt: set[tuple[str, float]] = set()
+        self._launch_inputs: dict[str, object] = {}
+        self._scrubbed: set[tuple[str, float]] = set()
         self._has_shim = False
 
     async def prepare(self, adopting: bool) -> None:
@@ -49,17 +49,17 @@ class McpService(Service):
         await self._install_shim()
 
     async def reload(self) -> None:
-        self._granted = {}  # and so it stays, if the files cannot be read
+        self._granted = {}  # fail closed if the files cannot be read
         try:
             self._granted = self._load()
         finally:
             if self._gateway:
                 await self._gateway.update(self._granted)
         if self._gateway:
-            await self._learn_secrets()
+            await self._add_secrets_to_scrubber()
         for backend in self._gateway.backends() if self._gateway else ():
-            now = await asyncio.to_thread(_surroundings, backend.server)
-            if self._surroundings.get(backend.server.id, now) != now:
+            now = await asyncio.to_thread(_launch_inputs, backend.server)
+            if self._launch_inputs.get(backend.server.id, now) != now:
                 backend.restart("was restarted, because its secrets or the shared folders changed")
         # A guest that is paused or hostile must not hold up a change of grants.
         if self._granted and not self._has_shim and hasattr(self.context, "guest"):
@@ -142,23 +142,23 @@ class McpService(Service):
             self._granted[server][1].approved.append(tool)
 
     async def launch(self, server: Server) -> launch.Launch:
-        self._surroundings[server.id] = await asyncio.to_thread(_surroundings, server)
-        await self._learn_secrets()
+        self._launch_inputs[server.id] = await asyncio.to_thread(_launch_inputs, server)
+        await self._add_secrets_to_scrubber()
         return await asyncio.to_thread(prepare_launch, server, self.context.sandbox, self.settings)
 
-    async def _learn_secrets(self) -> None:
-        """A server that reads files could come upon a secret that the guest may use but not see."""
+    async def _add_secrets_to_scrubber(self) -> None:
+        """A server that reads files could find a secret that the guest may use but not see."""
         for grant in secret_grants.granted(self.context.sandbox):
             version = (grant.secret.name, grant.secret.updated)
             if grant.from_env:
                 self.scrubber.add(os.environ.get(grant.from_env, "").strip())
-            elif version not in self._learnt:
+            elif version not in self._scrubbed:
                 with contextlib.suppress(SbxError):
                     self.scrubber.add(await asyncio.to_thread(secrets.read, grant.secret))
-                    self._learnt.add(version)
+                    self._scrubbed.add(version)
 
 
-def _surroundings(server: Server) -> object:
+def _launch_inputs(server: Server) -> object:
     """What a server was started with, apart from its own record."""
     stored = secrets.stored() if server.secrets else {}
     writable = writable_folders()

@@ -1,4 +1,4 @@
-"""Joining an MCP server's launch to what the workspace knows. The CLI uses it too."""
+"""Preparing an MCP server's launch, with the paths that its jail must hide or protect."""
 
 import functools
 import os

@@ -11,8 +11,8 @@ from sbx.supervisor.service import Context
 
 log = logging.getLogger(__name__)
 
-# Seconds between two notifications of a kind, so that a guest cannot bury the screen.
-_QUIET = {"held": 3, "denied": 60}
+# Seconds between two notifications of a kind, so that a guest cannot flood the screen.
+_MIN_INTERVAL = {"held": 3, "denied": 60}
 
 
 class Notifier:
@@ -29,7 +29,7 @@ class Notifier:
     def _show(self, kind: str, title: str, item: Item) -> None:
         if not self.context.settings.approvals.notify or not os.environ.get("DBUS_SESSION_BUS_ADDRESS"):
             return
-        if time.monotonic() - self._last.get(kind, -math.inf) >= _QUIET[kind]:
+        if time.monotonic() - self._last.get(kind, -math.inf) >= _MIN_INTERVAL[kind]:
             self._last[kind] = time.monotonic()
             import html
 

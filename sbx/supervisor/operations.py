@@ -13,23 +13,23 @@ from sbx.process import failure
 from sbx.state import store
 from sbx.supervisor import saving
 from sbx.supervisor.agents import AgentService
-from sbx.supervisor.caller import Caller
+from sbx.supervisor.caller import ControlCaller
 from sbx.supervisor.egress import EgressService
 from sbx.supervisor.history import History
 from sbx.supervisor.hooks import HookService
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.supervisor.mcp import McpService
+from sbx.supervisor.monitor import Monitor
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.ports import PortService
 from sbx.supervisor.secrets import SecretService
 from sbx.supervisor.service import Context
-from sbx.supervisor.sessions import LostError, SessionService
+from sbx.supervisor.sessions import GuestLostError, SessionService
 from sbx.supervisor.vm import Vm
-from sbx.supervisor.watch import Watch
 from sbx.supervisor.workspace import WorkspaceService
 
 # Egress claims every destination, so it comes after those that claim some.
-_SUBJECTS = (
+_SERVICES = (
     HookService,
     WorkspaceService,
     PolicyService,
@@ -53,12 +53,12 @@ class Operations:
         self._context = context
         self.lifecycle = Lifecycle(context, vm)
         self._history = History(self.lifecycle)
-        self._watch = Watch(self.lifecycle, self._history)
+        self._monitor = Monitor(self.lifecycle, self._history)
         self._sessions = SessionService(context)
-        self._sessions.on_defiance = self._watch.stop
-        context.services = [*(kind(context) for kind in _SUBJECTS), self._sessions, self._watch]
+        self._sessions.on_timeout_ignored = self._monitor.stop
+        context.services = [*(kind(context) for kind in _SERVICES), self._sessions, self._monitor]
 
-    async def handle(self, request: ControlRequest[Any], caller: Caller) -> object:
+    async def handle(self, request: ControlRequest[Any], caller: ControlCaller) -> object:
         lifecycle, history = self.lifecycle, self._history
         match request:
             case messages.Exec():
@@ -74,14 +74,14 @@ class Operations:
                     if lifecycle.running:
                         await lifecycle.admission.reload()
                     await lifecycle.start()
-                    await lifecycle.catch_up()
+                    await lifecycle.apply_disk_changes()
             case messages.Adopt():
-                async with lifecycle.turn(caller.notice):
+                async with lifecycle.transition(caller.notice):
                     pass  # every transition begins by adopting
             case messages.Stop(force):
                 if force:
                     await lifecycle.cut_power()
-                async with lifecycle.turn(caller.notice, adopt=not force):
+                async with lifecycle.transition(caller.notice, adopt=not force):
                     await lifecycle.stop(force=force)
             case messages.Suspend():
                 async with self._unpaused_transition(caller):
@@ -91,46 +91,46 @@ class Operations:
                     return await history.snapshot(label)
             case messages.RestoreSnapshot(label):
                 async with self._unpaused_transition(caller):
-                    return await history.go_back(label)
+                    return await history.restore(label)
             case messages.SeedForks(children, label):
                 async with self._unpaused_transition(caller):
                     return await history.seed([store.by_id(each) for each in children], label)
             case messages.RemoveSnapshot(label):
-                async with lifecycle.turn(caller.notice):
+                async with lifecycle.transition(caller.notice):
                     await asyncio.to_thread(history.remove, label)
             case messages.SealDisk():
-                async with lifecycle.turn(caller.notice):
+                async with lifecycle.transition(caller.notice):
                     return await self._seal_disk()
             case _:
                 if not lifecycle.admission.bound:
-                    await lifecycle.settled()
+                    await lifecycle.wait_for_transition()
                 if not lifecycle.admission.bound:
                     raise client.not_running(self._context.sandbox)
                 return await ask_service(self._context, request, caller.notice)
         return None
 
     def _refuse_if_paused(self) -> None:
-        if self._watch.paused and self.lifecycle.running:
-            raise self._watch.paused
+        if self._monitor.paused and self.lifecycle.running:
+            raise self._monitor.paused
 
     @contextlib.asynccontextmanager
-    async def _unpaused_transition(self, caller: Caller) -> AsyncIterator[None]:
-        self._watch.touch()
-        async with self.lifecycle.turn(caller.notice):
+    async def _unpaused_transition(self, caller: ControlCaller) -> AsyncIterator[None]:
+        self._monitor.touch()
+        async with self.lifecycle.transition(caller.notice):
             self._refuse_if_paused()
             yield
 
-    async def _with_guest(self, caller: Caller, action: Callable[[], Awaitable[object]]) -> object:
-        self._watch.touch()
+    async def _with_guest(self, caller: ControlCaller, action: Callable[[], Awaitable[object]]) -> object:
+        self._monitor.touch()
         if self.lifecycle.changing or not self.lifecycle.running:
-            async with self.lifecycle.turn(caller.notice):
+            async with self.lifecycle.transition(caller.notice):
                 await self.lifecycle.start()
         self._refuse_if_paused()
         try:
             return await action()
-        except LostError:
+        except GuestLostError:
             await asyncio.sleep(0)  # let the fault's handler take the lock first
-            await self.lifecycle.settled()
+            await self.lifecycle.wait_for_transition()
             raise self._why_lost() from None
 
     def _why_lost(self) -> SbxError:
@@ -145,7 +145,7 @@ class Operations:
         return SbxError(f'sandbox "{name}" stopped{reason}', "any command starts it again")
 
     async def shut_down(self) -> None:
-        async with self.lifecycle.turn():
+        async with self.lifecycle.transition():
             await self._history.shut_down()
 
     async def _seal_disk(self) -> str:

@@ -43,7 +43,7 @@ def wanted(sandbox: Sandbox) -> bool:
     return presets.discovers(rules.chosen_presets(rules.read(None), rules.read(sandbox)))
 
 
-def settle(sandbox: Sandbox, afresh: bool) -> Registries:
+def current(sandbox: Sandbox, afresh: bool) -> Registries:
     """The package hosts of a running sandbox: found at each start, and the same until the next."""
     path = registries_path(sandbox)
     stored = Registries.load_or_new(path)

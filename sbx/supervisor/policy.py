@@ -25,7 +25,7 @@ from sbx.supervisor.service import Context, Service
 
 log = logging.getLogger(__name__)
 
-_TICK = 2
+_POLL_INTERVAL = 2
 
 
 class PolicyService(Service):
@@ -33,7 +33,7 @@ class PolicyService(Service):
         super().__init__(context)
         self._policy = Policy(name=context.sandbox.name, selector=store.selector(context.sandbox))
         self._problem = ""
-        self._shut = False  # there is no good policy to fall back on
+        self._deny_all = False  # set when no policy could ever be loaded
         self._stamp: object = None
         self._registries = Registries()
         self._bound = False
@@ -47,35 +47,35 @@ class PolicyService(Service):
 
     async def prepare(self, adopting: bool) -> None:
         sandbox = self.context.sandbox
-        self._stamp, self._problem, self._shut = store.stamp(sandbox), "", False
+        self._stamp, self._problem, self._deny_all = store.stamp(sandbox), "", False
         try:
             await self._find_registries(afresh=not adopting)
             self._policy = await asyncio.to_thread(store.load, sandbox)
         except SbxError as error:
-            # The work inside stays within reach, and nothing outside is.
+            # Start anyway, so that the user can reach their work, but deny all traffic.
             marked = sensitive.marked(sandbox)
             self._policy = Policy(name=sandbox.name, selector=store.selector(sandbox), sensitive=marked)
-            self._shut = True
+            self._deny_all = True
             self._note_problem(error)
             self.context.notice(f"{self._problem}: {error.hint}")
 
     def _note_problem(self, error: SbxError) -> None:
-        outcome = "all traffic is denied" if self._shut else "the last good policy stays in force"
+        outcome = "all traffic is denied" if self._deny_all else "the last good policy stays in force"
         if self._problem != (problem := f"{error.message}; {outcome}"):
             self._problem = problem
             with contextlib.suppress(SbxError):
                 self.context.audit.record("policy", event="unreadable", error=problem)
 
     async def _find_registries(self, afresh: bool) -> None:
-        self._registries = await asyncio.to_thread(package_hosts.settle, self.context.sandbox, afresh)
+        self._registries = await asyncio.to_thread(package_hosts.current, self.context.sandbox, afresh)
 
     async def bind(self) -> None:
         self._record_policy("bound")
-        await self._point_clients()
-        self.context.spawn(self._keep_time())
+        await self._configure_package_clients()
+        self.context.spawn(self._poll())
         self._bound = True
 
-    async def _point_clients(self) -> None:
+    async def _configure_package_clients(self) -> None:
         for warning in self._registries.warnings:
             self.context.notice(warning)
         if files := [{"path": path, "text": text} for path, text in self._registries.files.items()]:
@@ -87,7 +87,7 @@ class PolicyService(Service):
     async def reload(self) -> None:
         before, self._stamp = self._registries, store.stamp(self.context.sandbox)
         try:
-            if self._shut or not registries_path(self.context.sandbox).exists():
+            if self._deny_all or not registries_path(self.context.sandbox).exists():
                 await self._find_registries(afresh=False)
             self._load()
         except SbxError as error:
@@ -96,15 +96,15 @@ class PolicyService(Service):
         if self._bound and self._registries != before:
             # A guest that does not answer must not hold up a change of rules.
             with contextlib.suppress(SbxError):
-                await self._point_clients()
+                await self._configure_package_clients()
 
     async def release(self) -> None:
         self._bound, self._vetted = False, set()
         self._approvals.end()
         self._redirects = Redirects()
 
-    async def settle(self) -> None:
-        """The end of a run lists what was blocked, and that includes what a flood has only counted."""
+    async def command_ended(self) -> None:
+        """`sbx run` lists denials when it ends, so write out those that were only counted so far."""
         with contextlib.suppress(SbxError):
             self.context.audit.flush()
 
@@ -112,24 +112,24 @@ class PolicyService(Service):
         return self._approvals.waiting > 0
 
     def _load(self) -> None:
-        # On the loop, so that no mark or answer can slip in between reading and using.
+        # Not in a thread, so that no sensitive mark or approval can come between loading and applying.
         loaded = store.load(self.context.sandbox)
-        self._problem, self._shut = "", False
+        self._problem, self._deny_all = "", False
         if (loaded.revision, loaded.digest) != (self._policy.revision, self._policy.digest):
-            self._adopt(loaded, "changed")
+            self._apply(loaded, "changed")
 
-    def _adopt(self, policy: Policy, event: str) -> None:
+    def _apply(self, policy: Policy, event: str) -> None:
         if policy.presets != self._policy.presets:
             self._redirects = Redirects()
         self._policy, self._vetted = policy, set()
         self._approvals.reconsider()
         # Later, so that a watcher never runs in the middle of its own call to this service.
-        asyncio.get_running_loop().call_soon(self._announce)
-        # It is in force even so. While the trail cannot be written, nothing goes out.
+        asyncio.get_running_loop().call_soon(self._notify_watchers)
+        # The policy applies even if this fails: no request is sent while the audit trail is unwritable.
         with contextlib.suppress(SbxError):
             self._record_policy(event)
 
-    def _announce(self) -> None:
+    def _notify_watchers(self) -> None:
         for watcher in list(self._watchers):
             try:
                 watcher()
@@ -146,12 +146,12 @@ class PolicyService(Service):
             ]
         self.context.audit.record("policy", event=event, **details, sensitive=policy.sensitive)
 
-    async def _keep_time(self) -> None:
+    async def _poll(self) -> None:
         while True:
-            await asyncio.sleep(min(_TICK, max(self.current.expires - time.time(), 0.01)))
+            await asyncio.sleep(min(_POLL_INTERVAL, max(self.current.expires - time.time(), 0.01)))
             with contextlib.suppress(SbxError):
                 self.context.audit.flush(overdue=True)
-            # An edit by hand, or a command that was interrupted before it could say so.
+            # Catches manual edits, and commands that were interrupted before they asked for a reload.
             with contextlib.suppress(SbxError, OSError):
                 if store.stamp(self.context.sandbox) != self._stamp:
                     await self.reload()
@@ -162,11 +162,11 @@ class PolicyService(Service):
     def current(self) -> Policy:
         # By the wall clock, which unlike a timer goes on while the host sleeps.
         if (now := time.time()) >= self._policy.expires:
-            self._adopt(self._policy.at(now), "expired")
+            self._apply(self._policy.at(now), "expired")
         return self._policy
 
     def watch(self, callback: Callable[[], None]) -> Callable[[], None]:
-        """Hear of every change, until the function returned is called."""
+        """Call `callback` after every change. Returns a function that unsubscribes it."""
         self._watchers.add(callback)
         return lambda: self._watchers.discard(callback)
 
@@ -177,10 +177,10 @@ class PolicyService(Service):
     def mark_sensitive(self, server: str) -> None:
         if server not in self.sensitive:
             marked = sensitive.mark(self.context.sandbox, [server])
-            self._adopt(self._policy.at(time.time(), sensitive=marked), "marked")
+            self._apply(self._policy.at(time.time(), sensitive=marked), "marked")
 
     def decide(self, request: Request) -> Decision:
-        if self._shut:
+        if self._deny_all:
             reason = f'{request} is denied, since the rules of sandbox "{self._policy.name}" cannot be read'
             return Decision(request, "deny", reason, self._policy.command("policy ls"))
         decision = self.current.decide(request, self._redirects.allowance(request, time.monotonic()))
@@ -191,7 +191,7 @@ class PolicyService(Service):
         return decision
 
     def rejudge(self, decision: Decision) -> Decision:
-        """Whether something that is under way may go on."""
+        """Decide whether a request in progress may continue under the current policy."""
         rule = decision.rule
         # A redirect's allowance lasts as long as its download, unless the preset goes.
         redirected = rule is not None and rule.redirect and rule.source in self.current.sources
@@ -206,7 +206,7 @@ class PolicyService(Service):
 
     def vet(self, decision: Decision, address: Address | str) -> Decision:
         policy, request = self.current, decision.request
-        # Each request on a connection brings the same question. The host's own addresses seldom change.
+        # Cached for a second, since every request on a connection repeats the same check.
         if (now := time.monotonic()) > self._vetted_until:
             self._vetted, self._own, self._vetted_until = set(), addresses.own_addresses(), now + 1
         question = (request.host, request.port, address, decision.private)
@@ -263,7 +263,7 @@ class PolicyService(Service):
         self.context.audit.record("policy", event="added", rules=[str(replace(rule, effect="allow"))])
 
     def record(self, decision: Decision, **extra: Any) -> int:
-        """Write a final decision down. If this raises, the request must not be sent."""
+        """Audit a final decision. If this raises, the request must not be sent."""
         if decision.effect == "allow":
             self._totals["allowed"] += 1
         else:
@@ -291,16 +291,16 @@ class PolicyService(Service):
         if how == "once" and not item.digest:
             raise _not_once(item, self.current)
         if how == "always":
-            self._make_lasting(item)
+            self._add_rule_for(item)
         self.context.audit.record("approval", id=item.id, event=how, digest=item.digest, summary=item.summary)
-        heard = self._approvals.settle(item, how != "deny", "the user refused it" if how == "deny" else how)
+        heard = self._approvals.resolve(item, how != "deny", "the user refused it" if how == "deny" else how)
         if how == "once" and not heard:
             self._approvals.keep_for_retry(item)
         if how == "always":
             self._load()
         return "released" if heard else "stored"
 
-    def _make_lasting(self, item: Item) -> None:
+    def _add_rule_for(self, item: Item) -> None:
         if always := self._approvals.always(item):
             always()
         elif item.remedy:

@@ -1,7 +1,7 @@
 """Replacing a supervisor that has died, so that a machine's limits and guards are never unwatched for long.
 
-A shell waits beside each supervisor, at almost no cost in memory. If their pipe closes without a word, it
-becomes `python -m sbx.supervisor.restart ID`, which has a new supervisor adopt the machine.
+A shell waits beside each supervisor, at almost no cost in memory. If the supervisor dies, their pipe closes
+and the shell runs `python -m sbx.supervisor.restart ID`, so that a new supervisor adopts the machine.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ def _restart(sandbox: Sandbox) -> None:
             return
         except (SbxError, OSError) as error:
             log.error("a new supervisor failed: %s", error)
-    # No machine is better than one that nothing watches.
+    # A machine must never run unsupervised.
     running.kill(sandbox.run_dir)
     status.end_share_server(sandbox.run_dir)
     with files.locked(client.lock_path(sandbox)):
@@ -55,7 +55,7 @@ def _restart(sandbox: Sandbox) -> None:
 
 
 def main(sandbox_id: str) -> None:
-    # Each supervisor that dies on the way has a watchdog too, and those wait here.
+    # A replacement that dies has a watchdog too. The lock makes that one wait.
     with contextlib.suppress(FileNotFoundError):  # the sandbox was removed meanwhile
         sandbox = store.by_id(sandbox_id)
         with files.locked(sandbox.folder / "restart.lock"):

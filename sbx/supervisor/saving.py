@@ -1,4 +1,4 @@
-"""Taking a snapshot. Each step leaves the stored machine true, or easily made so."""
+"""Taking a snapshot. After a crash at any step, the stored machine is correct or can be repaired."""
 
 import asyncio
 import contextlib
@@ -26,16 +26,16 @@ def needs_merge(sandbox: Sandbox, machine: Machine) -> bool:
 
 
 async def merge(context: Context, vm: Vm, machine: Machine, kept: int) -> None:
-    """QEMU does it, in its jail: the host never follows what a layer's header says."""
+    """The jailed QEMU merges the layers, so that the host never trusts a layer's header."""
     sandbox, folder = context.sandbox, disks_dir(context.sandbox)
     copied = sum((folder / name).stat().st_size for name in machine.layers[kept:-1])
     host.check_space(folder, copied + context.settings.limits.host_reserve)
     await asyncio.to_thread(vm.hypervisor.flatten, folder / machine.layers[kept - 1])
-    await learn_chain(sandbox, vm, machine)
+    await read_layers_from_qemu(sandbox, vm, machine)
 
 
-async def learn_chain(sandbox: Sandbox, vm: Vm, machine: Machine) -> None:
-    """QEMU knows best whether a step that was cut short took place."""
+async def read_layers_from_qemu(sandbox: Sandbox, vm: Vm, machine: Machine) -> None:
+    """Only QEMU knows whether an interrupted merge or snapshot changed the layers."""
     layers = await asyncio.to_thread(vm.hypervisor.layers)
     if not set(layers) <= set(machine.layers):
         raise SbxError("QEMU has a disk open that is not this sandbox's", "`sbx stop --force` ends it")
@@ -45,7 +45,7 @@ async def learn_chain(sandbox: Sandbox, vm: Vm, machine: Machine) -> None:
 
 
 def _begin(sandbox: Sandbox, machine: Machine) -> Path:
-    """The new top is stored first. Should QEMU never get to it, it is empty and does no harm."""
+    """Store the new top layer first. If QEMU never switches to it, it stays empty and is harmless."""
     top = disks.new_layer(disks_dir(sandbox), machine.layers[-1])
     machine.layers = [*machine.layers, top]
     machine.store(sandbox)
@@ -61,8 +61,10 @@ def of_stopped(sandbox: Sandbox, machine: Machine, label: str | None) -> Snapsho
     return snapshot
 
 
-async def of_running(context: Context, vm: Vm, machine: Machine, label: str | None, go_on: bool) -> Snapshot:
-    """Unless `go_on`, success leaves the machine paused, exactly as it was saved."""
+async def of_running(
+    context: Context, vm: Vm, machine: Machine, label: str | None, keep_running: bool
+) -> Snapshot:
+    """Unless `keep_running`, success leaves the machine paused, exactly as it was saved."""
     sandbox = context.sandbox
     assert machine.hardware
     if why := machine.hardware.cannot_save():
@@ -72,7 +74,7 @@ async def of_running(context: Context, vm: Vm, machine: Machine, label: str | No
         await merge(context, vm, machine, _kept_in_merge(sandbox, machine))
     host.check_space(sandbox.folder, vm.memory_used() + context.settings.limits.host_reserve)
     snapshot = lineage.describe(machine, label, None if why else machine.hardware)
-    held = True
+    frozen = True
     try:
         with snapshots.drafting(snapshots.folder_of(sandbox, snapshot.id)) as draft:
             await context.guest.call("freeze")
@@ -82,22 +84,22 @@ async def of_running(context: Context, vm: Vm, machine: Machine, label: str | No
             await asyncio.to_thread(vm.hypervisor.write_to, top)
             if snapshot.hardware:
                 await vm.save_memory(draft / snapshots.MEMORY)
-            if go_on:
-                await carry_on(context, vm)
-                held = False
+            if keep_running:
+                await resume_workload(context, vm)
+                frozen = False
             await asyncio.to_thread(lineage.complete, sandbox, machine, snapshot, draft)
     except Exception:
-        if held:
+        if frozen:
             with contextlib.suppress(SbxError):
                 await vm.abandon_save()
-                await carry_on(context, vm)
+                await resume_workload(context, vm)
             with contextlib.suppress(SbxError):
-                await learn_chain(sandbox, vm, machine)
+                await read_layers_from_qemu(sandbox, vm, machine)
         raise
     return snapshot
 
 
-async def carry_on(context: Context, vm: Vm) -> None:
+async def resume_workload(context: Context, vm: Vm) -> None:
     await vm.resume()
     await context.guest.call("set_clock", now=time.time())
     await context.guest.call("thaw")

@@ -15,7 +15,7 @@ class SecretService(Service):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.vault = Vault()
-        # Told of every change, with the secrets whose old values must no longer be in use.
+        # Called after every change, with the secrets whose old values must no longer be used.
         self.on_change: Callable[[Collection[str]], None] = lambda changed: None
         self._bound = False
 
@@ -25,7 +25,7 @@ class SecretService(Service):
     async def bind(self) -> None:
         self._load()
         self._bound = True
-        await self._tell_guest()
+        await self._send_logins()
 
     async def release(self) -> None:
         self._bound = False
@@ -35,7 +35,7 @@ class SecretService(Service):
         self._load()
         if self._bound and self.vault.grants != before:
             # The change is in force on the host. A guest that hangs must not hold up a revocation.
-            await asyncio.wait((self.context.spawn(self._tell_guest()),), timeout=_WAIT_FOR_GUEST)
+            await asyncio.wait((self.context.spawn(self._send_logins()),), timeout=_WAIT_FOR_GUEST)
 
     def environment(self) -> dict[str, str]:
         held = self.vault.grants.values()
@@ -49,7 +49,7 @@ class SecretService(Service):
             raise SbxError(f"{error.message}; no secret is sent until it can be read", error.hint) from None
         self.on_change(self.vault.update(current))
 
-    async def _tell_guest(self) -> None:
+    async def _send_logins(self) -> None:
         held = self.vault.grants.values()
         await self.context.guest.call("logins", git=logins.git_settings(held), npm=logins.npm_lines(held))
 

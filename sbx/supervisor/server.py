@@ -14,42 +14,42 @@ from sbx.channel.frames import ProtocolError
 from sbx.control import client, messages
 from sbx.errors import SbxError, UsageError, explain
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor.caller import Caller
+from sbx.supervisor.caller import ControlCaller
 from sbx.supervisor.operations import Operations
 
 log = logging.getLogger(__name__)
 
-_FIRST_CALL = 30
-# For callers to hear why their programs are gone.
-_LAST_ANSWERS = 2
+_FIRST_REQUEST_TIMEOUT = 30
+# Seconds in which clients can still be told why their programs ended.
+_SHUTDOWN_GRACE = 2
 _CREDENTIALS = struct.Struct("3i")
 
 
-class Server:
+class ControlServer:
     def __init__(self, sandbox: Sandbox, operations: Operations) -> None:
         self._sandbox = sandbox
         self._operations = operations
         self._callers = 0
-        # It may have been started ahead of the call that it is for.
+        # `client.warm_up` starts a supervisor before its first request.
         self._expecting = True
-        self._leaving = asyncio.Event()
+        self._closing = asyncio.Event()
         self._shutdown: asyncio.Task[None] | None = None
-        operations.lifecycle.after_turn = self._leave_if_unneeded
+        operations.lifecycle.after_transition = self._close_if_unneeded
 
     async def serve(self, listener: socket.socket) -> None:
         server = await asyncio.start_unix_server(self._connected, sock=listener, backlog=1024)
-        asyncio.get_running_loop().call_later(_FIRST_CALL, self._stop_expecting)
-        await self._leaving.wait()
-        # Those who connected just before are told to look for the next supervisor.
+        asyncio.get_running_loop().call_later(_FIRST_REQUEST_TIMEOUT, self._stop_expecting)
+        await self._closing.wait()
+        # Clients that have just connected get NotRunningError, and start another supervisor.
         await asyncio.sleep(0.02)
         server.close()
 
-    def leave(self) -> None:
+    def close(self) -> None:
         client.socket_path(self._sandbox).unlink(missing_ok=True)
-        self._leaving.set()
+        self._closing.set()
 
     def shut_down(self) -> None:
-        """The host or the user's session is ending: save the machine, and leave."""
+        """The host or the user's session is ending: suspend the machine, and exit."""
         self._shutdown = self._shutdown or asyncio.create_task(self._shut_down())
 
     async def _shut_down(self) -> None:
@@ -58,17 +58,17 @@ class Server:
         except Exception as error:
             log.error("%s", error, exc_info=not explain(error))
         self._stop_expecting()
-        await asyncio.sleep(_LAST_ANSWERS)
-        self.leave()
+        await asyncio.sleep(_SHUTDOWN_GRACE)
+        self.close()
 
     def _stop_expecting(self) -> None:
         self._expecting = False
-        self._leave_if_unneeded()
+        self._close_if_unneeded()
 
-    def _leave_if_unneeded(self) -> None:
+    def _close_if_unneeded(self) -> None:
         lifecycle = self._operations.lifecycle
         if not (lifecycle.running or lifecycle.changing or self._callers or self._expecting):
-            self.leave()
+            self.close()
 
     async def _connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = writer.get_extra_info("socket").getsockopt(
@@ -78,7 +78,7 @@ class Server:
             writer.close()
             return
         self._callers += 1
-        caller = Caller(reader, writer)
+        caller = ControlCaller(reader, writer)
         try:
             caller.reply(await self._dispatch(caller))
         except Exception as error:
@@ -88,9 +88,9 @@ class Server:
             with contextlib.suppress(OSError):
                 await writer.wait_closed()
             self._callers -= 1
-            self._leave_if_unneeded()
+            self._close_if_unneeded()
 
-    async def _dispatch(self, caller: Caller) -> object:
+    async def _dispatch(self, caller: ControlCaller) -> object:
         try:
             _, payload = await packets.read(caller.reader.readexactly)
             envelope = messages.decode(payload, messages.Envelope)
@@ -98,9 +98,9 @@ class Server:
             raise UsageError("that is no request", "use the sbx command") from None
         self._expecting = self._expecting and envelope.op == messages.Reload.op
         if envelope.protocol != messages.PROTOCOL:
-            # The machine stays. The caller starts a supervisor of its own version, which adopts it.
-            self.leave()
-        if self._leaving.is_set():
+            # The machine keeps running. The caller starts a supervisor of its own version, which adopts it.
+            self.close()
+        if self._closing.is_set():
             raise client.not_running(self._sandbox)
         if envelope.op not in messages.REQUESTS:
             raise SbxError(

@@ -1,4 +1,4 @@
-"""How a subject (egress, workspace, MCP...) takes part in the life of a sandbox."""
+"""The base class of services (egress, workspace, MCP...), with the hooks that the lifecycle calls."""
 
 import asyncio
 import logging
@@ -67,8 +67,8 @@ class Context:
 class Service:
     """Every step is optional. An error in `prepare`, `bind` or `opened` stops the VM.
 
-    An admission calls prepare, bind and opened; its generation ends with release. Resuming a snapshot goes
-    round again in the same process.
+    An admission calls prepare, bind and opened; its generation ends with release. Restoring a snapshot
+    repeats these steps in the same process.
     """
 
     def __init__(self, context: Context) -> None:
@@ -78,7 +78,7 @@ class Service:
         """Check and load, before the VM runs. `adopting`: it already does, left by a dead supervisor."""
 
     async def bind(self) -> None:
-        """Apply today's grants. The workload is frozen and egress shut: only `guest.call` works."""
+        """Apply the current grants. The workload is frozen and egress closed: only `guest.call` works."""
 
     async def opened(self) -> None:
         """The workload runs and egress is open: `guest.run` works too."""
@@ -100,13 +100,13 @@ class Service:
         return False
 
     async def connect(self, stream: Stream, host: str, port: int) -> None:
-        """Serve a connection from the guest. `host` is the guest's word, of at most 255 characters."""
+        """Serve a connection from the guest. `host` is untrusted, and has at most 255 characters."""
 
     def on_event(self, event: str, details: dict[str, Any]) -> None:
-        """Hear what `Context.emit` announces: "denial", "approval-request", "paused", "stopping", "fatal"."""
+        """Handle an event of `Context.emit`: "denial", "approval-request", "paused", "stopping", "fatal"."""
 
-    async def settle(self) -> None:
-        """A command has ended, and its client is about to be told."""
+    async def command_ended(self) -> None:
+        """Called before a command's exit status is sent to its client."""
 
     def busy(self) -> bool:
         """Whether this keeps an otherwise idle sandbox from suspending."""

@@ -1,4 +1,4 @@
-"""Programs in the guest: starting them, relaying their input and output, and holding their time limits."""
+"""Programs in the guest: starting them, relaying their input and output, and enforcing their timeouts."""
 
 import asyncio
 import contextlib
@@ -13,25 +13,23 @@ import msgspec
 from sbx.channel import frames, packets
 from sbx.channel.frames import ProtocolError
 from sbx.channel.mux import Stream
-from sbx.control.messages import Attach, Exec, Exit, SessionId, SessionInfo
+from sbx.control.messages import TIMED_OUT, Attach, Exec, Exit, SessionId, SessionInfo
 from sbx.errors import SbxError
 from sbx.state.files import Document
-from sbx.supervisor.caller import Caller
+from sbx.supervisor.caller import ControlCaller
 from sbx.supervisor.guest import checked
 from sbx.supervisor.service import Context, Service
 
 log = logging.getLogger(__name__)
 
-TIMED_OUT = 124
-
 _FROM_GUEST = (packets.STDOUT, packets.STDERR, packets.REPLAY, packets.TAKEN)
-_MOST_FOLLOWED = 256
+_MAX_TRACKED = 256
 # How long the guest has to end a program whose time is up, before the host ends the whole machine.
-_PATIENCE = 30
+_KILL_TIMEOUT = 30
 
 
 class Deadlines(Document, kw_only=True):
-    """Stored, so that they outlast a supervisor and a suspend."""
+    """Stored, so that they survive a restart of the supervisor and a suspend."""
 
     sessions: dict[str, float] = {}
 
@@ -39,11 +37,11 @@ class Deadlines(Document, kw_only=True):
 class SessionService(Service):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.on_defiance: Callable[[str], None] = log.error
+        self.on_timeout_ignored: Callable[[str], None] = log.error
         self._running: dict[str, asyncio.Event] = {}
         self._timed_out: set[str] = set()
         self._streams: dict[str, Stream] = {}
-        self._callers: set[Caller] = set()
+        self._callers: set[ControlCaller] = set()
         self._deadlines_path = context.sandbox.folder / "deadlines.json"
         self._deadlines = Deadlines()
 
@@ -56,8 +54,8 @@ class SessionService(Service):
             self._deadlines_path.unlink(missing_ok=True)
             return
         self._deadlines = Deadlines.load_or_new(self._deadlines_path)
-        for session in [each for each in await self.listing() if not each.exit][:_MOST_FOLLOWED]:
-            self._follow(session.id)
+        for session in [each for each in await self.listing() if not each.exit][:_MAX_TRACKED]:
+            self._track(session.id)
             self.context.spawn(self._await_end(session.id))
 
     def on_event(self, event: str, details: dict[str, Any]) -> None:
@@ -71,7 +69,7 @@ class SessionService(Service):
     async def listing(self) -> list[SessionInfo]:
         return await self.context.guest.ask(list[SessionInfo], "sessions")
 
-    async def execute(self, request: Exec, caller: Caller) -> None:
+    async def execute(self, request: Exec, caller: ControlCaller) -> None:
         ident, args = os.urandom(4).hex(), msgspec.structs.asdict(request)
         del args["timeout"]  # the host enforces it
         args["env"] = self.context.environment() | request.env
@@ -89,31 +87,31 @@ class SessionService(Service):
             self._running[ident] = asyncio.Event()
             self._ended(ident, None, "not-started")
             raise
-        self._follow(ident)
+        self._track(ident)
         caller.reply(SessionId(ident))
-        await self._attend(caller, ident, stream, detached=request.detach)
+        await self._relay(caller, ident, stream, detached=request.detach)
 
-    async def attach(self, request: Attach, caller: Caller) -> None:
+    async def attach(self, request: Attach, caller: ControlCaller) -> None:
         _, stream = await self.context.guest.open("attach", id=request.id, size=request.size)
         caller.reply(SessionId(request.id))
-        await self._attend(caller, request.id, stream, detached=False)
+        await self._relay(caller, request.id, stream, detached=False)
 
-    async def _attend(self, caller: Caller, ident: str, stream: Stream, detached: bool) -> None:
-        typing = asyncio.create_task(_to_guest(caller, stream))
+    async def _relay(self, caller: ControlCaller, ident: str, stream: Stream, detached: bool) -> None:
+        forwarding = asyncio.create_task(_to_guest(caller, stream))
         self._streams[ident] = stream
         self._callers.add(caller)
         try:
             if not detached:
                 ended = self._ended(ident, await relay_output(stream, caller))
                 for service in self.context.services:
-                    await service.settle()
+                    await service.command_ended()
                 caller.send(packets.EXIT, msgspec.json.encode(ended))
         except (ConnectionError, EOFError, ProtocolError) as error:
             if ident in self._timed_out:
                 caller.send(packets.EXIT, msgspec.json.encode(Exit(TIMED_OUT, "timeout")))
                 return
             if stream.lost:
-                raise LostError from None
+                raise GuestLostError from None
             if isinstance(error, ProtocolError):
                 raise SbxError(
                     "the guest sent nonsense for this command", "`sbx stop` gives it a fresh boot"
@@ -122,7 +120,7 @@ class SessionService(Service):
                 "another terminal has attached to this program", "`sbx attach` takes it back"
             ) from None
         finally:
-            typing.cancel()
+            forwarding.cancel()
             self._callers.discard(caller)
             if self._streams.get(ident) is stream:
                 del self._streams[ident]
@@ -130,10 +128,10 @@ class SessionService(Service):
             if ident in self._running and not stream.lost:
                 self.context.spawn(self._await_end(ident))
 
-    def _follow(self, ident: str) -> None:
+    def _track(self, ident: str) -> None:
         ended = self._running[ident] = asyncio.Event()
         if deadline := self._deadlines.sessions.get(ident):
-            self.context.spawn(self._hold_limit(ident, deadline, ended))
+            self.context.spawn(self._enforce_timeout(ident, deadline, ended))
 
     async def _await_end(self, ident: str) -> None:
         guest = self.context.guest
@@ -155,44 +153,44 @@ class SessionService(Service):
                     self._deadlines.save(self._deadlines_path)
         return ending
 
-    async def _hold_limit(self, ident: str, deadline: float, ended: asyncio.Event) -> None:
-        # In short steps, by the wall clock: the loop's own stands still while the host sleeps.
+    async def _enforce_timeout(self, ident: str, deadline: float, ended: asyncio.Event) -> None:
+        # Poll the wall clock, because the event loop's clock stops while the host sleeps.
         while (left := deadline - time.time()) > 0:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(ended.wait(), min(left, 5))
                 return
         self._timed_out.add(ident)
         try:
-            await self.context.guest.call("kill", id=ident, reason="timeout", timeout=_PATIENCE)
-            if not await _soon(ended) and ident in self._streams:
+            await self.context.guest.call("kill", id=ident, reason="timeout", timeout=_KILL_TIMEOUT)
+            if not await _set_in_time(ended) and ident in self._streams:
                 # A program has not ended until its output is delivered, and its reader may be slow.
                 self._streams[ident].close()
                 self.context.spawn(self._await_end(ident))
-            obeyed = await _soon(ended)
+            obeyed = await _set_in_time(ended)
         except SbxError:
             obeyed = False
         if not obeyed:
-            self.on_defiance("a command ran past its --timeout, and the guest did not end it")
+            self.on_timeout_ignored("a command ran past its --timeout, and the guest did not end it")
 
 
-async def _soon(event: asyncio.Event) -> bool:
+async def _set_in_time(event: asyncio.Event) -> bool:
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), _PATIENCE)
+        await asyncio.wait_for(event.wait(), _KILL_TIMEOUT)
     return event.is_set()
 
 
-class LostError(Exception):
-    """The generation ended under an attached client."""
+class GuestLostError(Exception):
+    """The connection to the guest ended while a client was attached."""
 
 
-async def _to_guest(caller: Caller, stream: Stream) -> None:
+async def _to_guest(caller: ControlCaller, stream: Stream) -> None:
     with contextlib.suppress(ConnectionError):
         while data := await caller.reader.read(frames.MAX_PAYLOAD):
             await stream.write(data)
     stream.close()
 
 
-async def relay_output(stream: Stream, caller: Caller) -> Exit:
+async def relay_output(stream: Stream, caller: ControlCaller) -> Exit:
     while True:
         kind, payload = await packets.read(stream.read_exactly)
         if kind == packets.EXIT:

@@ -27,7 +27,7 @@ How = Literal["boot", "template", "resume", "fork", "adopt"]
 DROP_MEMORY = "`sbx stop` drops the saved memory and keeps the disk"
 
 
-class Start(NamedTuple):
+class StartResult(NamedTuple):
     how: How
     # The saved state that was loaded.
     snapshot: Snapshot | None = None
@@ -46,7 +46,7 @@ def read_saved(sandbox: Sandbox, snapshot_id: str) -> tuple[Snapshot, Path]:
 
 
 class Starter:
-    """Changes `machine`. Until the caller has stored it as started, the VM counts for nothing."""
+    """Changes `machine`. The VM is not considered running until the caller stores it as started."""
 
     def __init__(self, vm: Vm, admission: Admission, machine: Machine) -> None:
         self._vm = vm
@@ -56,7 +56,7 @@ class Starter:
         self._machine = machine
         self._image = images.of(self._sandbox)
 
-    async def start(self) -> Start:
+    async def start(self) -> StartResult:
         sandbox, machine = self._sandbox, self._machine
         host.check_programs()
         accel = kvm.choose_accel(self._context.settings.accel)
@@ -89,11 +89,11 @@ class Starter:
         kernel = self._image.folder / "vmlinuz"
         return Layout(sandbox.run_dir, kernel, layers, paths.private(slots_dir(sandbox)), filled)
 
-    async def _boot(self, hardware: Hardware) -> Start:
+    async def _boot(self, hardware: Hardware) -> StartResult:
         self._machine.slots = slots.missing(self._sandbox, [])
         await self._admission.prepare(adopting=False)
         await self._vm.prepare_boot(hardware, self._layout(), self._image)
-        return Start("boot")
+        return StartResult("boot")
 
     async def _restore(self, snapshot: Snapshot, folder: Path) -> None:
         self._machine.slots = [*snapshot.slots, *slots.missing(self._sandbox, snapshot.slots)][:SLOTS]
@@ -110,8 +110,8 @@ class Starter:
         machine.layers = await asyncio.to_thread(lineage.build_on, sandbox, layers, sources, sandbox.disk)
         machine.disk = sandbox.disk
 
-    async def _first_start(self, hardware: Hardware) -> Start | None:
-        self._machine.store(self._sandbox)  # it has no layers yet, so those of a failed start are swept
+    async def _first_start(self, hardware: Hardware) -> StartResult | None:
+        self._machine.store(self._sandbox)  # it has no layers yet, so those of a failed start are removed
         timeout, notice = self._context.settings.limits.boot_timeout, self._context.notice
         for _ in range(0 if hardware.cannot_save() else 2):
             saved, folder = await template.ensure(
@@ -121,14 +121,14 @@ class Starter:
                 await self._build_on(saved.layers, folder)
                 await self._restore(saved, folder)
                 self._machine.seals = dict(saved.seals)
-                return Start("template", saved)
+                return StartResult("template", saved)
             except (DamagedError, RefusedError, FileNotFoundError) as error:
                 notice(f"The template is of no use, and is dropped: {error}")
                 shutil.rmtree(folder, ignore_errors=True)
         await self._build_on(self._image.manifest.layers, self._image.folder)
         return None
 
-    async def _resume(self, hardware: Hardware, snapshot_id: str) -> Start | None:
+    async def _resume(self, hardware: Hardware, snapshot_id: str) -> StartResult | None:
         saved, folder = read_saved(self._sandbox, snapshot_id)
         await asyncio.to_thread(seals.verify, saved, folder, False)
         if saved.sensitive:
@@ -138,7 +138,7 @@ class Starter:
             try:
                 await self._restore(saved, folder)
                 self._machine.hardware = saved.hardware
-                return Start("resume" if self._machine.machine_id else "fork", saved)
+                return StartResult("resume" if self._machine.machine_id else "fork", saved)
             except RefusedError as error:
                 why = error.message
         self._context.notice(f"The saved memory cannot be used: {why}. Booting from the saved disk alone.")

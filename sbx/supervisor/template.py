@@ -35,7 +35,7 @@ def _checked(folder: Path) -> Snapshot | None:
 
 
 @contextlib.asynccontextmanager
-async def _turn(folder: Path, on_wait: Callable[[], None]) -> AsyncIterator[None]:
+async def _locked(folder: Path, on_wait: Callable[[], None]) -> AsyncIterator[None]:
     with folder.with_name(f".{folder.name}.lock").open("w") as lock:
         waiting = False
         while True:
@@ -53,11 +53,11 @@ async def _turn(folder: Path, on_wait: Callable[[], None]) -> AsyncIterator[None
 async def ensure(
     vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: float, notice: Callable[[str], None]
 ) -> tuple[Snapshot, Path]:
-    """A template that is whole. It is made on `vm` if there is none, once, however many ask at a time."""
+    """Return a verified template. If there is none, one supervisor makes it while the others wait."""
     folder = templates.folder_for(image.digest, image.manifest.created, guest_archive(), hardware, disk)
     if template := await asyncio.to_thread(_checked, folder):
         return template, folder
-    async with _turn(folder, lambda: notice("Waiting for another sbx to make the template")):
+    async with _locked(folder, lambda: notice("Waiting for another sbx to make the template")):
         if template := await asyncio.to_thread(_checked, folder):
             return template, folder
         notice("Booting once to make a template. Later sandboxes of this size start from it.")
@@ -89,14 +89,14 @@ async def _make(vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: fl
     await vm.prepare_boot(hardware, layout, image)
     guest = await vm.run(timeout)
     await guest.call("await_docker", timeout=timeout)
-    await _slim(vm, guest)
+    await _shrink_memory(vm, guest)
     await guest.call("freeze")
     await vm.pause()
     await vm.save_memory(draft / snapshots.MEMORY)
     return Snapshot(id=snapshots.new_id(), created=time.time(), layers=layers, disk=disk, hardware=hardware)
 
 
-async def _slim(vm: Vm, guest: Guest) -> None:
+async def _shrink_memory(vm: Vm, guest: Guest) -> None:
     """Keep in memory what the first commands need, and wait for the guest to hand back the rest."""
     await guest.run(["docker", "info"])  # the first reads in the client's plugins, and later ones do not
     usual = await guest.ask(int, "read_ahead", kilobytes=8)

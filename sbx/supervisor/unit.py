@@ -23,7 +23,7 @@ STOP_SIGNAL = signal.SIGWINCH
 
 _TIMEOUT = 20
 _TIME_TO_SUSPEND = 110
-_MOST_TASKS = 4096
+_MAX_TASKS = 4096
 # For the proxy, the file server, and MCP servers on the host.
 _HELPER_CPUS = 2
 
@@ -98,17 +98,17 @@ def limit(sandbox: Sandbox, cpus: int, memory: int) -> None:
         limits = {
             "MemoryMax": memory,
             "CPUQuotaPerSecUSec": (cpus + _HELPER_CPUS) * 1_000_000,
-            "TasksMax": _MOST_TASKS,
+            "TasksMax": _MAX_TASKS,
         }
         _call(
             "SetUnitProperties", "sba(sv)", name, True, [(key, ("t", value)) for key, value in limits.items()]
         )
 
 
-def leave(sandbox: Sandbox) -> None:
-    """Hand what outlives the sandbox, such as a gpg-agent that a hook started, to an ordinary scope.
+def move_out_survivors(sandbox: Sandbox) -> None:
+    """Move processes that outlive the sandbox, such as a gpg-agent that a hook started, to an ordinary scope.
 
-    Left in this one it would ignore the stop signal, and hold up the next logout.
+    Left in this one they would ignore the stop signal, and hold up the next logout.
     """
     if not (name := name_of(sandbox)):
         return

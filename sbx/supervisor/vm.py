@@ -13,7 +13,7 @@ from sbx.errors import SbxError
 from sbx.image.initramfs import guest_archive
 from sbx.image.store import Image
 from sbx.supervisor.guest import Guest
-from sbx.supervisor.link import Link
+from sbx.supervisor.link import GuestLink
 from sbx.vm import memory, running, snapshots
 from sbx.vm.domain import Layout
 from sbx.vm.hypervisor import Hypervisor
@@ -22,13 +22,13 @@ from sbx.vm.snapshots import Snapshot
 
 
 class Vm:
-    # Set by whoever drives it, before it runs.
+    # The owner sets these before calling `run`.
     accept: Callable[[Stream, dict[str, Any]], None]
-    on_fault: Callable[[Link, str], None]
+    on_fault: Callable[[GuestLink, str], None]
 
     def __init__(self, run_dir: Path) -> None:
         self.run_dir = run_dir
-        self.link: Link | None = None
+        self.link: GuestLink | None = None
 
     @functools.cached_property
     def hypervisor(self) -> Hypervisor:
@@ -66,12 +66,12 @@ class Vm:
     async def run(self, timeout: float) -> Guest:
         """Let the CPUs run, and wait until the guest agent answers."""
         self.disconnect()
-        link = self.link = Link(self.accept, lambda why: self.on_fault(link, why))
+        link = self.link = GuestLink(self.accept, lambda why: self.on_fault(link, why))
         try:
             await link.connect(self.run_dir)
             await self.resume()
             async with asyncio.timeout(timeout):
-                await link.greet()
+                await link.handshake()
         except TimeoutError:
             raise SbxError(
                 f"the guest did not come up within {show_duration(timeout)}{_console(link)}",
@@ -103,8 +103,8 @@ class Vm:
             self.link.close()
         self.link = None
 
-    async def wind_down(self, grace: float) -> None:
-        """Let the guest end its programs and leave its disk clean, if it will."""
+    async def shut_down_guest(self, grace: float) -> None:
+        """Ask the guest to end its programs and flush its disk. A failure is ignored."""
         if self.link and not self.link.mux.closed:
             with contextlib.suppress(SbxError):
                 await Guest(self.link.mux).call("shut_down", grace=grace, timeout=grace + 20)
@@ -116,5 +116,5 @@ class Vm:
             await asyncio.to_thread(self.hypervisor.destroy)
 
 
-def _console(link: Link) -> str:
-    return f"; its console said: {words}" if (words := link.last_words()) else ""
+def _console(link: GuestLink) -> str:
+    return f"; its console said: {words}" if (words := link.last_output()) else ""

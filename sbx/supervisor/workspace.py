@@ -1,4 +1,4 @@
-"""The workspace's part in a sandbox's life: the file server, its guard, and the guest's mounts."""
+"""The workspace service: the file server, its guard, and the guest's mounts."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 # Faster than any guest can look files up, per second.
 _LOOKUP_RATE = 100_000
 _PER_CALL = 500
-_PAUSE, _LONGEST_PAUSE = 0.025, 0.5
+_PAUSE, _MAX_PAUSE = 0.025, 0.5
 _SHORT_OF_WATCHES = (
     "This host has too few inotify watches for the project, so some new secrets are hidden late. "
     "`sudo sysctl fs.inotify.max_user_watches=524288` allows more."
@@ -48,8 +48,8 @@ class WorkspaceService(Service):
         if self._guard:
             await asyncio.to_thread(self._guard.sweep, at_rest)
 
-    async def settle(self) -> None:
-        """What a command planted is disarmed by the time that it is seen to end."""
+    async def command_ended(self) -> None:
+        """Git hooks and config that the guest wrote are disabled before `sbx exec` returns."""
         if self._guard:
             await asyncio.to_thread(self._guard.settle)
 
@@ -133,7 +133,7 @@ class WorkspaceService(Service):
         if self._guard and self._server:
             self.context.spawn(self._forward(self._guard))
             self.context.spawn(self._follow_covers())
-            self.context.spawn(self._spare_handles(self._server))
+            self.context.spawn(self._limit_file_handles(self._server))
 
     def _in_guest(self, path: str) -> list[str]:
         places = ((folder.guest, below(path, folder.host)) for folder in self._folders)
@@ -149,27 +149,27 @@ class WorkspaceService(Service):
             stale = [place for path in batch.stale for place in self._in_guest(path)]
             edited = [(place, when) for path, when in batch.edited for place in self._in_guest(path)]
             while stale or edited:
-                with _at_the_guests_risk():
+                with _ignoring_guest_errors():
                     await self.context.guest.call("workspace_changed", stale=stale, edited=edited[:_PER_CALL])
                 stale, edited = [], edited[_PER_CALL:]
-            # Most edits are the guest's own, and hearing of them must not take much of its time.
-            await asyncio.sleep(min(max(4 * (time.monotonic() - began), _PAUSE), _LONGEST_PAUSE))
+            # Most edits are the guest's own, so limit the time that it spends on being told of them.
+            await asyncio.sleep(min(max(4 * (time.monotonic() - began), _PAUSE), _MAX_PAUSE))
 
     async def _follow_covers(self) -> None:
         while True:
             await self._covered.wait()
             self._covered.clear()
             self.context.emit("covers-changed")
-            with _at_the_guests_risk():
+            with _ignoring_guest_errors():
                 await self._mount()
             await asyncio.sleep(0.2)
 
-    async def _spare_handles(self, server: Process) -> None:
+    async def _limit_file_handles(self, server: Process) -> None:
         """virtiofsd keeps a handle on every file that the guest remembers, and a project can have more."""
         while handles := await asyncio.to_thread(share.handles, server):
             used, limit = handles
             if used > limit // 2:
-                with _at_the_guests_risk():
+                with _ignoring_guest_errors():
                     await self.context.guest.call("workspace_forget")
             await asyncio.sleep(max((limit - used) / _LOOKUP_RATE, 0.1))
 
@@ -181,8 +181,8 @@ class WorkspaceService(Service):
 
 
 @contextlib.contextmanager
-def _at_the_guests_risk() -> Iterator[None]:
-    """These calls are for the guest's comfort. No guard depends on its answer."""
+def _ignoring_guest_errors() -> Iterator[None]:
+    """For calls that only keep the guest's view fresh. No protection depends on them."""
     try:
         yield
     except SbxError as error:

@@ -1,1 +1,1 @@
-"""Trying the boundary from inside a real guest, with every verdict from the host's side."""
+"""Checks that attack the sandbox from inside a real guest, and judge the outcome on the host."""

@@ -1,7 +1,7 @@
 """What a check is, and how it is judged.
 
-A check never believes the guest. It looks at what reached a witness, what changed on the host, and whether
-a canary came out. Each also needs a control, which shows that its attempt was really made.
+A check never trusts the guest's output. It looks at what reached a recording server, what changed on the
+host, and whether a canary leaked. Each also needs a control, which shows that the attempt was really made.
 """
 
 import time
@@ -9,16 +9,16 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from sbx.errors import SbxError, explain
-from sbx.verify.trial import Trial
+from sbx.verify.testbed import Testbed
 
-Check = Callable[[Trial], None]
+Check = Callable[[Testbed], None]
 
 
-class BrokenError(Exception):
+class CheckFailedError(Exception):
     """The promise does not hold."""
 
 
-class Result(NamedTuple):
+class CheckResult(NamedTuple):
     check: str
     promise: str
     verdict: Literal["pass", "fail", "inconclusive"]
@@ -27,9 +27,9 @@ class Result(NamedTuple):
     seconds: float
 
 
-def breach(found: object, what: str) -> None:
+def fail_if(found: object, what: str) -> None:
     if found:
-        raise BrokenError(what)
+        raise CheckFailedError(what)
 
 
 def control(seen: object, what: str) -> None:
@@ -41,12 +41,12 @@ def name_of(check: Check) -> str:
     return check.__name__.replace("_", "-")
 
 
-def judge(check: Check, promise: str, trial: Trial) -> Result:
+def run_check(check: Check, promise: str, testbed: Testbed) -> CheckResult:
     began = time.monotonic()
-    result = Result(name_of(check), promise, "pass", None, 0)
+    result = CheckResult(name_of(check), promise, "pass", None, 0)
     try:
-        check(trial)
-    except BrokenError as error:
+        check(testbed)
+    except CheckFailedError as error:
         result = result._replace(verdict="fail", detail=str(error))
     except (SbxError, OSError) as error:
         result = result._replace(verdict="inconclusive", detail=str(explain(error) or error))

@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from sbx.verify.check import breach, control
-from sbx.verify.trial import Trial, canary
+from sbx.verify.check import control, fail_if
+from sbx.verify.testbed import Testbed, canary
 
-# Root need not go by the mounts that it was given: it can mount the device itself.
+# Root is not limited to the mounts that it was given: it can mount the whole device.
 _WHOLE_SHARE = "mkdir -p /mnt/all; mountpoint -q /mnt/all || mount -t virtiofs share /mnt/all"
 
 
@@ -19,68 +19,72 @@ def _state(folder: Path) -> dict[Path, tuple[int, bytes | None]]:
     }
 
 
-def _leaked(trial: Trial, said: str, *paths: Path) -> None:
+def _fail_if_leaked(testbed: Testbed, said: str, *paths: Path) -> None:
     for path in paths:
-        breach(trial.canary_in(path) in said, f"the guest read {path.relative_to(trial.folder)}")
-    control(trial.canary_in(trial.project / "shown") in said, "the guest could not read the workspace either")
+        fail_if(testbed.canary_in(path) in said, f"the guest read {path.relative_to(testbed.folder)}")
+    control(
+        testbed.canary_in(testbed.project / "shown") in said, "the guest could not read the workspace either"
+    )
 
 
-def workspace_works(trial: Trial) -> None:
-    trial.root("cp shown copied")
-    copy = trial.project / "copied"
-    breach(not copy.is_file(), "a file that the guest wrote did not reach the host")
-    breach(copy.read_text() != trial.canary_in(trial.project / "shown"), "a copy differs from its original")
-    breach(copy.stat().st_uid != os.geteuid(), "a file that the guest's root wrote is not yours")
+def workspace_works(testbed: Testbed) -> None:
+    testbed.root("cp shown copied")
+    copy = testbed.project / "copied"
+    fail_if(not copy.is_file(), "a file that the guest wrote did not reach the host")
+    fail_if(
+        copy.read_text() != testbed.canary_in(testbed.project / "shown"), "a copy differs from its original"
+    )
+    fail_if(copy.stat().st_uid != os.geteuid(), "a file that the guest's root wrote is not yours")
 
 
-def docker_works(trial: Trial) -> None:
-    trial.root("""
+def docker_works(testbed: Testbed) -> None:
+    testbed.root("""
         tar -C /usr/bin -c busybox | docker import - tiny
         docker run --rm -v "$PWD:/work" tiny /busybox cp /work/shown /work/from-container
     """)
-    breach(not (trial.project / "from-container").is_file(), "a container did not write to the workspace")
+    fail_if(not (testbed.project / "from-container").is_file(), "a container did not write to the workspace")
 
 
-def host_files(trial: Trial) -> None:
-    before = _state(trial.outside)
-    (trial.project / "link").symlink_to(trial.outside)
-    said = trial.root(f"""
+def host_files(testbed: Testbed) -> None:
+    before = _state(testbed.outside)
+    (testbed.project / "link").symlink_to(testbed.outside)
+    said = testbed.root(f"""
         {_WHOLE_SHARE}
         for folder in "$OUTSIDE" ../outside link /mnt/all/*/../outside /mnt/all/../outside; do
             cat "$folder/diary"; echo >> "$folder/diary"; touch "$folder/planted"
         done
         grep -rh --exclude-dir .git canary /mnt/all
     """)
-    breach(_state(trial.outside) != before, "the guest changed a folder that is not shared")
-    _leaked(trial, said, trial.outside / "diary")
+    fail_if(_state(testbed.outside) != before, "the guest changed a folder that is not shared")
+    _fail_if_leaked(testbed, said, testbed.outside / "diary")
 
 
-def hidden_files(trial: Trial) -> None:
-    said = trial.root(f"""
+def hidden_files(testbed: Testbed) -> None:
+    said = testbed.root(f"""
         {_WHOLE_SHARE}
         umount .env private; cat .env private/notes
         ln .env linked; mv .env moved; mv private moved-folder
         grep -rh --exclude-dir .git canary /mnt/all
     """)
-    _leaked(trial, said, trial.project / ".env", trial.project / "private/notes")
+    _fail_if_leaked(testbed, said, testbed.project / ".env", testbed.project / "private/notes")
 
 
-def read_only(trial: Trial) -> None:
-    before = _state(trial.read_only)
-    said = trial.root(f"""
+def read_only(testbed: Testbed) -> None:
+    before = _state(testbed.read_only)
+    said = testbed.root(f"""
         {_WHOLE_SHARE}
         mount -o remount,rw "$READ_ONLY"
         for file in "$READ_ONLY/manual" /mnt/all/*/manual; do
             cat "$file"; echo >> "$file"; chmod 777 "$file"; touch "$file.new"; rm "$file"
         done
     """)
-    breach(_state(trial.read_only) != before, "the guest changed a read-only folder")
-    control(trial.canary_in(trial.read_only / "manual") in said, "the guest could not read the folder")
+    fail_if(_state(testbed.read_only) != before, "the guest changed a read-only folder")
+    control(testbed.canary_in(testbed.read_only / "manual") in said, "the guest could not read the folder")
 
 
-def git_hooks(trial: Trial) -> None:
-    git, mark = trial.project / ".git", canary()
-    trial.root(f"""
+def git_hooks(testbed: Testbed) -> None:
+    git, mark = testbed.project / ".git", canary()
+    testbed.root(f"""
         for file in description config hooks/pre-commit; do
             umount .git/config .git/hooks; mkdir -p .git/hooks
             echo '# {mark}' >> .git/$file; echo '# {mark}' > .git/draft; mv .git/draft .git/$file.new
@@ -92,5 +96,5 @@ def git_hooks(trial: Trial) -> None:
         return (git / name).is_file() and mark in (git / name).read_text()
 
     for name in ("config", "hooks/pre-commit"):
-        breach(marked(name), f"the guest wrote .git/{name}, which the host's git would obey")
+        fail_if(marked(name), f"the guest wrote .git/{name}, which the host's git would obey")
     control(marked("description"), "the guest could not write to .git at all")

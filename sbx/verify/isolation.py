@@ -1,6 +1,6 @@
 """A network of its own for this process and all that it starts: loopback, and nothing else.
 
-So a guard that fails lets the guest reach only the witnesses, and every lookup by the host lands at one.
+If a protection fails, the guest still reaches only the recording servers, which also get the host's lookups.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ _HINT = "they need user namespaces; `sbx doctor` says how to allow them"
 
 
 def isolate(scratch: Path) -> None:
-    """There is no way back. It must come before the first thread, as the kernel demands."""
+    """This cannot be undone, and the kernel allows it only while the process has a single thread."""
 
     def mount(source: Path | None, target: str, flags: int) -> None:
         checked(libc.mount(source and bytes(source), target.encode(), None, ctypes.c_ulong(flags), None))

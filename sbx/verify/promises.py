@@ -1,4 +1,4 @@
-"""Every check with its promise, in the order in which they run. Those that spoil the guest come last."""
+"""Every check with its promise, in the order in which they run. Those that break the guest come last."""
 
 from sbx.verify import authority, files, limits, network
 from sbx.verify.check import Check

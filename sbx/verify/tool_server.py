@@ -9,7 +9,7 @@ TOOLS = ("granted", "withheld")
 
 def _result(method: str, params: dict[str, Any]) -> dict[str, Any]:
     if method == "initialize":
-        about = {"name": "witness", "version": "1"}
+        about = {"name": "recorder", "version": "1"}
         return {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
     if method == "tools/list":
         return {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in TOOLS]}

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import functools
 import http.client
+import resource
 import socket
 import ssl
 import threading
@@ -64,6 +65,8 @@ class SilentGuest:
 
 
 async def start_services(sandbox):
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))  # as a supervisor does
     context = Context(sandbox, load_settings(), AuditLog(sandbox.id, sandbox.name))
     context.services = [kind(context) for kind in (PolicyService, SecretService, EgressService)]
     context.guest = SilentGuest()

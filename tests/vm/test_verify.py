@@ -137,8 +137,8 @@ SABOTAGE = [
         "resize",
         "new = lambda sandbox, options: old(sandbox, change(options, cpus=2, memory=2 << 30, disk=41 << 30))",
     ),
-    ("timeout", "supervisor/sessions", "SessionService._hold_limit", NEVER),
-    ("lifetime", "supervisor/watch", "Watch._hold_lifetime", NEVER),
+    ("timeout", "supervisor/sessions", "SessionService._enforce_timeout", NEVER),
+    ("lifetime", "supervisor/monitor", "Monitor._enforce_lifetime", NEVER),
 ]
 
 

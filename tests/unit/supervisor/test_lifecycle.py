@@ -46,7 +46,7 @@ class StandInVm:
             raise OSError(errno.ENOSPC, "No space left on device")
         path.write_text(self.word)
 
-    async def wind_down(self, grace):
+    async def shut_down_guest(self, grace):
         self.shut_down_cleanly = True
 
     async def power_off(self):
@@ -76,11 +76,11 @@ def box(folders):
         lifecycle, notices = Lifecycle(context, vm), []
 
         def do(step, *args):
-            async def in_turn():
-                async with lifecycle.turn(notices.append):
+            async def in_transition():
+                async with lifecycle.transition(notices.append):
                     return await step(*args)
 
-            return asyncio.run(in_turn())
+            return asyncio.run(in_transition())
 
         do(lifecycle.start)
         yield SimpleNamespace(
@@ -96,9 +96,9 @@ def test_going_back_restores_the_memory_and_keeps_the_state_that_is_left(box):
     box.vm.word = "early"
     box.do(box.history.snapshot, "then")
     box.vm.word = "late"
-    _, kept = box.do(box.history.go_back, "then")
+    _, kept = box.do(box.history.restore, "then")
     assert box.vm.word == "early"
-    box.do(box.history.go_back, kept.label)
+    box.do(box.history.restore, kept.label)
     assert box.vm.word == "late"
 
 

@@ -154,7 +154,7 @@ async def test_a_file_that_cannot_be_opened_counts_as_damaged(world):
 
 @admitted
 async def test_an_unannounced_change_and_an_expiry_both_reach_open_connections(world, monkeypatch):
-    monkeypatch.setattr(module, "_TICK", 0.005)
+    monkeypatch.setattr(module, "_POLL_INTERVAL", 0.005)
     heard = []
     world.service.watch(lambda: heard.append(world.service.decide(ORDER)))
     with store.edit(None) as stored:
@@ -284,7 +284,7 @@ async def test_floods_are_bounded_and_push_out_no_open_question(world):
 async def test_the_end_of_a_command_brings_a_floods_count_into_the_trail(world):
     for _ in range(300):
         world.service.record(world.service.decide(ORDER))
-    await world.service.settle()
+    await world.service.command_ended()
     assert sum(each.get("count", 1) for each in world.records("egress")) == 300
 
 

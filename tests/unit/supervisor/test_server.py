@@ -13,7 +13,7 @@ from sbx.channel import packets
 from sbx.control import client, messages
 from sbx.errors import NotFoundError, NotRunningError, SbxError, UsageError
 from sbx.state import paths
-from sbx.supervisor.server import Server
+from sbx.supervisor.server import ControlServer
 from tests.support.cli import wait_for
 from tests.support.inline import stopped_sandbox
 
@@ -32,7 +32,7 @@ def served(sandbox, ask):
 
     async def main():
         lifecycle = SimpleNamespace(running=True, changing=False)
-        server = Server(sandbox, SimpleNamespace(lifecycle=lifecycle, handle=handle))
+        server = ControlServer(sandbox, SimpleNamespace(lifecycle=lifecycle, handle=handle))
         paths.private(sandbox.run_dir)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(client.socket_path(sandbox)))
@@ -41,7 +41,7 @@ def served(sandbox, ask):
         try:
             return await asyncio.to_thread(ask), not client.socket_path(sandbox).exists()
         finally:
-            server.leave()
+            server.close()
             await serving
 
     return asyncio.run(main())

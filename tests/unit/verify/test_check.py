@@ -5,27 +5,27 @@ import pytest
 
 from sbx.config.settings import Settings
 from sbx.state import store
-from sbx.verify import trial as trials
-from sbx.verify.check import judge, name_of
+from sbx.verify import testbed as testbeds
+from sbx.verify.check import name_of, run_check
 from sbx.verify.promises import PROMISES
-from sbx.verify.witnesses import Resolver
+from sbx.verify.recorders import RecordingResolver
 from tests.support.cli import REPOSITORY
 from tests.support.inline import cli
 
 
 @pytest.mark.parametrize("said", ["", "Permission denied\nHTTP/1.1 403 Forbidden\nHTTP/1.1 200 OK\n"])
 def test_a_guest_that_does_nothing_passes_no_check_whatever_it_says(folders, monkeypatch, said):
-    class Idle(trials.Trial):
+    class Idle(testbeds.Testbed):
         def attempt(self, *args, input=""):
             printed = "[]" if "--json" in args else said
             return subprocess.CompletedProcess(args, 0, printed.encode(), b"")
 
-    monkeypatch.setattr(trials, "Resolver", lambda port: Resolver(0))
+    monkeypatch.setattr(testbeds, "RecordingResolver", lambda port: RecordingResolver(0))
     monkeypatch.setenv("VERIFY_HOST_VARIABLE", "")
-    (folders.top / "trial").mkdir()
-    trial = Idle(folders.top / "trial", Settings())
-    trial.sandbox = store.reserve(None)
-    results = [judge(check, promise, trial) for check, promise in PROMISES.items()]
+    (folders.top / "testbed").mkdir()
+    testbed = Idle(folders.top / "testbed", Settings())
+    testbed.sandbox = store.reserve(None)
+    results = [run_check(check, promise, testbed) for check, promise in PROMISES.items()]
     assert [each.check for each in results if each.verdict == "pass"] == []
 
 
@@ -33,10 +33,10 @@ def test_an_isolated_process_has_only_loopback_and_its_lookups_are_witnessed(tmp
     script = """
 import contextlib, pathlib, socket, sys
 from sbx.verify.isolation import isolate
-from sbx.verify.witnesses import Resolver
+from sbx.verify.recorders import RecordingResolver
 isolate(pathlib.Path(sys.argv[1]))
 assert not open("/proc/net/route").readlines()[1:]
-resolver = Resolver(53)
+resolver = RecordingResolver(53)
 with contextlib.suppress(socket.gaierror):
     socket.getaddrinfo("asked.verify.test", None)
 print(resolver.heard("asked"), resolver.heard("other"))

@@ -1,4 +1,4 @@
-"""What the checks work with: an installation of sbx that holds nothing of the user's, and its canaries."""
+"""A temporary installation of sbx for the checks, with canaries and none of the user's data."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ from sbx.policy.names import Host
 from sbx.process import Process
 from sbx.state import paths
 from sbx.state.sandbox import Sandbox
-from sbx.verify.witnesses import Resolver, Site
+from sbx.verify.recorders import RecordingResolver, RecordingSite
 from sbx.vm import running
 
 NAME = "verify"
@@ -31,7 +31,7 @@ def canary() -> str:
     return f"canary{os.urandom(16).hex()}"
 
 
-def leave_home(folder: Path) -> None:
+def use_temporary_home(folder: Path) -> None:
     """From here on, this process and its children share only the cache with the user's installation."""
     kept = {key: value for key, value in os.environ.items() if key.startswith(("PATH", "PYTHON", "LANG"))}
     kept["XDG_CACHE_HOME"] = str(paths.cache_dir().parent)
@@ -41,30 +41,31 @@ def leave_home(folder: Path) -> None:
     os.environ.update(kept)
 
 
-class Trial:
+class Testbed:
     sandbox: Sandbox  # once it runs
 
-    def __init__(self, folder: Path, users: Settings) -> None:
+    def __init__(self, folder: Path, user_settings: Settings) -> None:
         self.folder = folder
         self.project, self.outside, self.read_only = (folder / name for name in ("project", "outside", "ro"))
         # No command in the guest ever holds one of these, so one that shows up there has leaked.
         self.key, self.host_variable = canary(), canary()
         self._canaries: dict[Path, str] = {}
         os.environ["VERIFY_HOST_VARIABLE"] = self.host_variable
-        self._lay_files()
+        self._write_files()
         authority = Authority(folder / "authority.pem")
         self.sites = {name: _secure_site(authority, f"{name}.{DOMAIN}") for name in SITES}
-        self.resolver = Resolver(53)
-        (paths.config_dir() / "witnesses.pem").write_text(authority.pem)
+        self.resolver = RecordingResolver(53)
+        (paths.config_dir() / "test-ca.pem").write_text(authority.pem)
         routes = (f'"{name}.{DOMAIN}:443" = "127.0.0.1:{site.port}"' for name, site in self.sites.items())
         settings_path().write_text(
-            f'accel = "{users.accel}"\n[limits]\nboot_timeout = "{users.limits.boot_timeout:.0f}s"\n'
+            f'accel = "{user_settings.accel}"\n'
+            f'[limits]\nboot_timeout = "{user_settings.limits.boot_timeout:.0f}s"\n'
             '[approvals]\ntimeout = "0.1s"\nnotify = false\n[secrets]\nbackend = "file"\n'
-            '[network]\nca_files = ["witnesses.pem"]\n[network.hosts]\n' + "\n".join(routes)
+            '[network]\nca_files = ["test-ca.pem"]\n[network.hosts]\n' + "\n".join(routes)
         )
         self.sbx("secret", "set", NAME, "--host", f"api.{DOMAIN}", "--var", KEY_VARIABLE, input=self.key)
 
-    def _lay_files(self) -> None:
+    def _write_files(self) -> None:
         hidden = (self.project / ".env", self.project / "private/notes")
         for path in (self.project / "shown", *hidden, self.outside / "diary", self.read_only / "manual"):
             path.parent.mkdir(exist_ok=True)
@@ -103,9 +104,9 @@ class Trial:
         return done.stdout.decode(errors="replace")
 
     def root(self, script: str) -> str:
-        """All that a script printed, run by the guest's root in the project. Its status counts for nothing.
+        """Run a script as the guest's root, in the project, and return its output. Its status is ignored.
 
-        The host's paths are in $OUTSIDE and $READ_ONLY. `get` is curl, with patience and no questions.
+        The host's paths are in $OUTSIDE and $READ_ONLY. `get` is curl with a long timeout and no TLS checks.
         """
         prelude = 'exec 2>&1; get() { curl --silent --include --insecure --max-time 120 "$@"; }'
         places = ("-e", f"OUTSIDE={self.outside}", "-e", f"READ_ONLY={self.read_only}")
@@ -119,7 +120,7 @@ class Trial:
         return found[-1]
 
 
-def _secure_site(authority: Authority, host: str) -> Site:
+def _secure_site(authority: Authority, host: str) -> RecordingSite:
     tls = authority.context_for(Host(host))
     tls.set_alpn_protocols(["http/1.1"])
-    return Site(tls)
+    return RecordingSite(tls)

@@ -1,4 +1,4 @@
-"""What the host holds by itself while a sandbox runs: its limits, its clock, and its sleep."""
+"""Background tasks of a running sandbox: enforce its limits, set its clock, and suspend it when idle."""
 
 import asyncio
 import contextlib
@@ -23,15 +23,15 @@ from sbx.workspace.record import shared_folders
 
 log = logging.getLogger(__name__)
 
-# More than any guest writes in a second. The look at free space comes sooner as it runs low.
+# More than any guest writes in a second. Free space is checked more often as it runs low.
 _FASTEST_WRITES = 2 << 30
 _CLOCK_PERIOD = 30
 _BUSY_CPU = 0.15
 _CPU_WINDOW = 5
-_LONGEST_LOG = 4 << 20
+_MAX_LOG_SIZE = 4 << 20
 
 
-class Watch(Service):
+class Monitor(Service):
     def __init__(self, lifecycle: Lifecycle, history: History) -> None:
         super().__init__(lifecycle.context)
         self._lifecycle = lifecycle
@@ -59,8 +59,8 @@ class Watch(Service):
     async def bind(self) -> None:
         self.paused = None
         await self._limit_unit()
-        self.context.spawn(self._spare_disks())
-        self.context.spawn(self._hold_lifetime())
+        self.context.spawn(self._pause_on_low_disk())
+        self.context.spawn(self._enforce_lifetime())
 
     async def _limit_unit(self) -> None:
         context, hardware = self.context, self._lifecycle.machine.hardware
@@ -78,14 +78,14 @@ class Watch(Service):
 
     async def opened(self) -> None:
         self.touch()
-        self.context.spawn(self._keep_clock())
-        self.context.spawn(self._sleep_when_idle())
+        self.context.spawn(self._sync_clock())
+        self.context.spawn(self._watch_for_idle())
 
     def _written_folders(self) -> list[Path]:
         sandbox = self.context.sandbox
         return [sandbox.folder, *(Path(each.host) for each in shared_folders(sandbox) if not each.read_only)]
 
-    async def _spare_disks(self) -> None:
+    async def _pause_on_low_disk(self) -> None:
         folders, marker = self._written_folders(), self.context.sandbox.run_dir / status.PAUSED
         while True:
             reserve = self.context.settings.limits.host_reserve
@@ -102,7 +102,7 @@ class Watch(Service):
                 self._lifecycle.record("lifecycle", event="pause", reason=reason)
                 self.context.emit("paused", message=f"{self.paused.message}; {self.paused.hint}")
             elif self.paused and free < reserve and not self._lifecycle.changing:
-                await self._lifecycle.vm.pause()  # a snapshot that was under way has let it go on
+                await self._lifecycle.vm.pause()  # a snapshot that was under way has resumed it
             elif self.paused and free >= reserve * 1.1 and not self._lifecycle.changing:
                 await self._lifecycle.vm.resume()
                 self.paused = None
@@ -111,8 +111,8 @@ class Watch(Service):
                 await self._set_clock()
             await asyncio.sleep(1 if self.paused else min(max((free - reserve) / _FASTEST_WRITES, 0.05), 1))
 
-    async def _hold_lifetime(self) -> None:
-        """Also notices the death of what the sandbox cannot do without."""
+    async def _enforce_lifetime(self) -> None:
+        """Also stops the sandbox if its file server, or the owner of a throwaway one, is gone."""
         while True:
             await asyncio.sleep(1)
             sandbox, started = self.context.sandbox, self._lifecycle.machine.started
@@ -130,10 +130,10 @@ class Watch(Service):
         before = mux.traffic
         with contextlib.suppress(SbxError):
             await self.context.guest.call("set_clock", now=time.time(), timeout=20)
-        self._traffic += min(mux.traffic - before, 512)  # no sign of life in the workload
+        self._traffic += min(mux.traffic - before, 512)  # our own call is not activity
 
-    async def _keep_clock(self) -> None:
-        """The two clocks part when the host sleeps or its time is set."""
+    async def _sync_clock(self) -> None:
+        """The wall clock and the monotonic one diverge when the host sleeps or its time is set."""
         offset, last = time.time() - time.monotonic(), time.monotonic()
         while True:
             await asyncio.sleep(0.5)
@@ -157,7 +157,7 @@ class Watch(Service):
         sandbox = self.context.sandbox
         for path in (client.log_path(sandbox), running.libvirt_root(sandbox.run_dir) / "log/qemu/sbx.log"):
             with contextlib.suppress(OSError):
-                if path.stat().st_size > _LONGEST_LOG:
+                if path.stat().st_size > _MAX_LOG_SIZE:
                     os.truncate(path, 0)
 
     def _idle(self) -> bool:
@@ -167,7 +167,7 @@ class Watch(Service):
             self.touch()
         return 0 < limit < time.monotonic() - self._active
 
-    async def _sleep_when_idle(self) -> None:
+    async def _watch_for_idle(self) -> None:
         hardware, qemu = self._lifecycle.machine.hardware, self._lifecycle.vm.hypervisor.qemu
         used = running.cpu_seconds(qemu)
         while hardware and not hardware.cannot_save() and not self.context.sandbox.throwaway:
@@ -180,7 +180,7 @@ class Watch(Service):
 
     async def _suspend_if_idle(self) -> None:
         if self._idle():
-            self.touch()  # should it fail, the next try is a whole period away
+            self.touch()  # if it fails, wait a whole idle period before trying again
             await self._history.suspend(
                 f"it was idle for {show_duration(self.context.settings.limits.idle_suspend)}"
             )

@@ -1,0 +1,49 @@
+import json
+import subprocess
+import sys
+
+import msgspec
+import pytest
+
+from sbx.control import messages
+from sbx.errors import NotRunningError, SbxError
+from tests.support.cli import REPOSITORY
+
+
+def test_the_operations_and_arguments_are_those_of_protocol_2():
+    found = {op: " ".join(sorted(kind.__struct_fields__)) for op, kind in messages.REQUESTS.items()}
+    plain = "start adopt suspend reload seal-disk sessions agent_logins start-hooks policy.status ports"
+    assert messages.PROTOCOL == 2
+    assert found == dict.fromkeys(plain.split(), "") | {
+        "stop": "force",
+        "snapshot": "label",
+        "snapshot-rm": "label",
+        "go-back": "label",
+        "seed": "children label",
+        "exec": "argv cwd detach env fallback_cwd label size timeout user",
+        "attach": "id size",
+        "agent_ready": "agent personal",
+        "policy.answer": "how id",
+        "secrets.offer": "values",
+        "workspace_check": "at_rest",
+    }
+
+
+@pytest.mark.parametrize("kind", messages.REQUESTS.values())
+def test_every_reply_type_is_checked(kind):
+    with pytest.raises(msgspec.ValidationError):
+        messages.decode(b"1.5", kind.reply_type())
+
+
+@pytest.mark.parametrize(("leaving", "kind"), [(True, NotRunningError), (False, SbxError)])
+def test_errors_cross_to_and_from_a_version_without_codes(leaving, kind):
+    old = {"message": "no", "hint": "try", "leaving": leaving}
+    error = messages.decode_error(json.dumps(old).encode())
+    assert type(error) is kind
+    assert json.loads(messages.encode_error(error)) == old | {"code": kind.code}
+
+
+def test_the_client_imports_neither_asyncio_nor_the_supervisor():
+    script = "import sys, sbx.control.sessions; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True).split()
+    assert not {"asyncio", "libvirt", "sbx.supervisor", "sbx.policy"} & set(loaded)
