@@ -8,9 +8,8 @@ from typing import Any
 
 from sbx.errors import SbxError
 from sbx.state.guest_hooks import RUN_COMMAND, GuestHooks
-from sbx.supervisor.call import Call
 from sbx.supervisor.host_hooks import hook_path, misnamed_hooks, run_hook
-from sbx.supervisor.service import Context, Operation, Service
+from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
 
 log = logging.getLogger(__name__)
@@ -29,9 +28,6 @@ class HookService(Service):
         self._dropped: Counter[str] = Counter()
         self._has_run = False
 
-    def operations(self) -> dict[str, Operation]:
-        return {"start-hooks": self._start_on_request}
-
     async def prepare(self, adopting: bool) -> None:
         if not adopting:
             for warning in misnamed_hooks():
@@ -41,7 +37,7 @@ class HookService(Service):
     async def opened(self) -> None:
         self._has_run = True
         if self.context.fresh_boot and GuestHooks.of(self.context.sandbox).ready:
-            for problem in await self._start():
+            for problem in await self.run_start_commands():
                 self.context.notice(f"warning: {problem}")
 
     async def release(self) -> None:
@@ -50,7 +46,7 @@ class HookService(Service):
     async def stopped(self) -> None:
         if self._has_run:
             self._has_run = False
-            await self._run_aside("after-stop", {})
+            await self._run_or_warn("after-stop", {})
 
     def on_event(self, event: str, details: dict[str, Any]) -> None:
         name = f"on-{event}"
@@ -58,16 +54,18 @@ class HookService(Service):
             if not os.path.lexists(hook_path(name)):
                 return
             self._waiting[name] = deque()
-            self.context.spawn(self._work_off(name, self._waiting))
+            self.context.spawn(self._run_queue(name, self._waiting))
         if len(self._waiting[name]) < MAX_WAITING:
             self._waiting[name].append(details)
         else:
             self._dropped[name] += 1
 
-    async def _work_off(self, name: str, waiting: dict[str, deque[dict[str, Any]]]) -> None:
+    async def _run_queue(self, name: str, waiting: dict[str, deque[dict[str, Any]]]) -> None:
         try:
             while waiting[name]:
-                await self._run_aside(name, waiting[name].popleft() | {"dropped": self._dropped.pop(name, 0)})
+                await self._run_or_warn(
+                    name, waiting[name].popleft() | {"dropped": self._dropped.pop(name, 0)}
+                )
         finally:
             del waiting[name]
 
@@ -78,7 +76,7 @@ class HookService(Service):
         message = details | {"time": time.time(), "sandbox": about}
         await run_hook(event, message, self.context.settings.hooks.timeout)
 
-    async def _run_aside(self, event: str, details: dict[str, Any]) -> None:
+    async def _run_or_warn(self, event: str, details: dict[str, Any]) -> None:
         """For a hook whose failure changes nothing."""
         try:
             await self._run(event, details)
@@ -86,11 +84,8 @@ class HookService(Service):
             log.warning("%s", error.message)
             self.context.notice(f"warning: {error.message}; {error.hint}")
 
-    async def _start_on_request(self, call: Call) -> list[str]:
-        return await self._start()
-
-    async def _start(self) -> list[str]:
-        """Returns what went wrong. It stops nothing, or nobody could get in to mend it."""
+    async def run_start_commands(self) -> list[str]:
+        """Returns the failures. They do not stop the sandbox, or nobody could get in to fix them."""
         problems = []
         for command in GuestHooks.of(self.context.sandbox).start:
             try:

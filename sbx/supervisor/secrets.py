@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection
 from sbx.errors import SbxError
 from sbx.secrets import grants, logins
 from sbx.secrets.vault import Vault
-from sbx.supervisor.call import Call
-from sbx.supervisor.service import Context, Operation, Service
+from sbx.supervisor.service import Context, Service
 
 _WAIT_FOR_GUEST = 5
 
@@ -16,12 +15,9 @@ class SecretService(Service):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.vault = Vault()
-        # Told of every change, with the secrets whose old values must no longer be in use.
+        # Called after every change, with the secrets whose old values must no longer be used.
         self.on_change: Callable[[Collection[str]], None] = lambda changed: None
         self._bound = False
-
-    def operations(self) -> dict[str, Operation]:
-        return {"secrets.offer": self._offer}
 
     async def prepare(self, adopting: bool) -> None:
         self._load()
@@ -29,7 +25,7 @@ class SecretService(Service):
     async def bind(self) -> None:
         self._load()
         self._bound = True
-        await self._tell_guest()
+        await self._send_logins()
 
     async def release(self) -> None:
         self._bound = False
@@ -39,7 +35,7 @@ class SecretService(Service):
         self._load()
         if self._bound and self.vault.grants != before:
             # The change is in force on the host. A guest that hangs must not hold up a revocation.
-            await asyncio.wait((self.context.spawn(self._tell_guest()),), timeout=_WAIT_FOR_GUEST)
+            await asyncio.wait((self.context.spawn(self._send_logins()),), timeout=_WAIT_FOR_GUEST)
 
     def environment(self) -> dict[str, str]:
         held = self.vault.grants.values()
@@ -53,10 +49,10 @@ class SecretService(Service):
             raise SbxError(f"{error.message}; no secret is sent until it can be read", error.hint) from None
         self.on_change(self.vault.update(current))
 
-    async def _tell_guest(self) -> None:
+    async def _send_logins(self) -> None:
         held = self.vault.grants.values()
         await self.context.guest.call("logins", git=logins.git_settings(held), npm=logins.npm_lines(held))
 
-    async def _offer(self, call: Call) -> None:
+    def offer(self, values: dict[str, str]) -> None:
         self._load()
-        self.on_change([name for name, value in call.args["values"].items() if self.vault.offer(name, value)])
+        self.on_change([name for name, value in values.items() if self.vault.offer(name, value)])

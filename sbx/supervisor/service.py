@@ -1,21 +1,19 @@
-"""How a subject (egress, workspace, MCP...) takes part in the life of a sandbox."""
+"""The base class of services (egress, workspace, MCP...), with the hooks that the lifecycle calls."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from sbx.audit.log import AuditLog
 from sbx.channel.mux import Stream
 from sbx.config.settings import Settings
 from sbx.state.sandbox import Sandbox
-from sbx.supervisor.call import Call
 from sbx.supervisor.guest import Guest
 
 log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound="Service")
-Operation = Callable[[Call], Awaitable[Any]]
 
 
 class Context:
@@ -69,22 +67,18 @@ class Context:
 class Service:
     """Every step is optional. An error in `prepare`, `bind` or `opened` stops the VM.
 
-    An admission calls prepare, bind and opened; its generation ends with release. Resuming a snapshot goes
-    round again in the same process.
+    An admission calls prepare, bind and opened; its generation ends with release. Restoring a snapshot
+    repeats these steps in the same process.
     """
 
     def __init__(self, context: Context) -> None:
         self.context = context
 
-    def operations(self) -> dict[str, Operation]:
-        """What the CLI can call, by name. Results are anything that JSON can hold."""
-        return {}
-
     async def prepare(self, adopting: bool) -> None:
         """Check and load, before the VM runs. `adopting`: it already does, left by a dead supervisor."""
 
     async def bind(self) -> None:
-        """Apply today's grants. The workload is frozen and egress shut: only `guest.call` works."""
+        """Apply the current grants. The workload is frozen and egress closed: only `guest.call` works."""
 
     async def opened(self) -> None:
         """The workload runs and egress is open: `guest.run` works too."""
@@ -106,13 +100,13 @@ class Service:
         return False
 
     async def connect(self, stream: Stream, host: str, port: int) -> None:
-        """Serve a connection from the guest. `host` is the guest's word, of at most 255 characters."""
+        """Serve a connection from the guest. `host` is untrusted, and has at most 255 characters."""
 
     def on_event(self, event: str, details: dict[str, Any]) -> None:
-        """Hear what `Context.emit` announces: "denial", "approval-request", "paused", "stopping", "fatal"."""
+        """Handle an event of `Context.emit`: "denial", "approval-request", "paused", "stopping", "fatal"."""
 
-    async def settle(self) -> None:
-        """A command has ended, and its client is about to be told."""
+    async def command_ended(self) -> None:
+        """Called before a command's exit status is sent to its client."""
 
     def busy(self) -> bool:
         """Whether this keeps an otherwise idle sandbox from suspending."""

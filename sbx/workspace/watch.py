@@ -12,15 +12,13 @@ import struct
 import threading
 from typing import NamedTuple
 
+from watchdog.observers.inotify_c import InotifyConstants as In
+
 from sbx.errors import SbxError
 from sbx.namespaces import libc
 
 _EVENT = struct.Struct("iIII")  # watch, mask, cookie, length of the name
-# From <sys/inotify.h>.
-_MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO = 0x2, 0x4, 0x8, 0x40, 0x80
-_CREATE, _DELETE, _Q_OVERFLOW, _IGNORED = 0x100, 0x200, 0x4000, 0x8000
-_ONLYDIR, _DONT_FOLLOW, _EXCL_UNLINK, _ISDIR = 0x1000000, 0x2000000, 0x4000000, 0x40000000
-_WANTED = _MODIFY | _ATTRIB | _CLOSE_WRITE | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
+_WANTED = In.IN_MODIFY | In.IN_ATTRIB | In.IN_CLOSE_WRITE | In.IN_MOVE | In.IN_CREATE | In.IN_DELETE
 
 
 class FileEvent(NamedTuple):
@@ -29,23 +27,23 @@ class FileEvent(NamedTuple):
 
     @property
     def is_folder(self) -> bool:
-        return bool(self.mask & _ISDIR)
+        return bool(self.mask & In.IN_ISDIR)
 
     @property
     def moved_in(self) -> bool:
-        return bool(self.mask & _MOVED_TO)
+        return bool(self.mask & In.IN_MOVED_TO)
 
     @property
     def appeared(self) -> bool:
-        return bool(self.mask & (_CREATE | _MOVED_TO))
+        return bool(self.mask & (In.IN_CREATE | In.IN_MOVED_TO))
 
     @property
     def vanished(self) -> bool:
-        return bool(self.mask & (_DELETE | _MOVED_FROM))
+        return bool(self.mask & (In.IN_DELETE | In.IN_MOVED_FROM))
 
     @property
     def overflowed(self) -> bool:
-        return bool(self.mask & _Q_OVERFLOW)
+        return bool(self.mask & In.IN_Q_OVERFLOW)
 
 
 class Inotify:
@@ -65,7 +63,7 @@ class Inotify:
 
     def add(self, folder: str) -> bool:
         """Returns whether the watch is new. Adding a folder again after a move updates its path."""
-        mask = _WANTED | _ONLYDIR | _DONT_FOLLOW | _EXCL_UNLINK
+        mask = _WANTED | In.IN_ONLYDIR | In.IN_DONT_FOLLOW | In.IN_EXCL_UNLINK
         with self._lock:
             number = libc.inotify_add_watch(self._handle, os.fsencode(folder), mask)
             if number < 0:
@@ -96,9 +94,9 @@ class Inotify:
                 number, mask, _, length = _EVENT.unpack_from(data, offset)
                 offset += _EVENT.size + length
                 name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
-                if mask & _Q_OVERFLOW:
+                if mask & In.IN_Q_OVERFLOW:
                     events.append(FileEvent("", mask))
-                elif mask & _IGNORED:
+                elif mask & In.IN_IGNORED:
                     self._folders.pop(number, None)
                 elif name and number in self._folders:
                     events.append(FileEvent(f"{self._folders[number]}/{name}", mask))

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import functools
 import http.client
+import resource
 import socket
 import ssl
 import threading
@@ -25,8 +26,8 @@ from sbx.policy.rules import RuleSpec, make_rule
 from sbx.secrets import grants, store
 from sbx.secrets.services import Binding
 from sbx.state import store as sandboxes
-from sbx.supervisor.call import Call
 from sbx.supervisor.egress import EgressService
+from sbx.supervisor.operations import ask_service
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.secrets import SecretService
 from sbx.supervisor.service import Context
@@ -64,6 +65,8 @@ class SilentGuest:
 
 
 async def start_services(sandbox):
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))  # as a supervisor does
     context = Context(sandbox, load_settings(), AuditLog(sandbox.id, sandbox.name))
     context.services = [kind(context) for kind in (PolicyService, SecretService, EgressService)]
     context.guest = SilentGuest()
@@ -170,9 +173,8 @@ class Rig(contextlib.ExitStack):
         self.reload()
         return placeholder
 
-    def operate(self, op, **args):
-        found = next(each.operations()[op] for each in self.context.services if op in each.operations())
-        return self.run(found(Call(args, None, None)))
+    def operate(self, request):
+        return self.run(ask_service(self.context, request, self.context.notice))
 
     def records(self, kind="egress"):
         async def flush():

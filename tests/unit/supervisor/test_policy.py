@@ -48,14 +48,11 @@ class World:
             stored.add(rules)
         await self.service.reload()
 
-    async def operate(self, op, **args):
-        return await self.service.operations()[f"policy.{op}"](SimpleNamespace(args=args))
-
     async def items(self):
-        return (await self.operate("status"))["items"]
+        return self.service.status().items
 
     async def answer(self, how):
-        return await self.operate("answer", id=(await self.items())[-1].id, how=how)
+        return self.service.answer((await self.items())[-1].id, how)
 
     async def send(self, asked=ORDER, body="one"):
         """The task that ends with the final decision, once it has had its turn."""
@@ -145,7 +142,7 @@ async def test_a_damaged_file_keeps_the_last_good_policy_and_with_none_denies_al
     assert "cannot be read" in world.service.decide(request("GET gitlab.com/")).reason
     path.write_text(good)
     await world.service.reload()
-    assert (allowed(), (await world.operate("status"))["problem"]) == ([True, False], "")
+    assert (allowed(), world.service.status().problem) == ([True, False], "")
 
 
 @admitted
@@ -157,7 +154,7 @@ async def test_a_file_that_cannot_be_opened_counts_as_damaged(world):
 
 @admitted
 async def test_an_unannounced_change_and_an_expiry_both_reach_open_connections(world, monkeypatch):
-    monkeypatch.setattr(module, "_TICK", 0.005)
+    monkeypatch.setattr(module, "_POLL_INTERVAL", 0.005)
     heard = []
     world.service.watch(lambda: heard.append(world.service.decide(ORDER)))
     with store.edit(None) as stored:
@@ -287,7 +284,7 @@ async def test_floods_are_bounded_and_push_out_no_open_question(world):
 async def test_the_end_of_a_command_brings_a_floods_count_into_the_trail(world):
     for _ in range(300):
         world.service.record(world.service.decide(ORDER))
-    await world.service.settle()
+    await world.service.command_ended()
     assert sum(each.get("count", 1) for each in world.records("egress")) == 300
 
 
