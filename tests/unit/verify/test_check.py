@@ -29,7 +29,7 @@ def test_a_guest_that_does_nothing_passes_no_check_whatever_it_says(folders, mon
     assert [each.check for each in results if each.verdict == "pass"] == []
 
 
-def test_an_isolated_process_has_only_loopback_and_its_lookups_are_witnessed(tmp_path):
+def test_an_isolated_process_has_only_loopback_and_its_lookups_are_recorded(tmp_path):
     script = """
 import contextlib, pathlib, socket, sys
 from sbx.verify.isolation import isolate
