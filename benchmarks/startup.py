@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from tests.support.cli import CACHE, REPOSITORY, Sbx
 
 SANDBOXES = 50
@@ -29,7 +29,7 @@ def populate(sbx):
     for number in range(3, SANDBOXES):
         copy = stopped.with_name(f"{number:012x}")
         shutil.copytree(stopped, copy, symlinks=True, copy_function=os.link)
-        record = Sandbox.load(copy / "sandbox.json")
+        record = SandboxRecord.load(copy / "sandbox.json")
         record.id, record.name = copy.name, f"box-{number}"
         record.save(copy / "sandbox.json")
     assert Counter(each["state"] for each in sbx.json("ls")) == {"running": 2, "stopped": SANDBOXES - 2}

@@ -4,7 +4,7 @@ Codes are part of the public API. An error may later get a narrower class and co
 """
 
 import errno
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class SbxError(Exception):
@@ -40,6 +40,36 @@ class DiskFullError(SbxError):
     """The host's disk, not the guest's."""
 
     code = "disk_full"
+
+
+class ConfirmationNeededError(SbxError):
+    """The message is a question for the user. Call again with `confirmed=True` if they agree."""
+
+    code = "confirmation_needed"
+
+
+class UnsavedWorkError(SbxError):
+    code = "unsaved_work"
+
+
+class ConflictError(SbxError):
+    """The call did all that it could without a merge. `result` is what it would have returned."""
+
+    code = "conflict"
+
+    def __init__(self, message: str, hint: str, result: Any = None) -> None:
+        super().__init__(message, hint)
+        self.result = result
+
+
+class OutputLimitError(SbxError):
+    """A program printed more than the caller allowed, and was killed. `output` is what fitted."""
+
+    code = "output_limit"
+
+    def __init__(self, message: str, hint: str, output: bytes = b"") -> None:
+        super().__init__(message, hint)
+        self.output = output
 
 
 def from_code(code: str, message: str, hint: str) -> SbxError:

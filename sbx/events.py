@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Literal, NamedTuple
 
+from sbx.errors import SbxError
+
 
 class Event(NamedTuple):
     """`text` can come from a guest or a repository: pass it through `visible` before a terminal gets it."""
 
-    # A step has begun; a long step has moved on; something is worth knowing; a build printed a line.
-    kind: Literal["step", "progress", "notice", "output"]
+    # A "progress" event replaces the one before it, and one with no text ends the series.
+    kind: Literal["notice", "warning", "progress"]
     text: str
 
 
@@ -35,3 +37,9 @@ def emit(event: Event) -> None:
 
 def notice(text: str) -> None:
     emit(Event("notice", text))
+
+
+def warn(problem: str | SbxError) -> None:
+    if isinstance(problem, SbxError):
+        problem = "; ".join(filter(None, (problem.message, problem.hint)))
+    emit(Event("warning", problem))

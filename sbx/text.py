@@ -1,6 +1,7 @@
-"""Untrusted text made safe to show."""
+"""Untrusted text made safe to show, and counts and lists for messages."""
 
 import re
+from collections.abc import Sequence
 
 # C0 and C1 controls, line separators, bidirectional controls, and undecodable bytes.
 _UNSAFE = "\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
@@ -20,3 +21,12 @@ def visible(text: str) -> str:
 def one_line(text: str, limit: int = 2000) -> str:
     """Like `visible`, for a field that must not forge a second line or run on."""
     return _IN_LINE.sub(_spell, text[:limit]) + ("..." if len(text) > limit else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    shown = ", ".join(one_line(name, 200) for name in names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown

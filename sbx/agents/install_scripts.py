@@ -1,4 +1,4 @@
-"""The shell scripts that install an agent in a throwaway guest and pack it as a disk image."""
+"""The shell scripts that install an agent in a temporary guest and pack it as a disk image."""
 
 import hashlib
 import shlex

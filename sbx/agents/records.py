@@ -8,7 +8,7 @@ import msgspec
 from sbx.agents.profile import Install
 from sbx.state import paths
 from sbx.state.files import Document, SandboxDocument
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 
 class _Pin(msgspec.Struct):
@@ -54,5 +54,5 @@ class SandboxAgents(SandboxDocument):
     reported: dict[str, list[str]] = {}
 
 
-def prepared(sandbox: Sandbox) -> dict[str, Prepared]:
+def prepared(sandbox: SandboxRecord) -> dict[str, Prepared]:
     return SandboxAgents.of(sandbox).agents

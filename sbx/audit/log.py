@@ -20,7 +20,7 @@ from sbx.config.settings import load_settings
 from sbx.config.tables import AuditSettings
 from sbx.errors import SbxError
 from sbx.state import paths, store
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 _RESERVED_FIELDS = frozenset(("n", "time", "kind", "hash"))
 _encode = msgspec.json.Encoder(enc_hook=str).encode
@@ -248,7 +248,7 @@ def _shortened(value: Any, limit: int) -> Any:
     return text[:limit].encode(errors="backslashreplace").decode() + "..." * (len(text) > limit)
 
 
-def note(sandbox: Sandbox, kind: str, /, **fields: Any) -> int:
+def note(sandbox: SandboxRecord, kind: str, /, **fields: Any) -> int:
     """Append one record, from a process that does not keep the log open."""
     with AuditLog(sandbox.id, sandbox.name) as log:
         return log.record(kind, **fields)

@@ -1,1 +1,1 @@
-"""The command line: one thin file for each command group. All printing is here."""
+"""The command line. It parses, calls `sbx.api` and prints; it decides nothing else."""

@@ -1,71 +1,23 @@
 """sbx approve"""
 
-import time
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from sbx.cli import output
-from sbx.cli.common import Json, Name
-from sbx.config.units import show_duration
-from sbx.errors import NotRunningError, SbxError, UsageError
-from sbx.state import store
-from sbx.state.sandbox import Sandbox
-
-if TYPE_CHECKING:
-    from sbx.policy.approvals import Item
+from sbx import api
+from sbx.api.approvals import How, Pending
+from sbx.cli import names, output
+from sbx.cli.flags import Json, Name
 
 app = typer.Typer()
 
-_ORDER = ("held", "unanswered", "denied")
+HEADINGS = ("ID", "SANDBOX", "STATE", "AGE", "COUNT", "REQUEST")
+NOTHING = "Nothing is waiting, and nothing was refused lately."
 
 
-def statuses(sandboxes: list[Sandbox], timeout: float = 5) -> list[dict[str, Any] | SbxError | None]:
-    """What each supervisor says, or None where there is none. One that hangs delays no other."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    import msgspec
-
-    from sbx.control import client, messages
-
-    def ask(sandbox: Sandbox) -> dict[str, Any] | SbxError | None:
-        try:
-            return dict(
-                msgspec.to_builtins(client.send(sandbox, messages.GetPolicyStatus(), timeout=timeout))
-            )
-        except NotRunningError:
-            return None
-        except SbxError as error:
-            return error
-        except OSError:
-            return SbxError(f'the supervisor of "{sandbox.name}" does not answer')
-
-    with ThreadPoolExecutor(max_workers=max(len(sandboxes), 1)) as pool:
-        return list(pool.map(ask, sandboxes))
-
-
-def items_of(
-    sandboxes: list[Sandbox], said: list[dict[str, Any] | SbxError | None]
-) -> "list[tuple[Sandbox, Item]]":
-    """What is held comes first, then the newest."""
-    import msgspec
-
-    from sbx.policy.approvals import Item
-
-    found = [
-        (sandbox, item)
-        for sandbox, status in zip(sandboxes, said, strict=True)
-        if isinstance(status, dict)
-        for item in msgspec.convert(status["items"], list[Item])
-    ]
-    return sorted(found, key=lambda pair: (_ORDER.index(pair[1].state), -pair[1].time))
-
-
-def answer(sandbox: Sandbox, item: "Item", how: Any) -> str:
+def answer(request: Pending, how: How) -> str:
     """Give the answer, and return what came of it."""
-    from sbx.control import client, messages
-
-    released = client.send(sandbox, messages.AnswerApproval(item.id, how), timeout=30) == "released"
+    released, item = api.approvals.answer(request, how), request.item
     if how == "deny":
         return f"{'refused' if released else 'dismissed'}: {item.summary}"
     if how == "always":
@@ -73,50 +25,30 @@ def answer(sandbox: Sandbox, item: "Item", how: Any) -> str:
     return f"approved once{'' if released else ', for when it is sent again'}: {item.summary}"
 
 
-def _waiting_ids(incomplete: str) -> list[str]:
-    sandboxes = store.sandboxes()
-    return [
-        item.id for _, item in items_of(sandboxes, statuses(sandboxes, 1)) if item.id.startswith(incomplete)
-    ]
+def described(request: Pending) -> dict[str, Any]:
+    remedy = request.item.remedy
+    return output.fields(request.item) | {"sandbox": request.sandbox, "remedy": remedy and str(remedy)}
 
 
-def described(sandbox: Sandbox, item: "Item") -> dict[str, Any]:
-    import msgspec
-
-    return msgspec.structs.asdict(item) | {
-        "sandbox": sandbox.name,
-        "remedy": item.remedy and str(item.remedy),
-    }
+def cells(request: Pending) -> tuple[object, ...]:
+    item = request.item
+    return item.id, request.sandbox, item.state, output.age(item.time), item.count, item.summary
 
 
-def _list(items: "list[tuple[Sandbox, Item]]", as_json: bool) -> None:
+def _list(requests: list[Pending], as_json: bool) -> None:
     if as_json:
-        output.as_json([described(*pair) for pair in items])
-    elif not items:
-        output.notice("Nothing is waiting, and nothing was refused lately.")
+        output.as_json(list(map(described, requests)))
+    elif requests:
+        output.table((*HEADINGS, "--always ADDS"), [(*cells(each), each.item.remedy) for each in requests])
     else:
-        output.table(
-            ("ID", "SANDBOX", "STATE", "AGE", "COUNT", "REQUEST", "--always ADDS"),
-            [
-                (
-                    i.id,
-                    sandbox.name,
-                    i.state,
-                    show_duration(time.time() - i.time),
-                    i.count,
-                    i.summary,
-                    i.remedy,
-                )
-                for sandbox, i in items
-            ],
-        )
+        output.notice(NOTHING)
 
 
 @app.command(epilog="Example: sbx approve 3f9a1c --once")
 def approve(
     wanted: Annotated[
         str | None,
-        typer.Argument(metavar="[ID]", help="Without it, list what waits.", autocompletion=_waiting_ids),
+        typer.Argument(metavar="ID", help="Without it, list what waits.", autocompletion=names.requests),
     ] = None,
     once: Annotated[bool, typer.Option("--once", help="Let this one request through. The default.")] = False,
     always: Annotated[
@@ -131,21 +63,19 @@ def approve(
 ) -> None:
     """List held requests and recent denials, of all running sandboxes unless one is named, or answer one."""
     if once + always + deny > 1:
-        raise UsageError("--once, --always and --deny exclude each other", "give one of them")
+        raise api.UsageError("--once, --always and --deny exclude each other", "give one of them")
     if wanted is None and (once or always or deny):
-        raise UsageError("say which request to answer", "`sbx approve` lists their ids")
-    sandboxes = store.sandboxes() if name is None else [store.require(name)]
-    said = statuses(sandboxes)
-    for status in said:
-        if isinstance(status, SbxError):
-            output.warn(status.message)
-    items = items_of(sandboxes, said)
+        raise api.UsageError("say which request to answer", "`sbx approve` lists their ids")
+    found = api.approvals.activity(name)
+    for each in found.sandboxes:
+        if each.state == "no answer":
+            output.warn(each.problem)
     if wanted is None:
-        _list(items, as_json)
+        _list(found.requests, as_json)
         return
-    matches = [(sandbox, item) for sandbox, item in items if item.id == wanted.lower()]
+    matches = [each for each in found.requests if each.item.id == wanted.lower()]
     if not matches:
-        raise SbxError(f"nothing waits under the id {wanted!r}", "`sbx approve` lists what does")
+        raise api.NotFoundError(f"nothing waits under the id {wanted!r}", "`sbx approve` lists what does")
     if len(matches) > 1:
-        raise UsageError(f"two sandboxes have the id {wanted}", "pick one with --name")
-    output.result(answer(*matches[0], "always" if always else "deny" if deny else "once"))
+        raise api.UsageError(f"two sandboxes have the id {wanted}", "pick one with --name")
+    output.result(answer(matches[0], "always" if always else "deny" if deny else "once"))

@@ -6,10 +6,24 @@ from typing import Annotated
 
 import typer
 
-from sbx.errors import UsageError
+from sbx import api
+from sbx.cli import names
 
 Many = list[str] | None
 
+Name = Annotated[
+    str | None,
+    typer.Option(
+        "--name",
+        "-n",
+        envvar="SBX_NAME",
+        metavar="NAME",
+        help="The sandbox, if not this project's.",
+        autocompletion=names.sandboxes,
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer yes instead of asking.")]
 Cpus = Annotated[int | None, typer.Option("--cpus", metavar="N", help="The number of CPUs.")]
 Memory = Annotated[str | None, typer.Option("--memory", metavar="SIZE", help="The memory, like 4G.")]
 Disk = Annotated[str | None, typer.Option("--disk", metavar="SIZE", help="The disk, like 40G.")]
@@ -29,19 +43,31 @@ def variables(entries: Many) -> dict[str, str]:
     for entry in entries or ():
         name, given, value = entry.partition("=")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise UsageError(f"{name!r} is not a variable name", "write -e NAME=VALUE, or -e NAME")
+            raise api.UsageError(f"{name!r} is not a variable name", "write -e NAME=VALUE, or -e NAME")
         if not given and name not in os.environ:
-            raise UsageError(f"{name} is not set here", f"set it, or write -e {name}=VALUE")
+            raise api.UsageError(f"{name} is not set here", f"set it, or write -e {name}=VALUE")
         found[name] = value if given else os.environ[name]
         try:
             found[name].encode()
         except UnicodeEncodeError:
-            raise UsageError(f"the value of {name} is not UTF-8", "pass it in a file or on stdin") from None
+            raise api.UsageError(
+                f"the value of {name} is not UTF-8", "pass it in a file or on stdin"
+            ) from None
     return found
+
+
+def size(text: str | None) -> api.Size | None:
+    return None if text is None else api.parse_size(text)
+
+
+def duration(text: str | None) -> api.Duration | None:
+    return None if text is None else api.parse_duration(text)
 
 
 def time_limit(text: str | None) -> float | None:
     """Zero means none, as for timeout(1)."""
-    from sbx.config.units import parse_duration
+    return float(duration(text) or 0) or None
 
-    return (float(parse_duration(text)) or None) if text is not None else None
+
+def comma_separated(texts: Many) -> list[str]:
+    return [word.strip() for text in texts or () for word in text.split(",") if word.strip()]

@@ -1,19 +1,14 @@
 """sbx image"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from sbx import api
+from sbx.api.images import DEFAULT, ImageRecipe, Imported
 from sbx.cli import names, output
-from sbx.cli.common import Json, Yes
-from sbx.errors import SbxError, UsageError
-from sbx.image import store
-from sbx.state.sandbox import checked_name
-
-if TYPE_CHECKING:
-    from sbx.image.archive import Reader
-    from sbx.image.custom import ImageRecipe
+from sbx.cli.flags import Json, Yes
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
@@ -26,36 +21,15 @@ app.add_typer(
 
 RECIPE = "sbx-image.toml"
 
-NewName = Annotated[str | None, typer.Argument(metavar="[NAME]", help="By default the exported name.")]
+NewName = Annotated[str | None, typer.Argument(metavar="NAME", help="By default the exported name.")]
 Replace = Annotated[bool, typer.Option("--force", help="Replace an image of that name.")]
-
-
-def _recipe(
-    path: Path | None, base: str | None, allow: list[str], packages: list[str], run: list[str]
-) -> "ImageRecipe":
-    from sbx.config.reader import read_toml
-    from sbx.image.custom import ImageRecipe
-
-    if path is None and not (packages or run):
-        path = Path(RECIPE)
-    try:
-        file = read_toml(path, ImageRecipe) if path else ImageRecipe()
-    except FileNotFoundError:
-        raise UsageError(f"there is no recipe {path}", "name one, or pass --package or --run") from None
-    return ImageRecipe(
-        base=base or file.base,
-        description=file.description,
-        allow=file.allow + allow,
-        packages=file.packages + packages,
-        run=file.run + run,
-    )
 
 
 @group.command(epilog="Example: sbx image build rust --package cargo --run 'cargo install just'")
 def build(
-    name: Annotated[str, typer.Argument(metavar="[NAME]", help="The new image.")] = store.DEFAULT,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The new image.")] = DEFAULT,
     path: Annotated[
-        Path | None, typer.Argument(metavar="[RECIPE]", help=f"A TOML recipe; by default {RECIPE}.")
+        Path | None, typer.Argument(metavar="RECIPE", help=f"A TOML recipe; by default {RECIPE}.")
     ] = None,
     base: Annotated[
         str | None,
@@ -74,55 +48,46 @@ def build(
 ) -> None:
     """Add packages and commands to another image. Without a name, build the default image.
 
-    The build runs in a throwaway guest, which has no workspace and no secret.
+    The build runs in a temporary guest, which has no workspace and no secret.
     """
-    from sbx.image import custom
-
-    if name == store.DEFAULT and not (path or base or packages or run or allow):
-        from sbx.vm import host
-
-        output.result(store.ensure(name, output.notice, host.check_builder).digest)
+    if name == DEFAULT and not (path or base or packages or run or allow):
+        output.result(api.images.build_default())
         return
-    custom.checked_custom_name(name)
-    recipe = _recipe(path, base, allow or [], packages or [], run or [])
+    api.images.check_name(name)
+    file = api.images.read_recipe(path or Path(RECIPE)) if path or not (packages or run) else ImageRecipe()
+    recipe = ImageRecipe(
+        base=base or file.base,
+        description=file.description,
+        allow=file.allow + (allow or []),
+        packages=file.packages + (packages or []),
+        run=file.run + (run or []),
+    )
     # The agent can edit a recipe in the project, and rules are the only authority that one can ask for.
     if asked := [rule for rule in recipe.allow if rule not in (allow or [])]:
         for rule in asked:
             output.notice(f"The recipe asks to reach {rule!r}")
         output.confirm("Allow that for this build?", answered=yes)
-    from sbx.cli.image_build import build_image
-
-    image = build_image(name, recipe)
-    output.result(image.digest)
+    output.result(api.images.build(name, recipe))
     output.notice(f"Use it with `sbx run --image {name}`.")
 
 
 @group.command("ls", epilog="Example: sbx image ls --json")
 def list_images(as_json: Json = False) -> None:
     """List the images. A size counts the disks that an image shares with others."""
-    import time
-
-    from sbx.config.units import show_duration, show_size
-    from sbx.image import custom
-    from sbx.state.store import sandboxes
-
-    images = {store.DEFAULT: store.default_image()} | custom.named()
-    users = [(each.name, store.of(each).digest) for each in sandboxes()]
-    records, rows = [], []
-    for name, image in images.items():
-        if not (image.folder / "image.json").exists():
-            continue
-        manifest = image.manifest
-        size = sum((image.folder / layer).stat().st_size for layer in manifest.layers)
-        used_by = [user for user, digest in users if digest == image.digest]
-        records.append(
-            {"name": name, "digest": image.digest, "size": size, "created": manifest.created}
-            | {"description": manifest.description, "sandboxes": used_by}
+    found = api.images.list_all()
+    rows = [
+        (
+            each.name,
+            each.digest[:12],
+            api.show_size(each.size),
+            output.age(each.created),
+            len(each.sandboxes),
+            each.description,
         )
-        age = show_duration(time.time() - manifest.created)
-        rows.append((name, image.digest[:12], show_size(size), age, len(used_by), manifest.description))
+        for each in found
+    ]
     if as_json:
-        output.as_json(records)
+        output.as_json(found)
     else:
         output.table(("NAME", "DIGEST", "SIZE", "AGE", "SANDBOXES", "DESCRIPTION"), rows)
 
@@ -130,38 +95,21 @@ def list_images(as_json: Json = False) -> None:
 @group.command("rm", epilog="Example: sbx image rm rust")
 def remove(
     unwanted: Annotated[
-        list[str], typer.Argument(metavar="NAME...", help="The images.", autocompletion=names.images)
+        list[str], typer.Argument(metavar="NAME", help="The images.", autocompletion=names.images)
     ],
 ) -> None:
     """Remove images. Sandboxes and images that were made from them keep working."""
-    from sbx.image import custom
-
-    for name in unwanted:
-        custom.require(name)
-    for name in dict.fromkeys(unwanted):
-        custom.remove(name)
+    api.images.remove(unwanted)
 
 
 @group.command(epilog="Example: sbx image export rust rust.sbx-image")
 def export(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The image.", autocompletion=names.images)],
-    path: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="By default NAME.sbx-image.")] = None,
+    path: Annotated[Path | None, typer.Argument(metavar="FILE", help="By default NAME.sbx-image.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a file that is there.")] = False,
 ) -> None:
     """Write an image to one file, and print its digest. Agents are not part of an image."""
-    from sbx.image import archive, custom
-
-    image = custom.require(name)
-    path = path or Path()
-    path = path / f"{name}.sbx-image" if path.is_dir() else path
-    if not path.parent.is_dir():
-        raise SbxError(f"there is no folder {path.parent}", "create it, or name another file")
-    if path.exists() and not (force and path.is_file()):
-        raise SbxError(
-            f"{path} already exists", "name another file, or pass --force to replace a regular one"
-        )
-    output.notice(f"Writing {path}")
-    output.result(archive.export(image, name, path))
+    output.result(api.images.export(name, path or Path(), force=force))
 
 
 @group.command("import", epilog="Example: sbx image import rust.sbx-image --digest sha256:...")
@@ -177,17 +125,7 @@ def import_image(
     force: Replace = False,
 ) -> None:
     """Add an image from a file, checking every part against its digest, and print the digest of the whole."""
-    from sbx.image import archive, custom
-
-    with archive.reading(path) as reader:
-        if digest is not None:
-            reader.check_digest(digest)
-        # Nothing vouches for the name in a file without a digest, so it cannot make itself the default.
-        _install(
-            reader,
-            name or (reader.index.name if digest else custom.checked_custom_name(reader.index.name)),
-            force,
-        )
+    _report(api.images.import_file(path, name, digest=digest, force=force))
 
 
 @group.command(epilog="Example: sbx image pull https://example.com/default.sbx-image --digest sha256:...")
@@ -200,29 +138,13 @@ def pull(
     force: Replace = False,
 ) -> None:
     """Download an image, checking it against its digest. One named "default" saves building your own."""
-    from sbx.image import archive
-
-    with archive.downloading(url) as reader:
-        reader.check_digest(digest)
-        _install(reader, name or reader.index.name, force)
+    _report(api.images.pull(url, digest, name, force=force))
 
 
-def _install(reader: "Reader", name: str, force: bool) -> None:
-    from sbx.image import archive, custom
-    from sbx.vm import host
-
-    taken = (
-        store.default_image().is_complete
-        if name == store.DEFAULT
-        else checked_name(name, "image") in custom.named()
-    )
-    if taken and not force:
-        raise SbxError(f'there is already an image "{name}"', "give another name, or pass --force")
-    if not store.default_image().is_complete:
-        host.check_builder()
-    output.notice(f'Reading and checking the image "{name}"')
-    archive.install(reader, name, output.notice)
-    output.result(reader.digest)
+def _report(image: Imported) -> None:
+    output.result(image.digest)
     output.notice(
-        "New sandboxes start from it." if name == store.DEFAULT else f"Use it with `sbx run --image {name}`."
+        "New sandboxes start from it."
+        if image.name == DEFAULT
+        else f"Use it with `sbx run --image {image.name}`."
     )

@@ -1,78 +1,55 @@
-"""`start`, `stop`, `rm` and `resize`."""
+"""`start`, `stop`, `rm`, `resize` and `fork`."""
 
 from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from sbx.cli import flags, output
-from sbx.cli.common import Name, Yes, sandbox_names
-from sbx.control import client, messages
-from sbx.errors import SbxError, UsageError
-from sbx.state import store
-from sbx.state.sandbox import Sandbox
+from sbx import api
+from sbx.cli import flags, names, output
+from sbx.cli.flags import Name, Yes
 
 app = typer.Typer()
 
-Names = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[NAME]...", help="The default is this project's.", autocompletion=sandbox_names),
+Sandboxes = Annotated[
+    flags.Many,
+    typer.Argument(metavar="NAME", help="The default is this project's.", autocompletion=names.sandboxes),
 ]
 
 
-def _each(
-    names: list[str] | None,
-    name: str | None,
-    act: Callable[[Sandbox], None],
-    find: Callable[[str | None], Sandbox] = store.require,
-) -> int:
-    """One that fails does not keep the others from their turn."""
+def _each(sandboxes: flags.Many, name: str | None, act: Callable[[str | None], None]) -> int:
+    """One that fails does not stop the others."""
     failed = False
-    for each in dict.fromkeys(names) if names else [name]:
+    for each in dict.fromkeys(sandboxes) if sandboxes else [name]:
         try:
-            act(find(each))
-        except SbxError as error:
+            act(each)
+        except api.SbxError as error:
             output.error(error)
             failed = True
     return int(failed)
 
 
 @app.command(epilog="Example: sbx start shop")
-def start(names: Names = None, name: Name = None) -> int:
+def start(sandboxes: Sandboxes = None, name: Name = None) -> int:
     """Start stopped or suspended sandboxes."""
-    return _each(names, name, lambda sandbox: client.start_and_send(sandbox, messages.Start()))
+    return _each(sandboxes, name, api.lifecycle.start)
 
 
 @app.command(epilog="Example: sbx stop")
 def stop(
-    names: Names = None,
+    sandboxes: Sandboxes = None,
     name: Name = None,
     force: Annotated[
         bool, typer.Option("--force", "-f", help="Cut the power, without asking the guest.")
     ] = False,
 ) -> int:
     """Shut sandboxes down. Their disks are kept, and their programs end."""
-
-    def shut_down(sandbox: Sandbox) -> None:
-        if force:
-            from sbx.cli import removal
-
-            removal.cut_power(sandbox)
-        client.start_and_send(sandbox, messages.Stop())
-
-    return _each(names, name, shut_down)
-
-
-def _to_remove(name: str | None) -> Sandbox:
-    """Also one that is only reserved, and by its id one whose record is damaged."""
-    if name is not None and name in store.scan()[1]:
-        return Sandbox(id=name, name=name, project="", workspace="none")
-    return store.lookup(name) or store.require(name)
+    return _each(sandboxes, name, lambda each: api.lifecycle.stop(each, force=force))
 
 
 @app.command(epilog="Example: sbx rm --force shop")
 def rm(
-    names: Names = None,
+    sandboxes: Sandboxes = None,
     name: Name = None,
     force: Annotated[
         bool, typer.Option("--force", "-f", help="Do not ask, even if work would be lost.")
@@ -80,24 +57,18 @@ def rm(
     yes: Yes = False,
 ) -> int:
     """Remove sandboxes, with their disks, snapshots, rules and grants. Their audit trails stay."""
-    from sbx.cli import removal
 
-    def remove(sandbox: Sandbox) -> None:
-        if not force:
-            question = f'Remove sandbox "{sandbox.name}", with its disk and snapshots?'
-            if not yes and not output.can_prompt():
-                output.confirm(question, answered=False, flag="--force")
-            work = removal.unsaved_work(sandbox) if sandbox.created else None
-            if work and yes:
-                raise SbxError(
-                    f'"{sandbox.name}" holds work that would be lost: {work}', "`sbx pull`, or pass --force"
-                )
-            if work:
+    def remove(which: str | None) -> None:
+        sandbox_id, known_as = api.lifecycle.identify(which)
+        if not (force or yes):
+            if output.can_prompt() and (work := api.lifecycle.unsaved_work(sandbox_id)):
                 output.warn(f"this would be lost: {work}")
-            output.confirm(question, answered=yes, flag="--force")
-        removal.remove(sandbox)
+            output.confirm(
+                f'Remove sandbox "{known_as}", with its disk and snapshots?', answered=False, flag="--force"
+            )
+        api.lifecycle.remove(sandbox_id, force=force or not yes)
 
-    return _each(names, name, remove, _to_remove)
+    return _each(sandboxes, name, remove)
 
 
 @app.command(epilog="Example: sbx resize --memory 8G --disk 100G")
@@ -109,35 +80,43 @@ def resize(
     yes: Yes = False,
 ) -> None:
     """Change a sandbox's size. The disk grows as it runs; CPUs and memory take a restart."""
-    import msgspec
-
-    from sbx.audit.log import note
-    from sbx.cli import programs, sizing
-    from sbx.config.options import Options
-    from sbx.config.units import parse_size, show_size
-    from sbx.control.status import state_of
-
     if (cpus, memory, disk) == (None, None, None):
-        raise UsageError("nothing to change", "give --cpus, --memory or --disk")
-    before = store.require(name)
-    sandbox = msgspec.structs.replace(before)
-    sizes = (None if text is None else parse_size(text) for text in (memory, disk))
-    wanted = Options(cpus=cpus, memory=next(sizes), disk=next(sizes))
-    sizing.resize(sandbox, wanted)
-    if sandbox.disk < before.disk:
-        raise SbxError(
-            f"a disk cannot shrink, and this one has {show_size(before.disk)}",
-            "it takes only the space in use",
+        raise api.UsageError("nothing to change", "give --cpus, --memory or --disk")
+
+    def change(confirmed: bool) -> None:
+        api.lifecycle.resize(
+            name, cpus=cpus, memory=flags.size(memory), disk=flags.size(disk), confirmed=confirmed
         )
-    state = state_of(sandbox)
-    restart = state != "stopped" and (sandbox.cpus, sandbox.memory) != (before.cpus, before.memory)
-    if restart:
-        if any(not each["exit"] for each in programs.programs_of(sandbox)):
-            output.confirm(f'Restart "{sandbox.name}"? Its running programs will end.', answered=yes)
-        output.notice(f'Restarting "{sandbox.name}" with its new size')
-        client.start_and_send(sandbox, messages.Stop())
-    with store.editing(before) as sandbox:
-        sizing.resize(sandbox, wanted)
-    note(sandbox, "lifecycle", event="resize", cpus=sandbox.cpus, memory=sandbox.memory, disk=sandbox.disk)
-    if restart or state == "running":
-        client.start_and_send(sandbox, messages.Start())
+
+    try:
+        change(yes)
+    except api.ConfirmationNeededError as question:
+        output.confirm(question.message, answered=False)
+        change(True)
+
+
+@app.command(epilog="Example: sbx fork try-a try-b --from before-upgrade")
+def fork(
+    copies: Annotated[list[str], typer.Argument(metavar="NEWNAME", help="A name for each copy.")],
+    name: Name = None,
+    label: Annotated[
+        str | None,
+        typer.Option(
+            "--from",
+            metavar="LABEL",
+            help="Copy a snapshot, not the present state.",
+            autocompletion=names.snapshots,
+        ),
+    ] = None,
+    inherit_grants: Annotated[
+        bool, typer.Option("--inherit-grants", help="Pass on all rules, secrets and MCP grants.")
+    ] = False,
+) -> int:
+    """Make running copies of a sandbox. They get the agent's model secret, and no other grant."""
+    made = api.lifecycle.fork(name, copies, snapshot=label, inherit_grants=inherit_grants)
+    for each in made:
+        if each.error:
+            output.error(each.error)
+        else:
+            output.result(each.name)
+    return int(any(each.error for each in made))

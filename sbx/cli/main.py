@@ -1,106 +1,16 @@
-"""The entry point: loads only the command that was asked for, and is the one place that handles errors."""
+"""The entry point, and the one place that turns an error into a message and an exit status."""
 
 import gc
-import importlib
 import io
 import os
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-from sbx import __version__, events
-from sbx.errors import SbxError, UsageError, explain
+from sbx import api
+from sbx.cli import output
 
-if TYPE_CHECKING:
-    import typer
-
-# Each module has an `app` that holds these commands.
-MODULES = {
-    "run": ("run", "create"),
-    "programs": ("exec", "attach", "ps"),
-    "listing": ("ls", "inspect"),
-    "lifecycle": ("start", "stop", "rm", "resize"),
-    "snapshot": ("snapshot", "suspend", "resume"),
-    "fork": ("fork",),
-    "storage": ("df", "prune"),
-    "work": ("diff", "pull", "sync"),
-    "cp": ("cp",),
-    "port": ("port",),
-    "ssh": ("ssh-config", "ssh-proxy"),
-    "policy": ("policy",),
-    "approve": ("approve",),
-    "secret": ("secret",),
-    "mcp": ("mcp",),
-    "log": ("log",),
-    "top": ("top",),
-    "image": ("image",),
-    "profile": ("profile",),
-    "project": ("init", "trust"),
-    "config": ("config",),
-    "hook": ("hook",),
-    "manual": ("completion", "man"),
-    "doctor": ("doctor",),
-    "verify": ("verify",),
-}
 # These pass on a program's status, so sbx's own failures need a number that programs rarely use.
 _PASS_STATUS = ("run", "exec", "attach")
-
-
-def build(command: str | None = None) -> "typer.Typer":
-    """The whole CLI, or only the part that holds `command`."""
-    import typer
-
-    def show_version(asked: bool) -> None:
-        if asked:
-            print(f"sbx {__version__}")
-            raise typer.Exit
-
-    def root(
-        version: bool = typer.Option(
-            False, "--version", callback=show_version, is_eager=True, help="Show the version."
-        ),
-    ) -> None:
-        """Run a coding agent with full permissions in a per-project microVM."""
-
-    app = typer.Typer(
-        name="sbx",
-        callback=root,
-        epilog="Example: sbx run claude",
-        no_args_is_help=True,
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    for module in [name for name, commands in MODULES.items() if command in commands] or MODULES:
-        app.add_typer(importlib.import_module(f"sbx.cli.{module}").app)
-    return app
-
-
-def _report(error: BaseException) -> SbxError:
-    import time
-    import traceback
-
-    from sbx.state import paths
-
-    bug = f"unexpected {type(error).__name__}: {error}"
-    try:
-        path = paths.log_dir() / "errors.log"
-        with path.open("a") as log:
-            log.write(f"{time.ctime()} sbx {__version__}\n{''.join(traceback.format_exception(error))}\n")
-    except (OSError, SbxError):
-        return SbxError(bug, "this is a bug in sbx; please report it")
-    return SbxError(bug, f"this is a bug in sbx; please report it with the end of {path}")
-
-
-def command_words(args: list[str]) -> list[str]:
-    """The arguments from the command's name on. A sandbox that is named before it becomes SBX_NAME."""
-    if len(args) > 2 and args[0] in ("-n", "--name"):
-        os.environ["SBX_NAME"] = args[1]
-        return args[2:]
-    if len(args) > 1 and args[0].startswith("--name="):
-        os.environ["SBX_NAME"] = args[0].removeprefix("--name=")
-        return args[1:]
-    return args
 
 
 def main() -> NoReturn:
@@ -116,12 +26,11 @@ def main() -> NoReturn:
 
 def dispatch(args: list[str]) -> int:
     """Run one command line, and return its exit status."""
-    args = command_words(args)
+    args = _command_words(args)
     if args[:1] == ["help"]:
         args = [*args[1:], "--help"]
-    command = args[0] if args else None
     try:
-        with events.listening(_show):
+        with api.listening(output.event):
             status = _perform(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -130,57 +39,58 @@ def dispatch(args: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
     except Exception as error:
-        status = _fail(error, command)
+        status = _fail(error, args[0] if args else None)
     return status if isinstance(status, int) else 0
 
 
-def _show(event: events.Event) -> None:
-    from sbx.cli import output
-
-    output.notice(event.text)
+def _command_words(args: list[str]) -> list[str]:
+    """The arguments from the command's name on. A sandbox that is named before it becomes SBX_NAME."""
+    if len(args) > 2 and args[0] in ("-n", "--name"):
+        os.environ["SBX_NAME"] = args[1]
+        return args[2:]
+    if len(args) > 1 and args[0].startswith("--name="):
+        os.environ["SBX_NAME"] = args[0].removeprefix("--name=")
+        return args[1:]
+    return args
 
 
 def _perform(args: list[str]) -> object:
     match args:
-        case ["__complete", *words]:
-            from sbx.cli.complete import complete
-
-            return complete(words)
-        # Scripts call these two in loops, and importing typer would take a quarter of their time.
+        # Scripts call `exec` in loops, and importing typer would take a quarter of its time.
         case ["exec", "--", program, *rest]:
-            return _execute([program, *rest], os.environ.get("SBX_NAME") or None)
+            return _execute(os.environ.get("SBX_NAME") or None, [program, *rest])
         case ["exec", "-n" | "--name", name, "--", program, *rest]:
-            return _execute([program, *rest], name)
-    from sbx.cli.parser import parser_for
+            return _execute(name, [program, *rest])
+        case ["__complete"] | ["__complete", "-n" | "--name", _]:
+            return print(*api.sandboxes.names(), sep="\n")
+    from sbx.cli import commands
 
-    parser = parser_for(build(args[0] if args else None), args)
-    return parser.main(args, prog_name="sbx", standalone_mode=False)
+    if args[:1] == ["__complete"]:
+        return print(*commands.complete(_command_words(args[1:])), sep="\n")
+    return commands.build(args[0] if args else None).main(args, prog_name="sbx", standalone_mode=False)
 
 
-def _execute(command: list[str], name: str | None) -> int:
-    from sbx.cli.executing import execute
+def _execute(name: str | None, argv: list[str]) -> int:
+    from sbx.cli.terminal import relay
 
-    return execute(command, name)
+    return relay.run(name, api.programs.Command(argv, from_here=True), relay.on_terminal()).status
 
 
 def _fail(error: Exception, command: str | None) -> int:
-    from typer import Abort
-    from typer._click.exceptions import ClickException, NoArgsIsHelpError
+    import typer
 
-    from sbx.cli import output
-
-    if isinstance(error, Abort):
+    if isinstance(error, typer.Abort):
         return 130
-    if isinstance(error, NoArgsIsHelpError):
-        error.show()
-        return 2
-    if isinstance(error, ClickException):
+    if isinstance(error, typer.TyperException):
         context = getattr(error, "ctx", None)
-        error = UsageError(error.format_message(), f"{context.command_path if context else 'sbx'} --help")
+        if error.message.startswith("Usage:"):  # a group of commands was given none
+            print(error.message, file=sys.stderr)
+            return 2
+        error = api.UsageError(error.format_message(), f"{context.command_path if context else 'sbx'} --help")
     if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
         near = error.object[max(error.start - 20, 0) : error.end + 20]
-        error = UsageError(f"an argument or a file name is not UTF-8, near {near!r}", "spell it in UTF-8")
-    output.error(explain(error) or _report(error))
+        error = api.UsageError(f"an argument or a file name is not UTF-8, near {near!r}", "spell it in UTF-8")
+    output.error(api.explain(error) or api.installation.report_bug(error))
     if command in _PASS_STATUS:
         return 125
-    return 2 if isinstance(error, UsageError) else 1
+    return 2 if isinstance(error, api.UsageError) else 1

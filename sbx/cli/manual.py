@@ -1,14 +1,18 @@
 """sbx completion, sbx man"""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from sbx.errors import SbxError, UsageError
+from sbx import api
+from sbx.cli import names, output
 
 app = typer.Typer()
+
+_SCRIPTS = {"bash": "sbx.bash", "zsh": "_sbx", "fish": "sbx.fish"}
 
 Install = Annotated[bool, typer.Option("--install", help="Put it where it is found without further set-up.")]
 
@@ -20,29 +24,25 @@ def _home(variable: str, default: str) -> Path:
 @app.command(epilog="Example: sbx completion --install")
 def completion(
     shell: Annotated[
-        Literal["bash", "zsh", "fish"] | None, typer.Argument(metavar="[SHELL]", help="By default your own.")
+        Literal["bash", "zsh", "fish"] | None, typer.Argument(metavar="SHELL", help="By default your own.")
     ] = None,
     install: Install = False,
 ) -> None:
     """Print or install tab completion for bash, zsh or fish."""
-    from sbx.cli import output
-    from sbx.manual.completions import FILE_NAMES
-    from sbx.state import paths
-
     chosen = shell or Path(os.environ.get("SHELL", "")).name
-    if chosen not in FILE_NAMES:
-        raise UsageError("your shell is not one that sbx completes in", "name one: bash, zsh or fish")
-    script = (paths.shipped("completions") / FILE_NAMES[chosen]).read_text()
+    if chosen not in _SCRIPTS:
+        raise api.UsageError("your shell is not one that sbx completes in", "name one: bash, zsh or fish")
+    script = (api.installation.completion_scripts() / _SCRIPTS[chosen]).read_text()
     if not install:
         print(script, end="")
         return
     data = _home("XDG_DATA_HOME", ".local/share")
-    folder, names = {
+    folder, files = {
         "bash": (data / "bash-completion/completions", ["sbx", "sbx-vm"]),
         "zsh": (data / "zsh/site-functions", ["_sbx"]),
         "fish": (_home("XDG_CONFIG_HOME", ".config") / "fish/completions", ["sbx.fish", "sbx-vm.fish"]),
     }[chosen]
-    for name in names:
+    for name in files:
         target = folder / name
         # Docker's command is called sbx too.
         if target.exists() and "sbx-vm" not in target.read_text(errors="replace"):
@@ -59,28 +59,16 @@ def completion(
     output.notice(advice[chosen])
 
 
-def _page_names(incomplete: str) -> list[str]:
-    from sbx.state import paths
-
-    return sorted(page.stem.removeprefix("sbx-") for page in paths.shipped("man").glob("sbx-*.1"))
-
-
 @app.command(epilog="Example: sbx man policy")
 def man(
     command: Annotated[
         str | None,
-        typer.Argument(metavar="[COMMAND]", help="The command to read about.", autocompletion=_page_names),
+        typer.Argument(metavar="COMMAND", help="The command to read about.", autocompletion=names.man_pages),
     ] = None,
     install: Install = False,
 ) -> None:
     """Read the manual, or install it for `man`."""
-    import shutil
-
-    from sbx.cli import output
-    from sbx.process import clean_path
-    from sbx.state import paths
-
-    pages = paths.shipped("man")
+    pages = api.installation.man_pages()
     if install:
         folder = _home("XDG_DATA_HOME", ".local/share") / "man" / "man1"
         folder.mkdir(parents=True, exist_ok=True)
@@ -90,9 +78,9 @@ def man(
             f"Wrote the pages to {folder}. If `man sbx` finds nothing, add {folder.parent} to MANPATH."
         )
         return
-    if command is not None and command not in _page_names(""):
-        raise UsageError(f"there is no page for {command!r}", "`sbx man` lists the commands")
-    reader = shutil.which("man", path=clean_path())
+    if command is not None and command not in names.man_pages():
+        raise api.UsageError(f"there is no page for {command!r}", "`sbx man` lists the commands")
+    reader = api.installation.find_program("man")
     if reader is None:
-        raise SbxError("man is not installed", f"install it, or use `sbx {command or ''} --help`")
+        raise api.SbxError("man is not installed", f"install it, or use `sbx {command or ''} --help`")
     os.execv(reader, ["man", "-l", str(pages / (f"sbx-{command}.1" if command else "sbx.1"))])

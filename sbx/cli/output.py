@@ -3,18 +3,34 @@
 import json
 import os
 import sys
+import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
-from sbx.errors import SbxError
-from sbx.text import one_line, visible
+from sbx.api import Event, SbxError, one_line, show_duration, visible
+
+
+def has_colour(stream: IO[str]) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def _styled(text: str, code: str) -> str:
-    plain = not sys.stderr.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return text if plain else f"\x1b[{code}m{text}\x1b[0m"
+    return f"\x1b[{code}m{text}\x1b[0m" if has_colour(sys.stderr) else text
+
+
+def event(reported: Event) -> None:
+    if reported.kind == "warning":
+        warn(reported.text)
+    elif reported.kind == "notice":
+        notice(reported.text)
+    elif sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        print(f"\x1b[K{one_line(reported.text, 78)}", end="\r", file=sys.stderr, flush=True)
+
+
+def age(since: float) -> str:
+    return show_duration(time.time() - since)
 
 
 def result(text: str) -> None:
@@ -26,6 +42,7 @@ def notice(text: str) -> None:
 
 
 def warn(text: str) -> None:
+    sys.stdout.flush()  # a warning about a result comes after it
     print(_styled("warning:", "33"), one_line(text), file=sys.stderr, flush=True)
 
 
@@ -48,6 +65,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     widths = [max(len(row[column]) for row in cells) for column in range(len(headings))]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def fields(value: msgspec.Struct, *names: str) -> dict[str, Any]:
+    """Those named, or else all."""
+    return {name: getattr(value, name) for name in names or value.__struct_fields__}
 
 
 def can_prompt() -> bool:

@@ -5,9 +5,8 @@ import shlex
 import time
 from typing import Any
 
-from sbx.config.units import show_size
-from sbx.policy.names import authority
-from sbx.text import one_line
+from sbx.api import one_line, show_size
+from sbx.api.audit import Effect, Record, describe_request
 
 _HIDDEN = ("n", "time", "kind", "generation", "hash", "count", "until", "last", "rotated", "not_undone")
 _EFFECTS_SHOWN = 20
@@ -21,14 +20,8 @@ def _value(value: Any) -> str:
     return shlex.quote(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def act_of(record: dict[str, Any], place_only: bool = False) -> str:
-    place = authority(record["host"], record.get("port")) if "host" in record else "(several hosts)"
-    act = record.get("method") or record.get("mode") or "connect"
-    return place if place_only else " ".join([act, place + record.get("path", ""), *record.get("refs", ())])
-
-
-def _egress(record: dict[str, Any]) -> str:
-    words = [f"{'audit' if record.get('audited') else record.get('decision'):5}", act_of(record)]
+def _egress(record: Record) -> str:
+    words = [f"{'audit' if record.get('audited') else record.get('decision'):5}", describe_request(record)]
     words += [f"secret={name}" for name in record.get("secrets", ())]
     if record.get("approval"):
         words.append(f"approval={record['approval']}")
@@ -39,14 +32,14 @@ def _egress(record: dict[str, Any]) -> str:
     return " ".join(words)
 
 
-def _result(record: dict[str, Any]) -> str:
+def _result(record: Record) -> str:
     words = [f"of {record['request']}:"] if record.get("request") else [record.get("host", "")]
     words += [str(record[name]) for name in ("status", "error") if record.get(name)]
     words += [f"{show_size(record[name])} {name}" for name in ("sent", "received") if record.get(name)]
     return " ".join(words + ([f"{record['duration']:.2f}s"] if "duration" in record else []))
 
 
-def lines(record: dict[str, Any]) -> list[str]:
+def lines(record: Record) -> list[str]:
     kind = record["kind"]
     fields = (f"{name}={_value(value)}" for name, value in record.items() if name not in _HIDDEN)
     try:
@@ -64,16 +57,23 @@ def lines(record: dict[str, Any]) -> list[str]:
     return [one_line(line) for line in found]
 
 
-def not_undone_lines(sandbox_id: str, snapshot_id: str) -> list[str]:
-    """For the user who has just gone back to a snapshot."""
-    from sbx.audit.effects import not_undone
+def mcp_lines(call: Record) -> list[str]:
+    words = [moment(call["time"]), f"{call['sandbox']}#{call['generation']}", call.get("server")]
+    if call["kind"] == "mcp-server":
+        words += [call.get("event"), call.get("tool"), call.get("reason")]
+    else:
+        method = call.get("method")
+        words += [method != "tools/call" and method, call.get("tool"), call.get("decision")]
+        words += ["rule" in call and f"({call['rule']})", call.get("outcome")]
+        words.append("count" in call and f"x{call['count']}")
+        if "duration" in call:
+            words.append(f"{call['duration'] * 1000:.0f}ms")
+            words.append(f"{show_size(call['sent'])}/{show_size(call['received'])}")
+        words += [call.get("digest", "")[:12], call.get("arguments"), call.get("error")]
+    return [one_line("  ".join(str(word) for word in words if word))]
 
-    effects = effect_lines(not_undone(sandbox_id, snapshot_id))
-    heading = ["Going back did not undo what the sandbox had sent out since:"] if effects else []
-    return heading + [f"  {one_line(each)}" for each in effects]
 
-
-def effect_lines(effects: list[Any]) -> list[str]:
+def effect_lines(effects: list[Effect]) -> list[str]:
     shown = [
         each.what
         + (f" ({each.count} times)" if each.count > 1 else "")

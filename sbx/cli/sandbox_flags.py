@@ -3,23 +3,20 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
+from sbx import api
 from sbx.cli import flags, names
 from sbx.cli.flags import Many
-from sbx.errors import UsageError
-
-if TYPE_CHECKING:
-    from sbx.config.options import Options
 
 Result = TypeVar("Result")
 
 Agent = Annotated[
     str | None,
     typer.Argument(
-        metavar="[AGENT]", help="A profile, such as claude, codex or shell.", autocompletion=names.agents
+        metavar="AGENT", help="A profile, such as claude, codex or shell.", autocompletion=names.agents
     ),
 ]
 WorkspaceMode = Annotated[
@@ -84,15 +81,12 @@ def _options(
     env: flags.Env = None,
     auth: AuthMode = None,
     max_lifetime: MaxLifetime = None,
-) -> "Options":
-    from sbx.config.options import Options
-    from sbx.config.units import parse_duration, parse_size
-
+) -> "api.lifecycle.Options":
     if clone and workspace not in (None, "clone"):
-        raise UsageError("--clone contradicts --workspace", "keep one of the two")
+        raise api.UsageError("--clone contradicts --workspace", "keep one of the two")
     if cpus is not None and cpus < 1:
-        raise UsageError("a sandbox needs at least one CPU", "pass --cpus 1 or more")
-    return Options(
+        raise api.UsageError("a sandbox needs at least one CPU", "pass --cpus 1 or more")
+    return api.lifecycle.Options(
         agent=agent,
         workspace="clone" if clone else workspace,
         mount=list(mount or ()),
@@ -104,12 +98,12 @@ def _options(
         mcp=list(mcp or ()),
         publish=list(publish or ()),
         cpus=cpus,
-        memory=None if memory is None else parse_size(memory),
-        disk=None if disk is None else parse_size(disk),
+        memory=flags.size(memory),
+        disk=flags.size(disk),
         image=image,
         env=flags.variables(env),
         auth=auth,
-        max_lifetime=None if max_lifetime is None else parse_duration(max_lifetime),
+        max_lifetime=flags.duration(max_lifetime),
     )
 
 

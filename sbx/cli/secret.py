@@ -1,20 +1,15 @@
 """sbx secret"""
 
-import os
+import getpass
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-from sbx.cli import output
-from sbx.cli.common import Json, Name, Yes
-from sbx.errors import SbxError, UsageError
-from sbx.state import store as sandboxes
-from sbx.state.sandbox import Sandbox
-
-if TYPE_CHECKING:
-    from sbx.secrets.backends import Kind
-    from sbx.secrets.store import Secret
+from sbx import api
+from sbx.api.secrets import SecretInfo
+from sbx.cli import flags, names, output
+from sbx.cli.flags import Json, Name, Yes
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
@@ -25,35 +20,9 @@ app.add_typer(
     epilog="Example: sbx secret set anthropic",
 )
 
-_SHORT_VALUE = 8
-
-
-def stored_names(incomplete: str) -> list[str]:
-    from sbx.secrets import store
-
-    return [name for name in store.stored() if name.startswith(incomplete)]
-
-
-def _settable_names(incomplete: str) -> list[str]:
-    from sbx.secrets.services import known_services
-
-    return sorted({*stored_names(incomplete), *(n for n in known_services() if n.startswith(incomplete))})
-
-
-Secrets = Annotated[list[str], typer.Argument(metavar="SECRET...", autocompletion=stored_names)]
-
-
-def chosen_backend() -> "Kind":
-    """Where a new value goes."""
-    from sbx.config.settings import load_settings
-    from sbx.secrets import backends
-
-    if kind := load_settings().secrets.backend:
-        return kind
-    if backends.keyring_runs():
-        return "keyring"
-    output.notice(f"no keyring is running, so the value goes in {backends.FileBackend.path()} (mode 0600)")
-    return "file"
+Secrets = Annotated[
+    list[str], typer.Argument(metavar="SECRET", help="The secrets.", autocompletion=names.secrets)
+]
 
 
 @group.command(
@@ -63,7 +32,9 @@ def chosen_backend() -> "Kind":
 )
 def set_secret(
     context: typer.Context,
-    secret_name: Annotated[str, typer.Argument(metavar="NAME", autocompletion=_settable_names)],
+    secret_name: Annotated[
+        str, typer.Argument(metavar="NAME", help="The secret.", autocompletion=names.secrets_and_services)
+    ],
     host: Annotated[
         list[str] | None,
         typer.Option("--host", metavar="HOST[:PORT]", help="Where it may be sent, over TLS. Repeatable."),
@@ -105,241 +76,117 @@ def set_secret(
     anthropic, copilot, github, gitlab, google, huggingface, npm, openai and openrouter need no flags. What a
     flag does not name stays as it was. Running sandboxes use the new value at once.
     """
-    from sbx.config.units import parse_duration
-    from sbx.secrets import bindings, store
-
     if context.args or "=" in secret_name:
-        raise UsageError(
+        raise api.UsageError(
             "a value cannot be an argument: the process list and the shell's history would show it",
             "run `sbx secret set NAME` and paste it at the prompt, or pipe it in",
         )
-    secret = bindings.draft(secret_name)
-    bindings.change(secret, host or [], var or [], header or [], git_user, own_tokens)
     if command is not None and keep_value:
-        raise UsageError("--command replaces the value", "leave out --keep-value")
-    if keep_value and store.find(secret_name) is None:
-        raise store.missing(secret_name)
-    if ttl is not None:
-        if command is None and not (keep_value and secret.command):
-            raise UsageError("--ttl is for a value that a command prints", "add --command CMD")
-        secret.ttl = float(parse_duration(ttl))
-    value = None
-    if command is not None:
-        secret.backend, secret.slot, secret.command = None, "", command
-        store.read(secret)  # a command that does not work is not stored
-    elif not keep_value:
-        value = _read_value(secret_name)
-        secret.backend, secret.command = chosen_backend(), None
-    _put(secret, value)
+        raise api.UsageError("--command replaces the value", "leave out --keep-value")
+    stored = api.secrets.put(
+        secret_name,
+        None if keep_value or command is not None else lambda: _read_value(secret_name),
+        command=command,
+        ttl=flags.duration(ttl),
+        hosts=host or [],
+        variables=var or [],
+        headers=header or [],
+        git_user=git_user,
+        own_tokens=own_tokens,
+    )
+    _report(stored)
 
 
 def _read_value(name: str) -> str:
-    import getpass
-
-    from sbx.secrets import store
-
     if sys.stdin.isatty():
         try:
-            return store.checked_value(getpass.getpass(f"Value of {name} (hidden): ", sys.stderr))
+            return getpass.getpass(f"Value of {name} (hidden): ", sys.stderr)
         except EOFError:
-            return store.checked_value("")
-    data = sys.stdin.buffer.read(8 * store.MAX_VALUE)
+            return ""
+    data = sys.stdin.buffer.read(8 * api.secrets.MAX_VALUE)
     if not data:
-        raise UsageError("no value came on stdin", "pipe it in, or pass --command CMD or --keep-value")
+        raise api.UsageError("no value came on stdin", "pipe it in, or pass --command CMD or --keep-value")
     # PowerShell's redirection writes UTF-16.
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") and len(data) % 2 == 0 else "utf-8"
-    return store.checked_value(
-        data.decode(encoding, "surrogatepass" if encoding == "utf-16" else "surrogateescape")
-    )
+    return data.decode(encoding, "surrogatepass" if encoding == "utf-16" else "surrogateescape")
 
 
-def _put(secret: "Secret", value: str | None) -> None:
-    from sbx.secrets import grants, store
-
-    holders = grants.holders(secret.name)
-    for sandbox in holders:
-        grants.check_variables(sandbox, secret)
-    store.put(secret, value)
-    _tell(holders, "changed", secret.name)
-    if value is not None and len(value) < _SHORT_VALUE:
-        output.warn("a value this short is masked wherever it happens to occur in an answer from its hosts")
-    if not secret.binding.hosts:
+def _report(secret: SecretInfo) -> None:
+    if not secret.hosts:
         output.notice(
             f'secret "{secret.name}" is set, for MCP servers only: a sandbox needs it to have a --host'
         )
         return
-    output.notice(f'secret "{secret.name}" is set, for {", ".join(secret.binding.hosts)}')
-    if not holders:
+    output.notice(f'secret "{secret.name}" is set, for {", ".join(secret.hosts)}')
+    if not secret.sandboxes:
         output.notice(f"`sbx secret grant {secret.name}` lets a sandbox use it")
-
-
-def _tell(affected: list[Sandbox], event: str, name: str) -> None:
-    """The change takes effect everywhere, even if a sandbox hangs or its log cannot be written."""
-    from sbx.audit.log import note
-    from sbx.control import client
-
-    try:
-        client.reload_all()  # not only the affected: any sandbox's MCP server may use it
-    finally:
-        for sandbox in affected:
-            note(sandbox, "secret", event=event, secret=name)
 
 
 @group.command("ls", epilog="Example: sbx secret ls --json")
 def list_secrets(as_json: Json = False) -> None:
     """List the secrets and the sandboxes that may use them. Values are never shown."""
-    from sbx.secrets import grants, store
-
-    known = store.stored()
-    holders: dict[str, list[str]] = {}
-    for sandbox in sandboxes.scan()[0]:
-        try:
-            for grant in grants.granted(sandbox):
-                known.setdefault(grant.secret.name, grant.secret)
-                holders.setdefault(grant.secret.name, []).append(sandbox.name)
-        except SbxError as error:
-            output.warn(error.message)
-    entries = [_entry(known[name], sorted(holders.get(name, ()))) for name in sorted(known)]
+    found = api.secrets.list_all()
     if as_json:
-        return output.as_json(entries)
+        return output.as_json(found)
     rows = [
         (
-            each["name"],
-            f"command: {each['command']}" if each["command"] else each["source"],
-            *(",".join(each[key]) or None for key in ("variables", "hosts", "sandboxes")),
+            each.name,
+            f"command: {each.command}" if each.command else each.source,
+            *(",".join(values) or None for values in (each.variables, each.hosts, each.sandboxes)),
         )
-        for each in entries
+        for each in found
     ]
     return output.table(("NAME", "SOURCE", "VARIABLES", "HOSTS", "SANDBOXES"), rows)
 
 
-def _entry(secret: "Secret", holders: list[str]) -> dict[str, Any]:
-    binding = secret.binding
-    return {
-        "name": secret.name,
-        "source": secret.backend or ("command" if secret.command else "environment"),
-        "command": secret.command,
-        "hosts": binding.hosts,
-        "variables": binding.variables,
-        "headers": binding.headers,
-        "own_tokens": binding.own_tokens,
-        "updated": secret.updated or None,
-        "sandboxes": holders,
-    }
-
-
 @group.command("rm", epilog="Example: sbx secret rm github")
-def remove(names: Secrets) -> None:
+def remove(secrets: Secrets) -> None:
     """Delete secrets, and revoke them in every sandbox."""
-    from sbx.secrets import grants, store
-
-    for name in names:
-        if name not in store.stored() and not grants.holders(name):
-            raise SbxError(f'there is no secret "{name}"', "`sbx secret ls` lists them")
-    for name in dict.fromkeys(names):
-        holders = [sandbox for sandbox in grants.holders(name) if grants.revoke(sandbox, name)]
-        try:
-            store.remove(name)
-        finally:
-            _tell(holders, "revoked", name)
-        output.notice(f'secret "{name}" is removed')
+    api.secrets.remove(secrets)
 
 
 @group.command("import", epilog="Example: sbx secret import --yes anthropic github")
 def import_secrets(
-    names: Annotated[
+    secrets: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[SECRET]...",
+            metavar="SECRET",
             help="Only these, even if they are stored already.",
-            autocompletion=_settable_names,
+            autocompletion=names.secrets_and_services,
         ),
     ] = None,
     yes: Yes = False,
-) -> None:
+) -> int:
     """Offer to store each key of a known service that the environment holds."""
-    from sbx.secrets import bindings, store
-
-    offers = _offers(names or [])
+    offers, failed = api.secrets.importable(secrets or []), False
     if not offers:
-        return output.notice("the environment holds no key of a known service that is not stored already")
-    if not yes and not output.can_prompt():
-        raise SbxError(f"no terminal to ask on before storing {', '.join(offers.values())}", "pass --yes")
-    failures, backend = [], None
-    for name, variable in offers.items():
+        output.notice("the environment holds no key of a known service that is not stored already")
+    elif not yes and not output.can_prompt():
+        variables = ", ".join(each.variable for each in offers)
+        raise api.SbxError(f"no terminal to ask on before storing {variables}", "pass --yes")
+    for each in offers:
         try:
-            secret = bindings.draft(name)
-            bindings.change(secret)
-            value = store.checked_value(os.environ[variable])
-            question = f'Store ${variable} as "{name}", for {", ".join(secret.binding.hosts)}?'
+            question = (
+                f'Store ${each.variable} as "{each.name}", for {", ".join(api.secrets.hosts_of(each.name))}?'
+            )
             if yes or typer.confirm(question, err=True):
-                backend = backend or chosen_backend()
-                secret.backend, secret.command = backend, None
-                _put(secret, value)
-        except SbxError as error:
-            failures.append(SbxError(f"${variable}: {error.message}", error.hint))
-    for failure in failures[:-1]:
-        output.error(failure)
-    if failures:
-        raise failures[-1]
-    return None
-
-
-def _offers(names: list[str]) -> dict[str, str]:
-    """By secret, the variable that holds a value for it."""
-    from sbx.secrets import grants, store
-    from sbx.secrets.services import known_services
-
-    offers = {}
-    for name in names or known_services():
-        if (secret := store.find(name)) is None:
-            raise SbxError(f'"{name}" is not a known service', store.missing(name).hint)
-        variable = grants.variable_with_value(secret)
-        if names and variable is None:
-            raise SbxError(f"${secret.binding.variables[0]} is not set", f"sbx secret set {name}")
-        if variable and (names or not secret.is_stored):
-            offers[name] = variable
-    return offers
+                _report(api.secrets.import_from_environment(each))
+        except api.SbxError as error:
+            output.error(api.SbxError(f"${each.variable}: {error.message}", error.hint))
+            failed = True
+    return int(failed)
 
 
 @group.command(epilog="Example: sbx secret grant github")
-def grant(names: Secrets, name: Name = None) -> None:
+def grant(secrets: Secrets, name: Name = None) -> None:
     """Let a sandbox use secrets. Commands that start from now on have the placeholders.
 
     A rule must still allow each request.
     """
-    from sbx.cli.setup import secrets as step
-    from sbx.control import client
-    from sbx.secrets import grants
-
-    wanted = [grants.grantable(each)[0] for each in names]
-    sandbox = sandboxes.reserve(name)
-    try:
-        for secret in wanted:
-            grants.grant(sandbox, secret.name)
-            output.notice(
-                f'"{sandbox.name}" may use secret "{secret.name}", as ${secret.binding.variables[0]}'
-            )
-    finally:
-        client.reload(sandbox)
-    step.point_out_closed_hosts(sandbox, wanted)
+    api.secrets.grant(name, secrets)
 
 
 @group.command(epilog="Example: sbx secret revoke github")
-def revoke(names: Secrets, name: Name = None) -> None:
+def revoke(secrets: Secrets, name: Name = None) -> None:
     """Take secrets away from a sandbox. Requests and WebSockets that use them are cut off."""
-    from sbx.audit.log import note
-    from sbx.control import client
-    from sbx.secrets import grants
-
-    sandbox = sandboxes.lookup(name) or sandboxes.require(name)
-    revoked = [each for each in names if grants.revoke(sandbox, each)]
-    client.reload(sandbox)
-    for each in revoked:
-        note(sandbox, "secret", event="revoked", secret=each)
-        output.notice(f'"{sandbox.name}" may no longer use secret "{each}"')
-    for each in names:
-        if each not in revoked:
-            raise SbxError(
-                f'secret "{each}" is not granted to "{sandbox.name}"', "`sbx secret ls` lists the grants"
-            )
+    api.secrets.revoke(name, secrets)

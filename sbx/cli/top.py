@@ -4,20 +4,20 @@ import contextlib
 import os
 import re
 import select
+import signal
 import sys
+import termios
 import time
+import tty
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from sbx import api
 from sbx.cli import output
-from sbx.cli.common import Json
-from sbx.config.units import parse_duration
-from sbx.errors import SbxError, UsageError
-
-if TYPE_CHECKING:
-    from sbx.cli.top_view import Board
+from sbx.cli.flags import Json
+from sbx.cli.top_view import Board
 
 app = typer.Typer()
 
@@ -37,10 +37,8 @@ def top(
 
     The arrow keys choose a request. o allows it once, a always, and d denies it. q ends.
     """
-    from sbx.cli.top_view import Board
-
-    if (seconds := parse_duration(interval)) < 0.1:
-        raise UsageError("the interval must be at least 100ms", "give --interval like 1s")
+    if (seconds := api.parse_duration(interval)) < 0.1:
+        raise api.UsageError("the interval must be at least 100ms", "give --interval like 1s")
     board = Board()
     board.refresh()
     if as_json:
@@ -53,10 +51,6 @@ def top(
 
 @contextlib.contextmanager
 def _keyboard() -> Iterator[None]:
-    import signal
-    import termios
-    import tty
-
     saved = termios.tcgetattr(0)
     for each in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(each, lambda number, _: sys.exit(128 + number))
@@ -68,7 +62,7 @@ def _keyboard() -> Iterator[None]:
             termios.tcsetattr(0, termios.TCSAFLUSH, saved)
 
 
-def _watch(board: "Board", interval: float) -> None:
+def _watch(board: Board, interval: float) -> None:
     from rich.console import Console
     from rich.live import Live
 
@@ -82,7 +76,7 @@ def _watch(board: "Board", interval: float) -> None:
                     return
                 try:
                     board.press(keys)
-                except SbxError as error:
+                except api.SbxError as error:
                     board.message = f"{error.message}; {error.hint}"
             else:
                 board.refresh()

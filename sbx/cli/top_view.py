@@ -4,47 +4,25 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
+from sbx import api
+from sbx.api import one_line, show_size
+from sbx.api.approvals import How, Pending, Traffic
 from sbx.cli import approve, output
-from sbx.config.units import show_duration, show_size
-from sbx.control.status import memory_used, state_of
-from sbx.errors import SbxError
-from sbx.policy.approvals import Item
-from sbx.state import store
-from sbx.state.sandbox import Sandbox
-from sbx.text import one_line
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.table import Table
 
 _MOVES = {"k": -1, "\x1b[A": -1, "\x1bOA": -1, "j": 1, "\x1b[B": 1, "\x1bOB": 1}
-_ANSWERS = {"o": "once", "a": "always", "d": "deny"}
+_ANSWERS: dict[str, How] = {"o": "once", "a": "always", "d": "deny"}
 _SANDBOXES = ("NAME", "STATE", "MEMORY", "ALLOWED", "DENIED", "HELD", "SENT", "RECEIVED", "NOW")
-_REQUESTS = ("ID", "SANDBOX", "STATE", "AGE", "COUNT", "REQUEST")
 _KEYS = "up/down choose   o allow once   a allow always   d deny   q quit"
-
-
-class Row(msgspec.Struct):
-    """Totals count from the start of the sandbox's supervisor."""
-
-    id: str
-    name: str
-    state: str
-    memory: int = 0
-    allowed: int = 0
-    denied: int = 0
-    held: int = 0
-    sent: int = 0
-    received: int = 0
-    problem: str = ""
 
 
 class Board:
     def __init__(self) -> None:
-        self.rows: list[Row] = []
-        self.items: list[tuple[Sandbox, Item]] = []
+        self.rows: list[Traffic] = []
+        self.items: list[Pending] = []
         self.message = ""
         # By id and never by place, and only by a key: the guest decides what appears in the list, and when.
         self._chosen: tuple[str, str] | None = None
@@ -52,16 +30,15 @@ class Board:
         self._seen = time.monotonic()
 
     def refresh(self) -> None:
-        sandboxes = store.sandboxes()
-        said, now = approve.statuses(sandboxes, timeout=1), time.monotonic()
+        found, now = api.approvals.activity(timeout=1), time.monotonic()
         before = {row.id: row.sent + row.received for row in self.rows}
-        self.rows = list(map(_row, sandboxes, said))
+        self.rows = found.sandboxes
         moved = {row.id: row.sent + row.received - before[row.id] for row in self.rows if row.id in before}
         self._rates = {key: max(size, 0) / (now - self._seen) for key, size in moved.items()}
-        self.items, self._seen = approve.items_of(sandboxes, said), now
+        self.items, self._seen = found.requests, now
 
     def _place(self) -> int | None:
-        keys = [(sandbox.id, item.id) for sandbox, item in self.items]
+        keys = [(each.sandbox_id, each.item.id) for each in self.items]
         return keys.index(self._chosen) if self._chosen in keys else None
 
     def press(self, keys: Sequence[str]) -> None:
@@ -71,19 +48,19 @@ class Board:
                 self._move(_MOVES[key])
         elif len(keys) == 1 and keys[0] in _ANSWERS:
             if (place := self._place()) is None:
-                raise SbxError("no request is chosen", "choose one with the arrow keys")
-            self.message = approve.answer(*self.items[place], _ANSWERS[keys[0]])
+                raise api.SbxError("no request is chosen", "choose one with the arrow keys")
+            self.message = approve.answer(self.items[place], _ANSWERS[keys[0]])
             self._chosen = None
             self.refresh()
 
     def _move(self, step: int) -> None:
         if self.items:
             place = self._place()
-            sandbox, item = self.items[0 if place is None else min(max(place + step, 0), len(self.items) - 1)]
-            self._chosen, self.message = (sandbox.id, item.id), ""
+            chosen = self.items[0 if place is None else min(max(place + step, 0), len(self.items) - 1)]
+            self._chosen, self.message = (chosen.sandbox_id, chosen.item.id), ""
 
     def as_data(self) -> dict[str, Any]:
-        return {"sandboxes": self.rows, "requests": [approve.described(*pair) for pair in self.items]}
+        return {"sandboxes": self.rows, "requests": list(map(approve.described, self.items))}
 
     def _sandbox_cells(self) -> list[tuple[object, ...]]:
         return [
@@ -94,12 +71,6 @@ class Board:
             for row in self.rows
         ]
 
-    def _request_cells(self) -> list[tuple[object, ...]]:
-        now = time.time()
-        return [
-            (i.id, s.name, i.state, show_duration(now - i.time), i.count, i.summary) for s, i in self.items
-        ]
-
     def _problems(self) -> list[str]:
         return [f"{row.name}: {row.problem}" for row in self.rows if row.problem]
 
@@ -107,7 +78,7 @@ class Board:
         output.table(_SANDBOXES, self._sandbox_cells())
         if self.items:
             output.result("")
-            output.table(_REQUESTS, self._request_cells())
+            output.table(approve.HEADINGS, map(approve.cells, self.items))
         for problem in self._problems():
             output.warn(problem)
 
@@ -117,7 +88,7 @@ class Board:
 
         place, notes = self._place(), [*self._problems()[:2], self.message]
         if place is not None:
-            item = self.items[place][1]
+            item = self.items[place].item
             lasting = (
                 f"a adds: {item.remedy}" if item.remedy else "a allows it from now on, where that is possible"
             )
@@ -130,33 +101,18 @@ class Board:
         sandboxes = running_first[: max(height // 3, 1)]
         room = max(height - len(sandboxes) - 6 - 2 * len(notes), 1)
         first = max((place or 0) - room + 1, 0)
-        requests = self._request_cells()[first : first + room]
+        requests = list(map(approve.cells, self.items[first : first + room]))
         hidden = len(self.rows) - len(sandboxes) + len(self.items) - len(requests)
         return Group(
             Text(_KEYS + f"   ({hidden} more)" * bool(hidden), style="dim", no_wrap=True),
             _table(_SANDBOXES, sandboxes) if sandboxes else Text("There is no sandbox. `sbx run` makes one."),
             Text(),
-            _table(_REQUESTS, requests, None if place is None else place - first)
+            _table(approve.HEADINGS, requests, None if place is None else place - first)
             if requests
-            else Text("Nothing is waiting, and nothing was refused lately."),
+            else Text(approve.NOTHING),
             Text(),
             *(Text(one_line(note)) for note in notes if note),
         )
-
-
-def _row(sandbox: Sandbox, status: dict[str, Any] | SbxError | None) -> Row:
-    if isinstance(status, SbxError):
-        return Row(sandbox.id, sandbox.name, "no answer", problem=status.message)
-    try:
-        row = Row(sandbox.id, sandbox.name, state_of(sandbox), memory_used(sandbox))
-    except (SbxError, OSError) as error:
-        row = Row(sandbox.id, sandbox.name, "unknown", problem=str(error))
-    if status is None:
-        return row
-    held = sum(item["state"] == "held" for item in status["items"])
-    return msgspec.structs.replace(
-        row, held=held, problem=status["problem"] or row.problem, **status["totals"]
-    )
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[object]], chosen: int | None = None) -> "Table":

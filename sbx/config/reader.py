@@ -71,6 +71,14 @@ def parse_toml(text: str, kind: type[T], source: Path | str) -> T:
         from sbx.config.positions import syntax_error
 
         raise syntax_error(text, error, source) from None
+    try:
+        return convert(tree, kind)
+    except BadValueError as mistake:
+        raise located(text, mistake, source) from None
+
+
+def convert(tree: dict[str, Any], kind: type[T]) -> T:
+    """Raises BadValueError."""
     with contextlib.suppress(msgspec.ValidationError, SbxError):
         return _convert(tree, kind)
     # Imported late: most files need neither respelling nor an error message.
@@ -79,12 +87,10 @@ def parse_toml(text: str, kind: type[T], source: Path | str) -> T:
     try:
         return _convert(schema.normalize(tree, kind), kind)
     except schema.DuplicateKeyError as error:
-        mistake = BadValueError(
-            error.keys, f"{schema.dotted(error.keys)} is set twice", "keep one of the two"
-        )
+        name = schema.dotted(error.keys)
+        raise BadValueError(error.keys, f"{name} is set twice", "keep one of the two") from None
     except msgspec.ValidationError as error:
-        mistake = BadValueError(*schema.explain(error, tree, kind, _convert))
-    raise located(text, mistake, source)
+        raise BadValueError(*schema.explain(error, tree, kind, _convert)) from None
 
 
 def located(text: str, error: BadValueError, source: Path | str) -> SbxError:

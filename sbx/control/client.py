@@ -18,37 +18,37 @@ from sbx.control import messages
 from sbx.control.messages import ControlRequest, Reload, Reply
 from sbx.errors import NotRunningError, SbxError
 from sbx.state import paths, store
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 _CONNECT_TIMEOUT = 120
 
 
-def socket_path(sandbox: Sandbox) -> Path:
+def socket_path(sandbox: SandboxRecord) -> Path:
     return sandbox.run_dir / "control.sock"
 
 
-def lock_path(sandbox: Sandbox) -> Path:
+def lock_path(sandbox: SandboxRecord) -> Path:
     """A supervisor holds this for as long as it lives."""
     return sandbox.folder / "supervisor.lock"
 
 
-def owner_lock(sandbox: Sandbox) -> Path:
-    """A command holds this while it sets a sandbox up, and for the whole life of a throwaway one."""
+def owner_lock(sandbox: SandboxRecord) -> Path:
+    """A command holds this while it sets a sandbox up, and for the whole life of a temporary one."""
     return sandbox.folder / "owner.lock"
 
 
-def log_path(sandbox: Sandbox) -> Path:
+def log_path(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "supervisor.log"
 
 
-def not_running(sandbox: Sandbox) -> NotRunningError:
+def not_running(sandbox: SandboxRecord) -> NotRunningError:
     return NotRunningError(f'sandbox "{sandbox.name}" is not running', "sbx start")
 
 
 class Connection:
     """Carries one request and its reply. After `Exec` and `Attach` it goes on to carry the session."""
 
-    def __init__(self, sandbox: Sandbox, timeout: float | None = None) -> None:
+    def __init__(self, sandbox: SandboxRecord, timeout: float | None = None) -> None:
         self.sandbox = sandbox
         self.socket = socket.socket(socket.AF_UNIX)
         try:
@@ -121,13 +121,13 @@ class Connection:
                 return reply
 
 
-def send(sandbox: Sandbox, request: ControlRequest[Reply], *, timeout: float | None = None) -> Reply:
+def send(sandbox: SandboxRecord, request: ControlRequest[Reply], *, timeout: float | None = None) -> Reply:
     """Send a request to a running supervisor. Raises NotRunningError if there is none."""
     with Connection(sandbox, timeout) as connection:
         return connection.request(request)
 
 
-def reload(sandbox: Sandbox) -> None:
+def reload(sandbox: SandboxRecord) -> None:
     """Make stored changes take effect before returning. A sandbox that is down reads them as it starts."""
     with contextlib.suppress(NotRunningError):
         send(sandbox, Reload(), timeout=60)
@@ -146,7 +146,7 @@ def reload_all() -> None:
 
 
 def start_and_send(
-    sandbox: Sandbox, request: ControlRequest[Reply], *, timeout: float | None = None
+    sandbox: SandboxRecord, request: ControlRequest[Reply], *, timeout: float | None = None
 ) -> Reply:
     """Like `send`, but starts a supervisor if there is none."""
     connection, reply = connect(sandbox, request, timeout=timeout)
@@ -155,7 +155,7 @@ def start_and_send(
 
 
 def connect(
-    sandbox: Sandbox, request: ControlRequest[Reply], *, timeout: float | None = None
+    sandbox: SandboxRecord, request: ControlRequest[Reply], *, timeout: float | None = None
 ) -> tuple[Connection, Reply]:
     """Like `start_and_send`, but leaves the connection open. The caller closes it."""
     deadline = time.monotonic() + (timeout or _CONNECT_TIMEOUT)
@@ -177,12 +177,12 @@ def connect(
                 time.sleep(0.02)
 
 
-def warm_up(sandbox: Sandbox) -> None:
+def warm_up(sandbox: SandboxRecord) -> None:
     """Start the supervisor ahead of its first call, so that its imports overlap the caller's work."""
     _spawn(sandbox)
 
 
-def _spawn(sandbox: Sandbox) -> bool:
+def _spawn(sandbox: SandboxRecord) -> bool:
     """Take the lock, listen, and hand both to a new supervisor: callers queue while it starts."""
     try:
         lock = os.open(lock_path(sandbox), os.O_RDWR | os.O_CREAT, 0o600)

@@ -1,35 +1,56 @@
 """The client's side of a program in the guest: its input, output and exit."""
 
+import contextlib
+import functools
 import io
 import os
 import select
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import IO, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, NamedTuple, Self
 
 from sbx.channel import packets
 from sbx.control import client, messages
 from sbx.control.messages import Attach, Exec, Exit
 from sbx.errors import SbxError
 from sbx.process import Completed
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 _CHUNK = 60 * 1024
 _MAX_STDOUT, _MAX_STDERR = 64 << 20, 1 << 20
 
 
+class Input(NamedTuple):
+    """A program's input. `read` is called when the guest has room and `fd`, if given, is readable."""
+
+    fd: int | None
+    # Returns up to that many bytes, b"" at the end, or None if there is nothing yet.
+    read: Callable[[int], bytes | None]
+
+    @classmethod
+    def of(cls, data: bytes | IO[bytes]) -> Self:
+        source = io.BytesIO(data) if isinstance(data, bytes) else data
+        # A pipe must not be read before it has something, or the program's output would wait for it.
+        with contextlib.suppress(OSError, AttributeError):
+            if not source.seekable():
+                return cls(source.fileno(), functools.partial(os.read, source.fileno()))
+        return cls(None, source.read)
+
+
 class AttachedSession:
     """Starts a program or attaches to one, waking the sandbox if need be.
 
-    One thread calls `relay` and then leaves the `with` block. Any thread or signal handler may call the other
-    methods meanwhile. Leaving early kills a program that `Exec` started without a terminal, and its children.
+    One thread reads the output and then leaves the `with` block. Any thread or signal handler may call the
+    other methods meanwhile. Leaving early kills a program that `Exec` started without a terminal, and its
+    children.
     """
 
-    def __init__(self, sandbox: Sandbox, request: Exec | Attach) -> None:
+    def __init__(self, sandbox: SandboxRecord, request: Exec | Attach) -> None:
         self._connection, reply = client.connect(sandbox, request)
-        self.id = reply.id
+        self.id, self.sandbox_name = reply.id, sandbox.name
+        self.exit: Exit | None = None
         self._outgoing: deque[tuple[int, bytes]] = deque()
         self._sending = threading.Lock()
 
@@ -37,6 +58,9 @@ class AttachedSession:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._connection.close()
 
     def disconnect(self) -> None:
@@ -60,15 +84,16 @@ class AttachedSession:
             finally:
                 self._sending.release()
 
-    def relay(
-        self, input_fd: int | None, read: Callable[[int], bytes | None], write: Callable[[int, bytes], None]
-    ) -> Exit:
-        """Carry input and output until the program exits.
+    def relay(self, source: Input, write: Callable[[int, bytes], None]) -> Exit:
+        """Carry input and output until the program exits. `write` gets what `output` yields."""
+        for kind, data in self.output(source):
+            write(kind, data)
+        assert self.exit
+        return self.exit
 
-        `read(n)` returns up to n bytes of input, b"" at its end, or None if there is none yet. It is called
-        when the guest has room and `input_fd`, if given, is readable. `write` gets each piece of output with
-        its kind: packets.STDOUT, STDERR or REPLAY.
-        """
+    def output(self, source: Input) -> Iterator[tuple[int, bytes]]:
+        """Each piece of output with its kind: packets.STDOUT, STDERR or REPLAY. Sets `exit` at the end."""
+        input_fd, read = source
         room, ended, control = packets.INPUT_WINDOW, False, self._connection.socket.fileno()
         while True:
             wanted = room > 0 and not ended
@@ -84,15 +109,16 @@ class AttachedSession:
             if control in ready:
                 kind, payload = self._connection.receive()
                 if kind == packets.EXIT:
-                    return messages.decode(payload, Exit)
+                    self.exit = messages.decode(payload, Exit)
+                    return
                 if kind in (packets.STDOUT, packets.STDERR, packets.REPLAY):
-                    write(kind, payload)
+                    yield kind, payload
                 elif kind == packets.TAKEN and len(payload) == 4:
                     room = min(room + struct.unpack("!I", payload)[0], packets.INPUT_WINDOW)
 
 
 def run_in_guest(
-    sandbox: Sandbox,
+    sandbox: SandboxRecord,
     argv: Sequence[str],
     *,
     user: str = "agent",
@@ -103,16 +129,7 @@ def run_in_guest(
     timeout: float | None = None,
 ) -> Completed:
     """Run a program to its end. Output that goes to no file is returned, up to a limit."""
-    source = io.BytesIO(stdin) if isinstance(stdin, bytes) else stdin
     kept = {packets.STDOUT: bytearray(), packets.STDERR: bytearray()}
-    try:
-        # A pipe must not be read before it has something, or the program's output would wait for it.
-        handle = None if source.seekable() else source.fileno()
-    except (OSError, AttributeError):
-        handle = None
-
-    def read(most: int) -> bytes:
-        return source.read(most) if handle is None else os.read(handle, most)
 
     def write(kind: int, data: bytes) -> None:
         if kind == packets.STDOUT and stdout is not None:
@@ -126,5 +143,5 @@ def run_in_guest(
 
     request = Exec(list(argv), cwd or sandbox.guest_root, user, dict(env or {}), timeout=timeout)
     with AttachedSession(sandbox, request) as session:
-        status = session.relay(handle, read, write).status
+        status = session.relay(Input.of(stdin), write).status
     return Completed(status, *map(bytes, kept.values()))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 # For programs that bring certificates of their own and would ignore the system's.
 BUNDLE_VARIABLES = [
@@ -27,5 +27,5 @@ GUEST_ENVIRONMENT = dict.fromkeys(BUNDLE_VARIABLES, "/etc/ssl/certs/ca-certifica
 }
 
 
-def authority_path(sandbox: Sandbox) -> Path:
+def authority_path(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "authority.pem"

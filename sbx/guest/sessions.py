@@ -9,6 +9,8 @@ from sbx.guest.operations import answer, in_background, operation
 from sbx.guest.session import Program
 
 _KEPT_ENDED = 20
+# Of a command line, in characters. The list of all programs has to fit in one packet.
+_MAX_LISTED = 64 << 10
 
 _sessions: dict[str, Program] = {}
 
@@ -90,7 +92,7 @@ def _describe(session: Program) -> dict[str, Any]:
     return {
         "id": session.id,
         "label": session.label,
-        "argv": session.argv,
+        "argv": session.argv if sum(map(len, session.argv)) <= _MAX_LISTED else [session.argv[0], "..."],
         "user": session.user,
         "started": session.started,
         "terminal": session.is_terminal,

@@ -1,14 +1,11 @@
 """The part of the initramfs that comes from this version of sbx: its guest code and boot files."""
 
-from pathlib import Path
-
-import sbx
 from sbx.image import cpio
 from sbx.state import paths
 
 
 def guest_archive() -> bytes:
-    package = Path(sbx.__file__).parent
+    package = paths.PACKAGE
     recipe = paths.shipped("images")
     files = {"init": (recipe / "init").read_bytes(), "sbx/lib/sbx/__init__.py": b""}
     for source in (*package.glob("guest/**/*.py"), *package.glob("channel/*.py")):

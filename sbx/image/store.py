@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from sbx.errors import SbxError
 from sbx.state import files, paths
-from sbx.state.sandbox import Sandbox, checked_name
+from sbx.state.sandbox import SandboxRecord, checked_name
 
 DEFAULT = "default"
 
@@ -136,7 +136,7 @@ def pin_lock() -> contextlib.AbstractContextManager[None]:
     return files.locked(pinned_dir() / "pin.lock")
 
 
-def pin(image: Image, sandbox: Sandbox) -> None:
+def pin(image: Image, sandbox: SandboxRecord) -> None:
     """Keep the image for as long as the sandbox lives."""
     pinned = pinned_dir() / image.digest
     with pin_lock():
@@ -148,5 +148,5 @@ def pin(image: Image, sandbox: Sandbox) -> None:
         link.symlink_to(f"../../images/{image.digest}")
 
 
-def of(sandbox: Sandbox) -> Image:
+def of(sandbox: SandboxRecord) -> Image:
     return Image((sandbox.folder / "image").resolve())

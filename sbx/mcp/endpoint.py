@@ -17,7 +17,6 @@ from mcp.shared.subscriptions import ServerEvent, event_from_wire
 from mcp_types import methods
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from sbx import __version__
 from sbx.mcp.callers import Caller, Context, Outbox, SuspendedCalls, connection_of, is_modern
 from sbx.mcp.grants import McpGrant
 from sbx.mcp.guard import CALLS, LISTINGS, McpGuard
@@ -25,6 +24,7 @@ from sbx.mcp.host import GatewayHost
 from sbx.mcp.protocol import Json
 from sbx.mcp.redaction import digest
 from sbx.mcp.servers import ServerConfig
+from sbx.version import __version__
 
 log = logging.getLogger(__name__)
 

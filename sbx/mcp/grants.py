@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from sbx.state.files import Document
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 HOST = "mcp.sbx.internal"
 
@@ -53,14 +53,14 @@ class McpGrants(Document, kw_only=True):
     grants: dict[str, McpGrant] = {}
 
 
-def grants_path(sandbox: Sandbox) -> Path:
+def grants_path(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "mcp.json"
 
 
-def load_grants(sandbox: Sandbox) -> dict[str, McpGrant]:
+def load_grants(sandbox: SandboxRecord) -> dict[str, McpGrant]:
     return McpGrants.load_or_new(grants_path(sandbox)).grants
 
 
-def granted_servers(sandbox: Sandbox) -> dict[str, str]:
+def granted_servers(sandbox: SandboxRecord) -> dict[str, str]:
     """By name, the URL in the guest of each server that the sandbox is granted."""
     return {name: f"http://{HOST}/{name}" for name in sorted(load_grants(sandbox))}

@@ -15,8 +15,8 @@ from mcp.shared import inbound
 from mcp.shared.dispatcher import CallOptions, Outbound
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
 
-from sbx import __version__
 from sbx.mcp.lines import PeerError
+from sbx.version import __version__
 
 Json = dict[str, Any]
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from sbx.errors import SbxError, UsageError
+from sbx.errors import NotFoundError, UsageError
 from sbx.state import paths
 from sbx.state.files import Document
 
@@ -73,7 +73,9 @@ def load_servers() -> dict[str, ServerConfig]:
 def require_server(name: str) -> ServerConfig:
     server = load_servers().get(name)
     if server is None:
-        raise SbxError(f'there is no MCP server "{name}"', "`sbx mcp ls` lists them; `sbx mcp add` adds one")
+        raise NotFoundError(
+            f'there is no MCP server "{name}"', "`sbx mcp ls` lists them; `sbx mcp add` adds one"
+        )
     return server
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sbx.policy import presets, sensitive, store
 from sbx.policy.registries import Registries, registries_path
 from sbx.policy.rules import Rule
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 
 def restrictions(rules: Iterable[Rule]) -> Iterator[Rule]:
@@ -20,7 +20,7 @@ def restrictions(rules: Iterable[Rule]) -> Iterator[Rule]:
             yield replace(rule, limits_only=True, tunnel=False, private=False, model=False, registry=False)
 
 
-def pass_on(parent: Sandbox, child: Sandbox, inherit_grants: bool) -> None:
+def pass_on(parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
     if marked := sensitive.marked(parent):
         sensitive.mark(child, marked)
     if registries_path(parent).exists():

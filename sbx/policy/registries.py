@@ -7,7 +7,7 @@ from sbx.policy.names import split_authority
 from sbx.policy.rules import WEB_PORTS, Rule
 from sbx.policy.urlpaths import as_glob
 from sbx.state.files import Document
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 _NPM_AUDITS = ("/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick")
 
@@ -48,5 +48,5 @@ class Registries(Document):
         return list(dict.fromkeys(rules))
 
 
-def registries_path(sandbox: Sandbox) -> Path:
+def registries_path(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "package-hosts.json"

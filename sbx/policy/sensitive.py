@@ -4,29 +4,29 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sbx.state.files import Document
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 
 class _Mark(Document):
     servers: list[str] = []
 
 
-def path_of(sandbox: Sandbox) -> Path:
+def path_of(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "sensitive.json"
 
 
-def marked(sandbox: Sandbox) -> tuple[str, ...]:
+def marked(sandbox: SandboxRecord) -> tuple[str, ...]:
     """The servers that it has read from."""
     return tuple(_Mark.load_or_new(path_of(sandbox)).servers)
 
 
-def mark(sandbox: Sandbox, servers: Iterable[str]) -> tuple[str, ...]:
+def mark(sandbox: SandboxRecord, servers: Iterable[str]) -> tuple[str, ...]:
     with _Mark.edit(path_of(sandbox)) as stored:
         stored.servers = sorted({*stored.servers, *servers})
     return tuple(stored.servers)
 
 
-def clear(sandbox: Sandbox) -> tuple[str, ...]:
+def clear(sandbox: SandboxRecord) -> tuple[str, ...]:
     """Returns what the mark was."""
     with _Mark.edit(path_of(sandbox)) as stored:
         before, stored.servers = stored.servers, []

@@ -14,7 +14,7 @@ from sbx.policy.registries import Registries, registries_path
 from sbx.policy.rules import Rule, check_stored
 from sbx.state import paths
 from sbx.state.files import Document, locked
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 
 class PolicyFile(Document, forbid_unknown_fields=True):
@@ -28,11 +28,11 @@ class PolicyFile(Document, forbid_unknown_fields=True):
         self.rules = list({rule.id: rule for rule in (*self.rules, *rules)}.values())
 
 
-def path_of(sandbox: Sandbox | None) -> Path:
+def path_of(sandbox: SandboxRecord | None) -> Path:
     return paths.config_dir() / "policy.json" if sandbox is None else sandbox.folder / "policy.json"
 
 
-def read(sandbox: Sandbox | None) -> PolicyFile:
+def read(sandbox: SandboxRecord | None) -> PolicyFile:
     """None is the global file."""
     stored = PolicyFile.load_or_new(path_of(sandbox))
     try:
@@ -48,7 +48,7 @@ def read(sandbox: Sandbox | None) -> PolicyFile:
 
 
 @contextlib.contextmanager
-def edit(sandbox: Sandbox | None) -> Iterator[PolicyFile]:
+def edit(sandbox: SandboxRecord | None) -> Iterator[PolicyFile]:
     """The revision rises, and the file is written, only if the block changes something."""
     path = path_of(sandbox)
     with locked(path.with_name(f".{path.name}.lock")):
@@ -67,11 +67,11 @@ def chosen_presets(shared: PolicyFile, own: PolicyFile) -> list[str]:
     return next(each for each in (own.presets, shared.presets, [presets.DEFAULT]) if each is not None)
 
 
-def selector(sandbox: Sandbox) -> tuple[str, ...]:
+def selector(sandbox: SandboxRecord) -> tuple[str, ...]:
     return () if sandbox.primary else ("-n", sandbox.name)
 
 
-def stamp(sandbox: Sandbox) -> list[tuple[int, int, int] | None]:
+def stamp(sandbox: SandboxRecord) -> list[tuple[int, int, int] | None]:
     """Changes when a file that `load` reads does."""
 
     def of(path: Path) -> tuple[int, int, int] | None:
@@ -85,7 +85,7 @@ def stamp(sandbox: Sandbox) -> list[tuple[int, int, int] | None]:
     return [of(path) for path in (path_of(None), path_of(sandbox), sensitive.path_of(sandbox), *own_presets)]
 
 
-def load(sandbox: Sandbox, registries: Registries | None = None) -> Policy:
+def load(sandbox: SandboxRecord, registries: Registries | None = None) -> Policy:
     """The sandbox's current policy. Raises SbxError if any part of it cannot be read."""
     try:
         return _load(sandbox, registries)
@@ -93,7 +93,7 @@ def load(sandbox: Sandbox, registries: Registries | None = None) -> Policy:
         raise explain(error) or error from None
 
 
-def _load(sandbox: Sandbox, registries: Registries | None) -> Policy:
+def _load(sandbox: SandboxRecord, registries: Registries | None) -> Policy:
     shared, own = read(None), read(sandbox)
     chosen = chosen_presets(shared, own)
     registries = registries or Registries.load_or_new(registries_path(sandbox))

@@ -11,7 +11,7 @@ from sbx.secrets import store
 from sbx.secrets.store import Secret
 from sbx.state import store as sandboxes
 from sbx.state.files import Document
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 
 class _GrantsFile(Document):
@@ -27,11 +27,11 @@ class SecretGrant(NamedTuple):
     from_env: str | None
 
 
-def _path(sandbox: Sandbox) -> Path:
+def _path(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "secrets.json"
 
 
-def granted(sandbox: Sandbox) -> list[SecretGrant]:
+def granted(sandbox: SandboxRecord) -> list[SecretGrant]:
     grants = _GrantsFile.load_or_new(_path(sandbox))
     return [
         SecretGrant(secret, grants.placeholders[name], from_env)
@@ -67,7 +67,7 @@ def grantable(name: str, *, use_environment: bool = False) -> tuple[Secret, str 
     return secret, from_env
 
 
-def check_variables(sandbox: Sandbox, secret: Secret) -> None:
+def check_variables(sandbox: SandboxRecord, secret: Secret) -> None:
     name = secret.name
     for other in granted(sandbox):
         shared = set(other.secret.binding.variables) & set(secret.binding.variables)
@@ -78,7 +78,9 @@ def check_variables(sandbox: Sandbox, secret: Secret) -> None:
             )
 
 
-def grant(sandbox: Sandbox, name: str, *, use_environment: bool = False, agent: str | None = None) -> None:
+def grant(
+    sandbox: SandboxRecord, name: str, *, use_environment: bool = False, agent: str | None = None
+) -> None:
     """A value from the environment is never stored. `agent` names the agent that uses this key."""
     secret, from_env = grantable(name, use_environment=use_environment)
     check_variables(sandbox, secret)
@@ -87,14 +89,14 @@ def grant(sandbox: Sandbox, name: str, *, use_environment: bool = False, agent: 
         grants.placeholders.setdefault(name, secret.binding.new_placeholder())
 
 
-def _add(sandbox: Sandbox, grants: _GrantsFile, name: str, from_env: str | None, **why: str) -> None:
+def _add(sandbox: SandboxRecord, grants: _GrantsFile, name: str, from_env: str | None, **why: str) -> None:
     """A grant that cannot be recorded is not made."""
     if (name, from_env) not in grants.granted.items():
         note(sandbox, "secret", event="granted", secret=name, **why)
         grants.granted[name] = from_env
 
 
-def revoke(sandbox: Sandbox, name: str) -> bool:
+def revoke(sandbox: SandboxRecord, name: str) -> bool:
     """Returns whether it had been granted."""
     if name not in _GrantsFile.load_or_new(_path(sandbox)).granted:
         return False
@@ -103,7 +105,7 @@ def revoke(sandbox: Sandbox, name: str) -> bool:
     return True
 
 
-def holders(name: str) -> list[Sandbox]:
+def holders(name: str) -> list[SandboxRecord]:
     """The sandboxes that have it, whether or not they are created yet."""
     found = []
     for sandbox in sandboxes.scan()[0]:
@@ -113,18 +115,18 @@ def holders(name: str) -> list[Sandbox]:
     return found
 
 
-def placeholder(sandbox: Sandbox, name: str) -> str | None:
+def placeholder(sandbox: SandboxRecord, name: str) -> str | None:
     """None unless the secret is granted."""
     grants = _GrantsFile.load_or_new(_path(sandbox))
     return grants.placeholders[name] if name in grants.granted else None
 
 
-def secrets_at(sandbox: Sandbox, host: str, port: int) -> list[str]:
+def secrets_at(sandbox: SandboxRecord, host: str, port: int) -> list[str]:
     """The granted secrets that are bound to this canonical host."""
     return [each.secret.name for each in granted(sandbox) if each.secret.binding.covers(host, port)]
 
 
-def pass_on(parent: Sandbox, child: Sandbox, *, with_grants: bool) -> None:
+def pass_on(parent: SandboxRecord, child: SandboxRecord, *, with_grants: bool) -> None:
     theirs = _GrantsFile.load_or_new(_path(parent))
     with _GrantsFile.edit(_path(child)) as ours:
         ours.placeholders |= theirs.placeholders

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from sbx import process
-from sbx.errors import SbxError, UsageError
+from sbx.errors import NotFoundError, SbxError, UsageError
 from sbx.secrets.backends import Kind, backend
 from sbx.secrets.services import Binding, known_services
 from sbx.state import paths
@@ -67,7 +67,7 @@ def require(name: str) -> Secret:
 
 def missing(name: str) -> SbxError:
     flags = "" if name in known_services() else " --host HOST"
-    return SbxError(f'there is no secret "{name}"', f"sbx secret set {name}{flags}")
+    return NotFoundError(f'there is no secret "{name}"', f"sbx secret set {name}{flags}")
 
 
 def checked_value(text: str) -> str:

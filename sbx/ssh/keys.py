@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sbx import process
 from sbx.state import files, paths
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 HOST_ALIAS = "sbx"
 
@@ -38,7 +38,7 @@ def client_public_key() -> str:
     return _pair(folder() / "id_ed25519")
 
 
-def host_key(sandbox: Sandbox) -> str:
+def host_key(sandbox: SandboxRecord) -> str:
     """The private key of the sandbox's sshd. Also records it in that name's known_hosts file.
 
     ssh reads that file after its ProxyCommand answers, so a config entry still works for a new sandbox of the

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sbx.state.files import Document
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 # Runs "$1" with the user's profile, up to its first failure. In the login shell itself, `exit` would run
 # ~/.bash_logout, whose failure would replace the command's status.
@@ -20,9 +20,9 @@ class GuestHooks(Document, kw_only=True):
     ready: bool = False
 
     @staticmethod
-    def path(sandbox: Sandbox) -> Path:
+    def path(sandbox: SandboxRecord) -> Path:
         return sandbox.folder / "hooks.json"
 
     @classmethod
-    def of(cls, sandbox: Sandbox) -> "GuestHooks":
+    def of(cls, sandbox: SandboxRecord) -> "GuestHooks":
         return cls.load_or_new(cls.path(sandbox))

@@ -8,6 +8,9 @@ import platformdirs
 
 from sbx.errors import SbxError
 
+# The folder of the package `sbx`.
+PACKAGE = Path(__file__).resolve().parents[1]
+
 
 def private(folder: Path) -> Path:
     """Create a folder that only this user can enter, or check the one that is there."""
@@ -58,6 +61,5 @@ def empty_dir() -> Path:
 
 def shipped(name: str) -> Path:
     """A data folder of the project (images, profiles, hooks...), in a wheel or in a checkout."""
-    package = Path(__file__).resolve().parents[1]
-    in_wheel = package / "data" / name
-    return in_wheel if in_wheel.is_dir() else package.parent / name
+    in_wheel = PACKAGE / "data" / name
+    return in_wheel if in_wheel.is_dir() else PACKAGE.parent / name

@@ -7,7 +7,7 @@ import msgspec
 
 from sbx.errors import UsageError
 from sbx.state.files import Document
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 LOOPBACK = "127.0.0.1"
 
@@ -41,11 +41,11 @@ class Published(Document):
     ports: list[Port] = []
 
 
-def ports_path(sandbox: Sandbox) -> Path:
+def ports_path(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "ports.json"
 
 
-def published(sandbox: Sandbox) -> list[Port]:
+def published(sandbox: SandboxRecord) -> list[Port]:
     return Published.load_or_new(ports_path(sandbox)).ports
 
 

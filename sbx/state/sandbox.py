@@ -31,7 +31,7 @@ class Mount(msgspec.Struct, frozen=True):
     read_only: bool = False
 
 
-class Sandbox(Document, kw_only=True):
+class SandboxRecord(Document, kw_only=True):
     """Subjects keep what changes (rules, grants, ports) in files of their own in `folder`."""
 
     id: str
@@ -53,7 +53,8 @@ class Sandbox(Document, kw_only=True):
     agent: str | None = None
     auth: Literal["key", "login"] = "key"
     parent: str | None = None
-    throwaway: bool = False
+    # Removed when the process that made it is done with it.
+    temporary: bool = msgspec.field(default=False, name="throwaway")
     max_lifetime: float | None = None
 
     @property

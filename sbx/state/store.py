@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from sbx.errors import SbxError
+from sbx.errors import NotFoundError, SbxError
 from sbx.state import paths
 from sbx.state.files import locked
-from sbx.state.sandbox import Sandbox, checked_name
+from sbx.state.sandbox import SandboxRecord, checked_name
 
 
 def catalogue_lock() -> contextlib.AbstractContextManager[None]:
@@ -17,12 +17,12 @@ def catalogue_lock() -> contextlib.AbstractContextManager[None]:
     return locked(paths.data_dir() / "catalogue.lock")
 
 
-def scan() -> tuple[list[Sandbox], dict[str, SbxError]]:
+def scan() -> tuple[list[SandboxRecord], dict[str, SbxError]]:
     """Every record, reserved ones included, and by id the error of each that cannot be read."""
     found, unreadable = [], {}
     for folder in sorted(paths.private(paths.data_dir() / "sandboxes").glob("[!.]*")):
         try:
-            found.append(Sandbox.load(folder / "sandbox.json"))
+            found.append(SandboxRecord.load(folder / "sandbox.json"))
         except (FileNotFoundError, NotADirectoryError):
             continue
         except SbxError as error:
@@ -30,20 +30,20 @@ def scan() -> tuple[list[Sandbox], dict[str, SbxError]]:
     return found, unreadable
 
 
-def sandboxes() -> list[Sandbox]:
+def sandboxes() -> list[SandboxRecord]:
     return sorted((each for each in scan()[0] if each.created is not None), key=lambda each: each.name)
 
 
-def by_id(sandbox_id: str) -> Sandbox:
-    return Sandbox.load(paths.data_dir() / "sandboxes" / sandbox_id / "sandbox.json")
+def by_id(sandbox_id: str) -> SandboxRecord:
+    return SandboxRecord.load(paths.data_dir() / "sandboxes" / sandbox_id / "sandbox.json")
 
 
-def removed(sandbox: Sandbox) -> SbxError:
-    return SbxError(f'sandbox "{sandbox.name}" was removed', "`sbx run` creates a new one")
+def removed(sandbox: SandboxRecord) -> SbxError:
+    return NotFoundError(f'sandbox "{sandbox.name}" was removed', "`sbx run` creates a new one")
 
 
 @contextlib.contextmanager
-def editing(sandbox: Sandbox) -> Iterator[Sandbox]:
+def editing(sandbox: SandboxRecord) -> Iterator[SandboxRecord]:
     """The record as it is now, to be changed. One that another command has removed stays so."""
     with catalogue_lock():
         try:
@@ -54,14 +54,14 @@ def editing(sandbox: Sandbox) -> Iterator[Sandbox]:
         record.store()
 
 
-def replace(sandbox: Sandbox) -> None:
+def replace(sandbox: SandboxRecord) -> None:
     """Store the whole record. For its creator, since nothing else changes one that is not yet created."""
     with editing(sandbox) as record:
-        for field in Sandbox.__struct_fields__:
+        for field in SandboxRecord.__struct_fields__:
             setattr(record, field, getattr(sandbox, field))
 
 
-def project_root(known: list[Sandbox] | None = None) -> Path:
+def project_root(known: list[SandboxRecord] | None = None) -> Path:
     """The project of the current folder.
 
     Known roots come first, so a `.git` that a guest planted below one changes nothing. A root that was never
@@ -80,7 +80,7 @@ def project_root(known: list[Sandbox] | None = None) -> Path:
     return next((top for top in upwards if str(top) in projects or os.path.lexists(top / ".git")), here)
 
 
-def lookup(name: str | None) -> Sandbox | None:
+def lookup(name: str | None) -> SandboxRecord | None:
     """The named sandbox, or else this project's. It may be only reserved."""
     known, _ = scan()
     if name is not None:
@@ -89,24 +89,29 @@ def lookup(name: str | None) -> Sandbox | None:
     return next((each for each in known if each.primary and each.project == root), None)
 
 
-def require(name: str | None) -> Sandbox:
+def require(name: str | None) -> SandboxRecord:
     sandbox = lookup(name)
     if sandbox is not None and sandbox.created is not None:
         return sandbox
     for error in scan()[1].values():
         raise SbxError(f"no such sandbox can be read, and {error.message}", error.hint)
     if name is None:
-        raise SbxError("this project has no sandbox", "`sbx run` creates one; `sbx ls` lists the others")
-    raise SbxError(f'there is no sandbox "{name}"', "`sbx ls` lists them")
+        raise NotFoundError("this project has no sandbox", "`sbx run` creates one; `sbx ls` lists the others")
+    raise NotFoundError(f'there is no sandbox "{name}"', "`sbx ls` lists them")
 
 
-def reserve(name: str | None) -> Sandbox:
+def require_reserved(name: str | None) -> SandboxRecord:
+    """Like `require`, but a record that only holds rules and grants will do."""
+    return lookup(name) or require(name)
+
+
+def reserve(name: str | None) -> SandboxRecord:
     """Like `lookup`, but makes the record that rules and grants can belong to ahead of creation."""
     with catalogue_lock():
         sandbox = lookup(name)
         if sandbox is None:
             root = project_root()
-            sandbox = Sandbox(
+            sandbox = SandboxRecord(
                 id=new_id(),
                 name=free_name(root.name) if name is None else checked_name(name),
                 project=str(root),

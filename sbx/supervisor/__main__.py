@@ -18,7 +18,7 @@ from sbx.control import status
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import store
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor import power, restart, unit
 from sbx.supervisor.operations import Operations
 from sbx.supervisor.server import ControlServer
@@ -37,7 +37,7 @@ def _settings() -> Settings:
         return Settings()
 
 
-async def _supervise(sandbox: Sandbox, listener: socket.socket) -> None:
+async def _supervise(sandbox: SandboxRecord, listener: socket.socket) -> None:
     with AuditLog(sandbox.id, sandbox.name) as audit:
         operations = Operations(Context(sandbox, _settings(), audit), Vm(sandbox.run_dir))
         server, loop = ControlServer(sandbox, operations), asyncio.get_running_loop()
@@ -49,7 +49,7 @@ async def _supervise(sandbox: Sandbox, listener: socket.socket) -> None:
             await operations.lifecycle.admission.release()
 
 
-def _enter_unit(sandbox: Sandbox) -> None:
+def _enter_unit(sandbox: SandboxRecord) -> None:
     machine = [*running.processes(sandbox.run_dir), Process.noted(sandbox.run_dir / status.SHARE_SERVER)]
     try:
         unit.enter(sandbox, [each.pid for each in machine if each])

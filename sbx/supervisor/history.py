@@ -5,7 +5,7 @@ import asyncio
 from sbx.control import status
 from sbx.errors import SbxError, disk_full, explain
 from sbx.policy import sensitive
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor import saving, starting
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.vm import integrity, lineage, slots, snapshots
@@ -20,7 +20,7 @@ class History:
         self._context = lifecycle.context
 
     @property
-    def _sandbox(self) -> Sandbox:
+    def _sandbox(self) -> SandboxRecord:
         return self._context.sandbox
 
     async def _take(self, label: str | None, keep_running: bool) -> Snapshot:
@@ -91,7 +91,7 @@ class History:
         try:
             if (sandbox.run_dir / status.PAUSED).exists():
                 raise disk_full()
-            if not sandbox.throwaway:
+            if not sandbox.temporary:
                 await self.suspend(reason)
         except (SbxError, OSError) as error:
             reason += f", and it could not be suspended: {explain(error) or error}"
@@ -127,7 +127,7 @@ class History:
         await lifecycle.start()
         return target, kept
 
-    async def seed(self, children: list[Sandbox], label: str | None) -> Snapshot:
+    async def seed(self, children: list[SandboxRecord], label: str | None) -> Snapshot:
         """Leave each child as if it had been suspended in this sandbox's state."""
         source = await self._checked(label) if label else await self._take(None, keep_running=True)
         for child in children:
@@ -135,7 +135,7 @@ class History:
             self._lifecycle.record("lifecycle", event="fork", child=child.name, snapshot=source.id)
         return source
 
-    def _seed(self, child: Sandbox, source: Snapshot) -> None:
+    def _seed(self, child: SandboxRecord, source: Snapshot) -> None:
         sandbox = self._sandbox
         if source.sensitive:
             sensitive.mark(child, source.sensitive)

@@ -71,8 +71,8 @@ class HookService(Service):
 
     async def _run(self, event: str, details: dict[str, Any]) -> None:
         sandbox = self.context.sandbox
-        shown = ("id", "name", "project", "workspace", "agent", "image", "throwaway")
-        about = {key: getattr(sandbox, key) for key in shown}
+        shown = ("id", "name", "project", "workspace", "agent", "image")
+        about = {key: getattr(sandbox, key) for key in shown} | {"throwaway": sandbox.temporary}
         message = details | {"time": time.time(), "sandbox": about}
         await run_hook(event, message, self.context.settings.hooks.timeout)
 

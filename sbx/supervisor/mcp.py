@@ -5,10 +5,8 @@ import contextlib
 import importlib
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import sbx
 from sbx.channel.mux import Stream
 from sbx.config.settings import Settings
 from sbx.errors import SbxError
@@ -18,6 +16,7 @@ from sbx.mcp.servers import ServerConfig, load_servers
 from sbx.secrets import grants as secret_grants
 from sbx.secrets import store as secrets
 from sbx.secrets.scrub import Scrubber
+from sbx.state import paths
 from sbx.supervisor.mcp_launch import prepare_launch
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.service import Context, Service
@@ -82,7 +81,7 @@ class McpService(Service):
 
     async def _install_shim(self, timeout: float = 120) -> None:
         if self._granted:
-            text = (Path(sbx.__file__).parent / "guest" / "mcp.py").read_text()
+            text = (paths.PACKAGE / "guest" / "mcp.py").read_text()
             files = [{"path": SHIM, "text": text, "mode": 0o755}]
             await self.context.guest.call("write_files", files=files, timeout=timeout)
             self._has_shim = True

@@ -9,22 +9,22 @@ from sbx.mcp import launch
 from sbx.mcp.jail import Jail, RestrictedPaths
 from sbx.mcp.servers import ServerConfig
 from sbx.state import paths, store
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.workspace.record import shared_folders, writable_folders
 
 
-def guest_writable(sandbox: Sandbox | None) -> list[Path]:
+def guest_writable(sandbox: SandboxRecord | None) -> list[Path]:
     """What any guest can write, and what this sandbox's will once it exists."""
     own = [Path(folder.host) for folder in shared_folders(sandbox) if not folder.read_only] if sandbox else []
     return sorted({*writable_folders(), *own})
 
 
-def prepare_launch(server: ServerConfig, sandbox: Sandbox | None, settings: Settings) -> launch.Launch:
+def prepare_launch(server: ServerConfig, sandbox: SandboxRecord | None, settings: Settings) -> launch.Launch:
     guards = functools.partial(_guards, sandbox, settings)
     return launch.prepare(server, guest_writable(sandbox), guards, settings.mcp.start_timeout)
 
 
-def _guards(sandbox: Sandbox | None, settings: Settings, jail: Jail) -> RestrictedPaths:
+def _guards(sandbox: SandboxRecord | None, settings: Settings, jail: Jail) -> RestrictedPaths:
     """sbx's own folders, and the guards of every sandbox that shares a part of the jail."""
     from sbx.workspace.guard import guarded_paths
 

@@ -112,7 +112,7 @@ class Monitor(Service):
             await asyncio.sleep(1 if self.paused else min(max((free - reserve) / _FASTEST_WRITES, 0.05), 1))
 
     async def _enforce_lifetime(self) -> None:
-        """Also stops the sandbox if its file server, or the owner of a throwaway one, is gone."""
+        """Also stops the sandbox if its file server, or the owner of a temporary one, is gone."""
         while True:
             await asyncio.sleep(1)
             sandbox, started = self.context.sandbox, self._lifecycle.machine.started
@@ -122,7 +122,7 @@ class Monitor(Service):
                 )
             if sandbox.shares_folders and not Process.noted(sandbox.run_dir / status.SHARE_SERVER):
                 return self.stop("the file server of its shared folders ended", False)
-            if sandbox.throwaway and not files.is_locked(client.owner_lock(sandbox)):
+            if sandbox.temporary and not files.is_locked(client.owner_lock(sandbox)):
                 return self.stop("the command that made it is gone", False)
 
     async def _set_clock(self) -> None:
@@ -170,12 +170,12 @@ class Monitor(Service):
     async def _watch_for_idle(self) -> None:
         hardware, qemu = self._lifecycle.machine.hardware, self._lifecycle.vm.hypervisor.qemu
         used = running.cpu_seconds(qemu)
-        while hardware and not hardware.cannot_save() and not self.context.sandbox.throwaway:
+        while hardware and not hardware.cannot_save():
             await asyncio.sleep(_CPU_WINDOW)
             before, used = used, running.cpu_seconds(qemu)
             if used - before > _BUSY_CPU * _CPU_WINDOW:
                 self.touch()
-            if self._idle() and not self._lifecycle.changing:
+            if self._idle() and not (self._lifecycle.changing or self.context.sandbox.temporary):
                 self._lifecycle.in_background(self._suspend_if_idle)
 
     async def _suspend_if_idle(self) -> None:

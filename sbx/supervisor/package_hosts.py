@@ -11,17 +11,17 @@ from sbx.policy import presets
 from sbx.policy import store as rules
 from sbx.policy.registries import Registries, registries_path
 from sbx.state import paths, store
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 
-def _writable_by_guests(sandbox: Sandbox) -> list[Path]:
+def _writable_by_guests(sandbox: SandboxRecord) -> list[Path]:
     everyone = [sandbox, *store.sandboxes()]
     folders = [each.project for each in everyone if each.workspace == "mount"]
     folders += [mount.host for each in everyone for mount in each.mounts if not mount.read_only]
     return [Path(folder) for folder in folders]
 
 
-def _image_defaults(sandbox: Sandbox) -> dict[str, list[str]]:
+def _image_defaults(sandbox: SandboxRecord) -> dict[str, list[str]]:
     """Before the sandbox exists, those of the default image, if that is built."""
     image = images.of(sandbox) if (sandbox.folder / "image").exists() else images.default_image()
     try:
@@ -30,7 +30,7 @@ def _image_defaults(sandbox: Sandbox) -> dict[str, list[str]]:
         return {}
 
 
-def find(sandbox: Sandbox) -> Registries:
+def find(sandbox: SandboxRecord) -> Registries:
     from sbx.discovery import clients, mirrors
 
     answers = clients.ask_clients(_writable_by_guests(sandbox), mirror.find)
@@ -39,11 +39,11 @@ def find(sandbox: Sandbox) -> Registries:
     return mirrors.reset_stale_files(before, mirrors.choose(answers, defaults, suite), defaults)
 
 
-def wanted(sandbox: Sandbox) -> bool:
+def wanted(sandbox: SandboxRecord) -> bool:
     return presets.discovers(rules.chosen_presets(rules.read(None), rules.read(sandbox)))
 
 
-def current(sandbox: Sandbox, afresh: bool) -> Registries:
+def current(sandbox: SandboxRecord, afresh: bool) -> Registries:
     """The package hosts of a running sandbox: found at each start, and the same until the next."""
     path = registries_path(sandbox)
     stored = Registries.load_or_new(path)

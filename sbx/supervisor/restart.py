@@ -13,7 +13,7 @@ from sbx.control import client, messages, status
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import files, store
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.vm import running
 from sbx.vm.records import Machine
 
@@ -23,7 +23,7 @@ _TRIES = 3
 
 
 class Watchdog:
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: SandboxRecord) -> None:
         command = [sys.executable, "-P", "-m", __name__, sandbox.id]
         self._shell = subprocess.Popen(
             ["/bin/sh", "-c", 'read -r _ || exec "$@"', "sh", *command],
@@ -36,7 +36,7 @@ class Watchdog:
         self._shell.communicate(b"\n")
 
 
-def _restart(sandbox: Sandbox) -> None:
+def _restart(sandbox: SandboxRecord) -> None:
     for _ in range(_TRIES):
         if not running.processes(sandbox.run_dir):
             return

@@ -9,7 +9,7 @@ from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.policy import sensitive
 from sbx.state.files import staging_folder
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor.service import Context
 from sbx.supervisor.vm import Vm
 from sbx.vm import disks, host, lineage, snapshots
@@ -17,12 +17,12 @@ from sbx.vm.records import Machine, disks_dir
 from sbx.vm.snapshots import Snapshot
 
 
-def _kept_in_merge(sandbox: Sandbox, machine: Machine) -> int:
+def _kept_in_merge(sandbox: SandboxRecord, machine: Machine) -> int:
     sizes = [(disks_dir(sandbox) / name).stat().st_size for name in machine.layers]
     return disks.layers_to_keep(sizes, len(images.of(sandbox).manifest.layers))
 
 
-def needs_merge(sandbox: Sandbox, machine: Machine) -> bool:
+def needs_merge(sandbox: SandboxRecord, machine: Machine) -> bool:
     return bool(machine.layers) and _kept_in_merge(sandbox, machine) < len(machine.layers)
 
 
@@ -35,7 +35,7 @@ async def merge(context: Context, vm: Vm, machine: Machine, kept: int) -> None:
     await read_layers_from_qemu(sandbox, vm, machine)
 
 
-async def read_layers_from_qemu(sandbox: Sandbox, vm: Vm, machine: Machine) -> None:
+async def read_layers_from_qemu(sandbox: SandboxRecord, vm: Vm, machine: Machine) -> None:
     """Only QEMU knows whether an interrupted merge or snapshot changed the layers."""
     layers = await asyncio.to_thread(vm.hypervisor.layers)
     if not set(layers) <= set(machine.layers):
@@ -45,7 +45,7 @@ async def read_layers_from_qemu(sandbox: Sandbox, vm: Vm, machine: Machine) -> N
         machine.store(sandbox)
 
 
-def _begin(sandbox: Sandbox, machine: Machine) -> Path:
+def _begin(sandbox: SandboxRecord, machine: Machine) -> Path:
     """Store the new top layer first. If QEMU never switches to it, it stays empty and is harmless."""
     top = disks.new_layer(disks_dir(sandbox), machine.layers[-1])
     machine.layers = [*machine.layers, top]
@@ -53,7 +53,7 @@ def _begin(sandbox: Sandbox, machine: Machine) -> Path:
     return disks_dir(sandbox) / top
 
 
-def of_stopped(sandbox: Sandbox, machine: Machine, label: str | None) -> Snapshot:
+def of_stopped(sandbox: SandboxRecord, machine: Machine, label: str | None) -> Snapshot:
     snapshot = lineage.describe(machine, label, None)
     snapshot.sensitive = list(sensitive.marked(sandbox))
     _begin(sandbox, machine)

@@ -13,7 +13,7 @@ from sbx.channel import packets
 from sbx.channel.frames import ProtocolError
 from sbx.control import client, messages
 from sbx.errors import SbxError, UsageError, explain
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor.caller import ControlCaller
 from sbx.supervisor.operations import Operations
 
@@ -26,7 +26,7 @@ _CREDENTIALS = struct.Struct("3i")
 
 
 class ControlServer:
-    def __init__(self, sandbox: Sandbox, operations: Operations) -> None:
+    def __init__(self, sandbox: SandboxRecord, operations: Operations) -> None:
         self._sandbox = sandbox
         self._operations = operations
         self._callers = 0

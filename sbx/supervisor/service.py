@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from sbx.audit.log import AuditLog
 from sbx.channel.mux import Stream
 from sbx.config.settings import Settings
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor.guest import Guest
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ class Context:
 
     guest: Guest  # set before `bind`, and replaced at each admission
 
-    def __init__(self, sandbox: Sandbox, settings: Settings, audit: AuditLog) -> None:
+    def __init__(self, sandbox: SandboxRecord, settings: Settings, audit: AuditLog) -> None:
         self.sandbox = sandbox
         self.settings = settings
         self.audit = audit

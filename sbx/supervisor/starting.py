@@ -11,7 +11,7 @@ from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.policy import sensitive
 from sbx.state import paths
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor import template
 from sbx.supervisor.admission import Admission
 from sbx.supervisor.vm import Vm
@@ -37,7 +37,7 @@ def damaged(error: SbxError, remedy: str) -> SbxError:
     return SbxError(f"the saved state is refused: {error.message}", remedy)
 
 
-def read_saved(sandbox: Sandbox, snapshot_id: str) -> tuple[Snapshot, Path]:
+def read_saved(sandbox: SandboxRecord, snapshot_id: str) -> tuple[Snapshot, Path]:
     folder = snapshots.folder_of(sandbox, snapshot_id)
     try:
         return Snapshot.read(folder), folder

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from sbx.errors import SbxError
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 # systemd signals every process of a scope at once, and SIGTERM would end QEMU before its memory is saved.
 # All but the supervisor ignore this signal.
@@ -42,7 +42,7 @@ def lingers() -> bool:
     return Path("/var/lib/systemd/linger", pwd.getpwuid(os.geteuid()).pw_name).exists()
 
 
-def name_of(sandbox: Sandbox, pid: int | str = "self") -> str | None:
+def name_of(sandbox: SandboxRecord, pid: int | str = "self") -> str | None:
     """The sandbox's unit, if the process is in it."""
     found = re.search(
         rf"/(sbx-{sandbox.id}-\d+\.scope)$", Path(f"/proc/{pid}/cgroup").read_text(), re.MULTILINE
@@ -73,7 +73,7 @@ def _start_scope(name: str, properties: list[tuple[str, tuple[str, Any]]]) -> No
     _call("StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", properties, [])
 
 
-def enter(sandbox: Sandbox, others: list[int]) -> None:
+def enter(sandbox: SandboxRecord, others: list[int]) -> None:
     """Move this process into the sandbox's unit, with those of a machine that it is about to adopt."""
     if not available() or name_of(sandbox):
         return
@@ -92,7 +92,7 @@ def enter(sandbox: Sandbox, others: list[int]) -> None:
         time.sleep(0.002)
 
 
-def limit(sandbox: Sandbox, cpus: int, memory: int) -> None:
+def limit(sandbox: SandboxRecord, cpus: int, memory: int) -> None:
     """`cpus` are the guest's, and `memory` is for the whole unit."""
     if name := name_of(sandbox):
         limits = {
@@ -105,7 +105,7 @@ def limit(sandbox: Sandbox, cpus: int, memory: int) -> None:
         )
 
 
-def move_out_survivors(sandbox: Sandbox) -> None:
+def move_out_survivors(sandbox: SandboxRecord) -> None:
     """Move processes that outlive the sandbox, such as a gpg-agent that a hook started, to an ordinary scope.
 
     Left in this one they would ignore the stop signal, and hold up the next logout.

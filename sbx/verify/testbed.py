@@ -14,7 +14,7 @@ from sbx.errors import SbxError
 from sbx.policy.names import Host
 from sbx.process import Process
 from sbx.state import paths
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.verify.recorders import RecordingResolver, RecordingSite
 from sbx.vm import running
 
@@ -42,7 +42,7 @@ def use_temporary_home(folder: Path) -> None:
 
 
 class Testbed:
-    sandbox: Sandbox  # once it runs
+    sandbox: SandboxRecord  # once it runs
 
     def __init__(self, folder: Path, user_settings: Settings) -> None:
         self.folder = folder

@@ -7,20 +7,20 @@ import msgspec
 
 from sbx.state import paths
 from sbx.state.files import staging_folder
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.vm import disks, integrity, slots, snapshots
 from sbx.vm.records import Hardware, Machine, disks_dir, slots_dir
 from sbx.vm.snapshots import Snapshot
 
 
-def build_on(sandbox: Sandbox, layers: list[str], sources: list[Path], size: int) -> list[str]:
+def build_on(sandbox: SandboxRecord, layers: list[str], sources: list[Path], size: int) -> list[str]:
     """A chain of `layers`, linked from `sources`, and a new top."""
     folder = paths.private(disks_dir(sandbox))
     disks.link_all(layers, sources, folder)
     return [*layers, disks.new_layer(folder, layers[-1], size)]
 
 
-def point_at(sandbox: Sandbox, machine: Machine, snapshot: Snapshot) -> None:
+def point_at(sandbox: SandboxRecord, machine: Machine, snapshot: Snapshot) -> None:
     """Restore a snapshot atomically. Disk writes since the last snapshot are dropped."""
     folder = snapshots.folder_of(sandbox, snapshot.id)
     disks.link_all((slot.file for slot in snapshot.slots), [folder], paths.private(slots_dir(sandbox)))
@@ -47,7 +47,7 @@ def describe(machine: Machine, label: str | None, hardware: Hardware | None) -> 
     )
 
 
-def complete(sandbox: Sandbox, machine: Machine, snapshot: Snapshot, temporary: Path) -> None:
+def complete(sandbox: SandboxRecord, machine: Machine, snapshot: Snapshot, temporary: Path) -> None:
     """Link the layers into a snapshot's temporary folder, and record their digests."""
     disks.link_all(snapshot.disk_files, [disks_dir(sandbox), slots_dir(sandbox)], temporary)
     integrity.record_digests(snapshot, temporary, machine.digests)
@@ -55,7 +55,7 @@ def complete(sandbox: Sandbox, machine: Machine, snapshot: Snapshot, temporary: 
 
 
 def duplicate(
-    snapshot: Snapshot, source: Path, owner: Sandbox, label: str | None, parent: str | None
+    snapshot: Snapshot, source: Path, owner: SandboxRecord, label: str | None, parent: str | None
 ) -> Snapshot:
     """The same state under a new id. It shares every file."""
     integrity.verify(snapshot, source, memory_too=False)
@@ -67,7 +67,7 @@ def duplicate(
     return copy
 
 
-def remove(sandbox: Sandbox, machine: Machine, removed: Snapshot) -> None:
+def remove(sandbox: SandboxRecord, machine: Machine, removed: Snapshot) -> None:
     """Its children take its parent as theirs."""
     for child in snapshots.scan(sandbox)[0]:
         if child.parent == removed.id:
@@ -84,7 +84,7 @@ def remove(sandbox: Sandbox, machine: Machine, removed: Snapshot) -> None:
         snapshots.discard(folder)
 
 
-def tidy(sandbox: Sandbox, machine: Machine) -> None:
+def tidy(sandbox: SandboxRecord, machine: Machine) -> None:
     disks.sweep(disks_dir(sandbox), machine.layers)
     slots.sweep(sandbox, machine.slots)
     snapshots.sweep(sandbox, keep=machine.resume_from)

@@ -7,7 +7,7 @@ import msgspec
 
 from sbx.errors import SbxError
 from sbx.state.files import HasFolder, SandboxDocument
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 
 SLOTS = 8
 SLOT_SIZE = 4 << 30
@@ -109,9 +109,9 @@ def disks_dir(sandbox: HasFolder) -> Path:
     return sandbox.folder / "disks"
 
 
-def slots_dir(sandbox: Sandbox) -> Path:
+def slots_dir(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "layers"
 
 
-def snapshots_dir(sandbox: Sandbox) -> Path:
+def snapshots_dir(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "snapshots"

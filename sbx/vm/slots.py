@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from sbx.errors import SbxError
 from sbx.state import files, paths
-from sbx.state.sandbox import Sandbox, checked_name
+from sbx.state.sandbox import SandboxRecord, checked_name
 from sbx.vm import disks
 from sbx.vm.records import SLOT_SIZE, SLOTS, Slot, slots_dir
 
@@ -17,15 +17,15 @@ class RequestedLayers(files.SandboxDocument, kw_only=True):
     layers: dict[str, str] = {}
 
 
-def _lock(sandbox: Sandbox) -> Path:
+def _lock(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "layers.lock"
 
 
-def wanted(sandbox: Sandbox) -> dict[str, str]:
+def wanted(sandbox: SandboxRecord) -> dict[str, str]:
     return RequestedLayers.of(sandbox).layers
 
 
-def want(sandbox: Sandbox, name: str, file: Path) -> None:
+def want(sandbox: SandboxRecord, name: str, file: Path) -> None:
     """`file` is an ext4 image that never changes. It replaces an earlier layer of that name."""
     if file.stat().st_size > SLOT_SIZE:
         raise SbxError(f"the layer {name} is larger than {SLOT_SIZE >> 30}G", "install less")
@@ -37,11 +37,11 @@ def want(sandbox: Sandbox, name: str, file: Path) -> None:
         RequestedLayers(layers=layers).store(sandbox)
 
 
-def missing(sandbox: Sandbox, filled: list[Slot]) -> list[Slot]:
+def missing(sandbox: SandboxRecord, filled: list[Slot]) -> list[Slot]:
     active = {slot.name: slot.file for slot in filled}
     return [Slot(name, file) for name, file in wanted(sandbox).items() if active.get(name) != file]
 
 
-def sweep(sandbox: Sandbox, filled: list[Slot]) -> None:
+def sweep(sandbox: SandboxRecord, filled: list[Slot]) -> None:
     with files.locked(_lock(sandbox)):
         disks.sweep(slots_dir(sandbox), {*wanted(sandbox).values(), *(slot.file for slot in filled)})

@@ -13,7 +13,7 @@ import msgspec
 
 from sbx.errors import SbxError, UsageError
 from sbx.state import files
-from sbx.state.sandbox import Sandbox, checked_name
+from sbx.state.sandbox import SandboxRecord, checked_name
 from sbx.vm.records import FileDigest, Hardware, Slot, snapshots_dir
 
 MEMORY = "memory"
@@ -65,11 +65,11 @@ def new_id() -> str:
     return os.urandom(4).hex()
 
 
-def folder_of(sandbox: Sandbox, snapshot_id: str) -> Path:
+def folder_of(sandbox: SandboxRecord, snapshot_id: str) -> Path:
     return snapshots_dir(sandbox) / snapshot_id
 
 
-def scan(sandbox: Sandbox) -> tuple[list[Snapshot], dict[str, SbxError]]:
+def scan(sandbox: SandboxRecord) -> tuple[list[Snapshot], dict[str, SbxError]]:
     """The snapshots, oldest first, and by id the error of each that cannot be read."""
     found, unreadable = [], {}
     for folder in snapshots_dir(sandbox).glob("[!.]*"):
@@ -82,7 +82,7 @@ def scan(sandbox: Sandbox) -> tuple[list[Snapshot], dict[str, SbxError]]:
     return sorted(found, key=lambda each: each.created), unreadable
 
 
-def find(sandbox: Sandbox, label: str) -> Snapshot:
+def find(sandbox: SandboxRecord, label: str) -> Snapshot:
     found, unreadable = scan(sandbox)
     for snapshot in found:
         if snapshot.label and label in (snapshot.label, snapshot.id):
@@ -98,7 +98,7 @@ def checked_label(label: str) -> str:
     return checked_name(label, "snapshot")
 
 
-def free_label(sandbox: Sandbox, wanted: str | None, stem: str = "snap") -> str:
+def free_label(sandbox: SandboxRecord, wanted: str | None, stem: str = "snap") -> str:
     taken = {each.label for each in scan(sandbox)[0]}
     if wanted is None:
         return next(label for n in range(1, len(taken) + 2) if (label := f"{stem}-{n}") not in taken)
@@ -116,7 +116,7 @@ def discard(folder: Path) -> None:
     shutil.rmtree(removed, ignore_errors=True)
 
 
-def sweep(sandbox: Sandbox, keep: str | None) -> None:
+def sweep(sandbox: SandboxRecord, keep: str | None) -> None:
     """Remove temporary folders, and unlabelled snapshots other than `keep`."""
     for temporary in snapshots_dir(sandbox).glob(".*"):
         shutil.rmtree(temporary, ignore_errors=True)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sbx.config.tables import FileSettings
 from sbx.state.files import share
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.workspace import discovery, git, lfs, nofollow, remotes, sources, tars, trees
 from sbx.workspace.capture import capture, filters, foreign_filters
 from sbx.workspace.guest_scripts import GuestScripts, bad_reply
@@ -34,7 +34,7 @@ _UNFINISHED = {
 
 
 def exclusion_rule(
-    sandbox: Sandbox, settings: FileSettings, source: HostRepository
+    sandbox: SandboxRecord, settings: FileSettings, source: HostRepository
 ) -> Callable[[str, bool], str | None]:
     secret_filter = SecretFilter(sandbox.project, sandbox.hide, settings.show)
 
@@ -50,7 +50,7 @@ def exclusion_rule(
     return reason
 
 
-def create(sandbox: Sandbox, settings: FileSettings, scripts: GuestScripts) -> Omissions:
+def create(sandbox: SandboxRecord, settings: FileSettings, scripts: GuestScripts) -> Omissions:
     """Does nothing if the clone is complete. One that was cut short is made again."""
     omissions: Omissions = {}
     with Workspace.editing(sandbox) as record:
@@ -67,7 +67,11 @@ def create(sandbox: Sandbox, settings: FileSettings, scripts: GuestScripts) -> O
 
 
 def _seed(
-    sandbox: Sandbox, settings: FileSettings, record: Workspace, source: HostRepository, scripts: GuestScripts
+    sandbox: SandboxRecord,
+    settings: FileSettings,
+    record: Workspace,
+    source: HostRepository,
+    scripts: GuestScripts,
 ) -> Iterator[tuple[str, str]]:
     real, scratch, branch = source.real, source.scratch, branch_of(sandbox)
     found = capture(real, scratch, exclusion_rule(sandbox, settings, source))
@@ -190,7 +194,7 @@ class Synced(NamedTuple):
     outcome: Outcome
 
 
-def sync(sandbox: Sandbox, scripts: GuestScripts, merge: bool) -> list[Synced]:
+def sync(sandbox: SandboxRecord, scripts: GuestScripts, merge: bool) -> list[Synced]:
     """Submodules go first, so that each is where its parent's new commits expect it."""
     results = []
     with Workspace.editing(sandbox) as record:
@@ -216,13 +220,13 @@ def _sync(source: HostRepository, scripts: GuestScripts, merge: bool) -> Synced:
     return Synced(source.record.path, label, cast(Outcome, outcome))
 
 
-def new_submodules(sandbox: Sandbox) -> list[str]:
+def new_submodules(sandbox: SandboxRecord) -> list[str]:
     """Those that were checked out on the host after the clone was made."""
     known = {each.path for each in Workspace.of(sandbox).repositories}
     return [each.path for each in discovery.discover(sandbox).repositories if each.path not in known]
 
 
-def inherit(parent: Sandbox, child: Sandbox) -> None:
+def inherit(parent: SandboxRecord, child: SandboxRecord) -> None:
     """A fork does not get `applied`: a fork of an older snapshot would undo those changes."""
     with Workspace.editing(parent) as record:
         if sources.kept_dir(parent).is_dir():
@@ -231,7 +235,7 @@ def inherit(parent: Sandbox, child: Sandbox) -> None:
         replace(record, repositories=own).store(child)
 
 
-def rename_branch(sandbox: Sandbox, scripts: GuestScripts) -> None:
+def rename_branch(sandbox: SandboxRecord, scripts: GuestScripts) -> None:
     with Workspace.editing(sandbox) as record:
         if record.branch not in (None, branch_of(sandbox)):
             for repository in record.repositories:

@@ -3,14 +3,14 @@
 import os
 
 from sbx.errors import SbxError
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.workspace import git
 from sbx.workspace.nofollow import is_utf8
 from sbx.workspace.record import Repository, Workspace
 from sbx.workspace.secret_files import SecretFilter, named_like_a_secret
 
 
-def discover(sandbox: Sandbox) -> Workspace:
+def discover(sandbox: SandboxRecord) -> Workspace:
     record = Workspace()
     if sandbox.workspace == "none" or (top := git.locate(sandbox.project)) is None:
         return record
@@ -31,14 +31,14 @@ def discover(sandbox: Sandbox) -> Workspace:
     return record
 
 
-def no_repository(sandbox: Sandbox) -> SbxError:
+def no_repository(sandbox: SandboxRecord) -> SbxError:
     return SbxError(
         f"clone mode needs a git repository, and {sandbox.project} is none",
         "run `git init` there, or use --workspace none and `sbx cp`",
     )
 
 
-def tracked_but_hidden(sandbox: Sandbox, record: Workspace) -> list[str]:
+def tracked_but_hidden(sandbox: SandboxRecord, record: Workspace) -> list[str]:
     if not sandbox.hide:
         return []
     tracked = (

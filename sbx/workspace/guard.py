@@ -16,7 +16,7 @@ import msgspec
 from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
 from sbx.process import Process
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
 from sbx.workspace import casing, git, nofollow, quarantine, scan
 from sbx.workspace.changes import Changes
@@ -40,7 +40,7 @@ _BESIDE = {"node_modules": "package.json", ".venv": "pyproject.toml", "target": 
 class ShareGuard:
     """The callbacks are called from its threads."""
 
-    def __init__(self, sandbox: Sandbox, settings: FileSettings, server: Process | None = None) -> None:
+    def __init__(self, sandbox: SandboxRecord, settings: FileSettings, server: Process | None = None) -> None:
         self._sandbox, self._settings, self._server = sandbox, settings, server
         self.on_finding: Callable[[Finding], object] = lambda finding: None
         self.on_changes: Callable[[], object] = lambda: None
@@ -326,7 +326,7 @@ class ShareGuard:
             self._closing.wait(min(5 * (time.monotonic() - began), 1))
 
 
-def guarded_paths(sandbox: Sandbox, settings: FileSettings) -> tuple[list[str], list[str]]:
+def guarded_paths(sandbox: SandboxRecord, settings: FileSettings) -> tuple[list[str], list[str]]:
     """The host paths that the sandbox's guest may not read, and those that it may not write."""
     guard = ShareGuard(sandbox, settings)
     for folder in shared_folders(sandbox):

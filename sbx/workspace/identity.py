@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.workspace import git
 from sbx.workspace.record import Workspace
 
@@ -19,7 +19,7 @@ class GuestGit(NamedTuple):
     ignore: str
 
 
-def for_guest(sandbox: Sandbox) -> GuestGit:
+def for_guest(sandbox: SandboxRecord) -> GuestGit:
     # Shared files appear as the agent's, and root should be able to use git on them too.
     settings = [("safe.directory", "*")]
     if sandbox.workspace == "none":

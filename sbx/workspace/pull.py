@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sbx.text import counted
 from sbx.workspace import git, lfs, nofollow, tars, trees
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
 from sbx.workspace.sources import HostRepository
-from sbx.workspace.wording import counted
 from sbx.workspace.work import Work
 
 

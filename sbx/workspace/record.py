@@ -8,7 +8,7 @@ import msgspec
 
 from sbx.state import store
 from sbx.state.files import SandboxDocument
-from sbx.state.sandbox import Mount, Sandbox
+from sbx.state.sandbox import Mount, SandboxRecord
 
 
 class Repository(msgspec.Struct):
@@ -48,7 +48,7 @@ class Workspace(SandboxDocument, kw_only=True):
     branch: str | None = None
 
 
-def branch_of(sandbox: Sandbox) -> str:
+def branch_of(sandbox: SandboxRecord) -> str:
     return f"sbx/{sandbox.name}"
 
 
@@ -77,7 +77,7 @@ class GuardState(SandboxDocument, kw_only=True):
     findings: list[Finding] = []
 
 
-def shared_folders(sandbox: Sandbox) -> list[Mount]:
+def shared_folders(sandbox: SandboxRecord) -> list[Mount]:
     """Everything of the host that the guest sees. The order is fixed: it numbers the folders in the share."""
     if sandbox.workspace != "mount":
         return list(sandbox.mounts)

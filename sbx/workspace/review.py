@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from sbx.errors import SbxError
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.workspace import git, nofollow, scan, trees
 from sbx.workspace.record import Workspace
 
@@ -123,7 +123,7 @@ def touched_since(top: str, time: float) -> dict[str, int]:
     return found
 
 
-def of_files(sandbox: Sandbox, touched: dict[str, int]) -> list[Flag]:
+def of_files(sandbox: SandboxRecord, touched: dict[str, int]) -> list[Flag]:
     """For a mounted project, where ignored files count too."""
     executable = [path for path, mode in touched.items() if stat.S_ISREG(mode) and mode & 0o100]
     new = set(executable).difference(_expected_executables(sandbox, executable))
@@ -136,7 +136,7 @@ def of_files(sandbox: Sandbox, touched: dict[str, int]) -> list[Flag]:
     return flags
 
 
-def _expected_executables(sandbox: Sandbox, paths: list[str]) -> Iterator[str]:
+def _expected_executables(sandbox: SandboxRecord, paths: list[str]) -> Iterator[str]:
     """Those that were there from the start, and what a build leaves in ignored folders."""
     for record in Workspace.of(sandbox).repositories[:1] if paths else ():
         repository = git.Git(record.git_dir, sandbox.project)

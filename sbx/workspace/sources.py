@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sbx.errors import SbxError
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.workspace import git
 from sbx.workspace.git import Git
 from sbx.workspace.record import Repository
 
 
-def kept_dir(sandbox: Sandbox) -> Path:
+def kept_dir(sandbox: SandboxRecord) -> Path:
     """Git objects that the sandbox's record refers to, stored outside the user's repositories."""
     return sandbox.folder / "kept"
 
@@ -60,7 +60,7 @@ class HostRepository:
 
 
 @contextlib.contextmanager
-def opened(sandbox: Sandbox, record: Repository) -> Iterator[HostRepository]:
+def opened(sandbox: SandboxRecord, record: Repository) -> Iterator[HostRepository]:
     work_tree = os.path.join(sandbox.project, record.path).rstrip("/")
     for place in (work_tree, f"{record.git_dir}/HEAD"):
         if not os.path.lexists(place) or os.path.realpath(os.path.dirname(place)) != os.path.dirname(place):

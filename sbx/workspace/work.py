@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
-from sbx.state.sandbox import Sandbox
+from sbx.state.sandbox import SandboxRecord
 from sbx.workspace import git, nofollow, sources, trees
 from sbx.workspace.capture import capture
 from sbx.workspace.clone import exclusion_rule
@@ -101,7 +101,7 @@ class Work:
 
 @contextlib.contextmanager
 def fetched(
-    sandbox: Sandbox, record: Workspace, scripts: GuestScripts, transfer_limit: TransferLimit
+    sandbox: SandboxRecord, record: Workspace, scripts: GuestScripts, transfer_limit: TransferLimit
 ) -> Iterator[list[Work]]:
     if record.branch is None:
         raise SbxError(f'the clone in "{sandbox.name}" was never finished', "`sbx run` finishes it")
@@ -164,7 +164,7 @@ def _report(stream: BinaryIO) -> tuple[dict[str, str], dict[str, str], list[str]
 
 
 @contextlib.contextmanager
-def mounted(sandbox: Sandbox, settings: FileSettings, touched: Sequence[str]) -> Iterator[list[Work]]:
+def mounted(sandbox: SandboxRecord, settings: FileSettings, touched: Sequence[str]) -> Iterator[list[Work]]:
     """`touched` are the files that changed since the sandbox was made, whatever git's index says."""
     with contextlib.ExitStack() as stack:
         works = []

@@ -7,6 +7,8 @@ import time
 from typing import NamedTuple
 
 from sbx.cli.main import dispatch
+from sbx.provision.spec import Spec
+from sbx.provision.steps.base import Change
 from sbx.state import store
 
 
@@ -26,6 +28,11 @@ def cli(*args, status=0):
         done = Done(dispatch([str(each) for each in args]), out.getvalue(), err.getvalue())
     assert status in (None, done.status), f"sbx {args}: {done}"
     return done
+
+
+def change_of(sandbox, new=True, agent=None, **spec):
+    """What `reconcile` hands to each step."""
+    return Change(sandbox=sandbox, spec=Spec(**spec), new=new, agent=agent, builder=None)
 
 
 def stopped_sandbox(name=None, **fields):

@@ -4,12 +4,10 @@ import os
 import subprocess
 from pathlib import Path
 
-from sbx.cli import workspace_access
-from sbx.cli.setup.step import Plan
-from sbx.cli.setup.workspace import WorkspaceStep
-from sbx.config.options import Options
+from sbx.provision import workspace_access
+from sbx.provision.steps.workspace import WorkspaceStep
 from sbx.workspace.guest_scripts import GuestScripts
-from tests.support.inline import stopped_sandbox
+from tests.support.inline import change_of, stopped_sandbox
 
 LFS_SETTINGS = (
     '[filter "lfs"]\nprocess = git-lfs filter-process\nclean = git-lfs clean -- %f\nrequired = true\n'
@@ -73,7 +71,7 @@ class Bench:
 
     def create(self, workspace="clone", name=None, **options):
         sandbox = stopped_sandbox(name)
-        plan = Plan(sandbox=sandbox, options=Options(workspace=workspace, **options), new=True)
+        plan = change_of(sandbox, workspace=workspace, **options)
         step = WorkspaceStep()
         step.check(plan)
         sandbox.store()

@@ -133,7 +133,7 @@ SABOTAGE = [
     ),
     (
         "cpus memory disk",
-        "cli/sizing",
+        "provision/sizing",
         "resize",
         "new = lambda sandbox, options: old(sandbox, change(options, cpus=2, memory=2 << 30, disk=41 << 30))",
     ),

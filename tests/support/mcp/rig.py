@@ -16,9 +16,10 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from msgspec.structs import force_setattr
 
+from sbx import events
 from sbx.audit.log import AuditLog
 from sbx.channel.relay import relay
-from sbx.cli import main
+from sbx.cli import commands, output
 from sbx.config.settings import load_settings
 from sbx.mcp.grants import HOST, McpGrant, McpGrants, grants_path
 from sbx.mcp.pins import Offer, pin
@@ -45,8 +46,8 @@ JSON = st.recursive(
 def command(*args):
     """Run an `sbx mcp` command in this process, and return what it printed: (stdout, stderr)."""
     out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        main.build("mcp")(["mcp", *map(str, args)], prog_name="sbx", standalone_mode=False)
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), events.listening(output.event):
+        commands.build("mcp").main(["mcp", *map(str, args)], prog_name="sbx", standalone_mode=False)
     return out.getvalue(), err.getvalue()
 
 

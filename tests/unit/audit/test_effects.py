@@ -1,5 +1,6 @@
 from sbx.audit import effects, reader
-from sbx.cli.records import not_undone_lines
+from sbx.audit.effects import not_undone
+from sbx.cli.records import effect_lines
 
 
 def send(log, method, path, finished=True, decision="allow", **more):
@@ -21,10 +22,10 @@ def test_a_rollback_lists_what_went_out_since_its_snapshot(log):
     send(log, "POST", "/orders", finished=False)
     log.record("mcp-result", request=log.record("mcp", decision="allow", server="mail", tool="send"))
     rollback = log.record("rollback", snapshot="s1")
-    assert not_undone_lines("abc", "s1")[1:] == [
-        "  GET a.test:443/me with key",
-        "  POST a.test:443/orders (2 times), outcome of 1 unknown",
-        "  MCP call mail.send",
+    assert effect_lines(not_undone("abc", "s1")) == [
+        "GET a.test:443/me with key",
+        "POST a.test:443/orders (2 times), outcome of 1 unknown",
+        "MCP call mail.send",
     ]
     send(log, "POST", "/after")
     assert len(effects.not_undone("abc", "s1", rollback)) == 3
@@ -34,4 +35,4 @@ def test_a_rollback_lists_what_went_out_since_its_snapshot(log):
 def test_nothing_is_said_when_nothing_went_out(log):
     log.record("snapshot", id="s1", label="good")
     send(log, "GET", "/read")
-    assert not_undone_lines("abc", "s1") == []
+    assert not_undone("abc", "s1") == []

@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -178,11 +179,13 @@ def test_rotation_does_not_launder_an_edit(small, folder, target):
 
 
 def test_a_rotation_that_was_cut_short_raises_no_alarm(small, monkeypatch):
-    def killed(*_):
-        raise KeyboardInterrupt
+    def killed(path, unlink=Path.unlink, **how):
+        if path.suffix == ".jsonl":
+            raise KeyboardInterrupt
+        unlink(path, **how)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("pathlib.Path.unlink", killed)
+        patch.setattr(Path, "unlink", killed)
         fill(small)
     assert verify("abc").condensed > 0
     assert not verify("abc").problems

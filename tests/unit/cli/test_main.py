@@ -1,16 +1,14 @@
 import errno
+import functools
 import subprocess
 import sys
 
 import pytest
-from typer import BadParameter
-from typer._click import Context
-from typer._coercion import build_runtime_param
+import typer
 
 from sbx import __version__
-from sbx.cli import attending, main
-from sbx.cli.parser import parser_for
-from sbx.errors import SbxError
+from sbx.cli import commands, main
+from sbx.cli.terminal import relay
 from sbx.state import paths, store
 from tests.support.inline import cli, stopped_sandbox
 
@@ -20,49 +18,46 @@ HEAVY = {"asyncio", "cryptography", "libvirt", "mcp", "pydantic", "rich"}
 
 
 def test_the_table_of_modules_names_every_command():
-    for module, commands in main.MODULES.items():
-        assert set(parser_for(main.build(commands[0]), []).commands) == set(commands), module
+    for module, names in commands.MODULES.items():
+        assert set(commands.build(names[0]).commands) == set(names), module
 
 
 def test_the_shortcut_past_pydantic_changes_no_value():
-    def outcome(converter, parameter, value):
+    def outcome(process, value):
         try:
-            return converter.coerce(value, parameter, Context(top))
-        except (BadParameter, SbxError) as error:
-            return str(error)
+            result = process(typer.Context(root), value)
+        except typer.TyperException as error:
+            return error.format_message()
+        return (list(result) or None) if isinstance(result, list | tuple) else result
 
-    top = parser_for(main.build(), [])
-    commands, kinds = [top], {}
-    for command in commands:
-        commands += getattr(command, "commands", {}).values()
-        command.context_class(command)
-        kinds |= {str(each.type_descriptor.validation_annotation): each for each in command.params}
-    assert len(kinds) > 5
-    for parameter in kinds.values():
-        theirs = build_runtime_param(parameter.type_descriptor)
-        assert type(parameter.get_runtime_param()) is not type(theirs)
-        for value in (None, "", " a ", "7", 7, -1, "bash", "BASH", "clone", (), ("a", "1"), ["a"]):
-            assert outcome(parameter.get_runtime_param(), parameter, value) == outcome(
-                theirs, parameter, value
-            )
+    root = commands.build()
+    parameters = [each for _, command in commands.walk(root) for each in command.params if not each.callback]
+    assert len(parameters) > 200
+    for each in parameters:
+        texts = ("", " a ", "7", "-1", "bash", "BASH", "clone")
+        many = each.multiple or each.nargs == -1
+        given = (True, False) if getattr(each, "is_flag", False) else ((), texts) if many else texts
+        for value in (None, *given):
+            theirs = outcome(functools.partial(type(each).process_value, each), value)
+            assert outcome(each.process_value, value) == theirs, (each.name, value)
 
 
 @pytest.mark.parametrize("named", [[], ["-n", "other"], ["--name", "other"]])
 @pytest.mark.parametrize("variable", ["", "shop", "other"])
 def test_the_shortcut_past_typer_changes_no_request(named, variable, monkeypatch):
-    def attend(sandbox, *request):
-        asked.append((sandbox.name, *request))
-        return attending.Outcome(7)
+    def run(*request):
+        asked.append(request)
+        return relay.Outcome(7)
 
     asked, args = [], ["exec", *named, "--", "-x", "--", "--help", ""]
     stopped_sandbox(), stopped_sandbox("other")
     monkeypatch.setenv("SBX_NAME", variable)
-    monkeypatch.setattr(attending, "attend", attend)
-    assert parser_for(main.build("exec"), args).main(args, standalone_mode=False) == 7
-    monkeypatch.setattr(main, "build", None)
+    monkeypatch.setattr(relay, "run", run)
+    assert commands.build("exec").main(args, standalone_mode=False) == 7
+    monkeypatch.setattr(commands, "build", None)
     assert main.dispatch(args) == 7
     assert asked[0] == asked[1]
-    assert asked[0][2]["argv"] == ["-x", "--", "--help", ""]
+    assert asked[0][1].argv == ["-x", "--", "--help", ""]
 
 
 def test_version():
@@ -77,7 +72,7 @@ def test_version():
         (["port", "ls", "--jsn"], 2, "hint:  sbx port ls --help\n"),
         (["port", "ls"], 1, "error: this project has no sandbox\n"),
         (["exec", "--no-such-flag"], 125, "hint:  sbx exec --help\n"),
-        ([], 2, "Usage: sbx [OPTIONS] COMMAND\n"),
+        ([], 2, "Usage: sbx [OPTIONS] COMMAND [ARGS]...\n"),
     ],
 )
 def test_mistakes_go_to_stderr_with_their_status(args, status, said):

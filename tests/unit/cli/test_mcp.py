@@ -2,14 +2,13 @@ import json
 
 import pytest
 
-from sbx.cli.setup.mcp import McpStep
-from sbx.cli.setup.step import Plan
-from sbx.config.options import Options
 from sbx.errors import SbxError
 from sbx.mcp.grants import granted_servers, load_grants
 from sbx.mcp.servers import load_servers
+from sbx.provision.steps.mcp import McpStep
 from sbx.secrets import store as secrets
 from sbx.state import store
+from tests.support.inline import change_of
 from tests.support.mcp.rig import COMMAND, command, make_sandbox, store_secret
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -96,7 +95,7 @@ def test_the_mcp_flag_grants_once_and_a_fork_inherits_only_when_asked():
     command("add", "test", "--", *COMMAND)
     parent, child, step = make_sandbox(), store.reserve("child"), McpStep()
     for wanted in ("test:echo,re*", "test"):
-        step.apply(Plan(sandbox=parent, options=Options(mcp=[wanted]), new=True))
+        step.apply(change_of(parent, mcp=[wanted]))
     assert list(load_grants(parent)["test"].pins) == ["echo", "read"]
     step.fork(parent, child, inherit_grants=False)
     assert not load_grants(child)

@@ -5,15 +5,14 @@ import pytest
 
 from sbx.audit import chain
 from sbx.audit.log import note
-from sbx.cli.setup.policy import PolicyStep, set_rules
-from sbx.cli.setup.step import Plan
-from sbx.config.options import Options
 from sbx.errors import UsageError
 from sbx.policy import store as rules
 from sbx.policy.registries import Registries
+from sbx.provision.rules import set_rules
+from sbx.provision.steps.policy import PolicyStep
 from sbx.state import store
 from sbx.supervisor import package_hosts
-from tests.support.inline import cli
+from tests.support.inline import change_of, cli
 from tests.support.proxy import Rig, store_secret
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -155,10 +154,10 @@ def test_without_a_trail_nothing_can_be_opened_but_all_can_be_shut():
 def test_the_flags_of_run_become_rules():
     sandbox, step = store.reserve(None), PolicyStep()
     with pytest.raises(UsageError):
-        step.check(Plan(sandbox=sandbox, options=Options(allow=["a b"]), new=True))
-    step.apply(Plan(sandbox=sandbox, options=Options(allow=["a.test,b.test"], preset=["locked"]), new=True))
+        step.check(change_of(sandbox, allow=["a b"]))
+    step.apply(change_of(sandbox, allow=["a.test,b.test"], preset=["locked"]))
     assert list(listed()) == step.describe(sandbox)["policy"]["rules"] == ["allow a.test", "allow b.test"]
-    assert step.greeting(sandbox) == ["It can reach a.test, b.test (`sbx policy ls`)"]
+    assert step.overview(sandbox) == ["It can reach a.test, b.test (`sbx policy ls`)"]
 
 
 @pytest.mark.parametrize("earlier", ["preset locked", "allow a.test --method GET", "deny a.test/x"])

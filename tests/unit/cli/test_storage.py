@@ -54,8 +54,8 @@ def test_prune_frees_only_what_nothing_needs(needed, unneeded):
 
 
 def test_prune_takes_a_throwaway_only_when_its_command_is_gone_and_it_holds_no_work(folders):
-    in_use, _ = stopped_sandbox("in-use", throwaway=True), stopped_sandbox("left", throwaway=True)
-    stopped_sandbox("clone", throwaway=True, workspace="clone")
+    in_use, _ = stopped_sandbox("in-use", temporary=True), stopped_sandbox("left", temporary=True)
+    stopped_sandbox("clone", temporary=True, workspace="clone")
     with files.locked(client.owner_lock(in_use)):
         assert [each["name"] for each in cli("prune", "--json").json] == ["left"]
 

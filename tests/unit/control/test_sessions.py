@@ -17,7 +17,7 @@ from sbx.channel import frames, packets
 from sbx.config.settings import Settings
 from sbx.control import client
 from sbx.control.messages import Exec
-from sbx.control.sessions import AttachedSession, run_in_guest
+from sbx.control.sessions import AttachedSession, Input, run_in_guest
 from sbx.errors import SbxError, UsageError
 from sbx.guest import session as guest_session
 from sbx.guest import sessions as guest_sessions
@@ -75,7 +75,7 @@ async def serve_as_guest(stream, op):
 
 @pytest.fixture
 def sandbox(folders, monkeypatch):
-    monkeypatch.setattr(guest_session, "Group", ProcessGroup)
+    monkeypatch.setattr(guest_session, "ControlGroup", ProcessGroup)
     monkeypatch.setattr(guest_session, "spawn", spawn)
     monkeypatch.setattr(os, "setpriority", lambda *_: None)
     made, done = stopped_sandbox(), threading.Event()
@@ -135,7 +135,7 @@ def test_many_threads_share_a_sandbox(sandbox):
 def test_another_thread_ends_a_program_and_its_children(sandbox, how):
     printed, request = [], Exec(["sh", "-c", "sleep 60 & echo $!; wait"], "/")
     with ThreadPoolExecutor(1) as pool, AttachedSession(sandbox, request) as session:
-        relaying = pool.submit(session.relay, None, lambda _: b"", lambda _, data: printed.append(data))
+        relaying = pool.submit(session.relay, Input.of(b""), lambda _, data: printed.append(data))
         child = Process.of(int(wait_for(lambda: printed)[0]))
         assert child.alive()
         if how == "signal":

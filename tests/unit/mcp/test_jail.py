@@ -5,13 +5,12 @@ import socket
 
 import pytest
 
-from sbx.cli.setup.step import Plan
-from sbx.cli.setup.workspace import WorkspaceStep
-from sbx.config.options import Options
 from sbx.errors import SbxError
 from sbx.mcp.jail import Jail, jail_of
 from sbx.mcp.placement import anchored, check_code
 from sbx.mcp.servers import Folder, ServerConfig
+from sbx.provision.steps.workspace import WorkspaceStep
+from tests.support.inline import change_of
 from tests.support.mcp.rig import COMMAND, make_sandbox, run, value
 
 
@@ -87,7 +86,7 @@ def test_a_jail_holds_only_the_named_folders(folders, network):
 def test_a_jailed_server_cannot_do_for_a_guest_what_the_guest_may_not(folders):
     folders.init_repository()
     (folders.project / ".env").write_text("KEY=hidden")
-    plan = Plan(sandbox=make_sandbox("mount"), options=Options(), new=True)
+    plan = change_of(make_sandbox("mount"))
     WorkspaceStep().check(plan)
     WorkspaceStep().apply(plan)
 

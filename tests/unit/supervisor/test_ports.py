@@ -6,9 +6,9 @@ import socket
 import pytest
 import uvloop
 
-from sbx.cli.setup import ports as publishing
 from sbx.config.settings import Settings
 from sbx.errors import SbxError
+from sbx.provision.steps import ports as publishing
 from sbx.state.ports import parse_port
 from sbx.supervisor import ports
 from sbx.supervisor.service import Context

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from sbx.cli.setup.workspace import WorkspaceStep
 from sbx.config.tables import FileSettings
 from sbx.process import Process
+from sbx.provision.steps.workspace import WorkspaceStep
 from sbx.workspace import share
 from sbx.workspace.guard import ShareGuard, guarded_paths
 from sbx.workspace.record import GuardState, shared_folders

@@ -2,14 +2,13 @@ import socket
 
 import pytest
 
-from sbx.cli.setup.step import Plan
-from sbx.cli.setup.workspace import WorkspaceStep
-from sbx.config.options import Options
 from sbx.errors import SbxError
+from sbx.provision.steps.workspace import WorkspaceStep
 from sbx.state.sandbox import Mount
 from sbx.workspace import mounts
 from sbx.workspace.secret_files import SecretFilter, named_like_a_secret
 from tests.support.cli import REPOSITORY
+from tests.support.inline import change_of
 
 
 def test_the_spellings_of_a_mount(folders):
@@ -55,15 +54,10 @@ def test_the_home_folder_is_no_project(empty):
 
 def test_an_existing_sandbox_is_never_silently_less_strict_than_asked(bench):
     sandbox = bench.create("mount", hide=["./a"])
-    WorkspaceStep().check(Plan(sandbox=sandbox, options=Options(workspace="mount", hide=["/a"]), new=False))
-    for asked in (
-        Options(workspace="clone"),
-        Options(git="ro"),
-        Options(hide=["b"]),
-        Options(mount=[".:/x"]),
-    ):
+    WorkspaceStep().check(change_of(sandbox, new=False, workspace="mount", hide=["/a"]))
+    for asked in ({"workspace": "clone"}, {"git": "ro"}, {"hide": ["b"]}, {"mount": [".:/x"]}):
         with pytest.raises(SbxError, match="what it shares is fixed"):
-            WorkspaceStep().check(Plan(sandbox=sandbox, options=asked, new=False))
+            WorkspaceStep().check(change_of(sandbox, new=False, **asked))
 
 
 def test_hiding_a_tracked_file_is_not_promised(bench, capsys):

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from sbx.cli.setup.workspace import WorkspaceStep
+from sbx.provision.steps.workspace import WorkspaceStep
 from sbx.workspace.review import reason
 from tests.support.inline import cli
 

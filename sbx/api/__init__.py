@@ -1,0 +1,111 @@
+"""All that a user can do, as calls that return values, raise `SbxError` and report progress as events.
+
+Nothing here prints or prompts. A parameter `name` is a sandbox's name or id, or None for the sandbox of the
+current folder's project. Each module is imported on first use, so that a command loads only what it needs.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sbx.config.units import Duration, Size, parse_duration, parse_size, show_duration, show_size
+from sbx.errors import (
+    AlreadyExistsError,
+    ConfirmationNeededError,
+    ConflictError,
+    DiskFullError,
+    NotFoundError,
+    NotRunningError,
+    OutputLimitError,
+    SbxError,
+    UnsavedWorkError,
+    UsageError,
+    explain,
+)
+from sbx.events import Event, listening
+from sbx.text import counted, one_line, some, visible
+from sbx.version import __version__
+
+__all__ = [
+    "AlreadyExistsError",
+    "ConfirmationNeededError",
+    "ConflictError",
+    "DiskFullError",
+    "Duration",
+    "Event",
+    "NotFoundError",
+    "NotRunningError",
+    "OutputLimitError",
+    "SbxError",
+    "Size",
+    "UnsavedWorkError",
+    "UsageError",
+    "__version__",
+    "agents",
+    "approvals",
+    "audit",
+    "copying",
+    "counted",
+    "explain",
+    "hooks",
+    "host",
+    "images",
+    "installation",
+    "lifecycle",
+    "listening",
+    "mcp_grants",
+    "mcp_import",
+    "mcp_servers",
+    "one_line",
+    "parse_duration",
+    "parse_size",
+    "policy",
+    "ports",
+    "programs",
+    "project",
+    "sandboxes",
+    "secrets",
+    "settings",
+    "show_duration",
+    "show_size",
+    "snapshots",
+    "some",
+    "ssh",
+    "storage",
+    "terminal",
+    "visible",
+    "work",
+]
+
+if TYPE_CHECKING:
+    from sbx.api import (
+        agents,
+        approvals,
+        audit,
+        copying,
+        hooks,
+        host,
+        images,
+        installation,
+        lifecycle,
+        mcp_grants,
+        mcp_import,
+        mcp_servers,
+        policy,
+        ports,
+        programs,
+        project,
+        sandboxes,
+        secrets,
+        settings,
+        snapshots,
+        ssh,
+        storage,
+        terminal,
+        work,
+    )
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.{name}")

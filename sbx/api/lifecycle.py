@@ -1,0 +1,204 @@
+"""Making, starting, stopping, resizing, forking and removing sandboxes."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from sbx import events
+from sbx.config.options import Options
+from sbx.config.units import Size
+from sbx.control import client, messages
+from sbx.control.status import state_of
+from sbx.errors import SbxError, UnsavedWorkError, UsageError
+from sbx.provision import power
+from sbx.provision.spec import Spec
+from sbx.state import store
+from sbx.state.sandbox import Mode, SandboxRecord, checked_name
+
+if TYPE_CHECKING:
+    from sbx.provision.steps.base import Change
+
+__all__ = ["Options"]
+
+
+class Ready(msgspec.Struct):
+    """A running sandbox."""
+
+    id: str
+    name: str
+    new: bool
+    workspace: Mode
+    cpus: int
+    memory: int
+    # The agent that was prepared.
+    agent: str | None
+
+
+class Fork(msgspec.Struct):
+    id: str
+    name: str
+    # Why it is not running. It exists all the same.
+    error: SbxError | None
+
+
+def _ready(change: "Change") -> Ready:
+    made = change.sandbox
+    return Ready(made.id, made.name, change.new, made.workspace, made.cpus, made.memory, change.agent)
+
+
+def _spec(options: Options, **more: Any) -> Spec:
+    return Spec(**{key: getattr(options, key) for key in Options.__struct_fields__}, **more)
+
+
+def options_from(values: dict[str, Any]) -> Options:
+    """Options from values that are written as in sbx.toml, like {"memory": "4G"}. None means not set."""
+    from sbx.config.defaults import Defaults
+    from sbx.config.reader import BadValueError, convert
+
+    if unknown := values.keys() - set(Options.__struct_fields__):
+        raise UsageError(
+            f"there is no option {min(unknown)!r}", f"there are: {', '.join(Options.__struct_fields__)}"
+        )
+    try:
+        return convert({key: value for key, value in values.items() if value is not None}, Defaults)
+    except BadValueError as error:
+        raise UsageError(error.message, error.hint) from None
+
+
+def ensure(name: str | None, options: Options, *, with_agent: bool = True) -> Ready:
+    """Create the sandbox, or add the options' grants to the one that exists, and start it."""
+    from sbx.provision import reconcile
+
+    return _ready(reconcile.ensure(name, _spec(options, default_agent=with_agent)))
+
+
+def create(name: str | None, options: Options, *, project: Path, use_defaults: bool = True) -> Ready:
+    """Always a new sandbox. Without a name it is named after the project."""
+    from sbx.provision import reconcile
+
+    spec = _spec(options, project=project, default_agent=True, use_defaults=use_defaults)
+    return _ready(reconcile.create(spec, name or project.name, exact=name is not None))
+
+
+@contextlib.contextmanager
+def temporary(
+    name: str | None,
+    options: Options,
+    *,
+    project: Path | None = None,
+    with_agent: bool = True,
+    use_defaults: bool = True,
+) -> Iterator[Ready]:
+    """A new sandbox that is removed after the block unless it is kept. It stops if this process dies."""
+    from sbx.provision import reconcile
+
+    project = project or store.project_root()
+    spec = _spec(options, project=project, default_agent=with_agent, use_defaults=use_defaults)
+    with reconcile.temporary(spec, name or f"{project.name[:40]}-tmp", exact=name is not None) as change:
+        yield _ready(change)
+
+
+def keep(name: str) -> None:
+    """Turn a temporary sandbox into an ordinary one."""
+    from sbx.provision import ownership
+
+    ownership.keep(store.require(name))
+
+
+def remove_if_temporary(sandbox_id: str) -> None:
+    from sbx.provision import ownership
+
+    if sandbox := store.lookup(sandbox_id):
+        ownership.remove_if_temporary(sandbox)
+
+
+def start(name: str | None) -> None:
+    power.start(store.require(name))
+
+
+def stop(name: str | None, *, force: bool = False) -> None:
+    """With `force`, cut the power without asking the guest."""
+    sandbox = store.require(name)
+    if force:
+        power.cut(sandbox)
+    client.start_and_send(sandbox, messages.Stop())
+
+
+def suspend(name: str | None) -> None:
+    sandbox = store.require(name)
+    if state_of(sandbox) == "stopped":
+        raise SbxError(f'sandbox "{sandbox.name}" is stopped, so there is nothing to suspend', "sbx start")
+    client.start_and_send(sandbox, messages.Suspend())
+
+
+def resume(name: str | None) -> None:
+    sandbox = store.require(name)
+    if state_of(sandbox) == "stopped":
+        events.notice(f'Sandbox "{sandbox.name}" has no saved memory, so it boots.')
+    power.start(sandbox)
+
+
+def resize(
+    name: str | None,
+    *,
+    cpus: int | None = None,
+    memory: Size | None = None,
+    disk: Size | None = None,
+    confirmed: bool = False,
+) -> None:
+    """Raises ConfirmationNeededError if the restart that it takes would end running programs."""
+    from sbx.provision.reconcile import reconcile
+
+    spec = Spec(cpus=cpus, memory=memory, disk=disk, resize=True, may_interrupt=confirmed, start=False)
+    reconcile(store.require(name), spec)
+
+
+def fork(
+    name: str | None,
+    copies: list[str] | int,
+    *,
+    snapshot: str | None = None,
+    inherit_grants: bool = False,
+    owner: contextlib.ExitStack | None = None,
+) -> list[Fork]:
+    """`copies` is their names or their number. With an `owner` they are removed when that closes."""
+    from sbx.provision import forking
+
+    copies = copies if isinstance(copies, int) else list(map(checked_name, copies))
+    made = forking.fork(store.require(name), copies, snapshot, inherit_grants, owner)
+    return [Fork(child.id, child.name, error) for child, error in made]
+
+
+def _removable(name: str | None) -> SandboxRecord:
+    """Also one that is only reserved, and by its id one whose record is damaged."""
+    if name is not None and name in store.scan()[1]:
+        return SandboxRecord(id=name, name=name, project="", workspace="none")
+    return store.require_reserved(name)
+
+
+def identify(name: str | None) -> tuple[str, str]:
+    """The id and the name of the sandbox that `remove` would take."""
+    sandbox = _removable(name)
+    return sandbox.id, sandbox.name
+
+
+def unsaved_work(name: str | None) -> str | None:
+    """What removing it would lose, in a few words. A clone is started to find out."""
+    from sbx.provision import removal
+
+    return removal.unsaved_work(_removable(name))
+
+
+def remove(name: str | None, *, force: bool = False) -> None:
+    """Raises UnsavedWorkError if work would be lost, unless that is forced."""
+    from sbx.provision import removal
+
+    sandbox = _removable(name)
+    if not force and (work := removal.unsaved_work(sandbox)):
+        raise UnsavedWorkError(
+            f'"{sandbox.name}" holds work that would be lost: {work}', "`sbx pull`, or pass --force"
+        )
+    removal.remove(sandbox)

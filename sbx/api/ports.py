@@ -1,0 +1,47 @@
+"""Reaching servers in a sandbox from the host. A port is written [[ADDRESS:]HOSTPORT:]PORT."""
+
+from collections.abc import Sequence
+
+from sbx.errors import NotFoundError
+from sbx.provision.steps import ports as publishing
+from sbx.state import store
+from sbx.state.ports import Port, parse_port, published
+
+__all__ = ["Port"]
+
+
+def publish(name: str | None, ports: Sequence[str]) -> list[Port]:
+    """All or none. A host port of 0 picks a free one."""
+    wanted = list(map(parse_port, ports))
+    return publishing.publish(store.reserve(name), *wanted)
+
+
+def unpublish(name: str | None, ports: Sequence[str]) -> None:
+    """A lone number is a host port, or else a guest port. Open connections end."""
+    sandbox = store.require_reserved(name)
+    present = published(sandbox)
+    publishing.unpublish(sandbox, *(port for text in ports for port in _named(text, present)))
+
+
+def _named(text: str, present: list[Port]) -> list[Port]:
+    asked = parse_port(text)
+    found = [port for port in present if asked.host_port in (0, port.host_port)]
+    if ":" in text:
+        found = [port for port in found if port.guest_port == asked.guest_port]
+    if text.count(":") > 1:
+        found = [port for port in found if port.address == asked.address]
+    if ":" not in text and not found:
+        found = [port for port in present if port.guest_port == asked.guest_port]
+    if not found:
+        raise NotFoundError(f"{text} is not published", "`sbx port ls` lists the ports that are")
+    return found
+
+
+def list_all(name: str | None) -> dict[Port, str]:
+    """Each with "listening", or with why it is not."""
+    sandbox = store.require_reserved(name)
+    ports = published(sandbox)
+    found = publishing.problems(sandbox) if ports else None
+    return {
+        port: "sandbox is down" if found is None else found.get(str(port), ["listening"])[0] for port in ports
+    }

@@ -1,0 +1,211 @@
+"""Storing secrets, and granting them to sandboxes. No call returns a value of one."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from sbx import events
+from sbx.audit.log import note
+from sbx.config.settings import load_settings
+from sbx.control import client
+from sbx.errors import NotFoundError, SbxError, UsageError
+from sbx.secrets import backends, bindings, grants, store
+from sbx.secrets.services import known_services
+from sbx.secrets.store import MAX_VALUE, Secret
+from sbx.state import store as sandboxes
+from sbx.state.sandbox import SandboxRecord
+
+__all__ = ["MAX_VALUE"]
+
+_SHORT_VALUE = 8
+
+
+class SecretInfo(msgspec.Struct):
+    name: str
+    source: str
+    command: str | None
+    hosts: list[str]
+    variables: list[str]
+    headers: list[str]
+    own_tokens: bool
+    updated: float | None
+    sandboxes: list[str]
+
+
+class Importable(msgspec.Struct):
+    """A known service's key that this process's environment holds."""
+
+    name: str
+    variable: str
+
+
+def names(*, with_known_services: bool = False) -> list[str]:
+    return sorted({*store.stored(), *(known_services() if with_known_services else ())})
+
+
+def list_all() -> list[SecretInfo]:
+    known = store.stored()
+    holders: dict[str, list[str]] = {}
+    for sandbox in sandboxes.scan()[0]:
+        try:
+            for each in grants.granted(sandbox):
+                known.setdefault(each.secret.name, each.secret)
+                holders.setdefault(each.secret.name, []).append(sandbox.name)
+        except SbxError as error:
+            events.warn(error.message)
+    return [_info(known[name], holders.get(name, [])) for name in sorted(known)]
+
+
+def _info(secret: Secret, holders: list[str]) -> SecretInfo:
+    source, to = secret.backend or ("command" if secret.command else "environment"), secret.binding
+    where = (to.hosts, to.variables, to.headers, to.own_tokens)
+    return SecretInfo(secret.name, source, secret.command, *where, secret.updated or None, sorted(holders))
+
+
+def chosen_backend() -> backends.Kind:
+    """Where a new value goes."""
+    if kind := load_settings().secrets.backend:
+        return kind
+    if backends.keyring_runs():
+        return "keyring"
+    events.notice(f"no keyring is running, so the value goes in {backends.FileBackend.path()} (mode 0600)")
+    return "file"
+
+
+def put(
+    secret: str,
+    value: str | Callable[[], str] | None = None,
+    *,
+    command: str | None = None,
+    ttl: float | None = None,
+    hosts: Sequence[str] = (),
+    variables: Sequence[str] = (),
+    headers: Sequence[str] = (),
+    git_user: str | None = None,
+    own_tokens: bool | None = None,
+) -> SecretInfo:
+    """Store a secret, or change the parts of one that are given. Running sandboxes use it at once.
+
+    A function for `value` is called only once the rest is found valid. `command` is run on the host for the
+    value when it is needed, and its output is kept for `ttl` seconds.
+    """
+    changed = bindings.draft(secret)
+    bindings.change(changed, list(hosts), list(variables), list(headers), git_user, own_tokens)
+    if command is not None and value is not None:
+        raise UsageError("a secret has a value or a command, not both", "leave one out")
+    if command is None and value is None and store.find(secret) is None:
+        raise store.missing(secret)
+    if ttl is not None:
+        if command is None and not (value is None and changed.command):
+            raise UsageError("--ttl is for a value that a command prints", "add --command CMD")
+        changed.ttl = float(ttl)
+    text = None
+    if command is not None:
+        changed.backend, changed.slot, changed.command = None, "", command
+        store.read(changed)  # a command that does not work is not stored
+    elif value is not None:
+        text = store.checked_value(value if isinstance(value, str) else value())
+        changed.backend, changed.command = chosen_backend(), None
+    holders = grants.holders(secret)
+    for sandbox in holders:
+        grants.check_variables(sandbox, changed)
+    store.put(changed, text)
+    _tell(holders, "changed", secret)
+    if text is not None and len(text) < _SHORT_VALUE:
+        events.warn("a value this short is masked wherever it happens to occur in an answer from its hosts")
+    return _info(changed, [each.name for each in holders])
+
+
+def _tell(affected: list[SandboxRecord], event: str, secret: str) -> None:
+    """The change takes effect everywhere, even if a sandbox hangs or its log cannot be written."""
+    try:
+        client.reload_all()  # not only the affected: any sandbox's MCP server may use it
+    finally:
+        for sandbox in affected:
+            note(sandbox, "secret", event=event, secret=secret)
+
+
+def remove(secrets: Sequence[str]) -> None:
+    """Delete them, and revoke them in every sandbox."""
+    for each in secrets:
+        if each not in store.stored() and not grants.holders(each):
+            raise NotFoundError(f'there is no secret "{each}"', "`sbx secret ls` lists them")
+    for each in dict.fromkeys(secrets):
+        holders = [sandbox for sandbox in grants.holders(each) if grants.revoke(sandbox, each)]
+        try:
+            store.remove(each)
+        finally:
+            _tell(holders, "revoked", each)
+        events.notice(f'secret "{each}" is removed')
+
+
+def importable(secrets: Sequence[str] = ()) -> list[Importable]:
+    """Those named, or else all that are not stored yet."""
+    found = []
+    for each in dict.fromkeys(secrets or known_services()):
+        if (secret := store.find(each)) is None:
+            raise NotFoundError(f'"{each}" is not a known service', store.missing(each).hint)
+        variable = grants.variable_with_value(secret)
+        if secrets and variable is None:
+            raise SbxError(f"${secret.binding.variables[0]} is not set", f"sbx secret set {each}")
+        if variable and (secrets or not secret.is_stored):
+            found.append(Importable(each, variable))
+    return found
+
+
+def hosts_of(secret: str) -> list[str]:
+    """Where it would be sent if it were stored now."""
+    draft = bindings.draft(secret)
+    bindings.change(draft)
+    return draft.binding.hosts
+
+
+def import_from_environment(found: Importable) -> SecretInfo:
+    return put(found.name, os.environ[found.variable])
+
+
+def grant(name: str | None, secrets: Sequence[str]) -> None:
+    """Commands that start from now on have the placeholders. A rule must still allow each request."""
+    wanted = [grants.grantable(each)[0] for each in secrets]
+    sandbox = sandboxes.reserve(name)
+    try:
+        for secret in wanted:
+            grants.grant(sandbox, secret.name)
+            events.notice(
+                f'"{sandbox.name}" may use secret "{secret.name}", as ${secret.binding.variables[0]}'
+            )
+    finally:
+        client.reload(sandbox)
+    _point_out_closed_hosts(sandbox, wanted)
+
+
+def _point_out_closed_hosts(sandbox: SandboxRecord, secrets: list[Secret]) -> None:
+    """A grant opens no host, which would otherwise come as a surprise."""
+    from sbx.policy import store as rules
+    from sbx.policy.decision import Request
+    from sbx.policy.names import Host
+
+    policy = rules.load(sandbox)
+    for secret in secrets:
+        places = [each.rpartition(":") for each in secret.binding.hosts if "*" not in each]
+        decisions = [
+            policy.decide(Request(Host(host), int(port), has_secret=True)) for host, _, port in places
+        ]
+        if decisions and all(each.effect == "deny" for each in decisions):
+            events.notice(f"no rule allows {decisions[0].request} yet: {decisions[0].hint}")
+
+
+def revoke(name: str | None, secrets: Sequence[str]) -> None:
+    """Requests and WebSockets that use them are cut off."""
+    sandbox = sandboxes.require_reserved(name)
+    revoked = [each for each in secrets if grants.revoke(sandbox, each)]
+    client.reload(sandbox)
+    for each in revoked:
+        note(sandbox, "secret", event="revoked", secret=each)
+        events.notice(f'"{sandbox.name}" may no longer use secret "{each}"')
+    for each in secrets:
+        if each not in revoked:
+            raise NotFoundError(
+                f'secret "{each}" is not granted to "{sandbox.name}"', "`sbx secret ls` lists the grants"
+            )

@@ -1,0 +1,70 @@
+"""Saving a sandbox's memory and disk, and going back to them."""
+
+import msgspec
+
+from sbx import events
+from sbx.audit.effects import Effect, not_undone
+from sbx.control import client, messages
+from sbx.state import store, usage
+from sbx.state.sandbox import SandboxRecord
+from sbx.vm import snapshots
+from sbx.vm.records import Machine
+
+
+class SnapshotInfo(msgspec.Struct):
+    id: str
+    label: str
+    parent: str | None
+    scope: str
+    # Of its memory, and of what was written to the disk since the snapshot before.
+    size: int
+    created: float
+    # Whether the present state descends directly from it.
+    current: bool
+
+
+def labels(name: str | None) -> list[str]:
+    sandbox = store.lookup(name)
+    return [each.label for each in snapshots.scan(sandbox)[0] if each.label] if sandbox else []
+
+
+def list_all(name: str | None) -> list[SnapshotInfo]:
+    sandbox = store.require(name)
+    found, unreadable = snapshots.scan(sandbox)
+    for error in unreadable.values():
+        events.warn(error)
+    by_id, head = {each.id: each.label for each in found}, Machine.of(sandbox).head
+
+    def info(each: snapshots.Snapshot, label: str) -> SnapshotInfo:
+        folder, parent = snapshots.folder_of(sandbox, each.id), by_id.get(each.parent or "")
+        size = usage.total([folder / snapshots.MEMORY, folder / each.layers[-1]])
+        return SnapshotInfo(each.id, label, parent, each.scope, size, each.created, each.id == head)
+
+    return [info(each, each.label) for each in found if each.label]
+
+
+def take(name: str | None, label: str | None = None) -> SnapshotInfo:
+    """The sandbox keeps running. Of a stopped one, only the disk is saved."""
+    sandbox = store.require(name)
+    label = None if label is None else snapshots.checked_label(label)
+    made = client.start_and_send(sandbox, messages.TakeSnapshot(label))
+    _mention_shared_files(sandbox, "going back will not change them")
+    return next(each for each in list_all(sandbox.id) if each.id == made.id)
+
+
+def remove(name: str | None, label: str) -> None:
+    client.start_and_send(store.require(name), messages.RemoveSnapshot(label))
+
+
+def restore(name: str | None, label: str) -> list[Effect]:
+    """The present state is kept as a snapshot first. Returns what was sent out since."""
+    sandbox = store.require(name)
+    target, _ = client.start_and_send(sandbox, messages.RestoreSnapshot(label))
+    _mention_shared_files(sandbox, "are as you left them")
+    return not_undone(sandbox.id, target.id)
+
+
+def _mention_shared_files(sandbox: SandboxRecord, outcome: str) -> None:
+    if sandbox.shares_folders:
+        shared = sandbox.project if sandbox.workspace == "mount" else "the shared folders"
+        events.notice(f"The host's files in {shared} are outside the snapshot, and {outcome}.")

@@ -1,0 +1,36 @@
+"""Reaching a sandbox with ssh, as NAME.sbx. No port is opened."""
+
+from pathlib import Path
+from typing import IO
+
+from sbx.control.sessions import run_in_guest
+from sbx.errors import SbxError
+from sbx.state import store
+
+
+def config_entries(name: str | None, *, everyone: bool = False) -> str:
+    from sbx.ssh import config
+
+    return "\n".join(
+        config.entry(each.name) for each in (store.sandboxes() if everyone else [store.require(name)])
+    )
+
+
+def install_config() -> Path:
+    """Make ~/.ssh/config include an entry for every sandbox, later ones too."""
+    from sbx.ssh import config
+
+    return config.install([each.name for each in store.sandboxes()])
+
+
+def serve(name: str, source: IO[bytes], sink: IO[bytes]) -> int:
+    """Speak the SSH protocol with the sandbox on these streams. Returns the server's exit status."""
+    from sbx.ssh import keys, server
+
+    sandbox = store.require(name)
+    files = server.files(keys.host_key(sandbox), keys.client_public_key(), sandbox.guest_root)
+    prepared = run_in_guest(sandbox, server.PREPARE, cwd="/", stdin=files, timeout=120)
+    if prepared.status:
+        said = prepared.stderr.decode(errors="replace").strip()
+        raise SbxError(f"the guest cannot serve ssh: {said}", "its image needs openssh-server")
+    return run_in_guest(sandbox, server.SERVE, cwd="/", stdin=source, stdout=sink).status

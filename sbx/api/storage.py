@@ -1,0 +1,63 @@
+"""The disk space that sbx uses."""
+
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from sbx.state import paths, store, usage
+from sbx.vm.records import snapshots_dir
+
+
+class Space(msgspec.Struct):
+    kind: str
+    name: str | None
+    size: int
+
+
+def used() -> list[Space]:
+    """A file that several share is counted once, in the first entry that has it."""
+    data, cache = paths.data_dir(), paths.cache_dir()
+    groups: list[tuple[str, str | None, list[Path]]] = [
+        ("images", None, [cache / "images", data / "images"]),
+        ("templates", None, [cache / "templates"]),
+        ("agents", None, [cache / "layers"]),
+    ]
+    for sandbox in sorted(store.sandboxes(), key=lambda each: each.created or 0):
+        rest = [path for path in sandbox.folder.glob("*") if path != snapshots_dir(sandbox)]
+        groups += [("sandbox", sandbox.name, rest), ("snapshots", sandbox.name, [snapshots_dir(sandbox)])]
+    groups += [("logs", None, [paths.log_dir()]), ("other", None, [data, cache])]
+    counted: usage.Counted = set()
+    found = [Space(kind, name, usage.total(places, counted)) for kind, name, places in groups]
+    return [each for each in found if each.size or each.kind == "sandbox"]
+
+
+def prune(older_than: float = 0, *, dry_run: bool = False) -> list[Space]:
+    """Remove what nothing needs and nothing has used for that many seconds, and return it."""
+    from sbx.image.store import pin_lock
+    from sbx.provision import leftovers, removal
+
+    removed = []
+
+    def free(item: leftovers.Leftover) -> None:
+        if older_than and leftovers.unused_for(item.path) < older_than:
+            return
+        name = item.sandbox.name if item.sandbox else item.path.name
+        removed.append(Space(item.kind, name, usage.own([item.path])))
+        if dry_run:
+            return
+        if item.sandbox:
+            removal.remove(item.sandbox)
+        elif item.path.is_dir():
+            for manifest in item.path.glob("*.json"):
+                manifest.unlink()  # first, so that what is half removed is never taken for whole
+            shutil.rmtree(item.path, ignore_errors=True)
+        else:
+            item.path.unlink()
+
+    for item in leftovers.abandoned_sandboxes():
+        free(item)
+    with pin_lock():
+        for item in leftovers.files_unneeded():
+            free(item)
+    return removed

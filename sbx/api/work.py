@@ -1,0 +1,235 @@
+"""Reviewing the work done in a sandbox, and moving commits between a clone and the host."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+import msgspec
+
+from sbx import events
+from sbx.audit.log import note
+from sbx.config.settings import load_settings
+from sbx.errors import ConflictError, UsageError
+from sbx.provision import workspace_access as access
+from sbx.provision.workspace_access import flag_lines
+from sbx.state import store
+from sbx.state.sandbox import SandboxRecord
+from sbx.text import counted, one_line, some
+from sbx.workspace import apply as applying
+from sbx.workspace import clone, review, work
+from sbx.workspace import pull as pulling
+from sbx.workspace.record import Workspace, branch_of
+from sbx.workspace.review import Flag
+from sbx.workspace.work import Commit, Work
+
+__all__ = ["Commit", "Flag", "flag_lines"]
+
+
+class FileChange(msgspec.Struct):
+    path: str
+    change: Literal["added", "modified", "deleted"]
+    uncommitted: bool
+
+
+class RepositoryChanges(msgspec.Struct):
+    # Relative to the project; empty for the top repository.
+    path: str
+    head: str | None
+    commits: list[Commit]
+    files: list[FileChange]
+    # Their tips, by name.
+    other_branches: dict[str, str]
+    # Repositories and worktrees in the guest that hold work and are not part of the project.
+    other_repositories: list[str]
+    # Also those that only undo a commit, and so are not in `files`.
+    uncommitted: list[str]
+    # Those of `other_branches` that have commits of their own.
+    unmerged_branches: list[str]
+
+
+class Diff(msgspec.Struct):
+    repositories: list[RepositoryChanges]
+    # The changed files that will later run on the host or in CI.
+    flags: list[Flag]
+    # The git hooks and settings that the guest wrote and sbx disabled.
+    disarmed: list[str]
+
+
+class PulledBranch(msgspec.Struct):
+    repository: str
+    name: str
+    tip: str
+    commits: int
+    # How many files its last commit holds that were uncommitted.
+    uncommitted: int
+    # Its previous tip, if that is no longer in its history.
+    replaced: str | None
+
+
+class PullResult(msgspec.Struct):
+    project: str
+    branches: list[PulledBranch]
+    flags: list[Flag]
+    # How many of the host's files were changed, or None if that was not asked for or not possible.
+    applied: int | None = None
+
+
+class Synced(msgspec.Struct):
+    # The sandbox's name, or a submodule's path.
+    place: str
+    branch: str
+    outcome: Literal["fetched", "current", "merged"]
+
+
+# Yields a repository's patch line by line, or with True its diffstat.
+PatchReader = Callable[[RepositoryChanges, bool], Iterator[bytes]]
+
+
+def diff(name: str | None, base: str | None = None) -> Diff:
+    with diff_with_patches(name, base) as (found, _):
+        return found
+
+
+@contextlib.contextmanager
+def diff_with_patches(name: str | None, base: str | None = None) -> Iterator[tuple[Diff, PatchReader]]:
+    """Patches can be large, so they are read inside the block. `base` is a commit of the host's."""
+    sandbox = store.require(name)
+    with _reviewed(sandbox) as (works, flags):
+        if base is not None:
+            commit = works[0].source.real.resolve(f"{base}^{{commit}}") if works and base[:1] != "-" else None
+            if not commit:
+                raise UsageError(f"{base!r} is no commit of this project", "`git log` lists them")
+            works[0].measure_from(commit)
+
+        def patch(repository: RepositoryChanges, stat: bool) -> Iterator[bytes]:
+            found = next(each for each in works if each.source.record.path == repository.path)
+            prefix = found.source.inside("")
+            shape = (
+                ["--stat=100"]
+                if stat
+                else ["--patch", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}"]
+            )
+            with found.scratch.running("diff-tree", "-r", "-M", *shape, found.baseline, found.files) as text:
+                yield from iter(lambda: text.readline(1 << 20), b"")
+
+        flags = review.ordered(flags + access.flags_of(works))
+        yield Diff(list(map(_changes, works)), flags, access.findings(sandbox)), patch
+        _warn(sandbox, works)
+
+
+@contextlib.contextmanager
+def _reviewed(sandbox: SandboxRecord) -> Iterator[tuple[list[Work], list[Flag]]]:
+    """The work, and the flags that git knows nothing of."""
+    access.require_project(sandbox)
+    access.check_share(sandbox)
+    if sandbox.workspace == "clone":
+        with access.cloned_work(sandbox) as works:
+            yield works, []
+        return
+    touched = access.touched(sandbox, sandbox.created or 0)
+    with work.mounted(sandbox, load_settings().files, list(touched)) as works:
+        if not works:
+            events.notice(
+                f"The project was not in git when the sandbox was made. Changed: {some([*touched], 20)}"
+            )
+        yield works, review.of_files(sandbox, touched)
+
+
+def _changes(found: Work) -> RepositoryChanges:
+    source = found.source
+    files = [
+        FileChange(
+            source.inside(path),
+            "deleted" if not new else "modified" if old else "added",
+            path in found.uncommitted,
+        )
+        for path, (old, new) in found.changes.items()
+    ]
+    return RepositoryChanges(
+        path=source.record.path,
+        head=found.head,
+        commits=found.commits([found.head], [found.since]),
+        files=files,
+        other_branches=found.others,
+        other_repositories=found.strays,
+        uncommitted=list(found.uncommitted),
+        unmerged_branches=[
+            name for name, tip in found.others.items() if found.commits([tip], [found.head, *source.tips])
+        ],
+    )
+
+
+def _warn(sandbox: SandboxRecord, works: Sequence[Work]) -> None:
+    for finding in access.findings(sandbox)[-10:]:
+        events.warn(finding)
+    for stray in (stray for each in works for stray in each.strays[:10]):
+        events.warn(f"{stray} is a repository or worktree with work of its own; `sbx cp` can copy it out")
+
+
+def pull(name: str | None, *, apply: bool = False) -> PullResult:
+    """Bring a clone's work to branches of the host. `apply` also changes the host's files: all or none.
+
+    Raises ConflictError, whose `result` is a PullResult, if it conflicts with the host's changes.
+    """
+    sandbox = store.require(name)
+    if sandbox.workspace != "clone":
+        flags = diff(sandbox.id).flags
+        events.notice("Nothing to pull: the project is mounted, so the work is here already.")
+        return PullResult(sandbox.project, [], flags)
+    scripts, limit, conflicts = access.remote_of(sandbox), access.transfer_limit(), list[str]()
+    with Workspace.editing(sandbox) as record, work.fetched(sandbox, record, scripts, limit) as works:
+        result = PullResult(sandbox.project, [], review.ordered(access.flags_of(works)))
+        for each in works:
+            path = each.source.record.path
+            branches, missing = pulling.pull(each, branch_of(sandbox), scripts, limit)
+            result.branches += [PulledBranch(path, *branch) for branch in branches]
+            record.store(sandbox)
+            if missing:
+                where = f" in {one_line(path)}" if path else ""
+                events.warn(f"the sandbox lacks the content of {counted(missing, 'LFS file')}{where}")
+        if not (names := [branch.name for branch in result.branches]):
+            events.notice("Nothing to pull.")
+        if apply:
+            count, conflicts = applying.apply(works, access.transfer_limit())
+            result.applied = None if conflicts else count
+        note(sandbox, "pull", branches=names, applied=result.applied is not None, flagged=len(result.flags))
+        _warn(sandbox, works)
+    if conflicts:
+        raise ConflictError(
+            f"no file was changed, because of a conflict with yours in {some(conflicts)}",
+            f"the work is safe: commit or stash yours, then `git merge {[*names, branch_of(sandbox)][0]}`",
+            result,
+        )
+    return result
+
+
+def sync(name: str | None, *, merge: bool = True) -> list[Synced]:
+    """Send the host's new commits into a clone.
+
+    Raises ConflictError, whose `result` lists the repositories that are done, if one cannot be merged.
+    """
+    sandbox = store.require(name)
+    access.require_project(sandbox)
+    if sandbox.workspace == "mount":
+        events.notice("Nothing to send: the project is mounted, so the sandbox sees your commits already.")
+        return []
+    results = clone.sync(sandbox, access.remote_of(sandbox), merge)
+    note(sandbox, "sync", outcomes=[each.outcome for each in results])
+    done, failed = [], []
+    for each in results:
+        match each.outcome:
+            case "fetched" | "current" | "merged" as outcome:
+                if outcome == "merged" or not each.path:
+                    done.append(Synced(each.path or sandbox.name, each.label, outcome))
+            case _:
+                failed.append(each)
+    if added := clone.new_submodules(sandbox):
+        events.warn(f"not carried: {some(added)} (the submodule is newer than the clone)")
+    for each in failed:
+        why = "they conflict with its work" if each.outcome == "conflict" else "it is in a merge or rebase"
+        raise ConflictError(
+            f"the commits are in {each.path or 'the sandbox'}, but not merged: {why}",
+            f"in the sandbox, commit and then `git merge host/{each.label}`",
+            done,
+        )
+    return done

@@ -1,0 +1,54 @@
+"""`doctor` and `verify`."""
+
+from typing import Annotated
+
+import typer
+
+from sbx import api
+from sbx.cli import flags, output
+from sbx.cli.flags import Json
+
+app = typer.Typer()
+
+
+@app.command(epilog="Example: sbx doctor")
+def doctor(
+    quick: Annotated[bool, typer.Option("--quick", help="Start no sandbox.")] = False, as_json: Json = False
+) -> int:
+    """Check this host, start a temporary sandbox on it, and say what to type if something fails."""
+    found = api.host.doctor(quick=quick)
+    if as_json:
+        output.as_json(found)
+    for each in () if as_json else found:
+        output.result(f"{each.status:<8} {each.check:<13} {each.detail}")
+        if each.hint:
+            output.result(f"{'':<22} hint: {each.hint}")
+    return int(any(each.status == "failed" for each in found))
+
+
+@app.command(epilog="Example: sbx verify --json")
+def verify(
+    checks: Annotated[flags.Many, typer.Argument(metavar="CHECK", help="Only these checks.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Try to escape from a temporary sandbox, as root, and judge the result from the host.
+
+    It uses files, a secret and servers of its own, and none of your sandboxes, rules or secrets.
+    """
+    results = api.host.verify(checks or [])
+    if as_json:
+        output.as_json([result._asdict() for result in results])
+    else:
+        rows = [
+            (each.check, "pass", each.promise)
+            if each.verdict == "pass"
+            else (each.check, each.verdict.upper(), f"{each.promise}: {each.detail}")
+            for each in results
+        ]
+        output.table(("CHECK", "VERDICT", "PROMISE"), rows)
+    if unmet := [result.check for result in results if result.verdict != "pass"]:
+        raise api.SbxError(
+            f"{len(unmet)} of {len(results)} checks did not pass",
+            f"do not rely on these promises on this host; `sbx verify {' '.join(unmet)}` tries them again",
+        )
+    output.notice(f"All {len(results)} checks passed.")

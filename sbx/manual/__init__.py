@@ -1,1 +1,0 @@
-"""Help, completion scripts and man pages, generated from the command line's own definition."""

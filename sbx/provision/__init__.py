@@ -1,0 +1,1 @@
+"""Making sandboxes what they should be, and removing them."""

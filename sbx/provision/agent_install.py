@@ -1,0 +1,108 @@
+"""Installing an agent: once per version, in a temporary guest, into a disk image that sandboxes share.
+
+A package's install scripts run in that guest, so the image is hostile. The host only stores it.
+"""
+
+import io
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sbx import events
+from sbx.agents import install_scripts
+from sbx.agents.profile import VERSION, Install, Profile
+from sbx.config.options import Options
+from sbx.config.units import show_duration, show_size
+from sbx.control.sessions import run_in_guest
+from sbx.errors import SbxError
+from sbx.process import failure
+from sbx.provision.spec import Builder
+from sbx.state import paths
+from sbx.state.files import locked, staging, sync
+from sbx.state.sandbox import SandboxRecord
+from sbx.text import one_line
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+_TIMEOUT = 3600
+
+
+class BoundedFile(io.BufferedWriter):
+    def __init__(self, path: Path, limit: int) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self._limit = limit
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        if self.tell() + memoryview(data).nbytes > self._limit:
+            raise SbxError(f"the installation is larger than {show_size(self._limit)}", "install less")
+        return super().write(data)
+
+
+def layer_path(name: str, install: Install, version: str) -> Path:
+    return paths.private(paths.cache_dir() / "layers") / install_scripts.file_name(name, install, version)
+
+
+def _run(guest: SandboxRecord, script: str, what: str, stdout: BoundedFile | None = None) -> bytes:
+    done = run_in_guest(guest, ["bash", "-c", script], user="root", cwd="/", stdout=stdout, timeout=_TIMEOUT)
+    if done.status:
+        # npm ends every failure with where its log is, in a guest that is about to go.
+        said = [line for line in done.stderr.splitlines() if len(line.split()) > 2 and b"log" not in line]
+        hint = "check the package and version in `sbx profile show`, and that this host reaches its registry"
+        raise failure(
+            what, b"\n".join(said[:3] if b"npm" in done.stderr[:4] else done.stderr.splitlines()), hint
+        )
+    return done.stdout
+
+
+def _build(guest: SandboxRecord, name: str, script: str, path: Path) -> None:
+    _run(guest, script, f"installing {name}")
+    with staging(path) as draft:
+        with BoundedFile(draft, install_scripts.MAX_IMAGE) as file:
+            _run(guest, f"cat {install_scripts.IMAGE}", f"copying {name} out", file)
+        sync(draft)
+        draft.chmod(0o444)
+
+
+def ensure_layer(name: str, agent: Profile, version: str, builder: Builder) -> Path:
+    assert agent.install
+    path = layer_path(name, agent.install, version)
+    if path.exists():
+        return path
+    with locked(
+        path.with_name(f".{path.name}.lock"),
+        lambda: events.notice(f"Waiting for another sbx to install {name}..."),
+    ):
+        if not path.exists():
+            events.notice(
+                f"Installing {name} {version} in a temporary sandbox. This is done once for each version..."
+            )
+            began = time.monotonic()
+            options = Options(workspace="none", preset=["packages"], allow=agent.install.allow)
+            with builder(options, f"install-{name}") as guest:
+                _build(
+                    guest,
+                    name,
+                    install_scripts.build_script(name, agent.install, version, agent.programs),
+                    path,
+                )
+            size, took = show_size(path.stat().st_size), show_duration(time.monotonic() - began)
+            events.notice(f"Installed {name} {version}: {size} in {took}.")
+    return path
+
+
+def latest_versions(wanted: dict[str, Install], builder: Builder) -> dict[str, str]:
+    """Asked in a guest: the host needs no npm, and the answer comes from the registry that will be used."""
+    found = {}
+    with builder(Options(workspace="none", preset=["packages"]), "versions") as guest:
+        for name, install in wanted.items():
+            said = _run(guest, install_scripts.latest_script(install), f"looking up {name}").decode(
+                errors="replace"
+            )
+            if not VERSION.fullmatch(said.strip()):
+                raise SbxError(
+                    f"the registry gave no version for {name}: {one_line(said, 100)!r}",
+                    f"name one: sbx profile update {name} --to VERSION",
+                )
+            found[name] = said.strip()
+    return found

@@ -1,0 +1,98 @@
+"""Making running copies of a sandbox."""
+
+import contextlib
+import contextvars
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec.structs import replace
+
+from sbx.audit.log import note
+from sbx.control import client, messages
+from sbx.errors import SbxError, UsageError
+from sbx.provision import ownership, power, removal
+from sbx.provision.reconcile import reconcile
+from sbx.provision.spec import Spec
+from sbx.provision.steps import STEPS
+from sbx.state import files, store
+from sbx.state.sandbox import SandboxRecord
+
+_PARALLEL_STARTS = 4
+
+
+def fork(
+    parent: SandboxRecord,
+    names: list[str] | int,
+    label: str | None,
+    inherit_grants: bool,
+    owner: contextlib.ExitStack | None = None,
+) -> list[tuple[SandboxRecord, SbxError | None]]:
+    """Makes all of them or none. Returns each with the error that kept it from starting, if any.
+
+    With an `owner` they are temporary, and are removed when it closes.
+    """
+    _refuse_shared(parent)
+    with contextlib.ExitStack() as held:
+        children = _reserve(parent, names, owner or held, temporary=owner is not None)
+        try:
+            source = client.start_and_send(parent, messages.SeedForks([each.id for each in children], label))
+            for child in children:
+                origin = {"parent": parent.name, "parent_id": parent.id, "snapshot": source.id}
+                note(child, "lifecycle", event="create", **origin)
+            spec = Spec(parent=parent, inherit_grants=inherit_grants, start=False)
+            children = [reconcile(child, spec).sandbox for child in children]
+        except BaseException:
+            for child in children:
+                removal.remove(child)
+            raise
+        with ThreadPoolExecutor(_PARALLEL_STARTS) as pool:
+            starts = [pool.submit(contextvars.copy_context().run, _start, child) for child in children]
+    return [(child, start.result()) for child, start in zip(children, starts, strict=True)]
+
+
+def _refuse_shared(parent: SandboxRecord) -> None:
+    if parent.workspace == "mount":
+        raise SbxError(
+            f'"{parent.name}" mounts the project, so its copies would all write to the same files',
+            "make a clone and fork that: `sbx create --clone -n base`, then `sbx fork -n base A B`",
+        )
+    if writable := [mount.host for mount in parent.mounts if not mount.read_only]:
+        raise SbxError(
+            f'"{parent.name}" can write to {writable[0]}, and so would all its copies',
+            "fork a sandbox whose mounts are all :ro",
+        )
+
+
+def _reserve(
+    parent: SandboxRecord, names: list[str] | int, owner: contextlib.ExitStack, temporary: bool
+) -> list[SandboxRecord]:
+    given = [] if isinstance(names, int) else names
+    if len(set(given)) < len(given):
+        raise UsageError("a name is given twice", "give each copy a name of its own")
+    count = names if isinstance(names, int) else len(names)
+    if count < 1:
+        raise UsageError("there is no copy to make", "ask for at least one")
+    for left in filter(None, map(store.lookup, given)):
+        if left.created is None and left.parent and not files.is_locked(client.owner_lock(left)):
+            removal.remove(left)  # of a fork that was interrupted
+    children = []
+    with store.catalogue_lock():
+        if taken := next(filter(store.lookup, given), None):
+            raise ownership.name_taken(taken)
+        for at in range(count):
+            name = given[at] if given else store.free_name(parent.name)
+            child = replace(parent, id=store.new_id(), name=name, primary=False, created=None)
+            child.parent, child.temporary = parent.name, temporary
+            ownership.own(child, owner)
+            owner.callback(ownership.remove_if_temporary, child)
+            children.append(child)
+    return children
+
+
+def _start(child: SandboxRecord) -> SbxError | None:
+    try:
+        power.start(child)
+        for step in STEPS:
+            step.forked(child)
+    except SbxError as error:
+        return SbxError(f'"{child.name}" was made, but did not start: {error.message}', error.hint)
+    return None

@@ -1,0 +1,57 @@
+"""Running set-up commands in a guest, with their output reported as notices."""
+
+import io
+import re
+from typing import IO, Any, cast
+
+from sbx import events
+from sbx.control.sessions import run_in_guest
+from sbx.errors import SbxError
+from sbx.state.guest_hooks import RUN_COMMAND
+from sbx.state.sandbox import SandboxRecord
+from sbx.text import one_line
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_MAX_LINE = 4096
+_APT = (
+    'exec 2>&1; apt-get update -qq && apt-get install -y -qq --no-install-recommends -o Dpkg::Use-Pty=0 "$@"'
+)
+
+
+class _Indented(io.RawIOBase):
+    """Reports whole lines, set off from sbx's own."""
+
+    def __init__(self) -> None:
+        self._pending = b""
+
+    def write(self, data: Any) -> int:
+        *lines, self._pending = re.split(rb"[\r\n]+", self._pending + bytes(data))
+        if len(self._pending) > _MAX_LINE:
+            lines, self._pending = [*lines, self._pending], b""
+        for line in filter(None, lines):
+            events.notice("  | " + _COLOUR.sub("", line.decode(errors="replace")))
+        return len(data)
+
+
+def install_packages(sandbox: SandboxRecord, packages: list[str], timeout: float | None) -> None:
+    events.notice(f"Installing {' '.join(packages)}")
+    argv = ["env", "DEBIAN_FRONTEND=noninteractive", "sh", "-c", _APT, "apt", *packages]
+    _run(sandbox, f"installing {' '.join(packages)}", argv, "root", "/", timeout)
+
+
+def run_shown(sandbox: SandboxRecord, command: str, *, user: str, cwd: str, timeout: float | None) -> None:
+    events.notice(f"Running {one_line(command)}")
+    argv = ["sh", "-c", f"exec {RUN_COMMAND} 2>&1", "setup", command]
+    _run(sandbox, f"`{one_line(command, 200)}`", argv, user, cwd, timeout)
+
+
+def _run(
+    sandbox: SandboxRecord, what: str, argv: list[str], user: str, cwd: str, timeout: float | None
+) -> None:
+    shown = _Indented()
+    status = run_in_guest(
+        sandbox, argv, user=user, cwd=cwd, stdout=cast(IO[bytes], shown), timeout=timeout
+    ).status
+    shown.write(b"\n")
+    if status:
+        raise SbxError(f"{what} ended with status {status}")

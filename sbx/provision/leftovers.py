@@ -1,0 +1,99 @@
+"""Finding what is on the disk and needed by nothing."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from sbx.agents import install_scripts, profile, records
+from sbx.control import client
+from sbx.errors import SbxError
+from sbx.image import custom
+from sbx.image import store as images
+from sbx.image.initramfs import guest_archive
+from sbx.state import files, paths, store
+from sbx.state.sandbox import SandboxRecord
+from sbx.vm import host, templates
+
+# A draft that is younger may be another command's work in progress.
+_DRAFT_AGE = 6 * 3600
+
+
+class Leftover(NamedTuple):
+    kind: str
+    path: Path
+    sandbox: SandboxRecord | None = None
+
+
+def unused_for(path: Path) -> float:
+    return time.time() - path.lstat().st_mtime
+
+
+def _abandoned(sandbox: SandboxRecord) -> bool:
+    """Made for one command that has since died. A clone may hold work, so only `rm` takes that."""
+    temporary = sandbox.temporary or (sandbox.created is None and sandbox.parent is not None)
+    may_hold_work = sandbox.workspace == "clone" and sandbox.created is not None
+    return temporary and not may_hold_work and not files.is_locked(client.owner_lock(sandbox))
+
+
+def abandoned_sandboxes() -> Iterator[Leftover]:
+    for sandbox in filter(_abandoned, store.scan()[0]):
+        yield Leftover("sandbox", sandbox.folder, sandbox)
+
+
+def _images(pinned: set[str]) -> Iterator[Leftover]:
+    current = {images.default_image().digest, *(each.digest for each in custom.named().values())}
+    for top, needed in ((images.pinned_dir(), pinned), (images.cached_dir(), current)):
+        for folder in top.glob("[!.]*/"):
+            if folder.name not in needed:
+                yield Leftover("image", folder)
+
+
+def _templates(pinned: set[str]) -> Iterator[Leftover]:
+    usable = {*pinned, images.default_image().digest, *(each.digest for each in custom.named().values())}
+    with contextlib.suppress(SbxError):  # without QEMU there is no telling which are stale
+        software = templates.software_key(guest_archive())
+        for folder in templates.templates_dir().glob("[!.]*"):
+            image, _, rest = folder.name.partition("-")
+            if image not in usable or not rest.startswith(software):
+                yield Leftover("template", folder)
+        for folder in (paths.cache_dir() / "qemu").glob("*"):
+            # A running libvirt looks at its emulator again when it adopts a machine.
+            if folder.name != host.qemu_identity() and not any(paths.runtime_dir().glob("*/jail.pid")):
+                yield Leftover("probe", folder)
+
+
+def _agent_layers() -> Iterator[Leftover]:
+    """A sandbox has a link of its own to each layer that it uses."""
+    current = set()
+    for name in profile.sources():
+        try:
+            if install := profile.load(name).install:
+                current.add(install_scripts.file_name(name, install, records.version_of(name, install)))
+        except SbxError:
+            return  # any of them may be this profile's
+    for file in (paths.cache_dir() / "layers").glob("[!.]*"):
+        if file.name not in current and file.stat().st_nlink == 1:
+            yield Leftover("agent", file)
+
+
+def _drafts() -> Iterator[Leftover]:
+    sandboxes = paths.data_dir() / "sandboxes"
+    for folder in sandboxes.glob(".*.gone"):
+        yield Leftover("draft", folder)
+    for top in (
+        images.cached_dir(),
+        images.pinned_dir(),
+        templates.templates_dir(),
+        paths.cache_dir() / "layers",
+    ):
+        for draft in top.glob(".*.draft"):
+            if unused_for(draft) > _DRAFT_AGE:
+                yield Leftover("draft", draft)
+
+
+def files_unneeded() -> list[Leftover]:
+    """Hold the images' pin lock until they are gone. Even a sandbox that cannot be read keeps its image."""
+    pinned = {link.readlink().name for link in (paths.data_dir() / "sandboxes").glob("[!.]*/image")}
+    return [*_images(pinned), *_templates(pinned), *_agent_layers(), *_drafts()]

@@ -1,0 +1,33 @@
+"""What a sandbox should be."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from sbx.config.options import Options
+from sbx.state.sandbox import SandboxRecord
+
+# Makes a temporary sandbox with these options and a name like this one, to install or build something in.
+Builder = Callable[[Options, str], AbstractContextManager[SandboxRecord]]
+
+
+class Spec(Options, kw_only=True):
+    """What is None or empty stays as it is, or in a new sandbox takes its default."""
+
+    # The project of a new sandbox, if not that of the current folder.
+    project: Path | None = None
+    # Whether a new sandbox starts from the user's settings and the project's trusted sbx.toml.
+    use_defaults: bool = True
+    # Whether to prepare the sandbox's usual agent if `agent` names none.
+    default_agent: bool = False
+    # The text of sbx.toml to follow from now on. What the earlier text granted is taken back.
+    project_file: str | None = None
+    # The sandbox that a new one is a fork of. It gets that one's settings, with fewer grants.
+    parent: SandboxRecord | None = None
+    inherit_grants: bool = False
+    # Without this, a size that differs from an existing sandbox's is an error.
+    resize: bool = False
+    # Whether running programs may be ended for a change that needs a restart.
+    may_interrupt: bool = False
+    # If False, a sandbox that is not running stays so.
+    start: bool = True

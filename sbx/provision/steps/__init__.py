@@ -1,0 +1,25 @@
+"""The subjects that make up a sandbox, in the order in which `reconcile` takes them."""
+
+from sbx.provision.steps.agents import AgentStep
+from sbx.provision.steps.base import Step
+from sbx.provision.steps.hooks import HookStep
+from sbx.provision.steps.machine import MachineStep
+from sbx.provision.steps.mcp import McpStep
+from sbx.provision.steps.policy import PolicyStep
+from sbx.provision.steps.ports import PortStep
+from sbx.provision.steps.project import ProjectStep
+from sbx.provision.steps.secrets import SecretStep
+from sbx.provision.steps.workspace import WorkspaceStep
+
+STEPS: tuple[Step, ...] = (
+    MachineStep(),
+    WorkspaceStep(),
+    PolicyStep(),
+    SecretStep(),
+    McpStep(),
+    AgentStep(),
+    PortStep(),
+    HookStep(),
+    # Last, since it records that the others have followed the file.
+    ProjectStep(),
+)

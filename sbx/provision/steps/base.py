@@ -1,0 +1,72 @@
+"""How a subject takes part in making, changing, showing and removing a sandbox."""
+
+from typing import Any
+
+import msgspec
+
+from sbx.config.defaults import Defaults
+from sbx.config.options import Options
+from sbx.provision.spec import Builder, Spec
+from sbx.state.sandbox import SandboxRecord
+
+
+class Change(msgspec.Struct, kw_only=True):
+    """One call of `reconcile`."""
+
+    sandbox: SandboxRecord
+    spec: Spec
+    new: bool
+    builder: Builder
+    # The settings files' values, before and after, if this change applies them.
+    old_defaults: Defaults | None = None
+    defaults: Defaults | None = None
+    # The grants to take back.
+    dropped: Options = msgspec.field(default_factory=Options)
+    # The profile to prepare, if any.
+    agent: str | None = None
+    # Whether the machine has to be started, or told of a new size, for the change to take effect.
+    needs_start: bool = False
+
+
+class Step:
+    """Every method is optional. Every run imports all steps, so each imports slow modules where used."""
+
+    def resolve(self, change: Change) -> None:
+        """Complete the change from what is stored. Stores nothing."""
+
+    def revoke(self, change: Change) -> None:
+        """Take back grants. It comes first, so that a later failure cannot keep one alive."""
+
+    def check(self, change: Change) -> None:
+        """Refuse what cannot work, before anything is granted. May fill in a new `change.sandbox`."""
+
+    def apply(self, change: Change) -> None:
+        """Store rules and grants. The VM may not exist yet; a running one is reloaded afterwards."""
+
+    def started(self, change: Change) -> None:
+        """The VM runs. If this fails for a new sandbox, the sandbox is removed."""
+
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        """Store what the child takes over, before it first starts."""
+
+    def forked(self, child: SandboxRecord) -> None:
+        """The child runs."""
+
+    def unsaved_work(self, sandbox: SandboxRecord) -> str | None:
+        """What removing the sandbox would lose, in a few words."""
+        return None
+
+    def removed(self, sandbox: SandboxRecord) -> None:
+        """Drop whatever is kept outside `sandbox.folder`, which still exists."""
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        """Entries for `inspect`. Must not wake the sandbox."""
+        return {}
+
+    def overview(self, sandbox: SandboxRecord) -> list[str]:
+        """A line on what it can see, reach or use."""
+        return []
+
+    def summary(self, sandbox: SandboxRecord, since: float) -> list[str]:
+        """For the end of a run: what changed or was blocked."""
+        return []

@@ -1,0 +1,68 @@
+"""Setting a guest up: packages, `setup`, then the first `start`."""
+
+from typing import Any
+
+from sbx import events
+from sbx.config.defaults import Defaults
+from sbx.config.settings import load_settings
+from sbx.control import client, messages
+from sbx.errors import SbxError
+from sbx.provision.guest_commands import install_packages, run_shown
+from sbx.provision.steps.base import Change, Step
+from sbx.state import files
+from sbx.state.guest_hooks import GuestHooks
+from sbx.state.sandbox import SandboxRecord
+
+
+class HookStep(Step):
+    def apply(self, change: Change) -> None:
+        if change.defaults:
+            _set_commands(change.sandbox, change.defaults)
+
+    def started(self, change: Change) -> None:
+        if _is_due(GuestHooks.of(change.sandbox)):
+            with files.locked(
+                change.sandbox.folder / "setup.lock", lambda: events.notice("Waiting for set-up")
+            ):
+                _set_up(change.sandbox)
+
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        if GuestHooks.path(parent).exists():
+            GuestHooks.of(parent).save(GuestHooks.path(child))
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        hooks = GuestHooks.of(sandbox)
+        return {"packages": hooks.packages, "setup": hooks.setup, "start": hooks.start}
+
+
+def _set_commands(sandbox: SandboxRecord, wanted: Defaults) -> None:
+    if wanted.packages or wanted.setup or wanted.start or GuestHooks.path(sandbox).exists():
+        with GuestHooks.edit(GuestHooks.path(sandbox)) as hooks:
+            hooks.packages, hooks.setup, hooks.start = wanted.packages, wanted.setup, wanted.start
+
+
+def _is_due(hooks: GuestHooks) -> bool:
+    missing = set(hooks.packages) - set(hooks.installed) or set(hooks.setup) - set(hooks.done)
+    return bool(missing or (hooks.start and not hooks.ready))
+
+
+def _set_up(sandbox: SandboxRecord) -> None:
+    timeout = load_settings().hooks.setup_timeout
+    hooks = GuestHooks.of(sandbox)
+    try:
+        if packages := [name for name in hooks.packages if name not in hooks.installed]:
+            install_packages(sandbox, packages, timeout)
+            with GuestHooks.edit(GuestHooks.path(sandbox)) as stored:
+                stored.installed += packages
+        for command in (each for each in hooks.setup if each not in hooks.done):
+            run_shown(sandbox, command, user="agent", cwd=sandbox.guest_root, timeout=timeout)
+            with GuestHooks.edit(GuestHooks.path(sandbox)) as stored:
+                stored.done.append(command)
+    except SbxError as error:
+        remedy = "fix `packages` or `setup` in sbx.toml (then `sbx trust`) or in your settings"
+        raise SbxError(f"set-up failed: {error.message}", error.hint or remedy) from None
+    if not hooks.ready:
+        with GuestHooks.edit(GuestHooks.path(sandbox)) as stored:
+            stored.ready = True
+        for problem in client.send(sandbox, messages.RunStartHooks()):
+            events.warn(problem)

@@ -1,0 +1,119 @@
+"""A sandbox's size, image and variables."""
+
+import msgspec
+
+from sbx import events
+from sbx.audit.log import note
+from sbx.config.options import Options
+from sbx.config.settings import load_settings
+from sbx.config.units import show_size
+from sbx.control import client, messages
+from sbx.control.status import state_of
+from sbx.errors import ConfirmationNeededError, SbxError
+from sbx.image import store as images
+from sbx.provision import power, sizing
+from sbx.provision.steps.base import Change, Step
+from sbx.state import store
+from sbx.state.sandbox import SandboxRecord
+from sbx.vm import disks, host, kvm
+
+
+def ensure_image(name: str) -> images.Image:
+    host.check_programs()
+    kvm.choose_accel(load_settings().accel)
+    return images.ensure(name, events.notice, host.check_builder)
+
+
+class MachineStep(Step):
+    def check(self, change: Change) -> None:
+        sandbox, spec = change.sandbox, change.spec
+        if change.new:
+            sizing.set_defaults(sandbox)
+            sizing.resize(sandbox, spec)
+            sandbox.image, sandbox.auth = spec.image or images.DEFAULT, spec.auth or "key"
+            sandbox.env, sandbox.agent = spec.env, spec.agent
+        elif spec.resize:
+            _check_resize(change)
+        else:
+            _refuse_other_machine(sandbox, spec)
+
+    def apply(self, change: Change) -> None:
+        sandbox, spec = change.sandbox, change.spec
+        if change.new:
+            _pin_image(sandbox, spec)
+        elif spec.resize:
+            _resize(change)
+        elif spec.env or (spec.agent and not sandbox.agent) or spec.max_lifetime is not None:
+            with store.editing(sandbox) as change.sandbox:
+                change.sandbox.env |= spec.env
+                change.sandbox.agent = change.sandbox.agent or spec.agent
+                sizing.resize(change.sandbox, Options(max_lifetime=spec.max_lifetime))
+
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        images.pin(images.of(parent), child)
+
+
+def _pin_image(sandbox: SandboxRecord, wanted: Options) -> None:
+    image = ensure_image(sandbox.image)
+    least = disks.virtual_size(image.folder / image.manifest.layers[-1])
+    if wanted.disk is not None and sandbox.disk < least:
+        raise SbxError(
+            f'the image "{sandbox.image}" needs a larger disk', f"pass --disk {show_size(least)} or more"
+        )
+    sandbox.disk = max(sandbox.disk, least)
+    store.replace(sandbox)
+    client.warm_up(sandbox)
+    images.pin(image, sandbox)
+
+
+def _resized(sandbox: SandboxRecord, wanted: Options) -> SandboxRecord:
+    resized = msgspec.structs.replace(sandbox)
+    sizing.resize(resized, wanted)
+    return resized
+
+
+def _refuse_other_machine(sandbox: SandboxRecord, wanted: Options) -> None:
+    resized = _resized(sandbox, wanted)
+    for flag in ("cpus", "memory", "disk"):
+        has, asked = getattr(sandbox, flag), getattr(resized, flag)
+        if has != asked:
+            show = str if flag == "cpus" else show_size
+            raise SbxError(
+                f'sandbox "{sandbox.name}" exists, with --{flag} {show(has)}',
+                f"sbx resize -n {sandbox.name} --{flag} {show(asked)}",
+            )
+    for flag in ("image", "auth"):
+        if getattr(wanted, flag) not in (None, has := getattr(sandbox, flag)):
+            raise SbxError(
+                f'sandbox "{sandbox.name}" was made with --{flag} {has}, which cannot change',
+                "make another with -n NAME, or `sbx rm` this one first",
+            )
+
+
+def _needs_restart(sandbox: SandboxRecord, wanted: Options) -> bool:
+    resized = _resized(sandbox, wanted)
+    return (resized.cpus, resized.memory) != (sandbox.cpus, sandbox.memory) and state_of(sandbox) != "stopped"
+
+
+def _check_resize(change: Change) -> None:
+    sandbox, spec = change.sandbox, change.spec
+    if _resized(sandbox, spec).disk < sandbox.disk:
+        raise SbxError(
+            f"a disk cannot shrink, and this one has {show_size(sandbox.disk)}",
+            "it takes only the space in use",
+        )
+    must_ask = _needs_restart(sandbox, spec) and not spec.may_interrupt
+    if must_ask and any(not each.exit for each in power.programs(sandbox)):
+        raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
+
+
+def _resize(change: Change) -> None:
+    sandbox, restart = change.sandbox, _needs_restart(change.sandbox, change.spec)
+    change.needs_start = restart or state_of(sandbox) == "running"
+    if restart:
+        events.notice(f'Restarting "{sandbox.name}" with its new size')
+        client.start_and_send(sandbox, messages.Stop())
+    with store.editing(sandbox) as sandbox:
+        sizing.resize(sandbox, change.spec)
+    change.sandbox = sandbox
+    note(sandbox, "lifecycle", event="resize", cpus=sandbox.cpus, memory=sandbox.memory, disk=sandbox.disk)

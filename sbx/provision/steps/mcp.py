@@ -1,0 +1,134 @@
+"""Granting MCP servers: by `--mcp`, by sbx.toml, and on behalf of `sbx mcp grant`."""
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from sbx import events
+from sbx.audit.log import note
+from sbx.audit.reader import records
+from sbx.config.options import Options
+from sbx.config.settings import load_settings
+from sbx.control import client, messages
+from sbx.errors import SbxError, UsageError
+from sbx.mcp.grants import McpGrant, McpGrants, grants_path, load_grants
+from sbx.provision.steps.base import Change, Step
+from sbx.state import store
+from sbx.state.sandbox import SandboxRecord
+
+if TYPE_CHECKING:
+    from sbx.mcp.pins import Offer
+    from sbx.mcp.servers import ServerConfig
+
+
+def offer_of(
+    name: str, server: "ServerConfig", sandbox: SandboxRecord | None, grant: McpGrant | None
+) -> "Offer":
+    """Runs the server for a moment, the way that the sandbox would."""
+    from sbx.mcp.survey import survey
+    from sbx.supervisor.mcp_launch import prepare_launch
+
+    settings = load_settings()
+    questions = grant.questions if grant else frozenset()
+    return survey(name, prepare_launch(server, sandbox, settings), settings, questions)
+
+
+def terms(grant: McpGrant) -> dict[str, Any]:
+    """A grant as it is shown and logged: the pinned tools by name only."""
+    said: dict[str, Any] = msgspec.to_builtins(grant)
+    del said["server"], said["instructions"]
+    return said | {"pins": list(grant.pins), "arguments": list(map(str, grant.arguments))}
+
+
+def save_grant(sandbox: SandboxRecord, name: str, grant: McpGrant) -> None:
+    """The caller reloads the sandbox."""
+    said = {key: value for key, value in terms(grant).items() if value}
+    note(sandbox, "grant", of="mcp", event="granted", server=name, **said)
+    with McpGrants.edit(grants_path(sandbox)) as stored:
+        stored.grants[name] = grant
+
+
+def _requested(options: Options) -> dict[str, list[str]]:
+    """By server, the tools asked for: NAME:GLOB,GLOB. No glob means everything that the server has."""
+    wanted: dict[str, list[str]] = {}
+    for text in options.mcp:
+        name, colon, rest = text.partition(":")
+        globs = [glob.strip() for glob in rest.split(",") if glob.strip()]
+        if colon and not globs:
+            raise UsageError(f"{text!r} names no tool", f"write {name} for all of them, or {name}:GLOB")
+        wanted.setdefault(name.strip(), []).extend(globs)
+    return wanted
+
+
+class McpStep(Step):
+    def revoke(self, change: Change) -> None:
+        for name in _requested(change.dropped):
+            if name in load_grants(change.sandbox):
+                with McpGrants.edit(grants_path(change.sandbox)) as stored:
+                    stored.grants.pop(name, None)
+                note(change.sandbox, "grant", of="mcp", event="revoked", server=name)
+
+    def check(self, change: Change) -> None:
+        if not change.spec.mcp:
+            return
+        from sbx.mcp import launch, placement
+        from sbx.mcp.servers import require_server
+        from sbx.supervisor.mcp_launch import guest_writable
+
+        writable = guest_writable(change.sandbox)
+        for name in _requested(change.spec):
+            if (server := require_server(name)).command:
+                placement.check_code(server, writable, launch.search_path(server, writable))
+
+    def apply(self, change: Change) -> None:
+        for name, tools in _requested(change.spec).items():
+            from sbx.mcp.pins import pin
+            from sbx.mcp.servers import require_server
+
+            server, present = require_server(name), load_grants(change.sandbox).get(name)
+            if present and present.server == server.id:
+                if present.tools != (tools or ["*"]):
+                    events.notice(
+                        f'MCP server "{name}" keeps the grant that it has; `sbx mcp grant` changes it'
+                    )
+                continue
+            rest = [] if tools else ["*"]
+            grant = McpGrant(server=server.id, tools=tools or ["*"], resources=rest, prompts=rest)
+            pin(grant, offer_of(name, server, change.sandbox, grant))
+            save_grant(change.sandbox, name, grant)
+
+    def started(self, change: Change) -> None:
+        """A server that runs for another sandbox may be pointed at a folder that this guest can now write."""
+        if change.new and change.sandbox.shares_folders:
+            for other in store.sandboxes():
+                if other.id != change.sandbox.id and grants_path(other).exists():
+                    with contextlib.suppress(SbxError):
+                        client.send(other, messages.Reload(), timeout=5)
+
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        for name, grant in load_grants(parent).items() if inherit_grants else ():
+            save_grant(child, name, grant)
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        return {"mcp": {name: terms(grant) for name, grant in load_grants(sandbox).items()}}
+
+    def overview(self, sandbox: SandboxRecord) -> list[str]:
+        named = [f"{name} ({len(grant.pins)} tools)" for name, grant in load_grants(sandbox).items()]
+        return [f"MCP servers, which run outside the sandbox: {', '.join(named)}"] if named else []
+
+    def summary(self, sandbox: SandboxRecord, since: float) -> list[str]:
+        if not grants_path(sandbox).exists():
+            return []
+        calls = refused = 0
+        withheld = set()
+        for record in records(sandbox.id, kinds=("mcp", "mcp-server"), since=since):
+            if record["kind"] == "mcp":
+                calls += record.get("count", 1)
+                refused += record.get("count", 1) * (record.get("decision") == "deny")
+            elif record.get("event") == "withheld":
+                withheld.add(record["server"])
+        lines = [f"MCP calls: {calls}, of which {refused} refused (`sbx mcp log`)"] if calls else []
+        return lines + [
+            f"new or changed tools are withheld: `sbx mcp grant {name}` shows them" for name in withheld
+        ]

@@ -1,0 +1,60 @@
+"""Secrets, as `run`, `create` and `fork` deal with them."""
+
+import contextlib
+import os
+from typing import Any
+
+from sbx import events
+from sbx.audit.log import note
+from sbx.control import client, messages
+from sbx.egress.trust import authority_path
+from sbx.provision.steps.base import Change, Step
+from sbx.secrets import grants
+from sbx.state.files import write_atomic
+from sbx.state.sandbox import SandboxRecord
+
+
+def _offer_environment(sandbox: SandboxRecord) -> None:
+    """The supervisor may be older than the variable, so it gets the value over its socket."""
+    values = {
+        secret.name: value
+        for secret, _, variable in grants.granted(sandbox)
+        if variable and not secret.is_stored and (value := os.environ.get(variable, "").strip())
+    }
+    if values:
+        client.send(sandbox, messages.OfferSecrets(values), timeout=60)
+
+
+class SecretStep(Step):
+    def revoke(self, change: Change) -> None:
+        for name in change.dropped.secret:
+            if grants.revoke(change.sandbox, name):
+                note(change.sandbox, "secret", event="revoked", secret=name)
+
+    def check(self, change: Change) -> None:
+        for name in change.spec.secret:
+            grants.grantable(name)
+
+    def apply(self, change: Change) -> None:
+        for name in change.spec.secret:
+            grants.grant(change.sandbox, name)
+
+    def started(self, change: Change) -> None:
+        _offer_environment(change.sandbox)
+        for secret, _, _ in grants.granted(change.sandbox) if change.spec.env else ():
+            for name in change.spec.env.keys() & secret.binding.variables:
+                events.warn(f'--env {name} hides the placeholder of secret "{secret.name}" from the guest')
+
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        grants.pass_on(parent, child, with_grants=inherit_grants)
+        # Its running programs have loaded the parent's CA. Sharing it opens nothing: the key stays on
+        # the host, and a guest only ever talks to its own supervisor.
+        with contextlib.suppress(FileNotFoundError):
+            write_atomic(authority_path(child), authority_path(parent).read_bytes())
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        return {"secrets": [each.secret.name for each in grants.granted(sandbox)]}
+
+    def overview(self, sandbox: SandboxRecord) -> list[str]:
+        names = [each.secret.name for each in grants.granted(sandbox)]
+        return [f"secrets: {', '.join(names)} (it holds only placeholders)"] if names else []

@@ -1,0 +1,187 @@
+"""The workspace's part in making, forking, describing and removing a sandbox."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from sbx import events
+from sbx.config.settings import load_settings
+from sbx.errors import SbxError, UsageError
+from sbx.provision import workspace_access as access
+from sbx.provision.steps.base import Change, Step
+from sbx.state.sandbox import SandboxRecord
+from sbx.text import counted, some
+from sbx.workspace.record import GuardState, Workspace, branch_of, shared_folders
+
+# How long a guest may take to report its work when the user did not ask for it.
+_TIMEOUT = 300
+_MAX_LINES = 10
+
+
+class WorkspaceStep(Step):
+    def check(self, change: Change) -> None:
+        if change.new:
+            _choose_shares(change)
+        elif differing := _differing_flag(change):
+            raise SbxError(
+                f'sandbox "{change.sandbox.name}" was made without {differing}, and what it shares is fixed',
+                "make another with -n NAME, or `sbx rm` this one first",
+            )
+
+    def apply(self, change: Change) -> None:
+        if change.new and (folder := _holding_sbx(change.sandbox)):
+            events.warn(
+                f"{folder} holds sbx itself, so whatever runs in this sandbox can run code on the host. "
+                "Give an agent --clone here"
+            )
+        if change.new and change.sandbox.workspace != "none":
+            from sbx.workspace import discovery
+
+            record = discovery.discover(change.sandbox)
+            record.store(change.sandbox)
+            if tracked := discovery.tracked_but_hidden(change.sandbox, record):
+                events.warn(f"--hide cannot hide what is committed of {some(tracked)}: git's history has it")
+
+    def started(self, change: Change) -> None:
+        sandbox = change.sandbox
+        if sandbox.workspace == "clone" and not Workspace.of(sandbox).branch:
+            from sbx.workspace import clone
+
+            events.notice("Cloning the project into the sandbox")
+            for why, left in clone.create(sandbox, load_settings().files, access.remote_of(sandbox)).items():
+                events.warn(f"not carried: {some(left)} ({why})")
+
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        if parent.workspace == "clone":
+            from sbx.workspace import clone
+
+            clone.inherit(parent, child)
+
+    def forked(self, child: SandboxRecord) -> None:
+        if child.workspace == "clone":
+            from sbx.workspace import clone
+
+            clone.rename_branch(child, access.remote_of(child))
+
+    def unsaved_work(self, sandbox: SandboxRecord) -> str | None:
+        if sandbox.workspace != "clone":
+            return None
+        from sbx.workspace import pull
+
+        try:
+            if not Workspace.of(sandbox).branch:
+                return None
+            with access.cloned_work(sandbox, _TIMEOUT) as works:
+                unsaved = pull.unsaved(works)
+        except SbxError as error:
+            return f"whatever is in its clone, which cannot be checked ({error.message})"
+        return unsaved and f"{unsaved} (not pulled)"
+
+    def removed(self, sandbox: SandboxRecord) -> None:
+        if sandbox.shares_folders:
+            access.leave_share(sandbox)
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        record = Workspace.of(sandbox)
+        return {
+            "shared": shared_folders(sandbox),
+            "branch": record.branch,
+            "disarmed": [str(each) for each in GuardState.of(sandbox).findings],
+        }
+
+    def overview(self, sandbox: SandboxRecord) -> list[str]:
+        guarded = "all of .git is" if sandbox.git == "ro" else "git's hooks and settings are"
+        lines = {
+            "mount": f"Files: {sandbox.project}, live. Secret files are hidden; {guarded} read-only.",
+            "clone": f"Files: a private clone on branch {branch_of(sandbox)}. `sbx pull` brings it back.",
+            "none": "Files: an empty /workspace. `sbx cp` moves files in and out.",
+        }
+        return [lines[sandbox.workspace]] + [
+            f"Also shared: {each.host} at {each.guest}{', read-only' * each.read_only}"
+            for each in sandbox.mounts
+        ]
+
+    def summary(self, sandbox: SandboxRecord, since: float) -> list[str]:
+        if sandbox.workspace == "none" and not sandbox.mounts:
+            return []
+        try:
+            return _summary(sandbox, since)
+        except SbxError as error:
+            return [f"The changes could not be reviewed: {error.message}"]
+
+
+def _summary(sandbox: SandboxRecord, since: float) -> list[str]:
+    from sbx.workspace import pull, review
+
+    access.check_share(sandbox)
+    lines = access.findings(sandbox, since)[-_MAX_LINES:]
+    if sandbox.workspace == "mount" and (touched := access.touched(sandbox, since)):
+        lines.append(f"{counted(len(touched), 'file')} written in the project; `sbx diff` shows the changes.")
+        lines += access.flag_lines(review.of_files(sandbox, touched), _MAX_LINES)
+    elif sandbox.workspace == "clone" and access.is_running(sandbox):
+        with access.cloned_work(sandbox, _TIMEOUT) as works:
+            if unsaved := pull.unsaved(works):
+                lines.append(f"Not pulled yet: {unsaved}. See `sbx diff`, then `sbx pull`.")
+                lines += access.flag_lines(access.flags_of(works), _MAX_LINES)
+    return lines
+
+
+def _holding_sbx(sandbox: SandboxRecord) -> str | None:
+    """A checkout of sbx, or a project whose virtual environment has it."""
+    writable = [each.host for each in sandbox.mounts if not each.read_only]
+    writable += [sandbox.project] if sandbox.workspace == "mount" else []
+    return next(filter(Path(__file__).resolve().is_relative_to, writable), None)
+
+
+def _choose_shares(change: Change) -> None:
+    """Fill in what a new sandbox shares, if it may."""
+    from sbx.workspace import casing, discovery, git, mounts, nofollow, secret_files
+
+    sandbox, options = change.sandbox, change.spec
+    sandbox.workspace, sandbox.git = options.workspace or "mount", options.git or "rw"
+    sandbox.mounts = list(dict.fromkeys(map(mounts.parse, options.mount)))
+    sandbox.hide = [secret_files.normal_glob(glob, sandbox.project) for glob in options.hide]
+    places = [mount.guest for mount in sandbox.mounts] + [sandbox.guest_root]
+    shared = [mount.host for mount in sandbox.mounts]
+    if sandbox.workspace == "none":
+        places.pop()  # a mount may stand in for the empty workspace
+    else:
+        shared.append(sandbox.project)
+    if sandbox.workspace == "mount" and (git_dir := git.locate(sandbox.project)):
+        shared.append(git.common_dir(git_dir))
+    for path in shared:
+        if not nofollow.is_utf8(path):
+            raise UsageError(f"the name of {path!r} is not UTF-8", "rename it")
+        mounts.check_shareable(path)
+    for folder in (
+        *(each.host for each in sandbox.mounts),
+        *[sandbox.project] * (sandbox.workspace == "mount"),
+    ):
+        casing.check_shareable(folder)
+    mounts.check_guest_paths(places)
+    if sandbox.workspace == "clone" and not git.locate(sandbox.project):
+        raise discovery.no_repository(sandbox)
+    if (
+        sandbox.workspace == "mount"
+        and sandbox.git == "ro"
+        and not os.path.lexists(f"{sandbox.project}/.git")
+    ):
+        raise SbxError(f"--git ro needs a repository, and {sandbox.project} is none", "run `git init` first")
+
+
+def _differing_flag(change: Change) -> str | None:
+    sandbox, options = change.sandbox, change.spec
+    if options.workspace not in (None, sandbox.workspace):
+        return f"--workspace {options.workspace}"
+    if options.git not in (None, sandbox.git):
+        return f"--git {options.git}"
+    if options.mount or options.hide:
+        from sbx.workspace import mounts, secret_files
+
+        for text in options.mount:
+            if mounts.parse(text) not in sandbox.mounts:
+                return f"--mount {text}"
+        for glob in options.hide:
+            if secret_files.normal_glob(glob, sandbox.project) not in sandbox.hide:
+                return f"--hide {glob}"
+    return None

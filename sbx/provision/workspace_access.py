@@ -1,0 +1,104 @@
+"""Reaching a sandbox's workspace, and checking what the guest did to it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, BinaryIO
+
+from sbx import events
+from sbx.config.settings import load_settings
+from sbx.control import client, messages
+from sbx.control.sessions import run_in_guest
+from sbx.control.status import state_of
+from sbx.errors import NotRunningError, SbxError
+from sbx.provision import power
+from sbx.state.sandbox import SandboxRecord
+from sbx.text import one_line
+from sbx.workspace import review
+from sbx.workspace.guest_scripts import GuestScripts, TransferLimit
+from sbx.workspace.record import GuardState, Workspace
+from sbx.workspace.review import Flag
+
+if TYPE_CHECKING:
+    from sbx.workspace.guard import ShareGuard
+    from sbx.workspace.work import Work
+
+# File times come from a clock that lags by a tick.
+_TICK = 0.02
+
+
+def remote_of(sandbox: SandboxRecord, user: str = "agent", timeout: float | None = None) -> GuestScripts:
+    """Starts the sandbox."""
+
+    def run(argv: list[str], stdin: bytes | BinaryIO, stdout: BinaryIO | None) -> tuple[int, bytes, bytes]:
+        return run_in_guest(sandbox, argv, user=user, cwd="/", stdin=stdin, stdout=stdout, timeout=timeout)
+
+    power.start(sandbox)
+    return GuestScripts(run, sandbox.guest_root)
+
+
+def is_running(sandbox: SandboxRecord) -> bool:
+    return state_of(sandbox) == "running"
+
+
+def transfer_limit() -> TransferLimit:
+    return TransferLimit(load_settings().files.max_transfer)
+
+
+def require_project(sandbox: SandboxRecord) -> None:
+    if sandbox.workspace == "none":
+        raise SbxError(
+            f'sandbox "{sandbox.name}" has no copy of a project', "`sbx cp` moves files in and out"
+        )
+
+
+@contextlib.contextmanager
+def cloned_work(sandbox: SandboxRecord, timeout: float | None = None) -> "Iterator[list[Work]]":
+    from sbx.workspace import work
+
+    with work.fetched(
+        sandbox, Workspace.of(sandbox), remote_of(sandbox, timeout=timeout), transfer_limit()
+    ) as works:
+        yield works
+
+
+def touched(sandbox: SandboxRecord, since: float) -> dict[str, int]:
+    return review.touched_since(sandbox.project, since - _TICK)
+
+
+def flags_of(works: "Sequence[Work]") -> list[Flag]:
+    return [flag for each in works for flag in review.of_work(each)]
+
+
+def flag_lines(flags: Sequence[Flag], most: int | None = None) -> list[str]:
+    flags = review.ordered(flags)
+    lines = [f"  {one_line(flag.path, 300)}  {flag.why}" for flag in flags[:most]]
+    lines += [f"  and {len(flags) - len(lines)} more: `sbx diff` lists them"] * (len(flags) > len(lines))
+    return ["Look at these before you use them on the host:", *lines] if lines else []
+
+
+def check_share(sandbox: SandboxRecord, at_rest: bool = False) -> None:
+    """Disable the git hooks and config that the guest wrote, also if its supervisor has died."""
+    if sandbox.shares_folders:
+        try:
+            client.send(sandbox, messages.CheckWorkspace(at_rest), timeout=120)
+        except NotRunningError:
+            if GuardState.of(sandbox).armed:
+                _unwatched(sandbox).sweep(at_rest=True)
+
+
+def leave_share(sandbox: SandboxRecord) -> None:
+    """The last check, which a supervisor that was killed never made."""
+    if sandbox.shares_folders and GuardState.of(sandbox).armed:
+        guard = _unwatched(sandbox)
+        guard.on_finding = lambda finding: events.warn(str(finding))
+        guard.close()
+
+
+def _unwatched(sandbox: SandboxRecord) -> "ShareGuard":
+    from sbx.workspace.guard import ShareGuard
+
+    return ShareGuard(sandbox, load_settings().files)
+
+
+def findings(sandbox: SandboxRecord, since: float = 0) -> list[str]:
+    return [str(each) for each in GuardState.of(sandbox).findings if each.time >= since]

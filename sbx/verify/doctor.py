@@ -1,0 +1,167 @@
+"""Checking the host. These are the checks that start-up runs, but they go on after a failure."""
+
+import importlib.util
+import os
+import pwd
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from sbx import process
+from sbx.config.options import Options
+from sbx.config.settings import load_settings, settings_path
+from sbx.config.units import show_size
+from sbx.control.sessions import run_in_guest
+from sbx.errors import SbxError, explain
+from sbx.image import mirror
+from sbx.image import store as images
+from sbx.provision.reconcile import builder
+from sbx.state import paths, store
+from sbx.supervisor import unit
+from sbx.vm import host, kvm
+from sbx.vm.records import SAVES_SHARES
+
+
+class Diagnosis(msgspec.Struct):
+    check: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+    hint: str | None = None
+
+
+class _CaveatError(SbxError):
+    """Sandboxes run, but not at their best."""
+
+
+def _settings() -> str:
+    load_settings()
+    return str(settings_path()) if settings_path().exists() else "the defaults"
+
+
+def _folders() -> str:
+    for folder in (paths.config_dir, paths.cache_dir, paths.log_dir):
+        folder()
+    host.check_run_dir(paths.runtime_dir() / store.new_id())
+    for error in store.scan()[1].values():
+        raise _CaveatError(error.message, error.hint)
+    return str(paths.data_dir())
+
+
+def _qemu() -> str:
+    host.check_programs()
+    version = host.qemu_version()
+    if tuple(map(int, version.split("."))) < SAVES_SHARES:
+        raise _CaveatError(
+            f"QEMU {version} cannot save the memory of a sandbox with shared folders, so those start cold",
+            "upgrade QEMU; on Debian 12 it is in bookworm-backports",
+        )
+    return version
+
+
+def _libvirt() -> str:
+    if importlib.util.find_spec("libvirt") is None:
+        raise SbxError("libvirt-python is not installed", "install sbx again, with libvirt's headers present")
+    if os.geteuid() == 0 and not any(each.pw_name in ("libvirt-qemu", "qemu") for each in pwd.getpwall()):
+        raise SbxError("as root, libvirt needs its own account to exist", "useradd --system libvirt-qemu")
+    from sbx.vm.hypervisor import probe
+
+    return probe()
+
+
+def _acceleration() -> str:
+    setting = load_settings().accel
+    if kvm.choose_accel(setting) == "tcg":
+        hint = "sbx config set accel auto" if setting == "tcg" else kvm.how_to_enable()
+        raise _CaveatError(kvm.TCG_NOTICE, hint)
+    return "KVM"
+
+
+def _namespaces() -> str:
+    host.check_namespaces()
+    return "allowed"
+
+
+def _image() -> str:
+    if images.default_image().is_complete:
+        return "built"
+    host.check_builder()
+    mirror.require()
+    return "will be built on first use"
+
+
+def _session() -> str:
+    if not unit.available():
+        raise _CaveatError(
+            "no systemd runs for you, so sandboxes have no limits on the host and may end with your session",
+            "log in directly or by ssh, not with su; on Debian and Ubuntu, install dbus-user-session",
+        )
+    if unit.lingers():
+        return "each sandbox is a systemd unit, and runs on after you log out"
+    return (
+        "each sandbox is a systemd unit, and suspends when you log out (not after `loginctl enable-linger`)"
+    )
+
+
+def _sandbox() -> str:
+    """Only the real thing shows that libvirt, QEMU, the file server and their jails work together here."""
+    if not images.default_image().is_complete:
+        raise _CaveatError("none was started, since there is no image yet", "sbx image build && sbx doctor")
+    with tempfile.TemporaryDirectory(prefix="sbx-doctor-", dir="/tmp") as shared:
+        Path(shared, ".env").write_text("hidden")
+        options = Options(workspace="none", mount=[f"{shared}:/workspace"], preset=["locked"])
+        with builder(options, "doctor") as sandbox:
+            done = run_in_guest(
+                sandbox, ["sh", "-c", "cat .env >seen; docker info"], cwd="/workspace", timeout=300
+            )
+        if done.status:
+            raise process.failure(
+                "`docker info` in a sandbox", done.stderr, "`sbx image rm default` rebuilds its image"
+            )
+        if Path(shared, "seen").read_text():
+            raise SbxError(
+                "a sandbox could read a hidden file", "use only --clone on this host, and report this"
+            )
+    return "one started, wrote to a shared folder, and ran Docker"
+
+
+def _git() -> str:
+    return process.run(["git", "--version"], hint="install git").stdout.decode().split()[2]
+
+
+def _space() -> str:
+    host.check_space(paths.data_dir(), load_settings().limits.host_reserve)
+    return f"{show_size(host.free_space(paths.data_dir()))} free"
+
+
+_CHECKS: dict[str, Callable[[], str]] = {
+    "settings": _settings,
+    "folders": _folders,
+    "qemu": _qemu,
+    "libvirt": _libvirt,
+    "acceleration": _acceleration,
+    "namespaces": _namespaces,
+    "image": _image,
+    "git": _git,
+    "space": _space,
+    "session": _session,
+}
+
+
+def _run(name: str, check: Callable[[], str]) -> Diagnosis:
+    try:
+        return Diagnosis(name, "ok", check())
+    except (SbxError, OSError) as error:
+        told = explain(error) or SbxError(str(error))
+        return Diagnosis(
+            name, "warning" if isinstance(error, _CaveatError) else "failed", told.message, told.hint
+        )
+
+
+def diagnose(quick: bool) -> list[Diagnosis]:
+    found = [_run(name, check) for name, check in _CHECKS.items()]
+    if not quick and all(each.status != "failed" for each in found):
+        found.append(_run("sandbox", _sandbox))
+    return found
