@@ -95,7 +95,7 @@ install_missing_packages() {
     # Not -y: refreshing the lists without upgrading the whole system can break it.
     arch) as_root pacman -S --needed --noconfirm "${missing[@]}" ;;
     suse) as_root zypper --non-interactive install --no-recommends "${missing[@]}" ;;
-    esac || fail "could not install ${missing[*]}" "mend what it says above, or upgrade the system, and run this again"
+    esac || fail "could not install ${missing[*]}" "fix what it says above, or upgrade the system, and run this again"
 }
 
 refresh_package_lists() {

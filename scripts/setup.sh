@@ -71,7 +71,7 @@ install_python_packages() {
     constraints >"$venv/constraints.txt"
     (cd "$venv" && "$venv/bin/python" -I -m pip install --quiet --disable-pip-version-check \
         --constraint constraints.txt --editable "$target") ||
-        fail "pip could not install sbx" "mend what it says above; docs/hosts.md lists the system packages"
+        fail "pip could not install sbx" "fix what it says above; docs/hosts.md lists the system packages"
     echo "$wanted $kind" >"$stamp"
 }
 

@@ -1,11 +1,9 @@
-import os
-
 import pytest
 from hypothesis import settings
 
 from sbx import events
 from sbx.cli import output
-from tests.support.cli import CACHE, REPOSITORY, Sbx
+from tests.support.cli import CACHE, REPOSITORY, Sbx, using
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -37,12 +35,7 @@ module_sbx = pytest.fixture(_installation, name="module_sbx", scope="module")
 
 
 @pytest.fixture
-def folders(sbx, monkeypatch):
+def folders(sbx):
     """Makes code in this process use the folders of the `sbx` fixture, which it returns, and print events."""
-    for key in os.environ.keys() - sbx.env.keys() - {"PYTEST_CURRENT_TEST"}:
-        monkeypatch.delenv(key)
-    for key, value in sbx.env.items():
-        monkeypatch.setenv(key, value)
-    monkeypatch.chdir(sbx.project)
-    with events.listening(output.event):
+    with using(sbx), events.listening(output.event):
         yield sbx

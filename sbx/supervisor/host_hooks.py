@@ -49,7 +49,7 @@ def vetted_environment(hook: Path) -> dict[str, str]:
     try:
         real = hook.resolve(strict=True)
     except (OSError, RuntimeError):
-        raise SbxError(f"the hook {hook} is a broken link", "mend it or remove it") from None
+        raise SbxError(f"the hook {hook} is a broken link", "fix it or remove it") from None
     for top in untrusted:
         if real.is_relative_to(top):
             raise SbxError(
@@ -98,7 +98,7 @@ async def run_hook(event: str, message: dict[str, Any], timeout: float) -> None:
         except TimeoutError:
             raise SbxError(
                 f"the {event} hook did not end within {timeout:g} s",
-                f"mend {hook}, or `sbx config set hooks.timeout 2m`",
+                f"fix {hook}, or `sbx config set hooks.timeout 2m`",
             ) from None
         finally:
             if child.returncode is None:

@@ -249,7 +249,7 @@ def locate(work_tree: str) -> str | None:
         return None
     git_dir = named_git_dir(work_tree)
     if git_dir is None or not os.path.lexists(f"{git_dir}/HEAD"):
-        raise SbxError(f"{work_tree}/.git leads to no repository", "`git worktree repair` may mend it")
+        raise SbxError(f"{work_tree}/.git leads to no repository", "`git worktree repair` may fix it")
     if not links_back(git_dir, work_tree):
         raise SbxError(
             f"{work_tree}/.git leads to {common_dir(git_dir)}, which does not name it as a work tree",

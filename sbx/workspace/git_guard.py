@@ -208,4 +208,4 @@ class GitGuard:
         except FileNotFoundError:
             return
         except OSError as error:
-            self._report(path, f"COULD NOT BE DISARMED ({error.strerror}): look at it before you run git")
+            self._report(path, f"COULD NOT BE QUARANTINED ({error.strerror}): look at it before you run git")

@@ -1,5 +1,6 @@
 """The real `sbx` command, with folders of its own."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 import pexpect
+import pytest
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 # Images, templates and agent layers take minutes to make, so they are kept between runs.
@@ -35,6 +37,18 @@ def environment(top, cache):
         "SBX_RUNTIME_DIR": str(top / "run"),
         "GIT_CONFIG_NOSYSTEM": "1",
     }
+
+
+@contextlib.contextmanager
+def using(sbx):
+    """Makes code in this process use the folders of an `Sbx`."""
+    with pytest.MonkeyPatch.context() as patch:
+        for key in os.environ.keys() - sbx.env.keys() - {"PYTEST_CURRENT_TEST"}:
+            patch.delenv(key)
+        for key, value in sbx.env.items():
+            patch.setenv(key, value)
+        patch.chdir(sbx.project)
+        yield
 
 
 def wait_for(condition, timeout=90, every=0.2):

@@ -27,3 +27,9 @@ def test_the_security_page_names_files_and_tests_that_exist():
     assert tests and files
     assert [name for name in tests if f"def {name}(" not in written] == []
     assert [name for name in files if not (REPOSITORY / "sbx" / name).exists()] == []
+
+
+def test_the_architecture_page_names_files_that_exist():
+    files = re.findall(r"`([\w/]+\.py)`", (REPOSITORY / "docs/architecture.md").read_text())
+    assert files
+    assert [name for name in files if not (REPOSITORY / "sbx" / name).exists()] == []

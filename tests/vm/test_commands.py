@@ -183,7 +183,7 @@ def test_qemu_has_no_network_and_no_file_but_its_own(box):
         assert os.path.exists(path) and not os.path.exists(f"{qemu}/root{path}")
 
 
-def test_a_throwaway_leaves_the_projects_sandbox_alone(box):
+def test_a_temporary_sandbox_leaves_the_projects_sandbox_alone(box):
     box.sh("touch ~/kept")
     done = box("run", "--rm", "--", "sh", "-c", "test ! -e ~/kept && touch made && exit 3", check=False)
     assert done.returncode == 3, done.stderr

@@ -240,7 +240,7 @@ def test_the_death_of_the_file_server_stops_the_sandbox_and_is_told(sbx):
     assert "file server" in wait_for(lambda: listed(sbx, "shop")["reason"])
 
 
-def test_a_throwaways_machine_ends_with_its_command(sbx):
+def test_a_temporary_sandboxs_machine_ends_with_its_command(sbx):
     flags = ["--rm", "-n", "passing", "--workspace", "none", "--preset", "locked"]
     with sbx.popen(
         "run", *flags, "--", "sh", "-c", "echo; sleep 1000", stdout=subprocess.PIPE, stdin=subprocess.DEVNULL

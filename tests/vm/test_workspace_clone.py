@@ -98,7 +98,7 @@ def test_a_fork_works_on_a_branch_of_its_own(shop):
     shop("rm", "--yes", "twin")
 
 
-def test_a_throwaway_run_keeps_its_work(sbx):
+def test_a_temporary_run_keeps_its_work(sbx):
     sbx.init_repository()
     said = sbx("run", "--rm", "--clone", "--", "bash", "-c", "echo all: >Makefile").stderr
     assert "is kept" in said and "Makefile  runs on build" in said

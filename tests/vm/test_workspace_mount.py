@@ -83,7 +83,7 @@ def test_hooks_and_settings_cannot_be_written(shop):
     assert possible(shop, *attempts, "mv .git moved", "mv .git/hooks .git/moved", "rm .git/config") == []
 
 
-def test_what_is_planted_for_the_hosts_git_is_disarmed_and_reported(shop):
+def test_what_is_planted_for_the_hosts_git_is_quarantined_and_reported(shop):
     plant = f"""git init -q nested; git -C nested commit -q --allow-empty -m Nested; git add nested
         git -C nested config core.fsmonitor 'touch {shop.top}/ran'
         cp -r nested/.git .git/other; echo other >.git/commondir; echo all: >Makefile"""

@@ -53,7 +53,7 @@ def test_prune_frees_only_what_nothing_needs(needed, unneeded):
     assert [each.exists() for each in needed + unneeded] == [True] * len(needed) + [False] * len(unneeded)
 
 
-def test_prune_takes_a_throwaway_only_when_its_command_is_gone_and_it_holds_no_work(folders):
+def test_prune_takes_a_temporary_sandbox_only_when_its_command_is_gone_and_it_holds_no_work(folders):
     in_use, _ = stopped_sandbox("in-use", temporary=True), stopped_sandbox("left", temporary=True)
     stopped_sandbox("clone", temporary=True, workspace="clone")
     with files.locked(client.owner_lock(in_use)):
