@@ -34,9 +34,9 @@ def measure(report):
         for _ in range(ROUNDS):
             new.append(timed(sbx, "run", "-n", "new", "--workspace", "none", "--", *READY))
             held.append(listed(sbx, "new")["memory_used"] / 1e6)
-            sbx("rm", "--force", "new")
+            sbx("rm", "--force", "--purge", "new")
             mounted.append(timed(sbx, "run", "--", *READY))
-            sbx("rm", "--force")
+            sbx("rm", "--force", "--purge")
             floor.append(asyncio.run(bare_restore(recording)))
             resumes.append(resumed(sbx))
         boots = []

@@ -75,7 +75,7 @@ def sample(count):
             if mode == "mount":
                 memory = peak_memory(supervisor_of(sbx, mode).pid) / 2**20
             found[mode] |= {"start": [took], "memory": [memory]}
-            sbx("rm", "--force", mode)
+            sbx("rm", "--force", "--purge", mode)
     finally:
         sbx.destroy()
     return found

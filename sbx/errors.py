@@ -93,4 +93,6 @@ def explain(error: BaseException) -> SbxError | None:
 
 
 def disk_full(detail: str = "") -> SbxError:
-    return DiskFullError(f"the disk is full{detail}", "free some space; `sbx df` and `sbx prune` help")
+    return DiskFullError(
+        f"the disk is full{detail}", "free some space; `sbx df` and `sbx prune --purge` help"
+    )

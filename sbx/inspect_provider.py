@@ -106,7 +106,7 @@ class SbxEnvironment(SandboxEnvironment):
         client = AsyncClient()
         for each in await client.list():
             if _NAME.fullmatch(each.name) and id in (None, each.name):
-                await (await client.get(each.id)).remove(force=True)
+                await (await client.get(each.id)).remove(force=True, purge=True)
 
     async def exec(
         self,

@@ -152,6 +152,9 @@ class Profile(Section, kw_only=True):
     login: Login | None = None
     mcp: Mcp | None = None
     personal: Personal | None = None
+    # Where the agent reads its user's instructions. sbx adds its own to the first that the user has, or else
+    # writes the last.
+    instructions: list[str] = []
 
     def __post_init__(self) -> None:
         require(self.command and self.command[0], "command", "the command is empty", 'write it like ["name"]')
@@ -160,6 +163,7 @@ class Profile(Section, kw_only=True):
         _check_rules("model", self.model)
         _check_variables(self.env)
         _check_paths("files", *self.files, settings=True)
+        _check_paths("instructions", *self.instructions)
 
     @property
     def programs(self) -> dict[str, str]:

@@ -11,16 +11,14 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from sbx.config import jsonc
+
 Table = dict[str, Any]
 Keys = tuple[str, ...]
 
 GATEWAY = "http://mcp.sbx.internal/"
 # tomlkit is slow on large files.
 _MAX_TOML = 256 * 1024
-# An open string or comment runs to the end, so that no input is scanned twice.
-_STRING = r'("[^"\\]*(?:\\.[^"\\]*)*"?)'
-_COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*[}}\]])", re.DOTALL)
 _FIELD = re.compile(r"\{(\w+)\}")
 _ABSENT = object()
 
@@ -32,20 +30,21 @@ def parse(path: str, data: bytes) -> Table:
         if len(data) > _MAX_TOML:
             raise ValueError("it is too large")
         return tomllib.loads(text)
-    try:
-        table = json.loads(text)
-    except ValueError:
-        bare = _LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text))
-        table = json.loads(bare) if bare.strip() else {}
+    table = jsonc.loads(text)
     if not isinstance(table, dict):
         raise ValueError("it does not hold an object")
     return table
 
 
 def loses_comments(path: str, data: bytes) -> bool:
-    """Whether `render` would drop comments from this file."""
-    found = _COMMENT.finditer(data.decode(errors="replace"))
-    return not path.endswith(".toml") and any(match[1] is None for match in found)
+    """Whether `render` would drop anything from this file, which `parse` accepts."""
+    if path.endswith(".toml") or not data.strip():
+        return False
+    try:
+        json.loads(data)
+    except ValueError:
+        return True
+    return False
 
 
 def render(path: str, before: bytes, table: Table) -> bytes:

@@ -52,6 +52,7 @@ __all__ = [
     "installation",
     "lifecycle",
     "listening",
+    "mcp_calls",
     "mcp_grants",
     "mcp_import",
     "mcp_servers",
@@ -72,6 +73,7 @@ __all__ = [
     "ssh",
     "storage",
     "terminal",
+    "trash",
     "visible",
     "work",
 ]
@@ -87,6 +89,7 @@ if TYPE_CHECKING:
         images,
         installation,
         lifecycle,
+        mcp_calls,
         mcp_grants,
         mcp_import,
         mcp_servers,
@@ -101,6 +104,7 @@ if TYPE_CHECKING:
         ssh,
         storage,
         terminal,
+        trash,
         work,
     )
 else:

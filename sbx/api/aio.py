@@ -156,5 +156,5 @@ class AsyncClient:
 
 def _discard(*sandboxes: Sandbox) -> None:
     for sandbox in sandboxes:
-        sandbox.remove(force=True)
+        sandbox.remove(force=True, purge=True)
         sandbox.close()

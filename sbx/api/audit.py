@@ -138,3 +138,11 @@ def _joined(stored: Iterable[Record], under_way: dict[int, Record], ends: bool) 
                 yield under_way.pop(next(iter(under_way)))
     if ends:
         yield from under_way.values()
+
+
+def summary(trail: Trail, since: float | None = None) -> list[str]:
+    """What the last run did, or else all that was done since that time, in sentences."""
+    from sbx.provision import account
+
+    sandbox = store.lookup(trail.id)
+    return account.recall(trail.id, sandbox if sandbox and sandbox.created else None, since)

@@ -213,10 +213,10 @@ class Sandbox:
         with self._call():
             api.lifecycle.stop(self.id, force=force)
 
-    def remove(self, *, force: bool = False) -> None:
-        """Raises UnsavedWorkError for a clone with work that was not pulled, unless that is forced."""
+    def remove(self, *, force: bool = False, purge: bool = False) -> None:
+        """To the trash, unless `purge`. Without `force`, unpulled work raises UnsavedWorkError."""
         with self._call():
-            api.lifecycle.remove(self.id, force=force)
+            api.lifecycle.remove(self.id, force=force, purge=purge)
 
     def allow(self, *hosts: str) -> None:
         with self._call():
@@ -235,9 +235,11 @@ class Sandbox:
         with self._call():
             return api.work.diff(self.id)
 
-    def pull(self, *, apply: bool = False) -> "PullResult":
+    def pull(
+        self, *, apply: bool = False, paths: Sequence[str] = (), confirmed: bool = False
+    ) -> "PullResult":
         with self._call():
-            return api.work.pull(self.id, apply=apply)
+            return api.work.pull(self.id, apply=apply, paths=paths, confirmed=confirmed)
 
 
 class Files:

@@ -94,6 +94,7 @@ def _counting(sandbox: SandboxRecord, source: str, target: str) -> Iterator[Copy
             events.emit(events.Event("progress", f"Copying: {Copied(stats.files, stats.size)}"))
 
     stats = CopyStats(report)
+    note(sandbox, "copy-start", source=source, target=target)  # the only record, if this process is killed
     try:
         yield stats
     finally:

@@ -15,7 +15,7 @@ from sbx.control.status import state_of
 from sbx.errors import SbxError, UnsavedWorkError, UsageError
 from sbx.provision import power
 from sbx.provision.spec import Spec
-from sbx.state import store
+from sbx.state import store, trash
 from sbx.state.sandbox import Mode, SandboxRecord, checked_name
 
 if TYPE_CHECKING:
@@ -127,6 +127,25 @@ def stop(name: str | None, *, force: bool = False) -> None:
     client.start_and_send(sandbox, messages.Stop())
 
 
+def restart(name: str | None) -> None:
+    sandbox = store.require(name)
+    client.start_and_send(sandbox, messages.Stop())
+    power.start(sandbox)
+
+
+def rename(name: str | None, new_name: str) -> None:
+    from sbx.provision.reconcile import reconcile
+
+    reconcile(store.require(name), Spec(name=checked_name(new_name), start=False))
+
+
+def relocate(name: str) -> None:
+    """Follow a project that was moved to the current folder. A mount is stopped first."""
+    from sbx.provision.reconcile import reconcile
+
+    reconcile(store.require(name), Spec(project=store.project_root(), start=False))
+
+
 def suspend(name: str | None) -> None:
     sandbox = store.require(name)
     if state_of(sandbox) == "stopped":
@@ -174,8 +193,8 @@ def fork(
 
 def _removable(name: str | None) -> SandboxRecord:
     """Also one that is only reserved, and by its id one whose record is damaged."""
-    if name is not None and name in store.scan()[1]:
-        return SandboxRecord(id=name, name=name, project="", workspace="none")
+    if name is not None and name in (*store.scan()[1], *store.without_record()):
+        return trash.unreadable(name)
     return store.require_reserved(name)
 
 
@@ -192,13 +211,32 @@ def unsaved_work(name: str | None) -> str | None:
     return removal.unsaved_work(_removable(name))
 
 
-def remove(name: str | None, *, force: bool = False) -> None:
-    """Raises UnsavedWorkError if work would be lost, unless that is forced."""
+def has_own_files(name: str | None) -> bool:
+    """Whether the workspace of a sandbox without a project holds anything, or cannot be checked."""
+    from sbx.control.sessions import run_in_guest
+
+    sandbox = store.require(name)
+    if sandbox.workspace != "none":
+        return False
+    try:
+        argv = ["/usr/bin/find", sandbox.guest_root, "-mindepth", "1", "-print", "-quit"]
+        found = run_in_guest(sandbox, argv, user="root", cwd="/", timeout=60, helper="list_files")
+    except SbxError:
+        return True
+    return bool(found.status or found.stdout)
+
+
+def remove(name: str | None, *, force: bool = False, purge: bool = False) -> bool:
+    """Raises UnsavedWorkError if it holds work, unless that is forced. Returns whether it is in the trash."""
     from sbx.provision import removal
+    from sbx.provision import trash as emptying
 
     sandbox = _removable(name)
     if not force and (work := removal.unsaved_work(sandbox)):
         raise UnsavedWorkError(
-            f'"{sandbox.name}" holds work that would be lost: {work}', "`sbx pull`, or pass --force"
+            f'"{sandbox.name}" holds work that would be lost: {work}',
+            "`sbx pull` saves it, after `sbx resume LABEL` if it is in a snapshot; or pass --force",
         )
-    removal.remove(sandbox)
+    removal.remove(sandbox, purge=purge)
+    emptying.expire()
+    return any(each.id == sandbox.id for each in trash.entries())

@@ -1,6 +1,8 @@
 """Starting programs in a sandbox, and attaching to them. A stopped or suspended sandbox is started."""
 
 import os
+import signal
+from collections.abc import Iterator
 
 import msgspec
 
@@ -9,7 +11,7 @@ from sbx.control import client, messages
 from sbx.control.messages import Exit, SessionInfo
 from sbx.control.sessions import AttachedSession, Input
 from sbx.errors import SbxError, UsageError
-from sbx.provision import power
+from sbx.provision import cloning, power
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 
@@ -31,6 +33,8 @@ class Command(msgspec.Struct):
     timeout: float | None = None
     # The agent that it is.
     label: str = ""
+    # Whether `sbx log --summary` takes it for a run.
+    is_run: bool = False
 
 
 def agent_command(name: str | None, agent: str, args: list[str], *, terminal: bool) -> Command:
@@ -57,6 +61,7 @@ def attach(name: str | None, program: str, size: Size = None) -> AttachedSession
 
 
 def _request(sandbox: SandboxRecord, command: Command, size: Size, detach: bool = False) -> messages.Exec:
+    cloning.finish(sandbox)
     start = guest_folder(sandbox) if command.from_here else sandbox.guest_root
     return messages.Exec(
         argv=command.argv,
@@ -68,6 +73,7 @@ def _request(sandbox: SandboxRecord, command: Command, size: Size, detach: bool 
         size=size,
         detach=detach,
         label=command.label,
+        is_run=command.is_run,
     )
 
 
@@ -78,7 +84,7 @@ def guest_folder(sandbox: SandboxRecord) -> str:
     except FileNotFoundError:
         return sandbox.guest_root
     inside = sandbox.workspace != "none" and f"{here}/".startswith(f"{sandbox.project}/")
-    return here if inside else sandbox.guest_root
+    return sandbox.guest_root + here.removeprefix(sandbox.project) if inside else sandbox.guest_root
 
 
 def list_all(name: str | None) -> list[SessionInfo]:
@@ -86,16 +92,57 @@ def list_all(name: str | None) -> list[SessionInfo]:
     return power.programs(store.require(name))
 
 
-def choose(name: str | None, wanted: str | None) -> SessionInfo:
-    """The best one to attach to, of those whose id starts with `wanted` or that are that agent."""
+def matching(name: str | None, wanted: str | None) -> list[SessionInfo]:
+    """Those whose id starts with `wanted`, or that are that agent or command."""
     sandbox = store.require(name)
     found = power.programs(sandbox)
     if wanted is not None:
-        found = [each for each in found if each.id.startswith(wanted) or each.label == wanted]
+        found = [
+            each
+            for each in found
+            if each.id.startswith(wanted) or wanted in (each.label, *map(os.path.basename, each.argv[:1]))
+        ]
         if not found:
             raise UsageError(f'there is no program "{wanted}" in "{sandbox.name}"', "`sbx ps` lists them")
+    return found
+
+
+def choose(name: str | None, wanted: str | None) -> SessionInfo:
+    """The best match to attach to."""
     # Taking over another command's pipes would end that command.
-    free = [each for each in found if each.terminal or not each.attached]
+    free = [each for each in matching(name, wanted) if each.terminal or not each.attached]
     if not free:
-        raise SbxError(f'nothing in "{sandbox.name}" can be attached to', "`sbx run` starts a program")
+        raise SbxError(
+            f'nothing in "{store.require(name).name}" can be attached to', "`sbx run` starts a program"
+        )
     return max(free, key=lambda each: (not each.exit, each.terminal, not each.attached, each.started))
+
+
+def kill(name: str | None, wanted: str | None, number: int | None = None, grace: float = 10) -> SessionInfo:
+    """End the one running match, and all that it started. With a signal's `number`, only send that."""
+    sandbox = store.require(name)
+    running = [each for each in matching(sandbox.id, wanted) if not each.exit]
+    if not running:
+        raise SbxError(f'no such program is running in "{sandbox.name}"', "`sbx ps` lists them")
+    if len(running) > 1:
+        raise UsageError(f"{len(running)} programs could be meant", "give an id from `sbx ps`")
+    request = messages.SignalSession(running[0].id, number or signal.SIGTERM, None if number else grace)
+    client.send(sandbox, request)
+    return running[0]
+
+
+def output(name: str | None, wanted: str | None, *, follow: bool = False) -> Iterator[bytes]:
+    """The latest match's recent output, escape sequences included. Nobody who is attached is disturbed."""
+    sandbox = store.require(name)
+    if not (found := [each for each in matching(sandbox.id, wanted) if each.terminal or not each.attached]):
+        raise SbxError(
+            f'"{sandbox.name}" keeps the output of no such program',
+            "it keeps that of programs with a terminal, as from `sbx run -d`, until the sandbox stops",
+        )
+    request = messages.ReadOutput(max(found, key=lambda each: each.started).id, wait=follow)
+    while True:
+        piece = client.send(sandbox, request)
+        yield piece.data
+        if piece.ended or not follow:
+            return
+        request.start = piece.end

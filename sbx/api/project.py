@@ -1,22 +1,28 @@
 """The current project's sbx.toml: writing one, and trusting it."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from sbx.agents import profile
 from sbx.config.reader import BadValueError, located
+from sbx.config.settings import load_settings
 from sbx.errors import AlreadyExistsError, SbxError
 from sbx.policy import presets
-from sbx.project import file, survey
+from sbx.project import file, restrictions, survey
 from sbx.project import trust as trusted
+from sbx.project.applied import Applied, follows_a_file
 from sbx.project.effects import effects
 from sbx.provision.reconcile import reconcile
 from sbx.provision.spec import Spec
-from sbx.provision.steps.project import Applied, follows_a_file
+from sbx.provision.steps.project import is_in_force
+from sbx.secrets import store as secrets
 from sbx.state import store
 from sbx.state.files import write_atomic
+from sbx.workspace.record import Workspace
 
 
 class ProjectReview(msgspec.Struct):
@@ -38,7 +44,11 @@ def init(agent: str | None = None, *, force: bool = False) -> Path:
         raise AlreadyExistsError(f"{path} already exists", "edit it, or pass --force to replace it")
     if agent is not None:
         profile.load(agent)
-    write_atomic(path, survey.generate(root, agent).encode(), 0o666)
+    mounts = [each for each in store.sandboxes() if (each.project, each.workspace) == (str(root), "mount")]
+    own = load_settings().files.own_dependencies and all(
+        Workspace.of(each).own_dependencies for each in mounts
+    )
+    write_atomic(path, survey.generate(root, agent, shares_dependencies=not own).encode(), 0o666)
     return path
 
 
@@ -57,6 +67,21 @@ def review() -> ProjectReview:
     return ProjectReview(root / file.NAME, wanted, wanted == before, effects(wanted.contents(root)), earlier)
 
 
+def awaiting_trust(name: str | None) -> bool:
+    """Whether sbx.toml would give that sandbox, existing or not, more than it gets without `trust`."""
+    root, sandbox = store.project_root(), store.lookup(name)
+    if sandbox and sandbox.created and not (sandbox.project == str(root) and follows_a_file(sandbox)):
+        return False
+    try:
+        if (contents := trusted.unreviewed(root)) is None:
+            return False
+    except (SbxError, OSError):
+        return False  # `run` reports it
+    return not (
+        is_in_force(contents, sandbox) if sandbox and sandbox.created else restrictions.is_all(contents)
+    )
+
+
 def trust(reviewed: ProjectReview) -> None:
     """Obey it from now on, in the project's existing sandboxes too."""
     if not reviewed.is_trusted:
@@ -73,14 +98,33 @@ def revoke() -> Path:
 
 
 def _check_names(text: str, root: Path) -> None:
-    """A misspelt agent or preset would otherwise show only at the next `run`."""
+    """A misspelt name would otherwise show only at the next `run`."""
     contents = file.parse(text, root)
-    for key, check in (("agent", profile.load), ("preset", presets.checked)):
+    checks: dict[str, Callable[[Any], object]] = {
+        "agent": profile.load,
+        "preset": presets.checked,
+        "secret": _check_secrets,
+        "mcp": _check_servers,
+    }
+    for key, check in checks.items():
         try:
             if value := getattr(contents, key):
                 check(value)
         except SbxError as error:
             raise located(text, BadValueError((key,), error.message, error.hint), root / file.NAME) from None
+
+
+def _check_secrets(names: list[str]) -> None:
+    for name in names:
+        if secrets.find(name) is None:
+            raise secrets.missing(name)
+
+
+def _check_servers(grants: list[str]) -> None:
+    from sbx.mcp.servers import require_server
+
+    for grant in grants:
+        require_server(grant.partition(":")[0].strip())
 
 
 def _update_sandboxes(root: Path, text: str) -> None:

@@ -1,5 +1,6 @@
-"""Looking at sandboxes. Only `changes_since` asks a supervisor; the rest cannot hang or start anything."""
+"""Looking at sandboxes. Only `end_run` asks a supervisor; the rest cannot hang or start anything."""
 
+import json
 from typing import Any, Literal
 
 import msgspec
@@ -7,7 +8,8 @@ import msgspec
 from sbx import events
 from sbx.control import status
 from sbx.errors import SbxError
-from sbx.state import store, usage
+from sbx.provision import pending
+from sbx.state import files, store, usage
 from sbx.state.sandbox import Mode, SandboxRecord
 from sbx.vm.records import Machine
 
@@ -29,6 +31,8 @@ class SandboxInfo(msgspec.Struct, kw_only=True):
     parent: str | None
     memory_used: int
     disk_used: int
+    # What was asked of it and is not in force yet, in sentences.
+    pending: list[str]
 
 
 def names() -> list[str]:
@@ -39,6 +43,9 @@ def list_all() -> list[SandboxInfo]:
     known, unreadable = store.scan()
     for error in unreadable.values():
         events.warn(error)
+    for each in known:
+        if each.created is None and each.parent and not files.is_locked(each.owner_lock):
+            events.warn(f'the fork "{each.name}" was interrupted; `sbx prune` frees its space')
     return [_info(each) for each in sorted(known, key=lambda each: each.name) if each.created is not None]
 
 
@@ -54,7 +61,12 @@ def _info(sandbox: SandboxRecord) -> SandboxInfo:
         reason = status.reason_for(sandbox, machine, known)
     except SbxError as error:
         state, reason = "damaged", error.message
+    try:
+        waiting = [] if state == "damaged" else pending.of(sandbox)
+    except SbxError as error:
+        waiting = [error.message]
     return SandboxInfo(
+        pending=waiting,
         state=state,
         reason=reason,
         memory_used=status.memory_used(sandbox) if state in ("running", "paused") else 0,
@@ -81,7 +93,7 @@ def inspect(name: str | None) -> dict[str, Any]:
             found |= step.describe(sandbox)
         except SbxError as error:
             events.warn(error)
-    return dict(msgspec.to_builtins(found, enc_hook=str))
+    return dict(json.loads(json.dumps(msgspec.to_builtins(found, enc_hook=str))))  # with lists for tuples
 
 
 def overview(name: str | None) -> list[str]:
@@ -92,9 +104,8 @@ def overview(name: str | None) -> list[str]:
     return [line for step in STEPS for line in step.overview(sandbox)]
 
 
-def changes_since(name: str | None, since: float) -> list[str]:
-    """What it changed and what was blocked since that time, in sentences."""
-    from sbx.provision.steps import STEPS
+def end_run(name: str | None, since: float) -> list[str]:
+    """The account of a run that began then, in sentences. Its changes to files are recorded."""
+    from sbx.provision import account
 
-    sandbox = store.require(name)
-    return [line for step in STEPS for line in step.summary(sandbox, since)]
+    return account.conclude(store.require(name), since)

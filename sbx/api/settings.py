@@ -8,13 +8,17 @@ from typing import Any
 
 import msgspec
 
+from sbx import events
+from sbx.config.defaults import Defaults
 from sbx.config.reader import decode, parse_toml
 from sbx.config.schema import settable_keys
 from sbx.config.settings import Settings, load_settings, settings_path
 from sbx.config.units import Duration, Size
 from sbx.control import client
 from sbx.errors import SbxError, UsageError
-from sbx.state import files
+from sbx.provision import pending, sizing
+from sbx.state import files, store
+from sbx.state.sandbox import SandboxRecord
 
 
 def path() -> Path:
@@ -31,6 +35,15 @@ def list_all() -> dict[str, Any]:
     values = {".".join(each): _value_at(settings, each) for each, _ in settable_keys(Settings)}
     del values["clone"]  # another spelling of workspace
     return dict(json.loads(re.sub(r'(://[^/:"\\]*:)(?:[^"\\]|\\.)*@', r"\1***@", json.dumps(values))))
+
+
+def built_in() -> dict[str, Any]:
+    """What a new sandbox gets for the keys whose value is None or empty."""
+    usual = SandboxRecord(id="", name="", project="")
+    sizing.set_defaults(usual)
+    values = {key: getattr(usual, key) for key in ("workspace", "git", "cpus", "image", "auth")}
+    sizes = {key: _plain(Size(getattr(usual, key))) for key in ("memory", "disk")}
+    return values | sizes | {"agent": "shell"}
 
 
 def get(key: str) -> Any:
@@ -73,6 +86,8 @@ def put(key: str, words: list[str]) -> None:
     except SbxError as error:
         raise UsageError(error.message.partition(".toml:")[2].partition(": ")[2], error.hint) from None
     _rewrite(lambda text: _checked(editing.with_value(text, names, value)))
+    if names[0] in Defaults.__struct_fields__ and names[0] != "mcp" and store.sandboxes():
+        events.notice("This is for new sandboxes. Those that exist keep what they have.")
 
 
 def unset(key: str) -> None:
@@ -93,7 +108,7 @@ def unset(key: str) -> None:
 def reload() -> None:
     """Check the file after it was edited by hand, and make running sandboxes take it up."""
     load_settings()
-    client.reload_all()
+    _take_up()
 
 
 def _checked(text: str) -> str:
@@ -109,4 +124,10 @@ def _rewrite(change: Callable[[str], str]) -> None:
         parse_toml(text, dict, path())
         changed = change(text)
         files.write_atomic(target, (changed.replace("\n", "\r\n") if b"\r\n" in data else changed).encode())
+    _take_up()
+
+
+def _take_up() -> None:
     client.reload_all()
+    for sandbox in store.sandboxes():
+        pending.warn(sandbox)

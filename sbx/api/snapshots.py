@@ -5,6 +5,7 @@ import msgspec
 from sbx import events
 from sbx.audit.effects import Effect, not_undone
 from sbx.control import client, messages
+from sbx.provision import cloning
 from sbx.state import store, usage
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import snapshots
@@ -47,6 +48,7 @@ def take(name: str | None, label: str | None = None) -> SnapshotInfo:
     """The sandbox keeps running. Of a stopped one, only the disk is saved."""
     sandbox = store.require(name)
     label = None if label is None else snapshots.checked_label(label)
+    cloning.finish(sandbox)
     made = client.start_and_send(sandbox, messages.TakeSnapshot(label))
     _mention_shared_files(sandbox, "going back will not change them")
     return next(each for each in list_all(sandbox.id) if each.id == made.id)

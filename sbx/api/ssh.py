@@ -5,6 +5,7 @@ from typing import IO
 
 from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError
+from sbx.provision import cloning
 from sbx.state import store
 
 
@@ -14,6 +15,15 @@ def config_entries(name: str | None, *, everyone: bool = False) -> str:
     return "\n".join(
         config.entry(each.name) for each in (store.sandboxes() if everyone else [store.require(name)])
     )
+
+
+def command(name: str | None, words: list[str]) -> list[str]:
+    """The ssh command line for it, whatever ~/.ssh/config says. `words` are ssh's options and command."""
+    from sbx.ssh import config
+
+    name = store.require(name).name
+    options = [word for key, value in config.options(name).items() for word in ("-o", f"{key}={value}")]
+    return ["ssh", "-F", "none", *options, f"{name}.sbx", *words]
 
 
 def install_config() -> Path:
@@ -28,8 +38,9 @@ def serve(name: str, source: IO[bytes], sink: IO[bytes]) -> int:
     from sbx.ssh import keys, server
 
     sandbox = store.require(name)
+    cloning.finish(sandbox)
     files = server.files(keys.host_key(sandbox), keys.client_public_key(), sandbox.guest_root)
-    prepared = run_in_guest(sandbox, server.PREPARE, cwd="/", stdin=files, timeout=120)
+    prepared = run_in_guest(sandbox, server.PREPARE, cwd="/", stdin=files, timeout=120, helper="ssh_keys")
     if prepared.status:
         said = prepared.stderr.decode(errors="replace").strip()
         raise SbxError(f"the guest cannot serve ssh: {said}", "its image needs openssh-server")

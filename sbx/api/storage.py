@@ -1,11 +1,12 @@
 """The disk space that sbx uses."""
 
 import shutil
+import time
 from pathlib import Path
 
 import msgspec
 
-from sbx.state import paths, store, usage
+from sbx.state import paths, store, trash, usage
 from sbx.vm.records import snapshots_dir
 
 
@@ -26,28 +27,34 @@ def used() -> list[Space]:
     for sandbox in sorted(store.sandboxes(), key=lambda each: each.created or 0):
         rest = [path for path in sandbox.folder.glob("*") if path != snapshots_dir(sandbox)]
         groups += [("sandbox", sandbox.name, rest), ("snapshots", sandbox.name, [snapshots_dir(sandbox)])]
+    groups += [("trash", each.name, [each.folder]) for each in trash.entries()]
     groups += [("logs", None, [paths.log_dir()]), ("other", None, [data, cache])]
     counted: usage.Counted = set()
     found = [Space(kind, name, usage.total(places, counted)) for kind, name, places in groups]
     return [each for each in found if each.size or each.kind == "sandbox"]
 
 
-def prune(older_than: float = 0, *, dry_run: bool = False) -> list[Space]:
-    """Remove what nothing needs and nothing has used for that many seconds, and return it."""
+def prune(older_than: float = 0, *, dry_run: bool = False, purge: bool = False) -> list[Space]:
+    """Remove what nothing needs and nothing has used for that many seconds, and return it.
+
+    Abandoned sandboxes go to the trash. `purge` deletes them, and empties the trash.
+    """
     from sbx.image.store import pin_lock
     from sbx.provision import leftovers, removal
+    from sbx.provision import trash as emptying
 
     removed = []
 
     def free(item: leftovers.Leftover) -> None:
-        if older_than and leftovers.unused_for(item.path) < older_than:
+        half_deleted = item.path.suffix == ".gone"
+        if older_than and not half_deleted and leftovers.unused_for(item.path) < older_than:
             return
         name = item.sandbox.name if item.sandbox else item.path.name
         removed.append(Space(item.kind, name, usage.own([item.path])))
         if dry_run:
             return
         if item.sandbox:
-            removal.remove(item.sandbox)
+            removal.remove(item.sandbox, purge=purge)
         elif item.path.is_dir():
             for manifest in item.path.glob("*.json"):
                 manifest.unlink()  # first, so that what is half removed is never taken for whole
@@ -55,6 +62,11 @@ def prune(older_than: float = 0, *, dry_run: bool = False) -> list[Space]:
         else:
             item.path.unlink()
 
+    for entry in trash.entries() if purge else emptying.expired():
+        if time.time() - entry.removed / 1e9 >= older_than:
+            removed.append(Space("trash", entry.name, usage.own([entry.folder])))
+            if not dry_run:
+                emptying.purge(entry, "asked" if purge else "expired")
     for item in leftovers.abandoned_sandboxes():
         free(item)
     with pin_lock():

@@ -1,7 +1,9 @@
 """Reviewing the work done in a sandbox, and moving commits between a clone and the host."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import Literal
 
 import msgspec
@@ -15,9 +17,11 @@ from sbx.provision.workspace_access import flag_lines
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import counted, one_line, some
+from sbx.vm.records import Machine
 from sbx.workspace import apply as applying
 from sbx.workspace import clone, review, work
 from sbx.workspace import pull as pulling
+from sbx.workspace.nofollow import below
 from sbx.workspace.record import Workspace, branch_of
 from sbx.workspace.review import Flag
 from sbx.workspace.work import Commit, Work
@@ -72,6 +76,7 @@ class PullResult(msgspec.Struct):
     flags: list[Flag]
     # How many of the host's files were changed, or None if that was not asked for or not possible.
     applied: int | None = None
+    changed: list[str] = []
 
 
 class Synced(msgspec.Struct):
@@ -85,14 +90,19 @@ class Synced(msgspec.Struct):
 PatchReader = Callable[[RepositoryChanges, bool], Iterator[bytes]]
 
 
-def diff(name: str | None, base: str | None = None) -> Diff:
-    with diff_with_patches(name, base) as (found, _):
+def diff(name: str | None, base: str | None = None, paths: Sequence[str] = ()) -> Diff:
+    with diff_with_patches(name, base, paths) as (found, _):
         return found
 
 
 @contextlib.contextmanager
-def diff_with_patches(name: str | None, base: str | None = None) -> Iterator[tuple[Diff, PatchReader]]:
-    """Patches can be large, so they are read inside the block. `base` is a commit of the host's."""
+def diff_with_patches(
+    name: str | None, base: str | None = None, paths: Sequence[str] = ()
+) -> Iterator[tuple[Diff, PatchReader]]:
+    """Patches can be large, so they are read inside the block. `base` is a commit of the host's.
+
+    `paths` are the files, folders or globs to look at, from the top of the project.
+    """
     sandbox = store.require(name)
     with _reviewed(sandbox) as (works, flags):
         if base is not None:
@@ -100,6 +110,7 @@ def diff_with_patches(name: str | None, base: str | None = None) -> Iterator[tup
             if not commit:
                 raise UsageError(f"{base!r} is no commit of this project", "`git log` lists them")
             works[0].measure_from(commit)
+        flags = _narrow(works, flags + access.flags_of(works), paths)
 
         def patch(repository: RepositoryChanges, stat: bool) -> Iterator[bytes]:
             found = next(each for each in works if each.source.record.path == repository.path)
@@ -109,12 +120,38 @@ def diff_with_patches(name: str | None, base: str | None = None) -> Iterator[tup
                 if stat
                 else ["--patch", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}"]
             )
-            with found.scratch.running("diff-tree", "-r", "-M", *shape, found.baseline, found.files) as text:
+            with found.scratch.running(
+                "diff-tree", "-r", "-M", *shape, found.baseline, found.changed_tree()
+            ) as text:
                 yield from iter(lambda: text.readline(1 << 20), b"")
 
-        flags = review.ordered(flags + access.flags_of(works))
         yield Diff(list(map(_changes, works)), flags, access.findings(sandbox)), patch
         _warn(sandbox, works)
+
+
+def from_here(name: str | None, paths: Sequence[str]) -> list[str]:
+    """Paths as typed in the current folder, made relative to the project. Outside it they already are."""
+    project = store.require(name).project
+    start = os.getcwd() if paths and below(os.getcwd(), project) is not None else project
+    found = [below(os.path.normpath(os.path.join(start, path)), project) for path in paths]
+    if None in found:
+        raise UsageError(f"{paths[found.index(None)]} is outside the project", f"name a path in {project}")
+    return [path or "." for path in found]
+
+
+def _narrow(works: Sequence[Work], flags: list[Flag], paths: Sequence[str]) -> list[Flag]:
+    """Returns the flags that are left."""
+
+    def wanted(path: str) -> bool:
+        return any(_covers(each, path) for each in paths)
+
+    for each in works if paths else ():
+        each.narrow(wanted)
+    return review.ordered([flag for flag in flags if not paths or wanted(flag.path)])
+
+
+def _covers(chosen: str, path: str) -> bool:
+    return chosen == "." or f"{path}/".startswith(f"{chosen.rstrip('/')}/") or fnmatchcase(path, chosen)
 
 
 @contextlib.contextmanager
@@ -164,12 +201,20 @@ def _warn(sandbox: SandboxRecord, works: Sequence[Work]) -> None:
         events.warn(finding)
     for stray in (stray for each in works for stray in each.strays[:10]):
         events.warn(f"{stray} is a repository or worktree with work of its own; `sbx cp` can copy it out")
+    if mixed := [each.source.inside(path) for each in works for path in each.carried_and_committed()]:
+        events.warn(
+            f"the sandbox's commits include your own uncommitted edits to {some(mixed)}. "
+            "Use `sbx pull --apply`, or `git stash -u` before you merge"
+        )
 
 
-def pull(name: str | None, *, apply: bool = False) -> PullResult:
+def pull(
+    name: str | None, *, apply: bool = False, paths: Sequence[str] = (), confirmed: bool = False
+) -> PullResult:
     """Bring a clone's work to branches of the host. `apply` also changes the host's files: all or none.
 
-    Raises ConflictError, whose `result` is a PullResult, if it conflicts with the host's changes.
+    Raises ConflictError, whose `result` is a PullResult, if it conflicts with the host's changes. Raises
+    ConfirmationNeededError if, after a rollback, it would undo what an earlier call applied.
     """
     sandbox = store.require(name)
     if sandbox.workspace != "clone":
@@ -178,10 +223,18 @@ def pull(name: str | None, *, apply: bool = False) -> PullResult:
         return PullResult(sandbox.project, [], flags)
     scripts, limit, conflicts = access.remote_of(sandbox), access.transfer_limit(), list[str]()
     with Workspace.editing(sandbox) as record, work.fetched(sandbox, record, scripts, limit) as works:
-        result = PullResult(sandbox.project, [], review.ordered(access.flags_of(works)))
+        result = PullResult(sandbox.project, [], _narrow(works, access.flags_of(works), paths))
+        changed = [each.source.inside(path) for each in works for path in each.changes] if paths else []
+        for chosen in paths:
+            if not any(_covers(chosen, path) for path in changed):
+                raise UsageError(
+                    f"the sandbox changed nothing in {chosen}", "`sbx diff --stat` lists the changes"
+                )
         for each in works:
             path = each.source.record.path
-            branches, missing = pulling.pull(each, branch_of(sandbox), scripts, limit)
+            branches, missing = pulling.pull(
+                each, branch_of(sandbox), scripts, limit, lambda: record.store(sandbox)
+            )
             result.branches += [PulledBranch(path, *branch) for branch in branches]
             record.store(sandbox)
             if missing:
@@ -190,8 +243,9 @@ def pull(name: str | None, *, apply: bool = False) -> PullResult:
         if not (names := [branch.name for branch in result.branches]):
             events.notice("Nothing to pull.")
         if apply:
-            count, conflicts = applying.apply(works, access.transfer_limit())
-            result.applied = None if conflicts else count
+            rollbacks = Machine.of(sandbox).rollbacks
+            result.changed, conflicts = applying.apply(works, access.transfer_limit(), rollbacks, confirmed)
+            result.applied = None if conflicts else len(result.changed)
         note(sandbox, "pull", branches=names, applied=result.applied is not None, flagged=len(result.flags))
         _warn(sandbox, works)
     if conflicts:

@@ -252,3 +252,10 @@ def note(sandbox: SandboxRecord, kind: str, /, **fields: Any) -> int:
     """Append one record, from a process that does not keep the log open."""
     with AuditLog(sandbox.id, sandbox.name) as log:
         return log.record(kind, **fields)
+
+
+def relabel(sandbox: SandboxRecord) -> None:
+    """Let its trail be found by its present name and project, after it is removed."""
+    trail = Trail.load(path := chain.trails_dir() / sandbox.id / "trail.json")
+    trail.name, trail.project, trail.primary = sandbox.name, sandbox.project, sandbox.primary
+    trail.save(path)

@@ -14,13 +14,14 @@ import typer
 from typer.core import TyperArgument, TyperGroup
 
 from sbx import api
+from sbx.cli import naming
 
 # By heading in --help. Each module has an `app` that holds these commands.
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Run programs": {"run": ("run", "create"), "programs": ("exec", "attach", "ps")},
+    "Run programs": {"run": ("run", "create"), "programs": ("exec", "shell", "attach", "ps", "logs", "kill")},
     "Manage sandboxes": {
         "listing": ("ls", "inspect"),
-        "lifecycle": ("start", "stop", "rm", "resize", "fork"),
+        "lifecycle": ("start", "stop", "restart", "rm", "resize", "rename", "relocate", "fork"),
         "snapshot": ("snapshot", "suspend", "resume"),
         "storage": ("df", "prune"),
     },
@@ -28,7 +29,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "work": ("diff", "pull", "sync"),
         "cp": ("cp",),
         "port": ("port",),
-        "ssh": ("ssh-config", "ssh-proxy"),
+        "ssh": ("ssh", "ssh-config", "ssh-proxy"),
     },
     "What a sandbox may do": {name: (name,) for name in ("policy", "approve", "secret", "mcp", "log", "top")},
     "Set up": {
@@ -82,6 +83,7 @@ def build(command: str | None = None) -> TyperGroup:
     )
     for module in [name for name, commands in MODULES.items() if command in commands] or MODULES:
         app.add_typer(importlib.import_module(f"sbx.cli.{module}").app)
+    naming.accept_everywhere(app)
     root = typer.main.get_group(app)
     for _, each in walk(root):
         each.short_help = re.split(r"(?<=\.)\s", each.help)[0].replace("\n", " ")

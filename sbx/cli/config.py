@@ -34,8 +34,10 @@ def list_settings(as_json: Json = False) -> None:
     if as_json:
         output.as_json(values)
     else:
+        usual = {key: f"{json.dumps(value)} (default)" for key, value in api.settings.built_in().items()}
         rows = [
-            (key, None if value in (None, [], {}) else json.dumps(value)) for key, value in values.items()
+            (key, usual.get(key) if value in (None, [], {}) else json.dumps(value))
+            for key, value in values.items()
         ]
         output.table(("KEY", "VALUE"), rows)
 

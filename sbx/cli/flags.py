@@ -22,6 +22,13 @@ Name = Annotated[
         autocompletion=names.sandboxes,
     ),
 ]
+# The same, for commands that take no other argument.
+Which = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="NAME", help="The sandbox, if not this project's.", autocompletion=names.sandboxes
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer yes instead of asking.")]
 Cpus = Annotated[int | None, typer.Option("--cpus", metavar="N", help="The number of CPUs.")]

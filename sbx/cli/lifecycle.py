@@ -1,4 +1,4 @@
-"""`start`, `stop`, `rm`, `resize` and `fork`."""
+"""`start`, `stop`, `restart`, `rm`, `resize`, `rename`, `relocate` and `fork`."""
 
 from collections.abc import Callable
 from typing import Annotated
@@ -7,7 +7,7 @@ import typer
 
 from sbx import api
 from sbx.cli import flags, names, output
-from sbx.cli.flags import Name, Yes
+from sbx.cli.flags import Name, Which, Yes
 
 app = typer.Typer()
 
@@ -47,32 +47,84 @@ def stop(
     return _each(sandboxes, name, lambda each: api.lifecycle.stop(each, force=force))
 
 
+@app.command(epilog="Example: sbx restart")
+def restart(sandboxes: Sandboxes = None, name: Name = None) -> int:
+    """Shut sandboxes down and boot them again. Settings that were waiting take effect."""
+    return _each(sandboxes, name, api.lifecycle.restart)
+
+
 @app.command(epilog="Example: sbx rm --force shop")
 def rm(
     sandboxes: Sandboxes = None,
     name: Name = None,
-    force: Annotated[
-        bool, typer.Option("--force", "-f", help="Do not ask, even if work would be lost.")
+    force: Annotated[bool, typer.Option("--force", "-f", help="Do not ask, even if it holds work.")] = False,
+    purge: Annotated[bool, typer.Option("--purge", help="Delete at once, or delete from the trash.")] = False,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Bring it back from the trash, without its grants.")
     ] = False,
     yes: Yes = False,
 ) -> int:
-    """Remove sandboxes, with their disks, snapshots, rules and grants. Their audit trails stay."""
+    """Move sandboxes to the trash, with their disks and snapshots. Their audit trails stay."""
+    if undo and purge:
+        raise api.UsageError("--undo cannot be combined with --purge", "give one of them")
 
     def remove(which: str | None) -> None:
-        sandbox_id, known_as = api.lifecycle.identify(which)
+        try:
+            sandbox_id, known_as = api.lifecycle.identify(which)
+        except api.NotFoundError:
+            if not (purge and which and any(which in (each.name, each.id) for each in api.trash.list_all())):
+                raise
+            output.confirm(f'Delete "{which}" from the trash?', answered=force or yes)
+            api.trash.purge(which)
+            return
         if not (force or yes):
             if output.can_prompt() and (work := api.lifecycle.unsaved_work(sandbox_id)):
                 output.warn(f"this would be lost: {work}")
+            verb = "Delete" if purge else "Remove"
             output.confirm(
-                f'Remove sandbox "{known_as}", with its disk and snapshots?', answered=False, flag="--force"
+                f'{verb} sandbox "{known_as}", with its disk and snapshots?', answered=False, flag="--force"
             )
-        api.lifecycle.remove(sandbox_id, force=force or not yes)
+        if api.lifecycle.remove(sandbox_id, force=force or not yes, purge=purge):
+            output.notice(f'"{known_as}" is in the trash. `sbx rm --undo {known_as}` brings it back.')
 
-    return _each(sandboxes, name, remove)
+    return _each(sandboxes, name, _undo if undo else remove)
+
+
+def _undo(name: str | None) -> None:
+    output.result(restored := api.trash.restore(name))
+    output.notice(
+        f'"{restored}" is back, without its secrets, MCP servers, ports and allow rules. '
+        "`sbx trust` gives it those of sbx.toml, and `sbx run` its agent's key."
+    )
+
+
+@app.command(epilog="Example: sbx rename shop shop-old")
+def rename(
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[NAME] NEWNAME", help="The new name is last.", autocompletion=names.sandboxes
+        ),
+    ],
+    name: Name = None,
+) -> None:
+    """Give a sandbox another name. It keeps running."""
+    if len(words) > 2:
+        raise api.UsageError("there are more than two names", "sbx rename NAME NEWNAME")
+    api.lifecycle.rename(words[0] if words[1:] else name, words[-1])
+
+
+@app.command(epilog="Example: cd ~/code/shop && sbx relocate shop")
+def relocate(which: Which = None, name: Name = None) -> None:
+    """Tell a sandbox that its project was moved to the current folder."""
+    if not (chosen := which or name):
+        raise api.UsageError("say which sandbox belongs here", "`sbx ls` lists them")
+    api.lifecycle.relocate(chosen)
 
 
 @app.command(epilog="Example: sbx resize --memory 8G --disk 100G")
 def resize(
+    which: Which = None,
     name: Name = None,
     cpus: flags.Cpus = None,
     memory: flags.Memory = None,
@@ -85,7 +137,7 @@ def resize(
 
     def change(confirmed: bool) -> None:
         api.lifecycle.resize(
-            name, cpus=cpus, memory=flags.size(memory), disk=flags.size(disk), confirmed=confirmed
+            which or name, cpus=cpus, memory=flags.size(memory), disk=flags.size(disk), confirmed=confirmed
         )
 
     try:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from sbx import api
-from sbx.cli import names, output
+from sbx.cli import output
 from sbx.cli.flags import Json, Name
 
 app = typer.Typer()
@@ -17,8 +17,14 @@ def _of(used: int, size: int) -> str:
 
 
 @app.command(epilog="Example: sbx ls --json")
-def ls(as_json: Json = False) -> None:
+def ls(
+    trash: Annotated[bool, typer.Option("--trash", help="List the removed ones that can come back.")] = False,
+    as_json: Json = False,
+) -> None:
     """List all sandboxes."""
+    if trash:
+        _list_trash(as_json)
+        return
     found = api.sandboxes.list_all()
     if as_json:
         output.as_json(found)
@@ -41,6 +47,22 @@ def ls(as_json: Json = False) -> None:
         for each in found:
             if each.reason and each.state != "suspended":
                 output.notice(f"{each.name} is {each.state}: {each.reason}")
+            for line in each.pending:
+                output.warn(line)
+
+
+def _list_trash(as_json: bool) -> None:
+    found = api.trash.list_all()
+    if as_json:
+        output.as_json(found)
+    elif not found:
+        output.notice("The trash is empty.")
+    else:
+        rows = (
+            (each.name, each.id, output.age(each.removed), api.show_size(each.size), each.project)
+            for each in found
+        )
+        output.table(("NAME", "ID", "AGE", "SIZE", "PROJECT"), rows)
 
 
 def _in_words(value: Any) -> str:
@@ -53,17 +75,11 @@ def _in_words(value: Any) -> str:
 
 @app.command(epilog="Example: sbx inspect shop --json")
 def inspect(
-    which: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="NAME", help="The sandbox, if not this project's.", autocompletion=names.sandboxes
-        ),
-    ] = None,
     name: Name = None,
     as_json: Json = False,
 ) -> None:
     """Show all about a sandbox: its state and size, and what it can see, reach and use."""
-    found = api.sandboxes.inspect(which or name)
+    found = api.sandboxes.inspect(name)
     if as_json:
         output.as_json(found)
         return

@@ -3,15 +3,17 @@
 import datetime
 import time
 from collections.abc import Callable, Iterable
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
 from sbx import api
-from sbx.api.audit import Record
 from sbx.cli import flags, names, output, records
 from sbx.cli.flags import Json, Name
+
+if TYPE_CHECKING:
+    from sbx.api.audit import Record
 
 app = typer.Typer()
 
@@ -45,7 +47,10 @@ def parse_since(text: str | None) -> float | None:
 
 
 def _show(
-    found: Iterable[Record], as_json: bool, follow: bool, lines: Callable[[Record], list[str]] = records.lines
+    found: "Iterable[Record]",
+    as_json: bool,
+    follow: bool,
+    lines: "Callable[[Record], list[str]]" = records.lines,
 ) -> None:
     record = None
     for record in found:
@@ -59,7 +64,7 @@ def _show(
         output.notice("No record matches.")
 
 
-def _verify(trail: api.audit.Trail, as_json: bool) -> None:
+def _verify(trail: "api.audit.Trail", as_json: bool) -> None:
     result = api.audit.verify(trail)
     if as_json:
         output.as_json(result)
@@ -105,6 +110,9 @@ def log(
         bool,
         typer.Option("--unfinished", help="Only requests that may have had an effect and have no outcome."),
     ] = False,
+    summary: Annotated[
+        bool, typer.Option("--summary", help="Say what the last run did, or all that was done --since.")
+    ] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Check the hash chain instead.")] = False,
     trails: Annotated[
         bool, typer.Option("--list", help="List the trails, those of removed sandboxes too.")
@@ -119,7 +127,15 @@ def log(
     filtered = kind or since or host or denied or secret or follow or last is not None
     if sum((verify, trails, unfinished)) > 1 or ((verify or trails or unfinished) and filtered):
         raise api.UsageError("--verify, --list and --unfinished take no other filter", "sbx log --help")
-    if trails:
+    if summary:
+        if kind or host or denied or secret or follow or last is not None or verify or trails or unfinished:
+            raise api.UsageError("--summary takes no filter but --since", "sbx log --help")
+        lines = api.audit.summary(api.audit.find_trail(name), parse_since(since))
+        if as_json:
+            output.as_json(lines)
+        else:
+            output.result("\n".join(lines) or "It did nothing that sbx records.")
+    elif trails:
         _list(as_json)
     elif verify:
         _verify(api.audit.find_trail(name), as_json)

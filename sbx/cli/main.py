@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -10,7 +11,16 @@ from sbx import api
 from sbx.cli import output
 
 # These pass on a program's status, so sbx's own failures need a number that programs rarely use.
-_PASS_STATUS = ("run", "exec", "attach")
+_PASS_STATUS = ("run", "exec", "attach", "shell")
+
+
+class _Signalled(KeyboardInterrupt):
+    """A closed terminal or a `kill` gets the same clean-up as Ctrl-C."""
+
+
+def _interrupt(number: int, _: object) -> NoReturn:
+    signal.signal(number, lambda *_: None)  # a closing terminal sends two
+    raise _Signalled(number)
 
 
 def main() -> NoReturn:
@@ -19,6 +29,9 @@ def main() -> NoReturn:
     gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that cannot spell a name
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
     status = dispatch(sys.argv[1:])
     gc.freeze()
     sys.exit(status)
@@ -29,10 +42,16 @@ def dispatch(args: list[str]) -> int:
     args = _command_words(args)
     if args[:1] == ["help"]:
         args = [*args[1:], "--help"]
+    elif args == ["version"]:
+        args = ["--version"]
     try:
         with api.listening(output.event):
             status = _perform(args)
         sys.stdout.flush()
+    except _Signalled as signalled:
+        signal.signal(signalled.args[0], signal.SIG_DFL)
+        signal.raise_signal(signalled.args[0])
+        raise
     except KeyboardInterrupt:
         status = 130
     except BrokenPipeError:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from sbx import api
-from sbx.cli import log, mcp_grants, mcp_import, names, output
+from sbx.cli import log, mcp_call, mcp_grants, mcp_import, names, output
 from sbx.cli.flags import Json
 
 app = typer.Typer()
@@ -128,4 +128,5 @@ def ls(as_json: Json = False) -> None:
 
 group.add_typer(mcp_import.app)
 group.add_typer(mcp_grants.app)
+group.command(epilog="Example: sbx mcp call files read_file path=notes.md head:=10")(mcp_call.call)
 group.command("log", epilog="Example: sbx mcp log files --denied --since 1h")(log.mcp_log)

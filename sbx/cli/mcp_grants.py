@@ -1,14 +1,16 @@
 """`sbx mcp grant`, `revoke`, `tools` and `declassify`: what one sandbox may do with a server."""
 
 import os
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from sbx import api
-from sbx.api.mcp_grants import ArgumentRule, GrantProposal
 from sbx.cli import names, output
 from sbx.cli.flags import Json, Many, Name, Yes, comma_separated
+
+if TYPE_CHECKING:
+    from sbx.api.mcp_grants import GrantProposal
 
 app = typer.Typer()
 
@@ -69,7 +71,7 @@ def grant(
     _report(proposal)
 
 
-def _rules(test: Literal["equals", "glob", "under"], texts: Many) -> list[ArgumentRule]:
+def _rules(test: Literal["equals", "glob", "under"], texts: Many) -> "list[api.mcp_grants.ArgumentRule]":
     rules = []
     for text in texts or ():
         subject, has_value, value = text.partition("=")
@@ -82,11 +84,11 @@ def _rules(test: Literal["equals", "glob", "under"], texts: Many) -> list[Argume
             folder, value = value, os.path.realpath(os.path.expanduser(value))
             if not folder or not os.path.isdir(value):
                 raise api.UsageError(f"{folder!r} is not a folder", "name one on this host")
-        rules.append(ArgumentRule(tool or "*", argument, test, value))
+        rules.append(api.mcp_grants.ArgumentRule(tool or "*", argument, test, value))
     return rules
 
 
-def _report(accepted: GrantProposal) -> None:
+def _report(accepted: "GrantProposal") -> None:
     grant = accepted.grant
     output.result(f'Sandbox "{accepted.sandbox}" may use {accepted.url}')
     switches = [switch for switch in ("sensitive", "sampling", "elicitation") if getattr(grant, switch)]

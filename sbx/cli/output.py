@@ -76,12 +76,16 @@ def can_prompt() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 
+def agrees(question: str) -> bool:
+    print(f"{one_line(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
 def confirm(question: str, *, answered: bool, flag: str = "--yes") -> None:
     """Return if the user agrees, by flag or at the terminal. Raise otherwise."""
     if answered:
         return
     if not can_prompt():
         raise SbxError(f"no terminal to ask on: {question}", f"pass {flag}")
-    print(f"{one_line(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+    if not agrees(question):
         raise SbxError("nothing was changed", f"answer y, or pass {flag}")

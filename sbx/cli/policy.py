@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from sbx import api
-from sbx.api.policy import RuleSpec
 from sbx.cli import flags, names, output, policy_views
 from sbx.cli.flags import Json, Name
 from sbx.cli.policy_views import Everywhere
@@ -55,7 +54,7 @@ def _hosts(targets: list[str]) -> list[str]:
 
 def _add(
     targets: list[str],
-    spec: RuleSpec,
+    spec: "api.policy.RuleSpec",
     *,
     deny: bool,
     lifetime: str | None,
@@ -99,7 +98,7 @@ def allow(
 
     --git-push also allows fetching the repository, and binds every other allow for it.
     """
-    spec = RuleSpec(
+    spec = api.policy.RuleSpec(
         host="",
         method=method or [],
         path=path or [],
@@ -129,7 +128,7 @@ def deny(
     name: Name = None,
 ) -> None:
     """Deny hosts or requests, whatever else allows them. Open connections are cut."""
-    spec = RuleSpec(
+    spec = api.policy.RuleSpec(
         host="",
         method=method or [],
         path=path or [],

@@ -17,7 +17,7 @@ Everywhere = Annotated[bool, typer.Option("--global", "-g", help="For every sand
 _STATUS = {"allow": 0, "deny": 3, "ask": 4}
 
 
-def _described(rule: api.policy.Rule) -> dict[str, Any]:
+def _described(rule: "api.policy.Rule") -> dict[str, Any]:
     return {"id": rule.id, "text": str(rule), **output.fields(rule)}
 
 

@@ -1,20 +1,47 @@
-"""`exec`, `attach` and `ps`."""
+"""`exec`, `shell`, `attach`, `ps`, `logs` and `kill`."""
 
 import shlex
-from typing import Annotated
+import signal
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from sbx import api
-from sbx.cli import flags, output
+from sbx.cli import flags, names, naming, output
 from sbx.cli.flags import Json, Name
 from sbx.cli.terminal import relay
 
 app = typer.Typer()
 
+Program = Annotated[
+    flags.Many,
+    typer.Argument(
+        metavar="[NAME] [PROGRAM]",
+        help="The sandbox, and an id, agent or command from `sbx ps`.",
+        autocompletion=names.sandboxes,
+    ),
+]
+
+
+class _NamedBeforeDashes(TyperCommand):
+    """`exec NAME -- COMMAND`. A first word that names no sandbox is the command, as in `exec ls -- -l`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else 0
+        values = {word for each in self.params if not getattr(each, "is_flag", True) for word in each.opts}
+        words = [at for at in range(end) if args[at][:1] != "-" and not (at and args[at - 1] in values)]
+        if len(words) == 1 and args[words[0]] in api.sandboxes.names():
+            args = [*args[: words[0]], "--name", *args[words[0] :]]
+        return super().parse_args(ctx, args)
+
 
 @app.command(
-    "exec", context_settings={"allow_interspersed_args": False}, epilog="Example: sbx exec -- npm test"
+    "exec",
+    cls=_NamedBeforeDashes,
+    context_settings={"allow_interspersed_args": False},
+    epilog="Example: sbx exec -- npm test",
 )
 def execute(
     command: Annotated[
@@ -41,16 +68,75 @@ def execute(
     return relay.run(name, wanted, relay.on_terminal() if tty is None else tty).status
 
 
-@app.command(epilog="Example: sbx attach claude")
-def attach(
-    program: Annotated[
-        str | None,
-        typer.Argument(metavar="PROGRAM", help="An id or an agent from `sbx ps`. The default: the latest."),
-    ] = None,
+@app.command(epilog="Example: sbx shell -u root")
+def shell(
     name: Name = None,
+    user: Annotated[
+        str, typer.Option("--user", "-u", metavar="USER", help="Log in as this user.")
+    ] = api.programs.USER,
 ) -> int:
-    """Return to a running program, or see how one ended."""
-    return relay.attach(name, api.programs.choose(name, program)).status
+    """Open a shell in a sandbox that exists. Unlike `run`, this runs no set-up."""
+    command = api.programs.Command(["bash", "--login"], user, from_here=True)
+    return relay.run(name, command, relay.on_terminal()).status
+
+
+def _program(words: flags.Many, name: str | None) -> tuple[str | None, str | None]:
+    return naming.split(words, name, lambda word: api.programs.matching(name, word))
+
+
+def show_account(name: str | None, outcome: relay.Outcome, since: float) -> None:
+    for line in () if outcome.still_running else api.sandboxes.end_run(name, since):
+        output.notice(line)
+
+
+@app.command(epilog="Example: sbx attach claude")
+def attach(words: Program = None, name: Name = None) -> int:
+    """Return to a running program, or see how one ended. The default is the latest."""
+    name, wanted = _program(words, name)
+    program = api.programs.choose(name, wanted)
+    outcome = relay.attach(name, program)
+    show_account(name, outcome, program.started)
+    return outcome.status
+
+
+def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for piece in pieces:
+        *lines, rest = (rest + piece).split(b"\n")
+        if len(rest) > 1 << 16:
+            lines, rest = [*lines, rest], b""
+        yield from lines
+    yield from filter(None, [rest])
+
+
+@app.command(epilog="Example: sbx logs -f")
+def logs(
+    words: Program = None,
+    name: Name = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until it ends.")] = False,
+) -> None:
+    """Print what a program from `run -d` has printed, as plain text. The default is the latest."""
+    from rich.ansi import AnsiDecoder
+
+    for line in _lines(api.programs.output(*_program(words, name), follow=follow)):
+        plain = AnsiDecoder().decode_line(line.rstrip(b"\r").decode(errors="replace")).plain
+        print(api.visible(plain), flush=follow)
+
+
+@app.command(epilog="Example: sbx kill npm")
+def kill(
+    words: Program = None,
+    name: Name = None,
+    sign: Annotated[
+        str | None, typer.Option("--signal", "-s", metavar="SIGNAL", help="Only send this, like HUP or 2.")
+    ] = None,
+) -> None:
+    """End a program and all that it started. It gets SIGTERM, and ten seconds."""
+    known = {key: each.value for each in signal.Signals for key in (each.name[3:], str(each.value))}
+    number = None if sign is None else known.get(sign.upper().removeprefix("SIG"))
+    if sign is not None and number is None:
+        raise api.UsageError(f"{sign!r} is not a signal", "write it like TERM or 15")
+    output.result(api.programs.kill(*_program(words, name), number).id)
 
 
 def _state(program: api.programs.SessionInfo) -> str:

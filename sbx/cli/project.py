@@ -1,5 +1,6 @@
 """sbx init, sbx trust"""
 
+import contextlib
 import sys
 from typing import Annotated
 
@@ -46,6 +47,19 @@ def trust(
         output.confirm("Trust this file?", answered=yes)
     api.project.trust(review)
     output.notice("It is already trusted." if review.is_trusted else "Trusted.")
+
+
+def offer_trust() -> None:
+    """Whatever the answer, the caller goes on. It warns if the file is still untrusted."""
+    try:
+        review = api.project.review()
+    except api.SbxError as error:
+        output.warn(f"{error.message}; {error.hint}")
+        return
+    with contextlib.redirect_stdout(sys.stderr):
+        _show(str(review.path), review.effects, review.earlier)
+    if output.agrees("Trust this file?"):
+        api.project.trust(review)
 
 
 def _show(path: str, lines: list[str], earlier: list[str] | None) -> None:

@@ -3,10 +3,13 @@
 import json
 import shlex
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from sbx import api
 from sbx.api import one_line, show_size
-from sbx.api.audit import Effect, Record, describe_request
+
+if TYPE_CHECKING:
+    from sbx.api.audit import Effect, Record
 
 _HIDDEN = ("n", "time", "kind", "generation", "hash", "count", "until", "last", "rotated", "not_undone")
 _EFFECTS_SHOWN = 20
@@ -20,8 +23,11 @@ def _value(value: Any) -> str:
     return shlex.quote(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _egress(record: Record) -> str:
-    words = [f"{'audit' if record.get('audited') else record.get('decision'):5}", describe_request(record)]
+def _egress(record: "Record") -> str:
+    words = [
+        f"{'audit' if record.get('audited') else record.get('decision'):5}",
+        api.audit.describe_request(record),
+    ]
     words += [f"secret={name}" for name in record.get("secrets", ())]
     if record.get("approval"):
         words.append(f"approval={record['approval']}")
@@ -32,14 +38,14 @@ def _egress(record: Record) -> str:
     return " ".join(words)
 
 
-def _result(record: Record) -> str:
+def _result(record: "Record") -> str:
     words = [f"of {record['request']}:"] if record.get("request") else [record.get("host", "")]
     words += [str(record[name]) for name in ("status", "error") if record.get(name)]
     words += [f"{show_size(record[name])} {name}" for name in ("sent", "received") if record.get(name)]
     return " ".join(words + ([f"{record['duration']:.2f}s"] if "duration" in record else []))
 
 
-def lines(record: Record) -> list[str]:
+def lines(record: "Record") -> list[str]:
     kind = record["kind"]
     fields = (f"{name}={_value(value)}" for name, value in record.items() if name not in _HIDDEN)
     try:
@@ -57,7 +63,7 @@ def lines(record: Record) -> list[str]:
     return [one_line(line) for line in found]
 
 
-def mcp_lines(call: Record) -> list[str]:
+def mcp_lines(call: "Record") -> list[str]:
     words = [moment(call["time"]), f"{call['sandbox']}#{call['generation']}", call.get("server")]
     if call["kind"] == "mcp-server":
         words += [call.get("event"), call.get("tool"), call.get("reason")]
@@ -73,7 +79,7 @@ def mcp_lines(call: Record) -> list[str]:
     return [one_line("  ".join(str(word) for word in words if word))]
 
 
-def effect_lines(effects: list[Effect]) -> list[str]:
+def effect_lines(effects: "list[Effect]") -> list[str]:
     shown = [
         each.what
         + (f" ({each.count} times)" if each.count > 1 else "")

@@ -1,16 +1,16 @@
 """`run` and `create`."""
 
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from msgspec.structs import replace
-from typer.core import TyperCommand
 
 from sbx import api
 from sbx.api.lifecycle import Options, Ready
-from sbx.cli import flags, output
+from sbx.cli import flags, naming, output
 from sbx.cli.flags import Name, NeedlessYes
+from sbx.cli.programs import show_account
 from sbx.cli.sandbox_flags import with_options
 from sbx.cli.terminal import relay
 
@@ -19,16 +19,16 @@ app = typer.Typer()
 _SHELL = "shell"
 
 
-class _WithTail(TyperCommand):
-    """Keeps what follows `--` apart, since the parser cannot tell it from an agent's name."""
+def _choose(name: str | None, options: Options) -> tuple[str | None, Options]:
+    """The word may name a sandbox instead of an agent. An sbx.toml that awaits trust is shown first."""
+    if options.agent:
+        name, agent = naming.split([options.agent], name, lambda word: word in api.agents.names())
+        options = replace(options, agent=agent)
+    if output.can_prompt() and api.project.awaiting_trust(name):
+        from sbx.cli import project
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        end = args.index("--") if "--" in args else len(args)
-        ctx.meta["tail"] = args[end + 1 :]
-        return super().parse_args(ctx, args[:end])
-
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "[-- ARGS]"]
+        project.offer_trust()
+    return name, options
 
 
 def _introduce(sandbox: Ready) -> None:
@@ -43,12 +43,12 @@ def _introduce(sandbox: Ready) -> None:
 @with_options
 def create(*, name: Name = None, options: Options, yes: NeedlessYes = False) -> None:
     """Make the sandbox if need be, and leave it running with nothing attached."""
-    sandbox = api.lifecycle.ensure(name, options)
+    sandbox = api.lifecycle.ensure(*_choose(name, options))
     _introduce(sandbox)
     output.result(sandbox.name)
 
 
-@app.command(cls=_WithTail, epilog="Example: sbx run claude -- -p 'make the tests pass'")
+@app.command(cls=naming.WithTail, epilog="Example: sbx run claude -- -p 'make the tests pass'")
 @with_options
 def run(
     context: typer.Context,
@@ -64,6 +64,7 @@ def run(
 ) -> int:
     """Run an agent, or the command after `--`, in this project's sandbox, which is made if need be."""
     args, limit = context.meta["tail"], flags.time_limit(timeout)
+    name, options = _choose(name, options)
     with_agent = options.agent is not None or not args
     if rm and detach:
         raise api.UsageError(
@@ -75,7 +76,7 @@ def run(
         terminal, command = detach or relay.on_terminal(), api.programs.Command(args)
         if with_agent:
             command = api.programs.agent_command(sandbox.id, sandbox.agent or _SHELL, args, terminal=terminal)
-        command = replace(command, from_here=True, timeout=limit)
+        command = replace(command, from_here=True, timeout=limit, is_run=True)
         if detach:
             output.result(relay.start_detached(sandbox.id, command))
             return relay.Outcome(0, still_running=True)
@@ -85,19 +86,29 @@ def run(
     if not rm:
         return run_in(api.lifecycle.ensure(name, options, with_agent=with_agent)).status
     with api.lifecycle.temporary(name, options, with_agent=with_agent) as sandbox:
-        why = "the run did not end normally, so it may hold work" if sandbox.workspace == "clone" else None
+        outcome = None
         try:
             outcome = run_in(sandbox)
-            why = (
-                "its program is still running"
-                if outcome.still_running
-                else api.lifecycle.unsaved_work(sandbox.id)
-            )
         finally:
-            if why:
-                api.lifecycle.keep(sandbox.id)
-                output.warn(f'sandbox "{sandbox.name}" is kept: {why}. `sbx rm {sandbox.name}` removes it')
+            _dispose(sandbox, outcome)
         return outcome.status
+
+
+def _dispose(sandbox: Ready, outcome: relay.Outcome | None) -> None:
+    """After `--rm`, only a sandbox that is known to hold no work is deleted."""
+    if outcome is None:
+        why = "the run did not end normally, so it may hold work" if sandbox.workspace == "clone" else None
+    elif outcome.still_running:
+        why = "its program is still running"
+    else:
+        why = api.lifecycle.unsaved_work(sandbox.id)
+    if why:
+        api.lifecycle.keep(sandbox.id)
+        output.warn(f'sandbox "{sandbox.name}" is kept: {why}. `sbx rm {sandbox.name}` removes it')
+        return
+    has_files = api.lifecycle.has_own_files(sandbox.id) if outcome else sandbox.workspace == "none"
+    if api.lifecycle.remove(sandbox.id, force=True, purge=not has_files):
+        output.notice(f"Its files are in the trash: sbx rm --undo {sandbox.name}")
 
 
 def _run_attached(
@@ -112,6 +123,5 @@ def _run_attached(
     if waiting:
         output.notice(f"Returning to the {command.label} that was left running.")
     outcome = relay.attach(sandbox.id, waiting[-1]) if waiting else relay.run(sandbox.id, command, terminal)
-    for line in () if outcome.still_running else api.sandboxes.changes_since(sandbox.id, since):
-        output.notice(line)
+    show_account(sandbox.id, outcome, waiting[-1].started if waiting else since)
     return outcome

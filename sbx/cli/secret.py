@@ -2,14 +2,16 @@
 
 import getpass
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sbx import api
-from sbx.api.secrets import SecretInfo
 from sbx.cli import flags, names, output
 from sbx.cli.flags import Json, Name, Yes
+
+if TYPE_CHECKING:
+    from sbx.api.secrets import SecretInfo
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
@@ -111,7 +113,7 @@ def _read_value(name: str) -> str:
     return data.decode(encoding, "surrogatepass" if encoding == "utf-16" else "surrogateescape")
 
 
-def _report(secret: SecretInfo) -> None:
+def _report(secret: "SecretInfo") -> None:
     if not secret.hosts:
         output.notice(
             f'secret "{secret.name}" is set, for MCP servers only: a sandbox needs it to have a --host'

@@ -8,7 +8,7 @@ from typer.core import TyperGroup
 
 from sbx import api
 from sbx.api.snapshots import SnapshotInfo
-from sbx.cli import flags, names, output, records
+from sbx.cli import flags, names, naming, output, records
 from sbx.cli.flags import Json, Name
 
 
@@ -98,14 +98,19 @@ def suspend(name: Name = None) -> None:
 
 @app.command(epilog="Example: sbx resume before-upgrade")
 def resume(
-    label: Annotated[
-        str | None,
-        typer.Argument(metavar="LABEL", help="The snapshot to go back to.", autocompletion=names.snapshots),
+    words: Annotated[
+        flags.Many,
+        typer.Argument(
+            metavar="[NAME] [LABEL]",
+            help="The sandbox, and the snapshot to go back to.",
+            autocompletion=names.snapshots,
+        ),
     ] = None,
     name: Name = None,
     yes: flags.NeedlessYes = False,
 ) -> None:
     """Continue a suspended sandbox, or go back to a snapshot. The present state is kept as one first."""
+    name, label = naming.split(words, name, lambda word: word in api.snapshots.labels(name))
     if label is None:
         api.lifecycle.resume(name)
     elif effects := api.snapshots.restore(name, label):

@@ -1,5 +1,6 @@
-"""sbx ssh-config, and the ProxyCommand that it names."""
+"""`ssh`, `ssh-config`, and the ProxyCommand that they name."""
 
+import os
 import signal
 import sys
 from typing import Annotated
@@ -7,10 +8,20 @@ from typing import Annotated
 import typer
 
 from sbx import api
-from sbx.cli import names, output
+from sbx.cli import names, naming, output
 from sbx.cli.flags import Name
 
 app = typer.Typer()
+
+
+@app.command(cls=naming.WithTail, epilog="Example: sbx ssh shop -- -L 8080:localhost:3000")
+def ssh(context: typer.Context, name: Name = None) -> None:
+    """Log in with OpenSSH. What follows `--` is ssh's options and command."""
+    argv = api.ssh.command(name, context.meta["tail"])
+    try:
+        os.execvp(argv[0], argv)
+    except FileNotFoundError:
+        raise api.SbxError("ssh is not installed", "install OpenSSH's client, or use `sbx shell`") from None
 
 
 @app.command("ssh-config", epilog="Example: sbx ssh-config --install && ssh shop.sbx")

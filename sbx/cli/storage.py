@@ -34,14 +34,17 @@ def prune(
         typer.Option("--older-than", metavar="TIME", help="Keep what was made or used more lately."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list it.")] = False,
+    purge: Annotated[bool, typer.Option("--purge", help="Also empty the trash.")] = False,
     yes: flags.NeedlessYes = False,
     as_json: Json = False,
 ) -> None:
     """Free what nothing needs: old images, templates and agents. Sandboxes and snapshots stay."""
-    removed = api.storage.prune(flags.duration(older_than) or 0, dry_run=dry_run)
+    removed = api.storage.prune(flags.duration(older_than) or 0, dry_run=dry_run, purge=purge)
     if as_json:
         return output.as_json(removed)
     if removed:
         _table(removed)
-    freed = api.show_size(sum(each.size for each in removed))
+    if not purge and any(each.kind == "sandbox" for each in removed):
+        output.notice("A sandbox that could hold work goes to the trash first; --purge deletes it.")
+    freed = api.show_size(sum(each.size for each in removed if purge or each.kind != "sandbox"))
     return output.notice(f"{'Would free' if dry_run else 'Freed'} {freed}.")

@@ -1,15 +1,17 @@
 """sbx diff, pull and sync"""
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sbx import api
 from sbx.api import counted, one_line, some
-from sbx.api.work import Flag, PatchReader, PullResult, RepositoryChanges, Synced
-from sbx.cli import output
-from sbx.cli.flags import Json, Name
+from sbx.cli import naming, output
+from sbx.cli.flags import Json, Name, Yes
+
+if TYPE_CHECKING:
+    from sbx.api.work import Flag, PatchReader, PullResult, RepositoryChanges, Synced
 
 app = typer.Typer()
 
@@ -19,8 +21,9 @@ _JSON_KEYS = ("path", "head", "files", "other_branches", "other_repositories")
 _SYNCED = {"fetched": "sent as host/{}", "current": "has host/{} already", "merged": "merged host/{}"}
 
 
-@app.command(epilog="Example: sbx diff --stat")
+@app.command(cls=naming.WithPaths, epilog="Example: sbx diff --stat -- src")
 def diff(
+    context: typer.Context,
     stat: Annotated[
         bool, typer.Option("--stat", help="List the changed files instead of the patch.")
     ] = False,
@@ -34,7 +37,8 @@ def diff(
 
     In mount mode that is all that changed since the sandbox was made, your own edits included.
     """
-    with api.work.diff_with_patches(name, base) as (found, patch):
+    paths = api.work.from_here(name, context.meta["tail"])
+    with api.work.diff_with_patches(name, base, paths) as (found, patch):
         if as_json:
             repositories = [
                 output.fields(each, *_JSON_KEYS) | {"commits": [commit._asdict() for commit in each.commits]}
@@ -56,7 +60,7 @@ def diff(
         _show_flags(found.flags)
 
 
-def _show_summary(changes: RepositoryChanges) -> None:
+def _show_summary(changes: "RepositoryChanges") -> None:
     if changes.path:
         output.result(f"Submodule {one_line(changes.path)}")
     for commit in changes.commits[:_MOST_COMMITS]:
@@ -70,7 +74,7 @@ def _show_summary(changes: RepositoryChanges) -> None:
     output.result("")
 
 
-def _show_patch(changes: RepositoryChanges, patch: PatchReader, stat: bool) -> None:
+def _show_patch(changes: "RepositoryChanges", patch: "PatchReader", stat: bool) -> None:
     coloured = output.has_colour(sys.stdout) and not stat
     for piece in patch(changes, stat):
         text = api.visible(piece.decode(errors="backslashreplace"))
@@ -78,28 +82,37 @@ def _show_patch(changes: RepositoryChanges, patch: PatchReader, stat: bool) -> N
         sys.stdout.write(f"\x1b[{code}m{text[:-1]}\x1b[0m\n" if code else text)
 
 
-def _show_flags(flags: list[Flag]) -> None:
+def _show_flags(flags: "list[Flag]") -> None:
     if lines := api.work.flag_lines(flags):
         output.result("\n".join(["", *lines]))
 
 
-@app.command(epilog="Example: sbx pull --apply")
+@app.command(cls=naming.WithPaths, epilog="Example: sbx pull --apply")
 def pull(
+    context: typer.Context,
     apply: Annotated[bool, typer.Option("--apply", help="Also merge the changes into your files.")] = False,
     name: Name = None,
+    yes: Yes = False,
 ) -> None:
     """Bring a clone's commits and uncommitted work to the host's branch sbx/NAME.
 
     Your files, index and HEAD stay as they are. --apply changes the files: all, or on a conflict none.
+    With paths, it brings only their changes, as one commit on sbx/NAME+paths.
     """
+    paths = api.work.from_here(name, context.meta["tail"])
     try:
-        _show_pulled(api.work.pull(name, apply=apply))
+        try:
+            result = api.work.pull(name, apply=apply, paths=paths, confirmed=yes)
+        except api.ConfirmationNeededError as question:
+            output.confirm(question.message, answered=False)
+            result = api.work.pull(name, apply=apply, paths=paths, confirmed=True)
+        _show_pulled(result)
     except api.ConflictError as error:
         _show_pulled(error.result)
         raise
 
 
-def _show_pulled(result: PullResult) -> None:
+def _show_pulled(result: "PullResult") -> None:
     for branch in result.branches:
         parts = [counted(branch.commits, "commit")] if branch.commits else []
         if branch.uncommitted:
@@ -110,6 +123,8 @@ def _show_pulled(result: PullResult) -> None:
             output.notice(f"{branch.name} was at {branch.replaced[:10]}, which its reflog keeps.")
     if result.applied is not None:
         output.result(f"Changed {counted(result.applied, 'file')} in {one_line(result.project)}")
+        if result.changed:
+            output.result(f"  {some(result.changed, 50)}")
     _show_flags(result.flags)
 
 
@@ -129,6 +144,6 @@ def sync(
         raise
 
 
-def _show_synced(done: list[Synced]) -> None:
+def _show_synced(done: "list[Synced]") -> None:
     for each in done:
         output.result(one_line(f"{each.place}: {_SYNCED[each.outcome].format(each.branch)}"))

@@ -30,6 +30,7 @@ class Settings(Defaults, kw_only=True, forbid_unknown_fields=True):
     network: tables.NetworkSettings = field(default_factory=tables.NetworkSettings)
     secrets: tables.SecretSettings = field(default_factory=tables.SecretSettings)
     terminal: tables.TerminalSettings = field(default_factory=tables.TerminalSettings)
+    trash: tables.TrashSettings = field(default_factory=tables.TrashSettings)
 
     def defaults(self) -> Defaults:
         values = {key: getattr(self, key) for key in Defaults.__struct_fields__}

@@ -47,8 +47,22 @@ class DebianSettings(Section):
             )
 
 
+def checked_guest_only(written: list[str]) -> list[str]:
+    names = [name.removeprefix("./").rstrip("/") for name in written]
+    for position, name in enumerate(names):
+        if name in ("", ".", "..", ".git") or any(sign in name for sign in "/\\*?[\0\n"):
+            raise BadValueError(
+                ("guest_only", position),
+                f"{name!r} cannot be kept on the guest's disk",
+                'give the plain name of a folder, like "node_modules"; it counts at any depth',
+            )
+    return names
+
+
 class FileSettings(Section):
-    # Names of folders, such as node_modules, that a mounted workspace keeps on the guest's disk.
+    # Whether a mounted workspace keeps node_modules, .venv, target and the like on the guest's disk.
+    own_dependencies: bool = True
+    # Names of further folders to keep there.
     guest_only: list[str] = []
     # Globs of files that stay visible although they are named like secrets.
     show: list[str] = []
@@ -58,14 +72,7 @@ class FileSettings(Section):
     max_transfer: Size = Size(10 << 30)
 
     def __post_init__(self) -> None:
-        self.guest_only = [name.removeprefix("./").rstrip("/") for name in self.guest_only]
-        for position, name in enumerate(self.guest_only):
-            if name in ("", ".", "..", ".git") or any(sign in name for sign in "/\\*?[\0\n"):
-                raise BadValueError(
-                    ("guest_only", position),
-                    f"{name!r} cannot be kept on the guest's disk",
-                    'give the plain name of a folder, like "node_modules"; it counts at any depth',
-                )
+        self.guest_only = checked_guest_only(self.guest_only)
 
 
 class HookSettings(Section):
@@ -120,6 +127,12 @@ class NetworkSettings(Section):
 class SecretSettings(Section):
     # Unset: the keyring where one runs, else the file.
     backend: Literal["keyring", "file"] | None = None
+
+
+class TrashSettings(Section):
+    keep: Duration = Duration(7 * 24 * 3600)
+    # Of all entries together. The newest is kept whatever its size.
+    max_size: Size = Size(20 << 30)
 
 
 _KEY = re.compile(r"(?:(ctrl[-+]|control[-+]|c-|\^)([a-z\\\]^_@])|([!-~]))")

@@ -32,11 +32,6 @@ def lock_path(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "supervisor.lock"
 
 
-def owner_lock(sandbox: SandboxRecord) -> Path:
-    """A command holds this while it sets a sandbox up, and for the whole life of a temporary one."""
-    return sandbox.folder / "owner.lock"
-
-
 def log_path(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "supervisor.log"
 

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 PROTOCOL = 2
 # The exit status of a program that reached its timeout, as with timeout(1).
 TIMED_OUT = 124
+FLUSH_TIMEOUT = 20
+# Begins the label of a program that sbx runs for its own work. No agent's name can hold a colon.
+HELPER = "sbx:"
 
 Reply = TypeVar("Reply")
 T = TypeVar("T")
@@ -49,6 +52,15 @@ class SessionInfo(msgspec.Struct):
 
 class SessionId(msgspec.Struct):
     id: str
+
+
+class OutputPiece(msgspec.Struct):
+    """Part of what a program printed, as reported by the guest."""
+
+    data: bytes
+    # How much the program had printed up to the end of `data`.
+    end: int
+    ended: bool
 
 
 class PolicyStatus(msgspec.Struct, Generic[T]):
@@ -81,6 +93,8 @@ class Adopt(ControlRequest[None]):
 class Stop(ControlRequest[None]):
     op = "stop"
     force: bool = False
+    # Before a forced stop, give the guest FLUSH_TIMEOUT seconds to put its writes on the disk.
+    flush: bool = False
 
 
 class Suspend(ControlRequest[None]):
@@ -137,6 +151,7 @@ class Exec(ControlRequest[SessionId]):
     size: tuple[int, int] | None = None  # rows and columns of a terminal; None for pipes
     detach: bool = False
     label: str = ""
+    is_run: bool = False  # started by `sbx run`
 
 
 class Attach(ControlRequest[SessionId]):
@@ -152,12 +167,34 @@ class ListSessions(ControlRequest[list[SessionInfo]]):
 # The requests below never start a sandbox. They raise NotRunningError instead.
 
 
+class SignalSession(ControlRequest[bool]):
+    """Signal a program. With `grace`, kill all that it started after that many seconds or when it ends.
+
+    The reply is whether it has ended.
+    """
+
+    op = "signal"
+    id: str
+    number: int
+    grace: float | None = None
+
+
+class ReadOutput(ControlRequest[OutputPiece]):
+    """What a program printed after its first `start` bytes, as far as the guest has kept it."""
+
+    op = "output"
+    id: str
+    start: int = 0
+    wait: bool = False  # for a few seconds, if there is nothing new
+
+
 class PrepareAgent(ControlRequest[list[str]]):
     """Update an agent's files in the guest. The reply says which personal files were skipped, and why."""
 
     op = "agent_ready"
     agent: str
     personal: str | None = None  # the host folder with the user's own settings for it
+    briefing: str = ""  # for the agent's instructions file
 
 
 class ListAgentLogins(ControlRequest[list[str]]):

@@ -127,8 +127,12 @@ def run_in_guest(
     stdin: bytes | IO[bytes] = b"",
     stdout: IO[bytes] | None = None,
     timeout: float | None = None,
+    helper: str = "",
 ) -> Completed:
-    """Run a program to its end. Output that goes to no file is returned, up to a limit."""
+    """Run a program to its end. Output that goes to no file is returned, up to a limit.
+
+    `helper` names the job of a program that is sbx's own, and not the user's.
+    """
     kept = {packets.STDOUT: bytearray(), packets.STDERR: bytearray()}
 
     def write(kind: int, data: bytes) -> None:
@@ -142,6 +146,7 @@ def run_in_guest(
             del kept[packets.STDERR][:-_MAX_STDERR]
 
     request = Exec(list(argv), cwd or sandbox.guest_root, user, dict(env or {}), timeout=timeout)
+    request.label = helper and messages.HELPER + helper
     with AttachedSession(sandbox, request) as session:
         status = session.relay(Input.of(stdin), write).status
     return Completed(status, *map(bytes, kept.values()))

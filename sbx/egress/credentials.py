@@ -3,11 +3,12 @@
 import base64
 import binascii
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from urllib.parse import unquote_to_bytes
 
 from sbx.http.messages import Headers
 from sbx.secrets.grants import SecretGrant
+from sbx.text import some
 
 _SCHEME = re.compile(rb"[A-Za-z-]{1,24} +")
 # Long enough to be a token, and not a word of syntax such as "token=" or "x-oauth-basic".
@@ -71,6 +72,19 @@ class Credentials:
             elif name not in (b"accept-encoding", b"sec-websocket-extensions"):
                 result.append((name, value))
         return result
+
+
+def misplaced(grants: Iterable[SecretGrant], headers: Headers, target: bytes) -> str | None:
+    """A hint, if a placeholder is still in the headers or the URL that are about to be sent."""
+    sent = b"\n".join([target, *(_basic(value) or value for _, value in headers)])
+    for secret, placeholder, _ in grants:
+        if placeholder.encode() in sent:
+            places = f"{' or '.join(secret.binding.headers)} of requests to {some(secret.binding.hosts)}"
+            return (
+                f'the placeholder of secret "{secret.name}" was sent as it is; '
+                f"sbx swaps it only in the header {places}"
+            )
+    return None
 
 
 def _basic(value: bytes) -> bytes | None:

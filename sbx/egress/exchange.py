@@ -7,7 +7,7 @@ import functools
 from msgspec.structs import replace
 
 from sbx.egress.checker import DeniedError
-from sbx.egress.credentials import Credentials, OwnTokenError
+from sbx.egress.credentials import Credentials, OwnTokenError, misplaced
 from sbx.egress.dial import upstream_proxy_error
 from sbx.egress.gate import Gate, Transfer
 from sbx.egress.pool import ConnectionPool
@@ -92,6 +92,8 @@ class _HttpTransfer(Transfer):
         try:
             decision = await self._admit(decision)
             scrubbed = await self._inject(decision)
+            if grants := self.gate.vault.grants:
+                self.hint = misplaced(grants.values(), request.headers, request.target)
             response = await self._send(decision)
             await self._send_response(decision, response, scrubbed)
         except (DeniedError, SbxError, OSError) as error:

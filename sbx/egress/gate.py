@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from sbx.config.tables import NetworkSettings
 from sbx.egress.checker import DeniedError, PolicyChecker
@@ -83,6 +84,7 @@ class Transfer:
         self.gate = gate
         self.decision: Decision | None = None  # set once it is allowed
         self.secrets: list[str] = []
+        self.hint: str | None = None
         self.address: str | None = None
         self.status: int | None = None
         self.error: str | None = None
@@ -102,7 +104,9 @@ class Transfer:
     def record(self, decision: Decision) -> None:
         """Call before sending anything. A request that cannot be recorded is denied."""
         try:
-            extra = {"secrets": self.secrets} if self.secrets else {}
+            extra: dict[str, Any] = {"secrets": self.secrets} if self.secrets else {}
+            if self.hint:
+                extra["hint"] = self.hint
             self._number = self.gate.checker.record(decision, **extra)
         except SbxError as error:
             raise DeniedError(decision.refused(error.message, error.hint), 503) from None

@@ -55,6 +55,8 @@ class Names:
         exists = len(labels) > 1 and len(name) <= 253 and name.isprintable() and " " not in name
         record = b""
         if exists and kind == _A:
-            record = struct.pack("!HHHIH", 0xC00C, _A, 1, 600, 4) + socket.inet_aton(self.address_of(name))
+            # Names below localhost are the asker's own loopback (RFC 6761).
+            address = "127.0.0.1" if name.endswith(".localhost") else self.address_of(name)
+            record = struct.pack("!HHHIH", 0xC00C, _A, 1, 600, 4) + socket.inet_aton(address)
         flags = 0x8480 | flags & 0x0100 | (0 if exists else 3)
         return _HEAD.pack(ident, flags, 1, bool(record), 0, 0) + query[_HEAD.size : at + 5] + record

@@ -12,12 +12,14 @@ class Replay:
     def __init__(self, size: int = 256 * 1024) -> None:
         self._size = size
         self._output = bytearray()
+        self.total = 0
         # The modes that discarded output left set, in order.
         self._modes: dict[bytes, bytes] = {}
         self._keyboard: dict[bool, list[bytes]] = {False: [], True: []}
 
     def add(self, data: bytes) -> None:
         self._output += data
+        self.total += len(data)
         if len(self._output) < 2 * self._size:
             return
         cut = len(self._output) - self._size
@@ -27,6 +29,9 @@ class Replay:
         for match in _MODE_SET.finditer(bytes(self._output[:cut])):
             self._remember(match)
         del self._output[:cut]
+
+    def since(self, start: int) -> bytes:
+        return bytes(self._output[max(len(self._output) - (self.total - start), 0) :])
 
     def contents(self) -> bytes:
         modes = [*self._keyboard[False], *self._modes.values()]

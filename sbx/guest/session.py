@@ -51,7 +51,7 @@ class Program:
         self.ended = asyncio.Event()
         self.group = ControlGroup(ident)
         self._reason = "exit"
-        self._scrollback = Replay()
+        self.scrollback = Replay()
         self._moved = 0
         self._sending = 0
         self._input: int | None
@@ -115,7 +115,7 @@ class Program:
                     return
                 self._moved += 1
                 if self.persistent:
-                    self._scrollback.add(data)
+                    self.scrollback.add(data)
                 if self.client and not self.outcome:
                     self._sending += 1
                     with contextlib.suppress(ConnectionError):
@@ -133,7 +133,7 @@ class Program:
         ending = asyncio.create_task(self.ended.wait())
         try:
             if replay:
-                await client.write(packets.encode(packets.REPLAY, self._scrollback.contents()))
+                await client.write(packets.encode(packets.REPLAY, self.scrollback.contents()))
             await asyncio.wait((listening, ending), return_when=asyncio.FIRST_COMPLETED)
             if self.outcome:
                 await client.write(packets.encode(packets.EXIT, frames.dump(self.outcome)))
@@ -201,6 +201,14 @@ class Program:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, number)
             self._reason = "interrupted"
+
+    async def end(self, number: int, grace: float) -> None:
+        """Give it that long to obey the signal, then kill it and all that it started."""
+        self.signal(number)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.ended.wait(), grace)
+        self.kill("interrupted")
+        await self.ended.wait()
 
     def kill(self, reason: str) -> None:
         self._reason = reason

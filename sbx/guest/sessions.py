@@ -1,7 +1,9 @@
 """The programs that the host has started, and the operations on them."""
 
 import asyncio
+import base64
 import os
+import signal
 from typing import Any
 
 from sbx.channel.mux import Stream
@@ -9,6 +11,7 @@ from sbx.guest.operations import answer, in_background, operation
 from sbx.guest.session import Program
 
 _KEPT_ENDED = 20
+_CLEAN_UP_TIMEOUT = 20
 # Of a command line, in characters. The list of all programs has to fit in one packet.
 _MAX_LISTED = 64 << 10
 
@@ -36,7 +39,10 @@ async def _serve_client(session: Program, stream: Stream, replay: bool) -> None:
             session.persistent = True  # the channel went, not the user: a crash or a resume
         elif not session.persistent:
             _sessions.pop(session.id, None)
-            session.kill("interrupted")
+            if session.label.startswith("sbx:"):  # sbx's scripts remove their temporary files on SIGTERM
+                in_background(session.end(signal.SIGTERM, _CLEAN_UP_TIMEOUT))
+            else:
+                session.kill("interrupted")
 
 
 @operation("exec", streaming=True)
@@ -117,3 +123,25 @@ async def wait(id: str) -> dict[str, Any] | None:
 async def kill(id: str, reason: str) -> None:
     if session := _sessions.get(id):
         session.kill(reason)
+
+
+@operation("signal")
+async def send_signal(id: str, number: int, grace: float | None) -> bool:
+    session = _find(id)
+    if grace is None:
+        session.signal(number)
+    else:
+        await session.end(number, grace)
+    return session.ended.is_set()
+
+
+@operation("output")
+async def output(id: str, start: int, wait: bool) -> dict[str, Any]:
+    session = _find(id)
+    kept = session.scrollback
+    for _ in range(25 * wait):
+        if kept.total > start or session.outcome:
+            break
+        await asyncio.sleep(0.2)
+    data = base64.b64encode(kept.since(start)).decode()
+    return {"data": data, "end": kept.total, "ended": session.ended.is_set()}

@@ -230,10 +230,11 @@ class McpGuard:
         verdict = await self._judge(method, params)
         if verdict.decision == "ask":
             kind, name = _subject(method, params)
-            shown = excerpt(params.get("arguments") or params.get("argument") or {}, self._host.scrubber, 450)
-            summary = (
-                f"{self.name} ({verdict.rule}): {kind} {excerpt(name, self._host.scrubber, 300)} {shown}"
+            shown = excerpt(
+                params.get("arguments") or params.get("argument") or {}, self._host.scrubber, 450, guess=False
             )
+            subject = excerpt(name, self._host.scrubber, 300, guess=False)
+            summary = f"{self.name} ({verdict.rule}): {kind} {subject} {shown}"
             # "Always" can override --ask-tool, but only `declassify` clears the sensitive mark.
             always = (
                 None if self._others_read() else functools.partial(self._host.approve_always, self.name, name)

@@ -3,6 +3,7 @@
 A file inside a project may have been written by a guest, so nothing here runs or stores anything.
 """
 
+import io
 import json
 import os
 import re
@@ -14,7 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from dotenv.parser import parse_stream
 
+from sbx.config import jsonc
+from sbx.config.units import show_size
 from sbx.errors import SbxError
 from sbx.mcp.placement import anchored
 from sbx.mcp.servers import ServerConfig, check_definition
@@ -28,9 +32,7 @@ PROJECT_FILES = (
 )
 
 _MAX_FILE = 64 << 20  # ~/.claude.json holds history too
-_STRING = r'("(?:[^"\\\n]|\\.)*")'
-_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?\*/", re.DOTALL)
-_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])")
+_MAX_ENV_FILE = 1 << 20
 _REFERENCE = re.compile(r"\$\{([^}]*)\}|\$([A-Z_][A-Z0-9_]*)")
 _Value = str | int | float | bool | None
 
@@ -96,11 +98,15 @@ def read_file(path: Path, project: Path) -> list[Found]:
     return found
 
 
-def _text(path: Path) -> str:
+def _text(path: Path, limit: int = _MAX_FILE) -> str:
     if path.exists() and not path.is_file():
         raise SbxError(f"{path} is not a file", "name a settings file")
     with path.open("rb") as file:
-        data = file.read(_MAX_FILE)
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise SbxError(
+            f"{path} is larger than {show_size(limit)}", "copy what sbx needs of it into a smaller file"
+        )
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
@@ -112,10 +118,7 @@ def _parse(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".toml" or re.search(r"(?m)^\s*\[mcp_servers\b", text):
             return tomllib.loads(text)
-        for extra in (_COMMENT, _TRAILING_COMMA):
-            # Blanked, not removed, so that an error names the true line and column.
-            text = extra.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
-        return json.loads(text) if text.strip() else {}
+        return jsonc.loads(text)
     except (ValueError, RecursionError) as error:
         raise SbxError(f"{path}: {error}", "correct the file") from None
 
@@ -190,14 +193,13 @@ class _EntryConverter:
         path = self._project / os.path.expanduser(self._expand(name))
         self._found.reads.append(str(path))
         try:
-            lines = re.findall(r"(?m)^\s*(?:export\s+)?(\w+)[ \t]*=[ \t]*(.*)$", _text(path))
+            bindings = list(parse_stream(io.StringIO(_text(path, _MAX_ENV_FILE))))
         except OSError as error:
             raise ValueError(f"its envFile {path}: {error.strerror}") from None
-        quoted = re.compile(r"""(["'])(.*?)\1\s*(#.*)?""")
-        return {
-            key: match[2] if (match := quoted.fullmatch(value)) else re.sub(r"\s+#.*", "", value).strip()
-            for key, value in lines
-        }
+        if bad := next((each for each in bindings if each.error), None):
+            # The line itself may hold a secret.
+            raise ValueError(f"line {bad.original.line} of its envFile {path} is not NAME=VALUE")
+        return {each.key: each.value for each in bindings if each.key and each.value is not None}
 
     def _expand_all(self, table: Mapping[str, _Value]) -> dict[str, str]:
         return {key: self._expand(value) for key, value in table.items() if value is not None}

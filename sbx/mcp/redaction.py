@@ -36,15 +36,18 @@ def digest(value: Any) -> tuple[str, int]:
     return hashlib.sha256(data).hexdigest(), len(data)
 
 
-def excerpt(value: Any, scrubber: Scrubber, limit: int = 200) -> str:
-    """Shorten each part separately, so that one long argument cannot hide the others."""
-    short = _shortened(scrubbed(value, scrubber), limit // 3, _DEPTH)
+def excerpt(value: Any, scrubber: Scrubber, limit: int = 200, *, guess: bool = True) -> str:
+    """Shorten each part separately, so that one long argument cannot hide the others.
+
+    Known secrets are masked. `guess` also masks what only looks like one: good for a log, not an approval.
+    """
+    short = _shortened(scrubbed(value, scrubber), limit // 3, _DEPTH, guess)
     return one_line(short if isinstance(short, str) else msgspec.json.encode(short).decode(), limit)
 
 
-def _shortened(value: Any, limit: int, depth: int) -> Any:
+def _shortened(value: Any, limit: int, depth: int, guess: bool) -> Any:
     if isinstance(value, str):
-        if "://" in value[:limit] and "?" in value[:limit]:
+        if guess and "://" in value[:limit] and "?" in value[:limit]:
             value = value.partition("?")[0] + "?..."
         return value if len(value) <= limit else value[:limit] + "..."
     if not isinstance(value, dict | list):
@@ -52,10 +55,12 @@ def _shortened(value: Any, limit: int, depth: int) -> Any:
     if not depth:
         return "..."
     if isinstance(value, list):
-        return [_shortened(item, limit, depth - 1) for item in value[:_ITEMS]] + ["..."] * (
+        return [_shortened(item, limit, depth - 1, guess) for item in value[:_ITEMS]] + ["..."] * (
             len(value) > _ITEMS
         )
     return {
-        key[:limit]: "***" if is_credential(key[:limit]) else _shortened(value[key], limit, depth - 1)
+        key[:limit]: "***"
+        if guess and is_credential(key[:limit])
+        else _shortened(value[key], limit, depth - 1, guess)
         for key in list(value)[:_ITEMS]
     } | ({"...": "..."} if len(value) > _ITEMS else {})

@@ -16,7 +16,7 @@ from sbx.state.files import Document
 
 # Agents build tool names from the server name, and accept only these characters.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 _HEADER = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _CREDENTIAL = re.compile(
     r"(?i)(key|token|secret|passw(or)?d|cookie|credentials?|authorization|(\b|_)(pat|auth|pass))($|[_-])"
@@ -125,7 +125,7 @@ def _check_command(server: ServerConfig) -> None:
         raise UsageError("--header and --sse are for a server with --url", "use --env for a command")
     for variable in (*server.env, *server.secrets):
         if not _VARIABLE.fullmatch(variable):
-            raise UsageError(f"{variable!r} is not a variable name", "use letters, digits and '_'")
+            raise UsageError(f"{variable!r} is not a variable name", "use letters, digits, '_', '.' and '-'")
 
 
 def _check_remote(server: ServerConfig, url: str) -> None:

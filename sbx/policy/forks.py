@@ -25,15 +25,21 @@ def pass_on(parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -
         sensitive.mark(child, marked)
     if registries_path(parent).exists():
         Registries.load(registries_path(parent)).save(registries_path(child))
-    theirs, shared = store.read(parent), store.read(None)
+    theirs = store.read(parent)
+    if not inherit_grants:
+        keep_restrictions(theirs)
     with store.edit(child) as ours:
-        if inherit_grants:
-            ours.presets = theirs.presets
-            ours.add(theirs.rules)
-            return
-        ours.add(restrictions(theirs.rules))
-        if theirs.presets is not None:
-            _limit_presets(ours, theirs.presets, within=store.chosen_presets(shared, store.PolicyFile()))
+        ours.presets = theirs.presets
+        ours.add(theirs.rules)
+
+
+def keep_restrictions(stored: store.PolicyFile) -> None:
+    """Leave only what denies or limits, and no preset that a new sandbox would lack."""
+    had, stored.rules = stored.rules, []
+    stored.add(restrictions(had))
+    if stored.presets is not None:
+        usual = store.chosen_presets(store.read(None), store.PolicyFile())
+        _limit_presets(stored, stored.presets, within=usual)
 
 
 def _limit_presets(ours: store.PolicyFile, wanted: Sequence[str], within: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ _WORDING = {
     "agent": "runs the agent {}, with its model's key",
     "auth": "has the agent sign in by {}",
     "hide": "hides files named {}",
+    "guest_only": "keeps folders named {} on the guest's disk",
     "git": "shares .git as {}",
     "allow": "lets the sandbox reach {}",
     "deny": "keeps the sandbox from {}",

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sbx.config.defaults import Defaults
 from sbx.config.reader import checking, decode, parse_toml
+from sbx.config.tables import checked_guest_only
 from sbx.errors import SbxError
 from sbx.policy.rules import RuleSpec, make_rule, split_hosts
 
@@ -14,11 +15,13 @@ _MAX_SIZE = 64 * 1024
 
 
 class ProjectFile(Defaults, kw_only=True, forbid_unknown_fields=True):
+    guest_only: list[str] = []
     deny: list[str] = []
     rule: list[RuleSpec] = []
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.guest_only = checked_guest_only(self.guest_only)
         for key in ("allow", "deny", "rule"):
             for at, item in enumerate(getattr(self, key)):
                 with checking(key, at):

@@ -39,8 +39,8 @@ _TOOLCHAINS: list[list[tuple[str, list[str], list[str]]]] = [
     [("composer.json", ["composer"], [])],
     [("CMakeLists.txt", ["cmake"], [])],
 ]
-# These replace a folder in the project, which in mount mode is the host's own.
-_REPLACES = {"package.json": "node_modules", "uv.lock": ".venv"}
+# These replace a folder in the project, which is the host's own if dependency folders are shared.
+_REPLACES = {"package.json": "node_modules", "uv.lock": ".venv", "poetry.lock": ".venv"}
 _SERVERS = {
     "vite": 5173,
     "next": 3000,
@@ -54,7 +54,7 @@ _COMPOSE_PORT = re.compile(r"""^\s*-\s*["']?(?:[0-9.]+:)?([0-9]{4,5}):[0-9]+""",
 _SENSITIVE = ("*.tfstate", "*.tfvars", "*.sqlite3", "*.kdbx", "secrets", "secrets.*")
 
 
-def generate(root: Path, agent: str | None = None) -> str:
+def generate(root: Path, agent: str | None = None, shares_dependencies: bool = False) -> str:
     def has(name: str) -> bool:
         return os.path.lexists(root / name)
 
@@ -62,7 +62,9 @@ def generate(root: Path, agent: str | None = None) -> str:
     found = [next((each for each in language if has(each[0])), ("", [], [])) for language in _TOOLCHAINS]
     packages = [name for _, names, _ in found for name in names]
     setup = [command for _, _, commands in found for command in commands]
-    replaced = [folder for sign, folder in _REPLACES.items() if has(sign) and has(folder)]
+    replaced = [
+        folder for sign, folder in _REPLACES.items() if shares_dependencies and has(sign) and has(folder)
+    ]
     hide = [pattern for pattern in _SENSITIVE if any(root.glob(pattern))]
     large = any(map(has, (*_COMPOSE_FILES, "Cargo.toml", "pom.xml", "build.gradle", "build.gradle.kts")))
     setup_note = f"in mount mode this would replace your {replaced[0]}" if replaced else "once, in the guest"
@@ -80,6 +82,7 @@ def generate(root: Path, agent: str | None = None) -> str:
             _line("mcp", None, ["files"], "names from `sbx mcp ls`"),
             _line("publish", _ports(root), [3000], "on the host's loopback"),
             _line("hide", hide, ["*.sqlite3"], "besides untracked .env and key files"),
+            _line("guest_only", None, ["build"], "besides node_modules, .venv and target"),
         ],
         [
             _line("packages", packages, ["postgresql-client"], "from Debian"),

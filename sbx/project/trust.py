@@ -1,4 +1,4 @@
-"""The copy of sbx.toml that the user last trusted. Only that copy is ever obeyed.
+"""The copy of sbx.toml that the user last trusted. Only that copy can grant anything.
 
 It also stays in force while the file is changed or gone. Falling back on the defaults instead would let an
 agent undo `workspace = "clone"` or `hide` just by touching the file.
@@ -60,6 +60,12 @@ def check_mounts(root: Path, trusted: Trusted) -> None:
             )
 
 
+def unreviewed(root: Path) -> ProjectFile | None:
+    """The file, if there is one and it is not the trusted one."""
+    text, trusted = file.read_text(root), load(root)
+    return None if text is None or (trusted and trusted.text == text) else file.parse(text, root)
+
+
 def warning(root: Path) -> str | None:
     """What to tell the user when the file is not the trusted one."""
     trusted = load(root)
@@ -68,7 +74,7 @@ def warning(root: Path) -> str | None:
     except (SbxError, OSError) as error:
         return f"{error}; {'the copy that you trusted applies' if trusted else 'it has no effect'}"
     if trusted is None:
-        return None if text is None else f"{file.NAME} has no effect until you have reviewed it: sbx trust"
+        return None if text is None else f"{file.NAME} grants nothing until you have reviewed it: sbx trust"
     if text is None:
         return f"{file.NAME} is gone, but the copy that you trusted applies until `sbx trust --revoke`"
     if text != trusted.text:

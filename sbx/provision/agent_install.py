@@ -44,7 +44,9 @@ def layer_path(name: str, install: Install, version: str) -> Path:
 
 
 def _run(guest: SandboxRecord, script: str, what: str, stdout: BoundedFile | None = None) -> bytes:
-    done = run_in_guest(guest, ["bash", "-c", script], user="root", cwd="/", stdout=stdout, timeout=_TIMEOUT)
+    done = run_in_guest(
+        guest, ["bash", "-c", script], user="root", cwd="/", stdout=stdout, timeout=_TIMEOUT, helper="install"
+    )
     if done.status:
         # npm ends every failure with where its log is, in a guest that is about to go.
         said = [line for line in done.stderr.splitlines() if len(line.split()) > 2 and b"log" not in line]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sbx.audit.log import note
 from sbx.control import client, messages
 from sbx.errors import SbxError, UsageError
-from sbx.provision import ownership, power, removal
+from sbx.provision import cloning, ownership, power, removal
 from sbx.provision.reconcile import reconcile
 from sbx.provision.spec import Spec
 from sbx.provision.steps import STEPS
@@ -31,6 +31,7 @@ def fork(
     With an `owner` they are temporary, and are removed when it closes.
     """
     _refuse_shared(parent)
+    cloning.finish(parent)
     with contextlib.ExitStack() as held:
         children = _reserve(parent, names, owner or held, temporary=owner is not None)
         try:
@@ -42,7 +43,7 @@ def fork(
             children = [reconcile(child, spec).sandbox for child in children]
         except BaseException:
             for child in children:
-                removal.remove(child)
+                removal.remove(child, purge=True)
             raise
         with ThreadPoolExecutor(_PARALLEL_STARTS) as pool:
             starts = [pool.submit(contextvars.copy_context().run, _start, child) for child in children]
@@ -72,7 +73,7 @@ def _reserve(
     if count < 1:
         raise UsageError("there is no copy to make", "ask for at least one")
     for left in filter(None, map(store.lookup, given)):
-        if left.created is None and left.parent and not files.is_locked(client.owner_lock(left)):
+        if left.created is None and left.parent and not files.is_locked(left.owner_lock):
             removal.remove(left)  # of a fork that was interrupted
     children = []
     with store.catalogue_lock():

@@ -1,21 +1,45 @@
-"""Running set-up commands in a guest, with their output reported as notices."""
+"""Running sbx's scripts in a guest, and set-up commands, whose output is reported as notices."""
 
 import io
 import re
-from typing import IO, Any, cast
+from typing import IO, Any, BinaryIO, cast
 
 from sbx import events
 from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError
+from sbx.provision import power
 from sbx.state.guest_hooks import RUN_COMMAND
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
+from sbx.workspace.guest_scripts import GuestScripts
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _MAX_LINE = 4096
 _APT = (
     'exec 2>&1; apt-get update -qq && apt-get install -y -qq --no-install-recommends -o Dpkg::Use-Pty=0 "$@"'
 )
+
+# These must see files that root made unreadable. They stay the agent, so that what they write is the agent's.
+_READ_EVERYTHING = ("export", "large_files")
+_WITH_CAPABILITY = [
+    *("/usr/bin/setpriv", "--reuid=agent", "--regid=agent", "--init-groups"),
+    *("--inh-caps=+dac_override", "--ambient-caps=+dac_override", "--", "env", "HOME=/home/agent"),
+]
+
+
+def scripts_in(sandbox: SandboxRecord, user: str = "agent", timeout: float | None = None) -> GuestScripts:
+    """Starts the sandbox."""
+
+    def run(
+        script: str, argv: list[str], stdin: bytes | BinaryIO, stdout: BinaryIO | None
+    ) -> tuple[int, bytes, bytes]:
+        who, argv = ("root", [*_WITH_CAPABILITY, *argv]) if script in _READ_EVERYTHING else (user, argv)
+        return run_in_guest(
+            sandbox, argv, user=who, cwd="/", stdin=stdin, stdout=stdout, timeout=timeout, helper=script
+        )
+
+    power.start(sandbox)
+    return GuestScripts(run, sandbox.guest_root)
 
 
 class _Indented(io.RawIOBase):

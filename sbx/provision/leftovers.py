@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sbx.agents import install_scripts, profile, records
-from sbx.control import client
 from sbx.errors import SbxError
 from sbx.image import custom
 from sbx.image import store as images
 from sbx.image.initramfs import guest_archive
-from sbx.state import files, paths, store
+from sbx.state import files, paths, store, trash
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import host, templates
 
@@ -34,11 +33,13 @@ def _abandoned(sandbox: SandboxRecord) -> bool:
     """Made for one command that has since died. A clone may hold work, so only `rm` takes that."""
     temporary = sandbox.temporary or (sandbox.created is None and sandbox.parent is not None)
     may_hold_work = sandbox.workspace == "clone" and sandbox.created is not None
-    return temporary and not may_hold_work and not files.is_locked(client.owner_lock(sandbox))
+    return temporary and not may_hold_work and not files.is_locked(sandbox.owner_lock)
 
 
 def abandoned_sandboxes() -> Iterator[Leftover]:
     for sandbox in filter(_abandoned, store.scan()[0]):
+        yield Leftover("sandbox", sandbox.folder, sandbox)
+    for sandbox in map(trash.unreadable, store.without_record()):
         yield Leftover("sandbox", sandbox.folder, sandbox)
 
 
@@ -80,8 +81,11 @@ def _agent_layers() -> Iterator[Leftover]:
 
 def _drafts() -> Iterator[Leftover]:
     sandboxes = paths.data_dir() / "sandboxes"
-    for folder in sandboxes.glob(".*.gone"):
+    for folder in (*sandboxes.glob(".*.gone"), *trash.top().glob(".*.gone")):
         yield Leftover("draft", folder)
+    for folder in sandboxes.glob("[!.]*/scratch-*"):
+        if unused_for(folder) > _DRAFT_AGE:
+            yield Leftover("draft", folder)
     for top in (
         images.cached_dir(),
         images.pinned_dir(),
@@ -95,5 +99,7 @@ def _drafts() -> Iterator[Leftover]:
 
 def files_unneeded() -> list[Leftover]:
     """Hold the images' pin lock until they are gone. Even a sandbox that cannot be read keeps its image."""
-    pinned = {link.readlink().name for link in (paths.data_dir() / "sandboxes").glob("[!.]*/image")}
+    with store.catalogue_lock():  # or one that moves between the two folders could be missed
+        tops = (paths.data_dir() / "sandboxes", trash.top())
+        pinned = {link.readlink().name for top in tops for link in top.glob("[!.]*/image")}
     return [*_images(pinned), *_templates(pinned), *_agent_layers(), *_drafts()]

@@ -21,11 +21,11 @@ def claim(name: str | None) -> Iterator[tuple[SandboxRecord, list[tuple[str, byt
             known = store.lookup(name) is not None
             for error in () if known else store.scan()[1].values():
                 events.warn(f"a sandbox cannot be read, and is left alone: {error.message}")
-            sandbox = store.reserve(name)
+            sandbox = store.reserve(name, despite_damage=True)
             if sandbox.temporary and sandbox.created:
                 break  # another process owns it for life
             with contextlib.suppress(FileNotFoundError):
-                owner.enter_context(files.locked(client.owner_lock(sandbox)))
+                owner.enter_context(files.locked(sandbox.owner_lock))
                 sandbox = store.by_id(sandbox.id)
                 if sandbox.created or not (sandbox.parent or sandbox.temporary):
                     break
@@ -42,7 +42,7 @@ def _is_document(path: Path) -> bool:
 def own(sandbox: SandboxRecord, owner: contextlib.ExitStack) -> None:
     """Store a new record, and hold its owner lock until `owner` closes. Call it under the catalogue lock."""
     paths.private(sandbox.folder)
-    owner.enter_context(files.locked(client.owner_lock(sandbox)))
+    owner.enter_context(files.locked(sandbox.owner_lock))
     sandbox.store()
 
 
@@ -78,5 +78,6 @@ def latest(sandbox: SandboxRecord) -> SandboxRecord:
 
 
 def remove_if_temporary(sandbox: SandboxRecord) -> None:
+    """A clone may hold work, so it goes to the trash."""
     if (sandbox := latest(sandbox)).temporary:
-        removal.remove(sandbox)
+        removal.remove(sandbox, purge=sandbox.workspace != "clone")

@@ -14,10 +14,11 @@ def start(sandbox: SandboxRecord) -> None:
 
 
 def programs(sandbox: SandboxRecord) -> list[messages.SessionInfo]:
-    """Oldest first. A suspended sandbox is resumed; a stopped one has none."""
+    """The user's, oldest first. A suspended sandbox is resumed; a stopped one has none."""
     if status.state_of(sandbox) == "stopped":
         return []
-    return client.start_and_send(sandbox, messages.ListSessions())
+    found = client.start_and_send(sandbox, messages.ListSessions())
+    return [each for each in found if not each.label.startswith(messages.HELPER)]
 
 
 def kill(sandbox: SandboxRecord) -> None:
@@ -28,11 +29,12 @@ def kill(sandbox: SandboxRecord) -> None:
     status.end_share_server(sandbox.run_dir)
 
 
-def cut(sandbox: SandboxRecord) -> None:
-    """The supervisor is asked first, so that it ends what it started."""
+def cut(sandbox: SandboxRecord, flush: bool = False) -> None:
+    """The supervisor is asked first, to end what it started. `flush` saves the guest's last writes."""
     if not sandbox.run_dir.exists():
         return
     try:
-        client.start_and_send(sandbox, messages.Stop(force=True), timeout=_STOP_TIMEOUT)
+        timeout = _STOP_TIMEOUT + messages.FLUSH_TIMEOUT * flush
+        client.start_and_send(sandbox, messages.Stop(force=True, flush=flush), timeout=timeout)
     except (SbxError, OSError):
         kill(sandbox)

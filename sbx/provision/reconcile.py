@@ -15,6 +15,7 @@ from sbx.provision import ownership, power, removal
 from sbx.provision.spec import Spec
 from sbx.provision.steps import STEPS
 from sbx.provision.steps.base import Change
+from sbx.provision.steps.hooks import set_up_began
 from sbx.state import files, store
 from sbx.state.sandbox import SandboxRecord
 
@@ -27,6 +28,8 @@ def reconcile(sandbox: SandboxRecord, spec: Spec) -> Change:
             _create(change)
         else:
             _update(change)
+    for step in STEPS if change.new or spec.name else ():
+        step.listed(change.sandbox)
     # Outside the lock, since a project's set-up can take long and must not hold up a revocation.
     if spec.start or change.needs_start:
         power.start(change.sandbox)
@@ -103,8 +106,8 @@ def ensure(name: str | None, spec: Spec) -> Change:
         try:
             return reconcile(sandbox, spec)
         except BaseException:
-            if sandbox.created is None:
-                removal.remove(ownership.latest(sandbox), back_to=earlier_files)
+            if sandbox.created is None and not set_up_began(sandbox):
+                removal.remove(ownership.latest(sandbox), back_to=earlier_files, purge=True)
             raise
 
 
@@ -114,7 +117,8 @@ def create(spec: Spec, name: str, exact: bool) -> Change:
         try:
             return reconcile(sandbox, spec)
         except BaseException:
-            removal.remove(ownership.latest(sandbox))
+            if not set_up_began(sandbox):
+                removal.remove(ownership.latest(sandbox), purge=True)
             raise
 
 

@@ -11,7 +11,7 @@ from sbx.errors import SbxError, explain
 from sbx.process import Process
 from sbx.provision import power
 from sbx.provision.steps import STEPS
-from sbx.state import files, store
+from sbx.state import files, store, trash
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import running
 
@@ -22,14 +22,24 @@ def unsaved_work(sandbox: SandboxRecord) -> str | None:
     return "; ".join(filter(None, (step.unsaved_work(sandbox) for step in STEPS))) or None
 
 
-def remove(sandbox: SandboxRecord, back_to: Collection[tuple[str, bytes]] = ()) -> None:
-    """`back_to` are files to leave in its folder: the rules and grants of a creation that failed."""
+def remove(
+    sandbox: SandboxRecord, back_to: Collection[tuple[str, bytes]] = (), *, purge: bool = False
+) -> None:
+    """Move it to the trash. It is deleted at once with `purge`, or if it was never created.
+
+    `back_to` are files to leave in its folder: the rules and grants of a creation that failed.
+    """
     if not sandbox.folder.exists():
         return
-    power.cut(sandbox)
+    purge = purge or sandbox.created is None
+    power.cut(sandbox, flush=not purge)
     if supervisor := Process.noted(sandbox.run_dir / status.SUPERVISOR):
         supervisor.end(0, timeout=2)  # it is on its way out
-    with files.locked(client.lock_path(sandbox), on_wait=lambda: power.kill(sandbox)):
+    with contextlib.ExitStack() as lock:
+        try:
+            lock.enter_context(files.locked(client.lock_path(sandbox), on_wait=lambda: power.kill(sandbox)))
+        except FileNotFoundError:
+            return  # another command has just removed it
         running.kill(sandbox.run_dir)
         status.end_share_server(sandbox.run_dir)
         for step in STEPS:
@@ -39,13 +49,16 @@ def remove(sandbox: SandboxRecord, back_to: Collection[tuple[str, bytes]] = ()) 
                 events.warn(f"while removing {sandbox.name}: {explain(error) or error}")
         if sandbox.created is not None:
             with contextlib.suppress(SbxError, OSError):  # a full disk must not prevent its own remedy
-                note(sandbox, "lifecycle", event="remove")
+                note(sandbox, "lifecycle", event="remove", purged=purge)
         shutil.rmtree(sandbox.run_dir, ignore_errors=True)
         with store.catalogue_lock():
             doomed = sandbox.folder.with_name(f".{sandbox.id}.gone")
             shutil.rmtree(doomed, ignore_errors=True)
             with contextlib.suppress(FileNotFoundError):
-                sandbox.folder.rename(doomed)
+                if purge:
+                    sandbox.folder.rename(doomed)
+                else:
+                    trash.put(sandbox)
             for name, data in back_to:
                 sandbox.folder.mkdir(mode=0o700, exist_ok=True)
                 files.write_atomic(sandbox.folder / name, data)

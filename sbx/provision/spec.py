@@ -14,7 +14,9 @@ Builder = Callable[[Options, str], AbstractContextManager[SandboxRecord]]
 class Spec(Options, kw_only=True):
     """What is None or empty stays as it is, or in a new sandbox takes its default."""
 
-    # The project of a new sandbox, if not that of the current folder.
+    # A new name for an existing sandbox.
+    name: str | None = None
+    # The project of a new sandbox, if not that of the current folder. Or the new place of a moved one.
     project: Path | None = None
     # Whether a new sandbox starts from the user's settings and the project's trusted sbx.toml.
     use_defaults: bool = True

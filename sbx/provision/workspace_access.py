@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 from sbx import events
 from sbx.config.settings import load_settings
 from sbx.control import client, messages
-from sbx.control.sessions import run_in_guest
 from sbx.control.status import state_of
 from sbx.errors import NotRunningError, SbxError
-from sbx.provision import power
+from sbx.provision import cloning
+from sbx.provision.guest_commands import scripts_in
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
 from sbx.workspace import review
@@ -27,13 +27,9 @@ _TICK = 0.02
 
 
 def remote_of(sandbox: SandboxRecord, user: str = "agent", timeout: float | None = None) -> GuestScripts:
-    """Starts the sandbox."""
-
-    def run(argv: list[str], stdin: bytes | BinaryIO, stdout: BinaryIO | None) -> tuple[int, bytes, bytes]:
-        return run_in_guest(sandbox, argv, user=user, cwd="/", stdin=stdin, stdout=stdout, timeout=timeout)
-
-    power.start(sandbox)
-    return GuestScripts(run, sandbox.guest_root)
+    """Starts the sandbox, and finishes its clone."""
+    cloning.finish(sandbox)
+    return scripts_in(sandbox, user, timeout)
 
 
 def is_running(sandbox: SandboxRecord) -> bool:
@@ -55,9 +51,8 @@ def require_project(sandbox: SandboxRecord) -> None:
 def cloned_work(sandbox: SandboxRecord, timeout: float | None = None) -> "Iterator[list[Work]]":
     from sbx.workspace import work
 
-    with work.fetched(
-        sandbox, Workspace.of(sandbox), remote_of(sandbox, timeout=timeout), transfer_limit()
-    ) as works:
+    scripts = remote_of(sandbox, timeout=timeout)
+    with work.fetched(sandbox, Workspace.of(sandbox), scripts, transfer_limit()) as works:
         yield works
 
 

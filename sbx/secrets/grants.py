@@ -105,6 +105,12 @@ def revoke(sandbox: SandboxRecord, name: str) -> bool:
     return True
 
 
+def revoke_all(sandbox: SandboxRecord) -> list[str]:
+    with _GrantsFile.edit(_path(sandbox)) as grants:
+        had, grants.granted = list(grants.granted), {}
+    return had
+
+
 def holders(name: str) -> list[SandboxRecord]:
     """The sandboxes that have it, whether or not they are created yet."""
     found = []

@@ -20,11 +20,15 @@ def _quoted(path: Path) -> str:
 
 
 def entry(name: str) -> str:
+    return f"Host {name}.sbx\n" + "".join(f"    {key} {value}\n" for key, value in options(name).items())
+
+
+def options(name: str) -> dict[str, str]:
     variables = [f"{key}={os.environ[key]}" for key in _FOLDERS if os.environ.get(key)]
     command = shlex.join(["env", *variables, sys.executable, "-P", "-m", "sbx", "ssh-proxy", name])
     if "\n" in command:
         raise SbxError("one of sbx's folders has a line break in its name", "move it")
-    options = {
+    values = {
         "User": "agent",
         "ProxyCommand": command,
         "IdentityFile": _quoted(keys.client_key()),
@@ -38,8 +42,7 @@ def entry(name: str) -> str:
         "ForwardAgent": "no",
         "ForwardX11": "no",
     }
-    lines = (f"    {key} {value.replace('%', '%%')}\n" for key, value in options.items())
-    return f"Host {name}.sbx\n{''.join(lines)}"
+    return {key: value.replace("%", "%%") for key, value in values.items()}
 
 
 def _entries_path() -> Path:

@@ -41,6 +41,21 @@ def staging_folder(target: Path) -> Iterator[Path]:
     sync(target.parent)
 
 
+@contextlib.contextmanager
+def scratch_folder(parent: Path) -> Iterator[str]:
+    """A temporary folder. Those that killed processes left are removed first, unless one is in use."""
+    import tempfile
+
+    with (parent / "scratch.lock").open("ab") as lock:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for left in parent.glob("scratch-*"):
+                _remove(left)
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent) as folder:
+            yield folder
+
+
 def _remove(path: Path) -> None:
     try:
         path.unlink(missing_ok=True)

@@ -56,6 +56,8 @@ class SandboxRecord(Document, kw_only=True):
     # Removed when the process that made it is done with it.
     temporary: bool = msgspec.field(default=False, name="throwaway")
     max_lifetime: float | None = None
+    # Where the project was before it was moved. The guest keeps that path, since its files refer to it.
+    guest_path: str | None = None
 
     @property
     def folder(self) -> Path:
@@ -66,9 +68,14 @@ class SandboxRecord(Document, kw_only=True):
         return paths.runtime_dir() / self.id
 
     @property
+    def owner_lock(self) -> Path:
+        """Held by the process that is creating it, and by a temporary sandbox's for life."""
+        return self.folder / "owner.lock"
+
+    @property
     def guest_root(self) -> str:
         """Where the workspace is in the guest."""
-        return "/workspace" if self.workspace == "none" else self.project
+        return "/workspace" if self.workspace == "none" else self.guest_path or self.project
 
     @property
     def shares_folders(self) -> bool:

@@ -30,6 +30,13 @@ def scan() -> tuple[list[SandboxRecord], dict[str, SbxError]]:
     return found, unreadable
 
 
+def without_record() -> list[str]:
+    """The ids of folders that have lost their sandbox.json."""
+    with catalogue_lock():
+        folders = (paths.data_dir() / "sandboxes").glob("[!.]*/")
+        return [each.name for each in folders if not os.path.lexists(each / "sandbox.json")]
+
+
 def sandboxes() -> list[SandboxRecord]:
     return sorted((each for each in scan()[0] if each.created is not None), key=lambda each: each.name)
 
@@ -105,11 +112,14 @@ def require_reserved(name: str | None) -> SandboxRecord:
     return lookup(name) or require(name)
 
 
-def reserve(name: str | None) -> SandboxRecord:
+def reserve(name: str | None, despite_damage: bool = False) -> SandboxRecord:
     """Like `lookup`, but makes the record that rules and grants can belong to ahead of creation."""
     with catalogue_lock():
         sandbox = lookup(name)
         if sandbox is None:
+            # The damaged record may be the one that is meant, and a denial stored elsewhere would miss it.
+            for error in () if despite_damage else scan()[1].values():
+                raise SbxError(f"no such sandbox can be read, and {error.message}", error.hint)
             root = project_root()
             sandbox = SandboxRecord(
                 id=new_id(),

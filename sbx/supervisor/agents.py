@@ -8,6 +8,7 @@ from sbx.agents import profile, records
 from sbx.agents.profile import Access, Login, Profile
 from sbx.agents.records import Prepared
 from sbx.agents.settings_file import fill, leaves
+from sbx.control.messages import PrepareAgent
 from sbx.errors import SbxError
 from sbx.mcp.grants import granted_servers
 from sbx.secrets import grants
@@ -16,6 +17,9 @@ from sbx.supervisor.agent_home import DesiredSettings, GuestHome
 from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
 from sbx.workspace.record import writable_folders
+
+# By path, the content and whether it is executable.
+_Files = dict[str, tuple[bytes, bool]]
 
 
 class AgentService(Service):
@@ -106,12 +110,10 @@ class AgentService(Service):
             await home.merge_settings("seeded", settings, servers, insist=True)
             self._applied = state
 
-    async def prepare_agent(
-        self, name: str, personal: str | None, notice: Callable[[str], None]
-    ) -> list[str]:
+    async def prepare_agent(self, request: PrepareAgent, notice: Callable[[str], None]) -> list[str]:
         """Before each run of an agent. Returns which of the user's files were left out, and why."""
         self._load()
-        home = GuestHome(self.context.guest, notice)
+        name, home = request.agent, GuestHome(self.context.guest, notice)
         agent = self._profiles.get(name)
         await self._apply(home)
         if (
@@ -124,14 +126,19 @@ class AgentService(Service):
                 notice(login.hint)
             if login.callback_port:
                 await self._open_callback(name, login, login.callback_port, notice)
-        if not (agent and agent.personal and personal):
+        if not agent:
+            return []
+        if not (agent.personal and request.personal):
+            if agent.instructions:
+                async with self._writing:
+                    await home.mirror(f"{name}.files", _with_briefing({}, agent, request.briefing))
             return []
         from sbx.agents.personal import PersonalFiles
 
-        folder = Path(personal)
+        folder = Path(request.personal)
         found = await asyncio.to_thread(PersonalFiles, agent.personal, folder, writable_folders())
         async with self._writing:
-            await home.mirror(f"{name}.files", found.files)
+            await home.mirror(f"{name}.files", _with_briefing(found.files, agent, request.briefing))
             paths = [f"{agent.personal.folder}/{each}" for each in agent.personal.settings]
             settings = {path: DesiredSettings(found.settings.get(path, {})) for path in paths}
             await home.merge_settings(f"{name}.settings", settings, {}, insist=False)
@@ -154,3 +161,11 @@ class AgentService(Service):
             for name, agent in self._profiles.items()
             if agent.login and await agent_login.signed_in(self.context.guest, agent.login)
         ]
+
+
+def _with_briefing(files: _Files, agent: Profile, briefing: str) -> _Files:
+    if not (agent.instructions and briefing):
+        return files
+    path = next((each for each in agent.instructions if each in files), agent.instructions[-1])
+    own = files[path][0].rstrip() + b"\n\n" if path in files else b""
+    return files | {path: (own + briefing.encode(), False)}

@@ -2,9 +2,10 @@
 
 import asyncio
 
-from sbx.control import status
+from sbx.control import client, status
 from sbx.errors import SbxError, disk_full, explain
 from sbx.policy import sensitive
+from sbx.state import files, store
 from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor import saving, starting
 from sbx.supervisor.lifecycle import Lifecycle
@@ -118,6 +119,7 @@ class History:
         if target.sensitive:
             sensitive.mark(sandbox, target.sensitive)
         self._context.audit.record("rollback", snapshot=target.id, label=target.label, kept=kept.label)
+        lifecycle.machine.rollbacks += 1
         await asyncio.to_thread(lineage.point_at, sandbox, lifecycle.machine, target)
         self._context.notice(f'The state that you are leaving is kept as snapshot "{kept.label}".')
         if not target.hardware:
@@ -136,6 +138,16 @@ class History:
         return source
 
     def _seed(self, child: SandboxRecord, source: Snapshot) -> None:
+        """An interrupted `fork` removes its copies. The lock keeps this from making their folders again."""
+        try:
+            with files.locked(client.lock_path(child)):
+                self._copy_to(child, source)
+        except FileNotFoundError:
+            if child.folder.exists():
+                raise
+            raise store.removed(child) from None
+
+    def _copy_to(self, child: SandboxRecord, source: Snapshot) -> None:
         sandbox = self._sandbox
         if source.sensitive:
             sensitive.mark(child, source.sensitive)

@@ -154,6 +154,8 @@ class Lifecycle:
         machine.generation += 1
         machine.machine_id = machine.machine_id or os.urandom(16).hex()
         machine.store(context.sandbox)
+        for marker in context.sandbox.folder.glob("stopped-*"):
+            marker.unlink()
         (context.sandbox.run_dir / status.PAUSED).unlink(missing_ok=True)
         context.fresh_boot = start.how in ("boot", "template")
         timeout = context.settings.limits.boot_timeout
@@ -242,8 +244,14 @@ class Lifecycle:
         self.record("lifecycle", event=event, **({"reason": reason} if reason else {}))
         await self._power_off(flush=False)
         self.machine.started = None
-        with contextlib.suppress(OSError):  # on a full disk the state still reads as stopped
+        try:
             self.machine.store(self.context.sandbox)
+        except OSError:
+            try:
+                self.machine.stop_marker(self.context.sandbox).touch()
+            except OSError as error:
+                why = explain(error) or error
+                self.context.notice(f"warning: it has stopped, but `sbx ls` will report a crash: {why}")
 
     async def _power_off(self, flush: bool = True) -> None:
         self.running = False

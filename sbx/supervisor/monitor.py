@@ -122,7 +122,7 @@ class Monitor(Service):
                 )
             if sandbox.shares_folders and not Process.noted(sandbox.run_dir / status.SHARE_SERVER):
                 return self.stop("the file server of its shared folders ended", False)
-            if sandbox.temporary and not files.is_locked(client.owner_lock(sandbox)):
+            if sandbox.temporary and not files.is_locked(sandbox.owner_lock):
                 return self.stop("the command that made it is gone", False)
 
     async def _set_clock(self) -> None:

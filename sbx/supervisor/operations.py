@@ -78,7 +78,9 @@ class Operations:
             case messages.Adopt():
                 async with lifecycle.transition(caller.notice):
                     pass  # every transition begins by adopting
-            case messages.Stop(force):
+            case messages.Stop(force, flush):
+                if flush:
+                    await self._flush(caller)
                 if force:
                     await lifecycle.cut_power()
                 async with lifecycle.transition(caller.notice, adopt=not force):
@@ -108,6 +110,21 @@ class Operations:
                     raise client.not_running(self._context.sandbox)
                 return await ask_service(self._context, request, caller.notice)
         return None
+
+    async def _flush(self, caller: ControlCaller) -> None:
+        async def freeze() -> None:
+            async with self.lifecycle.transition(caller.notice):
+                if self.lifecycle.running:
+                    self._refuse_if_paused()
+                    await self._context.guest.call("freeze")
+
+        # The transition is not cancelled: if it hangs, cutting the power ends it.
+        freezing = asyncio.create_task(freeze())
+        freezing.add_done_callback(lambda task: task.cancelled() or task.exception())
+        try:
+            await asyncio.wait_for(asyncio.shield(freezing), messages.FLUSH_TIMEOUT)
+        except (SbxError, OSError):
+            caller.notice("The guest did not save its last writes, so its disk may lack them.")
 
     def _refuse_if_paused(self) -> None:
         if self._monitor.paused and self.lifecycle.running:
@@ -166,8 +183,12 @@ async def ask_service(
 ) -> object:
     """Handle a request that concerns one service of a running sandbox."""
     match request:
-        case messages.PrepareAgent(agent, personal):
-            return await context.service(AgentService).prepare_agent(agent, personal, notice)
+        case messages.SignalSession():
+            return await context.service(SessionService).signal(request)
+        case messages.ReadOutput():
+            return await context.service(SessionService).output(request)
+        case messages.PrepareAgent():
+            return await context.service(AgentService).prepare_agent(request, notice)
         case messages.ListAgentLogins():
             return await context.service(AgentService).logins()
         case messages.RunStartHooks():

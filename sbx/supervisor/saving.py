@@ -43,6 +43,7 @@ async def read_layers_from_qemu(sandbox: SandboxRecord, vm: Vm, machine: Machine
     if layers != machine.layers:
         machine.layers = layers
         machine.store(sandbox)
+    await asyncio.to_thread(vm.hypervisor.close_unused_layers)
 
 
 def _begin(sandbox: SandboxRecord, machine: Machine) -> Path:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -38,7 +39,7 @@ class Context:
     def environment(self) -> dict[str, str]:
         """The variables of a command in the guest."""
         merged = {key: value for each in self.services for key, value in each.environment().items()}
-        return merged | self.sandbox.env
+        return _time_zone() | merged | self.sandbox.env
 
     def emit(self, event: str, **details: Any) -> None:
         for each in self.services:
@@ -62,6 +63,13 @@ class Context:
             task.cancel()
         if tasks:
             await asyncio.wait(tasks, timeout=5)
+
+
+def _time_zone() -> dict[str, str]:
+    zone = os.environ.get("TZ", "").removeprefix(":") or "/etc/localtime"
+    if zone.startswith("/"):
+        zone = os.path.realpath(zone).partition("/zoneinfo/")[2]
+    return {"TZ": zone} if zone else {}
 
 
 class Service:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -13,7 +13,18 @@ import msgspec
 from sbx.channel import frames, packets
 from sbx.channel.frames import ProtocolError
 from sbx.channel.mux import Stream
-from sbx.control.messages import TIMED_OUT, Attach, Exec, Exit, SessionId, SessionInfo
+from sbx.control.messages import (
+    HELPER,
+    TIMED_OUT,
+    Attach,
+    Exec,
+    Exit,
+    OutputPiece,
+    ReadOutput,
+    SessionId,
+    SessionInfo,
+    SignalSession,
+)
 from sbx.errors import SbxError
 from sbx.state.files import Document
 from sbx.supervisor.caller import ControlCaller
@@ -40,6 +51,7 @@ class SessionService(Service):
         self.on_timeout_ignored: Callable[[str], None] = log.error
         self._running: dict[str, asyncio.Event] = {}
         self._timed_out: set[str] = set()
+        self._helpers: set[str] = set()
         self._streams: dict[str, Stream] = {}
         self._callers: set[ControlCaller] = set()
         self._deadlines_path = context.sandbox.folder / "deadlines.json"
@@ -55,6 +67,8 @@ class SessionService(Service):
             return
         self._deadlines = Deadlines.load_or_new(self._deadlines_path)
         for session in [each for each in await self.listing() if not each.exit][:_MAX_TRACKED]:
+            if session.label.startswith(HELPER):
+                self._helpers.add(session.id)
             self._track(session.id)
             self.context.spawn(self._await_end(session.id))
 
@@ -71,13 +85,9 @@ class SessionService(Service):
 
     async def execute(self, request: Exec, caller: ControlCaller) -> None:
         ident, args = os.urandom(4).hex(), msgspec.structs.asdict(request)
-        del args["timeout"]  # the host enforces it
+        del args["timeout"], args["is_run"]  # these are the host's business
         args["env"] = self.context.environment() | request.env
-        # Arguments may hold a prompt, so only their number is recorded.
-        program, count = os.path.basename(request.argv[0]), len(request.argv) - 1
-        self.context.audit.record(
-            "command", session=ident, program=program, arguments=count, user=request.user
-        )
+        self._record_start(ident, request)
         if request.timeout is not None:
             self._deadlines.sessions[ident] = time.time() + request.timeout
             self._deadlines.save(self._deadlines_path)
@@ -90,6 +100,27 @@ class SessionService(Service):
         self._track(ident)
         caller.reply(SessionId(ident))
         await self._relay(caller, ident, stream, detached=request.detach)
+
+    def _record_start(self, ident: str, request: Exec) -> None:
+        audit = self.context.audit
+        if request.label.startswith(HELPER):
+            audit.record("helper", session=ident, job=request.label.removeprefix(HELPER), user=request.user)
+            self._helpers.add(ident)
+            return
+        # Arguments may hold a prompt, so only their number is recorded.
+        program, count = os.path.basename(request.argv[0]), len(request.argv) - 1
+        run = {"run": True} if request.is_run else {}
+        audit.record("command", session=ident, program=program, arguments=count, user=request.user, **run)
+
+    async def signal(self, request: SignalSession) -> bool:
+        self.context.audit.record("command-signal", session=request.id, signal=request.number)
+        args = msgspec.structs.asdict(request)
+        with _needing_current_guest():
+            return await self.context.guest.ask(bool, "signal", timeout=(request.grace or 0) + 60, **args)
+
+    async def output(self, request: ReadOutput) -> OutputPiece:
+        with _needing_current_guest():
+            return await self.context.guest.ask(OutputPiece, "output", **msgspec.structs.asdict(request))
 
     async def attach(self, request: Attach, caller: ControlCaller) -> None:
         _, stream = await self.context.guest.open("attach", id=request.id, size=request.size)
@@ -148,7 +179,9 @@ class SessionService(Service):
             ended.set()
             with contextlib.suppress(SbxError, OSError):
                 fields: dict[str, Any] = msgspec.structs.asdict(ending) if ending else {"reason": reason}
-                self.context.audit.record("command-exit", session=ident, **fields)
+                kind = "helper-exit" if ident in self._helpers else "command-exit"
+                self._helpers.discard(ident)
+                self.context.audit.record(kind, session=ident, **fields)
                 if self._deadlines.sessions.pop(ident, None):
                     self._deadlines.save(self._deadlines_path)
         return ending
@@ -171,6 +204,16 @@ class SessionService(Service):
             obeyed = False
         if not obeyed:
             self.on_timeout_ignored("a command ran past its --timeout, and the guest did not end it")
+
+
+@contextlib.contextmanager
+def _needing_current_guest() -> Iterator[None]:
+    """A guest runs the agent that it booted with, which may be an earlier release's."""
+    try:
+        yield
+    except SbxError as error:
+        error.hint = "if the sandbox last booted under an older sbx, `sbx restart` updates it"
+        raise
 
 
 async def _set_in_time(event: asyncio.Event) -> bool:

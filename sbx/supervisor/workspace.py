@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,8 @@ from sbx.process import Process
 from sbx.state.files import write_atomic
 from sbx.state.sandbox import Mount
 from sbx.supervisor.service import Context, Service
-from sbx.workspace import casing, identity, mounts, share
+from sbx.vm.records import Machine
+from sbx.workspace import boot_settings, casing, identity, mounts, share
 from sbx.workspace.nofollow import below
 from sbx.workspace.record import Finding, shared_folders
 
@@ -59,6 +61,13 @@ class WorkspaceService(Service):
     def _prepare(self, adopting: bool, loop: asyncio.AbstractEventLoop) -> None:
         sandbox = self.context.sandbox
         self._folders = shared_folders(sandbox)
+        if sandbox.workspace == "mount" and not os.path.isdir(sandbox.project):
+            raise SbxError(
+                f"the project {sandbox.project} is gone",
+                f"if you moved it, run `sbx relocate {sandbox.name}` in its new place",
+            )
+        if not adopting and not Machine.of(sandbox).resume_from:
+            boot_settings.decide(sandbox, self.context.settings)
         if self._folders:
             from sbx.workspace.guard import ShareGuard
 
@@ -119,7 +128,8 @@ class WorkspaceService(Service):
             if guard
             else []
         )
-        local = sorted(guard.guest_only) if guard else []
+        own = sorted(guard.guest_only) if guard else []
+        local = [sandbox.guest_root + path.removeprefix(sandbox.project) for path in own]
         await self.context.guest.call(
             "workspace",
             root=sandbox.guest_root,

@@ -163,13 +163,3 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
     _add(extra, "qemu:env", name="SBX_JAIL", value=layout.jail)
     indent(domain)
     return tostring(domain, encoding="unicode")
-
-
-def overlay_xml(layer: Path) -> str:
-    """XML that makes the existing file `layer` the new top layer."""
-    snapshot = Element("domainsnapshot")
-    disks = _add(snapshot, "disks")
-    root = _add(disks, "disk", name="vda", snapshot="external")
-    _add(root, "driver", type="qcow2")
-    _add(root, "source", file=layer)
-    return tostring(snapshot, encoding="unicode")

@@ -36,6 +36,7 @@ cgroup_controllers = []
 dump_guest_core = 0
 max_core = 0
 """
+_LAYER = re.compile(r"[\w.-]+\.qcow2")
 _AS_ROOT = 'user = "+0"\ngroup = "+0"\ndynamic_ownership = 0\nremember_owner = 0\n'
 
 
@@ -158,30 +159,66 @@ class Hypervisor:
     def resume(self) -> None:
         self.command("cont")
 
+    def _disk(self) -> dict[str, Any]:
+        attached = (disk["inserted"] for disk in self.command("query-block"))
+        return dict(next(disk for disk in attached if not disk["ro"]))
+
     def layers(self) -> list[str]:
         """The chain that QEMU really has open, the base first."""
-        attached = [disk["inserted"] for disk in self.command("query-block")]
-        image = next(disk for disk in attached if not disk["ro"])["image"]
-        chain = []
+        image, chain = self._disk()["image"], []
         while image:
-            chain.append(re.findall(r"[\w.-]+\.qcow2", image["filename"])[-1])
+            chain += _LAYER.findall(image["filename"])[-1:]
             image = image.get("backing-image")
         return chain[::-1]
 
+    # The chain is changed by QMP, not by libvirt's calls. libvirt keeps its own record of the chain and of
+    # the next node's name, and a supervisor that is killed midway leaves that record wrong for good.
+
     def write_to(self, layer: Path) -> None:
         """Make the top layer read-only, and send further writes to `layer`."""
-        flags = libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_DISK_ONLY | libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_ATOMIC
-        flags |= libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_REUSE_EXT | libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_NO_METADATA
-        with _translated("the disk's snapshot"):
-            self._domain.snapshotCreateXML(domain.overlay_xml(layer), flags)
+        node, options = f"layer-{os.urandom(6).hex()}", {"discard": "unmap", "read-only": False}
+        file = {"driver": "file", "filename": str(layer), "auto-read-only": True, "discard": "unmap"}
+        self.command(
+            "blockdev-add", driver="qcow2", file=file, backing=None, **options, **{"node-name": node}
+        )
+        self.command("blockdev-snapshot", node=self._disk()["node-name"], overlay=node)
 
     def flatten(self, base: Path) -> None:
         """Copy what lies between `base` and the top layer into the top, which then needs only `base`."""
-        with _translated("merging the disk's layers"):
-            if not self._domain.blockJobInfo("vda", 0):
-                self._domain.blockRebase("vda", str(base), 0, 0)
-            while self._domain.blockJobInfo("vda", 0):
-                time.sleep(0.02)
+        self._finish_jobs()
+        if base.name not in self.layers()[-2:]:
+            kept = next(
+                node for node, layer, driver in self._nodes() if (layer, driver) == (base.name, "qcow2")
+            )
+            options = {"job-id": "merge", "base-node": kept, "backing-file": base.name, "auto-dismiss": False}
+            self.command("block-stream", device=self._disk()["node-name"], **options)
+            if error := self._finish_jobs():
+                raise process.failure("merging the disk's layers", error.encode(), "try again")
+
+    def _finish_jobs(self) -> str | None:
+        """Returns the last one's error."""
+        error = None
+        while jobs := self.command("query-jobs"):
+            if jobs[0]["status"] == "concluded":
+                error = jobs[0].get("error")
+                self.command("job-dismiss", id=jobs[0]["id"])
+            time.sleep(0.02)
+        return error
+
+    def _nodes(self) -> Iterator[tuple[str, str, str]]:
+        """The name, layer and driver of each node that has a layer open."""
+        for node in self.command("query-named-block-nodes", flat=True):
+            for layer in _LAYER.findall(node["file"])[-1:]:
+                yield node["node-name"], layer, node["drv"]
+
+    def close_unused_layers(self) -> None:
+        """Or their space would stay in use. QEMU refuses to close a node until those above it are closed."""
+        chain, before = self.layers(), None
+        while (unused := [node for node, layer, _ in self._nodes() if layer not in chain]) != before:
+            before = unused
+            for node in unused:
+                with contextlib.suppress(SbxError):
+                    self.command("blockdev-del", **{"node-name": node})
 
     def fill_slot(self, number: int, file: Path) -> None:
         """A microvm has no hotplug, but the file behind one of its disks can be swapped."""
@@ -192,8 +229,7 @@ class Hypervisor:
         self.command("qom-set", path=device, property="drive", value=node)
 
     def grow(self, size: int) -> None:
-        with _translated("growing the disk"):
-            self._domain.blockResize("vda", size, libvirt.VIR_DOMAIN_BLOCK_RESIZE_BYTES)
+        self.command("block_resize", size=size, **{"node-name": self._disk()["node-name"]})
 
     def destroy(self) -> None:
         """Power off. QEMU is killed first, so that a hung one cannot block libvirt."""

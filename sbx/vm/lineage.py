@@ -88,3 +88,12 @@ def tidy(sandbox: SandboxRecord, machine: Machine) -> None:
     disks.sweep(disks_dir(sandbox), machine.layers)
     slots.sweep(sandbox, machine.slots)
     snapshots.sweep(sandbox, keep=machine.resume_from)
+
+
+def left_behind(sandbox: SandboxRecord) -> list[str]:
+    """The labels of the snapshots that the present state does not descend from, and unreadable ones' ids."""
+    found, unreadable = snapshots.scan(sandbox)
+    others, at = {each.id: each for each in found if each.label}, Machine.of(sandbox).head
+    while at in others:
+        at = others.pop(at).parent
+    return [*(each.label or "" for each in others.values()), *unreadable]

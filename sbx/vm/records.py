@@ -77,6 +77,8 @@ class Machine(SandboxDocument, kw_only=True):
     digests: dict[str, FileDigest] = msgspec.field(default_factory=dict, name="seals")
     hardware: Hardware | None = None
     generation: int = 0
+    # How often it went back to a snapshot.
+    rollbacks: int = 0
     machine_id: str = ""
     # The snapshot that the present state descends from.
     head: str | None = None
@@ -93,11 +95,18 @@ class Machine(SandboxDocument, kw_only=True):
         """Whether a VM that is alive holds the present state. If not, a start or a suspend was cut short."""
         return self.started is not None
 
+    def stop_marker(self, sandbox: HasFolder) -> Path:
+        """An empty file says that this generation was stopped, when a full disk cannot take the record."""
+        return sandbox.folder / f"stopped-{self.generation}"
+
     @classmethod
     def of(cls, sandbox: HasFolder) -> Self:
         path = sandbox.folder / cls.NAME
         try:
-            return cls.load(path)
+            machine = cls.load(path)
+            if machine.current and machine.stop_marker(sandbox).exists():
+                machine.started = None
+            return machine
         except FileNotFoundError:
             # Taken for a new machine, it would have its layers swept away.
             if any(disks_dir(sandbox).glob("*")) and not path.exists():

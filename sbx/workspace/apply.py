@@ -11,7 +11,8 @@ import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from sbx.errors import SbxError
+from sbx.errors import ConfirmationNeededError, SbxError
+from sbx.text import some
 from sbx.workspace import git, lfs, nofollow, trees
 from sbx.workspace.capture import enter_files, filters, foreign_filters, is_plain
 from sbx.workspace.guest_scripts import TransferLimit
@@ -29,10 +30,26 @@ class Edits(NamedTuple):
     stamps: dict[str, _Stamp]
 
 
-def apply(works: Sequence[Work], transfer_limit: TransferLimit) -> tuple[int, list[str]]:
-    """Returns how many files changed, and the conflicts."""
+class Applied(NamedTuple):
+    changed: list[str]
+    conflicts: list[str]
+
+
+def apply(
+    works: Sequence[Work], transfer_limit: TransferLimit, rollbacks: int = 0, may_undo: bool = False
+) -> Applied:
+    """`rollbacks` is how many the sandbox has had.
+
+    After a new one, its files may lack what was applied earlier. Taking that back needs `may_undo`.
+    """
     git_dirs = [each.source.common_dir for each in works]
     planned = [_plan(work, git_dirs) for work in works]
+    rolled_back = (each for each in planned if each.work.source.record.rollbacks != rollbacks)
+    undone = [path for each in rolled_back for path in _applied_earlier(each)]
+    if undone and not may_undo and not any(each.conflicts for each in planned):
+        raise ConfirmationNeededError(
+            f"The sandbox went back to a snapshot. Undo what you applied earlier in {some(undone, 20)}?"
+        )
     staged = (
         [] if any(each.conflicts for each in planned) else [_stage(each, transfer_limit) for each in planned]
     )
@@ -40,13 +57,33 @@ def apply(works: Sequence[Work], transfer_limit: TransferLimit) -> tuple[int, li
         top = edits.work.source.real.work_tree
         edits.conflicts.extend(path for path, was in edits.stamps.items() if _stamp(f"{top}/{path}") != was)
     if conflicts := [each.work.source.inside(path) for each in planned for path in each.conflicts]:
-        return 0, sorted(set(conflicts))
+        return Applied([], sorted(set(conflicts)))
     for edits, folder in zip(planned, staged, strict=True):
         _write(edits, folder)
-        work = edits.work
-        work.source.record.applied = trees.commit(work.scratch, work.files, work.head, "Applied")
-        work.source.keep(work.source.record.applied)
-    return sum(len(each.versions) for each in planned), []
+        _remember(edits.work, rollbacks)
+    return Applied([each.work.source.inside(path) for each in planned for path in sorted(each.versions)], [])
+
+
+def _applied_earlier(edits: Edits) -> list[str]:
+    work = edits.work
+    if _since_last_time(work) is None:
+        return []
+    assert work.source.record.applied
+    earlier = trees.changes(work.scratch, work.baseline, work.source.record.applied)
+    return [work.source.inside(path) for path in sorted(edits.versions) if path in earlier]
+
+
+def _remember(work: Work, rollbacks: int) -> None:
+    record, recent = work.source.record, _since_last_time(work)
+    tree = work.changed_tree()
+    if not work.is_narrowed:
+        record.rollbacks = rollbacks
+    elif record.applied and recent is not None:
+        chosen = {path: change.new for path, change in recent.items() if work.wanted(path)}
+        tree = trees.overlay(work.scratch, record.applied, chosen)
+    applied = trees.commit(work.scratch, tree, work.head, "Applied")
+    work.source.keep(applied)
+    record.applied = applied
 
 
 def _stat(path: str) -> os.stat_result | None:
@@ -71,7 +108,9 @@ def _since_last_time(work: Work) -> dict[str, Change] | None:
 def _plan(work: Work, git_dirs: Sequence[str]) -> Edits:
     source, top = work.source, work.source.real.work_tree
     recent = _since_last_time(work)
-    theirs = {path: change.new for path, change in ((recent or {}) | work.changes).items()}
+    theirs = {
+        path: change.new for path, change in ((recent or {}) | work.changes).items() if work.wanted(path)
+    }
     # A submodule's files are applied by themselves.
     theirs = {path: new for path, new in theirs.items() if not (new and new.mode == git.GITLINK)}
     refused = [
@@ -182,7 +221,7 @@ def _write(edits: Edits, staged: str) -> None:
                 mode |= mode >> 2 & 0o111 if version.mode == git.EXECUTABLE else 0
                 with (
                     open(f"{staged}/{path}", "rb") as content,
-                    nofollow.replacing(parent, name, mode) as file,
+                    nofollow.replacing(parent, name, mode, repeatable=True) as file,
                 ):
                     shutil.copyfileobj(content, file)
 

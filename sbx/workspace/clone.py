@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from sbx.config.tables import FileSettings
 from sbx.state.files import share
 from sbx.state.sandbox import SandboxRecord
+from sbx.text import one_line
 from sbx.workspace import discovery, git, lfs, nofollow, remotes, sources, tars, trees
 from sbx.workspace.capture import capture, filters, foreign_filters
 from sbx.workspace.guest_scripts import GuestScripts, bad_reply
@@ -58,6 +59,10 @@ def create(sandbox: SandboxRecord, settings: FileSettings, scripts: GuestScripts
             return omissions
         if not record.repositories:
             raise discovery.no_repository(sandbox)
+        if kept := scripts.call("clear", scripts.guest_path(""), "" if record.pristine else "keep").strip():
+            omissions[f"it is kept in {one_line(os.fsdecode(kept))}"] = ["what was in the unfinished clone"]
+        record.pristine = True
+        record.store(sandbox)
         for repository in record.repositories:
             with sources.opened(sandbox, repository) as source:
                 for reason, what in _seed(sandbox, settings, record, source, scripts):
@@ -231,7 +236,7 @@ def inherit(parent: SandboxRecord, child: SandboxRecord) -> None:
     with Workspace.editing(parent) as record:
         if sources.kept_dir(parent).is_dir():
             shutil.copytree(sources.kept_dir(parent), sources.kept_dir(child), copy_function=share)
-        own = [replace(each, applied=None, pulled={}) for each in record.repositories]
+        own = [replace(each, applied=None, pulled={}, pulling={}) for each in record.repositories]
         replace(record, repositories=own).store(child)
 
 

@@ -155,7 +155,7 @@ def _unpack(
         os.close(os.open(name, nofollow.FOLDER, dir_fd=parent))
         return
     if entry.isreg():
-        with nofollow.replacing(parent, name, mode) as file:
+        with nofollow.replacing(parent, name, mode, repeatable=True) as file:
             for piece in pieces:
                 stats.add(size=file.write(piece))
             file.flush()

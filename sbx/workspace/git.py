@@ -15,6 +15,7 @@ from typing import IO, NamedTuple, cast
 
 from sbx import process
 from sbx.errors import SbxError
+from sbx.state import files
 from sbx.workspace import nofollow
 
 _HINT = "`git status` and `git fsck` may say more"
@@ -267,7 +268,7 @@ def is_partial(common: str) -> bool:
 def scratch(real: Git, parent: Path, more_objects: Path) -> Iterator[Git]:
     """A temporary repository that can read the objects of `real`, but stores new ones separately."""
     common, settings = common_dir(real.git_dir), dict(real.settings())
-    with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent.resolve()) as top:
+    with files.scratch_folder(parent.resolve()) as top:
         for name in ("git/objects/info", "git/objects/pack", "git/refs", "git/info", "empty"):
             os.makedirs(f"{top}/{name}")
         own = dict(_SCRATCH_SETTINGS)

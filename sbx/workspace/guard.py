@@ -10,12 +10,14 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from typing import cast
 
 import msgspec
 
 from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
 from sbx.process import Process
+from sbx.state.booted import Booted
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
 from sbx.workspace import casing, git, nofollow, quarantine, scan
@@ -47,7 +49,9 @@ class ShareGuard:
         self.on_masks: Callable[[], object] = lambda: None
         self.on_failure: Callable[[], object] = lambda: None
         self.changes = Changes()
-        self.guest_only: set[str] = set()
+        booted = Booted.of(sandbox)
+        self._dependencies = frozenset(booted.dependencies)
+        self.guest_only = set(self._dependencies)
         self._state, self._saved = GuardState.of(sandbox), b""
         record, folders = Workspace.of(sandbox), shared_folders(sandbox)
         trees = [each for each in folders if os.path.isdir(each.host) and each.host != record.common_dir]
@@ -58,7 +62,8 @@ class ShareGuard:
                 self._own.update((root, each.git_dir) for each in record.repositories[:1])
             elif os.path.isdir(f"{root}/.git") and not os.path.islink(f"{root}/.git"):
                 self._own[root] = f"{root}/.git"
-        self._local_names = frozenset(settings.guest_only if sandbox.workspace == "mount" else ())
+        names = cast(list[str], booted.settings.get("guest_only", settings.guest_only))
+        self._local_names = frozenset(names if sandbox.workspace == "mount" else ())
         secret_filter = SecretFilter(sandbox.project, sandbox.hide, settings.show)
         named = {step for glob in secret_filter.globs for step in glob.split("/")}
         self._skipped = (scan.DEPENDENCIES - named) | self._local_names
@@ -216,7 +221,8 @@ class ShareGuard:
             self.on_masks()
 
     def _keep_local_folders(self) -> None:
-        self.guest_only = {path for path in self.guest_only if os.path.isdir(os.path.dirname(path))}
+        wanted = self.guest_only | self._dependencies
+        self.guest_only = {path for path in wanted if os.path.isdir(os.path.dirname(path))}
         for path in self.guest_only:
             if not os.path.lexists(path):
                 self._state.mount_points.add(os.fsencode(path))
@@ -224,7 +230,7 @@ class ShareGuard:
                 with contextlib.suppress(OSError):
                     nofollow.make_folder(path)
         self.guest_only = {
-            path for path in self.guest_only if os.path.isdir(path) and not os.path.islink(path)
+            path for path in self.guest_only if os.path.isdir(path) and os.path.realpath(path) == path
         }
         self._masks.protect(self._read_only)
         if self._masks.hide(self.guest_only):
@@ -282,7 +288,8 @@ class ShareGuard:
                 folders.update(self._roots)
             elif event.appeared and name in _GIT_NAMES and parent not in self.git.folders:
                 places.add(parent)
-            due |= parent in self.git.folders or name in self._local_names or self.git.concerns(event.path)
+            due |= name in self._local_names or event.path in self._dependencies
+            due |= parent in self.git.folders or self.git.concerns(event.path)
             if event.path and parent not in self._ignored:
                 shown.append(event)
                 is_new = event.is_folder and event.appeared and name not in self._skipped and name != ".git"

@@ -12,8 +12,8 @@ from sbx.config.units import show_size
 from sbx.errors import SbxError
 from sbx.text import one_line
 
-# Takes a command, its input and where its output goes. Returns its status, output and errors.
-Run = Callable[[list[str], bytes | BinaryIO, BinaryIO | None], tuple[int, bytes, bytes]]
+# Takes a script's name, a command, its input and where its output goes. Returns status, output and errors.
+Run = Callable[[str, list[str], bytes | BinaryIO, BinaryIO | None], tuple[int, bytes, bytes]]
 
 _SCRIPTS = Path(__file__).with_name("scripts")
 _CHUNK = 1 << 18
@@ -60,7 +60,7 @@ class GuestScripts:
         self, script: str, *args: str, stdin: bytes | BinaryIO = b"", stdout: BinaryIO | None = None
     ) -> bytes:
         text = "".join((_SCRIPTS / f"{name}.sh").read_text() for name in ("common", script))
-        status, printed, said = self._run(["bash", "-c", text, script, *args], stdin, stdout)
+        status, printed, said = self._run(script, ["bash", "-c", text, script, *args], stdin, stdout)
         if status:
             if b"No space left on device" in said:
                 raise SbxError(

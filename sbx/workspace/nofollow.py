@@ -9,6 +9,7 @@ import errno
 import os
 import re
 import stat
+import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -82,9 +83,12 @@ def read(path: str, limit: int = 1 << 20) -> bytes | None:
 
 
 @contextlib.contextmanager
-def _temporary_name(parent: int, name: str) -> Iterator[str]:
+def _temporary_name(parent: int, name: str, repeatable: bool = True) -> Iterator[str]:
     """`files.staging` works on paths, which a guest could redirect. This works in an open folder."""
-    temporary = f".sbx-{os.urandom(6).hex()}"
+    mark = f"{zlib.crc32(os.fsencode(name)):08x}" if repeatable else os.urandom(4).hex()
+    temporary = f".sbx-{mark}.tmp"
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(temporary, dir_fd=parent)
     try:
         yield temporary
         os.rename(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
@@ -95,13 +99,14 @@ def _temporary_name(parent: int, name: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def replacing(parent: int, name: str, mode: int) -> Iterator[BinaryIO]:
+def replacing(parent: int, name: str, mode: int, repeatable: bool = False) -> Iterator[BinaryIO]:
     """Replace a file atomically. A link of that name is replaced, not followed.
 
-    Where the filesystem allows, the new file has no name until it is complete, so a kill leaves nothing
-    behind.
+    Where the filesystem allows, the new file has no name until it is complete. With `repeatable` its
+    temporary name is then always the same, so the next call removes what a kill left. Git's files must not
+    use that, since a guest could wait for the name.
     """
-    with _temporary_name(parent, name) as temporary:
+    with _temporary_name(parent, name, repeatable) as temporary:
         try:
             handle, nameless = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=parent), True
         except OSError:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from sbx.text import counted
@@ -29,7 +29,7 @@ def _earlier_pull(work: Work) -> str | None:
     """The commit that an earlier pull made of these very files."""
     for tip in work.source.existing(work.source.record.pulled.values()):
         tree, *parents = work.scratch.line("rev-parse", f"{tip}^{{tree}}", f"{tip}^@").split()
-        if tree == work.files and parents == ([work.head] if work.head else []):
+        if tree in (work.own_files, work.files) and parents == ([work.head] if work.head else []):
             return tip
     return None
 
@@ -46,15 +46,45 @@ def unsaved(works: Sequence[Work]) -> str | None:
 
 
 def pull(
-    work: Work, branch: str, scripts: GuestScripts, transfer_limit: TransferLimit
+    work: Work, branch: str, scripts: GuestScripts, transfer_limit: TransferLimit, save: Callable[[], None]
 ) -> tuple[list[Branch], int]:
-    """Returns the branches that hold the work, and how many LFS files came without their content."""
+    """Returns the branches that hold the work, and how many LFS files came without their content.
+
+    `save` stores the workspace's record.
+    """
+    source = work.source
+    wanted = _chosen_paths(work, branch) if work.is_narrowed else _whole(work, branch)
+    if not wanted:
+        return [], 0
+    tips = [each.tip for each in wanted]
+    missing = _fetch_large_files(source, tips, scripts, transfer_limit)
+    _move_objects(source, tips)
+    placed: list[Branch] = []
+    for each in wanted:
+        placed.append(_place(work, each, {done.name for done in placed}, save))
+    return placed, missing
+
+
+def _commit(work: Work, tree: str, parent: str | None, message: str) -> str:
+    settings = dict(work.source.real.settings())
+    who = [settings.get("user.name") or "sbx", settings.get("user.email") or "sbx@localhost"]
+    return trees.commit(work.scratch, tree, parent, message, who)
+
+
+def _chosen_paths(work: Work, branch: str) -> list[Branch]:
+    if not work.changes:
+        return []
+    base = trees.tree_of(work.scratch, work.since)
+    changed = trees.changes(work.scratch, base, work.files)
+    versions = {path: work.without_carried(path, changed[path]) for path in work.changes if path in changed}
+    tip = _commit(work, trees.overlay(work.scratch, base, versions), work.since, f"Chosen files of {branch}")
+    return [Branch(f"{branch}+paths", tip, 1)]
+
+
+def _whole(work: Work, branch: str) -> list[Branch]:
     source, tip = work.source, work.head
     if work.uncommitted:
-        settings = dict(source.real.settings())
-        who = [settings.get("user.name") or "sbx", settings.get("user.email") or "sbx@localhost"]
-        message = f"Uncommitted work on {branch}"
-        tip = _earlier_pull(work) or trees.commit(work.scratch, work.files, work.head, message, who)
+        tip = _earlier_pull(work) or _commit(work, work.own_files, work.head, f"Uncommitted work on {branch}")
     # Compare with the user's own branches only, so that a second pull gives the same result.
     ours = {f"refs/heads/{name}" for name in source.record.pulled}
     theirs = [*(at for name, at in source.refs.items() if name not in ours), work.merge_base(work.head)]
@@ -66,15 +96,7 @@ def pull(
     for name, other in work.others.items():
         if count := len(work.commits([other], [*theirs, tip])):
             wanted.append(Branch(f"{branch}+{re.sub(r'[^A-Za-z0-9_-]+', '-', name)[:80]}", other, count))
-    if not wanted:
-        return [], 0
-    tips = [each.tip for each in wanted]
-    missing = _fetch_large_files(source, tips, scripts, transfer_limit)
-    _move_objects(source, tips)
-    placed: list[Branch] = []
-    for each in wanted:
-        placed.append(_place(work, each, {done.name for done in placed}))
-    return placed, missing
+    return wanted
 
 
 def _move_objects(source: HostRepository, tips: list[str]) -> None:
@@ -109,7 +131,7 @@ def _fetch_large_files(
     return len(wanted)
 
 
-def _place(work: Work, branch: Branch, taken: set[str]) -> Branch:
+def _place(work: Work, branch: Branch, taken: set[str], save: Callable[[], None]) -> Branch:
     """Create or move a branch.
 
     If that would lose the user's commits or move a checked-out branch, use another name.
@@ -129,6 +151,8 @@ def _place(work: Work, branch: Branch, taken: set[str]) -> Branch:
         if old != branch.tip:
             if f"branch {ref}" in listed or not (follows or source.record.pulled.get(name) == old):
                 continue
+            source.record.pulling = {name: branch.tip}
+            save()
             real("update-ref", "--no-deref", "--create-reflog", "-m", "sbx pull", ref, branch.tip, old or "")
         source.record.pulled[name] = branch.tip
         return branch._replace(name=name, replaced=None if follows else old)

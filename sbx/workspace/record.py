@@ -24,8 +24,12 @@ class Repository(msgspec.Struct):
     sent: str | None = None
     # A commit of the guest's files as they were last applied to the host's.
     applied: str | None = None
+    # How many rollbacks the sandbox had had by then.
+    rollbacks: int = 0
     # Where pulls left the host's branches.
     pulled: dict[str, str] = {}
+    # Where a pull was about to move one. After an interruption the branch would else pass for the user's.
+    pulling: dict[str, str] = {}
 
     @property
     def key(self) -> str:
@@ -46,6 +50,11 @@ class Workspace(SandboxDocument, kw_only=True):
     tracked_secrets: list[str] = []
     # The guest's branch, once a clone is complete.
     branch: str | None = None
+    # Whether nothing can have worked in an unfinished clone. The first release did not prevent that.
+    pristine: bool = False
+    # Whether a mount's dependency folders are the guest's own, and the names that sbx.toml adds.
+    own_dependencies: bool = False
+    guest_only: list[str] = []
 
 
 def branch_of(sandbox: SandboxRecord) -> str:
@@ -81,7 +90,7 @@ def shared_folders(sandbox: SandboxRecord) -> list[Mount]:
     """Everything of the host that the guest sees. The order is fixed: it numbers the folders in the share."""
     if sandbox.workspace != "mount":
         return list(sandbox.mounts)
-    folders = [Mount(sandbox.project, sandbox.project), *sandbox.mounts]
+    folders = [Mount(sandbox.project, sandbox.guest_root), *sandbox.mounts]
     common = Workspace.of(sandbox).common_dir
     if common and not Path(common).is_relative_to(sandbox.project):
         folders.append(Mount(common, common, read_only=sandbox.git == "ro"))

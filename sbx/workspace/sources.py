@@ -24,6 +24,10 @@ class HostRepository:
         self.head = real.resolve("HEAD")
         self.partial = git.is_partial(self.common_dir)
         self.refs = self._refs()
+        moved = {
+            name: tip for name, tip in record.pulling.items() if self.refs.get(f"refs/heads/{name}") == tip
+        }
+        record.pulled, record.pulling = record.pulled | moved, {}
 
     def _refs(self) -> dict[str, str]:
         """Stashes are left out, since they may hold ignored files."""

@@ -99,7 +99,11 @@ def carry_over(repository: Git, edits: Mapping[str, Change], old: str, new: str)
             )
         except ConflictError:
             continue
+    return overlay(repository, new, versions)
+
+
+def overlay(repository: Git, tree: str, versions: Mapping[str, Version | None]) -> str:
     indexed = with_index(repository)
-    indexed("read-tree", new)
+    indexed("read-tree", tree)
     enter(indexed, versions)
     return indexed.line("write-tree", "--missing-ok")

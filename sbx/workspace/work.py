@@ -8,7 +8,7 @@ import functools
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 from sbx.config.tables import FileSettings
@@ -20,7 +20,7 @@ from sbx.workspace.clone import exclusion_rule
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
 from sbx.workspace.record import Workspace
 from sbx.workspace.sources import HostRepository
-from sbx.workspace.trees import Change
+from sbx.workspace.trees import Change, Version
 
 _LINE = re.compile(r"(head|files|other) ([0-9a-f]{40}|[0-9a-f]{64})(?: (.+))?\n|stray (.+)\n")
 _MAX_LINES = 1000
@@ -40,10 +40,12 @@ class Work:
         self.head = head
         # A tree of the working files.
         self.files = files
-        # The tips of the guest's other branches and of its stashes.
+        # The tips of the guest's other branches, notes and stashes, and a commit of what is only staged.
         self.others = others
         # Other repositories and worktrees in the guest that hold work.
         self.strays = strays
+        self.is_narrowed = False
+        self.wanted: Callable[[str], bool] = lambda path: True
 
     def merge_base(self, tip: str | None) -> str | None:
         """The merge base of `tip` with the host's HEAD, as it is now or was when the clone was made."""
@@ -85,6 +87,45 @@ class Work:
         found = trees.changes(self.scratch, trees.tree_of(self.scratch, self.head), self.files)
         came = {path: change.new for path, change in self.carried.items()}
         return {path: change for path, change in found.items() if came.get(path, change.old) != change.new}
+
+    @functools.cached_property
+    def own_files(self) -> str:
+        """HEAD's tree with the guest's uncommitted work, and without the host's."""
+        versions = {path: self.without_carried(path, change) for path, change in self.uncommitted.items()}
+        return trees.overlay(self.scratch, trees.tree_of(self.scratch, self.head), versions)
+
+    def without_carried(self, path: str, change: Change) -> Version | None:
+        """Where the guest's edit builds on the host's, the two stay together."""
+        if (came := self.carried.get(path)) and came.old == change.old:
+            with contextlib.suppress(trees.ConflictError):
+                return trees.merge_file(self.scratch, came.new, came.old, change.new)
+        return change.new
+
+    def carried_and_committed(self) -> list[str]:
+        """Files that were uncommitted on the host, and that the guest's commits change."""
+        if not (self.carried and self.head):
+            return []
+        committed = trees.changes(self.scratch, trees.tree_of(self.scratch, self.since), self.head)
+        since_start = trees.changes(
+            self.scratch,
+            trees.tree_of(self.scratch, self.source.record.start),
+            trees.tree_of(self.scratch, self.source.head),
+        )
+        return [path for path in self.carried if path in committed and path not in since_start]
+
+    def narrow(self, wanted: Callable[[str], bool]) -> None:
+        """Leave out the changes to other paths. `wanted` takes a path from the top of the project."""
+        self.is_narrowed, self.wanted = True, lambda path: wanted(self.source.inside(path))
+        self.changes = {path: change for path, change in self.changes.items() if self.wanted(path)}
+        self.uncommitted = {path: change for path, change in self.uncommitted.items() if self.wanted(path)}
+
+    def changed_tree(self) -> str:
+        """`baseline` with `changes`."""
+        if not self.is_narrowed:
+            return self.files
+        return trees.overlay(
+            self.scratch, self.baseline, {path: each.new for path, each in self.changes.items()}
+        )
 
     def measure_from(self, commit: str) -> None:
         self.since, self.baseline = commit, trees.tree_of(self.scratch, commit)

@@ -132,5 +132,5 @@ class Sbx:
         run_dirs = {path.name for path in (self.top / "run").glob("*")}
         for folder in (self.data / "sandboxes").glob("*"):
             if folder.name in run_dirs:
-                self("rm", "--force", folder.name, check=False, cwd="/")
+                self("rm", "--force", "--purge", folder.name, check=False, cwd="/")
         shutil.rmtree(self.top, ignore_errors=True)

@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from sbx.provision import workspace_access
+from sbx.provision import guest_commands, workspace_access
 from sbx.provision.steps.workspace import WorkspaceStep
 from sbx.workspace.guest_scripts import GuestScripts
 from tests.support.inline import change_of, stopped_sandbox
@@ -47,14 +47,13 @@ class Bench:
         # Replaces what the guest prints, given the script's name and its honest output.
         self.forge = None
         self._monkeypatch = monkeypatch
-        monkeypatch.setattr(
-            workspace_access, "remote_of", lambda *_, **__: GuestScripts(self._run, str(self.root))
-        )
+        for module in (guest_commands, workspace_access):
+            monkeypatch.setattr(module, "scripts_in", lambda *_: GuestScripts(self._run, str(self.root)))
 
-    def _run(self, argv, stdin, stdout):
+    def _run(self, script, argv, stdin, stdout):
         given = {"input": stdin} if isinstance(stdin, bytes) else {"stdin": stdin}
         done = subprocess.run(argv, env=self.env, cwd="/", capture_output=True, **given)
-        printed = self.forge(argv[3], done.stdout) if self.forge else done.stdout
+        printed = self.forge(script, done.stdout) if self.forge else done.stdout
         if stdout:
             stdout.write(printed)
         return done.returncode, b"" if stdout else printed, done.stderr

@@ -75,6 +75,10 @@ def test_claude_edits_the_project_and_the_key_is_nowhere_in_the_guest(world):
     assert (sbx.project / "README.md").read_text() == "shop\nclaude\n"
     assert {(sbx.project / name).stat().st_uid for name in ("README.md", "new.txt")} == {os.getuid()}
     assert "Zebedee" in model.conversation
+    assert "ANTHROPIC_API_KEY holds a placeholder" in model.conversation
+    account = sbx("log", "--summary").stdout
+    assert "new.txt" in account and "Hosts reached: api.anthropic.com" in account
+    assert "Secrets used: anthropic" in account
 
     placeholder = sbx.sh("printenv ANTHROPIC_API_KEY")
     environments = sbx.sh(r"cat ~agent/env.txt /proc/[0-9]*/environ | tr '\0' '\n'", user="root")
@@ -91,7 +95,8 @@ def test_claude_edits_the_project_and_the_key_is_nowhere_in_the_guest(world):
 @pytest.mark.parametrize("agent", ["codex", "gemini", "opencode", "copilot"])
 def test_an_agent_edits_a_file_and_holds_only_a_placeholder(world, agent):
     secret, variable, _ = AGENTS[agent]
-    task(world, agent, f"echo {agent} >> README.md; cat /proc/$PPID/environ > ~/env.txt")
+    model = task(world, agent, f"echo {agent} >> README.md; cat /proc/$PPID/environ > ~/env.txt")
+    assert "You are in a sandbox" in model.conversation
     assert (world.sbx.project / "README.md").read_text().endswith(f"{agent}\n")
     environment = world.sbx.sh("cat ~/env.txt")
     assert f"{variable}=" in environment and world.keys[secret] not in environment

@@ -1,45 +1,23 @@
 """A SIGKILL or a full disk before each lasting step of snapshot, resume, fork and stop."""
 
 import itertools
-import os
-import subprocess
 
 import pytest
 
 from sbx.vm import integrity
 from sbx.vm.snapshots import Snapshot
-from tests.support.cli import REPOSITORY
+from tests.support.interrupting import arm, strike
 from tests.support.machines import folder_of, listed, recall, start_keeper
 
 
 @pytest.fixture(scope="module")
 def box(module_sbx):
-    module_sbx.plan = module_sbx.top / "fault"
-    module_sbx.env["SBX_TEST_FAULT"] = str(module_sbx.plan)
-    module_sbx.env["PYTHONPATH"] += f"{os.pathsep}{REPOSITORY}/tests/support/faults"
+    arm(module_sbx)
     module_sbx("create", "--workspace", "none", "--preset", "locked")
     start_keeper(module_sbx, "shop")
     recall(module_sbx, "shop", "old")
     module_sbx("snapshot", "then")
     return module_sbx
-
-
-def strike(box, fault, step, *command):
-    """What the fault struck, or None if the command was over before that step."""
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # The shell notes its own id, which the CLI then takes over.
-    script = f'echo {fault} {step} $$ >"$SBX_TEST_FAULT"; exec "$@"'
-    done = subprocess.run(
-        ["sh", "-c", script, "sh", *box.command, *command], cwd=box.project, env=box.env, **pipes
-    )
-    outcome = box.plan.read_text()
-    box.plan.unlink()
-    assert "Traceback" not in done.stderr and "unexpected" not in done.stderr, (outcome, done.stderr)
-    if not outcome.startswith("struck"):
-        assert done.returncode == 0, done.stderr
-        return None
-    assert done.returncode <= 0 or "hint:" in done.stderr, (outcome, done.stderr)
-    return outcome
 
 
 def whole_snapshots(box):
@@ -59,10 +37,10 @@ def drop_new_snapshots(box):
         box("snapshot", "rm", *extra)
 
 
-@pytest.mark.parametrize("fault", ["kill", "full", "kill-cli"])
+@pytest.mark.parametrize("fault", ["kill", "full", "SIGKILL"])
 def test_a_snapshot(box, fault):
     # The CLI only waits while its supervisor works, so one moment is as good as another.
-    for step in [2] if fault == "kill-cli" else itertools.count():
+    for step in [2] if fault == "SIGKILL" else itertools.count():
         word = f"{fault}{step}"
         recall(box, "shop", word)
         struck = strike(box, fault, step, "snapshot", "now")
@@ -97,7 +75,7 @@ def test_a_fork(box, fault):
         struck = strike(box, fault, step, "fork", "copy", "--from", "then")
         if listed(box, "copy") or not struck:
             assert recall(box, "copy")[:2] == ("old", "old"), struck
-            box("rm", "--force", "copy")
+            box("rm", "--force", "--purge", "copy")
         assert recall(box, "shop")[:2] == ("new", "new"), struck
         if not struck:
             assert step >= 8
@@ -110,3 +88,14 @@ def test_a_stop_that_was_cut_short_is_finished_by_the_next_command(box):
     recall(box, "shop", "last")
     assert strike(box, "kill", 1, "stop")
     assert box.sh("cat ~/word; touch ~/writable", timeout=600) == "last"
+
+
+def test_a_supervisor_that_dies_while_qemu_switches_layers_spoils_no_later_snapshot(box):
+    """The first step stores the new layer. QEMU is told of it within the next few milliseconds."""
+    box.sh("echo last >~/word")
+    for delay in (0.002, 0.01, 0.02, 0.04, 0.08):
+        assert "machine.json" in strike(box, f"late:{delay}", 0, "snapshot", "now")
+        box("snapshot", "later")
+        drop_new_snapshots(box)
+    box("suspend")
+    assert box.sh("cat ~/word") == "last"

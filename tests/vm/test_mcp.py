@@ -221,3 +221,13 @@ def test_a_server_that_npx_downloads_runs_in_a_jail_with_no_network(sbx):
     command = ("npx", "-y", f"@modelcontextprotocol/{real.NPM[0]}", sbx.project)
     sbx("mcp", "add", "notes", "--jail", sbx.project, "--no-network", "--", *command)
     assert "read_text_file" in {tool["name"] for tool in sbx.json("mcp", "tools", "notes")}
+
+
+def test_mcp_call_has_the_agents_grants(world):
+    sbx = world.sbx
+    read = ("mcp", "call", "files", "read_text_file", f"path={sbx.project}/README.md", "head:=1")
+    assert sbx(*read).stdout == "shop\n"
+    for server, tool in (("files", "list_directory"), ("absent", "any")):
+        refused = sbx("mcp", "call", server, tool, check=False)
+        assert (refused.returncode, "not granted" in refused.stderr) == (1, True)
+    assert "files.read_text_file" in sbx("log", "--summary", "--since", "5m").stdout

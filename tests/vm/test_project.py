@@ -99,10 +99,10 @@ def test_a_hook_vetoes_a_start_and_a_boot_repeats_start_but_not_setup(world):
     assert sbx.sh("cat ~/setups ~/starts") == f"test {sbx.project}\nstarted\nstarted"
 
 
-def test_set_up_that_fails_is_shown_and_leaves_no_sandbox(sbx):
+def test_set_up_that_fails_is_shown_and_keeps_the_sandbox(sbx):
     sbx.configure("setup = \"printf 'it \\\\033]0;x\\\\007broke'; exit 3\"\n")
     done = sbx("create", "--workspace", "none", check=False)
     assert done.returncode == 1
     assert "  | it \\x1b]0;x\\x07broke\n" in done.stderr
     assert "ended with status 3" in done.stderr
-    assert sbx.json("ls") == []
+    assert [each["state"] for each in sbx.json("ls")] == ["running"]

@@ -3,6 +3,7 @@
 from sbx.provision.steps.agents import AgentStep
 from sbx.provision.steps.base import Step
 from sbx.provision.steps.hooks import HookStep
+from sbx.provision.steps.identity import IdentityStep
 from sbx.provision.steps.machine import MachineStep
 from sbx.provision.steps.mcp import McpStep
 from sbx.provision.steps.policy import PolicyStep
@@ -12,6 +13,7 @@ from sbx.provision.steps.secrets import SecretStep
 from sbx.provision.steps.workspace import WorkspaceStep
 
 STEPS: tuple[Step, ...] = (
+    IdentityStep(),
     MachineStep(),
     WorkspaceStep(),
     PolicyStep(),

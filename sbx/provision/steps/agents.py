@@ -11,6 +11,7 @@ from sbx.agents.settings_file import fill
 from sbx.config.settings import load_settings
 from sbx.control import client, messages
 from sbx.errors import SbxError
+from sbx.provision import briefing
 from sbx.provision.agent_install import ensure_layer
 from sbx.provision.rules import set_rules
 from sbx.provision.steps.base import Change, Step
@@ -105,11 +106,12 @@ class AgentStep(Step):
             return
         from sbx.agents.personal import host_folder
 
-        personal = profile.load(change.agent).personal if load_settings().agents.personal else None
-        left_out = client.send(
-            change.sandbox,
-            messages.PrepareAgent(change.agent, str(host_folder(personal)) if personal else None),
+        agent = profile.load(change.agent)
+        personal = (
+            str(host_folder(agent.personal)) if agent.personal and load_settings().agents.personal else None
         )
+        note = briefing.text(change.sandbox) if agent.instructions else ""
+        left_out = client.send(change.sandbox, messages.PrepareAgent(change.agent, personal, note))
         reported = records.SandboxAgents.of(change.sandbox).reported.get(change.agent, [])
         if left_out != reported:
             with records.SandboxAgents.editing(change.sandbox) as roster:

@@ -20,6 +20,9 @@ class Change(msgspec.Struct, kw_only=True):
     # The settings files' values, before and after, if this change applies them.
     old_defaults: Defaults | None = None
     defaults: Defaults | None = None
+    # The hosts that an untrusted sbx.toml denies, and in words all of its restrictions that apply.
+    denied: list[str] = []
+    restrictions: list[str] = []
     # The grants to take back.
     dropped: Options = msgspec.field(default_factory=Options)
     # The profile to prepare, if any.
@@ -44,13 +47,19 @@ class Step:
         """Store rules and grants. The VM may not exist yet; a running one is reloaded afterwards."""
 
     def started(self, change: Change) -> None:
-        """The VM runs. If this fails for a new sandbox, the sandbox is removed."""
+        """The VM runs. If this fails for a new sandbox before its set-up begins, the sandbox is removed."""
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         """Store what the child takes over, before it first starts."""
 
     def forked(self, child: SandboxRecord) -> None:
         """The child runs."""
+
+    def listed(self, sandbox: SandboxRecord) -> None:
+        """It has got its name: by being created, forked, renamed or brought back from the trash."""
+
+    def withdraw(self, sandbox: SandboxRecord) -> None:
+        """Take back all grants of a sandbox that is about to leave the trash."""
 
     def unsaved_work(self, sandbox: SandboxRecord) -> str | None:
         """What removing the sandbox would lose, in a few words."""
@@ -65,8 +74,4 @@ class Step:
 
     def overview(self, sandbox: SandboxRecord) -> list[str]:
         """A line on what it can see, reach or use."""
-        return []
-
-    def summary(self, sandbox: SandboxRecord, since: float) -> list[str]:
-        """For the end of a run: what changed or was blocked."""
         return []

@@ -10,8 +10,15 @@ from sbx.errors import SbxError
 from sbx.provision.guest_commands import install_packages, run_shown
 from sbx.provision.steps.base import Change, Step
 from sbx.state import files
+from sbx.state.booted import Booted
 from sbx.state.guest_hooks import GuestHooks
 from sbx.state.sandbox import SandboxRecord
+
+_LOCK = "setup.lock"
+
+
+def set_up_began(sandbox: SandboxRecord) -> bool:
+    return (sandbox.folder / _LOCK).exists()
 
 
 class HookStep(Step):
@@ -21,9 +28,7 @@ class HookStep(Step):
 
     def started(self, change: Change) -> None:
         if _is_due(GuestHooks.of(change.sandbox)):
-            with files.locked(
-                change.sandbox.folder / "setup.lock", lambda: events.notice("Waiting for set-up")
-            ):
+            with files.locked(change.sandbox.folder / _LOCK, lambda: events.notice("Waiting for set-up")):
                 _set_up(change.sandbox)
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
@@ -60,9 +65,13 @@ def _set_up(sandbox: SandboxRecord) -> None:
                 stored.done.append(command)
     except SbxError as error:
         remedy = "fix `packages` or `setup` in sbx.toml (then `sbx trust`) or in your settings"
+        if not sandbox.temporary:
+            events.notice(f"The sandbox is kept, so that you can look into it: sbx shell {sandbox.name}")
         raise SbxError(f"set-up failed: {error.message}", error.hint or remedy) from None
     if not hooks.ready:
         with GuestHooks.edit(GuestHooks.path(sandbox)) as stored:
             stored.ready = True
+        with Booted.editing(sandbox) as booted:
+            booted.settings["start"] = hooks.start
         for problem in client.send(sandbox, messages.RunStartHooks()):
             events.warn(problem)

@@ -7,7 +7,6 @@ import msgspec
 
 from sbx import events
 from sbx.audit.log import note
-from sbx.audit.reader import records
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
 from sbx.control import client, messages
@@ -110,25 +109,14 @@ class McpStep(Step):
         for name, grant in load_grants(parent).items() if inherit_grants else ():
             save_grant(child, name, grant)
 
+    def withdraw(self, sandbox: SandboxRecord) -> None:
+        for name in load_grants(sandbox):
+            note(sandbox, "grant", of="mcp", event="revoked", server=name)
+        grants_path(sandbox).unlink(missing_ok=True)
+
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
         return {"mcp": {name: terms(grant) for name, grant in load_grants(sandbox).items()}}
 
     def overview(self, sandbox: SandboxRecord) -> list[str]:
         named = [f"{name} ({len(grant.pins)} tools)" for name, grant in load_grants(sandbox).items()]
         return [f"MCP servers, which run outside the sandbox: {', '.join(named)}"] if named else []
-
-    def summary(self, sandbox: SandboxRecord, since: float) -> list[str]:
-        if not grants_path(sandbox).exists():
-            return []
-        calls = refused = 0
-        withheld = set()
-        for record in records(sandbox.id, kinds=("mcp", "mcp-server"), since=since):
-            if record["kind"] == "mcp":
-                calls += record.get("count", 1)
-                refused += record.get("count", 1) * (record.get("decision") == "deny")
-            elif record.get("event") == "withheld":
-                withheld.add(record["server"])
-        lines = [f"MCP calls: {calls}, of which {refused} refused (`sbx mcp log`)"] if calls else []
-        return lines + [
-            f"new or changed tools are withheld: `sbx mcp grant {name}` shows them" for name in withheld
-        ]

@@ -1,18 +1,15 @@
 """The part that rules play in making, forking and describing a sandbox."""
 
-from collections import Counter
 from typing import Any
 
-from sbx.audit.reader import records
 from sbx.errors import SbxError
 from sbx.policy import forks, presets, store
 from sbx.policy.rules import Rule, make_rule, split_hosts
-from sbx.provision.rules import describe_request, recorded
+from sbx.provision import briefing
+from sbx.provision.rules import recorded
 from sbx.provision.steps.base import Change, Step
 from sbx.state.sandbox import SandboxRecord
-from sbx.text import one_line, some
-
-_MAX_SHOWN = 5
+from sbx.text import one_line
 
 
 def _asked_for(change: Change) -> tuple[list[Rule], list[str]]:
@@ -36,6 +33,10 @@ class PolicyStep(Step):
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         forks.pass_on(parent, child, inherit_grants)
 
+    def withdraw(self, sandbox: SandboxRecord) -> None:
+        with recorded(sandbox) as stored:
+            forks.keep_restrictions(stored)
+
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
         try:
             policy = store.load(sandbox)
@@ -51,31 +52,5 @@ class PolicyStep(Step):
         }
 
     def overview(self, sandbox: SandboxRecord) -> list[str]:
-        policy = store.load(sandbox)
-        sets = [presets.read(name).description or name for name in policy.presets if name != "locked"]
-        places = [text[0].lower() + text[1:] for text in sets]
-        own = [rule.target for rule in policy.rules if rule.opens and not rule.source.startswith("preset:")]
-        reach = "; ".join(filter(None, [some(list(dict.fromkeys(own))), *places])) or "nothing"
-        return [one_line(f"It can reach {reach} (`{policy.command('policy ls')}`)")]
-
-    def summary(self, sandbox: SandboxRecord, since: float) -> list[str]:
-        found = records(sandbox.id, ["egress"], since, text='"decision":"deny"')
-        if not (denials := [record for record in found if record.get("decision") == "deny"]):
-            return []
-        blocked: Counter[tuple[str, str]] = Counter()
-        hints: dict[str, str] = {}
-        for record in denials:
-            # A count has no hint of its own, and one that allows a host stands for all the requests to it.
-            place = describe_request(record, place_only=True)
-            hint = record.get("hint", hints.get(place, "") if "count" in record else "")
-            if whole := hint.startswith("sbx policy allow") and " --" not in hint:
-                hints[place] = hint
-            blocked[describe_request(record, whole), hint] += record.get("count", 1)
-        total = blocked.total()
-        lines = [f"Blocked {total} request{'s' * (total != 1)}:"]
-        for (act, hint), count in blocked.most_common(_MAX_SHOWN):
-            lines.append(f"  {act}{f' ({count} times)' * (count > 1)}{f': {hint}' * bool(hint)}")
-        if len(blocked) > _MAX_SHOWN:
-            command = " ".join(["sbx policy log --denied", *store.selector(sandbox)])
-            lines.append(f"  and {len(blocked) - _MAX_SHOWN} more: {command}")
-        return list(map(one_line, lines))
+        command = store.load(sandbox).command("policy ls")
+        return [one_line(f"It can reach {briefing.reach(sandbox)} (`{command}`)")]

@@ -27,12 +27,11 @@ class PortStep(Step):
         if change.spec.publish:
             _store(change.sandbox, [parse_port(text) for text in change.spec.publish])
 
-    def started(self, change: Change) -> None:
-        if change.new:
-            _list_for_ssh(change.sandbox, present=True)
+    def listed(self, sandbox: SandboxRecord) -> None:
+        _list_for_ssh(sandbox, present=True)
 
-    def forked(self, child: SandboxRecord) -> None:
-        _list_for_ssh(child, present=True)
+    def withdraw(self, sandbox: SandboxRecord) -> None:
+        ports_path(sandbox).unlink(missing_ok=True)
 
     def removed(self, sandbox: SandboxRecord) -> None:
         _list_for_ssh(sandbox, present=False)

@@ -1,39 +1,33 @@
 """Bringing the user's defaults and a trusted sbx.toml to a sandbox."""
 
+import contextlib
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
+import msgspec
 from msgspec.structs import asdict, replace
 
 from sbx import events
 from sbx.config.defaults import Defaults, layered
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
+from sbx.config.units import Duration, Size
 from sbx.errors import SbxError
 from sbx.policy import forks, presets
-from sbx.project import file, trust
+from sbx.project import file, restrictions, trust
+from sbx.project.applied import Applied, follows_a_file
+from sbx.project.effects import effects
+from sbx.project.file import ProjectFile
+from sbx.provision import pending
 from sbx.provision.rules import recorded, set_rules
 from sbx.provision.steps.base import Change, Step
 from sbx.state import listeners, store
-from sbx.state.files import SandboxDocument
 from sbx.state.ports import parse_port
 from sbx.state.sandbox import SandboxRecord
+from sbx.text import some
+from sbx.workspace.record import Workspace
 
-_RESIZABLE = ("cpus", "memory", "disk")
-_FIXED = ("workspace", "mount", "hide", "git", "image", "auth", "max_lifetime")
-
-
-class Applied(SandboxDocument):
-    """The sbx.toml that a sandbox follows, kept so that a later `sbx trust` can take its grants back."""
-
-    NAME: ClassVar[str] = "project.json"
-
-    text: str = ""
-
-
-def follows_a_file(sandbox: SandboxRecord) -> bool:
-    """Also while the project has none. Only sandboxes that were made without defaults never do."""
-    return (sandbox.folder / Applied.NAME).exists()
+_FIXED = ("workspace", "mount", "hide", "git", "image", "auth", "max_lifetime", *pending.RESIZABLE)
 
 
 class ProjectStep(Step):
@@ -44,7 +38,11 @@ class ProjectStep(Step):
         elif change.spec.project_file is not None:
             _compare_files(change, change.spec.project_file)
         elif change.spec.start and follows_a_file(change.sandbox):
-            _warn_if_untrusted(Path(change.sandbox.project))
+            _warn_of_unreviewed_file(change.sandbox)
+
+    def started(self, change: Change) -> None:
+        if not change.new:
+            pending.warn(change.sandbox)
 
     def revoke(self, change: Change) -> None:
         if change.old_defaults and change.defaults:
@@ -59,7 +57,11 @@ class ProjectStep(Step):
             _set_variables_and_agent(sandbox, *old_and_new)
         else:
             _set_rules(change)
-        Applied(text=text).store(sandbox)
+        if sandbox.workspace == "mount":
+            with Workspace.editing(sandbox) as record:
+                record.guest_only = file.parse(text, Path(sandbox.project)).guest_only
+        unmet = _unmet(sandbox, *old_and_new) if old_and_new else {}
+        Applied(text=text, unmet=unmet, restrictions=change.restrictions).store(sandbox)
         if old_and_new:
             events.notice(f'Sandbox "{sandbox.name}" follows it now.')
             _explain_the_rest(sandbox, *old_and_new)
@@ -67,6 +69,10 @@ class ProjectStep(Step):
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         if follows_a_file(parent):
             Applied.of(parent).store(child)
+
+    def withdraw(self, sandbox: SandboxRecord) -> None:
+        if follows_a_file(sandbox):
+            Applied().store(sandbox)  # so that `sbx trust` gives it the file's grants again
 
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
         return {"project_file": f"{sandbox.project}/{file.NAME}" if Applied.of(sandbox).text else None}
@@ -78,14 +84,36 @@ def _add_defaults(change: Change) -> None:
     user.mount = [file.resolved_mount(each, root) for each in user.mount]
     trusted = trust.load(root) or trust.Trusted()
     trust.check_mounts(root, trusted)
-    _warn_if_untrusted(root)
     project = trusted.contents(root)
     project.allow = []  # they are stored under a source of their own
     for each in (user, project):
         each.publish = [text for text in each.publish if _is_free(text, change.spec)]
     change.defaults = layered(Defaults, user, project)
-    merged = layered(Options, change.defaults, change.spec)
+    stricter = _untrusted_restrictions(root, change.spec, change.defaults, has_trusted=bool(trusted.text))
+    change.denied, change.restrictions = stricter.deny, effects(stricter)
+    merged = layered(Options, change.defaults, stricter, change.spec)
     change.spec = replace(change.spec, **asdict(merged), project_file=trusted.text)
+
+
+def _untrusted_restrictions(root: Path, flags: Options, defaults: Defaults, has_trusted: bool) -> ProjectFile:
+    try:
+        contents = trust.unreviewed(root)
+    except (SbxError, OSError) as error:
+        if not has_trusted and (flags.workspace or defaults.workspace) is None:
+            raise SbxError(
+                f"{file.NAME} may ask for a clone, and cannot be read: {error}",
+                "correct it, or choose with --clone or --workspace mount",
+            ) from None
+        contents = None
+    stricter = restrictions.of(contents or ProjectFile(), defaults)
+    for key in ("workspace", "git", "preset", "max_lifetime"):
+        if getattr(flags, key):
+            setattr(stricter, key, getattr(ProjectFile(), key))
+    if lines := effects(stricter):
+        events.notice(f"{file.NAME} needs no trust for this: it {some(lines)}.")
+    if not (contents and restrictions.is_all(contents)):
+        _warn_if_untrusted(root)
+    return stricter
 
 
 def _is_free(text: str, wanted: Options) -> bool:
@@ -100,6 +128,26 @@ def _is_free(text: str, wanted: Options) -> bool:
         events.warn(f"port {port.guest_port} is not published: {error.message}; {error.hint}")
         return False
     return True
+
+
+def is_in_force(contents: ProjectFile, sandbox: SandboxRecord) -> bool:
+    """Whether an untrusted file only restricts, and the sandbox was created with all that it says."""
+    return restrictions.is_all(contents) and effects(contents) == Applied.of(sandbox).restrictions
+
+
+def _warn_of_unreviewed_file(sandbox: SandboxRecord) -> None:
+    root, contents = Path(sandbox.project), None
+    with contextlib.suppress(SbxError, OSError):  # the warning below names the error
+        contents = trust.unreviewed(root)
+    if contents and is_in_force(contents, sandbox):
+        return
+    _warn_if_untrusted(root)
+    stricter = restrictions.of(contents or ProjectFile(), Options(workspace=sandbox.workspace))
+    if stricter.workspace:
+        events.warn(
+            f'{file.NAME} asks for the workspace {stricter.workspace}, but "{sandbox.name}" was created as a '
+            f"{sandbox.workspace}; `sbx rm {sandbox.name}` and run again to change that"
+        )
 
 
 def _warn_if_untrusted(root: Path) -> None:
@@ -134,7 +182,7 @@ def _server(grant: str) -> str:
 
 def _set_rules(change: Change) -> None:
     project = file.parse(change.spec.project_file or "", Path(change.sandbox.project))
-    set_rules(change.sandbox, "project", [*project.allow, *project.rule], project.deny)
+    set_rules(change.sandbox, "project", [*project.allow, *project.rule], [*project.deny, *change.denied])
 
 
 def _set_presets(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> None:
@@ -160,18 +208,22 @@ def _set_variables_and_agent(sandbox: SandboxRecord, old: Defaults, new: Default
                 record.agent = new.agent
 
 
-def _explain_the_rest(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> None:
-    def changed(keys: tuple[str, ...]) -> list[str]:
-        different = (key for key in keys if getattr(old, key) != getattr(new, key))
-        return [key for key in different if getattr(new, key) != getattr(sandbox, key, ...)]
+def _unmet(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> dict[str, Any]:
+    earlier = Applied.of(sandbox).unmet
+    keys = (key for key in _FIXED if key in earlier or getattr(old, key) != getattr(new, key))
+    values = {key: msgspec.to_builtins(getattr(new, key), enc_hook=_number) for key in keys}
+    # A key that the file no longer has asks for nothing.
+    return {key: value for key, value in values.items() if value and pending.differs(sandbox, key, value)}
 
+
+def _number(value: Size | Duration) -> float:
+    return int(value) if isinstance(value, Size) else float(value)
+
+
+def _explain_the_rest(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> None:
     name = "" if sandbox.primary else f" -n {sandbox.name}"
     if {*new.packages, *new.setup} - {*old.packages, *old.setup}:
         events.notice(f"The new packages and set-up commands run at the next `sbx run{name}`.")
-    if keys := [key for key in changed(_RESIZABLE) if getattr(new, key)]:
-        events.warn(f'"{sandbox.name}" keeps its {" and ".join(keys)}; `sbx resize{name}` changes that')
-    if keys := changed(_FIXED):
-        events.warn(
-            f'"{sandbox.name}" keeps the {" and ".join(keys)} that it was created with; '
-            f"`sbx rm {sandbox.name}` and run again to change that"
-        )
+    if keys := [key for key in _FIXED if getattr(old, key) and not getattr(new, key)]:
+        events.warn(f'"{sandbox.name}" keeps the {" and ".join(keys)} that it was created with')
+    pending.warn(sandbox)

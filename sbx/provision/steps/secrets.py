@@ -52,6 +52,10 @@ class SecretStep(Step):
         with contextlib.suppress(FileNotFoundError):
             write_atomic(authority_path(child), authority_path(parent).read_bytes())
 
+    def withdraw(self, sandbox: SandboxRecord) -> None:
+        for name in grants.revoke_all(sandbox):
+            note(sandbox, "secret", event="revoked", secret=name)
+
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
         return {"secrets": [each.secret.name for each in grants.granted(sandbox)]}
 

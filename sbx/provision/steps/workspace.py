@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from sbx import events
-from sbx.config.settings import load_settings
 from sbx.errors import SbxError, UsageError
+from sbx.provision import cloning
 from sbx.provision import workspace_access as access
 from sbx.provision.steps.base import Change, Step
+from sbx.state import store
+from sbx.state.booted import Booted
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import counted, some
 from sbx.workspace.record import GuardState, Workspace, branch_of, shared_folders
@@ -22,6 +24,7 @@ class WorkspaceStep(Step):
     def check(self, change: Change) -> None:
         if change.new:
             _choose_shares(change)
+            _mention_moved(change.sandbox)
         elif differing := _differing_flag(change):
             raise SbxError(
                 f'sandbox "{change.sandbox.name}" was made without {differing}, and what it shares is fixed',
@@ -38,18 +41,13 @@ class WorkspaceStep(Step):
             from sbx.workspace import discovery
 
             record = discovery.discover(change.sandbox)
+            record.pristine = record.own_dependencies = True
             record.store(change.sandbox)
             if tracked := discovery.tracked_but_hidden(change.sandbox, record):
                 events.warn(f"--hide cannot hide what is committed of {some(tracked)}: git's history has it")
 
     def started(self, change: Change) -> None:
-        sandbox = change.sandbox
-        if sandbox.workspace == "clone" and not Workspace.of(sandbox).branch:
-            from sbx.workspace import clone
-
-            events.notice("Cloning the project into the sandbox")
-            for why, left in clone.create(sandbox, load_settings().files, access.remote_of(sandbox)).items():
-                events.warn(f"not carried: {some(left)} ({why})")
+        cloning.finish(change.sandbox)
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         if parent.workspace == "clone":
@@ -66,16 +64,21 @@ class WorkspaceStep(Step):
     def unsaved_work(self, sandbox: SandboxRecord) -> str | None:
         if sandbox.workspace != "clone":
             return None
+        from sbx.vm import lineage
         from sbx.workspace import pull
 
         try:
-            if not Workspace.of(sandbox).branch:
-                return None
+            if cloning.is_unfinished(sandbox):
+                return None if Workspace.of(sandbox).pristine else "whatever is in its unfinished clone"
             with access.cloned_work(sandbox, _TIMEOUT) as works:
                 unsaved = pull.unsaved(works)
+            snapshots = lineage.left_behind(sandbox)
         except SbxError as error:
             return f"whatever is in its clone, which cannot be checked ({error.message})"
-        return unsaved and f"{unsaved} (not pulled)"
+        parts = [f"{unsaved} (not pulled)"] if unsaved else []
+        if snapshots:
+            parts.append(f"whatever is only in the snapshot{'s' * (len(snapshots) > 1)} {some(snapshots)}")
+        return "; ".join(parts) or None
 
     def removed(self, sandbox: SandboxRecord) -> None:
         if sandbox.shares_folders:
@@ -90,24 +93,29 @@ class WorkspaceStep(Step):
         }
 
     def overview(self, sandbox: SandboxRecord) -> list[str]:
+        branch = Workspace.of(sandbox).branch or branch_of(sandbox)
         guarded = "all of .git is" if sandbox.git == "ro" else "git's hooks and settings are"
         lines = {
             "mount": f"Files: {sandbox.project}, live. Secret files are hidden; {guarded} read-only.",
-            "clone": f"Files: a private clone on branch {branch_of(sandbox)}. `sbx pull` brings it back.",
+            "clone": f"Files: a private clone on branch {branch}. `sbx pull` brings it back.",
             "none": "Files: an empty /workspace. `sbx cp` moves files in and out.",
         }
-        return [lines[sandbox.workspace]] + [
+        own = [path.removeprefix(f"{sandbox.project}/") for path in Booted.of(sandbox).dependencies]
+        local = [f"The guest has its own {some(own)}, apart from yours."] if own else []
+        return [lines[sandbox.workspace], *local] + [
             f"Also shared: {each.host} at {each.guest}{', read-only' * each.read_only}"
             for each in sandbox.mounts
         ]
 
-    def summary(self, sandbox: SandboxRecord, since: float) -> list[str]:
-        if sandbox.workspace == "none" and not sandbox.mounts:
-            return []
-        try:
-            return _summary(sandbox, since)
-        except SbxError as error:
-            return [f"The changes could not be reviewed: {error.message}"]
+
+def changed_files(sandbox: SandboxRecord, since: float) -> list[str]:
+    """For the account of a run, in sentences."""
+    if sandbox.workspace == "none" and not sandbox.mounts:
+        return []
+    try:
+        return _summary(sandbox, since)
+    except SbxError as error:
+        return [f"The changes could not be reviewed: {error.message}"]
 
 
 def _summary(sandbox: SandboxRecord, since: float) -> list[str]:
@@ -117,13 +125,28 @@ def _summary(sandbox: SandboxRecord, since: float) -> list[str]:
     lines = access.findings(sandbox, since)[-_MAX_LINES:]
     if sandbox.workspace == "mount" and (touched := access.touched(sandbox, since)):
         lines.append(f"{counted(len(touched), 'file')} written in the project; `sbx diff` shows the changes.")
+        lines.append(f"  {some(sorted(touched), _MAX_LINES)}")
         lines += access.flag_lines(review.of_files(sandbox, touched), _MAX_LINES)
     elif sandbox.workspace == "clone" and access.is_running(sandbox):
         with access.cloned_work(sandbox, _TIMEOUT) as works:
             if unsaved := pull.unsaved(works):
                 lines.append(f"Not pulled yet: {unsaved}. See `sbx diff`, then `sbx pull`.")
+                changed = [each.source.inside(path) for each in works for path in each.changes]
+                lines += [f"  {some(changed, _MAX_LINES)}"] if changed else []
                 lines += access.flag_lines(access.flags_of(works), _MAX_LINES)
     return lines
+
+
+def _mention_moved(sandbox: SandboxRecord) -> None:
+    for other in store.sandboxes() if sandbox.primary else ():
+        if (
+            other.primary
+            and Path(other.project).name == Path(sandbox.project).name
+            and not os.path.exists(other.project)
+        ):
+            events.notice(
+                f"If this project was {other.project}, `sbx relocate {other.name}` brings its sandbox here."
+            )
 
 
 def _holding_sbx(sandbox: SandboxRecord) -> str | None:

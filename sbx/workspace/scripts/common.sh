@@ -6,12 +6,19 @@ export LC_ALL=C GIT_TERMINAL_PROMPT=0
 # No hook runs, and a large file that did not come along stays a pointer instead of being downloaded.
 git() {
     command git -c core.hooksPath=/dev/null -c core.fsmonitor=false -c gc.auto=0 -c maintenance.auto=false \
-        -c commit.gpgSign=false -c lfs.url=file:///dev/null -c lfs.skipDownloadErrors=true "$@"
+        -c core.ignoreStat=false -c commit.gpgSign=false \
+        -c lfs.url=file:///dev/null -c lfs.skipDownloadErrors=true "$@"
 }
 
 fail() {
     printf '%s\n' "$*" >&2
     exit 1
+}
+
+# An interrupted one may still be ending.
+wait_for_earlier_seed() {
+    exec 9<~
+    flock 9
 }
 
 enter() {
@@ -26,7 +33,13 @@ enter() {
 commit_files() {
     [[ ! -f $git_dir/index ]] || cp -p "$git_dir/index" "$work/index"
     local -x GIT_INDEX_FILE=$work/index
-    git add --update
+    # git does not look at files with these flags. One that a sparse checkout left out keeps its flag.
+    git ls-files -zv >"$work/flags"
+    sed -zn 's/^[a-z] //p' "$work/flags" | git update-index -z --no-assume-unchanged --stdin
+    sed -zn 's/^[Ss] //p' "$work/flags" | while IFS= read -rd '' path; do
+        [[ ! -e $path && ! -L $path ]] || printf '%s\0' "$path"
+    done | git update-index -z --no-skip-worktree --stdin
+    git add --update --sparse
     git ls-files -z --others --exclude-standard >"$work/others"
     sed -z '/\/$/d' "$work/others" | git update-index -z --add --remove --replace --stdin
     files=$(git -c user.name=sbx -c user.email=sbx@localhost commit-tree -m files ${head:+-p "$head"} \

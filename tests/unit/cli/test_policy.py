@@ -8,11 +8,12 @@ from sbx.audit.log import note
 from sbx.errors import UsageError
 from sbx.policy import store as rules
 from sbx.policy.registries import Registries
+from sbx.provision import account
 from sbx.provision.rules import set_rules
 from sbx.provision.steps.policy import PolicyStep
 from sbx.state import store
 from sbx.supervisor import package_hosts
-from tests.support.inline import change_of, cli
+from tests.support.inline import change_of, cli, stopped_sandbox
 from tests.support.proxy import Rig, store_secret
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -193,12 +194,12 @@ def test_suggest_prints_commands_that_can_be_pasted():
 
 
 def test_the_end_of_a_run_lists_what_was_blocked():
-    sandbox = store.reserve(None)
+    sandbox = stopped_sandbox()
     refuse(sandbox, "earlier.test", "/")
     since = time.time()
-    assert PolicyStep().summary(sandbox, since) == []
+    assert account.conclude(sandbox, since) == []
     for path, host in enumerate("aabcdefg"):
         refuse(sandbox, f"{host}.test", f"/{path}")
-    lines = PolicyStep().summary(sandbox, since)
+    lines = account.conclude(sandbox, since)
     assert lines[:2] == ["Blocked 8 requests:", "  a.test:443 (2 times): sbx policy allow a.test"]
     assert lines[6:] == ["  and 2 more: sbx policy log --denied"]

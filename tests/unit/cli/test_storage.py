@@ -2,7 +2,6 @@ import os
 
 import pytest
 
-from sbx.control import client
 from sbx.image import store as images
 from sbx.image.initramfs import guest_archive
 from sbx.state import files, paths
@@ -56,7 +55,7 @@ def test_prune_frees_only_what_nothing_needs(needed, unneeded):
 def test_prune_takes_a_temporary_sandbox_only_when_its_command_is_gone_and_it_holds_no_work(folders):
     in_use, _ = stopped_sandbox("in-use", temporary=True), stopped_sandbox("left", temporary=True)
     stopped_sandbox("clone", temporary=True, workspace="clone")
-    with files.locked(client.owner_lock(in_use)):
+    with files.locked(in_use.owner_lock):
         assert [each["name"] for each in cli("prune", "--json").json] == ["left"]
 
 

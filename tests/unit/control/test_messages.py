@@ -15,14 +15,16 @@ def test_the_operations_and_arguments_are_those_of_protocol_2():
     plain = "start adopt suspend reload seal-disk sessions agent_logins start-hooks policy.status ports"
     assert messages.PROTOCOL == 2
     assert found == dict.fromkeys(plain.split(), "") | {
-        "stop": "force",
+        "stop": "flush force",
+        "signal": "grace id number",
+        "output": "id start wait",
         "snapshot": "label",
         "snapshot-rm": "label",
         "go-back": "label",
         "seed": "children label",
-        "exec": "argv cwd detach env fallback_cwd label size timeout user",
+        "exec": "argv cwd detach env fallback_cwd is_run label size timeout user",
         "attach": "id size",
-        "agent_ready": "agent personal",
+        "agent_ready": "agent briefing personal",
         "policy.answer": "how id",
         "secrets.offer": "values",
         "workspace_check": "at_rest",

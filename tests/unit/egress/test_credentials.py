@@ -42,6 +42,19 @@ def test_the_swap_is_only_in_the_secrets_own_headers_at_its_own_host_and_port(ri
     assert [each.get("secrets") for each in rig.records()] == [["key"], None, None]
 
 
+def test_a_placeholder_that_is_not_swapped_gets_a_hint(rig):
+    rig.serve(API), rig.serve(OTHER)
+    held = rig.secret("key", KEY, API)
+    rig.fetch(API, headers={"Authorization": held})
+    rig.fetch(API, f"/?token={held}")
+    rig.fetch(OTHER, headers={"Authorization": basic(f"user:{held}")})
+    swapped, *misplaced = rig.records()
+    assert "hint" not in swapped
+    assert [
+        f"only in the header authorization of requests to {API}" in each["hint"] for each in misplaced
+    ] == [True] * 2
+
+
 def test_any_scheme_works_and_so_does_curl_with_a_password(rig):
     server = rig.serve(API)
     held = rig.secret("key", KEY, API)

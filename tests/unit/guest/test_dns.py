@@ -34,3 +34,7 @@ def test_junk_gets_its_own_id_back_or_no_answer(tmp_path):
         assert (names.reply(query) or query)[:2] == query[:2]
 
     ask()
+
+
+def test_names_below_localhost_are_the_guests_own(tmp_path):
+    assert socket.inet_ntoa(Names(tmp_path / "names").reply(question("App.localhost"))[-4:]) == "127.0.0.1"

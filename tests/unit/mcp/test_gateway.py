@@ -288,3 +288,16 @@ def test_no_call_is_made_that_cannot_be_logged(folders):
         assert not (folders.home / "written").exists()
 
     run(scenario)
+
+
+def test_an_approval_shows_arguments_whatever_their_names():
+    async def scenario(rig):
+        await rig.offer(ask_tools=["echo"])
+        async with rig.client() as client:
+            call = asyncio.create_task(
+                client.call_tool("echo", {"key": "Title", "url": "https://a.test/?q=1"})
+            )
+            assert '{"key":"Title","url":"https://a.test/?q=1"}' in (await rig.answer("once")).summary
+            await call
+
+    run(scenario)

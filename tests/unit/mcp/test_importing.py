@@ -122,6 +122,32 @@ def test_a_bad_entry_is_skipped_with_its_reason(read, entry, problem):
 
 
 def test_a_broken_file_is_reported_with_its_line(read):
-    with pytest.raises(SbxError, match="line 3 column 3"):
-        read("{ /* one\ntwo */\n  servers: {}}")
+    with pytest.raises(SbxError, match="near line 3"):
+        read('{ /* one\ntwo */\n  "servers" {}}')
     assert read("") == read("[]") == read({"mcpServers": None}) == {}
+
+
+def test_an_env_file_is_read_as_dotenv_reads_it(read, tmp_path):
+    text = '\ufeffPEM="one\r\nINSIDE=two"\r\nE= # comment\r\nQ="a \\"b\\""\r\nmy.key=1\r\nexport X=\'$y\'\r\n'
+    (path := tmp_path / "env").write_bytes(text.encode())
+    entry = {"mcpServers": {"it": {"command": "/bin/sh", "envFile": str(path)}}}
+    assert read(entry)["it"].server.env == {
+        "PEM": "one\nINSIDE=two",
+        "E": "",
+        "Q": 'a "b"',
+        "my.key": "1",
+        "X": "$y",
+    }
+    path.write_text('A=1\nB="unclosed-secret\n')
+    assert "line 2 of its envFile" in (problem := read(entry)["it"].problem) and "unclosed" not in problem
+    path.write_text("A=" + "x" * (1 << 20))
+    assert "larger than 1M" in read(entry)["it"].problem
+
+
+def test_a_long_string_is_read_and_a_larger_or_deeper_file_is_refused(read):
+    long = '"history": "' + "x" * (20 << 20) + '"'
+    assert list(read("{// why\n" + long + ', "mcpServers": {"it": {"command": "/bin/sh"},}}')) == ["it"]
+    with pytest.raises(SbxError, match="larger than 64M"):
+        read(" " * (65 << 20))
+    with pytest.raises(SbxError, match="nested too deeply"):
+        read("// why\n" + "[" * 100_000)

@@ -42,6 +42,9 @@ def test_tools_ports_and_agent_are_found(folders):
 
 def test_a_command_that_would_replace_the_host_s_folder_is_only_suggested(folders):
     (folders.project / "node_modules").mkdir()
+    assert init(folders, {"package.json": "{}"}).setup == ["npm install"]
+    (folders.project / "sbx.toml").unlink()
+    folders.configure("[files]\nown_dependencies = false\n")
     assert init(folders, {"package.json": "{}"}).setup == []
     assert "would replace your node_modules" in file.read_text(folders.project)
 

@@ -7,7 +7,7 @@ import pytest
 
 from sbx.provision.steps.ports import PortStep
 from sbx.ssh import keys
-from tests.support.inline import change_of, cli, stopped_sandbox
+from tests.support.inline import cli, stopped_sandbox
 
 
 def settings(config, host):
@@ -38,7 +38,7 @@ def test_the_agent_is_not_forwarded_whatever_the_user_s_own_entries_say(config):
 def test_installed_entries_follow_creation_and_removal(config):
     cli("ssh-config", "--install")
     sandbox = stopped_sandbox("later")
-    PortStep().started(change_of(sandbox))
+    PortStep().listed(sandbox)
     assert settings(config, "later.sbx")["proxycommand"].endswith("ssh-proxy later")
     keys.host_key(sandbox)
     PortStep().removed(sandbox)

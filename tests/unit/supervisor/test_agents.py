@@ -10,6 +10,7 @@ import pytest
 from sbx.agents import profile, records
 from sbx.audit.log import AuditLog
 from sbx.config.settings import Settings
+from sbx.control.messages import PrepareAgent
 from sbx.errors import SbxError
 from sbx.guest import agents as in_guest
 from sbx.guest.operations import CALLS
@@ -49,8 +50,10 @@ class World:
         if key:
             grants.grant(self.sandbox, key, use_environment=True)
 
-    def ready(self, name):
-        return self.service.prepare_agent(name, str(self.host / f".{name}"), self.notices.append)
+    def ready(self, name, briefing=""):
+        return self.service.prepare_agent(
+            PrepareAgent(name, str(self.host / f".{name}"), briefing), self.notices.append
+        )
 
     def json(self, path):
         return json.loads((self.home / path).read_text())
@@ -188,3 +191,12 @@ def test_the_login_port_is_open_only_until_the_agent_has_signed_in(world, monkey
         socket.create_server(("127.0.0.1", port)).close()
 
     asyncio.run(sign_in())
+
+
+def test_the_briefing_follows_the_users_own_instructions_and_stays_current(world):
+    world.add("codex")
+    (world.host / ".codex").mkdir()
+    (world.host / ".codex/AGENTS.md").write_text("Be brief.\n")
+    for briefing in ("one", "two"):
+        asyncio.run(world.ready("codex", briefing))
+        assert (world.home / ".codex/AGENTS.md").read_text() == f"Be brief.\n\n{briefing}"

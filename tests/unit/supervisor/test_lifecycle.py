@@ -9,6 +9,7 @@ import pytest
 
 from sbx.audit.log import AuditLog
 from sbx.config.settings import Settings
+from sbx.control import status
 from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.state import paths
@@ -28,7 +29,9 @@ class StandInVm:
         self.alive = self.disk_is_full = self.shut_down_cleanly = False
         self.word, self.layers = None, []
         self.hypervisor = SimpleNamespace(
-            write_to=lambda top: self.layers.append(top.name), layers=lambda: self.layers
+            close_unused_layers=lambda: None,
+            write_to=lambda top: self.layers.append(top.name),
+            layers=lambda: self.layers,
         )
 
     async def prepare_boot(self, hardware, layout, image):
@@ -142,3 +145,15 @@ def test_a_shutdown_on_a_full_disk_stops_cleanly_and_says_why(box, paused):
     box.do(box.history.shut_down)
     assert (box.vm.shut_down_cleanly, box.vm.alive, stored(box).resume_from) == (True, False, None)
     assert "could not be suspended: the disk is full" in stored(box).stop_reason
+
+
+def test_a_stop_on_a_full_disk_is_not_told_as_a_crash(box, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as disk:
+        disk.setattr(Machine, "store", full)
+        box.do(box.lifecycle.stop)
+    assert status.reason_for(box.context.sandbox, stored(box), "stopped") is None
+    box.do(box.lifecycle.start)
+    assert status.reason_for(box.context.sandbox, stored(box), "stopped") == status.LOST

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from sbx.provision.steps.workspace import WorkspaceStep
+from sbx.provision.steps.workspace import changed_files
 from sbx.workspace.review import reason
 from tests.support.inline import cli
 
@@ -74,5 +74,5 @@ def test_in_a_mount_neither_the_index_nor_gitignore_hides_a_change(bench):
     )
     shown = cli("diff").out
     assert "+sly" in shown and "secret" not in shown
-    assert "  .vscode/tasks.json  is obeyed by editors" in WorkspaceStep().summary(sandbox, since)
-    assert WorkspaceStep().summary(sandbox, time.time() + 1) == []
+    assert "  .vscode/tasks.json  is obeyed by editors" in changed_files(sandbox, since)
+    assert changed_files(sandbox, time.time() + 1) == []

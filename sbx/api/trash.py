@@ -1,0 +1,44 @@
+"""Removed sandboxes. They are kept within the limits of the settings under [trash]."""
+
+import msgspec
+
+from sbx.config.settings import load_settings
+from sbx.state import trash, usage
+
+
+class TrashedInfo(msgspec.Struct):
+    id: str
+    name: str
+    project: str
+    removed: float
+    # When the next `rm` or `prune` deletes it, at the latest.
+    expires: float
+    size: int
+
+
+def list_all() -> list[TrashedInfo]:
+    """The newest first."""
+    keep = load_settings().trash.keep
+    return [
+        TrashedInfo(
+            each.id, each.name, each.project, at := each.removed / 1e9, at + keep, usage.own([each.folder])
+        )
+        for each in trash.entries()
+    ]
+
+
+def restore(name: str | None) -> str:
+    """Bring back the last one of that name or project, without its grants. Returns its name."""
+    from sbx.provision import trash as removed
+
+    return removed.restore(name).name
+
+
+def purge(name: str) -> int:
+    """Delete those of that name or id. Returns how many there were."""
+    from sbx.provision import trash as removed
+
+    found = removed.matching(name)
+    for each in found:
+        removed.purge(each, "asked")
+    return len(found)

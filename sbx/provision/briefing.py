@@ -1,0 +1,40 @@
+"""Telling an agent where it is. It is advice: nothing that protects the user depends on it."""
+
+from sbx.policy import presets, store
+from sbx.secrets import grants
+from sbx.state.sandbox import SandboxRecord
+from sbx.text import one_line, some
+
+_FILES = {
+    "mount": "is the user's real project: your edits appear on their machine at once. Their secret files are "
+    "hidden, and git's hooks and config are read-only. Dependency folders such as node_modules and .venv may "
+    "be mount points of this machine's own: empty them instead of removing them.",
+    "clone": "is a private clone. The user fetches your work with `sbx pull`, except for ignored files.",
+    "none": "is a folder of this machine alone. The user fetches files from it with `sbx cp`.",
+}
+
+
+def reach(sandbox: SandboxRecord, most: int = 5) -> str:
+    policy = store.load(sandbox)
+    sets = [presets.read(name).description or name for name in policy.presets if name != "locked"]
+    places = [text[0].lower() + text[1:] for text in sets]
+    own = [rule.target for rule in policy.rules if rule.opens and not rule.source.startswith("preset:")]
+    return "; ".join(filter(None, [some(list(dict.fromkeys(own)), most), *places])) or "nothing"
+
+
+def text(sandbox: SandboxRecord) -> str:
+    lines = [
+        "This is a virtual machine made by sbx. You may use sudo, Docker and package managers in it.",
+        f"{sandbox.guest_root} {_FILES[sandbox.workspace]}",
+        f"A proxy decides what you can reach. When this session began, that was: {reach(sandbox, 40)}.",
+        "A denied request gets an answer with the reason and an `sbx ...` command. That command works "
+        "only on the user's machine: show it to them, and do not look for a way around the denial.",
+    ]
+    lines += [
+        f"${secret.binding.variables[0]} holds a placeholder. Use it as the key: the proxy swaps it in the "
+        f"header {' or '.join(secret.binding.headers)} of HTTPS requests to {some(secret.binding.hosts)}, "
+        "and nowhere else."
+        for secret, _, _ in grants.granted(sandbox)
+        if secret.binding.variables
+    ]
+    return "# You are in a sandbox\n\n" + "".join(f"- {one_line(line)}\n" for line in lines)

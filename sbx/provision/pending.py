@@ -1,0 +1,55 @@
+"""What was asked of a sandbox and is not in force yet. `ls` shows it, so this has to be quick."""
+
+import os
+from typing import Any
+
+from sbx import events
+from sbx.control.status import state_of
+from sbx.errors import SbxError
+from sbx.project.applied import Applied
+from sbx.provision import cloning
+from sbx.state.sandbox import SandboxRecord
+
+RESIZABLE = ("cpus", "memory", "disk")
+
+
+def differs(sandbox: SandboxRecord, key: str, value: Any) -> bool:
+    if key == "hide":
+        return not set(value) <= set(sandbox.hide)
+    return bool(value != getattr(sandbox, key, None))
+
+
+def of(sandbox: SandboxRecord) -> list[str]:
+    """Sentences about it, each with its remedy."""
+    name, lines = sandbox.name, []
+    unmet = [key for key, value in Applied.of(sandbox).unmet.items() if differs(sandbox, key, value)]
+    if keys := [key for key in unmet if key not in RESIZABLE]:
+        lines.append(
+            f'"{name}" keeps the {" and ".join(keys)} that it was created with, whatever sbx.toml says; '
+            f"`sbx rm {name}` and run again to change that"
+        )
+    if keys := [key for key in unmet if key in RESIZABLE]:
+        lines.append(f'"{name}" keeps its {" and ".join(keys)}; `sbx resize {name}` changes that')
+    if state_of(sandbox) != "stopped" and (keys := _waiting_for_boot(sandbox)):
+        lines.append(f'"{name}" takes up the new {" and ".join(keys)} at its next boot: `sbx restart {name}`')
+    if cloning.is_unfinished(sandbox):
+        lines.append(f'the clone in "{name}" is unfinished; the next command that needs it makes it again')
+    if sandbox.workspace != "none" and not os.path.isdir(sandbox.project):
+        lines.append(f'the project of "{name}" is gone; if you moved it, run `sbx relocate {name}` there')
+    return lines
+
+
+def _waiting_for_boot(sandbox: SandboxRecord) -> list[str]:
+    from sbx.config.settings import load_settings
+    from sbx.workspace import boot_settings
+
+    return boot_settings.waiting(sandbox, load_settings())
+
+
+def warn(sandbox: SandboxRecord) -> None:
+    try:
+        lines = of(sandbox)
+    except SbxError as error:
+        lines = [error.message]
+    for line in lines:
+        events.warn(line)

@@ -1,0 +1,94 @@
+"""Changing a sandbox's name, and following its project to another folder."""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sbx import events
+from sbx.audit import log
+from sbx.control import client, messages
+from sbx.control.status import state_of
+from sbx.errors import AlreadyExistsError, SbxError
+from sbx.project import trust
+from sbx.provision.steps.base import Change, Step
+from sbx.state import store
+from sbx.state.booted import Booted
+from sbx.state.sandbox import SandboxRecord
+from sbx.workspace.record import Workspace
+
+
+class IdentityStep(Step):
+    def apply(self, change: Change) -> None:
+        if change.new:
+            return
+        if change.spec.name not in (None, change.sandbox.name):
+            change.sandbox = _rename(change.sandbox, str(change.spec.name))
+        if change.spec.project and str(change.spec.project) != change.sandbox.project:
+            change.sandbox = _relocate(change.sandbox, str(change.spec.project))
+
+
+def _rename(sandbox: SandboxRecord, name: str) -> SandboxRecord:
+    with store.editing(sandbox) as record:
+        if store.lookup(name):
+            raise AlreadyExistsError(f'the name "{name}" is taken', f"choose another, or sbx rm {name}")
+        record.name = name
+    log.note(record, "lifecycle", event="rename", old=sandbox.name, new=name)
+    log.relabel(record)
+    client.reload(record)
+    return record
+
+
+def _relocate(sandbox: SandboxRecord, project: str) -> SandboxRecord:
+    """The record changes last, so that an interrupted call can be repeated."""
+    old = sandbox.project
+
+    def moved(path: str) -> str:
+        return project + path.removeprefix(old) if Path(path).is_relative_to(old) else path
+
+    _check_move(sandbox, project)
+    if sandbox.shares_folders and state_of(sandbox) != "stopped":
+        events.notice(f'Stopping "{sandbox.name}", which still has the old folder open')
+        client.start_and_send(sandbox, messages.Stop())
+    with Workspace.editing(sandbox) as workspace:
+        workspace.common_dir = workspace.common_dir and moved(workspace.common_dir)
+        for repository in workspace.repositories:
+            repository.git_dir = moved(repository.git_dir)
+    with Booted.editing(sandbox) as booted:
+        booted.dependencies = list(map(moved, booted.dependencies))
+    if (trusted := trust.load(Path(old))) and not trust.load(Path(project)):
+        trust.save(Path(project), trusted)
+    with store.editing(sandbox) as record:
+        record.primary &= not any(each.primary and each.project == project for each in store.scan()[0])
+        record.guest_path, record.project = record.guest_path or old, project
+        record.mounts = [replace(each, host=moved(each.host)) for each in record.mounts]
+    log.note(record, "lifecycle", event="relocate", old=old, new=project)
+    log.relabel(record)
+    client.reload(record)
+    if sandbox.primary and not record.primary:
+        events.notice(f"This project has a sandbox already, so reach this one with -n {record.name}.")
+    return record
+
+
+def _check_move(sandbox: SandboxRecord, project: str) -> None:
+    from sbx.workspace import casing, git, mounts
+
+    if os.path.exists(sandbox.project):
+        raise SbxError(
+            f'{sandbox.project}, the project of "{sandbox.name}", is still there',
+            "a sandbox follows only a project that was moved; `sbx run` makes one for a copy",
+        )
+    if sandbox.workspace == "none":
+        return
+    mounts.check_shareable(project)
+    if sandbox.workspace == "mount":
+        casing.check_shareable(project)
+    for repository in Workspace.of(sandbox).repositories[:1]:
+        git_dir = git.locate(project)
+        if not git_dir or (
+            repository.start and not git.Git(git_dir, project).resolve(f"{repository.start}^{{commit}}")
+        ):
+            raise SbxError(
+                f'{project} is not the repository that "{sandbox.name}" was made from',
+                "run this in the project's new place",
+            )

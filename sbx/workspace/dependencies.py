@@ -1,0 +1,60 @@
+"""Finding a project's environment and dependency folders. What is built in them suits only one machine."""
+
+import os
+from collections.abc import Iterator
+
+from sbx.workspace import git, nofollow, scan
+from sbx.workspace.record import Workspace
+
+# By name: the files beside which a tool would make the folder, and further such files at the project's top.
+_MADE_BESIDE = {
+    "node_modules": ({"package.json"}, set()),
+    ".venv": ({"uv.lock", "poetry.lock", "pdm.lock"}, {"pyproject.toml", "requirements.txt", "setup.py"}),
+    "target": ({"Cargo.lock", "pom.xml"}, {"Cargo.toml"}),
+    ".tox": ({"tox.ini"}, set()),
+    ".nox": ({"noxfile.py"}, set()),
+    "_build": ({"mix.exs"}, set()),
+    "deps": ({"mix.exs"}, set()),
+}
+# These names mean nothing else, wherever they are.
+_UNMISTAKABLE = ("node_modules", ".venv", ".tox", ".nox")
+# Test data has package files too, and may count on a folder's absence.
+_TEST_DATA = {"fixtures", "__fixtures__", "testdata"}
+# Each one is a mount, on the host and in the guest.
+MAX_FOLDERS = 300
+
+
+def find(project: str, record: Workspace, earlier: list[str]) -> list[str]:
+    """The shallowest first. They need not exist yet. A folder with tracked files is never one."""
+    found = {path for path in earlier if os.path.isdir(os.path.dirname(path))}
+    for folder, entries in scan.walk(project, _TEST_DATA):
+        if entries is not None:
+            paths = {f"{folder}/{name}" for name in _names_in(entries, folder == project)}
+            entries[:] = [entry for entry in entries if entry.path not in paths]
+            found |= paths
+    found -= _tracked(project, record, found)
+    return sorted(filter(nofollow.is_utf8, found), key=lambda path: (path.count("/"), path))[:MAX_FOLDERS]
+
+
+def _names_in(entries: scan.Entries, at_top: bool) -> Iterator[str]:
+    names = {entry.name for entry in entries}
+    for name, (anywhere, top_only) in _MADE_BESIDE.items():
+        if names & anywhere or (at_top and names & top_only) or (name in names and name in _UNMISTAKABLE):
+            yield name
+    for entry in entries:
+        if "env" in entry.name.lower() and os.path.lexists(f"{entry.path}/pyvenv.cfg"):
+            yield entry.name
+
+
+def _tracked(project: str, record: Workspace, paths: set[str]) -> set[str]:
+    tracked = set()
+    for repository in record.repositories:
+        top = os.path.join(project, repository.path).rstrip("/")
+        asked = [inside for path in paths if (inside := nofollow.below(path, top))]
+        if asked and os.path.lexists(f"{top}/.git"):
+            listed = git.Git(repository.git_dir, top)("--literal-pathspecs", "ls-files", "-z", "--", *asked)
+            for path in git.split(listed):
+                while path:
+                    tracked.add(f"{top}/{path}")
+                    path = os.path.dirname(path)
+    return tracked
