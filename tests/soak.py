@@ -1,6 +1,11 @@
-"""What scripts/soak runs. A model says which files each sandbox and each snapshot must hold."""
+"""What scripts/soak runs. A model says which files each sandbox and each snapshot must hold.
 
+After every interruption the work is whole, every byte has an owner, and the same operation succeeds.
+"""
+
+import itertools
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -9,7 +14,8 @@ from collections import Counter
 from sbx.process import Process
 from sbx.state.files import is_locked
 from sbx.vm import running
-from tests.support.cli import CACHE, Sbx
+from tests.support.cli import CACHE, Sbx, wait_for
+from tests.support.interrupting import litter, unowned
 from tests.support.machines import processes_naming
 
 MOST_SANDBOXES, MOST_SNAPSHOTS = 3, 4
@@ -24,10 +30,13 @@ WEIGHTS = {
     "create": 2,
     "rm": 2,
     "drop": 2,
-    "stop": 0.5,
+    "stop": 0.2,
     "prune": 1,
+    "copy": 2,
+    "pull": 2,
+    "rename": 1,
 }
-VICTIMS = {"cli": 4, "supervisor": 5, "qemu": 0.4, "virtiofsd": 0.4}
+VICTIMS = {"SIGINT": 2, "SIGHUP": 2, "cli": 2, "supervisor": 4, "qemu": 0.2, "virtiofsd": 0.2}
 
 
 class Soak:
@@ -36,17 +45,18 @@ class Soak:
         self.files = {}  # by sandbox
         self.saved = {}  # by sandbox, then by label
         self.done, self.kills = Counter(), Counter()
-        self.victim = None
+        self.victim, self.words = None, itertools.count()
+        self.sbx.init_repository()
 
     def fresh(self, stem):
-        return f"{stem}{self.done.total()}"
+        return f"{stem}{next(self.words)}"
 
     def listing(self):
         return {each["name"]: each for each in self.sbx.json("ls", timeout=STUCK)}
 
     def command(self, name, *args):
         """Whether it succeeded. It may fail only if something was killed meanwhile."""
-        ident = self.listing().get(name, {}).get("id", "none")
+        ident = self.listing().get(name, {}).get("id", "none") if self.victim else None
         with self.sbx.popen(
             *args, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
         ) as cli:
@@ -54,11 +64,20 @@ class Soak:
                 time.sleep(self.chance.uniform(0.1, 1.5))
                 self.kill(cli, self.sbx.top / "run" / ident)
             said = cli.communicate(timeout=STUCK)[1].decode()
-        assert "Traceback" not in said and "bug in sbx" not in said, (args, said)
+        # Python itself prints a traceback for a Ctrl-C that comes before sbx's first line.
+        assert ("Traceback" not in said or "in dispatch" not in said) and "bug in sbx" not in said, (
+            args,
+            said,
+        )
         assert self.victim or not cli.returncode, (args, said)
         return not cli.returncode
 
     def kill(self, cli, run_dir):
+        if self.victim.startswith("SIG"):
+            if cli.poll() is None:
+                cli.send_signal(signal.Signals[self.victim])
+                self.kills[self.victim] += 1
+            return
         process = {
             "cli": Process.of(cli.pid),
             "supervisor": Process.noted(run_dir / "supervisor.pid"),
@@ -73,9 +92,7 @@ class Soak:
 
     def found(self, name):
         """Each file holds its own name, so this also checks their contents."""
-        script = (
-            "mkdir -p ~/files; cd ~/files; for file in $(ls); do [ $(cat $file) = $file ]; echo $file; done"
-        )
+        script = "mkdir -p ~/files; cd ~/files; for file in $(ls); do [ $(<$file) = $file ]; echo $file; done"
         return set(self.sbx.sh(script, name, timeout=STUCK).split())
 
     def labels(self, name):
@@ -143,8 +160,10 @@ class Soak:
     def create(self, name):
         if len(self.files) >= MOST_SANDBOXES:
             return self.rm(name)
-        new, mode = self.fresh("box"), self.chance.choice(["none", "none", "mount"])
-        return self.adopt_if_made(new, self.command(new, "create", "-n", new, "--workspace", mode), set())
+        new, mode = self.fresh("box"), self.chance.choice(["none", "clone", "mount"])
+        return self.adopt_if_made(
+            new, self.command(new, "create", "-n", new, "--workspace", mode, "--memory", "1G"), set()
+        )
 
     def fork(self, name):
         if len(self.files) >= MOST_SANDBOXES or self.listing()[name]["workspace"] == "mount":
@@ -153,9 +172,45 @@ class Soak:
         return self.adopt_if_made(new, self.command(name, "fork", "-n", name, new), self.files[name])
 
     def rm(self, name):
+        if comes_back := self.chance.random() < 0.3:
+            self.sbx("suspend", name, check=False, timeout=STUCK)  # or it would need a slow boot
         if not self.command(name, "rm", "--force", name) and name in self.listing():
             self.sbx("rm", "--force", name, timeout=STUCK)
-        del self.files[name], self.saved[name]
+        if not comes_back:
+            self.sbx("rm", "--force", "--purge", name, timeout=STUCK)
+            del self.files[name], self.saved[name]
+            return
+        if not self.command(name, "rm", "--undo", name) and name not in self.listing():
+            self.sbx("rm", "--undo", name, timeout=STUCK)
+        self.settle(name, self.files[name])
+        self.learn_labels(name)
+
+    def copy(self, name):
+        file, before = self.fresh("file"), self.files[name]
+        (source := self.sbx.top / "copied").write_text(file)
+        copied = self.command(name, "cp", source, f"{name}:~/files/{file}")
+        self.sbx.sh("while pgrep -f '[c]opy_in'; do sleep 0.1; done; sync", name, timeout=STUCK)
+        # A machine that loses its power also loses what it had not written to its disk.
+        if self.victim in ("qemu", "virtiofsd"):
+            self.sbx.sh(f"rm -rf ~/files/{file} ~/files/.sbx-*; sync", name, timeout=STUCK)
+            self.settle(name, before)
+        else:
+            self.settle(name, before | {file}, *([] if copied else [before]))
+            assert self.sbx.sh("find ~/files -name '.sbx-*'", name) == ""
+
+    def pull(self, name):
+        if self.listing()[name]["workspace"] != "clone":
+            return self.write(name)
+        self.sbx.sh(f"echo {(word := self.fresh('word'))} >pulled; sync", name, timeout=STUCK)
+        if self.command(name, "pull", name):
+            assert self.sbx.git("show", f"sbx/{name}:pulled") == word
+        assert self.sbx.sh("cat pulled", name, timeout=STUCK) == word
+        return None
+
+    def rename(self, name):
+        new = self.fresh("box")
+        if self.command(name, "rename", name, new) or new in self.listing():
+            self.files[new], self.saved[new] = self.files.pop(name), self.saved.pop(name)
 
     def prune(self, name):
         self.command(name, "prune", "--older-than", "30d")
@@ -169,20 +224,29 @@ class Soak:
         print(
             self.done.total(), operation, name, f"(killing {self.victim})" if self.victim else "", flush=True
         )
+        kills = self.kills.total()
         getattr(self, operation)(name)
+        if self.kills.total() > kills:
+            assert unowned(self.sbx) == []
+            self.victim = None
+            if operation != "rm" and (name in self.files or operation == "create"):  # rm repeats itself
+                getattr(self, operation)(name)
+            wait_for(
+                lambda: not [path for path in litter(self.sbx) if "scratch-" not in path.name], timeout=30
+            )
 
     def finish(self):
         for name, files in self.files.items():
             self.settle(name, files)
         for folder in list((self.sbx.data / "sandboxes").glob("[!.]*")):
-            self.sbx("rm", "--force", folder.name, timeout=STUCK)
+            self.sbx("rm", "--force", "--purge", folder.name, timeout=STUCK)
             assert processes_naming(folder.name) == []
         assert processes_naming(f"{self.sbx.top}/") == []
         assert not any(map(is_locked, self.sbx.top.rglob("*.lock")))
         assert [path.name for path in (self.sbx.top / "run").iterdir()] == ["empty"]
 
 
-def main(operations="200", seed="1"):
+def main(operations="1000", seed="1"):
     soak, began = Soak(int(seed)), time.monotonic()
     print(f"Working in {soak.sbx.top}, which is kept if a check fails")
     for _ in range(int(operations)):
