@@ -9,7 +9,7 @@ from sbx import events
 from sbx.control import status
 from sbx.errors import SbxError
 from sbx.provision import pending
-from sbx.state import files, store, usage
+from sbx.state import store, usage
 from sbx.state.sandbox import Mode, SandboxRecord
 from sbx.vm.records import Machine
 
@@ -44,7 +44,7 @@ def list_all() -> list[SandboxInfo]:
     for error in unreadable.values():
         events.warn(error)
     for each in known:
-        if each.created is None and each.parent and not files.is_locked(each.owner_lock):
+        if store.is_interrupted_fork(each):
             events.warn(f'the fork "{each.name}" was interrupted; `sbx prune` frees its space')
     return [_info(each) for each in sorted(known, key=lambda each: each.name) if each.created is not None]
 
@@ -62,7 +62,7 @@ def _info(sandbox: SandboxRecord) -> SandboxInfo:
     except SbxError as error:
         state, reason = "damaged", error.message
     try:
-        waiting = [] if state == "damaged" else pending.of(sandbox)
+        waiting = [] if state == "damaged" else pending.of(sandbox, state)
     except SbxError as error:
         waiting = [error.message]
     return SandboxInfo(

@@ -34,11 +34,9 @@ def restore(name: str | None) -> str:
     return removed.restore(name).name
 
 
-def purge(name: str) -> int:
-    """Delete those of that name or id. Returns how many there were."""
+def purge(name: str) -> None:
+    """Delete those of that name or id."""
     from sbx.provision import trash as removed
 
-    found = removed.matching(name)
-    for each in found:
+    for each in removed.matching(name):
         removed.purge(each, "asked")
-    return len(found)

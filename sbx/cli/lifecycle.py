@@ -7,7 +7,7 @@ import typer
 
 from sbx import api
 from sbx.cli import flags, names, output
-from sbx.cli.flags import Name, Which, Yes
+from sbx.cli.flags import Name, Yes
 
 app = typer.Typer()
 
@@ -115,16 +115,15 @@ def rename(
 
 
 @app.command(epilog="Example: cd ~/code/shop && sbx relocate shop")
-def relocate(which: Which = None, name: Name = None) -> None:
+def relocate(name: Name = None) -> None:
     """Tell a sandbox that its project was moved to the current folder."""
-    if not (chosen := which or name):
+    if not name:
         raise api.UsageError("say which sandbox belongs here", "`sbx ls` lists them")
-    api.lifecycle.relocate(chosen)
+    api.lifecycle.relocate(name)
 
 
 @app.command(epilog="Example: sbx resize --memory 8G --disk 100G")
 def resize(
-    which: Which = None,
     name: Name = None,
     cpus: flags.Cpus = None,
     memory: flags.Memory = None,
@@ -137,7 +136,7 @@ def resize(
 
     def change(confirmed: bool) -> None:
         api.lifecycle.resize(
-            which or name, cpus=cpus, memory=flags.size(memory), disk=flags.size(disk), confirmed=confirmed
+            name, cpus=cpus, memory=flags.size(memory), disk=flags.size(disk), confirmed=confirmed
         )
 
     try:

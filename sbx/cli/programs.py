@@ -15,6 +15,7 @@ from sbx.cli.terminal import relay
 
 app = typer.Typer()
 
+User = Annotated[str, typer.Option("--user", "-u", metavar="USER", help="Run as this user.")]
 Program = Annotated[
     flags.Many,
     typer.Argument(
@@ -54,9 +55,7 @@ def execute(
             "--tty/--no-tty", "-t/-T", help="Use a terminal. The default: if all three streams are one."
         ),
     ] = None,
-    user: Annotated[
-        str, typer.Option("--user", "-u", metavar="USER", help="Run as this user.")
-    ] = api.programs.USER,
+    user: User = api.programs.USER,
     workdir: Annotated[str | None, typer.Option("--workdir", "-w", metavar="DIR", help="Start here.")] = None,
     env: flags.Env = None,
     timeout: flags.Timeout = None,
@@ -71,9 +70,7 @@ def execute(
 @app.command(epilog="Example: sbx shell -u root")
 def shell(
     name: Name = None,
-    user: Annotated[
-        str, typer.Option("--user", "-u", metavar="USER", help="Log in as this user.")
-    ] = api.programs.USER,
+    user: User = api.programs.USER,
 ) -> int:
     """Open a shell in a sandbox that exists. Unlike `run`, this runs no set-up."""
     command = api.programs.Command(["bash", "--login"], user, from_here=True)

@@ -18,10 +18,9 @@ app = typer.Typer()
 def ssh(context: typer.Context, name: Name = None) -> None:
     """Log in with OpenSSH. What follows `--` is ssh's options and command."""
     argv = api.ssh.command(name, context.meta["tail"])
-    try:
-        os.execvp(argv[0], argv)
-    except FileNotFoundError:
-        raise api.SbxError("ssh is not installed", "install OpenSSH's client, or use `sbx shell`") from None
+    if (program := api.installation.find_program(argv[0])) is None:
+        raise api.SbxError("ssh is not installed", "install OpenSSH's client, or use `sbx shell`")
+    os.execv(program, argv)
 
 
 @app.command("ssh-config", epilog="Example: sbx ssh-config --install && ssh shop.sbx")

@@ -4,8 +4,6 @@ import json
 import re
 from typing import Any
 
-import pyjson5
-
 
 def loads(text: str) -> Any:
     """Raises ValueError. A file that holds only comments is an empty object."""
@@ -15,6 +13,8 @@ def loads(text: str) -> Any:
         raise ValueError("it is nested too deeply") from None
     except ValueError:
         pass
+    import pyjson5  # most files are plain JSON, and every run imports this module
+
     try:
         values = pyjson5.decode(f"[{text}\n]", maxdepth=100)
     except pyjson5.Json5NestingTooDeep:

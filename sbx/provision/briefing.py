@@ -1,6 +1,7 @@
 """Telling an agent where it is. It is advice: nothing that protects the user depends on it."""
 
 from sbx.policy import presets, store
+from sbx.policy.engine import Policy
 from sbx.secrets import grants
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line, some
@@ -14,8 +15,7 @@ _FILES = {
 }
 
 
-def reach(sandbox: SandboxRecord, most: int = 5) -> str:
-    policy = store.load(sandbox)
+def reach(policy: Policy, most: int = 5) -> str:
     sets = [presets.read(name).description or name for name in policy.presets if name != "locked"]
     places = [text[0].lower() + text[1:] for text in sets]
     own = [rule.target for rule in policy.rules if rule.opens and not rule.source.startswith("preset:")]
@@ -23,10 +23,11 @@ def reach(sandbox: SandboxRecord, most: int = 5) -> str:
 
 
 def text(sandbox: SandboxRecord) -> str:
+    places = reach(store.load(sandbox), 40)
     lines = [
         "This is a virtual machine made by sbx. You may use sudo, Docker and package managers in it.",
         f"{sandbox.guest_root} {_FILES[sandbox.workspace]}",
-        f"A proxy decides what you can reach. When this session began, that was: {reach(sandbox, 40)}.",
+        f"A proxy decides what you can reach. When this session began, that was: {places}.",
         "A denied request gets an answer with the reason and an `sbx ...` command. That command works "
         "only on the user's machine: show it to them, and do not look for a way around the denial.",
     ]

@@ -13,7 +13,7 @@ from sbx.provision import cloning, ownership, power, removal
 from sbx.provision.reconcile import reconcile
 from sbx.provision.spec import Spec
 from sbx.provision.steps import STEPS
-from sbx.state import files, store
+from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 
 _PARALLEL_STARTS = 4
@@ -73,12 +73,12 @@ def _reserve(
     if count < 1:
         raise UsageError("there is no copy to make", "ask for at least one")
     for left in filter(None, map(store.lookup, given)):
-        if left.created is None and left.parent and not files.is_locked(left.owner_lock):
-            removal.remove(left)  # of a fork that was interrupted
+        if store.is_interrupted_fork(left):
+            removal.remove(left)
     children = []
     with store.catalogue_lock():
         if taken := next(filter(store.lookup, given), None):
-            raise ownership.name_taken(taken)
+            raise store.name_taken(taken)
         for at in range(count):
             name = given[at] if given else store.free_name(parent.name)
             child = replace(parent, id=store.new_id(), name=name, primary=False, created=None)

@@ -31,9 +31,9 @@ def unused_for(path: Path) -> float:
 
 def _abandoned(sandbox: SandboxRecord) -> bool:
     """Made for one command that has since died. A clone may hold work, so only `rm` takes that."""
-    temporary = sandbox.temporary or (sandbox.created is None and sandbox.parent is not None)
     may_hold_work = sandbox.workspace == "clone" and sandbox.created is not None
-    return temporary and not may_hold_work and not files.is_locked(sandbox.owner_lock)
+    left = sandbox.temporary and not may_hold_work and not files.is_locked(sandbox.owner_lock)
+    return left or store.is_interrupted_fork(sandbox)
 
 
 def abandoned_sandboxes() -> Iterator[Leftover]:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from sbx import events
 from sbx.control import client
-from sbx.errors import AlreadyExistsError, SbxError
 from sbx.provision import removal
 from sbx.state import files, paths, store
 from sbx.state.sandbox import SandboxRecord, checked_name
@@ -46,17 +45,13 @@ def own(sandbox: SandboxRecord, owner: contextlib.ExitStack) -> None:
     sandbox.store()
 
 
-def name_taken(name: str) -> SbxError:
-    return AlreadyExistsError(f'the name "{name}" is taken', f"choose another, or sbx rm {name}")
-
-
 @contextlib.contextmanager
 def reserve_new(name: str, exact: bool, temporary: bool) -> Iterator[SandboxRecord]:
     """Unless the name must be `exact`, one that is taken gets a number."""
     with contextlib.ExitStack() as owner:
         with store.catalogue_lock():
             if exact and store.lookup(checked_name(name)):
-                raise name_taken(name)
+                raise store.name_taken(name)
             name = name if exact else store.free_name(name)
             sandbox = SandboxRecord(id=store.new_id(), name=name, project="", temporary=temporary)
             own(sandbox, owner)

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from sbx import events
-from sbx.control.status import state_of
+from sbx.control.status import State, state_of
 from sbx.errors import SbxError
 from sbx.project.applied import Applied
 from sbx.provision import cloning
@@ -19,7 +19,7 @@ def differs(sandbox: SandboxRecord, key: str, value: Any) -> bool:
     return bool(value != getattr(sandbox, key, None))
 
 
-def of(sandbox: SandboxRecord) -> list[str]:
+def of(sandbox: SandboxRecord, state: State) -> list[str]:
     """Sentences about it, each with its remedy."""
     name, lines = sandbox.name, []
     unmet = [key for key, value in Applied.of(sandbox).unmet.items() if differs(sandbox, key, value)]
@@ -30,7 +30,7 @@ def of(sandbox: SandboxRecord) -> list[str]:
         )
     if keys := [key for key in unmet if key in RESIZABLE]:
         lines.append(f'"{name}" keeps its {" and ".join(keys)}; `sbx resize {name}` changes that')
-    if state_of(sandbox) != "stopped" and (keys := _waiting_for_boot(sandbox)):
+    if state != "stopped" and (keys := _waiting_for_boot(sandbox)):
         lines.append(f'"{name}" takes up the new {" and ".join(keys)} at its next boot: `sbx restart {name}`')
     if cloning.is_unfinished(sandbox):
         lines.append(f'the clone in "{name}" is unfinished; the next command that needs it makes it again')
@@ -48,7 +48,7 @@ def _waiting_for_boot(sandbox: SandboxRecord) -> list[str]:
 
 def warn(sandbox: SandboxRecord) -> None:
     try:
-        lines = of(sandbox)
+        lines = of(sandbox, state_of(sandbox))
     except SbxError as error:
         lines = [error.message]
     for line in lines:

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from sbx.errors import NotFoundError, SbxError
+from sbx.errors import AlreadyExistsError, NotFoundError, SbxError
 from sbx.state import paths
-from sbx.state.files import locked
+from sbx.state.files import is_locked, locked
 from sbx.state.sandbox import SandboxRecord, checked_name
 
 
@@ -47,6 +47,14 @@ def by_id(sandbox_id: str) -> SandboxRecord:
 
 def removed(sandbox: SandboxRecord) -> SbxError:
     return NotFoundError(f'sandbox "{sandbox.name}" was removed', "`sbx run` creates a new one")
+
+
+def name_taken(name: str) -> SbxError:
+    return AlreadyExistsError(f'the name "{name}" is taken', f"choose another, or sbx rm {name}")
+
+
+def is_interrupted_fork(sandbox: SandboxRecord) -> bool:
+    return sandbox.created is None and sandbox.parent is not None and not is_locked(sandbox.owner_lock)
 
 
 @contextlib.contextmanager

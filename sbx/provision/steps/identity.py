@@ -9,7 +9,7 @@ from sbx import events
 from sbx.audit import log
 from sbx.control import client, messages
 from sbx.control.status import state_of
-from sbx.errors import AlreadyExistsError, SbxError
+from sbx.errors import SbxError
 from sbx.project import trust
 from sbx.provision.steps.base import Change, Step
 from sbx.state import store
@@ -31,7 +31,7 @@ class IdentityStep(Step):
 def _rename(sandbox: SandboxRecord, name: str) -> SandboxRecord:
     with store.editing(sandbox) as record:
         if store.lookup(name):
-            raise AlreadyExistsError(f'the name "{name}" is taken', f"choose another, or sbx rm {name}")
+            raise store.name_taken(name)
         record.name = name
     log.note(record, "lifecycle", event="rename", old=sandbox.name, new=name)
     log.relabel(record)

@@ -52,5 +52,5 @@ class PolicyStep(Step):
         }
 
     def overview(self, sandbox: SandboxRecord) -> list[str]:
-        command = store.load(sandbox).command("policy ls")
-        return [one_line(f"It can reach {briefing.reach(sandbox)} (`{command}`)")]
+        policy = store.load(sandbox)
+        return [one_line(f"It can reach {briefing.reach(policy)} (`{policy.command('policy ls')}`)")]
