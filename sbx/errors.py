@@ -43,9 +43,16 @@ class DiskFullError(SbxError):
 
 
 class ConfirmationNeededError(SbxError):
-    """The message is a question for the user. Call again with `confirmed=True` if they agree."""
+    """The message is a question for the user. If they agree, call again with `confirmed=error.answer`.
+
+    That confirms only what the question was about, which may have changed meanwhile. True confirms anything.
+    """
 
     code = "confirmation_needed"
+
+    def __init__(self, message: str, hint: str = "", answer: Any = True) -> None:
+        super().__init__(message, hint)
+        self.answer = answer
 
 
 class UnsavedWorkError(SbxError):

@@ -209,7 +209,7 @@ def _warn(sandbox: SandboxRecord, works: Sequence[Work]) -> None:
 
 
 def pull(
-    name: str | None, *, apply: bool = False, paths: Sequence[str] = (), confirmed: bool = False
+    name: str | None, *, apply: bool = False, paths: Sequence[str] = (), confirmed: bool | list[str] = False
 ) -> PullResult:
     """Bring a clone's work to branches of the host. `apply` also changes the host's files: all or none.
 

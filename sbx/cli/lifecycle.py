@@ -1,6 +1,7 @@
 """`start`, `stop`, `restart`, `rm`, `resize`, `rename`, `relocate` and `fork`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -133,17 +134,8 @@ def resize(
     """Change a sandbox's size. The disk grows as it runs; CPUs and memory take a restart."""
     if (cpus, memory, disk) == (None, None, None):
         raise api.UsageError("nothing to change", "give --cpus, --memory or --disk")
-
-    def change(confirmed: bool) -> None:
-        api.lifecycle.resize(
-            name, cpus=cpus, memory=flags.size(memory), disk=flags.size(disk), confirmed=confirmed
-        )
-
-    try:
-        change(yes)
-    except api.ConfirmationNeededError as question:
-        output.confirm(question.message, answered=False)
-        change(True)
+    resized = partial(api.lifecycle.resize, name, cpus=cpus, memory=flags.size(memory), disk=flags.size(disk))
+    output.confirming(resized, yes)
 
 
 @app.command(epilog="Example: sbx fork try-a try-b --from before-upgrade")

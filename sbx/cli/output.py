@@ -4,12 +4,14 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import IO, Any, TypeVar
 
 import msgspec
 
-from sbx.api import Event, SbxError, one_line, show_duration, visible
+from sbx.api import ConfirmationNeededError, Event, SbxError, one_line, show_duration, visible
+
+T = TypeVar("T")
 
 
 def has_colour(stream: IO[str]) -> bool:
@@ -89,3 +91,14 @@ def confirm(question: str, *, answered: bool, flag: str = "--yes") -> None:
         raise SbxError(f"no terminal to ask on: {question}", f"pass {flag}")
     if not agrees(question):
         raise SbxError("nothing was changed", f"answer y, or pass {flag}")
+
+
+def confirming(call: Callable[..., T], answered: bool) -> T:
+    """Make a call that takes `confirmed`, and put each of its questions to the user."""
+    confirmed = answered
+    while True:
+        try:
+            return call(confirmed=confirmed)
+        except ConfirmationNeededError as question:
+            confirm(question.message, answered=False)
+            confirmed = question.answer

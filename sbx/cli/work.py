@@ -1,6 +1,7 @@
 """sbx diff, pull and sync"""
 
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -101,12 +102,7 @@ def pull(
     """
     paths = api.work.from_here(name, context.meta["tail"])
     try:
-        try:
-            result = api.work.pull(name, apply=apply, paths=paths, confirmed=yes)
-        except api.ConfirmationNeededError as question:
-            output.confirm(question.message, answered=False)
-            result = api.work.pull(name, apply=apply, paths=paths, confirmed=True)
-        _show_pulled(result)
+        _show_pulled(output.confirming(partial(api.work.pull, name, apply=apply, paths=paths), yes))
     except api.ConflictError as error:
         _show_pulled(error.result)
         raise

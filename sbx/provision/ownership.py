@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sbx import events
 from sbx.control import client
-from sbx.provision import removal
+from sbx.provision import removal, trash
 from sbx.state import files, paths, store
 from sbx.state.sandbox import SandboxRecord, checked_name
 
@@ -76,3 +76,5 @@ def remove_if_temporary(sandbox: SandboxRecord) -> None:
     """A clone may hold work, so it goes to the trash."""
     if (sandbox := latest(sandbox)).temporary:
         removal.remove(sandbox, purge=sandbox.workspace != "clone")
+        if sandbox.workspace == "clone":
+            trash.expire()

@@ -26,12 +26,11 @@ def matching(name: str | None) -> list[Trashed]:
 
 def expired() -> list[Trashed]:
     """Those past the time limit, then the oldest past the size limit. The newest may exceed that."""
-    limits, kept, due = load_settings().trash, list[Trashed](), list[Trashed]()
-    for each in trash.entries():
-        too_old = time.time() - each.removed / 1e9 >= limits.keep
-        too_large = kept and usage.own([other.folder for other in (*kept, each)]) > limits.max_size
-        (due if too_old or too_large or due else kept).append(each)
-    return due
+    limits, entries = load_settings().trash, trash.entries()
+    for at, size in enumerate(usage.own_so_far(each.folder for each in entries)):
+        if time.time() - entries[at].removed / 1e9 >= limits.keep or (at and size > limits.max_size):
+            return entries[at:]
+    return []
 
 
 def purge(entry: Trashed, reason: str) -> None:

@@ -34,11 +34,17 @@ def total(places: Iterable[Path], counted: Counted | None = None) -> int:
 
 def own(places: Iterable[Path]) -> int:
     """What removing these would free."""
+    return max(own_so_far(places), default=0)
+
+
+def own_so_far(places: Iterable[Path]) -> Iterator[int]:
+    """What removing the first would free, then the first two, and so on."""
     seen: dict[tuple[int, int], int] = {}
     freed = 0
-    for each in (each for place in places for each in _files(place)):
-        key = each.st_dev, each.st_ino
-        seen[key] = seen.get(key, 0) + 1
-        if seen[key] == each.st_nlink:
-            freed += each.st_blocks * 512
-    return freed
+    for place in places:
+        for each in _files(place):
+            key = each.st_dev, each.st_ino
+            seen[key] = seen.get(key, 0) + 1
+            if seen[key] == each.st_nlink:
+                freed += each.st_blocks * 512
+        yield freed

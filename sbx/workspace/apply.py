@@ -36,19 +36,25 @@ class Applied(NamedTuple):
 
 
 def apply(
-    works: Sequence[Work], transfer_limit: TransferLimit, rollbacks: int = 0, may_undo: bool = False
+    works: Sequence[Work],
+    transfer_limit: TransferLimit,
+    rollbacks: int = 0,
+    may_undo: bool | list[str] = False,
 ) -> Applied:
     """`rollbacks` is how many the sandbox has had.
 
-    After a new one, its files may lack what was applied earlier. Taking that back needs `may_undo`.
+    After a new one, its files may lack what was applied earlier. Taking that back needs `may_undo`, which is
+    True or lists the files.
     """
     git_dirs = [each.source.common_dir for each in works]
     planned = [_plan(work, git_dirs) for work in works]
     rolled_back = (each for each in planned if each.work.source.record.rollbacks != rollbacks)
     undone = [path for each in rolled_back for path in _applied_earlier(each)]
-    if undone and not may_undo and not any(each.conflicts for each in planned):
+    confirmed = may_undo is True or set(undone) <= set(may_undo or ())
+    if not confirmed and not any(each.conflicts for each in planned):
         raise ConfirmationNeededError(
-            f"The sandbox went back to a snapshot. Undo what you applied earlier in {some(undone, 20)}?"
+            f"The sandbox went back to a snapshot. Undo what you applied earlier in {some(undone, 20)}?",
+            answer=undone,
         )
     staged = (
         [] if any(each.conflicts for each in planned) else [_stage(each, transfer_limit) for each in planned]

@@ -27,8 +27,8 @@ def shop(module_sbx):
     first.expect("runs in the guest, once")
     first.expect_exact("Trust this file? [y/N]")
     first.sendline("y")
-    first.expect("The sandbox is kept")
     first.expect("set-up failed")
+    first.expect("is kept, so you can `sbx shell shop`")
     first.close()
     return sbx
 

@@ -65,9 +65,8 @@ def _set_up(sandbox: SandboxRecord) -> None:
                 stored.done.append(command)
     except SbxError as error:
         remedy = "fix `packages` or `setup` in sbx.toml (then `sbx trust`) or in your settings"
-        if not sandbox.temporary:
-            events.notice(f"The sandbox is kept, so that you can look into it: sbx shell {sandbox.name}")
-        raise SbxError(f"set-up failed: {error.message}", error.hint or remedy) from None
+        kept = "" if sandbox.temporary else f"; the sandbox is kept, so you can `sbx shell {sandbox.name}`"
+        raise SbxError(f"set-up failed: {error.message}", (error.hint or remedy) + kept) from None
     if not hooks.ready:
         with GuestHooks.edit(GuestHooks.path(sandbox)) as stored:
             stored.ready = True

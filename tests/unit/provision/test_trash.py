@@ -5,6 +5,7 @@ import time
 import pytest
 
 from sbx.audit import reader
+from sbx.provision import ownership
 from sbx.secrets import grants
 from sbx.state import store, trash
 from tests.support.inline import cli, stopped_sandbox
@@ -69,6 +70,14 @@ def test_the_oldest_go_when_the_trash_is_too_large_but_never_the_newest(folders)
     folders.configure('[trash]\nmax_size = "1K"\n')
     cli("prune")
     assert trashed() == ["c"]
+
+
+def test_the_limits_hold_for_a_program_that_only_makes_temporary_clones(folders):
+    folders.configure('[trash]\nmax_size = "1K"\n')
+    for name in "ab":
+        sandbox = stopped_sandbox(name, workspace="clone", temporary=True)
+        ownership.remove_if_temporary(sandbox)
+    assert trashed() == ["b"]
 
 
 def test_prune_deletes_what_is_past_its_time_and_with_purge_the_rest():

@@ -79,6 +79,24 @@ def test_apply_asks_before_a_rollback_undoes_what_it_applied(bench):
     assert bench.host("git status --porcelain") == ""
 
 
+def test_an_answer_covers_only_the_files_that_were_named(bench, monkeypatch):
+    sandbox, questions = bench.create(), []
+    bench.guest("echo a >a; echo b >b")
+    cli("pull", "--apply")
+    bench.guest("rm a")
+    Machine(rollbacks=1).store(sandbox)
+
+    def agrees(question):
+        questions.append(question.rpartition(" in ")[2])
+        bench.guest("rm -f b")
+        return len(questions) == 1
+
+    monkeypatch.setattr("sbx.cli.output.can_prompt", lambda: True)
+    monkeypatch.setattr("sbx.cli.output.agrees", agrees)
+    cli("pull", "--apply", status=1)
+    assert (questions, bench.host("cat a b")) == (["a?", "a, b?"], "a\nb")
+
+
 def test_without_a_rollback_the_guest_may_take_its_own_work_back(bench):
     bench.create()
     bench.guest("echo a >a")
