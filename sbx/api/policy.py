@@ -6,6 +6,7 @@ Rules can be added before their sandbox exists.
 import re
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from urllib.parse import quote
 
 import msgspec
@@ -14,14 +15,14 @@ from msgspec.structs import replace
 from sbx import events
 from sbx.config.settings import load_settings
 from sbx.errors import NotFoundError, SbxError, UsageError
-from sbx.policy import presets
+from sbx.policy import operations, presets
 from sbx.policy import store as rules
 from sbx.policy.decision import Decision, RefUpdate, Request
 from sbx.policy.engine import Policy
 from sbx.policy.git import ref_glob
 from sbx.policy.names import canonical_host, split_authority
-from sbx.policy.rules import METHOD, WEB_PORTS, Rule, RuleSpec, make_rule, split_hosts
-from sbx.provision.rules import changing, effective
+from sbx.policy.rules import METHOD, WEB_PORTS, Rule, RuleSpec, checked_program, make_rule, split_hosts
+from sbx.provision.rules import changing, effective, known_registries
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 
@@ -34,6 +35,8 @@ class AddedRules(msgspec.Struct):
     sandbox: str | None
     # Whether that sandbox is yet to be created.
     pending: bool
+    # What can be done now that could not before, a line each.
+    opens: list[str] = []
 
 
 class PresetInfo(msgspec.Struct):
@@ -42,31 +45,31 @@ class PresetInfo(msgspec.Struct):
     description: str
 
 
+class Counterexample(msgspec.Struct):
+    """A request that the policy permits and the boundary does not."""
+
+    request: str
+    host: str
+    writes: bool
+    rule: Rule | None
+
+
 class Suggestion(msgspec.Struct):
     command: str
     requests: int
     rule: Rule
 
 
-def _existing_or_planned(name: str | None) -> SandboxRecord:
-    """For looking only: a project without a sandbox has the policy that its sandbox would get."""
-    if name is not None:
-        return store.require_reserved(name)
-    root = store.project_root()
-    planned = SandboxRecord(id="planned", name=store.free_name(root.name), project=str(root), primary=True)
-    return store.lookup(None) or planned
-
-
 def in_force(name: str | None, *, everywhere: bool = False) -> Policy:
     if not everywhere:
-        return effective(_existing_or_planned(name))
+        return effective(store.existing_or_planned(name))
     stored = rules.read(None)
     chosen = rules.chosen_presets(stored, rules.PolicyFile())
     return Policy(stored.rules, revision=stored.revision, presets=chosen).at(time.time())
 
 
 def stored_rules(name: str | None, *, everywhere: bool = False) -> list[Rule]:
-    return rules.read(None if everywhere else _existing_or_planned(name)).rules
+    return rules.read(None if everywhere else store.existing_or_planned(name)).rules
 
 
 def add(
@@ -77,32 +80,53 @@ def add(
     deny: bool = False,
     lifetime: float | None = None,
     everywhere: bool = False,
+    pull_requests: bool = False,
 ) -> AddedRules:
-    """Add a rule for each host or URL, narrowed by `limits`, whose own host is ignored."""
+    """Add a rule for each host or URL, narrowed by `limits`, whose own host is ignored.
+
+    With `pull_requests`, each target is a GitHub repository, and the rules allow opening one there.
+    """
     if lifetime is not None and lifetime <= 0:
         raise UsageError("a rule cannot last no time at all", "give --for like 30m or 1h")
     expires = None if lifetime is None else time.time() + lifetime
     limits, source = limits or RuleSpec(host=""), "global" if everywhere else "sandbox"
-    added = [
-        make_rule(replace(limits, host=host), deny=deny, source=source, expires=expires)
-        for host in split_hosts(list(targets))
-    ]
-    sandbox = None if everywhere else store.reserve(name)
-    if sandbox and limits.tunnel:
+    specs = [replace(limits, host=host) for host in split_hosts(list(targets))]
+    if pull_requests:
+        from sbx.provision import github
+
+        specs = [each for spec in specs for each in github.pull_request_rules(spec)]
+    added = [make_rule(spec, deny=deny, source=source, expires=expires) for spec in specs]
+    return _add(None if everywhere else store.reserve(name), added)
+
+
+def accept(name: str | None, suggested: Sequence[Suggestion]) -> AddedRules:
+    return _add(store.reserve(name), [each.rule for each in suggested])
+
+
+def _add(sandbox: SandboxRecord | None, added: list[Rule]) -> AddedRules:
+    if sandbox and any(rule.tunnel for rule in added):
         _check_tunnels(sandbox, added)
+    before = rules.load(sandbox) if sandbox else in_force(None, everywhere=True)
     with changing(sandbox) as stored:
         stored.add(added)
+    opens = []
+    if any(rule.opens for rule in added):
+        from sbx.provision import openings
+
+        secrets = openings.held_secrets(sandbox) if sandbox else []
+        opens = openings.describe(before, Policy([*added, *before.rules]), secrets)
     if sandbox is None:
-        return AddedRules(added, None, pending=False)
+        return AddedRules(added, None, False, opens)
     _warn_if_overruled(sandbox, added)
-    return AddedRules(added, sandbox.name, pending=sandbox.created is None)
+    return AddedRules(added, sandbox.name, sandbox.created is None, opens)
 
 
 def _connections(added: list[Rule]) -> Iterator[tuple[Rule, Request]]:
     """One that each rule is meant to let through, where it names a single host."""
     for rule in added:
         if rule.opens and "*" not in rule.host and "/" not in rule.host:
-            yield rule, Request(canonical_host(rule.host), rule.port or WEB_PORTS[1])
+            programs = tuple((each, True) for each in rule.programs)
+            yield rule, Request(canonical_host(rule.host), rule.port or WEB_PORTS[1], programs=programs)
 
 
 def _check_tunnels(sandbox: SandboxRecord, added: list[Rule]) -> None:
@@ -142,7 +166,7 @@ def _warn_if_overruled(sandbox: SandboxRecord, added: list[Rule]) -> None:
 
 def remove(name: str | None, targets: Sequence[str], *, everywhere: bool = False) -> list[Rule]:
     """Each target is a rule's id, a host for all its rules, or the URL that made one. Removes all or none."""
-    sandbox = None if everywhere else _existing_or_planned(name)
+    sandbox = None if everywhere else store.existing_or_planned(name)
     own = [rule for rule in rules.read(sandbox).rules if rule.source in ("sandbox", "global")]
     removed: dict[str, Rule] = {}
     for word in split_hosts(list(targets)):
@@ -184,7 +208,7 @@ def preset_names() -> list[str]:
 
 
 def list_presets(name: str | None, *, everywhere: bool = False) -> list[PresetInfo]:
-    own = rules.PolicyFile() if everywhere else rules.read(_existing_or_planned(name))
+    own = rules.PolicyFile() if everywhere else rules.read(store.existing_or_planned(name))
     active = rules.chosen_presets(rules.read(None), own)
     return [
         PresetInfo(each, each in active, presets.read(each).description) for each in sorted(preset_names())
@@ -193,9 +217,45 @@ def list_presets(name: str | None, *, everywhere: bool = False) -> list[PresetIn
 
 def set_presets(name: str | None, wanted: list[str], *, everywhere: bool = False) -> list[str]:
     chosen = presets.checked(wanted)
-    with changing(None if everywhere else store.reserve(name)) as stored:
+    sandbox = None if everywhere else store.reserve(name)
+    with changing(sandbox) as stored:
         stored.presets = chosen
+    if sandbox and sandbox.created:  # a new one learns them as it starts
+        from sbx.provision import client_hosts
+        from sbx.provision.reconcile import builder
+
+        client_hosts.ensure(sandbox, builder)
     return chosen
+
+
+def learn(name: str | None) -> dict[str, list[str]]:
+    """Read the default hosts of the package clients in a sandbox's presets again. Returns them by client."""
+    from sbx.provision import client_hosts
+    from sbx.provision.reconcile import builder
+
+    return client_hosts.learn(presets.clients_of(in_force(name).presets), builder)
+
+
+def prove(name: str | None, boundary: Path) -> list[Counterexample]:
+    """Empty if all that the policy permits, now or once rules have expired, is permitted by that file too.
+
+    The file has the form of a preset.
+    """
+    from sbx.policy.containment import excess
+
+    if not boundary.is_file():
+        raise NotFoundError(f"there is no file {boundary}", "give a TOML file that has the form of a preset")
+    sandbox = store.existing_or_planned(name)
+    policy, within = effective(sandbox), Policy(presets.rules_in(boundary, known_registries(sandbox)))
+    moments = sorted({rule.expires for rule in policy.rules if rule.expires})
+    found = {
+        (each.request.host, each.writes): Counterexample(
+            str(each), str(each.request.host), each.writes, each.rule
+        )
+        for then in (*map(policy.at, reversed(moments)), policy)
+        for each in excess(then, within)
+    }
+    return sorted(found.values(), key=lambda each: (not each.writes, each.host))
 
 
 def check(
@@ -206,19 +266,33 @@ def check(
     content_type: str = "",
     size: int = 0,
     push: Sequence[str] = (),
+    graphql: Sequence[str] = (),
+    programs: Sequence[str] = (),
 ) -> tuple[Decision, int]:
     """What the proxy would do, and the policy's revision. Nothing is sent, and no name is resolved.
 
-    A URL without a method is a GET. HOST:PORT is a connection. `push` names the refs of a git push.
+    A URL without a method is a GET. HOST:PORT is a connection. `push` names the refs of a git push,
+    `graphql` the operations in the body, and `programs` the client and those that started it.
     """
     from sbx.policy.addresses import own_addresses
     from sbx.secrets.grants import secrets_at
 
-    request = _request(method.upper(), url, push)
-    sandbox = _existing_or_planned(name)
+    request = _request(method.upper() or "POST" * bool(graphql), url, push)
+    sandbox = store.existing_or_planned(name)
     policy, has_secret = effective(sandbox), bool(secrets_at(sandbox, request.host, request.port))
-    request = replace(request, content_type=content_type, size=size, has_secret=has_secret)
+    given, named = set(map(checked_program, programs)), policy.rules_at(request.host, request.port).programs
+    request = replace(
+        request,
+        content_type=content_type,
+        size=size,
+        has_secret=has_secret,
+        operations=tuple(operations.Operation.named(operations.checked_pattern(each)) for each in graphql)
+        or None,
+        programs=tuple((each, each in given) for each in named),
+    )
     decision = policy.decide(request)
+    if decision.needs_operations:
+        decision = replace(decision, hint="name them, like --graphql mutation:addComment")
     if decision.needs_refs:
         decision = policy.decide(replace(request, refs=()))
     if request.host.address:

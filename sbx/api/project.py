@@ -1,7 +1,8 @@
 """The current project's sbx.toml: writing one, and trusting it."""
 
 import os
-from collections.abc import Callable
+import stat
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ from sbx.config.reader import BadValueError, located
 from sbx.config.settings import load_settings
 from sbx.errors import AlreadyExistsError, SbxError
 from sbx.policy import presets
+from sbx.policy import store as rules
+from sbx.policy.rules import Rule
 from sbx.project import file, restrictions, survey
 from sbx.project import trust as trusted
 from sbx.project.applied import Applied, follows_a_file
 from sbx.project.effects import effects
+from sbx.provision import openings
 from sbx.provision.reconcile import reconcile
 from sbx.provision.spec import Spec
 from sbx.provision.steps.project import is_in_force
@@ -35,6 +39,8 @@ class ProjectReview(msgspec.Struct):
     effects: list[str]
     # What the trusted copy does, if there is one and it differs.
     earlier: list[str] | None
+    # What trusting it would newly let the project's sandbox do on the network.
+    opens: list[str] = []
 
 
 def init(agent: str | None = None, *, force: bool = False) -> Path:
@@ -61,10 +67,24 @@ def review() -> ProjectReview:
     wanted = trusted.Trusted.of(text, root)
     _check_names(text, root)
     try:
-        earlier = effects(before.contents(root)) if before and before != wanted else None
+        old = before.contents(root) if before else None
     except SbxError:  # trusted under a version of sbx that knew other keys
-        earlier = None
-    return ProjectReview(root / file.NAME, wanted, wanted == before, effects(wanted.contents(root)), earlier)
+        old = None
+    new = wanted.contents(root)
+    if wanted == before:
+        return ProjectReview(root / file.NAME, wanted, True, effects(new), None)
+    sandbox = store.existing_or_planned(None)
+    opens = openings.of_project_file(sandbox, rules.load(sandbox), old or file.ProjectFile(), new)
+    return ProjectReview(root / file.NAME, wanted, False, effects(new), effects(old) if old else None, opens)
+
+
+def add_rules(added: Sequence[Rule]) -> Path:
+    """Append them to sbx.toml. They count once the file is trusted again."""
+    root = store.project_root()
+    path, text = root / file.NAME, file.read_text(root)
+    mode = 0o666 if text is None else stat.S_IMODE(path.lstat().st_mode)
+    write_atomic(path, file.with_rules(text or "", added, root).encode(), mode)
+    return path
 
 
 def awaiting_trust(name: str | None) -> bool:

@@ -30,7 +30,7 @@ class Stream:
 
     def __init__(self, mux: "Mux", number: int) -> None:
         self._mux = mux
-        self._number = number
+        self.number = number
         self._received = bytearray()
         self._window = WINDOW
         self._allowed = WINDOW  # what the peer may still send
@@ -91,12 +91,12 @@ class Stream:
                 part = data[sent : sent + min(self._credit, frames.MAX_PAYLOAD)]
                 self._credit -= len(part)
                 sent += len(part)
-                self._mux.send(frames.DATA, self._number, part)
+                self._mux.send(frames.DATA, self.number, part)
 
     def write_eof(self) -> None:
         if not self._write_ended:
             self._write_ended = True
-            self._mux.send(frames.EOF, self._number)
+            self._mux.send(frames.EOF, self.number)
 
     def close(self) -> None:
         """Finish: the peer reads what was written, then the end."""
@@ -108,10 +108,10 @@ class Stream:
 
     def _leave(self, kind: int) -> None:
         if not self.closed.is_set():
-            self._mux.send(kind, self._number)
+            self._mux.send(kind, self.number)
         self._received.clear()
         self._end(broken=True)
-        self._mux.forget(self._number)
+        self._mux.forget(self.number)
 
     def _end(self, broken: bool) -> None:
         self._broken = self._broken or broken
@@ -122,11 +122,11 @@ class Stream:
 
     def _grant(self) -> None:
         more, self._consumed = self._consumed, 0
-        if self._window == WINDOW and self._mux.widen(self._number):
+        if self._window == WINDOW and self._mux.widen(self.number):
             more += WIDE_WINDOW - WINDOW
             self._window = WIDE_WINDOW
         self._allowed += more
-        self._mux.send(frames.CREDIT, self._number, _COUNT.pack(more))
+        self._mux.send(frames.CREDIT, self.number, _COUNT.pack(more))
 
     def _handle(self, kind: int, payload: bytes) -> None:
         if kind == frames.DATA:

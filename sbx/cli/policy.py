@@ -1,11 +1,12 @@
 """sbx policy: the commands that change rules. Those that look are in policy_views."""
 
+import sys
 from typing import Annotated
 
 import typer
 
 from sbx import api
-from sbx.cli import flags, names, output, policy_views
+from sbx.cli import flags, log, names, output, policy_views
 from sbx.cli.flags import Json, Name
 from sbx.cli.policy_views import Everywhere
 
@@ -39,6 +40,18 @@ Refs = Annotated[
     list[str] | None,
     typer.Option("--git-push", metavar="REFGLOB", help="Pushes to these branches or refs of the repository."),
 ]
+Operations = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--graphql", metavar="KIND[:FIELD]", help="These GraphQL operations: query, mutation:addComment..."
+    ),
+]
+Programs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--program", metavar="PATH", help="Only this program in the guest. Its root can forge that."
+    ),
+]
 Lifetime = Annotated[str | None, typer.Option("--for", metavar="TIME", help="End the rule after 30m, 1h...")]
 AuditOnly = Annotated[
     bool, typer.Option("--audit-only", help="Log what breaks the rule, and let it through.")
@@ -60,14 +73,28 @@ def _add(
     lifetime: str | None,
     name: str | None,
     everywhere: bool,
+    pull_requests: bool = False,
 ) -> None:
     added = api.policy.add(
-        name, _hosts(targets), spec, deny=deny, lifetime=flags.duration(lifetime), everywhere=everywhere
+        name,
+        _hosts(targets),
+        spec,
+        deny=deny,
+        lifetime=flags.duration(lifetime),
+        everywhere=everywhere,
+        pull_requests=pull_requests,
     )
+    _report(added, lifetime)
+
+
+def _report(added: "api.policy.AddedRules", lifetime: str | None = None) -> None:
     scope = f'sandbox "{added.sandbox}"' if added.sandbox else "every sandbox"
     scope += ", once it is created" * added.pending + f", for {lifetime}" * bool(lifetime)
     for rule in added.rules:
         output.result(f"{rule.id}  {rule}  ({scope})")
+    sys.stdout.flush()
+    for line in added.opens:
+        output.notice(f"This opens {line}")
 
 
 @group.command(epilog="Example: sbx policy allow github.com/acme/shop --git-push 'agent/*'")
@@ -78,6 +105,14 @@ def allow(
     content_type: Types = None,
     git_push: Refs = None,
     git_delete: Annotated[bool, typer.Option("--git-delete", help="Those refs may be deleted too.")] = False,
+    graphql: Operations = None,
+    pull_requests: Annotated[
+        bool, typer.Option("--pull-requests", help="Opening pull requests on this GitHub repository.")
+    ] = False,
+    registry: Annotated[
+        bool, typer.Option("--registry", help="Only downloads, which may be redirected to another host.")
+    ] = False,
+    program: Programs = None,
     ask: Annotated[bool, typer.Option("--ask", help="Hold each request for `sbx approve`.")] = False,
     tunnel: Annotated[
         bool, typer.Option("--tunnel", help="Do not inspect TLS, for clients that pin.")
@@ -105,6 +140,9 @@ def allow(
         content_type=content_type or [],
         git_push=git_push or [],
         git_delete=git_delete,
+        graphql=graphql or [],
+        registry=registry,
+        program=program or [],
         ask=ask,
         tunnel=tunnel,
         allow_private_ip=allow_private_ip,
@@ -112,7 +150,15 @@ def allow(
         max_request=flags.size(max_request),
         max_response=flags.size(max_response),
     )
-    _add(targets, spec, deny=False, lifetime=lifetime, name=name, everywhere=everywhere)
+    _add(
+        targets,
+        spec,
+        deny=False,
+        lifetime=lifetime,
+        name=name,
+        everywhere=everywhere,
+        pull_requests=pull_requests,
+    )
 
 
 @group.command(epilog="Example: sbx policy deny api.example.com --path '/admin/**'")
@@ -122,6 +168,8 @@ def deny(
     path: Paths = None,
     content_type: Types = None,
     git_push: Refs = None,
+    graphql: Operations = None,
+    program: Programs = None,
     lifetime: Lifetime = None,
     audit_only: AuditOnly = False,
     everywhere: Everywhere = False,
@@ -134,6 +182,8 @@ def deny(
         path=path or [],
         content_type=content_type or [],
         git_push=git_push or [],
+        graphql=graphql or [],
+        program=program or [],
         audit_only=audit_only,
     )
     _add(targets, spec, deny=True, lifetime=lifetime, name=name, everywhere=everywhere)
@@ -177,6 +227,63 @@ def preset(
             ("NAME", "ACTIVE", "ALLOWS"),
             [(each.name, "yes" * each.active, each.description) for each in found],
         )
+
+
+@group.command(epilog="Example: sbx policy learn")
+def learn(name: Name = None, as_json: Json = False) -> int:
+    """Read the default hosts of cargo, Go and the other package clients again, in a temporary sandbox."""
+    found = api.policy.learn(name)
+    if as_json:
+        output.as_json(found)
+    else:
+        output.table(
+            ("CLIENT", "HOSTS"), [(client, ", ".join(hosts) or None) for client, hosts in found.items()]
+        )
+    return int(not all(found.values()))
+
+
+@group.command(epilog="Example: sbx policy suggest --denied --since 1h --accept")
+def suggest(
+    name: Name = None,
+    since: log.Since = None,
+    denied: log.Denied = False,
+    accept: Annotated[
+        bool, typer.Option("--accept", help="Ask about each rule, and add those that you accept.")
+    ] = False,
+    write: Annotated[
+        bool, typer.Option("--write", help="Add the rules to sbx.toml, for `sbx trust` to review.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Print the narrowest rules that cover the log: what no rule allowed, and what only a broad one did.
+
+    The sandbox chose these requests. Read each command before you run it.
+    """
+    if as_json and (accept or write):
+        raise api.UsageError("--json only prints", "leave out --accept and --write")
+    if accept and not output.can_prompt():
+        raise api.UsageError(
+            "--accept needs a terminal to ask on", "leave it out, and run the commands that you want"
+        )
+    found = api.policy.suggest(name, since=log.parse_since(since), only_denied=denied)
+    if as_json:
+        return output.as_json(
+            [output.fields(each) | {"rule": policy_views.described(each.rule)} for each in found]
+        )
+    if not found:
+        return output.notice("Nothing in the log needs a new rule.")
+    chosen = []
+    for each in found:
+        output.result(f"{each.command}  # {api.counted(each.requests, 'request')}")
+        sys.stdout.flush()
+        if accept and not output.agrees("Add this rule?"):
+            continue
+        chosen.append(each.rule)
+        if accept and not write:
+            _report(api.policy.accept(name, [each]))
+    if write and chosen:
+        output.notice(f"Added to {api.project.add_rules(chosen)}. `sbx trust` puts that into effect.")
+    return None
 
 
 group.add_typer(policy_views.commands)

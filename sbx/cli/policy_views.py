@@ -1,7 +1,8 @@
-"""`policy ls`, `check` and `suggest`."""
+"""`policy ls`, `check` and `prove`."""
 
 import shlex
 import time
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,7 +18,7 @@ Everywhere = Annotated[bool, typer.Option("--global", "-g", help="For every sand
 _STATUS = {"allow": 0, "deny": 3, "ask": 4}
 
 
-def _described(rule: "api.policy.Rule") -> dict[str, Any]:
+def described(rule: "api.policy.Rule") -> dict[str, Any]:
     return {"id": rule.id, "text": str(rule), **output.fields(rule)}
 
 
@@ -27,9 +28,7 @@ def list_rules(everywhere: Everywhere = False, name: Name = None, as_json: Json 
     policy, now = api.policy.in_force(name, everywhere=everywhere), time.time()
     if as_json:
         about = {key: getattr(policy, key) for key in ("revision", "digest", "presets", "sensitive")}
-        output.as_json(
-            {"sandbox": policy.name or None, **about, "rules": list(map(_described, policy.rules))}
-        )
+        output.as_json({"sandbox": policy.name or None, **about, "rules": list(map(described, policy.rules))})
         return
     whose = f'sandbox "{policy.name}"' if policy.name else "every sandbox"
     output.result(f"{whose}: revision {policy.revision}, preset {', '.join(policy.presets)}")
@@ -54,6 +53,13 @@ def check(
     git_push: Annotated[
         list[str] | None, typer.Option(metavar="REF", help="Check a push to this repository; :REF deletes.")
     ] = None,
+    graphql: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KIND:FIELD", help="Check a GraphQL request with this operation."),
+    ] = None,
+    program: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="The program that sends it.")
+    ] = None,
     name: Name = None,
     as_json: Json = False,
 ) -> int:
@@ -63,7 +69,14 @@ def check(
     """
     method, body_size = " ".join(words[:-1]), api.parse_size(size or "0B")
     decision, revision = api.policy.check(
-        name, words[-1], method, content_type=content_type, size=body_size, push=git_push or []
+        name,
+        words[-1],
+        method,
+        content_type=content_type,
+        size=body_size,
+        push=git_push or [],
+        graphql=graphql or [],
+        programs=program or [],
     )
     rule = decision.rule
     if as_json:
@@ -72,7 +85,7 @@ def check(
             {
                 "request": str(decision.request),
                 **said,
-                "rule": rule and _described(rule),
+                "rule": rule and described(rule),
                 "revision": revision,
             }
         )
@@ -90,18 +103,24 @@ def check(
 commands.command("log", epilog="Example: sbx policy log --denied -f")(log.policy_log)
 
 
-@commands.command(epilog="Example: sbx policy suggest --denied --since 1h")
-def suggest(
-    name: Name = None, since: log.Since = None, denied: log.Denied = False, as_json: Json = False
-) -> None:
-    """Print the narrowest rules that cover the log: what no rule allowed, and what only a broad one did.
+@commands.command(epilog="Example: sbx policy prove --within company.toml")
+def prove(
+    within: Annotated[Path, typer.Option(metavar="FILE", help="The boundary, in the form of a preset.")],
+    name: Name = None,
+    as_json: Json = False,
+) -> int:
+    """Decide whether a boundary permits all that the policy does. Exits with 0 if so, and with 3 if not.
 
-    The sandbox chose these requests. Read each command before you run it.
+    For each host that goes beyond the boundary, it prints a read and a write that show it.
     """
-    found = api.policy.suggest(name, since=log.parse_since(since), only_denied=denied)
+    found = api.policy.prove(name, within)
     if as_json:
-        output.as_json([output.fields(each) | {"rule": _described(each.rule)} for each in found])
+        beyond = [output.fields(each) | {"rule": each.rule and described(each.rule)} for each in found]
+        output.as_json({"within": not found, "counterexamples": beyond})
     elif not found:
-        output.notice("Nothing in the log needs a new rule.")
+        output.result(f"proved: {within} permits all that the policy does")
     for each in () if as_json else found:
-        output.result(f"{each.command}  # {api.counted(each.requests, 'request')}")
+        output.result(f"beyond: {each.request}")
+        if each.rule:
+            output.result(f"  rule: {each.rule} ({each.rule.source}, id {each.rule.id})")
+    return _STATUS["deny" if found else "allow"]

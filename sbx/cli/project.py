@@ -42,7 +42,7 @@ def trust(
         output.notice(f"{api.project.revoke()} has no effect now.")
         return
     review = api.project.review()
-    _show(str(review.path), review.effects, review.earlier)
+    _show(review)
     if not review.is_trusted:
         output.confirm("Trust this file?", answered=yes)
     api.project.trust(review)
@@ -57,12 +57,14 @@ def offer_trust() -> None:
         output.warn(f"{error.message}; {error.hint}")
         return
     with contextlib.redirect_stdout(sys.stderr):
-        _show(str(review.path), review.effects, review.earlier)
+        _show(review)
     if output.agrees("Trust this file?"):
         api.project.trust(review)
 
 
-def _show(path: str, lines: list[str], earlier: list[str] | None) -> None:
+def _show(review: "api.project.ProjectReview") -> None:
+    path, lines, earlier = str(review.path), review.effects, review.earlier
+
     def show(mark: str, line: str) -> None:
         output.result(f"{mark} {one_line(line, len(line))}")  # whole: the end of a command matters too
 
@@ -78,4 +80,8 @@ def _show(path: str, lines: list[str], earlier: list[str] | None) -> None:
         )
         for mark, line in changes:
             show(mark, line)
+    if review.opens:
+        output.result("On the network, this newly opens:")
+    for line in review.opens:
+        show(" ", line)
     sys.stdout.flush()

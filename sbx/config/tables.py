@@ -1,6 +1,7 @@
 """The tables of config.toml, one class each."""
 
 import re
+from ipaddress import ip_address, ip_network
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -119,9 +120,23 @@ class NetworkSettings(Section):
     upstream_proxy: str | None = None
     no_proxy: list[str] = []
     hosts: dict[str, str] = {}
+    # Where a VPN such as Clash or sing-box takes the addresses that it invents for names.
+    fake_ip_ranges: list[str] = []
     max_open_requests: Count = 768
     # A burst of ten times this many is allowed.
     max_requests_per_second: Count = 2000
+
+    def __post_init__(self) -> None:
+        for at, text in enumerate(self.fake_ip_ranges):
+            try:
+                found = ip_network(text, strict=False)
+            except ValueError:
+                found = None
+            # Anything that holds one of these would let a name lead to the host or to a metadata service.
+            guarded = map(ip_address, ("0.0.0.0", "127.0.0.1", "169.254.169.254", "::1", "fe80::1"))
+            usable = found and not (found.is_loopback or any(each in found for each in guarded))
+            message = f"{text!r} is not a range that a VPN takes made-up addresses from"
+            require(usable, ("fake_ip_ranges", at), message, 'write it like "198.18.0.0/15"')
 
 
 class SecretSettings(Section):

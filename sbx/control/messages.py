@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Increase it when an operation's name, arguments or reply change. A supervisor that receives another
 # number exits, and the client starts one of its own version, which adopts the running machine.
-PROTOCOL = 2
+PROTOCOL = 3
 # The exit status of a program that reached its timeout, as with timeout(1).
 TIMED_OUT = 124
 FLUSH_TIMEOUT = 20

@@ -25,8 +25,8 @@ from sbx.state.files import Document
 _VARIABLES = re.compile(
     r"PIP_.*|NPM_CONFIG_.*|GO(PROXY|SUMDB|ENV|ROOT)|CARGO_(HOME|REGISTRIES_.*_INDEX)", re.I
 )
-_INHERITED = re.compile(r"HOME|USER|LANG|XDG_.*|(PYENV|NVM|ASDF|MISE|VOLTA)_.*")
-_PROGRAMS = ("pip3", "pip", "npm", "go", "apt-get")
+_INHERITED = re.compile(r"HOME|USER|LANG|XDG_.*|DOTNET_ROOT|(PYENV|NVM|ASDF|MISE|VOLTA)_.*")
+_PROGRAMS = ("pip3", "pip", "npm", "go", "dotnet", "apt-get")
 _CACHE_SECONDS = 24 * 3600
 
 
@@ -41,6 +41,7 @@ class ClientSettings(Document):
     apt: list[str] = []
     go_proxy: list[str] = []
     go_sumdb: str = ""
+    nuget: list[str] = []
     cargo_mirror: str = ""
     cargo_replaced: str = ""
     cargo_named: dict[str, str] = {}
@@ -68,6 +69,7 @@ class _ClientRunner:
         self.settings = {key: value for key, value in os.environ.items() if _VARIABLES.fullmatch(key)}
         self.env = {key: value for key, value in os.environ.items() if _INHERITED.fullmatch(key)}
         self.env |= self.settings | {"PATH": process.clean_path(untrusted), "GOTOOLCHAIN": "local"}
+        self.env |= dict.fromkeys(("DOTNET_CLI_TELEMETRY_OPTOUT", "DOTNET_NOLOGO"), "1")
         found = {name: shutil.which(name, path=self.env["PATH"]) for name in _PROGRAMS}
         self.programs = {
             name: path
@@ -94,6 +96,7 @@ class _ClientRunner:
         home = Path.home()
         config = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config")
         files = [home / ".npmrc", home / ".pip/pip.conf", config / "pip/pip.conf", config / "go/env"]
+        files.append(home / ".nuget/NuGet/NuGet.Config")
         files += map(Path, ("/etc/pip.conf", "/etc/xdg/pip/pip.conf", "/etc/npmrc", "/etc/apt/sources.list"))
         files += [*sorted(Path("/etc/apt/sources.list.d").glob("*")), paths.config_dir() / "config.toml"]
         files += [Path(value) for _, value in sorted(self.settings.items()) if value.startswith("/")]
@@ -209,6 +212,7 @@ def _ask_uncached(runner: _ClientRunner, apt_mirrors: Callable[[], Sequence[str]
         pip = pool.submit(runner.ask, ("pip3", "pip"), "config", "list")
         npm = pool.submit(runner.ask, ("npm",), "config", "list", "--global", "--no-update-notifier")
         go = pool.submit(runner.ask, ("go",), "env", "-json", "GOPROXY", "GOSUMDB")
+        nuget = pool.submit(runner.ask, ("dotnet",), "nuget", "list", "source", "--format", "short")
         answers.apt = list(map(without_credentials, apt_mirrors()))
     # Environment variables apply even if the client is not installed on the host.
     given = {key.lower().replace("_", "-"): value for key, value in runner.settings.items()}
@@ -216,4 +220,5 @@ def _ask_uncached(runner: _ClientRunner, apt_mirrors: Callable[[], Sequence[str]
     read_pip("\n".join([*variables, pip.result()]), answers)
     read_npm(f'{npm.result()}\nregistry = "{given.get("npm-config-registry", "")}"', answers)
     read_go(go.result() or json.dumps(runner.settings), answers)
+    answers.nuget = _urls(re.findall(r"^E\w* (\S+)", nuget.result(), re.M))  # E marks those that are enabled
     return answers

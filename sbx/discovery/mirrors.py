@@ -47,12 +47,13 @@ def choose(answers: ClientSettings, defaults: Mapping[str, list[str]], suite: st
         return [url for url in map(without_credentials, defaults.get(client, [])) if url]
 
     index, extra = usable("pip", answers.pip_index), usable("pip", *answers.pip_extra)
-    # A mirror's pages may link to the public file host, so only the index is replaced.
-    usable("pip", *default("pip")[len(index) :])
+    # Containers do not get the host's settings, so the defaults stay allowed beside a mirror.
+    usable("pip", *default("pip"))
     if index or extra:
         chosen.files |= _pip_files(index, extra)
 
-    registry = usable("npm", answers.npm) or usable("npm", *default("npm"))
+    registry = usable("npm", answers.npm)
+    usable("npm", *default("npm"))
     lines = [f"registry={url}\n" for url in registry if url not in default("npm")]
     lines += [f"{scope}:registry={url}\n" for scope, url in answers.npm_scopes.items() if usable("npm", url)]
     if lines:
@@ -68,6 +69,7 @@ def choose(answers: ClientSettings, defaults: Mapping[str, list[str]], suite: st
     if proxies := usable("go", *answers.go_proxy):
         chosen.environment["GOPROXY"] = ",".join([*proxies, "direct"])
     usable("go", answers.go_sumdb)
+    usable("nuget", *answers.nuget)
 
     named = {name: url for name, url in answers.cargo_named.items() if usable("cargo", url)}
     if (mirror := usable("cargo", answers.cargo_mirror)) or named:

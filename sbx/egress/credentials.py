@@ -31,7 +31,7 @@ class Credentials:
                 self._by_header.setdefault(name.encode(), []).append((placeholder.encode(), secret.name))
         self._parameters = {name.encode() for each in self.strict for name in each.binding.parameters}
 
-    def used_by(self, headers: Headers, target: bytes) -> list[str]:
+    def used_by(self, headers: Headers, target: bytes, own_tokens: bool = False) -> list[str]:
         """The secrets whose placeholder is in one of their own headers. Raises OwnTokenError."""
         used = []
         for name, value in headers:
@@ -41,9 +41,9 @@ class Credentials:
             login = _basic(value)
             found = [each for each in candidates if each[0] in (login or value)]
             used += [secret for _, secret in found if secret not in used]
-            if self.strict and not (found and _nothing_else(value, login, found[0][0])):
+            if self.strict and not own_tokens and not (found and _nothing_else(value, login, found[0][0])):
                 raise OwnTokenError(f"the header {name.decode()}")
-        if self._parameters and b"?" in target:
+        if self._parameters and not own_tokens and b"?" in target:
             self._check_query(target.partition(b"?")[2])
         return used
 

@@ -7,16 +7,18 @@ import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sbx.egress import socks
 from sbx.egress.checker import DeniedError, PolicyChecker
-from sbx.egress.routes import Routes, UpstreamProxy
 from sbx.egress.tls import TlsConnector, TlsPipe
 from sbx.errors import SbxError
 from sbx.http.http1_client import Http1Request
 from sbx.http.limits import BufferBudget
 from sbx.http.messages import Body, HttpRequest
 from sbx.http.pipes import SocketPipe
+from sbx.policy.addresses import classify, own_addresses
 from sbx.policy.decision import Decision
 from sbx.policy.names import Host, authority
+from sbx.uplink.routes import Routes, UpstreamProxy
 
 _CONNECT_TIMEOUT = 30
 _ADDRESS_TIMEOUT = 4
@@ -80,7 +82,9 @@ class Dialer:
                 connection = await self._reach(decision, fixed, proxy)
                 if proxy and proxy.tls:
                     connection.pipe = await self._connector.secure(connection.pipe, proxy.host, ())
-                if proxy and plain_http:
+                if proxy and proxy.socks:
+                    await socks.connect(connection.pipe, proxy, host, port)
+                elif proxy and plain_http:
                     connection.proxy = proxy
                 elif proxy:
                     await self._tunnel(connection, proxy, authority(host, port).encode())
@@ -102,9 +106,10 @@ class Dialer:
         if fixed:
             return await self._connect(await self._addresses(fixed[0]), fixed[1], checked=False)
         if proxy is None:
-            return await self._connect(
-                self._allowed_addresses(decision, await self._addresses(host)), port, checked=True
-            )
+            addresses = await self._addresses(host)
+            if made_up := self._made_up(host, addresses):
+                return await self._connect(made_up, port, checked=False)
+            return await self._connect(self._allowed_addresses(decision, addresses), port, checked=True)
         # The proxy resolves the name again, but a name that resolves here only to forbidden addresses is
         # still denied.
         try:
@@ -112,13 +117,22 @@ class Dialer:
                 known = await self._addresses(host)
         except OSError:
             known = []
-        address = self._allowed_addresses(decision, known)[0] if known else None
+        address = (
+            self._allowed_addresses(decision, known)[0] if known and not self._made_up(host, known) else None
+        )
         try:
             connection = await self._connect(await self._addresses(proxy.host), proxy.port, checked=False)
         except OSError as error:
             raise _connect_error(error, "the upstream proxy") from None
         connection.address = address
         return connection
+
+    def _made_up(self, host: Host, addresses: list[str]) -> list[str]:
+        """Only for a name: a made-up address that a guest gives could stand for any host."""
+        found = [] if host.address else list(filter(self._routes.is_made_up, addresses))
+        # The VPN's own interface often has an address in the same range.
+        own = own_addresses() if found else frozenset()
+        return [each for each in found if classify(each, own) in ("public", "private", "reserved")]
 
     async def _addresses(self, host: Host) -> list[str]:
         if host == "localhost":

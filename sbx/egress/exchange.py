@@ -6,6 +6,7 @@ import functools
 
 from msgspec.structs import replace
 
+from sbx.config.units import show_size
 from sbx.egress.checker import DeniedError
 from sbx.egress.credentials import Credentials, OwnTokenError, misplaced
 from sbx.egress.dial import upstream_proxy_error
@@ -15,8 +16,10 @@ from sbx.egress.push import RESULT_TYPE, Push
 from sbx.egress.refusals import http_refusal
 from sbx.egress.scrubbing import ResponseScrubber, WebSocketScrubber, scrub_headers
 from sbx.egress.spool import SpooledBody, check_size
+from sbx.egress.user_agents import is_package_client
 from sbx.errors import SbxError
 from sbx.http.http1_client import NoResponseError
+from sbx.http.limits import MAX_READ_AHEAD
 from sbx.http.messages import (
     HttpRequest,
     HttpResponse,
@@ -28,7 +31,7 @@ from sbx.http.messages import (
     whole_response,
 )
 from sbx.http.pipes import splice
-from sbx.policy.decision import READ_METHODS, Decision, Request
+from sbx.policy.decision import READ_METHODS, Decision, Programs, Request
 from sbx.policy.names import BadNameError, Host, authority, split_authority
 
 # These headers make many servers act on a different method or path than the one that was checked.
@@ -47,6 +50,7 @@ class Destination:
         self.pool = ConnectionPool(gate.checker, gate.budget, tls=tls, http2=http2)
         # Set when the connection itself is denied. Every request on it gets this denial.
         self.refusal: Decision | None = None
+        self.programs: Programs = ()
         self.requests = 0
 
     async def handle(self, request: HttpRequest, reply: ResponseWriter) -> None:
@@ -70,6 +74,7 @@ class _HttpTransfer(Transfer):
         self._reply = reply
         self._body = request.body
         self._push: Push | None = None
+        self._reserved = 0
         self._spooled: SpooledBody | None = None
         self._outgoing: OutgoingRequest | None = None
         self._upload: asyncio.Task[None] | None = None
@@ -87,8 +92,11 @@ class _HttpTransfer(Transfer):
             request.length,
             request.upgrade,
             has_secret=self.gate.credentials(to.host, to.port) is not None,
+            programs=to.programs,
         )
         decision = self.gate.checker.decide(policy_request)
+        if decision.remedy and is_package_client(header(request.headers, b"user-agent")):
+            decision = self.gate.checker.decide(replace(policy_request, package_client=True))
         try:
             decision = await self._admit(decision)
             scrubbed = await self._inject(decision)
@@ -105,6 +113,7 @@ class _HttpTransfer(Transfer):
             self._abort_upstream()
             if self._spooled:
                 self._spooled.close()
+            self.gate.budget.read_ahead -= self._reserved
             self.close()
 
     async def _admit(self, decision: Decision) -> Decision:
@@ -112,6 +121,9 @@ class _HttpTransfer(Transfer):
         self.gate.check_load(decision)
         if decision.needs_refs:
             decision = await self._check_push(decision)
+        elif decision.needs_operations:
+            decision = await self._check_graphql(decision)
+        self._check_overrides(decision)
         if decision.effect == "ask":
             if credentials := self.gate.credentials(self._destination.host, self._destination.port):
                 self._secrets_used(credentials, decision)  # do not ask about what would then be refused
@@ -137,7 +149,9 @@ class _HttpTransfer(Transfer):
         if request.method == b"TRACE" or b"#" in request.target:
             reason = f"{decision.request} is refused: neither TRACE nor a '#' in a target is passed on"
             raise DeniedError(decision.refused(reason, "leave it out"), 400)
-        for name, value in request.headers:
+
+    def _check_overrides(self, decision: Decision) -> None:
+        for name, value in self._request.headers:
             if name in _METHOD_OVERRIDES:
                 other = replace(decision.request, method=value[:32].decode("latin-1").upper() or "?")
             elif name in _PATH_OVERRIDES:
@@ -159,10 +173,37 @@ class _HttpTransfer(Transfer):
         self._push, self._body = push, self._body.put_back(bytes(push.seen))
         return self.gate.checker.decide(replace(decision.request, refs=tuple(push.updates)))
 
+    async def _check_graphql(self, decision: Decision) -> Decision:
+        from sbx.egress import graphql  # slow to import, and most sandboxes never need it
+
+        request, content = decision.request, bytearray()
+        await self._reply.send_continue()
+        try:
+            while len(content) <= graphql.MAX_BODY and (data := await self._body.read()):
+                content += data
+                self._reserve(decision, len(data))
+            self._body = self._body.put_back(bytes(content))
+            if len(content) > graphql.MAX_BODY or header(self._request.headers, b"content-encoding"):
+                raise graphql.UnreadableError(
+                    f"it is compressed, or larger than {show_size(graphql.MAX_BODY)}"
+                )
+            found = await asyncio.to_thread(graphql.operations_in, bytes(content), request.content_type)
+            request = replace(request, operations=found)
+        except graphql.UnreadableError as error:
+            request = replace(request, operations=(), unreadable=str(error))
+        return self.gate.checker.decide(request)
+
+    def _reserve(self, decision: Decision, size: int) -> None:
+        self._reserved += size
+        self.gate.budget.read_ahead += size
+        if self.gate.budget.read_ahead > MAX_READ_AHEAD:
+            reason = f"over {show_size(MAX_READ_AHEAD)} of GraphQL requests are open at once"
+            raise DeniedError(decision.refused(reason, "send fewer at a time"), 429)
+
     def _secrets_used(self, credentials: Credentials, decision: Decision) -> list[str]:
         place = authority(self._destination.host, self._destination.port)
         try:
-            used = credentials.used_by(self._request.headers, self._request.target)
+            used = credentials.used_by(self._request.headers, self._request.target, decision.own_tokens)
         except OwnTokenError as error:
             secret = credentials.strict[0]
             reason = f'{place} takes only the secret "{secret.name}", and {error} holds something else'

@@ -13,16 +13,15 @@ from sbx.config.tables import NetworkSettings
 from sbx.egress.checker import DeniedError, PolicyChecker
 from sbx.egress.credentials import Credentials
 from sbx.egress.dial import Dialer, Network
-from sbx.egress.routes import Routes
 from sbx.egress.spool import check_size
 from sbx.egress.tls import TlsConnector
 from sbx.errors import SbxError
 from sbx.http.limits import BufferBudget
-from sbx.policy.decision import Decision, Request
+from sbx.policy.decision import Decision, Programs, Request
 from sbx.policy.names import Host
 from sbx.ratelimit import TokenBucket
 from sbx.secrets.vault import Vault
-from sbx.state import paths
+from sbx.uplink.routes import Routes
 
 _BURST_SECONDS = 10
 
@@ -41,7 +40,7 @@ class Gate:
 
     def configure(self, settings: NetworkSettings) -> None:
         """Raises SbxError, and then changes nothing."""
-        connector = TlsConnector(paths.config_dir() / Path(name).expanduser() for name in settings.ca_files)
+        connector = TlsConnector(settings)
         self.dialer = Dialer(self.checker, self.budget, Routes(settings, os.environ), connector, self.network)
         self._max_open = settings.max_open_requests
         self._rate.rate = settings.max_requests_per_second
@@ -52,8 +51,9 @@ class Gate:
         grants = self.vault.at(host, 443 if port == 80 else port)
         return Credentials(grants) if grants else None
 
-    def decide_connection(self, host: Host, port: int) -> Decision:
-        return self.checker.decide(Request(host, port, has_secret=self.credentials(host, port) is not None))
+    def decide_connection(self, host: Host, port: int, programs: Programs = ()) -> Decision:
+        has_secret = self.credentials(host, port) is not None
+        return self.checker.decide(Request(host, port, has_secret=has_secret, programs=programs))
 
     def check_load(self, decision: Decision) -> None:
         if len(self.transfers) > self._max_open:
@@ -146,7 +146,8 @@ class Transfer:
             return verdict.reason
         if (
             not request.method
-            and self.gate.decide_connection(request.host, request.port).mode != decision.mode
+            and self.gate.decide_connection(request.host, request.port, request.programs).mode
+            != decision.mode
         ):
             return f"{request} now has to be inspected"
         return None

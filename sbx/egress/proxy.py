@@ -8,6 +8,7 @@ import contextlib
 import logging
 import re
 from collections import Counter
+from collections.abc import Awaitable, Callable
 
 from sbx.channel.mux import Stream
 from sbx.egress.authority import CertificateAuthority
@@ -22,7 +23,7 @@ from sbx.http.http2_server import Http2Server
 from sbx.http.limits import keep_buffers_mapped
 from sbx.http.messages import HttpResponse, MalformedError
 from sbx.http.pipes import Pipe, finish, splice
-from sbx.policy.decision import Decision, Request
+from sbx.policy.decision import Decision, Programs, Request
 from sbx.policy.names import BadNameError, Host, canonical_host
 from sbx.policy.rules import WEB_PORTS
 
@@ -37,9 +38,13 @@ _FIRST_BYTES_TIMEOUT = 5
 # Some clients abandon one or two handshakes in normal use.
 _FAILURES_TO_REPORT = 3
 
+# Asks the guest, for each program that the host's rules name, whether it opened the stream.
+AskPrograms = Callable[[Stream, Host, int], Awaitable[Programs]]
+
 
 class Proxy:
-    def __init__(self, gate: Gate, authority: CertificateAuthority) -> None:
+    def __init__(self, gate: Gate, authority: CertificateAuthority, ask_programs: AskPrograms) -> None:
+        self._ask_programs = ask_programs
         self.gate = gate
         self.authority = authority
         self.failed_handshakes: Counter[Host] = Counter()
@@ -53,8 +58,9 @@ class Proxy:
                 Decision(Request(Host("invalid"), port), "deny").refused(error.message, error.hint)
             )
             return stream.abort()
+        programs = await self._ask_programs(stream, host, port)
         # A separate task, because a connection is cut off by cancelling its task.
-        serving = asyncio.create_task(_GuestConnection(self, host, port).serve(stream))
+        serving = asyncio.create_task(_GuestConnection(self, host, port, programs).serve(stream))
         closed = asyncio.create_task(stream.closed.wait())
         self.gate.budget.count(+1)
         try:
@@ -74,12 +80,13 @@ class Proxy:
 
 
 class _GuestConnection:
-    def __init__(self, proxy: Proxy, host: Host, port: int) -> None:
+    def __init__(self, proxy: Proxy, host: Host, port: int, programs: Programs) -> None:
+        self._programs = programs
         self._proxy = proxy
         self._gate = proxy.gate
         self._host = host
         self._port = port
-        self._decision = self._gate.decide_connection(host, port)
+        self._decision = self._gate.decide_connection(host, port, programs)
         self._refusal: Decision | None = None  # for a wrong SNI
         self._tls = False
         self._sent_data = False
@@ -95,7 +102,7 @@ class _GuestConnection:
     async def _dispatch(self, pipe: Pipe) -> None:
         first = await self._first_bytes(pipe)
         # The rules may have changed during the wait.
-        self._decision = decision = self._gate.decide_connection(self._host, self._port)
+        self._decision = decision = self._gate.decide_connection(self._host, self._port, self._programs)
         if first is None and self._may_relay:
             first = await self._relay(pipe, b"", tentative=True)
         elif first is None:
@@ -159,7 +166,7 @@ class _GuestConnection:
     async def _tunnel(self, pipe: Pipe, first: bytes) -> None:
         hello, asked = await read_hello(pipe, first)
         self._check_name(asked, required=self._host.address is None)
-        self._decision = self._gate.decide_connection(self._host, self._port)
+        self._decision = self._gate.decide_connection(self._host, self._port, self._programs)
         if self._refusal or self._decision.mode != "tunnel":
             await self._terminate_tls(pipe, hello)
         else:
@@ -168,7 +175,7 @@ class _GuestConnection:
     async def _inspect(self, pipe: Pipe, first: bytes) -> None:
         http2 = first.startswith(_HTTP2) or (isinstance(pipe, TlsPipe) and pipe.protocol == "h2")
         destination = Destination(self._gate, self._host, self._port, tls=self._tls, http2=http2)
-        destination.refusal = self._refusal
+        destination.refusal, destination.programs = self._refusal, self._programs
         try:
             if http2:
                 await Http2Server(pipe, self._gate.budget, destination.handle).run(first)

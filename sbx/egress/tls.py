@@ -3,12 +3,12 @@
 import contextlib
 import ssl
 import weakref
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
-from sbx.errors import SbxError
+from sbx.config.tables import NetworkSettings
 from sbx.http.limits import LARGEST_CHUNK
 from sbx.http.pipes import Pipe
+from sbx.uplink.trust import context_for
 
 _RECORD = 16 * 1024
 # A MemoryBIO never shrinks, so it is given only this much at a time.
@@ -150,21 +150,9 @@ async def read_hello(pipe: Pipe, data: bytes) -> tuple[bytes, str | None]:
 class TlsConnector:
     """Starts TLS towards upstreams, trusting the host's store and the user's `ca_files`."""
 
-    def __init__(self, ca_files: Iterable[Path]) -> None:
-        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._context.options |= ssl.OP_NO_RENEGOTIATION
-        self._context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    def __init__(self, settings: NetworkSettings) -> None:
+        self._context = context_for(settings)
         self._has_host_store = False
-        for path in ca_files:
-            try:
-                self._context.load_verify_locations(cadata=_certificates(path.read_bytes()))
-            except (OSError, ValueError) as error:
-                why = (
-                    "it holds no certificate"
-                    if isinstance(error, ssl.SSLError | ValueError)
-                    else error.strerror
-                )
-                raise SbxError(f"cannot use {path}: {why}", "correct ca_files under [network]") from None
 
     async def secure(self, pipe: Pipe, host: str, protocols: Sequence[str]) -> TlsPipe:
         if not self._has_host_store:  # slow to load, and many sandboxes never need it
@@ -174,9 +162,3 @@ class TlsConnector:
         secured = TlsPipe(pipe, self._context, host)
         await secured.handshake()
         return secured
-
-
-def _certificates(content: bytes) -> str | bytes:
-    """PEM, whatever its comments and encoding, or else DER."""
-    text = content.replace(b"\0", b"").replace(b"\r\n", b"\n").replace(b"\r", b"\n").decode("ascii", "ignore")
-    return text if "-----BEGIN" in text else content

@@ -23,6 +23,7 @@ BUNDLE_VARIABLES = [
 
 GUEST_ENVIRONMENT = dict.fromkeys(BUNDLE_VARIABLES, "/etc/ssl/certs/ca-certificates.crt") | {
     "NODE_EXTRA_CA_CERTS": "/etc/sbx/trust/ca.pem",
+    "PLAYWRIGHT_FIREFOX_POLICIES_JSON": "/etc/firefox/policies/policies.json",
     "JAVA_TOOL_OPTIONS": "-Djavax.net.ssl.trustStore=/etc/sbx/trust/java.jks",
 }
 

@@ -7,6 +7,7 @@ import struct
 from pathlib import Path
 
 from sbx.channel.mux import Stream
+from sbx.guest import programs
 from sbx.guest.dns import Names
 from sbx.guest.link import HostChannel
 from sbx.guest.operations import answer, in_background, operation
@@ -33,7 +34,7 @@ async def serve(link: HostChannel) -> None:
 
     def accept() -> None:
         try:
-            client, _ = listener.accept()
+            client, (_, source) = listener.accept()
         except OSError:
             return
         try:
@@ -45,7 +46,15 @@ async def serve(link: HostChannel) -> None:
         except OSError:
             _reset(client)
             return
-        in_background(_relay(stream, client))
+        in_background(carry(stream, client, (source, address, port)))
+
+    async def carry(stream: Stream, client: socket.socket, ends: programs.Ends) -> None:
+        programs.connections[stream.number] = ends
+        try:
+            await _relay(stream, client)
+        finally:
+            if programs.connections.get(stream.number) is ends:
+                del programs.connections[stream.number]
 
     loop.add_reader(resolver, resolve)
     loop.add_reader(listener, accept)

@@ -1,5 +1,6 @@
 """Making the guest's programs trust the sandbox's CA, and find its placeholders."""
 
+import asyncio
 import binascii
 import contextlib
 import hashlib
@@ -8,14 +9,15 @@ import os
 import struct
 from pathlib import Path
 
-from sbx.guest.files import include_in_gitconfig, write_file
-from sbx.guest.operations import operation
+from sbx.guest.files import include_in_gitconfig, make_folder, write_file
+from sbx.guest.operations import in_background, operation
 
 _BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
 _LOCAL = Path("/usr/local/share/ca-certificates/sbx.crt")
 # Containers see this folder at _MOUNTED; /usr/local/sbin/runc sees to that.
 _FOLDER = Path("/etc/sbx/trust")
 _MOUNTED = "/dev/sbx-trust"
+_FIREFOX = Path("/etc/firefox/policies/policies.json")
 _GIT_SETTINGS = Path("/etc/gitconfig.secrets")
 _NPMRC = Path("/home/agent/.npmrc")
 _NPM_LINES = Path("/etc/sbx/npm-logins")
@@ -36,6 +38,34 @@ def java_store(bundle: str) -> bytes:
         der = binascii.a2b_base64(block.partition("-----END")[0])
         store += struct.pack("!IH4sQH5sI", 2, 4, b"%04d" % number, 0, 5, b"X.509", len(der)) + der
     return bytes(store) + hashlib.sha1("changeit".encode("utf-16-be") + b"Mighty Aphrodite" + store).digest()
+
+
+async def _trust_in_browsers() -> None:
+    """Chromium reads each user's NSS database, and Firefox a policy. Older images have no certutil."""
+    if not _FIREFOX.exists():
+        policies = {"policies": {"Certificates": {"Install": [str(_FOLDER / "ca.pem")]}}}
+        write_file(_FIREFOX, json.dumps(policies).encode())
+    for user, home in ((1000, "/home/agent"), (0, "/root")):
+        with contextlib.suppress(OSError):
+            make_folder(folder := f"{home}/.pki/nssdb", user, user)
+            adding = await asyncio.create_subprocess_exec(
+                *(
+                    "certutil",
+                    "-A",
+                    "-d",
+                    f"sql:{folder}",
+                    "-n",
+                    "sbx",
+                    "-t",
+                    "C,,",
+                    "-i",
+                    _FOLDER / "ca.pem",
+                ),
+                stdin=asyncio.subprocess.DEVNULL,
+                user=user,
+                group=user,
+            )
+            await adding.wait()
 
 
 @operation("trust")
@@ -64,6 +94,7 @@ async def trust(certificate: str, subject_hash: str, bundle_variables: list[str]
     write_file(_BUNDLE, bundle.encode())
     with contextlib.suppress(FileExistsError):
         os.symlink(_LOCAL, _BUNDLE.with_name(f"{subject_hash}.0"))
+    in_background(_trust_in_browsers())
     # Last, as it marks the work as done. update-ca-certificates keeps what it finds here.
     write_file(_LOCAL, certificate.encode())
 

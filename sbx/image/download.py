@@ -2,14 +2,15 @@
 
 import contextlib
 import re
-import ssl
 import threading
 from collections.abc import Callable, Iterator
 
 import httpx2
 
+from sbx.config.settings import load_settings
 from sbx.config.units import show_size
 from sbx.errors import SbxError
+from sbx.uplink.transports import Transport
 
 Progress = Callable[[str], None]
 
@@ -29,19 +30,13 @@ def without_password(url: str) -> str:
 
 
 def client() -> httpx2.Client:
-    """It trusts the host's certificates, and follows the proxy variables."""
-    try:
-        return httpx2.Client(
-            verify=ssl.create_default_context(),
-            follow_redirects=True,
-            timeout=60,
-            headers={"Accept-Encoding": "identity"},
-        )
-    except (ValueError, ImportError, httpx2.InvalidURL):
-        # Not quoted: it may hold a password.
-        raise SbxError(
-            "a proxy variable holds no http:// or https:// URL", "correct or unset ALL_PROXY and HTTPS_PROXY"
-        ) from None
+    return httpx2.Client(
+        transport=Transport(load_settings().network),
+        follow_redirects=True,
+        timeout=60,
+        headers={"Accept-Encoding": "identity"},
+        trust_env=False,
+    )
 
 
 @contextlib.contextmanager

@@ -1,12 +1,8 @@
 """The transport to an MCP server that the host reaches over HTTP."""
 
 import contextlib
-import os
-import ssl
 from collections.abc import AsyncIterator
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import getproxies_environment, proxy_bypass
 
 import httpx2
 from mcp.client.sse import sse_client
@@ -16,8 +12,7 @@ from mcp_types import INTERNAL_ERROR
 from sbx.config.tables import NetworkSettings
 from sbx.config.units import show_size
 from sbx.mcp.launch import Launch
-from sbx.mcp.servers import is_loopback
-from sbx.state import paths
+from sbx.uplink.transports import AsyncTransport
 
 
 class HttpTransport:
@@ -39,7 +34,7 @@ class HttpTransport:
         url = self._launch.server.url
         assert url
         client = httpx2.AsyncClient(
-            transport=_CheckedTransport(self, url),
+            transport=_CheckedTransport(self),
             # Not compressed, so that the size limit counts what would be held in memory.
             headers=self._launch.headers | {"Accept-Encoding": "identity"},
             timeout=httpx2.Timeout(30, read=None),
@@ -64,30 +59,11 @@ class HttpTransport:
 class _CheckedTransport(httpx2.AsyncBaseTransport):
     """Follows the user's [network] settings, and bounds what a server can send."""
 
-    def __init__(self, owner: HttpTransport, url: str) -> None:
+    def __init__(self, owner: HttpTransport) -> None:
         self._owner = owner
-        network, parts = owner.network, urlsplit(url)
-        host = parts.hostname or ""
-        port = parts.port or (443 if parts.scheme == "https" else 80)
-        route = network.hosts.get(f"{host}:{port}") or network.hosts.get(host)
-        self._route = urlsplit(f"//{route}") if route else None
-        trust = ssl.create_default_context()
-        for file in network.ca_files:
-            trust.load_verify_locations(paths.config_dir() / os.path.expanduser(file))
-        proxy = None
-        if not route and not is_loopback(host) and not proxy_bypass(host):
-            proxy = network.upstream_proxy or getproxies_environment().get(parts.scheme)
-        self._inner = httpx2.AsyncHTTPTransport(verify=trust, proxy=proxy, trust_env=False)
+        self._inner = AsyncTransport(owner.network)
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        if self._route:
-            request = httpx2.Request(
-                request.method,
-                request.url.copy_with(host=self._route.hostname, port=self._route.port or request.url.port),
-                headers=request.headers,
-                stream=request.stream,
-                extensions={**request.extensions, "sni_hostname": request.url.host},
-            )
         try:
             response = await self._inner.handle_async_request(request)
         except httpx2.TransportError as error:

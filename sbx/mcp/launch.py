@@ -8,25 +8,20 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from sbx.config.settings import load_settings
 from sbx.mcp import jail, packaged, placement
 from sbx.mcp.jail import Jail, RestrictedPaths
-from sbx.mcp.servers import ServerConfig, written_credentials
+from sbx.mcp.servers import Folder, ServerConfig, written_credentials
 from sbx.process import clean_path
 from sbx.secrets import store as secrets
 from sbx.state import paths
+from sbx.uplink import programs
 
 _INHERITED = ("HOME", "USER", "LOGNAME", "LANG", "TZ")
 # For the package client that installs a server, never for the server.
-_CLIENT_SETTINGS = (
-    "npm_config_",
-    "uv_",
-    "pip_",
-    "ssl_cert_",
-    "node_extra_ca_",
-    "http_proxy",
-    "https_proxy",
-    "no_proxy",
-)
+_CLIENT_SETTINGS = ("npm_config_", "uv_", "pip_", "ssl_cert_", "node_extra_ca_")
 _SCHEME = re.compile(r"\w+ (\S{8,})")
 
 
@@ -38,6 +33,8 @@ class Launch:
         self.jail: Jail | None = None
         self.command: list[str] = []
         self.env: dict[str, str] = {}
+        # The variables that carry the [network] settings. A proxy's URL may hold a password.
+        self.network: dict[str, str] = {}
         self.handles: list[int] = []
         self.folder = Path(tempfile.mkdtemp(prefix="mcp-", dir=paths.runtime_dir()))
         self.filled: dict[str, str] = {}
@@ -52,7 +49,8 @@ class Launch:
     def credentials(self) -> list[str]:
         """The values that must not reach the guest, including those that the user wrote in plain."""
         tokens = [match[1] for value in self.filled.values() if (match := _SCHEME.fullmatch(value))]
-        return [*self.filled.values(), *written_credentials(self.server), *tokens]
+        written = written_credentials(replace(self.server, env=self.server.env | self.network))
+        return [*self.filled.values(), *written, *tokens]
 
     def close(self) -> None:
         while self.handles:
@@ -94,11 +92,22 @@ def _prepare_command(
     placement.check_code(server, writable, server.env.get("PATH", env["PATH"]))
     launch.jail = jail.jail_of(server, writable)
     settings = {key: value for key, value in os.environ.items() if key.lower().startswith(_CLIENT_SETTINGS)}
-    settings |= {key: value for key, value in server.env.items() if key.lower().startswith(_CLIENT_SETTINGS)}
+    network = programs.environment(load_settings().network)
+    settings |= network
+    settings |= {
+        key: value
+        for key, value in server.env.items()
+        if key in network or key.lower().endswith("_proxy") or key.lower().startswith(_CLIENT_SETTINGS)
+    }
     launch.command = packaged.installed(server.command, env | settings, launch.folder, timeout)
-    if launch.jail:
+    if launch.jail and not launch.jail.network:
+        network = {}
+    if jailed := launch.jail:
+        if bundle := network.get(programs.BUNDLE):
+            jailed = jailed._replace(folders=[*jailed.folders, Folder(bundle, read_only=True)])
         launch.command = jail.wrap(
-            launch.jail, launch.command, env["PATH"], restricted(launch.jail), writable, launch.handles
+            jailed, launch.command, env["PATH"], restricted(launch.jail), writable, launch.handles
         )
         env["HOME"] = jail.HOME
-    launch.env = env | server.env | launch.filled
+    launch.network = network
+    launch.env = env | network | server.env | launch.filled

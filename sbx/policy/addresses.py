@@ -4,12 +4,13 @@ import contextlib
 import functools
 import re
 from collections.abc import Collection
-from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from pathlib import Path
 from typing import Literal
 
 from sbx.policy.names import Address
 
+Network = IPv4Network | IPv6Network
 Kind = Literal["public", "private", "loopback", "link-local", "metadata", "reserved", "own"]
 
 # Spelled out, because what `ipaddress` calls global differs between Python versions. The first match counts.
@@ -24,8 +25,14 @@ _KINDS: dict[Kind, str] = {
     "public": "0.0.0.0/0 2000::/3",
 }
 _RANGES = [(ip_network(each), kind) for kind, ranges in _KINDS.items() for each in ranges.split()]
+# Where VPNs that invent an address for each name take them, unless they are told otherwise.
+FAKE_IP_RANGE = ip_network("198.18.0.0/15")
 # Mapped, translated, NAT64 and the old compatible form: the last 32 bits are an IPv4 address.
 _WRAPPERS = [ip_network(each) for each in ("::ffff:0:0/96", "::ffff:0:0:0/96", "64:ff9b::/96", "::/96")]
+
+
+def special_ranges() -> list[Network]:
+    return [network for network, _ in _RANGES]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from sbx.policy.names import Host, authority
+from sbx.policy.operations import Operation
 from sbx.policy.rules import Effect, Rule
 from sbx.policy.urlpaths import path_of
 from sbx.text import one_line
@@ -12,6 +13,8 @@ from sbx.text import one_line
 READ_METHODS = ("GET", "HEAD", "OPTIONS")
 
 Mode = Literal["inspect", "tunnel", "raw"]
+# For each program that the guest was asked about, whether it made the connection.
+Programs = tuple[tuple[str, bool], ...]
 
 
 class RefUpdate(msgspec.Struct, frozen=True):
@@ -42,6 +45,12 @@ class Request(msgspec.Struct, frozen=True):
     upgrade: bool = False
     refs: tuple[RefUpdate, ...] | None = None
     has_secret: bool = False
+    # GraphQL. None until the body is read. If it cannot be, there are none, and `unreadable` says why.
+    operations: tuple[Operation, ...] | None = None
+    unreadable: str = ""
+    programs: Programs = ()
+    # Whether the client calls itself a package manager. It only narrows the hint.
+    package_client: bool = False
 
     @property
     def path(self) -> str:
@@ -63,10 +72,13 @@ class Decision(msgspec.Struct, frozen=True):
     mode: Mode = "inspect"
     # A git push. It is denied until it is checked again with its ref updates.
     needs_refs: bool = False
+    # The same for a GraphQL request and its operations.
+    needs_operations: bool = False
     refused_refs: tuple[str, ...] = ()
     max_request: int | None = None
     max_response: int | None = None
     private: bool = False  # may go to a private address
+    own_tokens: bool = False  # may carry a credential that is not a placeholder
     audited: bool = False  # allowed only because of --audit-only; `reason` says what it broke
     remedy: Rule | None = None  # the rule that `hint` offers
     approval: str = ""

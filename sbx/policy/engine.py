@@ -14,14 +14,14 @@ from msgspec.structs import replace
 
 from sbx.config.units import show_size
 from sbx.policy import matching
-from sbx.policy.addresses import classify, effective_address
+from sbx.policy.addresses import FAKE_IP_RANGE, classify, effective_address
 from sbx.policy.decision import READ_METHODS, Decision, Mode, Request
 from sbx.policy.git import GitOperation, git_operation, valid_ref
 from sbx.policy.index import HostRules, RuleIndex
 from sbx.policy.names import HOST_LOOPBACK, Address, Host, authority, canonical_host
 from sbx.policy.rules import WEB_PORTS, Rule
 from sbx.policy.urlpaths import PathReadings, read_path
-from sbx.text import one_line
+from sbx.text import one_line, some
 
 
 class Policy:
@@ -76,13 +76,21 @@ class Policy:
         if (
             extra
             or request.refs
+            or request.operations
             or len(request.target) + len(request.content_type) + len(request.method) > 500
         ):
             return self._decide(request, extra)
         return self._cached_decide(request)
 
+    def rules_at(self, host: Host, port: int) -> HostRules:
+        return self._index.host_rules(host, port)
+
+    def _rules_for(self, host: Host, request: Request) -> HostRules:
+        found = self._index.host_rules(host, request.port)
+        return found.for_programs(request.programs) if found.programs else found
+
     def _decide(self, request: Request, extra: Rule | None = None) -> Decision:
-        host_rules = self._index.host_rules(request.host, request.port)
+        host_rules = self._rules_for(request.host, request)
         for rule in host_rules.unconditional:
             if rule.effect == "deny" and not rule.audit_only:
                 return self._denied_by(request, rule)
@@ -100,7 +108,52 @@ class Policy:
         matched = matching.rules_for(request, host_rules, path, operation)
         if self._may_move_refs(request, operation):
             matched = [rule for rule in matched if matching.explicitly_allows_write(rule)]
-        return self._combine(request, host_rules, [*matched, extra] if extra else matched, operation)
+        matched = [*matched, extra] if extra else matched
+        if path and (host_rules.graphql or request.path.endswith("/graphql")):
+            limits = matching.rules_for_endpoint(host_rules, path)
+            if limits or (request.method == "POST" and request.path.endswith("/graphql")):
+                return self._graphql(request, host_rules, matched, limits)
+        return self._combine(request, host_rules, matched, operation)
+
+    def _graphql(
+        self, request: Request, host_rules: HostRules, general: list[Rule], limits: list[Rule]
+    ) -> Decision:
+        if request.method in READ_METHODS:
+            if "?" not in request.target and not request.upgrade and request.size == 0:
+                return self._combine(request, host_rules, general, None)
+            # A GET can carry a mutation, which a rule for reading the whole host was not meant to allow.
+            general = [r for r in general if not r.opens or r.paths or "POST" in (r.methods or ["POST"])]
+        if request.method != "POST" or "?" in request.target:
+            request = replace(request, operations=(), unreadable="it is not a POST without a query string")
+        if request.operations is None:
+            verdict = self._combine(request, host_rules, general, None)
+            restricted = any(r.effect != "allow" or r.max_request or r.max_response for r in limits)
+            if verdict.rule and (verdict.effect == "deny" or not (restricted or verdict.audited)):
+                return verdict
+            reason = f"{request} is GraphQL, and is judged by its operations"
+            return Decision(request, "deny", reason, needs_operations=True)
+        if not request.operations:
+            verdict = self._combine(
+                request, host_rules, general + matching.rules_for_operation(limits, None), None
+            )
+            if limits and (verdict.remedy or (verdict.effect == "deny" and verdict.rule in limits)):
+                reason = f"the GraphQL of {request} cannot be checked: {request.unreadable}"
+                return verdict.refused(reason, "send the whole query as JSON, in a POST")
+            return verdict
+        verdicts = [
+            self._combine(
+                replace(request, operations=(each,)),
+                host_rules,
+                general + matching.rules_for_operation(limits, each),
+                None,
+            )
+            for each in request.operations
+        ]
+        worst = _worst(verdicts)
+        if worst.remedy:
+            refused = tuple(op for op, each in zip(request.operations, verdicts, strict=True) if each.remedy)
+            worst = self._no_rule(replace(request, operations=refused), host_rules, None)
+        return replace(worst, request=request)
 
     def _may_move_refs(self, request: Request, operation: GitOperation | None) -> bool:
         """Whether this write could bypass a limit on pushes, for example through a git host's API."""
@@ -156,7 +209,7 @@ class Policy:
             verdicts.append(
                 self._combine(replace(request, refs=(ref,)), host_rules, matched, operation, strict=bound)
             )
-        worst = max(verdicts, key=lambda each: (("allow", "ask", "deny").index(each.effect), each.audited))
+        worst = _worst(verdicts)
         refused = tuple(ref for ref, each in zip(refs, verdicts, strict=True) if each.effect == "deny")
         if worst.remedy:
             worst = self._no_rule(replace(request, refs=refused), host_rules, operation)
@@ -215,15 +268,17 @@ class Policy:
             max_request=max_request,
             max_response=max_response,
             private=private,
+            own_tokens=any(rule.own_tokens or rule.redirect for rule in passing),
             audited=bool(broken),
         )
 
     def _no_rule(self, request: Request, host_rules: HostRules, operation: GitOperation | None) -> Decision:
         pushing = operation is not None and operation.step in ("offer", "push")
         guarded = self._may_move_refs(request, operation)
-        whole = host_rules.opening is None and not pushing and not guarded
+        known = pushing or guarded or request.package_client or request.operations
+        whole = host_rules.opening is None and not known
         remedy = matching.narrowest(Request(request.host, request.port) if whole else request, operation)
-        what = authority(request.host, request.port) if whole else _describe(request)
+        what = authority(request.host, request.port) if whole or remedy.registry else _describe(request)
         if pushing and operation and not request.refs:
             what = f"pushing to {one_line(authority(request.host) + operation.repository, 300)}"
         reason = f'{what} is not allowed for sandbox "{self.name}"'
@@ -249,7 +304,7 @@ class Policy:
         if decision.effect == "deny":
             return decision
         request, real = decision.request, effective_address(address)
-        at_address = self._index.host_rules(canonical_host(str(real)), request.port)
+        at_address = self._rules_for(canonical_host(str(real)), request)
         ranges = [rule for rule in at_address.unconditional if rule.host != "**" and not rule.audit_only]
         for rule in ranges:
             if rule.effect == "deny":
@@ -259,6 +314,9 @@ class Policy:
         if kind == "public" or (kind == "private" and named):
             return decision
         place = f"{authority(request.host, request.port)} leads to {real}"
+        if not request.host.address and real in FAKE_IP_RANGE:
+            reason = f"{place}, which looks made up by a VPN such as Clash or sing-box"
+            return Decision(request, "deny", reason, f"sbx config set network.fake_ip_ranges {FAKE_IP_RANGE}")
         if kind == "private":
             remedy = matching.narrowest(Request(request.host, request.port), None)
             if decision.rule and decision.rule.selective:
@@ -274,6 +332,17 @@ class Policy:
         return Decision(request, "deny", reason, "if it is really meant, map a name to it in [network.hosts]")
 
 
+def _worst(verdicts: list[Decision]) -> Decision:
+    """Of the decisions on the parts of one request, with the limits of all of them."""
+    worst = max(verdicts, key=lambda each: (("allow", "ask", "deny").index(each.effect), each.audited))
+    return replace(
+        worst,
+        max_request=functools.reduce(_min_limit, (each.max_request for each in verdicts)),
+        max_response=functools.reduce(_min_limit, (each.max_response for each in verdicts)),
+        private=all(each.private for each in verdicts),
+    )
+
+
 def _min_limit(one: int | None, other: int | None) -> int | None:
     return other if one is None else one if other is None else min(one, other)
 
@@ -283,6 +352,8 @@ def _cite(rule: Rule) -> str:
 
 
 def _describe(request: Request) -> str:
+    if request.operations:
+        return f"{some([str(each) for each in request.operations], 5)} at {request}"
     if not request.refs:
         return str(request)
     acts = [f"{'deleting' if ref.deletes else 'pushing'} {ref.name}" for ref in request.refs[:5]]

@@ -17,7 +17,8 @@ def restrictions(rules: Iterable[Rule]) -> Iterator[Rule]:
         if rule.effect == "deny":
             yield rule
         elif (limits or rule.effect == "ask") and not rule.audit_only:
-            yield replace(rule, limits_only=True, tunnel=False, private=False, model=False, registry=False)
+            opening = dict.fromkeys(("tunnel", "private", "model", "registry", "own_tokens"), False)
+            yield replace(rule, limits_only=True, **opening)
 
 
 def pass_on(parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
@@ -44,7 +45,9 @@ def keep_restrictions(stored: store.PolicyFile) -> None:
 
 def _limit_presets(ours: store.PolicyFile, wanted: Sequence[str], within: Sequence[str]) -> None:
     offered, allowed = presets.expand(wanted), presets.expand(within)
-    ours.presets = [name for name in offered if name in allowed] or ["locked"]
+    kept = [name for name in offered if name in allowed]
+    included = {inner for name in kept for inner in offered[name].include}
+    ours.presets = [name for name in kept if name not in included] or kept or ["locked"]
     dropped = presets.rules_of([name for name in offered if name not in allowed], Registries())
     ours.add(replace(rule, source="sandbox") for rule in restrictions(dropped))
 

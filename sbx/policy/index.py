@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator
 from ipaddress import ip_network
 from urllib.parse import unquote
 
+from msgspec.structs import replace
+
 from sbx.policy.addresses import effective_address
+from sbx.policy.decision import Programs
 from sbx.policy.names import Address, Host
 from sbx.policy.rules import ANY_HOST, ANY_PORT, WEB_PORTS, Rule
 from sbx.policy.urlpaths import index_keys
@@ -22,6 +25,9 @@ class HostRules:
     """The rules for one host and port, in a tree by the segments of their paths."""
 
     def __init__(self, of_host: list[Rule], port: int) -> None:
+        self.of_host, self._port = of_host, port
+        self.programs = sorted({program for rule in of_host for program in rule.programs})
+        self._by_programs: dict[Programs, HostRules] = {}
         named = {rule.host for rule in of_host if rule.port == port and rule.effect != "deny"}
         # `deny example.com` also blocks its other ports, except those allowed as `example.com:PORT`.
         rules = [
@@ -42,9 +48,10 @@ class HostRules:
         self.limits_pushes = any(rule.git_push and not rule.audit_only for rule in of_host)
         self.inspected = self.limits_pushes or any(rule.needs_inspection for rule in rules)
         self.has_path_rule = any(rule.paths for rule in of_host)
+        self.graphql = [rule for rule in rules if rule.graphql]
         self._by_path, self._by_repository = _Node(), _Node()
         for rule in rules:
-            if not rule.git_push:
+            if not (rule.git_push or rule.graphql):
                 _insert(self._by_path, rule)
         # A limit on pushes holds on whichever port the repository is served.
         self.on_port = frozenset(rules)
@@ -52,11 +59,30 @@ class HostRules:
             if rule.git_push:
                 _insert(self._by_repository, rule)
 
+    def for_programs(self, answers: Programs) -> "HostRules":
+        """The rules as they apply to one connection."""
+        if answers not in self._by_programs:
+            if len(self._by_programs) > 64:
+                self._by_programs.clear()
+            kept = (_for_programs(rule, dict(answers)) for rule in self.of_host)
+            self._by_programs[answers] = HostRules(list(filter(None, kept)), self._port)
+        return self._by_programs[answers]
+
     def for_path(self, decoded: str) -> list[Rule]:
         return _lookup(self._by_path, decoded)
 
     def for_repository(self, key: str) -> list[Rule]:
         return _lookup(self._by_repository, key)
+
+
+def _for_programs(rule: Rule, answers: dict[str, bool]) -> Rule | None:
+    """If the program is not known, a rule only restricts. A limit on pushes holds for every program."""
+    verdicts = [answers.get(each) for each in rule.programs]
+    if not verdicts or any(verdicts):
+        return rule
+    if rule.effect == "deny":
+        return rule if None in verdicts else None
+    return replace(rule, limits_only=True, private=False) if None in verdicts or rule.git_push else None
 
 
 def _insert(root: _Node, rule: Rule) -> None:

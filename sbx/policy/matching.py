@@ -2,16 +2,17 @@
 
 from msgspec.structs import replace
 
+from sbx.policy import operations
 from sbx.policy.addresses import effective_address
 from sbx.policy.decision import READ_METHODS, RefUpdate, Request
 from sbx.policy.git import GitOperation, ref_matches
 from sbx.policy.index import HostRules
 from sbx.policy.names import HOST_LOOPBACK
-from sbx.policy.rules import METHOD, WEB_PORTS, Rule
+from sbx.policy.rules import DOWNLOADS, METHOD, WEB_PORTS, Rule
 from sbx.policy.urlpaths import PathReadings, as_glob, compiled, read_path, wildcard
 
 _PUSH_TYPE = "application/x-git-receive-pack-request"
-_MAX_REFS_IN_HINT = 20
+_MAX_IN_HINT = 20
 
 
 def covers(rule: Rule, request: Request, path: PathReadings | None, loosely: bool) -> bool:
@@ -19,7 +20,7 @@ def covers(rule: Rule, request: Request, path: PathReadings | None, loosely: boo
     if rule.methods:
         if (request.method.upper() if loosely else request.method) not in rule.methods:
             return False
-        if not loosely and rule.source.startswith("preset:") and _carries_more(request):
+        if not loosely and (rule.registry or rule.source.startswith("preset:")) and _carries_more(request):
             return False
     if rule.content_types and not _covers_type(rule, request, loosely):
         return False
@@ -107,6 +108,25 @@ def rules_for_ref(limits: list[Rule], ref: RefUpdate) -> list[Rule]:
     return matched
 
 
+def rules_for_endpoint(host_rules: HostRules, path: PathReadings) -> list[Rule]:
+    """The rules on GraphQL operations at this path. One that matches only loosely only restricts."""
+    found = []
+    for rule in host_rules.graphql:
+        globs = list(map(compiled, rule.paths))
+        if any(glob.always_matches(path) for glob in globs):
+            found.append(rule)
+        elif any(glob.may_match(path) for glob in globs):
+            found.append(rule if rule.effect == "deny" else replace(rule, limits_only=True))
+    return found
+
+
+def rules_for_operation(limits: list[Rule], operation: operations.Operation | None) -> list[Rule]:
+    """None stands for a request that cannot be read, which every restriction applies to."""
+    if operation is None:
+        return [rule if rule.effect == "deny" else replace(rule, limits_only=True) for rule in limits]
+    return [rule for rule in limits if any(operations.covers(each, operation) for each in rule.graphql)]
+
+
 def explicitly_allows_write(rule: Rule) -> bool:
     """False for a blanket allow of a git host or pattern, which was not meant to allow the host's API."""
     return rule.effect != "allow" or rule.selective or rule.host.startswith("api.")
@@ -118,6 +138,10 @@ def reaches_private(rule: Rule) -> bool:
     return rule.private or (numeric and not rule.limits_only)
 
 
+def is_download(request: Request) -> bool:
+    return request.package_client and request.method in DOWNLOADS and not _carries_more(request)
+
+
 def narrowest(request: Request, operation: GitOperation | None) -> Rule:
     rule = Rule(
         effect="allow",
@@ -125,7 +149,7 @@ def narrowest(request: Request, operation: GitOperation | None) -> Rule:
         port=None if request.port in WEB_PORTS and request.host != HOST_LOOPBACK else request.port,
     )
     if operation and operation.step in ("offer", "push"):
-        refs = (request.refs or ())[:_MAX_REFS_IN_HINT]
+        refs = (request.refs or ())[:_MAX_IN_HINT]
         return replace(
             rule,
             paths=(as_glob(operation.repository.replace("%", "%25")).lower(),),
@@ -134,6 +158,14 @@ def narrowest(request: Request, operation: GitOperation | None) -> Rule:
         )
     if not request.method:
         return rule
+    if is_download(request):
+        return replace(rule, methods=DOWNLOADS, registry=True)
     usable = read_path(request.path) and len(request.path) <= 300
+    if request.operations:
+        # One query field is seldom all that a client needs, and none changes anything.
+        named = {"query" if each.kind == "query" else str(each) for each in request.operations[:_MAX_IN_HINT]}
+        usual = request.path.endswith("/graphql") or not usable
+        path = operations.DEFAULT_PATH if usual else as_glob(request.path)
+        return replace(rule, graphql=tuple(sorted(named)), paths=(path,))
     methods = (request.method,) if METHOD.fullmatch(request.method) else ()
     return replace(rule, methods=methods, paths=(as_glob(request.path),) if usable else ())

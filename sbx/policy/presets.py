@@ -5,8 +5,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sbx.config.reader import BadValueError, Section, decode, located, read_toml
+from sbx.config.reader import BadValueError, Section, decode, located, read_toml, require
 from sbx.errors import SbxError, UsageError
+from sbx.policy import clients
 from sbx.policy.registries import Registries
 from sbx.policy.rules import Rule, RuleSpec, make_rule
 from sbx.state import paths
@@ -18,9 +19,16 @@ class Preset(Section):
     description: str = ""
     include: list[str] = []
     discover: bool = False
+    # Package clients whose default hosts are allowed as registries.
+    clients: list[str] = []
     allow: list[str | RuleSpec] = []
     registry: list[str | RuleSpec] = []
     deny: list[str | RuleSpec] = []
+
+    def __post_init__(self) -> None:
+        for at, name in enumerate(self.clients):
+            choices = f"choose from {', '.join(clients.known())}"
+            require(name in clients.known(), ("clients", at), f"there is no client {name!r}", choices)
 
 
 def own_folder() -> Path:
@@ -59,22 +67,37 @@ def _in_file(path: Path, error: BadValueError) -> SbxError:
     return located(decode(path.read_bytes(), path), error, path)
 
 
+def clients_of(names: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(name for preset in expand(names).values() for name in preset.clients))
+
+
+def client_variables(names: Sequence[str]) -> dict[str, str]:
+    return {key: value for name in clients_of(names) for key, value in clients.known()[name].env.items()}
+
+
 def rules_of(names: Sequence[str], registries: Registries) -> list[Rule]:
-    rules = []
-    for name, preset in expand(names).items():
-        source = f"preset:{name}"
-        for key in ("allow", "deny", "registry"):
-            for at, written in enumerate(getattr(preset, key)):
-                try:
-                    rule = make_rule(written, source=source, deny=key == "deny")
-                except SbxError as error:
-                    raise _in_file(
-                        available()[name], BadValueError((key, at), error.message, error.hint)
-                    ) from None
-                rules.append(replace(rule, registry=key == "registry"))
-        if preset.discover:
-            rules += registries.rules(source)
-    return rules
+    found = expand(names).items()
+    return [rule for name, preset in found for rule in _own_rules(preset, available()[name], registries)]
+
+
+def rules_in(path: Path, registries: Registries) -> list[Rule]:
+    """Those of a file that has the form of a preset, with all that it includes."""
+    preset = read_toml(path, Preset)
+    return _own_rules(preset, path, registries) + rules_of(preset.include, registries)
+
+
+def _own_rules(preset: Preset, path: Path, registries: Registries) -> list[Rule]:
+    rules, source = [], f"preset:{path.stem}"
+    for key in ("allow", "deny", "registry"):
+        for at, written in enumerate(getattr(preset, key)):
+            try:
+                rule = make_rule(written, source=source, deny=key == "deny")
+            except SbxError as error:
+                raise _in_file(path, BadValueError((key, at), error.message, error.hint)) from None
+            rules.append(replace(rule, registry=rule.registry or key == "registry"))
+    if preset.discover:
+        rules += registries.rules(source)
+    return rules + (clients.rules_of(preset.clients, source) if preset.clients else [])
 
 
 def checked(words: Sequence[str]) -> list[str]:

@@ -4,14 +4,14 @@ import hashlib
 import re
 import shlex
 from ipaddress import ip_network
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from sbx.config.reader import Section
 from sbx.config.units import Size
 from sbx.errors import UsageError
-from sbx.policy import git
+from sbx.policy import git, operations
 from sbx.policy.addresses import effective_address
 from sbx.policy.names import HOST_LOOPBACK, BadNameError, authority, canonical_host
 from sbx.policy.urlpaths import checked_glob
@@ -21,6 +21,7 @@ Effect = Literal["allow", "ask", "deny"]
 ANY_HOST = "**"
 ANY_PORT = 0
 WEB_PORTS = (80, 443)
+DOWNLOADS = ("GET", "HEAD")
 
 _TARGET = re.compile(
     r"(?P<host>\[[^\]]*\]|[^:/\[\]]+)(?P<bits>/[0-9]{1,3}(?=:|$))?(?::(?P<port>[0-9]{1,5}|\*))?(?P<path>/.*)?"
@@ -39,6 +40,9 @@ class RuleSpec(Section):
     content_type: list[str] = []
     git_push: list[str] = []
     git_delete: bool = False
+    graphql: list[str] = []
+    registry: bool = False
+    program: list[str] = []
     ask: bool = False
     tunnel: bool = False
     allow_private_ip: bool = False
@@ -58,6 +62,8 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     content_types: tuple[str, ...] = ()
     git_push: tuple[str, ...] = ()
     git_delete: bool = False
+    graphql: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()  # as the guest reports them, which its root can forge
     tunnel: bool = False
     private: bool = False
     audit_only: bool = False
@@ -67,6 +73,7 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     source: str = "sandbox"
     model: bool = False  # an agent's model API, which the sensitive mark leaves open
     registry: bool = False  # may redirect a download to another host
+    own_tokens: bool = False  # an agent's sign-in, whose token is not a placeholder
     redirect: bool = False  # allows one such redirect, and is never stored
     limits_only: bool = False  # only restricts: a fork's copy of a rule that asks or sets limits
 
@@ -83,7 +90,7 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     @property
     def selective(self) -> bool:
         """Whether it matches some requests and not others."""
-        return bool(self.methods or self.paths or self.content_types or self.git_push)
+        return bool(self.methods or self.paths or self.content_types or self.git_push or self.graphql)
 
     @property
     def needs_inspection(self) -> bool:
@@ -97,8 +104,12 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
 
     def flags(self) -> list[str]:
         words = ["--method", ",".join(self.methods)] if self.methods else []
+        if self.registry and self.methods == DOWNLOADS:
+            words = ["--registry"]
         for flag, values in (
-            ("--path", self.paths),
+            ("--path", () if self.graphql and self.paths == (operations.DEFAULT_PATH,) else self.paths),
+            ("--graphql", self.graphql),
+            ("--program", self.programs),
             ("--content-type", self.content_types),
             (
                 "--git-push",
@@ -116,6 +127,17 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
             "--audit-only": self.audit_only,
         }
         return words + [flag for flag, given in switches.items() if given]
+
+    def as_table(self) -> dict[str, object]:
+        """The `RuleSpec` that makes this rule, as TOML holds it."""
+        table: dict[str, Any] = {"host": self.target}
+        words = iter(self.flags())
+        for flag in words:
+            key = flag[2:].replace("-", "_")
+            blank = getattr(RuleSpec(host=""), key)
+            value = True if blank is False else next(words)
+            table[key] = [*table.get(key, ()), value] if blank == [] else value
+        return table
 
     def __str__(self) -> str:
         """What follows `sbx policy` to make this rule."""
@@ -206,7 +228,13 @@ def _paths(spec: RuleSpec, prefix: str) -> tuple[str, ...]:
         globs = [git.repository_key(each) for each in globs]
     if prefix and not globs[0].endswith("/**"):
         globs = [f"{globs[0].rstrip('/')}/**"]
-    return tuple(dict.fromkeys(globs))
+    return tuple(dict.fromkeys(globs or [operations.DEFAULT_PATH] * bool(spec.graphql)))
+
+
+def checked_program(text: str) -> str:
+    if not (text.startswith("/") and text.isprintable()) or len(text) > 255:
+        raise UsageError(f"{text!r} is not a program's path in the guest", "write it like /usr/bin/git")
+    return text
 
 
 def make_rule(
@@ -215,15 +243,20 @@ def make_rule(
     spec = RuleSpec(host=written) if isinstance(written, str) else written
     host, port, prefix = parse_target(spec.host)
     types = [each.partition(";")[0].lower() for each in spec.content_type]
+    methods = [each.upper() for each in spec.method or DOWNLOADS * spec.registry]
+    patterns = [operations.checked_pattern(each) for text in spec.graphql for each in text.split(",")]
     rule = Rule(
         effect="deny" if deny else "ask" if spec.ask else "allow",
         host=host,
         port=port,
-        methods=_words([each.upper() for each in spec.method], METHOD, "an HTTP method", "GET,HEAD"),
+        methods=_words(methods, METHOD, "an HTTP method", "GET,HEAD"),
         paths=_paths(spec, prefix),
         content_types=_words(types, _MEDIA_TYPE, "a content type", "application/json or 'text/*'"),
         git_push=tuple(dict.fromkeys(map(git.ref_glob, spec.git_push))),
         git_delete=spec.git_delete,
+        graphql=tuple(sorted(set(patterns))),
+        programs=tuple(sorted(set(map(checked_program, spec.program)))),
+        registry=spec.registry,
         tunnel=spec.tunnel,
         private=spec.allow_private_ip,
         audit_only=spec.audit_only,
@@ -242,6 +275,18 @@ def _check_combination(rule: Rule, spec: RuleSpec) -> None:
         raise UsageError(
             "--ask, --tunnel, --allow-private-ip, --git-delete and size limits do not apply to a deny rule",
             "use them with `sbx policy allow`",
+        )
+    if rule.registry and (rule.effect == "deny" or not set(rule.methods) <= set(DOWNLOADS)):
+        raise UsageError("--registry allows downloads, and nothing else", "leave out --registry")
+    if rule.graphql and (rule.methods or rule.content_types or rule.git_push):
+        raise UsageError(
+            "--graphql already says which requests match",
+            "leave out --method, --content-type, --registry and --git-push",
+        )
+    if rule.effect != "allow" and any("=" in each for each in rule.graphql):
+        raise UsageError(
+            "only an allow rule can name an argument, since a value has many spellings",
+            "name the field alone",
         )
     if rule.tunnel and rule.needs_inspection:
         raise UsageError(
@@ -271,6 +316,8 @@ def check_stored(rule: Rule) -> None:
         and all(map(_MEDIA_TYPE.fullmatch, rule.content_types))
         and all(checked_glob(each) == each for each in rule.paths)
         and all(git.ref_glob(each) == each for each in rule.git_push)
+        and all(operations.checked_pattern(each) == each and rule.paths for each in rule.graphql)
+        and all(map(checked_program, rule.programs))
     )
     if not canonical:
         raise UsageError(f"the rule `{rule}` is not spelled as sbx stores it")

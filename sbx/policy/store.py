@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from sbx.errors import SbxError, explain
-from sbx.policy import presets, sensitive
+from sbx.policy import clients, presets, sensitive
 from sbx.policy.engine import Policy
 from sbx.policy.registries import Registries, registries_path
 from sbx.policy.rules import Rule, check_stored
@@ -82,7 +82,8 @@ def stamp(sandbox: SandboxRecord) -> list[tuple[int, int, int] | None]:
         return found.st_ino, found.st_mtime_ns, found.st_size
 
     own_presets = sorted(presets.own_folder().glob("*.toml"))
-    return [of(path) for path in (path_of(None), path_of(sandbox), sensitive.path_of(sandbox), *own_presets)]
+    files = (path_of(None), path_of(sandbox), sensitive.path_of(sandbox), clients.path(), *own_presets)
+    return list(map(of, files))
 
 
 def load(sandbox: SandboxRecord, registries: Registries | None = None) -> Policy:

@@ -13,6 +13,7 @@ from sbx.policy.engine import Policy
 from sbx.policy.git import git_operation
 from sbx.policy.matching import narrowest
 from sbx.policy.names import canonical_host
+from sbx.policy.operations import Operation
 from sbx.policy.rules import Rule
 from sbx.policy.urlpaths import read_path
 
@@ -27,7 +28,7 @@ class Suggestion(NamedTuple):
     requests: int
 
 
-def _request(record: Mapping[str, Any]) -> Request | None:
+def _request(policy: Policy, record: Mapping[str, Any]) -> Request | None:
     """None for a condensed record that has lost its path."""
     method, path = record.get("method", ""), record.get("path", "")
     if "port" not in record or (method and not path):
@@ -38,13 +39,27 @@ def _request(record: Mapping[str, Any]) -> Request | None:
         return None
     target = path + "?service=git-receive-pack" * ("push" in record)
     refs = tuple(map(RefUpdate.named, record.get("refs", ())))
-    return Request(host, record["port"], method, target, refs=refs, upgrade="upgrade" in record)
+    named = policy.rules_at(host, record["port"]).programs
+    return Request(
+        host,
+        record["port"],
+        method,
+        target,
+        refs=refs,
+        upgrade="upgrade" in record,
+        operations=tuple(map(Operation.named, record.get("graphql", ()))) or None,
+        programs=tuple((each, each in record.get("programs", ())) for each in named),
+        package_client="package_client" in record,
+    )
 
 
 def _wanted(policy: Policy, request: Request, was_denied: bool, denied_only: bool) -> Rule | None:
     """A rule to suggest, if no rule covers the request or only a much broader one does."""
     decision = policy.decide(request)
     by = decision.rule
+    if request.operations and decision.remedy:
+        # The log has no arguments, so a rule that names one cannot be seen to match.
+        return decision.remedy if was_denied else None
     if not decision.remedy:
         # Skip requests that a deny rule blocks on purpose, and denials that a newer rule has since allowed.
         if not decision.allowed or was_denied or by is None:
@@ -53,7 +68,12 @@ def _wanted(policy: Policy, request: Request, was_denied: bool, denied_only: boo
             return None
     path = read_path(request.path)
     rule = narrowest(request, git_operation(request.method, path.bare, request.target) if path else None)
-    rule = replace(rule, private=bool(by and by.private), tunnel=decision.mode == "tunnel")
+    rule = replace(
+        rule,
+        private=bool(by and by.private),
+        tunnel=decision.mode == "tunnel",
+        programs=by.programs if by else (),
+    )
     return None if by and replace(by, expires=None, source=rule.source) == rule else rule
 
 
@@ -65,8 +85,11 @@ def suggest(
     paths: dict[Rule, set[str]] = defaultdict(set)
     refs: dict[Rule, set[str]] = defaultdict(set)
     for record in records:
-        request = _request(record)
+        request = _request(policy, record)
         if request is None or (rule := wanted(request, record["decision"] == "deny")) is None:
+            continue
+        if rule.graphql:  # one for each operation, so that each can be declined
+            counts.update({replace(rule, graphql=(each,)): record.get("count", 1) for each in rule.graphql})
             continue
         key = replace(rule, git_push=("",)) if rule.git_push else replace(rule, paths=())
         counts[key] += record.get("count", 1)
@@ -76,7 +99,9 @@ def suggest(
     detailed = {(rule.host, rule.port) for rule in counts if rule.selective}
     found = []
     for key, count in counts.items():
-        if key.git_push:
+        if key.graphql:
+            found.append(Suggestion(key, count))
+        elif key.git_push:
             # The first step of a push names no ref, so its guessed glob gives way to the real refs.
             named = {ref for ref in refs[key] if "*" not in ref}
             found.append(Suggestion(replace(key, git_push=tuple(sorted(named or refs[key]))), count))

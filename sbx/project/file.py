@@ -2,13 +2,15 @@
 
 import os
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 from sbx.config.defaults import Defaults
 from sbx.config.reader import checking, decode, parse_toml
+from sbx.config.schema import same_key
 from sbx.config.tables import checked_guest_only
 from sbx.errors import SbxError
-from sbx.policy.rules import RuleSpec, make_rule, split_hosts
+from sbx.policy.rules import Rule, RuleSpec, make_rule, split_hosts
 
 NAME = "sbx.toml"
 _MAX_SIZE = 64 * 1024
@@ -28,6 +30,10 @@ class ProjectFile(Defaults, kw_only=True, forbid_unknown_fields=True):
                     for each in [item] if isinstance(item, RuleSpec) else split_hosts([item]):
                         make_rule(each)
         self.allow, self.deny = split_hosts(self.allow), split_hosts(self.deny)
+
+    @property
+    def allowed(self) -> list[str | RuleSpec]:
+        return [*self.allow, *self.rule]
 
 
 def read_text(root: Path) -> str | None:
@@ -56,3 +62,20 @@ def resolved_mount(mount: str, root: Path) -> str:
     if ":" in real:
         raise SbxError(f"mount {mount} leads to {real}, which holds a colon", "rename that folder")
     return real + colon + rest
+
+
+def with_rules(text: str, rules: Iterable[Rule], root: Path) -> str:
+    """The text with a [[rule]] for each that it lacks. Comments and layout stay."""
+    import tomlkit
+
+    contents, document = parse(text, root), tomlkit.parse(text)
+    had = set(map(make_rule, contents.allowed))
+    key = same_key("rule", document) or "rule"
+    for rule in rules:
+        if rule not in had:
+            document.setdefault(key, tomlkit.aot()).append(rule.as_table())
+    changed = tomlkit.dumps(document)
+    if len(changed.encode()) > _MAX_SIZE:
+        raise SbxError(f"{NAME} would grow past 64K", "choose fewer rules, with --accept")
+    parse(changed, root)
+    return changed

@@ -135,5 +135,5 @@ def temporary(spec: Spec, name: str, exact: bool = False) -> Iterator[Change]:
 @contextlib.contextmanager
 def builder(options: Options, name: str) -> Iterator[SandboxRecord]:
     """For sbx's own work. It has only what `options` say, and nothing from any settings file."""
-    with temporary(Spec(**asdict(options), use_defaults=False), name) as change:
+    with temporary(Spec(**asdict(options), use_defaults=False, is_builder=True), name) as change:
         yield change.sandbox

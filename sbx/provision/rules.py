@@ -14,18 +14,24 @@ from sbx.policy import forks
 from sbx.policy import store as rules
 from sbx.policy.engine import Policy
 from sbx.policy.names import authority
-from sbx.policy.registries import registries_path
+from sbx.policy.registries import Registries, registries_path
 from sbx.policy.rules import RuleSpec, make_rule
 from sbx.policy.store import PolicyFile
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 
 
-def effective(sandbox: SandboxRecord) -> Policy:
+def known_registries(sandbox: SandboxRecord) -> Registries:
+    """Those that it would get, if it has not started yet."""
     from sbx.supervisor import package_hosts
 
-    unknown = not registries_path(sandbox).exists() and package_hosts.wanted(sandbox)
-    return rules.load(sandbox, package_hosts.find(sandbox) if unknown else None)
+    if not registries_path(sandbox).exists() and package_hosts.wanted(sandbox):
+        return package_hosts.find(sandbox)
+    return Registries.load_or_new(registries_path(sandbox))
+
+
+def effective(sandbox: SandboxRecord) -> Policy:
+    return rules.load(sandbox, known_registries(sandbox))
 
 
 @contextlib.contextmanager
@@ -96,4 +102,5 @@ def describe_request(record: dict[str, Any], place_only: bool = False) -> str:
     """An "egress" record of the audit trail in a few words."""
     place = authority(record["host"], record.get("port")) if "host" in record else "(several hosts)"
     act = record.get("method") or record.get("mode") or "connect"
-    return place if place_only else " ".join([act, place + record.get("path", ""), *record.get("refs", ())])
+    details = [*record.get("refs", ()), *record.get("graphql", ())]
+    return place if place_only else " ".join([act, place + record.get("path", ""), *details])

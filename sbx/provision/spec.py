@@ -20,6 +20,8 @@ class Spec(Options, kw_only=True):
     project: Path | None = None
     # Whether a new sandbox starts from the user's settings and the project's trusted sbx.toml.
     use_defaults: bool = True
+    # Whether it is a temporary sandbox for sbx's own work.
+    is_builder: bool = False
     # Whether to prepare the sandbox's usual agent if `agent` names none.
     default_agent: bool = False
     # The text of sbx.toml to follow from now on. What the earlier text granted is taken back.

@@ -152,3 +152,12 @@ def free_name(wanted: str) -> str:
         number += 1
         name = f"{stem}-{number}"
     return name
+
+
+def existing_or_planned(name: str | None) -> SandboxRecord:
+    """For looking only: a project without a sandbox has the settings that its sandbox would get."""
+    if name is not None:
+        return require_reserved(name)
+    root = project_root()
+    planned = SandboxRecord(id="planned", name=free_name(root.name), project=str(root), primary=True)
+    return lookup(None) or planned

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 
 from sbx.channel.mux import Stream
 from sbx.egress import trust
+from sbx.errors import SbxError
+from sbx.policy.decision import Programs
+from sbx.policy.names import Host
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.secrets import SecretService
 from sbx.supervisor.service import Context, Service
@@ -44,7 +47,19 @@ class EgressService(Service):
     def _load_proxy(self) -> "Proxy":
         from sbx.egress.proxy import Proxy
 
-        return Proxy(*self._loading.result())
+        return Proxy(*self._loading.result(), self._ask_programs)
+
+    async def _ask_programs(self, stream: Stream, host: Host, port: int) -> Programs:
+        named = self.context.service(PolicyService).current.rules_at(host, port).programs
+        if not named:
+            return ()
+        try:
+            found = await self.context.guest.ask(
+                list[str], "programs_of", number=stream.number, among=named, timeout=20
+            )
+        except SbxError:  # it does not know, is too slow, or was booted by a release that cannot tell
+            return ()
+        return tuple((each, each in found) for each in named)
 
     async def bind(self) -> None:
         self._gate, authority = await self._loading

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sbx.control.messages import PolicyStatus
 from sbx.errors import SbxError
-from sbx.policy import addresses, sensitive, store
+from sbx.policy import addresses, presets, sensitive, store
 from sbx.policy.approvals import Answer, Item, action_of, digest_of
 from sbx.policy.decision import Decision, Request
 from sbx.policy.engine import Policy
@@ -36,6 +36,7 @@ class PolicyService(Service):
         self._deny_all = False  # set when no policy could ever be loaded
         self._stamp: object = None
         self._registries = Registries()
+        self._client_variables: dict[str, str] = {}
         self._bound = False
         self._watchers: set[Callable[[], None]] = set()
         self._redirects = Redirects()
@@ -51,6 +52,7 @@ class PolicyService(Service):
         try:
             await self._find_registries(afresh=not adopting)
             self._policy = await asyncio.to_thread(store.load, sandbox)
+            self._client_variables = presets.client_variables(self._policy.presets)
         except SbxError as error:
             # Start anyway, so that the user can reach their work, but deny all traffic.
             marked = sensitive.marked(sandbox)
@@ -82,7 +84,7 @@ class PolicyService(Service):
             await self.context.guest.call("write_files", files=files, timeout=30)
 
     def environment(self) -> dict[str, str]:
-        return self._registries.environment
+        return self._registries.environment | self._client_variables
 
     async def reload(self) -> None:
         before, self._stamp = self._registries, store.stamp(self.context.sandbox)
@@ -114,12 +116,13 @@ class PolicyService(Service):
     def _load(self) -> None:
         # Not in a thread, so that no sensitive mark or approval can come between loading and applying.
         loaded = store.load(self.context.sandbox)
+        self._client_variables = presets.client_variables(loaded.presets)
         self._problem, self._deny_all = "", False
         if (loaded.revision, loaded.digest) != (self._policy.revision, self._policy.digest):
             self._apply(loaded, "changed")
 
     def _apply(self, policy: Policy, event: str) -> None:
-        if policy.presets != self._policy.presets:
+        if {rule for rule in self._policy.rules if rule.registry} - set(policy.rules):
             self._redirects = Redirects()
         self._policy, self._vetted = policy, set()
         self._approvals.reconsider()
@@ -234,6 +237,7 @@ class PolicyService(Service):
         request = decision.request
         summary = f"{request}{'?...' if '?' in request.target else ''}"
         summary += "".join(f" {'delete' if r.deletes else 'push'} {r.name}" for r in request.refs or ())
+        summary += "".join(f" {each}" for each in (request.operations or ())[:20])
         summary += f" (body {body_digest[:12]})" if request.size != 0 else ""
         action = action_of(request, body_digest if request.size != 0 else "")
         always = functools.partial(self._stop_asking, decision) if decision.rule else None

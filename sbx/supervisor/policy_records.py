@@ -27,6 +27,12 @@ def of_decision(decision: Decision) -> dict[str, Any]:
         fields["upgrade"] = True
     if request.refs:
         fields["refs"] = [f"{':' * ref.deletes}{ref.name[:200]}" for ref in request.refs[:50]]
+    if request.operations:
+        fields["graphql"] = list(dict.fromkeys(map(str, request.operations)))[:50]
+    if programs := [program for program, made_it in request.programs if made_it]:
+        fields["programs"] = programs
+    if request.package_client:
+        fields["package_client"] = True
     if rule:
         fields["rule"], fields["source"] = _id_of(rule), rule.source
     if decision.reason:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from sbx.errors import SbxError
 from sbx.secrets import grants, logins
 from sbx.secrets.vault import Vault
+from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.service import Context, Service
 
 _WAIT_FOR_GUEST = 5
@@ -18,6 +19,7 @@ class SecretService(Service):
         # Called after every change, with the secrets whose old values must no longer be used.
         self.on_change: Callable[[Collection[str]], None] = lambda changed: None
         self._bound = False
+        self._sent: tuple[str, list[str]] | None = None
 
     async def prepare(self, adopting: bool) -> None:
         self._load()
@@ -31,9 +33,8 @@ class SecretService(Service):
         self._bound = False
 
     async def reload(self) -> None:
-        before = self.vault.grants
         self._load()
-        if self._bound and self.vault.grants != before:
+        if self._bound and self._logins() != self._sent:
             # The change is in force on the host. A guest that hangs must not hold up a revocation.
             await asyncio.wait((self.context.spawn(self._send_logins()),), timeout=_WAIT_FOR_GUEST)
 
@@ -49,9 +50,13 @@ class SecretService(Service):
             raise SbxError(f"{error.message}; no secret is sent until it can be read", error.hint) from None
         self.on_change(self.vault.update(current))
 
+    def _logins(self) -> tuple[str, list[str]]:
+        held, policy = self.vault.grants.values(), self.context.service(PolicyService).current
+        return logins.git_settings(held) + logins.git_rewrites(held, policy), logins.npm_lines(held)
+
     async def _send_logins(self) -> None:
-        held = self.vault.grants.values()
-        await self.context.guest.call("logins", git=logins.git_settings(held), npm=logins.npm_lines(held))
+        git, npm = self._sent = self._logins()
+        await self.context.guest.call("logins", git=git, npm=npm)
 
     def offer(self, values: dict[str, str]) -> None:
         self._load()

@@ -3,10 +3,13 @@
 import importlib.util
 import os
 import pwd
+import socket
 import tempfile
 from collections.abc import Callable
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -18,9 +21,13 @@ from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError, explain
 from sbx.image import mirror
 from sbx.image import store as images
+from sbx.policy.addresses import FAKE_IP_RANGE
+from sbx.policy.names import authority, canonical_host
 from sbx.provision.reconcile import builder
 from sbx.state import paths, store
 from sbx.supervisor import unit
+from sbx.uplink.routes import Routes
+from sbx.uplink.trust import context_for
 from sbx.vm import host, kvm
 from sbx.vm.records import SAVES_SHARES
 
@@ -92,6 +99,33 @@ def _image() -> str:
     return "will be built on first use"
 
 
+def _network() -> str:
+    settings = load_settings().network
+    routes = Routes(settings, os.environ)
+    context_for(settings)
+    # Any public name would do. This is one that the host looks up anyway.
+    if not (name := urlsplit(mirror.find().main).hostname):
+        return "not checked, since no Debian mirror is known"
+    proxy = routes.proxy_for(canonical_host(name), 443, plain_http=False)
+    try:
+        addresses = [str(each[4][0]) for each in socket.getaddrinfo(name, 443, socket.AF_INET)]
+    except OSError:
+        addresses = []
+    for address in addresses:
+        if ip_address(address) in FAKE_IP_RANGE and not routes.is_made_up(address):
+            raise _CaveatError(
+                f"{name} resolves to {address}, which a VPN made up, so sandboxes can reach nothing",
+                f"sbx config set network.fake_ip_ranges {FAKE_IP_RANGE}",
+            )
+    if proxy:
+        return f"through {proxy.scheme}://{authority(proxy.host, proxy.port)}"
+    if not addresses:
+        raise _CaveatError(
+            f"{name} does not resolve", "if you need a proxy: sbx config set network.upstream_proxy URL"
+        )
+    return "direct"
+
+
 def _session() -> str:
     if not unit.available():
         raise _CaveatError(
@@ -144,6 +178,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "acceleration": _acceleration,
     "namespaces": _namespaces,
     "image": _image,
+    "network": _network,
     "git": _git,
     "space": _space,
     "session": _session,

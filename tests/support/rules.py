@@ -6,7 +6,7 @@ from sbx.policy.git import ref_glob
 from sbx.policy.names import split_authority
 from sbx.policy.rules import RuleSpec, make_rule
 
-_LISTS = ("method", "path", "content_type", "git_push")
+_LISTS = ("method", "path", "content_type", "git_push", "graphql", "program")
 
 
 def allow(host, *, deny=False, source="sandbox", expires=None, **details):

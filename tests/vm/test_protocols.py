@@ -66,7 +66,7 @@ def test_the_guests_tools_trust_the_proxy(box, internet, allow):
 
 def test_udp_and_icmp_fail_at_once_and_a_denied_name_gets_a_made_up_address(box):
     address = box.sh("getent ahostsv4 stolen-data.denied.test").split()[0]
-    assert address.startswith(("198.18.", "198.19."))
+    assert address.startswith(("28.18.", "28.19."))
     udp = f"import socket as s; u = s.socket(type=2); u.connect(('{address}', 443)); u.send(b'x'); u.recv(1)"
     done = box.attempt(f'timeout 100 python3 -c "{udp}"')
     assert "PermissionError" in done.stderr or "ConnectionRefusedError" in done.stderr

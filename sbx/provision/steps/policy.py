@@ -5,7 +5,7 @@ from typing import Any
 from sbx.errors import SbxError
 from sbx.policy import forks, presets, store
 from sbx.policy.rules import Rule, make_rule, split_hosts
-from sbx.provision import briefing
+from sbx.provision import briefing, client_hosts
 from sbx.provision.rules import recorded
 from sbx.provision.steps.base import Change, Step
 from sbx.state.sandbox import SandboxRecord
@@ -29,6 +29,10 @@ class PolicyStep(Step):
         with recorded(change.sandbox) as stored:
             stored.add(rules)
             stored.presets = chosen or stored.presets
+
+    def started(self, change: Change) -> None:
+        if not change.spec.is_builder and (change.new or change.agent or change.spec.preset):
+            client_hosts.ensure(change.sandbox, change.builder)
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         forks.pass_on(parent, child, inherit_grants)

@@ -182,7 +182,7 @@ def _server(grant: str) -> str:
 
 def _set_rules(change: Change) -> None:
     project = file.parse(change.spec.project_file or "", Path(change.sandbox.project))
-    set_rules(change.sandbox, "project", [*project.allow, *project.rule], [*project.deny, *change.denied])
+    set_rules(change.sandbox, "project", project.allowed, [*project.deny, *change.denied])
 
 
 def _set_presets(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> None:

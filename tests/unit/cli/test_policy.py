@@ -93,7 +93,8 @@ def test_ls_shows_each_source_and_the_revision():
     policy("deny b.test --global")
     set_rules(store.reserve(None), "project", ["c.test"])
     set_rules(store.reserve(None), "profile:claude", model=["d.test"])
-    assert set(listed().values()) == {"sandbox", "global", "project", "profile:claude", "preset:packages"}
+    presets = {"preset:packages", "preset:github-read"}
+    assert set(listed().values()) == {"sandbox", "global", "project", "profile:claude", *presets}
     assert policy("ls").out.startswith('sandbox "shop": revision 4, preset packages\n')
 
 

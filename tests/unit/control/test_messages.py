@@ -10,10 +10,10 @@ from sbx.errors import NotRunningError, SbxError
 from tests.support.cli import REPOSITORY
 
 
-def test_the_operations_and_arguments_are_those_of_protocol_2():
+def test_the_operations_and_arguments_are_those_of_protocol_3():
     found = {op: " ".join(sorted(kind.__struct_fields__)) for op, kind in messages.REQUESTS.items()}
     plain = "start adopt suspend reload seal-disk sessions agent_logins start-hooks policy.status ports"
-    assert messages.PROTOCOL == 2
+    assert messages.PROTOCOL == 3
     assert found == dict.fromkeys(plain.split(), "") | {
         "stop": "flush force",
         "signal": "grace id number",

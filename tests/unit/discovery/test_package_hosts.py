@@ -97,7 +97,7 @@ def test_without_settings_the_images_defaults_hold_and_the_guest_is_left_alone()
     assert (found.files, found.environment, found.warnings) == ({}, {}, [])
 
 
-def test_mirrors_take_the_place_of_the_defaults_in_rules_and_in_the_guest():
+def test_the_guest_uses_the_mirrors_and_its_containers_keep_the_defaults():
     answers = ClientSettings(
         pip_index="http://pip.corp.test/s",
         npm="https://npm.corp.test/",
@@ -105,7 +105,7 @@ def test_mirrors_take_the_place_of_the_defaults_in_rules_and_in_the_guest():
         go_proxy=["https://go.corp.test"],
     )
     found = mirrors.choose(answers, DEFAULTS, "trixie")
-    assert not hosts(found) & {"index.public.test", "npm.public.test"}
+    assert hosts(found) >= {"index.public.test", "npm.public.test"}
     assert {f"{name}.corp.test" for name in ("pip", "npm", "apt", "go")} <= hosts(found)
     pip = configparser.ConfigParser()
     pip.read_string(found.files["/etc/xdg/pip/pip.conf"])

@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from sbx.config.tables import NetworkSettings
-from sbx.egress.routes import Routes
 from sbx.errors import SbxError
 from sbx.policy.names import canonical_host
+from sbx.uplink.routes import Routes
 from tests.support.proxy import KEY
 from tests.support.servers import copy, serve_tcp
 
@@ -108,5 +108,5 @@ def test_settings_beat_the_environment_and_a_bad_one_is_not_quoted():
         is None
     )
     with pytest.raises(SbxError) as raised:
-        Routes(NetworkSettings(upstream_proxy="socks5://me:hunter2@proxy.test:1080"), {})
+        Routes(NetworkSettings(upstream_proxy="socks4://me:hunter2@proxy.test:1080"), {})
     assert "hunter2" not in raised.value.message

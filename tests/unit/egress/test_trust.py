@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from sbx.config.tables import NetworkSettings
 from sbx.egress.authority import CertificateAuthority
-from sbx.egress.tls import TlsConnector
 from sbx.egress.trust import GUEST_ENVIRONMENT
 from sbx.errors import SbxError
 from sbx.guest.trust import java_store
 from sbx.state import paths
+from sbx.uplink.trust import context_for
 
 WANTED = {"SSL_CERT_FILE": "/dev/sbx-trust/bundle.pem", "JAVA_TOOL_OPTIONS": "-Djavax.net.ssl.trustStore=x"}
 
@@ -45,16 +46,17 @@ def test_openssl_finds_the_ca_under_its_hash_and_the_key_file_is_private(tmp_pat
     assert CertificateAuthority(tmp_path / "ca.pem").pem == authority.pem
 
 
-def test_a_companys_ca_file_is_read_however_it_was_saved(tmp_path):
+def test_a_companys_ca_file_is_read_however_it_was_saved(tmp_path, folders):
     pem, path = CertificateAuthority(tmp_path / "ca.pem").pem, tmp_path / "company.pem"
+    settings = NetworkSettings(ca_files=[str(path)])
     texts = [f"\ufeffOur CA \u00e9\n{pem}", pem.replace("\n", "\r\n"), pem.replace("\n", "\r")]
     for content in (*map(str.encode, texts), pem.encode("utf-16"), ssl.PEM_cert_to_DER_cert(pem)):
         path.write_bytes(content)
-        assert len(TlsConnector([path])._context.get_ca_certs()) == 1
+        assert len(context_for(settings).get_ca_certs()) == 1
     for content in (b"", b"hello"):
         path.write_bytes(content)
         with pytest.raises(SbxError, match="holds no certificate"):
-            TlsConnector([path])
+            context_for(settings)
 
 
 FETCH = """class Fetch { public static void main(String[] words) throws Exception {

@@ -174,3 +174,16 @@ def test_a_fork_may_do_nothing_that_its_parent_may_not(own, shared):
     child = verdicts([*restrictions(own), *shared])
     assert all(map(int.__ge__, child, verdicts([*own, *shared])))
     assert verdicts(restrictions(own)) == verdicts([])
+
+
+def test_a_rule_for_a_program_only_restricts_where_the_program_is_unknown():
+    rules = policy(allow("a.test", program="/bin/git"), allow("b.test"), deny("b.test", program="/bin/git"))
+
+    def effects(*programs):
+        return [
+            rules.decide(request(f"GET {host}/", programs=programs)).effect for host in ("a.test", "b.test")
+        ]
+
+    assert effects(("/bin/git", True)) == ["allow", "deny"]
+    assert effects(("/bin/git", False)) == ["deny", "allow"]
+    assert effects() == ["deny", "deny"]

@@ -89,7 +89,7 @@ def test_trust_shows_everything_that_the_file_sets(file):
         allow-private-ip = true
         """,
     ).out
-    assert {line.strip() for line in shown.splitlines()[1:]} == {
+    assert {line.strip() for line in shown.partition("On the network")[0].splitlines()[1:]} == {
         "uses the network preset open: ANY public address",
         "lets the sandbox reach a.test",
         "lets the sandbox reach b.test",
@@ -118,6 +118,8 @@ def test_a_changed_file_gains_nothing_until_it_is_trusted_again(file, capsys):
         "- gives the sandbox a clone, and shares no project folder",
         "+ shares the host folder /etc, WRITABLE",
         "+ lets the sandbox reach evil.test",
+        "On the network, this newly opens:",
+        "  WRITES to evil.test, such as POST evil.test:443/",
     ]
     assert not reaches("https://evil.test")
     said = cli("trust", "--yes").err

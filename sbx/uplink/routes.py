@@ -3,25 +3,47 @@
 import base64
 import contextlib
 from collections.abc import Mapping
-from ipaddress import ip_network
+from ipaddress import ip_address, ip_network
 from typing import NamedTuple
-from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from sbx.config.tables import NetworkSettings
 from sbx.errors import SbxError
 from sbx.http.messages import Headers
-from sbx.policy.names import HOST_LOOPBACK, Host, canonical_host, split_authority
+from sbx.policy.names import HOST_LOOPBACK, Host, authority, canonical_host, split_authority
 
 _ANY_PORT = 0
+_PROXY_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 
 
 class UpstreamProxy(NamedTuple):
-    """An HTTP proxy that the host must use, such as a corporate one."""
+    """An HTTP or SOCKS5 proxy that the host must use, such as a company's."""
 
+    scheme: str
     host: Host
     port: int
-    tls: bool
-    headers: Headers
+    login: tuple[bytes, bytes] | None
+
+    @property
+    def tls(self) -> bool:
+        return self.scheme == "https"
+
+    @property
+    def socks(self) -> bool:
+        return self.scheme.startswith("socks")
+
+    @property
+    def headers(self) -> Headers:
+        return (
+            [(b"proxy-authorization", b"Basic " + base64.b64encode(b":".join(self.login)))]
+            if self.login
+            else []
+        )
+
+    @property
+    def url(self) -> str:
+        login = "".join(quote(each, safe="") + end for each, end in zip(self.login or (), ":@", strict=False))
+        return f"{self.scheme}://{login}{authority(self.host, self.port)}"
 
     def __repr__(self) -> str:
         return f"UpstreamProxy({self.host}:{self.port})"
@@ -40,13 +62,18 @@ class Routes:
         except SbxError as error:
             hint = 'write it like "api.example.com:443" = "127.0.0.1:8443"'
             raise SbxError(f"[network.hosts]: {error.message}", hint) from None
+        self._made_up = [ip_network(each, strict=False) for each in settings.fake_ip_ranges]
         chosen = settings.upstream_proxy
         if chosen:
             _parse_proxy(chosen)
         # A URL from the environment is parsed on first use, so that a bad one does not stop the sandbox.
-        self._secure = variable("HTTPS_PROXY") or variable("ALL_PROXY") if chosen is None else chosen
-        self._plain = variable("HTTP_PROXY") or variable("ALL_PROXY") if chosen is None else chosen
-        self._direct = [*settings.no_proxy, *variable("NO_PROXY").replace(",", " ").split()]
+        self.secure_proxy = variable("HTTPS_PROXY") or variable("ALL_PROXY") if chosen is None else chosen
+        self.plain_proxy = variable("HTTP_PROXY") or variable("ALL_PROXY") if chosen is None else chosen
+        self.direct = [*settings.no_proxy, *variable("NO_PROXY").replace(",", " ").split()]
+
+    def is_made_up(self, address: str) -> bool:
+        """Whether a VPN's resolver invented it for a name. It then says nothing of where the name leads."""
+        return any(ip_address(address.partition("%")[0]) in each for each in self._made_up)
 
     def fixed(self, host: Host, port: int) -> tuple[Host, int] | None:
         """The target that the user mapped this host to. It skips the address check and the upstream proxy."""
@@ -55,8 +82,8 @@ class Routes:
         return (Host("localhost"), port) if host == HOST_LOOPBACK else None
 
     def proxy_for(self, host: Host, port: int, plain_http: bool) -> UpstreamProxy | None:
-        url = self._plain if plain_http else self._secure
-        if not url or any(_exempts(entry, host, port) for entry in self._direct):
+        url = self.plain_proxy if plain_http else self.secure_proxy
+        if not url or any(_exempts(entry, host, port) for entry in self.direct):
             return None
         return _parse_proxy(url)
 
@@ -64,21 +91,16 @@ class Routes:
 def _parse_proxy(url: str) -> UpstreamProxy:
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-        port = parts.port or {"http": 80, "https": 443}[parts.scheme]
-        host = canonical_host(parts.hostname or "")
-        if parts.scheme not in ("http", "https"):
-            raise ValueError
+        usual = _PROXY_PORTS[parts.scheme]
+        host, port = canonical_host(parts.hostname or ""), parts.port or usual
     except (ValueError, KeyError, SbxError):
         # Not quoted: it may hold a password.
         raise SbxError(
-            "the upstream proxy is not an http:// or https:// URL",
+            "the upstream proxy is not an http://, https:// or socks5:// URL",
             'put upstream_proxy = "http://USER:PASSWORD@HOST:PORT" under [network], or "" for none',
         ) from None
-    headers = []
-    if parts.username is not None:
-        login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
-        headers.append((b"proxy-authorization", b"Basic " + base64.b64encode(login)))
-    return UpstreamProxy(host, port, parts.scheme == "https", headers)
+    login = (unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or ""))
+    return UpstreamProxy(parts.scheme, host, port, None if parts.username is None else login)
 
 
 def _exempts(entry: str, host: Host, port: int) -> bool:

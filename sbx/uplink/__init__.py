@@ -1,0 +1,1 @@
+"""How the host reaches the network: the [network] settings, for everything that sbx sends or starts."""
