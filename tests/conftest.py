@@ -10,7 +10,7 @@ settings.load_profile("seeded")
 
 
 def needs_vm(node):
-    return node.path.parent in (REPOSITORY / "tests/vm", REPOSITORY / "tests/host")
+    return node.path.parent in [REPOSITORY / "tests" / name for name in ("vm", "host", "tools")]
 
 
 def pytest_itemcollected(item):

@@ -1,10 +1,13 @@
 """An agent's profile: one TOML file that says how to install, set up and start it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from msgspec.structs import replace
+
+from sbx.agents.settings_file import fill
 from sbx.config.defaults import VARIABLE
 from sbx.config.reader import Section, checking, read_toml, require
 from sbx.errors import SbxError, UsageError
@@ -82,22 +85,51 @@ class Install(Section, kw_only=True):
         _check_rules("allow", self.allow)
 
 
+class Gateway(Section, kw_only=True):
+    """How to reach the model when the key is for a gateway. {url} stands for that."""
+
+    # Below its URL.
+    paths: list[str]
+    env: dict[str, str] = {}
+    files: Seeds = {}
+    # By settings file in the personal folder, the keys that can name a gateway on the host. They may hold
+    # {key} for the value of a top-level key.
+    named_in: dict[str, list[str]] = {}
+
+    def __post_init__(self) -> None:
+        _check_rules("paths", [RuleSpec(host="example.com", path=[each]) for each in self.paths])
+        _check_variables(self.env)
+        _check_paths("files", *self.files, settings=True)
+        _check_paths("named_in", *self.named_in, settings=True)
+
+
 class Access(Section, kw_only=True):
     """One way to reach a model."""
 
     model: list[str | RuleSpec] = []
+    # What the agent's own tools need besides the model's API.
+    allow: list[str | RuleSpec] = []
     env: dict[str, str] = {}
     files: Seeds = {}
+    gateway: Gateway | None = None
+    # The host's variable that chooses this way. Nothing else does.
+    when: str | None = None
+    # Variables that are copied from the host, each with its default. Rules can hold them, as {NAME}.
+    from_host: dict[str, str] = {}
 
     def __post_init__(self) -> None:
-        _check_rules("model", self.model)
-        _check_variables(self.env)
+        _check_rules("model", filled_rules(self.model, dict.fromkeys(self.from_host, "x")))
+        _check_rules("allow", self.allow)
+        _check_variables(self.env | self.from_host)
         _check_paths("files", *self.files, settings=True)
 
 
+def filled_rules(rules: Sequence[str | RuleSpec], values: Mapping[str, str]) -> list[RuleSpec]:
+    specs = [RuleSpec(host=each) if isinstance(each, str) else each for each in rules]
+    return [replace(each, host=fill(each.host, values), path=fill(each.path, values)) for each in specs]
+
+
 class Login(Access, kw_only=True):
-    # What signing in needs besides the model's API.
-    allow: list[str | RuleSpec] = []
     # The agent is signed in when this file holds this text, in any case.
     token_file: str
     token_marker: str = ""
@@ -106,7 +138,6 @@ class Login(Access, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_rules("allow", self.allow)
         _check_paths("token_file", self.token_file)
         usable = self.callback_port is None or 1024 <= self.callback_port < 65536
         require(usable, "callback_port", f"{self.callback_port} cannot be listened on", "use 1024 to 65535")
@@ -147,6 +178,8 @@ class Profile(Section, kw_only=True):
     files: Seeds = {}
     # Rules that hold however the agent signs in: for a model that needs no key, say.
     model: list[str | RuleSpec] = []
+    # Variables that are copied from the host, if it sets them. None may hold a secret.
+    from_host: list[str] = []
     # By the name of a secret, in order of preference.
     keys: dict[str, Access] = {}
     login: Login | None = None
@@ -161,7 +194,7 @@ class Profile(Section, kw_only=True):
         findable = all(map(_PROGRAM.fullmatch, self.programs))
         require(findable, "command", f"{self.command[0]!r} is not a command name", 'write ["name", "--flag"]')
         _check_rules("model", self.model)
-        _check_variables(self.env)
+        _check_variables(self.env | dict.fromkeys(self.from_host, ""))
         _check_paths("files", *self.files, settings=True)
         _check_paths("instructions", *self.instructions)
 

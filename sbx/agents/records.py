@@ -42,6 +42,10 @@ class Prepared(msgspec.Struct):
     version: str | None = None
     # The secret that the agent was given for its model.
     key: str | None = None
+    # The gateway that takes that key.
+    url: str | None = None
+    # The values that the profile takes from the host's environment.
+    settings: dict[str, str] = {}
     # The programs of the installed version, even if the profile has changed since.
     programs: dict[str, str] = {}
 

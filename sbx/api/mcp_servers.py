@@ -6,24 +6,29 @@ import msgspec
 
 from sbx import events
 from sbx.api.mcp_grants import revoke_everywhere
+from sbx.config.settings import load_settings
+from sbx.control import client as control
 from sbx.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
 from sbx.mcp import launch, placement
 from sbx.mcp.grants import load_grants
 from sbx.mcp.jail import jail_of
 from sbx.mcp.servers import (
     Folder,
+    OAuthClient,
     ServerConfig,
     Servers,
     check_definition,
     is_credential,
     load_servers,
+    require_server,
     servers_path,
 )
+from sbx.mcp.tokens import TokenStore
 from sbx.secrets import store as secrets
 from sbx.state import store
 from sbx.workspace.record import writable_folders
 
-__all__ = ["Folder", "ServerConfig"]
+__all__ = ["Folder", "OAuthClient", "ServerConfig"]
 
 
 class JailInfo(msgspec.Struct):
@@ -41,6 +46,9 @@ class ServerInfo(msgspec.Struct):
     secrets: dict[str, str]
     jail: JailInfo | None
     granted: list[str]
+    oauth: bool = False
+    only_tools: list[str] | None = None
+    hidden_tools: list[str] = []
 
 
 def list_all() -> list[ServerInfo]:
@@ -64,6 +72,9 @@ def list_all() -> list[ServerInfo]:
                 secrets=server.secrets,
                 jail=JailInfo(list(jail.folders), jail.network) if jail else None,
                 granted=sorted(users.get(server.id, ())),
+                oauth=server.oauth is not None,
+                only_tools=server.only_tools,
+                hidden_tools=server.hidden_tools,
             )
         )
     return found
@@ -111,13 +122,14 @@ def check_place(config: ServerConfig) -> None:
 
 def store_server(server: str, config: ServerConfig, replace: bool) -> None:
     with Servers.edit(servers_path()) as stored:
-        if (known := server in stored.servers) and not replace:
+        if (known := stored.servers.get(server)) and not replace:
             raise AlreadyExistsError(
                 f'there is already an MCP server "{server}"', "pass --replace, or choose another name"
             )
         stored.servers[server] = config
     if known:
         revoke_everywhere(server)
+        _drop_tokens(server, known)
     events.notice(f'Added "{server}". {_exposure(config)}')
 
 
@@ -134,10 +146,88 @@ def _exposure(config: ServerConfig) -> str:
 
 
 def remove(servers: list[str]) -> None:
-    """Their grants end in every sandbox."""
+    """Their grants end in every sandbox, and so do their logins."""
     with Servers.edit(servers_path()) as stored:
-        for server in dict.fromkeys(servers):
-            if stored.servers.pop(server, None) is None:
+        for server in servers:
+            if server not in stored.servers:
                 raise NotFoundError(f'there is no MCP server "{server}"', "`sbx mcp ls` lists them")
-    for server in servers:
+        removed = {server: stored.servers.pop(server) for server in dict.fromkeys(servers)}
+    for server in removed:
         revoke_everywhere(server)
+    for server, config in removed.items():
+        _drop_tokens(server, config)
+
+
+def login(server: str, client: OAuthClient | None = None) -> None:
+    """Log in with OAuth, for all sandboxes. Unless `client.machine` is set, this waits for a browser.
+
+    Scopes add to the earlier ones. Without an id, the earlier client stays.
+    """
+    from sbx.api.secrets import chosen_backend
+    from sbx.mcp.login import log_in
+    from sbx.supervisor.mcp_launch import prepare_launch
+
+    config, settings, client = require_server(server), load_settings(), client or OAuthClient()
+    _check_login(server, config, client)
+    earlier = config.oauth
+    config.oauth = None
+    launched = prepare_launch(config, None, settings)
+    config.oauth = msgspec.structs.replace(
+        client if client.client_id or not earlier else earlier,
+        backend=earlier.backend if earlier else chosen_backend(),
+        scopes=list(dict.fromkeys([*(earlier.scopes if earlier else ()), *client.scopes])),
+        lax_issuer=client.lax_issuer or bool(earlier and earlier.lax_issuer),
+        callback_port=client.callback_port or (earlier.callback_port if earlier else None),
+    )
+    try:
+        log_in(server, config, launched, settings, events.notice)
+        _set_login(server, config)
+    except BaseException:
+        if not earlier:
+            TokenStore(config).clear()
+        raise
+
+
+def _check_login(server: str, config: ServerConfig, client: OAuthClient) -> None:
+    if not config.url:
+        raise UsageError(
+            f'"{server}" is a command, and only a URL has a login', "pass it a key with --secret"
+        )
+    if "authorization" in map(str.lower, (*config.headers, *config.secrets)):
+        raise UsageError(f'"{server}" has a token of its own', "add it again without one, with --replace")
+    credentials = [each for each in (client.client_secret, client.private_key) if each]
+    if (credentials or client.issuer or client.machine) and not client.client_id:
+        raise UsageError("that describes a client, but none is named", "add --client-id ID")
+    if len(credentials) > 1 or (client.machine and not credentials):
+        raise UsageError("a client has a secret or a key", "give one of --client-secret and --private-key")
+    if client.client_secret and client.client_secret not in secrets.stored():
+        # What was typed may be the value, which is not to be shown.
+        raise NotFoundError("--client-secret names no stored secret", "store it with `sbx secret set NAME`")
+
+
+def _set_login(server: str, config: ServerConfig) -> None:
+    with Servers.edit(servers_path()) as stored:
+        if server not in stored.servers or stored.servers[server].id != config.id:
+            raise SbxError(f'"{server}" was removed or replaced meanwhile', "log in again")
+        stored.servers[server].oauth = config.oauth
+    control.reload_all()
+
+
+def logout(server: str) -> None:
+    """Delete its tokens, and ask the authorization server to revoke them. Grants stay."""
+    config = require_server(server)
+    if not config.oauth:
+        raise NotFoundError(f'"{server}" has no login', f"sbx mcp login {server}")
+    _drop_tokens(server, config)
+    _set_login(server, msgspec.structs.replace(config, oauth=None))
+
+
+def _drop_tokens(server: str, config: ServerConfig) -> None:
+    if config.oauth:
+        from sbx.mcp.login import revoke
+
+        revoked = revoke(config, load_settings())
+        TokenStore(config).clear()
+        events.notice(
+            f'The tokens of "{server}" are deleted' + (" and revoked." if revoked else ", but not revoked.")
+        )

@@ -1,6 +1,5 @@
 """Storing secrets, and granting them to sandboxes. No call returns a value of one."""
 
-import os
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -10,7 +9,7 @@ from sbx.audit.log import note
 from sbx.config.settings import load_settings
 from sbx.control import client
 from sbx.errors import NotFoundError, SbxError, UsageError
-from sbx.secrets import backends, bindings, grants, store
+from sbx.secrets import backends, bindings, gateways, grants, store
 from sbx.secrets.services import known_services
 from sbx.secrets.store import MAX_VALUE, Secret
 from sbx.state import store as sandboxes
@@ -31,6 +30,8 @@ class SecretInfo(msgspec.Struct):
     own_tokens: bool
     updated: float | None
     sandboxes: list[str]
+    url: str | None = None
+    aws_profile: str | None = None
 
 
 class Importable(msgspec.Struct):
@@ -58,9 +59,11 @@ def list_all() -> list[SecretInfo]:
 
 
 def _info(secret: Secret, holders: list[str]) -> SecretInfo:
-    source, to = secret.backend or ("command" if secret.command else "environment"), secret.binding
+    found_by = "command" if secret.command else "aws" if secret.aws_profile else "environment"
+    to = secret.binding
     where = (to.hosts, to.variables, to.headers, to.own_tokens)
-    return SecretInfo(secret.name, source, secret.command, *where, secret.updated or None, sorted(holders))
+    use = (secret.updated or None, sorted(holders), to.url, secret.aws_profile)
+    return SecretInfo(secret.name, secret.backend or found_by, secret.command, *where, *use)
 
 
 def chosen_backend() -> backends.Kind:
@@ -84,37 +87,58 @@ def put(
     headers: Sequence[str] = (),
     git_user: str | None = None,
     own_tokens: bool | None = None,
+    url: str | None = None,
+    aws_profile: str | None = None,
 ) -> SecretInfo:
     """Store a secret, or change the parts of one that are given. Running sandboxes use it at once.
 
     A function for `value` is called only once the rest is found valid. `command` is run on the host for the
-    value when it is needed, and its output is kept for `ttl` seconds.
+    value when it is needed, and its output is kept for `ttl` seconds. `url` is the gateway that takes a model
+    service's key; a new secret gets the one that this process's environment names. With `aws_profile`, the
+    proxy signs requests with that profile's credentials.
     """
-    changed = bindings.draft(secret)
+    sources = [each for each in (value, command, aws_profile) if each is not None]
+    if len(sources) > 1:
+        raise UsageError("a secret has a value, a command or an AWS profile, not several", "give only one")
+    if url and hosts:
+        raise UsageError("--url already says where the secret goes", "leave out --host")
+    changed = _draft(secret, url, own_hosts=bool(hosts))
+    if aws_profile is not None:
+        bindings.use_aws_profile(changed, aws_profile)
     bindings.change(changed, list(hosts), list(variables), list(headers), git_user, own_tokens)
-    if command is not None and value is not None:
-        raise UsageError("a secret has a value or a command, not both", "leave one out")
-    if command is None and value is None and store.find(secret) is None:
+    if not sources and store.find(secret) is None:
         raise store.missing(secret)
     if ttl is not None:
-        if command is None and not (value is None and changed.command):
+        if command is None and not (value is None and changed.expires):
             raise UsageError("--ttl is for a value that a command prints", "add --command CMD")
         changed.ttl = float(ttl)
     text = None
     if command is not None:
-        changed.backend, changed.slot, changed.command = None, "", command
-        store.read(changed)  # a command that does not work is not stored
+        changed.backend, changed.slot, changed.command, changed.aws_profile = None, "", command, None
     elif value is not None:
         text = store.checked_value(value if isinstance(value, str) else value())
-        changed.backend, changed.command = chosen_backend(), None
+        changed.backend, changed.command, changed.aws_profile = chosen_backend(), None, None
+    if sources:
+        found = text or store.read(changed)  # a command that does not work is not stored
+        if changed.binding.signs:
+            store.check_aws_value(found)
     holders = grants.holders(secret)
     for sandbox in holders:
         grants.check_variables(sandbox, changed)
     store.put(changed, text)
     _tell(holders, "changed", secret)
-    if text is not None and len(text) < _SHORT_VALUE:
+    if text is not None and len(text) < _SHORT_VALUE and not changed.binding.url:
         events.warn("a value this short is masked wherever it happens to occur in an answer from its hosts")
     return _info(changed, [each.name for each in holders])
+
+
+def _draft(name: str, url: str | None = None, *, own_hosts: bool = False) -> Secret:
+    secret = bindings.draft(name, own_hosts=own_hosts)
+    if url:
+        secret.binding = gateways.bound_to(secret.binding, gateways.Gateway.at(url))
+    elif not (secret.is_stored or own_hosts) and (named := gateways.in_environment(name)):
+        secret.binding = gateways.bound_to(secret.binding, named[1])
+    return secret
 
 
 def _tell(affected: list[SandboxRecord], event: str, secret: str) -> None:
@@ -156,13 +180,25 @@ def importable(secrets: Sequence[str] = ()) -> list[Importable]:
 
 def hosts_of(secret: str) -> list[str]:
     """Where it would be sent if it were stored now."""
-    draft = bindings.draft(secret)
+    draft = _draft(secret, _gateway_in_environment(secret))
     bindings.change(draft)
     return draft.binding.hosts
 
 
 def import_from_environment(found: Importable) -> SecretInfo:
-    return put(found.name, os.environ[found.variable])
+    url = _gateway_in_environment(found.name)
+    draft = _draft(found.name, url)
+    if (value := grants.value_in_environment(draft, found.variable)) is None:
+        raise SbxError(
+            f'secret "{found.name}" is for {draft.binding.url}, which this environment does not name',
+            f"`sbx secret set {found.name}` replaces its value and keeps the gateway",
+        )
+    return put(found.name, value, url=url)
+
+
+def _gateway_in_environment(secret: str) -> str | None:
+    named = gateways.in_environment(secret)
+    return str(named[1]) if named else None
 
 
 def grant(name: str | None, secrets: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from sbx import api
-from sbx.cli import log, mcp_call, mcp_grants, mcp_import, names, output
+from sbx.cli import log, mcp_call, mcp_grants, mcp_import, mcp_login, names, output
 from sbx.cli.flags import Json
 
 app = typer.Typer()
@@ -114,9 +114,17 @@ def ls(as_json: Json = False) -> None:
     rows, listed = [], []
     for each in api.mcp_servers.list_all():
         jail = each.jail
-        place = "remote" if each.remote else "jail" + ", offline" * (not jail.network) if jail else "host"
+        place = (
+            "remote" + ", logged in" * each.oauth
+            if each.remote
+            else "jail" + ", offline" * (not jail.network)
+            if jail
+            else "host"
+        )
         rows.append((each.name, place, ",".join(each.granted) or None, each.target))
-        rest = output.fields(each, "env", "headers", "secrets", "jail", "granted")
+        rest = output.fields(
+            each, "env", "headers", "secrets", "jail", "granted", "oauth", "only_tools", "hidden_tools"
+        )
         listed.append({"name": each.name, "url" if each.remote else "command": each.target} | rest)
     if as_json:
         output.as_json(listed)
@@ -126,6 +134,7 @@ def ls(as_json: Json = False) -> None:
         output.notice("No MCP servers. `sbx mcp add` or `sbx mcp import` adds one.")
 
 
+group.add_typer(mcp_login.app)
 group.add_typer(mcp_import.app)
 group.add_typer(mcp_grants.app)
 group.command(epilog="Example: sbx mcp call files read_file path=notes.md head:=10")(mcp_call.call)

@@ -41,6 +41,16 @@ def set_secret(
         list[str] | None,
         typer.Option("--host", metavar="HOST[:PORT]", help="Where it may be sent, over TLS. Repeatable."),
     ] = None,
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url", metavar="URL", help="The gateway that takes this key in the model service's place."
+        ),
+    ] = None,
+    aws_profile: Annotated[
+        str | None,
+        typer.Option(metavar="PROFILE", help="Sign requests with the credentials of this AWS profile."),
+    ] = None,
     var: Annotated[
         list[str] | None,
         typer.Option("--var", metavar="VAR", help="The variable that holds its placeholder in the guest."),
@@ -83,11 +93,12 @@ def set_secret(
             "a value cannot be an argument: the process list and the shell's history would show it",
             "run `sbx secret set NAME` and paste it at the prompt, or pipe it in",
         )
-    if command is not None and keep_value:
-        raise api.UsageError("--command replaces the value", "leave out --keep-value")
+    fetched = command is not None or aws_profile is not None
+    if fetched and keep_value:
+        raise api.UsageError("--command and --aws-profile replace the value", "leave out --keep-value")
     stored = api.secrets.put(
         secret_name,
-        None if keep_value or command is not None else lambda: _read_value(secret_name),
+        None if keep_value or fetched else lambda: _read_value(secret_name),
         command=command,
         ttl=flags.duration(ttl),
         hosts=host or [],
@@ -95,6 +106,8 @@ def set_secret(
         headers=header or [],
         git_user=git_user,
         own_tokens=own_tokens,
+        url=url,
+        aws_profile=aws_profile,
     )
     _report(stored)
 
@@ -119,7 +132,7 @@ def _report(secret: "SecretInfo") -> None:
             f'secret "{secret.name}" is set, for MCP servers only: a sandbox needs it to have a --host'
         )
         return
-    output.notice(f'secret "{secret.name}" is set, for {", ".join(secret.hosts)}')
+    output.notice(f'secret "{secret.name}" is set, for {secret.url or ", ".join(secret.hosts)}')
     if not secret.sandboxes:
         output.notice(f"`sbx secret grant {secret.name}` lets a sandbox use it")
 
@@ -133,7 +146,7 @@ def list_secrets(as_json: Json = False) -> None:
     rows = [
         (
             each.name,
-            f"command: {each.command}" if each.command else each.source,
+            f"command: {each.command}" if each.command else f"{each.source} {each.aws_profile or ''}".strip(),
             *(",".join(values) or None for values in (each.variables, each.hosts, each.sandboxes)),
         )
         for each in found

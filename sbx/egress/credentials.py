@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from urllib.parse import unquote_to_bytes
 
-from sbx.http.messages import Headers
+from sbx.http.messages import Headers, header
 from sbx.secrets.grants import SecretGrant
 from sbx.text import some
 
 _SCHEME = re.compile(rb"[A-Za-z-]{1,24} +")
+_SIGNED = re.compile(rb"AWS4-[A-Z0-9-]+ +Credential=(\w+)/")
 # Long enough to be a token, and not a word of syntax such as "token=" or "x-oauth-basic".
 _TOKEN = re.compile(rb"[\w.~+/-]{16,}")
 
@@ -26,17 +27,26 @@ class Credentials:
         self.grants = grants
         self.strict = [each.secret for each in grants if not each.secret.binding.own_tokens]
         self._by_header: dict[bytes, list[tuple[bytes, str]]] = {b"authorization": []}
+        self._signers = {
+            each.placeholder.encode(): each.secret.name for each in grants if each.secret.binding.signs
+        }
         for secret, placeholder, _ in grants:
-            for name in secret.binding.headers:
+            for name in () if secret.binding.signs else secret.binding.headers:
                 self._by_header.setdefault(name.encode(), []).append((placeholder.encode(), secret.name))
         self._parameters = {name.encode() for each in self.strict for name in each.binding.parameters}
 
+    def signer(self, headers: Headers) -> str | None:
+        """The secret whose placeholder the request was signed with."""
+        signed = self._signers and _SIGNED.match(header(headers, b"authorization"))
+        return self._signers.get(signed[1]) if signed else None
+
     def used_by(self, headers: Headers, target: bytes, own_tokens: bool = False) -> list[str]:
         """The secrets whose placeholder is in one of their own headers. Raises OwnTokenError."""
-        used = []
+        signer = self.signer(headers)
+        used = [signer] if signer else []
         for name, value in headers:
             candidates = self._by_header.get(name)
-            if candidates is None or not value:
+            if candidates is None or not value or (signer and name == b"authorization"):
                 continue
             login = _basic(value)
             found = [each for each in candidates if each[0] in (login or value)]

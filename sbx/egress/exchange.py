@@ -32,7 +32,7 @@ from sbx.http.messages import (
 )
 from sbx.http.pipes import splice
 from sbx.policy.decision import READ_METHODS, Decision, Programs, Request
-from sbx.policy.names import BadNameError, Host, authority, split_authority
+from sbx.policy.names import HOST_LOOPBACK, BadNameError, Host, authority, split_authority
 
 # These headers make many servers act on a different method or path than the one that was checked.
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
@@ -75,6 +75,7 @@ class _HttpTransfer(Transfer):
         self._body = request.body
         self._push: Push | None = None
         self._reserved = 0
+        self._signed = False
         self._spooled: SpooledBody | None = None
         self._outgoing: OutgoingRequest | None = None
         self._upload: asyncio.Task[None] | None = None
@@ -127,15 +128,20 @@ class _HttpTransfer(Transfer):
         if decision.effect == "ask":
             if credentials := self.gate.credentials(self._destination.host, self._destination.port):
                 self._secrets_used(credentials, decision)  # do not ask about what would then be refused
-            await self._reply.send_continue()
-            self._spooled = SpooledBody(self.gate.folder, self.gate.budget)
-            digest = await self._spooled.fill(self._body, decision)
-            self._body = self._spooled.replay()
-            decision = await self.approve(decision, digest)
+            spooled = await self._spool(decision, "approval", "allow it with a rule that does not ask")
+            decision = await self.approve(decision, spooled.digest if spooled.size else "")
         if not decision.allowed:
             raise DeniedError(decision)
         self.decision = decision
         return decision
+
+    async def _spool(self, decision: Decision, purpose: str, hint: str) -> SpooledBody:
+        if self._spooled is None:
+            await self._reply.send_continue()
+            self._spooled = SpooledBody(self.gate.folder, self.gate.budget)
+            await self._spooled.fill(self._body, decision, purpose, hint)
+            self._body = self._spooled.replay()
+        return self._spooled
 
     def _validate(self, decision: Decision) -> None:
         to, request = self._destination, self._request
@@ -197,7 +203,7 @@ class _HttpTransfer(Transfer):
         self._reserved += size
         self.gate.budget.read_ahead += size
         if self.gate.budget.read_ahead > MAX_READ_AHEAD:
-            reason = f"over {show_size(MAX_READ_AHEAD)} of GraphQL requests are open at once"
+            reason = f"over {show_size(MAX_READ_AHEAD)} of request bodies are being read at once"
             raise DeniedError(decision.refused(reason, "send fewer at a time"), 429)
 
     def _secrets_used(self, credentials: Credentials, decision: Decision) -> list[str]:
@@ -210,7 +216,8 @@ class _HttpTransfer(Transfer):
             switch = f"sbx secret set {secret.name} --own-tokens --keep-value"
             hint = f"use ${secret.binding.variables[0]}, or `{switch}`"
             raise DeniedError(decision.refused(reason, hint)) from None
-        if used and (not self._destination.tls or self._destination.port == 80):
+        exposed = not self._destination.tls or self._destination.port == 80
+        if used and exposed and self._destination.host != HOST_LOOPBACK:
             reason = (
                 f'secret "{used[0]}" is sent to {self._destination.host} only over TLS, and never to port 80'
             )
@@ -235,7 +242,25 @@ class _HttpTransfer(Transfer):
             except SbxError as error:
                 raise DeniedError(decision.refused(error.message, error.hint)) from None
         self._request.headers = credentials.swapped(self._request.headers, values)
+        if signer := credentials.signer(self._request.headers):
+            await self._sign(decision, values[signer])
         return True
+
+    async def _sign(self, decision: Decision, credentials: str) -> None:
+        from sbx.egress import signing  # slow to import, and most sandboxes never need it
+
+        try:
+            signer, digest = signing.Signer(self._request, credentials), ""
+            if signer.needs_body:
+                spooled = await self._spool(decision, "a signature", "send a body that ends")
+                signer.check(spooled.start(), spooled.size)
+                self._body, digest = spooled.replay(), spooled.digest
+            self._body = signer.sign(self._body, digest, functools.partial(self._reserve, decision))
+        except signing.UnsignableError as error:
+            raise DeniedError(
+                decision.refused(f"{decision.request} cannot be signed: {error}", "do it on the host")
+            ) from None
+        self._signed = True
 
     async def _send(self, decision: Decision) -> HttpResponse:
         whole = self._body.ended
@@ -293,7 +318,7 @@ class _HttpTransfer(Transfer):
         self.status = response.status
         if response.status == 101:
             return await self._carry_websocket(response, scrubbed)
-        if response.status == 401:
+        if response.status == 401 or (self._signed and response.status in (400, 403)):
             for name in self.secrets:
                 gate.vault.expire(name)
         elif response.status // 100 == 3 and (location := header(response.headers, b"location")):

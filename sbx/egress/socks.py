@@ -1,5 +1,7 @@
 """Opens a connection through a SOCKS5 proxy. The proxy gets the name, and resolves it itself."""
 
+from typing import Any
+
 from socksio import ProtocolError, socks5
 
 from sbx.egress.tls import TlsPipe
@@ -21,8 +23,8 @@ async def connect(pipe: SocketPipe | TlsPipe, proxy: UpstreamProxy, host: str, p
         taken, received[:count] = bytes(received[:count]), b""
         return taken
 
-    async def send(request: socks5.SOCKS5RequestType) -> None:
-        session.send(request)  # type: ignore[arg-type]  # socksio registers the login by single dispatch
+    async def send(request: Any) -> None:
+        session.send(request)
         await pipe.write(session.data_to_send())
 
     methods = socks5.SOCKS5AuthMethod

@@ -1,4 +1,4 @@
-"""Keeps a request body on disk while the user is asked, so that exactly what was approved is sent."""
+"""Keeps a request body on disk, so that exactly what was approved or signed is sent."""
 
 import asyncio
 import hashlib
@@ -19,28 +19,31 @@ class SpooledBody:
     def __init__(self, folder: Path, budget: BufferBudget) -> None:
         self._file = tempfile.SpooledTemporaryFile(16 * 1024, dir=str(folder))  # noqa: SIM115
         self._budget = budget
-        self._size = 0
+        self.size = 0
+        self.digest = ""
 
-    async def fill(self, body: Body, decision: Decision) -> str:
-        """Returns the digest."""
+    async def fill(self, body: Body, decision: Decision, purpose: str, hint: str) -> None:
         digest = hashlib.sha256()
-        hint = "allow it with a rule that does not ask"
         while not body.done:
             try:
                 async with asyncio.timeout(_READ_TIMEOUT):
                     data = await body.read()
             except TimeoutError:
-                reason = f"{decision.request} needs approval of its whole body, which does not end"
+                reason = f"{decision.request} needs {purpose} of its whole body, which does not end"
                 raise DeniedError(decision.refused(reason, hint)) from None
-            self._size += len(data)
+            self.size += len(data)
             self._budget.held_bytes += len(data)
-            check_size(decision, self._size, decision.max_request, "body of")
+            check_size(decision, self.size, decision.max_request, "body of")
             if self._budget.held_bytes > MAX_HELD_BYTES:
-                reason = f"over {show_size(MAX_HELD_BYTES)} would be waiting for approval"
+                reason = f"over {show_size(MAX_HELD_BYTES)} would be waiting for {purpose}"
                 raise DeniedError(decision.refused(reason, hint), 413)
             digest.update(data)
             self._file.write(data)
-        return digest.hexdigest() if self._size else ""
+        self.digest = digest.hexdigest()
+
+    def start(self) -> bytes:
+        self._file.seek(0)
+        return self._file.read(1024)
 
     def replay(self) -> Body:
         body = Body()
@@ -48,13 +51,13 @@ class SpooledBody:
 
         async def pull() -> None:
             body.put(self._file.read(self._budget.chunk))
-            body.ended = self._file.tell() == self._size
+            body.ended = self._file.tell() == self.size
 
-        body.pull, body.ended = pull, not self._size
+        body.pull, body.ended = pull, not self.size
         return body
 
     def close(self) -> None:
-        self._budget.held_bytes -= self._size
+        self._budget.held_bytes -= self.size
         self._file.close()
 
 

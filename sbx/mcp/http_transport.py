@@ -2,22 +2,29 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, cast
 
 import httpx2
+from mcp.client.oauth import Challenge, OAuthError, UserAuth
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types import INTERNAL_ERROR
 
 from sbx.config.tables import NetworkSettings
 from sbx.config.units import show_size
+from sbx.mcp import oauth
 from sbx.mcp.launch import Launch
+from sbx.secrets.scrub import Scrubber
 from sbx.uplink.transports import AsyncTransport
 
 
 class HttpTransport:
-    def __init__(self, launch: Launch, limit: int, network: NetworkSettings) -> None:
-        self._launch = launch
+    def __init__(
+        self, name: str, launch: Launch, limit: int, network: NetworkSettings, scrubber: Scrubber
+    ) -> None:
+        self.name = name
+        self.scrubber = scrubber
+        self.launch = launch
         self.limit = limit
         self.network = network
         self.failure = ""
@@ -31,17 +38,18 @@ class HttpTransport:
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[tuple[Any, Any]]:
-        url = self._launch.server.url
+        url = self.launch.server.url
         assert url
         client = httpx2.AsyncClient(
             transport=_CheckedTransport(self),
             # Not compressed, so that the size limit counts what would be held in memory.
-            headers=self._launch.headers | {"Accept-Encoding": "identity"},
+            headers=self.launch.headers | {"Accept-Encoding": "identity"},
             timeout=httpx2.Timeout(30, read=None),
+            auth=self.launch.auth,
             trust_env=False,
         )
         try:
-            if self._launch.server.sse:
+            if self.launch.server.sse:
                 async with sse_client(
                     url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=self.limit
                 ) as streams:
@@ -52,6 +60,8 @@ class HttpTransport:
                     streamable_http_client(url, http_client=client, max_sse_event_size=self.limit) as streams,
                 ):
                     yield streams
+        except* OAuthError as errors:
+            self.failure = oauth.explain(self.name, cast(OAuthError, errors.exceptions[0]))
         except* httpx2.HTTPError as errors:
             self.failure = self.failure or f"failed: {type(errors.exceptions[0]).__name__}"
 
@@ -62,16 +72,35 @@ class _CheckedTransport(httpx2.AsyncBaseTransport):
     def __init__(self, owner: HttpTransport) -> None:
         self._owner = owner
         self._inner = AsyncTransport(owner.network)
+        self._token = ""
+
+    async def _mask_tokens(self, auth: UserAuth, sent: str) -> None:
+        if sent != self._token:
+            self._owner.scrubber.add(sent.removeprefix("Bearer "))
+            if (tokens := await auth.get_tokens()) and tokens.refresh_token:
+                self._owner.scrubber.add(tokens.refresh_token)
+            self._token = sent
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        auth, sent = self._owner.launch.auth, request.headers.get("authorization", "")
+        if auth:
+            await self._mask_tokens(auth, sent)
         try:
             response = await self._inner.handle_async_request(request)
         except httpx2.TransportError as error:
             self._owner.failure = f"cannot be reached: {error or type(error).__name__}"
             raise
         failure = None
-        if response.status_code in (401, 403) and request.method == "POST":
-            failure = f"refused the credentials that it was added with (HTTP {response.status_code})"
+        if auth and Challenge.from_response(response, auth.server_url):
+            await response.aclose()  # the SDK needs only the challenge, and would read any amount
+            challenge = [("www-authenticate", each) for each in response.headers.get_list("www-authenticate")]
+            return httpx2.Response(response.status_code, headers=challenge)
+        opening = request.method == "POST" or self._owner.launch.server.sse
+        if response.status_code == 401 and opening and not (sent or self._owner.launch.credentials()):
+            failure = f"wants a login: run `sbx mcp login {self._owner.name}` on the host"
+        elif response.status_code in (401, 403) and opening:
+            what = "its login" if auth else "the credentials that it was added with"
+            failure = f"refused {what} (HTTP {response.status_code})"
         elif response.headers.get("content-encoding", "identity") != "identity":
             failure = "compressed its answer, though asked not to"
         if failure:

@@ -21,7 +21,9 @@ from sbx.config import jsonc
 from sbx.config.units import show_size
 from sbx.errors import SbxError
 from sbx.mcp.placement import anchored
-from sbx.mcp.servers import ServerConfig, check_definition
+from sbx.mcp.servers import ServerConfig, check_definition, is_credential
+from sbx.mcp.tool_limits import HIDDEN, ONLY, ToolLimits
+from sbx.text import some
 
 PROJECT_FILES = (
     ".mcp.json",
@@ -37,13 +39,18 @@ _REFERENCE = re.compile(r"\$\{([^}]*)\}|\$([A-Z_][A-Z0-9_]*)")
 _Value = str | int | float | bool | None
 
 
+class _NamedVariable(msgspec.Struct):
+    name: str
+    source: str = "local"
+
+
 class _Entry(msgspec.Struct):
-    """The keys of all five clients, which do not conflict. Other keys, such as timeouts, are ignored."""
+    """The keys of all five clients, which do not conflict."""
 
     command: str | list[str] | None = None
     args: list[_Value] | str | None = None
     env: dict[str, _Value] | None = None
-    env_vars: list[str] = []
+    env_vars: list[str | _NamedVariable] = []
     env_file: str | None = msgspec.field(name="envFile", default=None)
     cwd: str | None = None
     type: str | None = None
@@ -84,18 +91,46 @@ def user_files() -> dict[str, list[Path]]:
 
 def read_file(path: Path, project: Path) -> list[Found]:
     found = []
-    for label, table in _tables(_parse(path), project):
+    document = _parse(path)
+    limits = ToolLimits([document, *map(_parse, filter(Path.is_file, _settings_beside(path)))], project)
+    for label, table in _tables(document, project):
         name = re.sub(r"[^A-Za-z0-9_-]+", "-", label).strip("-_")[:63]
         each = Found(
             name or label, str(path), notes=[f"renamed from {label!r}"] if name and name != label else []
         )
         try:
             each.server = _EntryConverter(each, project).server(msgspec.convert(table, _Entry, strict=False))
+            each.notes += limits.apply(label, table, each.server)
+            known = {field.encode_name for field in msgspec.structs.fields(_Entry)} | {
+                *ONLY,
+                *HIDDEN,
+                "description",
+            }
+            if lost := [
+                key
+                for key, value in table.items()
+                if key not in known and (key != "tools" or isinstance(value, dict))
+            ]:
+                each.notes.append(f"not carried over: {some(lost, 20)}")
+            if each.server.url and not any(map(is_credential, each.server.headers)):
+                each.notes.append(f"no login is carried over; if it needs one: sbx mcp login {each.name}")
             check_definition(each.name, each.server)
         except (SbxError, ValueError) as error:
             each.server, each.problem = None, str(error)
         found.append(each)
     return found
+
+
+def _settings_beside(path: Path) -> list[Path]:
+    """Claude Code keeps what it may not use in other files than its servers."""
+    if path.name not in (".claude.json", ".mcp.json"):
+        return []
+    folders = (path.parent / ".claude", Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude"))
+    return [
+        folder / name
+        for folder in dict.fromkeys(folders)
+        for name in ("settings.json", "settings.local.json")
+    ]
 
 
 def _text(path: Path, limit: int = _MAX_FILE) -> str:
@@ -173,7 +208,14 @@ class _EntryConverter:
         if not words:
             raise ValueError("its command is empty")
         env = self._env_file(entry.env_file) if entry.env_file else {}
-        env |= {name: self._variable(name) for name in entry.env_vars if name in os.environ}
+        for each in entry.env_vars:
+            named = _NamedVariable(each) if isinstance(each, str) else each
+            if named.source != "local":
+                self._found.notes.append(
+                    f"not carried over: {named.name}, which Codex takes from another machine"
+                )
+            elif named.name in os.environ:
+                env[named.name] = self._variable(named.name)
         base = self._project / os.path.expanduser(self._expand(entry.cwd or "."))
         if entry.cwd:
             self._found.notes.append("it will start in an empty folder, not in its cwd")

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -18,6 +19,9 @@ from sbx.process import clean_path
 from sbx.secrets import store as secrets
 from sbx.state import paths
 from sbx.uplink import programs
+
+if TYPE_CHECKING:
+    from mcp.client.oauth import UserAuth
 
 _INHERITED = ("HOME", "USER", "LOGNAME", "LANG", "TZ")
 # For the package client that installs a server, never for the server.
@@ -38,6 +42,7 @@ class Launch:
         self.handles: list[int] = []
         self.folder = Path(tempfile.mkdtemp(prefix="mcp-", dir=paths.runtime_dir()))
         self.filled: dict[str, str] = {}
+        self.auth: UserAuth | None = None
 
     @property
     def headers(self) -> dict[str, str]:
@@ -76,6 +81,10 @@ def prepare(
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(launch.close)
         launch.filled = {key: secrets.read(secrets.require(name)) for key, name in server.secrets.items()}
+        if server.oauth:
+            from sbx.mcp import oauth
+
+            launch.auth = oauth.auth_for(server, load_settings().network)
         if server.command:
             _prepare_command(launch, writable, restricted, timeout)
         on_failure.pop_all()

@@ -5,7 +5,9 @@ import itertools
 import os
 import re
 import shlex
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Literal
 from urllib.parse import urlsplit
 
 import msgspec
@@ -31,6 +33,26 @@ class Folder(msgspec.Struct, frozen=True):
     read_only: bool = False
 
 
+class OAuthClient(msgspec.Struct, kw_only=True):
+    """How sbx presents itself to a server's authorization server. By default it registers itself there."""
+
+    # Where the tokens are.
+    backend: Literal["keyring", "file"] = "file"
+    scopes: list[str] = []
+    # An id that was registered by hand, or the URL of a Client ID Metadata Document.
+    client_id: str | None = None
+    # The name of a stored secret, and the path of a PEM file.
+    client_secret: str | None = None
+    private_key: str | None = None
+    # The only authorization server that gets those.
+    issuer: str | None = None
+    # Whether that server's metadata may name another issuer, as that of some older ones does.
+    lax_issuer: bool = False
+    callback_port: int | None = None
+    # Whether sbx signs in as itself, with the client credentials grant.
+    machine: bool = False
+
+
 class ServerConfig(msgspec.Struct, kw_only=True):
     id: str = msgspec.field(default_factory=lambda: os.urandom(6).hex())
     command: list[str] = []
@@ -46,6 +68,17 @@ class ServerConfig(msgspec.Struct, kw_only=True):
     folders: list[Folder] = []
     # None: a jail has the network unless it holds a folder that a guest can write.
     network: bool | None = None
+    # Set by `sbx mcp login`.
+    oauth: OAuthClient | None = None
+    # Globs from the settings that it was imported from. No grant can reach a tool that they leave out.
+    only_tools: list[str] | None = None
+    hidden_tools: list[str] = []
+
+    def offers(self, tool: str) -> bool:
+        def among(globs: list[str]) -> bool:
+            return any(tool == glob or fnmatchcase(tool, glob) for glob in globs)
+
+        return (self.only_tools is None or among(self.only_tools)) and not among(self.hidden_tools)
 
     @property
     def target(self) -> str:

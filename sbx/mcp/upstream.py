@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 import anyio
 import mcp_types as types
 from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp.client.oauth import OAuthError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 
 from sbx.config.settings import Settings
+from sbx.mcp import oauth
 from sbx.mcp.http_transport import HttpTransport
 from sbx.mcp.launch import Launch
 from sbx.mcp.lines import PeerError
@@ -75,7 +77,7 @@ class Upstream:
         for value in launch.credentials():
             scrubber.add(value)
         self._transport = (
-            HttpTransport(launch, limits.max_result, settings.network)
+            HttpTransport(name, launch, limits.max_result, settings.network, scrubber)
             if launch.server.url
             else StdioTransport(launch, limits.max_result, self._count_line)
         )
@@ -129,6 +131,8 @@ class Upstream:
             self.close(f"did not answer within {self._limits.start_timeout:g} s of its start")
         except ConnectionClosedError:
             pass
+        except OAuthError as error:
+            self.close(oauth.explain(self._name, error))
         except (MCPError, PeerError) as error:
             self.close(f"refused the handshake: {error}")
         except BaseException:
@@ -174,6 +178,8 @@ class Upstream:
             raise await self._wait_for_exit() from None
         except PeerError as error:
             raise self._failure(str(error)) from None
+        except OAuthError as error:
+            raise self._failure(oauth.explain(self._name, error)) from None
         except SessionNotFoundError:
             self.close("ended the session")
             raise
@@ -209,7 +215,7 @@ class Upstream:
     async def _close_if_hung(self, why: str) -> None:
         try:
             async with asyncio.timeout(min(_PING_TIMEOUT, self._limits.call_timeout)):
-                with contextlib.suppress(MCPError):
+                with contextlib.suppress(MCPError, OAuthError):
                     await self.protocol.send("server/discover" if self.protocol.modern else "ping", {})
         except TimeoutError:
             self.close(why)
@@ -231,6 +237,7 @@ class Upstream:
                 break
             params = {"cursor": page["nextCursor"]}
         if method == "tools/list":
+            found = {name: tool for name, tool in found.items() if self._launch.server.offers(name)}
             self.protocol.tools = found
         return found
 

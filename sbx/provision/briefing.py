@@ -36,6 +36,10 @@ def text(sandbox: SandboxRecord) -> str:
         f"header {' or '.join(secret.binding.headers)} of HTTPS requests to {some(secret.binding.hosts)}, "
         "and nowhere else."
         for secret, _, _ in grants.granted(sandbox)
-        if secret.binding.variables
+        if secret.binding.variables and not secret.binding.signs
     ]
+    if any(each.secret.binding.signs for each in grants.granted(sandbox)):
+        lines.append(
+            "The AWS variables hold placeholders. Use them as they are: the proxy signs each request anew."
+        )
     return "# You are in a sandbox\n\n" + "".join(f"- {one_line(line)}\n" for line in lines)

@@ -10,7 +10,7 @@ from sbx import process
 from sbx.errors import SbxError, UsageError
 from sbx.policy.names import canonical_host, split_authority
 from sbx.secrets import store
-from sbx.secrets.services import Binding
+from sbx.secrets.services import Binding, known_services
 from sbx.secrets.store import Secret
 from sbx.state import paths
 from sbx.state.sandbox import checked_name
@@ -25,9 +25,10 @@ _RESERVED_HEADERS = re.compile(
 )
 
 
-def draft(name: str) -> Secret:
+def draft(name: str, *, own_hosts: bool = False) -> Secret:
     """A copy of the stored secret or the known service to make changes to, or else a new one."""
-    if found := store.find(checked_name(name, "secret")):
+    found, service = store.find(checked_name(name, "secret")), known_services().get(name)
+    if found and (found.is_stored or not (own_hosts and service and service.yields_name)):
         return copy.deepcopy(found)
     variable = re.sub(r"\W|^(?=\d)", "_", name.upper())
     variable += "_SECRET" * (variable in _RESERVED_VARIABLES)
@@ -45,6 +46,7 @@ def change(
     """Update the secret's binding. Arguments that are not given leave their field unchanged."""
     binding = secret.binding
     if hosts:
+        binding.url = None
         binding.hosts = list(dict.fromkeys(host_pattern(each) for text in hosts for each in text.split(",")))
     elif binding.registry and not binding.hosts:
         binding.hosts = [_npm_registry(secret.name)]
@@ -58,6 +60,21 @@ def change(
         binding.git_user = git_user
     if own_tokens is not None:
         binding.own_tokens = own_tokens
+
+
+def use_aws_profile(secret: Secret, profile: str) -> None:
+    if not re.fullmatch(r"\w[\w.+=,@/:-]{0,127}", profile):
+        raise UsageError(
+            f"{profile!r} is not the name of an AWS profile", "`aws configure list-profiles` lists them"
+        )
+    if not secret.binding.signs:
+        secret.binding = known_services()["aws"].binding()
+    secret.backend, secret.slot, secret.command, secret.aws_profile = None, "", None, profile
+    region = store.ask_aws(profile, "region")
+    for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):
+        secret.binding.env.pop(name, None)
+        if region != "none":
+            secret.binding.env[name] = region
 
 
 def host_pattern(text: str) -> str:

@@ -7,11 +7,17 @@ from typing import NamedTuple
 
 from sbx.audit.log import note
 from sbx.errors import SbxError
-from sbx.secrets import store
+from sbx.policy.names import HOST_LOOPBACK
+from sbx.secrets import gateways, store
+from sbx.secrets.gateways import Gateway
+from sbx.secrets.services import known_services
 from sbx.secrets.store import Secret
 from sbx.state import store as sandboxes
 from sbx.state.files import Document
 from sbx.state.sandbox import SandboxRecord
+
+_REST_OF_AWS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_NO_KEY = "none"
 
 
 class _GrantsFile(Document):
@@ -19,6 +25,8 @@ class _GrantsFile(Document):
     granted: dict[str, str | None] = {}
     # Kept after a revocation and copied to forks, because running programs and saved settings contain them.
     placeholders: dict[str, str] = {}
+    # For a value from the environment: the gateway that the same environment named.
+    gateways: dict[str, str] = {}
 
 
 class SecretGrant(NamedTuple):
@@ -33,11 +41,13 @@ def _path(sandbox: SandboxRecord) -> Path:
 
 def granted(sandbox: SandboxRecord) -> list[SecretGrant]:
     grants = _GrantsFile.load_or_new(_path(sandbox))
-    return [
-        SecretGrant(secret, grants.placeholders[name], from_env)
-        for name, from_env in grants.granted.items()
-        if (secret := store.find(name))
-    ]
+    found = []
+    for name, from_env in grants.granted.items():
+        if secret := store.find(name):
+            if name in grants.gateways and not secret.is_stored:
+                secret.binding = gateways.bound_to(secret.binding, Gateway.at(grants.gateways[name]))
+            found.append(SecretGrant(secret, grants.placeholders[name], from_env))
+    return found
 
 
 def variable_with_value(secret: Secret) -> str | None:
@@ -46,24 +56,47 @@ def variable_with_value(secret: Secret) -> str | None:
     return next((name for name in names if os.environ.get(name, "").strip()), None)
 
 
+def _local_gateway_variable(secret: Secret) -> str | None:
+    """A model on the host needs no key, so the variable with its URL stands in for one."""
+    named = gateways.in_environment(secret.name)
+    return named[0] if named and named[1].host == HOST_LOOPBACK else None
+
+
+def value_in_environment(secret: Secret, variable: str | None) -> str | None:
+    """None also if this environment's key is for another gateway than the secret's, or for none."""
+    named = gateways.in_environment(secret.name)
+    value = os.environ.get(variable or "", "").strip()
+    if not value or secret.binding.url != (named and str(named[1])):
+        return None
+    if secret.binding.signs:
+        return " ".join([value, *(os.environ.get(each, "") for each in _REST_OF_AWS)]).strip()
+    return _NO_KEY if named and variable == named[0] else value
+
+
 def is_available(name: str) -> bool:
     """Whether the secret is stored, or is a known service's and in this process's environment."""
     secret = store.find(name)
-    return secret is not None and (secret.is_stored or variable_with_value(secret) is not None)
+    return bool(
+        secret and (secret.is_stored or variable_with_value(secret) or _local_gateway_variable(secret))
+    )
 
 
 def grantable(name: str, *, use_environment: bool = False) -> tuple[Secret, str | None]:
     """The secret, and the variable that stands in for a stored value. Raises what `grant` would."""
-    secret = store.find(name)
+    secret, from_env = store.find(name), None
     if secret is None:
         raise store.missing(name)
-    from_env = variable_with_value(secret) if use_environment and not secret.is_stored else None
+    if use_environment and not secret.is_stored:
+        from_env = variable_with_value(secret) or _local_gateway_variable(secret)
+        if named := gateways.in_environment(name):
+            secret.binding = gateways.bound_to(secret.binding, named[1])
     if not secret.is_stored and from_env is None:
         error = store.missing(name)
         error.hint += f", or set {secret.binding.variables[0]}" if use_environment else ""
         raise error
     if not secret.binding.hosts:
-        raise SbxError(f'secret "{name}" is bound to no host', f"sbx secret set {name} --host HOST")
+        needs = "--url URL" if name in known_services() else "--host HOST"
+        raise SbxError(f'secret "{name}" is bound to no host', f"sbx secret set {name} {needs}")
     return secret, from_env
 
 
@@ -85,15 +118,21 @@ def grant(
     secret, from_env = grantable(name, use_environment=use_environment)
     check_variables(sandbox, secret)
     with _GrantsFile.edit(_path(sandbox)) as grants:
-        _add(sandbox, grants, name, from_env, **({"agent": agent} if agent else {}))
+        url = secret.binding.url if from_env else None
+        _add(sandbox, grants, name, from_env, url, **({"agent": agent} if agent else {}))
         grants.placeholders.setdefault(name, secret.binding.new_placeholder())
 
 
-def _add(sandbox: SandboxRecord, grants: _GrantsFile, name: str, from_env: str | None, **why: str) -> None:
+def _add(
+    sandbox: SandboxRecord, grants: _GrantsFile, name: str, from_env: str | None, url: str | None, **why: str
+) -> None:
     """A grant that cannot be recorded is not made."""
-    if (name, from_env) not in grants.granted.items():
-        note(sandbox, "secret", event="granted", secret=name, **why)
+    if (name, from_env) not in grants.granted.items() or grants.gateways.get(name) != url:
+        gateway = {"gateway": url} if url else {}
+        note(sandbox, "secret", event="granted", secret=name, **why, **gateway)
         grants.granted[name] = from_env
+        grants.gateways.pop(name, None)
+        grants.gateways |= {name: url} if url else {}
 
 
 def revoke(sandbox: SandboxRecord, name: str) -> bool:
@@ -137,4 +176,4 @@ def pass_on(parent: SandboxRecord, child: SandboxRecord, *, with_grants: bool) -
     with _GrantsFile.edit(_path(child)) as ours:
         ours.placeholders |= theirs.placeholders
         for name, from_env in theirs.granted.items() if with_grants else ():
-            _add(child, ours, name, from_env, parent=parent.name)
+            _add(child, ours, name, from_env, theirs.gateways.get(name), parent=parent.name)

@@ -1,5 +1,6 @@
 """Bindings, which say where a secret may be sent and what it looks like, and those of known services."""
 
+import copy
 import functools
 import secrets
 import string
@@ -11,8 +12,14 @@ from sbx.state import paths
 
 
 class Binding(Section):
-    # Each is a canonical name, maybe after "*." or "**.", then ":PORT".
+    # Each is a canonical name, maybe after "*.", "**." or "*-", then ":PORT".
     hosts: list[str] = []
+    # The base URL of the gateway that takes the key in the service's place. `hosts` then holds its host.
+    url: str | None = None
+    # Whether the value is a set of AWS credentials. They are never sent: the proxy signs with them.
+    signs: bool = False
+    # Further variables for the guest. They are not secret.
+    env: dict[str, str] = {}
     # The package client whose registry is the host, for a service that names none.
     registry: str | None = None
     # What holds the placeholder in the guest.
@@ -44,12 +51,24 @@ class Binding(Section):
 def _covers(pattern: str, destination: str) -> bool:
     if pattern.startswith("**."):
         return destination.endswith(pattern[2:])
-    if pattern.startswith("*."):
-        return destination.partition(".")[2] == pattern[2:]
+    if pattern.startswith("*"):
+        return destination.endswith(pattern[1:]) and destination.count(".") == pattern.count(".")
     return destination == pattern
 
 
+class Service(Binding):
+    # The host's variables that name a gateway, each with the URL that it stands for. {} is its value.
+    url_from: dict[str, str] = {}
+    # The flags that `sbx secret set` needs for it.
+    flags: str = ""
+    # Whether a new secret of this name that is given --host is the user's own, and not this service's.
+    yields_name: bool = False
+
+    def binding(self) -> Binding:
+        return Binding(**{key: copy.copy(getattr(self, key)) for key in Binding.__struct_fields__})
+
+
 @functools.cache
-def known_services() -> dict[str, Binding]:
+def known_services() -> dict[str, Service]:
     files = sorted((paths.shipped("profiles") / "services").glob("*.toml"))
-    return {path.stem: read_toml(path, Binding) for path in files}
+    return {path.stem: read_toml(path, Service) for path in files}

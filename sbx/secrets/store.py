@@ -5,8 +5,10 @@ import os
 import select
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -32,11 +34,17 @@ class Secret(msgspec.Struct, kw_only=True):
     # Or a command that prints the value, and how many seconds its output stays valid.
     command: str | None = None
     ttl: float = 300
+    # Or the profile under which AWS's credential chain finds it.
+    aws_profile: str | None = None
     updated: float = 0
 
     @property
     def is_stored(self) -> bool:
-        return self.backend is not None or self.command is not None
+        return self.backend is not None or self.expires
+
+    @property
+    def expires(self) -> bool:
+        return self.command is not None or self.aws_profile is not None
 
 
 class _Catalogue(Document):
@@ -55,8 +63,8 @@ def find(name: str) -> Secret | None:
     """The stored secret, or else a known service that has no value yet."""
     if secret := stored().get(name):
         return secret
-    binding = known_services().get(name)
-    return Secret(name=name, binding=binding) if binding else None
+    service = known_services().get(name)
+    return Secret(name=name, binding=service.binding()) if service else None
 
 
 def require(name: str) -> Secret:
@@ -65,9 +73,13 @@ def require(name: str) -> Secret:
     raise missing(name)
 
 
+def command_to_set(name: str) -> str:
+    service = known_services().get(name)
+    return f"sbx secret set {name} {service.flags if service else '--host HOST'}".rstrip()
+
+
 def missing(name: str) -> SbxError:
-    flags = "" if name in known_services() else " --host HOST"
-    return NotFoundError(f'there is no secret "{name}"', f"sbx secret set {name}{flags}")
+    return NotFoundError(f'there is no secret "{name}"', command_to_set(name))
 
 
 def checked_value(text: str) -> str:
@@ -81,6 +93,14 @@ def checked_value(text: str) -> str:
             "give only the key or token, as UTF-8",
         )
     return value
+
+
+def check_aws_value(value: str) -> None:
+    if len(value.split()) not in (2, 3):
+        raise UsageError(
+            "AWS credentials are an access key's id, its secret and perhaps a session token, on one line",
+            "or let sbx find them: sbx secret set aws --aws-profile default",
+        )
 
 
 def put(secret: Secret, value: str | None) -> None:
@@ -114,8 +134,11 @@ def remove(name: str) -> None:
 
 def read(secret: Secret) -> str:
     """The value. It blocks: this may ask the keyring or run the secret's command."""
+    if secret.aws_profile is not None:
+        return ask_aws(secret.aws_profile, "credentials")
     if secret.command is not None:
-        return _run_command(secret.name, secret.command)
+        hint = "`sbx secret ls` shows the command; try it on the host"
+        return _run(["/bin/sh", "-c", secret.command], f'the command of secret "{secret.name}"', hint)
     value = backend(secret.backend).get(secret.slot) if secret.backend else None
     if value is None:
         raise SbxError(f'secret "{secret.name}" has no value', f"sbx secret set {secret.name}")
@@ -130,11 +153,16 @@ def trusted_path() -> str:
     return process.clean_path(shared)
 
 
-def _run_command(name: str, command: str) -> str:
+def ask_aws(profile: str, wanted: Literal["credentials", "region"]) -> str:
+    hint = f"on the host, try `aws sts get-caller-identity --profile {profile}`, or `aws sso login`"
+    words = [sys.executable, "-P", "-m", "sbx.secrets.aws", profile, wanted]
+    return _run(words, f'the search for the {wanted} of AWS profile "{profile}"', hint)
+
+
+def _run(words: list[str], what: str, hint: str) -> str:
     """Neither the command nor its output is ever quoted: the guest reads these errors."""
-    hint = "`sbx secret ls` shows the command; try it on the host"
     with subprocess.Popen(
-        ["/bin/sh", "-c", command],
+        words,
         cwd=paths.empty_dir(),
         env=os.environ | {"PATH": trusted_path()},
         stdin=subprocess.DEVNULL,
@@ -145,16 +173,16 @@ def _run_command(name: str, command: str) -> str:
         try:
             output = _output_of(child)
         except TimeoutError:
-            raise SbxError(f'the command of secret "{name}" ran for {_COMMAND_TIMEOUT} s', hint) from None
+            raise SbxError(f"{what} ran for {_COMMAND_TIMEOUT} s", hint) from None
         finally:
             if child.poll() is None:
                 os.killpg(child.pid, signal.SIGKILL)
     if child.returncode and len(output) <= _MAX_OUTPUT:
-        raise SbxError(f'the command of secret "{name}" ended with status {child.returncode}', hint)
+        raise SbxError(f"{what} ended with status {child.returncode}", hint)
     try:
         return checked_value(output.decode(errors="surrogateescape"))
     except UsageError as error:
-        raise SbxError(f'the command of secret "{name}" gave no usable value: {error}', hint) from None
+        raise SbxError(f"{what} gave no usable value: {error}", hint) from None
 
 
 def _output_of(child: "subprocess.Popen[bytes]") -> bytes:

@@ -2,16 +2,19 @@
 
 import asyncio
 import math
-import os
+import re
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from sbx.errors import SbxError
+from sbx.policy.names import HOST_LOOPBACK
 from sbx.secrets import store
-from sbx.secrets.grants import SecretGrant
+from sbx.secrets.gateways import Gateway
+from sbx.secrets.grants import SecretGrant, value_in_environment
 from sbx.secrets.scrub import Scrubber
 from sbx.secrets.services import Binding
+from sbx.secrets.store import Secret
 
 _FETCH_TIMEOUT = 40
 # Per secret. A command may give a new value every few minutes, and each one slows the scrubber.
@@ -41,7 +44,7 @@ class Vault:
         for name in changed:
             self._cached.pop(name, None)
             self._fetching.pop(name, None)
-        self._offered = {name: value for name, value in self._offered.items() if name in now}
+        self._offered = {name: value for name, value in self._offered.items() if name not in changed}
         self.grants = now
         return changed
 
@@ -70,7 +73,7 @@ class Vault:
     def expire(self, name: str) -> None:
         """The upstream rejected it, so a command's value may have run out early."""
         found, grant = self._cached.get(name), self.grants.get(name)
-        if found and grant and grant.secret.command:
+        if found and grant and grant.secret.expires:
             fetched = found.until - grant.secret.ttl
             self._cached[name] = found._replace(until=min(found.until, fetched + 5))
 
@@ -95,24 +98,34 @@ class Vault:
                 raise SbxError("the keyring does not answer", "unlock or restart it") from None
         else:
             value = self._from_environment(grant)
-        self._remember(secret.name, value)
+        if secret.binding.signs:
+            store.check_aws_value(value)
+        self._remember(secret, value)
         if secret.binding not in self._ever_used.setdefault(secret.name, []):
             self._ever_used[secret.name].append(secret.binding)
         if self.grants.get(secret.name) != grant:
             raise SbxError(f'secret "{secret.name}" has just changed', "try again")
         self._cached[secret.name] = _Cached(
-            value, time.monotonic() + (secret.ttl if secret.command else math.inf)
+            value, time.monotonic() + (secret.ttl if secret.expires else math.inf)
         )
         return value
 
-    def _remember(self, name: str, value: str) -> None:
-        earlier = [each for each in self._recent.get(name, ()) if each != value]
-        self._recent[name] = [*earlier, value][-_VALUES_KEPT:]
+    def _remember(self, secret: Secret, value: str) -> None:
+        # Servers of local models take any word as a key, and masking "ollama" would damage their answers.
+        if (
+            re.fullmatch("[A-Za-z-]{1,12}", value)
+            and secret.binding.url
+            and Gateway.at(secret.binding.url).host == HOST_LOOPBACK
+        ):
+            return
+        parts = value.split() if secret.binding.signs else [value]
+        earlier = [each for each in self._recent.get(secret.name, ()) if each not in parts]
+        self._recent[secret.name] = [*earlier, *parts][-_VALUES_KEPT:]
         self.scrubber.keep_only(each for values in self._recent.values() for each in values)
 
     def _from_environment(self, grant: SecretGrant) -> str:
         name = grant.secret.name
-        if value := self._offered.get(name) or os.environ.get(grant.from_env or ""):
+        if value := self._offered.get(name) or value_in_environment(grant.secret, grant.from_env):
             return store.checked_value(value)
         hint = f"sbx secret set {name}"
         if grant.from_env:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sbx.agents import profile, records
-from sbx.agents.profile import Access, Login, Profile
+from sbx.agents.profile import Access, Gateway, Login, Profile
 from sbx.agents.records import Prepared
 from sbx.agents.settings_file import fill, leaves
 from sbx.control.messages import PrepareAgent
@@ -83,14 +83,19 @@ class AgentService(Service):
     def _add(self, agent: Profile, prepared: Prepared) -> None:
         sandbox = self.context.sandbox
         place = {"workspace": sandbox.guest_root}
-        parts: list[tuple[Profile | Access, dict[str, str]]] = [(agent, place)]
+        parts: list[tuple[Profile | Access | Gateway, dict[str, str]]] = [(agent, place)]
         if login := self._login(agent):
             parts.append((login, place))
         elif prepared.key in agent.keys and (key := grants.placeholder(sandbox, prepared.key)):
-            parts.append((agent.keys[prepared.key], place | {"key": key, "key_end": key[-20:]}))
+            access, fields = agent.keys[prepared.key], place | {"key": key, "key_end": key[-20:]}
+            parts.append((access, fields))
+            if prepared.url and access.gateway:
+                parts.append((access.gateway, fields | {"url": prepared.url}))
+        self._env |= prepared.settings
         # Every file is visited, so that a key's settings are removed when the key is.
-        for path in [path for access in agent.keys.values() for path in access.files]:
-            self._settings.setdefault(path, DesiredSettings())
+        for access in agent.keys.values():
+            for path in (*access.files, *(access.gateway.files if access.gateway else ())):
+                self._settings.setdefault(path, DesiredSettings())
         for part, fields in parts:
             self._env |= fill(part.env, fields)
             for path, table in part.files.items():

@@ -40,7 +40,8 @@ class SecretService(Service):
 
     def environment(self) -> dict[str, str]:
         held = self.vault.grants.values()
-        return {name: each.placeholder for each in held for name in each.secret.binding.variables}
+        plain = {name: value for each in held for name, value in each.secret.binding.env.items()}
+        return plain | {name: each.placeholder for each in held for name in each.secret.binding.variables}
 
     def _load(self) -> None:
         try:

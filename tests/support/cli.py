@@ -36,6 +36,7 @@ def environment(top, cache):
         "XDG_CACHE_HOME": str(cache),
         "SBX_RUNTIME_DIR": str(top / "run"),
         "GIT_CONFIG_NOSYSTEM": "1",
+        "AWS_EC2_METADATA_DISABLED": "true",
     }
 
 

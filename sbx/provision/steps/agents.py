@@ -2,20 +2,23 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from sbx import events
 from sbx.agents import profile, records
 from sbx.agents.install_scripts import file_name
 from sbx.agents.profile import Profile
 from sbx.agents.records import Prepared
 from sbx.agents.settings_file import fill
+from sbx.audit.log import note
 from sbx.config.settings import load_settings
 from sbx.control import client, messages
 from sbx.errors import SbxError
-from sbx.provision import briefing
+from sbx.provision import briefing, model_access
 from sbx.provision.agent_install import ensure_layer
-from sbx.provision.rules import set_rules
 from sbx.provision.steps.base import Change, Step
-from sbx.secrets import grants, store
+from sbx.secrets import grants
+from sbx.secrets.services import known_services
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import slots
 
@@ -35,59 +38,32 @@ def launch(
     return [*found.command, *(found.terminal_args if interactive else []), *args], env
 
 
-def _choose_key(change: Change, name: str, agent: Profile) -> str | None:
-    """The one secret that the agent gets. Raises if it needs one and there is none."""
-    if not agent.keys:
-        return None
-    held = [each.secret.name for each in grants.granted(change.sandbox)]
-    if change.sandbox.auth == "login":
-        _check_login(name, agent, [*change.spec.secret, *held])
-        return None
-    earlier = records.prepared(change.sandbox).get(name, Prepared()).key
-    for key in (*change.spec.secret, *(each for each in held if each == earlier), *held, *agent.keys):
-        if key in agent.keys and grants.is_available(key):
-            grants.grantable(key, use_environment=True)
-            return key
-    first, *others = agent.keys
-    known = store.find(first)
-    ways = [f"`sbx secret set {first}`" + (f" (or {', '.join(others)})" if others else "")]
-    ways += [f"set {known.binding.variables[0]}"] if known else []
-    ways += ["pass --auth login to use a subscription"] if agent.login and change.new else []
-    raise SbxError(f"{name} needs an API key, and none is stored", ", or ".join(ways))
+def _choose(change: Change, name: str, agent: Profile) -> Prepared:
+    return model_access.choose(change.sandbox, name, agent, change.spec.secret, change.new)
 
 
-def _check_login(name: str, agent: Profile, secrets: list[str]) -> None:
-    if agent.login is None:
-        raise SbxError(
-            f"{name} cannot sign in by itself, and this sandbox uses --auth login",
-            f"give it a sandbox of its own: sbx run {name} --name {name} --auth key",
-        )
-    if len(agent.keys) == 1 and (key := next(iter(agent.keys))) in secrets:
-        raise SbxError(
-            f'with the secret "{key}" granted, the proxy would refuse the token that {name} signs in with',
-            f"leave out --secret {key}, or `sbx secret revoke {key}`",
-        )
-
-
-def _authorise(sandbox: SandboxRecord, name: str, agent: Profile, key: str | None) -> None:
-    login = agent.login if sandbox.auth == "login" else None
-    access = login or agent.keys.get(key or "")
-    model = [*agent.model, *(access.model if access else [])]
-    set_rules(sandbox, f"profile:{name}", allow=login.allow if login else (), model=model)
-    if key:
-        grants.grant(sandbox, key, use_environment=True, agent=name)
+def _drop_earlier_key(change: Change, name: str, key: str | None) -> None:
+    """Of two kinds of key for one service, the agent might prefer the earlier one's placeholder."""
+    agents = records.prepared(change.sandbox)
+    earlier = agents.pop(name, Prepared()).key
+    needed = (key, *change.spec.secret, *(each.key for each in agents.values()))
+    old, new = (known_services().get(each or "") for each in (earlier, key))
+    same_service = old and new and old.url_from.keys() & new.url_from.keys()
+    if earlier and same_service and earlier not in needed and grants.revoke(change.sandbox, earlier):
+        note(change.sandbox, "secret", event="revoked", secret=earlier)
+        events.notice(f'{name} now uses the key "{key}", so "{earlier}" is revoked.')
 
 
 class AgentStep(Step):
     def check(self, change: Change) -> None:
         if change.agent:
-            _choose_key(change, change.agent, profile.load(change.agent))
+            _choose(change, change.agent, profile.load(change.agent))
 
     def apply(self, change: Change) -> None:
         if not change.agent:
             return
         agent = profile.load(change.agent)
-        prepared = Prepared(key=_choose_key(change, change.agent, agent), programs=agent.programs)
+        prepared = replace(_choose(change, change.agent, agent), programs=agent.programs)
         if agent.install:
             version = prepared.version = records.version_of(change.agent, agent.install)
             # The sandbox keeps its own link to a layer, so a wiped cache needs no new installation.
@@ -96,7 +72,8 @@ class AgentStep(Step):
             ):
                 layer = ensure_layer(change.agent, agent, version, change.builder)
                 slots.want(change.sandbox, change.agent, layer)
-        _authorise(change.sandbox, change.agent, agent, prepared.key)
+        _drop_earlier_key(change, change.agent, prepared.key)
+        model_access.authorise(change.sandbox, change.agent, agent, prepared)
         if records.prepared(change.sandbox).get(change.agent) != prepared:
             with records.SandboxAgents.editing(change.sandbox) as roster:
                 roster.agents[change.agent] = prepared
@@ -110,8 +87,8 @@ class AgentStep(Step):
         personal = (
             str(host_folder(agent.personal)) if agent.personal and load_settings().agents.personal else None
         )
-        note = briefing.text(change.sandbox) if agent.instructions else ""
-        left_out = client.send(change.sandbox, messages.PrepareAgent(change.agent, personal, note))
+        place = briefing.text(change.sandbox) if agent.instructions else ""
+        left_out = client.send(change.sandbox, messages.PrepareAgent(change.agent, personal, place))
         reported = records.SandboxAgents.of(change.sandbox).reported.get(change.agent, [])
         if left_out != reported:
             with records.SandboxAgents.editing(change.sandbox) as roster:
@@ -130,7 +107,9 @@ class AgentStep(Step):
             # A key that was taken away from the parent does not come back in its copy.
             key = prepared.key if prepared.key and grants.placeholder(parent, prepared.key) else None
             try:
-                _authorise(child, name, profile.load(name), key)
+                model_access.authorise(
+                    child, name, profile.load(name), prepared if key else Prepared(settings=prepared.settings)
+                )
             except SbxError as error:
                 events.warn(f'{name} cannot reach its model in "{child.name}": {error.message}; {error.hint}')
 
@@ -149,6 +128,7 @@ class AgentStep(Step):
                     "name": name,
                     "version": each.version,
                     "key": each.key,
+                    "gateway": each.url,
                     "not_copied": roster.reported.get(name, []),
                 }
                 for name, each in roster.agents.items()

@@ -1,7 +1,6 @@
 """Secrets, as `run`, `create` and `fork` deal with them."""
 
 import contextlib
-import os
 from typing import Any
 
 from sbx import events
@@ -19,7 +18,7 @@ def _offer_environment(sandbox: SandboxRecord) -> None:
     values = {
         secret.name: value
         for secret, _, variable in grants.granted(sandbox)
-        if variable and not secret.is_stored and (value := os.environ.get(variable, "").strip())
+        if not secret.is_stored and (value := grants.value_in_environment(secret, variable))
     }
     if values:
         client.send(sandbox, messages.OfferSecrets(values), timeout=60)

@@ -18,7 +18,9 @@ def test_shipped_profiles_are_complete(folders):
     for name in profile.sources().keys() - {"shell"}:
         agent = profile.load(name)
         assert agent.install and agent.login and agent.mcp and agent.personal
-        assert agent.keys and all(store.find(key) and access.model for key, access in agent.keys.items())
+        assert agent.keys and all(
+            store.find(key) and (access.model or access.gateway) for key, access in agent.keys.items()
+        )
 
 
 def test_one_file_adds_or_replaces_an_agent(folders):

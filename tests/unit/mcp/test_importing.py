@@ -5,6 +5,7 @@ import json
 import pytest
 
 from sbx.errors import SbxError
+from sbx.mcp import importing
 from sbx.mcp.importing import read_file
 
 VSCODE = """\
@@ -151,3 +152,32 @@ def test_a_long_string_is_read_and_a_larger_or_deeper_file_is_refused(read):
         read(" " * (65 << 20))
     with pytest.raises(SbxError, match="nested too deeply"):
         read("// why\n" + "[" * 100_000)
+
+
+def test_a_users_restrictions_are_carried_over_or_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEAM", "shop")
+    codex = tmp_path / "config.toml"
+    codex.write_text("""[mcp_servers.a]
+command = "true"
+enabled_tools = ["read", "write"]
+disabled_tools = ["write"]
+env_vars = [{ name = "TEAM" }, { name = "FAR", source = "remote" }]
+default_tools_approval_mode = "prompt"
+[mcp_servers.b]
+url = "https://mcp.example.test/mcp"
+disabled_tools = 5
+""")
+    a, b = importing.read_file(codex, tmp_path)
+    assert [a.server.offers(each) for each in ("read", "write", "other")] == [True, False, False]
+    assert a.server.env == {"TEAM": "shop"}
+    assert all(word in " ".join(a.notes) for word in ("FAR", "default_tools_approval_mode"))
+    assert b.server is None and "disabled_tools" in b.problem
+
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / ".claude"))
+    (tmp_path / ".claude").mkdir()
+    (tmp_path / ".claude/settings.json").write_text('{"permissions": {"deny": ["mcp__a__drop_*", "mcp__b"]}}')
+    entry = {"url": "https://mcp.example.test/mcp", "excludeTools": ["wipe"]}
+    (tmp_path / ".mcp.json").write_text(json.dumps({"mcpServers": {"a": entry, "b": entry}}))
+    a, b = importing.read_file(tmp_path / ".mcp.json", tmp_path)
+    assert a.server.hidden_tools == ["wipe", "drop_*"] and "sbx mcp login a" in a.notes[-1]
+    assert b.problem == "it is switched off there"

@@ -113,3 +113,15 @@ def test_a_certificate_that_the_host_does_not_trust_is_refused(remote, folders):
 
     run(scenario)
     assert not remote.requests
+
+
+def test_no_grant_reaches_a_tool_that_the_imported_settings_leave_out(remote):
+    async def scenario(rig):
+        await rig.offer(server=REMOTE | {"hidden_tools": ["ec*"]})
+        async with rig.client() as client:
+            assert "echo" not in [tool.name for tool in (await client.list_tools()).tools]
+        async with rig.shim() as ask:
+            await ask("initialize", rig.HELLO)
+            assert "does not exist" in json.dumps(await ask("tools/call", {"name": "echo"}))
+
+    run(scenario)

@@ -181,5 +181,5 @@ def test_each_service_has_hosts_and_room_for_a_random_placeholder():
     expected = {"anthropic", "openai", "google", "github", "gitlab", "npm", "huggingface", "openrouter"}
     assert known_services().keys() >= expected
     for binding in known_services().values():
-        assert (binding.hosts or binding.registry) and binding.variables
+        assert (binding.hosts or binding.registry or binding.url_from) and binding.variables
         assert len(binding.new_placeholder()) - len(binding.prefix) >= 20
