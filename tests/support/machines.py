@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import os
 from pathlib import Path
 
@@ -78,3 +79,9 @@ def processes_naming(text):
             if os.fsencode(text) in (words := path.read_bytes()):
                 found.append(words)
     return found
+
+
+def holds(path, text):
+    """Whether a large file, such as a snapshot's memory, has the text anywhere."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as contents:
+        return contents.find(text.encode()) >= 0

@@ -83,9 +83,11 @@ class Anthropic(Model):
     def handle(self, request):
         if request.path == "/v1/messages/count_tokens":
             return _json({"input_tokens": 10})
-        if (request.method, request.path) != ("POST", "/v1/messages"):
+        if request.path == "/api/web/domain_info":
+            return _json({"can_fetch": True})
+        if request.method != "POST" or not request.path.endswith(("/v1/messages", "awPredict")):
             return Reply(404)
-        body = _body(request)
+        body = {"model": "claude"} | _body(request)
         blocks = [
             part for each in body["messages"] if isinstance(each["content"], list) for part in each["content"]
         ]
@@ -128,7 +130,9 @@ class OpenAI(Model):
         self._earlier = {}
 
     def handle(self, request):
-        if request.path != "/v1/responses":
+        if request.path.endswith("/alpha/search"):
+            return _json({"output": "Found on the web"})
+        if not request.path.endswith("/v1/responses"):
             return Reply(404)
         if request.method == "POST":
             return _events(self._respond(_body(request)), named=True)
@@ -162,6 +166,9 @@ class OpenAI(Model):
         if not call:
             content = [{"type": "output_text", "text": self.answer}]
             item = {"type": "message", "id": "msg_0", "role": "assistant", "content": content}
+        elif "command" not in call[2]:
+            script = f"text(await tools.{call[1]}({json.dumps(call[2])}))"
+            item = {"type": "custom_tool_call", "call_id": call[0], "name": "exec", "input": script}
         else:
             arguments = json.dumps({"cmd": call[2]["command"], "login": False, "yield_time_ms": 30000})
             item = {"call_id": call[0], "name": call[1]} | (
@@ -254,14 +261,17 @@ class Copilot(Model):
                 "supports": supports,
             }
             return _json({"object": "list", "data": [model]})
-        if request.path != "/chat/completions":
+        if not request.path.endswith("/chat/completions"):
             return Reply(404)
         body = _body(request)
         tools = [tool.get("function", {}).get("name") for tool in body.get("tools", [])]
         results = [_text(message["content"]) for message in body["messages"] if message["role"] == "tool"]
         message = {"role": "assistant", "content": self.answer}
         if call := self.step(body, tools, results, ("bash",)):
-            function = {"name": call[1], "arguments": json.dumps(call[2] | {"description": "Run it"})}
+            function = {
+                "name": call[1],
+                "arguments": json.dumps(call[2] | ({"description": "Run it"} if call[1] == "bash" else {})),
+            }
             calls = [{"index": 0, "id": call[0], "type": "function", "function": function}]
             message |= {"content": None, "tool_calls": calls}
         choice = {"index": 0, "finish_reason": "tool_calls" if call else "stop"}

@@ -1,6 +1,5 @@
 """The real agents, from npm, in one real guest, against mock models."""
 
-import mmap
 import os
 import secrets
 from types import SimpleNamespace
@@ -8,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import models
+from tests.support.machines import holds
 from tests.support.models import shell
 from tests.support.screen import Window
 from tests.support.upstream import Internet
@@ -59,11 +59,6 @@ def task(world, agent, command):
     assert model.keys == {world.keys[secret]}
     assert world.keys[secret] not in model.conversation + done.stdout + done.stderr
     return model
-
-
-def holds(path, text):
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as contents:
-        return contents.find(text.encode()) >= 0
 
 
 def test_claude_edits_the_project_and_the_key_is_nowhere_in_the_guest(world):

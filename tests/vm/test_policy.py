@@ -11,7 +11,7 @@ from sbx.state import store
 from tests.support.cli import wait_for
 from tests.support.upstream import Internet
 
-HOSTS = ("new", "shop", "bank", "kept", "watched", "paid", "open", "mirror")
+HOSTS = ("new", "shop", "bank", "kept", "watched", "paid", "open", "mirror", "tool")
 
 
 @pytest.fixture(scope="module")
@@ -202,3 +202,10 @@ def test_rules_survive_stop_and_start_and_the_trail_survives_rm(box):
     }
     assert [each["digest"] for each in records if each.get("event") == "bound"][-1] == before["digest"]
     assert box.json("log", "--verify")["records"] == len(records)
+
+
+def test_a_rule_for_a_program_covers_it_and_what_it_starts(box):
+    url = "https://tool.example.test/"
+    box("policy", "allow", "tool.example.test", "--program", "/usr/bin/timeout")
+    assert status(box, url) == "403"
+    assert box.sh(f"timeout 60 curl -sS -o /dev/null -w '%{{http_code}}' {url}") == "200"

@@ -53,7 +53,7 @@ def test_git_and_gh_log_in_with_a_secret_granted_while_running(box, servers):
     box("secret", "set", "github", input=TOKEN)
     box("secret", "grant", "github")
     output = box.sh(
-        "git clone -q https://github.com/acme/shop.git /tmp/shop; cat /tmp/shop/README.md; gh api /user"
+        "git clone -q git@github.com:acme/shop.git /tmp/shop; cat /tmp/shop/README.md; gh api /user"
     )
     assert output.startswith("shop\n") and TOKEN not in output
     assert servers["api.github.com"].requests[-1].headers["Authorization"] == f"token {TOKEN}"
