@@ -50,7 +50,7 @@ def init(agent: str | None = None, *, force: bool = False) -> Path:
         raise AlreadyExistsError(f"{path} already exists", "edit it, or pass --force to replace it")
     if agent is not None:
         profile.load(agent)
-    mounts = [each for each in store.sandboxes() if (each.project, each.workspace) == (str(root), "mount")]
+    mounts = [each for each in store.sandboxes() if each.project == str(root) and each.is_live]
     own = load_settings().files.own_dependencies and all(
         Workspace.of(each).own_dependencies for each in mounts
     )

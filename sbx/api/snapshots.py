@@ -67,6 +67,6 @@ def restore(name: str | None, label: str) -> list[Effect]:
 
 
 def _mention_shared_files(sandbox: SandboxRecord, outcome: str) -> None:
-    if sandbox.shares_folders:
-        shared = sandbox.project if sandbox.workspace == "mount" else "the shared folders"
+    if sandbox.is_live or sandbox.mounts:
+        shared = sandbox.project if sandbox.is_live else "the shared folders"
         events.notice(f"The host's files in {shared} are outside the snapshot, and {outcome}.")

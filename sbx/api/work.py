@@ -17,13 +17,14 @@ from sbx.provision.workspace_access import flag_lines
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import counted, one_line, some
+from sbx.tree.nofollow import below
 from sbx.vm.records import Machine
 from sbx.workspace import apply as applying
 from sbx.workspace import clone, review, work
 from sbx.workspace import pull as pulling
-from sbx.workspace.nofollow import below
 from sbx.workspace.record import Workspace, branch_of
 from sbx.workspace.review import Flag
+from sbx.workspace.sync.record import SyncState
 from sbx.workspace.work import Commit, Work
 
 __all__ = ["Commit", "Flag", "flag_lines"]
@@ -197,7 +198,7 @@ def _changes(found: Work) -> RepositoryChanges:
 
 
 def _warn(sandbox: SandboxRecord, works: Sequence[Work]) -> None:
-    for finding in access.findings(sandbox)[-10:]:
+    for finding in access.findings(sandbox)[-10:] + SyncState.of(sandbox).lines()[-10:]:
         events.warn(finding)
     for stray in (stray for each in works for stray in each.strays[:10]):
         events.warn(f"{stray} is a repository or worktree with work of its own; `sbx cp` can copy it out")
@@ -219,7 +220,7 @@ def pull(
     sandbox = store.require(name)
     if sandbox.workspace != "clone":
         flags = diff(sandbox.id).flags
-        events.notice("Nothing to pull: the project is mounted, so the work is here already.")
+        events.notice("Nothing to pull: the project is shared, so the work is here already.")
         return PullResult(sandbox.project, [], flags)
     scripts, limit, conflicts = access.remote_of(sandbox), access.transfer_limit(), list[str]()
     with Workspace.editing(sandbox) as record, work.fetched(sandbox, record, scripts, limit) as works:
@@ -264,8 +265,8 @@ def sync(name: str | None, *, merge: bool = True) -> list[Synced]:
     """
     sandbox = store.require(name)
     access.require_project(sandbox)
-    if sandbox.workspace == "mount":
-        events.notice("Nothing to send: the project is mounted, so the sandbox sees your commits already.")
+    if sandbox.is_live:
+        events.notice("Nothing to send: the project is shared, so the sandbox sees your commits already.")
         return []
     results = clone.sync(sandbox, access.remote_of(sandbox), merge)
     note(sandbox, "sync", outcomes=[each.outcome for each in results])

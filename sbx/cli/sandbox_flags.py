@@ -20,8 +20,8 @@ Agent = Annotated[
     ),
 ]
 WorkspaceMode = Annotated[
-    Literal["mount", "clone", "none"] | None,
-    typer.Option("--workspace", help="How the project gets in. The default is mount."),
+    Literal["sync", "mount", "clone", "none"] | None,
+    typer.Option("--workspace", help="How the project gets in. The default is sync."),
 ]
 Clone = Annotated[bool, typer.Option("--clone", help="Short for --workspace clone.")]
 Mounts = Annotated[Many, typer.Option("--mount", metavar="HOST[:GUEST][:ro]", help="Share another folder.")]

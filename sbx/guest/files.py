@@ -7,11 +7,11 @@ from typing import Any
 
 from sbx.guest.operations import operation
 
-_AGENT = 1000
-_OWNERS = {"root": 0, "agent": _AGENT}
+AGENT = 1000
+_OWNERS = {"root": 0, "agent": AGENT}
 
 
-def make_folder(path: Path | str, uid: int = _AGENT, gid: int = _AGENT) -> None:
+def make_folder(path: Path | str, uid: int = AGENT, gid: int = AGENT) -> None:
     """Missing parents get the same owner, so that the agent can make a worktree beside the project."""
     if not os.path.isdir(path):
         make_folder(os.path.dirname(path), uid, gid)

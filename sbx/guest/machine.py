@@ -121,9 +121,8 @@ def _workload() -> list[int]:
     return found
 
 
-@operation("shut_down")
-async def shut_down(grace: float) -> None:
-    """End the workload and leave the root filesystem clean. The host then cuts the power."""
+@operation("end_programs")
+async def end_programs(grace: float) -> None:
     await thaw()
     handles = []
     for pid in _workload():
@@ -137,6 +136,12 @@ async def shut_down(grace: float) -> None:
         while not ended.poll(0) and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
     (WORK / "cgroup.kill").write_text("1")
+
+
+@operation("shut_down")
+async def shut_down(grace: float) -> None:
+    """End the workload and leave the root filesystem clean. The host then cuts the power."""
+    await end_programs(grace)
     with contextlib.suppress(OSError):
         fcntl.ioctl(os.open("/", os.O_RDONLY), _FIFREEZE)
 

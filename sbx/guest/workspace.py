@@ -6,12 +6,16 @@ import ctypes
 import glob
 import hashlib
 import os
+import socket
 import struct
+import sys
 from pathlib import Path
 
+from sbx.channel.mux import Stream
+from sbx.channel.relay import relay
 from sbx.guest.disks import libc
-from sbx.guest.files import include_in_gitconfig, make_folder
-from sbx.guest.operations import operation
+from sbx.guest.files import AGENT, include_in_gitconfig, make_folder
+from sbx.guest.operations import answer, operation
 
 _SHARE = "/run/sbx-share"
 _GIT_SETTINGS = "/etc/gitconfig.workspace"
@@ -40,6 +44,10 @@ def _bind(source: str, target: str) -> None:
         os.chmod("/root", 0o711)
 
 
+def _on_disk(target: str) -> str:
+    return f"{_LOCAL}/{hashlib.sha256(os.fsencode(target)).hexdigest()[:16]}"
+
+
 def _forget() -> None:
     """A remount drops every name that is not in use, and the host closes its handle on each."""
     _mount("share", _SHARE, None, _REMOUNT)
@@ -55,7 +63,7 @@ def _set_up(root: str, shared: list[str], local: list[str], git_settings: str, g
         make_folder(root)
     sources = {target: f"{_SHARE}/{number}" for number, target in enumerate(shared)}
     for target in local:
-        sources[target] = f"{_LOCAL}/{hashlib.sha256(os.fsencode(target)).hexdigest()[:16]}"
+        sources[target] = _on_disk(target)
         make_folder(sources[target])
     for target, source in sorted(sources.items()):
         _bind(source, target)
@@ -117,3 +125,16 @@ def _announce(stale: list[str], edited: list[tuple[str, int]]) -> None:
 async def workspace_changed(stale: list[str], edited: list[tuple[str, int]]) -> None:
     """Drop the cached `stale` paths, and notify file watchers of the `edited` ones."""
     await asyncio.to_thread(_announce, stale, edited)
+
+
+@operation("sync", streaming=True)
+async def sync(stream: Stream, root: str) -> None:
+    """It works on the folder behind the mount, so that no mount in the guest can pass for a deletion."""
+    near, far = socket.socketpair()
+    with far:
+        program = [sys.executable, "-E", "-s", "-S", "-m", "sbx.tree.serving", _on_disk(root), str(AGENT)]
+        # The agent's own priority is -10, and the user's programs come first.
+        server = await asyncio.create_subprocess_exec("nice", "-n", "15", *program, stdin=far.fileno())
+    await answer(stream)
+    await relay(stream, *await asyncio.open_unix_connection(sock=near))
+    await server.wait()

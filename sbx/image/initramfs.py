@@ -8,7 +8,7 @@ def guest_archive() -> bytes:
     package = paths.PACKAGE
     recipe = paths.shipped("images")
     files = {"init": (recipe / "init").read_bytes(), "sbx/lib/sbx/__init__.py": b""}
-    for source in (*package.glob("guest/**/*.py"), *package.glob("channel/*.py")):
+    for source in (*package.glob("guest/**/*.py"), *package.glob("channel/*.py"), *package.glob("tree/*.py")):
         files[f"sbx/lib/sbx/{source.relative_to(package)}"] = source.read_bytes()
     for source in (recipe / "guest").rglob("*"):
         if source.is_file() and "__pycache__" not in source.parts:

@@ -30,6 +30,7 @@ _WORDING = {
 }
 _WORKSPACES = {
     "mount": "shares the project folder, writable",
+    "sync": "keeps the project folder in step with the sandbox's copy, both ways",
     "clone": "gives the sandbox a clone, and shares no project folder",
     "none": "gives the sandbox none of the project",
 }

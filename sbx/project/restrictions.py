@@ -3,7 +3,8 @@
 from sbx.config.options import Options
 from sbx.project.file import ProjectFile
 
-_MODES = (None, "mount", "clone", "none")
+# The default is sync, so an untrusted file cannot ask for a mount.
+_MODES = ("mount", None, "sync", "clone", "none")
 
 
 def of(contents: ProjectFile, given: Options) -> ProjectFile:

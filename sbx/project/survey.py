@@ -71,7 +71,7 @@ def generate(root: Path, agent: str | None = None, shares_dependencies: bool = F
     sections = [
         [
             _line("agent", agent, "claude", "what `sbx run` starts"),
-            _line("workspace", "mount", "mount", '"clone" keeps the agent off your files until `sbx pull`'),
+            _line("workspace", "sync", "sync", '"clone" keeps the agent off your files until `sbx pull`'),
             _line("cpus", None, 2),
             _line("memory", "8G" if large else None, "4G"),
             _line("disk", None, "40G"),

@@ -51,9 +51,9 @@ def fork(
 
 
 def _refuse_shared(parent: SandboxRecord) -> None:
-    if parent.workspace == "mount":
+    if parent.is_live:
         raise SbxError(
-            f'"{parent.name}" mounts the project, so its copies would all write to the same files',
+            f'"{parent.name}" shares the project, so its copies would all write to the same files',
             "make a clone and fork that: `sbx create --clone -n base`, then `sbx fork -n base A B`",
         )
     if writable := [mount.host for mount in parent.mounts if not mount.read_only]:

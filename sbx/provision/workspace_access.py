@@ -72,8 +72,8 @@ def flag_lines(flags: Sequence[Flag], most: int | None = None) -> list[str]:
 
 
 def check_share(sandbox: SandboxRecord, at_rest: bool = False) -> None:
-    """Disable the git hooks and config that the guest wrote, also if its supervisor has died."""
-    if sandbox.shares_folders:
+    """Finish syncing, and disable the git hooks and config that the guest wrote into a mount."""
+    if sandbox.is_live or sandbox.mounts:
         try:
             client.send(sandbox, messages.CheckWorkspace(at_rest), timeout=120)
         except NotRunningError:

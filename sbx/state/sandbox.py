@@ -10,7 +10,7 @@ from sbx.errors import UsageError
 from sbx.state import paths
 from sbx.state.files import Document
 
-Mode = Literal["mount", "clone", "none"]
+Mode = Literal["sync", "mount", "clone", "none"]
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
@@ -76,6 +76,11 @@ class SandboxRecord(Document, kw_only=True):
     def guest_root(self) -> str:
         """Where the workspace is in the guest."""
         return "/workspace" if self.workspace == "none" else self.guest_path or self.project
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the guest's edits change the host's project as they are made."""
+        return self.workspace in ("mount", "sync")
 
     @property
     def shares_folders(self) -> bool:

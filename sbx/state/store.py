@@ -88,7 +88,7 @@ def project_root(known: list[SandboxRecord] | None = None) -> Path:
         raise SbxError("the current folder no longer exists", "change to another folder") from None
     known = scan()[0] if known is None else known
     upwards = (here, *here.parents)
-    shared = {each.project for each in known if each.workspace == "mount" and each.created is not None}
+    shared = {each.project for each in known if each.is_live and each.created is not None}
     projects = {each.project for each in known if each.primary}
     if any(str(folder) in shared for folder in upwards):
         return next(folder for folder in upwards if str(folder) in shared or str(folder) in projects)

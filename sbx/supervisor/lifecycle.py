@@ -218,6 +218,7 @@ class Lifecycle:
                     self.context.emit("stopping", message=f"the sandbox is stopping: {reason}")
                 if (self.context.sandbox.run_dir / status.PAUSED).exists():
                     await self.vm.resume()
+                await self._last_sync()
                 await self.vm.shut_down_guest(_GRACE)
             await self.end("stop", reason)
         elif self.machine.resume_from or self.machine.stop_reason:
@@ -225,6 +226,13 @@ class Lifecycle:
                 self.record("lifecycle", event="stop")
             self.machine.resume_from = self.machine.stop_reason = None
             self.machine.store(self.context.sandbox)
+
+    async def _last_sync(self) -> None:
+        """Programs write as they end, and only then is a database whole."""
+        if self.context.sandbox.workspace == "sync":
+            with contextlib.suppress(SbxError):
+                await self.context.guest.call("end_programs", grace=_GRACE, timeout=_GRACE + 20)
+                await self.context.settle(at_rest=True)
 
     async def cut_power(self) -> None:
         """The first step of a forced stop. It skips the lock, which a hung transition may be holding."""

@@ -10,12 +10,14 @@ from sbx.mcp.jail import Jail, RestrictedPaths
 from sbx.mcp.servers import ServerConfig
 from sbx.state import paths, store
 from sbx.state.sandbox import SandboxRecord
-from sbx.workspace.record import shared_folders, writable_folders
+from sbx.workspace.record import reached_folders, writable_folders
 
 
 def guest_writable(sandbox: SandboxRecord | None) -> list[Path]:
     """What any guest can write, and what this sandbox's will once it exists."""
-    own = [Path(folder.host) for folder in shared_folders(sandbox) if not folder.read_only] if sandbox else []
+    own = (
+        [Path(folder.host) for folder in reached_folders(sandbox) if not folder.read_only] if sandbox else []
+    )
     return sorted({*writable_folders(), *own})
 
 
@@ -32,7 +34,7 @@ def _guards(sandbox: SandboxRecord | None, settings: Settings, jail: Jail) -> Re
     hidden, protected = [os.path.realpath(folder()) for folder in own], []
     held = [Path(folder.path) for folder in jail.folders]
     for each in {each.id: each for each in (*store.sandboxes(), sandbox) if each}.values():
-        shared = [Path(folder.host) for folder in shared_folders(each)]
+        shared = [Path(folder.host) for folder in reached_folders(each)]
         if any(one.is_relative_to(other) or other.is_relative_to(one) for one in held for other in shared):
             unreadable, unwritable = guarded_paths(each, settings.files)
             hidden += unreadable

@@ -25,6 +25,7 @@ from sbx.supervisor.ports import PortService
 from sbx.supervisor.secrets import SecretService
 from sbx.supervisor.service import Context
 from sbx.supervisor.sessions import GuestLostError, SessionService
+from sbx.supervisor.sync import SyncService
 from sbx.supervisor.vm import Vm
 from sbx.supervisor.workspace import WorkspaceService
 
@@ -57,6 +58,8 @@ class Operations:
         self._sessions = SessionService(context)
         self._sessions.on_timeout_ignored = self._monitor.stop
         context.services = [*(kind(context) for kind in _SERVICES), self._sessions, self._monitor]
+        # After the monitor, which must be watching the host's disk while the project is copied.
+        context.services.append(SyncService(context))
 
     async def handle(self, request: ControlRequest[Any], caller: ControlCaller) -> object:
         lifecycle, history = self.lifecycle, self._history
@@ -202,6 +205,7 @@ async def ask_service(
         case messages.OfferSecrets(values):
             context.service(SecretService).offer(values)
         case messages.CheckWorkspace(at_rest):
+            await context.service(SyncService).settle()
             await context.service(WorkspaceService).check(at_rest)
         case _:
             raise NotImplementedError(request.op)

@@ -16,7 +16,7 @@ from sbx.state.sandbox import SandboxRecord
 
 def _writable_by_guests(sandbox: SandboxRecord) -> list[Path]:
     everyone = [sandbox, *store.sandboxes()]
-    folders = [each.project for each in everyone if each.workspace == "mount"]
+    folders = [each.project for each in everyone if each.is_live]
     folders += [mount.host for each in everyone for mount in each.mounts if not mount.read_only]
     return [Path(folder) for folder in folders]
 

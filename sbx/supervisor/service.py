@@ -45,6 +45,10 @@ class Context:
         for each in self.services:
             each.on_event(event, details)
 
+    async def settle(self, at_rest: bool = False) -> None:
+        for each in self.services:
+            await each.settle(at_rest)
+
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Run in the background until it ends or the generation does."""
         task = asyncio.create_task(work)
@@ -113,8 +117,11 @@ class Service:
     def on_event(self, event: str, details: dict[str, Any]) -> None:
         """Handle an event of `Context.emit`: "denial", "approval-request", "paused", "stopping", "fatal"."""
 
-    async def command_ended(self) -> None:
-        """Called before a command's exit status is sent to its client."""
+    async def settle(self, at_rest: bool = False) -> None:
+        """Catch up with the workspace: before a command starts, and before its exit status is sent.
+
+        `at_rest`: the workload is frozen or has ended, and the machine is about to be saved or stopped.
+        """
 
     def busy(self) -> bool:
         """Whether this keeps an otherwise idle sandbox from suspending."""

@@ -87,6 +87,7 @@ class SessionService(Service):
         ident, args = os.urandom(4).hex(), msgspec.structs.asdict(request)
         del args["timeout"], args["is_run"]  # these are the host's business
         args["env"] = self.context.environment() | request.env
+        await self.context.settle()
         self._record_start(ident, request)
         if request.timeout is not None:
             self._deadlines.sessions[ident] = time.time() + request.timeout
@@ -134,8 +135,7 @@ class SessionService(Service):
         try:
             if not detached:
                 ended = self._ended(ident, await relay_output(stream, caller))
-                for service in self.context.services:
-                    await service.command_ended()
+                await self.context.settle()
                 caller.send(packets.EXIT, msgspec.json.encode(ended))
         except (ConnectionError, EOFError, ProtocolError) as error:
             if ident in self._timed_out:

@@ -16,10 +16,11 @@ from sbx.process import Process
 from sbx.state.files import write_atomic
 from sbx.state.sandbox import Mount
 from sbx.supervisor.service import Context, Service
+from sbx.tree.nofollow import below
 from sbx.vm.records import Machine
 from sbx.workspace import boot_settings, casing, identity, mounts, share
-from sbx.workspace.nofollow import below
 from sbx.workspace.record import Finding, shared_folders
+from sbx.workspace.watch import SHORT_OF_WATCHES
 
 if TYPE_CHECKING:
     from sbx.workspace.guard import ShareGuard
@@ -30,10 +31,6 @@ log = logging.getLogger(__name__)
 _LOOKUP_RATE = 100_000
 _PER_CALL = 500
 _PAUSE, _MAX_PAUSE = 0.025, 0.5
-_SHORT_OF_WATCHES = (
-    "This host has too few inotify watches for the project, so some new secrets are hidden late. "
-    "`sudo sysctl fs.inotify.max_user_watches=524288` allows more."
-)
 
 
 class WorkspaceService(Service):
@@ -50,7 +47,7 @@ class WorkspaceService(Service):
         if self._guard:
             await asyncio.to_thread(self._guard.sweep, at_rest)
 
-    async def command_ended(self) -> None:
+    async def settle(self, at_rest: bool = False) -> None:
         """Git hooks and config that the guest wrote are disabled before `sbx exec` returns."""
         if self._guard:
             await asyncio.to_thread(self._guard.settle)
@@ -61,7 +58,7 @@ class WorkspaceService(Service):
     def _prepare(self, adopting: bool, loop: asyncio.AbstractEventLoop) -> None:
         sandbox = self.context.sandbox
         self._folders = shared_folders(sandbox)
-        if sandbox.workspace == "mount" and not os.path.isdir(sandbox.project):
+        if sandbox.is_live and not os.path.isdir(sandbox.project):
             raise SbxError(
                 f"the project {sandbox.project} is gone",
                 f"if you moved it, run `sbx relocate {sandbox.name}` in its new place",
@@ -82,7 +79,7 @@ class WorkspaceService(Service):
             guard.on_failure = lambda: loop.call_soon_threadsafe(self._failed)
             guard.start(adopting)
             if guard.short_of_watches:
-                loop.call_soon_threadsafe(self.context.notice, _SHORT_OF_WATCHES)
+                loop.call_soon_threadsafe(self.context.notice, SHORT_OF_WATCHES)
         self._git = identity.for_guest(sandbox)
 
     @property
@@ -134,7 +131,7 @@ class WorkspaceService(Service):
             "workspace",
             root=sandbox.guest_root,
             shared=[folder.guest for folder in self._folders],
-            local=[sandbox.guest_root] if sandbox.workspace == "clone" else local,
+            local=[sandbox.guest_root] if sandbox.workspace in ("clone", "sync") else local,
             git_settings=self._git.settings,
             git_ignore=self._git.ignore + identity.ignoring(hidden[:5000]),
         )

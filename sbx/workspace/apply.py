@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from sbx.errors import ConfirmationNeededError, SbxError
 from sbx.text import some
-from sbx.workspace import git, lfs, nofollow, trees
+from sbx.tree import nofollow
+from sbx.workspace import git, lfs, trees
 from sbx.workspace.capture import enter_files, filters, foreign_filters, is_plain
 from sbx.workspace.guest_scripts import TransferLimit
 from sbx.workspace.trees import Change, ConflictError, Version

@@ -11,7 +11,7 @@ from sbx.workspace.record import Workspace
 
 def wanted(sandbox: SandboxRecord, settings: Settings) -> dict[str, bool | list[str]]:
     values: dict[str, bool | list[str]] = {"start": GuestHooks.of(sandbox).start, "nested": settings.nested}
-    if sandbox.workspace == "mount":
+    if sandbox.is_live:
         record = Workspace.of(sandbox)
         values["guest_only"] = sorted({*settings.files.guest_only, *record.guest_only})
         values["own_dependencies"] = settings.files.own_dependencies and record.own_dependencies

@@ -6,7 +6,8 @@ import shutil
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from sbx.workspace import git, lfs, nofollow, trees
+from sbx.tree import nofollow
+from sbx.workspace import git, lfs, trees
 from sbx.workspace.git import Git
 from sbx.workspace.trees import Version
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sbx.workspace.watch import FileEvent
+from sbx.tree.inotify import FileEvent
 
 # A file is reported after this many seconds without a change, so that it is not half written.
 QUIET = 0.05

@@ -14,7 +14,8 @@ from sbx.config.tables import FileSettings
 from sbx.state.files import share
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
-from sbx.workspace import discovery, git, lfs, nofollow, remotes, sources, tars, trees
+from sbx.tree import nofollow
+from sbx.workspace import discovery, git, lfs, remotes, sources, tars, trees
 from sbx.workspace.capture import capture, filters, foreign_filters
 from sbx.workspace.guest_scripts import GuestScripts, bad_reply
 from sbx.workspace.record import Workspace, branch_of

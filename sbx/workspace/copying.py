@@ -12,7 +12,8 @@ from typing import BinaryIO
 
 from sbx.errors import SbxError
 from sbx.text import one_line
-from sbx.workspace import nofollow, tars
+from sbx.tree import nofollow
+from sbx.workspace import tars
 from sbx.workspace.guest_scripts import TransferLimit, bad_reply
 
 _MAX_DEPTH = 200

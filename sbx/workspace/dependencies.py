@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from sbx.workspace import git, nofollow, scan
+from sbx.tree import nofollow
+from sbx.workspace import git, scan
 from sbx.workspace.record import Workspace
 
 # By name: the files beside which a tool would make the folder, and further such files at the project's top.

@@ -4,8 +4,8 @@ import os
 
 from sbx.errors import SbxError
 from sbx.state.sandbox import SandboxRecord
+from sbx.tree.nofollow import is_utf8
 from sbx.workspace import git
-from sbx.workspace.nofollow import is_utf8
 from sbx.workspace.record import Repository, Workspace
 from sbx.workspace.secret_files import SecretFilter, named_like_a_secret
 

@@ -16,7 +16,7 @@ from typing import IO, NamedTuple, cast
 from sbx import process
 from sbx.errors import SbxError
 from sbx.state import files
-from sbx.workspace import nofollow
+from sbx.tree import nofollow
 
 _HINT = "`git status` and `git fsck` may say more"
 _NO_HOOKS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.untrackedCache=false", "gc.auto=0")
@@ -257,6 +257,25 @@ def locate(work_tree: str) -> str | None:
             'if you set it up so, run `git worktree repair`, or `git config core.worktree "$PWD"`',
         )
     return git_dir
+
+
+def blobs(places: Iterable[str], paths: Iterable[str]) -> dict[str, str]:
+    """What the index of the nearest repository among `places` has for each path."""
+    work_trees = sorted((place for place in places if os.path.lexists(f"{place}/.git")), key=len)
+    asked: dict[str, list[str]] = {}
+    for path in paths:
+        for place in [place for place in work_trees if nofollow.below(path, place)][-1:]:
+            asked.setdefault(place, []).append(path)
+    found: dict[str, str] = {}
+    for place, wanted in asked.items():
+        repository = Git(named_git_dir(place) or "/dev/null", place, GIT_LITERAL_PATHSPECS="1")
+        for start in range(0, len(wanted), 200):
+            try:
+                done = repository.attempt("ls-files", "-s", "-z", "--", *wanted[start:][:200], timeout=20)
+            except (SbxError, OSError):
+                break
+            found |= {f"{place}/{each.path}": each.blob for each in parse_index(done.stdout)}
+    return found
 
 
 def is_partial(common: str) -> bool:

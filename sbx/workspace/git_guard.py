@@ -14,11 +14,12 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from sbx.errors import SbxError
-from sbx.workspace import git, nofollow, protection, quarantine, scan
+from sbx.tree import nofollow
+from sbx.tree.inotify import FileEvent
+from sbx.workspace import git, protection, quarantine, scan
 from sbx.workspace.masks import PathMasks
 from sbx.workspace.quarantine import Suspect
 from sbx.workspace.record import GuardState
-from sbx.workspace.watch import FileEvent
 
 # Seconds to wait for the event of any write that raced with a replacement.
 _SETTLE_TIME = 0.25
@@ -148,22 +149,7 @@ class GitGuard:
         ]
 
     def blobs(self, paths: Iterable[str]) -> dict[str, str]:
-        """What the nearest repository's index has for each path."""
-        work_trees = sorted((place for place in self.places if os.path.lexists(f"{place}/.git")), key=len)
-        asked: dict[str, list[str]] = {}
-        for path in paths:
-            for place in [place for place in work_trees if nofollow.below(path, place)][-1:]:
-                asked.setdefault(place, []).append(path)
-        found: dict[str, str] = {}
-        for place, wanted in asked.items():
-            repository = git.Git(git.named_git_dir(place) or "/dev/null", place, GIT_LITERAL_PATHSPECS="1")
-            for start in range(0, len(wanted), 200):
-                try:
-                    done = repository.attempt("ls-files", "-s", "-z", "--", *wanted[start:][:200], timeout=20)
-                except (SbxError, OSError):
-                    break
-                found |= {f"{place}/{each.path}": each.blob for each in git.parse_index(done.stdout)}
-        return found
+        return git.blobs(self.places, paths)
 
     def _judge(self, top: str, suspects: list[Suspect], trusting: bool) -> None:
         known = self._state.known

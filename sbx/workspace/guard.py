@@ -20,14 +20,16 @@ from sbx.process import Process
 from sbx.state.booted import Booted
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
-from sbx.workspace import casing, git, nofollow, quarantine, scan
+from sbx.tree import nofollow
+from sbx.tree.inotify import FileEvent
+from sbx.workspace import casing, git, quarantine, scan
 from sbx.workspace.changes import Changes
 from sbx.workspace.git_guard import GitGuard
 from sbx.workspace.hiding import Hider
 from sbx.workspace.masks import PathMasks
-from sbx.workspace.record import Finding, GuardState, Workspace, shared_folders
+from sbx.workspace.record import Finding, GuardState, Workspace, as_mounted, shared_folders
 from sbx.workspace.secret_files import SecretFilter, named_like_a_secret
-from sbx.workspace.watch import FileEvent, Inotify
+from sbx.workspace.watch import Inotify
 
 log = logging.getLogger(__name__)
 
@@ -335,6 +337,7 @@ class ShareGuard:
 
 def guarded_paths(sandbox: SandboxRecord, settings: FileSettings) -> tuple[list[str], list[str]]:
     """The host paths that the sandbox's guest may not read, and those that it may not write."""
+    sandbox = as_mounted(sandbox)
     guard = ShareGuard(sandbox, settings)
     for folder in shared_folders(sandbox):
         if os.path.isdir(folder.host):

@@ -10,7 +10,8 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from sbx.workspace import nofollow, scan
+from sbx.tree import nofollow
+from sbx.workspace import scan
 from sbx.workspace.masks import PathMasks
 from sbx.workspace.secret_files import SecretFilter, plainly_public
 

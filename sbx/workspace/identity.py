@@ -31,6 +31,11 @@ def for_guest(sandbox: SandboxRecord) -> GuestGit:
         settings.append(("core.checkStat", "minimal"))
         # The host's git looks after the repository, and does it faster.
         settings.append(("maintenance.auto", "false"))
+    elif sandbox.workspace == "sync":
+        # The index is shared, and of all that it records only a file's size and time are alike on both sides.
+        settings += [("core.checkStat", "minimal"), ("core.trustCtime", "false")]
+        # The host never drops an object for the guest's sake, so packing here would only double them.
+        settings += [("maintenance.auto", "false"), ("gc.auto", "0")]
     repositories = Workspace.of(sandbox).repositories
     host = git.Git(repositories[0].git_dir if repositories else "/dev/null")
     listed = list(host.labelled_settings("scope"))

@@ -6,7 +6,8 @@ import re
 import tempfile
 from collections.abc import Iterable
 
-from sbx.workspace import git, nofollow
+from sbx.tree import nofollow
+from sbx.workspace import git
 
 _VERSION = b"version https://git-lfs.github.com/spec/v1\n"
 _POINTER = re.compile(re.escape(_VERSION) + rb"(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\nsize \d+\n")

@@ -11,7 +11,7 @@ from sbx import namespaces
 from sbx.errors import SbxError
 from sbx.process import Process, failure
 from sbx.state.sandbox import Mount
-from sbx.workspace.nofollow import below
+from sbx.tree.nofollow import below
 
 HINT = "guarding shared folders needs Linux 5.12; --clone shares none"
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from sbx.errors import SbxError, UsageError
 from sbx.state import paths
 from sbx.state.sandbox import Mount
-from sbx.workspace.nofollow import below, is_utf8
+from sbx.tree.nofollow import below, is_utf8
 
 _CREDENTIALS_AT_HOME = """
     .ssh .gnupg .aws .azure .kube .docker .oci .terraform.d .vault-token .password-store .pki .netrc .pgpass

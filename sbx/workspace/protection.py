@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sbx.workspace import git, nofollow, quarantine
+from sbx.tree import nofollow
+from sbx.workspace import git, quarantine
 
 _FILES = (
     "hooks",
@@ -50,7 +51,7 @@ def of_repository(work_tree: str, git_dir: str, writable: Sequence[str], whole: 
         wanted += [path for name in _FILES if os.path.lexists(path := f"{folder}/{name}")]
         if os.path.isdir(hooks := f"{folder}/hooks"):
             wanted += [path for name in os.listdir(hooks) if os.path.islink(path := f"{hooks}/{name}")]
-    for path in (*wanted, *_named_by_settings(work_tree, git_dir)):
+    for path in (*wanted, *named_by_settings(work_tree, git_dir)):
         actual = os.path.realpath(path)
         found.pinned.add(os.path.normpath(path))
         if reachable(actual) and actual != work_tree:
@@ -58,7 +59,7 @@ def of_repository(work_tree: str, git_dir: str, writable: Sequence[str], whole: 
     return found
 
 
-def _named_by_settings(work_tree: str, git_dir: str) -> Iterator[str]:
+def named_by_settings(work_tree: str, git_dir: str) -> Iterator[str]:
     for origin, key, value in git.Git(git_dir).labelled_settings("origin"):
         if key == "core.hookspath" and value:
             yield os.path.join(work_tree, os.path.expanduser(value))

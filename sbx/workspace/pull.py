@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from sbx.text import counted
-from sbx.workspace import git, lfs, nofollow, tars, trees
+from sbx.tree import nofollow
+from sbx.workspace import git, lfs, tars, trees
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
 from sbx.workspace.sources import HostRepository
 from sbx.workspace.work import Work

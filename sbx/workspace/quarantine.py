@@ -10,7 +10,8 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from sbx.workspace import git, nofollow, scan
+from sbx.tree import nofollow
+from sbx.workspace import git, scan
 
 _KEPT_PREFIX = "sbx-disarmed"
 GIT_DIR_NAMES = ("HEAD", "objects", "refs", "commondir")
@@ -74,7 +75,7 @@ def digest(text: str) -> str:
 
 
 @functools.lru_cache(maxsize=32)
-def _parsed(content: bytes) -> list[tuple[str, str]] | None:
+def parsed_settings(content: bytes) -> list[tuple[str, str]] | None:
     done = git.Git("/dev/null").attempt("config", "-z", "--list", "--no-includes", "-f", "-", input=content)
     return None if done.returncode else git.parse_settings(done.stdout)
 
@@ -86,7 +87,7 @@ def whole_file(path: str) -> Suspect:
         return Suspect(path, "", hashlib.sha256(nofollow.read(path, _MAX_FILE_SIZE) or b"").hexdigest())
 
 
-def _is_harmless(key: str, value: str, git_dir: str, root: str) -> bool:
+def is_harmless(key: str, value: str, git_dir: str, root: str) -> bool:
     if key == "core.worktree":
         return nofollow.below(git.follow(git_dir, os.fsencode(value)), root) is not None
     if key.startswith("branch.") and key.endswith((".remote", ".pushremote")):
@@ -97,10 +98,10 @@ def _is_harmless(key: str, value: str, git_dir: str, root: str) -> bool:
 def _in_file(path: str, name: str, git_dir: str, root: str, at_rest: bool) -> Iterator[Suspect]:
     if name in ("config", "config.worktree"):
         content = nofollow.read(path)
-        if (settings := None if content is None else _parsed(content)) is None:
+        if (settings := None if content is None else parsed_settings(content)) is None:
             yield whole_file(path)
         for key, value in settings or ():
-            if not _is_harmless(key, value, git_dir, root):
+            if not is_harmless(key, value, git_dir, root):
                 yield Suspect(path, key, value)
     elif pattern := _LINES.get(name) or (at_rest and _LINES_AT_REST.get(name)):
         if (content := nofollow.read(path, _MAX_FILE_SIZE)) is None and os.path.lexists(path):
@@ -165,7 +166,7 @@ def move_aside(top: str, suspects: Sequence[Suspect]) -> str:
     nofollow.allow_owner(top)
     nofollow.allow_owner(os.path.dirname(path))
     content = nofollow.read(path, _MAX_FILE_SIZE) if suspects[0].part else None
-    settings = _parsed(content) if content is not None and suspects[0].part != "line" else None
+    settings = parsed_settings(content) if content is not None and suspects[0].part != "line" else None
     if content is None or (settings is None and suspects[0].part != "line"):
         nofollow.rename(path, kept)
         if path.endswith("/commondir") and os.path.basename(os.path.dirname(top)) == "worktrees":

@@ -87,7 +87,7 @@ class GuardState(SandboxDocument, kw_only=True):
 
 
 def shared_folders(sandbox: SandboxRecord) -> list[Mount]:
-    """Everything of the host that the guest sees. The order is fixed: it numbers the folders in the share."""
+    """What the file server shares. The order is fixed: it numbers the folders in the share."""
     if sandbox.workspace != "mount":
         return list(sandbox.mounts)
     folders = [Mount(sandbox.project, sandbox.guest_root), *sandbox.mounts]
@@ -97,7 +97,17 @@ def shared_folders(sandbox: SandboxRecord) -> list[Mount]:
     return folders
 
 
+def as_mounted(sandbox: SandboxRecord) -> SandboxRecord:
+    """A guest reaches a synced project as surely as a mounted one."""
+    return msgspec.structs.replace(sandbox, workspace="mount") if sandbox.is_live else sandbox
+
+
+def reached_folders(sandbox: SandboxRecord) -> list[Mount]:
+    """Everything of the host that the guest sees."""
+    return shared_folders(as_mounted(sandbox))
+
+
 def writable_folders() -> list[Path]:
     """The host paths that some sandbox's guest can write, whether or not it runs now."""
-    shared = (folder for sandbox in store.sandboxes() for folder in shared_folders(sandbox))
+    shared = (folder for sandbox in store.sandboxes() for folder in reached_folders(sandbox))
     return sorted({Path(folder.host) for folder in shared if not folder.read_only})

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sbx.errors import SbxError
 from sbx.state.sandbox import SandboxRecord
-from sbx.workspace import git, nofollow, scan, trees
+from sbx.tree import nofollow
+from sbx.workspace import git, scan, trees
 from sbx.workspace.record import Workspace
 
 if TYPE_CHECKING:

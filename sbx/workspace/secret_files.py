@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from sbx.errors import UsageError
-from sbx.workspace.nofollow import below
+from sbx.tree.nofollow import below
 
 _KEY = re.compile(r".*\.(key|pem|p8|p12|pfx|ppk|jks|keystore|kdbx)", re.I | re.DOTALL)
 _SECRET = re.compile(

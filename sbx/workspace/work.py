@@ -14,7 +14,8 @@ from typing import BinaryIO, NamedTuple
 from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
 from sbx.state.sandbox import SandboxRecord
-from sbx.workspace import git, nofollow, sources, trees
+from sbx.tree import nofollow
+from sbx.workspace import git, sources, trees
 from sbx.workspace.capture import capture
 from sbx.workspace.clone import exclusion_rule
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply

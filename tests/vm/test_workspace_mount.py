@@ -39,7 +39,7 @@ def shop(module_sbx):
         echo KEY=hunter2 | tee .env api/.env.local private/notes ../outside/secret
         echo host >node_modules/own; echo rows >../rows/table""",
     )
-    sbx("create", "--hide", "private", "--mount", "../rows:/data:ro")
+    sbx("create", "--workspace", "mount", "--hide", "private", "--mount", "../rows:/data:ro")
     return sbx
 
 

@@ -47,7 +47,7 @@ def _relocate(sandbox: SandboxRecord, project: str) -> SandboxRecord:
         return project + path.removeprefix(old) if Path(path).is_relative_to(old) else path
 
     _check_move(sandbox, project)
-    if sandbox.shares_folders and state_of(sandbox) != "stopped":
+    if (sandbox.is_live or sandbox.mounts) and state_of(sandbox) != "stopped":
         events.notice(f'Stopping "{sandbox.name}", which still has the old folder open')
         client.start_and_send(sandbox, messages.Stop())
     with Workspace.editing(sandbox) as workspace:
@@ -81,7 +81,7 @@ def _check_move(sandbox: SandboxRecord, project: str) -> None:
     if sandbox.workspace == "none":
         return
     mounts.check_shareable(project)
-    if sandbox.workspace == "mount":
+    if sandbox.is_live:
         casing.check_shareable(project)
     for repository in Workspace.of(sandbox).repositories[:1]:
         git_dir = git.locate(project)

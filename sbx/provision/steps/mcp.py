@@ -99,7 +99,7 @@ class McpStep(Step):
 
     def started(self, change: Change) -> None:
         """A server that runs for another sandbox may be pointed at a folder that this guest can now write."""
-        if change.new and change.sandbox.shares_folders:
+        if change.new and (change.sandbox.is_live or change.sandbox.mounts):
             for other in store.sandboxes():
                 if other.id != change.sandbox.id and grants_path(other).exists():
                     with contextlib.suppress(SbxError):

@@ -57,7 +57,7 @@ class ProjectStep(Step):
             _set_variables_and_agent(sandbox, *old_and_new)
         else:
             _set_rules(change)
-        if sandbox.workspace == "mount":
+        if sandbox.is_live:
             with Workspace.editing(sandbox) as record:
                 record.guest_only = file.parse(text, Path(sandbox.project)).guest_only
         unmet = _unmet(sandbox, *old_and_new) if old_and_new else {}
@@ -102,7 +102,7 @@ def _untrusted_restrictions(root: Path, flags: Options, defaults: Defaults, has_
         if not has_trusted and (flags.workspace or defaults.workspace) is None:
             raise SbxError(
                 f"{file.NAME} may ask for a clone, and cannot be read: {error}",
-                "correct it, or choose with --clone or --workspace mount",
+                "correct it, or choose with --clone or --workspace sync",
             ) from None
         contents = None
     stricter = restrictions.of(contents or ProjectFile(), defaults)

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from sbx import events
+from sbx.config.settings import load_settings
 from sbx.errors import SbxError, UsageError
-from sbx.provision import cloning
+from sbx.provision import cloning, power
 from sbx.provision import workspace_access as access
 from sbx.provision.steps.base import Change, Step
 from sbx.state import store
@@ -14,6 +15,7 @@ from sbx.state.booted import Booted
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import counted, some
 from sbx.workspace.record import GuardState, Workspace, branch_of, shared_folders
+from sbx.workspace.sync.record import SyncState
 
 # How long a guest may take to report its work when the user did not ask for it.
 _TIMEOUT = 300
@@ -62,6 +64,8 @@ class WorkspaceStep(Step):
             clone.rename_branch(child, access.remote_of(child))
 
     def unsaved_work(self, sandbox: SandboxRecord) -> str | None:
+        if sandbox.workspace == "sync":
+            return _unsynced(sandbox)
         if sandbox.workspace != "clone":
             return None
         from sbx.vm import lineage
@@ -89,6 +93,7 @@ class WorkspaceStep(Step):
         return {
             "shared": shared_folders(sandbox),
             "branch": record.branch,
+            "sync": SyncState.of(sandbox).lines(),
             "disarmed": [str(each) for each in GuardState.of(sandbox).findings],
         }
 
@@ -97,6 +102,8 @@ class WorkspaceStep(Step):
         guarded = "all of .git is" if sandbox.git == "ro" else "git's hooks and settings are"
         lines = {
             "mount": f"Files: {sandbox.project}, live. Secret files are hidden; {guarded} read-only.",
+            "sync": f"Files: {sandbox.project}, synced both ways. Secret files and git's hooks and settings "
+            "stay on their side." + " Commits stay in the sandbox." * (sandbox.git == "ro"),
             "clone": f"Files: a private clone on branch {branch}. `sbx pull` brings it back.",
             "none": "Files: an empty /workspace. `sbx cp` moves files in and out.",
         }
@@ -106,6 +113,20 @@ class WorkspaceStep(Step):
             f"Also shared: {each.host} at {each.guest}{', read-only' * each.read_only}"
             for each in sandbox.mounts
         ]
+
+
+def _unsynced(sandbox: SandboxRecord) -> str | None:
+    try:
+        if SyncState.of(sandbox).armed:
+            power.start(sandbox)
+            access.check_share(sandbox)
+    except SbxError as error:
+        return f"whatever was not synced yet, which cannot be checked ({error.message})"
+    state = SyncState.of(sandbox)
+    if state.problem:
+        return f"whatever was not synced ({state.problem})"
+    only_there = [path for path, why in state.waiting.items() if not why.startswith("on the host")]
+    return f"{some(only_there)} (not synced; `sbx inspect` says why)" if only_there else None
 
 
 def changed_files(sandbox: SandboxRecord, since: float) -> list[str]:
@@ -122,8 +143,8 @@ def _summary(sandbox: SandboxRecord, since: float) -> list[str]:
     from sbx.workspace import pull, review
 
     access.check_share(sandbox)
-    lines = access.findings(sandbox, since)[-_MAX_LINES:]
-    if sandbox.workspace == "mount" and (touched := access.touched(sandbox, since)):
+    lines = access.findings(sandbox, since)[-_MAX_LINES:] + SyncState.of(sandbox).lines(since)[-_MAX_LINES:]
+    if sandbox.is_live and (touched := access.touched(sandbox, since)):
         lines.append(f"{counted(len(touched), 'file')} written in the project; `sbx diff` shows the changes.")
         lines.append(f"  {some(sorted(touched), _MAX_LINES)}")
         lines += access.flag_lines(review.of_files(sandbox, touched), _MAX_LINES)
@@ -152,16 +173,19 @@ def _mention_moved(sandbox: SandboxRecord) -> None:
 def _holding_sbx(sandbox: SandboxRecord) -> str | None:
     """A checkout of sbx, or a project whose virtual environment has it."""
     writable = [each.host for each in sandbox.mounts if not each.read_only]
-    writable += [sandbox.project] if sandbox.workspace == "mount" else []
+    writable += [sandbox.project] if sandbox.is_live else []
     return next(filter(Path(__file__).resolve().is_relative_to, writable), None)
 
 
 def _choose_shares(change: Change) -> None:
     """Fill in what a new sandbox shares, if it may."""
-    from sbx.workspace import casing, discovery, git, mounts, nofollow, secret_files
+    from sbx.tree import nofollow
+    from sbx.workspace import casing, discovery, git, mounts, secret_files
 
     sandbox, options = change.sandbox, change.spec
-    sandbox.workspace, sandbox.git = options.workspace or "mount", options.git or "rw"
+    sandbox.git = options.git or "rw"
+    # Only in a mount does a commit fail, which is how an agent learns that git is read-only.
+    sandbox.workspace = options.workspace or ("mount" if sandbox.git == "ro" else "sync")
     sandbox.mounts = list(dict.fromkeys(map(mounts.parse, options.mount)))
     sandbox.hide = [secret_files.normal_glob(glob, sandbox.project) for glob in options.hide]
     places = [mount.guest for mount in sandbox.mounts] + [sandbox.guest_root]
@@ -170,7 +194,7 @@ def _choose_shares(change: Change) -> None:
         places.pop()  # a mount may stand in for the empty workspace
     else:
         shared.append(sandbox.project)
-    if sandbox.workspace == "mount" and (git_dir := git.locate(sandbox.project)):
+    if sandbox.is_live and (git_dir := git.locate(sandbox.project)):
         shared.append(git.common_dir(git_dir))
     for path in shared:
         if not nofollow.is_utf8(path):
@@ -178,18 +202,29 @@ def _choose_shares(change: Change) -> None:
         mounts.check_shareable(path)
     for folder in (
         *(each.host for each in sandbox.mounts),
-        *[sandbox.project] * (sandbox.workspace == "mount"),
+        *[sandbox.project] * (sandbox.is_live),
     ):
         casing.check_shareable(folder)
     mounts.check_guest_paths(places)
+    if sandbox.workspace == "sync":
+        _check_sync(change)
     if sandbox.workspace == "clone" and not git.locate(sandbox.project):
         raise discovery.no_repository(sandbox)
-    if (
-        sandbox.workspace == "mount"
-        and sandbox.git == "ro"
-        and not os.path.lexists(f"{sandbox.project}/.git")
-    ):
+    if sandbox.is_live and sandbox.git == "ro" and not os.path.lexists(f"{sandbox.project}/.git"):
         raise SbxError(f"--git ro needs a repository, and {sandbox.project} is none", "run `git init` first")
+
+
+def _check_sync(change: Change) -> None:
+    from sbx.project import file
+    from sbx.workspace.sync import support
+
+    sandbox = change.sandbox
+    own = file.parse(change.spec.project_file or "", Path(sandbox.project)).guest_only
+    if why := support.obstacle(sandbox.project, load_settings().files, own):
+        if change.spec.workspace:
+            raise SbxError(f"{sandbox.project} cannot be synced: {why}", "use --workspace mount, or --clone")
+        events.notice(f"The project is mounted instead of synced, because {why}.")
+        sandbox.workspace = "mount"
 
 
 def _differing_flag(change: Change) -> str | None:

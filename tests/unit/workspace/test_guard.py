@@ -255,7 +255,7 @@ def test_edits_are_announced_once_and_ignored_trees_cost_nothing(bench, shared):
     bench.host("echo x >>list")
     soon(lambda: hears("list"))
     assert [Path(path).name for path in heard] == ["README", "list"]
-    watches = Path(f"/proc/self/fdinfo/{jail.guard._watch._handle}").read_text()
+    watches = Path(f"/proc/self/fdinfo/{jail.guard._watch.handle}").read_text()
     assert all(
         f"ino:{(bench.project / name).stat().st_ino:x} " not in watches
         for name in ("build/deep", "node_modules")

@@ -1,0 +1,114 @@
+"""The messages of a sync. The host asks and the guest answers, or between answers says that it has news.
+
+What arrives is checked here, since the guest may say anything.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+from sbx.tree import versions
+from sbx.tree.reading import Reader
+from sbx.tree.versions import CHUNK, Item
+
+MAX_PATHS = 500_000
+_MAX_MESSAGE, _MAX_TABLE = 16 << 20, 128 << 20
+_PAGE = 1000
+_NEWS = b"!"
+
+
+class WireError(Exception):
+    pass
+
+
+def checked_path(path: object) -> str:
+    if isinstance(path, str) and "\0" not in path and not {"", ".", ".."}.intersection(path.split("/")):
+        with contextlib.suppress(UnicodeError):
+            # Escaped bytes could spell a name that a rule knows only in its ordinary form.
+            if os.fsdecode(os.fsencode(path)) == path:
+                return path
+    raise WireError("a path leads out of the project")
+
+
+class Wire:
+    def __init__(self, handle: int) -> None:
+        self.connection = Connection(handle)
+        self.has_news = False
+
+    def announce(self) -> None:
+        self.connection.send_bytes(_NEWS)
+
+    def send(self, value: Any) -> None:
+        self.connection.send_bytes(json.dumps(value).encode())
+
+    def _receive(self) -> bytes:
+        data = self.connection.recv_bytes(_MAX_MESSAGE)
+        if data == _NEWS:
+            self.has_news = True
+            return self.connection.recv_bytes(_MAX_MESSAGE)
+        return data
+
+    def receive(self) -> Any:
+        return _parsed(self._receive())
+
+    def send_table(self, table: Mapping[str, str]) -> None:
+        rows = iter(table.items())
+        while page := dict(itertools.islice(rows, _PAGE)):
+            self.send(page)
+        self.send({})
+
+    def receive_table(self) -> dict[str, str]:
+        """Texts by path."""
+        table: dict[str, str] = {}
+        size = 0
+        while page := _parsed(data := self._receive()):
+            if not isinstance(page, dict) or not all(isinstance(each, str) for each in page.values()):
+                raise WireError("a list of files cannot be read")
+            table.update(zip(map(checked_path, page), page.values(), strict=True))
+            if len(table) > MAX_PATHS or (size := size + len(data)) > _MAX_TABLE:
+                raise WireError(f"it has more than {MAX_PATHS:,} files and folders")
+        return table
+
+    def send_item(self, item: Item, expected: str = "") -> None:
+        self.send([item.path, item.version, item.modified, item.size(), expected])
+        for chunk in item.chunks():
+            self.connection.send_bytes(chunk)
+
+    def receive_items(self, folder: Reader, trusting: bool = False) -> Iterator[tuple[Item, str]]:
+        """Until an empty message. Each item's content is good until the next."""
+        while header := self.receive():
+            match header:
+                case [path, str(version), int(modified), int(size), str(expected)] if (
+                    versions.is_valid(version)
+                    and 0 <= size <= folder.scope.max_size
+                    and abs(modified) < 2**63
+                ):
+                    pass
+                case _:
+                    raise WireError("a file's description cannot be read")
+            with folder.buffer(size) as content:
+                if trusting:
+                    content.writelines(self._chunks(size))
+                else:
+                    actual = versions.of(version.partition(":")[0], self._chunks(size), content)
+                    if (versions.is_file(version) or versions.is_link(version)) and actual != version:
+                        raise WireError("a file does not match its digest")
+                yield Item(checked_path(path), version, content, modified), expected
+
+    def _chunks(self, left: int) -> Iterator[bytes]:
+        while left:
+            if not (chunk := self.connection.recv_bytes(min(left, CHUNK))):
+                raise WireError("a file is shorter than announced")
+            left -= len(chunk)
+            yield chunk
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        raise WireError("a message cannot be read") from None

@@ -1,0 +1,1 @@
+"""Sync mode: the guest works on its own disk, and changes flow both ways."""

@@ -1,0 +1,78 @@
+"""A sync without a VM: the guest's real program, on a folder of this machine."""
+
+import os
+import socket
+import subprocess
+import sys
+
+from sbx.config.tables import FileSettings
+from sbx.state.booted import Booted
+from sbx.state.sandbox import SandboxRecord
+from sbx.tree.wire import Wire
+from sbx.workspace import discovery
+from sbx.workspace.sync.record import SyncState
+from sbx.workspace.sync.session import Session
+
+
+class Pair:
+    """Call it to bring both sides into step."""
+
+    def __init__(self, sbx, settings=None, **record):
+        self.sbx, self.host, self.guest = sbx, sbx.project, sbx.top / "guest"
+        self.settings = settings or FileSettings()
+        self.guest.mkdir()
+        self.record = SandboxRecord(
+            id="0123456789ab", name="shop", project=str(self.host), workspace="sync", **record
+        )
+        self.record.store()
+        discovery.discover(self.record).store(self.record)
+        Booted(settings={"own_dependencies": True, "guest_only": ["out"]}).store(self.record)
+        self.conflicts = []
+        self.connect()
+
+    def connect(self, after_crash=False):
+        near, far = socket.socketpair()
+        with far:
+            program = [sys.executable, "-S", "-m", "sbx.tree.serving", str(self.guest), str(os.geteuid())]
+            self.server = subprocess.Popen(program, stdin=far, env=self.sbx.env)
+        self.session = Session(self.record, Wire(near.detach()), self.conflicts.append)
+        self.session.open(self.settings, after_crash)
+        self.session.settle(save=True)
+
+    def close(self, kill=False):
+        if kill:
+            self.server.kill()
+        self.session.close()
+        assert self.server.wait() == 0 or kill
+
+    def __call__(self):
+        self.session.settle()
+
+    @property
+    def waiting(self):
+        return SyncState.of(self.record).waiting
+
+    def run(self, side, script):
+        done = subprocess.run(
+            ["bash", "-ec", script], cwd=side, env=self.sbx.env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def on_host(self, script):
+        return self.run(self.host, script)
+
+    def in_guest(self, script):
+        return self.run(self.guest, script)
+
+
+def listing(top):
+    """All but git's own files."""
+    found = {}
+    for folder, folders, names in os.walk(top):
+        folders[:] = [name for name in folders if name != ".git"]
+        for name in {*folders, *names} - {".git"}:
+            path = top / folder / name
+            what = os.readlink(path) if path.is_symlink() else None if path.is_dir() else path.read_bytes()
+            found[str(path.relative_to(top))] = what
+    return found

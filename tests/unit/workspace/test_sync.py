@@ -1,0 +1,272 @@
+"""Working files in sync mode."""
+
+import contextlib
+import os
+import random
+import shutil
+import sqlite3
+import stat
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from sbx.config.tables import FileSettings
+from sbx.config.units import Size
+from sbx.errors import SbxError
+from sbx.state.sandbox import Mount
+from tests.support import writers
+from tests.support.syncing import Pair, listing
+
+SIDES = pytest.mark.parametrize(("one", "other"), [("host", "guest"), ("guest", "host")])
+
+
+@pytest.fixture
+def start(folders):
+    pairs = []
+    folders.init_repository()
+    yield lambda *args, **how: pairs.append(Pair(folders, *args, **how)) or pairs[-1]
+    for each in pairs:
+        each.close()
+
+
+@pytest.fixture
+def pair(start):
+    return start()
+
+
+def copies(side, name):
+    return [path.read_text() for path in side.glob(f"{name}.sbx-conflict-*")]
+
+
+@SIDES
+def test_every_kind_of_change_crosses(pair, one, other):
+    one, other = getattr(pair, one), getattr(pair, other)
+    for script in (
+        "mkdir -p a/b empty; echo 1 > a/b/f; ln -s /etc a/link; head -c 3000000 /dev/urandom > big",
+        "echo 2 > a/b/f; echo more >> big; : > nothing; touch $'odd\\n\\xff name' ./-rf",
+        "mv a c; chmod 755 big; ln -sfn b c/link",
+        "rm -r c; echo file > c; rm big; mkdir big; echo x > big/x; rm nothing; ln -s c nothing",
+        "rm -r big c empty",
+    ):
+        pair.run(one, script)
+        expected = listing(one)
+        pair()
+        assert listing(other) == listing(one) == expected
+    assert not pair.conflicts and not pair.waiting
+
+
+@SIDES
+def test_permissions_and_times_cross_but_set_id_bits_do_not(pair, one, other):
+    pair.run(getattr(pair, one), "echo x > f; chmod 6750 f; touch -d @1000000000.5 f")
+    pair()
+    found = (getattr(pair, other) / "f").stat()
+    assert (stat.S_IMODE(found.st_mode), found.st_mtime) == (0o750, 1000000000.5)
+
+
+@SIDES
+def test_an_edit_that_keeps_size_and_time_crosses(pair, one, other):
+    for text in "123":
+        pair.run(getattr(pair, one), f"echo {text} > f; touch -d @5 f")
+        pair()
+        assert (getattr(pair, other) / "f").read_text() == f"{text}\n"
+
+
+def test_both_versions_of_a_conflict_are_kept_on_both_sides(pair):
+    pair.on_host("echo mine > README.md; echo same > s")
+    pair.in_guest("echo theirs > README.md; echo same > s")
+    pair()
+    assert listing(pair.host) == listing(pair.guest)
+    assert (pair.host / "README.md").read_text() == "mine\n" and copies(pair.host, "README.md") == [
+        "theirs\n"
+    ]
+    assert [each.path for each in pair.conflicts] == ["README.md"]
+
+
+@SIDES
+def test_a_change_wins_over_a_deletion_and_a_folder_over_a_file(pair, one, other):
+    pair.on_host("mkdir d; echo 1 > d/kept; echo 1 > d/gone")
+    pair()
+    pair.run(getattr(pair, one), "rm -r d; echo file > x")
+    pair.run(getattr(pair, other), "echo 2 > d/kept; mkdir x; echo inner > x/y")
+    pair()
+    found = listing(pair.host)
+    assert found == listing(pair.guest) and copies(pair.host, "x") == ["file\n"]
+    assert (found["d/kept"], found["x/y"], "d/gone" in found) == (b"2\n", b"inner\n", False)
+
+
+@SIDES
+def test_a_file_that_is_being_written_is_not_replaced(pair, one, other):
+    with (getattr(pair, one) / "README.md").open("a") as file:
+        pair.run(getattr(pair, other), "echo other > README.md")
+        pair()
+        assert "a program is writing to it" in pair.waiting["README.md"]
+        file.write("late\n")
+    pair()
+    assert {(pair.host / "README.md").read_text(), *copies(pair.host, "README.md")} == {
+        "other\n",
+        "shop\nlate\n",
+    }
+
+
+def test_changes_made_while_disconnected_cross(pair):
+    pair.close()
+    pair.on_host("echo h > h")
+    pair.in_guest("rm README.md; echo g > g")
+    pair.connect()
+    assert listing(pair.host) == listing(pair.guest) == {"h": b"h\n", "g": b"g\n"}
+
+
+def test_a_rollback_of_the_guest_undoes_nothing_on_the_host(pair):
+    pair.on_host("echo 1 > old")
+    pair()
+    pair.close()
+    pair.run(pair.sbx.top, "mkdir saved; cp -a guest guest.sync saved")
+    pair.connect()
+    pair.in_guest("echo 2 > README.md; echo 2 > new; rm old; git add -A; git commit -qm Later")
+    pair()
+    pair.close()
+    expected = listing(pair.host)
+    pair.run(pair.sbx.top, "find guest guest.sync -mindepth 1 -delete; cp -a saved/. .")
+    pair.connect()
+    assert listing(pair.host) == listing(pair.guest) == expected and not pair.conflicts
+    assert pair.in_guest("git log -1 --format=%s") == "Later"
+
+
+def test_what_a_crash_did_to_the_guest_stays_there(pair):
+    pair.on_host("echo whole > a; echo whole > b")
+    pair()
+    pair.close()
+    pair.in_guest(": > a; echo wh > b; rm README.md")
+    pair.connect(after_crash=True)
+    assert pair.on_host("cat a b README.md") == pair.in_guest("cat a b README.md") == "whole\nwhole\nshop"
+    assert copies(pair.host, "a") == [] and copies(pair.host, "b") == ["wh\n"]
+
+
+def test_a_guest_that_lost_its_folder_deletes_nothing(pair):
+    pair.close()
+    pair.guest.rename(pair.sbx.top / "lost")
+    pair.guest.mkdir()
+    pair.connect()
+    assert listing(pair.host) == listing(pair.guest) == {"README.md": b"shop\n"}
+
+
+def test_a_project_that_was_moved_is_not_taken_for_empty(pair):
+    shutil.move(pair.host, pair.sbx.top / "moved")
+    pair.host.mkdir()
+    with pytest.raises(SbxError, match="moved or replaced"):
+        pair()
+    assert (pair.guest / "README.md").exists()
+
+
+def test_each_side_has_its_own_secrets_and_dependencies(start):
+    pair = start(hide=["private/"])
+    script = """mkdir -p private web/node_modules out env; touch env/pyvenv.cfg
+    for file in .env a.key private/p web/node_modules/m out/o env/e; do echo %s > $file; done"""
+    pair.on_host(script % "host" + "; echo x > .env.example; echo host > prod.txt; ln -s prod.txt .env.prod")
+    before = listing(pair.host)
+    pair()
+    assert listing(pair.guest) == {"README.md": b"shop\n", ".env.example": b"x\n", "web": None}
+    pair.in_guest(script % "guest" + "; echo guest > prod.txt")
+    pair()
+    assert listing(pair.host) == before and (pair.guest / ".env").read_text() == "guest\n"
+    pair.in_guest("echo guest > .env.local; git add -f .env; git commit -qm Mine")
+    pair()
+    pair.in_guest("rm -r .env private web")
+    pair()
+    assert listing(pair.host) == before and not (pair.guest / ".env").exists() and not pair.waiting
+
+
+@SIDES
+def test_a_file_with_a_secrets_name_crosses_once_git_tracks_it(pair, one, other):
+    one, other = getattr(pair, one), getattr(pair, other)
+    pair.run(one, "echo fixture > test.key")
+    pair()
+    assert not (other / "test.key").exists()
+    pair.run(one, "git add test.key")
+    pair()
+    assert (other / "test.key").read_text() == "fixture\n"
+
+
+def test_tracked_files_cross_whatever_their_folder_is_called(folders, start):
+    (folders.project / "fixtures/node_modules").mkdir(parents=True)
+    (folders.project / "fixtures/node_modules/m.js").write_text("1")
+    folders.git("add", ".")
+    assert (start().guest / "fixtures/node_modules/m.js").exists()
+
+
+def test_nothing_is_written_through_a_link_or_into_a_read_only_mount(folders, start):
+    (outside := folders.top / "outside").mkdir()
+    (outside / "secret").write_text("secret")
+    (folders.project / "docs").mkdir()
+    pair = start(mounts=[Mount(str(folders.project / "docs"), "/docs", True)])
+    pair.on_host(f"ln -s {outside} d")
+    pair.in_guest("mkdir d; echo x > d/x; echo x > d/secret; echo x > docs/x")
+    pair()
+    assert listing(outside) == {"secret": b"secret"} and listing(pair.host / "docs") == {}
+    assert pair.waiting == {"docs/x": "it is in a read-only mount"}
+
+
+def test_a_file_past_the_limit_stays_and_is_reported(start):
+    pair = start(FileSettings(max_transfer=Size(100_000)))
+    pair.in_guest("truncate -s 1T huge")
+    pair()
+    assert pair.waiting == {"huge": "in the sandbox, it is larger than files.max_transfer"}
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_containers_private_folder_stays_in_the_guest(pair):
+    pair.in_guest("mkdir pg; echo 1 > pg/version")
+    pair()
+    pair.in_guest("chown -R 999 pg; chmod 700 pg; echo 2 > pg/version; echo 2 > pg/more")
+    pair()
+    assert listing(pair.host / "pg") == {"version": b"1\n"} and list(pair.waiting) == ["pg"]
+
+
+def rows(path):
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        return {row for (row,) in database.execute("select * from t")}
+
+
+@SIDES
+@pytest.mark.parametrize("journal", ["wal", "delete"])
+def test_a_database_crosses_only_at_rest(pair, one, other, journal):
+    one, other = getattr(pair, one), getattr(pair, other)
+    with contextlib.closing(sqlite3.connect(one / "db", isolation_level=None)) as database:
+        database.executescript(f"pragma journal_mode={journal}; create table t(x); insert into t values(1)")
+    pair()
+    with contextlib.closing(sqlite3.connect(one / "db", isolation_level=None)) as database:
+        database.execute("insert into t values(2)")
+        pair()
+        assert "the database is in use" in pair.waiting["db"]
+        assert rows(other / "db") == {1} and [each.name for each in other.glob("db*")] == ["db"]
+        pair()
+        database.execute("insert into t values(3)")
+    pair()
+    assert rows(other / "db") == {1, 2, 3} and not pair.waiting and not pair.conflicts
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_writers_on_both_sides_and_kills_lose_no_write(pair, seed):
+    chance = random.Random(seed)
+    running = [
+        subprocess.Popen(
+            [sys.executable, writers.__file__, side, str(seed), "300"],
+            cwd=getattr(pair, side),
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for side in ("host", "guest")
+    ]
+    while any(each.poll() is None for each in running):
+        threading.Timer(chance.uniform(0.05, 0.8), pair.server.kill).start()
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                pair()
+        pair.close(kill=True)
+        pair.connect()
+    written = {word for each in running for word in each.communicate()[0].split()}
+    pair()
+    assert len(written) == 600 and listing(pair.host) == listing(pair.guest) and not pair.waiting
+    assert written - writers.words_in(pair.host) == set()
