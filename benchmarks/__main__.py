@@ -17,7 +17,7 @@ def main(names):
     sbx = Sbx(CACHE)
     try:
         # The image and both templates are made first, so that no benchmark times that.
-        sbx("create", "-n", "mounted")
+        sbx("create", "-n", "mounted", "--workspace", "mount")
         sbx("create", "--workspace", "none")
         print(describe_machine(sbx.json("inspect")["accel"], sbx.json("doctor", check=False)))
     finally:

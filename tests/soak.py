@@ -160,13 +160,13 @@ class Soak:
     def create(self, name):
         if len(self.files) >= MOST_SANDBOXES:
             return self.rm(name)
-        new, mode = self.fresh("box"), self.chance.choice(["none", "clone", "mount"])
+        new, mode = self.fresh("box"), self.chance.choice(["none", "clone", "mount", "sync"])
         return self.adopt_if_made(
             new, self.command(new, "create", "-n", new, "--workspace", mode, "--memory", "1G"), set()
         )
 
     def fork(self, name):
-        if len(self.files) >= MOST_SANDBOXES or self.listing()[name]["workspace"] == "mount":
+        if len(self.files) >= MOST_SANDBOXES or self.listing()[name]["workspace"] in ("mount", "sync"):
             return self.rm(name)
         new = self.fresh("fork")
         return self.adopt_if_made(new, self.command(name, "fork", "-n", name, new), self.files[name])

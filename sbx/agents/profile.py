@@ -178,6 +178,8 @@ class Profile(Section, kw_only=True):
     files: Seeds = {}
     # Rules that hold however the agent signs in: for a model that needs no key, say.
     model: list[str | RuleSpec] = []
+    # Requests, as HOST/PATH, that the agent makes by itself and does well without. A summary leaves them out.
+    needless: list[str] = []
     # Variables that are copied from the host, if it sets them. None may hold a secret.
     from_host: list[str] = []
     # By the name of a secret, in order of preference.

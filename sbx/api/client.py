@@ -45,6 +45,7 @@ class CreateOptions(TypedDict, total=False):
     disk: str
     max_lifetime: str
     env: Mapping[str, str]
+    env_file: Sequence[str]
     mount: Sequence[str]
     hide: Sequence[str]
     git: Literal["rw", "ro"]

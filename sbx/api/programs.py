@@ -33,7 +33,7 @@ class Command(msgspec.Struct):
     timeout: float | None = None
     # The agent that it is.
     label: str = ""
-    # Whether `sbx log --summary` takes it for a run.
+    # Whether `sbx log --summary` takes it for a run, and `sbx undo` gets a checkpoint.
     is_run: bool = False
 
 
@@ -62,6 +62,10 @@ def attach(name: str | None, program: str, size: Size = None) -> AttachedSession
 
 def _request(sandbox: SandboxRecord, command: Command, size: Size, detach: bool = False) -> messages.Exec:
     cloning.finish(sandbox)
+    if command.is_run:
+        from sbx.provision import checkpointing
+
+        checkpointing.before_run(sandbox)
     start = guest_folder(sandbox) if command.from_here else sandbox.guest_root
     return messages.Exec(
         argv=command.argv,

@@ -8,6 +8,7 @@ import msgspec
 
 from sbx.state import paths, store, trash, usage
 from sbx.vm.records import snapshots_dir
+from sbx.workspace import checkpoints
 
 
 class Space(msgspec.Struct):
@@ -28,6 +29,7 @@ def used() -> list[Space]:
         rest = [path for path in sandbox.folder.glob("*") if path != snapshots_dir(sandbox)]
         groups += [("sandbox", sandbox.name, rest), ("snapshots", sandbox.name, [snapshots_dir(sandbox)])]
     groups += [("trash", each.name, [each.folder]) for each in trash.entries()]
+    groups += [("checkpoints", None, [checkpoints.top()])]
     groups += [("logs", None, [paths.log_dir()]), ("other", None, [data, cache])]
     counted: usage.Counted = set()
     found = [Space(kind, name, usage.total(places, counted)) for kind, name, places in groups]

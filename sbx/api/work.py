@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from fnmatch import fnmatchcase
 from typing import Literal
 
 import msgspec
@@ -131,8 +130,11 @@ def diff_with_patches(
 
 
 def from_here(name: str | None, paths: Sequence[str]) -> list[str]:
+    return within(store.require(name).project, paths)
+
+
+def within(project: str, paths: Sequence[str]) -> list[str]:
     """Paths as typed in the current folder, made relative to the project. Outside it they already are."""
-    project = store.require(name).project
     start = os.getcwd() if paths and below(os.getcwd(), project) is not None else project
     found = [below(os.path.normpath(os.path.join(start, path)), project) for path in paths]
     if None in found:
@@ -144,15 +146,11 @@ def _narrow(works: Sequence[Work], flags: list[Flag], paths: Sequence[str]) -> l
     """Returns the flags that are left."""
 
     def wanted(path: str) -> bool:
-        return any(_covers(each, path) for each in paths)
+        return any(review.covers(each, path) for each in paths)
 
     for each in works if paths else ():
         each.narrow(wanted)
     return review.ordered([flag for flag in flags if not paths or wanted(flag.path)])
-
-
-def _covers(chosen: str, path: str) -> bool:
-    return chosen == "." or f"{path}/".startswith(f"{chosen.rstrip('/')}/") or fnmatchcase(path, chosen)
 
 
 @contextlib.contextmanager
@@ -210,7 +208,12 @@ def _warn(sandbox: SandboxRecord, works: Sequence[Work]) -> None:
 
 
 def pull(
-    name: str | None, *, apply: bool = False, paths: Sequence[str] = (), confirmed: bool | list[str] = False
+    name: str | None,
+    *,
+    apply: bool = False,
+    paths: Sequence[str] = (),
+    confirmed: bool | list[str] = False,
+    sign: bool = False,
 ) -> PullResult:
     """Bring a clone's work to branches of the host. `apply` also changes the host's files: all or none.
 
@@ -227,14 +230,14 @@ def pull(
         result = PullResult(sandbox.project, [], _narrow(works, access.flags_of(works), paths))
         changed = [each.source.inside(path) for each in works for path in each.changes] if paths else []
         for chosen in paths:
-            if not any(_covers(chosen, path) for path in changed):
+            if not any(review.covers(chosen, path) for path in changed):
                 raise UsageError(
                     f"the sandbox changed nothing in {chosen}", "`sbx diff --stat` lists the changes"
                 )
         for each in works:
             path = each.source.record.path
             branches, missing = pulling.pull(
-                each, branch_of(sandbox), scripts, limit, lambda: record.store(sandbox)
+                each, branch_of(sandbox), scripts, limit, lambda: record.store(sandbox), sign
             )
             result.branches += [PulledBranch(path, *branch) for branch in branches]
             record.store(sandbox)

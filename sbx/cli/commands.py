@@ -27,11 +27,15 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "Files and ports": {
         "work": ("diff", "pull", "sync"),
+        "undo": ("undo",),
+        "sharing": ("mount", "hide"),
         "cp": ("cp",),
         "port": ("port",),
         "ssh": ("ssh", "ssh-config", "ssh-proxy"),
     },
-    "What a sandbox may do": {name: (name,) for name in ("policy", "approve", "secret", "mcp", "log", "top")},
+    "What a sandbox may do": {
+        name: (name,) for name in ("policy", "approve", "secret", "sign", "mcp", "log", "top")
+    },
     "Set up": {
         "image": ("image",),
         "profile": ("profile",),

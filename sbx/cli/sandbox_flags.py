@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -52,6 +53,12 @@ Image = Annotated[
     str | None,
     typer.Option("--image", metavar="NAME", help="The image to start from.", autocompletion=names.images),
 ]
+EnvFiles = Annotated[
+    Many,
+    typer.Option(
+        "--env-file", metavar="FILE", help="Give the guest a .env, with placeholders for its secrets."
+    ),
+]
 AuthMode = Annotated[
     Literal["key", "login"] | None,
     typer.Option("--auth", help="With login, the agent signs in by itself and gets no key."),
@@ -79,6 +86,7 @@ def _options(
     disk: flags.Disk = None,
     image: Image = None,
     env: flags.Env = None,
+    env_file: EnvFiles = None,
     auth: AuthMode = None,
     max_lifetime: MaxLifetime = None,
 ) -> "api.lifecycle.Options":
@@ -102,6 +110,7 @@ def _options(
         disk=flags.size(disk),
         image=image,
         env=flags.variables(env),
+        env_file=[os.path.abspath(each) for each in env_file or ()],
         auth=auth,
         max_lifetime=flags.duration(max_lifetime),
     )

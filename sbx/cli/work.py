@@ -1,6 +1,7 @@
 """sbx diff, pull and sync"""
 
 import sys
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +13,7 @@ from sbx.cli import naming, output
 from sbx.cli.flags import Json, Name, Yes
 
 if TYPE_CHECKING:
-    from sbx.api.work import Flag, PatchReader, PullResult, RepositoryChanges, Synced
+    from sbx.api.work import Flag, PullResult, RepositoryChanges, Synced
 
 app = typer.Typer()
 
@@ -31,13 +32,22 @@ def diff(
     base: Annotated[
         str | None, typer.Option(metavar="COMMIT", help="Compare with this commit of the host's instead.")
     ] = None,
+    run: Annotated[
+        bool,
+        typer.Option("--run", help="Show what has changed since the last run began: what undo would undo."),
+    ] = False,
     name: Name = None,
     as_json: Json = False,
 ) -> None:
     """Show the sandbox's commits and uncommitted work, and flag what will run on the host.
 
-    In mount mode that is all that changed since the sandbox was made, your own edits included.
+    Unless it is a clone, that is all that changed since the sandbox was made, your own edits included.
     """
+    if run:
+        if base is not None:
+            raise api.UsageError("--run contradicts --base", "keep one of the two")
+        _show_run(name, context.meta["tail"], stat, as_json)
+        return
     paths = api.work.from_here(name, context.meta["tail"])
     with api.work.diff_with_patches(name, base, paths) as (found, patch):
         if as_json:
@@ -55,8 +65,22 @@ def diff(
         ]
         for each in changed:
             _show_summary(each)
-            _show_patch(each, patch, stat)
+            _show_patch(patch(each, stat), stat)
         if not changed and not found.flags:
+            output.notice("No changes.")
+        _show_flags(found.flags)
+
+
+def _show_run(name: str | None, paths: list[str], stat: bool, as_json: bool) -> None:
+    with api.undo.changes(name, None, api.work.within(api.undo.project_of(name), paths)) as (found, patch):
+        if as_json:
+            flagged = [flag._asdict() for flag in found.flags]
+            output.as_json(output.fields(found, "project", "checkpoint", "files", "git") | {"flags": flagged})
+            return
+        for each in [*found.git, *found.files * stat]:
+            output.result(f"{each.change:<8} {one_line(each.path)}")
+        _show_patch(() if stat else patch())
+        if not (found.files or found.git):
             output.notice("No changes.")
         _show_flags(found.flags)
 
@@ -75,9 +99,9 @@ def _show_summary(changes: "RepositoryChanges") -> None:
     output.result("")
 
 
-def _show_patch(changes: "RepositoryChanges", patch: "PatchReader", stat: bool) -> None:
+def _show_patch(patch: Iterable[bytes], stat: bool = False) -> None:
     coloured = output.has_colour(sys.stdout) and not stat
-    for piece in patch(changes, stat):
+    for piece in patch:
         text = api.visible(piece.decode(errors="backslashreplace"))
         code = _COLOURS.get(text[0]) if coloured and text.endswith("\n") else None
         sys.stdout.write(f"\x1b[{code}m{text[:-1]}\x1b[0m\n" if code else text)
@@ -92,6 +116,9 @@ def _show_flags(flags: "list[Flag]") -> None:
 def pull(
     context: typer.Context,
     apply: Annotated[bool, typer.Option("--apply", help="Also merge the changes into your files.")] = False,
+    sign: Annotated[
+        bool, typer.Option("--sign", help="Also put signed copies of the commits on sbx/NAME+signed.")
+    ] = False,
     name: Name = None,
     yes: Yes = False,
 ) -> None:
@@ -102,7 +129,9 @@ def pull(
     """
     paths = api.work.from_here(name, context.meta["tail"])
     try:
-        _show_pulled(output.confirming(partial(api.work.pull, name, apply=apply, paths=paths), yes))
+        _show_pulled(
+            output.confirming(partial(api.work.pull, name, apply=apply, paths=paths, sign=sign), yes)
+        )
     except api.ConflictError as error:
         _show_pulled(error.result)
         raise

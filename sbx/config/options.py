@@ -24,5 +24,7 @@ class Options(msgspec.Struct, kw_only=True):
     disk: Size | None = None
     image: str | None = None
     env: dict[str, str] = {}
+    # Paths from the top of the project.
+    env_file: list[str] = []
     auth: Literal["key", "login"] | None = None
     max_lifetime: Duration | None = None

@@ -61,7 +61,7 @@ def checked_guest_only(written: list[str]) -> list[str]:
 
 
 class FileSettings(Section):
-    # Whether a mounted workspace keeps node_modules, .venv, target and the like on the guest's disk.
+    # Whether the guest has its own node_modules, .venv, target and the like, unless it has a clone.
     own_dependencies: bool = True
     # Names of further folders to keep there.
     guest_only: list[str] = []
@@ -69,8 +69,13 @@ class FileSettings(Section):
     show: list[str] = []
     # Whether edits on the host reach file watchers in the guest.
     events: bool = True
-    # The most that one `cp` or `pull` accepts from a guest.
+    # The most that one `cp` or `pull` accepts from a guest, and the largest file or project that is synced.
     max_transfer: Size = Size(10 << 30)
+    # Whether each run begins with a checkpoint for `sbx undo`.
+    checkpoints: bool = True
+    # The largest working file in a checkpoint, and the space for all checkpoints of a project.
+    checkpoint_file_size: Size = Size(100 << 20)
+    checkpoint_size: Size = Size(5 << 30)
 
     def __post_init__(self) -> None:
         self.guest_only = checked_guest_only(self.guest_only)

@@ -26,6 +26,7 @@ _WORDING = {
     "packages": "installs in the guest: {}",
     "setup": "runs in the guest, once: {}",
     "start": "runs in the guest, at each boot: {}",
+    "env_file": "gives the guest {}, with placeholders for what looks secret",
     "env": "sets in the guest: {}",
 }
 _WORKSPACES = {

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+from sbx.agents import profile
 from sbx.audit import reader
 from sbx.audit.chain import Record
 from sbx.audit.log import note
@@ -54,9 +55,18 @@ def recall(trail: str, sandbox: SandboxRecord | None, since: float | None) -> li
     ]
 
 
+def _needless() -> set[str]:
+    found = set()
+    for name in profile.sources():
+        with contextlib.suppress(SbxError):
+            found.update(profile.load(name).needless)
+    return found
+
+
 def _activity(trail: str, since: float, until: float, which: Sequence[str]) -> list[str]:
     hosts, secrets, tools, refused = Counter[str](), Counter[str](), Counter[str](), Counter[str]()
     denials, withheld, notes = list[Record](), set[str](), set[str]()
+    needless = _needless()
     for record in reader.records(trail, ["egress", "mcp", "mcp-server"], since):
         if record["time"] > until:
             break
@@ -67,7 +77,7 @@ def _activity(trail: str, since: float, until: float, which: Sequence[str]) -> l
             what = f"{record.get('server')}.{record.get('tool') or record.get('method')}"
             (refused if denied else tools)[what] += count
         elif denied:
-            denials.append(record)
+            denials += [] if f"{record.get('host')}{record.get('path')}" in needless else [record]
         else:
             hosts[record.get("host", "other hosts")] += count
             secrets.update(dict.fromkeys(record.get("secrets", ()), count))

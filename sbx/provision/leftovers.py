@@ -14,6 +14,7 @@ from sbx.image.initramfs import guest_archive
 from sbx.state import files, paths, store, trash
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import host, templates
+from sbx.workspace import checkpoints
 
 # A draft that is younger may be another command's work in progress.
 _DRAFT_AGE = 6 * 3600
@@ -79,6 +80,12 @@ def _agent_layers() -> Iterator[Leftover]:
             yield Leftover("agent", file)
 
 
+def _checkpoints() -> Iterator[Leftover]:
+    for folder in checkpoints.top().glob("*"):
+        if unused_for(folder) > checkpoints.MAX_AGE and not files.is_locked(folder / "lock"):
+            yield Leftover("checkpoints", folder)
+
+
 def _drafts() -> Iterator[Leftover]:
     sandboxes = paths.data_dir() / "sandboxes"
     for folder in (*sandboxes.glob(".*.gone"), *trash.top().glob(".*.gone")):
@@ -102,4 +109,4 @@ def files_unneeded() -> list[Leftover]:
     with store.catalogue_lock():  # or one that moves between the two folders could be missed
         tops = (paths.data_dir() / "sandboxes", trash.top())
         pinned = {link.readlink().name for top in tops for link in top.glob("[!.]*/image")}
-    return [*_images(pinned), *_templates(pinned), *_agent_layers(), *_drafts()]
+    return [*_images(pinned), *_templates(pinned), *_agent_layers(), *_checkpoints(), *_drafts()]

@@ -17,7 +17,7 @@ from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
 
 
-def choose(sandbox: SandboxRecord, name: str, agent: Profile, asked: Sequence[str], new: bool) -> Prepared:
+def choose(sandbox: SandboxRecord, name: str, agent: Profile, asked: Sequence[str]) -> Prepared:
     """`asked` holds the secrets that the command names. Raises if the agent needs a key and there is none."""
     earlier = records.prepared(sandbox).get(name, Prepared())
     if not agent.keys:
@@ -29,7 +29,7 @@ def choose(sandbox: SandboxRecord, name: str, agent: Profile, asked: Sequence[st
                 f"give it a sandbox of its own: sbx run {name} --name {name} --auth key",
             )
         return Prepared(settings=_settings(name, agent, agent.login, earlier.settings))
-    key = _key(sandbox, name, agent, asked, earlier.key, new)
+    key = _key(sandbox, name, agent, asked, earlier.key)
     secret, access = grants.grantable(key, use_environment=True)[0], agent.keys[key]
     gateway = _gateway(name, agent, access, secret)
     settings = _settings(
@@ -38,9 +38,7 @@ def choose(sandbox: SandboxRecord, name: str, agent: Profile, asked: Sequence[st
     return Prepared(key=key, url=str(gateway) if gateway else None, settings=settings)
 
 
-def _key(
-    sandbox: SandboxRecord, name: str, agent: Profile, asked: Sequence[str], earlier: str | None, new: bool
-) -> str:
+def _key(sandbox: SandboxRecord, name: str, agent: Profile, asked: Sequence[str], earlier: str | None) -> str:
     for key, access in agent.keys.items():
         if os.environ.get(access.when or "", "").strip().lower() in ("1", "true", "yes", "on"):
             return key
@@ -56,7 +54,7 @@ def _key(
     known = store.find(first)
     ways = [f"`sbx secret set {first}`" + (f" (or {', '.join(others)})" if others else "")]
     ways += [f"set {known.binding.variables[0]}"] if known else []
-    ways += ["pass --auth login to use a subscription"] if agent.login and new else []
+    ways += ["pass --auth login to use a subscription"] if agent.login else []
     raise SbxError(f"{name} needs an API key, and none is stored", ", or ".join(ways))
 
 

@@ -1,6 +1,7 @@
 """What was asked of a sandbox and is not in force yet. `ls` shows it, so this has to be quick."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from sbx import events
@@ -11,11 +12,17 @@ from sbx.provision import cloning
 from sbx.state.sandbox import SandboxRecord
 
 RESIZABLE = ("cpus", "memory", "disk")
+_CHANGED_BY = {"mount": "sbx mount add", "hide": "sbx hide add", "auth": "sbx run --auth"}
 
 
 def differs(sandbox: SandboxRecord, key: str, value: Any) -> bool:
     if key == "hide":
         return not set(value) <= set(sandbox.hide)
+    if key == "mount":
+        from sbx.project import file
+
+        hosts = (file.resolved_mount(each, Path(sandbox.project)).partition(":")[0] for each in value)
+        return not set(hosts) <= {each.host for each in sandbox.mounts}
     return bool(value != getattr(sandbox, key, None))
 
 
@@ -23,13 +30,18 @@ def of(sandbox: SandboxRecord, state: State) -> list[str]:
     """Sentences about it, each with its remedy."""
     name, lines = sandbox.name, []
     unmet = [key for key, value in Applied.of(sandbox).unmet.items() if differs(sandbox, key, value)]
-    if keys := [key for key in unmet if key not in RESIZABLE]:
+    if keys := [key for key in unmet if key not in (*RESIZABLE, *_CHANGED_BY)]:
         lines.append(
             f'"{name}" keeps the {" and ".join(keys)} that it was created with, whatever sbx.toml says; '
             f"`sbx rm {name}` and run again to change that"
         )
     if keys := [key for key in unmet if key in RESIZABLE]:
         lines.append(f'"{name}" keeps its {" and ".join(keys)}; `sbx resize {name}` changes that')
+    lines += [
+        f'"{name}" keeps its {key}, whatever sbx.toml says; `{_CHANGED_BY[key]}` changes that'
+        for key in unmet
+        if key in _CHANGED_BY
+    ]
     if state != "stopped" and (keys := _waiting_for_boot(sandbox)):
         lines.append(f'"{name}" takes up the new {" and ".join(keys)} at its next boot: `sbx restart {name}`')
     if cloning.is_unfinished(sandbox):

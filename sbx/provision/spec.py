@@ -31,6 +31,11 @@ class Spec(Options, kw_only=True):
     inherit_grants: bool = False
     # Without this, a size that differs from an existing sandbox's is an error.
     resize: bool = False
+    # Without this, a mount or a hidden glob that an existing sandbox lacks is an error.
+    reshare: bool = False
+    # Mounts to end, each by its host's or its guest's path, and globs to hide no longer.
+    unmount: list[str] = []
+    unhide: list[str] = []
     # Whether running programs may be ended for a change that needs a restart.
     may_interrupt: bool = False
     # If False, a sandbox that is not running stays so.

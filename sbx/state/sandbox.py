@@ -1,4 +1,4 @@
-"""What a sandbox is: the record that is fixed at creation, and where its files are."""
+"""What a sandbox is: its record, and where its files are."""
 
 import re
 from pathlib import Path
@@ -30,6 +30,9 @@ class Mount(msgspec.Struct, frozen=True):
     guest: str
     read_only: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.host}:{self.guest}{':ro' * self.read_only}"
+
 
 class SandboxRecord(Document, kw_only=True):
     """Subjects keep what changes (rules, grants, ports) in files of their own in `folder`."""
@@ -44,6 +47,8 @@ class SandboxRecord(Document, kw_only=True):
     workspace: Mode = "mount"
     mounts: list[Mount] = []
     hide: list[str] = []
+    # How often those two have changed. Saved memory suits only the shares that it was saved with.
+    reshared: int = 0
     git: Literal["rw", "ro"] = "rw"
     cpus: int = 2
     memory: int = 4 << 30

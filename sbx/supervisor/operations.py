@@ -25,6 +25,7 @@ from sbx.supervisor.ports import PortService
 from sbx.supervisor.secrets import SecretService
 from sbx.supervisor.service import Context
 from sbx.supervisor.sessions import GuestLostError, SessionService
+from sbx.supervisor.signing import SigningService
 from sbx.supervisor.sync import SyncService
 from sbx.supervisor.vm import Vm
 from sbx.supervisor.workspace import WorkspaceService
@@ -35,6 +36,7 @@ _SERVICES = (
     WorkspaceService,
     PolicyService,
     SecretService,
+    SigningService,
     McpService,
     AgentService,
     PortService,

@@ -70,6 +70,7 @@ class Starter:
             cpus=sandbox.cpus,
             memory=sandbox.memory,
             share=sandbox.shares_folders,
+            reshared=sandbox.reshared or msgspec.UNSET,
             nested=True if accel == "kvm" and self._context.settings.nested else msgspec.UNSET,
         )
         start = None

@@ -28,8 +28,9 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     share: bool
     # Raise it when the devices or the CPU in the domain XML change.
     devices: int = 3
-    # Left out unless it is on, since the checksum of every snapshot covers these fields.
+    # These are left out unless they are set, since the checksum of every snapshot covers these fields.
     nested: bool | msgspec.UnsetType = msgspec.UNSET
+    reshared: int | msgspec.UnsetType = msgspec.UNSET
 
     def incompatibility(self, today: "Hardware") -> str | None:
         """Why memory saved on this hardware cannot run on today's."""
@@ -40,6 +41,7 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
             "cpus": "the sandbox's number of CPUs has changed",
             "memory": "the sandbox's memory size has changed",
             "share": "the sandbox's shared folders have changed",
+            "reshared": "the sandbox's mounts or hidden files have changed",
             "nested": "the setting `nested` has changed",
         }
         if self.devices not in (today.devices, RELEASED_DEVICES):

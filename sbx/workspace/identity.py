@@ -11,6 +11,8 @@ from sbx.state.sandbox import SandboxRecord
 from sbx.workspace import git
 from sbx.workspace.record import Workspace
 
+# The guest's file of settings for signing. Git passes over it while it is absent.
+SIGNING = "/etc/gitconfig.signing"
 _CARRIED = ("user.name", "user.email", "init.defaultbranch", "core.autocrlf", "core.eol")
 
 
@@ -21,7 +23,7 @@ class GuestGit(NamedTuple):
 
 def for_guest(sandbox: SandboxRecord) -> GuestGit:
     # Shared files appear as the agent's, and root should be able to use git on them too.
-    settings = [("safe.directory", "*")]
+    settings = [("safe.directory", "*"), ("include.path", SIGNING)]
     if sandbox.workspace == "none":
         return GuestGit(git.render_settings(settings), "")
     if sandbox.workspace == "mount":

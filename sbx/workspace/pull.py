@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sbx.text import counted
 from sbx.tree import nofollow
-from sbx.workspace import git, lfs, tars, trees
+from sbx.workspace import git, lfs, signing, tars, trees
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
 from sbx.workspace.sources import HostRepository
 from sbx.workspace.work import Work
@@ -47,7 +47,12 @@ def unsaved(works: Sequence[Work]) -> str | None:
 
 
 def pull(
-    work: Work, branch: str, scripts: GuestScripts, transfer_limit: TransferLimit, save: Callable[[], None]
+    work: Work,
+    branch: str,
+    scripts: GuestScripts,
+    transfer_limit: TransferLimit,
+    save: Callable[[], None],
+    sign: bool = False,
 ) -> tuple[list[Branch], int]:
     """Returns the branches that hold the work, and how many LFS files came without their content.
 
@@ -63,6 +68,12 @@ def pull(
     placed: list[Branch] = []
     for each in wanted:
         placed.append(_place(work, each, {done.name for done in placed}, save))
+    for each in wanted if sign else ():
+        own = {f"refs/heads/{name}" for name in source.record.pulled}
+        known = [work.since, *(tip for name, tip in source.refs.items() if name not in own)]
+        if (tip := signing.signed_copy(source, each.tip, known)) != each.tip:
+            copy = each._replace(name=f"{each.name}+signed", tip=tip)
+            placed.append(_place(work, copy, {done.name for done in placed}, save))
     return placed, missing
 
 

@@ -30,6 +30,8 @@ class Repository(msgspec.Struct):
     pulled: dict[str, str] = {}
     # Where a pull was about to move one. After an interruption the branch would else pass for the user's.
     pulling: dict[str, str] = {}
+    # The signed copy of each commit, so that the next `pull --sign` builds on it.
+    signed: dict[str, str] = {}
 
     @property
     def key(self) -> str:

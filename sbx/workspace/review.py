@@ -6,6 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, NamedTuple
 
 from sbx.errors import SbxError
@@ -86,6 +87,11 @@ def reason(path: str, link: str | None = None, new_executable: bool = False) -> 
     names = [path, f"{path}/workflows"] if link is not None else [path]
     named = (why for why, globs in _KINDS.items() if any(map(_pattern(globs).search, names)))
     return next(named, _EXECUTABLE if new_executable else None)
+
+
+def covers(chosen: str, path: str) -> bool:
+    """Whether a file, folder or glob that the user named stands for the path."""
+    return chosen == "." or f"{path}/".startswith(f"{chosen.rstrip('/')}/") or fnmatchcase(path, chosen)
 
 
 def ordered(flags: Sequence[Flag]) -> list[Flag]:

@@ -20,6 +20,7 @@ from sbx.errors import SbxError
 from sbx.process import Process, failure, find_program, run
 from sbx.state.sandbox import Mount
 from sbx.text import one_line
+from sbx.workspace import set_id
 from sbx.workspace.masks import HINT
 
 _AGENT = 1000
@@ -32,18 +33,26 @@ def serve(tools: Path, socket: Path, folders: Sequence[Mount] = ()) -> Process:
     expected = [_identity(folder.host) for folder in folders]
     socket.unlink(missing_ok=True)
     info, info_end = os.pipe()
-    with sockets.socket(sockets.AF_UNIX) as listener, open(info, "rb") as report:
+    with (
+        sockets.socket(sockets.AF_UNIX) as listener,
+        open(info, "rb") as report,
+        open(os.memfd_create("filter"), "wb", buffering=0) as rules,
+    ):
         try:
+            os.pwrite(rules.fileno(), set_id.seccomp_filter(), 0)
             listener.bind(str(socket))
             listener.listen()
             jail = subprocess.Popen(
-                [*_jail(tools, folders, info_end), *_virtiofsd(listener.fileno())],
+                [
+                    *_jail(tools, folders, info_end, "--seccomp", str(rules.fileno())),
+                    *_virtiofsd(listener.fileno()),
+                ],
                 cwd="/",
                 env={},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                pass_fds=(listener.fileno(), info_end),
+                pass_fds=(listener.fileno(), info_end, rules.fileno()),
                 start_new_session=True,
             )
         finally:
@@ -96,11 +105,11 @@ def _identity(path: str) -> tuple[int, int]:
         os.close(handle)
 
 
-def _jail(tools: Path, folders: Sequence[Mount], info: int) -> list[str]:
+def _jail(tools: Path, folders: Sequence[Mount], info: int, *options: str) -> list[str]:
     # As root in the jail, virtiofsd would try to keep capabilities.
     words = [find_program("bwrap"), "--unshare-all", "--unshare-user", "--cap-drop", "ALL"]
     words += ["--uid", str(_AGENT), "--gid", str(_AGENT), "--dir", "/pins"]
-    words += ["--as-pid-1", "--info-fd", str(info), "--proc", "/proc"]
+    words += ["--as-pid-1", "--info-fd", str(info), *options, "--proc", "/proc"]
     words += ["--ro-bind", str(tools / "usr"), "/usr"]
     words += ["--symlink", "usr/lib", "/lib", "--symlink", "usr/lib64", "/lib64", "--tmpfs", "/share"]
     for number, folder in enumerate(folders):

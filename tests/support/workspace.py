@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from sbx.provision import guest_commands, workspace_access
+from sbx.provision.steps.shares import ShareStep
 from sbx.provision.steps.workspace import WorkspaceStep
 from sbx.workspace.guest_scripts import GuestScripts
 from tests.support.inline import change_of, stopped_sandbox
@@ -72,8 +73,9 @@ class Bench:
         sandbox = stopped_sandbox(name)
         plan = change_of(sandbox, workspace=workspace, **options)
         step = WorkspaceStep()
-        step.check(plan)
+        ShareStep().check(plan)
         sandbox.store()
+        ShareStep().apply(plan)
         step.apply(plan)
         step.started(plan)
         self.sandbox = sandbox

@@ -1,4 +1,4 @@
-"""Each real agent's own network tools, and its gateways and clouds. No request may be denied."""
+"""Each real agent's network tools, gateways and clouds. Only needless requests may be denied."""
 
 import base64
 import json
@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from sbx.agents import profile
 from tests.support import aws, models
 from tests.support.models import shell
 from tests.support.upstream import Internet, Reply, Server
@@ -60,16 +61,15 @@ def run(world, agent, script, env):
     sbx.configure(world.internet.config())
     model.script, model.results = script, []
     model.server.requests.clear()
-    flags = ["--preset", "locked", "--allow", "docs.example.test"]
+    flags = ["--allow", "docs.example.test"]
     try:
         done = sbx("run", agent, *flags, "--", *ARGUMENTS[agent], "Do it", env=env, check=False)
-        denied = [
-            json.loads(line)["reason"]
-            for line in sbx("policy", "log", "--denied", "--json").stdout.splitlines()
-        ]
+        denied = list(map(json.loads, sbx("policy", "log", "--denied", "--json").stdout.splitlines()))
     finally:
         sbx("rm", "--force", "--purge", check=False)
-    assert denied == []
+    # Where no rule names the host, the connection is denied before the path is known.
+    intended = [place for each in profile.load(agent).needless for place in (each, each.partition("/")[0])]
+    assert [each for each in denied if each["host"] + each.get("path", "") not in intended] == []
     assert "All done." in done.stdout, done.stdout + done.stderr
     assert len(model.results) == len(script) and KEY not in model.conversation
     return model
@@ -79,7 +79,6 @@ def run(world, agent, script, env):
 def test_web_tools(world, agent):
     world.page.requests.clear()
     model = run(world, agent, WEB_TOOLS[agent], {KEYS[agent]: KEY})
-    print(model.tools, model.results, [each.path for each in model.server.requests])
     assert not any("error" in each.lower() for each in model.results)
     if agent == "codex":
         assert "Found on the web" in model.results[0]

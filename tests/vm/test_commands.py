@@ -1,4 +1,4 @@
-"""One mounted sandbox, from `run` to `rm`."""
+"""One sandbox, from `run` to `rm`."""
 
 import os
 import signal
@@ -61,7 +61,7 @@ def test_ten_runs_at_once_make_one_sandbox(box):
     assert len({identity for identity, *_ in box.first_runs}) == 1
     assert sum(b"is ready" in said for _, said, _ in box.first_runs) == 1
     assert [(each["name"], each["state"], each["workspace"]) for each in box.json("ls")] == [
-        (NAME, "running", "mount")
+        (NAME, "running", "sync")
     ]
 
 

@@ -103,6 +103,15 @@ def test_a_read_only_mount_stays_so_when_root_remounts_it(shop):
     assert files_in(shop.top / "rows") == {"table": b"rows\n"}
 
 
+def test_no_program_on_the_host_gets_a_set_id_bit(shop):
+    create = "import os; os.write(os.open('made', os.O_CREAT | os.O_WRONLY, 0o6755), b'x')"
+    shop.attempt(
+        f'cp /bin/true copied; python3 -c "{create}"; chmod 4755 copied || chmod 2755 copied', user="root"
+    )
+    assert [(shop.project / name).stat().st_mode & 0o7000 for name in ("copied", "made")] == [0, 0]
+    host(shop, "rm copied made")
+
+
 def test_links_lead_nowhere_on_the_host(shop):
     outside = shop.top / "outside"
     shop.sh(f"ln -s {outside} far; ln -s ../outside near; echo x >/tmp/file", user="root")

@@ -126,3 +126,57 @@ def test_what_a_program_writes_as_it_is_stopped_arrives(shop):
     wait_for((shop.project / "ready").exists)
     shop("stop")
     assert (shop.project / "last").read_text() == "bye\n"
+
+
+def test_deleting_the_whole_workspace_is_undone_by_one_command(shop):
+    expected = listing(shop.project), host(shop, STATE)
+    said = shop("run", "--", "sudo", "find", ".", "-mindepth", "1", "-delete", check=False).stderr
+    assert not (shop.project / "README.md").exists() and "deleted; `sbx undo`" in said
+    shop("undo")
+    assert host(shop, STATE) == expected[1]
+    assert {path: each for path, each in expected[0].items() if ".husky/_" not in path}.items() <= listing(
+        shop.project
+    ).items()
+    assert shop.sh(f"{STATE}; cat later") == f"{expected[1].strip()}\nguest"
+
+
+def test_an_env_file_has_placeholders(shop):
+    host(shop, "printf 'PORT=80\\nKEY=hunter2\\n' >.env")
+    assert (
+        shop("run", "--env-file", ".env", "--", "cat", ".env").stdout == "PORT=80\nKEY=sbx-placeholder-key\n"
+    )
+    assert "hunter2" in (shop.project / ".env").read_text()
+    assert "is not hidden" in shop("create", "--env-file", "README.md", check=False).stderr
+
+
+def test_the_host_signs_commits_and_nothing_else(shop):
+    key = shop.home / "key"
+    host(
+        shop, f"ssh-keygen -qt ed25519 -N '' -f {key}; echo user@example.test $(cat {key}.pub) >{key}.allowed"
+    )
+    shop("sign", "grant", f"{key}.pub")
+    shop.sh("git commit -qn --allow-empty -m Signed; git tag -sm Two v2")
+    host(
+        shop,
+        f"git config gpg.ssh.allowedSignersFile {key}.allowed; git verify-commit HEAD; git verify-tag v2",
+    )
+    logged = shop("log", "--kind", "signature").stdout
+    assert "object=commit" in logged and "subject=Signed" in logged and "object=tag" in logged
+    other = "echo hello >/tmp/text; sbx-sign -Y sign -n file /tmp/text"
+    assert "signs only commits and tags" in shop.attempt(other).stderr
+    shop("sign", "revoke")
+    assert "sbx sign grant" in shop.attempt(f"git commit -qn --allow-empty -m Plain; {other}").stderr
+    assert shop.git("log", "-1", "--format=%s %G?") == "Plain N"
+
+
+def test_mounts_and_hidden_files_change_and_the_disk_is_kept(shop):
+    host(shop, "mkdir ../rows; echo rows >../rows/table")
+    shop("run", "-d", "--", "sh", "-c", "echo history >~/kept; sleep 1000")
+    assert "running programs will end" in shop("mount", "add", "../rows:/data:ro", check=False).stderr
+    shop("stop")
+    shop("hide", "add", "later")
+    shop("mount", "add", "../rows:/data:ro")
+    assert shop.sh("cat /data/table ~/kept; test ! -e later") == "rows\nhistory"
+    assert [each["guest"] for each in shop.json("mount", "ls")] == ["/data"]
+    assert "Restarting" in shop("mount", "rm", "/data").stderr
+    assert shop.sh("ls /data") == "" and (shop.project / "later").exists()

@@ -2,6 +2,7 @@
 
 from sbx.provision.steps.agents import AgentStep
 from sbx.provision.steps.base import Step
+from sbx.provision.steps.env_files import EnvFileStep
 from sbx.provision.steps.hooks import HookStep
 from sbx.provision.steps.identity import IdentityStep
 from sbx.provision.steps.machine import MachineStep
@@ -10,16 +11,21 @@ from sbx.provision.steps.policy import PolicyStep
 from sbx.provision.steps.ports import PortStep
 from sbx.provision.steps.project import ProjectStep
 from sbx.provision.steps.secrets import SecretStep
+from sbx.provision.steps.shares import ShareStep
+from sbx.provision.steps.signing import SigningStep
 from sbx.provision.steps.workspace import WorkspaceStep
 
 STEPS: tuple[Step, ...] = (
     IdentityStep(),
     MachineStep(),
+    ShareStep(),
     WorkspaceStep(),
     PolicyStep(),
     SecretStep(),
+    SigningStep(),
     McpStep(),
     AgentStep(),
+    EnvFileStep(),
     PortStep(),
     HookStep(),
     # Last, since it records that the others have followed the file.

@@ -16,9 +16,11 @@ from sbx.control import client, messages
 from sbx.errors import SbxError
 from sbx.provision import briefing, model_access
 from sbx.provision.agent_install import ensure_layer
+from sbx.provision.rules import set_rules
 from sbx.provision.steps.base import Change, Step
 from sbx.secrets import grants
 from sbx.secrets.services import known_services
+from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import slots
 
@@ -39,7 +41,8 @@ def launch(
 
 
 def _choose(change: Change, name: str, agent: Profile) -> Prepared:
-    return model_access.choose(change.sandbox, name, agent, change.spec.secret, change.new)
+    sandbox = replace(change.sandbox, auth=change.spec.auth or change.sandbox.auth)
+    return model_access.choose(sandbox, name, agent, change.spec.secret)
 
 
 def _drop_earlier_key(change: Change, name: str, key: str | None) -> None:
@@ -54,12 +57,29 @@ def _drop_earlier_key(change: Change, name: str, key: str | None) -> None:
         events.notice(f'{name} now uses the key "{key}", so "{earlier}" is revoked.')
 
 
+def _switch_auth(change: Change) -> None:
+    """Each agent loses what the old way gave it, and gets the new way's when it is next run."""
+    for name, prepared in records.prepared(change.sandbox).items():
+        if prepared.key and grants.revoke(change.sandbox, prepared.key):
+            note(change.sandbox, "secret", event="revoked", secret=prepared.key)
+        set_rules(change.sandbox, f"profile:{name}")
+    with records.SandboxAgents.editing(change.sandbox) as roster:
+        roster.agents = {name: replace(each, key=None, url=None) for name, each in roster.agents.items()}
+    with store.editing(change.sandbox) as change.sandbox:
+        change.sandbox.auth = change.spec.auth or "key"
+    note(change.sandbox, "lifecycle", event="auth", auth=change.sandbox.auth)
+    client.reload(change.sandbox)
+    events.notice(f'"{change.sandbox.name}" uses --auth {change.sandbox.auth} from now on.')
+
+
 class AgentStep(Step):
     def check(self, change: Change) -> None:
         if change.agent:
             _choose(change, change.agent, profile.load(change.agent))
 
     def apply(self, change: Change) -> None:
+        if change.spec.auth not in (None, change.sandbox.auth):
+            _switch_auth(change)
         if not change.agent:
             return
         agent = profile.load(change.agent)

@@ -82,12 +82,11 @@ def _refuse_other_machine(sandbox: SandboxRecord, wanted: Options) -> None:
                 f'sandbox "{sandbox.name}" exists, with --{flag} {show(has)}',
                 f"sbx resize -n {sandbox.name} --{flag} {show(asked)}",
             )
-    for flag in ("image", "auth"):
-        if getattr(wanted, flag) not in (None, has := getattr(sandbox, flag)):
-            raise SbxError(
-                f'sandbox "{sandbox.name}" was made with --{flag} {has}, which cannot change',
-                "make another with -n NAME, or `sbx rm` this one first",
-            )
+    if wanted.image not in (None, sandbox.image):
+        raise SbxError(
+            f'sandbox "{sandbox.name}" was made with --image {sandbox.image}, which cannot change',
+            "make another with -n NAME, or `sbx rm` this one first",
+        )
 
 
 def _needs_restart(sandbox: SandboxRecord, wanted: Options) -> bool:

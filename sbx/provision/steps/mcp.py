@@ -97,9 +97,12 @@ class McpStep(Step):
             pin(grant, offer_of(name, server, change.sandbox, grant))
             save_grant(change.sandbox, name, grant)
 
+        if change.spec.reshare:
+            self.started(change)
+
     def started(self, change: Change) -> None:
         """A server that runs for another sandbox may be pointed at a folder that this guest can now write."""
-        if change.new and (change.sandbox.is_live or change.sandbox.mounts):
+        if (change.new or change.spec.reshare) and (change.sandbox.is_live or change.sandbox.mounts):
             for other in store.sandboxes():
                 if other.id != change.sandbox.id and grants_path(other).exists():
                     with contextlib.suppress(SbxError):

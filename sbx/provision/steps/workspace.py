@@ -1,16 +1,13 @@
 """The workspace's part in making, forking, describing and removing a sandbox."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 from sbx import events
 from sbx.config.settings import load_settings
-from sbx.errors import SbxError, UsageError
+from sbx.errors import SbxError
 from sbx.provision import cloning, power
 from sbx.provision import workspace_access as access
 from sbx.provision.steps.base import Change, Step
-from sbx.state import store
 from sbx.state.booted import Booted
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import counted, some
@@ -23,22 +20,7 @@ _MAX_LINES = 10
 
 
 class WorkspaceStep(Step):
-    def check(self, change: Change) -> None:
-        if change.new:
-            _choose_shares(change)
-            _mention_moved(change.sandbox)
-        elif differing := _differing_flag(change):
-            raise SbxError(
-                f'sandbox "{change.sandbox.name}" was made without {differing}, and what it shares is fixed',
-                "make another with -n NAME, or `sbx rm` this one first",
-            )
-
     def apply(self, change: Change) -> None:
-        if change.new and (folder := _holding_sbx(change.sandbox)):
-            events.warn(
-                f"{folder} holds sbx itself, so whatever runs in this sandbox can run code on the host. "
-                "Give an agent --clone here"
-            )
         if change.new and change.sandbox.workspace != "none":
             from sbx.workspace import discovery
 
@@ -141,14 +123,18 @@ def changed_files(sandbox: SandboxRecord, since: float) -> list[str]:
 
 def _summary(sandbox: SandboxRecord, since: float) -> list[str]:
     from sbx.workspace import pull, review
+    from sbx.workspace.checkpoints import Store
 
     access.check_share(sandbox)
     lines = access.findings(sandbox, since)[-_MAX_LINES:] + SyncState.of(sandbox).lines(since)[-_MAX_LINES:]
     if sandbox.is_live and (touched := access.touched(sandbox, since)):
         lines.append(f"{counted(len(touched), 'file')} written in the project; `sbx diff` shows the changes.")
+
         lines.append(f"  {some(sorted(touched), _MAX_LINES)}")
         lines += access.flag_lines(review.of_files(sandbox, touched), _MAX_LINES)
-    elif sandbox.workspace == "clone" and access.is_running(sandbox):
+    if sandbox.is_live and load_settings().files.checkpoints and (gone := Store(sandbox.project).missing()):
+        lines.append(f"{counted(len(gone), 'file')} deleted; `sbx undo` takes the run back: {some(gone)}")
+    if sandbox.workspace == "clone" and access.is_running(sandbox):
         with access.cloned_work(sandbox, _TIMEOUT) as works:
             if unsaved := pull.unsaved(works):
                 lines.append(f"Not pulled yet: {unsaved}. See `sbx diff`, then `sbx pull`.")
@@ -156,90 +142,3 @@ def _summary(sandbox: SandboxRecord, since: float) -> list[str]:
                 lines += [f"  {some(changed, _MAX_LINES)}"] if changed else []
                 lines += access.flag_lines(access.flags_of(works), _MAX_LINES)
     return lines
-
-
-def _mention_moved(sandbox: SandboxRecord) -> None:
-    for other in store.sandboxes() if sandbox.primary else ():
-        if (
-            other.primary
-            and Path(other.project).name == Path(sandbox.project).name
-            and not os.path.exists(other.project)
-        ):
-            events.notice(
-                f"If this project was {other.project}, `sbx relocate {other.name}` brings its sandbox here."
-            )
-
-
-def _holding_sbx(sandbox: SandboxRecord) -> str | None:
-    """A checkout of sbx, or a project whose virtual environment has it."""
-    writable = [each.host for each in sandbox.mounts if not each.read_only]
-    writable += [sandbox.project] if sandbox.is_live else []
-    return next(filter(Path(__file__).resolve().is_relative_to, writable), None)
-
-
-def _choose_shares(change: Change) -> None:
-    """Fill in what a new sandbox shares, if it may."""
-    from sbx.tree import nofollow
-    from sbx.workspace import casing, discovery, git, mounts, secret_files
-
-    sandbox, options = change.sandbox, change.spec
-    sandbox.git = options.git or "rw"
-    # Only in a mount does a commit fail, which is how an agent learns that git is read-only.
-    sandbox.workspace = options.workspace or ("mount" if sandbox.git == "ro" else "sync")
-    sandbox.mounts = list(dict.fromkeys(map(mounts.parse, options.mount)))
-    sandbox.hide = [secret_files.normal_glob(glob, sandbox.project) for glob in options.hide]
-    places = [mount.guest for mount in sandbox.mounts] + [sandbox.guest_root]
-    shared = [mount.host for mount in sandbox.mounts]
-    if sandbox.workspace == "none":
-        places.pop()  # a mount may stand in for the empty workspace
-    else:
-        shared.append(sandbox.project)
-    if sandbox.is_live and (git_dir := git.locate(sandbox.project)):
-        shared.append(git.common_dir(git_dir))
-    for path in shared:
-        if not nofollow.is_utf8(path):
-            raise UsageError(f"the name of {path!r} is not UTF-8", "rename it")
-        mounts.check_shareable(path)
-    for folder in (
-        *(each.host for each in sandbox.mounts),
-        *[sandbox.project] * (sandbox.is_live),
-    ):
-        casing.check_shareable(folder)
-    mounts.check_guest_paths(places)
-    if sandbox.workspace == "sync":
-        _check_sync(change)
-    if sandbox.workspace == "clone" and not git.locate(sandbox.project):
-        raise discovery.no_repository(sandbox)
-    if sandbox.is_live and sandbox.git == "ro" and not os.path.lexists(f"{sandbox.project}/.git"):
-        raise SbxError(f"--git ro needs a repository, and {sandbox.project} is none", "run `git init` first")
-
-
-def _check_sync(change: Change) -> None:
-    from sbx.project import file
-    from sbx.workspace.sync import support
-
-    sandbox = change.sandbox
-    own = file.parse(change.spec.project_file or "", Path(sandbox.project)).guest_only
-    if why := support.obstacle(sandbox.project, load_settings().files, own):
-        if change.spec.workspace:
-            raise SbxError(f"{sandbox.project} cannot be synced: {why}", "use --workspace mount, or --clone")
-        events.notice(f"The project is mounted instead of synced, because {why}.")
-        sandbox.workspace = "mount"
-
-
-def _differing_flag(change: Change) -> str | None:
-    sandbox, options = change.sandbox, change.spec
-    if options.workspace not in (None, sandbox.workspace):
-        return f"--workspace {options.workspace}"
-    if options.git not in (None, sandbox.git):
-        return f"--git {options.git}"
-    if options.mount or options.hide:
-        from sbx.workspace import mounts, secret_files
-
-        for text in options.mount:
-            if mounts.parse(text) not in sandbox.mounts:
-                return f"--mount {text}"
-        for glob in options.hide:
-            if secret_files.normal_glob(glob, sandbox.project) not in sandbox.hide:
-                return f"--hide {glob}"
-    return None

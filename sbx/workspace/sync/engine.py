@@ -72,7 +72,7 @@ class Engine:
         if ".git/index" not in self._indexes and ".git/index" not in self._ours:
             self._remember(self.host.folder.read(".git/index"))
         phases: list[list[str]] = [[] for _ in range(_OVER_FOLDERS + 1)]
-        agreed, settings = {}, []
+        agreed, settings = dict[str, str](), list[str]()
         for path in sorted({*self._ours, *self._theirs}):
             self.waiting.pop(path, None)
             host = self._ours[path] = self._ours.get(path) or self.host.folder.version(path)

@@ -11,7 +11,7 @@ from tests.support.inline import cli, stopped_sandbox
         (["--memory", "1 GiB"], "sbx resize -n shop --memory 1G"),
         (["--disk", "50G"], "sbx resize -n shop --disk 50G"),
         (["--image", "rust"], "make another"),
-        (["--auth", "login"], "make another"),
+        (["--hide", "a b"], "sbx hide add 'a b' -n shop"),
         (["--clone"], "make another"),
     ],
 )

@@ -123,7 +123,7 @@ def test_a_changed_file_gains_nothing_until_it_is_trusted_again(file, capsys):
     ]
     assert not reaches("https://evil.test")
     said = cli("trust", "--yes").err
-    assert "keeps the workspace that it was created with" in said and "keeps the mount that" in said
+    assert "keeps the workspace that it was created with" in said and "`sbx mount add` changes that" in said
     assert reaches("https://evil.test")
 
 

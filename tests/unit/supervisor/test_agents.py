@@ -46,7 +46,7 @@ class World:
 
     def add(self, name, key=None):
         with records.SandboxAgents.editing(self.sandbox) as roster:
-            roster.agents[name] = records.Prepared("1", key, profile.load(name).programs)
+            roster.agents[name] = records.Prepared("1", key, programs=profile.load(name).programs)
         if key:
             grants.grant(self.sandbox, key, use_environment=True)
 

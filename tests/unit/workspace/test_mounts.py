@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from sbx.errors import SbxError
-from sbx.provision.steps.workspace import WorkspaceStep
+from sbx.provision.steps.shares import ShareStep
 from sbx.state.sandbox import Mount
 from sbx.workspace import mounts
 from sbx.workspace.secret_files import SecretFilter, named_like_a_secret
@@ -54,10 +54,10 @@ def test_the_home_folder_is_no_project(empty):
 
 def test_an_existing_sandbox_is_never_silently_less_strict_than_asked(bench):
     sandbox = bench.create("mount", hide=["./a"])
-    WorkspaceStep().check(change_of(sandbox, new=False, workspace="mount", hide=["/a"]))
+    ShareStep().check(change_of(sandbox, new=False, workspace="mount", hide=["/a"]))
     for asked in ({"workspace": "clone"}, {"git": "ro"}, {"hide": ["b"]}, {"mount": [".:/x"]}):
-        with pytest.raises(SbxError, match="what it shares is fixed"):
-            WorkspaceStep().check(change_of(sandbox, new=False, **asked))
+        with pytest.raises(SbxError, match="was made without"):
+            ShareStep().check(change_of(sandbox, new=False, **asked))
 
 
 def test_hiding_a_tracked_file_is_not_promised(bench, capsys):

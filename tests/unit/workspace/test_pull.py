@@ -140,3 +140,23 @@ def test_the_size_of_a_pull_is_bounded(bench, folders):
     bench.guest("head -c 200000 /dev/zero >big")
     assert "max_transfer" in cli("pull", "--apply", status=1).err
     assert not (bench.project / "big").exists()
+
+
+def test_sign_makes_signed_copies_with_the_users_settings_and_builds_on_them(bench):
+    bench.host("""ssh-keygen -qt ed25519 -N '' -f ../key; echo user@example.test $(cat ../key.pub) >../allowed
+    git config gpg.format ssh; git config gpg.ssh.allowedSignersFile $PWD/../allowed""")
+    bench.create()
+    bench.guest("echo a >a; git add a; git commit -qm A")
+    assert "pulled, unsigned" in cli("pull", "--sign", status=1).err
+    bench.host("git config user.signingKey $PWD/../key")
+    cli("pull", "--sign")
+    first = bench.host("git rev-parse sbx/shop+signed")
+    bench.guest("git commit -q --allow-empty -m B")
+    cli("pull", "--sign")
+    listed = bench.host("git diff sbx/shop sbx/shop+signed; git log --format='%s %G? %ce' sbx/shop+signed")
+    assert listed.splitlines() == [
+        "B G user@example.test",
+        "A G user@example.test",
+        "Start N user@example.test",
+    ]
+    assert bench.host("git rev-parse sbx/shop+signed^") == first and bench.unsaved() is None

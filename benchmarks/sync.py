@@ -1,0 +1,68 @@
+"""Sync mode, against a folder of the same guest that is not synced. The repository has 50,000 files.
+
+Work in the guest is timed in the guest, and the two folders take turns. The real project is minimist, with
+its own tests.
+"""
+
+import json
+import subprocess
+import time
+
+from benchmarks.workspace import CREATED, LARGE, TIMED, fill
+from tests.support.cli import CACHE, Sbx
+
+PLACES = {"synced": ".", "own": "~/own"}
+PROJECT = """mkdir real; cd real; tar -xf $(npm pack -s minimist@1.2.8) --strip-components 1
+npm pkg delete devDependencies scripts; npm install -s -D tape@5; rm -r node_modules"""
+NPM = "cd real; TIMEFORMAT=%R; time { npm ci -s --offline && npx tape 'test/*.js'; } >/dev/null 2>&1"
+WATCHER = """
+import ctypes, os
+libc = ctypes.CDLL(None)
+libc.inotify_add_watch(events := libc.inotify_init(), b"README", 2)
+print(flush=True)
+while os.read(events, 4096):
+    print(open("README").read(), flush=True)
+"""
+
+
+def delays(sbx):
+    """From a host edit until a watcher in the guest has read it, and has said so."""
+    found = []
+    (sbx.project / "README").write_text("")
+    with sbx.popen("exec", "--", "python3", "-c", WATCHER, stdout=subprocess.PIPE, text=True) as watcher:
+        watcher.stdout.readline()
+        for number in range(20):
+            time.sleep(0.3)
+            start = time.monotonic()
+            (sbx.project / "README").write_text(str(number))
+            while watcher.stdout.readline() != f"{number}\n":
+                assert watcher.poll() is None
+            found.append(time.monotonic() - start)
+        watcher.terminate()
+    return found
+
+
+def measure(report):
+    sbx, found = Sbx(CACHE), {}
+    try:
+        fill(sbx, LARGE)
+        sbx("create", "--workspace", "sync", timeout=3000)
+        sbx.sh(f"({PROJECT}); cp -a . ~/own; git -C ~/own status", timeout=3000)
+        for name, place in PLACES.items():
+            start = time.monotonic()
+            script = f'cd {place}; python3 -c "$0" {CREATED}'
+            found[name] = json.loads(sbx("exec", "--", "bash", "-c", script, TIMED, timeout=3000).stdout)
+            found[name] |= {"whole": [time.monotonic() - start], "npm": []}
+        for name, place in [*PLACES.items()] * 2:
+            found[name]["npm"].append(float(sbx.attempt(f"cd {place}; {NPM}", check=True).stderr))
+        seen = delays(sbx)
+    finally:
+        sbx.destroy()
+    for name, key, target in (
+        (f"`git status` on {LARGE:,} synced files", "status", 2),
+        (f"Creating {CREATED:,} synced files", "create", 2),
+        ("Both, until the host has the new files", "whole", None),
+        ("`npm ci` and tests in a synced project", "npm", 1.3),
+    ):
+        report.compare(name, found["synced"][key], "on the guest's disk", found["own"][key], target=target)
+    report.compare("Slowest of 20 host edits to reach a watcher", [max(seen)], "one second", [1], target=1)

@@ -1,0 +1,40 @@
+"""Changing a sandbox's extra mounts and hidden files. A running sandbox is restarted, and keeps its disk."""
+
+from collections.abc import Sequence
+
+from sbx.provision.spec import Spec
+from sbx.state import store
+from sbx.state.sandbox import Mount
+
+
+def mounts(name: str | None) -> list[Mount]:
+    return store.require(name).mounts
+
+
+def hidden(name: str | None) -> list[str]:
+    """The globs. Files that are named like secrets are hidden besides."""
+    return store.require(name).hide
+
+
+def change(
+    name: str | None,
+    *,
+    mount: Sequence[str] = (),
+    unmount: Sequence[str] = (),
+    hide: Sequence[str] = (),
+    unhide: Sequence[str] = (),
+    confirmed: bool = False,
+) -> None:
+    """Raises ConfirmationNeededError if the restart would end running programs."""
+    from sbx.provision.reconcile import reconcile
+
+    spec = Spec(
+        mount=[*mount],
+        unmount=[*unmount],
+        hide=[*hide],
+        unhide=[*unhide],
+        reshare=True,
+        may_interrupt=confirmed,
+        start=False,
+    )
+    reconcile(store.require(name), spec)

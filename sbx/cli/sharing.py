@@ -1,0 +1,73 @@
+"""sbx mount and sbx hide"""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from sbx import api
+from sbx.cli import output
+from sbx.cli.flags import Json, Name, Yes
+
+app = typer.Typer()
+mount, hide = typer.Typer(no_args_is_help=True), typer.Typer(no_args_is_help=True)
+app.add_typer(
+    mount,
+    name="mount",
+    help="Share further folders with a sandbox.",
+    epilog="Example: sbx mount add ../data:ro",
+)
+app.add_typer(
+    hide, name="hide", help="Keep files from a sandbox.", epilog="Example: sbx hide add 'secrets/*'"
+)
+
+Globs = Annotated[list[str], typer.Argument(metavar="GLOB", help="Written as in a .gitignore.")]
+
+
+@mount.command("add", epilog="Example: sbx mount add ../data:/data:ro")
+def add_mounts(
+    mounts: Annotated[list[str], typer.Argument(metavar="HOST[:GUEST][:ro]", help="A folder or a file.")],
+    name: Name = None,
+    yes: Yes = False,
+) -> None:
+    """Mount folders. A running sandbox is restarted, and keeps its disk."""
+    output.confirming(partial(api.sharing.change, name, mount=mounts), yes)
+
+
+@mount.command("rm", epilog="Example: sbx mount rm /data")
+def remove_mounts(
+    paths: Annotated[list[str], typer.Argument(metavar="PATH", help="The host's path or the guest's.")],
+    name: Name = None,
+    yes: Yes = False,
+) -> None:
+    """End mounts. A running sandbox is restarted, and keeps its disk."""
+    output.confirming(partial(api.sharing.change, name, unmount=paths), yes)
+
+
+@mount.command("ls", epilog="Example: sbx mount ls --json")
+def list_mounts(name: Name = None, as_json: Json = False) -> None:
+    """List the mounts besides the workspace."""
+    found = api.sharing.mounts(name)
+    if as_json:
+        return output.as_json(found)
+    rows = [(each.host, each.guest, "ro" if each.read_only else "rw") for each in found]
+    return output.table(("HOST", "GUEST", "ACCESS"), rows)
+
+
+@hide.command("add", epilog="Example: sbx hide add 'secrets/*'")
+def add_globs(globs: Globs, name: Name = None, yes: Yes = False) -> None:
+    """Hide matching files. A running sandbox is restarted, and keeps its disk."""
+    output.confirming(partial(api.sharing.change, name, hide=globs), yes)
+
+
+@hide.command("rm", epilog="Example: sbx hide rm 'secrets/*'")
+def remove_globs(globs: Globs, name: Name = None, yes: Yes = False) -> None:
+    """Stop hiding files by these globs. A running sandbox is restarted, and keeps its disk."""
+    output.confirming(partial(api.sharing.change, name, unhide=globs), yes)
+
+
+@hide.command("ls", epilog="Example: sbx hide ls --json")
+def list_globs(name: Name = None, as_json: Json = False) -> None:
+    """List the globs. Files that are named like secrets are hidden besides."""
+    found = api.sharing.hidden(name)
+    return output.as_json(found) if as_json else output.table(("GLOB",), [(each,) for each in found])
