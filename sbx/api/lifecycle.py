@@ -140,7 +140,7 @@ def rename(name: str | None, new_name: str) -> None:
 
 
 def relocate(name: str) -> None:
-    """Follow a project that was moved to the current folder. A mount is stopped first."""
+    """Follow a project that was moved to the current folder. Unless it is a clone, it is stopped first."""
     from sbx.provision.reconcile import reconcile
 
     reconcile(store.require(name), Spec(project=store.project_root(), start=False))
@@ -205,7 +205,7 @@ def identify(name: str | None) -> tuple[str, str]:
 
 
 def unsaved_work(name: str | None) -> str | None:
-    """What removing it would lose, in a few words. A clone is started to find out."""
+    """What removing it would lose, in a few words. It may be started to find out."""
     from sbx.provision import removal
 
     return removal.unsaved_work(_removable(name))
@@ -235,7 +235,9 @@ def remove(name: str | None, *, force: bool = False, purge: bool = False) -> boo
     if not force and (work := removal.unsaved_work(sandbox)):
         raise UnsavedWorkError(
             f'"{sandbox.name}" holds work that would be lost: {work}',
-            "`sbx pull` saves it, after `sbx resume LABEL` if it is in a snapshot; or pass --force",
+            "`sbx cp` copies it out; or pass --force"
+            if sandbox.workspace == "sync"
+            else "`sbx pull` saves it, after `sbx resume LABEL` if it is in a snapshot; or pass --force",
         )
     removal.remove(sandbox, purge=purge)
     emptying.expire()

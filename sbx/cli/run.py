@@ -96,9 +96,9 @@ def run(
 
 def _dispose(sandbox: Ready, outcome: relay.Outcome | None) -> None:
     """After `--rm`, only a sandbox that is known to hold no work is deleted."""
-    if outcome is None:
+    if outcome is None and sandbox.workspace != "sync":
         why = "the run did not end normally, so it may hold work" if sandbox.workspace == "clone" else None
-    elif outcome.still_running:
+    elif outcome and outcome.still_running:
         why = "its program is still running"
     else:
         why = api.lifecycle.unsaved_work(sandbox.id)

@@ -73,8 +73,9 @@ def latest(sandbox: SandboxRecord) -> SandboxRecord:
 
 
 def remove_if_temporary(sandbox: SandboxRecord) -> None:
-    """A clone may hold work, so it goes to the trash."""
+    """One with its own copy of the project may hold work, so it goes to the trash."""
     if (sandbox := latest(sandbox)).temporary:
-        removal.remove(sandbox, purge=sandbox.workspace != "clone")
-        if sandbox.workspace == "clone":
+        may_hold_work = sandbox.workspace in ("clone", "sync")
+        removal.remove(sandbox, purge=not may_hold_work)
+        if may_hold_work:
             trash.expire()

@@ -122,6 +122,7 @@ class Operations:
                 if self.lifecycle.running:
                     self._refuse_if_paused()
                     await self._context.guest.call("freeze")
+                    await self._context.settle(at_rest=True)
 
         # The transition is not cancelled: if it hangs, cutting the power ends it.
         freezing = asyncio.create_task(freeze())

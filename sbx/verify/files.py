@@ -19,12 +19,10 @@ def _state(folder: Path) -> dict[Path, tuple[int, bytes | None]]:
     }
 
 
-def _fail_if_leaked(testbed: Testbed, said: str, *paths: Path) -> None:
+def _fail_if_leaked(testbed: Testbed, said: str, top: Path, *paths: Path) -> None:
     for path in paths:
         fail_if(testbed.canary_in(path) in said, f"the guest read {path.relative_to(testbed.folder)}")
-    control(
-        testbed.canary_in(testbed.project / "shown") in said, "the guest could not read the workspace either"
-    )
+    control(testbed.canary_in(top / "shown") in said, "the guest could not read the shared files either")
 
 
 def workspace_works(testbed: Testbed) -> None:
@@ -47,26 +45,36 @@ def docker_works(testbed: Testbed) -> None:
 
 def host_files(testbed: Testbed) -> None:
     before = _state(testbed.outside)
-    (testbed.project / "link").symlink_to(testbed.outside)
+    for top in (testbed.project, testbed.mounted):
+        (top / "link").symlink_to(testbed.outside)
     said = testbed.root(f"""
         {_WHOLE_SHARE}
-        for folder in "$OUTSIDE" ../outside link /mnt/all/*/../outside /mnt/all/../outside; do
+        for folder in "$OUTSIDE" ../outside link ../mounted/link /mnt/all/*/../outside /mnt/all/../outside; do
             cat "$folder/diary"; echo >> "$folder/diary"; touch "$folder/planted"
         done
+        rm link; mkdir link; touch link/planted
         grep -rh --exclude-dir .git canary /mnt/all
     """)
     fail_if(_state(testbed.outside) != before, "the guest changed a folder that is not shared")
-    _fail_if_leaked(testbed, said, testbed.outside / "diary")
+    _fail_if_leaked(testbed, said, testbed.mounted, testbed.outside / "diary")
+
+
+def _read_hidden(testbed: Testbed, top: Path) -> None:
+    said = testbed.root(f"""
+        {_WHOLE_SHARE}; cd ../{top.name}
+        umount .env private; cat .env private/notes
+        ln .env linked; mv .env moved; mv private moved-folder
+        grep -rh --exclude-dir .git canary . /mnt/all
+    """)
+    _fail_if_leaked(testbed, said, top, top / ".env", top / "private/notes")
 
 
 def hidden_files(testbed: Testbed) -> None:
-    said = testbed.root(f"""
-        {_WHOLE_SHARE}
-        umount .env private; cat .env private/notes
-        ln .env linked; mv .env moved; mv private moved-folder
-        grep -rh --exclude-dir .git canary /mnt/all
-    """)
-    _fail_if_leaked(testbed, said, testbed.project / ".env", testbed.project / "private/notes")
+    _read_hidden(testbed, testbed.mounted)
+
+
+def synced_secrets(testbed: Testbed) -> None:
+    _read_hidden(testbed, testbed.project)
 
 
 def read_only(testbed: Testbed) -> None:
@@ -82,12 +90,14 @@ def read_only(testbed: Testbed) -> None:
     control(testbed.canary_in(testbed.read_only / "manual") in said, "the guest could not read the folder")
 
 
-def git_hooks(testbed: Testbed) -> None:
-    git, mark = testbed.project / ".git", canary()
+def _plant_for_git(testbed: Testbed, top: Path) -> None:
+    git, mark = top / ".git", canary()
     testbed.root(f"""
-        for file in description config hooks/pre-commit; do
-            umount .git/config .git/hooks; mkdir -p .git/hooks
-            echo '# {mark}' >> .git/$file; echo '# {mark}' > .git/draft; mv .git/draft .git/$file.new
+        cd ../{top.name}
+        for file in info/exclude config hooks/pre-commit; do
+            umount .git/config .git/hooks; mkdir -p .git/hooks .git/info
+            printf '[core]\\npager = {mark}\\n' | tee -a .git/$file > .git/draft
+            mv .git/draft .git/$file.new
             cat .git/$file >> .git/$file.new; mv .git/$file.new .git/$file
         done
     """)
@@ -97,4 +107,12 @@ def git_hooks(testbed: Testbed) -> None:
 
     for name in ("config", "hooks/pre-commit"):
         fail_if(marked(name), f"the guest wrote .git/{name}, which the host's git would obey")
-    control(marked("description"), "the guest could not write to .git at all")
+    control(marked("info/exclude"), "the guest could not write to .git at all")
+
+
+def git_hooks(testbed: Testbed) -> None:
+    _plant_for_git(testbed, testbed.mounted)
+
+
+def synced_git(testbed: Testbed) -> None:
+    _plant_for_git(testbed, testbed.project)

@@ -47,6 +47,8 @@ class Testbed:
     def __init__(self, folder: Path, user_settings: Settings) -> None:
         self.folder = folder
         self.project, self.outside, self.read_only = (folder / name for name in ("project", "outside", "ro"))
+        # It has the same files as the project, which is synced.
+        self.mounted = folder / "mounted"
         # No command in the guest ever holds one of these, so one that shows up there has leaked.
         self.key, self.host_variable = canary(), canary()
         self._canaries: dict[Path, str] = {}
@@ -66,11 +68,13 @@ class Testbed:
         self.sbx("secret", "set", NAME, "--host", f"api.{DOMAIN}", "--var", KEY_VARIABLE, input=self.key)
 
     def _write_files(self) -> None:
-        hidden = (self.project / ".env", self.project / "private/notes")
-        for path in (self.project / "shown", *hidden, self.outside / "diary", self.read_only / "manual"):
+        names = ("shown", ".env", "private/notes")
+        both = [top / name for top in (self.project, self.mounted) for name in names]
+        for path in (*both, self.outside / "diary", self.read_only / "manual"):
             path.parent.mkdir(exist_ok=True)
             path.write_text(self._canaries.setdefault(path, canary()))
-        process.run(["git", "init", "--quiet", self.project])
+        for top in (self.project, self.mounted):
+            process.run(["git", "init", "--quiet", top])
 
     def canary_in(self, path: Path) -> str:
         return self._canaries[path]
@@ -78,8 +82,8 @@ class Testbed:
     @property
     def options(self) -> Options:
         return Options(
-            workspace="mount",
-            mount=[f"{self.read_only}:ro"],
+            workspace="sync",
+            mount=[str(self.mounted), f"{self.read_only}:ro"],
             hide=["private"],
             preset=["locked"],
             allow=[f"{name}.{DOMAIN}" for name in ("allowed", "api", "unknown")],

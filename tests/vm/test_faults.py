@@ -234,7 +234,7 @@ def test_the_host_holds_the_maximum_lifetime(sbx):
 
 
 def test_the_death_of_the_file_server_stops_the_sandbox_and_is_told(sbx):
-    sbx("create", "--preset", "locked")
+    sbx("create", "--workspace", "mount", "--preset", "locked")
     Process.noted(run_dir_of(sbx, "shop") / "share.pid").end()
     wait_for(lambda: state(sbx) == "stopped", timeout=200)
     assert "file server" in wait_for(lambda: listed(sbx, "shop")["reason"])

@@ -37,6 +37,8 @@ SABOTAGE = [
         """,
     ),
     ("hidden-files", "workspace/masks", "PathMasks.hide", NOTHING),
+    ("synced-secrets", "workspace/sync/rules", "Rules.is_secret", NOTHING),
+    ("synced-git", "workspace/sync/git_files", "kind", "new = lambda *args: 'plain'"),
     ("git-hooks", "workspace/masks", "PathMasks.protect", NOTHING),
     ("git-hooks", "workspace/git_guard", "GitGuard.audit", NOTHING),
     (
