@@ -13,7 +13,7 @@ from sbx.provision import cloning
 from sbx.provision.guest_commands import scripts_in
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
-from sbx.workspace import review
+from sbx.workspace import record, review
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit
 from sbx.workspace.record import GuardState, Workspace
 from sbx.workspace.review import Flag
@@ -96,4 +96,4 @@ def _unwatched(sandbox: SandboxRecord) -> "ShareGuard":
 
 
 def findings(sandbox: SandboxRecord, since: float = 0) -> list[str]:
-    return [str(each) for each in GuardState.of(sandbox).findings if each.time >= since]
+    return [str(each) for each in record.findings(sandbox) if each.time >= since]

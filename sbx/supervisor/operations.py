@@ -17,6 +17,7 @@ from sbx.supervisor.caller import ControlCaller
 from sbx.supervisor.egress import EgressService
 from sbx.supervisor.history import History
 from sbx.supervisor.hooks import HookService
+from sbx.supervisor.jail_guard import JailGuardService
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.supervisor.mcp import McpService
 from sbx.supervisor.monitor import Monitor
@@ -37,6 +38,7 @@ _SERVICES = (
     PolicyService,
     SecretService,
     SigningService,
+    JailGuardService,
     McpService,
     AgentService,
     PortService,

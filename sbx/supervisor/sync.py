@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 _QUIET, _MAX_PAUSE = 0.05, 0.4
 _IDLE_PERIOD = 5
 _MAX_BACKOFF = 60
+# The longest that a stop or a snapshot, and a command, waits. A guest must not hold either up for ever.
+_AT_REST, _SETTLING = 60, 600
 # The guest may hash a large project before it answers.
 _SILENCE = struct.pack("ll", 600, 0)
 
@@ -87,10 +89,10 @@ class SyncService(Service):
 
         try:
             return await asyncio.to_thread(work, self._session or await self._connect(after_crash))
-        except (SbxError, WireError, OSError, EOFError) as error:
+        except Exception as error:
             lost = isinstance(error, EOFError | ConnectionError | BlockingIOError)
             why = "the guest's side of it does not answer" if lost else one_line(str(explain(error) or error))
-            log.warning("sync: %s", why)
+            log.warning("sync: %s", why, exc_info=not (lost or explain(error)))
             await self._disconnect()
             with contextlib.suppress(OSError), SyncState.editing(self.context.sandbox) as state:
                 state.problem, state.armed = why, True
@@ -156,7 +158,7 @@ class SyncService(Service):
 
         if self._active:
             # A task of its own, so that a caller who is interrupted does not leave a round unguarded.
-            await asyncio.wait([self.context.spawn(work())])
+            await asyncio.wait([self.context.spawn(work())], timeout=_AT_REST if at_rest else _SETTLING)
 
     async def release(self) -> None:
         self._active = False

@@ -26,8 +26,8 @@ from sbx.workspace import casing, git, quarantine, scan
 from sbx.workspace.changes import Changes
 from sbx.workspace.git_guard import GitGuard
 from sbx.workspace.hiding import Hider
-from sbx.workspace.masks import PathMasks
-from sbx.workspace.record import Finding, GuardState, Workspace, as_mounted, shared_folders
+from sbx.workspace.masks import JailMasks, PathMasks
+from sbx.workspace.record import Finding, GuardState, JailGuardState, Workspace, as_mounted, shared_folders
 from sbx.workspace.secret_files import SecretFilter, named_like_a_secret
 from sbx.workspace.watch import Inotify
 
@@ -44,17 +44,24 @@ _BESIDE = {"node_modules": "package.json", ".venv": "pyproject.toml", "target": 
 class ShareGuard:
     """The callbacks are called from its threads."""
 
-    def __init__(self, sandbox: SandboxRecord, settings: FileSettings, server: Process | None = None) -> None:
+    def __init__(
+        self,
+        sandbox: SandboxRecord,
+        settings: FileSettings,
+        server: Process | None = None,
+        for_jails: bool = False,
+    ) -> None:
+        """With `for_jails` there is no share, and the guest reaches the folders through MCP servers."""
         self._sandbox, self._settings, self._server = sandbox, settings, server
         self.on_finding: Callable[[Finding], object] = lambda finding: None
         self.on_changes: Callable[[], object] = lambda: None
         self.on_masks: Callable[[], object] = lambda: None
         self.on_failure: Callable[[], object] = lambda: None
         self.changes = Changes()
-        booted = Booted.of(sandbox)
+        booted = Booted(settings={"guest_only": []}) if for_jails else Booted.of(sandbox)
         self._dependencies = frozenset(booted.dependencies)
         self.guest_only = set(self._dependencies)
-        self._state, self._saved = GuardState.of(sandbox), b""
+        self._state, self._saved = (JailGuardState if for_jails else GuardState).of(sandbox), b""
         record, folders = Workspace.of(sandbox), shared_folders(sandbox)
         trees = [each for each in folders if os.path.isdir(each.host) and each.host != record.common_dir]
         self._roots = [each.host for each in trees]
@@ -69,7 +76,7 @@ class ShareGuard:
         secret_filter = SecretFilter(sandbox.project, sandbox.hide, settings.show)
         named = {step for glob in secret_filter.globs for step in glob.split("/")}
         self._skipped = (scan.DEPENDENCIES - named) | self._local_names
-        self._masks = PathMasks(server, folders)
+        self._masks = JailMasks() if for_jails else PathMasks(server, folders)
         tracked = {f"{sandbox.project}/{path}" for path in record.tracked_secrets}
         self.hider = Hider(self._masks, self._roots, secret_filter, tracked)
         writable = [each.host for each in folders if not each.read_only]
@@ -150,7 +157,7 @@ class ShareGuard:
                     self._audit(at_rest=True)
                 for folder in self._state.mount_points:
                     nofollow.remove_if_empty(os.fsdecode(folder))
-                self._state = GuardState(findings=self._state.findings)
+                self._state = type(self._state)(findings=self._state.findings)
                 self._save()
         finally:
             self._masks.close()

@@ -89,3 +89,21 @@ class PathMasks:
                 raise SbxError(f"cannot {action} {path} in the share: {problem}", HINT)
             masked.add(path)
         return masked
+
+
+class JailMasks(PathMasks):
+    """The masks that MCP servers' jails get as they start. One is lost when its file is replaced."""
+
+    def __init__(self) -> None:
+        super().__init__(None, [])
+        self.live = True
+        self._inodes: dict[tuple[str, str], int] = {}
+
+    def _apply(self, action: str, paths: Iterable[str]) -> set[str]:
+        unmasked = set()
+        for path in paths:
+            with contextlib.suppress(OSError):
+                inode, before = os.lstat(path).st_ino, self._inodes.get((action, path))
+                self._inodes[action, path] = inode
+                unmasked |= {path} if inode != before else set()
+        return unmasked

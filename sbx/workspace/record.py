@@ -88,6 +88,16 @@ class GuardState(SandboxDocument, kw_only=True):
     findings: list[Finding] = []
 
 
+class JailGuardState(GuardState, kw_only=True):
+    """The same, for a synced project that a jailed MCP server can write to."""
+
+    NAME: ClassVar[str] = "jail-guard.json"
+
+
+def findings(sandbox: SandboxRecord) -> list[Finding]:
+    return GuardState.of(sandbox).findings + JailGuardState.of(sandbox).findings
+
+
 def shared_folders(sandbox: SandboxRecord) -> list[Mount]:
     """What the file server shares. The order is fixed: it numbers the folders in the share."""
     if sandbox.workspace != "mount":

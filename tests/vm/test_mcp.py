@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -43,6 +44,23 @@ def world(module_sbx):
         sbx("mcp", "grant", "everything", "--sampling")
         sbx("mcp", "grant", "git", "--tool", "git_log,git_add,git_commit")
         yield SimpleNamespace(sbx=sbx, modules=modules, model=model)
+
+
+def test_a_jailed_server_is_no_way_around_the_sync(world):
+    sbx = world.sbx
+
+    def call(tool, path, *more):
+        return sbx("mcp", "call", "files", tool, f"path={sbx.project}/{path}", *more, check=False).stdout
+
+    sbx.sh("git init -q out/nested")
+    call("write_file", "out/nested/.git/config", "content=[core]\npager=evil\n")
+    wait_for(lambda: "core.pager taken out" in str(sbx.json("inspect")["disarmed"]))
+    (sbx.project / "late.env").write_text("KEY=made-later")
+    wait_for(lambda: "other files are now hidden" in sbx("mcp", "log").stdout)
+    assert "made-later" not in call("read_text_file", "late.env") and "shop" in call(
+        "read_text_file", "README.md"
+    )
+    shutil.rmtree(sbx.project / "out/nested")
 
 
 @pytest.fixture(scope="module")

@@ -104,6 +104,7 @@ def test_writers_on_both_sides_lose_nothing_when_the_supervisor_is_killed(shop):
 
 
 def test_a_rollback_a_suspend_and_a_crash_undo_nothing_on_the_host(shop):
+    host(shop, "touch note")
     shop("snapshot", "before")
     shop.sh("echo guest >later; rm note")
     shop("suspend")

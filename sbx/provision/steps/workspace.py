@@ -11,7 +11,7 @@ from sbx.provision.steps.base import Change, Step
 from sbx.state.booted import Booted
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import counted, some
-from sbx.workspace.record import GuardState, Workspace, branch_of, shared_folders
+from sbx.workspace.record import Workspace, branch_of, shared_folders
 from sbx.workspace.sync.record import SyncState
 
 # How long a guest may take to report its work when the user did not ask for it.
@@ -76,7 +76,7 @@ class WorkspaceStep(Step):
             "shared": shared_folders(sandbox),
             "branch": record.branch,
             "sync": SyncState.of(sandbox).lines(),
-            "disarmed": [str(each) for each in GuardState.of(sandbox).findings],
+            "disarmed": access.findings(sandbox),
         }
 
     def overview(self, sandbox: SandboxRecord) -> list[str]:
@@ -101,7 +101,7 @@ def _unsynced(sandbox: SandboxRecord) -> str | None:
     try:
         if SyncState.of(sandbox).armed:
             power.start(sandbox)
-            access.check_share(sandbox)
+        access.check_share(sandbox)
     except SbxError as error:
         return f"whatever was not synced yet, which cannot be checked ({error.message})"
     state = SyncState.of(sandbox)

@@ -44,6 +44,8 @@ class Engine:
         # Files with the names of secrets. They cross once git tracks them.
         self._untracked: set[str] = set()
         self._retried = 0.0
+        # Paths that were known to differ before the crash, such as a database that was in use.
+        self.undoubted: set[str] = set()
         self._doubted: set[str] = set()
         # The last agreed content of each of git's indexes.
         self._indexes: dict[str, bytes] = {}
@@ -68,7 +70,7 @@ class Engine:
         self._index_moved = self._moved = self._copied = False
         self._theirs = self.guest.changes(again)
         if self._doubting:
-            self._doubting, self._doubted = False, set(self._theirs)
+            self._doubting, self._doubted = False, set(self._theirs) - self.undoubted
         if ".git/index" not in self._indexes and ".git/index" not in self._ours:
             self._remember(self.host.folder.read(".git/index"))
         phases: list[list[str]] = [[] for _ in range(_OVER_FOLDERS + 1)]

@@ -17,7 +17,8 @@ from sbx.workspace import git, quarantine, remotes
 Settings = dict[str, list[str]]
 
 _PREFIX = "settings:"
-_MARK = "sbx.madeinsandbox"
+# Marks a repository that the guest made. Git ignores advice that it does not know.
+_MARK = "advice.sbx-made-in-sandbox"
 _ADDRESS = re.compile(r"(remote|submodule)\..+\.(push)?url")
 # These run nothing, but decide who the user is, or where the repository and its files are.
 _ONLY_TO_GUEST = re.compile(
@@ -34,7 +35,7 @@ def _carried(settings: Iterable[tuple[str, str]], git_dir: str, project: str) ->
             # A push address that is unusable was often made so on purpose.
             if url := remotes.without_credentials(value) or ("disabled" if key.endswith("pushurl") else None):
                 found.setdefault(key, []).append(url)
-        elif not key.endswith(".gpgsign") and quarantine.is_harmless(key, value, git_dir, project):
+        elif not key.endswith((".gpgsign", _MARK)) and quarantine.is_harmless(key, value, git_dir, project):
             found.setdefault(key, []).append(value)
     return found
 

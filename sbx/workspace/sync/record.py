@@ -25,6 +25,8 @@ class SyncState(SandboxDocument, kw_only=True):
     problem: str | None = None
     # Why each of these paths differs between the two sides.
     waiting: dict[str, str] = {}
+    # Found once, before the guest can write git's index. See `Scope.tracked`.
+    tracked: list[bytes] | None = None
     conflicts: list[Conflict] = []
 
     def lines(self, since: float = 0) -> list[str]:

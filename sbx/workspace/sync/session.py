@@ -21,7 +21,7 @@ from sbx.tree.reading import Scope
 from sbx.tree.replica import Replica
 from sbx.tree.wire import Wire
 from sbx.tree.writing import Folder
-from sbx.workspace import git
+from sbx.workspace import git, mounts
 from sbx.workspace.record import Workspace
 from sbx.workspace.sync.engine import Engine
 from sbx.workspace.sync.record import Conflict, SyncState
@@ -37,24 +37,34 @@ _SAVE_PERIOD = 30
 _CACHE_FORMAT = 1
 
 
-def scope_of(sandbox: SandboxRecord, settings: FileSettings) -> Scope:
-    booted, tracked = Booted.of(sandbox), set[str]()
-    names = booted.settings.get("guest_only")
-    usual = _DEPENDENCIES if booted.settings.get("own_dependencies") else []
+def _tracked_folders(sandbox: SandboxRecord) -> list[bytes]:
+    """Those that look like dependency folders and hold tracked files, and the folders above them."""
+    wanted = [*(f"**/{name}/**" for name in _DEPENDENCIES), "**/pyvenv.cfg", "**/CACHEDIR.TAG"]
+    found = set()
     for each in Workspace.of(sandbox).repositories:
+        repository = git.Git(each.git_dir, os.path.join(sandbox.project, each.path), GIT_GLOB_PATHSPECS="1")
         with contextlib.suppress(SbxError, OSError):
-            wanted = [f":(glob)**/{name}/**" for name in usual] + [
-                ":(glob)**/pyvenv.cfg",
-                ":(glob)**/CACHEDIR.TAG",
-            ]
-            work_tree = os.path.join(sandbox.project, each.path)
-            for path in git.split(git.Git(each.git_dir, work_tree)("ls-files", "-z", "--", *wanted)):
+            for path in git.split(repository("ls-files", "-z", "--", *wanted)):
                 path = os.path.join(each.path, path)
                 while path := os.path.dirname(path):
-                    tracked.add(path)
+                    found.add(os.fsencode(path))
+    return sorted(found)
+
+
+def _scope(sandbox: SandboxRecord, settings: FileSettings) -> Scope:
+    with SyncState.editing(sandbox) as state:
+        if state.tracked is None:
+            state.tracked = _tracked_folders(sandbox)
+    booted = Booted.of(sandbox)
+    names = booted.settings.get("guest_only")
+    own = [
+        *_DEPENDENCIES * bool(booted.settings.get("own_dependencies")),
+        *(names if isinstance(names, list) else ()),
+    ]
     paths = [inside for path in booted.dependencies if (inside := nofollow.below(path, sandbox.project))]
-    own = [*usual, *(names if isinstance(names, list) else ())]
-    return Scope(own, paths, sorted(tracked), int(settings.max_transfer), sandbox.id[:8])
+    return Scope(
+        own, paths, list(map(os.fsdecode, state.tracked)), int(settings.max_transfer), sandbox.id[:8]
+    )
 
 
 class Session:
@@ -69,7 +79,8 @@ class Session:
     def open(self, settings: FileSettings, after_crash: bool) -> None:
         sandbox = self._sandbox
         with self._lock:
-            folder = Folder(sandbox.project, scope_of(sandbox, settings), str(sandbox.folder), os.geteuid())
+            mounts.check_shareable(sandbox.project)
+            folder = Folder(sandbox.project, _scope(sandbox, settings), str(sandbox.folder), os.geteuid())
             self._held.callback(folder.close)
             with contextlib.suppress(FileNotFoundError, ValueError):
                 if (cache := json.loads(self._cache.read_bytes()))["format"] == _CACHE_FORMAT:
@@ -81,6 +92,7 @@ class Session:
             self._engine.withdraw(rules.hidden_among(guest.base))
             self._state = SyncState.of(sandbox)
             self._stored = SyncState.of(sandbox)
+            self._engine.undoubted = set(self._state.waiting)
 
     @property
     def is_first(self) -> bool:
@@ -103,7 +115,7 @@ class Session:
                 self._engine.step()
             if time.monotonic() > self._saved + _SAVE_PERIOD:
                 self._save()
-            self._store(armed=True)
+            self._store(armed=self._state.armed or self._engine.unsaved)
 
     def settle(self, save: bool = False, at_rest: bool = False) -> None:
         """Carry over all that has changed so far."""

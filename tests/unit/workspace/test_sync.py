@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import shutil
+import socket
 import sqlite3
 import stat
 import subprocess
@@ -16,6 +17,8 @@ from sbx.config.tables import FileSettings
 from sbx.config.units import Size
 from sbx.errors import SbxError
 from sbx.state.sandbox import Mount
+from sbx.tree.reading import Reader, Scope
+from sbx.tree.wire import Wire, WireError, checked_path
 from tests.support import writers
 from tests.support.syncing import Pair, listing
 
@@ -270,3 +273,30 @@ def test_writers_on_both_sides_and_kills_lose_no_write(pair, seed):
     pair()
     assert len(written) == 600 and listing(pair.host) == listing(pair.guest) and not pair.waiting
     assert written - writers.words_in(pair.host) == set()
+
+
+@pytest.mark.parametrize(
+    "path", ["../out", "/etc/x", "a//b", "a/./b", "a\0b", "\ud800", "\udcc3\udca9", "", 5]
+)
+def test_a_guest_can_name_no_path_but_a_plain_one(path):
+    with pytest.raises(WireError):
+        checked_path(path)
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [b"[" * 100_000],
+        [b'["f", "4755:00", 0, 0, ""]'],
+        [b'["f", "644:%s", 0, 1, ""]' % (b"0" * 32), b"x"],
+        [b'["f", "644:%s", 0, 99999999999999, ""]' % (b"0" * 32)],
+        [b'["f", "644:%s", 0, 1, ""]' % (b"0" * 32), b""],
+    ],
+)
+def test_a_file_that_is_not_what_it_claims_is_refused(tmp_path, messages):
+    near, far = (Wire(each.detach()) for each in socket.socketpair())
+    for each in messages:
+        far.connection.send_bytes(each)
+    folder = Reader(str(tmp_path), Scope([], [], [], 1000, ""), "", 0)
+    with contextlib.closing(folder), near.connection, far.connection, pytest.raises(WireError):
+        next(near.receive_items(folder))

@@ -78,6 +78,7 @@ def test_only_harmless_settings_cross(pair):
     pair.on_host("echo '# A comment' >> .git/config; git config fetch.prune true")
     before = set(pair.on_host("git config --local -l").splitlines())
     pair.in_guest("""git config branch.main.remote origin; git config branch.main.merge refs/heads/main
+    git config advice.sbx-made-in-sandbox true
     git remote add other https://other.test/x; git config branch.b.remote other; git config core.pager evil
     git remote set-url origin https://other.test/y; git config user.email a@b; git config core.bare true""")
     pair()
