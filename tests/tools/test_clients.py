@@ -194,7 +194,8 @@ def test_a_browser_trusts_the_proxy(world, command):
         "docs.example.test", lambda _: Reply(headers={"Content-Type": "text/html"}, body=PAGE)
     )
     world.sbx("policy", "allow", "docs.example.test", "--method", "GET")
-    shown = world.sbx.sh(f"{command} https://docs.example.test/page")
+    # On a slow machine Firefox aborts its own shutdown, so the status says nothing.
+    shown = world.sbx.attempt(f"{command} https://docs.example.test/page").stdout
     assert server.requests[0].path == "/page"
     assert "made by script" in shown or "--dump-dom" not in command
 

@@ -21,7 +21,10 @@ def shop(module_sbx):
     (sbx.project / "package.json").write_text("{}")
     (sbx.project / "sbx.toml").write_text(
         """guest_only = "build"
-        setup = ["rm -f .venv/*; touch {.venv,node_modules,build}/guest", "test -e ~/fixed"]"""
+        setup = [
+            "mkdir -p {.venv,node_modules,build}; rm -f .venv/*; touch {.venv,node_modules,build}/guest",
+            "test -e ~/fixed",
+        ]"""
     )
     first = sbx.terminal("run", "--", "true")
     first.expect("runs in the guest, once")
@@ -84,7 +87,7 @@ def test_a_setting_that_waits_for_a_boot_says_so_until_a_moved_and_renamed_proje
     shop("rename", "moved")
     shop("restart")
     assert listed(shop, "moved")["pending"] == []
-    assert shop.sh("touch cache/guest shared; pwd; ls .venv").split() == [str(old), "guest"]
+    assert shop.sh("mkdir cache; touch cache/guest shared; pwd; ls .venv").split() == [str(old), "guest"]
     assert [(shop.project / path).exists() for path in ("shared", "cache/guest", ".venv/host")] == [
         True,
         False,
