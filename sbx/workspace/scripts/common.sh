@@ -21,11 +21,19 @@ wait_for_earlier_seed() {
     flock 9
 }
 
+# Sets `work` to a new folder that goes when the script ends. SIGTERM may come at any time, also as the folder
+# is made or removed, so the name is chosen first and the signal has a trap of its own.
+make_work() {
+    work=$1$SRANDOM$SRANDOM
+    trap 'rm -rf "$work"' EXIT
+    trap 'rm -rf "$work"; exit 143' TERM
+    mkdir -m 700 -- "$work"
+}
+
 enter() {
     cd -- "$1" 2>/dev/null && [[ -e .git ]] || fail "$1 is no longer a repository"
     git_dir=$(git rev-parse --absolute-git-dir)
-    work=$(mktemp -d "$git_dir/sbx-XXXXXX")
-    trap 'rm -rf "$work"' EXIT
+    make_work "$git_dir/sbx-"
     head=$(git rev-parse -q --verify HEAD) || true
 }
 

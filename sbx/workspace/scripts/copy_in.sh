@@ -14,8 +14,7 @@ if [[ $kind == folder ]]; then
 else
     [[ ! -d $target ]] || fail "$target is a folder"
     mkdir -p -- "${target%/*}/"
-    work=$(mktemp -d "${target%/*}/.sbx-XXXXXX")
-    trap 'rm -rf "$work"' EXIT
+    make_work "${target%/*}/.sbx-"
     tar -xp --no-same-owner --warning=no-timestamp -C "$work"
     mv -fT -- "$work/item" "$target"
 fi

@@ -1,6 +1,8 @@
 import contextlib
 import io
 import os
+import shutil
+import subprocess
 import tarfile
 
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sbx.errors import SbxError
+from sbx.state import paths
 from sbx.workspace import copying
 from sbx.workspace.guest_scripts import TransferLimit
 from tests.support.inline import cli
@@ -165,3 +168,24 @@ def test_neither_headers_nor_empty_entries_are_free(tmp_path):
         unpack(archive(("a" * (2 << 20), FILE, "")), tmp_path)
     with pytest.raises(SbxError, match="limit of 1M"):
         unpack(archive(*[("a", FOLDER, "")] * 300), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("program", "steps"),
+    [("mkdir", '$real "$@"; kill 0'), ("tar", "kill 0"), ("rm", "kill 0; sleep 5")],
+)
+def test_a_signal_at_any_step_leaves_no_folder_behind(tmp_path, program, steps):
+    (tools := tmp_path / "tools").mkdir()
+    (target := tmp_path / "target").mkdir()
+    once = f'if [[ $* == *.sbx-* && ! -e $0.sent ]]; then : >$0.sent; {steps}; fi; exec $real "$@"'
+    (tools / program).write_text(f"#!/bin/bash\nreal={shutil.which(program)}\n{once}")
+    (tools / program).chmod(0o755)
+    script = "".join(
+        (paths.PACKAGE / f"workspace/scripts/{name}.sh").read_text() for name in ("common", "copy_in")
+    )
+    argv, env = (
+        ["bash", "-c", script, "-", target, "file", "file", "file"],
+        {"PATH": f"{tools}:/usr/bin:/bin"},
+    )
+    subprocess.run(argv, env=env, input=b"", start_new_session=True, capture_output=True)
+    assert (tools / f"{program}.sent").exists() and list(target.iterdir()) == []
