@@ -4,12 +4,15 @@ import base64
 import socket
 import threading
 
+import httpx2
 import pytest
 
+from sbx.config.settings import load_settings
 from sbx.config.tables import NetworkSettings
 from sbx.errors import SbxError
 from sbx.policy.names import canonical_host
 from sbx.uplink.routes import Routes
+from sbx.uplink.transports import Transport
 from tests.support.proxy import KEY
 from tests.support.servers import copy, serve_tcp
 
@@ -110,3 +113,51 @@ def test_settings_beat_the_environment_and_a_bad_one_is_not_quoted():
     with pytest.raises(SbxError) as raised:
         Routes(NetworkSettings(upstream_proxy="socks4://me:hunter2@proxy.test:1080"), {})
     assert "hunter2" not in raised.value.message
+
+
+def socks_proxy(rig, local_port, login):
+    """Returns the list of the destinations that it was asked for."""
+    asked = []
+
+    def handle(peer):
+        peer.recv(100)
+        peer.sendall(b"\5\2")
+        if peer.recv(600) != b"\1\2me\4p@ss":
+            return peer.sendall(b"\1\1")
+        peer.sendall(b"\1\0")
+        request = peer.recv(300)
+        asked.append((request[5:-2].decode(), int.from_bytes(request[-2:])))
+        peer.sendall(b"\5\0\0\1" + bytes(6))
+        with socket.create_connection(("127.0.0.1", local_port)) as onward:
+            threading.Thread(target=copy, args=(peer, onward), daemon=True).start()
+            return copy(onward, peer)
+
+    rig.internet.hosts.clear()
+    rig.settings = f'upstream_proxy = "socks5://{login}@127.0.0.1:{serve_tcp(rig.internet, handle)}"'
+    rig.rule(API)
+    return asked
+
+
+def test_the_proxy_and_sbxs_own_requests_go_through_socks(rig):
+    asked = socks_proxy(rig, rig.internet.serve(API).port, "me:p%40ss")
+    assert rig.fetch(API).status == 200
+    with httpx2.Client(transport=Transport(load_settings().network)) as client:
+        assert client.get(f"https://{API}/").status_code == 200
+    assert asked == [(API, 443)] * 2
+
+
+def test_a_wrong_password_for_socks_is_explained_and_not_shown(rig):
+    socks_proxy(rig, 0, "me:mistaken")
+    said = rig.fetch(API).content
+    assert b"valid user name and password" in said and b"mistaken" not in said
+
+
+def test_a_vpns_made_up_addresses_are_dialled_once_the_setting_names_them(rig):
+    rig.network.places["198.18.0.7"] = rig.internet.serve(API).port
+    rig.internet.hosts.clear()
+    rig.network.answers[API] = [["198.18.0.7"]] * 2
+    rig.rule(API)
+    assert b"network.fake_ip_ranges 198.18.0.0/15" in rig.fetch(API).content and rig.network.dialled == []
+    rig.settings = 'fake_ip_ranges = ["198.18.0.0/15"]'
+    rig.reload()
+    assert rig.fetch(API).status == 200 and rig.network.dialled == ["198.18.0.7"]
