@@ -269,6 +269,7 @@ def sync(name: str | None, *, merge: bool = True) -> list[Synced]:
     sandbox = store.require(name)
     access.require_project(sandbox)
     if sandbox.is_live:
+        access.check_share(sandbox)
         events.notice("Nothing to send: the project is shared, so the sandbox sees your commits already.")
         return []
     results = clone.sync(sandbox, access.remote_of(sandbox), merge)

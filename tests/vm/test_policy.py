@@ -186,6 +186,13 @@ def test_the_guests_clients_follow_the_hosts_mirror_which_is_read_only(box, serv
     assert "example.test" not in box.sh("cat /etc/npmrc /etc/xdg/pip/pip.conf")
 
 
+def test_a_rule_for_a_program_covers_it_and_what_it_starts(box):
+    url = "https://tool.example.test/"
+    box("policy", "allow", "tool.example.test", "--program", "/usr/bin/timeout")
+    assert status(box, url) == "403"
+    assert box.sh(f"timeout 60 curl -sS -o /dev/null -w '%{{http_code}}' {url}") == "200"
+
+
 def test_rules_survive_stop_and_start_and_the_trail_survives_rm(box):
     box("policy", "allow", "kept.example.test")
     box("policy", "deny", "kept.example.test/private")
@@ -202,10 +209,3 @@ def test_rules_survive_stop_and_start_and_the_trail_survives_rm(box):
     }
     assert [each["digest"] for each in records if each.get("event") == "bound"][-1] == before["digest"]
     assert box.json("log", "--verify")["records"] == len(records)
-
-
-def test_a_rule_for_a_program_covers_it_and_what_it_starts(box):
-    url = "https://tool.example.test/"
-    box("policy", "allow", "tool.example.test", "--program", "/usr/bin/timeout")
-    assert status(box, url) == "403"
-    assert box.sh(f"timeout 60 curl -sS -o /dev/null -w '%{{http_code}}' {url}") == "200"
