@@ -69,6 +69,22 @@ def test_a_login_gets_its_hosts_and_no_key(sandbox, monkeypatch):
     assert allows(sandbox, "platform.claude.com", "/v1/oauth/token")
 
 
+def test_changing_the_way_to_sign_in_takes_away_what_the_old_way_gave(sandbox, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "made-up-one")
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-two")
+    prepare(sandbox, "claude")
+    prepare(sandbox, "codex")
+    prepare(sandbox, "claude", auth="login")
+    sandbox = store.by_id(sandbox.id)
+    assert (sandbox.auth, granted(sandbox)) == ("login", [])
+    assert allows(sandbox, "platform.claude.com", "/v1/oauth/token")
+    assert not allows(sandbox, "api.openai.com", "/v1/responses")
+    prepare(sandbox, "codex", auth="key")
+    sandbox = store.by_id(sandbox.id)
+    assert (sandbox.auth, granted(sandbox)) == ("key", ["openai"])
+    assert not allows(sandbox, "platform.claude.com", "/v1/oauth/token")
+
+
 def test_a_login_keeps_its_own_token_beside_a_granted_secret(sandbox):
     sandbox.auth = "login"
     prepare(sandbox, "copilot")
