@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import os
+import select
 import socket
 import struct
 import time
@@ -92,7 +92,7 @@ class SyncService(Service):
         except Exception as error:
             lost = isinstance(error, EOFError | ConnectionError | BlockingIOError)
             why = "the guest's side of it does not answer" if lost else one_line(str(explain(error) or error))
-            log.warning("sync: %s", why, exc_info=not (lost or explain(error)))
+            log.warning("sync: %r", error, exc_info=not (lost or explain(error)))
             await self._disconnect()
             with contextlib.suppress(OSError), SyncState.editing(self.context.sandbox) as state:
                 state.problem, state.armed = why, True
@@ -135,17 +135,17 @@ class SyncService(Service):
 
     async def _await_news(self) -> None:
         assert self._session and self._socket
-        # Copies, since the session may be closed meanwhile.
-        handles = [os.dup(self._socket.fileno()), os.dup(self._session.watches.handle)]
-        try:
-            for handle in handles:
-                asyncio.get_running_loop().add_reader(handle, self._news.set)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), _IDLE_PERIOD)
-        finally:
-            for handle in handles:
-                asyncio.get_running_loop().remove_reader(handle)
-                os.close(handle)
+        loop = asyncio.get_running_loop()
+        # The loop would make the socket non-blocking if it watched it directly.
+        with select.epoll() as both:
+            for handle in (self._socket.fileno(), self._session.watches.handle):
+                both.register(handle, select.EPOLLIN)
+            loop.add_reader(both.fileno(), self._news.set)
+            try:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._news.wait(), _IDLE_PERIOD)
+            finally:
+                loop.remove_reader(both.fileno())
 
     async def settle(self, at_rest: bool = False) -> None:
         async def work() -> None:

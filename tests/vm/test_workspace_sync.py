@@ -63,11 +63,14 @@ def test_a_watcher_gets_the_right_kind_of_event(shop):
     host(shop, "mkdir -p src")
     watcher = shop.terminal("exec", "--", "python3", "-c", WATCHER)
     watcher.expect("watching")
+    replica = shop.sh("pgrep -f 'sbx.tree.servin[g]'")
     for edit, seen in (("echo 1 >", "created"), ("echo 2 >", "modified"), ("rm", "deleted")):
         host(shop, f"{edit} src/app.js")
         watcher.expect_exact(f"{seen} app.js")
     watcher.sendintr()
     watcher.close()
+    # A new connection would mend a broken one unseen, at the price of scanning the whole project.
+    assert shop.sh("pgrep -f 'sbx.tree.servin[g]'") == replica
 
 
 def test_another_user_can_have_a_folder_and_set_id_bits_stay_in_the_guest(shop):
