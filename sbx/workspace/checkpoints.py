@@ -55,6 +55,12 @@ class Store:
         with files.locked(self.folder / "lock"):
             yield
 
+    def follow(self, project: str) -> None:
+        """For a project that was moved. Checkpoints that were taken in the new place win."""
+        if self.numbers() and not (new := Store(project)).folder.exists():
+            with self.locked():
+                self.folder.rename(new.folder)
+
     def _path(self, number: int) -> Path:
         return self.folder / f"{number}.json"
 

@@ -41,6 +41,8 @@ def _rename(sandbox: SandboxRecord, name: str) -> SandboxRecord:
 
 def _relocate(sandbox: SandboxRecord, project: str) -> SandboxRecord:
     """The record changes last, so that an interrupted call can be repeated."""
+    from sbx.workspace.checkpoints import Store
+
     old = sandbox.project
 
     def moved(path: str) -> str:
@@ -58,6 +60,7 @@ def _relocate(sandbox: SandboxRecord, project: str) -> SandboxRecord:
         booted.dependencies = list(map(moved, booted.dependencies))
     if (trusted := trust.load(Path(old))) and not trust.load(Path(project)):
         trust.save(Path(project), trusted)
+    Store(old).follow(project)
     with store.editing(sandbox) as record:
         record.primary &= not any(each.primary and each.project == project for each in store.scan()[0])
         record.guest_path, record.project = record.guest_path or old, project

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from sbx.provision.checkpointing import before_run
+from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.workspace.checkpoints import MAX_AGE, Store
 from tests.support.syncing import listing
@@ -85,6 +86,17 @@ def test_a_later_run_does_not_bury_the_checkpoint(shop):
     assert [each["number"] for each in shop.json("undo", "--list")] == [2, 1]
     shop("undo", "--to", "1")
     assert shop.git("log", "-1", "--format=%s") == "App"
+
+
+def test_a_moved_project_keeps_its_checkpoints(shop):
+    with store.editing(store.by_id("0123456789ab")) as record:
+        record.created = time.time()
+    shop.do("rm README.md")
+    old, shop.project = shop.project, shop.project.rename(shop.top / "moved")
+    shop("relocate", "shop")
+    old.mkdir()  # for the fixtures to return to
+    shop("undo")
+    assert (shop.project / "README.md").read_text() == "shop\nstaged\n"
 
 
 def test_what_is_left_out_is_named_once_and_never_touched(shop, capsys):
