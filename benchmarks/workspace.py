@@ -32,7 +32,7 @@ def create(folder):
 
 def status():
     time.sleep(1.1)  # the guest believes what it knows of the share for a second, which favours the small
-    return timed(subprocess.run, ["git", "status", "--porcelain"], check=True)
+    return timed(subprocess.run, ["git", "status", "--porcelain"], check=True, capture_output=True)
 
 statuses = [status() for _ in range(5)]
 batches = [timed(create, f"made/{batch}") for batch in range(int(sys.argv[1]) // 1000)]

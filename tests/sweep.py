@@ -11,6 +11,7 @@ import time
 from tests.support.cli import CACHE, Sbx, wait_for
 from tests.support.interrupting import GUEST_LITTER, arm, litter, strike, unowned
 from tests.support.machines import listed
+from tests.support.syncing import listing
 
 SIGNALS = ("SIGINT", "SIGHUP", "SIGKILL")
 # The guest's work: a commit, a staged file and an untracked one.
@@ -19,6 +20,7 @@ WORK = (
 )
 STATE = "git log --format=%s --grep='^Work$'; cat committed staged new"
 WHOLE = "Work\na\nb\nc"
+SYNCED = ["-n", "live", "--workspace", "sync", "--preset", "locked", "--memory", "1G"]
 
 
 class Sweep:
@@ -199,6 +201,56 @@ class Sweep:
         yield ["sync"]
         self.whole()
         assert self.sbx.sh("cat sent") == word
+
+    def trust(self):
+        host = f"{next(self._words)}.example.test"
+        (file := self.sbx.project / "sbx.toml").write_text(f'allow = ["{host}"]\n')
+        yield ["trust", "--yes"]
+        self.whole()
+        yield ["trust", "--yes"]
+        self.sbx("policy", "check", host)
+        self.sbx("trust", "--revoke")
+        assert self.sbx("policy", "check", host, check=False).returncode == 1
+        file.unlink()
+
+    def relocate(self):
+        old, self.sbx.project = self.sbx.project, self.sbx.project.rename(self.sbx.top / "moved")
+        yield ["relocate", "shop"]
+        self.whole()
+        yield ["relocate", "shop"]
+        assert listed(self.sbx, "shop")["project"] == str(self.sbx.project)
+        self.sbx("diff")
+        self.sbx.project = self.sbx.project.rename(old)
+        self.sbx("relocate", "shop")
+
+    def mount(self):
+        (folder := self.sbx.top / "rows").mkdir(exist_ok=True)
+        (folder / "table").write_text("rows")
+        self.sbx("stop")
+        yield (command := ["mount", "add", f"{folder}:/data"])
+        yield None if self.sbx.json("mount", "ls") else command
+        assert self.sbx.sh(f"{STATE} /data/table") == f"{WHOLE}\nrows"
+        self.sbx("stop")
+        self.sbx("mount", "rm", "/data")
+
+    def synced_run(self):
+        """It creates a sandbox, copies the project in, takes a checkpoint and carries a change back."""
+        before = listing(self.sbx.project)
+        yield (command := ["run", *SYNCED, "--", "cp", "README.md", "again"])
+        yield command
+        assert (self.sbx.project / "again").read_text() == "edited on the host\n"
+        self.sbx.sh("rm again", "live")
+        self.purge("live")
+        assert listing(self.sbx.project) == before
+
+    def undo_run(self):
+        before = listing(self.sbx.project)
+        self.sbx("run", *SYNCED, "--", "sh", "-c", "rm -rf README.md .git/refs; echo new >added")
+        yield ["undo"]
+        yield ["undo"]
+        assert self.sbx.sh("test ! -e added; git diff --name-only HEAD", "live") == "README.md"
+        self.purge("live")
+        assert listing(self.sbx.project) == before
 
     def interrupt(self, operation, fault, step):
         """What the fault struck, or None if the operation has no such step."""
