@@ -44,7 +44,7 @@ def test_one_file_adds_an_agent_that_is_installed_once_and_apart(sbx, add_profil
     assert first.stdout == "tool 1.0 a b\n" and "Installing" in first.stderr
     seen = sbx.sh(f"cat /opt/sbx/layers/{name}/seen-while-installing")
     here = sbx.sh("env; cat /proc/mounts")
-    for private in ("GH_TOKEN", "MINE=", "virtiofs"):
+    for private in ("GH_TOKEN", "MINE=", str(sbx.project)):
         assert private in here and private not in seen
     layer = f"/opt/sbx/layers/{name}"
     assert sbx.attempt(f"mount -o remount,rw {layer} && touch {layer}/planted", user="root").returncode
