@@ -52,6 +52,12 @@ def using(sbx):
         yield
 
 
+def heed_signals():
+    """A shell's background jobs ignore SIGINT, and nohup's SIGHUP. sbx would inherit and honour that."""
+    for each in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(each, signal.SIG_DFL)
+
+
 def wait_for(condition, timeout=90, every=0.2):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
@@ -105,12 +111,16 @@ class Sbx:
         return self.attempt(script, name, user, check=True, **how).stdout.strip()
 
     def popen(self, *args, **how):
-        # A shell starts its background jobs with SIGINT ignored, and sbx would honour that.
-        how.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+        how.setdefault("preexec_fn", heed_signals)
         return subprocess.Popen([*self.command, *map(str, args)], cwd=self.project, env=self.env, **how)
 
     def terminal(self, *args, **how):
-        how = {"timeout": 180, "encoding": "utf-8", "codec_errors": "replace"} | how
+        how = {
+            "timeout": 180,
+            "encoding": "utf-8",
+            "codec_errors": "replace",
+            "preexec_fn": heed_signals,
+        } | how
         return pexpect.spawn(
             self.command[0], [*self.command[1:], *map(str, args)], cwd=self.project, env=self.env, **how
         )

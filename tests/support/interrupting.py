@@ -1,12 +1,11 @@
 """Interrupting a command at a chosen step, and finding what it left that nothing owns."""
 
 import os
-import signal
 import subprocess
 
 from sbx.state.files import is_locked
 from sbx.vm.records import Machine
-from tests.support.cli import REPOSITORY, wait_for
+from tests.support.cli import REPOSITORY, heed_signals, wait_for
 
 # A record that only reserves a name holds a few small files.
 _RESERVATION = 64 << 10
@@ -31,7 +30,7 @@ def strike(sbx, fault, step, *command):
         capture_output=True,
         text=True,
         timeout=600,
-        preexec_fn=lambda: [signal.signal(each, signal.SIG_DFL) for each in (signal.SIGINT, signal.SIGHUP)],
+        preexec_fn=heed_signals,
     )
     outcome = wait_for(sbx.plan.read_text, every=0.01)
     sbx.plan.unlink()

@@ -52,14 +52,18 @@ def test_a_jailed_server_is_no_way_around_the_sync(world):
     def call(tool, path, *more):
         return sbx("mcp", "call", "files", tool, f"path={sbx.project}/{path}", *more, check=False).stdout
 
+    def restarts():
+        return sbx("mcp", "log", "--events").stdout.count("other files are now hidden")
+
     sbx.sh("git init -q out/nested")
     call("write_file", "out/nested/.git/config", "content=[core]\npager=evil\n")
     wait_for(lambda: "core.pager taken out" in str(sbx.json("inspect")["disarmed"]))
+    assert "shop" in call("read_text_file", "README.md")
+    before = restarts()
     (sbx.project / "late.env").write_text("KEY=made-later")
-    wait_for(lambda: "other files are now hidden" in sbx("mcp", "log").stdout)
-    assert "made-later" not in call("read_text_file", "late.env") and "shop" in call(
-        "read_text_file", "README.md"
-    )
+    wait_for(lambda: restarts() > before)
+    assert "made-later" not in call("read_text_file", "late.env")
+    assert "shop" in call("read_text_file", "README.md")
     shutil.rmtree(sbx.project / "out/nested")
 
 

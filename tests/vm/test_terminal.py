@@ -10,7 +10,7 @@ from pathlib import Path
 import pexpect
 import pytest
 
-from tests.support.cli import wait_for
+from tests.support.cli import heed_signals, wait_for
 from tests.support.screen import Window
 
 DETACH = "\x1c"
@@ -98,7 +98,9 @@ def test_attach_brings_back_the_screen_and_its_modes(guest):
 def test_the_terminal_is_restored_on_every_way_out(guest, way_out):
     command = shlex.join([*guest.command, *program(f"printf '{MODES_ON}ready'; read")])
     around = f'before=$(stty -g); {command}; [ "$(stty -g)" = "$before" ] && echo as it was'
-    child = pexpect.spawn("bash", ["-c", around], cwd=guest.project, env=guest.env, encoding="utf-8")
+    child = pexpect.spawn(
+        "bash", ["-c", around], cwd=guest.project, env=guest.env, encoding="utf-8", preexec_fn=heed_signals
+    )
     with Window(child) as window:
         window.wait("ready")
         cli = int(Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text())

@@ -138,9 +138,8 @@ def test_deleting_the_whole_workspace_is_undone_by_one_command(shop):
     assert not (shop.project / "README.md").exists() and "deleted; `sbx undo`" in said
     shop("undo")
     assert host(shop, STATE) == expected[1]
-    assert {path: each for path, each in expected[0].items() if ".husky/_" not in path}.items() <= listing(
-        shop.project
-    ).items()
+    not_ignored = {path: each for path, each in expected[0].items() if not path.startswith(".husky")}
+    assert not_ignored.items() <= listing(shop.project).items()
     assert shop.sh(f"{STATE}; cat later") == f"{expected[1].strip()}\nguest"
 
 

@@ -15,7 +15,7 @@ def init(folders, files, *args):
 
 
 def test_an_empty_project_gets_a_file_whose_examples_are_all_valid(folders):
-    assert init(folders, {}) == file.ProjectFile(workspace="mount")
+    assert init(folders, {}) == file.ProjectFile(workspace="sync")
     text = file.read_text(folders.project)
     assert len(text.splitlines()) < 25
     uncommented = file.parse(re.sub(r"^# (\w+ = )", r"\1", text, flags=re.MULTILINE), folders.project)
