@@ -1,10 +1,12 @@
 """Comparing two checkpoints, and putting the older one's files back."""
 
 import contextlib
+import fnmatch
 import os
 import shutil
 import stat
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -67,12 +69,26 @@ def restore(store: Store, found: Differences) -> dict[str, str]:
             (os.rmdir if found[path][1] == FOLDER else os.unlink)(os.path.basename(path), dir_fd=parent)
         if found[path][1] != FOLDER and os.path.lexists(f"{store.project}/{path}"):
             failed[path] = "it cannot be removed"
+    in_git = [path for path in writes if git_files.is_gits(path)]
+    wanted = {found[path][0] for path in in_git}
+    for folder in set(map(os.path.dirname, in_git)):
+        _remove_drafts(os.path.join(store.project, folder), wanted)
     for path in writes:
         try:
             _put(store, path, found[path][0])
         except (OSError, HeldError) as error:
             failed[path] = versions.held(error)[1:]
     return failed
+
+
+def _remove_drafts(folder: str, wanted: set[str]) -> None:
+    """Those of a killed undo have random names. Their content tells them from a running sync's."""
+    with contextlib.suppress(OSError), nofollow.folder(folder) as parent:
+        for name in fnmatch.filter(os.listdir(f"/proc/self/fd/{parent}"), ".sbx-*.tmp"):
+            with contextlib.suppress(OSError), nofollow.open_in(parent, name) as file:
+                kind = versions.kind_of(os.fstat(file.fileno()).st_mode)
+                if versions.of(kind, iter(partial(file.read, versions.CHUNK), b"")) in wanted:
+                    os.unlink(name, dir_fd=parent)
 
 
 def _put(store: Store, path: str, version: str) -> None:

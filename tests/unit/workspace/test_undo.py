@@ -56,6 +56,12 @@ def test_it_is_all_undone(shop, damage):
     assert listing(shop.project) == damaged
 
 
+def test_the_draft_that_a_killed_undo_left_in_git_goes_and_a_syncs_stays(shop):
+    shop.do("cd .git/refs/heads; mv main .sbx-29fef9c0.tmp; echo newer >.sbx-01234567.tmp")
+    shop("undo")
+    assert sorted(os.listdir(shop.project / ".git/refs/heads")) == [".sbx-01234567.tmp", "main"]
+
+
 def test_a_mounts_checkpoint_survives_writes_into_gits_objects(shop):
     before_run(record := SandboxRecord(id="ba9876543210", name="old", project=str(shop.project)))
     record.store()
