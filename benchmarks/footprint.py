@@ -4,7 +4,6 @@ import time
 from pathlib import Path
 
 from benchmarks.parts.report import timed
-from sbx.process import Process
 from sbx.vm import running
 from tests.support.cli import CACHE, Sbx
 from tests.support.machines import qemu_of, run_dir_of, supervisor_of
@@ -18,9 +17,9 @@ def megabytes(process, *fields):
 
 
 def in_all(sbx, name):
-    """Every resident page of QEMU, its jail, the supervisor and the file server, and all the guest's RAM."""
+    """Every resident page of QEMU, its jail and the supervisor, and all the guest's RAM."""
     run_dir = run_dir_of(sbx, name)
-    processes = [*running.processes(run_dir), supervisor_of(sbx, name), Process.noted(run_dir / "share.pid")]
+    processes = [*running.processes(run_dir), supervisor_of(sbx, name)]
     ram = running.ram_file(run_dir, qemu_of(sbx, name)).stat().st_blocks * 512 / 1e6
     return ram + sum(megabytes(each, "RssAnon", "RssFile") for each in processes)
 
@@ -36,7 +35,7 @@ def alone(sbx, report):
     )
     idle = in_all(sbx, "box-0")
     report.figure(
-        "Idle, mounted, with Docker: the supervisor's memory", megabytes(supervisor, "VmRSS"), "MB", target=80
+        "Idle, synced, with Docker: the supervisor's memory", megabytes(supervisor, "VmRSS"), "MB", target=80
     )
     report.figure("Idle: memory in all", idle, "MB", target=550)
     report.figure("Idle: the supervisor's CPU", ours, "% of a core", target=1)

@@ -210,7 +210,7 @@ class Sweep:
         yield ["trust", "--yes"]
         self.sbx("policy", "check", host)
         self.sbx("trust", "--revoke")
-        assert self.sbx("policy", "check", host, check=False).returncode == 1
+        assert self.sbx("policy", "check", host, check=False).returncode == 3
         file.unlink()
 
     def relocate(self):
