@@ -17,7 +17,7 @@ from sbx.tree.versions import CHUNK, Item
 
 MAX_PATHS = 500_000
 _MAX_MESSAGE, _MAX_TABLE = 16 << 20, 128 << 20
-_PAGE = 1000
+_PAGE, _BATCH = 1000, 64 << 10
 _NEWS = b"!"
 
 
@@ -38,12 +38,25 @@ class Wire:
     def __init__(self, handle: int) -> None:
         self.connection = Connection(handle)
         self.has_news = False
+        self._unsent = bytearray()
+
+    def _queue(self, data: bytes) -> None:
+        """Framed as `Connection` reads it. Small files go together, since each write wakes the relay."""
+        self._unsent += len(data).to_bytes(4, "big") + data
+        if len(self._unsent) >= _BATCH:
+            self._flush()
+
+    def _flush(self) -> None:
+        while self._unsent:
+            del self._unsent[: os.write(self.connection.fileno(), self._unsent)]
 
     def announce(self) -> None:
-        self.connection.send_bytes(_NEWS)
+        self._queue(_NEWS)
+        self._flush()
 
     def send(self, value: Any) -> None:
-        self.connection.send_bytes(json.dumps(value).encode())
+        self._queue(json.dumps(value).encode())
+        self._flush()
 
     def _receive(self) -> bytes:
         data = self.connection.recv_bytes(_MAX_MESSAGE)
@@ -74,9 +87,10 @@ class Wire:
         return table
 
     def send_item(self, item: Item, expected: str = "") -> None:
-        self.send([item.path, item.version, item.modified, item.size(), expected])
+        """It may wait for the next `send`."""
+        self._queue(json.dumps([item.path, item.version, item.modified, item.size(), expected]).encode())
         for chunk in item.chunks():
-            self.connection.send_bytes(chunk)
+            self._queue(chunk)
 
     def receive_items(self, folder: Reader, trusting: bool = False) -> Iterator[tuple[Item, str]]:
         """Until an empty message. Each item's content is good until the next."""
