@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 from benchmarks.parts.report import timed
+from sbx.process import Process
 from sbx.vm import running
 from tests.support.cli import CACHE, Sbx
 from tests.support.machines import qemu_of, run_dir_of, supervisor_of
@@ -17,9 +18,9 @@ def megabytes(process, *fields):
 
 
 def in_all(sbx, name):
-    """Every resident page of QEMU, its jail and the supervisor, and all the guest's RAM."""
+    """Every resident page of QEMU, its jail, the supervisor and the file server, and all the guest's RAM."""
     run_dir = run_dir_of(sbx, name)
-    processes = [*running.processes(run_dir), supervisor_of(sbx, name)]
+    processes = [*running.processes(run_dir), supervisor_of(sbx, name), Process.noted(run_dir / "share.pid")]
     ram = running.ram_file(run_dir, qemu_of(sbx, name)).stat().st_blocks * 512 / 1e6
     return ram + sum(megabytes(each, "RssAnon", "RssFile") for each in processes)
 
@@ -35,7 +36,7 @@ def alone(sbx, report):
     )
     idle = in_all(sbx, "box-0")
     report.figure(
-        "Idle, synced, with Docker: the supervisor's memory", megabytes(supervisor, "VmRSS"), "MB", target=80
+        "Idle, mounted, with Docker: the supervisor's memory", megabytes(supervisor, "VmRSS"), "MB", target=80
     )
     report.figure("Idle: memory in all", idle, "MB", target=550)
     report.figure("Idle: the supervisor's CPU", ours, "% of a core", target=1)
@@ -61,11 +62,11 @@ def measure(report):
     sbx = Sbx(CACHE)
     try:
         sbx.init_repository()
-        sbx("run", "-n", "box-0", "--", "docker", "info")
+        sbx("run", "-n", "box-0", "--workspace", "mount", "--", "docker", "info")
         one, memory = costs(sbx), in_all(sbx, "box-0")
         alone(sbx, report)
         for number in range(1, MANY):
-            sbx("run", "-n", f"box-{number}", "--", "docker", "info")
+            sbx("run", "-n", f"box-{number}", "--workspace", "mount", "--", "docker", "info")
         for name, samples in costs(sbx).items():
             report.compare(
                 f"{name} with {MANY} sandboxes running", samples, "with one", one[name], target=MANY

@@ -30,12 +30,12 @@ def measure(report):
         sbx.init_repository()
         sbx("run", "-n", "kept", "--workspace", "none", "--", *READY)
         recording = bare.Recording(sbx, "kept")
-        new, synced, resumes, floor, held = [], [], [], [], []
+        new, mounted, resumes, floor, held = [], [], [], [], []
         for _ in range(ROUNDS):
             new.append(timed(sbx, "run", "-n", "new", "--workspace", "none", "--", *READY))
             held.append(listed(sbx, "new")["memory_used"] / 1e6)
             sbx("rm", "--force", "--purge", "new")
-            synced.append(timed(sbx, "run", "--", *READY))
+            mounted.append(timed(sbx, "run", "--workspace", "mount", "--", *READY))
             sbx("rm", "--force", "--purge")
             floor.append(asyncio.run(bare_restore(recording)))
             resumes.append(resumed(sbx))
@@ -48,7 +48,7 @@ def measure(report):
     report.compare(
         "New sandbox, to `docker info` answered", new, "cold boot of the same guest", boots, target=0.1
     )
-    report.compare("The same, with the project synced", synced, "cold boot", boots, target=0.1)
+    report.compare("The same, with the project mounted", mounted, "cold boot", boots, target=0.1)
     report.compare("New sandbox", new, "bare QEMU restoring and running it", floor, target=2)
     report.compare("Resume, to `docker info` answered", resumes, "bare QEMU", floor, target=2)
     report.figure("Host memory of a restored 4 GiB sandbox, then", max(held), "MB", target=700)

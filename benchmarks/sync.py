@@ -11,6 +11,7 @@ import time
 from benchmarks.workspace import CREATED, LARGE, TIMED, fill
 from tests.support.cli import CACHE, Sbx
 
+ROUNDS = 3
 PLACES = {"synced": ".", "own": "~/own"}
 PROJECT = """mkdir real; cd real; tar -xf $(npm pack -s minimist@1.2.8) --strip-components 1
 npm pkg delete devDependencies scripts; npm install -s -D tape@5; rm -r node_modules"""
@@ -42,27 +43,43 @@ def delays(sbx):
     return found
 
 
+def compare(report, name, found, target=None):
+    report.compare(name, found["synced"], "on the guest's disk", found["own"], target=target)
+
+
+def many_files(sbx, report):
+    status, create, whole = ({name: [] for name in PLACES} for _ in range(3))
+    for number in range(ROUNDS):
+        for name, place in PLACES.items():
+            sbx.sh("sync")  # or this turn pays for the writes of the last
+            start = time.monotonic()
+            script = f'cd {place}; mkdir {number}; cd {number}; python3 -c "$0" {CREATED}'
+            found = json.loads(sbx("exec", "--", "bash", "-c", script, TIMED, timeout=3000).stdout)
+            whole[name].append(time.monotonic() - start)
+            status[name] += found["status"]
+            create[name] += found["create"]
+    compare(report, f"`git status` on {LARGE:,} synced files", status, 2)
+    compare(report, f"Creating {CREATED:,} synced files", create, 2)
+    compare(report, "Both, until the host has the new files", whole)
+
+
+def real_project(sbx, report):
+    found = {name: [] for name in PLACES}
+    sbx.sh(f"({PROJECT}); cp -a real ~/own", timeout=3000)
+    for name, place in [*PLACES.items()] * 2:
+        found[name].append(float(sbx.attempt(f"cd {place}; {NPM}", check=True).stderr))
+    compare(report, "`npm ci` and tests in a synced project", found, 1.3)
+
+
 def measure(report):
-    sbx, found = Sbx(CACHE), {}
+    sbx = Sbx(CACHE)
     try:
         fill(sbx, LARGE)
         sbx("create", "--workspace", "sync", timeout=3000)
-        sbx.sh(f"({PROJECT}); cp -a . ~/own; git -C ~/own status", timeout=3000)
-        for name, place in PLACES.items():
-            start = time.monotonic()
-            script = f'cd {place}; python3 -c "$0" {CREATED}'
-            found[name] = json.loads(sbx("exec", "--", "bash", "-c", script, TIMED, timeout=3000).stdout)
-            found[name] |= {"whole": [time.monotonic() - start], "npm": []}
-        for name, place in [*PLACES.items()] * 2:
-            found[name]["npm"].append(float(sbx.attempt(f"cd {place}; {NPM}", check=True).stderr))
-        seen = delays(sbx)
+        sbx.sh("cp -a . ~/own; git -C ~/own status", timeout=3000)
+        many_files(sbx, report)
+        seen = [max(delays(sbx))]
+        report.compare("Slowest of 20 host edits to reach a watcher", seen, "one second", [1], target=1)
+        real_project(sbx, report)
     finally:
         sbx.destroy()
-    for name, key, target in (
-        (f"`git status` on {LARGE:,} synced files", "status", 2),
-        (f"Creating {CREATED:,} synced files", "create", 2),
-        ("Both, until the host has the new files", "whole", None),
-        ("`npm ci` and tests in a synced project", "npm", 1.3),
-    ):
-        report.compare(name, found["synced"][key], "on the guest's disk", found["own"][key], target=target)
-    report.compare("Slowest of 20 host edits to reach a watcher", [max(seen)], "one second", [1], target=1)
