@@ -6,13 +6,12 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import IO
 
 from sbx.state import files
 from sbx.tree import nofollow, versions
-from sbx.tree.versions import ABSENT, FOLDER, HeldError
+from sbx.tree.versions import ABSENT, FOLDER, HeldError, Item
 from sbx.workspace import git
 from sbx.workspace.checkpoints import Checkpoint, Store
 from sbx.workspace.sync import git_files
@@ -87,7 +86,7 @@ def _remove_drafts(folder: str, wanted: set[str]) -> None:
         for name in fnmatch.filter(os.listdir(f"/proc/self/fd/{parent}"), ".sbx-*.tmp"):
             with contextlib.suppress(OSError), nofollow.open_in(parent, name) as file:
                 kind = versions.kind_of(os.fstat(file.fileno()).st_mode)
-                if versions.of(kind, iter(partial(file.read, versions.CHUNK), b"")) in wanted:
+                if versions.of(kind, Item(name, ABSENT, file).chunks()) in wanted:
                     os.unlink(name, dir_fd=parent)
 
 

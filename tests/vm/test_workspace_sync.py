@@ -138,7 +138,10 @@ def test_deleting_the_whole_workspace_is_undone_by_one_command(shop):
     assert not (shop.project / "README.md").exists() and "deleted; `sbx undo`" in said
     shop("undo")
     assert host(shop, STATE) == expected[1]
-    not_ignored = {path: each for path, each in expected[0].items() if not path.startswith(".husky")}
+    # Git ignores a folder that holds only ignored files.
+    not_ignored = {
+        path: each for path, each in expected[0].items() if path != ".husky" and ".husky/_" not in path
+    }
     assert not_ignored.items() <= listing(shop.project).items()
     assert shop.sh(f"{STATE}; cat later") == f"{expected[1].strip()}\nguest"
 
