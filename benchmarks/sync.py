@@ -12,6 +12,8 @@ from benchmarks.workspace import CREATED, LARGE, TIMED, fill
 from tests.support.cli import CACHE, Sbx
 
 ROUNDS = 3
+# They take over a minute, and so span the periodic saves of the index.
+EDITS = 200
 PLACES = {"synced": ".", "own": "~/own"}
 PROJECT = """mkdir real; cd real; tar -xf $(npm pack -s minimist@1.2.8) --strip-components 1
 npm pkg delete devDependencies scripts; npm install -s -D tape@5; rm -r node_modules"""
@@ -32,7 +34,7 @@ def delays(sbx):
     (sbx.project / "README").write_text("")
     with sbx.popen("exec", "--", "python3", "-c", WATCHER, stdout=subprocess.PIPE, text=True) as watcher:
         watcher.stdout.readline()
-        for number in range(20):
+        for number in range(EDITS):
             time.sleep(0.3)
             start = time.monotonic()
             (sbx.project / "README").write_text(str(number))
@@ -79,7 +81,7 @@ def measure(report):
         sbx.sh("cp -a . ~/own; git -C ~/own status", timeout=3000)
         many_files(sbx, report)
         seen = [max(delays(sbx))]
-        report.compare("Slowest of 20 host edits to reach a watcher", seen, "one second", [1], target=1)
+        report.compare(f"Slowest of {EDITS} host edits to reach a watcher", seen, "one second", [1], target=1)
         real_project(sbx, report)
     finally:
         sbx.destroy()

@@ -10,7 +10,9 @@ import json
 import os
 import select
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 from sbx.tree.inotify import Watches
 from sbx.tree.reading import Scope
@@ -33,6 +35,8 @@ class Server:
                 base, self._folder.known = stored["base"], stored["known"]
         self._replica = Replica(self._folder, base, Watches())
         self._unsaved = False
+        # The child that saves in the background, and the pipe on which it awaits the host's word.
+        self._saver: tuple[int, BinaryIO] | None = None
 
     def serve(self) -> None:
         wire, replica, announced = self._wire, self._replica, True
@@ -69,22 +73,54 @@ class Server:
                 replica.agree(wire.receive_table())
             case "save":
                 wire.send(self._save())
+            case "draft":
+                self._draft()
+            case "commit" if self._saver and not self._saver[1].closed:
+                with contextlib.suppress(OSError):
+                    self._saver[1].write(b"!")
+
+    def _draft(self) -> None:
+        """Rounds go on meanwhile: a child has the index as it is now, and takes seconds for a large one."""
+        if not self._end_saver(os.WNOHANG):
+            return
+        reading, writing = os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                for handle in (writing, self._wire.connection.fileno()):
+                    os.close(handle)
+                os.nice(19)
+                self._write_index(lambda: bool(os.read(reading, 1)))
+            finally:
+                os._exit(0)
+        os.close(reading)
+        self._saver = child, os.fdopen(writing, "wb", buffering=0)
+
+    def _end_saver(self, options: int = 0) -> bool:
+        if self._saver:
+            child, pipe = self._saver
+            pipe.close()
+            if not os.waitpid(child, options)[0]:
+                return False
+        self._saver = None
+        return True
 
     def _save(self) -> bool:
+        self._end_saver()
+        if self._unsaved:
+            with contextlib.suppress(OSError):
+                self._write_index(lambda: True)
+                self._unsaved = False
+        return not self._unsaved
+
+    def _write_index(self, host_has_flushed: Callable[[], bool]) -> None:
         """The files go to disk first: the index must never be ahead of them."""
-        if not self._unsaved:
-            return True
         folder, draft = self._folder, self._index.with_suffix(".draft")
         stored = {"format": _FORMAT, "top": os.fstat(folder.root).st_ino}
-        try:
-            draft.write_text(json.dumps(stored | {"base": self._replica.base, "known": folder.known}))
-            folder.flush()
+        draft.write_text(json.dumps(stored | {"base": self._replica.base, "known": folder.known}))
+        folder.flush()
+        if host_has_flushed():
             draft.replace(self._index)
             folder.flush()
-        except OSError:
-            return False
-        self._unsaved = False
-        return True
 
 
 def main(top: str, user: str) -> None:

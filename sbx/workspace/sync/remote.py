@@ -61,3 +61,10 @@ class RemoteReplica:
     def save(self) -> bool:
         self._wire.send("save")
         return self._wire.receive() is True
+
+    def draft(self) -> None:
+        """Start to save what is agreed now. It counts only after `commit`. Neither has an answer."""
+        self._wire.send("draft")
+
+    def commit(self) -> None:
+        self._wire.send("commit")

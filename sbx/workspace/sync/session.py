@@ -6,7 +6,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import msgspec
 
@@ -75,6 +75,9 @@ class Session:
         self._held = contextlib.ExitStack()
         self._held.enter_context(wire.connection)
         self._saved = time.monotonic()
+        self._flusher: threading.Thread | None = None
+        # A save in the background reports no outcome, so only the next full one settles it.
+        self._unconfirmed = False
 
     def open(self, settings: FileSettings, after_crash: bool) -> None:
         sandbox = self._sandbox
@@ -113,9 +116,8 @@ class Session:
             self._check_folder()
             if self._engine.is_dirty:
                 self._engine.step()
-            if time.monotonic() > self._saved + _SAVE_PERIOD:
-                self._save()
             self._store(armed=self._state.armed or self._engine.unsaved)
+            self._save_in_background()
 
     def settle(self, save: bool = False, at_rest: bool = False) -> None:
         """Carry over all that has changed so far."""
@@ -136,17 +138,35 @@ class Session:
                 f"{project} was moved or replaced", "put it back, or run `sbx relocate` in its new place"
             )
 
-    def _save(self) -> bool:
+    def _save_in_background(self) -> None:
+        """Takes one step. Flushing a disk can take seconds, and an edit must not wait for that."""
+        engine = self._engine
+        if self._flusher and not self._flusher.is_alive():
+            self._flusher = None
+            engine.guest.commit()
+        elif not self._flusher and engine.unsaved and time.monotonic() > self._saved + _SAVE_PERIOD:
+            engine.unsaved, self._unconfirmed, self._saved = False, True, time.monotonic()
+            engine.guest.draft()
+            self._flusher = threading.Thread(target=self._flush, args=[dict(engine.host.folder.known)])
+            self._flusher.start()
+
+    def _join_flusher(self) -> None:
+        if self._flusher:
+            self._flusher.join()
+        self._flusher = None
+
+    def _flush(self, known: Mapping[str, object]) -> None:
         """The host's files go to disk first. The guest must never count on what a power cut can take back."""
+        self._engine.host.folder.flush()
+        with contextlib.suppress(OSError):
+            write_atomic(self._cache, json.dumps({"format": _CACHE_FORMAT, "known": known}).encode())
+
+    def _save(self) -> bool:
         engine, self._saved = self._engine, time.monotonic()
-        if engine.unsaved:
-            folder = engine.host.folder
-            folder.flush()
-            engine.unsaved = not engine.guest.save()
-            with contextlib.suppress(OSError):
-                write_atomic(
-                    self._cache, json.dumps({"format": _CACHE_FORMAT, "known": folder.known}).encode()
-                )
+        self._join_flusher()
+        if engine.unsaved or self._unconfirmed:
+            self._flush(engine.host.folder.known)
+            engine.unsaved, self._unconfirmed = not engine.guest.save(), False
         return not engine.unsaved
 
     def _store(self, armed: bool) -> None:
@@ -161,4 +181,5 @@ class Session:
     def close(self) -> None:
         """Waits for a call in another thread. Shut the socket down first, so that it ends."""
         with self._lock:
+            self._join_flusher()
             self._held.close()

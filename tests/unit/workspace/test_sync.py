@@ -20,6 +20,7 @@ from sbx.state.sandbox import Mount
 from sbx.tree.reading import Reader, Scope
 from sbx.tree.wire import Wire, WireError, checked_path
 from tests.support import writers
+from tests.support.cli import wait_for
 from tests.support.syncing import Pair, listing
 
 SIDES = pytest.mark.parametrize(("one", "other"), [("host", "guest"), ("guest", "host")])
@@ -135,6 +136,24 @@ def test_a_rollback_of_the_guest_undoes_nothing_on_the_host(pair):
     pair.connect()
     assert listing(pair.host) == listing(pair.guest) == expected and not pair.conflicts
     assert pair.in_guest("git log -1 --format=%s") == "Later"
+
+
+def test_edits_cross_while_a_disk_is_flushed_and_the_index_waits_for_it(pair, monkeypatch):
+    flushed, index = threading.Event(), pair.sbx.top / "guest.sync/index.json"
+    monkeypatch.setattr("sbx.workspace.sync.session._SAVE_PERIOD", 0)
+    monkeypatch.setattr("sbx.tree.writing.Folder.flush", lambda folder: flushed.wait(60))
+    for name in ("before", "during"):
+        (pair.host / name).write_text(name)
+        pair.session.step()
+        assert (pair.guest / name).read_text() == name
+    wait_for(index.with_suffix(".draft").exists)
+    assert '"before"' not in index.read_text()
+    monkeypatch.setattr("sbx.workspace.sync.session._SAVE_PERIOD", 600)
+    flushed.set()
+    wait_for(lambda: pair.session.step() or '"before"' in index.read_text())
+    assert '"during"' not in index.read_text()
+    pair.session.settle(at_rest=True)
+    assert '"during"' in index.read_text()
 
 
 def test_what_a_crash_did_to_the_guest_stays_there(pair):
