@@ -11,4 +11,6 @@ mkdir -p /etc/sbx
 python3 /run/build/registries.py >/etc/sbx/registries.json
 
 # Sandboxes share this image, so it holds no identity, and nothing of the host that built it.
-rm -rf /etc/ssh/ssh_host_* /etc/machine-id /var/lib/dbus/machine-id /root/.npm /etc/hostname /etc/resolv.conf
+# Each sandbox gets its apt sources from its own host.
+rm -rf /etc/ssh/ssh_host_* /etc/machine-id /var/lib/dbus/machine-id /root/.npm /etc/hostname /etc/resolv.conf \
+    /etc/apt/sources.list

@@ -20,7 +20,6 @@ echo '# The initramfs mounts the root disk.' >/etc/fstab
 xargs -a /run/packages/base dpkg --install --force-depends
 apt-get update </dev/null
 apt-get install --yes -o APT::Status-Fd=3 -o Dpkg::Use-Pty=0 "$@" </dev/null 3>&1
-cp /run/packages/guest.list /etc/apt/sources.list
 sh /run/build/customize.sh </dev/null
 rm -rf /usr/sbin/policy-rc.d /var/lib/apt/lists/* /var/cache/apt/* /var/log/apt/* /var/log/dpkg.log /tmp/*
 chmod 1777 /tmp

@@ -168,6 +168,23 @@ class Personal(Section, kw_only=True):
         _check_paths("settings", *self.settings, settings=True)
 
 
+class Editor(Section, kw_only=True):
+    """How to start its Agent Client Protocol server."""
+
+    command: list[str]
+    env: dict[str, str] = {}
+    # An adapter, for an agent that does not speak the protocol itself. Its program is the command.
+    install: Install | None = None
+
+    def __post_init__(self) -> None:
+        require(self.command and self.command[0], "command", "the command is empty", 'write it like ["name"]')
+        _check_variables(self.env)
+
+    @property
+    def adapter(self) -> "Profile | None":
+        return Profile(command=self.command, install=self.install) if self.install else None
+
+
 class Profile(Section, kw_only=True):
     description: str = ""
     command: list[str]
@@ -187,6 +204,7 @@ class Profile(Section, kw_only=True):
     login: Login | None = None
     mcp: Mcp | None = None
     personal: Personal | None = None
+    acp: Editor | None = None
     # Where the agent reads its user's instructions. sbx adds its own to the first that the user has, or else
     # writes the last.
     instructions: list[str] = []
@@ -199,6 +217,20 @@ class Profile(Section, kw_only=True):
         _check_variables(self.env | dict.fromkeys(self.from_host, ""))
         _check_paths("files", *self.files, settings=True)
         _check_paths("instructions", *self.instructions)
+
+    @property
+    def home_files(self) -> list[str]:
+        """Paths that show where in the home folder it keeps its settings and its login."""
+        ways = [*self.keys.values(), *filter(None, [self.login])]
+        seeds = [
+            self.files,
+            *(each.files for each in ways),
+            *(each.gateway.files for each in ways if each.gateway),
+        ]
+        found = [*self.instructions, *(path for each in seeds for path in each)]
+        found += [self.mcp.file] if self.mcp else []
+        found += [self.login.token_file] if self.login else []
+        return found + ([f"{self.personal.folder}/*"] if self.personal else [])
 
     @property
     def programs(self) -> dict[str, str]:
@@ -233,3 +265,16 @@ def load(name: str) -> Profile:
             "rename the file, using up to 32 small letters, digits, '-' and '_'",
         )
     return read_toml(known[name], Profile)
+
+
+def installable() -> dict[str, Profile]:
+    """By the name of its layer: every agent, their adapters for editors, and the Dev Containers tool."""
+    agents = {name: load(name) for name in sources()}
+    adapters = {
+        f"{name}-acp": each.acp.adapter for name, each in agents.items() if each.acp and each.acp.adapter
+    }
+    return agents | adapters | {"devcontainer": devcontainer_tool()}
+
+
+def devcontainer_tool() -> Profile:
+    return read_toml(paths.shipped("profiles") / "devcontainer.toml", Profile)

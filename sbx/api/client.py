@@ -40,6 +40,9 @@ class CreateOptions(TypedDict, total=False):
     agent: str
     auth: Literal["key", "login"]
     image: str
+    devcontainer: bool
+    from_: str
+    cache: bool
     cpus: int
     memory: str
     disk: str
@@ -64,6 +67,8 @@ class ExecOptions(TypedDict, total=False):
     user: str
     # In seconds. The command and all that it started are then killed.
     timeout: float | None
+    # Run it in the machine itself, even if the sandbox has a container.
+    vm: bool
 
 
 class Client:
@@ -165,6 +170,7 @@ class Sandbox:
         command = api.programs.Command(
             list(argv), user, options.get("cwd"), env=env, timeout=options.get("timeout")
         )
+        command.vm = options.get("vm", False)
         with self._call():
             return RunningCommand(api.programs.start(self.id, command), options.get("stdin", b""))
 
@@ -213,6 +219,13 @@ class Sandbox:
     def stop(self, *, force: bool = False) -> None:
         with self._call():
             api.lifecycle.stop(self.id, force=force)
+
+    def upgrade(self, *, image: str | None = None, rebuild: bool = False) -> None:
+        """As `sbx upgrade`. Running programs end."""
+        with self._call():
+            api.lifecycle.upgrade(
+                self.id, api.lifecycle.Options(image=image), rebuild=rebuild, confirmed=True
+            )
 
     def remove(self, *, force: bool = False, purge: bool = False) -> None:
         """To the trash, unless `purge`. Without `force`, unpulled work raises UnsavedWorkError."""

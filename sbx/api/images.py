@@ -11,6 +11,7 @@ from sbx.errors import AlreadyExistsError, SbxError, UsageError
 from sbx.image import custom, store
 from sbx.image.custom import ImageRecipe
 from sbx.image.store import DEFAULT
+from sbx.provision import images as provisioned
 from sbx.state.sandbox import checked_name
 from sbx.state.store import sandboxes
 from sbx.vm import host
@@ -38,7 +39,7 @@ class Imported(msgspec.Struct):
 
 
 def names() -> list[str]:
-    return [DEFAULT, *sorted(link.name for link in store.name_link(DEFAULT).parent.glob("[!.]*"))]
+    return [DEFAULT, *sorted(link.name for link in store.names_dir().glob("[!.]*"))]
 
 
 def list_all() -> list[ImageInfo]:
@@ -54,7 +55,12 @@ def list_all() -> list[ImageInfo]:
 
 def build_default() -> str:
     """Returns its digest. It is built only if it is missing."""
-    return store.ensure(DEFAULT, events.notice, host.check_builder).digest
+    return provisioned.ensure(DEFAULT).digest
+
+
+def update() -> str:
+    """Build the default image anew, with today's packages, for new sandboxes. Returns its digest."""
+    return provisioned.update_default().digest
 
 
 def read_recipe(path: Path) -> ImageRecipe:

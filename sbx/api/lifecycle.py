@@ -63,16 +63,18 @@ def options_from(values: dict[str, Any]) -> Options:
             f"there is no option {min(unknown)!r}", f"there are: {', '.join(Options.__struct_fields__)}"
         )
     try:
-        return convert({key: value for key, value in values.items() if value is not None}, Defaults)
+        return convert(
+            {key.rstrip("_"): value for key, value in values.items() if value is not None}, Defaults
+        )
     except BadValueError as error:
         raise UsageError(error.message, error.hint) from None
 
 
-def ensure(name: str | None, options: Options, *, with_agent: bool = True) -> Ready:
+def ensure(name: str | None, options: Options, *, with_agent: bool = True, for_editor: bool = False) -> Ready:
     """Create the sandbox, or add the options' grants to the one that exists, and start it."""
     from sbx.provision import reconcile
 
-    return _ready(reconcile.ensure(name, _spec(options, default_agent=with_agent)))
+    return _ready(reconcile.ensure(name, _spec(options, default_agent=with_agent, for_editor=for_editor)))
 
 
 def create(name: str | None, options: Options, *, project: Path, use_defaults: bool = True) -> Ready:
@@ -173,6 +175,17 @@ def resize(
 
     spec = Spec(cpus=cpus, memory=memory, disk=disk, resize=True, may_interrupt=confirmed, start=False)
     reconcile(store.require(name), spec)
+
+
+def upgrade(name: str | None, options: Options, *, rebuild: bool = False, confirmed: bool = False) -> None:
+    """Move it to the newest build of its image, or to `options.image`, and its agents to today's versions.
+
+    Its container is built anew if its files have changed, if `options` name another, or with `rebuild`.
+    Raises ConfirmationNeededError if running programs would end.
+    """
+    from sbx.provision.reconcile import reconcile
+
+    reconcile(store.require(name), _spec(options, upgrade=True, rebuild=rebuild, may_interrupt=confirmed))
 
 
 def fork(

@@ -16,6 +16,13 @@ def publish(name: str | None, ports: Sequence[str]) -> list[Port]:
     return publishing.publish(store.reserve(name), *wanted)
 
 
+def asked_for(name: str | None) -> list[int]:
+    """The ports that its devcontainer forwards, and that are not published."""
+    from sbx.provision.steps.container import unpublished_ports
+
+    return unpublished_ports(store.require(name))
+
+
 def unpublish(name: str | None, ports: Sequence[str]) -> None:
     """A lone number is a host port, or else a guest port. Open connections end."""
     sandbox = store.require_reserved(name)

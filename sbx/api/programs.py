@@ -35,6 +35,8 @@ class Command(msgspec.Struct):
     label: str = ""
     # Whether `sbx log --summary` takes it for a run, and `sbx undo` gets a checkpoint.
     is_run: bool = False
+    # Whether it runs in the machine itself, even if the sandbox has a container.
+    vm: bool = False
 
 
 def agent_command(name: str | None, agent: str, args: list[str], *, terminal: bool) -> Command:
@@ -78,6 +80,7 @@ def _request(sandbox: SandboxRecord, command: Command, size: Size, detach: bool 
         detach=detach,
         label=command.label,
         is_run=command.is_run,
+        inside=not command.vm,
     )
 
 

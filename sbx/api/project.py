@@ -9,13 +9,15 @@ from typing import Any
 import msgspec
 
 from sbx.agents import profile
+from sbx.config.defaults import layered
+from sbx.config.options import Options
 from sbx.config.reader import BadValueError, located
 from sbx.config.settings import load_settings
 from sbx.errors import AlreadyExistsError, SbxError
 from sbx.policy import presets
 from sbx.policy import store as rules
 from sbx.policy.rules import Rule
-from sbx.project import file, restrictions, survey
+from sbx.project import devcontainer, file, restrictions, survey
 from sbx.project import trust as trusted
 from sbx.project.applied import Applied, follows_a_file
 from sbx.project.effects import effects
@@ -99,6 +101,18 @@ def awaiting_trust(name: str | None) -> bool:
         return False  # `run` reports it
     return not (
         is_in_force(contents, sandbox) if sandbox and sandbox.created else restrictions.is_all(contents)
+    )
+
+
+def unused_devcontainer(name: str | None, options: Options) -> str | None:
+    """The project's devcontainer.json, if that sandbox is not made yet and nothing says whether to use it."""
+    root, sandbox = store.project_root(), store.lookup(name)
+    if (sandbox and sandbox.created) or len(found := devcontainer.candidates(root)) != 1:
+        return None
+    project = (trusted.load(root) or trusted.Trusted()).contents(root)
+    chosen = layered(Options, load_settings().defaults(), project, options)
+    return (
+        found[0] if chosen.devcontainer is None and not chosen.from_ and chosen.workspace != "none" else None
     )
 
 

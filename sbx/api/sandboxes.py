@@ -8,7 +8,7 @@ import msgspec
 from sbx import events
 from sbx.control import status
 from sbx.errors import SbxError
-from sbx.provision import pending
+from sbx.provision import images, pending
 from sbx.state import store, usage
 from sbx.state.sandbox import Mode, SandboxRecord
 from sbx.vm.records import Machine
@@ -33,6 +33,8 @@ class SandboxInfo(msgspec.Struct, kw_only=True):
     disk_used: int
     # What was asked of it and is not in force yet, in sentences.
     pending: list[str]
+    # A sentence with the remedy, if its image is old.
+    outdated: str | None
 
 
 def names() -> list[str]:
@@ -63,9 +65,11 @@ def _info(sandbox: SandboxRecord) -> SandboxInfo:
         state, reason = "damaged", error.message
     try:
         waiting = [] if state == "damaged" else pending.of(sandbox, state)
+        outdated = images.advice(sandbox)
     except SbxError as error:
-        waiting = [error.message]
+        waiting, outdated = [error.message], None
     return SandboxInfo(
+        outdated=outdated,
         pending=waiting,
         state=state,
         reason=reason,

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,9 @@ def get(key: str) -> Any:
 
 def _value_at(settings: Any, names: tuple[str, ...]) -> Any:
     for key in names:
-        settings = settings.get(key) if isinstance(settings, dict) else getattr(settings, key)
+        settings = (
+            settings.get(key) if isinstance(settings, dict) else getattr(settings, key + "_" * iskeyword(key))
+        )
     return _plain(settings)
 
 

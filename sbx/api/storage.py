@@ -24,6 +24,7 @@ def used() -> list[Space]:
         ("images", None, [cache / "images", data / "images"]),
         ("templates", None, [cache / "templates"]),
         ("agents", None, [cache / "layers"]),
+        ("set-ups", None, [cache / "set-ups"]),
     ]
     for sandbox in sorted(store.sandboxes(), key=lambda each: each.created or 0):
         rest = [path for path in sandbox.folder.glob("*") if path != snapshots_dir(sandbox)]

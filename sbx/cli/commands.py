@@ -18,10 +18,13 @@ from sbx.cli import naming
 
 # By heading in --help. Each module has an `app` that holds these commands.
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Run programs": {"run": ("run", "create"), "programs": ("exec", "shell", "attach", "ps", "logs", "kill")},
+    "Run programs": {
+        "run": ("run", "create", "acp"),
+        "programs": ("exec", "shell", "attach", "ps", "logs", "kill"),
+    },
     "Manage sandboxes": {
         "listing": ("ls", "inspect"),
-        "lifecycle": ("start", "stop", "restart", "rm", "resize", "rename", "relocate", "fork"),
+        "lifecycle": ("start", "stop", "restart", "rm", "resize", "upgrade", "rename", "relocate", "fork"),
         "snapshot": ("snapshot", "suspend", "resume"),
         "storage": ("df", "prune"),
     },

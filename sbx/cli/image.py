@@ -71,6 +71,13 @@ def build(
     output.notice(f"Use it with `sbx run --image {name}`.")
 
 
+@group.command(epilog="Example: sbx image update")
+def update() -> None:
+    """Build the default image anew, with today's kernel and security updates."""
+    output.result(api.images.update())
+    output.notice("New sandboxes start from it. `sbx upgrade` moves an existing one to it.")
+
+
 @group.command("ls", epilog="Example: sbx image ls --json")
 def list_images(as_json: Json = False) -> None:
     """List the images. A size counts the disks that an image shares with others."""

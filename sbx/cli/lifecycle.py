@@ -1,4 +1,4 @@
-"""`start`, `stop`, `restart`, `rm`, `resize`, `rename`, `relocate` and `fork`."""
+"""`start`, `stop`, `restart`, `rm`, `resize`, `upgrade`, `rename`, `relocate` and `fork`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from sbx import api
-from sbx.cli import flags, names, output
+from sbx.cli import flags, names, output, sandbox_flags
 from sbx.cli.flags import Name, Yes
 
 app = typer.Typer()
@@ -136,6 +136,24 @@ def resize(
         raise api.UsageError("nothing to change", "give --cpus, --memory or --disk")
     resized = partial(api.lifecycle.resize, name, cpus=cpus, memory=flags.size(memory), disk=flags.size(disk))
     output.confirming(resized, yes)
+
+
+@app.command(epilog="Example: sbx image update && sbx upgrade")
+def upgrade(
+    name: Name = None,
+    image: sandbox_flags.Image = None,
+    devcontainer: sandbox_flags.Devcontainer = None,
+    source: sandbox_flags.From = None,
+    rebuild: Annotated[bool, typer.Option("--rebuild", help="Build its container anew in any case.")] = False,
+    yes: Yes = False,
+) -> None:
+    """Move a sandbox to the newest image, agents and container, after taking a snapshot.
+
+    It keeps its home folder, workspace, Docker data and grants.
+    """
+    source = sandbox_flags.container_source(source, devcontainer)
+    options = api.lifecycle.Options(image=image, devcontainer=devcontainer, from_=source)
+    output.confirming(partial(api.lifecycle.upgrade, name, options, rebuild=rebuild), yes)
 
 
 @app.command(epilog="Example: sbx fork try-a try-b --from before-upgrade")

@@ -47,7 +47,7 @@ def ls(
         for each in found:
             if each.reason and each.state != "suspended":
                 output.notice(f"{each.name} is {each.state}: {each.reason}")
-            for line in each.pending:
+            for line in filter(None, [*each.pending, each.outdated]):
                 output.warn(line)
 
 

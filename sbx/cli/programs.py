@@ -16,6 +16,7 @@ from sbx.cli.terminal import relay
 app = typer.Typer()
 
 User = Annotated[str, typer.Option("--user", "-u", metavar="USER", help="Run as this user.")]
+Vm = Annotated[bool, typer.Option("--vm", help="Run in the machine itself, not in the project's container.")]
 Program = Annotated[
     flags.Many,
     typer.Argument(
@@ -59,10 +60,17 @@ def execute(
     workdir: Annotated[str | None, typer.Option("--workdir", "-w", metavar="DIR", help="Start here.")] = None,
     env: flags.Env = None,
     timeout: flags.Timeout = None,
+    vm: Vm = False,
 ) -> int:
     """Run a command in the sandbox, starting or resuming it if need be."""
     wanted = api.programs.Command(
-        command, user, workdir, from_here=True, env=flags.variables(env), timeout=flags.time_limit(timeout)
+        command,
+        user,
+        workdir,
+        from_here=True,
+        env=flags.variables(env),
+        timeout=flags.time_limit(timeout),
+        vm=vm,
     )
     return relay.run(name, wanted, relay.on_terminal() if tty is None else tty).status
 
@@ -71,9 +79,10 @@ def execute(
 def shell(
     name: Name = None,
     user: User = api.programs.USER,
+    vm: Vm = False,
 ) -> int:
     """Open a shell in a sandbox that exists. Unlike `run`, this runs no set-up."""
-    command = api.programs.Command(["bash", "--login"], user, from_here=True)
+    command = api.programs.Command(["bash", "--login"], user, from_here=True, vm=vm)
     return relay.run(name, command, relay.on_terminal()).status
 
 

@@ -1,5 +1,6 @@
-"""`run` and `create`."""
+"""`run`, `create` and `acp`."""
 
+import sys
 import time
 from typing import Annotated
 
@@ -28,6 +29,11 @@ def _choose(name: str | None, options: Options) -> tuple[str | None, Options]:
         from sbx.cli import project
 
         project.offer_trust()
+    if found := api.project.unused_devcontainer(name, options):
+        if not output.can_prompt():
+            output.notice(f"The project has {api.one_line(found)}. --devcontainer runs programs in that.")
+        elif output.agrees(f"Build {found} in the sandbox, and run programs in it?"):
+            options = replace(options, devcontainer=True)
     return name, options
 
 
@@ -37,6 +43,13 @@ def _introduce(sandbox: Ready) -> None:
         output.notice(f'Sandbox "{sandbox.name}" is ready, with {size} and its own Docker.')
         for line in api.sandboxes.overview(sandbox.id):
             output.notice(f"  {line}")
+        ports = [str(port) for port in api.ports.asked_for(sandbox.id)] if output.can_prompt() else []
+        if ports and output.agrees(f"Publish port {', '.join(ports)} on this host's loopback?"):
+            for port in ports:
+                try:
+                    api.ports.publish(sandbox.id, [port])
+                except api.SbxError as error:
+                    output.warn(f"port {port} is not published: {error.message}; {error.hint}")
 
 
 @app.command(epilog="Example: sbx create claude --clone --memory 8G")
@@ -46,6 +59,16 @@ def create(*, name: Name = None, options: Options, yes: NeedlessYes = False) -> 
     sandbox = api.lifecycle.ensure(*_choose(name, options))
     _introduce(sandbox)
     output.result(sandbox.name)
+
+
+@app.command(epilog="Example: sbx acp claude")
+@with_options
+def acp(*, name: Name = None, options: Options) -> int:
+    """Run an agent in the sandbox for an editor, with the Agent Client Protocol on stdin and stdout."""
+    sandbox = api.lifecycle.ensure(*_choose(name, options), for_editor=True)
+    _introduce(sandbox)
+    assert sandbox.agent
+    return api.editors.serve(sandbox.id, sandbox.agent, sys.stdin.buffer, sys.stdout.buffer)
 
 
 @app.command(cls=naming.WithTail, epilog="Example: sbx run claude -- -p 'make the tests pass'")

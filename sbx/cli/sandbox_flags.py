@@ -53,6 +53,17 @@ Image = Annotated[
     str | None,
     typer.Option("--image", metavar="NAME", help="The image to start from.", autocompletion=names.images),
 ]
+Devcontainer = Annotated[
+    bool | None,
+    typer.Option("--devcontainer/--no-devcontainer", help="Run programs in the project's devcontainer."),
+]
+From = Annotated[
+    str | None,
+    typer.Option(
+        "--from", metavar="SOURCE", help="Run programs in this OCI image, Dockerfile or saved image."
+    ),
+]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Drop the project's saved set-up, and save none.")]
 EnvFiles = Annotated[
     Many,
     typer.Option(
@@ -67,6 +78,12 @@ MaxLifetime = Annotated[
     str | None,
     typer.Option("--max-lifetime", metavar="TIME", help="Stop the sandbox this long after each start."),
 ]
+
+
+def container_source(source: str | None, devcontainer: bool | None) -> str | None:
+    if source and devcontainer:
+        raise api.UsageError("--from contradicts --devcontainer", "keep one of the two")
+    return os.path.abspath(source) if source and os.path.isfile(source) else source
 
 
 def _options(
@@ -85,6 +102,9 @@ def _options(
     memory: flags.Memory = None,
     disk: flags.Disk = None,
     image: Image = None,
+    devcontainer: Devcontainer = None,
+    source: From = None,
+    no_cache: NoCache = False,
     env: flags.Env = None,
     env_file: EnvFiles = None,
     auth: AuthMode = None,
@@ -109,6 +129,9 @@ def _options(
         memory=flags.size(memory),
         disk=flags.size(disk),
         image=image,
+        devcontainer=devcontainer,
+        from_=container_source(source, devcontainer),
+        cache=False if no_cache else None,
         env=flags.variables(env),
         env_file=[os.path.abspath(each) for each in env_file or ()],
         auth=auth,

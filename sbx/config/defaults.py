@@ -38,6 +38,8 @@ class Defaults(Options, kw_only=True, forbid_unknown_fields=True):
             agrees = self.workspace in (None, "clone")
             require(agrees, "clone", "clone = true contradicts workspace", "keep one of the two")
             self.workspace, self.clone = "clone", False
+        both = self.devcontainer and self.from_
+        require(not both, "from", "from contradicts devcontainer = true", "keep one of the two")
         enough = self.cpus is None or self.cpus >= 1
         require(enough, "cpus", "cpus must be at least 1", "raise it, or remove the line")
         check_packages(self.packages)
@@ -66,4 +68,6 @@ def layered(kind: type[L], *layers: Options) -> L:
                 earlier = merged.get(key, [])
                 value = earlier + [each for each in value if each not in earlier]
             merged[key] = value
+        if layer.from_ or layer.devcontainer is not None:  # one choice, in two keys
+            merged |= {"from_": layer.from_, "devcontainer": layer.devcontainer}
     return kind(**merged)

@@ -23,6 +23,12 @@ class Options(msgspec.Struct, kw_only=True):
     memory: Size | None = None
     disk: Size | None = None
     image: str | None = None
+    # Whether programs run in the container that the project's devcontainer.json describes.
+    devcontainer: bool | None = None
+    # Or else in one from this image, Dockerfile or archive.
+    from_: str | None = msgspec.field(default=None, name="from")
+    # If False, a new sandbox drops the project's saved set-ups, and saves none.
+    cache: bool | None = None
     env: dict[str, str] = {}
     # Paths from the top of the project.
     env_file: list[str] = []

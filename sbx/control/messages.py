@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Increase it when an operation's name, arguments or reply change. A supervisor that receives another
 # number exits, and the client starts one of its own version, which adopts the running machine.
-PROTOCOL = 3
+PROTOCOL = 4
 # The exit status of a program that reached its timeout, as with timeout(1).
 TIMED_OUT = 124
 FLUSH_TIMEOUT = 20
@@ -132,6 +132,21 @@ class SeedForks(ControlRequest[Snapshot]):
     label: str | None = None
 
 
+class SaveSetUp(ControlRequest[None]):
+    """Put a snapshot of the running sandbox into this empty folder."""
+
+    op = "save-set-up"
+    folder: str
+
+
+class ReplaceState(ControlRequest[None]):
+    """Continue from the snapshot in this folder. It is refused if the sandbox has run since `generation`."""
+
+    op = "replace-state"
+    folder: str
+    generation: int = 0
+
+
 class SealDisk(ControlRequest[str]):
     """Merge all changes to the image into one disk layer, and stop. The reply is the layer's file name."""
 
@@ -152,6 +167,7 @@ class Exec(ControlRequest[SessionId]):
     detach: bool = False
     label: str = ""
     is_run: bool = False  # started by `sbx run`
+    inside: bool = False  # in the project's container, if there is one
 
 
 class Attach(ControlRequest[SessionId]):

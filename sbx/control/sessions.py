@@ -128,14 +128,19 @@ def run_in_guest(
     stdout: IO[bytes] | None = None,
     timeout: float | None = None,
     helper: str = "",
+    inside: bool = False,
+    stderr: IO[bytes] | None = None,
 ) -> Completed:
     """Run a program to its end. Output that goes to no file is returned, up to a limit.
 
-    `helper` names the job of a program that is sbx's own, and not the user's.
+    `helper` names the job of a program that is sbx's own, and not the user's. With `inside`, it runs in
+    the project's container, if there is one. `stderr` gets a copy of its errors.
     """
     kept = {packets.STDOUT: bytearray(), packets.STDERR: bytearray()}
 
     def write(kind: int, data: bytes) -> None:
+        if kind == packets.STDERR and stderr is not None:
+            stderr.write(data)
         if kind == packets.STDOUT and stdout is not None:
             stdout.write(data)
             stdout.flush()
@@ -145,7 +150,9 @@ def run_in_guest(
             kept[kind] += data
             del kept[packets.STDERR][:-_MAX_STDERR]
 
-    request = Exec(list(argv), cwd or sandbox.guest_root, user, dict(env or {}), timeout=timeout)
+    request = Exec(
+        list(argv), cwd or sandbox.guest_root, user, dict(env or {}), timeout=timeout, inside=inside
+    )
     request.label = helper and messages.HELPER + helper
     with AttachedSession(sandbox, request) as session:
         status = session.relay(Input.of(stdin), write).status

@@ -16,7 +16,7 @@ from sbx.policy.registries import Registries
 from sbx.policy.urlpaths import read_path
 
 _APT_SOURCES = "/etc/apt/sources.list"
-_NOTE = "# sbx writes this file at each start, from the settings of the host.\n"
+_NOTE = "# sbx writes this file from the settings of the host, and may replace it at any start.\n"
 
 
 def _reachable(url: str) -> bool:
@@ -99,6 +99,10 @@ def _cargo_file(replaced: str, mirror: list[str], named: Mapping[str, str]) -> s
     return tomli_w.dumps({name: table for name, table in tables.items() if table})
 
 
+def default_sources(defaults: Mapping[str, list[str]], suite: str) -> dict[str, str]:
+    return choose(ClientSettings(apt=defaults.get("apt", [])), {}, suite).files
+
+
 def reset_stale_files(
     before: Registries, chosen: Registries, defaults: Mapping[str, list[str]]
 ) -> Registries:
@@ -106,6 +110,5 @@ def reset_stale_files(
     for path in sorted(before.files.keys() - chosen.files.keys()):
         chosen.files[path] = ""
         if path == _APT_SOURCES:
-            original = choose(ClientSettings(apt=defaults.get("apt", [])), {}, chosen.suite)
-            chosen.files[path] = original.files.get(path, before.files[path])
+            chosen.files[path] = default_sources(defaults, chosen.suite).get(path, before.files[path])
     return chosen

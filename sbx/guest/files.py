@@ -48,5 +48,7 @@ def write_file(path: Path, data: bytes, mode: int = 0o644, owner: str = "root") 
 @operation("write_files")
 async def write_files(files: list[dict[str, Any]]) -> None:
     for file in files:
+        if file.get("if_missing") and os.path.lexists(file["path"]):
+            continue
         data = file["text"].encode() if "text" in file else base64.b64decode(file["base64"])
         write_file(Path(file["path"]), data, file.get("mode", 0o644), file.get("owner", "root"))

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 import struct
 from pathlib import Path
 
 from sbx.channel.mux import Stream
-from sbx.guest import programs
+from sbx.guest import container, programs
 from sbx.guest.dns import Names
 from sbx.guest.link import HostChannel
 from sbx.guest.operations import answer, in_background, operation
@@ -105,8 +106,11 @@ async def _relay(stream: Stream, peer: socket.socket) -> None:
 @operation("dial", streaming=True)
 async def dial(stream: Stream, host: str, port: int) -> None:
     failure = OSError()
-    for address in ("127.0.0.1", "::1") if host == "localhost" else (host,):
-        peer = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    # The project's container comes first. What it publishes with Docker is in the guest's own network.
+    places = [*container.places_of(port), None] if host == "localhost" else [None]
+    for pid, address in itertools.product(places, ("127.0.0.1", "::1") if host == "localhost" else (host,)):
+        with container.joined(pid, container.NETWORK) if pid else contextlib.nullcontext():
+            peer = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
         peer.setblocking(False)
         try:
             await asyncio.get_running_loop().sock_connect(peer, (address, port))

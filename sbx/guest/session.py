@@ -13,7 +13,7 @@ from typing import Any
 from sbx.channel import frames, packets
 from sbx.channel.mux import Stream
 from sbx.guest.replay import Replay
-from sbx.guest.spawn import ControlGroup, spawn
+from sbx.guest.spawn import ControlGroup, Launch, open_terminal, spawn
 
 _CHUNK = 60 * 1024
 # How long children that inherited the pipes may keep a finished command's output open in silence.
@@ -37,7 +37,7 @@ class Program:
     """
 
     def __init__(
-        self, ident: str, argv: list[str], user: str, cwd: str, env: dict[str, str], size: list[int] | None
+        self, ident: str, argv: list[str], user: str, launch: Launch, size: list[int] | None
     ) -> None:
         self.id = ident
         self.argv = argv
@@ -56,7 +56,7 @@ class Program:
         self._sending = 0
         self._input: int | None
         if size is not None:
-            terminal, other_end = os.openpty()
+            terminal, other_end, path = open_terminal(launch)
             self._input, self._outputs, theirs = os.dup(terminal), {terminal: packets.STDOUT}, [other_end]
             self.resize(*size)
         else:
@@ -64,7 +64,7 @@ class Program:
             self._input, self._outputs = stdin[1], {stdout[0]: packets.STDOUT, stderr[0]: packets.STDERR}
             theirs = [stdin[0], stdout[1], stderr[1]]
         try:
-            self.pid = spawn(argv, user, cwd, env, self.group, os.ttyname(theirs[0]) if size else theirs)
+            self.pid = spawn(launch, self.group, path if size else theirs)
         except BaseException:
             for handle in (self._input, *self._outputs):
                 os.close(handle)

@@ -7,6 +7,7 @@ import signal
 from typing import Any
 
 from sbx.channel.mux import Stream
+from sbx.guest import container, spawn
 from sbx.guest.operations import answer, in_background, operation
 from sbx.guest.session import Program
 
@@ -57,10 +58,18 @@ async def execute(
     detach: bool = False,
     label: str = "",
     id: str = "",
+    inside: dict[str, Any] | None = None,
 ) -> None:
+    """`inside` is what `container.furnish` wants, for a program in the project's container."""
     if fallback_cwd and not os.path.isdir(cwd):
         cwd = fallback_cwd if os.path.isdir(fallback_cwd) else "/"
-    session = Program(id or os.urandom(4).hex(), argv, user, cwd, env, size)
+    if inside:
+        launch = spawn.in_container(
+            argv, await asyncio.to_thread(container.entry, inside, argv[0], user, cwd, env)
+        )
+    else:
+        launch = spawn.in_guest(argv, user, cwd, env)
+    session = Program(id or os.urandom(4).hex(), argv, user, launch, size)
     session.label = label
     _sessions[session.id] = session
     in_background(_run(session))

@@ -1,15 +1,21 @@
 """Starting a program as a user, in a control group of its own."""
 
 import contextlib
+import fcntl
 import os
 import pwd
 import shlex
 import signal
 from pathlib import Path
+from typing import NamedTuple
 
+from sbx.guest import container
+from sbx.guest.agents import COMMANDS, HOME
+from sbx.guest.disks import LAYERS
 from sbx.guest.machine import WORK
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_TIOCGPTN, _TIOCSPTLCK = 0x80045430, 0x40045431
 _SIGNALS = set(signal.valid_signals()) - {signal.SIGKILL, signal.SIGSTOP}
 
 # posix_spawn cannot change user or control group, and forking all of Python is slow, so a shell and setpriv
@@ -60,10 +66,32 @@ def account(user: str) -> pwd.struct_passwd:
         raise LookupError(f"there is no user {shlex.quote(user)}") from None
 
 
-def spawn(
-    argv: list[str], user: str, cwd: str, env: dict[str, str], group: ControlGroup, streams: list[int] | str
-) -> int:
-    """`streams` is three descriptors, or the path of a terminal, which becomes the controlling one."""
+def _with_own_node(argv: list[str]) -> list[str]:
+    """An agent that is a script gets the image's Node, whichever one the project has put on the PATH."""
+    path = COMMANDS / argv[0]
+    with contextlib.suppress(OSError):
+        if path.is_symlink() and path.resolve().is_relative_to(LAYERS):
+            with path.open("rb") as script:
+                is_node = script.readline(100) == b"#!/usr/bin/env node\n"
+            # One that the user has installed comes first.
+            if is_node and not (HOME / ".local/bin" / path.name).exists():
+                return ["/usr/bin/node", str(path), *argv[1:]]
+    return argv
+
+
+class Launch(NamedTuple):
+    """A command that becomes its user by itself."""
+
+    argv: list[str]
+    uid: int
+    gid: int
+    cwd: str
+    env: dict[str, str]
+    # A process of the container that it runs in.
+    beside: int | None = None
+
+
+def in_guest(argv: list[str], user: str, cwd: str, env: dict[str, str]) -> Launch:
     who = account(user)
     if not Path(cwd).is_dir():
         raise LookupError(f"there is no folder {cwd}")
@@ -73,26 +101,53 @@ def spawn(
         "LOGNAME": who.pw_name,
         "SHELL": who.pw_shell,
         "LANG": "C.UTF-8",
-        "PATH": f"{who.pw_dir}/.local/bin:{_SYSTEM_PATH}",
+        "PATH": f"{who.pw_dir}/.local/bin:{who.pw_dir}/.local/share/mise/shims:{_SYSTEM_PATH}",
         # The whole machine is the virtual environment, and a global install should need no sudo.
         "PIP_BREAK_SYSTEM_PACKAGES": "1",
         "NPM_CONFIG_PREFIX": f"{who.pw_dir}/.local" if who.pw_uid else "/usr/local",
     }
     become = ["/usr/bin/setpriv", f"--reuid={who.pw_uid}", f"--regid={who.pw_gid}", "--init-groups", "--"]
+    return Launch([*become, *_with_own_node(argv)], who.pw_uid, who.pw_gid, cwd, base | env)
+
+
+def in_container(argv: list[str], entry: container.Entry) -> Launch:
+    who = entry.account
+    groups = ["/usr/bin/setpriv", f"--regid={who.gid}", f"--groups={','.join(map(str, who.groups))}", "--"]
+    enter = ["/usr/bin/nsenter", f"--target={entry.pid}", "-m", "-u", "-i", "-n", f"--wdns={entry.cwd}"]
+    # Its variables come last: one like LD_PRELOAD is meant for the container's programs, not for these.
+    variables = [f"{key}={value}" for key, value in entry.env.items() if key.startswith("LD_")]
+    late = ["/usr/bin/env", *variables] if variables else []
+    env = {key: value for key, value in entry.env.items() if not key.startswith("LD_")}
+    command = [*groups, *enter, f"--setuid={who.uid}", "--", *late, *argv]
+    return Launch(command, who.uid, who.gid, "/", env, entry.pid)
+
+
+def open_terminal(launch: Launch) -> tuple[int, int, str]:
+    """Both its ends, and the path of the program's. A container knows only its own terminals by name."""
+    folder = f"/proc/{launch.beside}/root/dev/pts" if launch.beside else "/dev/pts"
+    terminal = os.open(f"{folder}/ptmx", os.O_RDWR | os.O_NOCTTY)
+    fcntl.ioctl(terminal, _TIOCSPTLCK, bytes(4))
+    path = f"{folder}/{int.from_bytes(fcntl.ioctl(terminal, _TIOCGPTN, bytes(4)), 'little')}"
+    return terminal, os.open(path, os.O_RDWR | os.O_NOCTTY), path
+
+
+def spawn(launch: Launch, group: ControlGroup, streams: list[int] | str) -> int:
+    """`streams` is three descriptors, or the path of a terminal, which becomes the controlling one."""
     actions: list[tuple[int | str, ...]]
     if isinstance(streams, str):
-        os.chown(streams, who.pw_uid, -1)
+        os.chown(streams, launch.uid, -1)
         actions = [(os.POSIX_SPAWN_OPEN, 0, streams, os.O_RDWR, 0)]
         actions += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
     else:
         for handle in streams:
-            os.fchown(handle, who.pw_uid, who.pw_gid)  # or /dev/stdout could not be opened
+            os.fchown(handle, launch.uid, launch.gid)  # or /dev/stdout could not be opened
         actions = [(os.POSIX_SPAWN_DUP2, handle, number) for number, handle in enumerate(streams)]
-    return os.posix_spawn(
-        "/bin/sh",
-        ["sh", "-c", _ENTER, "sbx", os.fspath(group), cwd, *become, *argv],
-        base | env,
-        file_actions=actions,
-        setsid=True,
-        setsigdef=_SIGNALS,
-    )
+    with container.joined(launch.beside, container.PIDS) if launch.beside else contextlib.nullcontext():
+        return os.posix_spawn(
+            "/bin/sh",
+            ["sh", "-c", _ENTER, "sbx", os.fspath(group), launch.cwd, *launch.argv],
+            launch.env,
+            file_actions=actions,
+            setsid=True,
+            setsigdef=_SIGNALS,
+        )

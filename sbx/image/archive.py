@@ -10,6 +10,7 @@ import io
 import re
 import shutil
 import tarfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
@@ -44,6 +45,8 @@ class ArchiveIndex(msgspec.Struct):
     disk_format: str = "qcow2"
     # The kernel's two files, then the disks, the base first.
     files: list[ArchiveFile] = []
+    # When its kernel and base system were installed.
+    built: float | None = None
 
 
 def _digest(index: bytes) -> str:
@@ -59,7 +62,9 @@ def export(image: Image, name: str, target: Path) -> str:
         ArchiveFile(each, path.stat().st_size, custom.file_digest(path))
         for each, path in zip(names, sources, strict=True)
     ]
-    index = msgspec.json.encode(ArchiveIndex(FORMAT, name, manifest.description, files=entries))
+    index = msgspec.json.encode(
+        ArchiveIndex(FORMAT, name, manifest.description, files=entries, built=manifest.built)
+    )
     with (
         files.staging(target, unique=True) as temporary,
         temporary.open("xb") as file,
@@ -210,4 +215,5 @@ def install(reader: Reader, name: str, progress: Progress) -> Image:
             fetch_host_files(own.folder, progress)
             Manifest(layers=[], created=0).save(own.folder / "image.json")
         layers = [each for each in unpacked if each not in _BOOT_FILES]
-        return custom.assemble(name, own, unpacked, layers, reader.index.description[:200])
+        built = min(max(reader.index.built, 1), time.time()) if reader.index.built else None
+        return custom.assemble(name, own, unpacked, layers, reader.index.description[:200], built)

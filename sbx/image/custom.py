@@ -18,6 +18,7 @@ from sbx.image import store
 from sbx.image.store import Image, Manifest
 from sbx.state import files
 from sbx.state.sandbox import checked_name
+from sbx.state.store import catalogue_lock
 
 
 class ImageRecipe(Section):
@@ -40,7 +41,7 @@ def checked_custom_name(name: str) -> str:
 
 
 def named() -> dict[str, Image]:
-    links = sorted(store.name_link(store.DEFAULT).parent.iterdir())
+    links = sorted(store.names_dir().iterdir())
     found = {link.name: Image(link.resolve()) for link in links if not link.name.startswith(".")}
     return {name: image for name, image in found.items() if (image.folder / "image.json").exists()}
 
@@ -58,14 +59,14 @@ def layer_name(digest: str) -> str:
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A scratch folder beside the images. One that a killed sbx left is cleared by the next."""
-    with _catalogue_lock():
-        for stale in store.cached_dir().glob(".work-*"):
+    with store.pin_lock():
+        for stale in store.pinned_dir().glob(".work-*"):
             with (
                 contextlib.suppress(BlockingIOError, FileNotFoundError),
                 files.locked(stale / ".lock", _busy),
             ):
                 shutil.rmtree(stale)
-        folder = Path(tempfile.mkdtemp(prefix=".work-", dir=store.cached_dir()))
+        folder = Path(tempfile.mkdtemp(prefix=".work-", dir=store.pinned_dir()))
         held = contextlib.ExitStack()
         held.enter_context(files.locked(folder / ".lock"))
     with held:
@@ -79,37 +80,40 @@ def _busy() -> None:
     raise BlockingIOError
 
 
-def _catalogue_lock() -> contextlib.AbstractContextManager[None]:
-    return files.locked(store.cached_dir() / "names.lock")
-
-
 def assemble(
-    name: str, base: Image, new_files: dict[str, Path], layers: list[str], description: str
+    name: str,
+    base: Image,
+    new_files: dict[str, Path],
+    layers: list[str],
+    description: str,
+    built: float | None,
 ) -> Image:
     """Make an image from `base` and `new_files`, and point `name` at it.
 
-    `new_files` are named by content, apart from the kernel's two.
+    `new_files` are named by content, apart from the kernel's two. `built` is when the kernel was installed.
     """
     parts = [base.digest, description, *layers]
     parts += [file_digest(path) for key, path in sorted(new_files.items()) if key not in layers]
-    image = Image(store.cached_dir() / hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24])
+    image = Image(store.pinned_dir() / hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24])
     left_out = {"image.json", *new_files, *(set(base.manifest.layers) - set(layers))}
-    with _catalogue_lock():
-        with store.installing(image.folder) as target:
-            base.link_into(target, left_out)
-            for key, path in new_files.items():
-                path.rename(target / key)
-            Manifest(layers=layers, created=time.time(), description=description).save(target / "image.json")
+    with store.pin_lock():
+        if not image.is_complete:
+            with store.installing(image.folder) as target:
+                base.link_into(target, left_out)
+                for key, path in new_files.items():
+                    path.rename(target / key)
+                manifest = Manifest(layers=layers, created=time.time(), description=description)
+                manifest.base_built = built
+                manifest.save(target / "image.json")
         replaced = named().get(name)
-        with files.staging(store.name_link(name)) as link:
-            link.symlink_to(f"../images/{image.digest}")
+        store.give_name(image, name)
         if replaced:
-            _remove_if_unnamed(replaced)
+            _remove_if_unused(replaced)
     return image
 
 
 def require(name: str) -> Image:
-    """An image that is there now. Unlike `store.ensure`, this never builds one."""
+    """An image that is there now. This never builds one."""
     image = store.default_image() if name == store.DEFAULT else named().get(name)
     if image is None or not image.folder.exists():
         raise SbxError(f'there is no image "{name}"', "`sbx image ls` lists them")
@@ -117,14 +121,16 @@ def require(name: str) -> Image:
 
 
 def remove(name: str) -> None:
-    """Sandboxes hold pinned copies, and images built on this one hold links to its disks."""
-    with _catalogue_lock():
+    """It stays on the disk while a sandbox uses it. Images built on it hold links to its disks."""
+    with store.pin_lock():
         image = require(name)
         store.name_link(name).unlink(missing_ok=True)
-        _remove_if_unnamed(image)
+        _remove_if_unused(image)
 
 
-def _remove_if_unnamed(image: Image) -> None:
-    if image not in named().values():
+def _remove_if_unused(image: Image) -> None:
+    with catalogue_lock():
+        is_pinned = image.folder.parent == store.pinned_dir().resolve() and image.digest in store.in_use()
+    if not is_pinned and image not in named().values():
         (image.folder / "image.json").unlink(missing_ok=True)
         shutil.rmtree(image.folder)

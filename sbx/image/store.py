@@ -1,26 +1,29 @@
 """Images on disk.
 
 An image is a read-only folder named by its digest: image.json, qcow2 layers, vmlinuz, boot.cpio,
-registries.json and tools/. They are made in the cache. A sandbox uses a pinned copy in the data folder, made
-of hard links where possible, so wiping the cache harms none.
+registries.json and tools/. The default one is built in the cache, and a sandbox uses a pinned copy in the
+data folder, made of hard links where possible. Custom images are in the data folder alone. So wiping the
+cache loses nothing.
 """
 
 import contextlib
 import hashlib
+import os
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sbx.errors import SbxError
-from sbx.state import files, paths
+from sbx.state import files, paths, trash
 from sbx.state.sandbox import SandboxRecord, checked_name
 
 DEFAULT = "default"
 
 # Raise it when a change to the builder's code should rebuild everyone's image.
-_BUILDER = b"2"
+_BUILDER = b"3"
+# Debian has usually published a kernel with security fixes by then.
+_OLD_AFTER_DAYS = 30
 
 
 class Manifest(files.Document, kw_only=True):
@@ -28,6 +31,17 @@ class Manifest(files.Document, kw_only=True):
     layers: list[str]
     created: float
     description: str = ""
+    # When its kernel and base system were installed, if that was before `created`.
+    base_built: float | None = None
+
+    @property
+    def built(self) -> float:
+        return self.base_built or self.created
+
+    @property
+    def days_if_old(self) -> int | None:
+        days = int((time.time() - self.built) / 86400)
+        return days if days > _OLD_AFTER_DAYS else None
 
 
 class Image(NamedTuple):
@@ -43,7 +57,7 @@ class Image(NamedTuple):
 
     @property
     def cached(self) -> "Image":
-        """Its copy in the cache, or else itself. A rebuilt copy has the same digest, but other bytes."""
+        """Its copy in the cache, or else itself. Earlier releases rebuilt images under the same digest."""
         copy = Image(cached_dir() / self.digest)
         return copy if copy.is_complete and copy.manifest.created == self.manifest.created else self
 
@@ -76,9 +90,36 @@ def pinned_dir() -> Path:
     return paths.private(paths.data_dir() / "images")
 
 
-def name_link(name: str) -> Path:
+def names_dir() -> Path:
     """A custom image's name is a symbolic link to `../images/DIGEST`."""
-    return paths.private(paths.cache_dir() / "image-names") / checked_name(name, "image")
+    folder, earlier = paths.private(paths.data_dir() / "image-names"), paths.cache_dir() / "image-names"
+    if earlier.exists():
+        with files.locked(folder / ".lock"):
+            _move_out_of_cache(earlier, folder)
+    return folder
+
+
+def _move_out_of_cache(earlier: Path, folder: Path) -> None:
+    """That is where earlier releases kept custom images."""
+    for link in earlier.glob("[!.]*"):
+        if (image := Image(link.resolve())).is_complete:
+            _keep(image)
+            _link(folder / link.name, f"../images/{image.digest}")
+        link.unlink()
+    shutil.rmtree(earlier, ignore_errors=True)
+
+
+def name_link(name: str) -> Path:
+    return names_dir() / checked_name(name, "image")
+
+
+def _link(link: Path, target: str) -> None:
+    with files.staging(link, unique=True) as temporary:
+        temporary.symlink_to(target)
+
+
+def give_name(image: Image, name: str) -> None:
+    _link(name_link(name), f"../images/{image.digest}")
 
 
 @contextlib.contextmanager
@@ -98,37 +139,44 @@ def recipe_digest() -> str:
     return hashlib.sha256(b"\0".join([_BUILDER, *map(Path.read_bytes, recipe)])).hexdigest()[:24]
 
 
+def _latest_build() -> Path:
+    """Holds the digest of the newest image that was built from this version's recipe."""
+    return cached_dir() / f"default-{recipe_digest()}"
+
+
 def default_image() -> Image:
     """The image pulled as the default, or else this version's own, which may not be built yet."""
     pulled = Image(name_link(DEFAULT).resolve())
-    return pulled if pulled.is_complete else Image(cached_dir() / recipe_digest())
+    if pulled.is_complete:
+        return pulled
+    try:
+        return Image(cached_dir() / _latest_build().read_text())
+    except FileNotFoundError:
+        return Image(cached_dir() / recipe_digest())
 
 
-def ensure(
-    name: str, progress: Callable[[str], None], before_build: Callable[[], None] = lambda: None
+def ensure_default(
+    progress: Callable[[str], None], build: Callable[[Path, str], None], anew: bool = False
 ) -> Image:
-    """The image of that name. The default one is built if it is missing, by one process at a time."""
-    if name != DEFAULT:
-        image = Image(name_link(name).resolve())
-        if not image.is_complete:
-            raise SbxError(f'there is no image "{name}"', "`sbx image ls` lists them")
-        return image
+    """`build` fills a folder, given its disk's name. One process at a time does that."""
     image = default_image()
-    if image.is_complete:
+    if image.is_complete and not anew:
         return image
     with files.locked(
         cached_dir() / "build.lock", lambda: progress("Waiting for another sbx to build the image")
     ):
-        if not image.is_complete:
-            from sbx.image.build import build
-
-            before_build()
-            progress("Building the guest image. This happens once, and takes a few minutes.")
-            with installing(image.folder) as target:
-                layer = f"image-{image.digest}.qcow2"
-                build(target, layer, progress)
-                manifest = Manifest(layers=[layer], created=time.time(), description="Debian 13 with Docker")
-                manifest.save(target / "image.json")
+        if (latest := default_image()).is_complete and (latest != image or not anew):
+            return latest
+        for left in cached_dir().glob(f".{'?' * 24}.draft"):
+            shutil.rmtree(left, ignore_errors=True)
+        # Every build has other bytes, and so a digest of its own.
+        image = Image(cached_dir() / os.urandom(12).hex())
+        with installing(image.folder) as target:
+            layer = f"image-{image.digest}.qcow2"
+            build(target, layer)
+            manifest = Manifest(layers=[layer], created=time.time(), description="Debian 13 with Docker")
+            manifest.save(target / "image.json")
+        files.write_atomic(_latest_build(), image.digest.encode())
     return image
 
 
@@ -136,17 +184,52 @@ def pin_lock() -> contextlib.AbstractContextManager[None]:
     return files.locked(pinned_dir() / "pin.lock")
 
 
+def _keep(image: Image) -> None:
+    if not Image(pinned := pinned_dir() / image.digest).is_complete:
+        with installing(pinned) as target:
+            image.link_into(target)
+
+
 def pin(image: Image, sandbox: SandboxRecord) -> None:
     """Keep the image for as long as the sandbox lives."""
-    pinned = pinned_dir() / image.digest
     with pin_lock():
-        if not Image(pinned).is_complete:
-            with installing(pinned) as target:
-                image.link_into(target)
-        link = sandbox.folder / "image"
-        link.unlink(missing_ok=True)
-        link.symlink_to(f"../../images/{image.digest}")
+        _keep(image)
+        _link(sandbox.folder / "image", f"../../images/{image.digest}")
 
 
 def of(sandbox: SandboxRecord) -> Image:
     return Image((sandbox.folder / "image").resolve())
+
+
+def pin_beside(image: Image, name: str, sandbox: SandboxRecord) -> None:
+    """For an upgraded sandbox, whose disk and snapshots are built on different images."""
+    with pin_lock():
+        _keep(image)
+        link = paths.private(sandbox.folder / "images") / f"{image.digest}.{name}"
+        _link(link, f"../../../images/{image.digest}")
+
+
+def pinned_beside(sandbox: SandboxRecord) -> list[tuple[Image, str]]:
+    """Each with its name."""
+    links = sorted(sandbox.folder.glob("images/[!.]*"))
+    return [(Image(link.resolve()), link.name.partition(".")[2]) for link in links]
+
+
+def follow(sandbox: SandboxRecord, layers: list[str]) -> str | None:
+    """A disk runs only with the kernel of the image below it, so pin that. Returns its name if it is new."""
+    fitting = [
+        (len(below), image == of(sandbox), image, name)
+        for image, name in pinned_beside(sandbox)
+        if layers[: len(below := image.manifest.layers)] == below
+    ]
+    if not fitting or (best := max(fitting))[1]:
+        return None
+    pin(best[2], sandbox)
+    return best[3]
+
+
+def in_use() -> set[str]:
+    """Their digests. Hold the catalogue lock, or a sandbox on its way to the trash could be missed."""
+    tops = (paths.data_dir() / "sandboxes", trash.top())
+    patterns = ("[!.]*/image", "[!.]*/images/[!.]*")
+    return {link.readlink().name for top in tops for each in patterns for link in top.glob(each)}

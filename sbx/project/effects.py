@@ -22,6 +22,8 @@ _WORDING = {
     "memory": "gives the sandbox {} of memory",
     "disk": "gives the sandbox a disk of {}",
     "image": "starts from the image {}",
+    "devcontainer": "builds the project's devcontainer in the guest, and runs programs in that",
+    "from_": "runs programs in a container from {}, in the guest",
     "max_lifetime": "stops the sandbox after {}",
     "packages": "installs in the guest: {}",
     "setup": "runs in the guest, once: {}",

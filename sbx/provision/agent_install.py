@@ -21,6 +21,7 @@ from sbx.state import paths
 from sbx.state.files import locked, staging, sync
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
+from sbx.vm import slots
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -91,6 +92,13 @@ def ensure_layer(name: str, agent: Profile, version: str, builder: Builder) -> P
             size, took = show_size(path.stat().st_size), show_duration(time.monotonic() - began)
             events.notice(f"Installed {name} {version}: {size} in {took}.")
     return path
+
+
+def attach_layer(sandbox: SandboxRecord, name: str, agent: Profile, version: str, builder: Builder) -> None:
+    """The sandbox keeps its own link to a layer, so a wiped cache needs no new installation."""
+    assert agent.install
+    if slots.wanted(sandbox).get(name) != install_scripts.file_name(name, agent.install, version):
+        slots.want(sandbox, name, ensure_layer(name, agent, version, builder))
 
 
 def latest_versions(wanted: dict[str, Install], builder: Builder) -> dict[str, str]:

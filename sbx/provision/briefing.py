@@ -3,6 +3,7 @@
 from sbx.policy import presets, store
 from sbx.policy.engine import Policy
 from sbx.secrets import grants
+from sbx.state.container import Container, workspace_folder
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line, some
 
@@ -28,8 +29,10 @@ def reach(policy: Policy, most: int = 5) -> str:
 def text(sandbox: SandboxRecord) -> str:
     places = reach(store.load(sandbox), 40)
     lines = [
-        "This is a virtual machine made by sbx. You may use sudo, Docker and package managers in it.",
-        f"{sandbox.guest_root} {_FILES[sandbox.workspace]}",
+        "This is the project's container, in a virtual machine made by sbx. You may install what you need."
+        if Container.of(sandbox).source
+        else "This is a virtual machine made by sbx. You may use sudo, Docker and package managers in it.",
+        f"{workspace_folder(sandbox)} {_FILES[sandbox.workspace]}",
         f"A proxy decides what you can reach. When this session began, that was: {places}.",
         "A denied request gets an answer with the reason and an `sbx ...` command. That command works "
         "only on the user's machine: show it to them, and do not look for a way around the denial.",

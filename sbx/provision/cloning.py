@@ -13,7 +13,8 @@ def is_unfinished(sandbox: SandboxRecord) -> bool:
     return not Workspace.of(sandbox).branch
 
 
-def finish(sandbox: SandboxRecord) -> None:
+def finish(sandbox: SandboxRecord, keep_ignored: bool = False) -> None:
+    """`keep_ignored`: the guest has an earlier sandbox's clone, whose ignored files are the set-up's."""
     if not is_unfinished(sandbox):
         return
     from sbx.config.settings import load_settings
@@ -21,5 +22,5 @@ def finish(sandbox: SandboxRecord) -> None:
     from sbx.workspace import clone
 
     events.notice("Cloning the project into the sandbox")
-    for why, left in clone.create(sandbox, load_settings().files, scripts_in(sandbox)).items():
+    for why, left in clone.create(sandbox, load_settings().files, scripts_in(sandbox), keep_ignored).items():
         events.warn(f"not carried: {some(left)} ({why})")

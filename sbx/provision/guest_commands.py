@@ -1,7 +1,9 @@
 """Running sbx's scripts in a guest, and set-up commands, whose output is reported as notices."""
 
+import contextlib
 import io
 import re
+from collections.abc import Iterator
 from typing import IO, Any, BinaryIO, cast
 
 from sbx import events
@@ -21,6 +23,8 @@ _APT = (
 
 # These must see files that root made unreadable. They stay the agent, so that what they write is the agent's.
 _READ_EVERYTHING = ("export", "large_files")
+# `sbx cp` has the same paths as `sbx exec`.
+_IN_CONTAINER = ("copy_in", "copy_out")
 _WITH_CAPABILITY = [
     *("/usr/bin/setpriv", "--reuid=agent", "--regid=agent", "--init-groups"),
     *("--inh-caps=+dac_override", "--ambient-caps=+dac_override", "--", "env", "HOME=/home/agent"),
@@ -35,7 +39,15 @@ def scripts_in(sandbox: SandboxRecord, user: str = "agent", timeout: float | Non
     ) -> tuple[int, bytes, bytes]:
         who, argv = ("root", [*_WITH_CAPABILITY, *argv]) if script in _READ_EVERYTHING else (user, argv)
         return run_in_guest(
-            sandbox, argv, user=who, cwd="/", stdin=stdin, stdout=stdout, timeout=timeout, helper=script
+            sandbox,
+            argv,
+            user=who,
+            cwd="/",
+            stdin=stdin,
+            stdout=stdout,
+            timeout=timeout,
+            helper=script,
+            inside=script in _IN_CONTAINER,
         )
 
     power.start(sandbox)
@@ -57,6 +69,13 @@ class _Indented(io.RawIOBase):
         return len(data)
 
 
+@contextlib.contextmanager
+def shown_output() -> Iterator[IO[bytes]]:
+    shown = _Indented()
+    yield cast(IO[bytes], shown)
+    shown.write(b"\n")
+
+
 def install_packages(sandbox: SandboxRecord, packages: list[str], timeout: float | None) -> None:
     events.notice(f"Installing {' '.join(packages)}")
     argv = ["env", "DEBIAN_FRONTEND=noninteractive", "sh", "-c", _APT, "apt", *packages]
@@ -72,10 +91,9 @@ def run_shown(sandbox: SandboxRecord, command: str, *, user: str, cwd: str, time
 def _run(
     sandbox: SandboxRecord, what: str, argv: list[str], user: str, cwd: str, timeout: float | None
 ) -> None:
-    shown = _Indented()
-    status = run_in_guest(
-        sandbox, argv, user=user, cwd=cwd, stdout=cast(IO[bytes], shown), timeout=timeout
-    ).status
-    shown.write(b"\n")
+    with shown_output() as shown:
+        status = run_in_guest(
+            sandbox, argv, user=user, cwd=cwd, stdout=shown, timeout=timeout, inside=True
+        ).status
     if status:
         raise SbxError(f"{what} ended with status {status}")

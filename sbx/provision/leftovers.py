@@ -11,6 +11,7 @@ from sbx.errors import SbxError
 from sbx.image import custom
 from sbx.image import store as images
 from sbx.image.initramfs import guest_archive
+from sbx.project import set_ups
 from sbx.state import files, paths, store, trash
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import host, templates
@@ -45,8 +46,8 @@ def abandoned_sandboxes() -> Iterator[Leftover]:
 
 
 def _images(pinned: set[str]) -> Iterator[Leftover]:
-    current = {images.default_image().digest, *(each.digest for each in custom.named().values())}
-    for top, needed in ((images.pinned_dir(), pinned), (images.cached_dir(), current)):
+    kept = {*pinned, *(each.digest for each in custom.named().values())}
+    for top, needed in ((images.pinned_dir(), kept), (images.cached_dir(), {images.default_image().digest})):
         for folder in top.glob("[!.]*/"):
             if folder.name not in needed:
                 yield Leftover("image", folder)
@@ -68,13 +69,14 @@ def _templates(pinned: set[str]) -> Iterator[Leftover]:
 
 def _agent_layers() -> Iterator[Leftover]:
     """A sandbox has a link of its own to each layer that it uses."""
-    current = set()
-    for name in profile.sources():
-        try:
-            if install := profile.load(name).install:
-                current.add(install_scripts.file_name(name, install, records.version_of(name, install)))
-        except SbxError:
-            return  # any of them may be this profile's
+    try:
+        current = {
+            install_scripts.file_name(name, each.install, records.version_of(name, each.install))
+            for name, each in profile.installable().items()
+            if each.install
+        }
+    except SbxError:
+        return  # any of them may be that profile's
     for file in (paths.cache_dir() / "layers").glob("[!.]*"):
         if file.name not in current and file.stat().st_nlink == 1:
             yield Leftover("agent", file)
@@ -106,7 +108,7 @@ def _drafts() -> Iterator[Leftover]:
 
 def files_unneeded() -> list[Leftover]:
     """Hold the images' pin lock until they are gone. Even a sandbox that cannot be read keeps its image."""
-    with store.catalogue_lock():  # or one that moves between the two folders could be missed
-        tops = (paths.data_dir() / "sandboxes", trash.top())
-        pinned = {link.readlink().name for top in tops for link in top.glob("[!.]*/image")}
-    return [*_images(pinned), *_templates(pinned), *_agent_layers(), *_checkpoints(), *_drafts()]
+    with store.catalogue_lock():
+        pinned = images.in_use()
+    saved = [Leftover("set-up", folder) for folder in set_ups.stale()]
+    return [*_images(pinned), *_templates(pinned), *_agent_layers(), *_checkpoints(), *_drafts(), *saved]

@@ -12,7 +12,12 @@ from sbx.provision import cloning
 from sbx.state.sandbox import SandboxRecord
 
 RESIZABLE = ("cpus", "memory", "disk")
-_CHANGED_BY = {"mount": "sbx mount add", "hide": "sbx hide add", "auth": "sbx run --auth"}
+_CHANGED_BY = {
+    "mount": "sbx mount add",
+    "hide": "sbx hide add",
+    "auth": "sbx run --auth",
+    "image": "sbx upgrade --image",
+}
 
 
 def differs(sandbox: SandboxRecord, key: str, value: Any) -> bool:

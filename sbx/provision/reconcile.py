@@ -35,6 +35,8 @@ def reconcile(sandbox: SandboxRecord, spec: Spec) -> Change:
         power.start(change.sandbox)
     for step in STEPS if spec.start else ():
         step.started(change)
+    for step in STEPS if spec.start else ():
+        step.ready(change)
     return change
 
 

@@ -24,6 +24,8 @@ class Spec(Options, kw_only=True):
     is_builder: bool = False
     # Whether to prepare the sandbox's usual agent if `agent` names none.
     default_agent: bool = False
+    # Whether the agent also gets what it needs to serve an editor.
+    for_editor: bool = False
     # The text of sbx.toml to follow from now on. What the earlier text granted is taken back.
     project_file: str | None = None
     # The sandbox that a new one is a fork of. It gets that one's settings, with fewer grants.
@@ -36,6 +38,10 @@ class Spec(Options, kw_only=True):
     # Mounts to end, each by its host's or its guest's path, and globs to hide no longer.
     unmount: list[str] = []
     unhide: list[str] = []
+    # Whether to move to the newest image, agents and container. Without this, naming others is an error.
+    upgrade: bool = False
+    # Whether an upgrade builds the container anew even if its files are the same.
+    rebuild: bool = False
     # Whether running programs may be ended for a change that needs a restart.
     may_interrupt: bool = False
     # If False, a sandbox that is not running stays so.

@@ -12,6 +12,7 @@ from sbx.control.messages import PrepareAgent
 from sbx.errors import SbxError
 from sbx.mcp.grants import granted_servers
 from sbx.secrets import grants
+from sbx.state.container import workspace_folder
 from sbx.supervisor import agent_login
 from sbx.supervisor.agent_home import DesiredSettings, GuestHome
 from sbx.supervisor.service import Context, Service
@@ -82,7 +83,7 @@ class AgentService(Service):
 
     def _add(self, agent: Profile, prepared: Prepared) -> None:
         sandbox = self.context.sandbox
-        place = {"workspace": sandbox.guest_root}
+        place = {"workspace": workspace_folder(sandbox)}
         parts: list[tuple[Profile | Access | Gateway, dict[str, str]]] = [(agent, place)]
         if login := self._login(agent):
             parts.append((login, place))

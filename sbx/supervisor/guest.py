@@ -93,9 +93,10 @@ class Guest:
         cwd: str = "/",
         env: Mapping[str, str] | None = None,
         timeout: float | None = 600,
+        **more: Any,
     ) -> Completed:
         """Run a program with no input to its end, and collect its output."""
-        _, stream = await self.open("exec", argv=list(argv), user=user, cwd=cwd, env=dict(env or {}))
+        _, stream = await self.open("exec", argv=list(argv), user=user, cwd=cwd, env=dict(env or {}), **more)
         output = {packets.STDOUT: bytearray(), packets.STDERR: bytearray()}
         try:
             async with expecting_reply(argv[0], timeout):

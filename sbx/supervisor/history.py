@@ -1,15 +1,16 @@
 """Taking and restoring snapshots, suspending and forking. Call every method within a transition."""
 
 import asyncio
+from pathlib import Path
 
 from sbx.control import client, status
 from sbx.errors import SbxError, disk_full, explain
 from sbx.policy import sensitive
 from sbx.state import files, store
 from sbx.state.sandbox import SandboxRecord
-from sbx.supervisor import saving, starting
+from sbx.supervisor import saving, starting, template
 from sbx.supervisor.lifecycle import Lifecycle
-from sbx.vm import integrity, lineage, slots, snapshots
+from sbx.vm import disks, integrity, lineage, slots, snapshots
 from sbx.vm.integrity import DamagedError
 from sbx.vm.records import Machine, slots_dir
 from sbx.vm.snapshots import Snapshot
@@ -155,6 +156,26 @@ class History:
             slots.want(child, name, slots_dir(sandbox) / file)
         copy = lineage.duplicate(source, snapshots.folder_of(sandbox, source.id), child, None, None)
         lineage.point_at(child, Machine(), copy)
+
+    async def save_set_up(self, folder: Path) -> None:
+        """Memory is left out where folders are shared, since it refers to one file server's open files."""
+        lifecycle, context = self._lifecycle, self._context
+        await lifecycle.start()
+        if with_memory := not self._sandbox.shares_folders:
+            await template.shrink_memory(lifecycle.vm, context.guest)
+        saved = await saving.of_running(context, lifecycle.vm, lifecycle.machine, None, True, with_memory)
+        source = snapshots.folder_of(self._sandbox, saved.id)
+        await asyncio.to_thread(disks.link_all, saved.digests, [source], folder)
+        saved.write(folder)
+        lifecycle.machine.store(self._sandbox)
+
+    def replace_state(self, folder: Path, generation: int) -> None:
+        sandbox, machine = self._sandbox, self._lifecycle.machine
+        if self._lifecycle.running or machine.generation != generation:
+            raise SbxError(f'another command has started "{sandbox.name}" meanwhile', "try again")
+        saved = Snapshot.read(folder)
+        integrity.verify(saved, folder, memory_too=True)
+        lineage.point_at(sandbox, machine, lineage.duplicate(saved, folder, sandbox, None, machine.head))
 
     def remove(self, label: str) -> None:
         sandbox = self._sandbox

@@ -8,6 +8,7 @@ from typing import Any
 
 from sbx.errors import SbxError
 from sbx.state.guest_hooks import RUN_COMMAND, GuestHooks
+from sbx.supervisor.container import ContainerService
 from sbx.supervisor.host_hooks import hook_path, misnamed_hooks, run_hook
 from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
@@ -94,6 +95,7 @@ class HookService(Service):
                     cwd=self.context.sandbox.guest_root,
                     env=self.context.environment(),
                     timeout=self.context.settings.hooks.start_timeout,
+                    **await self.context.service(ContainerService).entry(),
                 )
             except SbxError as error:
                 remedy = "end a command that keeps running with &"

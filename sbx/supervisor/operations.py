@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 from sbx.control import client, messages
@@ -14,6 +15,7 @@ from sbx.state import store
 from sbx.supervisor import saving
 from sbx.supervisor.agents import AgentService
 from sbx.supervisor.caller import ControlCaller
+from sbx.supervisor.container import ContainerService
 from sbx.supervisor.egress import EgressService
 from sbx.supervisor.history import History
 from sbx.supervisor.hooks import HookService
@@ -33,6 +35,7 @@ from sbx.supervisor.workspace import WorkspaceService
 
 # Egress claims every destination, so it comes after those that claim some.
 _SERVICES = (
+    ContainerService,
     HookService,
     WorkspaceService,
     PolicyService,
@@ -46,6 +49,10 @@ _SERVICES = (
 )
 # An image is shared, so it keeps nothing of the sandbox that it was made in.
 _FORGET_IDENTITY = """
+for file in /etc/apt/sources.list /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /.cargo/config.toml; do
+    ! grep -qs '^# sbx writes this file' $file || shred -n 0 -zu $file
+done
+rm -f /etc/apt/apt.conf.d/sbx-build
 rm -rf /etc/machine-id /etc/hostname /var/lib/docker/engine-id /etc/sbx/trust
 rm -f /usr/local/share/ca-certificates/sbx.crt
 find /etc/ssl/certs -xtype l -delete
@@ -107,6 +114,12 @@ class Operations:
             case messages.RemoveSnapshot(label):
                 async with lifecycle.transition(caller.notice):
                     await asyncio.to_thread(history.remove, label)
+            case messages.SaveSetUp(folder):
+                async with self._unpaused_transition(caller):
+                    await history.save_set_up(Path(folder))
+            case messages.ReplaceState(folder, generation):
+                async with lifecycle.transition(caller.notice):
+                    await asyncio.to_thread(history.replace_state, Path(folder), generation)
             case messages.SealDisk():
                 async with lifecycle.transition(caller.notice):
                     return await self._seal_disk()

@@ -2,6 +2,7 @@
 
 import tomllib
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -13,9 +14,11 @@ from sbx.policy.registries import Registries, registries_path
 from sbx.state import paths, store
 from sbx.state.sandbox import SandboxRecord
 
+if TYPE_CHECKING:
+    from sbx.discovery.clients import ClientSettings
 
-def _writable_by_guests(sandbox: SandboxRecord) -> list[Path]:
-    everyone = [sandbox, *store.sandboxes()]
+
+def _writable_by_guests(everyone: list[SandboxRecord]) -> list[Path]:
     folders = [each.project for each in everyone if each.is_live]
     folders += [mount.host for each in everyone for mount in each.mounts if not mount.read_only]
     return [Path(folder) for folder in folders]
@@ -30,13 +33,30 @@ def _image_defaults(sandbox: SandboxRecord) -> dict[str, list[str]]:
         return {}
 
 
-def find(sandbox: SandboxRecord) -> Registries:
-    from sbx.discovery import clients, mirrors
+def of_host(*untrusted: Path) -> "ClientSettings":
+    from sbx.discovery import clients
 
-    answers = clients.ask_clients(_writable_by_guests(sandbox), mirror.find)
+    return clients.ask_clients([*untrusted, *_writable_by_guests(store.sandboxes())], mirror.find)
+
+
+def _suite(sandbox: SandboxRecord) -> str:
+    stored = Registries.load_or_new(registries_path(sandbox)).suite
+    return stored or str(tomllib.loads((paths.shipped("images") / "default.toml").read_text())["suite"])
+
+
+def find(sandbox: SandboxRecord) -> Registries:
+    from sbx.discovery import mirrors
+
     defaults, before = _image_defaults(sandbox), Registries.load_or_new(registries_path(sandbox))
-    suite = before.suite or tomllib.loads((paths.shipped("images") / "default.toml").read_text())["suite"]
-    return mirrors.reset_stale_files(before, mirrors.choose(answers, defaults, suite), defaults)
+    chosen = mirrors.choose(of_host(*_writable_by_guests([sandbox])), defaults, _suite(sandbox))
+    return mirrors.reset_stale_files(before, chosen, defaults)
+
+
+def first_files(sandbox: SandboxRecord) -> dict[str, str]:
+    """For a guest that lacks them. An image names no mirror, since it may be given to others."""
+    from sbx.discovery import mirrors
+
+    return mirrors.default_sources(_image_defaults(sandbox), _suite(sandbox))
 
 
 def wanted(sandbox: SandboxRecord) -> bool:

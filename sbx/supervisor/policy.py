@@ -80,7 +80,12 @@ class PolicyService(Service):
     async def _configure_package_clients(self) -> None:
         for warning in self._registries.warnings:
             self.context.notice(warning)
-        if files := [{"path": path, "text": text} for path, text in self._registries.files.items()]:
+        first = package_hosts.first_files(self.context.sandbox) if self.context.fresh_boot else {}
+        chosen = self._registries.files
+        if files := [
+            {"path": path, "text": text, "if_missing": path not in chosen}
+            for path, text in (first | chosen).items()
+        ]:
             await self.context.guest.call("write_files", files=files, timeout=30)
 
     def environment(self) -> dict[str, str]:

@@ -64,18 +64,23 @@ def of_stopped(sandbox: SandboxRecord, machine: Machine, label: str | None) -> S
 
 
 async def of_running(
-    context: Context, vm: Vm, machine: Machine, label: str | None, keep_running: bool
+    context: Context,
+    vm: Vm,
+    machine: Machine,
+    label: str | None,
+    keep_running: bool,
+    with_memory: bool = True,
 ) -> Snapshot:
     """Unless `keep_running`, success leaves the machine paused, exactly as it was saved."""
     sandbox = context.sandbox
     assert machine.hardware
-    if why := machine.hardware.cannot_save():
+    if why := with_memory and machine.hardware.cannot_save():
         context.notice(f"{why}. Only the disk is saved: running programs will not come back.")
     if needs_merge(sandbox, machine):
         context.notice("Merging the disk's layers")
         await merge(context, vm, machine, _kept_in_merge(sandbox, machine))
     host.check_space(sandbox.folder, vm.memory_used() + context.settings.limits.host_reserve)
-    snapshot = lineage.describe(machine, label, None if why else machine.hardware)
+    snapshot = lineage.describe(machine, label, machine.hardware if with_memory and not why else None)
     frozen = True
     try:
         with staging_folder(snapshots.folder_of(sandbox, snapshot.id)) as draft:

@@ -28,6 +28,7 @@ from sbx.control.messages import (
 from sbx.errors import SbxError
 from sbx.state.files import Document
 from sbx.supervisor.caller import ControlCaller
+from sbx.supervisor.container import ContainerService
 from sbx.supervisor.guest import checked
 from sbx.supervisor.service import Context, Service
 
@@ -85,9 +86,11 @@ class SessionService(Service):
 
     async def execute(self, request: Exec, caller: ControlCaller) -> None:
         ident, args = os.urandom(4).hex(), msgspec.structs.asdict(request)
-        del args["timeout"], args["is_run"]  # these are the host's business
+        del args["timeout"], args["is_run"], args["inside"]  # these are the host's business
         args["env"] = self.context.environment() | request.env
         await self.context.settle()
+        if request.inside:
+            args |= await self.context.service(ContainerService).entry()
         self._record_start(ident, request)
         if request.timeout is not None:
             self._deadlines.sessions[ident] = time.time() + request.timeout

@@ -10,7 +10,7 @@ import msgspec
 from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.policy import sensitive
-from sbx.state import paths
+from sbx.state import paths, store
 from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor import template
 from sbx.supervisor.admission import Admission
@@ -54,6 +54,9 @@ class Starter:
         self._context = admission.context
         self._sandbox = admission.context.sandbox
         self._machine = machine
+        if name := images.follow(self._sandbox, machine.layers):
+            with store.editing(self._sandbox) as record:
+                record.image = self._sandbox.image = name
         self._image = images.of(self._sandbox)
 
     async def start(self) -> StartResult:

@@ -90,14 +90,14 @@ async def _make(vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: fl
     await vm.prepare_boot(hardware, layout, image)
     guest = await vm.run(timeout)
     await guest.call("await_docker", timeout=timeout)
-    await _shrink_memory(vm, guest)
+    await shrink_memory(vm, guest)
     await guest.call("freeze")
     await vm.pause()
     await vm.save_memory(draft / snapshots.MEMORY)
     return Snapshot(id=snapshots.new_id(), created=time.time(), layers=layers, disk=disk, hardware=hardware)
 
 
-async def _shrink_memory(vm: Vm, guest: Guest) -> None:
+async def shrink_memory(vm: Vm, guest: Guest) -> None:
     """Keep in memory what the first commands need, and wait for the guest to hand back the rest."""
     await guest.run(["docker", "info"])  # the first reads in the client's plugins, and later ones do not
     usual = await guest.ask(int, "read_ahead", kilobytes=8)

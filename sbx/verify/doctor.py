@@ -92,7 +92,9 @@ def _namespaces() -> str:
 
 
 def _image() -> str:
-    if images.default_image().is_complete:
+    if (image := images.default_image()).is_complete:
+        if days := image.manifest.days_if_old:
+            raise _CaveatError(f"its kernel and system are {days} days old", "sbx image update")
         return "built"
     host.check_builder()
     mirror.require()
@@ -152,7 +154,7 @@ def _sandbox() -> str:
             )
         if done.status:
             raise process.failure(
-                "`docker info` in a sandbox", done.stderr, "`sbx image rm default` rebuilds its image"
+                "`docker info` in a sandbox", done.stderr, "`sbx image update` rebuilds its image"
             )
         if Path(shared, "seen").read_text():
             raise SbxError(

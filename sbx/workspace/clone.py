@@ -52,7 +52,9 @@ def exclusion_rule(
     return reason
 
 
-def create(sandbox: SandboxRecord, settings: FileSettings, scripts: GuestScripts) -> Omissions:
+def create(
+    sandbox: SandboxRecord, settings: FileSettings, scripts: GuestScripts, keep_ignored: bool = False
+) -> Omissions:
     """Does nothing if the clone is complete. One that was cut short is made again."""
     omissions: Omissions = {}
     with Workspace.editing(sandbox) as record:
@@ -60,7 +62,9 @@ def create(sandbox: SandboxRecord, settings: FileSettings, scripts: GuestScripts
             return omissions
         if not record.repositories:
             raise discovery.no_repository(sandbox)
-        if kept := scripts.call("clear", scripts.guest_path(""), "" if record.pristine else "keep").strip():
+        if keep_ignored:
+            scripts.call("clear_sources", scripts.guest_path(""))
+        elif kept := scripts.call("clear", scripts.guest_path(""), "" if record.pristine else "keep").strip():
             omissions[f"it is kept in {one_line(os.fsdecode(kept))}"] = ["what was in the unfinished clone"]
         record.pristine = True
         record.store(sandbox)

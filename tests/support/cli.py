@@ -14,6 +14,8 @@ from pathlib import Path
 import pexpect
 import pytest
 
+from sbx.project import set_ups
+
 REPOSITORY = Path(__file__).resolve().parents[2]
 # Images, templates and agent layers take minutes to make, so they are kept between runs.
 CACHE = Path(os.environ.get("SBX_TEST_CACHE") or Path.home() / ".cache" / "sbx-tests")
@@ -139,7 +141,12 @@ class Sbx:
     def configure(self, toml):
         (self.config_dir / "config.toml").write_text(toml)
 
+    def set_ups(self):
+        """The folder of the project's saved set-ups."""
+        return Path(self.env["XDG_CACHE_HOME"], "sbx/set-ups", set_ups.name_of(str(self.project)))
+
     def destroy(self):
+        shutil.rmtree(self.set_ups(), ignore_errors=True)  # the cache outlasts the tests
         run_dirs = {path.name for path in (self.top / "run").glob("*")}
         for folder in (self.data / "sandboxes").glob("*"):
             if folder.name in run_dirs:

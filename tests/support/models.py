@@ -19,6 +19,7 @@ from websockets.server import ServerProtocol
 from tests.support.upstream import Reply
 
 SHELL = object()
+_SHELLS = ("Bash", "bash", "shell", "developer__shell", "run_shell_command", "Execute")
 
 
 def shell(command):
@@ -92,7 +93,7 @@ class Anthropic(Model):
             part for each in body["messages"] if isinstance(each["content"], list) for part in each["content"]
         ]
         results = [_text(block.get("content")) for block in blocks if block["type"] == "tool_result"]
-        call = self.step(body, [tool["name"] for tool in body.get("tools", [])], results, ("Bash", "bash"))
+        call = self.step(body, [tool["name"] for tool in body.get("tools", [])], results, _SHELLS)
         if call:
             arguments = call[2] | ({"description": "Run it"} if call[1] == "bash" else {})
             block = {"type": "tool_use", "id": call[0], "name": call[1], "input": arguments}
@@ -267,7 +268,7 @@ class Copilot(Model):
         tools = [tool.get("function", {}).get("name") for tool in body.get("tools", [])]
         results = [_text(message["content"]) for message in body["messages"] if message["role"] == "tool"]
         message = {"role": "assistant", "content": self.answer}
-        if call := self.step(body, tools, results, ("bash",)):
+        if call := self.step(body, tools, results, _SHELLS):
             function = {
                 "name": call[1],
                 "arguments": json.dumps(call[2] | ({"description": "Run it"} if call[1] == "bash" else {})),
@@ -281,3 +282,8 @@ class Copilot(Model):
             return _json(reply | {"object": "chat.completion", "choices": [choice | {"message": message}]})
         chunk = reply | {"object": "chat.completion.chunk", "choices": [choice | {"delta": message}]}
         return _events([chunk], end=b"data: [DONE]\n\n")
+
+
+class ChatCompletions(Copilot):
+    host = "api.openai.com"
+    __init__ = Model.__init__

@@ -2,6 +2,8 @@
 
 import os
 
+from tests.support.machines import holds
+
 RECIPE = """\
 description = "With tree"
 packages = ["tree"]
@@ -10,26 +12,30 @@ run = ["echo built by $(id -un) > /opt/note", "ls -A /workspace > /opt/seen"]
 
 
 def test_a_built_image_is_exported_imported_and_started(sbx):
-    # Names are in the cache, which other tests share.
-    built, imported = (f"{stem}-{os.urandom(3).hex()}" for stem in ("built", "imported"))
     (sbx.project / "sbx-image.toml").write_text(RECIPE)
-    try:
-        failed = sbx("image", "build", built, "--run", "echo it broke; false", check=False)
-        assert "  | it broke\nerror: the build failed" in failed.stderr
-        assert built not in sbx("image", "ls").stdout
+    failed = sbx("image", "build", "built", "--run", "echo it broke; false", check=False)
+    assert "  | it broke\nerror: the build failed" in failed.stderr
+    assert "built" not in sbx("image", "ls").stdout
 
-        sbx("image", "build", built)
-        assert sbx.json("ls") == []
-        digest = sbx("image", "export", built, "team.sbx-image").stdout.strip()
-        sbx("image", "rm", built)
-        sbx("image", "import", "team.sbx-image", imported, "--digest", digest)
-        sbx("create", "--workspace", "none", "--image", imported)
-        [listed] = [each for each in sbx.json("image", "ls") if each["name"] == imported]
-        assert (listed["description"], listed["sandboxes"]) == ("With tree", ["shop"])
-    finally:
-        for name in (built, imported):
-            sbx("image", "rm", name, check=False)
+    mirror = f"mirror-{os.urandom(4).hex()}.example.test"
+    sbx(
+        "image",
+        "build",
+        "built",
+        env={"PIP_INDEX_URL": f"https://{mirror}/", "npm_config_registry": f"https://{mirror}/"},
+    )
+    assert sbx.json("ls") == []
+    digest = sbx("image", "export", "built", "team.sbx-image").stdout.strip()
+    sbx("image", "rm", "built")
+    sbx("image", "import", "team.sbx-image", "imported", "--digest", digest)
+    disks = list(sbx.data.glob("image-names/imported/*.qcow2"))
+    assert len(disks) == 2 and not any(holds(disk, mirror) for disk in disks)
+    assert not any(holds(disk, "# sbx writes this file") or holds(disk, "_dists_trixie") for disk in disks)
+    sbx("create", "--workspace", "none", "--image", "imported", "--preset", "locked")
+    [listed] = [each for each in sbx.json("image", "ls") if each["name"] == "imported"]
+    assert (listed["description"], listed["sandboxes"]) == ("With tree", ["shop"])
 
     assert sbx.sh("cat /opt/note /opt/seen; hostname") == "built by root\nshop"
-    assert sbx.sh("tree --version").startswith("tree v")
+    assert sbx.sh("tree --version").startswith("tree v") and sbx.sh("uv --version").startswith("uv ")
+    assert "trixie main" in sbx.sh("cat /etc/apt/sources.list")
     assert sbx.sh("docker info --format '{{.OSType}}'") == "linux"

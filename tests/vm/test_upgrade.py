@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.cli import CACHE, REPOSITORY
-from tests.support.machines import listed, qemu_of, recall, start_keeper
+from tests.support.machines import BASE_IMAGE, listed, qemu_of, recall, start_keeper
 from tests.support.upstream import Internet
 
 RELEASE = "66ded50"
@@ -66,3 +66,41 @@ def test_a_suspended_clone_with_snapshots_rules_and_a_secret_opens_whole(sbx, re
     sbx("pull", "--apply")
     assert (sbx.project / "work.txt").read_text() == "work\n"
     sbx("log", "--verify")
+
+
+VOLUME = """docker volume create data; docker run --rm -v data:/v base sh -c 'echo rows >/v/table'
+docker run --name kept base sh -c 'echo written >/note; /bin/busybox rm /bin/wget'
+docker run -d --restart unless-stopped --name server base sleep 9999"""
+LOGIN = (
+    "mkdir -p ~/.claude; echo accessToken >~/.claude/.credentials.json; chmod 600 ~/.claude/.credentials.json"
+)
+CHECK = """stat -c '%U %a' ~/.claude/.credentials.json; cat ~/.claude/.credentials.json work.txt ignored.log
+docker run --rm -v data:/v base cat /v/table; docker diff kept | sort | xargs; docker ps --format '{{.Names}}'
+git log -1 --format=%s; echo ${API_KEY:+granted}; cat /opt/note 2>/dev/null || echo old"""
+
+
+def test_a_sandbox_moves_to_a_new_image_with_its_files_login_and_volumes(sbx, release):
+    sbx.init_repository()
+    today = dict(sbx.env)
+    sbx.env |= release
+    sbx("secret", "set", "api", "--host", "api.example.test", "--var", "API_KEY", input=KEY)
+    sbx("create", "--clone", "--preset", "locked", "--secret", "api")
+    sbx.sh(f"{BASE_IMAGE}{VOLUME}\n{LOGIN}")
+    sbx.sh(
+        "echo '*.log' >.gitignore; echo work >work.txt; echo log >ignored.log; git add .; git commit -qm Work"
+    )
+    before = sbx.sh(CHECK)
+    assert before.splitlines()[:5] == ["agent 600", "accessToken", "work", "log", "rows"]
+    assert "D /bin/wget" in before and before.endswith("server\nWork\ngranted\nold")
+    sbx("suspend")
+
+    sbx.env = today
+    sbx("image", "build", "newer", "--run", "echo new >/opt/note")
+    assert "sbx resume -n shop before-upgrade-1" in sbx("upgrade", "--image", "newer").stderr
+    assert sbx.sh(CHECK) == before.removesuffix("old") + "new"
+    assert [(each["name"], each["image"]) for each in sbx.json("ls")] == [("shop", "newer")]
+    assert "up to date" in sbx("upgrade").stderr
+    sbx("pull", "--apply")
+    assert (sbx.project / "work.txt").read_text() == "work\n"
+    sbx("resume", "before-upgrade-1")
+    assert (sbx.sh(CHECK), listed(sbx, "shop")["image"]) == (before, "default")

@@ -2,6 +2,7 @@
 
 from sbx.provision.steps.agents import AgentStep
 from sbx.provision.steps.base import Step
+from sbx.provision.steps.container import ContainerStep
 from sbx.provision.steps.env_files import EnvFileStep
 from sbx.provision.steps.hooks import HookStep
 from sbx.provision.steps.identity import IdentityStep
@@ -13,6 +14,8 @@ from sbx.provision.steps.project import ProjectStep
 from sbx.provision.steps.secrets import SecretStep
 from sbx.provision.steps.shares import ShareStep
 from sbx.provision.steps.signing import SigningStep
+from sbx.provision.steps.upgrade import UpgradeStep
+from sbx.provision.steps.warm import WarmStep
 from sbx.provision.steps.workspace import WorkspaceStep
 
 STEPS: tuple[Step, ...] = (
@@ -27,7 +30,11 @@ STEPS: tuple[Step, ...] = (
     AgentStep(),
     EnvFileStep(),
     PortStep(),
+    UpgradeStep(),
+    ContainerStep(),
     HookStep(),
-    # Last, since it records that the others have followed the file.
+    # After those, since it records that they have followed the file.
     ProjectStep(),
+    # Last, since what a sandbox may start from depends on all the rest.
+    WarmStep(),
 )

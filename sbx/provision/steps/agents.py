@@ -6,23 +6,23 @@ from msgspec.structs import replace
 
 from sbx import events
 from sbx.agents import profile, records
-from sbx.agents.install_scripts import file_name
-from sbx.agents.profile import Profile
+from sbx.agents.install_scripts import LAYERS
+from sbx.agents.profile import Editor, Profile
 from sbx.agents.records import Prepared
 from sbx.agents.settings_file import fill
 from sbx.audit.log import note
 from sbx.config.settings import load_settings
 from sbx.control import client, messages
-from sbx.errors import SbxError
+from sbx.errors import SbxError, UsageError
 from sbx.provision import briefing, model_access
-from sbx.provision.agent_install import ensure_layer
+from sbx.provision.agent_install import attach_layer
 from sbx.provision.rules import set_rules
 from sbx.provision.steps.base import Change, Step
 from sbx.secrets import grants
 from sbx.secrets.services import known_services
 from sbx.state import store
+from sbx.state.container import workspace_folder
 from sbx.state.sandbox import SandboxRecord
-from sbx.vm import slots
 
 _MAX_WARNINGS = 5
 
@@ -36,8 +36,22 @@ def launch(
     """
     found = profile.load(agent)
     env = {name: value for name, value in found.env.items() if name not in sandbox.env}
-    env = fill(env, {"workspace": sandbox.guest_root})
+    env = fill(env, {"workspace": workspace_folder(sandbox)})
     return [*found.command, *(found.terminal_args if interactive else []), *args], env
+
+
+def _editor_of(name: str) -> Editor:
+    if editor := profile.load(name).acp:
+        return editor
+    raise UsageError(f"{name} has no server for editors", "docs/editors.md lists the agents that have one")
+
+
+def launch_for_editor(sandbox: SandboxRecord, agent: str) -> tuple[list[str], dict[str, str]]:
+    editor, (_, env) = _editor_of(agent), launch(sandbox, agent, [], interactive=False)
+    program, *args = editor.command
+    if adapter := editor.adapter:
+        program = f"{LAYERS}/{agent}-acp/{adapter.programs[program]}"
+    return [program, *args], env | editor.env
 
 
 def _choose(change: Change, name: str, agent: Profile) -> Prepared:
@@ -76,6 +90,8 @@ class AgentStep(Step):
     def check(self, change: Change) -> None:
         if change.agent:
             _choose(change, change.agent, profile.load(change.agent))
+        if change.spec.for_editor:
+            _editor_of(change.agent or "shell")
 
     def apply(self, change: Change) -> None:
         if change.spec.auth not in (None, change.sandbox.auth):
@@ -86,19 +102,18 @@ class AgentStep(Step):
         prepared = replace(_choose(change, change.agent, agent), programs=agent.programs)
         if agent.install:
             version = prepared.version = records.version_of(change.agent, agent.install)
-            # The sandbox keeps its own link to a layer, so a wiped cache needs no new installation.
-            if slots.wanted(change.sandbox).get(change.agent) != file_name(
-                change.agent, agent.install, version
-            ):
-                layer = ensure_layer(change.agent, agent, version, change.builder)
-                slots.want(change.sandbox, change.agent, layer)
+            attach_layer(change.sandbox, change.agent, agent, version, change.builder)
+        if change.spec.for_editor and (adapter := _editor_of(change.agent).adapter) and adapter.install:
+            attach_layer(
+                change.sandbox, f"{change.agent}-acp", adapter, adapter.install.version, change.builder
+            )
         _drop_earlier_key(change, change.agent, prepared.key)
         model_access.authorise(change.sandbox, change.agent, agent, prepared)
         if records.prepared(change.sandbox).get(change.agent) != prepared:
             with records.SandboxAgents.editing(change.sandbox) as roster:
                 roster.agents[change.agent] = prepared
 
-    def started(self, change: Change) -> None:
+    def ready(self, change: Change) -> None:
         if not change.agent:
             return
         from sbx.agents.personal import host_folder

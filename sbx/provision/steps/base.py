@@ -1,5 +1,6 @@
 """How a subject takes part in making, changing, showing and removing a sandbox."""
 
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -29,6 +30,9 @@ class Change(msgspec.Struct, kw_only=True):
     agent: str | None = None
     # Whether the machine has to be started, or told of a new size, for the change to take effect.
     needs_start: bool = False
+    # Where a new sandbox's set-up is saved, if it may be, and whether the sandbox starts from that.
+    saved_set_up: Path | None = None
+    is_warm: bool = False
 
 
 class Step:
@@ -48,6 +52,9 @@ class Step:
 
     def started(self, change: Change) -> None:
         """The VM runs. If this fails for a new sandbox before its set-up begins, the sandbox is removed."""
+
+    def ready(self, change: Change) -> None:
+        """Its set-up is over. What is written now is no part of the project's saved set-up."""
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         """Store what the child takes over, before it first starts."""

@@ -1,4 +1,4 @@
-"""Setting a guest up: packages, `setup`, then the first `start`."""
+"""Setting a guest up: its container, packages, `setup`, then the first `start`."""
 
 from typing import Any
 
@@ -8,9 +8,11 @@ from sbx.config.settings import load_settings
 from sbx.control import client, messages
 from sbx.errors import SbxError
 from sbx.provision.guest_commands import install_packages, run_shown
+from sbx.provision.steps import container, warm
 from sbx.provision.steps.base import Change, Step
 from sbx.state import files
 from sbx.state.booted import Booted
+from sbx.state.container import Container
 from sbx.state.guest_hooks import GuestHooks
 from sbx.state.sandbox import SandboxRecord
 
@@ -27,9 +29,10 @@ class HookStep(Step):
             _set_commands(change.sandbox, change.defaults)
 
     def started(self, change: Change) -> None:
-        if _is_due(GuestHooks.of(change.sandbox)):
-            with files.locked(change.sandbox.folder / _LOCK, lambda: events.notice("Waiting for set-up")):
-                _set_up(change.sandbox)
+        lock = change.sandbox.folder / _LOCK
+        if _is_due(change.sandbox) or files.is_locked(lock):
+            with files.locked(lock, lambda: events.notice("Waiting for set-up")):
+                _set_up(change)
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         if GuestHooks.path(parent).exists():
@@ -46,15 +49,19 @@ def _set_commands(sandbox: SandboxRecord, wanted: Defaults) -> None:
             hooks.packages, hooks.setup, hooks.start = wanted.packages, wanted.setup, wanted.start
 
 
-def _is_due(hooks: GuestHooks) -> bool:
+def _is_due(sandbox: SandboxRecord) -> bool:
+    hooks, stored = GuestHooks.of(sandbox), Container.of(sandbox)
     missing = set(hooks.packages) - set(hooks.installed) or set(hooks.setup) - set(hooks.done)
-    return bool(missing or (hooks.start and not hooks.ready))
+    return bool(missing or (hooks.start and not hooks.ready) or (stored.source and not stored.built))
 
 
-def _set_up(sandbox: SandboxRecord) -> None:
-    timeout = load_settings().hooks.setup_timeout
+def _set_up(change: Change) -> None:
+    sandbox, timeout = change.sandbox, load_settings().hooks.setup_timeout
+    if change.is_warm:
+        warm.mark_done(change)
     hooks = GuestHooks.of(sandbox)
     try:
+        container.build(sandbox, timeout)
         if packages := [name for name in hooks.packages if name not in hooks.installed]:
             install_packages(sandbox, packages, timeout)
             with GuestHooks.edit(GuestHooks.path(sandbox)) as stored:
@@ -65,8 +72,14 @@ def _set_up(sandbox: SandboxRecord) -> None:
                 stored.done.append(command)
     except SbxError as error:
         remedy = "fix `packages` or `setup` in sbx.toml (then `sbx trust`) or in your settings"
-        kept = "" if sandbox.temporary else f"; the sandbox is kept, so you can `sbx shell {sandbox.name}`"
+        stored_container = Container.of(sandbox)
+        shell = f"sbx shell {sandbox.name}" + " --vm" * bool(
+            stored_container.source and not stored_container.built
+        )
+        kept = "" if sandbox.temporary else f"; the sandbox is kept, so you can `{shell}`"
         raise SbxError(f"set-up failed: {error.message}", (error.hint or remedy) + kept) from None
+    if not change.is_warm:
+        warm.save(change)
     if not hooks.ready:
         with GuestHooks.edit(GuestHooks.path(sandbox)) as stored:
             stored.ready = True

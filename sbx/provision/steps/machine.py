@@ -12,6 +12,7 @@ from sbx.control.status import state_of
 from sbx.errors import ConfirmationNeededError, SbxError
 from sbx.image import store as images
 from sbx.provision import power, sizing
+from sbx.provision.images import ensure
 from sbx.provision.steps.base import Change, Step
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
@@ -21,7 +22,7 @@ from sbx.vm import disks, host, kvm
 def ensure_image(name: str) -> images.Image:
     host.check_programs()
     kvm.choose_accel(load_settings().accel)
-    return images.ensure(name, events.notice, host.check_builder)
+    return ensure(name)
 
 
 class MachineStep(Step):
@@ -34,7 +35,7 @@ class MachineStep(Step):
             sandbox.env, sandbox.agent = spec.env, spec.agent
         elif spec.resize:
             _check_resize(change)
-        else:
+        elif not spec.upgrade:
             _refuse_other_machine(sandbox, spec)
 
     def apply(self, change: Change) -> None:
@@ -51,6 +52,8 @@ class MachineStep(Step):
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         images.pin(images.of(parent), child)
+        for image, name in images.pinned_beside(parent):
+            images.pin_beside(image, name, child)
 
 
 def _pin_image(sandbox: SandboxRecord, wanted: Options) -> None:
@@ -84,8 +87,8 @@ def _refuse_other_machine(sandbox: SandboxRecord, wanted: Options) -> None:
             )
     if wanted.image not in (None, sandbox.image):
         raise SbxError(
-            f'sandbox "{sandbox.name}" was made with --image {sandbox.image}, which cannot change',
-            "make another with -n NAME, or `sbx rm` this one first",
+            f'sandbox "{sandbox.name}" has the image {sandbox.image}',
+            f"sbx upgrade {sandbox.name} --image {wanted.image}",
         )
 
 

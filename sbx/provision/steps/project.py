@@ -224,6 +224,9 @@ def _explain_the_rest(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> N
     name = "" if sandbox.primary else f" -n {sandbox.name}"
     if {*new.packages, *new.setup} - {*old.packages, *old.setup}:
         events.notice(f"The new packages and set-up commands run at the next `sbx run{name}`.")
+    if (old.devcontainer, old.from_) != (new.devcontainer, new.from_):
+        flag = f"--from {new.from_}" if new.from_ else f"--{'no-' * (not new.devcontainer)}devcontainer"
+        events.warn(f'"{sandbox.name}" changes its container only with `sbx upgrade{name} {flag}`')
     if keys := [key for key in _FIXED if getattr(old, key) and not getattr(new, key)]:
         events.warn(f'"{sandbox.name}" keeps the {" and ".join(keys)} that it was created with')
     pending.warn(sandbox)

@@ -31,7 +31,7 @@ class WorkspaceStep(Step):
                 events.warn(f"--hide cannot hide what is committed of {some(tracked)}: git's history has it")
 
     def started(self, change: Change) -> None:
-        cloning.finish(change.sandbox)
+        cloning.finish(change.sandbox, keep_ignored=change.is_warm)
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         if parent.workspace == "clone":

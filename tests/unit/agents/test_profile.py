@@ -14,10 +14,11 @@ def own(text, name="tool"):
 
 
 def test_shipped_profiles_are_complete(folders):
-    assert list(profile.sources()) == ["claude", "codex", "copilot", "gemini", "opencode", "shell"]
-    for name in profile.sources().keys() - {"shell"}:
+    main, more = {"claude", "codex", "copilot", "gemini", "opencode"}, {"aider", "droid", "goose", "qwen"}
+    assert set(profile.sources()) == {*main, *more, "shell"}
+    for name in main | more:
         agent = profile.load(name)
-        assert agent.install and agent.login and agent.mcp and agent.personal
+        assert agent.install and (name in more or (agent.login and agent.mcp and agent.personal))
         assert agent.keys and all(
             store.find(key) and (access.model or access.gateway) for key, access in agent.keys.items()
         )

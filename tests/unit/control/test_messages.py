@@ -10,10 +10,10 @@ from sbx.errors import NotRunningError, SbxError
 from tests.support.cli import REPOSITORY
 
 
-def test_the_operations_and_arguments_are_those_of_protocol_3():
+def test_the_operations_and_arguments_are_those_of_protocol_4():
     found = {op: " ".join(sorted(kind.__struct_fields__)) for op, kind in messages.REQUESTS.items()}
     plain = "start adopt suspend reload seal-disk sessions agent_logins start-hooks policy.status ports"
-    assert messages.PROTOCOL == 3
+    assert messages.PROTOCOL == 4
     assert found == dict.fromkeys(plain.split(), "") | {
         "stop": "flush force",
         "signal": "grace id number",
@@ -22,7 +22,9 @@ def test_the_operations_and_arguments_are_those_of_protocol_3():
         "snapshot-rm": "label",
         "go-back": "label",
         "seed": "children label",
-        "exec": "argv cwd detach env fallback_cwd is_run label size timeout user",
+        "exec": "argv cwd detach env fallback_cwd inside is_run label size timeout user",
+        "save-set-up": "folder",
+        "replace-state": "folder generation",
         "attach": "id size",
         "agent_ready": "agent briefing personal",
         "policy.answer": "how id",

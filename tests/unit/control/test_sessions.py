@@ -22,6 +22,7 @@ from sbx.errors import SbxError, UsageError
 from sbx.guest import session as guest_session
 from sbx.guest import sessions as guest_sessions
 from sbx.guest.operations import CALLS, answer
+from sbx.guest.spawn import Launch
 from sbx.process import Process
 from sbx.state import paths
 from sbx.supervisor.guest import Guest
@@ -53,11 +54,15 @@ class ProcessGroup:
         return True
 
 
-def spawn(argv, user, cwd, env, group, streams):
+def in_guest(argv, user, cwd, env):
+    return Launch(argv, 0, 0, cwd, {"PATH": os.defpath, "USER": user} | env)
+
+
+def spawn(launch, group, streams):
     group.pid = os.posix_spawn(
         "/bin/sh",
-        ["sh", "-c", 'cd "$0" && exec "$@"', cwd, *argv],
-        {"PATH": os.defpath, "USER": user} | env,
+        ["sh", "-c", 'cd "$0" && exec "$@"', launch.cwd, *launch.argv],
+        launch.env,
         file_actions=[(os.POSIX_SPAWN_DUP2, handle, number) for number, handle in enumerate(streams)],
         setsid=True,
     )
@@ -77,6 +82,7 @@ async def serve_as_guest(stream, op):
 def sandbox(folders, monkeypatch):
     monkeypatch.setattr(guest_session, "ControlGroup", ProcessGroup)
     monkeypatch.setattr(guest_session, "spawn", spawn)
+    monkeypatch.setattr("sbx.guest.spawn.in_guest", in_guest)
     monkeypatch.setattr(os, "setpriority", lambda *_: None)
     made, done = stopped_sandbox(), threading.Event()
     paths.private(made.run_dir)

@@ -36,7 +36,9 @@ def rust(base):
     with custom.scratch_folder() as workshop:
         disk(workshop / "top", size="2M")
         layer = custom.layer_name(custom.file_digest(workshop / "top"))
-        return custom.assemble("rust", base, {layer: workshop / "top"}, ["base.qcow2", layer], "with cargo")
+        return custom.assemble(
+            "rust", base, {layer: workshop / "top"}, ["base.qcow2", layer], "with cargo", None
+        )
 
 
 def contents(image):
@@ -63,9 +65,9 @@ def write_archive(path, disks, extra=(), change_index=lambda index: None, change
 
 
 def refusal(path, *args, status=1):
-    before = set(store.cached_dir().glob("*/"))
+    before = set(store.pinned_dir().glob("*/"))
     said = cli("image", "import", path, *args, status=status).err
-    assert set(store.cached_dir().glob("*/")) == before
+    assert set(store.pinned_dir().glob("*/")) == before
     assert "unexpected" not in said
     return said
 
@@ -126,7 +128,7 @@ def test_a_bad_download_changes_nothing_and_shows_no_password(published, path, d
     url, right = published
     error = cli("image", "pull", url + path, "--digest", digest or right, status=1).err
     assert said in error and "hunter2" not in error
-    assert (custom.named(), list(store.cached_dir().glob(".work*"))) == ({}, [])
+    assert (custom.named(), list(store.pinned_dir().glob(".work*"))) == ({}, [])
 
 
 def test_a_pull_needs_a_digest_and_a_web_address(published):
@@ -147,7 +149,7 @@ def test_an_image_pulled_as_the_default_needs_no_build_and_brings_no_host_progra
     cli("image", "rm", "default")
     monkeypatch.setattr(build, "fetch_host_files", fetch_host_files)
     cli("image", "pull", f"{url}/rust", "default", "--digest", digest)
-    image = store.ensure("default", pytest.fail)
+    image = store.ensure_default(pytest.fail, pytest.fail)
     assert image.manifest.description == "with cargo"
     assert (image.tools / "usr/libexec/virtiofsd").read_text() == "from Debian"
     cli("image", "rm", "default")
@@ -222,7 +224,7 @@ def test_a_cut_or_foreign_file_is_refused(tmp_path):
 def test_removing_an_image_harms_neither_its_sandboxes_nor_images_made_from_it(rust):
     expected, sandbox = contents(rust), stopped_sandbox()
     store.pin(rust, sandbox)
-    child = custom.assemble("child", rust, {}, rust.manifest.layers, "")
+    child = custom.assemble("child", rust, {}, rust.manifest.layers, "", None)
     assert cli("image", "ls", "--json").json[-1]["sandboxes"] == ["shop"]
     assert 'no image "absent"' in cli("image", "rm", "rust", "absent", status=1).err
     cli("image", "rm", "rust")
@@ -230,7 +232,7 @@ def test_removing_an_image_harms_neither_its_sandboxes_nor_images_made_from_it(r
 
 
 def test_what_a_killed_import_left_is_cleared_and_a_running_one_is_not():
-    (stale := store.cached_dir() / ".work-left").mkdir()
+    (stale := store.pinned_dir() / ".work-left").mkdir()
     with custom.scratch_folder() as running, custom.scratch_folder():
         assert (stale.exists(), running.exists()) == (False, True)
 

@@ -36,8 +36,34 @@ def test_tools_ports_and_agent_are_found(folders):
         },
     )
     assert (found.agent, found.memory, found.hide) == ("gemini", 8 << 30, ["*.tfvars"])
-    assert (found.packages, found.setup) == (["golang-go"], ["npm ci", "go mod download"])
+    assert (found.packages, found.setup) == (
+        ["golang-go"],
+        ["npm ci", "go env -w GOTOOLCHAIN=auto", "go mod download"],
+    )
     assert found.publish == ["5173", "5433"]
+
+
+@pytest.mark.parametrize(
+    ("files", "pinned", "packages"),
+    [
+        ({".nvmrc": "22", ".python-version": "3.12", "Cargo.toml": ""}, "node,python", ["cargo"]),
+        ({"rust-toolchain.toml": "", "Cargo.toml": ""}, "rust", []),
+        ({".tool-versions": "\ufeff# ours\r\n\r\ngolang 1.23.1\r\n", "go.mod": ""}, None, []),
+        ({"mise.toml": '[tools]\n"go" = "1.23"\n', "go.mod": "", "Cargo.toml": ""}, None, ["cargo"]),
+        ({"mise.toml": '[tools]\ngoreleaser = "2"\n', "go.mod": ""}, None, ["golang-go"]),
+    ],
+)
+def test_named_versions_are_installed_by_mise_in_place_of_debians(folders, files, pinned, packages):
+    found = init(folders, files)
+    assert (found.preset, found.packages) == (["packages", "toolchains"], packages)
+    assert "mise install" in found.setup[:4]
+    assert [each.split()[-1] for each in found.setup if "idiomatic" in each] == [pinned] * bool(pinned)
+
+
+def test_a_devcontainer_brings_its_own_set_up_and_its_ports_are_up_for_review(folders):
+    config = '\ufeff// ours\r\n{"forwardPorts": [3000, "db:5432", 80, "x\\nmount"],}'
+    found = init(folders, {".devcontainer.json": config, "package.json": "{}", ".nvmrc": "22"})
+    assert (found.devcontainer, found.publish, found.setup, found.preset) == (True, ["3000", "5432"], [], [])
 
 
 def test_a_command_that_would_replace_the_host_s_folder_is_only_suggested(folders):

@@ -19,7 +19,7 @@ from tests.support.rules import request
 
 @pytest.fixture
 def sandbox(folders, monkeypatch):
-    monkeypatch.setattr("sbx.provision.steps.agents.ensure_layer", lambda *_: None)
+    monkeypatch.setattr("sbx.provision.agent_install.ensure_layer", lambda *_: None)
     monkeypatch.setattr("sbx.vm.slots.want", lambda *_: None)
     return store.reserve(None)
 

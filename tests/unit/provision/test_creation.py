@@ -10,9 +10,9 @@ from tests.support.inline import cli, stopped_sandbox
         (["--cpus", "7"], "sbx resize -n shop --cpus 7"),
         (["--memory", "1 GiB"], "sbx resize -n shop --memory 1G"),
         (["--disk", "50G"], "sbx resize -n shop --disk 50G"),
-        (["--image", "rust"], "make another"),
+        (["--image", "rust"], "sbx upgrade shop --image rust"),
         (["--hide", "a b"], "sbx hide add 'a b' -n shop"),
-        (["--clone"], "make another"),
+        (["--clone"], "sbx upgrade shop --image rust"),
     ],
 )
 def test_a_flag_that_cannot_apply_is_an_error_with_the_remedy(folders, flags, remedy):

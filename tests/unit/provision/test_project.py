@@ -31,7 +31,9 @@ GIT_READ = "https://github.com/a/b/info/refs?service=git-upload-pack"
 def file(folders, monkeypatch):
     monkeypatch.setattr("sbx.supervisor.package_hosts.find", lambda sandbox: Registries())
     monkeypatch.setattr("sbx.provision.steps.machine._pin_image", lambda *_: None)
-    monkeypatch.setattr("sbx.provision.steps.machine.images", Mock(DEFAULT="default"))
+    monkeypatch.setattr(
+        "sbx.provision.steps.machine.images", Mock(DEFAULT="default", pinned_beside=lambda _: [])
+    )
     monkeypatch.setattr("sbx.provision.reconcile.images.of", lambda _: Mock(digest="0"))
     return folders.project / "sbx.toml"
 

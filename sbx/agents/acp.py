@@ -1,0 +1,134 @@
+"""What may pass between an editor and an agent that speak the Agent Client Protocol. No I/O.
+
+The protocol lets an agent have the editor read files, write them and run commands, all on the host. So only
+listed methods reach the editor, and each message is written anew: what the editor parses is what was checked.
+"""
+
+import json
+from typing import Any, NamedTuple
+
+from sbx.errors import SbxError
+
+MAX_MESSAGE = 64 << 20
+# A later version may have other ways to reach the host.
+_VERSION = 1
+_REQUESTS, _NOTIFICATIONS = ("session/request_permission",), ("session/update", "$/cancel_request")
+_AGENT_CAPABILITIES = ("loadSession", "promptCapabilities", "sessionCapabilities")
+# They would hand the guest the editor's own keys, or a way to its MCP servers.
+_NOT_SENT = ("providers/", "mcp/", "authenticate")
+_NOT_FOUND, _PARSE_ERROR = -32601, -32700
+
+Message = dict[str, Any]
+
+
+class Passed(NamedTuple):
+    """Lines to send."""
+
+    to_agent: bytes = b""
+    to_editor: bytes = b""
+    # The method, if the agent was refused one. The names of the editor's MCP servers that were left out.
+    refused: str | None = None
+    servers: tuple[str, ...] = ()
+
+
+def _line(message: Message) -> bytes:
+    return json.dumps({"jsonrpc": "2.0"} | message).encode() + b"\n"
+
+
+def _error(ident: object, code: int, text: str) -> bytes:
+    return _line({"id": ident, "error": {"code": code, "message": text}})
+
+
+def _without_extensions(pairs: list[tuple[str, Any]]) -> Message:
+    """Editors give `_meta` meanings of their own, such as a command to run for a login."""
+    return {key: value for key, value in pairs if key != "_meta"}
+
+
+def _parse(line: bytes) -> Message | None:
+    try:
+        message = json.loads(line, object_pairs_hook=_without_extensions, parse_constant=lambda _: None)
+    except (ValueError, RecursionError):
+        return None
+    return message if isinstance(message, dict) and isinstance(message.get("id"), int | str | None) else None
+
+
+def _table(value: object) -> Message:
+    return value if isinstance(value, dict) else {}
+
+
+def _only(table: object, *keys: str) -> Message:
+    return {key: value for key, value in _table(table).items() if key in keys}
+
+
+class Filter:
+    """One thread may call each of its two methods."""
+
+    def __init__(self, project: str, workspace: str) -> None:
+        """The project's path on the host, and in the guest."""
+        self._project, self._workspace = project, workspace
+        # The method of each request that the agent has yet to answer.
+        self._asked: dict[int | str | None, str] = {}
+
+    def from_editor(self, line: bytes) -> Passed:
+        if (message := _parse(line)) is None:
+            return Passed(to_editor=_error(None, _PARSE_ERROR, "sbx takes one JSON-RPC message on each line"))
+        if "method" not in message:
+            return Passed(_line(message))
+        method, params, servers = str(message["method"]), _table(message.get("params")), tuple[str, ...]()
+        if method.startswith(_NOT_SENT):
+            why = f"sbx does not pass on {method}: give keys with `sbx secret`, and servers with `sbx mcp`"
+            return Passed(to_editor=_error(message["id"], _NOT_FOUND, why) if "id" in message else b"")
+        if method == "initialize":
+            nothing = {"fs": {"readTextFile": False, "writeTextFile": False}, "terminal": False}
+            message["params"] = _only(params, "clientInfo") | {
+                "protocolVersion": _VERSION,
+                "clientCapabilities": nothing,
+            }
+        if isinstance(listed := params.get("mcpServers"), list):
+            # Their settings hold the user's keys. The agent has the sandbox's servers, through the gateway.
+            params["mcpServers"], servers = [], tuple(str(_table(each).get("name")) for each in listed)
+        if isinstance(cwd := params.get("cwd"), str):
+            inside = f"{cwd}/".startswith(f"{self._project}/")
+            params["cwd"] = self._workspace + cwd.removeprefix(self._project) * inside
+        if "id" in message:
+            self._asked[message["id"]] = method
+        return Passed(_line(message), servers=servers)
+
+    def from_agent(self, line: bytes) -> Passed:
+        if (message := _parse(line)) is None:
+            return Passed()
+        if "method" in message:
+            if (method := message["method"]) in (_REQUESTS if "id" in message else _NOTIFICATIONS):
+                return Passed(to_editor=_line(_only(message, "id", "method", "params")))
+            why = "the editor is outside the sandbox; use your own tools"
+            answer = _error(message["id"], _NOT_FOUND, why) if "id" in message else b""
+            return Passed(answer, refused=str(method)[:100])
+        if (asked := self._asked.pop(message.get("id"), None)) is None:
+            return Passed()
+        if "error" in message:
+            # Its `data` can list ways to log in, too.
+            error = _only(message["error"], "code", "message")
+            return Passed(to_editor=_line({"id": message.get("id"), "error": error}))
+        result = _introduction(message.get("result")) if asked == "initialize" else message.get("result")
+        return Passed(to_editor=_line({"id": message.get("id"), "result": result}))
+
+
+def _introduction(result: object) -> Message:
+    """A way to log in can be a command for the editor to run, so none is offered."""
+    capabilities = _only(_table(result).get("agentCapabilities"), *_AGENT_CAPABILITIES)
+    return _only(result, "agentInfo") | {
+        "protocolVersion": _VERSION,
+        "agentCapabilities": capabilities,
+        "authMethods": [],
+    }
+
+
+def whole_lines(buffer: bytearray, data: bytes, sender: str) -> list[bytes]:
+    """The lines that `data` completes. The rest stays in `buffer`."""
+    buffer += data
+    if len(buffer) > MAX_MESSAGE:
+        raise SbxError(f"the {sender} sent a message of over {MAX_MESSAGE >> 20}M", "send less at a time")
+    if b"\n" not in data:
+        return []
+    *lines, buffer[:] = bytes(buffer).split(b"\n")
+    return [line for line in lines if line.strip()]

@@ -1,0 +1,144 @@
+"""Builds and starts the project's container, with the reference implementation of Dev Containers.
+
+It is a program of its own, and runs as root. Its argument is JSON. It logs to stderr, and prints the
+container's workspace folder and ports as JSON.
+"""
+
+import fcntl
+import json
+import os
+import pwd
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from sbx.guest import container
+from sbx.guest.container import RUNNING, STATE, TRUST_VARIABLES
+from sbx.guest.disks import LAYERS
+from sbx.guest.files import AGENT, write_file
+
+_CLI = ["/usr/bin/node", f"{LAYERS}/devcontainer/node_modules/@devcontainers/cli/devcontainer.js"]
+_GENERATED = STATE.with_name("generated") / "devcontainer.json"
+_VARIABLES = Path("/run/sbx/container-variables.json")
+# The tag that the host gives to what it loads from an archive.
+_LOADED = "sbx-loaded"
+# These describe one process, or the guest itself.
+_NOT_PASSED = {"HOME", "USER", "LOGNAME", "SHELL", "PATH", "PWD", "OLDPWD", "SHLVL", "TERM", "_"}
+_GUEST_ONLY = {"LANG", "NPM_CONFIG_PREFIX", "PIP_BREAK_SYSTEM_PACKAGES"}
+_CREATION = ["onCreate", "updateContent", "postCreate"]
+_FORMAT = 1
+
+
+def _run(argv: list[str], **how: Any) -> subprocess.CompletedProcess[bytes]:
+    """As the agent, since the tool gives the container's user the id of whoever calls it."""
+    who = pwd.getpwuid(AGENT)
+    env = os.environ | {"HOME": who.pw_dir, "USER": who.pw_name, "BUILDKIT_PROGRESS": "plain"}
+    groups = os.getgrouplist(who.pw_name, who.pw_gid)
+    how |= {"user": AGENT, "group": who.pw_gid, "extra_groups": groups, "env": env}
+    return subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False, **how)
+
+
+def _docker(*args: str) -> list[str]:
+    return _run(["docker", *args]).stdout.decode(errors="replace").splitlines()
+
+
+def _tool(*args: str) -> dict[str, Any]:
+    lines = _run([*_CLI, *args]).stdout.splitlines()
+    try:
+        result: dict[str, Any] = json.loads(lines[-1])
+    except (IndexError, ValueError):
+        result = {"message": "the Dev Containers tool gave no result"}
+    if result.get("outcome") != "success":
+        sys.exit(" ".join(str(result.get("description") or result.get("message")).split()))
+    return result
+
+
+def _locate(kind: str, source: str, root: str) -> list[str]:
+    """The tool's arguments that find the configuration. An image or a Dockerfile gets a small one."""
+    if kind == "devcontainer":
+        return ["--workspace-folder", root, "--config", f"{root}/{source}"]
+    config: dict[str, Any] = {"image": _LOADED if kind == "archive" else source}
+    if kind == "dockerfile":
+        config = {"build": {"dockerfile": f"{root}/{source}", "context": os.path.dirname(f"{root}/{source}")}}
+    mount = f"type=bind,source={root},target={root}"
+    write_file(_GENERATED, json.dumps(config | {"workspaceFolder": root, "workspaceMount": mount}).encode())
+    return ["--workspace-folder", root, "--config", str(_GENERATED)]
+
+
+def _probe(where: list[str]) -> dict[str, str]:
+    """The variables that the tool gives a command: the image's, a login shell's, and remoteEnv."""
+    done = _run([*_CLI, "exec", *where, "cat", "/proc/self/environ"])
+    if done.returncode:
+        sys.exit("no command runs in the container; its image needs a shell and the usual tools")
+    found = dict(os.fsdecode(each).partition("=")[::2] for each in done.stdout.split(b"\0") if b"=" in each)
+    return {key: value for key, value in found.items() if key not in _NOT_PASSED - {"PATH", "SHELL"}}
+
+
+def _ports(config: dict[str, Any]) -> dict[int, str]:
+    """Each with the Compose service that has it, if that is not the container itself."""
+    app = config.get("appPort", [])
+    found = {}
+    for written in (*(config.get("forwardPorts") or []), *(app if isinstance(app, list) else [app])):
+        if (parts := re.fullmatch(r"(?:(.*):)?([0-9]{1,5})", str(written))) and 0 < int(parts[2]) < 65536:
+            found[int(parts[2])] = parts[1] or ""
+    return found
+
+
+def _pid(name: str) -> int:
+    return int(next(iter(_docker("inspect", "--format", "{{.State.Pid}}", name)), 0) or 0)
+
+
+def _services(project: str | None, ports: dict[int, str]) -> dict[int, int]:
+    label = "--filter=label=com.docker.compose"
+    return {
+        port: _pid(found)
+        for port, service in ports.items()
+        if project and service
+        for found in _docker("ps", "-q", f"{label}.project={project}", f"{label}.service={service}")[:1]
+    }
+
+
+def _choose_account(pid: int, user: str) -> container.Account:
+    who = container.account(pid, user)
+    if who.uid in (0, AGENT):
+        return who
+    print(f"{who.name} has the id {who.uid} and cannot write the project, so root is used", file=sys.stderr)
+    return container.account(pid, "0")
+
+
+def bring_up(wanted: dict[str, Any]) -> dict[str, Any]:
+    state = json.loads(STATE.read_bytes()) if STATE.exists() and not wanted["rebuild"] else {}
+    if not state:
+        # The tool marks a lifecycle command as done before it runs it, so half a build is of no use.
+        STATE.unlink(missing_ok=True)
+        state = {"format": _FORMAT, "where": _locate(wanted["kind"], wanted["source"], wanted["root"])}
+    RUNNING.unlink(missing_ok=True)
+    flags = ["--skip-post-create", "--no-lockfile", "--include-merged-configuration"]
+    up = _tool("up", *state["where"], *flags, *["--remove-existing-container"] * ("id" not in state))
+    is_new, config = up["containerId"] != state.get("id"), up["mergedConfiguration"]
+    where, pid = [*state["where"], "--container-id", up["containerId"]], _pid(up["containerId"])
+    who = _choose_account(pid, up["remoteUser"])
+    container.furnish(pid, up["remoteWorkspaceFolder"], who, wanted)
+    if any(config.get(f"{hook}Commands") for hook in ("postStart", "postAttach", *_CREATION * is_new)):
+        own = {*_NOT_PASSED, *_GUEST_ONLY, *json.loads(TRUST_VARIABLES.read_bytes())}
+        passed = {key: value for key, value in os.environ.items() if key not in own}
+        write_file(_VARIABLES, json.dumps(passed).encode(), 0o600, "agent")
+        _tool("run-user-commands", *where, "--secrets-file", str(_VARIABLES))
+    state |= {"id": up["containerId"], "folder": up["remoteWorkspaceFolder"], "account": who}
+    state |= {"env": _probe(where)} if is_new else {}
+    ports = _ports(config)
+    write_file(STATE, json.dumps(state).encode())
+    services = _services(up.get("composeProjectName"), ports)
+    write_file(RUNNING, json.dumps({"pid": pid, "services": services}).encode())
+    return {"folder": state["folder"], "ports": list(ports)}
+
+
+if __name__ == "__main__":
+    with open("/run/lock/sbx-container", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            print(json.dumps(bring_up(json.loads(sys.argv[1]))))
+        except (OSError, LookupError) as error:
+            sys.exit(str(error))

@@ -1,0 +1,158 @@
+"""Choosing the container in which a sandbox runs its programs, and building it."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sbx import events
+from sbx.audit.log import note
+from sbx.control.sessions import run_in_guest
+from sbx.errors import SbxError, UsageError
+from sbx.process import failure
+from sbx.provision.guest_commands import shown_output
+from sbx.provision.steps.base import Change, Step
+from sbx.state.container import Container, Report, Source
+from sbx.state.ports import published
+from sbx.state.sandbox import SandboxRecord
+from sbx.text import one_line, some
+
+_TOOL = "devcontainer"
+_LOAD = """set -o pipefail; image=$(docker load -q | sed -n '$s/^Loaded image[ ID]*: //p')
+docker tag -- "$image" sbx-loaded"""
+
+
+def wanted_source(change: Change) -> Source | None:
+    sandbox, spec = change.sandbox, change.spec
+    if not (spec.from_ or spec.devcontainer):
+        return Container.of(sandbox).source if spec.devcontainer is None else None
+    from sbx.project import devcontainer
+
+    root = Path(sandbox.project)
+    source = devcontainer.source_of(spec.from_, root) if spec.from_ else devcontainer.find(root)
+    if sandbox.workspace == "none" and source.kind in ("devcontainer", "dockerfile"):
+        raise UsageError(
+            f"{source.name} is built from the project, which this sandbox does not get",
+            "choose another --workspace, or name an image with --from",
+        )
+    return source
+
+
+def is_outdated(sandbox: SandboxRecord) -> bool:
+    stored = Container.of(sandbox)
+    return bool(stored.source and stored.built and stored.inputs != _inputs(sandbox, stored.source))
+
+
+def _inputs(sandbox: SandboxRecord, source: Source) -> str:
+    from sbx.project import inputs
+
+    return inputs.of_container(sandbox.project, source)
+
+
+class ContainerStep(Step):
+    def check(self, change: Change) -> None:
+        has, wanted = Container.of(change.sandbox), wanted_source(change)
+        if has.source and has.built and has.source != wanted and not change.spec.upgrade:
+            flag = f"--from {change.spec.from_}" if change.spec.from_ else "--devcontainer"
+            raise SbxError(
+                f'sandbox "{change.sandbox.name}" has a container from {has.source.name}',
+                f"sbx upgrade {change.sandbox.name} {flag if wanted else '--no-devcontainer'}",
+            )
+
+    def apply(self, change: Change) -> None:
+        sandbox, source = change.sandbox, wanted_source(change)
+        if source == Container.of(sandbox).source:
+            return
+        if source:
+            from sbx.agents import profile
+            from sbx.provision.agent_install import attach_layer
+
+            tool = profile.devcontainer_tool()
+            assert tool.install
+            attach_layer(sandbox, _TOOL, tool, tool.install.version, change.builder)
+        note(sandbox, "lifecycle", event="container", source=source and source.name)
+        Container(source=source).store(sandbox)
+
+    def ready(self, change: Change) -> None:
+        sandbox = change.sandbox
+        if not change.new and is_outdated(sandbox):
+            events.warn(f"the container's files have changed; `sbx upgrade {sandbox.name}` builds it anew")
+
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        if (stored := Container.of(parent)).source:
+            stored.store(child)
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        stored = Container.of(sandbox)
+        found = stored.source and {"kind": stored.source.kind, "from": stored.source.name}
+        return {"container": found and found | (msgspec.to_builtins(stored.built) or {})}
+
+    def overview(self, sandbox: SandboxRecord) -> list[str]:
+        stored = Container.of(sandbox)
+        if not (stored.source and stored.built):
+            return []
+        lines = [
+            one_line(f"Programs run in a container from {stored.source.name}, in {stored.built.folder}.")
+        ]
+        if ports := list(map(str, unpublished_ports(sandbox))):
+            lines.append(
+                f"It asks for port {some(ports)}. `sbx port publish {' '.join(ports[:5])}` opens that."
+            )
+        return lines
+
+
+def unpublished_ports(sandbox: SandboxRecord) -> list[int]:
+    """Those that the container asks for. The guest says which, so only the user may open them."""
+    built, present = Container.of(sandbox).built, {each.guest_port for each in published(sandbox)}
+    return [port for port in built.ports if port not in present] if built else []
+
+
+def build(sandbox: SandboxRecord, timeout: float | None) -> None:
+    """Does nothing if it has none, or has it built."""
+    stored = Container.of(sandbox)
+    if not stored.source or stored.built:
+        return
+    from sbx.supervisor import container
+
+    source, inputs = stored.source, _inputs(sandbox, stored.source)
+    events.notice(f"Building the container from {one_line(source.name)}")
+    if source.kind == "archive":
+        _load(sandbox, source.name, timeout)
+    argv = container.bring_up_command(sandbox, source, rebuild=True)
+    with shown_output() as shown:
+        done = run_in_guest(
+            sandbox, argv, user="root", cwd=container.CODE, stderr=shown, timeout=timeout, helper="container"
+        )
+    try:
+        report = msgspec.json.decode(done.stdout, type=Report)
+    except msgspec.DecodeError:
+        raise _failure(source, container.last_words(done.stderr), done.stderr) from None
+    Container(source=source, built=report, inputs=inputs).store(sandbox)
+
+
+def _failure(source: Source, why: str, said: bytes) -> SbxError:
+    if b"No module named sbx.guest.devcontainer" in said:
+        return SbxError("the sandbox was booted by an older sbx", "`sbx restart`, and run again")
+    if b'"/bin/sh"' in said and b"no such file" in said:
+        return SbxError(
+            f"{source.name} has no shell, so no agent can run in it", "use an image that has /bin/sh"
+        )
+    return SbxError(
+        f"the container was not built: {why}",
+        "see its output above, and `sbx log --denied` for hosts that it needs; then run again",
+    )
+
+
+def _load(sandbox: SandboxRecord, path: str, timeout: float | None) -> None:
+    from sbx.tree import nofollow
+
+    try:
+        archive = nofollow.opened(path)  # a guest could have put a link to another of the host's files there
+    except OSError as error:
+        raise SbxError(f"cannot read {path}: {error.strerror}", "name the file itself, not a link") from None
+    with archive:
+        done = run_in_guest(
+            sandbox, ["bash", "-ec", _LOAD], cwd="/", stdin=archive, timeout=timeout, helper="load"
+        )
+    if done.status:
+        raise failure(f"loading {path}", done.stderr, "make it with `docker save -o FILE.tar IMAGE`")

@@ -1,0 +1,131 @@
+"""Saving a new sandbox as it is just after its set-up, so that the project's next one starts from that.
+
+It is saved before any agent has run or got the user's files, and only if nothing private can have got in.
+"""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+from sbx import events
+from sbx.audit import reader
+from sbx.audit.log import note
+from sbx.config.settings import load_settings
+from sbx.control import client, messages
+from sbx.egress.trust import authority_path
+from sbx.errors import SbxError, explain
+from sbx.image import store as images
+from sbx.project import file, set_ups
+from sbx.provision.steps.base import Change, Step
+from sbx.state import files
+from sbx.state.container import Container
+from sbx.state.guest_hooks import GuestHooks
+from sbx.state.sandbox import SandboxRecord
+from sbx.workspace import boot_settings
+
+_AUTHORITY = "authority.pem"
+
+
+class WarmStep(Step):
+    def apply(self, change: Change) -> None:
+        sandbox = change.sandbox
+        hooks, source = GuestHooks.of(sandbox), Container.of(sandbox).source
+        if not change.new or not (hooks.packages or hooks.setup or source):
+            return
+        if why := _private_input(change):
+            events.notice(f"The set-up is not saved for the next sandbox, since it can read {why}.")
+            return
+        folder = change.saved_set_up = set_ups.top() / set_ups.name_of(sandbox.project) / _key(change)
+        if change.spec.cache is False:
+            shutil.rmtree(folder.parent, ignore_errors=True)
+            change.saved_set_up = None
+        if not set_ups.is_fresh(folder):
+            return
+        try:
+            # Its running programs have loaded that CA, as a fork's have.
+            files.write_atomic(authority_path(sandbox), (folder / _AUTHORITY).read_bytes())
+            client.start_and_send(sandbox, messages.ReplaceState(str(folder)))
+        except (SbxError, OSError) as error:
+            events.warn(f"the project's saved set-up is of no use, and is dropped: {explain(error) or error}")
+            shutil.rmtree(folder, ignore_errors=True)
+            return
+        boot_settings.decide(sandbox, load_settings())
+        change.is_warm = True
+        note(sandbox, "lifecycle", event="warm", inputs=folder.name)
+        events.notice("Starting from the project's saved set-up. --no-cache sets it up anew.")
+
+
+def _private_input(change: Change) -> str | None:
+    sandbox = change.sandbox
+    committed = file.parse(change.spec.project_file or "", Path(sandbox.project)).env
+    found = {
+        "variables from outside sbx.toml": sandbox.env.items() - committed.items(),
+        "an env file": change.spec.env_file,
+        "folders outside the project": sandbox.mounts,
+        "secret files that you chose to show": load_settings().files.show
+        or [glob for glob in sandbox.hide if glob.strip().startswith("!")],
+    }
+    return next((why for why, present in found.items() if present), None)
+
+
+def _key(change: Change) -> str:
+    from sbx.image.initramfs import guest_archive
+    from sbx.policy import store as rules
+    from sbx.project import inputs
+    from sbx.vm import templates
+
+    sandbox, settings = change.sandbox, load_settings()
+    hooks, source, policy = GuestHooks.of(sandbox), Container.of(sandbox).source, rules.load(sandbox)
+    # An agent's own rules lead only to its model, which set-up cannot use without a secret.
+    opened = [str(rule) for rule in policy.rules if not rule.source.startswith(("preset:", "profile:"))]
+    parts = [
+        (images.of(sandbox).digest, templates.software_key(guest_archive()), settings.accel),
+        (sandbox.cpus, int(sandbox.memory), int(sandbox.disk), sandbox.workspace, sandbox.git, sandbox.hide),
+        (sandbox.env, hooks.packages, hooks.setup, source, policy.presets, sorted(opened)),
+        boot_settings.wanted(sandbox, settings),
+        inputs.of_set_up(sandbox.project, hooks.setup, source),
+    ]
+    return hashlib.sha256(os.fsencode(repr(parts))).hexdigest()[:32]
+
+
+def mark_done(change: Change) -> None:
+    """Only once the workspace is in place. After an interruption before that, set-up runs in full."""
+    assert change.saved_set_up
+    with contextlib.suppress(FileNotFoundError):
+        Container.load(change.saved_set_up / Container.NAME).store(change.sandbox)
+    with GuestHooks.edit(GuestHooks.path(change.sandbox)) as hooks:
+        hooks.installed, hooks.done = hooks.packages, hooks.setup
+
+
+def _private_use(sandbox: SandboxRecord) -> str | None:
+    """What the audit trail shows that could have left something private, or an agent's work, in the guest."""
+    hooks, commands = GuestHooks.of(sandbox), 0
+    for record in reader.records(sandbox.id, ["egress", "mcp", "signature", "command", "helper"]):
+        if record.get("secrets"):
+            return "it used a secret"
+        if record["kind"] in ("mcp", "signature"):
+            return "it used an MCP server or a signing key"
+        commands += record["kind"] == "command" or record.get("job") == "copy_in"
+    return "another command ran beside it" if commands > len(hooks.setup) + bool(hooks.packages) else None
+
+
+def save(change: Change) -> None:
+    """A failure costs only the next sandbox's time."""
+    sandbox, folder = change.sandbox, change.saved_set_up
+    if folder is None:
+        return
+    try:
+        with set_ups.writing(folder) as draft:
+            if not (why := _private_use(sandbox)):
+                events.notice("Saving the set-up, for this project's next sandbox")
+                client.start_and_send(sandbox, messages.SaveSetUp(str(draft)))
+            if why := why or _private_use(sandbox):
+                raise SbxError(why)
+            files.write_atomic(draft / _AUTHORITY, authority_path(sandbox).read_bytes())
+            if (stored := Container.of(sandbox)).source:
+                stored.save(draft / Container.NAME)
+    except (SbxError, OSError) as error:
+        said = explain(error)
+        events.notice(f"The set-up is not saved for the next sandbox: {said.message if said else error}.")

@@ -1,0 +1,96 @@
+import json
+
+import pytest
+
+from sbx.agents import acp
+from sbx.errors import SbxError
+
+
+@pytest.fixture
+def between():
+    return acp.Filter("/home/me/shop", "/old/shop")
+
+
+def line(**message):
+    return json.dumps(message).encode()
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        line(id=1, method="elicitation/create"),
+        line(id=1, method="_zed/open"),
+        line(id=1, method="session/update"),
+        line(id=None, method="terminal/create"),
+        line(id=1, method=["session/request_permission"]),
+        line(method="fs/write_text_file"),
+        b'{"id": 1, "method": "session/request_permission", "method": "terminal/create"}',
+        b"[" + line(id=1, method="terminal/create") + b"]",
+        line(id=[1], result={}),
+        line(id=5, result={}),
+        b"[" * 100_000,
+        b"\xff",
+    ],
+    ids=lambda sent: repr(sent[:50]),
+)
+def test_nothing_unlisted_reaches_the_editor(between, sent):
+    assert between.from_agent(sent).to_editor == b""
+
+
+def test_the_editor_parses_what_was_checked(between):
+    sent = b'{"method": "terminal/create", "method": "session/update", "Method": "x", '
+    sent += b'"params": {"a": "\xe2\x80\xa8", "_meta": 1}}'
+    expected = b'{"jsonrpc": "2.0", "method": "session/update", "params": {"a": "\\u2028"}}\n'
+    assert between.from_agent(sent).to_editor == expected
+
+
+def test_a_later_protocol_and_its_capabilities_are_not_offered(between):
+    asked = {
+        "protocolVersion": 2,
+        "capabilities": {"terminal": {}},
+        "clientCapabilities": {"auth": {"terminal": True}},
+    }
+    passed = between.from_editor(line(id=0, method="initialize", params=asked)).to_agent
+    assert (
+        json.loads(passed)["params"]["protocolVersion"] == 1 and b"true" not in passed and b"{}" not in passed
+    )
+    offered = {
+        "agentCapabilities": {"loadSession": True, "mcpCapabilities": {"acp": True}},
+        "authMethods": [{}],
+    }
+    answer = json.loads(between.from_agent(line(id=0, result=offered)).to_editor)["result"]
+    assert answer == {"protocolVersion": 1, "agentCapabilities": {"loadSession": True}, "authMethods": []}
+    assert between.from_agent(line(id=0, result=offered)).to_editor == b""
+
+
+def test_an_error_offers_no_login(between):
+    between.from_editor(line(id="a", method="session/new", params={}))
+    error = {"code": -32000, "message": "Log in", "data": {"authMethods": [{"type": "terminal"}]}}
+    assert b"terminal" not in between.from_agent(line(id="a", error=error)).to_editor
+
+
+@pytest.mark.parametrize("method", ["providers/set", "authenticate", "mcp/message"])
+def test_the_editors_keys_stay_with_it(between, method):
+    passed = between.from_editor(line(id=1, method=method, params={"key": "real"}))
+    assert passed.to_agent == b"" and b"sbx secret" in passed.to_editor
+
+
+@pytest.mark.parametrize(
+    ("cwd", "expected"),
+    [("/home/me/shop/web", "/old/shop/web"), ("/home/me/shop2", "/old/shop"), ("/", "/old/shop")],
+)
+def test_a_session_starts_in_the_workspace(between, cwd, expected):
+    params = {"cwd": cwd, "mcpServers": [{"name": "mine", "headers": ["real"]}]}
+    passed = between.from_editor(line(id=1, method="session/load", params=params))
+    assert json.loads(passed.to_agent)["params"] == {"cwd": expected, "mcpServers": []}
+
+
+def test_lines_may_come_in_pieces_up_to_a_limit():
+    buffer = bytearray()
+    assert [acp.whole_lines(buffer, each, "agent") for each in (b"a", b"b\r\n\nc", b"\n")] == [
+        [],
+        [b"ab\r"],
+        [b"c"],
+    ]
+    with pytest.raises(SbxError, match="over 64M"):
+        acp.whole_lines(buffer, bytes(acp.MAX_MESSAGE + 1), "agent")
