@@ -32,7 +32,7 @@ def colour(name):
     return f"#{name if set(name) <= set('0123456789abcdef') else COLOURS['default']}"
 
 
-def draw(screen, rows):
+def draw(screen, rows, title):
     def add(parent, tag, **attributes):
         spelled = {key.replace("_", "-"): str(value) for key, value in attributes.items()}
         return ElementTree.SubElement(parent, tag, spelled)
@@ -41,7 +41,7 @@ def draw(screen, rows):
     svg = add(ElementTree.Element(""), "svg", xmlns="http://www.w3.org/2000/svg", font_size=14, **size)
     svg.set("viewBox", "0 0 {width} {height}".format(**size))
     svg.set("font-family", "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace")
-    add(svg, "title").text = "sbx run claude: the real agent in a real sandbox, with a scripted model"
+    add(svg, "title").text = title
     add(svg, "rect", rx=8, fill=f"#{BACKGROUND}", **size)
     for row in range(rows):
         cells = screen.buffer[row]
@@ -80,7 +80,8 @@ def main():
                     window.submit(command)
                 window.wait(r"^\$\s*\Z")
                 print(window.text)
-                picture = draw(window.screen, len(window.text.rstrip().splitlines()) - 1)
+                title = "sbx run claude: the real agent in a real sandbox, with a scripted model"
+                picture = draw(window.screen, len(window.text.rstrip().splitlines()) - 1, title)
         Path(__file__).with_name("run.svg").write_text(picture)
     finally:
         sbx.destroy()

@@ -31,9 +31,11 @@ __all__ = [
     "NotRunningError",
     "Output",
     "OutputLimitError",
+    "Plan",
     "RunningCommand",
     "Sandbox",
     "SbxError",
+    "Trial",
     "UnsavedWorkError",
     "UsageError",
     "__version__",
@@ -42,8 +44,10 @@ __all__ = [
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sbx.api.aio import AsyncClient, AsyncFiles, AsyncRunningCommand, AsyncSandbox
+    from sbx.api.attempts import Plan
     from sbx.api.client import Client, Files, Sandbox
     from sbx.api.commands import ExecResult, Output, RunningCommand
+    from sbx.api.trial import Trial
     from sbx.events import Event
 else:
 
@@ -55,6 +59,6 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         modules = (
             importlib.import_module(f"sbx.{each}")
-            for each in ("events", "api.client", "api.commands", "api.aio")
+            for each in ("events", "api.client", "api.commands", "api.aio", "api.attempts")
         )
         return next(getattr(module, name) for module in modules if hasattr(module, name))

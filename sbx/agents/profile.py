@@ -190,6 +190,8 @@ class Profile(Section, kw_only=True):
     command: list[str]
     # Added after `command` when the agent has a terminal.
     terminal_args: list[str] = []
+    # Added after `command` to have it do one task without a terminal. "{task}" stands for the task.
+    task_args: list[str] = []
     install: Install | None = None
     env: dict[str, str] = {}
     files: Seeds = {}

@@ -42,6 +42,7 @@ __all__ = [
     "__version__",
     "agents",
     "approvals",
+    "attempts",
     "audit",
     "copying",
     "counted",
@@ -86,6 +87,7 @@ if TYPE_CHECKING:
     from sbx.api import (
         agents,
         approvals,
+        attempts,
         audit,
         copying,
         editors,

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Literal, Self, TypedDict, Unpack
 
 from sbx import api, events
 from sbx.api.commands import OUTPUT_LIMIT, ExecResult, RunningCommand, Stdin
+from sbx.api.trial import Trial
 from sbx.errors import NotFoundError, SbxError, UsageError, explain
 from sbx.state import paths
 from sbx.state.sandbox import Mode
 from sbx.text import one_line
 
 if TYPE_CHECKING:
+    from sbx.api.attempts import Plan
     from sbx.api.copying import Copied
     from sbx.api.sandboxes import SandboxInfo
     from sbx.api.snapshots import SnapshotInfo
@@ -108,6 +110,21 @@ class Client:
             )
             return Sandbox(self, made.id, made.name, owner.pop_all())
 
+    def attempt(
+        self, workspace: str | os.PathLike[str], plan: "Plan", **options: Unpack[CreateOptions]
+    ) -> Trial:
+        """As `sbx try`. Returns once the attempts are under way."""
+        if not os.path.isdir(workspace):
+            raise NotFoundError(f"there is no folder {os.fspath(workspace)}", "pass the project's folder")
+        wanted = api.lifecycle.options_from(dict(options))
+        with self._call():
+            return Trial(self._call, api.attempts.start(plan, wanted, Path(workspace).resolve()).id)
+
+    def trial(self, id: str | None = None) -> Trial:
+        """An existing one, by default the latest of the current folder's project."""
+        with self._call():
+            return Trial(self._call, api.attempts.info(id).id)
+
     def get(self, name: str | None = None) -> "Sandbox":
         """An existing sandbox, by default that of the current folder's project. It is not started."""
         with self._call():
@@ -175,13 +192,23 @@ class Sandbox:
             return RunningCommand(api.programs.start(self.id, command), options.get("stdin", b""))
 
     def fork(
-        self, copies: int | Sequence[str] = 1, *, snapshot: str | None = None, inherit_grants: bool = False
+        self,
+        copies: int | Sequence[str] = 1,
+        *,
+        snapshot: str | None = None,
+        inherit_grants: bool = False,
+        share_memory: bool = False,
     ) -> "list[Sandbox]":
         """Running copies: this many, or with these names. Of all grants they get only the model key."""
         wanted = copies if isinstance(copies, int) else [copies] if isinstance(copies, str) else list(copies)
         with self._call():
             made = api.lifecycle.fork(
-                self.id, wanted, snapshot=snapshot, inherit_grants=inherit_grants, owner=self._owner
+                self.id,
+                wanted,
+                snapshot=snapshot,
+                inherit_grants=inherit_grants,
+                share_memory=share_memory,
+                owner=self._owner,
             )
         for error in filter(None, (each.error for each in made)):
             raise error

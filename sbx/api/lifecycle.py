@@ -194,13 +194,14 @@ def fork(
     *,
     snapshot: str | None = None,
     inherit_grants: bool = False,
+    share_memory: bool = False,
     owner: contextlib.ExitStack | None = None,
 ) -> list[Fork]:
     """`copies` is their names or their number. With an `owner` they are removed when that closes."""
     from sbx.provision import forking
 
     copies = copies if isinstance(copies, int) else list(map(checked_name, copies))
-    made = forking.fork(store.require(name), copies, snapshot, inherit_grants, owner)
+    made = forking.fork(store.require(name), copies, snapshot, inherit_grants, owner, share_memory)
     return [Fork(child.id, child.name, error) for child, error in made]
 
 

@@ -104,10 +104,10 @@ def awaiting_trust(name: str | None) -> bool:
     )
 
 
-def unused_devcontainer(name: str | None, options: Options) -> str | None:
+def unused_devcontainer(name: str | None, options: Options, *, always_new: bool = False) -> str | None:
     """The project's devcontainer.json, if that sandbox is not made yet and nothing says whether to use it."""
     root, sandbox = store.project_root(), store.lookup(name)
-    if (sandbox and sandbox.created) or len(found := devcontainer.candidates(root)) != 1:
+    if (sandbox and sandbox.created and not always_new) or len(found := devcontainer.candidates(root)) != 1:
         return None
     project = (trusted.load(root) or trusted.Trusted()).contents(root)
     chosen = layered(Options, load_settings().defaults(), project, options)

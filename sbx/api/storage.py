@@ -30,6 +30,7 @@ def used() -> list[Space]:
         rest = [path for path in sandbox.folder.glob("*") if path != snapshots_dir(sandbox)]
         groups += [("sandbox", sandbox.name, rest), ("snapshots", sandbox.name, [snapshots_dir(sandbox)])]
     groups += [("trash", each.name, [each.folder]) for each in trash.entries()]
+    groups += [("trials", None, [data / "trials"])]
     groups += [("checkpoints", None, [checkpoints.top()])]
     groups += [("logs", None, [paths.log_dir()]), ("other", None, [data, cache])]
     counted: usage.Counted = set()

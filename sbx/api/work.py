@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
@@ -57,6 +58,8 @@ class Diff(msgspec.Struct):
     flags: list[Flag]
     # The git hooks and settings that the guest wrote and sbx disabled.
     disarmed: list[str]
+    # For a clone, a commit of all its work. `pull` can insist on it.
+    id: str | None = None
 
 
 class PulledBranch(msgspec.Struct):
@@ -105,6 +108,7 @@ def diff_with_patches(
     """
     sandbox = store.require(name)
     with _reviewed(sandbox) as (works, flags):
+        named = pulling.as_commit(works, sandbox) if sandbox.workspace == "clone" else None
         if base is not None:
             commit = works[0].source.real.resolve(f"{base}^{{commit}}") if works and base[:1] != "-" else None
             if not commit:
@@ -125,7 +129,7 @@ def diff_with_patches(
             ) as text:
                 yield from iter(lambda: text.readline(1 << 20), b"")
 
-        yield Diff(list(map(_changes, works)), flags, access.findings(sandbox)), patch
+        yield Diff(list(map(_changes, works)), flags, access.findings(sandbox), named), patch
         _warn(sandbox, works)
 
 
@@ -214,19 +218,27 @@ def pull(
     paths: Sequence[str] = (),
     confirmed: bool | list[str] = False,
     sign: bool = False,
+    expect: str | None = None,
 ) -> PullResult:
     """Bring a clone's work to branches of the host. `apply` also changes the host's files: all or none.
 
     Raises ConflictError, whose `result` is a PullResult, if it conflicts with the host's changes. Raises
     ConfirmationNeededError if, after a rollback, it would undo what an earlier call applied.
+    With `expect`, the work must still have the id that `diff` gave, and its other branches are left out.
     """
     sandbox = store.require(name)
+    if expect is not None:
+        expect = checked_id(expect)
+        if sandbox.workspace != "clone":
+            raise UsageError("only the work in a clone has an id", "leave out --expect")
     if sandbox.workspace != "clone":
         flags = diff(sandbox.id).flags
         events.notice("Nothing to pull: the project is shared, so the work is here already.")
         return PullResult(sandbox.project, [], flags)
     scripts, limit, conflicts = access.remote_of(sandbox), access.transfer_limit(), list[str]()
     with Workspace.editing(sandbox) as record, work.fetched(sandbox, record, scripts, limit) as works:
+        if expect:
+            _insist_on(expect, works, sandbox)
         result = PullResult(sandbox.project, [], _narrow(works, access.flags_of(works), paths))
         changed = [each.source.inside(path) for each in works for path in each.changes] if paths else []
         for chosen in paths:
@@ -259,6 +271,25 @@ def pull(
             result,
         )
     return result
+
+
+def checked_id(text: str) -> str:
+    """Short ones could be forged."""
+    if not re.fullmatch(r"[0-9a-f]{20,64}", text := text.strip().lower()):
+        raise UsageError(f"{text!r} is not an id", "give the whole id, or at least its first 20 characters")
+    return text
+
+
+def _insist_on(expect: str, works: Sequence[Work], sandbox: SandboxRecord) -> None:
+    if not (found := pulling.as_commit(works, sandbox)).startswith(expect):
+        raise ConflictError(
+            f"the work is now {found[:10]}, not {expect[:10]}, so nothing was pulled",
+            "review it again with `sbx diff`",
+            PullResult(sandbox.project, [], []),
+        )
+    works[0].expected = found
+    for each in works:
+        each.others = {}
 
 
 def sync(name: str | None, *, merge: bool = True) -> list[Synced]:

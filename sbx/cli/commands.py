@@ -21,6 +21,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Run programs": {
         "run": ("run", "create", "acp"),
         "programs": ("exec", "shell", "attach", "ps", "logs", "kill"),
+        "attempts": ("try",),
     },
     "Manage sandboxes": {
         "listing": ("ls", "inspect"),

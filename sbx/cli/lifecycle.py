@@ -172,9 +172,14 @@ def fork(
     inherit_grants: Annotated[
         bool, typer.Option("--inherit-grants", help="Pass on all rules, secrets and MCP grants.")
     ] = False,
+    share_memory: Annotated[
+        bool, typer.Option("--share-memory", help="Share unchanged memory. It then cannot be saved.")
+    ] = False,
 ) -> int:
     """Make running copies of a sandbox. They get the agent's model secret, and no other grant."""
-    made = api.lifecycle.fork(name, copies, snapshot=label, inherit_grants=inherit_grants)
+    made = api.lifecycle.fork(
+        name, copies, snapshot=label, inherit_grants=inherit_grants, share_memory=share_memory
+    )
     for each in made:
         if each.error:
             output.error(each.error)

@@ -115,6 +115,13 @@ def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
     yield from filter(None, [rest])
 
 
+def plain_lines(pieces: Iterable[bytes]) -> Iterator[str]:
+    from rich.ansi import AnsiDecoder
+
+    for line in _lines(pieces):
+        yield api.visible(AnsiDecoder().decode_line(line.rstrip(b"\r").decode(errors="replace")).plain)
+
+
 @app.command(epilog="Example: sbx logs -f")
 def logs(
     words: Program = None,
@@ -122,11 +129,8 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until it ends.")] = False,
 ) -> None:
     """Print what a program from `run -d` has printed, as plain text. The default is the latest."""
-    from rich.ansi import AnsiDecoder
-
-    for line in _lines(api.programs.output(*_program(words, name), follow=follow)):
-        plain = AnsiDecoder().decode_line(line.rstrip(b"\r").decode(errors="replace")).plain
-        print(api.visible(plain), flush=follow)
+    for line in plain_lines(api.programs.output(*_program(words, name), follow=follow)):
+        print(line, flush=follow)
 
 
 @app.command(epilog="Example: sbx kill npm")

@@ -21,20 +21,25 @@ _SHELL = "shell"
 
 
 def _choose(name: str | None, options: Options) -> tuple[str | None, Options]:
-    """The word may name a sandbox instead of an agent. An sbx.toml that awaits trust is shown first."""
+    """The word may name a sandbox instead of an agent."""
     if options.agent:
         name, agent = naming.split([options.agent], name, lambda word: word in api.agents.names())
         options = replace(options, agent=agent)
+    return name, with_offers(name, options)
+
+
+def with_offers(name: str | None, options: Options, always_new: bool = False) -> Options:
+    """Offers to trust the project's sbx.toml, and to use its devcontainer."""
     if output.can_prompt() and api.project.awaiting_trust(name):
         from sbx.cli import project
 
         project.offer_trust()
-    if found := api.project.unused_devcontainer(name, options):
+    if found := api.project.unused_devcontainer(name, options, always_new=always_new):
         if not output.can_prompt():
             output.notice(f"The project has {api.one_line(found)}. --devcontainer runs programs in that.")
         elif output.agrees(f"Build {found} in the sandbox, and run programs in it?"):
             options = replace(options, devcontainer=True)
-    return name, options
+    return options
 
 
 def _introduce(sandbox: Ready) -> None:

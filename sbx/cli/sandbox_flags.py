@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, TypeVar
 
 import typer
@@ -139,9 +139,9 @@ def _options(
     )
 
 
-def with_options(command: Callable[..., Result]) -> Callable[..., Result]:
+def with_options(command: Callable[..., Result], but: Collection[str] = ()) -> Callable[..., Result]:
     """Gives a command these flags in place of its parameter `options`, which receives what they say."""
-    shared = inspect.signature(_options).parameters
+    shared = {name: each for name, each in inspect.signature(_options).parameters.items() if name not in but}
     parameters = [
         parameter.replace(kind=parameter.KEYWORD_ONLY)
         for own in inspect.signature(command).parameters.values()

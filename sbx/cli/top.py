@@ -5,6 +5,7 @@ import os
 import re
 import select
 import signal
+import subprocess
 import sys
 import termios
 import time
@@ -33,9 +34,10 @@ def top(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Watch sandboxes, their traffic, denials and waiting approvals, and answer those.
+    """Watch sandboxes, their traffic, denials, waiting approvals and attempts.
 
-    The arrow keys choose a request. o allows it once, a always, and d denies it. q ends.
+    The arrow keys choose a request. o allows it once, a always, and d denies it. For an attempt of
+    `sbx try`, v shows its diff, t attaches, and y accepts it. q ends.
     """
     if (seconds := api.parse_duration(interval)) < 0.1:
         raise api.UsageError("the interval must be at least 100ms", "give --interval like 1s")
@@ -46,7 +48,18 @@ def top(
     elif once or not (sys.stdin.isatty() and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
         board.print()
     else:
-        _watch(board, seconds)
+        while command := _watch(board, seconds):
+            _run(command)
+            board.refresh()
+
+
+def _run(command: list[str]) -> None:
+    """On the ordinary screen, where it can scroll and ask."""
+    with contextlib.suppress(KeyboardInterrupt):
+        if command[1] != "accept" or output.agrees(f"Accept attempt {command[2]}, and end the others?"):
+            subprocess.run([sys.executable, "-P", "-m", "sbx", *command], check=False)
+            print("Press Enter to go back.", end="", flush=True)
+            sys.stdin.readline()
 
 
 @contextlib.contextmanager
@@ -62,7 +75,8 @@ def _keyboard() -> Iterator[None]:
             termios.tcsetattr(0, termios.TCSAFLUSH, saved)
 
 
-def _watch(board: Board, interval: float) -> None:
+def _watch(board: Board, interval: float) -> list[str] | None:
+    """Returns the arguments of a command that the user asked for, or None to end."""
     from rich.console import Console
     from rich.live import Live
 
@@ -73,9 +87,10 @@ def _watch(board: Board, interval: float) -> None:
             if select.select([0], [], [], max(due - time.monotonic(), 0))[0]:
                 keys = _KEY.findall(os.read(0, 4096).decode(errors="replace"))
                 if not keys or keys[0] in ("q", "\x04"):
-                    return
+                    return None
                 try:
-                    board.press(keys)
+                    if command := board.press(keys):
+                        return command
                 except api.SbxError as error:
                     board.message = f"{error.message}; {error.hint}"
             else:

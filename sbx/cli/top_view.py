@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from sbx import api
 from sbx.api import one_line, show_size
 from sbx.api.approvals import How, Pending, Traffic
-from sbx.cli import approve, output
+from sbx.api.attempts import Attempt, TrialInfo
+from sbx.cli import approve, attempts_view, output
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -16,13 +17,17 @@ if TYPE_CHECKING:
 _MOVES = {"k": -1, "\x1b[A": -1, "\x1bOA": -1, "j": 1, "\x1b[B": 1, "\x1bOB": 1}
 _ANSWERS: dict[str, How] = {"o": "once", "a": "always", "d": "deny"}
 _SANDBOXES = ("NAME", "STATE", "MEMORY", "ALLOWED", "DENIED", "HELD", "SENT", "RECEIVED", "NOW")
+_ATTEMPTS = ("TRIAL", *attempts_view.HEADINGS)
 _KEYS = "up/down choose   o allow once   a allow always   d deny   q quit"
+_ATTEMPT_KEYS = "For an attempt:   v view its diff   t attach   y accept"
+_COMMANDS = {"v": "diff", "t": "attach", "y": "accept"}
 
 
 class Board:
     def __init__(self) -> None:
         self.rows: list[Traffic] = []
         self.items: list[Pending] = []
+        self.trials: list[TrialInfo] = []
         self.message = ""
         # By id and never by place, and only by a key: the guest decides what appears in the list, and when.
         self._chosen: tuple[str, str] | None = None
@@ -36,31 +41,58 @@ class Board:
         moved = {row.id: row.sent + row.received - before[row.id] for row in self.rows if row.id in before}
         self._rates = {key: max(size, 0) / (now - self._seen) for key, size in moved.items()}
         self.items, self._seen = found.requests, now
+        self.trials = api.attempts.list_all()
+
+    @property
+    def _attempts(self) -> list[tuple[TrialInfo, Attempt]]:
+        """Of the trials that still need a choice, the newest first."""
+        return [(trial, each) for trial in self.trials[::-1] if not trial.accepted for each in trial.attempts]
+
+    @property
+    def _keys(self) -> list[tuple[str, str]]:
+        requests = [(each.sandbox_id, each.item.id) for each in self.items]
+        return requests + [(trial.id, str(each.number)) for trial, each in self._attempts]
 
     def _place(self) -> int | None:
-        keys = [(each.sandbox_id, each.item.id) for each in self.items]
-        return keys.index(self._chosen) if self._chosen in keys else None
+        """Among the requests, and then the attempts."""
+        return self._keys.index(self._chosen) if self._chosen in self._keys else None
 
-    def press(self, keys: Sequence[str]) -> None:
-        """Letters that arrive together were pasted, or meant for another program, and are no answer."""
+    def press(self, keys: Sequence[str]) -> list[str] | None:
+        """Returns the arguments of an sbx command to run, if any.
+
+        Letters that arrive together were pasted, or meant for another program, and are no answer.
+        """
+        place = self._place()
         if all(key in _MOVES for key in keys):
             for key in keys:
                 self._move(_MOVES[key])
         elif len(keys) == 1 and keys[0] in _ANSWERS:
-            if (place := self._place()) is None:
+            if place is None or place >= len(self.items):
                 raise api.SbxError("no request is chosen", "choose one with the arrow keys")
             self.message = approve.answer(self.items[place], _ANSWERS[keys[0]])
             self._chosen = None
             self.refresh()
+        elif len(keys) == 1 and keys[0] in _COMMANDS:
+            if place is None or place < len(self.items):
+                raise api.SbxError("no attempt is chosen", "choose one with the arrow keys")
+            trial, number = self._keys[place]
+            return ["try", _COMMANDS[keys[0]], number, "--trial", trial]
+        return None
 
     def _move(self, step: int) -> None:
-        if self.items:
+        if keys := self._keys:
             place = self._place()
-            chosen = self.items[0 if place is None else min(max(place + step, 0), len(self.items) - 1)]
-            self._chosen, self.message = (chosen.sandbox_id, chosen.item.id), ""
+            self._chosen, self.message = (
+                keys[0 if place is None else min(max(place + step, 0), len(keys) - 1)],
+                "",
+            )
 
     def as_data(self) -> dict[str, Any]:
-        return {"sandboxes": self.rows, "requests": list(map(approve.described, self.items))}
+        requests = list(map(approve.described, self.items))
+        return {"sandboxes": self.rows, "requests": requests, "trials": self.trials}
+
+    def _attempt_cells(self) -> list[tuple[object, ...]]:
+        return [(trial.id, *attempts_view.cells(trial, each)) for trial, each in self._attempts]
 
     def _sandbox_cells(self) -> list[tuple[object, ...]]:
         return [
@@ -79,6 +111,9 @@ class Board:
         if self.items:
             output.result("")
             output.table(approve.HEADINGS, map(approve.cells, self.items))
+        if self._attempts:
+            output.result("")
+            output.table(_ATTEMPTS, self._attempt_cells())
         for problem in self._problems():
             output.warn(problem)
 
@@ -87,6 +122,8 @@ class Board:
         from rich.text import Text
 
         place, notes = self._place(), [*self._problems()[:2], self.message]
+        attempts = self._render_attempts(None if place is None else place - len(self.items), height // 3)
+        place = place if place is not None and place < len(self.items) else None
         if place is not None:
             item = self.items[place].item
             lasting = (
@@ -97,6 +134,7 @@ class Board:
                 item.reason,
                 lasting if item.remedy or item.state != "denied" else item.hint,
             ]
+        height -= min(len(self._attempts), height // 3) + 3 if attempts else 0
         running_first = sorted(self._sandbox_cells(), key=lambda cells: cells[1] != "running")
         sandboxes = running_first[: max(height // 3, 1)]
         room = max(height - len(sandboxes) - 6 - 2 * len(notes), 1)
@@ -105,26 +143,36 @@ class Board:
         hidden = len(self.rows) - len(sandboxes) + len(self.items) - len(requests)
         return Group(
             Text(_KEYS + f"   ({hidden} more)" * bool(hidden), style="dim", no_wrap=True),
-            _table(_SANDBOXES, sandboxes) if sandboxes else Text("There is no sandbox. `sbx run` makes one."),
+            table(_SANDBOXES, sandboxes) if sandboxes else Text("There is no sandbox. `sbx run` makes one."),
             Text(),
-            _table(approve.HEADINGS, requests, None if place is None else place - first)
+            table(approve.HEADINGS, requests, None if place is None else place - first)
             if requests
             else Text(approve.NOTHING),
             Text(),
+            *attempts,
             *(Text(one_line(note)) for note in notes if note),
         )
 
+    def _render_attempts(self, place: int | None, room: int) -> "list[RenderableType]":
+        from rich.text import Text
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[object]], chosen: int | None = None) -> "Table":
+        if not (cells := self._attempt_cells()):
+            return []
+        first = max((place or 0) - room + 1, 0)
+        shown = table(_ATTEMPTS, cells[first : first + room], None if place is None else place - first)
+        return [Text(_ATTEMPT_KEYS, style="dim", no_wrap=True), shown, Text()]
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[object]], chosen: int | None = None) -> "Table":
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, padding=(0, 1, 0, 0), expand=True)
-    table.add_column(width=1)
+    made = Table(box=None, padding=(0, 1, 0, 0), expand=True)
+    made.add_column(width=1)
     for heading in headings:
-        table.add_column(heading, no_wrap=True, ratio=1 if heading == headings[-1] else None)
+        made.add_column(heading, no_wrap=True, ratio=1 if heading == headings[-1] else None)
     for at, row in enumerate(rows):
         # Text, because a plain string would be read as markup.
         cells = (Text(one_line(str(cell))) for cell in row)
-        table.add_row(">" * (at == chosen), *cells, style="reverse" if at == chosen else None)
-    return table
+        made.add_row(">" * (at == chosen), *cells, style="reverse" if at == chosen else None)
+    return made

@@ -56,7 +56,9 @@ def diff(
                 for each in found.repositories
             ]
             flagged = [flag._asdict() for flag in found.flags]
-            output.as_json({"repositories": repositories, "flags": flagged, "disarmed": found.disarmed})
+            output.as_json(
+                {"repositories": repositories, "flags": flagged} | output.fields(found, "disarmed", "id")
+            )
             return
         changed = [
             each
@@ -65,10 +67,13 @@ def diff(
         ]
         for each in changed:
             _show_summary(each)
-            _show_patch(patch(each, stat), stat)
+            show_patch(patch(each, stat), stat)
         if not changed and not found.flags:
             output.notice("No changes.")
-        _show_flags(found.flags)
+        show_flags(found.flags)
+        if changed and found.id:
+            sys.stdout.flush()
+            output.notice(f"To bring exactly this: sbx pull --expect {found.id}")
 
 
 def _show_run(name: str | None, paths: list[str], stat: bool, as_json: bool) -> None:
@@ -79,10 +84,10 @@ def _show_run(name: str | None, paths: list[str], stat: bool, as_json: bool) -> 
             return
         for each in [*found.git, *found.files * stat]:
             output.result(f"{each.change:<8} {one_line(each.path)}")
-        _show_patch(() if stat else patch())
+        show_patch(() if stat else patch())
         if not (found.files or found.git):
             output.notice("No changes.")
-        _show_flags(found.flags)
+        show_flags(found.flags)
 
 
 def _show_summary(changes: "RepositoryChanges") -> None:
@@ -99,7 +104,7 @@ def _show_summary(changes: "RepositoryChanges") -> None:
     output.result("")
 
 
-def _show_patch(patch: Iterable[bytes], stat: bool = False) -> None:
+def show_patch(patch: Iterable[bytes], stat: bool = False) -> None:
     coloured = output.has_colour(sys.stdout) and not stat
     for piece in patch:
         text = api.visible(piece.decode(errors="backslashreplace"))
@@ -107,7 +112,7 @@ def _show_patch(patch: Iterable[bytes], stat: bool = False) -> None:
         sys.stdout.write(f"\x1b[{code}m{text[:-1]}\x1b[0m\n" if code else text)
 
 
-def _show_flags(flags: "list[Flag]") -> None:
+def show_flags(flags: "list[Flag]") -> None:
     if lines := api.work.flag_lines(flags):
         output.result("\n".join(["", *lines]))
 
@@ -119,6 +124,9 @@ def pull(
     sign: Annotated[
         bool, typer.Option("--sign", help="Also put signed copies of the commits on sbx/NAME+signed.")
     ] = False,
+    expect: Annotated[
+        str | None, typer.Option(metavar="ID", help="Pull only if the work is still what `sbx diff` showed.")
+    ] = None,
     name: Name = None,
     yes: Yes = False,
 ) -> None:
@@ -130,7 +138,9 @@ def pull(
     paths = api.work.from_here(name, context.meta["tail"])
     try:
         _show_pulled(
-            output.confirming(partial(api.work.pull, name, apply=apply, paths=paths, sign=sign), yes)
+            output.confirming(
+                partial(api.work.pull, name, apply=apply, paths=paths, sign=sign, expect=expect), yes
+            )
         )
     except api.ConflictError as error:
         _show_pulled(error.result)
@@ -150,7 +160,7 @@ def _show_pulled(result: "PullResult") -> None:
         output.result(f"Changed {counted(result.applied, 'file')} in {one_line(result.project)}")
         if result.changed:
             output.result(f"  {some(result.changed, 50)}")
-    _show_flags(result.flags)
+    show_flags(result.flags)
 
 
 @app.command(epilog="Example: sbx sync")

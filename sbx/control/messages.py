@@ -130,6 +130,7 @@ class SeedForks(ControlRequest[Snapshot]):
     op = "seed"
     children: list[str]
     label: str | None = None
+    share_memory: bool = False
 
 
 class SaveSetUp(ControlRequest[None]):
@@ -254,6 +255,13 @@ class OfferSecrets(ControlRequest[None]):
 
     op = "secrets.offer"
     values: dict[str, str]
+
+
+class SendAction(ControlRequest[None]):
+    """Send a held action, which the user has approved."""
+
+    op = "send-action"
+    digest: str
 
 
 class CheckWorkspace(ControlRequest[None]):

@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from sbx.config.units import show_size
+from sbx.egress import holding
 from sbx.egress.checker import DeniedError
 from sbx.egress.credentials import Credentials, OwnTokenError, misplaced
 from sbx.egress.dial import upstream_proxy_error
-from sbx.egress.gate import Gate, Transfer
+from sbx.egress.gate import Gate, Holder, Transfer
 from sbx.egress.pool import ConnectionPool
 from sbx.egress.push import RESULT_TYPE, Push
 from sbx.egress.refusals import http_refusal
@@ -34,9 +37,16 @@ from sbx.http.pipes import splice
 from sbx.policy.decision import READ_METHODS, Decision, Programs, Request
 from sbx.policy.names import HOST_LOOPBACK, BadNameError, Host, authority, split_authority
 
-# These headers make many servers act on a different method or path than the one that was checked.
-_METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
-_PATH_OVERRIDES = (b"x-original-url", b"x-rewrite-url")
+
+@dataclass
+class Approved:
+    """A held request that the user has approved."""
+
+    id: str
+    # Called just before it is sent.
+    on_send: Callable[[], None]
+    # Why the server's answer did not come.
+    failure: str | None = None
 
 
 class Destination:
@@ -51,6 +61,7 @@ class Destination:
         # Set when the connection itself is denied. Every request on it gets this denial.
         self.refusal: Decision | None = None
         self.programs: Programs = ()
+        self.approved: Approved | None = None
         self.requests = 0
 
     async def handle(self, request: HttpRequest, reply: ResponseWriter) -> None:
@@ -125,6 +136,11 @@ class _HttpTransfer(Transfer):
         elif decision.needs_operations:
             decision = await self._check_graphql(decision)
         self._check_overrides(decision)
+        if approved := self._destination.approved:
+            if decision.effect != "deny":
+                decision = replace(decision, effect="allow", reason="", hint="", approval=approved.id)
+        elif self.gate.holder and decision.effect != "deny":
+            await self._hold_if_write(self.gate.holder, decision)
         if decision.effect == "ask":
             if credentials := self.gate.credentials(self._destination.host, self._destination.port):
                 self._secrets_used(credentials, decision)  # do not ask about what would then be refused
@@ -134,6 +150,25 @@ class _HttpTransfer(Transfer):
             raise DeniedError(decision)
         self.decision = decision
         return decision
+
+    async def _hold_if_write(self, holder: Holder, decision: Decision) -> None:
+        request = decision.request
+        if request.method == "POST" and holding.is_graphql(request) and request.operations is None:
+            request = (await self._check_graphql(decision)).request
+        if holding.effect_of(request, self._request, holder.policy()) == "read":
+            if request.upgrade or request.method == "POST":  # as every call of a model is
+                self.meter = holding.TokenMeter()
+            return
+        if request.upgrade:
+            raise DeniedError(
+                decision.refused(f"{request} could write, and this is an attempt", "do without it")
+            )
+        spooled = await self._spool(decision, "a proposal", "send a body that ends")
+        action = holding.action_of(request, self._request, spooled.digest, spooled.size, spooled.start())
+        digest = await asyncio.to_thread(holder.ledger.propose, action, spooled.rewound())
+        reason = f"{request} was not sent, since this is one of several attempts"
+        hint = f"go on without it. It is kept as action {digest[:12]}, which the user can send later"
+        raise DeniedError(replace(decision.refused(reason, hint), approval=digest[:12]))
 
     async def _spool(self, decision: Decision, purpose: str, hint: str) -> SpooledBody:
         if self._spooled is None:
@@ -158,9 +193,9 @@ class _HttpTransfer(Transfer):
 
     def _check_overrides(self, decision: Decision) -> None:
         for name, value in self._request.headers:
-            if name in _METHOD_OVERRIDES:
+            if name in holding.METHOD_OVERRIDES:
                 other = replace(decision.request, method=value[:32].decode("latin-1").upper() or "?")
-            elif name in _PATH_OVERRIDES:
+            elif name in holding.PATH_OVERRIDES:
                 other = replace(decision.request, target=value.decode("latin-1"))
             else:
                 continue
@@ -266,7 +301,7 @@ class _HttpTransfer(Transfer):
         whole = self._body.ended
         first = self.count_sent(self._body.take())
         whole = whole and self._body.done
-        repeatable = whole and decision.request.method in READ_METHODS
+        repeatable = whole and decision.request.method in READ_METHODS and not self._destination.approved
         fresh = False
         while True:
             lease = await self._destination.pool.lease(self.gate.dialer, decision, fresh=fresh)
@@ -274,7 +309,9 @@ class _HttpTransfer(Transfer):
             try:
                 if not fresh:
                     self.record(decision)
-            except DeniedError:
+                    if self._destination.approved:
+                        self._destination.approved.on_send()
+            except (DeniedError, SbxError, OSError):
                 lease.cancel()
                 raise
             self._outgoing = outgoing = lease.start(self._request)
@@ -367,6 +404,8 @@ class _HttpTransfer(Transfer):
             message = str(error) if isinstance(error, SbxError) else f"{decision.request} failed: {error}"
             refusal, status = decision.refused(self.gate.vault.scrubber.scrub_text(message), hint), 502
             self.error = refusal.reason
+        if self._destination.approved:
+            self._destination.approved.failure = refusal.reason
         if self._reply.started:
             return
         report = (

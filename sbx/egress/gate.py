@@ -5,19 +5,22 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from sbx.audit.actions import Ledger
 from sbx.config.tables import NetworkSettings
 from sbx.egress.checker import DeniedError, PolicyChecker
 from sbx.egress.credentials import Credentials
 from sbx.egress.dial import Dialer, Network
+from sbx.egress.holding import TokenMeter
 from sbx.egress.spool import check_size
 from sbx.egress.tls import TlsConnector
 from sbx.errors import SbxError
 from sbx.http.limits import BufferBudget
 from sbx.policy.decision import Decision, Programs, Request
+from sbx.policy.engine import Policy
 from sbx.policy.names import Host
 from sbx.ratelimit import TokenBucket
 from sbx.secrets.vault import Vault
@@ -26,11 +29,19 @@ from sbx.uplink.routes import Routes
 _BURST_SECONDS = 10
 
 
+class Holder(NamedTuple):
+    """What it takes to hold a sandbox's writes."""
+
+    ledger: Ledger
+    policy: Callable[[], Policy]
+
+
 class Gate:
     def __init__(self, checker: PolicyChecker, vault: Vault, folder: Path, settings: NetworkSettings) -> None:
         self.checker = checker
         self.vault = vault
         self.folder = folder
+        self.holder: Holder | None = None
         self.budget = BufferBudget()
         self.network = Network()
         self.transfers: set[Transfer] = set()
@@ -52,7 +63,8 @@ class Gate:
         return Credentials(grants) if grants else None
 
     def decide_connection(self, host: Host, port: int, programs: Programs = ()) -> Decision:
-        has_secret = self.credentials(host, port) is not None
+        # A write cannot be told from a read in what is not inspected, and a secret makes it so.
+        has_secret = self.credentials(host, port) is not None or self.holder is not None
         return self.checker.decide(Request(host, port, has_secret=has_secret, programs=programs))
 
     def check_load(self, decision: Decision) -> None:
@@ -89,6 +101,7 @@ class Transfer:
         self.status: int | None = None
         self.error: str | None = None
         self.sent = self.received = 0
+        self.meter: TokenMeter | None = None
         self._number: int | None = None
         self._task = asyncio.current_task()
         self._started = time.monotonic()
@@ -125,6 +138,8 @@ class Transfer:
 
     def count_received(self, data: bytes) -> bytes:
         self.received += len(data)
+        if self.meter:
+            self.meter.feed(data, cumulative=self.status != 101)
         if self.decision and self.decision.max_response is not None:
             check_size(self.decision, self.received, self.decision.max_response, "answer to")
         return data
@@ -168,4 +183,5 @@ class Transfer:
             received=self.received,
             duration=time.monotonic() - self._started,
             error=self.error,
+            tokens=self.meter and self.meter.total,
         )

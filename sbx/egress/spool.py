@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import tempfile
 from pathlib import Path
+from typing import IO
 
 from sbx.config.units import show_size
 from sbx.egress.checker import DeniedError
@@ -44,6 +45,10 @@ class SpooledBody:
     def start(self) -> bytes:
         self._file.seek(0)
         return self._file.read(1024)
+
+    def rewound(self) -> IO[bytes]:
+        self._file.seek(0)
+        return self._file
 
     def replay(self) -> Body:
         body = Body()

@@ -11,13 +11,14 @@ import pwd
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from sbx.guest import container
 from sbx.guest.container import RUNNING, STATE, TRUST_VARIABLES
 from sbx.guest.disks import LAYERS
-from sbx.guest.files import AGENT, write_file
+from sbx.guest.files import AGENT, make_folder, write_file
 
 _CLI = ["/usr/bin/node", f"{LAYERS}/devcontainer/node_modules/@devcontainers/cli/devcontainer.js"]
 _GENERATED = STATE.with_name("generated") / "devcontainer.json"
@@ -28,31 +29,61 @@ _LOADED = "sbx-loaded"
 _NOT_PASSED = {"HOME", "USER", "LOGNAME", "SHELL", "PATH", "PWD", "OLDPWD", "SHLVL", "TERM", "_"}
 _GUEST_ONLY = {"LANG", "NPM_CONFIG_PREFIX", "PIP_BREAK_SYSTEM_PACKAGES"}
 _CREATION = ["onCreate", "updateContent", "postCreate"]
+_MISSING = re.compile(r"bind source path does not exist: (/.*?)\.?\s*$")
+_FILE_NAME = re.compile(r"(rc|gitconfig|_history|\.json|\.ya?ml|\.toml|\.env)$")
 _FORMAT = 1
 
 
-def _run(argv: list[str], **how: Any) -> subprocess.CompletedProcess[bytes]:
-    """As the agent, since the tool gives the container's user the id of whoever calls it."""
+def _as_agent() -> dict[str, Any]:
+    """The tool gives the container's user the id of whoever calls it."""
     who = pwd.getpwuid(AGENT)
     env = os.environ | {"HOME": who.pw_dir, "USER": who.pw_name, "BUILDKIT_PROGRESS": "plain"}
     groups = os.getgrouplist(who.pw_name, who.pw_gid)
-    how |= {"user": AGENT, "group": who.pw_gid, "extra_groups": groups, "env": env}
-    return subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False, **how)
+    return {
+        "user": AGENT,
+        "group": who.pw_gid,
+        "extra_groups": groups,
+        "env": env,
+        "stdin": subprocess.DEVNULL,
+    }
+
+
+def _run(argv: list[str]) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(argv, stdout=subprocess.PIPE, check=False, **_as_agent())
 
 
 def _docker(*args: str) -> list[str]:
     return _run(["docker", *args]).stdout.decode(errors="replace").splitlines()
 
 
+def _stand_in_for(path: str) -> None:
+    """Files often mount their user's own settings, such as ~/.ssh, which the guest does not have."""
+    print(f"{path} is a path of the host's, so the container gets an empty one", file=sys.stderr)
+    if _FILE_NAME.search(path):
+        write_file(Path(path), b"{}" if path.endswith(".json") else b"", owner="agent")
+    else:
+        make_folder(path)
+
+
 def _tool(*args: str) -> dict[str, Any]:
-    lines = _run([*_CLI, *args]).stdout.splitlines()
+    missing = None
+    with tempfile.TemporaryFile() as printed:
+        with subprocess.Popen([*_CLI, *args], stdout=printed, stderr=subprocess.PIPE, **_as_agent()) as tool:
+            for line in tool.stderr or ():
+                os.write(2, line)
+                missing = _MISSING.search(os.fsdecode(line)) or missing
+        printed.seek(0)
+        lines = printed.readlines()
     try:
         result: dict[str, Any] = json.loads(lines[-1])
     except (IndexError, ValueError):
         result = {"message": "the Dev Containers tool gave no result"}
-    if result.get("outcome") != "success":
+    if result.get("outcome") == "success":
+        return result
+    if args[0] != "up" or not missing or os.path.lexists(missing[1]):
         sys.exit(" ".join(str(result.get("description") or result.get("message")).split()))
-    return result
+    _stand_in_for(missing[1])
+    return _tool(*args)
 
 
 def _locate(kind: str, source: str, root: str) -> list[str]:

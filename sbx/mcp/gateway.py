@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import mcp_types as types
@@ -14,6 +14,7 @@ from mcp.server.transport_security import TransportSecuritySettings
 
 from sbx.channel.mux import Stream
 from sbx.config.units import show_size
+from sbx.errors import SbxError
 from sbx.http.http1_server import Http1Server
 from sbx.http.limits import BufferBudget
 from sbx.http.messages import HttpRequest, HttpResponse, MalformedError, ResponseWriter, header, send_whole
@@ -25,7 +26,9 @@ from sbx.mcp.grants import HOST, McpGrant
 from sbx.mcp.guard import refusal, refuse_server
 from sbx.mcp.host import GatewayHost
 from sbx.mcp.lines import LineReader, LineWriter
+from sbx.mcp.redaction import excerpt
 from sbx.mcp.servers import ServerConfig
+from sbx.text import one_line
 
 _MAX_CONNECTIONS = 128
 _MAX_SHIMS = 32
@@ -202,15 +205,29 @@ class Gateway:
         if name not in self._granted:
             await _respond(request, reply, self._not_granted(name, body, is_shim=request.upgrade))
             return
-        if name not in self._endpoints:
-            self._endpoints[name] = _HttpSessions(Endpoint(name, self._host))
-            await self._endpoints[name].endpoint.update(self._granted[name])
+        await self._open(name)
         if request.upgrade:
             with self._limited("shims", _MAX_SHIMS):
                 pipe, early = await reply.switch(HttpResponse(101, b"", [], 0, request.body))
                 await self._serve_shim(self._endpoints[name].endpoint, pipe, early)
         else:
             await self._endpoints[name].serve(request, body, reply, disconnected)
+
+    async def _open(self, name: str) -> None:
+        if name not in self._endpoints:
+            self._endpoints[name] = _HttpSessions(Endpoint(name, self._host))
+            await self._endpoints[name].endpoint.update(self._granted[name])
+
+    async def send(self, name: str, params: dict[str, Any], on_send: Callable[[], None]) -> tuple[bool, str]:
+        """Make an approved tool call. Returns whether it succeeded, and the start of its result."""
+        try:
+            if name not in self._granted:
+                raise refuse_server(self._host, name, "tools/call", params)
+            await self._open(name)
+            result = await self._endpoints[name].endpoint.guard.call_approved(params, on_send)
+        except MCPError as error:
+            raise SbxError(one_line(error.message.removeprefix("sbx: "), 300), "see `sbx log`") from None
+        return not result.get("isError"), excerpt(result.get("content", ""), self._host.scrubber)
 
     def _not_granted(self, name: str, body: bytes, *, is_shim: bool) -> HttpResponse:
         try:

@@ -189,10 +189,22 @@ class McpGuard:
             except SessionNotFoundError:  # the remote session expired, so the call did not run
                 return await self._call(method, params, hooks)
 
-    async def _call(self, method: str, params: Json, hooks: CallerHooks) -> Json:
+    async def call_approved(self, params: Json, on_send: Callable[[], None]) -> Json:
+        """A held tool call that the user has approved. The grant must still allow it."""
+
+        async def decline(question: str, asked: Json) -> Json:
+            raise refusal("the attempt that made this call has ended")
+
+        hooks = CallerHooks(lambda method, params: None, decline, lambda question: False, False)
+        with self._slot("tools/call", params):
+            return await self._call("tools/call", params, hooks, on_send)
+
+    async def _call(
+        self, method: str, params: Json, hooks: CallerHooks, on_send: Callable[[], None] | None = None
+    ) -> Json:
         host, about = self._host, _description(self._host, self.name, method, params)
         try:
-            verdict = await self._admit(method, params)
+            verdict = await self._admit(method, params, is_approved=on_send is not None)
         except ServerError as error:
             host.record("mcp", **about, decision="deny", rule="server failed", error=error.message)
             raise
@@ -200,6 +212,8 @@ class McpGuard:
         number = host.record("mcp", **about, decision="allow", rule=verdict.rule)
         if grant.sensitive:
             host.mark_read(self.name)
+        if on_send:
+            on_send()
         guarded = hooks._replace(ask=functools.partial(self._relay, hooks, method, params, host.read_from))
         return await self._timed(number, about, backend.request(method, params, guarded))
 
@@ -226,8 +240,26 @@ class McpGuard:
         with contextlib.suppress(SbxError):
             self._host.record("mcp-result", request=number, **fields)
 
-    async def _admit(self, method: str, params: Json) -> McpDecision:
+    def _hold_if_write(self, params: Json) -> None:
+        """Only the pinned definition's word that a tool reads lets it through."""
+        name = _subject("tools/call", params)[1]
+        notes = self.granted("tools/call", params)[0].pins.get(name, {}).get("annotations")
+        if isinstance(notes, dict) and notes.get("readOnlyHint") is True:
+            return
+        shown = excerpt(params.get("arguments") or {}, self._host.scrubber, 450, guess=False)
+        summary = f"MCP call {self.name}.{excerpt(name, self._host.scrubber, 300, guess=False)} {shown}"
+        why = (
+            "was not called, since this is one of several attempts. Go on without it. It is kept as action "
+            f"{self._host.propose(self.name, params, summary)[:12]}, which the user can send later"
+        )
+        raise self._refuse("tools/call", params, McpDecision("deny", "held", why))
+
+    async def _admit(self, method: str, params: Json, is_approved: bool) -> McpDecision:
         verdict = await self._judge(method, params)
+        if verdict.decision != "deny" and is_approved:
+            return McpDecision("allow", f"approved, {verdict.rule}")
+        if verdict.decision != "deny" and method == "tools/call" and self._host.holds_writes:
+            self._hold_if_write(params)
         if verdict.decision == "ask":
             kind, name = _subject(method, params)
             shown = excerpt(

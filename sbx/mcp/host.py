@@ -32,6 +32,12 @@ class GatewayHost(Protocol):
     ) -> str | None:
         """Ask the user. Returns why not, or None if they approve."""
 
+    @property
+    def holds_writes(self) -> bool: ...
+
+    def propose(self, server: str, params: dict[str, Any], summary: str) -> str:
+        """Keep a tool call for the user to send later. Returns its digest."""
+
     def approve_always(self, server: str, tool: str) -> None: ...
 
     async def launch(self, server: ServerConfig) -> Launch: ...

@@ -7,12 +7,28 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import ClassVar
 
 from sbx.state import files, paths
 
 # Tags like `latest` and version ranges move on, and no digest of the project's files shows that.
 _MAX_AGE = 14 * 86400
 _MAX_KEPT = 2
+
+
+class Products(files.Document):
+    """The files that a set-up wrote in a project that is synced or mounted."""
+
+    NAME: ClassVar[str] = "products.json"
+
+    paths: list[str] = []
+
+
+def has_products(folder: Path, project: str) -> bool:
+    """After a `git clean`, say, only a new set-up brings them back."""
+    return all(
+        os.path.lexists(f"{project}/{each}") for each in Products.load_or_new(folder / Products.NAME).paths
+    )
 
 
 def top() -> Path:

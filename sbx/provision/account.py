@@ -55,7 +55,7 @@ def recall(trail: str, sandbox: SandboxRecord | None, since: float | None) -> li
     ]
 
 
-def _needless() -> set[str]:
+def needless() -> set[str]:
     found = set()
     for name in profile.sources():
         with contextlib.suppress(SbxError):
@@ -66,7 +66,7 @@ def _needless() -> set[str]:
 def _activity(trail: str, since: float, until: float, which: Sequence[str]) -> list[str]:
     hosts, secrets, tools, refused = Counter[str](), Counter[str](), Counter[str](), Counter[str]()
     denials, withheld, notes = list[Record](), set[str](), set[str]()
-    needless = _needless()
+    left_out = needless()
     for record in reader.records(trail, ["egress", "mcp", "mcp-server"], since):
         if record["time"] > until:
             break
@@ -77,7 +77,7 @@ def _activity(trail: str, since: float, until: float, which: Sequence[str]) -> l
             what = f"{record.get('server')}.{record.get('tool') or record.get('method')}"
             (refused if denied else tools)[what] += count
         elif denied:
-            denials += [] if f"{record.get('host')}{record.get('path')}" in needless else [record]
+            denials += [] if f"{record.get('host')}{record.get('path')}" in left_out else [record]
         else:
             hosts[record.get("host", "other hosts")] += count
             secrets.update(dict.fromkeys(record.get("secrets", ()), count))

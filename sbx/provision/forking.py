@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from sbx.provision.spec import Spec
 from sbx.provision.steps import STEPS
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
+from sbx.vm import host
 
 _PARALLEL_STARTS = 4
 
@@ -25,21 +27,26 @@ def fork(
     label: str | None,
     inherit_grants: bool,
     owner: contextlib.ExitStack | None = None,
+    share_memory: bool = False,
+    restrict: Callable[[SandboxRecord], None] = lambda child: None,
 ) -> list[tuple[SandboxRecord, SbxError | None]]:
     """Makes all of them or none. Returns each with the error that kept it from starting, if any.
 
-    With an `owner` they are temporary, and are removed when it closes.
+    With an `owner` they are temporary, and are removed when it closes. `restrict` takes from each what it
+    should not have, before it counts as made.
     """
-    _refuse_shared(parent)
+    refuse_shared(parent)
     cloning.finish(parent)
     with contextlib.ExitStack() as held:
         children = _reserve(parent, names, owner or held, temporary=owner is not None)
         try:
-            source = client.start_and_send(parent, messages.SeedForks([each.id for each in children], label))
+            source = client.start_and_send(
+                parent, messages.SeedForks([each.id for each in children], label, share_memory)
+            )
             for child in children:
                 origin = {"parent": parent.name, "parent_id": parent.id, "snapshot": source.id}
                 note(child, "lifecycle", event="create", **origin)
-            spec = Spec(parent=parent, inherit_grants=inherit_grants, start=False)
+            spec = Spec(parent=parent, inherit_grants=inherit_grants, start=False, restrict=restrict)
             children = [reconcile(child, spec).sandbox for child in children]
         except BaseException:
             for child in children:
@@ -50,7 +57,7 @@ def fork(
     return [(child, start.result()) for child, start in zip(children, starts, strict=True)]
 
 
-def _refuse_shared(parent: SandboxRecord) -> None:
+def refuse_shared(parent: SandboxRecord) -> None:
     if parent.is_live:
         raise SbxError(
             f'"{parent.name}" shares the project, so its copies would all write to the same files',
@@ -90,6 +97,11 @@ def _reserve(
 
 
 def _start(child: SandboxRecord) -> SbxError | None:
+    if not host.has_memory_for(child.memory // 8):
+        return SbxError(
+            f'"{child.name}" was made, but waits, since the host is short of memory',
+            f"sbx start {child.name}",
+        )
     try:
         power.start(child)
         for step in STEPS:

@@ -59,6 +59,8 @@ def _create(change: Change) -> None:
     if spec.parent:
         for step in STEPS:
             step.fork(spec.parent, sandbox, spec.inherit_grants)
+        if spec.restrict:
+            spec.restrict(sandbox)
     else:
         if not sandbox.primary:
             sandbox.project = str(spec.project or store.project_root())

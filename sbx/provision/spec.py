@@ -31,6 +31,8 @@ class Spec(Options, kw_only=True):
     # The sandbox that a new one is a fork of. It gets that one's settings, with fewer grants.
     parent: SandboxRecord | None = None
     inherit_grants: bool = False
+    # Takes further authority from a fork, before it counts as made.
+    restrict: Callable[[SandboxRecord], None] | None = None
     # Without this, a size that differs from an existing sandbox's is an error.
     resize: bool = False
     # Without this, a mount or a hidden glob that an existing sandbox lacks is an error.

@@ -144,6 +144,13 @@ def revoke(sandbox: SandboxRecord, name: str) -> bool:
     return True
 
 
+def renew(sandbox: SandboxRecord, name: str) -> None:
+    """Give a granted secret another placeholder. Programs that hold the old one can no longer use it."""
+    with _GrantsFile.edit(_path(sandbox)) as grants:
+        if secret := store.find(name):
+            grants.placeholders[name] = secret.binding.new_placeholder()
+
+
 def revoke_all(sandbox: SandboxRecord) -> list[str]:
     with _GrantsFile.edit(_path(sandbox)) as grants:
         had, grants.granted = list(grants.granted), {}

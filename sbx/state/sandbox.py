@@ -60,6 +60,8 @@ class SandboxRecord(Document, kw_only=True):
     parent: str | None = None
     # Removed when the process that made it is done with it.
     temporary: bool = msgspec.field(default=False, name="throwaway")
+    # Whether its writes to the outside are refused, and kept as proposed actions.
+    holds_writes: bool = False
     max_lifetime: float | None = None
     # Where the project was before it was moved. The guest keeps that path, since its files refer to it.
     guest_path: str | None = None

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
+from sbx.audit.actions import Action, Ledger
 from sbx.channel.mux import Stream
 from sbx.egress import trust
 from sbx.errors import SbxError
@@ -37,11 +38,13 @@ class EgressService(Service):
 
     def _load(self) -> "tuple[Gate, CertificateAuthority]":
         from sbx.egress.authority import CertificateAuthority
-        from sbx.egress.gate import Gate
+        from sbx.egress.gate import Gate, Holder
 
         context = self.context
         policy, vault = context.service(PolicyService), context.service(SecretService).vault
         gate = Gate(policy, vault, context.sandbox.folder, self._settings)
+        if context.sandbox.holds_writes:
+            gate.holder = Holder(Ledger(context.sandbox), lambda: policy.current)
         return gate, CertificateAuthority(trust.authority_path(context.sandbox))
 
     def _load_proxy(self) -> "Proxy":
@@ -88,6 +91,11 @@ class EgressService(Service):
     def busy(self) -> bool:
         """Suspending would cut a request that is only waiting, as one to a model may for minutes."""
         return self._unwatch is not None and bool(self._gate.transfers)
+
+    async def send(self, action: Action, body: IO[bytes], on_send: Callable[[], None]) -> tuple[bool, str]:
+        from sbx.egress import replay
+
+        return await replay.send(self._gate, action, body, on_send)
 
     def claims(self, host: str, port: int) -> bool:
         return True

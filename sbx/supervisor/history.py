@@ -1,16 +1,18 @@
 """Taking and restoring snapshots, suspending and forking. Call every method within a transition."""
 
 import asyncio
+import contextlib
 from pathlib import Path
 
 from sbx.control import client, status
 from sbx.errors import SbxError, disk_full, explain
 from sbx.policy import sensitive
 from sbx.state import files, store
+from sbx.state.container import Container
 from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor import saving, starting, template
 from sbx.supervisor.lifecycle import Lifecycle
-from sbx.vm import disks, integrity, lineage, slots, snapshots
+from sbx.vm import disks, host, integrity, lineage, memory, slots, snapshots
 from sbx.vm.integrity import DamagedError
 from sbx.vm.records import Machine, slots_dir
 from sbx.vm.snapshots import Snapshot
@@ -44,6 +46,7 @@ class History:
         else:
             snapshot = await asyncio.to_thread(saving.of_stopped, sandbox, machine, label)
         if label:
+            Container.of(sandbox).save(snapshots.folder_of(sandbox, snapshot.id) / Container.NAME)
             lifecycle.record(
                 "snapshot", id=snapshot.id, label=label, scope=snapshot.scope, digest=snapshot.checksum
             )
@@ -122,6 +125,9 @@ class History:
         self._context.audit.record("rollback", snapshot=target.id, label=target.label, kept=kept.label)
         lifecycle.machine.rollbacks += 1
         await asyncio.to_thread(lineage.point_at, sandbox, lifecycle.machine, target)
+        # It describes what is on that disk. Snapshots of earlier releases have none.
+        with contextlib.suppress(FileNotFoundError):
+            Container.load(snapshots.folder_of(sandbox, target.id) / Container.NAME).store(sandbox)
         self._context.notice(f'The state that you are leaving is kept as snapshot "{kept.label}".')
         if not target.hardware:
             self._context.notice(
@@ -130,19 +136,38 @@ class History:
         await lifecycle.start()
         return target, kept
 
-    async def seed(self, children: list[SandboxRecord], label: str | None) -> Snapshot:
+    async def seed(
+        self, children: list[SandboxRecord], label: str | None, share_memory: bool = False
+    ) -> Snapshot:
         """Leave each child as if it had been suspended in this sandbox's state."""
         source = await self._checked(label) if label else await self._take(None, keep_running=True)
+        ram = await asyncio.to_thread(self._unpacked, source) if share_memory else None
         for child in children:
-            await asyncio.to_thread(self._seed, child, source)
+            await asyncio.to_thread(self._seed, child, source, ram)
             self._lifecycle.record("lifecycle", event="fork", child=child.name, snapshot=source.id)
         return source
 
-    def _seed(self, child: SandboxRecord, source: Snapshot) -> None:
+    def _unpacked(self, source: Snapshot) -> Path | None:
+        if not (source.hardware and source.hardware.can_borrow):
+            self._context.notice(
+                "The copies share no memory: that needs QEMU 8.2, saved memory and no mount."
+            )
+            return None
+        folder = snapshots.folder_of(self._sandbox, source.id)
+        if not (folder / source.ram_name).exists():
+            needed = source.digests[snapshots.MEMORY].size + self._context.settings.limits.host_reserve
+            host.check_space(folder, needed)
+            integrity.verify(source, folder, memory_too=True)
+            memory.unpack(folder / snapshots.MEMORY, folder / source.ram_name, source.hardware.memory)
+        return folder / source.ram_name
+
+    def _seed(self, child: SandboxRecord, source: Snapshot, ram: Path | None) -> None:
         """An interrupted `fork` removes its copies. The lock keeps this from making their folders again."""
         try:
             with files.locked(client.lock_path(child)):
                 self._copy_to(child, source)
+                if ram:
+                    files.share(ram, child.folder / ram.name)
         except FileNotFoundError:
             if child.folder.exists():
                 raise

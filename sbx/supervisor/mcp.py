@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import hashlib
 import importlib
+import io
+import json
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
+from sbx.audit.actions import Action, Ledger
 from sbx.channel.mux import Stream
 from sbx.config.settings import Settings
 from sbx.errors import SbxError
@@ -90,13 +94,30 @@ class McpService(Service):
         return port == 80 and host.lower().removesuffix(".") == HOST
 
     async def connect(self, stream: Stream, host: str, port: int) -> None:
-        if self._gateway is None:
-            module = await asyncio.to_thread(importlib.import_module, "sbx.mcp.gateway")
-            if stream.closed.is_set():
-                return
-            if self._gateway is None:
-                self._gateway = module.Gateway(self, self._granted)
-        await self._gateway.serve(stream)
+        module = await self._module()
+        if not stream.closed.is_set():
+            self._gateway = self._gateway or module.Gateway(self, self._granted)
+            await self._gateway.serve(stream)
+
+    async def _module(self) -> Any:
+        return await asyncio.to_thread(importlib.import_module, "sbx.mcp.gateway")
+
+    async def send(self, action: Action, body: IO[bytes], on_send: Callable[[], None]) -> tuple[bool, str]:
+        module = await self._module()
+        self._gateway = self._gateway or module.Gateway(self, self._granted)
+        return await self._gateway.send(action.request["server"], json.load(body), on_send)
+
+    @property
+    def holds_writes(self) -> bool:
+        return self.context.sandbox.holds_writes
+
+    def propose(self, server: str, params: dict[str, Any], summary: str) -> str:
+        body = json.dumps(params).encode()
+        digest = hashlib.sha256(body).hexdigest()
+        action = Action(
+            kind="mcp", request={"server": server}, body_digest=digest, size=len(body), summary=summary
+        )
+        return Ledger(self.context.sandbox).propose(action, io.BytesIO(body))
 
     def on_event(self, event: str, details: dict[str, Any]) -> None:
         if event == "covers-changed" and self._gateway:

@@ -12,7 +12,7 @@ from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.process import failure
 from sbx.state import store
-from sbx.supervisor import saving
+from sbx.supervisor import actions, saving
 from sbx.supervisor.agents import AgentService
 from sbx.supervisor.caller import ControlCaller
 from sbx.supervisor.container import ContainerService
@@ -108,9 +108,9 @@ class Operations:
             case messages.RestoreSnapshot(label):
                 async with self._unpaused_transition(caller):
                     return await history.restore(label)
-            case messages.SeedForks(children, label):
+            case messages.SeedForks(children, label, share_memory):
                 async with self._unpaused_transition(caller):
-                    return await history.seed([store.by_id(each) for each in children], label)
+                    return await history.seed([store.by_id(each) for each in children], label, share_memory)
             case messages.RemoveSnapshot(label):
                 async with lifecycle.transition(caller.notice):
                     await asyncio.to_thread(history.remove, label)
@@ -222,6 +222,8 @@ async def ask_service(
             return context.service(PortService).problems()
         case messages.OfferSecrets(values):
             context.service(SecretService).offer(values)
+        case messages.SendAction(digest):
+            await actions.send(context, digest)
         case messages.CheckWorkspace(at_rest):
             await context.service(SyncService).settle()
             await context.service(WorkspaceService).check(at_rest)

@@ -99,11 +99,11 @@ class Starter:
         await self._vm.prepare_boot(hardware, self._layout(), self._image)
         return StartResult("boot")
 
-    async def _restore(self, snapshot: Snapshot, folder: Path) -> None:
+    async def _restore(self, snapshot: Snapshot, folder: Path, ram: Path | None = None) -> None:
         self._machine.slots = [*snapshot.slots, *slots.missing(self._sandbox, snapshot.slots)][:SLOTS]
         await self._admission.prepare(adopting=False)
         try:
-            await self._vm.prepare_restore(self._layout(), snapshot, folder)
+            await self._vm.prepare_restore(self._layout()._replace(ram=ram), snapshot, folder)
         except BaseException:
             await self._vm.power_off()
             raise
@@ -139,11 +139,17 @@ class Starter:
             sensitive.mark(self._sandbox, saved.sensitive)
         assert saved.hardware
         if not (why := saved.hardware.incompatibility(hardware)):
+            ram = self._sandbox.folder / saved.ram_name
+            borrows = ram.exists()
             try:
-                await self._restore(saved, folder)
-                self._machine.hardware = saved.hardware
+                await self._restore(saved, folder, ram if borrows else None)
+                self._machine.hardware = msgspec.structs.replace(
+                    saved.hardware, borrowed=borrows or msgspec.UNSET
+                )
                 return StartResult("resume" if self._machine.machine_id else "fork", saved)
             except RefusedError as error:
                 why = error.message
+            finally:
+                ram.unlink(missing_ok=True)  # QEMU has it open, and it serves only the first start
         self._context.notice(f"The saved memory cannot be used: {why}. Booting from the saved disk alone.")
         return None

@@ -61,7 +61,9 @@ class Vm:
         # QEMU wants an initramfs even now, but the guest has long since read its own.
         launch = functools.partial(self.hypervisor.launch, snapshot.hardware, layout, b"\0", incoming=True)
         digest = snapshot.digests[snapshots.MEMORY].digest
-        await asyncio.to_thread(memory.load, self.hypervisor, launch, folder / snapshots.MEMORY, digest)
+        await asyncio.to_thread(
+            memory.load, self.hypervisor, launch, folder / snapshots.MEMORY, digest, bool(layout.ram)
+        )
 
     async def run(self, timeout: float) -> Guest:
         """Let the CPUs run, and wait until the guest agent answers."""

@@ -31,6 +31,8 @@ class Layout(NamedTuple):
     layers: list[Path]
     slots_dir: Path
     slots: list[str]
+    # A file to map as the guest's RAM, privately.
+    ram: Path | None = None
 
     @property
     def initramfs(self) -> Path:

@@ -101,3 +101,9 @@ def qemu_identity() -> str:
     """Changes whenever QEMU is upgraded."""
     found = os.stat(program(QEMU))
     return hashlib.sha256(f"{program(QEMU)} {found.st_size} {found.st_mtime_ns}".encode()).hexdigest()[:16]
+
+
+def has_memory_for(size: int) -> bool:
+    """Whether the host can give that much now, and keep some for itself."""
+    available = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
+    return int(available) << 10 >= size + (512 << 20)

@@ -32,6 +32,15 @@ for word; do
     set -- "$@" "$word"; shift
 done
 """
+# The file is opened and mounted read-only, so not even a compromised QEMU can change what other forks run on.
+_BORROW_RAM = """\
+for word; do
+    case $word in *'"memory-backend-file"'*)
+        word=${word%%'"share":true'*}'"share":false,"readonly":true,"rom":"off"'${word#*'"share":true'} ;;
+    esac
+    set -- "$@" "$word"; shift
+done
+"""
 
 
 def emulator() -> Path:
@@ -64,12 +73,14 @@ def write_script(hardware: Hardware, layout: Layout) -> None:
     words += ["--remount-ro", "/"]
     # bubblewrap stays as the parent, and is the process that libvirt knows.
     inside = [host.program("setpriv"), "--pdeathsig", "KILL", host.program(host.QEMU)]
+    # libvirt names the file after the machine type's RAM.
+    borrowed = f'--ro-bind {shlex.quote(str(layout.ram))} "$ram/microvm.ram" ' if layout.ram else ""
     script = (
         f"echo $$ >{shlex.quote(str(run_dir / 'jail.pid'))}\n"
         # libvirt has just made a folder for the RAM, named after the domain's id.
         f"for ram in {shlex.quote(str(ram_dir(run_dir)))}/*; do :; done\n"
-        f"{_ALIGN_RAM}"
-        f'exec {shlex.join(map(str, words))} --dir "$ram" {shlex.join(inside)} "$@"\n'
+        f"{_ALIGN_RAM}{_BORROW_RAM if layout.ram else ''}"
+        f'exec {shlex.join(map(str, words))} --dir "$ram" {borrowed}{shlex.join(inside)} "$@"\n'
     )
     layout.jail.write_bytes(os.fsencode(script))
 

@@ -20,6 +20,7 @@ from typing import IO
 
 from sbx import process
 from sbx.errors import SbxError
+from sbx.state import files
 from sbx.vm import host, running
 from sbx.vm.hypervisor import Hypervisor
 from sbx.vm.integrity import DamagedError, digest
@@ -117,16 +118,20 @@ def _wait_for_ram(machine: Hypervisor, launching: Future[None], needed: int) -> 
     return running.ram_file(machine.run_dir, machine.qemu).open("r+b", buffering=0)
 
 
-def load(machine: Hypervisor, launch: Callable[[], None], path: Path, expected: str) -> None:
+def load(machine: Hypervisor, launch: Callable[[], None], path: Path, expected: str, borrowed: bool) -> None:
     """Load saved memory while `launch` starts QEMU. QEMU parses nothing until the digest has matched.
 
     The two can overlap: libvirt's start-up continues long after the RAM exists, and an incoming QEMU does not
-    touch it.
+    touch it. `borrowed` RAM is there already.
     """
     with ThreadPoolExecutor(2) as pool:
         launching, found = pool.submit(launch), pool.submit(digest, path)
         try:
-            with _wait_for_ram(machine, launching, path.stat().st_size) as ram:
+            with (
+                contextlib.nullcontext()
+                if borrowed
+                else _wait_for_ram(machine, launching, path.stat().st_size) as ram
+            ):
                 devices = fill(ram, path)
         finally:
             launching.result()
@@ -144,14 +149,24 @@ def load(machine: Hypervisor, launch: Callable[[], None], path: Path, expected: 
             raise RefusedError("this QEMU refused the saved state of its devices") from None
 
 
-def fill(ram: IO[bytes], path: Path) -> bytes:
+def unpack(path: Path, target: Path, size: int) -> None:
+    """Make a sparse file that has each page at its address, for forks to map."""
+    with files.staging(target) as draft:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o400), "wb", buffering=0) as ram:
+            ram.truncate(size)
+            fill(ram, path)
+        files.sync(draft)
+
+
+def fill(ram: IO[bytes] | None, path: Path) -> bytes:
     """Returns the devices' state."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as saved:
         device_bytes, count = _PAIR.unpack(saved[-_PAIR.size :])
         table = len(saved) - (count + 1) * _PAIR.size
         at = 0
         for offset, length in _PAIR.iter_unpack(saved[table : -_PAIR.size]):
-            ram.seek(offset)
-            _copy(file.fileno(), at, length, ram.fileno())
+            if ram:
+                ram.seek(offset)
+                _copy(file.fileno(), at, length, ram.fileno())
             at += length
         return saved[table - device_bytes : table]

@@ -13,6 +13,8 @@ SLOTS = 8
 SLOT_SIZE = 4 << 30
 # The first QEMU that can save the state of a virtiofs device.
 SAVES_SHARES = (8, 2)
+# The first that can map a read-only file as writable RAM.
+SHARES_MEMORY = (8, 2)
 # Under KVM, machines of this version have the host's whole CPU and no RTC. They keep that until they boot.
 RELEASED_DEVICES = 2
 
@@ -31,6 +33,8 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     # These are left out unless they are set, since the checksum of every snapshot covers these fields.
     nested: bool | msgspec.UnsetType = msgspec.UNSET
     reshared: int | msgspec.UnsetType = msgspec.UNSET
+    # Whether its RAM is a private mapping of a snapshot's. Never so in a snapshot.
+    borrowed: bool | msgspec.UnsetType = msgspec.UNSET
 
     def incompatibility(self, today: "Hardware") -> str | None:
         """Why memory saved on this hardware cannot run on today's."""
@@ -48,8 +52,19 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
             return "it was saved by an sbx with other virtual devices"
         return next((why for key, why in reasons.items() if getattr(self, key) != getattr(today, key)), None)
 
+    @property
+    def _version(self) -> tuple[int, ...]:
+        return tuple(map(int, self.qemu.split(".")))
+
+    @property
+    def can_borrow(self) -> bool:
+        """A file server could not see the pages that the guest has changed."""
+        return not self.share and self._version >= SHARES_MEMORY
+
     def cannot_save(self) -> str | None:
-        if self.share and tuple(map(int, self.qemu.split("."))) < SAVES_SHARES:
+        if self.borrowed is True:
+            return "The memory of a fork that shares it with others cannot be saved"
+        if self.share and self._version < SAVES_SHARES:
             return f"QEMU {self.qemu} cannot save the memory of a machine with shared folders"
         return None
 

@@ -53,7 +53,9 @@ def memory_used(run_dir: Path) -> int:
     """The guest's RAM as far as it is in use, and QEMU's own."""
     with contextlib.suppress(OSError, ValueError):
         _, qemu = processes(run_dir)
-        return ram_file(run_dir, qemu).stat().st_blocks * 512 + private_memory(qemu)
+        ram = ram_file(run_dir, qemu)
+        is_own = ram.stat().st_dev == ram.parent.stat().st_dev  # not so where forks share it
+        return ram.stat().st_blocks * 512 * is_own + private_memory(qemu)
     return 0
 
 

@@ -47,6 +47,11 @@ class Snapshot(files.Document, kw_only=True):
     def disk_files(self) -> list[str]:
         return [*self.layers, *(slot.file for slot in self.slots)]
 
+    @property
+    def ram_name(self) -> str:
+        """Of the file that forks map as their RAM. It is beside the snapshot, and in each new fork."""
+        return f"ram-{self.digests[MEMORY].digest[:32]}"
+
     def expected_checksum(self) -> str:
         import hashlib
 

@@ -230,6 +230,16 @@ def _sync(source: HostRepository, scripts: GuestScripts, merge: bool) -> Synced:
     return Synced(source.record.path, label, cast(Outcome, outcome))
 
 
+def check_out(source: HostRepository, scripts: GuestScripts, commit: str) -> None:
+    """For a clone that has not changed since it was made."""
+    assert source.record.sent
+    large = _large_files(source, git.revision_range([commit], [source.record.sent]))
+    with _git_archive(source, [commit], [source.record.sent], large, {}) as write:
+        scripts.send(
+            "check_out", scripts.guest_path(source.record.path), source.record.sent, commit, write=write
+        )
+
+
 def new_submodules(sandbox: SandboxRecord) -> list[str]:
     """Those that were checked out on the host after the clone was made."""
     known = {each.path for each in Workspace.of(sandbox).repositories}

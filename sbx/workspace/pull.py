@@ -8,10 +8,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from sbx.state.sandbox import SandboxRecord
 from sbx.text import counted
 from sbx.tree import nofollow
 from sbx.workspace import git, lfs, signing, tars, trees
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
+from sbx.workspace.record import Workspace, branch_of
 from sbx.workspace.sources import HostRepository
 from sbx.workspace.work import Work
 
@@ -63,8 +65,8 @@ def pull(
     if not wanted:
         return [], 0
     tips = [each.tip for each in wanted]
-    missing = _fetch_large_files(source, tips, scripts, transfer_limit)
-    _move_objects(source, tips)
+    missing = fetch_large_files(source, tips, scripts, transfer_limit)
+    move_objects(source, tips)
     placed: list[Branch] = []
     for each in wanted:
         placed.append(_place(work, each, {done.name for done in placed}, save))
@@ -77,10 +79,22 @@ def pull(
     return placed, missing
 
 
-def _commit(work: Work, tree: str, parent: str | None, message: str) -> str:
+def _commit(work: Work, tree: str, parent: str | None, message: str, when: float | None = None) -> str:
     settings = dict(work.source.real.settings())
     who = [settings.get("user.name") or "sbx", settings.get("user.email") or "sbx@localhost"]
-    return trees.commit(work.scratch, tree, parent, message, who)
+    return trees.commit(work.scratch, tree, parent, message, who, when)
+
+
+def as_commit(works: Sequence[Work], sandbox: SandboxRecord) -> str:
+    """One commit of a clone's HEAD and all its files. While they stay the same, so does its id."""
+    top, *below = works
+    inner = [
+        f"Submodule: {each.source.record.path} {each.head} {each.files}" for each in below if each.changes
+    ]
+    if top.head and top.files == trees.tree_of(top.scratch, top.head) and not inner:
+        return top.head
+    subject = Workspace.of(sandbox).subject or f"Uncommitted work on {branch_of(sandbox)}"
+    return _commit(top, top.files, top.head, "\n".join([subject, "", *inner]).strip(), sandbox.created)
 
 
 def _chosen_paths(work: Work, branch: str) -> list[Branch]:
@@ -95,7 +109,9 @@ def _chosen_paths(work: Work, branch: str) -> list[Branch]:
 
 def _whole(work: Work, branch: str) -> list[Branch]:
     source, tip = work.source, work.head
-    if work.uncommitted:
+    if work.uncommitted and work.expected and work.own_files == work.files:
+        tip = work.expected
+    elif work.uncommitted:
         tip = _earlier_pull(work) or _commit(work, work.own_files, work.head, f"Uncommitted work on {branch}")
     # Compare with the user's own branches only, so that a second pull gives the same result.
     ours = {f"refs/heads/{name}" for name in source.record.pulled}
@@ -111,7 +127,7 @@ def _whole(work: Work, branch: str) -> list[Branch]:
     return wanted
 
 
-def _move_objects(source: HostRepository, tips: list[str]) -> None:
+def move_objects(source: HostRepository, tips: list[str]) -> None:
     with tempfile.TemporaryDirectory(dir=source.scratch.git_dir) as folder:
         source.pack(f"{folder}/new", tips, source.tips)
         for name in (name for name in os.listdir(folder) if name.endswith(".pack")):
@@ -119,7 +135,7 @@ def _move_objects(source: HostRepository, tips: list[str]) -> None:
                 source.real.index_pack(pack)
 
 
-def _fetch_large_files(
+def fetch_large_files(
     source: HostRepository, tips: list[str], scripts: GuestScripts, transfer_limit: TransferLimit
 ) -> int:
     named = lfs.objects_named_in(source.scratch, git.revision_range(tips, source.tips))

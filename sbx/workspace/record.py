@@ -52,6 +52,8 @@ class Workspace(SandboxDocument, kw_only=True):
     tracked_secrets: list[str] = []
     # The guest's branch, once a clone is complete.
     branch: str | None = None
+    # The message for a commit of its uncommitted work, if not the usual one.
+    subject: str | None = None
     # Whether nothing can have worked in an unfinished clone. The first release did not prevent that.
     pristine: bool = False
     # Whether a mount's dependency folders are the guest's own, and the names that sbx.toml adds.

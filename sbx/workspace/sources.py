@@ -4,15 +4,24 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 from sbx.errors import SbxError
-from sbx.state.sandbox import SandboxRecord
 from sbx.workspace import git
 from sbx.workspace.git import Git
 from sbx.workspace.record import Repository
 
 
-def kept_dir(sandbox: SandboxRecord) -> Path:
+class Owner(Protocol):
+    """A sandbox, or whatever else keeps objects of a project."""
+
+    project: str
+
+    @property
+    def folder(self) -> Path: ...
+
+
+def kept_dir(sandbox: Owner) -> Path:
     """Git objects that the sandbox's record refers to, stored outside the user's repositories."""
     return sandbox.folder / "kept"
 
@@ -64,7 +73,7 @@ class HostRepository:
 
 
 @contextlib.contextmanager
-def opened(sandbox: SandboxRecord, record: Repository) -> Iterator[HostRepository]:
+def opened(sandbox: Owner, record: Repository) -> Iterator[HostRepository]:
     work_tree = os.path.join(sandbox.project, record.path).rstrip("/")
     for place in (work_tree, f"{record.git_dir}/HEAD"):
         if not os.path.lexists(place) or os.path.realpath(os.path.dirname(place)) != os.path.dirname(place):

@@ -61,10 +61,18 @@ def add_blob(repository: Git, content: bytes) -> str:
     return repository.line("hash-object", "-w", "--no-filters", "--stdin", input=content)
 
 
-def commit(repository: Git, tree: str, parent: str | None, message: str, who: Iterable[str] = ()) -> str:
+def commit(
+    repository: Git,
+    tree: str,
+    parent: str | None,
+    message: str,
+    who: Iterable[str] = (),
+    when: float | None = None,
+) -> str:
     name, email = list(who) or ("sbx", "sbx@localhost")
+    fields = {"NAME": name, "EMAIL": email} | ({"DATE": f"@{int(when)} +0000"} if when else {})
     author = repository.using(
-        GIT_AUTHOR_NAME=name, GIT_AUTHOR_EMAIL=email, GIT_COMMITTER_NAME=name, GIT_COMMITTER_EMAIL=email
+        **{f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in fields.items()}
     )
     return author.line("commit-tree", tree, *(["-p", parent] if parent else []), "-m", message)
 

@@ -46,6 +46,8 @@ class Work:
         # Other repositories and worktrees in the guest that hold work.
         self.strays = strays
         self.is_narrowed = False
+        # The commit that the user reviewed, if they named one.
+        self.expected: str | None = None
         self.wanted: Callable[[str], bool] = lambda path: True
 
     def merge_base(self, tip: str | None) -> str | None:

@@ -52,7 +52,9 @@ def converse(sbx, agent, text, *flags):
             offered = schema.ClientCapabilities(fs=files, terminal=True)
             editor.introduction = await link.initialize(acp.PROTOCOL_VERSION, offered)
             session = await link.new_session(cwd=str(sbx.project), mcp_servers=[server])
-            editor.ending = (await link.prompt(session.session_id, [acp.text_block(text)])).stop_reason
+            editor.ending = (
+                await link.prompt(session.session_id, [schema.TextContentBlock(type="text", text=text)])
+            ).stop_reason
         editor.status = process.returncode
 
     with log.open("wb") as errors:

@@ -27,11 +27,12 @@ def test_a_dockerfile_in_a_clone_with_an_mcp_server_then_warm_then_rebuilt(world
         "build": {"dockerfile": "Dockerfile"},
         "postCreateCommand": "mkdir deps; cat /proc/sys/kernel/random/uuid >deps/one",
     }
+    config["mounts"] = ["type=bind,source=${localEnv:HOME}/.ssh,target=/keys"]
     dockerfile = f"FROM {world.image}\nRUN echo built >/note\n"
     write(sbx, {".devcontainer/devcontainer.json": config, ".devcontainer/Dockerfile": dockerfile})
     write(sbx, {".gitignore": "deps\n__pycache__\n", "old.txt": "old"})
     assert claude_runs(
-        world, "cat /note; id -un; echo work >work.txt", "--devcontainer", "--clone"
+        world, "cat /note; ls /keys; id -un; echo work >work.txt", "--devcontainer", "--clone"
     ).split() == ["built", "root"]
     sbx("pull", "--apply")
     assert (sbx.project / "work.txt").read_text() == "work\n"
@@ -112,5 +113,7 @@ def test_an_image_in_a_mount_then_an_archive_without_glibc_then_one_without_a_sh
 
     empty = world.registry.push_image("empty", registry.tar_of({"server": b""}))
     assert "has no shell" in sbx("upgrade", "--from", empty, check=False).stderr
+    sbx("resume", "before-upgrade-2")
+    assert sbx("exec", "ls", "/usr/bin/busybox").stdout == "/usr/bin/busybox\n"
     sbx("upgrade", "--no-devcontainer")
     assert sbx.sh("test ! -e /.dockerenv; id -un") == "agent"

@@ -106,3 +106,40 @@ def test_set_up_that_fails_is_shown_and_keeps_the_sandbox(sbx):
     assert "  | it \\x1b]0;x\\x07broke\n" in done.stderr
     assert "ended with status 3" in done.stderr
     assert [each["state"] for each in sbx.json("ls")] == ["running"]
+
+
+def test_a_saved_set_up_is_used_only_while_it_fits_and_holds_nothing_private(sbx):
+    def made(*flags):
+        said = sbx("create", *flags).stderr
+        mark = sbx.sh("cat ~/mark")
+        sbx("rm", "--force", "--purge")
+        return mark, said
+
+    sbx.init_repository()
+    setup = "cat /proc/sys/kernel/random/uuid >~/mark; touch built; sh use-key.sh"
+    (sbx.project / "sbx.toml").write_text(f'setup = "{setup}"\npreset = "locked"\nallow = "api.example.test"')
+    (sbx.project / "use-key.sh").touch()
+    sbx("trust", "--yes")
+    first, _ = made()
+    assert made()[0] == first
+    assert "it can read variables from outside sbx.toml" in made("-e", "TOKEN=real")[1]
+    (sbx.project / "built").unlink()
+    second, _ = made()
+    assert second != first and (sbx.project / "built").exists()
+    with Internet(sbx.top / "internet") as internet:
+        internet.serve("api.example.test")
+        sbx.configure(internet.config())
+        sbx(
+            "secret",
+            "set",
+            "api",
+            "--host",
+            "api.example.test",
+            "--var",
+            "KEY",
+            input="made-up-key-0123456789",
+        )
+        (sbx.project / "use-key.sh").write_text('curl -s -H "Authorization: $KEY" https://api.example.test')
+        third, said = made("--secret", "api")
+    assert third != second and "not saved for the next sandbox: it used a secret" in said
+    assert len(list(sbx.set_ups().glob("[!.]*"))) == 1

@@ -13,7 +13,7 @@ from sbx.state.files import write_atomic
 from sbx.state.sandbox import SandboxRecord
 
 
-def _offer_environment(sandbox: SandboxRecord) -> None:
+def offer_environment(sandbox: SandboxRecord) -> None:
     """The supervisor may be older than the variable, so it gets the value over its socket."""
     values = {
         secret.name: value
@@ -39,7 +39,7 @@ class SecretStep(Step):
             grants.grant(change.sandbox, name)
 
     def started(self, change: Change) -> None:
-        _offer_environment(change.sandbox)
+        offer_environment(change.sandbox)
         for secret, _, _ in grants.granted(change.sandbox) if change.spec.env else ():
             for name in change.spec.env.keys() & secret.binding.variables:
                 events.warn(f'--env {name} hides the placeholder of secret "{secret.name}" from the guest')

@@ -19,10 +19,12 @@ from sbx.errors import SbxError, explain
 from sbx.image import store as images
 from sbx.project import file, set_ups
 from sbx.provision.steps.base import Change, Step
+from sbx.provision.workspace_access import touched
 from sbx.state import files
 from sbx.state.container import Container
 from sbx.state.guest_hooks import GuestHooks
 from sbx.state.sandbox import SandboxRecord
+from sbx.tree.nofollow import is_utf8
 from sbx.workspace import boot_settings
 
 _AUTHORITY = "authority.pem"
@@ -44,6 +46,8 @@ class WarmStep(Step):
         if not set_ups.is_fresh(folder):
             return
         try:
+            if not set_ups.has_products(folder, sandbox.project):
+                return
             # Its running programs have loaded that CA, as a fork's have.
             files.write_atomic(authority_path(sandbox), (folder / _AUTHORITY).read_bytes())
             client.start_and_send(sandbox, messages.ReplaceState(str(folder)))
@@ -124,6 +128,8 @@ def save(change: Change) -> None:
             if why := why or _private_use(sandbox):
                 raise SbxError(why)
             files.write_atomic(draft / _AUTHORITY, authority_path(sandbox).read_bytes())
+            written = touched(sandbox, sandbox.created or 0) if sandbox.is_live else {}
+            set_ups.Products(paths=list(filter(is_utf8, written))).save(draft / set_ups.Products.NAME)
             if (stored := Container.of(sandbox)).source:
                 stored.save(draft / Container.NAME)
     except (SbxError, OSError) as error:

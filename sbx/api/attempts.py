@@ -1,0 +1,332 @@
+"""Trying one task several ways at once. `trial` is a trial's id, or None for this project's latest."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from sbx.attempts import record
+from sbx.attempts.record import Attempt, Result, Trial
+from sbx.audit.actions import Ledger
+from sbx.config.options import Options
+from sbx.errors import NotFoundError, SbxError, UsageError
+from sbx.state import files, paths, store
+from sbx.text import one_line
+from sbx.workspace.review import Flag
+
+__all__ = ["Attempt", "Result"]
+
+_MAX_ATTEMPTS, _MAX_TASK = 64, 100_000
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    task: str
+    # By default the project's agent.
+    agents: list[str] = []
+    # Attempts for each agent.
+    count: int = 1
+    arguments: list[str] = []
+    check: str | None = None
+    check_network: bool = False
+    # Paths as in a .gitignore, which add to the usual ones.
+    protect: list[str] = []
+    # In seconds.
+    timeout: float = 1800
+    check_timeout: float = 600
+    jobs: int = 4
+
+
+class TrialInfo(msgspec.Struct, kw_only=True):
+    id: str
+    project: str
+    created: float
+    task: str
+    check: str | None
+    # "interrupted": nothing is running it, and `wait` goes on with it. "unprepared" can only be discarded.
+    state: Literal["preparing", "unprepared", "running", "interrupted", "finished"]
+    attempts: list[Attempt]
+    accepted: int | None
+    branch: str | None
+
+
+class ActionInfo(msgspec.Struct):
+    digest: str
+    summary: str
+    state: Literal["proposed", "unknown", "done", "failed"]
+    # What the server said, or a warning about one that is proposed.
+    detail: str
+
+
+class Review(msgspec.Struct, kw_only=True):
+    attempt: Attempt
+    # The newest first, each as its short id and its subject.
+    commits: list[str]
+    files: list[str]
+    # The changed files that will later run on the host or in CI.
+    flags: list[Flag]
+    actions: list[ActionInfo]
+    # Whether the commit also has edits that were uncommitted in the project.
+    has_your_edits: bool
+
+
+def _find(trial: str | None) -> Trial:
+    if trial is not None:
+        if not trial.isalnum():
+            raise NotFoundError(f"there is no trial {trial!r}", "`sbx try ls --all` lists them")
+        return record.by_id(trial.lower())
+    project = str(store.project_root())
+    if own := [each for each in record.everyone() if each.project == project]:
+        return own[-1]
+    raise NotFoundError("this project has no trial", "start one with `sbx try TASK`")
+
+
+def _info(trial: Trial) -> TrialInfo:
+    is_attended = files.is_locked(trial.runner_lock)
+    trial = record.by_id(trial.id)  # its runner may have finished meanwhile
+    shown = {key: getattr(trial, key) for key in TrialInfo.__struct_fields__ if key != "state"}
+    if not trial.snapshot:
+        return TrialInfo(state="preparing" if is_attended else "unprepared", **shown)
+    return TrialInfo(
+        state="finished" if trial.is_over else "running" if is_attended else "interrupted", **shown
+    )
+
+
+def info(trial: str | None) -> TrialInfo:
+    return _info(_find(trial))
+
+
+def list_all() -> list[TrialInfo]:
+    found = []
+    for trial in record.everyone():
+        with contextlib.suppress(NotFoundError):
+            found.append(_info(trial))
+    return found
+
+
+def _usual_agent(project: Path) -> str:
+    from sbx.config.settings import load_settings
+    from sbx.project import trust
+
+    chosen = (trust.load(project) or trust.Trusted()).contents(project).agent or load_settings().agent
+    own = next((each for each in store.sandboxes() if each.primary and each.project == str(project)), None)
+    if not (agent := chosen or (own and own.agent)):
+        raise UsageError("no agent is named, and the project has no usual one", "pass --agent claude")
+    return agent
+
+
+def _checked(plan: Plan, project: Path) -> list[str]:
+    """The agent of each attempt. They take turns, so that each starts early."""
+    if not plan.task.strip() or "\0" in plan.task or len(os.fsencode(plan.task)) > _MAX_TASK:
+        raise UsageError(
+            "the task must be text of up to 100,000 bytes", "name a file in the project for more"
+        )
+    if plan.check is not None and not plan.check.strip():
+        raise UsageError(
+            "the check is empty, so everything would pass", "give a command, or leave out --check"
+        )
+    if min(plan.count, plan.jobs) < 1 or min(plan.timeout, plan.check_timeout) <= 0:
+        raise UsageError("counts and time limits must be above zero", "raise them, or leave them out")
+    agents = plan.agents or [_usual_agent(project)]
+    if len(agents) * plan.count > _MAX_ATTEMPTS:
+        raise UsageError(f"a trial has at most {_MAX_ATTEMPTS} attempts", "ask for fewer")
+    return agents * plan.count
+
+
+def start(plan: Plan, options: Options, project: Path | None = None) -> TrialInfo:
+    """Prepare the machine, and return once the attempts are under way. They go on if this process ends."""
+    from sbx.attempts import preparing, runner
+
+    project, ident = project or store.project_root(), os.urandom(3).hex()
+    base, settings = preparing.name_for(str(project), ident), msgspec.structs.asdict(plan)
+    del settings["agents"], settings["count"]
+    settings |= {"timeout": float(plan.timeout), "check_timeout": float(plan.check_timeout)}
+    trial = Trial(id=ident, project=str(project), created=time.time(), base=base, **settings)
+    trial.attempts = [
+        Attempt(number=number, agent=agent, sandbox=f"{base}-{number}")
+        for number, agent in enumerate(_checked(plan, project), 1)
+    ]
+    preparing.check(trial, options)
+    paths.private(trial.folder)
+    try:
+        with files.locked(trial.runner_lock):
+            trial.store()
+            preparing.prepare(trial, options)
+    except BaseException:
+        _remove(trial)
+        raise
+    runner.start(trial)
+    return _info(trial)
+
+
+def watch(trial: str | None) -> Iterator[TrialInfo]:
+    """How it stands, twice a second until it has finished. One that was interrupted is taken up again."""
+    from sbx.attempts import runner
+
+    found, restarts = _find(trial), 0
+    while (now := _info(found)).state != "finished":
+        if now.state == "unprepared":
+            raise SbxError(f"trial {now.id} was cut short before it began", "`sbx try discard` removes it")
+        if now.state == "interrupted":
+            if (restarts := restarts + 1) > 3:
+                raise SbxError(
+                    "the process that runs the attempts keeps ending", f"see {found.folder}/runner.log"
+                )
+            runner.start(record.by_id(found.id))
+            continue
+        yield now
+        time.sleep(0.5)
+    yield now
+
+
+def _with_result(trial: Trial, number: int) -> tuple[Attempt, Result]:
+    attempt = trial.attempt(number)
+    if attempt.result is None:
+        why = attempt.note or attempt.ending if attempt.state == "finished" else f"it is {attempt.state}"
+        raise SbxError(f"attempt {number} has no result: {why}", "`sbx try ls` shows the others")
+    return attempt, attempt.result
+
+
+def _actions(attempt: Attempt, commits: Sequence[str] = ()) -> list[ActionInfo]:
+    if not (sandbox := store.lookup(attempt.sandbox_id or "")) or sandbox.id != attempt.sandbox_id:
+        return []
+    ledger, found = Ledger(sandbox), []
+    for action in ledger.all():
+        if outcome := ledger.outcome(action.digest):
+            found.append(ActionInfo(action.digest, action.summary, outcome.state, outcome.detail))
+            continue
+        pushed = {tip for tip in action.refs.values() if tip.strip("0")}
+        warning = "it pushes other commits than the result's" if pushed - set(commits) else ""
+        if pushed and not warning and pushed != set(commits[:1]):
+            warning = "it pushes a commit from before the result, which was not checked"
+        found.append(ActionInfo(action.digest, action.summary, "proposed", warning))
+    return found
+
+
+def review(trial: str | None, number: int) -> Review:
+    from sbx.attempts import results
+    from sbx.workspace import review as flags
+    from sbx.workspace import trees
+    from sbx.workspace.work import Work
+
+    found = _find(trial)
+    attempt = found.attempt(number)
+    if attempt.result is None:
+        return Review(
+            attempt=attempt, commits=[], files=[], flags=[], actions=_actions(attempt), has_your_edits=False
+        )
+    commit = attempt.result.commit
+    with results.opened(found) as source:
+        work = Work(source, commit, trees.tree_of(source.scratch, commit), {}, [])
+        work.baseline, work.since = results.original(found), source.record.start
+        commits = work.commits([commit], [source.record.start])
+        return Review(
+            attempt=attempt,
+            commits=[f"{each.id[:10]} {one_line(each.subject, 200)}" for each in commits],
+            files=list(work.changes),
+            flags=flags.ordered([each for each in flags.of_work(work) if each.path in work.changes]),
+            actions=_actions(attempt, [each.id for each in commits]),
+            has_your_edits=bool(work.carried),
+        )
+
+
+def patch(trial: str | None, number: int, other: int | None = None, *, stat: bool = False) -> Iterator[bytes]:
+    """Line by line: what an attempt changed, or with `other` what leads from its result to that one's."""
+    from sbx.attempts import results
+
+    found = _find(trial)
+    commits = [_with_result(found, each)[1].commit for each in (number, other) if each is not None]
+    ends = [results.original(found), *commits][-2:]
+    shape = "--stat=100" if stat else "--patch"
+    with (
+        results.opened(found) as source,
+        source.scratch.running("diff-tree", "-r", "-M", shape, *ends) as text,
+    ):
+        yield from iter(lambda: text.readline(1 << 20), b"")
+
+
+def output(
+    trial: str | None, number: int, of: Literal["agent", "check"], *, follow: bool = False
+) -> Iterator[bytes]:
+    """What it printed, escape sequences included. With `follow`, until the agent ends."""
+    found, read = _find(trial), 0
+    while True:
+        now = _info(found)
+        is_over = not follow or now.state != "running" or now.attempts[found.attempt(number).number - 1].ended
+        with contextlib.suppress(FileNotFoundError), found.log(number, of).open("rb") as file:
+            file.seek(read if read <= os.fstat(file.fileno()).st_size else 0)
+            yield file.read()
+            read = file.tell()
+        if is_over:
+            return
+        time.sleep(0.5)
+
+
+def accept(
+    trial: str | None,
+    number: int,
+    *,
+    branch: str | None = None,
+    expect: str | None = None,
+    force: bool = False,
+) -> str:
+    """Put its commit on a new branch, whose name is returned, and end the other attempts. Nothing is sent."""
+    from sbx.api.work import checked_id
+    from sbx.attempts import accepting
+
+    found = _find(trial)
+    attempt, result = _with_result(found, number)
+    if expect is not None and not result.commit.startswith(checked_id(expect)):
+        raise SbxError(
+            f"attempt {number} is {result.commit[:10]}, not {expect[:10]}", "`sbx try ls` lists them"
+        )
+    if not (
+        force or found.accepted == number or (attempt.check == "passed" if found.check else result.files)
+    ):
+        why = "has not passed the check" if result.files else "changed nothing"
+        raise SbxError(f"attempt {number} {why}", f"see `sbx try show {number}`, or pass --force")
+    return accepting.place(found, attempt, branch)
+
+
+def send(trial: str | None, digests: Sequence[str]) -> list[ActionInfo]:
+    """Send those of the accepted attempt's actions, each at most once. Returns how all its actions stand."""
+    from sbx.attempts import accepting
+
+    found = _find(trial)
+    if found.accepted is None:
+        raise SbxError("only an accepted attempt's actions are sent", "accept one first")
+    attempt, chosen = found.attempt(found.accepted), set()
+    known = [each.digest for each in _actions(attempt)]
+    for digest in (each.strip().lower() for each in digests):
+        if len(matches := [each for each in known if each.startswith(digest)]) != 1 or len(digest) < 12:
+            raise NotFoundError(
+                f"attempt {attempt.number} has no action {digest!r}", "give its 12 characters"
+            )
+        chosen.add(matches[0])
+    if chosen:
+        accepting.send(attempt, [each for each in known if each in chosen])
+    return review(found.id, attempt.number).actions
+
+
+def discard(trial: str | None) -> None:
+    """End it, and delete its results. The attempts' sandboxes go to the trash. An accepted branch stays."""
+    _remove(_find(trial))
+
+
+def _remove(found: Trial) -> None:
+    from sbx.attempts import forks, runner
+    from sbx.provision import removal, trash
+
+    with runner.stopped(found):
+        names = {each.sandbox: each.sandbox_id for each in found.attempts} | {found.base: found.base_id}
+        for name, ident in (names | dict.fromkeys(map(forks.judge_name, found.attempts))).items():
+            # One that the user has renamed is theirs.
+            if (sandbox := store.lookup(name)) and ident in (None, sandbox.id):
+                removal.remove(sandbox, purge=ident is None or name == found.base)
+        (found.folder / "trial.json").unlink(missing_ok=True)
+    shutil.rmtree(found.folder, ignore_errors=True)
+    trash.expire()

@@ -1,0 +1,1 @@
+"""Giving one task to several agents, judging each result apart from its agent, and keeping one."""

@@ -1,0 +1,275 @@
+"""sbx try"""
+
+import functools
+import sys
+from typing import Annotated, Any, Literal
+
+import typer
+from typer.core import TyperGroup
+
+from sbx import api
+from sbx.api import one_line
+from sbx.api.attempts import ActionInfo, Plan, TrialInfo
+from sbx.api.lifecycle import Options
+from sbx.cli import attempts_view, names, naming, output, run
+from sbx.cli.flags import Json, Many, Yes
+from sbx.cli.programs import plain_lines, shell
+from sbx.cli.sandbox_flags import with_options
+from sbx.cli.work import show_flags, show_patch
+
+
+class _StartByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        is_named = not args or args[0] in (*self.commands, "-h", "--help")
+        return super().parse_args(ctx, args if is_named else ["start", *args])
+
+
+app = typer.Typer()
+group = typer.Typer(cls=_StartByDefault, no_args_is_help=True)
+app.add_typer(
+    group,
+    name="try",
+    help="Give one task to several agents, and keep one result. `sbx try TASK` is `try start TASK`.",
+    epilog="Example: sbx try -n 2 --agent claude --agent codex --check 'pytest -q' 'Fix the date tests'",
+)
+
+Which = Annotated[str | None, typer.Option("--trial", metavar="ID", help="By default this project's latest.")]
+Number = Annotated[int, typer.Argument(metavar="ATTEMPT", help="Its number, from `sbx try ls`.")]
+_NOT_FOR_TRIALS = ("agent", "workspace", "clone", "git", "publish", "auth", "max_lifetime")
+_LOGS: tuple[Literal["agent", "check"], ...] = ("agent", "check")
+_STATES = {"done": "sent", "failed": "sent, and failed", "unknown": "OUTCOME UNKNOWN", "proposed": "not sent"}
+
+
+@group.command(cls=naming.WithTail, epilog="Example: sbx try -n 3 --check 'npm test' 'Fix the date tests'")
+@functools.partial(with_options, but=_NOT_FOR_TRIALS)
+def start(
+    context: typer.Context,
+    *,
+    task: Annotated[str, typer.Argument(metavar="TASK", help="What each agent is asked to do.")],
+    agents: Annotated[
+        Many, typer.Option("--agent", metavar="AGENT", help="An agent to try.", autocompletion=names.agents)
+    ] = None,
+    count: Annotated[int, typer.Option("--count", "-n", metavar="N", help="Attempts for each agent.")] = 1,
+    check: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="A result passes if this does.")
+    ] = None,
+    check_network: Annotated[
+        bool, typer.Option("--check-network", help="Let the check read from the network.")
+    ] = False,
+    protect: Annotated[
+        Many, typer.Option(metavar="GLOB", help="The check takes these from the original.")
+    ] = None,
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="The limit for each agent.")] = "30m",
+    check_timeout: Annotated[str, typer.Option(metavar="TIME", help="The limit for each check.")] = "10m",
+    jobs: Annotated[int, typer.Option("--jobs", "-j", metavar="N", help="How many run at once.")] = 4,
+    options: Options,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Print the trial's id, and do not wait.")
+    ] = False,
+    as_json: Json = False,
+) -> int:
+    """Start attempts at a task, each in a private clone. Words after `--` go to the agents."""
+    plan = Plan(task=task, agents=agents or [], count=count, arguments=context.meta["tail"], jobs=jobs)
+    plan.check, plan.check_network, plan.protect = check, check_network, protect or []
+    plan.timeout, plan.check_timeout = api.parse_duration(timeout), api.parse_duration(check_timeout)
+    trial = api.attempts.start(plan, run.with_offers(None, options, always_new=True))
+    if not detach:
+        return wait(trial.id, as_json)
+    output.as_json(trial) if as_json else output.result(trial.id)
+    return 0
+
+
+def _watch(trial: str | None) -> TrialInfo:
+    updates = api.attempts.watch(trial)
+    if not output.has_colour(sys.stderr):
+        states: dict[int, str] = {}
+        for now in updates:
+            for each in (each for each in now.attempts if states.get(each.number) != each.state):
+                states[each.number] = each.state
+                output.notice(f"Attempt {each.number} ({each.agent}) is {each.state}")
+        return now
+    from rich.console import Console
+    from rich.live import Live
+
+    from sbx.cli.top_view import table
+
+    with Live(console=Console(stderr=True, highlight=False), auto_refresh=False, transient=True) as live:
+        for now in updates:
+            live.update(table(attempts_view.HEADINGS, attempts_view.rows(now)), refresh=True)
+    return now
+
+
+@group.command(epilog="Example: sbx try wait")
+def wait(trial: Which = None, as_json: Json = False) -> int:
+    """Watch the attempts until all have finished, taking them up again after a crash.
+
+    The exit status is 1 unless one passed the check, or without a check changed something.
+    """
+    try:
+        found = _watch(trial)
+    except KeyboardInterrupt:
+        output.notice("The attempts go on. `sbx try wait` returns to them, and `sbx try discard` ends them.")
+        raise
+    _show_trial(found, as_json)
+    good = [
+        each.number
+        for each in found.attempts
+        if (each.check == "passed" if found.check else each.result and each.result.files)
+    ]
+    if found.accepted is None:
+        number = good[0] if good else 1
+        steps = f"`sbx try diff {number}`, then `sbx try accept {number}`"
+        output.notice(
+            f"Next: {steps}." if good else "None succeeded. `sbx try show 1` has the first one's output."
+        )
+    return int(not good)
+
+
+def _show_trial(trial: TrialInfo, as_json: bool) -> None:
+    if as_json:
+        output.as_json(trial)
+        return
+    output.table(attempts_view.HEADINGS, attempts_view.rows(trial))
+    sys.stdout.flush()
+    if trial.state == "interrupted":
+        output.warn("nothing is running these attempts; `sbx try wait` goes on with them")
+
+
+@group.command("ls", epilog="Example: sbx try ls --json")
+def list_attempts(
+    every: Annotated[bool, typer.Option("--all", help="List the trials of all projects instead.")] = False,
+    trial: Which = None,
+    as_json: Json = False,
+) -> None:
+    """List a trial's attempts."""
+    if not every:
+        _show_trial(api.attempts.info(trial), as_json)
+    elif as_json:
+        output.as_json(api.attempts.list_all())
+    else:
+        rows = (
+            (each.id, each.state, output.age(each.created), len(each.attempts), each.project, each.task[:60])
+            for each in api.attempts.list_all()
+        )
+        output.table(("TRIAL", "STATE", "AGE", "ATTEMPTS", "PROJECT", "TASK"), rows)
+
+
+def _show_actions(actions: list[ActionInfo]) -> None:
+    for each in actions:
+        output.result(
+            f"{each.digest[:12]}  {_STATES[each.state]}: {one_line(each.summary, len(each.summary))}"
+        )
+        unknown = "It may have arrived, so sbx will not send it again. Look at the server."
+        if detail := unknown if each.state == "unknown" else each.detail:
+            output.result(f"{'':14}{one_line(detail)}")
+    sys.stdout.flush()
+
+
+@group.command(epilog="Example: sbx try show 2")
+def show(number: Number, trial: Which = None, as_json: Json = False) -> None:
+    """Show an attempt's result, its proposed actions, and the end of the agent's and the check's output."""
+    found, review = api.attempts.info(trial), api.attempts.review(trial, number)
+    said = {of: list(plain_lines(api.attempts.output(found.id, number, of))) for of in _LOGS}
+    if as_json:
+        flagged = {"flags": [each._asdict() for each in review.flags]}
+        output.as_json(
+            output.fields(review) | flagged | {f"{of}_output": "\n".join(each) for of, each in said.items()}
+        )
+        return
+    output.table(attempts_view.HEADINGS, [attempts_view.cells(found, review.attempt)])
+    sections = {
+        "Sandbox": [review.attempt.sandbox],
+        "Commits": review.commits[:20],
+        "Files": review.files[:50],
+    }
+    if result := review.attempt.result:
+        sections |= {"Result": [result.commit], "Taken from the original for the check": result.protected}
+    sections |= {f"The end of the {of}'s output": lines[-20:] for of, lines in said.items()}
+    for heading, lines in sections.items():
+        if lines:
+            output.result("\n".join([f"\n{heading}:", *(f"  {one_line(line)}" for line in lines)]))
+    if review.actions:
+        output.result("\nProposed actions:")
+        _show_actions(review.actions)
+    show_flags(review.flags)
+
+
+@group.command(epilog="Example: sbx try diff 1 2")
+def diff(
+    number: Number,
+    other: Annotated[int | None, typer.Argument(metavar="OTHER", help="Compare with this attempt.")] = None,
+    stat: Annotated[bool, typer.Option("--stat", help="List the changed files instead.")] = False,
+    trial: Which = None,
+) -> None:
+    """Show what an attempt changed, or how another differs from it."""
+    found = api.attempts.info(trial)
+    show_patch(api.attempts.patch(found.id, number, other, stat=stat), stat)
+    review = api.attempts.review(found.id, other or number)
+    show_flags(review.flags)
+    sys.stdout.flush()
+    assert review.attempt.result
+    output.notice(f"Attempt {review.attempt.number} is commit {review.attempt.result.commit}.")
+
+
+@group.command(epilog="Example: sbx try attach 2")
+def attach(number: Number, trial: Which = None) -> int:
+    """Follow a running attempt's output, or open a shell in a finished one. Neither changes its result."""
+    found = api.attempts.info(trial)
+    attempt = api.attempts.review(found.id, number).attempt
+    if attempt.state == "finished" and attempt.sandbox_id and output.can_prompt():
+        return shell(attempt.sandbox_id)
+    output.notice(f"Following attempt {number}. Ctrl-C leaves it running.")
+    for line in plain_lines(api.attempts.output(found.id, number, "agent", follow=True)):
+        print(line, flush=True)
+    return 0
+
+
+@group.command(epilog="Example: sbx try accept 2 --branch fix-dates")
+def accept(
+    number: Number,
+    branch: Annotated[str | None, typer.Option(metavar="NAME", help="By default sbx-try/TRIAL.")] = None,
+    expect: Annotated[str | None, typer.Option(metavar="ID", help="Refuse any other commit.")] = None,
+    send: Annotated[Many, typer.Option(metavar="DIGEST", help="Send this proposed action.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Even if it has not passed the check.")] = False,
+    trial: Which = None,
+    as_json: Json = False,
+) -> int:
+    """Put an attempt's commit on a new branch, end the others, and offer to send its actions.
+
+    Your files, index and HEAD stay as they are. It can be repeated: no action is sent twice.
+    """
+    ident = api.attempts.info(trial).id
+    name = api.attempts.accept(ident, number, branch=branch, expect=expect, force=force)
+    review = api.attempts.review(ident, number)
+    assert review.attempt.result
+    commit, chosen = review.attempt.result.commit, list(send or ())
+    if not as_json:
+        output.result(f"{name} is at {commit}.")
+        for line in api.work.flag_lines(review.flags):
+            output.result(line)
+        sys.stdout.flush()
+    if review.has_your_edits:
+        output.notice("It includes the edits that you had not committed when the trial began.")
+    for each in review.actions if not (send or as_json) and output.can_prompt() else ():
+        if each.state == "proposed":
+            _show_actions([each])
+            chosen += [each.digest] * output.agrees("Send it?")
+    actions = api.attempts.send(ident, chosen)
+    if as_json:
+        output.as_json({"branch": name, "commit": commit, "actions": actions})
+    else:
+        _show_actions(actions)
+    if any(each.state == "proposed" for each in actions):
+        output.notice(f"To send one later: sbx try accept {number} --send DIGEST")
+    output.notice("`sbx try discard` removes the attempts.")
+    asked = tuple(each.strip().lower() for each in chosen)
+    return int(any(each.state != "done" and each.digest.startswith(asked) for each in actions))
+
+
+@group.command(epilog="Example: sbx try discard")
+def discard(trial: Which = None, yes: Yes = False) -> None:
+    """End a trial and delete its results. Its sandboxes go to the trash. An accepted branch stays."""
+    found = api.attempts.info(trial)
+    if found.accepted is None and found.state != "unprepared":
+        output.confirm(f"Discard trial {found.id}, of which no attempt was accepted?", answered=yes)
+    api.attempts.discard(found.id)
