@@ -6,7 +6,7 @@ from benchmarks.parts.report import timed
 from tests.support.cli import CACHE, Sbx
 from tests.support.containers import world_of, write
 
-ROUNDS = 3
+ROUNDS = 2
 READY = ("run", "--devcontainer", "--", "python3", "-c", "")
 
 

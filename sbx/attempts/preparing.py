@@ -4,12 +4,13 @@ import re
 import shutil
 from pathlib import Path
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from sbx import events
 from sbx.agents import profile
 from sbx.attempts import results
 from sbx.attempts.record import PREPARED, Trial
+from sbx.config.defaults import layered
 from sbx.config.options import Options
 from sbx.control import client, messages
 from sbx.errors import UsageError
@@ -42,7 +43,7 @@ def check(trial: Trial, options: Options) -> None:
 def prepare(trial: Trial, options: Options) -> None:
     """No agent runs in it. Whatever is left after an interruption goes with the trial."""
     first, *others = dict.fromkeys(each.agent for each in trial.attempts)
-    wanted = asdict(replace(options, workspace="clone", agent=first, auth="key"))
+    wanted = asdict(layered(Options, options, Options(workspace="clone", agent=first, auth="key")))
     spec = Spec(**wanted, project=Path(trial.project), default_agent=True)
     events.notice("Preparing the machine that every attempt starts from")
     base = reconcile.create(spec, trial.base, exact=True).sandbox

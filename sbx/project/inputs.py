@@ -98,17 +98,13 @@ def _with_named(root: str, paths: Iterable[str]) -> set[str]:
     return found
 
 
-def _digest(root: str, paths: Iterable[str]) -> str:
-    total = hashlib.sha256()
-    for path in sorted(paths):
-        total.update(os.fsencode(path) + b"\0")
-        with contextlib.suppress(OSError), nofollow.opened(os.path.join(root, path)) as file:
-            found = os.fstat(file.fileno())
-            if found.st_size > _MAX_READ:
-                total.update(f"{found.st_size} {found.st_mtime_ns}\0".encode())
-            else:
-                total.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
-    return total.hexdigest()
+def _digest(root: str, path: str) -> str:
+    with contextlib.suppress(OSError), nofollow.opened(os.path.join(root, path)) as file:
+        found = os.fstat(file.fileno())
+        if found.st_size > _MAX_READ:
+            return f"{found.st_size} {found.st_mtime_ns}"
+        return hashlib.sha256(file.read(_MAX_READ)).hexdigest()
+    return ""
 
 
 def _of_container(root: str, source: Source | None) -> set[str]:
@@ -121,10 +117,12 @@ def _of_container(root: str, source: Source | None) -> set[str]:
 
 
 def of_container(root: str, source: Source) -> str:
-    return _digest(root, _of_container(root, source))
+    each = [(path, _digest(root, path)) for path in sorted(_of_container(root, source))]
+    return hashlib.sha256(ascii(each).encode()).hexdigest()
 
 
-def of_set_up(root: str, commands: Iterable[str], source: Source | None) -> str:
+def of_set_up(root: str, commands: Iterable[str], source: Source | None) -> dict[str, str]:
+    """A digest by path."""
     manifests = {path for path in _files_below(root, "") if _MANIFESTS.match(os.path.basename(path))}
     named = _with_named(root, _named_in(" ".join(commands), root, ""))
-    return _digest(root, manifests | named | _of_container(root, source))
+    return {path: _digest(root, path) for path in sorted(manifests | named | _of_container(root, source))}

@@ -19,7 +19,6 @@ from tests.support.cli import CACHE, REPOSITORY, using
 from tests.support.servers import start_program
 
 HOST = "registry.example.test"
-_TOOLS = ["base-files", "bash", "dash", "coreutils", "findutils", "grep", "sed", "tar", "gzip", "libc-bin"]
 _PASSWD = "root:x:0:0::/root:/bin/bash\ndev:x:1234:1234::/home/dev:/bin/bash\npostgres:x:999:999::/:/bin/sh\n"
 _GROUP = "root:x:0:\ndev:x:1234:\npostgres:x:999:\nstaff:x:50:dev\n"
 # What packages only bring along.
@@ -32,9 +31,9 @@ _LEFT_OUT = (
     "libz3",
 )
 PACKAGES = {
-    "python": [*_TOOLS, "python3", "git", "curl"],
-    "postgres": [*_TOOLS, "postgresql-17"],
-    "busybox": ["busybox-static"],
+    "python": ["python3", "git", "curl"],
+    "postgres": ["postgresql-17"],
+    "busybox": ["busybox-static", "musl"],
 }
 # As the official image starts, without its scripts.
 POSTGRES = """export PATH=$(echo /usr/lib/postgresql/*/bin):$PATH
@@ -86,6 +85,8 @@ def layer(sbx, name):
                 sources = debian.sources(mirror.require(), spec.suite)[:1]
                 repository = debian.AptRepository(http, Path(work), sources, spec.keys)
                 packages = debian.closure(repository.packages[sources[0]], PACKAGES[name])
+                if name == "busybox":  # like Alpine: none of Debian's essential packages, and so no glibc
+                    packages = [each for each in packages if each.text.split()[1] in PACKAGES[name]]
                 repository.fetch(packages, lambda _: None)
                 repository.unpack(packages, Path(work, "root"))
                 write_atomic(kept, _pack(Path(work, "root")))

@@ -12,9 +12,18 @@ KEY = "made-up-key-0123456789abcdef0123"
 TASKS = {
     "goose": ["run", "-t"],
     "qwen": ["-p"],
+    # Left to itself, it may choose the provider of any key in the sandbox.
+    "opencode": ["run", "--model", "anthropic/claude-sonnet-4-6"],
+    # The mock cannot choose a model by itself, as the real service does.
+    "copilot": ["--model", models.Copilot.name, "-p"],
     "droid": ["exec", "--skip-permissions-unsafe", "-m", "custom:claude"],
 }
-MODELS = {"qwen": models.ChatCompletions, "codex": models.OpenAI, "gemini": models.Gemini}
+MODELS = {
+    "qwen": models.ChatCompletions,
+    "codex": models.OpenAI,
+    "gemini": models.Gemini,
+    "copilot": models.Copilot,
+}
 
 
 @pytest.fixture
@@ -22,9 +31,11 @@ def world(sbx, agent):
     sbx.init_repository()
     with Internet(sbx.top / "internet") as internet:
         model = MODELS.get(agent, models.Anthropic)(internet)
-        model.script = [models.shell("env >~/env.txt; echo edited >>README.md")]
+        model.script = [models.shell(r"env >~/env.txt; printf 'shop\nedited\n' >README.md")]
         sbx.configure(internet.config())
-        sbx.env |= dict.fromkeys(("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY"), KEY)
+        sbx.env |= dict.fromkeys(
+            ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY", "COPILOT_GITHUB_TOKEN"), KEY
+        )
         yield SimpleNamespace(sbx=sbx, model=model)
 
 

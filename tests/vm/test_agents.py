@@ -1,4 +1,4 @@
-"""The real agents, from npm, in one real guest, against mock models."""
+"""The real agents, from npm, in one real guest, against mock models. tests/tools has the slower ones."""
 
 import os
 import secrets
@@ -17,10 +17,6 @@ AGENTS = {
     "claude": ("anthropic", "ANTHROPIC_API_KEY", ["-p"]),
     "codex": ("openai", "OPENAI_API_KEY", ["exec"]),
     "gemini": ("google", "GEMINI_API_KEY", ["-p"]),
-    # Left to itself, it may choose the provider of any agent in the sandbox.
-    "opencode": ("anthropic", "ANTHROPIC_API_KEY", ["run", "--model", "anthropic/claude-sonnet-4-6"]),
-    # The mock cannot choose a model by itself, as the real service does.
-    "copilot": ("copilot", "COPILOT_GITHUB_TOKEN", ["--model", models.Copilot.name, "-p"]),
 }
 # What is on the screen once the agent waits for a task.
 PROMPTS = {"claude": "bypass permissions on", "codex": r"for shortcuts|context left|Ask Codex"}
@@ -35,7 +31,6 @@ def world(module_sbx):
             "anthropic": models.Anthropic(internet),
             "openai": models.OpenAI(internet),
             "google": models.Gemini(internet),
-            "copilot": models.Copilot(internet),
         }
         sbx.configure(internet.config())
         keys = {name: f"made-up-{secrets.token_hex(20)}" for name in mocks}
@@ -87,7 +82,7 @@ def test_claude_edits_the_project_and_the_key_is_nowhere_in_the_guest(world):
     sbx("snapshot", "rm", "after")
 
 
-@pytest.mark.parametrize("agent", ["codex", "gemini", "opencode", "copilot"])
+@pytest.mark.parametrize("agent", ["codex", "gemini"])
 def test_an_agent_edits_a_file_and_holds_only_a_placeholder(world, agent):
     secret, variable, _ = AGENTS[agent]
     model = task(world, agent, f"echo {agent} >> README.md; cat /proc/$PPID/environ > ~/env.txt")

@@ -116,16 +116,16 @@ def test_a_saved_set_up_is_used_only_while_it_fits_and_holds_nothing_private(sbx
         return mark, said
 
     sbx.init_repository()
-    setup = "cat /proc/sys/kernel/random/uuid >~/mark; touch built; sh use-key.sh"
+    setup = "cat /proc/sys/kernel/random/uuid >~/mark; touch first.lock built-$((1 + 1)); sh use-key.sh"
     (sbx.project / "sbx.toml").write_text(f'setup = "{setup}"\npreset = "locked"\nallow = "api.example.test"')
     (sbx.project / "use-key.sh").touch()
     sbx("trust", "--yes")
     first, _ = made()
     assert made()[0] == first
     assert "it can read variables from outside sbx.toml" in made("-e", "TOKEN=real")[1]
-    (sbx.project / "built").unlink()
+    (sbx.project / "built-2").unlink()
     second, _ = made()
-    assert second != first and (sbx.project / "built").exists()
+    assert second != first and (sbx.project / "built-2").exists()
     with Internet(sbx.top / "internet") as internet:
         internet.serve("api.example.test")
         sbx.configure(internet.config())

@@ -33,6 +33,8 @@ class Change(msgspec.Struct, kw_only=True):
     # Where a new sandbox's set-up is saved, if it may be, and whether the sandbox starts from that.
     saved_set_up: Path | None = None
     is_warm: bool = False
+    # By path, the digests of the files that the set-up is likely to read.
+    inputs: dict[str, str] = {}
 
 
 class Step:

@@ -5,7 +5,6 @@ It is saved before any agent has run or got the user's files, and only if nothin
 
 import contextlib
 import hashlib
-import os
 import shutil
 from pathlib import Path
 
@@ -39,7 +38,8 @@ class WarmStep(Step):
         if why := _private_input(change):
             events.notice(f"The set-up is not saved for the next sandbox, since it can read {why}.")
             return
-        folder = change.saved_set_up = set_ups.top() / set_ups.name_of(sandbox.project) / _key(change)
+        change.inputs = _inputs(sandbox)
+        folder = change.saved_set_up = _place(sandbox, change.inputs)
         if change.spec.cache is False:
             shutil.rmtree(folder.parent, ignore_errors=True)
             change.saved_set_up = None
@@ -74,13 +74,18 @@ def _private_input(change: Change) -> str | None:
     return next((why for why, present in found.items() if present), None)
 
 
-def _key(change: Change) -> str:
+def _inputs(sandbox: SandboxRecord) -> dict[str, str]:
+    from sbx.project import inputs
+
+    return inputs.of_set_up(sandbox.project, GuestHooks.of(sandbox).setup, Container.of(sandbox).source)
+
+
+def _place(sandbox: SandboxRecord, inputs: dict[str, str]) -> Path:
     from sbx.image.initramfs import guest_archive
     from sbx.policy import store as rules
-    from sbx.project import inputs
     from sbx.vm import templates
 
-    sandbox, settings = change.sandbox, load_settings()
+    settings = load_settings()
     hooks, source, policy = GuestHooks.of(sandbox), Container.of(sandbox).source, rules.load(sandbox)
     # An agent's own rules lead only to its model, which set-up cannot use without a secret.
     opened = [str(rule) for rule in policy.rules if not rule.source.startswith(("preset:", "profile:"))]
@@ -89,9 +94,13 @@ def _key(change: Change) -> str:
         (sandbox.cpus, int(sandbox.memory), int(sandbox.disk), sandbox.workspace, sandbox.git, sandbox.hide),
         (sandbox.env, hooks.packages, hooks.setup, source, policy.presets, sorted(opened)),
         boot_settings.wanted(sandbox, settings),
-        inputs.of_set_up(sandbox.project, hooks.setup, source),
+        inputs,
     ]
-    return hashlib.sha256(os.fsencode(repr(parts))).hexdigest()[:32]
+    return (
+        set_ups.top()
+        / set_ups.name_of(sandbox.project)
+        / hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+    )
 
 
 def mark_done(change: Change) -> None:
@@ -121,6 +130,9 @@ def save(change: Change) -> None:
     if folder is None:
         return
     try:
+        # It may have added some itself, such as a first lock file, and the next sandbox will find those.
+        if sandbox.is_live and (now := _inputs(sandbox)).items() > change.inputs.items():
+            folder = _place(sandbox, now)
         with set_ups.writing(folder) as draft:
             if not (why := _private_use(sandbox)):
                 events.notice("Saving the set-up, for this project's next sandbox")
