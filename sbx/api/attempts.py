@@ -119,16 +119,18 @@ def _usual_agent(project: Path) -> str:
     return agent
 
 
+def _check_command(check: str | None) -> None:
+    if check is not None and not check.strip():
+        raise UsageError("the check is empty, so everything would pass", "give a command, like 'npm test'")
+
+
 def _checked(plan: Plan, project: Path) -> list[str]:
     """The agent of each attempt. They take turns, so that each starts early."""
     if not plan.task.strip() or "\0" in plan.task or len(os.fsencode(plan.task)) > _MAX_TASK:
         raise UsageError(
             "the task must be text of up to 100,000 bytes", "name a file in the project for more"
         )
-    if plan.check is not None and not plan.check.strip():
-        raise UsageError(
-            "the check is empty, so everything would pass", "give a command, or leave out --check"
-        )
+    _check_command(plan.check)
     if min(plan.count, plan.jobs) < 1 or min(plan.timeout, plan.check_timeout) <= 0:
         raise UsageError("counts and time limits must be above zero", "raise them, or leave them out")
     agents = plan.agents or [_usual_agent(project)]
@@ -181,6 +183,18 @@ def watch(trial: str | None) -> Iterator[TrialInfo]:
         yield now
         time.sleep(0.5)
     yield now
+
+
+def check_again(trial: str | None, check: str, *, network: bool = False) -> None:
+    """Judge the same results by another command. `watch` waits for that."""
+    from sbx.attempts import results, runner
+
+    found = _find(trial)
+    if found.accepted or not found.snapshot:
+        raise SbxError(f"trial {found.id} has nothing left to judge", "start another")
+    _check_command(check)
+    results.protection(msgspec.structs.replace(found, check=check))
+    runner.check_again(found, check, network)
 
 
 def _with_result(trial: Trial, number: int) -> tuple[Attempt, Result]:

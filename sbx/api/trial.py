@@ -29,6 +29,12 @@ class Trial:
                 attempts = now.attempts
         return attempts
 
+    def check(self, command: str, *, network: bool = False) -> "list[Attempt]":
+        """Judge the same results by another command."""
+        with self._call():
+            api.attempts.check_again(self.id, command, network=network)
+        return self.wait()
+
     def review(self, number: int) -> "Review":
         with self._call():
             return api.attempts.review(self.id, number)

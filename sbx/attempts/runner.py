@@ -79,8 +79,10 @@ def run(trial_id: str) -> None:
             waiting = [
                 each for each in trial.attempts if each.state != "finished" and each.number not in workers
             ]
-            for attempt in sorted(waiting, key=lambda each: each.state == "queued")[:1]:
-                if attempt.state != "queued" or _has_room(trial, attempt, len(workers)):
+            for attempt in sorted(
+                waiting, key=lambda each: (each.state != "running", each.state == "queued")
+            )[:1]:
+                if attempt.state == "running" or _has_room(trial, attempt, len(workers)):
                     worker = _Worker(trial, attempt)
                     workers[attempt.number] = threading.Thread(target=worker.run)
                     workers[attempt.number].start()
@@ -142,6 +144,7 @@ class _Worker:
             _stop(self._attempt)
             assert self._attempt.result
             is_due = self._trial.check and self._attempt.result.files
+            self._update(note="")
             self._update(state="finished", check=self._judge(self._attempt.result.commit) if is_due else None)
         except Exception as error:
             problem = explain(error)
@@ -224,6 +227,8 @@ class _Worker:
                 AttachedSession(judge, request) as session,
             ):
                 ended = session.relay(Input.of(b""), lambda _, data: _append(file, data))
+        if ended.status and not trial.check_network and any(reader.records(judge.id, ["egress"], last=1)):
+            self._update(note="the check wanted the network: see --check-network")
         return "timeout" if ended.reason == "timeout" else "failed" if ended.status else "passed"
 
 
@@ -236,6 +241,15 @@ def _stop(attempt: Attempt) -> None:
     with contextlib.suppress(SbxError, OSError):
         if attempt.sandbox_id and state_of(sandbox := store.require(attempt.sandbox_id)) != "stopped":
             power.cut(sandbox, flush=True)
+
+
+def check_again(trial: Trial, check: str, network: bool) -> None:
+    """The results stay. Attempts that are still running get the new check too."""
+    with stopped(trial), record.editing(trial.id) as stored:
+        stored.check, stored.check_network = check, network
+        for attempt in (each for each in stored.attempts if each.result):
+            attempt.state, attempt.check, attempt.note = "checking", None, ""
+    start(stored)
 
 
 def cancel(trial: Trial) -> None:

@@ -35,6 +35,7 @@ app.add_typer(
 
 Which = Annotated[str | None, typer.Option("--trial", metavar="ID", help="By default this project's latest.")]
 Number = Annotated[int, typer.Argument(metavar="ATTEMPT", help="Its number, from `sbx try ls`.")]
+CheckNetwork = Annotated[bool, typer.Option("--check-network", help="Let the check read from the network.")]
 _NOT_FOR_TRIALS = ("agent", "workspace", "clone", "git", "publish", "auth", "max_lifetime")
 _LOGS: tuple[Literal["agent", "check"], ...] = ("agent", "check")
 _STATES = {"done": "sent", "failed": "sent, and failed", "unknown": "OUTCOME UNKNOWN", "proposed": "not sent"}
@@ -53,9 +54,7 @@ def start(
     check: Annotated[
         str | None, typer.Option(metavar="COMMAND", help="A result passes if this does.")
     ] = None,
-    check_network: Annotated[
-        bool, typer.Option("--check-network", help="Let the check read from the network.")
-    ] = False,
+    check_network: CheckNetwork = False,
     protect: Annotated[
         Many, typer.Option(metavar="GLOB", help="The check takes these from the original.")
     ] = None,
@@ -123,6 +122,19 @@ def wait(trial: Which = None, as_json: Json = False) -> int:
             f"Next: {steps}." if good else "None succeeded. `sbx try show 1` has the first one's output."
         )
     return int(not good)
+
+
+@group.command("check", epilog="Example: sbx try check 'npm run lint && npm test'")
+def check_again(
+    command: Annotated[str, typer.Argument(metavar="COMMAND", help="A result passes if this does.")],
+    check_network: CheckNetwork = False,
+    trial: Which = None,
+    as_json: Json = False,
+) -> int:
+    """Judge the same results by another check."""
+    ident = api.attempts.info(trial).id
+    api.attempts.check_again(ident, command, network=check_network)
+    return wait(ident, as_json)
 
 
 def _show_trial(trial: TrialInfo, as_json: bool) -> None:

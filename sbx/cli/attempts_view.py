@@ -20,11 +20,11 @@ def _state(trial: TrialInfo, attempt: Attempt) -> str:
 
 
 def _note(attempt: Attempt) -> str:
-    if attempt.note or not attempt.result:
-        return attempt.note
-    if attempt.result.protected:
-        return f"changed protected {api.some(attempt.result.protected, 2)}"
-    return "" if attempt.result.files else "no changes"
+    result = attempt.result
+    protected = result and result.protected and f"changed protected {api.some(result.protected, 2)}"
+    return "; ".join(
+        filter(None, [protected or "", "no changes" * bool(result and not result.files), attempt.note])
+    )
 
 
 def cells(trial: TrialInfo, attempt: Attempt) -> tuple[str, ...]:

@@ -27,10 +27,12 @@ _VARIABLES = Path("/run/sbx/container-variables.json")
 _LOADED = "sbx-loaded"
 # These describe one process, or the guest itself.
 _NOT_PASSED = {"HOME", "USER", "LOGNAME", "SHELL", "PATH", "PWD", "OLDPWD", "SHLVL", "TERM", "_"}
-_GUEST_ONLY = {"LANG", "NPM_CONFIG_PREFIX", "PIP_BREAK_SYSTEM_PACKAGES"}
+_GUEST_ONLY = {"LANG", "NPM_CONFIG_PREFIX", "PIP_BREAK_SYSTEM_PACKAGES", "UV_LINK_MODE"}
 _CREATION = ["onCreate", "updateContent", "postCreate"]
 _MISSING = re.compile(r"bind source path does not exist: (/.*?)\.?\s*$")
 _FILE_NAME = re.compile(r"(rc|gitconfig|_history|\.json|\.ya?ml|\.toml|\.env)$")
+# Times, and the tool's own stack traces.
+_NOISE = re.compile(rb"^\[[0-9T:.Z-]{24}\] |^ +at .*devContainersSpecCLI.*\n")
 _FORMAT = 1
 
 
@@ -70,7 +72,7 @@ def _tool(*args: str) -> dict[str, Any]:
     with tempfile.TemporaryFile() as printed:
         with subprocess.Popen([*_CLI, *args], stdout=printed, stderr=subprocess.PIPE, **_as_agent()) as tool:
             for line in tool.stderr or ():
-                os.write(2, line)
+                os.write(2, _NOISE.sub(b"", line))
                 missing = _MISSING.search(os.fsdecode(line)) or missing
         printed.seek(0)
         lines = printed.readlines()
@@ -81,7 +83,8 @@ def _tool(*args: str) -> dict[str, Any]:
     if result.get("outcome") == "success":
         return result
     if args[0] != "up" or not missing or os.path.lexists(missing[1]):
-        sys.exit(" ".join(str(result.get("description") or result.get("message")).split()))
+        said = f"{result.get('description', '')} {result.get('message', '')}"
+        sys.exit(" ".join(said.replace("An error occurred setting up the container.", "").split()))
     _stand_in_for(missing[1])
     return _tool(*args)
 

@@ -104,6 +104,8 @@ def in_guest(argv: list[str], user: str, cwd: str, env: dict[str, str]) -> Launc
         "PATH": f"{who.pw_dir}/.local/bin:{who.pw_dir}/.local/share/mise/shims:{_SYSTEM_PATH}",
         # The whole machine is the virtual environment, and a global install should need no sudo.
         "PIP_BREAK_SYSTEM_PACKAGES": "1",
+        # A project's .venv is a mount of its own, and uv would warn at each install that it cannot link.
+        "UV_LINK_MODE": "copy",
         "NPM_CONFIG_PREFIX": f"{who.pw_dir}/.local" if who.pw_uid else "/usr/local",
     }
     become = ["/usr/bin/setpriv", f"--reuid={who.pw_uid}", f"--regid={who.pw_gid}", "--init-groups", "--"]

@@ -181,6 +181,11 @@ def test_the_python_api_and_pull_name_the_same_commit(world):
         trial = Client().attempt(".", Plan(task=FIX, agents=["shell"]))
         (attempt,) = trial.wait()
         assert b"+    return weeks * 7" in trial.diff(1)
+        fetch = "curl -sf https://api.example.test/ && ! curl -sf https://api.example.test/ -d 1"
+        assert "wanted the network" in trial.check(fetch)[0].note
+        assert [(each.check, each.result) for each in trial.check(fetch, network=True)] == [
+            ("passed", attempt.result)
+        ]
     commit, name = attempt.result.commit, attempt.sandbox
     assert listed(sbx, name)["state"] == "stopped" and sbx.json("diff", "-n", name)["id"] == commit
     sbx("pull", "-n", name, "--expect", commit)

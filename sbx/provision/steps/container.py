@@ -139,7 +139,7 @@ def _failure(source: Source, why: str, said: bytes) -> SbxError:
         )
     return SbxError(
         f"the container was not built: {why}",
-        "see its output above, and `sbx log --denied` for hosts that it needs; then run again",
+        "see its output above, and `sbx log --denied`; `sbx run` tries again",
     )
 
 
