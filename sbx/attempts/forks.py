@@ -10,10 +10,8 @@ from sbx.audit.log import note
 from sbx.egress.trust import authority_path
 from sbx.errors import SbxError
 from sbx.mcp.grants import grants_path
-from sbx.policy.names import HOST_LOOPBACK
-from sbx.policy.rules import ANY_HOST, make_rule
 from sbx.provision import forking, removal
-from sbx.provision.rules import recorded, set_rules
+from sbx.provision.rules import deny_everything, set_rules
 from sbx.secrets import grants
 from sbx.secrets.git_signing import SigningGrant
 from sbx.state import store
@@ -23,8 +21,6 @@ from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
 from sbx.vm import host
 from sbx.workspace.record import Workspace
-
-_EVERYWHERE = (ANY_HOST, "0.0.0.0/0", "::/0", HOST_LOOPBACK)
 
 
 def base_of(trial: Trial) -> SandboxRecord:
@@ -102,7 +98,6 @@ def for_judge(trial: Trial, attempt: Attempt, owner: contextlib.ExitStack) -> Sa
         grants_path(child).unlink(missing_ok=True)
         (child.folder / SigningGrant.NAME).unlink(missing_ok=True)
         if not trial.check_network:
-            with recorded(child) as stored:
-                stored.add(make_rule(each, deny=True) for each in _EVERYWHERE)
+            deny_everything(child)
 
     return _fork(trial, judge_name(attempt), restrict, grant=trial.check_network, owner=owner)

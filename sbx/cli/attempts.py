@@ -30,7 +30,7 @@ app.add_typer(
     group,
     name="try",
     help="Give one task to several agents, and keep one result. `sbx try TASK` is `try start TASK`.",
-    epilog="Example: sbx try -n 2 --agent claude --agent codex --check 'pytest -q' 'Fix the date tests'",
+    epilog="Example: sbx try start -n 2 --check 'pytest -q' 'Fix the date tests'",
 )
 
 Which = Annotated[str | None, typer.Option("--trial", metavar="ID", help="By default this project's latest.")]
@@ -41,7 +41,9 @@ _LOGS: tuple[Literal["agent", "check"], ...] = ("agent", "check")
 _STATES = {"done": "sent", "failed": "sent, and failed", "unknown": "OUTCOME UNKNOWN", "proposed": "not sent"}
 
 
-@group.command(cls=naming.WithTail, epilog="Example: sbx try -n 3 --check 'npm test' 'Fix the date tests'")
+@group.command(
+    cls=naming.WithTail, epilog="Example: sbx try start -n 3 --check 'npm test' 'Fix the date tests'"
+)
 @functools.partial(with_options, but=_NOT_FOR_TRIALS)
 def start(
     context: typer.Context,

@@ -21,7 +21,7 @@ def candidates(root: Path) -> list[str]:
     """The usual file, or else those in folders of their own."""
     usual = [name for name in _USUAL if (root / name).is_file()]
     others = sorted(str(each.relative_to(root)) for each in root.glob(".devcontainer/*/devcontainer.json"))
-    return usual[:1] or others
+    return usual[:1] or list(filter(nofollow.is_utf8, others))
 
 
 def find(root: Path) -> Source:

@@ -41,8 +41,10 @@ def _build(target: Path, disk: str) -> None:
 
 def advice(sandbox: SandboxRecord) -> str | None:
     """A sentence, if its image is old."""
-    own = store.of(sandbox)
-    if not own.is_complete or not (days := own.manifest.days_if_old):
+    try:
+        if not (days := Image(sandbox.folder / "image").manifest.days_if_old):
+            return None
+    except FileNotFoundError:
         return None
     is_default = sandbox.image == DEFAULT
     latest = store.default_image() if is_default else Image(store.name_link(sandbox.image).resolve())

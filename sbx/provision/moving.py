@@ -19,6 +19,7 @@ from sbx.control.sessions import run_in_guest
 from sbx.image import store as images
 from sbx.process import Completed, failure
 from sbx.provision import images as provisioned
+from sbx.provision.rules import deny_everything
 from sbx.provision.spec import Builder
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line, some
@@ -41,6 +42,8 @@ def onto(
     with builder(options, "upgrade") as new:
         with builder(options, "upgrade") as old:
             client.start_and_send(old, messages.Stop(force=True))
+            for each in (old, new):  # the sandbox's containers start there, without its own deny rules
+                deny_everything(each)
             images.pin_beside(images.of(sandbox), sandbox.image, old)
             folder = snapshots.folder_of(sandbox, source.id)
             client.start_and_send(old, messages.ReplaceState(str(folder), Machine.of(old).generation))

@@ -13,9 +13,9 @@ from sbx.errors import SbxError
 from sbx.policy import forks
 from sbx.policy import store as rules
 from sbx.policy.engine import Policy
-from sbx.policy.names import authority
+from sbx.policy.names import HOST_LOOPBACK, authority
 from sbx.policy.registries import Registries, registries_path
-from sbx.policy.rules import RuleSpec, make_rule
+from sbx.policy.rules import ANY_HOST, RuleSpec, make_rule
 from sbx.policy.store import PolicyFile
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
@@ -75,6 +75,12 @@ def changing(sandbox: SandboxRecord | None) -> Iterator[PolicyFile]:
         client.reload_all()
     else:
         client.reload(sandbox)
+
+
+def deny_everything(sandbox: SandboxRecord) -> None:
+    """Global rules too then open nothing."""
+    with recorded(sandbox) as stored:
+        stored.add(make_rule(each, deny=True) for each in (ANY_HOST, "0.0.0.0/0", "::/0", HOST_LOOPBACK))
 
 
 def set_rules(

@@ -96,7 +96,12 @@ def test_the_second_sandbox_starts_from_the_saved_set_up_which_holds_nothing_pri
     sbx = world.sbx
     sbx.sh("touch ~/by-the-agent")
     (sbx.project / "later.txt").write_text("later")
-    assert "saved set-up" in sbx("create", "-n", "second", "--devcontainer").stderr
+    sbx("port", "unpublish", world.port)
+    terminal = sbx.terminal("create", "-n", "second")
+    for question in ("Build .devcontainer/devcontainer.json", f"saved set-up.*Publish port {world.port}"):
+        terminal.expect(question)
+        terminal.sendline("y")
+    assert terminal.wait() == 0 and len(sbx.json("port", "ls", "-n", "second")) == 1
     assert sbx.sh("cat ~/made later.txt; ls ~", "second") == sbx.sh("cat ~/made") + "\nlatermade\nstarts"
     assert records(sbx, "second", "egress") == []
     (folder,) = sbx.set_ups().glob("[!.]*")

@@ -12,7 +12,7 @@ from tests.support.inline import cli, stopped_sandbox
         (["--disk", "50G"], "sbx resize -n shop --disk 50G"),
         (["--image", "rust"], "sbx upgrade shop --image rust"),
         (["--hide", "a b"], "sbx hide add 'a b' -n shop"),
-        (["--clone"], "sbx upgrade shop --image rust"),
+        (["--clone"], "make another"),
     ],
 )
 def test_a_flag_that_cannot_apply_is_an_error_with_the_remedy(folders, flags, remedy):
