@@ -37,7 +37,7 @@ find_python() {
 }
 
 can_virtualise() {
-    grep -qwE 'vmx|svm' /proc/cpuinfo
+    if [[ $(uname -m) == aarch64 ]]; then [[ -e /dev/kvm ]]; else grep -qwE 'vmx|svm' /proc/cpuinfo; fi
 }
 
 # AppArmor may deny them to `unshare` and still allow them to bwrap, so there the try says nothing.
@@ -53,7 +53,7 @@ refuse() {
 
 check_host() {
     local kernel qemu newer="upgrade to Ubuntu 24.04, Debian 12, or a current Fedora, Arch or openSUSE"
-    [[ $(uname -m) == x86_64 ]] || refuse "sbx cannot run on $(uname -m)" "use an x86-64 Linux host"
+    [[ $(uname -m) == @(x86_64|aarch64) ]] || refuse "sbx cannot run on $(uname -m)" "use an x86-64 or arm64 host"
     kernel=$(uname -r)
     [[ $kernel != *-Microsoft ]] || refuse "this is WSL 1, which has no Linux kernel" "wsl --set-version NAME 2"
     ! is_older "${kernel%%-*}" 5.12 || refuse "sbx needs Linux 5.12, and this is $kernel" "$newer"

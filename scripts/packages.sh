@@ -3,6 +3,7 @@
 # Debian 12's own QEMU cannot save a machine with shared folders. Its backports meet these floors.
 declare -A backport_floor=(
     [qemu-system-x86]=10 [qemu-system-common]=10 [qemu-system-data]=10 [qemu-utils]=10 [seabios]=1.16.3
+    [qemu-system-arm]=10 [qemu-user]=10
     [libvirt-daemon-driver-qemu]=11 [libvirt-dev]=11
 )
 # Tests start private copies of these servers. Debian would start ones that listen on every interface.

@@ -28,8 +28,8 @@ ask_for_sudo() {
 
 # Everything that needs root: checked, listed and agreed to before any of it is done.
 prepare_system() {
-    local purposes=(run "$1") changes=() change
-    if [[ $1 == test-host ]]; then purposes+=(test); fi
+    local purposes=(run "$(uname -m)" "$1") changes=() change
+    if [[ $1 == test-* ]]; then purposes+=(test); fi
     if lacks_kvm_access; then purposes+=(kvm) changes+=(grant_kvm_access); fi
     if lacks_bwrap_profile; then purposes+=(apparmor) changes+=(load_bwrap_profile); fi
     if has_older_libvirt; then purposes+=(old-libvirt); fi
@@ -47,7 +47,7 @@ prepare_system() {
 # libvirt's Python module cannot be built against a later libvirt, which a rolling distribution soon has.
 constraints() {
     local pinned system
-    pinned=$(sed -n 's/^libvirt-python==//p' "$root/requirements.lock")
+    pinned=$(sed -n 's/^libvirt-python==\([0-9.]*\).*/\1/p' "$root/requirements.lock")
     system=$(pkg-config --modversion libvirt 2>/dev/null) || true
     if is_older "$pinned" "${system:-0}"; then grep -v '^libvirt-python==' "$root/requirements.lock"; else
         cat "$root/requirements.lock"
@@ -55,7 +55,7 @@ constraints() {
 }
 
 install_python_packages() {
-    local stamp=$venv/sbx-installed target=$root kind=${1%-host} wanted python
+    local stamp=$venv/sbx-installed target=$root kind=${1%%-*} wanted python
     wanted="$(cat "$root/pyproject.toml" "$root/requirements.lock" | cksum) $root"
     if [[ -x $venv/bin/python && -f $stamp ]]; then
         case $(<"$stamp") in "$wanted $kind" | "$wanted test") return 0 ;; esac

@@ -10,7 +10,9 @@ settings.load_profile("seeded")
 
 
 def needs_vm(node):
-    return node.path.parent in [REPOSITORY / "tests" / name for name in ("vm", "host", "tools")]
+    return node.path.parent in [
+        REPOSITORY / "tests" / name for name in ("vm", "host", "tools", "arm64", "cluster")
+    ]
 
 
 def pytest_itemcollected(item):

@@ -5,6 +5,8 @@ import shlex
 from pathlib import Path
 
 from sbx.agents.profile import Install
+from sbx.arch import X86_64
+from sbx.config.settings import guest_arch
 
 LAYERS = "/opt/sbx/layers"
 IMAGE = "/var/tmp/layer.img"
@@ -29,6 +31,7 @@ def file_name(name: str, install: Install, version: str) -> str:
         install.pip,
         install.script,
         *install.npm_beside,
+        *([] if guest_arch() == X86_64 else [guest_arch().name]),
     )
     return f"{name}-{version}-{hashlib.sha256(repr(origin).encode()).hexdigest()[:8]}.img"
 

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from sbx.agents.settings_file import fill
 from sbx.config.defaults import VARIABLE
-from sbx.config.reader import Section, checking, read_toml, require
+from sbx.config.reader import Section, checking, decode, parse_toml, read_toml, require
+from sbx.config.settings import guest_arch
 from sbx.errors import SbxError, UsageError
 from sbx.policy.rules import RuleSpec, make_rule
 from sbx.state import paths
@@ -266,7 +267,8 @@ def load(name: str) -> Profile:
             f"{known[name]}: {name!r} is not a valid agent name",
             "rename the file, using up to 32 small letters, digits, '-' and '_'",
         )
-    return read_toml(known[name], Profile)
+    text = decode(known[name].read_bytes(), known[name])
+    return parse_toml(guest_arch().fill(text), Profile, known[name])
 
 
 def installable() -> dict[str, Profile]:

@@ -7,6 +7,7 @@ import msgspec
 
 from sbx import events
 from sbx.config.reader import read_toml
+from sbx.config.settings import guest_arch
 from sbx.errors import AlreadyExistsError, SbxError, UsageError
 from sbx.image import custom, store
 from sbx.image.custom import ImageRecipe
@@ -133,6 +134,10 @@ def pull(url: str, digest: str, image: str | None = None, *, force: bool = False
 def _install(reader: "Reader", image: str, force: bool) -> Imported:
     from sbx.image import archive
 
+    if reader.index.arch != (wanted := guest_arch().name):
+        raise SbxError(
+            f"the image is for {reader.index.arch}, and guests here are {wanted}", f"get one for {wanted}"
+        )
     has_default = store.default_image().is_complete
     taken = has_default if image == DEFAULT else checked_name(image, "image") in custom.named()
     if taken and not force:

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 from msgspec import field
 
+from sbx.arch import BY_NAME, Arch, native
 from sbx.config import tables
 from sbx.config.defaults import Defaults
 from sbx.config.reader import read_toml
@@ -17,6 +18,8 @@ class Settings(Defaults, kw_only=True, forbid_unknown_fields=True):
 
     default_mcp: list[str] = []
     accel: Literal["auto", "kvm", "tcg"] = "auto"
+    # Of new guests. Any other than the host's is emulated.
+    arch: Literal["native", "x86-64", "arm64"] = "native"
     # Under KVM, whether guests may run virtual machines of their own.
     nested: bool = False
     agents: tables.AgentSettings = field(default_factory=tables.AgentSettings)
@@ -47,3 +50,8 @@ def load_settings() -> Settings:
         return read_toml(settings_path(), Settings)
     except FileNotFoundError:
         return Settings()
+
+
+def guest_arch() -> Arch:
+    name = load_settings().arch
+    return native() if name == "native" else BY_NAME[name]

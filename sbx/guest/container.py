@@ -30,7 +30,7 @@ TRUST_VARIABLES = Path("/etc/sbx/trust/variables.json")
 # Under /dev, where the container always has a writable folder, and `docker commit` takes nothing.
 _HOME, _ETC, _COMMANDS = "/dev/sbx-home", "/dev/sbx-etc", "/dev/sbx-bin"
 _GIT_FILES = ("gitconfig.workspace", "gitconfig.secrets", "gitconfig.signing", "gitignore.workspace")
-_GLIBC = "/lib64/ld-linux-x86-64.so.2"
+_GLIBC = "/lib/ld-linux-aarch64.so.1" if os.uname().machine == "aarch64" else "/lib64/ld-linux-x86-64.so.2"
 _CLONE_FS, _MOUNTS, PIDS, NETWORK = 0x200, 0x20000, 0x20000000, 0x40000000
 _AT_FDCWD, _CLONE_TREE, _FROM_HANDLE = -100, 1 | 0x8000 | os.O_CLOEXEC, 4
 

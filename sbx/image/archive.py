@@ -18,6 +18,7 @@ from typing import IO, cast
 import msgspec
 import zstandard
 
+from sbx.arch import Name
 from sbx.errors import SbxError, disk_full
 from sbx.image import custom, download, qcow2, store
 from sbx.image.download import Meter, Progress
@@ -47,6 +48,7 @@ class ArchiveIndex(msgspec.Struct):
     files: list[ArchiveFile] = []
     # When its kernel and base system were installed.
     built: float | None = None
+    arch: Name = "x86-64"
 
 
 def _digest(index: bytes) -> str:
@@ -63,7 +65,9 @@ def export(image: Image, name: str, target: Path) -> str:
         for each, path in zip(names, sources, strict=True)
     ]
     index = msgspec.json.encode(
-        ArchiveIndex(FORMAT, name, manifest.description, files=entries, built=manifest.built)
+        ArchiveIndex(
+            FORMAT, name, manifest.description, files=entries, built=manifest.built, arch=manifest.arch
+        )
     )
     with (
         files.staging(target, unique=True) as temporary,
@@ -216,4 +220,5 @@ def install(reader: Reader, name: str, progress: Progress) -> Image:
             Manifest(layers=[], created=0).save(own.folder / "image.json")
         layers = [each for each in unpacked if each not in _BOOT_FILES]
         built = min(max(reader.index.built, 1), time.time()) if reader.index.built else None
-        return custom.assemble(name, own, unpacked, layers, reader.index.description[:200], built)
+        description = reader.index.description[:200]
+        return custom.assemble(name, own, unpacked, layers, description, built, reader.index.arch)

@@ -11,6 +11,7 @@ from typing import ClassVar
 
 import msgspec
 
+from sbx.arch import Name
 from sbx.config.defaults import check_packages
 from sbx.config.reader import Section
 from sbx.errors import SbxError, UsageError
@@ -87,6 +88,7 @@ def assemble(
     layers: list[str],
     description: str,
     built: float | None,
+    arch: Name | None = None,
 ) -> Image:
     """Make an image from `base` and `new_files`, and point `name` at it.
 
@@ -103,7 +105,7 @@ def assemble(
                 for key, path in new_files.items():
                     path.rename(target / key)
                 manifest = Manifest(layers=layers, created=time.time(), description=description)
-                manifest.base_built = built
+                manifest.base_built, manifest.arch = built, arch or base.manifest.arch
                 manifest.save(target / "image.json")
         replaced = named().get(name)
         store.give_name(image, name)

@@ -20,12 +20,12 @@ import httpx2
 import pysequoia
 
 from sbx import process
+from sbx.arch import Arch
 from sbx.errors import SbxError
 from sbx.image import download
 from sbx.image.download import InterruptedDownloadError, Meter, Progress, without_password
 from sbx.image.mirror import Mirrors
 
-_INDEX = "main/binary-amd64/Packages.xz"
 _KEYRING_PACKAGE = "debian-archive-keyring"
 _KEYRING = "./usr/share/keyrings/debian-archive-keyring.pgp"
 # A limit on data that must be read before it can be verified. The largest, the unpacked index, is 57 MB.
@@ -39,6 +39,12 @@ class AptSource(NamedTuple):
     url: str
     suite: str
     hint: str
+    # As Debian names it.
+    arch: str = "amd64"
+
+    @property
+    def index_path(self) -> str:
+        return f"main/binary-{self.arch}/Packages.xz"
 
 
 class Package(NamedTuple):
@@ -54,11 +60,11 @@ class Package(NamedTuple):
         return int(self.field("Size"))
 
 
-def sources(mirrors: Mirrors, suite: str) -> list[AptSource]:
-    found = [AptSource(mirrors.main, name, _MIRROR_HINT) for name in (suite, f"{suite}-updates")]
-    return found + (
-        [AptSource(mirrors.security, f"{suite}-security", _SECURITY_HINT)] if mirrors.security else []
-    )
+def sources(mirrors: Mirrors, suite: str, arch: Arch) -> list[AptSource]:
+    found = [AptSource(mirrors.main, name, _MIRROR_HINT, arch.debian) for name in (suite, f"{suite}-updates")]
+    if mirrors.security:
+        found.append(AptSource(mirrors.security, f"{suite}-security", _SECURITY_HINT, arch.debian))
+    return found
 
 
 def _field(text: str, name: str) -> str:
@@ -140,10 +146,11 @@ class AptRepository:
     def _index(self, source: AptSource, release: bytes) -> bytes:
         """By its digest where possible: the plain name changes while a mirror updates."""
         digest = _index_digest(source, release.decode(errors="replace"))
+        path = Path("dists", source.suite, source.index_path)
         try:
-            return self._get(source, f"dists/{source.suite}/{Path(_INDEX).parent}/by-hash/SHA256/{digest}")
+            return self._get(source, f"{path.parent}/by-hash/SHA256/{digest}")
         except download.NotFoundError:
-            return self._get(source, f"dists/{source.suite}/{_INDEX}")
+            return self._get(source, str(path))
 
     def _certificates(self, keys: Collection[str]) -> list[pysequoia.Cert]:
         """The mirror supplies them, and only those with a pinned fingerprint count."""
@@ -189,14 +196,14 @@ class AptRepository:
             for files in pool.map(decompress, packages):
                 process.run(tar, input=files)
         for name in ("bin", "sbin", "lib", "lib64"):
-            if not (root / name).is_symlink():
+            if not (root / name).is_symlink() and (root / "usr" / name).exists():
                 (root / name).symlink_to(f"usr/{name}")
 
 
 def _index_digest(source: AptSource, release: str) -> str:
-    if found := re.search(rf"^ ([0-9a-f]{{64}}) +\d+ {_INDEX}$", release, re.MULTILINE):
+    if found := re.search(rf"^ ([0-9a-f]{{64}}) +\d+ {source.index_path}$", release, re.MULTILINE):
         return found[1]
-    raise _untrusted(source, "its release file lists no packages for amd64")
+    raise _untrusted(source, f"its release file lists no packages for {source.arch}")
 
 
 def _verify(source: AptSource, release: bytes, index: bytes, certificates: list[pysequoia.Cert]) -> None:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from sbx.arch import BY_NAME, Arch, Name
 from sbx.state import files, paths, trash
 from sbx.state.sandbox import SandboxRecord, checked_name
 
@@ -33,6 +34,7 @@ class Manifest(files.Document, kw_only=True):
     description: str = ""
     # When its kernel and base system were installed, if that was before `created`.
     base_built: float | None = None
+    arch: Name = "x86-64"
 
     @property
     def built(self) -> float:
@@ -60,6 +62,10 @@ class Image(NamedTuple):
         """Its copy in the cache, or else itself. Earlier releases rebuilt images under the same digest."""
         copy = Image(cached_dir() / self.digest)
         return copy if copy.is_complete and copy.manifest.created == self.manifest.created else self
+
+    @property
+    def arch(self) -> Arch:
+        return BY_NAME[self.manifest.arch]
 
     @property
     def tools(self) -> Path:
@@ -133,10 +139,17 @@ def installing(folder: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _wanted_arch() -> Arch:
+    from sbx.config.settings import guest_arch  # slow to import, and listing sandboxes does without
+
+    return guest_arch()
+
+
 def recipe_digest() -> str:
     top = paths.shipped("images")
     recipe = [top / "default.toml", *sorted(filter(Path.is_file, (top / "build").iterdir()))]
-    return hashlib.sha256(b"\0".join([_BUILDER, *map(Path.read_bytes, recipe)])).hexdigest()[:24]
+    parts = [_BUILDER, _wanted_arch().name.encode(), *map(Path.read_bytes, recipe)]
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:24]
 
 
 def _latest_build() -> Path:
@@ -175,6 +188,7 @@ def ensure_default(
             layer = f"image-{image.digest}.qcow2"
             build(target, layer)
             manifest = Manifest(layers=[layer], created=time.time(), description="Debian 13 with Docker")
+            manifest.arch = _wanted_arch().name
             manifest.save(target / "image.json")
         files.write_atomic(_latest_build(), image.digest.encode())
     return image

@@ -140,7 +140,7 @@ def _version_manager(root: Path) -> tuple[list[str], set[str]]:
     lists = "\n".join(_text(root / name) for name in _TOOL_LISTS)
     if not (pinned or lists.strip()):
         return [], set()
-    commands = ["npm install -g @jdxcode/mise-linux-x64"]
+    commands = ["npm install -g @jdxcode/mise-linux-$(node -p process.arch)"]
     commands += [f"mise settings set idiomatic_version_file_enable_tools {','.join(pinned)}"] * bool(pinned)
     # The project's file can run commands, which is no risk in the guest.
     commands += ["mise settings set trusted_config_paths /", "mise install"]

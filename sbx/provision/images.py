@@ -30,13 +30,14 @@ def update_default() -> Image:
 
 
 def _build(target: Path, disk: str) -> None:
+    from sbx.config.settings import guest_arch
     from sbx.image.build import build
     from sbx.supervisor import package_hosts
     from sbx.vm import host
 
     host.check_builder()
     events.notice("Building the guest image. This takes a few minutes, and sandboxes then share it.")
-    build(target, disk, events.notice, package_hosts.of_host(project_root()).pip_index)
+    build(target, disk, guest_arch(), events.notice, package_hosts.of_host(project_root()).pip_index)
 
 
 def advice(sandbox: SandboxRecord) -> str | None:

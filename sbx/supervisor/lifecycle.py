@@ -204,7 +204,8 @@ class Lifecycle:
                     f"there is no room for {slot.name} until the next boot", "sbx stop, and try again"
                 )
             file = slots_dir(sandbox) / slot.file
-            await asyncio.to_thread(self.vm.hypervisor.fill_slot, len(machine.slots), file)
+            arch = images.of(sandbox).arch
+            await asyncio.to_thread(self.vm.hypervisor.fill_slot, arch, len(machine.slots), file)
             machine.slots = [*machine.slots, slot]
             machine.store(sandbox)
             await self._mount_layers()

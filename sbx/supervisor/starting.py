@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from sbx.arch import ARM64
 from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.policy import sensitive
@@ -61,8 +62,9 @@ class Starter:
 
     async def start(self) -> StartResult:
         sandbox, machine = self._sandbox, self._machine
-        host.check_programs()
-        accel = kvm.choose_accel(self._context.settings.accel)
+        arch = self._image.arch
+        host.check_programs(arch)
+        accel = kvm.choose_accel(self._context.settings.accel, arch)
         if accel == "tcg":
             self._context.notice(kvm.TCG_NOTICE)
         host.check_space(sandbox.folder, self._context.settings.limits.host_reserve)
@@ -73,6 +75,7 @@ class Starter:
             cpus=sandbox.cpus,
             memory=sandbox.memory,
             share=sandbox.shares_folders,
+            arm64=arch == ARM64 or msgspec.UNSET,
             reshared=sandbox.reshared or msgspec.UNSET,
             nested=True if accel == "kvm" and self._context.settings.nested else msgspec.UNSET,
         )

@@ -14,8 +14,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from sbx import process
+from sbx.arch import native
 from sbx.config.options import Options
-from sbx.config.settings import load_settings, settings_path
+from sbx.config.settings import guest_arch, load_settings, settings_path
 from sbx.config.units import show_size
 from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError, explain
@@ -58,7 +59,7 @@ def _folders() -> str:
 
 
 def _qemu() -> str:
-    host.check_programs()
+    host.check_programs(guest_arch())
     version = host.qemu_version()
     if tuple(map(int, version.split("."))) < SAVES_SHARES:
         raise _CaveatError(
@@ -80,8 +81,9 @@ def _libvirt() -> str:
 
 def _acceleration() -> str:
     setting = load_settings().accel
-    if kvm.choose_accel(setting) == "tcg":
+    if kvm.choose_accel(setting, guest_arch()) == "tcg":
         hint = "sbx config set accel auto" if setting == "tcg" else kvm.how_to_enable()
+        hint = hint if guest_arch() == native() else "sbx config unset arch"
         raise _CaveatError(kvm.TCG_NOTICE, hint)
     return "KVM"
 

@@ -60,7 +60,7 @@ class Testbed:
         (paths.config_dir() / "test-ca.pem").write_text(authority.pem)
         routes = (f'"{name}.{DOMAIN}:443" = "127.0.0.1:{site.port}"' for name, site in self.sites.items())
         settings_path().write_text(
-            f'accel = "{user_settings.accel}"\n'
+            f'accel = "{user_settings.accel}"\narch = "{user_settings.arch}"\n'
             f'[limits]\nboot_timeout = "{user_settings.limits.boot_timeout:.0f}s"\n'
             '[approvals]\ntimeout = "0.1s"\nnotify = false\n[secrets]\nbackend = "file"\n'
             '[network]\nca_files = ["test-ca.pem"]\n[network.hosts]\n' + "\n".join(routes)

@@ -7,11 +7,10 @@ import shutil
 from pathlib import Path
 
 from sbx import distro, process
+from sbx.arch import Arch, native
 from sbx.config.units import show_size
 from sbx.errors import SbxError, disk_full
 from sbx.state import files, paths
-
-QEMU = "qemu-system-x86_64"
 
 # A socket's path holds 107 bytes, and libvirt puts its monitor this far down.
 _MAX_RUN_DIR = 107 - len("/v/lib/qemu/domain-99-sbx/monitor.sock")
@@ -27,10 +26,8 @@ def program(name: str) -> str:
         raise distro.missing(name) from None
 
 
-def check_programs() -> None:
-    if os.uname().machine != "x86_64":
-        raise SbxError(f"sbx cannot run on {os.uname().machine}", "use an x86-64 Linux host")
-    for name in (QEMU, "qemu-img", "bwrap", "setpriv"):
+def check_programs(guest: Arch) -> None:
+    for name in (native().qemu, guest.qemu, "qemu-img", "bwrap", "setpriv"):
         program(name)
 
 
@@ -92,15 +89,15 @@ def qemu_version() -> str:
     """Major and minor."""
     noted = qemu_cache() / "version"
     if not noted.exists():
-        said = process.run([QEMU, "--version"]).stdout.decode()
+        said = process.run([native().qemu, "--version"]).stdout.decode()
         files.write_atomic(noted, re.findall(r"\d+\.\d+", said)[0].encode())
     return noted.read_text()
 
 
 def qemu_identity() -> str:
     """Changes whenever QEMU is upgraded."""
-    found = os.stat(program(QEMU))
-    return hashlib.sha256(f"{program(QEMU)} {found.st_size} {found.st_mtime_ns}".encode()).hexdigest()[:16]
+    found = os.stat(path := program(native().qemu))
+    return hashlib.sha256(f"{path} {found.st_size} {found.st_mtime_ns}".encode()).hexdigest()[:16]
 
 
 def has_memory_for(size: int) -> bool:

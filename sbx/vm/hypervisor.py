@@ -18,6 +18,7 @@ import libvirt
 import libvirt_qemu
 
 from sbx import distro, process
+from sbx.arch import X86_64, Arch, native
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import paths
@@ -94,10 +95,9 @@ class Hypervisor:
         if not running.processes(run_dir):
             # libvirt would act on the process ids of a machine that is long gone.
             shutil.rmtree(root, ignore_errors=True)
-        self._emulator = jail.emulator()
         paths.private(root / "etc")
         (root / "etc" / "qemu.conf").write_text(_CONFIG + (_AS_ROOT if os.geteuid() == 0 else ""))
-        probes = paths.private(self._emulator.with_name("probes"))
+        probes = paths.private(host.qemu_cache() / "probes")
         if not (root / "cache").is_symlink():
             (root / "cache").symlink_to(probes)
         libvirt.registerErrorHandler(lambda *_: None, None)
@@ -131,7 +131,9 @@ class Hypervisor:
         jail.write_script(hardware, layout)
         try:
             with _translated("starting QEMU"):
-                xml = domain.domain_xml(hardware, layout, self._emulator, incoming, kvm.clock_khz())
+                emulator = jail.emulator(hardware.arch)
+                clock = kvm.clock_khz() if native() == X86_64 else 0
+                xml = domain.domain_xml(hardware, layout, emulator, incoming, clock)
                 self._domain = self._connection.createXML(xml, libvirt.VIR_DOMAIN_START_PAUSED)
         except SbxError:
             host.check_namespaces()
@@ -220,12 +222,12 @@ class Hypervisor:
                 with contextlib.suppress(SbxError):
                     self.command("blockdev-del", **{"node-name": node})
 
-    def fill_slot(self, number: int, file: Path) -> None:
+    def fill_slot(self, arch: Arch, number: int, file: Path) -> None:
         """A microvm has no hotplug, but the file behind one of its disks can be swapped."""
         node = f"slot-{os.urandom(6).hex()}"
         backing = {"driver": "file", "filename": str(file), "node-name": node, "read-only": True}
         self.command("blockdev-add", **backing)
-        device = f"/machine/peripheral/virtio-disk{number + 1}"
+        device = f"/machine/peripheral/virtio-disk{domain.disk_order(arch).index(number)}"
         self.command("qom-set", path=device, property="drive", value=node)
 
     def grow(self, size: int) -> None:

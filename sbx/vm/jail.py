@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 
 from sbx import namespaces, process
+from sbx.arch import Arch, native
 from sbx.process import Process
 from sbx.state import files
 from sbx.vm import host
@@ -43,13 +44,13 @@ done
 """
 
 
-def emulator() -> Path:
+def emulator(arch: Arch) -> Path:
     """What libvirt runs. One file serves all sandboxes, so that libvirt probes it once for each QEMU."""
-    script = host.qemu_cache() / "emulator"
+    script = host.qemu_cache() / ("emulator" if arch == native() else f"emulator-{arch.name}")
     if not script.exists():
         text = (
             '#!/bin/sh\n[ -z "$SBX_JAIL" ] || exec /bin/sh "$SBX_JAIL" "$@"\n'
-            f'exec {shlex.quote(host.program(host.QEMU))} "$@"\n'
+            f'exec {shlex.quote(host.program(arch.qemu))} "$@"\n'
         )
         files.write_atomic(script, text.encode(), 0o700)
     return script
@@ -72,9 +73,8 @@ def write_script(hardware: Hardware, layout: Layout) -> None:
     words += ["--tmpfs", ram_dir(run_dir)]
     words += ["--remount-ro", "/"]
     # bubblewrap stays as the parent, and is the process that libvirt knows.
-    inside = [host.program("setpriv"), "--pdeathsig", "KILL", host.program(host.QEMU)]
-    # libvirt names the file after the machine type's RAM.
-    borrowed = f'--ro-bind {shlex.quote(str(layout.ram))} "$ram/microvm.ram" ' if layout.ram else ""
+    inside = [host.program("setpriv"), "--pdeathsig", "KILL", host.program(hardware.arch.qemu)]
+    borrowed = f'--ro-bind {shlex.quote(str(layout.ram))} "$ram/{hardware.arch.ram}" ' if layout.ram else ""
     script = (
         f"echo $$ >{shlex.quote(str(run_dir / 'jail.pid'))}\n"
         # libvirt has just made a folder for the RAM, named after the domain's id.

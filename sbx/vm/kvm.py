@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from sbx import distro
+from sbx.arch import ARM64, Arch, native
 from sbx.errors import SbxError
 
 Accel = Literal["kvm", "tcg"]
@@ -48,15 +49,15 @@ def _how_to_get_access() -> str:
     return f"sudo usermod -aG {group.gr_name} {user}, {again}"
 
 
-def choose_accel(setting: str) -> Accel:
-    """Falls back to TCG only if the CPU has no virtualisation.
-
-    /dev/kvm may open even then, so check the CPU.
-    """
-    if setting == "tcg":
+def choose_accel(setting: str, guest: Arch) -> Accel:
+    """Falls back to TCG only if the CPU has no virtualisation, or is not the guest's kind."""
+    if setting == "tcg" or (setting == "auto" and guest != native()):
         return "tcg"
+    if guest != native():
+        raise SbxError(f'accel is "kvm", which cannot run {guest.name} here', "sbx config set accel auto")
     flags = _cpu().get("flags", "").split()
-    if "vmx" not in flags and "svm" not in flags:
+    # On x86, /dev/kvm may open without it. On arm64 no flag shows it, and KVM is built into the kernel.
+    if not (os.path.exists(_DEVICE) if guest == ARM64 else {"vmx", "svm"} & set(flags)):
         if setting == "auto":
             return "tcg"
         raise SbxError(
@@ -68,6 +69,8 @@ def choose_accel(setting: str) -> Accel:
     except PermissionError:
         raise SbxError(f"you may not use {_DEVICE}", _how_to_get_access()) from None
     except OSError as error:
+        if guest == ARM64:
+            raise
         module = "kvm_intel" if "vmx" in flags else "kvm_amd"
         also = (
             f"list {module} in /etc/modules"
@@ -84,8 +87,9 @@ def choose_accel(setting: str) -> Accel:
 def cpu_identity(accel: Accel) -> str:
     """Saved memory needs a CPU with the same features, or under emulation one with the same clock."""
     cpu = _cpu()
-    features = cpu.get("flags") if accel == "kvm" else ""
-    return hashlib.sha256(f"{cpu.get('model name')} {features}".encode()).hexdigest()[:16]
+    model = cpu.get("model name") or [cpu.get(f"CPU {key}") for key in ("implementer", "part", "revision")]
+    features = cpu.get("flags", cpu.get("Features")) if accel == "kvm" else ""
+    return hashlib.sha256(f"{model} {features}".encode()).hexdigest()[:16]
 
 
 def clock_khz() -> int:

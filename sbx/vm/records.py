@@ -5,6 +5,7 @@ from typing import ClassVar, Literal, Self
 
 import msgspec
 
+from sbx.arch import ARM64, X86_64, Arch
 from sbx.errors import SbxError
 from sbx.state.files import HasFolder, SandboxDocument
 from sbx.state.sandbox import SandboxRecord
@@ -33,8 +34,13 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     # These are left out unless they are set, since the checksum of every snapshot covers these fields.
     nested: bool | msgspec.UnsetType = msgspec.UNSET
     reshared: int | msgspec.UnsetType = msgspec.UNSET
+    arm64: bool | msgspec.UnsetType = msgspec.UNSET
     # Whether its RAM is a private mapping of a snapshot's. Never so in a snapshot.
     borrowed: bool | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def arch(self) -> Arch:
+        return ARM64 if self.arm64 is True else X86_64
 
     def incompatibility(self, today: "Hardware") -> str | None:
         """Why memory saved on this hardware cannot run on today's."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx2
 
+from sbx.arch import native
 from sbx.config.reader import read_toml
 from sbx.image import debian, download, mirror
 from sbx.image.build import BaseImageSpec
@@ -82,7 +83,7 @@ def layer(sbx, name):
         if not kept.exists():
             spec = read_toml(REPOSITORY / "images/default.toml", BaseImageSpec)
             with tempfile.TemporaryDirectory(dir=sbx.top) as work, download.client() as http:
-                sources = debian.sources(mirror.require(), spec.suite)[:1]
+                sources = debian.sources(mirror.require(), spec.suite, native())[:1]
                 repository = debian.AptRepository(http, Path(work), sources, spec.keys)
                 packages = debian.closure(repository.packages[sources[0]], PACKAGES[name])
                 if name == "busybox":  # like Alpine: none of Debian's essential packages, and so no glibc

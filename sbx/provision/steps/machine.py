@@ -5,7 +5,7 @@ import msgspec
 from sbx import events
 from sbx.audit.log import note
 from sbx.config.options import Options
-from sbx.config.settings import load_settings
+from sbx.config.settings import guest_arch, load_settings
 from sbx.config.units import show_size
 from sbx.control import client, messages
 from sbx.control.status import state_of
@@ -20,14 +20,26 @@ from sbx.vm import disks, host, kvm
 
 
 def ensure_image(name: str) -> images.Image:
-    host.check_programs()
-    kvm.choose_accel(load_settings().accel)
-    return ensure(name)
+    host.check_programs(guest_arch())
+    kvm.choose_accel(load_settings().accel, guest_arch())
+    _check_arch(image := ensure(name), f'the image "{name}"')
+    return image
+
+
+def _check_arch(image: images.Image, what: str) -> None:
+    """Agents are installed for the architecture in the settings."""
+    if image.arch != guest_arch():
+        raise SbxError(
+            f"{what} is for {image.arch.name}, and guests here are {guest_arch().name}",
+            f"sbx config set arch {image.arch.name}",
+        )
 
 
 class MachineStep(Step):
     def check(self, change: Change) -> None:
         sandbox, spec = change.sandbox, change.spec
+        if not change.new and (change.agent or spec.upgrade) and images.of(sandbox).is_complete:
+            _check_arch(images.of(sandbox), f'sandbox "{sandbox.name}"')
         if change.new:
             sizing.set_defaults(sandbox)
             sizing.resize(sandbox, spec)

@@ -23,9 +23,10 @@ def test_the_kvm_domain_is_as_expected():
 
 @pytest.mark.parametrize("accel", ["kvm", "tcg"])
 @pytest.mark.parametrize("restoring", [False, True])
-def test_libvirts_schema_accepts_it(accel, restoring):
+@pytest.mark.parametrize("arm64", [False, True])
+def test_libvirts_schema_accepts_it(accel, restoring, arm64):
     schema = "/usr/share/libvirt/schemas/domain.rng"
-    text = xml(accel, share=restoring, incoming=restoring)
+    text = xml(accel, share=restoring, incoming=restoring, arm64=arm64)
     done = subprocess.run(
         ["xmllint", "--noout", "--relaxng", schema, "-"], input=text, text=True, capture_output=True
     )

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from sbx import distro
+from sbx.arch import ARM64, X86_64
 from sbx.errors import SbxError
 from sbx.vm import kvm
 
@@ -19,6 +20,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(kvm, "_CPUINFO", tmp_path / "cpuinfo")
         monkeypatch.setattr(kvm, "_DEVICE", "/dev/null" if device == "opens" else str(tmp_path / "absent"))
         monkeypatch.setattr(distro, "is_wsl", lambda: wsl)
+        monkeypatch.setattr(kvm, "native", lambda: X86_64)
         if device in ("opens", "absent"):
             return
 
@@ -48,7 +50,7 @@ def machine(tmp_path, monkeypatch):
 )
 def test_kvm_is_used_where_it_really_works(machine, setting, flags, device, chosen):
     machine(flags, device)
-    assert kvm.choose_accel(setting) == chosen
+    assert kvm.choose_accel(setting, X86_64) == chosen
     assert kvm.clock_khz() == 2_400_010
 
 
@@ -69,6 +71,24 @@ def test_kvm_is_used_where_it_really_works(machine, setting, flags, device, chos
 def test_a_capable_host_never_falls_to_emulation(machine, setting, flags, device, wsl, remedy):
     machine(flags, device, wsl)
     with pytest.raises(SbxError) as refused:
-        kvm.choose_accel(setting)
+        kvm.choose_accel(setting, X86_64)
     assert remedy in refused.value.hint
     assert not (wsl and "firmware" in refused.value.hint)
+
+
+@pytest.mark.parametrize(
+    ("host", "guest", "device", "chosen"),
+    [
+        (ARM64, ARM64, "opens", "kvm"),
+        (ARM64, ARM64, "absent", "tcg"),
+        (ARM64, X86_64, "opens", "tcg"),
+        (X86_64, ARM64, "opens", "tcg"),
+    ],
+)
+def test_kvm_runs_only_the_hosts_own_architecture(machine, monkeypatch, host, guest, device, chosen):
+    machine("vmx" * (host == X86_64), device)
+    monkeypatch.setattr(kvm, "native", lambda: host)
+    assert kvm.choose_accel("auto", guest) == chosen
+    if chosen == "tcg":
+        with pytest.raises(SbxError, match='accel is "kvm"'):
+            kvm.choose_accel("kvm", guest)

@@ -11,7 +11,7 @@
     <type arch="x86_64" machine="microvm">hvm</type>
     <kernel>/sandbox/vmlinuz</kernel>
     <initrd>/run/one/initramfs</initrd>
-    <cmdline>console=ttyS0 quiet reboot=t panic=-1 tsc=reliable no_timer_check cryptomgr.notests swiotlb=noforce init_on_alloc=0 page_reporting.page_reporting_order=4 no5lvl transparent_hugepage=madvise</cmdline>
+    <cmdline>console=ttyS0 reboot=t tsc=reliable no_timer_check no5lvl quiet panic=-1 cryptomgr.notests swiotlb=noforce init_on_alloc=0 page_reporting.page_reporting_order=4 transparent_hugepage=madvise</cmdline>
   </os>
   <features>
     <acpi />
