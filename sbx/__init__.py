@@ -1,5 +1,7 @@
 """Run a coding agent with full permissions in a per-project microVM. docs/python.md describes these names."""
 
+import sys
+
 from sbx.errors import (
     AlreadyExistsError,
     ConfirmationNeededError,
@@ -9,6 +11,7 @@ from sbx.errors import (
     NotRunningError,
     OutputLimitError,
     SbxError,
+    UnreachableError,
     UnsavedWorkError,
     UsageError,
 )
@@ -36,10 +39,17 @@ __all__ = [
     "Sandbox",
     "SbxError",
     "Trial",
+    "UnreachableError",
     "UnsavedWorkError",
     "UsageError",
     "__version__",
 ]
+
+if sys.platform == "win32":
+    raise SystemExit(
+        "error: sbx does not run on Windows itself\n"
+        "hint:  install it in WSL. It can run sandboxes there, or on another machine with --host"
+    )
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

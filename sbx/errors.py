@@ -36,6 +36,12 @@ class NotRunningError(SbxError):
     code = "not_running"
 
 
+class UnreachableError(SbxError):
+    """There is no connection to the other machine. A call that was under way may have taken effect."""
+
+    code = "unreachable"
+
+
 class DiskFullError(SbxError):
     """The host's disk, not the guest's."""
 
@@ -81,7 +87,15 @@ class OutputLimitError(SbxError):
 
 def from_code(code: str, message: str, hint: str) -> SbxError:
     """Rebuild an error that another process reported."""
-    kinds = (UsageError, NotFoundError, AlreadyExistsError, NotRunningError, DiskFullError)
+    kinds = (
+        UsageError,
+        NotFoundError,
+        AlreadyExistsError,
+        NotRunningError,
+        DiskFullError,
+        UnreachableError,
+        UnsavedWorkError,
+    )
     return next((kind for kind in kinds if kind.code == code), SbxError)(message, hint)
 
 

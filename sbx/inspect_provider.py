@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import sys
 import tomllib
 from pathlib import Path
 from typing import Any, ClassVar, Literal, overload
@@ -61,7 +62,7 @@ class SbxEnvironment(SandboxEnvironment):
 
     @classmethod
     def default_concurrency(cls) -> int:
-        return len(os.sched_getaffinity(0))
+        return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:

@@ -1,7 +1,8 @@
 """All that a user can do, as calls that return values, raise `SbxError` and report progress as events.
 
 Nothing here prints or prompts. A parameter `name` is a sandbox's name or id, or None for the sandbox of the
-current folder's project. Each module is imported on first use, so that a command loads only what it needs.
+current folder's project. `routing` says what a call does when another host is chosen.
+Each module is imported on first use, so that a command loads only what it needs.
 """
 
 import importlib
@@ -17,6 +18,7 @@ from sbx.errors import (
     NotRunningError,
     OutputLimitError,
     SbxError,
+    UnreachableError,
     UnsavedWorkError,
     UsageError,
     explain,
@@ -37,6 +39,7 @@ __all__ = [
     "OutputLimitError",
     "SbxError",
     "Size",
+    "UnreachableError",
     "UnsavedWorkError",
     "UsageError",
     "__version__",
@@ -44,6 +47,7 @@ __all__ = [
     "approvals",
     "attempts",
     "audit",
+    "contexts",
     "copying",
     "counted",
     "editors",
@@ -89,6 +93,7 @@ if TYPE_CHECKING:
         approvals,
         attempts,
         audit,
+        contexts,
         copying,
         editors,
         hooks,

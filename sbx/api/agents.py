@@ -9,6 +9,7 @@ import msgspec
 from sbx import events
 from sbx.agents import profile, records
 from sbx.agents.profile import Profile
+from sbx.api.routing import forwarded
 from sbx.config.reader import decode
 from sbx.errors import SbxError, UsageError
 from sbx.provision import agent_install
@@ -67,6 +68,7 @@ def read_profile(agent: str) -> tuple[Profile, str]:
     return found, decode(path.read_bytes(), path)
 
 
+@forwarded
 def update(agents: Sequence[str] = (), *, to: str | None = None, reset: bool = False) -> list[VersionChange]:
     """Install and pin the newest version of these agents, or of all installed ones.
 

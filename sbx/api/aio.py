@@ -138,8 +138,8 @@ class AsyncSandbox(_Wrapper[Sandbox]):
 class AsyncClient:
     """`on_event` is called from other threads."""
 
-    def __init__(self, on_event: events.Handler | None = None) -> None:
-        self.sync = Client(on_event)
+    def __init__(self, on_event: events.Handler | None = None, *, host: str | None = None) -> None:
+        self.sync = Client(on_event, host=host)
 
     async def create(
         self, workspace: str | os.PathLike[str] | None = None, **options: Unpack[CreateOptions]

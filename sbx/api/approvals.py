@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from sbx.api.routing import forwarded
 from sbx.control import client, messages
 from sbx.control.status import memory_used, state_of
 from sbx.errors import NotRunningError, SbxError
@@ -44,6 +45,7 @@ class Activity(msgspec.Struct):
     requests: list[Pending]
 
 
+@forwarded
 def activity(name: str | None = None, *, timeout: float = 5) -> Activity:
     """Of all sandboxes, or of one. One that hangs delays no other, and has the state "no answer"."""
     sandboxes = store.sandboxes() if name is None else [store.require(name)]
@@ -70,6 +72,7 @@ def _ask(sandbox: SandboxRecord, timeout: float) -> tuple[Traffic, list[Item]]:
     return msgspec.structs.replace(traffic, held=held, problem=problem, **status.totals), status.items
 
 
+@forwarded
 def answer(request: Pending, how: How) -> bool:
     """Returns whether the guest was still waiting. Otherwise an approval applies when it is sent again."""
     message = messages.AnswerApproval(request.item.id, how)

@@ -10,6 +10,7 @@ from typing import Literal
 
 import msgspec
 
+from sbx.api.routing import forwarded, routed
 from sbx.attempts import record
 from sbx.attempts.record import Attempt, Result, Trial
 from sbx.audit.actions import Ledger
@@ -74,17 +75,6 @@ class Review(msgspec.Struct, kw_only=True):
     has_your_edits: bool
 
 
-def _find(trial: str | None) -> Trial:
-    if trial is not None:
-        if not trial.isalnum():
-            raise NotFoundError(f"there is no trial {trial!r}", "`sbx try ls --all` lists them")
-        return record.by_id(trial.lower())
-    project = str(store.project_root())
-    if own := [each for each in record.everyone() if each.project == project]:
-        return own[-1]
-    raise NotFoundError("this project has no trial", "start one with `sbx try TASK`")
-
-
 def _info(trial: Trial) -> TrialInfo:
     is_attended = files.is_locked(trial.runner_lock)
     trial = record.by_id(trial.id)  # its runner may have finished meanwhile
@@ -96,10 +86,12 @@ def _info(trial: Trial) -> TrialInfo:
     )
 
 
+@forwarded
 def info(trial: str | None) -> TrialInfo:
-    return _info(_find(trial))
+    return _info(record.find(trial))
 
 
+@forwarded
 def list_all() -> list[TrialInfo]:
     found = []
     for trial in record.everyone():
@@ -139,6 +131,7 @@ def _checked(plan: Plan, project: Path) -> list[str]:
     return agents * plan.count
 
 
+@routed("creating.start_trial")
 def start(plan: Plan, options: Options, project: Path | None = None) -> TrialInfo:
     """Prepare the machine, and return once the attempts are under way. They go on if this process ends."""
     from sbx.attempts import preparing, runner
@@ -165,11 +158,12 @@ def start(plan: Plan, options: Options, project: Path | None = None) -> TrialInf
     return _info(trial)
 
 
+@routed("work.with_trial_secrets")
 def watch(trial: str | None) -> Iterator[TrialInfo]:
     """How it stands, twice a second until it has finished. One that was interrupted is taken up again."""
     from sbx.attempts import runner
 
-    found, restarts = _find(trial), 0
+    found, restarts = record.find(trial), 0
     while (now := _info(found)).state != "finished":
         if now.state == "unprepared":
             raise SbxError(f"trial {now.id} was cut short before it began", "`sbx try discard` removes it")
@@ -185,11 +179,12 @@ def watch(trial: str | None) -> Iterator[TrialInfo]:
     yield now
 
 
+@routed("work.with_trial_secrets")
 def check_again(trial: str | None, check: str, *, network: bool = False) -> None:
     """Judge the same results by another command. `watch` waits for that."""
     from sbx.attempts import results, runner
 
-    found = _find(trial)
+    found = record.find(trial)
     if found.accepted or not found.snapshot:
         raise SbxError(f"trial {found.id} has nothing left to judge", "start another")
     _check_command(check)
@@ -221,13 +216,14 @@ def _actions(attempt: Attempt, commits: Sequence[str] = ()) -> list[ActionInfo]:
     return found
 
 
+@forwarded
 def review(trial: str | None, number: int) -> Review:
     from sbx.attempts import results
     from sbx.workspace import review as flags
     from sbx.workspace import trees
     from sbx.workspace.work import Work
 
-    found = _find(trial)
+    found = record.find(trial)
     attempt = found.attempt(number)
     if attempt.result is None:
         return Review(
@@ -248,11 +244,12 @@ def review(trial: str | None, number: int) -> Review:
         )
 
 
+@forwarded
 def patch(trial: str | None, number: int, other: int | None = None, *, stat: bool = False) -> Iterator[bytes]:
     """Line by line: what an attempt changed, or with `other` what leads from its result to that one's."""
     from sbx.attempts import results
 
-    found = _find(trial)
+    found = record.find(trial)
     commits = [_with_result(found, each)[1].commit for each in (number, other) if each is not None]
     ends = [results.original(found), *commits][-2:]
     shape = "--stat=100" if stat else "--patch"
@@ -263,11 +260,12 @@ def patch(trial: str | None, number: int, other: int | None = None, *, stat: boo
         yield from iter(lambda: text.readline(1 << 20), b"")
 
 
+@forwarded
 def output(
     trial: str | None, number: int, of: Literal["agent", "check"], *, follow: bool = False
 ) -> Iterator[bytes]:
     """What it printed, escape sequences included. With `follow`, until the agent ends."""
-    found, read = _find(trial), 0
+    found, read = record.find(trial), 0
     while True:
         now = _info(found)
         is_over = not follow or now.state != "running" or now.attempts[found.attempt(number).number - 1].ended
@@ -280,6 +278,7 @@ def output(
         time.sleep(0.5)
 
 
+@routed("work.accept")
 def accept(
     trial: str | None,
     number: int,
@@ -292,7 +291,7 @@ def accept(
     from sbx.api.work import checked_id
     from sbx.attempts import accepting
 
-    found = _find(trial)
+    found = record.find(trial)
     attempt, result = _with_result(found, number)
     if expect is not None and not result.commit.startswith(checked_id(expect)):
         raise SbxError(
@@ -306,11 +305,12 @@ def accept(
     return accepting.place(found, attempt, branch)
 
 
+@routed("work.with_trial_secrets")
 def send(trial: str | None, digests: Sequence[str]) -> list[ActionInfo]:
     """Send those of the accepted attempt's actions, each at most once. Returns how all its actions stand."""
     from sbx.attempts import accepting
 
-    found = _find(trial)
+    found = record.find(trial)
     if found.accepted is None:
         raise SbxError("only an accepted attempt's actions are sent", "accept one first")
     attempt, chosen = found.attempt(found.accepted), set()
@@ -326,9 +326,10 @@ def send(trial: str | None, digests: Sequence[str]) -> list[ActionInfo]:
     return review(found.id, attempt.number).actions
 
 
+@forwarded
 def discard(trial: str | None) -> None:
     """End it, and delete its results. The attempts' sandboxes go to the trash. An accepted branch stays."""
-    _remove(_find(trial))
+    _remove(record.find(trial))
 
 
 def _remove(found: Trial) -> None:

@@ -1,10 +1,11 @@
 """Reading and checking audit trails. A trail outlives its sandbox."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
+from sbx.api.routing import forwarded, routed
 from sbx.audit import chain, effects, reader
 from sbx.audit.chain import Record, Trail
 from sbx.audit.effects import Effect
@@ -31,11 +32,13 @@ class TrailInfo(msgspec.Struct):
     removed: bool
 
 
+@forwarded
 def list_trails() -> list[TrailInfo]:
     present = {each.id for each in store.scan()[0]}
     return [TrailInfo(t.id, t.name, t.started, t.project, t.id not in present) for t in reader.trails()]
 
 
+@routed("calls.with_records")
 def find_trail(name: str | None) -> Trail:
     """That of the sandbox, or else of the last removed one that had this name, id or project."""
     if sandbox := store.lookup(name):
@@ -48,13 +51,15 @@ def find_trail(name: str | None) -> Trail:
     raise NotFoundError(f"{whose}, and no audit trail of one", "`sbx log --list` shows the trails")
 
 
+@forwarded
 def folder_of(trail: Trail) -> str:
     return str(chain.trails_dir() / trail.id)
 
 
+@forwarded
 def records(
     trail: Trail,
-    kinds: Iterable[str] = (),
+    kinds: Sequence[str] = (),
     *,
     since: float | None = None,
     last: int | None = None,
@@ -80,11 +85,13 @@ def records(
         yield record
 
 
+@forwarded
 def unfinished(trail: Trail) -> Iterator[Record]:
     """Requests that may have had an effect, and have no recorded outcome."""
     return effects.unfinished(reader.records(trail.id))
 
 
+@forwarded
 def verify(trail: Trail) -> VerifyResult:
     if not (chain.trails_dir() / trail.id).is_dir():
         raise NotFoundError(
@@ -93,6 +100,7 @@ def verify(trail: Trail) -> VerifyResult:
     return verify_chain(trail.id)
 
 
+@forwarded
 def mcp_calls(
     trail: Trail,
     server: str | None = None,
@@ -140,6 +148,7 @@ def _joined(stored: Iterable[Record], under_way: dict[int, Record], ends: bool) 
         yield from under_way.values()
 
 
+@forwarded
 def summary(trail: Trail, since: float | None = None) -> list[str]:
     """What the last run did, or else all that was done since that time, in sentences."""
     from sbx.provision import account

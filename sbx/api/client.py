@@ -13,7 +13,7 @@ from sbx import api, events
 from sbx.api.commands import OUTPUT_LIMIT, ExecResult, RunningCommand, Stdin
 from sbx.api.trial import Trial
 from sbx.errors import NotFoundError, SbxError, UsageError, explain
-from sbx.state import paths
+from sbx.state import paths, remotes
 from sbx.state.sandbox import Mode
 from sbx.text import one_line
 
@@ -74,15 +74,21 @@ class ExecOptions(TypedDict, total=False):
 
 
 class Client:
-    """`on_event` gets notices, warnings and progress, in the thread that does the work."""
+    """`on_event` gets notices, warnings and progress, in the thread that does the work.
 
-    def __init__(self, on_event: events.Handler | None = None) -> None:
+    `host` is an address or a context, as for `sbx --host`.
+    """
+
+    def __init__(self, on_event: events.Handler | None = None, *, host: str | None = None) -> None:
         self._on_event = on_event
+        # Settled now, so that `sbx context use` cannot send a program's later calls elsewhere.
+        self._host = (remotes.address_of(host) if host else remotes.current()) or remotes.LOCAL
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[None]:
         try:
-            with events.listening(self._on_event) if self._on_event else contextlib.nullcontext():
+            listening = events.listening(self._on_event) if self._on_event else contextlib.nullcontext()
+            with listening, remotes.using(self._host):
                 yield
         except OSError as error:
             raise explain(error) or error from error

@@ -9,6 +9,7 @@ import msgspec
 
 from sbx import events
 from sbx.api.programs import USER, guest_folder
+from sbx.api.routing import on_stub
 from sbx.audit.log import note
 from sbx.config.units import show_size
 from sbx.errors import NotFoundError
@@ -32,6 +33,7 @@ class Copied(msgspec.Struct):
         return f"{counted(self.files, 'file')}, {show_size(self.size)}"
 
 
+@on_stub
 def copy_in(
     name: str | None, source: str, target: str, *, user: str = USER, from_here: bool = False
 ) -> Copied:
@@ -50,6 +52,7 @@ def copy_in(
     return Copied(stats.files, stats.size)
 
 
+@on_stub
 def copy_out(
     name: str | None,
     source: str,

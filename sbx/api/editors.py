@@ -11,6 +11,7 @@ from typing import IO
 from sbx import events
 from sbx.agents import acp
 from sbx.api import programs
+from sbx.api.routing import on_stub
 from sbx.audit.log import note
 from sbx.errors import SbxError
 from sbx.provision.steps.agents import launch_for_editor
@@ -79,6 +80,7 @@ class _Relay:
             self._send(self._filter.from_agent(line))
 
 
+@on_stub
 def serve(name: str, agent: str, source: IO[bytes], sink: IO[bytes]) -> int:
     """Speak the protocol on these streams until either side ends. Returns the agent's exit status.
 

@@ -5,24 +5,23 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from sbx import events, process
+from sbx.api.routing import forwarded
 from sbx.errors import from_code
+from sbx.verify.check import CheckResult
 from sbx.verify.doctor import Diagnosis, diagnose
 
-if TYPE_CHECKING:
-    from sbx.verify.check import CheckResult
 
-
+@forwarded
 def doctor(*, quick: bool = False) -> list[Diagnosis]:
     """Unless it is `quick`, this also starts a temporary sandbox."""
     return diagnose(quick)
 
 
-def verify(checks: Sequence[str] = ()) -> "list[CheckResult]":
+@forwarded
+def verify(checks: Sequence[str] = ()) -> list[CheckResult]:
     """Try to cross the boundary, as root in a temporary sandbox. By default all checks run."""
-    from sbx.verify.check import CheckResult
     from sbx.verify.run import chosen
 
     total, results = len(chosen(checks)), []

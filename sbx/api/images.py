@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from sbx import events
+from sbx.api.routing import forwarded, local_only
 from sbx.config.reader import read_toml
 from sbx.config.settings import guest_arch
 from sbx.errors import AlreadyExistsError, SbxError, UsageError
@@ -39,10 +40,12 @@ class Imported(msgspec.Struct):
     digest: str
 
 
+@forwarded
 def names() -> list[str]:
     return [DEFAULT, *sorted(link.name for link in store.names_dir().glob("[!.]*"))]
 
 
+@forwarded
 def list_all() -> list[ImageInfo]:
     users, found = [(each.name, store.of(each).digest) for each in sandboxes()], []
     for name, image in ({DEFAULT: store.default_image()} | custom.named()).items():
@@ -54,11 +57,13 @@ def list_all() -> list[ImageInfo]:
     return found
 
 
+@forwarded
 def build_default() -> str:
     """Returns its digest. It is built only if it is missing."""
     return provisioned.ensure(DEFAULT).digest
 
 
+@forwarded
 def update() -> str:
     """Build the default image anew, with today's packages, for new sandboxes. Returns its digest."""
     return provisioned.update_default().digest
@@ -76,6 +81,7 @@ def check_name(image: str) -> None:
     custom.checked_custom_name(image)
 
 
+@forwarded
 def build(image: str, recipe: ImageRecipe) -> str:
     """Follow the recipe in a temporary guest with no workspace and no secret. Returns the image's digest."""
     from sbx.provision.image_build import build_image
@@ -84,6 +90,7 @@ def build(image: str, recipe: ImageRecipe) -> str:
     return build_image(image, recipe).digest
 
 
+@forwarded
 def remove(images: list[str]) -> None:
     """Sandboxes and images that were made from them keep working."""
     for image in images:
@@ -92,6 +99,7 @@ def remove(images: list[str]) -> None:
         custom.remove(image)
 
 
+@local_only("An image's file", "run it on that machine, or use `sbx image pull URL`")
 def export(image: str, path: Path, *, force: bool = False) -> str:
     """Write it to a file, or into a folder. Returns the file's digest."""
     from sbx.image import archive
@@ -108,6 +116,7 @@ def export(image: str, path: Path, *, force: bool = False) -> str:
     return archive.export(found, image, path)
 
 
+@local_only("An image's file", "run it on that machine, or use `sbx image pull URL`")
 def import_file(
     path: Path, image: str | None = None, *, digest: str | None = None, force: bool = False
 ) -> Imported:
@@ -123,6 +132,7 @@ def import_file(
         )
 
 
+@forwarded
 def pull(url: str, digest: str, image: str | None = None, *, force: bool = False) -> Imported:
     from sbx.image import archive
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from sbx import events
+from sbx.api.routing import forwarded, local_only, routed, waking
 from sbx.config.options import Options
 from sbx.config.units import Size
 from sbx.control import client, messages
@@ -70,6 +71,7 @@ def options_from(values: dict[str, Any]) -> Options:
         raise UsageError(error.message, error.hint) from None
 
 
+@routed("creating.ensure")
 def ensure(name: str | None, options: Options, *, with_agent: bool = True, for_editor: bool = False) -> Ready:
     """Create the sandbox, or add the options' grants to the one that exists, and start it."""
     from sbx.provision import reconcile
@@ -77,14 +79,19 @@ def ensure(name: str | None, options: Options, *, with_agent: bool = True, for_e
     return _ready(reconcile.ensure(name, _spec(options, default_agent=with_agent, for_editor=for_editor)))
 
 
-def create(name: str | None, options: Options, *, project: Path, use_defaults: bool = True) -> Ready:
+@routed("creating.create")
+def create(
+    name: str | None, options: Options, *, project: Path | None = None, use_defaults: bool = True
+) -> Ready:
     """Always a new sandbox. Without a name it is named after the project."""
     from sbx.provision import reconcile
 
+    project = project or store.project_root()
     spec = _spec(options, project=project, default_agent=True, use_defaults=use_defaults)
     return _ready(reconcile.create(spec, name or project.name, exact=name is not None))
 
 
+@routed("creating.temporary")
 @contextlib.contextmanager
 def temporary(
     name: str | None,
@@ -103,6 +110,7 @@ def temporary(
         yield _ready(change)
 
 
+@forwarded
 def keep(name: str) -> None:
     """Turn a temporary sandbox into an ordinary one."""
     from sbx.provision import ownership
@@ -110,6 +118,7 @@ def keep(name: str) -> None:
     ownership.keep(store.require(name))
 
 
+@forwarded
 def remove_if_temporary(sandbox_id: str) -> None:
     from sbx.provision import ownership
 
@@ -117,10 +126,12 @@ def remove_if_temporary(sandbox_id: str) -> None:
         ownership.remove_if_temporary(sandbox)
 
 
+@waking
 def start(name: str | None) -> None:
     power.start(store.require(name))
 
 
+@forwarded
 def stop(name: str | None, *, force: bool = False) -> None:
     """With `force`, cut the power without asking the guest."""
     sandbox = store.require(name)
@@ -129,18 +140,21 @@ def stop(name: str | None, *, force: bool = False) -> None:
     client.start_and_send(sandbox, messages.Stop())
 
 
+@waking
 def restart(name: str | None) -> None:
     sandbox = store.require(name)
     client.start_and_send(sandbox, messages.Stop())
     power.start(sandbox)
 
 
+@routed("calls.rename")
 def rename(name: str | None, new_name: str) -> None:
     from sbx.provision.reconcile import reconcile
 
     reconcile(store.require(name), Spec(name=checked_name(new_name), start=False))
 
 
+@local_only("Following a moved project", "move the project back to pull its work")
 def relocate(name: str) -> None:
     """Follow a project that was moved to the current folder. Unless it is a clone, it is stopped first."""
     from sbx.provision.reconcile import reconcile
@@ -148,6 +162,7 @@ def relocate(name: str) -> None:
     reconcile(store.require(name), Spec(project=store.project_root(), start=False))
 
 
+@forwarded
 def suspend(name: str | None) -> None:
     sandbox = store.require(name)
     if state_of(sandbox) == "stopped":
@@ -155,6 +170,7 @@ def suspend(name: str | None) -> None:
     client.start_and_send(sandbox, messages.Suspend())
 
 
+@waking
 def resume(name: str | None) -> None:
     sandbox = store.require(name)
     if state_of(sandbox) == "stopped":
@@ -162,6 +178,7 @@ def resume(name: str | None) -> None:
     power.start(sandbox)
 
 
+@waking
 def resize(
     name: str | None,
     *,
@@ -177,6 +194,7 @@ def resize(
     reconcile(store.require(name), spec)
 
 
+@routed("creating.upgrade")
 def upgrade(name: str | None, options: Options, *, rebuild: bool = False, confirmed: bool = False) -> None:
     """Move it to the newest build of its image, or to `options.image`, and its agents to today's versions.
 
@@ -188,6 +206,7 @@ def upgrade(name: str | None, options: Options, *, rebuild: bool = False, confir
     reconcile(store.require(name), _spec(options, upgrade=True, rebuild=rebuild, may_interrupt=confirmed))
 
 
+@routed("calls.fork")
 def fork(
     name: str | None,
     copies: list[str] | int,
@@ -212,12 +231,14 @@ def _removable(name: str | None) -> SandboxRecord:
     return store.require_reserved(name)
 
 
+@forwarded
 def identify(name: str | None) -> tuple[str, str]:
     """The id and the name of the sandbox that `remove` would take."""
     sandbox = _removable(name)
     return sandbox.id, sandbox.name
 
 
+@forwarded
 def unsaved_work(name: str | None) -> str | None:
     """What removing it would lose, in a few words. It may be started to find out."""
     from sbx.provision import removal
@@ -225,6 +246,7 @@ def unsaved_work(name: str | None) -> str | None:
     return removal.unsaved_work(_removable(name))
 
 
+@forwarded
 def has_own_files(name: str | None) -> bool:
     """Whether the workspace of a sandbox without a project holds anything, or cannot be checked."""
     from sbx.control.sessions import run_in_guest
@@ -240,6 +262,7 @@ def has_own_files(name: str | None) -> bool:
     return bool(found.status or found.stdout)
 
 
+@routed("calls.remove")
 def remove(name: str | None, *, force: bool = False, purge: bool = False) -> bool:
     """Raises UnsavedWorkError if it holds work, unless that is forced. Returns whether it is in the trash."""
     from sbx.provision import removal

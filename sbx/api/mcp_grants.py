@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sbx import events
+from sbx.api.routing import routed
 from sbx.audit.log import note
 from sbx.control import client
 from sbx.errors import NotFoundError, SbxError, UsageError
@@ -54,6 +55,7 @@ def _present(sandbox: SandboxRecord | None, server: str, config: ServerConfig) -
     return grant if grant and grant.server == config.id else None
 
 
+@routed("calls.on_own_stub")
 def propose(
     name: str | None,
     server: str,
@@ -93,6 +95,8 @@ def accept(proposal: GrantProposal) -> None:
 
     sandbox = store.require_reserved(proposal.sandbox_id)
     save_grant(sandbox, proposal.server, proposal.grant)
+    if sandbox.host:
+        client.warm_up(sandbox)
     client.reload(sandbox)
 
 
@@ -113,6 +117,7 @@ def _check_names(grant: McpGrant, offered: list[str], server: str, rules: Sequen
                 events.warn(f'{name} lists no argument "{rule.argument}", and is refused without it')
 
 
+@routed("calls.on_own_stub")
 def revoke(name: str | None, server: str, tools: Sequence[str] = ()) -> None:
     """End the grant, or only that of some tools. It holds for the next call, also on an open connection."""
     sandbox = store.require_reserved(name)
@@ -142,7 +147,7 @@ def _revoke(sandbox: SandboxRecord, server: str, present: McpGrant, tools: list[
 def revoke_everywhere(server: str) -> None:
     """Reaches every sandbox, even if one fails."""
     errors = []
-    for sandbox in store.scan()[0]:
+    for sandbox in store.grantees():
         try:
             if present := load_grants(sandbox).get(server):
                 _revoke(sandbox, server, present, [])
@@ -153,12 +158,13 @@ def revoke_everywhere(server: str) -> None:
         raise errors[0]
 
 
+@routed("calls.on_stub_if_any")
 def list_tools(name: str | None, server: str) -> ToolListing:
     """Starts the server for a moment."""
     from sbx.provision.steps.mcp import offer_of
 
     config = require_server(server)
-    sandbox = store.require_reserved(name) if name else store.lookup(None)
+    sandbox = store.require_reserved(name) if name else store.lookup(name)
     present = _present(sandbox, server, config)
     offer = offer_of(server, config, sandbox, present)
     tools = {
@@ -168,6 +174,7 @@ def list_tools(name: str | None, server: str) -> ToolListing:
     return ToolListing(tools, list(pins.differences(present, present, offer)) if present else [])
 
 
+@routed("calls.declassify")
 def declassify(name: str | None) -> list[str]:
     """Let it send data out without approval again. Returns the sensitive servers that it had read from."""
     from sbx.policy import sensitive

@@ -53,10 +53,10 @@ class ServerInfo(msgspec.Struct):
 
 def list_all() -> list[ServerInfo]:
     users: dict[str, list[str]] = {}
-    for sandbox in store.scan()[0]:
+    for sandbox in store.grantees():
         try:
             for grant in load_grants(sandbox).values():
-                users.setdefault(grant.server, []).append(sandbox.name)
+                users.setdefault(grant.server, []).append(sandbox.title)
         except SbxError as error:
             events.warn(error.message)
     writable, found = writable_folders(), []

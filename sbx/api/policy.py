@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sbx import events
+from sbx.api.routing import forwarded, local_only, routed
 from sbx.config.settings import load_settings
 from sbx.errors import NotFoundError, SbxError, UsageError
 from sbx.policy import operations, presets
@@ -60,6 +61,7 @@ class Suggestion(msgspec.Struct):
     rule: Rule
 
 
+@routed("calls.rules")
 def in_force(name: str | None, *, everywhere: bool = False) -> Policy:
     if not everywhere:
         return effective(store.existing_or_planned(name))
@@ -68,10 +70,12 @@ def in_force(name: str | None, *, everywhere: bool = False) -> Policy:
     return Policy(stored.rules, revision=stored.revision, presets=chosen).at(time.time())
 
 
+@routed("calls.rules")
 def stored_rules(name: str | None, *, everywhere: bool = False) -> list[Rule]:
     return rules.read(None if everywhere else store.existing_or_planned(name)).rules
 
 
+@routed("calls.rules")
 def add(
     name: str | None,
     targets: Sequence[str],
@@ -99,6 +103,7 @@ def add(
     return _add(None if everywhere else store.reserve(name), added)
 
 
+@forwarded
 def accept(name: str | None, suggested: Sequence[Suggestion]) -> AddedRules:
     return _add(store.reserve(name), [each.rule for each in suggested])
 
@@ -164,6 +169,7 @@ def _warn_if_overruled(sandbox: SandboxRecord, added: list[Rule]) -> None:
             events.warn(f"ask beats allow, so this is still held ({policy.command(f'policy rm {asking}')})")
 
 
+@routed("calls.rules")
 def remove(name: str | None, targets: Sequence[str], *, everywhere: bool = False) -> list[Rule]:
     """Each target is a rule's id, a host for all its rules, or the URL that made one. Removes all or none."""
     sandbox = None if everywhere else store.existing_or_planned(name)
@@ -207,14 +213,17 @@ def preset_names() -> list[str]:
     return list(presets.available())
 
 
+@routed("calls.rules")
 def list_presets(name: str | None, *, everywhere: bool = False) -> list[PresetInfo]:
-    own = rules.PolicyFile() if everywhere else rules.read(store.existing_or_planned(name))
-    active = rules.chosen_presets(rules.read(None), own)
+    sandbox = None if everywhere else store.existing_or_planned(name)
+    shared = rules.read_shared(sandbox) if sandbox else rules.read(None)
+    active = rules.chosen_presets(shared, rules.read(sandbox) if sandbox else rules.PolicyFile())
     return [
         PresetInfo(each, each in active, presets.read(each).description) for each in sorted(preset_names())
     ]
 
 
+@routed("calls.rules")
 def set_presets(name: str | None, wanted: list[str], *, everywhere: bool = False) -> list[str]:
     chosen = presets.checked(wanted)
     sandbox = None if everywhere else store.reserve(name)
@@ -228,6 +237,7 @@ def set_presets(name: str | None, wanted: list[str], *, everywhere: bool = False
     return chosen
 
 
+@forwarded
 def learn(name: str | None) -> dict[str, list[str]]:
     """Read the default hosts of the package clients in a sandbox's presets again. Returns them by client."""
     from sbx.provision import client_hosts
@@ -236,6 +246,7 @@ def learn(name: str | None) -> dict[str, list[str]]:
     return client_hosts.learn(presets.clients_of(in_force(name).presets), builder)
 
 
+@local_only("A proof", "run it on that machine")
 def prove(name: str | None, boundary: Path) -> list[Counterexample]:
     """Empty if all that the policy permits, now or once rules have expired, is permitted by that file too.
 
@@ -258,6 +269,7 @@ def prove(name: str | None, boundary: Path) -> list[Counterexample]:
     return sorted(found.values(), key=lambda each: (not each.writes, each.host))
 
 
+@forwarded
 def check(
     name: str | None,
     url: str,
@@ -328,6 +340,7 @@ def _request(method: str, url: str, refs: Sequence[str]) -> Request:
     return Request(host, port, method or "GET", target, tls, upgrade=scheme.startswith("ws"))
 
 
+@forwarded
 def suggest(name: str | None, *, since: float | None = None, only_denied: bool = False) -> list[Suggestion]:
     """The narrowest rules that cover the log. The guest chose these requests, so review them."""
     from sbx.api import audit

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from sbx.api.routing import forwarded, on_stub
 from sbx.errors import NotFoundError
 from sbx.provision.steps import ports as publishing
 from sbx.state import store
@@ -10,12 +11,14 @@ from sbx.state.ports import Port, parse_port, published
 __all__ = ["Port"]
 
 
+@on_stub
 def publish(name: str | None, ports: Sequence[str]) -> list[Port]:
     """All or none. A host port of 0 picks a free one."""
     wanted = list(map(parse_port, ports))
     return publishing.publish(store.reserve(name), *wanted)
 
 
+@forwarded
 def asked_for(name: str | None) -> list[int]:
     """The ports that its devcontainer forwards, and that are not published."""
     from sbx.provision.steps.container import unpublished_ports
@@ -23,6 +26,7 @@ def asked_for(name: str | None) -> list[int]:
     return unpublished_ports(store.require(name))
 
 
+@on_stub
 def unpublish(name: str | None, ports: Sequence[str]) -> None:
     """A lone number is a host port, or else a guest port. Open connections end."""
     sandbox = store.require_reserved(name)
@@ -44,6 +48,7 @@ def _named(text: str, present: list[Port]) -> list[Port]:
     return found
 
 
+@on_stub
 def list_all(name: str | None) -> dict[Port, str]:
     """Each with "listening", or with why it is not."""
     sandbox = store.require_reserved(name)

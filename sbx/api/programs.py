@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from sbx.api.routing import forwarded, on_stub, waking
 from sbx.channel.packets import REPLAY, STDERR, STDIN
 from sbx.control import client, messages
 from sbx.control.messages import Exit, SessionInfo
@@ -39,6 +40,7 @@ class Command(msgspec.Struct):
     vm: bool = False
 
 
+@forwarded
 def agent_command(name: str | None, agent: str, args: list[str], *, terminal: bool) -> Command:
     """The command that runs an agent which the sandbox is prepared for."""
     from sbx.provision.steps.agents import launch
@@ -47,17 +49,20 @@ def agent_command(name: str | None, agent: str, args: list[str], *, terminal: bo
     return Command(argv, env=env, label=agent)
 
 
+@on_stub
 def start(name: str | None, command: Command, size: Size = None) -> AttachedSession:
     sandbox = store.require(name)
     return AttachedSession(sandbox, _request(sandbox, command, size))
 
 
+@on_stub
 def start_detached(name: str | None, command: Command, size: Size) -> str:
     """Returns the program's id."""
     sandbox = store.require(name)
     return client.start_and_send(sandbox, _request(sandbox, command, size, detach=True)).id
 
 
+@on_stub
 def attach(name: str | None, program: str, size: Size = None) -> AttachedSession:
     return AttachedSession(store.require(name), messages.Attach(program, size))
 
@@ -94,11 +99,13 @@ def guest_folder(sandbox: SandboxRecord) -> str:
     return sandbox.guest_root + here.removeprefix(sandbox.project) if inside else sandbox.guest_root
 
 
+@waking
 def list_all(name: str | None) -> list[SessionInfo]:
     """Oldest first. A stopped sandbox has none, and stays stopped."""
     return power.programs(store.require(name))
 
 
+@waking
 def matching(name: str | None, wanted: str | None) -> list[SessionInfo]:
     """Those whose id starts with `wanted`, or that are that agent or command."""
     sandbox = store.require(name)
@@ -114,6 +121,7 @@ def matching(name: str | None, wanted: str | None) -> list[SessionInfo]:
     return found
 
 
+@waking
 def choose(name: str | None, wanted: str | None) -> SessionInfo:
     """The best match to attach to."""
     # Taking over another command's pipes would end that command.
@@ -125,6 +133,7 @@ def choose(name: str | None, wanted: str | None) -> SessionInfo:
     return max(free, key=lambda each: (not each.exit, each.terminal, not each.attached, each.started))
 
 
+@forwarded
 def kill(name: str | None, wanted: str | None, number: int | None = None, grace: float = 10) -> SessionInfo:
     """End the one running match, and all that it started. With a signal's `number`, only send that."""
     sandbox = store.require(name)
@@ -138,6 +147,7 @@ def kill(name: str | None, wanted: str | None, number: int | None = None, grace:
     return running[0]
 
 
+@forwarded
 def output(name: str | None, wanted: str | None, *, follow: bool = False) -> Iterator[bytes]:
     """The latest match's recent output, escape sequences included. Nobody who is attached is disturbed."""
     sandbox = store.require(name)

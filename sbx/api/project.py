@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from sbx.agents import profile
+from sbx.api.routing import routed
 from sbx.config.defaults import layered
 from sbx.config.options import Options
 from sbx.config.reader import BadValueError, located
@@ -89,6 +90,7 @@ def add_rules(added: Sequence[Rule]) -> Path:
     return path
 
 
+@routed("calls.on_stub_if_any")
 def awaiting_trust(name: str | None) -> bool:
     """Whether sbx.toml would give that sandbox, existing or not, more than it gets without `trust`."""
     root, sandbox = store.project_root(), store.lookup(name)
@@ -104,6 +106,7 @@ def awaiting_trust(name: str | None) -> bool:
     )
 
 
+@routed("calls.on_stub_if_any")
 def unused_devcontainer(name: str | None, options: Options, *, always_new: bool = False) -> str | None:
     """The project's devcontainer.json, if that sandbox is not made yet and nothing says whether to use it."""
     root, sandbox = store.project_root(), store.lookup(name)
@@ -171,5 +174,13 @@ def _update_sandboxes(root: Path, text: str) -> None:
             except SbxError as error:
                 message = f'sandbox "{sandbox.name}" does not follow the file yet: {error.message}'
                 errors.append(SbxError(message, f"{error.hint}; then `sbx trust` again"))
+    for stub in (each for each in store.stubs() if each.project == str(root)):
+        from sbx.remote.creating import follow_project_file
+
+        try:
+            follow_project_file(stub, text)
+        except SbxError as error:
+            message = f"sandbox {stub.title} does not follow the file yet: {error.message}"
+            errors.append(SbxError(message, f"{error.hint}; `sbx context rm` forgets a host that is gone"))
     if errors:
         raise errors[0]

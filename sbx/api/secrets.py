@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from sbx import events
+from sbx.api.routing import routed
 from sbx.audit.log import note
 from sbx.config.settings import load_settings
 from sbx.control import client
@@ -12,6 +13,7 @@ from sbx.errors import NotFoundError, SbxError, UsageError
 from sbx.secrets import backends, bindings, gateways, grants, store
 from sbx.secrets.services import known_services
 from sbx.secrets.store import MAX_VALUE, Secret
+from sbx.state import remotes
 from sbx.state import store as sandboxes
 from sbx.state.sandbox import SandboxRecord
 
@@ -48,18 +50,26 @@ def names(*, with_known_services: bool = False) -> list[str]:
 def list_all() -> list[SecretInfo]:
     known = store.stored()
     holders: dict[str, list[str]] = {}
-    for sandbox in sandboxes.scan()[0]:
+    for sandbox in sandboxes.grantees():
         try:
             for each in grants.granted(sandbox):
                 known.setdefault(each.secret.name, each.secret)
-                holders.setdefault(each.secret.name, []).append(sandbox.name)
+                holders.setdefault(each.secret.name, []).append(sandbox.title)
         except SbxError as error:
             events.warn(error.message)
     return [_info(known[name], holders.get(name, [])) for name in sorted(known)]
 
 
 def _info(secret: Secret, holders: list[str]) -> SecretInfo:
-    found_by = "command" if secret.command else "aws" if secret.aws_profile else "environment"
+    found_by = (
+        "client"
+        if isinstance(secret, store.LentSecret)
+        else "command"
+        if secret.command
+        else "aws"
+        if secret.aws_profile
+        else "environment"
+    )
     to = secret.binding
     where = (to.hosts, to.variables, to.headers, to.own_tokens)
     use = (secret.updated or None, sorted(holders), to.url, secret.aws_profile)
@@ -129,7 +139,7 @@ def put(
     _tell(holders, "changed", secret)
     if text is not None and len(text) < _SHORT_VALUE and not changed.binding.url:
         events.warn("a value this short is masked wherever it happens to occur in an answer from its hosts")
-    return _info(changed, [each.name for each in holders])
+    return _info(changed, [each.title for each in holders])
 
 
 def _draft(name: str, url: str | None = None, *, own_hosts: bool = False) -> Secret:
@@ -144,6 +154,8 @@ def _draft(name: str, url: str | None = None, *, own_hosts: bool = False) -> Sec
 def _tell(affected: list[SandboxRecord], event: str, secret: str) -> None:
     """The change takes effect everywhere, even if a sandbox hangs or its log cannot be written."""
     try:
+        for stub in (each for each in affected if each.host):
+            client.warm_up(stub)
         client.reload_all()  # not only the affected: any sandbox's MCP server may use it
     finally:
         for sandbox in affected:
@@ -158,6 +170,10 @@ def remove(secrets: Sequence[str]) -> None:
     for each in dict.fromkeys(secrets):
         holders = [sandbox for sandbox in grants.holders(each) if grants.revoke(sandbox, each)]
         try:
+            if remotes.load().secrets:
+                from sbx.remote import lending
+
+                lending.disallow(each)
             store.remove(each)
         finally:
             _tell(holders, "revoked", each)
@@ -201,6 +217,7 @@ def _gateway_in_environment(secret: str) -> str | None:
     return str(named[1]) if named else None
 
 
+@routed("calls.grant_secrets")
 def grant(name: str | None, secrets: Sequence[str]) -> None:
     """Commands that start from now on have the placeholders. A rule must still allow each request."""
     wanted = [grants.grantable(each)[0] for each in secrets]
@@ -232,6 +249,7 @@ def _point_out_closed_hosts(sandbox: SandboxRecord, secrets: list[Secret]) -> No
             events.notice(f"no rule allows {decisions[0].request} yet: {decisions[0].hint}")
 
 
+@routed("calls.revoke_secrets")
 def revoke(name: str | None, secrets: Sequence[str]) -> None:
     """Requests and WebSockets that use them are cut off."""
     sandbox = sandboxes.require_reserved(name)

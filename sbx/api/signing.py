@@ -1,5 +1,6 @@
 """Letting a sandbox have git commits and tags signed on the host."""
 
+from sbx.api.routing import local_only
 from sbx.control import client
 from sbx.errors import UsageError
 from sbx.provision.steps.signing import store_grant
@@ -10,6 +11,7 @@ from sbx.workspace import git
 from sbx.workspace.record import writable_folders
 
 
+@local_only("Signing in the sandbox", "`sbx pull --sign` signs its commits here")
 def grant(name: str | None, key: str | None = None) -> str:
     """Returns the public key. Without `key` it is the one in the user's own git settings."""
     sandbox = store.require(name)
@@ -29,6 +31,7 @@ def grant(name: str | None, key: str | None = None) -> str:
     return str(granted.public_key)
 
 
+@local_only("Signing in the sandbox", "`sbx pull --sign` signs its commits here")
 def revoke(name: str | None) -> None:
     sandbox = store.require(name)
     store_grant(sandbox, SigningGrant())

@@ -3,6 +3,7 @@
 import msgspec
 
 from sbx import events
+from sbx.api.routing import forwarded, waking
 from sbx.audit.effects import Effect, not_undone
 from sbx.control import client, messages
 from sbx.provision import cloning
@@ -24,11 +25,13 @@ class SnapshotInfo(msgspec.Struct):
     current: bool
 
 
+@forwarded
 def labels(name: str | None) -> list[str]:
     sandbox = store.lookup(name)
     return [each.label for each in snapshots.scan(sandbox)[0] if each.label] if sandbox else []
 
 
+@forwarded
 def list_all(name: str | None) -> list[SnapshotInfo]:
     sandbox = store.require(name)
     found, unreadable = snapshots.scan(sandbox)
@@ -44,6 +47,7 @@ def list_all(name: str | None) -> list[SnapshotInfo]:
     return [info(each, each.label) for each in found if each.label]
 
 
+@waking
 def take(name: str | None, label: str | None = None) -> SnapshotInfo:
     """The sandbox keeps running. Of a stopped one, only the disk is saved."""
     sandbox = store.require(name)
@@ -54,10 +58,12 @@ def take(name: str | None, label: str | None = None) -> SnapshotInfo:
     return next(each for each in list_all(sandbox.id) if each.id == made.id)
 
 
+@forwarded
 def remove(name: str | None, label: str) -> None:
     client.start_and_send(store.require(name), messages.RemoveSnapshot(label))
 
 
+@waking
 def restore(name: str | None, label: str) -> list[Effect]:
     """The present state is kept as a snapshot first. Returns what was sent out since."""
     sandbox = store.require(name)

@@ -3,25 +3,33 @@
 from pathlib import Path
 from typing import IO
 
+from sbx.api.routing import on_stub
 from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError
 from sbx.provision import cloning
 from sbx.state import store
+from sbx.state.sandbox import SandboxRecord, is_stub
 
 
+def _alias(sandbox: SandboxRecord) -> str:
+    """Names are unique only on one machine."""
+    return sandbox.id if sandbox.host else sandbox.name
+
+
+@on_stub
 def config_entries(name: str | None, *, everyone: bool = False) -> str:
     from sbx.ssh import config
 
-    return "\n".join(
-        config.entry(each.name) for each in (store.sandboxes() if everyone else [store.require(name)])
-    )
+    chosen = store.sandboxes() if everyone and not is_stub(name or "") else [store.require(name)]
+    return "\n".join(config.entry(_alias(each)) for each in chosen)
 
 
+@on_stub
 def command(name: str | None, words: list[str]) -> list[str]:
     """The ssh command line for it, whatever ~/.ssh/config says. `words` are ssh's options and command."""
     from sbx.ssh import config
 
-    name = store.require(name).name
+    name = _alias(store.require(name))
     options = [word for key, value in config.options(name).items() for word in ("-o", f"{key}={value}")]
     return ["ssh", "-F", "none", *options, f"{name}.sbx", *words]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from sbx.api.routing import forwarded
 from sbx.state import paths, store, trash, usage
 from sbx.vm.records import snapshots_dir
 from sbx.workspace import checkpoints
@@ -17,6 +18,7 @@ class Space(msgspec.Struct):
     size: int
 
 
+@forwarded
 def used() -> list[Space]:
     """A file that several share is counted once, in the first entry that has it."""
     data, cache = paths.data_dir(), paths.cache_dir()
@@ -38,6 +40,7 @@ def used() -> list[Space]:
     return [each for each in found if each.size or each.kind == "sandbox"]
 
 
+@forwarded
 def prune(older_than: float = 0, *, dry_run: bool = False, purge: bool = False) -> list[Space]:
     """Remove what nothing needs and nothing has used for that many seconds, and return it.
 

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from sbx.api.routing import forwarded
 from sbx.config.settings import load_settings
 from sbx.state import trash, usage
 
@@ -16,6 +17,7 @@ class TrashedInfo(msgspec.Struct):
     size: int
 
 
+@forwarded
 def list_all() -> list[TrashedInfo]:
     """The newest first."""
     keep = load_settings().trash.keep
@@ -27,6 +29,7 @@ def list_all() -> list[TrashedInfo]:
     ]
 
 
+@forwarded
 def restore(name: str | None) -> str:
     """Bring back the last one of that name or project, without its grants. Returns its name."""
     from sbx.provision import trash as removed
@@ -34,6 +37,7 @@ def restore(name: str | None) -> str:
     return removed.restore(name).name
 
 
+@forwarded
 def purge(name: str) -> None:
     """Delete those of that name or id."""
     from sbx.provision import trash as removed

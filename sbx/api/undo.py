@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from sbx import events
+from sbx.api.routing import local_only
 from sbx.audit.log import note
 from sbx.errors import ConflictError, NotFoundError, SbxError, UsageError
 from sbx.provision import checkpointing
@@ -47,6 +48,7 @@ class Changes(msgspec.Struct):
     kept_as: int | None = None
 
 
+@local_only("Undoing a run", "a sandbox there has a clone, and never changes your files")
 def project_of(name: str | None) -> str:
     """The run may have deleted the `.git` that marked the project's top."""
     if name is not None:
@@ -59,6 +61,7 @@ def project_of(name: str | None) -> str:
     return str(next((each for each in upwards if is_plain and Store(str(each)).numbers()), root))
 
 
+@local_only("Undoing a run", "a sandbox there has a clone, and never changes your files")
 def list_all(name: str | None) -> list[CheckpointInfo]:
     """The newest first."""
     return [
@@ -113,6 +116,7 @@ def _described(store: Store, number: int, found: restoring.Differences) -> Chang
     return changes
 
 
+@local_only("Undoing a run", "a sandbox there has a clone, and never changes your files")
 @contextlib.contextmanager
 def changes(
     name: str | None, number: int | None = None, paths: Sequence[str] = ()
@@ -130,6 +134,7 @@ def changes(
             store.drop_unused()
 
 
+@local_only("Undoing a run", "a sandbox there has a clone, and never changes your files")
 def undo(name: str | None, number: int | None = None, paths: Sequence[str] = ()) -> Changes:
     """Returns what was undone. The present state becomes a checkpoint first, so this loses nothing.
 

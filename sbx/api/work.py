@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from sbx import events
+from sbx.api.routing import routed
 from sbx.audit.log import note
 from sbx.config.settings import load_settings
 from sbx.errors import ConflictError, UsageError
@@ -93,11 +94,13 @@ class Synced(msgspec.Struct):
 PatchReader = Callable[[RepositoryChanges, bool], Iterator[bytes]]
 
 
+@routed("work.review")
 def diff(name: str | None, base: str | None = None, paths: Sequence[str] = ()) -> Diff:
     with diff_with_patches(name, base, paths) as (found, _):
         return found
 
 
+@routed("work.review")
 @contextlib.contextmanager
 def diff_with_patches(
     name: str | None, base: str | None = None, paths: Sequence[str] = ()
@@ -133,6 +136,7 @@ def diff_with_patches(
         _warn(sandbox, works)
 
 
+@routed("work.review")
 def from_here(name: str | None, paths: Sequence[str]) -> list[str]:
     return within(store.require(name).project, paths)
 
@@ -211,6 +215,7 @@ def _warn(sandbox: SandboxRecord, works: Sequence[Work]) -> None:
         )
 
 
+@routed("work.exchange")
 def pull(
     name: str | None,
     *,
@@ -292,6 +297,7 @@ def _insist_on(expect: str, works: Sequence[Work], sandbox: SandboxRecord) -> No
         each.others = {}
 
 
+@routed("work.exchange")
 def sync(name: str | None, *, merge: bool = True) -> list[Synced]:
     """Send the host's new commits into a clone.
 

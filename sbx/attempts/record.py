@@ -9,7 +9,7 @@ import msgspec
 
 from sbx import events
 from sbx.errors import NotFoundError, SbxError
-from sbx.state import files, paths
+from sbx.state import files, paths, store
 from sbx.workspace.record import Repository
 
 State = Literal["queued", "running", "checking", "finished"]
@@ -136,3 +136,15 @@ def editing(trial_id: str) -> Iterator[Trial]:
         trial = by_id(trial_id)
         yield trial
         trial.store()
+
+
+def find(trial: str | None) -> Trial:
+    """By default, this project's latest."""
+    if trial is not None:
+        if not trial.isalnum():
+            raise NotFoundError(f"there is no trial {trial!r}", "`sbx try ls --all` lists them")
+        return by_id(trial.lower())
+    project = str(store.project_root())
+    if own := [each for each in everyone() if each.project == project]:
+        return own[-1]
+    raise NotFoundError("this project has no trial", "start one with `sbx try TASK`")

@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import msgspec
+
 from sbx.agents import profile
 from sbx.attempts import forks, record, results
 from sbx.attempts.record import Attempt, Trial, Verdict
@@ -27,6 +29,7 @@ from sbx.process import Process
 from sbx.provision import account, power, removal
 from sbx.provision.guest_commands import scripts_in
 from sbx.provision.steps.agents import launch
+from sbx.secrets import loans
 from sbx.state import files, paths, store
 from sbx.state.guest_hooks import RUN_COMMAND
 from sbx.state.sandbox import SandboxRecord
@@ -50,9 +53,10 @@ def start(trial: Trial) -> None:
         return
     with (trial.folder / "runner.log").open("ab") as errors:
         argv = [sys.executable, "-P", "-m", "sbx.attempts", trial.id]
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": errors, "stderr": errors}
+        streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": errors, "stderr": errors}
         child = subprocess.Popen(argv, cwd=paths.empty_dir(), start_new_session=True, **streams)
-    threading.Thread(target=child.wait, daemon=True).start()
+    lent = msgspec.json.encode(dict(loans.held()))
+    threading.Thread(target=child.communicate, args=[lent], daemon=True).start()
     while child.poll() is None and not files.is_locked(trial.runner_lock):
         time.sleep(0.02)
 

@@ -75,7 +75,7 @@ class AuditLog:
             handles = [os.dup(self._file), os.dup(self._lock)] if unsynced else []
         for handle in handles:
             with contextlib.suppress(OSError):
-                os.fdatasync(handle)
+                getattr(os, "fdatasync", os.fsync)(handle)
             os.close(handle)
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from sbx.audit import chain, condense
 from sbx.audit.chain import Record, Trail
 from sbx.errors import SbxError
+from sbx.state.sandbox import is_stub
 
 Filter = Callable[[Record], bool]
 
@@ -17,7 +18,8 @@ Filter = Callable[[Record], bool]
 def trails() -> list[Trail]:
     """The newest first, those of removed sandboxes included."""
     found = []
-    for path in chain.trails_dir().glob("*/trail.json"):
+    # A stub's records are copied into its sandbox's trail.
+    for path in (each for each in chain.trails_dir().glob("*/trail.json") if not is_stub(each.parent.name)):
         with contextlib.suppress(SbxError, FileNotFoundError):
             found.append(Trail.load(path))
     return sorted(found, key=lambda each: -each.started)

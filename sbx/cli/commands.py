@@ -45,6 +45,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "profile": ("profile",),
         "project": ("init", "trust"),
         "config": ("config",),
+        "context": ("context", "serve"),
         "hook": ("hook",),
         "manual": ("completion", "man"),
         "host": ("doctor", "verify"),
@@ -72,6 +73,12 @@ def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
+    host: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST", help="Act on another machine: a context, ssh://HOST or k8s://CONTEXT/NS."
+        ),
+    ] = None,
 ) -> None:
     """Run a coding agent with full permissions in a per-project microVM."""
 

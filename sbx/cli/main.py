@@ -12,6 +12,7 @@ from sbx.cli import output
 
 # These pass on a program's status, so sbx's own failures need a number that programs rarely use.
 _PASS_STATUS = ("run", "exec", "attach", "shell")
+_BEFORE_COMMAND = {"-n": "SBX_NAME", "--name": "SBX_NAME", "--host": "SBX_HOST"}
 
 
 class _Signalled(KeyboardInterrupt):
@@ -63,14 +64,13 @@ def dispatch(args: list[str]) -> int:
 
 
 def _command_words(args: list[str]) -> list[str]:
-    """The arguments from the command's name on. A sandbox that is named before it becomes SBX_NAME."""
-    if len(args) > 2 and args[0] in ("-n", "--name"):
-        os.environ["SBX_NAME"] = args[1]
-        return args[2:]
-    if len(args) > 1 and args[0].startswith("--name="):
-        os.environ["SBX_NAME"] = args[0].removeprefix("--name=")
-        return args[1:]
-    return args
+    """The arguments from the command's name on. A sandbox or host named before it becomes a variable."""
+    flag, equals, value = args[0].partition("=") if args else ("", "", "")
+    rest = args[1:] if equals else args[2:]
+    if flag not in _BEFORE_COMMAND or not rest:
+        return args
+    os.environ[_BEFORE_COMMAND[flag]] = value if equals else args[1]
+    return _command_words(rest)
 
 
 def _perform(args: list[str]) -> object:
@@ -80,6 +80,8 @@ def _perform(args: list[str]) -> object:
             return _execute(os.environ.get("SBX_NAME") or None, [program, *rest])
         case ["exec", "-n" | "--name", name, "--", program, *rest]:
             return _execute(name, [program, *rest])
+        case ["serve", "--stdio"]:
+            api.contexts.serve()
         case ["__complete"] | ["__complete", "-n" | "--name", _]:
             return print(*api.sandboxes.names(), sep="\n")
     from sbx.cli import commands

@@ -28,6 +28,7 @@ class Settings(Defaults, kw_only=True, forbid_unknown_fields=True):
     debian: tables.DebianSettings = field(default_factory=tables.DebianSettings)
     files: tables.FileSettings = field(default_factory=tables.FileSettings)
     hooks: tables.HookSettings = field(default_factory=tables.HookSettings)
+    kubernetes: tables.KubernetesSettings = field(default_factory=tables.KubernetesSettings)
     limits: tables.LimitSettings = field(default_factory=tables.LimitSettings)
     mcp: tables.McpSettings = field(default_factory=tables.McpSettings)  # type: ignore[assignment]
     network: tables.NetworkSettings = field(default_factory=tables.NetworkSettings)

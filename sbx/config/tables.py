@@ -93,6 +93,21 @@ class HookSettings(Section):
             require(getattr(self, key) > 0, key, f"hooks.{key} must be more than zero", 'write it like "30s"')
 
 
+class KubernetesSettings(Section):
+    # The container image that images/Containerfile makes.
+    image: str | None = None
+    # Unset: the cluster's default.
+    storage_class: str | None = None
+    # The resource by which a device plugin offers /dev/kvm. Empty: none, so guests are emulated.
+    kvm_resource: str = "devices.kubevirt.io/kvm"
+    start_timeout: Duration = Duration(600)
+    # How long a temporary sandbox outlives the program that made it.
+    lease: Duration = Duration(3600)
+
+    def __post_init__(self) -> None:
+        require(self.lease >= 10, "lease", "kubernetes.lease must be at least 10s", 'write it like "1h"')
+
+
 class LimitSettings(Section):
     boot_timeout: Duration = Duration(300)
     # Zero turns it off.

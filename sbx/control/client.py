@@ -73,7 +73,7 @@ class Connection:
     def send(self, kind: int, payload: bytes = b"") -> None:
         # The next `receive` reports a failure, with the supervisor's own error if it sent one.
         with contextlib.suppress(OSError):
-            self.socket.sendall(packets.encode(kind, payload), socket.MSG_NOSIGNAL)
+            self.socket.sendall(packets.encode(kind, payload), getattr(socket, "MSG_NOSIGNAL", 0))
 
     def receive(self) -> tuple[int, bytes]:
         """The next packet. An error is raised, and a notice is also reported as an event."""
@@ -131,7 +131,7 @@ def reload(sandbox: SandboxRecord) -> None:
 def reload_all() -> None:
     """Reload every sandbox, even if one fails."""
     errors = []
-    for sandbox in store.sandboxes():
+    for sandbox in store.sandboxes() + store.stubs():
         try:
             reload(sandbox)
         except SbxError as error:
@@ -201,8 +201,9 @@ def _spawn(sandbox: SandboxRecord) -> bool:
             socket_path(sandbox).chmod(0o600)
             listener.listen(socket.SOMAXCONN)
             handles = (lock, listener.fileno())
+            program = "sbx.remote.link" if sandbox.host else "sbx.supervisor"
             supervisor = subprocess.Popen(
-                [sys.executable, "-P", "-m", "sbx.supervisor", sandbox.id, *map(str, handles)],
+                [sys.executable, "-P", "-m", program, sandbox.id, *map(str, handles)],
                 cwd=paths.empty_dir(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -271,6 +271,46 @@ class CheckWorkspace(ControlRequest[None]):
     at_rest: bool = False
 
 
+# These come from the client that a sandbox on this machine belongs to.
+
+
+class KeepSession(ControlRequest[None]):
+    """Let a program run on without its client, whose connection is lost."""
+
+    op = "keep"
+    id: str
+
+
+class Dial(ControlRequest[None]):
+    """After the reply, the connection carries one to this port in the guest."""
+
+    op = "dial"
+    port: int
+
+
+class AcceptMcp(ControlRequest[list[str]]):
+    """Wait for the guest's next connection to the MCP gateway, which this one then carries.
+
+    The reply is the sensitive servers that the sandbox has read from.
+    """
+
+    op = "mcp.accept"
+
+
+class MarkSensitive(ControlRequest[None]):
+    op = "mcp.mark"
+    server: str
+
+
+class AskApproval(ControlRequest[tuple[str | None, bool]]):
+    """The reply is why a tool call is refused, if it is, and whether the answer was "always"."""
+
+    op = "mcp.ask"
+    summary: str
+    action: dict[str, Any]
+    may_be_always: bool
+
+
 REQUESTS = {kind.op: kind for kind in ControlRequest.__subclasses__()}
 
 

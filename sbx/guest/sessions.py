@@ -88,6 +88,11 @@ def _find(ident: str) -> Program:
     return _sessions[ident]
 
 
+@operation("keep")
+async def keep(id: str) -> None:
+    _find(id).persistent = True
+
+
 async def _redraw(session: Program, rows: int, columns: int) -> None:
     """Programs repaint when their size changes, and many ignore a signal that changes nothing."""
     session.resize(rows, columns - 1)

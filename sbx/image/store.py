@@ -194,6 +194,14 @@ def ensure_default(
     return image
 
 
+def adopt_default(image: Image) -> None:
+    """Take one that this version of sbx has built elsewhere."""
+    if not Image(folder := cached_dir() / image.digest).is_complete:
+        with installing(folder) as target:
+            image.link_into(target)
+    files.write_atomic(_latest_build(), image.digest.encode())
+
+
 def pin_lock() -> contextlib.AbstractContextManager[None]:
     return files.locked(pinned_dir() / "pin.lock")
 

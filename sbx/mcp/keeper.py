@@ -3,7 +3,8 @@
 Usage: keeper.py LIFELINE COMMAND...
 
 LIFELINE is a pipe that closes when the supervisor ends, even by SIGKILL. This process is a subreaper, so it
-also finds children that daemonised. It imports only the standard library.
+on Linux also finds children that daemonised. Elsewhere it ends its process group.
+It imports only the standard library.
 """
 
 import ctypes
@@ -44,6 +45,9 @@ def _reap(server: int) -> int | None:
 
 
 def _end_all(server: int) -> None:
+    if sys.platform != "linux":
+        os.killpg(0, signal.SIGTERM)
+        return
     deadline, asked = time.monotonic() + _TERM_TIMEOUT, set()
     while children := _children():
         late = time.monotonic() > deadline
@@ -60,9 +64,11 @@ def _end_all(server: int) -> None:
 
 
 def main(lifeline: int, command: list[str]) -> int:
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.set_inheritable(lifeline, False)
-    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, lambda *_: None)

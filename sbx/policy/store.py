@@ -12,7 +12,7 @@ from sbx.policy import clients, presets, sensitive
 from sbx.policy.engine import Policy
 from sbx.policy.registries import Registries, registries_path
 from sbx.policy.rules import Rule, check_stored
-from sbx.state import paths
+from sbx.state import origin, paths
 from sbx.state.files import Document, locked
 from sbx.state.sandbox import SandboxRecord
 
@@ -34,15 +34,32 @@ def path_of(sandbox: SandboxRecord | None) -> Path:
 
 def read(sandbox: SandboxRecord | None) -> PolicyFile:
     """None is the global file."""
-    stored = PolicyFile.load_or_new(path_of(sandbox))
+    return _read(path_of(sandbox), is_global=sandbox is None)
+
+
+def _of_client(sandbox: SandboxRecord) -> list[Path]:
+    """The copy of the global file of the client that made it."""
+    return [folder / "policy.json"] if (folder := origin.client_folder(sandbox.project)) else []
+
+
+def read_shared(sandbox: SandboxRecord) -> PolicyFile:
+    """The global rules that hold for it: this machine's, and its client's."""
+    shared = read(None)
+    for theirs in (_read(path, is_global=True) for path in _of_client(sandbox)):
+        shared.rules += theirs.rules
+        shared.revision += theirs.revision
+        shared.presets = shared.presets if theirs.presets is None else theirs.presets
+    return shared
+
+
+def _read(path: Path, is_global: bool) -> PolicyFile:
+    stored = PolicyFile.load_or_new(path)
     try:
         for rule in stored.rules:
             check_stored(rule)
     except SbxError as error:
-        raise SbxError(
-            f"{path_of(sandbox)} is damaged: {error.message}", "repair it, or move it away"
-        ) from None
-    if sandbox is None:
+        raise SbxError(f"{path} is damaged: {error.message}", "repair it, or move it away") from None
+    if is_global:
         stored.rules = [msgspec.structs.replace(rule, source="global") for rule in stored.rules]
     return stored
 
@@ -83,7 +100,7 @@ def stamp(sandbox: SandboxRecord) -> list[tuple[int, int, int] | None]:
 
     own_presets = sorted(presets.own_folder().glob("*.toml"))
     files = (path_of(None), path_of(sandbox), sensitive.path_of(sandbox), clients.path(), *own_presets)
-    return list(map(of, files))
+    return list(map(of, (*files, *_of_client(sandbox))))
 
 
 def load(sandbox: SandboxRecord, registries: Registries | None = None) -> Policy:
@@ -95,7 +112,7 @@ def load(sandbox: SandboxRecord, registries: Registries | None = None) -> Policy
 
 
 def _load(sandbox: SandboxRecord, registries: Registries | None) -> Policy:
-    shared, own = read(None), read(sandbox)
+    shared, own = read_shared(sandbox), read(sandbox)
     chosen = chosen_presets(shared, own)
     registries = registries or Registries.load_or_new(registries_path(sandbox))
     rules, now = [*own.rules, *shared.rules, *presets.rules_of(chosen, registries)], time.time()

@@ -6,7 +6,7 @@ from sbx.text import some
 
 
 def is_unfinished(sandbox: SandboxRecord) -> bool:
-    if sandbox.workspace != "clone":
+    if sandbox.workspace != "clone" or sandbox.host:  # that host finishes it
         return False
     from sbx.workspace.record import Workspace
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from sbx.audit.log import note
 from sbx.errors import SbxError
 from sbx.policy.names import HOST_LOOPBACK
-from sbx.secrets import gateways, store
+from sbx.secrets import gateways, loans, store
 from sbx.secrets.gateways import Gateway
 from sbx.secrets.services import known_services
-from sbx.secrets.store import Secret
+from sbx.secrets.store import LentSecret, Secret
 from sbx.state import store as sandboxes
 from sbx.state.files import Document
 from sbx.state.sandbox import SandboxRecord
@@ -27,6 +27,8 @@ class _GrantsFile(Document):
     placeholders: dict[str, str] = {}
     # For a value from the environment: the gateway that the same environment named.
     gateways: dict[str, str] = {}
+    # Those that a client lends. They are none of this machine's secrets, whatever their names.
+    lent: dict[str, loans.Terms] = {}
 
 
 class SecretGrant(NamedTuple):
@@ -43,11 +45,23 @@ def granted(sandbox: SandboxRecord) -> list[SecretGrant]:
     grants = _GrantsFile.load_or_new(_path(sandbox))
     found = []
     for name, from_env in grants.granted.items():
-        if secret := store.find(name):
+        terms = grants.lent.get(name)
+        with loans.holding({}):
+            secret = LentSecret.under(name, terms) if terms else store.find(name)
+        if secret:
             if name in grants.gateways and not secret.is_stored:
                 secret.binding = gateways.bound_to(secret.binding, Gateway.at(grants.gateways[name]))
             found.append(SecretGrant(secret, grants.placeholders[name], from_env))
     return found
+
+
+def lent(sandbox: SandboxRecord) -> list[str]:
+    return [each.secret.name for each in granted(sandbox) if isinstance(each.secret, LentSecret)]
+
+
+def revoked(sandbox: SandboxRecord) -> list[str]:
+    grants = _GrantsFile.load_or_new(_path(sandbox))
+    return sorted(grants.placeholders.keys() - grants.granted.keys())
 
 
 def variable_with_value(secret: Secret) -> str | None:
@@ -64,6 +78,8 @@ def _local_gateway_variable(secret: Secret) -> str | None:
 
 def value_in_environment(secret: Secret, variable: str | None) -> str | None:
     """None also if this environment's key is for another gateway than the secret's, or for none."""
+    if isinstance(secret, LentSecret):
+        return loans.held()[secret.name].value if secret.name in loans.held() else None
     named = gateways.in_environment(secret.name)
     value = os.environ.get(variable or "", "").strip()
     if not value or secret.binding.url != (named and str(named[1])):
@@ -76,7 +92,7 @@ def value_in_environment(secret: Secret, variable: str | None) -> str | None:
 def is_available(name: str) -> bool:
     """Whether the secret is stored, or is a known service's and in this process's environment."""
     secret = store.find(name)
-    return bool(
+    return name in loans.held() or bool(
         secret and (secret.is_stored or variable_with_value(secret) or _local_gateway_variable(secret))
     )
 
@@ -86,6 +102,8 @@ def grantable(name: str, *, use_environment: bool = False) -> tuple[Secret, str 
     secret, from_env = store.find(name), None
     if secret is None:
         raise store.missing(name)
+    if isinstance(secret, LentSecret):
+        return secret, None
     if use_environment and not secret.is_stored:
         from_env = variable_with_value(secret) or _local_gateway_variable(secret)
         if named := gateways.in_environment(name):
@@ -121,6 +139,8 @@ def grant(
         url = secret.binding.url if from_env else None
         _add(sandbox, grants, name, from_env, url, **({"agent": agent} if agent else {}))
         grants.placeholders.setdefault(name, secret.binding.new_placeholder())
+        grants.lent.pop(name, None)
+        grants.lent |= {name: loans.held()[name].terms} if name in loans.held() else {}
 
 
 def _add(
@@ -160,9 +180,10 @@ def revoke_all(sandbox: SandboxRecord) -> list[str]:
 def holders(name: str) -> list[SandboxRecord]:
     """The sandboxes that have it, whether or not they are created yet."""
     found = []
-    for sandbox in sandboxes.scan()[0]:
+    for sandbox in sandboxes.grantees():
         with contextlib.suppress(SbxError):  # while its grants cannot be read, it has none
-            if name in _GrantsFile.load_or_new(_path(sandbox)).granted:
+            grants = _GrantsFile.load_or_new(_path(sandbox))
+            if name in grants.granted and name not in grants.lent:
                 found.append(sandbox)
     return found
 
@@ -182,5 +203,6 @@ def pass_on(parent: SandboxRecord, child: SandboxRecord, *, with_grants: bool) -
     theirs = _GrantsFile.load_or_new(_path(parent))
     with _GrantsFile.edit(_path(child)) as ours:
         ours.placeholders |= theirs.placeholders
+        ours.lent |= theirs.lent
         for name, from_env in theirs.granted.items() if with_grants else ():
             _add(child, ours, name, from_env, theirs.gateways.get(name), parent=parent.name)

@@ -14,6 +14,7 @@ import msgspec
 
 from sbx import process
 from sbx.errors import NotFoundError, SbxError, UsageError
+from sbx.secrets import loans
 from sbx.secrets.backends import Kind, backend
 from sbx.secrets.services import Binding, known_services
 from sbx.state import paths
@@ -47,6 +48,12 @@ class Secret(msgspec.Struct, kw_only=True):
         return self.command is not None or self.aws_profile is not None
 
 
+class LentSecret(Secret):
+    @classmethod
+    def under(cls, name: str, terms: loans.Terms) -> "LentSecret":
+        return cls(name=name, binding=terms.binding, updated=terms.updated)
+
+
 class _Catalogue(Document):
     secrets: dict[str, Secret] = {}
 
@@ -61,6 +68,8 @@ def stored() -> dict[str, Secret]:
 
 def find(name: str) -> Secret | None:
     """The stored secret, or else a known service that has no value yet."""
+    if loan := loans.held().get(name):
+        return LentSecret.under(name, loan.terms)
     if secret := stored().get(name):
         return secret
     service = known_services().get(name)

@@ -14,9 +14,11 @@ from sbx.secrets.gateways import Gateway
 from sbx.secrets.grants import SecretGrant, value_in_environment
 from sbx.secrets.scrub import Scrubber
 from sbx.secrets.services import Binding
-from sbx.secrets.store import Secret
+from sbx.secrets.store import LentSecret, Secret
 
 _FETCH_TIMEOUT = 40
+# How long a request waits for a client to lend a value again, as after a resume.
+_LOAN_TIMEOUT = 15
 # Per secret. A command may give a new value every few minutes, and each one slows the scrubber.
 _VALUES_KEPT = 16
 
@@ -57,7 +59,8 @@ class Vault:
         if self.cached(name) in (None, self._offered[name]):
             return False
         del self._cached[name]
-        return True
+        # A client renews values that expire. If the user sets a new one, the grant changes.
+        return not isinstance(grant.secret, LentSecret)
 
     def at(self, host: str, port: int) -> list[SecretGrant]:
         return [each for each in self.grants.values() if each.secret.binding.covers(host, port)]
@@ -96,6 +99,8 @@ class Vault:
                 value = await asyncio.wait_for(asyncio.to_thread(store.read, secret), _FETCH_TIMEOUT)
             except TimeoutError:
                 raise SbxError("the keyring does not answer", "unlock or restart it") from None
+        elif isinstance(secret, LentSecret):
+            value = await self._from_client(secret.name)
         else:
             value = self._from_environment(grant)
         if secret.binding.signs:
@@ -122,6 +127,17 @@ class Vault:
         earlier = [each for each in self._recent.get(secret.name, ()) if each not in parts]
         self._recent[secret.name] = [*earlier, *parts][-_VALUES_KEPT:]
         self.scrubber.keep_only(each for values in self._recent.values() for each in values)
+
+    async def _from_client(self, name: str) -> str:
+        deadline = time.monotonic() + _LOAN_TIMEOUT
+        while name not in self._offered:
+            if time.monotonic() > deadline:
+                raise SbxError(
+                    f'secret "{name}" is kept on another machine, which is not connected',
+                    "run `sbx start` there",
+                )
+            await asyncio.sleep(0.1)
+        return self._offered[name]
 
     def _from_environment(self, grant: SecretGrant) -> str:
         name = grant.secret.name

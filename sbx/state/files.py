@@ -57,12 +57,12 @@ def scratch_folder(parent: Path) -> Iterator[str]:
 
 
 def _remove(path: Path) -> None:
-    try:
-        path.unlink(missing_ok=True)
-    except IsADirectoryError:
+    if os.path.isdir(path) and not path.is_symlink():
         import shutil
 
         shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def write_atomic(path: Path, data: bytes, mode: int = 0o600) -> None:

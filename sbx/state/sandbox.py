@@ -25,6 +25,15 @@ def checked_name(name: str, kind: str = "sandbox") -> str:
     return name
 
 
+def is_stub(sandbox_id: str) -> bool:
+    """A stub's id is its sandbox's, a plus, and a digest of the host's address. No name can look so."""
+    return bool(re.fullmatch(r"[0-9a-f]{12}\+[0-9a-f]{6}", sandbox_id))
+
+
+def folder_of(sandbox_id: str) -> Path:
+    return paths.data_dir() / ("remote" if is_stub(sandbox_id) else "sandboxes") / sandbox_id
+
+
 class Mount(msgspec.Struct, frozen=True):
     host: str
     guest: str
@@ -65,10 +74,17 @@ class SandboxRecord(Document, kw_only=True):
     max_lifetime: float | None = None
     # Where the project was before it was moved. The guest keeps that path, since its files refer to it.
     guest_path: str | None = None
+    # Set in a stub: the record of a sandbox at this address, which holds what this machine grants it.
+    host: str | None = None
 
     @property
     def folder(self) -> Path:
-        return paths.data_dir() / "sandboxes" / self.id
+        return folder_of(self.id)
+
+    @property
+    def title(self) -> str:
+        """For a list that may hold sandboxes of several machines."""
+        return f"{self.name} ({self.host})" if self.host else self.name
 
     @property
     def run_dir(self) -> Path:

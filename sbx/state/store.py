@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sbx.errors import AlreadyExistsError, NotFoundError, SbxError
-from sbx.state import paths
+from sbx.state import origin, paths
 from sbx.state.files import is_locked, locked
-from sbx.state.sandbox import SandboxRecord, checked_name
+from sbx.state.sandbox import SandboxRecord, checked_name, folder_of, is_stub
 
 
 def catalogue_lock() -> contextlib.AbstractContextManager[None]:
@@ -42,7 +42,21 @@ def sandboxes() -> list[SandboxRecord]:
 
 
 def by_id(sandbox_id: str) -> SandboxRecord:
-    return SandboxRecord.load(paths.data_dir() / "sandboxes" / sandbox_id / "sandbox.json")
+    return SandboxRecord.load(folder_of(sandbox_id) / "sandbox.json")
+
+
+def stubs() -> list[SandboxRecord]:
+    """Of the sandboxes on other machines. One that cannot be read has no grant in force."""
+    found = []
+    for folder in sorted(paths.data_dir().glob("remote/[!.]*")):
+        with contextlib.suppress(OSError, SbxError):
+            found.append(by_id(folder.name))
+    return found
+
+
+def grantees() -> list[SandboxRecord]:
+    """Every record that can hold a grant."""
+    return scan()[0] + stubs()
 
 
 def removed(sandbox: SandboxRecord) -> SbxError:
@@ -82,6 +96,8 @@ def project_root(known: list[SandboxRecord] | None = None) -> Path:
     Known roots come first, so a `.git` that a guest planted below one changes nothing. A root that was never
     shared with a guest cannot hold such a plant, and does not capture the repositories below it.
     """
+    if served := origin.project.get():
+        return served
     try:
         here = Path.cwd()
     except FileNotFoundError:
@@ -97,6 +113,9 @@ def project_root(known: list[SandboxRecord] | None = None) -> Path:
 
 def lookup(name: str | None) -> SandboxRecord | None:
     """The named sandbox, or else this project's. It may be only reserved."""
+    if name and is_stub(name):
+        with contextlib.suppress(FileNotFoundError):
+            return by_id(name)
     known, _ = scan()
     if name is not None:
         return next((each for each in known if name in (each.name, each.id)), None)

@@ -65,7 +65,7 @@ def vetted_environment(hook: Path) -> dict[str, str]:
         for key, value in os.environ.items()
         if key in _INHERITED or key.startswith(_INHERITED_PREFIXES)
     }
-    return kept | {"PATH": process.clean_path(untrusted)}
+    return kept | {"PATH": process.clean_path(untrusted), "SBX_HOST": "local"}
 
 
 async def run_hook(event: str, message: dict[str, Any], timeout: float) -> None:

@@ -65,7 +65,7 @@ class McpService(Service):
             if self._launch_inputs.get(backend.server.id, now) != now:
                 backend.restart("was restarted, because its secrets or the shared folders changed")
         # A guest that is paused or hostile must not hold up a change of grants.
-        if self._granted and not self._has_shim and hasattr(self.context, "guest"):
+        if not self._has_shim and hasattr(self.context, "guest"):
             with contextlib.suppress(SbxError):
                 await self._install_shim(timeout=5)
 
@@ -84,7 +84,7 @@ class McpService(Service):
         }
 
     async def _install_shim(self, timeout: float = 120) -> None:
-        if self._granted:
+        if load_grants(self.context.sandbox):  # also those that a client serves
             text = (paths.PACKAGE / "guest" / "mcp.py").read_text()
             files = [{"path": SHIM, "text": text, "mode": 0o755}]
             await self.context.guest.call("write_files", files=files, timeout=timeout)

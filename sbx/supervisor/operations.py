@@ -30,6 +30,7 @@ from sbx.supervisor.service import Context
 from sbx.supervisor.sessions import GuestLostError, SessionService
 from sbx.supervisor.signing import SigningService
 from sbx.supervisor.sync import SyncService
+from sbx.supervisor.visitors import VisitorService
 from sbx.supervisor.vm import Vm
 from sbx.supervisor.workspace import WorkspaceService
 
@@ -42,6 +43,7 @@ _SERVICES = (
     SecretService,
     SigningService,
     JailGuardService,
+    VisitorService,
     McpService,
     AgentService,
     PortService,
@@ -128,7 +130,12 @@ class Operations:
                     await lifecycle.wait_for_transition()
                 if not lifecycle.admission.bound:
                     raise client.not_running(self._context.sandbox)
-                return await ask_service(self._context, request, caller.notice)
+                if isinstance(request, messages.Dial):
+                    await self._context.service(VisitorService).dial(request.port, caller)
+                elif isinstance(request, messages.AcceptMcp):
+                    await self._context.service(VisitorService).accept(caller)
+                else:
+                    return await ask_service(self._context, request, caller.notice)
         return None
 
     async def _flush(self, caller: ControlCaller) -> None:
@@ -222,6 +229,12 @@ async def ask_service(
             return context.service(PortService).problems()
         case messages.OfferSecrets(values):
             context.service(SecretService).offer(values)
+        case messages.KeepSession(session):
+            await context.guest.call("keep", id=session)
+        case messages.MarkSensitive(server):
+            context.service(PolicyService).mark_sensitive(server)
+        case messages.AskApproval():
+            return await context.service(VisitorService).ask(request)
         case messages.SendAction(digest):
             await actions.send(context, digest)
         case messages.CheckWorkspace(at_rest):

@@ -4,6 +4,7 @@ import asyncio
 import functools
 from typing import Any
 
+from sbx.channel.mux import Stream
 from sbx.channel.relay import relay
 from sbx.errors import SbxError
 from sbx.state import listeners
@@ -21,13 +22,13 @@ class PortService(Service):
         self._connections: dict[asyncio.StreamWriter, tuple[Port, asyncio.Task[Any]]] = {}
         self._problems: dict[Port, SbxError] = {}
         self._changing = asyncio.Lock()
-        self._open = False
+        self.is_open = False
 
     def problems(self) -> dict[str, tuple[str, str]]:
         return {str(port): (error.message, error.hint) for port, error in self._problems.items()}
 
     async def opened(self) -> None:
-        self._open = True
+        self.is_open = True
         await self.reload()
         # Another program took the port while the sandbox was down. That is no reason to keep it down.
         for error in self._problems.values():
@@ -35,7 +36,7 @@ class PortService(Service):
 
     async def reload(self) -> None:
         async with self._changing:
-            wanted = published(self.context.sandbox) if self._open else []
+            wanted = published(self.context.sandbox) if self.is_open else []
             for port in self._servers.keys() - wanted:
                 self._withdraw(port)
             self._problems = {}
@@ -44,7 +45,7 @@ class PortService(Service):
                     await self._serve(port)
 
     async def release(self) -> None:
-        self._open = False
+        self.is_open = False
         await self.reload()
 
     def busy(self) -> bool:
@@ -68,16 +69,19 @@ class PortService(Service):
                 task.cancel()
 
     def _accept(self, port: Port, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(self._connections) >= MAX_CONNECTIONS or not self._open:
+        if len(self._connections) >= MAX_CONNECTIONS or not self.is_open:
             writer.transport.abort()
             return
         task = self.context.spawn(self._forward(port, reader, writer))
         self._connections[writer] = (port, task)
         task.add_done_callback(lambda _: self._connections.pop(writer))
 
+    async def dial(self, port: int) -> Stream:
+        return await self.context.guest.dial(port)
+
     async def _forward(self, port: Port, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            await relay(await self.context.guest.dial(port.guest_port), reader, writer)
+            await relay(await self.dial(port.guest_port), reader, writer)
         except SbxError:
             writer.transport.abort()  # nothing listens in the guest
         finally:

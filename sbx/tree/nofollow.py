@@ -9,11 +9,14 @@ import errno
 import os
 import re
 import stat
+import subprocess
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
-FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+# Only Linux has O_PATH and O_TMPFILE, and a client may run elsewhere.
+FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def below(path: str, top: str) -> str | None:
@@ -109,7 +112,7 @@ def replacing(parent: int, name: str, mode: int, repeatable: bool = False) -> It
     with _temporary_name(parent, name, repeatable) as temporary:
         try:
             handle, nameless = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=parent), True
-        except OSError:
+        except (OSError, AttributeError):
             handle = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
             nameless = False
         with open(handle, "wb") as file:
@@ -127,6 +130,8 @@ def put_link(parent: int, name: str, target: str) -> None:
 
 def umask() -> int:
     """Read without setting it, which other threads would notice."""
+    if sys.platform != "linux":
+        return int(subprocess.check_output(["/bin/sh", "-c", "umask"]), 8)
     with open("/proc/self/status") as status:
         return next(int(line.split()[1], 8) for line in status if line.startswith("Umask:"))
 

@@ -1,6 +1,5 @@
 """Checking the host. These are the checks that start-up runs, but they go on after a failure."""
 
-import importlib.util
 import os
 import pwd
 import socket
@@ -70,8 +69,7 @@ def _qemu() -> str:
 
 
 def _libvirt() -> str:
-    if importlib.util.find_spec("libvirt") is None:
-        raise SbxError("libvirt-python is not installed", "install sbx again, with libvirt's headers present")
+    host.check_libvirt()
     if os.geteuid() == 0 and not any(each.pw_name in ("libvirt-qemu", "qemu") for each in pwd.getpwall()):
         raise SbxError("as root, libvirt needs its own account to exist", "useradd --system libvirt-qemu")
     from sbx.vm.hypervisor import probe

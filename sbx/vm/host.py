@@ -1,6 +1,7 @@
 """What this host can do. Start-up and `sbx doctor` share these checks."""
 
 import hashlib
+import importlib.util
 import os
 import re
 import shutil
@@ -29,6 +30,15 @@ def program(name: str) -> str:
 def check_programs(guest: Arch) -> None:
     for name in (native().qemu, guest.qemu, "qemu-img", "bwrap", "setpriv"):
         program(name)
+    check_libvirt()
+
+
+def check_libvirt() -> None:
+    if importlib.util.find_spec("libvirt") is None:
+        raise SbxError(
+            "libvirt-python is not installed, so sandboxes cannot run on this machine",
+            "install sbx again with libvirt's headers present, or use another: sbx --host ssh://HOST run",
+        )
 
 
 def check_namespaces() -> None:

@@ -96,7 +96,24 @@ def _seed(
     if source.partial and not any(key.endswith(".promisor") for key, _ in carried):
         carried += [(f"remote.{remotes.HOST}.promisor", "true")]
     refs = _refs_for_guest(source) | ({f"refs/heads/{branch}": source.head} if source.head else {})
-    small = {"packed-refs": _listed(refs), "sbx-settings": os.fsencode(git.render_settings(carried))}
+    small = {"packed-refs": listed(refs), "sbx-settings": os.fsencode(git.render_settings(carried))}
+    small |= small_files(source)
+
+    above = [
+        each.path for each in record.repositories if nofollow.below(f"/{source.record.path}", f"/{each.path}")
+    ]
+    parent = scripts.guest_path(max(above, key=len)) if above else ""
+    kind = dict(own).get("extensions.objectformat", "sha1")
+    args = (scripts.guest_path(source.record.path), kind, branch, found.staged, found.files, parent)
+    large = large_files(source, git.revision_range([sent, found.staged, source.head]), "--no-walk")
+    with git_archive(source, [*source.tips, sent, found.staged], (), large, small) as write:
+        scripts.send("seed", *args, write=write)
+    yield from _omissions(record, source, found.files, large)
+
+
+def small_files(source: HostRepository) -> dict[str, bytes]:
+    """What a copy of the repository needs of its git folder, besides objects, refs and settings."""
+    real, small = source.real, dict[str, bytes]()
     for top, name in (
         (source.common_dir, "shallow"),
         (source.common_dir, "info/exclude"),
@@ -105,17 +122,7 @@ def _seed(
         small |= {name: content} if (content := nofollow.read(f"{top}/{name}", 64 << 20)) else {}
     if default := real.maybe("symbolic-ref", "-q", "refs/remotes/origin/HEAD"):
         small["refs/remotes/origin/HEAD"] = os.fsencode(f"ref: {default}\n")
-
-    above = [
-        each.path for each in record.repositories if nofollow.below(f"/{source.record.path}", f"/{each.path}")
-    ]
-    parent = scripts.guest_path(max(above, key=len)) if above else ""
-    kind = dict(own).get("extensions.objectformat", "sha1")
-    args = (scripts.guest_path(source.record.path), kind, branch, found.staged, found.files, parent)
-    large = _large_files(source, git.revision_range([sent, found.staged, source.head]), "--no-walk")
-    with _git_archive(source, [*source.tips, sent, found.staged], (), large, small) as write:
-        scripts.send("seed", *args, write=write)
-    yield from _omissions(record, source, found.files, large)
+    return small
 
 
 def _omissions(
@@ -151,11 +158,11 @@ def _refs_for_guest(source: HostRepository) -> dict[str, str]:
     return refs | ({f"refs/remotes/{remotes.HOST}/HEAD": source.head} if source.head else {})
 
 
-def _listed(refs: Mapping[str, str]) -> bytes:
+def listed(refs: Mapping[str, str]) -> bytes:
     return git.joined((f"{tip} {name}" for name, tip in sorted(refs.items())), "\n")
 
 
-def _large_files(source: HostRepository, revisions: bytes, *how: str) -> dict[str, str | None]:
+def large_files(source: HostRepository, revisions: bytes, *how: str) -> dict[str, str | None]:
     """Where this host has each LFS object that the revisions name."""
     stores = [top for top in (source.scratch.git_dir, source.common_dir) if os.path.isdir(f"{top}/lfs")]
     names = lfs.objects_named_in(source.scratch, revisions, *how) if stores else ()
@@ -163,7 +170,7 @@ def _large_files(source: HostRepository, revisions: bytes, *how: str) -> dict[st
 
 
 @contextlib.contextmanager
-def _git_archive(
+def git_archive(
     source: HostRepository,
     wanted: Sequence[str],
     known: Sequence[str],
@@ -220,10 +227,10 @@ def _sync(source: HostRepository, scripts: GuestScripts, merge: bool) -> Synced:
     known = source.existing(tips)
     label = source.real.maybe("symbolic-ref", "-q", "--short", "HEAD") or "HEAD"
     new = git.revision_range([source.head], known)
-    small = {"sbx-refs": _listed(_refs_for_guest(source))}
+    small = {"sbx-refs": listed(_refs_for_guest(source))}
     if shallow := nofollow.read(f"{source.common_dir}/shallow", 64 << 20):
         small["shallow"] = shallow
-    with _git_archive(source, source.tips, known, _large_files(source, new), small) as write:
+    with git_archive(source, source.tips, known, large_files(source, new), small) as write:
         said = scripts.send("sync", place, source.head or "" if merge else "", label, write=write)
     if (outcome := said.decode(errors="replace").strip()) not in get_args(Outcome):
         raise bad_reply("an unknown answer")
@@ -233,8 +240,8 @@ def _sync(source: HostRepository, scripts: GuestScripts, merge: bool) -> Synced:
 def check_out(source: HostRepository, scripts: GuestScripts, commit: str) -> None:
     """For a clone that has not changed since it was made."""
     assert source.record.sent
-    large = _large_files(source, git.revision_range([commit], [source.record.sent]))
-    with _git_archive(source, [commit], [source.record.sent], large, {}) as write:
+    large = large_files(source, git.revision_range([commit], [source.record.sent]))
+    with git_archive(source, [commit], [source.record.sent], large, {}) as write:
         scripts.send(
             "check_out", scripts.guest_path(source.record.path), source.record.sent, commit, write=write
         )

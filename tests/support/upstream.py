@@ -168,8 +168,10 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 1024
 
-    def __init__(self, handler: Callable[[Request], Reply | None], tls: ssl.SSLContext | None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(
+        self, handler: Callable[[Request], Reply | None], tls: ssl.SSLContext | None, address="127.0.0.1"
+    ):
+        super().__init__((address, 0), _Handler)
         self.handler = handler
         self.port = self.server_address[1]
         self.requests = []
@@ -196,21 +198,22 @@ class Server(ThreadingHTTPServer):
 
 
 class Internet(contextlib.ExitStack):
-    def __init__(self, folder):
+    def __init__(self, folder, address="127.0.0.1"):
         super().__init__()
+        self.address = address
         self.authority = Authority(folder)
         self.hosts = {}
 
     def serve(self, host, handler=echo, *, tls=True, port=None):
         """Start a server that the proxy reaches as `host`, on port 443 or 80 unless another is given."""
-        server = Server(handler, self.authority.server_context(host) if tls else None)
+        server = Server(handler, self.authority.server_context(host) if tls else None, self.address)
         self.callback(server.close)
         self.route(host, port or (443 if tls else 80), server.port)
         return server
 
     def route(self, host, port, local_port):
         """Send `host:port` to a server of your own on loopback."""
-        self.hosts[f"{host}:{port}"] = f"127.0.0.1:{local_port}"
+        self.hosts[f"{host}:{port}"] = f"{self.address}:{local_port}"
 
     def config(self, network=""):
         """Text for config.toml. `network` is further lines for the [network] table."""

@@ -8,6 +8,7 @@ from sbx.provision.steps.hooks import HookStep
 from sbx.provision.steps.identity import IdentityStep
 from sbx.provision.steps.machine import MachineStep
 from sbx.provision.steps.mcp import McpStep
+from sbx.provision.steps.origin import OriginStep
 from sbx.provision.steps.policy import PolicyStep
 from sbx.provision.steps.ports import PortStep
 from sbx.provision.steps.project import ProjectStep
@@ -35,6 +36,7 @@ STEPS: tuple[Step, ...] = (
     HookStep(),
     # After those, since it records that they have followed the file.
     ProjectStep(),
+    OriginStep(),
     # Last, since what a sandbox may start from depends on all the rest.
     WarmStep(),
 )

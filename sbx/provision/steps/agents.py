@@ -20,7 +20,7 @@ from sbx.provision.rules import set_rules
 from sbx.provision.steps.base import Change, Step
 from sbx.secrets import grants
 from sbx.secrets.services import known_services
-from sbx.state import store
+from sbx.state import origin, store
 from sbx.state.container import workspace_folder
 from sbx.state.sandbox import SandboxRecord
 
@@ -122,6 +122,8 @@ class AgentStep(Step):
         personal = (
             str(host_folder(agent.personal)) if agent.personal and load_settings().agents.personal else None
         )
+        if folder := origin.client_folder(change.sandbox.project):
+            personal = str(folder / "personal" / change.agent)
         place = briefing.text(change.sandbox) if agent.instructions else ""
         left_out = client.send(change.sandbox, messages.PrepareAgent(change.agent, personal, place))
         reported = records.SandboxAgents.of(change.sandbox).reported.get(change.agent, [])

@@ -117,7 +117,7 @@ def _bind(sandbox: SandboxRecord, port: Port, present: list[Port]) -> list[socke
     try:
         return listeners.bind(port)
     except SbxError as error:
-        for other in store.sandboxes():
+        for other in store.grantees():
             if other.id != sandbox.id and any(each.endpoint == port.endpoint for each in published(other)):
                 raise SbxError(f'{error.message}: sandbox "{other.name}" publishes it', error.hint) from None
         raise

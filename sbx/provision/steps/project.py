@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 from sbx import events
 from sbx.config.defaults import Defaults, layered
 from sbx.config.options import Options
+from sbx.config.reader import convert
 from sbx.config.settings import load_settings
 from sbx.config.units import Duration, Size
 from sbx.errors import SbxError
@@ -21,7 +22,7 @@ from sbx.project.file import ProjectFile
 from sbx.provision import pending
 from sbx.provision.rules import recorded, set_rules
 from sbx.provision.steps.base import Change, Step
-from sbx.state import listeners, store
+from sbx.state import listeners, origin, store
 from sbx.state.ports import parse_port
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import some
@@ -36,7 +37,7 @@ class ProjectStep(Step):
             if change.spec.use_defaults:
                 _add_defaults(change)
         elif change.spec.project_file is not None:
-            _compare_files(change, change.spec.project_file)
+            compare_files(change, change.spec.project_file)
         elif change.spec.start and follows_a_file(change.sandbox):
             _warn_of_unreviewed_file(change.sandbox)
 
@@ -78,16 +79,21 @@ class ProjectStep(Step):
         return {"project_file": f"{sandbox.project}/{file.NAME}" if Applied.of(sandbox).text else None}
 
 
+def _user_defaults(sandbox: SandboxRecord) -> Defaults:
+    own, client = load_settings().defaults(), origin.of(sandbox.project)
+    return layered(Defaults, own, convert(client.defaults, Defaults)) if client else own
+
+
 def _add_defaults(change: Change) -> None:
     """The spec goes over the trusted sbx.toml, which goes over the user's settings."""
-    root, user = Path(change.sandbox.project), load_settings().defaults()
+    root, user = Path(change.sandbox.project), _user_defaults(change.sandbox)
     user.mount = [file.resolved_mount(each, root) for each in user.mount]
     trusted = trust.load(root) or trust.Trusted()
     trust.check_mounts(root, trusted)
     project = trusted.contents(root)
     project.allow = []  # they are stored under a source of their own
-    for each in (user, project):
-        each.publish = [text for text in each.publish if _is_free(text, change.spec)]
+    for each in () if origin.client_folder(root) else (user, project):
+        each.publish = [text for text in each.publish if is_free(text, change.spec)]
     change.defaults = layered(Defaults, user, project)
     stricter = _untrusted_restrictions(root, change.spec, change.defaults, has_trusted=bool(trusted.text))
     change.denied, change.restrictions = stricter.deny, effects(stricter)
@@ -116,7 +122,7 @@ def _untrusted_restrictions(root: Path, flags: Options, defaults: Defaults, has_
     return stricter
 
 
-def _is_free(text: str, wanted: Options) -> bool:
+def is_free(text: str, wanted: Options) -> bool:
     """A second sandbox of one project cannot have the file's ports too, and must still be possible."""
     port = parse_port(text)
     if any(each.guest_port == port.guest_port for each in map(parse_port, wanted.publish)):
@@ -155,8 +161,8 @@ def _warn_if_untrusted(root: Path) -> None:
         events.warn(warning)
 
 
-def _compare_files(change: Change, text: str) -> None:
-    sandbox, root, user = change.sandbox, Path(change.sandbox.project), load_settings().defaults()
+def compare_files(change: Change, text: str) -> None:
+    sandbox, root, user = change.sandbox, Path(change.sandbox.project), _user_defaults(change.sandbox)
     old = change.old_defaults = layered(Defaults, user, file.parse(Applied.of(sandbox).text, root))
     new = change.defaults = layered(Defaults, user, file.parse(text, root))
     # Several items can name one server. Its one grant is taken back, and given anew, as a whole.

@@ -51,6 +51,9 @@ class SecretStep(Step):
         with contextlib.suppress(FileNotFoundError):
             write_atomic(authority_path(child), authority_path(parent).read_bytes())
 
+    def forked(self, child: SandboxRecord) -> None:
+        offer_environment(child)
+
     def withdraw(self, sandbox: SandboxRecord) -> None:
         for name in grants.revoke_all(sandbox):
             note(sandbox, "secret", event="revoked", secret=name)

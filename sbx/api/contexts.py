@@ -1,0 +1,108 @@
+"""Choosing the machine that sandboxes run on, and being that machine for another."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from sbx import events
+from sbx.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError, explain
+from sbx.state import remotes, store
+from sbx.state.remotes import LOCAL, Remotes, using
+from sbx.state.sandbox import checked_name
+
+__all__ = ["using"]
+
+_FOR_CLIENTS = ("sbx.remote.served", "sbx.remote.mirror")
+
+
+class ContextInfo(msgspec.Struct):
+    # None for a host that was only ever named by its address.
+    name: str | None
+    address: str | None
+    current: bool
+    # Those that it may hold.
+    secrets: list[str]
+
+
+def names() -> list[str]:
+    return [LOCAL, *remotes.load().contexts]
+
+
+def list_all() -> list[ContextInfo]:
+    stored, current = remotes.load(), remotes.current()
+    seen = {current, *stored.secrets, *(each.host for each in store.stubs())} - {
+        None,
+        *stored.contexts.values(),
+    }
+    places = [
+        (LOCAL, None),
+        *sorted(stored.contexts.items()),
+        *((None, each) for each in sorted(map(str, seen))),
+    ]
+    return [
+        ContextInfo(name, address, address == current, stored.secrets.get(address or "", []))
+        for name, address in places
+    ]
+
+
+def add(context: str, address: str) -> None:
+    address = remotes.checked_address(address)
+    with Remotes.edit(remotes.path()) as stored:
+        if checked_name(context, "context") == LOCAL or stored.contexts.get(context, address) != address:
+            raise AlreadyExistsError(f'there is a context "{context}" already', "choose another name")
+        stored.contexts[context] = address
+
+
+def use(host: str) -> None:
+    """Make a context or an address the default."""
+    address = remotes.address_of(host)
+    with Remotes.edit(remotes.path()) as stored:
+        stored.current = address and (host.strip() if host.strip() in stored.contexts else address)
+
+
+def remove(host: str) -> None:
+    """Forget a context or an address, and end all that this machine grants there. Its sandboxes stay."""
+    from sbx.control import client, messages
+    from sbx.remote import stubs
+    from sbx.secrets import grants
+
+    if (address := remotes.address_of(host)) is None:
+        raise UsageError("this machine cannot be removed", "name another context")
+    if all(each.address != address for each in list_all()):
+        raise NotFoundError(f"nothing is known of {address}", "`sbx context ls` lists the hosts")
+    with Remotes.edit(remotes.path()) as stored:
+        if stored.contexts.get(stored.current or "", stored.current) == address:
+            stored.current = None
+        stored.contexts = {name: each for name, each in stored.contexts.items() if each != address}
+        stored.secrets.pop(address, None)
+    for stub in (each for each in store.stubs() if each.host == address):
+        try:
+            if grants.revoke_all(stub):
+                client.start_and_send(stub, messages.Reload())
+        except SbxError as error:
+            events.warn(f'"{stub.name}" may hold its secrets until it stops: {error.message}')
+        stubs.forget(stub)
+
+
+def _find(name: str) -> Callable[..., Any]:
+    module, _, function = name.rpartition(".")
+    if (
+        module in _FOR_CLIENTS
+        or module.removeprefix("sbx.api.") in importlib.import_module("sbx.api").__all__
+    ):
+        found: Callable[..., Any] | None = getattr(importlib.import_module(module), function, None)
+        if found and found.__module__ == module and (module in _FOR_CLIENTS or hasattr(found, "is_routed")):
+            return found
+    raise UsageError(
+        f"the other machine's sbx has no call {name}", "install the same version on both machines"
+    )
+
+
+def serve() -> None:
+    """Serve one client on stdin and stdout. The process ends with it."""
+    from sbx.api.installation import report_bug
+    from sbx.remote import serving
+
+    serving.serve(_find, lambda error: explain(error) or report_bug(error))

@@ -1,0 +1,72 @@
+"""`context` and `serve`."""
+
+from typing import Annotated
+
+import typer
+
+from sbx import api
+from sbx.cli import output
+from sbx.cli.flags import Json
+
+app = typer.Typer()
+group = typer.Typer(no_args_is_help=True)
+app.add_typer(
+    group,
+    name="context",
+    help="Choose the machine or cluster that sandboxes run on.",
+    epilog="Example: sbx context use ssh://build-box",
+)
+
+Host = Annotated[
+    str,
+    typer.Argument(
+        metavar="HOST", help="A context or an address.", autocompletion=lambda: api.contexts.names()
+    ),
+]
+
+
+@group.command(epilog="Example: sbx context add box ssh://me@build-box")
+def add(
+    context: Annotated[str, typer.Argument(metavar="CONTEXT", help="A name for it.")],
+    address: Annotated[
+        str, typer.Argument(metavar="ADDRESS", help="ssh://[USER@]HOST[:PORT] or k8s://CONTEXT/NAMESPACE.")
+    ],
+) -> None:
+    """Give an address a name."""
+    api.contexts.add(context, address)
+
+
+@group.command(epilog="Example: sbx context use local")
+def use(host: Host) -> None:
+    """Send commands there from now on. `sbx --host HOST` and SBX_HOST overrule this."""
+    api.contexts.use(host)
+
+
+@group.command("ls", epilog="Example: sbx context ls --json")
+def list_contexts(as_json: Json = False) -> None:
+    """List the hosts, and the secrets that each may hold."""
+    found = api.contexts.list_all()
+    if as_json:
+        return output.as_json(found)
+    rows = (("*" * each.current, each.name, each.address, ", ".join(each.secrets) or None) for each in found)
+    return output.table(("", "CONTEXT", "ADDRESS", "SECRETS"), rows)
+
+
+@group.command(epilog="Example: sbx context rm box")
+def rm(host: Host) -> None:
+    """Forget a host, and take back its secrets, MCP servers and ports. Its sandboxes stay."""
+    api.contexts.remove(host)
+
+
+@app.command(epilog="Example: sbx serve --stdio")
+def serve(
+    stdio: Annotated[
+        bool, typer.Option("--stdio", help="Use stdin and stdout, which is the only way.")
+    ] = False,
+) -> None:
+    """Serve the sbx of another machine. `sbx --host` starts this by itself."""
+    if not stdio:
+        raise api.UsageError(
+            "sbx opens no port of its own", "on the other machine: sbx --host ssh://HOST run"
+        )
+    api.contexts.serve()

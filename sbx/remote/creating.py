@@ -1,0 +1,245 @@
+"""Making sandboxes on another machine. It works on a copy of the project, and this one adds its grants."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec.structs import asdict, replace
+
+from sbx import events
+from sbx.agents import profile
+from sbx.config.defaults import layered
+from sbx.config.options import Options
+from sbx.config.settings import load_settings
+from sbx.control import client
+from sbx.errors import NotFoundError, SbxError, UsageError
+from sbx.project import file, trust
+from sbx.project.applied import Applied, follows_a_file
+from sbx.provision.reconcile import builder
+from sbx.provision.spec import Spec
+from sbx.provision.steps.base import Change
+from sbx.provision.steps.mcp import McpStep
+from sbx.provision.steps.ports import PortStep
+from sbx.provision.steps.project import compare_files, is_free
+from sbx.provision.steps.secrets import offer_environment
+from sbx.remote import hosts, lending, sending, served, stubs
+from sbx.remote.calling import Server
+from sbx.remote.host import Call, Wanted
+from sbx.remote.served import Description
+from sbx.secrets import grants
+from sbx.state import store
+from sbx.state.sandbox import SandboxRecord
+from sbx.text import some
+from sbx.tree import nofollow
+
+_STEPS = (McpStep(), PortStep())
+
+
+def _check(options: Options, project: Path) -> Options:
+    """Returns them as the other machine should get them."""
+    for flag, given in (
+        (f"--workspace {options.workspace}", options.workspace in ("sync", "mount")),
+        ("--mount", options.mount),
+        ("--env-file", options.env_file),
+    ):
+        if given:
+            raise UsageError(
+                f"{flag} needs the sandbox on this machine",
+                "leave it out: elsewhere the workspace is a clone",
+            )
+    source = options.from_
+    if source and os.path.isabs(source) and not (source := nofollow.below(source, str(project))):
+        raise UsageError(
+            f"{options.from_} is outside the project", "move it there, or name a registry's image"
+        )
+    hide = [nofollow.below(each, str(project)) or each for each in options.hide]
+    hide = [f"/{new}" if new != old else old for old, new in zip(options.hide, hide, strict=True)]
+    return replace(options, mcp=[], publish=[], from_=source, hide=hide)
+
+
+def _settled(options: Options, project: Path, use_defaults: bool) -> Options:
+    if not use_defaults:
+        return options
+    trusted, stricter = (trust.load(project) or trust.Trusted()).contents(project), Options()
+    with contextlib.suppress(SbxError, OSError):  # the other machine reports it
+        stricter.hide = (trust.unreviewed(project) or stricter).hide
+    return layered(Options, load_settings().defaults(), trusted, stricter, options)
+
+
+def _keys(address: str, agents: Iterable[str], asked: Iterable[str]) -> tuple[list[str], dict[str, str]]:
+    """The keys that the agents could use here, and the variables that would choose among them."""
+    names, variables = [], set[str]()
+    for agent in (profile.load(each) for each in agents if each in profile.sources()):
+        variables.update(agent.from_host)
+        for access in agent.keys.values():
+            variables.update([*access.from_host, *filter(None, [access.when])])
+        usable = [key for key, access in agent.keys.items() if not access.when or os.environ.get(access.when)]
+        # Of several that it may have, the other machine gets only one.
+        usable.sort(
+            key=lambda key: (not agent.keys[key].when, key not in asked, key not in lending.allowed(address))
+        )
+        names += [key for key in usable if grants.is_available(key)][:1]
+    return names, {name: os.environ[name] for name in variables if name in os.environ}
+
+
+@contextlib.contextmanager
+def prepared(
+    server: Server,
+    project: Path,
+    settled: Options,
+    agents: list[str],
+    held: Iterable[str] = (),
+    new: bool = True,
+) -> Iterator[Server]:
+    """Send all that the other machine needs. Yields the server with the loans."""
+    keys, variables = _keys(server.address, agents, [*settled.secret, *held])
+    wanted = [*settled.secret, *held, *keys * (settled.auth != "login")]
+    server = server.using(project=project)
+    server.call(served.prepare, variables)
+    sending.settings(server, project)
+    if settled.workspace != "none":
+        for why, left in sending.project(server, project, settled.hide).items():
+            if new:
+                events.warn(f"not carried: {some(left)} ({why})")
+    for name in (each for each in dict.fromkeys(agents) if each in profile.sources()):
+        sending.personal_files(server, name, profile.load(name), report=new)
+    with lending.explaining(server.address, wanted):
+        yield server.using(loans=lending.loans(server.address, wanted))
+
+
+def existing(server: Server, name: str | None) -> Description | None:
+    with contextlib.suppress(NotFoundError):
+        return server.call(served.describe, name)
+    return None
+
+
+def _change(stub: SandboxRecord, options: Options) -> Change:
+    return Change(sandbox=stub, spec=Spec(**asdict(options)), new=False, builder=builder)
+
+
+def _grant(change: Change) -> None:
+    if change.spec.mcp and not stubs.is_own(change.sandbox):
+        raise foreign(change.sandbox)
+    for phase in ("revoke", "check", "apply"):
+        for step in _STEPS:
+            getattr(step, phase)(change)
+
+
+def foreign(stub: SandboxRecord) -> SbxError:
+    return SbxError(f'"{stub.name}" was made on another machine, from {stub.project}', "run this there")
+
+
+@contextlib.contextmanager
+def _making(call: Call, kind: Literal["ensure", "create", "temporary"]) -> Iterator[Any]:
+    given, address = call.arguments, call.host.address
+    project, flags = given.get("project") or store.project_root(), given["options"]
+    use_defaults = given.get("use_defaults", True)
+    settled, options = _settled(flags, project, use_defaults), _check(flags, project)
+    lending.allow(address, flags.secret)
+    McpStep().check(_change(SandboxRecord(id="planned", name="", project="", workspace="none"), settled))
+    wanted = Wanted(given["name"], options, settled, project, kind)
+    with call.host.placing(wanted) as placement, contextlib.ExitStack() as owner:
+        server, held = placement.server.using(project=project), []
+        if before := existing(server, placement.name) if kind == "ensure" else None:
+            stub = stubs.record(address, before)
+            held, mode = lending.held_by(stub), stub.workspace if stubs.is_own(stub) else "none"
+            project = Path(stub.project) if stubs.is_own(stub) else project
+            settled = replace(flags, agent=flags.agent or before.agent, hide=stub.hide, workspace=mode)
+        agents = [settled.agent] if settled.agent and given.get("with_agent", True) else []
+        with prepared(server, project, settled, agents, held, new=not before) as server:
+            changes = {"name": placement.name, "options": placement.options}
+            arguments = {key: value for key, value in (given | changes).items() if key != "project"}
+            try:
+                ready = server.call(call.function, **arguments)
+                ready = owner.enter_context(ready) if kind == "temporary" else ready
+            finally:
+                call.host.placed(placement)
+        found = server.call(served.describe, ready.id)
+        stub = stubs.record(address, found)
+        with contextlib.ExitStack() as afterwards:
+            if kind == "temporary":
+                afterwards.callback(_forget_if_gone, server, stub)
+                afterwards.enter_context(owner.pop_all())
+            lending.settle(stub, server.loans, found.lent)
+            if ready.new and use_defaults:
+                Applied(text=(trust.load(project) or trust.Trusted()).text).store(stub)
+                settled.publish = [
+                    *flags.publish,
+                    *(each for each in settled.publish if is_free(each, flags)),
+                ]
+            _grant(_change(stub, settled))
+            stubs.accompany(stub)
+            with contextlib.suppress(SbxError):
+                offer_environment(stub)
+            yield ready
+
+
+def _forget_if_gone(server: Server, stub: SandboxRecord) -> None:
+    with contextlib.suppress(SbxError):
+        if not existing(server, stubs.remote_id(stub)):
+            stubs.forget(stub)
+
+
+def ensure(call: Call) -> Any:
+    with _making(call, "ensure") as ready:
+        return ready
+
+
+def create(call: Call) -> Any:
+    with _making(call, "create") as ready:
+        return ready
+
+
+def temporary(call: Call) -> Any:
+    return _making(call, "temporary")
+
+
+def upgrade(call: Call) -> None:
+    server = call.host.server(call.target)
+    found = server.call(served.describe, call.target)
+    stub = stubs.record(server.address, found)
+    if not stubs.is_own(stub):
+        raise foreign(stub)
+    project, settled = Path(stub.project), Options(workspace=stub.workspace, hide=stub.hide)
+    with prepared(server, project, settled, [], lending.held_by(stub), new=False) as server:
+        options = _check(call.arguments["options"], project)
+        server.call(call.function, **call.arguments | {"name": found.id, "options": options})
+    stubs.accompany(stub)
+
+
+def start_trial(call: Call) -> Any:
+    project, flags = call.arguments.get("project") or store.project_root(), call.arguments["options"]
+    settled, plan = replace(_settled(flags, project, True), workspace="clone"), call.arguments["plan"]
+    if flags.mcp:
+        raise UsageError("attempts on another machine get no MCP server", "leave out --mcp")
+    server = call.host.whole("`sbx try`")
+    lending.allow(server.address, flags.secret)
+    usual = settled.agent or getattr(existing(server.using(project=project), None), "agent", None)
+    with prepared(server, project, settled, plan.agents or [usual] * bool(usual)) as server:
+        return server.call(call.function, plan, _check(flags, project))
+
+
+def follow_project_file(stub: SandboxRecord, text: str) -> None:
+    """As `reconcile` does for a sandbox here. What the earlier text granted is taken back first."""
+    if not follows_a_file(stub) or Applied.of(stub).text == text:
+        return
+    change = _change(stub, Options())
+    compare_files(change, text)
+    for name in change.dropped.secret:
+        grants.revoke(stub, name)
+    try:
+        _grant(change)
+    finally:
+        client.reload(stub)
+    project, sandbox_id = Path(stub.project), stubs.remote_id(stub)
+    server = hosts.at(str(stub.host)).server(sandbox_id).using(project=project)
+    sending.settings(server, project)
+    wanted = file.parse(text, project).secret
+    loans = lending.loans(server.address, change.spec.secret)
+    with lending.explaining(server.address, wanted):
+        server.using(loans=loans).call(served.follow_project_file, sandbox_id, text)
+    lending.settle(stub, loans, server.call(served.describe, sandbox_id).lent)
+    Applied(text=text).store(stub)
+    stubs.accompany(stub)

@@ -1,0 +1,180 @@
+"""`sbx serve --stdio`: one client's calls, each in a thread, with the rights of whoever started it."""
+
+import contextlib
+import inspect
+import os
+import re
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from sbx import events
+from sbx.channel import packets
+from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
+from sbx.control import client, messages
+from sbx.errors import SbxError, UsageError
+from sbx.provision import checkpointing, cloning
+from sbx.remote import mirror, wire
+from sbx.remote.calling import is_context_manager, item_type
+from sbx.remote.connection import Connection, copy, in_background
+from sbx.secrets import loans
+from sbx.state import origin, remotes, store
+from sbx.version import __version__
+
+_PIECE = 1 << 20
+
+
+class _Session:
+    def __init__(
+        self, find: Callable[[str], Callable[..., Any]], explain: Callable[[Exception], SbxError]
+    ) -> None:
+        self._find, self._explain = find, explain
+        self._working: set[threading.Thread] = set()
+        self._idle = threading.Condition()
+        self.connection: Connection
+
+    def accept(self, stream: socket.socket, header: dict[str, Any]) -> None:
+        thread = threading.Thread(target=self._handle, args=(stream, header), daemon=True)
+        with self._idle:
+            self._working.add(thread)
+        thread.start()
+
+    def _let_go(self) -> None:
+        """The process need not wait for this thread."""
+        with self._idle:
+            self._working.discard(threading.current_thread())
+            self._idle.notify_all()
+
+    def finish(self) -> None:
+        """Calls that change something run to their end, whether or not anybody hears of it."""
+        with self._idle:
+            self._idle.wait_for(lambda: not self._working)
+
+    def _handle(self, stream: socket.socket, header: dict[str, Any]) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the programs that it starts inherit this
+        sending = threading.Lock()
+
+        def send(kind: int, payload: bytes = b"") -> None:
+            with sending, contextlib.suppress(ConnectionError):
+                wire.send(stream, kind, payload)
+
+        is_control = header.get("op") == "control"
+        try:
+            if is_control:
+                with events.listening(lambda event: send(packets.NOTICE, os.fsencode(event.text))):
+                    self._control(stream, str(header.get("sandbox")), bool(header.get("start")))
+            elif header.get("op") == "call":
+                with events.listening(lambda event: send(packets.NOTICE, wire.encode(event))):
+                    self._call(stream, wire.decode(wire.receive(stream)[1], wire.Request), send)
+            else:
+                send(packets.RESULT, wire.encode((wire.VERSIONS, __version__)))
+        except (EOFError, ConnectionError, ProtocolError):
+            pass
+        except Exception as error:
+            send(packets.ERROR, (messages.encode_error if is_control else wire.encode)(self._explain(error)))
+        finally:
+            stream.close()
+            self._let_go()
+
+    def _call(self, stream: socket.socket, request: wire.Request, send: Callable[[int, bytes], None]) -> None:
+        function = self._find(request.function)
+        arguments = _arguments(function, request)
+        if not re.fullmatch(r"\w+/\w+/[\w-]+", request.project, re.ASCII):
+            raise UsageError(f"{request.project!r} is no project", "use the sbx command")
+        origin.project.set(origin.top() / request.project)
+        with remotes.using(remotes.LOCAL), loans.holding(request.loans), stream.makefile("rb") as upload:
+            if "upload" in inspect.signature(function).parameters:
+                arguments["upload"] = upload
+            result = function(**arguments)
+            if is_context_manager(function):
+                with result as value:
+                    send(packets.RESULT, wire.encode(value))
+                    self._await_exit(stream)
+                result = None
+            elif kind := item_type(function):
+                self._let_go()
+                for item in result:
+                    for start in range(0, len(item), _PIECE) if kind is bytes else [0]:
+                        piece = item[start : start + _PIECE] if kind is bytes else wire.encode(item)
+                        wire.send(stream, packets.STDOUT, piece)
+                result = None
+            send(packets.RESULT, wire.encode(result))
+
+    def _await_exit(self, stream: socket.socket) -> None:
+        """A client that vanishes has not left its block. As if it was killed here, nothing is removed."""
+        try:
+            wire.receive(stream)
+        except (EOFError, ConnectionError):
+            self._let_go()
+            threading.Event().wait()
+
+    def _control(self, stream: socket.socket, sandbox_id: str, may_start: bool) -> None:
+        """Pass one request to the sandbox's supervisor, and then whatever follows it both ways."""
+        sandbox = store.require(sandbox_id)
+        request = messages.decode(wire.receive(stream)[1], messages.Envelope).request()
+        if isinstance(request, messages.Exec):
+            cloning.finish(sandbox)
+            if request.is_run:
+                checkpointing.before_run(sandbox)
+        if may_start:
+            supervisor, reply = client.connect(sandbox, request)
+            with contextlib.suppress(ConnectionError):
+                wire.send(stream, packets.RESULT, messages.encode(reply))
+        else:
+            supervisor, reply = client.Connection(sandbox), None
+            supervisor.send(packets.REQUEST, messages.encode_request(request))
+
+        def inward() -> None:
+            with contextlib.suppress(OSError):
+                while data := stream.recv(MAX_PAYLOAD):
+                    supervisor.socket.sendall(data)
+            is_users = isinstance(request, messages.Exec) and not request.label.startswith(messages.HELPER)
+            if is_users and reply and self.connection.closed:
+                with contextlib.suppress(SbxError):
+                    client.send(sandbox, messages.KeepSession(reply.id), timeout=30)
+            with contextlib.suppress(OSError):
+                supervisor.socket.shutdown(socket.SHUT_WR)
+
+        with supervisor:
+            listening = in_background(inward)
+            copy(lambda: supervisor.socket.recv(MAX_PAYLOAD), stream.sendall, stream)
+            listening.join(40)
+
+
+def _arguments(function: Callable[..., Any], request: wire.Request) -> dict[str, Any]:
+    kinds = wire.types_of(function)
+    try:
+        return {name: wire.convert(value, kinds[name]) for name, value in request.arguments.items()}
+    except (KeyError, msgspec.ValidationError) as error:
+        raise UsageError(
+            f"the other machine's sbx, {__version__}, does not take this for {request.function}: {error}",
+            "check it, and install the same version on both machines",
+        ) from None
+
+
+def serve(find: Callable[[str], Callable[..., Any]], explain: Callable[[Exception], SbxError]) -> None:
+    """On stdin and stdout. It ends the process, which alone lets go of what a vanished client held."""
+    source, sink = os.dup(0), os.dup(1)
+    for handle in (0, 1):
+        os.dup2(os.open(os.devnull, os.O_RDWR), handle)
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    ours, theirs = socket.socketpair()
+    session = _Session(find, explain)
+    session.connection = Connection(theirs, session.accept)
+    with open(sink, "wb") as output:
+
+        def write(data: bytes) -> None:
+            output.write(data)
+            output.flush()
+
+        in_background(copy, lambda: os.read(source, MAX_PAYLOAD), ours.sendall, ours)
+        in_background(copy, lambda: ours.recv(MAX_PAYLOAD), write, ours)
+        session.connection.ended.wait()
+        session.finish()
+        with contextlib.suppress(SbxError, OSError):
+            mirror.remove_unused()
+        os._exit(0)

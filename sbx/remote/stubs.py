@@ -1,0 +1,97 @@
+"""Stubs: this machine's records of sandboxes elsewhere.
+
+A stub holds what only this machine can grant: its secrets, MCP servers and ports. The link stands in for its
+supervisor, so code that talks to a guest works on a stub unchanged.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import re
+import shutil
+
+from sbx.audit import reader
+from sbx.control import client, messages
+from sbx.errors import SbxError
+from sbx.mcp.grants import load_grants
+from sbx.remote import identity, served
+from sbx.remote.calling import Server
+from sbx.remote.served import Description
+from sbx.secrets import grants
+from sbx.state import files, paths, store
+from sbx.state.ports import published
+from sbx.state.sandbox import SandboxRecord, checked_name
+
+_BATCH = 100
+
+
+def id_of(address: str, sandbox_id: str) -> str:
+    if not re.fullmatch("[0-9a-f]{12}", sandbox_id):
+        raise SbxError(f"{address} has a sandbox with the id {sandbox_id!r}", "remove it on that machine")
+    return f"{sandbox_id}+{hashlib.sha256(address.encode()).hexdigest()[:6]}"
+
+
+def remote_id(stub: SandboxRecord) -> str:
+    return stub.id.partition("+")[0]
+
+
+def is_own(stub: SandboxRecord) -> bool:
+    """Whether it was made from a project on this machine."""
+    return os.path.isabs(stub.project)
+
+
+def record(address: str, found: Description) -> SandboxRecord:
+    """Make or refresh the stub."""
+    own = found.key == identity.key_of(found.path)
+    stub = SandboxRecord(
+        id=id_of(address, found.id),
+        host=address,
+        name=checked_name(found.name),
+        project=found.path if own else f"{address}:{found.path}",
+        guest_path=found.guest_root,
+        workspace="none" if found.workspace == "none" else "clone",
+        created=found.created,
+        primary=found.primary,
+        hide=found.hide,
+    )
+    with contextlib.suppress(FileNotFoundError):
+        if store.by_id(stub.id) == stub:
+            return stub
+    paths.private(stub.folder.parent)
+    stub.store()
+    return stub
+
+
+def find(server: Server, name: str | None) -> SandboxRecord:
+    return record(server.address, server.call(served.describe, name))
+
+
+def has_grants(stub: SandboxRecord) -> bool:
+    return bool(grants.granted(stub) or load_grants(stub) or published(stub))
+
+
+def accompany(stub: SandboxRecord) -> None:
+    """Put its grants in force there, and keep serving them after this command has ended."""
+    if has_grants(stub) or grants.revoked(stub):
+        client.start_and_send(stub, messages.Reload())
+
+
+def send_records(server: Server, stub: SandboxRecord) -> None:
+    """Copy what was recorded here to the sandbox's own trail. That has its own records of secrets."""
+    progress = stub.folder / "sent"
+    with files.locked(stub.folder / "sent.lock"):
+        unsent = reader.records(stub.id, after=int(progress.read_text()) if progress.exists() else 0)
+        while batch := list(itertools.islice(unsent, _BATCH)):
+            if shared := [each for each in batch if each["kind"] not in ("secret", "rotation")]:
+                server.call(served.add_records, remote_id(stub), identity.client(), shared)
+            files.write_atomic(progress, str(batch[-1]["n"]).encode())
+
+
+def forget(stub: SandboxRecord) -> None:
+    """Its link then ends."""
+    (stub.folder / "sandbox.json").unlink(missing_ok=True)
+    with contextlib.suppress(SbxError, OSError):
+        client.send(stub, messages.Reload(), timeout=10)
+    shutil.rmtree(stub.folder, ignore_errors=True)
+    shutil.rmtree(stub.run_dir, ignore_errors=True)

@@ -1,0 +1,77 @@
+"""What a sandbox's client on another machine needs of its supervisor: its ports and the MCP connections."""
+
+import asyncio
+import contextlib
+
+from sbx.channel.mux import Stream
+from sbx.channel.relay import relay
+from sbx.control import client, messages
+from sbx.mcp.grants import HOST
+from sbx.state import origin
+from sbx.supervisor.caller import ControlCaller
+from sbx.supervisor.policy import PolicyService
+from sbx.supervisor.service import Context, Service
+
+_WAIT_FOR_CLIENT = 20
+_NO_CLIENT = b"sbx: the MCP servers run on the user's machine, which is not connected\n"
+_REFUSAL = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: %d\r\n\r\n%s" % (len(_NO_CLIENT), _NO_CLIENT)
+
+
+class VisitorService(Service):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._waiting: list[asyncio.Future[Stream]] = []
+        self._arrived = asyncio.Event()
+        self._finished: dict[Stream, asyncio.Future[None]] = {}
+
+    def claims(self, host: str, port: int) -> bool:
+        is_gateway = port == 80 and host.lower().removesuffix(".") == HOST
+        return is_gateway and origin.client_folder(self.context.sandbox.project) is not None
+
+    async def connect(self, stream: Stream, host: str, port: int) -> None:
+        try:
+            async with asyncio.timeout(_WAIT_FOR_CLIENT):
+                while not self._waiting:
+                    self._arrived.clear()
+                    await self._arrived.wait()
+        except TimeoutError:
+            await stream.write(_REFUSAL)
+            return
+        # The latest, since an earlier one may be of a connection that is dead.
+        taken = self._waiting.pop()
+        taken.set_result(stream)
+        await asyncio.shield(self._finished.setdefault(stream, asyncio.get_running_loop().create_future()))
+
+    async def release(self) -> None:
+        while self._waiting:
+            self._waiting.pop().set_exception(client.not_running(self.context.sandbox))
+
+    async def accept(self, caller: ControlCaller) -> None:
+        self._waiting.append(taken := asyncio.get_running_loop().create_future())
+        self._arrived.set()
+        leaving = asyncio.ensure_future(caller.reader.read(1))
+        await asyncio.wait((taken, leaving), return_when=asyncio.FIRST_COMPLETED)
+        leaving.cancel()
+        if not taken.done():
+            self._waiting.remove(taken)
+            return
+        stream = taken.result()
+        try:
+            with contextlib.suppress(asyncio.CancelledError, OSError):
+                await leaving
+            caller.reply(self.context.service(PolicyService).sensitive)
+            await relay(stream, caller.reader, caller.writer)
+        finally:
+            self._finished.pop(stream).set_result(None)
+
+    async def dial(self, port: int, caller: ControlCaller) -> None:
+        stream = await self.context.guest.dial(port)
+        caller.reply(None)
+        await relay(stream, caller.reader, caller.writer)
+
+    async def ask(self, request: messages.AskApproval) -> tuple[str | None, bool]:
+        always = asyncio.Event()
+        answer = await self.context.service(PolicyService).ask(
+            "mcp", request.summary, request.action, always.set if request.may_be_always else None
+        )
+        return None if answer.approved else answer.reason, always.is_set()

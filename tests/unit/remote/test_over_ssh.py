@@ -1,0 +1,144 @@
+"""What needs a real sshd and no machine."""
+
+import os
+import shutil
+
+import pytest
+
+from sbx.api import secrets
+from sbx.errors import SbxError
+from sbx.remote import hosts, identity, mirror, sending, served, stubs
+from sbx.remote.served import Description
+from tests.support.cli import Sbx, using, wait_for
+from tests.support.remote import HOST, serving, without_linux
+
+
+@pytest.fixture
+def box(sbx):
+    made = Sbx()
+    with serving(made, sbx) as made.wire:
+        sbx.init_repository()
+        yield made
+    made.destroy()
+
+
+@pytest.fixture
+def server(box, sbx):
+    with using(sbx):
+        yield hosts.at(HOST).server(None)
+        hosts.at(HOST).close()
+
+
+def state(sbx, folder):
+    asked = (
+        "status --porcelain -b",
+        "for-each-ref",
+        "diff",
+        "diff --cached",
+        "-C library status --porcelain",
+    )
+    return [sbx.git(*each.split(), cwd=folder) for each in asked]
+
+
+def test_the_copy_follows_the_project_and_lacks_its_secrets(sbx, box, server):
+    project, copy = sbx.project, box.top / "data/sbx-clients" / identity.place_of(sbx.project)
+
+    def send():
+        sending.settings(server, project)
+        left_out = sending.project(server, project, ["private"])
+        expected = state(sbx, project)
+        expected[0] = "\n".join(
+            line for line in expected[0].splitlines() if line[3:] not in (".env", "private")
+        )
+        assert state(sbx, copy) == expected
+        return left_out
+
+    sbx.git("clone", "-q", ".", sbx.top / "library")
+    sbx.git("-c", "protocol.file.allow=always", "submodule", "-q", "add", sbx.top / "library", "library")
+    sbx.git("remote", "add", "origin", "https://me:password@git.example.test/shop.git")
+    for name in ("staged", "untracked", ".env", "private", "library/inner", "caf\udce9"):
+        (project / name).write_text("text")
+    sbx.git("add", "staged")
+    assert sorted(path for paths in send().values() for path in paths) == [".env", "private"]
+    assert not (copy / ".env").exists() and "password" not in (copy / ".git/config").read_text()
+    written = (copy / "staged").stat().st_ctime_ns
+    (project / "untracked").unlink()
+    (project / "README.md").unlink()
+    (project / "README.md").symlink_to("staged")
+    sbx.git("commit", "-qm", "More")
+    sbx.git("checkout", "-q", "--detach")
+    sbx.git("branch", "-m", "main", "main/old")
+    send()
+    assert (copy / "staged").stat().st_ctime_ns == written
+    hosts.at(HOST).close()
+    wait_for(lambda: not copy.exists())
+
+
+def test_an_upload_that_is_cut_short_changes_nothing(sbx, box, server):
+    sending.settings(server, sbx.project)
+    sending.project(server, sbx.project, [])
+    before = server.call(mirror.contents, "")
+    with pytest.raises(SbxError, match="receiving the project failed"):
+        server.send(
+            mirror.update, lambda file: file.write(bytes(1024)), mirror.RepositoryState("", "sha1", "", "")
+        )
+    assert server.call(mirror.contents, "") == before
+
+
+def test_global_rules_are_the_clients_and_add_to_the_hosts(sbx, box):
+    without_linux(sbx)
+    sbx("policy", "allow", "--global", "*.example.test")
+    box("policy", "deny", "--global", "b.example.test")
+    sbx("policy", "deny", "c.example.test")
+    assert sbx.json("policy", "check", "https://a.example.test/")["rule"]["source"] == "global"
+    assert [
+        sbx("policy", "check", f"https://{each}.example.test/", check=False).returncode for each in "abc"
+    ] == [0, 3, 3]
+    assert box("policy", "check", "https://a.example.test/", check=False).returncode == 3
+    assert sbx("--host", "local", "policy", "check", "https://c.example.test/").returncode == 0
+
+
+def test_every_command_loads_without_linux(sbx):
+    without_linux(sbx)
+    assert "context" in sbx("--help").stdout
+    sbx.command[2:] = ["-c", "import sbx.api as a, sbx.remote.link.link; [getattr(a, n) for n in a.__all__]"]
+    sbx()
+
+
+@pytest.mark.parametrize("flags", ["--mount /usr", "--workspace sync", "--env-file .env"])
+def test_what_needs_this_machine_is_refused(sbx, box, flags):
+    said = sbx("create", *flags.split(), check=False)
+    assert said.returncode == 2 and "needs the sandbox on this machine" in said.stderr
+
+
+def test_a_host_that_cannot_serve_says_why(sbx, box):
+    assert "did not start" in sbx("--host", f"{HOST}/no/sbx", "ls", check=False).stderr
+    shutil.copytree(os.path.join(box.env["PYTHONPATH"], "sbx"), box.top / "newer/sbx")
+    path = box.top / "newer/sbx/remote/wire.py"
+    path.write_text(path.read_text().replace("\nPROTOCOL = ", "\nPROTOCOL = 1 + "))
+    (box.top / "sshd/bin/sbx").write_text(f"PYTHONPATH={box.top}/newer exec {' '.join(box.command)} $@")
+    assert "install the same version" in sbx("ls", check=False).stderr
+    box.wire.cut()
+    assert "cannot be reached" in sbx("ls", check=False).stderr
+
+
+def test_only_marked_calls_are_served(server):
+    with pytest.raises(SbxError, match=r"has no call sbx\.api\.secrets\.names"):
+        server.call(secrets.names)
+    with pytest.raises(SbxError, match="there is no sandbox"):
+        server.call(served.describe, "absent")
+
+
+def test_a_host_cannot_claim_a_folder_or_name_a_path(folders):
+    def described(**more):
+        usual = {"id": "0" * 12, "name": "shop", "created": 1, "workspace": "clone", "primary": True}
+        usual |= {"agent": None, "hide": [], "guest_root": "/", "running": True, "lent": []}
+        return Description(
+            **usual | {"path": str(folders.project), "key": identity.key_of(folders.project)} | more
+        )
+
+    assert stubs.is_own(stubs.record(HOST, described()))
+    assert not stubs.is_own(stubs.record(HOST, described(path=str(folders.home))))
+    for forged in ({"id": "../sandboxes"}, {"name": "../x"}):
+        with pytest.raises(SbxError):
+            stubs.record(HOST, described(**forged))

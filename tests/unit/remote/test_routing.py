@@ -1,0 +1,107 @@
+"""Every call of the API says what it does on another host, and can travel there."""
+
+import inspect
+
+import msgspec
+import pytest
+
+from sbx import api
+from sbx.config.units import Duration, Size
+from sbx.errors import ConfirmationNeededError, SbxError, UsageError
+from sbx.policy.engine import Policy
+from sbx.policy.rules import make_rule
+from sbx.remote import mirror, served, wire
+from sbx.remote.calling import item_type
+from sbx.state import remotes
+
+# The first is given a local name or a stub's id by ssh's settings. The second's name is no sandbox's.
+ALWAYS_HERE = {"ssh.serve", "installation.find_program"}
+MODULES = [getattr(api, name) for name in api.__all__ if inspect.ismodule(getattr(api, name))]
+
+
+def calls(module):
+    found = inspect.getmembers(module, inspect.isfunction)
+    return [each for name, each in found if each.__module__ == module.__name__ and name[0] != "_"]
+
+
+def test_no_call_about_a_sandbox_ignores_the_host():
+    about_one = [
+        each
+        for module in MODULES
+        for each in calls(module)
+        if {"name", "trail", "trial"} & inspect.signature(each).parameters.keys()
+    ]
+    unmarked = {wire.name_of(each) for each in about_one if not hasattr(each, "is_routed")}
+    assert len(about_one) > 80 and unmarked == {f"sbx.api.{each}" for each in ALWAYS_HERE}
+
+
+def test_every_type_that_travels_can_be_decoded():
+    stay = {"work", "undo", "copying", "editors", "mcp_grants", "project", "ports"}
+    sent = [each for module in MODULES if module.__name__[8:] not in stay for each in calls(module)]
+    sent = [each for each in sent if hasattr(each, "is_routed") and each.__name__ not in ("start", "attach")]
+    custom = set()
+
+    def look(info):
+        custom.update([info.cls.__name__] if isinstance(info, msgspec.inspect.CustomType) else [])
+        for value in msgspec.structs.astuple(info):
+            for each in value if isinstance(value, tuple) else [value]:
+                if isinstance(each, msgspec.inspect.Type | msgspec.inspect.Field):
+                    look(each)
+
+    for function in (*sent, *calls(served), *calls(mirror)):
+        kinds = wire.types_of(function) | {"return": item_type(function) or wire.types_of(function)["return"]}
+        for name in kinds.keys() - {"upload", "owner"}:
+            look(msgspec.inspect.type_info(kinds[name]))
+    assert custom == {"Duration", "Host", "Path", "Policy", "SbxError", "Size"}
+
+
+def test_values_arrive_as_they_left():
+    options = api.lifecycle.Options(memory=Size(3 << 29), max_lifetime=Duration(0.5), env={"A": "\udcff"})
+    assert wire.decode(wire.encode(options), type(options)) == options
+    policy = Policy([make_rule("example.com")], name="shop", revision=3, sensitive=["mail"])
+    assert wire.decode(wire.encode(policy), Policy).digest == policy.digest
+    error = wire.decode(wire.encode(ConfirmationNeededError("Undo?", answer=["a"])), SbxError)
+    assert (type(error), error.answer) == (ConfirmationNeededError, ["a"])
+
+
+@pytest.mark.parametrize(
+    ("typed", "address"),
+    [
+        (" SSH://me@box:2222/ ", "ssh://me@box:2222"),
+        ("ssh://[::1]/~/sbx/scripts/sbx", "ssh://[::1]/~/sbx/scripts/sbx"),
+        ("k8s://arn:aws:eks:eu:1:cluster/main/agents", "k8s://arn:aws:eks:eu:1:cluster/main/agents"),
+        *(
+            (each, None)
+            for each in ("box", "ssh://-oProxyCommand=x", "ssh://box/a;b", "ssh://a b", "k8s://only")
+        ),
+    ],
+)
+def test_an_address_is_only_text(typed, address):
+    if address:
+        assert remotes.checked_address(typed) == address
+    else:
+        with pytest.raises(UsageError, match="neither a host's address nor a context"):
+            remotes.checked_address(typed)
+
+
+def test_the_flag_beats_the_variable_which_beats_the_context(sbx):
+    def current(*flags, **env):
+        return [each["address"] for each in sbx.json(*flags, "context", "ls", env=env) if each["current"]]
+
+    assert current() == [None]
+    sbx("context", "add", "box", "ssh://one")
+    sbx("context", "use", "box")
+    assert current() == ["ssh://one"]
+    assert current(SBX_HOST="ssh://two") == ["ssh://two"]
+    assert current("--host=local", SBX_HOST="ssh://two") == [None]
+    assert sbx("--host", "local", "-n", "shop", "ls", "--json").stdout.strip() == "[]"
+    assert "already" in sbx("context", "add", "box", "ssh://two", check=False).stderr
+    sbx("context", "rm", "box")
+    assert current() == [None]
+
+
+def test_a_local_command_on_a_mac_says_what_to_do(folders, monkeypatch):
+    monkeypatch.setattr("sys.platform", "darwin")
+    with pytest.raises(SbxError, match="sandboxes run on Linux") as raised:
+        api.lifecycle.ensure(None, api.lifecycle.Options())
+    assert "sbx context use ssh://HOST" in raised.value.hint
