@@ -13,6 +13,7 @@ import msgspec
 from sbx.api.routing import forwarded, routed
 from sbx.attempts import record
 from sbx.attempts.record import Attempt, Result, Trial
+from sbx.attempts.status import TrialInfo, info_of
 from sbx.audit.actions import Ledger
 from sbx.config.options import Options
 from sbx.errors import NotFoundError, SbxError, UsageError
@@ -20,9 +21,9 @@ from sbx.state import files, paths, store
 from sbx.text import one_line
 from sbx.workspace.review import Flag
 
-__all__ = ["Attempt", "Result"]
+__all__ = ["Attempt", "Result", "TrialInfo"]
 
-_MAX_ATTEMPTS, _MAX_TASK = 64, 100_000
+_MAX_TASK = 100_000
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -40,19 +41,6 @@ class Plan(msgspec.Struct, kw_only=True):
     timeout: float = 1800
     check_timeout: float = 600
     jobs: int = 4
-
-
-class TrialInfo(msgspec.Struct, kw_only=True):
-    id: str
-    project: str
-    created: float
-    task: str
-    check: str | None
-    # "interrupted": nothing is running it, and `wait` goes on with it. "unprepared" can only be discarded.
-    state: Literal["preparing", "unprepared", "running", "interrupted", "finished"]
-    attempts: list[Attempt]
-    accepted: int | None
-    branch: str | None
 
 
 class ActionInfo(msgspec.Struct):
@@ -75,20 +63,9 @@ class Review(msgspec.Struct, kw_only=True):
     has_your_edits: bool
 
 
-def _info(trial: Trial) -> TrialInfo:
-    is_attended = files.is_locked(trial.runner_lock)
-    trial = record.by_id(trial.id)  # its runner may have finished meanwhile
-    shown = {key: getattr(trial, key) for key in TrialInfo.__struct_fields__ if key != "state"}
-    if not trial.snapshot:
-        return TrialInfo(state="preparing" if is_attended else "unprepared", **shown)
-    return TrialInfo(
-        state="finished" if trial.is_over else "running" if is_attended else "interrupted", **shown
-    )
-
-
 @forwarded
 def info(trial: str | None) -> TrialInfo:
-    return _info(record.find(trial))
+    return info_of(record.find(trial))
 
 
 @forwarded
@@ -96,7 +73,7 @@ def list_all() -> list[TrialInfo]:
     found = []
     for trial in record.everyone():
         with contextlib.suppress(NotFoundError):
-            found.append(_info(trial))
+            found.append(info_of(trial))
     return found
 
 
@@ -126,17 +103,23 @@ def _checked(plan: Plan, project: Path) -> list[str]:
     if min(plan.count, plan.jobs) < 1 or min(plan.timeout, plan.check_timeout) <= 0:
         raise UsageError("counts and time limits must be above zero", "raise them, or leave them out")
     agents = plan.agents or [_usual_agent(project)]
-    if len(agents) * plan.count > _MAX_ATTEMPTS:
-        raise UsageError(f"a trial has at most {_MAX_ATTEMPTS} attempts", "ask for fewer")
+    if len(agents) * plan.count > record.MAX_ATTEMPTS:
+        raise UsageError(f"a trial has at most {record.MAX_ATTEMPTS} attempts", "ask for fewer")
     return agents * plan.count
 
 
 @routed("creating.start_trial")
-def start(plan: Plan, options: Options, project: Path | None = None) -> TrialInfo:
-    """Prepare the machine, and return once the attempts are under way. They go on if this process ends."""
+def start(
+    plan: Plan, options: Options, project: Path | None = None, part: tuple[str, int] | None = None
+) -> TrialInfo:
+    """Prepare the machine, and return once the attempts are under way. They go on if this process ends.
+
+    `part` is the id of a trial that is spread over machines, and the number of this one's attempt.
+    """
     from sbx.attempts import preparing, runner
 
-    project, ident = project or store.project_root(), os.urandom(3).hex()
+    project = project or store.project_root()
+    ident, only = part or (record.new_id(), None)
     base, settings = preparing.name_for(str(project), ident), msgspec.structs.asdict(plan)
     del settings["agents"], settings["count"]
     settings |= {"timeout": float(plan.timeout), "check_timeout": float(plan.check_timeout)}
@@ -144,6 +127,7 @@ def start(plan: Plan, options: Options, project: Path | None = None) -> TrialInf
     trial.attempts = [
         Attempt(number=number, agent=agent, sandbox=f"{base}-{number}")
         for number, agent in enumerate(_checked(plan, project), 1)
+        if only in (None, number)
     ]
     preparing.check(trial, options)
     paths.private(trial.folder)
@@ -155,16 +139,16 @@ def start(plan: Plan, options: Options, project: Path | None = None) -> TrialInf
         _remove(trial)
         raise
     runner.start(trial)
-    return _info(trial)
+    return info_of(trial)
 
 
-@routed("work.with_trial_secrets")
+@routed("calls.for_trial")
 def watch(trial: str | None) -> Iterator[TrialInfo]:
     """How it stands, twice a second until it has finished. One that was interrupted is taken up again."""
     from sbx.attempts import runner
 
     found, restarts = record.find(trial), 0
-    while (now := _info(found)).state != "finished":
+    while (now := info_of(found)).state != "finished":
         if now.state == "unprepared":
             raise SbxError(f"trial {now.id} was cut short before it began", "`sbx try discard` removes it")
         if now.state == "interrupted":
@@ -179,7 +163,7 @@ def watch(trial: str | None) -> Iterator[TrialInfo]:
     yield now
 
 
-@routed("work.with_trial_secrets")
+@routed("calls.for_trial")
 def check_again(trial: str | None, check: str, *, network: bool = False) -> None:
     """Judge the same results by another command. `watch` waits for that."""
     from sbx.attempts import results, runner
@@ -267,8 +251,8 @@ def output(
     """What it printed, escape sequences included. With `follow`, until the agent ends."""
     found, read = record.find(trial), 0
     while True:
-        now = _info(found)
-        is_over = not follow or now.state != "running" or now.attempts[found.attempt(number).number - 1].ended
+        now = info_of(found)
+        is_over = not follow or now.state != "running" or record.by_id(found.id).attempt(number).ended
         with contextlib.suppress(FileNotFoundError), found.log(number, of).open("rb") as file:
             file.seek(read if read <= os.fstat(file.fileno()).st_size else 0)
             yield file.read()
@@ -305,7 +289,7 @@ def accept(
     return accepting.place(found, attempt, branch)
 
 
-@routed("work.with_trial_secrets")
+@routed("calls.for_trial")
 def send(trial: str | None, digests: Sequence[str]) -> list[ActionInfo]:
     """Send those of the accepted attempt's actions, each at most once. Returns how all its actions stand."""
     from sbx.attempts import accepting

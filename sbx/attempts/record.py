@@ -1,6 +1,7 @@
 """What is stored about a trial: one task, and the attempts at it."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -18,6 +19,7 @@ Verdict = Literal["passed", "failed", "timeout", "error"]
 
 # The label of the prepared machine's snapshot.
 PREPARED = "prepared"
+MAX_ATTEMPTS = 64
 
 
 class Result(msgspec.Struct, kw_only=True):
@@ -98,12 +100,17 @@ class Trial(files.Document, kw_only=True):
         return self.folder / f"{number}.{of}.log"
 
     def attempt(self, number: int) -> Attempt:
-        if not 0 < number <= len(self.attempts):
-            raise NotFoundError(f"there is no attempt {number}", "`sbx try ls` lists them")
-        return self.attempts[number - 1]
+        for each in self.attempts:
+            if each.number == number:
+                return each
+        raise NotFoundError(f"there is no attempt {number}", "`sbx try ls` lists them")
 
     def store(self) -> None:
         self.save(self.folder / "trial.json")
+
+
+def new_id() -> str:
+    return os.urandom(3).hex()
 
 
 def top() -> Path:

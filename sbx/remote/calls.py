@@ -39,6 +39,11 @@ def waking(call: Call) -> Any:
     return result
 
 
+def for_trial(call: Call) -> Any:
+    """It may start an attempt's machine, which then needs the trial's secrets."""
+    return call.host.forward_with_loans(call)
+
+
 def on_stub(call: Call) -> Any:
     stub = _stub(call)
     client.warm_up(stub)

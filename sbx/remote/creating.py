@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from sbx import events
 from sbx.agents import profile
+from sbx.attempts.record import MAX_ATTEMPTS
 from sbx.config.defaults import layered
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
@@ -214,11 +215,24 @@ def start_trial(call: Call) -> Any:
     settled, plan = replace(_settled(flags, project, True), workspace="clone"), call.arguments["plan"]
     if flags.mcp:
         raise UsageError("attempts on another machine get no MCP server", "leave out --mcp")
-    server = call.host.whole("`sbx try`")
-    lending.allow(server.address, flags.secret)
-    usual = settled.agent or getattr(existing(server.using(project=project), None), "agent", None)
-    with prepared(server, project, settled, plan.agents or [usual] * bool(usual)) as server:
-        return server.call(call.function, plan, _check(flags, project))
+    options, agents = _check(flags, project), plan.agents or list(filter(None, [settled.agent]))
+    if not agents:
+        with contextlib.suppress(NotFoundError):
+            own = call.host.server(None).using(project=project).call(served.describe, None)
+            agents = list(filter(None, [own.agent]))
+    if not agents:
+        raise UsageError("no agent is named, and the project has no usual one", "pass --agent claude")
+    if not 0 < len(agents) * plan.count <= MAX_ATTEMPTS:
+        raise UsageError(f"a trial has from 1 to {MAX_ATTEMPTS} attempts", "ask for another number")
+    lending.allow(call.host.address, flags.secret)
+
+    def start(server: Server, options: Options, needed: list[str], part: tuple[str, int] | None) -> Any:
+        with prepared(server, project, settled, needed, new=not part or part[1] == 1) as server:
+            return server.call(call.function, replace(plan, agents=agents), options, None, part)
+
+    return call.host.start_trial(
+        Wanted(None, options, settled, project, "create"), agents * plan.count, start
+    )
 
 
 def follow_project_file(stub: SandboxRecord, text: str) -> None:

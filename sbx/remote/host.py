@@ -9,9 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 from sbx.config.options import Options
 from sbx.policy import store as rules
-from sbx.remote import served, ssh
+from sbx.remote import lending, served, ssh
 from sbx.remote.calling import Server
 from sbx.state import paths
+
+# Takes a server, the options, the agents that it needs, and perhaps the one part of a trial to run.
+Start = Callable[[Server, Options, list[str], tuple[str, int] | None], Any]
 
 
 class Placement(NamedTuple):
@@ -54,6 +57,17 @@ class Host:
 
     def forward(self, call: "Call", **context: Any) -> Any:
         return self.server(call.target).using(**context).call(call.function, **call.arguments)
+
+    def forward_with_loans(self, call: "Call") -> Any:
+        return lending.for_trial(self.server(None), call.target).call(call.function, **call.arguments)
+
+    def attempt(self, trial: str | None, number: int) -> tuple[Server, str | None]:
+        """The server that has it, and the trial's id there."""
+        return self.server(None), trial
+
+    def start_trial(self, wanted: "Wanted", agents: list[str], start: Start) -> Any:
+        """`agents` has one name for each attempt."""
+        return start(self.server(None), wanted.options, agents, None)
 
     @contextlib.contextmanager
     def placing(self, wanted: "Wanted") -> Iterator[Placement]:

@@ -19,7 +19,10 @@ def at(address: str) -> Host:
 
 def _cluster(address: str) -> Host:
     if importlib.util.find_spec("kubernetes") is None:
-        raise SbxError("Kubernetes needs its client library", "install sbx as 'sbx-vm[kubernetes]'")
+        raise SbxError(
+            "Kubernetes needs its client library",
+            "in a clone of sbx: uv tool install '.[kubernetes]', or .venv/bin/pip install kubernetes",
+        )
     from sbx.remote.cluster.host import Cluster
 
     return Cluster(address)

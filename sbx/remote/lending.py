@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from sbx import events
 from sbx.errors import SbxError
+from sbx.remote import served
+from sbx.remote.calling import Server
 from sbx.secrets import grants, store
 from sbx.secrets.loans import Loan, Terms
 from sbx.state import remotes
@@ -41,6 +43,10 @@ def loans(address: str, names: Iterable[str]) -> dict[str, Loan]:
             value = store.read(secret) if secret.is_stored else grants.value_in_environment(secret, variable)
             found |= {name: Loan(Terms(secret.binding, secret.updated), value)} if value else {}
     return found
+
+
+def for_trial(server: Server, trial: str | None) -> Server:
+    return server.using(loans=loans(server.address, server.call(served.find_trial, trial).lent))
 
 
 def held_by(stub: SandboxRecord) -> list[str]:

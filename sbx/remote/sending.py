@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
+import msgspec
+
 from sbx import events
 from sbx.agents import settings_file
 from sbx.agents.personal import PersonalFiles, host_folder
 from sbx.agents.profile import Profile
 from sbx.config.settings import load_settings
+from sbx.config.units import Size
 from sbx.project import file, trust
-from sbx.remote import mirror, served, wire
+from sbx.remote import mirror, served
 from sbx.remote.calling import Server
 from sbx.state import files, paths
 from sbx.state.origin import Origin
@@ -34,7 +37,11 @@ class Scratch:
 
 
 def settings(server: Server, project: Path) -> None:
-    trusted, defaults = trust.load(project), wire.to_builtins(load_settings().defaults())
+    trusted = trust.load(project)
+    defaults = msgspec.to_builtins(
+        load_settings().defaults(),
+        enc_hook=lambda unit: f"{unit}B" if isinstance(unit, Size) else f"{unit:f}s",
+    )
     source = Origin(
         path=str(project), defaults={key: value for key, value in defaults.items() if value is not None}
     )

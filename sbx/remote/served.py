@@ -11,6 +11,7 @@ import msgspec
 
 from sbx import events, process
 from sbx.attempts import record as trials
+from sbx.attempts.status import TrialInfo, info_of
 from sbx.audit import chain
 from sbx.audit.log import AuditLog, note
 from sbx.control import client
@@ -203,6 +204,16 @@ def find_trial(trial_id: str | None) -> TrialDescription:
         commits={str(each.number): each.result.commit for each in trial.attempts if each.result},
         lent=grants.lent(base) if base else [],
     )
+
+
+def trial_info(trial_id: str) -> TrialInfo:
+    return info_of(trials.by_id(trial_id))
+
+
+def cancel_trial(trial_id: str) -> None:
+    from sbx.attempts import runner
+
+    runner.cancel(trials.by_id(trial_id))
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from sbx.channel import packets
-from sbx.config.units import Duration, Size, parse_duration, parse_size
+from sbx.config.units import Duration, Size
 from sbx.control import messages
 from sbx.errors import ConfirmationNeededError, SbxError, from_code
 from sbx.policy.engine import Policy
@@ -55,9 +55,9 @@ def types_of(function: Callable[..., Any]) -> dict[str, Any]:
 def _plain(value: object) -> object:
     match value:
         case Size():
-            return f"{int(value)}B"
+            return int(value)
         case Duration():
-            return f"{float(value):f}s"
+            return float(value)
         case Path() | Host():
             return str.__str__(str(value))
         case SbxError():
@@ -76,8 +76,8 @@ def _rich(kind: type, value: Any) -> object:
         )
     if kind is Policy:
         return Policy(**msgspec.structs.asdict(convert(value, _Policy)))
-    makers: dict[type, Callable[[str], object]] = {Size: parse_size, Duration: parse_duration}
-    return makers.get(kind, kind)(msgspec.convert(value, str))
+    plain: dict[type, type] = {Size: int, Duration: float}
+    return kind(msgspec.convert(value, plain.get(kind, str)))
 
 
 def to_builtins(value: object) -> Any:

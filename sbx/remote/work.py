@@ -9,7 +9,7 @@ from typing import Any
 from sbx import events
 from sbx.errors import AlreadyExistsError, SbxError
 from sbx.provision.workspace_access import transfer_limit
-from sbx.remote import creating, identity, lending, mirror, sending, served, stubs
+from sbx.remote import creating, identity, mirror, sending, served, stubs
 from sbx.remote.calling import Server
 from sbx.remote.host import Call
 from sbx.state import files, paths
@@ -83,16 +83,10 @@ def exchange(call: Call) -> Any:
             events.warn(f"{server.address} will still count this work as not pulled: {error.message}")
 
 
-def with_trial_secrets(call: Call) -> Any:
-    """For the calls that may start an attempt's machine."""
-    server = call.host.whole("`sbx try`")
-    trial = server.call(served.find_trial, call.arguments["trial"])
-    return call.changed(trial=trial.id).there(loans=lending.loans(server.address, trial.lent))
-
-
 def accept(call: Call) -> str:
-    server, number = call.host.whole("`sbx try`"), call.arguments["number"]
-    trial = server.call(served.find_trial, call.arguments["trial"])
+    number = call.arguments["number"]
+    server, trial_id = call.host.attempt(call.arguments["trial"], number)
+    trial = server.call(served.find_trial, trial_id)
     if trial.key != identity.key_of(trial.path):
         raise SbxError(f"trial {trial.id} was started on another machine", "accept it there")
     planned = SandboxRecord(id="planned", name="planned", project=trial.path, workspace="clone")

@@ -39,7 +39,7 @@ def isolate():
         _sh(f"echo {value} >/run/sysctl{at}; mount --bind /run/sysctl{at} /proc/sys/{name}")
 
 
-def start(plane, volumes=4):
+def start(plane, volumes=6):
     folder, socket = plane.folder, "/run/containerd/containerd.sock"
     (folder / "cni").mkdir()
     addresses = {"type": "host-local", "subnet": "10.88.0.0/24", "gateway": ADDRESS}

@@ -40,7 +40,7 @@ def test_the_guest_has_a_placeholder_and_the_pod_has_no_privilege(world):
     sbx, api = world.sbx, world.api
     sbx("create", "--secret", "api")
     assert sbx.sh("cat README.md") == "shop"
-    assert "no rule allows" in sbx.sh(CURL) and api.requests == []
+    assert "is not allowed" in sbx.sh(CURL) and api.requests == []
     sbx("policy", "allow", "api.example.test")
     assert TOKEN not in sbx.sh(f"{CURL}; env")
     assert api.requests[0].headers["Authorization"] == f"Bearer {TOKEN}"
@@ -117,3 +117,19 @@ print(log.error or len({each.output.completion for each in right}))
     assert sbx().stdout.strip() == "2"
     sbx.command = command
     wait_for(lambda: not world.plane.left())
+
+
+def test_each_attempt_has_a_pod_and_the_winner_comes_home(world):
+    sbx, plane = world.sbx, world.plane
+    task = f"case $(hostname) in *-2) {CURL} >won;; *) touch lost;; esac"
+    flags = ("--agent", "shell", "-n", 2, "--secret", "api", "--allow", "api.example.test")
+    tried = sbx.json("try", *flags, "--check", "test -s won", task)
+    assert [each["check"] for each in tried["attempts"]] == ["failed", "passed"]
+    assert world.api.requests[-1].headers["Authorization"] == f"Bearer {TOKEN}"
+    wait_for(lambda: not plane.get("pods"))
+    assert sbx.json("try", "ls") == tried and not plane.get("pods")
+    sbx("try", "accept", "2", "--branch", "winner")
+    assert sbx.git("rev-parse", "winner") == tried["attempts"][1]["result"]["commit"]
+    assert "was accepted already" in sbx("try", "accept", "1", "--force", check=False).stderr
+    sbx("try", "discard")
+    wait_for(lambda: not plane.left())

@@ -159,7 +159,7 @@ def test_an_mcp_server_runs_on_the_client_and_its_calls_are_held_and_logged_ther
         ("read", "ok"),
     ]
     assert sbx.json("policy", "ls")["sensitive"] == ["local"]
-    sbx("mcp", "declassify", "--yes")
+    sbx("mcp", "declassify")
     sbx("mcp", "rm", "local")
     assert sbx("mcp", "call", "local", "echo", check=False).returncode == 1
 

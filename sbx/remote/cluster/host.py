@@ -2,104 +2,40 @@
 
 import contextlib
 import json
-import re
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from msgspec.structs import replace
-
 from sbx import events
-from sbx.audit import chain
 from sbx.config.settings import load_settings
-from sbx.config.units import Size as Bytes
 from sbx.errors import (
     AlreadyExistsError,
     NotFoundError,
-    NotRunningError,
     SbxError,
     UnreachableError,
     UsageError,
 )
-from sbx.remote import identity, served, stubs, wire
+from sbx.remote import identity, served, wire
 from sbx.remote.calling import Server
-from sbx.remote.cluster import session
-from sbx.remote.cluster.manifests import ID, INFO, NAME, PROJECT, WOKEN, Object, Size
-from sbx.remote.cluster.namespace import Namespace, instance_of, is_awake, notes
-from sbx.remote.host import Call, Host, Placement, Wanted
-from sbx.state import files, paths, remotes, store
+from sbx.remote.cluster import trials
+from sbx.remote.cluster.manifests import ID, INFO, NAME, OUTCOME, PROJECT, TRIAL, WOKEN, Object, Size
+from sbx.remote.cluster.namespace import notes
+from sbx.remote.cluster.pods import Pods, sized
+from sbx.remote.host import Call, Placement, Start, Wanted
+from sbx.state import store
 from sbx.state.sandbox import checked_name
-from sbx.workspace.guest_scripts import TransferLimit
 
-_USUAL = Size(cpus=2, memory=4 << 30, disk=40 << 30)
 # The modules whose calls are about no one sandbox.
-_FOR_A_MACHINE = ("agents", "attempts", "host", "images", "storage", "trash")
-_MAX_TRAIL = 1 << 30
+_FOR_A_MACHINE = ("agents", "host", "images", "storage", "trash")
 
 
-class Cluster(Host):
-    def __init__(self, address: str) -> None:
-        super().__init__(address)
-        parts = re.fullmatch(remotes.CLUSTER, address)
-        assert parts
-        self.namespace = Namespace(address, parts["context"], parts["namespace"])
-        # By instance, the sandboxes whose pods this process has started.
-        self._woken: dict[str, Object] = {}
-
+class Cluster(Pods):
     def close(self) -> None:
         """A command that only looked at a sleeping sandbox leaves it without a pod again."""
-        while self._woken:
+        while self.woken:
             with contextlib.suppress(SbxError):
-                self._settle(self._woken.popitem()[1])
+                self._settle(self.woken.popitem()[1])
         super().close()
-
-    def _find(self, name: str | None, project: object = None) -> Object:
-        key, wanted = (
-            (PROJECT, identity.key_of(str(project or store.project_root()))) if name is None else (NAME, name)
-        )
-        for workload in self.namespace.workloads():
-            if notes(workload).get(key) == wanted or notes(workload).get(ID) == wanted:
-                return workload
-        if name is None:
-            raise NotFoundError(
-                "this project has no sandbox there", "`sbx run` creates one; `sbx ls` lists the others"
-            )
-        raise NotFoundError(f'there is no sandbox "{name}"', "`sbx ls` lists them")
-
-    def _exists(self, name: str | None) -> bool:
-        with contextlib.suppress(NotFoundError):
-            return bool(self._find(name))
-        return False
-
-    def _server_of(self, workload: Object, wake: bool = True) -> Server:
-        def connect() -> Server:
-            if wake and not is_awake(workload):
-                self.namespace.scale(workload, awake=True)
-                self._woken[instance_of(workload)] = workload
-            if pod := self.namespace.await_pod(workload) if wake else self.namespace.ready_pod(workload):
-                return session.connect(self.namespace, pod)
-            kind = UnreachableError if is_awake(workload) else NotRunningError
-            raise kind(f'sandbox "{notes(workload)[NAME]}" has no pod now', "sbx start")
-
-        if not is_awake(workload) and (stale := self._servers.get(instance_of(workload))):
-            stale.connection.close()
-        return self._connected(instance_of(workload), connect)
-
-    def server(self, name: str | None, wake: bool = True) -> Server:
-        return self._server_of(self._find(name), wake)
-
-    def servers(self) -> list[Server]:
-        return [server for _, server in self._reached() if server]
-
-    def _reached(self) -> list[tuple[Object, Server | None]]:
-        def reach(workload: Object) -> tuple[Object, Server | None]:
-            with contextlib.suppress(NotRunningError, UnreachableError):
-                return workload, self._server_of(workload, wake=False)
-            return workload, None
-
-        with ThreadPoolExecutor(16) as pool:
-            return list(pool.map(reach, self.namespace.workloads()))
 
     def whole(self, what: str) -> Server:
         raise UsageError(
@@ -116,15 +52,15 @@ class Cluster(Host):
 
     def _settle(self, workload: Object) -> None:
         """Without a running machine it needs no pod."""
-        server = self._server_of(self._find(notes(workload)[NAME]), wake=False)
-        if (found := self._record(workload, server)) and found["state"] in ("suspended", "stopped"):
-            self.namespace.scale(workload, awake=False)
-            server.connection.close()
-        self._woken.pop(instance_of(workload), None)
+        workload = self.find(notes(workload)[NAME])
+        found = self._record(workload, self.server_of(workload, wake=False))
+        is_needed = TRIAL in notes(workload) and OUTCOME not in notes(workload)
+        if found and found["state"] in ("suspended", "stopped") and not is_needed:
+            self.sleep(workload)
 
     def _listing(self) -> list[Object]:
         listed, patience = [], load_settings().kubernetes.start_timeout
-        for workload, server in self._reached():
+        for workload, server in self.reached():
             live = self._record(workload, server) if server else None
             is_idle = time.time() - float(notes(workload).get(WOKEN, 0)) > patience
             if live and live["state"] == "suspended" and is_idle:
@@ -133,7 +69,7 @@ class Cluster(Host):
                 if not live and found["state"] == "running":
                     found |= {"state": "stopped", "reason": "its pod is not ready"}
                 listed.append(found)
-            else:
+            elif TRIAL not in notes(workload):
                 events.warn(f'"{notes(workload)[NAME]}" is still being made, or was left unfinished')
         return sorted(listed, key=lambda each: str(each["name"]))
 
@@ -152,58 +88,53 @@ class Cluster(Host):
                 )
             case "audit", "list_trails":
                 return [trail for each in self.servers() for trail in each.call(call.function)]
-            case "trash" | "attempts", "list_all":
+            case "attempts", _:
+                return trials.forward(self, function, call)
+            case "trash", "list_all":
                 return []
             case "lifecycle", "identify":
-                return (notes(self._find(call.target))[NAME],) * 2
-            case "lifecycle", "remove":
-                return self._remove(self._find(call.target), call)
+                return (notes(self.find(call.target))[NAME],) * 2
+            case "lifecycle", "remove" if TRIAL not in notes(self.find(call.target)):
+                return self._remove(self.find(call.target), call)
             case "lifecycle", "rename" | "resize":
                 self.whole(f"`sbx {function}`")
-            case "audit", _ if not self._exists(call.target):
+            case "audit", _ if not self.exists(call.target):
                 return call.here()  # the trail of a removed sandbox is kept on this machine
             case _ if module in _FOR_A_MACHINE:
                 self.whole("That")
-        workload = self._find(call.target)
-        result = self._server_of(workload).using(**context).call(call.function, **call.arguments)
+        workload = self.find(call.target)
+        result = self.server_of(workload).using(**context).call(call.function, **call.arguments)
         if (module, function) == ("lifecycle", "keep"):
             self.namespace.end_lease(workload)
         elif module == "lifecycle" and function in ("stop", "suspend", "start", "resume"):
             self._settle(workload)
         return result
 
+    def forward_with_loans(self, call: Call) -> Any:
+        return self.forward(call)
+
+    def attempt(self, trial: str | None, number: int) -> tuple[Server, str | None]:
+        part = trials.part_of(self, trial, number)
+        return self.server_of(part), notes(part)[TRIAL]
+
+    def start_trial(self, wanted: Wanted, agents: list[str], start: Start) -> Any:
+        return trials.start(self, wanted, agents, start)
+
     def _remove(self, workload: Object, call: Call) -> bool:
         """There is no trash: the volume goes."""
         name, force = notes(workload)[NAME], call.arguments.get("force", False)
         try:
             if ID in notes(workload) or self.namespace.ready_pod(workload):
-                server = self._server_of(workload)
+                server = self.server_of(workload)
                 if found := server.call(served.listed, name):
                     server.call(call.function, name, force=force, purge=True)
-                    self._keep_trail(server, found["id"])
+                    self.keep_trail(server, found["id"])
         except UnreachableError as error:
             if not force:
                 raise
             events.warn(f'the audit trail of "{name}" goes with it: {error.message}')
-        self._delete(workload)
+        self.delete(workload)
         return False
-
-    def _delete(self, workload: Object) -> None:
-        self._woken.pop(instance_of(workload), None)
-        self.namespace.delete(workload)
-        if server := self._servers.pop(instance_of(workload), None):
-            server.connection.close()
-
-    def _keep_trail(self, server: Server, sandbox_id: str) -> None:
-        stubs.id_of(self.address, sandbox_id)
-        if (folder := paths.private(chain.trails_dir()) / sandbox_id).exists():
-            return
-        limit = TransferLimit(_MAX_TRAIL, "remove it with kubectl")
-        with files.staging_folder(folder) as draft:
-            for name in server.call(served.trail_files, sandbox_id):
-                with (draft / checked_name(name, "file")).open("wb") as file:
-                    for piece in server.call(served.trail_file, sandbox_id, name):
-                        limit.spend(file.write(piece))
 
     def _new(self, wanted: Wanted, size: Size) -> Object:
         stem = identity.place_of(wanted.project).rpartition("/")[2] + "-tmp" * (wanted.kind == "temporary")
@@ -221,22 +152,18 @@ class Cluster(Host):
 
     @contextlib.contextmanager
     def placing(self, wanted: Wanted) -> Iterator[Placement]:
-        workload, options, settled = None, wanted.options, wanted.settled
+        workload, options = None, wanted.options
         with contextlib.suppress(NotFoundError):
-            workload = self._find(wanted.name, wanted.project) if wanted.kind == "ensure" else None
+            workload = self.find(wanted.name, wanted.project) if wanted.kind == "ensure" else None
         is_new = workload is None
         if workload is None or ID not in notes(workload):
-            # The pod would take the node's size for its own.
-            size = Size(
-                settled.cpus or _USUAL.cpus, settled.memory or _USUAL.memory, settled.disk or _USUAL.disk
-            )
-            options = replace(options, cpus=size.cpus, memory=Bytes(size.memory), disk=Bytes(size.disk))
+            size, options = sized(wanted)
             workload = workload or self._new(wanted, size)
         name, is_leased = notes(workload)[NAME], wanted.kind == "temporary"
         server = None
         try:
             with self.namespace.renewing_lease(workload) if is_leased else contextlib.nullcontext():
-                server = self._server_of(workload)
+                server = self.server_of(workload)
                 if PROJECT in notes(workload):
                     server.using(project=wanted.project).call(served.reserve_primary, name)
                 yield Placement(server, name, options)
@@ -246,10 +173,10 @@ class Cluster(Host):
         finally:
             with contextlib.suppress(SbxError):
                 if is_new and (server is None or not server.call(served.listed, name)):
-                    if server and (sandbox_id := notes(self._find(name)).get(ID)):
-                        self._keep_trail(server, sandbox_id)
-                    self._delete(workload)
+                    if server and (sandbox_id := notes(self.find(name)).get(ID)):
+                        self.keep_trail(server, sandbox_id)
+                    self.delete(workload)
 
     def placed(self, placement: Placement) -> None:
         with contextlib.suppress(SbxError):
-            self._record(self._find(placement.name), placement.server)
+            self._record(self.find(placement.name), placement.server)

@@ -14,6 +14,8 @@ INSTANCE = "sbx/instance"
 # Annotations: the sandbox's name and id, the key of the project whose own it is, how it was last seen, and
 # when its pod was last asked for.
 NAME, ID, PROJECT, INFO, WOKEN = "sbx/name", "sbx/id", "sbx/project", "sbx/info", "sbx/woken"
+# Those of an attempt's pod: its trial's id, its number, the key of its project, and how it finished.
+TRIAL, ATTEMPT, TRIED, OUTCOME = "sbx/trial", "sbx/attempt", "sbx/tried", "sbx/outcome"
 READY_FILE = "/tmp/ready"
 _USER = 1000
 # Beside the guest's memory: QEMU, the proxy, and for a while a second guest that installs an agent.

@@ -1,0 +1,115 @@
+"""Finding the pod of a sandbox, starting it if need be, and reaching its `sbx serve`."""
+
+import contextlib
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec.structs import replace
+
+from sbx.audit import chain
+from sbx.config.options import Options
+from sbx.config.units import Size as Bytes
+from sbx.errors import (
+    NotFoundError,
+    NotRunningError,
+    UnreachableError,
+)
+from sbx.remote import identity, served, stubs
+from sbx.remote.calling import Server
+from sbx.remote.cluster import session
+from sbx.remote.cluster.manifests import ID, NAME, PROJECT, Object, Size
+from sbx.remote.cluster.namespace import Namespace, instance_of, is_awake, notes
+from sbx.remote.host import Host, Wanted
+from sbx.state import files, paths, remotes, store
+from sbx.state.sandbox import checked_name
+from sbx.workspace.guest_scripts import TransferLimit
+
+_USUAL = Size(cpus=2, memory=4 << 30, disk=40 << 30)
+_MAX_TRAIL = 1 << 30
+
+
+def sized(wanted: Wanted) -> tuple[Size, Options]:
+    """The options must name the size, or the pod would take the node's for its own."""
+    settled = wanted.settled
+    size = Size(settled.cpus or _USUAL.cpus, settled.memory or _USUAL.memory, settled.disk or _USUAL.disk)
+    return size, replace(wanted.options, cpus=size.cpus, memory=Bytes(size.memory), disk=Bytes(size.disk))
+
+
+class Pods(Host):
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        parts = re.fullmatch(remotes.CLUSTER, address)
+        assert parts
+        self.namespace = Namespace(address, parts["context"], parts["namespace"])
+        # By instance, the sandboxes whose pods this process has started.
+        self.woken: dict[str, Object] = {}
+
+    def find(self, name: str | None, project: object = None) -> Object:
+        key, wanted = (
+            (PROJECT, identity.key_of(str(project or store.project_root()))) if name is None else (NAME, name)
+        )
+        for workload in self.namespace.workloads():
+            if notes(workload).get(key) == wanted or notes(workload).get(ID) == wanted:
+                return workload
+        if name is None:
+            raise NotFoundError(
+                "this project has no sandbox there", "`sbx run` creates one; `sbx ls` lists the others"
+            )
+        raise NotFoundError(f'there is no sandbox "{name}"', "`sbx ls` lists them")
+
+    def exists(self, name: str | None) -> bool:
+        with contextlib.suppress(NotFoundError):
+            return bool(self.find(name))
+        return False
+
+    def server_of(self, workload: Object, wake: bool = True) -> Server:
+        def connect() -> Server:
+            if wake and not is_awake(workload):
+                self.namespace.scale(workload, awake=True)
+                self.woken[instance_of(workload)] = workload
+            if pod := self.namespace.await_pod(workload) if wake else self.namespace.ready_pod(workload):
+                return session.connect(self.namespace, pod)
+            kind = UnreachableError if is_awake(workload) else NotRunningError
+            raise kind(f'sandbox "{notes(workload)[NAME]}" has no pod now', "sbx start")
+
+        if not is_awake(workload) and (stale := self._servers.get(instance_of(workload))):
+            stale.connection.close()
+        return self._connected(instance_of(workload), connect)
+
+    def server(self, name: str | None, wake: bool = True) -> Server:
+        return self.server_of(self.find(name), wake)
+
+    def servers(self) -> list[Server]:
+        return [server for _, server in self.reached() if server]
+
+    def reached(self) -> list[tuple[Object, Server | None]]:
+        def reach(workload: Object) -> tuple[Object, Server | None]:
+            with contextlib.suppress(NotRunningError, UnreachableError):
+                return workload, self.server_of(workload, wake=False)
+            return workload, None
+
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(reach, self.namespace.workloads()))
+
+    def delete(self, workload: Object) -> None:
+        self.woken.pop(instance_of(workload), None)
+        self.namespace.delete(workload)
+        if server := self._servers.pop(instance_of(workload), None):
+            server.connection.close()
+
+    def keep_trail(self, server: Server, sandbox_id: str) -> None:
+        stubs.id_of(self.address, sandbox_id)
+        if (folder := paths.private(chain.trails_dir()) / sandbox_id).exists():
+            return
+        limit = TransferLimit(_MAX_TRAIL, "remove it with kubectl")
+        with files.staging_folder(folder) as draft:
+            for name in server.call(served.trail_files, sandbox_id):
+                with (draft / checked_name(name, "file")).open("wb") as file:
+                    for piece in server.call(served.trail_file, sandbox_id, name):
+                        limit.spend(file.write(piece))
+
+    def sleep(self, workload: Object) -> None:
+        self.namespace.scale(workload, awake=False)
+        self.woken.pop(instance_of(workload), None)
+        if server := self._servers.pop(instance_of(workload), None):
+            server.connection.close()

@@ -1,0 +1,168 @@
+"""A trial on a cluster. Each attempt has a pod of its own, which runs it as a trial of one."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
+
+from msgspec.structs import replace
+
+from sbx.attempts import preparing, record
+from sbx.attempts.status import TrialInfo
+from sbx.errors import NotFoundError, SbxError, UsageError
+from sbx.remote import identity, lending, served, wire
+from sbx.remote.cluster.manifests import ATTEMPT, ID, NAME, OUTCOME, TRIAL, TRIED, Object
+from sbx.remote.cluster.namespace import instance_of, is_awake, notes
+from sbx.remote.cluster.pods import Pods, sized
+from sbx.remote.host import Call, Start, Wanted
+from sbx.state import store
+
+# The first of these that any attempt is in is the trial's state.
+_STATES = ("unprepared", "preparing", "interrupted", "running", "finished")
+
+
+def start(pods: Pods, wanted: Wanted, agents: list[str], start_one: Start) -> Any:
+    """All of them or none."""
+    trial, (size, options), parts = record.new_id(), sized(wanted), list[Object]()
+    base = preparing.name_for(identity.place_of(wanted.project), trial)
+
+    def begin(number: int) -> Any:
+        return start_one(pods.server_of(parts[number - 1]), options, [agents[number - 1]], (trial, number))
+
+    pool = ThreadPoolExecutor(len(agents))
+    try:
+        for number in range(1, len(agents) + 1):
+            marks = {TRIAL: trial, ATTEMPT: str(number), TRIED: identity.key_of(wanted.project)}
+            parts.append(pods.namespace.create(marks | {NAME: f"{base}-{number}"}, size, leased=False))
+        started = [pool.submit(contextvars.copy_context().run, begin, at + 1) for at in range(len(parts))]
+        return _joined([each.result() for each in started])
+    except BaseException:
+        for each in parts:
+            pods.delete(each)
+        raise
+    finally:
+        pool.shutdown(wait=False)
+
+
+def _parts(pods: Pods, trial: str | None) -> list[Object]:
+    found = sorted(
+        (each for each in pods.namespace.workloads() if TRIAL in notes(each)),
+        key=lambda each: str(each["metadata"]["creationTimestamp"]),
+    )
+    if trial is None:
+        key = identity.key_of(store.project_root())
+        if not (own := [each for each in found if notes(each)[TRIED] == key]):
+            raise NotFoundError("this project has no trial", "start one with `sbx try TASK`")
+        trial = notes(own[-1])[TRIAL]
+    if not (found := [each for each in found if notes(each)[TRIAL] == trial.lower()]):
+        raise NotFoundError(f"there is no trial {trial}", "`sbx try ls --all` lists them")
+    return sorted(found, key=lambda each: int(notes(each)[ATTEMPT]))
+
+
+def part_of(pods: Pods, trial: str | None, number: int) -> Object:
+    for each in _parts(pods, trial):
+        if notes(each)[ATTEMPT] == str(number):
+            return each
+    raise NotFoundError(f"there is no attempt {number}", "`sbx try ls` lists them")
+
+
+def _joined(infos: list[TrialInfo]) -> TrialInfo:
+    accepted = next((each for each in infos if each.accepted), infos[0])
+    state = next(state for state in _STATES if any(each.state == state for each in infos))
+    return replace(accepted, state=state, attempts=[attempt for each in infos for attempt in each.attempts])
+
+
+def _noted(pods: Pods, part: Object, info: TrialInfo) -> TrialInfo:
+    """A finished attempt is listed without its pod, which goes when this command ends."""
+    wanted = {
+        ID: info.attempts[0].sandbox_id,
+        OUTCOME: wire.encode(info).decode() if info.state == "finished" else None,
+    }
+    if any(notes(part).get(key) != value for key, value in wanted.items()):
+        pods.namespace.change(part, {"annotations": wanted})
+        part["metadata"]["annotations"] |= wanted
+    if info.state == "finished":
+        pods.woken[instance_of(part)] = part
+    return info
+
+
+def _info(pods: Pods, part: Object) -> TrialInfo:
+    if OUTCOME in notes(part) and not is_awake(part):
+        return cast(TrialInfo, wire.decode(notes(part)[OUTCOME].encode(), TrialInfo))
+    return _noted(pods, part, pods.server_of(part).call(served.trial_info, notes(part)[TRIAL]))
+
+
+def _with_loans(pods: Pods, call: Call, part: Object) -> Any:
+    trial = notes(part)[TRIAL]
+    return lending.for_trial(pods.server_of(part), trial).call(
+        call.function, **call.arguments | {"trial": trial}
+    )
+
+
+def _watch(pods: Pods, call: Call, parts: list[Object]) -> Iterator[Any]:
+    infos = [_info(pods, each) for each in parts]
+    going = {
+        at: _with_loans(pods, call, parts[at]) for at, each in enumerate(infos) if each.state != "finished"
+    }
+    while going:
+        for at, updates in list(going.items()):
+            infos[at] = _noted(pods, parts[at], next(updates))
+            if infos[at].state == "finished":
+                going.pop(at).close()
+        if going:
+            yield _joined(infos)
+    yield _joined(infos)
+
+
+def _accept(pods: Pods, call: Call, parts: list[Object]) -> Any:
+    chosen = part_of(pods, call.target, call.arguments["number"])
+    infos = [_info(pods, each) for each in parts]
+    if (earlier := _joined(infos).accepted) not in (None, call.arguments["number"]):
+        raise SbxError(f"attempt {earlier} was accepted already", "a trial brings home only one")
+    branch = _with_loans(pods, call, chosen)
+    for part, info in zip(parts, infos, strict=True):
+        if info.state != "finished":
+            pods.server_of(part).call(served.cancel_trial, notes(part)[TRIAL])
+    for part in _parts(pods, call.target):
+        _info(pods, part)
+    return branch
+
+
+def _discard(pods: Pods, part: Object) -> None:
+    with contextlib.suppress(SbxError):
+        if sandbox_id := notes(part).get(ID):
+            pods.keep_trail(pods.server_of(part), sandbox_id)
+    pods.delete(part)
+
+
+def forward(pods: Pods, function: str, call: Call) -> Any:
+    if function == "list_all":
+        trials = dict.fromkeys(notes(each).get(TRIAL) for each in pods.namespace.workloads())
+        return [_joined([_info(pods, each) for each in _parts(pods, trial)]) for trial in trials if trial]
+    parts = _parts(pods, call.target)
+    match function:
+        case "info":
+            return _joined([_info(pods, each) for each in parts])
+        case "watch":
+            return _watch(pods, call, parts)
+        case "accept":
+            return _accept(pods, call, parts)
+        case "send":
+            accepted = _joined([_info(pods, each) for each in parts]).accepted
+            return _with_loans(pods, call, part_of(pods, call.target, accepted or 1))
+        case "check_again":
+            for each in parts:
+                _with_loans(pods, call, each)
+                pods.namespace.change(each, {"annotations": {OUTCOME: None}})
+            return None
+        case "discard":
+            for each in parts:
+                _discard(pods, each)
+            return None
+    if call.arguments.get("other") is not None:
+        raise UsageError(
+            "two attempts on Kubernetes cannot be compared", "look at each with `sbx try diff N`"
+        )
+    part = part_of(pods, call.target, call.arguments["number"])
+    return pods.server_of(part).call(call.function, **call.arguments | {"trial": notes(part)[TRIAL]})
