@@ -8,12 +8,7 @@ from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError
 from sbx.provision import cloning
 from sbx.state import store
-from sbx.state.sandbox import SandboxRecord, is_stub
-
-
-def _alias(sandbox: SandboxRecord) -> str:
-    """Names are unique only on one machine."""
-    return sandbox.id if sandbox.host else sandbox.name
+from sbx.state.sandbox import is_stub
 
 
 @on_stub
@@ -21,7 +16,7 @@ def config_entries(name: str | None, *, everyone: bool = False) -> str:
     from sbx.ssh import config
 
     chosen = store.sandboxes() if everyone and not is_stub(name or "") else [store.require(name)]
-    return "\n".join(config.entry(_alias(each)) for each in chosen)
+    return "\n".join(config.entry(each.alias) for each in chosen)
 
 
 @on_stub
@@ -29,7 +24,7 @@ def command(name: str | None, words: list[str]) -> list[str]:
     """The ssh command line for it, whatever ~/.ssh/config says. `words` are ssh's options and command."""
     from sbx.ssh import config
 
-    name = _alias(store.require(name))
+    name = store.require(name).alias
     options = [word for key, value in config.options(name).items() for word in ("-o", f"{key}={value}")]
     return ["ssh", "-F", "none", *options, f"{name}.sbx", *words]
 

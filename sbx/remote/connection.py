@@ -103,7 +103,10 @@ class Connection:
         self._handler(ours, header)
 
     async def _carry(self, stream: Stream, end: socket.socket) -> None:
-        await relay(stream, *await asyncio.open_connection(sock=end))
+        reader, writer = await asyncio.open_connection(sock=end)
+        await relay(stream, reader, writer)
+        with contextlib.suppress(OSError):  # or asyncio would print it
+            await writer.wait_closed()
 
     async def _beat(self) -> None:
         """It counts beats, not time, so that being suspended is not taken for the other side's silence."""
@@ -133,4 +136,4 @@ class Connection:
         self._writer.close()
         self.ended.set()
         await asyncio.sleep(0)  # for streams that were opened meanwhile
-        await asyncio.gather(beat, *self._tasks, return_exceptions=True)
+        await asyncio.gather(beat, self._writer.wait_closed(), *self._tasks, return_exceptions=True)

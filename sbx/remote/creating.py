@@ -34,8 +34,11 @@ from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import some
 from sbx.tree import nofollow
+from sbx.workspace.secret_files import normal_glob
 
 _STEPS = (McpStep(), PortStep())
+# In a stub's folder: it has got the grants of the settings files.
+_GRANTED = "granted"
 
 
 def _check(options: Options, project: Path) -> Options:
@@ -142,12 +145,22 @@ def _making(call: Call, kind: Literal["ensure", "create", "temporary"]) -> Itera
     McpStep().check(_change(SandboxRecord(id="planned", name="", project="", workspace="none"), settled))
     wanted = Wanted(given["name"], options, settled, project, kind)
     with call.host.placing(wanted) as placement, contextlib.ExitStack() as owner:
-        server, held = placement.server.using(project=project), []
+        server, held, is_first = placement.server.using(project=project), [], True
         if before := existing(server, placement.name) if kind == "ensure" else None:
             stub = stubs.record(address, before)
-            held, mode = lending.held_by(stub), stub.workspace if stubs.is_own(stub) else "none"
-            project = Path(stub.project) if stubs.is_own(stub) else project
-            settled = replace(flags, agent=flags.agent or before.agent, hide=stub.hide, workspace=mode)
+            held, own = lending.held_by(stub), stubs.is_own(stub)
+            # Its creation can finish there after the command here was interrupted.
+            is_first = stub.project == str(project) and not (
+                before.parent or (stub.folder / _GRANTED).exists()
+            )
+            is_first &= before.project_file == (trust.load(project) or trust.Trusted()).text
+            project = Path(stub.project) if own else project
+            settled = replace(
+                settled if is_first else flags,
+                agent=flags.agent or before.agent,
+                hide=stubs.hidden(stub),
+                workspace=stub.workspace if own else "none",
+            )
         agents = [settled.agent] if settled.agent and given.get("with_agent", True) else []
         with prepared(server, project, settled, agents, held, new=not before) as server:
             changes = {"name": placement.name, "options": placement.options}
@@ -158,19 +171,17 @@ def _making(call: Call, kind: Literal["ensure", "create", "temporary"]) -> Itera
             finally:
                 call.host.placed(placement)
         found = server.call(served.describe, ready.id)
-        stub = stubs.record(address, found)
+        stub = stubs.record(address, found, [normal_glob(each, str(project)) for each in settled.hide])
         with contextlib.ExitStack() as afterwards:
             if kind == "temporary":
                 afterwards.callback(_forget_if_gone, server, stub)
                 afterwards.enter_context(owner.pop_all())
             lending.settle(stub, server.loans, found.lent)
-            if ready.new and use_defaults:
-                Applied(text=(trust.load(project) or trust.Trusted()).text).store(stub)
-                settled.publish = [
-                    *flags.publish,
-                    *(each for each in settled.publish if is_free(each, flags)),
-                ]
+            if is_first:
+                free = [each for each in settled.publish if is_free(each, flags)]
+                settled = replace(settled, publish=[*flags.publish, *free])
             _grant(_change(stub, settled))
+            (stub.folder / _GRANTED).touch()
             stubs.accompany(stub)
             with contextlib.suppress(SbxError):
                 offer_environment(stub)
@@ -203,7 +214,7 @@ def upgrade(call: Call) -> None:
     stub = stubs.record(server.address, found)
     if not stubs.is_own(stub):
         raise foreign(stub)
-    project, settled = Path(stub.project), Options(workspace=stub.workspace, hide=stub.hide)
+    project, settled = Path(stub.project), Options(workspace=stub.workspace, hide=stubs.hidden(stub))
     with prepared(server, project, settled, [], lending.held_by(stub), new=False) as server:
         options = _check(call.arguments["options"], project)
         server.call(call.function, **call.arguments | {"name": found.id, "options": options})

@@ -21,7 +21,6 @@ def client() -> str:
 
 
 def key_of(project: Path | str) -> str:
-    """No other machine can work it out, so none can claim a folder that it was not given."""
     return _derived(str(project))
 
 

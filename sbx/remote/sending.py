@@ -19,7 +19,9 @@ from sbx.project import file, trust
 from sbx.remote import mirror, served
 from sbx.remote.calling import Server
 from sbx.state import files, paths
+from sbx.state import remotes as known_hosts
 from sbx.state.origin import Origin
+from sbx.state.remotes import Remotes
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import some
 from sbx.tree import nofollow
@@ -57,6 +59,9 @@ def project(server: Server, root: Path, hide: Sequence[str]) -> clone.Omissions:
     planned = SandboxRecord(id="planned", name="planned", project=str(root), workspace="clone", hide=globs)
     if not (repositories := discovery.discover(planned).repositories):
         raise discovery.no_repository(planned)
+    if str(root) not in known_hosts.load().projects.get(server.address, ()):
+        with Remotes.edit(known_hosts.path()) as stored:
+            stored.projects.setdefault(server.address, []).append(str(root))
     omissions: clone.Omissions = {}
     with files.scratch_folder(paths.private(paths.cache_dir() / "sending")) as folder:
         for record in repositories:

@@ -40,6 +40,9 @@ class Description(msgspec.Struct, kw_only=True):
     workspace: Mode
     primary: bool
     agent: str | None
+    parent: str | None = None
+    # The sbx.toml that it follows, if it follows any.
+    project_file: str | None = None
     hide: list[str]
     guest_root: str
     # Where its project is on the machine that made it, and that machine's key for it.
@@ -115,6 +118,7 @@ def describe(name: str | None) -> Description:
         **shared,
         path=source.path if source else sandbox.project,
         key=Path(sandbox.project).parent.name if source else None,
+        project_file=Applied.of(sandbox).text if follows_a_file(sandbox) else None,
         running=state_of(sandbox) in ("running", "paused"),
         lent=grants.lent(sandbox),
     )

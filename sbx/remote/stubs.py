@@ -10,16 +10,19 @@ import itertools
 import os
 import re
 import shutil
+from collections.abc import Sequence
 
 from sbx.audit import reader
 from sbx.control import client, messages
 from sbx.errors import SbxError
 from sbx.mcp.grants import load_grants
+from sbx.project.applied import Applied, follows_a_file
 from sbx.remote import identity, served
 from sbx.remote.calling import Server
 from sbx.remote.served import Description
 from sbx.secrets import grants
-from sbx.state import files, paths, store
+from sbx.ssh import keys
+from sbx.state import files, paths, remotes, store
 from sbx.state.ports import published
 from sbx.state.sandbox import SandboxRecord, checked_name
 
@@ -41,9 +44,13 @@ def is_own(stub: SandboxRecord) -> bool:
     return os.path.isabs(stub.project)
 
 
-def record(address: str, found: Description) -> SandboxRecord:
-    """Make or refresh the stub."""
-    own = found.key == identity.key_of(found.path)
+def record(address: str, found: Description, hide: Sequence[str] = ()) -> SandboxRecord:
+    """Make or refresh the stub. Whatever the other machine says, what was hidden from it stays so."""
+    was_sent = found.workspace == "none" or found.path in remotes.load().projects.get(address, ())
+    own, earlier = (
+        was_sent and found.key == identity.key_of(found.path),
+        store.lookup(id_of(address, found.id)),
+    )
     stub = SandboxRecord(
         id=id_of(address, found.id),
         host=address,
@@ -53,14 +60,21 @@ def record(address: str, found: Description) -> SandboxRecord:
         workspace="none" if found.workspace == "none" else "clone",
         created=found.created,
         primary=found.primary,
-        hide=found.hide,
+        parent=found.parent,
+        hide=sorted({*found.hide, *hide, *(earlier.hide if earlier else ())}),
     )
-    with contextlib.suppress(FileNotFoundError):
-        if store.by_id(stub.id) == stub:
-            return stub
-    paths.private(stub.folder.parent)
-    stub.store()
+    if stub != earlier:
+        paths.private(stub.folder.parent)
+        stub.store()
+    if own and found.project_file is not None and not follows_a_file(stub):
+        Applied(text=found.project_file).store(stub)
     return stub
+
+
+def hidden(stub: SandboxRecord) -> list[str]:
+    """The project's sandboxes there share one copy of it."""
+    alike = (each for each in store.stubs() if (each.host, each.project) == (stub.host, stub.project))
+    return sorted({glob for each in alike for glob in each.hide})
 
 
 def find(server: Server, name: str | None) -> SandboxRecord:
@@ -95,3 +109,5 @@ def forget(stub: SandboxRecord) -> None:
         client.send(stub, messages.Reload(), timeout=10)
     shutil.rmtree(stub.folder, ignore_errors=True)
     shutil.rmtree(stub.run_dir, ignore_errors=True)
+    if (paths.data_dir() / "ssh").exists():
+        keys.known_hosts(stub.alias).unlink(missing_ok=True)

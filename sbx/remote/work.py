@@ -75,7 +75,7 @@ def exchange(call: Call) -> Any:
         try:
             if stub.workspace == "clone":
                 sending.settings(server, Path(stub.project))
-                sending.project(server, Path(stub.project), stub.hide)
+                sending.project(server, Path(stub.project), stubs.hidden(stub))
                 pulled = {each.path: each.pulled for each in Workspace.of(stub).repositories}
                 server.call(served.set_pulled, stubs.remote_id(stub), pulled)
             stubs.send_records(server, stub)

@@ -45,5 +45,5 @@ def host_key(sandbox: SandboxRecord) -> str:
     same name.
     """
     key = sandbox.folder / "ssh_host_key"
-    files.write_atomic(known_hosts(sandbox.name), f"{HOST_ALIAS} {_pair(key)}".encode())
+    files.write_atomic(known_hosts(sandbox.alias), f"{HOST_ALIAS} {_pair(key)}".encode())
     return key.read_text()

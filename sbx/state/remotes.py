@@ -29,6 +29,8 @@ class Remotes(Document, kw_only=True):
     current: str | None = None
     # By address, the secrets that the user has let it hold.
     secrets: dict[str, list[str]] = {}
+    # By address, the projects that were sent there. No other can ask for one later.
+    projects: dict[str, list[str]] = {}
 
 
 def path() -> Path:

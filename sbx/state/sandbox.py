@@ -82,6 +82,11 @@ class SandboxRecord(Document, kw_only=True):
         return folder_of(self.id)
 
     @property
+    def alias(self) -> str:
+        """What ssh knows it as. A name is unique only on one machine."""
+        return self.id if self.host else self.name
+
+    @property
     def title(self) -> str:
         """For a list that may hold sandboxes of several machines."""
         return f"{self.name} ({self.host})" if self.host else self.name

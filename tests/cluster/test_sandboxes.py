@@ -1,17 +1,16 @@
 """Sandboxes in real pods, as a user with only the rights of images/rbac.yaml. Guests are emulated."""
 
 import json
-import sys
 from types import SimpleNamespace
 
 import pytest
 
 from tests.cluster import node
 from tests.cluster.images import IMAGE
-from tests.support.cli import wait_for
+from tests.support.cli import REPOSITORY, wait_for
 from tests.support.kubernetes import HOST, ControlPlane
 from tests.support.machines import listed, recall, start_keeper
-from tests.support.remote import without_linux
+from tests.support.remote import python, without_linux
 from tests.support.upstream import Internet
 
 TOKEN = "made-up-token-0123456789abcdef"
@@ -106,16 +105,14 @@ def name():
         return state
     return solve
 
-task = Task([Sample("name", target="inspect-")] * 2, solver=name(), scorer=includes(), sandbox="sbx")
+samples = [Sample(each, target="inspect-") for each in "ab"]
+task = Task(samples, solver=name(), scorer=includes(), sandbox="sbx")
 (log,) = eval(task, model="mockllm/model", display="none", max_sandboxes=2)
 right = [each for each in log.samples if not log.error and each.scores["includes"].value == "C"]
 print(log.error or len({each.output.completion for each in right}))
 """,
     )
-    sbx.env["PYTHONPATH"] = sbx.env["PYTHONPATH"].partition(":")[0]
-    command, sbx.command = sbx.command, [sys.executable, "-c", script]
-    assert sbx().stdout.strip() == "2"
-    sbx.command = command
+    assert python(sbx, script, PYTHONPATH=str(REPOSITORY)) == "2"  # Inspect itself tells Linux by other signs
     wait_for(lambda: not world.plane.left())
 
 

@@ -6,6 +6,7 @@ import os
 import shlex
 import socket
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -33,6 +34,11 @@ def without_linux(sbx):
     (folder := sbx.top / "bare").mkdir()
     (folder / "sitecustomize.py").write_text(_LIKE_A_MAC)
     sbx.env["PYTHONPATH"] += f":{folder}"
+
+
+def python(sbx, script, **env):
+    argv = [sys.executable, "-c", script]
+    return subprocess.check_output(argv, cwd=sbx.project, env=sbx.env | env, text=True).strip()
 
 
 class Wire:

@@ -191,7 +191,7 @@ def test_an_unknown_distribution_is_left_to_its_user(checkout):
 @pytest.mark.parametrize(
     ("files", "said"),
     [
-        ({"uname-m": "aarch64"}, "cannot run on aarch64"),
+        ({"uname-m": "riscv64"}, "cannot run on riscv64"),
         ({"uname-r": "4.4.0-19041-Microsoft"}, "WSL 1"),
         ({"uname-r": "5.4.0-200-generic"}, "needs Linux 5.12"),
         ({"old-python": ""}, "needs Python 3.11"),
@@ -266,3 +266,10 @@ def test_the_lock_pins_every_dependency_within_its_range():
     )
     for wanted in map(Requirement, project["dependencies"] + project["optional-dependencies"]["dev"]):
         assert wanted.name in pins and pins[wanted.name] in wanted.specifier, f"{wanted}: run scripts/lock"
+
+
+def test_an_arm_host_gets_its_own_qemu(checkout):
+    checkout.write({"uname-m": "aarch64", "qemu-system-arm": "", "qemu-system-x86": ""})
+    checkout.run(SBX_SETUP_YES="1")
+    calls = checkout.calls()
+    assert "qemu-system-arm" in calls and "qemu-system-x86" not in calls

@@ -13,7 +13,7 @@ from tests.support.cli import CACHE, Sbx, wait_for
 from tests.support.machines import holds, listed, supervisor_of
 from tests.support.mcp import server as test_server
 from tests.support.models import shell
-from tests.support.remote import HOST, serving, without_linux
+from tests.support.remote import HOST, python, serving, without_linux
 from tests.support.screen import Window
 from tests.support.upstream import Internet, Reply
 
@@ -131,6 +131,7 @@ def test_files_ports_and_commits_go_through(world):
     ) as reply:
         assert reply.read() == data
     sbx("port", "unpublish", "8000")
+    assert sbx("ssh", "--", "hostname").stdout == "shop\n"
     (sbx.project / "new.txt").write_text("from the host")
     sbx.git("add", "new.txt")
     sbx.git("commit", "-qm", "New")
@@ -182,6 +183,11 @@ def test_a_secret_is_lent_again_after_a_restart_and_ends_with_the_clients(world)
     sbx("policy", "rm", "--global", "api.example.test")
     sbx("fork", "copy")
     assert sbx.json("inspect", "copy")["secrets"] == ["anthropic"]
+    (sbx.project / "sbx.toml").write_text('deny = ["late.example.test"]\npublish = ["0:80"]\n')
+    sbx("--host", "local", "trust", "--yes")
+    both = [sbx.json("inspect", name) for name in ("shop", "copy")]
+    assert all("deny late.example.test" in each["policy"]["rules"] for each in both)
+    assert [len(each["ports"]) for each in both] == [1, 0]
     sbx("rm", "--force", "--purge", "copy")
     sbx("--host", "local", "secret", "rm", "api")
     assert sbx.json("inspect")["secrets"] == ["anthropic"]
@@ -205,9 +211,7 @@ with sbx.Client(host="ssh://box").create(remove=True, preset=["locked"]) as box:
     (copy,) = box.fork()
     print(copy.exec(["cat", "note"]).text)
 """
-    python, sbx.command = sbx.command, [sys.executable, "-c", script]
-    assert sbx(env={"SBX_HOST": ""}).stdout == "hello\n"
-    sbx.command = python
+    assert python(sbx, script, SBX_HOST="") == "hello"
     sbx("rm", "--force", "--purge")
     for each in sbx.json("ls", "--trash"):
         sbx("rm", "--purge", "--force", each["id"])

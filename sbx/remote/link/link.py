@@ -41,7 +41,8 @@ class Link:
         self._far, self._vault = FarSupervisor(stub), Vault()
         self._ports, self._gateway = Ports(self._context, self._far), Gateway(self._context, self._far)
         self._callers, self._needed_until = 0, time.monotonic() + _LINGER
-        self._running = False
+        # `_outdated`: a change has not reached the other machine yet.
+        self._running = self._outdated = False
         self._try_now, self._closing = asyncio.Event(), asyncio.Event()
         self._updating = asyncio.Lock()
         self._renew_at = math.inf
@@ -93,7 +94,7 @@ class Link:
     async def _update(self) -> None:
         """Put the stub's grants in force: those that this machine enforces first."""
         async with self._updating:
-            context = self._context
+            context, self._outdated = self._context, True
             stub = context.sandbox = store.by_id(context.sandbox.id)
             context.settings = load_settings()
             await self._gateway.reload()
@@ -105,6 +106,7 @@ class Link:
             runs = await asyncio.to_thread(
                 server.call, served.set_grants, self._far.id, grants.revoked(stub), servers
             )
+            self._outdated = False
             if runs and stubs.has_grants(stub):
                 await self._ports.opened()
             await asyncio.to_thread(stubs.send_records, server, stub)
@@ -114,7 +116,8 @@ class Link:
         pause, reached = 1.0, time.monotonic()
         while True:
             try:
-                if stubs.has_grants(self._context.sandbox) and await asyncio.to_thread(self._is_running):
+                has_work = self._outdated or stubs.has_grants(self._context.sandbox)
+                if has_work and await asyncio.to_thread(self._is_running):
                     await self._update()
                     pause, self._running = 1, True
                     try:

@@ -15,6 +15,11 @@ def test_the_operations_and_arguments_are_those_of_protocol_4():
     plain = "start adopt suspend reload seal-disk sessions agent_logins start-hooks policy.status ports"
     assert messages.PROTOCOL == 4
     assert found == dict.fromkeys(plain.split(), "") | {
+        "dial": "port",
+        "keep": "id",
+        "mcp.accept": "",
+        "mcp.ask": "action may_be_always summary",
+        "mcp.mark": "server",
         "stop": "flush force",
         "signal": "grace id number",
         "output": "id start wait",

@@ -9,6 +9,8 @@ from sbx.api import secrets
 from sbx.errors import SbxError
 from sbx.remote import hosts, identity, mirror, sending, served, stubs
 from sbx.remote.served import Description
+from sbx.state import remotes
+from sbx.state.remotes import Remotes
 from tests.support.cli import Sbx, using, wait_for
 from tests.support.remote import HOST, serving, without_linux
 
@@ -137,7 +139,11 @@ def test_a_host_cannot_claim_a_folder_or_name_a_path(folders):
             **usual | {"path": str(folders.project), "key": identity.key_of(folders.project)} | more
         )
 
-    assert stubs.is_own(stubs.record(HOST, described()))
+    assert not stubs.is_own(stubs.record(HOST, described()))
+    with Remotes.edit(remotes.path()) as stored:
+        stored.projects[HOST] = [str(folders.project)]
+    assert stubs.is_own(stubs.record(HOST, described(), ["private"]))
+    assert stubs.hidden(stubs.record(HOST, described())) == ["private"]
     assert not stubs.is_own(stubs.record(HOST, described(path=str(folders.home))))
     for forged in ({"id": "../sandboxes"}, {"name": "../x"}):
         with pytest.raises(SbxError):
