@@ -4,7 +4,8 @@ import subprocess
 import time
 
 from benchmarks.parts.report import timed
-from tests.support.cli import CACHE, Sbx
+from sbx import Client
+from tests.support.cli import CACHE, Sbx, using
 from tests.support.upstream import Internet, Reply
 
 ROUNDS, KEYS = 30, 200
@@ -16,13 +17,16 @@ def beside_ssh(sbx, report):
     how = {"env": sbx.env, "stdin": subprocess.DEVNULL, "check": True}
     subprocess.run([*ssh[:-1], "-MNf", ssh[-1]], **how)
     try:
-        ours, theirs = [], []
+        ours, by_api, theirs = [], [], []
         for _ in range(ROUNDS):
+            with using(sbx):
+                by_api.append(timed(Client().get().exec, ["true"]))
             ours.append(timed(sbx, "exec", "--", "true"))
             theirs.append(timed(subprocess.run, [*ssh, "true"], **how))
     finally:
         subprocess.run([*ssh[:-1], "-qO", "exit", ssh[-1]], **how)
     report.compare("`sbx exec -- true`", ours, "ssh with a shared connection", theirs, target=1)
+    report.compare("The same through the Python API", by_api, "ssh", theirs, target=0.3)
 
 
 def echoes(terminal):

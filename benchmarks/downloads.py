@@ -111,4 +111,6 @@ def measure(report):
         ("npm", f"`npm ci` of {PACKAGES} packages", PACKAGES, "packages/s"),
     ):
         ours, theirs = ([amount / seconds for seconds in side] for side in zip(*taken[key], strict=True))
-        report.compare(name, ours, "QEMU's open user-mode card", theirs, unit=unit, target=0.8)
+        report.compare(
+            name, ours, "QEMU's open user-mode card", theirs, unit=unit, target=1 if key == "https" else 0.8
+        )

@@ -10,6 +10,9 @@ from tests.support.cli import CACHE, Sbx
 from tests.support.machines import qemu_of, run_dir_of, supervisor_of
 
 IDLE, MANY, ROUNDS = 30, 10, 15
+# Like an install and a compile, it reads and writes some 700 MB in tens of thousands of files.
+BUILD = """mkdir ~/build; cd ~/build; cp -r /usr/lib /usr/share .
+printf '#include <regex>\\nint main() { std::regex found("a"); }' | g++ -x c++ -"""
 
 
 def megabytes(process, *fields):
@@ -25,6 +28,25 @@ def in_all(sbx, name):
     return ram + sum(megabytes(each, "RssAnon", "RssFile") for each in processes)
 
 
+def parts(sbx, name):
+    qemu = qemu_of(sbx, name)
+    mappings = Path(f"/proc/{qemu.pid}/smaps").read_text().split(" rwxp ")[1:]
+    translated = sum(int(each.partition("\nRss:")[2].split()[0]) for each in mappings) * 1024 / 1e6
+    return {
+        "the guest's RAM": running.ram_file(run_dir_of(sbx, name), qemu).stat().st_blocks * 512 / 1e6,
+        "code that TCG has translated": translated,
+        "the rest of QEMU": megabytes(qemu, "RssAnon", "RssFile") - translated,
+    }
+
+
+def after_a_build(sbx, report, idle):
+    sbx.sh(BUILD, "box-0")
+    busy = in_all(sbx, "box-0")
+    time.sleep(60)
+    report.compare("Memory as a build ends", [busy], "idle", [idle], unit="MB")
+    report.compare("Memory a minute later", [in_all(sbx, "box-0")], "idle", [idle], unit="MB", target=1.5)
+
+
 def alone(sbx, report):
     supervisor, qemu = supervisor_of(sbx, "box-0"), qemu_of(sbx, "box-0")
     time.sleep(5)
@@ -38,7 +60,9 @@ def alone(sbx, report):
     report.figure(
         "Idle, mounted, with Docker: the supervisor's memory", megabytes(supervisor, "VmRSS"), "MB", target=80
     )
-    report.figure("Idle: memory in all", idle, "MB", target=550)
+    report.figure("Idle: memory in all", idle, "MB", target=350)
+    for part, size in parts(sbx, "box-0").items():
+        report.figure(f"Of that, {part}", size, "MB")
     report.figure("Idle: the supervisor's CPU", ours, "% of a core", target=1)
     report.figure("Idle: QEMU's CPU", emulator, "% of a core")
     sbx.sh("head -c 1000MB /dev/zero >/dev/shm/large", "box-0")
@@ -49,6 +73,7 @@ def alone(sbx, report):
     report.compare(
         name, [in_all(sbx, "box-0") - idle], "while it was in use", [full - idle], unit="MB", target=0.1
     )
+    after_a_build(sbx, report, idle)
 
 
 def costs(sbx):

@@ -69,6 +69,9 @@ def contenders(wrapper=()):
         )
         sbx("policy", "preset", "locked")
         sbx("policy", "allow", load.HOST, "--method", "GET", "--path", "/v1/**")
+        # The proxy must also look at these for each request.
+        sbx("policy", "allow", load.HOST, "--path", "/graphql", "--graphql", "query")
+        sbx("policy", "deny", load.HOST, "--path", "/v1/admin/**")
         sbx("secret", "set", "key", "--host", load.HOST, input=KEY)
         sbx("secret", "grant", "key")
         ours = start(sys.executable, *wrapper, "-m", "benchmarks.parts.proxy.supervisor", sbx.top / "channel")
@@ -93,8 +96,8 @@ def contenders(wrapper=()):
 
 def measure(report):
     rows = [
-        ("Inspected HTTPS requests, 1 KiB", "requests/s", 6, "/v1/small", CONNECTIONS, 1),
-        ("Inspected bulk transfer on the host", "MB/s", 1.0, "/v1/bulk", 1, load.BULK / 1e6),
+        ("Inspected HTTPS requests, 1 KiB", "requests/s", 10, "/v1/small", CONNECTIONS, 1),
+        ("Inspected bulk transfer on the host", "MB/s", 2, "/v1/bulk", 1, load.BULK / 1e6),
     ]
     keep_buffers_mapped()  # so that the client costs less, for both
     with contenders() as proxies:

@@ -1,9 +1,9 @@
-"""A snapshot with the project mounted beside one of a clone, and the fiftieth beside the first."""
+"""A snapshot with the project mounted beside one of a clone, and the hundredth beside the tenth."""
 
 from benchmarks.parts.report import timed
 from tests.support.cli import CACHE, Sbx
 
-ROUNDS, MANY = 7, 50
+ROUNDS, MANY = 7, 100
 
 
 def costs(sbx):

@@ -49,6 +49,6 @@ def measure(report):
         "New sandbox, to `docker info` answered", new, "cold boot of the same guest", boots, target=0.1
     )
     report.compare("The same, with the project mounted", mounted, "cold boot", boots, target=0.1)
-    report.compare("New sandbox", new, "bare QEMU restoring and running it", floor, target=2)
-    report.compare("Resume, to `docker info` answered", resumes, "bare QEMU", floor, target=2)
+    report.compare("New sandbox", new, "bare QEMU restoring and running it", floor, target=1.25)
+    report.compare("Resume, to `docker info` answered", resumes, "bare QEMU", floor, target=1.15)
     report.figure("Host memory of a restored 4 GiB sandbox, then", max(held), "MB", target=700)

@@ -8,10 +8,11 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.parts.report import timed
 from sbx.state.sandbox import SandboxRecord
 from tests.support.cli import CACHE, REPOSITORY, Sbx
 
-SANDBOXES = 50
+FEW, SANDBOXES, MANY = 10, 50, 100
 ROUNDS = 40
 TARGET = 1.5
 FLOOR = 'python -c "import typer"'
@@ -25,14 +26,23 @@ def populate(sbx):
     for number in range(3):
         sbx("create", "-n", f"box-{number}", "--workspace", "none")
     sbx("stop", "box-2")
+    copy_up_to(sbx, FEW)
+
+
+def copy_up_to(sbx, count):
     stopped = Path(sbx.json("inspect", "box-2")["folder"])
-    for number in range(3, SANDBOXES):
+    for number in range(len(sbx.json("ls")), count):
         copy = stopped.with_name(f"{number:012x}")
         shutil.copytree(stopped, copy, symlinks=True, copy_function=os.link)
         record = SandboxRecord.load(copy / "sandbox.json")
         record.id, record.name = copy.name, f"box-{number}"
         record.save(copy / "sandbox.json")
-    assert Counter(each["state"] for each in sbx.json("ls")) == {"running": 2, "stopped": SANDBOXES - 2}
+    assert Counter(each["state"] for each in sbx.json("ls")) == {"running": 2, "stopped": count - 2}
+
+
+def costs(sbx):
+    commands = {"`sbx ls`": ["ls"], "`sbx exec -- true`": ["exec", "-n", "box-0", "--", "true"]}
+    return {name: [timed(sbx, *words) for _ in range(ROUNDS // 2)] for name, words in commands.items()}
 
 
 def seconds(sbx, command, expected):
@@ -57,10 +67,17 @@ def measure(report):
     sbx = Sbx(CACHE)
     try:
         populate(sbx)
+        few = costs(sbx)
+        copy_up_to(sbx, SANDBOXES)
         samples = {name: [] for name in cases}
         for _ in range(ROUNDS):
             for name, (command, expected) in cases.items():
                 samples[name].append(seconds(sbx, command, expected))
+        copy_up_to(sbx, MANY)
+        for name, ours in costs(sbx).items():
+            report.compare(
+                f"{name}, {MANY} sandboxes", ours, f"{FEW} sandboxes", few[name], target=MANY // FEW
+            )
     finally:
         sbx.destroy()
     floor = samples.pop(FLOOR)

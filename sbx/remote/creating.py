@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from sbx import events
 from sbx.agents import profile
@@ -120,7 +120,9 @@ def existing(server: Server, name: str | None) -> Description | None:
 
 
 def _change(stub: SandboxRecord, options: Options) -> Change:
-    return Change(sandbox=stub, spec=Spec(**asdict(options)), new=False, builder=builder)
+    return Change(
+        sandbox=stub, spec=Spec(mcp=options.mcp, publish=options.publish), new=False, builder=builder
+    )
 
 
 def _grant(change: Change) -> None:

@@ -112,7 +112,8 @@ right = [each for each in log.samples if not log.error and each.scores["includes
 print(log.error or len({each.output.completion for each in right}))
 """,
     )
-    assert python(sbx, script, PYTHONPATH=str(REPOSITORY)) == "2"  # Inspect itself tells Linux by other signs
+    # With all of Linux's calls, which Inspect itself uses.
+    assert python(sbx, script, PYTHONPATH=str(REPOSITORY)) == "2"
     wait_for(lambda: not world.plane.left())
 
 

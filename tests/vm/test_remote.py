@@ -206,7 +206,7 @@ def test_python_drives_it_and_nothing_is_left(world):
     sbx, box = world.sbx, world.box
     script = """
 import sbx
-with sbx.Client(host="ssh://box").create(remove=True, preset=["locked"]) as box:
+with sbx.Client(host="ssh://box").create(remove=True, use_defaults=False, preset=["locked"]) as box:
     box.files.write("note", b"hello")
     (copy,) = box.fork()
     print(copy.exec(["cat", "note"]).text)

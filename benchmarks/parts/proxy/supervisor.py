@@ -21,12 +21,13 @@ async def main():
     def accept(stream, header):
         context.spawn(serve_stream(context, stream, header))
 
-    await loop.create_unix_server(lambda: ChannelEnd(accept, True), sys.argv[1])
+    server = await loop.create_unix_server(lambda: ChannelEnd(accept, True), sys.argv[1])
     ended = asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, ended.set)
     ready = {"ca": str(authority_path(sandbox)), "placeholder": grants.placeholder(sandbox, "key")}
     print(json.dumps(ready), flush=True)
     await ended.wait()
+    server.close()
 
 
 if __name__ == "__main__":
