@@ -21,7 +21,7 @@ WAYS = {"http": "by HTTP", "shim": "by the stdio shim"}
 
 def measure(report):
     modules = real.node_modules()
-    for place, timed, target in (("a guest", _in_a_guest, 2), ("the bare host", _on_the_host, None)):
+    for place, timed, target in (("a guest", _in_a_guest, 1.5), ("the bare host", _on_the_host, None)):
         samples = timed(modules)
         for way, words in WAYS.items():
             name = f"MCP call through the gateway, {words}, from {place}"

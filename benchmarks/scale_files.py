@@ -1,4 +1,4 @@
-"""A repository of 500,000 files beside one of 50,000, synced and cloned."""
+"""A large repository beside one of a tenth of its size: cloned, mounted and synced."""
 
 import os
 
@@ -7,22 +7,23 @@ from benchmarks.workspace import create, fill, warm_up
 from tests.support.cli import CACHE, Sbx
 from tests.support.machines import peak_memory, supervisor_of
 
-SMALL, LARGE = 50_000, 500_000
+# A project of more than 250,000 files is mounted instead of synced.
+SIZES = {500_000: ("clone", "mount"), 200_000: ("sync",)}
 
 
-def sample(count):
+def sample(count, modes):
     sbx, found = Sbx(CACHE), {}
     try:
         fill(sbx, count)
         os.sync()
-        took, memory = create(sbx, "clone", "clone")
-        found["`sbx create --clone`", "s"], found["Peak memory of that command", "MB"] = [took], [memory]
-        sbx("rm", "--force", "--purge", "clone")
-        found["`sbx create`, synced", "s"] = [create(sbx, "sync", "sync")[0]]
-        found["`sbx exec -- true` in it", "s"] = [
-            timed(sbx, "exec", "-n", "sync", "--", "true") for _ in range(9)
-        ]
-        found["Peak memory of its supervisor", "MB"] = [peak_memory(supervisor_of(sbx, "sync").pid) / 2**20]
+        for mode in modes:
+            took, memory = create(sbx, mode, mode)
+            commands = [timed(sbx, "exec", "-n", mode, "--", "true") for _ in range(9)]
+            supervisor = peak_memory(supervisor_of(sbx, mode).pid) / 2**20
+            found[f"{mode}: `sbx create`", "s"] = [took]
+            found[f"{mode}: `sbx exec -- true`", "s"] = commands
+            found[f"{mode}: the largest process of sbx's", "MB"] = [max(memory, supervisor)]
+            sbx("rm", "--force", "--purge", mode)
     finally:
         sbx.destroy()
     return found
@@ -30,9 +31,9 @@ def sample(count):
 
 def measure(report):
     warm_up()
-    small, large = sample(SMALL), sample(LARGE)
-    for (name, unit), ours in large.items():
-        theirs = small[name, unit]
-        report.compare(
-            f"{name}, {LARGE:,} files", ours, f"{SMALL:,}", theirs, unit=unit, target=LARGE // SMALL
-        )
+    for count, modes in SIZES.items():
+        small, large = sample(count // 10, modes), sample(count, modes)
+        for (name, unit), ours in large.items():
+            report.compare(
+                f"{name}, {count:,} files", ours, "a tenth", small[name, unit], unit=unit, target=10
+            )

@@ -91,16 +91,16 @@ def list_sandboxes(call: Call) -> Any:
     found = call.there()
     for stub in before:
         if all(each.id != stubs.remote_id(stub) for each in found):
-            with contextlib.suppress(SbxError):
-                _forget_if_gone(call, stub)
+            _forget_if_gone(call, stub)
     return found
 
 
 def _forget_if_gone(call: Call, stub: SandboxRecord) -> None:
-    try:
-        call.host.server(stubs.remote_id(stub)).call(served.describe, stubs.remote_id(stub))
-    except NotFoundError:
-        stubs.forget(stub)
+    with contextlib.suppress(SbxError):
+        try:
+            call.host.server(stubs.remote_id(stub), wake=False).call(served.describe, stubs.remote_id(stub))
+        except NotFoundError:
+            stubs.forget(stub)
 
 
 def inspect_sandbox(call: Call) -> Any:
@@ -145,16 +145,11 @@ def fork(call: Call) -> list[Any]:
         found = server.call(served.describe, each.id)
         stub = stubs.record(server.address, found)
         if owner is not None:
-            afterwards.callback(_forget_quietly, call, stub)
+            afterwards.callback(_forget_if_gone, call, stub)
         lending.settle(stub, loans, found.lent)
         McpStep().fork(parent, stub, inherit)
         stubs.accompany(stub)
     return list(made)
-
-
-def _forget_quietly(call: Call, stub: SandboxRecord) -> None:
-    with contextlib.suppress(SbxError):
-        _forget_if_gone(call, stub)
 
 
 def grant_secrets(call: Call) -> None:

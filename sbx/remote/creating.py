@@ -160,7 +160,7 @@ def _making(call: Call, kind: Literal["ensure", "create", "temporary"]) -> Itera
             settled = replace(
                 settled if is_first else flags,
                 agent=flags.agent or before.agent,
-                hide=stubs.hidden(stub),
+                hide=[*stubs.hidden(stub), *(flags.hide if own else ())],
                 workspace=stub.workspace if own else "none",
             )
         agents = [settled.agent] if settled.agent and given.get("with_agent", True) else []
@@ -173,7 +173,9 @@ def _making(call: Call, kind: Literal["ensure", "create", "temporary"]) -> Itera
             finally:
                 call.host.placed(placement)
         found = server.call(served.describe, ready.id)
-        stub = stubs.record(address, found, [normal_glob(each, str(project)) for each in settled.hide])
+        stub = stubs.record(
+            address, found, [normal_glob(each, str(project)) for each in settled.hide] * ready.new
+        )
         with contextlib.ExitStack() as afterwards:
             if kind == "temporary":
                 afterwards.callback(_forget_if_gone, server, stub)

@@ -16,7 +16,7 @@ from sbx.audit import chain
 from sbx.audit.log import AuditLog, note
 from sbx.control import client
 from sbx.control.status import state_of
-from sbx.errors import NotRunningError, SbxError
+from sbx.errors import NotFoundError, NotRunningError, SbxError
 from sbx.mcp.grants import McpGrants, grants_path
 from sbx.policy.store import PolicyFile
 from sbx.project.applied import Applied, follows_a_file
@@ -126,8 +126,10 @@ def describe(name: str | None) -> Description:
 
 def listed(name: str) -> dict[str, Any] | None:
     """As `sbx ls` has it, if it exists."""
-    sandbox = store.lookup(name)
-    return dict(wire.to_builtins(listing.info(sandbox))) if sandbox and sandbox.created else None
+    try:
+        return dict(wire.to_builtins(listing.info(store.require(name))))
+    except NotFoundError:
+        return None
 
 
 def reserve_primary(name: str) -> None:

@@ -12,7 +12,6 @@ from sbx.errors import (
     AlreadyExistsError,
     NotFoundError,
     SbxError,
-    UnreachableError,
     UsageError,
 )
 from sbx.remote import identity, served, wire
@@ -124,12 +123,12 @@ class Cluster(Pods):
         """There is no trash: the volume goes."""
         name, force = notes(workload)[NAME], call.arguments.get("force", False)
         try:
-            if ID in notes(workload) or self.namespace.ready_pod(workload):
+            if not force or ID in notes(workload) or self.namespace.ready_pod(workload):
                 server = self.server_of(workload)
                 if found := server.call(served.listed, name):
                     server.call(call.function, name, force=force, purge=True)
                     self.keep_trail(server, found["id"])
-        except UnreachableError as error:
+        except SbxError as error:
             if not force:
                 raise
             events.warn(f'the audit trail of "{name}" goes with it: {error.message}')
