@@ -46,7 +46,6 @@ class History:
         else:
             snapshot = await asyncio.to_thread(saving.of_stopped, sandbox, machine, label)
         if label:
-            Container.of(sandbox).save(snapshots.folder_of(sandbox, snapshot.id) / Container.NAME)
             lifecycle.record(
                 "snapshot", id=snapshot.id, label=label, scope=snapshot.scope, digest=snapshot.checksum
             )

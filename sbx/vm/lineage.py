@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from sbx.state import paths
+from sbx.state.container import Container
 from sbx.state.files import staging_folder
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import disks, integrity, slots, snapshots
@@ -47,9 +48,16 @@ def describe(machine: Machine, label: str | None, hardware: Hardware | None) -> 
     )
 
 
+def _keep_container(sandbox: SandboxRecord, snapshot: Snapshot, temporary: Path) -> None:
+    """That record describes what is on the disk, so going back restores it too."""
+    if snapshot.label:
+        Container.of(sandbox).save(temporary / Container.NAME)
+
+
 def complete(sandbox: SandboxRecord, machine: Machine, snapshot: Snapshot, temporary: Path) -> None:
     """Link the layers into a snapshot's temporary folder, and record their digests."""
     disks.link_all(snapshot.disk_files, [disks_dir(sandbox), slots_dir(sandbox)], temporary)
+    _keep_container(sandbox, snapshot, temporary)
     integrity.record_digests(snapshot, temporary, machine.digests)
     machine.digests = {name: snapshot.digests[name] for name in snapshot.disk_files}
 
@@ -63,6 +71,7 @@ def duplicate(
     copy.checksum = copy.expected_checksum()
     with staging_folder(snapshots.folder_of(owner, copy.id)) as temporary:
         disks.link_all(copy.digests, [source], temporary)
+        _keep_container(owner, copy, temporary)
         copy.write(temporary)
     return copy
 
