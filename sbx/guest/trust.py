@@ -65,6 +65,8 @@ async def _trust_in_browsers() -> None:
                 user=user,
                 group=user,
             )
+            # It has this process's high priority, and would hold up the user's first command.
+            os.setpriority(os.PRIO_PROCESS, adding.pid, 15)
             await adding.wait()
 
 
