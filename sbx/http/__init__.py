@@ -2,5 +2,5 @@
 
 llhttp and h2 do the parsing. The I/O is written here because ASGI servers listen on sockets, whereas a
 guest's connection is a stream of the channel, and all of a guest's connections must share one memory budget.
-The proxy also handles about nine times as many requests a second as mitmproxy: see docs/performance.md.
+The proxy also handles several times as many requests a second as mitmproxy: see docs/performance.md.
 """
