@@ -27,10 +27,7 @@ def place(trial: Trial, attempt: Attempt, branch: str | None) -> str:
         if (tip := source.refs.get(ref)) is None:
             if source.real.maybe("symbolic-ref", "-q", "HEAD") == ref:
                 raise AlreadyExistsError(f"{name} is checked out", "name another with --branch")
-            pull.move_objects(source, [commit])
-            source.real(
-                "update-ref", "--no-deref", "--create-reflog", "-m", "sbx try accept", ref, commit, ""
-            )
+            pull.add_branch(source, ref, commit, "sbx try accept")
         elif tip != commit and name != stored.branch:
             raise AlreadyExistsError(f"there is a branch {name} already", "name another with --branch")
         if stored.accepted is None and (sandbox := store.lookup(attempt.sandbox_id or "")):

@@ -110,8 +110,5 @@ def accept(call: Call) -> str:
                 )
             if ref not in source.refs:
                 _receive(source, server.call(mirror.result, trial.id, number, source.tips[:1000]), commit)
-                pull.move_objects(source, [commit])
-                source.real(
-                    "update-ref", "--no-deref", "--create-reflog", "-m", "sbx try accept", ref, commit, ""
-                )
+                pull.add_branch(source, ref, commit, "sbx try accept")
     return ref.removeprefix("refs/heads/")

@@ -66,7 +66,7 @@ def pull(
         return [], 0
     tips = [each.tip for each in wanted]
     missing = fetch_large_files(source, tips, scripts, transfer_limit)
-    move_objects(source, tips)
+    _move_objects(source, tips)
     placed: list[Branch] = []
     for each in wanted:
         placed.append(_place(work, each, {done.name for done in placed}, save))
@@ -127,7 +127,13 @@ def _whole(work: Work, branch: str) -> list[Branch]:
     return wanted
 
 
-def move_objects(source: HostRepository, tips: list[str]) -> None:
+def add_branch(source: HostRepository, ref: str, commit: str, reason: str) -> None:
+    """At a commit of the scratch repository. It fails if the branch exists."""
+    _move_objects(source, [commit])
+    source.real("update-ref", "--no-deref", "--create-reflog", "-m", reason, ref, commit, "")
+
+
+def _move_objects(source: HostRepository, tips: list[str]) -> None:
     with tempfile.TemporaryDirectory(dir=source.scratch.git_dir) as folder:
         source.pack(f"{folder}/new", tips, source.tips)
         for name in (name for name in os.listdir(folder) if name.endswith(".pack")):
