@@ -64,6 +64,16 @@ def shell(sbx):
     return pexpect.spawn("bash", ["--norc"], cwd=sbx.project, env=env, **how)
 
 
+def draw_session(sbx, commands, title, timeout):
+    with Window(shell(sbx)) as window:
+        for command in commands:
+            window.wait(r"^\$\s*\Z", timeout=timeout)
+            window.submit(command)
+        window.wait(r"^\$\s*\Z")
+        print(window.text)
+        return draw(window.screen, len(window.text.rstrip().splitlines()) - 1, title)
+
+
 def main():
     sbx = Sbx(CACHE)
     try:
@@ -74,14 +84,8 @@ def main():
             model.answer = "The README now says how to run the shop."
             sbx.configure(internet.config())
             sbx("secret", "set", "anthropic", input="made-up-key-for-the-picture")
-            with Window(shell(sbx)) as window:
-                for command in COMMANDS:
-                    window.wait(r"^\$\s*\Z", timeout=1000)
-                    window.submit(command)
-                window.wait(r"^\$\s*\Z")
-                print(window.text)
-                title = "sbx run claude: the real agent in a real sandbox, with a scripted model"
-                picture = draw(window.screen, len(window.text.rstrip().splitlines()) - 1, title)
+            title = "sbx run claude: the real agent in a real sandbox, with a scripted model"
+            picture = draw_session(sbx, COMMANDS, title, timeout=1000)
         Path(__file__).with_name("run.svg").write_text(picture)
     finally:
         sbx.destroy()

@@ -5,10 +5,9 @@ From the top of the checkout: .venv/bin/python -m docs.draw_try
 
 from pathlib import Path
 
-from docs.draw_run import draw, shell
+from docs.draw_run import draw_session
 from tests.support import models
 from tests.support.cli import CACHE, Sbx
-from tests.support.screen import Window
 from tests.support.trials import FOUR_WAYS, with_pytest, world_of
 
 TRY = (
@@ -20,17 +19,12 @@ COMMANDS = (TRY, "sbx try diff 1", "sbx try accept 1 --branch fix-dates </dev/nu
 def main():
     sbx = Sbx(CACHE)
     try:
-        with world_of(sbx) as world, Window(shell(sbx)) as window:
+        with world_of(sbx) as world:
             with_pytest(sbx)
             for model in world.models:
                 model.script = [models.shell(FOUR_WAYS)]
-            for command in COMMANDS:
-                window.wait(r"^\$\s*\Z", timeout=2000)
-                window.submit(command)
-            window.wait(r"^\$\s*\Z")
-            print(window.text)
             title = "sbx try: real agents in real sandboxes, with scripted models"
-            picture = draw(window.screen, len(window.text.rstrip().splitlines()) - 1, title)
+            picture = draw_session(sbx, COMMANDS, title, timeout=2000)
         Path(__file__).with_name("try.svg").write_text(picture)
     finally:
         sbx.destroy()
