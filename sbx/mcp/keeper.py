@@ -2,8 +2,8 @@
 
 Usage: keeper.py LIFELINE COMMAND...
 
-LIFELINE is a pipe that closes when the supervisor ends, even by SIGKILL. This process is a subreaper, so it
-on Linux also finds children that daemonised. Elsewhere it ends its process group.
+LIFELINE is a pipe that closes when the supervisor ends, even by SIGKILL. On Linux this process is a
+subreaper, so it also finds children that daemonised. Elsewhere it ends its process group.
 It imports only the standard library.
 """
 
