@@ -47,6 +47,7 @@ def measure(report):
         sbx = Sbx(CACHE)
         try:
             sbx("run", "--workspace", "none", "--", "sh", "-c", script)
+            time.sleep(IDLE)  # or each fork would finish the work that a new sandbox does in the background
             sbx("snapshot", "ready")
             sbx("stop")
             sample(sbx, 1, "--share-memory")  # the first unpacks the memory

@@ -21,6 +21,8 @@ class Arch(NamedTuple):
     ram: str
     serial_port: str
     kernel_args: str
+    # How much of a kernel's start QEMU needs in order to accept it. None for all of it.
+    kernel_header: int | None
     # None for all that QEMU can emulate.
     emulated_cpu: str | None
     # Whether the guest finds the devices in the reverse of QEMU's order.
@@ -50,6 +52,7 @@ X86_64 = Arch(
     ram="microvm.ram",
     serial_port="isa-serial",
     kernel_args="console=ttyS0 reboot=t tsc=reliable no_timer_check no5lvl",
+    kernel_header=256 * 512,  # the most sectors that its set-up code can have
     emulated_cpu=None,
     reverses_devices=False,
     seccomp=0xC000003E,
@@ -66,6 +69,7 @@ ARM64 = Arch(
     ram="mach-virt.ram",
     serial_port="system-serial",
     kernel_args="console=ttyAMA0",
+    kernel_header=None,
     # It lacks pointer authentication, which Debian's programs use in every call and which is slow to emulate.
     emulated_cpu="neoverse-n1",
     reverses_devices=True,

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +19,8 @@ from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import host
 
-_PARALLEL_STARTS = 4
+# A start also waits for the disk and for its guest, so a small host does more than one for each CPU.
+_PARALLEL_STARTS = max(4, os.cpu_count() or 1)
 
 
 def fork(

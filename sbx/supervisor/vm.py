@@ -58,11 +58,15 @@ class Vm:
     async def prepare_restore(self, layout: Layout, snapshot: Snapshot, folder: Path) -> None:
         """Start QEMU, paused where the snapshot was taken."""
         assert snapshot.hardware
-        # QEMU wants an initramfs even now, but the guest has long since read its own.
+        # QEMU wants a kernel and an initramfs even now, and keeps them in memory. The guest has its own.
+        if size := snapshot.hardware.arch.kernel_header:
+            with layout.kernel.open("rb") as kernel:
+                layout = layout._replace(kernel=layout.run_dir / "kernel-header")
+                layout.kernel.write_bytes(kernel.read(size))
         launch = functools.partial(self.hypervisor.launch, snapshot.hardware, layout, b"\0", incoming=True)
-        digest = snapshot.digests[snapshots.MEMORY].digest
+        recorded = snapshot.digests[snapshots.MEMORY]
         await asyncio.to_thread(
-            memory.load, self.hypervisor, launch, folder / snapshots.MEMORY, digest, bool(layout.ram)
+            memory.load, self.hypervisor, launch, folder / snapshots.MEMORY, recorded, bool(layout.ram)
         )
 
     async def run(self, timeout: float) -> Guest:

@@ -24,7 +24,7 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
 
 
-def _unchanged(path: Path, recorded: FileDigest) -> bool:
+def unchanged(path: Path, recorded: FileDigest) -> bool:
     found = path.stat()
     return (found.st_size, found.st_mtime_ns) == (recorded.size, recorded.modified)
 
@@ -54,7 +54,7 @@ def verify(snapshot: Snapshot, folder: Path, memory_too: bool) -> None:
         if path.stat().st_size != recorded.size:
             raise DamagedError(f"{path} has been altered or cut short")
         read = (
-            memory_too if name == MEMORY else recorded.size <= _ALWAYS_READ or not _unchanged(path, recorded)
+            memory_too if name == MEMORY else recorded.size <= _ALWAYS_READ or not unchanged(path, recorded)
         )
         if read and digest(path) != recorded.digest:
             raise DamagedError(f"{path} has been altered")

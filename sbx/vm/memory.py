@@ -23,7 +23,8 @@ from sbx.errors import SbxError
 from sbx.state import files
 from sbx.vm import host, running
 from sbx.vm.hypervisor import Hypervisor
-from sbx.vm.integrity import DamagedError, digest
+from sbx.vm.integrity import DamagedError, digest, unchanged
+from sbx.vm.records import FileDigest
 
 _PAIR = struct.Struct("!QQ")
 _TIMEOUT = 120
@@ -118,14 +119,18 @@ def _wait_for_ram(machine: Hypervisor, launching: Future[None], needed: int) -> 
     return running.ram_file(machine.run_dir, machine.qemu).open("r+b", buffering=0)
 
 
-def load(machine: Hypervisor, launch: Callable[[], None], path: Path, expected: str, borrowed: bool) -> None:
+def load(
+    machine: Hypervisor, launch: Callable[[], None], path: Path, recorded: FileDigest, borrowed: bool
+) -> None:
     """Load saved memory while `launch` starts QEMU. QEMU parses nothing until the digest has matched.
 
     The two can overlap: libvirt's start-up continues long after the RAM exists, and an incoming QEMU does not
-    touch it. `borrowed` RAM is there already.
+    touch it. `borrowed` RAM is there already, and `fork` has checked the digest once for all the copies.
     """
+    checked = borrowed and unchanged(path, recorded)
     with ThreadPoolExecutor(2) as pool:
-        launching, found = pool.submit(launch), pool.submit(digest, path)
+        launching = pool.submit(launch)
+        intact = pool.submit(lambda: checked or digest(path) == recorded.digest)
         try:
             with (
                 contextlib.nullcontext()
@@ -135,7 +140,7 @@ def load(machine: Hypervisor, launch: Callable[[], None], path: Path, expected: 
                 devices = fill(ram, path)
         finally:
             launching.result()
-            if found.result() != expected:
+            if not intact.result():
                 raise DamagedError(f"{path} has been altered or cut short")
     address = _prepare_migration(machine)
     machine.command("migrate-incoming", uri=f"unix:{address}")

@@ -136,4 +136,7 @@
     <qemu:arg value="rtc=on" />
     <qemu:env name="SBX_JAIL" value="/run/one/jail.sh" />
   </qemu:commandline>
+  <qemu:capabilities>
+    <qemu:del capability="cpu-unavailable-features" />
+  </qemu:capabilities>
 </domain>
