@@ -77,15 +77,14 @@ def list_all() -> list[TrialInfo]:
     return found
 
 
-def _usual_agent(project: Path) -> str:
+def _usual_agents(project: Path) -> list[str]:
     from sbx.config.settings import load_settings
     from sbx.project import trust
 
     chosen = (trust.load(project) or trust.Trusted()).contents(project).agent or load_settings().agent
     own = next((each for each in store.sandboxes() if each.primary and each.project == str(project)), None)
-    if not (agent := chosen or (own and own.agent)):
-        raise UsageError("no agent is named, and the project has no usual one", "pass --agent claude")
-    return agent
+    agent = chosen or (own and own.agent)
+    return [agent] if agent else []
 
 
 def _check_command(check: str | None) -> None:
@@ -94,7 +93,7 @@ def _check_command(check: str | None) -> None:
 
 
 def _checked(plan: Plan, project: Path) -> list[str]:
-    """The agent of each attempt. They take turns, so that each starts early."""
+    """The agent of each attempt."""
     if not plan.task.strip() or "\0" in plan.task or len(os.fsencode(plan.task)) > _MAX_TASK:
         raise UsageError(
             "the task must be text of up to 100,000 bytes", "name a file in the project for more"
@@ -102,10 +101,7 @@ def _checked(plan: Plan, project: Path) -> list[str]:
     _check_command(plan.check)
     if min(plan.count, plan.jobs) < 1 or min(plan.timeout, plan.check_timeout) <= 0:
         raise UsageError("counts and time limits must be above zero", "raise them, or leave them out")
-    agents = plan.agents or [_usual_agent(project)]
-    if len(agents) * plan.count > record.MAX_ATTEMPTS:
-        raise UsageError(f"a trial has at most {record.MAX_ATTEMPTS} attempts", "ask for fewer")
-    return agents * plan.count
+    return record.in_turns(plan.agents or _usual_agents(project), plan.count)
 
 
 @routed("creating.start_trial")

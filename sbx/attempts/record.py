@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from sbx import events
-from sbx.errors import NotFoundError, SbxError
+from sbx.errors import NotFoundError, SbxError, UsageError
 from sbx.state import files, paths, store
 from sbx.workspace.record import Repository
 
@@ -19,7 +19,7 @@ Verdict = Literal["passed", "failed", "timeout", "error"]
 
 # The label of the prepared machine's snapshot.
 PREPARED = "prepared"
-MAX_ATTEMPTS = 64
+_MAX_ATTEMPTS = 64
 
 
 class Result(msgspec.Struct, kw_only=True):
@@ -107,6 +107,15 @@ class Trial(files.Document, kw_only=True):
 
     def store(self) -> None:
         self.save(self.folder / "trial.json")
+
+
+def in_turns(agents: list[str], count: int) -> list[str]:
+    """The agent of each attempt. They take turns, so that each starts early."""
+    if not agents:
+        raise UsageError("no agent is named, and the project has no usual one", "pass --agent claude")
+    if not 0 < len(agents) * count <= _MAX_ATTEMPTS:
+        raise UsageError(f"a trial has from 1 to {_MAX_ATTEMPTS} attempts", "ask for another number")
+    return agents * count
 
 
 def new_id() -> str:

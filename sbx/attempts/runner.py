@@ -45,6 +45,8 @@ _PID = "runner.pid"
 _RECONNECTS = 3
 # Seconds past the time limit after which an attempt's machine is stopped, whatever it says.
 _OVERTIME = 300
+# Counting denials and tokens reads the whole trail, so a long one is counted less often.
+_COUNTING_SHARE = 0.02
 
 
 def start(trial: Trial) -> None:
@@ -202,6 +204,7 @@ class _Worker:
 
     def _follow(self, sandbox: SandboxRecord, session: str, path: Path) -> None:
         request = messages.ReadOutput(session, wait=True)
+        next_count = 0.0
         with path.open("wb") as file:
             while True:
                 piece = client.send(sandbox, request)
@@ -209,7 +212,9 @@ class _Worker:
                 if piece.ended:
                     return
                 request.start = piece.end
-                self._update(**activity(sandbox.id))
+                if (began := time.monotonic()) >= next_count:
+                    self._update(**activity(sandbox.id))
+                    next_count = began + (time.monotonic() - began) / _COUNTING_SHARE
                 # The guest's word that it still runs is not enough.
                 if time.time() > (self._attempt.started or 0) + self._trial.timeout + _OVERTIME:
                     power.cut(sandbox)

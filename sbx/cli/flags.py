@@ -1,14 +1,17 @@
 """Flags that several commands have."""
 
+import inspect
 import os
 import re
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, TypeVar
 
 import typer
 
 from sbx import api
 from sbx.cli import names
 
+Result = TypeVar("Result")
 Many = list[str] | None
 
 Name = Annotated[
@@ -78,3 +81,13 @@ def time_limit(text: str | None) -> float | None:
 
 def comma_separated(texts: Many) -> list[str]:
     return [word.strip() for text in texts or () for word in text.split(",") if word.strip()]
+
+
+def with_signature(
+    command: Callable[..., Result], parameters: list[inspect.Parameter]
+) -> Callable[..., Result]:
+    """Makes typer see these parameters on a wrapper that takes them all by keyword."""
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command

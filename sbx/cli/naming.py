@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from sbx import api
-from sbx.cli.flags import Name, Which
+from sbx.cli.flags import Name, Which, with_signature
 
 
 def accept_everywhere(app: typer.Typer) -> None:
@@ -34,10 +34,7 @@ def _with_name(command: Callable[..., Any], parameters: list[inspect.Parameter])
         return command(**given | {"name": which or given["name"]})
 
     word = inspect.Parameter("which", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Which)
-    parameters = [word, *(each.replace(kind=each.KEYWORD_ONLY) for each in parameters)]
-    named.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    named.__annotations__ = {each.name: each.annotation for each in parameters}
-    return named
+    return with_signature(named, [word, *parameters])
 
 
 def split(

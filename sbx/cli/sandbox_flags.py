@@ -4,15 +4,13 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Collection
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import typer
 
 from sbx import api
 from sbx.cli import flags, names
-from sbx.cli.flags import Many
-
-Result = TypeVar("Result")
+from sbx.cli.flags import Many, Result
 
 Agent = Annotated[
     str | None,
@@ -143,7 +141,7 @@ def with_options(command: Callable[..., Result], but: Collection[str] = ()) -> C
     """Gives a command these flags in place of its parameter `options`, which receives what they say."""
     shared = {name: each for name, each in inspect.signature(_options).parameters.items() if name not in but}
     parameters = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        parameter
         for own in inspect.signature(command).parameters.values()
         for parameter in (shared.values() if own.name == "options" else [own])
     ]
@@ -153,6 +151,4 @@ def with_options(command: Callable[..., Result], but: Collection[str] = ()) -> C
         options = _options(**{name: given.pop(name) for name in shared})
         return command(options=options, **given)
 
-    parsed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    parsed.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return parsed
+    return flags.with_signature(parsed, parameters)

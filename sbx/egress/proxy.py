@@ -5,15 +5,17 @@ The guest only states the host and port that it wants. SNI and every request mus
 
 import asyncio
 import contextlib
+import functools
 import logging
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from sbx.channel.mux import Stream
+from sbx.egress import exchange
 from sbx.egress.authority import CertificateAuthority
 from sbx.egress.checker import DeniedError
-from sbx.egress.exchange import Destination
+from sbx.egress.destination import Destination
 from sbx.egress.gate import Gate, Transfer
 from sbx.egress.refusals import http_refusal, raw_refusal
 from sbx.egress.tls import TlsPipe, read_hello
@@ -175,12 +177,13 @@ class _GuestConnection:
     async def _inspect(self, pipe: Pipe, first: bytes) -> None:
         http2 = first.startswith(_HTTP2) or (isinstance(pipe, TlsPipe) and pipe.protocol == "h2")
         destination = Destination(self._gate, self._host, self._port, tls=self._tls, http2=http2)
+        handle = functools.partial(exchange.handle, destination)
         destination.refusal, destination.programs = self._refusal, self._programs
         try:
             if http2:
-                await Http2Server(pipe, self._gate.budget, destination.handle).run(first)
+                await Http2Server(pipe, self._gate.budget, handle).run(first)
             else:
-                await Http1Server(pipe, self._gate.budget, destination.handle, self._malformed).serve(first)
+                await Http1Server(pipe, self._gate.budget, handle, self._malformed).serve(first)
         except MalformedError as error:
             self._malformed(error)
         finally:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import IO
 
 from sbx.audit.actions import Action
-from sbx.egress.exchange import Approved, Destination
+from sbx.egress import exchange
+from sbx.egress.destination import Approved, Destination
 from sbx.egress.gate import Gate
 from sbx.errors import SbxError
 from sbx.http.limits import LARGEST_CHUNK
@@ -61,7 +62,7 @@ async def send(
     destination = Destination(gate, canonical_host(sent["host"]), sent["port"], tls=sent["tls"], http2=False)
     approved = destination.approved = Approved(action.digest[:12], on_send)
     try:
-        await destination.handle(_request(action, content), answer)
+        await exchange.handle(destination, _request(action, content), answer)
     finally:
         destination.pool.close()
     if approved.failure or not answer.is_whole:

@@ -91,16 +91,8 @@ def list_sandboxes(call: Call) -> Any:
     found = call.there()
     for stub in before:
         if all(each.id != stubs.remote_id(stub) for each in found):
-            _forget_if_gone(call, stub)
+            stubs.forget_if_gone(call.host, stub)
     return found
-
-
-def _forget_if_gone(call: Call, stub: SandboxRecord) -> None:
-    with contextlib.suppress(SbxError):
-        try:
-            call.host.server(stubs.remote_id(stub), wake=False).call(served.describe, stubs.remote_id(stub))
-        except NotFoundError:
-            stubs.forget(stub)
 
 
 def inspect_sandbox(call: Call) -> Any:
@@ -126,7 +118,7 @@ def remove(call: Call) -> Any:
     result = call.there()
     for stub in known:
         if call.target in (None, stub.name, stubs.remote_id(stub)):
-            _forget_if_gone(call, stub)
+            stubs.forget_if_gone(call.host, stub)
     return result
 
 
@@ -145,7 +137,7 @@ def fork(call: Call) -> list[Any]:
         found = server.call(served.describe, each.id)
         stub = stubs.record(server.address, found)
         if owner is not None:
-            afterwards.callback(_forget_if_gone, call, stub)
+            afterwards.callback(stubs.forget_if_gone, call.host, stub)
         lending.settle(stub, loans, found.lent)
         McpStep().fork(parent, stub, inherit)
         stubs.accompany(stub)

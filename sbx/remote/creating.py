@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from sbx import events
 from sbx.agents import profile
-from sbx.attempts.record import MAX_ATTEMPTS
+from sbx.attempts.record import in_turns
 from sbx.config.defaults import layered
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
@@ -178,7 +178,7 @@ def _making(call: Call, kind: Literal["ensure", "create", "temporary"]) -> Itera
         )
         with contextlib.ExitStack() as afterwards:
             if kind == "temporary":
-                afterwards.callback(_forget_if_gone, server, stub)
+                afterwards.callback(stubs.forget_if_gone, call.host, stub)
                 afterwards.enter_context(owner.pop_all())
             lending.settle(stub, server.loans, found.lent)
             if is_first:
@@ -190,12 +190,6 @@ def _making(call: Call, kind: Literal["ensure", "create", "temporary"]) -> Itera
             with contextlib.suppress(SbxError):
                 offer_environment(stub)
             yield ready
-
-
-def _forget_if_gone(server: Server, stub: SandboxRecord) -> None:
-    with contextlib.suppress(SbxError):
-        if not existing(server, stubs.remote_id(stub)):
-            stubs.forget(stub)
 
 
 def ensure(call: Call) -> Any:
@@ -235,19 +229,14 @@ def start_trial(call: Call) -> Any:
         with contextlib.suppress(NotFoundError):
             own = call.host.server(None).using(project=project).call(served.describe, None)
             agents = list(filter(None, [own.agent]))
-    if not agents:
-        raise UsageError("no agent is named, and the project has no usual one", "pass --agent claude")
-    if not 0 < len(agents) * plan.count <= MAX_ATTEMPTS:
-        raise UsageError(f"a trial has from 1 to {MAX_ATTEMPTS} attempts", "ask for another number")
+    turns = in_turns(agents, plan.count)
     lending.allow(call.host.address, flags.secret)
 
     def start(server: Server, options: Options, needed: list[str], part: tuple[str, int] | None) -> Any:
         with prepared(server, project, settled, needed, new=not part or part[1] == 1) as server:
             return server.call(call.function, replace(plan, agents=agents), options, None, part)
 
-    return call.host.start_trial(
-        Wanted(None, options, settled, project, "create"), agents * plan.count, start
-    )
+    return call.host.start_trial(Wanted(None, options, settled, project, "create"), turns, start)
 
 
 def follow_project_file(stub: SandboxRecord, text: str) -> None:

@@ -14,11 +14,12 @@ from collections.abc import Sequence
 
 from sbx.audit import reader
 from sbx.control import client, messages
-from sbx.errors import SbxError
+from sbx.errors import NotFoundError, SbxError
 from sbx.mcp.grants import load_grants
 from sbx.project.applied import Applied, follows_a_file
 from sbx.remote import identity, served
 from sbx.remote.calling import Server
+from sbx.remote.host import Host
 from sbx.remote.served import Description
 from sbx.secrets import grants
 from sbx.ssh import keys
@@ -100,6 +101,15 @@ def send_records(server: Server, stub: SandboxRecord) -> None:
             if shared := [each for each in batch if each["kind"] not in ("secret", "rotation")]:
                 server.call(served.add_records, remote_id(stub), identity.client(), shared)
             files.write_atomic(progress, str(batch[-1]["n"]).encode())
+
+
+def forget_if_gone(host: Host, stub: SandboxRecord) -> None:
+    """A machine that cannot be reached may still have the sandbox, so then its stub stays."""
+    with contextlib.suppress(SbxError):
+        try:
+            host.server(remote_id(stub), wake=False).call(served.describe, remote_id(stub))
+        except NotFoundError:
+            forget(stub)
 
 
 def forget(stub: SandboxRecord) -> None:

@@ -80,7 +80,7 @@ def test_the_user_can_add_to_and_take_from_the_usual_paths(folders, trial):
         (["--agent", "shell", " "], "the task must be text"),
         (["--agent", "shell", "--check", " ", "Fix"], "everything would pass"),
         (["--agent", "shell", "-n", "0", "Fix"], "above zero"),
-        (["--agent", "shell", "-n", "65", "Fix"], "at most 64"),
+        (["--agent", "shell", "-n", "65", "Fix"], "from 1 to 64"),
         (["--agent", "shell", "--check", "'", "Fix"], "check its quotes"),
         (["--agent", "shell", "Fix"], "git"),
         (["accept", "1"], "this project has no trial"),

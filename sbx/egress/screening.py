@@ -1,0 +1,226 @@
+"""What happens to an HTTP request before it is sent: its checks, its approval, and the swap of secrets."""
+
+import asyncio
+import functools
+
+from msgspec.structs import replace
+
+from sbx.config.units import show_size
+from sbx.egress import holding
+from sbx.egress.checker import DeniedError
+from sbx.egress.credentials import Credentials, OwnTokenError
+from sbx.egress.destination import Destination
+from sbx.egress.gate import Holder, Transfer
+from sbx.egress.push import Push
+from sbx.egress.spool import SpooledBody
+from sbx.errors import SbxError
+from sbx.http.limits import MAX_READ_AHEAD
+from sbx.http.messages import (
+    HttpRequest,
+    MalformedError,
+    ResponseWriter,
+    header,
+)
+from sbx.policy.decision import Decision
+from sbx.policy.names import HOST_LOOPBACK, BadNameError, Host, authority, split_authority
+
+
+@functools.lru_cache(maxsize=256)
+def _authority_matches(original: bytes, host: Host, port: int) -> bool:
+    try:
+        return split_authority(original.decode("ascii"), port) == (host, port)
+    except (BadNameError, UnicodeDecodeError):
+        return False
+
+
+class Screening:
+    """Each step raises DeniedError for a request that must not be sent."""
+
+    def __init__(
+        self, transfer: Transfer, destination: Destination, request: HttpRequest, reply: ResponseWriter
+    ) -> None:
+        self._transfer = transfer
+        self._gate = destination.gate
+        self._destination = destination
+        self._request = request
+        self._reply = reply
+        self._reserved = 0
+        self._spooled: SpooledBody | None = None
+        # The body to send. It includes whatever a check has read of the request's.
+        self.body = request.body
+        self.push: Push | None = None
+        self.signed = False
+
+    def close(self) -> None:
+        if self._spooled:
+            self._spooled.close()
+        self._gate.budget.read_ahead -= self._reserved
+
+    async def admit(self, decision: Decision) -> Decision:
+        self._validate(decision)
+        self._gate.check_load(decision)
+        if decision.needs_refs:
+            decision = await self._check_push(decision)
+        elif decision.needs_operations:
+            decision = await self._check_graphql(decision)
+        self._check_overrides(decision)
+        if approved := self._destination.approved:
+            if decision.effect != "deny":
+                decision = replace(decision, effect="allow", reason="", hint="", approval=approved.id)
+        elif self._gate.holder and decision.effect != "deny":
+            await self._hold_if_write(self._gate.holder, decision)
+        if decision.effect == "ask":
+            if credentials := self._gate.credentials(self._destination.host, self._destination.port):
+                self._secrets_used(credentials, decision)  # do not ask about what would then be refused
+            spooled = await self._spool(decision, "approval", "allow it with a rule that does not ask")
+            decision = await self._transfer.approve(decision, spooled.digest if spooled.size else "")
+        if not decision.allowed:
+            raise DeniedError(decision)
+        self._transfer.decision = decision
+        return decision
+
+    async def _hold_if_write(self, holder: Holder, decision: Decision) -> None:
+        request = decision.request
+        if request.method == "POST" and holding.is_graphql(request) and request.operations is None:
+            request = (await self._check_graphql(decision)).request
+        if holding.effect_of(request, self._request, holder.policy()) == "read":
+            if request.upgrade or request.method == "POST":  # as every call of a model is
+                self._transfer.meter = holding.TokenMeter()
+            return
+        if request.upgrade:
+            raise DeniedError(
+                decision.refused(f"{request} could write, and this is an attempt", "do without it")
+            )
+        spooled = await self._spool(decision, "a proposal", "send a body that ends")
+        action = holding.action_of(request, self._request, spooled.digest, spooled.size, spooled.start())
+        digest = await asyncio.to_thread(holder.ledger.propose, action, spooled.rewound())
+        reason = f"{request} was not sent, since this is one of several attempts"
+        hint = f"go on without it. It is kept as action {digest[:12]}, which the user can send later"
+        raise DeniedError(replace(decision.refused(reason, hint), approval=digest[:12]))
+
+    async def _spool(self, decision: Decision, purpose: str, hint: str) -> SpooledBody:
+        if self._spooled is None:
+            await self._reply.send_continue()
+            self._spooled = SpooledBody(self._gate.folder, self._gate.budget)
+            await self._spooled.fill(self.body, decision, purpose, hint)
+            self.body = self._spooled.replay()
+        return self._spooled
+
+    def _validate(self, decision: Decision) -> None:
+        to, request = self._destination, self._request
+        if to.refusal:
+            raise DeniedError(to.refusal)
+        request.authority = request.authority or authority(to.host, to.port).encode()
+        if len(request.authority) > 300 or not _authority_matches(request.authority, to.host, to.port):
+            named = request.authority[:300].decode("latin-1")
+            reason = f"a connection to {authority(to.host, to.port)} carried a request for {named}"
+            raise DeniedError(decision.refused(reason, "connect to each host by its own name"))
+        if request.method == b"TRACE" or b"#" in request.target:
+            reason = f"{decision.request} is refused: neither TRACE nor a '#' in a target is passed on"
+            raise DeniedError(decision.refused(reason, "leave it out"), 400)
+
+    def _check_overrides(self, decision: Decision) -> None:
+        for name, value in self._request.headers:
+            if name in holding.METHOD_OVERRIDES:
+                other = replace(decision.request, method=value[:32].decode("latin-1").upper() or "?")
+            elif name in holding.PATH_OVERRIDES:
+                other = replace(decision.request, target=value.decode("latin-1"))
+            else:
+                continue
+            if decision.effect != "deny" and not self._gate.checker.decide(other).allowed:
+                reason = f"the header {name.decode()} turns {decision.request} into {other}"
+                raise DeniedError(decision.refused(reason, "send that request itself"))
+
+    async def _check_push(self, decision: Decision) -> Decision:
+        if header(self._request.headers, b"content-encoding"):
+            raise MalformedError("the refs of a compressed git push cannot be read")
+        await self._reply.send_continue()
+        push = Push()
+        while not push.feed(data := await self.body.read()):
+            if not data:
+                raise MalformedError("it is not a git push: its list of refs does not end")
+        self.push, self.body = push, self.body.put_back(bytes(push.seen))
+        return self._gate.checker.decide(replace(decision.request, refs=tuple(push.updates)))
+
+    async def _check_graphql(self, decision: Decision) -> Decision:
+        from sbx.egress import graphql  # slow to import, and most sandboxes never need it
+
+        request, content = decision.request, bytearray()
+        await self._reply.send_continue()
+        try:
+            while len(content) <= graphql.MAX_BODY and (data := await self.body.read()):
+                content += data
+                self._reserve(decision, len(data))
+            self.body = self.body.put_back(bytes(content))
+            if len(content) > graphql.MAX_BODY or header(self._request.headers, b"content-encoding"):
+                raise graphql.UnreadableError(
+                    f"it is compressed, or larger than {show_size(graphql.MAX_BODY)}"
+                )
+            found = await asyncio.to_thread(graphql.operations_in, bytes(content), request.content_type)
+            request = replace(request, operations=found)
+        except graphql.UnreadableError as error:
+            request = replace(request, operations=(), unreadable=str(error))
+        return self._gate.checker.decide(request)
+
+    def _reserve(self, decision: Decision, size: int) -> None:
+        self._reserved += size
+        self._gate.budget.read_ahead += size
+        if self._gate.budget.read_ahead > MAX_READ_AHEAD:
+            reason = f"over {show_size(MAX_READ_AHEAD)} of request bodies are being read at once"
+            raise DeniedError(decision.refused(reason, "send fewer at a time"), 429)
+
+    def _secrets_used(self, credentials: Credentials, decision: Decision) -> list[str]:
+        place = authority(self._destination.host, self._destination.port)
+        try:
+            used = credentials.used_by(self._request.headers, self._request.target, decision.own_tokens)
+        except OwnTokenError as error:
+            secret = credentials.strict[0]
+            reason = f'{place} takes only the secret "{secret.name}", and {error} holds something else'
+            switch = f"sbx secret set {secret.name} --own-tokens --keep-value"
+            hint = f"use ${secret.binding.variables[0]}, or `{switch}`"
+            raise DeniedError(decision.refused(reason, hint)) from None
+        exposed = not self._destination.tls or self._destination.port == 80
+        if used and exposed and self._destination.host != HOST_LOOPBACK:
+            reason = (
+                f'secret "{used[0]}" is sent to {self._destination.host} only over TLS, and never to port 80'
+            )
+            raise DeniedError(decision.refused(reason, "use https://"))
+        return used
+
+    async def inject(self, decision: Decision) -> bool:
+        """Replace placeholders with secret values. Returns whether the response must be scrubbed."""
+        vault, to = self._gate.vault, self._destination
+        credentials = self._gate.credentials(to.host, to.port)
+        if credentials is None:
+            if not vault.may_know_value(to.host, to.port):
+                return False
+            credentials = Credentials(())
+        self._transfer.secrets = self._secrets_used(credentials, decision)
+        # Every value is fetched, used or not, since the scrubber must know them all.
+        values = {}
+        for grant in credentials.grants:
+            name = grant.secret.name
+            try:
+                values[name] = vault.cached(name) or await vault.value(grant)
+            except SbxError as error:
+                raise DeniedError(decision.refused(error.message, error.hint)) from None
+        self._request.headers = credentials.swapped(self._request.headers, values)
+        if signer := credentials.signer(self._request.headers):
+            await self._sign(decision, values[signer])
+        return True
+
+    async def _sign(self, decision: Decision, credentials: str) -> None:
+        from sbx.egress import signing  # slow to import, and most sandboxes never need it
+
+        try:
+            signer, digest = signing.Signer(self._request, credentials), ""
+            if signer.needs_body:
+                spooled = await self._spool(decision, "a signature", "send a body that ends")
+                signer.check(spooled.start(), spooled.size)
+                self.body, digest = spooled.replay(), spooled.digest
+            self.body = signer.sign(self.body, digest, functools.partial(self._reserve, decision))
+        except signing.UnsignableError as error:
+            raise DeniedError(
+                decision.refused(f"{decision.request} cannot be signed: {error}", "do it on the host")
+            ) from None
+        self.signed = True
