@@ -12,6 +12,7 @@ from sbx.image import custom
 from sbx.image import store as images
 from sbx.image.initramfs import guest_archive
 from sbx.project import set_ups
+from sbx.provision import ownership
 from sbx.state import files, paths, store, trash
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import host, templates
@@ -31,15 +32,8 @@ def unused_for(path: Path) -> float:
     return time.time() - path.lstat().st_mtime
 
 
-def _abandoned(sandbox: SandboxRecord) -> bool:
-    """Made for one command that has since died. A clone may hold work, so only `rm` takes that."""
-    may_hold_work = sandbox.workspace == "clone" and sandbox.created is not None
-    left = sandbox.temporary and not may_hold_work and not files.is_locked(sandbox.owner_lock)
-    return left or store.is_interrupted_fork(sandbox)
-
-
 def abandoned_sandboxes() -> Iterator[Leftover]:
-    for sandbox in filter(_abandoned, store.scan()[0]):
+    for sandbox in filter(ownership.is_abandoned, store.scan()[0]):
         yield Leftover("sandbox", sandbox.folder, sandbox)
     for sandbox in map(trash.unreadable, store.without_record()):
         yield Leftover("sandbox", sandbox.folder, sandbox)

@@ -72,10 +72,20 @@ def latest(sandbox: SandboxRecord) -> SandboxRecord:
     return sandbox
 
 
+def _has_own_copy(sandbox: SandboxRecord) -> bool:
+    return sandbox.workspace in ("clone", "sync")
+
+
+def is_abandoned(sandbox: SandboxRecord) -> bool:
+    """Made for one command that has since died. One that may hold work is left for `rm`."""
+    may_hold_work = _has_own_copy(sandbox) and sandbox.created is not None
+    left = sandbox.temporary and not may_hold_work and not files.is_locked(sandbox.owner_lock)
+    return left or store.is_interrupted_fork(sandbox)
+
+
 def remove_if_temporary(sandbox: SandboxRecord) -> None:
     """One with its own copy of the project may hold work, so it goes to the trash."""
     if (sandbox := latest(sandbox)).temporary:
-        may_hold_work = sandbox.workspace in ("clone", "sync")
-        removal.remove(sandbox, purge=not may_hold_work)
-        if may_hold_work:
+        removal.remove(sandbox, purge=not _has_own_copy(sandbox))
+        if _has_own_copy(sandbox):
             trash.expire()

@@ -139,5 +139,7 @@ def temporary(spec: Spec, name: str, exact: bool = False) -> Iterator[Change]:
 @contextlib.contextmanager
 def builder(options: Options, name: str) -> Iterator[SandboxRecord]:
     """For sbx's own work. It has only what `options` say, and nothing from any settings file."""
+    if (earlier := store.lookup(name)) and earlier.temporary and ownership.is_abandoned(earlier):
+        ownership.remove_if_temporary(earlier)
     with temporary(Spec(**asdict(options), use_defaults=False, is_builder=True), name) as change:
         yield change.sandbox

@@ -54,7 +54,8 @@ def test_prune_frees_only_what_nothing_needs(needed, unneeded):
 
 def test_prune_takes_a_temporary_sandbox_only_when_its_command_is_gone_and_it_holds_no_work(folders):
     in_use, _ = stopped_sandbox("in-use", temporary=True), stopped_sandbox("left", temporary=True)
-    stopped_sandbox("clone", temporary=True, workspace="clone")
+    for workspace in ("clone", "sync"):
+        stopped_sandbox(workspace, temporary=True, workspace=workspace)
     with files.locked(in_use.owner_lock):
         assert [each["name"] for each in cli("prune", "--json").json] == ["left"]
 

@@ -1,5 +1,8 @@
 import pytest
 
+from sbx.config.options import Options
+from sbx.errors import SbxError
+from sbx.provision.reconcile import builder
 from sbx.state import store
 from tests.support.inline import cli, stopped_sandbox
 
@@ -78,3 +81,11 @@ def test_a_stopped_sandbox_is_resized_without_starting_but_its_disk_never_shrink
     assert "cannot shrink" in cli("resize", "--disk", "50G", status=1).err
     (listed,) = cli("ls", "--json").json
     assert [listed[key] for key in ("state", "cpus", "memory", "disk")] == ["stopped", 1, 1 << 30, 60 << 30]
+
+
+@pytest.mark.parametrize("temporary", [True, False])
+def test_an_installation_that_lost_its_power_is_removed_by_the_next(folders, temporary):
+    stopped_sandbox("install-claude", temporary=temporary)
+    with pytest.raises(SbxError), builder(Options(image="missing"), "install-claude"):
+        pass
+    assert [each.name for each in store.sandboxes()] == ([] if temporary else ["install-claude"])
