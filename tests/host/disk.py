@@ -6,9 +6,11 @@ import subprocess
 from sbx.image import mirror
 from tests.support.cli import CACHE, REPOSITORY
 
-FOLDER = CACHE.with_name("sbx-test-host")
+SUITE = os.environ.get("SBX_TEST_SUITE", "trixie")
+FOLDER = CACHE.with_name("sbx-test-host") / SUITE
 KEY = FOLDER / "key"
 USER = "dev"
+SUDO = ["sudo"] if os.geteuid() else []
 
 # A server as its installer leaves it, plus git. Nothing here is for sbx, and the user is not in "kvm".
 _STOCK = """
@@ -47,7 +49,7 @@ _CHROOT = 'mount -t proc proc "$0/proc"; mount --rbind /dev "$0/dev"; exec chroo
 
 
 def _as_root(*words, **how):
-    subprocess.run([*(["sudo"] if os.geteuid() else []), *map(str, words)], check=True, **how)
+    subprocess.run([*SUDO, *map(str, words)], check=True, **how)
 
 
 def _chroot(root, script):
@@ -76,7 +78,7 @@ def _write(root, disk):
 def _install_stock(root):
     _as_root("rm", "-rf", "--one-file-system", root)
     include = f"--include={','.join(_STOCK.split())}"
-    _as_root("mmdebstrap", "--variant=minbase", include, "trixie", root, mirror.require().main)
+    _as_root("mmdebstrap", "--variant=minbase", include, SUITE, root, mirror.require().main)
     # A network that inspects TLS is the test host's network too.
     _as_root("cp", "-rT", "/usr/local/share/ca-certificates", root / "usr/local/share/ca-certificates")
     _as_root("cp", KEY.with_suffix(".pub"), root)

@@ -1,7 +1,6 @@
 """A newcomer's first day, by the README, on a host that has nothing of sbx's.
 
-The stand-in API and the published image are served on this machine's loopback, which the test host reaches at
-its gateway's address.
+The stand-in API and the published image are served on this machine's loopback, which the test host can reach.
 """
 
 import re
@@ -21,7 +20,6 @@ from tests.support.upstream import Internet, Reply, Server
 
 KEY = "made-up-key-on-the-test-host"
 SBX = "~/sbx/scripts/sbx"
-GATEWAY = "10.0.2.2"
 # A guest of an emulated host is slow at everything.
 SLOW = 3600
 
@@ -44,7 +42,11 @@ def agree_to_the_set_up(window):
 
 
 def configure(internet):
-    settings = internet.config().replace("127.0.0.1", GATEWAY).replace(str(internet.authority.path), "ca.pem")
+    settings = (
+        internet.config()
+        .replace("127.0.0.1", machine.gateway())
+        .replace(str(internet.authority.path), "ca.pem")
+    )
     settings += '[limits]\nboot_timeout = "30m"\nidle_suspend = "0s"\n'
     machine.run("mkdir -p .config/sbx; cat >.config/sbx/config.toml", input=settings.encode())
     machine.run("cat >.config/sbx/ca.pem", input=internet.authority.path.read_bytes())
@@ -57,12 +59,18 @@ def pull_the_image():
         digest = here("image", "export", "default").stdout.strip()
         with (here.project / "default.sbx-image").open("rb") as file:
             server = Server(lambda _: Reply(body=iter(lambda: file.read(1 << 20), b"")), None)
-            machine.run(
-                f"{SBX} image pull http://{GATEWAY}:{server.port}/default.sbx-image --digest {digest}"
-            )
+            url = f"http://{machine.gateway()}:{server.port}/default.sbx-image"
+            machine.run(f"{SBX} image pull {url} --digest {digest}")
             server.close()
     finally:
         here.destroy()
+
+
+def copy_the_agent():
+    """If this machine's tests have installed it. The emulated host would take an hour to."""
+    for layer in CACHE.glob("sbx/layers/claude-*.img"):
+        with layer.open("rb") as file:
+            machine.run(f"mkdir -pm 700 .cache/sbx/layers; cat >.cache/sbx/layers/{layer.name}", stdin=file)
 
 
 def ask(window, model, command):
@@ -85,9 +93,8 @@ def is_suspended():
     return "suspended" in machine.output(f"{SBX} ls")
 
 
-def prepare(conditions, pull, kvm):
+def prepare(conditions, pull):
     """Returns whether the set-up is still to come."""
-    machine.start("stock", kvm)
     machine.copy_checkout()
     machine.impose([each for each in conditions if each != "no-apt"])
     machine.run("git init -q shop; echo shop >shop/README.md; echo TOKEN=hidden >shop/.env")
@@ -101,6 +108,7 @@ def prepare(conditions, pull, kvm):
     if pull:
         step("sbx image pull")
         pull_the_image()
+        copy_the_agent()
     return False
 
 

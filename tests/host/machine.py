@@ -6,12 +6,13 @@ import socket
 import subprocess
 
 from sbx.process import Process
-from tests.host import disk
+from tests.host import container, disk, emulated
 from tests.host.conditions import CONDITIONS
 from tests.host.disk import FOLDER, KEY, USER
 from tests.support.cli import wait_for
 
-_PID, _PORT, _CONSOLE = FOLDER / "qemu.pid", FOLDER / "port", FOLDER / "console.log"
+_PID, _PORT, _CONSOLE = FOLDER / "host.pid", FOLDER / "port", FOLDER / "console.log"
+_WAY = FOLDER / "way"
 
 
 def _ssh(*options):
@@ -46,30 +47,27 @@ def _boot_id():
     return run(ready, check=False, capture_output=True).stdout
 
 
-def start(kind, kvm):
+def start(kind, kvm, as_container):
     """Boot a new copy of the `stock` or the `ready` disk."""
     stop()
-    base, copy = disk.ensure(kind), FOLDER / "copy.qcow2"
-    subprocess.run(["qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", base, copy], check=True)
+    base = disk.ensure(kind)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     _PORT.write_text(str(port))
-    # The emulated CPU has AMD's virtualisation extensions, so the host has a /dev/kvm of its own. It gets one
-    # CPU: with two, it has reset itself while it ran a guest. The log has the registers of any such reset.
-    words = ["qemu-system-x86_64", "-machine", "q35", "-m", "8G"]
-    words += ["-accel", "tcg,tb-size=1024", "-d", "cpu_reset"]
-    words += ["-cpu", "max,erms=off,fsrm=off,la57=off" + ("" if kvm else ",svm=off")]
-    words += ["-nodefaults", "-display", "none"]
-    words += ["-kernel", FOLDER / "vmlinuz", "-initrd", FOLDER / "initrd.img", "-serial", f"file:{_CONSOLE}"]
-    words += ["-append", "root=/dev/vda rw console=ttyS0 mitigations=off", "-device", "virtio-rng-pci"]
-    words += ["-drive", f"file={copy},format=qcow2,if=virtio,cache=unsafe,discard=unmap"]
-    words += ["-nic", f"user,model=virtio,ipv6=off,hostfwd=tcp:127.0.0.1:{port}-:22"]
-    with (FOLDER / "qemu.log").open("w") as log:
-        qemu = subprocess.Popen(
-            words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-        )
-    Process.of(qemu.pid).note(_PID)
+    words = (container if as_container else emulated).command(base, port, kvm)
+    _WAY.write_text("container" if as_container else "emulated")
+    with _CONSOLE.open("w") as log:
+        host = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
+    Process.of(host.pid).note(_PID)
     wait_for(_boot_id, timeout=900, every=3)
+
+
+def _is_container():
+    return _WAY.read_text() == "container"
+
+
+def gateway():
+    return (container if _is_container() else emulated).GATEWAY
 
 
 def is_running():
@@ -77,8 +75,13 @@ def is_running():
 
 
 def stop():
-    if qemu := Process.noted(_PID):
-        qemu.end()
+    if not (host := Process.noted(_PID)):
+        return
+    if _is_container():  # its processes are root's
+        run("sudo systemctl poweroff --force", check=False, capture_output=True)
+        wait_for(lambda: not host.alive())
+    else:
+        host.end()
 
 
 def reboot():
@@ -99,6 +102,6 @@ def impose(conditions):
 
 
 def test(arguments):
-    """pytest, on one worker, since there is one CPU."""
-    pytest = f"cd sbx; SBX_SETUP_YES=1 scripts/test -n 0 {shlex.join(arguments)}"
+    workers = [] if _is_container() else ["-n", "0"]  # the emulated host has one CPU
+    pytest = f"cd sbx; SBX_SETUP_YES=1 scripts/test {shlex.join([*workers, *arguments])}"
     return subprocess.run(command(pytest, terminal=os.isatty(0))).returncode
