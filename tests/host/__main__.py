@@ -22,6 +22,7 @@ parser.add_argument(
 )
 parser.add_argument("--as", dest="conditions", action="append", default=[], choices=list(CONDITIONS))
 parser.add_argument("--pull", action="store_true", help="first-run: pull an image instead of building one")
+parser.add_argument("--workspace", choices=["sync", "mount"], help="first-run: give this to `sbx run`")
 parser.add_argument("--no-kvm", dest="kvm", action="store_false", help="give the host a CPU without KVM")
 parser.add_argument("--container", action="store_true", help="boot it on this kernel: fast, but no AppArmor")
 parser.add_argument("--keep", action="store_true", help="leave the host running, and use one that runs")
@@ -39,7 +40,7 @@ def main(words):
     try:
         if asked.job == "first-run":
             machine.start("stock", asked.kvm, asked.container)
-            first_run.work(first_run.prepare(asked.conditions, asked.pull), asked.kvm)
+            first_run.work(first_run.prepare(asked.conditions, asked.pull), asked.kvm, asked.workspace)
         elif asked.job != "stop":
             if not (asked.keep and machine.is_running()):
                 machine.start("ready", asked.kvm, asked.container)

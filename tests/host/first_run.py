@@ -3,6 +3,7 @@
 The stand-in API and the published image are served on this machine's loopback, which the test host can reach.
 """
 
+import json
 import re
 import shlex
 import tempfile
@@ -66,11 +67,12 @@ def pull_the_image():
         here.destroy()
 
 
-def copy_the_agent():
-    """If this machine's tests have installed it. The emulated host would take an hour to."""
-    for layer in CACHE.glob("sbx/layers/claude-*.img"):
-        with layer.open("rb") as file:
-            machine.run(f"mkdir -pm 700 .cache/sbx/layers; cat >.cache/sbx/layers/{layer.name}", stdin=file)
+def copy_the_cache():
+    """Claude Code and the package clients' hosts, if the tests here have them. Each would take an hour."""
+    for path in (*CACHE.glob("sbx/layers/claude-*.img"), *CACHE.glob("sbx/client-hosts.json")):
+        target = Path(".cache", path.relative_to(CACHE))
+        with path.open("rb") as file:
+            machine.run(f"umask 77; mkdir -p {target.parent}; cat >{target}", stdin=file)
 
 
 def ask(window, model, command):
@@ -108,16 +110,16 @@ def prepare(conditions, pull):
     if pull:
         step("sbx image pull")
         pull_the_image()
-        copy_the_agent()
+        copy_the_cache()
     return False
 
 
-def work(with_set_up, kvm):
+def work(with_set_up, kvm, workspace):
     with tempfile.TemporaryDirectory() as folder, Internet(Path(folder)) as internet:
         model = models.Anthropic(internet)
         configure(internet)
         step("sbx run claude")
-        with terminal(f"{SBX} run claude") as window:
+        with terminal(f"{SBX} run claude" + (f" --workspace {workspace}" if workspace else "")) as window:
             if with_set_up:
                 agree_to_the_set_up(window)
             window.wait("bypass permissions on", 3 * SLOW)
@@ -131,7 +133,8 @@ def work(with_set_up, kvm):
         wait_for(is_suspended, timeout=900)
         step("Suspended at the logout. docker run")
         assert in_guest(f"{BASE_IMAGE}docker run --rm base sh -c 'echo in a container'") == "in a container"
-        assert f'"accel": "{"kvm" if kvm else "tcg"}"' in machine.output(f"cd shop; {SBX} log --json")
+        log = map(json.loads, machine.output(f"cd shop; {SBX} log --json").splitlines())
+        assert {each["accel"] for each in log if each["kind"] == "admission"} == {"kvm" if kvm else "tcg"}
         with terminal(f"{SBX} start; echo up; sleep {SLOW}") as window:
             window.wait("^up", SLOW)
             step("Rebooting the host, with the sandbox running")
