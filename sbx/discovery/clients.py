@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import time
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -76,13 +77,17 @@ class _ClientRunner:
             for name, path in found.items()
             if path and not any(Path(path).resolve().is_relative_to(top) for top in untrusted)
         }
+        self._commands = {name: [path] for name, path in self.programs.items()}
+        # A stock Ubuntu or Fedora has pip only in virtual environments, which all read the user's settings.
+        if not any(Path(sys.prefix).resolve().is_relative_to(top) for top in untrusted):
+            self._commands["own pip"] = [sys.executable, "-I", "-m", "pip"]
         self.complete = True
 
     def ask(self, names: Sequence[str], *args: str) -> str:
-        for program in filter(None, map(self.programs.get, names)):
+        for command in filter(None, map(self._commands.get, names)):
             try:
                 done = process.run(
-                    [program, *args], cwd=paths.empty_dir(), env=self.env, timeout=30, check=False
+                    [*command, *args], cwd=paths.empty_dir(), env=self.env, timeout=30, check=False
                 )
             except (SbxError, OSError):
                 self.complete = False
@@ -209,7 +214,7 @@ def _ask_uncached(runner: _ClientRunner, apt_mirrors: Callable[[], Sequence[str]
 
     answers = ClientSettings()
     with ThreadPoolExecutor() as pool:
-        pip = pool.submit(runner.ask, ("pip3", "pip"), "config", "list")
+        pip = pool.submit(runner.ask, ("pip3", "pip", "own pip"), "config", "list")
         npm = pool.submit(runner.ask, ("npm",), "config", "list", "--global", "--no-update-notifier")
         go = pool.submit(runner.ask, ("go",), "env", "-json", "GOPROXY", "GOSUMDB")
         nuget = pool.submit(runner.ask, ("dotnet",), "nuget", "list", "source", "--format", "short")

@@ -26,6 +26,7 @@ for module, names in {
 }.items():
     for name in names.split():
         vars(module).pop(name, None)
+os.process_cpu_count = os.cpu_count
 """
 
 

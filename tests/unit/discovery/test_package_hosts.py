@@ -1,7 +1,10 @@
 """What the host's clients say, and what a guest is then told."""
 
 import configparser
+import shutil
+import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +58,15 @@ def test_the_real_clients_are_asked_and_the_project_has_no_say(host):
     assert (answers.pip_index, answers.npm) == ("https://pip.corp.test/s", "https://npm.corp.test/all/")
     assert answers.npm_scopes == {"@acme": "https://acme.corp.test/"}
     assert not any("hunter2" in path.read_text() for path in (host.top / "cache").rglob("*.json"))
+
+
+def test_pips_settings_count_on_a_host_that_has_pip_only_in_virtual_environments(host, monkeypatch):
+    monkeypatch.setenv("PATH", str(host.home))
+    (host.top / "config/pip").mkdir()
+    (host.top / "config/pip/pip.conf").write_text("[global]\nindex-url = https://pip.corp.test/s\n")
+    assert clients.ask_clients([Path(sys.prefix).resolve()], list).pip_index == ""
+    shutil.rmtree(host.top / "cache")
+    assert clients.ask_clients([], list).pip_index == "https://pip.corp.test/s"
 
 
 def fake_go(folder, proxy):

@@ -133,8 +133,12 @@ def test_connections_and_sessions_are_bounded(monkeypatch):
             for _ in range(10):
                 assert "result" in await rig.post("test", "initialize", rig.HELLO)
             await until(lambda: len(rig.service._gateway._endpoints["test"].endpoint._sessions) == 2)
-            idle = [rig.guest.open({}) for _ in range(4)]
-            assert b"at most 4 connections" in await exchange(rig, b"")
+            # The client holds some of the four, and may close one at any time.
+            idle = []
+            while b"at most 4 connections" not in await exchange(rig, b""):
+                assert len(idle) < 8
+                idle.append(rig.guest.open({}))
+            assert idle
             for stream in idle:
                 stream.abort()
             assert value(await client.call_tool("echo")) == {}
