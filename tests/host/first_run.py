@@ -80,7 +80,7 @@ def ask(window, model, command):
     done = len(model.results)
     model.script = [*model.script[:done], models.shell(command)]
     model.answer = f"Finished step {done}."
-    window.submit(f"Do step {done}")
+    window.submit(f"Do step {done}", SLOW)
     window.wait(re.escape(model.answer), SLOW)
     return model.results[done]
 
@@ -130,7 +130,7 @@ def work(with_set_up, kvm, workspace):
         assert model.keys == {KEY} and KEY not in model.conversation and "hidden" not in said
         assert machine.output("cat shop/README.md") == "shop\nedited"
         step("The key was swapped in. The terminal is closed, and the user has logged out")
-        wait_for(is_suspended, timeout=900)
+        wait_for(is_suspended, timeout=SLOW)
         step("Suspended at the logout. docker run")
         assert in_guest(f"{BASE_IMAGE}docker run --rm base sh -c 'echo in a container'") == "in a container"
         log = map(json.loads, machine.output(f"cd shop; {SBX} log --json").splitlines())

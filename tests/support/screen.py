@@ -59,10 +59,10 @@ class Window:
         while not re.search(pattern, self.text, re.MULTILINE):
             assert self.read() and time.monotonic() < deadline, f"no {pattern!r} on the screen:\n{self.text}"
 
-    def submit(self, line):
+    def submit(self, line, timeout=240):
         """Type a line, and press Enter once it shows. Together, agents would take them for a paste."""
         self.child.send(line)
-        self.wait(re.escape(line))
+        self.wait(re.escape(line), timeout)
         settled = time.monotonic() + 1
         while time.monotonic() < settled:
             self.read()
