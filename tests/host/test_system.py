@@ -1,4 +1,4 @@
-"""What needs KVM, systemd and sudo. Run it with `scripts/test-host test -- tests/host`."""
+"""What needs systemd, sudo and a kernel of its own. Run it with `scripts/test-host test -- tests/host`."""
 
 import contextlib
 import subprocess
@@ -11,6 +11,8 @@ from sbx.vm import disks
 from tests.support.cli import wait_for
 from tests.support.machines import listed, qemu_of, recall, records, start_keeper, supervisor_of
 
+needs_kvm = pytest.mark.skipif(not Path("/dev/kvm").exists(), reason="this host has no KVM")
+
 
 def output(*words):
     return subprocess.check_output(words, text=True).strip()
@@ -19,10 +21,11 @@ def output(*words):
 @pytest.fixture(scope="module")
 def box(module_sbx):
     module_sbx.init_repository()
+    module_sbx.configure('[limits]\nboot_timeout = "30m"\n')
     (module_sbx.project / ".env").write_text("hidden")
     # As after `su`.
     module_sbx.env["XDG_RUNTIME_DIR"] = "/run/user/0"
-    module_sbx("create", "--preset", "locked")
+    module_sbx("create", "--preset", "locked", "--workspace", "mount")
     start_keeper(module_sbx, "shop")
     return module_sbx
 
@@ -31,11 +34,13 @@ def unit_of(process):
     return Path(f"/proc/{process.pid}/cgroup").read_text().strip().rpartition("/")[2]
 
 
+@needs_kvm
 def test_the_guest_runs_under_kvm_with_a_clock_and_without_nesting_or_a_pmu(box):
     assert records(box, "shop", "admission")[-1]["accel"] == "kvm"
     assert box.sh("grep -cwE 'vmx|svm|perfctr_core' /proc/cpuinfo || ls /dev/rtc0") == "0\n/dev/rtc0"
 
 
+@needs_kvm
 def test_the_guests_memory_gets_huge_pages(box):
     box.sh("head -c 200M /dev/zero >/dev/shm/new")
     rollup = Path(f"/proc/{qemu_of(box, 'shop').pid}/smaps_rollup").read_text()
@@ -95,7 +100,7 @@ def mounted(kind, folder, *options):
 def test_a_project_on_fat_cannot_be_mounted(sbx):
     with mounted("vfat", sbx.project, "-o", "uid=1000"):
         for _ in ("empty", "with a file"):
-            assert "ignores the case of names" in sbx("create", check=False).stderr
+            assert "ignores the case of names" in sbx("create", "--workspace", "mount", check=False).stderr
             (sbx.project / ".env").write_text("hidden")
 
 
