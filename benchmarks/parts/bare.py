@@ -29,6 +29,8 @@ class Recording:
     def __init__(self, sbx, name):
         self.argv = Path(f"/proc/{qemu_of(sbx, name).pid}/cmdline").read_text().split("\0")[:-1]
         self.run_dir, self.disks = run_dir_of(sbx, name), folder_of(sbx, name) / "disks"
+        # A restored machine was given only the kernel's header.
+        self.argv[self.argv.index("-kernel") + 1] = str(folder_of(sbx, name) / "image/vmlinuz")
         self.initramfs = (self.run_dir / "initramfs").read_bytes()
         ident = sbx.json("snapshot", "-n", name)["id"]
         self.folder = folder_of(sbx, name) / "snapshots" / ident
