@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import weakref
 
 from msgspec.structs import replace
 
@@ -39,7 +40,8 @@ class Screening:
     def __init__(
         self, transfer: Transfer, destination: Destination, request: HttpRequest, reply: ResponseWriter
     ) -> None:
-        self._transfer = transfer
+        # It owns this, and a cycle would keep each request's buffers until the collector ran.
+        self._transfer: Transfer = weakref.proxy(transfer)
         self._gate = destination.gate
         self._destination = destination
         self._request = request
