@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,8 +18,7 @@ from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import host
 
-# A start also waits for the disk and for its guest, so a small host does more than one for each CPU.
-_PARALLEL_STARTS = max(4, os.cpu_count() or 1)
+_PARALLEL_STARTS = 4
 
 
 def fork(
