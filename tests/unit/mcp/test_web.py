@@ -136,7 +136,7 @@ def test_connections_and_sessions_are_bounded(monkeypatch):
             # The client holds some of the four, and may close one at any time.
             idle = []
             while b"at most 4 connections" not in await exchange(rig, b""):
-                assert len(idle) < 8
+                assert len(idle) < 4
                 idle.append(rig.guest.open({}))
             assert idle
             for stream in idle:
