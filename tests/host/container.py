@@ -37,4 +37,5 @@ def command(base, port, kvm):
     root.mkdir(exist_ok=True)
     copy.unlink(missing_ok=True)
     subprocess.run(["cp", "--reflink=auto", base, copy], check=True)
+    subprocess.run([*SUDO, "true"], check=True)  # it boots in the background, where sudo cannot ask
     return [*SUDO, "unshare", "--mount", "sh", "-ec", _BOOT, copy, root, str(port), "yes" if kvm else ""]
