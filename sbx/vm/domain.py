@@ -189,8 +189,8 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
     for word in arguments:
         _add(extra, "qemu:arg", value=word)
     _add(extra, "qemu:env", name="SBX_JAIL", value=layout.jail)
-    # With this, libvirt asks for each of 450 CPU features in turn, and QEMU reads that a byte at a time.
-    # Without it, two requests get them all. Nothing here depends on the answer.
+    # With this capability, libvirt asks for each of 450 CPU features in turn, which QEMU reads a byte at a
+    # time. Once it is deleted, two requests get them all. Nothing here depends on the answer.
     _add(_add(domain, "qemu:capabilities"), "qemu:del", capability="cpu-unavailable-features")
     indent(domain)
     return tostring(domain, encoding="unicode")
