@@ -3,15 +3,18 @@
 import contextlib
 import errno
 import fcntl
+import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import ClassVar, Protocol, Self
+from typing import ClassVar, Protocol, Self, TypeVar
 
 import msgspec
 
 from sbx.errors import SbxError
 from sbx.state import paths
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -149,12 +152,19 @@ class Document(msgspec.Struct, kw_only=True):
         """Raises FileNotFoundError when absent. A newer or damaged file is reported and left alone."""
         data = path.read_bytes()
         try:
-            found = msgspec.json.decode(data, type=_Header).format
+            found = cls._decode(data, _Header).format
             if found > cls.FORMAT:
                 raise SbxError(f"{path} was written by a newer sbx (format {found})", "upgrade sbx")
-            return msgspec.json.decode(data, type=cls)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            return cls._decode(data, cls)
+        except (msgspec.DecodeError, ValueError) as error:
             raise SbxError(f"{path} is damaged: {error}", "repair it, or move it away") from None
+
+    @staticmethod
+    def _decode(data: bytes, kind: type[T]) -> T:
+        return msgspec.json.decode(data, type=kind)
+
+    def _encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self))
 
     @classmethod
     def load_or_new(cls, path: Path) -> Self:
@@ -165,7 +175,7 @@ class Document(msgspec.Struct, kw_only=True):
 
     def save(self, path: Path) -> None:
         self.format = self.FORMAT
-        write_atomic(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+        write_atomic(path, self._encode() + b"\n")
 
     @classmethod
     @contextlib.contextmanager
@@ -175,6 +185,17 @@ class Document(msgspec.Struct, kw_only=True):
             document = cls.load_or_new(path)
             yield document
             document.save(path)
+
+
+class NamesDocument(Document, kw_only=True):
+    """One that holds names of files. They need not be UTF-8, which only the json module can carry."""
+
+    @staticmethod
+    def _decode(data: bytes, kind: type[T]) -> T:
+        return msgspec.convert(json.loads(data), kind)
+
+    def _encode(self) -> bytes:
+        return json.dumps(msgspec.to_builtins(self), indent=2).encode()
 
 
 class HasFolder(Protocol):

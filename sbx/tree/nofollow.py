@@ -12,7 +12,7 @@ import stat
 import subprocess
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import BinaryIO
 
 # Only Linux has O_PATH and O_TMPFILE, and a client may run elsewhere.
@@ -178,3 +178,14 @@ def link_stays_inside(path: str, target: str) -> bool:
     steps = [step for step in target.split("/") if step not in ("", ".")]
     ups = next((count for count, step in enumerate(steps) if step != ".."), len(steps))
     return not target.startswith("/") and ".." not in steps[ups:] and ups <= path.count("/")
+
+
+def parents(path: str) -> Iterator[str]:
+    """The folders above a relative path, the nearest first."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def is_within(path: str, tops: Collection[str]) -> bool:
+    """Whether a relative path is one of `tops`, or below one. The empty path stands for everything."""
+    return bool(tops) and (path in tops or "" in tops or any(each in tops for each in parents(path)))

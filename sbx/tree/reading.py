@@ -1,48 +1,47 @@
-"""Looking at the files of a synced folder. Paths are relative, and no link is ever followed."""
+"""Looking at the files of a folder. Paths are relative, and no link is ever followed."""
 
+import contextlib
+import ctypes
 import io
 import os
 import re
 import stat
+import struct
 import tempfile
 import time
-from collections.abc import Iterator
-from typing import IO, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import IO
 
 from sbx.tree import leases, nofollow, versions
-from sbx.tree.versions import ABSENT, CHUNK, FOLDER, HeldError, Item
+from sbx.tree.inotify import libc
+from sbx.tree.versions import ABSENT, CHUNK, IGNORED, IGNORED_FOLDER, HeldError, Item
 
+CHANGED = "it changed meanwhile"
 _TEMPORARY = re.compile(r"\.sbx-[0-9a-f]{8}\.tmp")
-# A virtual environment has the first. Cargo and many other tools mark their caches with the second.
-_MARKERS = ("pyvenv.cfg", "CACHEDIR.TAG")
 # File times are this coarse, so a second write within this time may leave no trace in them.
 _TICK = 20_000_000
+# A file that has been open for this many seconds, and ends in a line of text, is taken for a log.
+_LOG_AGE = 1
+_LAST_LINE = re.compile(rb"[^\0-\x08\x0e-\x1a]{1,8}\n\Z")
+_MAX_TIME = 2**63 - 1
+_STATX_BIRTH, _STATX_INODE, _NO_FOLLOW = 0x800, 0x100, 0x100
 
-
-class Scope(NamedTuple):
-    """What both sides leave alone."""
-
-    # At any depth.
-    own_names: list[str]
-    own_paths: list[str]
-    # Folders with tracked files, which are synced whatever their name.
-    tracked: list[str]
-    max_size: int
-    # Eight hex digits that mark this sandbox's temporary files.
-    tag: str
+# Says whether a path, with what `lstat` gave for it, is to be read.
+Filter = Callable[[str, os.stat_result], bool]
 
 
 class Reader:
-    def __init__(self, top: str, scope: Scope, spool: str, user: int) -> None:
-        """Large files are copied to the folder `spool`. `user` is whom the project's files belong to."""
-        self.top, self.scope, self.spool, self.user = top, scope, spool, user
-        self._names, self._paths = set(scope.own_names), set(scope.own_paths)
-        self._tracked = set(scope.tracked)
+    def __init__(self, top: str, spool: str, user: int | None = None, max_size: int = 1 << 62) -> None:
+        """Large files are copied to the folder `spool`. `user` is whom the files belong to, if not us."""
+        self.top, self.spool, self.max_size = top, spool, max_size
+        self.user = os.geteuid() if user is None else user
         with nofollow.folder(top) as handle:
             self.root = os.open(".", os.O_RDONLY, dir_fd=handle)
         self._open: tuple[str, int] | None = None
         # By path, what saves reading a file again: its stamp, its version, and whether it is a database.
         self.known: dict[str, tuple[int, str, bool]] = {}
+        # Since when each of these files has been seen open for writing.
+        self._opened: dict[str, float] = {}
 
     def close(self) -> None:
         self.leave()
@@ -54,24 +53,14 @@ class Reader:
             os.close(self._open[1])
         self._open = None
 
-    def is_own(self, path: str, name: str) -> bool:
-        named = name in self._names and not versions.in_git(path)
-        if named or path in self._paths:
-            return path not in self._tracked
-        return name.startswith(".sbx-") and bool(_TEMPORARY.fullmatch(name))
-
-    def _check(self, parent: int, name: str, path: str, found: os.stat_result) -> None:
+    def _check(self, found: os.stat_result) -> None:
         if found.st_uid not in (0, self.user, os.geteuid()) and not found.st_mode & stat.S_IROTH:
             raise HeldError("it is private to another user, such as a container's")
-        if stat.S_ISDIR(found.st_mode) and path not in self._tracked and not versions.in_git(path):
-            for marker in _MARKERS:
-                if os.access(f"{name}/{marker}", os.F_OK, dir_fd=parent):
-                    raise HeldError("")
 
     def locate(self, path: str, making: bool = False) -> tuple[int, str]:
         """An open folder, which stays so until the next call, and the name in it."""
         folder, _, last = path.rpartition("/")
-        if self.is_own(path, last):
+        if last.startswith(".sbx-") and _TEMPORARY.fullmatch(last):
             raise HeldError("")
         if not self._open or self._open[0] != folder:
             self.leave()
@@ -79,15 +68,12 @@ class Reader:
         return self._open[1], last
 
     def _enter(self, folder: str, making: bool) -> int:
-        handle, path = os.dup(self.root), ""
+        handle = os.dup(self.root)
         try:
             for name in filter(None, folder.split("/")):
-                path = f"{path}/{name}" if path else name
-                if self.is_own(path, name):
-                    raise HeldError("")
                 if making and not os.access(name, os.F_OK, dir_fd=handle, follow_symlinks=False):
                     self.make_folder(handle, name)
-                self._check(handle, name, path, os.lstat(name, dir_fd=handle))
+                self._check(os.lstat(name, dir_fd=handle))
                 outer, handle = handle, os.open(name, nofollow.FOLDER, dir_fd=handle)
                 os.close(outer)
         except BaseException:
@@ -95,8 +81,8 @@ class Reader:
             raise
         return handle
 
-    def make_folder(self, parent: int, name: str) -> None:
-        os.mkdir(name, dir_fd=parent)
+    def make_folder(self, parent: int, name: str, mode: int = 0o777) -> None:
+        os.mkdir(name, mode, dir_fd=parent)
         if self.user != os.geteuid():
             os.chown(name, self.user, self.user, dir_fd=parent, follow_symlinks=False)
 
@@ -110,29 +96,49 @@ class Reader:
         finally:
             os.close(handle)
 
-    def version(self, path: str) -> str:
-        return self._look(path, False).version
+    def stat(self, path: str) -> os.stat_result | None:
+        try:
+            parent, name = self.locate(path)
+            return os.lstat(name, dir_fd=parent)
+        except (OSError, HeldError):
+            return None
+
+    def identity(self, path: str) -> str:
+        """Empty if nothing is there."""
+        try:
+            return identity(*self.locate(path))
+        except (OSError, HeldError):
+            return ""
+
+    def version(self, path: str, wanted: Filter | None = None) -> str:
+        return self._look(path, False, wanted).version
 
     def read(self, path: str) -> Item:
-        return self._look(path, True)
+        return self._look(path, True, None)
 
     def buffer(self, size: int) -> IO[bytes]:
         return io.BytesIO() if size <= CHUNK else tempfile.TemporaryFile(dir=self.spool)
 
-    def _look(self, path: str, copying: bool) -> Item:
+    def _look(self, path: str, copying: bool, wanted: Filter | None) -> Item:
         try:
             parent, name = self.locate(path)
-            return self.examine(parent, name, path, os.lstat(name, dir_fd=parent), copying)
+            found = os.lstat(name, dir_fd=parent)
+            if wanted:
+                if not wanted(path, found):
+                    return Item(path, IGNORED_FOLDER if stat.S_ISDIR(found.st_mode) else IGNORED)
+                parent, name = self.locate(path)  # the filter may have looked elsewhere
+            return self.examine(parent, name, path, found, copying)
         except (FileNotFoundError, NotADirectoryError):
             self.known.pop(path, None)
+            self._opened.pop(path, None)
             return Item(path, ABSENT)
         except (HeldError, OSError) as error:
             return Item(path, versions.held(error))
 
     def examine(self, parent: int, name: str, path: str, found: os.stat_result, copying: bool) -> Item:
-        self._check(parent, name, path, found)
+        self._check(found)
         if stat.S_ISDIR(found.st_mode):
-            return Item(path, FOLDER)
+            return Item(path, versions.of_folder(found.st_mode))
         if stat.S_ISLNK(found.st_mode):
             target = os.fsencode(os.readlink(name, dir_fd=parent))
             return Item(path, versions.of("link", [target]), io.BytesIO(target))
@@ -141,7 +147,7 @@ class Reader:
             database and leases.head(parent, database) in (leases.SQLITE, b"")
         ):
             raise HeldError("")
-        if found.st_size > self.scope.max_size:
+        if found.st_size > self.max_size:
             raise HeldError("it is larger than files.max_transfer")
         was, version, is_database = self.known.get(path, (None, "", False))
         unchanged = was == stamp(found) and not copying
@@ -157,20 +163,54 @@ class Reader:
             if is_database := first == leases.SQLITE:
                 leases.require_at_rest(parent, name, file.fileno())
                 found = os.fstat(file.fileno())
+            is_log = not is_database and self._is_open_log(path, file.fileno(), found)
             if unchanged and was == stamp(found):
                 return Item(path, version)
             copy = self.buffer(found.st_size) if copying else None
             version = versions.of(versions.kind_of(found.st_mode), _chunks(file, found.st_size), copy)
-            if is_database and stamp(os.fstat(file.fileno())) != stamp(found):  # the lease ran out
-                raise HeldError("the database is in use")
+            after = os.fstat(file.fileno())
+            if stamp(after) != stamp(found) and not (is_log and after.st_size >= found.st_size):
+                raise HeldError("the database is in use" if is_database else CHANGED)
         if found.st_ctime_ns + _TICK < began:
             self.known[path] = stamp(found), version, is_database
-        return Item(path, version, copy, found.st_mtime_ns)
+        return Item(path, version, copy, max(-_MAX_TIME, min(found.st_mtime_ns, _MAX_TIME)))
+
+    def _is_open_log(self, path: str, handle: int, found: os.stat_result) -> bool:
+        """Raises HeldError for any other file that is open for writing, since it may be half written."""
+        with contextlib.suppress(PermissionError):  # only a file's owner may have a lease
+            if leases.has_writer(handle):
+                age = time.monotonic() - self._opened.setdefault(path, time.monotonic())
+                end = os.pread(handle, min(found.st_size, 9), max(found.st_size - 9, 0))
+                if age < _LOG_AGE or not _LAST_LINE.search(end):
+                    raise HeldError(leases.BUSY)
+                return True
+        self._opened.pop(path, None)
+        return False
 
 
 def stamp(found: os.stat_result) -> int:
     """One number, to save memory. Python hashes integers alike in every process."""
     return hash((found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+
+
+def identity(parent: int, name: str) -> str:
+    """What a file or folder keeps when it is moved: "INODE:BIRTH". An inode's number alone is soon used again.
+
+    The time of birth is in nanoseconds, and 0 where the file system keeps none.
+    """
+    answer = ctypes.create_string_buffer(256)
+    if libc.statx(parent, os.fsencode(name), _NO_FOLLOW, _STATX_BIRTH | _STATX_INODE, answer):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), name)
+    known, inode, seconds, rest = struct.unpack_from("I28xQ40xqI", answer)
+    return f"{inode}:{seconds * 10**9 + rest if known & _STATX_BIRTH else 0}"
+
+
+def identity_of(path: str) -> str:
+    """Of an absolute path. Empty if nothing is there."""
+    try:
+        return identity(-1, path)
+    except OSError:
+        return ""
 
 
 def _chunks(file: IO[bytes], left: int) -> Iterator[bytes]:

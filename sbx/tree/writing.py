@@ -8,35 +8,40 @@ import stat
 import time
 from collections.abc import Iterator
 
-from sbx.tree import leases, versions
+from sbx.tree import leases, nofollow, versions
 from sbx.tree.inotify import libc
-from sbx.tree.reading import Reader, Scope, stamp
-from sbx.tree.versions import ABSENT, CHUNK, FOLDER, HeldError, Item
+from sbx.tree.reading import CHANGED, Reader, stamp
+from sbx.tree.versions import ABSENT, CHUNK, HeldError, Item
 
-CHANGED = "it changed meanwhile"
-_EXCHANGE, _KEEP_SIZE = 2, 1
+_NO_REPLACE, _EXCHANGE, _KEEP_SIZE = 1, 2, 1
 # Seconds for a program that has just looked a name up to get as far as opening it.
 _OPENING = 0.02
 
 
 class Folder(Reader):
-    def __init__(self, top: str, scope: Scope, spool: str, user: int, in_place: bool = False) -> None:
-        """`in_place` is for the guest.
+    def __init__(
+        self,
+        top: str,
+        spool: str,
+        tag: str,
+        user: int | None = None,
+        max_size: int = 1 << 62,
+        in_place: bool = False,
+    ) -> None:
+        """`tag` is eight hex digits that mark this writer's temporary files. `in_place` is for the guest.
 
         There, watchers should get ordinary events, and a container's mount of one file should stay good. A
         crash may then tear a file, which is harmless while the host has it whole.
         """
-        super().__init__(top, scope, spool, user)
+        super().__init__(top, spool, user, max_size)
         self._in_place = in_place
-        self._temporary = f".sbx-{scope.tag}.tmp"
+        self.temporary = f".sbx-{tag}.tmp"
 
     def tidy(self, path: str, name: str) -> None:
-        """Remove the entry if a killed sync left it."""
-        if name == self._temporary or (name.endswith(".lock") and versions.in_git(path)):
+        """Remove the entry if a killed writer left it."""
+        if name == self.temporary:
             with contextlib.suppress(OSError, HeldError):
-                parent, _ = self.locate(f"{path}~")
-                if name == self._temporary or os.readlink(name, dir_fd=parent) == self._temporary:
-                    os.unlink(name, dir_fd=parent)
+                os.unlink(name, dir_fd=self.locate(f"{path}~")[0])
 
     def write(self, item: Item, expected: str) -> None:
         """Raises HeldError or OSError, as when the path does not hold `expected`."""
@@ -47,23 +52,33 @@ class Folder(Reader):
                 return
             raise
         with contextlib.ExitStack() as held:
-            is_small = self._in_place and item.size() <= CHUNK and not versions.in_git(item.path)
-            if is_small and versions.is_file(item.version) and versions.is_file(expected):
+            if versions.is_file(item.version) and versions.is_file(expected):
                 with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:
-                    if self._overwrite(parent, name, item, expected, attempt):
+                    if self._write_into(parent, name, item, expected, attempt):
                         return
             new = self._stage(parent, item, held) if versions.is_file(item.version) else None
-            if versions.in_git(item.path) and "/objects/" not in item.path:
-                held.enter_context(self._git_lock(parent, name))
             old = self._confirm(parent, name, item.path, expected)
             if not old:
                 self._create(parent, name, item, new)
-            elif expected == FOLDER:
+            elif not versions.is_folder(expected):
+                self._replace(parent, name, item, new, old, held)
+            elif versions.is_folder(item.version):
+                _set_folder_mode(parent, name, item.version)
+            else:
                 os.rmdir(name, dir_fd=parent)
                 self._create(parent, name, item, new)
-            else:
-                self._replace(parent, name, item, new, old, held)
             self._remember(item, new)
+
+    def move(self, old: str, new: str, expected: str) -> None:
+        """Raises HeldError or OSError, as when `new` is taken."""
+        with contextlib.ExitStack() as held:
+            parent, name = self.locate(old)
+            held.callback(os.close, parent := os.dup(parent))
+            self._confirm(parent, name, old, expected)
+            target, last = self.locate(new, making=True)
+            _rename(parent, name, target, last, _NO_REPLACE)
+        self.leave()
+        self.known.pop(old, None)
 
     def _confirm(self, parent: int, name: str, path: str, expected: str) -> os.stat_result | None:
         try:
@@ -74,38 +89,54 @@ class Folder(Reader):
             raise HeldError(CHANGED)
         return found
 
-    def _overwrite(
+    def _write_into(
         self, parent: int, name: str, item: Item, expected: str, held: contextlib.ExitStack
     ) -> bool:
-        old = self._confirm(parent, name, item.path, expected)
-        handle = os.open(name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
-        held.callback(os.close, handle)
-        if not old or old.st_nlink > 1 or not leases.take(handle, fcntl.F_WRLCK):
+        """Change the file itself, where that shows no reader half of the change."""
+        old, size = self._confirm(parent, name, item.path, expected), item.size()
+        if not old or old.st_nlink > 1 or item.data(len(leases.SQLITE)) == leases.SQLITE:
             return False
-        if stamp(os.fstat(handle)) != stamp(old):
+        kept = old.st_size
+        is_append = 0 < size - kept <= CHUNK and expected == versions.of(item.version[:3], _start(item, kept))
+        if is_append:
+            with nofollow.open_in(parent, name) as file:
+                if leases.has_writer(file.fileno()):
+                    return False
+        elif not self._in_place or size > CHUNK:
             return False
-        size = item.size()
-        if size > old.st_size and libc.fallocate(handle, _KEEP_SIZE, ctypes.c_long(0), ctypes.c_long(size)):
+        how = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK | (os.O_APPEND if is_append else 0)
+        held.callback(os.close, handle := os.open(name, how, dir_fd=parent))
+        if not (is_append or leases.take(handle, fcntl.F_WRLCK)) or stamp(os.fstat(handle)) != stamp(old):
+            return False
+        if size > kept and libc.fallocate(
+            handle, _KEEP_SIZE, ctypes.c_long(kept), ctypes.c_long(size - kept)
+        ):
             return False  # a full disk would tear it
-        self._fill(handle, item, truncate=True)
-        self._remember(item, handle)
+        assert item.content
+        item.content.seek(kept if is_append else 0)
+        os.write(handle, item.content.read())
+        if is_append:
+            self.known.pop(item.path, None)
+        else:
+            os.ftruncate(handle, size)
+            _set_attributes(handle, item)
+            self._remember(item, handle)
         return True
-
-    def _fill(self, handle: int, item: Item, truncate: bool = False) -> None:
-        for chunk in item.chunks():
-            while chunk:
-                chunk = chunk[os.write(handle, chunk) :]
-        if truncate:
-            os.ftruncate(handle, item.size())
-        os.fchmod(handle, versions.mode_of(item.version))
-        os.utime(handle, ns=(item.modified, item.modified))
 
     def _stage(self, parent: int, item: Item, held: contextlib.ExitStack) -> int:
         handle = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=parent)
         held.callback(os.close, handle)
         if self.user != os.geteuid():
             os.fchown(handle, self.user, self.user)
-        self._fill(handle, item)
+        if item.size() <= CHUNK:
+            data = item.data()
+            while data:
+                data = data[os.write(handle, data) :]
+        else:
+            with open(handle, "wb", closefd=False) as file:
+                for chunk in item.chunks():
+                    versions.write_sparse(file, chunk)
+        _set_attributes(handle, item)
         # While a file is open for writing, nobody can run it.
         reader = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY)
         os.dup2(reader, handle, inheritable=False)
@@ -121,28 +152,16 @@ class Folder(Reader):
                 is_database = item.data(len(leases.SQLITE)) == leases.SQLITE
                 self.known[item.path] = stamp(found), item.version, is_database
 
-    @contextlib.contextmanager
-    def _git_lock(self, parent: int, name: str) -> Iterator[None]:
-        """Git's own way to claim a file. It is a link, so that `tidy` knows whose it is."""
-        try:
-            os.symlink(self._temporary, f"{name}.lock", dir_fd=parent)
-        except FileExistsError:
-            raise HeldError("git has locked it") from None
-        try:
-            yield
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(f"{name}.lock", dir_fd=parent)
-
     def _create(self, parent: int, name: str, item: Item, new: int | None) -> None:
         """Fails if the name is taken."""
         if new is not None:
             os.link(f"/proc/self/fd/{new}", name, dst_dir_fd=parent)
-        elif item.version == FOLDER:
-            self.make_folder(parent, name)
+        elif versions.is_folder(item.version):
+            self.make_folder(parent, name, 0o700)
+            _set_folder_mode(parent, name, item.version)
         elif versions.is_link(item.version):
             target = item.data(4096)
-            if b"\0" in target:
+            if b"\0" in target or not target:
                 raise HeldError("it is no valid link")
             os.symlink(target, name, dir_fd=parent)
             if self.user != os.geteuid():
@@ -158,14 +177,14 @@ class Folder(Reader):
         held: contextlib.ExitStack,
     ) -> None:
         """The old file is moved aside and checked before it goes. If a write got in first, it is kept."""
-        aside, is_database = self._temporary, item.data(len(leases.SQLITE)) == leases.SQLITE
+        aside, is_database = self.temporary, item.data(len(leases.SQLITE)) == leases.SQLITE
         is_wanted = held.enter_context(leases.claim(parent, name, stat.S_ISREG(old.st_mode)))
         if item.version == ABSENT and self._in_place:
             os.unlink(name, dir_fd=parent)
             return
         with contextlib.suppress(FileNotFoundError):
             os.unlink(aside, dir_fd=parent)
-        if item.version in (ABSENT, FOLDER):
+        if item.version == ABSENT or versions.is_folder(item.version):
             os.rename(name, aside, src_dir_fd=parent, dst_dir_fd=parent)
         else:
             if new is not None and self.user != os.geteuid():
@@ -187,14 +206,14 @@ class Folder(Reader):
         self._discard(
             parent, name, keep=was_wanted or _identity(os.lstat(aside, dir_fd=parent)) != _identity(old)
         )
-        if item.version == FOLDER:
-            self.make_folder(parent, name)
+        if versions.is_folder(item.version):
+            self._create(parent, name, item, None)
 
     def _discard(self, parent: int, name: str, keep: bool) -> None:
         if keep:
-            os.rename(self._temporary, versions.conflict_name(name), src_dir_fd=parent, dst_dir_fd=parent)
+            os.rename(self.temporary, versions.conflict_name(name), src_dir_fd=parent, dst_dir_fd=parent)
         else:
-            os.unlink(self._temporary, dir_fd=parent)
+            os.unlink(self.temporary, dir_fd=parent)
 
     def flush(self) -> None:
         libc.syncfs(self.root)
@@ -208,7 +227,29 @@ def _identity(found: os.stat_result) -> tuple[int, ...]:
     return found.st_ino, found.st_size, found.st_mtime_ns
 
 
+def _start(item: Item, size: int) -> Iterator[bytes]:
+    for chunk in item.chunks():
+        yield chunk[:size]
+        if (size := size - len(chunk)) <= 0:
+            return
+
+
+def _set_attributes(handle: int, item: Item) -> None:
+    os.fchmod(handle, versions.mode_of(item.version))
+    os.utime(handle, ns=(item.modified, item.modified))
+
+
+def _set_folder_mode(parent: int, name: str, version: str) -> None:
+    """A set-gid or sticky bit is this side's own, and stays."""
+    with nofollow.descend(parent, name) as handle:
+        os.chmod(f"/proc/self/fd/{handle}", os.fstat(handle).st_mode & 0o7000 | versions.mode_of(version))
+
+
+def _rename(parent: int, name: str, target: int, other: str, how: int) -> None:
+    if libc.renameat2(parent, os.fsencode(name), target, os.fsencode(other), how):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
 def exchange(parent: int, name: str, other: str) -> None:
     """In this order, a watcher's last event for `name` is its arrival."""
-    if libc.renameat2(parent, os.fsencode(name), parent, os.fsencode(other), _EXCHANGE):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _rename(parent, name, parent, other, _EXCHANGE)

@@ -51,7 +51,7 @@ def tracked_but_hidden(sandbox: SandboxRecord, record: Workspace) -> list[str]:
 
 def _submodule(work_tree: str) -> str | None:
     """None for one that is not checked out, or that claims a repository which is not its own."""
-    if os.path.realpath(work_tree) != work_tree or not (git_dir := git.named_git_dir(work_tree)):
+    if os.path.realpath(work_tree) != work_tree or not (git_dir := git.git_dir_of(work_tree)):
         return None
     is_its_own = os.path.lexists(f"{git_dir}/HEAD") and git.links_back(git_dir, work_tree)
     return git_dir if is_its_own and is_utf8(git_dir) else None

@@ -17,6 +17,10 @@ from sbx import process
 from sbx.errors import SbxError
 from sbx.state import files
 from sbx.tree import nofollow
+from sbx.tree.repository import Repository
+from sbx.tree.repository import common_dir as common_dir
+from sbx.tree.repository import follow as follow
+from sbx.tree.repository import git_dir_of as git_dir_of
 
 _HINT = "`git status` and `git fsck` may say more"
 _NO_HOOKS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.untrackedCache=false", "gc.auto=0")
@@ -108,14 +112,14 @@ class Git:
         work_tree = work_tree or self.work_tree
         return Git(self.git_dir, work_tree, **self.env | env | {"GIT_WORK_TREE": work_tree or "/"})
 
-    def _argv(self, args: Iterable[str]) -> list[str]:
+    def argv(self, args: Iterable[str]) -> list[str]:
         return [process.find_program("git"), *(word for each in _NO_HOOKS for word in ("-c", each)), *args]
 
     def attempt(
         self, *args: str, input: bytes = b"", timeout: float | None = None, stdout: IO[bytes] | None = None
     ) -> subprocess.CompletedProcess[bytes]:
         return process.run(
-            self._argv(args),
+            self.argv(args),
             hint=_HINT,
             check=False,
             cwd=self.work_tree or "/",
@@ -191,7 +195,7 @@ class Git:
         with (
             tempfile.TemporaryFile() as said,
             subprocess.Popen(
-                self._argv(args),
+                self.argv(args),
                 cwd=self.work_tree or "/",
                 env=self.env,
                 stdin=stdin or subprocess.DEVNULL,
@@ -210,23 +214,21 @@ class Git:
                 raise process.failure(f"`git {args[0]}`", said.read(), _HINT)
 
 
-def common_dir(git_dir: str) -> str:
-    pointer = nofollow.read(f"{git_dir}/commondir", 4096)
-    return git_dir if pointer is None else follow(git_dir, pointer)
-
-
-def follow(start: str, pointer: bytes) -> str:
-    """Resolve the path in one of git's one-line files, such as `commondir`."""
-    return os.path.realpath(os.path.join(start, os.fsdecode(pointer.partition(b"\0")[0].rstrip(b"\r\n"))))
-
-
-def named_git_dir(work_tree: str) -> str | None:
-    """What a folder's `.git` claims to be its repository."""
-    entry = os.path.realpath(f"{work_tree}/.git")
-    if os.path.isdir(entry):
-        return entry
-    pointer = nofollow.read(entry) or b""
-    return follow(work_tree, pointer.removeprefix(b"gitdir: ")) if pointer.startswith(b"gitdir: ") else None
+def by_value(work_tree: str, git_dir: str, tag: str) -> Repository:
+    """For reading and changing its refs and its index. Looking at a working file starts no filter."""
+    real = Git(git_dir, work_tree)
+    settings = dict(real.settings())
+    drivers = {key.rpartition(".")[0] for key in settings if key.startswith("filter.")}
+    own = {f"{each}.{key}": "" for each in drivers for key in ("clean", "smudge", "process", "required")}
+    own |= {"core.fsync": "committed", "core.fsyncMethod": "batch", "core.protectHFS": "true"}
+    own |= {"log.showSignature": "false"}
+    env = {"GIT_CONFIG_COUNT": str(len(own))}
+    for at, (key, value) in enumerate(own.items()):
+        env |= {f"GIT_CONFIG_KEY_{at}": key, f"GIT_CONFIG_VALUE_{at}": value}
+    repository = Repository(work_tree, git_dir, real.argv(()), real.env | env, tag)
+    if settings.get("core.sparsecheckout") == "true":
+        repository.is_left_out = lambda path: not os.path.lexists(f"{work_tree}/{path}")
+    return repository
 
 
 def links_back(git_dir: str, work_tree: str) -> bool:
@@ -248,7 +250,7 @@ def locate(work_tree: str) -> str | None:
     """The verified git folder of a work tree, or None if it has none."""
     if not os.path.lexists(f"{work_tree}/.git"):
         return None
-    git_dir = named_git_dir(work_tree)
+    git_dir = git_dir_of(work_tree)
     if git_dir is None or not os.path.lexists(f"{git_dir}/HEAD"):
         raise SbxError(f"{work_tree}/.git leads to no repository", "`git worktree repair` may fix it")
     if not links_back(git_dir, work_tree):
@@ -268,7 +270,7 @@ def blobs(places: Iterable[str], paths: Iterable[str]) -> dict[str, str]:
             asked.setdefault(place, []).append(path)
     found: dict[str, str] = {}
     for place, wanted in asked.items():
-        repository = Git(named_git_dir(place) or "/dev/null", place, GIT_LITERAL_PATHSPECS="1")
+        repository = Git(git_dir_of(place) or "/dev/null", place, GIT_LITERAL_PATHSPECS="1")
         for start in range(0, len(wanted), 200):
             try:
                 done = repository.attempt("ls-files", "-s", "-z", "--", *wanted[start:][:200], timeout=20)

@@ -98,7 +98,7 @@ class GitGuard:
             seen.add(place)
             if not os.path.lexists(entry := f"{place}/.git"):
                 git_dir = None
-            elif git_dir := git.named_git_dir(place):
+            elif git_dir := git.git_dir_of(place):
                 if self._root_of(git_dir) is not None:
                     waiting.append(git_dir)
                 elif not git.links_back(git_dir, place):

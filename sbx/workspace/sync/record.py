@@ -28,6 +28,8 @@ class SyncState(SandboxDocument, kw_only=True):
     # Found once, before the guest can write git's index. See `Scope.tracked`.
     tracked: list[bytes] | None = None
     conflicts: list[Conflict] = []
+    # The programs that have made turns, and have yet to end.
+    sessions: list[str] = []
 
     def lines(self, since: float = 0) -> list[str]:
         return [

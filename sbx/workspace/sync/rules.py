@@ -70,7 +70,7 @@ class Rules:
         """The working files that the host's git runs as hooks, or reads as settings."""
         named, self._hook_folders = set(), set()
         for work_tree in self._work_trees:
-            git_dir = git.named_git_dir(work_tree) or "/dev/null"
+            git_dir = git.git_dir_of(work_tree) or "/dev/null"
             own = {f"{git.common_dir(git_dir)}/hooks", *protection.named_by_settings(work_tree, git_dir)}
             # Husky's hooks are stubs for the scripts beside their folder.
             own |= {os.path.dirname(path) for path in map(os.path.normpath, own) if path.endswith("/_")}

@@ -1,0 +1,284 @@
+"""The record of what sbx has changed in a project, a file for each turn. No guest can reach it.
+
+A turn's file only grows. Its first line is a `Turn`, and each further one a JSON list:
+
+    [TIME, KIND, PATH, NAME, OLD, NEW]   an `Entry`, written before the change is made
+    ["failed", KIND, PATH, NAME]         the last such entry did not happen
+    ["content", DIGEST, SIZE, MODIFIED]  followed by that many bytes: a file, a link's target or a git pack
+
+A kill can leave an entry whose change never happened, and a last record that is cut short.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import IO, Literal, NamedTuple
+
+import msgspec
+
+from sbx.errors import SbxError
+from sbx.state import files, paths
+from sbx.state.files import Document
+from sbx.tree import versions
+from sbx.tree.versions import CHUNK, HeldError, Item
+from sbx.workspace.checkpoints import MAX_AGE, Store
+
+FORMAT = 1
+NO_ROOM = "there is no room to keep your version; see files.checkpoint_size and `sbx df`"
+# A younger turn is not removed for the sake of room. The new change waits instead.
+_MIN_AGE = 86400
+
+Kind = Literal["file", "move", "ref", "staged", "stash", "objects", "repository"]
+
+
+class Turn(msgspec.Struct, kw_only=True):
+    """Turns and checkpoints are numbered together."""
+
+    format: int = FORMAT
+    number: int = 0
+    time: float = 0
+    # What began it. Changes that cross outside any command belong to the turn before.
+    cause: Literal["run", "prompt", "exec", "start", "cp", "pull", "approve", "undo"] = "start"
+    program: str = ""
+    sandbox: str = ""
+    sandbox_id: str = ""
+    # The id of the program's session, and the number of the prompt in it.
+    session: str = ""
+    prompt: int = 0
+    # For an undo, the turns that it took back whole.
+    undoes: list[int] = []
+
+
+class Entry(NamedTuple):
+    """One change. An empty `old` or `new` stands for nothing there.
+
+    kind        path        name       old and new
+    file        the file    -          versions, of a link or a folder too
+    move        -           -          the paths of a folder, which was moved with all in it
+    ref         repository  the ref    values, as in `repository.State`; HEAD too
+    staged      repository  the file   entries that differ from HEAD's; AS_COMMITTED if it does not differ
+    stash       repository  message    commits
+    objects     repository  -          `old` is the digest of a pack of what only the replaced values reached
+    repository  its folder  -          `new` is "made", or `old` names the folder in `attic` that has its .git
+    """
+
+    time: float
+    kind: Kind
+    path: str
+    name: str
+    old: str
+    new: str
+
+
+AS_COMMITTED = "="
+
+
+class Log:
+    """A turn as it was read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.entries = path, list[Entry]()
+        # By digest: where the content starts, its size, and the time at which the file was modified.
+        self.contents: dict[str, tuple[int, int, int]] = {}
+        with path.open("rb") as file:
+            self.turn = _header(file)
+            self.end, size = file.tell(), os.fstat(file.fileno()).st_size
+            latest, failed = dict[tuple[str, ...], int](), set[int]()
+            while (line := file.readline()).endswith(b"\n"):
+                try:
+                    first, *rest = json.loads(line)
+                except ValueError:  # a power cut leaves zeros
+                    break
+                if first == "content":
+                    if (start := file.tell()) + rest[1] > size:
+                        break
+                    self.contents[rest[0]] = start, rest[1], rest[2]
+                    file.seek(rest[1], os.SEEK_CUR)
+                elif first == "failed":
+                    failed.add(latest.pop(tuple(rest), -1))
+                else:
+                    latest[tuple(rest[:3])] = len(self.entries)
+                    self.entries.append(Entry(first, *rest))
+                self.end = file.tell()
+        self.entries = [each for at, each in enumerate(self.entries) if at not in failed]
+
+    def has(self, version: str) -> bool:
+        return versions.digest_of(version) in self.contents
+
+    @contextlib.contextmanager
+    def opened(self, path: str, version: str) -> Iterator[Item]:
+        """Raises HeldError if the content was not kept, or is damaged."""
+        if not self.has(version):
+            raise HeldError("its content was not kept")
+        start, size, modified = self.contents[versions.digest_of(version)]
+        with (
+            self.path.open("rb") as file,
+            tempfile.TemporaryFile(dir=self.path.parent) as copy,
+        ):
+            chunks = (os.pread(file.fileno(), min(CHUNK, size - at), start + at) for at in range(0, size, CHUNK))
+            if versions.digest_of(versions.of("", chunks, copy)) != versions.digest_of(version):
+                raise HeldError("its copy is damaged")
+            copy.flush()
+            yield Item(path, version, copy, modified)
+
+
+def _header(file: IO[bytes]) -> Turn:
+    try:
+        turn = msgspec.convert(json.loads(file.readline()), Turn)
+    except ValueError as error:
+        raise SbxError(f"{file.name} is damaged: {error}", "move it away") from None
+    if turn.format > FORMAT:
+        raise SbxError(f"{file.name} was written by a newer sbx (format {turn.format})", "upgrade sbx")
+    return turn
+
+
+class Runs(Document, kw_only=True):
+    # When the project's last `sbx run` began, whether or not it changed anything.
+    last: float = 0
+
+
+class Journal:
+    def __init__(self, project: str) -> None:
+        self.project, self.checkpoints = project, Store(project)
+        self.folder = self.checkpoints.folder / "turns"
+
+    def path(self, number: int) -> Path:
+        return self.folder / f"{number}.log"
+
+    def attic(self, number: int) -> Path:
+        """For what a turn keeps as a whole folder."""
+        return self.folder / f"{number}.attic"
+
+    def numbers(self) -> list[int]:
+        return sorted(int(path.stem) for path in self.folder.glob("*.log") if path.stem.isdigit())
+
+    def turn(self, number: int) -> Turn:
+        with self.path(number).open("rb") as file:
+            return _header(file)
+
+    def logs(self, since: float = 0) -> Iterator[Log]:
+        """Those that were written to since that time. The newest is first."""
+        for number in reversed(self.numbers()):
+            with contextlib.suppress(FileNotFoundError):
+                if self.path(number).stat().st_mtime >= since - 1:
+                    yield Log(self.path(number))
+
+    def last_run(self) -> float:
+        return Runs.load_or_new(self.folder / "runs.json").last
+
+    def note_run(self) -> None:
+        Runs(last=time.time()).save(paths.private(self.folder) / "runs.json")
+
+    def create(self, turn: Turn) -> Turn:
+        with files.locked(paths.private(self.folder) / "lock"):
+            number = max([*self.numbers(), *self.checkpoints.numbers()], default=0) + 1
+            turn = msgspec.structs.replace(turn, number=number, time=turn.time or time.time())
+            files.write_atomic(self.path(number), json.dumps(msgspec.to_builtins(turn)).encode() + b"\n")
+        os.utime(self.checkpoints.folder)  # `prune` goes by this time
+        return turn
+
+    def size(self) -> int:
+        total = 0
+        for number in self.numbers():
+            with contextlib.suppress(FileNotFoundError):
+                total += self.path(number).stat().st_blocks * 512
+        return total
+
+    def expire(self, is_running: Callable[[Turn], bool], excess: int = 0) -> None:
+        """Remove turns that are too old, and the oldest until `excess` bytes are free. The last one stays."""
+        for number in self.numbers()[:-1]:
+            with contextlib.suppress(FileNotFoundError, SbxError):
+                found = self.path(number).stat()
+                is_due = time.time() - found.st_mtime > (_MIN_AGE if excess > 0 else MAX_AGE)
+                if is_due and not files.is_locked(self.path(number)) and not is_running(self.turn(number)):
+                    self.path(number).unlink()
+                    shutil.rmtree(self.attic(number), ignore_errors=True)
+                    excess -= found.st_blocks * 512
+
+
+class Recorder:
+    """Adds to one turn. Its file is made when there is something to say."""
+
+    def __init__(self, journal: Journal, turn: Turn, room: Callable[[int], int]) -> None:
+        """A `turn` that has a number is continued. `room` takes the bytes needed, and returns those free."""
+        self.journal, self.turn, self._find_room = journal, turn, room
+        self._file: IO[bytes] | None = None
+        self._kept: set[str] = set()
+        self._room = 0
+
+    def _open(self) -> IO[bytes]:
+        if not self._file:
+            if not (self.turn.number and self.journal.path(self.turn.number).exists()):
+                self.turn = self.journal.create(self.turn)
+            log = Log(self.journal.path(self.turn.number))
+            self._file, self._kept = log.path.open("r+b", buffering=0), set(log.contents)
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+            self._file.truncate(self._file.seek(log.end))
+        return self._file
+
+    def attic(self) -> Path:
+        self._open()
+        return paths.private(self.journal.attic(self.turn.number))
+
+    def _append(self, record: Collection[object], item: Item | None = None) -> None:
+        """All or nothing, so that a full disk cannot make later records unreadable."""
+        file = self._open()
+        start, line, size = file.tell(), json.dumps(record).encode() + b"\n", item.size() if item else 0
+        try:
+            if item and size > CHUNK:
+                file.write(line)
+                for chunk in item.chunks():
+                    versions.write_sparse(file, chunk)
+            else:
+                file.write(line + item.data() if item else line)
+            if file.tell() != start + len(line) + size:
+                raise HeldError(NO_ROOM)
+        except BaseException:
+            file.truncate(file.seek(start))
+            raise
+
+    def add(self, kind: Kind, path: str, name: str, old: str, new: str) -> None:
+        self._append(Entry(time.time(), kind, path, name, old, new))
+
+    def cancel(self, kind: Kind, path: str, name: str = "") -> None:
+        with contextlib.suppress(OSError, HeldError):
+            self._append(("failed", kind, path, name))
+
+    def has(self, version: str) -> bool:
+        return versions.digest_of(version) in self._kept
+
+    def keep(self, item: Item) -> None:
+        """Raises HeldError or OSError if there is no room."""
+        self._open()
+        if self.has(item.version):
+            return
+        if (size := item.size()) > self._room:
+            self._room = self._find_room(size)
+            if size > self._room:
+                raise HeldError(NO_ROOM)
+        self._append(("content", versions.digest_of(item.version), size, item.modified), item)
+        self._room -= size
+        self._kept.add(versions.digest_of(item.version))
+
+    def flush(self) -> None:
+        if self._file:
+            os.fdatasync(self._file.fileno())
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+
+
+def kept(project: str) -> Iterator[bytes]:
+    """Every content that the project's turns hold."""
+    for log in Journal(project).logs():
+        for digest in log.contents:
+            with log.opened("", digest) as item:
+                yield item.data()
