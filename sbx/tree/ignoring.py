@@ -36,6 +36,11 @@ def rules_in(text: str) -> list[str]:
     return found
 
 
+def is_valid(rule: str) -> bool:
+    """Git takes a rule with an open bracket or a lone backslash at its end, but it never matches."""
+    return _NOTHING not in _name(rule)
+
+
 def literal(path: str) -> str:
     """The rule for exactly this path."""
     return "/" + re.sub(r"([\\*?\[ ])", r"\\\1", path).replace("\n", "?")

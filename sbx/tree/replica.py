@@ -1,26 +1,51 @@
 """One side of a sync: which of its paths have changed since both sides last agreed on them."""
 
 import contextlib
+import os
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import TypeVar
 
-from sbx.tree import leases, versions
-from sbx.tree.inotify import Watches
-from sbx.tree.versions import ABSENT, FOLDER, HeldError, Item
+from sbx.tree import leases, nofollow, versions
+from sbx.tree.inotify import FileEvent, Watches
+from sbx.tree.places import Places
+from sbx.tree.reading import Filter
+from sbx.tree.repository import Repository
+from sbx.tree.versions import ABSENT, IGNORED, IGNORED_FOLDER, OWN, HeldError, Item
 from sbx.tree.writing import Folder
 
 # A busy program must not keep a round from starting. Each read has up to 2,000 events.
 _MAX_READS = 100
 # Without enough watches, everything is scanned this often, in seconds.
 SCAN_PERIOD = 5
+_SETS_RULES = (".gitignore", ".git")
+
+T = TypeVar("T")
+
+
+def rebase(table: dict[str, T], old: str, new: str) -> None:
+    """After a folder's move, file what is known of it under its new path."""
+    prefix = f"{old}/"
+    for path in [path for path in table if path == old or path.startswith(prefix)]:
+        table[new + path[len(old) :]] = table.pop(path)
 
 
 class Replica:
-    def __init__(self, folder: Folder, base: dict[str, str], watches: Watches) -> None:
-        """`base` has the version that each path was agreed to have."""
-        self.folder, self.base, self.watches = folder, base, watches
+    def __init__(
+        self, folder: Folder, base: dict[str, str], watches: Watches, places: Places, sees: Filter
+    ) -> None:
+        """`base` has the version that each path was agreed to have. What `sees` refuses is not read."""
+        self.folder, self.base, self.watches, self.places, self._sees = folder, base, watches, places, sees
         # The last report on each path, where that is not its base.
-        self._reported: dict[str, str] = {}
+        self.reported: dict[str, str] = {}
+        # By path, the identity of each folder.
+        self.identities: dict[str, str] = {}
+        # The repositories whose state may have changed.
+        self.changed_repositories: set[str] = set()
+        self.on_new_rules: Callable[[], None] = lambda: None
+        # Takes each folder that is scanned, and the names in it.
+        self.on_listing: Callable[[str, list[str]], None] = lambda path, names: None
+        self._git_folders: dict[str, set[str]] = {}
         self._dirty: set[str] = set()
         # Folders in which anything may have changed. The top is "".
         self._trees = {""}
@@ -29,83 +54,170 @@ class Replica:
     @property
     def is_dirty(self) -> bool:
         self._drain()
-        return bool(self._dirty or self._trees)
+        return bool(self._dirty or self._trees or self.changed_repositories)
+
+    def look_again(self, paths: Iterable[str] = (), trees: Iterable[str] = ()) -> None:
+        self._dirty.update(paths)
+        self._trees.update(trees)
+
+    def watch(self, path: str, repository: Repository) -> None:
+        """Call it before each reading of the repository, since it may have new folders."""
+        for folder in repository.folders():
+            self.watches.add(folder)
+            self._git_folders.setdefault(folder, set()).add(path)
 
     def _drain(self) -> None:
-        start = len(self.folder.top) + 1
         for _ in range(_MAX_READS):
             if (events := self.watches.take()) is None:
                 break
             for event in events:
-                path = event.path[start:]
-                if event.overflowed or (event.is_folder and not event.deleted):
-                    self._trees.add(path)
-                elif path.endswith(".lock") and versions.in_git(path):
-                    self._dirty.add(path.removesuffix(".lock"))
-                else:
-                    self._dirty.add(path)
-                    if database := leases.database_of(path):
-                        self._dirty.add(database.rstrip("/"))
+                self._note(event)
+        for folder in self.places.newly_complete():
+            self._note_rules(folder)
         if self.watches.exhausted and time.monotonic() > self._scanned + SCAN_PERIOD:
-            self._trees.add("")
+            self._note_everything()
+
+    def _note(self, event: FileEvent) -> None:
+        folder, _, name = event.path.rpartition("/")
+        if event.overflowed:
+            self._note_everything()
+        elif folder in self._git_folders:
+            if not name.endswith(".lock") and not name.startswith("sbx-"):
+                self.changed_repositories |= self._git_folders[folder]
+            if name == "exclude":
+                self._note_everything()
+        elif name in _SETS_RULES:
+            inside = folder[len(self.folder.top) + 1 :]
+            self.changed_repositories.update([inside] if name == ".git" else [])
+            self._note_rules(inside)
+        elif event.is_folder and not event.deleted:
+            self._trees.add(event.path[len(self.folder.top) + 1 :])
+            self.places.forget()
+        else:
+            self._dirty.add(path := event.path[len(self.folder.top) + 1 :])
+            if database := leases.database_of(path):
+                self._dirty.add(database.rstrip("/"))
+
+    def _note_rules(self, folder: str) -> None:
+        self._trees.add(folder)
+        self.places.forget()
+        self.on_new_rules()
+
+    def _note_everything(self) -> None:
+        self.changed_repositories.update(self.places.repositories)
+        self._note_rules("")
+
+    def version(self, path: str, sees: Filter | None = None) -> str:
+        return OWN if versions.in_git_dir(path) else self.folder.version(path, sees or self._sees)
+
+    def _tops(self, trees: Collection[str]) -> list[str]:
+        if "" in trees:
+            return [""]
+        return sorted(each for each in trees if not any(up in trees for up in nofollow.parents(each)))
+
+    def moves(self) -> dict[str, str]:
+        """By its new path, the old one of each agreed folder that was moved. It begins a round."""
+        self._drain()
+        self.folder.leave()
+        waiting, found = self._tops(self._trees), {}
+        origins = {identity: path for path, identity in self.identities.items()} if waiting else {}
+        while waiting and origins:
+            path = waiting.pop()
+            if path and not versions.is_folder(self.version(path)):
+                continue
+            old = origins.get(self.folder.identity(path), path) if path else path
+            if old != path and old in self.base and path not in self.base and not self.folder.stat(old):
+                found[path] = old
+                continue
+            with contextlib.suppress(OSError, HeldError):
+                inner = (name for name, is_folder in self.folder.entries(path) if is_folder)
+                waiting += (os.path.join(path, name) for name in inner)
+        return found
+
+    def moved(self, old: str, new: str) -> None:
+        """Both sides have moved this folder."""
+        for table in (self.base, self.reported, self.identities, self.folder.known):
+            rebase(table, old, new)
+        self.changed_repositories.update(each for each in self.places.repositories if each)
+        self._trees |= {old, new}
+        self.places.forget()
 
     def _scan(self, top: str) -> Iterator[str]:
         """Each folder is watched before it is listed, so that nothing is missed."""
         waiting = [top]
         while waiting:
             path = waiting.pop()
-            if path and self.folder.version(path) != FOLDER:
+            if path and not versions.is_folder(self.version(path)):
                 continue
-            self.watches.add(f"{self.folder.top}/{path}".rstrip("/"))
+            if self.watches.add(f"{self.folder.top}/{path}".rstrip("/")) or path not in self.identities:
+                self.identities[path] = self.folder.identity(path) if path else ""
             with contextlib.suppress(OSError, HeldError):
-                for name, is_folder in self.folder.entries(path):
+                entries = self.folder.entries(path)
+                self.places.of(path)
+                self.on_listing(path, [name for name, _ in entries])
+                for name, is_folder in entries:
                     inner = f"{path}/{name}" if path else name
                     self.folder.tidy(inner, name)
                     yield inner
                     if is_folder:
                         waiting.append(inner)
 
-    def changes(self, also: Collection[str] = ()) -> dict[str, str]:
-        """The versions that differ from those last reported, and those of `also`."""
-        self._drain()
+    def changes(self, also: Collection[str] = (), sees_also: Filter | None = None) -> dict[str, str]:
+        """The versions that differ from those last reported, and those of `also`. Call `moves` first."""
         self.folder.leave()
         paths, trees, self._dirty, self._trees = self._dirty, self._trees, set(), set()
-        tops = [""] if "" in trees else [each for each in trees if not _is_below(each, trees)]
-        for top in tops:
+        for top in self._tops(trees):
             paths.update(self._scan(top))
-        if "" in trees:
-            self._scanned = time.monotonic()
-            paths.update(self.base, self._reported)
-        elif known := {each for each in trees if each in self.base}:
-            paths.update(each for each in (*self.base, *self._reported) if _is_below(each, known))
+        self._scanned = time.monotonic() if "" in trees else self._scanned
+        if known := {each for each in trees if not each or each in self.base or each in self.reported}:
+            paths.update(each for each in (*self.base, *self.reported) if nofollow.is_within(each, known))
         found = {}
         for path in sorted({*paths, *trees, *also} - {""}, key=lambda each: each.rpartition("/")):
-            version = self.folder.version(path)
-            if version != self._reported.get(path, self.base.get(path, ABSENT)) or path in also:
+            version = self.version(path, sees_also if path in also else None)
+            if version == OWN and path not in self.base and versions.in_git_dir(path):
+                continue
+            if version in (IGNORED, IGNORED_FOLDER) and path not in also and self._is_covered(path, found):
+                version = ABSENT
+            if version != self.reported.get(path, self.base.get(path, ABSENT)) or path in also:
                 found[path] = version
         self.folder.leave()
-        # A ref that was written during all this may need objects that are not in the list.
+        # What was read while its folder moved, or while its rules changed, is read again in the next round.
         self._drain()
-        for path in self._dirty.intersection(found):
-            if versions.in_git(path) and "/objects/" not in path:
-                found[path] = "?git is writing it"
+        if self._trees and "" not in trees:
+            self._dirty.update(doubtful := [path for path in found.keys() - also if self._is_doubtful(path, found[path])])
+            found = {path: found[path] for path in found.keys() - set(doubtful)}
         for path, version in found.items():
             self._report(path, version)
         return found
 
+    def _is_doubtful(self, path: str, version: str) -> bool:
+        return (version == ABSENT or path not in self.base) and nofollow.is_within(path, self._trees)
+
+    def _is_covered(self, path: str, found: Mapping[str, str]) -> bool:
+        """An ignored folder stands for all that is in it."""
+        return path not in self.base and any(
+            found.get(each, self.reported.get(each)) == IGNORED_FOLDER for each in nofollow.parents(path)
+        )
+
     def _report(self, path: str, version: str) -> None:
         if version == self.base.get(path, ABSENT):
-            self._reported.pop(path, None)
+            self.reported.pop(path, None)
         else:
-            self._reported[path] = version
+            self.reported[path] = version
 
-    def agree(self, agreed: dict[str, str]) -> None:
+    def agree(self, agreed: Mapping[str, str]) -> None:
         for path, version in agreed.items():
-            self._reported.pop(path, None)
+            self.reported.pop(path, None)
             if version == ABSENT:
                 self.base.pop(path, None)
+                self.identities.pop(path, None)
             else:
                 self.base[path] = version
+
+    def forget(self, paths: Iterable[str]) -> None:
+        """They are no longer synced, though they may still be there."""
+        self.agree(gone := dict.fromkeys(paths, ABSENT))
+        self._dirty.update(gone)
 
     def read(self, paths: Iterable[str]) -> Iterator[Item]:
         """Each item's content is good until the next."""
@@ -115,22 +227,16 @@ class Replica:
                 yield item
         self.folder.leave()
 
-    def write(self, items: Iterable[tuple[Item, str]]) -> dict[str, str]:
+    def write(
+        self, items: Iterable[tuple[Item, str]], write: Callable[[Item, str], None] | None = None
+    ) -> dict[str, str]:
         """Each comes with the version that it replaces, and is then agreed. Returns why some were not."""
         failed = {}
         for item, expected in items:
             try:
-                self.folder.write(item, expected)
+                (write or self.folder.write)(item, expected)
                 self.agree({item.path: item.version})
             except (HeldError, OSError) as error:
                 # The path's next event is then reported, even if it only says that the file was closed.
-                failed[item.path] = self._reported[item.path] = versions.held(error)
-        self.folder.leave()
+                failed[item.path] = self.reported[item.path] = versions.held(error)
         return failed
-
-
-def _is_below(path: str, folders: Collection[str]) -> bool:
-    while path := path.rpartition("/")[0]:
-        if path in folders:
-            return True
-    return False

@@ -9,16 +9,19 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import IO, Any
 
 from sbx.tree import versions
 from sbx.tree.reading import Reader
 from sbx.tree.versions import CHUNK, Item
 
+# Raise it when a message changes. A guest that still runs other code then gets today's.
+PROTOCOL = 2
 MAX_PATHS = 500_000
 _MAX_MESSAGE, _MAX_TABLE = 16 << 20, 128 << 20
 _PAGE, _BATCH = 1000, 64 << 10
 _NEWS = b"!"
+_ZEROS = bytes(CHUNK)
 
 
 class WireError(Exception):
@@ -58,15 +61,15 @@ class Wire:
         self._queue(json.dumps(value).encode())
         self._flush()
 
-    def _receive(self) -> bytes:
-        data = self.connection.recv_bytes(_MAX_MESSAGE)
+    def _receive(self, most: int = _MAX_MESSAGE) -> bytes:
+        data = self.connection.recv_bytes(most)
         if data == _NEWS:
             self.has_news = True
-            return self.connection.recv_bytes(_MAX_MESSAGE)
+            return self.connection.recv_bytes(most)
         return data
 
     def receive(self) -> Any:
-        return _parsed(self._receive())
+        return _parsed(self._receive(_MAX_TABLE))
 
     def send_table(self, table: Mapping[str, str]) -> None:
         rows = iter(table.items())
@@ -89,8 +92,27 @@ class Wire:
     def send_item(self, item: Item, expected: str = "") -> None:
         """It may wait for the next `send`."""
         self._queue(json.dumps([item.path, item.version, item.modified, item.size(), expected]).encode())
+        self._queue_content(item)
+
+    def _queue_content(self, item: Item) -> None:
         for chunk in item.chunks():
-            self._queue(chunk)
+            self._queue(b"" if chunk == _ZEROS else chunk)
+
+    def send_with_file(self, value: Any, file: IO[bytes] | None) -> None:
+        item = Item("", "", file)
+        self._queue(json.dumps([value, item.size()]).encode())
+        self._queue_content(item)
+        self._flush()
+
+    def receive_with_file(self, file: IO[bytes] | None, most: int = 1 << 62) -> Any:
+        """What comes with the value is written to `file`."""
+        match self.receive():
+            case [value, int(size)] if 0 <= size <= (most if file else 0):
+                if file:
+                    file.writelines(self._chunks(size))
+                    file.flush()
+                return value
+        raise WireError("an answer cannot be read")
 
     def receive_items(self, folder: Reader, trusting: bool = False) -> Iterator[tuple[Item, str]]:
         """Until an empty message. Each item's content is good until the next."""
@@ -98,7 +120,7 @@ class Wire:
             match header:
                 case [path, str(version), int(modified), int(size), str(expected)] if (
                     versions.is_valid(version)
-                    and 0 <= size <= folder.scope.max_size
+                    and 0 <= size <= folder.max_size
                     and abs(modified) < 2**63
                 ):
                     pass
@@ -106,7 +128,8 @@ class Wire:
                     raise WireError("a file's description cannot be read")
             with folder.buffer(size) as content:
                 if trusting:
-                    content.writelines(self._chunks(size))
+                    for chunk in self._chunks(size):
+                        versions.write_sparse(content, chunk)
                 else:
                     actual = versions.of(version.partition(":")[0], self._chunks(size), content)
                     if (versions.is_file(version) or versions.is_link(version)) and actual != version:
@@ -114,9 +137,10 @@ class Wire:
                 yield Item(checked_path(path), version, content, modified), expected
 
     def _chunks(self, left: int) -> Iterator[bytes]:
+        """An empty one stands for a whole chunk of zeros."""
         while left:
-            if not (chunk := self.connection.recv_bytes(min(left, CHUNK))):
-                raise WireError("a file is shorter than announced")
+            if len(chunk := self.connection.recv_bytes(min(left, CHUNK)) or _ZEROS) > left:
+                raise WireError("a file is longer than announced")
             left -= len(chunk)
             yield chunk
 

@@ -286,7 +286,7 @@ def is_partial(common: str) -> bool:
 
 
 @contextlib.contextmanager
-def scratch(real: Git, parent: Path, more_objects: Path) -> Iterator[Git]:
+def scratch(real: Git, parent: Path, *more_objects: Path) -> Iterator[Git]:
     """A temporary repository that can read the objects of `real`, but stores new ones separately."""
     common, settings = common_dir(real.git_dir), dict(real.settings())
     with files.scratch_folder(parent.resolve()) as top:
@@ -297,7 +297,7 @@ def scratch(real: Git, parent: Path, more_objects: Path) -> Iterator[Git]:
         own |= {"remote.nowhere.promisor": "true"} if is_partial(common) else {}
         Path(top, "git/config").write_bytes(os.fsencode(render_settings(own.items())))
         Path(top, "git/HEAD").write_text("ref: refs/heads/none\n")
-        borrowed = (_quoted(f"{common}/objects"), _quoted(str(more_objects)))
+        borrowed = (_quoted(str(each)) for each in (f"{common}/objects", *more_objects))
         Path(top, "git/objects/info/alternates").write_bytes(joined(borrowed, "\n"))
         if shallow := nofollow.read(f"{common}/shallow", 64 << 20):
             Path(top, "git/shallow").write_bytes(shallow)

@@ -3,15 +3,13 @@
 import itertools
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import counted
-from sbx.tree import nofollow
-from sbx.workspace import git, lfs, signing, tars, trees
+from sbx.workspace import git, lfs, objects, signing, tars, trees
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
 from sbx.workspace.record import Workspace, branch_of
 from sbx.workspace.sources import HostRepository
@@ -147,21 +145,13 @@ def fetch_large_files(
     named = lfs.objects_named_in(source.scratch, git.revision_range(tips, source.tips))
     if not (wanted := {name for name in named if not lfs.find(name, [source.common_dir])}):
         return 0
-    place, store = scripts.guest_path(source.record.path), source.scratch.git_dir
+    place = scripts.guest_path(source.record.path)
     with scripts.receive("large_files", place, stdin=git.joined(wanted, "\n")) as stream:
         for entry, pieces in tars.entries(stream, transfer_limit):
-            name = lfs.object_named_by(lfs.store(store, pieces))
-            if name != entry.name or name not in wanted:
+            if entry.name not in wanted:
                 raise bad_reply("an LFS object that does not match its digest")
-            wanted.remove(name)
-            with (
-                nofollow.folder(source.common_dir) as top,
-                nofollow.descend(top, os.path.dirname(name), making=True) as parent,
-                nofollow.replacing(parent, os.path.basename(name), 0o644) as target,
-                open(f"{store}/{name}", "rb") as content,
-            ):
-                shutil.copyfileobj(content, target)
-            os.unlink(f"{store}/{name}")
+            objects.add_large_file(source.scratch, source.common_dir, entry.name, pieces)
+            wanted.remove(entry.name)
     return len(wanted)
 
 

@@ -15,7 +15,7 @@ from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
 from sbx.state.sandbox import SandboxRecord
 from sbx.tree import nofollow
-from sbx.workspace import git, sources, trees
+from sbx.workspace import git, objects, sources, trees
 from sbx.workspace.capture import capture
 from sbx.workspace.clone import exclusion_rule
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
@@ -165,20 +165,8 @@ def _fetch(
         with scripts.receive("export", place, *places, stdin=git.joined(known, "\n")) as stream:
             named, others, strays = _report(stream)
             transfer_limit.copy(stream, pack)
-        pack.seek(0)
         tips = [*named.values(), *others.values()]
-        try:
-            # --strict fails on a partial clone's absent objects. There, rev-list alone checks connectivity.
-            strictness = "--fsck-objects" if source.partial else "--strict"
-            scratch.index_pack(pack, "--fix-thin", strictness)
-            missing = "--missing=allow-promisor" if source.partial else "--missing=error"
-            scratch(
-                "rev-list", "--objects", "--quiet", missing, "--stdin", input=git.revision_range(tips, known)
-            )
-        except SbxError as error:
-            if "disk is full" in error.message:
-                raise
-            raise bad_reply(f"objects that git refuses: {error.message}") from None
+        objects.check(scratch, pack, tips, known, source.partial)
     kinds = scratch("cat-file", "--batch-check=%(objecttype)", input=git.joined(tips, "\n")).split()
     if "files" not in named or set(kinds) != {b"commit"}:
         raise bad_reply("something else in place of a commit")

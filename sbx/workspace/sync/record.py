@@ -1,39 +1,96 @@
 """What the host stores about a sync. What was agreed is stored in the guest."""
 
-from typing import ClassVar
+import os
+from pathlib import Path
+from typing import Any, ClassVar
 
 import msgspec
 
-from sbx.state.files import SandboxDocument
+from sbx.state.files import HasFolder, NamesDocument, SandboxDocument
+from sbx.text import one_line
+from sbx.tree import versions
 
 
 class Conflict(msgspec.Struct):
     time: float
+    # A file and its copy. Or with a `repository`, a ref and the ref that has the guest's value.
     path: str
     copy: str
+    repository: str | None = None
 
     def __str__(self) -> str:
-        return f"changed on both sides: {self.path}; the other version is {self.copy}"
+        if self.repository is None:
+            return one_line(f"changed on both sides: {self.path}; the other version is {self.copy}")
+        name, other = (each.split("/", 2)[-1] for each in (self.path, self.copy))
+        where = f" in {self.repository}" if self.repository else ""
+        return one_line(f"{name}{where} could not take the sandbox's commits; they are on {other}")
+
+    def is_open(self, project: str) -> bool:
+        """A ref's is taken off the list as the ref goes. Format 1 also listed git's own files."""
+        return self.repository is not None or (
+            not versions.in_git_dir(self.copy) and os.path.lexists(f"{project}/{self.copy}")
+        )
 
 
-class SyncState(SandboxDocument, kw_only=True):
+class HeldChange(msgspec.Struct):
+    """The guest's change to something that the host runs unasked. Each content gets an id of its own."""
+
+    id: str
+    time: float
+    path: str
+    old: str
+    new: str
+
+    def __str__(self) -> str:
+        verb = "delete" if not self.new else "change" if self.old else "add"
+        return f"{verb} {one_line(self.path, 300)}"
+
+    def content(self, sandbox: HasFolder) -> Path:
+        return sandbox.folder / "held" / self.id
+
+    def refusal(self, sandbox: HasFolder) -> Path:
+        """It exists once the user has said no."""
+        return self.content(sandbox).with_suffix(".denied")
+
+
+class SyncState(SandboxDocument, NamesDocument, kw_only=True):
     NAME: ClassVar[str] = "sync.json"
 
     # Whether a guest has run since the last round that was made with its programs ended or frozen.
     armed: bool = False
+    # Whether the guest's disk has all that was written to it. None if format 1 did not say.
+    shut_down: bool | None = None
+    # Whether a crash has yet to be dealt with.
+    crashed: bool = False
+    # The identities of the project's folder and of its repository, if it has one.
+    identity: list[str] = []
+    # Whether what was agreed is about another folder than the one that is there now.
+    starts_over: bool = False
     # Why nothing is being synced.
     problem: str | None = None
-    # Why each of these paths differs between the two sides.
+    # Why each of these paths or refs differs between the two sides.
     waiting: dict[str, str] = {}
-    # Found once, before the guest can write git's index. See `Scope.tracked`.
-    tracked: list[bytes] | None = None
+    # Those of which the guest has the only copy.
+    unsaved: list[str] = []
+    # The guest's linked worktrees that hold work, when it was last asked.
+    worktrees: list[str] = []
     conflicts: list[Conflict] = []
+    held: list[HeldChange] = []
+    # When each of the guest's ignored files and folders was first seen. A folder ends in a slash.
+    ignored: dict[str, float] = {}
+    # The current `journal.Turn`.
+    turn: dict[str, Any] = {}
     # The programs that have made turns, and have yet to end.
     sessions: list[str] = []
 
-    def lines(self, since: float = 0) -> list[str]:
+    def lines(self, project: str, since: float = 0) -> list[str]:
+        held = {each.path for each in self.held}
         return [
-            *(str(each) for each in self.conflicts if each.time >= since),
-            *(f"not synced: {path} ({why})" for path, why in self.waiting.items()),
             *([f"the project is not being synced: {self.problem}"] if self.problem else []),
+            *(str(each) for each in self.conflicts if each.time >= since and each.is_open(project)),
+            *(
+                f"waits for you: {each}, which your machine would run or obey; `sbx approve {each.id} --show`"
+                for each in self.held
+            ),
+            *(one_line(f"not synced: {path} ({why})") for path, why in self.waiting.items() if path not in held),
         ]

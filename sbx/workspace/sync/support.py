@@ -1,4 +1,4 @@
-"""Whether a project can be synced."""
+"""Whether a project can be synced, and whether what is at its path is still that project."""
 
 import contextlib
 import os
@@ -6,40 +6,73 @@ from collections.abc import Sequence
 
 from sbx.config.tables import FileSettings
 from sbx.config.units import Size, show_size
+from sbx.errors import SbxError
+from sbx.state.sandbox import SandboxRecord
 from sbx.tree import leases, nofollow
+from sbx.tree.places import Places
+from sbx.tree.reading import Reader, identity_of
 from sbx.tree.wire import MAX_PATHS
 from sbx.tree.writing import exchange
-from sbx.workspace import git, scan
+from sbx.workspace import git, identity, scan
+from sbx.workspace.record import Workspace
+
+# These count as ignored, except for what git tracks. What is in them suits only one machine.
+DEPENDENCIES = ("node_modules", ".venv", ".tox", ".nox", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache")
+
+
+class ReplacedError(SbxError):
+    """Something other than the project is at its path."""
+
+
+def identity_at(project: str) -> list[str]:
+    git_dir = git.git_dir_of(project)
+    return [identity_of(project), identity_of(git.common_dir(git_dir)) if git_dir else ""]
+
+
+def is_same(sandbox: SandboxRecord, known: list[str], found: list[str]) -> bool:
+    """A project may get its first repository. Format 1 stored no identity, so git has to tell."""
+    if known:
+        return found[0] == known[0] and known[1] in ("", found[1])
+    for each in Workspace.of(sandbox).repositories[:1]:
+        git_dir = git.git_dir_of(sandbox.project)
+        return bool(git_dir and (not each.start or git.Git(git_dir).resolve(f"{each.start}^{{commit}}")))
+    return bool(found[0])
+
+
+def replaced(sandbox: SandboxRecord) -> ReplacedError:
+    return ReplacedError(
+        f"{sandbox.project} or its repository was moved, replaced or unmounted; put it back, or run "
+        f"`sbx relocate {sandbox.name}` in the folder that is the project now",
+        "the sandbox keeps its work meanwhile",
+    )
 
 
 def obstacle(project: str, settings: FileSettings, own: Sequence[str]) -> str | None:
     """`own` are the names of further folders that stay on their side."""
-    if git_dir := git.locate(project):
-        if git_dir != f"{project}/.git":
-            return "its repository is in another folder"
-        if os.path.lexists(f"{git_dir}/objects/info/alternates"):
-            return "its repository borrows objects from another"
-        if os.path.lexists(f"{git_dir}/reftable"):
-            return "its repository keeps its refs in a reftable"
     try:
         _try_safe_writes(project)
     except OSError as error:
         return f"files there cannot be replaced safely ({error.strerror})"
-    return _excess(project, {*scan.DEPENDENCIES, "target", *settings.guest_only, *own}, settings.max_transfer)
+    with contextlib.closing(Reader(project, "")) as folder:
+        places = Places(folder, [*DEPENDENCIES, *settings.guest_only, *own], identity.global_ignore(), ())
+        return _excess(project, places, settings.max_transfer)
 
 
-def _excess(project: str, skipped: set[str], most: Size) -> str | None:
+def _excess(project: str, places: Places, most: Size) -> str | None:
     """Half of the limit on paths is left for the work to come."""
     count = size = 0
-    for top in (project, f"{project}/.git"):
-        for _, entries in scan.walk(top, skipped):
-            for entry in entries or ():
+    for _, entries in scan.walk(project, ()):
+        for entry in list(entries or ()):
+            path, is_folder = entry.path[len(project) + 1 :], scan.is_folder(entry)
+            if entries and is_folder and (places.is_ignored(path, True) or places.in_worktree(path, True)):
+                entries.remove(entry)
+            elif is_folder or not places.is_ignored(path, False):
                 with contextlib.suppress(OSError):
                     count, size = count + 1, size + entry.stat(follow_symlinks=False).st_size
-            if count > MAX_PATHS // 2:
-                return f"it has more than {MAX_PATHS // 2:,} files and folders"
-            if size > most:
-                return f"it is larger than files.max_transfer, {show_size(most)}"
+        if count > MAX_PATHS // 2:
+            return f"it has more than {MAX_PATHS // 2:,} files and folders that git does not ignore"
+        if size > most:
+            return f"what git does not ignore is larger than files.max_transfer, {show_size(most)}"
     return None
 
 

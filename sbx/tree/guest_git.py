@@ -1,0 +1,199 @@
+"""What the host can ask of the repositories in a guest's workspace. It believes none of the answers."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Callable
+from typing import IO, Any
+
+from sbx.tree import ignoring, nofollow, repair
+from sbx.tree.reading import identity_of
+from sbx.tree.replica import Replica
+from sbx.tree.repository import (
+    Checkout,
+    GitError,
+    Repository,
+    Update,
+    commit_of,
+    git_dir_of,
+    lines,
+)
+
+_BEGIN, _END = "# sbx: these rules come from the host\n", "# sbx: end\n"
+_BLOCK = re.compile(f"{_BEGIN}.*{_END}", re.DOTALL)
+_SETTINGS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "gc.auto=0", "log.showSignature=false")
+# A container may run git as another user. The folders that it makes must not stop a sync.
+_ANY_FILE = ("--inh-caps=+dac_override", "--ambient-caps=+dac_override")
+
+
+class GuestGit:
+    def __init__(self, replica: Replica, tag: str) -> None:
+        self._replica, self._folder, self._tag = replica, replica.folder, tag
+        user = self._folder.user
+        as_user = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups", *_ANY_FILE]
+        self._command = [*(as_user if user != os.geteuid() else []), "git"]
+        self._command += [word for each in _SETTINGS for word in ("-c", each)]
+        self._env = {
+            "PATH": os.environ.get("PATH", os.defpath),
+            "LC_ALL": "C",
+            "GIT_ALLOW_PROTOCOL": "",
+            "GIT_NO_LAZY_FETCH": "1",
+            "GIT_NO_REPLACE_OBJECTS": "1",
+            "GIT_OPTIONAL_LOCKS": "0",
+        }
+        self._opened: dict[str, tuple[str, Repository]] = {}
+
+    def call(self, name: str, args: dict[str, Any], file: IO[bytes]) -> tuple[object, bool]:
+        """`file` has what came with the call. Returns the result, and whether `file` now goes with that."""
+        method: Callable[..., object] = getattr(self, name)
+        if name in ("pack", "unpack", "read_file", "write_file"):
+            return method(file=file, **args), name in ("pack", "read_file")
+        return method(**args), False
+
+    def _work_tree(self, path: str) -> str:
+        return f"{self._folder.top}/{path}".rstrip("/")
+
+    def _open(self, path: str) -> Repository:
+        if not (git_dir := git_dir_of(self._work_tree(path))):
+            raise GitError("the repository is gone")
+        identity = f"{identity_of(git_dir)} {git_dir}"
+        if path not in self._opened or self._opened[path][0] != identity:
+            repository = Repository(self._work_tree(path), git_dir, self._command, self._env, self._tag)
+            repository.tidy()
+            self._opened[path] = identity, repository
+        return self._opened[path][1]
+
+    def read(self, path: str) -> object:
+        if not self._folder.stat(os.path.join(path, ".git")):
+            return None
+        repository = self._open(path)
+        self._replica.watch(path, repository)
+        identity, state = identity_of(repository.git_dir), repository.read()
+        if commit_of(state.refs) and not os.path.exists(repository.index):
+            raise GitError("it has no index")
+        if identity_of(repository.git_dir) != identity:
+            raise GitError("it was replaced")
+        return {"state": state, "identity": identity, "format": repository.format}
+
+    def create(self, path: str, format: str) -> None:
+        """Whatever `.git` is there is moved out of the way."""
+        self.remove(path)
+        made = Repository(self._work_tree(path), f"{self._work_tree(path)}/.git", self._command, self._env, "")
+        made.env = self._env
+        made.git("init", "-q", "--template=", f"--object-format={format}")
+        self._write(f"{made.git_dir}/hooks/", b"")
+
+    def remove(self, path: str) -> None:
+        self._opened.pop(path, None)
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(f"{self._work_tree(path)}/.git", f"{self._folder.spool}/git-{os.urandom(4).hex()}")
+
+    def repair(self, path: str, sound: list[str], after_crash: bool) -> None:
+        repository = self._open(path)
+        repair.repair(repository, sound, after_crash, self._write)
+
+    def _write(self, path: str, data: bytes | IO[bytes]) -> None:
+        """A path that ends in a slash is only a folder."""
+        folder, name = os.path.split(path)
+        if not os.path.isdir(folder):
+            self._write(f"{os.path.dirname(folder)}/", b"")
+            with nofollow.folder(os.path.realpath(os.path.dirname(folder))) as parent:
+                self._folder.make_folder(parent, os.path.basename(folder))
+        if name:
+            with nofollow.folder(os.path.realpath(folder)) as parent, nofollow.replacing(parent, name, 0o644) as file:
+                os.fchown(file.fileno(), self._folder.user, -1)
+                if isinstance(data, bytes):
+                    file.write(data)
+                else:
+                    shutil.copyfileobj(data, file)
+
+    def configure(
+        self, path: str, settings: dict[str, tuple[list[str], str]], files: dict[str, str], exclude: str
+    ) -> None:
+        """`settings` has each key's values, and the same as lines of a config file."""
+        repository, present = self._open(path), dict[str, list[str]]()
+        for field in repository.git("config", "--local", "-z", "--list").split("\0")[:-1]:
+            key, found, value = field.partition("\n")
+            present.setdefault(key, []).append(value if found else "true")
+        changed = [key for key, (values, _) in settings.items() if present.get(key, []) != values]
+        for key in present.keys() & changed:
+            repository.git("config", "--local", "--unset-all", "--", key)
+        if text := "".join(settings[key][1] for key in changed):
+            with open(f"{repository.common}/config", "ab") as file:
+                file.write(os.fsencode(f"\n{text}"))
+        before = os.fsdecode(nofollow.read(f"{repository.common}/info/exclude") or b"")
+        files["info/exclude"] = f"{_BEGIN}{exclude}\n{_END}{_BLOCK.sub('', before)}"
+        for name, content in files.items():
+            if os.fsencode(content) != nofollow.read(f"{repository.common}/{name}", 64 << 20):
+                self._write(f"{repository.common}/{name}", os.fsencode(content))
+
+    def leave_out(self, path: str, rules: list[str], earlier: list[str], prefix: str) -> None:
+        """Have git pass over the tracked files that match, and no longer over those that matched earlier."""
+        repository, wanted, before = self._open(path), ignoring.Rules(rules), ignoring.Rules(earlier)
+        changes: dict[bool, list[str]] = {True: [], False: []}
+        for entry in repository.git("ls-files", "-zt").split("\0")[:-1]:
+            is_wanted, is_set = wanted.covers(prefix + entry[2:], False), entry[0] == "S"
+            if is_wanted != is_set and entry[0] != "M" and (is_wanted or before.covers(prefix + entry[2:], False)):
+                changes[is_wanted].append(entry[2:])
+        for is_wanted, paths in changes.items():
+            if paths:
+                flag = "--skip-worktree" if is_wanted else "--no-skip-worktree"
+                repository.git("update-index", "-z", flag, "--stdin", input=lines(paths, "\0"))
+
+    def apply(
+        self, path: str, refs: dict[str, Any], checkout: list[Any] | None, left_out: list[str], is_sparse: bool
+    ) -> dict[str, str]:
+        repository, rules = self._open(path), ignoring.Rules(left_out)
+        repository.is_left_out = lambda inside: rules.covers(os.path.join(path, inside), False) or (
+            is_sparse and not os.path.lexists(f"{repository.work_tree}/{inside}")
+        )
+        pair = (Checkout(*checkout[0]), Checkout(*checkout[1])) if checkout else None
+        return repository.apply(Update({k: (old, new) for k, (old, new) in refs.items()}, pair), "sbx: from the host")
+
+    def pack(self, path: str, wanted: list[str], known: list[str], shallow: list[str], file: IO[bytes]) -> None:
+        repository = self._open(path)
+        try:
+            repository.pack(wanted, known, shallow, file)
+        except GitError:  # it may lack some of what the host has
+            file.truncate(file.seek(0))
+            repository.pack(wanted, repository.existing(known), repository.existing(shallow), file)
+        if file.seek(0, os.SEEK_END) > self._folder.max_size:
+            raise GitError("its new objects are larger than files.max_transfer")
+
+    def unpack(self, path: str, promised: bool, file: IO[bytes]) -> None:
+        self._open(path).unpack(file, promised)
+
+    def add_shallow(self, path: str, commits: list[str]) -> None:
+        place = f"{self._open(path).common}/shallow"
+        earlier = (nofollow.read(place, 64 << 20) or b"").decode().split()
+        self._write(place, lines(sorted({*earlier, *commits})))
+
+    def lacking(self, path: str, names: list[str]) -> list[str]:
+        return [name for name in names if not os.path.exists(f"{self._open(path).common}/{name}")]
+
+    def read_file(self, path: str, name: str, file: IO[bytes]) -> None:
+        with open(f"{self._open(path).common}/{name}", "rb") as content:
+            if os.fstat(content.fileno()).st_size > self._folder.max_size:
+                raise GitError("it is larger than files.max_transfer")
+            shutil.copyfileobj(content, file)
+
+    def write_file(self, path: str, name: str, file: IO[bytes]) -> None:
+        file.seek(0)
+        self._write(f"{self._open(path).common}/{name}", file)
+
+    def worktrees_with_work(self) -> list[str]:
+        """The linked worktrees that have changes, or commits on no branch, wherever they are."""
+        found = []
+        for _, repository in list(self._opened.values()):
+            if not os.path.isdir(f"{repository.common}/worktrees"):
+                continue
+            listed = repository.attempt("worktree", "list", "--porcelain", "-z").stdout.split(b"\0")
+            for place in [os.fsdecode(each[9:]) for each in listed if each.startswith(b"worktree ")][1:]:
+                if git_dir := git_dir_of(place):
+                    other = Repository(place, git_dir, self._command, self._env, self._tag)
+                    status = other.attempt("status", "--porcelain")
+                    own = other.attempt("rev-list", "-1", "HEAD", "--not", "--branches", "--remotes", "--tags")
+                    if status.returncode or status.stdout or own.stdout:
+                        found.append(place)
+        return found

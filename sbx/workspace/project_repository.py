@@ -1,0 +1,111 @@
+"""One of the repositories in a synced project: what it tracks, and what its settings say. Kept up to date."""
+
+import contextlib
+import hashlib
+import os
+
+from sbx.errors import SbxError
+from sbx.tree import nofollow
+from sbx.tree.reading import identity_of
+from sbx.workspace import git, host_programs, scan
+
+# Marks a repository that a guest made. Git ignores advice that it does not know.
+MADE_IN_SANDBOX = "advice.sbx-made-in-sandbox"
+
+
+class ProjectRepository:
+    def __init__(self, project: str, path: str, git_dir: str, tag: str) -> None:
+        """`path` is its folder, from the top of the project."""
+        self.path, self.prefix, self._tag = path, f"{path}/" if path else "", tag
+        self.git = git.Git(git_dir, os.path.join(project, path).rstrip("/"))
+        self.common = git.common_dir(git_dir)
+        self.identity = identity_of(self.common)
+        # Anyone can write a `.git` file that names a repository.
+        self.is_its_own = git.links_back(git_dir, self.work_tree)
+        # Its files, and the folders above them. Like all paths here, they are from the top of the project.
+        self.tracked: set[str] = set()
+        self.folders: set[str] = set()
+        # The files that the user has told git not to look at.
+        self.skipped: list[str] = []
+        # Its own settings, without the user's global ones.
+        self.settings: list[tuple[str, str]] = []
+        # The filters that are set up, other than LFS, and the absolute paths that git would run or read.
+        self.filters: set[str] = set()
+        self.obeyed: set[str] = set()
+        self._sources: dict[str, object] = {}
+        self._index: tuple[object, bytes] = (0, b"")
+        self.reread_settings()
+
+    @property
+    def work_tree(self) -> str:
+        assert self.git.work_tree
+        return self.git.work_tree
+
+    @property
+    def is_sparse(self) -> bool:
+        return dict(self.settings).get("core.sparsecheckout") == "true"
+
+    @property
+    def is_made_in_sandbox(self) -> bool:
+        return MADE_IN_SANDBOX in dict(self.settings)
+
+    def reread_settings(self) -> bool:
+        """Returns whether they may have changed."""
+        if self._sources and all(scan.version(path) == was for path, was in self._sources.items()):
+            return False
+        home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        usual = [f"{self.common}/config", f"{self.git.git_dir}/config.worktree", f"{self.common}/hooks"]
+        usual += [os.path.expanduser("~/.gitconfig"), f"{home}/git/config", *self._sources]
+        sources: dict[str, object] = {path: scan.version(path) for path in usual}
+        fields = git.split(self.git("config", "-z", "--list", "--show-scope", "--show-origin", timeout=20))
+        found, self.settings = [], []
+        for scope, origin, setting in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
+            key, has_value, value = setting.partition("\n")
+            if scope != "command":
+                found.append((origin := origin.removeprefix("file:"), key, value))
+                sources.setdefault(origin, scan.version(origin))
+            if scope in ("local", "worktree"):
+                self.settings.append((key, value if has_value else "true"))
+        drivers = (key for _, key, _ in found if key.startswith("filter.") and not key.endswith(".required"))
+        self.filters = {key.removeprefix("filter.").rpartition(".")[0] for key in drivers} - {"lfs"}
+        named = host_programs.named_by_git(self.work_tree, found)
+        self.obeyed = host_programs.with_targets([f"{self.common}/hooks", *named])
+        self.values = git.by_value(self.work_tree, self.git.git_dir, self._tag)
+        self._sources = sources
+        return True
+
+    def reread_index(self) -> set[str] | None:
+        """Returns the paths that it has begun or ceased to track. None if no entry has changed."""
+        if (stamp := scan.version(self.values.index)) == self._index[0]:
+            return None
+        listed = self.git("ls-files", "-z", "-v", "-s" if self.filters else "-c")
+        earlier, self._index = self._index, (stamp, hashlib.blake2b(listed).digest())
+        if self._index[1] == earlier[1]:
+            return None
+        entries = git.split(listed)
+        files = [self.prefix + (each.partition("\t")[2] if self.filters else each[2:]) for each in entries]
+        self.skipped = [path for path, each in zip(files, entries, strict=True) if each[0] in "Ssh"]
+        folders = {path.rpartition("/")[0] for path in files} - {""}
+        folders.update([above for folder in folders for above in nofollow.parents(folder)])
+        changed = self.tracked.symmetric_difference(files) | (self.folders ^ folders)
+        self.tracked, self.folders = set(files), folders
+        return changed
+
+    def filtered_among(self, paths: list[str]) -> set[str]:
+        if not (self.filters and paths):
+            return set()
+        asked = git.joined(path.removeprefix(self.prefix) for path in paths)
+        fields = git.split(self.git("check-attr", "-z", "--stdin", "filter", input=asked))
+        named = zip(fields[::3], fields[2::3], strict=True)
+        return {self.prefix + path for path, name in named if name in self.filters}
+
+    def staged(self, path: str) -> git.Entry | None:
+        with contextlib.suppress(SbxError):
+            listed = self.git("--literal-pathspecs", "ls-files", "-s", "-z", "--", path.removeprefix(self.prefix))
+            return next((each for each in git.parse_index(listed) if self.prefix + each.path == path), None)
+        return None
+
+    def has_written(self, content: bytes) -> bool:
+        """Whether git has this content, and so may be what put it into a working file."""
+        forms = {content, content.replace(b"\r\n", b"\n")}
+        return bool(self.values.existing(self.values.id_of("blob", each) for each in forms))

@@ -1,0 +1,420 @@
+"""Bringing the working files of both sides into step, a round at a time.
+
+`treatment` says whether a path may cross, and `merge` which way it goes. Nothing that the guest says is taken on
+trust, and each write on the host goes through the journal's writer.
+"""
+
+import contextlib
+import errno
+import io
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from sbx.tree import nofollow, versions
+from sbx.tree.reading import CHANGED
+from sbx.tree.replica import Replica
+from sbx.tree.versions import ABSENT, IGNORED, IGNORED_FOLDER, OWN, HeldError, Item, is_folder
+from sbx.workspace import git
+from sbx.workspace.project_paths import ProjectPaths
+from sbx.workspace.sync.bare import BareRepositories, makes_a_repository
+from sbx.workspace.sync.held import HeldChanges
+from sbx.workspace.sync.merge import Outcome, merge
+from sbx.workspace.sync.remote import RemoteReplica
+from sbx.workspace.treatment import Treatment
+from sbx.workspace.writer import Writer
+
+_NOT_EMPTY = f"?{os.strerror(errno.ENOTEMPTY)}"
+_WITHHELD = "it was ignored or hidden before; `git add` or `sbx include add` sends it"
+# Why the guest's version of a path stays there.
+_REASONS = {
+    Treatment.GUARDED: "your machine would run or obey it; see `sbx approve`",
+    Treatment.READ_ONLY: "it is in a read-only mount",
+    Treatment.STORED: "it has a git filter, so the sandbox has only the form that git stores",
+    Treatment.IGNORED: "your git ignores it; `sbx include add` brings it",
+    Treatment.SECRET: "it is named like a secret, and git does not track it",
+    Treatment.HIDDEN: "it is hidden",
+    Treatment.WORKTREE: "on the host, it is in a worktree of its own",
+    Treatment.WITHHELD: f"each side has its own, as {_WITHHELD}",
+}
+_ONE_WAY = (Treatment.READ_ONLY, Treatment.INSTRUCTIONS, Treatment.STORED)
+# The order of a round. Deletions come after what replaces them.
+_FOLDERS, _FILES, _DELETIONS, _OVER_FOLDERS = range(4)
+
+
+class Waiting(NamedTuple):
+    # Empty if that goes without saying.
+    why: str
+    # Whether the guest has the only copy.
+    unsaved: bool = False
+    # Whether time alone may end it.
+    passing: bool = False
+
+
+class Step(NamedTuple):
+    host: str
+    guest: str
+    outcome: Outcome
+
+    @property
+    def winner(self) -> str:
+        return self.host if self.outcome.host_wins else self.guest
+
+    @property
+    def phase(self) -> int:
+        if is_folder(self.winner) or self.winner == ABSENT:
+            return _DELETIONS if self.winner == ABSENT else _FOLDERS
+        return _OVER_FOLDERS if is_folder(self.host) or is_folder(self.guest) else _FILES
+
+
+class FileSync:
+    def __init__(
+        self, host: Replica, guest: RemoteReplica, paths: ProjectPaths, writer: Writer, held: HeldChanges
+    ) -> None:
+        self.host, self.guest, self._paths, self._writer, self._held = host, guest, paths, writer, held
+        # Takes the path, and that of the copy.
+        self.on_conflict: Callable[[str, str], None] = lambda path, copy: None
+        self.waiting: dict[str, Waiting] = {}
+        # The paths at which the guest may have lost a write in a crash.
+        self.doubted: set[str] = set()
+        # Whether anything was agreed, and whether another round has work because of this one.
+        self.moved = self.has_more = False
+        # What the guest is to report in the next round, whatever its rules say.
+        self.wanted: set[str] = set()
+        self._kept_folders: set[str] = set()
+        # By path, the conflict copy and its version, until the guest has taken the host's version.
+        self._copies: dict[str, tuple[str, str]] = {}
+        self._stored: dict[str, tuple[str, str]] = {}
+        self._bare = BareRepositories(host.folder)
+
+    def _base(self, path: str) -> str:
+        return self.host.base.get(path, ABSENT)
+
+    def _agree(self, agreed: dict[str, str]) -> None:
+        self.moved |= bool(agreed)
+        self.host.agree(agreed)
+        self.guest.agree(agreed)
+
+    def _wait(self, path: str, why: str, passing: bool = False) -> None:
+        guest = self.guest.version(path)
+        is_news = guest not in (self._base(path), ABSENT) and not versions.is_own(guest)
+        is_covered = self.waiting.get(path.rpartition("/")[0], Waiting("?")).why == why
+        self.waiting[path] = Waiting("" if is_covered and not passing else why, is_news and not is_folder(guest), passing)
+
+    def run(self, paths: Collection[str]) -> None:
+        """Deal with these paths, as both replicas last reported them."""
+        self._bare = BareRepositories(self.host.folder)
+        asked = {*paths, *(up for path in paths for up in nofollow.parents(path) if up in self.waiting)}
+        steps, agreed, forgotten = dict[str, Step](), dict[str, str](), list[str]()
+        for path in sorted(asked):
+            self.waiting.pop(path, None)
+            if found := self._decide(path, agreed, forgotten):
+                steps[path] = found
+        self._keep_needed_folders(steps)
+        self._agree(agreed)
+        self.host.forget(forgotten)
+        self.guest.forget(forgotten)
+        self.has_more |= bool(forgotten)
+        self.moved |= bool(forgotten)
+        self._paths.save()
+        self._move_files(steps)
+        for phase in range(_OVER_FOLDERS + 1):
+            chosen = [(path, step) for path, step in steps.items() if step.phase == phase]
+            self._transfer(dict(reversed(chosen) if phase == _DELETIONS else chosen))
+        for path in asked - self.waiting.keys():
+            self.doubted.discard(path)
+            self._kept_folders.discard(path)
+            self._copies.pop(path, None)
+            self._held.drop(path)
+        self.host.folder.leave()
+
+    def _decide(self, path: str, agreed: dict[str, str], forgotten: list[str]) -> Step | None:
+        base, guest = self._base(path), self.guest.version(path)
+        host = self.host.reported.get(path, base)
+        if OWN in (host, guest) or versions.in_git_dir(path):
+            if base:
+                forgotten.append(path)
+            elif guest != OWN and guest != ABSENT and not versions.is_own(guest):
+                self._wait(path, "on the host, something that is no file has that name")
+            return None
+        kind = next((each for each in (host, guest, base) if each and (each[0] != "?" or each == IGNORED_FOLDER)), "")
+        folder = host != IGNORED and (is_folder(kind) or kind == IGNORED_FOLDER)
+        how = self._paths.treatment(path, folder, is_link=versions.is_link(guest))
+        if how == Treatment.STORED:
+            host = self._stored_version(path)
+        else:
+            self._stored.pop(path, None)
+        if not how.reaches_guest and how != Treatment.STORED:
+            return self._leave_alone(path, how, host, agreed, forgotten)
+        if versions.is_own(host):  # its treatment has changed since it was looked at
+            self.host.look_again(trees=[path])
+            self.has_more = True
+        elif versions.is_own(guest):
+            if host != ABSENT:
+                self.wanted.add(path)
+                self.has_more = True
+        elif versions.is_held(guest):
+            self.waiting[path] = Waiting(self._unless_covered(path, f"in the sandbox, {guest[1:]}"), True, True)
+        elif versions.is_held(host):
+            self._wait(path, self._unless_covered(path, f"on the host, {host[1:]}"), passing=True)
+        elif host != guest:
+            return self._step(path, how, base, host, guest)
+        elif host != base:
+            agreed[path] = host
+        return None
+
+    def _unless_covered(self, path: str, why: str) -> str:
+        """A folder stands for all that is in it."""
+        return "" if self.waiting.get(path.rpartition("/")[0], Waiting("")).passing else why
+
+    def _leave_alone(
+        self, path: str, how: Treatment, host: str, agreed: dict[str, str], forgotten: list[str]
+    ) -> Step | None:
+        base, guest = self._base(path), self.guest.version(path)
+        is_wanted = guest != ABSENT and not versions.is_own(guest)
+        if base and guest == base and (host == ABSENT or how in (Treatment.HIDDEN, Treatment.WORKTREE)):
+            return Step(ABSENT, guest, Outcome(True))
+        if base:
+            forgotten.append(path)
+        elif how == Treatment.WITHHELD and host == IGNORED_FOLDER and is_folder(guest):
+            agreed[path] = guest  # each file in it is then judged by itself
+            self.host.look_again(trees=[path])
+            self.has_more = True
+        elif is_wanted:
+            self._wait(path, _REASONS[how])
+        elif how == Treatment.WITHHELD:
+            self._wait(path, _WITHHELD)
+        return None
+
+    def _step(self, path: str, how: Treatment, base: str, host: str, guest: str) -> Step | None:
+        outcome = merge(base, host, guest, path in self.doubted, path in self._kept_folders)
+        if outcome.host_wins and not outcome.keeps_both:
+            return Step(host, guest, outcome)
+        if how in _ONE_WAY:
+            if guest == ABSENT or path in self.doubted:
+                return Step(host, guest, Outcome(True))
+            if how != Treatment.INSTRUCTIONS:
+                self._wait(path, _REASONS[how])
+            return None
+        if self._bare.hold(path):
+            self._wait(path, "it is in a bare repository")
+            return None
+        is_plain = all(is_folder(each) or each == ABSENT for each in (host, guest))
+        if how == Treatment.GUARDED and not is_plain:
+            if path in self.doubted or self._held.is_denied(path, host, guest):
+                return Step(host, guest, Outcome(True))
+            self._offer(path, host, guest)
+            return None
+        return Step(host, guest, outcome)
+
+    def _offer(self, path: str, host: str, guest: str) -> None:
+        why, passing = _REASONS[Treatment.GUARDED], False
+        for item in () if self._held.has(path, host, guest) else self.guest.read([path]):
+            try:
+                if item.version != guest:
+                    raise HeldError(CHANGED)
+                self._held.hold(item, host)
+            except (HeldError, OSError) as error:
+                why, passing = versions.held(error)[1:], item.version != guest
+        self._wait(path, why, passing)
+
+    def _keep_needed_folders(self, steps: dict[str, Step]) -> None:
+        staying = {path.rpartition("/")[0] for path, step in steps.items() if step.winner != ABSENT}
+        for path in {each for folder in staying for each in (folder, *nofollow.parents(folder))} & steps.keys():
+            step = steps[path]
+            if not is_folder(step.winner) and (is_folder(step.host) or is_folder(step.guest)):
+                steps[path] = step._replace(outcome=merge(self._base(path), step.host, step.guest, False, True))
+
+    def _move_files(self, steps: dict[str, Step]) -> None:
+        """A deletion and a new file of the same content are a move."""
+        gone: dict[tuple[bool, str], list[str]] = {}
+        for path, step in steps.items():
+            version = step.guest if step.outcome.host_wins else step.host
+            if step.winner == ABSENT and versions.is_file(version):
+                gone.setdefault((step.outcome.host_wins, version), []).append(path)
+        for new, step in list(steps.items()) if gone else ():
+            sources = gone.get((step.outcome.host_wins, step.winner), [])
+            is_plain = len(sources) == 1 and ABSENT in (step.host, step.guest) and self._is_plain(new, *sources)
+            if is_plain and self._move_file(sources[0], new, step):
+                del steps[sources.pop()], steps[new]
+
+    def _is_plain(self, new: str, old: str) -> bool:
+        """Whether a move needs no look at the content, and no folder that is yet to be made."""
+        folder = new.rpartition("/")[0]
+        return (
+            (not folder or (is_folder(self._base(folder)) and folder not in self.host.reported))
+            and not self._paths.secrets.secret_unless_tracked(new)
+            and os.path.basename(new) != "HEAD"
+            and all(self._paths.treatment(each, False) == Treatment.SHARED for each in (old, new))
+        )
+
+    def _move_file(self, old: str, new: str, step: Step) -> bool:
+        agreed = {old: ABSENT, new: step.winner}
+        if step.outcome.host_wins:
+            if not self.guest.move(old, new, step.winner):
+                return False
+        else:
+            try:
+                self._writer.move_file(old, new, step.winner)
+            except (HeldError, OSError):
+                return False
+        self._agree(agreed)
+        return True
+
+    def _transfer(self, steps: dict[str, Step]) -> None:
+        conflicts = [path for path, step in steps.items() if step.outcome == Outcome(True, True)]
+        for item in self.guest.read(conflicts):
+            self._keep_copy(item, steps[item.path].guest, self._objection(item))
+        for path, step in steps.items():
+            if step.outcome == Outcome(False, True):
+                for item in self.host.read([path]):
+                    self._keep_copy(item, step.host, None)
+        ready = {path: step for path, step in steps.items() if path not in self.waiting}
+        self._take({path: step for path, step in ready.items() if not step.outcome.host_wins})
+        self._send({path: step for path, step in ready.items() if step.outcome.host_wins})
+
+    def _keep_copy(self, item: Item, listed: str, objection: str | None) -> None:
+        """The copy is made on the host, and so reaches the guest like any new file.
+
+        While the guest's file stays open, its later versions go to the same copy.
+        """
+        path = item.path
+        if objection or not _is_current(item, listed):
+            self._wait(path, objection or CHANGED, passing=not objection)
+            return
+        copy, expected = self._copies.get(path) or self._earlier_copy(item)
+        if self.host.folder.version(copy) != expected:
+            copy, expected = versions.conflict_name(path), ABSENT
+        try:
+            if expected != item.version:
+                self._writer.write(item._replace(path=copy), expected)
+        except (HeldError, OSError) as error:
+            self._wait(path, f"on the host, {versions.held(error)[1:]}", passing=True)
+            return
+        self._copies[path] = copy, item.version
+        self.has_more |= expected != item.version
+        if expected == ABSENT:
+            self.on_conflict(path, copy)
+
+    def _earlier_copy(self, item: Item) -> tuple[str, str]:
+        """A sync may have ended between making a copy and replacing the guest's file."""
+        folder = item.path.rpartition("/")[0]
+        with contextlib.suppress(OSError, HeldError):
+            for name, _ in self.host.folder.entries(folder):
+                copy = os.path.join(folder, name)
+                if versions.conflict_origin(copy) == item.path and self.host.folder.version(copy) == item.version:
+                    return copy, item.version
+        return versions.conflict_name(item.path), ABSENT
+
+    def _objection(self, item: Item) -> str | None:
+        """What only the guest's content can show."""
+        if makes_a_repository(item):
+            return "it would make a bare repository"
+        if item.content and self._paths.secrets.secret_unless_tracked(item.path):
+            how = self._paths.treatment(item.path, is_folder(item.version), item)
+            return _REASONS[how] if how == Treatment.SECRET and item.version != ABSENT else None
+        return None
+
+    def _take(self, steps: dict[str, Step]) -> None:
+        unkept = self._writer.announce({path: (step.host, step.guest) for path, step in steps.items()})
+        for path, why in unkept.items():
+            self._wait(path, f"on the host, {why}", passing=True)
+        taken = {}
+        try:
+            for item in self.guest.read([path for path in steps if path not in unkept]):
+                path, step = item.path, steps[item.path]
+                if not _is_current(item, step.guest):
+                    self._wait(path, CHANGED, passing=True)
+                elif why := self._objection(item):
+                    self._wait(path, why)
+                elif failed := self.host.write([(item, step.host)], self._writer.write):
+                    self._failed("on the host", path, step, failed[path])
+                else:
+                    taken[path] = item.version
+        finally:
+            self._writer.withdraw()
+        if unpinned := self._paths.own.pinned.intersection(taken):
+            self._paths.remember(lambda own: own.pinned.difference_update(unpinned))
+        self.moved |= bool(taken)
+        self.guest.agree(taken)
+
+    def _send(self, steps: dict[str, Step]) -> None:
+        sent = {}
+
+        def items() -> Iterator[tuple[Item, str]]:
+            for item in self._host_items(steps):
+                if why := self._reason_to_keep(item, steps[item.path].host):
+                    self._wait(item.path, why, passing=why == CHANGED)
+                else:
+                    sent[item.path] = item.version
+                    yield item, steps[item.path].guest
+
+        for path, why in self.guest.write(items()).items() if steps else ():
+            del sent[path]
+            self._failed("in the sandbox", path, steps[path], why)
+        self.moved |= bool(sent)
+        self.host.agree(sent)
+        # What the host has there is not what was sent.
+        self.host.look_again(path for path, version in sent.items() if not version or path in self._stored)
+
+    def _host_items(self, steps: dict[str, Step]) -> Iterable[Item]:
+        for path, step in steps.items():
+            if step.host == ABSENT:
+                yield Item(path, ABSENT)
+            elif path in self._stored:
+                yield self._stored_item(path)
+            else:
+                yield from self.host.read([path])
+
+    def _reason_to_keep(self, item: Item, listed: str) -> str | None:
+        """Asked about the very copy that would go, since the file may have changed since it was judged."""
+        path = item.path
+        if not _is_current(item, listed):
+            return CHANGED
+        if item.version == ABSENT or path in self._stored:
+            return None
+        if item.version != listed or self._paths.secrets.secret_unless_tracked(path):
+            self._paths.refresh()
+            if not self._paths.treatment(path, is_folder(item.version), item).reaches_guest:
+                return CHANGED
+        if path in self._paths.own.planted and not self._paths.included.covers(path, False):
+            found = self._paths.stored_form(path)
+            if found and found[0].values.id_of("blob", item.data(64 << 20)) != found[1].blob:
+                return "it is ignored or secret, and the sandbox had git track it; `git add` sends it"
+        return None
+
+    def _stored_version(self, path: str) -> str:
+        found = self._paths.stored_form(path)
+        key = f"{found[1].mode} {found[1].blob}" if found else ""
+        if self._stored.get(path, (None,))[0] != key:
+            self._stored[path] = key, self._stored_item(path).version
+        return self._stored[path][1]
+
+    def _stored_item(self, path: str) -> Item:
+        if not (found := self._paths.stored_form(path)):
+            return Item(path, ABSENT)
+        content = found[0].git("cat-file", "blob", found[1].blob)
+        kind = "755" if found[1].mode == git.EXECUTABLE else "644"
+        return Item(path, versions.of(kind, [content]), io.BytesIO(content))
+
+    def _failed(self, side: str, path: str, step: Step, why: str) -> None:
+        if why != _NOT_EMPTY:
+            self._wait(path, f"{side}, {why[1:]}", passing=True)
+            if not step.outcome.host_wins or step.outcome.keeps_both:
+                self.waiting[path] = self.waiting[path]._replace(unsaved=step.guest != ABSENT)
+            elif step.guest == self._base(path):
+                self.waiting[path] = self.waiting[path]._replace(unsaved=False)
+            return
+        # A deleted folder stays on the side that has files of its own in it.
+        self.waiting[path] = Waiting("")
+        side_of = self.guest if step.outcome.host_wins else self.host
+        side_of.reported[path] = step.guest if step.outcome.host_wins else step.host
+        if step.winner != ABSENT:
+            self._kept_folders.add(path)
+            self.wanted.add(path)
+            self.has_more = True
+
+
+def _is_current(item: Item, listed: str) -> bool:
+    """A file that has changed again goes as it is now, or a busy log would never go."""
+    return item.version == listed or (versions.is_file(item.version) and versions.is_file(listed))

@@ -1,0 +1,335 @@
+"""Bringing one repository of the host's and its counterpart in the guest into step.
+
+Objects cross first, then the host changes, then the guest. What is agreed is stored last, so a sync that is cut
+short anywhere only has work left.
+"""
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Callable, Container
+from typing import NamedTuple
+
+import msgspec
+
+from sbx.tree import ignoring
+from sbx.tree.repository import (
+    BRANCHES,
+    HEAD,
+    REMOTES,
+    SHARED,
+    Checkout,
+    Entries,
+    GitError,
+    State,
+    Update,
+    blobs_in,
+    branch_of,
+    commit_of,
+    ids_in,
+)
+from sbx.tree.versions import HeldError
+from sbx.tree.wire import WireError, checked_path
+from sbx.workspace.project_paths import ProjectPaths
+from sbx.workspace.project_repository import ProjectRepository
+from sbx.workspace.sync import git_settings
+from sbx.workspace.sync.git_merge import Plan, Sides, Wait
+from sbx.workspace.sync.git_objects import Objects, accept_shallow
+from sbx.workspace.sync.remote import RemoteReplica
+from sbx.workspace.treatment import Treatment
+from sbx.workspace.writer import Writer
+
+_NAME = r"refs/(?!.*(?:\.\.|//|@\{))[^\x00-\x20\x7f~^:?*\[\\]{1,1000}"
+_MAX_REFS, _MAX_STASHES, _MAX_SKIPPED = 200_000, 500, 2000
+_IN_THE_WAY = "git would track your own {}; move that away, or untrack it in the sandbox"
+
+
+class Agreed(msgspec.Struct):
+    """What both sides last had. The guest stores it, and gains nothing by changing it."""
+
+    refs: dict[str, str] = {}
+    staged: Entries = {}
+    # The guest's stashes, each with whether sbx put it among the host's.
+    stashes: dict[str, bool] = {}
+    # The branches that the guest made, while they have no upstream.
+    made: list[str] = []
+    # The identities of both repositories. The guest's is empty while it is in doubt.
+    host: str = ""
+    guest: str = ""
+    # What the guest was last given.
+    settings: git_settings.Settings = {}
+    files: str = ""
+    left_out: list[str] = []
+    shallow: list[str] = []
+
+    def encoded(self) -> str:
+        return json.dumps(msgspec.to_builtins(self))
+
+    @classmethod
+    def decoded(cls, text: str, length: int) -> "Agreed":
+        with contextlib.suppress(ValueError, RecursionError, WireError):
+            found = msgspec.convert(json.loads(text), cls)
+            check(State({HEAD: "ref: refs/heads/none", **found.refs}, found.staged, stashes=dict.fromkeys(found.stashes, "")), length)
+            return found
+        return cls()
+
+
+class GuestRepository(msgspec.Struct):
+    state: State
+    identity: str
+    format: str
+
+
+def check(state: State, length: int) -> None:
+    """Its names and ids go into git's commands. `length` is that of an id."""
+    one_id = f"[0-9a-f]{{{length}}}"
+    name, value = re.compile(f"HEAD|{_NAME}"), re.compile(f"{one_id}|ref: {_NAME}")
+    entry = re.compile(f"|(?:100644|100755|120000|160000) {one_id}")
+    is_sound = (
+        HEAD in state.refs
+        and len(state.refs) <= _MAX_REFS
+        and all(name.fullmatch(key) and value.fullmatch(each) for key, each in state.refs.items())
+        and all(checked_path(path) and entry.fullmatch(each) for path, each in state.staged.items())
+        and all(re.fullmatch(one_id, each) for each in (*state.stashes, *state.shallow))
+    )
+    if not is_sound:
+        raise WireError("its description of a repository cannot be read")
+
+
+class Tools(NamedTuple):
+    guest: RemoteReplica
+    objects: Objects
+    paths: ProjectPaths
+    writer: Writer
+    # For the guest's info/exclude, around the host's.
+    ignore: str
+    read_only: bool
+    # Takes the repository's folder, a ref, and the ref that has the guest's value.
+    on_conflict: Callable[[str, str, str], None]
+
+
+class GitPair:
+    """One round for one repository. It changes `agreed` as it goes."""
+
+    def __init__(
+        self, tools: Tools, repository: ProjectRepository, agreed: Agreed, host: State, guest: GuestRepository
+    ) -> None:
+        self._tools, self._repository, self._agreed, self._identity = tools, repository, agreed, guest.identity
+        self._whole = host, guest.state
+        self._host, self._guest = (each._replace(staged=self._hidden(each.staged, False)) for each in self._whole)
+        self._trusted = agreed.guest == guest.identity
+        # By ref, why it differs between the two sides.
+        self.waiting: dict[str, Wait] = {}
+        # Whether a change failed that may succeed soon, and whether the guest could not pack its own objects.
+        self.is_passing = self.is_damaged = False
+        self._in_the_way: str | None = None
+
+    def _hidden(self, staged: Entries, wanted: bool) -> Entries:
+        """What is staged of a hidden file stays on its side."""
+        secrets, prefix = self._tools.paths.secrets, self._repository.prefix
+        return {path: entry for path, entry in staged.items() if secrets.hidden_by_glob(prefix + path) == wanted}
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether all that is new could be half of something: staging before a commit, or deleting `.git`."""
+        base = self._agreed.refs
+        return self._trusted and not any(
+            base.get(name) != value and name.startswith((HEAD, *SHARED))
+            for side in (self._host, self._guest)
+            for name, value in side.refs.items()
+        )
+
+    @property
+    def is_in_step(self) -> bool:
+        agreed, host, guest = self._agreed, self._host, self._guest
+        shared = {name: value for name, value in agreed.refs.items() if not name.startswith(REMOTES)}
+        return (
+            agreed.refs == host.refs
+            and shared == {name: value for name, value in guest.refs.items() if not name.startswith(REMOTES)}
+            and agreed.staged == host.staged == guest.staged
+            and agreed.stashes.keys() == guest.stashes.keys()
+        )
+
+    def run(self) -> None:
+        tools, host, guest, agreed = self._tools, self._host, self._guest, self._agreed
+        self._configure()
+        refused = {} if tools.read_only else self._fetch()
+        self.is_damaged = any(why.startswith("in the sandbox") for why in refused.values())
+        base = State(agreed.refs, agreed.staged)
+        is_ancestor = self._repository.values.is_ancestor
+        plan = Plan(Sides(base, host, guest, self._trusted, is_ancestor, refused, tools.read_only))
+        self.waiting = dict(plan.waiting)
+        failed = self._change_host(plan)
+        for name, copy in plan.diverted.items():
+            if copy in failed:
+                failed[name] = failed[copy]
+            elif copy not in host.refs:
+                tools.on_conflict(self._repository.path, name, copy)
+        for name, why in failed.items():
+            is_news = guest.refs.get(name, "") not in ("", agreed.refs.get(name), host.refs.get(name))
+            self.waiting[name] = Wait(f"on the host, {why}", is_news and not self._in_the_way)
+        current = branch_of(guest.refs[HEAD])
+        if HEAD in failed or not plan.checkout or branch_of(plan.checkout.head) in failed:
+            plan.checkout = None
+            if current and plan.refs.get(current, "") != guest.refs.get(current, ""):
+                failed.setdefault(current, "")
+        plan.refs = {name: value for name, value in plan.refs.items() if name not in failed}
+        # The host has what the guest had, whatever becomes of the rest.
+        agreed.made += [name for name, value in plan.refs.items() if value and name not in host.refs]
+        self._note(guest, plan)
+        self._change_guest(plan)
+        if not tools.read_only:
+            self._carry_stashes(refused)
+            self._carry_upstreams()
+        self.is_passing |= (bool(failed) and not self._in_the_way) or self.is_damaged
+
+    def _configure(self) -> None:
+        tools, repository, agreed = self._tools, self._repository, self._agreed
+        settings, globs = git_settings.carried(repository), tools.paths.secrets.globs
+        exclude = f"{tools.ignore}\n{git_settings.text_of(f'{repository.common}/info/exclude')}"
+        sparse = git_settings.text_of(f"{repository.git.git_dir}/info/sparse-checkout")
+        files = {"info/sparse-checkout": sparse} if repository.is_sparse else {}
+        digest = hashlib.sha256(ascii([exclude, files]).encode()).hexdigest()
+        changes = git_settings.changes(agreed.settings if self._trusted else {}, settings)
+        if changes or digest != agreed.files or not self._trusted:
+            tools.guest.git("configure", type(None), path=repository.path, settings=changes, files=files, exclude=exclude)
+            agreed.settings, agreed.files = settings, digest
+        skipped = [] if repository.is_sparse else repository.skipped[:_MAX_SKIPPED]
+        left_out = [*globs, *map(ignoring.literal, skipped)]
+        if left_out != agreed.left_out or (left_out and not self._trusted):
+            where = {"path": repository.path, "prefix": repository.prefix}
+            tools.guest.git("leave_out", type(None), rules=left_out, earlier=agreed.left_out, **where)
+            agreed.left_out = left_out
+
+    def _fetch(self) -> dict[str, str]:
+        host, guest, agreed = self._host, self._guest, self._agreed
+        wanted = {
+            value: "" if name.startswith("refs/tags/") else "commit"
+            for name, value in guest.refs.items()
+            if (name.startswith(SHARED) or (name == HEAD and not guest.busy))
+            and value not in (agreed.refs.get(name), host.refs.get(name))
+            and not branch_of(value)
+        }
+        wanted |= dict.fromkeys(list(guest.stashes.keys() - agreed.stashes.keys())[:_MAX_STASHES], "commit")
+        if self._trusted:
+            wanted |= dict.fromkeys(blobs_in(guest.staged.values()) - blobs_in(host.staged.values()), "blob")
+        if not wanted:
+            return {}
+        if self._repository.is_made_in_sandbox and not set(guest.shallow) <= set(host.shallow):
+            accept_shallow(self._repository, sorted({*guest.shallow, *host.shallow}))
+        hints = ids_in([*agreed.refs.values(), *guest.refs.values()])
+        return self._tools.objects.fetch(self._repository, wanted, host, hints)
+
+    def _with_hidden(self, plan: Plan, side: State) -> Update:
+        checkout = plan.checkout
+        if checkout:
+            checkout = checkout._replace(staged=checkout.staged | self._hidden(side.staged, True))
+        return plan.update_for(side, checkout)
+
+    def _change_host(self, plan: Plan) -> dict[str, str]:
+        if self._tools.read_only:
+            return {}
+        update, values = self._with_hidden(plan, self._whole[0]), self._repository.values
+        values.check_entries = self._check_entries
+        failed = self._update_host(update, plan)
+        if self._in_the_way and plan.checkout and (commit := commit_of(self._guest.refs)):
+            name = branch_of(self._guest.refs[HEAD]) or HEAD
+            if (name in failed and commit != self._host.refs.get(name)) and name not in plan.diverted:
+                copy = plan.divert(name, commit)
+                if (old := self._host.refs.get(copy, "")) != commit:
+                    failed |= self._update_host(Update({copy: (old, commit)}), plan)
+        return failed
+
+    def _update_host(self, update: Update, plan: Plan) -> dict[str, str]:
+        try:
+            return self._tools.writer.update(self._repository.values, update, (self._host.refs | plan.refs).values())
+        except (HeldError, OSError, GitError) as error:
+            return dict.fromkeys([*update.refs, *([HEAD] if update.checkout else [])], str(error))
+
+    def _check_entries(self, added: Entries) -> None:
+        """Once git tracked a file of the host's own, `commit -a` would hand it over and `reset` destroy it."""
+        paths, prefix, planted = self._tools.paths, self._repository.prefix, set[str]()
+        for inside, entry in added.items():
+            if own := paths.in_the_way(prefix + inside, entry[7:], self._repository):
+                self._in_the_way = own
+                raise GitError(_IN_THE_WAY.format(own))
+            if paths.if_untracked(prefix + inside) in (Treatment.IGNORED, Treatment.SECRET):
+                planted.add(prefix + inside)
+        if planted - paths.own.planted:
+            paths.remember(lambda own: own.planted.update(planted))
+            paths.save()
+
+    def _note(self, side: State, plan: Plan, failed: Container[str] = ()) -> None:
+        """Agree on what that side has, for all that the plan covers."""
+        agreed = self._agreed
+        refs = agreed.refs | {name: side.refs.get(name, "") for name in plan.refs if name not in failed}
+        if plan.checkout and HEAD not in failed:
+            refs[HEAD], agreed.guest = side.refs[HEAD], self._identity
+            agreed.staged = self._host.staged if self._tools.read_only else side.staged
+        agreed.refs = {name: value for name, value in refs.items() if value}
+
+    def _change_guest(self, plan: Plan) -> None:
+        tools, host, guest, agreed = self._tools, self._host, self._guest, self._agreed
+        for name in guest.elsewhere:
+            if name in plan.refs and plan.refs[name] != guest.refs.get(name, ""):
+                del plan.refs[name]
+                self.waiting[name] = Wait("in the sandbox, a worktree or a rebase is using it", False)
+        for name in {name for each in (agreed.refs, host.refs) for name in each if name.startswith(REMOTES)}:
+            value = host.refs.get(name, "")
+            if value != agreed.refs.get(name, "") or (not self._trusted and name not in guest.refs):
+                plan.refs[name] = value
+        update, failed = self._with_hidden(plan, self._whole[1]), dict[str, str]()
+        if update.refs or update.checkout:
+            try:
+                failed = self._apply(update)
+            except GitError as error:
+                failed = dict.fromkeys([*update.refs, HEAD], str(error))
+                self.is_damaged = True
+        checkout = plan.checkout or Checkout("", "", {})
+        self._note(State(plan.refs | {HEAD: checkout.head}, checkout.staged), plan, failed)
+        self.waiting |= {name: Wait(f"in the sandbox, {why}", False) for name, why in failed.items()}
+        self.is_passing |= bool(failed)
+
+    def _apply(self, update: Update) -> dict[str, str]:
+        tools, repository, agreed, guest = self._tools, self._repository, self._agreed, self._guest
+        wanted = ids_in(new for _, new in update.refs.values())
+        if update.checkout:
+            wanted |= ids_in([update.checkout[1].commit])
+            wanted |= blobs_in(update.checkout[1].staged.values()) - blobs_in(update.checkout[0].staged.values())
+        has = ids_in(guest.refs.values())
+        if self._trusted:  # what the guest has built on, if the host lacks the rest
+            has |= ids_in(agreed.refs.get(name, "") for name in self.waiting if name in guest.refs)
+        shallow = self._host.shallow if self._host.shallow != agreed.shallow or not self._trusted else []
+        tools.objects.send(repository, wanted, has, guest, shallow)
+        agreed.shallow = self._host.shallow
+        how = {"left_out": agreed.left_out, "is_sparse": repository.is_sparse}
+        return tools.guest.git(
+            "apply", dict[str, str], path=repository.path, refs=update.refs, checkout=update.checkout, **how
+        )
+
+    def _carry_stashes(self, refused: dict[str, str]) -> None:
+        """The host's list gets the guest's stashes, and loses those again that the guest drops."""
+        host, guest, known = self._host, self._guest, self._agreed.stashes
+        values, writer = self._repository.values, self._tools.writer
+        try:
+            for commit in known.keys() - guest.stashes.keys():
+                if known[commit] and self._trusted and commit in host.stashes:
+                    writer.drop_stash(values, commit, host.stashes[commit], host.refs.values())
+                del known[commit]
+            for commit in [each for each in guest.stashes if each not in known]:
+                if commit in refused or len(known) >= _MAX_STASHES:
+                    raise GitError(refused.get(commit, "the sandbox has too many stashes"))
+                if is_new := commit not in host.stashes:
+                    writer.push_stash(values, commit, re.sub(r"[\0-\x1f\x7f-\x9f]", " ", guest.stashes[commit])[:200])
+                known[commit] = is_new
+        except (GitError, HeldError, OSError) as error:
+            self.waiting["refs/stash"] = Wait(str(error), True)
+
+    def _carry_upstreams(self) -> None:
+        agreed, upstreams = self._agreed, self._guest.upstreams
+        for name in upstreams.keys() & agreed.made:
+            with contextlib.suppress(GitError):
+                git_settings.adopt_upstream(self._repository, name, upstreams[name])
+        waiting = (name for name in agreed.made if name in agreed.refs and name not in upstreams)
+        agreed.made = sorted({name for name in waiting if name.startswith(BRANCHES)})

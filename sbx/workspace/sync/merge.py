@@ -1,0 +1,37 @@
+"""Merging one path three ways: the host's version, the guest's, and the last one that they agreed on.
+
+If both changed, the host's keeps the name and the guest's is kept beside it. A change wins over a deletion, and a
+folder over a file. No I/O.
+"""
+
+from typing import NamedTuple
+
+from sbx.tree import versions
+from sbx.tree.versions import ABSENT, is_folder
+
+_EMPTY = versions.of("644", [])
+
+
+class Outcome(NamedTuple):
+    host_wins: bool
+    # Whether the other version needs a conflict copy.
+    keeps_both: bool = False
+
+
+def merge(base: str, host: str, guest: str, doubted: bool, keeps_folder: bool) -> Outcome:
+    """`host` and `guest` differ.
+
+    `doubted`: what looks like the guest's edit or deletion may be a write that it lost in a crash.
+    `keeps_folder`: something in the folder of this name has to stay.
+    """
+    if is_folder(host) != is_folder(guest) and keeps_folder:
+        return Outcome(is_folder(host), ABSENT not in (host, guest))
+    if guest == base:
+        return Outcome(True)
+    if host == ABSENT or (host == base and not doubted):
+        return Outcome(False)
+    if guest == ABSENT or versions.same_bytes(host, guest) or (is_folder(host) and is_folder(guest)):
+        return Outcome(True)
+    if versions.same_bytes(guest, _EMPTY):
+        return Outcome(True)
+    return Outcome(not is_folder(guest), True)
