@@ -53,6 +53,7 @@ class CreateOptions(TypedDict, total=False):
     env_file: Sequence[str]
     mount: Sequence[str]
     hide: Sequence[str]
+    include: Sequence[str]
     git: Literal["rw", "ro"]
     allow: Sequence[str]
     preset: Sequence[str]

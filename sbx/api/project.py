@@ -29,7 +29,9 @@ from sbx.provision.steps.project import is_in_force
 from sbx.secrets import store as secrets
 from sbx.state import store
 from sbx.state.files import write_atomic
+from sbx.workspace import worktree_include
 from sbx.workspace.record import Workspace
+from sbx.workspace.secret_files import normal_glob
 
 
 class ProjectReview(msgspec.Struct):
@@ -57,7 +59,8 @@ def init(agent: str | None = None, *, force: bool = False) -> Path:
     own = load_settings().files.own_dependencies and all(
         Workspace.of(each).own_dependencies for each in mounts
     )
-    write_atomic(path, survey.generate(root, agent, shares_dependencies=not own).encode(), 0o666)
+    text = survey.generate(root, agent, shares_dependencies=not own, include=worktree_include.offered(root))
+    write_atomic(path, text.encode(), 0o666)
     return path
 
 
@@ -142,6 +145,7 @@ def _check_names(text: str, root: Path) -> None:
         "preset": presets.checked,
         "secret": _check_secrets,
         "mcp": _check_servers,
+        "include": lambda globs: [normal_glob(glob, str(root)) for glob in globs],
     }
     for key, check in checks.items():
         try:

@@ -1,4 +1,4 @@
-"""Changing a sandbox's extra mounts and hidden files. A running sandbox is restarted, and keeps its disk."""
+"""Changing a sandbox's extra mounts, hidden files and included files."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ def change(
     unhide: Sequence[str] = (),
     confirmed: bool = False,
 ) -> None:
-    """Raises ConfirmationNeededError if the restart would end running programs."""
+    """A running sandbox is restarted. Raises ConfirmationNeededError if that would end programs."""
     from sbx.provision.reconcile import reconcile
 
     spec = Spec(
@@ -42,3 +42,20 @@ def change(
         start=False,
     )
     reconcile(store.require(name), spec)
+
+
+@forwarded
+def included(name: str | None) -> list[str]:
+    """The globs of the git-ignored paths that are synced."""
+    from sbx.provision.steps.include import require_sync
+
+    require_sync(sandbox := store.require(name))
+    return sandbox.include
+
+
+@local_only("Including ignored files", "the workspace there is a clone; use `sbx cp`")
+def change_included(name: str | None, *, add: Sequence[str] = (), remove: Sequence[str] = ()) -> None:
+    """In a running sandbox the files have crossed when this returns, and in others at the next start."""
+    from sbx.provision.reconcile import reconcile
+
+    reconcile(store.require(name), Spec(include=[*add], uninclude=[*remove], start=False))

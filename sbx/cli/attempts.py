@@ -36,7 +36,7 @@ app.add_typer(
 Which = Annotated[str | None, typer.Option("--trial", metavar="ID", help="By default this project's latest.")]
 Number = Annotated[int, typer.Argument(metavar="ATTEMPT", help="Its number, from `sbx try ls`.")]
 CheckNetwork = Annotated[bool, typer.Option("--check-network", help="Let the check read from the network.")]
-_NOT_FOR_TRIALS = ("agent", "workspace", "clone", "git", "publish", "auth", "max_lifetime")
+_NOT_FOR_TRIALS = ("include", "agent", "workspace", "clone", "git", "publish", "auth", "max_lifetime")
 _LOGS: tuple[Literal["agent", "check"], ...] = ("agent", "check")
 _STATES = {"done": "sent", "failed": "sent, and failed", "unknown": "OUTCOME UNKNOWN", "proposed": "not sent"}
 

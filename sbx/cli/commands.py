@@ -32,7 +32,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Files and ports": {
         "work": ("diff", "pull", "sync"),
         "undo": ("undo",),
-        "sharing": ("mount", "hide"),
+        "sharing": ("mount", "hide", "include"),
         "cp": ("cp",),
         "port": ("port",),
         "ssh": ("ssh", "ssh-config", "ssh-proxy"),

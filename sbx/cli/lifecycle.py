@@ -94,7 +94,7 @@ def rm(
 def _undo(name: str | None) -> None:
     output.result(restored := api.trash.restore(name))
     output.notice(
-        f'"{restored}" is back, without its secrets, MCP servers, ports and allow rules. '
+        f'"{restored}" is back, without its secrets, MCP servers, ports, allow rules and included globs. '
         "`sbx trust` gives it those of sbx.toml, and `sbx run` its agent's key."
     )
 

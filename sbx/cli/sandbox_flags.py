@@ -25,6 +25,9 @@ WorkspaceMode = Annotated[
 Clone = Annotated[bool, typer.Option("--clone", help="Short for --workspace clone.")]
 Mounts = Annotated[Many, typer.Option("--mount", metavar="HOST[:GUEST][:ro]", help="Share another folder.")]
 Hide = Annotated[Many, typer.Option("--hide", metavar="GLOB", help="Keep matching files from the guest.")]
+Include = Annotated[
+    Many, typer.Option("--include", metavar="GLOB", help="Sync matching files even if git ignores them.")
+]
 GitMode = Annotated[
     Literal["rw", "ro"] | None, typer.Option("--git", help="With ro, the guest cannot write to .git.")
 ]
@@ -90,6 +93,7 @@ def _options(
     clone: Clone = False,
     mount: Mounts = None,
     hide: Hide = None,
+    include: Include = None,
     git: GitMode = None,
     allow: Allow = None,
     preset: Presets = None,
@@ -117,6 +121,7 @@ def _options(
         workspace="clone" if clone else workspace,
         mount=list(mount or ()),
         hide=list(hide or ()),
+        include=list(include or ()),
         git=git,
         allow=list(allow or ()),
         preset=list(preset or ()),

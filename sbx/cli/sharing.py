@@ -1,4 +1,4 @@
-"""sbx mount and sbx hide"""
+"""sbx mount, sbx hide and sbx include"""
 
 from functools import partial
 from typing import Annotated
@@ -10,7 +10,7 @@ from sbx.cli import output
 from sbx.cli.flags import Json, Name, Yes
 
 app = typer.Typer()
-mount, hide = typer.Typer(no_args_is_help=True), typer.Typer(no_args_is_help=True)
+mount, hide, include = (typer.Typer(no_args_is_help=True) for _ in range(3))
 app.add_typer(
     mount,
     name="mount",
@@ -19,6 +19,9 @@ app.add_typer(
 )
 app.add_typer(
     hide, name="hide", help="Keep files from a sandbox.", epilog="Example: sbx hide add 'secrets/*'"
+)
+app.add_typer(
+    include, name="include", help="Sync files that git ignores.", epilog="Example: sbx include add dist/"
 )
 
 Globs = Annotated[list[str], typer.Argument(metavar="GLOB", help="Written as in a .gitignore.")]
@@ -70,4 +73,23 @@ def remove_globs(globs: Globs, name: Name = None, yes: Yes = False) -> None:
 def list_globs(name: Name = None, as_json: Json = False) -> None:
     """List the globs. Files that are named like secrets are hidden besides."""
     found = api.sharing.hidden(name)
+    return output.as_json(found) if as_json else output.table(("GLOB",), [(each,) for each in found])
+
+
+@include.command("add", epilog="Example: sbx include add dist/")
+def add_included(globs: Globs, name: Name = None) -> None:
+    """Sync matching files both ways, even if git ignores them. The sandbox keeps running."""
+    api.sharing.change_included(name, add=globs)
+
+
+@include.command("rm", epilog="Example: sbx include rm dist/")
+def remove_included(globs: Globs, name: Name = None) -> None:
+    """Stop syncing ignored files by these globs."""
+    api.sharing.change_included(name, remove=globs)
+
+
+@include.command("ls", epilog="Example: sbx include ls --json")
+def list_included(name: Name = None, as_json: Json = False) -> None:
+    """List the globs."""
+    found = api.sharing.included(name)
     return output.as_json(found) if as_json else output.table(("GLOB",), [(each,) for each in found])

@@ -13,6 +13,8 @@ class Options(msgspec.Struct, kw_only=True):
     workspace: Mode | None = None
     mount: list[str] = []
     hide: list[str] = []
+    # Globs of git-ignored paths that are synced all the same.
+    include: list[str] = []
     git: Literal["rw", "ro"] | None = None
     allow: list[str] = []
     preset: list[str] = []

@@ -12,6 +12,7 @@ _WORDING = {
     "agent": "runs the agent {}, with its model's key",
     "auth": "has the agent sign in by {}",
     "hide": "hides files named {}",
+    "include": "syncs {} both ways, even if git ignores it",
     "guest_only": "keeps folders named {} on the guest's disk",
     "git": "shares .git as {}",
     "allow": "lets the sandbox reach {}",
@@ -61,6 +62,8 @@ def _effect(key: str, item: object) -> str:
     text = _shown(item)
     if key == "workspace":
         return _WORKSPACES[text]
+    if key == "include" and text.startswith("!"):
+        return f"excepts {text[1:]} from what it includes"
     if key == "mount":
         host, _, guest = text.removesuffix(":ro").partition(":")
         access = "read-only" if text.endswith(":ro") else "WRITABLE"

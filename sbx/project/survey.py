@@ -1,8 +1,9 @@
-"""Generating a first sbx.toml from the files in a project. None of their text is copied into it."""
+"""Generating a first sbx.toml from the files in a project. None of their text is copied into it here."""
 
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import tomli_w
@@ -66,7 +67,9 @@ _COMPOSE_PORT = re.compile(r"""^\s*-\s*["']?(?:[0-9.]+:)?([0-9]{4,5}):[0-9]+""",
 _SENSITIVE = ("*.tfstate", "*.tfvars", "*.sqlite3", "*.kdbx", "secrets", "secrets.*")
 
 
-def generate(root: Path, agent: str | None = None, shares_dependencies: bool = False) -> str:
+def generate(
+    root: Path, agent: str | None = None, shares_dependencies: bool = False, include: Sequence[str] = ()
+) -> str:
     def has(name: str) -> bool:
         return os.path.lexists(root / name)
 
@@ -105,6 +108,7 @@ def generate(root: Path, agent: str | None = None, shares_dependencies: bool = F
                 "publish", [port for port in ports if 1024 <= port < 65536], [3000], "on the host's loopback"
             ),
             _line("hide", hide, ["*.sqlite3"], "besides untracked .env and key files"),
+            _line("include", list(include), ["fixtures/"], "synced even if git ignores it"),
             _line("guest_only", None, ["build"], "besides node_modules, .venv and target"),
         ],
         [

@@ -11,7 +11,7 @@ from sbx.audit.log import note
 from sbx.config.options import Options
 from sbx.control import client
 from sbx.image import store as images
-from sbx.provision import ownership, power, removal
+from sbx.provision import ownership, power, removal, workspace_access
 from sbx.provision.spec import Spec
 from sbx.provision.steps import STEPS
 from sbx.provision.steps.base import Change
@@ -33,6 +33,8 @@ def reconcile(sandbox: SandboxRecord, spec: Spec) -> Change:
     # Outside the lock, since a project's set-up can take long and must not hold up a revocation.
     if spec.start or change.needs_start:
         power.start(change.sandbox)
+    if change.needs_sync:
+        workspace_access.check_share(change.sandbox)
     for step in STEPS if spec.start else ():
         step.started(change)
     for step in STEPS if spec.start else ():

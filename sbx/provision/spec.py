@@ -40,6 +40,8 @@ class Spec(Options, kw_only=True):
     # Mounts to end, each by its host's or its guest's path, and globs to hide no longer.
     unmount: list[str] = []
     unhide: list[str] = []
+    # Globs to include no longer.
+    uninclude: list[str] = []
     # Whether to move to the newest image, agents and container. Without this, naming others is an error.
     upgrade: bool = False
     # Whether an upgrade builds the container anew even if its files are the same.

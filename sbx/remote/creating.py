@@ -46,6 +46,7 @@ def _check(options: Options, project: Path) -> Options:
     for flag, given in (
         (f"--workspace {options.workspace}", options.workspace in ("sync", "mount")),
         ("--mount", options.mount),
+        ("--include", options.include),
         ("--env-file", options.env_file),
     ):
         if given:

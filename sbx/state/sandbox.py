@@ -58,6 +58,8 @@ class SandboxRecord(Document, kw_only=True):
     hide: list[str] = []
     # How often those two have changed. Saved memory suits only the shares that it was saved with.
     reshared: int = 0
+    # In sync mode, the git-ignored paths that cross all the same, as lines of a .gitignore.
+    include: list[str] = []
     git: Literal["rw", "ro"] = "rw"
     cpus: int = 2
     memory: int = 4 << 30

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from sbx.provision import guest_commands, workspace_access
+from sbx.provision.steps.include import IncludeStep
 from sbx.provision.steps.shares import ShareStep
 from sbx.provision.steps.workspace import WorkspaceStep
 from sbx.workspace.guest_scripts import GuestScripts
@@ -74,6 +75,7 @@ class Bench:
         plan = change_of(sandbox, workspace=workspace, **options)
         step = WorkspaceStep()
         ShareStep().check(plan)
+        IncludeStep().check(plan)
         sandbox.store()
         ShareStep().apply(plan)
         step.apply(plan)

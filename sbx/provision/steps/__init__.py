@@ -6,6 +6,7 @@ from sbx.provision.steps.container import ContainerStep
 from sbx.provision.steps.env_files import EnvFileStep
 from sbx.provision.steps.hooks import HookStep
 from sbx.provision.steps.identity import IdentityStep
+from sbx.provision.steps.include import IncludeStep
 from sbx.provision.steps.machine import MachineStep
 from sbx.provision.steps.mcp import McpStep
 from sbx.provision.steps.origin import OriginStep
@@ -24,6 +25,7 @@ STEPS: tuple[Step, ...] = (
     MachineStep(),
     ShareStep(),
     WorkspaceStep(),
+    IncludeStep(),
     PolicyStep(),
     SecretStep(),
     SigningStep(),

@@ -30,6 +30,8 @@ class Change(msgspec.Struct, kw_only=True):
     agent: str | None = None
     # Whether the machine has to be started, or told of a new size, for the change to take effect.
     needs_start: bool = False
+    # Whether other files cross now, and have to before the command returns.
+    needs_sync: bool = False
     # Where a new sandbox's set-up is saved, if it may be, and whether the sandbox starts from that.
     saved_set_up: Path | None = None
     is_warm: bool = False

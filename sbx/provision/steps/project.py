@@ -98,6 +98,8 @@ def _add_defaults(change: Change) -> None:
     stricter = _untrusted_restrictions(root, change.spec, change.defaults, has_trusted=bool(trusted.text))
     change.denied, change.restrictions = stricter.deny, effects(stricter)
     merged = layered(Options, change.defaults, stricter, change.spec)
+    if merged.workspace not in (None, "sync") or origin.client_folder(root):
+        merged.include = change.spec.include  # a file serves every mode, so only the flag is an error
     change.spec = replace(change.spec, **asdict(merged), project_file=trusted.text)
 
 
@@ -173,13 +175,15 @@ def compare_files(change: Change, text: str) -> None:
             secret=[each for each in these.secret if each not in those.secret],
             publish=[each for each in these.publish if each not in those.publish],
             mcp=[each for each in these.mcp if _server(each) in servers],
+            include=[each for each in these.include if each not in those.include],
         )
 
     change.dropped = only_in(old, new)
     # A fork gets no grant that it was not given by hand, and a host port can lead to one sandbox only.
     added = Options() if sandbox.parent else only_in(new, old)
     ports = added.publish if sandbox.primary else []
-    change.spec = replace(change.spec, secret=added.secret, mcp=added.mcp, publish=ports)
+    include = new.include if sandbox.workspace == "sync" and new.include != old.include else []
+    change.spec = replace(change.spec, secret=added.secret, mcp=added.mcp, publish=ports, include=include)
 
 
 def _server(grant: str) -> str:

@@ -68,6 +68,7 @@ def _private_input(change: Change) -> str | None:
         "variables from outside sbx.toml": sandbox.env.items() - committed.items(),
         "an env file": change.spec.env_file,
         "folders outside the project": sandbox.mounts,
+        "ignored files that you chose to include": sandbox.include,
         "secret files that you chose to show": load_settings().files.show
         or [glob for glob in sandbox.hide if glob.strip().startswith("!")],
     }
@@ -93,6 +94,7 @@ def _place(sandbox: SandboxRecord, inputs: dict[str, str]) -> Path:
         (images.of(sandbox).digest, templates.software_key(guest_archive()), settings.accel),
         (sandbox.cpus, int(sandbox.memory), int(sandbox.disk), sandbox.workspace, sandbox.git, sandbox.hide),
         (sandbox.env, hooks.packages, hooks.setup, source, policy.presets, sorted(opened)),
+        sandbox.include,
         boot_settings.wanted(sandbox, settings),
         inputs,
     ]
@@ -115,7 +117,10 @@ def mark_done(change: Change) -> None:
 def _private_use(sandbox: SandboxRecord) -> str | None:
     """What the audit trail shows that could have left something private, or an agent's work, in the guest."""
     hooks, commands = GuestHooks.of(sandbox), 0
-    for record in reader.records(sandbox.id, ["egress", "mcp", "signature", "command", "helper"]):
+    kinds = ["egress", "mcp", "signature", "command", "helper", "lifecycle"]
+    for record in reader.records(sandbox.id, kinds):
+        if record.get("include"):
+            return "ignored files were included while it ran"
         if record.get("secrets"):
             return "it used a secret"
         if record["kind"] in ("mcp", "signature"):

@@ -87,3 +87,37 @@ def test_pipes_are_not_read_and_a_link_is_replaced_not_followed(folders):
 def test_an_unknown_agent_writes_nothing(folders, agent):
     assert cli("init", agent, status=None).status != 0
     assert list(folders.project.iterdir()) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "  \n"])
+def test_what_a_worktreeinclude_lists_is_offered(folders, encoding, end):
+    lines = ["fixtures/*", "# a comment", "", "!fixtures/big", ".env", "./models", "CLAUDE.local.md"]
+    (folders.project / ".worktreeinclude").write_bytes(end.join(lines).encode(encoding))
+    assert init(folders, {}).include == ["fixtures/*", "!fixtures/big", "/models", "CLAUDE.local.md"]
+
+
+def test_nothing_that_may_be_a_secret_is_offered(folders):
+    (folders.project / "infra").mkdir()
+    (folders.project / "infra/prod.tfstate").touch()
+    lines = """.env* **/.env.local *.pem *.tfstate *.tfvars .dev.vars config/secrets.yml .aws/ infra/
+        * .* *.json .claude/settings.local.json db.sqlite3 id_ed25519 .npmrc certs/ node_modules/
+        .mcp.json !.env.test"""
+    (folders.project / ".worktreeinclude").write_text("\n".join(lines.split()))
+    assert "Left out of `include`" in cli("init").err
+    assert file.parse(file.read_text(folders.project), folders.project).include == []
+
+
+@pytest.mark.parametrize("kind", ["link", "pipe", "huge", "outside", "binary"])
+def test_a_worktreeinclude_that_cannot_be_used_is_passed_over(folders, kind):
+    path = folders.project / ".worktreeinclude"
+    (folders.home / "other").write_text("dist/\n")
+    {
+        "link": lambda: path.symlink_to(folders.home / "other"),
+        "pipe": lambda: os.mkfifo(path),
+        "huge": lambda: path.write_text("dist/\n" * 10_000),
+        "outside": lambda: path.write_text("dist/\n../up\n"),
+        "binary": lambda: path.write_bytes(b"dist/\n\xff\0"),
+    }[kind]()
+    assert ".worktreeinclude is passed over" in cli("init").err
+    assert file.parse(file.read_text(folders.project), folders.project).include == []
