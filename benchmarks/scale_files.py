@@ -7,7 +7,7 @@ from benchmarks.workspace import create, fill, warm_up
 from tests.support.cli import CACHE, Sbx
 from tests.support.machines import peak_memory, supervisor_of
 
-# A project of more than 250,000 files is mounted instead of synced.
+# A project of more than 250,000 files cannot be synced.
 SIZES = {500_000: ("clone", "mount"), 200_000: ("sync",)}
 
 

@@ -4,6 +4,7 @@ import sys
 
 from sbx.errors import (
     AlreadyExistsError,
+    CannotSyncError,
     ConfirmationNeededError,
     ConflictError,
     DiskFullError,
@@ -23,6 +24,7 @@ __all__ = [
     "AsyncFiles",
     "AsyncRunningCommand",
     "AsyncSandbox",
+    "CannotSyncError",
     "Client",
     "ConfirmationNeededError",
     "ConflictError",

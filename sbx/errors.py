@@ -65,6 +65,12 @@ class UnsavedWorkError(SbxError):
     code = "unsaved_work"
 
 
+class CannotSyncError(SbxError):
+    """The project cannot be synced. A mount or a clone may work, and that choice is the user's."""
+
+    code = "cannot_sync"
+
+
 class ConflictError(SbxError):
     """The call did all that it could without a merge. `result` is what it would have returned."""
 
@@ -95,6 +101,7 @@ def from_code(code: str, message: str, hint: str) -> SbxError:
         DiskFullError,
         UnreachableError,
         UnsavedWorkError,
+        CannotSyncError,
     )
     return next((kind for kind in kinds if kind.code == code), SbxError)(message, hint)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sbx.config.units import Duration, Size, parse_duration, parse_size, show_duration, show_size
 from sbx.errors import (
     AlreadyExistsError,
+    CannotSyncError,
     ConfirmationNeededError,
     ConflictError,
     DiskFullError,
@@ -29,6 +30,7 @@ from sbx.version import __version__
 
 __all__ = [
     "AlreadyExistsError",
+    "CannotSyncError",
     "ConfirmationNeededError",
     "ConflictError",
     "DiskFullError",

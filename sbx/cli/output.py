@@ -83,6 +83,13 @@ def agrees(question: str) -> bool:
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
+def choice(question: str, answers: Sequence[str]) -> str | None:
+    """The answer that the user typed, in full or by its first letter. None for anything else."""
+    print(f"{one_line(question)} ", end="", file=sys.stderr, flush=True)
+    typed = sys.stdin.readline().strip().lower()
+    return next((each for each in answers if typed in (each, each[0])), None)
+
+
 def confirm(question: str, *, answered: bool, flag: str = "--yes") -> None:
     """Return if the user agrees, by flag or at the terminal. Raise otherwise."""
     if answered:

@@ -1,7 +1,10 @@
 """`run`, `create` and `acp`."""
 
+import contextlib
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -42,6 +45,21 @@ def with_offers(name: str | None, options: Options, always_new: bool = False) ->
     return options
 
 
+def _make(make: Callable[[Options], Ready], options: Options) -> Ready:
+    """If the project cannot be synced, the user says what to do instead."""
+    try:
+        return make(options)
+    except api.CannotSyncError as error:
+        if not output.can_prompt():
+            raise
+        output.warn(error.message)
+        output.notice("  mount  The sandbox works in your folder itself, ignored files and .git included.")
+        output.notice("  clone  It works in a private copy, and `sbx pull` brings its work back.")
+        if not (mode := output.choice("Mount, clone or stop? [m/c/S]", ("mount", "clone"))):
+            raise api.SbxError("no sandbox was made", error.hint) from None
+    return make(replace(options, workspace=mode))
+
+
 def _introduce(sandbox: Ready) -> None:
     if sandbox.new:
         size = f"{api.counted(sandbox.cpus, 'CPU')}, {api.show_size(sandbox.memory)} of memory"
@@ -61,7 +79,8 @@ def _introduce(sandbox: Ready) -> None:
 @with_options
 def create(*, name: Name = None, options: Options, yes: NeedlessYes = False) -> None:
     """Make the sandbox if need be, and leave it running with nothing attached."""
-    sandbox = api.lifecycle.ensure(*_choose(name, options))
+    name, options = _choose(name, options)
+    sandbox = _make(partial(api.lifecycle.ensure, name), options)
     _introduce(sandbox)
     output.result(sandbox.name)
 
@@ -112,9 +131,10 @@ def run(
         return _run_attached(sandbox, command, terminal, may_return)
 
     if not rm:
-        return run_in(api.lifecycle.ensure(name, options, with_agent=with_agent)).status
-    with api.lifecycle.temporary(name, options, with_agent=with_agent) as sandbox:
-        outcome = None
+        return run_in(_make(partial(api.lifecycle.ensure, name, with_agent=with_agent), options)).status
+    with contextlib.ExitStack() as owner:
+        temporary = partial(api.lifecycle.temporary, name, with_agent=with_agent)
+        sandbox, outcome = _make(lambda chosen: owner.enter_context(temporary(chosen)), options), None
         try:
             outcome = run_in(sandbox)
         finally:

@@ -29,7 +29,7 @@ Include = Annotated[
     Many, typer.Option("--include", metavar="GLOB", help="Sync matching files even if git ignores them.")
 ]
 GitMode = Annotated[
-    Literal["rw", "ro"] | None, typer.Option("--git", help="With ro, the guest cannot write to .git.")
+    Literal["rw", "ro"] | None, typer.Option("--git", help="With ro, the guest cannot change your .git.")
 ]
 Allow = Annotated[Many, typer.Option("--allow", metavar="RULE", help="Let the sandbox reach a host.")]
 Presets = Annotated[

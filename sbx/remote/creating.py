@@ -16,7 +16,7 @@ from sbx.config.options import Options
 from sbx.config.settings import load_settings
 from sbx.control import client
 from sbx.errors import NotFoundError, SbxError, UsageError
-from sbx.project import file, trust
+from sbx.project import file, restrictions, trust
 from sbx.project.applied import Applied, follows_a_file
 from sbx.provision.reconcile import builder
 from sbx.provision.spec import Spec
@@ -69,7 +69,7 @@ def _settled(options: Options, project: Path, use_defaults: bool) -> Options:
         return options
     trusted, stricter = (trust.load(project) or trust.Trusted()).contents(project), Options()
     with contextlib.suppress(SbxError, OSError):  # the other machine reports it
-        stricter.hide = (trust.unreviewed(project) or stricter).hide
+        stricter.hide = restrictions.of(trust.unreviewed(project) or file.ProjectFile(), options).hide
     return layered(Options, load_settings().defaults(), trusted, stricter, options)
 
 

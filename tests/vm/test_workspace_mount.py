@@ -243,7 +243,7 @@ def test_a_linked_worktree_and_a_run_that_is_killed(sbx):
 def test_with_git_ro_nothing_in_git_can_change(sbx):
     sbx.init_repository()
     before = host(sbx, "find .git -type f | sort | xargs sha1sum")
-    sbx("create", "--git", "ro")
+    sbx("create", "--workspace", "mount", "--git", "ro")
     allowed = ["git log", "git status", "touch file"]
     refused = ["git commit --allow-empty -m x", "touch .git/commondir", "mv .git x", "rm -r .git/refs"]
     assert possible(sbx, *allowed, *(f"mount -o remount,rw $PWD; {each}" for each in refused)) == allowed

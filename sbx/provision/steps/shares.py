@@ -11,7 +11,7 @@ from sbx.audit.log import note
 from sbx.config.settings import load_settings
 from sbx.control import client, messages
 from sbx.control.status import state_of
-from sbx.errors import ConfirmationNeededError, NotFoundError, SbxError, UsageError
+from sbx.errors import CannotSyncError, ConfirmationNeededError, NotFoundError, SbxError, UsageError
 from sbx.provision import power
 from sbx.provision.steps.base import Change, Step
 from sbx.state import store
@@ -116,8 +116,8 @@ def _choose(change: Change) -> None:
 
     sandbox, options, wanted = change.sandbox, change.spec, _wanted(change)
     sandbox.git, sandbox.mounts, sandbox.hide = options.git or "rw", wanted.mounts, wanted.hide
-    # Only in a mount does a commit fail, which is how an agent learns that git is read-only.
-    sandbox.workspace = options.workspace or ("mount" if sandbox.git == "ro" else "sync")
+    # A mount exposes more, so nothing implies one: an untrusted file can set `git`, or bloat the project.
+    sandbox.workspace = options.workspace or "sync"
     extra = [mount.host for mount in sandbox.mounts]
     shared = extra + [sandbox.project] * (sandbox.workspace != "none")
     if sandbox.is_live and (git_dir := git.locate(sandbox.project)):
@@ -138,10 +138,10 @@ def _check_sync(change: Change) -> None:
     sandbox = change.sandbox
     own = file.parse(change.spec.project_file or "", Path(sandbox.project)).guest_only
     if why := support.obstacle(sandbox.project, load_settings().files, own):
-        if change.spec.workspace:
-            raise SbxError(f"{sandbox.project} cannot be synced: {why}", "use --workspace mount, or --clone")
-        events.notice(f"The project is mounted instead of synced, because {why}.")
-        sandbox.workspace = "mount"
+        raise CannotSyncError(
+            f"{sandbox.project} cannot be synced: {why}",
+            "use --workspace mount to share the folder itself, or --clone for a private copy",
+        )
 
 
 def _differing_flag(change: Change) -> str | None:
