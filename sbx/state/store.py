@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sbx.errors import AlreadyExistsError, NotFoundError, SbxError
-from sbx.state import origin, paths
+from sbx.state import origin, paths, worktrees
 from sbx.state.files import is_locked, locked
 from sbx.state.sandbox import SandboxRecord, checked_name, folder_of, is_stub
 
@@ -94,7 +94,8 @@ def project_root(known: list[SandboxRecord] | None = None) -> Path:
     """The project of the current folder.
 
     Known roots come first, so a `.git` that a guest planted below one changes nothing. A root that was never
-    shared with a guest cannot hold such a plant, and does not capture the repositories below it.
+    shared with a guest cannot hold such a plant, and does not capture the repositories below it. A linked
+    worktree that no guest can have made is a project of its own anywhere.
     """
     if served := origin.project.get():
         return served
@@ -107,8 +108,24 @@ def project_root(known: list[SandboxRecord] | None = None) -> Path:
     shared = {each.project for each in known if each.is_live and each.created is not None}
     projects = {each.project for each in known if each.primary}
     if any(str(folder) in shared for folder in upwards):
-        return next(folder for folder in upwards if str(folder) in shared or str(folder) in projects)
+        root = next(folder for folder in upwards if str(folder) in shared or str(folder) in projects)
+        return _worktree_among(upwards[: upwards.index(root)], root, known) or root
     return next((top for top in upwards if str(top) in projects or os.path.lexists(top / ".git")), here)
+
+
+def _worktree_among(folders: tuple[Path, ...], root: Path, known: list[SandboxRecord]) -> Path | None:
+    for folder in folders:
+        if not (links := worktrees.links(folder)):
+            continue
+        if not (planter := worktrees.possible_planter(links, known)):
+            return folder
+        # In a mount of the root, git acts on the worktree anyway. In a synced copy it would act on the root.
+        if any(each.primary and each.project == str(root) and each.workspace == "sync" for each in known):
+            raise SbxError(
+                f'the worktree {folder} may be the work of sandbox "{planter.name}", which could write there',
+                f"if it is yours, take it out of {root} with `git worktree move`",
+            )
+    return None
 
 
 def lookup(name: str | None) -> SandboxRecord | None:

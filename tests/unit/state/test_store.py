@@ -1,10 +1,12 @@
 import os
 import threading
+import time
 
 import pytest
 
 from sbx.errors import SbxError
 from sbx.state import files, paths, store
+from sbx.state.sandbox import Mount
 from sbx.vm.records import Machine
 from tests.support.inline import cli, stopped_sandbox
 
@@ -23,6 +25,72 @@ def test_a_repository_planted_in_a_mounted_project_is_not_a_project(folders, mon
     sandbox = stopped_sandbox(workspace="mount")
     (folders.project / "sub" / ".git").mkdir(parents=True)
     monkeypatch.chdir(folders.project / "sub")
+    assert store.require(None).id == sandbox.id
+
+
+@pytest.fixture
+def worktree(folders):
+    """Makes one below the project."""
+    folders.init_repository()
+
+    def make():
+        folders.git("worktree", "add", "-q", ".worktrees/feat", "-b", "feat")
+        (folders.project / ".worktrees/feat/src").mkdir()
+        return folders.project / ".worktrees/feat"
+
+    return make
+
+
+@pytest.mark.parametrize("relative", [False, True])
+@pytest.mark.parametrize("mode", ["sync", "clone", "none"])
+def test_a_worktree_below_a_project_is_a_project_of_its_own(folders, worktree, monkeypatch, mode, relative):
+    outer, feat = stopped_sandbox(workspace=mode), worktree()
+    if relative:
+        (feat / ".git").write_text("gitdir: ../../.git/worktrees/feat\r\n")
+        (folders.project / ".git/worktrees/feat/gitdir").write_text("../../../.worktrees/feat/.git\n")
+    monkeypatch.chdir(feat / "src")
+    assert (store.project_root(), store.lookup(None)) == (feat, None)
+    assert stopped_sandbox(workspace="sync").name == store.require(None).name == "feat"
+    monkeypatch.chdir(feat.parent)
+    assert store.require(None).id == outer.id
+
+
+def test_a_worktree_that_is_older_than_a_mount_is_the_users(worktree, monkeypatch):
+    feat = worktree()
+    stopped_sandbox(workspace="mount", created=time.time() + 60)
+    monkeypatch.chdir(feat)
+    assert store.project_root() == feat
+
+
+def test_a_whole_worktree_that_a_mounted_guest_may_have_made_changes_nothing(worktree, monkeypatch):
+    sandbox = stopped_sandbox(workspace="mount")
+    monkeypatch.chdir(worktree())
+    assert store.require(None).id == sandbox.id
+
+
+@pytest.mark.parametrize("how", ["workspace", "extra", "removed"])
+def test_nor_does_a_run_in_such_a_worktree_act_on_a_synced_root(folders, worktree, monkeypatch, how):
+    stopped_sandbox(workspace="sync")
+    extra = {"mounts": [Mount(str(folders.project), "/data")]}
+    stopped_sandbox("other", **extra if how == "extra" else {"workspace": "mount"})
+    feat = worktree()
+    if how == "removed":
+        cli("rm", "--force", "other")
+    monkeypatch.chdir(feat)
+    assert 'may be the work of sandbox "other"' in cli("inspect", status=1).err
+
+
+@pytest.mark.parametrize("kind", ["one-sided", "pipe", "link", "empty"])
+def test_a_git_file_that_no_repository_names_is_no_worktree(folders, worktree, monkeypatch, kind):
+    sandbox, feat, entry = stopped_sandbox(workspace="sync"), worktree(), folders.project / "sub/.git"
+    entry.parent.mkdir()
+    {
+        "one-sided": lambda: entry.write_text((feat / ".git").read_text()),
+        "pipe": lambda: os.mkfifo(entry),
+        "link": lambda: entry.symlink_to(feat / ".git"),
+        "empty": entry.touch,
+    }[kind]()
+    monkeypatch.chdir(entry.parent)
     assert store.require(None).id == sandbox.id
 
 
