@@ -7,10 +7,11 @@ another edit, so each file's last reported state is kept to break the loop.
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from sbx.tree.inotify import FileEvent
+from sbx.workspace import scan
 
 # A file is reported after this many seconds without a change, so that it is not half written.
 QUIET = 0.05
@@ -26,7 +27,8 @@ class Batch(NamedTuple):
 
 
 class Changes:
-    def __init__(self) -> None:
+    def __init__(self, roots: Collection[str]) -> None:
+        self._roots = roots
         self._lock = threading.Lock()
         self._stale: set[str] = set()
         self._edited: dict[str, float] = {}
@@ -36,13 +38,12 @@ class Changes:
         now = time.monotonic()
         with self._lock:
             for event in events:
-                if "/.git/objects/" in event.path or (
-                    event.is_folder and not (event.appeared or event.vanished)
-                ):
+                inside = scan.from_root(event.path, self._roots)
+                if "/.git/objects/" in inside or (event.is_folder and not (event.appeared or event.vanished)):
                     continue
                 if len(self._stale) < _MAX_PATHS and not event.path.endswith(".lock"):
                     self._stale.add(event.path)
-                if announce and len(self._edited) < _MAX_PATHS and "/.git/" not in event.path:
+                if announce and len(self._edited) < _MAX_PATHS and "/.git/" not in inside:
                     self._edited[event.path] = now
                     if event.appeared or event.vanished:
                         self._edited[os.path.dirname(event.path)] = now
@@ -70,4 +71,5 @@ class Changes:
         for path in list(self._announced)[: -2 * _MAX_PATHS]:
             del self._announced[path]
         # Git's files go first: a commit on top of a stale ref would drop the host's commit.
-        return Batch(sorted(stale, key=lambda path: "/.git/" not in path)[:_MAX_STALE], edited)
+        ordered = sorted(stale, key=lambda path: "/.git/" not in scan.from_root(path, self._roots))
+        return Batch(ordered[:_MAX_STALE], edited)

@@ -106,7 +106,7 @@ class GitGuard:
             if quarantine.is_git_dir(
                 [name for name in quarantine.GIT_DIR_NAMES if os.path.lexists(f"{place}/{name}")]
             ):
-                found = quarantine.inspect(place, root, at_rest)
+                found = quarantine.inspect(place, root, self._own, at_rest)
                 self._judge(place, found.suspects, trusting)
                 waiting += [*found.inner, git.common_dir(place)]
                 folders.update(found.folders)

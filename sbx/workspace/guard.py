@@ -57,7 +57,6 @@ class ShareGuard:
         self.on_changes: Callable[[], object] = lambda: None
         self.on_masks: Callable[[], object] = lambda: None
         self.on_failure: Callable[[], object] = lambda: None
-        self.changes = Changes()
         booted = Booted(settings={"guest_only": []}) if for_jails else Booted.of(sandbox)
         self._dependencies = frozenset(booted.dependencies)
         self.guest_only = set(self._dependencies)
@@ -65,6 +64,7 @@ class ShareGuard:
         record, folders = Workspace.of(sandbox), shared_folders(sandbox)
         trees = [each for each in folders if os.path.isdir(each.host) and each.host != record.common_dir]
         self._roots = [each.host for each in trees]
+        self.changes = Changes(self._roots)
         self._own: dict[str, str] = {}
         for root in (each.host for each in trees if not each.read_only):
             if root == sandbox.project and sandbox.workspace == "mount":
@@ -281,7 +281,11 @@ class ShareGuard:
     def _listen(self) -> None:
         assert self._watch
         while (events := self._watch.read()) is not None:
-            files = [event for event in events if event.path and "/.git/" not in event.path]
+            files = [
+                event
+                for event in events
+                if event.path and "/.git/" not in scan.from_root(event.path, self._roots)
+            ]
             present = {(event.path, event.is_folder) for event in files if not event.vanished}
             secrets = [path for path, is_folder in present if self.hider.wants(path, is_folder)]
             self._hide(secrets)

@@ -39,7 +39,7 @@ def of_repository(work_tree: str, git_dir: str, writable: Sequence[str], whole: 
     if whole:
         wanted += waiting
     for folder in [] if whole else waiting:
-        waiting += quarantine.inspect(folder, work_tree).inner
+        waiting += quarantine.inspect(folder, work_tree, [work_tree]).inner
         found.pinned.add(folder)
         if not os.path.lexists(f"{folder}/commondir"):
             nofollow.make_folder(f"{folder}/hooks")

@@ -128,10 +128,11 @@ class Inspection(NamedTuple):
     inner: list[str]
 
 
-def inspect(git_dir: str, root: str, at_rest: bool = False) -> Inspection:
+def inspect(git_dir: str, root: str, work_trees: Collection[str], at_rest: bool = False) -> Inspection:
     """Look through a git folder in the shared folder `root`.
 
     Every link is a suspect, since git writes through them: COMMIT_EDITMSG could lead to ~/.bashrc.
+    `work_trees` are left out, since a user can keep a worktree inside the git folder.
     """
     found = Inspection([], [], [])
     nofollow.allow_owner(git_dir)
@@ -151,7 +152,7 @@ def inspect(git_dir: str, root: str, at_rest: bool = False) -> Inspection:
                 found.suspects.append(whole_file(entry.path))
             elif not scan.is_folder(entry):
                 found.suspects.extend(_in_file(entry.path, name, git_dir, root, at_rest))
-            elif not _OBJECTS.fullmatch(name):
+            elif not _OBJECTS.fullmatch(name) and entry.path not in work_trees:
                 kept.append(entry)
                 if not os.access(entry.path, os.R_OK | os.X_OK):
                     nofollow.allow_owner(entry.path)

@@ -33,6 +33,14 @@ def walk(top: str, skipped: Collection[str] = DEPENDENCIES) -> Iterator[tuple[st
         ]
 
 
+def from_root(path: str, roots: Collection[str]) -> str:
+    """The path from the nearest of these folders on, with a slash first. Whole if it is in none of them.
+
+    Look for `/.git/` in this, since the folders above a project can have any name.
+    """
+    return path[max((len(root) for root in roots if f"{path}/".startswith(f"{root}/")), default=0) :]
+
+
 def version(path: str) -> tuple[int, int] | None:
     """A value that changes whenever the file is written or replaced. None if it is absent."""
     try:

@@ -260,3 +260,29 @@ def test_edits_are_announced_once_and_ignored_trees_cost_nothing(bench, shared):
         f"ino:{(bench.project / name).stat().st_ino:x} " not in watches
         for name in ("build/deep", "node_modules")
     )
+
+
+@pytest.mark.parametrize(
+    ("place", "make"),
+    [
+        (".github", "git clone -q . $to"),
+        (".git/shop", "git clone -q . $to"),
+        ("other/.git/objects/shop", "git clone -q . $to"),
+        ("shop/.git/trees/feat", "git worktree add -q $to"),
+    ],
+)
+def test_a_project_is_guarded_whatever_its_path(bench, shared, place, make):
+    bench.host(f"to={bench.top}/{place}; {make}")
+    bench.move_to(place)
+    jail = shared()
+    assert not jail.can("echo x >>.git/config")
+    bench.host("echo x >late.env; echo more >>README; mkdir new; echo x >new/.env; ln -s README link")
+    soon(lambda: not jail.reads("late.env") and not jail.reads("new/.env"))
+    soon(lambda: f"{bench.project}/README" in dict(jail.guard.changes.take().edited))
+    assert jail.can(
+        """mkdir -p inner/.git/{objects,refs}; cd inner/.git; echo 'ref: refs/heads/main' >HEAD
+        printf '[core]\\nfsmonitor = planted\\n' >config"""
+    )
+    soon(lambda: "config" in jail.findings())
+    jail.guard.sweep()
+    assert set(jail.findings()) == {"config"} and (bench.project / "link").is_symlink()
