@@ -74,7 +74,10 @@ class SbxEnvironment(SandboxEnvironment):
     ) -> dict[str, SandboxEnvironment]:
         name = f"inspect-{os.urandom(4).hex()}"
         # Without defaults, so that the mounts and secrets in the user's settings never reach the model.
-        box = await AsyncClient().create(name=name, remove=True, use_defaults=False, **_options(config))
+        # Purged, since hundreds of samples would push the user's own sandboxes out of the trash.
+        box = await AsyncClient().create(
+            name=name, remove=True, purge=True, use_defaults=False, **_options(config)
+        )
         cls._open.append(environment := cls(box, config))
         return {"default": environment}
 

@@ -33,11 +33,12 @@ _WRITE = 'mkdir -p -- "$(dirname -- "$1")" && exec dd of="$1" bs=1M status=none'
 
 
 class CreateOptions(TypedDict, total=False):
-    """After the first four, these are the keys of sbx.toml."""
+    """After the first five, these are the keys of sbx.toml."""
 
     name: str
     mode: Mode
     remove: bool
+    purge: bool
     use_defaults: bool
     agent: str
     auth: Literal["key", "login"]
@@ -99,9 +100,11 @@ class Client:
     ) -> "Sandbox":
         """Make and start a new sandbox. `workspace` is the project's top folder; without one it is empty."""
         values = dict(options)
-        for own in ("name", "mode", "remove", "use_defaults"):
+        for own in ("name", "mode", "remove", "purge", "use_defaults"):
             values.pop(own, None)
         mode, name, use_defaults = options.get("mode"), options.get("name"), options.get("use_defaults", True)
+        if (purge := options.get("purge", False)) and not options.get("remove"):
+            raise UsageError("purge=True needs remove=True", "pass both, or call remove(purge=True) later")
         if workspace is None and mode not in (None, "none"):
             raise UsageError(f'mode "{mode}" needs a workspace', "pass the project's folder")
         if workspace is not None and not os.path.isdir(workspace):
@@ -113,7 +116,7 @@ class Client:
                 made = api.lifecycle.create(name, wanted, project=project, use_defaults=use_defaults)
                 return Sandbox(self, made.id, made.name)
             made = owner.enter_context(
-                api.lifecycle.temporary(name, wanted, project=project, use_defaults=use_defaults)
+                api.lifecycle.temporary(name, wanted, project=project, use_defaults=use_defaults, purge=purge)
             )
             return Sandbox(self, made.id, made.name, owner.pop_all())
 
@@ -163,7 +166,7 @@ class Sandbox:
         self.close()
 
     def close(self) -> None:
-        """Remove it and its forks, whatever they hold, if it was made with `remove=True`."""
+        """If it was made with `remove=True`, move it and its forks to the trash, or `purge` them."""
         if self._owner:
             with self._call():
                 self._owner.close()

@@ -100,13 +100,18 @@ def temporary(
     project: Path | None = None,
     with_agent: bool = True,
     use_defaults: bool = True,
+    purge: bool = False,
 ) -> Iterator[Ready]:
-    """A new sandbox that is removed after the block unless it is kept. It stops if this process dies."""
+    """A new sandbox that goes to the trash after the block, unless it is kept. `purge` deletes it instead.
+
+    It stops if this process dies.
+    """
     from sbx.provision import reconcile
 
     project = project or store.project_root()
     spec = _spec(options, project=project, default_agent=with_agent, use_defaults=use_defaults)
-    with reconcile.temporary(spec, name or f"{project.name[:40]}-tmp", exact=name is not None) as change:
+    wanted = name or f"{project.name[:40]}-tmp"
+    with reconcile.temporary(spec, wanted, exact=name is not None, purge=purge) as change:
         yield _ready(change)
 
 
@@ -244,22 +249,6 @@ def unsaved_work(name: str | None) -> str | None:
     from sbx.provision import removal
 
     return removal.unsaved_work(_removable(name))
-
-
-@forwarded
-def has_own_files(name: str | None) -> bool:
-    """Whether the workspace of a sandbox without a project holds anything, or cannot be checked."""
-    from sbx.control.sessions import run_in_guest
-
-    sandbox = store.require(name)
-    if sandbox.workspace != "none":
-        return False
-    try:
-        argv = ["/usr/bin/find", sandbox.guest_root, "-mindepth", "1", "-print", "-quit"]
-        found = run_in_guest(sandbox, argv, user="root", cwd="/", timeout=60, helper="list_files")
-    except SbxError:
-        return True
-    return bool(found.status or found.stdout)
 
 
 @routed("calls.remove")

@@ -61,7 +61,7 @@ def prune(older_than: float = 0, *, dry_run: bool = False, purge: bool = False) 
         if dry_run:
             return
         if item.sandbox:
-            removal.remove(item.sandbox, purge=purge)
+            removal.remove(item.sandbox, purge=purge or item.sandbox.skips_trash)
         elif item.path.is_dir():
             for manifest in item.path.glob("*.json"):
                 manifest.unlink()  # first, so that what is half removed is never taken for whole

@@ -107,6 +107,9 @@ def run(
     ] = False,
     timeout: flags.Timeout = None,
     rm: Annotated[bool, typer.Option("--rm", help="Use a temporary sandbox, not the project's own.")] = False,
+    purge: Annotated[
+        bool, typer.Option("--purge", help="With --rm, delete it instead of moving it to the trash.")
+    ] = False,
     yes: NeedlessYes = False,
 ) -> int:
     """Run an agent, or the command after `--`, in this project's sandbox, which is made if need be."""
@@ -116,6 +119,10 @@ def run(
     if rm and detach:
         raise api.UsageError(
             "--rm cannot be combined with --detach", "name it with -n, and `sbx rm` it afterwards"
+        )
+    if purge and not rm:
+        raise api.UsageError(
+            "--purge needs --rm", "add --rm, or delete the sandbox later with `sbx rm --purge`"
         )
 
     def run_in(sandbox: Ready) -> relay.Outcome:
@@ -133,17 +140,17 @@ def run(
     if not rm:
         return run_in(_make(partial(api.lifecycle.ensure, name, with_agent=with_agent), options)).status
     with contextlib.ExitStack() as owner:
-        temporary = partial(api.lifecycle.temporary, name, with_agent=with_agent)
+        temporary = partial(api.lifecycle.temporary, name, with_agent=with_agent, purge=purge)
         sandbox, outcome = _make(lambda chosen: owner.enter_context(temporary(chosen)), options), None
         try:
             outcome = run_in(sandbox)
         finally:
-            _dispose(sandbox, outcome)
+            _dispose(sandbox, outcome, purge)
         return outcome.status
 
 
-def _dispose(sandbox: Ready, outcome: relay.Outcome | None) -> None:
-    """After `--rm`, only a sandbox that is known to hold no work is deleted."""
+def _dispose(sandbox: Ready, outcome: relay.Outcome | None, purge: bool) -> None:
+    """After `--rm`, only a sandbox that is known to hold no work is removed."""
     if outcome is None and sandbox.workspace != "sync":
         why = "the run did not end normally, so it may hold work" if sandbox.workspace == "clone" else None
     elif outcome and outcome.still_running:
@@ -154,9 +161,8 @@ def _dispose(sandbox: Ready, outcome: relay.Outcome | None) -> None:
         api.lifecycle.keep(sandbox.id)
         output.warn(f'sandbox "{sandbox.name}" is kept: {why}. `sbx rm {sandbox.name}` removes it')
         return
-    has_files = api.lifecycle.has_own_files(sandbox.id) if outcome else sandbox.workspace == "none"
-    if api.lifecycle.remove(sandbox.id, force=True, purge=not has_files):
-        output.notice(f"Its files are in the trash: sbx rm --undo {sandbox.name}")
+    if api.lifecycle.remove(sandbox.id, force=True, purge=purge):
+        output.notice(f'"{sandbox.name}" is in the trash. `sbx rm --undo {sandbox.name}` brings it back.')
 
 
 def _run_attached(

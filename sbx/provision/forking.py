@@ -90,6 +90,7 @@ def _reserve(
             name = given[at] if given else store.free_name(parent.name)
             child = replace(parent, id=store.new_id(), name=name, primary=False, created=None)
             child.parent, child.temporary = parent.name, temporary
+            child.skips_trash &= temporary
             ownership.own(child, owner)
             owner.callback(ownership.remove_if_temporary, child)
             children.append(child)

@@ -46,14 +46,18 @@ def own(sandbox: SandboxRecord, owner: contextlib.ExitStack) -> None:
 
 
 @contextlib.contextmanager
-def reserve_new(name: str, exact: bool, temporary: bool) -> Iterator[SandboxRecord]:
+def reserve_new(
+    name: str, exact: bool, temporary: bool, skips_trash: bool = False
+) -> Iterator[SandboxRecord]:
     """Unless the name must be `exact`, one that is taken gets a number."""
     with contextlib.ExitStack() as owner:
         with store.catalogue_lock():
             if exact and store.lookup(checked_name(name)):
                 raise store.name_taken(name)
             name = name if exact else store.free_name(name)
-            sandbox = SandboxRecord(id=store.new_id(), name=name, project="", temporary=temporary)
+            sandbox = SandboxRecord(
+                id=store.new_id(), name=name, project="", temporary=temporary, skips_trash=skips_trash
+            )
             own(sandbox, owner)
         yield sandbox
 
@@ -61,7 +65,7 @@ def reserve_new(name: str, exact: bool, temporary: bool) -> Iterator[SandboxReco
 def keep(sandbox: SandboxRecord) -> None:
     """Turn a temporary sandbox into an ordinary one."""
     with store.editing(sandbox) as record:
-        record.temporary = False
+        record.temporary = record.skips_trash = False
     client.reload(sandbox)
 
 
@@ -72,20 +76,15 @@ def latest(sandbox: SandboxRecord) -> SandboxRecord:
     return sandbox
 
 
-def _has_own_copy(sandbox: SandboxRecord) -> bool:
-    return sandbox.workspace in ("clone", "sync")
-
-
 def is_abandoned(sandbox: SandboxRecord) -> bool:
     """Made for one command that has since died. One that may hold work is left for `rm`."""
-    may_hold_work = _has_own_copy(sandbox) and sandbox.created is not None
+    may_hold_work = sandbox.workspace in ("clone", "sync") and sandbox.created is not None
     left = sandbox.temporary and not may_hold_work and not files.is_locked(sandbox.owner_lock)
     return left or store.is_interrupted_fork(sandbox)
 
 
 def remove_if_temporary(sandbox: SandboxRecord) -> None:
-    """One with its own copy of the project may hold work, so it goes to the trash."""
     if (sandbox := latest(sandbox)).temporary:
-        removal.remove(sandbox, purge=not _has_own_copy(sandbox))
-        if _has_own_copy(sandbox):
+        removal.remove(sandbox, purge=sandbox.skips_trash)
+        if not sandbox.skips_trash:
             trash.expire()

@@ -129,9 +129,12 @@ def create(spec: Spec, name: str, exact: bool) -> Change:
 
 
 @contextlib.contextmanager
-def temporary(spec: Spec, name: str, exact: bool = False) -> Iterator[Change]:
-    """A new sandbox that is removed afterwards, unless it is kept. Its VM also ends if this process dies."""
-    with ownership.reserve_new(name, exact, temporary=True) as sandbox:
+def temporary(spec: Spec, name: str, exact: bool = False, purge: bool = False) -> Iterator[Change]:
+    """A new sandbox that goes to the trash afterwards, unless it is kept. `purge` deletes it instead.
+
+    Its VM also ends if this process dies.
+    """
+    with ownership.reserve_new(name, exact, temporary=True, skips_trash=purge) as sandbox:
         try:
             yield reconcile(sandbox, spec)
         finally:
@@ -143,5 +146,5 @@ def builder(options: Options, name: str) -> Iterator[SandboxRecord]:
     """For sbx's own work. It has only what `options` say, and nothing from any settings file."""
     if (earlier := store.lookup(name)) and earlier.temporary and ownership.is_abandoned(earlier):
         ownership.remove_if_temporary(earlier)
-    with temporary(Spec(**asdict(options), use_defaults=False, is_builder=True), name) as change:
+    with temporary(Spec(**asdict(options), use_defaults=False, is_builder=True), name, purge=True) as change:
         yield change.sandbox

@@ -73,7 +73,7 @@ def restore(name: str | None) -> SandboxRecord:
             if store.lookup(record.name):
                 record.name = store.free_name(record.name)
             record.primary &= not any(each.primary and each.project == record.project for each in others)
-            record.temporary, record.include = False, []
+            record.temporary, record.skips_trash, record.include = False, False, []
             record.save(entry.folder / "sandbox.json")
             note(record, "lifecycle", event="undo-remove")
             entry.folder.rename(record.folder)

@@ -71,6 +71,8 @@ class SandboxRecord(Document, kw_only=True):
     parent: str | None = None
     # Removed when the process that made it is done with it.
     temporary: bool = msgspec.field(default=False, name="throwaway")
+    # Whether it is then deleted at once, instead of going to the trash.
+    skips_trash: bool = False
     # Whether its writes to the outside are refused, and kept as proposed actions.
     holds_writes: bool = False
     max_lifetime: float | None = None

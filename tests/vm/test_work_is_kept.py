@@ -51,8 +51,8 @@ def test_work_that_only_a_snapshot_holds_survives_apply_and_rm(shop):
     assert shop.sh("git rev-parse HEAD^") == commit
 
 
-def test_run_rm_deletes_only_a_sandbox_that_holds_no_work(shop):
-    shop("run", "--rm", "--clone", "-n", "idle", "--", "true")
+def test_run_rm_uses_the_trash_unless_it_purges(shop):
+    shop("run", "--rm", "--purge", "--clone", "-n", "idle", "--", "true")
     shop("run", "--rm", "--workspace", "none", "-n", "busy", "--", "touch", "result")
     assert [each["name"] for each in shop.json("ls", "--trash")] == ["busy"]
     assert [each["purged"] for each in records(shop, "idle", "lifecycle") if each["event"] == "remove"] == [

@@ -4,11 +4,14 @@ import time
 
 import pytest
 
+import sbx
 from sbx.audit import reader
-from sbx.provision import ownership
+from sbx.cli.terminal.relay import Outcome
+from sbx.config.options import Options
+from sbx.provision import ownership, reconcile
 from sbx.secrets import grants
 from sbx.state import store, trash
-from tests.support.inline import cli, stopped_sandbox
+from tests.support.inline import change_of, cli, stopped_sandbox
 
 pytestmark = pytest.mark.usefixtures("folders")
 
@@ -113,3 +116,40 @@ def test_a_renamed_sandbox_keeps_its_project_and_its_trail():
     assert (store.require(None).name, store.lookup("shop")) == ("store", None)
     cli("rm", "-y", "--purge")
     assert "rename" in cli("log", "store").out and events(sandbox)[0] == ("rename", None)
+
+
+@pytest.fixture
+def without_a_vm(monkeypatch):
+    def reconciled(sandbox, spec):
+        sandbox.created, sandbox.workspace = time.time(), spec.workspace or "sync"
+        sandbox.store()
+        return change_of(sandbox)
+
+    monkeypatch.setattr(reconcile, "reconcile", reconciled)
+    monkeypatch.setattr("sbx.cli.run._introduce", lambda _: None)
+    monkeypatch.setattr("sbx.cli.run._run_attached", lambda *_: Outcome(0))
+    monkeypatch.setattr("sbx.provision.removal.unsaved_work", lambda _: None)
+
+
+@pytest.mark.parametrize("mode", ["sync", "mount", "clone", "none"])
+def test_the_end_of_run_rm_uses_the_trash_unless_it_purges(without_a_vm, mode):
+    assert "sbx rm --undo a" in cli("run", "--rm", "-n", "a", "--workspace", mode, "--", "true").err
+    assert "trash" not in cli("run", "--rm", "--purge", "-n", "b", "--workspace", mode, "--", "true").err
+    assert (trashed(), store.sandboxes()) == (["a"], [])
+    assert "--purge needs --rm" in cli("run", "--purge", "--", "true", status=125).err
+
+
+def test_so_does_the_end_of_a_python_block(without_a_vm):
+    sbx.Client().create(name="a", remove=True).close()
+    sbx.Client().create(name="b", remove=True, purge=True).close()
+    assert (trashed(), store.sandboxes()) == (["a"], [])
+    with pytest.raises(sbx.UsageError, match="needs remove=True"):
+        sbx.Client().create(purge=True)
+
+
+def test_a_builder_is_deleted_at_once_and_by_prune_if_its_command_died(without_a_vm):
+    with reconcile.builder(Options(workspace="none"), "build") as builder:
+        assert builder.skips_trash
+    stopped_sandbox("left", temporary=True, skips_trash=True)
+    cli("prune")
+    assert (trashed(), store.sandboxes()) == ([], [])
