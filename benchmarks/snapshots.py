@@ -13,7 +13,7 @@ def costs(sbx):
         found["`snapshot`"].append(timed(sbx, "snapshot", "-n", "clone", "probe"))
         found["`resume LABEL`"].append(timed(sbx, "resume", "-n", "clone", "probe"))
         found["`snapshot ls`"].append(timed(sbx, "snapshot", "ls", "-n", "clone"))
-        sbx("snapshot", "rm", "-n", "clone", "probe", "before-resume-1")
+        sbx("snapshot", "rm", "--purge", "-n", "clone", "probe", "before-resume-1")
     return found
 
 
@@ -33,7 +33,7 @@ def measure(report):
         for _ in range(ROUNDS):
             for mode, samples in taken.items():
                 samples.append(timed(sbx, "snapshot", "-n", mode, "probe"))
-                sbx("snapshot", "rm", "-n", mode, "probe")
+                sbx("snapshot", "rm", "--purge", "-n", mode, "probe")
         report.compare(
             "`snapshot` in mount mode, 4 GiB", taken["mount"], "in clone mode", taken["clone"], target=2
         )

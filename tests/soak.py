@@ -127,7 +127,7 @@ class Soak:
 
     def drop(self, name):
         for label in self.chance.sample(sorted(self.saved[name]), min(2, len(self.saved[name]))):
-            self.command(name, "snapshot", "rm", "-n", name, label)
+            self.command(name, "snapshot", "rm", "--purge", "-n", name, label)
             if label not in self.labels(name):
                 del self.saved[name][label]
 

@@ -63,7 +63,7 @@ class Sweep:
         yield ["snapshot", "now"]
         self.whole()
         yield ["snapshot", "again"]
-        self.sbx("snapshot", "rm", *(label for label in self.labels() if label != "then"))
+        self.sbx("snapshot", "rm", "--purge", *(label for label in self.labels() if label != "then"))
 
     def snapshot_rm(self):
         self.sbx("snapshot", "now")
@@ -82,7 +82,7 @@ class Sweep:
             assert self.sbx.sh("cat ~/later") == word
         yield ["resume", "then"]
         self.sbx.sh("! test -e ~/later")
-        self.sbx("snapshot", "rm", *self.labels()[1:])
+        self.sbx("snapshot", "rm", "--purge", *self.labels()[1:])
 
     def suspend(self):
         yield ["suspend"]

@@ -5,11 +5,12 @@ import msgspec
 from sbx import events
 from sbx.api.routing import forwarded, waking
 from sbx.audit.effects import Effect, not_undone
+from sbx.config.settings import load_settings
 from sbx.control import client, messages
 from sbx.provision import cloning
 from sbx.state import store, usage
 from sbx.state.sandbox import SandboxRecord
-from sbx.vm import snapshots
+from sbx.vm import snapshot_trash, snapshots
 from sbx.vm.records import Machine
 
 
@@ -23,6 +24,16 @@ class SnapshotInfo(msgspec.Struct):
     created: float
     # Whether the present state descends directly from it.
     current: bool
+
+
+class RemovedInfo(msgspec.Struct):
+    id: str
+    label: str
+    removed: float
+    # When the next `rm` or `prune` deletes it, at the latest.
+    expires: float
+    # What deleting it would free.
+    size: int
 
 
 @forwarded
@@ -59,8 +70,40 @@ def take(name: str | None, label: str | None = None) -> SnapshotInfo:
 
 
 @forwarded
-def remove(name: str | None, label: str) -> None:
-    client.start_and_send(store.require(name), messages.RemoveSnapshot(label))
+def remove(name: str | None, label: str, *, purge: bool = False) -> bool:
+    """Returns whether it is in the trash. `purge` deletes it, or else the removed ones of that label."""
+    from sbx.provision import trash
+
+    sandbox = store.require(name)
+    found, unreadable = snapshots.scan(sandbox)
+    exists = label in unreadable or any(each.label and label in (each.label, each.id) for each in found)
+    if purge and not exists and (removed := snapshot_trash.matching(sandbox, label)):
+        for each in removed:
+            trash.purge(each, "asked")
+        return False
+    client.start_and_send(sandbox, messages.RemoveSnapshot(label, purge))
+    trash.expire()
+    return not purge and bool(snapshot_trash.matching(sandbox, label))
+
+
+@forwarded
+def list_removed(name: str | None) -> list[RemovedInfo]:
+    """Those in the trash, the newest first."""
+    keep = load_settings().trash.keep
+    return [
+        RemovedInfo(
+            each.id, each.removal.label, at := each.removed / 1e9, at + keep, usage.own([each.folder])
+        )
+        for each in snapshot_trash.entries(store.require(name))
+    ]
+
+
+@forwarded
+def undo_removal(name: str | None, label: str) -> str:
+    """Bring the last one of that label or id back from the trash. Returns the label that it has now."""
+    from sbx.provision import trash
+
+    return trash.restore_snapshot(store.require(name), label)
 
 
 @waking

@@ -1,13 +1,13 @@
 """The disk space that sbx uses."""
 
 import shutil
-import time
 from pathlib import Path
 
 import msgspec
 
 from sbx.api.routing import forwarded
-from sbx.state import paths, store, trash, usage
+from sbx.state import paths, store, usage
+from sbx.vm import snapshot_trash
 from sbx.vm.records import snapshots_dir
 from sbx.workspace import checkpoints
 
@@ -21,6 +21,8 @@ class Space(msgspec.Struct):
 @forwarded
 def used() -> list[Space]:
     """A file that several share is counted once, in the first entry that has it."""
+    from sbx.provision import trash as emptying
+
     data, cache = paths.data_dir(), paths.cache_dir()
     groups: list[tuple[str, str | None, list[Path]]] = [
         ("images", None, [cache / "images", data / "images"]),
@@ -29,9 +31,10 @@ def used() -> list[Space]:
         ("set-ups", None, [cache / "set-ups"]),
     ]
     for sandbox in sorted(store.sandboxes(), key=lambda each: each.created or 0):
-        rest = [path for path in sandbox.folder.glob("*") if path != snapshots_dir(sandbox)]
+        apart = (snapshots_dir(sandbox), snapshot_trash.top(sandbox))
+        rest = [path for path in sandbox.folder.glob("*") if path not in apart]
         groups += [("sandbox", sandbox.name, rest), ("snapshots", sandbox.name, [snapshots_dir(sandbox)])]
-    groups += [("trash", each.name, [each.folder]) for each in trash.entries()]
+    groups += [("trash", each.name, [each.folder]) for each in emptying.entries()]
     groups += [("trials", None, [data / "trials"])]
     groups += [("checkpoints", None, [checkpoints.top()])]
     groups += [("logs", None, [paths.log_dir()]), ("other", None, [data, cache])]
@@ -50,7 +53,7 @@ def prune(older_than: float = 0, *, dry_run: bool = False, purge: bool = False) 
     from sbx.provision import leftovers, removal
     from sbx.provision import trash as emptying
 
-    removed = []
+    removed = [Space("trash", *each) for each in emptying.empty(older_than, dry_run, everything=purge)]
 
     def free(item: leftovers.Leftover) -> None:
         half_deleted = item.path.suffix == ".gone"
@@ -69,11 +72,6 @@ def prune(older_than: float = 0, *, dry_run: bool = False, purge: bool = False) 
         else:
             item.path.unlink()
 
-    for entry in trash.entries() if purge else emptying.expired():
-        if time.time() - entry.removed / 1e9 >= older_than:
-            removed.append(Space("trash", entry.name, usage.own([entry.folder])))
-            if not dry_run:
-                emptying.purge(entry, "asked" if purge else "expired")
     for item in leftovers.abandoned_sandboxes():
         free(item)
     with pin_lock():

@@ -58,8 +58,14 @@ def _tree(
 
 
 @group.command("ls", epilog="Example: sbx snapshot ls")
-def ls(name: Name = None, as_json: Json = False) -> None:
+def ls(
+    name: Name = None,
+    trash: Annotated[bool, typer.Option("--trash", help="List the removed ones that can come back.")] = False,
+    as_json: Json = False,
+) -> None:
     """Draw the tree of snapshots. A star marks the one that the present state descends from."""
+    if trash:
+        return _list_trash(name, as_json)
     found = api.snapshots.list_all(name)
     if as_json:
         return output.as_json(found)
@@ -78,16 +84,36 @@ def ls(name: Name = None, as_json: Json = False) -> None:
     return output.table(("LABEL", "SCOPE", "SIZE", "PARENT", "AGE"), rows)
 
 
+def _list_trash(name: str | None, as_json: bool) -> None:
+    found = api.snapshots.list_removed(name)
+    if as_json:
+        return output.as_json(found)
+    if not found:
+        return output.notice("The trash holds no snapshot of this sandbox.")
+    rows = ((each.label, each.id, output.age(each.removed), api.show_size(each.size)) for each in found)
+    return output.table(("LABEL", "ID", "AGE", "SIZE"), rows)
+
+
 @group.command("rm", epilog="Example: sbx snapshot rm snap-1 snap-2")
 def rm(
     labels: Annotated[
         list[str], typer.Argument(metavar="LABEL", help="The snapshots.", autocompletion=names.snapshots)
     ],
     name: Name = None,
+    purge: Annotated[bool, typer.Option("--purge", help="Delete at once, or delete from the trash.")] = False,
+    undo: Annotated[bool, typer.Option("--undo", help="Bring them back from the trash.")] = False,
 ) -> None:
-    """Remove snapshots. Later ones, and forks, are not harmed."""
-    for label in labels:
-        api.snapshots.remove(name, label)
+    """Move snapshots to the trash. Later ones, and forks, are not harmed."""
+    if undo and purge:
+        raise api.UsageError("--undo cannot be combined with --purge", "give one of them")
+    for label in dict.fromkeys(labels):
+        if undo:
+            output.result(api.snapshots.undo_removal(name, label))
+        elif api.snapshots.remove(name, label, purge=purge):
+            which = f" -n {name}" if name else ""
+            output.notice(
+                f'"{label}" is in the trash. `sbx snapshot rm --undo {label}{which}` brings it back.'
+            )
 
 
 @app.command(epilog="Example: sbx suspend")

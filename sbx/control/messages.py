@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Increase it when an operation's name, arguments or reply change. A supervisor that receives another
 # number exits, and the client starts one of its own version, which adopts the running machine.
-PROTOCOL = 4
+PROTOCOL = 5
 # The exit status of a program that reached its timeout, as with timeout(1).
 TIMED_OUT = 124
 FLUSH_TIMEOUT = 20
@@ -114,6 +114,14 @@ class TakeSnapshot(ControlRequest[Snapshot]):
 
 class RemoveSnapshot(ControlRequest[None]):
     op = "snapshot-rm"
+    label: str
+    purge: bool = False
+
+
+class UndoRemoveSnapshot(ControlRequest[str]):
+    """The reply is the label that it has now."""
+
+    op = "snapshot-rm-undo"
     label: str
 
 

@@ -1,17 +1,23 @@
-"""Emptying the trash, and bringing a sandbox back from it."""
+"""Emptying the trash, and bringing a sandbox or a snapshot back from it."""
 
 import contextlib
 import shutil
 import time
+from collections.abc import Iterable, Sequence
 
 from sbx import events
 from sbx.audit.log import note
 from sbx.config.settings import load_settings
+from sbx.control import client, messages
 from sbx.errors import NotFoundError, SbxError
 from sbx.provision.steps import STEPS
 from sbx.state import files, paths, store, trash, usage
 from sbx.state.sandbox import SandboxRecord
 from sbx.state.trash import Trashed
+from sbx.vm import snapshot_trash
+from sbx.vm.snapshot_trash import TrashedSnapshot
+
+Entry = Trashed | TrashedSnapshot
 
 
 def _lock() -> contextlib.AbstractContextManager[None]:
@@ -24,23 +30,53 @@ def matching(name: str | None) -> list[Trashed]:
     return [each for each in trash.entries() if name in (each.name, each.id) or each.project == root]
 
 
-def expired() -> list[Trashed]:
-    """Those past the time limit, then the oldest past the size limit. The newest may exceed that."""
-    limits, entries = load_settings().trash, trash.entries()
-    for at, size in enumerate(usage.own_so_far(each.folder for each in entries)):
-        if time.time() - entries[at].removed / 1e9 >= limits.keep or (at and size > limits.max_size):
-            return entries[at:]
-    return []
+def entries() -> list[Entry]:
+    """Sandboxes and snapshots, the newest first. A removed sandbox takes its removed snapshots along."""
+    found: list[Entry] = [*trash.entries()]
+    found += [each for sandbox in store.sandboxes() for each in snapshot_trash.entries(sandbox)]
+    return sorted(found, key=lambda each: -each.removed)
 
 
-def purge(entry: Trashed, reason: str) -> None:
+def count_kept(times: Sequence[float], sizes_so_far: Iterable[int]) -> int:
+    """How many entries, from the newest on, are within the limits. The newest may exceed the size limit."""
+    limits = load_settings().trash
+    for at, size in enumerate(sizes_so_far):
+        if time.time() - times[at] >= limits.keep or (at and size > limits.max_size):
+            return at
+    return len(times)
+
+
+def expired() -> list[Entry]:
+    found = entries()
+    sizes = usage.own_so_far(each.folder for each in found)
+    return found[count_kept([each.removed / 1e9 for each in found], sizes) :]
+
+
+def purge(entry: Entry, reason: str) -> None:
+    doomed = paths.private(trash.top()) / f".{entry.folder.name}.gone"
     with _lock():
-        if not entry.folder.exists():
+        try:
+            entry.folder.rename(doomed)
+        except FileNotFoundError:
             return
         with contextlib.suppress(SbxError, OSError):  # a full disk must not prevent its own remedy
-            note(entry, "lifecycle", event="purge", reason=reason)
-        doomed = entry.folder.rename(entry.folder.with_name(f".{entry.folder.name}.gone"))
+            if isinstance(entry, TrashedSnapshot):
+                label = entry.removal.label
+                note(entry.sandbox, "lifecycle", event="purge-snapshot", label=label, reason=reason)
+            else:
+                note(entry, "lifecycle", event="purge", reason=reason)
     shutil.rmtree(doomed, ignore_errors=True)
+
+
+def empty(older_than: float, dry_run: bool, everything: bool) -> list[tuple[str, int]]:
+    """Delete what is past the limits, or everything. Returns the name of each entry, and what it freed."""
+    due = entries() if everything else expired()
+    due = [each for each in due if time.time() - each.removed / 1e9 >= older_than]
+    # Entries can share layers, which only the last of them frees.
+    totals = [0, *usage.own_so_far(each.folder for each in due)]
+    for each in () if dry_run else due:
+        purge(each, "asked" if everything else "expired")
+    return [(each.name, totals[at + 1] - totals[at]) for at, each in enumerate(due)]
 
 
 def expire() -> None:
@@ -80,3 +116,9 @@ def restore(name: str | None) -> SandboxRecord:
     for step in STEPS:
         step.listed(record)
     return record
+
+
+def restore_snapshot(sandbox: SandboxRecord, label: str) -> str:
+    """Returns the label that it has now."""
+    with _lock():
+        return client.start_and_send(sandbox, messages.UndoRemoveSnapshot(label))

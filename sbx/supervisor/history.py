@@ -5,14 +5,14 @@ import contextlib
 from pathlib import Path
 
 from sbx.control import client, status
-from sbx.errors import SbxError, disk_full, explain
+from sbx.errors import NotFoundError, SbxError, disk_full, explain
 from sbx.policy import sensitive
 from sbx.state import files, store
 from sbx.state.container import Container
 from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor import saving, starting, template
 from sbx.supervisor.lifecycle import Lifecycle
-from sbx.vm import disks, host, integrity, lineage, memory, slots, snapshots
+from sbx.vm import disks, host, integrity, lineage, memory, slots, snapshot_trash, snapshots
 from sbx.vm.integrity import DamagedError
 from sbx.vm.records import Machine, slots_dir
 from sbx.vm.snapshots import Snapshot
@@ -201,11 +201,21 @@ class History:
         integrity.verify(saved, folder, memory_too=True)
         lineage.point_at(sandbox, machine, lineage.duplicate(saved, folder, sandbox, None, machine.head))
 
-    def remove(self, label: str) -> None:
-        sandbox = self._sandbox
+    def remove(self, label: str, purge: bool) -> None:
+        sandbox, snapshot_id = self._sandbox, label
         if label in snapshots.scan(sandbox)[1]:
-            snapshots.discard(snapshots.folder_of(sandbox, label))
-            return
-        snapshot = snapshots.find(sandbox, label)
-        lineage.remove(sandbox, self._lifecycle.machine, snapshot)
-        self._lifecycle.record("snapshot-removed", id=snapshot.id, label=label)
+            lineage.remove_folder(sandbox, label, purge)
+        else:
+            snapshot = snapshots.find(sandbox, label)
+            lineage.remove(sandbox, self._lifecycle.machine, snapshot, purge)
+            snapshot_id = snapshot.id
+        self._lifecycle.record("snapshot-removed", id=snapshot_id, label=label, purged=purge)
+
+    def undo_removal(self, label: str) -> str:
+        if not (found := snapshot_trash.matching(self._sandbox, label)):
+            raise NotFoundError(
+                f'the trash holds no snapshot "{label}"', "`sbx snapshot ls --trash` lists it"
+            )
+        label = lineage.undo_removal(self._sandbox, self._lifecycle.machine, found[0])
+        self._lifecycle.record("lifecycle", event="undo-remove-snapshot", id=found[0].id, label=label)
+        return label

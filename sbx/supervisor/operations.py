@@ -113,9 +113,12 @@ class Operations:
             case messages.SeedForks(children, label, share_memory):
                 async with self._unpaused_transition(caller):
                     return await history.seed([store.by_id(each) for each in children], label, share_memory)
-            case messages.RemoveSnapshot(label):
+            case messages.RemoveSnapshot(label, purge):
                 async with lifecycle.transition(caller.notice):
-                    await asyncio.to_thread(history.remove, label)
+                    await asyncio.to_thread(history.remove, label, purge)
+            case messages.UndoRemoveSnapshot(label):
+                async with lifecycle.transition(caller.notice):
+                    return await asyncio.to_thread(history.undo_removal, label)
             case messages.SaveSetUp(folder):
                 async with self._unpaused_transition(caller):
                     await history.save_set_up(Path(folder))

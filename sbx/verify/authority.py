@@ -41,7 +41,7 @@ def _never_in_guest(testbed: Testbed, text: str, what: str, script: str) -> None
         _files_containing(text, saved),
         _files_containing(str(placeholder(testbed.sandbox, NAME)), saved),
     )
-    testbed.sbx("snapshot", "rm", label)
+    testbed.sbx("snapshot", "rm", "--purge", label)
     fail_if(holders, f"{what} is in the guest's memory or on its disk")
     control(has_placeholder, "the search did not find the placeholder, which the guest does hold")
 

@@ -1,16 +1,19 @@
 """Moving between a sandbox's present disk and its snapshots. No VM may be writing to the layers concerned."""
 
+import shutil
 import time
 from pathlib import Path
 
 import msgspec
 
+from sbx.errors import SbxError
 from sbx.state import paths
 from sbx.state.container import Container
 from sbx.state.files import staging_folder
 from sbx.state.sandbox import SandboxRecord
-from sbx.vm import disks, integrity, slots, snapshots
+from sbx.vm import disks, integrity, slots, snapshot_trash, snapshots
 from sbx.vm.records import Hardware, Machine, disks_dir, slots_dir
+from sbx.vm.snapshot_trash import Removal, TrashedSnapshot
 from sbx.vm.snapshots import Snapshot
 
 
@@ -76,27 +79,83 @@ def duplicate(
     return copy
 
 
-def remove(sandbox: SandboxRecord, machine: Machine, removed: Snapshot) -> None:
-    """Its children take its parent as theirs."""
-    for child in snapshots.scan(sandbox)[0]:
-        if child.parent == removed.id:
-            child.parent = removed.parent
-            child.write(snapshots.folder_of(sandbox, child.id))
+def remove(sandbox: SandboxRecord, machine: Machine, removed: Snapshot, purge: bool = False) -> None:
+    """Move it to the trash, unless `purge`. Its children take its parent as theirs."""
+    folder = snapshots.folder_of(sandbox, removed.id)
+    children = [each for each in snapshots.scan(sandbox)[0] if each.parent == removed.id]
+    if not purge:
+        removal = Removal(label=removed.label or removed.id, children=[each.id for each in children])
+        removal.was_head, removal.rollbacks = machine.head == removed.id, machine.rollbacks
+        removal.save(folder / Removal.NAME)
+    for child in children:
+        child.parent = removed.parent
+        child.write(snapshots.folder_of(sandbox, child.id))
     if machine.head == removed.id:
         machine.head = removed.parent
         machine.store(sandbox)
-    folder = snapshots.folder_of(sandbox, removed.id)
-    if machine.resume_from == removed.id:
-        removed.label = None  # the next start still needs it
-        removed.write(folder)
-    else:
+    if machine.resume_from != removed.id:
+        remove_folder(sandbox, removed.id, purge)
+        return
+    # The next start still needs it, so it only loses its label, and the trash gets links to its files.
+    if not purge:
+        with staging_folder(_new_entry(sandbox, removed.id)) as entry:
+            disks.link_all([each.name for each in folder.glob("[!.]*")], [folder], entry)
+    removed.label = None
+    removed.write(folder)
+
+
+def _new_entry(sandbox: SandboxRecord, snapshot_id: str) -> Path:
+    return paths.private(snapshot_trash.top(sandbox)) / f"{time.time_ns()}-{snapshot_id}"
+
+
+def remove_folder(sandbox: SandboxRecord, snapshot_id: str, purge: bool) -> None:
+    """Also for a snapshot that cannot be read."""
+    folder = snapshots.folder_of(sandbox, snapshot_id)
+    if purge:
         snapshots.discard(folder)
+    else:
+        folder.rename(_new_entry(sandbox, snapshot_id))
+
+
+def undo_removal(sandbox: SandboxRecord, machine: Machine, entry: TrashedSnapshot) -> str:
+    """Bring a snapshot back to its place in the tree. Returns its label, numbered if that was taken."""
+    folder, removal = snapshots.folder_of(sandbox, entry.id), entry.removal
+    try:
+        snapshot = Snapshot.read(entry.folder)
+    except (FileNotFoundError, SbxError):
+        entry.folder.rename(folder)  # as unreadable as it was, for the user to repair
+        return entry.id
+    others = {each.id: each for each in snapshots.scan(sandbox)[0] if each.id != entry.id}
+    snapshot.label = snapshot.label or removal.label
+    if any(each.label == snapshot.label for each in others.values()):
+        snapshot.label = snapshots.free_label(sandbox, None, snapshot.label[:55])
+    if folder.exists():  # it was kept without a label, for the next start
+        snapshot.write(folder)
+        snapshots.discard(entry.folder)
+    else:
+        snapshot.write(entry.folder)
+        entry.folder.rename(folder)
+    (folder / Removal.NAME).unlink(missing_ok=True)
+
+    def is_nearer_than(ancestor: str | None) -> bool:
+        return ancestor not in others or others[ancestor].created < snapshot.created
+
+    for child in (others[each] for each in removal.children if each in others):
+        if is_nearer_than(child.parent):
+            child.parent = snapshot.id
+            child.write(snapshots.folder_of(sandbox, child.id))
+    if removal.was_head and removal.rollbacks == machine.rollbacks and is_nearer_than(machine.head):
+        machine.head = snapshot.id
+        machine.store(sandbox)
+    return snapshot.label
 
 
 def tidy(sandbox: SandboxRecord, machine: Machine) -> None:
     disks.sweep(disks_dir(sandbox), machine.layers)
     slots.sweep(sandbox, machine.slots)
     snapshots.sweep(sandbox, keep=machine.resume_from)
+    for temporary in snapshot_trash.top(sandbox).glob(".*"):
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def left_behind(sandbox: SandboxRecord) -> list[str]:

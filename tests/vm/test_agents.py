@@ -79,7 +79,7 @@ def test_claude_edits_the_project_and_the_key_is_nowhere_in_the_guest(world):
     disks = list(memory.parent.glob("*.qcow2"))
     assert holds(memory, placeholder) and any(holds(disk, placeholder) for disk in disks)
     assert [path for path in (memory, *disks) if holds(path, key)] == []
-    sbx("snapshot", "rm", "after")
+    sbx("snapshot", "rm", "--purge", "after")
 
 
 @pytest.mark.parametrize("agent", ["codex", "gemini"])

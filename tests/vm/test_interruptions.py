@@ -34,7 +34,7 @@ def whole_snapshots(box):
 def drop_new_snapshots(box):
     box("start")
     if extra := [label for label in whole_snapshots(box) if label != "then"]:
-        box("snapshot", "rm", *extra)
+        box("snapshot", "rm", "--purge", *extra)
 
 
 @pytest.mark.parametrize("fault", ["kill", "full", "SIGKILL"])

@@ -92,7 +92,7 @@ def test_a_truncated_or_altered_snapshot_is_refused_before_it_runs(box):
             assert (done.returncode, "saved state is refused" in done.stderr) == (1, True)
     assert box.json("inspect", "shop")["generation"] == generation
     assert listed(box, "copy") is None
-    box("snapshot", "rm", "-n", "shop", "before-resume-2")
+    box("snapshot", "rm", "--purge", "-n", "shop", "before-resume-2")
     assert not memory.exists()
 
 
@@ -115,7 +115,7 @@ def test_a_long_chain_is_merged_and_older_snapshots_stay_whole(box):
     for number in range(12):
         box.sh(f"echo {number} >>~/numbers", "shop")
         box("snapshot", "-n", "shop", "step")
-        box("snapshot", "rm", "-n", "shop", "step")
+        box("snapshot", "rm", "--purge", "-n", "shop", "step")
     assert len(list((folder_of(box, "shop") / "disks").iterdir())) <= 13
     assert box.sh("sync; echo 3 >/proc/sys/vm/drop_caches; cat ~agent/numbers", "shop", "root").split() == [
         *map(str, range(12))
