@@ -20,13 +20,13 @@ from sbx.errors import NotFoundError, NotRunningError, SbxError
 from sbx.mcp.grants import McpGrants, grants_path
 from sbx.policy.store import PolicyFile
 from sbx.project.applied import Applied, follows_a_file
-from sbx.provision import forking, listing
+from sbx.provision import forking, listing, removal, trash
 from sbx.provision.reconcile import reconcile
 from sbx.provision.spec import Spec
 from sbx.provision.steps.secrets import offer_environment
 from sbx.remote import wire
 from sbx.secrets import grants, loans
-from sbx.state import files, origin, paths, store
+from sbx.state import files, origin, paths, store, usage
 from sbx.state.files import SandboxDocument
 from sbx.state.sandbox import Mode, SandboxRecord, checked_name
 from sbx.vm.records import Machine
@@ -138,6 +138,23 @@ def reserve_primary(name: str) -> None:
         if store.lookup(name) is None:
             project = str(store.project_root())
             SandboxRecord(id=store.new_id(), name=checked_name(name), project=project, primary=True).store()
+
+
+def removed_size(name: str) -> int | None:
+    """The space that it takes in the trash. None if it is not there."""
+    return next((usage.total([each.folder]) for each in trash.matching(name)), None)
+
+
+def restore_removed(which: str, name: str) -> None:
+    """Bring a pod's sandbox back under this name."""
+    if sandbox := store.lookup(which):  # `rm` could not reach the pod, so it still has its grants
+        removal.remove(sandbox)
+    if (sandbox := trash.restore(which)).name != name:
+        reconcile(sandbox, Spec(name=name, start=False))
+
+
+def empty_trash(older_than: float, dry_run: bool, everything: bool) -> list[tuple[str, int]]:
+    return trash.empty(older_than, dry_run, everything)
 
 
 def workspace(sandbox_id: str) -> tuple[Workspace, int]:

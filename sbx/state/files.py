@@ -147,14 +147,17 @@ class Document(msgspec.Struct, kw_only=True):
     @classmethod
     def load(cls, path: Path) -> Self:
         """Raises FileNotFoundError when absent. A newer or damaged file is reported and left alone."""
-        data = path.read_bytes()
+        return cls.decode(path.read_bytes(), path)
+
+    @classmethod
+    def decode(cls, data: bytes, source: Path | str) -> Self:
         try:
             found = msgspec.json.decode(data, type=_Header).format
             if found > cls.FORMAT:
-                raise SbxError(f"{path} was written by a newer sbx (format {found})", "upgrade sbx")
+                raise SbxError(f"{source} was written by a newer sbx (format {found})", "upgrade sbx")
             return msgspec.json.decode(data, type=cls)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise SbxError(f"{path} is damaged: {error}", "repair it, or move it away") from None
+            raise SbxError(f"{source} is damaged: {error}", "repair it, or move it away") from None
 
     @classmethod
     def load_or_new(cls, path: Path) -> Self:

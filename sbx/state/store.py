@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from sbx.errors import AlreadyExistsError, NotFoundError, SbxError
@@ -181,8 +181,11 @@ def new_id() -> str:
 
 def free_name(wanted: str) -> str:
     """A valid name close to `wanted` that no sandbox has. Call it under the catalogue lock."""
+    return name_apart(wanted, {each.name for each in scan()[0]})
+
+
+def name_apart(wanted: str, taken: Collection[str]) -> str:
     stem = re.sub(r"[^A-Za-z0-9_]+", "-", wanted).strip("-_")[:50] or "sandbox"
-    taken = {each.name for each in scan()[0]}
     name, number = stem, 1
     while name in taken:
         number += 1

@@ -81,6 +81,10 @@ def test_work_is_pulled_and_rm_leaves_only_the_audit_trail(world):
     sbx("pull")
     assert sbx.git("show", "sbx/shop:work.txt") == "work"
     sbx("rm", "--yes")
+    wait_for(lambda: not world.plane.get("pods"))
+    sbx("rm", "--undo")
+    assert sbx.sh("cat work.txt") == "work"
+    sbx("rm", "--yes", "--purge")
     wait_for(lambda: not world.plane.left())
     assert sbx.json("ls") == [] and list((sbx.data / "remote").iterdir()) == []
     trail = sbx("log", "-n", "shop", "--json").stdout.splitlines()

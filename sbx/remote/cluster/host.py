@@ -16,7 +16,7 @@ from sbx.errors import (
 )
 from sbx.remote import identity, served, wire
 from sbx.remote.calling import Server
-from sbx.remote.cluster import trials
+from sbx.remote.cluster import trash, trials
 from sbx.remote.cluster.manifests import ID, INFO, NAME, OUTCOME, PROJECT, TRIAL, WOKEN, Object, Size
 from sbx.remote.cluster.namespace import notes
 from sbx.remote.cluster.pods import Pods, sized
@@ -25,7 +25,7 @@ from sbx.state import store
 from sbx.state.sandbox import checked_name
 
 # The modules whose calls are about no one sandbox.
-_FOR_A_MACHINE = ("agents", "host", "images", "storage", "trash")
+_FOR_A_MACHINE = ("agents", "host", "images")
 
 
 class Cluster(Pods):
@@ -90,7 +90,18 @@ class Cluster(Pods):
             case "attempts", _:
                 return trials.forward(self, function, call)
             case "trash", "list_all":
-                return []
+                return wire.convert(trash.listing(self), returned)
+            case "trash", "restore":
+                self._settle(workload := trash.restore(self, call.target))
+                return notes(workload)[NAME]
+            case "trash", "purge":
+                for entry in trash.matching(self, call.target):
+                    self.delete(entry.workload)
+                return None
+            case "storage", "used":
+                return wire.convert(trash.used(self), returned)
+            case "storage", "prune":
+                return wire.convert(trash.prune(self, **call.arguments), returned)
             case "lifecycle", "identify":
                 return (notes(self.find(call.target))[NAME],) * 2
             case "lifecycle", "remove" if TRIAL not in notes(self.find(call.target)):
@@ -120,20 +131,32 @@ class Cluster(Pods):
         return trials.start(self, wanted, agents, start)
 
     def _remove(self, workload: Object, call: Call) -> bool:
-        """There is no trash: the volume goes."""
+        """Returns whether it is in the trash."""
         name, force = notes(workload)[NAME], call.arguments.get("force", False)
+        purge = call.arguments.get("purge", False)
         try:
             if not force or ID in notes(workload) or self.namespace.ready_pod(workload):
                 server = self.server_of(workload)
-                if found := server.call(served.listed, name):
-                    server.call(call.function, name, force=force, purge=True)
-                    self.keep_trail(server, found["id"])
+                if self._record(workload, server):
+                    server.call(call.function, name, force=force, purge=purge)
+                return self._let_go(self.find(name), server, purge)
         except SbxError as error:
             if not force:
                 raise
             events.warn(f'the audit trail of "{name}" goes with it: {error.message}')
-        self.delete(workload)
-        return False
+        if purge:
+            self.delete(workload)
+            return False
+        return trash.put(self, workload)
+
+    def _let_go(self, workload: Object, server: Server, purge: bool = False) -> bool:
+        """Its pod has no sandbox any more. The volume stays, in the trash, if the pod's own trash has it."""
+        if sandbox_id := notes(workload).get(ID):
+            self.keep_trail(server, sandbox_id)
+        if purge or (size := server.call(served.removed_size, notes(workload)[NAME])) is None:
+            self.delete(workload)
+            return False
+        return trash.put(self, workload, size)
 
     def _new(self, wanted: Wanted, size: Size) -> Object:
         stem = identity.place_of(wanted.project).rpartition("/")[2] + "-tmp" * (wanted.kind == "temporary")
@@ -171,10 +194,10 @@ class Cluster(Pods):
             raise
         finally:
             with contextlib.suppress(SbxError):
-                if is_new and (server is None or not server.call(served.listed, name)):
-                    if server and (sandbox_id := notes(self.find(name)).get(ID)):
-                        self.keep_trail(server, sandbox_id)
+                if is_new and server is None:
                     self.delete(workload)
+                elif is_new and server and not server.call(served.listed, name):
+                    self._let_go(self.find(name), server)
 
     def placed(self, placement: Placement) -> None:
         with contextlib.suppress(SbxError):

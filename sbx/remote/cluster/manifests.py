@@ -1,7 +1,9 @@
 """The objects that make up one sandbox."""
 
 import hashlib
+import itertools
 import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from sbx.config.tables import KubernetesSettings
@@ -16,6 +18,8 @@ INSTANCE = "sbx/instance"
 NAME, ID, PROJECT, INFO, WOKEN = "sbx/name", "sbx/id", "sbx/project", "sbx/info", "sbx/woken"
 # Those of an attempt's pod: its trial's id, its number, the key of its project, and how it finished.
 TRIAL, ATTEMPT, TRIED, OUTCOME = "sbx/trial", "sbx/attempt", "sbx/tried", "sbx/outcome"
+# That of a sandbox in the trash, which has no NAME and no PROJECT.
+REMOVED = "sbx/removed"
 READY_FILE = "/tmp/ready"
 _USER = 1000
 # Beside the guest's memory: QEMU, the proxy, and for a while a second guest that installs an agent.
@@ -50,10 +54,15 @@ class Size(NamedTuple):
     disk: int
 
 
-def object_name(name: str) -> str:
-    """The API server refuses a second object of that name, and so a second sandbox."""
+def object_name(name: str, held: Collection[str]) -> str:
+    """The API server refuses a second object of that name, and so a second sandbox.
+
+    No object can be renamed, so some names are `held` by sandboxes in the trash, or back from it.
+    """
     stem = re.sub("[^a-z0-9]+", "-", name.lower())[:30].strip("-")
-    return f"sbx-{stem}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+    seeds = (f"{name}/{number}" if number else name for number in itertools.count())
+    names = (f"sbx-{stem}-{hashlib.sha256(seed.encode()).hexdigest()[:6]}" for seed in seeds)
+    return next(each for each in names if each not in held)
 
 
 def owned_by(owner: Object) -> list[Object]:
@@ -122,7 +131,7 @@ def _pod(instance: str, size: Size, settings: KubernetesSettings) -> Object:
 
 
 def workload(
-    kind: Kind, instance: str, annotations: Object, size: Size, settings: KubernetesSettings
+    kind: Kind, name: str, instance: str, annotations: Object, size: Size, settings: KubernetesSettings
 ) -> Object:
     """It is asleep at first, so that no pod waits for a volume that is not claimed yet."""
     labels = MANAGED | {INSTANCE: instance}
@@ -132,7 +141,7 @@ def workload(
         # Under the default policy, a pod that never got ready would not be replaced.
         spec = {"selector": {"matchLabels": labels}, "template": template, "podManagementPolicy": "Parallel"}
         spec |= {"serviceName": "sbx", "updateStrategy": {"type": "OnDelete"}}
-    metadata = {"name": object_name(annotations[NAME]), "labels": labels, "annotations": annotations}
+    metadata = {"name": name, "labels": labels, "annotations": annotations}
     return kind.object(metadata, spec | scale(kind, awake=False))
 
 

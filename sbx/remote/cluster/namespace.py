@@ -96,9 +96,14 @@ class Namespace:
             if "deletionTimestamp" not in each["metadata"]
         ]
 
+    def _all(self) -> list[Object]:
+        return [each for kind in (SANDBOX, STATEFUL_SET) for each in self._list(kind) or ()]
+
     def workloads(self) -> list[Object]:
-        found = [each for kind in (SANDBOX, STATEFUL_SET) for each in self._list(kind) or ()]
-        return [each for each in found if manifests.NAME in notes(each)]
+        return [each for each in self._all() if manifests.NAME in notes(each)]
+
+    def removed_workloads(self) -> list[Object]:
+        return [each for each in self._all() if manifests.REMOVED in notes(each)]
 
     def _create(self, kind: Kind, body: Object) -> Object:
         with self.asking():
@@ -127,7 +132,11 @@ class Namespace:
                 "build one as docs/kubernetes.md says, then `sbx config set kubernetes.image NAME`",
             )
         kind = STATEFUL_SET if self._list(SANDBOX) is None else SANDBOX
-        body = manifests.workload(kind, instance, annotations, size, settings)
+        name = annotations[manifests.NAME]
+        held = {each["metadata"]["name"] for each in self._all() if notes(each).get(manifests.NAME) != name}
+        body = manifests.workload(
+            kind, manifests.object_name(name, held), instance, annotations, size, settings
+        )
         with contextlib.ExitStack() as undo:
             if leased:
                 job = self._create(JOB, manifests.lease(instance, settings))

@@ -1,7 +1,9 @@
 """Finding the pod of a sandbox, starting it if need be, and reaching its `sbx serve`."""
 
 import contextlib
+import hashlib
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
@@ -99,7 +101,10 @@ class Pods(Host):
 
     def keep_trail(self, server: Server, sandbox_id: str) -> None:
         stubs.id_of(self.address, sandbox_id)
-        if (folder := paths.private(chain.trails_dir()) / sandbox_id).exists():
+        folder = paths.private(chain.trails_dir()) / sandbox_id
+        # A pod chooses its id, so only a copy from the same namespace is replaced. It is of an earlier `rm`.
+        source = f".from-{hashlib.sha256(self.address.encode()).hexdigest()[:16]}"
+        if folder.exists() and not (folder / source).exists():
             return
         limit = TransferLimit(_MAX_TRAIL, "remove it with kubectl")
         with files.staging_folder(folder) as draft:
@@ -107,6 +112,8 @@ class Pods(Host):
                 with (draft / checked_name(name, "file")).open("wb") as file:
                     for piece in server.call(served.trail_file, sandbox_id, name):
                         limit.spend(file.write(piece))
+            (draft / source).touch()
+            shutil.rmtree(folder, ignore_errors=True)
 
     def sleep(self, workload: Object) -> None:
         self.namespace.scale(workload, awake=False)

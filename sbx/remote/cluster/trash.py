@@ -1,0 +1,146 @@
+"""The trash of a namespace: removed sandboxes that keep their volumes, and have no pod.
+
+Such a workload has the annotation REMOVED in place of its name, so nothing else takes it for a sandbox. On
+its volume the sandbox lies in the pod's own trash, which takes back its grants when it is restored.
+"""
+
+import contextlib
+import json
+import time
+from typing import Any, NamedTuple
+
+import msgspec
+
+from sbx import events
+from sbx.config.settings import load_settings
+from sbx.errors import NotFoundError, SbxError
+from sbx.provision.trash import count_kept
+from sbx.remote import identity, served
+from sbx.remote.cluster.manifests import ID, INFO, NAME, PROJECT, REMOVED, Object
+from sbx.remote.cluster.namespace import notes
+from sbx.remote.cluster.pods import Pods
+from sbx.state import store
+from sbx.state.files import Document
+
+
+class Removal(Document, kw_only=True):
+    id: str
+    name: str
+    project: str
+    # The key of the project whose own sandbox it was.
+    key: str | None
+    removed: float
+    size: int
+
+
+class Entry(NamedTuple):
+    workload: Object
+    removal: Removal
+
+
+def entries(pods: Pods) -> list[Entry]:
+    """The newest first. One that cannot be read is left alone."""
+    found = []
+    for workload in pods.namespace.removed_workloads():
+        try:
+            removal = Removal.decode(notes(workload)[REMOVED].encode(), workload["metadata"]["name"])
+        except SbxError as error:
+            events.warn(f"an entry of the trash is left alone: {error.message}")
+        else:
+            found.append(Entry(workload, removal))
+    return sorted(found, key=lambda each: -each.removal.removed)
+
+
+def matching(pods: Pods, name: str | None) -> list[Entry]:
+    """Those of that name or id, or else of this project."""
+    if name is not None:
+        return [each for each in entries(pods) if name in (each.removal.name, each.removal.id)]
+    root = str(store.project_root())
+    key = identity.key_of(root)
+    return [each for each in entries(pods) if each.removal.key == key or each.removal.project == root]
+
+
+def listing(pods: Pods) -> list[dict[str, Any]]:
+    keep = load_settings().trash.keep
+    return [msgspec.structs.asdict(each) | {"expires": each.removed + keep} for _, each in entries(pods)]
+
+
+def put(pods: Pods, workload: Object, size: int | None = None) -> bool:
+    """Returns whether the limits let it stay. Without `size`, it counts as it was last seen."""
+    marks, seen = notes(workload), json.loads(notes(workload).get(INFO, "{}"))
+    removal = Removal(
+        id=marks.get(ID, ""),
+        name=marks[NAME],
+        project=seen.get("project", ""),
+        key=marks.get(PROJECT),
+        removed=time.time(),
+        size=seen.get("disk_used", 0) if size is None else size,
+    )
+    pods.namespace.end_lease(workload)
+    # First, so that an interruption cannot leave a pod that no listing shows.
+    pods.sleep(workload)
+    renamed = {NAME: None, PROJECT: None, REMOVED: msgspec.json.encode(removal).decode()}
+    pods.namespace.change(workload, {"annotations": renamed})
+    due = expired(pods)
+    for each in due:
+        pods.delete(each.workload)
+        events.notice(f'"{each.removal.name}" was past the limits of the trash, and is deleted.')
+    return all(each.removal != removal for each in due)
+
+
+def expired(pods: Pods) -> list[Entry]:
+    found = entries(pods)
+    sizes = (sum(each.removal.size for each in found[: at + 1]) for at in range(len(found)))
+    return found[count_kept([each.removal.removed for each in found], sizes) :]
+
+
+def restore(pods: Pods, name: str | None) -> Object:
+    """Returns the workload, with its pod running. An interrupted call can be repeated."""
+    if not (found := matching(pods, name)):
+        what = "no sandbox of this project" if name is None else f'no sandbox "{name}"'
+        raise NotFoundError(f"the trash holds {what}", "`sbx ls --trash` lists it")
+    workload, removal = found[0]
+    others = [notes(each) for each in pods.namespace.workloads()]
+    taken = {each[NAME] for each in others}
+    free = store.name_apart(removal.name, taken) if removal.name in taken else removal.name
+    key = None if any(each.get(PROJECT) == removal.key for each in others) else removal.key
+    workload["metadata"]["annotations"][NAME] = free
+    try:
+        pods.server_of(workload).call(served.restore_removed, removal.id or removal.name, free)
+    except BaseException:
+        with contextlib.suppress(SbxError):
+            pods.sleep(workload)
+        raise
+    pods.namespace.change(workload, {"annotations": {NAME: free, PROJECT: key, REMOVED: None}})
+    return workload
+
+
+def used(pods: Pods) -> list[dict[str, Any]]:
+    """As `sbx df` has it. No pod is started, so a sandbox without one counts as it was last seen."""
+    found = []
+    for workload, server in pods.reached():
+        name = notes(workload)[NAME]
+        seen = (server and server.call(served.listed, name)) or json.loads(notes(workload).get(INFO, "{}"))
+        removed = server.call(served.empty_trash, 0, True, True) if server else []
+        found.append(("sandbox", name, max(seen.get("disk_used", 0) - sum(size for _, size in removed), 0)))
+        found += [("trash", *each) for each in removed]
+    return _spaces(found + [("trash", each.name, each.size) for _, each in entries(pods)])
+
+
+def prune(
+    pods: Pods, older_than: float = 0, dry_run: bool = False, purge: bool = False
+) -> list[dict[str, Any]]:
+    """Removed snapshots are on their sandbox's volume, and so are reached only while it has a pod."""
+    freed = []
+    for workload, removal in entries(pods) if purge else expired(pods):
+        if time.time() - removal.removed >= older_than:
+            freed.append((removal.name, removal.size))
+            if not dry_run:
+                pods.delete(workload)
+    for server in pods.servers():
+        freed += server.call(served.empty_trash, older_than, dry_run, purge)
+    return _spaces([("trash", *each) for each in freed])
+
+
+def _spaces(rows: list[tuple[str, str, int]]) -> list[dict[str, Any]]:
+    return [{"kind": kind, "name": name, "size": size} for kind, name, size in rows]
