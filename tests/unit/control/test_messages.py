@@ -10,10 +10,10 @@ from sbx.errors import NotRunningError, SbxError
 from tests.support.cli import REPOSITORY
 
 
-def test_the_operations_and_arguments_are_those_of_protocol_4():
+def test_the_operations_and_arguments_are_those_of_protocol_5():
     found = {op: " ".join(sorted(kind.__struct_fields__)) for op, kind in messages.REQUESTS.items()}
     plain = "start adopt suspend reload seal-disk sessions agent_logins start-hooks policy.status ports"
-    assert messages.PROTOCOL == 4
+    assert messages.PROTOCOL == 5
     assert found == dict.fromkeys(plain.split(), "") | {
         "dial": "port",
         "keep": "id",
@@ -24,7 +24,8 @@ def test_the_operations_and_arguments_are_those_of_protocol_4():
         "signal": "grace id number",
         "output": "id start wait",
         "snapshot": "label",
-        "snapshot-rm": "label",
+        "snapshot-rm": "label purge",
+        "snapshot-rm-undo": "label",
         "go-back": "label",
         "seed": "children label share_memory",
         "send-action": "digest",
