@@ -1,7 +1,10 @@
 """`run`, `create` and `acp`."""
 
+import contextlib
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -42,6 +45,21 @@ def with_offers(name: str | None, options: Options, always_new: bool = False) ->
     return options
 
 
+def _make(make: Callable[[Options], Ready], options: Options) -> Ready:
+    """If the project cannot be synced, the user says what to do instead."""
+    try:
+        return make(options)
+    except api.CannotSyncError as error:
+        if not output.can_prompt():
+            raise
+        output.warn(error.message)
+        output.notice("  mount  The sandbox works in your folder itself, ignored files and .git included.")
+        output.notice("  clone  It works in a private copy, and `sbx pull` brings its work back.")
+        if not (mode := output.choice("Mount, clone or stop? [m/c/S]", ("mount", "clone"))):
+            raise api.SbxError("no sandbox was made", error.hint) from None
+    return make(replace(options, workspace=mode))
+
+
 def _introduce(sandbox: Ready) -> None:
     if sandbox.new:
         size = f"{api.counted(sandbox.cpus, 'CPU')}, {api.show_size(sandbox.memory)} of memory"
@@ -61,7 +79,8 @@ def _introduce(sandbox: Ready) -> None:
 @with_options
 def create(*, name: Name = None, options: Options, yes: NeedlessYes = False) -> None:
     """Make the sandbox if need be, and leave it running with nothing attached."""
-    sandbox = api.lifecycle.ensure(*_choose(name, options))
+    name, options = _choose(name, options)
+    sandbox = _make(partial(api.lifecycle.ensure, name), options)
     _introduce(sandbox)
     output.result(sandbox.name)
 
@@ -88,6 +107,9 @@ def run(
     ] = False,
     timeout: flags.Timeout = None,
     rm: Annotated[bool, typer.Option("--rm", help="Use a temporary sandbox, not the project's own.")] = False,
+    purge: Annotated[
+        bool, typer.Option("--purge", help="With --rm, delete it instead of moving it to the trash.")
+    ] = False,
     yes: NeedlessYes = False,
 ) -> int:
     """Run an agent, or the command after `--`, in this project's sandbox, which is made if need be."""
@@ -97,6 +119,10 @@ def run(
     if rm and detach:
         raise api.UsageError(
             "--rm cannot be combined with --detach", "name it with -n, and `sbx rm` it afterwards"
+        )
+    if purge and not rm:
+        raise api.UsageError(
+            "--purge needs --rm", "add --rm, or delete the sandbox later with `sbx rm --purge`"
         )
 
     def run_in(sandbox: Ready) -> relay.Outcome:
@@ -112,18 +138,19 @@ def run(
         return _run_attached(sandbox, command, terminal, may_return)
 
     if not rm:
-        return run_in(api.lifecycle.ensure(name, options, with_agent=with_agent)).status
-    with api.lifecycle.temporary(name, options, with_agent=with_agent) as sandbox:
-        outcome = None
+        return run_in(_make(partial(api.lifecycle.ensure, name, with_agent=with_agent), options)).status
+    with contextlib.ExitStack() as owner:
+        temporary = partial(api.lifecycle.temporary, name, with_agent=with_agent, purge=purge)
+        sandbox, outcome = _make(lambda chosen: owner.enter_context(temporary(chosen)), options), None
         try:
             outcome = run_in(sandbox)
         finally:
-            _dispose(sandbox, outcome)
+            _dispose(sandbox, outcome, purge)
         return outcome.status
 
 
-def _dispose(sandbox: Ready, outcome: relay.Outcome | None) -> None:
-    """After `--rm`, only a sandbox that is known to hold no work is deleted."""
+def _dispose(sandbox: Ready, outcome: relay.Outcome | None, purge: bool) -> None:
+    """After `--rm`, only a sandbox that is known to hold no work is removed."""
     if outcome is None and sandbox.workspace != "sync":
         why = "the run did not end normally, so it may hold work" if sandbox.workspace == "clone" else None
     elif outcome and outcome.still_running:
@@ -134,9 +161,8 @@ def _dispose(sandbox: Ready, outcome: relay.Outcome | None) -> None:
         api.lifecycle.keep(sandbox.id)
         output.warn(f'sandbox "{sandbox.name}" is kept: {why}. `sbx rm {sandbox.name}` removes it')
         return
-    has_files = api.lifecycle.has_own_files(sandbox.id) if outcome else sandbox.workspace == "none"
-    if api.lifecycle.remove(sandbox.id, force=True, purge=not has_files):
-        output.notice(f"Its files are in the trash: sbx rm --undo {sandbox.name}")
+    if api.lifecycle.remove(sandbox.id, force=True, purge=purge):
+        output.notice(f'"{sandbox.name}" is in the trash. `sbx rm --undo {sandbox.name}` brings it back.')
 
 
 def _run_attached(

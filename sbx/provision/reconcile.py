@@ -11,7 +11,7 @@ from sbx.audit.log import note
 from sbx.config.options import Options
 from sbx.control import client
 from sbx.image import store as images
-from sbx.provision import ownership, power, removal
+from sbx.provision import ownership, power, removal, workspace_access
 from sbx.provision.spec import Spec
 from sbx.provision.steps import STEPS
 from sbx.provision.steps.base import Change
@@ -33,6 +33,8 @@ def reconcile(sandbox: SandboxRecord, spec: Spec) -> Change:
     # Outside the lock, since a project's set-up can take long and must not hold up a revocation.
     if spec.start or change.needs_start:
         power.start(change.sandbox)
+    if change.needs_sync:
+        workspace_access.check_share(change.sandbox)
     for step in STEPS if spec.start else ():
         step.started(change)
     for step in STEPS if spec.start else ():
@@ -127,9 +129,12 @@ def create(spec: Spec, name: str, exact: bool) -> Change:
 
 
 @contextlib.contextmanager
-def temporary(spec: Spec, name: str, exact: bool = False) -> Iterator[Change]:
-    """A new sandbox that is removed afterwards, unless it is kept. Its VM also ends if this process dies."""
-    with ownership.reserve_new(name, exact, temporary=True) as sandbox:
+def temporary(spec: Spec, name: str, exact: bool = False, purge: bool = False) -> Iterator[Change]:
+    """A new sandbox that goes to the trash afterwards, unless it is kept. `purge` deletes it instead.
+
+    Its VM also ends if this process dies.
+    """
+    with ownership.reserve_new(name, exact, temporary=True, skips_trash=purge) as sandbox:
         try:
             yield reconcile(sandbox, spec)
         finally:
@@ -141,5 +146,5 @@ def builder(options: Options, name: str) -> Iterator[SandboxRecord]:
     """For sbx's own work. It has only what `options` say, and nothing from any settings file."""
     if (earlier := store.lookup(name)) and earlier.temporary and ownership.is_abandoned(earlier):
         ownership.remove_if_temporary(earlier)
-    with temporary(Spec(**asdict(options), use_defaults=False, is_builder=True), name) as change:
+    with temporary(Spec(**asdict(options), use_defaults=False, is_builder=True), name, purge=True) as change:
         yield change.sandbox

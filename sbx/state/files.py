@@ -150,14 +150,17 @@ class Document(msgspec.Struct, kw_only=True):
     @classmethod
     def load(cls, path: Path) -> Self:
         """Raises FileNotFoundError when absent. A newer or damaged file is reported and left alone."""
-        data = path.read_bytes()
+        return cls.decode(path.read_bytes(), path)
+
+    @classmethod
+    def decode(cls, data: bytes, source: Path | str) -> Self:
         try:
             found = cls._decode(data, _Header).format
             if found > cls.FORMAT:
-                raise SbxError(f"{path} was written by a newer sbx (format {found})", "upgrade sbx")
+                raise SbxError(f"{source} was written by a newer sbx (format {found})", "upgrade sbx")
             return cls._decode(data, cls)
         except (msgspec.DecodeError, ValueError) as error:
-            raise SbxError(f"{path} is damaged: {error}", "repair it, or move it away") from None
+            raise SbxError(f"{source} is damaged: {error}", "repair it, or move it away") from None
 
     @staticmethod
     def _decode(data: bytes, kind: type[T]) -> T:

@@ -58,6 +58,8 @@ class SandboxRecord(Document, kw_only=True):
     hide: list[str] = []
     # How often those two have changed. Saved memory suits only the shares that it was saved with.
     reshared: int = 0
+    # In sync mode, the git-ignored paths that cross all the same, as lines of a .gitignore.
+    include: list[str] = []
     git: Literal["rw", "ro"] = "rw"
     cpus: int = 2
     memory: int = 4 << 30
@@ -69,6 +71,8 @@ class SandboxRecord(Document, kw_only=True):
     parent: str | None = None
     # Removed when the process that made it is done with it.
     temporary: bool = msgspec.field(default=False, name="throwaway")
+    # Whether it is then deleted at once, instead of going to the trash.
+    skips_trash: bool = False
     # Whether its writes to the outside are refused, and kept as proposed actions.
     holds_writes: bool = False
     max_lifetime: float | None = None
