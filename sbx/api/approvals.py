@@ -8,11 +8,12 @@ import msgspec
 from sbx.api.routing import forwarded
 from sbx.control import client, messages
 from sbx.control.status import memory_used, state_of
-from sbx.errors import NotRunningError, SbxError
+from sbx.errors import NotRunningError, SbxError, UsageError
 from sbx.policy.approvals import Item
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 
+FILE = "file"
 _ORDER = ("held", "unanswered", "denied")
 
 How = Literal["once", "always", "deny"]
@@ -64,16 +65,56 @@ def _ask(sandbox: SandboxRecord, timeout: float) -> tuple[Traffic, list[Item]]:
     try:
         status = client.send(sandbox, messages.GetPolicyStatus(), timeout=timeout)
     except NotRunningError:
-        return traffic, []
+        return traffic, _held_files(sandbox)
     except (SbxError, OSError) as error:
         silent = f'the supervisor of "{sandbox.name}" does not answer'
         return Traffic(sandbox.id, sandbox.name, "no answer", problem=getattr(error, "message", silent)), []
-    held, problem = sum(item.state == "held" for item in status.items), status.problem or traffic.problem
-    return msgspec.structs.replace(traffic, held=held, problem=problem, **status.totals), status.items
+    items = status.items + _held_files(sandbox)
+    held, problem = sum(item.state == "held" for item in items), status.problem or traffic.problem
+    return msgspec.structs.replace(traffic, held=held, problem=problem, **status.totals), items
+
+
+def _held_files(sandbox: SandboxRecord) -> list[Item]:
+    from sbx.workspace.sync.record import SyncState
+
+    try:
+        held = [each for each in SyncState.of(sandbox).held if not each.is_answered(sandbox)]
+    except SbxError:
+        return []
+    reason = "your machine would run or obey it"
+    return [
+        Item(
+            id=each.id,
+            state="held",
+            kind=FILE,
+            summary=str(each),
+            time=each.time,
+            reason=reason,
+            digest=each.new,
+        )
+        for each in held
+    ]
+
+
+@forwarded
+def patch(request: Pending) -> str:
+    """What approving a change to a file would do."""
+    from sbx.provision import held_changes
+
+    if request.item.kind != FILE:
+        raise UsageError(f"{request.item.id} is no change to a file", "`sbx approve --json` describes it")
+    return held_changes.patch(store.require(request.sandbox_id), request.item.id)
 
 
 @forwarded
 def answer(request: Pending, how: How) -> bool:
     """Returns whether the guest was still waiting. Otherwise an approval applies when it is sent again."""
+    if request.item.kind == FILE:
+        from sbx.provision import held_changes
+
+        if how == "always":
+            raise UsageError("each change to a file is approved by itself", "leave out --always")
+        held_changes.answer(store.require(request.sandbox_id), request.item.id, how == "once")
+        return True
     message = messages.AnswerApproval(request.item.id, how)
     return client.send(store.require(request.sandbox_id), message, timeout=30) == "released"

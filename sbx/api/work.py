@@ -204,7 +204,7 @@ def _changes(found: Work) -> RepositoryChanges:
 
 
 def _warn(sandbox: SandboxRecord, works: Sequence[Work]) -> None:
-    for finding in access.findings(sandbox)[-10:] + SyncState.of(sandbox).lines()[-10:]:
+    for finding in access.findings(sandbox)[-10:] + SyncState.of(sandbox).lines(sandbox.project)[:10]:
         events.warn(finding)
     for stray in (stray for each in works for stray in each.strays[:10]):
         events.warn(f"{stray} is a repository or worktree with work of its own; `sbx cp` can copy it out")

@@ -20,6 +20,8 @@ def answer(request: Pending, how: How) -> str:
     released, item = api.approvals.answer(request, how), request.item
     if how == "deny":
         return f"{'refused' if released else 'dismissed'}: {item.summary}"
+    if item.kind == api.approvals.FILE:
+        return f"approved: {item.summary}"
     if how == "always":
         return f"added: {item.remedy}" if item.remedy else f"allowed from now on: {item.summary}"
     return f"approved once{'' if released else ', for when it is sent again'}: {item.summary}"
@@ -58,13 +60,14 @@ def approve(
         ),
     ] = False,
     deny: Annotated[bool, typer.Option("--deny", help="Refuse a held request, or dismiss a denial.")] = False,
+    show: Annotated[bool, typer.Option("--show", help="Only show what a change to a file would do.")] = False,
     name: Name = None,
     as_json: Json = False,
 ) -> None:
-    """List held requests and recent denials, of all running sandboxes unless one is named, or answer one."""
-    if once + always + deny > 1:
-        raise api.UsageError("--once, --always and --deny exclude each other", "give one of them")
-    if wanted is None and (once or always or deny):
+    """List what waits for you, and recent denials, of all sandboxes unless one is named. Or answer one."""
+    if once + always + deny + show > 1:
+        raise api.UsageError("--once, --always, --deny and --show exclude each other", "give one of them")
+    if wanted is None and (once or always or deny or show):
         raise api.UsageError("say which request to answer", "`sbx approve` lists their ids")
     found = api.approvals.activity(name)
     for each in found.sandboxes:
@@ -78,4 +81,12 @@ def approve(
         raise api.NotFoundError(f"nothing waits under the id {wanted!r}", "`sbx approve` lists what does")
     if len(matches) > 1:
         raise api.UsageError(f"two sandboxes have the id {wanted}", "pick one with --name")
+    if show:
+        from sbx.cli.work import show_patch
+
+        show_patch(line.encode() for line in api.approvals.patch(matches[0]).splitlines(keepends=True))
+        output.notice(
+            f"`sbx approve {wanted}` makes this change. With --deny, the sandbox gets your version back."
+        )
+        return
     output.result(answer(matches[0], "always" if always else "deny" if deny else "once"))

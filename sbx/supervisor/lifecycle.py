@@ -220,7 +220,8 @@ class Lifecycle:
                 if (self.context.sandbox.run_dir / status.PAUSED).exists():
                     await self.vm.resume()
                 await self._last_sync()
-                await self.vm.shut_down_guest(_GRACE)
+                if await self.vm.shut_down_guest(_GRACE):
+                    self.context.emit("shut-down")
             await self.end("stop", reason)
         elif self.machine.resume_from or self.machine.stop_reason:
             if self.machine.resume_from:

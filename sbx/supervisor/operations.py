@@ -241,7 +241,7 @@ async def ask_service(
         case messages.SendAction(digest):
             await actions.send(context, digest)
         case messages.CheckWorkspace(at_rest):
-            await context.service(SyncService).settle()
+            await context.service(SyncService).settle(survey=True)
             await context.service(WorkspaceService).check(at_rest)
         case _:
             raise NotImplementedError(request.op)

@@ -49,6 +49,10 @@ class Context:
         for each in self.services:
             await each.settle(at_rest)
 
+    async def begin_turn(self, program: str, cause: str, session: str, prompt: int = 0) -> None:
+        for each in self.services:
+            await each.begin_turn(program, cause, session, prompt)
+
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Run in the background until it ends or the generation does."""
         task = asyncio.create_task(work)
@@ -115,13 +119,16 @@ class Service:
         """Serve a connection from the guest. `host` is untrusted, and has at most 255 characters."""
 
     def on_event(self, event: str, details: dict[str, Any]) -> None:
-        """Handle an event of `Context.emit`: "denial", "approval-request", "paused", "stopping", "fatal"."""
+        """Handle an event of `Context.emit`, such as "denial", "paused", "stopping", "shut-down" or "fatal"."""
 
     async def settle(self, at_rest: bool = False) -> None:
         """Catch up with the workspace: before a command starts, and before its exit status is sent.
 
         `at_rest`: the workload is frozen or has ended, and the machine is about to be saved or stopped.
         """
+
+    async def begin_turn(self, program: str, cause: str, session: str, prompt: int) -> None:
+        """A program is about to start, or an agent to get a prompt. See `journal.Turn`."""
 
     def busy(self) -> bool:
         """Whether this keeps an otherwise idle sandbox from suspending."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from sbx.channel import frames, packets
+from sbx.channel import packets
 from sbx.channel.frames import ProtocolError
 from sbx.channel.mux import Stream
 from sbx.control.messages import (
@@ -30,7 +30,9 @@ from sbx.state.files import Document
 from sbx.supervisor.caller import ControlCaller
 from sbx.supervisor.container import ContainerService
 from sbx.supervisor.guest import checked
+from sbx.supervisor.prompts import Prompts
 from sbx.supervisor.service import Context, Service
+from sbx.text import one_line
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,8 @@ class SessionService(Service):
         self._running: dict[str, asyncio.Event] = {}
         self._timed_out: set[str] = set()
         self._helpers: set[str] = set()
+        # By session, each agent that is running, and the prompts that it has had.
+        self._agents: dict[str, tuple[str, Prompts]] = {}
         self._streams: dict[str, Stream] = {}
         self._callers: set[ControlCaller] = set()
         self._deadlines_path = context.sandbox.folder / "deadlines.json"
@@ -70,6 +74,8 @@ class SessionService(Service):
         for session in [each for each in await self.listing() if not each.exit][:_MAX_TRACKED]:
             if session.label.startswith(HELPER):
                 self._helpers.add(session.id)
+            elif session.label:
+                self._agents[session.id] = one_line(session.label, 60), Prompts(session.terminal)
             self._track(session.id)
             self.context.spawn(self._await_end(session.id))
 
@@ -80,6 +86,7 @@ class SessionService(Service):
 
     async def release(self) -> None:
         self._running.clear()
+        self._agents.clear()
 
     async def listing(self) -> list[SessionInfo]:
         return await self.context.guest.ask(list[SessionInfo], "sessions")
@@ -89,6 +96,7 @@ class SessionService(Service):
         del args["timeout"], args["is_run"], args["inside"]  # these are the host's business
         args["env"] = self.context.environment() | request.env
         await self.context.settle()
+        await self._begin_turn(ident, request)
         if request.inside:
             args |= await self.context.service(ContainerService).entry()
         self._record_start(ident, request)
@@ -102,8 +110,30 @@ class SessionService(Service):
             self._ended(ident, None, "not-started")
             raise
         self._track(ident)
+        if request.label and ident not in self._helpers:
+            self._agents[ident] = request.label, Prompts(request.size is not None)
         caller.reply(SessionId(ident))
         await self._relay(caller, ident, stream, detached=request.detach)
+
+    async def _begin_turn(self, ident: str, request: Exec) -> None:
+        """A command beside a working agent begins none, since the agent's changes would pass for its own."""
+        program = request.label or os.path.basename(request.argv[0])
+        if request.is_run:
+            await self.context.begin_turn(program, "run", ident)
+        elif request.label == f"{HELPER}copy_in" and not self._agents:
+            await self.context.begin_turn("sbx cp", "cp", "")
+        elif not (self._agents or request.label.startswith(HELPER)):
+            await self.context.begin_turn(program, "exec", "")
+
+    async def _to_guest(self, caller: ControlCaller, ident: str, stream: Stream) -> None:
+        with contextlib.suppress(ConnectionError, EOFError, ProtocolError):
+            while True:
+                kind, payload = await packets.read(caller.reader.readexactly)
+                agent, prompts = self._agents.get(ident, ("", None))
+                if prompts and kind == packets.STDIN and prompts.feed(payload):
+                    await self.context.begin_turn(agent, "prompt", ident, prompts.count)
+                await stream.write(packets.encode(kind, payload))
+        stream.close()
 
     def _record_start(self, ident: str, request: Exec) -> None:
         audit = self.context.audit
@@ -132,7 +162,7 @@ class SessionService(Service):
         await self._relay(caller, request.id, stream, detached=False)
 
     async def _relay(self, caller: ControlCaller, ident: str, stream: Stream, detached: bool) -> None:
-        forwarding = asyncio.create_task(_to_guest(caller, stream))
+        forwarding = asyncio.create_task(self._to_guest(caller, ident, stream))
         self._streams[ident] = stream
         self._callers.add(caller)
         try:
@@ -180,6 +210,8 @@ class SessionService(Service):
             ending = msgspec.structs.replace(ending or Exit(0), status=TIMED_OUT, reason="timeout")
         if ended := self._running.pop(ident, None):
             ended.set()
+            self._agents.pop(ident, None)
+            self.context.emit("program-ended", session=ident)
             with contextlib.suppress(SbxError, OSError):
                 fields: dict[str, Any] = msgspec.structs.asdict(ending) if ending else {"reason": reason}
                 kind = "helper-exit" if ident in self._helpers else "command-exit"
@@ -227,13 +259,6 @@ async def _set_in_time(event: asyncio.Event) -> bool:
 
 class GuestLostError(Exception):
     """The connection to the guest ended while a client was attached."""
-
-
-async def _to_guest(caller: ControlCaller, stream: Stream) -> None:
-    with contextlib.suppress(ConnectionError):
-        while data := await caller.reader.read(frames.MAX_PAYLOAD):
-            await stream.write(data)
-    stream.close()
 
 
 async def relay_output(stream: Stream, caller: ControlCaller) -> Exit:

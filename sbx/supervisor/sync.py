@@ -8,13 +8,15 @@ import socket
 import struct
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sbx.channel.relay import relay
 from sbx.errors import SbxError, explain
+from sbx.state import paths
 from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
-from sbx.workspace.sync.record import Conflict, SyncState
+from sbx.vm.records import Machine
+from sbx.workspace.sync.record import Conflict, HeldChange, SyncState
 from sbx.workspace.watch import SHORT_OF_WATCHES
 
 if TYPE_CHECKING:
@@ -30,6 +32,11 @@ _MAX_BACKOFF = 60
 _AT_REST, _SETTLING = 60, 600
 # The guest may hash a large project before it answers.
 _SILENCE = struct.pack("ll", 600, 0)
+# The longest that a prompt waits for the last one's changes to cross.
+_KEY_DELAY = 2
+_GUEST_CODE = "/run/sbx/lib/sbx/tree"
+
+T = TypeVar("T")
 
 
 class SyncService(Service):
@@ -40,55 +47,116 @@ class SyncService(Service):
         self._lock = asyncio.Lock()
         self._news = asyncio.Event()
         self._active = False
+        self._scope: object = None
 
     async def bind(self) -> None:
         """The files are in step before any program runs."""
-        self._active = self.context.sandbox.workspace == "sync"
+        context = self.context
+        self._active = context.sandbox.workspace == "sync"
         if self._active:
             async with self._lock:
-                with SyncState.editing(self.context.sandbox) as state:
-                    crashed, state.armed = state.armed and self.context.fresh_boot, True
-                await self._attempt(lambda session: None, crashed, strict=True)
+                rollbacks = Machine.of(context.sandbox).rollbacks
+                with SyncState.editing(context.sandbox) as state:
+                    if context.fresh_boot:
+                        is_whole = not state.armed if state.shut_down is None else state.shut_down
+                        # A snapshot may be of a disk as a crash left it.
+                        state.crashed |= not is_whole or rollbacks != state.rollbacks
+                        state.sessions, state.turn = [], {}
+                    state.armed, state.shut_down, state.rollbacks = True, False, rollbacks
+                await self._attempt(lambda session: None, strict=True)
 
     async def opened(self) -> None:
         if self._active:
             self.context.spawn(self._follow())
 
-    async def _connect(self, after_crash: bool) -> "Session":
+    def _wanted_scope(self) -> object:
+        return self.context.sandbox.include, self.context.settings.files.show
+
+    async def reload(self) -> None:
+        if self._active and self._session and self._scope != self._wanted_scope():
+            await self.settle()
+            async with self._lock:
+                await self._disconnect()
+                await self._attempt(lambda session: None)
+
+    def on_event(self, event: str, details: dict[str, Any]) -> None:
+        sandbox = self.context.sandbox
+        if self._active and event in ("shut-down", "program-ended"):
+            with contextlib.suppress(OSError, SbxError):
+                if event == "shut-down" or details["session"] in SyncState.of(sandbox).sessions:
+                    with SyncState.editing(sandbox) as state:
+                        state.shut_down = event == "shut-down"
+                        state.sessions = [
+                            each for each in state.sessions if each != details.get("session", each)
+                        ]
+
+    async def begin_turn(self, program: str, cause: str, session: str, prompt: int) -> None:
+        def begin(sync: "Session") -> None:
+            if cause == "prompt" and sync.idle_time() is not None:
+                sync.settle()
+            sync.begin_turn(program, cause, session, prompt)
+
+        async def work() -> None:
+            async with self._lock:
+                if self._session:
+                    await self._attempt(begin)
+                    self._news.set()
+
+        if self._active:
+            await asyncio.wait([self.context.spawn(work())], timeout=_KEY_DELAY if prompt else _SETTLING)
+
+    async def _connect(self) -> "Session":
+        from sbx.workspace.sync.remote import OtherProtocolError
+
+        try:
+            session = await self._open()
+        except OtherProtocolError:  # a suspended guest keeps the code that it booted with
+            await self._disconnect()
+            sources = sorted(paths.PACKAGE.glob("tree/*.py"))
+            files = [
+                {"path": f"{_GUEST_CODE}/{each.name}", "text": each.read_text("utf-8")} for each in sources
+            ]
+            await self.context.guest.call("write_files", files=files)
+            session = await self._open()
+        if session.is_first:
+            self.context.notice("Copying the project into the sandbox")
+        await asyncio.to_thread(session.settle, save=True)
+        if session.watches.exhausted:
+            self.context.notice(SHORT_OF_WATCHES)
+        return session
+
+    async def _open(self) -> "Session":
         from sbx.tree.wire import Wire
         from sbx.workspace.sync.session import Session
 
-        context, loop = self.context, asyncio.get_running_loop()
+        context, later = self.context, asyncio.get_running_loop().call_soon_threadsafe
         _, stream = await context.guest.open("sync", root=context.sandbox.guest_root)
         self._socket, far = socket.socketpair()
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             self._socket.setsockopt(socket.SOL_SOCKET, option, _SILENCE)
         context.spawn(relay(stream, *await asyncio.open_unix_connection(sock=far)))
-        session = self._session = Session(
-            context.sandbox,
-            Wire(self._socket.dup().detach()),
-            lambda conflict: loop.call_soon_threadsafe(self._conflict, conflict),
-        )
-        await asyncio.to_thread(session.open, context.settings.files, after_crash)
-        if session.is_first:
-            context.notice("Copying the project into the sandbox")
-        await asyncio.to_thread(session.settle, save=True)
-        if session.watches.exhausted:
-            context.notice(SHORT_OF_WATCHES)
+        wire, self._scope = Wire(self._socket.dup().detach()), self._wanted_scope()
+        session = self._session = Session(context.sandbox, wire, lambda found: later(self._conflict, found))
+        session.on_held = lambda change: later(self._held, change)
+        await asyncio.to_thread(session.open, context.settings.files, SyncState.of(context.sandbox).crashed)
         return session
 
     def _conflict(self, conflict: Conflict) -> None:
         self.context.notice(str(conflict))
-        self.context.audit.record("conflict", path=conflict.path, copy=conflict.copy)
+        self.context.audit.record("conflict", path=one_line(conflict.path), copy=one_line(conflict.copy))
 
-    async def _attempt(
-        self, work: "Callable[[Session], object]", after_crash: bool = False, strict: bool = False
-    ) -> object:
+    def _held(self, change: HeldChange) -> None:
+        about = {"id": change.id, "summary": str(change)}
+        self.context.audit.record("approval-request", of="file", digest=change.new, **about)
+        self.context.emit("approval-request", kind="file", **about)
+
+    async def _attempt(self, work: "Callable[[Session], T]", strict: bool = False) -> T | None:
         """Call it with the lock. A failure is stored for the user, and the next call connects again."""
         from sbx.tree.wire import WireError
+        from sbx.workspace.sync.support import ReplacedError
 
         try:
-            return await asyncio.to_thread(work, self._session or await self._connect(after_crash))
+            return await asyncio.to_thread(work, self._session or await self._connect())
         except Exception as error:
             lost = isinstance(error, EOFError | ConnectionError | BlockingIOError)
             why = "the guest's side of it does not answer" if lost else one_line(str(explain(error) or error))
@@ -96,10 +164,11 @@ class SyncService(Service):
             await self._disconnect()
             with contextlib.suppress(OSError), SyncState.editing(self.context.sandbox) as state:
                 state.problem, state.armed = why, True
-            # A project that has grown too large must still start, so that it can be cleaned up.
+            # It must still start if the project has grown too large, or is not there, so that work can be had.
+            strict &= not isinstance(error, WireError | ReplacedError)
             if strict and isinstance(error, SbxError):
                 raise
-            if strict and not isinstance(error, WireError):
+            if strict:
                 raise SbxError(f"the project cannot be synced: {why}", "try again") from None
             self.context.notice(f"warning: the project is not being synced: {why}")
             return None
@@ -121,19 +190,19 @@ class SyncService(Service):
             async with self._lock:
                 self._news.clear()
                 await self._attempt(lambda session: session.step())
-                is_dirty = self._session and await self._attempt(lambda session: session.is_dirty())
+                idle = await self._attempt(lambda session: session.idle_time()) if self._session else None
                 took = time.monotonic() - began
             if not self._session:
                 await asyncio.sleep(backoff)
                 backoff = min(2 * backoff, _MAX_BACKOFF)
                 continue
             backoff = 1
-            if not is_dirty:
-                await self._await_news()
+            if idle != 0:
+                await self._await_news(min(idle or _IDLE_PERIOD, _IDLE_PERIOD))
             # In a burst of changes, larger rounds leave more time to the programs that make them.
-            await asyncio.sleep(min(max(took, _QUIET), _MAX_PAUSE) if is_dirty else _QUIET)
+            await asyncio.sleep(min(max(took, _QUIET), _MAX_PAUSE) if idle == 0 else _QUIET)
 
-    async def _await_news(self) -> None:
+    async def _await_news(self, timeout: float) -> None:
         assert self._session and self._socket
         loop = asyncio.get_running_loop()
         # The loop would make the socket non-blocking if it watched it directly.
@@ -143,15 +212,15 @@ class SyncService(Service):
             loop.add_reader(both.fileno(), self._news.set)
             try:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._news.wait(), _IDLE_PERIOD)
+                    await asyncio.wait_for(self._news.wait(), timeout)
             finally:
                 loop.remove_reader(both.fileno())
 
-    async def settle(self, at_rest: bool = False) -> None:
+    async def settle(self, at_rest: bool = False, survey: bool = False) -> None:
         async def work() -> None:
             async with self._lock:
                 for _ in range(2 if self._session else 1):  # the connection may have broken unnoticed
-                    await self._attempt(lambda session: session.settle(at_rest=at_rest))
+                    await self._attempt(lambda session: session.settle(at_rest=at_rest, survey=survey))
                     if self._session:
                         break
                 self._news.set()

@@ -109,11 +109,13 @@ class Vm:
             self.link.close()
         self.link = None
 
-    async def shut_down_guest(self, grace: float) -> None:
-        """Ask the guest to end its programs and flush its disk. A failure is ignored."""
+    async def shut_down_guest(self, grace: float) -> bool:
+        """Ask the guest to end its programs and flush its disk. Returns whether it did."""
         if self.link and not self.link.mux.closed:
             with contextlib.suppress(SbxError):
                 await Guest(self.link.mux).call("shut_down", grace=grace, timeout=grace + 20)
+                return True
+        return False
 
     async def power_off(self) -> None:
         self.disconnect()

@@ -79,7 +79,9 @@ class GuestGit:
     def create(self, path: str, format: str) -> None:
         """Whatever `.git` is there is moved out of the way."""
         self.remove(path)
-        made = Repository(self._work_tree(path), f"{self._work_tree(path)}/.git", self._command, self._env, "")
+        made = Repository(
+            self._work_tree(path), f"{self._work_tree(path)}/.git", self._command, self._env, ""
+        )
         made.env = self._env
         made.git("init", "-q", "--template=", f"--object-format={format}")
         self._write(f"{made.git_dir}/hooks/", b"")
@@ -101,7 +103,10 @@ class GuestGit:
             with nofollow.folder(os.path.realpath(os.path.dirname(folder))) as parent:
                 self._folder.make_folder(parent, os.path.basename(folder))
         if name:
-            with nofollow.folder(os.path.realpath(folder)) as parent, nofollow.replacing(parent, name, 0o644) as file:
+            with (
+                nofollow.folder(os.path.realpath(folder)) as parent,
+                nofollow.replacing(parent, name, 0o644) as file,
+            ):
                 os.fchown(file.fileno(), self._folder.user, -1)
                 if isinstance(data, bytes):
                     file.write(data)
@@ -134,7 +139,11 @@ class GuestGit:
         changes: dict[bool, list[str]] = {True: [], False: []}
         for entry in repository.git("ls-files", "-zt").split("\0")[:-1]:
             is_wanted, is_set = wanted.covers(prefix + entry[2:], False), entry[0] == "S"
-            if is_wanted != is_set and entry[0] != "M" and (is_wanted or before.covers(prefix + entry[2:], False)):
+            if (
+                is_wanted != is_set
+                and entry[0] != "M"
+                and (is_wanted or before.covers(prefix + entry[2:], False))
+            ):
                 changes[is_wanted].append(entry[2:])
         for is_wanted, paths in changes.items():
             if paths:
@@ -142,16 +151,26 @@ class GuestGit:
                 repository.git("update-index", "-z", flag, "--stdin", input=lines(paths, "\0"))
 
     def apply(
-        self, path: str, refs: dict[str, Any], checkout: list[Any] | None, left_out: list[str], is_sparse: bool
+        self,
+        path: str,
+        refs: dict[str, Any],
+        checkout: list[Any] | None,
+        left_out: list[str],
+        is_sparse: bool,
     ) -> dict[str, str]:
         repository, rules = self._open(path), ignoring.Rules(left_out)
-        repository.is_left_out = lambda inside: rules.covers(os.path.join(path, inside), False) or (
-            is_sparse and not os.path.lexists(f"{repository.work_tree}/{inside}")
+        repository.is_left_out = lambda inside: (
+            rules.covers(os.path.join(path, inside), False)
+            or (is_sparse and not os.path.lexists(f"{repository.work_tree}/{inside}"))
         )
         pair = (Checkout(*checkout[0]), Checkout(*checkout[1])) if checkout else None
-        return repository.apply(Update({k: (old, new) for k, (old, new) in refs.items()}, pair), "sbx: from the host")
+        return repository.apply(
+            Update({k: (old, new) for k, (old, new) in refs.items()}, pair), "sbx: from the host"
+        )
 
-    def pack(self, path: str, wanted: list[str], known: list[str], shallow: list[str], file: IO[bytes]) -> None:
+    def pack(
+        self, path: str, wanted: list[str], known: list[str], shallow: list[str], file: IO[bytes]
+    ) -> None:
         repository = self._open(path)
         try:
             repository.pack(wanted, known, shallow, file)
@@ -193,7 +212,9 @@ class GuestGit:
                 if git_dir := git_dir_of(place):
                     other = Repository(place, git_dir, self._command, self._env, self._tag)
                     status = other.attempt("status", "--porcelain")
-                    own = other.attempt("rev-list", "-1", "HEAD", "--not", "--branches", "--remotes", "--tags")
+                    own = other.attempt(
+                        "rev-list", "-1", "HEAD", "--not", "--branches", "--remotes", "--tags"
+                    )
                     if status.returncode or status.stdout or own.stdout:
                         found.append(place)
         return found

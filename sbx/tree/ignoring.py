@@ -65,7 +65,9 @@ def _name(pattern: str) -> str:
         elif token in ("[", "\\"):
             return _NOTHING
         else:
-            parts[-1] += "[^/]" if token == "?" else _one_of(token) if token[0] == "[" else re.escape(token[-1])
+            parts[-1] += (
+                "[^/]" if token == "?" else _one_of(token) if token[0] == "[" else re.escape(token[-1])
+            )
     middle = "".join(f"(?>[^/]*?{part})" for part in parts[1:-1])
     return parts[0] + middle + (f"[^/]*{parts[-1]}" if parts[1:] else "")
 
@@ -84,7 +86,11 @@ def _path(pattern: str) -> str:
             parts[-1] += f"{_name(step)}/"
     parts[-1] += ".+" if _is_any_depth(last) and steps else _name(last)
     middle = "".join(f"(?>(?:[^/]+/)*?{part})" for part in parts[1:-1])
-    return ".+" if _is_any_depth(pattern[1:]) else parts[0] + middle + (f"(?:[^/]+/)*{parts[-1]}" if parts[1:] else "")
+    return (
+        ".+"
+        if _is_any_depth(pattern[1:])
+        else parts[0] + middle + (f"(?:[^/]+/)*{parts[-1]}" if parts[1:] else "")
+    )
 
 
 class Rules:

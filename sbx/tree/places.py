@@ -22,7 +22,9 @@ class Place(NamedTuple):
 
 
 class Places:
-    def __init__(self, folder: Reader, own_names: Iterable[str], ignore: str, tracked: Container[str]) -> None:
+    def __init__(
+        self, folder: Reader, own_names: Iterable[str], ignore: str, tracked: Container[str]
+    ) -> None:
         """`own_names` count as ignored everywhere. `ignore` has the weakest rules, as the user's global ones."""
         self._folder, self._tracked = folder, tracked
         self._own_names, self._weakest = set(own_names), ignoring.parse(ignore)
@@ -73,7 +75,12 @@ class Places:
             return place
         if self._folder.stat(f"{prefix}.git") and (git_dir := git_dir_of(f"{self._folder.top}/{folder}")):
             common = common_dir(git_dir)
-            if "/worktrees/" in git_dir and folder and common == git_dir and not os.path.isdir(f"{git_dir}/objects"):
+            if (
+                "/worktrees/" in git_dir
+                and folder
+                and common == git_dir
+                and not os.path.isdir(f"{git_dir}/objects")
+            ):
                 common = ""  # a worktree that is being made, or whose repository is gone
             if common and not os.path.lexists(f"{git_dir}/HEAD"):
                 self._incomplete[folder] = git_dir

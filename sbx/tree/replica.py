@@ -136,8 +136,9 @@ class Replica:
 
     def moved(self, old: str, new: str) -> None:
         """Both sides have moved this folder."""
-        for table in (self.base, self.reported, self.identities, self.folder.known):
+        for table in (self.base, self.reported, self.identities):
             rebase(table, old, new)
+        rebase(self.folder.known, old, new)
         self.changed_repositories.update(each for each in self.places.repositories if each)
         self._trees |= {old, new}
         self.places.forget()
@@ -171,7 +172,7 @@ class Replica:
         self._scanned = time.monotonic() if "" in trees else self._scanned
         if known := {each for each in trees if not each or each in self.base or each in self.reported}:
             paths.update(each for each in (*self.base, *self.reported) if nofollow.is_within(each, known))
-        found = {}
+        found: dict[str, str] = {}
         for path in sorted({*paths, *trees, *also} - {""}, key=lambda each: each.rpartition("/")):
             version = self.version(path, sees_also if path in also else None)
             if version == OWN and path not in self.base and versions.in_git_dir(path):
@@ -184,7 +185,9 @@ class Replica:
         # What was read while its folder moved, or while its rules changed, is read again in the next round.
         self._drain()
         if self._trees and "" not in trees:
-            self._dirty.update(doubtful := [path for path in found.keys() - also if self._is_doubtful(path, found[path])])
+            self._dirty.update(
+                doubtful := [path for path in found.keys() - also if self._is_doubtful(path, found[path])]
+            )
             found = {path: found[path] for path in found.keys() - set(doubtful)}
         for path, version in found.items():
             self._report(path, version)

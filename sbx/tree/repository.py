@@ -51,7 +51,7 @@ class State(NamedTuple):
     # By name, an object's id, or SYMBOLIC and a name. HEAD is among them.
     refs: dict[str, str]
     # The entries of the index that differ from HEAD's.
-    staged: Entries = {}  # noqa: RUF012 (never changed)
+    staged: Entries = {}
     # Why HEAD and the index can be neither used nor changed now.
     busy: str = ""
     # The branches that another worktree has checked out, or that are being rebased.
@@ -260,14 +260,18 @@ class Repository:
     def _rebased_branches(self) -> Iterator[str]:
         """HEAD is detached meanwhile, and git moves or returns to the branch at the end."""
         for git_dir in (self.common, *glob.glob(f"{glob.escape(self.common)}/worktrees/*")):
-            yield from filter(None, (_text(f"{git_dir}/rebase-{how}/head-name") for how in ("merge", "apply")))
+            yield from filter(
+                None, (_text(f"{git_dir}/rebase-{how}/head-name") for how in ("merge", "apply"))
+            )
             if started := _text(f"{git_dir}/BISECT_START"):
                 yield BRANCHES + started
 
     def _differences(self, commit: str, index: str) -> dict[str, tuple[str, str]] | None:
         """By path, the commit's entry and that of the index. None if some are unmerged."""
         how = ("--cached", "-z", "--no-renames", "--ita-invisible-in-index", "--ignore-submodules=none")
-        fields = self.git("diff-index", *how, commit or self.id_of("tree", b""), "--", index=index).split("\0")
+        fields = self.git("diff-index", *how, commit or self.id_of("tree", b""), "--", index=index).split(
+            "\0"
+        )
         found = {}
         for about, path in zip(fields[:-1:2], fields[1::2], strict=True):
             old_mode, new_mode, old, new, status = about[1:].split()
@@ -283,7 +287,9 @@ class Repository:
         tied = {name: rest.pop(name) for name in branches if name in rest and rest[name][1]}
         created = [name for name, (old, _) in update.refs.items() if not old]
         deleted = {name: rest.pop(name) for name in list(rest) if not rest[name][1]}
-        in_the_way = {name: deleted.pop(name) for name in list(deleted) if any(clash(name, x) for x in created)}
+        in_the_way = {
+            name: deleted.pop(name) for name in list(deleted) if any(clash(name, x) for x in created)
+        }
         failed = self._update_refs(in_the_way, message) | self._update_refs(rest, message)
         if checkout:
             try:
@@ -318,7 +324,9 @@ class Repository:
             yield
             return
         argv, pipe = [*self.command, "update-ref", "-m", message, "--no-deref", "--stdin"], subprocess.PIPE
-        with subprocess.Popen(argv, cwd=self.work_tree, env=self.env, stdin=pipe, stdout=pipe, stderr=pipe) as git:
+        with subprocess.Popen(
+            argv, cwd=self.work_tree, env=self.env, stdin=pipe, stdout=pipe, stderr=pipe
+        ) as git:
             assert git.stdin and git.stdout
             with contextlib.suppress(BrokenPipeError):
                 os.write(git.stdin.fileno(), b"start\n%sprepare\n" % _commands(refs))
@@ -371,7 +379,9 @@ class Repository:
         if (found := self._differences(new.commit, self._draft)) is None:
             raise GitError(CHANGED)
         wanted = {path: committed for path, (committed, _) in found.items()} | new.staged
-        changes = {path: entry for path, entry in wanted.items() if path not in found or found[path][1] != entry}
+        changes = {
+            path: entry for path, entry in wanted.items() if path not in found or found[path][1] != entry
+        }
         self.check_entries({k: v for k, v in changes.items() if v and not (k in found and found[k][1])})
         if changes:
             self._enter(changes, [path for path in changes if path not in found or found[path][1]])
@@ -430,7 +440,9 @@ class Repository:
                 self.push_stash(dropped[1], self.git("log", "-1", "--format=%s", dropped[1]))
                 raise GitError(CHANGED)
 
-    def pack(self, wanted: Iterable[str], known: Iterable[str], shallow: Iterable[str], file: IO[bytes]) -> None:
+    def pack(
+        self, wanted: Iterable[str], known: Iterable[str], shallow: Iterable[str], file: IO[bytes]
+    ) -> None:
         """The objects that `wanted` reach and `known` do not. The receiver's history ends at `shallow`."""
         is_partial = bool(glob.glob(f"{glob.escape(self.common)}/objects/pack/*.promisor"))
         how = ("-q", "--revs", "--stdout", "--delta-base-offset", *["--missing=allow-any"] * is_partial)

@@ -32,7 +32,7 @@ _FORMAT = 2
 
 class Server:
     def __init__(self, wire: Wire, top: str, state: Path, user: int, scope: dict[str, Any]) -> None:
-        self._wire, self._index, self._open = wire, state / "index.json", state / "open"
+        self._wire, self._index, self._stale = wire, state / "index.json", state / "stale"
         folder = self._folder = Folder(top, str(state), scope["tag"], user, scope["max_size"], in_place=True)
         stored = self._load() if scope["keeps_base"] else {}
         folder.known = stored.get("known", {})
@@ -81,9 +81,8 @@ class Server:
     def serve(self) -> None:
         wire, replica, announced = self._wire, self._replica, True
         try:
-            # The last one was killed, so more may have been agreed than it stored.
-            wire.send(self._open.exists())
-            self._open.touch()
+            # Whether the last one was killed before it had stored what was agreed about a repository.
+            wire.send(self._stale.exists())
             wire.send_table(replica.base)
             wire.send(self._agreed)
             while True:
@@ -96,8 +95,7 @@ class Server:
                     announced = request == "moves" or (announced and request != "changes")
                     self._answer(request, *args)
         except (EOFError, OSError):
-            if self._save():
-                self._open.unlink()
+            self._save()
         finally:
             replica.watches.close()
             self._folder.close()
@@ -111,7 +109,13 @@ class Server:
                 replica.changed_repositories.clear()
             case "changes":
                 wire.send_table(replica.changes(wire.receive_table(), self._is_here))
-                wire.send([each for each in self._places.repositories if self._folder.stat(os.path.join(each, ".git"))])
+                wire.send(
+                    [
+                        each
+                        for each in self._places.repositories
+                        if self._folder.stat(os.path.join(each, ".git"))
+                    ]
+                )
             case "read":
                 for item in replica.read(wire.receive_table()):
                     wire.send_item(item)
@@ -127,6 +131,8 @@ class Server:
             case "track":
                 self._track(wire.receive_table())
             case "agree-repository":
+                with contextlib.suppress(OSError):
+                    self._stale.touch()
                 self._agreed[args[0]] = args[1]
                 self._agreed = {path: text for path, text in self._agreed.items() if text}
             case "git":
@@ -201,6 +207,7 @@ class Server:
         if self._unsaved:
             with contextlib.suppress(OSError):
                 self._write_index(lambda: True)
+                self._stale.unlink(missing_ok=True)
                 self._unsaved = False
         return not self._unsaved
 

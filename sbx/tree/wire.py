@@ -119,9 +119,7 @@ class Wire:
         while header := self.receive():
             match header:
                 case [path, str(version), int(modified), int(size), str(expected)] if (
-                    versions.is_valid(version)
-                    and 0 <= size <= folder.max_size
-                    and abs(modified) < 2**63
+                    versions.is_valid(version) and 0 <= size <= folder.max_size and abs(modified) < 2**63
                 ):
                     pass
                 case _:

@@ -27,7 +27,7 @@ def waiting(sandbox: SandboxRecord, settings: Settings) -> list[str]:
 def decide(sandbox: SandboxRecord, settings: Settings) -> None:
     """Call it before a boot."""
     booted = Booted(settings=wanted(sandbox, settings))
-    if booted.settings.get("own_dependencies"):
+    if booted.settings.get("own_dependencies") and sandbox.workspace == "mount":
         from sbx.workspace import dependencies
 
         earlier = Booted.of(sandbox).dependencies

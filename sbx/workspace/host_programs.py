@@ -20,7 +20,9 @@ _SETTINGS = ignoring.parse(
     )
 )
 # These name places and patterns, not programs.
-_RUNS_NOTHING = re.compile(r"(safe|remote|branch|submodule|url|maintenance|user|color|lfs)\..*|core\.worktree")
+_RUNS_NOTHING = re.compile(
+    r"(safe|remote|branch|submodule|url|maintenance|user|color|lfs)\..*|core\.worktree"
+)
 
 
 def is_setting(path: str, is_link: bool) -> bool:

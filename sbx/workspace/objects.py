@@ -14,7 +14,9 @@ from sbx.workspace import git, lfs
 from sbx.workspace.guest_scripts import bad_reply
 
 
-def check(scratch: git.Git, pack: IO[bytes], tips: Iterable[str], known: Collection[str], partial: bool) -> None:
+def check(
+    scratch: git.Git, pack: IO[bytes], tips: Iterable[str], known: Collection[str], partial: bool
+) -> None:
     """Add the pack to the scratch repository, if git's strict checks pass and the `tips` then lack nothing."""
     pack.seek(0)
     try:

@@ -19,7 +19,14 @@ from sbx.workspace.project_repository import ProjectRepository
 from sbx.workspace.secret_files import SecretFilter
 from sbx.workspace.treatment import Facts, Treatment, treatment
 
-_INSTRUCTIONS = {"CLAUDE.md", "CLAUDE.local.md", "AGENTS.md", "AGENTS.override.md", "GEMINI.md", ".cursorrules"}
+_INSTRUCTIONS = {
+    "CLAUDE.md",
+    "CLAUDE.local.md",
+    "AGENTS.md",
+    "AGENTS.override.md",
+    "GEMINI.md",
+    ".cursorrules",
+}
 # Of a hidden folder, so many entries are known again after a move.
 _MAX_REMEMBERED = 2000
 
@@ -152,7 +159,9 @@ class ProjectPaths:
                 self._note_index(repository)
 
     def _note_settings(self, repository: ProjectRepository) -> None:
-        self._obeyed = self._inside(path for each in self._repositories.values() for path in each.obeyed) - {""}
+        self._obeyed = self._inside(path for each in self._repositories.values() for path in each.obeyed) - {
+            ""
+        }
         if repository.filters:
             self.find_filtered(repository.tracked)
         elif stale := {path for path in self.own.filtered if self._nearest(path) is repository}:
@@ -176,7 +185,9 @@ class ProjectPaths:
                 self.remember(lambda own, new=new: own.filtered.update(new))  # type: ignore[misc]
                 self.changed |= new
 
-    def treatment(self, path: str, is_folder: bool, item: Item | None = None, is_link: bool = False) -> Treatment:
+    def treatment(
+        self, path: str, is_folder: bool, item: Item | None = None, is_link: bool = False
+    ) -> Treatment:
         """`item` is what would cross, if it is at hand. Without it, the host's file is judged."""
         return treatment(self._facts(path, is_folder, item, is_link))
 
@@ -192,8 +203,11 @@ class ProjectPaths:
         is_tracked = self._is_tracked(path, is_folder)
         is_ignored |= nofollow.is_within(path.rpartition("/")[0], self._unreadable)
         return Facts(
-            hidden=self.secrets.hidden_by_glob(path, is_folder) or nofollow.is_within(path, self._linked_secrets),
-            secret=not is_folder and self.secrets.secret_unless_tracked(path) and not self._is_public(path, item),
+            hidden=self.secrets.hidden_by_glob(path, is_folder)
+            or nofollow.is_within(path, self._linked_secrets),
+            secret=not is_folder
+            and self.secrets.secret_unless_tracked(path)
+            and not self._is_public(path, item),
             tracked=is_tracked,
             ignored=is_ignored,
             included=is_included,
@@ -220,7 +234,9 @@ class ProjectPaths:
     @staticmethod
     def _holds(tops: Collection[str], path: str, is_link: bool) -> bool:
         """A link above one of the `tops` would decide what is there."""
-        return nofollow.is_within(path, tops) or (is_link and any(each.startswith(f"{path}/") for each in tops))
+        return nofollow.is_within(path, tops) or (
+            is_link and any(each.startswith(f"{path}/") for each in tops)
+        )
 
     def _runs_on_host(self, path: str, name: str, is_link: bool) -> bool:
         if name == ".gitattributes" and any(each.filters for each in self._repositories.values()):
@@ -246,7 +262,11 @@ class ProjectPaths:
             known, start = self.own.ignore_files.get(folder), len(folder) + bool(folder)
             for rule, until in known.dropped.items() if known else ():
                 top = ignoring.parse(rule).top_match(path[start:], is_folder)
-                if top is not None and self._folder.stat(path) and self._was_covered(path[:start] + top, until):
+                if (
+                    top is not None
+                    and self._folder.stat(path)
+                    and self._was_covered(path[:start] + top, until)
+                ):
                     return True
         return False
 
@@ -260,7 +280,9 @@ class ProjectPaths:
     def sees(self, path: str, found: os.stat_result) -> bool:
         """Whether the host's file may be read for a sync. It also notes what a later decision needs."""
         is_folder = stat.S_ISDIR(found.st_mode)
-        is_moved = found.st_ino in self._by_inode and self._by_inode[found.st_ino] == self._folder.identity(path)
+        is_moved = found.st_ino in self._by_inode and self._by_inode[found.st_ino] == self._folder.identity(
+            path
+        )
         how = self.treatment(path, is_folder)
         if is_moved and how.reaches_guest and self.own.hidden.get(path) != self._by_inode[found.st_ino]:
             self.remember(lambda own: own.pinned.add(path))
@@ -281,7 +303,9 @@ class ProjectPaths:
     def _follow(self, link: str, how: Treatment) -> None:
         for target in self._inside([os.path.realpath(f"{self._project}/{link}")]) - {""}:
             is_file = os.path.isfile(f"{self._project}/{target}")
-            is_secret = how == Treatment.HIDDEN or (how == Treatment.SECRET and is_file and target not in self)
+            is_secret = how == Treatment.HIDDEN or (
+                how == Treatment.SECRET and is_file and target not in self
+            )
             if is_secret and not (is_file and self._is_example(target)):
                 self.changed_trees.update({target} - self._linked_secrets)
                 self._linked_secrets.add(target)

@@ -101,7 +101,9 @@ class ProjectRepository:
 
     def staged(self, path: str) -> git.Entry | None:
         with contextlib.suppress(SbxError):
-            listed = self.git("--literal-pathspecs", "ls-files", "-s", "-z", "--", path.removeprefix(self.prefix))
+            listed = self.git(
+                "--literal-pathspecs", "ls-files", "-s", "-z", "--", path.removeprefix(self.prefix)
+            )
             return next((each for each in git.parse_index(listed) if self.prefix + each.path == path), None)
         return None
 

@@ -12,10 +12,11 @@ from sbx.control.status import state_of
 from sbx.errors import SbxError
 from sbx.project import trust
 from sbx.provision.steps.base import Change, Step
-from sbx.state import store
+from sbx.state import files, store
 from sbx.state.booted import Booted
 from sbx.state.sandbox import SandboxRecord
 from sbx.workspace.record import Workspace
+from sbx.workspace.sync.record import SyncState
 
 
 class IdentityStep(Step):
@@ -24,8 +25,38 @@ class IdentityStep(Step):
             return
         if change.spec.name not in (None, change.sandbox.name):
             change.sandbox = _rename(change.sandbox, str(change.spec.name))
-        if change.spec.project and str(change.spec.project) != change.sandbox.project:
+        if change.spec.project and (
+            str(change.spec.project) != change.sandbox.project or _is_replaced(change.sandbox)
+        ):
             change.sandbox = _relocate(change.sandbox, str(change.spec.project))
+
+
+def _is_replaced(sandbox: SandboxRecord) -> bool:
+    """Whether something other than a synced project is at its path."""
+    from sbx.workspace.sync import support
+
+    known, found = SyncState.of(sandbox).identity, support.identity_at(sandbox.project)
+    return sandbox.workspace == "sync" and not support.is_same(sandbox, known, found)
+
+
+def _follow_with_sync(sandbox: SandboxRecord, project: str) -> None:
+    """With another folder or repository, nothing counts as agreed. So neither side loses anything."""
+    from sbx.workspace import discovery, own_files
+    from sbx.workspace.sync import support
+
+    found = support.identity_at(project)
+    with SyncState.editing(sandbox) as state:
+        if state.identity and not support.is_same(sandbox, state.identity, found):
+            state.starts_over = True
+            fresh = discovery.discover(replace(sandbox, project=project))
+            with Workspace.editing(sandbox) as workspace:
+                workspace.repositories, workspace.common_dir = fresh.repositories, fresh.common_dir
+            events.notice(
+                "It is another copy of the project. Where the two differ, both versions will be kept."
+            )
+        state.identity, state.problem = found, None
+    if (old := own_files.place(sandbox.project)).exists() and not own_files.place(project).exists():
+        files.share(old, own_files.place(project))
 
 
 def _rename(sandbox: SandboxRecord, name: str) -> SandboxRecord:
@@ -56,13 +87,17 @@ def _relocate(sandbox: SandboxRecord, project: str) -> SandboxRecord:
         workspace.common_dir = workspace.common_dir and moved(workspace.common_dir)
         for repository in workspace.repositories:
             repository.git_dir = moved(repository.git_dir)
+    if sandbox.workspace == "sync":
+        _follow_with_sync(sandbox, project)
     with Booted.editing(sandbox) as booted:
         booted.dependencies = list(map(moved, booted.dependencies))
     if (trusted := trust.load(Path(old))) and not trust.load(Path(project)):
         trust.save(Path(project), trusted)
     Store(old).follow(project)
     with store.editing(sandbox) as record:
-        record.primary &= not any(each.primary and each.project == project for each in store.scan()[0])
+        record.primary &= not any(
+            each.primary and each.project == project and each.id != record.id for each in store.scan()[0]
+        )
         record.guest_path, record.project = record.guest_path or old, project
         record.mounts = [replace(each, host=moved(each.host)) for each in record.mounts]
     log.note(record, "lifecycle", event="relocate", old=old, new=project)
@@ -76,7 +111,7 @@ def _relocate(sandbox: SandboxRecord, project: str) -> SandboxRecord:
 def _check_move(sandbox: SandboxRecord, project: str) -> None:
     from sbx.workspace import casing, git, mounts
 
-    if os.path.exists(sandbox.project):
+    if os.path.exists(sandbox.project) and not _is_replaced(sandbox):
         raise SbxError(
             f'{sandbox.project}, the project of "{sandbox.name}", is still there',
             "a sandbox follows only a project that was moved; `sbx run` makes one for a copy",
@@ -86,7 +121,8 @@ def _check_move(sandbox: SandboxRecord, project: str) -> None:
     mounts.check_shareable(project)
     if sandbox.is_live:
         casing.check_shareable(project)
-    for repository in Workspace.of(sandbox).repositories[:1]:
+    # In the same place, the user can only mean that what is there now is the project.
+    for repository in Workspace.of(sandbox).repositories[:1] if project != sandbox.project else ():
         git_dir = git.locate(project)
         if not git_dir or (
             repository.start and not git.Git(git_dir, project).resolve(f"{repository.start}^{{commit}}")

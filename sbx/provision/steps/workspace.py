@@ -75,7 +75,7 @@ class WorkspaceStep(Step):
         return {
             "shared": shared_folders(sandbox),
             "branch": record.branch,
-            "sync": SyncState.of(sandbox).lines(),
+            "sync": SyncState.of(sandbox).lines(sandbox.project),
             "disarmed": access.findings(sandbox),
         }
 
@@ -84,7 +84,7 @@ class WorkspaceStep(Step):
         guarded = "all of .git is" if sandbox.git == "ro" else "git's hooks and settings are"
         lines = {
             "mount": f"Files: {sandbox.project}, live. Secret files are hidden; {guarded} read-only.",
-            "sync": f"Files: {sandbox.project}, synced both ways. Secret files and git's hooks and settings "
+            "sync": f"Files: {sandbox.project}, synced both ways. What git ignores, and secret files, "
             "stay on their side." + " Commits stay in the sandbox." * (sandbox.git == "ro"),
             "clone": f"Files: a private clone on branch {branch}. `sbx pull` brings it back.",
             "none": "Files: an empty /workspace. `sbx cp` moves files in and out.",
@@ -107,8 +107,9 @@ def _unsynced(sandbox: SandboxRecord) -> str | None:
     state = SyncState.of(sandbox)
     if state.problem:
         return f"whatever was not synced ({state.problem})"
-    only_there = [path for path, why in state.waiting.items() if not why.startswith("on the host")]
-    return f"{some(only_there)} (not synced; `sbx inspect` says why)" if only_there else None
+    parts = [f"{some(state.unsaved)} (not synced; `sbx inspect` says why)"] if state.unsaved else []
+    parts += [f"the work in the worktree {some(state.worktrees)}"] if state.worktrees else []
+    return "; ".join(parts) or None
 
 
 def changed_files(sandbox: SandboxRecord, since: float) -> list[str]:

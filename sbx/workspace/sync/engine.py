@@ -15,13 +15,20 @@ from sbx.workspace.treatment import Treatment
 from sbx.workspace.writer import Writer
 
 _RETRY_PERIOD = 1
+# The guest's git does not see these unless it tracks them.
+_UNSEEN = (Treatment.IGNORED, Treatment.SECRET, Treatment.INSTRUCTIONS)
 # What a move of the guest's may do to a synced path. Anything else is judged file by file.
-_MOVABLE = (Treatment.SHARED, Treatment.IGNORED, Treatment.SECRET, Treatment.INSTRUCTIONS)
+_MOVABLE = (Treatment.SHARED, *_UNSEEN)
 
 
 class Engine:
     def __init__(
-        self, files: FileSync, repositories: Repositories, paths: ProjectPaths, writer: Writer, after_crash: bool
+        self,
+        files: FileSync,
+        repositories: Repositories,
+        paths: ProjectPaths,
+        writer: Writer,
+        after_crash: bool,
     ) -> None:
         """After a crash of the guest, what looks like its edit or deletion may be a write that it lost."""
         self.files, self.repositories, self.paths, self._writer = files, repositories, paths, writer
@@ -68,7 +75,9 @@ class Engine:
         again, reconsidered = self._to_retry(flush), self._apply_new_facts()
         ours = self.host.changes(again)
         wanted, files.wanted = files.wanted, set()
-        theirs = self.guest.changes(wanted | {path for path in again if _is_unclear(self.guest.version(path))})
+        theirs = self.guest.changes(
+            wanted | {path for path in again if _is_unclear(self.guest.version(path))}
+        )
         self._note_reports(theirs)
         paths.refresh()
         paths.find_filtered([*ours, *theirs])
@@ -91,14 +100,20 @@ class Engine:
         is_everything, self._has_new_rules = flush or self._has_new_rules, False
         self._retried = time.monotonic() if is_due else self._retried
         waiting = self.files.waiting.items()
-        return {path for path, each in waiting if (is_due and each.passing) or (is_everything and (each.why or each.unsaved))}
+        return {
+            path
+            for path, each in waiting
+            if (is_due and each.passing) or (is_everything and (each.why or each.unsaved))
+        }
 
     def _apply_new_facts(self) -> set[str]:
         """Returns the paths to decide on again, though neither side may report them."""
         paths, host = self.paths, self.host
         changed, trees, paths.changed, paths.changed_trees = paths.changed, paths.changed_trees, set(), set()
         closed = (path for path in changed if host.reported.get(path) == IGNORED_FOLDER)
-        host.look_again((path for path in changed if path not in host.base or path not in paths), [*trees, *closed])
+        host.look_again(
+            (path for path in changed if path not in host.base or path not in paths), [*trees, *closed]
+        )
         if changed:
             host.places.forget()
         known = (self.files.waiting, self.guest.reported, paths.own.filtered)
@@ -120,8 +135,7 @@ class Engine:
             if path in self._told and path not in paths:
                 changes[path] = False
             elif path not in self._told and path not in self.host.base and path in paths:
-                if paths.if_untracked(path) in (Treatment.IGNORED, Treatment.SECRET, Treatment.INSTRUCTIONS):
-                    changes[path] = True
+                changes |= {path: True} if paths.if_untracked(path) in _UNSEEN else {}
         self._told ^= changes.keys()
         self.guest.track(changes)
         self.files.has_more |= bool(changes)
@@ -129,7 +143,9 @@ class Engine:
     def _is_move(self, old: str, new: str) -> bool:
         base = self.host.base
         is_nested = nofollow.is_within(new, [old]) or nofollow.is_within(old, [new])
-        return versions.is_folder(base.get(old, "")) and not (new in base or is_nested or versions.in_git_dir(new))
+        return versions.is_folder(base.get(old, "")) and not (
+            new in base or is_nested or versions.in_git_dir(new)
+        )
 
     def _follow_host(self, old: str, new: str) -> None:
         if self._is_move(old, new):
@@ -150,13 +166,18 @@ class Engine:
 
     def _may_move(self, old: str, new: str) -> bool:
         paths, bare, prefix = self.paths, BareRepositories(self.host.folder), f"{old}/"
-        if any(paths.treatment(each, True, is_link=True) != Treatment.SHARED or bare.hold(each) for each in (old, new)):
+        if any(
+            paths.treatment(each, True, is_link=True) != Treatment.SHARED or bare.hold(each)
+            for each in (old, new)
+        ):
             return False
         inner = [(path, version) for path, version in self.host.base.items() if path.startswith(prefix)]
         paths.find_filtered([new + path[len(old) :] for path, _ in inner])
         for path, version in inner:
             is_folder, is_link = versions.is_folder(version), versions.is_link(version)
-            how = {paths.treatment(each, is_folder, is_link=is_link) for each in (path, new + path[len(old) :])}
+            how = {
+                paths.treatment(each, is_folder, is_link=is_link) for each in (path, new + path[len(old) :])
+            }
             if not how.issubset(_MOVABLE) or (path.endswith("/HEAD") and bare.hold(path)):
                 return False
         return not any(path.startswith(prefix) for path in self.files.doubted)

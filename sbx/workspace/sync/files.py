@@ -99,7 +99,9 @@ class FileSync:
         guest = self.guest.version(path)
         is_news = guest not in (self._base(path), ABSENT) and not versions.is_own(guest)
         is_covered = self.waiting.get(path.rpartition("/")[0], Waiting("?")).why == why
-        self.waiting[path] = Waiting("" if is_covered and not passing else why, is_news and not is_folder(guest), passing)
+        self.waiting[path] = Waiting(
+            "" if is_covered and not passing else why, is_news and not is_folder(guest), passing
+        )
 
     def run(self, paths: Collection[str]) -> None:
         """Deal with these paths, as both replicas last reported them."""
@@ -137,7 +139,9 @@ class FileSync:
             elif guest != OWN and guest != ABSENT and not versions.is_own(guest):
                 self._wait(path, "on the host, something that is no file has that name")
             return None
-        kind = next((each for each in (host, guest, base) if each and (each[0] != "?" or each == IGNORED_FOLDER)), "")
+        kind = next(
+            (each for each in (host, guest, base) if each and (each[0] != "?" or each == IGNORED_FOLDER)), ""
+        )
         folder = host != IGNORED and (is_folder(kind) or kind == IGNORED_FOLDER)
         how = self._paths.treatment(path, folder, is_link=versions.is_link(guest))
         if how == Treatment.STORED:
@@ -154,7 +158,9 @@ class FileSync:
                 self.wanted.add(path)
                 self.has_more = True
         elif versions.is_held(guest):
-            self.waiting[path] = Waiting(self._unless_covered(path, f"in the sandbox, {guest[1:]}"), True, True)
+            self.waiting[path] = Waiting(
+                self._unless_covered(path, f"in the sandbox, {guest[1:]}"), True, True
+            )
         elif versions.is_held(host):
             self._wait(path, self._unless_covered(path, f"on the host, {host[1:]}"), passing=True)
         elif host != guest:
@@ -220,10 +226,14 @@ class FileSync:
 
     def _keep_needed_folders(self, steps: dict[str, Step]) -> None:
         staying = {path.rpartition("/")[0] for path, step in steps.items() if step.winner != ABSENT}
-        for path in {each for folder in staying for each in (folder, *nofollow.parents(folder))} & steps.keys():
+        for path in {
+            each for folder in staying for each in (folder, *nofollow.parents(folder))
+        } & steps.keys():
             step = steps[path]
             if not is_folder(step.winner) and (is_folder(step.host) or is_folder(step.guest)):
-                steps[path] = step._replace(outcome=merge(self._base(path), step.host, step.guest, False, True))
+                steps[path] = step._replace(
+                    outcome=merge(self._base(path), step.host, step.guest, False, True)
+                )
 
     def _move_files(self, steps: dict[str, Step]) -> None:
         """A deletion and a new file of the same content are a move."""
@@ -234,7 +244,9 @@ class FileSync:
                 gone.setdefault((step.outcome.host_wins, version), []).append(path)
         for new, step in list(steps.items()) if gone else ():
             sources = gone.get((step.outcome.host_wins, step.winner), [])
-            is_plain = len(sources) == 1 and ABSENT in (step.host, step.guest) and self._is_plain(new, *sources)
+            is_plain = (
+                len(sources) == 1 and ABSENT in (step.host, step.guest) and self._is_plain(new, *sources)
+            )
             if is_plain and self._move_file(sources[0], new, step):
                 del steps[sources.pop()], steps[new]
 
@@ -302,7 +314,10 @@ class FileSync:
         with contextlib.suppress(OSError, HeldError):
             for name, _ in self.host.folder.entries(folder):
                 copy = os.path.join(folder, name)
-                if versions.conflict_origin(copy) == item.path and self.host.folder.version(copy) == item.version:
+                if (
+                    versions.conflict_origin(copy) == item.path
+                    and self.host.folder.version(copy) == item.version
+                ):
                     return copy, item.version
         return versions.conflict_name(item.path), ABSENT
 
@@ -325,8 +340,8 @@ class FileSync:
                 path, step = item.path, steps[item.path]
                 if not _is_current(item, step.guest):
                     self._wait(path, CHANGED, passing=True)
-                elif why := self._objection(item):
-                    self._wait(path, why)
+                elif objection := self._objection(item):
+                    self._wait(path, objection)
                 elif failed := self.host.write([(item, step.host)], self._writer.write):
                     self._failed("on the host", path, step, failed[path])
                 else:

@@ -71,7 +71,9 @@ class Plan:
         if guest in (host, base) or (not guest and (host != base or not sides.trusted)):
             self.refs[name] = host
         elif sides.read_only or guest in sides.refused:
-            self.waiting[name] = Wait("git is read-only" if sides.read_only else sides.refused[guest], bool(guest))
+            self.waiting[name] = Wait(
+                "git is read-only" if sides.read_only else sides.refused[guest], bool(guest)
+            )
         elif name not in sides.host.elsewhere and self._guest_wins(name, base, host, guest):
             self.refs[name] = guest
         else:
@@ -84,7 +86,11 @@ class Plan:
             return True
         # The guest has built on the host's commits, and the user has not taken any back.
         is_ancestor = self._sides.is_ancestor
-        return not name.startswith("refs/tags/") and is_ancestor(host, guest) and (not base or is_ancestor(base, host))
+        return (
+            not name.startswith("refs/tags/")
+            and is_ancestor(host, guest)
+            and (not base or is_ancestor(base, host))
+        )
 
     def divert(self, name: str, value: str) -> str:
         """An earlier conflict branch that the value builds on is used again, so that they do not pile up."""
@@ -118,13 +124,26 @@ class Plan:
                 return f"{side}, {state.busy}"
             if (branch := branch_of(state.refs[HEAD])) in state.broken:
                 return f"{side}, git cannot read its branch"
-            if branch and (not branch.startswith(BRANCHES) or state.refs.get(branch, "").startswith(SYMBOLIC)):
+            if branch and (
+                not branch.startswith(BRANCHES) or state.refs.get(branch, "").startswith(SYMBOLIC)
+            ):
                 return f"{side}, it names no ordinary branch"
             if branch in self.waiting:
                 return self.waiting[branch].why
-        if read_only and guest.refs[HEAD] not in (base.refs.get(HEAD), host.refs[HEAD]) and self._sides.trusted:
+        if (
+            read_only
+            and guest.refs[HEAD] not in (base.refs.get(HEAD), host.refs[HEAD])
+            and self._sides.trusted
+        ):
             return "git is read-only"
-        return next((refused[each] for each in (guest.refs[HEAD], *blobs_in(guest.staged.values())) if each in refused), None)
+        return next(
+            (
+                refused[each]
+                for each in (guest.refs[HEAD], *blobs_in(guest.staged.values()))
+                if each in refused
+            ),
+            None,
+        )
 
     def _hold_checkout(self, why: str) -> None:
         base, host, guest = self._sides[:3]
@@ -161,7 +180,9 @@ class Plan:
                 self.divert(HEAD, theirs)
         commit = head
         if branch := branch_of(head):
-            if branch in self.waiting or (branch in guest.elsewhere and self.refs.get(branch) != guest.refs.get(branch)):
+            if branch in self.waiting or (
+                branch in guest.elsewhere and self.refs.get(branch) != guest.refs.get(branch)
+            ):
                 self._hold_checkout(self.waiting[branch].why if branch in self.waiting else _IN_WORKTREE)
                 return
             # Only the user takes the last commit from under their own checkout.

@@ -54,10 +54,20 @@ class Objects:
             refused |= dict.fromkeys(named - values.existing(named, kind), f"it names no {kind}")
         return refused
 
-    def _fetch(self, repository: ProjectRepository, wanted: list[str], known: list[str], host: State) -> str | None:
+    def _fetch(
+        self, repository: ProjectRepository, wanted: list[str], known: list[str], host: State
+    ) -> str | None:
         with tempfile.TemporaryFile(dir=self._spool) as pack:
             try:
-                self._guest.git("pack", type(None), got=pack, path=repository.path, wanted=wanted, known=known, shallow=host.shallow)
+                self._guest.git(
+                    "pack",
+                    type(None),
+                    got=pack,
+                    path=repository.path,
+                    wanted=wanted,
+                    known=known,
+                    shallow=host.shallow,
+                )
             except GitError as error:
                 return f"in the sandbox, {error}"
             try:
@@ -82,14 +92,22 @@ class Objects:
                     objects.add_large_file(scratch, repository.common, name, Item(name, "", file).chunks())
 
     def send(
-        self, repository: ProjectRepository, wanted: Collection[str], has: Collection[str], guest: State, shallow: list[str]
+        self,
+        repository: ProjectRepository,
+        wanted: Collection[str],
+        has: Collection[str],
+        guest: State,
+        shallow: list[str],
     ) -> None:
         """The guest `has` these objects with their history. `shallow` is for its file of that name."""
         values, path = repository.values, repository.path
         if not (wanted := set(wanted).difference(has)):
             return
         known, is_partial = values.existing(has), git.is_partial(repository.common)
-        with tempfile.TemporaryDirectory(prefix="scratch-", dir=self._spool) as folder, open(f"{folder}/new.pack", "w+b") as pack:
+        with (
+            tempfile.TemporaryDirectory(prefix="scratch-", dir=self._spool) as folder,
+            open(f"{folder}/new.pack", "w+b") as pack,
+        ):
             values.pack(wanted, known, values.existing(guest.shallow), pack)
             if shallow:
                 self._guest.git("add_shallow", type(None), path=path, commits=shallow)
@@ -111,7 +129,9 @@ class Objects:
     def _send_large(self, repository: ProjectRepository, revisions: bytes, with_history: bool) -> None:
         named = lfs.objects_named_in(repository.git, revisions, *([] if with_history else ["--no-walk"]))
         present = sorted(name for name in named if lfs.find(name, [repository.common]))
-        lacking = self._guest.git("lacking", list[str], path=repository.path, names=present) if present else []
+        lacking = (
+            self._guest.git("lacking", list[str], path=repository.path, names=present) if present else []
+        )
         for name in named.intersection(lacking):
             with nofollow.opened(os.path.realpath(f"{repository.common}/{name}")) as file:
                 self._put(repository.path, name, file)

@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Container
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -70,7 +70,14 @@ class Agreed(msgspec.Struct):
     def decoded(cls, text: str, length: int) -> "Agreed":
         with contextlib.suppress(ValueError, RecursionError, WireError):
             found = msgspec.convert(json.loads(text), cls)
-            check(State({HEAD: "ref: refs/heads/none", **found.refs}, found.staged, stashes=dict.fromkeys(found.stashes, "")), length)
+            check(
+                State(
+                    {HEAD: "ref: refs/heads/none", **found.refs},
+                    found.staged,
+                    stashes=dict.fromkeys(found.stashes, ""),
+                ),
+                length,
+            )
             return found
         return cls()
 
@@ -115,9 +122,16 @@ class GitPair:
     def __init__(
         self, tools: Tools, repository: ProjectRepository, agreed: Agreed, host: State, guest: GuestRepository
     ) -> None:
-        self._tools, self._repository, self._agreed, self._identity = tools, repository, agreed, guest.identity
+        self._tools, self._repository, self._agreed, self._identity = (
+            tools,
+            repository,
+            agreed,
+            guest.identity,
+        )
         self._whole = host, guest.state
-        self._host, self._guest = (each._replace(staged=self._hidden(each.staged, False)) for each in self._whole)
+        self._host, self._guest = (
+            each._replace(staged=self._hidden(each.staged, False)) for each in self._whole
+        )
         self._trusted = agreed.guest == guest.identity
         # By ref, why it differs between the two sides.
         self.waiting: dict[str, Wait] = {}
@@ -128,7 +142,9 @@ class GitPair:
     def _hidden(self, staged: Entries, wanted: bool) -> Entries:
         """What is staged of a hidden file stays on its side."""
         secrets, prefix = self._tools.paths.secrets, self._repository.prefix
-        return {path: entry for path, entry in staged.items() if secrets.hidden_by_glob(prefix + path) == wanted}
+        return {
+            path: entry for path, entry in staged.items() if secrets.hidden_by_glob(prefix + path) == wanted
+        }
 
     @property
     def can_wait(self) -> bool:
@@ -193,12 +209,14 @@ class GitPair:
         digest = hashlib.sha256(ascii([exclude, files]).encode()).hexdigest()
         changes = git_settings.changes(agreed.settings if self._trusted else {}, settings)
         if changes or digest != agreed.files or not self._trusted:
-            tools.guest.git("configure", type(None), path=repository.path, settings=changes, files=files, exclude=exclude)
+            tools.guest.git(
+                "configure", type(None), path=repository.path, settings=changes, files=files, exclude=exclude
+            )
             agreed.settings, agreed.files = settings, digest
         skipped = [] if repository.is_sparse else repository.skipped[:_MAX_SKIPPED]
         left_out = [*globs, *map(ignoring.literal, skipped)]
         if left_out != agreed.left_out or (left_out and not self._trusted):
-            where = {"path": repository.path, "prefix": repository.prefix}
+            where: dict[str, Any] = {"path": repository.path, "prefix": repository.prefix}
             tools.guest.git("leave_out", type(None), rules=left_out, earlier=agreed.left_out, **where)
             agreed.left_out = left_out
 
@@ -243,7 +261,9 @@ class GitPair:
 
     def _update_host(self, update: Update, plan: Plan) -> dict[str, str]:
         try:
-            return self._tools.writer.update(self._repository.values, update, (self._host.refs | plan.refs).values())
+            return self._tools.writer.update(
+                self._repository.values, update, (self._host.refs | plan.refs).values()
+            )
         except (HeldError, OSError, GitError) as error:
             return dict.fromkeys([*update.refs, *([HEAD] if update.checkout else [])], str(error))
 
@@ -270,7 +290,7 @@ class GitPair:
         agreed.refs = {name: value for name, value in refs.items() if value}
 
     def _change_guest(self, plan: Plan) -> None:
-        tools, host, guest, agreed = self._tools, self._host, self._guest, self._agreed
+        host, guest, agreed = self._host, self._guest, self._agreed
         for name in guest.elsewhere:
             if name in plan.refs and plan.refs[name] != guest.refs.get(name, ""):
                 del plan.refs[name]
@@ -296,14 +316,16 @@ class GitPair:
         wanted = ids_in(new for _, new in update.refs.values())
         if update.checkout:
             wanted |= ids_in([update.checkout[1].commit])
-            wanted |= blobs_in(update.checkout[1].staged.values()) - blobs_in(update.checkout[0].staged.values())
+            wanted |= blobs_in(update.checkout[1].staged.values()) - blobs_in(
+                update.checkout[0].staged.values()
+            )
         has = ids_in(guest.refs.values())
         if self._trusted:  # what the guest has built on, if the host lacks the rest
             has |= ids_in(agreed.refs.get(name, "") for name in self.waiting if name in guest.refs)
         shallow = self._host.shallow if self._host.shallow != agreed.shallow or not self._trusted else []
         tools.objects.send(repository, wanted, has, guest, shallow)
         agreed.shallow = self._host.shallow
-        how = {"left_out": agreed.left_out, "is_sparse": repository.is_sparse}
+        how: dict[str, Any] = {"left_out": agreed.left_out, "is_sparse": repository.is_sparse}
         return tools.guest.git(
             "apply", dict[str, str], path=repository.path, refs=update.refs, checkout=update.checkout, **how
         )
@@ -321,7 +343,9 @@ class GitPair:
                 if commit in refused or len(known) >= _MAX_STASHES:
                     raise GitError(refused.get(commit, "the sandbox has too many stashes"))
                 if is_new := commit not in host.stashes:
-                    writer.push_stash(values, commit, re.sub(r"[\0-\x1f\x7f-\x9f]", " ", guest.stashes[commit])[:200])
+                    writer.push_stash(
+                        values, commit, re.sub(r"[\0-\x1f\x7f-\x9f]", " ", guest.stashes[commit])[:200]
+                    )
                 known[commit] = is_new
         except (GitError, HeldError, OSError) as error:
             self.waiting["refs/stash"] = Wait(str(error), True)

@@ -34,7 +34,9 @@ def carried(repository: ProjectRepository) -> Settings:
 def changes(before: Settings, now: Settings) -> dict[str, tuple[list[str], str]]:
     """As `GuestGit.configure` takes them. What the guest has set itself stays until the user changes that key."""
     changed = {key: now.get(key, []) for key in before.keys() | now.keys() if before.get(key) != now.get(key)}
-    return {key: (values, git.render_settings((key, each) for each in values)) for key, values in changed.items()}
+    return {
+        key: (values, git.render_settings((key, each) for each in values)) for key, values in changed.items()
+    }
 
 
 def text_of(path: str) -> str:

@@ -48,6 +48,9 @@ class HeldChange(msgspec.Struct):
     def content(self, sandbox: HasFolder) -> Path:
         return sandbox.folder / "held" / self.id
 
+    def is_answered(self, sandbox: HasFolder) -> bool:
+        return self.refusal(sandbox).exists() or not self.content(sandbox).exists()
+
     def refusal(self, sandbox: HasFolder) -> Path:
         """It exists once the user has said no."""
         return self.content(sandbox).with_suffix(".denied")
@@ -60,6 +63,8 @@ class SyncState(SandboxDocument, NamesDocument, kw_only=True):
     armed: bool = False
     # Whether the guest's disk has all that was written to it. None if format 1 did not say.
     shut_down: bool | None = None
+    # How many the machine had had at its last start.
+    rollbacks: int = 0
     # Whether a crash has yet to be dealt with.
     crashed: bool = False
     # The identities of the project's folder and of its repository, if it has one.
@@ -92,5 +97,9 @@ class SyncState(SandboxDocument, NamesDocument, kw_only=True):
                 f"waits for you: {each}, which your machine would run or obey; `sbx approve {each.id} --show`"
                 for each in self.held
             ),
-            *(one_line(f"not synced: {path} ({why})") for path, why in self.waiting.items() if path not in held),
+            *(
+                one_line(f"not synced: {path} ({why})")
+                for path, why in self.waiting.items()
+                if path not in held
+            ),
         ]

@@ -144,12 +144,19 @@ class RemoteReplica:
         return {path: self.reported[path] for path in sent if path in failed}
 
     def git(
-        self, name: str, kind: type[T], sent: IO[bytes] | None = None, got: IO[bytes] | None = None, **args: Any
+        self,
+        method: str,
+        kind: type[T],
+        sent: IO[bytes] | None = None,
+        got: IO[bytes] | None = None,
+        **args: Any,
     ) -> T:
         """Call a method of `GuestGit`. Raises GitError if that does."""
-        self._wire.send(["git", name, args])
+        self._wire.send(["git", method, args])
         self._wire.send_with_file(None, sent)
-        result, error = _checked(self._wire.receive_with_file(got, self._folder.max_size), tuple[Any, str | None])
+        result, error = _checked(
+            self._wire.receive_with_file(got, self._folder.max_size), tuple[Any, str | None]
+        )
         if error is not None:
             raise GitError(error[:300])
         return _checked(result, kind)

@@ -85,7 +85,7 @@ class Repositories:
             self._checked.add(path)
             self._repair(path, after_crash=True)
         try:
-            guest = self._guest.git("read", GuestRepository | None, path=path)  # type: ignore[arg-type,var-annotated]
+            guest = self._guest.git("read", GuestRepository | None, path=path)  # type: ignore[arg-type]
             if guest:
                 check(guest.state, _ID_LENGTHS.get(guest.format, 0))
         except (GitError, WireError) as error:
@@ -167,7 +167,11 @@ class Repositories:
             self._tools.writer.remove_repository(path)
             self._store(path, None)
             self.has_more = True
-        elif guest is not None or self._has_files(path) or (path not in self._stored and path in self._host.base):
+        elif (
+            guest is not None
+            or self._has_files(path)
+            or (path not in self._stored and path in self._host.base)
+        ):
             is_mended = guest is not None and path not in self._repaired and self._repair(path, False)
             if not is_mended:
                 self._guest.git("create", type(None), path=path, format=format)
@@ -194,7 +198,9 @@ class Repositories:
             and host.stashes.keys() <= agreed.stashes.keys()
         )
 
-    def _carry(self, repository: ProjectRepository, agreed: Agreed, host: State, guest: GuestRepository, flush: bool) -> None:
+    def _carry(
+        self, repository: ProjectRepository, agreed: Agreed, host: State, guest: GuestRepository, flush: bool
+    ) -> None:
         path = repository.path
         if path in self._doubted:
             agreed.guest = ""
@@ -217,7 +223,9 @@ class Repositories:
             self._repaired.discard(path)
         if LOCKED in (host.busy, guest.state.busy) or pair.is_passing:
             self._due[path] = time.monotonic() + _RETRY
-            self.has_more |= flush and CHANGED in {each.why.partition(", ")[2] for each in pair.waiting.values()}
+            self.has_more |= flush and CHANGED in {
+                each.why.partition(", ")[2] for each in pair.waiting.values()
+            }
 
     def _without_host(self, path: str, guest: GuestRepository | GitError | None, flush: bool) -> None:
         self.host_refs[path] = ()
@@ -227,7 +235,9 @@ class Repositories:
             raise GitError(f"in the sandbox, {guest}")
         elif (agreed := self._agreed(path, guest.format)).guest == guest.identity:
             own = {name: value for name, value in guest.state.refs.items() if not name.startswith(REMOTES)}
-            if not (own.items() <= agreed.refs.items() and guest.state.stashes.keys() <= agreed.stashes.keys()):
+            if not (
+                own.items() <= agreed.refs.items() and guest.state.stashes.keys() <= agreed.stashes.keys()
+            ):
                 raise GitError("the host's repository is gone, and the sandbox has new commits in it")
             if not self._gives_time(path, _REPAIR, flush):
                 self._guest.git("remove", type(None), path=path)
@@ -235,7 +245,9 @@ class Repositories:
         elif why := self._reason_not_to_make(path):
             self.waiting[path] = {HEAD: Wait(why, True)}
         else:
-            self._tools.writer.make_repository(path, {MADE_IN_SANDBOX: "true"}, f"--object-format={guest.format}")
+            self._tools.writer.make_repository(
+                path, {MADE_IN_SANDBOX: "true"}, f"--object-format={guest.format}"
+            )
             self._host.places.forget()
             if repository := self._repository(path):
                 host = repository.values.read()
@@ -256,4 +268,8 @@ class Repositories:
         is_own = (each for each, version in host.reported.items() if versions.is_own(version))
         if path and any(nofollow.is_within(each, [path]) for each in is_own):
             return "it is a new repository in a folder where the host has ignored files"
-        return "on the host, something else has its name" if host.folder.stat(os.path.join(path, ".git")) else None
+        return (
+            "on the host, something else has its name"
+            if host.folder.stat(os.path.join(path, ".git"))
+            else None
+        )

@@ -70,7 +70,9 @@ class Session:
             self._identity = state.identity
             self._check_project()
             mounts.check_shareable(sandbox.project)
-            folder = Folder(sandbox.project, str(sandbox.folder), sandbox.id[:8], None, int(settings.max_transfer))
+            folder = Folder(
+                sandbox.project, str(sandbox.folder), sandbox.id[:8], None, int(settings.max_transfer)
+            )
             self._closing.callback(folder.close)
             self.watches = self._closing.enter_context(contextlib.closing(Inotify()))
             turn = msgspec.convert(state.turn, Turn) if state.turn else self._turn(cause="start")
@@ -122,6 +124,9 @@ class Session:
         """What the guest changes from now on is taken back together. Flush first."""
         with self._lock:
             self._writer.begin(self._turn(program=program, cause=cause, session=session, prompt=prompt))
+            if cause == "run":
+                with contextlib.suppress(OSError), SyncState.editing(self._sandbox) as state:
+                    state.sessions.append(session)
             if cause != "exec":  # that is stored once it has changed something
                 self._store()
 
@@ -182,7 +187,11 @@ class Session:
 
     def _cached(self) -> dict[str, object]:
         host = self._engine.host
-        return {"format": _CACHE_FORMAT, "known": dict(host.folder.known), "identities": dict(host.identities)}
+        return {
+            "format": _CACHE_FORMAT,
+            "known": dict(host.folder.known),
+            "identities": dict(host.identities),
+        }
 
     def _flush(self, cached: Mapping[str, object]) -> None:
         """The host's files go to disk first. The guest must never count on what a power cut can take back."""
@@ -204,9 +213,13 @@ class Session:
         for place, refs in self._engine.repositories.waiting.items():
             for name, each in refs.items():
                 # HEAD waits with its branch, which says the same.
-                is_said = name == HEAD and any(key != HEAD and other.why == each.why for key, other in refs.items())
+                is_said = name == HEAD and any(
+                    key != HEAD and other.why == each.why for key, other in refs.items()
+                )
                 what = "git's HEAD and index" if name == HEAD else name
-                found.append((what + (f" in {place}" if place else ""), "" if is_said else each.why, each.unsaved))
+                found.append(
+                    (what + (f" in {place}" if place else ""), "" if is_said else each.why, each.unsaved)
+                )
         return found
 
     def _open_conflicts(self) -> list[Conflict]:
@@ -227,7 +240,9 @@ class Session:
         named = (
             (path + "/" * (engine.guest.version(path) == versions.IGNORED_FOLDER), when)
             for path, when in reversed(engine.ignored.items())
-            if when and versions.is_own(engine.guest.version(path)) and os.path.basename(path) not in self._own_names
+            if when
+            and versions.is_own(engine.guest.version(path))
+            and os.path.basename(path) not in self._own_names
         )
         return dict(itertools.islice(named, _MAX_LISTED))
 

@@ -17,7 +17,16 @@ from sbx.workspace import git, identity, scan
 from sbx.workspace.record import Workspace
 
 # These count as ignored, except for what git tracks. What is in them suits only one machine.
-DEPENDENCIES = ("node_modules", ".venv", ".tox", ".nox", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache")
+DEPENDENCIES = (
+    "node_modules",
+    ".venv",
+    ".tox",
+    ".nox",
+    "__pycache__",
+    ".pytest_cache",
+    ".mypy_cache",
+    ".ruff_cache",
+)
 
 
 class ReplacedError(SbxError):
