@@ -12,6 +12,7 @@ from sbx.errors import NotRunningError, SbxError, UsageError
 from sbx.policy.approvals import Item
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
+from sbx.text import one_line
 
 FILE = "file"
 _ORDER = ("held", "unanswered", "denied")
@@ -81,7 +82,6 @@ def _held_files(sandbox: SandboxRecord) -> list[Item]:
         held = [each for each in SyncState.of(sandbox).held if not each.is_answered(sandbox)]
     except SbxError:
         return []
-    reason = "your machine would run or obey it"
     return [
         Item(
             id=each.id,
@@ -89,7 +89,7 @@ def _held_files(sandbox: SandboxRecord) -> list[Item]:
             kind=FILE,
             summary=str(each),
             time=each.time,
-            reason=reason,
+            reason=one_line(each.why),
             digest=each.new,
         )
         for each in held

@@ -1,5 +1,6 @@
 """What holds in each folder of a tree: which ignore rules apply, and which repository it is part of."""
 
+import copy
 import os
 import stat
 from collections.abc import Callable, Container, Iterable
@@ -31,12 +32,20 @@ class Places:
         self._places: dict[str, Place] = {}
         # By folder, the git folder of each repository that has been seen.
         self.repositories: dict[str, str] = {}
+        self._supposed: dict[str, str] = {}
         self._incomplete: dict[str, str] = {}
         # Takes a folder and the text of its .gitignore, whenever that is read.
         self.on_rules: Callable[[str, str], None] = lambda folder, text: None
 
     def forget(self) -> None:
         self._places.clear()
+
+    def supposing(self, folder: str, text: str) -> "Places":
+        """The same, if a folder's .gitignore said this."""
+        other = copy.copy(self)
+        other._places, other.repositories, other._supposed = {}, dict(self.repositories), {folder: text}
+        other.on_rules = lambda folder, text: None
+        return other
 
     def newly_complete(self) -> list[str]:
         """The folders whose `.git` has become a repository. Git makes that folder first, and it is not watched."""
@@ -55,6 +64,13 @@ class Places:
             if (verdict := rules.verdict(path[start:], is_folder)) is not None:
                 return verdict
         return False
+
+    def stays_ignored(self, old: str, new: str, inside: str, is_folder: bool) -> bool:
+        """Whether an entry of a folder is ignored once that has been moved, with the rules in it."""
+        for start, rules in self.of(os.path.dirname(path := f"{old}/{inside}")).rules:
+            if start > len(old) and (verdict := rules.verdict(path[start:], is_folder)) is not None:
+                return verdict
+        return self.is_ignored(f"{new}/{inside}", is_folder)
 
     def in_worktree(self, path: str, is_folder: bool) -> bool:
         return self.of(path if is_folder else path.rpartition("/")[0]).is_worktree
@@ -92,8 +108,9 @@ class Places:
                 place = Place(folder, ((len(prefix), ignoring.parse(own)), (len(prefix), self._weakest)))
         if place.is_ignored:
             return place
-        text = ""
-        if (found := self._folder.stat(f"{prefix}.gitignore")) and stat.S_ISREG(found.st_mode):
+        text = self._supposed.get(folder, "")
+        found = None if folder in self._supposed else self._folder.stat(f"{prefix}.gitignore")
+        if found and stat.S_ISREG(found.st_mode):
             content = nofollow.read(f"{self._folder.top}/{prefix}.gitignore")
             if content is None:  # it may ignore anything
                 return place._replace(rules=((len(prefix), ignoring.parse("*\n!.gitignore")), *place.rules))

@@ -35,6 +35,8 @@ def repair(
         write(f"{top}/HEAD", b"ref: refs/heads/none\n")
     if repository.attempt("config", "--list").returncode:
         os.rename(f"{top}/config", f"{top}/config.damaged")
+    if not os.path.exists(f"{top}/config"):
+        write(f"{top}/config", b"")
     repository.git("rev-parse", "--git-dir")  # or every ref would seem damaged
     _drop_damaged_objects(top)
     logged = (path[len(top) + 6 :] for path in _files(f"{top}/logs/refs/heads") if after_crash)

@@ -53,7 +53,7 @@ class Replica:
 
     @property
     def is_dirty(self) -> bool:
-        self._drain()
+        self.drain()
         return bool(self._dirty or self._trees or self.changed_repositories)
 
     def look_again(self, paths: Iterable[str] = (), trees: Iterable[str] = ()) -> None:
@@ -66,7 +66,7 @@ class Replica:
             self.watches.add(folder)
             self._git_folders.setdefault(folder, set()).add(path)
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         for _ in range(_MAX_READS):
             if (events := self.watches.take()) is None:
                 break
@@ -116,8 +116,8 @@ class Replica:
         return sorted(each for each in trees if not any(up in trees for up in nofollow.parents(each)))
 
     def moves(self) -> dict[str, str]:
-        """By its new path, the old one of each agreed folder that was moved. It begins a round."""
-        self._drain()
+        """By its new path, the old one of each agreed folder that was moved."""
+        self.drain()
         self.folder.leave()
         waiting, found = self._tops(self._trees), {}
         origins = {identity: path for path, identity in self.identities.items()} if waiting else {}
@@ -183,7 +183,7 @@ class Replica:
                 found[path] = version
         self.folder.leave()
         # What was read while its folder moved, or while its rules changed, is read again in the next round.
-        self._drain()
+        self.drain()
         if self._trees and "" not in trees:
             self._dirty.update(
                 doubtful := [path for path in found.keys() - also if self._is_doubtful(path, found[path])]

@@ -92,7 +92,7 @@ class Server:
                 sources = [wire.connection.fileno(), *([] if announced else [replica.watches.handle])]
                 if sources[0] in select.select(sources, [], [])[0]:
                     request, *args = wire.receive()
-                    announced = request == "moves" or (announced and request != "changes")
+                    announced = request == "begin" or (announced and request != "changes")
                     self._answer(request, *args)
         except (EOFError, OSError):
             self._save()
@@ -104,9 +104,12 @@ class Server:
         wire, replica = self._wire, self._replica
         self._unsaved |= request in ("write", "agree", "forget", "move", "agree-repository")
         match request:
-            case "moves":
-                wire.send([replica.moves(), sorted(replica.changed_repositories)])
+            case "begin":
+                replica.drain()
+                wire.send(sorted(replica.changed_repositories))
                 replica.changed_repositories.clear()
+            case "moves":
+                wire.send(replica.moves())
             case "changes":
                 wire.send_table(replica.changes(wire.receive_table(), self._is_here))
                 wire.send(

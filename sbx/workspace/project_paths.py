@@ -4,15 +4,15 @@ import contextlib
 import itertools
 import os
 import stat
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
 from sbx.state.sandbox import SandboxRecord
-from sbx.tree import ignoring, nofollow
+from sbx.tree import ignoring, nofollow, versions
 from sbx.tree.places import Places
 from sbx.tree.reading import Reader, identity_of
-from sbx.tree.versions import Item
+from sbx.tree.versions import CHUNK, Item
 from sbx.workspace import git, host_programs, own_files, scan, secret_files
 from sbx.workspace.own_files import FOR_GOOD, OwnFiles
 from sbx.workspace.project_repository import ProjectRepository
@@ -60,6 +60,8 @@ class ProjectPaths:
         # The paths and folders whose treatment may have changed without an event of their own.
         self.changed: set[str] = set()
         self.changed_trees: set[str] = set()
+        # Those that were found withheld. To a replica they look as they did while they were ignored.
+        self.withheld: set[str] = set()
         self._own_stamp: object = 0
         self._by_inode: dict[int, str] = {}
         self._unsaved: list[Callable[[OwnFiles], object]] = []
@@ -289,6 +291,8 @@ class ProjectPaths:
             how = self.treatment(path, is_folder)
         if how in (Treatment.HIDDEN, Treatment.SECRET, Treatment.STORED):
             self._remember_identities(path, is_folder)
+        if how == Treatment.WITHHELD:
+            self.withheld.add(path)
         if stat.S_ISLNK(found.st_mode):
             self._follow(path, how)
         return how.reaches_guest
@@ -317,6 +321,25 @@ class ProjectPaths:
         return os.path.basename(path).startswith(".env") and not secret_files.named_like_a_secret(
             os.path.basename(path)
         )
+
+    def move_exposes(self, old: str, new: str) -> bool:
+        """Whether git would come to see something that it ignores now. The user's next `git add` would take it."""
+        return any(
+            self.places.is_ignored(f"{old}/{inside}", is_folder)
+            and not self.places.stays_ignored(old, new, inside, is_folder)
+            for inside, is_folder in self._unagreed(old, old)
+        )
+
+    def exposed_by(self, rules: Item, own: Mapping[str, bool]) -> str | None:
+        """Likewise for a new .gitignore. `own` has the host's own paths, each with whether it is a folder."""
+        folder = rules.path.rpartition("/")[0]
+        text = os.fsdecode(rules.data()) if versions.is_file(rules.version) and rules.size() <= CHUNK else ""
+        then = self.places.supposing(folder, text)
+        for path, is_folder in own.items():
+            is_ignored = nofollow.is_within(path, [folder]) and self.places.is_ignored(path, is_folder)
+            if is_ignored and not (then.is_ignored(path, is_folder) or path in self):
+                return path
+        return None
 
     def pin_moved(self, old: str, new: str, now_at: str) -> None:
         """A folder's move must not take the host's own files out from under their rules."""

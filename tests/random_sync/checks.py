@@ -145,7 +145,9 @@ def contents_stay(ledger, host, guest, kept):
             ledger.fail("host-content", f"{word} is gone, and undo cannot bring it back")
         elif word not in in_guest | undoable and ledger.written[word] > ledger.guest_words_count_from:
             ledger.fail("guest-content", f"{word} is on neither side")
-    for word in sorted(on_host):
+    # A crash can make an ordinary folder of the guest's worktree.
+    loose = {path: text for path, text in host.files.items() if ledger.had_fault and "wt-guest/" in path}
+    for word in sorted(on_host - _words(loose.values())):
         if word.startswith("OWN"):
             ledger.fail("own-file", f"the guest's {word} is on the host")
 
@@ -175,12 +177,17 @@ def _is_held_back(path, waiting):
     return _named(path, project.EVER_IGNORED) and any(f"{path}/".startswith(f"{each}/") for each in waiting)
 
 
+def _is_own(path, repository, host):
+    """The host's file of that name is a secret, so what the guest stages there stays with it."""
+    return path not in repository.index and "SECRET" in host.files.get(path, "")
+
+
 def files_agree(ledger, host_hands, host, guest, waiting):
     differing = _differing(host.files, guest.files)
     differing = [path for path in differing if not set(path.split("/")) & set(project.OWN_FOLDERS)]
     tracked = host.repositories[""].index if "" in host.repositories else {}
     for path in differing:
-        if _is_held_back(path, waiting):
+        if _is_held_back(path, waiting) or "would no longer ignore" in waiting.get(path, ""):
             continue
         if path not in tracked and (
             _named(path, project.SECRET_NAMES) or not host_hands.git("", ["check-ignore", "-q", path])[0]
@@ -193,12 +200,16 @@ def repositories_agree(ledger, guest_hands, host, guest, waiting):
     for at in sorted(host.repositories.keys() | guest.repositories.keys()):
         ours, theirs = (side.repositories.get(at, Repository({}, {})) for side in (host, guest))
         name = at or "."
+        if not at and any("git would track your own" in why for why in waiting.values()):
+            continue  # the guest has committed a file at the path of a secret, and the user is told
         for ref in _differing(ours.refs, theirs.refs):
+            if ref == "refs/heads/wt-guest" and ref in waiting:
+                continue  # a worktree has it checked out
             ledger.fail("refs-agree", f"{ref} of {name}: {ours.refs.get(ref)} and {theirs.refs.get(ref)}")
         # A crash can leave a repository that never had a commit, and that nothing can seed again.
         if ours.refs or theirs.refs:
             differing = _differing(ours.index, theirs.index)
-            if paths := [path for path in differing if not _is_held_back(path, waiting)]:
+            if paths := [path for path in differing if not _is_own(path, ours, host)]:
                 ledger.fail("index-agrees", f"{name}: {paths}")
         if theirs.refs:
             objects = guest_hands.git(at, ["rev-list", "--objects", "--no-object-names", "--branches"])

@@ -1,4 +1,4 @@
-"""One round of a sync: folders that were moved, then the working files, then the repositories."""
+"""One round of a sync: folders that were moved, then the working files, then git."""
 
 import os
 import time
@@ -66,12 +66,15 @@ class Engine:
         files.moved = files.has_more = repositories.moved = repositories.has_more = False
         self._writer.notice_undo()
         paths.refresh()
+        readings = repositories.read(flush)
         moves = self.host.moves(), self.guest.moves()
         for new, old in moves[0].items():
             self._follow_host(old, new)
         for new, old in () if self._doubting else moves[1].items():
             self._follow_guest(old, new)
-        readings = repositories.read(flush)
+        if any(moves):  # a repository may be somewhere else now
+            self.host.changed_repositories.update(readings)
+            readings = {path: each for path, each in readings.items() if not path}
         again, reconsidered = self._to_retry(flush), self._apply_new_facts()
         ours = self.host.changes(again)
         wanted, files.wanted = files.wanted, set()
@@ -83,6 +86,8 @@ class Engine:
         paths.find_filtered([*ours, *theirs])
         paths.is_first = False
         touched = {*ours, *theirs, *again, *reconsidered, *(paths.changed & paths.own.filtered)}
+        touched |= paths.withheld
+        paths.withheld = set()
         files.run(touched)
         repositories.run(readings, flush)
         paths.refresh()
@@ -180,7 +185,7 @@ class Engine:
             }
             if not how.issubset(_MOVABLE) or (path.endswith("/HEAD") and bare.hold(path)):
                 return False
-        return not any(path.startswith(prefix) for path in self.files.doubted)
+        return not (paths.move_exposes(old, new) or any(path.startswith(prefix) for path in self.files.doubted))
 
     def _moved(self, old: str, new: str) -> None:
         self.host.moved(old, new)

@@ -28,7 +28,6 @@ _NOT_EMPTY = f"?{os.strerror(errno.ENOTEMPTY)}"
 _WITHHELD = "it was ignored or hidden before; `git add` or `sbx include add` sends it"
 # Why the guest's version of a path stays there.
 _REASONS = {
-    Treatment.GUARDED: "your machine would run or obey it; see `sbx approve`",
     Treatment.READ_ONLY: "it is in a read-only mount",
     Treatment.STORED: "it has a git filter, so the sandbox has only the form that git stores",
     Treatment.IGNORED: "your git ignores it; `sbx include add` brings it",
@@ -37,6 +36,7 @@ _REASONS = {
     Treatment.WORKTREE: "on the host, it is in a worktree of its own",
     Treatment.WITHHELD: f"each side has its own, as {_WITHHELD}",
 }
+_UNREAD = (IGNORED, IGNORED_FOLDER)
 _ONE_WAY = (Treatment.READ_ONLY, Treatment.INSTRUCTIONS, Treatment.STORED)
 # The order of a round. Deletions come after what replaces them.
 _FOLDERS, _FILES, _DELETIONS, _OVER_FOLDERS = range(4)
@@ -206,20 +206,33 @@ class FileSync:
             self._wait(path, "it is in a bare repository")
             return None
         is_plain = all(is_folder(each) or each == ABSENT for each in (host, guest))
-        if how == Treatment.GUARDED and not is_plain:
-            if path in self.doubted or self._held.is_denied(path, host, guest):
-                return Step(host, guest, Outcome(True))
-            self._offer(path, host, guest)
+        why = "your machine would run or obey it" if how == Treatment.GUARDED and not is_plain else None
+        if not (why or outcome.host_wins) and os.path.basename(path) == ".gitignore":
+            why = self._exposure(path, guest)
+        if why and (path in self.doubted or self._held.is_denied(path, host, guest)):
+            return Step(host, guest, Outcome(True))
+        if why:
+            self._offer(path, host, guest, why)
             return None
         return Step(host, guest, outcome)
 
-    def _offer(self, path: str, host: str, guest: str) -> None:
-        why, passing = _REASONS[Treatment.GUARDED], False
-        for item in () if self._held.has(path, host, guest) else self.guest.read([path]):
+    def _exposure(self, path: str, guest: str) -> str | None:
+        own = {each: version == IGNORED_FOLDER for each, version in self.host.reported.items() if version in _UNREAD}
+        why = None
+        for item in self.guest.read([path] if own else []):
+            if item.version != guest:
+                why = CHANGED
+            elif exposed := self._paths.exposed_by(item, own):
+                why = f"your git would no longer ignore your {exposed}"
+        return why
+
+    def _offer(self, path: str, host: str, guest: str, why: str) -> None:
+        passing = why == CHANGED
+        for item in () if passing or self._held.has(path, host, guest) else self.guest.read([path]):
             try:
                 if item.version != guest:
                     raise HeldError(CHANGED)
-                self._held.hold(item, host)
+                self._held.hold(item, host, why)
             except (HeldError, OSError) as error:
                 why, passing = versions.held(error)[1:], item.version != guest
         self._wait(path, why, passing)
@@ -432,4 +445,5 @@ class FileSync:
 
 def _is_current(item: Item, listed: str) -> bool:
     """A file that has changed again goes as it is now, or a busy log would never go."""
-    return item.version == listed or (versions.is_file(item.version) and versions.is_file(listed))
+    are_files = versions.is_file(item.version) and versions.is_file(listed)
+    return item.version == listed or (are_files and os.path.basename(item.path) != ".gitignore")

@@ -42,6 +42,7 @@ from sbx.workspace.writer import Writer
 
 _NAME = r"refs/(?!.*(?:\.\.|//|@\{))[^\x00-\x20\x7f~^:?*\[\\]{1,1000}"
 _MAX_REFS, _MAX_STASHES, _MAX_SKIPPED = 200_000, 500, 2000
+_HOST, _GUEST = 0, 1
 _IN_THE_WAY = "git would track your own {}; move that away, or untrack it in the sandbox"
 
 
@@ -129,8 +130,11 @@ class GitPair:
             guest.identity,
         )
         self._whole = host, guest.state
+        # By side, the staged entries that stay there.
+        self._own = self._hidden(host.staged), self._hidden(guest.state.staged) | self._unwelcome(guest.state)
         self._host, self._guest = (
-            each._replace(staged=self._hidden(each.staged, False)) for each in self._whole
+            side._replace(staged={path: entry for path, entry in side.staged.items() if path not in own})
+            for side, own in zip(self._whole, self._own, strict=True)
         )
         self._trusted = agreed.guest == guest.identity
         # By ref, why it differs between the two sides.
@@ -139,11 +143,16 @@ class GitPair:
         self.is_passing = self.is_damaged = False
         self._in_the_way: str | None = None
 
-    def _hidden(self, staged: Entries, wanted: bool) -> Entries:
-        """What is staged of a hidden file stays on its side."""
+    def _hidden(self, staged: Entries) -> Entries:
         secrets, prefix = self._tools.paths.secrets, self._repository.prefix
+        return {path: entry for path, entry in staged.items() if secrets.hidden_by_glob(prefix + path)}
+
+    def _unwelcome(self, guest: State) -> Entries:
+        paths, repository = self._tools.paths, self._repository
         return {
-            path: entry for path, entry in staged.items() if secrets.hidden_by_glob(prefix + path) == wanted
+            path: entry
+            for path, entry in guest.staged.items()
+            if entry and paths.in_the_way(repository.prefix + path, entry[7:], repository)
         }
 
     @property
@@ -239,16 +248,16 @@ class GitPair:
         hints = ids_in([*agreed.refs.values(), *guest.refs.values()])
         return self._tools.objects.fetch(self._repository, wanted, host, hints)
 
-    def _with_hidden(self, plan: Plan, side: State) -> Update:
+    def _update_for(self, plan: Plan, side: int) -> Update:
         checkout = plan.checkout
         if checkout:
-            checkout = checkout._replace(staged=checkout.staged | self._hidden(side.staged, True))
-        return plan.update_for(side, checkout)
+            checkout = checkout._replace(staged=checkout.staged | self._own[side])
+        return plan.update_for(self._whole[side], checkout)
 
     def _change_host(self, plan: Plan) -> dict[str, str]:
         if self._tools.read_only:
             return {}
-        update, values = self._with_hidden(plan, self._whole[0]), self._repository.values
+        update, values = self._update_for(plan, _HOST), self._repository.values
         values.check_entries = self._check_entries
         failed = self._update_host(update, plan)
         if self._in_the_way and plan.checkout and (commit := commit_of(self._guest.refs)):
@@ -299,7 +308,7 @@ class GitPair:
             value = host.refs.get(name, "")
             if value != agreed.refs.get(name, "") or (not self._trusted and name not in guest.refs):
                 plan.refs[name] = value
-        update, failed = self._with_hidden(plan, self._whole[1]), dict[str, str]()
+        update, failed = self._update_for(plan, _GUEST), dict[str, str]()
         if update.refs or update.checkout:
             try:
                 failed = self._apply(update)

@@ -25,13 +25,13 @@ class HeldChanges:
     def is_denied(self, path: str, old: str, new: str) -> bool:
         return self.has(path, old, new) and self.changes[path].refusal(self._sandbox).exists()
 
-    def hold(self, item: Item, old: str) -> None:
+    def hold(self, item: Item, old: str, why: str) -> None:
         """Raises HeldError or OSError if it cannot be offered."""
         is_new = item.path not in self.changes
         self.drop(item.path)
         if len(self.changes) >= _MAX_HELD or item.size() > _MAX_SIZE:
-            raise HeldError("your machine would run or obey it, and it is too much to approve; use `sbx cp`")
-        change = HeldChange(os.urandom(3).hex(), time.time(), item.path, old, item.version)
+            raise HeldError(f"{why}, and it is too much to approve; `sbx cp` copies it")
+        change = HeldChange(os.urandom(3).hex(), time.time(), item.path, old, item.version, why)
         paths.private(change.content(self._sandbox).parent)
         change.content(self._sandbox).write_bytes(item.data())
         self.changes[item.path] = change

@@ -33,13 +33,14 @@ class Conflict(msgspec.Struct):
 
 
 class HeldChange(msgspec.Struct):
-    """The guest's change to something that the host runs unasked. Each content gets an id of its own."""
+    """The guest's change that needs the user's approval. Each content gets an id of its own."""
 
     id: str
     time: float
     path: str
     old: str
     new: str
+    why: str
 
     def __str__(self) -> str:
         verb = "delete" if not self.new else "change" if self.old else "add"
@@ -94,7 +95,7 @@ class SyncState(SandboxDocument, NamesDocument, kw_only=True):
             *([f"the project is not being synced: {self.problem}"] if self.problem else []),
             *(str(each) for each in self.conflicts if each.time >= since and each.is_open(project)),
             *(
-                f"waits for you: {each}, which your machine would run or obey; `sbx approve {each.id} --show`"
+                f"waits for you: {each} ({one_line(each.why)}): sbx approve {each.id} --show"
                 for each in self.held
             ),
             *(

@@ -47,7 +47,6 @@ class RemoteReplica:
         # The guest's last word on each path, where that is not its base.
         self.reported: dict[str, str] = {}
         self.repositories: set[str] = set()
-        self.changed_repositories: set[str] = set()
 
     @property
     def is_dirty(self) -> bool:
@@ -66,10 +65,14 @@ class RemoteReplica:
             raise WireError("a file's version cannot be read")
         return found
 
+    def begin(self) -> set[str]:
+        """Begin a round. Returns the repositories that may have changed."""
+        self._wire.send(["begin"])
+        return _folders(_checked(self._wire.receive(), list[str]))
+
     def moves(self) -> dict[str, str]:
         self._wire.send(["moves"])
-        moves, changed = _checked(self._wire.receive(), tuple[dict[str, str], list[str]])
-        self.changed_repositories |= _folders(changed)
+        moves = _checked(self._wire.receive(), dict[str, str])
         return {checked_path(new): checked_path(old) for new, old in moves.items()}
 
     def changes(self, also: Collection[str] = ()) -> dict[str, str]:

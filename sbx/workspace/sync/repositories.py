@@ -61,9 +61,9 @@ class Repositories:
         """Call it before the files are listed, so that no commit crosses ahead of its files."""
         now, host, guest = time.monotonic(), self._host, self._guest
         wanted = {path for path, due in self._due.items() if flush or due <= now}
-        wanted |= host.changed_repositories | guest.changed_repositories | set(self.waiting if flush else ())
+        host.drain()
+        wanted |= host.changed_repositories | guest.begin() | set(self.waiting if flush else ())
         host.changed_repositories.clear()
-        guest.changed_repositories.clear()
         return {path: self._read(path) for path in sorted(wanted & self._known())}
 
     def _known(self) -> set[str]:
