@@ -121,7 +121,9 @@ class Log:
             self.path.open("rb") as file,
             tempfile.TemporaryFile(dir=self.path.parent) as copy,
         ):
-            chunks = (os.pread(file.fileno(), min(CHUNK, size - at), start + at) for at in range(0, size, CHUNK))
+            chunks = (
+                os.pread(file.fileno(), min(CHUNK, size - at), start + at) for at in range(0, size, CHUNK)
+            )
             if versions.digest_of(versions.of("", chunks, copy)) != versions.digest_of(version):
                 raise HeldError("its copy is damaged")
             copy.flush()

@@ -195,7 +195,9 @@ class Writer:
             self._recorder.cancel("move", "")
             raise
         # What is kept under the old paths is no longer known to be the turn's own.
-        self._written = {k: ABSENT if nofollow.is_within(k, (old, new)) else v for k, v in self._written.items()}
+        self._written = {
+            k: ABSENT if nofollow.is_within(k, (old, new)) else v for k, v in self._written.items()
+        }
 
         def moved(path: str) -> str:
             inside = nofollow.below(path, f"{top}/{old}")
