@@ -5,12 +5,14 @@ A turn's file only grows. Its first line is a `Turn`, and each further one a JSO
     [TIME, KIND, PATH, NAME, OLD, NEW]   an `Entry`, written before the change is made
     ["failed", KIND, PATH, NAME]         the last such entry did not happen
     ["content", DIGEST, SIZE, MODIFIED]  followed by that many bytes: a file, a link's target or a git pack
+    ["finished"]                         an undo has done all that it set out to
 
 A kill can leave an entry whose change never happened, and a last record that is cut short.
 """
 
 import contextlib
 import fcntl
+import io
 import json
 import os
 import shutil
@@ -23,7 +25,7 @@ from typing import IO, Literal, NamedTuple
 import msgspec
 
 from sbx.errors import SbxError
-from sbx.state import files, paths
+from sbx.state import files, paths, usage
 from sbx.state.files import Document
 from sbx.tree import versions
 from sbx.tree.versions import CHUNK, HeldError, Item
@@ -59,13 +61,13 @@ class Entry(NamedTuple):
     """One change. An empty `old` or `new` stands for nothing there.
 
     kind        path        name       old and new
-    file        the file    -          versions, of a link or a folder too
+    file        the file    see REPAIR versions, of a link or a folder too
     move        -           -          the paths of a folder, which was moved with all in it
     ref         repository  the ref    values, as in `repository.State`; HEAD too
     staged      repository  the file   entries that differ from HEAD's; AS_COMMITTED if it does not differ
     stash       repository  message    commits
     objects     repository  -          `old` is the digest of a pack of what only the replaced values reached
-    repository  its folder  -          `new` is "made", or `old` names the folder in `attic` that has its .git
+    repository  its folder  -          `new` is MADE, or `old` names the folder in `attic` that has its .git
     """
 
     time: float
@@ -76,14 +78,16 @@ class Entry(NamedTuple):
     new: str
 
 
-AS_COMMITTED = "="
+AS_COMMITTED, MADE = "=", "made"
+# The name of an entry that mends a file of a `.git`. That is never taken back. Other files have no name.
+REPAIR = "repair"
 
 
 class Log:
     """A turn as it was read."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.entries = path, list[Entry]()
+        self.path, self.entries, self.is_finished = path, list[Entry](), False
         # By digest: where the content starts, its size, and the time at which the file was modified.
         self.contents: dict[str, tuple[int, int, int]] = {}
         with path.open("rb") as file:
@@ -100,6 +104,8 @@ class Log:
                         break
                     self.contents[rest[0]] = start, rest[1], rest[2]
                     file.seek(rest[1], os.SEEK_CUR)
+                elif first == "finished":
+                    self.is_finished = True
                 elif first == "failed":
                     failed.add(latest.pop(tuple(rest), -1))
                 else:
@@ -119,7 +125,7 @@ class Log:
         start, size, modified = self.contents[versions.digest_of(version)]
         with (
             self.path.open("rb") as file,
-            tempfile.TemporaryFile(dir=self.path.parent) as copy,
+            io.BytesIO() if size <= CHUNK else tempfile.TemporaryFile(dir=self.path.parent) as copy,
         ):
             chunks = (
                 os.pread(file.fileno(), min(CHUNK, size - at), start + at) for at in range(0, size, CHUNK)
@@ -148,7 +154,7 @@ class Runs(Document, kw_only=True):
 class Journal:
     def __init__(self, project: str) -> None:
         self.project, self.checkpoints = project, Store(project)
-        self.folder = self.checkpoints.folder / "turns"
+        self.folder = self.checkpoints.turns
 
     def path(self, number: int) -> Path:
         return self.folder / f"{number}.log"
@@ -176,10 +182,11 @@ class Journal:
 
     def note_run(self) -> None:
         Runs(last=time.time()).save(paths.private(self.folder) / "runs.json")
+        os.utime(self.checkpoints.folder)
 
     def create(self, turn: Turn) -> Turn:
-        with files.locked(paths.private(self.folder) / "lock"):
-            number = max([*self.numbers(), *self.checkpoints.numbers()], default=0) + 1
+        with self.checkpoints.numbering() as last:
+            number = last + 1
             turn = msgspec.structs.replace(turn, number=number, time=turn.time or time.time())
             files.write_atomic(self.path(number), json.dumps(msgspec.to_builtins(turn)).encode() + b"\n")
         os.utime(self.checkpoints.folder)  # `prune` goes by this time
@@ -190,7 +197,7 @@ class Journal:
         for number in self.numbers():
             with contextlib.suppress(FileNotFoundError):
                 total += self.path(number).stat().st_blocks * 512
-        return total
+        return total + usage.total(self.folder.glob("*.attic"))
 
     def expire(self, is_running: Callable[[Turn], bool], excess: int = 0) -> None:
         """Remove turns that are too old, and the oldest until `excess` bytes are free. The last one stays."""
@@ -199,9 +206,19 @@ class Journal:
                 found = self.path(number).stat()
                 is_due = time.time() - found.st_mtime > (_MIN_AGE if excess > 0 else MAX_AGE)
                 if is_due and not files.is_locked(self.path(number)) and not is_running(self.turn(number)):
-                    self.path(number).unlink()
+                    excess -= usage.total([self.path(number), self.attic(number)])
                     shutil.rmtree(self.attic(number), ignore_errors=True)
-                    excess -= found.st_blocks * 512
+                    self.path(number).unlink()
+
+
+def is_in_use(folder: Path, is_running: Callable[[Turn], bool]) -> bool:
+    """Whether a folder of checkpoints has a turn that is recent, being written, or of a running program."""
+    for path in folder.glob("turns/*.log"):
+        with contextlib.suppress(FileNotFoundError, SbxError), path.open("rb") as file:
+            is_recent = time.time() - path.stat().st_mtime <= MAX_AGE
+            if is_recent or files.is_locked(path) or is_running(_header(file)):
+                return True
+    return False
 
 
 class Recorder:
@@ -218,9 +235,10 @@ class Recorder:
         if not self._file:
             if not (self.turn.number and self.journal.path(self.turn.number).exists()):
                 self.turn = self.journal.create(self.turn)
-            log = Log(self.journal.path(self.turn.number))
-            self._file, self._kept = log.path.open("r+b", buffering=0), set(log.contents)
+            self._file = self.journal.path(self.turn.number).open("r+b", buffering=0)
             fcntl.flock(self._file, fcntl.LOCK_EX)
+            log = Log(self.journal.path(self.turn.number))
+            self._kept = set(log.contents)
             self._file.truncate(self._file.seek(log.end))
         return self._file
 
@@ -252,6 +270,9 @@ class Recorder:
         with contextlib.suppress(OSError, HeldError):
             self._append(("failed", kind, path, name))
 
+    def finish(self) -> None:
+        self._append(("finished",))
+
     def has(self, version: str) -> bool:
         return versions.digest_of(version) in self._kept
 
@@ -270,7 +291,7 @@ class Recorder:
 
     def flush(self) -> None:
         if self._file:
-            os.fdatasync(self._file.fileno())
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
         if self._file:

@@ -7,29 +7,33 @@ it expects, and fails if another is there. So nothing of the user's is lost, eve
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from sbx.config.settings import load_settings
 from sbx.errors import SbxError
-from sbx.state import store
+from sbx.state import files, paths, store
 from sbx.tree import nofollow, versions
 from sbx.tree import repository as by_value
 from sbx.tree.reading import CHANGED
 from sbx.tree.repository import HEAD, GitError, Repository, Update
 from sbx.tree.versions import ABSENT, CHUNK, HeldError, Item
 from sbx.tree.writing import Folder
-from sbx.workspace import git, own_files, scan
-from sbx.workspace.journal import AS_COMMITTED, Journal, Kind, Recorder, Turn
+from sbx.workspace import git, git_folders, own_files, scan
+from sbx.workspace.journal import AS_COMMITTED, MADE, REPAIR, Journal, Kind, Recorder, Turn
 from sbx.workspace.own_files import OwnFiles
+from sbx.workspace.plain_folder import open_folder
 from sbx.workspace.sync.record import SyncState
 
 # Undo merges with what a turn wrote. Of a file that is written more often, only the last version is added.
 _MAX_VERSIONS = 10
 _BUSY_REPOSITORY = "it holds a linked worktree"
+# Marks the temporary files of commands. They hold the lock of the checkpoints, so one writes at a time.
+TAG = "0" * 8
 
 
 def is_running(turn: Turn) -> bool:
@@ -38,6 +42,26 @@ def is_running(turn: Turn) -> bool:
         return bool(turn.session) and turn.session in SyncState.of(store.by_id(turn.sandbox_id)).sessions
     except FileNotFoundError:
         return False
+
+
+def open_repository(project: str, place: str) -> Repository | None:
+    """None if the folder has none, or one that does not name it as its work tree."""
+    work_tree = os.path.join(project, place).rstrip("/")
+    with contextlib.suppress(SbxError, OSError), nofollow.folder(work_tree):
+        if git_dir := git.locate(work_tree):
+            return git.by_value(work_tree, git_dir, TAG)
+    return None
+
+
+@contextlib.contextmanager
+def open_writer(project: str, turn: Turn) -> Iterator["Writer"]:
+    """For a command, on any file system. Hold the lock of the project's checkpoints."""
+    with (
+        files.scratch_folder(paths.private(Journal(project).checkpoints.folder).resolve()) as spool,
+        contextlib.closing(open_folder(project, spool, TAG)) as folder,
+        contextlib.closing(Writer(folder, turn)) as writer,
+    ):
+        yield writer
 
 
 class Writer:
@@ -62,7 +86,9 @@ class Writer:
 
     def notice_undo(self) -> None:
         """What a program does after an undo is a new turn, since the old one may count as taken back."""
-        if self.turn.number and self.journal.path(self.turn.number + 1).exists():
+        following = self.turn.number + 1
+        places = self.journal.path(following), self.journal.checkpoints.path(following)
+        if self.turn.number and any(each.exists() for each in places):
             later = (each for each in self.journal.numbers() if each > self.turn.number)
             with contextlib.suppress(FileNotFoundError, SbxError):
                 if any(self.journal.turn(each).cause == "undo" for each in later):
@@ -79,6 +105,10 @@ class Writer:
         self.folder.leave()
         self._recorder.close()
         self._written, self._counts = {}, Counter()
+
+    def finish(self) -> None:
+        """Record that an undo is complete."""
+        self._recorder.finish()
 
     def _room(self, needed: int) -> int:
         settings = load_settings()
@@ -140,6 +170,18 @@ class Writer:
         self._made(item.path)
         if self._counts[item.path] <= _MAX_VERSIONS:
             self._keep_for_merging(item)
+
+    def repair(self, item: Item, expected: str) -> None:
+        """Put back a file of a `.git`. No undo takes that back, since later commits may need it."""
+        if _has_content(expected):
+            self._keep(item.path, expected)
+            self._recorder.flush()
+        self._recorder.add("file", item.path, REPAIR, expected, item.version)
+        try:
+            self.folder.write(item, expected)
+        except BaseException:
+            self._recorder.cancel("file", item.path, REPAIR)
+            raise
 
     def _made(self, path: str) -> None:
         self._written[path] = self._announced.pop(path)[1]
@@ -275,21 +317,22 @@ class Writer:
             made("init", "-q", "--template=", *how)
             for key, value in settings.items():
                 made("config", key, value)
-            self._recorder.add("repository", path, "", "", "made")
-            try:
-                _move_in(f"{draft}/.git", f"/proc/self/fd/{parent}/.git", self.folder.temporary)
-            except BaseException:
-                self._recorder.cancel("repository", path)
-                raise
+            self._move_in(f"{draft}/.git", parent, path)
 
     def remove_repository(self, path: str) -> None:
         """Its `.git` goes to the turn's attic."""
         name = os.urandom(4).hex()
         with nofollow.descend(self.folder.root, path) as parent:
-            attic = self._recorder.attic()
+            kept, place = self._recorder.attic() / name, self._reach(parent, path)
             self._recorder.add("repository", path, "", name, "")
             self._recorder.flush()
-            shutil.move(f"/proc/self/fd/{parent}/.git", attic / name)
+            try:
+                git_folders.move_out(place, str(kept), self.folder.temporary)
+            except BaseException:
+                if os.path.lexists(f"{place}/.git"):
+                    self._recorder.cancel("repository", path)
+                raise
+        self.folder.leave()
 
     def restore_repository(self, path: str, kept: str) -> None:
         """From the folder `kept`, which stays."""
@@ -297,19 +340,43 @@ class Writer:
             nofollow.descend(self.folder.root, path, making=True) as parent,
             tempfile.TemporaryDirectory(dir=self.folder.spool) as draft,
         ):
-            shutil.copytree(kept, f"{draft}/.git", symlinks=True)
-            _move_in(f"{draft}/.git", f"/proc/self/fd/{parent}/.git", self.folder.temporary)
-            self._recorder.add("repository", path, "", "", "made")
+            git_folders.copy(kept, f"{draft}/.git")
+            self._move_in(f"{draft}/.git", parent, path)
+        self._note_values(path)
 
+    def note_repository(self, path: str) -> None:
+        """Record one that `repair` has made anew."""
+        self._recorder.add("repository", path, "", "", MADE)
+        self._note_values(path)
 
-def _move_in(source: str, target: str, temporary: str) -> None:
-    """The source may be on another file system."""
-    if os.path.lexists(target):
-        raise HeldError(CHANGED)
-    draft = os.path.join(os.path.dirname(target), temporary)
-    shutil.rmtree(draft, ignore_errors=True)
-    shutil.move(source, draft)
-    os.rename(draft, target)
+    def _note_values(self, path: str) -> None:
+        """Undo removes a new repository only if it holds nothing but what the journal has."""
+        with contextlib.suppress(GitError):
+            if repository := open_repository(self.folder.top, path):
+                state = repository.read()
+                for name, value in state.refs.items():
+                    if name != HEAD:
+                        self._recorder.add("ref", path, name, "", value)
+                for name, entry in state.staged.items():
+                    self._recorder.add("staged", path, name, AS_COMMITTED, entry)
+                for commit, message in state.stashes.items():
+                    self._recorder.add("stash", path, message, "", commit)
+
+    def _reach(self, handle: int, path: str) -> str:
+        """A path to an open folder. Where there is no /proc, no guest shares the project."""
+        return f"/proc/self/fd/{handle}" if sys.platform == "linux" else os.path.join(self.folder.top, path)
+
+    def _move_in(self, source: str, parent: int, path: str) -> None:
+        """Make it the `.git` of an open folder. It may be on another file system."""
+        place = self._reach(parent, path)
+        if os.path.lexists(f"{place}/.git"):
+            raise HeldError(CHANGED)
+        self._recorder.add("repository", path, "", "", MADE)
+        try:
+            git_folders.move_in(source, place, self.folder.temporary)
+        except BaseException:
+            self._recorder.cancel("repository", path)
+            raise
 
 
 def _has_content(version: str) -> bool:
