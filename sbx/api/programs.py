@@ -34,10 +34,12 @@ class Command(msgspec.Struct):
     timeout: float | None = None
     # The agent that it is.
     label: str = ""
-    # Whether `sbx log --summary` takes it for a run, and `sbx undo` gets a checkpoint.
+    # Whether `sbx log --summary` and `sbx diff --run` take it for a run. A mount then gets a checkpoint.
     is_run: bool = False
     # Whether it runs in the machine itself, even if the sandbox has a container.
     vm: bool = False
+    # Whether a run may start if its checkpoint fails. If not, that raises ConfirmationNeededError.
+    confirmed: bool = False
 
 
 @forwarded
@@ -72,7 +74,8 @@ def _request(sandbox: SandboxRecord, command: Command, size: Size, detach: bool 
     if command.is_run:
         from sbx.provision import checkpointing
 
-        checkpointing.before_run(sandbox)
+        program = command.label or os.path.basename("".join(command.argv[:1]))
+        checkpointing.before_run(sandbox, program, command.confirmed)
     start = guest_folder(sandbox) if command.from_here else sandbox.guest_root
     return messages.Exec(
         argv=command.argv,

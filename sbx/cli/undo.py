@@ -1,6 +1,6 @@
 """sbx undo"""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,7 +9,13 @@ from sbx.api import counted, one_line, some
 from sbx.cli import flags, output, records
 from sbx.cli.flags import Json, Name
 
+if TYPE_CHECKING:
+    from sbx.api.undo import Changes, TurnInfo
+
 app = typer.Typer()
+
+_JSON_KEYS = ("project", "checkpoint", "files", "moves", "git", "merged", "kept", "kept_as")
+_MOST_KEPT = 20
 
 
 @app.command(epilog="Example: sbx undo src/app.py")
@@ -17,34 +23,67 @@ def undo(
     paths: Annotated[
         flags.Many, typer.Argument(metavar="PATH", help="Only these files, folders or globs.")
     ] = None,
-    number: Annotated[
-        int | None, typer.Option("--to", metavar="NUMBER", help="Go back to this checkpoint instead.")
+    turn: Annotated[
+        int | None,
+        typer.Option("--turn", metavar="NUMBER", help="Take back this turn, and leave later ones."),
     ] = None,
-    listing: Annotated[bool, typer.Option("--list", help="List the checkpoints.")] = False,
+    to: Annotated[
+        int | None, typer.Option("--to", metavar="NUMBER", help="Take back this turn and all later ones.")
+    ] = None,
+    listing: Annotated[bool, typer.Option("--list", help="List the turns.")] = False,
     name: Name = None,
     yes: flags.NeedlessYes = False,
     as_json: Json = False,
 ) -> None:
-    """Put the project's files and git's refs back to how they were before the last run.
+    """Take back what the sandbox did to the project's files and git's refs in its last turn.
 
-    That includes your own edits since. The present state becomes a checkpoint first, so nothing is lost.
+    Your own edits stay, except in a mount. Repeat it to go further back. An undo can itself be taken back.
     """
     if listing:
         found = api.undo.list_all(name)
-        rows = [(each.number, records.moment(each.time), each.before, each.sandbox) for each in found]
-        return (
-            output.as_json(found) if as_json else output.table(("NUMBER", "TIME", "BEFORE", "SANDBOX"), rows)
-        )
-    done = api.undo.undo(name, number, api.work.within(api.undo.project_of(name), paths or ()))
-    if as_json:
-        return output.as_json(output.fields(done, "project", "checkpoint", "files", "git", "kept_as"))
-    if done.kept_as is None:
-        return output.notice("Nothing has changed since.")
+        if as_json:
+            return output.as_json(found)
+        return output.table(("NUMBER", "TIME", "PROGRAM", "SANDBOX", "FILES"), list(map(_row, found)))
+    chosen = api.work.within(api.undo.project_of(name), paths or ())
+    try:
+        done = api.undo.undo(name, to, chosen, turn=turn)
+    except api.ConflictError as error:
+        if not as_json and error.result.kept_as:
+            _show(error.result)
+        raise
+    return output.as_json(output.fields(done, *_JSON_KEYS)) if as_json else _show(done)
+
+
+def _row(turn: "TurnInfo") -> tuple[object, ...]:
+    program = one_line(turn.program or turn.before, 40)
+    if turn.prompt:
+        program += f", prompt {turn.prompt}"
+    if turn.undoes:
+        program += f" of {some(list(map(str, turn.undoes)), 3)}"
+    if turn.undone:
+        program += " (undone)"
+    return turn.number, records.moment(turn.time), program, turn.sandbox, some(turn.files, 3)
+
+
+def _show(done: "Changes") -> None:
     for verb, kinds in (("Restored", ("modified", "deleted")), ("Removed", ("added",))):
         if names := [each.path for each in done.files if each.change in kinds]:
             output.result(
                 f"{verb} {counted(len(names), 'file')} in {one_line(done.project)}: {some(names, 20)}"
             )
+    if done.moves:
+        output.result(f"Moved back: {some([f'{each.new} to {each.old}' for each in done.moves], 10)}")
+    if done.merged:
+        output.result(f"Merged with later edits: {some(done.merged, 20)}")
     if done.git:
         output.result(f"Put back in git: {some([each.path for each in done.git], 10)}")
-    return output.notice(f"`sbx undo --to {done.kept_as}` takes this back.")
+    for path, why in list(done.kept.items())[:_MOST_KEPT]:
+        output.warn(f"{one_line(path)} stays as it is: {one_line(why)}")
+    if len(done.kept) > _MOST_KEPT:
+        output.warn(f"{len(done.kept) - _MOST_KEPT} more stay as they are")
+    if done.kept_as:
+        output.notice(f"`sbx undo --turn {done.kept_as}` takes this back.")
+    elif done.checkpoint:
+        output.notice(f"Nothing is left to take back of turn {done.checkpoint}.")
+    else:
+        output.notice("Nothing to undo.")

@@ -34,8 +34,12 @@ def diff(
     ] = None,
     run: Annotated[
         bool,
-        typer.Option("--run", help="Show what has changed since the last run began: what undo would undo."),
+        typer.Option("--run", help="Show what the sandbox has changed since the last run began."),
     ] = False,
+    turn: Annotated[
+        int | None,
+        typer.Option(metavar="NUMBER", help="Show what it changed in this turn of `sbx undo --list`."),
+    ] = None,
     name: Name = None,
     as_json: Json = False,
 ) -> None:
@@ -43,10 +47,10 @@ def diff(
 
     Unless it is a clone, that is all that changed since the sandbox was made, your own edits included.
     """
-    if run:
+    if run or turn is not None:
         if base is not None:
-            raise api.UsageError("--run contradicts --base", "keep one of the two")
-        _show_run(name, context.meta["tail"], stat, as_json)
+            raise api.UsageError(f"{'--run' if run else '--turn'} contradicts --base", "keep one of the two")
+        _show_run(name, turn, context.meta["tail"], stat, as_json)
         return
     paths = api.work.from_here(name, context.meta["tail"])
     with api.work.diff_with_patches(name, base, paths) as (found, patch):
@@ -76,16 +80,20 @@ def diff(
             output.notice(f"To bring exactly this: sbx pull --expect {found.id}")
 
 
-def _show_run(name: str | None, paths: list[str], stat: bool, as_json: bool) -> None:
-    with api.undo.changes(name, None, api.work.within(api.undo.project_of(name), paths)) as (found, patch):
+def _show_run(name: str | None, turn: int | None, paths: list[str], stat: bool, as_json: bool) -> None:
+    with api.undo.changes(name, turn, api.work.within(api.undo.project_of(name), paths)) as (found, patch):
         if as_json:
             flagged = [flag._asdict() for flag in found.flags]
-            output.as_json(output.fields(found, "project", "checkpoint", "files", "git") | {"flags": flagged})
+            output.as_json(
+                output.fields(found, "project", "checkpoint", "files", "moves", "git") | {"flags": flagged}
+            )
             return
-        for each in [*found.git, *found.files * stat]:
+        for move in found.moves:
+            output.result(f"moved    {one_line(move.old)} to {one_line(move.new)}")
+        for each in [*found.git, *(found.files if stat else ())]:
             output.result(f"{each.change:<8} {one_line(each.path)}")
         show_patch(() if stat else patch())
-        if not (found.files or found.git):
+        if not (found.files or found.moves or found.git):
             output.notice("No changes.")
         show_flags(found.flags)
 

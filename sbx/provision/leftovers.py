@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sbx.agents import install_scripts, profile, records
+from sbx.control.status import state_of
 from sbx.errors import SbxError
 from sbx.image import custom
 from sbx.image import store as images
@@ -16,7 +17,7 @@ from sbx.provision import ownership
 from sbx.state import files, paths, store, trash
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import host, templates
-from sbx.workspace import checkpoints
+from sbx.workspace import checkpoints, journal, writer
 
 # A draft that is younger may be another command's work in progress.
 _DRAFT_AGE = 6 * 3600
@@ -77,8 +78,12 @@ def _agent_layers() -> Iterator[Leftover]:
 
 
 def _checkpoints() -> Iterator[Leftover]:
-    for folder in checkpoints.top().glob("*"):
-        if unused_for(folder) > checkpoints.MAX_AGE and not files.is_locked(folder / "lock"):
+    """With the journal. A running program keeps them, however long ago it began."""
+    mounts = [each for each in store.scan()[0] if each.workspace == "mount" and each.created]
+    running = {checkpoints.Store(each.project).folder for each in mounts if state_of(each) != "stopped"}
+    for folder in set(checkpoints.top().glob("*")) - running:
+        is_old = unused_for(folder) > checkpoints.MAX_AGE and not files.is_locked(folder / "lock")
+        if is_old and not journal.is_in_use(folder, writer.is_running):
             yield Leftover("checkpoints", folder)
 
 

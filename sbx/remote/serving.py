@@ -16,7 +16,7 @@ from sbx import events
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
 from sbx.control import client, messages
-from sbx.errors import SbxError, UsageError
+from sbx.errors import ConfirmationNeededError, SbxError, UsageError
 from sbx.provision import checkpointing, cloning
 from sbx.remote import mirror, wire
 from sbx.remote.calling import is_context_manager, item_type
@@ -119,7 +119,13 @@ class _Session:
         if isinstance(request, messages.Exec):
             cloning.finish(sandbox)
             if request.is_run:
-                checkpointing.before_run(sandbox)
+                try:
+                    checkpointing.before_run(sandbox, request.label)
+                except ConfirmationNeededError as question:  # the request cannot carry an answer
+                    raise SbxError(
+                        "the run was not started, since the other machine could not take a checkpoint",
+                        f"there, {question.hint}",
+                    ) from None
         if may_start:
             supervisor, reply = client.connect(sandbox, request)
             with contextlib.suppress(ConnectionError):

@@ -1,4 +1,4 @@
-"""Taking a checkpoint of a project's files and its `.git`."""
+"""Taking a checkpoint of a project's files and repositories."""
 
 import contextlib
 import json
@@ -8,139 +8,186 @@ from collections.abc import Collection, Iterator
 from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
 from sbx.state.files import write_atomic
-from sbx.tree import versions
-from sbx.tree.reading import Scope
-from sbx.tree.versions import ABSENT, FOLDER, OWN, HeldError
+from sbx.tree import nofollow, versions
+from sbx.tree.repository import GitError
+from sbx.tree.versions import ABSENT, OWN, HeldError
 from sbx.tree.writing import Folder
 from sbx.workspace import git, scan
-from sbx.workspace.checkpoints import Checkpoint, Store
-from sbx.workspace.secret_files import named_like_a_secret
-from sbx.workspace.sync import git_files
+from sbx.workspace.checkpoints import Checkpoint, SavedRepository, Store
+from sbx.workspace.plain_folder import open_folder
+from sbx.workspace.secret_files import SecretFilter, plainly_public
+from sbx.workspace.writer import TAG, open_repository
 
+NO_ROOM = "there is no room; see files.checkpoint_size"
 _CACHE_FORMAT = 1
+
+
+def read_repository(project: str, place: str) -> SavedRepository | None:
+    """None if git cannot read it."""
+    if not (repository := open_repository(project, place)):
+        return None
+    try:
+        state = repository.read()
+    except GitError:
+        return None
+    refs = {os.fsencode(k): os.fsencode(v) for k, v in state.refs.items()}
+    staged = None if state.busy else {os.fsencode(path): entry for path, entry in state.staged.items()}
+    stashes = {commit: os.fsencode(message) for commit, message in state.stashes.items()}
+    git_dir = nofollow.below(repository.git_dir, project)
+    return SavedRepository(os.fsencode(git_dir or ""), refs, staged, stashes)
 
 
 class Inventory:
     """Use it under the store's lock."""
 
-    def __init__(self, store: Store, settings: FileSettings, room: int, may_link: bool = False) -> None:
-        """It stores at most `room` bytes. With `may_link`, no guest can write into a file of the project."""
-        self._store, self._settings, self._room, self._may_link = store, settings, room, may_link
+    def __init__(
+        self,
+        store: Store,
+        settings: FileSettings,
+        hide: list[str],
+        dependencies: Collection[str] = (),
+        not_secret: Collection[str] = (),
+    ) -> None:
+        """`dependencies` are the paths of further folders to leave out. The guest sees `not_secret`."""
+        self._store, self._settings, self._hide = store, settings, hide
+        self._filter = SecretFilter(store.project, hide, settings.show)
+        self._dependencies = set(dependencies)
+        self._dependency_names = scan.DEPENDENCIES.union(settings.guest_only)
         self._cache = store.folder / "digests.json"
         self._ignored: set[str] = set()
-        self._tracked: set[str] = set()
+        self._tracked = set(not_secret)
+        # Files that are hidden because a link with a secret's name leads to them.
+        self._linked: set[str] = set()
+        self._stored: set[str] = set()
+        self._room = 0
         # The reason for each file that users would expect in the checkpoint, and that is not.
         self.missed: dict[str, str] = {}
+        # Why it cannot stand for the project, if files that git sees could not be stored.
+        self.failure = ""
 
-    def take(self, earlier: Collection[str] = ()) -> Checkpoint:
-        """The `earlier` paths are taken even if they are ignored by now."""
-        scope = Scope([], [], [], 1 << 62, "0" * 8)
-        found = Checkpoint()
-        with contextlib.closing(
-            Folder(self._store.project, scope, str(self._store.folder), os.geteuid())
-        ) as folder:
+    def take(self, room: int, spare: int) -> Checkpoint:
+        """It stores at most `room` bytes. Ignored files come last, and leave `spare` bytes free."""
+        # Format 1 linked git's objects. That is no safe copy where a guest can write into them.
+        self._stored = {each.name for each in self._store.contents.iterdir() if each.stat().st_nlink == 1}
+        self._room = room
+        found = self._list((), spare)
+        if self._room != room:
+            with contextlib.closing(Folder(str(self._store.folder.resolve()), "", TAG)) as own:
+                own.flush()
+        return found
+
+    def look(self, earlier: Collection[str]) -> Checkpoint:
+        """The present state, with no content stored. No rule or limit leaves out the `earlier` paths."""
+        return self._list(earlier, None)
+
+    def _list(self, earlier: Collection[str], spare: int | None) -> Checkpoint:
+        found = Checkpoint(format=Checkpoint.FORMAT, hide=self._hide)
+        with contextlib.closing(open_folder(self._store.project, str(self._store.folder), TAG)) as folder:
             with contextlib.suppress(FileNotFoundError, ValueError):
                 if (cache := json.loads(self._cache.read_bytes()))["format"] == _CACHE_FORMAT:
                     folder.known = cache["known"]
-            known, room = dict(folder.known), self._room
-            # A link from an earlier checkpoint is no safe copy once a guest can write into the file.
-            stored = {
-                each.name
-                for each in self._store.contents.iterdir()
-                if self._may_link or each.stat().st_nlink == 1
-            }
-            for path, is_wanted in self._walk(folder, earlier):
-                version = self._keep(folder, path, stored) if is_wanted else OWN
+            known = dict(folder.known)
+            for is_ignored, path, is_wanted in sorted(self._walk(folder, earlier, found)):
+                if not is_wanted or (path in self._linked and path not in earlier):
+                    version = OWN
+                else:
+                    version = self._version(folder, path, path in earlier)
+                if spare is not None and not versions.is_held(version):
+                    version = self._keep(folder, path, version, spare if is_ignored else None)
                 if versions.is_held(version):
                     found.left_out.append(os.fsencode(path))
                     self.missed |= {path: version[1:]} if version != OWN else {}
                 elif version != ABSENT:
                     found.files[os.fsencode(path)] = version
-            if self._room != room:
-                with contextlib.closing(Folder(str(self._store.folder.resolve()), scope, "", 0)) as own:
-                    own.flush()
             if folder.known != known:
                 kept = {path: each for path, each in folder.known.items() if os.fsencode(path) in found.files}
                 write_atomic(self._cache, json.dumps({"format": _CACHE_FORMAT, "known": kept}).encode())
+        found.ignored = sorted(map(os.fsencode, self._ignored))
         return found
 
-    def _walk(self, folder: Folder, earlier: Collection[str]) -> Iterator[tuple[str, bool]]:
-        waiting = [("", False)]
+    def _walk(
+        self, folder: Folder, earlier: Collection[str], found: Checkpoint
+    ) -> Iterator[tuple[bool, str, bool]]:
+        """Each path, between whether git ignores it and whether it is wanted."""
+        waiting = [("", False, False)]
         while waiting:
-            top, is_ignored = waiting.pop()
+            top, is_ignored, is_excluded = waiting.pop()
             try:
                 entries = folder.entries(top)
             except (OSError, HeldError):
-                yield top, False
+                if not top:
+                    raise
+                yield is_ignored, top, False
                 continue
-            if any(name == ".git" for name, _ in entries):
-                self._ask_git(top)
+            if not versions.in_git_dir(top) and any(name == ".git" for name, _ in entries):
+                self._ask_git(top, found)
             for name, is_folder in entries:
                 path = f"{top}/{name}" if top else name
-                ignored = is_ignored or self._is_ignored(path, name, is_folder)
-                is_wanted = not ignored or path in earlier
-                yield path, is_wanted
+                ignored = is_ignored or path in self._ignored
+                excluded = is_excluded or self._is_excluded(path, name, is_folder)
+                is_wanted = not excluded or path in earlier
+                yield ignored, path, is_wanted
                 if is_wanted and is_folder:
-                    waiting.append((path, ignored))
+                    waiting.append((path, ignored, excluded))
 
-    def _is_ignored(self, path: str, name: str, is_folder: bool) -> bool:
-        if git_files.is_gits(path):
+    def _is_excluded(self, path: str, name: str, is_folder: bool) -> bool:
+        if versions.in_git_dir(path):
             return name.endswith(".lock")
-        if path in self._ignored:
+        if path in self._tracked:
+            return False
+        # No copy is made of a secret, which the guest cannot reach anyway.
+        if self._filter.hidden_by_glob(path, is_folder):
             return True
-        # No copy is made of a secret, which no guest can reach anyway.
-        is_usual = name in scan.DEPENDENCIES if is_folder else named_like_a_secret(name)
-        return is_usual and path not in self._tracked
+        if is_folder:
+            return name in self._dependency_names or path in self._dependencies
+        if not self._filter.secret_unless_tracked(path):
+            return False
+        actual = os.path.realpath(f"{self._store.project}/{path}")
+        if plainly_public(name, nofollow.read(actual)):
+            return False
+        if (target := nofollow.below(actual, self._store.project)) and os.path.isfile(actual):
+            self._linked |= {target} - self._tracked
+        return True
 
-    def _ask_git(self, top: str) -> None:
+    def _ask_git(self, top: str, found: Checkpoint) -> None:
         work_tree = os.path.join(self._store.project, top).rstrip("/")
         with contextlib.suppress(SbxError, OSError):
             if git_dir := git.locate(work_tree):
+                if top and git.common_dir(git_dir) != git_dir:
+                    found.worktrees.append(os.fsencode(top))
+                elif saved := read_repository(self._store.project, top):
+                    found.repositories[os.fsencode(top)] = saved
                 repository = git.Git(git_dir, work_tree)
                 listed = repository("ls-files", "-z", "-oi", "--exclude-standard", "--directory", timeout=120)
                 self._ignored.update(os.path.join(top, path).rstrip("/") for path in git.split(listed))
                 for path in git.split(repository("ls-files", "-z", timeout=120)):
                     path = os.path.join(top, path)
-                    while path and path not in self._tracked:
-                        self._tracked.add(path)
-                        path = os.path.dirname(path)
+                    self._tracked.update((path, *nofollow.parents(path)))
 
-    def _keep(self, folder: Folder, path: str, stored: set[str]) -> str:
+    def _version(self, folder: Folder, path: str, any_size: bool) -> str:
+        if not (any_size or versions.in_git_dir(path)):
+            found = folder.stat(path)
+            if found and found.st_size > self._settings.checkpoint_file_size:
+                return "?it is larger than files.checkpoint_file_size"
+        return folder.version(path)
+
+    def _keep(self, folder: Folder, path: str, version: str, spare: int | None) -> str:
         """Store the content. Returns the version, which is a held one if that is not possible."""
+        if not version or versions.is_folder(version) or versions.digest_of(version) in self._stored:
+            return version
         try:
-            parent, name = folder.locate(path)
-            size = os.lstat(name, dir_fd=parent).st_size
-            is_gits = git_files.is_gits(path)
-            if size > self._settings.checkpoint_file_size and not is_gits:
-                raise HeldError("it is larger than files.checkpoint_file_size")
-            version = folder.version(path)
-            if (
-                version in (ABSENT, FOLDER)
-                or versions.is_held(version)
-                or version.rpartition(":")[2] in stored
-            ):
-                return version
-            if not (
-                is_gits and git_files.kind(path, version) == "object" and self._link(parent, name, version)
-            ):
-                if size > self._room:
-                    raise HeldError("there is no room; see files.checkpoint_size")
-                item = folder.read(path)
-                if not item.content:
-                    return item.version
-                with item.content:
-                    self._store.put(item)
-                version, self._room = item.version, self._room - size - 1
-        except FileNotFoundError:
-            return ABSENT
+            size = found.st_size if (found := folder.stat(path)) else 0
+            if size > self._room - (spare or 0):
+                raise HeldError(NO_ROOM)
+            item = folder.read(path)
+            if not item.content:
+                return item.version
+            with item.content:
+                self._store.put(item)
         except (HeldError, OSError) as error:
+            if spare is None:
+                self.failure = versions.held(error)[1:]
             return versions.held(error)
-        stored.add(version.rpartition(":")[2])
-        return version
-
-    def _link(self, parent: int, name: str, version: str) -> bool:
-        with contextlib.suppress(OSError):
-            if self._may_link:
-                os.link(name, self._store.content(version), src_dir_fd=parent, follow_symlinks=False)
-                return True
-        return False
+        self._room -= size + 1
+        self._stored.add(versions.digest_of(item.version))
+        return item.version

@@ -1,138 +1,340 @@
-"""Checkpoints, `sbx undo` and `sbx diff --run`. The host's shell stands in for the agent."""
+"""`sbx undo` and `sbx diff --run` from the journal. The tests play the sandbox by calling the writer."""
 
+import contextlib
+import errno
+import io
 import os
-import stat
 import time
+from unittest.mock import Mock
 
 import pytest
 
-from sbx.provision.checkpointing import before_run
-from sbx.state import store
-from sbx.state.sandbox import SandboxRecord
-from sbx.workspace.checkpoints import MAX_AGE, Store
-from tests.support.syncing import listing
-from tests.support.workspace import shell
+from sbx.tree import repository as by_value
+from sbx.tree import versions
+from sbx.tree.repository import Checkout, Update
+from sbx.tree.versions import Item
+from sbx.tree.writing import Folder
+from sbx.workspace import plain_folder, turn_changes
+from sbx.workspace.checkpoints import MAX_AGE
+from sbx.workspace.journal import Journal, Recorder, Turn
+from sbx.workspace.sync.record import SyncState
+from sbx.workspace.writer import is_running, open_repository, open_writer
+from tests.support.inline import cli, stopped_sandbox
+from tests.support.remote import without_linux
+from tests.support.workspace import files_in
 
-STATE = "git status --porcelain -b; git for-each-ref; git stash list; git fsck --no-dangling"
-
-
-@pytest.fixture(params=["sync"])
-def shop(folders, request):
-    folders.init_repository()
-    folders.do = lambda script: shell(script, folders.project, folders.env)
-    folders.do("""mkdir -p src data empty; echo data >.gitignore; echo 1 >src/app; ln -s src/app link
-    git add .; git commit -qm App; echo s >>src/app; git stash -q; echo staged >>README.md; git add README.md
-    echo 2 >>src/app; echo mine >$'untracked\\xff'; chmod 750 src/app
-    echo rows >data/table; echo KEY=hunter2 >.env""")
-    record = SandboxRecord(
-        id="0123456789ab", name="shop", project=str(folders.project), workspace=request.param
-    )
-    record.store()
-    folders.begin = lambda: before_run(record)
-    folders.begin()
-    return folders
+STATE = "git status --porcelain -b; git for-each-ref; git stash list; git fsck --no-dangling; find * | sort"
+LIST = "".join(f"{number}\n" for number in range(1, 21))
 
 
-@pytest.mark.parametrize("shop", ["sync", "mount"], indirect=True)
-@pytest.mark.parametrize(
-    "damage",
-    [
-        "find . -mindepth 1 -maxdepth 1 ! -name data ! -name .env -exec rm -rf {} +",
-        "git reset -q --hard; git clean -qfd -e .env; git stash clear",
-        "git switch -qc other; git commit -qam X; git branch -qD main; "
-        "git reflog expire --expire=all --all; git gc -q --prune=all",
-        "rm .gitignore link; rm -r src; ln -s .. src; mkdir link new; echo x >link/x; git init -q new/inner",
-    ],
-)
-def test_it_is_all_undone(shop, damage):
-    expected = listing(shop.project), shop.do(STATE)
-    shop.do(damage)
-    damaged = listing(shop.project)
-    said = shop("undo")
-    assert (listing(shop.project), shop.do(STATE)) == expected and not (shop.top / "app").exists()
-    assert stat.S_IMODE((shop.project / "src/app").stat().st_mode) == 0o750
-    assert "`sbx undo --to 2` takes this back" in said.stderr
-    shop("undo", "--to", "2")
-    assert listing(shop.project) == damaged
+class Agent:
+    def __init__(self, bench, writer):
+        self.bench, self.writer, self.move = bench, writer, writer.move_folder
+
+    def put(self, path, text):
+        data = text.encode()
+        item = Item(path, versions.of("644", [data]), io.BytesIO(data), time.time_ns())
+        self.writer.write(item, self.writer.folder.version(path))
+
+    def mkdir(self, path):
+        self.writer.write(Item(path, "folder:755"), "")
+
+    def remove(self, *paths):
+        for path in paths:
+            self.writer.write(Item(path, ""), self.writer.folder.version(path))
+
+    def refs(self, refs, head=None, staged=None, place=""):
+        repository = open_repository(str(self.bench.project), place)
+        state = repository.read()
+        after = state.refs | refs | ({"HEAD": f"ref: refs/heads/{head}"} if head else {})
+        checkout = (
+            by_value.checkout_of(state),
+            Checkout(after["HEAD"], by_value.commit_of(after), staged or {}),
+        )
+        update = Update({name: (state.refs.get(name, ""), new) for name, new in refs.items()}, checkout)
+        assert not self.writer.update(repository, update, after.values())
+
+    def commit(self, branch="main"):
+        made = self.bench.host(
+            "export GIT_INDEX_FILE=$PWD/../index; rm -f ../index; git add -A; "
+            "git commit-tree -p HEAD -m Agent $(git write-tree)"
+        )
+        self.refs({f"refs/heads/{branch}": made}, branch)
+        return made
 
 
-def test_the_draft_that_a_killed_undo_left_in_git_goes_and_a_syncs_stays(shop):
-    shop.do("cd .git/refs/heads; mv main .sbx-29fef9c0.tmp; echo newer >.sbx-01234567.tmp")
-    shop("undo")
-    assert sorted(os.listdir(shop.project / ".git/refs/heads")) == [".sbx-01234567.tmp", "main"]
+@pytest.fixture
+def shop(bench):
+    @contextlib.contextmanager
+    def turn(**about):
+        about = {"cause": "run", "program": "claude", "sandbox": "shop", "sandbox_id": "1" * 12} | about
+        with open_writer(str(bench.project), Turn(**about)) as writer:
+            yield Agent(bench, writer)
+
+    bench.host("git branch -M main; mkdir src; echo a >src/a; echo b >src/b; git add .; git commit -qm Src")
+    bench.turn, bench.journal = turn, Journal(str(bench.project))
+    bench.state = lambda: (files_in(bench.project), bench.host(STATE))
+    bench.read = lambda path: (bench.project / path).read_text()
+    return bench
 
 
-def test_a_mounts_checkpoint_survives_writes_into_gits_objects(shop):
-    before_run(record := SandboxRecord(id="ba9876543210", name="old", project=str(shop.project)))
-    record.store()
-    before_run(record)
-    expected = shop.do(STATE)
-    shop.do("for file in .git/objects/??/*; do chmod u+w $file; echo junk >$file; done")
-    shop("undo")
-    assert shop.do(STATE) == expected
+def busy_turn(shop):
+    with shop.turn() as agent:
+        agent.put("list", "new\n")
+        agent.put("src/a", "\0binary")
+        agent.move("src", "lib")
+        agent.put("lib/a", "\0again")
+        agent.mkdir("src")
+        agent.put("src/b", "b\n")
+        agent.remove("README")
+        agent.mkdir("README")
+        agent.put("README/x", "x")
+        agent.commit("feature")
 
 
-def test_diff_shows_the_last_run_and_undo_takes_paths(shop):
-    shop.do("echo earlier >earlier")
-    shop.begin()
-    shop.do("echo 3 >>src/app; echo all: >Makefile; rm README.md; echo new >data/new; git branch b")
-    shown = shop("diff", "--run").stdout
-    assert "+3" in shown and "+all:" in shown and "-staged" in shown and "Makefile  runs on build" in shown
-    assert "added    .git/refs/heads/b" in shown and "earlier" not in shown and "data/new" not in shown
-    shop("undo", "app", cwd=shop.project / "src")
-    changed = {each["path"]: each["change"] for each in shop.json("diff", "--run")["files"]}
-    assert changed == {"Makefile": "added", "README.md": "deleted"}
-    assert "nothing has changed in src" in shop("undo", "src", check=False).stderr
+@pytest.mark.parametrize("careful", [True, False])
+def test_a_turn_is_taken_back_and_so_is_the_undo(shop, monkeypatch, careful):
+    if not careful:
+        monkeypatch.setattr(plain_folder, "exchange", Mock(side_effect=OSError(errno.EINVAL, "as on NFS")))
+    shop.host("echo staged >>list; git add list; echo more >>list")
+    before = shop.state()
+    busy_turn(shop)
+    after = shop.state()
+    assert "`sbx undo --turn 2` takes this back" in cli("undo").err
+    assert shop.state() == before and "Nothing to undo" in cli("undo").err
+    cli("undo", "--turn", 2)
+    assert shop.state() == after
+    cli("undo")
+    assert shop.state() == before
 
 
-def test_a_later_run_does_not_bury_the_checkpoint(shop):
-    shop.do("rm -rf .git src")
-    for _ in range(20):
-        shop.begin()
-    assert [each["number"] for each in shop.json("undo", "--list")] == [2, 1]
-    shop("undo", "--to", "1")
-    assert shop.git("log", "-1", "--format=%s") == "App"
+@pytest.mark.parametrize("step", range(1, 16))
+def test_an_interrupted_undo_is_finished_by_the_next(shop, monkeypatch, step):
+    before = shop.state()
+    busy_turn(shop)
+    after, add, calls = shop.state(), Recorder.add, []
+
+    def dying(self, *entry):
+        add(self, *entry)
+        calls.append(entry)
+        if len(calls) == step:
+            raise SystemExit
+
+    with monkeypatch.context() as patched, contextlib.suppress(SystemExit):
+        patched.setattr(Recorder, "add", dying)
+        patched.setattr(Recorder, "cancel", lambda *_: None)
+        cli("undo", status=None)
+    cli("undo")
+    assert shop.state() == before
+    cli("undo", "--turn", 2)
+    assert shop.state() == after
 
 
-def test_a_moved_project_keeps_its_checkpoints(shop):
-    with store.editing(store.by_id("0123456789ab")) as record:
-        record.created = time.time()
-    shop.do("rm README.md")
-    old, shop.project = shop.project, shop.project.rename(shop.top / "moved")
-    shop("relocate", "shop")
+def test_turns_are_chosen_and_listed(shop):
+    for prompt in range(1, 5):
+        with shop.turn(cause="prompt", prompt=prompt) as agent:
+            agent.put(f"file{prompt}", "x")
+    with shop.turn() as agent:
+        agent.put("gone", "x")
+        agent.remove("gone")
+    cli("undo", "--turn", 2)
+    assert shop.host("echo file*") == "file1 file3 file4"
+    assert "undone already" in cli("undo", "--turn", 2, status=2).err
+    cli("undo")
+    assert shop.host("echo file*") == "file1 file3"
+    listed = {
+        each["number"]: (each["files"], each["undone"]) for each in cli("undo", "--list", "--json").json
+    }
+    assert 5 not in listed and listed[2] == (["file2"], True) and listed[3] == (["file3"], False)
+    assert "claude, prompt 4 (undone)" in cli("undo", "--list").out
+    cli("undo", "--to", 3)
+    assert shop.host("echo file*") == "file1 file2"
+    assert "there is no turn 99" in cli("undo", "--to", 99, status=1).err
+
+
+def test_the_users_edits_are_merged_or_kept(shop):
+    with shop.turn() as agent:
+        agent.put("list", LIST.replace("2\n", "two\n", 1))
+        shop.host("sed -i s/^10/ten/ list")
+        agent.put("list", shop.read("list").replace("15", "fifteen"))
+        agent.put("README", "agent\n")
+        agent.put("new", "agent\n")
+        agent.remove("src/a")
+    shop.host("sed -i s/^20/twenty/ list; echo mine | tee README new src/a other; chmod +x list")
+    said = cli("undo")
+    assert shop.read("list") == LIST.replace("10", "ten").replace("20", "twenty")
+    assert shop.host("test -x list; cat README new src/a other | uniq") == "mine"
+    assert shop.host("cat README.sbx-conflict-* src/a.sbx-conflict-*") == "shop\na"
+    assert "Merged with later edits: list" in said.out and "README stays as it is" in said.err
+
+
+def test_an_edit_saved_during_the_undo_survives(shop, monkeypatch):
+    with shop.turn() as agent:
+        agent.put("list", f"agent\n{LIST}")
+    write = Folder.write
+
+    def racing(self, item, expected):
+        monkeypatch.setattr(Folder, "write", write)
+        shop.host("echo mine >>list")
+        write(self, item, expected)
+
+    monkeypatch.setattr(Folder, "write", racing)
+    cli("undo")
+    assert shop.read("list") == f"{LIST}mine\n"
+
+
+def test_later_moves_are_followed_and_paths_narrow(shop):
+    with shop.turn() as agent:
+        agent.put("src/a", "changed")
+        agent.remove("src/b")
+    with shop.turn() as agent:
+        agent.move("src", "lib")
+    cli("undo", "--turn", 1, "lib/a")
+    assert shop.host("ls lib; cat lib/a") == "a\na"
+    assert "nothing has changed in list" in cli("undo", "list", status=2).err
+    cli("undo", "--turn", 1)
+    assert shop.host("cat lib/*; test ! -e src") == "a\nb"
+
+
+def test_a_folder_that_was_moved_over_a_deleted_one(shop):
+    shop.host("mkdir other; echo o >other/a")
+    before = shop.state()
+    with shop.turn() as agent:
+        agent.remove("src/a", "src/b", "src")
+        agent.move("other", "src")
+        agent.mkdir("top")
+        agent.move("src", "top/src")
+    after = shop.state()
+    cli("undo")
+    assert shop.state() == before
+    cli("undo", "--to", 2)
+    assert shop.state() == after
+
+
+def test_entries_that_never_happened_do_no_harm(shop):
+    before = shop.state()
+    with shop.turn() as agent:
+        agent.put("src/a", "changed")
+        now = agent.writer.folder.version
+        recorder = agent.writer._recorder
+        recorder.add("file", "src/a", "", now("src/a"), f"644:{'0' * 32}")
+        recorder.add("file", "list", "", now("list"), "")
+        recorder.add("ref", "", "refs/heads/main", shop.host("git rev-parse main"), "1" * 40)
+        recorder.add("move", "", "", "src", "lib")
+    assert "stays" not in cli("undo").err and shop.state() == before
+
+
+def test_a_branch_with_later_commits_stays(shop):
+    with shop.turn() as agent:
+        agent.put("list", "agent\n")
+        agent.commit("feature")
+    tip = shop.host("echo mine >mine; git add mine; git commit -qm Mine; git rev-parse HEAD")
+    assert "later commits build on it" in cli("undo").err
+    assert shop.host("git rev-parse HEAD; git status -sb") == f"{tip}\n## feature\n M list"
+    assert shop.read("list") == LIST
+
+
+def test_another_worktrees_branch_stays_and_a_merge_is_waited_for(shop):
+    with shop.turn() as agent:
+        agent.put("new", "x")
+        agent.refs({"refs/heads/made": shop.host("git rev-parse HEAD")})
+    shop.host("git worktree add -q ../other made; git rev-parse HEAD >.git/MERGE_HEAD")
+    assert "a merge is under way" in cli("undo", status=1).err and shop.read("new") == "x"
+    shop.host("rm .git/MERGE_HEAD")
+    assert "another worktree" in cli("undo").err
+    shop.host("git rev-parse made; test ! -e new")
+
+
+def test_what_gc_dropped_comes_back(shop):
+    shop.host("git switch -qc old; git commit -q --allow-empty -m Old; git switch -q main")
+    shop.host("echo s >>list; git stash -q; echo staged >README; git add README")
+    before = shop.state()
+    with shop.turn() as agent:
+        agent.refs({"refs/heads/old": ""})
+        repository = open_repository(str(shop.project), "")
+        [(commit, message)] = repository.read().stashes.items()
+        agent.writer.drop_stash(repository, commit, message, repository.read().refs.values())
+    shop.host("git reflog expire --expire=all --all; git gc -q --prune=all")
+    cli("undo")
+    assert shop.state() == before
+
+
+def test_a_new_repository_goes_unless_it_holds_later_work(shop):
+    with shop.turn() as agent:
+        agent.mkdir("inner")
+        agent.writer.make_repository("inner", {})
+    cli("undo")
+    shop.host("test ! -e inner")
+    cli("undo", "--turn", 2)
+    shop.host("git -C inner commit -q --allow-empty -m Mine")
+    assert "it holds later work" in cli("undo").err
+    assert shop.host("git -C inner log --format=%s") == "Mine"
+
+
+def test_diff_shows_only_what_the_sandbox_did_since_the_run_began(shop):
+    with shop.turn() as agent:
+        agent.put("earlier", "x\n")
+    shop.journal.note_run()
+    with shop.turn() as agent:
+        agent.put("list", f"{LIST}first\n")
+        shop.host("sed -i 1s/.*/mine/ list")
+        agent.put("Makefile", "all:\n")
+    with shop.turn() as agent:
+        agent.put("list", f"{shop.read('list')}second\n")
+        agent.move("src", "lib")
+        agent.refs({"refs/tags/v1": shop.host("git rev-parse HEAD")})
+    shown = cli("diff", "--run").out
+    for part in ("+first", "+second", "Makefile  runs on build", "moved    src to lib", ".git/refs/tags/v1"):
+        assert part in shown
+    assert "+mine" not in shown and "earlier" not in shown
+    assert cli("diff", "--turn", 1, "--stat").out == "added    earlier\n"
+    found = turn_changes.changes_since(str(shop.project), "1" * 12, shop.journal.last_run())
+    assert [(each.path, each.change) for each in found.files] == [("Makefile", "added"), ("list", "modified")]
+    assert [each.name for each in found.refs] == ["refs/tags/v1"] and found.flags[0].path == "Makefile"
+    assert not turn_changes.changes_since(str(shop.project), "2" * 12, 0).files
+
+
+def test_a_running_programs_turns_are_never_removed(shop):
+    sandbox = stopped_sandbox()
+    SyncState(sessions=["s1"]).store(sandbox)
+    for number, session in enumerate(("s1", "s2", "s3"), 1):
+        with shop.turn(sandbox_id=sandbox.id, session=session) as agent:
+            agent.put("list", session)
+        os.utime(shop.journal.path(number), (0, time.time() - MAX_AGE - 1))
+    shop.journal.expire(is_running)
+    os.utime(shop.journal.checkpoints.folder, (0, time.time() - MAX_AGE - 1))
+    assert "checkpoints" in cli("df").out and "checkpoints" not in cli("prune").out
+    assert shop.journal.numbers() == [1, 3]
+    SyncState().store(sandbox)
+    assert "checkpoints" in cli("prune").out and not shop.journal.numbers()
+
+
+def test_a_moved_project_keeps_its_turns(shop):
+    stopped_sandbox()
+    with shop.turn() as agent:
+        agent.remove("list")
+    (old := shop.project).rename(shop.top / "moved")
+    shop.move_to("moved")
+    cli("relocate", "shop")
     old.mkdir()  # for the fixtures to return to
-    shop("undo")
-    assert (shop.project / "README.md").read_text() == "shop\nstaged\n"
+    cli("undo")
+    assert shop.read("list") == LIST
 
 
-def test_what_is_left_out_is_named_once_and_never_touched(shop, capsys):
-    shop.configure('[files]\ncheckpoint_file_size = "1M"')
-    shop.do("truncate -s 2M big")
-    shop.begin()
-    shop.begin()
-    assert capsys.readouterr().err.count("cannot bring back big (it is larger than") == 1
-    shop.do("echo small >big; truncate -s 2M README.md")
-    assert "cannot be saved: README.md" in shop("undo").stderr
-    assert shop.do("cat big; stat -c%s README.md").split() == ["small", str(2 << 20)]
-    assert not any(b"hunter2" in each.read_bytes() for each in Store(str(shop.project)).contents.iterdir())
+def test_it_works_without_the_calls_of_linux(shop, folders):
+    before = shop.state()
+    busy_turn(shop)
+    without_linux(folders)
+    folders("undo")
+    assert shop.state() == before
 
 
-def test_a_damaged_copy_is_reported_and_the_rest_is_restored(shop):
-    store = Store(str(shop.project))
-    store.content(store.load(1).files[b"src/app"]).write_text("rot")
-    shop.do("rm src/app README.md")
-    assert "not restored: src/app (its copy is damaged)" in shop("undo", check=False).stderr
-    assert (shop.project / "README.md").exists() and not (shop.project / "src/app").exists()
-
-
-def test_old_checkpoints_and_their_content_go(shop):
-    store = Store(str(shop.project))
-    for number in range(17):
-        shop.do(f"echo version {number} >src/app")
-        shop.begin()
-    kept = {each.read_bytes() for each in store.contents.iterdir()}
-    assert store.numbers() == list(range(7, 19)) and b"version 5\n" in kept and b"version 4\n" not in kept
-    assert "checkpoints" in shop("df").stdout and "checkpoints" not in shop("prune").stdout
-    os.utime(store.folder, (0, time.time() - MAX_AGE - 1))
-    shop("prune")
-    assert "has no checkpoint" in shop("undo", check=False).stderr
+def test_the_plain_way_checks_the_version_too(shop):
+    folder = plain_folder.PlainFolder(str(shop.project), str(shop.top), "0" * 8)
+    expected = folder.version("list")
+    shop.host("echo mine >list")
+    for item in (Item("list", ""), Item("list", versions.of("644", [b"x"]), io.BytesIO(b"x"))):
+        with pytest.raises(versions.HeldError):
+            folder.write(item, expected)
+    folder.close()
+    assert shop.host("git status -s; cat list") == " M list\nmine"
