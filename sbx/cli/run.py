@@ -110,7 +110,7 @@ def run(
     purge: Annotated[
         bool, typer.Option("--purge", help="With --rm, delete it instead of moving it to the trash.")
     ] = False,
-    yes: NeedlessYes = False,
+    yes: flags.Yes = False,
 ) -> int:
     """Run an agent, or the command after `--`, in this project's sandbox, which is made if need be."""
     args, limit = context.meta["tail"], flags.time_limit(timeout)
@@ -131,6 +131,11 @@ def run(
         if with_agent:
             command = api.programs.agent_command(sandbox.id, sandbox.agent or _SHELL, args, terminal=terminal)
         command = replace(command, from_here=True, timeout=limit, is_run=True)
+        return output.confirming(
+            lambda confirmed: start(sandbox, replace(command, confirmed=confirmed), terminal), yes
+        )
+
+    def start(sandbox: Ready, command: api.programs.Command, terminal: bool) -> relay.Outcome:
         if detach:
             output.result(relay.start_detached(sandbox.id, command))
             return relay.Outcome(0, still_running=True)
