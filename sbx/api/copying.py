@@ -17,6 +17,7 @@ from sbx.provision import workspace_access as access
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import counted, some
+from sbx.tree import nofollow
 from sbx.workspace import copying
 from sbx.workspace.copying import CopyStats
 from sbx.workspace.guest_scripts import TransferLimit
@@ -76,7 +77,10 @@ def copy_out(
         _counting(sandbox, f":{source}", target) as stats,
         scripts.receive("copy_out", start, source or ".") as stream,
     ):
-        copying.unpack(stream, actual, bound, stats)
+        if nofollow.below(actual, sandbox.project) is None or not os.path.isdir(sandbox.project):
+            copying.unpack(stream, actual, bound, stats)
+        else:
+            copying.unpack_in_project(sandbox, stream, actual, bound, stats)
     return Copied(stats.files, stats.size)
 
 

@@ -21,7 +21,7 @@ from sbx.text import counted, one_line, some
 from sbx.tree.nofollow import below
 from sbx.vm.records import Machine
 from sbx.workspace import apply as applying
-from sbx.workspace import clone, review, work
+from sbx.workspace import clone, incoming, review, work
 from sbx.workspace import pull as pulling
 from sbx.workspace.record import Workspace, branch_of
 from sbx.workspace.review import Flag
@@ -265,7 +265,10 @@ def pull(
             events.notice("Nothing to pull.")
         if apply:
             rollbacks = Machine.of(sandbox).rollbacks
-            result.changed, conflicts = applying.apply(works, access.transfer_limit(), rollbacks, confirmed)
+            with incoming.turn(sandbox, "pull") as writer:
+                result.changed, conflicts = applying.apply(
+                    works, access.transfer_limit(), writer, rollbacks, confirmed
+                )
             result.applied = None if conflicts else len(result.changed)
         note(sandbox, "pull", branches=names, applied=result.applied is not None, flagged=len(result.flags))
         _warn(sandbox, works)

@@ -14,11 +14,14 @@ from typing import NamedTuple
 from sbx.errors import ConfirmationNeededError, SbxError
 from sbx.text import some
 from sbx.tree import nofollow
+from sbx.tree.versions import is_file, mode_of
 from sbx.workspace import git, lfs, trees
 from sbx.workspace.capture import enter_files, filters, foreign_filters, is_plain
 from sbx.workspace.guest_scripts import TransferLimit
+from sbx.workspace.incoming import Incoming, install
 from sbx.workspace.trees import Change, ConflictError, Version
 from sbx.workspace.work import Work
+from sbx.workspace.writer import Writer
 
 _Stamp = tuple[int, int] | None
 
@@ -39,6 +42,7 @@ class Applied(NamedTuple):
 def apply(
     works: Sequence[Work],
     transfer_limit: TransferLimit,
+    writer: Writer,
     rollbacks: int = 0,
     may_undo: bool | list[str] = False,
 ) -> Applied:
@@ -60,13 +64,17 @@ def apply(
     staged = (
         [] if any(each.conflicts for each in planned) else [_stage(each, transfer_limit) for each in planned]
     )
+    expected: dict[str, str] = {}
     for edits in planned:
-        top = edits.work.source.real.work_tree
+        source = edits.work.source
+        # Read first: if the stamp is then still the same, this is the version that was merged.
+        expected |= {path: writer.folder.version(path) for path in map(source.inside, edits.versions)}
+        top = source.real.work_tree
         edits.conflicts.extend(path for path, was in edits.stamps.items() if _stamp(f"{top}/{path}") != was)
     if conflicts := [each.work.source.inside(path) for each in planned for path in each.conflicts]:
         return Applied([], sorted(set(conflicts)))
-    for edits, folder in zip(planned, staged, strict=True):
-        _write(edits, folder)
+    _write(writer, list(zip(planned, staged, strict=True)), expected)
+    for edits in planned:
         _remember(edits.work, rollbacks)
     return Applied([each.work.source.inside(path) for each in planned for path in sorted(each.versions)], [])
 
@@ -209,28 +217,16 @@ def _stage(edits: Edits, transfer_limit: TransferLimit) -> str:
     return folder
 
 
-def _write(edits: Edits, staged: str) -> None:
-    top, umask = f"{edits.work.source.real.work_tree}", nofollow.umask()
-    with nofollow.folder(top) as root:
-        for path in (path for path, version in edits.versions.items() if version is None):
-            with nofollow.descend(root, os.path.dirname(path)) as parent:
-                os.unlink(os.path.basename(path), dir_fd=parent)
-            while path := os.path.dirname(path):
-                nofollow.remove_if_empty(f"{top}/{path}")
-        for path, version in _kept(edits.versions).items():
-            with nofollow.descend(root, os.path.dirname(path), making=True) as parent:
-                name = os.path.basename(path)
-                if os.path.islink(f"{staged}/{path}"):
-                    nofollow.put_link(parent, name, os.readlink(f"{staged}/{path}"))
-                    continue
-                before = _stat(f"{top}/{path}")
-                mode = (before.st_mode if before and stat.S_ISREG(before.st_mode) else ~umask) & 0o666
-                mode |= mode >> 2 & 0o111 if version.mode == git.EXECUTABLE else 0
-                with (
-                    open(f"{staged}/{path}", "rb") as content,
-                    nofollow.replacing(parent, name, mode, repeatable=True) as file,
-                ):
-                    shutil.copyfileobj(content, file)
+def _write(writer: Writer, staged: Sequence[tuple[Edits, str]], expected: Mapping[str, str]) -> None:
+    umask, files = nofollow.umask(), dict[str, Incoming]()
+    for edits, folder in staged:
+        for path, version in edits.versions.items():
+            inside = edits.work.source.inside(path)
+            before = expected[inside]
+            mode = (mode_of(before) if is_file(before) else ~umask) & 0o666
+            mode |= mode >> 2 & 0o111 if version and version.mode == git.EXECUTABLE else 0
+            files[inside] = Incoming(f"{folder}/{path}" if version else None, before, mode)
+    install(writer, files)
 
 
 def _kept(versions: Mapping[str, Version | None]) -> dict[str, Version]:

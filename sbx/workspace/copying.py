@@ -11,10 +11,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sbx.errors import SbxError
+from sbx.state import paths
+from sbx.state.files import scratch_folder
+from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
-from sbx.tree import nofollow
-from sbx.workspace import tars
+from sbx.tree import nofollow, versions
+from sbx.workspace import incoming, scan, tars
+from sbx.workspace.checkpoints import Store
 from sbx.workspace.guest_scripts import TransferLimit, bad_reply
+from sbx.workspace.incoming import Incoming
 
 _MAX_DEPTH = 200
 _GIT_FOLDER = re.compile(r"([^/]*/)*?\.git(?=/|\Z)", re.IGNORECASE)
@@ -107,13 +112,18 @@ def _pack(archive: tars.Writer, parent: int, name: str, inside: str, shown: str,
         raise SbxError(f"cannot copy {shown}: {why}", "check it, and copy again") from None
 
 
-def unpack(stream: BinaryIO, target: str, transfer_limit: TransferLimit, stats: CopyStats) -> None:
-    """Make the real path `target` from an archive of one file, or of a folder as "."."""
+def unpack(
+    stream: BinaryIO, target: str, transfer_limit: TransferLimit, stats: CopyStats, meant: str = ""
+) -> None:
+    """Make the real path `target` from an archive of one file, or of a folder as ".".
+
+    If `target` is only a draft, `meant` is where the copy is to go.
+    """
     entries = tars.entries(stream, transfer_limit)
     first, pieces = next(entries, (None, iter(())))
     if first is None:
         raise EOFError
-    umask, is_new = nofollow.umask(), not os.path.lexists(target)
+    umask, is_new = nofollow.umask(), not os.path.lexists(meant or target)
     with _naming(target), nofollow.folder(os.path.dirname(target), making=True) as above:
         if not first.isdir():
             _unpack(above, os.path.basename(target), first, pieces, umask, stats)
@@ -132,12 +142,36 @@ def unpack(stream: BinaryIO, target: str, transfer_limit: TransferLimit, stats: 
                         if found[0] == path:
                             stats.skip(path, "git's own files go only into a new folder")
                         continue
-                    stats.repositories.add(f"{target}/{found[0]}")
+                    stats.repositories.add(f"{meant or target}/{found[0]}")
                 if entry.issym() and not nofollow.link_stays_inside(path, entry.linkname):
                     stats.skip(path, "it is a link that leads out of the copy")
                     continue
                 with _naming(f"{target}/{path}"), nofollow.descend(top, os.path.dirname(path)) as parent:
                     _unpack(parent, steps[-1], entry, pieces, umask, stats, links=True)
+
+
+def unpack_in_project(
+    sandbox: SandboxRecord, stream: BinaryIO, target: str, transfer_limit: TransferLimit, stats: CopyStats
+) -> None:
+    """As a turn of its own. Nothing in the project changes until all has arrived."""
+    inside, files, repositories = nofollow.below(target, sandbox.project) or "", {}, {}
+    with scratch_folder(paths.private(Store(sandbox.project).folder).resolve()) as scratch:
+        unpack(stream, draft := f"{scratch}/copy", transfer_limit, stats, target)
+        sources = [draft] if os.path.lexists(draft) else []
+        sources += [entry.path for _, entries in scan.walk(draft, ()) for entry in entries or ()]
+        with incoming.turn(sandbox, "cp") as writer:
+            for source in sources:
+                path, found = (inside + source[len(draft) :]).lstrip("/"), os.lstat(source)
+                before = writer.folder.version(path) if path else "folder"
+                is_folder = stat.S_ISDIR(found.st_mode)
+                if before and is_folder != versions.is_folder(before):
+                    with _naming(f"{sandbox.project}/{path}"):
+                        raise NotADirectoryError if is_folder else IsADirectoryError
+                if is_folder and source != draft and source.endswith("/.git"):
+                    repositories[os.path.dirname(path)] = source
+                elif not (is_folder and before):
+                    files[path] = Incoming(source, before, found.st_mode, found.st_mtime_ns)
+            incoming.install(writer, files, repositories)
 
 
 def _unpack(

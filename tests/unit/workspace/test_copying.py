@@ -1,9 +1,11 @@
 import contextlib
+import fcntl
 import io
 import os
 import shutil
 import subprocess
 import tarfile
+import types
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 
 from sbx.errors import SbxError
 from sbx.state import paths
-from sbx.workspace import copying
+from sbx.workspace import copying, plain_folder, writer
 from sbx.workspace.guest_scripts import TransferLimit
 from tests.support.inline import cli
 from tests.support.workspace import files_in
@@ -101,6 +103,25 @@ def test_the_guests_git_folder_never_replaces_the_users(inside):
     assert inside.host("ls; ! git config core.pager") == "file"
     assert "look at them first" in cli("cp", ":~/shop", "new").err
     assert inside.host("git -C new config core.pager") == "evil"
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_a_copy_into_the_project_can_be_undone(inside, monkeypatch, platform):
+    inside.host("echo mine >file")
+    inside.guest(
+        "echo theirs >file; git init -q --template= sub; cd sub; touch a; git add a; git commit -qm A"
+    )
+    if platform != "linux":
+        for module in (plain_folder, writer):
+            monkeypatch.setattr(module, "sys", types.SimpleNamespace(platform=platform))
+        monkeypatch.delattr(os, "O_TMPFILE")
+        monkeypatch.delattr(fcntl, "F_SETSIG")
+    cli("cp", ":~/shop/file", "file")
+    cli("cp", ":~/shop/sub", "deep/er")
+    assert inside.host("cat file; git -C deep/er log --format=%s") == "theirs\nA"
+    assert [each["before"] for each in cli("undo", "--list", "--json").json] == ["cp", "cp"]
+    cli("undo", "--to", 1)
+    assert inside.host("ls -A; cat file") == "file\nmine"
 
 
 NAMES = st.lists(st.sampled_from(["a", "b", "out", "..", ".", "", "kept"]), min_size=1, max_size=3).map(

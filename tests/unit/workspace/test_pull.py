@@ -160,3 +160,17 @@ def test_sign_makes_signed_copies_with_the_users_settings_and_builds_on_them(ben
         "Start N user@example.test",
     ]
     assert bench.host("git rev-parse sbx/shop+signed^") == first and bench.unsaved() is None
+
+
+def test_what_was_applied_can_be_undone(bench):
+    bench.host("mkdir old; echo x >old/x; git add .; git commit -qm Old")
+    bench.create()
+    before = bench.host("find * | sort; cat list")
+    bench.guest(
+        "echo 21 >>list; rm -r README old; mkdir -p README/deep; echo x >README/deep/x; echo file >old"
+    )
+    cli("pull", "--apply")
+    assert bench.host("cat old README/deep/x") == "file\nx"
+    assert cli("undo", "--list", "--json").json[0]["before"] == "pull"
+    cli("undo")
+    assert bench.host("find * | sort; cat list") == before
