@@ -246,8 +246,8 @@ class Sweep:
     def undo_run(self):
         before = listing(self.sbx.project)
         self.sbx("run", *SYNCED, "--", "sh", "-c", "rm -rf README.md .git/refs; echo new >added")
-        yield ["undo"]
-        yield ["undo"]
+        yield (command := ["undo", "--to", str(self.sbx.json("undo", "--list")[0]["number"])])
+        yield command
         assert self.sbx.sh("test ! -e added; git diff --name-only HEAD", "live") == "README.md"
         self.purge("live")
         assert listing(self.sbx.project) == before

@@ -12,8 +12,8 @@ from sbx.audit.chain import Record
 from sbx.audit.log import note
 from sbx.errors import NotFoundError, SbxError
 from sbx.policy.store import selector
+from sbx.provision.changed_files import changed_files
 from sbx.provision.rules import describe_request
-from sbx.provision.steps.workspace import changed_files
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import counted, one_line, some
 

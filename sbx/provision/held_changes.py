@@ -11,12 +11,13 @@ from sbx.provision import workspace_access as access
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
 from sbx.tree import versions
+from sbx.tree.reading import Reader
 from sbx.tree.versions import HeldError, Item
-from sbx.tree.writing import Folder
+from sbx.workspace.checkpoints import Store
 from sbx.workspace.journal import Turn
 from sbx.workspace.sync import support
 from sbx.workspace.sync.record import HeldChange, SyncState
-from sbx.workspace.writer import Writer
+from sbx.workspace.writer import open_writer
 
 
 def _find(sandbox: SandboxRecord, wanted: str) -> tuple[HeldChange, Item]:
@@ -31,13 +32,9 @@ def _find(sandbox: SandboxRecord, wanted: str) -> tuple[HeldChange, Item]:
     raise NotFoundError(f"nothing waits under the id {wanted!r} any more", "`sbx approve` lists what does")
 
 
-def _project(sandbox: SandboxRecord) -> contextlib.closing[Folder]:
-    return contextlib.closing(Folder(sandbox.project, str(sandbox.folder), "0" * 8))
-
-
 def patch(sandbox: SandboxRecord, wanted: str) -> str:
     change, new = _find(sandbox, wanted)
-    with _project(sandbox) as folder:
+    with contextlib.closing(Reader(sandbox.project, str(sandbox.folder))) as folder:
         old = folder.read(change.path)
     titles = [f"{one_line(change.path)} ({_kind(each.version)})" for each in (old, new)]
     before, after = (each.data().decode(errors="backslashreplace").split("\n") for each in (old, new))
@@ -55,7 +52,7 @@ def answer(sandbox: SandboxRecord, wanted: str, approved: bool) -> None:
     change, item = _find(sandbox, wanted)
     if approved:
         turn = Turn(cause="approve", program="sbx approve", sandbox=sandbox.name, sandbox_id=sandbox.id)
-        with _project(sandbox) as folder, contextlib.closing(Writer(folder, turn)) as writer:
+        with Store(sandbox.project).locked(), open_writer(sandbox.project, turn) as writer:
             try:
                 writer.write(item, change.old)
             except (HeldError, OSError) as error:

@@ -15,24 +15,18 @@ from sbx.state.files import share
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
 from sbx.tree import nofollow
+from sbx.tree.repository import operation_in
 from sbx.workspace import discovery, git, lfs, remotes, sources, tars, trees
 from sbx.workspace.capture import capture, filters, foreign_filters
 from sbx.workspace.guest_scripts import GuestScripts, bad_reply
 from sbx.workspace.record import Workspace, branch_of
 from sbx.workspace.secret_files import SecretFilter, plainly_public
 from sbx.workspace.sources import HostRepository
+from sbx.workspace.treatment import Facts, Treatment, treatment
 
 # The paths that were not copied, by reason.
 Omissions = dict[str, list[str]]
 Outcome = Literal["fetched", "current", "merged", "busy", "conflict"]
-
-_UNFINISHED = {
-    "MERGE_HEAD": "merge",
-    "CHERRY_PICK_HEAD": "cherry-pick",
-    "REVERT_HEAD": "revert",
-    "rebase-merge": "rebase",
-    "rebase-apply": "rebase",
-}
 
 
 def exclusion_rule(
@@ -42,12 +36,17 @@ def exclusion_rule(
 
     def reason(path: str, tracked: bool) -> str | None:
         inside = source.inside(path)
-        if secret_filter.hidden_by_glob(inside):
-            return "it is hidden, so only what is committed of it is there" if tracked else "it is hidden"
-        if tracked or not secret_filter.secret_unless_tracked(inside):
-            return None
-        content = nofollow.read(f"{sandbox.project}/{inside}")
-        return None if plainly_public(os.path.basename(path), content) else "it is named like a secret"
+        is_secret = not tracked and secret_filter.secret_unless_tracked(inside)
+        content = nofollow.read(f"{sandbox.project}/{inside}") if is_secret else None
+        is_secret &= not plainly_public(os.path.basename(path), content)
+        match treatment(
+            Facts(hidden=secret_filter.hidden_by_glob(inside), secret=is_secret, tracked=tracked)
+        ):
+            case Treatment.HIDDEN:
+                return "it is hidden, so only what is committed of it is there" if tracked else "it is hidden"
+            case Treatment.SECRET:
+                return "it is named like a secret"
+        return None
 
     return reason
 
@@ -133,9 +132,8 @@ def _omissions(
         yield "this host lacks their content; `git lfs pull` fetches it", f"{missing} of the LFS files{where}"
     if real.resolve("refs/stash"):
         yield "a stash may hold ignored files", f"the stashes{where}"
-    for sign, name in _UNFINISHED.items():
-        if os.path.lexists(f"{real.git_dir}/{sign}"):
-            yield "only its files are copied, as they are now", f"the unfinished {name}{where}"
+    if name := operation_in(real.git_dir):
+        yield "only its files are copied, as they are now", f"the unfinished {name}{where}"
     indexed = trees.with_index(source.scratch, real.work_tree)
     indexed("read-tree", files)
     known = {each.path for each in record.repositories}

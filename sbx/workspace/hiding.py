@@ -14,6 +14,7 @@ from sbx.tree import nofollow
 from sbx.workspace import scan
 from sbx.workspace.masks import PathMasks
 from sbx.workspace.secret_files import SecretFilter, plainly_public
+from sbx.workspace.treatment import Facts, treatment
 
 
 def _is_blob(content: bytes, blob: str) -> bool:
@@ -44,11 +45,9 @@ class Hider:
         return any(self._filter.hidden_by_glob(inside, is_folder) for inside in self._relative(path))
 
     def wants(self, path: str, is_folder: bool) -> bool:
-        if self._by_glob(path, is_folder):
-            return True
-        if is_folder or path in self._tracked:
-            return False
-        return any(map(self._filter.secret_unless_tracked, self._relative(path)))
+        is_secret = not is_folder and any(map(self._filter.secret_unless_tracked, self._relative(path)))
+        facts = Facts(hidden=self._by_glob(path, is_folder), secret=is_secret, tracked=path in self._tracked)
+        return not treatment(facts).reaches_guest
 
     def knows(self, path: str) -> bool:
         return path in self._masked

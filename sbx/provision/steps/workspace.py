@@ -3,20 +3,18 @@
 from typing import Any
 
 from sbx import events
-from sbx.config.settings import load_settings
 from sbx.errors import SbxError
 from sbx.provision import cloning, power
 from sbx.provision import workspace_access as access
 from sbx.provision.steps.base import Change, Step
 from sbx.state.booted import Booted
 from sbx.state.sandbox import SandboxRecord
-from sbx.text import counted, some
+from sbx.text import some
 from sbx.workspace.record import Workspace, branch_of, shared_folders
 from sbx.workspace.sync.record import SyncState
 
 # How long a guest may take to report its work when the user did not ask for it.
 _TIMEOUT = 300
-_MAX_LINES = 10
 
 
 class WorkspaceStep(Step):
@@ -110,36 +108,3 @@ def _unsynced(sandbox: SandboxRecord) -> str | None:
     parts = [f"{some(state.unsaved)} (not synced; `sbx inspect` says why)"] if state.unsaved else []
     parts += [f"the work in the worktree {some(state.worktrees)}"] if state.worktrees else []
     return "; ".join(parts) or None
-
-
-def changed_files(sandbox: SandboxRecord, since: float) -> list[str]:
-    """For the account of a run, in sentences."""
-    if sandbox.workspace == "none" and not sandbox.mounts:
-        return []
-    try:
-        return _summary(sandbox, since)
-    except SbxError as error:
-        return [f"The changes could not be reviewed: {error.message}"]
-
-
-def _summary(sandbox: SandboxRecord, since: float) -> list[str]:
-    from sbx.workspace import pull, review
-    from sbx.workspace.checkpoints import Store
-
-    access.check_share(sandbox)
-    lines = access.findings(sandbox, since)[-_MAX_LINES:] + SyncState.of(sandbox).lines(since)[-_MAX_LINES:]
-    if sandbox.is_live and (touched := access.touched(sandbox, since)):
-        lines.append(f"{counted(len(touched), 'file')} written in the project; `sbx diff` shows the changes.")
-
-        lines.append(f"  {some(sorted(touched), _MAX_LINES)}")
-        lines += access.flag_lines(review.of_files(sandbox, touched), _MAX_LINES)
-    if sandbox.is_live and load_settings().files.checkpoints and (gone := Store(sandbox.project).missing()):
-        lines.append(f"{counted(len(gone), 'file')} deleted; `sbx undo` takes the run back: {some(gone)}")
-    if sandbox.workspace == "clone" and access.is_running(sandbox):
-        with access.cloned_work(sandbox, _TIMEOUT) as works:
-            if unsaved := pull.unsaved(works):
-                lines.append(f"Not pulled yet: {unsaved}. See `sbx diff`, then `sbx pull`.")
-                changed = [each.source.inside(path) for each in works for path in each.changes]
-                lines += [f"  {some(changed, _MAX_LINES)}"] if changed else []
-                lines += access.flag_lines(access.flags_of(works), _MAX_LINES)
-    return lines

@@ -185,7 +185,9 @@ class Engine:
             }
             if not how.issubset(_MOVABLE) or (path.endswith("/HEAD") and bare.hold(path)):
                 return False
-        return not (paths.move_exposes(old, new) or any(path.startswith(prefix) for path in self.files.doubted))
+        return not (
+            paths.move_exposes(old, new) or any(path.startswith(prefix) for path in self.files.doubted)
+        )
 
     def _moved(self, old: str, new: str) -> None:
         self.host.moved(old, new)

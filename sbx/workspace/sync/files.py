@@ -217,7 +217,11 @@ class FileSync:
         return Step(host, guest, outcome)
 
     def _exposure(self, path: str, guest: str) -> str | None:
-        own = {each: version == IGNORED_FOLDER for each, version in self.host.reported.items() if version in _UNREAD}
+        own = {
+            each: version == IGNORED_FOLDER
+            for each, version in self.host.reported.items()
+            if version in _UNREAD
+        }
         why = None
         for item in self.guest.read([path] if own else []):
             if item.version != guest:

@@ -23,6 +23,7 @@ from sbx.tree.writing import Folder
 from sbx.workspace import casing, identity, mounts, project_paths, secret_files
 from sbx.workspace.journal import Turn
 from sbx.workspace.project_paths import ProjectPaths
+from sbx.workspace.record import Workspace
 from sbx.workspace.sync import support
 from sbx.workspace.sync.engine import Engine
 from sbx.workspace.sync.files import FileSync
@@ -68,6 +69,8 @@ class Session:
         with self._lock:
             state = SyncState.of(sandbox)
             self._identity = state.identity
+            # One that it gets later may go again, as by an undo.
+            self._had_repository = bool(Workspace.of(sandbox).repositories)
             self._check_project()
             mounts.check_shareable(sandbox.project)
             folder = Folder(
@@ -163,7 +166,7 @@ class Session:
 
     def _check_project(self) -> None:
         """A project that was moved, replaced or unmounted must not pass for one whose files were deleted."""
-        found = support.identity_at(self._sandbox.project)
+        found = support.identity_at(self._sandbox.project, self._had_repository)
         if found != self._identity and not support.is_same(self._sandbox, self._identity, found):
             raise support.replaced(self._sandbox)
         self._identity = found

@@ -33,13 +33,13 @@ class ReplacedError(SbxError):
     """Something other than the project is at its path."""
 
 
-def identity_at(project: str) -> list[str]:
-    git_dir = git.git_dir_of(project)
+def identity_at(project: str, with_repository: bool = True) -> list[str]:
+    git_dir = git.git_dir_of(project) if with_repository else None
     return [identity_of(project), identity_of(git.common_dir(git_dir)) if git_dir else ""]
 
 
 def is_same(sandbox: SandboxRecord, known: list[str], found: list[str]) -> bool:
-    """A project may get its first repository. Format 1 stored no identity, so git has to tell."""
+    """Format 1 stored no identity, so git has to tell."""
     if known:
         return found[0] == known[0] and known[1] in ("", found[1])
     for each in Workspace.of(sandbox).repositories[:1]:
