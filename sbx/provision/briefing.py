@@ -12,7 +12,7 @@ _FILES = {
     "hidden, and git's hooks and config are read-only. Dependency folders such as node_modules and .venv may "
     "be mount points of this machine's own: empty them instead of removing them.",
     "sync": "is kept in step with the user's real project, both ways, within a second. What git ignores, "
-    "secret files such as .env, git's hooks and config, and databases that are in use are this machine's own. "
+    "secret files such as .env, git's hooks and config, and databases in use are this machine's own. "
     "Changes to the settings of agents and editors wait for the user's `sbx approve`. "
     "A file named *.sbx-conflict-* is left when you and the user change a file at the same time.",
     "clone": "is a private clone. The user fetches your work with `sbx pull`, except for ignored files.",

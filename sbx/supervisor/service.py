@@ -119,7 +119,7 @@ class Service:
         """Serve a connection from the guest. `host` is untrusted, and has at most 255 characters."""
 
     def on_event(self, event: str, details: dict[str, Any]) -> None:
-        """Handle an event of `Context.emit`, such as "denial", "paused", "stopping", "shut-down" or "fatal"."""
+        """Handle an event of `Context.emit`, such as "denial", "stopping", "shut-down" or "fatal"."""
 
     async def settle(self, at_rest: bool = False) -> None:
         """Catch up with the workspace: before a command starts, and before its exit status is sent.

@@ -16,6 +16,7 @@ from sbx.state import paths
 from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
 from sbx.vm.records import Machine
+from sbx.workspace.journal import Running
 from sbx.workspace.sync.record import Conflict, HeldChange, SyncState
 from sbx.workspace.watch import SHORT_OF_WATCHES
 
@@ -48,6 +49,7 @@ class SyncService(Service):
         self._news = asyncio.Event()
         self._active = False
         self._scope: object = None
+        self._running = Running()
 
     async def bind(self) -> None:
         """The files are in step before any program runs."""
@@ -55,13 +57,15 @@ class SyncService(Service):
         self._active = context.sandbox.workspace == "sync"
         if self._active:
             async with self._lock:
+                self._running = Running.of(context.sandbox)
+                self._set_running([] if context.fresh_boot else self._running.sessions)
                 rollbacks = Machine.of(context.sandbox).rollbacks
                 with SyncState.editing(context.sandbox) as state:
                     if context.fresh_boot:
                         is_whole = not state.armed if state.shut_down is None else state.shut_down
                         # A snapshot may be of a disk as a crash left it.
                         state.crashed |= not is_whole or rollbacks != state.rollbacks
-                        state.sessions, state.turn = [], {}
+                        state.turn = {}
                     state.armed, state.shut_down, state.rollbacks = True, False, rollbacks
                 await self._attempt(lambda session: None, strict=True)
 
@@ -80,15 +84,19 @@ class SyncService(Service):
                 await self._attempt(lambda session: None)
 
     def on_event(self, event: str, details: dict[str, Any]) -> None:
-        sandbox = self.context.sandbox
-        if self._active and event in ("shut-down", "program-ended"):
-            with contextlib.suppress(OSError, SbxError):
-                if event == "shut-down" or details["session"] in SyncState.of(sandbox).sessions:
-                    with SyncState.editing(sandbox) as state:
-                        state.shut_down = event == "shut-down"
-                        state.sessions = [
-                            each for each in state.sessions if each != details.get("session", each)
-                        ]
+        with contextlib.suppress(OSError, SbxError):
+            if self._active and event == "shut-down":
+                with SyncState.editing(self.context.sandbox) as state:
+                    state.shut_down = True
+                self._set_running([])
+            elif event == "program-ended":
+                self._set_running([each for each in self._running.sessions if each != details["session"]])
+
+    def _set_running(self, sessions: list[str]) -> None:
+        if sessions != self._running.sessions:
+            self._running.sessions = sessions
+            with contextlib.suppress(OSError):
+                self._running.store(self.context.sandbox)
 
     async def begin_turn(self, program: str, cause: str, session: str, prompt: int) -> None:
         def begin(sync: "Session") -> None:
@@ -103,6 +111,7 @@ class SyncService(Service):
                     self._news.set()
 
         if self._active:
+            self._set_running(self._running.sessions + ([session] if cause == "run" else []))
             await asyncio.wait([self.context.spawn(work())], timeout=_KEY_DELAY if prompt else _SETTLING)
 
     async def _connect(self) -> "Session":
@@ -164,7 +173,8 @@ class SyncService(Service):
             await self._disconnect()
             with contextlib.suppress(OSError), SyncState.editing(self.context.sandbox) as state:
                 state.problem, state.armed = why, True
-            # It must still start if the project has grown too large, or is not there, so that work can be had.
+            # It must still start if the project has grown too large, or is not there, so that work can be
+            # had.
             strict &= not isinstance(error, WireError | ReplacedError)
             if strict and isinstance(error, SbxError):
                 raise

@@ -26,7 +26,10 @@ class Places:
     def __init__(
         self, folder: Reader, own_names: Iterable[str], ignore: str, tracked: Container[str]
     ) -> None:
-        """`own_names` count as ignored everywhere. `ignore` has the weakest rules, as the user's global ones."""
+        """`own_names` count as ignored everywhere.
+
+        `ignore` has the weakest rules, as the user's global ones.
+        """
         self._folder, self._tracked = folder, tracked
         self._own_names, self._weakest = set(own_names), ignoring.parse(ignore)
         self._places: dict[str, Place] = {}
@@ -48,7 +51,10 @@ class Places:
         return other
 
     def newly_complete(self) -> list[str]:
-        """The folders whose `.git` has become a repository. Git makes that folder first, and it is not watched."""
+        """The folders whose `.git` has become a repository.
+
+        Git makes that folder first, and it is not watched.
+        """
         found = [each for each, git_dir in self._incomplete.items() if os.path.lexists(f"{git_dir}/HEAD")]
         for each in found:
             del self._incomplete[each]

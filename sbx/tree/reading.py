@@ -194,7 +194,9 @@ def stamp(found: os.stat_result) -> int:
 
 
 def identity(parent: int, name: str) -> str:
-    """What a file or folder keeps when it is moved: "INODE:BIRTH". An inode's number alone is soon used again.
+    """What a file or folder keeps when it is moved: "INODE:BIRTH".
+
+    An inode's number alone is soon used again.
 
     The time of birth is in nanoseconds, and 0 where the file system keeps none.
     """

@@ -1,8 +1,8 @@
 """Reading and changing a git repository by value. Both sides of a sync, and undo, go through this.
 
 Only git's plumbing touches refs, objects and the index, so their formats need no code here. The index is
-described by how it differs from HEAD: that is small, and a refresh does not change it. Every change names what
-it replaces, and fails if something else is there.
+described by how it differs from HEAD: that is small, and a refresh does not change it. Every change names
+what it replaces, and fails if something else is there.
 """
 
 import contextlib

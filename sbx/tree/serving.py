@@ -62,7 +62,10 @@ class Server:
         return {}
 
     def _sees(self, path: str, found: os.stat_result) -> bool:
-        """It only saves reading what would not cross. The host decides, also when something stops crossing."""
+        """It only saves reading what would not cross.
+
+        The host decides, also when something stops crossing.
+        """
         is_folder = stat.S_ISDIR(found.st_mode)
         return self._is_here(path, found) and (
             path in self._replica.base

@@ -20,13 +20,13 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, ClassVar, Literal, NamedTuple
 
 import msgspec
 
 from sbx.errors import SbxError
 from sbx.state import files, paths, usage
-from sbx.state.files import Document
+from sbx.state.files import Document, SandboxDocument
 from sbx.tree import versions
 from sbx.tree.versions import CHUNK, HeldError, Item
 from sbx.workspace.checkpoints import MAX_AGE, Store
@@ -149,6 +149,14 @@ def _header(file: IO[bytes]) -> Turn:
 class Runs(Document, kw_only=True):
     # When the project's last `sbx run` began, whether or not it changed anything.
     last: float = 0
+
+
+class Running(SandboxDocument, kw_only=True):
+    """The sessions of a sandbox's runs that have yet to end. Their turns never expire."""
+
+    NAME: ClassVar[str] = "running.json"
+
+    sessions: list[str] = []
 
 
 class Journal:

@@ -17,7 +17,7 @@ from sbx.workspace.guest_scripts import bad_reply
 def check(
     scratch: git.Git, pack: IO[bytes], tips: Iterable[str], known: Collection[str], partial: bool
 ) -> None:
-    """Add the pack to the scratch repository, if git's strict checks pass and the `tips` then lack nothing."""
+    """Add the pack to the scratch repository, if it passes git's strict checks and completes `tips`."""
     pack.seek(0)
     try:
         # --strict fails on a partial clone's absent objects. There, rev-list alone checks connectivity.

@@ -1,7 +1,8 @@
 """What keeps a file the host's own after the rule that said so is gone.
 
-A guest can edit a .gitignore and move a folder, and git rewrites ignore rules at each checkout. None of that may
-hand over a file that was ignored or hidden. It is stored for the project, so it binds later sandboxes too.
+A guest can edit a .gitignore and move a folder, and git rewrites ignore rules at each checkout. None of that
+may hand over a file that was ignored or hidden. It is stored for the project, so it binds later sandboxes
+too.
 """
 
 import hashlib

@@ -51,7 +51,8 @@ class ProjectPaths:
         self.places.on_rules = self._note_rules
         self._read_only = self._inside(mount.host for mount in sandbox.mounts if mount.read_only)
         self._repositories: dict[str, ProjectRepository] = {}
-        # The folders of those that git cannot read. Nothing in them crosses, since their filters are not known.
+        # The folders of those that git cannot read. Nothing in them crosses, since their filters are not
+        # known.
         self._unreadable: set[str] = set()
         # What links with the names of secrets lead to, and those with the names of settings.
         self._linked_secrets: set[str] = set()
@@ -323,7 +324,10 @@ class ProjectPaths:
         )
 
     def move_exposes(self, old: str, new: str) -> bool:
-        """Whether git would come to see something that it ignores now. The user's next `git add` would take it."""
+        """Whether git would come to see something that it ignores now.
+
+        The user's next `git add` would take it.
+        """
         return any(
             self.places.is_ignored(f"{old}/{inside}", is_folder)
             and not self.places.stays_ignored(old, new, inside, is_folder)
@@ -362,7 +366,10 @@ class ProjectPaths:
         )
 
     def _unagreed(self, now_at: str, old: str) -> Iterator[tuple[str, bool]]:
-        """The entries of a folder that are not synced, from its top. An ignored folder stands for all in it."""
+        """The entries of a folder that are not synced, from its top.
+
+        An ignored folder stands for all in it.
+        """
         top = f"{self._project}/{now_at}"
         for _, entries in scan.walk(top, ()):
             for entry in list(entries or ()):

@@ -13,7 +13,8 @@ class Treatment(enum.Enum):
     GUARDED = enum.auto()
     # The host's changes cross, and the guest's never do.
     READ_ONLY = enum.auto()
-    # Likewise, for an agent's ignored instructions. The guest's changes are no more work than other ignored files.
+    # Likewise, for an agent's ignored instructions. The guest's changes are no more work than other ignored
+    # files.
     INSTRUCTIONS = enum.auto()
     # The guest has the form that git stores, such as git-crypt's ciphertext. Its changes stay there.
     STORED = enum.auto()

@@ -24,10 +24,9 @@ from sbx.tree.repository import HEAD, GitError, Repository, Update
 from sbx.tree.versions import ABSENT, CHUNK, HeldError, Item
 from sbx.tree.writing import Folder
 from sbx.workspace import git, git_folders, own_files, scan
-from sbx.workspace.journal import AS_COMMITTED, MADE, REPAIR, Journal, Kind, Recorder, Turn
+from sbx.workspace.journal import AS_COMMITTED, MADE, REPAIR, Journal, Kind, Recorder, Running, Turn
 from sbx.workspace.own_files import OwnFiles
 from sbx.workspace.plain_folder import open_folder
-from sbx.workspace.sync.record import SyncState
 
 # Undo merges with what a turn wrote. Of a file that is written more often, only the last version is added.
 _MAX_VERSIONS = 10
@@ -39,7 +38,7 @@ TAG = "0" * 8
 def is_running(turn: Turn) -> bool:
     """Whether the program that made the turn has yet to end, even if its sandbox is suspended."""
     try:
-        return bool(turn.session) and turn.session in SyncState.of(store.by_id(turn.sandbox_id)).sessions
+        return bool(turn.session) and turn.session in Running.of(store.by_id(turn.sandbox_id)).sessions
     except FileNotFoundError:
         return False
 

@@ -134,7 +134,7 @@ class Engine:
                 self.ignored.pop(path, None)
 
     def _tell_tracked(self, candidates: set[str]) -> None:
-        """The guest passes over what its rules ignore, and does not read git's index to learn the exceptions."""
+        """The guest passes over what its rules ignore. It learns the exceptions here, not from its index."""
         paths, changes = self.paths, {}
         for path in candidates:
             if path in self._told and path not in paths:

@@ -1,7 +1,7 @@
 """Bringing the working files of both sides into step, a round at a time.
 
-`treatment` says whether a path may cross, and `merge` which way it goes. Nothing that the guest says is taken on
-trust, and each write on the host goes through the journal's writer.
+`treatment` says whether a path may cross, and `merge` which way it goes. Nothing that the guest says is taken
+on trust, and each write on the host goes through the journal's writer.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Carrying objects between a repository on the host and the guest's, as packs, with the LFS files that they name."""
+"""Carrying git's objects between the two sides, as packs, with the LFS files that they name."""
 
 import contextlib
 import os

@@ -1,7 +1,7 @@
 """Bringing one repository of the host's and its counterpart in the guest into step.
 
-Objects cross first, then the host changes, then the guest. What is agreed is stored last, so a sync that is cut
-short anywhere only has work left.
+Objects cross first, then the host changes, then the guest. What is agreed is stored last, so a sync that is
+cut short anywhere only has work left.
 """
 
 import contextlib
@@ -277,7 +277,7 @@ class GitPair:
             return dict.fromkeys([*update.refs, *([HEAD] if update.checkout else [])], str(error))
 
     def _check_entries(self, added: Entries) -> None:
-        """Once git tracked a file of the host's own, `commit -a` would hand it over and `reset` destroy it."""
+        """If git tracked a file of the host's own, `commit -a` would leak it and `reset` destroy it."""
         paths, prefix, planted = self._tools.paths, self._repository.prefix, set[str]()
         for inside, entry in added.items():
             if own := paths.in_the_way(prefix + inside, entry[7:], self._repository):

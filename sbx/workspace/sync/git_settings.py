@@ -32,7 +32,10 @@ def carried(repository: ProjectRepository) -> Settings:
 
 
 def changes(before: Settings, now: Settings) -> dict[str, tuple[list[str], str]]:
-    """As `GuestGit.configure` takes them. What the guest has set itself stays until the user changes that key."""
+    """As `GuestGit.configure` takes them.
+
+    What the guest has set itself stays until the user changes that key.
+    """
     changed = {key: now.get(key, []) for key in before.keys() | now.keys() if before.get(key) != now.get(key)}
     return {
         key: (values, git.render_settings((key, each) for each in values)) for key, values in changed.items()
@@ -44,7 +47,7 @@ def text_of(path: str) -> str:
 
 
 def adopt_upstream(repository: ProjectRepository, branch: str, remote: str) -> None:
-    """The one setting that comes back: a branch follows its namesake, in a remote that the user has set up."""
+    """The one setting that comes back: a branch follows its namesake, in one of the user's remotes."""
     settings, section = dict(repository.settings), f"branch.{branch.removeprefix('refs/heads/')}"
     if f"remote.{remote}.url" in settings and not {f"{section}.merge", f"{section}.remote"} & settings.keys():
         repository.values.git("config", "--local", "--", f"{section}.merge", branch)

@@ -1,4 +1,7 @@
-"""The guest's changes that wait for `sbx approve`. The host keeps each content, so that what is shown is what counts."""
+"""The guest's changes that wait for `sbx approve`.
+
+The host keeps each content, so that what is shown is what counts.
+"""
 
 import contextlib
 import os

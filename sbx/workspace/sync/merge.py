@@ -1,7 +1,7 @@
 """Merging one path three ways: the host's version, the guest's, and the last one that they agreed on.
 
-If both changed, the host's keeps the name and the guest's is kept beside it. A change wins over a deletion, and a
-folder over a file. No I/O.
+If both changed, the host's keeps the name and the guest's is kept beside it. A change wins over a deletion,
+and a folder over a file. No I/O.
 """
 
 from typing import NamedTuple

@@ -86,8 +86,6 @@ class SyncState(SandboxDocument, NamesDocument, kw_only=True):
     ignored: dict[str, float] = {}
     # The current `journal.Turn`.
     turn: dict[str, Any] = {}
-    # The programs that have made turns, and have yet to end.
-    sessions: list[str] = []
 
     def lines(self, project: str, since: float = 0) -> list[str]:
         held = {each.path for each in self.held}

@@ -1,7 +1,7 @@
 """Keeping every repository of a project in step: the top one, submodules, and others inside it.
 
-Each side has a repository of its own. One of the guest's that is gone, made anew or damaged means nothing for the
-host's: it is repaired or seeded again. Only one that the guest made can be removed by it.
+Each side has a repository of its own. One of the guest's that is gone, made anew or damaged means nothing for
+the host's: it is repaired or seeded again. Only one that the guest made can be removed by it.
 """
 
 import os

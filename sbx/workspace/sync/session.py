@@ -127,9 +127,6 @@ class Session:
         """What the guest changes from now on is taken back together. Flush first."""
         with self._lock:
             self._writer.begin(self._turn(program=program, cause=cause, session=session, prompt=prompt))
-            if cause == "run":
-                with contextlib.suppress(OSError), SyncState.editing(self._sandbox) as state:
-                    state.sessions.append(session)
             if cause != "exec":  # that is stored once it has changed something
                 self._store()
 

@@ -16,8 +16,7 @@ from sbx.tree.versions import Item
 from sbx.tree.writing import Folder
 from sbx.workspace import plain_folder, turn_changes
 from sbx.workspace.checkpoints import MAX_AGE
-from sbx.workspace.journal import Journal, Recorder, Turn
-from sbx.workspace.sync.record import SyncState
+from sbx.workspace.journal import Journal, Recorder, Running, Turn
 from sbx.workspace.writer import is_running, open_repository, open_writer
 from tests.support.inline import cli, stopped_sandbox
 from tests.support.remote import without_linux
@@ -296,7 +295,7 @@ def test_diff_shows_only_what_the_sandbox_did_since_the_run_began(shop):
 
 def test_a_running_programs_turns_are_never_removed(shop):
     sandbox = stopped_sandbox()
-    SyncState(sessions=["s1"]).store(sandbox)
+    Running(sessions=["s1"]).store(sandbox)
     for number, session in enumerate(("s1", "s2", "s3"), 1):
         with shop.turn(sandbox_id=sandbox.id, session=session) as agent:
             agent.put("list", session)
