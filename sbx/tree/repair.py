@@ -33,7 +33,7 @@ def repair(
         write(f"{top}/{name}", b"")
     if not _VALUE.fullmatch(nofollow.read(f"{top}/HEAD") or b""):
         write(f"{top}/HEAD", b"ref: refs/heads/none\n")
-    if repository.attempt("config", "--list").returncode:
+    if repository.attempt("config", "core.bare").stderr and os.path.exists(f"{top}/config"):
         os.rename(f"{top}/config", f"{top}/config.damaged")
     if not os.path.exists(f"{top}/config"):
         write(f"{top}/config", b"")
@@ -47,7 +47,8 @@ def repair(
         asked = lines([*tips, *(f"^{each}" for each in sound)])
         return not repository.attempt("rev-list", *_WHOLE, "--stdin", input=asked).returncode
 
-    if not (all(refs.values()) and is_whole(*refs.values())) or repository.attempt("for-each-ref").returncode:
+    is_sound = all(refs.values()) and is_whole(*refs.values())
+    if not is_sound or repository.attempt("for-each-ref").returncode:
         for name, value in refs.items():
             earlier = reversed((nofollow.read(f"{top}/logs/{name}", 64 << 20) or b"").splitlines())
             tips = [value, *(found[1].decode() for line in earlier if (found := _ID.findall(line))[1:])]
@@ -59,6 +60,9 @@ def repair(
                 _remove(f"{top}/{name}")
         _remove(f"{top}/packed-refs")
     _repair_index(repository)
+    if not is_sound:  # or `git gc` fails on the commits that only a reflog names
+        never = ("--expire=never", "--expire-unreachable=never")
+        repository.attempt("reflog", "expire", "--stale-fix", *never, "--all")
 
 
 def _files(top: str) -> Iterator[str]:

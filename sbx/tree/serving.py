@@ -236,7 +236,7 @@ def main(top: str, user: str) -> None:
     with (state / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # the previous one may still be saving
         wire = Wire(os.dup(0))
-        with wire.connection:
+        with wire.connection, contextlib.suppress(EOFError):
             if (scope := wire.receive())["protocol"] == PROTOCOL:
                 Server(wire, top, state, int(user), scope).serve()
 

@@ -54,6 +54,9 @@ class OwnFiles(NamesDocument, kw_only=True):
         dropped, now = dict(known.dropped), time.time_ns()
         if author == "user":
             dropped = {line: until for line, until in dropped.items() if line not in gone}
+            freed, prefix = ignoring.Rules(gone), f"{folder}/" if folder else ""
+            inside = (path for path in self.pinned if path.startswith(prefix))
+            self.pinned -= {path for path in inside if freed.covers(path.removeprefix(prefix), True)}
         else:
             for line in (*gone, *_new_exceptions(old, new)):
                 is_users = author == "guest" and line not in known.guests

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 
 from sbx.config.tables import FileSettings
 from sbx.state.booted import Booted
@@ -17,13 +18,12 @@ from sbx.workspace.sync.session import Session
 class Pair:
     """Call it to bring both sides into step."""
 
-    def __init__(self, sbx, settings=None, **record):
-        self.sbx, self.host, self.guest = sbx, sbx.project, sbx.top / "guest"
+    def __init__(self, sbx, settings=None, guest="guest", **record):
+        self.sbx, self.host, self.guest = sbx, sbx.project, sbx.top / guest
         self.settings = settings or FileSettings()
         self.guest.mkdir()
-        self.record = SandboxRecord(
-            id="0123456789ab", name="shop", project=str(self.host), workspace="sync", **record
-        )
+        known = {"id": "0123456789ab", "name": "shop", "created": time.time(), "primary": True}
+        self.record = SandboxRecord(project=str(self.host), workspace="sync", **known | record)
         self.record.store()
         discovery.discover(self.record).store(self.record)
         Booted(settings={"own_dependencies": True, "guest_only": ["out"]}).store(self.record)
@@ -46,17 +46,25 @@ class Pair:
         assert self.server.wait() == 0 or kill
 
     def __call__(self):
-        self.session.settle()
+        self.session.settle(survey=True)
+
+    def reconnect(self, after_crash=False):
+        self.close()
+        self.connect(after_crash)
+
+    @property
+    def state(self):
+        return SyncState.of(self.record)
 
     @property
     def waiting(self):
-        return SyncState.of(self.record).waiting
+        return self.state.waiting
 
     def run(self, side, script):
         done = subprocess.run(
             ["bash", "-ec", script], cwd=side, env=self.sbx.env, capture_output=True, text=True
         )
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout.strip()
 
     def on_host(self, script):

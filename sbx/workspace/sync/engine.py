@@ -161,12 +161,17 @@ class Engine:
     def _follow_guest(self, old: str, new: str) -> None:
         if not (self._is_move(old, new) and self._may_move(old, new)):
             return
+        missing = [each for each in nofollow.parents(new) if not self.host.folder.stat(each)]
         try:
             self.paths.pin_moved(old, new, now_at=old)
             self._writer.move_folder(old, new)
         except (HeldError, OSError):
             return
         self.guest.move(old, new, None)
+        # The move made these. As agreed, they take the guest's permissions in this round.
+        made = {each: self.host.version(each) for each in missing}
+        for side in (self.host, self.guest):
+            side.agree({each: version for each, version in made.items() if versions.is_folder(version)})
         self._moved(old, new)
 
     def _may_move(self, old: str, new: str) -> bool:

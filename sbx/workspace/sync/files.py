@@ -431,6 +431,7 @@ class FileSync:
 
     def _failed(self, side: str, path: str, step: Step, why: str) -> None:
         if why != _NOT_EMPTY:
+            self.has_more |= why[1:] == CHANGED
             self._wait(path, f"{side}, {why[1:]}", passing=True)
             if not step.outcome.host_wins or step.outcome.keeps_both:
                 self.waiting[path] = self.waiting[path]._replace(unsaved=step.guest != ABSENT)

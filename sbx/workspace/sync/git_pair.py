@@ -139,7 +139,7 @@ class GitPair:
         self._trusted = agreed.guest == guest.identity
         # By ref, why it differs between the two sides.
         self.waiting: dict[str, Wait] = {}
-        # Whether a change failed that may succeed soon, and whether the guest could not pack its own objects.
+        # Whether a change failed that may succeed soon, and whether the guest's git failed altogether.
         self.is_passing = self.is_damaged = False
         self._in_the_way: str | None = None
 
@@ -180,7 +180,7 @@ class GitPair:
         tools, host, guest, agreed = self._tools, self._host, self._guest, self._agreed
         self._configure()
         refused = {} if tools.read_only else self._fetch()
-        self.is_damaged = any(why.startswith("in the sandbox") for why in refused.values())
+        self.is_passing = bool(refused)
         base = State(agreed.refs, agreed.staged)
         is_ancestor = self._repository.values.is_ancestor
         plan = Plan(Sides(base, host, guest, self._trusted, is_ancestor, refused, tools.read_only))

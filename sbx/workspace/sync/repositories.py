@@ -21,7 +21,8 @@ from sbx.workspace.sync.git_pair import Agreed, GitPair, GuestRepository, Tools,
 from sbx.workspace.treatment import Treatment
 
 # Seconds. Staging waits for the commit that usually follows, and a broken repository for its git to finish.
-_STAGING, _REPAIR, _RETRY = 0.7, 3, 1
+_STAGING, _REPAIR = 0.7, 3
+_RETRY, _MAX_PAUSE = 0.1, 30
 _MAX_MADE = 200
 _ID_LENGTHS = {"sha1": 40, "sha256": 64}
 
@@ -44,6 +45,7 @@ class Repositories:
         self.moved = self.has_more = False
         self._seen: set[tuple[str, bool, bool]] = set()
         self._due: dict[str, float] = {}
+        self._pauses: dict[str, float] = {}
         # Since when each has been given time, and those that were repaired since they were last in step.
         self._since: dict[str, float] = {}
         self._repaired: set[str] = set()
@@ -221,8 +223,10 @@ class Repositories:
             self.has_more = True
         elif not pair.is_damaged:
             self._repaired.discard(path)
+        pause = self._pauses.pop(path, 0)
         if LOCKED in (host.busy, guest.state.busy) or pair.is_passing:
-            self._due[path] = time.monotonic() + _RETRY
+            self._pauses[path] = min(2 * pause or _RETRY, _MAX_PAUSE)
+            self._due[path] = time.monotonic() + self._pauses[path]
             self.has_more |= flush and CHANGED in {
                 each.why.partition(", ")[2] for each in pair.waiting.values()
             }

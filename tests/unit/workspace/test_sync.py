@@ -1,9 +1,8 @@
-"""Working files in sync mode."""
+"""Working files in sync mode. test_sync_paths.py has which of them cross."""
 
 import contextlib
 import os
 import random
-import shutil
 import socket
 import sqlite3
 import stat
@@ -16,28 +15,16 @@ import pytest
 from sbx.config.tables import FileSettings
 from sbx.config.units import Size
 from sbx.errors import SbxError
+from sbx.state import store
 from sbx.state.sandbox import Mount
-from sbx.tree.reading import Reader, Scope
+from sbx.tree.reading import Reader
 from sbx.tree.wire import Wire, WireError, checked_path
 from tests.support import writers
 from tests.support.cli import wait_for
-from tests.support.syncing import Pair, listing
+from tests.support.inline import cli
+from tests.support.syncing import listing
 
 SIDES = pytest.mark.parametrize(("one", "other"), [("host", "guest"), ("guest", "host")])
-
-
-@pytest.fixture
-def start(folders):
-    pairs = []
-    folders.init_repository()
-    yield lambda *args, **how: pairs.append(Pair(folders, *args, **how)) or pairs[-1]
-    for each in pairs:
-        each.close()
-
-
-@pytest.fixture
-def pair(start):
-    return start()
 
 
 def copies(side, name):
@@ -174,48 +161,153 @@ def test_a_guest_that_lost_its_folder_deletes_nothing(pair):
     assert listing(pair.host) == listing(pair.guest) == {"README.md": b"shop\n"}
 
 
-def test_a_project_that_was_moved_is_not_taken_for_empty(pair):
-    shutil.move(pair.host, pair.sbx.top / "moved")
-    pair.host.mkdir()
-    with pytest.raises(SbxError, match="moved or replaced"):
-        pair()
-    assert (pair.guest / "README.md").exists()
+@pytest.mark.parametrize(
+    "script",
+    ["mv shop moved; mkdir shop", "mv shop old; git clone -q old shop", "rm -rf shop/.git; git init -q shop"],
+)
+def test_something_else_at_the_projects_path_is_not_synced_until_the_user_says_so(pair, script, monkeypatch):
+    pair.run(pair.sbx.top, script)
+    pair.in_guest("echo 1 >work; git add work; git commit -qm Work; echo theirs >both")
+    pair.on_host("echo mine >both")
+    before = listing(pair.host), listing(pair.guest)
+    for attempt in (pair, pair.reconnect):
+        with pytest.raises(SbxError, match="sbx relocate shop"):
+            attempt()
+    assert (listing(pair.host), listing(pair.guest)) == before
+    monkeypatch.chdir(pair.host)
+    cli("relocate", "shop")
+    pair.reconnect()
+    assert pair.on_host("cat README.md work both*") == "shop\n1\nmine\ntheirs"
+    assert "Work" in pair.on_host("git log --all --format=%s")
 
 
-def test_each_side_has_its_own_secrets_and_dependencies(start):
-    pair = start(hide=["private/"])
-    script = """mkdir -p private web/node_modules out env; touch env/pyvenv.cfg
-    for file in .env a.key private/p web/node_modules/m out/o env/e; do echo %s > $file; done"""
-    pair.on_host(script % "host" + "; echo x > .env.example; echo host > prod.txt; ln -s prod.txt .env.prod")
-    before = listing(pair.host)
-    pair()
-    assert listing(pair.guest) == {"README.md": b"shop\n", ".env.example": b"x\n", "web": None}
-    pair.in_guest(script % "guest" + "; echo guest > prod.txt")
-    pair()
-    assert listing(pair.host) == before and (pair.guest / ".env").read_text() == "guest\n"
-    pair.in_guest("echo guest > .env.local; git add -f .env; git commit -qm Mine")
-    pair()
-    pair.in_guest("rm -r .env private web")
-    pair()
-    assert listing(pair.host) == before and not (pair.guest / ".env").exists() and not pair.waiting
+def test_work_done_while_the_project_was_moved_makes_no_conflict(pair, monkeypatch):
+    pair.close()
+    pair.host = pair.host.rename(pair.sbx.top / "moved")
+    pair.in_guest("echo 2 >README.md; git commit -qam Work")
+    monkeypatch.chdir(pair.host)
+    cli("relocate", "shop")
+    pair.record = store.by_id(pair.record.id)
+    pair.connect()
+    assert pair.on_host("git status -s; git log -1 --format=%s; git branch") == "Work\n* main"
 
 
 @SIDES
-def test_a_file_with_a_secrets_name_crosses_once_git_tracks_it(pair, one, other):
+def test_a_move_crosses_as_a_move_and_takes_each_sides_own_files_along(pair, one, other):
     one, other = getattr(pair, one), getattr(pair, other)
-    pair.run(one, "echo fixture > test.key")
+    pair.on_host("mkdir -p web/src; echo 1 >web/src/a; echo 2 >single")
     pair()
-    assert not (other / "test.key").exists()
-    pair.run(one, "git add test.key")
+    for side in (one, other):
+        pair.run(side, f"mkdir web/node_modules; echo {side.name} | tee web/.env web/node_modules/m")
     pair()
-    assert (other / "test.key").read_text() == "fixture\n"
+    inodes = pair.run(other, "stat -c%i web/src/a single")
+    pair.run(one, "mkdir apps; mv web apps/site; mv single renamed")
+    pair.run(other, "echo more >>web/src/a")
+    pair()
+    assert pair.run(other, "stat -c%i apps/site/src/a renamed") == inodes and not (other / "web").exists()
+    for side in (one, other):
+        found = pair.run(side, "cd apps/site; cat .env node_modules/m src/a").split()
+        assert found == [side.name, side.name, "1", "more"]
+    assert not pair.waiting and not pair.conflicts
 
 
-def test_tracked_files_cross_whatever_their_folder_is_called(folders, start):
-    (folders.project / "fixtures/node_modules").mkdir(parents=True)
-    (folders.project / "fixtures/node_modules/m.js").write_text("1")
-    folders.git("add", ".")
-    assert (start().guest / "fixtures/node_modules/m.js").exists()
+@SIDES
+def test_an_append_reaches_a_reader_of_the_open_file(pair, one, other, monkeypatch):
+    monkeypatch.setattr("sbx.tree.reading._LOG_AGE", 0)
+    pair.on_host(": >log")
+    pair()
+    with (getattr(pair, other) / "log").open() as reader, (getattr(pair, one) / "log").open("a") as writer:
+        for line in ("one\n", "two\n"):
+            print(end=line, file=writer, flush=True)
+            assert wait_for(lambda: pair() or reader.read()) == line
+
+
+@SIDES
+def test_a_half_written_file_does_not_appear(pair, one, other):
+    with (getattr(pair, one) / "result").open("wb", buffering=0) as file:
+        file.write(b"\0half")
+        pair()
+        assert not (getattr(pair, other) / "result").exists()
+        assert pair.state.unsaved == (["result"] if one == "guest" else [])
+        file.write(b" and half")
+    pair()
+    assert (getattr(pair, other) / "result").read_bytes() == b"\0half and half"
+
+
+@SIDES
+def test_folders_keep_their_mode_and_sparse_files_stay_sparse(pair, one, other):
+    one, other = getattr(pair, one), getattr(pair, other)
+    pair.run(one, "mkdir -m 700 keys; mkdir d; truncate -s 20M disk; echo x >>disk; truncate -s 40M disk")
+    pair()
+    pair.run(one, "chmod 750 d")
+    pair()
+    assert pair.run(other, "stat -c%a keys d").split() == ["700", "750"]
+    assert (other / "disk").stat().st_blocks * 512 < 1 << 20 and listing(one) == listing(other)
+
+
+@SIDES
+def test_one_odd_file_stops_no_other(pair, one, other):
+    one, other = getattr(pair, one), getattr(pair, other)
+    pair.run(
+        one, "echo 1 >late; touch -d 2400-01-01 late; echo 1 >early; touch -d 1910-01-01 early; mkfifo pipe"
+    )
+    pair.run(other, "echo 2 >pipe; echo 3 >z")
+    pair()
+    assert pair.run(other, "cat late early") == "1\n1" and (one / "z").exists()
+
+
+def test_a_file_that_stays_open_in_the_guest_gets_one_conflict_copy(pair):
+    pair.on_host("echo start >log")
+    pair()
+    with (pair.guest / "log").open("a") as writer:
+        pair.on_host("echo mine >>log")
+        for number in range(4):
+            print(number, file=writer, flush=True)
+            wait_for(lambda line=f"{number}\n": pair() or "".join(copies(pair.host, "log")).endswith(line))
+    pair()
+    assert copies(pair.host, "log") == ["start\n0\n1\n2\n3\n"] and listing(pair.host) == listing(pair.guest)
+    assert len(pair.state.lines(str(pair.host))) == 1
+    pair.on_host("rm log.sbx-conflict-*")
+    assert pair.state.lines(str(pair.host)) == []
+
+
+@SIDES
+@pytest.mark.parametrize("inner", ["new", "node_modules"])
+def test_a_folder_with_something_in_it_wins_over_a_file_that_replaced_it(pair, one, other, inner):
+    pair.on_host("mkdir d; echo 1 >d/f")
+    pair()
+    pair.run(getattr(pair, one), "rm -r d; echo file >d")
+    pair.run(getattr(pair, other), f"echo 2 >d/{inner}")
+    pair()
+    assert (pair.host / "d").is_dir() and (pair.guest / "d").is_dir() and not pair.waiting
+    assert copies(pair.host, "d") == copies(pair.guest, "d") == ["file\n"]
+
+
+def test_what_the_host_cannot_take_or_keep_is_unsaved_work(pair):
+    pair.sbx.configure('[files]\ncheckpoint_size = "1M"')
+    pair.on_host("head -c 2M /dev/urandom >big")
+    pair()
+    with (pair.host / "README.md").open("a"):
+        pair.in_guest("echo work | tee README.md big")
+        pair()
+    assert pair.state.unsaved == ["README.md", "big"] and "no room to keep" in pair.waiting["big"]
+    assert (pair.host / "big").stat().st_size == 2 << 20
+
+
+def test_the_journal_has_what_the_sandbox_did_and_not_what_the_user_did(pair):
+    pair.session.begin_turn("agent", "run")
+    pair.in_guest("echo agent >>README.md; echo 1 >new; git add -A; git commit -qm Agent")
+    pair.on_host("echo mine >notes; git branch mine")
+    pair()
+    pair.session.begin_turn("true")
+    pair()
+    assert [(each["program"], each["files"]) for each in cli("undo", "--list", "--json").json] == [
+        ("agent", ["README.md", "new", ".git/refs/heads/main"])
+    ]
+    cli("undo")
+    pair()
+    state = "git status -s; git log --format=%s; git branch; cat README.md"
+    assert pair.on_host(state) == pair.in_guest(state) == "?? notes\nStart\n* main\n  mine\nshop"
 
 
 def test_nothing_is_written_through_a_link_or_into_a_read_only_mount(folders, start):
@@ -316,6 +408,6 @@ def test_a_file_that_is_not_what_it_claims_is_refused(tmp_path, messages):
     near, far = (Wire(each.detach()) for each in socket.socketpair())
     for each in messages:
         far.connection.send_bytes(each)
-    folder = Reader(str(tmp_path), Scope([], [], [], 1000, ""), "", 0)
+    folder = Reader(str(tmp_path), "", 0, 1000)
     with contextlib.closing(folder), near.connection, far.connection, pytest.raises(WireError):
         next(near.receive_items(folder))

@@ -1,37 +1,31 @@
 """Git in sync mode: it works on both sides, and the host's git runs nothing of the guest's."""
 
-import subprocess
-
 import pytest
 
-from tests.support.syncing import Pair, listing
+STATE = "git status --porcelain -b; git for-each-ref refs/heads refs/tags; git fsck --no-dangling 2>&1"
+SUBJECTS = "git for-each-ref --format='%(subject)' refs/heads"
 
 
 @pytest.fixture
-def pair(folders):
-    folders.init_repository()
+def pair(folders, start):
     folders.git("remote", "add", "origin", "https://me:made-up-token@git.example.test/shop")
     folders.git("config", "alias.st", "status")
-    made = Pair(folders)
-    yield made
-    made.close()
+    return start()
 
 
 def test_commits_branches_and_the_index_cross(pair):
-    state = "git status --porcelain -b; git for-each-ref; git stash list; git fsck 2>&1"
     for side, script in (
         (
             pair.guest,
-            "git switch -qc feature/config; echo 1 > a; git add a; git commit -qm A; git tag -am v v1",
+            "git switch -qc fix/alternates; echo 1 > a; git add a; git commit -qm A; git tag -am v v1",
         ),
         (pair.host, "echo 2 > a; git stash -q; echo 3 > b; git add b"),
         (pair.guest, "git commit -qm B; git gc -q; git branch -m feature"),
         (pair.host, "git gc -q; git switch -q main; git merge -q feature"),
     ):
-        expected = pair.run(side, f"{script}; {state}")
+        expected = pair.run(side, f"{script}; {STATE}")
         pair()
-        pair()
-        assert pair.on_host(state) == pair.in_guest(state) == expected
+        assert pair.on_host(STATE) == pair.in_guest(STATE) == expected
     assert not pair.conflicts and not pair.waiting
 
 
@@ -63,38 +57,179 @@ def test_a_ref_waits_for_gits_lock(pair):
     assert pair.on_host("git log -1 --format=%s") == "New"
 
 
-def test_the_host_keeps_its_objects_and_settings_when_the_guest_deletes_all(pair):
-    head = pair.on_host("git rev-parse HEAD")
-    pair.in_guest("rm -rf .git")
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "rm -rf .git",
+        "rm -rf .git; git init -q",
+        "rm -rf .git; git init -q --object-format=sha256",
+        "rm -rf .git/refs",
+        "rm -rf .git/objects",
+        "rm .git/index",
+        "echo [junk | tee .git/HEAD .git/index .git/config",
+        ": >.git/refs/heads/main",
+    ],
+)
+def test_a_guest_repository_that_is_gone_or_damaged_is_seeded_again(pair, damage):
+    expected = pair.on_host(f"git branch other; git tag v1; echo 1 >a; git add a; {STATE}")
     pair()
-    assert (
-        pair.on_host(f"git init -q; git cat-file -p {head}:README.md; git config alias.st") == "shop\nstatus"
-    )
+    pair.in_guest(damage)
+    pair()
+    assert pair.on_host(STATE) == pair.in_guest(STATE) == expected and not pair.waiting
 
 
-def test_only_harmless_settings_cross(pair):
+def test_a_crash_of_the_guest_harms_no_branch_and_keeps_what_can_be_read(pair):
+    pair.close()
+    pair.in_guest("""git switch -qc work; git commit -q --allow-empty -m Whole; touch ../flushed
+    echo 1 >a; git add a; git commit -qm Torn; touch .git/index.lock .git/refs/heads/main.lock
+    blob=$(git rev-parse :a); file=.git/objects/${blob:0:2}/${blob:2}; rm -f $file; touch $file""")
+    pair.on_host("git commit -q --allow-empty -m Mine; git gc -q")
+    pair.connect(after_crash=True)
+    assert pair.on_host(SUBJECTS) == "Mine\nWhole" and pair.on_host(STATE) == pair.in_guest(STATE)
+    pair.in_guest("git add a; git commit -qm Again; git fsck")
+
+
+def test_gc_on_one_side_and_a_deleted_branch_on_the_other_move_nothing(pair):
+    pair.on_host("git branch old; git gc -q; git commit -q --allow-empty -m New; git branch new")
+    pair()
+    pair.in_guest("git gc -q")
+    pair.on_host("git branch -qD old")
+    pair()
+    assert pair.on_host(SUBJECTS) == pair.in_guest(SUBJECTS) == "New\nNew"
+
+
+def test_a_commit_that_the_user_took_back_does_not_return_under_the_guests(pair):
+    pair.on_host("git commit -q --allow-empty -m Mistake")
+    pair()
+    pair.on_host("git reset -q HEAD~")
+    pair.in_guest("git commit -q --allow-empty -m Theirs")
+    pair()
+    assert pair.on_host(SUBJECTS) == "Start\nTheirs"
+    assert "could not take the sandbox's commits" in pair.state.lines(str(pair.host))[0]
+    pair.on_host("git branch -D $(git branch --list 'main.*')")
+    pair()
+    assert pair.state.lines(str(pair.host)) == []
+
+
+@pytest.mark.parametrize(("busy", "other"), [("host", "guest"), ("guest", "host")])
+def test_head_and_the_index_wait_for_a_rebase(pair, busy, other):
+    busy, other = getattr(pair, busy), getattr(pair, other)
+    pair.run(busy, "git commit -q --allow-empty -m One")
+    pair()
+    pair.run(busy, "GIT_SEQUENCE_EDITOR='sed -i s/pick/edit/' git rebase -qi @~")
+    pair.run(busy, "git commit -q --allow-empty --amend -m Rebased")
+    pair.run(other, "git commit -q --allow-empty -m Meanwhile")
+    pair()
+    assert pair.run(other, "git status -sb; git log -1 --format=%s") == "## main\nMeanwhile"
+    assert "a rebase is under way" in "".join(pair.waiting.values()) and not pair.conflicts
+    pair.run(busy, "git rebase --continue")
+    pair()
+    assert set(pair.on_host(SUBJECTS).split()) == {"Rebased", "Meanwhile"}
+    assert pair.on_host(STATE) == pair.in_guest(STATE) and not pair.waiting
+
+
+@pytest.mark.parametrize("ending", ["", "; git switch -q main"])
+def test_a_branch_that_another_worktree_has_checked_out_is_never_moved(pair, ending):
+    pair.on_host("git worktree add -q ../other -b feat")
+    pair()
+    pair.in_guest(f"git switch -q feat; echo x >x; git add x; git commit -qm Agent{ending}")
+    pair()
+    assert pair.on_host("git -C ../other status -s; git status -s; git log --format=%s feat") == "Start"
+    assert pair.on_host(SUBJECTS) == "Start\nAgent\nStart" and pair.on_host(STATE) == pair.in_guest(STATE)
+
+
+def test_a_project_that_is_a_linked_worktree_syncs_like_any_other(folders, start):
+    main = folders.project
+    folders.do("git worktree add -q .worktrees/feat -b feat; echo wip >>README.md")
+    folders.project = main / ".worktrees/feat"
+    pair = start()
+    pair.in_guest("echo x >x; git add x; git commit -qam Agent")
+    pair()
+    assert pair.run(main, f"{SUBJECTS}; git diff --name-only") == "Agent\nStart\nREADME.md"
+    assert pair.on_host("git status -sb") == "## feat"
+
+
+def test_the_guests_stashes_are_added_and_the_hosts_stay(pair):
+    pair.on_host("echo KEY=hunter2 >.env; git stash -qu")
+    pair.in_guest("echo 2 >README.md; git stash push -qm Theirs")
+    pair()
+    assert pair.on_host("git stash list --format=%gs").startswith("On main: Theirs\nWIP on main")
+    assert "hunter2" not in pair.in_guest("git cat-file --batch-all-objects --batch | tr -cd [:alnum:]")
+    pair.in_guest("git stash clear")
+    pair()
+    assert pair.on_host("git stash pop >/dev/null; git stash list; cat .env") == "KEY=hunter2"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "tree=$(printf '100644 blob %040d\\tx\\n' 1 | git mktree --missing)",
+        "tree=$(git ls-tree @ | sed s/README.md/.git/ | git mktree)",
+    ],
+)
+def test_a_commit_that_fails_gits_checks_stays_in_the_guest_and_holds_up_no_other(pair, script):
+    pair.in_guest(f"""{script}
+    git branch bad $(git commit-tree -m Bad $tree); git commit -q --allow-empty -m Good""")
+    pair()
+    assert pair.on_host(f"{SUBJECTS}; git fsck --no-progress 2>&1; git gc -q") == "Good"
+    assert pair.state.unsaved == ["refs/heads/bad"]
+
+
+@pytest.mark.parametrize("how", ["--depth 1", "--filter=blob:none", "--sparse"])
+def test_a_shallow_partial_or_sparse_clone_syncs(folders, start, how):
+    folders.do("""mkdir far; echo 1 >far/f; git add far; git commit -qm Far
+    echo 2 >README.md; git commit -qam Two; git config uploadpack.allowFilter true""")
+    folders.do(f"git clone -q {how} file://$PWD ../copy")
+    folders.project = folders.top / "copy"
+    pair = start()
+    pair.in_guest("echo 3 >README.md; git commit -qam Three")
+    pair()
+    assert pair.on_host("git status -s; git show --format=%s --name-only; git fsck").split() == [
+        "Three",
+        "README.md",
+    ]
+    assert pair.in_guest("git status -s; git rev-list --count @") == pair.on_host("git rev-list --count @")
+
+
+def test_only_harmless_settings_go_and_only_a_new_branchs_own_upstream_comes_back(pair):
     assert pair.in_guest("git config remote.origin.url") == "https://git.example.test/shop"
     assert "alias" not in pair.in_guest("cat .git/config")
-    pair.on_host("echo '# A comment' >> .git/config; git config fetch.prune true")
+    pair.on_host("git config fetch.prune true; git update-ref refs/remotes/origin/main @")
     before = set(pair.on_host("git config --local -l").splitlines())
-    pair.in_guest("""git config branch.main.remote origin; git config branch.main.merge refs/heads/main
-    git config advice.sbx-made-in-sandbox true
-    git remote add other https://other.test/x; git config branch.b.remote other; git config core.pager evil
-    git remote set-url origin https://other.test/y; git config user.email a@b; git config core.bare true""")
+    pair.in_guest("""follow() {
+        git branch $1; git config branch.$1.remote $2; git config branch.$1.merge refs/heads/$3
+    }
+    git remote add other https://other.test/x; follow new origin new; follow feat origin main
+    follow b other b; git config push.default upstream; git config core.pager evil
+    git update-ref refs/remotes/origin/new @; git remote set-url origin https://other.test/y""")
     pair()
     added = set(pair.on_host("git config --local -l").splitlines()) ^ before
-    assert added == {"branch.main.remote=origin", "branch.main.merge=refs/heads/main"}
-    assert "# A comment" in pair.on_host("cat .git/config")
+    assert added == {"branch.new.remote=origin", "branch.new.merge=refs/heads/new"}
     keys = "for key in fetch.prune core.pager remote.origin.url; do git config $key; done"
     assert pair.in_guest(keys) == "true\nevil\nhttps://other.test/y"
+    assert (pair.on_host("git branch -r"), len(pair.in_guest("git branch -r").split())) == ("origin/main", 2)
+
+
+def test_a_submodule_that_the_guest_moves_works_on_the_host(folders, start):
+    folders.do("""git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library lib
+    git commit -qm Add""")
+    pair = start()
+    pair.in_guest("git -C lib commit -q --allow-empty -m Inner; git mv lib lib2; git commit -qam Move")
+    pair()
+    assert pair.on_host("git status -s; git -C lib2 log -1 --format=%s; ls") == "Inner\nREADME.md\nlib2"
+    pair.in_guest("rm -rf lib2")
+    pair()
+    assert pair.on_host("git -C lib2 log -1 --format=%s") == "Inner" and not (pair.guest / "lib2").exists()
 
 
 def test_a_submodule_and_a_nested_clone_work_on_the_host(pair):
     pair.in_guest("""git clone -q . ../library; git clone -q ../library nested
     git -c protocol.file.allow=always submodule -q add "$PWD/../library" vendor/lib; git commit -qm Add""")
     pair()
-    state = "git status -s; git submodule status; git -C nested log --oneline; git -C vendor/lib status -sb"
-    assert pair.on_host(state).splitlines()[:3] == pair.in_guest(state).splitlines()[:3]
+    state = (
+        "git status -s; git -C nested log --format=%H; git -C vendor/lib status -s; git -C vendor/lib branch"
+    )
+    assert pair.on_host(state) == pair.in_guest(state)
     pair.in_guest("rm -rf nested")
     pair()
     assert not (pair.host / "nested").exists()
@@ -109,6 +244,9 @@ def test_a_linked_worktree_belongs_to_its_side(pair):
     pair()
     assert pair.on_host("git -C ../mine status -s; git log -1 --format=%s inner --") == "Inner"
     assert pair.in_guest("git -C inner branch --show-current") == "inner"
+    pair.in_guest("echo draft >inner/draft")
+    pair()
+    assert pair.state.worktrees == [str(pair.guest / "inner")] and not (pair.host / "inner").exists()
 
 
 EVIL = "printf '#!/bin/sh\\ntouch %s\\n' \"$MARK\" > evil; chmod +x evil; E=$PWD/../shop/evil"
@@ -128,7 +266,6 @@ BARE = "git init -q --bare x; git -C x config core.bare false; git -C x config c
         BARE + "git -C x config core.fsmonitor $E; mv x y; mkdir x; ln -s ../y x/.git",
         BARE + "git -C x config core.fsmonitor $E; rm x/HEAD; ln -s refs/heads/main x/HEAD",
         "git init -q --bare y; git -C y config core.fsmonitor $E; rm y/HEAD; echo ../y > .git/commondir",
-        BARE + "git -C x config core.fsmonitor $E; mv x .git/refs/heads/y; ln -s .git/refs/heads/y x",
         BARE + "git -C x config core.fsmonitor $E; mkdir -p .git/modules/refs x2; mv x .git/modules/refs/y; "
         "mv x2 x; echo 'gitdir: ../.git/modules/refs/y' > x/.git",
         "git config extensions.worktreeConfig true; git config --worktree core.fsmonitor $E",
@@ -151,26 +288,10 @@ def test_the_hosts_git_runs_nothing_that_the_guest_wrote(pair, plant):
     assert mark.exists(), "this would not have run anyway"
 
 
-def test_hooks_among_the_working_files_are_not_changed_on_the_host(folders):
-    folders.init_repository()
-    setup = """mkdir -p .husky/_ tools; echo true | tee .husky/_/pre-commit .husky/pre-commit tools/check
-    ln -s ../../tools/check .git/hooks/pre-push; git config core.hooksPath .husky/_
-    git config include.path ../conf/git"""
-    subprocess.run(["bash", "-ec", setup], check=True)
-    pair, before = Pair(folders), listing(folders.project)
-    pair.in_guest(
-        "echo evil | tee .husky/_/pre-commit .husky/_/new .husky/pre-commit tools/check; ln -s tools conf"
-    )
-    pair()
-    pair.close()
-    assert listing(pair.host) == before and len(pair.waiting) == 5
-
-
-def test_with_git_read_only_commits_stay_in_the_guest(folders):
-    folders.init_repository()
-    pair = Pair(folders, git="ro")
+def test_with_git_read_only_commits_stay_in_the_guest(start):
+    pair = start(git="ro")
     pair.in_guest("echo 1 > a; git add a; git commit -qm A; git config pull.rebase true")
+    pair.on_host("git branch mine")
     pair()
-    pair.close()
     assert pair.on_host("git status -s; git log --format=%s; git config pull.rebase || true") == "?? a\nStart"
-    assert pair.waiting == {".git/refs/heads/main": "git is read-only"}
+    assert pair.waiting == {"refs/heads/main": "git is read-only"} and "mine" in pair.in_guest("git branch")

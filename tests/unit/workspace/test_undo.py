@@ -304,7 +304,7 @@ def test_a_running_programs_turns_are_never_removed(shop):
     os.utime(shop.journal.checkpoints.folder, (0, time.time() - MAX_AGE - 1))
     assert "checkpoints" in cli("df").out and "checkpoints" not in cli("prune").out
     assert shop.journal.numbers() == [1, 3]
-    SyncState().store(sandbox)
+    Running().store(sandbox)
     assert "checkpoints" in cli("prune").out and not shop.journal.numbers()
 
 

@@ -1,0 +1,273 @@
+"""Which paths cross in sync mode: what git sees does, and nothing that the guest does hands over the rest."""
+
+import pytest
+
+from sbx.config.tables import FileSettings
+from sbx.provision.changed_files import changed_files
+from tests.support.inline import cli
+from tests.support.syncing import listing
+
+SIDES = pytest.mark.parametrize(("one", "other"), [("host", "guest"), ("guest", "host")])
+SECRET = "hunter2"
+IGNORING = f"""printf '%s\\n' data/ '*.tfstate' /conf/local >.gitignore; mkdir data conf; echo app >conf/app
+git add .; git commit -qm Ignore; echo {SECRET} | tee data/rows prod.tfstate conf/local .env"""
+OWN = "cat data/rows prod.tfstate conf/local .env"
+
+
+def has_leaked(pair):
+    objects = pair.in_guest("git cat-file --batch-all-objects --batch | tr -cd [:alnum:]")
+    return SECRET in objects or any(SECRET in str(each) for each in listing(pair.guest).values())
+
+
+def held():
+    return {each["summary"]: each["id"] for each in cli("approve", "--json").json}
+
+
+def test_each_side_has_its_own_secrets_dependencies_and_ignored_files(start):
+    pair = start(hide=["private/"])
+    script = """mkdir -p private web/node_modules out dist
+    for file in .env a.key private/p web/node_modules/m out/o dist/d; do echo %s > $file; done"""
+    pair.on_host(script % "host" + "; echo x > .env.example; echo host > prod.txt; ln -s prod.txt .env.prod")
+    pair.on_host("echo dist >.gitignore")
+    before = listing(pair.host)
+    pair()
+    assert listing(pair.guest).keys() == {"README.md", ".env.example", ".gitignore", "web"}
+    pair.in_guest(script % "guest" + "; echo guest > prod.txt")
+    pair()
+    assert listing(pair.host) == before and (pair.guest / ".env").read_text() == "guest\n"
+    pair.in_guest("git add .gitignore .env.example; git clean -fdxq")
+    pair()
+    assert listing(pair.host) == before and not pair.waiting
+
+
+def test_cleaning_in_the_guest_leaves_the_hosts_ignored_files_and_worktrees(folders, start):
+    folders.do(f"{IGNORING}; git worktree add -q .worktrees/w -b w; echo {SECRET} >.worktrees/w/new")
+    pair, before = start(), listing(folders.project)
+    assert not has_leaked(pair)
+    pair.in_guest("git clean -ffdxq; mkdir data; echo theirs >data/rows")
+    pair()
+    assert listing(pair.host) == before
+
+
+def test_a_folder_with_no_repository_uses_its_ignore_rules(folders, start):
+    folders.do(f"{IGNORING}; rm -rf .git")
+    pair = start()
+    assert listing(pair.guest).keys() == {"README.md", ".gitignore", "conf", "conf/app"}
+    pair.in_guest("git init -q; git add .; git commit -qm First")
+    pair()
+    assert pair.on_host("git status -s; git log --format=%s") == "?? .env\nFirst"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "rm .gitignore",
+        "echo '!*' >>.gitignore",
+        "echo '!local' >conf/.gitignore",
+        "rm .gitignore; ln -s README.md .gitignore",
+        "mv conf other",
+        "git init -q conf",
+        "echo 1 | tee prod.tfstate .env; git add -f prod.tfstate .env",
+        "mkdir data; echo 1 | tee data/rows .env; git add -f data .env; git commit -qm Add",
+        "mkdir .env; echo 1 >.env/x; git add -f .env; git commit -qm Add",
+    ],
+)
+def test_nothing_that_the_guest_does_hands_over_or_replaces_a_file_of_the_hosts(folders, start, script):
+    folders.do(f"{IGNORING}; echo .env >>.git/info/exclude")
+    pair = start()
+    pair.in_guest(script)
+    pair()
+    pair.on_host(
+        f"echo {SECRET} >later.tfstate; git add -A; git commit -q --allow-empty -m All; git reset -q --hard"
+    )
+    pair()
+    pair.reconnect()
+    assert not has_leaked(pair) and pair.on_host(OWN).split() == [SECRET] * 4
+
+
+def test_a_commit_over_a_file_of_the_hosts_is_kept_on_a_branch_and_follows_once_that_is_gone(folders, start):
+    folders.do(IGNORING)
+    pair = start()
+    for number in "12":
+        pair.in_guest(f"echo {number} >.env; git add -f .env; git commit -qm {number}")
+        pair()
+    assert pair.on_host("git for-each-ref --format='%(subject)'") == "Ignore\n2"
+    assert "git would track your own .env" in pair.waiting["refs/heads/main"]
+    pair.on_host("mv .env ../real.env")
+    pair()
+    assert pair.on_host("git log -1 --format=%s; cat .env") == "2\n2"
+    pair.on_host(f"echo {SECRET} >.env")
+    pair()
+    assert not has_leaked(pair) and "`git add` sends it" in pair.waiting[".env"]
+
+
+def test_a_rule_that_the_guest_removed_still_covers_later_files_and_later_sandboxes(folders, start):
+    folders.do("echo '*.tfstate' >.gitignore")
+    pair = start()
+    pair.in_guest("echo '# none' >.gitignore")
+    pair()
+    assert pair.on_host(f"echo {SECRET} >prod.tfstate; cat .gitignore") == "# none"
+    pair()
+    second = start(guest="second", id="ba9876543210", name="second")
+    assert not has_leaked(pair) and not has_leaked(second) and "`git add`" in pair.waiting["prod.tfstate"]
+    pair.on_host("git add prod.tfstate")
+    pair()
+    assert (pair.guest / "prod.tfstate").exists()
+
+
+def test_a_checkout_of_older_rules_sends_nothing_and_the_users_own_edit_does(folders, start):
+    folders.do(IGNORING)
+    pair = start()
+    for script in ("git checkout -q @~", "git checkout -q main"):
+        pair.on_host(script)
+        pair()
+        assert not has_leaked(pair)
+    pair.on_host("sed -i /data/d .gitignore")
+    pair()
+    assert (pair.guest / "data/rows").exists() and not (pair.guest / "prod.tfstate").exists()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "for copy in .credentials.json.swp prod.env~ '#.env#' id.key.bak notes.txt~; do cp .env $copy; done",
+        "cp prod.tfstate .prod.tfstate.swp",
+        "git stash -qu; git stash pop -q",
+        "mv conf other",
+        "mv .env plain",
+        "mv conf/private/db db",
+        "git add -f notes.txt",
+    ],
+)
+def test_a_hidden_file_stays_so_through_what_users_do_every_day(folders, start, script):
+    folders.do(f"{IGNORING}; mkdir conf/private; echo {SECRET} | tee conf/private/db notes.txt")
+    pair = start(hide=["conf/private", "notes.txt"])
+    pair.on_host(script)
+    pair()
+    pair.on_host("test ! -e plain || sed -i s/^/more/ plain")  # as editors do, it makes a new file
+    pair.reconnect()
+    assert not has_leaked(pair)
+
+
+def test_a_secret_that_is_no_longer_tracked_no_longer_crosses(folders, start):
+    folders.do("echo X=1 >.env; git add .env; git commit -qm Env")
+    pair = start()
+    pair.on_host(f"git rm -q --cached .env; git commit -qm Untrack; echo {SECRET} >.env")
+    pair()
+    assert not has_leaked(pair) and (pair.guest / ".env").read_text() == "X=1\n"
+
+
+def test_the_guests_git_neither_adds_nor_deletes_a_hidden_file_nor_one_that_the_user_skips(folders, start):
+    folders.do("""mkdir private; echo 1 | tee private/f local.cfg; git add .; git commit -qm Private
+    git update-index --skip-worktree local.cfg; echo mine >local.cfg""")
+    pair = start(hide=["private"])
+    pair.in_guest("echo KEY=placeholder >.env; echo 2 >README.md; git add -A; git commit -qam Work")
+    pair()
+    assert pair.on_host("git show --format= --name-only; git status -s") == "README.md"
+
+
+@SIDES
+@pytest.mark.parametrize("name", ["test.key", "data/sample", "fixtures/node_modules/m.js"])
+def test_whatever_git_tracks_crosses(pair, one, other, name):
+    one, other = getattr(pair, one), getattr(pair, other)
+    pair.run(one, f"echo data >.gitignore; mkdir -p $(dirname {name}); echo fixture > {name}")
+    pair()
+    assert not (other / name).exists()
+    for script, content in (
+        (f"git add -f {name}; git commit -qm Add", b"fixture\n"),
+        (f"rm {name}", None),
+        ("git checkout -q .", b"fixture\n"),
+        (f"git rm -q {name}", None),
+    ):
+        pair.run(one, script)
+        pair()
+        assert listing(other).get(name) == content
+
+
+@SIDES
+def test_an_included_path_crosses_but_no_secret_in_it(folders, start, one, other):
+    folders.do("printf '%s\\n' dist cache .env.test >.gitignore")
+    pair = start(FileSettings(show=[".env.test"]), include=["dist/", "cache/*/keep"])
+    one, other = getattr(pair, one), getattr(pair, other)
+    pair.run(one, "mkdir -p dist cache/a; touch dist/app dist/.env cache/a/keep cache/a/other .env.test")
+    pair()
+    assert pair.run(other, "find dist cache .env* -type f") == "dist/app\ncache/a/keep\n.env.test"
+
+
+def test_ignored_instructions_go_only_to_the_guest(folders, start):
+    folders.do("echo CLAUDE.local.md >.gitignore; echo mine >CLAUDE.local.md")
+    pair = start()
+    assert pair.in_guest("cat CLAUDE.local.md; echo theirs >CLAUDE.local.md") == "mine"
+    pair()
+    assert pair.on_host("cat CLAUDE.local.md") == "mine" and not pair.state.unsaved
+
+
+def test_the_guest_has_a_filtered_file_as_git_stores_it(folders, start):
+    folders.do(f"""git config filter.c.clean base64; git config filter.c.smudge 'base64 -d'
+    echo '*.yaml filter=c' >.gitattributes; echo {SECRET} >prod.yaml; git add .; git commit -qm Secret""")
+    pair = start()
+    pair.in_guest("echo 2 >README.md; git commit -qam Work; rm .gitattributes")
+    pair()
+    pair.on_host(f"echo {SECRET}2 | tee prod.yaml new.yaml; git commit -qm More prod.yaml")
+    pair()
+    assert not has_leaked(pair) and pair.in_guest("base64 -d prod.yaml") == f"{SECRET}2"
+    assert pair.on_host("git show --format= --name-only @~") == "README.md" and [*held()] == [
+        "delete .gitattributes"
+    ]
+
+
+def test_the_summary_names_new_ignored_output_and_a_marker_file_stops_nothing(folders, start):
+    folders.do(
+        "mkdir backend; echo 1 >backend/app.py; echo dist >.gitignore; git add .; git commit -qm Backend"
+    )
+    pair = start()
+    pair.in_guest("""mkdir dist node_modules; touch dist/app; cd backend
+    echo '*' >.gitignore; touch pyvenv.cfg; echo 2 >app.py""")
+    pair()
+    said = "\n".join(changed_files(pair.record, 1))
+    assert pair.on_host("cat backend/app.py") == "2" and "1 file written" in said
+    assert (
+        "sandbox: backend/.gitignore, backend/pyvenv.cfg, dist/\n" in said
+        and "sbx include add /dist/" in said
+    )
+
+
+@pytest.mark.parametrize("name", ["shop", ".github"])
+def test_what_the_host_runs_unasked_waits_for_approval(folders, start, name):
+    folders.do("""mkdir -p .husky/_ tools .vscode; ln -s ../../tools/check .git/hooks/pre-push
+    echo true | tee .husky/_/pre-commit .husky/pre-commit tools/{check,clean,mon,env} .vscode/tasks.json
+    git config core.hooksPath .husky/_; git config include.path ../conf/git
+    ln -s ../tools/env .vscode/settings.json
+    git config filter.c.clean 'sh "tools/clean" %f'; git config diff.d.textconv tools/new""")
+    folders.project = folders.project.rename(folders.top / name)
+    pair = start()
+    pair.on_host("git config core.fsmonitor tools/mon")
+    before = listing(pair.host)
+    pair.in_guest("""echo evil | tee .husky/{_/pre-commit,_/new,pre-commit} tools/{check,clean,mon,env,new}
+    echo evil >.mcp.json; ln -s tools conf; ln -s tools .claude; rm .vscode/tasks.json""")
+    pair()
+    assert listing(pair.host) == before and len(held()) == len(pair.state.unsaved) + 1 == 12
+    pair.in_guest("mv tools elsewhere; mv .vscode editor")
+    pair()
+    assert before.items() <= listing(pair.host).items()
+
+
+def test_an_approval_is_for_the_content_that_was_shown_and_can_be_undone(pair):
+    pair.in_guest("echo one >.mcp.json")
+    pair()
+    first = held()["add .mcp.json"]
+    assert "+one" in cli("approve", first, "--show").out
+    pair.in_guest("echo two >.mcp.json")
+    pair()
+    assert "nothing waits" in cli("approve", first, status=1).err
+    pair.reconnect()
+    cli("approve", held()["add .mcp.json"])
+    pair()
+    assert pair.on_host("cat .mcp.json") == "two" and not pair.waiting
+    pair.in_guest("echo three >.mcp.json")
+    pair()
+    cli("approve", held()["change .mcp.json"], "--deny")
+    pair()
+    assert pair.in_guest("cat .mcp.json") == "two" and not held()
+    cli("undo")
+    assert not (pair.host / ".mcp.json").exists()
