@@ -42,6 +42,7 @@ class Reader:
         self.known: dict[str, tuple[int, str, bool]] = {}
         # Since when each of these files has been seen open for writing.
         self._opened: dict[str, float] = {}
+        self._began = time.time()
 
     def close(self) -> None:
         self.leave()
@@ -176,12 +177,13 @@ class Reader:
         return Item(path, version, copy, max(-_MAX_TIME, min(found.st_mtime_ns, _MAX_TIME)))
 
     def _is_open_log(self, path: str, handle: int, found: os.stat_result) -> bool:
-        """Raises HeldError for any other file that is open for writing, since it may be half written."""
+        """Or one that nothing has written to since we began. Any other open file may be half written."""
         with contextlib.suppress(PermissionError):  # only a file's owner may have a lease
             if leases.has_writer(handle):
-                age = time.monotonic() - self._opened.setdefault(path, time.monotonic())
+                since = min(self._opened.setdefault(path, time.time()), found.st_ctime)
                 end = os.pread(handle, min(found.st_size, 9), max(found.st_size - 9, 0))
-                if age < _LOG_AGE or not _LAST_LINE.search(end):
+                is_idle = found.st_ctime + _LOG_AGE < self._began
+                if not is_idle and (time.time() - since < _LOG_AGE or not _LAST_LINE.search(end)):
                     raise HeldError(leases.BUSY)
                 return True
         self._opened.pop(path, None)

@@ -63,6 +63,8 @@ class ProjectPaths:
         self.changed_trees: set[str] = set()
         # Those that were found withheld. To a replica they look as they did while they were ignored.
         self.withheld: set[str] = set()
+        # Tracked files that could not be sent so far. The guest's git must not take them for deleted.
+        self.unsent: list[str] = []
         self._own_stamp: object = 0
         self._by_inode: dict[int, str] = {}
         self._unsaved: list[Callable[[OwnFiles], object]] = []

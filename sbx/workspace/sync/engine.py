@@ -89,6 +89,7 @@ class Engine:
         touched |= paths.withheld
         paths.withheld = set()
         files.run(touched)
+        self._note_unsent()
         repositories.run(readings, flush)
         paths.refresh()
         paths.save()
@@ -132,6 +133,15 @@ class Engine:
                 self.ignored.setdefault(path, time.time())
             else:
                 self.ignored.pop(path, None)
+
+    def _note_unsent(self) -> None:
+        host, paths = self.host, self.paths
+        new = (path for path in self.files.waiting if path not in host.base and path in paths)
+        if (
+            unsent := sorted(path for path in new if _is_unclear(host.reported.get(path, "")))
+        ) != paths.unsent:
+            paths.unsent, self.files.has_more = unsent, True
+            host.changed_repositories.update(host.places.repositories)
 
     def _tell_tracked(self, candidates: set[str]) -> None:
         """The guest passes over what its rules ignore. It learns the exceptions here, not from its index."""

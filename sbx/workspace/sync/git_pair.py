@@ -223,7 +223,7 @@ class GitPair:
             )
             agreed.settings, agreed.files = settings, digest
         skipped = [] if repository.is_sparse else repository.skipped[:_MAX_SKIPPED]
-        left_out = [*globs, *map(ignoring.literal, skipped)]
+        left_out = [*globs, *map(ignoring.literal, skipped + tools.paths.unsent[:_MAX_SKIPPED])]
         if left_out != agreed.left_out or (left_out and not self._trusted):
             where: dict[str, Any] = {"path": repository.path, "prefix": repository.prefix}
             tools.guest.git("leave_out", type(None), rules=left_out, earlier=agreed.left_out, **where)

@@ -322,6 +322,17 @@ def test_nothing_is_written_through_a_link_or_into_a_read_only_mount(folders, st
     assert pair.waiting == {"docs/x": "it is in a read-only mount"}
 
 
+def test_the_guests_git_does_not_delete_a_tracked_file_that_could_not_be_sent(folders, start):
+    folders.do("truncate -s 1M big; git add big; git commit -qm Big")
+    pair = start(FileSettings(max_transfer=Size(100_000)))
+    pair.in_guest("echo 2 >README.md; git commit -qam Work")
+    pair()
+    assert pair.on_host("git show --format= --name-only") == "README.md" and "big" in pair.waiting
+    pair.on_host("echo small >big")
+    pair()
+    assert pair.in_guest("git status -s") == "M big"
+
+
 def test_a_file_past_the_limit_stays_and_is_reported(start):
     pair = start(FileSettings(max_transfer=Size(100_000)))
     pair.in_guest("truncate -s 1T huge")
