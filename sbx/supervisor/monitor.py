@@ -19,7 +19,7 @@ from sbx.supervisor.history import History
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.supervisor.service import Service
 from sbx.vm import host, running
-from sbx.workspace.record import reached_folders
+from sbx.workspace.record import shared_folders
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +82,9 @@ class Monitor(Service):
         self.context.spawn(self._watch_for_idle())
 
     def _written_folders(self) -> list[Path]:
+        """A synced project is not among them, since sbx itself writes there and stops in time."""
         sandbox = self.context.sandbox
-        return [sandbox.folder, *(Path(each.host) for each in reached_folders(sandbox) if not each.read_only)]
+        return [sandbox.folder, *(Path(each.host) for each in shared_folders(sandbox) if not each.read_only)]
 
     async def _pause_on_low_disk(self) -> None:
         folders, marker = self._written_folders(), self.context.sandbox.run_dir / status.PAUSED

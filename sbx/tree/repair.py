@@ -29,6 +29,8 @@ def repair(
     for path in _files(top) if after_crash else ():
         if path.endswith(".lock"):  # no program has survived to hold it
             os.unlink(path)
+    if os.path.isdir(f"{top}/reftable"):
+        raise GitError("a reftable cannot be repaired")
     for name in ("objects/", "refs/"):
         write(f"{top}/{name}", b"")
     if not _VALUE.fullmatch(nofollow.read(f"{top}/HEAD") or b""):

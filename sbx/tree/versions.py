@@ -38,6 +38,15 @@ class Item(NamedTuple):
     def size(self) -> int:
         return self.content.seek(0, os.SEEK_END) if self.content else 0
 
+    def stored_size(self) -> int:
+        """Without the holes of a sparse file."""
+        size = self.size()
+        return (
+            min(size, os.fstat(self.content.fileno()).st_blocks * 512)
+            if self.content and size > CHUNK
+            else size
+        )
+
     def chunks(self) -> Iterable[bytes]:
         content = self.content
         if not content:

@@ -220,7 +220,8 @@ def by_value(work_tree: str, git_dir: str, tag: str) -> Repository:
     settings = dict(real.settings())
     drivers = {key.rpartition(".")[0] for key in settings if key.startswith("filter.")}
     own = {f"{each}.{key}": "" for each in drivers for key in ("clean", "smudge", "process", "required")}
-    own |= {"core.fsync": "committed", "core.fsyncMethod": "batch", "core.protectHFS": "true"}
+    # In batch mode git can drop a new object without a word, if `git gc` removes its folder at that moment.
+    own |= {"core.fsync": "committed", "core.fsyncMethod": "fsync", "core.protectHFS": "true"}
     own |= {"log.showSignature": "false"}
     env = {"GIT_CONFIG_COUNT": str(len(own))}
     for at, (key, value) in enumerate(own.items()):

@@ -30,6 +30,8 @@ from sbx.workspace.plain_folder import open_folder
 
 # Undo merges with what a turn wrote. Of a file that is written more often, only the last version is added.
 _MAX_VERSIONS = 10
+# Free space is looked up again after so many bytes.
+_GRANT = 1 << 20
 _BUSY_REPOSITORY = "it holds a linked worktree"
 # Marks the temporary files of commands. They hold the lock of the checkpoints, so one writes at a time.
 TAG = "0" * 8
@@ -74,6 +76,7 @@ class Writer:
         self._written: dict[str, str] = {}
         self._announced: dict[str, tuple[str, str]] = {}
         self._counts = Counter[str]()
+        self._granted = 0
 
     @property
     def turn(self) -> Turn:
@@ -118,6 +121,18 @@ class Writer:
 
         self.journal.expire(is_running, needed - free())
         return free()
+
+    def require_room(self, size: int, place: str | None = None) -> None:
+        """For what a guest adds to the project, or to another `place`.
+
+        A small disk keeps a twentieth free.
+        """
+        if size > self._granted:
+            disk = shutil.disk_usage(place or self.folder.top)
+            if size > (room := disk.free - min(load_settings().limits.host_reserve, disk.total // 20)):
+                raise HeldError("the disk is too full; see limits.host_reserve")
+            self._granted = min(room, max(size, _GRANT))
+        self._granted -= size + 4096
 
     def announce(self, changes: Mapping[str, tuple[str, str]]) -> dict[str, str]:
         """Record changes to files, each as its old and its new version. Returns why some cannot be made.

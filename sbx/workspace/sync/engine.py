@@ -14,7 +14,8 @@ from sbx.workspace.sync.repositories import Repositories
 from sbx.workspace.treatment import Treatment
 from sbx.workspace.writer import Writer
 
-_RETRY_PERIOD = 1
+# Seconds between tries of what could not cross. The pause doubles while the same paths wait.
+_RETRY, _MAX_PAUSE = 1, 16
 # The guest's git does not see these unless it tracks them.
 _UNSEEN = (Treatment.IGNORED, Treatment.SECRET, Treatment.INSTRUCTIONS)
 # What a move of the guest's may do to a synced path. Anything else is judged file by file.
@@ -40,7 +41,7 @@ class Engine:
         self.undoubted: set[str] = set()
         # When each of the guest's ignored files and folders was first reported.
         self.ignored: dict[str, float] = {}
-        self._retried = 0.0
+        self._retried, self._pause, self._passing = 0.0, _RETRY, set[str]()
         self._has_new_rules = False
         # The tracked paths that the guest has been told of.
         self._told: set[str] = set()
@@ -51,8 +52,7 @@ class Engine:
         """When there is work even without news, by the monotonic clock."""
         if self.files.has_more or self.repositories.has_more:
             return 0
-        is_passing = any(each.passing for each in self.files.waiting.values())
-        times = (self.repositories.next_due, self._retried + _RETRY_PERIOD if is_passing else None)
+        times = (self.repositories.next_due, self._retried + self._pause if self._passing else None)
         return min((each for each in times if each is not None), default=None)
 
     @property
@@ -89,6 +89,9 @@ class Engine:
         touched |= paths.withheld
         paths.withheld = set()
         files.run(touched)
+        if (passing := {path for path, each in files.waiting.items() if each.passing}) - self._passing:
+            self._pause = _RETRY
+        self._passing = passing
         self._note_unsent()
         repositories.run(readings, flush)
         paths.refresh()
@@ -102,9 +105,10 @@ class Engine:
         return files.has_more or repositories.has_more
 
     def _to_retry(self, flush: bool) -> set[str]:
-        is_due = flush or time.monotonic() >= self._retried + _RETRY_PERIOD
+        is_due = flush or time.monotonic() >= self._retried + self._pause
         is_everything, self._has_new_rules = flush or self._has_new_rules, False
-        self._retried = time.monotonic() if is_due else self._retried
+        if is_due:
+            self._retried, self._pause = time.monotonic(), min(self._pause * (1 if flush else 2), _MAX_PAUSE)
         waiting = self.files.waiting.items()
         return {
             path

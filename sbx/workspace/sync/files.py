@@ -316,7 +316,7 @@ class FileSync:
             copy, expected = versions.conflict_name(path), ABSENT
         try:
             if expected != item.version:
-                self._writer.write(item._replace(path=copy), expected)
+                self._write(item._replace(path=copy), expected)
         except (HeldError, OSError) as error:
             self._wait(path, f"on the host, {versions.held(error)[1:]}", passing=True)
             return
@@ -347,6 +347,11 @@ class FileSync:
             return _REASONS[how] if how == Treatment.SECRET and item.version != ABSENT else None
         return None
 
+    def _write(self, item: Item, expected: str) -> None:
+        if item.version != ABSENT:
+            self._writer.require_room(item.stored_size())
+        self._writer.write(item, expected)
+
     def _take(self, steps: dict[str, Step]) -> None:
         unkept = self._writer.announce({path: (step.host, step.guest) for path, step in steps.items()})
         for path, why in unkept.items():
@@ -359,7 +364,7 @@ class FileSync:
                     self._wait(path, CHANGED, passing=True)
                 elif objection := self._objection(item):
                     self._wait(path, objection)
-                elif failed := self.host.write([(item, step.host)], self._writer.write):
+                elif failed := self.host.write([(item, step.host)], self._write):
                     self._failed("on the host", path, step, failed[path])
                 else:
                     taken[path] = item.version

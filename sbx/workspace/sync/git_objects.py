@@ -10,11 +10,12 @@ from typing import IO
 
 from sbx.errors import SbxError
 from sbx.tree import nofollow
-from sbx.tree.repository import GitError, State, ids_in, lines
-from sbx.tree.versions import Item
+from sbx.tree.repository import GitError, State, commit_of, ids_in, lines
+from sbx.tree.versions import HeldError, Item
 from sbx.workspace import git, lfs, objects
 from sbx.workspace.project_repository import ProjectRepository
 from sbx.workspace.sync.remote import RemoteReplica
+from sbx.workspace.writer import Writer
 
 # With no more, each value is tried by itself after a failure, so that one bad branch holds up no other.
 _MAX_SINGLE = 20
@@ -22,11 +23,13 @@ _MAX_SINGLE = 20
 _REFUSAL = 60
 # For a pack with so many objects the host makes the index, which it does faster.
 _LARGE = 1000
+# How a reason begins that is not about the objects themselves.
+_PASSING = ("in the sandbox, ", "on the host, ")
 
 
 class Objects:
-    def __init__(self, guest: RemoteReplica, spool: Path) -> None:
-        self._guest, self._spool = guest, spool
+    def __init__(self, guest: RemoteReplica, writer: Writer, spool: Path) -> None:
+        self._guest, self._writer, self._spool = guest, writer, spool
         self._refused: dict[str, tuple[float, str]] = {}
 
     def fetch(
@@ -39,16 +42,18 @@ class Objects:
         values, tips = repository.values, ids_in(host.refs.values())
         self._refused = {key: each for key, each in self._refused.items() if each[0] > time.monotonic()}
         refused = {each: self._refused[each][1] for each in wanted if each in self._refused}
-        if missing := sorted(wanted.keys() - tips - refused.keys()):
-            asked = git.revision_range(missing, tips)
-            if values.attempt("rev-list", "--objects", "--quiet", "--stdin", input=asked).returncode:
-                known = sorted(tips.intersection(hints) | ids_in([host.refs.get(_branch(host), "")]))
-                known += values.existing(set(hints) - tips - wanted.keys()) if len(tips) < 5000 else []
-                if why := self._fetch(repository, missing, known, host):
-                    for each in missing:
-                        is_single = 1 < len(missing) <= _MAX_SINGLE
-                        if reason := self._fetch(repository, [each], known, host) if is_single else why:
-                            refused[each] = reason
+        missing = sorted(wanted.keys() - tips - refused.keys())
+        if missing and not _is_whole(repository, missing, tips):
+            known = sorted(tips.intersection(hints) | ids_in([commit_of(host.refs)]))
+            # These are on no ref of the host's now, so their history may have gaps.
+            likely = values.existing(set(hints) - tips - wanted.keys())
+            if why := self._fetch(repository, missing, [*known, *likely], host):
+                is_retried = len(missing) <= _MAX_SINGLE and bool(likely or missing[1:])
+                for each in missing:
+                    if reason := self._fetch(repository, [each], known, host) if is_retried else why:
+                        refused[each] = reason
+                        if not reason.startswith(_PASSING):
+                            self._refused[each] = time.monotonic() + _REFUSAL, reason
         for kind in set(wanted.values()) - {""}:
             named = {each for each in wanted if wanted[each] == kind} - refused.keys()
             refused |= dict.fromkeys(named - values.existing(named, kind), f"it names no {kind}")
@@ -75,13 +80,11 @@ class Objects:
                     tips = ids_in(host.refs.values())
                     objects.check(scratch, pack, wanted, tips, git.is_partial(repository.common))
                     self._fetch_large(repository, scratch, git.revision_range(wanted, tips))
+                self._writer.require_room(pack.seek(0, os.SEEK_END), repository.common)
                 repository.values.unpack(pack)
-            except (SbxError, GitError, OSError) as error:
-                why = error.message if isinstance(error, SbxError) else f"on the host, {error}"
-                if len(wanted) == 1 or len(wanted) > _MAX_SINGLE:
-                    self._refused |= dict.fromkeys(wanted, (time.monotonic() + _REFUSAL, why))
-                return why
-        return None
+            except (SbxError, GitError, HeldError, OSError) as error:
+                return error.message if isinstance(error, SbxError) else f"on the host, {error}"
+        return None if _is_whole(repository, wanted, tips) else "on the host, git has dropped its new objects"
 
     def _fetch_large(self, repository: ProjectRepository, scratch: git.Git, revisions: bytes) -> None:
         for name in lfs.objects_named_in(scratch, revisions):
@@ -89,6 +92,7 @@ class Objects:
                 # The guest may have only the pointer, too.
                 with tempfile.TemporaryFile(dir=self._spool) as file, contextlib.suppress(GitError):
                     self._guest.git("read_file", type(None), got=file, path=repository.path, name=name)
+                    self._writer.require_room(file.tell(), repository.common)
                     objects.add_large_file(scratch, repository.common, name, Item(name, "", file).chunks())
 
     def send(
@@ -137,8 +141,12 @@ class Objects:
                 self._put(repository.path, name, file)
 
 
-def _branch(state: State) -> str:
-    return state.refs["HEAD"].removeprefix("ref: ")
+def _is_whole(repository: ProjectRepository, wanted: Iterable[str], tips: Iterable[str]) -> bool:
+    how = ["--missing=allow-promisor"] if git.is_partial(repository.common) else []
+    asked = git.revision_range(wanted, tips)
+    return not repository.values.attempt(
+        "rev-list", "--objects", "--quiet", *how, "--stdin", input=asked
+    ).returncode
 
 
 def accept_shallow(repository: ProjectRepository, commits: list[str]) -> None:

@@ -105,7 +105,7 @@ class Session:
         paths = ProjectPaths(sandbox, settings, folder, guest.base, self._own_names, ignore)
         host = Replica(folder, guest.base, self.watches, paths.places, paths.sees)
         host.on_listing = lambda path, names: casing.require_case_sensitive(f"{folder.top}/{path}", names)
-        objects, is_read_only = Objects(guest, sandbox.folder), sandbox.git == "ro"
+        objects, is_read_only = Objects(guest, self._writer, sandbox.folder), sandbox.git == "ro"
         tools = Tools(guest, objects, paths, self._writer, in_guest, is_read_only, self._ref_conflict)
         files = FileSync(host, guest, paths, self._writer, self._held)
         return Engine(files, Repositories(host, tools, after_crash), paths, self._writer, after_crash)
