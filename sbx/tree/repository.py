@@ -35,7 +35,10 @@ _OPERATIONS = {
 }
 _FIELDS = ("objectname", "refname", "symref", "HEAD", "upstream:remotename", "upstream:remoteref")
 _BROKEN = re.compile(r"^warning: ignoring broken ref (\S+)$", re.MULTILINE)
+_AS_COMMITTED = "="
 _ATTEMPTS = 4
+# Seconds in which nobody would stage the exact reverse of a commit that has just arrived.
+_RELAPSE = 2
 # With more, a failed transaction is not tried again ref by ref.
 _MAX_SINGLE = 100
 
@@ -154,6 +157,10 @@ class Repository:
         self._format = ""
         # The stamp of the index as it was last read, and what it then said.
         self._read: tuple[object, Checkout] | None = None
+        # Likewise for HEAD.
+        self._named: tuple[object, str] | None = None
+        # Of the last change of commit: when it was, the new checkout, and the entries that it replaced.
+        self._replaced: tuple[float, Checkout, Entries] | None = None
 
     def attempt(
         self, *args: str, input: bytes | IO[bytes] = b"", stdout: IO[bytes] | None = None, index: str = ""
@@ -208,7 +215,8 @@ class Repository:
         """Git changes a ref and the index one after the other, so it counts only if the index stood still."""
         for attempt in range(_ATTEMPTS):
             time.sleep(0.02 * attempt)
-            before, state = _stamp(self.index), self._read_refs()
+            before, head, state = _stamp(self.index), self._head_stamp(), self._read_refs()
+            self._named = head, state.refs[HEAD]
             if operation := operation_in(self.git_dir):
                 return state._replace(busy=f"a {operation} is under way")
             staged = self._differences(commit_of(state.refs), self.index)
@@ -218,8 +226,29 @@ class Repository:
                 return state._replace(busy="the index has unresolved conflicts")
             state = state._replace(staged={path: entry for path, (_, entry) in staged.items()})
             self._read = before, checkout_of(state)
-            return state
+            return self._without_relapse(state)
         return state._replace(busy=LOCKED)
+
+    def _without_relapse(self, state: State) -> State:
+        """`git commit` reads the index before it locks it.
+
+        If ours came in between, it writes the old one back.
+
+        That commit fails, but the next would undo the one that crossed.
+        """
+        when, applied, entries = self._replaced or (0, None, {})
+        replaced = {path: entry for path, entry in entries.items() if entry != _AS_COMMITTED}
+        found = checkout_of(state)
+        is_recent = applied and found[:2] == applied[:2] and time.monotonic() < when + _RELAPSE
+        if not (applied and is_recent and replaced and replaced.items() <= state.staged.items()):
+            return state
+        staged = {path: entry for path, entry in state.staged.items() if path not in replaced}
+        staged |= {path: entry for path, entry in applied.staged.items() if path in replaced}
+        self._check_out(found, found._replace(staged=staged), {}, "")
+        return state._replace(staged=staged)
+
+    def _head_stamp(self) -> object:
+        return _stamp(f"{self.git_dir}/HEAD"), _stamp(f"{self.git_dir}/reftable/tables.list")
 
     def _read_refs(self) -> State:
         has_others = self.git_dir != self.common or os.path.isdir(f"{self.common}/worktrees")
@@ -347,13 +376,14 @@ class Repository:
         for attempt in range(1, _ATTEMPTS + 1):
             self.tidy()
             try:
-                before, is_new = self._draft_index(old, new)
-                if new.head != old.head and self._head() != old.head:
+                before, replaced = self._draft_index(old, new)
+                if self._named != (head := self._head_stamp(), old.head) and self._head() != old.head:
                     raise GitError(CHANGED)
                 with self._transaction(refs, message):
-                    if operation_in(self.git_dir):
+                    if operation_in(self.git_dir) or self._head_stamp() != head:
                         raise GitError(CHANGED)
-                    self._swap_index(before, is_new)
+                    self._swap_index(before, bool(replaced))
+                self._replaced = (time.monotonic(), new, replaced) if new.commit != old.commit else None
                 break
             except FileExistsError:
                 if attempt == _ATTEMPTS:
@@ -367,8 +397,8 @@ class Repository:
         elif new.head != old.head:
             self.git("update-ref", "-m", message, "--no-deref", HEAD, new.head, *filter(None, [old.commit]))
 
-    def _draft_index(self, old: Checkout, new: Checkout) -> tuple[object, bool]:
-        """Returns the stamp of the index that it began from, and whether the draft differs."""
+    def _draft_index(self, old: Checkout, new: Checkout) -> tuple[object, Entries]:
+        """Returns the stamp of the index that it began from, and that one's entries which the draft lacks."""
         with contextlib.suppress(FileNotFoundError):
             os.link(self.index, self._draft)  # git replaces an index, and never writes into one
         before = _stamp(self._draft)
@@ -385,7 +415,7 @@ class Repository:
         self.check_entries({k: v for k, v in changes.items() if v and not (k in found and found[k][1])})
         if changes:
             self._enter(changes, [path for path in changes if path not in found or found[path][1]])
-        return before, bool(changes)
+        return before, {path: found[path][1] if path in found else _AS_COMMITTED for path in changes}
 
     def _enter(self, changes: Entries, replaced: Collection[str]) -> None:
         """Git forgets an entry's flags as it replaces it, and has to look at the file again."""

@@ -48,6 +48,17 @@ def test_a_status_on_one_side_does_not_undo_what_the_other_staged(pair, stager):
     assert not pair.conflicts
 
 
+@pytest.mark.parametrize(("one", "other"), [("host", "guest"), ("guest", "host")])
+def test_a_git_that_writes_back_the_old_index_stages_no_revert(pair, one, other):
+    one, other = getattr(pair, one), getattr(pair, other)
+    pair.run(one, "echo 1 >new; echo 2 >README.md; git add .; git commit -qm New")
+    pair.run(other, "cp .git/index ../index")
+    pair()
+    pair.run(other, "mv ../index .git/index")
+    pair()
+    assert pair.on_host("git status -s") == pair.in_guest("git status -s") == ""
+
+
 def test_a_ref_waits_for_gits_lock(pair):
     pair.on_host("touch .git/refs/heads/main.lock")
     pair.in_guest("git commit -q --allow-empty -m New")
