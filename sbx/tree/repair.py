@@ -64,7 +64,12 @@ def repair(
     _repair_index(repository)
     if not is_sound:  # or `git gc` fails on the commits that only a reflog names
         never = ("--expire=never", "--expire-unreachable=never")
+        stashes = nofollow.read(f"{top}/logs/refs/stash", 64 << 20) or b""
         repository.attempt("reflog", "expire", "--stale-fix", *never, "--all")
+        # That takes every commit with a submodule for damaged.
+        listed = ((line, _ID.findall(line)[1:2]) for line in stashes.splitlines(keepends=True))
+        if kept := [line for line, ids in listed if ids and is_whole(ids[0].decode())]:
+            write(f"{top}/logs/refs/stash", b"".join(kept))
 
 
 def _files(top: str) -> Iterator[str]:

@@ -306,3 +306,14 @@ def test_with_git_read_only_commits_stay_in_the_guest(start):
     pair()
     assert pair.on_host("git status -s; git log --format=%s; git config pull.rebase || true") == "?? a\nStart"
     assert pair.waiting == {"refs/heads/main": "git is read-only"} and "mine" in pair.in_guest("git branch")
+
+
+def test_a_repair_keeps_the_stashes_of_a_repository_with_a_submodule(pair):
+    pair.on_host("git init -q lib; git -C lib commit -q --allow-empty -m L; git add lib; git commit -qm Lib")
+    pair()
+    pair.close()
+    pair.in_guest("""for n in 1 2; do echo $n >>README.md; git stash push -qm $n; done
+    git branch lost; : >.git/refs/heads/lost""")
+    pair.connect(after_crash=True)
+    stashes = "git stash list --format=%s"
+    assert pair.on_host(stashes) == pair.in_guest(stashes) == "On main: 2\nOn main: 1"
