@@ -150,6 +150,13 @@ class GuestGit:
                 flag = "--skip-worktree" if is_wanted else "--no-skip-worktree"
                 repository.git("update-index", "-z", flag, "--stdin", input=lines(paths, "\0"))
 
+    def forget_sizes(self, path: str, names: list[str]) -> None:
+        """Git takes a file of another size than its entry's for modified, without reading it."""
+        repository, wanted = self._open(path), set(names)
+        listed = repository.git("ls-files", "-zsv").split("\0")[:-1]
+        if entries := [each[2:] for each in listed if each[0] == "H" and each.partition("\t")[2] in wanted]:
+            repository.git("update-index", "-z", "--index-info", input=lines(entries, "\0"))
+
     def apply(
         self,
         path: str,

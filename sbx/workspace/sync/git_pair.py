@@ -222,6 +222,10 @@ class GitPair:
                 "configure", type(None), path=repository.path, settings=changes, files=files, exclude=exclude
             )
             agreed.settings, agreed.files = settings, digest
+        # In format 1 the guest had the plaintext of these, and an index that says so.
+        if not self._trusted and (filtered := tools.paths.own.filtered & repository.tracked):
+            names = [each.removeprefix(repository.prefix) for each in filtered]
+            tools.guest.git("forget_sizes", type(None), path=repository.path, names=names)
         skipped = [] if repository.is_sparse else repository.skipped[:_MAX_SKIPPED]
         left_out = [*globs, *map(ignoring.literal, skipped + tools.paths.unsent[:_MAX_SKIPPED])]
         if left_out != agreed.left_out or (left_out and not self._trusted):
