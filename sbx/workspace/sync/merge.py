@@ -26,6 +26,8 @@ def merge(base: str, host: str, guest: str, doubted: bool, keeps_folder: bool) -
     """
     if is_folder(host) != is_folder(guest) and keeps_folder:
         return Outcome(is_folder(host), ABSENT not in (host, guest))
+    if base == "folder":  # format 1 stored no permissions, so having some is no change
+        base = next(filter(is_folder, (guest, host)), base)
     if guest == base:
         return Outcome(True)
     if host == ABSENT or (host == base and not doubted):
