@@ -18,6 +18,13 @@ class Conflict(msgspec.Struct):
     copy: str
     repository: str | None = None
 
+    def __post_init__(self) -> None:
+        """Format 1 named a branch by its file."""
+        place, found, _ = f"/{self.copy}".partition("/.git/refs/heads/")
+        if found and self.repository is None:
+            self.repository = place[1:]
+            self.path, self.copy = (each[len(place) + len(".git/") :] for each in (self.path, self.copy))
+
     def __str__(self) -> str:
         if self.repository is None:
             return one_line(f"changed on both sides: {self.path}; the other version is {self.copy}")
