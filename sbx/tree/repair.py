@@ -5,6 +5,7 @@ one place that knows its files. The host then sends whatever is missing. It is n
 """
 
 import contextlib
+import functools
 import glob
 import os
 import re
@@ -49,27 +50,32 @@ def repair(
         asked = lines([*tips, *(f"^{each}" for each in sound)])
         return not repository.attempt("rev-list", *_WHOLE, "--stdin", input=asked).returncode
 
-    is_sound = all(refs.values()) and is_whole(*refs.values())
-    if not is_sound or repository.attempt("for-each-ref").returncode:
+    if not (all(refs.values()) and is_whole(*refs.values())) or repository.attempt("for-each-ref").returncode:
+        is_good = functools.cache(lambda tip: bool(tip) and is_whole(tip))
         for name, value in refs.items():
-            earlier = reversed((nofollow.read(f"{top}/logs/{name}", 64 << 20) or b"").splitlines())
-            tips = [value, *(found[1].decode() for line in earlier if (found := _ID.findall(line))[1:])]
-            if whole := next((tip for tip in tips[:_MAX_EARLIER] if tip and is_whole(tip)), None):
+            earlier = [found[1] for _, found in reversed(_logged(f"{top}/logs/{name}"))][:_MAX_EARLIER]
+            if whole := next(filter(is_good, [value, *earlier]), None):
                 write(f"{top}/{name}", lines([whole]))
             elif name == "HEAD":
                 write(f"{top}/HEAD", b"ref: refs/heads/none\n")
             else:
                 _remove(f"{top}/{name}")
         _remove(f"{top}/packed-refs")
+        # Or `git gc` fails on them. `git reflog expire --stale-fix` would also drop each commit with a
+        # submodule.
+        for path in list(_files(f"{top}/logs")):
+            entries = _logged(path)
+            named = {each for _, ids in entries[-_MAX_EARLIER:] for each in ids if each.strip("0")}
+            if named and not is_whole(*named):
+                bad = {each for each in named if not is_good(each)}
+                write(path, b"".join(line for line, ids in entries if not bad.intersection(ids)))
     _repair_index(repository)
-    if not is_sound:  # or `git gc` fails on the commits that only a reflog names
-        never = ("--expire=never", "--expire-unreachable=never")
-        stashes = nofollow.read(f"{top}/logs/refs/stash", 64 << 20) or b""
-        repository.attempt("reflog", "expire", "--stale-fix", *never, "--all")
-        # That takes every commit with a submodule for damaged.
-        listed = ((line, _ID.findall(line)[1:2]) for line in stashes.splitlines(keepends=True))
-        if kept := [line for line, ids in listed if ids and is_whole(ids[0].decode())]:
-            write(f"{top}/logs/refs/stash", b"".join(kept))
+
+
+def _logged(path: str) -> list[tuple[bytes, list[str]]]:
+    """Each line of a reflog, with its old and its new value."""
+    entries = (nofollow.read(path, 64 << 20) or b"").splitlines(keepends=True)
+    return [(line, [each.decode() for each in ids[:2]]) for line in entries if (ids := _ID.findall(line))[1:]]
 
 
 def _files(top: str) -> Iterator[str]:

@@ -323,9 +323,9 @@ class Writer:
             raise
 
     def make_repository(self, path: str, settings: Mapping[str, str], *how: str) -> None:
-        """An empty one, in a folder that exists. `how` is for `git init`. It appears whole or not at all."""
+        """An empty one, with its folder. `how` is for `git init`. It appears whole or not at all."""
         with contextlib.ExitStack() as held:
-            parent = held.enter_context(nofollow.descend(self.folder.root, path))
+            parent = held.enter_context(nofollow.descend(self.folder.root, path, making=True))
             draft = held.enter_context(tempfile.TemporaryDirectory(dir=self.folder.spool))
             made = git.Git(f"{draft}/.git", draft)
             made("init", "-q", "--template=", *how)

@@ -26,7 +26,6 @@ from sbx.tree.repository import (
     Update,
     blobs_in,
     branch_of,
-    commit_of,
     ids_in,
 )
 from sbx.tree.versions import HeldError
@@ -264,12 +263,13 @@ class GitPair:
         update, values = self._update_for(plan, _HOST), self._repository.values
         values.check_entries = self._check_entries
         failed = self._update_host(update, plan)
-        if self._in_the_way and plan.checkout and (commit := commit_of(self._guest.refs)):
-            name = branch_of(self._guest.refs[HEAD]) or HEAD
-            if (name in failed and commit != self._host.refs.get(name)) and name not in plan.diverted:
-                copy = plan.divert(name, commit)
-                if (old := self._host.refs.get(copy, "")) != commit:
-                    failed |= self._update_host(Update({copy: (old, commit)}), plan)
+        for name in list(failed) if self._in_the_way else ():
+            value = self._guest.refs.get(name, "")
+            is_news = value not in ("", self._host.refs.get(name), self._agreed.refs.get(name))
+            if is_news and not branch_of(value) and name not in (*plan.diverted, *plan.diverted.values()):
+                copy = plan.divert(name, value)
+                if (old := self._host.refs.get(copy, "")) != value:
+                    failed |= self._update_host(Update({copy: (old, value)}), plan)
         return failed
 
     def _update_host(self, update: Update, plan: Plan) -> dict[str, str]:
