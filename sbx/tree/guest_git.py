@@ -91,9 +91,10 @@ class GuestGit:
         with contextlib.suppress(FileNotFoundError):
             os.rename(f"{self._work_tree(path)}/.git", f"{self._folder.spool}/git-{os.urandom(4).hex()}")
 
-    def repair(self, path: str, sound: list[str], after_crash: bool) -> None:
+    def repair(self, path: str, sound: dict[str, list[str]], after_crash: bool) -> None:
+        """`sound` is by the repository's identity: one that was made since may have nothing on disk."""
         repository = self._open(path)
-        repair.repair(repository, sound, after_crash, self._write)
+        repair.repair(repository, sound.get(identity_of(repository.git_dir), []), after_crash, self._write)
 
     def _write(self, path: str, data: bytes | IO[bytes]) -> None:
         """A path that ends in a slash is only a folder."""

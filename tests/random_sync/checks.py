@@ -189,6 +189,8 @@ def files_agree(ledger, host_hands, host, guest, waiting):
     for path in differing:
         if _is_held_back(path, waiting) or "would no longer ignore" in waiting.get(path, ""):
             continue
+        if ledger.had_fault and path.startswith("vault-") and "hidden before" in waiting.get(path, ""):
+            continue  # what the guest had un-ignored and moved counts as the host's own once a crash lost that
         if path not in tracked and (
             _named(path, project.SECRET_NAMES) or not host_hands.git("", ["check-ignore", "-q", path])[0]
         ):
@@ -200,6 +202,8 @@ def repositories_agree(ledger, guest_hands, host, guest, waiting):
     for at in sorted(host.repositories.keys() | guest.repositories.keys()):
         ours, theirs = (side.repositories.get(at, Repository({}, {})) for side in (host, guest))
         name = at or "."
+        if at and not guest_hands.exists(at) and not any(each.startswith(f"{at}/") for each in host.files):
+            continue  # the guest has deleted the folder, and only the host's repository is left of it
         if not at and any("git would track your own" in why for why in waiting.values()):
             continue  # the guest has committed a file at the path of a secret, and the user is told
         for ref in _differing(ours.refs, theirs.refs):

@@ -108,7 +108,7 @@ class Repositories:
         agreed = self._agreed(path, repository.values.format if repository else "sha1")
         self._doubted.add(path)
         try:
-            sound = sorted(ids_in(agreed.refs.values()))
+            sound = {agreed.guest: sorted(ids_in(agreed.refs.values()))}
             self._guest.git("repair", type(None), path=path, sound=sound, after_crash=after_crash)
         except GitError:
             return False
@@ -172,7 +172,7 @@ class Repositories:
         elif (
             guest is not None
             or self._has_files(path)
-            or (path not in self._stored and path in self._host.base)
+            or (path not in self._stored and path in self._host.base and self._guest.version(path))
         ):
             is_mended = guest is not None and path not in self._repaired and self._repair(path, False)
             if not is_mended:
@@ -219,7 +219,7 @@ class Repositories:
             self.waiting[path] = pair.waiting
         if pair.is_damaged and path not in self._repaired:
             self._repaired.add(path)
-            self._guest.git("repair", type(None), path=path, sound=[], after_crash=False)
+            self._guest.git("repair", type(None), path=path, sound={}, after_crash=False)
             self.has_more = True
         elif not pair.is_damaged:
             self._repaired.discard(path)
