@@ -8,17 +8,11 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from sbx.tree import ignoring, nofollow, repair
+from sbx.tree.git_dirs import git_dir_of
+from sbx.tree.git_values import Checkout, GitError, Update, commit_of, lines
 from sbx.tree.reading import identity_of
 from sbx.tree.replica import Replica
-from sbx.tree.repository import (
-    Checkout,
-    GitError,
-    Repository,
-    Update,
-    commit_of,
-    git_dir_of,
-    lines,
-)
+from sbx.tree.repository import Repository
 
 _BEGIN, _END = "# sbx: these rules come from the host\n", "# sbx: end\n"
 _BLOCK = re.compile(f"{_BEGIN}.*{_END}", re.DOTALL)

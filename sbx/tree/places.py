@@ -7,9 +7,9 @@ from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from sbx.tree import ignoring, nofollow
+from sbx.tree.git_dirs import common_dir, git_dir_of
 from sbx.tree.ignoring import Rules
 from sbx.tree.reading import Reader
-from sbx.tree.repository import common_dir, git_dir_of
 
 
 class Place(NamedTuple):

@@ -13,7 +13,8 @@ import zlib
 from collections.abc import Callable, Iterator
 
 from sbx.tree import nofollow
-from sbx.tree.repository import GitError, Repository, blobs_in, lines
+from sbx.tree.git_values import GitError, blobs_in, lines
+from sbx.tree.repository import Repository
 
 _ID = re.compile(rb"[0-9a-f]{40}(?:[0-9a-f]{24})?")
 _VALUE = re.compile(_ID.pattern + rb"\n|ref: refs/\S+\n")

@@ -7,32 +7,36 @@ what it replaces, and fails if something else is there.
 
 import contextlib
 import glob
-import hashlib
 import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import IO, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from sbx.tree import nofollow
+from sbx.tree.git_dirs import operation_in
+from sbx.tree.git_values import (
+    BRANCHES,
+    HEAD,
+    REMOTES,
+    SHARED,
+    STASH,
+    SYMBOLIC,
+    Checkout,
+    Entries,
+    GitError,
+    State,
+    Update,
+    branch_of,
+    checkout_of,
+    clash,
+    commit_of,
+    lines,
+)
+from sbx.tree.plumbing import Plumbing, failure
 
-HEAD, BRANCHES, REMOTES, STASH = "HEAD", "refs/heads/", "refs/remotes/", "refs/stash"
-# The refs that cross both ways.
-SHARED = (BRANCHES, "refs/tags/", "refs/notes/")
-# Begins the value of a symbolic ref.
-SYMBOLIC = "ref: "
-GITLINK = "160000"
 CHANGED, LOCKED = "it changed meanwhile", "git has locked the index"
 
-_OPERATIONS = {
-    "rebase-merge": "rebase",
-    "rebase-apply": "rebase",
-    "MERGE_HEAD": "merge",
-    "CHERRY_PICK_HEAD": "cherry-pick",
-    "REVERT_HEAD": "revert",
-    "BISECT_LOG": "bisect",
-}
 _FIELDS = ("objectname", "refname", "symref", "HEAD", "upstream:remotename", "upstream:remoteref")
 _BROKEN = re.compile(r"^warning: ignoring broken ref (\S+)$", re.MULTILINE)
 _AS_COMMITTED = "="
@@ -42,168 +46,28 @@ _RELAPSE = 2
 # With more, a failed transaction is not tried again ref by ref.
 _MAX_SINGLE = 100
 
-# By path, "MODE ID". It is empty where there is no entry.
-Entries = dict[str, str]
-
-
-class GitError(Exception):
-    pass
-
-
-class State(NamedTuple):
-    # By name, an object's id, or SYMBOLIC and a name. HEAD is among them.
-    refs: dict[str, str]
-    # The entries of the index that differ from HEAD's.
-    staged: Entries = {}
-    # Why HEAD and the index can be neither used nor changed now.
-    busy: str = ""
-    # The branches that another worktree has checked out, or that are being rebased.
-    elsewhere: list[str] = []
-    # The refs that git cannot read.
-    broken: list[str] = []
-    # By id, the message. The oldest is first.
-    stashes: dict[str, str] = {}
-    # By branch, the remote in which it follows the branch of the same name.
-    upstreams: dict[str, str] = {}
-    shallow: list[str] = []
-
-
-class Checkout(NamedTuple):
-    head: str
-    # Empty on a branch that has none yet.
-    commit: str
-    staged: Entries
-
-
-class Update(NamedTuple):
-    # By name, the old value and the new one. HEAD is not among them. Empty stands for no ref.
-    refs: dict[str, tuple[str, str]]
-    # The old one and the new one, if they differ.
-    checkout: tuple[Checkout, Checkout] | None = None
-
-
-def branch_of(head: str) -> str | None:
-    return head.removeprefix(SYMBOLIC) if head.startswith(SYMBOLIC) else None
-
-
-def commit_of(refs: Mapping[str, str]) -> str:
-    branch = branch_of(refs[HEAD])
-    return refs.get(branch, "") if branch else refs[HEAD]
-
-
-def checkout_of(state: State) -> Checkout:
-    return Checkout(state.refs[HEAD], commit_of(state.refs), state.staged)
-
-
-def ids_in(values: Iterable[str]) -> set[str]:
-    """The objects that values of refs name."""
-    return {each for each in values if each and not each.startswith(SYMBOLIC)}
-
-
-def blobs_in(entries: Iterable[str]) -> set[str]:
-    return {each[7:] for each in entries if each and not each.startswith(GITLINK)}
-
-
-def clash(one: str, other: str) -> bool:
-    """Whether two refs cannot both exist, as a file and a folder of one name cannot."""
-    return one.startswith(f"{other}/") or other.startswith(f"{one}/")
-
-
-def lines(words: Iterable[str], end: str = "\n") -> bytes:
-    return os.fsencode("".join(word + end for word in words))
-
 
 def _text(path: str) -> str:
     return os.fsdecode(nofollow.read(path, 64 << 20) or b"").strip()
 
 
-def git_dir_of(work_tree: str) -> str | None:
-    """What a folder's `.git` claims to be its repository."""
-    entry = os.path.realpath(f"{work_tree}/.git")
-    if os.path.isdir(entry):
-        return entry
-    pointer = nofollow.read(entry) or b""
-    return follow(work_tree, pointer.removeprefix(b"gitdir: ")) if pointer.startswith(b"gitdir: ") else None
-
-
-def common_dir(git_dir: str) -> str:
-    pointer = nofollow.read(f"{git_dir}/commondir", 4096)
-    return git_dir if pointer is None else follow(git_dir, pointer)
-
-
-def follow(start: str, pointer: bytes) -> str:
-    """Resolve the path in one of git's one-line files, such as `commondir`."""
-    return os.path.realpath(os.path.join(start, os.fsdecode(pointer.partition(b"\0")[0].rstrip(b"\r\n"))))
-
-
-def operation_in(git_dir: str) -> str | None:
-    """The merge, rebase or the like that is under way."""
-    return next((name for sign, name in _OPERATIONS.items() if os.path.lexists(f"{git_dir}/{sign}")), None)
-
-
-class Repository:
+class Repository(Plumbing):
     def __init__(
         self, work_tree: str, git_dir: str, command: Sequence[str], env: Mapping[str, str], tag: str
     ) -> None:
-        """`command` starts a git that runs no hook. `tag` marks this writer's temporary files."""
-        self.work_tree, self.git_dir, self.common = work_tree, git_dir, common_dir(git_dir)
-        self.command = list(command)
-        self.env = {**env, "GIT_DIR": git_dir, "GIT_WORK_TREE": work_tree}
+        """`tag` marks this writer's temporary files."""
+        super().__init__(work_tree, git_dir, command, env)
         self.index, self._draft = f"{git_dir}/index", f"{git_dir}/sbx-{tag}.index"
         # Says which tracked files this side lacks on purpose, so that git must not take them for deleted.
         self.is_left_out: Callable[[str], bool] = lambda path: False
         # Gets the entries that are about to be added to the index, and raises GitError to refuse them.
         self.check_entries: Callable[[Entries], None] = lambda added: None
-        self._format = ""
         # The stamp of the index as it was last read, and what it then said.
         self._read: tuple[object, Checkout] | None = None
         # Likewise for HEAD.
         self._named: tuple[object, str] | None = None
         # Of the last change of commit: when it was, the new checkout, and the entries that it replaced.
         self._replaced: tuple[float, Checkout, Entries] | None = None
-
-    def attempt(
-        self, *args: str, input: bytes | IO[bytes] = b"", stdout: IO[bytes] | None = None, index: str = ""
-    ) -> subprocess.CompletedProcess[bytes]:
-        is_bytes = isinstance(input, bytes)
-        try:
-            return subprocess.run(
-                [*self.command, *args],
-                cwd=self.work_tree,
-                env=self.env | ({"GIT_INDEX_FILE": index} if index else {}),
-                input=input if isinstance(input, bytes) else None,
-                stdin=None if is_bytes else input,  # type: ignore[arg-type]
-                stdout=stdout or subprocess.PIPE,
-                stderr=subprocess.PIPE,
-            )
-        except OSError as error:
-            raise GitError(error.strerror) from None
-
-    def git(
-        self, *args: str, input: bytes | IO[bytes] = b"", stdout: IO[bytes] | None = None, index: str = ""
-    ) -> str:
-        done = self.attempt(*args, input=input, stdout=stdout, index=index)
-        if done.returncode:
-            raise _failure(done.stderr)
-        return os.fsdecode(done.stdout or b"")
-
-    @property
-    def format(self) -> str:
-        """The name of its hash function."""
-        self._format = self._format or self.git("rev-parse", "--show-object-format").strip()
-        return self._format
-
-    def id_of(self, kind: str, content: bytes) -> str:
-        return hashlib.new(self.format, b"%s %d\0%s" % (kind.encode(), len(content), content)).hexdigest()
-
-    def existing(self, ids: Iterable[str], kind: str = "") -> set[str]:
-        asked = lines(ids)
-        said = self.git("cat-file", "--batch-check=%(objectname) %(objecttype)", input=asked) if asked else ""
-        found = (line.split() for line in said.splitlines())
-        return {name for name, what in found if what != "missing" and kind in ("", what)}
-
-    def is_ancestor(self, older: str, newer: str) -> bool:
-        return older == newer or not self.attempt("merge-base", "--is-ancestor", older, newer).returncode
 
     def folders(self) -> Iterator[str]:
         """Those in which a file changes whenever the state does."""
@@ -256,7 +120,7 @@ class Repository:
         shape += "%00%(if)%(worktreepath)%(then)1%(end)" if has_others else "%00"
         done = self.attempt("for-each-ref", f"--format={shape}", *SHARED, REMOTES, STASH)
         if done.returncode:
-            raise _failure(done.stderr)
+            raise failure(done.stderr)
         refs, upstreams, elsewhere = {}, {}, list(self._rebased_branches())
         for line in os.fsdecode(done.stdout).split("\n")[:-1]:
             value, name, target, is_head, remote, followed, is_checked_out = line.split("\0")
@@ -333,7 +197,7 @@ class Repository:
         for name, (old, new) in refs.items():
             if target := branch_of(new):
                 if (done := self.attempt("symbolic-ref", name, target)).returncode:
-                    failed[name] = str(_failure(done.stderr))
+                    failed[name] = str(failure(done.stderr))
             else:
                 plain[name] = old, new
         try:
@@ -360,11 +224,11 @@ class Repository:
             with contextlib.suppress(BrokenPipeError):
                 os.write(git.stdin.fileno(), b"start\n%sprepare\n" % _commands(refs))
             if git.stdout.readline() + git.stdout.readline() != b"start: ok\nprepare: ok\n":
-                raise _failure(git.communicate()[1])
+                raise failure(git.communicate()[1])
             yield
             _, said = git.communicate(b"commit\n")
             if git.returncode:
-                raise _failure(said)
+                raise failure(said)
 
     def _check_out(
         self, old: Checkout, new: Checkout, refs: Mapping[str, tuple[str, str]], message: str
@@ -470,24 +334,6 @@ class Repository:
                 self.push_stash(dropped[1], self.git("log", "-1", "--format=%s", dropped[1]))
                 raise GitError(CHANGED)
 
-    def pack(
-        self, wanted: Iterable[str], known: Iterable[str], shallow: Iterable[str], file: IO[bytes]
-    ) -> None:
-        """The objects that `wanted` reach and `known` do not. The receiver's history ends at `shallow`."""
-        is_partial = bool(glob.glob(f"{glob.escape(self.common)}/objects/pack/*.promisor"))
-        how = ("-q", "--revs", "--stdout", "--delta-base-offset", *["--missing=allow-any"] * is_partial)
-        asked = [*(f"--shallow {each}" for each in shallow), *wanted, *(f"^{each}" for each in known)]
-        self.git("-c", "pack.useSparse=false", "pack-objects", *how, input=lines(asked), stdout=file)
-
-    def unpack(self, pack: IO[bytes], promised: bool = False) -> None:
-        """As a fetch does, keep a large pack whole. It is not checked here."""
-        count = int.from_bytes(os.pread(pack.fileno(), 4, 8), "big")
-        os.lseek(pack.fileno(), 0, os.SEEK_SET)
-        if promised or count >= _MAX_SINGLE:
-            self.git("index-pack", "--stdin", *["--promisor"] * promised, input=pack)
-        elif count:
-            self.git("unpack-objects", "-q", input=pack)
-
 
 def _entry(mode: str, blob: str) -> str:
     return "" if mode == "000000" else f"{mode} {blob}"
@@ -509,9 +355,3 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
     except OSError:
         return None
     return found.st_ino, found.st_size, found.st_mtime_ns
-
-
-def _failure(said: bytes) -> GitError:
-    text = said.decode(errors="replace")
-    reason = re.search(r"^(?:fatal|error): (.+)", text, re.MULTILINE)
-    return GitError((reason[1] if reason else text.strip() or "git failed")[:300])

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from sbx.tree import ignoring, nofollow, versions
+from sbx.tree.git_values import GitError
 from sbx.tree.guest_git import GuestGit
 from sbx.tree.inotify import Watches
 from sbx.tree.places import Places
 from sbx.tree.replica import Replica, rebase
-from sbx.tree.repository import GitError
 from sbx.tree.versions import HeldError
 from sbx.tree.wire import PROTOCOL, Wire
 from sbx.tree.writing import Folder

@@ -15,7 +15,7 @@ from sbx.state.files import share
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
 from sbx.tree import nofollow
-from sbx.tree.repository import operation_in
+from sbx.tree.git_dirs import operation_in
 from sbx.workspace import discovery, git, lfs, remotes, sources, tars, trees
 from sbx.workspace.capture import capture, filters, foreign_filters
 from sbx.workspace.guest_scripts import GuestScripts, bad_reply

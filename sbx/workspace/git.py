@@ -17,10 +17,10 @@ from sbx import process
 from sbx.errors import SbxError
 from sbx.state import files
 from sbx.tree import nofollow
+from sbx.tree.git_dirs import common_dir as common_dir
+from sbx.tree.git_dirs import follow as follow
+from sbx.tree.git_dirs import git_dir_of as git_dir_of
 from sbx.tree.repository import Repository
-from sbx.tree.repository import common_dir as common_dir
-from sbx.tree.repository import follow as follow
-from sbx.tree.repository import git_dir_of as git_dir_of
 
 _HINT = "`git status` and `git fsck` may say more"
 _NO_HOOKS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.untrackedCache=false", "gc.auto=0")

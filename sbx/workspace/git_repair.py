@@ -13,9 +13,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sbx.state import files
-from sbx.tree import nofollow, versions
-from sbx.tree import repository as by_value
-from sbx.tree.repository import GitError
+from sbx.tree import git_values, nofollow, versions
+from sbx.tree.git_values import GitError
 from sbx.tree.versions import HeldError
 from sbx.workspace import undo_git
 from sbx.workspace.checkpoints import Checkpoint, SavedRepository, Store
@@ -74,8 +73,8 @@ def damage(project: str, then: Checkpoint, end: Checkpoint) -> list[str]:
 
 
 def _ids(saved: SavedRepository) -> set[str]:
-    staged = by_value.blobs_in((saved.staged or {}).values())
-    return by_value.ids_in(map(os.fsdecode, saved.refs.values())) | staged | saved.stashes.keys()
+    staged = git_values.blobs_in((saved.staged or {}).values())
+    return git_values.ids_in(map(os.fsdecode, saved.refs.values())) | staged | saved.stashes.keys()
 
 
 def _has_objects(project: str, place: str, saved: SavedRepository) -> bool:

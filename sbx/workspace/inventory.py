@@ -9,7 +9,7 @@ from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
 from sbx.state.files import write_atomic
 from sbx.tree import nofollow, versions
-from sbx.tree.repository import GitError
+from sbx.tree.git_values import GitError
 from sbx.tree.versions import ABSENT, OWN, HeldError
 from sbx.tree.writing import Folder
 from sbx.workspace import git, scan

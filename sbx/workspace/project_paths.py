@@ -4,15 +4,15 @@ import contextlib
 import itertools
 import os
 import stat
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable
 
 from sbx.config.tables import FileSettings
 from sbx.errors import SbxError
 from sbx.state.sandbox import SandboxRecord
-from sbx.tree import ignoring, nofollow, versions
+from sbx.tree import ignoring, nofollow
 from sbx.tree.places import Places
 from sbx.tree.reading import Reader, identity_of
-from sbx.tree.versions import CHUNK, Item
+from sbx.tree.versions import Item
 from sbx.workspace import git, host_programs, own_files, scan, secret_files
 from sbx.workspace.own_files import FOR_GOOD, OwnFiles
 from sbx.workspace.project_repository import ProjectRepository
@@ -44,7 +44,7 @@ class ProjectPaths:
         ignore: str,
     ) -> None:
         """`agreed` are the paths that both sides have. `own_names` and `ignore` are as for `Places`."""
-        self._folder, self._agreed, self._project, self._tag = folder, agreed, sandbox.project, sandbox.id[:8]
+        self.folder, self.agreed, self._project, self._tag = folder, agreed, sandbox.project, sandbox.id[:8]
         self.secrets = SecretFilter(sandbox.project, sandbox.hide, settings.show)
         self.included = included(sandbox, settings)
         self.places = Places(folder, own_names, ignore, self)
@@ -92,7 +92,7 @@ class ProjectPaths:
             with OwnFiles.edit(own_files.place(self._project)) as own:
                 for change in self._unsaved:
                     change(own)
-                own.hidden = {path: each for path, each in own.hidden.items() if self._folder.stat(path)}
+                own.hidden = {path: each for path, each in own.hidden.items() if self.folder.stat(path)}
             self._unsaved.clear()
 
     def _note_rules(self, folder: str, text: str) -> None:
@@ -135,13 +135,13 @@ class ProjectPaths:
 
     def __contains__(self, path: object) -> bool:
         assert isinstance(path, str)
-        return self._is_tracked(path, False)
+        return self.is_tracked(path, False)
 
-    def _is_tracked(self, path: str, is_folder: bool) -> bool:
+    def is_tracked(self, path: str, is_folder: bool) -> bool:
         is_alone = self.places.repositories.keys() <= {""}
         found = self.repository("") if is_alone else self._nearest(path)
-        if found and is_folder and path in self.own.planted and path not in self._agreed:
-            return not self._folder.stat(path)
+        if found and is_folder and path in self.own.planted and path not in self.agreed:
+            return not self.folder.stat(path)
         return bool(found and (path in found.tracked or (is_folder and path in found.folders)))
 
     def refresh(self) -> None:
@@ -151,7 +151,7 @@ class ProjectPaths:
             self._unreadable.remove(path)
             self.changed_trees.update([path] if self.repository(path) else [])
         for path, repository in list(self._repositories.items()):
-            if identity_of(repository.common) != repository.identity or not self._folder.stat(
+            if identity_of(repository.common) != repository.identity or not self.folder.stat(
                 f"{repository.prefix}.git"
             ):
                 self._drop(path)
@@ -205,7 +205,7 @@ class ProjectPaths:
         is_included = bool(self.included.rules) and (
             self.included.covers(path, is_folder) or (is_folder and self.included.leads_to_match(path))
         )
-        is_tracked = self._is_tracked(path, is_folder)
+        is_tracked = self.is_tracked(path, is_folder)
         is_ignored |= nofollow.is_within(path.rpartition("/")[0], self._unreadable)
         return Facts(
             hidden=self.secrets.hidden_by_glob(path, is_folder)
@@ -234,7 +234,7 @@ class ProjectPaths:
             return item.size() <= 1 << 20 and secret_files.plainly_public(name, item.data())
         # Where the host has none, the guest's is judged as it comes.
         content = nofollow.read(f"{self._project}/{path}")
-        return secret_files.plainly_public(name, content) or not self._folder.stat(path)
+        return secret_files.plainly_public(name, content) or not self.folder.stat(path)
 
     @staticmethod
     def _holds(tops: Collection[str], path: str, is_link: bool) -> bool:
@@ -253,7 +253,7 @@ class ProjectPaths:
         )
 
     def _was_own(self, path: str, is_folder: bool) -> bool:
-        if path in self._agreed:
+        if path in self.agreed:
             return not is_folder and path in self.own.pinned
         original = None if is_folder else secret_files.original_of(path)
         is_copy = original is not None and (
@@ -262,30 +262,30 @@ class ProjectPaths:
             or self._was_own(original, False)
         )
         if is_copy or nofollow.is_within(path, self.own.pinned):
-            return bool(self._folder.stat(path))
+            return bool(self.folder.stat(path))
         for folder in (*nofollow.parents(path), ""):
             known, start = self.own.ignore_files.get(folder), len(folder) + bool(folder)
             for rule, until in known.dropped.items() if known else ():
                 top = ignoring.parse(rule).top_match(path[start:], is_folder)
                 if (
                     top is not None
-                    and self._folder.stat(path)
+                    and self.folder.stat(path)
                     and self._was_covered(path[:start] + top, until)
                 ):
                     return True
         return False
 
     def _was_covered(self, path: str, until: int) -> bool:
-        if int(self._folder.identity(path).partition(":")[2] or 0) > until:
+        if int(self.folder.identity(path).partition(":")[2] or 0) > until:
             return False
-        if until != FOR_GOOD and path not in self._agreed:  # an editor replaces a file with a newer one
+        if until != FOR_GOOD and path not in self.agreed:  # an editor replaces a file with a newer one
             self.remember(lambda own: own.pinned.add(path))
         return True
 
     def sees(self, path: str, found: os.stat_result) -> bool:
         """Whether the host's file may be read for a sync. It also notes what a later decision needs."""
         is_folder = stat.S_ISDIR(found.st_mode)
-        is_moved = found.st_ino in self._by_inode and self._by_inode[found.st_ino] == self._folder.identity(
+        is_moved = found.st_ino in self._by_inode and self._by_inode[found.st_ino] == self.folder.identity(
             path
         )
         how = self.treatment(path, is_folder)
@@ -303,7 +303,7 @@ class ProjectPaths:
     def _remember_identities(self, path: str, is_folder: bool) -> None:
         inner = (each.path for _, found in scan.walk(f"{self._project}/{path}") for each in found or ())
         for each in (path, *self._inside(itertools.islice(inner, _MAX_REMEMBERED if is_folder else 0))):
-            if (identity := self._folder.identity(each)) and self.own.hidden.get(each) != identity:
+            if (identity := self.folder.identity(each)) and self.own.hidden.get(each) != identity:
                 self._by_inode[int(identity.partition(":")[0])] = identity
                 self.remember(lambda own, new={each: identity}: own.hidden.update(new))  # type: ignore[misc]
 
@@ -324,81 +324,6 @@ class ProjectPaths:
         return os.path.basename(path).startswith(".env") and not secret_files.named_like_a_secret(
             os.path.basename(path)
         )
-
-    def move_exposes(self, old: str, new: str) -> bool:
-        """Whether git would come to see something that it ignores now.
-
-        The user's next `git add` would take it.
-        """
-        return any(
-            self.places.is_ignored(f"{old}/{inside}", is_folder)
-            and not self.places.stays_ignored(old, new, inside, is_folder)
-            for inside, is_folder in self._unagreed(old, old)
-        )
-
-    def exposed_by(self, rules: Item, own: Mapping[str, bool]) -> str | None:
-        """Likewise for a new .gitignore. `own` has the host's own paths, each with whether it is a folder."""
-        folder = rules.path.rpartition("/")[0]
-        text = os.fsdecode(rules.data()) if versions.is_file(rules.version) and rules.size() <= CHUNK else ""
-        then = self.places.supposing(folder, text)
-        for path, is_folder in own.items():
-            is_ignored = nofollow.is_within(path, [folder]) and self.places.is_ignored(path, is_folder)
-            if is_ignored and not (then.is_ignored(path, is_folder) or path in self):
-                return path
-        return None
-
-    def pin_moved(self, old: str, new: str, now_at: str) -> None:
-        """A folder's move must not take the host's own files out from under their rules."""
-        pinned = set()
-        for inside, is_folder in self._unagreed(now_at, old):
-            was, will = (self.if_untracked(f"{top}/{inside}", is_folder) for top in (old, new))
-            is_own = not was.reaches_guest or nofollow.is_within(f"{old}/{inside}", self.own.pinned)
-            if (is_own or self._had_rule(f"{old}/{inside}", is_folder)) and will.reaches_guest:
-                pinned.add(f"{new}/{inside}")
-        if pinned:
-            self.remember(lambda own: own.pinned.update(pinned))
-            self.save()
-
-    def _had_rule(self, path: str, is_folder: bool) -> bool:
-        return any(
-            ignoring.parse(rule).covers(path[len(folder) + bool(folder) :], is_folder)
-            for folder in (*nofollow.parents(path), "")
-            if folder in self.own.ignore_files
-            for rule in self.own.ignore_files[folder].dropped
-        )
-
-    def _unagreed(self, now_at: str, old: str) -> Iterator[tuple[str, bool]]:
-        """The entries of a folder that are not synced, from its top.
-
-        An ignored folder stands for all in it.
-        """
-        top = f"{self._project}/{now_at}"
-        for _, entries in scan.walk(top, ()):
-            for entry in list(entries or ()):
-                inside, is_folder = entry.path[len(top) + 1 :], scan.is_folder(entry)
-                if entry.name != ".git" and f"{old}/{inside}" not in self._agreed:
-                    yield inside, is_folder
-                    if entries and is_folder and not self.if_untracked(f"{old}/{inside}", True).reaches_guest:
-                        entries.remove(entry)
-
-    def in_the_way(self, path: str, blob: str, repository: ProjectRepository) -> str | None:
-        """The host's own file or folder that git would track or replace, if the index got this entry."""
-        if path in self._agreed:
-            return None
-        for each in (*reversed(list(nofollow.parents(path))), path):
-            if each in self._agreed or len(each) <= len(repository.path):
-                continue
-            if not (found := self._folder.stat(each)):
-                return None
-            is_folder = stat.S_ISDIR(found.st_mode)
-            if is_folder and each != path and not self._folder.stat(f"{each}/.git"):
-                continue
-            if each != path and self._is_tracked(each, False):  # the same change replaces it
-                return None
-            content = nofollow.read(f"{self._project}/{each}", 64 << 20) if each == path else None
-            is_same = content is not None and repository.values.id_of("blob", content) == blob
-            return None if is_same or self.treatment(each, is_folder).reaches_guest else each
-        return None
 
     def stored_form(self, path: str) -> tuple[ProjectRepository, git.Entry] | None:
         """What the index has for a file."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from sbx.tree import nofollow, versions
-from sbx.tree.repository import BRANCHES, HEAD, GitError
+from sbx.tree.git_values import BRANCHES, HEAD, GitError
 from sbx.tree.versions import ABSENT
 from sbx.workspace import git_repair
 from sbx.workspace.checkpoints import Checkpoint, SavedRepository

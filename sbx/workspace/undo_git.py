@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 from sbx.errors import SbxError
 from sbx.text import one_line
-from sbx.tree import repository as by_value
-from sbx.tree.repository import BRANCHES, HEAD, SHARED, STASH, Checkout, GitError, Repository, State, Update
+from sbx.tree import git_values
+from sbx.tree.git_values import BRANCHES, HEAD, SHARED, STASH, Checkout, GitError, State, Update
+from sbx.tree.repository import Repository
 from sbx.tree.versions import HeldError
 from sbx.workspace import git
 from sbx.workspace.contents import Contents
@@ -36,7 +37,7 @@ def is_complete(repository: Repository, ids: Iterable[str], *but: str) -> bool:
     """Whether git has all that the objects reach."""
     missing = ["--missing=allow-promisor"] if git.is_partial(repository.common) else []
     how = ("rev-list", "--objects", "--quiet", *missing, "--stdin", *but)
-    return not repository.attempt(*how, input=by_value.lines(ids)).returncode
+    return not repository.attempt(*how, input=git_values.lines(ids)).returncode
 
 
 def take_back(writer: Writer, contents: Contents, outcome: Outcome, delta: Delta) -> None:
@@ -70,8 +71,8 @@ class _Undo:
         if (state := repository.read()).busy:
             raise GitError(state.busy)
         refs = self._refs(repository, state)
-        before = by_value.checkout_of(state)
-        after = Checkout(refs[HEAD], by_value.commit_of(refs), self._staged(repository, state))
+        before = git_values.checkout_of(state)
+        after = Checkout(refs[HEAD], git_values.commit_of(refs), self._staged(repository, state))
         changed = {name: (state.refs.get(name, ""), value) for name, value in refs.items() if name != HEAD}
         update = Update(
             {name: pair for name, pair in changed.items() if pair[0] != pair[1]},
@@ -140,43 +141,43 @@ class _Undo:
             wanted, is_whole = rewind(chain, current)
             if not is_whole:
                 moved_on.add(name)
-                left = by_value.ids_in(new for _, new in net(chain))
+                left = git_values.ids_in(new for _, new in net(chain))
                 is_built_on = any(repository.is_ancestor(each, wanted) for each in left if wanted)
                 self._keep(
                     "ref", name, "later commits build on it" if is_built_on else "it has changed since"
                 )
             if wanted == current:
                 continue
-            if name in state.elsewhere or (name == HEAD and by_value.branch_of(wanted) in state.elsewhere):
+            if name in state.elsewhere or (name == HEAD and git_values.branch_of(wanted) in state.elsewhere):
                 self._keep("ref", name, _ELSEWHERE)
-            elif not self._has(repository, by_value.ids_in([wanted])):
+            elif not self._has(repository, git_values.ids_in([wanted])):
                 self._keep("ref", name, _GONE)
             else:
                 refs[name] = wanted
-        branch = by_value.branch_of(state.refs[HEAD])
+        branch = git_values.branch_of(state.refs[HEAD])
         has_branches = any(value for name, value in refs.items() if name.startswith(BRANCHES))
         if refs[HEAD] != state.refs[HEAD]:
             if branch in moved_on:
                 self._keep("ref", HEAD, "its branch has later commits")
                 refs[HEAD] = state.refs[HEAD]
-            elif has_branches and not by_value.commit_of(refs):
+            elif has_branches and not git_values.commit_of(refs):
                 self._keep("ref", HEAD, "its old branch is gone")
                 refs[HEAD] = state.refs[HEAD]
-        if branch and branch in state.refs and has_branches and not by_value.commit_of(refs):
+        if branch and branch in state.refs and has_branches and not git_values.commit_of(refs):
             self._keep("ref", branch, "it is checked out")
             refs[branch] = state.refs[branch]
         return refs
 
     def _staged(self, repository: Repository, state: State) -> dict[str, str]:
         """Where a commit stays, what it took from the index is not staged again."""
-        names = (HEAD, by_value.branch_of(state.refs[HEAD]) or HEAD)
+        names = (HEAD, git_values.branch_of(state.refs[HEAD]) or HEAD)
         commit_stays = any(git_path(self._place, "ref", each) in self._outcome.kept for each in names)
         wanted = {
             path: rewind(chain, state.staged.get(path, AS_COMMITTED))[0]
             for path, chain in self._of("staged").items()
             if path in state.staged or not commit_stays
         }
-        if not self._has(repository, by_value.blobs_in(set(wanted.values()) - {AS_COMMITTED})):
+        if not self._has(repository, git_values.blobs_in(set(wanted.values()) - {AS_COMMITTED})):
             self._keep("staged", "", _GONE)
             return state.staged
         return {path: entry for path, entry in (state.staged | wanted).items() if entry != AS_COMMITTED}

@@ -17,10 +17,10 @@ from msgspec.structs import replace
 from sbx.config.settings import load_settings
 from sbx.errors import SbxError
 from sbx.state import files, paths, store
-from sbx.tree import nofollow, versions
-from sbx.tree import repository as by_value
+from sbx.tree import git_values, nofollow, versions
+from sbx.tree.git_values import HEAD, GitError, Update
 from sbx.tree.reading import CHANGED
-from sbx.tree.repository import HEAD, GitError, Repository, Update
+from sbx.tree.repository import Repository
 from sbx.tree.versions import ABSENT, CHUNK, HeldError, Item
 from sbx.tree.writing import Folder
 from sbx.workspace import git, git_folders, own_files, scan
@@ -271,17 +271,17 @@ class Writer:
         """Returns why some refs were not changed. `staying` are the values of the refs afterwards."""
         place, entries = self._inside(repository), list[tuple[Kind, str, str, str]]()
         entries += [("ref", name, old, new) for name, (old, new) in update.refs.items()]
-        replaced = by_value.ids_in(old for old, _ in update.refs.values())
+        replaced = git_values.ids_in(old for old, _ in update.refs.values())
         if update.checkout:
             before, after = update.checkout
             if before.head != after.head:
                 entries.append(("ref", HEAD, before.head, after.head))
-                replaced |= by_value.ids_in([before.head])
+                replaced |= git_values.ids_in([before.head])
             for path in before.staged.keys() | after.staged.keys():
                 old, new = (each.staged.get(path, AS_COMMITTED) for each in (before, after))
                 if old != new:
                     entries.append(("staged", path, old, new))
-                    replaced |= by_value.blobs_in({old} - {AS_COMMITTED})
+                    replaced |= git_values.blobs_in({old} - {AS_COMMITTED})
         if not (entries or update.checkout):
             return {}
         self._keep_objects(repository, replaced, staying)
@@ -296,7 +296,7 @@ class Writer:
 
     def _keep_objects(self, repository: Repository, replaced: set[str], staying: Iterable[str]) -> None:
         """`git gc` may drop what no ref reaches, long before the turn expires."""
-        if replaced := replaced - (kept := by_value.ids_in(staying)):
+        if replaced := replaced - (kept := git_values.ids_in(staying)):
             with tempfile.TemporaryFile(dir=self.folder.spool) as pack:
                 repository.pack(replaced, kept, (), pack)
                 if os.pread(pack.fileno(), 4, 8) != bytes(4):

@@ -190,7 +190,7 @@ def files_agree(ledger, host_hands, host, guest, waiting):
         if _is_held_back(path, waiting) or "would no longer ignore" in waiting.get(path, ""):
             continue
         if ledger.had_fault and path.startswith("vault-") and "hidden before" in waiting.get(path, ""):
-            continue  # what the guest had un-ignored and moved counts as the host's own once a crash lost that
+            continue  # the guest un-ignored and moved it, and a crash lost the record that it had crossed
         if path not in tracked and (
             _named(path, project.SECRET_NAMES) or not host_hands.git("", ["check-ignore", "-q", path])[0]
         ):

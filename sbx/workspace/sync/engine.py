@@ -7,6 +7,7 @@ from sbx.tree import nofollow, versions
 from sbx.tree.replica import Replica, rebase
 from sbx.tree.versions import IGNORED, IGNORED_FOLDER, HeldError
 from sbx.tree.wire import MAX_PATHS, WireError
+from sbx.workspace import exposure
 from sbx.workspace.project_paths import ProjectPaths
 from sbx.workspace.sync.bare import BareRepositories
 from sbx.workspace.sync.files import FileSync
@@ -168,7 +169,7 @@ class Engine:
 
     def _follow_host(self, old: str, new: str) -> None:
         if self._is_move(old, new):
-            self.paths.pin_moved(old, new, now_at=new)
+            exposure.pin_moved(self.paths, old, new, now_at=new)
             if versions.is_folder(version := self.guest.version(old)) and self.guest.move(old, new, version):
                 self._moved(old, new)
 
@@ -177,7 +178,7 @@ class Engine:
             return
         missing = [each for each in nofollow.parents(new) if not self.host.folder.stat(each)]
         try:
-            self.paths.pin_moved(old, new, now_at=old)
+            exposure.pin_moved(self.paths, old, new, now_at=old)
             self._writer.move_folder(old, new)
         except (HeldError, OSError):
             return
@@ -205,7 +206,8 @@ class Engine:
             if not how.issubset(_MOVABLE) or (path.endswith("/HEAD") and bare.hold(path)):
                 return False
         return not (
-            paths.move_exposes(old, new) or any(path.startswith(prefix) for path in self.files.doubted)
+            exposure.move_exposes(paths, old, new)
+            or any(path.startswith(prefix) for path in self.files.doubted)
         )
 
     def _moved(self, old: str, new: str) -> None:

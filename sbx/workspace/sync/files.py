@@ -4,23 +4,23 @@
 on trust, and each write on the host goes through the journal's writer.
 """
 
-import contextlib
 import errno
-import io
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from sbx.tree import nofollow, versions
 from sbx.tree.reading import CHANGED
 from sbx.tree.replica import Replica
 from sbx.tree.versions import ABSENT, IGNORED, IGNORED_FOLDER, OWN, HeldError, Item, is_folder
-from sbx.workspace import git
+from sbx.workspace import exposure
 from sbx.workspace.project_paths import ProjectPaths
 from sbx.workspace.sync.bare import BareRepositories, makes_a_repository
+from sbx.workspace.sync.conflict_copies import ConflictCopies
 from sbx.workspace.sync.held import HeldChanges
-from sbx.workspace.sync.merge import Outcome, merge
+from sbx.workspace.sync.merge import DELETIONS, OVER_FOLDERS, Outcome, Step, merge
 from sbx.workspace.sync.remote import RemoteReplica
+from sbx.workspace.sync.stored_forms import StoredForms
 from sbx.workspace.treatment import Treatment
 from sbx.workspace.writer import Writer
 
@@ -38,8 +38,6 @@ _REASONS = {
 }
 _UNREAD = (IGNORED, IGNORED_FOLDER)
 _ONE_WAY = (Treatment.READ_ONLY, Treatment.INSTRUCTIONS, Treatment.STORED)
-# The order of a round. Deletions come after what replaces them.
-_FOLDERS, _FILES, _DELETIONS, _OVER_FOLDERS = range(4)
 
 
 class Waiting(NamedTuple):
@@ -51,29 +49,12 @@ class Waiting(NamedTuple):
     passing: bool = False
 
 
-class Step(NamedTuple):
-    host: str
-    guest: str
-    outcome: Outcome
-
-    @property
-    def winner(self) -> str:
-        return self.host if self.outcome.host_wins else self.guest
-
-    @property
-    def phase(self) -> int:
-        if is_folder(self.winner) or self.winner == ABSENT:
-            return _DELETIONS if self.winner == ABSENT else _FOLDERS
-        return _OVER_FOLDERS if is_folder(self.host) or is_folder(self.guest) else _FILES
-
-
 class FileSync:
     def __init__(
         self, host: Replica, guest: RemoteReplica, paths: ProjectPaths, writer: Writer, held: HeldChanges
     ) -> None:
         self.host, self.guest, self._paths, self._writer, self._held = host, guest, paths, writer, held
-        # Takes the path, and that of the copy.
-        self.on_conflict: Callable[[str, str], None] = lambda path, copy: None
+        self.copies = ConflictCopies(host.folder, self._write)
         self.waiting: dict[str, Waiting] = {}
         # The paths at which the guest may have lost a write in a crash.
         self.doubted: set[str] = set()
@@ -82,9 +63,7 @@ class FileSync:
         # What the guest is to report in the next round, whatever its rules say.
         self.wanted: set[str] = set()
         self._kept_folders: set[str] = set()
-        # By path, the conflict copy and its version, until the guest has taken the host's version.
-        self._copies: dict[str, tuple[str, str]] = {}
-        self._stored: dict[str, tuple[str, str]] = {}
+        self._stored = StoredForms(paths)
         self._bare = BareRepositories(host.folder)
 
     def _base(self, path: str) -> str:
@@ -120,13 +99,13 @@ class FileSync:
         self.moved |= bool(forgotten)
         self._paths.save()
         self._move_files(steps)
-        for phase in range(_OVER_FOLDERS + 1):
+        for phase in range(OVER_FOLDERS + 1):
             chosen = [(path, step) for path, step in steps.items() if step.phase == phase]
-            self._transfer(dict(reversed(chosen) if phase == _DELETIONS else chosen))
+            self._transfer(dict(reversed(chosen) if phase == DELETIONS else chosen))
         for path in asked - self.waiting.keys():
             self.doubted.discard(path)
             self._kept_folders.discard(path)
-            self._copies.pop(path, None)
+            self.copies.forget(path)
             self._held.drop(path)
         self.host.folder.leave()
 
@@ -145,9 +124,9 @@ class FileSync:
         folder = host != IGNORED and (is_folder(kind) or kind == IGNORED_FOLDER)
         how = self._paths.treatment(path, folder, is_link=versions.is_link(guest))
         if how == Treatment.STORED:
-            host = self._stored_version(path)
+            host = self._stored.version(path)
         else:
-            self._stored.pop(path, None)
+            self._stored.forget(path)
         if not how.reaches_guest and how != Treatment.STORED:
             return self._leave_alone(path, how, host, agreed, forgotten)
         if versions.is_own(host):  # its treatment has changed since it was looked at
@@ -226,7 +205,7 @@ class FileSync:
         for item in self.guest.read([path] if own else []):
             if item.version != guest:
                 why = CHANGED
-            elif exposed := self._paths.exposed_by(item, own):
+            elif exposed := exposure.exposed_by(self._paths, item, own):
                 why = f"your git would no longer ignore your {exposed}"
         return why
 
@@ -303,40 +282,13 @@ class FileSync:
         self._send({path: step for path, step in ready.items() if step.outcome.host_wins})
 
     def _keep_copy(self, item: Item, listed: str, objection: str | None) -> None:
-        """The copy is made on the host, and so reaches the guest like any new file.
-
-        While the guest's file stays open, its later versions go to the same copy.
-        """
-        path = item.path
         if objection or not _is_current(item, listed):
-            self._wait(path, objection or CHANGED, passing=not objection)
+            self._wait(item.path, objection or CHANGED, passing=not objection)
             return
-        copy, expected = self._copies.get(path) or self._earlier_copy(item)
-        if self.host.folder.version(copy) != expected:
-            copy, expected = versions.conflict_name(path), ABSENT
         try:
-            if expected != item.version:
-                self._write(item._replace(path=copy), expected)
+            self.has_more |= self.copies.keep(item)
         except (HeldError, OSError) as error:
-            self._wait(path, f"on the host, {versions.held(error)[1:]}", passing=True)
-            return
-        self._copies[path] = copy, item.version
-        self.has_more |= expected != item.version
-        if expected == ABSENT:
-            self.on_conflict(path, copy)
-
-    def _earlier_copy(self, item: Item) -> tuple[str, str]:
-        """A sync may have ended between making a copy and replacing the guest's file."""
-        folder = item.path.rpartition("/")[0]
-        with contextlib.suppress(OSError, HeldError):
-            for name, _ in self.host.folder.entries(folder):
-                copy = os.path.join(folder, name)
-                if (
-                    versions.conflict_origin(copy) == item.path
-                    and self.host.folder.version(copy) == item.version
-                ):
-                    return copy, item.version
-        return versions.conflict_name(item.path), ABSENT
+            self._wait(item.path, f"on the host, {versions.held(error)[1:]}", passing=True)
 
     def _objection(self, item: Item) -> str | None:
         """What only the guest's content can show."""
@@ -399,7 +351,7 @@ class FileSync:
             if step.host == ABSENT:
                 yield Item(path, ABSENT)
             elif path in self._stored:
-                yield self._stored_item(path)
+                yield self._stored.item(path)
             else:
                 yield from self.host.read([path])
 
@@ -419,20 +371,6 @@ class FileSync:
             if found and found[0].values.id_of("blob", item.data(64 << 20)) != found[1].blob:
                 return "it is ignored or secret, and the sandbox had git track it; `git add` sends it"
         return None
-
-    def _stored_version(self, path: str) -> str:
-        found = self._paths.stored_form(path)
-        key = f"{found[1].mode} {found[1].blob}" if found else ""
-        if self._stored.get(path, (None,))[0] != key:
-            self._stored[path] = key, self._stored_item(path).version
-        return self._stored[path][1]
-
-    def _stored_item(self, path: str) -> Item:
-        if not (found := self._paths.stored_form(path)):
-            return Item(path, ABSENT)
-        content = found[0].git("cat-file", "blob", found[1].blob)
-        kind = "755" if found[1].mode == git.EXECUTABLE else "644"
-        return Item(path, versions.of(kind, [content]), io.BytesIO(content))
 
     def _failed(self, side: str, path: str, step: Step, why: str) -> None:
         if why != _NOT_EMPTY:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from sbx.tree import versions
-from sbx.tree.repository import (
+from sbx.tree.git_values import (
     BRANCHES,
     HEAD,
     SHARED,

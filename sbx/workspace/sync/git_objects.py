@@ -10,7 +10,7 @@ from typing import IO
 
 from sbx.errors import SbxError
 from sbx.tree import nofollow
-from sbx.tree.repository import GitError, State, commit_of, ids_in, lines
+from sbx.tree.git_values import GitError, State, commit_of, ids_in, lines
 from sbx.tree.versions import HeldError, Item
 from sbx.workspace import git, lfs, objects
 from sbx.workspace.project_repository import ProjectRepository

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from sbx.tree import ignoring
-from sbx.tree.repository import (
+from sbx.tree.git_values import (
     BRANCHES,
     HEAD,
     REMOTES,
@@ -30,6 +30,7 @@ from sbx.tree.repository import (
 )
 from sbx.tree.versions import HeldError
 from sbx.tree.wire import WireError, checked_path
+from sbx.workspace import exposure
 from sbx.workspace.project_paths import ProjectPaths
 from sbx.workspace.project_repository import ProjectRepository
 from sbx.workspace.sync import git_settings
@@ -151,7 +152,7 @@ class GitPair:
         return {
             path: entry
             for path, entry in guest.staged.items()
-            if entry and paths.in_the_way(repository.prefix + path, entry[7:], repository)
+            if entry and exposure.in_the_way(paths, repository.prefix + path, entry[7:], repository)
         }
 
     @property
@@ -284,7 +285,7 @@ class GitPair:
         """If git tracked a file of the host's own, `commit -a` would leak it and `reset` destroy it."""
         paths, prefix, planted = self._tools.paths, self._repository.prefix, set[str]()
         for inside, entry in added.items():
-            if own := paths.in_the_way(prefix + inside, entry[7:], self._repository):
+            if own := exposure.in_the_way(paths, prefix + inside, entry[7:], self._repository):
                 self._in_the_way = own
                 raise GitError(_IN_THE_WAY.format(own))
             if paths.if_untracked(prefix + inside) in (Treatment.IGNORED, Treatment.SECRET):

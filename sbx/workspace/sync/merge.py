@@ -10,12 +10,30 @@ from sbx.tree import versions
 from sbx.tree.versions import ABSENT, is_folder
 
 _EMPTY = versions.of("644", [])
+# The order of a round. Deletions come after what replaces them.
+FOLDERS, FILES, DELETIONS, OVER_FOLDERS = range(4)
 
 
 class Outcome(NamedTuple):
     host_wins: bool
     # Whether the other version needs a conflict copy.
     keeps_both: bool = False
+
+
+class Step(NamedTuple):
+    host: str
+    guest: str
+    outcome: Outcome
+
+    @property
+    def winner(self) -> str:
+        return self.host if self.outcome.host_wins else self.guest
+
+    @property
+    def phase(self) -> int:
+        if is_folder(self.winner) or self.winner == ABSENT:
+            return DELETIONS if self.winner == ABSENT else FOLDERS
+        return OVER_FOLDERS if is_folder(self.host) or is_folder(self.guest) else FILES
 
 
 def merge(base: str, host: str, guest: str, doubted: bool, keeps_folder: bool) -> Outcome:

@@ -6,9 +6,9 @@ from typing import IO, Any, TypeVar
 import msgspec
 
 from sbx.tree import versions
+from sbx.tree.git_values import GitError
 from sbx.tree.reading import Reader
 from sbx.tree.replica import rebase
-from sbx.tree.repository import GitError
 from sbx.tree.versions import ABSENT, Item
 from sbx.tree.wire import MAX_PATHS, PROTOCOL, Wire, WireError, checked_path
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from sbx.errors import SbxError
 from sbx.tree import nofollow, versions
+from sbx.tree.git_values import HEAD, REMOTES, SHARED, GitError, State, ids_in
 from sbx.tree.replica import Replica, rebase
-from sbx.tree.repository import CHANGED, HEAD, LOCKED, REMOTES, SHARED, GitError, State, ids_in
+from sbx.tree.repository import CHANGED, LOCKED
 from sbx.tree.versions import HeldError
 from sbx.tree.wire import WireError
 from sbx.workspace.project_repository import MADE_IN_SANDBOX, ProjectRepository

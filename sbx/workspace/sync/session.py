@@ -16,8 +16,8 @@ from sbx.state.booted import Booted
 from sbx.state.files import write_atomic
 from sbx.state.sandbox import SandboxRecord
 from sbx.tree import versions
+from sbx.tree.git_values import HEAD, GitError
 from sbx.tree.replica import Replica
-from sbx.tree.repository import HEAD, GitError
 from sbx.tree.wire import Wire
 from sbx.tree.writing import Folder
 from sbx.workspace import casing, identity, mounts, project_paths, secret_files
@@ -84,7 +84,7 @@ class Session:
             self._held.on_new = lambda change: self.on_held(change)
             self._engine = self._connect(folder, settings, after_crash, keeps_base=not state.starts_over)
             self._engine.undoubted = set(state.unsaved)
-            self._engine.files.on_conflict = self._conflict
+            self._engine.files.copies.on_new = self._conflict
             self._engine.files.wanted.update(self._held.changes)
             self._engine.unsaved = state.starts_over
             self._conflicts, self._worktrees = state.conflicts, state.worktrees

@@ -9,9 +9,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from sbx.tree import repository as by_value
-from sbx.tree import versions
-from sbx.tree.repository import Checkout, Update
+from sbx.tree import git_values, versions
+from sbx.tree.git_values import Checkout, Update
 from sbx.tree.versions import Item
 from sbx.tree.writing import Folder
 from sbx.workspace import plain_folder, turn_changes
@@ -47,8 +46,8 @@ class Agent:
         state = repository.read()
         after = state.refs | refs | ({"HEAD": f"ref: refs/heads/{head}"} if head else {})
         checkout = (
-            by_value.checkout_of(state),
-            Checkout(after["HEAD"], by_value.commit_of(after), staged or {}),
+            git_values.checkout_of(state),
+            Checkout(after["HEAD"], git_values.commit_of(after), staged or {}),
         )
         update = Update({name: (state.refs.get(name, ""), new) for name, new in refs.items()}, checkout)
         assert not self.writer.update(repository, update, after.values())
