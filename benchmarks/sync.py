@@ -8,12 +8,13 @@ import json
 import subprocess
 import time
 
-from benchmarks.workspace import CREATED, LARGE, TIMED, fill
+from benchmarks.workspace import CREATED, LARGE, SMALL, TIMED, fill
 from tests.support.cli import CACHE, Sbx
 
 ROUNDS = 3
 # They take over a minute, and so span the periodic saves of the index.
 EDITS = 200
+COMMITS = 10
 PLACES = {"synced": ".", "own": "~/own"}
 PROJECT = """mkdir real; cd real; tar -xf $(npm pack -s minimist@1.2.8) --strip-components 1
 npm pkg delete devDependencies scripts; npm install -s -D tape@5; rm -r node_modules"""
@@ -45,6 +46,29 @@ def delays(sbx):
     return found
 
 
+def commit_delays(sbx):
+    """By who commits: from the end of `git commit` until git on the other side names the commit."""
+    found = {"host": [], "guest": []}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with (
+        subprocess.Popen(["bash"], cwd=sbx.project, env=sbx.env, **pipes) as host,
+        sbx.popen("exec", "--", "bash", **pipes) as guest,
+    ):
+
+        def ask(side, script):
+            print(script, file=side.stdin)
+            return side.stdout.readline().strip()
+
+        for number in range(COMMITS):
+            for name, here, there in (("host", host, guest), ("guest", guest, host)):
+                time.sleep(2)
+                made = ask(here, f"echo {name} {number} >README; git commit -qm Edit README; git rev-parse @")
+                start = time.monotonic()
+                ask(there, f"until [ $(git rev-parse @) = {made} ]; do sleep 0.05; done; echo")
+                found[name].append(time.monotonic() - start)
+    return found
+
+
 def compare(report, name, found, target=None):
     report.compare(name, found["synced"], "on the guest's disk", found["own"], target=target)
 
@@ -73,12 +97,30 @@ def real_project(sbx, report):
     compare(report, "`npm ci` and tests in a synced project", found, 1.3)
 
 
+def commits(sbx, report, files):
+    for name, found in commit_delays(sbx).items():
+        what = f"A {name} commit to show on the other side, with {files:,} files"
+        report.compare(what, found, "one second", [1], target=1)
+
+
+def small_project(report):
+    sbx = Sbx(CACHE)
+    try:
+        fill(sbx, SMALL)
+        sbx("create", "--workspace", "sync", timeout=3000)
+        commits(sbx, report, SMALL)
+    finally:
+        sbx.destroy()
+
+
 def measure(report):
+    small_project(report)
     sbx = Sbx(CACHE)
     try:
         fill(sbx, LARGE)
         sbx("create", "--workspace", "sync", timeout=3000)
         sbx.sh("cp -a . ~/own; git -C ~/own status", timeout=3000)
+        commits(sbx, report, LARGE)
         many_files(sbx, report)
         seen = [max(delays(sbx))]
         report.compare(f"Slowest of {EDITS} host edits to reach a watcher", seen, "one second", [1], target=1)

@@ -22,7 +22,7 @@ from sbx.tree.git_dirs import follow as follow
 from sbx.tree.git_dirs import git_dir_of as git_dir_of
 from sbx.tree.repository import Repository
 
-_HINT = "`git status` and `git fsck` may say more"
+_HINT = "`git status` and `git fsck` may say more; sbx uses the system's git, not the first on your PATH"
 _NO_HOOKS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.untrackedCache=false", "gc.auto=0")
 _PASSED_ON = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 # These change how files are stored, and name no program.

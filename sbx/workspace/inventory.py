@@ -62,7 +62,7 @@ class Inventory:
         self._room = 0
         # The reason for each file that users would expect in the checkpoint, and that is not.
         self.missed: dict[str, str] = {}
-        # Why it cannot stand for the project, if files that git sees could not be stored.
+        # Why it cannot stand for the project, if its refs or files that git sees could not be stored.
         self.failure = ""
 
     def take(self, room: int, spare: int) -> Checkpoint:
@@ -121,6 +121,8 @@ class Inventory:
                 continue
             if not versions.in_git_dir(top) and any(name == ".git" for name, _ in entries):
                 self._ask_git(top, found)
+                if not (top or found.repositories):
+                    self.failure = "the system's git cannot read the repository"
             for name, is_folder in entries:
                 path = f"{top}/{name}" if top else name
                 ignored = is_ignored or path in self._ignored

@@ -231,3 +231,9 @@ def test_old_checkpoints_and_their_content_go(shop):
     os.utime(store.folder, (0, time.time() - MAX_AGE - 1))
     shop("prune")
     assert "has no turn or checkpoint" in shop("undo", check=False).stderr
+
+
+def test_a_run_asks_if_git_cannot_read_the_refs(shop):
+    shop.do("git config core.repositoryFormatVersion 1; git config -f .git/config extensions.fromTheFuture 1")
+    with pytest.raises(ConfirmationNeededError, match="git cannot read the repository"):
+        shop.begin()

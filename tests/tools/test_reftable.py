@@ -1,0 +1,53 @@
+"""A project whose refs are in a reftable, which needs a newer git than CI's."""
+
+import contextlib
+import os
+import shutil
+
+import pytest
+
+from sbx import process
+from sbx.provision.checkpointing import before_run
+from tests.support.inline import cli, stopped_sandbox
+from tests.support.mcp.real import installed
+from tests.support.syncing import Pair
+from tests.support.workspace import shell
+
+STATE = "git status --porcelain -b; git for-each-ref refs/heads refs/tags; git fsck --no-dangling 2>&1"
+WORK = "git switch -qc fix; echo 1 >a; git add a; git commit -qm A; git tag v1; git branch -qD main"
+
+
+@pytest.fixture
+def shop(folders, monkeypatch):
+    if not shutil.which("micromamba"):
+        pytest.skip("a git with reftables comes from conda-forge, and micromamba is not installed")
+    create = ["micromamba", "create", "--quiet", "--yes", "--prefix", "{}", "-c", "conda-forge", "git>=2.46"]
+    programs = installed("git", create) / "bin"
+    folders.env["PATH"] = f"{programs}:{os.environ['PATH']}"
+    monkeypatch.setattr(process, "SYSTEM_PATH", f"{programs}:{process.SYSTEM_PATH}")
+    folders.init_repository()
+    folders.git("refs", "migrate", "--ref-format=reftable")
+    assert (folders.project / ".git/reftable").is_dir()
+    return folders
+
+
+def test_it_syncs_both_ways_and_a_turn_is_undone(shop):
+    with contextlib.closing(Pair(shop)) as pair:
+        expected = pair.on_host(f"git commit -q --allow-empty -m Mine; git gc -q; {STATE}")
+        pair()
+        assert pair.in_guest(STATE) == expected
+        pair.session.begin_turn("agent", "run")
+        changed = pair.in_guest(f"{WORK}; {STATE}")
+        pair()
+        assert pair.on_host(STATE) == changed != expected
+        cli("undo")
+        pair()
+        assert pair.on_host(STATE) == pair.in_guest(STATE) == expected
+
+
+def test_a_mounts_checkpoint_restores_its_refs(shop):
+    expected = shell(STATE, shop.project, shop.env)
+    before_run(stopped_sandbox("shop", project=str(shop.project), workspace="mount"), "agent")
+    assert shell(f"{WORK}; git gc -q; {STATE}", shop.project, shop.env) != expected
+    cli("undo")
+    assert shell(STATE, shop.project, shop.env) == expected
