@@ -45,7 +45,12 @@ def repair(
     _drop_damaged_objects(top)
     logged = (path[len(top) + 6 :] for path in _files(f"{top}/logs/refs/heads") if after_crash)
     refs = dict.fromkeys(logged, "") | _stored_refs(top)
-    sound = list(repository.existing(sound)) if after_crash else []
+    # Reading every tree of a long history takes minutes. A lost pack shows in the commits or the last trees.
+    checks = (("--quiet",), (*_WHOLE, "--no-walk"))
+    is_lost = (
+        repository.attempt("rev-list", *how, "--stdin", input=lines(sound)).returncode for how in checks
+    )
+    sound = sound if after_crash and not any(is_lost) else []
 
     def is_whole(*tips: str) -> bool:
         asked = lines([*tips, *(f"^{each}" for each in sound)])
