@@ -14,6 +14,7 @@ import msgspec
 from sbx import events
 from sbx.audit.log import note
 from sbx.errors import ConflictError, NotFoundError, SbxError, UsageError
+from sbx.provision import held_changes
 from sbx.provision import workspace_access as access
 from sbx.state import store as sandboxes
 from sbx.text import one_line, some
@@ -196,6 +197,8 @@ def undo(
             return done
         for part in () if paths else parts:
             undo_git.require_idle(project, part.delta)
+        for number in () if paths else history.logs.keys() & numbers:
+            held_changes.deny_deletions(project, *history.span(number))
         done.kept_as, outcome = history.take_back(parts, [] if paths else numbers)
     if paths and not (done.kept_as or outcome.kept or outcome.failed):
         raise _unchanged(paths[0], numbers)

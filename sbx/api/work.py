@@ -143,6 +143,8 @@ def from_here(name: str | None, paths: Sequence[str]) -> list[str]:
 
 def within(project: str, paths: Sequence[str]) -> list[str]:
     """Paths as typed in the current folder, made relative to the project. Outside it they already are."""
+    if "" in paths:
+        raise UsageError("one of the paths is empty", "write . for the whole folder")
     start = os.getcwd() if paths and below(os.getcwd(), project) is not None else project
     found = [below(os.path.normpath(os.path.join(start, path)), project) for path in paths]
     if None in found:

@@ -73,12 +73,13 @@ def _show(done: "Changes") -> None:
             )
     if done.moves:
         output.result(f"Moved back: {some([f'{each.new} to {each.old}' for each in done.moves], 10)}")
-    if done.merged:
-        output.result(f"Merged with later edits: {some(done.merged, 20)}")
+    if merged := [path for path in done.merged if path not in done.kept]:
+        output.result(f"Merged with later edits: {some(merged, 20)}")
     if done.git:
         output.result(f"Put back in git: {some([each.path for each in done.git], 10)}")
     for path, why in list(done.kept.items())[:_MOST_KEPT]:
-        output.warn(f"{one_line(path)} stays as it is: {one_line(why)}")
+        how = "is taken back only in part" if path in done.merged else "stays as it is"
+        output.warn(f"{one_line(path)} {how}: {one_line(why)}")
     if len(done.kept) > _MOST_KEPT:
         output.warn(f"{len(done.kept) - _MOST_KEPT} more stay as they are")
     if done.kept_as:

@@ -7,6 +7,7 @@ from sbx.errors import SbxError
 from sbx.provision import workspace_access as access
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import counted, one_line, some
+from sbx.workspace.secret_files import named_like_a_secret
 from sbx.workspace.sync.record import SyncState
 
 # How long a guest may take to report its work when the user did not ask for it.
@@ -54,12 +55,15 @@ def _of_sync(sandbox: SandboxRecord, since: float) -> list[str]:
             for each in refs
         )
         lines.append(f"Changed in git: {some(list(named), _MAX_LINES)}")
+    if any(each.path.endswith(".git/refs/stash") for each in changes.git):
+        lines.append("The sandbox's stashes in `git stash list` have changed.")
     lines += access.flag_lines(changes.flags, _MAX_LINES)
     if stayed := sorted(path for path, when in state.ignored.items() if when >= since):
-        example = shlex.quote(f"/{next((path for path in stayed if path.endswith('/')), stayed[0])}")
-        which = "" if sandbox.primary else f" -n {sandbox.name}"
         lines.append(f"Ignored by git, so only in the sandbox: {some(stayed, 2 * _MAX_LINES)}")
-        lines.append(one_line(f"  To bring one: sbx include add {example}{which}"))
+        if plain := [path for path in stayed if not named_like_a_secret(path.rpartition("/")[2])]:
+            example = shlex.quote(f"/{next((path for path in plain if path.endswith('/')), plain[0])}")
+            which = "" if sandbox.primary else f" -n {sandbox.name}"
+            lines.append(one_line(f"  To bring one: sbx include add {example}{which}"))
     notes = state.lines(sandbox.project, since)
     more = [f"and {len(notes) - _MAX_LINES} more: `sbx inspect` lists them"] if notes[_MAX_LINES:] else []
     return lines + notes[:_MAX_LINES] + more

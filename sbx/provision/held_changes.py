@@ -8,6 +8,7 @@ import time
 from sbx.audit.log import note
 from sbx.errors import NotFoundError, SbxError
 from sbx.provision import workspace_access as access
+from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
 from sbx.tree import versions
@@ -46,6 +47,16 @@ def _kind(version: str) -> str:
     if versions.is_file(version):
         return f"mode {version[:3]}"
     return "a link" if versions.is_link(version) else "a folder" if version else "nothing"
+
+
+def deny_deletions(project: str, start: float, end: float) -> None:
+    """Those asked for between two times. After an undo, the guest should have all its files back."""
+    for sandbox in store.scan()[0]:
+        if sandbox.project == project and sandbox.workspace == "sync" and not sandbox.host:
+            for change in SyncState.of(sandbox).held:
+                if not change.new and start <= change.time < end:
+                    with contextlib.suppress(OSError):
+                        change.refusal(sandbox).touch()
 
 
 def answer(sandbox: SandboxRecord, wanted: str, approved: bool) -> None:

@@ -37,11 +37,13 @@ class GuestGit:
             "GIT_OPTIONAL_LOCKS": "0",
         }
         self._opened: dict[str, tuple[str, Repository]] = {}
+        # The identities of those that were seen with packed refs.
+        self._packed: set[str] = set()
 
     def call(self, name: str, args: dict[str, Any], file: IO[bytes]) -> tuple[object, bool]:
         """`file` has what came with the call. Returns the result, and whether `file` now goes with that."""
         method: Callable[..., object] = getattr(self, name)
-        if name in ("pack", "unpack", "read_file", "write_file"):
+        if name in ("pack", "unpack", "read_file", "write_file", "skip"):
             return method(file=file, **args), name in ("pack", "read_file")
         return method(**args), False
 
@@ -66,6 +68,11 @@ class GuestGit:
         identity, state = identity_of(repository.git_dir), repository.read()
         if commit_of(state.refs) and not os.path.exists(repository.index):
             raise GitError("it has no index")
+        # Git never removes this file. Without it, branches would pass for deleted.
+        if os.path.exists(f"{repository.common}/packed-refs"):
+            self._packed.add(identity)
+        elif identity in self._packed:
+            raise GitError("its packed refs are gone")
         if identity_of(repository.git_dir) != identity:
             raise GitError("it was replaced")
         return {"state": state, "identity": identity, "format": repository.format}
@@ -88,7 +95,8 @@ class GuestGit:
     def repair(self, path: str, sound: dict[str, list[str]], after_crash: bool) -> None:
         """`sound` is by the repository's identity: one that was made since may have nothing on disk."""
         repository = self._open(path)
-        repair.repair(repository, sound.get(identity_of(repository.git_dir), []), after_crash, self._write)
+        self._packed.discard(identity := identity_of(repository.git_dir))
+        repair.repair(repository, sound.get(identity, []), after_crash, self._write)
 
     def _write(self, path: str, data: bytes | IO[bytes]) -> None:
         """A path that ends in a slash is only a folder."""
@@ -140,10 +148,21 @@ class GuestGit:
                 and (is_wanted or before.covers(prefix + entry[2:], False))
             ):
                 changes[is_wanted].append(entry[2:])
-        for is_wanted, paths in changes.items():
-            if paths:
-                flag = "--skip-worktree" if is_wanted else "--no-skip-worktree"
-                repository.git("update-index", "-z", flag, "--stdin", input=lines(paths, "\0"))
+        _mark_skipped(repository, changes)
+
+    def skip(self, path: str, prefix: str, left_out: list[str], file: IO[bytes]) -> None:
+        """`file` names what the host's sparse checkout lacks. Git must not take that for deleted."""
+        file.seek(0)
+        repository, rules = self._open(path), ignoring.Rules(left_out)
+        wanted = set(os.fsdecode(file.read()).split("\0"))
+        changes: dict[bool, list[str]] = {True: [], False: []}
+        for entry in repository.git("ls-files", "-zt").split("\0")[:-1]:
+            name, is_set = entry[2:], entry[0] == "S"
+            if entry[0] == "M" or (name in wanted) == is_set or rules.covers(prefix + name, False):
+                continue
+            if os.path.lexists(f"{repository.work_tree}/{name}") == is_set:
+                changes[not is_set].append(name)
+        _mark_skipped(repository, changes)
 
     def forget_sizes(self, path: str, names: list[str]) -> None:
         """Git takes a file of another size than its entry's for modified, without reading it."""
@@ -220,3 +239,10 @@ class GuestGit:
                     if status.returncode or status.stdout or own.stdout:
                         found.append(place)
         return found
+
+
+def _mark_skipped(repository: Repository, changes: dict[bool, list[str]]) -> None:
+    for is_wanted, paths in changes.items():
+        if paths:
+            flag = "--skip-worktree" if is_wanted else "--no-skip-worktree"
+            repository.git("update-index", "-z", flag, "--stdin", input=lines(paths, "\0"))

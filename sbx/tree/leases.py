@@ -68,5 +68,7 @@ def database_of(name: str) -> str | None:
 def require_at_rest(parent: int, name: str, handle: int) -> None:
     """Lease an SQLite database. One that is open, or whose log was not played back, is not whole."""
     logs = (head(parent, f"{name}{ending}") or b"" for ending in ("-wal", "-journal"))
-    if not take(handle) or any(log.startswith(LOGS) for log in logs):
+    if not take(handle):
         raise HeldError("the database is in use")
+    if any(log.startswith(LOGS) for log in logs):
+        raise HeldError("the database is in use, or was not closed; open and close it once")

@@ -108,7 +108,11 @@ class Replica:
         self._note_rules("")
 
     def version(self, path: str, sees: Filter | None = None) -> str:
-        return OWN if versions.in_git_dir(path) else self.folder.version(path, sees or self._sees)
+        if not versions.in_git_dir(path):
+            return self.folder.version(path, sees or self._sees)
+        folder, _, name = path.rpartition("/")
+        is_lookalike = name != ".git" and not versions.in_git_dir(folder) and self.folder.stat(path)
+        return "?it is named like .git" if is_lookalike else OWN
 
     def _tops(self, trees: Collection[str]) -> list[str]:
         if "" in trees:
@@ -176,7 +180,7 @@ class Replica:
         for path in sorted({*paths, *trees, *also} - {""}, key=lambda each: each.rpartition("/")):
             version = self.version(path, sees_also if path in also else None)
             if version == OWN and path not in self.base and versions.in_git_dir(path):
-                continue
+                version = ABSENT
             if version in (IGNORED, IGNORED_FOLDER) and path not in also and self._is_covered(path, found):
                 version = ABSENT
             if version != self.reported.get(path, self.base.get(path, ABSENT)) or path in also:

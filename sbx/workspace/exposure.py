@@ -12,15 +12,18 @@ from sbx.workspace.project_repository import ProjectRepository
 
 
 def move_exposes(paths: ProjectPaths, old: str, new: str) -> bool:
-    """Whether git would come to see something that it ignores now.
+    """Whether an `include` would come to name something of the host's own, or git to see what it ignores.
 
-    The user's next `git add` would take it.
+    The user's next `git add` would take that.
     """
-    return any(
-        paths.places.is_ignored(f"{old}/{inside}", is_folder)
-        and not paths.places.stays_ignored(old, new, inside, is_folder)
-        for inside, is_folder in _unagreed(paths, old, old)
-    )
+    for inside, is_folder in _unagreed(paths, old, old):
+        before, after = f"{old}/{inside}", f"{new}/{inside}"
+        if paths.is_included(after, is_folder) and not paths.if_untracked(before, is_folder).reaches_guest:
+            return True
+        places = paths.places
+        if places.is_ignored(before, is_folder) and not places.stays_ignored(old, new, inside, is_folder):
+            return True
+    return False
 
 
 def exposed_by(paths: ProjectPaths, rules: Item, own: Mapping[str, bool]) -> str | None:

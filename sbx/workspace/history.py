@@ -5,6 +5,7 @@ A checkpoint stands for all that changed between it and the next one, or now, an
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from sbx.config.settings import load_settings
 from sbx.tree.reading import Reader
 from sbx.workspace import delta as deltas
-from sbx.workspace import git_repair, restoring, undo_git
+from sbx.workspace import git_repair, restoring, undo_git, undo_staged
 from sbx.workspace.checkpoints import Checkpoint
 from sbx.workspace.contents import Contents
 from sbx.workspace.delta import Delta
@@ -70,6 +71,11 @@ class History:
         return (
             self.logs[number].turn.cause if number in self.logs else self.headings[number].before
         ) == "undo"
+
+    def span(self, number: int) -> tuple[float, float]:
+        """When a turn of the journal began, and when the next one did that was no undo."""
+        later = (log.turn.time for each, log in self.logs.items() if each > number and not self.is_undo(each))
+        return self.logs[number].turn.time, min(later, default=math.inf)
 
     def one(self, number: int, following: bool = True) -> Part:
         """With `following`, its paths are those of today."""
@@ -157,6 +163,8 @@ class History:
                     outcome.failed |= repair.failed
                     self._compare_repaired(delta, checkpoint)
                 undo_git.take_back(writer, contents, outcome, delta)
+                if not checkpoint:
+                    undo_staged.take_back(writer, contents, outcome, delta)
                 FileUndo(writer, contents, outcome, done).take_back(delta)
             if undoes and not outcome.failed:
                 writer.finish()

@@ -39,7 +39,7 @@ class OwnFiles(NamesDocument, kw_only=True):
     ignore_files: dict[str, IgnoreFile] = {}
     # Paths that no rule covers any more.
     pinned: set[str] = set()
-    # By path, the identity of each hidden file or folder, by which it is known after a move.
+    # By path, the identity of each hidden file and hidden or ignored folder, to know it after a move.
     hidden: dict[str, str] = {}
     # Files that have used a filter, such as git-crypt's.
     filtered: set[str] = set()

@@ -202,9 +202,6 @@ class ProjectPaths:
     def _facts(self, path: str, is_folder: bool, item: Item | None, is_link: bool) -> Facts:
         name = path.rpartition("/")[2]
         is_ignored = self.places.is_ignored(path, is_folder)
-        is_included = bool(self.included.rules) and (
-            self.included.covers(path, is_folder) or (is_folder and self.included.leads_to_match(path))
-        )
         is_tracked = self.is_tracked(path, is_folder)
         is_ignored |= nofollow.is_within(path.rpartition("/")[0], self._unreadable)
         return Facts(
@@ -215,13 +212,18 @@ class ProjectPaths:
             and not self._is_public(path, item),
             tracked=is_tracked,
             ignored=is_ignored,
-            included=is_included,
+            included=self.is_included(path, is_folder),
             instructions=name in _INSTRUCTIONS and not is_folder and not self._is_in_ignored(path),
             in_worktree=self.places.in_worktree(path, is_folder),
             filtered=not is_folder and path in self.own.filtered,
             was_own=not (is_ignored or is_tracked) and self._was_own(path, is_folder),
             read_only=self._holds(self._read_only, path, is_link),
             runs_on_host=self._runs_on_host(path, name, is_link),
+        )
+
+    def is_included(self, path: str, is_folder: bool) -> bool:
+        return bool(self.included.rules) and (
+            self.included.covers(path, is_folder) or (is_folder and self.included.leads_to_match(path))
         )
 
     def _is_in_ignored(self, path: str) -> bool:
@@ -250,6 +252,14 @@ class ProjectPaths:
             host_programs.is_setting(path, is_link)
             or self._holds(self._obeyed, path, is_link)
             or self._holds(self._linked_settings, path, is_link)
+        )
+
+    def is_fixed(self, folder: str) -> bool:
+        """Whether something outside a folder depends on what is at that place, so that it must not move."""
+        outer = (each for at, each in self._repositories.items() if not nofollow.is_within(at, [folder]))
+        obeyed = self._inside(path for each in outer for path in each.obeyed) - {""}
+        return host_programs.is_setting(folder, True) or any(
+            self._holds(each, folder, True) for each in (obeyed, self._linked_settings, self._read_only)
         )
 
     def _was_own(self, path: str, is_folder: bool) -> bool:
@@ -293,16 +303,19 @@ class ProjectPaths:
             self.remember(lambda own: own.pinned.add(path))
             how = self.treatment(path, is_folder)
         if how in (Treatment.HIDDEN, Treatment.SECRET, Treatment.STORED):
-            self._remember_identities(path, is_folder)
+            self._remember_identities(path, with_inner=is_folder)
+        # Not a file: editors save under an ignored name, and then rename it.
+        elif how == Treatment.IGNORED and is_folder and os.path.basename(path) != "__pycache__":
+            self._remember_identities(path, with_inner=False)
         if how == Treatment.WITHHELD:
             self.withheld.add(path)
         if stat.S_ISLNK(found.st_mode):
             self._follow(path, how)
         return how.reaches_guest
 
-    def _remember_identities(self, path: str, is_folder: bool) -> None:
+    def _remember_identities(self, path: str, with_inner: bool) -> None:
         inner = (each.path for _, found in scan.walk(f"{self._project}/{path}") for each in found or ())
-        for each in (path, *self._inside(itertools.islice(inner, _MAX_REMEMBERED if is_folder else 0))):
+        for each in (path, *self._inside(itertools.islice(inner, _MAX_REMEMBERED if with_inner else 0))):
             if (identity := self.folder.identity(each)) and self.own.hidden.get(each) != identity:
                 self._by_inode[int(identity.partition(":")[0])] = identity
                 self.remember(lambda own, new={each: identity}: own.hidden.update(new))  # type: ignore[misc]

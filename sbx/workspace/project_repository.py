@@ -27,6 +27,7 @@ class ProjectRepository:
         self.folders: set[str] = set()
         # The files that the user has told git not to look at.
         self.skipped: list[str] = []
+        self.skipped_digest = ""
         # Its own settings, without the user's global ones.
         self.settings: list[tuple[str, str]] = []
         # The filters that are set up, other than LFS, and the absolute paths that git would run or read.
@@ -85,6 +86,7 @@ class ProjectRepository:
         entries = git.split(listed)
         files = [self.prefix + (each.partition("\t")[2] if self.filters else each[2:]) for each in entries]
         self.skipped = [path for path, each in zip(files, entries, strict=True) if each[0] in "Ssh"]
+        self.skipped_digest = hashlib.blake2b(git.joined(self.skipped), digest_size=16).hexdigest()
         folders = {path.rpartition("/")[0] for path in files} - {""}
         folders.update([above for folder in folders for above in nofollow.parents(folder)])
         changed = self.tracked.symmetric_difference(files) | (self.folders ^ folders)
@@ -106,6 +108,21 @@ class ProjectRepository:
             )
             return next((each for each in git.parse_index(listed) if self.prefix + each.path == path), None)
         return None
+
+    def changed(self, old: str, new: str) -> dict[str, str]:
+        """The entries of a commit that differ from another's. Empty if git lacks one of them."""
+        fields = git.split(self.values.attempt("diff-tree", "-r", "-z", "--no-renames", old, new).stdout)
+        return {
+            name: "" if about.endswith("D") else " ".join(about.split()[1:4:2])
+            for about, name in zip(fields[::2], fields[1::2], strict=True)
+        }
+
+    def is_on_disk(self, name: str, entry: str) -> bool:
+        """Whether the working file has the content of this entry."""
+        if not entry:
+            return not os.path.lexists(f"{self.work_tree}/{name}")
+        content = nofollow.read(f"{self.work_tree}/{name}", 64 << 20)
+        return content is not None and self.values.id_of("blob", content) == entry[7:]
 
     def has_written(self, content: bytes) -> bool:
         """Whether git has this content, and so may be what put it into a working file."""

@@ -19,7 +19,7 @@ from sbx.workspace.contents import Contents
 from sbx.workspace.delta import Chain, Delta, Move, follow, net
 from sbx.workspace.writer import Writer
 
-_MAX_MERGED = 16 << 20
+MAX_MERGED = 16 << 20
 _ATTEMPTS = 3
 # The journal is flushed once for this many files.
 _BATCH = 500
@@ -128,9 +128,9 @@ class FileUndo:
             return plan._replace(wanted=mode + old[3:], merged=None)
         if not versions.is_file(new):
             return None
-        texts = [self._contents.data(path, each, _MAX_MERGED) for each in (ours, new, old)]
+        texts = [self._contents.data(path, each, MAX_MERGED) for each in (ours, new, old)]
         texts[0] = texts[0] if plan.merged is None else plan.merged
-        if (merged := _merge(texts, self._folder.spool)) is None:
+        if (merged := merge_texts(texts, self._folder.spool)) is None:
             return None
         return plan._replace(wanted=versions.of(mode, [merged]), merged=merged)
 
@@ -193,7 +193,7 @@ def _in_moved_parent(path: str, moves: list[Move]) -> str:
     return os.path.join(follow(os.path.dirname(path), moves), os.path.basename(path))
 
 
-def _merge(texts: list[bytes | None], spool: str) -> bytes | None:
+def merge_texts(texts: list[bytes | None], spool: str) -> bytes | None:
     """Of ours, the base and theirs. None if one is missing or binary, or if they conflict."""
     with tempfile.TemporaryDirectory(dir=spool) as top:
         for name, text in zip("abc", texts, strict=True):

@@ -154,6 +154,7 @@ class _Undo:
                 self._keep("ref", name, _GONE)
             else:
                 refs[name] = wanted
+                self._outcome.merged += [] if is_whole else [git_path(self._place, "ref", name)]
         branch = git_values.branch_of(state.refs[HEAD])
         has_branches = any(value for name, value in refs.items() if name.startswith(BRANCHES))
         if refs[HEAD] != state.refs[HEAD]:

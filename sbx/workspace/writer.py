@@ -27,6 +27,7 @@ from sbx.workspace import git, git_folders, own_files, scan
 from sbx.workspace.journal import AS_COMMITTED, MADE, REPAIR, Journal, Kind, Recorder, Running, Turn
 from sbx.workspace.own_files import OwnFiles
 from sbx.workspace.plain_folder import open_folder
+from sbx.workspace.reflogs import Reflogs
 
 # Undo merges with what a turn wrote. Of a file that is written more often, only the last version is added.
 _MAX_VERSIONS = 10
@@ -288,7 +289,9 @@ class Writer:
         for kind, name, old, new in entries:
             self._recorder.add(kind, place, name, old, new)
         self._recorder.flush()
+        reflogs = Reflogs(repository, update.refs, self._recorder)
         failed = repository.apply(update, f"sbx: {self.turn.cause} in {self.turn.sandbox or 'the project'}")
+        reflogs.restore(failed)
         for kind, name, _, _ in entries:
             if (name if kind == "ref" else HEAD) in failed:
                 self._recorder.cancel(kind, place, name)
@@ -329,6 +332,8 @@ class Writer:
             draft = held.enter_context(tempfile.TemporaryDirectory(dir=self.folder.spool))
             made = git.Git(f"{draft}/.git", draft)
             made("init", "-q", "--template=", *how)
+            for name in ("hooks", "info"):
+                os.mkdir(f"{draft}/.git/{name}")
             for key, value in settings.items():
                 made("config", key, value)
             self._move_in(f"{draft}/.git", parent, path)

@@ -192,10 +192,12 @@ class Engine:
     def _may_move(self, old: str, new: str) -> bool:
         paths, bare, prefix = self.paths, BareRepositories(self.host.folder), f"{old}/"
         if any(
-            paths.treatment(each, True, is_link=True) != Treatment.SHARED or bare.hold(each)
+            paths.treatment(each, True) != Treatment.SHARED or paths.is_fixed(each) or bare.hold(each)
             for each in (old, new)
         ):
             return False
+        # A repository's settings mean the same wherever it is.
+        repositories = {each for each in paths.places.repositories if nofollow.is_within(each, [old])}
         inner = [(path, version) for path, version in self.host.base.items() if path.startswith(prefix)]
         paths.find_filtered([new + path[len(old) :] for path, _ in inner])
         for path, version in inner:
@@ -203,6 +205,7 @@ class Engine:
             how = {
                 paths.treatment(each, is_folder, is_link=is_link) for each in (path, new + path[len(old) :])
             }
+            how -= {Treatment.GUARDED} if nofollow.is_within(path, repositories) else set()
             if not how.issubset(_MOVABLE) or (path.endswith("/HEAD") and bare.hold(path)):
                 return False
         return not (

@@ -26,6 +26,7 @@ from sbx.workspace.writer import Writer
 
 _NOT_EMPTY = f"?{os.strerror(errno.ENOTEMPTY)}"
 _WITHHELD = "it was ignored or hidden before; `git add` or `sbx include add` sends it"
+_GITS_NAME, _NO_FILE = "git refuses that name", "on the host, something that is no file has that name"
 # Why the guest's version of a path stays there.
 _REASONS = {
     Treatment.READ_ONLY: "it is in a read-only mount",
@@ -116,7 +117,7 @@ class FileSync:
             if base:
                 forgotten.append(path)
             elif guest != OWN and guest != ABSENT and not versions.is_own(guest):
-                self._wait(path, "on the host, something that is no file has that name")
+                self._wait(path, _GITS_NAME if versions.in_git_dir(path) else _NO_FILE)
             return None
         kind = next(
             (each for each in (host, guest, base) if each and (each[0] != "?" or each == IGNORED_FOLDER)), ""

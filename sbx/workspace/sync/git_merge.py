@@ -34,6 +34,9 @@ class Sides(NamedTuple):
     # False after a crash, or if the guest's repository was replaced. It can then only add to the host's.
     trusted: bool
     is_ancestor: Callable[[str, str], bool]
+    # The entries that changed from one commit to another, and whether a path's working file is as an entry.
+    changed: Callable[[str, str], Entries]
+    is_on_disk: Callable[[str, str], bool]
     # Why the host cannot have each of these objects of the guest's.
     refused: Mapping[str, str]
     read_only: bool = False
@@ -118,7 +121,7 @@ class Plan:
                 self.refs[name] = ""
 
     def _why_checkout_waits(self) -> str | None:
-        base, host, guest, _, _, refused, read_only = self._sides
+        base, host, guest, *_, refused, read_only = self._sides
         for side, state in (("on the host", host), ("in the sandbox", guest)):
             if state.busy:
                 return f"{side}, {state.busy}"
@@ -187,8 +190,18 @@ class Plan:
                 return
             # Only the user takes the last commit from under their own checkout.
             commit = self.refs[branch] = self.refs.get(branch) or host.refs.get(branch, "")
-        staged = merge_staged(base.staged, host.staged, guest.staged) if sides.trusted else host.staged
-        self.checkout = Checkout(head, commit, staged)
+        staged = _merge_staged(sides) if sides.trusted else host.staged
+        self.checkout = Checkout(head, commit, self._without_stale(staged, commit))
+
+    def _without_stale(self, staged: Entries, commit: str) -> Entries:
+        """One side may stage a file just before the other commits a later version. That must not undo it."""
+        sides, stale = self._sides, set[str]()
+        for side, other in ((sides.host, sides.guest), (sides.guest, sides.host)):
+            names = {path for path, entry in staged.items() if other.staged.get(path) != entry}
+            if names and commit and (old := commit_of(side.refs)) not in ("", commit):
+                later = sides.changed(old, commit)
+                stale |= {path for path in names & later.keys() if sides.is_on_disk(path, later[path])}
+        return {path: entry for path, entry in staged.items() if path not in stale}
 
     def update_for(self, side: State, checkout: Checkout | None) -> Update:
         refs = {name: (side.refs.get(name, ""), value) for name, value in self.refs.items()}
@@ -197,12 +210,18 @@ class Plan:
         return Update(changed, (checkout_of(side), checkout) if checkout and differs else None)
 
 
-def merge_staged(base: Entries, host: Entries, guest: Entries) -> Entries:
-    """A new entry wins over one that was committed or unstaged, and the host's over the guest's."""
+def _merge_staged(sides: Sides) -> Entries:
+    """A new entry wins over one that was committed or unstaged.
+
+    Of two new ones the host's wins, unless the working file shows that the guest's is the later.
+    """
+    base, host, guest = (each.staged for each in sides[:3])
     merged = {}
     for path in host.keys() | guest.keys():
         before, ours, theirs = base.get(path), host.get(path), guest.get(path)
         entry = theirs if ours == before or (ours is None and theirs != before) else ours
+        if theirs is not None and theirs not in (before, entry) and sides.is_on_disk(path, theirs):
+            entry = theirs
         if entry is not None:
             merged[path] = entry
     return merged

@@ -6,6 +6,7 @@ cut short anywhere only has work left.
 
 import contextlib
 import hashlib
+import io
 import json
 import re
 from collections.abc import Callable, Container
@@ -27,6 +28,7 @@ from sbx.tree.git_values import (
     blobs_in,
     branch_of,
     ids_in,
+    lines,
 )
 from sbx.tree.versions import HeldError
 from sbx.tree.wire import WireError, checked_path
@@ -62,6 +64,7 @@ class Agreed(msgspec.Struct):
     settings: git_settings.Settings = {}
     files: str = ""
     left_out: list[str] = []
+    sparse: str = ""
     shallow: list[str] = []
 
     def encoded(self) -> str:
@@ -166,6 +169,16 @@ class GitPair:
         )
 
     @property
+    def takes_back(self) -> bool:
+        """Whether the guest has deleted a ref, or reset one to an earlier commit."""
+        theirs, is_ancestor = self._guest.refs, self._repository.values.is_ancestor
+        return self._trusted and any(
+            name not in theirs or is_ancestor(theirs[name], value)
+            for name, value in self._agreed.refs.items()
+            if name.startswith(SHARED) and theirs.get(name) not in (value, self._host.refs.get(name))
+        )
+
+    @property
     def is_in_step(self) -> bool:
         agreed, host, guest = self._agreed, self._host, self._guest
         shared = {name: value for name, value in agreed.refs.items() if not name.startswith(REMOTES)}
@@ -182,8 +195,8 @@ class GitPair:
         refused = {} if tools.read_only else self._fetch()
         self.is_passing = bool(refused)
         base = State(agreed.refs, agreed.staged)
-        is_ancestor = self._repository.values.is_ancestor
-        plan = Plan(Sides(base, host, guest, self._trusted, is_ancestor, refused, tools.read_only))
+        asks = self._repository.values.is_ancestor, self._repository.changed, self._repository.is_on_disk
+        plan = Plan(Sides(base, host, guest, self._trusted, *asks, refused, tools.read_only))
         self.waiting = dict(plan.waiting)
         failed = self._change_host(plan)
         for name, copy in plan.diverted.items():
@@ -232,6 +245,12 @@ class GitPair:
             where: dict[str, Any] = {"path": repository.path, "prefix": repository.prefix}
             tools.guest.git("leave_out", type(None), rules=left_out, earlier=agreed.left_out, **where)
             agreed.left_out = left_out
+        lacking = repository.skipped_digest if repository.is_sparse else ""
+        if lacking != agreed.sparse or (lacking and not self._trusted):
+            names = [each.removeprefix(repository.prefix) for each in repository.skipped if lacking]
+            where = {"path": repository.path, "prefix": repository.prefix, "left_out": left_out}
+            tools.guest.git("skip", type(None), io.BytesIO(lines(names, "\0")), **where)
+            agreed.sparse = lacking
 
     def _fetch(self) -> dict[str, str]:
         host, guest, agreed = self._host, self._guest, self._agreed

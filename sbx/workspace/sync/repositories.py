@@ -24,6 +24,8 @@ from sbx.workspace.treatment import Treatment
 # Seconds. Staging waits for the commit that usually follows, and a broken repository for its git to finish.
 _STAGING, _REPAIR = 0.7, 3
 _RETRY, _MAX_PAUSE = 0.1, 30
+# Seconds in which a program that deletes the refs of a repository leaves none that git can open.
+_DELETING = 0.25
 _MAX_MADE = 200
 _ID_LENGTHS = {"sha1": 40, "sha256": 64}
 
@@ -185,6 +187,8 @@ class Repositories:
             else:
                 self._due[path], self.has_more = time.monotonic() + _REPAIR, is_mended
                 self.waiting[path] = {HEAD: Wait(f"in the sandbox, {again}", True)}
+        elif path in self._stored:
+            self.waiting[path] = {HEAD: Wait("the sandbox deleted its files; your repository stays", False)}
 
     @staticmethod
     def _is_broken(state: State) -> bool:
@@ -211,6 +215,9 @@ class Repositories:
         if pair.can_wait and not pair.is_in_step and self._gives_time(path, _STAGING, flush):
             return
         self._since.pop(path, None)
+        if pair.takes_back and not self._lasts(path, guest):
+            self._due[path], self.has_more = 0, True
+            return
         self._doubted.discard(path)
         try:
             pair.run()
@@ -231,6 +238,12 @@ class Repositories:
             self.has_more |= flush and CHANGED in {
                 each.why.partition(", ")[2] for each in pair.waiting.values()
             }
+
+    def _lasts(self, path: str, guest: GuestRepository) -> bool:
+        """Halfway through `rm -rf .git`, branches look deleted, or reset to their packed values."""
+        time.sleep(_DELETING)
+        again = self._read(path).guest
+        return isinstance(again, GuestRepository) and again.identity == guest.identity
 
     def _without_host(self, path: str, guest: GuestRepository | GitError | None, flush: bool) -> None:
         self.host_refs[path] = ()
@@ -255,8 +268,9 @@ class Repositories:
             )
             self._host.places.forget()
             if repository := self._repository(path):
-                host = repository.values.read()
-                agreed = Agreed(refs=host.refs, host=repository.identity, guest=guest.identity)
+                # Not its branches: the user may have committed already, and the guest has not deleted that.
+                head = {HEAD: repository.values.read().refs[HEAD]}
+                agreed = Agreed(refs=head, host=repository.identity, guest=guest.identity)
                 self._doubted.discard(path)
                 self._store(path, agreed)
                 self._due[path], self.has_more = 0, True

@@ -1,6 +1,12 @@
 """Git in sync mode: it works on both sides, and the host's git runs nothing of the guest's."""
 
+import time
+from unittest.mock import Mock
+
 import pytest
+
+from sbx.workspace.sync import repositories
+from tests.support.inline import cli
 
 STATE = "git status --porcelain -b; git for-each-ref refs/heads refs/tags; git fsck --no-dangling 2>&1"
 SUBJECTS = "git for-each-ref --format='%(subject)' refs/heads"
@@ -57,6 +63,17 @@ def test_a_git_that_writes_back_the_old_index_stages_no_revert(pair, one, other)
     pair.run(other, "mv ../index .git/index")
     pair()
     assert pair.on_host("git status -s") == pair.in_guest("git status -s") == ""
+
+
+@pytest.mark.parametrize(("one", "other"), [("host", "guest"), ("guest", "host")])
+def test_a_version_staged_just_before_a_later_one_is_committed_does_not_undo_that(pair, one, other):
+    one, other = getattr(pair, one), getattr(pair, other)
+    pair.run(one, "echo 1 >draft")
+    pair()
+    pair.run(other, "echo mine >mine; git add -A")
+    pair.run(one, "echo 2 >draft; git add draft; git commit -qm Two")
+    pair()
+    assert pair.on_host("git status -s") == pair.in_guest("git status -s") == "A  mine"
 
 
 def test_a_ref_waits_for_gits_lock(pair):
@@ -317,3 +334,71 @@ def test_a_repair_keeps_the_stashes_of_a_repository_with_a_submodule(pair):
     pair.connect(after_crash=True)
     stashes = "git stash list --format=%s"
     assert pair.on_host(stashes) == pair.in_guest(stashes) == "On main: 2\nOn main: 1"
+
+
+def test_of_two_staged_versions_the_one_on_disk_wins(pair):
+    pair.in_guest("echo 1 >draft")
+    pair()
+    pair.on_host("git add -A")
+    pair.in_guest("echo 2 >draft; git add -A")
+    pair()
+    assert pair.on_host("git status -s") == pair.in_guest("git status -s") == "A  draft"
+
+
+@pytest.mark.parametrize("first", ["true", "git sparse-checkout disable"])
+def test_the_guest_follows_a_sparse_checkout_that_changes(folders, start, first):
+    folders.do("mkdir a b; echo 1 | tee a/f b/f; git add .; git commit -qm Two")
+    pair = start()
+    pair.in_guest(first)
+    for number, how in enumerate(("set a", "set b", "set a b", "set a", "disable")):
+        pair.on_host(f"git sparse-checkout {how}")
+        pair()
+        assert pair.in_guest("git status -s; ls") == pair.on_host("git status -s; ls")
+        changed = pair.in_guest(f"echo x{number} | tee ?/f >/dev/null; git commit -qam Edit; ls ?/f")
+        pair()
+        assert pair.on_host("git show --format= --name-only; git status -s") == changed
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        ("git branch -m work new", "new"),
+        ("git branch -m work work/a; git switch -q work/a; git commit -q --allow-empty -m New", "work/a"),
+        ("git branch -D work", None),
+    ],
+)
+def test_a_reflog_outlasts_a_rename_and_comes_back_with_an_undo(pair, script, name):
+    pair.on_host("git switch -qc work; touch a; git add a; git commit -qm 1; git commit -q --amend -m 2")
+    log = pair.on_host("git switch -q main; git log -g --format=%gs work")
+    pair()
+    pair.session.begin_turn("agent", "run")
+    pair.in_guest(script)
+    pair()
+    assert not name or pair.on_host(f"git log -g --format=%gs {name}").endswith(log)
+    cli("undo")
+    assert pair.on_host("git fsck --no-dangling; git log -g --format=%gs work").endswith(log)
+
+
+def test_a_repository_of_the_hosts_moves_with_its_folder(folders, start):
+    folders.do("""git init -q lib; cd lib; mkdir .vscode; echo '*.log' | tee .gitignore .vscode/a.json x.log
+    git add .; git commit -qm Lib; git remote add origin https://git.example.test/lib""")
+    pair = start()
+    pair.in_guest("mv lib other")
+    pair()
+    assert pair.on_host("test ! -e lib; cd other; git status -s; git remote; ls") == "origin\nx.log"
+    pair.in_guest("rm -r other")
+    pair()
+    assert "your repository stays" in pair.waiting["git's HEAD and index in other"]
+
+
+@pytest.mark.parametrize("first", [".git/packed-refs", ".git/refs/heads/*"])
+def test_a_repository_that_is_half_deleted_moves_no_branch(pair, monkeypatch, first):
+    pair.on_host("git branch old")
+    pair()
+    pair.in_guest("git pack-refs --all; git commit -q --allow-empty -m Loose; git branch loose")
+    pair()
+    before = pair.on_host("git for-each-ref")
+    pair.in_guest(f"rm {first}")
+    monkeypatch.setattr(repositories, "time", Mock(wraps=time, sleep=lambda _: pair.in_guest("rm -r .git")))
+    pair()
+    assert pair.on_host("git for-each-ref") == before == pair.in_guest("git for-each-ref")

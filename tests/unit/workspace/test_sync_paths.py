@@ -135,6 +135,7 @@ def test_a_checkout_of_older_rules_sends_nothing_and_the_users_own_edit_does(fol
         "git stash -qu; git stash pop -q",
         "mv conf other",
         "mv .env plain",
+        "mv data data-old",
         "mv conf/private/db db",
         "git add -f notes.txt",
     ],
@@ -147,6 +148,39 @@ def test_a_hidden_file_stays_so_through_what_users_do_every_day(folders, start, 
     pair.on_host("test ! -e plain || sed -i s/^/more/ plain")  # as editors do, it makes a new file
     pair.reconnect()
     assert not has_leaked(pair)
+
+
+@pytest.mark.parametrize("include", ["dist/", "/dist/conf/data/rows", "/dist/*/*.tfstate"])
+def test_the_guest_cannot_move_a_file_of_the_hosts_to_where_it_is_included(folders, start, include):
+    folders.do(f"{IGNORING}; rm conf/local; mv data prod.tfstate conf")
+    pair = start(include=[include])
+    pair.in_guest("mkdir dist; mv conf dist")
+    pair()
+    assert not has_leaked(pair) and (pair.host / "dist/conf/app").exists()
+    assert pair.on_host("cat conf/data/rows conf/prod.tfstate").split() == [SECRET] * 2
+
+
+def test_a_name_that_git_refuses_stays_in_the_guest_as_unsaved_work(pair):
+    pair.in_guest("echo 1 >.GIT; mkdir -p doc/.Git; echo 1 >doc/.Git/notes")
+    pair()
+    assert listing(pair.host).keys() == {"README.md", "doc"}
+    assert sorted(pair.state.unsaved) == sorted(pair.waiting) == [".GIT", "doc/.Git"]
+    pair.in_guest("rm -r .GIT doc/.Git")
+    pair()
+    assert not pair.waiting and not pair.state.unsaved
+
+
+def test_an_undo_withdraws_the_deletions_that_wait_for_approval(folders, start):
+    folders.do(f"{IGNORING}; mkdir .vscode; echo 1 >.vscode/tasks.json")
+    pair = start()
+    before = listing(pair.guest)
+    pair.session.begin_turn("agent", "run")
+    pair.in_guest("rm -r README.md .vscode .gitignore")
+    pair()
+    assert len(pair.state.held) == 2
+    cli("undo")
+    pair()
+    assert listing(pair.guest) == before and not pair.state.held
 
 
 def test_a_secret_that_is_no_longer_tracked_no_longer_crosses(folders, start):

@@ -336,3 +336,29 @@ def test_the_plain_way_checks_the_version_too(shop):
             folder.write(item, expected)
     folder.close()
     assert shop.host("git status -s; cat list") == " M list\nmine"
+
+
+@pytest.mark.parametrize("commits", [True, False])
+def test_the_turns_change_leaves_what_the_user_has_staged_since(shop, commits):
+    shop.host("seq 20 >list; git commit -qam List --allow-empty")
+    with shop.turn() as agent:
+        agent.put("list", LIST + "agent\n")
+        agent.put("new", "agent\n")
+        agent.remove("src/a")
+        if commits:
+            agent.commit()
+    shop.host("sed -i 1s/.*/mine/ list; git add -A")
+    cli("undo")
+    assert shop.host("git status -s; git show :list") == f"M  list\nmine\n{LIST[2:-1]}"
+
+
+def test_undo_says_if_the_turns_change_may_still_be_staged(shop):
+    with shop.turn() as agent:
+        agent.put("src/a", "agent\n")
+    shop.host("echo agent and mine >src/a; git add -A")
+    assert "for src/a stays as it is: what you staged may still hold" in cli("undo").err
+
+
+def test_an_empty_path_takes_nothing_back(shop):
+    busy_turn(shop)
+    assert "is empty" in cli("undo", "", status=2).err
