@@ -106,8 +106,10 @@ class Plan:
             for each, tip in host.refs.items()
             if versions.conflict_origin(each) == stem
             and each not in (*host.elsewhere, branch_of(host.refs[HEAD]))
-            and guest.refs.get(each, tip) == tip
-            and (tip == value or (stem.startswith(BRANCHES) and self._sides.is_ancestor(tip, value)))
+            and all(
+                had == value or (stem.startswith(BRANCHES) and self._sides.is_ancestor(had, value))
+                for had in {tip, guest.refs.get(each, tip)}
+            )
         )
         copy = self.diverted[name] = next(earlier, None) or versions.conflict_name(stem)
         self.refs[copy] = value
