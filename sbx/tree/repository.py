@@ -150,6 +150,9 @@ class Repository(Plumbing):
             return SYMBOLIC + os.fsdecode(named.stdout).removesuffix("\n")
         return self.git("rev-parse", "--verify", "HEAD^{commit}").strip()
 
+    def _commit(self) -> str:
+        return self.attempt("rev-parse", "-q", "--verify", HEAD).stdout.decode().strip()
+
     def _rebased_branches(self) -> Iterator[str]:
         """HEAD is detached meanwhile, and git moves or returns to the branch at the end."""
         for git_dir in (self.common, *glob.glob(f"{glob.escape(self.common)}/worktrees/*")):
@@ -242,6 +245,9 @@ class Repository(Plumbing):
             try:
                 before, replaced = self._draft_index(old, new)
                 if self._named != (head := self._head_stamp(), old.head) and self._head() != old.head:
+                    raise GitError(CHANGED)
+                # A commit changes no entry of the index, so only its branch shows it.
+                if replaced and branch_of(old.head) not in refs and self._commit() not in (old.commit, ""):
                     raise GitError(CHANGED)
                 with self._transaction(refs, message):
                     if operation_in(self.git_dir) or self._head_stamp() != head:

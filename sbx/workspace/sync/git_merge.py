@@ -193,6 +193,8 @@ class Plan:
             # Only the user takes the last commit from under their own checkout.
             commit = self.refs[branch] = self.refs.get(branch) or host.refs.get(branch, "")
         staged = _merge_staged(sides) if sides.trusted else host.staged
+        if branch_of(theirs) in self.diverted and head == ours:
+            staged = host.staged | staged  # the guest's commit of these is not on this branch
         self.checkout = Checkout(head, commit, self._without_stale(staged, commit))
 
     def _without_stale(self, staged: Entries, commit: str) -> Entries:

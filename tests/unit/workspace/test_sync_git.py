@@ -5,7 +5,9 @@ from unittest.mock import Mock
 
 import pytest
 
+from sbx.tree.git_values import Update, checkout_of
 from sbx.workspace.sync import repositories
+from sbx.workspace.writer import open_repository
 from tests.support.inline import cli
 
 STATE = "git status --porcelain -b; git for-each-ref refs/heads refs/tags; git fsck --no-dangling 2>&1"
@@ -402,3 +404,21 @@ def test_a_repository_that_is_half_deleted_moves_no_branch(pair, monkeypatch, fi
     monkeypatch.setattr(repositories, "time", Mock(wraps=time, sleep=lambda _: pair.in_guest("rm -r .git")))
     pair()
     assert pair.on_host("git for-each-ref") == before == pair.in_guest("git for-each-ref")
+
+
+def test_an_index_is_not_changed_after_a_commit_that_was_not_seen(folders, start):
+    folders.do("echo 1 >a; git add a")
+    repository = open_repository(str(folders.project), "")
+    before = checkout_of(repository.read())
+    folders.do("git commit-tree -p @ -m A $(git write-tree) | xargs git update-ref HEAD")
+    assert "HEAD" in repository.apply(Update({}, (before, before._replace(staged={}))), "test")
+    assert folders.do("git status -s") == ""
+
+
+def test_what_is_staged_stays_so_if_the_guests_commit_of_it_goes_to_a_conflict_branch(pair):
+    pair.on_host("echo 1 | tee a b; git add a b")
+    pair()
+    pair.on_host("git commit -qm Mine a")
+    pair.in_guest("git commit -qm Theirs")
+    pair()
+    assert pair.on_host("git status -s") == pair.in_guest("git status -s") == "A  b"
