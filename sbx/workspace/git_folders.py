@@ -1,4 +1,4 @@
-"""Moving a whole `.git` into or out of a folder. Across file systems too, a kill never leaves half of one.
+"""Moving a whole `.git`, or the folder that has it. Across file systems too, a kill never leaves half of one.
 
 `aside` is a name in that folder that the caller may use.
 """
@@ -7,6 +7,13 @@ import contextlib
 import errno
 import os
 import shutil
+from collections.abc import Mapping
+
+from sbx.tree import nofollow
+from sbx.tree.versions import HeldError
+from sbx.workspace import git, scan
+
+_HAS_WORKTREE = "it holds a linked worktree"
 
 
 def move_in(source: str, folder: str, aside: str) -> None:
@@ -39,3 +46,31 @@ def _remove(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def pointers_in(top: str) -> dict[str, str]:
+    """By work tree, the git folder of each submodule in a folder. Raises HeldError if it cannot move."""
+    pointers = {}
+    for place, entries in scan.walk(top):
+        if any(each.name == ".git" and not scan.is_folder(each) for each in entries or ()):
+            git_dir = git.git_dir_of(place)
+            if git_dir and git.common_dir(git_dir) != git_dir:
+                raise HeldError(_HAS_WORKTREE)
+            if git_dir and git.links_back(git_dir, place):
+                pointers[place] = git_dir
+        elif os.path.isdir(f"{place}/.git/worktrees"):
+            raise HeldError(_HAS_WORKTREE)
+    return pointers
+
+
+def point_anew(pointers: Mapping[str, str], old: str, new: str) -> None:
+    """After the folder's move, tell each submodule and its git folder where the other is."""
+
+    def moved(path: str) -> str:
+        inside = nofollow.below(path, old)
+        return path if inside is None else os.path.join(new, inside).rstrip("/")
+
+    for place, git_dir in ((moved(place), moved(git_dir)) for place, git_dir in pointers.items()):
+        nofollow.write(f"{place}/.git", os.fsencode(f"gitdir: {os.path.relpath(git_dir, place)}\n"))
+        back = os.path.relpath(place, git_dir)
+        git.Git("/dev/null").attempt("config", "-f", f"{git_dir}/config", "core.worktree", back)

@@ -23,7 +23,7 @@ from sbx.tree.reading import CHANGED
 from sbx.tree.repository import Repository
 from sbx.tree.versions import ABSENT, CHUNK, HeldError, Item
 from sbx.tree.writing import Folder
-from sbx.workspace import git, git_folders, own_files, scan
+from sbx.workspace import git, git_folders, own_files
 from sbx.workspace.journal import AS_COMMITTED, MADE, REPAIR, Journal, Kind, Recorder, Running, Turn
 from sbx.workspace.own_files import OwnFiles
 from sbx.workspace.plain_folder import open_folder
@@ -33,7 +33,6 @@ from sbx.workspace.reflogs import Reflogs
 _MAX_VERSIONS = 10
 # Free space is looked up again after so many bytes.
 _GRANT = 1 << 20
-_BUSY_REPOSITORY = "it holds a linked worktree"
 # Marks the temporary files of commands. They hold the lock of the checkpoints, so one writes at a time.
 TAG = "0" * 8
 
@@ -235,16 +234,7 @@ class Writer:
         top, version = self.folder.top, self.folder.version(old)
         if not versions.is_folder(version):
             raise HeldError(CHANGED)
-        pointers = {}
-        for place, entries in scan.walk(f"{top}/{old}"):
-            if any(each.name == ".git" and not scan.is_folder(each) for each in entries or ()):
-                git_dir = git.git_dir_of(place)
-                if git_dir and git.common_dir(git_dir) != git_dir:
-                    raise HeldError(_BUSY_REPOSITORY)
-                if git_dir and git.links_back(git_dir, place):
-                    pointers[place] = git_dir
-            elif os.path.isdir(f"{place}/.git/worktrees"):
-                raise HeldError(_BUSY_REPOSITORY)
+        pointers = git_folders.pointers_in(f"{top}/{old}")
         self._recorder.add("move", "", "", old, new)
         try:
             self.folder.move(old, new, version)
@@ -255,15 +245,7 @@ class Writer:
         self._written = {
             k: ABSENT if nofollow.is_within(k, (old, new)) else v for k, v in self._written.items()
         }
-
-        def moved(path: str) -> str:
-            inside = nofollow.below(path, f"{top}/{old}")
-            return path if inside is None else os.path.join(top, new, inside).rstrip("/")
-
-        for place, git_dir in ((moved(place), moved(git_dir)) for place, git_dir in pointers.items()):
-            nofollow.write(f"{place}/.git", os.fsencode(f"gitdir: {os.path.relpath(git_dir, place)}\n"))
-            back = os.path.relpath(place, git_dir)
-            git.Git("/dev/null").attempt("config", "-f", f"{git_dir}/config", "core.worktree", back)
+        git_folders.point_anew(pointers, f"{top}/{old}", f"{top}/{new}")
 
     def _inside(self, repository: Repository) -> str:
         return nofollow.below(repository.work_tree, self.folder.top) or ""
