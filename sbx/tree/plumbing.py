@@ -63,6 +63,20 @@ class Plumbing:
         found = (line.split() for line in said.splitlines())
         return {name for name, what in found if what != "missing" and kind in ("", what)}
 
+    @property
+    def is_partial(self) -> bool:
+        return bool(glob.glob(f"{glob.escape(self.common)}/objects/pack/*.promisor"))
+
+    def is_whole(self, tips: Iterable[str], known: Iterable[str] = (), *how: str) -> bool:
+        """Whether git has all that `tips` reach and `known` do not, apart from what a remote has promised."""
+        asked, walks = lines([*tips, *(f"^{each}" for each in known)]), [["--objects"]]
+        if self.is_partial:  # since git 2.45, --missing lets even a tip be absent
+            walks = [[], ["--objects", "--missing=allow-promisor"]]
+        return not any(
+            self.attempt("rev-list", "--quiet", *each, "--stdin", *how, input=asked).returncode
+            for each in walks
+        )
+
     def is_ancestor(self, older: str, newer: str) -> bool:
         return older == newer or not self.attempt("merge-base", "--is-ancestor", older, newer).returncode
 
@@ -70,8 +84,7 @@ class Plumbing:
         self, wanted: Iterable[str], known: Iterable[str], shallow: Iterable[str], file: IO[bytes]
     ) -> None:
         """The objects that `wanted` reach and `known` do not. The receiver's history ends at `shallow`."""
-        is_partial = bool(glob.glob(f"{glob.escape(self.common)}/objects/pack/*.promisor"))
-        how = ("-q", "--revs", "--stdout", "--delta-base-offset", *["--missing=allow-any"] * is_partial)
+        how = ("-q", "--revs", "--stdout", "--delta-base-offset", *["--missing=allow-any"] * self.is_partial)
         asked = [*(f"--shallow {each}" for each in shallow), *wanted, *(f"^{each}" for each in known)]
         self.git("-c", "pack.useSparse=false", "pack-objects", *how, input=lines(asked), stdout=file)
 

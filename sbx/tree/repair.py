@@ -20,7 +20,6 @@ _ID = re.compile(rb"[0-9a-f]{40}(?:[0-9a-f]{24})?")
 _VALUE = re.compile(_ID.pattern + rb"\n|ref: refs/\S+\n")
 _PACKED = re.compile(rb"^(%s) (refs/\S+)$" % _ID.pattern, re.MULTILINE)
 _MAX_EARLIER = 20
-_WHOLE = ("--objects", "--quiet", "--missing=allow-promisor")
 
 
 def repair(
@@ -46,15 +45,12 @@ def repair(
     logged = (path[len(top) + 6 :] for path in _files(f"{top}/logs/refs/heads") if after_crash)
     refs = dict.fromkeys(logged, "") | _stored_refs(top)
     # Reading every tree of a long history takes minutes. A lost pack shows in the commits or the last trees.
-    checks = (("--quiet",), (*_WHOLE, "--no-walk"))
-    is_lost = (
-        repository.attempt("rev-list", *how, "--stdin", input=lines(sound)).returncode for how in checks
-    )
-    sound = sound if after_crash and not any(is_lost) else []
+    sound = sound if after_crash else []
+    has_commits = not repository.attempt("rev-list", "--quiet", "--stdin", input=lines(sound)).returncode
+    sound = sound if has_commits and repository.is_whole(sound, (), "--no-walk") else []
 
     def is_whole(*tips: str) -> bool:
-        asked = lines([*tips, *(f"^{each}" for each in sound)])
-        return not repository.attempt("rev-list", *_WHOLE, "--stdin", input=asked).returncode
+        return repository.is_whole(tips, sound)
 
     if not (all(refs.values()) and is_whole(*refs.values())) or repository.attempt("for-each-ref").returncode:
         is_good = functools.cache(lambda tip: bool(tip) and is_whole(tip))
@@ -134,8 +130,8 @@ def _repair_index(repository: Repository) -> None:
     with contextlib.suppress(GitError):
         blobs = blobs_in(repository.read().staged.values())
         # A tree that the index remembers may be gone, too.
-        trees = repository.attempt("rev-list", *_WHOLE, "--indexed-objects")
-        if os.path.exists(repository.index) and repository.existing(blobs) == blobs and not trees.returncode:
+        has_trees = repository.is_whole((), (), "--indexed-objects")
+        if os.path.exists(repository.index) and repository.existing(blobs) == blobs and has_trees:
             return
     _remove(repository.index)
     if repository.attempt("read-tree", "HEAD").returncode:

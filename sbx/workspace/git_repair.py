@@ -16,7 +16,6 @@ from sbx.state import files
 from sbx.tree import git_values, nofollow, versions
 from sbx.tree.git_values import GitError
 from sbx.tree.versions import HeldError
-from sbx.workspace import undo_git
 from sbx.workspace.checkpoints import Checkpoint, SavedRepository, Store
 from sbx.workspace.contents import Contents
 from sbx.workspace.inventory import read_repository
@@ -79,7 +78,7 @@ def _ids(saved: SavedRepository) -> set[str]:
 
 def _has_objects(project: str, place: str, saved: SavedRepository) -> bool:
     repository = open_repository(project, place)
-    return bool(repository and undo_git.is_complete(repository, _ids(saved)))
+    return bool(repository and repository.is_whole(_ids(saved)))
 
 
 class Repair:

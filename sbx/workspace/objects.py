@@ -23,7 +23,10 @@ def check(
         # --strict fails on a partial clone's absent objects. There, rev-list alone checks connectivity.
         scratch.index_pack(pack, "--fix-thin", "--fsck-objects" if partial else "--strict")
         missing = "--missing=allow-promisor" if partial else "--missing=error"
-        scratch("rev-list", "--objects", "--quiet", missing, "--stdin", input=git.revision_range(tips, known))
+        asked = git.revision_range(tips, known)
+        scratch("rev-list", "--objects", "--quiet", missing, "--stdin", input=asked)
+        if partial:  # since git 2.45, --missing lets even a tip be absent
+            scratch("rev-list", "--quiet", "--stdin", input=asked)
     except SbxError as error:
         if "disk is full" in error.message:
             raise

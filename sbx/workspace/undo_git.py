@@ -10,7 +10,6 @@ from sbx.tree import git_values
 from sbx.tree.git_values import BRANCHES, HEAD, SHARED, STASH, Checkout, GitError, State, Update
 from sbx.tree.repository import Repository
 from sbx.tree.versions import HeldError
-from sbx.workspace import git
 from sbx.workspace.contents import Contents
 from sbx.workspace.delta import REPOSITORY, Chain, Delta, GitChains, Move, follow, git_path, net, rewind
 from sbx.workspace.journal import AS_COMMITTED
@@ -31,13 +30,6 @@ def require_idle(project: str, delta: Delta) -> None:
                         f"nothing was taken back, since {busy} in {one_line(repository.work_tree)}",
                         "finish or abort that first, or name the files to take back",
                     )
-
-
-def is_complete(repository: Repository, ids: Iterable[str], *but: str) -> bool:
-    """Whether git has all that the objects reach."""
-    missing = ["--missing=allow-promisor"] if git.is_partial(repository.common) else []
-    how = ("rev-list", "--objects", "--quiet", *missing, "--stdin", *but)
-    return not repository.attempt(*how, input=git_values.lines(ids)).returncode
 
 
 def take_back(writer: Writer, contents: Contents, outcome: Outcome, delta: Delta) -> None:
@@ -185,7 +177,7 @@ class _Undo:
 
     def _has(self, repository: Repository, ids: Iterable[str]) -> bool:
         """What `git gc` has dropped comes back from the journal's packs."""
-        if not (ids := list(ids)) or is_complete(repository, ids, "--not", "--all"):
+        if not (ids := list(ids)) or repository.is_whole(ids, (), "--not", "--all"):
             return True
         if self._has_unpacked:
             return False
@@ -202,4 +194,4 @@ class _Undo:
                     pack.writelines(item.chunks())
                     pack.flush()
                     repository.unpack(pack)
-        return is_complete(repository, ids, "--not", "--all")
+        return repository.is_whole(ids, (), "--not", "--all")

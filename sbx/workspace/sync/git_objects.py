@@ -43,7 +43,7 @@ class Objects:
         self._refused = {key: each for key, each in self._refused.items() if each[0] > time.monotonic()}
         refused = {each: self._refused[each][1] for each in wanted if each in self._refused}
         missing = sorted(wanted.keys() - tips - refused.keys())
-        if missing and not _is_whole(repository, missing, tips):
+        if missing and not values.is_whole(missing, tips):
             known = sorted(tips.intersection(hints) | ids_in([commit_of(host.refs)]))
             # These are on no ref of the host's now, so their history may have gaps.
             likely = values.existing(set(hints) - tips - wanted.keys())
@@ -84,7 +84,8 @@ class Objects:
                 repository.values.unpack(pack)
             except (SbxError, GitError, HeldError, OSError) as error:
                 return error.message if isinstance(error, SbxError) else f"on the host, {error}"
-        return None if _is_whole(repository, wanted, tips) else "on the host, git has dropped its new objects"
+        is_whole = repository.values.is_whole(wanted, tips)
+        return None if is_whole else "on the host, git has dropped its new objects"
 
     def _fetch_large(self, repository: ProjectRepository, scratch: git.Git, revisions: bytes) -> None:
         for name in lfs.objects_named_in(scratch, revisions):
@@ -139,14 +140,6 @@ class Objects:
         for name in named.intersection(lacking):
             with nofollow.opened(os.path.realpath(f"{repository.common}/{name}")) as file:
                 self._put(repository.path, name, file)
-
-
-def _is_whole(repository: ProjectRepository, wanted: Iterable[str], tips: Iterable[str]) -> bool:
-    how = ["--missing=allow-promisor"] if git.is_partial(repository.common) else []
-    asked = git.revision_range(wanted, tips)
-    return not repository.values.attempt(
-        "rev-list", "--objects", "--quiet", *how, "--stdin", input=asked
-    ).returncode
 
 
 def accept_shallow(repository: ProjectRepository, commits: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""A project whose refs are in a reftable, which needs a newer git than CI's."""
+"""What needs a newer git than CI's: reftables, and its laxer checks for missing objects."""
 
 import contextlib
 import os
@@ -51,3 +51,22 @@ def test_a_mounts_checkpoint_restores_its_refs(shop):
     assert shell(f"{WORK}; git gc -q; {STATE}", shop.project, shop.env) != expected
     cli("undo")
     assert shell(STATE, shop.project, shop.env) == expected
+
+
+def test_a_partial_clone_gets_the_guests_commit(shop):
+    clone = "git config uploadpack.allowFilter true; git clone -q --filter=blob:none file://$PWD ../copy"
+    shell(clone, shop.project, shop.env)
+    shop.project = shop.top / "copy"
+    with contextlib.closing(Pair(shop)) as pair:
+        expected = pair.in_guest(f"{WORK}; {STATE}")
+        pair()
+        assert pair.on_host(STATE) == expected
+
+
+def test_a_guest_whose_branch_names_a_lost_commit_is_repaired(shop):
+    with contextlib.closing(Pair(shop)) as pair:
+        expected = pair.on_host(f"git commit -q --allow-empty -m Mine; {STATE}")
+        pair()
+        pair.in_guest("rm .git/objects/$(git rev-parse @ | sed 's,..,&/,')")
+        pair.reconnect(after_crash=True)
+        assert pair.in_guest(STATE) == expected
