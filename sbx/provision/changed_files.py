@@ -59,7 +59,7 @@ def _of_sync(sandbox: SandboxRecord, since: float) -> list[str]:
         lines.append("The sandbox's stashes in `git stash list` have changed.")
     lines += access.flag_lines(changes.flags, _MAX_LINES)
     if stayed := sorted(path for path, when in state.ignored.items() if when >= since):
-        lines.append(f"Ignored by git, so only in the sandbox: {some(stayed, 2 * _MAX_LINES)}")
+        lines.append(f"Ignored or secret, so only in the sandbox: {some(stayed, 2 * _MAX_LINES)}")
         if plain := [path for path in stayed if not named_like_a_secret(path.rpartition("/")[2])]:
             example = shlex.quote(f"/{next((path for path in plain if path.endswith('/')), plain[0])}")
             which = "" if sandbox.primary else f" -n {sandbox.name}"

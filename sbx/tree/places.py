@@ -39,6 +39,8 @@ class Places:
         self._incomplete: dict[str, str] = {}
         # Takes a folder and the text of its .gitignore, whenever that is read.
         self.on_rules: Callable[[str, str], None] = lambda folder, text: None
+        # Gives the further rules that the settings of a folder's repository name.
+        self.excluded_in: Callable[[str], str] = lambda folder: ""
 
     def forget(self) -> None:
         self._places.clear()
@@ -111,7 +113,8 @@ class Places:
             elif not place.is_ignored or folder in self._tracked:
                 self.repositories[folder] = git_dir
                 own = os.fsdecode(nofollow.read(os.path.realpath(f"{common}/info/exclude")) or b"")
-                place = Place(folder, ((len(prefix), ignoring.parse(own)), (len(prefix), self._weakest)))
+                rules = ignoring.parse(own), ignoring.parse(self.excluded_in(folder)), self._weakest
+                place = Place(folder, tuple((len(prefix), each) for each in rules if each.rules))
         if place.is_ignored:
             return place
         text = self._supposed.get(folder, "")

@@ -9,16 +9,20 @@ from sbx.tree.versions import CHUNK, Item
 from sbx.workspace import scan
 from sbx.workspace.project_paths import ProjectPaths
 from sbx.workspace.project_repository import ProjectRepository
+from sbx.workspace.treatment import Treatment
 
 
 def move_exposes(paths: ProjectPaths, old: str, new: str) -> bool:
-    """Whether an `include` would come to name something of the host's own, or git to see what it ignores.
+    """Whether something of the host's own would come to be included, no longer hidden, or seen by git.
 
-    The user's next `git add` would take that.
+    Another sandbox would get that, or the user's next `git add` would take it.
     """
+    if paths.secrets.hides_below(old):
+        return True
     for inside, is_folder in _unagreed(paths, old, old):
         before, after = f"{old}/{inside}", f"{new}/{inside}"
-        if paths.is_included(after, is_folder) and not paths.if_untracked(before, is_folder).reaches_guest:
+        was, will = (paths.if_untracked(each, is_folder) for each in (before, after))
+        if (paths.is_included(after, is_folder) and not was.reaches_guest) or was == Treatment.HIDDEN != will:
             return True
         places = paths.places
         if places.is_ignored(before, is_folder) and not places.stays_ignored(old, new, inside, is_folder):

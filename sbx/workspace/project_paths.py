@@ -49,6 +49,7 @@ class ProjectPaths:
         self.included = included(sandbox, settings)
         self.places = Places(folder, own_names, ignore, self)
         self.places.on_rules = self._note_rules
+        self.places.excluded_in = lambda folder: found.excluded if (found := self.repository(folder)) else ""
         self._read_only = self._inside(mount.host for mount in sandbox.mounts if mount.read_only)
         self._repositories: dict[str, ProjectRepository] = {}
         # The folders of those that git cannot read. Nothing in them crosses, since their filters are not
@@ -162,6 +163,9 @@ class ProjectPaths:
                 if repository.reread_settings():
                     self._note_settings(repository)
                 self._note_index(repository)
+            if repository.reread_excludes():
+                self.places.forget()
+                self.changed_trees.add(path)
 
     def _note_settings(self, repository: ProjectRepository) -> None:
         self._obeyed = self._inside(path for each in self._repositories.values() for path in each.obeyed) - {

@@ -5,7 +5,7 @@ import hashlib
 import os
 
 from sbx.errors import SbxError
-from sbx.tree import nofollow
+from sbx.tree import ignoring, nofollow
 from sbx.tree.reading import identity_of
 from sbx.workspace import git, host_programs, scan
 
@@ -33,9 +33,13 @@ class ProjectRepository:
         # The filters that are set up, other than LFS, and the absolute paths that git would run or read.
         self.filters: set[str] = set()
         self.obeyed: set[str] = set()
+        # The rules of its `core.excludesFile`. They only grow, since an editor may empty the file to save it.
+        self.excluded = ""
+        self._excludes: tuple[str, object] = ("", None)
         self._sources: dict[str, object] = {}
         self._index: tuple[object, bytes] = (0, b"")
         self.reread_settings()
+        self.reread_excludes()
 
     @property
     def work_tree(self) -> str:
@@ -71,9 +75,23 @@ class ProjectRepository:
         self.filters = {key.removeprefix("filter.").rpartition(".")[0] for key in drivers} - {"lfs"}
         named = host_programs.named_by_git(self.work_tree, found)
         self.obeyed = host_programs.with_targets([f"{self.common}/hooks", *named])
+        chosen = {key: value for _, key, value in found}.get("core.excludesfile", f"{home}/git/ignore")
+        self._excludes = os.path.join(self.work_tree, os.path.expanduser(chosen)), None
         self.values = git.by_value(self.work_tree, self.git.git_dir, self._tag)
         self._sources = sources
         return True
+
+    def reread_excludes(self) -> bool:
+        """Returns whether there are new rules."""
+        path, was = self._excludes
+        self._excludes = path, scan.version(path)
+        if self._excludes[1] == was:
+            return False
+        text = os.fsdecode(nofollow.read(os.path.realpath(path)) or b"")
+        added = "".join(f"{line}\n" for line in ignoring.rules_in(text))
+        is_new = not f"\n{self.excluded}".endswith(f"\n{added}") and bool(added)
+        self.excluded += added * is_new
+        return is_new
 
     def reread_index(self) -> set[str] | None:
         """Returns the paths that it has begun or ceased to track. None if no entry has changed."""

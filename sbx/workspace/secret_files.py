@@ -89,5 +89,9 @@ class SecretFilter:
         original = None if is_folder else original_of(path)
         return self._hidden.covers(path, is_folder) or bool(original and self._hidden.covers(original, False))
 
+    def hides_below(self, folder: str) -> bool:
+        """Whether a glob spells out a way through this folder."""
+        return self._hidden.leads_to_match(folder)
+
     def secret_unless_tracked(self, path: str) -> bool:
         return named_like_a_secret(path.rpartition("/")[2]) and not self.shown.covers(path, False)

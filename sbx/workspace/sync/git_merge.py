@@ -71,7 +71,8 @@ class Plan:
 
     def _merge(self, name: str, base: str, host: str, guest: str) -> None:
         sides = self._sides
-        if guest in (host, base) or (not guest and (host != base or not sides.trusted)):
+        is_no_news = guest in (host, base) or (not guest and (host != base or not sides.trusted))
+        if is_no_news or self._is_discarded(name, guest):
             self.refs[name] = host
         elif sides.read_only or guest in sides.refused:
             self.waiting[name] = Wait(
@@ -83,6 +84,14 @@ class Plan:
             self.refs[name] = host
             if guest and not (host and not name.startswith("refs/tags/") and sides.is_ancestor(guest, host)):
                 self.divert(name, guest)
+
+    def _is_discarded(self, name: str, value: str) -> bool:
+        """Whether the user, or an undo, has deleted the conflict branch on which this value was waiting."""
+        base, host = self._sides[:2]
+        return any(
+            tip == value and each not in host.refs and versions.conflict_origin(each) == name
+            for each, tip in base.refs.items()
+        )
 
     def _guest_wins(self, name: str, base: str, host: str, guest: str) -> bool:
         if not host or (host == base and self._sides.trusted):

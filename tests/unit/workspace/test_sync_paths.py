@@ -160,6 +160,45 @@ def test_the_guest_cannot_move_a_file_of_the_hosts_to_where_it_is_included(folde
     assert pair.on_host("cat conf/data/rows conf/prod.tfstate").split() == [SECRET] * 2
 
 
+@pytest.mark.parametrize("hide", ["conf/notes", "**/conf/notes", "conf/data/rows"])
+def test_the_guest_cannot_move_a_hidden_file_away_from_its_glob(folders, start, hide):
+    folders.do(f"{IGNORING}; rm conf/local; mv data conf; echo mine >conf/notes")
+    pair = start(hide=[hide])
+    pair.in_guest("mv conf other")
+    pair()
+    assert (pair.host / "other/app").exists() and (pair.host / hide.removeprefix("**/")).exists()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "mkdir -p $XDG_CONFIG_HOME/git; echo mine >>$XDG_CONFIG_HOME/git/ignore",
+        "echo mine >~/rules; git config --global core.excludesFile '~/rules'",
+        "echo mine >../rules; git config core.excludesFile ../rules",
+    ],
+)
+def test_a_rule_outside_the_project_counts_at_once(pair, script):
+    pair.on_host(f"{script}; echo {SECRET} >mine")
+    pair()
+    pair.in_guest("test ! -e mine; echo theirs >mine")
+    pair()
+    assert not has_leaked(pair) and pair.on_host("cat mine; git status -s") == SECRET
+
+
+def test_an_undo_discards_a_commit_that_waits_on_a_conflict_branch(folders, start):
+    folders.do(IGNORING)
+    pair = start()
+    for script in ("rm README.md", "echo 1 >.env; git add -f .env; git commit -qm Env"):
+        pair.session.begin_turn("agent", "run")
+        pair.in_guest(script)
+        pair()
+    for _ in range(2):
+        cli("undo")
+        pair()
+    state = "git for-each-ref --format='%(subject)'; cat README.md"
+    assert pair.on_host(state) == pair.in_guest(state) and pair.on_host("git branch") == "* main"
+
+
 def test_a_name_that_git_refuses_stays_in_the_guest_as_unsaved_work(pair):
     pair.in_guest("echo 1 >.GIT; mkdir -p doc/.Git; echo 1 >doc/.Git/notes")
     pair()
