@@ -117,7 +117,15 @@ def _require(history: History, number: int) -> int:
 
 def _narrowed(parts: list[Part], paths: Sequence[str]) -> list[Part]:
     if paths:
-        parts = [each.narrowed(lambda path: any(review.covers(x, path) for x in paths)) for each in parts]
+        # A name such as pages/[id].tsx is a glob only if no changed file has it.
+        changed = [path for each in parts for path, _ in each.delta.all_files()]
+        exact = {x for x in paths if any(nofollow.is_within(path, [x]) for path in changed)}
+        globs = [x for x in paths if x not in exact]
+
+        def wanted(path: str) -> bool:
+            return nofollow.is_within(path, exact) or any(review.covers(x, path) for x in globs)
+
+        parts = [each.narrowed(wanted) for each in parts]
     if unknown := [path for each in parts for path in each.unknown]:
         events.warn(f"left as they are, since their present state cannot be read: {some(unknown)}")
     return parts

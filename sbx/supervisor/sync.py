@@ -110,7 +110,8 @@ class SyncService(Service):
                     await self._attempt(begin)
                     self._news.set()
 
-        if self._active:
+        # Beside a run, its changes would pass for the command's.
+        if self._active and not (cause == "exec" and self._running.sessions):
             self._set_running(self._running.sessions + ([session] if cause == "run" else []))
             await asyncio.wait([self.context.spawn(work())], timeout=_KEY_DELAY if prompt else _SETTLING)
 

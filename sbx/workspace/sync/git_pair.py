@@ -293,10 +293,10 @@ class GitPair:
         return failed
 
     def _update_host(self, update: Update, plan: Plan) -> dict[str, str]:
+        head = {HEAD: update.checkout[1].head} if update.checkout else {}
         try:
-            return self._tools.writer.update(
-                self._repository.values, update, (self._host.refs | plan.refs).values()
-            )
+            staying = (self._host.refs | plan.refs | head).values()
+            return self._tools.writer.update(self._repository.values, update, staying)
         except (HeldError, OSError, GitError) as error:
             return dict.fromkeys([*update.refs, *([HEAD] if update.checkout else [])], str(error))
 
@@ -368,7 +368,7 @@ class GitPair:
         host, guest, known = self._host, self._guest, self._agreed.stashes
         values, writer = self._repository.values, self._tools.writer
         try:
-            for commit in known.keys() - guest.stashes.keys():
+            for commit in [each for each in known if each not in guest.stashes]:
                 if known[commit] and self._trusted and commit in host.stashes:
                     writer.drop_stash(values, commit, host.stashes[commit], host.refs.values())
                 del known[commit]

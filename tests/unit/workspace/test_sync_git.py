@@ -422,3 +422,17 @@ def test_what_is_staged_stays_so_if_the_guests_commit_of_it_goes_to_a_conflict_b
     pair.in_guest("git commit -qm Theirs")
     pair()
     assert pair.on_host("git status -s") == pair.in_guest("git status -s") == "A  b"
+
+
+def test_undo_brings_back_a_detached_commit_and_stashes_in_order_after_a_gc(pair):
+    pair.in_guest("for n in 1 2 3 4; do echo $n >README.md; git stash -qm $n; done")
+    pair()
+    state = "git rev-parse @; git stash list"
+    before = pair.on_host(f"git checkout -q --detach; touch d; git add d; git commit -qm D; {state}")
+    pair()
+    pair.session.begin_turn("agent", "run")
+    pair.in_guest("git checkout -q main; git stash clear")
+    pair()
+    pair.on_host("git reflog expire --expire=now --all; git gc -q --prune=now")
+    cli("undo")
+    assert pair.on_host(state) == before

@@ -362,3 +362,11 @@ def test_undo_says_if_the_turns_change_may_still_be_staged(shop):
 def test_an_empty_path_takes_nothing_back(shop):
     busy_turn(shop)
     assert "is empty" in cli("undo", "", status=2).err
+
+
+def test_a_changed_files_own_name_is_no_glob(shop):
+    with shop.turn() as agent:
+        agent.put("src/[id].tsx", "1")
+        agent.put("src/d.tsx", "1")
+    cli("undo", "src/[id].tsx")
+    assert shop.host("git status -s") == "?? src/d.tsx"
