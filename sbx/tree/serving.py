@@ -32,12 +32,18 @@ _FORMAT = 2
 
 class Server:
     def __init__(self, wire: Wire, top: str, state: Path, user: int, scope: dict[str, Any]) -> None:
-        self._wire, self._index, self._stale = wire, state / "index.json", state / "stale"
+        self._wire, self._index = wire, state / "index.json"
+        # What was agreed about repositories since the last save. It outlasts a kill, but not a crash.
+        self._recent = state / "repositories.json"
         folder = self._folder = Folder(top, str(state), scope["tag"], user, scope["max_size"], in_place=True)
         stored = self._load() if scope["keeps_base"] else {}
         folder.known = stored.get("known", {})
         # By folder, what was agreed about each repository. Only the host reads it.
         self._agreed: dict[str, str] = stored.get("repositories", {})
+        if scope["after_crash"] or not stored:
+            self._recent.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            self._agreed = json.loads(self._recent.read_bytes())
         self._included = ignoring.Rules(scope["include"])
         # Tracked paths that the rules would ignore, and the folders above them.
         self._tracked: set[str] = set()
@@ -84,8 +90,7 @@ class Server:
     def serve(self) -> None:
         wire, replica, announced = self._wire, self._replica, True
         try:
-            # Whether the last one was killed before it had stored what was agreed about a repository.
-            wire.send(self._stale.exists())
+            wire.send(True)  # one with another protocol hangs up instead
             wire.send_table(replica.base)
             wire.send(self._agreed)
             while True:
@@ -137,10 +142,10 @@ class Server:
             case "track":
                 self._track(wire.receive_table())
             case "agree-repository":
-                with contextlib.suppress(OSError):
-                    self._stale.touch()
                 self._agreed[args[0]] = args[1]
                 self._agreed = {path: text for path, text in self._agreed.items() if text}
+                with contextlib.suppress(OSError):
+                    nofollow.write(str(self._recent.resolve()), json.dumps(self._agreed).encode())
             case "git":
                 self._call_git(*args)
             case "save":
@@ -213,7 +218,7 @@ class Server:
         if self._unsaved:
             with contextlib.suppress(OSError):
                 self._write_index(lambda: True)
-                self._stale.unlink(missing_ok=True)
+                self._recent.unlink(missing_ok=True)
                 self._unsaved = False
         return not self._unsaved
 

@@ -35,8 +35,7 @@ class RemoteReplica:
         self._wire, self._folder = wire, folder
         try:
             wire.send({"protocol": PROTOCOL, **scope})
-            # Whether its last run was cut short, so that `base` may be out of date.
-            self.was_killed = wire.receive() is True
+            wire.receive()
         except (EOFError, ConnectionError):
             raise OtherProtocolError from None
         self.base = wire.receive_table()

@@ -52,7 +52,7 @@ class Repositories:
         # Since when each has been given time, and those that were repaired since they were last in step.
         self._since: dict[str, float] = {}
         self._repaired: set[str] = set()
-        self._doubted = set(self._stored) if after_crash or self._guest.was_killed else set()
+        self._doubted = set(self._stored) if after_crash else set()
         self._checked: set[str] = set()
 
     @property

@@ -101,6 +101,7 @@ class Session:
         in_guest = "\n".join([*secret_files.IGNORE_RULES, *shown, *hidden, ignore])
         scope = {"tag": sandbox.id[:8], "max_size": folder.max_size, "keeps_base": keeps_base}
         scope |= {"own_names": self._own_names, "ignore": in_guest, "include": included.rules}
+        scope["after_crash"] = after_crash
         guest = RemoteReplica(self._wire, folder, scope)
         paths = ProjectPaths(sandbox, settings, folder, guest.base, self._own_names, ignore)
         host = Replica(folder, guest.base, self.watches, paths.places, paths.sees)

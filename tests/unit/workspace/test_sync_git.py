@@ -436,3 +436,12 @@ def test_undo_brings_back_a_detached_commit_and_stashes_in_order_after_a_gc(pair
     pair.on_host("git reflog expire --expire=now --all; git gc -q --prune=now")
     cli("undo")
     assert pair.on_host(state) == before
+
+
+def test_what_the_guest_staged_outlasts_a_kill_of_its_end(pair):
+    pair.on_host("git commit -q --allow-empty -m Mine")
+    pair()
+    pair.close(kill=True)
+    pair.in_guest("touch a; git add a")
+    pair.connect()
+    assert pair.on_host("git status -s") == pair.in_guest("git status -s") == "A  a"
