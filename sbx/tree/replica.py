@@ -43,6 +43,7 @@ class Replica:
         # The repositories whose state may have changed.
         self.changed_repositories: set[str] = set()
         self.on_new_rules: Callable[[], None] = lambda: None
+        self.on_agreed: Callable[[Mapping[str, str]], None] = lambda agreed: None
         # Takes each folder that is scanned, and the names in it.
         self.on_listing: Callable[[str, list[str]], None] = lambda path, names: None
         self._git_folders: dict[str, set[str]] = {}
@@ -213,6 +214,7 @@ class Replica:
             self.reported[path] = version
 
     def agree(self, agreed: Mapping[str, str]) -> None:
+        self.on_agreed(agreed)
         for path, version in agreed.items():
             self.reported.pop(path, None)
             if version == ABSENT:

@@ -131,6 +131,10 @@ def write_sparse(file: IO[bytes], chunk: bytes) -> None:
                 file.truncate()
 
 
+def is_empty(version: str) -> bool:
+    return same_bytes(version, of("644", []))
+
+
 def same_bytes(one: str, other: str) -> bool:
     return is_file(one) and one[3:] == other[3:]
 

@@ -97,3 +97,16 @@ def in_the_way(paths: ProjectPaths, path: str, blob: str, repository: ProjectRep
         is_same = content is not None and repository.values.id_of("blob", content) == blob
         return None if is_same or paths.treatment(each, is_folder).reaches_guest else each
     return None
+
+
+def holds_back(paths: ProjectPaths, item: Item) -> bool:
+    """Whether it is an edit that is not staged, of a file that git tracks without the user's doing."""
+    path = item.path
+    if path not in paths.own.planted or paths.included.covers(path, False):
+        return False
+    found = paths.stored_form(path)
+    if found and found[0].values.id_of("blob", item.data(64 << 20)) != found[1].blob:
+        return True
+    if found and paths.if_untracked(path) == Treatment.SHARED:  # it is an ordinary file again
+        paths.remember(lambda own: own.planted.discard(path))
+    return False

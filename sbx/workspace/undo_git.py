@@ -1,18 +1,23 @@
 """Taking back changes to refs, HEAD, staged entries, stashes and whole repositories."""
 
 import contextlib
+import functools
+import os
 import tempfile
 from collections.abc import Iterable
 
 from sbx.errors import SbxError
 from sbx.text import one_line
-from sbx.tree import git_values
-from sbx.tree.git_values import BRANCHES, HEAD, SHARED, STASH, Checkout, GitError, State, Update
+from sbx.tree import git_values, nofollow
+from sbx.tree.git_values import BRANCHES, HEAD, SHARED, STASH, Checkout, Entries, GitError, State, Update
 from sbx.tree.repository import Repository
 from sbx.tree.versions import HeldError
+from sbx.workspace import git, own_files
 from sbx.workspace.contents import Contents
 from sbx.workspace.delta import REPOSITORY, Chain, Delta, GitChains, Move, follow, git_path, net, rewind
 from sbx.workspace.journal import AS_COMMITTED
+from sbx.workspace.own_files import OwnFiles
+from sbx.workspace.secret_files import named_like_a_secret
 from sbx.workspace.undo_files import Outcome
 from sbx.workspace.writer import Writer, open_repository
 
@@ -70,9 +75,20 @@ class _Undo:
             {name: pair for name, pair in changed.items() if pair[0] != pair[1]},
             (before, after) if before != after else None,
         )
+        repository.check_entries = functools.partial(self._hold_back, repository)
         for name, why in self._writer.update(repository, update, refs.values()).items():
             self._outcome.failed[git_path(self._place, "ref", name)] = why
         self._stashes(repository, state, list(refs.values()))
+
+    def _hold_back(self, repository: Repository, added: Entries) -> None:
+        """Git is to track these again. What the user wrote into one while it was ignored must not cross."""
+        found = ((name, nofollow.read(f"{repository.work_tree}/{name}", 64 << 20)) for name in added)
+        if edited := [k for k, v in found if v and repository.id_of("blob", v) != added[k][7:]]:
+            how = ("check-ignore", "-z", "--no-index", "--stdin")
+            own = git.split(repository.attempt(*how, input=git.joined(edited)).stdout)
+            own += (each for each in edited if named_like_a_secret(os.path.basename(each)))
+            with OwnFiles.edit(own_files.place(self._writer.folder.top)) as stored:
+                stored.planted.update(os.path.join(self._place, each) for each in own)
 
     def _stashes(self, repository: Repository, state: State, staying: list[str]) -> None:
         is_empty = not state.stashes

@@ -11,6 +11,7 @@ from sbx.workspace import exposure
 from sbx.workspace.project_paths import ProjectPaths
 from sbx.workspace.sync.bare import BareRepositories
 from sbx.workspace.sync.files import FileSync
+from sbx.workspace.sync.recent import RecentAgreements
 from sbx.workspace.sync.repositories import Repositories
 from sbx.workspace.treatment import Treatment
 from sbx.workspace.writer import Writer
@@ -30,12 +31,14 @@ class Engine:
         repositories: Repositories,
         paths: ProjectPaths,
         writer: Writer,
+        recent: RecentAgreements,
         after_crash: bool,
     ) -> None:
         """After a crash of the guest, what looks like its edit or deletion may be a write that it lost."""
         self.files, self.repositories, self.paths, self._writer = files, repositories, paths, writer
         self.host: Replica = files.host
         self.guest, self._doubting = files.guest, after_crash
+        self._recent, self.host.on_agreed = recent, recent.note
         # Whether something has been agreed that the guest has yet to store.
         self.unsaved = False
         # Paths that were known to differ before the crash, such as a database that was in use.
@@ -97,6 +100,7 @@ class Engine:
         repositories.run(readings, flush)
         paths.refresh()
         paths.save()
+        self._recent.write()
         self._tell_tracked(touched | paths.changed)
         if len(self.host.base) + len(files.waiting) > MAX_PATHS:
             raise WireError(f"it has more than {MAX_PATHS:,} files and folders")
@@ -133,6 +137,8 @@ class Engine:
     def _note_reports(self, theirs: dict[str, str]) -> None:
         if self._doubting:
             self._doubting, self.files.doubted = False, set(theirs) - self.undoubted
+            had = {path: each for path, each in theirs.items() if self._recent.had(path, each)}
+            self.files.agree_again(had)
         for path, version in theirs.items():
             if version in (IGNORED, IGNORED_FOLDER):
                 self.ignored.setdefault(path, time.time())

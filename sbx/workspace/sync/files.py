@@ -26,6 +26,7 @@ from sbx.workspace.writer import Writer
 
 _NOT_EMPTY = f"?{os.strerror(errno.ENOTEMPTY)}"
 _WITHHELD = "it was ignored or hidden before; `git add` or `sbx include add` sends it"
+_UNSTAGED = "it was ignored or secret until the sandbox or an undo had git track it; `git add` sends it"
 _GITS_NAME, _NO_FILE = "git refuses that name", "on the host, something that is no file has that name"
 # Why the guest's version of a path stays there.
 _REASONS = {
@@ -74,6 +75,12 @@ class FileSync:
         self.moved |= bool(agreed)
         self.host.agree(agreed)
         self.guest.agree(agreed)
+
+    def agree_again(self, agreed: dict[str, str]) -> None:
+        """The guest has lost these agreements. The host may have something else by now."""
+        now = {path: self.host.reported.get(path, self._base(path)) for path in agreed}
+        self._agree(agreed)
+        self.host.reported.update({path: each for path, each in now.items() if each != agreed[path]})
 
     def _wait(self, path: str, why: str, passing: bool = False) -> None:
         guest = self.guest.version(path)
@@ -197,11 +204,7 @@ class FileSync:
         return Step(host, guest, outcome)
 
     def _exposure(self, path: str, guest: str) -> str | None:
-        own = {
-            each: version == IGNORED_FOLDER
-            for each, version in self.host.reported.items()
-            if version in _UNREAD
-        }
+        own = {k: v == IGNORED_FOLDER for k, v in self.host.reported.items() if v in _UNREAD}
         why = None
         for item in self.guest.read([path] if own else []):
             if item.version != guest:
@@ -367,11 +370,7 @@ class FileSync:
             self._paths.refresh()
             if not self._paths.treatment(path, is_folder(item.version), item).reaches_guest:
                 return CHANGED
-        if path in self._paths.own.planted and not self._paths.included.covers(path, False):
-            found = self._paths.stored_form(path)
-            if found and found[0].values.id_of("blob", item.data(64 << 20)) != found[1].blob:
-                return "it is ignored or secret, and the sandbox had git track it; `git add` sends it"
-        return None
+        return _UNSTAGED if exposure.holds_back(self._paths, item) else None
 
     def _failed(self, side: str, path: str, step: Step, why: str) -> None:
         if why != _NOT_EMPTY:

@@ -192,6 +192,8 @@ class Plan:
             is_named = any(value == theirs for name, value in guest.refs.items() if name != HEAD)
             if not (is_named or (commit_of(host.refs) and sides.is_ancestor(theirs, commit_of(host.refs)))):
                 self.divert(HEAD, theirs)
+        if (branch := branch_of(head)) and self.refs.get(branch) == "" and guest.refs.get(branch):
+            head = ours  # the user has deleted or discarded that branch
         commit = head
         if branch := branch_of(head):
             if branch in self.waiting or (

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from sbx.tree import versions
 from sbx.tree.versions import ABSENT, is_folder
 
-_EMPTY = versions.of("644", [])
 # The order of a round. Deletions come after what replaces them.
 FOLDERS, FILES, DELETIONS, OVER_FOLDERS = range(4)
 
@@ -52,6 +51,6 @@ def merge(base: str, host: str, guest: str, doubted: bool, keeps_folder: bool) -
         return Outcome(False)
     if guest == ABSENT or versions.same_bytes(host, guest) or (is_folder(host) and is_folder(guest)):
         return Outcome(True)
-    if versions.same_bytes(guest, _EMPTY):
+    if versions.is_empty(guest):
         return Outcome(True)
     return Outcome(not is_folder(guest), True)

@@ -19,6 +19,7 @@ from sbx.tree.wire import WireError
 from sbx.workspace.project_repository import MADE_IN_SANDBOX, ProjectRepository
 from sbx.workspace.sync.git_merge import Wait
 from sbx.workspace.sync.git_pair import Agreed, GitPair, GuestRepository, Tools, check
+from sbx.workspace.sync.recent import RecentAgreements
 from sbx.workspace.treatment import Treatment
 
 # Seconds. Staging waits for the commit that usually follows, and a broken repository for its git to finish.
@@ -38,7 +39,8 @@ class Reading(NamedTuple):
 
 
 class Repositories:
-    def __init__(self, host: Replica, tools: Tools, after_crash: bool) -> None:
+    def __init__(self, host: Replica, tools: Tools, recent: RecentAgreements, after_crash: bool) -> None:
+        self._recent = recent
         self._host, self._guest, self._tools = host, tools.guest, tools
         self._stored = dict(self._guest.agreed_repositories)
         self._after_crash = after_crash
@@ -210,7 +212,8 @@ class Repositories:
     ) -> None:
         path = repository.path
         if path in self._doubted:
-            agreed.guest = ""
+            agreed.guest, had = "", self._recent.had
+            agreed.refs |= {k: v for k, v in guest.state.refs.items() if had(f"{path}/.git/{k}", v)}
         pair = GitPair(self._tools, repository, agreed, host, guest)
         if pair.can_wait and not pair.is_in_step and self._gives_time(path, _STAGING, flush):
             return
@@ -219,9 +222,12 @@ class Repositories:
             self._due[path], self.has_more = 0, True
             return
         self._doubted.discard(path)
+        before = agreed.refs
         try:
             pair.run()
         finally:
+            news = (each for each in agreed.refs.items() - before.items() if each[0].startswith(SHARED))
+            self._recent.note({f"{path}/.git/{name}": value for name, value in news})
             self._store(path, agreed)
         if pair.waiting:
             self.waiting[path] = pair.waiting

@@ -30,6 +30,7 @@ from sbx.workspace.sync.files import FileSync
 from sbx.workspace.sync.git_objects import Objects
 from sbx.workspace.sync.git_pair import Tools
 from sbx.workspace.sync.held import HeldChanges
+from sbx.workspace.sync.recent import RecentAgreements
 from sbx.workspace.sync.record import Conflict, HeldChange, SyncState
 from sbx.workspace.sync.remote import RemoteReplica
 from sbx.workspace.sync.repositories import Repositories
@@ -109,7 +110,9 @@ class Session:
         objects, is_read_only = Objects(guest, self._writer, sandbox.folder), sandbox.git == "ro"
         tools = Tools(guest, objects, paths, self._writer, in_guest, is_read_only, self._ref_conflict)
         files = FileSync(host, guest, paths, self._writer, self._held)
-        return Engine(files, Repositories(host, tools, after_crash), paths, self._writer, after_crash)
+        recent = self._recent = RecentAgreements(sandbox.folder, after_crash and keeps_base)
+        repositories = Repositories(host, tools, recent, after_crash)
+        return Engine(files, repositories, paths, self._writer, recent, after_crash)
 
     @property
     def is_first(self) -> bool:
@@ -178,6 +181,7 @@ class Session:
         elif not self._flusher and engine.unsaved and time.monotonic() > self._saved + _SAVE_PERIOD:
             engine.unsaved, self._unconfirmed, self._saved = False, True, time.monotonic()
             engine.guest.draft()
+            self._recent.age()
             self._flusher = threading.Thread(target=self._flush, args=[self._cached()])
             self._flusher.start()
 
@@ -206,6 +210,8 @@ class Session:
         if engine.unsaved or self._unconfirmed:
             self._flush(self._cached())
             engine.unsaved, self._unconfirmed = not engine.guest.save(), False
+        if not engine.unsaved:
+            self._recent.clear()
         return not engine.unsaved
 
     def _waiting(self) -> list[tuple[str, str, bool]]:

@@ -422,3 +422,16 @@ def test_a_file_that_is_not_what_it_claims_is_refused(tmp_path, messages):
     folder = Reader(str(tmp_path), "", 0, 1000)
     with contextlib.closing(folder), near.connection, far.connection, pytest.raises(WireError):
         next(near.receive_items(folder))
+
+
+@pytest.mark.parametrize("maker", ["host", "guest"])
+def test_a_crash_brings_back_nothing_that_the_user_has_removed(pair, maker):
+    before = pair.on_host(state := "git for-each-ref; git status -s; ls")
+    made = "mkdir m; echo 1 | tee m/a m/b; git add m; git commit -qm M; git branch old"
+    pair.run(getattr(pair, maker), made)
+    pair()
+    pair.close(kill=True)
+    pair.on_host("git reset -q --hard @~; git branch -qD old")
+    pair.in_guest("truncate -s 0 m/b; echo 1 >unsent")
+    pair.connect(after_crash=True)
+    assert pair.on_host(f"rm unsent; {state}") == before

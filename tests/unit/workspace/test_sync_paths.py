@@ -344,3 +344,29 @@ def test_an_approval_is_for_the_content_that_was_shown_and_can_be_undone(pair):
     assert pair.in_guest("cat .mcp.json") == "two" and not held()
     cli("undo")
     assert not (pair.host / ".mcp.json").exists()
+
+
+def test_an_undo_leaves_the_checkout_alone_if_the_guests_new_branch_was_waiting(folders, start):
+    folders.do(IGNORING)
+    pair = start()
+    before = pair.on_host(state := "git branch; git ls-files")
+    pair.session.begin_turn("agent", "run")
+    pair.in_guest("git switch -qc new; echo 1 >.env; git add -f .env; git commit -qm Env")
+    pair()
+    cli("undo")
+    pair()
+    assert pair.on_host(state) == pair.in_guest(state) == before
+
+
+@pytest.mark.parametrize("is_edited", [True, False])
+def test_an_undo_that_tracks_a_file_again_sends_no_edit_from_while_it_was_ignored(pair, is_edited):
+    pair.session.begin_turn("agent", "run")
+    pair.in_guest("git rm -q --cached README.md; echo README.md >.gitignore; git commit -qm Untrack")
+    pair()
+    pair.on_host(f"echo {SECRET} >>README.md" if is_edited else "true")
+    pair()
+    cli("undo")
+    pair()
+    pair.on_host("echo later >>README.md")
+    pair()
+    assert not has_leaked(pair) and ("later" in (pair.guest / "README.md").read_text()) != is_edited
