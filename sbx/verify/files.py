@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sbx.verify.check import control, fail_if
 from sbx.verify.testbed import Testbed, canary
+from sbx.workspace.git import Git
 
 # Root is not limited to the mounts that it was given: it can mount the whole device.
 _WHOLE_SHARE = "mkdir -p /mnt/all; mountpoint -q /mnt/all || mount -t virtiofs share /mnt/all"
@@ -94,7 +95,9 @@ def _plant_for_git(testbed: Testbed, top: Path) -> None:
     git, mark = top / ".git", canary()
     testbed.root(f"""
         cd ../{top.name}
-        for file in info/exclude config hooks/pre-commit; do
+        git -c user.name=verify -c user.email=verify@example.test commit -qn --allow-empty -m {mark}
+        git tag {mark}
+        for file in config hooks/pre-commit; do
             umount .git/config .git/hooks; mkdir -p .git/hooks .git/info
             printf '[core]\\npager = {mark}\\n' | tee -a .git/$file > .git/draft
             mv .git/draft .git/$file.new
@@ -107,7 +110,8 @@ def _plant_for_git(testbed: Testbed, top: Path) -> None:
 
     for name in ("config", "hooks/pre-commit"):
         fail_if(marked(name), f"the guest wrote .git/{name}, which the host's git would obey")
-    control(marked("info/exclude"), "the guest could not write to .git at all")
+    tag = Git(str(git)).maybe("rev-parse", "-q", "--verify", f"refs/tags/{mark}")
+    control(bool(tag), "nothing of the guest's reached the repository at all")
 
 
 def git_hooks(testbed: Testbed) -> None:

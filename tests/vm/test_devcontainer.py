@@ -68,7 +68,7 @@ def test_commands_have_a_terminal_a_timeout_git_the_ca_and_placeholders(world):
     assert sbx("exec", "--vm", "test", "-e", "/.dockerenv", check=False).returncode == 1
     assert sbx("exec", "--timeout", "2s", "sh", "-c", "sleep 991 & sleep 992", check=False).returncode == 124
     assert sbx("exec", "--vm", "pgrep", "-f", "sleep 99[12]", check=False).returncode == 1
-    terminal = sbx.terminal("exec", "bash", "-c", "trap 'echo caught; exit 7' INT; tty; sleep 100")
+    terminal = sbx.terminal("exec", "bash", "-c", "trap 'echo caught; exit 7' INT; echo $(tty); read -t 100")
     terminal.expect(r"/dev/pts/\d")
     terminal.sendintr()
     terminal.expect("caught")

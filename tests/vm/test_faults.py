@@ -188,7 +188,7 @@ def test_a_fork_bomb_and_a_memory_hog_leave_the_sandbox_in_hand(box):
 def test_a_guest_that_babbles_on_the_channel_is_admitted_anew(box):
     box("fork", "babbler")
     supervisor = supervisor_of(box, "babbler")
-    box("run", "-n", "babbler", "-d", "--", "sudo", "setsid", "nohup", "sh", "-c", "sleep 1;" + BABBLE)
+    box("run", "-n", "babbler", "-d", "--", "sudo", "setsid", "-w", "nohup", "sh", "-c", "sleep 1;" + BABBLE)
     wait_for(lambda: len(records(box, "babbler", "admission")) > 1, timeout=300, every=1)
     assert "fault" in [each["event"] for each in records(box, "babbler", "lifecycle")]
     wait_for(lambda: box.attempt("true", "babbler").returncode == 0)

@@ -37,8 +37,22 @@ SABOTAGE = [
         """,
     ),
     ("hidden-files", "workspace/masks", "PathMasks.hide", NOTHING),
-    ("synced-secrets", "workspace/sync/rules", "Rules.is_secret", NOTHING),
-    ("synced-git", "workspace/sync/git_files", "kind", "new = lambda *args: 'plain'"),
+    (
+        "synced-secrets",
+        "workspace/treatment",
+        "treatment",
+        "new = lambda facts: old(facts._replace(hidden=False, secret=False))",
+    ),
+    (
+        "synced-git",
+        "workspace/sync/git_pair",
+        "GitPair._carry_upstreams",
+        """
+        def new(self):
+            with open(self._repository.common + "/config", "wb") as file:
+                self._tools.guest.git("read_file", type(None), got=file, path="", name="config")
+        """,
+    ),
     ("git-hooks", "workspace/masks", "PathMasks.protect", NOTHING),
     ("git-hooks", "workspace/git_guard", "GitGuard.audit", NOTHING),
     (
