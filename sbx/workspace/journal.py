@@ -207,6 +207,15 @@ class Journal:
                 total += self.path(number).stat().st_blocks * 512
         return total + usage.total(self.folder.glob("*.attic"))
 
+    def continued(self, turn: Turn) -> Turn:
+        """With its number, if it got one just before its writer was killed."""
+        for number in () if turn.number else self.numbers()[-3:]:
+            with contextlib.suppress(FileNotFoundError, SbxError):
+                found = self.turn(number)
+                if (found.sandbox_id, found.time) == (turn.sandbox_id, turn.time):
+                    return found
+        return turn
+
     def expire(self, is_running: Callable[[Turn], bool], excess: int = 0) -> None:
         """Remove turns that are too old, and the oldest until `excess` bytes are free. The last one stays."""
         for number in self.numbers()[:-1]:

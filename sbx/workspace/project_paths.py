@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import stat
+import time
 from collections.abc import Callable, Collection, Iterable
 
 from sbx.config.tables import FileSettings
@@ -182,6 +183,7 @@ class ProjectPaths:
             self.changed |= changed
             self.find_filtered(changed)
             self.changed |= self.own.filtered & repository.tracked
+        repository.other_rules.refresh()
 
     def find_filtered(self, paths: Collection[str]) -> None:
         """Call it for paths before their treatment counts. Asking git about each by itself would be slow."""
@@ -219,11 +221,15 @@ class ProjectPaths:
             included=self.is_included(path, is_folder),
             instructions=name in _INSTRUCTIONS and not is_folder and not self._is_in_ignored(path),
             in_worktree=self.places.in_worktree(path, is_folder),
-            filtered=not is_folder and path in self.own.filtered,
+            filtered=not is_folder and self.is_filtered(path),
             was_own=not (is_ignored or is_tracked) and self._was_own(path, is_folder),
             read_only=self._holds(self._read_only, path, is_link),
             runs_on_host=self._runs_on_host(path, name, is_link),
         )
+
+    def is_filtered(self, path: str) -> bool:
+        """Whether git stores something else than the working file holds, on purpose."""
+        return path in self.own.filtered or any(path in each.private for each in self._repositories.values())
 
     def is_included(self, path: str, is_folder: bool) -> bool:
         return bool(self.included.rules) and (
@@ -287,7 +293,9 @@ class ProjectPaths:
                     and self._was_covered(path[:start] + top, until)
                 ):
                     return True
-        return False
+        found = self._nearest(path)
+        is_covered = found and found.other_rules.cover(path.removeprefix(found.prefix), is_folder)
+        return bool(is_covered and self.folder.stat(path) and self._was_covered(path, time.time_ns()))
 
     def _was_covered(self, path: str, until: int) -> bool:
         if int(self.folder.identity(path).partition(":")[2] or 0) > until:

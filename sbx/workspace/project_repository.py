@@ -8,6 +8,7 @@ from sbx.errors import SbxError
 from sbx.tree import ignoring, nofollow
 from sbx.tree.reading import identity_of
 from sbx.workspace import git, host_programs, scan
+from sbx.workspace.other_rules import OtherRules
 
 # Marks a repository that a guest made. Git ignores advice that it does not know.
 MADE_IN_SANDBOX = "advice.sbx-made-in-sandbox"
@@ -28,6 +29,8 @@ class ProjectRepository:
         # The files that the user has told git not to look at.
         self.skipped: list[str] = []
         self.skipped_digest = ""
+        # Of those, the ones whose edits the user keeps out of git, as with a local password.
+        self.private: set[str] = set()
         # Its own settings, without the user's global ones.
         self.settings: list[tuple[str, str]] = []
         # The filters that are set up, other than LFS, and the absolute paths that git would run or read.
@@ -40,6 +43,7 @@ class ProjectRepository:
         self._index: tuple[object, bytes] = (0, b"")
         self.reread_settings()
         self.reread_excludes()
+        self.other_rules = OtherRules(self.values)
 
     @property
     def work_tree(self) -> str:
@@ -97,18 +101,22 @@ class ProjectRepository:
         """Returns the paths that it has begun or ceased to track. None if no entry has changed."""
         if (stamp := scan.version(self.values.index)) == self._index[0]:
             return None
-        listed = self.git("ls-files", "-z", "-v", "-s" if self.filters else "-c")
+        has_blobs = bool(self.filters or self.private)
+        listed = self.git("ls-files", "-z", "-v", "-s" if has_blobs else "-c")
         earlier, self._index = self._index, (stamp, hashlib.blake2b(listed).digest())
         if self._index[1] == earlier[1]:
             return None
         entries = git.split(listed)
-        files = [self.prefix + (each.partition("\t")[2] if self.filters else each[2:]) for each in entries]
+        files = [self.prefix + (each.partition("\t")[2] if has_blobs else each[2:]) for each in entries]
         self.skipped = [path for path, each in zip(files, entries, strict=True) if each[0] in "Ssh"]
         self.skipped_digest = hashlib.blake2b(git.joined(self.skipped), digest_size=16).hexdigest()
         folders = {path.rpartition("/")[0] for path in files} - {""}
         folders.update([above for folder in folders for above in nofollow.parents(folder)])
         changed = self.tracked.symmetric_difference(files) | (self.folders ^ folders)
-        self.tracked, self.folders = set(files), folders
+        flagged = (path for path, each in zip(files, entries, strict=True) if each[0] in "Ss")
+        private = set(flagged if self.skipped and not self.is_sparse else ())
+        changed |= private | self.private
+        self.tracked, self.folders, self.private = set(files), folders, private
         return changed
 
     def filtered_among(self, paths: list[str]) -> set[str]:

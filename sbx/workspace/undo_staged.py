@@ -51,8 +51,8 @@ class _Unstaging:
         state = self._repository.read()
         before, staged = checkout_of(state), dict(state.staged)
         for name in files.keys() & staged.keys():
-            own = delta.git.get(self._place, {}).get(("staged", name))
-            if (own and own[0][0] == staged[name]) or staged[name][:2] not in ("", "10"):
+            own = delta.git.get(self._place, {}).get(("staged", name), ())
+            if any(old == staged[name] for old, _ in own) or staged[name][:2] not in ("", "10"):
                 continue
             try:
                 entry = self._without(os.path.join(self._place, name), staged[name], files[name])

@@ -89,7 +89,7 @@ class Engine:
         paths.refresh()
         paths.find_filtered([*ours, *theirs])
         paths.is_first = False
-        touched = {*ours, *theirs, *again, *reconsidered, *(paths.changed & paths.own.filtered)}
+        touched = {*ours, *theirs, *again, *reconsidered, *filter(paths.is_filtered, paths.changed)}
         touched |= paths.withheld
         paths.withheld = set()
         files.run(touched)
@@ -127,12 +127,13 @@ class Engine:
         changed, trees, paths.changed, paths.changed_trees = paths.changed, paths.changed_trees, set(), set()
         closed = (path for path in changed if host.reported.get(path) == IGNORED_FOLDER)
         host.look_again(
-            (path for path in changed if path not in host.base or path not in paths), [*trees, *closed]
+            (path for path in changed if path not in host.base or path not in paths or path in host.reported),
+            [*trees, *closed],
         )
         if changed:
             host.places.forget()
-        known = (self.files.waiting, self.guest.reported, paths.own.filtered)
-        return {path for path in changed if any(path in each for each in known)}
+        known = (self.files.waiting, self.guest.reported)
+        return {path for path in changed if paths.is_filtered(path) or any(path in each for each in known)}
 
     def _note_reports(self, theirs: dict[str, str]) -> None:
         if self._doubting:

@@ -21,7 +21,7 @@ from sbx.tree.replica import Replica
 from sbx.tree.wire import Wire
 from sbx.tree.writing import Folder
 from sbx.workspace import casing, identity, mounts, project_paths, secret_files
-from sbx.workspace.journal import Turn
+from sbx.workspace.journal import Journal, Turn
 from sbx.workspace.project_paths import ProjectPaths
 from sbx.workspace.record import Workspace
 from sbx.workspace.sync import support
@@ -80,6 +80,7 @@ class Session:
             self._closing.callback(folder.close)
             self.watches = self._closing.enter_context(contextlib.closing(Inotify()))
             turn = msgspec.convert(state.turn, Turn) if state.turn else self._turn(cause="start")
+            turn = Journal(sandbox.project).continued(turn)
             self._writer = self._closing.enter_context(contextlib.closing(Writer(folder, turn)))
             self._held = HeldChanges(sandbox, state.held)
             self._held.on_new = lambda change: self.on_held(change)

@@ -19,6 +19,7 @@ from sbx.state import store
 from sbx.state.sandbox import Mount
 from sbx.tree.reading import Reader
 from sbx.tree.wire import Wire, WireError, checked_path
+from sbx.workspace.journal import Journal
 from tests.support import writers
 from tests.support.cli import wait_for
 from tests.support.inline import cli
@@ -435,3 +436,16 @@ def test_a_crash_brings_back_nothing_that_the_user_has_removed(pair, maker):
     pair.in_guest("truncate -s 0 m/b; echo 1 >unsent")
     pair.connect(after_crash=True)
     assert pair.on_host(f"rm unsent; {state}") == before
+
+
+def test_a_turn_goes_on_after_a_kill_in_its_first_round(pair):
+    pair.session.begin_turn("agent", "run")
+    stored = pair.state
+    pair.in_guest("touch a")
+    pair()
+    pair.close()
+    stored.store(pair.record)
+    pair.connect()
+    pair.in_guest("touch b")
+    pair()
+    assert len(Journal(str(pair.host)).numbers()) == 1

@@ -370,3 +370,32 @@ def test_an_undo_that_tracks_a_file_again_sends_no_edit_from_while_it_was_ignore
     pair.on_host("echo later >>README.md")
     pair()
     assert not has_leaked(pair) and ("later" in (pair.guest / "README.md").read_text()) != is_edited
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+@pytest.mark.parametrize(
+    "leave", ["git switch -qc work; git commit -qm Rule; git switch -q main", "git stash -q"]
+)
+@pytest.mark.parametrize("folder", [".", "conf"])
+def test_a_rule_on_another_branch_covers_its_files(folders, start, is_running, leave, folder):
+    folders.do(IGNORING)
+    pair = start() if is_running else None
+    folders.do(f"cd {folder}; echo /mine >>.gitignore; git add .gitignore; echo {SECRET} >mine; {leave}")
+    pair = pair or start()
+    pair.on_host("echo 1 >ordinary")
+    pair()
+    assert not has_leaked(pair) and (pair.guest / "ordinary").exists() and len(pair.waiting) == 1
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+def test_the_edits_of_a_file_that_git_skips_stay_on_the_host(folders, start, is_running):
+    pair = start() if is_running else None
+    folders.do(f"git update-index --skip-worktree README.md; echo {SECRET} >>README.md")
+    pair = pair or start()
+    pair()
+    assert not has_leaked(pair) and pair.in_guest("cat README.md") == pair.on_host("git show :README.md")
+    pair.on_host("echo public >README.md")
+    pair()
+    pair.on_host("git update-index --no-skip-worktree README.md")
+    pair()
+    assert pair.in_guest("cat README.md; git status -s") == "public\n M README.md"
