@@ -195,6 +195,12 @@ def undo(
     project = project_of(name)
     with _history(project) as history:
         numbers, parts = _choose(history, to, turn)
+        for number in sorted(history.logs.keys() & numbers):
+            if history.journal.is_of_other_folder(history.logs[number].turn):
+                raise SbxError(
+                    f"turn {number} changed another folder, which was at {one_line(project)} then",
+                    f"put that folder back, or read the changes with `sbx diff --turn {number}`",
+                )
         parts = _narrowed(parts, paths)
         for chosen in paths:
             if all(each.delta.narrowed(partial(review.covers, chosen)).is_empty() for each in parts):

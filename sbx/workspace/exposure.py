@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterator, Mapping
 
 from sbx.tree import ignoring, nofollow, versions
+from sbx.tree.git_values import Entries
 from sbx.tree.versions import CHUNK, Item
 from sbx.workspace import scan
 from sbx.workspace.project_paths import ProjectPaths
@@ -77,6 +78,13 @@ def _unagreed(paths: ProjectPaths, now_at: str, old: str) -> Iterator[tuple[str,
                 yield inside, is_folder
                 if entries and is_folder and not paths.if_untracked(f"{old}/{inside}", True).reaches_guest:
                     entries.remove(entry)
+
+
+def own_among(paths: ProjectPaths, repository: ProjectRepository, entries: Entries) -> dict[str, str]:
+    """By entry, what `in_the_way` finds."""
+    added = ((name, entry[7:]) for name, entry in entries.items() if entry)
+    found = {name: in_the_way(paths, repository.prefix + name, blob, repository) for name, blob in added}
+    return {name: own for name, own in found.items() if own}
 
 
 def in_the_way(paths: ProjectPaths, path: str, blob: str, repository: ProjectRepository) -> str | None:

@@ -16,6 +16,7 @@ import io
 import json
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -28,6 +29,7 @@ from sbx.errors import SbxError
 from sbx.state import files, paths, usage
 from sbx.state.files import Document, SandboxDocument
 from sbx.tree import versions
+from sbx.tree.reading import identity_of
 from sbx.tree.versions import CHUNK, HeldError, Item
 from sbx.workspace.checkpoints import MAX_AGE, Store
 
@@ -55,6 +57,8 @@ class Turn(msgspec.Struct, kw_only=True):
     prompt: int = 0
     # For an undo, the turns that it took back whole.
     undoes: list[int] = []
+    # The project's path, and when that folder was made, if the file system says.
+    folder: tuple[str, int] = ("", 0)
 
 
 class Entry(NamedTuple):
@@ -196,6 +200,7 @@ class Journal:
         with self.checkpoints.numbering() as last:
             number = last + 1
             turn = msgspec.structs.replace(turn, number=number, time=turn.time or time.time())
+            turn = msgspec.structs.replace(turn, folder=self._folder_mark())
             files.write_atomic(self.path(number), json.dumps(msgspec.to_builtins(turn)).encode() + b"\n")
         os.utime(self.checkpoints.folder)  # `prune` goes by this time
         return turn
@@ -206,6 +211,15 @@ class Journal:
             with contextlib.suppress(FileNotFoundError):
                 total += self.path(number).stat().st_blocks * 512
         return total + usage.total(self.folder.glob("*.attic"))
+
+    def _folder_mark(self) -> tuple[str, int]:
+        born = identity_of(self.project).partition(":")[2] if sys.platform == "linux" else ""
+        return self.project, int(born or 0)
+
+    def is_of_other_folder(self, turn: Turn) -> bool:
+        """Whether the folder that it changed has been replaced, as by a fresh clone."""
+        (then, born), (path, now) = turn.folder, self._folder_mark()
+        return then == path and 0 != born != now != 0
 
     def continued(self, turn: Turn) -> Turn:
         """With its number, if it got one just before its writer was killed."""

@@ -179,7 +179,11 @@ class ProjectPaths:
             self.changed |= stale
 
     def _note_index(self, repository: ProjectRepository) -> None:
+        private = repository.private
         if (changed := repository.reread_index()) is not None:
+            if untracked := private - repository.tracked:  # as by the guest's commit of a rename
+                self.remember(lambda own: own.pinned.update(untracked))
+                self.remember(lambda own: own.planted.update(untracked))
             self.changed |= changed
             self.find_filtered(changed)
             self.changed |= self.own.filtered & repository.tracked

@@ -84,8 +84,10 @@ class _Unstaging:
             if ours == base:
                 is_executable = theirs is not None and versions.mode_of(old) & 0o100
                 ours, mode = theirs, "100755" if is_executable else "100644"
-            elif ours != theirs and (ours := merge_texts([ours, base, theirs], self._spool)) is None:
-                raise _ConflictError
+            elif base is not None and ours != theirs:
+                ours = merge_texts([ours, base, theirs], self._spool)
+                if ours is None:
+                    raise _ConflictError
         if ours is None:
             return ""
         blob = self._repository.git("hash-object", "-w", "--no-filters", "--stdin", input=ours)

@@ -7,12 +7,9 @@ cut short anywhere only has work left.
 import contextlib
 import hashlib
 import io
-import json
 import re
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
-
-import msgspec
 
 from sbx.tree import ignoring
 from sbx.tree.git_values import (
@@ -27,85 +24,25 @@ from sbx.tree.git_values import (
     Update,
     blobs_in,
     branch_of,
+    commit_of,
     ids_in,
     lines,
 )
-from sbx.tree.versions import HeldError
-from sbx.tree.wire import WireError, checked_path
+from sbx.tree.versions import HeldError, conflict_origin
 from sbx.workspace import exposure
 from sbx.workspace.project_paths import ProjectPaths
 from sbx.workspace.project_repository import ProjectRepository
 from sbx.workspace.sync import git_settings
 from sbx.workspace.sync.git_merge import Plan, Sides, Wait
 from sbx.workspace.sync.git_objects import Objects, accept_shallow
+from sbx.workspace.sync.git_reports import Agreed, GuestRepository
 from sbx.workspace.sync.remote import RemoteReplica
 from sbx.workspace.treatment import Treatment
 from sbx.workspace.writer import Writer
 
-_NAME = r"refs/(?!.*(?:\.\.|//|@\{))[^\x00-\x20\x7f~^:?*\[\\]{1,1000}"
-_MAX_REFS, _MAX_STASHES, _MAX_SKIPPED = 200_000, 500, 2000
+_MAX_STASHES, _MAX_SKIPPED = 500, 2000
 _HOST, _GUEST = 0, 1
 _IN_THE_WAY = "git would track your own {}; move that away, or untrack it in the sandbox"
-
-
-class Agreed(msgspec.Struct):
-    """What both sides last had. The guest stores it, and gains nothing by changing it."""
-
-    refs: dict[str, str] = {}
-    staged: Entries = {}
-    # The guest's stashes, each with whether sbx put it among the host's.
-    stashes: dict[str, bool] = {}
-    # The branches that the guest made, while they have no upstream.
-    made: list[str] = []
-    # The identities of both repositories. The guest's is empty while it is in doubt.
-    host: str = ""
-    guest: str = ""
-    # What the guest was last given.
-    settings: git_settings.Settings = {}
-    files: str = ""
-    left_out: list[str] = []
-    sparse: str = ""
-    shallow: list[str] = []
-
-    def encoded(self) -> str:
-        return json.dumps(msgspec.to_builtins(self))
-
-    @classmethod
-    def decoded(cls, text: str, length: int) -> "Agreed":
-        with contextlib.suppress(ValueError, RecursionError, WireError):
-            found = msgspec.convert(json.loads(text), cls)
-            check(
-                State(
-                    {HEAD: "ref: refs/heads/none", **found.refs},
-                    found.staged,
-                    stashes=dict.fromkeys(found.stashes, ""),
-                ),
-                length,
-            )
-            return found
-        return cls()
-
-
-class GuestRepository(msgspec.Struct):
-    state: State
-    identity: str
-    format: str
-
-
-def check(state: State, length: int) -> None:
-    """Its names and ids go into git's commands. `length` is that of an id."""
-    one_id = f"[0-9a-f]{{{length}}}"
-    name, value = re.compile(f"HEAD|{_NAME}"), re.compile(f"{one_id}|ref: {_NAME}")
-    entry = re.compile(f"|(?:100644|100755|120000|160000) {one_id}")
-    is_sound = (
-        HEAD in state.refs
-        and len(state.refs) <= _MAX_REFS
-        and all(name.fullmatch(key) and value.fullmatch(each) for key, each in state.refs.items())
-        and all(checked_path(path) and entry.fullmatch(each) for path, each in state.staged.items())
-        and all(re.fullmatch(one_id, each) for each in (*state.stashes, *state.shallow))
-    )
-    if not is_sound:
-        raise WireError("its description of a repository cannot be read")
 
 
 class Tools(NamedTuple):
@@ -151,12 +88,8 @@ class GitPair:
         return {path: entry for path, entry in staged.items() if secrets.hidden_by_glob(prefix + path)}
 
     def _unwelcome(self, guest: State) -> Entries:
-        paths, repository = self._tools.paths, self._repository
-        return {
-            path: entry
-            for path, entry in guest.staged.items()
-            if entry and exposure.in_the_way(paths, repository.prefix + path, entry[7:], repository)
-        }
+        own = exposure.own_among(self._tools.paths, self._repository, guest.staged)
+        return {path: guest.staged[path] for path in own}
 
     @property
     def can_wait(self) -> bool:
@@ -282,7 +215,9 @@ class GitPair:
             return {}
         update, values = self._update_for(plan, _HOST), self._repository.values
         values.check_entries = self._check_entries
-        failed = self._update_host(update, plan)
+        failed = self._refuse_branches(update)
+        allowed = {name: pair for name, pair in update.refs.items() if name not in failed}
+        failed |= self._update_host(update._replace(refs=allowed), plan)
         for name in list(failed) if self._in_the_way else ():
             value = self._guest.refs.get(name, "")
             is_news = value not in ("", self._host.refs.get(name), self._agreed.refs.get(name))
@@ -291,6 +226,17 @@ class GitPair:
                 if (old := self._host.refs.get(copy, "")) != value:
                     failed |= self._update_host(Update({copy: (old, value)}), plan)
         return failed
+
+    def _refuse_branches(self, update: Update) -> dict[str, str]:
+        """`git switch` overwrites an ignored file without a word. The current branch has `_check_entries`."""
+        paths, repository, refused = self._tools.paths, self._repository, {}
+        current = branch_of(update.checkout[1].head if update.checkout else self._host.refs[HEAD])
+        for name, (old, new) in update.refs.items():
+            start = old or commit_of(self._host.refs)
+            if new and start and name.startswith(BRANCHES) and name != current and not conflict_origin(name):
+                for own in exposure.own_among(paths, repository, repository.changed(start, new)).values():
+                    self._in_the_way, refused[name] = own, _IN_THE_WAY.format(own)
+        return refused
 
     def _update_host(self, update: Update, plan: Plan) -> dict[str, str]:
         head = {HEAD: update.checkout[1].head} if update.checkout else {}

@@ -18,7 +18,8 @@ from sbx.tree.versions import HeldError
 from sbx.tree.wire import WireError
 from sbx.workspace.project_repository import MADE_IN_SANDBOX, ProjectRepository
 from sbx.workspace.sync.git_merge import Wait
-from sbx.workspace.sync.git_pair import Agreed, GitPair, GuestRepository, Tools, check
+from sbx.workspace.sync.git_pair import GitPair, Tools
+from sbx.workspace.sync.git_reports import Agreed, GuestRepository, check
 from sbx.workspace.sync.recent import RecentAgreements
 from sbx.workspace.treatment import Treatment
 

@@ -399,3 +399,26 @@ def test_the_edits_of_a_file_that_git_skips_stay_on_the_host(folders, start, is_
     pair.on_host("git update-index --no-skip-worktree README.md")
     pair()
     assert pair.in_guest("cat README.md; git status -s") == "public\n M README.md"
+
+
+def test_a_file_that_git_skips_stays_on_the_host_when_the_guest_renames_it(folders, start):
+    folders.do(f"git update-index --skip-worktree README.md; echo {SECRET} >>README.md")
+    pair = start()
+    pair.session.begin_turn("agent", "run")
+    pair.in_guest("git update-index --no-skip-worktree README.md; git mv README.md new; git commit -qm Move")
+    pair()
+    assert not has_leaked(pair) and (pair.host / "new").exists()
+    cli("undo")
+    pair()
+    assert not has_leaked(pair) and SECRET in (pair.host / "README.md").read_text()
+
+
+@pytest.mark.parametrize("branch", ["old", "-c new"])
+def test_a_commit_over_a_file_of_the_hosts_reaches_no_other_branch_either(folders, start, branch):
+    folders.do(f"{IGNORING}; git branch old")
+    pair = start()
+    pair.in_guest(f"git switch {branch}; echo 1 >.env; git add -f .env; git commit -m Env; git switch -")
+    pair()
+    holding = pair.on_host("git for-each-ref --format='%(subject) %(refname)' | grep ^Env")
+    assert len(holding.splitlines()) == 1 and ".sbx-conflict-" in holding
+    assert "your own .env" in pair.waiting[f"refs/heads/{branch[-3:]}"]

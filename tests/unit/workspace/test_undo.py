@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import os
+import shutil
 import time
 from unittest.mock import Mock
 
@@ -370,3 +371,12 @@ def test_a_changed_files_own_name_is_no_glob(shop):
         agent.put("src/d.tsx", "1")
     cli("undo", "src/[id].tsx")
     assert shop.host("git status -s") == "?? src/d.tsx"
+
+
+def test_a_turn_is_not_taken_back_in_a_fresh_clone_at_its_path(shop, monkeypatch):
+    with shop.turn() as agent:
+        agent.remove("src/a")
+    shop.project.rename(old := shop.project.with_name("old"))
+    shutil.copytree(old, shop.project)
+    monkeypatch.chdir(shop.project)
+    assert "changed another folder" in cli("undo", status=1).err and not (shop.project / "src/a").exists()
