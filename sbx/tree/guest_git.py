@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from sbx.tree import ignoring, nofollow, repair
-from sbx.tree.git_dirs import git_dir_of
+from sbx.tree.git_dirs import common_dir, git_dir_of
 from sbx.tree.git_values import Checkout, GitError, Update, commit_of, lines
 from sbx.tree.reading import identity_of
 from sbx.tree.replica import Replica
@@ -50,11 +50,14 @@ class GuestGit:
     def _work_tree(self, path: str) -> str:
         return f"{self._folder.top}/{path}".rstrip("/")
 
-    def _open(self, path: str) -> Repository:
+    def _open(self, path: str, anew: bool = False) -> Repository:
+        """Unless `anew`, it must be the one that the host has read, and has made its plans for."""
         if not (git_dir := git_dir_of(self._work_tree(path))):
             raise GitError("the repository is gone")
-        identity = f"{identity_of(git_dir)} {git_dir}"
+        identity = f"{_identity(git_dir)} {git_dir}"
         if path not in self._opened or self._opened[path][0] != identity:
+            if path in self._opened and not anew:
+                raise GitError("it was replaced")
             repository = Repository(self._work_tree(path), git_dir, self._command, self._env, self._tag)
             repository.tidy()
             self._opened[path] = identity, repository
@@ -63,9 +66,9 @@ class GuestGit:
     def read(self, path: str) -> object:
         if not self._folder.stat(os.path.join(path, ".git")):
             return None
-        repository = self._open(path)
+        repository = self._open(path, anew=True)
         self._replica.watch(path, repository)
-        identity, state = identity_of(repository.git_dir), repository.read()
+        identity, state = _identity(repository.git_dir), repository.read()
         if commit_of(state.refs) and not os.path.exists(repository.index):
             raise GitError("it has no index")
         # Git never removes this file. Without it, branches would pass for deleted.
@@ -73,7 +76,7 @@ class GuestGit:
             self._packed.add(identity)
         elif identity in self._packed:
             raise GitError("its packed refs are gone")
-        if identity_of(repository.git_dir) != identity:
+        if _identity(repository.git_dir) != identity:
             raise GitError("it was replaced")
         return {"state": state, "identity": identity, "format": repository.format}
 
@@ -94,8 +97,8 @@ class GuestGit:
 
     def repair(self, path: str, sound: dict[str, list[str]], after_crash: bool) -> None:
         """`sound` is by the repository's identity: one that was made since may have nothing on disk."""
-        repository = self._open(path)
-        self._packed.discard(identity := identity_of(repository.git_dir))
+        repository = self._open(path, anew=True)
+        self._packed.discard(identity := _identity(repository.git_dir))
         repair.repair(repository, sound.get(identity, []), after_crash, self._write)
 
     def _write(self, path: str, data: bytes | IO[bytes]) -> None:
@@ -246,3 +249,9 @@ def _mark_skipped(repository: Repository, changes: dict[bool, list[str]]) -> Non
         if paths:
             flag = "--skip-worktree" if is_wanted else "--no-skip-worktree"
             repository.git("update-index", "-z", flag, "--stdin", input=lines(paths, "\0"))
+
+
+def _identity(git_dir: str) -> str:
+    """`rm -rf .git` leaves the folder itself if a sync is writing in it, and `git init` then uses that."""
+    common = common_dir(git_dir)
+    return " ".join(map(identity_of, (git_dir, f"{common}/refs", f"{common}/objects")))

@@ -61,7 +61,8 @@ class Repository(Plumbing):
         # Says which tracked files this side lacks on purpose, so that git must not take them for deleted.
         self.is_left_out: Callable[[str], bool] = lambda path: False
         # Gets the entries that are about to be added to the index, and raises GitError to refuse them.
-        self.check_entries: Callable[[Entries], None] = lambda added: None
+        # Returns those to mark skip-worktree.
+        self.check_entries: Callable[[Entries], Collection[str]] = lambda added: ()
         # The stamp of the index as it was last read, and what it then said.
         self._read: tuple[object, Checkout] | None = None
         # Likewise for HEAD.
@@ -282,14 +283,15 @@ class Repository(Plumbing):
         changes = {
             path: entry for path, entry in wanted.items() if path not in found or found[path][1] != entry
         }
-        self.check_entries({k: v for k, v in changes.items() if v and not (k in found and found[k][1])})
+        added = {k: v for k, v in changes.items() if v and not (k in found and found[k][1])}
+        marked = self.check_entries(added)
         if changes:
-            self._enter(changes, [path for path in changes if path not in found or found[path][1]])
+            self._enter(changes, [path for path in changes if path not in found or found[path][1]], marked)
         return before, {path: found[path][1] if path in found else _AS_COMMITTED for path in changes}
 
-    def _enter(self, changes: Entries, replaced: Collection[str]) -> None:
+    def _enter(self, changes: Entries, replaced: Collection[str], marked: Collection[str]) -> None:
         """Git forgets an entry's flags as it replaces it, and has to look at the file again."""
-        skipped = {path for path, entry in changes.items() if entry and self.is_left_out(path)}
+        skipped = {path for path, entry in changes.items() if entry and self.is_left_out(path)} | {*marked}
         if kept := [path for path in replaced if changes[path]]:
             named = kept if len(kept) <= _MAX_SINGLE else []
             listed = self.git("--literal-pathspecs", "ls-files", "-zt", "--", *named, index=self._draft)

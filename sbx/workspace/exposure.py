@@ -89,7 +89,7 @@ def own_among(paths: ProjectPaths, repository: ProjectRepository, entries: Entri
 
 def in_the_way(paths: ProjectPaths, path: str, blob: str, repository: ProjectRepository) -> str | None:
     """The host's own file or folder that git would track or replace, if the index got this entry."""
-    if path in paths.agreed:
+    if path in paths.agreed or path in paths.own.skipped:
         return None
     for each in (*reversed(list(nofollow.parents(path))), path):
         if each in paths.agreed or len(each) <= len(repository.path):

@@ -45,6 +45,8 @@ class OwnFiles(NamesDocument, kw_only=True):
     filtered: set[str] = set()
     # Ignored or secret names that a guest had git track. The user's edits to them cross only once staged.
     planted: set[str] = set()
+    # Files that were marked skip-worktree when git ceased to track them. The mark returns with the entry.
+    skipped: set[str] = set()
 
     def note_rules(self, folder: str, text: str, author: Author) -> None:
         """A folder's .gitignore now says this, or is about to."""

@@ -182,8 +182,9 @@ class ProjectPaths:
         private = repository.private
         if (changed := repository.reread_index()) is not None:
             if untracked := private - repository.tracked:  # as by the guest's commit of a rename
-                self.remember(lambda own: own.pinned.update(untracked))
-                self.remember(lambda own: own.planted.update(untracked))
+                self.remember(lambda own: own.skipped.update(untracked))
+            if tracked := self.own.skipped & repository.tracked:
+                self.remember(lambda own: own.skipped.difference_update(tracked))
             self.changed |= changed
             self.find_filtered(changed)
             self.changed |= self.own.filtered & repository.tracked
@@ -233,7 +234,11 @@ class ProjectPaths:
 
     def is_filtered(self, path: str) -> bool:
         """Whether git stores something else than the working file holds, on purpose."""
-        return path in self.own.filtered or any(path in each.private for each in self._repositories.values())
+        return (
+            path in self.own.filtered
+            or (path in self.own.skipped and bool(self.folder.stat(path)))
+            or any(path in each.private for each in self._repositories.values())
+        )
 
     def is_included(self, path: str, is_folder: bool) -> bool:
         return bool(self.included.rules) and (

@@ -79,7 +79,9 @@ class ProjectRepository:
         self.filters = {key.removeprefix("filter.").rpartition(".")[0] for key in drivers} - {"lfs"}
         named = host_programs.named_by_git(self.work_tree, found)
         self.obeyed = host_programs.with_targets([f"{self.common}/hooks", *named])
-        chosen = {key: value for _, key, value in found}.get("core.excludesfile", f"{home}/git/ignore")
+        effective = {key: value for _, key, value in found}
+        self._ignores_stat = effective.get("core.ignorestat", "false") not in ("false", "no", "off", "0")
+        chosen = effective.get("core.excludesfile", f"{home}/git/ignore")
         self._excludes = os.path.join(self.work_tree, os.path.expanduser(chosen)), None
         self.values = git.by_value(self.work_tree, self.git.git_dir, self._tag)
         self._sources = sources
@@ -113,8 +115,8 @@ class ProjectRepository:
         folders = {path.rpartition("/")[0] for path in files} - {""}
         folders.update([above for folder in folders for above in nofollow.parents(folder)])
         changed = self.tracked.symmetric_difference(files) | (self.folders ^ folders)
-        flagged = (path for path, each in zip(files, entries, strict=True) if each[0] in "Ss")
-        private = set(flagged if self.skipped and not self.is_sparse else ())
+        is_automatic = self.is_sparse or self._ignores_stat
+        private = set(() if is_automatic else self.skipped)
         changed |= private | self.private
         self.tracked, self.folders, self.private = set(files), folders, private
         return changed

@@ -45,7 +45,7 @@ class Facts(NamedTuple):
     instructions: bool = False
     # It is in a linked worktree inside the project.
     in_worktree: bool = False
-    # It has a filter other than LFS, or the user has marked it skip-worktree.
+    # It has a filter other than LFS, or the user has told git to overlook its edits.
     filtered: bool = False
     # The host has something there that was ignored or hidden, until a rule changed or it was moved.
     was_own: bool = False

@@ -80,7 +80,7 @@ class _Undo:
             self._outcome.failed[git_path(self._place, "ref", name)] = why
         self._stashes(repository, state, list(refs.values()))
 
-    def _hold_back(self, repository: Repository, added: Entries) -> None:
+    def _hold_back(self, repository: Repository, added: Entries) -> list[str]:
         """Git is to track these again. What the user wrote into one while it was ignored must not cross."""
         found = ((name, nofollow.read(f"{repository.work_tree}/{name}", 64 << 20)) for name in added)
         if edited := [k for k, v in found if v and repository.id_of("blob", v) != added[k][7:]]:
@@ -89,6 +89,8 @@ class _Undo:
             own += (each for each in edited if named_like_a_secret(os.path.basename(each)))
             with OwnFiles.edit(own_files.place(self._writer.folder.top)) as stored:
                 stored.planted.update(os.path.join(self._place, each) for each in own)
+        skipped = OwnFiles.load_or_new(own_files.place(self._writer.folder.top)).skipped
+        return [name for name in added if os.path.join(self._place, name) in skipped]
 
     def _stashes(self, repository: Repository, state: State, staying: list[str]) -> None:
         is_empty = not state.stashes

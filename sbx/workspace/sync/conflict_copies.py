@@ -20,6 +20,8 @@ class ConflictCopies:
 
     def keep(self, item: Item) -> bool:
         """Returns whether it wrote. While the guest's file stays open, its versions go to the same copy."""
+        if item.size() and not any(chunk.strip(b"\0") for chunk in item.chunks()):
+            return False  # as a crash leaves a file
         copy, expected = self._copies.get(item.path) or self._earlier(item)
         if self._folder.version(copy) != expected:
             copy, expected = versions.conflict_name(item.path), ABSENT

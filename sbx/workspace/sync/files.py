@@ -31,7 +31,7 @@ _GITS_NAME, _NO_FILE = "git refuses that name", "on the host, something that is 
 # Why the guest's version of a path stays there.
 _REASONS = {
     Treatment.READ_ONLY: "it is in a read-only mount",
-    Treatment.STORED: "it has a git filter or skip-worktree, so the sandbox has the form that git stores",
+    Treatment.STORED: "git filters it or skips its edits, so the sandbox has what git stores",
     Treatment.IGNORED: "your git ignores it; `sbx include add` brings it",
     Treatment.SECRET: "it is named like a secret, and git does not track it",
     Treatment.HIDDEN: "it is hidden",

@@ -42,6 +42,8 @@ from sbx.workspace.writer import Writer
 
 _MAX_STASHES, _MAX_SKIPPED = 500, 2000
 _HOST, _GUEST = 0, 1
+# How git says that it lacks what it was taken to have.
+_MISSING = re.compile("nonexistent object|bad object|unable to read tree")
 _IN_THE_WAY = "git would track your own {}; move that away, or untrack it in the sandbox"
 
 
@@ -172,7 +174,8 @@ class GitPair:
         if not self._trusted and (filtered := tools.paths.own.filtered & repository.tracked):
             names = [each.removeprefix(repository.prefix) for each in filtered]
             tools.guest.git("forget_sizes", type(None), path=repository.path, names=names)
-        skipped = [] if repository.is_sparse else repository.skipped[:_MAX_SKIPPED]
+        # The guest has the user's edits to these, and must not commit them.
+        skipped = [each for each in sorted(repository.private) if tools.paths.is_included(each, False)]
         left_out = [*globs, *map(ignoring.literal, skipped + tools.paths.unsent[:_MAX_SKIPPED])]
         if left_out != agreed.left_out or (left_out and not self._trusted):
             where: dict[str, Any] = {"path": repository.path, "prefix": repository.prefix}
@@ -246,7 +249,7 @@ class GitPair:
         except (HeldError, OSError, GitError) as error:
             return dict.fromkeys([*update.refs, *([HEAD] if update.checkout else [])], str(error))
 
-    def _check_entries(self, added: Entries) -> None:
+    def _check_entries(self, added: Entries) -> list[str]:
         """If git tracked a file of the host's own, `commit -a` would leak it and `reset` destroy it."""
         paths, prefix, planted = self._tools.paths, self._repository.prefix, set[str]()
         for inside, entry in added.items():
@@ -258,6 +261,7 @@ class GitPair:
         if planted - paths.own.planted:
             paths.remember(lambda own: own.planted.update(planted))
             paths.save()
+        return [inside for inside in added if prefix + inside in paths.own.skipped]
 
     def _note(self, side: State, plan: Plan, failed: Container[str] = ()) -> None:
         """Agree on what that side has, for all that the plan covers."""
@@ -282,6 +286,7 @@ class GitPair:
         if update.refs or update.checkout:
             try:
                 failed = self._apply(update)
+                self.is_damaged = any(map(_MISSING.search, failed.values()))
             except GitError as error:
                 failed = dict.fromkeys([*update.refs, HEAD], str(error))
                 self.is_damaged = True

@@ -92,6 +92,7 @@ def test_a_ref_waits_for_gits_lock(pair):
     [
         "rm -rf .git",
         "rm -rf .git; git init -q",
+        "rm -rf .git/*; git init -q",
         "rm -rf .git; git init -q --object-format=sha256",
         "rm -rf .git/refs",
         "rm -rf .git/objects",

@@ -387,16 +387,17 @@ def test_a_rule_on_another_branch_covers_its_files(folders, start, is_running, l
     assert not has_leaked(pair) and (pair.guest / "ordinary").exists() and len(pair.waiting) == 1
 
 
+@pytest.mark.parametrize("mark", ["skip-worktree", "assume-unchanged"])
 @pytest.mark.parametrize("is_running", [True, False])
-def test_the_edits_of_a_file_that_git_skips_stay_on_the_host(folders, start, is_running):
+def test_the_edits_of_a_file_that_git_skips_stay_on_the_host(folders, start, is_running, mark):
     pair = start() if is_running else None
-    folders.do(f"git update-index --skip-worktree README.md; echo {SECRET} >>README.md")
+    folders.do(f"git update-index --{mark} README.md; echo {SECRET} >>README.md")
     pair = pair or start()
     pair()
     assert not has_leaked(pair) and pair.in_guest("cat README.md") == pair.on_host("git show :README.md")
     pair.on_host("echo public >README.md")
     pair()
-    pair.on_host("git update-index --no-skip-worktree README.md")
+    pair.on_host(f"git update-index --no-{mark} README.md")
     pair()
     assert pair.in_guest("cat README.md; git status -s") == "public\n M README.md"
 
@@ -405,12 +406,13 @@ def test_a_file_that_git_skips_stays_on_the_host_when_the_guest_renames_it(folde
     folders.do(f"git update-index --skip-worktree README.md; echo {SECRET} >>README.md")
     pair = start()
     pair.session.begin_turn("agent", "run")
-    pair.in_guest("git update-index --no-skip-worktree README.md; git mv README.md new; git commit -qm Move")
+    pair.in_guest("git mv README.md new; git commit -qm Move")
     pair()
     assert not has_leaked(pair) and (pair.host / "new").exists()
     cli("undo")
     pair()
     assert not has_leaked(pair) and SECRET in (pair.host / "README.md").read_text()
+    assert pair.on_host("git ls-files -v; git status -s") == "S README.md"
 
 
 @pytest.mark.parametrize("branch", ["old", "-c new"])
@@ -422,3 +424,15 @@ def test_a_commit_over_a_file_of_the_hosts_reaches_no_other_branch_either(folder
     holding = pair.on_host("git for-each-ref --format='%(subject) %(refname)' | grep ^Env")
     assert len(holding.splitlines()) == 1 and ".sbx-conflict-" in holding
     assert "your own .env" in pair.waiting[f"refs/heads/{branch[-3:]}"]
+
+
+@pytest.mark.parametrize("edit", ["true", f"echo {SECRET} >>cfg"])
+def test_a_file_keeps_its_mark_while_the_guest_visits_a_branch_without_it(folders, start, edit):
+    folders.do("git branch old; echo 1 >cfg; git add cfg; git commit -qm Cfg")
+    folders.do(f"git update-index --skip-worktree cfg; {edit}")
+    pair, before = start(), (folders.project / "cfg").read_text()
+    for branch in ("old", "main"):
+        pair.in_guest(f"git switch -q {branch}")
+        pair()
+    assert pair.on_host("git branch --show-current; git ls-files -v cfg; git status -s") == "main\nS cfg"
+    assert not has_leaked(pair) and (folders.project / "cfg").read_text() == before
