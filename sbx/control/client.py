@@ -99,7 +99,7 @@ class Connection:
             if not part:
                 raise SbxError(
                     f'the supervisor of "{self.sandbox.name}" went away',
-                    f"try again; its log is {log_path(self.sandbox)}",
+                    f"try again, unless `sbx ps` shows the program running; see {log_path(self.sandbox)}",
                 )
             data += part
         return data

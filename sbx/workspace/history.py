@@ -90,11 +90,22 @@ class History:
         first = min((each for each in self.headings if each >= number), default=None)
         turns = [each for each in self.logs if number <= each < (first or self.numbers[-1] + 1)]
         if first is None:
+            turns = self._without_undone(turns)
             resumed = self._interrupted([each for each in self.numbers[:-1] if each >= number])
             return [
                 Part(self._of_turns([each for each in turns if not resumed or each != resumed.turn.number]))
             ]
         return [self._of_checkpoint(first, None, Delta()), Part(self._of_turns(turns, following=False))]
+
+    def _without_undone(self, turns: list[int]) -> list[int]:
+        """Taking back an undo, and then its turn, can fail halfway. That would bring the turn back."""
+        settled: set[int] = set()
+        for number in sorted(turns, reverse=True)[:-1]:
+            log = self.logs[number]
+            is_whole = log.is_finished or not log.turn.undoes
+            if self.is_undo(number) and is_whole and number not in settled and {*log.turn.undoes} <= {*turns}:
+                settled.update([number, *log.turn.undoes])
+        return [each for each in turns if each not in settled]
 
     def last_run(self) -> tuple[int | None, Part]:
         """All since it began, and the number of its checkpoint or its first turn."""

@@ -380,3 +380,22 @@ def test_a_turn_is_not_taken_back_in_a_fresh_clone_at_its_path(shop, monkeypatch
     shutil.copytree(old, shop.project)
     monkeypatch.chdir(shop.project)
     assert "changed another folder" in cli("undo", status=1).err and not (shop.project / "src/a").exists()
+
+
+@pytest.mark.parametrize("first", [(), ("made",)])
+def test_going_back_to_a_turn_never_brings_back_a_later_one(shop, first):
+    for text in (LIST, LIST.replace("\n2\n", "\nBAD\n")):
+        with shop.turn() as agent:
+            agent.put("made", text)
+    shop.host("sed -i s/^10$/MINE/ made")
+    cli("undo", *first)
+    assert "made stays as it is" in cli("undo", "--to", 1).err
+    assert shop.read("made") == LIST.replace("10", "MINE")
+
+
+def test_undo_says_so_if_it_changes_a_file_and_leaves_some_of_the_turn(shop):
+    with shop.turn() as agent:
+        agent.put("plan", "agent\n")
+        shop.host("echo mine >>plan")
+        agent.remove("plan")
+    assert "plan is taken back only in part" in cli("undo").err and shop.read("plan") == "agent\nmine\n"
