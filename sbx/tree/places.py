@@ -39,8 +39,8 @@ class Places:
         self._incomplete: dict[str, str] = {}
         # Takes a folder and the text of its .gitignore, whenever that is read.
         self.on_rules: Callable[[str, str], None] = lambda folder, text: None
-        # Gives the further rules that the settings of a folder's repository name.
-        self.excluded_in: Callable[[str], str] = lambda folder: ""
+        # Takes a repository's folder and its info/exclude, and gives the rules that its settings name.
+        self.excluded_in: Callable[[str, str], str] = lambda folder, exclude: ""
 
     def forget(self) -> None:
         self._places.clear()
@@ -72,6 +72,16 @@ class Places:
             if (verdict := rules.verdict(path[start:], is_folder)) is not None:
                 return verdict
         return False
+
+    def is_ignored_outside(self, path: str, is_folder: bool) -> bool:
+        """Whether the rules would ignore it, had nobody run `git init` in a folder above it."""
+        nested = (each for each in nofollow.parents(path) if each in self.repositories)
+        return any(
+            rules.covers(path[start:], is_folder)
+            for top in nested
+            if self.repositories[top] == f"{self._folder.top}/{top}/.git" and not self.is_ignored(top, True)
+            for start, rules in self.of(os.path.dirname(top)).rules
+        )
 
     def stays_ignored(self, old: str, new: str, inside: str, is_folder: bool) -> bool:
         """Whether an entry of a folder is ignored once that has been moved, with the rules in it."""
@@ -113,7 +123,7 @@ class Places:
             elif not place.is_ignored or folder in self._tracked:
                 self.repositories[folder] = git_dir
                 own = os.fsdecode(nofollow.read(os.path.realpath(f"{common}/info/exclude")) or b"")
-                rules = ignoring.parse(own), ignoring.parse(self.excluded_in(folder)), self._weakest
+                rules = ignoring.parse(own), ignoring.parse(self.excluded_in(folder, own)), self._weakest
                 place = Place(folder, tuple((len(prefix), each) for each in rules if each.rules))
         if place.is_ignored:
             return place

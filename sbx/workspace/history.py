@@ -90,11 +90,12 @@ class History:
         first = min((each for each in self.headings if each >= number), default=None)
         turns = [each for each in self.logs if number <= each < (first or self.numbers[-1] + 1)]
         if first is None:
-            turns = self._without_undone(turns)
             resumed = self._interrupted([each for each in self.numbers[:-1] if each >= number])
-            return [
-                Part(self._of_turns([each for each in turns if not resumed or each != resumed.turn.number]))
-            ]
+            turns = [each for each in turns if not resumed or each != resumed.turn.number]
+            # An undo may have left a turn's commit, and a ref goes back in one step.
+            delta = self._of_turns(self._without_undone(turns))
+            delta.git = self._of_turns(turns).git
+            return [Part(delta)]
         return [self._of_checkpoint(first, None, Delta()), Part(self._of_turns(turns, following=False))]
 
     def _without_undone(self, turns: list[int]) -> list[int]:

@@ -48,6 +48,10 @@ class OwnFiles(NamesDocument, kw_only=True):
     # Files that were marked skip-worktree when git ceased to track them. The mark returns with the entry.
     skipped: set[str] = set()
 
+    def drop_rules(self, folder: str, rules: list[str], until: int) -> None:
+        dropped = self.ignore_files.setdefault(folder, IgnoreFile()).dropped
+        dropped |= {line: max(dropped.get(line, 0), until) for line in rules if not line.startswith("!")}
+
     def note_rules(self, folder: str, text: str, author: Author) -> None:
         """A folder's .gitignore now says this, or is about to."""
         known = self.ignore_files.setdefault(folder, IgnoreFile())

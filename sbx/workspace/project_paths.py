@@ -50,7 +50,9 @@ class ProjectPaths:
         self.included = included(sandbox, settings)
         self.places = Places(folder, own_names, ignore, self)
         self.places.on_rules = self._note_rules
-        self.places.excluded_in = lambda folder: found.excluded if (found := self.repository(folder)) else ""
+        self.places.excluded_in = self._excluded_in
+        # By repository, the rules of its info/exclude as they were last read.
+        self._excludes: dict[str, list[str]] = {}
         self._read_only = self._inside(mount.host for mount in sandbox.mounts if mount.read_only)
         self._repositories: dict[str, ProjectRepository] = {}
         # The folders of those that git cannot read. Nothing in them crosses, since their filters are not
@@ -106,6 +108,17 @@ class ProjectPaths:
             author: own_files.Author = "git" if is_gits and not self.is_first else "user"
             self.remember(lambda own: own.note_rules(folder, text, author))
 
+    def _excluded_in(self, folder: str, exclude: str) -> str:
+        self._note_excludes(folder, ignoring.rules_in(exclude))
+        return found.excluded if (found := self.repository(folder)) else ""
+
+    def _note_excludes(self, folder: str, rules: list[str]) -> None:
+        """If they all go, as with their repository, they still cover the files that are there."""
+        if (earlier := self._excludes.get(folder)) and not rules:
+            now = time.time_ns()
+            self.remember(lambda own: own.drop_rules(folder, earlier, now))
+        self._excludes[folder] = rules
+
     def repository(self, path: str) -> ProjectRepository | None:
         """The one whose work tree is this folder."""
         found, git_dir = self._repositories.get(path), self.places.repositories.get(path)
@@ -129,6 +142,7 @@ class ProjectPaths:
 
     def _drop(self, path: str) -> None:
         if self._repositories.pop(path, None):
+            self._note_excludes(path, [])
             self.changed_trees.add(path)
 
     def _nearest(self, path: str, including: bool = False) -> ProjectRepository | None:
@@ -304,6 +318,7 @@ class ProjectPaths:
                     return True
         found = self._nearest(path)
         is_covered = found and found.other_rules.cover(path.removeprefix(found.prefix), is_folder)
+        is_covered = is_covered or self.places.is_ignored_outside(path, is_folder)
         return bool(is_covered and self.folder.stat(path) and self._was_covered(path, time.time_ns()))
 
     def _was_covered(self, path: str, until: int) -> bool:

@@ -436,3 +436,24 @@ def test_a_file_keeps_its_mark_while_the_guest_visits_a_branch_without_it(folder
         pair()
     assert pair.on_host("git branch --show-current; git ls-files -v cfg; git status -s") == "main\nS cfg"
     assert not has_leaked(pair) and (folders.project / "cfg").read_text() == before
+
+
+@pytest.mark.parametrize("side", ["host", "guest"])
+def test_a_new_repository_takes_no_file_of_the_hosts_out_from_under_a_rule(folders, start, side):
+    folders.do(f"{IGNORING}; rm conf/local")
+    pair = start()
+    pair.run(getattr(pair, side), "cd conf; git init -q; git add .; git commit -qm Inner")
+    pair()
+    pair.on_host(f"test -d conf/.git; mkdir conf/data; echo {SECRET} | tee conf/data/rows conf/a.tfstate")
+    pair()
+    pair.in_guest("echo theirs >conf/a.tfstate")
+    pair()
+    assert not has_leaked(pair) and pair.on_host("cat conf/a.tfstate") == SECRET
+
+
+def test_what_a_repository_excluded_stays_on_the_host_when_that_is_removed(folders, start):
+    folders.do(f"git init -q lib; echo mine >lib/.git/info/exclude; echo {SECRET} >lib/mine; touch lib/a")
+    pair = start()
+    pair.on_host("rm -rf lib/.git")
+    pair()
+    assert not has_leaked(pair) and "lib/mine" in pair.waiting

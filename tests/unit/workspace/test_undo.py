@@ -399,3 +399,14 @@ def test_undo_says_so_if_it_changes_a_file_and_leaves_some_of_the_turn(shop):
         shop.host("echo mine >>plan")
         agent.remove("plan")
     assert "plan is taken back only in part" in cli("undo").err and shop.read("plan") == "agent\nmine\n"
+
+
+def test_going_back_to_a_turn_takes_back_a_commit_that_an_earlier_undo_left(shop):
+    before = shop.state()
+    for name in "xyz":
+        with shop.turn() as agent:
+            agent.put(name, name)
+            agent.commit()
+    cli("undo", "--turn", 2)
+    cli("undo", "--to", 1)
+    assert shop.state()[0] == before[0] and shop.host("git status -s; git log -1 --format=%s") == "Src"
