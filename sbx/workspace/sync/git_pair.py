@@ -221,6 +221,11 @@ class GitPair:
         failed = self._refuse_branches(update)
         allowed = {name: pair for name, pair in update.refs.items() if name not in failed}
         failed |= self._update_host(update._replace(refs=allowed), plan)
+        # One that HEAD was to follow has failed with the checkout. It must still keep the commits.
+        for copy in failed.keys() & plan.diverted.values() if self._in_the_way else ():
+            del failed[copy]
+            if copy in update.refs:
+                failed |= self._update_host(Update({copy: update.refs[copy]}), plan)
         for name in list(failed) if self._in_the_way else ():
             value = self._guest.refs.get(name, "")
             is_news = value not in ("", self._host.refs.get(name), self._agreed.refs.get(name))

@@ -457,3 +457,13 @@ def test_what_a_repository_excluded_stays_on_the_host_when_that_is_removed(folde
     pair.on_host("rm -rf lib/.git")
     pair()
     assert not has_leaked(pair) and "lib/mine" in pair.waiting
+
+
+def test_a_commit_over_a_file_of_the_hosts_is_kept_when_both_sides_made_its_branch(folders, start):
+    folders.do(IGNORING)
+    pair = start()
+    pair.on_host("git commit -q --allow-empty -m Mine; git branch new")
+    pair.in_guest("git switch -qc new; echo 1 >.env; git add -f .env; git commit -qm Env")
+    for _ in range(2):
+        pair()
+    assert pair.on_host("git for-each-ref --format='%(subject)'; cat .env") == f"Mine\nMine\nEnv\n{SECRET}"
