@@ -2,12 +2,16 @@
 
 import os
 import stat
+import sys
 from collections.abc import Iterator, Mapping
 
+from sbx.config.settings import load_settings
+from sbx.state.sandbox import SandboxRecord
 from sbx.tree import ignoring, nofollow, versions
 from sbx.tree.git_values import Entries
+from sbx.tree.reading import Reader
 from sbx.tree.versions import CHUNK, Item
-from sbx.workspace import scan
+from sbx.workspace import identity, scan
 from sbx.workspace.project_paths import ProjectPaths
 from sbx.workspace.project_repository import ProjectRepository
 from sbx.workspace.treatment import Treatment
@@ -54,6 +58,15 @@ def pin_moved(paths: ProjectPaths, old: str, new: str, now_at: str) -> None:
     if pinned:
         paths.remember(lambda own: own.pinned.update(pinned))
         paths.save()
+
+
+def pin_before_move(folder: Reader, old: str, new: str) -> None:
+    """As `pin_moved`, for a command. There may be no sandbox to notice the move."""
+    if sys.platform == "linux":  # no other system knows its files by their identity
+        nobody = SandboxRecord(id="0" * 12, name="", project=folder.top, workspace="sync")
+        paths = ProjectPaths(nobody, load_settings().files, folder, (), (), identity.global_ignore())
+        paths.is_first = False
+        pin_moved(paths, old, new, now_at=old)
 
 
 def _had_rule(paths: ProjectPaths, path: str, is_folder: bool) -> bool:

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from sbx.errors import SbxError
 from sbx.tree import versions
 from sbx.tree.reading import CHANGED
 from sbx.tree.versions import ABSENT, HeldError, Item
-from sbx.workspace import git
+from sbx.workspace import exposure, git
 from sbx.workspace.contents import Contents
 from sbx.workspace.delta import Chain, Delta, Move, follow, net
 from sbx.workspace.writer import Writer
@@ -78,8 +79,11 @@ class FileUndo:
             self._outcome.kept[now] = f"it cannot move back, since {old} exists again"
         else:
             try:
+                exposure.pin_before_move(self._folder, new, old)
                 self._writer.move_folder(new, old)
                 return True
+            except SbxError as error:
+                self._outcome.failed[now] = error.message
             except (HeldError, OSError) as error:
                 self._outcome.failed[now] = versions.held(error)[1:]
         return False

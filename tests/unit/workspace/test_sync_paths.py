@@ -467,3 +467,21 @@ def test_a_commit_over_a_file_of_the_hosts_is_kept_when_both_sides_made_its_bran
     for _ in range(2):
         pair()
     assert pair.on_host("git for-each-ref --format='%(subject)'; cat .env") == f"Mine\nMine\nEnv\n{SECRET}"
+
+
+@pytest.mark.parametrize("rules", [".gitignore", ".git/info/exclude"])
+def test_an_undo_with_no_sandbox_moves_no_ignored_file_to_where_the_next_one_gets_it(folders, start, rules):
+    folders.do(IGNORING)
+    pair = start()
+    pair.session.begin_turn("agent", "run")
+    pair.in_guest("mkdir x; touch x/a; git add x; git commit -qm X")
+    pair()
+    pair.session.begin_turn("agent", "run")
+    pair.in_guest(f"mv x y; echo /y/mine >>{rules}")
+    pair()
+    pair.close()
+    folders.do(f"grep -q /y/mine {rules} || echo /y/mine >>{rules}; echo {SECRET} >y/mine")
+    cli("undo")
+    second = start(guest="second", id="ba9876543210", name="second")
+    assert (folders.project / "x/mine").exists() and (second.guest / "x/a").exists()
+    assert not has_leaked(second)
