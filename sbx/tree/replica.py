@@ -155,10 +155,13 @@ class Replica:
             path = waiting.pop()
             if path and not versions.is_folder(self.version(path)):
                 continue
-            if self.watches.add(f"{self.folder.top}/{path}".rstrip("/")) or path not in self.identities:
+            is_new = self.watches.add(f"{self.folder.top}/{path}".rstrip("/"))
+            if is_new or path not in self.identities:
                 self.identities[path] = self.folder.identity(path) if path else ""
             with contextlib.suppress(OSError, HeldError):
                 entries = self.folder.entries(path)
+                if is_new and any(name in _SETS_RULES for name, _ in entries):
+                    self.places.forget()  # they may have come after the last look, and before the watch
                 self.places.of(path)
                 self.on_listing(path, [name for name, _ in entries])
                 for name, is_folder in entries:

@@ -485,3 +485,17 @@ def test_an_undo_with_no_sandbox_moves_no_ignored_file_to_where_the_next_one_get
     second = start(guest="second", id="ba9876543210", name="second")
     assert (folders.project / "x/mine").exists() and (second.guest / "x/a").exists()
     assert not has_leaked(second)
+
+
+def test_a_rule_that_is_written_just_before_its_folder_is_watched_counts(pair, monkeypatch):
+    watch = pair.session.watches.add
+
+    def late(folder):
+        if folder.endswith("/new") and not (pair.host / "new/mine").exists():
+            pair.on_host(f"echo mine >new/.gitignore; echo {SECRET} >new/mine")
+        return watch(folder)
+
+    monkeypatch.setattr(pair.session.watches, "add", late)
+    pair.on_host("mkdir new")
+    pair()
+    assert (pair.guest / "new/.gitignore").exists() and not has_leaked(pair)
