@@ -62,7 +62,9 @@ def commit_delays(sbx):
         for number in range(COMMITS):
             for name, here, there in (("host", host, guest), ("guest", guest, host)):
                 time.sleep(2)
-                made = ask(here, f"echo {name} {number} >README; git commit -qm Edit README; git rev-parse @")
+                edit = f"echo {name} {number} >src/0/0/0.py"
+                made = ask(here, f"{edit}; git commit -qam Edit && git rev-parse @ || echo")
+                assert made, f"the {name} could not commit"
                 start = time.monotonic()
                 ask(there, f"until [ $(git rev-parse @) = {made} ]; do sleep 0.05; done; echo")
                 found[name].append(time.monotonic() - start)
