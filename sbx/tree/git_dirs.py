@@ -1,6 +1,7 @@
 """Finding a repository's folders, and what is under way in them, without running git."""
 
 import os
+from pathlib import Path
 
 from sbx.tree import nofollow
 
@@ -31,6 +32,11 @@ def common_dir(git_dir: str) -> str:
 def follow(start: str, pointer: bytes) -> str:
     """Resolve the path in one of git's one-line files, such as `commondir`."""
     return os.path.realpath(os.path.join(start, os.fsdecode(pointer.partition(b"\0")[0].rstrip(b"\r\n"))))
+
+
+def is_partial(common: str) -> bool:
+    """Whether the repository was cloned with a filter, and so may lack objects."""
+    return any(Path(common, "objects/pack").glob("*.promisor"))
 
 
 def operation_in(git_dir: str) -> str | None:

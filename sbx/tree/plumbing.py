@@ -1,6 +1,5 @@
 """Running git in one repository, and reading and adding its objects."""
 
-import glob
 import hashlib
 import os
 import re
@@ -8,7 +7,7 @@ import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from typing import IO
 
-from sbx.tree.git_dirs import common_dir
+from sbx.tree.git_dirs import common_dir, is_partial
 from sbx.tree.git_values import GitError, lines
 
 # A pack with so many objects is kept whole, as by a fetch.
@@ -63,14 +62,10 @@ class Plumbing:
         found = (line.split() for line in said.splitlines())
         return {name for name, what in found if what != "missing" and kind in ("", what)}
 
-    @property
-    def is_partial(self) -> bool:
-        return bool(glob.glob(f"{glob.escape(self.common)}/objects/pack/*.promisor"))
-
     def is_whole(self, tips: Iterable[str], known: Iterable[str] = (), *how: str) -> bool:
         """Whether git has all that `tips` reach and `known` do not, apart from what a remote has promised."""
         asked, walks = lines([*tips, *(f"^{each}" for each in known)]), [["--objects"]]
-        if self.is_partial:  # since git 2.45, --missing lets even a tip be absent
+        if is_partial(self.common):  # since git 2.45, --missing lets even a tip be absent
             walks = [[], ["--objects", "--missing=allow-promisor"]]
         return not any(
             self.attempt("rev-list", "--quiet", *each, "--stdin", *how, input=asked).returncode
@@ -84,7 +79,8 @@ class Plumbing:
         self, wanted: Iterable[str], known: Iterable[str], shallow: Iterable[str], file: IO[bytes]
     ) -> None:
         """The objects that `wanted` reach and `known` do not. The receiver's history ends at `shallow`."""
-        how = ("-q", "--revs", "--stdout", "--delta-base-offset", *["--missing=allow-any"] * self.is_partial)
+        missing = ["--missing=allow-any"] if is_partial(self.common) else []
+        how = ("-q", "--revs", "--stdout", "--delta-base-offset", *missing)
         asked = [*(f"--shallow {each}" for each in shallow), *wanted, *(f"^{each}" for each in known)]
         self.git("-c", "pack.useSparse=false", "pack-objects", *how, input=lines(asked), stdout=file)
 

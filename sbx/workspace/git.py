@@ -20,6 +20,7 @@ from sbx.tree import nofollow
 from sbx.tree.git_dirs import common_dir as common_dir
 from sbx.tree.git_dirs import follow as follow
 from sbx.tree.git_dirs import git_dir_of as git_dir_of
+from sbx.tree.git_dirs import is_partial as is_partial
 from sbx.tree.repository import Repository
 
 _HINT = "`git status` and `git fsck` may say more; sbx uses the system's git, not the first on your PATH"
@@ -279,11 +280,6 @@ def blobs(places: Iterable[str], paths: Iterable[str]) -> dict[str, str]:
                 break
             found |= {f"{place}/{each.path}": each.blob for each in parse_index(done.stdout)}
     return found
-
-
-def is_partial(common: str) -> bool:
-    """Whether the repository was cloned with a filter, and so may lack objects."""
-    return any(Path(common, "objects/pack").glob("*.promisor"))
 
 
 @contextlib.contextmanager

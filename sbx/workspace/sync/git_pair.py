@@ -176,7 +176,10 @@ class GitPair:
             tools.guest.git("forget_sizes", type(None), path=repository.path, names=names)
         # The guest has the user's edits to these, and must not commit them.
         skipped = [each for each in sorted(repository.private) if tools.paths.is_included(each, False)]
-        left_out = [*globs, *map(ignoring.literal, skipped + tools.paths.unsent[:_MAX_SKIPPED])]
+        left_out = [
+            *globs,
+            *map(ignoring.literal, skipped[:_MAX_SKIPPED] + tools.paths.unsent[:_MAX_SKIPPED]),
+        ]
         if left_out != agreed.left_out or (left_out and not self._trusted):
             where: dict[str, Any] = {"path": repository.path, "prefix": repository.prefix}
             tools.guest.git("leave_out", type(None), rules=left_out, earlier=agreed.left_out, **where)
