@@ -18,9 +18,9 @@ class ConflictCopies:
         # By path, the copy and its version, until the guest has taken the host's version.
         self._copies: dict[str, tuple[str, str]] = {}
 
-    def keep(self, item: Item) -> bool:
+    def keep(self, item: Item, doubted: bool) -> bool:
         """Returns whether it wrote. While the guest's file stays open, its versions go to the same copy."""
-        if item.size() and not any(chunk.strip(b"\0") for chunk in item.chunks()):
+        if doubted and item.size() and not any(chunk.strip(b"\0") for chunk in item.chunks()):
             return False  # as a crash leaves a file
         copy, expected = self._copies.get(item.path) or self._earlier(item)
         if self._folder.version(copy) != expected:

@@ -290,7 +290,7 @@ class FileSync:
             self._wait(item.path, objection or CHANGED, passing=not objection)
             return
         try:
-            self.has_more |= self.copies.keep(item)
+            self.has_more |= self.copies.keep(item, item.path in self.doubted)
         except (HeldError, OSError) as error:
             self._wait(item.path, f"on the host, {versions.held(error)[1:]}", passing=True)
 

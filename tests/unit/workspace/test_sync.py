@@ -76,6 +76,13 @@ def test_both_versions_of_a_conflict_are_kept_on_both_sides(pair):
     assert [each.path for each in pair.conflicts] == ["README.md"]
 
 
+def test_a_file_of_zeros_that_loses_a_conflict_is_kept_too(pair):
+    pair.on_host("echo mine > disk.img")
+    pair.in_guest("head -c 8 /dev/zero > disk.img")
+    pair()
+    assert copies(pair.host, "disk.img") == ["\0" * 8]
+
+
 @SIDES
 def test_a_change_wins_over_a_deletion_and_a_folder_over_a_file(pair, one, other):
     pair.on_host("mkdir d; echo 1 > d/kept; echo 1 > d/gone")
