@@ -5,6 +5,7 @@ import contextlib
 
 from msgspec.structs import replace
 
+from sbx.egress import websocket
 from sbx.egress.checker import DeniedError
 from sbx.egress.credentials import misplaced
 from sbx.egress.destination import Destination
@@ -13,7 +14,7 @@ from sbx.egress.gate import Transfer
 from sbx.egress.push import RESULT_TYPE
 from sbx.egress.refusals import http_refusal
 from sbx.egress.screening import Screening
-from sbx.egress.scrubbing import ResponseScrubber, WebSocketScrubber, scrub_headers
+from sbx.egress.scrubbing import ResponseScrubber, scrub_headers
 from sbx.egress.spool import check_size
 from sbx.egress.user_agents import is_package_client
 from sbx.errors import SbxError
@@ -28,7 +29,6 @@ from sbx.http.messages import (
     send_whole,
     whole_response,
 )
-from sbx.http.pipes import splice
 from sbx.policy.decision import READ_METHODS, Decision, Request
 
 
@@ -67,11 +67,12 @@ class _HttpTransfer(Transfer):
             decision = self.gate.checker.decide(replace(policy_request, package_client=True))
         try:
             decision = await self._screening.admit(decision)
-            scrubbed = await self._screening.inject(decision)
-            if grants := self.gate.vault.grants:
-                self.hint = misplaced(grants.values(), request.headers, request.target)
+            await self._screening.inject(decision)
+            grants = self.gate.vault.grants
+            if grants and (hint := misplaced(grants.values(), request.headers, request.target)):
+                self.details["hint"] = hint
             response = await self._send(decision)
-            await self._send_response(decision, response, scrubbed)
+            await self._send_response(decision, response)
         except (DeniedError, SbxError, OSError) as error:
             await self._fail(decision, self._upload_failure or error)
         except asyncio.CancelledError:
@@ -136,13 +137,15 @@ class _HttpTransfer(Transfer):
                 outgoing.close()
                 return
 
-    async def _send_response(self, decision: Decision, response: HttpResponse, scrubbed: bool) -> None:
-        gate, reply, body = self.gate, self._reply, response.body
-        scrubber = ResponseScrubber(gate.vault.scrubber, response) if scrubbed else None
+    async def _send_response(self, decision: Decision, response: HttpResponse) -> None:
+        gate, reply, body, injection = self.gate, self._reply, response.body, self._screening.injection
+        scrubber = ResponseScrubber(gate.vault.scrubber, response) if injection.scrubbed else None
         self.status = response.status
         if response.status == 101:
-            return await self._carry_websocket(response, scrubbed)
-        if response.status == 401 or (self._screening.signed and response.status in (400, 403)):
+            assert self._outgoing is not None
+            guest = await reply.switch(response)
+            return await websocket.carry(self, self._screening, guest, self._outgoing.switched())
+        if response.status == 401 or (injection.signing_key and response.status in (400, 403)):
             for name in self.secrets:
                 gate.vault.expire(name)
         elif response.status // 100 == 3 and (location := header(response.headers, b"location")):
@@ -161,16 +164,6 @@ class _HttpTransfer(Transfer):
                 return None
             data = piece = b""  # free the buffer: the next read can wait for an hour
             data = await body.read(gate.budget.chunk * 5 // 4)
-
-    async def _carry_websocket(self, response: HttpResponse, scrubbed: bool) -> None:
-        assert self._outgoing is not None
-        frames = WebSocketScrubber(self.gate.vault.scrubber) if scrubbed else None
-
-        def inward(data: bytes) -> bytes:
-            return self.count_received(frames.feed(data) if frames else data)
-
-        guest = await self._reply.switch(response)
-        await splice(self.gate.budget, guest, self._outgoing.switched(), self.count_sent, inward)
 
     def _abort_upstream(self) -> None:
         if self._upload:

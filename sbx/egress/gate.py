@@ -96,7 +96,8 @@ class Transfer:
         self.gate = gate
         self.decision: Decision | None = None  # set once it is allowed
         self.secrets: list[str] = []
-        self.hint: str | None = None
+        # Further fields of its record in the audit trail.
+        self.details: dict[str, Any] = {}
         self.address: str | None = None
         self.status: int | None = None
         self.error: str | None = None
@@ -118,9 +119,7 @@ class Transfer:
         """Call before sending anything. A request that cannot be recorded is denied."""
         try:
             extra: dict[str, Any] = {"secrets": self.secrets} if self.secrets else {}
-            if self.hint:
-                extra["hint"] = self.hint
-            self._number = self.gate.checker.record(decision, **extra)
+            self._number = self.gate.checker.record(decision, **extra, **self.details)
         except SbxError as error:
             raise DeniedError(decision.refused(error.message, error.hint), 503) from None
 

@@ -9,12 +9,11 @@ from msgspec.structs import replace
 from sbx.config.units import show_size
 from sbx.egress import holding
 from sbx.egress.checker import DeniedError
-from sbx.egress.credentials import Credentials, OwnTokenError
 from sbx.egress.destination import Destination
 from sbx.egress.gate import Holder, Transfer
+from sbx.egress.injection import Injection
 from sbx.egress.push import Push
 from sbx.egress.spool import SpooledBody
-from sbx.errors import SbxError
 from sbx.http.limits import MAX_READ_AHEAD
 from sbx.http.messages import (
     HttpRequest,
@@ -23,7 +22,7 @@ from sbx.http.messages import (
     header,
 )
 from sbx.policy.decision import Decision
-from sbx.policy.names import HOST_LOOPBACK, BadNameError, Host, authority, split_authority
+from sbx.policy.names import BadNameError, Host, authority, split_authority
 
 
 @functools.lru_cache(maxsize=256)
@@ -51,7 +50,7 @@ class Screening:
         # The body to send. It includes whatever a check has read of the request's.
         self.body = request.body
         self.push: Push | None = None
-        self.signed = False
+        self.injection = Injection(destination, request)
 
     def close(self) -> None:
         if self._spooled:
@@ -72,8 +71,7 @@ class Screening:
         elif self._gate.holder and decision.effect != "deny":
             await self._hold_if_write(self._gate.holder, decision)
         if decision.effect == "ask":
-            if credentials := self._gate.credentials(self._destination.host, self._destination.port):
-                self._secrets_used(credentials, decision)  # do not ask about what would then be refused
+            self.injection.secrets_used(decision)  # do not ask about what would then be refused
             spooled = await self._spool(decision, "approval", "allow it with a rule that does not ask")
             decision = await self._transfer.approve(decision, spooled.digest if spooled.size else "")
         if not decision.allowed:
@@ -171,45 +169,11 @@ class Screening:
             reason = f"over {show_size(MAX_READ_AHEAD)} of request bodies are being read at once"
             raise DeniedError(decision.refused(reason, "send fewer at a time"), 429)
 
-    def _secrets_used(self, credentials: Credentials, decision: Decision) -> list[str]:
-        place = authority(self._destination.host, self._destination.port)
-        try:
-            used = credentials.used_by(self._request.headers, self._request.target, decision.own_tokens)
-        except OwnTokenError as error:
-            secret = credentials.strict[0]
-            reason = f'{place} takes only the secret "{secret.name}", and {error} holds something else'
-            switch = f"sbx secret set {secret.name} --own-tokens --keep-value"
-            hint = f"use ${secret.binding.variables[0]}, or `{switch}`"
-            raise DeniedError(decision.refused(reason, hint)) from None
-        exposed = not self._destination.tls or self._destination.port == 80
-        if used and exposed and self._destination.host != HOST_LOOPBACK:
-            reason = (
-                f'secret "{used[0]}" is sent to {self._destination.host} only over TLS, and never to port 80'
-            )
-            raise DeniedError(decision.refused(reason, "use https://"))
-        return used
-
-    async def inject(self, decision: Decision) -> bool:
-        """Replace placeholders with secret values. Returns whether the response must be scrubbed."""
-        vault, to = self._gate.vault, self._destination
-        credentials = self._gate.credentials(to.host, to.port)
-        if credentials is None:
-            if not vault.may_know_value(to.host, to.port):
-                return False
-            credentials = Credentials(())
-        self._transfer.secrets = self._secrets_used(credentials, decision)
-        # Every value is fetched, used or not, since the scrubber must know them all.
-        values = {}
-        for grant in credentials.grants:
-            name = grant.secret.name
-            try:
-                values[name] = vault.cached(name) or await vault.value(grant)
-            except SbxError as error:
-                raise DeniedError(decision.refused(error.message, error.hint)) from None
-        self._request.headers = credentials.swapped(self._request.headers, values)
-        if signer := credentials.signer(self._request.headers):
-            await self._sign(decision, values[signer])
-        return True
+    async def inject(self, decision: Decision) -> None:
+        self._transfer.secrets = self.injection.secrets_used(decision)
+        await self.injection.swap(decision)
+        if self.injection.signing_key:
+            await self._sign(decision, self.injection.signing_key)
 
     async def _sign(self, decision: Decision, credentials: str) -> None:
         from sbx.egress import signing  # slow to import, and most sandboxes never need it
@@ -225,4 +189,3 @@ class Screening:
             raise DeniedError(
                 decision.refused(f"{decision.request} cannot be signed: {error}", "do it on the host")
             ) from None
-        self.signed = True

@@ -268,7 +268,9 @@ class Policy:
             max_request=max_request,
             max_response=max_response,
             private=private,
-            own_tokens=any(rule.own_tokens or rule.redirect for rule in passing),
+            own_tokens=any(rule.redirect for rule in passing),
+            for_agent=any(rule.agent for rule in passing),
+            logins=tuple(rule.agent for rule in passing if rule.login and rule.agent),
             audited=bool(broken),
         )
 

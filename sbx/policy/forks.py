@@ -17,7 +17,7 @@ def restrictions(rules: Iterable[Rule]) -> Iterator[Rule]:
         if rule.effect == "deny":
             yield rule
         elif (limits or rule.effect == "ask") and not rule.audit_only:
-            opening = dict.fromkeys(("tunnel", "private", "model", "registry", "own_tokens"), False)
+            opening = dict.fromkeys(("tunnel", "private", "model", "registry", "login"), False)
             yield replace(rule, limits_only=True, **opening)
 
 

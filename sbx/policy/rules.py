@@ -73,7 +73,7 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     source: str = "sandbox"
     model: bool = False  # an agent's model API, which the sensitive mark leaves open
     registry: bool = False  # may redirect a download to another host
-    own_tokens: bool = False  # an agent's sign-in, whose token is not a placeholder
+    login: bool = msgspec.field(default=False, name="own_tokens")  # may carry the token of an agent's login
     redirect: bool = False  # allows one such redirect, and is never stored
     limits_only: bool = False  # only restricts: a fork's copy of a rule that asks or sets limits
 
@@ -82,6 +82,11 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
         """Stays the same when only the expiry changes."""
         lasting = msgspec.structs.replace(self, expires=None)
         return hashlib.sha256(msgspec.json.encode(lasting)).hexdigest()[:8]
+
+    @property
+    def agent(self) -> str | None:
+        """The agent whose profile it comes from."""
+        return self.source.removeprefix("profile:") if self.source.startswith("profile:") else None
 
     @property
     def opens(self) -> bool:

@@ -129,6 +129,6 @@ def authorise(sandbox: SandboxRecord, name: str, agent: Profile, prepared: Prepa
             RuleSpec(host=gateway.place, method=["GET", "HEAD", "POST"], path=paths, allow_private_ip=True)
         ]
         allow = []
-    set_rules(sandbox, f"profile:{name}", allow=allow, model=[*agent.model, *model], own_tokens=signs_in)
+    set_rules(sandbox, f"profile:{name}", allow=allow, model=[*agent.model, *model], login=signs_in)
     if prepared.key:
         grants.grant(sandbox, prepared.key, use_environment=True, agent=name)

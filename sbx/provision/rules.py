@@ -90,12 +90,12 @@ def set_rules(
     deny: Iterable[str | RuleSpec] = (),
     *,
     model: Iterable[str | RuleSpec] = (),
-    own_tokens: bool = False,
+    login: bool = False,
 ) -> None:
     """Replace the rules that come from a profile or the project."""
     wanted = [replace(make_rule(each, source=source), model=True) for each in model]
     wanted += [make_rule(each, source=source) for each in allow]
-    wanted = [replace(rule, own_tokens=own_tokens) for rule in wanted]
+    wanted = [replace(rule, login=login) for rule in wanted]
     wanted += [make_rule(each, source=source, deny=True) for each in deny]
     with recorded(sandbox) as stored:
         had = {rule for rule in stored.rules if rule.source == source}

@@ -89,8 +89,8 @@ def test_a_login_keeps_its_own_token_beside_a_granted_secret(sandbox):
     sandbox.auth = "login"
     prepare(sandbox, "copilot")
     decide = policy.load(sandbox).decide
-    assert decide(request("GET api.github.com/copilot_internal/user")).own_tokens
-    assert not decide(request("GET api.github.com/repos/a/b")).own_tokens
+    assert decide(request("GET api.github.com/copilot_internal/user")).logins
+    assert not decide(request("GET api.github.com/repos/a/b")).logins
 
 
 def test_a_fork_gets_the_model_key_unless_it_was_revoked(sandbox, monkeypatch):
