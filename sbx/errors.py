@@ -71,6 +71,13 @@ class CannotSyncError(SbxError):
     code = "cannot_sync"
 
 
+class NoKeyError(SbxError):
+    """The agent has no key and no login, and could sign in. `agent` is known only on the same machine."""
+
+    code = "no_key"
+    agent: str | None = None
+
+
 class ConflictError(SbxError):
     """The call did all that it could without a merge. `result` is what it would have returned."""
 
@@ -102,6 +109,7 @@ def from_code(code: str, message: str, hint: str) -> SbxError:
         UnreachableError,
         UnsavedWorkError,
         CannotSyncError,
+        NoKeyError,
     )
     return next((kind for kind in kinds if kind.code == code), SbxError)(message, hint)
 

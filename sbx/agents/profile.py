@@ -1,18 +1,17 @@
 """An agent's profile: one TOML file that says how to install, set up and start it."""
 
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec import field
 
-from sbx.agents.settings_file import fill
-from sbx.config.defaults import VARIABLE
-from sbx.config.reader import Section, checking, decode, parse_toml, read_toml, require
+from sbx.agents.access import Access, Login, Provider
+from sbx.agents.profile_checks import Seeds, check_paths, check_rules, check_variables
+from sbx.config.reader import Section, decode, parse_toml, read_toml, require
 from sbx.config.settings import guest_arch
 from sbx.errors import SbxError, UsageError
-from sbx.policy.rules import RuleSpec, make_rule
+from sbx.policy.rules import RuleSpec
 from sbx.state import paths
 
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,31}")
@@ -20,33 +19,6 @@ VERSION = re.compile(r"[0-9][0-9A-Za-z.+_-]{0,63}")
 _PACKAGE = re.compile(r"(?:@[\w.-]+/)?\w[\w.-]*", re.ASCII)
 _NATIVE = re.compile(rf"{_PACKAGE.pattern}@[\w.+-]*\{{version\}}[\w.+-]*", re.ASCII)
 _PROGRAM = re.compile(r"\w[\w.+-]*", re.ASCII)
-SETTINGS_FORMATS = (".json", ".jsonc", ".toml")
-
-# By path below the home folder: the settings that the file should hold.
-Seeds = dict[str, dict[str, Any]]
-
-
-def _check_paths(key: str, *written: str, settings: bool = False) -> None:
-    for text in written:
-        path = PurePosixPath(text)
-        inside = path.parts and not path.is_absolute() and ".." not in path.parts and text[0] != "~"
-        require(
-            inside and text.isprintable(), key, f"{text!r} is not a relative path", "leave out '~/' and '..'"
-        )
-        known = not settings or path.suffix in SETTINGS_FORMATS
-        require(known, key, f"sbx cannot edit {text!r}", "name a .json, .jsonc or .toml file")
-
-
-def _check_variables(env: dict[str, str]) -> None:
-    for name, value in env.items():
-        valid = VARIABLE.fullmatch(name) and "\0" not in value
-        require(valid, "env", f"{name!r} cannot be set as a variable", "use letters, digits and '_'")
-
-
-def _check_rules(key: str, rules: Sequence[str | RuleSpec]) -> None:
-    for index, rule in enumerate(rules):
-        with checking(key, index):
-            make_rule(rule)
 
 
 class Install(Section, kw_only=True):
@@ -82,66 +54,8 @@ class Install(Section, kw_only=True):
             require(
                 _PROGRAM.fullmatch(name), "programs", f"{name!r} is not a command name", "leave out folders"
             )
-        _check_paths("programs", *self.programs.values())
-        _check_rules("allow", self.allow)
-
-
-class Gateway(Section, kw_only=True):
-    """How to reach the model when the key is for a gateway. {url} stands for that."""
-
-    # Below its URL.
-    paths: list[str]
-    env: dict[str, str] = {}
-    files: Seeds = {}
-    # By settings file in the personal folder, the keys that can name a gateway on the host. They may hold
-    # {key} for the value of a top-level key.
-    named_in: dict[str, list[str]] = {}
-
-    def __post_init__(self) -> None:
-        _check_rules("paths", [RuleSpec(host="example.com", path=[each]) for each in self.paths])
-        _check_variables(self.env)
-        _check_paths("files", *self.files, settings=True)
-        _check_paths("named_in", *self.named_in, settings=True)
-
-
-class Access(Section, kw_only=True):
-    """One way to reach a model."""
-
-    model: list[str | RuleSpec] = []
-    # What the agent's own tools need besides the model's API.
-    allow: list[str | RuleSpec] = []
-    env: dict[str, str] = {}
-    files: Seeds = {}
-    gateway: Gateway | None = None
-    # The host's variable that chooses this way. Nothing else does.
-    when: str | None = None
-    # Variables that are copied from the host, each with its default. Rules can hold them, as {NAME}.
-    from_host: dict[str, str] = {}
-
-    def __post_init__(self) -> None:
-        _check_rules("model", filled_rules(self.model, dict.fromkeys(self.from_host, "x")))
-        _check_rules("allow", self.allow)
-        _check_variables(self.env | self.from_host)
-        _check_paths("files", *self.files, settings=True)
-
-
-def filled_rules(rules: Sequence[str | RuleSpec], values: Mapping[str, str]) -> list[RuleSpec]:
-    specs = [RuleSpec(host=each) if isinstance(each, str) else each for each in rules]
-    return [replace(each, host=fill(each.host, values), path=fill(each.path, values)) for each in specs]
-
-
-class Login(Access, kw_only=True):
-    # The agent is signed in when this file holds this text, in any case.
-    token_file: str
-    token_marker: str = ""
-    callback_port: int | None = None
-    hint: str = ""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_paths("token_file", self.token_file)
-        usable = self.callback_port is None or 1024 <= self.callback_port < 65536
-        require(usable, "callback_port", f"{self.callback_port} cannot be listened on", "use 1024 to 65535")
+        check_paths("programs", *self.programs.values())
+        check_rules("allow", self.allow)
 
 
 class Mcp(Section, kw_only=True):
@@ -150,7 +64,7 @@ class Mcp(Section, kw_only=True):
     entry: dict[str, Any]
 
     def __post_init__(self) -> None:
-        _check_paths("file", self.file, settings=True)
+        check_paths("file", self.file, settings=True)
 
 
 class Personal(Section, kw_only=True):
@@ -164,9 +78,9 @@ class Personal(Section, kw_only=True):
     settings: dict[str, list[str]] = {}
 
     def __post_init__(self) -> None:
-        _check_paths("folder", self.folder)
-        _check_paths("copy", *self.copy)
-        _check_paths("settings", *self.settings, settings=True)
+        check_paths("folder", self.folder)
+        check_paths("copy", *self.copy)
+        check_paths("settings", *self.settings, settings=True)
 
 
 class Editor(Section, kw_only=True):
@@ -179,7 +93,7 @@ class Editor(Section, kw_only=True):
 
     def __post_init__(self) -> None:
         require(self.command and self.command[0], "command", "the command is empty", 'write it like ["name"]')
-        _check_variables(self.env)
+        check_variables(self.env)
 
     @property
     def adapter(self) -> "Profile | None":
@@ -200,11 +114,13 @@ class Profile(Section, kw_only=True):
     model: list[str | RuleSpec] = []
     # Requests, as HOST/PATH, that the agent makes by itself and does well without. A summary leaves them out.
     needless: list[str] = []
-    # Variables that are copied from the host, if it sets them. None may hold a secret.
+    # Variables that are copied from the host, if it sets them. They may be written with '*'. None may hold
+    # a secret.
     from_host: list[str] = []
     # By the name of a secret, in order of preference.
     keys: dict[str, Access] = {}
     login: Login | None = None
+    provider: Provider = field(default_factory=Provider)
     mcp: Mcp | None = None
     personal: Personal | None = None
     acp: Editor | None = None
@@ -216,10 +132,10 @@ class Profile(Section, kw_only=True):
         require(self.command and self.command[0], "command", "the command is empty", 'write it like ["name"]')
         findable = all(map(_PROGRAM.fullmatch, self.programs))
         require(findable, "command", f"{self.command[0]!r} is not a command name", 'write ["name", "--flag"]')
-        _check_rules("model", self.model)
-        _check_variables(self.env | dict.fromkeys(self.from_host, ""))
-        _check_paths("files", *self.files, settings=True)
-        _check_paths("instructions", *self.instructions)
+        check_rules("model", self.model)
+        check_variables(self.env | {each.replace("*", "_"): "" for each in self.from_host})
+        check_paths("files", *self.files, settings=True)
+        check_paths("instructions", *self.instructions)
 
     @property
     def home_files(self) -> list[str]:

@@ -42,6 +42,12 @@ class Prepared(msgspec.Struct):
     version: str | None = None
     # The secret that the agent was given for its model.
     key: str | None = None
+    # Whether the user chose that key, which then wins over a login.
+    chosen: bool = False
+    # Whether the guest holds its login. With `--auth login`, that is so for any agent without a key.
+    signs_in: bool = False
+    # Those of the user's own headers that are no secret, as lines.
+    headers: list[str] = []
     # The gateway that takes that key.
     url: str | None = None
     # The values that the profile takes from the host's environment.
@@ -56,6 +62,10 @@ class SandboxAgents(SandboxDocument):
     agents: dict[str, Prepared] = {}
     # By agent, the user's files that were not copied. Each is reported once.
     reported: dict[str, list[str]] = {}
+
+
+def signs_in(sandbox: SandboxRecord, agent: Prepared) -> bool:
+    return agent.signs_in or (sandbox.auth == "login" and not agent.key)
 
 
 def prepared(sandbox: SandboxRecord) -> dict[str, Prepared]:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from sbx.config import jsonc
@@ -21,6 +21,8 @@ GATEWAY = "http://mcp.sbx.internal/"
 _MAX_TOML = 256 * 1024
 _FIELD = re.compile(r"\{(\w+)\}")
 _ABSENT = object()
+# In place of a digest.
+_FORCED = "forced"
 
 
 def parse(path: str, data: bytes) -> Table:
@@ -122,22 +124,30 @@ def _holder(table: Table, keys: Keys, create: bool) -> Table | None:
 
 
 def offer(
-    table: Table, wanted: Mapping[Keys, Any], digests: Mapping[str, str], insist: bool
+    table: Table,
+    wanted: Mapping[Keys, Any],
+    digests: Mapping[str, str],
+    insist: bool,
+    forced: Collection[Keys] = (),
 ) -> dict[str, str]:
-    """Change `table`, and return the new digests. With `insist`, a deleted setting is written again."""
+    """Change `table`, and return the new digests. With `insist`, a deleted setting is written again.
+
+    Settings in `forced` are written, and later removed, whatever the guest has made of them.
+    """
     names = {json.dumps(keys): keys for keys in wanted}
     for keys, value in list(leaves(table)) if digests.keys() - names.keys() else ():
         name = json.dumps(keys)
-        if name in digests and name not in names and digest(value) == digests[name]:
+        if name in digests and name not in names and digests[name] in (digest(value), _FORCED):
             _remove(table, keys)
     written = {}
     for name, keys in names.items():
         current = (_holder(table, keys[:-1], create=False) or {}).get(keys[-1], _ABSENT)
         ours = insist or name not in digests if current is _ABSENT else digest(current) == digests.get(name)
+        ours = ours or keys in forced or digests.get(name) == _FORCED
         holder = _holder(table, keys[:-1], create=True) if ours else None
         if holder is not None:
             holder[keys[-1]] = wanted[keys]
-            written[name] = digest(wanted[keys])
+            written[name] = _FORCED if keys in forced else digest(wanted[keys])
         elif name in digests:
             written[name] = digests[name]
     return written

@@ -72,11 +72,22 @@ def options_from(values: dict[str, Any]) -> Options:
 
 
 @routed("creating.ensure")
-def ensure(name: str | None, options: Options, *, with_agent: bool = True, for_editor: bool = False) -> Ready:
-    """Create the sandbox, or add the options' grants to the one that exists, and start it."""
+def ensure(
+    name: str | None,
+    options: Options,
+    *,
+    with_agent: bool = True,
+    for_editor: bool = False,
+    sign_in: bool = False,
+) -> Ready:
+    """Create the sandbox, or add the options' grants to the one that exists, and start it.
+
+    With `sign_in`, the agent gets no key, and will hold a login of its own.
+    """
     from sbx.provision import reconcile
 
-    return _ready(reconcile.ensure(name, _spec(options, default_agent=with_agent, for_editor=for_editor)))
+    spec = _spec(options, default_agent=with_agent, for_editor=for_editor, sign_in=sign_in)
+    return _ready(reconcile.ensure(name, spec))
 
 
 @routed("creating.create")
@@ -101,6 +112,7 @@ def temporary(
     with_agent: bool = True,
     use_defaults: bool = True,
     purge: bool = False,
+    sign_in: bool = False,
 ) -> Iterator[Ready]:
     """A new sandbox that goes to the trash after the block, unless it is kept. `purge` deletes it instead.
 
@@ -109,7 +121,9 @@ def temporary(
     from sbx.provision import reconcile
 
     project = project or store.project_root()
-    spec = _spec(options, project=project, default_agent=with_agent, use_defaults=use_defaults)
+    spec = _spec(
+        options, project=project, default_agent=with_agent, use_defaults=use_defaults, sign_in=sign_in
+    )
     wanted = name or f"{project.name[:40]}-tmp"
     with reconcile.temporary(spec, wanted, exact=name is not None, purge=purge) as change:
         yield _ready(change)

@@ -10,7 +10,7 @@ from sbx.audit.log import note
 from sbx.config.settings import load_settings
 from sbx.control import client
 from sbx.errors import NotFoundError, SbxError, UsageError
-from sbx.secrets import backends, bindings, gateways, grants, store
+from sbx.secrets import backends, bindings, gateways, grants, shared_logins, store
 from sbx.secrets.services import known_services
 from sbx.secrets.store import MAX_VALUE, Secret
 from sbx.state import remotes
@@ -136,7 +136,7 @@ def put(
     for sandbox in holders:
         grants.check_variables(sandbox, changed)
     store.put(changed, text)
-    _tell(holders, "changed", secret)
+    announce(holders, "changed", secret)
     if text is not None and len(text) < _SHORT_VALUE and not changed.binding.url:
         events.warn("a value this short is masked wherever it happens to occur in an answer from its hosts")
     return _info(changed, [each.title for each in holders])
@@ -151,7 +151,7 @@ def _draft(name: str, url: str | None = None, *, own_hosts: bool = False) -> Sec
     return secret
 
 
-def _tell(affected: list[SandboxRecord], event: str, secret: str) -> None:
+def announce(affected: list[SandboxRecord], event: str, secret: str) -> None:
     """The change takes effect everywhere, even if a sandbox hangs or its log cannot be written."""
     try:
         for stub in (each for each in affected if each.host):
@@ -174,9 +174,10 @@ def remove(secrets: Sequence[str]) -> None:
                 from sbx.remote import lending
 
                 lending.disallow(each)
-            store.remove(each)
+            with shared_logins.locked(each):
+                store.remove(each)
         finally:
-            _tell(holders, "revoked", each)
+            announce(holders, "revoked", each)
         events.notice(f'secret "{each}" is removed')
 
 

@@ -30,13 +30,19 @@ def name_for(project: str, trial_id: str) -> str:
     return f"{stem}-try-{trial_id}"
 
 
+def _for_agent(name: str, options: Options) -> Spec:
+    """Nobody is there to sign in, and copies of one login would log each other out."""
+    takes_login = options.auth != "key"
+    return Spec(agent=name, default_agent=True, secret=options.secret, auth="key", takes_login=takes_login)
+
+
 def check(trial: Trial, options: Options) -> None:
     """Before anything slow is done."""
     planned = SandboxRecord(id=store.new_id(), name=trial.base, project=trial.project)
     for name in dict.fromkeys(each.agent for each in trial.attempts):
         if "{task}" not in (agent := profile.load(name)).task_args:
             raise UsageError(f"the profile of {name} does not say how it takes a task", "give it `task_args`")
-        model_access.choose(planned, name, agent, options.secret)
+        model_access.choose(planned, name, agent, _for_agent(name, options))
     results.protection(trial)
 
 
@@ -44,14 +50,14 @@ def prepare(trial: Trial, options: Options) -> None:
     """No agent runs in it. Whatever is left after an interruption goes with the trial."""
     first, *others = dict.fromkeys(each.agent for each in trial.attempts)
     wanted = asdict(layered(Options, options, Options(workspace="clone", agent=first, auth="key")))
-    spec = Spec(**wanted, project=Path(trial.project), default_agent=True)
+    spec = Spec(**wanted, project=Path(trial.project), default_agent=True, takes_login=options.auth != "key")
     events.notice("Preparing the machine that every attempt starts from")
     base = reconcile.create(spec, trial.base, exact=True).sandbox
     refuse_shared(base)
     if opened := published(base):
         ports.unpublish(base, *opened)
     for name in others:
-        reconcile.reconcile(base, Spec(agent=name, default_agent=True, secret=options.secret))
+        reconcile.reconcile(base, _for_agent(name, options))
     snapshot = client.start_and_send(base, messages.TakeSnapshot(PREPARED))
     client.start_and_send(base, messages.Stop())
     shutil.copytree(sources.kept_dir(base), sources.kept_dir(trial))

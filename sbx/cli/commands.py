@@ -41,6 +41,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         name: (name,) for name in ("policy", "approve", "secret", "sign", "mcp", "log", "top")
     },
     "Set up": {
+        "login": ("login", "logout"),
         "image": ("image",),
         "profile": ("profile",),
         "project": ("init", "trust"),

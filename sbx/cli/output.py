@@ -78,9 +78,10 @@ def can_prompt() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 
-def agrees(question: str) -> bool:
-    print(f"{one_line(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
+def agrees(question: str, default: bool = False) -> bool:
+    print(f"{one_line(question)} [{'Y/n' if default else 'y/N'}] ", end="", file=sys.stderr, flush=True)
+    typed = sys.stdin.readline()
+    return default if typed == "\n" else typed.strip().lower() in ("y", "yes")
 
 
 def choice(question: str, answers: Sequence[str]) -> str | None:

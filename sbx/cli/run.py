@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sbx import api
 from sbx.api.lifecycle import Options, Ready
-from sbx.cli import flags, naming, output
+from sbx.cli import flags, naming, output, sign_in
 from sbx.cli.flags import Name, NeedlessYes
 from sbx.cli.programs import show_account
 from sbx.cli.sandbox_flags import with_options
@@ -45,7 +45,33 @@ def with_offers(name: str | None, options: Options, always_new: bool = False) ->
     return options
 
 
-def _make(make: Callable[[Options], Ready], options: Options) -> Ready:
+def for_sign_in(name: str | None, options: Options) -> Ready:
+    make = partial(api.lifecycle.ensure, name, sign_in=True)
+    sandbox = _with_workspace(make, with_offers(name, options))
+    _introduce(sandbox)
+    return sandbox
+
+
+def _make(make: Callable[..., Ready], options: Options) -> Ready:
+    """An agent without a key is offered its own sign-in."""
+    try:
+        return _with_workspace(make, options)
+    except api.NoKeyError as error:
+        if not output.can_prompt():
+            raise
+        output.notice(f"{error.message}.")
+        if not output.agrees("Sign in with your subscription?", default=True):
+            raise
+        agent = error.agent
+    if agent and api.logins.is_shared(agent):
+        sign_in.on_host(agent, [])
+        return _with_workspace(make, options)
+    sandbox = _with_workspace(partial(make, sign_in=True), options)
+    sign_in.in_sandbox(sandbox, [])
+    return sandbox
+
+
+def _with_workspace(make: Callable[[Options], Ready], options: Options) -> Ready:
     """If the project cannot be synced, the user says what to do instead."""
     try:
         return make(options)
@@ -146,7 +172,8 @@ def run(
         return run_in(_make(partial(api.lifecycle.ensure, name, with_agent=with_agent), options)).status
     with contextlib.ExitStack() as owner:
         temporary = partial(api.lifecycle.temporary, name, with_agent=with_agent, purge=purge)
-        sandbox, outcome = _make(lambda chosen: owner.enter_context(temporary(chosen)), options), None
+        sandbox = _make(lambda chosen, **how: owner.enter_context(temporary(chosen, **how)), options)
+        outcome = None
         try:
             outcome = run_in(sandbox)
         finally:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Increase it when an operation's name, arguments or reply change. A supervisor that receives another
 # number exits, and the client starts one of its own version, which adopts the running machine.
-PROTOCOL = 5
+PROTOCOL = 6
 # The exit status of a program that reached its timeout, as with timeout(1).
 TIMED_OUT = 124
 FLUSH_TIMEOUT = 20
@@ -226,6 +226,21 @@ class ListAgentLogins(ControlRequest[list[str]]):
     """The agents that have a login stored in the guest."""
 
     op = "agent_logins"
+
+
+class BeginSignIn(ControlRequest[None]):
+    """Let one sign-in of an agent through. With `for_host`, the guest gets only placeholders."""
+
+    op = "sign-in.begin"
+    agent: str
+    for_host: bool = False
+
+
+class FinishSignIn(ControlRequest[bytes | None]):
+    """The reply is None if nobody signed in. With `for_host`, it is the secret and its tokens, as JSON."""
+
+    op = "sign-in.finish"
+    agent: str
 
 
 class RunStartHooks(ControlRequest[list[str]]):

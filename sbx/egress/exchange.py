@@ -5,7 +5,7 @@ import contextlib
 
 from msgspec.structs import replace
 
-from sbx.egress import websocket
+from sbx.egress import token_requests, websocket
 from sbx.egress.checker import DeniedError
 from sbx.egress.credentials import misplaced
 from sbx.egress.destination import Destination
@@ -71,7 +71,10 @@ class _HttpTransfer(Transfer):
             grants = self.gate.vault.grants
             if grants and (hint := misplaced(grants.values(), request.headers, request.target)):
                 self.details["hint"] = hint
-            response = await self._send(decision)
+            if decision.logins and (token_request := token_requests.recognise(self.gate, decision)):
+                response = await self._ask_issuer(decision, token_request)
+            else:
+                response = await self._send(decision)
             await self._send_response(decision, response)
         except (DeniedError, SbxError, OSError) as error:
             await self._fail(decision, self._upload_failure or error)
@@ -82,6 +85,15 @@ class _HttpTransfer(Transfer):
             self._abort_upstream()
             self._screening.close()
             self.close()
+
+    async def _ask_issuer(self, decision: Decision, asked: token_requests.TokenRequest) -> HttpResponse:
+        await self._reply.send_continue()
+        self._screening.body = await asked.check(self._request, self._screening.body)
+        if not asked.shared:
+            return await asked.take(await self._send(decision))
+        self.secrets = [asked.shared.secret.name]
+        self.record(decision)
+        return await asked.refresh(self._request)
 
     async def _send(self, decision: Decision) -> HttpResponse:
         body = self._screening.body
@@ -146,8 +158,8 @@ class _HttpTransfer(Transfer):
             guest = await reply.switch(response)
             return await websocket.carry(self, self._screening, guest, self._outgoing.switched())
         if response.status == 401 or (injection.signing_key and response.status in (400, 403)):
-            for name in self.secrets:
-                gate.vault.expire(name)
+            for name in injection.values.keys() & self.secrets:
+                gate.vault.reject(name, injection.values[name])
         elif response.status // 100 == 3 and (location := header(response.headers, b"location")):
             gate.checker.redirected(decision, location.decode("latin-1"))
         check_size(decision, response.length or 0, decision.max_response, "answer to")

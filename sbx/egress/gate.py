@@ -23,6 +23,7 @@ from sbx.policy.decision import Decision, Programs, Request
 from sbx.policy.engine import Policy
 from sbx.policy.names import Host
 from sbx.ratelimit import TokenBucket
+from sbx.secrets.logins import AgentLogin
 from sbx.secrets.vault import Vault
 from sbx.uplink.routes import Routes
 
@@ -57,10 +58,17 @@ class Gate:
         self._rate.rate = settings.max_requests_per_second
         self._rate.burst = self._rate.rate * _BURST_SECONDS
 
-    def _credentials(self, host: Host, port: int) -> Credentials | None:
+    def _credentials(self, host: Host, port: int, agents: tuple[str, ...] = ()) -> Credentials | None:
+        """`agents` are those whose login rules allow the request."""
         # A rule allows both web ports, so the credential checks for 443 must also apply to 80.
-        grants = self.vault.at(host, 443 if port == 80 else port)
-        return Credentials(grants) if grants else None
+        port = 443 if port == 80 else port
+        grants = self.vault.at(host, port)
+        known = self.vault.logins
+        # The user may have said that a host takes the guest's own tokens.
+        is_open = any(each.secret.binding.own_tokens for each in grants)
+        logins = [each for each in known.values() if each.covers(host, port) and not is_open]
+        logins += [known.get(name) or AgentLogin(name) for name in agents]
+        return Credentials(grants, logins) if grants or logins else None
 
     def decide_connection(self, host: Host, port: int, programs: Programs = ()) -> Decision:
         # A write cannot be told from a read in what is not inspected, and a secret makes it so.

@@ -1,134 +1,201 @@
-"""Choosing how an agent reaches its model: with which key, through which gateway, under which rules."""
+"""Choosing how an agent reaches its model: with which key or login, where, and under which rules."""
 
-import os
-import re
-from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from sbx.agents import records, settings_file
-from sbx.agents.profile import Access, Profile, filled_rules
+from msgspec.structs import replace
+
+from sbx.agents import records
+from sbx.agents.access import Access, Login, filled_rules, is_on
+from sbx.agents.host_settings import HostSettings, matches
+from sbx.agents.profile import Profile
 from sbx.agents.records import Prepared
-from sbx.errors import SbxError
+from sbx.errors import NoKeyError, SbxError
 from sbx.policy.rules import RuleSpec
+from sbx.provision import provider
 from sbx.provision.rules import set_rules
-from sbx.secrets import gateways, grants, store
+from sbx.provision.spec import Spec
+from sbx.secrets import custom_headers, gateways, grants, shared_logins, store
 from sbx.secrets.gateways import Gateway
-from sbx.secrets.store import Secret
+from sbx.secrets.guest_logins import GuestLogins
+from sbx.state import origin
 from sbx.state.sandbox import SandboxRecord
-from sbx.text import one_line
 
 
-def choose(sandbox: SandboxRecord, name: str, agent: Profile, asked: Sequence[str]) -> Prepared:
-    """`asked` holds the secrets that the command names. Raises if the agent needs a key and there is none."""
-    earlier = records.prepared(sandbox).get(name, Prepared())
-    if not agent.keys:
+def host_settings(sandbox: SandboxRecord, agent: Profile) -> HostSettings:
+    """For a client on another machine, that client has read its own files."""
+    return HostSettings(agent, with_files=not origin.client_folder(sandbox.project))
+
+
+def own_headers(agent: Profile, host: HostSettings) -> tuple[list[str], str | None]:
+    variable = agent.provider.headers or ""
+    return custom_headers.split(host.get(variable), host.place(variable))
+
+
+def choose(sandbox: SandboxRecord, name: str, agent: Profile, spec: Spec) -> Prepared:
+    """Raises if the agent needs a key and there is none, or if the host chooses another provider."""
+    if not agent.keys and not agent.login:
         return Prepared()
+    choice = _Choice(sandbox, name, agent, spec)
     if sandbox.auth == "login":
-        if agent.login is None:
+        prepared = choice.login_by_flag()
+    else:
+        prepared = choice.best()
+        has_project = sandbox.workspace != "none" and not origin.client_folder(sandbox.project)
+        provider.check(name, agent, choice.host, prepared, Path(sandbox.project) if has_project else None)
+    return replace(prepared, headers=own_headers(agent, choice.host)[0])
+
+
+class _Choice:
+    def __init__(self, sandbox: SandboxRecord, name: str, agent: Profile, spec: Spec) -> None:
+        self._sandbox, self._name, self._agent, self._spec = sandbox, name, agent, spec
+        self._earlier = records.prepared(sandbox).get(name, Prepared())
+        self.host = host_settings(sandbox, agent)
+        self._usual = [key for key, access in agent.keys.items() if not access.switches]
+        is_local = not origin.client_folder(sandbox.project)
+        self._shared = agent.login and agent.login.shared and is_local and shared_logins.find(name)
+
+    def login_by_flag(self) -> Prepared:
+        name, login = self._name, self._agent.login
+        if login is None:
             raise SbxError(
                 f"{name} cannot sign in by itself, and this sandbox uses --auth login",
                 f"give it a sandbox of its own: sbx run {name} --name {name} --auth key",
             )
-        return Prepared(settings=_settings(name, agent, agent.login, earlier.settings))
-    key = _key(sandbox, name, agent, asked, earlier.key)
-    secret, access = grants.grantable(key, use_environment=True)[0], agent.keys[key]
-    gateway = _gateway(name, agent, access, secret)
-    settings = _settings(
-        name, agent, access, secret.binding.env | (earlier.settings if key == earlier.key else {})
-    )
-    return Prepared(key=key, url=str(gateway) if gateway else None, settings=settings)
+        # Without an entry, it may have signed in before sbx kept digests.
+        is_old = name in records.prepared(self._sandbox) and not self._earlier.key
+        has_own = GuestLogins.of(self._sandbox).digests.get(name, is_old and self._sandbox.created)
+        return self._with_login(login, in_guest=bool(self._spec.sign_in or has_own or not self._shared))
 
+    def best(self) -> Prepared:
+        spec, earlier, login = self._spec, self._earlier, self._agent.login
+        if spec.sign_in and login:
+            if not spec.is_builder:
+                self._refuse_other_provider()
+            return self._with_login(login, in_guest=True)
+        if cloud := self._cloud():
+            return self._with_key(cloud)
+        if asked := self._available(*(each for each in spec.secret if each in self._usual)):
+            return self._with_key(asked, chosen=True)
+        # The key that this shell holds for a gateway is the one that the agent would use on the host.
+        if for_gateway := self._available(*filter(_is_for_gateway, self._usual)):
+            return self._with_key(for_gateway)
+        held = [each.secret.name for each in grants.granted(self._sandbox)]
+        kept = self._kept(held)
+        wants_key = (spec.auth == "key" and not spec.takes_login) or (kept and earlier.chosen)
+        is_elsewhere = (kept and (earlier.url or kept not in self._usual)) or self._named_gateway()
+        if login and (earlier.signs_in or self._shared) and not (wants_key or is_elsewhere):
+            return self._with_login(login, in_guest=earlier.signs_in)
+        if key := self._available(kept, *(each for each in held if each in self._usual), *self._usual):
+            return self._with_key(key, chosen=bool(wants_key))
+        if not self._agent.keys:
+            return Prepared()
+        raise self._no_key()
 
-def _key(sandbox: SandboxRecord, name: str, agent: Profile, asked: Sequence[str], earlier: str | None) -> str:
-    for key, access in agent.keys.items():
-        if os.environ.get(access.when or "", "").strip().lower() in ("1", "true", "yes", "on"):
+    def _available(self, *keys: str | None) -> str | None:
+        return next((each for each in keys if each and grants.is_available(each)), None)
+
+    def _kept(self, held: list[str]) -> str | None:
+        key = self._earlier.key
+        if not key or key not in held or key not in self._agent.keys:
+            return None
+        # If the host set one that is on, the cloud would be chosen already.
+        was_on = self._agent.keys[key].switched_on(self._earlier.settings)
+        return None if any(map(self.host.get, was_on)) else key
+
+    def _cloud(self) -> str | None:
+        keys, values = self._agent.keys, self.host.variables
+        chosen = [key for key, access in keys.items() if access.switched_on(values)]
+        if not chosen:
+            return None
+        ways = [key for key in chosen if keys[key].switches == keys[chosen[0]].switches]
+        ways = [key for key in ways if not is_on(values.get(keys[key].unless or ""))] or ways
+        if key := self._available(*(each for each in self._spec.secret if each in ways), *ways):
             return key
-    held = [each.secret.name for each in grants.granted(sandbox)]
-    usual = [key for key, access in agent.keys.items() if not access.when]
-    # The key that this shell holds for a gateway is the one that the agent would use on the host.
-    for_gateway = [key for key in usual if _is_in_environment(key) and gateways.in_environment(key)]
-    kept = [earlier] if earlier in held and earlier in agent.keys else []
-    for key in (*(each for each in asked if each in usual), *for_gateway, *kept, *held, *usual):
-        if key and (key in usual or key in kept) and grants.is_available(key):
-            return key
-    first, *others = usual or agent.keys
-    known = store.find(first)
-    ways = [f"`sbx secret set {first}`" + (f" (or {', '.join(others)})" if others else "")]
-    ways += [f"set {known.binding.variables[0]}"] if known else []
-    ways += ["pass --auth login to use a subscription"] if agent.login else []
-    raise SbxError(f"{name} needs an API key, and none is stored", ", or ".join(ways))
+        error = store.missing(ways[-1])
+        error.hint = ", or ".join(f"`{store.command_to_set(each)}`" for each in reversed(ways))
+        raise error
 
+    def _named_gateway(self) -> tuple[str, Gateway] | None:
+        found = (provider.named_gateways(key, self._agent.keys[key], self.host) for key in self._usual[:1])
+        return next((each for named in found for each in named), None)
 
-def _is_in_environment(key: str) -> bool:
-    secret = store.find(key)
-    return bool(secret and grants.variable_with_value(secret))
-
-
-def _gateway(name: str, agent: Profile, access: Access, secret: Secret) -> Gateway | None:
-    """A key goes only where the user has said, so a gateway that the key is not bound to is an error."""
-    if secret.binding.url:
-        gateway = gateways.unless_usual(secret.name, Gateway.at(secret.binding.url))
-        if gateway and not access.gateway:
+    def _refuse_other_provider(self) -> None:
+        places = [
+            self.host.place(name)
+            for each in self._agent.keys.values()
+            for name in each.switched_on(self.host.variables)
+        ]
+        for place in places or [each[0] for each in filter(None, [self._named_gateway()])]:
             raise SbxError(
-                f'the profile of {name} cannot use a gateway for "{secret.name}"',
-                "docs/agents.md says how a profile names one",
+                f"{place} sends {self._name} to another provider than a login is for",
+                f"unset it, or use another sandbox: sbx run {self._name} --name NAME --auth login",
             )
-        return gateway
-    for place, gateway in _named_on_host(agent, access, secret.name):
-        if secret.binding.covers(gateway.host, gateway.port) and access.gateway:
-            return gateway
-        store_it = f"sbx secret set {secret.name}{' --keep-value' * secret.is_stored} --url"
-        raise SbxError(
-            f'{place} names the gateway {gateway}, but the key "{secret.name}" is not bound to it',
-            f"if the key is the gateway's, `{store_it} {gateway}`; if not, `{store_it} https://{secret.binding.hosts[0]}`",
-        )
-    return None
+
+    def _with_login(self, login: Login, *, in_guest: bool) -> Prepared:
+        key = None if in_guest else shared_logins.name_of(self._name)
+        return Prepared(key=key, signs_in=in_guest, settings=self._settings(login, key, {}))
+
+    def _with_key(self, key: str, *, chosen: bool = False) -> Prepared:
+        secret, access = grants.grantable(key, use_environment=True)[0], self._agent.keys[key]
+        provider.check_aws_profile(secret, self.host)
+        gateway = provider.gateway_for(self._name, access, secret, self.host)
+        settings = self._settings(access, key, secret.binding.env)
+        return Prepared(key=key, chosen=chosen, url=gateway and str(gateway), settings=settings)
+
+    def _settings(self, access: Access, key: str | None, defaults: dict[str, str]) -> dict[str, str]:
+        earlier = self._earlier.settings if key == self._earlier.key else {}
+        return provider.settings(self._name, self._agent, access, self.host, defaults | earlier)
+
+    def _no_key(self) -> SbxError:
+        name, login = self._name, self._agent.login
+        first, *others = self._usual or self._agent.keys
+        known = store.find(first)
+        ways = [f"`sbx secret set {first}`" + (f" (or {', '.join(others)})" if others else "")]
+        ways += [f"set {known.binding.variables[0]}"] if known and known.binding.variables else []
+        if named := self._named_gateway():
+            hint = f"sbx secret set {first} --url {named[1]}"
+            return SbxError(f"{name} needs a key for the gateway that {named[0]} names", hint)
+        if not login or (self._spec.auth == "key" and not self._spec.takes_login):
+            return SbxError(f"{name} needs an API key, and none is stored", ", or ".join(ways))
+        if self._spec.takes_login and not login.shared:  # an attempt cannot sign in
+            return SbxError(
+                f"{name} needs an API key, and none is stored",
+                f"{', or '.join(ways)}. {login.advice}".strip(),
+            )
+        ways.append(f"`sbx login {name}` to use a subscription")
+        error = NoKeyError(f"{name} needs an API key or a login, and has neither", ", or ".join(ways))
+        error.agent = name
+        return error
 
 
-def _named_on_host(agent: Profile, access: Access, key: str) -> Iterator[tuple[str, Gateway]]:
-    if named := gateways.in_environment(key):
-        yield f"${named[0]}", named[1]
-    if not (access.gateway and agent.personal):
-        return
-    from sbx.agents.personal import host_folder
-
-    for file, keys in access.gateway.named_in.items():
-        path = host_folder(agent.personal) / file
-        try:
-            table = settings_file.parse(file, path.read_bytes() if path.is_file() else b"")
-        except (OSError, ValueError, RecursionError):  # then the agent on the host cannot read it either
-            continue
-        values = {
-            ".".join(each): value for each, value in settings_file.leaves(table) if isinstance(value, str)
-        }
-        for url in filter(None, (values.get(settings_file.fill(each, values)) for each in keys)):
-            if gateway := gateways.unless_usual(key, Gateway.at(url, f"the base URL in {path}")):
-                yield str(path), gateway
+def _is_for_gateway(key: str) -> bool:
+    secret = store.find(key)
+    return bool(secret and grants.variable_with_value(secret) and gateways.in_environment(key))
 
 
-def _settings(name: str, agent: Profile, access: Access, earlier: dict[str, str]) -> dict[str, str]:
-    found = {}
-    for variable, default in (dict.fromkeys(agent.from_host, "") | access.from_host).items():
-        value = os.environ.get(variable, "").strip() or earlier.get(variable) or default
-        if f"{{{variable}}}" in repr(access.model) and not re.fullmatch(r"[a-z0-9][a-z0-9.:-]{0,62}", value):
-            problem = f"is {one_line(value, 80)!r}, which is no name" if value else "is not set"
-            raise SbxError(f"{name} needs ${variable}, which {problem}", "set it as you would on the host")
-        if value:
-            found[variable] = value
-    return found
-
-
-def authorise(sandbox: SandboxRecord, name: str, agent: Profile, prepared: Prepared) -> None:
-    """Set the profile's rules, and grant the key."""
-    signs_in = sandbox.auth == "login" and agent.login is not None
-    access = (agent.login if signs_in else agent.keys.get(prepared.key or "")) or Access()
-    model, allow = filled_rules(access.model, prepared.settings), access.allow
+def _model_rules(access: Access, prepared: Prepared) -> list[RuleSpec]:
     if prepared.url and access.gateway:
         gateway = Gateway.at(prepared.url)
         paths = [gateway.path + each for each in access.gateway.paths]
-        model = [
+        return [
             RuleSpec(host=gateway.place, method=["GET", "HEAD", "POST"], path=paths, allow_private_ip=True)
         ]
-        allow = []
-    set_rules(sandbox, f"profile:{name}", allow=allow, model=[*agent.model, *model], login=signs_in)
+    rules = filled_rules(access.model, prepared.settings)
+    for variable, patterns in access.variants.items():
+        for name, value in prepared.settings.items():
+            if matches(name, patterns):
+                rules += filled_rules(access.model, prepared.settings | {variable: value})
+    return [each for index, each in enumerate(rules) if each not in rules[:index]]
+
+
+def authorise(sandbox: SandboxRecord, name: str, agent: Profile, prepared: Prepared) -> list[str]:
+    """Set the profile's rules, and grant the key. Returns the hosts of the model."""
+    in_guest = records.signs_in(sandbox, prepared)
+    login = agent.login if in_guest or prepared.key == shared_logins.name_of(name) else None
+    access = login or agent.keys.get(prepared.key or "") or Access()
+    model, allow = _model_rules(access, prepared), [] if prepared.url else access.allow
+    allow = [*allow, *(login.sign_in if login and in_guest else ())]
+    set_rules(sandbox, f"profile:{name}", allow=allow, model=[*agent.model, *model], login=bool(login))
     if prepared.key:
         grants.grant(sandbox, prepared.key, use_environment=True, agent=name)
+    return list(dict.fromkeys(each.host for each in model))

@@ -24,6 +24,10 @@ class Spec(Options, kw_only=True):
     is_builder: bool = False
     # Whether to prepare the sandbox's usual agent if `agent` names none.
     default_agent: bool = False
+    # Whether the agent signs in by itself, with its token in the guest. Other agents keep their keys.
+    sign_in: bool = False
+    # Whether a login that the host keeps will do, though `auth` is "key".
+    takes_login: bool = False
     # Whether the agent also gets what it needs to serve an editor.
     for_editor: bool = False
     # The text of sbx.toml to follow from now on. What the earlier text granted is taken back.

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,14 +10,19 @@ from msgspec.structs import replace
 
 from sbx import events
 from sbx.agents import profile
+from sbx.agents.access import Access
+from sbx.agents.host_settings import HostSettings
+from sbx.agents.profile import Profile
+from sbx.agents.records import Prepared
 from sbx.attempts.record import in_turns
 from sbx.config.defaults import layered
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
 from sbx.control import client
-from sbx.errors import NotFoundError, SbxError, UsageError
+from sbx.errors import NoKeyError, NotFoundError, SbxError, UsageError
 from sbx.project import file, restrictions, trust
 from sbx.project.applied import Applied, follows_a_file
+from sbx.provision import model_access, provider
 from sbx.provision.reconcile import builder
 from sbx.provision.spec import Spec
 from sbx.provision.steps.base import Change
@@ -73,20 +78,42 @@ def _settled(options: Options, project: Path, use_defaults: bool) -> Options:
     return layered(Options, load_settings().defaults(), trusted, stricter, options)
 
 
-def _keys(address: str, agents: Iterable[str], asked: Iterable[str]) -> tuple[list[str], dict[str, str]]:
+def _keys(
+    address: str, project: Path, settled: Options, agents: Iterable[str], asked: Sequence[str]
+) -> tuple[list[str], dict[str, str]]:
     """The keys that the agents could use here, and the variables that would choose among them."""
-    names, variables = [], set[str]()
-    for agent in (profile.load(each) for each in agents if each in profile.sources()):
-        variables.update(agent.from_host)
-        for access in agent.keys.values():
-            variables.update([*access.from_host, *filter(None, [access.when])])
-        usable = [key for key, access in agent.keys.items() if not access.when or os.environ.get(access.when)]
+    names: list[str] = []
+    variables: dict[str, str] = {}
+    for name in (each for each in agents if each in profile.sources()):
+        agent = profile.load(name)
+        host = HostSettings(agent)
+        variables |= host.matching(provider.copied(agent))
+        if settled.auth != "login":
+            variables |= _provider_here(name, agent, host, project, asked)
+        clouds = [key for key, access in agent.keys.items() if access.switched_on(host.variables)]
+        usable = clouds or [key for key, access in agent.keys.items() if not access.switches]
         # Of several that it may have, the other machine gets only one.
-        usable.sort(
-            key=lambda key: (not agent.keys[key].when, key not in asked, key not in lending.allowed(address))
-        )
+        usable.sort(key=lambda key: (key not in asked, key not in lending.allowed(address)))
         names += [key for key in usable if grants.is_available(key)][:1]
-    return names, {name: os.environ[name] for name in variables if name in os.environ}
+    return names, variables
+
+
+def _provider_here(
+    name: str, agent: Profile, host: HostSettings, project: Path, asked: Sequence[str]
+) -> dict[str, str]:
+    """Stop for what would stop a run here. Returns the variables that name a cloud's own endpoint."""
+    planned = SandboxRecord(id=store.new_id(), name="", project=str(project))
+    prepared = Prepared()
+    with contextlib.suppress(NoKeyError, NotFoundError):  # the other machine may have a key of its own
+        prepared = model_access.choose(planned, name, agent, Spec(secret=list(asked)))
+    provider.check(name, agent, host, prepared, project)
+    if agent.provider.headers and host.get(agent.provider.headers):
+        raise UsageError(
+            f"{host.place(agent.provider.headers)} cannot be taken to another machine",
+            "unset it, or run here",
+        )
+    gateway = (agent.keys.get(prepared.key or "") or Access()).gateway
+    return host.matching(gateway.named_by if gateway else ())
 
 
 @contextlib.contextmanager
@@ -99,7 +126,7 @@ def prepared(
     new: bool = True,
 ) -> Iterator[Server]:
     """Send all that the other machine needs. Yields the server with the loans."""
-    keys, variables = _keys(server.address, agents, [*settled.secret, *held])
+    keys, variables = _keys(server.address, project, settled, agents, [*settled.secret, *held])
     wanted = [*settled.secret, *held, *keys * (settled.auth != "login")]
     server = server.using(project=project)
     server.call(served.prepare, variables)

@@ -20,7 +20,8 @@ def allowed(address: str) -> list[str]:
 
 def allow(address: str, names: Iterable[str]) -> None:
     for name in (each for each in dict.fromkeys(names) if each not in allowed(address)):
-        grants.grantable(name, use_environment=True)
+        if grants.grantable(name, use_environment=True)[0].login:
+            raise SbxError("a login stays on this machine", "`sbx login AGENT` signs in on the other one")
         with Remotes.edit(remotes.path()) as stored:
             stored.secrets[address] = sorted({*stored.secrets.get(address, ()), name})
         events.notice(f'{address} may hold the secret "{name}" from now on, in memory only.')

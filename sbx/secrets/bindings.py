@@ -99,9 +99,13 @@ def _variable(text: str) -> str:
     return text
 
 
+def may_set_header(name: str) -> bool:
+    return bool(_HEADER.fullmatch(name)) and not _RESERVED_HEADERS.fullmatch(name)
+
+
 def _header(text: str) -> str:
     name = text.strip().lower().removesuffix(":")
-    if not _HEADER.fullmatch(name) or _RESERVED_HEADERS.fullmatch(name):
+    if not may_set_header(name):
         shown = text.partition(":")[0] + ": ..." * (":" in text)
         raise UsageError(f"{shown!r} cannot be a secret's header", "give only a name, like X-Api-Key")
     return name

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sbx.audit.log import note
-from sbx.errors import SbxError
+from sbx.errors import SbxError, UsageError
 from sbx.policy.names import HOST_LOOPBACK
-from sbx.secrets import gateways, loans, store
+from sbx.secrets import custom_headers, gateways, loans, store
 from sbx.secrets.gateways import Gateway
 from sbx.secrets.services import known_services
 from sbx.secrets.store import LentSecret, Secret
@@ -29,6 +29,8 @@ class _GrantsFile(Document):
     gateways: dict[str, str] = {}
     # Those that a client lends. They are none of this machine's secrets, whatever their names.
     lent: dict[str, loans.Terms] = {}
+    # For an agent's custom headers: the hosts of its model.
+    hosts: dict[str, list[str]] = {}
 
 
 class SecretGrant(NamedTuple):
@@ -48,7 +50,7 @@ def granted(sandbox: SandboxRecord) -> list[SecretGrant]:
         terms = grants.lent.get(name)
         with loans.holding({}):
             secret = LentSecret.under(name, terms) if terms else store.find(name)
-        if secret:
+        if secret := custom_headers.secret(name, grants.hosts[name]) if name in grants.hosts else secret:
             if name in grants.gateways and not secret.is_stored:
                 secret.binding = gateways.bound_to(secret.binding, Gateway.at(grants.gateways[name]))
             found.append(SecretGrant(secret, grants.placeholders[name], from_env))
@@ -82,7 +84,8 @@ def value_in_environment(secret: Secret, variable: str | None) -> str | None:
         return loans.held()[secret.name].value if secret.name in loans.held() else None
     named = gateways.in_environment(secret.name)
     value = os.environ.get(variable or "", "").strip()
-    if not value or secret.binding.url != (named and str(named[1])):
+    is_headers = secret.name.startswith(custom_headers.PREFIX)  # settings files may hold them instead
+    if is_headers or not value or secret.binding.url != (named and str(named[1])):
         return None
     if secret.binding.signs:
         return " ".join([value, *(os.environ.get(each, "") for each in _REST_OF_AWS)]).strip()
@@ -104,6 +107,8 @@ def grantable(name: str, *, use_environment: bool = False) -> tuple[Secret, str 
         raise store.missing(name)
     if isinstance(secret, LentSecret):
         return secret, None
+    if secret.login and not use_environment:  # only an agent's own set-up passes that
+        raise UsageError("a login comes with its agent", f"sbx run {secret.login.agent}")
     if use_environment and not secret.is_stored:
         from_env = variable_with_value(secret) or _local_gateway_variable(secret)
         if named := gateways.in_environment(name):
@@ -141,6 +146,14 @@ def grant(
         grants.placeholders.setdefault(name, secret.binding.new_placeholder())
         grants.lent.pop(name, None)
         grants.lent |= {name: loans.held()[name].terms} if name in loans.held() else {}
+
+
+def grant_headers(sandbox: SandboxRecord, agent: str, variable: str, hosts: list[str]) -> None:
+    secret = custom_headers.secret(custom_headers.name_of(agent), hosts)
+    with _GrantsFile.edit(_path(sandbox)) as grants:
+        _add(sandbox, grants, secret.name, variable, None, agent=agent)
+        grants.placeholders.setdefault(secret.name, secret.binding.new_placeholder())
+        grants.hosts[secret.name] = hosts
 
 
 def _add(
@@ -204,5 +217,6 @@ def pass_on(parent: SandboxRecord, child: SandboxRecord, *, with_grants: bool) -
     with _GrantsFile.edit(_path(child)) as ours:
         ours.placeholders |= theirs.placeholders
         ours.lent |= theirs.lent
+        ours.hosts |= theirs.hosts
         for name, from_env in theirs.granted.items() if with_grants else ():
             _add(child, ours, name, from_env, theirs.gateways.get(name), parent=parent.name)

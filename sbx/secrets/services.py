@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import secrets
 import string
 
@@ -12,7 +13,7 @@ from sbx.state import paths
 
 
 class Binding(Section):
-    # Each is a canonical name, maybe after "*.", "**." or "*-", then ":PORT".
+    # Each is a canonical name, maybe after "*.", "**." or "*-", then ":PORT". A service's may hold {region}.
     hosts: list[str] = []
     # The base URL of the gateway that takes the key in the service's place. `hosts` then holds its host.
     url: str | None = None
@@ -49,6 +50,12 @@ class Binding(Section):
 
 
 def _covers(pattern: str, destination: str) -> bool:
+    if "{region}" in pattern:  # not any label: "s3" there would name a stranger's bucket
+        return bool(
+            re.fullmatch(
+                r"[a-z]{2,4}(-[a-z]+)+-\d".join(map(re.escape, pattern.split("{region}"))), destination
+            )
+        )
     if pattern.startswith("**."):
         return destination.endswith(pattern[2:])
     if pattern.startswith("*"):

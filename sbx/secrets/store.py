@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -22,8 +22,18 @@ from sbx.state import store as sandboxes
 from sbx.state.files import Document
 
 MAX_VALUE = 16 * 1024
+LOGIN_PREFIX = "login:"
 _COMMAND_TIMEOUT = 30
 _MAX_OUTPUT = 4 * MAX_VALUE
+
+
+class SharedLogin(msgspec.Struct, kw_only=True):
+    agent: str
+    # The token endpoint, and the fields with which the agent named itself there.
+    issuer: str
+    client: dict[str, str] = {}
+    # The agent's token file as it wrote it, with "{key}" for the placeholder.
+    token_file: dict[str, Any] = {}
 
 
 class Secret(msgspec.Struct, kw_only=True):
@@ -38,6 +48,8 @@ class Secret(msgspec.Struct, kw_only=True):
     # Or the profile under which AWS's credential chain finds it.
     aws_profile: str | None = None
     updated: float = 0
+    # Set if the value is the tokens of an agent's login.
+    login: SharedLogin | None = None
 
     @property
     def is_stored(self) -> bool:
@@ -83,6 +95,8 @@ def require(name: str) -> Secret:
 
 
 def command_to_set(name: str) -> str:
+    if name.startswith(LOGIN_PREFIX):
+        return f"sbx login {name.removeprefix(LOGIN_PREFIX)}"
     service = known_services().get(name)
     return f"sbx secret set {name} {service.flags if service else '--host HOST'}".rstrip()
 
@@ -143,6 +157,8 @@ def remove(name: str) -> None:
 
 def read(secret: Secret) -> str:
     """The value. It blocks: this may ask the keyring or run the secret's command."""
+    if secret.login:
+        raise SbxError(f'"{secret.name}" is only for the requests of {secret.login.agent}', "use an API key")
     if secret.aws_profile is not None:
         return ask_aws(secret.aws_profile, "credentials")
     if secret.command is not None:

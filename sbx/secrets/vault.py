@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from sbx.errors import SbxError
 from sbx.policy.names import HOST_LOOPBACK
-from sbx.secrets import store
+from sbx.secrets import custom_headers, guest_logins, shared_logins, store
 from sbx.secrets.gateways import Gateway
 from sbx.secrets.grants import SecretGrant, value_in_environment
+from sbx.secrets.logins import AgentLogin
 from sbx.secrets.scrub import Scrubber
 from sbx.secrets.services import Binding
 from sbx.secrets.store import LentSecret, Secret
@@ -26,11 +27,22 @@ _VALUES_KEPT = 16
 class _Cached(NamedTuple):
     value: str
     until: float
+    # For a login, which another sandbox may refresh.
+    stamp: bytes = b""
+
+
+def _read(secret: Secret) -> str:
+    return shared_logins.read(secret.login.agent).access if secret.login else store.read(secret)
 
 
 class Vault:
     def __init__(self) -> None:
         self.grants: dict[str, SecretGrant] = {}
+        # By agent.
+        self.logins: dict[str, AgentLogin] = {}
+        # By shared login, the digest of the token that the provider last refused.
+        self.rejected: dict[str, str] = {}
+        self._held: dict[str, SecretGrant] = {}
         # It keeps old values too: an upstream may quote a key after it was rotated or revoked.
         self.scrubber = Scrubber()
         self._recent: dict[str, list[str]] = {}
@@ -41,7 +53,7 @@ class Vault:
 
     def update(self, grants: Iterable[SecretGrant]) -> set[str]:
         """Returns the secrets that were revoked, rotated or bound anew."""
-        now = {each.secret.name: each for each in grants}
+        now = {each.secret.name: each for each in grants} | self._held
         changed = {name for name, before in self.grants.items() if now.get(name) != before}
         for name in changed:
             self._cached.pop(name, None)
@@ -62,6 +74,12 @@ class Vault:
         # A client renews values that expire. If the user sets a new one, the grant changes.
         return not isinstance(grant.secret, LentSecret)
 
+    def hold(self, grant: SecretGrant, value: str) -> None:
+        """Grant a secret that is stored nowhere."""
+        self._held[grant.secret.name] = grant
+        self.update(list(self.grants.values()))
+        self._offered[grant.secret.name] = value
+
     def at(self, host: str, port: int) -> list[SecretGrant]:
         return [each for each in self.grants.values() if each.secret.binding.covers(host, port)]
 
@@ -71,11 +89,19 @@ class Vault:
 
     def cached(self, name: str) -> str | None:
         found = self._cached.get(name)
-        return found.value if found and time.monotonic() < found.until else None
+        is_current = found and time.monotonic() < found.until and found.stamp == self._stamp(name)
+        return found.value if found and is_current else None
 
-    def expire(self, name: str) -> None:
-        """The upstream rejected it, so a command's value may have run out early."""
+    def _stamp(self, name: str) -> bytes:
+        grant = self.grants.get(name)
+        return shared_logins.stamp(grant.secret.login.agent) if grant and grant.secret.login else b""
+
+    def reject(self, name: str, value: str) -> None:
+        """The upstream refused it, so a command's value or a login's token may have run out early."""
         found, grant = self._cached.get(name), self.grants.get(name)
+        # A late refusal of an older token must not hide that of the newest.
+        if grant and grant.secret.login and found and found.value == value:
+            self.rejected[name] = guest_logins.digest(value.encode())
         if found and grant and grant.secret.expires:
             fetched = found.until - grant.secret.ttl
             self._cached[name] = found._replace(until=min(found.until, fetched + 5))
@@ -93,10 +119,10 @@ class Vault:
         return await asyncio.shield(task)
 
     async def _fetch(self, grant: SecretGrant) -> str:
-        secret = grant.secret
+        secret, stamp = grant.secret, self._stamp(grant.secret.name)
         if secret.is_stored:
             try:
-                value = await asyncio.wait_for(asyncio.to_thread(store.read, secret), _FETCH_TIMEOUT)
+                value = await asyncio.wait_for(asyncio.to_thread(_read, secret), _FETCH_TIMEOUT)
             except TimeoutError:
                 raise SbxError("the keyring does not answer", "unlock or restart it") from None
         elif isinstance(secret, LentSecret):
@@ -111,7 +137,7 @@ class Vault:
         if self.grants.get(secret.name) != grant:
             raise SbxError(f'secret "{secret.name}" has just changed', "try again")
         self._cached[secret.name] = _Cached(
-            value, time.monotonic() + (secret.ttl if secret.expires else math.inf)
+            value, time.monotonic() + (secret.ttl if secret.expires else math.inf), stamp
         )
         return value
 
@@ -124,6 +150,8 @@ class Vault:
         ):
             return
         parts = value.split() if secret.binding.signs else [value]
+        if secret.name.startswith(custom_headers.PREFIX):
+            parts = custom_headers.tokens_in(value)
         earlier = [each for each in self._recent.get(secret.name, ()) if each not in parts]
         self._recent[secret.name] = [*earlier, *parts][-_VALUES_KEPT:]
         self.scrubber.keep_only(each for values in self._recent.values() for each in values)
@@ -144,6 +172,8 @@ class Vault:
         if value := self._offered.get(name) or value_in_environment(grant.secret, grant.from_env):
             return store.checked_value(value)
         hint = f"sbx secret set {name}"
-        if grant.from_env:
+        if name.startswith(custom_headers.PREFIX):
+            hint = f"`sbx run` again with {grant.from_env} set"
+        elif grant.from_env:
             hint += f", or `sbx run` again with {grant.from_env} set"
         raise SbxError(f'secret "{name}" has no value on the host', hint)

@@ -28,6 +28,8 @@ class DesiredSettings(msgspec.Struct):
     """What one settings file should hold."""
 
     values: dict[Keys, Any] = {}
+    # Those that replace what is there.
+    forced: set[Keys] = set()
     # By the table that lists MCP servers, the form of an entry.
     server_tables: dict[Keys, Table] = {}
 
@@ -64,7 +66,7 @@ class GuestHome:
         self._notice = notice
         self._timeout = timeout
 
-    async def _read(self, *paths: str) -> dict[str, bytes | None]:
+    async def read(self, *paths: str) -> dict[str, bytes | None]:
         return await self._guest.ask(dict[str, bytes | None], "home_read", paths=paths, timeout=self._timeout)
 
     async def _swap(self, changes: list[dict[str, Any]]) -> set[str]:
@@ -95,7 +97,7 @@ class GuestHome:
         for _ in range(_ATTEMPTS):
             if not pending:
                 return
-            found = await self._read(manifest_path, *pending)
+            found = await self.read(manifest_path, *pending)
             manifest = _parse_manifest(found.get(manifest_path), _SettingsManifest)
             changes, written = [], {}
             for path in pending:
@@ -119,7 +121,7 @@ class GuestHome:
     async def mirror(self, owner: str, files: Mapping[str, tuple[bytes, bool]]) -> None:
         """Add, update and remove copies, except those that were edited or deleted in the guest."""
         manifest_path = f"{_MANIFESTS}/{owner}.json"
-        before = (await self._read(manifest_path)).get(manifest_path)
+        before = (await self.read(manifest_path)).get(manifest_path)
         manifest = _parse_manifest(before, _CopyManifest)
         digests = {path: hashlib.sha256(data).hexdigest() for path, (data, _) in files.items()}
         changes = [
@@ -145,7 +147,7 @@ def _merged(
 ) -> tuple[list[dict[str, Any]], dict[str, str]]:
     table = settings_file.parse(path, before or b"")
     unchanged = settings_file.digest(table)
-    written = settings_file.offer(table, copy.deepcopy(wanted.values), manifest, insist)
+    written = settings_file.offer(table, copy.deepcopy(wanted.values), manifest, insist, wanted.forced)
     for keys, template in wanted.server_tables.items():
         settings_file.list_servers(table, keys, template, servers)
     if settings_file.digest(table) == unchanged:

@@ -3,18 +3,21 @@
 import asyncio
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from sbx.agents import profile, records
-from sbx.agents.profile import Access, Gateway, Login, Profile
+from sbx.agents.access import Access, Gateway
+from sbx.agents.profile import Profile
 from sbx.agents.records import Prepared
-from sbx.agents.settings_file import fill, leaves
+from sbx.agents.settings_file import Keys, fill, leaves
 from sbx.control.messages import PrepareAgent
 from sbx.errors import SbxError
 from sbx.mcp.grants import granted_servers
-from sbx.secrets import grants
+from sbx.secrets import custom_headers, grants
 from sbx.state.container import workspace_folder
-from sbx.supervisor import agent_login
 from sbx.supervisor.agent_home import DesiredSettings, GuestHome
+from sbx.supervisor.agent_login import Logins
+from sbx.supervisor.secrets import SecretService
 from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
 from sbx.workspace.record import writable_folders
@@ -34,7 +37,7 @@ class AgentService(Service):
         self._applied: object = None
         self._bound = False
         self._writing = asyncio.Lock()
-        self._callbacks: dict[int, tuple[asyncio.Server, asyncio.Task[None]]] = {}
+        self.logins = Logins(context)
 
     def environment(self) -> dict[str, str]:
         return self._env
@@ -59,14 +62,7 @@ class AgentService(Service):
 
     async def release(self) -> None:
         self._bound = False
-        for port in list(self._callbacks):
-            self._close_callback(port)
-
-    def _close_callback(self, port: int) -> None:
-        if port in self._callbacks:
-            server, closer = self._callbacks.pop(port)
-            server.close()
-            closer.cancel()
+        self.logins.end()
 
     def _load(self) -> None:
         agents = records.prepared(self.context.sandbox)
@@ -79,17 +75,24 @@ class AgentService(Service):
             except SbxError as error:
                 self.context.notice(f"{name} is not set up in this sandbox: {error.message}")
             else:
-                self._add(self._profiles[name], prepared)
+                self._add(name, self._profiles[name], prepared)
+        self.logins.load(self._profiles, agents)
 
-    def _add(self, agent: Profile, prepared: Prepared) -> None:
+    def _add(self, name: str, agent: Profile, prepared: Prepared) -> None:
         sandbox = self.context.sandbox
         place = {"workspace": workspace_folder(sandbox)}
         parts: list[tuple[Profile | Access | Gateway, dict[str, str]]] = [(agent, place)]
-        if login := self._login(agent):
-            parts.append((login, place))
+        if agent.login and records.signs_in(sandbox, prepared):
+            parts.append((agent.login, place))
+        elif agent.login and (shared := self._shared_login(prepared)):
+            parts.append((agent.login, place))
+            desired = self._settings.setdefault(agent.login.token_file, DesiredSettings())
+            desired.values.update(shared)
+            desired.forced.update(shared)
         elif prepared.key in agent.keys and (key := grants.placeholder(sandbox, prepared.key)):
             access, fields = agent.keys[prepared.key], place | {"key": key, "key_end": key[-20:]}
             parts.append((access, fields))
+            self._env |= access.switched_on(prepared.settings) or dict.fromkeys(access.switches[:1], "1")
             if prepared.url and access.gateway:
                 parts.append((access.gateway, fields | {"url": prepared.url}))
         self._env |= prepared.settings
@@ -97,19 +100,29 @@ class AgentService(Service):
         for access in agent.keys.values():
             for path in (*access.files, *(access.gateway.files if access.gateway else ())):
                 self._settings.setdefault(path, DesiredSettings())
+        if agent.login and agent.login.shared:
+            self._settings.setdefault(agent.login.token_file, DesiredSettings())
         for part, fields in parts:
             self._env |= fill(part.env, fields)
             for path, table in part.files.items():
                 self._settings.setdefault(path, DesiredSettings()).values.update(leaves(fill(table, fields)))
+        if variable := agent.provider.headers:
+            held = grants.placeholder(sandbox, custom_headers.name_of(name))
+            lines = [self._env.get(variable), *prepared.headers, held and f"{custom_headers.HEADER}: {held}"]
+            self._env |= {variable: "\n".join(filter(None, lines))} if any(lines) else {}
         if agent.mcp:
             tables = self._settings.setdefault(agent.mcp.file, DesiredSettings()).server_tables
             tables[tuple(agent.mcp.table.split("."))] = agent.mcp.entry
 
-    def _login(self, agent: Profile) -> Login | None:
-        return agent.login if self.context.sandbox.auth == "login" else None
+    def _shared_login(self, prepared: Prepared) -> dict[Keys, Any]:
+        """What the agent's token file should hold."""
+        grant = self.context.service(SecretService).vault.grants.get(prepared.key or "")
+        login = grant and grant.secret.login
+        return dict(leaves(fill(login.token_file, {"key": grant.placeholder}))) if grant and login else {}
 
     async def _apply(self, home: GuestHome) -> None:
         async with self._writing:
+            await self.logins.adopt(home)
             state = programs, settings, servers = self._programs, self._settings, self._servers
             if programs:
                 await self.context.guest.call("link_programs", programs=programs)
@@ -122,16 +135,7 @@ class AgentService(Service):
         name, home = request.agent, GuestHome(self.context.guest, notice)
         agent = self._profiles.get(name)
         await self._apply(home)
-        if (
-            agent
-            and (login := self._login(agent))
-            and not await agent_login.signed_in(self.context.guest, login)
-        ):
-            notice(f"{name} will sign in by itself, and its token will be stored inside the sandbox.")
-            if login.hint:
-                notice(login.hint)
-            if login.callback_port:
-                await self._open_callback(name, login, login.callback_port, notice)
+        await self.logins.before_run(name, notice)
         if not agent:
             return []
         if not (agent.personal and request.personal):
@@ -149,24 +153,6 @@ class AgentService(Service):
             settings = {path: DesiredSettings(found.settings.get(path, {})) for path in paths}
             await home.merge_settings(f"{name}.settings", settings, {}, insist=False)
         return [one_line(each) for each in found.left_out[:100]]
-
-    async def _open_callback(self, name: str, login: Login, port: int, notice: Callable[[str], None]) -> None:
-        self._close_callback(port)
-        self.context.audit.record("login-callback", agent=name, port=port)
-        try:
-            server = await agent_login.listen(self.context.guest, port)
-        except OSError:
-            notice(f"Port {port} is in use on this host, so the browser cannot reach the sandbox there.")
-            return
-        closer = self.context.spawn(agent_login.close_after_login(server, self.context.guest, login))
-        self._callbacks[port] = server, closer
-
-    async def logins(self) -> list[str]:
-        return [
-            name
-            for name, agent in self._profiles.items()
-            if agent.login and await agent_login.signed_in(self.context.guest, agent.login)
-        ]
 
 
 def _with_briefing(files: _Files, agent: Profile, briefing: str) -> _Files:

@@ -13,6 +13,7 @@ from sbx.image import store as images
 from sbx.process import failure
 from sbx.state import store
 from sbx.supervisor import actions, saving
+from sbx.supervisor.agent_home import GuestHome
 from sbx.supervisor.agents import AgentService
 from sbx.supervisor.caller import ControlCaller
 from sbx.supervisor.container import ContainerService
@@ -221,7 +222,11 @@ async def ask_service(
         case messages.PrepareAgent():
             return await context.service(AgentService).prepare_agent(request, notice)
         case messages.ListAgentLogins():
-            return await context.service(AgentService).logins()
+            return await context.service(AgentService).logins.held_in_guest()
+        case messages.BeginSignIn(agent, for_host):
+            await context.service(AgentService).logins.begin(agent, for_host, notice)
+        case messages.FinishSignIn(agent):
+            return await context.service(AgentService).logins.finish(agent, GuestHome(context.guest, notice))
         case messages.RunStartHooks():
             return await context.service(HookService).run_start_commands()
         case messages.GetPolicyStatus():

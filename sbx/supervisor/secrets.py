@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 
 from sbx.errors import SbxError
-from sbx.secrets import grants, logins
+from sbx.secrets import client_settings, grants
 from sbx.secrets.vault import Vault
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.service import Context, Service
@@ -53,7 +53,8 @@ class SecretService(Service):
 
     def _logins(self) -> tuple[str, list[str]]:
         held, policy = self.vault.grants.values(), self.context.service(PolicyService).current
-        return logins.git_settings(held) + logins.git_rewrites(held, policy), logins.npm_lines(held)
+        git = client_settings.git_settings(held) + client_settings.git_rewrites(held, policy)
+        return git, client_settings.npm_lines(held)
 
     async def _send_logins(self) -> None:
         git, npm = self._sent = self._logins()

@@ -18,7 +18,7 @@ from sbx.provision import briefing, model_access
 from sbx.provision.agent_install import attach_layer
 from sbx.provision.rules import set_rules
 from sbx.provision.steps.base import Change, Step
-from sbx.secrets import grants
+from sbx.secrets import custom_headers, grants, guest_logins, shared_logins
 from sbx.secrets.services import known_services
 from sbx.state import origin, store
 from sbx.state.container import workspace_folder
@@ -56,29 +56,51 @@ def launch_for_editor(sandbox: SandboxRecord, agent: str) -> tuple[list[str], di
 
 def _choose(change: Change, name: str, agent: Profile) -> Prepared:
     sandbox = replace(change.sandbox, auth=change.spec.auth or change.sandbox.auth)
-    return model_access.choose(sandbox, name, agent, change.spec.secret)
+    return model_access.choose(sandbox, name, agent, change.spec)
 
 
-def _drop_earlier_key(change: Change, name: str, key: str | None) -> None:
-    """Of two kinds of key for one service, the agent might prefer the earlier one's placeholder."""
+def _revoke(sandbox: SandboxRecord, key: str | None) -> bool:
+    if had := bool(key and grants.revoke(sandbox, key)):
+        note(sandbox, "secret", event="revoked", secret=key)
+    return had
+
+
+def _drop_earlier_key(change: Change, name: str, agent: Profile, prepared: Prepared) -> None:
+    """Of two credentials for one service, the agent might prefer the earlier one's placeholder."""
     agents = records.prepared(change.sandbox)
-    earlier = agents.pop(name, Prepared()).key
-    needed = (key, *change.spec.secret, *(each.key for each in agents.values()))
+    earlier, key = agents.pop(name, Prepared()).key, prepared.key
+    if not earlier or earlier in (key, *change.spec.secret, *(each.key for each in agents.values())):
+        return
     old, new = (known_services().get(each or "") for each in (earlier, key))
-    same_service = old and new and old.url_from.keys() & new.url_from.keys()
-    if earlier and same_service and earlier not in needed and grants.revoke(change.sandbox, earlier):
-        note(change.sandbox, "secret", event="revoked", secret=earlier)
-        events.notice(f'{name} now uses the key "{key}", so "{earlier}" is revoked.')
+    is_login = prepared.signs_in or shared_logins.name_of(name) in (earlier, key)
+    if (
+        is_login
+        or (old and new and old.url_from.keys() & new.url_from.keys())
+        or _outranks(agent, earlier, key)
+    ):
+        now = "its login" if prepared.signs_in or key == shared_logins.name_of(name) else f'the key "{key}"'
+        if _revoke(change.sandbox, earlier):
+            events.notice(f'{name} now uses {now}, so "{earlier}" is revoked.')
+
+
+def _outranks(agent: Profile, earlier: str, key: str | None) -> bool:
+    """Whether both are for one cloud, and the agent prefers the earlier."""
+    switches = agent.keys[earlier].switches if earlier in agent.keys else []
+    ways = [name for name, each in agent.keys.items() if switches and each.switches == switches]
+    return key in ways and ways.index(earlier) < ways.index(key)
 
 
 def _switch_auth(change: Change) -> None:
     """Each agent loses what the old way gave it, and gets the new way's when it is next run."""
     for name, prepared in records.prepared(change.sandbox).items():
-        if prepared.key and grants.revoke(change.sandbox, prepared.key):
-            note(change.sandbox, "secret", event="revoked", secret=prepared.key)
+        _revoke(change.sandbox, prepared.key)
+        _revoke(change.sandbox, custom_headers.name_of(name))
         set_rules(change.sandbox, f"profile:{name}")
     with records.SandboxAgents.editing(change.sandbox) as roster:
-        roster.agents = {name: replace(each, key=None, url=None) for name, each in roster.agents.items()}
+        roster.agents = {
+            name: replace(each, key=None, url=None, chosen=False, signs_in=False)
+            for name, each in roster.agents.items()
+        }
     with store.editing(change.sandbox) as change.sandbox:
         change.sandbox.auth = change.spec.auth or "key"
     note(change.sandbox, "lifecycle", event="auth", auth=change.sandbox.auth)
@@ -107,14 +129,22 @@ class AgentStep(Step):
             attach_layer(
                 change.sandbox, f"{change.agent}-acp", adapter, adapter.install.version, change.builder
             )
-        _drop_earlier_key(change, change.agent, prepared.key)
-        model_access.authorise(change.sandbox, change.agent, agent, prepared)
+        earlier = records.prepared(change.sandbox).get(change.agent)
+        if prepared.signs_in and not (earlier and change.sandbox.auth == "login" and not earlier.key):
+            guest_logins.pin(change.sandbox, change.agent)  # what lies in the guest now is not the user's
+        _drop_earlier_key(change, change.agent, agent, prepared)
+        hosts = model_access.authorise(change.sandbox, change.agent, agent, prepared)
+        variable = agent.provider.headers
+        if variable and model_access.own_headers(agent, model_access.host_settings(change.sandbox, agent))[1]:
+            grants.grant_headers(change.sandbox, change.agent, variable, hosts)
+        else:
+            _revoke(change.sandbox, custom_headers.name_of(change.agent))
         if records.prepared(change.sandbox).get(change.agent) != prepared:
             with records.SandboxAgents.editing(change.sandbox) as roster:
                 roster.agents[change.agent] = prepared
 
     def ready(self, change: Change) -> None:
-        if not change.agent:
+        if not change.agent or (change.spec.is_builder and change.spec.sign_in):
             return
         from sbx.agents.personal import host_folder
 
@@ -140,13 +170,16 @@ class AgentStep(Step):
         agents = records.prepared(parent)
         with records.SandboxAgents.editing(child) as roster:
             roster.agents = agents
+        guest_logins.pass_on(parent, child)
         for name, prepared in agents.items():
             # A key that was taken away from the parent does not come back in its copy.
             key = prepared.key if prepared.key and grants.placeholder(parent, prepared.key) else None
+            keyless = Prepared(settings=prepared.settings, signs_in=prepared.signs_in)
             try:
-                model_access.authorise(
-                    child, name, profile.load(name), prepared if key else Prepared(settings=prepared.settings)
-                )
+                agent = profile.load(name)
+                hosts = model_access.authorise(child, name, agent, prepared if key else keyless)
+                if agent.provider.headers and grants.placeholder(parent, custom_headers.name_of(name)):
+                    grants.grant_headers(child, name, agent.provider.headers, hosts)
             except SbxError as error:
                 events.warn(f'{name} cannot reach its model in "{child.name}": {error.message}; {error.hint}')
 

@@ -4,11 +4,13 @@ import contextlib
 from typing import Any
 
 from sbx import events
+from sbx.agents import profile, records
 from sbx.audit.log import note
 from sbx.control import client, messages
 from sbx.egress.trust import authority_path
+from sbx.provision import model_access
 from sbx.provision.steps.base import Change, Step
-from sbx.secrets import grants
+from sbx.secrets import custom_headers, grants
 from sbx.state.files import write_atomic
 from sbx.state.sandbox import SandboxRecord
 
@@ -20,6 +22,11 @@ def offer_environment(sandbox: SandboxRecord) -> None:
         for secret, _, variable in grants.granted(sandbox)
         if not secret.is_stored and (value := grants.value_in_environment(secret, variable))
     }
+    for name in records.prepared(sandbox):
+        if grants.placeholder(sandbox, custom_headers.name_of(name)):
+            agent = profile.load(name)
+            if headers := model_access.own_headers(agent, model_access.host_settings(sandbox, agent))[1]:
+                values[custom_headers.name_of(name)] = headers
     if values:
         client.send(sandbox, messages.OfferSecrets(values), timeout=60)
 
