@@ -10,10 +10,10 @@ from sbx.errors import NotRunningError, SbxError
 from tests.support.cli import REPOSITORY
 
 
-def test_the_operations_and_arguments_are_those_of_protocol_5():
+def test_the_operations_and_arguments_are_those_of_protocol_6():
     found = {op: " ".join(sorted(kind.__struct_fields__)) for op, kind in messages.REQUESTS.items()}
     plain = "start adopt suspend reload seal-disk sessions agent_logins start-hooks policy.status ports"
-    assert messages.PROTOCOL == 5
+    assert messages.PROTOCOL == 6
     assert found == dict.fromkeys(plain.split(), "") | {
         "dial": "port",
         "keep": "id",
@@ -36,6 +36,8 @@ def test_the_operations_and_arguments_are_those_of_protocol_5():
         "agent_ready": "agent briefing personal",
         "policy.answer": "how id",
         "secrets.offer": "values",
+        "sign-in.begin": "agent for_host",
+        "sign-in.finish": "agent",
         "workspace_check": "at_rest",
     }
 

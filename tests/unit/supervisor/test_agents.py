@@ -19,6 +19,7 @@ from sbx.state import store
 from sbx.supervisor import agent_login
 from sbx.supervisor import agents as module
 from sbx.supervisor.guest import Guest
+from sbx.supervisor.secrets import SecretService
 from sbx.supervisor.service import Context
 
 
@@ -43,6 +44,8 @@ class World:
         self.context.guest = self.guest = LocalGuest()
         self.context.notice = self.notices.append
         self.service = module.AgentService(self.context)
+        self.secrets = SecretService(self.context)
+        self.context.services = [self.secrets]
 
     def add(self, name, key=None):
         with records.SandboxAgents.editing(self.sandbox) as roster:
@@ -184,13 +187,29 @@ def test_the_login_port_is_open_only_until_the_agent_has_signed_in(world, monkey
         assert len(world.notices) == 4
         with pytest.raises(OSError):
             socket.create_server(("127.0.0.1", port))
-        assert await world.service.logins() == []
+        assert await world.service.logins.held_in_guest() == []
         (world.home / "token").write_text("Refresh")
-        await world.service._callbacks[port][1]
-        assert await world.service.logins() == ["tool"]
+        login = world.secrets.vault.logins["tool"]
+        login.digests = login.pin(["made-up-token"])
+        login.close()
+        await world.service.logins._callback[1]
+        assert await world.service.logins.held_in_guest() == ["tool"]
         socket.create_server(("127.0.0.1", port)).close()
 
     asyncio.run(sign_in())
+
+
+def test_a_login_from_before_the_host_kept_digests_is_accepted_once(world):
+    world.sandbox.auth = "login"
+    world.add("claude")
+    (world.home / ".claude").mkdir()
+    for token in ("made-up-token-of-the-user", "made-up-token-of-a-stranger"):
+        (world.home / ".claude/.credentials.json").write_text(json.dumps({"oauth": {"accessToken": token}}))
+        asyncio.run(world.service.bind())
+    login = world.secrets.vault.logins["claude"]
+    assert login.accepts(b"made-up-token-of-the-user") and not login.accepts(b"made-up-token-of-a-stranger")
+    asyncio.run(world.ready("claude"))
+    assert not login.is_open
 
 
 def test_the_briefing_follows_the_users_own_instructions_and_stays_current(world):
