@@ -42,7 +42,8 @@ def test_without_a_key_it_says_what_to_do_and_stores_nothing(sandbox):
     with pytest.raises(SbxError, match="claude needs an API key") as raised:
         prepare(sandbox, "claude")
     assert all(
-        way in raised.value.hint for way in ("sbx secret set anthropic", "ANTHROPIC_API_KEY", "sbx login claude")
+        way in raised.value.hint
+        for way in ("sbx secret set anthropic", "ANTHROPIC_API_KEY", "sbx login claude")
     )
     assert records.prepared(sandbox) == {}
 
