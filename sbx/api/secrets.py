@@ -185,7 +185,7 @@ def importable(secrets: Sequence[str] = ()) -> list[Importable]:
     """Those named, or else all that are not stored yet."""
     found = []
     for each in dict.fromkeys(secrets or known_services()):
-        if (secret := store.find(each)) is None:
+        if (secret := store.find(each)) is None or secret.login:
             raise NotFoundError(f'"{each}" is not a known service', store.missing(each).hint)
         variable = grants.variable_with_value(secret)
         if secrets and variable is None:
@@ -242,7 +242,7 @@ def _point_out_closed_hosts(sandbox: SandboxRecord, secrets: list[Secret]) -> No
 
     policy = rules.load(sandbox)
     for secret in secrets:
-        places = [each.rpartition(":") for each in secret.binding.hosts if "*" not in each]
+        places = [each.rpartition(":") for each in secret.binding.hosts if not {"*", "{"} & set(each)]
         decisions = [
             policy.decide(Request(Host(host), int(port), has_secret=True)) for host, _, port in places
         ]
