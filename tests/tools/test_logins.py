@@ -1,5 +1,6 @@
 """The real agents sign in once, against a provider that rotates its refresh tokens."""
 
+import json
 import re
 import subprocess
 import threading
@@ -19,6 +20,9 @@ class ChatGPT(models.OpenAI):
     host = "chatgpt.com"
 
     def handle(self, request):
+        if request.path.endswith("/accounts/check"):
+            anywhere = dict.fromkeys(("workspace_backend_origin", "account_routing_override"), "NO_CONSTRAINT")
+            return models.Reply(body=json.dumps({"accounts": [{"id": "account", **anywhere}]}).encode())
         request.target = request.target.replace("/backend-api/codex/", "/v1/")
         return super().handle(request)
 
@@ -63,8 +67,10 @@ def test_one_login_of_codex_serves_three_sandboxes_and_a_trial_through_an_expiry
             assert all("Finished the task." in each.result().stdout for each in runs)
             assert [each["check"] for each in trial.result()["attempts"]] == ["passed"]
         assert not together.broken
+        refreshes, model.script = issuer.refreshes, []
+        issuer.expire()  # as overnight
         assert "Finished the task." in sbx("run", "codex", "-n", "two", *task).stdout
-        assert (issuer.sign_ins, issuer.refreshes, issuer.reuses) == (1, 1, 0)
+        assert (issuer.sign_ins, refreshes, issuer.refreshes, issuer.reuses) == (1, 1, 2, 0)
 
         for name in ("one", "two", "three"):
             sbx("snapshot", "create", "after", "-n", name)
