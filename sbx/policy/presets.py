@@ -86,15 +86,19 @@ def rules_in(path: Path, registries: Registries) -> list[Rule]:
     return _own_rules(preset, path, registries) + rules_of(preset.include, registries)
 
 
+def _as_registry(written: str | RuleSpec) -> RuleSpec:
+    return replace(RuleSpec(host=written) if isinstance(written, str) else written, registry=True)
+
+
 def _own_rules(preset: Preset, path: Path, registries: Registries) -> list[Rule]:
     rules, source = [], f"preset:{path.stem}"
     for key in ("allow", "deny", "registry"):
         for at, written in enumerate(getattr(preset, key)):
             try:
-                rule = make_rule(written, source=source, deny=key == "deny")
+                spec = _as_registry(written) if key == "registry" else written
+                rules.append(make_rule(spec, source=source, deny=key == "deny"))
             except SbxError as error:
                 raise _in_file(path, BadValueError((key, at), error.message, error.hint)) from None
-            rules.append(replace(rule, registry=rule.registry or key == "registry"))
     if preset.discover:
         rules += registries.rules(source)
     return rules + (clients.rules_of(preset.clients, source) if preset.clients else [])

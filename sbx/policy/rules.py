@@ -282,7 +282,10 @@ def _check_combination(rule: Rule, spec: RuleSpec) -> None:
             "use them with `sbx policy allow`",
         )
     if rule.registry and (rule.effect == "deny" or not set(rule.methods) <= set(DOWNLOADS)):
-        raise UsageError("--registry allows downloads, and nothing else", "leave out --registry")
+        raise UsageError(
+            "a registry rule allows downloads, and nothing else",
+            "leave out --registry, or in a preset write [[allow]] for [[registry]]",
+        )
     if rule.graphql and (rule.methods or rule.content_types or rule.git_push):
         raise UsageError(
             "--graphql already says which requests match",

@@ -87,6 +87,24 @@ def test_a_users_own_preset(folders):
         presets.checked(["work"])
 
 
+@pytest.mark.parametrize("written", ['registry = ["r.test"]', '[[registry]]\nhost = "r.test"'])
+def test_a_registry_in_a_users_preset_is_read_only(folders, written):
+    presets.own_folder().mkdir()
+    (presets.own_folder() / "work.toml").write_text(written)
+    judge = preset("work")
+    asked = [request(f"{method} r.test/a") for method in ("GET", "HEAD", "PUT", "POST", "DELETE")]
+    asked += [request("GET r.test/a", size=5), request("GET r.test/a", upgrade=True), push("r.test/a", "main")]
+    assert [each for each in asked if judge.decide(each).allowed] == asked[:2]
+
+
+@pytest.mark.parametrize("key", ['method = ["GET", "PUT"]', 'git_push = ["*"]', "tunnel = true"])
+def test_a_registry_that_asks_for_more_is_refused(folders, key):
+    presets.own_folder().mkdir()
+    (presets.own_folder() / "work.toml").write_text(f'[[registry]]\nhost = "r.test"\n{key}\n')
+    with pytest.raises(SbxError, match=r"work\.toml:\d"):
+        presets.checked(["work"])
+
+
 @pytest.mark.parametrize(("words", "says"), [(["../x"], "no preset"), (["locked,open"], "add up")])
 def test_a_bad_choice_is_refused(folders, words, says):
     with pytest.raises(SbxError, match=says):
