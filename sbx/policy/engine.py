@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sbx.config.units import show_size
-from sbx.policy import matching
+from sbx.policy import matching, relays
 from sbx.policy.addresses import FAKE_IP_RANGE, classify, effective_address
 from sbx.policy.decision import READ_METHODS, Decision, Mode, Request
 from sbx.policy.git import GitOperation, git_operation, valid_ref
@@ -36,6 +36,7 @@ class Policy:
         revision: int = 0,
         presets: Sequence[str] = (),
         sensitive: Sequence[str] = (),
+        go_modules: Sequence[str] = (),
     ) -> None:
         self.rules = tuple(rules)
         self.name = name
@@ -43,6 +44,7 @@ class Policy:
         self.revision = revision
         self.presets = tuple(presets)
         self.sensitive = tuple(sensitive)
+        self.go_modules = tuple(go_modules)
         self.expires = min((rule.expires for rule in self.rules if rule.expires), default=math.inf)
         self._index = RuleIndex(self.rules)
         self._limits_pushes = any(rule.git_push for rule in self.rules)
@@ -50,11 +52,15 @@ class Policy:
 
     @functools.cached_property
     def digest(self) -> str:
-        return hashlib.sha256(msgspec.json.encode([self.rules, self.sensitive])).hexdigest()
+        return hashlib.sha256(msgspec.json.encode([self.rules, self.sensitive, self.go_modules])).hexdigest()
 
     @functools.cached_property
     def sources(self) -> frozenset[str]:
         return frozenset(rule.source for rule in self.rules)
+
+    @functools.cached_property
+    def _for_modules(self) -> "Policy":
+        return Policy(filter(relays.bears_on_modules, self.rules), name=self.name, selector=self.selector)
 
     def at(self, now: float, sensitive: Sequence[str] | None = None) -> "Policy":
         """Without the rules that have expired by then."""
@@ -65,6 +71,7 @@ class Policy:
             revision=self.revision,
             presets=self.presets,
             sensitive=self.sensitive if sensitive is None else sensitive,
+            go_modules=self.go_modules,
         )
 
     def command(self, words: str) -> str:
@@ -112,8 +119,13 @@ class Policy:
         if path and (host_rules.graphql or request.path.endswith("/graphql")):
             limits = matching.rules_for_endpoint(host_rules, path)
             if limits or (request.method == "POST" and request.path.endswith("/graphql")):
-                return self._graphql(request, host_rules, matched, limits)
-        return self._combine(request, host_rules, matched, operation)
+                return self._relayed(self._graphql(request, host_rules, matched, limits), matched)
+        return self._relayed(self._combine(request, host_rules, matched, operation), matched)
+
+    def _relayed(self, verdict: Decision, matched: list[Rule]) -> Decision:
+        if verdict.effect == "deny" or not any(rule.registry and not rule.redirect for rule in matched):
+            return verdict
+        return relays.checked(verdict, matched, self.go_modules, self._for_modules.decide, self.command)
 
     def _graphql(
         self, request: Request, host_rules: HostRules, general: list[Rule], limits: list[Rule]

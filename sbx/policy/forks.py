@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from sbx.policy import presets, sensitive, store
+from sbx.policy.go_modules import CommittedModules
 from sbx.policy.registries import Registries, registries_path
 from sbx.policy.rules import Rule
 from sbx.state.sandbox import SandboxRecord
@@ -26,6 +27,8 @@ def pass_on(parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -
         sensitive.mark(child, marked)
     if registries_path(parent).exists():
         Registries.load(registries_path(parent)).save(registries_path(child))
+    if (parent.folder / CommittedModules.NAME).exists():
+        CommittedModules.of(parent).store(child)
     theirs = store.read(parent)
     if not inherit_grants:
         keep_restrictions(theirs)

@@ -32,6 +32,8 @@ class Registries(Document):
                 acts: list[tuple[tuple[str, ...], tuple[str, ...]]] = [(("GET", "HEAD"), ())]
                 if client == "npm":
                     acts.append((("POST",), tuple(base + each for each in _NPM_AUDITS)))
+                if client == "go" and "." in base:  # or it would be read as the host of a module
+                    acts.append((("GET", "HEAD"), (f"{base}/**",)))
                 rules += [
                     Rule(
                         effect="allow",

@@ -125,6 +125,8 @@ def paths(rules: Collection[Rule]) -> list[str]:
     regexes = {".*/graphql"}
     steps = (_any_case(f".*/{each}/?") for each in _GIT_STEP[2:-3].split("|"))
     regexes |= {*steps} if any(rule.git_push for rule in rules) else {".*/git-receive-pack"}
+    if len({rule.registry for rule in rules if rule.opens}) > 1:  # only a registry rule limits Go modules
+        regexes.add(r".*/any\.any/@latest")
     for rule in rules:
         for glob in rule.paths:
             if rule.git_push:

@@ -10,6 +10,7 @@ import msgspec
 from sbx.errors import SbxError, explain
 from sbx.policy import clients, presets, sensitive
 from sbx.policy.engine import Policy
+from sbx.policy.go_modules import CommittedModules
 from sbx.policy.registries import Registries, registries_path
 from sbx.policy.rules import Rule, check_stored
 from sbx.state import origin, paths
@@ -123,4 +124,5 @@ def _load(sandbox: SandboxRecord, registries: Registries | None) -> Policy:
         revision=shared.revision + own.revision,
         presets=chosen,
         sensitive=sensitive.marked(sandbox),
+        go_modules=CommittedModules.of(sandbox).modules,
     )

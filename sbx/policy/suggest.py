@@ -60,6 +60,8 @@ def _wanted(policy: Policy, request: Request, was_denied: bool, denied_only: boo
     if request.operations and decision.remedy:
         # The log has no arguments, so a rule that names one cannot be seen to match.
         return decision.remedy if was_denied else None
+    if decision.remedy and request.method and decision.remedy.host != request.host:
+        return decision.remedy  # for the host of a Go module
     if not decision.remedy:
         # Skip requests that a deny rule blocks on purpose, and denials that a newer rule has since allowed.
         if not decision.allowed or was_denied or by is None:

@@ -41,6 +41,7 @@ class _Policy(msgspec.Struct):
     revision: int
     presets: list[str]
     sensitive: list[str]
+    go_modules: list[str] = []
 
 
 def name_of(function: Callable[..., Any]) -> str:

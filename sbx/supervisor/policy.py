@@ -19,7 +19,7 @@ from sbx.policy.engine import Policy
 from sbx.policy.names import Address
 from sbx.policy.redirects import Redirects
 from sbx.policy.registries import Registries, registries_path
-from sbx.supervisor import package_hosts, policy_records
+from sbx.supervisor import committed_modules, package_hosts, policy_records
 from sbx.supervisor.approvals import RULES_CHANGED, Approvals
 from sbx.supervisor.service import Context, Service
 
@@ -51,6 +51,7 @@ class PolicyService(Service):
         self._stamp, self._problem, self._deny_all = store.stamp(sandbox), "", False
         try:
             await self._find_registries(afresh=not adopting)
+            await self._find_modules()
             self._policy = await asyncio.to_thread(store.load, sandbox)
             self._client_variables = presets.client_variables(self._policy.presets)
         except SbxError as error:
@@ -70,6 +71,12 @@ class PolicyService(Service):
 
     async def _find_registries(self, afresh: bool) -> None:
         self._registries = await asyncio.to_thread(package_hosts.current, self.context.sandbox, afresh)
+
+    async def _find_modules(self) -> None:
+        try:
+            await asyncio.to_thread(committed_modules.ensure, self.context.sandbox)
+        except (SbxError, OSError) as error:
+            self.context.notice(f"Go modules that only your commits name will be denied: {error}")
 
     async def bind(self) -> None:
         self._record_policy("bound")

@@ -41,6 +41,11 @@ class PolicyStep(Step):
         with recorded(sandbox) as stored:
             forks.keep_restrictions(stored)
 
+    def removed(self, sandbox: SandboxRecord) -> None:
+        from sbx.supervisor import committed_modules
+
+        committed_modules.note_removal(sandbox)
+
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
         try:
             policy = store.load(sandbox)
