@@ -13,7 +13,7 @@ WELL_KNOWN = frozenset(
     k8s.io sigs.k8s.io helm.sh istio.io knative.dev oras.land tags.cncf.io go.etcd.io go.opentelemetry.io
     go.uber.org go.mongodb.org go.temporal.io go.yaml.in go.mozilla.org connectrpc.com cuelang.org
     gorm.io entgo.io ariga.io gonum.org modernc.org gotest.tools honnef.co mvdan.cc rsc.io filippo.io
-    dario.cat go4.org gomodules.xyz lukechampine.com nhooyr.io pgregory.net golang.zx2c4.com tailscale.com
+    dario.cat go4.org gomodules.xyz lukechampine.com pgregory.net golang.zx2c4.com tailscale.com
     """.split()  # noqa: SIM905
 )
 

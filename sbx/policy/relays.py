@@ -89,7 +89,12 @@ def _may_name_module(path: str) -> bool:
     text = _loosely(path)
     if "@" not in text or "." not in text:
         return False
-    return bool(_GO_MARK.search(text, text.index(".")) or re.search(r"[/\\]lookup[/\\;]", text))
+    return bool(_GO_MARK.search(text, text.index(".")) or _asks_for_sum(text))
+
+
+def _asks_for_sum(text: str) -> bool:
+    found = re.search(r"[/\\]lookup[/\\;]", text)
+    return bool(found and "@" in text[found.end() :])
 
 
 def _origin(path: str) -> Request | None:

@@ -53,7 +53,12 @@ def note_removal(sandbox: SandboxRecord) -> None:
     with contextlib.suppress(SbxError, OSError):
         git_dir = git.locate(sandbox.project)
         head = git_dir and git.Git(git_dir).maybe("rev-parse", "-q", "--verify", "HEAD")
-        if git_dir and head and (found := _named_in(git.Git(git_dir), head)) and (found := found - _known(sandbox)):
+        if (
+            git_dir
+            and head
+            and (found := _named_in(git.Git(git_dir), head))
+            and (found := found - _known(sandbox))
+        ):
             with LeftBehind.edit(_left_behind()) as left:
                 left.projects[sandbox.project] = sorted(found.union(left.projects.get(sandbox.project, ())))
 
@@ -73,7 +78,9 @@ def _at_start(sandbox: SandboxRecord) -> set[str]:
 
 
 def _named_in(repository: git.Git, commit: str) -> set[str]:
-    listing = repository("rev-list", "--objects", "--no-walk", "--missing=allow-any", commit, timeout=_TIMEOUT)
+    listing = repository(
+        "rev-list", "--objects", "--no-walk", "--missing=allow-any", commit, timeout=_TIMEOUT
+    )
     lines = (line.partition(" ") for line in listing.decode(errors="replace").split("\n")[1:-1])
     ids = {path: name for name, _, path in lines}
     files = [path for path in ids if posixpath.basename(path) in go_files.NAMES]

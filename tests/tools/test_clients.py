@@ -25,6 +25,9 @@ POM = """<project><modelVersion>4.0.0</modelVersion><groupId>test.shop</groupId>
 def world(module_sbx):
     sbx = module_sbx
     sbx.init_repository()
+    (sbx.project / "go.mod").write_text("module shop\ngo 1.21\nrequire example.test/cart v1.0.0\n")
+    sbx.git("add", "go.mod")
+    sbx.git("commit", "-qm", "Use a cart")
     sbx("create", "--memory", "3G")
     sbx.sh(
         f"apt-get update -q && apt-get install -qy --no-install-recommends {PACKAGES}",
@@ -111,13 +114,23 @@ def test_go_downloads_a_module(world, undenied):
         world.learned["go"][0].hostname,
         files({f"/example.test/cart/@v/v1.0.0.{k}": v for k, v in served.items()}),
     )
-    (world.sbx.project / "go.mod").write_text("module shop\ngo 1.21\nrequire example.test/cart v1.0.0\n")
     (world.sbx.project / "go.sum").write_text(
         f"example.test/cart v1.0.0 {summed('example.test/cart@v1.0.0/go.mod')}\n"
         f"example.test/cart v1.0.0/go.mod {summed('go.mod')}\n"
     )
     world.sbx.sh("go mod download")
     assert any(each.path.endswith(".zip") for each in server.requests)
+
+
+def test_go_cannot_have_an_outsiders_module_fetched_until_the_hint_is_followed(world):
+    server = world.serve(world.learned["go"][0].hostname, files({}))
+    get = "cd $(mktemp -d); go mod init till; go get outsider.test/secret"
+    hint = "sbx policy allow outsider.test --method GET,HEAD"
+    assert hint in world.sbx.attempt(get).stderr
+    assert server.requests == []
+    world.sbx(*hint.split()[1:])
+    world.sbx.attempt(get)
+    assert "/outsider.test/secret/@v/list" in [each.path for each in server.requests]
 
 
 def test_yarn_installs_and_npm_cannot_publish(world):

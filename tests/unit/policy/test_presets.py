@@ -93,7 +93,11 @@ def test_a_registry_in_a_users_preset_is_read_only(folders, written):
     (presets.own_folder() / "work.toml").write_text(written)
     judge = preset("work")
     asked = [request(f"{method} r.test/a") for method in ("GET", "HEAD", "PUT", "POST", "DELETE")]
-    asked += [request("GET r.test/a", size=5), request("GET r.test/a", upgrade=True), push("r.test/a", "main")]
+    asked += [
+        request("GET r.test/a", size=5),
+        request("GET r.test/a", upgrade=True),
+        push("r.test/a", "main"),
+    ]
     assert [each for each in asked if judge.decide(each).allowed] == asked[:2]
 
 
