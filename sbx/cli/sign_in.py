@@ -15,6 +15,7 @@ def on_host(agent: str, args: list[str]) -> None:
 def in_sandbox(sandbox: Ready, args: list[str]) -> None:
     agent = sandbox.agent
     assert agent
+    output.notice(f"The token of {agent} will be stored inside the sandbox.")
     api.logins.begin_in_sandbox(sandbox.id, agent)
     relay.run(sandbox.id, api.logins.command(agent, args), relay.on_terminal())
     api.logins.finish_in_sandbox(sandbox.id, agent)

@@ -83,8 +83,9 @@ class _Choice:
         kept = self._kept(held)
         wants_key = (spec.auth == "key" and not spec.takes_login) or (kept and earlier.chosen)
         is_elsewhere = (kept and (earlier.url or kept not in self._usual)) or self._named_gateway()
-        if login and (earlier.signs_in or self._shared) and not (wants_key or is_elsewhere):
-            return self._with_login(login, in_guest=earlier.signs_in)
+        has_own = earlier.signs_in and bool(GuestLogins.of(self._sandbox).digests.get(self._name))
+        if login and (has_own or self._shared) and not (wants_key or is_elsewhere):
+            return self._with_login(login, in_guest=has_own)
         if key := self._available(kept, *(each for each in held if each in self._usual), *self._usual):
             return self._with_key(key, chosen=bool(wants_key))
         if not self._agent.keys:

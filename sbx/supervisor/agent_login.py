@@ -78,12 +78,12 @@ class Logins:
         login = self._logins.get(name)
         if not (login and login.pin):
             return
-        if not login.digests:
+        if not login.digests and self._context.sandbox.auth == "login":
             notice(f"{name} will sign in by itself, and its token will be stored inside the sandbox.")
             if hint := self._profile(name).hint:
                 notice(hint)
             await self.begin(name, False, notice)
-        elif not await self._holds_token(name):
+        elif login.digests and not await self._holds_token(name):
             notice(f"{name} is signed out. `sbx login {name}` signs it in again.")
 
     async def begin(self, name: str, for_host: bool, notice: Callable[[str], None]) -> None:

@@ -123,6 +123,8 @@ def test_after_a_logout_the_guests_token_no_longer_passes(claude):
     assert claude.status(tokens["access_token"]) == claude.refresh(tokens["refresh_token"]).status == 403
     with pytest.raises(SbxError, match="not signed in"):
         api.logins.sign_out("claude")
+    with pytest.raises(SbxError, match="has neither"):
+        claude.prepare()
 
 
 def test_a_shared_logins_tokens_reach_neither_the_guest_nor_the_log(codex):
