@@ -292,6 +292,8 @@ class CheckWorkspace(ControlRequest[None]):
 
     op = "workspace_check"
     at_rest: bool = False
+    # Also look for changes that caused no event, such as a write through a hard link elsewhere.
+    rescan: bool = False
 
 
 # These come from the client that a sandbox on this machine belongs to.

@@ -71,11 +71,11 @@ def flag_lines(flags: Sequence[Flag], most: int | None = None) -> list[str]:
     return ["Look at these before you use them on the host:", *lines] if lines else []
 
 
-def check_share(sandbox: SandboxRecord, at_rest: bool = False) -> None:
+def check_share(sandbox: SandboxRecord, at_rest: bool = False, rescan: bool = False) -> None:
     """Finish syncing, and disable the git hooks and config that the guest wrote into a mount."""
     if sandbox.is_live or sandbox.mounts:
         try:
-            client.send(sandbox, messages.CheckWorkspace(at_rest), timeout=120)
+            client.send(sandbox, messages.CheckWorkspace(at_rest, rescan), timeout=120)
         except NotRunningError:
             if GuardState.of(sandbox).armed:
                 _unwatched(sandbox).sweep(at_rest=True)

@@ -245,8 +245,8 @@ async def ask_service(
             return await context.service(VisitorService).ask(request)
         case messages.SendAction(digest):
             await actions.send(context, digest)
-        case messages.CheckWorkspace(at_rest):
-            await context.service(SyncService).settle(survey=True)
+        case messages.CheckWorkspace(at_rest, rescan):
+            await context.service(SyncService).settle(survey=True, rescan=rescan)
             await context.service(WorkspaceService).check(at_rest)
         case _:
             raise NotImplementedError(request.op)

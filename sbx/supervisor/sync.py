@@ -227,11 +227,13 @@ class SyncService(Service):
             finally:
                 loop.remove_reader(both.fileno())
 
-    async def settle(self, at_rest: bool = False, survey: bool = False) -> None:
+    async def settle(self, at_rest: bool = False, survey: bool = False, rescan: bool = False) -> None:
         async def work() -> None:
             async with self._lock:
                 for _ in range(2 if self._session else 1):  # the connection may have broken unnoticed
-                    await self._attempt(lambda session: session.settle(at_rest=at_rest, survey=survey))
+                    await self._attempt(
+                        lambda session: session.settle(at_rest=at_rest, survey=survey, rescan=rescan)
+                    )
                     if self._session:
                         break
                 self._news.set()

@@ -40,6 +40,8 @@ class Reader:
         self._open: tuple[str, int] | None = None
         # By path, what saves reading a file again: its stamp, its version, and whether it is a database.
         self.known: dict[str, tuple[int, str, bool]] = {}
+        # The inode of each file that has other names too.
+        self.linked: dict[str, int] = {}
         # Since when each of these files has been seen open for writing.
         self._opened: dict[str, float] = {}
         self._began = time.time()
@@ -99,10 +101,15 @@ class Reader:
 
     def stat(self, path: str) -> os.stat_result | None:
         try:
-            parent, name = self.locate(path)
-            return os.lstat(name, dir_fd=parent)
+            return self._lstat(path, *self.locate(path))
         except (OSError, HeldError):
             return None
+
+    def _lstat(self, path: str, parent: int, name: str) -> os.stat_result:
+        found = os.lstat(name, dir_fd=parent)
+        if found.st_nlink > 1 and stat.S_ISREG(found.st_mode):
+            self.linked[path] = found.st_ino
+        return found
 
     def identity(self, path: str) -> str:
         """Empty if nothing is there."""
@@ -123,7 +130,7 @@ class Reader:
     def _look(self, path: str, copying: bool, wanted: Filter | None) -> Item:
         try:
             parent, name = self.locate(path)
-            found = os.lstat(name, dir_fd=parent)
+            found = self._lstat(path, parent, name)
             if wanted:
                 if not wanted(path, found):
                     return Item(path, IGNORED_FOLDER if stat.S_ISDIR(found.st_mode) else IGNORED)

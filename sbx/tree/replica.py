@@ -51,6 +51,8 @@ class Replica:
         # Folders in which anything may have changed. The top is "".
         self._trees = {""}
         self._scanned = 0.0
+        # The inodes with hard links whose names have been looked for.
+        self._searched: set[int] = set()
 
     @property
     def is_dirty(self) -> bool:
@@ -144,6 +146,7 @@ class Replica:
         for table in (self.base, self.reported, self.identities):
             rebase(table, old, new)
         rebase(self.folder.known, old, new)
+        rebase(self.folder.linked, old, new)
         self.changed_repositories.update(each for each in self.places.repositories if each)
         self._trees |= {old, new}
         self.places.forget()
@@ -181,7 +184,7 @@ class Replica:
         if known := {each for each in trees if not each or each in self.base or each in self.reported}:
             paths.update(each for each in (*self.base, *self.reported) if nofollow.is_within(each, known))
         found: dict[str, str] = {}
-        for path in sorted({*paths, *trees, *also} - {""}, key=lambda each: each.rpartition("/")):
+        for path in self._with_other_names({*paths, *trees, *also} - {""}, is_all="" in trees):
             version = self.version(path, sees_also if path in also else None)
             if version == OWN and path not in self.base and versions.in_git_dir(path):
                 version = ABSENT
@@ -200,6 +203,23 @@ class Replica:
         for path, version in found.items():
             self._report(path, version)
         return found
+
+    def _with_other_names(self, paths: set[str], is_all: bool) -> Iterator[str]:
+        """Then their hard links, since inotify reports a write only under the name that it went through.
+
+        The caller looks at each path as it comes, which notes whether it has links.
+        """
+        linked = self.folder.linked
+        inodes = {linked.pop(path) for path in linked.keys() & paths}
+        yield from sorted(paths, key=lambda each: each.rpartition("/"))
+        inodes.update(linked[path] for path in linked.keys() & paths)
+        if not inodes:
+            return
+        if not (is_all or inodes <= self._searched):  # a new link causes no event for the old name
+            for path in (*self.base, *self.reported):
+                self.folder.stat(path)
+        self._searched = (self._searched | inodes) & set(linked.values())
+        yield from sorted(path for path, inode in linked.items() if inode in inodes and path not in paths)
 
     def _is_doubtful(self, path: str, version: str) -> bool:
         return (version == ABSENT or path not in self.base) and nofollow.is_within(path, self._trees)

@@ -116,6 +116,8 @@ class Server:
                 replica.drain()
                 wire.send(sorted(replica.changed_repositories))
                 replica.changed_repositories.clear()
+            case "rescan":
+                replica.look_again(trees=[""])
             case "moves":
                 wire.send(replica.moves())
             case "changes":

@@ -189,6 +189,8 @@ class Folder(Reader):
         else:
             if new is not None and self.user != os.geteuid():
                 os.fchown(new, old.st_uid, old.st_gid)
+            if new is not None:
+                _copy_tags(f"/proc/self/fd/{parent}/{name}", new)
             self._create(parent, aside, item, new)
             try:
                 exchange(parent, name, aside)
@@ -237,6 +239,14 @@ def _start(item: Item, size: int) -> Iterator[bytes]:
 def _set_attributes(handle: int, item: Item) -> None:
     os.fchmod(handle, versions.mode_of(item.version))
     os.utime(handle, ns=(item.modified, item.modified))
+
+
+def _copy_tags(old: str, new: int) -> None:
+    """The user's extended attributes. Any others grant rights, which new content must not inherit."""
+    with contextlib.suppress(OSError):
+        for name in os.listxattr(old, follow_symlinks=False):
+            if name.startswith("user."):
+                os.setxattr(new, name, os.getxattr(old, name, follow_symlinks=False))
 
 
 def _set_folder_mode(parent: int, name: str, version: str) -> None:

@@ -21,7 +21,9 @@ class ChatGPT(models.OpenAI):
 
     def handle(self, request):
         if request.path.endswith("/accounts/check"):
-            anywhere = dict.fromkeys(("workspace_backend_origin", "account_routing_override"), "NO_CONSTRAINT")
+            anywhere = dict.fromkeys(
+                ("workspace_backend_origin", "account_routing_override"), "NO_CONSTRAINT"
+            )
             return models.Reply(body=json.dumps({"accounts": [{"id": "account", **anywhere}]}).encode())
         request.target = request.target.replace("/backend-api/codex/", "/v1/")
         return super().handle(request)
@@ -29,7 +31,9 @@ class ChatGPT(models.OpenAI):
 
 def files_with(tokens, *folders):
     patterns = [part for each in tokens for part in ("-e", each)]
-    found = subprocess.run(["grep", "-rlaF", "-D", "skip", *patterns, *folders], capture_output=True, text=True)
+    found = subprocess.run(
+        ["grep", "-rlaF", "-D", "skip", *patterns, *folders], capture_output=True, text=True
+    )
     return sorted(each.rpartition("/")[2] for each in found.stdout.split())
 
 
@@ -63,7 +67,9 @@ def test_one_login_of_codex_serves_three_sandboxes_and_a_trial_through_an_expiry
         with ThreadPoolExecutor(4) as pool:
             task = ("--", "exec", "--skip-git-repo-check", "Work")
             runs = [pool.submit(sbx, "run", "codex", "-n", each, *task) for each in ("one", "two", "three")]
-            trial = pool.submit(sbx.json, "try", "--agent", "codex", "-n", 1, "--check", "test -f note", "Work")
+            trial = pool.submit(
+                sbx.json, "try", "--agent", "codex", "-n", 1, "--check", "test -f note", "Work"
+            )
             assert all("Finished the task." in each.result().stdout for each in runs)
             assert [each["check"] for each in trial.result()["attempts"]] == ["passed"]
         assert not together.broken

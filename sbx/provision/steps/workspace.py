@@ -99,7 +99,7 @@ def _unsynced(sandbox: SandboxRecord) -> str | None:
     try:
         if SyncState.of(sandbox).armed:
             power.start(sandbox)
-        access.check_share(sandbox)
+        access.check_share(sandbox, rescan=True)
     except SbxError as error:
         return f"whatever was not synced yet, which cannot be checked ({error.message})"
     state = SyncState.of(sandbox)

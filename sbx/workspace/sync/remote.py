@@ -167,6 +167,10 @@ class RemoteReplica:
         self._wire.send(["save"])
         return self._wire.receive() is True
 
+    def rescan(self) -> None:
+        """The next report covers every path. It has no answer."""
+        self._wire.send(["rescan"])
+
     def draft(self) -> None:
         """Start to save what is agreed now. It counts only after `commit`. Neither has an answer."""
         self._wire.send(["draft"])

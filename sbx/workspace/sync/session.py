@@ -152,10 +152,14 @@ class Session:
                 self._store(armed=True)
             self._save_in_background()
 
-    def settle(self, save: bool = False, at_rest: bool = False, survey: bool = False) -> None:
+    def settle(
+        self, save: bool = False, at_rest: bool = False, survey: bool = False, rescan: bool = False
+    ) -> None:
         """Carry over all that has changed so far. `survey` also looks for work in the guest's worktrees."""
         with self._lock:
             self._check_project()
+            if rescan:
+                self._engine.guest.rescan()
             for _ in range(_MAX_ROUNDS):
                 if not self._engine.step(flush=True):
                     break

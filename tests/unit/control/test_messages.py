@@ -38,7 +38,7 @@ def test_the_operations_and_arguments_are_those_of_protocol_6():
         "secrets.offer": "values",
         "sign-in.begin": "agent for_host",
         "sign-in.finish": "agent",
-        "workspace_check": "at_rest",
+        "workspace_check": "at_rest rescan",
     }
 
 

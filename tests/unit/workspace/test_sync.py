@@ -50,6 +50,44 @@ def test_every_kind_of_change_crosses(pair, one, other):
 
 
 @SIDES
+def test_a_write_through_one_hard_link_crosses_under_every_name(pair, one, other):
+    one, other = getattr(pair, one), getattr(pair, other)
+    pair.on_host("echo '*.log' > .gitignore; mkdir d; echo 1 > d/a; echo 1 > c")
+    pair()
+    for script in (
+        "ln d/a b; echo 2 >> b",
+        "echo 3 >> d/a",
+        "mv d e",
+        "chmod 755 b; echo 4 >> b; rm b",
+        "ln c c.log",
+        "echo 2 >> c.log",
+    ):
+        pair.run(one, script)
+        pair()
+        assert listing(other) == {path: each for path, each in listing(one).items() if path != "c.log"}, (
+            script
+        )
+    assert not pair.conflicts and (other / "e/a").read_text() == "1\n2\n3\n4\n"
+
+
+def test_a_write_through_a_link_elsewhere_is_found_before_a_removal(pair):
+    pair.on_host("echo 1 > f")
+    pair()
+    pair.run(pair.guest, "ln f ../elsewhere; echo 2 >> ../elsewhere")
+    pair.session.settle(rescan=True)
+    assert (pair.host / "f").read_text() == "1\n2\n"
+
+
+def test_a_replaced_file_keeps_its_extended_attributes(pair):
+    pair.on_host("echo 1 > f")
+    os.setxattr(pair.host / "f", "user.tag", b"red")
+    pair()
+    pair.run(pair.guest, "echo 2 > f")
+    pair()
+    assert ((pair.host / "f").read_text(), os.getxattr(pair.host / "f", "user.tag")) == ("2\n", b"red")
+
+
+@SIDES
 def test_permissions_and_times_cross_but_set_id_bits_do_not(pair, one, other):
     pair.run(getattr(pair, one), "echo x > f; chmod 6750 f; touch -d @1000000000.5 f")
     pair()
