@@ -18,6 +18,8 @@ SMALL = ("--workspace", "none", "--preset", "locked", "--memory", "1G", "--cpus"
 
 class ChatGPT(models.OpenAI):
     host = "chatgpt.com"
+    # An open WebSocket would outlast its token.
+    has_websockets = False
 
     def handle(self, request):
         if request.path.endswith("/accounts/check"):
@@ -25,6 +27,8 @@ class ChatGPT(models.OpenAI):
                 ("workspace_backend_origin", "account_routing_override"), "NO_CONSTRAINT"
             )
             return models.Reply(body=json.dumps({"accounts": [{"id": "account", **anywhere}]}).encode())
+        if request.headers["Upgrade"] and not self.has_websockets:
+            return models.Reply(426)
         request.target = request.target.replace("/backend-api/codex/", "/v1/")
         return super().handle(request)
 
@@ -73,7 +77,7 @@ def test_one_login_of_codex_serves_three_sandboxes_and_a_trial_through_an_expiry
             assert all("Finished the task." in each.result().stdout for each in runs)
             assert [each["check"] for each in trial.result()["attempts"]] == ["passed"]
         assert not together.broken
-        refreshes, model.script = issuer.refreshes, []
+        refreshes, model.script, model.has_websockets = issuer.refreshes, [], True
         issuer.expire()  # as overnight
         assert "Finished the task." in sbx("run", "codex", "-n", "two", *task).stdout
         assert (issuer.sign_ins, refreshes, issuer.refreshes, issuer.reuses) == (1, 1, 2, 0)
