@@ -24,9 +24,7 @@ def command(name: str | None, words: list[str]) -> list[str]:
     """The ssh command line for it, whatever ~/.ssh/config says. `words` are ssh's options and command."""
     from sbx.ssh import config
 
-    name = store.require(name).alias
-    options = [word for key, value in config.options(name).items() for word in ("-o", f"{key}={value}")]
-    return ["ssh", "-F", "none", *options, f"{name}.sbx", *words]
+    return [*config.command(store.require(name).alias), *words]
 
 
 def install_config() -> Path:
@@ -34,6 +32,15 @@ def install_config() -> Path:
     from sbx.ssh import config
 
     return config.install([each.name for each in store.sandboxes()])
+
+
+def proxy(name: str, source: IO[bytes], sink: IO[bytes]) -> int:
+    """`serve` for the ssh that started this process, unless its config would give the guest something."""
+    from sbx.ssh import config, forwards
+
+    alias = store.require(name).alias
+    with forwards.only_those_asked_for(alias, config.command(alias)):
+        return serve(name, source, sink)
 
 
 def serve(name: str, source: IO[bytes], sink: IO[bytes]) -> int:

@@ -50,4 +50,4 @@ def ssh_proxy(
     # ssh hangs up as it leaves. Dying of that would kill what the session left running.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     with open(0, "rb", buffering=0, closefd=False) as source:
-        return api.ssh.serve(name, source, sys.stdout.buffer)
+        return api.ssh.proxy(name, source, sys.stdout.buffer)

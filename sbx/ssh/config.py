@@ -11,6 +11,15 @@ from sbx.state import files, paths
 
 # An editor starts ssh without the shell's variables, and must still find the same sandboxes.
 _FOLDERS = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "SBX_RUNTIME_DIR")
+# ssh takes the first value that it finds, so these overrule the user's later entries.
+_OVERRULED = {
+    "Tunnel": "no",
+    "PermitLocalCommand": "no",
+    # A shared connection would keep one command's forwards open for the next.
+    "ControlPath": "none",
+    # Only the first list counts, and it cannot be empty.
+    "SetEnv": "LC_SBX=1",
+}
 
 
 def _quoted(path: Path) -> str:
@@ -20,7 +29,21 @@ def _quoted(path: Path) -> str:
 
 
 def entry(name: str) -> str:
-    return f"Host {name}.sbx\n" + "".join(f"    {key} {value}\n" for key, value in options(name).items())
+    lines = "".join(f"    {key} {value}\n" for key, value in (options(name) | _OVERRULED).items())
+    return f"{_clearing_forwards(name)}Host {name}.sbx\n{lines}"
+
+
+def _clearing_forwards(name: str) -> str:
+    command = shlex.join(["exec", sys.executable, "-P", "-m", "sbx.ssh.forwards"]).replace("%", "%%")
+    if any(character in command for character in '"\\\n'):
+        return ""  # ssh cannot quote it. The ProxyCommand then refuses what would have been cleared.
+    return f'Match originalhost {name}.sbx !exec "{command}"\n    ClearAllForwardings yes\n'
+
+
+def command(name: str) -> list[str]:
+    """An ssh that reads no config file."""
+    flags = [word for key, value in options(name).items() for word in ("-o", f"{key}={value}")]
+    return ["ssh", "-F", "none", *flags, f"{name}.sbx"]
 
 
 def options(name: str) -> dict[str, str]:

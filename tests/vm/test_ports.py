@@ -25,6 +25,11 @@ def host_ports(sbx):
     return {each["guest_port"]: each["host_port"] for each in sbx.json("port", "ls")}
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def page(port):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
     try:
@@ -93,6 +98,31 @@ def test_ssh_gives_a_terminal_and_forwards_ports_but_never_the_agent(sbx):
         terminal.sendline('echo "[$PWD ${SSH_AUTH_SOCK:-none} $(ss -Htln sport 22 | wc -l)]"; exit')
         terminal.expect_exact("[/workspace none 0]")
         terminal.expect(pexpect.EOF)
+
+
+def test_only_the_command_lines_forwards_work(sbx):
+    serve(sbx, "127.0.0.1:8002")
+    local, dynamic, shared, inherited = (free_port() for _ in range(4))
+    config, control = sbx.home / "generous", f"ControlPath={sbx.home}/control"
+    with socket.create_server(("127.0.0.1", 0)) as private:
+        target = f"127.0.0.1:{private.getsockname()[1]}"
+        config.write_text(
+            f"{sbx('ssh-config').stdout}Host *\nRemoteForward 7001 {target}\n"
+            f"LocalForward {inherited} localhost:8002\n"
+        )
+        asked = ["-L", f"{local}:localhost:8002", "-D", str(dynamic), "-R", f"7002:{target}"]
+        script = "ss -Htln4 'sport >= 7001 and sport <= 7002' | grep -o ':700.' | xargs; cat"
+        command = ["ssh", "-F", config, "-M", "-o", control, *asked, "shop.sbx", script]
+        with subprocess.Popen(command, env=sbx.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as editor:
+            assert editor.stdout.readline() == b":7002\n"
+            assert (page(local), page(inherited)) == ("from the guest\n", None)
+            socks = ["curl", "-s", "--noproxy", "", "-x", f"socks5h://127.0.0.1:{dynamic}", "localhost:8002"]
+            assert subprocess.check_output(socks) == b"from the guest\n"
+            # As Zed adds one, through the connection that it has.
+            joining = ["-F", config, "-o", control, "-L", f"{shared}:localhost:8002", "shop.sbx", script]
+            assert openssh(sbx, "ssh", *joining).stdout == b":7002\n"
+            assert page(shared) == "from the guest\n"
+    wait_for(lambda: page(local) is None)
 
 
 def test_ports_are_as_they_were_left_after_a_stop_and_ssh_wakes_the_sandbox(sbx):

@@ -7,11 +7,37 @@ import pytest
 
 from sbx.provision.steps.ports import PortStep
 from sbx.ssh import keys
+from tests.support.cli import REPOSITORY
 from tests.support.inline import cli, stopped_sandbox
 
+GENEROUS = """Host *
+    RemoteForward 7001 127.0.0.1:7002
+    RemoteForward /tmp/gpg /tmp/own-gpg
+    LocalForward 7003 127.0.0.1:7004
+    DynamicForward 7005
+    ForwardAgent yes
+    ForwardX11 yes
+    Tunnel yes
+    PermitLocalCommand yes
+    LocalCommand true
+    SetEnv TOKEN=made-up-value
+    ControlMaster auto
+    ControlPath ~/shared-%C
+"""
 
-def settings(config, host):
-    said = subprocess.run(["ssh", "-G", "-F", config, host], capture_output=True, text=True, check=True)
+
+@pytest.fixture(autouse=True)
+def this_checkout(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+
+
+def ssh(config, *words):
+    return subprocess.run(["ssh", "-F", config, *words], input="", capture_output=True, text=True)
+
+
+def settings(config, *words):
+    said = ssh(config, "-G", *words)
+    assert said.returncode == 0, said.stderr
     return dict(line.split(" ", 1) for line in said.stdout.splitlines())
 
 
@@ -33,6 +59,38 @@ def test_the_agent_is_not_forwarded_whatever_the_user_s_own_entries_say(config):
     assert (found["forwardagent"], found["forwardx11"], found["identityagent"]) == ("no", "no", "none")
     assert (found["user"], found["identityfile"]) == ("agent", str(keys.client_key()))
     assert settings(config, "elsewhere.test")["forwardagent"] == "yes"
+
+
+def test_what_the_user_gives_every_host_is_not_given_to_a_sandbox(config):
+    stopped_sandbox()
+    config.write_text(GENEROUS)
+    cli("ssh-config", "--install")
+    found = settings(config, "shop.sbx")
+    assert not {"remoteforward", "localforward", "dynamicforward", "controlpath"} & set(found)
+    assert (found["tunnel"], found["permitlocalcommand"]) == ("false", "no")
+    assert "TOKEN" not in found["setenv"]
+    assert "remoteforward" in settings(config, "elsewhere.test")
+
+
+def test_ssh_keeps_the_command_lines_forwards_if_the_config_adds_none(config):
+    stopped_sandbox()
+    cli("ssh-config", "--install")
+    found = settings(config, "-D", "7005", "shop.sbx", "-L7003:localhost:80", "ls", "-l")
+    assert (found["dynamicforward"], found["localforward"]) == ("7005", "7003 [localhost]:80")
+
+
+def test_a_connection_is_refused_if_the_entry_does_not_overrule_the_rest(config, monkeypatch):
+    monkeypatch.setenv("PAY_KEY", "made-up-value")
+    stopped_sandbox()
+    entry = cli("ssh-config").out
+    # As the last release printed it, and pasted below the user's own.
+    config.write_text(f"{GENEROUS}SendEnv LANG PAY_* ABSENT\n{entry[entry.index('Host ') :]}")
+    said = ssh(config, "-o", "ControlPath=none", "shop.sbx", "true")
+    assert said.returncode == 255 and "made-up-value" not in said.stderr
+    assert (
+        "would give the sandbox LocalForward, RemoteForward, DynamicForward, ForwardAgent, ForwardX11, "
+        "Tunnel, LocalCommand, SetEnv TOKEN, SendEnv PAY_KEY\n" in said.stderr
+    )
 
 
 def test_installed_entries_follow_creation_and_removal(config):
