@@ -11,6 +11,8 @@ from sbx.config.schema import same_key
 from sbx.config.tables import checked_guest_only
 from sbx.errors import SbxError
 from sbx.policy.rules import Rule, RuleSpec, make_rule, split_hosts
+from sbx.state import origin
+from sbx.state.files import Document
 
 NAME = "sbx.toml"
 _MAX_SIZE = 64 * 1024
@@ -36,8 +38,20 @@ class ProjectFile(Defaults, kw_only=True, forbid_unknown_fields=True):
         return [*self.allow, *self.rule]
 
 
+class Sent(Document):
+    """A client's sbx.toml. It is kept apart from the copy of its project, which has only what git sees."""
+
+    text: str | None = None
+
+
+def sent_path(root: Path) -> Path:
+    return root.parent.with_suffix(".project.json")
+
+
 def read_text(root: Path) -> str | None:
     """None if there is no such file. A link or a pipe is refused: it could lead anywhere, or block."""
+    if origin.client_folder(root) and sent_path(root).exists():
+        return Sent.load(sent_path(root)).text
     path = root / NAME
     try:
         if stat.S_ISREG(path.lstat().st_mode):

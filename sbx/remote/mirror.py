@@ -49,10 +49,7 @@ def set_origin(source: Origin, trusted: str | None, unreviewed: str | None) -> N
         trust.revoke(root)
     else:
         trust.save(root, trust.Trusted.of(trusted, root))
-    if unreviewed is None:
-        (root / file.NAME).unlink(missing_ok=True)
-    elif not (root / ".git").exists() or not os.path.lexists(root / file.NAME):  # git may ignore it
-        files.write_atomic(root / file.NAME, unreviewed.encode(), 0o644)
+    file.Sent(text=unreviewed).save(file.sent_path(root))
 
 
 def _repository(path: str) -> git.Git:
@@ -150,6 +147,7 @@ def remove_unused() -> None:
                     fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     for root in folder.glob("*/"):
                         trust.revoke(root)
+                        file.sent_path(root).unlink(missing_ok=True)
                     shutil.rmtree(folder, ignore_errors=True)
                     lock.with_suffix(".json").unlink(missing_ok=True)
                     lock.unlink()

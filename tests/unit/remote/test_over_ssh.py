@@ -7,6 +7,7 @@ import pytest
 
 from sbx.api import secrets
 from sbx.errors import SbxError
+from sbx.project import trust
 from sbx.remote import hosts, identity, mirror, sending, served, stubs
 from sbx.remote.served import Description
 from sbx.state import remotes
@@ -74,6 +75,20 @@ def test_the_copy_follows_the_project_and_lacks_its_secrets(sbx, box, server):
     assert (copy / "staged").stat().st_ctime_ns == written
     hosts.at(HOST).close()
     wait_for(lambda: not copy.exists())
+
+
+@pytest.mark.parametrize("was_ignored", [True, False])
+def test_a_deny_that_is_added_to_an_ignored_project_file_arrives(sbx, box, server, was_ignored):
+    copy = box.top / "data/sbx-clients" / identity.place_of(sbx.project)
+    for denied, is_ignored in ((["a.test"], was_ignored), (["a.test", "b.test"], True)):
+        (sbx.project / ".gitignore").write_text("sbx.toml\n" if is_ignored else "")
+        (sbx.project / "sbx.toml").write_text(f"deny = {denied}\n")
+        sending.settings(server, sbx.project)
+        sending.project(server, sbx.project, [])
+        with using(box):
+            assert trust.unreviewed(copy).deny == denied
+    hosts.at(HOST).close()
+    wait_for(lambda: not list(copy.parents[1].glob(f"{copy.parent.name}*")))
 
 
 def test_an_upload_that_is_cut_short_changes_nothing(sbx, box, server):
