@@ -101,6 +101,12 @@ def _locate(kind: str, source: str, root: str) -> list[str]:
     return ["--workspace-folder", root, "--config", str(_GENERATED)]
 
 
+def _lock_flag(wanted: dict[str, Any]) -> str:
+    """By default the tool would write a lock file into the project, and rewrite one that does not fit."""
+    is_here = wanted["lock"] and os.path.lexists(f"{wanted['root']}/{wanted['lock']}")
+    return "--frozen-lockfile" if is_here or wanted["host_has_lock"] else "--no-lockfile"
+
+
 def _probe(where: list[str]) -> dict[str, str]:
     """The variables that the tool gives a command: the image's, a login shell's, and remoteEnv."""
     done = _run([*_CLI, "exec", *where, "cat", "/proc/self/environ"])
@@ -149,7 +155,7 @@ def bring_up(wanted: dict[str, Any]) -> dict[str, Any]:
         STATE.unlink(missing_ok=True)
         state = {"format": _FORMAT, "where": _locate(wanted["kind"], wanted["source"], wanted["root"])}
     RUNNING.unlink(missing_ok=True)
-    flags = ["--skip-post-create", "--no-lockfile", "--include-merged-configuration"]
+    flags = ["--skip-post-create", _lock_flag(wanted), "--include-merged-configuration"]
     up = _tool("up", *state["where"], *flags, *["--remove-existing-container"] * ("id" not in state))
     is_new, config = up["containerId"] != state.get("id"), up["mergedConfiguration"]
     where, pid = [*state["where"], "--container-id", up["containerId"]], _pid(up["containerId"])

@@ -54,6 +54,16 @@ def source_of(given: str, root: Path) -> Source:
     return Source("devcontainer" if inside.endswith(".json") else "dockerfile", inside)
 
 
+def lock_file(source: Source) -> str | None:
+    """Where the Dev Containers tool looks for the pins of Features, from the top of the project."""
+    if source.kind != "devcontainer":
+        return None
+    folder, name = os.path.split(source.name)
+    return os.path.join(
+        folder, ".devcontainer-lock.json" if name.startswith(".") else "devcontainer-lock.json"
+    )
+
+
 def forwarded_ports(root: Path, name: str) -> list[int]:
     """For a first sbx.toml, which the user reviews."""
     config: Any = None

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
+from sbx.project import devcontainer
 from sbx.state.container import Source
 from sbx.tree import nofollow
 
@@ -113,7 +114,9 @@ def _of_container(root: str, source: Source | None) -> set[str]:
     if source.kind == "archive":
         return {source.name}
     beside = _files_below(root, ".devcontainer") if source.kind == "devcontainer" else ()
-    return _with_named(root, [source.name, *beside])
+    lock = devcontainer.lock_file(source)
+    locks = [lock] if lock and os.path.lexists(f"{root}/{lock}") else []
+    return _with_named(root, [source.name, *beside, *locks])
 
 
 def of_container(root: str, source: Source) -> str:

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import json
+import os
 from pathlib import PurePosixPath
 from typing import Any
 
 from sbx.agents import profile, records
 from sbx.errors import SbxError
+from sbx.project import devcontainer
 from sbx.state.container import Container, Source
 from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor.service import Context, Service
@@ -42,11 +44,15 @@ def furnishing(sandbox: SandboxRecord) -> dict[str, Any]:
 
 def bring_up_command(sandbox: SandboxRecord, source: Source, rebuild: bool) -> list[str]:
     """Run it as root, in CODE."""
+    lock = devcontainer.lock_file(source)
     # An archive's path is the host's own business.
     wanted = {
         "kind": source.kind,
         "source": "" if source.kind == "archive" else source.name,
         "rebuild": rebuild,
+        "lock": lock,
+        # The guest lacks one that is ignored or hidden, and must not take that for having none.
+        "host_has_lock": bool(rebuild and lock and os.path.lexists(f"{sandbox.project}/{lock}")),
     }
     program = ["/usr/bin/python3", "-E", "-s", "-S", "-m", "sbx.guest.devcontainer"]
     return [*program, json.dumps(furnishing(sandbox) | wanted)]

@@ -155,3 +155,11 @@ class Registry:
         )
         content = self._blob(name, "application/vnd.devcontainers.layer.v1+tar", tar)
         return self._manifest(name, self._blob(name, "application/vnd.devcontainers", b"{}"), content)
+
+    def lock_of(self, feature):
+        """A devcontainer-lock.json that pins it as it is now."""
+        name = feature.removesuffix(":1")
+        accept = {"Accept": "application/vnd.oci.image.manifest.v1+json"}
+        digest = _digest(self._http.get(f"{name.removeprefix(HOST)}/manifests/1", headers=accept).content)
+        pin = {"version": "1.0.0", "resolved": f"{name}@{digest}", "integrity": digest}
+        return {"features": {feature: pin}}

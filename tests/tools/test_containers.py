@@ -1,6 +1,7 @@
 """Containers from a Dockerfile, from Compose, and from images that are no devcontainer."""
 
 import json
+import shutil
 import socket
 import struct
 
@@ -117,3 +118,16 @@ def test_an_image_in_a_mount_then_an_archive_without_glibc_then_one_without_a_sh
     assert sbx("exec", "ls", "/usr/bin/busybox").stdout == "/usr/bin/busybox\n"
     sbx("upgrade", "--no-devcontainer")
     assert sbx.sh("test ! -e /.dockerenv; id -un") == "agent"
+
+
+def test_a_lock_file_that_does_not_fit_or_does_not_arrive_stops_the_build(world):
+    sbx, lock = world.sbx, ".devcontainer-lock.json"
+    shutil.rmtree(sbx.project / ".devcontainer", ignore_errors=True)
+    feature = world.registry.push_feature("locked", "#!/bin/sh\n")
+    config = {"image": world.image, "features": {feature: {}}}
+    write(sbx, {".devcontainer.json": config, lock: {"features": {}}, ".gitignore": lock})
+    run = ("create", "-n", "locked", "--devcontainer")
+    assert f"has {lock}, but the sandbox did not get it" in sbx(*run, check=False).stderr
+    sbx.git("add", "-f", lock)
+    assert f"are not those that {lock} pins" in sbx(*run, check=False).stderr
+    assert (sbx.project / lock).read_text() == '{"features": {}}'

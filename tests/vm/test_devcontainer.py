@@ -26,9 +26,13 @@ def world(module_sbx):
         (sbx.home / ".claude").mkdir()
         (sbx.home / ".claude/CLAUDE.md").write_text("Always sign off as Zebedee.")
         options = {"greeting": {"type": "string", "default": "hello"}}
+        feature = world.registry.push_feature("greet", FEATURE, options=options)
+        lock = world.registry.lock_of(feature)
+        # The tag moves on, so only a build that obeys the lock file greets.
+        world.registry.push_feature("greet", "#!/bin/sh\n", options=options)
         config = {
             "image": world.image,
-            "features": {world.registry.push_feature("greet", FEATURE, options=options): {"greeting": "hi"}},
+            "features": {feature: {"greeting": "hi"}},
             "remoteUser": "dev",
             "remoteEnv": {"REMOTE": "set", "STOLEN": "<${localEnv:PRIVATE}>"},
             "postCreateCommand": "cat /proc/sys/kernel/random/uuid >~/made; git status >/dev/null",
@@ -38,14 +42,14 @@ def world(module_sbx):
             "mounts": ["type=bind,source=/,target=/host"],
             "privileged": True,
         }
-        write(sbx, {".devcontainer/devcontainer.json": config})
+        write(sbx, {".devcontainer/devcontainer.json": config, ".devcontainer/devcontainer-lock.json": lock})
         world.first = claude_runs(
             world, "greet; id -un; pwd; echo $REMOTE $FROM_IMAGE; touch new", "--devcontainer"
         )
         yield world
 
 
-def test_claude_runs_in_it_as_its_user(world):
+def test_claude_runs_in_it_as_its_user_with_the_feature_that_the_lock_file_pins(world):
     assert world.first.splitlines()[:4] == ["hi", "dev", "/workspaces/shop", "set yes"]
     assert (world.sbx.project / "new").exists()
     assert "Zebedee" in world.model.conversation

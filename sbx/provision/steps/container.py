@@ -131,11 +131,23 @@ def build(sandbox: SandboxRecord, timeout: float | None) -> None:
 
 
 def _failure(source: Source, why: str, said: bytes) -> SbxError:
+    from sbx.project.devcontainer import lock_file
+
     if b"No module named sbx.guest.devcontainer" in said:
         return SbxError("the sandbox was booted by an older sbx", "`sbx restart`, and run again")
     if b'"/bin/sh"' in said and b"no such file" in said:
         return SbxError(
             f"{source.name} has no shell, so no agent can run in it", "use an image that has /bin/sh"
+        )
+    if "Lockfile does not exist" in why:
+        return SbxError(
+            f"the project has {lock_file(source)}, but the sandbox did not get it",
+            "commit it, or stop ignoring or hiding it; without it, Features are not pinned",
+        )
+    if "Lockfile does not match" in why:
+        return SbxError(
+            f"the Features of {source.name} are not those that {lock_file(source)} pins",
+            "update that file with `devcontainer upgrade`, and review the change",
         )
     return SbxError(
         f"the container was not built: {why}",

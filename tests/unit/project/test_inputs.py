@@ -61,3 +61,11 @@ def test_from_names_an_image_or_a_file(root):
     for wrong in ("Dockerfile", "missing.tar", "--privileged", "a b", __file__):
         with pytest.raises(SbxError):
             devcontainer.source_of(wrong, root)
+
+
+def test_a_lock_file_beside_the_devcontainer_file_counts(tmp_path):
+    source = Source("devcontainer", ".devcontainer.json")
+    (tmp_path / source.name).write_text("{}")
+    before = inputs.of_container(str(tmp_path), source)
+    (tmp_path / ".devcontainer-lock.json").write_text("{}")
+    assert inputs.of_container(str(tmp_path), source) != before
