@@ -6,6 +6,7 @@ agent undo `workspace = "clone"` or `hide` just by touching the file.
 
 import hashlib
 import os
+import sys
 from pathlib import Path
 
 from sbx.errors import SbxError
@@ -31,9 +32,27 @@ class Trusted(Document, kw_only=True):
         return contents
 
 
+class _Folder(Document):
+    """The folder that was trusted. Another project can take its path later."""
+
+    identity: str = ""
+
+
 def _path(root: Path) -> Path:
     digest = hashlib.sha256(os.fsencode(root)).hexdigest()
     return paths.private(paths.data_dir() / "trusted") / f"{digest}.json"
+
+
+def _folder_path(root: Path) -> Path:
+    return _path(root).with_suffix(".folder.json")
+
+
+def _identity(root: Path) -> str:
+    if sys.platform != "linux":
+        return f"{root.stat().st_ino}:{root.stat().st_birthtime}"
+    from sbx.tree.reading import identity_of
+
+    return identity_of(os.path.realpath(root))
 
 
 def load(root: Path) -> Trusted | None:
@@ -45,10 +64,25 @@ def load(root: Path) -> Trusted | None:
 
 def save(root: Path, trusted: Trusted) -> None:
     trusted.save(_path(root))
+    _Folder(identity=_identity(root)).save(_folder_path(root))
 
 
 def revoke(root: Path) -> None:
     _path(root).unlink(missing_ok=True)
+    _folder_path(root).unlink(missing_ok=True)
+
+
+def check_folder(root: Path, trusted: Trusted) -> None:
+    """Another folder at the path takes over the trust only if it has the very same file."""
+    then, now = _Folder.load_or_new(_folder_path(root)).identity, _identity(root)
+    if not trusted.text or then == now:
+        return
+    if then and file.read_text(root) != trusted.text:
+        raise SbxError(
+            f"you trusted the {file.NAME} of another folder that was at {root}",
+            "`sbx trust` reviews this folder's file, and `sbx trust --revoke` forgets the other's",
+        )
+    _Folder(identity=now).save(_folder_path(root))
 
 
 def check_mounts(root: Path, trusted: Trusted) -> None:

@@ -39,7 +39,8 @@ class Scratch:
 
 
 def settings(server: Server, project: Path) -> None:
-    trusted = trust.load(project)
+    if trusted := trust.load(project):
+        trust.check_folder(project, trusted)
     defaults = msgspec.to_builtins(
         load_settings().defaults(),
         enc_hook=lambda unit: f"{unit}B" if isinstance(unit, Size) else f"{unit:f}s",

@@ -89,6 +89,7 @@ def _add_defaults(change: Change) -> None:
     root, user = Path(change.sandbox.project), _user_defaults(change.sandbox)
     user.mount = [file.resolved_mount(each, root) for each in user.mount]
     trusted = trust.load(root) or trust.Trusted()
+    trust.check_folder(root, trusted)
     trust.check_mounts(root, trusted)
     project = trusted.contents(root)
     project.allow = []  # they are stored under a source of their own

@@ -156,6 +156,25 @@ def test_a_mount_that_is_swapped_for_a_link_needs_trust_again(file):
     assert "+ shares the host folder /etc, WRITABLE" in cli("trust", status=1).out
 
 
+def test_another_project_at_the_same_path_does_not_get_the_trusted_grants(file, monkeypatch):
+    def replace_folder(aside, text):
+        file.parent.rename(file.parent.with_name(aside))
+        file.parent.mkdir()
+        monkeypatch.chdir(file.parent)
+        file.write_text(text)
+
+    trust(file, "cpus = 7\n")
+    replace_folder("first", "cpus = 7\n")
+    assert options(file).cpus == 7
+    file.write_text("cpus = 6\n")
+    assert options(file).cpus == 7
+    replace_folder("second", "cpus = 5\n")
+    with pytest.raises(SbxError, match="of another folder that was at"):
+        options(file)
+    cli("trust", "--yes")
+    assert options(file).cpus == 5
+
+
 def test_trust_belongs_to_one_folder(file, folders):
     trust(file, "cpus = 7\n")
     (folders.home / "sbx.toml").write_text(file.read_text())
