@@ -134,4 +134,6 @@ def test_each_attempt_has_a_pod_and_the_winner_comes_home(world):
     assert sbx.git("rev-parse", "winner") == tried["attempts"][1]["result"]["commit"]
     assert "was accepted already" in sbx("try", "accept", "1", "--force", check=False).stderr
     sbx("try", "discard")
+    assert len(sbx.json("ls", "--trash")) == len(tried["attempts"])
+    sbx("prune", "--purge")
     wait_for(lambda: not plane.left())

@@ -8,6 +8,7 @@ from typing import Any
 
 from sbx import events
 from sbx.config.settings import load_settings
+from sbx.control.status import LOST
 from sbx.errors import (
     AlreadyExistsError,
     NotFoundError,
@@ -26,6 +27,17 @@ from sbx.state.sandbox import checked_name
 
 # The modules whose calls are about no one sandbox.
 _FOR_A_MACHINE = ("agents", "host", "images")
+
+
+def _is_leased(wanted: Wanted) -> bool:
+    """An expired lease deletes the volume, so a clone gets none: it may hold work that is not pulled."""
+    return wanted.kind == "temporary" and wanted.settled.workspace == "none"
+
+
+def _is_at_rest(listed: Object) -> bool:
+    """One that is being made or restarted is stopped too, but not for a reason of its supervisor's."""
+    has_stopped_itself = listed["state"] == "stopped" and listed["reason"] not in (None, LOST)
+    return has_stopped_itself or listed["state"] == "suspended"
 
 
 class Cluster(Pods):
@@ -62,7 +74,7 @@ class Cluster(Pods):
         for workload, server in self.reached():
             live = self._record(workload, server) if server else None
             is_idle = time.time() - float(notes(workload).get(WOKEN, 0)) > patience
-            if live and live["state"] == "suspended" and is_idle:
+            if live and _is_at_rest(live) and is_idle:
                 self._settle(workload)
             if found := live or json.loads(notes(workload).get(INFO, "null")):
                 if not live and found["state"] == "running":
@@ -169,7 +181,7 @@ class Cluster(Pods):
         for name in (each for each in candidates if each not in taken):
             with contextlib.suppress(AlreadyExistsError):
                 annotations = own | {NAME: checked_name(name)}
-                return self.namespace.create(annotations, size, leased=wanted.kind == "temporary")
+                return self.namespace.create(annotations, size, leased=_is_leased(wanted))
         raise store.name_taken(candidates[0])
 
     @contextlib.contextmanager
@@ -181,16 +193,16 @@ class Cluster(Pods):
         if workload is None or ID not in notes(workload):
             size, options = sized(wanted)
             workload = workload or self._new(wanted, size)
-        name, is_leased = notes(workload)[NAME], wanted.kind == "temporary"
+        name, is_temporary = notes(workload)[NAME], wanted.kind == "temporary"
         server = None
         try:
-            with self.namespace.renewing_lease(workload) if is_leased else contextlib.nullcontext():
+            with self.namespace.renewing_lease(workload) if _is_leased(wanted) else contextlib.nullcontext():
                 server = self.server_of(workload)
                 if PROJECT in notes(workload):
                     server.using(project=wanted.project).call(served.reserve_primary, name)
                 yield Placement(server, name, options)
         except KeyboardInterrupt:
-            is_new = is_new and (is_leased or server is None)  # or else its pod goes on making it
+            is_new = is_new and (is_temporary or server is None)  # or else its pod goes on making it
             raise
         finally:
             with contextlib.suppress(SbxError):

@@ -16,7 +16,18 @@ from sbx.config.settings import load_settings
 from sbx.errors import NotFoundError, SbxError
 from sbx.provision.trash import count_kept
 from sbx.remote import identity, served
-from sbx.remote.cluster.manifests import ID, INFO, NAME, PROJECT, REMOVED, Object
+from sbx.remote.cluster.manifests import (
+    ATTEMPT,
+    ID,
+    INFO,
+    NAME,
+    OUTCOME,
+    PROJECT,
+    REMOVED,
+    TRIAL,
+    TRIED,
+    Object,
+)
 from sbx.remote.cluster.namespace import notes
 from sbx.remote.cluster.pods import Pods
 from sbx.state import store
@@ -79,8 +90,11 @@ def put(pods: Pods, workload: Object, size: int | None = None) -> bool:
     pods.namespace.end_lease(workload)
     # First, so that an interruption cannot leave a pod that no listing shows.
     pods.sleep(workload)
-    renamed = {NAME: None, PROJECT: None, REMOVED: msgspec.json.encode(removal).decode()}
-    pods.namespace.change(workload, {"annotations": renamed})
+    # An attempt comes back as an ordinary sandbox.
+    dropped = dict.fromkeys((NAME, PROJECT, TRIAL, ATTEMPT, TRIED, OUTCOME))
+    pods.namespace.change(
+        workload, {"annotations": dropped | {REMOVED: msgspec.json.encode(removal).decode()}}
+    )
     due = expired(pods)
     for each in due:
         pods.delete(each.workload)

@@ -12,6 +12,7 @@ from sbx.attempts import preparing, record
 from sbx.attempts.status import TrialInfo
 from sbx.errors import NotFoundError, SbxError, UsageError
 from sbx.remote import identity, lending, served, wire
+from sbx.remote.cluster import trash
 from sbx.remote.cluster.manifests import ATTEMPT, ID, NAME, OUTCOME, TRIAL, TRIED, Object
 from sbx.remote.cluster.namespace import instance_of, is_awake, notes
 from sbx.remote.cluster.pods import Pods, sized
@@ -129,11 +130,16 @@ def _accept(pods: Pods, call: Call, parts: list[Object]) -> Any:
     return branch
 
 
-def _discard(pods: Pods, part: Object) -> None:
+def _discard(pods: Pods, call: Call, part: Object) -> None:
+    """Its volume goes to the trash, also if its pod cannot be reached."""
+    size = None
     with contextlib.suppress(SbxError):
         if sandbox_id := notes(part).get(ID):
-            pods.keep_trail(pods.server_of(part), sandbox_id)
-    pods.delete(part)
+            server = pods.server_of(part)
+            pods.keep_trail(server, sandbox_id)
+            server.call(call.function, notes(part)[TRIAL])
+            size = server.call(served.removed_size, sandbox_id)
+    trash.put(pods, part, size)
 
 
 def forward(pods: Pods, function: str, call: Call) -> Any:
@@ -158,7 +164,7 @@ def forward(pods: Pods, function: str, call: Call) -> Any:
             return None
         case "discard":
             for each in parts:
-                _discard(pods, each)
+                _discard(pods, call, each)
             return None
     if call.arguments.get("other") is not None:
         raise UsageError(

@@ -9,18 +9,19 @@ from unittest.mock import Mock
 import pytest
 from kubernetes.client import ApiException
 
-from sbx.api import lifecycle
+from sbx.api import attempts, lifecycle
 from sbx.audit import reader
 from sbx.config.options import Options
 from sbx.errors import UnreachableError
 from sbx.remote import hosts, identity, served
 from sbx.remote.calling import Server, lost
 from sbx.remote.cluster import session
-from sbx.remote.cluster.manifests import NAME, PROJECT, REMOVED, Size
+from sbx.remote.cluster.manifests import ATTEMPT, NAME, PROJECT, REMOVED, TRIAL, TRIED, WOKEN, Size
 from sbx.remote.cluster.namespace import Namespace, instance_of, is_awake, notes
 from sbx.remote.connection import Connection
 from sbx.remote.host import Wanted
-from sbx.state import remotes
+from sbx.state import remotes, store
+from sbx.vm.records import Machine
 from tests.support.cli import Sbx, using
 from tests.support.inline import cli, stopped_sandbox
 
@@ -47,7 +48,7 @@ class Objects(dict):
         if (key := (plural, body["metadata"]["name"])) in self:
             raise ApiException(409)
         self[key] = copy.deepcopy(body)
-        self[key]["metadata"]["uid"] = instance_of(body)
+        self[key]["metadata"] |= {"uid": instance_of(body), "creationTimestamp": f"{len(self):09}"}
         return copy.deepcopy(self[key])
 
     def patch_namespaced_custom_object(self, _group, _version, _namespace, plural, name, body, **_):
@@ -190,13 +191,41 @@ def test_one_whose_pod_does_not_start_is_kept_too(world):
 
 @pytest.mark.parametrize("purge", [False, True])
 def test_a_temporary_one_goes_there_and_loses_its_lease(world, purge):
-    wanted = Wanted("brief", Options(), Options(), world.user.project, "temporary")
+    wanted = Wanted("brief", Options(), Options(workspace="none"), world.user.project, "temporary")
     with world.cluster.placing(wanted) as placement:
         sandbox_id, _ = world.fill("brief", temporary=True, skips_trash=purge)
         placement.server.call(lifecycle.remove_if_temporary, sandbox_id)
         assert placement.server.call(served.listed, "brief") is None
     assert world.names("--trash") == ([] if purge else ["brief"])
     assert ["ownerReferences" in each["metadata"] for each in world.objects()] == ([] if purge else [False])
+
+
+@pytest.mark.parametrize("workspace", [None, "clone", "none"])
+def test_the_cluster_never_deletes_a_temporary_clone(world, workspace):
+    wanted = Wanted("brief", Options(), Options(workspace=workspace), world.user.project, "temporary")
+    with world.cluster.placing(wanted):
+        assert ("ownerReferences" in world.objects()[0]["metadata"]) == (workspace == "none")
+
+
+@pytest.mark.parametrize("reason", [None, "the command that made it is gone"])
+def test_one_that_stopped_itself_loses_its_pod_at_the_next_listing(world, reason):
+    world.make("shop")
+    world.cluster.namespace.change(workload := world.cluster.find("shop"), {"annotations": {WOKEN: "0"}})
+    with using(world.volumes[instance_of(workload)]), Machine.editing(store.require("shop")) as machine:
+        machine.stop_reason = reason
+    assert world.names() == ["shop"]
+    assert is_awake(*world.objects()) == (reason is None)
+
+
+def test_a_discarded_attempt_comes_back_as_a_sandbox(world):
+    marks = {NAME: "try-1", TRIAL: "abc123", ATTEMPT: "1", TRIED: identity.key_of(world.user.project)}
+    world.cluster.namespace.create(marks, Size(1, 1 << 30, 1 << 30), leased=False)
+    _, data = world.fill("try-1")
+    with remotes.using(HOST):
+        attempts.discard(None)
+    assert (world.names(), world.names("--trash")) == ([], ["try-1"])
+    world.sbx("rm", "--undo", "try-1")
+    assert world.names() == ["try-1"] and data.exists() and TRIAL not in notes(*world.objects())
 
 
 def test_an_entry_of_a_newer_sbx_is_left_alone(world):
