@@ -15,12 +15,16 @@ app = typer.Typer()
 
 
 @app.command(cls=naming.WithTail, epilog="Example: sbx ssh shop -- -L 8080:localhost:3000")
-def ssh(context: typer.Context, name: Name = None) -> None:
+def ssh(context: typer.Context, name: Name = None) -> int:
     """Log in with OpenSSH. What follows `--` is ssh's options and command."""
     argv = api.ssh.command(name, context.meta["tail"])
     if (program := api.installation.find_program(argv[0])) is None:
         raise api.SbxError("ssh is not installed", "install OpenSSH's client, or use `sbx shell`")
-    os.execv(program, argv)
+    if not (os.isatty(1) or os.isatty(2)):
+        os.execv(program, argv)
+    from sbx.cli.terminal import filtered
+
+    return filtered.run([program, *argv[1:]])
 
 
 @app.command("ssh-config", epilog="Example: sbx ssh-config --install && ssh shop.sbx")

@@ -100,6 +100,17 @@ def test_ssh_gives_a_terminal_and_forwards_ports_but_never_the_agent(sbx):
         terminal.expect(pexpect.EOF)
 
 
+def test_sbx_ssh_keeps_the_clipboard_out_of_reach(sbx):
+    script = r"printf '\e]52;c;aGk=\a\e[?25l\e[1m'; stty size; read line; echo got $line; exit 7"
+    with sbx.terminal("ssh", "--", "-t", script, dimensions=(31, 97)) as terminal:
+        terminal.expect_exact("\x1b[1m31 97")
+        assert "]52;" not in terminal.before
+        terminal.sendline("it")
+        terminal.expect_exact("got it")
+        assert "\x1b[?25h" in terminal.read()
+    assert terminal.exitstatus == 7
+
+
 def test_only_the_command_lines_forwards_work(sbx):
     serve(sbx, "127.0.0.1:8002")
     local, dynamic, shared, inherited = (free_port() for _ in range(4))
