@@ -3,6 +3,7 @@
 Rules can be added before their sandbox exists.
 """
 
+import contextlib
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -108,11 +109,21 @@ def accept(name: str | None, suggested: Sequence[Suggestion]) -> AddedRules:
     return _add(store.reserve(name), [each.rule for each in suggested])
 
 
+@contextlib.contextmanager
+def _changing(sandbox: SandboxRecord | None) -> Iterator[rules.PolicyFile]:
+    with changing(sandbox) as stored:
+        yield stored
+    if sandbox is None and store.stubs():
+        from sbx.remote.hosts import spread_rules
+
+        spread_rules()
+
+
 def _add(sandbox: SandboxRecord | None, added: list[Rule]) -> AddedRules:
     if sandbox and any(rule.tunnel for rule in added):
         _check_tunnels(sandbox, added)
     before = rules.load(sandbox) if sandbox else in_force(None, everywhere=True)
-    with changing(sandbox) as stored:
+    with _changing(sandbox) as stored:
         stored.add(added)
     opens = []
     if any(rule.opens for rule in added):
@@ -179,7 +190,7 @@ def remove(name: str | None, targets: Sequence[str], *, everywhere: bool = False
         if not (found := _named(word, own)):
             raise _not_removable(word, _named(word, effective(sandbox).rules) if sandbox else [])
         removed |= {rule.id: rule for rule in found}
-    with changing(sandbox) as stored:
+    with _changing(sandbox) as stored:
         stored.rules = [rule for rule in stored.rules if rule.id not in removed]
     return list(removed.values())
 
@@ -227,7 +238,7 @@ def list_presets(name: str | None, *, everywhere: bool = False) -> list[PresetIn
 def set_presets(name: str | None, wanted: list[str], *, everywhere: bool = False) -> list[str]:
     chosen = presets.checked(wanted)
     sandbox = None if everywhere else store.reserve(name)
-    with changing(sandbox) as stored:
+    with _changing(sandbox) as stored:
         stored.presets = chosen
     if sandbox and sandbox.created:  # a new one learns them as it starts
         from sbx.provision import client_hosts

@@ -3,8 +3,10 @@
 import importlib.util
 import threading
 
+from sbx import events
 from sbx.errors import SbxError
-from sbx.remote.host import Host
+from sbx.remote.host import Host, send_rules
+from sbx.state import store
 
 _known: dict[str, Host] = {}
 _adding = threading.Lock()
@@ -15,6 +17,19 @@ def at(address: str) -> Host:
         if address not in _known:
             _known[address] = Host(address) if address.startswith("ssh:") else _cluster(address)
         return _known[address]
+
+
+def spread_rules() -> None:
+    """Bring the global rules to every host with a sandbox of ours. One that has no grants has no link."""
+    for address in sorted({str(each.host) for each in store.stubs()}):
+        try:
+            for server in at(address).servers():
+                send_rules(server)
+        except SbxError as error:
+            events.warn(
+                f"sandboxes on {address} keep the earlier global rules: {error.message}; "
+                f"`sbx --host {address} ls` sends the new ones"
+            )
 
 
 def _cluster(address: str) -> Host:

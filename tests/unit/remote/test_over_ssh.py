@@ -7,11 +7,13 @@ import pytest
 
 from sbx.api import secrets
 from sbx.errors import SbxError
+from sbx.policy.store import PolicyFile
 from sbx.project import trust
 from sbx.remote import hosts, identity, mirror, sending, served, stubs
 from sbx.remote.served import Description
 from sbx.state import remotes
 from sbx.state.remotes import Remotes
+from sbx.state.sandbox import SandboxRecord
 from tests.support.cli import Sbx, using, wait_for
 from tests.support.remote import HOST, serving, without_linux
 
@@ -113,6 +115,19 @@ def test_global_rules_are_the_clients_and_add_to_the_hosts(sbx, box):
     ] == [0, 3, 3]
     assert box("policy", "check", "https://a.example.test/", check=False).returncode == 3
     assert sbx("--host", "local", "policy", "check", "https://c.example.test/").returncode == 0
+
+
+def test_a_global_deny_reaches_a_host_that_the_command_did_not_choose(sbx, box):
+    with using(sbx):
+        stub = SandboxRecord(id=stubs.id_of(HOST, "0" * 12), host=HOST, name="shop", project="", created=1)
+        stub.folder.parent.mkdir(parents=True, exist_ok=True)
+        stub.store()
+    deny = ("--host", "local", "policy", "deny", "--global")
+    sbx(*deny, "a.test")
+    (copy,) = box.top.glob("data/sbx-clients/*/policy.json")
+    assert [rule.target for rule in PolicyFile.load(copy).rules] == ["a.test"]
+    box.wire.cut()
+    assert f"sandboxes on {HOST} keep the earlier global rules" in sbx(*deny, "b.test").stderr
 
 
 def test_every_command_loads_without_linux(sbx):
