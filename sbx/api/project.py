@@ -105,7 +105,9 @@ def awaiting_trust(name: str | None) -> bool:
     except (SbxError, OSError):
         return False  # `run` reports it
     return not (
-        is_in_force(contents, sandbox) if sandbox and sandbox.created else restrictions.is_all(contents)
+        is_in_force(contents, Applied.of(sandbox))
+        if sandbox and sandbox.created
+        else restrictions.is_all(contents)
     )
 
 
@@ -172,7 +174,7 @@ def _update_sandboxes(root: Path, text: str) -> None:
     """Reaches every sandbox even if one fails. Running it again finishes what was left."""
     errors = []
     for sandbox in store.sandboxes():
-        if sandbox.project == str(root) and follows_a_file(sandbox) and Applied.of(sandbox).text != text:
+        if sandbox.project == str(root) and follows_a_file(sandbox) and not Applied.of(sandbox).is_only(text):
             try:
                 reconcile(sandbox, Spec(project_file=text, start=False))
             except SbxError as error:

@@ -12,8 +12,12 @@ class Applied(SandboxDocument):
     text: str = ""
     # The file's values that the sandbox could not take over.
     unmet: dict[str, Any] = {}
-    # The restrictions that it took from an untrusted file when it was created, in words.
+    # The restrictions that it took from an untrusted file, in words.
     restrictions: list[str] = []
+
+    def is_only(self, text: str) -> bool:
+        """Whether trusting this text would change nothing."""
+        return self.text == text and not self.restrictions
 
 
 def follows_a_file(sandbox: SandboxRecord) -> bool:

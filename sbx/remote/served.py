@@ -171,7 +171,7 @@ def set_pulled(sandbox_id: str, pulled: dict[str, dict[str, str]]) -> None:
 
 
 def follow_project_file(sandbox_id: str, text: str) -> None:
-    if follows_a_file(sandbox := store.require(sandbox_id)) and Applied.of(sandbox).text != text:
+    if follows_a_file(sandbox := store.require(sandbox_id)) and not Applied.of(sandbox).is_only(text):
         reconcile(sandbox, Spec(project_file=text, start=False))
 
 

@@ -13,8 +13,10 @@ from sbx.config.options import Options
 from sbx.config.reader import convert
 from sbx.config.settings import load_settings
 from sbx.config.units import Duration, Size
+from sbx.control import client
 from sbx.errors import SbxError
 from sbx.policy import forks, presets
+from sbx.policy.rules import make_rule
 from sbx.project import file, restrictions, trust
 from sbx.project.applied import Applied, follows_a_file
 from sbx.project.effects import effects
@@ -39,7 +41,7 @@ class ProjectStep(Step):
         elif change.spec.project_file is not None:
             compare_files(change, change.spec.project_file)
         elif change.spec.start and follows_a_file(change.sandbox):
-            _warn_of_unreviewed_file(change.sandbox)
+            _read_unreviewed_file(change)
 
     def started(self, change: Change) -> None:
         if not change.new:
@@ -49,6 +51,8 @@ class ProjectStep(Step):
         if change.old_defaults and change.defaults:
             _set_rules(change)
             _set_presets(change.sandbox, change.old_defaults, change.defaults)
+        elif change.denied:
+            _add_denials(change)
 
     def apply(self, change: Change) -> None:
         sandbox, text = change.sandbox, change.spec.project_file
@@ -80,8 +84,8 @@ class ProjectStep(Step):
 
 
 def _user_defaults(sandbox: SandboxRecord) -> Defaults:
-    own, client = load_settings().defaults(), origin.of(sandbox.project)
-    return layered(Defaults, own, convert(client.defaults, Defaults)) if client else own
+    own, sent = load_settings().defaults(), origin.of(sandbox.project)
+    return layered(Defaults, own, convert(sent.defaults, Defaults)) if sent else own
 
 
 def _add_defaults(change: Change) -> None:
@@ -120,7 +124,7 @@ def _untrusted_restrictions(root: Path, flags: Options, defaults: Defaults, has_
             setattr(stricter, key, getattr(ProjectFile(), key))
     if lines := effects(stricter):
         events.notice(f"{file.NAME} needs no trust for this: it {some(lines)}.")
-    if not (contents and restrictions.is_all(contents)):
+    if has_trusted or not (contents and restrictions.is_all(contents)):
         _warn_if_untrusted(root)
     return stricter
 
@@ -139,16 +143,37 @@ def is_free(text: str, wanted: Options) -> bool:
     return True
 
 
-def is_in_force(contents: ProjectFile, sandbox: SandboxRecord) -> bool:
-    """Whether an untrusted file only restricts, and the sandbox was created with all that it says."""
-    return restrictions.is_all(contents) and effects(contents) == Applied.of(sandbox).restrictions
+def is_in_force(contents: ProjectFile, applied: Applied) -> bool:
+    """Whether an untrusted file only restricts, and the sandbox has all that it says and no other file's."""
+    return (
+        not applied.text and restrictions.is_all(contents) and {*effects(contents)} == {*applied.restrictions}
+    )
 
 
-def _warn_of_unreviewed_file(sandbox: SandboxRecord) -> None:
-    root, contents = Path(sandbox.project), None
+def _add_denials(change: Change) -> None:
+    """Only `sbx trust` takes one away, or the agent could do so by editing the file."""
+    with recorded(change.sandbox) as stored:
+        stored.add(make_rule(each, source="project", deny=True) for each in change.denied)
+    client.reload(change.sandbox)
+    with Applied.editing(change.sandbox) as applied:
+        applied.restrictions = change.restrictions
+    events.notice(
+        f"{file.NAME} needs no trust for this: it {some(effects(ProjectFile(deny=change.denied)))}."
+    )
+
+
+def _read_unreviewed_file(change: Change) -> None:
+    """Of its restrictions, only `deny` can reach a sandbox that exists."""
+    sandbox = change.sandbox
+    root, contents, applied = Path(sandbox.project), None, Applied.of(sandbox)
     with contextlib.suppress(SbxError, OSError):  # the warning below names the error
         contents = trust.unreviewed(root)
-    if contents and is_in_force(contents, sandbox):
+    for host in contents.deny if contents else ():
+        if (line := effects(ProjectFile(deny=[host]))[0]) not in applied.restrictions:
+            change.denied.append(host)
+            applied.restrictions.append(line)
+    change.restrictions = applied.restrictions
+    if contents and is_in_force(contents, applied):
         return
     _warn_if_untrusted(root)
     stricter = restrictions.of(contents or ProjectFile(), Options(workspace=sandbox.workspace))

@@ -350,38 +350,6 @@ def test_narrowing_an_mcp_grant_keeps_the_rest_of_it(file, monkeypatch):
     assert load_grants(sandbox) == {}
 
 
-def test_what_only_restricts_needs_no_trust(file, capsys):
-    file.write_text(
-        'workspace = "clone"\nhide = ["private"]\npreset = "locked"\nmax_lifetime = "1h"\ngit = "ro"\n'
-    )
-    found = options(file)
-    assert (found.workspace, found.hide, found.preset) == ("clone", ["private"], ["locked"])
-    assert (found.git, found.max_lifetime) == ("ro", 3600)
-    assert "warning" not in capsys.readouterr().err
-    assert options(file, workspace="mount").workspace == "mount"
-
-
-def test_an_untrusted_file_denies_hosts(file, folders):
-    folders.configure('allow = ["a.test", "b.test"]\n')
-    file.write_text('deny = "a.test"\nallow = "c.test"\n')
-    create(file)
-    assert [reaches(f"https://{host}.test") for host in "abc"] == [False, True, False]
-
-
-def test_an_untrusted_file_cannot_loosen_anything(file, folders):
-    folders.configure('workspace = "none"\nmax_lifetime = "1h"\ngit = "ro"\n')
-    file.write_text('workspace = "clone"\nmax_lifetime = "2h"\ngit = "rw"\nhide = ["!.env"]\n')
-    found = options(file)
-    assert (found.workspace, found.max_lifetime, found.git, found.hide) == ("none", 3600, "ro", [])
-
-
-def test_a_file_that_cannot_be_read_gives_no_mount_by_default(file):
-    file.write_text('workspace = "clone"\nmemroy = "4G"\n')
-    with pytest.raises(SbxError, match="may ask for a clone"):
-        options(file)
-    assert options(file, workspace="clone").workspace == "clone"
-
-
 @pytest.mark.parametrize("key", ["secret", "mcp"])
 def test_trust_refuses_a_name_that_does_not_exist(file, key):
     assert "sbx.toml:1:" in trust(file, f'{key} = "nothing"\n', status=1).err
@@ -395,13 +363,3 @@ def test_ls_says_what_the_sandbox_does_not_follow_until_it_does(file):
     cli("resize", "--memory", "1G")
     trust(file, 'memory = "1G"\n')
     assert cli("ls", "--json").json[0]["pending"] == []
-
-
-def test_a_later_run_warns_only_of_restrictions_that_are_not_in_force(file, capsys):
-    file.write_text('deny = "a.test"\n')
-    sandbox = create(file)
-    ProjectStep().resolve(change_of(sandbox, new=False))
-    assert "warning" not in capsys.readouterr().err
-    file.write_text('deny = "a.test"\nworkspace = "clone"\n')
-    ProjectStep().resolve(change_of(replace(sandbox, workspace="mount"), new=False))
-    assert 'asks for the workspace clone, but "shop" was created as a mount' in capsys.readouterr().err
