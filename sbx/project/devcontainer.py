@@ -8,6 +8,7 @@ from typing import Any
 
 from sbx.config import jsonc
 from sbx.errors import SbxError, UsageError
+from sbx.state import origin
 from sbx.state.container import Source
 from sbx.text import some
 from sbx.tree import nofollow
@@ -62,6 +63,17 @@ def lock_file(source: Source) -> str | None:
     return os.path.join(
         folder, ".devcontainer-lock.json" if name.startswith(".") else "devcontainer-lock.json"
     )
+
+
+def lock_files(root: Path) -> list[str]:
+    found = (lock_file(Source("devcontainer", name)) for name in candidates(root))
+    return [each for each in found if each and os.path.lexists(root / each)]
+
+
+def has_lock(root: str, lock: str) -> bool:
+    """Whether the user's own folder has it, which may be on another machine."""
+    client = origin.of(root)
+    return os.path.lexists(f"{root}/{lock}") or bool(client and lock in client.locks)
 
 
 def forwarded_ports(root: Path, name: str) -> list[int]:

@@ -15,7 +15,7 @@ from sbx.agents.personal import PersonalFiles, host_folder
 from sbx.agents.profile import Profile
 from sbx.config.settings import load_settings
 from sbx.config.units import Size
-from sbx.project import file, trust
+from sbx.project import devcontainer, file, trust
 from sbx.remote import mirror, served
 from sbx.remote.calling import Server
 from sbx.state import files, paths
@@ -46,7 +46,9 @@ def settings(server: Server, project: Path) -> None:
         enc_hook=lambda unit: f"{unit}B" if isinstance(unit, Size) else f"{unit:f}s",
     )
     source = Origin(
-        path=str(project), defaults={key: value for key, value in defaults.items() if value is not None}
+        path=str(project),
+        defaults={key: value for key, value in defaults.items() if value is not None},
+        locks=devcontainer.lock_files(project),
     )
     server.using(project=project).call(
         mirror.set_origin, source, trusted.text if trusted else None, file.read_text(project)

@@ -20,6 +20,8 @@ class Origin(Document, kw_only=True):
     path: str = ""
     # The client's settings for new sandboxes, as in config.toml.
     defaults: dict[str, Any] = {}
+    # The lock files of its devcontainers. The copy lacks one that git ignores.
+    locks: list[str] = []
 
 
 def top() -> Path:

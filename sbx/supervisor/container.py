@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import os
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -52,7 +51,7 @@ def bring_up_command(sandbox: SandboxRecord, source: Source, rebuild: bool) -> l
         "rebuild": rebuild,
         "lock": lock,
         # The guest lacks one that is ignored or hidden, and must not take that for having none.
-        "host_has_lock": bool(rebuild and lock and os.path.lexists(f"{sandbox.project}/{lock}")),
+        "host_has_lock": bool(rebuild and lock and devcontainer.has_lock(sandbox.project, lock)),
     }
     program = ["/usr/bin/python3", "-E", "-s", "-S", "-m", "sbx.guest.devcontainer"]
     return [*program, json.dumps(furnishing(sandbox) | wanted)]

@@ -1,5 +1,6 @@
 """What needs a real sshd and no machine."""
 
+import json
 import os
 import shutil
 
@@ -12,8 +13,10 @@ from sbx.project import trust
 from sbx.remote import hosts, identity, mirror, sending, served, stubs
 from sbx.remote.served import Description
 from sbx.state import remotes
+from sbx.state.container import Source
 from sbx.state.remotes import Remotes
 from sbx.state.sandbox import SandboxRecord
+from sbx.supervisor.container import bring_up_command
 from tests.support.cli import Sbx, using, wait_for
 from tests.support.remote import HOST, serving, without_linux
 
@@ -91,6 +94,18 @@ def test_a_deny_that_is_added_to_an_ignored_project_file_arrives(sbx, box, serve
             assert trust.unreviewed(copy).deny == denied
     hosts.at(HOST).close()
     wait_for(lambda: not list(copy.parents[1].glob(f"{copy.parent.name}*")))
+
+
+def test_a_build_there_knows_of_a_lock_file_that_the_copy_lacks(sbx, box, server):
+    copy = box.top / "data/sbx-clients" / identity.place_of(sbx.project)
+    sandbox, told = SandboxRecord(id="planned", name="shop", project=str(copy), workspace="clone"), []
+    for name in (".devcontainer.json", ".devcontainer-lock.json"):
+        (sbx.project / name).write_text("{}")
+        sending.settings(server, sbx.project)
+        with using(box):
+            command = bring_up_command(sandbox, Source("devcontainer", ".devcontainer.json"), rebuild=True)
+        told.append(json.loads(command[-1])["host_has_lock"])
+    assert told == [False, True]
 
 
 def test_an_upload_that_is_cut_short_changes_nothing(sbx, box, server):
