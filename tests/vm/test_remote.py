@@ -183,6 +183,10 @@ def test_a_secret_is_lent_again_after_a_restart_and_ends_with_the_clients(world)
     sbx("policy", "rm", "--global", "api.example.test")
     sbx("fork", "copy")
     assert sbx.json("inspect", "copy")["secrets"] == ["anthropic"]
+    (sbx.project / ".git/info/exclude").write_text("sbx.toml\n")
+    (sbx.project / "sbx.toml").write_text('deny = "untrusted.example.test"\n')
+    sbx("run", "--", "true")
+    assert "deny untrusted.example.test" in sbx.json("inspect")["policy"]["rules"]
     (sbx.project / "sbx.toml").write_text('deny = ["late.example.test"]\npublish = ["0:80"]\n')
     sbx("--host", "local", "trust", "--yes")
     both = [sbx.json("inspect", name) for name in ("shop", "copy")]
