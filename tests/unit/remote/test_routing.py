@@ -14,8 +14,8 @@ from sbx.remote import mirror, served, wire
 from sbx.remote.calling import item_type
 from sbx.state import remotes
 
-# The first is given a local name or a stub's id by ssh's settings. The second's name is no sandbox's.
-ALWAYS_HERE = {"ssh.serve", "installation.find_program"}
+# The first two are given a local name or a stub's id by ssh's settings. The last one's name is no sandbox's.
+ALWAYS_HERE = {"ssh.proxy", "ssh.serve", "installation.find_program"}
 # The journal is where the project is.
 ALWAYS_HERE |= {"undo.project_of", "undo.list_all", "undo.changes", "undo.undo"}
 MODULES = [getattr(api, name) for name in api.__all__ if inspect.ismodule(getattr(api, name))]
