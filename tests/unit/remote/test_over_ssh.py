@@ -1,5 +1,6 @@
 """What needs a real sshd and no machine."""
 
+import json
 import os
 import shutil
 
@@ -7,10 +8,15 @@ import pytest
 
 from sbx.api import secrets
 from sbx.errors import SbxError
+from sbx.policy.store import PolicyFile
+from sbx.project import trust
 from sbx.remote import hosts, identity, mirror, sending, served, stubs
 from sbx.remote.served import Description
 from sbx.state import remotes
+from sbx.state.container import Source
 from sbx.state.remotes import Remotes
+from sbx.state.sandbox import SandboxRecord
+from sbx.supervisor.container import bring_up_command
 from tests.support.cli import Sbx, using, wait_for
 from tests.support.remote import HOST, serving, without_linux
 
@@ -76,6 +82,32 @@ def test_the_copy_follows_the_project_and_lacks_its_secrets(sbx, box, server):
     wait_for(lambda: not copy.exists())
 
 
+@pytest.mark.parametrize("was_ignored", [True, False])
+def test_a_deny_that_is_added_to_an_ignored_project_file_arrives(sbx, box, server, was_ignored):
+    copy = box.top / "data/sbx-clients" / identity.place_of(sbx.project)
+    for denied, is_ignored in ((["a.test"], was_ignored), (["a.test", "b.test"], True)):
+        (sbx.project / ".gitignore").write_text("sbx.toml\n" if is_ignored else "")
+        (sbx.project / "sbx.toml").write_text(f"deny = {denied}\n")
+        sending.settings(server, sbx.project)
+        sending.project(server, sbx.project, [])
+        with using(box):
+            assert trust.unreviewed(copy).deny == denied
+    hosts.at(HOST).close()
+    wait_for(lambda: not list(copy.parents[1].glob(f"{copy.parent.name}*")))
+
+
+def test_a_build_there_knows_of_a_lock_file_that_the_copy_lacks(sbx, box, server):
+    copy = box.top / "data/sbx-clients" / identity.place_of(sbx.project)
+    sandbox, told = SandboxRecord(id="planned", name="shop", project=str(copy), workspace="clone"), []
+    for name in (".devcontainer.json", ".devcontainer-lock.json"):
+        (sbx.project / name).write_text("{}")
+        sending.settings(server, sbx.project)
+        with using(box):
+            command = bring_up_command(sandbox, Source("devcontainer", ".devcontainer.json"), rebuild=True)
+        told.append(json.loads(command[-1])["host_has_lock"])
+    assert told == [False, True]
+
+
 def test_an_upload_that_is_cut_short_changes_nothing(sbx, box, server):
     sending.settings(server, sbx.project)
     sending.project(server, sbx.project, [])
@@ -98,6 +130,19 @@ def test_global_rules_are_the_clients_and_add_to_the_hosts(sbx, box):
     ] == [0, 3, 3]
     assert box("policy", "check", "https://a.example.test/", check=False).returncode == 3
     assert sbx("--host", "local", "policy", "check", "https://c.example.test/").returncode == 0
+
+
+def test_a_global_deny_reaches_a_host_that_the_command_did_not_choose(sbx, box):
+    with using(sbx):
+        stub = SandboxRecord(id=stubs.id_of(HOST, "0" * 12), host=HOST, name="shop", project="", created=1)
+        stub.folder.parent.mkdir(parents=True, exist_ok=True)
+        stub.store()
+    deny = ("--host", "local", "policy", "deny", "--global")
+    sbx(*deny, "a.test")
+    (copy,) = box.top.glob("data/sbx-clients/*/policy.json")
+    assert [rule.target for rule in PolicyFile.load(copy).rules] == ["a.test"]
+    box.wire.cut()
+    assert f"sandboxes on {HOST} keep the earlier global rules" in sbx(*deny, "b.test").stderr
 
 
 def test_every_command_loads_without_linux(sbx):
