@@ -1,5 +1,6 @@
 """An agent's code goes to the provider that it would use on the host, or nowhere."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from sbx import api
 from sbx.agents import records
 from sbx.errors import SbxError
-from sbx.secrets import grants
+from sbx.secrets import grants, store
 from tests.unit.provision.test_agents import allows, granted, prepare, sandbox, value_for  # noqa: F401
 
 BEDROCK = {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_REGION": "eu-west-1"}
@@ -132,6 +133,18 @@ def test_another_aws_profile_in_the_settings_stops_the_run(box, folders):
     write(folders.home / ".claude/settings.json", BEDROCK | {"AWS_PROFILE": "work"})
     with pytest.raises(SbxError, match="another profile"):
         prepare(box, "claude")
+
+
+def test_a_profile_of_aws_login_gives_credentials(folders):
+    session = "arn:aws:iam::123456789012:user/me"
+    write(folders.home / ".aws/config", f"[default]\nlogin_session = {session}\nregion = eu-west-1")
+    key = {"accessKeyId": "ASIAMADEUP", "secretAccessKey": "made-up", "sessionToken": "made-up-session"}
+    key |= {"accountId": "123456789012", "expiresAt": "2999-01-01T00:00:00Z"}
+    cached = {"accessToken": key, "refreshToken": "r", "dpopKey": "k", "clientId": "c"}
+    name = hashlib.sha256(session.encode()).hexdigest()
+    write(folders.home / f".aws/login/cache/{name}.json", json.dumps(cached))
+    api.secrets.put("aws", aws_profile="default")
+    assert store.read(store.require("aws")) == "ASIAMADEUP made-up made-up-session"
 
 
 def test_custom_headers_are_stored_nowhere(box, folders, monkeypatch):
