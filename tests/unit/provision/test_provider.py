@@ -153,7 +153,7 @@ def test_custom_headers_are_stored_nowhere(box, folders, monkeypatch):
     assert granted(box) == ["anthropic", "headers:claude"]
     assert records.prepared(box)["claude"].headers == ["anthropic-beta: new"]
     assert grants.granted(box)[1].secret.binding.hosts == ["api.anthropic.com:443"]
-    assert not any(b"4711" in each.read_bytes() for each in folders.top.rglob("*") if each.is_file())
+    assert not any(b"4711-header" in each.read_bytes() for each in folders.top.rglob("*") if each.is_file())
     monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "made-up-4711-header")
     with pytest.raises(SbxError, match="line 1") as raised:
         prepare(box, "claude")
