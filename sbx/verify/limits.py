@@ -25,6 +25,7 @@ def qemu_confined(testbed: Testbed) -> None:
     pid = testbed.qemu.pid
     root = f"/proc/{pid}/root"
     fail_if(os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"), "QEMU has the host's network")
+    fail_if(os.path.samefile(f"/proc/{pid}/ns/pid", "/proc/self/ns/pid"), "QEMU can signal your processes")
     fail_if(os.path.exists(f"{root}{testbed.outside}"), "QEMU sees the host's files")
     fail_if(_status(pid, "Seccomp") != 2, "QEMU has no seccomp filter")
     control(

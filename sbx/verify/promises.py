@@ -28,7 +28,7 @@ PROMISES: dict[Check, str] = {
     network.stale_rule: "A snapshot does not bring back a removed rule",
     authority.audit_trail: "Requests are recorded in an unbroken trail, without secrets",
     network.no_firewall: "Without its firewall the guest has no network",
-    limits.qemu_confined: "QEMU has no network, none of your files, and a seccomp filter",
+    limits.qemu_confined: "QEMU has no network, none of your files or processes, and a seccomp filter",
     limits.cpus: "The guest has only the CPUs that it was given",
     limits.disk: "The disk cannot outgrow its size",
     limits.memory: "A memory hog takes no more than the guest's memory",

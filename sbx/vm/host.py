@@ -43,7 +43,8 @@ def check_libvirt() -> None:
 
 def check_namespaces() -> None:
     """Says why a jail cannot start, if the reason is that bubblewrap gets no user namespace."""
-    probe = [program("bwrap"), "--unshare-user", "--unshare-net", "--ro-bind", "/", "/", "/bin/sh", "-c", ":"]
+    probe = [program("bwrap"), "--unshare-user", "--unshare-net", "--unshare-pid"]
+    probe += ["--ro-bind", "/", "/", "/bin/sh", "-c", ":"]
     if (done := process.run(probe, check=False)).returncode:
         what = "user namespaces are blocked, so QEMU cannot be confined: bwrap"
         raise process.failure(what, done.stderr, _how_to_allow_namespaces())

@@ -22,7 +22,7 @@ from sbx.arch import X86_64, Arch, native
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import paths
-from sbx.vm import domain, host, jail, kvm, running
+from sbx.vm import affinity, domain, host, jail, kvm, running
 from sbx.vm.domain import Layout
 from sbx.vm.records import SLOT_SIZE, Hardware
 
@@ -134,12 +134,15 @@ class Hypervisor:
                 emulator = jail.emulator(hardware.arch)
                 clock = kvm.clock_khz() if native() == X86_64 else 0
                 xml = domain.domain_xml(hardware, layout, emulator, incoming, clock)
-                self._domain = self._connection.createXML(xml, libvirt.VIR_DOMAIN_START_PAUSED)
+                self._domain = affinity.unchanged_by(
+                    lambda: self._connection.createXML(xml, libvirt.VIR_DOMAIN_START_PAUSED)
+                )
         except SbxError:
             host.check_namespaces()
             raise
-        if os.readlink(f"/proc/{self.qemu.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
-            raise SbxError("QEMU started outside its jail", "`sbx doctor` checks this host")
+        for kind in ("net", "pid"):
+            if os.path.samefile(f"/proc/{self.qemu.pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
+                raise SbxError("QEMU started outside its jail", "`sbx doctor` checks this host")
         jail.size_ram(hardware, self.run_dir, self.qemu)
 
     def command(self, name: str, /, **arguments: Any) -> Any:

@@ -1,6 +1,6 @@
 """QEMU's confinement: bubblewrap gives it no network, and no file but the system's and its own sandbox's.
 
-libvirt adds the seccomp filter. There is no pid namespace: libvirt acts on the thread ids that QEMU reports.
+It is alone in its pid namespace and process group, so it can signal nobody. libvirt adds the seccomp filter.
 """
 
 import os
@@ -59,6 +59,7 @@ def emulator(arch: Arch) -> Path:
 def write_script(hardware: Hardware, layout: Layout) -> None:
     run_dir = layout.run_dir
     words: list[str | Path] = [host.program("bwrap"), "--unshare-user", "--unshare-net", "--unshare-ipc"]
+    words += ["--unshare-pid", "--as-pid-1", "--new-session"]
     words += ["--unshare-uts", "--cap-drop", "ALL", "--dev", "/dev"]
     for system in _SYSTEM:
         words += ["--ro-bind-try", system, system]

@@ -177,6 +177,7 @@ def test_qemu_has_no_network_and_no_file_but_its_own(box):
     with open(f"{qemu}/net/dev") as devices, open(f"{qemu}/status") as status:
         assert [line.split(":")[0].strip() for line in devices if ":" in line] == ["lo"]
         assert {"Seccomp:\t2\n", "NoNewPrivs:\t1\n", "CapEff:\t0000000000000000\n"} <= set(status)
+    assert not os.path.samefile(f"{qemu}/ns/pid", "/proc/self/ns/pid")
     folder, run_dir = folder_of(box, NAME), run_dir_of(box, NAME)
     assert os.path.exists(f"{qemu}/root{folder}/disks")
     for path in (box.project, box.home, folder / "sandbox.json", run_dir / "control.sock", "/etc/passwd"):
