@@ -10,7 +10,7 @@ from sbx.api.secrets import chosen_backend
 from sbx.errors import AlreadyExistsError, NotFoundError, SbxError
 from sbx.mcp import importing
 from sbx.mcp.importing import Found
-from sbx.mcp.servers import ServerConfig, is_credential, load_servers
+from sbx.mcp.servers import Folder, ServerConfig, check_definition, is_credential, load_servers
 from sbx.secrets import store as secrets
 from sbx.secrets.services import Binding
 from sbx.state import store
@@ -18,7 +18,14 @@ from sbx.state import store
 __all__ = ["Found"]
 
 
-def find(sources: Sequence[str] = (), only: Sequence[str] = (), *, replace: bool = False) -> list[Found]:
+def find(
+    sources: Sequence[str] = (),
+    only: Sequence[str] = (),
+    *,
+    replace: bool = False,
+    jailed: bool = True,
+    folders: Sequence[Folder] = (),
+) -> list[Found]:
     """A source is a file or a tool's name. What cannot be added has a `problem` and no `server`."""
     found = _read(sources)
     if missing := set(only) - {each.name for each in found}:
@@ -36,10 +43,13 @@ def find(sources: Sequence[str] = (), only: Sequence[str] = (), *, replace: bool
                     "there is already a server of that name" + "; pass --replace" * (not replace)
                 )
             if each.server:
+                each.server.jailed = jailed or not each.server.command
+                each.server.folders = list(folders) if each.server.command else []
+                check_definition(each.name, each.server)
                 check_place(each.server)
                 taken.add(each.name)
         except SbxError as error:
-            each.server, each.problem = None, error.message
+            each.server, each.problem = None, "; ".join(filter(None, (error.message, error.hint)))
     return found
 
 

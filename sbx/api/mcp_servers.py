@@ -1,5 +1,6 @@
 """The user's MCP servers. They run outside the sandboxes, and none can be used until it is granted."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -9,9 +10,8 @@ from sbx.api.mcp_grants import revoke_everywhere
 from sbx.config.settings import load_settings
 from sbx.control import client as control
 from sbx.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
-from sbx.mcp import launch, placement
+from sbx.mcp import launch, placement, reach
 from sbx.mcp.grants import load_grants
-from sbx.mcp.jail import jail_of
 from sbx.mcp.servers import (
     Folder,
     OAuthClient,
@@ -22,10 +22,12 @@ from sbx.mcp.servers import (
     load_servers,
     require_server,
     servers_path,
+    upgrade_notice,
 )
 from sbx.mcp.tokens import TokenStore
 from sbx.secrets import store as secrets
 from sbx.state import store
+from sbx.supervisor.mcp_launch import prepare_launch, surroundings
 from sbx.workspace.record import writable_folders
 
 __all__ = ["Folder", "OAuthClient", "ServerConfig"]
@@ -34,6 +36,9 @@ __all__ = ["Folder", "OAuthClient", "ServerConfig"]
 class JailInfo(msgspec.Struct):
     folders: list[Folder]
     network: bool
+    host_ports: list[int] = []
+    # Whether it also holds the project of each sandbox that it runs for.
+    project: bool = False
 
 
 class ServerInfo(msgspec.Struct):
@@ -51,7 +56,23 @@ class ServerInfo(msgspec.Struct):
     hidden_tools: list[str] = []
 
 
+def announce_upgrade() -> None:
+    """Say once which servers an upgrade has put into a jail, and which of them cannot start there."""
+    if not Servers.load_or_new(servers_path()).narrowed:
+        return
+    with Servers.edit(servers_path()) as stored:
+        if names := [name for name in stored.narrowed if name in stored.servers]:
+            events.warn(upgrade_notice(names))
+        for name in names:
+            try:
+                reach.check(stored.servers[name], surroundings(None))
+            except SbxError as error:
+                events.warn(f'"{name}" needs `sbx mcp set {name}`: {error.message}; {error.hint}')
+        stored.narrowed = []
+
+
 def list_all() -> list[ServerInfo]:
+    announce_upgrade()
     users: dict[str, list[str]] = {}
     for sandbox in store.grantees():
         try:
@@ -59,9 +80,9 @@ def list_all() -> list[ServerInfo]:
                 users.setdefault(grant.server, []).append(sandbox.title)
         except SbxError as error:
             events.warn(error.message)
-    writable, found = writable_folders(), []
+    around, found = surroundings(None), []
     for name, server in sorted(load_servers().items()):
-        jail = jail_of(server, writable)
+        jail = reach.jail_of(server, around)
         found.append(
             ServerInfo(
                 name=name,
@@ -70,7 +91,9 @@ def list_all() -> list[ServerInfo]:
                 env=list(server.env),
                 headers=list(server.headers),
                 secrets=server.secrets,
-                jail=JailInfo(list(jail.folders), jail.network) if jail else None,
+                jail=JailInfo(jail.folders, jail.network, server.host_ports, not server.folders)
+                if jail
+                else None,
                 granted=sorted(users.get(server.id, ())),
                 oauth=server.oauth is not None,
                 only_tools=server.only_tools,
@@ -113,14 +136,41 @@ def add(server: str, config: ServerConfig, *, replace: bool = False) -> None:
         events.warn(f"{key} is stored in plain text; `sbx secret set` and --secret keep it safer")
 
 
+def set_jail(
+    server: str,
+    *,
+    jailed: bool = True,
+    folders: Sequence[Folder] | None = None,
+    network: bool | None = None,
+    host_ports: Sequence[int] | None = None,
+    reset: bool = False,
+) -> None:
+    """Change what is given. The grants stay, and so does the rest of the jail unless `reset` is set."""
+    announce_upgrade()
+    with Servers.edit(servers_path()) as stored:
+        config = stored.servers[server] = require_server(server)
+        config.jailed = jailed
+        if reset or not jailed:
+            config.folders, config.network, config.host_ports = [], None, []
+        config.folders = config.folders if folders is None else list(folders)
+        config.network = config.network if network is None else network
+        config.host_ports = config.host_ports if host_ports is None else list(host_ports)
+        check_definition(server, config)
+        check_place(config)
+    control.reload_all()
+    events.notice(f'Changed "{server}". {exposure(config)}')
+
+
 def check_place(config: ServerConfig) -> None:
-    """Refuse a command whose code a guest can write."""
+    """Refuse a command whose code a guest can write, or that cannot work in its jail."""
     if config.command:
-        writable = writable_folders()
-        placement.check_code(config, writable, launch.search_path(config, writable))
+        around = surroundings(None)
+        placement.check_code(config, around.writable, launch.search_path(config, around.writable))
+        reach.check(config, around)
 
 
 def store_server(server: str, config: ServerConfig, replace: bool) -> None:
+    announce_upgrade()
     with Servers.edit(servers_path()) as stored:
         if (known := stored.servers.get(server)) and not replace:
             raise AlreadyExistsError(
@@ -130,19 +180,28 @@ def store_server(server: str, config: ServerConfig, replace: bool) -> None:
     if known:
         revoke_everywhere(server)
         _drop_tokens(server, known)
-    events.notice(f'Added "{server}". {_exposure(config)}')
+    events.notice(f'Added "{server}". {exposure(config)}')
 
 
-def _exposure(config: ServerConfig) -> str:
+def exposure(config: ServerConfig) -> str:
+    """Where the server runs and what it reaches, as a sentence."""
     if config.url:
         return "It is called from this host, outside the sandbox, whatever the sandbox's network rules say."
-    jail = jail_of(config, writable_folders())
+    jail = reach.jail_of(config, surroundings(None))
     if jail is None:
-        return "It runs on this host, outside the sandbox, with all your rights; --jail narrows them."
-    held = ", ".join(folder.path + " (read-only)" * folder.read_only for folder in jail.folders)
-    why = "" if config.jailed else ", because it works in a folder that a sandbox can write"
+        return "It runs on this host, outside the sandbox, with all your rights, and can read your keys."
+    held = [f"{each.path} (read-only)" if each.read_only else each.path for each in jail.folders]
+    if not config.folders:
+        held.insert(0, "the sandbox's project")
     network = "with the network" if jail.network else "no network"
-    return f"It runs on this host, outside the sandbox, in a jail ({held or 'no folder'}; {network}){why}."
+    if jail.host_ports:
+        network += f"; of this host's loopback, port {', '.join(map(str, jail.host_ports))}"
+    else:
+        network += ", not this host's loopback" if jail.network else ""
+    why = ""
+    if not jail.network and config.network is None:
+        why = " It works in a folder that a sandbox can write, so it gets the network only with --network."
+    return f"It runs on this host, outside the sandbox, in a jail ({', '.join(held)}; {network}).{why}"
 
 
 def remove(servers: list[str]) -> None:
@@ -165,7 +224,6 @@ def login(server: str, client: OAuthClient | None = None) -> None:
     """
     from sbx.api.secrets import chosen_backend
     from sbx.mcp.login import log_in
-    from sbx.supervisor.mcp_launch import prepare_launch
 
     config, settings, client = require_server(server), load_settings(), client or OAuthClient()
     _check_login(server, config, client)

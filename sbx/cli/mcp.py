@@ -1,13 +1,12 @@
 """`sbx mcp`: the servers that the user has, apart from any sandbox."""
 
 import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from sbx import api
-from sbx.cli import log, mcp_call, mcp_grants, mcp_import, mcp_login, names, output
+from sbx.cli import log, mcp_call, mcp_grants, mcp_import, mcp_jail, mcp_login, names, output
 from sbx.cli.flags import Json
 
 app = typer.Typer()
@@ -17,6 +16,11 @@ group = typer.Typer(
     no_args_is_help=True,
 )
 app.add_typer(group, name="mcp")
+
+
+@group.callback()
+def _before_each_command() -> None:
+    api.mcp_servers.announce_upgrade()
 
 
 @group.command(epilog="Example: sbx mcp add files -- npx -y @modelcontextprotocol/server-filesystem ~/notes")
@@ -39,26 +43,13 @@ def add(
     ] = None,
     header: Annotated[list[str] | None, typer.Option(metavar="K=V", help="A header, with --url.")] = None,
     sse: Annotated[bool, typer.Option("--sse", help="The URL speaks the older HTTP+SSE transport.")] = False,
-    jail: Annotated[
-        list[str] | None,
-        typer.Option(metavar="DIR[:ro]", help="Run it in a jail that holds only these folders."),
-    ] = None,
-    no_jail: Annotated[
-        bool,
-        typer.Option("--no-jail", help="No jail, even if it works in a folder that a sandbox can write."),
-    ] = False,
-    network: Annotated[
-        bool | None,
-        typer.Option(
-            "--network/--no-network",
-            help="Whether its jail has the network. Default: yes, unless a sandbox can write to it.",
-        ),
-    ] = None,
+    jail: mcp_jail.Folders = None,
+    no_jail: mcp_jail.NoJail = False,
+    network: mcp_jail.Network = None,
+    host_port: mcp_jail.HostPorts = None,
     replace: mcp_import.Replace = False,
 ) -> None:
-    """Add a server. It runs outside the sandbox, and no sandbox can use it until it is granted."""
-    if no_jail and (jail or network is False):
-        raise api.UsageError("--no-jail contradicts --jail and --no-network", "choose one")
+    """Add a server. A local one runs on the host, in a jail. No sandbox can use it until it is granted."""
     server = api.mcp_servers.ServerConfig(
         command=command or [],
         url=url,
@@ -66,9 +57,10 @@ def add(
         env=dict(map(_variable, env or ())),
         headers=dict(map(_header, header or ())),
         secrets=dict(_secret(text, remote=url is not None) for text in secret or ()),
-        jailed=False if no_jail else True if jail or network is False else None,
-        folders=list(map(_folder, jail or ())),
+        jailed=not no_jail,
+        folders=mcp_jail.folders(jail),
         network=network,
+        host_ports=host_port or [],
     )
     api.mcp_servers.add(name, server, replace=replace)
     output.notice(f"No sandbox can use it yet: sbx mcp grant {name}")
@@ -91,11 +83,6 @@ def _header(text: str) -> tuple[str, str]:
 def _secret(text: str, remote: bool) -> tuple[str, str]:
     place, _, secret = text.rpartition("=")
     return api.mcp_servers.secret_place(secret, place, remote=remote), secret
-
-
-def _folder(text: str) -> "api.mcp_servers.Folder":
-    path = Path(text.removesuffix(":ro").removesuffix(":rw"))
-    return api.mcp_servers.jail_folder(path, read_only=text.endswith(":ro"))
 
 
 @group.command(epilog="Example: sbx mcp rm files")
@@ -134,6 +121,7 @@ def ls(as_json: Json = False) -> None:
         output.notice("No MCP servers. `sbx mcp add` or `sbx mcp import` adds one.")
 
 
+group.command("set", epilog="Example: sbx mcp set db --host-port 5432")(mcp_jail.set_jail)
 group.add_typer(mcp_login.app)
 group.add_typer(mcp_import.app)
 group.add_typer(mcp_grants.app)

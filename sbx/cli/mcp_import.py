@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from sbx import api
-from sbx.cli import output
+from sbx.cli import mcp_jail, output
 from sbx.cli.flags import Json, Many, Yes
 
 app = typer.Typer()
@@ -26,20 +26,23 @@ def import_servers(
     ] = None,
     only: Annotated[Many, typer.Option(metavar="NAME", help="Only this server.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what was found.")] = False,
+    jail: mcp_jail.Folders = None,
+    no_jail: mcp_jail.NoJail = False,
     replace: Replace = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Add the servers that other tools are set up with. None is granted."""
-    found = api.mcp_import.find(sources or [], only or [], replace=replace)
+    found = api.mcp_import.find(
+        sources or [], only or [], replace=replace, jailed=not no_jail, folders=mcp_jail.folders(jail)
+    )
     if as_json:
         output.as_json(list(map(_described, found)))
     for line in () if as_json else (line for each in found for line in _lines(each)):
         output.result(api.one_line(line, 100_000))
     if (usable := [each.name for each in found if each.server]) and not dry_run:
-        output.confirm(
-            f"Add {', '.join(usable)}? They run outside the sandbox, with your rights.", answered=yes
-        )
+        how = "with all your rights" if no_jail else "as shown"
+        output.confirm(f"Add {', '.join(usable)}? They run outside the sandbox, {how}.", answered=yes)
         api.mcp_import.add(found, replace=replace)
         output.notice("No sandbox can use them yet: sbx mcp grant NAME")
 
@@ -50,6 +53,7 @@ def _lines(found: "api.mcp_import.Found") -> list[str]:
     details = [f"from {found.source}"]
     details += [f"with {key}={value}" for key, value in api.mcp_import.masked_settings(server).items()]
     details += [f"takes the value of {what}" for what in dict.fromkeys(found.reads)]
+    details += [api.mcp_servers.exposure(server)] if server.command else []
     return [f"{found.name}: {server.target}", *(f"    {line}" for line in (*details, *found.notes))]
 
 

@@ -1,27 +1,27 @@
 """A server under bubblewrap: the system's programs, its own installation, and the folders named for it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from sbx import distro
 from sbx.errors import SbxError
-from sbx.mcp.placement import interpreter_of, named_paths, pointed_at, writer_of
+from sbx.mcp import downloads
+from sbx.mcp.network import resolver_settings
+from sbx.mcp.placement import interpreter_of, is_script, named_paths, writer_of
+from sbx.mcp.reach import SYSTEM, Jail, Surroundings
 from sbx.mcp.servers import Folder, ServerConfig
 from sbx.process import find_program
 
-HOME = "/tmp/home"
-
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
+# Not under /tmp, which a server can be given.
+_HOME, _START, _CAS = "/.sbx/home", "/.sbx/empty", "/.sbx/ca"
 _SETTINGS = (
-    "alternatives ca-certificates group hosts ld.so.cache localtime nsswitch.conf os-release passwd "
-    "pki/ca-trust pki/tls/certs resolv.conf ssl/cert.pem ssl/certs ssl/openssl.cnf"
+    "alternatives ca-certificates crypto-policies group hosts ld.so.cache localtime nsswitch.conf os-release "
+    "passwd pki/ca-trust pki/java pki/tls/cert.pem pki/tls/certs pki/tls/openssl.cnf services "
+    "ssl/ca-bundle.pem ssl/cert.pem ssl/certs ssl/openssl.cnf"
 )
-
-
-class Jail(NamedTuple):
-    folders: list[Folder]
-    network: bool
+_MANIFESTS = ("package.json", "pyproject.toml", "requirements.txt")
 
 
 class RestrictedPaths(NamedTuple):
@@ -31,49 +31,81 @@ class RestrictedPaths(NamedTuple):
     protected: Sequence[str] = ()
 
 
-def jail_of(server: ServerConfig, writable: Sequence[Path]) -> Jail | None:
-    shared = pointed_at(server, writable)
-    if server.url or server.jailed is False or not (server.jailed or shared):
-        return None
-    folders = list(server.folders)
-    for path in () if server.folders else named_paths(server):
-        # The whole shared folder, because a guest can turn anything inside it into a link.
-        if folder := writer_of(path, writable):
-            folders.append(Folder(str(folder)))
-        elif os.path.isdir(path) and path in server.command:
-            folders.append(Folder(os.path.realpath(path)))
-    network = not shared if server.network is None else server.network
-    return Jail(sorted(set(folders), key=lambda folder: folder.path), network)
+def bubblewrap() -> str:
+    try:
+        return find_program("bwrap")
+    except SbxError:
+        raise SbxError(
+            "bwrap is not installed, so the server cannot be jailed",
+            f"on Linux: {distro.install_hint('bwrap')}; --no-jail runs it with all your rights",
+        ) from None
 
 
 def wrap(
     jail: Jail,
     command: list[str],
-    search_path: str,
+    env: Mapping[str, str],
     restricted: RestrictedPaths,
-    writable: Sequence[Path],
+    around: Surroundings,
     handles: list[int],
 ) -> list[str]:
-    """The command that runs `command` in the jail. It needs `handles`, which the caller closes."""
-    words = [
-        find_program("bwrap"),
-        "--unshare-all",
-        "--die-with-parent",
-        "--new-session",
-        "--cap-drop",
-        "ALL",
-    ]
-    words += ["--share-net"] if jail.network else []
-    words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--dir", HOME, "--dir", "/tmp/empty"]
-    for path in (*_SYSTEM, *(f"/etc/{name}" for name in _SETTINGS.split())):
+    """The command that runs `command` in the jail, in the network that it is started in.
+
+    It needs `handles`, which the caller closes.
+    """
+
+    def data(content: bytes) -> str:
+        handles.append(os.memfd_create("jail"))
+        os.pwrite(handles[-1], content, 0)
+        return str(handles[-1])
+
+    words = [bubblewrap(), "--unshare-all", "--unshare-user", "--share-net", "--cap-drop", "ALL"]
+    words += ["--die-with-parent", "--new-session", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+    words += ["--dir", _HOME, "--dir", _START]
+    settings = [*(f"/etc/{name}" for name in _SETTINGS.split()), *map(str, Path("/etc").glob("java*"))]
+    for path in (*SYSTEM, *settings, "/var/lib/ca-certificates"):
         words += ["--ro-bind-try", path, path]
-    for path in _outermost(_installations(command, search_path, writable)):
-        if not any(Path(path).is_relative_to(folder.path) for folder in jail.folders):
-            words += (
-                ["--symlink", os.path.realpath(path), path]
-                if os.path.islink(path)
-                else ["--ro-bind", path, path]
-            )
+    if jail.network:
+        words += ["--ro-bind-data", data(resolver_settings()), "/etc/resolv.conf"]
+    words += _programs(jail, command, env, around)
+    words += _folders(jail, restricted, handles)
+
+    inside = {"HOME": _HOME, **env}
+    copies: dict[str, str] = {}
+    for key in filter(env.get, downloads.CA_VARIABLES):
+        if env[key] not in copies:
+            copies[env[key]] = f"{_CAS}/{len(copies)}.pem"
+            words += ["--ro-bind-data", data(downloads.certificates(key, env[key])), copies[env[key]]]
+        inside[key] = copies[env[key]]
+    # Set only inside, where LD_PRELOAD and its kind do no harm, and from a file, since they hold secrets.
+    variables = [word for pair in inside.items() for word in ("--setenv", *pair)]
+    if any("\0" in word for word in variables):
+        raise SbxError("a variable or secret of the server holds a NUL", "store it again")
+    words += ["--args", data(b"".join(os.fsencode(word) + b"\0" for word in variables))]
+    return [*words, "--chdir", _START, "--", *command]
+
+
+def _programs(jail: Jail, command: list[str], env: Mapping[str, str], around: Surroundings) -> list[str]:
+    """Binds what the server runs, and makes the links by which it names its folders."""
+    held = [folder.path for folder in jail.folders]
+    found = set(_installations(command, env, around))
+    for path in named_paths(ServerConfig(command=command, env=dict(env))):
+        real = Path(path).resolve()
+        if any(map(real.is_relative_to, held)) and not writer_of(path, around.writable):
+            found.update([str(each) for each in (Path(path), *Path(path).parents) if each.is_symlink()][-1:])
+    words = []
+    for path in _outermost(found):
+        if any(map(Path(path).is_relative_to, held)):
+            continue
+        if os.path.islink(path):
+            words += ["--symlink", os.path.realpath(path), path]
+        else:
+            words += ["--ro-bind", path, path]
+    return words
+
+
+def _folders(jail: Jail, restricted: RestrictedPaths, handles: list[int]) -> list[str]:
+    words: list[str] = []
 
     def bind(path: str, read_only: bool) -> None:
         handles.append(_open_without_links(path))
@@ -106,7 +138,7 @@ def wrap(
             if os.path.isdir(path)
             else ["--ro-bind", "/dev/null", path]
         )
-    return [*words, "--chdir", "/tmp/empty", "--", *command]
+    return words
 
 
 def _is_real(path: str) -> bool:
@@ -124,32 +156,48 @@ def _open_without_links(path: str) -> int:
     return handle
 
 
-def _outermost(paths: Iterator[str]) -> list[str]:
+def _outermost(paths: Iterable[str]) -> list[str]:
     kept: list[Path] = []
     for path in sorted(set(map(Path, paths))):
-        if not any(map(path.is_relative_to, (*map(Path, _SYSTEM), *kept[-1:]))):
+        if not any(map(path.is_relative_to, (*map(Path, SYSTEM), *kept[-1:]))):
             kept.append(path)
     return list(map(str, kept))
 
 
-def _installations(command: list[str], search_path: str, writable: Sequence[Path]) -> Iterator[str]:
-    """What the program, its interpreter and its script need in order to run."""
+def _installations(command: list[str], env: Mapping[str, str], around: Surroundings) -> Iterator[str]:
+    """What the program, its interpreter and its scripts need in order to run."""
     # The scripts of a movable Python environment, like uv's, start the Python beside them from a shell.
     beside = str(Path(command[0]).resolve().with_name("python"))
-    for path in (*command, interpreter_of(command[0], search_path) or "", beside):
-        if os.path.isabs(path) and os.path.isfile(path) and writer_of(path, writable) is None:
+    scripts = filter(is_script, named_paths(ServerConfig(command=command, env=dict(env))))
+    for path in (command[0], *scripts, interpreter_of(command[0], env["PATH"]) or "", beside):
+        if os.path.isabs(path) and os.path.isfile(path) and writer_of(path, around.writable) is None:
             while os.path.islink(path):
-                yield _installation(Path(path))
+                yield _installation(Path(path), around)
                 path = os.path.normpath(Path(path).parent.resolve() / os.readlink(path))
-            yield from (_installation(Path(path)), _installation(Path(path).resolve()))
+            if not around.is_private(os.path.realpath(path)):
+                yield from (_installation(Path(path), around), _installation(Path(path).resolve(), around))
+    if (
+        os.path.isdir(pythons := env.get("UV_PYTHON_INSTALL_DIR", ""))
+        and Path(pythons) == downloads.uv_pythons()
+    ):
+        yield pythons
 
 
-def _installation(file: Path) -> str:
-    """A tree of npm packages, or a prefix such as a Python environment. Else the file alone."""
+def _installation(file: Path, around: Surroundings) -> str:
+    """A tree of npm packages, a prefix such as a Python environment, or a script's package. Else the file."""
     if "node_modules" in file.parts:
         return str(Path(*file.parts[: file.parts.index("node_modules") + 1]))
     prefix = file.parent.parent
-    is_personal = Path.home().is_relative_to(prefix) or prefix == Path.home() / ".local"
-    return str(
-        prefix if file.parent.name == "bin" and (prefix / "lib").is_dir() and not is_personal else file
-    )
+    if file.parent.name == "bin" and (prefix / "lib").is_dir() and prefix != Path.home() / ".local":
+        folders = [prefix]
+    else:
+        near = file.parents[:3] if is_script(str(file)) else ()
+        folders = [each for each in near if any((each / name).is_file() for name in _MANIFESTS)]
+    for folder in folders[:1]:
+        real = folder.resolve()
+        # A workspace has hidden files, which only a jail's own folders mask.
+        if not around.is_private(str(real)) and not any(
+            each.is_relative_to(real) for each in around.writable
+        ):
+            return str(folder)
+    return str(file)

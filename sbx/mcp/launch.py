@@ -7,14 +7,16 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from sbx.config.settings import load_settings
-from sbx.mcp import jail, packaged, placement
-from sbx.mcp.jail import Jail, RestrictedPaths
-from sbx.mcp.servers import Folder, ServerConfig, written_credentials
+from sbx.mcp import downloads, jail, packaged, placement, reach
+from sbx.mcp.jail import RestrictedPaths
+from sbx.mcp.network import Network
+from sbx.mcp.reach import Jail, Surroundings
+from sbx.mcp.servers import ServerConfig, written_credentials
 from sbx.process import clean_path
 from sbx.secrets import store as secrets
 from sbx.state import paths
@@ -39,6 +41,7 @@ class Launch:
         self.env: dict[str, str] = {}
         # The variables that carry the [network] settings. A proxy's URL may hold a password.
         self.network: dict[str, str] = {}
+        self.own_network: Network | None = None
         self.handles: list[int] = []
         self.folder = Path(tempfile.mkdtemp(prefix="mcp-", dir=paths.runtime_dir()))
         self.filled: dict[str, str] = {}
@@ -60,6 +63,8 @@ class Launch:
     def close(self) -> None:
         while self.handles:
             os.close(self.handles.pop())
+        if self.own_network:
+            self.own_network.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -71,12 +76,16 @@ def search_path(server: ServerConfig, writable: Sequence[Path]) -> str:
     )
 
 
-def prepare(
-    server: ServerConfig,
-    writable: Sequence[Path],
-    restricted: Callable[[Jail], RestrictedPaths],
-    timeout: float,
-) -> Launch:
+class Site(NamedTuple):
+    """What a launch needs to know of the sandboxes and of this host."""
+
+    around: Surroundings
+    restricted: Callable[[Jail], RestrictedPaths]
+    # The variables that send package clients to the user's mirrors, without credentials.
+    mirrors: Callable[[], dict[str, str]]
+
+
+def prepare(server: ServerConfig, site: Site, timeout: float) -> Launch:
     launch = Launch(server)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(launch.close)
@@ -86,22 +95,24 @@ def prepare(
 
             launch.auth = oauth.auth_for(server, load_settings().network)
         if server.command:
-            _prepare_command(launch, writable, restricted, timeout)
+            _prepare_command(launch, site, timeout)
         on_failure.pop_all()
     return launch
 
 
-def _prepare_command(
-    launch: Launch, writable: Sequence[Path], restricted: Callable[[Jail], RestrictedPaths], timeout: float
-) -> None:
-    server = launch.server
+def _prepare_command(launch: Launch, site: Site, timeout: float) -> None:
+    server, writable = launch.server, site.around.writable
     env = {"LANG": "C.UTF-8"} | {key: os.environ[key] for key in _INHERITED if key in os.environ}
     env["PATH"] = search_path(server, writable)
     # Again at each start: a folder may have been shared since the server was added.
     placement.check_code(server, writable, server.env.get("PATH", env["PATH"]))
-    launch.jail = jail.jail_of(server, writable)
+    reach.check(server, site.around)
+    launch.jail = reach.jail_of(server, site.around)
     settings = {key: value for key, value in os.environ.items() if key.lower().startswith(_CLIENT_SETTINGS)}
     network = programs.environment(load_settings().network)
+    if bundle := network.get(programs.BUNDLE):
+        network |= dict.fromkeys(downloads.CA_VARIABLES, bundle)
+    network = downloads.inherited_cas() | network
     settings |= network
     settings |= {
         key: value
@@ -109,14 +120,23 @@ def _prepare_command(
         if key in network or key.lower().endswith("_proxy") or key.lower().startswith(_CLIENT_SETTINGS)
     }
     launch.command = packaged.installed(server.command, env | settings, launch.folder, timeout)
-    if launch.jail and not launch.jail.network:
-        network = {}
-    if jailed := launch.jail:
-        if bundle := network.get(programs.BUNDLE):
-            jailed = jailed._replace(folders=[*jailed.folders, Folder(bundle, read_only=True)])
-        launch.command = jail.wrap(
-            jailed, launch.command, env["PATH"], restricted(launch.jail), writable, launch.handles
-        )
-        env["HOME"] = jail.HOME
-    launch.network = network
-    launch.env = env | network | server.env | launch.filled
+    launch.network = {} if launch.jail and not launch.jail.network else network
+    if launch.jail:
+        _confine(launch, launch.jail, env, site)
+    else:
+        launch.env = env | network | server.env | launch.filled
+
+
+def _confine(launch: Launch, held: Jail, env: dict[str, str], site: Site) -> None:
+    server, given = launch.server, dict(launch.network)
+    if Path(launch.command[0]).name in downloads.PACKAGE_CLIENTS:
+        given |= site.mirrors() if held.network else {}
+        if any(downloads.uv_pythons().glob("*/bin")):
+            given["UV_PYTHON_INSTALL_DIR"] = str(downloads.uv_pythons())
+    # The user chose these for sbx. A server's own variables may come from a project's file, and open no port.
+    loopback = [*downloads.loopback_addresses(given), *(("localhost", port) for port in held.host_ports)]
+    env.pop("HOME", None)
+    env = env | given | server.env | launch.filled
+    command = jail.wrap(held, launch.command, env, site.restricted(held), site.around, launch.handles)
+    launch.own_network = Network(held.network, loopback)
+    launch.command = launch.own_network.command(*command)

@@ -14,6 +14,10 @@ _INTERPRETER = re.compile(r"(python|pypy|node|nodejs|deno|bun|tsx|ruby|perl|php|
 _MAX_LINKS = 40
 
 
+def is_script(path: str) -> bool:
+    return _SCRIPT.fullmatch(path) is not None
+
+
 def writer_of(path: str | Path, writable: Sequence[Path]) -> Path | None:
     """The guest-writable folder that contains `path`, or that a symlink on the way to it passes through."""
     here, ahead, links = Path("/"), list(reversed(Path(path).parts[1:])), 0

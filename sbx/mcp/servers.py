@@ -5,9 +5,10 @@ import itertools
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal
+from typing import Any, ClassVar, Literal, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -15,6 +16,8 @@ import msgspec
 from sbx.errors import NotFoundError, UsageError
 from sbx.state import paths
 from sbx.state.files import Document
+
+T = TypeVar("T")
 
 # Agents build tool names from the server name, and accept only these characters.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
@@ -26,6 +29,7 @@ _CREDENTIAL = re.compile(
 _SETTING = re.compile(r"(?<![\w-])([\w-]+)(?:=|: ?)(?=((?:Bearer )?[^&\s]+))")
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _SHORTEST_CREDENTIAL = 8
+_MAX_HOST_PORTS = 32
 
 
 class Folder(msgspec.Struct, frozen=True):
@@ -63,11 +67,13 @@ class ServerConfig(msgspec.Struct, kw_only=True):
     headers: dict[str, str] = {}
     # Maps a variable, or a header for a URL, to the name of the stored secret that supplies its value.
     secrets: dict[str, str] = {}
-    # None: jailed while it is pointed at a folder that a guest can write.
-    jailed: bool | None = None
+    jailed: bool = True
+    # Without any, a jail holds the project and the paths in the command and the variables.
     folders: list[Folder] = []
-    # None: a jail has the network unless it holds a folder that a guest can write.
+    # None: a jail has the network unless the server is pointed at a folder that a guest can write.
     network: bool | None = None
+    # The TCP ports of the host's loopback that a jail reaches.
+    host_ports: list[int] = []
     # Set by `sbx mcp login`.
     oauth: OAuthClient | None = None
     # Globs from the settings that it was imported from. No grant can reach a tool that they leave out.
@@ -92,7 +98,36 @@ class ServerConfig(msgspec.Struct, kw_only=True):
 
 
 class Servers(Document, kw_only=True):
+    FORMAT: ClassVar[int] = 2
+
     servers: dict[str, ServerConfig] = {}
+    # The servers whose access an upgrade has narrowed, until the user has been told.
+    narrowed: list[str] = []
+
+    @staticmethod
+    def _decode(data: bytes, kind: type[T]) -> T:
+        stored = msgspec.json.decode(data, type=dict[str, Any])
+        if kind is Servers and stored["format"] == 1:
+            _jail_by_default(stored)
+        return msgspec.convert(stored, kind)
+
+
+def _jail_by_default(stored: dict[str, Any]) -> None:
+    """In format 1, `jailed` was null unless the user had chosen, and a jail shared the host's loopback."""
+    stored["servers"] = msgspec.convert(stored.get("servers", {}), dict[str, dict[str, Any]])
+    stored["narrowed"] = []
+    for name, server in stored["servers"].items():
+        server["jailed"] = server.get("jailed") is not False
+        if server["jailed"] and server.get("command"):
+            stored["narrowed"].append(name)
+
+
+def upgrade_notice(names: Sequence[str]) -> str:
+    return (
+        "Local MCP servers now run in a jail, without your home or this host's loopback: "
+        f"{', '.join(names)}. Grants are unchanged. If one needs more, `sbx mcp set NAME` takes --jail DIR, "
+        "--host-port PORT or --no-jail."
+    )
 
 
 def servers_path() -> Path:
@@ -156,14 +191,21 @@ def check_definition(name: str, server: ServerConfig) -> None:
 def _check_command(server: ServerConfig) -> None:
     if server.headers or server.sse:
         raise UsageError("--header and --sse are for a server with --url", "use --env for a command")
+    if not server.jailed and (server.folders or server.host_ports or server.network is False):
+        raise UsageError("--no-jail contradicts --jail, --host-port and --no-network", "choose one")
+    if len(server.host_ports) > _MAX_HOST_PORTS or not all(0 < port < 65536 for port in server.host_ports):
+        raise UsageError(
+            f"--host-port takes up to {_MAX_HOST_PORTS} ports, from 1 to 65535",
+            "write it like --host-port 5432",
+        )
     for variable in (*server.env, *server.secrets):
         if not _VARIABLE.fullmatch(variable):
             raise UsageError(f"{variable!r} is not a variable name", "use letters, digits, '_', '.' and '-'")
 
 
 def _check_remote(server: ServerConfig, url: str) -> None:
-    if server.env or server.jailed is not None or server.network is not None:
-        raise UsageError("--env, --jail and --network are for a command", "use --header with --url")
+    if server.env or not server.jailed or server.folders or server.host_ports or server.network is not None:
+        raise UsageError("--env and the flags of a jail are for a command", "use --header with --url")
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

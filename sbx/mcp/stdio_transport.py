@@ -44,6 +44,15 @@ class StdioTransport:
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[tuple[LineReader, LineWriter]]:
+        network = self._launch.own_network
+        async with (
+            network.relay() if network else contextlib.nullcontext(),
+            self._run(network.handles if network else []) as pipes,
+        ):
+            yield pipes
+
+    @contextlib.asynccontextmanager
+    async def _run(self, namespaces: list[int]) -> AsyncIterator[tuple[LineReader, LineWriter]]:
         launch = self._launch
         far_end, lifeline = os.pipe()
         with open(lifeline, "wb") as held:
@@ -56,7 +65,7 @@ class StdioTransport:
                     stdin=asyncio.subprocess.PIPE,
                     stdout=asyncio.subprocess.PIPE,
                     stderr=asyncio.subprocess.PIPE,
-                    pass_fds=(far_end, *launch.handles),
+                    pass_fds=(far_end, *launch.handles, *namespaces),
                     start_new_session=True,
                 )
             finally:

@@ -30,6 +30,4 @@ def survey(name: str, launch: Launch, settings: Settings, questions: frozenset[s
         hint = f"`sbx mcp ls` shows how it is started; `sbx mcp add --replace {name} ...` changes that"
         if f"`sbx mcp login {name}" in error.message:
             hint = "then run this again"
-        elif launch.jail:
-            hint += ", and takes --jail DIR and --network"
         raise SbxError(error.message, hint) from None

@@ -19,7 +19,7 @@ from mcp.client.oauth import OAuthError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 
 from sbx.config.settings import Settings
-from sbx.mcp import oauth
+from sbx.mcp import advice, oauth
 from sbx.mcp.http_transport import HttpTransport
 from sbx.mcp.launch import Launch
 from sbx.mcp.lines import PeerError
@@ -39,6 +39,7 @@ _MAX_PAGES = 100
 _MAX_ROUNDS = 10
 _MAX_QUESTIONS = 8
 _PING_TIMEOUT = 5
+_MAX_ERROR = 16 * 1024
 
 
 class ServerError(MCPError):
@@ -151,7 +152,7 @@ class Upstream:
         if words:
             message += f"; its last words: {one_line(' '.join(words.split()))}"
         if (jail := self._launch.jail) and not self.alive:
-            message += " (it runs in a jail" + (")" if jail.network else " with no network)")
+            message += f" ({advice.after_exit(self._name, jail)})"
         return ServerError(code, message)
 
     async def _wait_for_exit(self) -> ServerError:
@@ -169,6 +170,9 @@ class Upstream:
         try:
             async with asyncio.timeout(self._limits.call_timeout):
                 result: Json = scrubbed(await self._rounds(method, params), self._scrubber)
+                content = result.get("content") if result.get("isError") else None
+                if isinstance(content, list) and (note := self._advice(str(content))):
+                    content.append({"type": "text", "text": note})
                 return result
         except TimeoutError:
             late = f"did not answer within {self._limits.call_timeout:g} s"
@@ -184,9 +188,15 @@ class Upstream:
             self.close("ended the session")
             raise
         except MCPError as error:
-            raise MCPError(error.code, *scrubbed([error.message, error.data], self._scrubber)) from None
+            message, data = scrubbed([error.message, error.data], self._scrubber)
+            note = self._advice(message)
+            raise MCPError(error.code, f"{message} ({note})" if note else message, data) from None
         finally:
             self._callers.pop(number, None)
+
+    def _advice(self, error: str) -> str | None:
+        jail = self._launch.jail
+        return advice.after_error(self._name, jail, error[:_MAX_ERROR]) if jail else None
 
     async def _rounds(self, method: str, params: Json) -> Json:
         """A modern server asks for input by returning `input_required`, and is then called again with it."""

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from sbx.mcp.grants import load_grants
-from sbx.mcp.jail import jail_of
+from sbx.mcp.reach import jail_of
 from sbx.mcp.servers import load_servers
-from sbx.supervisor.mcp_launch import guest_writable
+from sbx.supervisor.mcp_launch import surroundings
 from sbx.supervisor.service import Context, Service
 from sbx.workspace.record import Finding, JailGuardState
 
@@ -28,7 +28,7 @@ class JailGuardService(Service):
             return False
         granted = load_grants(sandbox)
         servers = [each for name, each in load_servers().items() if name in granted] if granted else []
-        jails = filter(None, (jail_of(each, guest_writable(sandbox)) for each in servers))
+        jails = filter(None, (jail_of(each, surroundings(sandbox)) for each in servers))
         held, project = (
             [Path(folder.path) for jail in jails for folder in jail.folders],
             Path(sandbox.project),

@@ -16,7 +16,7 @@ from sbx.config.settings import Settings
 from sbx.errors import SbxError
 from sbx.mcp import launch, placement
 from sbx.mcp.grants import HOST, McpGrant, McpGrants, grants_path, load_grants
-from sbx.mcp.servers import ServerConfig, load_servers
+from sbx.mcp.servers import ServerConfig, Servers, load_servers, servers_path, upgrade_notice
 from sbx.secrets import grants as secret_grants
 from sbx.secrets import store as secrets
 from sbx.secrets.scrub import Scrubber
@@ -46,6 +46,9 @@ class McpService(Service):
 
     async def prepare(self, adopting: bool) -> None:
         self._granted = self._load()
+        narrowed = Servers.load_or_new(servers_path()).narrowed if self._granted else []
+        if names := [name for name in narrowed if name in self._granted]:
+            self.context.notice(upgrade_notice(names))
 
     async def bind(self) -> None:
         self._has_shim = False

@@ -5,25 +5,63 @@ import os
 from pathlib import Path
 
 from sbx.config.settings import Settings
-from sbx.mcp import launch
-from sbx.mcp.jail import Jail, RestrictedPaths
-from sbx.mcp.servers import ServerConfig
+from sbx.errors import SbxError
+from sbx.mcp import downloads, launch
+from sbx.mcp.jail import RestrictedPaths
+from sbx.mcp.reach import Jail, Surroundings
+from sbx.mcp.servers import Folder, ServerConfig
 from sbx.state import paths, store
-from sbx.state.sandbox import SandboxRecord
+from sbx.state.sandbox import Mount, SandboxRecord
+from sbx.workspace.mounts import check_shareable
 from sbx.workspace.record import reached_folders, writable_folders
 
 
 def guest_writable(sandbox: SandboxRecord | None) -> list[Path]:
     """What any guest can write, and what this sandbox's will once it exists."""
-    own = (
-        [Path(folder.host) for folder in reached_folders(sandbox) if not folder.read_only] if sandbox else []
-    )
+    own = [Path(folder.host) for folder in _reached(sandbox) if not folder.read_only]
     return sorted({*writable_folders(), *own})
 
 
+def _reached(sandbox: SandboxRecord | None) -> list[Mount]:
+    """A grant can be made anywhere, also in a folder that no sandbox will ever be given."""
+    return [each for each in reached_folders(sandbox) if not _is_private(each.host)] if sandbox else []
+
+
+def _is_private(path: str) -> bool:
+    try:
+        check_shareable(path)
+    except SbxError:
+        return True
+    return False
+
+
+def surroundings(sandbox: SandboxRecord | None) -> Surroundings:
+    """A clone's guest must not reach the host's project, so neither do its servers."""
+    mounts = sandbox.mounts if sandbox else []
+    project = [Folder(each.host, each.read_only) for each in _reached(sandbox) if each not in mounts]
+    return Surroundings(guest_writable(sandbox), _is_private, project)
+
+
 def prepare_launch(server: ServerConfig, sandbox: SandboxRecord | None, settings: Settings) -> launch.Launch:
-    guards = functools.partial(_guards, sandbox, settings)
-    return launch.prepare(server, guest_writable(sandbox), guards, settings.mcp.start_timeout)
+    around = surroundings(sandbox)
+    site = launch.Site(around, functools.partial(_guards, sandbox, settings), lambda: _mirrors(around))
+    return launch.prepare(server, site, settings.mcp.start_timeout)
+
+
+def _mirrors(around: Surroundings) -> dict[str, str]:
+    from sbx.discovery.clients import without_credentials
+    from sbx.supervisor.package_hosts import of_host
+
+    clients, (uv_default, uv_others) = of_host(*around.writable), downloads.uv_indexes()
+    found = {
+        "npm_config_registry": clients.npm,
+        **{f"npm_config_{scope}:registry": url for scope, url in clients.npm_scopes.items()},
+        "PIP_INDEX_URL": clients.pip_index,
+        "PIP_EXTRA_INDEX_URL": " ".join(clients.pip_extra),
+        "UV_DEFAULT_INDEX": without_credentials(uv_default),
+        "UV_INDEX": " ".join(filter(None, map(without_credentials, uv_others))),
+    }
+    return {key: value for key, value in found.items() if value}
 
 
 def _guards(sandbox: SandboxRecord | None, settings: Settings, jail: Jail) -> RestrictedPaths:
@@ -34,7 +72,8 @@ def _guards(sandbox: SandboxRecord | None, settings: Settings, jail: Jail) -> Re
     hidden, protected = [os.path.realpath(folder()) for folder in own], []
     held = [Path(folder.path) for folder in jail.folders]
     for each in {each.id: each for each in (*store.sandboxes(), sandbox) if each}.values():
-        shared = [Path(folder.host) for folder in reached_folders(each)]
+        reached = _reached(each) if each.created is None else reached_folders(each)
+        shared = [Path(folder.host) for folder in reached]
         if any(one.is_relative_to(other) or other.is_relative_to(one) for one in held for other in shared):
             unreadable, unwritable = guarded_paths(each, settings.files)
             hidden += unreadable

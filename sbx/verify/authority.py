@@ -72,7 +72,7 @@ def host_environment(testbed: Testbed) -> None:
 
 def _offer_tools(testbed: Testbed, server: str) -> None:
     calls = str(testbed.folder / "calls")
-    testbed.sbx("mcp", "add", server, "--", sys.executable, "-IS", tool_server.__file__, calls)
+    testbed.sbx("mcp", "add", server, "--no-jail", "--", sys.executable, "-IS", tool_server.__file__, calls)
 
 
 def _called(testbed: Testbed, *attempts: tuple[str, str]) -> list[bool]:

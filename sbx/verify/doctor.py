@@ -21,6 +21,7 @@ from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError, explain
 from sbx.image import mirror
 from sbx.image import store as images
+from sbx.mcp.network import Network
 from sbx.policy.addresses import FAKE_IP_RANGE
 from sbx.policy.names import authority, canonical_host
 from sbx.provision.reconcile import builder
@@ -89,6 +90,16 @@ def _acceleration() -> str:
 def _namespaces() -> str:
     host.check_namespaces()
     return "allowed"
+
+
+def _mcp_jails() -> str:
+    try:
+        Network(outside=True).close()
+    except SbxError as error:
+        raise _CaveatError(
+            f"MCP servers that use the network cannot start: {error.message}", error.hint
+        ) from None
+    return "a jail gets a network of its own"
 
 
 def _image() -> str:
@@ -179,6 +190,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "libvirt": _libvirt,
     "acceleration": _acceleration,
     "namespaces": _namespaces,
+    "mcp": _mcp_jails,
     "image": _image,
     "network": _network,
     "git": _git,

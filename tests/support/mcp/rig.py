@@ -136,9 +136,14 @@ class Rig:
         return printed
 
     async def offer(self, name="test", *, flags=(), server=None, **terms):
-        """Add and grant the test server without starting it, which `sbx mcp grant` would."""
+        """Add and grant the test server without starting it, which `sbx mcp grant` would.
+
+        Unless `server` says otherwise it has no jail, so that tests can steer it and watch its process.
+        """
         server = ServerConfig(
-            **{"command": [*COMMAND, "--control", str(self.control), *flags]} | (server or {})
+            **{"command": [*COMMAND, "--control", str(self.control), *flags]}
+            | {"jailed": False}
+            | (server or {})
         )
         grant = McpGrant(server=server.id, **{"tools": ["*"], "resources": ["*"], "prompts": ["*"]} | terms)
         tools = fixture.list_tools({})["tools"] + fixture.list_tools({"cursor": "more"})["tools"]

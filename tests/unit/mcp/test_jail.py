@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from sbx.errors import SbxError
-from sbx.mcp.jail import Jail, jail_of
+from sbx.mcp.reach import Jail, Surroundings, jail_of
 from sbx.mcp.placement import anchored, check_code
 from sbx.mcp.servers import Folder, ServerConfig
 from sbx.provision.steps.workspace import WorkspaceStep
@@ -48,9 +48,10 @@ def test_code_that_a_guest_can_write_is_refused(shop, command):
 @pytest.mark.parametrize("word", ["{0}", "{0}/bin", "--root={0}", "sqlite:///{0}/a.db", "{0}/../into"])
 def test_a_server_that_is_pointed_at_a_workspace_is_jailed_offline(shop, word):
     command = ["/usr/bin/server", word.format(shop)]
-    assert jail_of(ServerConfig(command=command), [shop]) == Jail([Folder(str(shop))], network=False)
-    assert jail_of(ServerConfig(command=command), []) is None
-    assert jail_of(ServerConfig(command=command, jailed=False), [shop]) is None
+    around = Surroundings([shop], is_private=lambda path: False)
+    assert jail_of(ServerConfig(command=command), around) == Jail([Folder(str(shop))], False, [])
+    assert jail_of(ServerConfig(command=command), around._replace(writable=[])).network
+    assert jail_of(ServerConfig(command=command, jailed=False), around) is None
 
 
 def test_a_command_means_the_same_from_any_folder(shop):

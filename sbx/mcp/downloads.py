@@ -1,0 +1,69 @@
+"""The host's CAs, proxies and package mirrors, in the form that a jailed server needs."""
+
+import contextlib
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import platformdirs
+
+from sbx.errors import SbxError
+from sbx.mcp.servers import is_loopback
+
+CA_VARIABLES = (
+    *("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"),
+    *("GIT_SSL_CAINFO", "PIP_CERT"),
+)
+PACKAGE_CLIENTS = ("npx", "npm", "pnpm", "pnpx", "bunx", "uvx", "uv", "pipx")
+
+_CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[\w+/=\s]+-----END \1-----")
+_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
+
+
+def inherited_cas() -> dict[str, str]:
+    return {key: os.environ[key] for key in CA_VARIABLES if os.path.isfile(os.environ.get(key, ""))}
+
+
+def certificates(variable: str, path: str) -> bytes:
+    """Only those, so that naming a file as a CA's shows a server no key."""
+    content = Path(path).read_bytes() if os.path.isfile(path) else b""
+    if not (found := [match[0] + b"\n" for match in _CERTIFICATE.finditer(content)]):
+        raise SbxError(f"{variable} names {path}, which holds no certificate", "name a PEM file, or unset it")
+    return b"".join(found)
+
+
+def loopback_addresses(urls: Mapping[str, str]) -> Iterator[tuple[str, int]]:
+    """The proxies and mirrors among these variables that listen on the host's loopback."""
+    for key, value in urls.items():
+        for url in value.split() if key.lower() != "no_proxy" else ():
+            with contextlib.suppress(ValueError, KeyError):
+                parts = urlsplit(url if "://" in url else f"http://{url}")
+                if parts.hostname and is_loopback(parts.hostname):
+                    yield parts.hostname, parts.port or _PORTS[parts.scheme]
+
+
+def uv_indexes() -> tuple[str, list[str]]:
+    """The default index and the others, as the user has set them. They may hold passwords."""
+    default = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL", "")
+    others = f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_EXTRA_INDEX_URL', '')}".split()
+    for path in (platformdirs.user_config_path("uv") / "uv.toml", Path("/etc/uv/uv.toml")):
+        try:
+            settings = tomllib.loads(path.read_text())
+            indexes = [each for each in settings.get("index", []) if not each.get("explicit")]
+            defaults = [each["url"] for each in indexes if each.get("default")]
+            default = default or next(iter(defaults), settings.get("index-url", ""))
+            others += [each["url"] for each in indexes if not each.get("default")]
+            others += settings.get("extra-index-url", [])
+        except FileNotFoundError:
+            continue
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise SbxError(f"{path} does not say which indexes uv uses", "correct the file") from None
+    return re.sub(r"^[\w-]+=", "", default), [re.sub(r"^[\w-]+=", "", each) for each in others]
+
+
+def uv_pythons() -> Path:
+    """Where uv keeps the Pythons that it has downloaded."""
+    return Path(os.environ.get("UV_PYTHON_INSTALL_DIR") or platformdirs.user_data_path("uv") / "python")

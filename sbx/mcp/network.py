@@ -1,0 +1,179 @@
+"""A jail's own network: slirp4netns leads outside, and the host's loopback is reached only by a relay.
+
+The namespace is made before the jail, so the server never runs in a half-made one and has no rights over it.
+Abstract Unix sockets belong to a namespace, so the host's are out of reach too.
+"""
+
+import asyncio
+import contextlib
+import os
+import re
+import select
+import socket
+import subprocess
+from collections.abc import AsyncIterator, Iterable, Sequence
+from pathlib import Path
+
+from sbx import distro, namespaces, process
+from sbx.errors import SbxError
+from sbx.mcp.netns import DEVICE
+
+# Reserved for documentation. The usual 10.0.2.0/24 would hide a part of many private networks.
+_RANGE, _RESOLVER = "192.0.2.0/24", "192.0.2.3"
+_LOCALHOST = ("127.0.0.1", "::1")
+_START_TIMEOUT = 30
+_MAX_CONNECTIONS = 128
+_HINT = "`sbx doctor` checks this host; a server that needs no network takes --no-network"
+
+
+def resolver_settings() -> bytes:
+    """The host's, with slirp4netns as the name server: the host's own is often on its loopback."""
+    try:
+        kept = re.findall(rb"(?m)^(?:search|domain|options)\b.*\n?", Path("/etc/resolv.conf").read_bytes())
+    except OSError:
+        kept = []
+    return f"nameserver {_RESOLVER}\n".encode() + b"".join(kept)
+
+
+class Network:
+    def __init__(self, outside: bool, loopback: Iterable[tuple[str, int]] = ()) -> None:
+        """`loopback` has the addresses of the host's that the jail reaches, under the same names."""
+        self.handles: list[int] = []
+        self._listeners: list[socket.socket] = []
+        self._connections: set[asyncio.Task[None]] = set()
+        self._cleanup = contextlib.ExitStack()
+        try:
+            self._make_namespaces()
+            if outside:
+                self._start_slirp()
+                self._prepare("route")
+            if addresses := {f"{each}:{port}" for host, port in loopback for each in _aliases(host)}:
+                self._listen(addresses)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def command(self, *arguments: object, job: str = "start") -> list[str]:
+        """Runs a program in this network. It needs `handles`."""
+        return namespaces.helper("sbx.mcp.netns", *self.handles, job, *arguments)
+
+    def _make_namespaces(self) -> None:
+        """bubblewrap makes them, since on Ubuntu it is the one program that may."""
+        words = [process.find_program("bwrap"), "--unshare-user", "--unshare-net", "--ro-bind", "/", "/"]
+        pipe = subprocess.PIPE
+        with subprocess.Popen(
+            [*words, "/bin/sh", "-c", "echo $$; read _"], stdin=pipe, stdout=pipe, stderr=pipe, env={}
+        ) as holder:
+            assert holder.stdout and holder.stderr
+            if not (pid := holder.stdout.readline().strip()):
+                hint = "`sbx doctor` checks this host; --no-jail runs the server with all your rights"
+                raise process.failure("making a jail", holder.stderr.read(), hint)
+            for kind in ("user", "net"):
+                self.handles.append(os.open(f"/proc/{int(pid)}/ns/{kind}", os.O_RDONLY))
+                self._cleanup.callback(os.close, self.handles[-1])
+
+    def _start_slirp(self) -> None:
+        try:
+            words = [process.find_program("slirp4netns"), "--configure", f"--cidr={_RANGE}", "--mtu=65520"]
+        except SbxError:
+            raise SbxError(
+                "slirp4netns is not installed, and a jail needs it for a network of its own",
+                f"{distro.install_hint('slirp4netns')}; a server that needs no network takes --no-network",
+            ) from None
+        user, network = (f"/proc/self/fd/{handle}" for handle in self.handles)
+        words += ["--disable-host-loopback", "--enable-seccomp", "--netns-type=path", f"--userns-path={user}"]
+        # It ends when this socket closes, so also when this process is killed.
+        lifeline, far_end = socket.socketpair()
+        self._cleanup.enter_context(lifeline)
+        with far_end, far_end.dup() as ready:
+            slirp = subprocess.Popen(
+                [*words, f"--exit-fd={far_end.fileno()}", f"--ready-fd={ready.fileno()}", network, DEVICE],
+                cwd="/",
+                env={},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=(*self.handles, far_end.fileno(), ready.fileno()),
+                start_new_session=True,
+            )
+        self._cleanup.callback(slirp.wait)
+        self._cleanup.callback(slirp.kill)
+        assert slirp.stderr
+        with slirp.stderr as log:
+            poller = select.poll()
+            poller.register(lifeline, select.POLLIN)
+            if not poller.poll(_START_TIMEOUT * 1000) or not lifeline.recv(1):
+                os.set_blocking(log.fileno(), False)
+                said = log.read() or b""
+                if b"/dev/net/tun" in said:
+                    hint = "a jail's network needs /dev/net/tun, open to all users; or pass --no-network"
+                    raise process.failure("slirp4netns", said, hint)
+                raise process.failure("slirp4netns", said, _HINT)
+
+    def _prepare(self, job: str, *arguments: object, more_handles: Sequence[int] = ()) -> None:
+        done = subprocess.run(
+            self.command(*arguments, job=job),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            pass_fds=(*self.handles, *more_handles),
+        )
+        if done.returncode:
+            raise process.failure("preparing the jail's network", done.stderr, _HINT)
+
+    def _listen(self, addresses: set[str]) -> None:
+        near, far = socket.socketpair()
+        with near:
+            with far:
+                self._prepare("listen", far.fileno(), *addresses, more_handles=[far.fileno()])
+            while handles := socket.recv_fds(near, 1, 1)[1]:
+                os.set_inheritable(handles[0], False)
+                self._listeners.append(self._cleanup.enter_context(socket.socket(fileno=handles[0])))
+
+    @contextlib.asynccontextmanager
+    async def relay(self) -> AsyncIterator[None]:
+        """While this lasts, connections to the granted ports go on to the host's."""
+        servers = [await asyncio.start_server(self._accept, sock=each.dup()) for each in self._listeners]
+        try:
+            yield
+        finally:
+            for server in servers:
+                server.close()
+            for connection in self._connections:
+                connection.cancel()
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(self._connections) >= _MAX_CONNECTIONS:
+            writer.close()
+            return
+        self._connections.add(task := asyncio.create_task(_forward(reader, writer)))
+        task.add_done_callback(self._connections.discard)
+        task.add_done_callback(lambda _: writer.close())
+
+
+def _aliases(host: str) -> Sequence[str]:
+    """A service on "localhost" may listen on either address, and its client may try the other."""
+    return _LOCALHOST if host in (*_LOCALHOST, "localhost") else (host,)
+
+
+async def _forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    host, port = writer.get_extra_info("sockname")[:2]
+    for address in _aliases(host):
+        try:
+            answers, requests = await asyncio.open_connection(address, port)
+        except OSError:
+            continue
+        with contextlib.closing(requests), contextlib.suppress(ExceptionGroup):
+            async with asyncio.TaskGroup() as both:
+                both.create_task(_copy(reader, requests))
+                both.create_task(_copy(answers, writer))
+        return
+
+
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    while data := await reader.read(1 << 16):
+        writer.write(data)
+        await writer.drain()
+    writer.write_eof()
