@@ -16,10 +16,9 @@ from pathlib import Path
 
 from sbx import distro, namespaces, process
 from sbx.errors import SbxError
-from sbx.mcp.netns import DEVICE
+from sbx.mcp.fence import JAIL_RANGE, Fence
 
-# Reserved for documentation. The usual 10.0.2.0/24 would hide a part of many private networks.
-_RANGE, _RESOLVER = "192.0.2.0/24", "192.0.2.3"
+_RESOLVER = JAIL_RANGE[3]
 _LOCALHOST = ("127.0.0.1", "::1")
 _START_TIMEOUT = 30
 _MAX_CONNECTIONS = 128
@@ -41,16 +40,22 @@ class Network:
         self.handles: list[int] = []
         self._listeners: list[socket.socket] = []
         self._connections: set[asyncio.Task[None]] = set()
+        self._fence: Fence | None = None
         self._cleanup = contextlib.ExitStack()
         try:
             self._make_namespaces()
+            addresses = {f"{each}:{port}" for host, port in loopback for each in _aliases(host)}
+            if outside or addresses:
+                inside, *self._listeners = self._open_inside(addresses)
             if outside:
                 self._start_slirp()
-                self._prepare("route")
-            if addresses := {f"{each}:{port}" for host, port in loopback for each in _aliases(host)}:
-                self._listen(addresses)
-        except BaseException:
+                self._fence = Fence(inside)
+                self._cleanup.enter_context(self._fence.changes)
+                self._fence.update()
+        except BaseException as error:
             self.close()
+            if isinstance(error, OSError):
+                raise SbxError(f"the jail's network could not be made: {error}", _HINT) from None
             raise
 
     def close(self) -> None:
@@ -77,7 +82,7 @@ class Network:
 
     def _start_slirp(self) -> None:
         try:
-            words = [process.find_program("slirp4netns"), "--configure", f"--cidr={_RANGE}", "--mtu=65520"]
+            words = [process.find_program("slirp4netns"), "--configure", f"--cidr={JAIL_RANGE}"]
         except SbxError:
             raise SbxError(
                 "slirp4netns is not installed, and a jail needs it for a network of its own",
@@ -85,12 +90,13 @@ class Network:
             ) from None
         user, network = (f"/proc/self/fd/{handle}" for handle in self.handles)
         words += ["--disable-host-loopback", "--enable-seccomp", "--netns-type=path", f"--userns-path={user}"]
+        words += ["--mtu=65520"]
         # It ends when this socket closes, so also when this process is killed.
         lifeline, far_end = socket.socketpair()
         self._cleanup.enter_context(lifeline)
         with far_end, far_end.dup() as ready:
-            slirp = subprocess.Popen(
-                [*words, f"--exit-fd={far_end.fileno()}", f"--ready-fd={ready.fileno()}", network, DEVICE],
+            slirp = self._slirp = subprocess.Popen(
+                [*words, f"--exit-fd={far_end.fileno()}", f"--ready-fd={ready.fileno()}", network, "tap0"],
                 cwd="/",
                 env={},
                 stdin=subprocess.DEVNULL,
@@ -113,36 +119,44 @@ class Network:
                     raise process.failure("slirp4netns", said, hint)
                 raise process.failure("slirp4netns", said, _HINT)
 
-    def _prepare(self, job: str, *arguments: object, more_handles: Sequence[int] = ()) -> None:
-        done = subprocess.run(
-            self.command(*arguments, job=job),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            pass_fds=(*self.handles, *more_handles),
-        )
-        if done.returncode:
-            raise process.failure("preparing the jail's network", done.stderr, _HINT)
-
-    def _listen(self, addresses: set[str]) -> None:
+    def _open_inside(self, addresses: set[str]) -> list[socket.socket]:
+        """A socket of the jail's network, and then one that listens there on each of the addresses."""
         near, far = socket.socketpair()
         with near:
             with far:
-                self._prepare("listen", far.fileno(), *addresses, more_handles=[far.fileno()])
+                done = subprocess.run(
+                    self.command(far.fileno(), *addresses, job="sockets"),
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    pass_fds=(*self.handles, far.fileno()),
+                )
+            if done.returncode:
+                raise process.failure("preparing the jail's network", done.stderr, _HINT)
+            opened = []
             while handles := socket.recv_fds(near, 1, 1)[1]:
                 os.set_inheritable(handles[0], False)
-                self._listeners.append(self._cleanup.enter_context(socket.socket(fileno=handles[0])))
+                opened.append(self._cleanup.enter_context(socket.socket(fileno=handles[0])))
+            return opened
 
     @contextlib.asynccontextmanager
-    async def relay(self) -> AsyncIterator[None]:
-        """While this lasts, connections to the granted ports go on to the host's."""
-        servers = [await asyncio.start_server(self._accept, sock=each.dup()) for each in self._listeners]
-        try:
+    async def serving(self) -> AsyncIterator[None]:
+        """While this lasts, the granted ports lead to the host's, and its new addresses are closed off."""
+        loop = asyncio.get_running_loop()
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(lambda: [each.cancel() for each in self._connections])
+            for listener in self._listeners:
+                cleanup.callback((await asyncio.start_server(self._accept, sock=listener.dup())).close)
+            if self._fence:
+                loop.add_reader(self._fence.changes.fileno(), self._follow_host, self._fence)
+                cleanup.callback(loop.remove_reader, self._fence.changes.fileno())
             yield
-        finally:
-            for server in servers:
-                server.close()
-            for connection in self._connections:
-                connection.cancel()
+
+    def _follow_host(self, fence: Fence) -> None:
+        try:
+            fence.update()
+        except OSError:
+            self._slirp.kill()  # no network is better than one that leads to the host
+            raise
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(self._connections) >= _MAX_CONNECTIONS:

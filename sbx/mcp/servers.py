@@ -191,6 +191,8 @@ def check_definition(name: str, server: ServerConfig) -> None:
 def _check_command(server: ServerConfig) -> None:
     if server.headers or server.sse:
         raise UsageError("--header and --sse are for a server with --url", "use --env for a command")
+    if not isinstance(server.jailed, bool):
+        raise UsageError("`jailed` is True or False", "leave it out, and the server is jailed")
     if not server.jailed and (server.folders or server.host_ports or server.network is False):
         raise UsageError("--no-jail contradicts --jail, --host-port and --no-network", "choose one")
     if len(server.host_ports) > _MAX_HOST_PORTS or not all(0 < port < 65536 for port in server.host_ports):

@@ -46,7 +46,7 @@ class StdioTransport:
     async def connect(self) -> AsyncIterator[tuple[LineReader, LineWriter]]:
         network = self._launch.own_network
         async with (
-            network.relay() if network else contextlib.nullcontext(),
+            network.serving() if network else contextlib.nullcontext(),
             self._run(network.handles if network else []) as pipes,
         ):
             yield pipes
