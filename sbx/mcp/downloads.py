@@ -1,6 +1,7 @@
 """The host's CAs, proxies and package mirrors, in the form that a jailed server needs."""
 
 import contextlib
+import netrc
 import os
 import re
 import tomllib
@@ -20,6 +21,8 @@ CA_VARIABLES = (
 PACKAGE_CLIENTS = ("npx", "npm", "pnpm", "pnpx", "bunx", "uvx", "uv", "pipx")
 
 _CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[\w+/=\s]+-----END \1-----")
+_NPM_FILE = re.compile(rb"""(?m)^[^#;\n]*(?:ca|cert|key)file\s*=\s*["']?(/[^\r\n"']+)""")
+_FILE_VARIABLE = re.compile(r"(?i)npm_config_(cafile|userconfig|globalconfig)|uv_config_file")
 _PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 
 
@@ -49,7 +52,7 @@ def uv_indexes() -> tuple[str, list[str]]:
     """The default index and the others, as the user has set them. They may hold passwords."""
     default = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL", "")
     others = f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_EXTRA_INDEX_URL', '')}".split()
-    for path in (platformdirs.user_config_path("uv") / "uv.toml", Path("/etc/uv/uv.toml")):
+    for path in _uv_settings():
         try:
             settings = tomllib.loads(path.read_text())
             indexes = [each for each in settings.get("index", []) if not each.get("explicit")]
@@ -67,3 +70,43 @@ def uv_indexes() -> tuple[str, list[str]]:
 def uv_pythons() -> Path:
     """Where uv keeps the Pythons that it has downloaded."""
     return Path(os.environ.get("UV_PYTHON_INSTALL_DIR") or platformdirs.user_data_path("uv") / "python")
+
+
+def client_files(client: str, env: Mapping[str, str], home: str) -> dict[str, bytes]:
+    """The settings that `npx` or `uvx` would read on the host, by their paths in a jail with that home."""
+    sources = {value: Path(value) for key, value in env.items() if _FILE_VARIABLE.fullmatch(key)}
+    if client == "npx":
+        sources |= {f"{home}/.npmrc": Path.home() / ".npmrc", "/etc/npmrc": Path("/etc/npmrc")}
+        for content in _contents(sources).values():
+            sources |= {
+                (path := os.fsdecode(each).strip()): Path(path) for each in _NPM_FILE.findall(content)
+            }
+        return _contents(sources)
+    sources |= dict(zip((f"{home}/.config/uv/uv.toml", "/etc/uv/uv.toml"), _uv_settings(), strict=True))
+    return _contents(sources) | {f"{home}/.netrc": _index_logins()}
+
+
+def _contents(sources: Mapping[str, Path]) -> dict[str, bytes]:
+    return {
+        place: path.read_bytes() for place, path in sources.items() if path.is_absolute() and path.is_file()
+    }
+
+
+def _index_logins() -> bytes:
+    """The entries of ~/.netrc for uv's indexes, and no others."""
+    default, others = uv_indexes()
+    try:
+        logins = netrc.netrc(Path.home() / ".netrc").hosts
+        hosts = {urlsplit(url).hostname for url in (default, *others)}
+    except (OSError, ValueError, netrc.NetrcParseError):
+        return b""
+    kept = (
+        f"machine {host} login {each[0]} password {each[2]}\n"
+        for host, each in logins.items()
+        if host in hosts
+    )
+    return "".join(kept).encode()
+
+
+def _uv_settings() -> tuple[Path, Path]:
+    return platformdirs.user_config_path("uv") / "uv.toml", Path("/etc/uv/uv.toml")

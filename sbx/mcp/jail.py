@@ -10,12 +10,12 @@ from sbx.errors import SbxError
 from sbx.mcp import downloads
 from sbx.mcp.network import resolver_settings
 from sbx.mcp.placement import interpreter_of, is_script, named_paths, writer_of
-from sbx.mcp.reach import SYSTEM, Jail, Surroundings
+from sbx.mcp.reach import NO_JAIL, SYSTEM, Jail, Surroundings
 from sbx.mcp.servers import Folder, ServerConfig
 from sbx.process import find_program
 
 # Not under /tmp, which a server can be given.
-_HOME, _START, _CAS = "/.sbx/home", "/.sbx/empty", "/.sbx/ca"
+HOME, PACKAGES, _START, _CAS = "/.sbx/home", "/.sbx/packages", "/.sbx/empty", "/.sbx/ca"
 _SETTINGS = (
     "alternatives ca-certificates crypto-policies group hosts ld.so.cache localtime nsswitch.conf os-release "
     "passwd pki/ca-trust pki/java pki/tls/cert.pem pki/tls/certs pki/tls/openssl.cnf services "
@@ -31,28 +31,35 @@ class RestrictedPaths(NamedTuple):
     protected: Sequence[str] = ()
 
 
+class Contents(NamedTuple):
+    """What a jail has besides its folders."""
+
+    # The command as the user wrote it. Nothing that a package has said or made decides what is bound.
+    command: list[str]
+    env: Mapping[str, str]
+    restricted: RestrictedPaths = RestrictedPaths()
+    # Appears at PACKAGES.
+    packages: Folder | None = None
+    # By their paths in the jail.
+    files: Mapping[str, bytes] = {}
+
+
 def bubblewrap() -> str:
     try:
         return find_program("bwrap")
     except SbxError:
         raise SbxError(
             "bwrap is not installed, so the server cannot be jailed",
-            f"on Linux: {distro.install_hint('bwrap')}; --no-jail runs it with all your rights",
+            f"on Linux: {distro.install_hint('bwrap')}; {NO_JAIL}",
         ) from None
 
 
-def wrap(
-    jail: Jail,
-    command: list[str],
-    env: Mapping[str, str],
-    restricted: RestrictedPaths,
-    around: Surroundings,
-    handles: list[int],
-) -> list[str]:
-    """The command that runs `command` in the jail, in the network that it is started in.
+def wrap(jail: Jail, contents: Contents, around: Surroundings, handles: list[int]) -> list[str]:
+    """The words that run the command after them in the jail, in the network that they are started in.
 
-    It needs `handles`, which the caller closes.
+    They need `handles`, which the caller closes.
     """
+    env = contents.env
 
     def data(content: bytes) -> str:
         handles.append(os.memfd_create("jail"))
@@ -61,16 +68,20 @@ def wrap(
 
     words = [bubblewrap(), "--unshare-all", "--unshare-user", "--share-net", "--cap-drop", "ALL"]
     words += ["--die-with-parent", "--new-session", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
-    words += ["--dir", _HOME, "--dir", _START]
+    words += ["--dir", HOME, "--dir", _START]
+    for path, content in contents.files.items():
+        words += ["--ro-bind-data", data(content), path]
     settings = [*(f"/etc/{name}" for name in _SETTINGS.split()), *map(str, Path("/etc").glob("java*"))]
     for path in (*SYSTEM, *settings, "/var/lib/ca-certificates"):
         words += ["--ro-bind-try", path, path]
     if jail.network:
         words += ["--ro-bind-data", data(resolver_settings()), "/etc/resolv.conf"]
-    words += _programs(jail, command, env, around)
-    words += _folders(jail, restricted, handles)
+    words += _programs(jail, contents.command, env, around)
+    words += _folders(jail, contents.restricted, handles)
+    if packages := contents.packages:
+        words += ["--ro-bind" if packages.read_only else "--bind", packages.path, PACKAGES]
 
-    inside = {"HOME": _HOME, **env}
+    inside = {"HOME": HOME, **env}
     copies: dict[str, str] = {}
     for key in filter(env.get, downloads.CA_VARIABLES):
         if env[key] not in copies:
@@ -82,7 +93,7 @@ def wrap(
     if any("\0" in word for word in variables):
         raise SbxError("a variable or secret of the server holds a NUL", "store it again")
     words += ["--args", data(b"".join(os.fsencode(word) + b"\0" for word in variables))]
-    return [*words, "--chdir", _START, "--", *command]
+    return [*words, "--chdir", _START, "--"]
 
 
 def _programs(jail: Jail, command: list[str], env: Mapping[str, str], around: Surroundings) -> list[str]:
@@ -166,10 +177,10 @@ def _outermost(paths: Iterable[str]) -> list[str]:
 
 def _installations(command: list[str], env: Mapping[str, str], around: Surroundings) -> Iterator[str]:
     """What the program, its interpreter and its scripts need in order to run."""
-    # The scripts of a movable Python environment, like uv's, start the Python beside them from a shell.
-    beside = str(Path(command[0]).resolve().with_name("python"))
+    # uvx starts the uv beside it, and the scripts of a movable Python environment the Python beside them.
+    beside = [str(Path(command[0]).resolve().with_name(name)) for name in ("python", "uv")]
     scripts = filter(is_script, named_paths(ServerConfig(command=command, env=dict(env))))
-    for path in (command[0], *scripts, interpreter_of(command[0], env["PATH"]) or "", beside):
+    for path in (command[0], *scripts, interpreter_of(command[0], env["PATH"]) or "", *beside):
         if os.path.isabs(path) and os.path.isfile(path) and writer_of(path, around.writable) is None:
             while os.path.islink(path):
                 yield _installation(Path(path), around)

@@ -16,7 +16,7 @@ from sbx.mcp import downloads, jail, packaged, placement, reach
 from sbx.mcp.jail import RestrictedPaths
 from sbx.mcp.network import Network
 from sbx.mcp.reach import Jail, Surroundings
-from sbx.mcp.servers import ServerConfig, written_credentials
+from sbx.mcp.servers import Folder, ServerConfig, written_credentials
 from sbx.process import clean_path
 from sbx.secrets import store as secrets
 from sbx.state import paths
@@ -119,24 +119,38 @@ def _prepare_command(launch: Launch, site: Site, timeout: float) -> None:
         for key, value in server.env.items()
         if key in network or key.lower().endswith("_proxy") or key.lower().startswith(_CLIENT_SETTINGS)
     }
-    launch.command = packaged.installed(server.command, env | settings, launch.folder, timeout)
     launch.network = {} if launch.jail and not launch.jail.network else network
     if launch.jail:
-        _confine(launch, launch.jail, env, site)
-    else:
-        launch.env = env | network | server.env | launch.filled
+        env.pop("HOME", None)
+        _confine(launch, launch.jail, env, settings, site, timeout)
+        return
+    package = packaged.named_by(server.command)
+    launch.command = (
+        package.install_on_host(env | settings, launch.folder, timeout) if package else server.command
+    )
+    launch.env = env | network | server.env | launch.filled
 
 
-def _confine(launch: Launch, held: Jail, env: dict[str, str], site: Site) -> None:
-    server, given = launch.server, dict(launch.network)
-    if Path(launch.command[0]).name in downloads.PACKAGE_CLIENTS:
-        given |= site.mirrors() if held.network else {}
+def _confine(
+    launch: Launch, held: Jail, env: dict[str, str], settings: dict[str, str], site: Site, timeout: float
+) -> None:
+    server, given, mirrors = launch.server, dict(launch.network), {}
+    command, packages = server.command, None
+    if Path(command[0]).name in downloads.PACKAGE_CLIENTS:
+        mirrors = site.mirrors()
         if any(downloads.uv_pythons().glob("*/bin")):
-            given["UV_PYTHON_INSTALL_DIR"] = str(downloads.uv_pythons())
+            env = env | {"UV_PYTHON_INSTALL_DIR": str(downloads.uv_pythons())}
+    if package := packaged.named_by(command):
+        proxies = {key: value for key, value in settings.items() if key.lower().endswith("_proxy")}
+        sources = list(downloads.loopback_addresses(proxies | mirrors))
+        command = package.install_in_jail(env | settings, sources, site.around, timeout)
+        packages = Folder(str(package.store), read_only=True)
+    elif held.network:
+        given |= mirrors
     # The user chose these for sbx. A server's own variables may come from a project's file, and open no port.
     loopback = [*downloads.loopback_addresses(given), *(("localhost", port) for port in held.host_ports)]
-    env.pop("HOME", None)
     env = env | given | server.env | launch.filled
-    command = jail.wrap(held, launch.command, env, site.restricted(held), site.around, launch.handles)
+    contents = jail.Contents(server.command, env, site.restricted(held), packages)
+    words = jail.wrap(held, contents, site.around, launch.handles)
     launch.own_network = Network(held.network, loopback)
-    launch.command = launch.own_network.command(*command)
+    launch.command = launch.own_network.command(*words, *command)

@@ -17,6 +17,7 @@ from pathlib import Path
 from sbx import distro, namespaces, process
 from sbx.errors import SbxError
 from sbx.mcp.fence import JAIL_RANGE, Fence
+from sbx.mcp.reach import NO_JAIL
 
 _RESOLVER = JAIL_RANGE[3]
 _LOCALHOST = ("127.0.0.1", "::1")
@@ -65,6 +66,25 @@ class Network:
         """Runs a program in this network. It needs `handles`."""
         return namespaces.helper("sbx.mcp.netns", *self.handles, job, *arguments)
 
+    def run(
+        self, command: Sequence[str], handles: Sequence[int], timeout: float
+    ) -> subprocess.CompletedProcess[bytes]:
+        """Run a program in this network, to its end."""
+
+        async def served() -> subprocess.CompletedProcess[bytes]:
+            async with self.serving():
+                return await asyncio.to_thread(
+                    subprocess.run,
+                    self.command(*command),
+                    env={},
+                    input=b"",
+                    capture_output=True,
+                    pass_fds=(*self.handles, *handles),
+                    timeout=timeout,
+                )
+
+        return asyncio.run(served())
+
     def _make_namespaces(self) -> None:
         """bubblewrap makes them, since on Ubuntu it is the one program that may."""
         words = [process.find_program("bwrap"), "--unshare-user", "--unshare-net", "--ro-bind", "/", "/"]
@@ -74,7 +94,7 @@ class Network:
         ) as holder:
             assert holder.stdout and holder.stderr
             if not (pid := holder.stdout.readline().strip()):
-                hint = "`sbx doctor` checks this host; --no-jail runs the server with all your rights"
+                hint = f"`sbx doctor` checks this host; {NO_JAIL}"
                 raise process.failure("making a jail", holder.stderr.read(), hint)
             for kind in ("user", "net"):
                 self.handles.append(os.open(f"/proc/{int(pid)}/ns/{kind}", os.O_RDONLY))

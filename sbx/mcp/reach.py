@@ -15,6 +15,7 @@ from sbx.mcp.placement import is_script, named_paths, pointed_at, writer_of
 from sbx.mcp.servers import Folder, ServerConfig
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
+NO_JAIL = "--no-jail runs the server with all your rights"
 
 _IN_EVERY_JAIL = (*SYSTEM, "/etc/ssl/certs", "/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr")
 # Other programs load code or trust from these folders too, so a server must not write there.
@@ -22,7 +23,6 @@ _SEARCH_PATH = re.compile(
     r"(PYTHON|NODE_|LD_LIBRARY_|CLASS|GEM_)?PATH|JAVA_HOME|DOTNET_ROOT|GOROOT|VIRTUAL_ENV|SSL_CERT_DIR"
 )
 _CONTAINER_CLIENTS = ("docker", "docker-compose", "podman", "podman-compose", "nerdctl")
-_NO_JAIL = "--no-jail runs it with all your rights"
 
 
 class Jail(NamedTuple):
@@ -59,7 +59,7 @@ def check(server: ServerConfig, around: Surroundings) -> None:
     if server.url or not server.jailed:
         return
     if (program := Path(server.command[0]).name) in _CONTAINER_CLIENTS:
-        raise SbxError(f"{program} cannot run in a jail: whoever starts containers can leave it", _NO_JAIL)
+        raise SbxError(f"{program} cannot run in a jail: whoever starts containers can leave it", NO_JAIL)
     for folder in () if server.folders else _named_folders(server, around):
         if problem := _problem(folder.path, around):
             raise problem
@@ -102,7 +102,7 @@ def _problem(path: str, around: Surroundings) -> SbxError | None:
             "create it if it is a folder, or name its folder with --jail DIR",
         )
     if stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFDIR, stat.S_IFREG):
-        return SbxError(f"{path} is a socket, a pipe or a device, which would lead out of a jail", _NO_JAIL)
+        return SbxError(f"{path} is a socket, a pipe or a device, which would lead out of a jail", NO_JAIL)
     if around.is_private(path):
         return SbxError(
             f"{path} is not put into a jail unasked: it may hold your keys, or sockets that lead out",

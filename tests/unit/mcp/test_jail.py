@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from sbx.errors import SbxError
-from sbx.mcp.reach import Jail, Surroundings, jail_of
 from sbx.mcp.placement import anchored, check_code
+from sbx.mcp.reach import Jail, Surroundings, jail_of
 from sbx.mcp.servers import Folder, ServerConfig
 from sbx.provision.steps.workspace import WorkspaceStep
 from tests.support.inline import change_of
