@@ -12,6 +12,7 @@ from sbx.control import client as control
 from sbx.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
 from sbx.mcp import launch, placement, reach
 from sbx.mcp.grants import load_grants
+from sbx.mcp.jail import bubblewrap
 from sbx.mcp.servers import (
     Folder,
     OAuthClient,
@@ -65,7 +66,7 @@ def announce_upgrade() -> None:
             events.warn(upgrade_notice(names))
         for name in names:
             try:
-                reach.check(stored.servers[name], surroundings(None))
+                check_place(stored.servers[name])
             except SbxError as error:
                 events.warn(f'"{name}" needs `sbx mcp set {name}`: {error.message}; {error.hint}')
         stored.narrowed = []
@@ -167,6 +168,8 @@ def check_place(config: ServerConfig) -> None:
         around = surroundings(None)
         placement.check_code(config, around.writable, launch.search_path(config, around.writable))
         reach.check(config, around)
+        if config.jailed:
+            bubblewrap()
 
 
 def store_server(server: str, config: ServerConfig, replace: bool) -> None:

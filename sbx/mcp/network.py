@@ -23,7 +23,8 @@ _RESOLVER = JAIL_RANGE[3]
 _LOCALHOST = ("127.0.0.1", "::1")
 _START_TIMEOUT = 30
 _MAX_CONNECTIONS = 128
-_HINT = "`sbx doctor` checks this host; a server that needs no network takes --no-network"
+_HINT = "`sbx doctor` checks this host"
+_OFFLINE = "a server that needs no network takes --no-network"
 
 
 def resolver_settings() -> bytes:
@@ -36,8 +37,11 @@ def resolver_settings() -> bytes:
 
 
 class Network:
-    def __init__(self, outside: bool, loopback: Iterable[tuple[str, int]] = ()) -> None:
-        """`loopback` has the addresses of the host's that the jail reaches, under the same names."""
+    def __init__(self, outside: bool, loopback: Iterable[tuple[str, int]] = (), otherwise: str = _OFFLINE) -> None:
+        """`loopback` has the addresses of the host's that the jail reaches, under the same names.
+
+        `otherwise` says what to do on a host that cannot give a jail the outside.
+        """
         self.handles: list[int] = []
         self._listeners: list[socket.socket] = []
         self._connections: set[asyncio.Task[None]] = set()
@@ -49,7 +53,7 @@ class Network:
             if outside or addresses:
                 inside, *self._listeners = self._open_inside(addresses)
             if outside:
-                self._start_slirp()
+                self._start_slirp(otherwise)
                 self._fence = Fence(inside)
                 self._cleanup.enter_context(self._fence.changes)
                 self._fence.update()
@@ -94,19 +98,18 @@ class Network:
         ) as holder:
             assert holder.stdout and holder.stderr
             if not (pid := holder.stdout.readline().strip()):
-                hint = f"`sbx doctor` checks this host; {NO_JAIL}"
-                raise process.failure("making a jail", holder.stderr.read(), hint)
+                raise process.failure("making a jail", holder.stderr.read(), f"{_HINT}; {NO_JAIL}")
             for kind in ("user", "net"):
                 self.handles.append(os.open(f"/proc/{int(pid)}/ns/{kind}", os.O_RDONLY))
                 self._cleanup.callback(os.close, self.handles[-1])
 
-    def _start_slirp(self) -> None:
+    def _start_slirp(self, otherwise: str) -> None:
         try:
             words = [process.find_program("slirp4netns"), "--configure", f"--cidr={JAIL_RANGE}"]
         except SbxError:
             raise SbxError(
                 "slirp4netns is not installed, and a jail needs it for a network of its own",
-                f"{distro.install_hint('slirp4netns')}; a server that needs no network takes --no-network",
+                f"{distro.install_hint('slirp4netns')}; {otherwise}",
             ) from None
         user, network = (f"/proc/self/fd/{handle}" for handle in self.handles)
         words += ["--disable-host-loopback", "--enable-seccomp", "--netns-type=path", f"--userns-path={user}"]
@@ -135,9 +138,9 @@ class Network:
                 os.set_blocking(log.fileno(), False)
                 said = log.read() or b""
                 if b"/dev/net/tun" in said:
-                    hint = "a jail's network needs /dev/net/tun, open to all users; or pass --no-network"
+                    hint = f"a jail's network needs /dev/net/tun, open to all users; {otherwise}"
                     raise process.failure("slirp4netns", said, hint)
-                raise process.failure("slirp4netns", said, _HINT)
+                raise process.failure("slirp4netns", said, f"{_HINT}; {otherwise}")
 
     def _open_inside(self, addresses: set[str]) -> list[socket.socket]:
         """A socket of the jail's network, and then one that listens there on each of the addresses."""

@@ -72,7 +72,7 @@ class Package(NamedTuple):
         contents = jail.Contents([str(self.client)], inside, packages=Folder(str(store)), files=files)
         try:
             words = jail.wrap(Jail([], network=True), contents, around, handles)
-            with contextlib.closing(Network(True, loopback)) as network:
+            with contextlib.closing(Network(True, loopback, f"or {_HINT}")) as network:
                 done = network.run([*words, *self._installer()], handles, timeout)
         except subprocess.TimeoutExpired:
             raise SbxError(f"installing {self.wanted} did not end within {timeout:g} s", _HINT) from None
@@ -80,7 +80,7 @@ class Package(NamedTuple):
             for handle in handles:
                 os.close(handle)
         if done.returncode:
-            raise process.failure(f"installing {self.wanted} in a jail", done.stderr, _HINT)
+            raise process.failure(f"installing {self.wanted} in a jail", _cause(done.stderr), _HINT)
         return self._command(done.stdout, lambda path: store / path.relative_to(jail.PACKAGES))
 
     def _installer(self) -> list[str]:
@@ -103,6 +103,11 @@ class Package(NamedTuple):
                         programs = programs.get(folder.name) or next(iter(programs.values()))
                     return [str(folder / programs), *self.arguments]
         raise SbxError(f"npx did not say where it installed {self.name}", _HINT)
+
+
+def _cause(said: bytes) -> bytes:
+    """npm gives it first, and ends with advice and the path of a log."""
+    return b"\n".join(re.findall(rb"(?m)^npm (?:error|ERR!) (.+)", said)[:2]) or said
 
 
 def named_by(command: Sequence[str]) -> Package | None:

@@ -15,7 +15,7 @@ from sbx.mcp.placement import is_script, named_paths, pointed_at, writer_of
 from sbx.mcp.servers import Folder, ServerConfig
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
-NO_JAIL = "--no-jail runs the server with all your rights"
+NO_JAIL = "--no-jail, in `sbx mcp add` or `sbx mcp set`, runs the server with all your rights"
 
 _IN_EVERY_JAIL = (*SYSTEM, "/etc/ssl/certs", "/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr")
 # Other programs load code or trust from these folders too, so a server must not write there.

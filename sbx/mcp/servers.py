@@ -124,9 +124,9 @@ def _jail_by_default(stored: dict[str, Any]) -> None:
 
 def upgrade_notice(names: Sequence[str]) -> str:
     return (
-        "Local MCP servers now run in a jail, without your home or this host's loopback: "
-        f"{', '.join(names)}. Grants are unchanged. If one needs more, `sbx mcp set NAME` takes --jail DIR, "
-        "--host-port PORT or --no-jail."
+        f"These local MCP servers now run in a jail, without this host's loopback: {', '.join(names)}. "
+        "Each has the folders of its --jail, or else the project and the paths that it names. Grants are "
+        "unchanged. If one needs more, `sbx mcp set NAME` takes --jail DIR, --host-port PORT or --no-jail."
     )
 
 

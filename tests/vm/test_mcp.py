@@ -13,10 +13,10 @@ import pytest
 
 from sbx.process import Process
 from tests.support import models
-from tests.support.cli import wait_for
+from tests.support.cli import REPOSITORY, wait_for
 from tests.support.mcp import real
 from tests.support.mcp import server as test_server
-from tests.support.upstream import Internet
+from tests.support.upstream import Authority, Internet
 
 SUPPORT = Path(real.__file__).parent
 VERSIONS = {"old": "2025-11-25", "new": "2026-07-28", "shim": "2025-11-25"}
@@ -216,7 +216,7 @@ def test_the_sensitive_mark_follows_snapshots_and_forks_and_servers_end_with_the
         sbx.attempt("curl -s https://notes.example.test/", name)
         return len(notes.requests) > before
 
-    sbx("mcp", "add", "mail", "--", sys.executable, "-IS", test_server.__file__)
+    sbx("mcp", "add", "mail", "--no-jail", "--", sys.executable, "-IS", test_server.__file__)
     sbx("mcp", "grant", "mail", "--sensitive")
     sbx("policy", "allow", "--global", "notes.example.test")
     sbx("create", "--workspace", "none", "--preset", "locked")
@@ -238,11 +238,15 @@ def test_the_sensitive_mark_follows_snapshots_and_forks_and_servers_end_with_the
     wait_for(lambda: not server.alive())
 
 
-def test_a_server_that_npx_downloads_runs_in_a_jail_with_no_network(sbx):
-    sbx.env["npm_config_cache"] = str(real.TOP / "npx")
-    command = ("npx", "-y", f"@modelcontextprotocol/{real.NPM[0]}", sbx.project)
-    sbx("mcp", "add", "notes", "--jail", sbx.project, "--no-network", "--", *command)
-    assert "read_text_file" in {tool["name"] for tool in sbx.json("mcp", "tools", "notes")}
+def test_the_manuals_first_example_works_with_ca_files_and_also_with_no_network(sbx):
+    (sbx.home / "notes").mkdir()
+    sbx.configure(f"[network]\nca_files = ['{Authority(sbx.home).path}']")
+    example = re.search(r"^sbx (mcp add .*)", (REPOSITORY / "docs/mcp.md").read_text(), re.MULTILINE)[1]
+    added = sbx(*example.replace("server-filesystem", real.NPM[0]).split())
+    assert "in a jail" in added.stderr
+    assert "read_text_file" in sbx("mcp", "tools", "notes").stdout
+    sbx("mcp", "set", "notes", "--no-network")
+    assert "read_text_file" in sbx("mcp", "tools", "notes").stdout
 
 
 def test_mcp_call_has_the_agents_grants(world):

@@ -70,6 +70,11 @@ def value(result):
     return json.loads(result.content[0].text)
 
 
+async def succeeds(client, script):
+    """Whether a shell script does, where the test server runs."""
+    return value(await client.call_tool("shell", {"script": f"({script}) >/dev/null && echo yes"})) == "yes\n"
+
+
 async def until(condition):
     async with asyncio.timeout(20):
         while not (found := condition()):

@@ -20,8 +20,9 @@ def listed(*args):
 
 def test_add_says_where_the_server_runs_and_grants_it_to_nobody(folders):
     sandbox = make_sandbox("mount")
-    assert "outside the sandbox, with all your rights" in command("add", "free", "--", *COMMAND)[1]
-    assert f"in a jail ({folders.project}; no network)" in command("add", "kept", "--", *COMMAND, ".")[1]
+    assert "with all your rights" in command("add", "free", "--no-jail", "--", *COMMAND)[1]
+    assert "in a jail (the sandbox's project; with the network" in command("add", "plain", "--", *COMMAND)[1]
+    assert f"{folders.project}; no network)" in command("add", "kept", "--", *COMMAND, ".")[1]
     assert "(read-only); with the network" in command("add", "x", "--jail", "~:ro", "--", *COMMAND)[1]
     assert not granted_servers(sandbox)
     (folders.project / "server.py").touch()
@@ -49,6 +50,12 @@ def test_ls_shows_no_credential():
         ("add x --url https://example.test:99999", "not an http or https URL"),
         ("add x --url http://example.test --secret mail", "unencrypted"),
         ("add x --jail /no/such -- /bin/sh", "does not exist"),
+        ("add x --no-jail --host-port 80 -- /bin/sh", "contradicts"),
+        ("add x --host-port 65536 -- /bin/sh", "from 1 to 65535"),
+        ("add x --no-jail --url https://example.test", "are for a command"),
+        ("add x -- /bin/sh ~", "may hold your keys"),
+        ("add x -- /bin/sh ~/absent.json", "would be lost with its jail"),
+        ("set absent --reset", "no MCP server"),
         ("add x --secret absent -- /bin/sh", 'no secret "absent"'),
         ("add x --secret KEY=typed-value -- /bin/sh", "the secret named for KEY is not stored"),
         ("add x -e UNSET -- /bin/sh", "is not set"),
@@ -115,6 +122,6 @@ def test_import_asks_first_moves_keys_to_the_store_and_leaves_project_files_alon
 
     command("import", "--yes")
     ((name, server),) = load_servers().items()
-    assert (name, list(server.env)) == ("mail", ["NODE_OPTIONS"])
+    assert (name, list(server.env), server.jailed) == ("mail", ["NODE_OPTIONS"], True)
     assert secrets.read(secrets.require(server.secrets["MAIL_API_KEY"])) == "made-up-key"
     assert "pass --replace" in listed("import", "--yes")[0]["skipped"]

@@ -10,6 +10,7 @@ import pytest
 from mcp import MCPError
 
 from sbx.mcp import keeper
+from sbx.mcp.downloads import CA_VARIABLES
 from sbx.process import Process
 from tests.support.cli import wait_for
 from tests.support.mcp.rig import run, until, value
@@ -35,7 +36,8 @@ def test_a_server_starts_on_first_use_once_with_little_and_ends_with_its_childre
             script = "setsid sleep 600 >/dev/null 2>&1 & echo $!"
             daemon = int(value(await one.call_tool("shell", {"script": script})))
         assert seen["cwd"] == []
-        assert {"COLOUR", "PATH"} <= seen["env"].keys() <= {"COLOUR", "PATH", "HOME", "LANG", "LC_CTYPE"}
+        variables = seen["env"].keys() - set(CA_VARIABLES)
+        assert {"COLOUR", "PATH"} <= variables <= {"COLOUR", "PATH", "HOME", "LANG", "LC_CTYPE"}
         started.extend(map(Process.of, (seen["pid"], daemon)))
         assert all(each.alive() for each in started)
 

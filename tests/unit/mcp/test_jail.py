@@ -1,7 +1,6 @@
 """Where a server may be installed, and what it sees under the real bubblewrap."""
 
 import os
-import socket
 
 import pytest
 
@@ -11,7 +10,7 @@ from sbx.mcp.reach import Jail, Surroundings, jail_of
 from sbx.mcp.servers import Folder, ServerConfig
 from sbx.provision.steps.workspace import WorkspaceStep
 from tests.support.inline import change_of
-from tests.support.mcp.rig import COMMAND, make_sandbox, run, value
+from tests.support.mcp.rig import COMMAND, make_sandbox, run, succeeds
 
 
 @pytest.fixture
@@ -60,25 +59,17 @@ def test_a_command_means_the_same_from_any_folder(shop):
     assert anchored(words, shop) == [*expected, os.path.expanduser("~/x")]
 
 
-async def succeeds(client, script):
-    return value(await client.call_tool("shell", {"script": f"({script}) >/dev/null && echo yes"})) == "yes\n"
-
-
-@pytest.mark.parametrize("network", [True, False])
-def test_a_jail_holds_only_the_named_folders(folders, network):
+def test_a_jail_holds_only_the_named_folders(folders):
     (folders.home / "key").write_text("private")
     (folders.top / "docs").mkdir()
     named = [Folder(str(folders.project)), Folder(str(folders.top / "docs"), read_only=True)]
 
     async def scenario(rig):
-        await rig.offer(server={"command": COMMAND, "jailed": True, "folders": named, "network": network})
+        await rig.offer(server={"command": COMMAND, "jailed": True, "folders": named})
         async with rig.client() as client:
             assert await succeeds(client, f"touch {folders.project}/made; ls {folders.top}/docs")
             assert not await succeeds(client, f"touch {folders.top}/docs/made")
             assert not await succeeds(client, f"cat {folders.home}/key")
-            with socket.create_server(("127.0.0.1", 0)) as listener:
-                dial = f"bash -c ': </dev/tcp/127.0.0.1/{listener.getsockname()[1]}'"
-                assert await succeeds(client, dial) == network
         assert (folders.project / "made").exists()
 
     run(scenario)
@@ -92,7 +83,7 @@ def test_a_jailed_server_cannot_do_for_a_guest_what_the_guest_may_not(folders):
     WorkspaceStep().apply(plan)
 
     async def scenario(rig):
-        await rig.offer(server={"command": [*COMMAND, str(folders.top)]})
+        await rig.offer(server={"command": COMMAND, "jailed": True, "folders": [Folder(str(folders.top))]})
         async with rig.client() as client:
 
             async def works(script):

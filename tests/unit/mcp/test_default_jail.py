@@ -1,0 +1,99 @@
+"""What a server gets when nobody has chosen a jail for it, also if an older sbx stored it."""
+
+import json
+import os
+
+import pytest
+
+from sbx.errors import SbxError
+from sbx.mcp.grants import McpGrant, McpGrants, grants_path
+from sbx.mcp.servers import load_servers, servers_path
+from tests.support.mcp.rig import COMMAND, command, run, store_secret, succeeds
+
+
+def test_a_new_server_has_the_project_and_what_it_names_and_no_secret(folders):
+    store_secret("mail", "made-up-key")
+    (folders.home / "notes").mkdir()
+    for name in ("diary", "settings.json"):
+        (folders.home / name).write_text("private")
+    finds_key = f"grep -r made-up-key {folders.data} {folders.config_dir}"
+
+    async def scenario(rig):
+        await rig.command("add", "test", "-e", f"SETTINGS={folders.home}/settings.json", "--", *COMMAND, "~/notes")
+        await rig.command("grant", "test")
+        async with rig.client() as client:
+            assert await succeeds(client, f"touch {folders.project}/made {folders.home}/notes/made")
+            assert await succeeds(client, 'grep private "$SETTINGS"')
+            for script in (finds_key, f"cat {folders.home}/diary", 'echo >> "$SETTINGS"', f"kill -0 {os.getpid()}"):
+                assert not await succeeds(client, script), script
+        await rig.command("set", "test", "--no-jail")
+        async with rig.client() as client:
+            assert await succeeds(client, finds_key)
+
+    run(scenario, "mount")
+    assert (folders.project / "made").exists() and (folders.home / "notes/made").exists()
+
+
+def test_a_clones_server_does_not_get_the_hosts_project(folders):
+    async def scenario(rig):
+        await rig.offer(server={"command": COMMAND, "jailed": True, "network": False})
+        async with rig.client() as client:
+            assert await succeeds(client, "ls /usr")
+            assert not await succeeds(client, f"ls {folders.project}")
+
+    run(scenario, "clone")
+
+
+def test_a_host_without_bubblewrap_adds_a_server_only_with_no_jail(folders, monkeypatch):
+    def absent(name):
+        raise SbxError(f"{name} is not installed", "install it")
+
+    monkeypatch.setattr("sbx.mcp.jail.find_program", absent)
+    with pytest.raises(SbxError, match="cannot be jailed") as refused:
+        command("add", "test", "--", *COMMAND)
+    assert "--no-jail" in refused.value.hint and not load_servers()
+    command("add", "test", "--no-jail", "--", *COMMAND)
+
+
+def store_in_format_1(**servers):
+    unchosen = {"jailed": None, "folders": [], "network": None}
+    stored = {name: {"id": name} | unchosen | server for name, server in servers.items()}
+    servers_path().write_text(json.dumps({"format": 1, "servers": stored}))
+
+
+def test_stored_servers_move_into_the_jail_and_the_user_is_told_once(folders):
+    held = [{"path": str(folders.project), "read_only": True}]
+    store_in_format_1(
+        plain={"command": COMMAND},
+        held={"command": COMMAND, "jailed": True, "folders": held, "network": False},
+        free={"command": COMMAND, "jailed": False},
+        boxed={"command": ["/usr/bin/docker", "run", "image"]},
+        web={"url": "https://example.test/mcp"},
+    )
+    shown, said = command("ls", "--json")
+    assert "now run in a jail, without this host's loopback: plain, held, boxed." in said
+    assert '"boxed" needs `sbx mcp set boxed`: docker cannot run in a jail' in said
+    jails = {each["name"]: each["jail"] for each in json.loads(shown)}
+    assert jails["plain"] == {"folders": [], "network": True, "host_ports": [], "project": True}
+    assert jails["held"] == {"folders": held, "network": False, "host_ports": [], "project": False}
+    assert jails["free"] is None and jails["web"] is None
+    assert command("ls", "--json") == (shown, "")
+    # An older sbx must refuse the file, or it would ignore what it does not know.
+    assert json.loads(servers_path().read_text())["format"] == 2
+
+
+def test_a_stored_server_keeps_its_grant_and_is_jailed_before_any_mcp_command(folders):
+    (folders.home / "diary").write_text("private")
+
+    async def scenario(rig):
+        await rig.offer()
+        store_in_format_1(test={"command": COMMAND, "id": load_servers()["test"].id})
+        notices = []
+        rig.context.notice = notices.append
+        await rig.service.prepare(False)
+        assert "now run in a jail" in notices[0]
+        async with rig.client() as client:
+            assert await succeeds(client, "ls /usr")
+            assert not await succeeds(client, f"cat {folders.home}/diary")
+
+    run(scenario)
