@@ -5,13 +5,14 @@ import netrc
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import platformdirs
 
 from sbx.errors import SbxError
+from sbx.mcp.placement import writer_of
 from sbx.mcp.servers import is_loopback
 
 CA_VARIABLES = (
@@ -72,21 +73,30 @@ def uv_pythons() -> Path:
     return Path(os.environ.get("UV_PYTHON_INSTALL_DIR") or platformdirs.user_data_path("uv") / "python")
 
 
-def client_files(client: str, env: Mapping[str, str], home: str) -> dict[str, bytes]:
+def client_files(
+    client: str, env: Mapping[str, str], home: str, writable: Sequence[Path]
+) -> dict[str, bytes]:
     """The settings that `npx` or `uvx` would read on the host, by their paths in a jail with that home."""
     sources = {value: Path(value) for key, value in env.items() if _FILE_VARIABLE.fullmatch(key)}
     if client == "npx":
         sources |= {f"{home}/.npmrc": Path.home() / ".npmrc", "/etc/npmrc": Path("/etc/npmrc")}
-        for content in _contents(sources).values():
+        for content in _contents(sources, writable).values():
             sources |= {
                 (path := os.fsdecode(each).strip()): Path(path) for each in _NPM_FILE.findall(content)
             }
-        return _contents(sources)
+        return _contents(sources, writable)
     sources |= dict(zip((f"{home}/.config/uv/uv.toml", "/etc/uv/uv.toml"), _uv_settings(), strict=True))
-    return _contents(sources) | {f"{home}/.netrc": _index_logins()}
+    return _contents(sources, writable) | {f"{home}/.netrc": _index_logins()}
 
 
-def _contents(sources: Mapping[str, Path]) -> dict[str, bytes]:
+def _contents(sources: Mapping[str, Path], writable: Sequence[Path]) -> dict[str, bytes]:
+    for path in filter(Path.is_absolute, sources.values()):
+        # Its author could choose the package's code, and which files of the user's are read with it.
+        if folder := writer_of(path, writable):
+            raise SbxError(
+                f"{path} would steer the package's installation, and a sandbox can write to {folder}",
+                "keep that file outside the folder",
+            )
     return {
         place: path.read_bytes() for place, path in sources.items() if path.is_absolute() and path.is_file()
     }

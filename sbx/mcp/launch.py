@@ -140,15 +140,18 @@ def _confine(
         mirrors = site.mirrors()
         if any(downloads.uv_pythons().glob("*/bin")):
             env = env | {"UV_PYTHON_INSTALL_DIR": str(downloads.uv_pythons())}
+    # A server's own variables may come from a project's file, so they open no port.
+    granted = [("localhost", port) for port in held.host_ports]
     if package := packaged.named_by(command):
-        proxies = {key: value for key, value in settings.items() if key.lower().endswith("_proxy")}
-        sources = list(downloads.loopback_addresses(proxies | mirrors))
+        proxies = {
+            key: settings[key] for key in settings.keys() - server.env if key.lower().endswith("_proxy")
+        }
+        sources = [*downloads.loopback_addresses(proxies | mirrors), *granted]
         command = package.install_in_jail(env | settings, sources, site.around, timeout)
         packages = Folder(str(package.store), read_only=True)
     elif held.network:
         given |= mirrors
-    # The user chose these for sbx. A server's own variables may come from a project's file, and open no port.
-    loopback = [*downloads.loopback_addresses(given), *(("localhost", port) for port in held.host_ports)]
+    loopback = [*downloads.loopback_addresses(given), *granted]
     env = env | given | server.env | launch.filled
     contents = jail.Contents(server.command, env, site.restricted(held), packages)
     words = jail.wrap(held, contents, site.around, launch.handles)

@@ -37,7 +37,9 @@ def resolver_settings() -> bytes:
 
 
 class Network:
-    def __init__(self, outside: bool, loopback: Iterable[tuple[str, int]] = (), otherwise: str = _OFFLINE) -> None:
+    def __init__(
+        self, outside: bool, loopback: Iterable[tuple[str, int]] = (), otherwise: str = _OFFLINE
+    ) -> None:
         """`loopback` has the addresses of the host's that the jail reaches, under the same names.
 
         `otherwise` says what to do on a host that cannot give a jail the outside.

@@ -68,7 +68,7 @@ class Package(NamedTuple):
         }
         if not any(downloads.uv_pythons().glob("*/bin")):
             inside["UV_PYTHON_INSTALL_DIR"] = f"{jail.PACKAGES}/python"
-        files = downloads.client_files(self.client.name, inside, jail.HOME)
+        files = downloads.client_files(self.client.name, inside, jail.HOME, around.writable)
         contents = jail.Contents([str(self.client)], inside, packages=Folder(str(store)), files=files)
         try:
             words = jail.wrap(Jail([], network=True), contents, around, handles)

@@ -6,7 +6,6 @@ import os
 import pytest
 
 from sbx.errors import SbxError
-from sbx.mcp.grants import McpGrant, McpGrants, grants_path
 from sbx.mcp.servers import load_servers, servers_path
 from tests.support.mcp.rig import COMMAND, command, run, store_secret, succeeds
 
@@ -19,12 +18,19 @@ def test_a_new_server_has_the_project_and_what_it_names_and_no_secret(folders):
     finds_key = f"grep -r made-up-key {folders.data} {folders.config_dir}"
 
     async def scenario(rig):
-        await rig.command("add", "test", "-e", f"SETTINGS={folders.home}/settings.json", "--", *COMMAND, "~/notes")
+        await rig.command(
+            "add", "test", "-e", f"SETTINGS={folders.home}/settings.json", "--", *COMMAND, "~/notes"
+        )
         await rig.command("grant", "test")
         async with rig.client() as client:
             assert await succeeds(client, f"touch {folders.project}/made {folders.home}/notes/made")
             assert await succeeds(client, 'grep private "$SETTINGS"')
-            for script in (finds_key, f"cat {folders.home}/diary", 'echo >> "$SETTINGS"', f"kill -0 {os.getpid()}"):
+            for script in (
+                finds_key,
+                f"cat {folders.home}/diary",
+                'echo >> "$SETTINGS"',
+                f"kill -0 {os.getpid()}",
+            ):
                 assert not await succeeds(client, script), script
         await rig.command("set", "test", "--no-jail")
         async with rig.client() as client:
