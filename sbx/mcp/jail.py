@@ -45,12 +45,14 @@ class Contents(NamedTuple):
 
 
 def bubblewrap() -> str:
+    if not hasattr(os, "memfd_create"):
+        raise SbxError("only Linux can jail a server", NO_JAIL)
     try:
         return find_program("bwrap")
     except SbxError:
         raise SbxError(
             "bwrap is not installed, so the server cannot be jailed",
-            f"on Linux: {distro.install_hint('bwrap')}; {NO_JAIL}",
+            f"{distro.install_hint('bwrap')}; {NO_JAIL}",
         ) from None
 
 

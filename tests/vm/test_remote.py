@@ -146,7 +146,9 @@ def test_files_ports_and_commits_go_through(world):
 def test_an_mcp_server_runs_on_the_client_and_its_calls_are_held_and_logged_there(world):
     sbx = world.sbx
     (sbx.home / "diary").write_text("on the laptop")
-    sbx("mcp", "add", "local", "--", sys.executable, test_server.__file__, sbx.home / "diary")
+    command = ("--", sys.executable, test_server.__file__)
+    assert "only Linux can jail" in sbx("mcp", "add", "local", *command, check=False).stderr
+    sbx("mcp", "add", "local", "--no-jail", *command)
     sbx("mcp", "grant", "local", "--tool", "echo", "--ask-tool", "read", "--sensitive")
     assert "local" in json.loads(sbx.sh("cat ~/.claude.json"))["mcpServers"]
     assert sbx("mcp", "call", "local", "introspect", check=False).returncode == 1
