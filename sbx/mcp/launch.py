@@ -7,13 +7,15 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from sbx.config.settings import load_settings
-from sbx.mcp import jail, packaged, placement
-from sbx.mcp.jail import Jail, RestrictedPaths
+from sbx.mcp import downloads, jail, packaged, placement, reach
+from sbx.mcp.jail import RestrictedPaths
+from sbx.mcp.network import Network
+from sbx.mcp.reach import Jail, Surroundings
 from sbx.mcp.servers import Folder, ServerConfig, written_credentials
 from sbx.process import clean_path
 from sbx.secrets import store as secrets
@@ -39,6 +41,7 @@ class Launch:
         self.env: dict[str, str] = {}
         # The variables that carry the [network] settings. A proxy's URL may hold a password.
         self.network: dict[str, str] = {}
+        self.own_network: Network | None = None
         self.handles: list[int] = []
         self.folder = Path(tempfile.mkdtemp(prefix="mcp-", dir=paths.runtime_dir()))
         self.filled: dict[str, str] = {}
@@ -60,6 +63,8 @@ class Launch:
     def close(self) -> None:
         while self.handles:
             os.close(self.handles.pop())
+        if self.own_network:
+            self.own_network.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -71,12 +76,16 @@ def search_path(server: ServerConfig, writable: Sequence[Path]) -> str:
     )
 
 
-def prepare(
-    server: ServerConfig,
-    writable: Sequence[Path],
-    restricted: Callable[[Jail], RestrictedPaths],
-    timeout: float,
-) -> Launch:
+class Site(NamedTuple):
+    """What a launch needs to know of the sandboxes and of this host."""
+
+    around: Surroundings
+    restricted: Callable[[Jail], RestrictedPaths]
+    # The variables that send package clients to the user's mirrors, without credentials.
+    mirrors: Callable[[], dict[str, str]]
+
+
+def prepare(server: ServerConfig, site: Site, timeout: float) -> Launch:
     launch = Launch(server)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(launch.close)
@@ -86,37 +95,65 @@ def prepare(
 
             launch.auth = oauth.auth_for(server, load_settings().network)
         if server.command:
-            _prepare_command(launch, writable, restricted, timeout)
+            _prepare_command(launch, site, timeout)
         on_failure.pop_all()
     return launch
 
 
-def _prepare_command(
-    launch: Launch, writable: Sequence[Path], restricted: Callable[[Jail], RestrictedPaths], timeout: float
-) -> None:
-    server = launch.server
+def _prepare_command(launch: Launch, site: Site, timeout: float) -> None:
+    server, writable = launch.server, site.around.writable
     env = {"LANG": "C.UTF-8"} | {key: os.environ[key] for key in _INHERITED if key in os.environ}
     env["PATH"] = search_path(server, writable)
     # Again at each start: a folder may have been shared since the server was added.
     placement.check_code(server, writable, server.env.get("PATH", env["PATH"]))
-    launch.jail = jail.jail_of(server, writable)
+    reach.check(server, site.around)
+    launch.jail = reach.jail_of(server, site.around)
     settings = {key: value for key, value in os.environ.items() if key.lower().startswith(_CLIENT_SETTINGS)}
     network = programs.environment(load_settings().network)
+    if bundle := network.get(programs.BUNDLE):
+        network |= dict.fromkeys(downloads.CA_VARIABLES, bundle)
+    network = downloads.inherited_cas() | network
     settings |= network
     settings |= {
         key: value
         for key, value in server.env.items()
         if key in network or key.lower().endswith("_proxy") or key.lower().startswith(_CLIENT_SETTINGS)
     }
-    launch.command = packaged.installed(server.command, env | settings, launch.folder, timeout)
-    if launch.jail and not launch.jail.network:
-        network = {}
-    if jailed := launch.jail:
-        if bundle := network.get(programs.BUNDLE):
-            jailed = jailed._replace(folders=[*jailed.folders, Folder(bundle, read_only=True)])
-        launch.command = jail.wrap(
-            jailed, launch.command, env["PATH"], restricted(launch.jail), writable, launch.handles
-        )
-        env["HOME"] = jail.HOME
-    launch.network = network
+    launch.network = {} if launch.jail and not launch.jail.network else network
+    if launch.jail:
+        env.pop("HOME", None)
+        _confine(launch, launch.jail, env, settings, site, timeout)
+        return
+    package = packaged.named_by(server.command)
+    launch.command = (
+        package.install_on_host(env | settings, launch.folder, timeout) if package else server.command
+    )
     launch.env = env | network | server.env | launch.filled
+
+
+def _confine(
+    launch: Launch, held: Jail, env: dict[str, str], settings: dict[str, str], site: Site, timeout: float
+) -> None:
+    server, given, mirrors = launch.server, dict(launch.network), {}
+    command, packages = server.command, None
+    if Path(command[0]).name in downloads.PACKAGE_CLIENTS:
+        mirrors = site.mirrors()
+        if any(downloads.uv_pythons().glob("*/bin")):
+            env = env | {"UV_PYTHON_INSTALL_DIR": str(downloads.uv_pythons())}
+    # A server's own variables may come from a project's file, so they open no port.
+    granted = [("localhost", port) for port in held.host_ports]
+    if package := packaged.named_by(command):
+        proxies = {
+            key: settings[key] for key in settings.keys() - server.env if key.lower().endswith("_proxy")
+        }
+        sources = [*downloads.loopback_addresses(proxies | mirrors), *granted]
+        command = package.install_in_jail(env | settings, sources, site.around, timeout)
+        packages = Folder(str(package.store), read_only=True)
+    elif held.network:
+        given |= mirrors
+    loopback = [*downloads.loopback_addresses(given), *granted]
+    env = env | given | server.env | launch.filled
+    contents = jail.Contents(server.command, env, site.restricted(held), packages)
+    words = jail.wrap(held, contents, site.around, launch.handles)
+    launch.own_network = Network(held.network, loopback)
+    launch.command = launch.own_network.command(*words, *command)

@@ -70,6 +70,11 @@ def value(result):
     return json.loads(result.content[0].text)
 
 
+async def succeeds(client, script):
+    """Whether a shell script does, where the test server runs."""
+    return value(await client.call_tool("shell", {"script": f"({script}) >/dev/null && echo yes"})) == "yes\n"
+
+
 async def until(condition):
     async with asyncio.timeout(20):
         while not (found := condition()):
@@ -136,9 +141,14 @@ class Rig:
         return printed
 
     async def offer(self, name="test", *, flags=(), server=None, **terms):
-        """Add and grant the test server without starting it, which `sbx mcp grant` would."""
+        """Add and grant the test server without starting it, which `sbx mcp grant` would.
+
+        Unless `server` says otherwise it has no jail, so that tests can steer it and watch its process.
+        """
         server = ServerConfig(
-            **{"command": [*COMMAND, "--control", str(self.control), *flags]} | (server or {})
+            **{"command": [*COMMAND, "--control", str(self.control), *flags]}
+            | {"jailed": False}
+            | (server or {})
         )
         grant = McpGrant(server=server.id, **{"tools": ["*"], "resources": ["*"], "prompts": ["*"]} | terms)
         tools = fixture.list_tools({})["tools"] + fixture.list_tools({"cursor": "more"})["tools"]

@@ -1,17 +1,16 @@
 """Where a server may be installed, and what it sees under the real bubblewrap."""
 
 import os
-import socket
 
 import pytest
 
 from sbx.errors import SbxError
-from sbx.mcp.jail import Jail, jail_of
 from sbx.mcp.placement import anchored, check_code
+from sbx.mcp.reach import Jail, Surroundings, jail_of
 from sbx.mcp.servers import Folder, ServerConfig
 from sbx.provision.steps.workspace import WorkspaceStep
 from tests.support.inline import change_of
-from tests.support.mcp.rig import COMMAND, make_sandbox, run, value
+from tests.support.mcp.rig import COMMAND, make_sandbox, run, succeeds
 
 
 @pytest.fixture
@@ -48,9 +47,10 @@ def test_code_that_a_guest_can_write_is_refused(shop, command):
 @pytest.mark.parametrize("word", ["{0}", "{0}/bin", "--root={0}", "sqlite:///{0}/a.db", "{0}/../into"])
 def test_a_server_that_is_pointed_at_a_workspace_is_jailed_offline(shop, word):
     command = ["/usr/bin/server", word.format(shop)]
-    assert jail_of(ServerConfig(command=command), [shop]) == Jail([Folder(str(shop))], network=False)
-    assert jail_of(ServerConfig(command=command), []) is None
-    assert jail_of(ServerConfig(command=command, jailed=False), [shop]) is None
+    around = Surroundings([shop], is_private=lambda path: False)
+    assert jail_of(ServerConfig(command=command), around) == Jail([Folder(str(shop))], False, [])
+    assert jail_of(ServerConfig(command=command), around._replace(writable=[])).network
+    assert jail_of(ServerConfig(command=command, jailed=False), around) is None
 
 
 def test_a_command_means_the_same_from_any_folder(shop):
@@ -59,25 +59,17 @@ def test_a_command_means_the_same_from_any_folder(shop):
     assert anchored(words, shop) == [*expected, os.path.expanduser("~/x")]
 
 
-async def succeeds(client, script):
-    return value(await client.call_tool("shell", {"script": f"({script}) >/dev/null && echo yes"})) == "yes\n"
-
-
-@pytest.mark.parametrize("network", [True, False])
-def test_a_jail_holds_only_the_named_folders(folders, network):
+def test_a_jail_holds_only_the_named_folders(folders):
     (folders.home / "key").write_text("private")
     (folders.top / "docs").mkdir()
     named = [Folder(str(folders.project)), Folder(str(folders.top / "docs"), read_only=True)]
 
     async def scenario(rig):
-        await rig.offer(server={"command": COMMAND, "jailed": True, "folders": named, "network": network})
+        await rig.offer(server={"command": COMMAND, "jailed": True, "folders": named})
         async with rig.client() as client:
             assert await succeeds(client, f"touch {folders.project}/made; ls {folders.top}/docs")
             assert not await succeeds(client, f"touch {folders.top}/docs/made")
             assert not await succeeds(client, f"cat {folders.home}/key")
-            with socket.create_server(("127.0.0.1", 0)) as listener:
-                dial = f"bash -c ': </dev/tcp/127.0.0.1/{listener.getsockname()[1]}'"
-                assert await succeeds(client, dial) == network
         assert (folders.project / "made").exists()
 
     run(scenario)
@@ -91,7 +83,7 @@ def test_a_jailed_server_cannot_do_for_a_guest_what_the_guest_may_not(folders):
     WorkspaceStep().apply(plan)
 
     async def scenario(rig):
-        await rig.offer(server={"command": [*COMMAND, str(folders.top)]})
+        await rig.offer(server={"command": COMMAND, "jailed": True, "folders": [Folder(str(folders.top))]})
         async with rig.client() as client:
 
             async def works(script):
