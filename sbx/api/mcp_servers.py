@@ -114,6 +114,8 @@ def secret_place(secret: str, place: str = "", *, remote: bool) -> str:
                 f"the secret named for {place} is not stored", "`sbx secret ls` lists the names"
             ) from None
         raise
+    if secret.startswith(secrets.LOGIN_PREFIX):
+        raise UsageError("an agent's login goes only with that agent's requests", "use an API key")
     return place or (binding.headers if remote else binding.variables)[0]
 
 

@@ -170,3 +170,19 @@ def test_claude_on_bedrock(world):
     world.sbx("secret", "set", "aws", "--aws-profile", "default")
     model = run(world, "claude", [shell("env")], {"CLAUDE_CODE_USE_BEDROCK": "1"})
     assert "AWS_ACCESS_KEY_ID=AKIA" in model.results[0] and aws.SECRET not in model.results[0]
+
+
+def test_claude_on_mantle_with_an_api_key_as_its_settings_choose(world):
+    model, settings = world.mocks["claude"], world.sbx.home / ".claude/settings.json"
+    mantle = world.internet.serve("bedrock-mantle.eu-west-1.api.aws", model.handle)
+    world.sbx("secret", "set", "bedrock", input=KEY)
+    settings.parent.mkdir(exist_ok=True)
+    settings.write_text(json.dumps({"env": {"CLAUDE_CODE_USE_MANTLE": "1", "AWS_REGION": "eu-west-1"}}))
+    before = len(model.server.requests)
+    try:
+        run(world, "claude", [shell("env")], {"ANTHROPIC_API_KEY": KEY[::-1]})
+    finally:
+        settings.unlink()
+        world.sbx("secret", "rm", "bedrock", "--yes")
+    assert KEY in str(mantle.requests[-1].headers) and KEY not in model.results[0]
+    assert len(model.server.requests) == before
