@@ -178,11 +178,10 @@ def test_claude_on_mantle_with_an_api_key_as_its_settings_choose(world):
     world.sbx("secret", "set", "bedrock", input=KEY)
     settings.parent.mkdir(exist_ok=True)
     settings.write_text(json.dumps({"env": {"CLAUDE_CODE_USE_MANTLE": "1", "AWS_REGION": "eu-west-1"}}))
-    before = len(model.server.requests)
     try:
         run(world, "claude", [shell("env")], {"ANTHROPIC_API_KEY": KEY[::-1]})
     finally:
         settings.unlink()
-        world.sbx("secret", "rm", "bedrock", "--yes")
+        world.sbx("secret", "rm", "bedrock")
     assert KEY in str(mantle.requests[-1].headers) and KEY not in model.results[0]
-    assert len(model.server.requests) == before
+    assert model.server.requests == []
