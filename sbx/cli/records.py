@@ -29,6 +29,7 @@ def _egress(record: "Record") -> str:
         api.audit.describe_request(record),
     ]
     words += [f"secret={name}" for name in record.get("secrets", ())]
+    words += [f"fetches={_value(place)}" for place in record.get("fetches", ())]
     if record.get("approval"):
         words.append(f"approval={record['approval']}")
     if record.get("reason"):

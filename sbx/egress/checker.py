@@ -3,9 +3,13 @@
 from typing import Any, Protocol
 
 from sbx.policy.decision import Decision, Request
+from sbx.policy.engine import Policy
 
 
 class PolicyChecker(Protocol):
+    @property
+    def current(self) -> Policy: ...
+
     def decide(self, request: Request) -> Decision: ...
 
     async def approve(self, decision: Decision, body_digest: str = "") -> Decision: ...

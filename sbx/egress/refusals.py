@@ -4,15 +4,21 @@ import json
 import struct
 from urllib.parse import quote
 
+from sbx.egress import frames
 from sbx.http.messages import Headers, HttpRequest, HttpResponse, header, whole_response
 from sbx.policy.decision import Decision
 
 # PERMISSION_DENIED, RESOURCE_EXHAUSTED and UNAVAILABLE; the rest is INTERNAL.
 _GRPC_STATUS = {403: 7, 413: 8, 429: 8, 502: 14, 503: 14}
+_POLICY_VIOLATION = 1008
+
+
+def _line(decision: Decision) -> str:
+    return "; ".join(filter(None, (decision.reason, decision.hint and f"hint: {decision.hint}")))
 
 
 def http_refusal(decision: Decision, status: int, request: HttpRequest | None = None) -> HttpResponse:
-    line = "; ".join(filter(None, (decision.reason, decision.hint and f"hint: {decision.hint}")))
+    line = _line(decision)
     # apt and pip show only the reason phrase, and npm prints this header.
     phrase = line.encode("ascii", "backslashreplace")
     headers: Headers = [(b"x-sbx-refusal", phrase)]
@@ -38,6 +44,14 @@ def http_refusal(decision: Decision, status: int, request: HttpRequest | None = 
     if request and request.method == b"HEAD":
         response.body.take()
     return response
+
+
+def websocket_refusal(decision: Decision) -> bytes:
+    """An error event as OpenAI's API sends one, and a close. With any status but 400, Codex tries again."""
+    error = {"type": "invalid_request_error", "code": "sbx_refusal", "message": _line(decision)}
+    event = json.dumps({"type": "error", "status": 400, "error": error}).encode()
+    close = _POLICY_VIOLATION.to_bytes(2) + decision.reason.encode("ascii", "replace")[:123]
+    return frames.server_frame(frames.TEXT, event) + frames.server_frame(frames.CLOSE, close)
 
 
 def raw_refusal(decision: Decision, first: bytes) -> bytes:

@@ -8,10 +8,14 @@ from msgspec.structs import replace
 
 from sbx.config.units import show_size
 from sbx.egress import holding
+from sbx.egress.bodies import parse, read_whole
 from sbx.egress.checker import DeniedError
 from sbx.egress.destination import Destination
+from sbx.egress.downloads import Download, download_of
 from sbx.egress.gate import Holder, Transfer
 from sbx.egress.injection import Injection
+from sbx.egress.model_check import ModelCheck
+from sbx.egress.model_requests import is_model_request
 from sbx.egress.push import Push
 from sbx.egress.spool import SpooledBody
 from sbx.http.limits import MAX_READ_AHEAD
@@ -20,6 +24,7 @@ from sbx.http.messages import (
     MalformedError,
     ResponseWriter,
     header,
+    without,
 )
 from sbx.policy.decision import Decision
 from sbx.policy.names import BadNameError, Host, authority, split_authority
@@ -50,11 +55,14 @@ class Screening:
         # The body to send. It includes whatever a check has read of the request's.
         self.body = request.body
         self.push: Push | None = None
+        self.model: ModelCheck | None = None
         self.injection = Injection(destination, request)
 
     def close(self) -> None:
         if self._spooled:
             self._spooled.close()
+        if self.model:
+            self.model.close()
         self._gate.budget.read_ahead -= self._reserved
 
     async def admit(self, decision: Decision) -> Decision:
@@ -64,6 +72,8 @@ class Screening:
             decision = await self._check_push(decision)
         elif decision.needs_operations:
             decision = await self._check_graphql(decision)
+        if decision.effect != "deny":
+            decision = await self._check_body(decision)
         self._check_overrides(decision)
         if approved := self._destination.approved:
             if decision.effect != "deny":
@@ -74,10 +84,55 @@ class Screening:
             self.injection.secrets_used(decision)  # do not ask about what would then be refused
             spooled = await self._spool(decision, "approval", "allow it with a rule that does not ask")
             decision = await self._transfer.approve(decision, spooled.digest if spooled.size else "")
+            self._check_fetches(decision)  # the rules may have changed during the wait
         if not decision.allowed:
             raise DeniedError(decision)
         self._transfer.decision = decision
         return decision
+
+    async def _check_body(self, decision: Decision) -> Decision:
+        if self._is_for_model(decision):
+            self.injection.secrets_used(decision)  # do not read what would then be refused
+            self.model = ModelCheck(self._gate)
+            self.body = await self.model.read(decision, self._request, self.body, self._reply)
+        elif (download := download_of(decision.request)) and self._may_only_download(decision):
+            await self._check_download(decision, download)
+        else:
+            return decision
+        # The guest decides how long its body takes, and the rules may have changed meanwhile.
+        decision = self._gate.checker.decide(decision.request)
+        self._check_fetches(decision)
+        return decision
+
+    def _is_for_model(self, decision: Decision) -> bool:
+        """A header that overrides the path can make any request a call of the model."""
+        request = decision.request
+        others = [value for name, value in self._request.headers if name in holding.PATH_OVERRIDES]
+        return is_model_request(self._gate, decision) or any(
+            is_model_request(self._gate, replace(decision, request=replace(request, target=target)))
+            for target in (each.decode("latin-1") for each in others)
+        )
+
+    def _check_fetches(self, decision: Decision) -> None:
+        if self.model and decision.effect != "deny" and (places := self.model.check(decision)):
+            self._transfer.details["fetches"] = places
+
+    def _may_only_download(self, decision: Decision) -> bool:
+        """False where a rule allows any request to the host. What an attempt sends unheld must only read."""
+        request, holder = decision.request, self._gate.holder
+        if holder and holding.effect_of(request, self._request, holder.policy()) == "read":
+            return True
+        rules = self._gate.checker.current.rules_at(request.host, request.port)
+        return not any(rule.opens for rule in rules.for_programs(request.programs).unconditional)
+
+    async def _check_download(self, decision: Decision, download: Download) -> None:
+        request, reserve = self._request, functools.partial(self._reserve, decision)
+        content = await read_whole(self.body, decision, self._reply, download.limit, reserve)
+        plain = await parse(download.read, content, header(request.headers, b"content-encoding"))
+        reserve(len(plain) - len(content))
+        kept = without(request.headers, b"content-encoding", b"content-length")
+        request.headers, request.length = [*kept, (b"content-length", b"%d" % len(plain))], len(plain)
+        self.body = self.body.put_back(plain)
 
     async def _hold_if_write(self, holder: Holder, decision: Decision) -> None:
         request = decision.request

@@ -3,6 +3,7 @@
 MAX_REQUEST_HEAD = 64 * 1024
 MAX_RESPONSE_HEAD = 128 * 1024
 MAX_READ_AHEAD = 32 << 20
+MAX_MODEL_BYTES = 256 << 20
 MAX_PIPELINED = 64
 MAX_H2_STREAMS = 256
 LARGEST_CHUNK = 256 * 1024
@@ -24,6 +25,7 @@ class BufferBudget:
         self.large_windows = 12  # how many more HTTP/2 streams may get a large window
         self.held_bytes = 0  # of bodies that wait on disk for approval
         self.read_ahead = 0  # of bodies that are in memory because a rule had to read them
+        self.model_bytes = 0  # the same for requests to models, which can be much larger
         self._connections = 0
 
     def count(self, change: int) -> None:

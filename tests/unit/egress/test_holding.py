@@ -38,7 +38,7 @@ def graphql(query):
             "POST",
             "/a.git/git-upload-pack",
             {"Content-Type": "application/x-git-upload-pack-request"},
-            "0",
+            "0000",
             False,
         ),
         ("POST", "/a.git/git-receive-pack", {}, "0000", False),
