@@ -1,13 +1,15 @@
 """Reading a request's whole body into memory, and parsing it away from the event loop."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
+from sbx.egress.checker import DeniedError
 from sbx.egress.payloads import too_large
 from sbx.egress.spool import check_size
-from sbx.http.messages import Body, ResponseWriter
+from sbx.http.messages import Body, MalformedError, ResponseWriter
 from sbx.policy.decision import Decision
 
 _Result = TypeVar("_Result")
@@ -19,6 +21,15 @@ _PARSER = ThreadPoolExecutor(1, "parser")
 
 async def parse(parser: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
     return await asyncio.get_running_loop().run_in_executor(_PARSER, parser, *arguments)
+
+
+@contextlib.contextmanager
+def refusing_unreadable(decision: Decision, hint: str) -> Iterator[None]:
+    try:
+        yield
+    except MalformedError as error:
+        refusal = decision.refused(f"{decision.request} is refused: {error}", hint)
+        raise DeniedError(refusal, error.status) from None
 
 
 async def read_whole(

@@ -132,7 +132,7 @@ class Finder:
                 self._network(value)
             elif key in formats.UNLIMITED_KEYS or (parent, key) in formats.UNLIMITED_PLACES:
                 self._anywhere("the field", next(each for each in node if _fold(each) == key))
-            elif not parent and key == "prompt" and isinstance(value, dict):
+            elif key == "prompt" and parent in ("", "response", "session") and isinstance(value, dict):
                 self._anywhere("a stored prompt")
             else:
                 self._walk(value, key, formats.METHODS.get(key, method), depth + 1)

@@ -2,7 +2,7 @@
 
 from sbx.config.units import show_size
 from sbx.egress import frames, model_requests
-from sbx.egress.bodies import parse, read_whole
+from sbx.egress.bodies import parse, read_whole, refusing_unreadable
 from sbx.egress.checker import DeniedError
 from sbx.egress.fetch_rules import FetchRules
 from sbx.egress.fetches import Fetch
@@ -12,13 +12,15 @@ from sbx.http.limits import MAX_MODEL_BYTES
 from sbx.http.messages import Body, HttpRequest, ResponseWriter, header, without
 from sbx.policy.decision import Decision
 
+UNREADABLE_HINT = f"send a model one plain JSON object, of at most {show_size(model_requests.MAX_BODY)}"
+
 
 def _fetches_in_frames(message: list[bytes]) -> list[Fetch]:
     return model_requests.fetches_in_message(frames.payload_of(message))
 
 
 class ModelCheck:
-    """Each step raises DeniedError, or MalformedError for what cannot be read."""
+    """Each step raises DeniedError. `check_message` raises MalformedError for what cannot be read."""
 
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
@@ -43,14 +45,15 @@ class ModelCheck:
         content = b""
         if request.upgrade:  # compressed messages could not be read
             request.headers = without(request.headers, b"sec-websocket-extensions")
-        if request.length != 0 and model_requests.is_readable(decision.request):
-            limit = model_requests.MAX_BODY
-            content = await read_whole(
-                body, decision, reply, limit, lambda size: self.hold(decision, self._held + size)
-            )
-            body = body.put_back(content)
-        coding = header(request.headers, b"content-encoding")
-        self._fetches = await parse(model_requests.fetches_in, decision.request, content, coding)
+        with refusing_unreadable(decision, UNREADABLE_HINT):
+            if request.length != 0 and model_requests.is_readable(decision.request):
+                limit = model_requests.MAX_BODY
+                content = await read_whole(
+                    body, decision, reply, limit, lambda size: self.hold(decision, self._held + size)
+                )
+                body = body.put_back(content)
+            coding = header(request.headers, b"content-encoding")
+            self._fetches = await parse(model_requests.fetches_in, decision.request, content, coding)
         return body
 
     def check(self, decision: Decision) -> list[str]:

@@ -34,8 +34,8 @@ METHODS = dict.fromkeys(
 
 # Schemas and records, which no provider fetches from. So is every key with "metadata" in it.
 OPAQUE_KEYS = _words(
-    "annotations arguments citations inputexamples inputschema jsonschema outputschema parametersjsonschema "
-    "responsejsonschema responseschema schema searchresult toolchoice"
+    "annotations arguments citations classifiercontext inputexamples inputschema jsonschema outputschema "
+    "parametersjsonschema responsejsonschema responseschema schema searchresult toolchoice"
 )
 # These are opaque only in one place: `input` is a tool's arguments there, and elsewhere the whole prompt.
 _OPAQUE_BY_PARENT = {

@@ -2,13 +2,14 @@
 
 import asyncio
 import functools
+import shlex
 import weakref
 
 from msgspec.structs import replace
 
 from sbx.config.units import show_size
 from sbx.egress import holding
-from sbx.egress.bodies import parse, read_whole
+from sbx.egress.bodies import parse, read_whole, refusing_unreadable
 from sbx.egress.checker import DeniedError
 from sbx.egress.destination import Destination
 from sbx.egress.downloads import Download, download_of
@@ -127,8 +128,11 @@ class Screening:
 
     async def _check_download(self, decision: Decision, download: Download) -> None:
         request, reserve = self._request, functools.partial(self._reserve, decision)
-        content = await read_whole(self.body, decision, self._reply, download.limit, reserve)
-        plain = await parse(download.read, content, header(request.headers, b"content-encoding"))
+        place = shlex.quote(authority(decision.request.host, decision.request.port))
+        allow = self._gate.checker.current.command(f"policy allow {place}")
+        with refusing_unreadable(decision, f"fetch less at a time, or allow any request there: {allow}"):
+            content = await read_whole(self.body, decision, self._reply, download.limit, reserve)
+            plain = await parse(download.read, content, header(request.headers, b"content-encoding"))
         reserve(len(plain) - len(content))
         kept = without(request.headers, b"content-encoding", b"content-length")
         request.headers, request.length = [*kept, (b"content-length", b"%d" % len(plain))], len(plain)

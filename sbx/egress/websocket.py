@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 
 from sbx.egress import frames
+from sbx.egress.bodies import refusing_unreadable
 from sbx.egress.checker import DeniedError
 from sbx.egress.gate import Transfer
-from sbx.egress.model_check import ModelCheck
+from sbx.egress.model_check import UNREADABLE_HINT, ModelCheck
 from sbx.egress.model_requests import MAX_BODY
 from sbx.egress.refusals import websocket_refusal
 from sbx.egress.screening import Screening
 from sbx.egress.scrubbing import WebSocketScrubber
 from sbx.http.limits import LARGEST_CHUNK
-from sbx.http.messages import MalformedError
 from sbx.http.pipes import Pipe, finish, splice
 from sbx.policy.decision import Decision
 
@@ -53,7 +53,7 @@ class _CheckedGuest:
         self._writing = False
 
     async def read(self, limit: int = LARGEST_CHUNK, /) -> bytes:
-        try:
+        with refusing_unreadable(self._decision, UNREADABLE_HINT):
             # What was returned last has been sent by now, so it no longer counts.
             while True:
                 self._check.hold(self._decision, self._messages.held)
@@ -64,9 +64,6 @@ class _CheckedGuest:
                 self._messages.feed(data)
             if not message.is_control:
                 await self._check.check_message(self._decision, message.frames)
-        except MalformedError as error:
-            reason = f"a message to {self._decision.request} is refused: {error}"
-            raise DeniedError(self._decision.refused(reason, "correct the client")) from None
         return b"".join(message.frames)
 
     async def write(self, data: bytes, /) -> None:

@@ -31,7 +31,7 @@ KEYS = {
 }
 WEB_TOOLS = {
     "claude": [("WebFetch", {"url": PAGE, "prompt": "Sum it up"}), ("WebSearch", {"query": "carts"})],
-    "codex": [("web__run", {"search_query": [{"q": "carts"}]})],
+    "codex": [("web__run", {"search_query": [{"q": "carts"}]}), ("web__run", {"open": [{"ref_id": PAGE}]})],
     "gemini": [("web_fetch", {"prompt": f"Sum up {PAGE}"}), ("google_web_search", {"query": "carts"})],
     "opencode": [("webfetch", {"url": PAGE, "format": "text"})],
     "copilot": [("web_fetch", {"url": PAGE})],
@@ -55,8 +55,8 @@ def world(module_sbx):
         yield SimpleNamespace(sbx=sbx, internet=internet, mocks=mocks, page=page)
 
 
-def run(world, agent, script, env):
-    """In a new sandbox."""
+def run(world, agent, script, env, refused=""):
+    """In a new sandbox. A request may be denied with `refused` in the reason."""
     sbx, model = world.sbx, world.mocks[agent]
     sbx.configure(world.internet.config())
     model.script, model.results = script, []
@@ -69,6 +69,7 @@ def run(world, agent, script, env):
         sbx("rm", "--force", "--purge", check=False)
     # Where no rule names the host, the connection is denied before the path is known.
     intended = [place for each in profile.load(agent).needless for place in (each, each.partition("/")[0])]
+    denied = [each for each in denied if not (refused and refused in each["reason"])]
     assert [each for each in denied if each["host"] + each.get("path", "") not in intended] == []
     assert "All done." in done.stdout, done.stdout + done.stderr
     assert len(model.results) == len(script) and KEY not in model.conversation
@@ -78,12 +79,20 @@ def run(world, agent, script, env):
 @pytest.mark.parametrize("agent", WEB_TOOLS)
 def test_web_tools(world, agent):
     world.page.requests.clear()
-    model = run(world, agent, WEB_TOOLS[agent], {KEYS[agent]: KEY})
+    # Gemini CLI first asks Google to fetch the page, and fetches it itself when that is refused.
+    model = run(world, agent, WEB_TOOLS[agent], {KEYS[agent]: KEY}, "urlContext")
     assert not any("error" in each.lower() for each in model.results)
     if agent == "codex":
-        assert "Found on the web" in model.results[0]
-    elif agent != "gemini":  # which has Google fetch the page, unless it takes the address for private
+        assert all("Found on the web" in each for each in model.results)
+    else:
         assert world.page.requests[0].path == "/page"
+
+
+def test_codex_goes_on_when_its_provider_may_not_open_a_page(world):
+    script = [("web__run", {"open": [{"ref_id": "https://denied.example.test/"}]}), shell("echo went on")]
+    model = run(world, "codex", script, {"OPENAI_API_KEY": KEY}, "denied.example.test")
+    assert "went on" in model.results[1]
+    assert not [each for each in model.server.requests if each.path.endswith("/search")]
 
 
 @pytest.mark.parametrize(
