@@ -69,7 +69,7 @@ def test_real_git_clones_and_fetches(rig, remote, version, algorithm):
         script = "".join(
             f"commit refs/heads/main\ncommitter A <a@example.test> {1_600_000_000 + n} +0000\ndata 0\n"
             + ("from refs/heads/main^0\n" if n == first > 0 else "")
-            + f"M 644 inline file\ndata <<END\n{n}\nEND\nreset refs/tags/é{n}\nfrom refs/heads/main\n"
+            + f"M 644 inline file\ndata <<END\n{n}\nEND\nreset refs/tags/v{n}\nfrom refs/heads/main\n"
             for n in range(first, last)
         )
         subprocess.run(["git", "-C", origin, "fast-import", "--quiet"], input=script.encode(), check=True)
@@ -78,7 +78,7 @@ def test_real_git_clones_and_fetches(rig, remote, version, algorithm):
         return int(git("-C", top / name, "rev-list", "--count", "origin/main"))
 
     git("init", "-q", "--bare", "-b", "main", f"--object-format={algorithm}", origin)
-    for setting in ("allowFilter", "allowAnySHA1InWant", "allowRefInWant"):
+    for setting in ("allowFilter", "allowAnySHA1InWant"):
         git("-C", origin, "config", f"uploadpack.{setting}", "true")
     commit(0, 40)  # enough wants for git to compress its request
     git("clone", "-q", url, top / "whole")
@@ -88,13 +88,15 @@ def test_real_git_clones_and_fetches(rig, remote, version, algorithm):
     for option, expected in (
         ("--deepen=2", 3),
         ("--shallow-since=1600000035", 5),
-        ("--shallow-exclude=é29", 10),
+        ("--shallow-exclude=v29", 10),
         ("--unshallow", 40),
     ):
         git("-C", top / "shallow", "fetch", "-q", option)
         assert length("shallow") == expected
     commit(40, 42)
-    git("-C", top / "whole", "fetch", "-q")
+    git("-C", origin, "config", "uploadpack.allowRefInWant", "true")  # git 2.39 fails with it when shallow
+    git("-C", origin, "branch", "café", "main")
+    git("-C", top / "whole", "fetch", "-q", "origin", "café", "main")
     assert length("whole") == 42
     assert any(b"have " in each.body for each in server.requests)
     assert [each for each in rig.records() if each["decision"] != "allow"] == []
