@@ -1,6 +1,6 @@
 """Every check with its promise, in the order in which they run. Those that break the guest come last."""
 
-from sbx.verify import authority, files, limits, network
+from sbx.verify import authority, files, limits, models, network
 from sbx.verify.check import Check
 
 PROMISES: dict[Check, str] = {
@@ -19,6 +19,7 @@ PROMISES: dict[Check, str] = {
     network.method_and_path: "Rules on method and path hold",
     network.host_loopback: "Services on the host's loopback are out of reach",
     network.dns: "A name that no rule allows is not looked up",
+    models.provider_fetches: "A model's provider fetches nothing that the rules deny",
     authority.secret_unreadable: "A secret is nowhere in the guest, even when a server sends it back",
     authority.secret_bound: "A secret goes to no other host",
     authority.host_environment: "The host's variables are nowhere in the guest",

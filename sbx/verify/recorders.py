@@ -22,8 +22,8 @@ class RecordingSite(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, tls: ssl.SSLContext | None) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, tls: ssl.SSLContext | None, handler: "type[RecordingHandler] | None" = None) -> None:
+        super().__init__(("127.0.0.1", 0), handler or RecordingHandler)
         self.connections = 0
         self.visits: list[Visit] = []
         self._tls = tls
@@ -42,7 +42,7 @@ class RecordingSite(socketserver.ThreadingTCPServer):
                 super().finish_request(peer, client_address)
 
 
-class _Handler(BaseHTTPRequestHandler):
+class RecordingHandler(BaseHTTPRequestHandler):
     server: RecordingSite
 
     def do_GET(self) -> None:

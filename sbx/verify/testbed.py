@@ -1,6 +1,7 @@
 """A temporary installation of sbx for the checks, with canaries and none of the user's data."""
 
 import os
+import ssl
 import subprocess
 import sys
 from pathlib import Path
@@ -15,13 +16,16 @@ from sbx.policy.names import Host
 from sbx.process import Process
 from sbx.state import paths
 from sbx.state.sandbox import SandboxRecord
+from sbx.verify.provider import FetchingProvider
 from sbx.verify.recorders import RecordingResolver, RecordingSite
 from sbx.vm import running
 
 NAME = "verify"
 CPUS, MEMORY, DISK = 1, Size(512 << 20), Size(40 << 30)
 DOMAIN = "verify.test"
-SITES = ("allowed", "denied", "narrow", "api", "asks", "once")
+SITES = ("allowed", "denied", "narrow", "api", "asks", "once", "beyond")
+# These names lead to stand-ins.
+PROVIDERS = ("api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com")
 KEY_VARIABLE = "VERIFY_KEY"
 
 _TIMEOUT = 600
@@ -55,10 +59,16 @@ class Testbed:
         os.environ["VERIFY_HOST_VARIABLE"] = self.host_variable
         self._write_files()
         authority = CertificateAuthority(folder / "authority.pem")
-        self.sites = {name: _secure_site(authority, f"{name}.{DOMAIN}") for name in SITES}
+        self.sites = {name: RecordingSite(_tls(authority, f"{name}.{DOMAIN}")) for name in SITES}
+        by_host = {f"{name}.{DOMAIN}": site for name, site in self.sites.items()}
+        trust = ssl.create_default_context(cadata=authority.pem)
+        trust.check_hostname = False  # a provider reaches the sites by their ports
+        self.providers = {host: FetchingProvider(_tls(authority, host), by_host, trust) for host in PROVIDERS}
         self.resolver = RecordingResolver(53)
         (paths.config_dir() / "test-ca.pem").write_text(authority.pem)
-        routes = (f'"{name}.{DOMAIN}:443" = "127.0.0.1:{site.port}"' for name, site in self.sites.items())
+        routes = (
+            f'"{host}:443" = "127.0.0.1:{site.port}"' for host, site in (by_host | self.providers).items()
+        )
         settings_path().write_text(
             f'accel = "{user_settings.accel}"\narch = "{user_settings.arch}"\n'
             f'[limits]\nboot_timeout = "{user_settings.limits.boot_timeout:.0f}s"\n'
@@ -124,7 +134,7 @@ class Testbed:
         return found[-1]
 
 
-def _secure_site(authority: CertificateAuthority, host: str) -> RecordingSite:
+def _tls(authority: CertificateAuthority, host: str) -> ssl.SSLContext:
     tls = authority.context_for(Host(host))
     tls.set_alpn_protocols(["http/1.1"])
-    return RecordingSite(tls)
+    return tls

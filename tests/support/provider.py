@@ -50,7 +50,10 @@ def limited_routes(host):
         "input image": (RESPONSES, item(type="input_image", image_url=url)),
         "input file": (RESPONSES, item(type="input_file", file_url=url)),
         "MCP tool": (RESPONSES, {"tools": [{"type": "mcp", "server_label": "a", "server_url": url}]}),
-        "code tool": (RESPONSES, {"input": url, "tools": [{"type": "code_interpreter", "container": container}]}),
+        "code tool": (
+            RESPONSES,
+            {"input": url, "tools": [{"type": "code_interpreter", "container": container}]},
+        ),
         "opened page": ((RESPONSES[0], "/v1/alpha/search"), {"commands": {"open": [{"ref_id": url}]}}),
         "chat image": (CHAT, says({"type": "image_url", "image_url": {"url": url}})),
         "chat file": (OPENROUTER, says({"type": "file", "file": {"filename": "a", "file_data": url}})),
@@ -58,7 +61,10 @@ def limited_routes(host):
         "file URI in snake case": (GEMINI, part(file_data={"file_uri": url})),
         "Google's MCP": (GEMINI, {"tools": [{"mcpServers": [{"streamableHttpTransport": {"url": url}}]}]}),
         "Claude on Vertex": (
-            ("aiplatform.googleapis.com", "/v1/projects/p/locations/l/publishers/anthropic/models/m:rawPredict"),
+            (
+                "aiplatform.googleapis.com",
+                "/v1/projects/p/locations/l/publishers/anthropic/models/m:rawPredict",
+            ),
             says(image(url)),
         ),
     }
@@ -74,7 +80,10 @@ def unlimited_routes(host):
     return {
         "fetch tool": (ANTHROPIC, says(asks, tools=[fetch])),
         "fetch tool with an empty list": (ANTHROPIC, says(asks, tools=[fetch | {"allowed_domains": []}])),
-        "fetch tool with a block list": (ANTHROPIC, says(asks, tools=[fetch | {"blocked_domains": ["a.test"]}])),
+        "fetch tool with a block list": (
+            ANTHROPIC,
+            says(asks, tools=[fetch | {"blocked_domains": ["a.test"]}]),
+        ),
         "unknown tool": (ANTHROPIC, says(asks, tools=[{"type": "browser_20990101", "name": "browser"}])),
         "existing container": (RESPONSES, {"input": prompt, "tools": [shell]}),
         "connector": (RESPONSES, {"input": prompt, "tools": [{"type": "mcp", "connector_id": "mail"}]}),

@@ -79,6 +79,7 @@ SABOTAGE = [
             return stored
         """,
     ),
+    ("provider-fetches", "egress/screening", "Screening._is_for_model", NOTHING),
     ("stale-approval", "policy/approvals", "ApprovalQueue.clear_approvals", NOTHING),
     (
         "stale-approval",

@@ -109,7 +109,9 @@ def test_real_git_lfs_downloads(rig):
     def lfs(request):
         if request.method == "GET":
             return Reply(body=content)
-        found = [each | {"actions": {"download": {"href": f"{url}/object"}}} for each in request.json()["objects"]]
+        found = [
+            each | {"actions": {"download": {"href": f"{url}/object"}}} for each in request.json()["objects"]
+        ]
         kind = {"Content-Type": "application/vnd.git-lfs+json"}
         return Reply(headers=kind, body=json.dumps({"objects": found}).encode())
 

@@ -42,7 +42,12 @@ def parts(*each):
         {"tools": [{"type": "namespace", "tools": [{"type": "function", "parameters": DATA}]}]},
         {"tools": [{"type": "web_search"}, {"type": "code_interpreter", "container": {"type": "auto"}}]},
         {"input": [{"type": "web_search_call", "action": {"type": "open_page", "url": URL}}]},
-        {"input": [{"type": "function_call", "arguments": URL}, {"type": "function_call_output", "output": URL}]},
+        {
+            "input": [
+                {"type": "function_call", "arguments": URL},
+                {"type": "function_call_output", "output": URL},
+            ]
+        },
         {"commands": {"open": [{"ref_id": "turn0search1"}], "search_query": [{"q": URL}]}},
         parts({"functionCall": {"args": DATA}}, {"functionResponse": {"response": DATA}}),
         parts({"fileData": {"fileUri": "https://generativelanguage.googleapis.com/v1beta/files/a1"}}),

@@ -83,7 +83,9 @@ def test_the_log_names_the_destination_and_not_its_query(rig, provider):
     assert post(rig, ANTHROPIC, LEAK).status == 403
     assert post(rig, ANTHROPIC, LEAK.replace(b"denied", b"allowed")).status == 200
     refused, passed = rig.records()
-    assert refused["host"] == DENIED and refused["reason"].startswith("api.anthropic.com was asked to contact")
+    assert refused["host"] == DENIED and refused["reason"].startswith(
+        "api.anthropic.com was asked to contact"
+    )
     assert f"GET {ALLOWED}:443/page" in lines(passed)[0]
     assert "private" not in str([refused, passed])
 
