@@ -102,6 +102,22 @@ def test_real_git_clones_and_fetches(rig, remote, version, algorithm):
     assert [each for each in rig.records() if each["decision"] != "allow"] == []
 
 
+def test_real_git_sends_a_large_fetch_in_chunks_and_shows_a_refusal(rig, remote):
+    (server, url, git), top = remote, rig.installation.top
+    git("init", "-q", "--bare", top / "shop.git")
+    script = "".join(
+        f"commit refs/heads/b{n}\ncommitter A <a@example.test> {n + 1} +0000\ndata 0\n" for n in range(1400)
+    )
+    subprocess.run(
+        ["git", "-C", top / "shop.git", "fast-import", "--quiet"], input=script.encode(), check=True
+    )
+    git("-c", "http.postBuffer=65536", "clone", "-q", "--bare", url, top / "clone")
+    assert len(server.requests[-1].body) > 65536
+    with pytest.raises(AssertionError, match="of options; hint: fetch less"):
+        git("ls-remote", *[f"--server-option={'a' * 1000}"] * 9, url)
+    assert not any(b"server-option" in each.body for each in server.requests)
+
+
 def test_real_git_lfs_downloads(rig):
     here, port, content = rig.installation, rig.port(GIT, None), b"a large file"
     oid, url = hashlib.sha256(content).hexdigest(), f"https://{GIT}:{port}"
