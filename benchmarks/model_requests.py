@@ -1,10 +1,13 @@
-"""What reading a request to a model adds, beside the same request to another host. There is no VM."""
+"""The CPU time of a request to a model, beside the same request to another host, which is not read.
+
+The client, the proxy and the server are in this process. There is no VM.
+"""
 
 import contextlib
 import json
 import os
+import time
 
-from benchmarks.parts.report import timed
 from tests.support.cli import Sbx, using
 from tests.support.proxy import Rig, ask
 from tests.support.upstream import Reply
@@ -30,9 +33,11 @@ def measure(report):
         servers = [rig.serve(host, lambda _: Reply()) for host in HOSTS]
         connections = [rig.http(host) for host in HOSTS]
 
-        def send(connection, body):
+        def cpu_time(connection, body):
+            began = time.process_time()
             response = ask(connection, "/v1/messages", {"Content-Type": "application/json"}, "POST", body)
             assert response.status == 200, response.content
+            return time.process_time() - began
 
         for name, body, rounds in (
             ("2 KB", conversation(1), 300),
@@ -41,7 +46,7 @@ def measure(report):
         ):
             samples = []
             for _ in range(1 + rounds):
-                samples.append([timed(send, each, body) for each in connections])
+                samples.append([cpu_time(each, body) for each in connections])
                 for server in servers:
                     server.requests.clear()
             read, unread = map(list, zip(*samples[1:], strict=True))
