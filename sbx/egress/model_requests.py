@@ -19,6 +19,8 @@ MODEL_SERVICES = (
     "anthropic",
     "anthropic-token",
     "azure-openai",
+    "bedrock",
+    "claude-token",
     "copilot-provider",
     "foundry",
     "google",

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import models
+from tests.support.cli import wait_for
 from tests.support.issuers import Issuer
 from tests.support.upstream import Internet
 from tests.vm.test_agent_login import browse
@@ -46,11 +47,17 @@ def test_one_login_of_codex_serves_three_sandboxes_and_a_trial_through_an_expiry
     sbx.init_repository()
     with Internet(sbx.top / "internet") as internet:
         issuer, model = Issuer(internet, "auth.openai.com"), ChatGPT(internet)
-        model.server.handler = issuer.guard(model.handle)
-        # Each agent's tool call waits here, so the token ends while all four are at work.
-        together = threading.Barrier(4, issuer.expire, timeout=900)
-        internet.serve("meet.example.test", lambda _: models.Reply(body=b"met %d" % together.wait()))
-        sbx.configure(f'allow = ["meet.example.test"]\n{internet.config()}')
+        together, met = threading.Barrier(4, issuer.expire, timeout=280), threading.Event()
+
+        def serve(request):
+            """The first request of each agent waits for the others, so the token ends for all at once."""
+            if request.method == "POST" and request.path.endswith("/responses") and not met.is_set():
+                together.wait()
+                met.set()
+            return issuer.guard(model.handle)(request)
+
+        model.server.handler = serve
+        sbx.configure(internet.config())
 
         first = sbx.terminal("run", "codex", "--name", "one", *SMALL, "--", "--version", timeout=900)
         first.expect("Sign in with your subscription")
@@ -66,17 +73,18 @@ def test_one_login_of_codex_serves_three_sandboxes_and_a_trial_through_an_expiry
 
         sbx("create", "codex", "--name", "two", *SMALL)
         sbx("fork", "three", "--name", "one")
-        model.script = [models.shell("echo hi >note; curl -s https://meet.example.test/")]
+        model.script = [models.shell("echo hi >note")]
         model.answer = "Finished the task."
         with ThreadPoolExecutor(4) as pool:
             task = ("--", "exec", "--skip-git-repo-check", "Work")
-            runs = [pool.submit(sbx, "run", "codex", "-n", each, *task) for each in ("one", "two", "three")]
             trial = pool.submit(
                 sbx.json, "try", "--agent", "codex", "-n", 1, "--check", "test -f note", "Work"
             )
+            wait_for(lambda: together.n_waiting or trial.done(), timeout=900)
+            runs = [pool.submit(sbx, "run", "codex", "-n", each, *task) for each in ("one", "two", "three")]
             assert all("Finished the task." in each.result().stdout for each in runs)
             assert [each["check"] for each in trial.result()["attempts"]] == ["passed"]
-        assert not together.broken
+        assert met.is_set()
         refreshes, model.script, model.has_websockets = issuer.refreshes, [], True
         issuer.expire()  # as overnight
         assert "Finished the task." in sbx("run", "codex", "-n", "two", *task).stdout
