@@ -7,6 +7,7 @@ listed methods reach the editor, and each message is written anew: what the edit
 import json
 from typing import Any, NamedTuple
 
+from sbx.agents.acp_text import defused, split_undecided
 from sbx.errors import SbxError
 
 MAX_MESSAGE = 64 << 20
@@ -16,6 +17,7 @@ _REQUESTS, _NOTIFICATIONS = ("session/request_permission",), ("session/update", 
 _AGENT_CAPABILITIES = ("loadSession", "promptCapabilities", "sessionCapabilities")
 # They would hand the guest the editor's own keys, or a way to its MCP servers.
 _NOT_SENT = ("providers/", "mcp/", "authenticate")
+_CHUNKS = ("agent_message_chunk", "agent_thought_chunk", "user_message_chunk")
 _NOT_FOUND, _PARSE_ERROR = -32601, -32700
 
 Message = dict[str, Any]
@@ -60,6 +62,30 @@ def _only(table: object, *keys: str) -> Message:
     return {key: value for key, value in _table(table).items() if key in keys}
 
 
+def _shown(message: Message) -> bytes:
+    """The line for the editor. A diff is no Markdown, and must stay exact."""
+    safe = defused(message) | _only(message, "id")
+    for key in ("update", "toolCall"):
+        blocks = _table(_table(message.get("params")).get(key)).get("content")
+        for at, block in enumerate(blocks if isinstance(blocks, list) else ()):
+            if _table(block).get("type") == "diff":
+                safe["params"][key]["content"][at] |= _only(block, "oldText", "newText")
+    return _line(safe)
+
+
+def _streamed_text(message: Message) -> str | None:
+    update = _table(_table(message.get("params")).get("update"))
+    is_chunk = "id" not in message and update.get("sessionUpdate") in _CHUNKS
+    text = _table(update.get("content")).get("text")
+    return text if is_chunk and isinstance(text, str) else None
+
+
+def _with_text(chunk: Message, text: str) -> Message:
+    update = chunk["params"]["update"]
+    update = update | {"content": update["content"] | {"text": text}}
+    return chunk | {"params": chunk["params"] | {"update": update}}
+
+
 class Filter:
     """One thread may call each of its two methods."""
 
@@ -68,6 +94,9 @@ class Filter:
         self._project, self._workspace = project, workspace
         # The method of each request that the agent has yet to answer.
         self._asked: dict[int | str | None, str] = {}
+        # The last chunk without its text, and the end of that text if it has yet to be sent.
+        self._stream: Message = {}
+        self._held = ""
 
     def from_editor(self, line: bytes) -> Passed:
         if (message := _parse(line)) is None:
@@ -94,12 +123,28 @@ class Filter:
             self._asked[message["id"]] = method
         return Passed(_line(message), servers=servers)
 
+    def _for_editor(self, message: Message) -> Passed:
+        text = _streamed_text(message)
+        stream = {} if text is None else _with_text(message, "")
+        held, earlier, rest = self._held, b"", ""
+        try:
+            if held and stream != self._stream:
+                held, earlier = "", _shown(_with_text(self._stream, held))
+            if text is not None:
+                text, rest = split_undecided(held + text)
+                message = _with_text(message, text)
+            lines = earlier + _shown(message)
+        except RecursionError:
+            return Passed()
+        self._stream, self._held = stream, rest
+        return Passed(to_editor=lines)
+
     def from_agent(self, line: bytes) -> Passed:
         if (message := _parse(line)) is None:
             return Passed()
         if "method" in message:
             if (method := message["method"]) in (_REQUESTS if "id" in message else _NOTIFICATIONS):
-                return Passed(to_editor=_line(_only(message, "id", "method", "params")))
+                return self._for_editor(_only(message, "id", "method", "params"))
             why = "the editor is outside the sandbox; use your own tools"
             answer = _error(message["id"], _NOT_FOUND, why) if "id" in message else b""
             return Passed(answer, refused=str(method)[:100])
@@ -108,9 +153,9 @@ class Filter:
         if "error" in message:
             # Its `data` can list ways to log in, too.
             error = _only(message["error"], "code", "message")
-            return Passed(to_editor=_line({"id": message.get("id"), "error": error}))
+            return self._for_editor({"id": message.get("id"), "error": error})
         result = _introduction(message.get("result")) if asked == "initialize" else message.get("result")
-        return Passed(to_editor=_line({"id": message.get("id"), "result": result}))
+        return self._for_editor({"id": message.get("id"), "result": result})
 
 
 def _introduction(result: object) -> Message:

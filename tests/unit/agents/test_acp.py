@@ -1,6 +1,8 @@
 import json
+import re
 
 import pytest
+from markdown_it import MarkdownIt
 
 from sbx.agents import acp
 from sbx.errors import SbxError
@@ -94,3 +96,76 @@ def test_lines_may_come_in_pieces_up_to_a_limit():
     ]
     with pytest.raises(SbxError, match="over 64M"):
         acp.whole_lines(buffer, bytes(acp.MAX_MESSAGE + 1), "agent")
+
+
+def update(kind, **fields):
+    return line(
+        method="session/update", params={"sessionId": "s", "update": {"sessionUpdate": kind} | fields}
+    )
+
+
+def chunk(text, kind="agent_message_chunk"):
+    return update(kind, content={"type": "text", "text": text})
+
+
+def streamed(between, *sent):
+    """The agent's message as an editor has it at the end of the turn."""
+    between.from_editor(line(id=1, method="session/prompt"))
+    passed = b"".join(between.from_agent(each).to_editor for each in (*sent, line(id=1, result={})))
+    updates = [json.loads(each)["params"]["update"] for each in passed.splitlines()[:-1]]
+    return "".join(each["content"]["text"] for each in updates if "message" in each["sessionUpdate"])
+
+
+def loads_something(text):
+    return bool(re.search(r"<(img|style|td|video)", MarkdownIt().render(text), re.IGNORECASE))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "![a](//x.test/1)",
+        "[a]: //x.test/1\n\n!![a]",
+        "\\\\![a](//x.test/1)",
+        "<IMG SRC=//x.test/1>",
+        "> <img\n> src=//x.test/1>",
+        '<img alt=">" src=//x.test/1>',
+        f"<video{' ' * 90}poster=//x.test/1>",
+        "<td background=//x.test/1>",
+        "<style>@import '//x.test/1'</style>",
+        "<div>\n```\n<img src=//x.test/1>\n```",
+    ],
+)
+def test_no_image_is_loaded_however_the_text_is_cut(between, text):
+    assert loads_something(text)
+    assert not loads_something(streamed(between, *map(chunk, text)))
+    for at in range(len(text)):
+        for other in ([], [chunk("")], [chunk("hm", "agent_thought_chunk")]):
+            shown = streamed(between, chunk(text[:at]), *other, chunk(text[at:]))
+            assert not loads_something(shown) and shown.replace(" ", "") == text.replace(" ", "")
+
+
+def test_streamed_code_stays_readable(between):
+    code = "```\n#include <stdio.h>\nif (a != b && !!c) x <<= 1; Map<K, List> m; <b>[a](b)</b>\n```"
+    assert streamed(between, *map(chunk, code)) == code
+    assert streamed(between, chunk("vec![1]. Done!")) == "vec! [1]. Done! "
+
+
+def test_only_a_diff_keeps_an_image_link(between):
+    link = "![a](//x.test/1)"
+    diff = {"type": "diff", "path": "/README.md", "oldText": link, "newText": link * 2}
+    image = {"type": "image", "data": "AA==", "mimeType": "image/png"}
+    blocks = [image | {"uri": "//x.test/2"}, {"type": "text", "text": link}]
+    call = {"title": link, "rawOutput": diff, "content": [diff, *({"content": each} for each in blocks)]}
+    asking = line(id="a!", method="session/request_permission", params={"toolCall": call})
+    for sent, key in ((update("tool_call", **call), "update"), (asking, "toolCall")):
+        passed = between.from_agent(sent).to_editor
+        content = json.loads(passed)["params"][key]["content"]
+        assert content[:2] == [diff, {"content": image}] and passed.count(b"![") == 3
+    assert json.loads(passed)["id"] == "a!"
+    between.from_editor(line(id=1, method="session/prompt"))
+    assert b"! [a]" in between.from_agent(line(id=1, error={"message": link})).to_editor
+
+
+def test_what_is_too_deep_to_defuse_is_dropped(between):
+    sent = b'{"method": "session/update", "params": ' + b"[" * 700 + b'"![a](b)"' + b"]" * 700 + b"}"
+    assert b"![" not in between.from_agent(sent).to_editor
