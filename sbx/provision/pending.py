@@ -22,7 +22,12 @@ _CHANGED_BY = {
 
 def differs(sandbox: SandboxRecord, key: str, value: Any) -> bool:
     if key == "hide":
-        return not set(value) <= set(sandbox.hide)
+        from sbx.workspace.secret_files import normal_glob
+
+        try:
+            return any(normal_glob(glob, sandbox.project) not in sandbox.hide for glob in value)
+        except SbxError:  # `run` reports it
+            return True
     if key == "mount":
         from sbx.project import file
 

@@ -73,9 +73,20 @@ def _settled(options: Options, project: Path, use_defaults: bool) -> Options:
     if not use_defaults:
         return options
     trusted, stricter = (trust.load(project) or trust.Trusted()).contents(project), Options()
-    with contextlib.suppress(SbxError, OSError):  # the other machine reports it
-        stricter.hide = restrictions.of(trust.unreviewed(project) or file.ProjectFile(), options).hide
+    stricter.hide = _hidden_without_trust(project)
     return layered(Options, load_settings().defaults(), trusted, stricter, options)
+
+
+def _hidden_without_trust(project: Path) -> list[str]:
+    with contextlib.suppress(SbxError, OSError):  # the other machine reports it
+        return restrictions.of(trust.unreviewed(project) or file.ProjectFile(), Options()).hide
+    return []
+
+
+def _hidden_by_file(project: Path) -> list[str]:
+    """The copy is sent before a sandbox that exists there takes these up."""
+    trusted = (trust.load(project) or trust.Trusted()).contents(project)
+    return [*restrictions.of(trusted, Options()).hide, *_hidden_without_trust(project)]
 
 
 def _keys(
@@ -188,7 +199,7 @@ def _making(call: Call, kind: Literal["ensure", "create", "temporary"]) -> Itera
             settled = replace(
                 settled if is_first else flags,
                 agent=flags.agent or before.agent,
-                hide=[*stubs.hidden(stub), *(flags.hide if own else ())],
+                hide=[*stubs.hidden(stub), *([*flags.hide, *_hidden_by_file(project)] if own else ())],
                 workspace=stub.workspace if own else "none",
             )
         agents = [settled.agent] if settled.agent and given.get("with_agent", True) else []

@@ -24,6 +24,8 @@ class Change(msgspec.Struct, kw_only=True):
     # The hosts that an untrusted sbx.toml denies, and in words all of its restrictions that apply.
     denied: list[str] = []
     restrictions: list[str] = []
+    # The globs that sbx.toml hides, trusted or not, if an existing sandbox is to follow it.
+    hide: list[str] = []
     # The grants to take back.
     dropped: Options = msgspec.field(default_factory=Options)
     # The profile to prepare, if any.

@@ -40,6 +40,7 @@ class ProjectStep(Step):
                 _add_defaults(change)
         elif change.spec.project_file is not None:
             compare_files(change, change.spec.project_file)
+            change.hide = _hidden_by(change.spec.project_file, change.sandbox)
         elif change.spec.start and follows_a_file(change.sandbox):
             _read_unreviewed_file(change)
 
@@ -144,10 +145,14 @@ def is_free(text: str, wanted: Options) -> bool:
 
 
 def is_in_force(contents: ProjectFile, applied: Applied) -> bool:
-    """Whether an untrusted file only restricts, and the sandbox has all that it says and no other file's."""
-    return (
-        not applied.text and restrictions.is_all(contents) and {*effects(contents)} == {*applied.restrictions}
-    )
+    """Whether an untrusted file only restricts, and a run gives the sandbox all that and no other file's."""
+    hiding = {*effects(ProjectFile(hide=contents.hide))}
+    is_same = {*effects(contents)} == {*applied.restrictions} | hiding
+    return not applied.text and restrictions.is_all(contents) and is_same
+
+
+def _hidden_by(text: str, sandbox: SandboxRecord) -> list[str]:
+    return restrictions.of(file.parse(text, Path(sandbox.project)), Options()).hide
 
 
 def _add_denials(change: Change) -> None:
@@ -163,7 +168,7 @@ def _add_denials(change: Change) -> None:
 
 
 def _read_unreviewed_file(change: Change) -> None:
-    """Of its restrictions, only `deny` can reach a sandbox that exists."""
+    """Of its restrictions, only `deny` and `hide` can reach a sandbox that exists."""
     sandbox = change.sandbox
     root, contents, applied = Path(sandbox.project), None, Applied.of(sandbox)
     with contextlib.suppress(SbxError, OSError):  # the warning below names the error
@@ -173,6 +178,9 @@ def _read_unreviewed_file(change: Change) -> None:
             change.denied.append(host)
             applied.restrictions.append(line)
     change.restrictions = applied.restrictions
+    with contextlib.suppress(SbxError):  # trusted under a version of sbx that knew other keys
+        change.hide = _hidden_by(applied.text, sandbox)
+    change.hide += restrictions.of(contents or ProjectFile(), Options()).hide
     if contents and is_in_force(contents, applied):
         return
     _warn_if_untrusted(root)

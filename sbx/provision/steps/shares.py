@@ -16,6 +16,7 @@ from sbx.provision import power
 from sbx.provision.steps.base import Change, Step
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
+from sbx.text import one_line, some
 
 
 class ShareStep(Step):
@@ -32,6 +33,8 @@ class ShareStep(Step):
             if flag in ("--mount", "--hide"):
                 hint = shlex.join(["sbx", flag[2:], "add", value, "-n", sandbox.name])
             raise SbxError(f'sandbox "{sandbox.name}" was made without {differing}', hint)
+        elif change.hide:
+            _follow_file(change)
 
     def apply(self, change: Change) -> None:
         if not change.new and (not change.spec.reshare or not _reshare(change)):
@@ -65,12 +68,37 @@ def _wanted(change: Change) -> SandboxRecord:
     return replace(sandbox, mounts=list(dict.fromkeys(kept + added)), hide=list(dict.fromkeys(globs)))
 
 
+def _follow_file(change: Change) -> None:
+    """Hide what sbx.toml adds. No glob is dropped here, or the agent could do so by editing the file."""
+    from sbx.workspace.secret_files import normal_glob
+
+    sandbox, spec = change.sandbox, change.spec
+    added = [glob for glob in change.hide if normal_glob(glob, sandbox.project) not in sandbox.hide]
+    if not added:
+        return
+    globs = one_line(some(added))
+    # To wake it and ask for its programs would hand it those very files.
+    if spec.may_interrupt or (state_of(sandbox) != "suspended" and not _has_programs(sandbox)):
+        events.notice(f'sbx.toml hides {globs}, so "{sandbox.name}" does too from now on.')
+        change.spec = replace(spec, hide=[*spec.hide, *added], reshare=True)
+    elif spec.start:  # `trust` goes on with the rest of the file, and warns
+        raise SbxError(
+            f'sbx.toml hides {globs}, which "{sandbox.name}" can do only after a restart',
+            f"`sbx stop {sandbox.name}` ends its programs; then try again",
+        )
+
+
+def _has_programs(sandbox: SandboxRecord) -> bool:
+    return any(not each.exit for each in power.programs(sandbox))
+
+
 def _check_change(change: Change) -> None:
     sandbox, wanted = change.sandbox, _wanted(change)
     if added := [each.host for each in wanted.mounts if each not in sandbox.mounts]:
         _check_places(wanted, added, added)
     must_ask = wanted != sandbox and state_of(sandbox) != "stopped" and not change.spec.may_interrupt
-    if must_ask and any(not each.exit for each in power.programs(sandbox)):
+    must_sleep = state_of(sandbox) == "suspended" and sandbox.workspace == "sync" and change.spec.hide
+    if must_ask and (must_sleep or _has_programs(sandbox)):
         raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
 
 

@@ -1,12 +1,19 @@
 """What an sbx.toml can do without trust."""
 
+from unittest.mock import MagicMock, Mock
+
 import pytest
 from msgspec.structs import replace
 
+from sbx.config.options import Options
 from sbx.errors import SbxError
 from sbx.provision.reconcile import reconcile
 from sbx.provision.spec import Spec
 from sbx.provision.steps.project import ProjectStep
+from sbx.provision.steps.shares import ShareStep
+from sbx.remote import creating
+from sbx.state import store
+from sbx.state.sandbox import SandboxRecord
 from tests.support.inline import change_of, cli
 from tests.unit.provision import test_project
 from tests.unit.provision.test_project import create, options, reaches, trust
@@ -71,3 +78,69 @@ def test_a_later_run_warns_only_of_restrictions_that_are_not_in_force(file, caps
     file.write_text('deny = "a.test"\nworkspace = "clone"\n')
     ProjectStep().resolve(change_of(replace(sandbox, workspace="mount"), new=False))
     assert 'asks for the workspace clone, but "shop" was created as a mount' in capsys.readouterr().err
+
+
+@pytest.fixture
+def machine(file, monkeypatch):
+    """A synced sandbox whose state and programs the test sets."""
+    made = Mock(state="stopped", sandbox=create(file, workspace="sync"), **{"programs.return_value": []})
+    made.send.side_effect = lambda *_: setattr(made, "state", "stopped")
+    made.hidden = lambda: store.by_id(made.sandbox.id).hide
+    monkeypatch.setattr("sbx.provision.reconcile.STEPS", [ShareStep(), ProjectStep()])
+    monkeypatch.setattr("sbx.provision.power.start", made.start)
+    monkeypatch.setattr("sbx.provision.power.programs", made.programs)
+    monkeypatch.setattr("sbx.provision.steps.shares.state_of", lambda _: made.state)
+    monkeypatch.setattr("sbx.provision.steps.shares.client.start_and_send", made.send)
+    return made
+
+
+def test_a_hide_reaches_an_existing_sandbox_without_trust_and_no_edit_lifts_it(file, machine, capsys):
+    machine.state = "running"
+    for text in ('hide = "./private"', 'hide = "./private"', 'hide = "!private"', ""):
+        file.write_text(text)
+        reconcile(machine.sandbox, Spec())
+        assert machine.hidden() == ["/private"] and machine.send.call_count == 1
+        assert "./" not in text or "warning" not in capsys.readouterr().err
+
+
+def test_trust_hides_what_the_file_adds(file, machine):
+    assert "keeps its hide" not in trust(file, 'hide = "./private"').err
+    assert machine.hidden() == ["/private"]
+
+
+@pytest.mark.parametrize("is_trusted", [True, False])
+@pytest.mark.parametrize("state", ["running", "suspended"])
+def test_no_run_starts_while_a_hide_waits_for_a_restart(file, machine, state, is_trusted):
+    machine.state, machine.programs.return_value = state, [Mock(exit=None)]
+    file.write_text('hide = "private"\ndeny = "pypi.org"')
+    if is_trusted:
+        assert "keeps its hide" in cli("trust", "--yes").err
+    with pytest.raises(SbxError, match="only after a restart"):
+        reconcile(machine.sandbox, Spec())
+    assert not (machine.hidden() or machine.start.called or machine.send.called)
+    assert "pypi.org" in cli("policy", "ls").out
+    machine.state, machine.programs.return_value = "stopped", []
+    reconcile(machine.sandbox, Spec())
+    assert machine.hidden() == ["private"]
+
+
+def test_a_suspended_sandbox_is_not_woken_before_a_file_is_hidden(file, machine):
+    machine.state = "suspended"
+    file.write_text('hide = "private"')
+    with pytest.raises(SbxError, match="only after a restart"):
+        reconcile(machine.sandbox, Spec())
+    assert "Restart" in cli("hide", "add", "private", status=1).err
+    assert not machine.programs.called
+
+
+def test_a_later_run_elsewhere_sends_nothing_that_the_file_hides(file, monkeypatch):
+    trust(file, 'hide = "one"')
+    file.write_text('hide = ["two", "!.env"]')
+    stub = SandboxRecord(id="stub", name="shop", project=str(file.parent), workspace="clone")
+    monkeypatch.setattr(creating, "existing", lambda *_: Mock(agent=None))
+    monkeypatch.setattr(creating.stubs, "record", lambda *_: stub)
+    monkeypatch.setattr(creating, "prepared", sending := Mock(side_effect=InterruptedError))
+    call = Mock(host=MagicMock(address="ssh://box"), arguments={"name": None, "options": Options()})
+    with pytest.raises(InterruptedError):
+        creating.ensure(call)
+    assert sending.call_args.args[2].hide == ["one", "two"]
