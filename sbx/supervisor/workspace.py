@@ -63,6 +63,10 @@ class WorkspaceService(Service):
                 f"the project {sandbox.project} is gone",
                 f"if you moved it, run `sbx relocate {sandbox.name}` in its new place",
             )
+        if not adopting and sandbox.workspace == "mount":  # a file server that runs has its folder open
+            from sbx.workspace import mounted_project
+
+            mounted_project.check(sandbox)
         if not adopting and not Machine.of(sandbox).resume_from:
             boot_settings.decide(sandbox, self.context.settings)
         if self._folders:

@@ -48,6 +48,8 @@ class Workspace(SandboxDocument, kw_only=True):
     repositories: list[Repository] = []
     # The git folder that all worktrees of the top repository share.
     common_dir: str | None = None
+    # In a mount, the identities of the project's folder and of its repository. A sync stores its own.
+    identity: list[str] = []
     # Files with the names of secrets that git tracked when the sandbox was made, so they are no secret.
     tracked_secrets: list[str] = []
     # The guest's branch, once a clone is complete.

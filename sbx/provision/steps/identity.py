@@ -32,9 +32,12 @@ class IdentityStep(Step):
 
 
 def _is_replaced(sandbox: SandboxRecord) -> bool:
-    """Whether something other than a synced project is at its path."""
+    """Whether something other than a synced or mounted project is at its path."""
+    from sbx.workspace import mounted_project
     from sbx.workspace.sync import support
 
+    if sandbox.workspace == "mount":
+        return mounted_project.is_replaced(sandbox)
     known, found = SyncState.of(sandbox).identity, support.identity_at(sandbox.project)
     return sandbox.workspace == "sync" and not support.is_same(sandbox, known, found)
 
@@ -72,6 +75,7 @@ def _rename(sandbox: SandboxRecord, name: str) -> SandboxRecord:
 
 def _relocate(sandbox: SandboxRecord, project: str) -> SandboxRecord:
     """The record changes last, so that an interrupted call can be repeated."""
+    from sbx.workspace import mounted_project
     from sbx.workspace.checkpoints import Store
 
     old = sandbox.project
@@ -89,6 +93,8 @@ def _relocate(sandbox: SandboxRecord, project: str) -> SandboxRecord:
             repository.git_dir = moved(repository.git_dir)
     if sandbox.workspace == "sync":
         _follow_with_sync(sandbox, project)
+    elif sandbox.workspace == "mount":
+        mounted_project.follow(sandbox, project)
     with Booted.editing(sandbox) as booted:
         booted.dependencies = list(map(moved, booted.dependencies))
     if (trusted := trust.load(Path(old))) and not trust.load(Path(project)):

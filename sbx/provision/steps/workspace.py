@@ -18,12 +18,22 @@ _TIMEOUT = 300
 
 
 class WorkspaceStep(Step):
+    def check(self, change: Change) -> None:
+        """The supervisor checks at each start. This is for one that runs, and comes before any new grant."""
+        if not change.new and change.spec.start and change.sandbox.workspace == "mount":
+            from sbx.workspace import mounted_project
+
+            mounted_project.check(change.sandbox)
+
     def apply(self, change: Change) -> None:
         if change.new and change.sandbox.workspace != "none":
             from sbx.workspace import discovery
+            from sbx.workspace.sync import support
 
             record = discovery.discover(change.sandbox)
             record.pristine = record.own_dependencies = True
+            if change.sandbox.workspace == "mount":
+                record.identity = support.identity_at(change.sandbox.project)
             record.store(change.sandbox)
             if tracked := discovery.tracked_but_hidden(change.sandbox, record):
                 events.warn(f"--hide cannot hide what is committed of {some(tracked)}: git's history has it")
