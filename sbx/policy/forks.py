@@ -1,25 +1,15 @@
 """What a fork inherits: always the rules that restrict, and the rules that allow only on request."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from sbx.policy import presets, sensitive, store
+from sbx.policy import sensitive, store
 from sbx.policy.go_modules import CommittedModules
+from sbx.policy.narrowing import presets_within, restrictions
 from sbx.policy.registries import Registries, registries_path
 from sbx.policy.rules import Rule
 from sbx.state.sandbox import SandboxRecord
-
-
-def restrictions(rules: Iterable[Rule]) -> Iterator[Rule]:
-    """The restricting part of each rule. Ask rules and push or size limits also restrict other rules."""
-    for rule in rules:
-        limits = rule.git_push or rule.max_request is not None or rule.max_response is not None
-        if rule.effect == "deny":
-            yield rule
-        elif (limits or rule.effect == "ask") and not rule.audit_only:
-            opening = dict.fromkeys(("tunnel", "private", "model", "registry", "login"), False)
-            yield replace(rule, limits_only=True, **opening)
 
 
 def pass_on(parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
@@ -31,33 +21,29 @@ def pass_on(parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -
         CommittedModules.of(parent).store(child)
     theirs = store.read(parent)
     if not inherit_grants:
-        keep_restrictions(theirs)
+        keep_restrictions(parent, theirs)
     with store.edit(child) as ours:
         ours.presets = theirs.presets
         ours.add(theirs.rules)
 
 
-def keep_restrictions(stored: store.PolicyFile) -> None:
+def keep_restrictions(sandbox: SandboxRecord, stored: store.PolicyFile) -> None:
     """Leave only what denies or limits, and no preset that a new sandbox would lack."""
     had, stored.rules = stored.rules, []
     stored.add(restrictions(had))
     if stored.presets is not None:
-        usual = store.chosen_presets(store.read(None), store.PolicyFile())
+        usual = store.chosen_presets(store.read_shared(sandbox), store.PolicyFile())
         _limit_presets(stored, stored.presets, within=usual)
 
 
 def _limit_presets(ours: store.PolicyFile, wanted: Sequence[str], within: Sequence[str]) -> None:
-    offered, allowed = presets.expand(wanted), presets.expand(within)
-    kept = [name for name in offered if name in allowed]
-    included = {inner for name in kept for inner in offered[name].include}
-    ours.presets = [name for name in kept if name not in included] or kept or ["locked"]
-    dropped = presets.rules_of([name for name in offered if name not in allowed], Registries())
-    ours.add(replace(rule, source="sandbox") for rule in restrictions(dropped))
+    ours.presets, limits = presets_within(wanted, within)
+    ours.add(replace(rule, source="sandbox") for rule in limits)
 
 
-def follow_presets(ours: store.PolicyFile, wanted: Sequence[str] | None) -> None:
+def follow_presets(fork: SandboxRecord, ours: store.PolicyFile, wanted: Sequence[str] | None) -> None:
     """Apply the project's new presets, or the defaults for None. A fork never gains access from this."""
-    shared = store.read(None)
+    shared = store.read_shared(fork)
     had = store.chosen_presets(shared, ours)
     _limit_presets(ours, wanted or store.chosen_presets(shared, store.PolicyFile()), within=had)
 

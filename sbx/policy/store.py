@@ -11,6 +11,7 @@ from sbx.errors import SbxError, explain
 from sbx.policy import clients, presets, sensitive
 from sbx.policy.engine import Policy
 from sbx.policy.go_modules import CommittedModules
+from sbx.policy.narrowing import presets_within
 from sbx.policy.registries import Registries, registries_path
 from sbx.policy.rules import Rule, check_stored
 from sbx.state import origin, paths
@@ -49,7 +50,12 @@ def read_shared(sandbox: SandboxRecord) -> PolicyFile:
     for theirs in (_read(path, is_global=True) for path in _of_client(sandbox)):
         shared.rules += theirs.rules
         shared.revision += theirs.revision
-        shared.presets = shared.presets if theirs.presets is None else theirs.presets
+        if shared.presets is None:
+            shared.presets = theirs.presets
+        elif theirs.presets is not None:  # neither side opens what the other has shut
+            both, limits = presets_within(theirs.presets, shared.presets)
+            shared.rules += limits + presets_within(shared.presets, theirs.presets)[1]
+            shared.presets = both
     return shared
 
 

@@ -24,7 +24,7 @@ _TIMEOUT = 900
 def ensure(sandbox: SandboxRecord, builder: Builder) -> None:
     """Learn what the sandbox's presets lack. A failure is only a warning: those hosts stay closed."""
     try:
-        wanted = presets.clients_of(store.chosen_presets(store.read(None), store.read(sandbox)))
+        wanted = presets.clients_of(store.chosen_presets(store.read_shared(sandbox), store.read(sandbox)))
         if not clients.unlearned(wanted, time.time()):
             return
         with _alone():

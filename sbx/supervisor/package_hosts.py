@@ -60,7 +60,7 @@ def first_files(sandbox: SandboxRecord) -> dict[str, str]:
 
 
 def wanted(sandbox: SandboxRecord) -> bool:
-    return presets.discovers(rules.chosen_presets(rules.read(None), rules.read(sandbox)))
+    return presets.discovers(rules.chosen_presets(rules.read_shared(sandbox), rules.read(sandbox)))
 
 
 def current(sandbox: SandboxRecord, afresh: bool) -> Registries:

@@ -39,7 +39,7 @@ class PolicyStep(Step):
 
     def withdraw(self, sandbox: SandboxRecord) -> None:
         with recorded(sandbox) as stored:
-            forks.keep_restrictions(stored)
+            forks.keep_restrictions(sandbox, stored)
 
     def removed(self, sandbox: SandboxRecord) -> None:
         from sbx.supervisor import committed_modules

@@ -236,7 +236,7 @@ def _set_presets(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> None:
     with recorded(sandbox) as stored:
         given = {name.strip() for word in old.preset for name in word.split(",")}
         if sandbox.parent:
-            forks.follow_presets(stored, wanted)
+            forks.follow_presets(sandbox, stored, wanted)
         elif set(stored.presets or ()) == given:
             stored.presets = wanted or None  # None goes back to the user's global choice
         elif stored.presets != wanted:
