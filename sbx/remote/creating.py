@@ -279,8 +279,11 @@ def start_trial(call: Call) -> Any:
 
 
 def follow_project_file(stub: SandboxRecord, text: str) -> None:
-    """As `reconcile` does for a sandbox here. What the earlier text granted is taken back first."""
-    if not follows_a_file(stub) or Applied.of(stub).text == text:
+    """As `reconcile` does for a sandbox here. What the earlier text granted is taken back first.
+
+    The same text goes there too: only that machine knows what the sandbox took from an untrusted file.
+    """
+    if not follows_a_file(stub):
         return
     change = _change(stub, Options())
     compare_files(change, text)

@@ -10,6 +10,8 @@ from sbx.api import secrets
 from sbx.errors import SbxError
 from sbx.policy.store import PolicyFile
 from sbx.project import trust
+from sbx.project.applied import Applied
+from sbx.provision.rules import set_rules
 from sbx.remote import hosts, identity, mirror, sending, served, stubs
 from sbx.remote.served import Description
 from sbx.state import remotes
@@ -18,6 +20,7 @@ from sbx.state.remotes import Remotes
 from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor.container import bring_up_command
 from tests.support.cli import Sbx, using, wait_for
+from tests.support.inline import stopped_sandbox
 from tests.support.remote import HOST, serving, without_linux
 
 
@@ -94,6 +97,23 @@ def test_a_deny_that_is_added_to_an_ignored_project_file_arrives(sbx, box, serve
             assert trust.unreviewed(copy).deny == denied
     hosts.at(HOST).close()
     wait_for(lambda: not list(copy.parents[1].glob(f"{copy.parent.name}*")))
+
+
+def test_trust_lifts_an_untrusted_deny_once_the_file_is_the_trusted_one_again(sbx, box, server):
+    (sbx.project / "sbx.toml").write_text(text := 'allow = "a.test"\n')
+    sbx("trust", "--yes")
+    sending.settings(server, sbx.project)
+    sending.project(server, sbx.project, [])
+    copy = box.top / "data/sbx-clients" / identity.place_of(sbx.project)
+    with using(box):
+        sandbox = stopped_sandbox("shop", project=str(copy))
+        Applied(text=text, restrictions=["keeps the sandbox from a.test"]).store(sandbox)
+        set_rules(sandbox, "project", ["a.test"], ["a.test"])
+    stubs.find(server.using(project=sbx.project), "shop")
+    check = ("policy", "check", "-n", "shop", "https://a.test/")
+    assert sbx(*check, check=False).returncode == 3
+    sbx("trust")
+    sbx(*check)
 
 
 def test_a_build_there_knows_of_a_lock_file_that_the_copy_lacks(sbx, box, server):
