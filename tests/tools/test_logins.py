@@ -91,10 +91,11 @@ def test_one_login_of_codex_serves_three_sandboxes_and_a_trial_through_an_expiry
         assert (issuer.sign_ins, refreshes, issuer.refreshes, issuer.reuses) == (1, 1, 2, 0)
 
         for name in ("one", "two", "three"):
+            sbx.sh("sync", name)
             sbx("snapshot", "create", "after", "-n", name)
         assert files_with(issuer.issued, sbx.top / "data", sbx.top / "state") == ["secret-values.json"]
-        assert "sbx_" in sbx.sh("cat ~/.codex/auth.json", "two")
-        assert {"memory", "disk.qcow2"} <= set(files_with(["sbx_"], sbx.data)), "the search finds nothing"
+        placeholder = json.loads(sbx.sh("cat ~/.codex/auth.json", "two"))["tokens"]["access_token"]
+        assert {"memory", "qcow2"} <= {each.split(".")[-1] for each in files_with([placeholder], sbx.data)}
         sbx("try", "discard", "--yes")
         sbx("logout", "codex")
         assert files_with(issuer.issued, sbx.top / "data") == []

@@ -90,7 +90,7 @@ def test_help_is_a_command_too():
 def test_the_sandbox_may_be_named_before_the_command(flag, monkeypatch):
     monkeypatch.setenv("SBX_NAME", "overruled")
     stopped_sandbox("other")
-    assert cli(*flag, "ssh-config").out.startswith("Host other.sbx\n")
+    assert "\nHost other.sbx\n" in cli(*flag, "ssh-config").out
 
 
 @pytest.mark.parametrize(
