@@ -114,7 +114,7 @@ class Provider(Section, kw_only=True):
     # Variables that choose a provider. One that the profile does not follow stops the run.
     variables: list[str] = []
     harmless: list[str] = []
-    # By file in the personal folder and key, the values that need no gateway. Any other stops the run.
+    # By file in the personal or home folder and key, the values that need no gateway. Others stop the run.
     settings: dict[str, dict[str, list[str]]] = {}
     # The variable with further headers for the model's requests, as lines of "Name: value".
     headers: str | None = None

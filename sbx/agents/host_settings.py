@@ -27,7 +27,8 @@ class HostSettings:
 
     def __init__(self, agent: Profile, project: Path | None = None, *, with_files: bool = True) -> None:
         self._agent = agent
-        self._folder = host_folder(agent.personal) if agent.personal and with_files else None
+        folder = host_folder(agent.personal) if agent.personal else Path.home()
+        self._folder = folder if with_files else None
         self.variables: dict[str, str] = {}
         # By variable, the file that sets it.
         self.files: dict[str, Path] = {}
@@ -101,7 +102,7 @@ def _parse(path: Path, data: bytes) -> dict[str, Any]:
         from dotenv import dotenv_values
 
         return dict(dotenv_values(stream=io.StringIO(data.decode("utf-8-sig")), interpolate=False))
-    if path.suffix != ".yaml":
+    if path.suffix not in (".yaml", ".yml"):
         return settings_file.parse(path.name, data)
     import yaml
 

@@ -43,7 +43,7 @@ def check(name: str, agent: Profile, host: HostSettings, prepared: Prepared, pro
     for file, expected in provider.settings.items() if not prepared.url else ():
         for key, values in expected.items():
             for path, found, value in host.settings(file, [key]):
-                if value not in values:
+                if not matches(value, values):
                     raise _not_followed(name, one_line(f"{found} = {value!r} in {path}", 300))
     if project and provider.project_files:
         _check_project(name, agent, host, prepared, HostSettings(agent, project))

@@ -95,6 +95,7 @@ def test_bedrocks_base_url_is_followed_or_stops_the_run(box, monkeypatch):
         ("codex", ".codex/config.toml", 'model_provider = "amazon-bedrock"', "amazon-bedrock"),
         ("codex", ".codex/config.toml", 'profile = "w"\n[profiles.w]\nmodel_provider = "ollama"', "ollama"),
         ("gemini", ".gemini/.env", "export GOOGLE_GENAI_USE_VERTEXAI=true\r\n", "USE_VERTEXAI"),
+        ("aider", ".aider.conf.yml", "model: ollama_chat/qwen3", "ollama_chat"),
         ("goose", "../config/goose/config.yaml", "GOOSE_PROVIDER: databricks", "databricks"),
     ],
 )
