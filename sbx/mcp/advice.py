@@ -23,7 +23,7 @@ def after_error(name: str, jail: Jail, text: str) -> str | None:
     if _DAEMONS.search(text):
         lack, flag = "cannot reach the host's daemons", "--no-jail"
     elif _FILES.search(text):
-        lack, flag = "can write only to the folders that it was given", "--jail DIR"
+        lack, flag = "cannot write there, and has a synced project read-only", "--jail DIR"
     elif not _CONNECTIONS.search(text):
         return None
     elif jail.network:

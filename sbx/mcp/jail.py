@@ -201,7 +201,10 @@ def _installation(file: Path, around: Surroundings) -> str:
     if "node_modules" in file.parts:
         return str(Path(*file.parts[: file.parts.index("node_modules") + 1]))
     prefix = file.parent.parent
-    if file.parent.name == "bin" and (prefix / "lib").is_dir() and prefix != Path.home() / ".local":
+    is_managed = file.parent.name == "shims" and (prefix / "versions").is_dir()  # by pyenv and its kind
+    if is_managed or (
+        file.parent.name == "bin" and (prefix / "lib").is_dir() and prefix != Path.home() / ".local"
+    ):
         folders = [prefix]
     else:
         near = file.parents[:3] if is_script(str(file)) else ()

@@ -1,11 +1,12 @@
 """The blocking work before a server starts: check its paths, read its secrets and build its jail."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -46,6 +47,13 @@ class Launch:
         self.folder = Path(tempfile.mkdtemp(prefix="mcp-", dir=paths.runtime_dir()))
         self.filled: dict[str, str] = {}
         self.auth: UserAuth | None = None
+        # Raises PeerError if the server may not be asked now.
+        self.before_request: Callable[[], Awaitable[None]] | None = None
+        # A file to which bubblewrap writes the id of the jail's first process.
+        self.jail_info = -1
+
+    def jail_pid(self) -> int:
+        return int(json.loads(os.pread(self.jail_info, 4096, 0))["child-pid"])
 
     @property
     def headers(self) -> dict[str, str]:
@@ -155,5 +163,8 @@ def _confine(
     env = env | given | server.env | launch.filled
     contents = jail.Contents(server.command, env, site.restricted(held), packages)
     words = jail.wrap(held, contents, site.around, launch.handles)
+    launch.jail_info = os.memfd_create("jail")
+    launch.handles.append(launch.jail_info)
+    words[1:1] = ["--info-fd", str(launch.jail_info)]
     launch.own_network = Network(held.network, loopback)
     launch.command = launch.own_network.command(*words, *command)

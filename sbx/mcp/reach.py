@@ -38,6 +38,8 @@ class Surroundings(NamedTuple):
     is_private: Callable[[str], bool]
     # The project of the sandbox that the server is started for.
     project: Sequence[Folder] = ()
+    # Those of `writable` that guests write only through a sync. A server would write past its rules.
+    synced: Sequence[Path] = ()
 
 
 def jail_of(server: ServerConfig, around: Surroundings) -> Jail | None:
@@ -75,7 +77,7 @@ def _named_folders(server: ServerConfig, around: Surroundings) -> Iterator[Folde
         real = os.path.realpath(path)
         # The whole shared folder, because a guest can turn anything inside it into a link.
         if shared := writer_of(path, around.writable):
-            yield Folder(str(shared))
+            yield Folder(str(shared), read_only=shared in around.synced)
         elif any(Path(each).is_relative_to(top) for each in (path, real) for top in _IN_EVERY_JAIL) or (
             (outer := writer_of(path, written)) and str(outer) != real
         ):

@@ -151,7 +151,7 @@ class Upstream:
         message = f'MCP server "{self._name}" {one_line(self._scrubber.scrub_text(what), 400)}'
         if words:
             message += f"; its last words: {one_line(' '.join(words.split()))}"
-        if (jail := self._launch.jail) and not self.alive:
+        if (jail := self._launch.jail) and not self.alive and not self.end_reason.startswith("was "):
             message += f" ({advice.after_exit(self._name, jail)})"
         return ServerError(code, message)
 
@@ -169,6 +169,8 @@ class Upstream:
                 params = params | {"_meta": {"progressToken": number}}
         try:
             async with asyncio.timeout(self._limits.call_timeout):
+                if self._launch.before_request:
+                    await self._launch.before_request()
                 result: Json = scrubbed(await self._rounds(method, params), self._scrubber)
                 content = result.get("content") if result.get("isError") else None
                 if isinstance(content, list) and (note := self._advice(str(content))):

@@ -21,9 +21,11 @@ from sbx.secrets import grants as secret_grants
 from sbx.secrets import store as secrets
 from sbx.secrets.scrub import Scrubber
 from sbx.state import paths
+from sbx.supervisor.jail_masks import JailMasks, sees_into
 from sbx.supervisor.mcp_launch import prepare_launch
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.service import Context, Service
+from sbx.supervisor.sync import SyncService
 from sbx.workspace.record import writable_folders
 
 if TYPE_CHECKING:
@@ -167,7 +169,14 @@ class McpService(Service):
     async def launch(self, server: ServerConfig) -> launch.Launch:
         self._launch_inputs[server.id] = await asyncio.to_thread(_launch_inputs, server)
         await self._add_secrets_to_scrubber()
-        return await asyncio.to_thread(prepare_launch, server, self.context.sandbox, self.settings)
+        sandbox = self.context.sandbox
+        if not (sandbox.workspace == "sync" and server.command and server.jailed) or sandbox.host:
+            return await asyncio.to_thread(prepare_launch, server, sandbox, self.settings)
+        unsynced = self.context.service(SyncService).unsynced_paths
+        made = await asyncio.to_thread(prepare_launch, server, sandbox, self.settings, await unsynced() or ())
+        if sees_into(made.jail, sandbox.project):
+            made.before_request = JailMasks(made, unsynced).update
+        return made
 
     async def _add_secrets_to_scrubber(self) -> None:
         """A server that reads files could find a secret that the guest may use but not see."""

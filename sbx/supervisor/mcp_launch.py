@@ -1,7 +1,7 @@
 """Preparing an MCP server's launch, with the paths that its jail must hide or protect."""
 
-import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from sbx.config.settings import Settings
@@ -12,8 +12,12 @@ from sbx.mcp.reach import Jail, Surroundings
 from sbx.mcp.servers import Folder, ServerConfig
 from sbx.state import paths, store
 from sbx.state.sandbox import Mount, SandboxRecord
+from sbx.supervisor.jail_masks import holder_of
 from sbx.workspace.mounts import check_shareable
 from sbx.workspace.record import reached_folders, writable_folders
+
+# bubblewrap takes longer for each mount than for the one before.
+_MASKS_AT_START = 300
 
 
 def guest_writable(sandbox: SandboxRecord | None) -> list[Path]:
@@ -37,14 +41,29 @@ def _is_private(path: str) -> bool:
 
 def surroundings(sandbox: SandboxRecord | None) -> Surroundings:
     """A clone's guest must not reach the host's project, so neither do its servers."""
-    mounts = sandbox.mounts if sandbox else []
-    project = [Folder(each.host, each.read_only) for each in _reached(sandbox) if each not in mounts]
-    return Surroundings(guest_writable(sandbox), _is_private, project)
+    syncing = [each for each in (*store.sandboxes(), sandbox) if each and each.workspace == "sync"]
+    synced = [Path(folder.host) for each in syncing for folder in _project_of(each)]
+    project = [Folder(each.host, each.read_only or sandbox in syncing) for each in _project_of(sandbox)]
+    return Surroundings(guest_writable(sandbox), _is_private, project, synced)
 
 
-def prepare_launch(server: ServerConfig, sandbox: SandboxRecord | None, settings: Settings) -> launch.Launch:
+def _project_of(sandbox: SandboxRecord | None) -> list[Mount]:
+    return [each for each in _reached(sandbox) if sandbox and each not in sandbox.mounts]
+
+
+def prepare_launch(
+    server: ServerConfig, sandbox: SandboxRecord | None, settings: Settings, unsynced: Sequence[str] = ()
+) -> launch.Launch:
+    """`unsynced` are the project's paths that a sync keeps from the guest."""
     around = surroundings(sandbox)
-    site = launch.Site(around, functools.partial(_guards, sandbox, settings), lambda: _mirrors(around))
+
+    def restricted(jail: Jail) -> RestrictedPaths:
+        hidden, protected = _guards(sandbox, settings, jail)
+        # For a server that reads as it starts. Any others are masked before its first request.
+        held = sorted((path for path in unsynced if holder_of(jail, path)), key=os.path.isfile)
+        return RestrictedPaths([*hidden, *held[:_MASKS_AT_START]], protected)
+
+    site = launch.Site(around, restricted, lambda: _mirrors(around))
     return launch.prepare(server, site, settings.mcp.start_timeout)
 
 

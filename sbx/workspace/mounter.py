@@ -118,8 +118,25 @@ def _serve() -> None:
         print(json.dumps(report), flush=True)
 
 
+def _hide_in_server_jail() -> None:
+    """For an MCP server's jail, whose root the server can write to. So any surprise ends this program."""
+    with _opened("/masks/folder") as folder_mask, _opened("/masks/file") as file_mask:
+        own = os.stat("/").st_dev
+        if any(os.fstat(each).st_dev != own for each in (folder_mask, file_mask)):
+            sys.exit("the masks were replaced")
+        for top, inode, paths in json.load(sys.stdin):
+            with _opened(top) as start:
+                if os.fstat(start).st_ino != inode or os.fstat(start).st_dev == own:
+                    sys.exit("the folder was moved")
+                for path in paths:
+                    with contextlib.suppress(FileNotFoundError), _opened(path, start) as target:
+                        found = os.fstat(target)
+                        if found.st_dev != own and not stat.S_ISLNK(found.st_mode):
+                            _bind_read_only(folder_mask if stat.S_ISDIR(found.st_mode) else file_mask, target)
+
+
 def main(pid: str, job: str) -> None:
     join(pid)
     os.makedirs("/masks/folder", mode=0, exist_ok=True)
     os.close(os.open("/masks/file", os.O_CREAT, 0))
-    {"lock-down": _lock_down, "serve": _serve}[job]()
+    {"lock-down": _lock_down, "serve": _serve, "hide": _hide_in_server_jail}[job]()

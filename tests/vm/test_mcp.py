@@ -36,9 +36,9 @@ def world(module_sbx):
         sbx.configure(internet.config())
         sbx.env["ANTHROPIC_API_KEY"] = "made-up-key-for-the-mock-model"
         sbx("create", "--preset", "locked", *(f"--mount={folder}:ro" for folder in shared))
-        sbx("mcp", "add", "files", "--", modules / ".bin/mcp-server-filesystem", ".")
+        sbx("mcp", "add", "files", "--jail", ".", "--", modules / ".bin/mcp-server-filesystem", ".")
         sbx("mcp", "add", "everything", "--", modules / ".bin/mcp-server-everything")
-        sbx("mcp", "add", "git", "--", real.git_server(), "--repository", ".")
+        sbx("mcp", "add", "git", "--jail", ".", "--", real.git_server(), "--repository", ".")
         rule = f"--arg-under=write_file:path={sbx.project}/out"
         sbx("mcp", "grant", "files", "--tool", "read_text_file,write_file", rule)
         sbx("mcp", "grant", "everything", "--sampling")
@@ -46,7 +46,26 @@ def world(module_sbx):
         yield SimpleNamespace(sbx=sbx, modules=modules, model=model)
 
 
-def test_a_jailed_server_is_no_way_around_the_sync(world):
+def test_by_default_a_server_has_what_crosses_and_cannot_write(world):
+    sbx = world.sbx
+    sbx("mcp", "add", "reader", "--", world.modules / ".bin/mcp-server-filesystem", ".")
+    sbx("mcp", "grant", "reader")
+
+    def call(tool, path, *more):
+        done = sbx("mcp", "call", "reader", tool, f"path={sbx.project}/{path}", *more, check=False)
+        return done.stdout + done.stderr
+
+    assert "shop" in call("read_text_file", "README.md")
+    (sbx.project / ".git/info/exclude").write_text("local.yml\n")
+    (sbx.project / "local.yml").write_text("password: made-up")
+    assert "made-up" not in call("read_text_file", "local.yml")
+    assert "sbx mcp set reader --jail DIR" in call("write_file", "README.md", "content=lost")
+    assert (sbx.project / "README.md").read_text() == "shop\n"
+    sbx("mcp", "rm", "reader")
+    (sbx.project / "local.yml").unlink()
+
+
+def test_a_server_that_may_write_is_guarded_as_a_mount_is(world):
     sbx = world.sbx
 
     def call(tool, path, *more):

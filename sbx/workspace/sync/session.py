@@ -170,6 +170,14 @@ class Session:
             done = {"crashed": False, "starts_over": False} if is_saved else {}
             self._store(armed=not (is_saved and at_rest), **done)
 
+    def unsynced_paths(self) -> list[str]:
+        """Absolute paths. An ignored folder stands for all that is in it."""
+        if self.idle_time() == 0:
+            self.settle()
+        with self._lock:
+            reported, own = self._engine.host.reported, (versions.IGNORED, versions.IGNORED_FOLDER)
+            return [f"{self._sandbox.project}/{path}" for path, version in reported.items() if version in own]
+
     def _check_project(self) -> None:
         """A project that was moved, replaced or unmounted must not pass for one whose files were deleted."""
         found = support.identity_at(self._sandbox.project, self._had_repository)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 
 import pytest
 
@@ -101,5 +102,20 @@ def test_a_stored_server_keeps_its_grant_and_is_jailed_before_any_mcp_command(fo
         async with rig.client() as client:
             assert await succeeds(client, "ls /usr")
             assert not await succeeds(client, f"cat {folders.home}/diary")
+
+    run(scenario)
+
+
+def test_a_version_managers_shim_finds_its_program(folders):
+    manager = folders.home / ".pyenv"
+    for name, line in (("shims/serve", f"{manager}/versions/serve"), ("versions/serve", shlex.join(COMMAND))):
+        (manager / name).parent.mkdir(parents=True)
+        (manager / name).write_text(f"#!/bin/sh\nexec {line}\n")
+        (manager / name).chmod(0o755)
+
+    async def scenario(rig):
+        await rig.offer(server={"command": [f"{manager}/shims/serve", *COMMAND[::2]], "jailed": True})
+        async with rig.client() as client:
+            assert await succeeds(client, f"test ! -w {manager}/versions")
 
     run(scenario)
