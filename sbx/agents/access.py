@@ -106,8 +106,8 @@ class Login(Access, kw_only=True):
 class Provider(Section, kw_only=True):
     """Where the agent, on the host, learns whom to send code to. Variables may be written with '*'."""
 
-    # Files with variables, below the personal folder unless absolute. A settings file has them in its table
-    # `env`. Each wins over those before it, and "shell" stands for the environment.
+    # Files with variables, below the personal folder unless they start with "/" or "~/". A settings file has
+    # them in its table `env`. Each wins over those before it, and "shell" stands for the environment.
     order: list[str] = field(default_factory=lambda: ["shell"])
     # Such files in a project. A project may repeat the user's choice, but makes none.
     project_files: list[str] = []
@@ -116,6 +116,8 @@ class Provider(Section, kw_only=True):
     harmless: list[str] = []
     # By file in the personal or home folder and key, the values that need no gateway. Others stop the run.
     settings: dict[str, dict[str, list[str]]] = {}
+    # The agent's flags that choose a set of settings. Their value stands for {profile} in `settings`.
+    profile_flags: list[str] = []
     # The variable with further headers for the model's requests, as lines of "Name: value".
     headers: str | None = None
 

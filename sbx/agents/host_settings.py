@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from sbx.agents import settings_file
-from sbx.agents.personal import MAX_FILE, host_folder
+from sbx.agents.personal import host_folder
 from sbx.agents.profile import Profile
 from sbx.errors import SbxError
 from sbx.text import one_line
+
+# Claude Code keeps its history beside its variables.
+_MAX_FILE = 64 << 20
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -45,6 +48,10 @@ class HostSettings:
 
     def _expand(self, name: str | Path) -> list[Path]:
         assert self._folder
+        personal = self._agent.personal
+        if personal and str(name).startswith("~/"):  # beside the personal folder, or in it if that was moved
+            is_moved = os.path.isabs(os.environ.get(personal.variable or "", ""))
+            name = (self._folder if is_moved else Path.home()) / str(name)[2:]
         path = self._folder / name
         return sorted(path.parent.glob(path.name)) if "*" in path.name else [path]
 
@@ -64,14 +71,18 @@ class HostSettings:
     def place(self, name: str) -> str:
         return one_line(f"{name} in {self.files[name]}" if name in self.files else f"${name}", 300)
 
-    def settings(self, file: str, keys: Iterable[str]) -> list[tuple[Path, str, str]]:
-        """The file, key and value of each that is set. A key may hold {key} for a top-level key's value."""
+    def settings(self, file: str, keys: Iterable[str], profile: str = "") -> list[tuple[Path, str, str]]:
+        """The file, key and value of each that is set. A key may hold {key} for a top-level key's value.
+
+        `profile` is the one that the command line chooses. It stands for {profile}, also in `file`.
+        """
         if not self._folder:
             return []
-        path = self._folder / file
+        given = {"profile": profile} if profile else {}
+        path = self._folder / settings_file.fill(file, given)
         leaves = settings_file.leaves(self._read(path))
         values = {".".join(map(str, each)): value for each, value in leaves if isinstance(value, str)}
-        filled = [settings_file.fill(each, values) for each in keys]
+        filled = [settings_file.fill(each, values | given) for each in keys]
         return [(path, each, values[each]) for each in filled if values.get(each)]
 
     def _read(self, path: Path) -> dict[str, Any]:
@@ -80,7 +91,7 @@ class HostSettings:
             if not path.is_file():
                 return {}
             with path.open("rb") as file:
-                data = file.read(MAX_FILE)
+                data = file.read(_MAX_FILE)
             return _parse(path, data)
         except (OSError, ValueError, RecursionError) as error:
             if isinstance(error, OSError) or self._may_choose(data):

@@ -36,10 +36,8 @@ def choose(sandbox: SandboxRecord, name: str, agent: Profile, spec: Spec) -> Pre
     if not agent.keys and not agent.login:
         return Prepared()
     choice = _Choice(sandbox, name, agent, spec)
-    if sandbox.auth == "login":
-        prepared = choice.login_by_flag()
-    else:
-        prepared = choice.best()
+    prepared = choice.login_by_flag() if sandbox.auth == "login" else choice.best()
+    if spec.auth != "login":  # only the flag itself, not the memory of it, overrules the host's settings
         has_project = sandbox.workspace != "none" and not origin.client_folder(sandbox.project)
         provider.check(name, agent, choice.host, prepared, Path(sandbox.project) if has_project else None)
     return replace(prepared, headers=own_headers(agent, choice.host)[0])
@@ -61,10 +59,9 @@ class _Choice:
                 f"{name} cannot sign in by itself, and this sandbox uses --auth login",
                 f"give it a sandbox of its own: sbx run {name} --name {name} --auth key",
             )
-        # Without an entry, it may have signed in before sbx kept digests.
-        is_old = name in records.prepared(self._sandbox) and not self._earlier.key
-        has_own = GuestLogins.of(self._sandbox).digests.get(name, is_old and self._sandbox.created)
-        return self._with_login(login, in_guest=bool(self._spec.sign_in or has_own or not self._shared))
+        if self._spec.auth != "login":
+            self._refuse_other_provider()
+        return self._with_login(login, in_guest=self._spec.sign_in or not self._shared)
 
     def best(self) -> Prepared:
         spec, earlier, login = self._spec, self._earlier, self._agent.login
@@ -79,18 +76,24 @@ class _Choice:
         # The key that this shell holds for a gateway is the one that the agent would use on the host.
         if for_gateway := self._available(*filter(_is_for_gateway, self._usual)):
             return self._with_key(for_gateway)
+        if bound := self._available(*filter(self._is_bound_to_named_gateway, self._usual)):
+            return self._with_key(bound)
         held = [each.secret.name for each in grants.granted(self._sandbox)]
         kept = self._kept(held)
         wants_key = (spec.auth == "key" and not spec.takes_login) or (kept and earlier.chosen)
         is_elsewhere = (kept and (earlier.url or kept not in self._usual)) or self._named_gateway()
         has_own = earlier.signs_in and bool(GuestLogins.of(self._sandbox).digests.get(self._name))
         if login and (has_own or self._shared) and not (wants_key or is_elsewhere):
-            return self._with_login(login, in_guest=has_own)
+            return self._with_login(login, in_guest=not self._shared)
         if key := self._available(kept, *(each for each in held if each in self._usual), *self._usual):
             return self._with_key(key, chosen=bool(wants_key))
         if not self._agent.keys:
             return Prepared()
         raise self._no_key()
+
+    def _is_bound_to_named_gateway(self, key: str) -> bool:
+        secret, named = store.find(key), self._named_gateway()
+        return bool(secret and named and secret.is_stored and secret.binding.url == str(named[1]))
 
     def _available(self, *keys: str | None) -> str | None:
         return next((each for each in keys if each and grants.is_available(each)), None)
@@ -129,7 +132,7 @@ class _Choice:
         for place in places or [each[0] for each in filter(None, [self._named_gateway()])]:
             raise SbxError(
                 f"{place} sends {self._name} to another provider than a login is for",
-                f"unset it, or use another sandbox: sbx run {self._name} --name NAME --auth login",
+                f"unset it, or give `sbx run {self._name}` --auth key to follow it, or --auth login not to",
             )
 
     def _with_login(self, login: Login, *, in_guest: bool) -> Prepared:

@@ -40,13 +40,30 @@ def check(name: str, agent: Profile, host: HostSettings, prepared: Prepared, pro
     for variable, value in host.matching([*provider.variables, *access.refuses]).items():
         if not (value.lower() in _OFF or matches(variable, followed) or access.env.get(variable) == value):
             raise _not_followed(name, host.place(variable))
-    for file, expected in provider.settings.items() if not prepared.url else ():
-        for key, values in expected.items():
-            for path, found, value in host.settings(file, [key]):
-                if not matches(value, values):
-                    raise _not_followed(name, one_line(f"{found} = {value!r} in {path}", 300))
+    if not prepared.url:
+        _check_settings(name, agent, host)
     if project and provider.project_files:
-        _check_project(name, agent, host, prepared, HostSettings(agent, project))
+        # In a monorepo, the agent also reads the settings of the package that it is started in.
+        here = Path.cwd()
+        for folder in {project, *(each for each in (here, *here.parents) if each.is_relative_to(project))}:
+            _check_project(name, agent, host, prepared, HostSettings(agent, folder))
+
+
+def _check_settings(name: str, agent: Profile, host: HostSettings, profile: str = "") -> None:
+    for file, expected in agent.provider.settings.items():
+        for key, values in expected.items():
+            for path, found, value in host.settings(file, [key], profile):
+                if not matches(value, values) and (not profile or "{profile}" in file + key):
+                    raise _not_followed(name, one_line(f"{found} = {value!r} in {path}", 300))
+
+
+def check_arguments(name: str, agent: Profile, host: HostSettings, args: list[str]) -> None:
+    """The guest lacks the host's profiles, and the agent would go on without the one that they name."""
+    for flag in agent.provider.profile_flags:
+        for word, following in zip(args, [*args[1:], ""], strict=False):
+            joined = word.removeprefix(flag).removeprefix("=") if word.startswith(flag) else ""
+            if re.fullmatch(r"[\w.-]+", profile := following if word == flag else joined):
+                _check_settings(name, agent, host, profile)
 
 
 def _not_followed(name: str, what: str) -> SbxError:

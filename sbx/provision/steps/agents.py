@@ -14,7 +14,7 @@ from sbx.audit.log import note
 from sbx.config.settings import load_settings
 from sbx.control import client, messages
 from sbx.errors import SbxError, UsageError
-from sbx.provision import briefing, model_access
+from sbx.provision import briefing, model_access, provider
 from sbx.provision.agent_install import attach_layer
 from sbx.provision.rules import set_rules
 from sbx.provision.steps.base import Change, Step
@@ -35,6 +35,8 @@ def launch(
     Every command in the guest has the variables of all its agents. Where two differ, this one's win.
     """
     found = profile.load(agent)
+    if args and found.provider.profile_flags:
+        provider.check_arguments(agent, found, model_access.host_settings(sandbox, found), args)
     env = {name: value for name, value in found.env.items() if name not in sandbox.env}
     env = fill(env, {"workspace": workspace_folder(sandbox)})
     return [*found.command, *(found.terminal_args if interactive else []), *args], env
@@ -73,26 +75,22 @@ def _drop_earlier_key(change: Change, name: str, agent: Profile, prepared: Prepa
         return
     old, new = (known_services().get(each or "") for each in (earlier, key))
     is_login = prepared.signs_in or shared_logins.name_of(name) in (earlier, key)
-    if (
-        is_login
-        or (old and new and old.url_from.keys() & new.url_from.keys())
-        or _outranks(agent, earlier, key)
-    ):
+    is_for_cloud = any(agent.keys[each].switches for each in (earlier, key) if each in agent.keys)
+    # AWS's credentials may be granted for other uses too, and the agent prefers any other to them.
+    is_replaced = (is_for_cloud and not (old and old.signs)) or (
+        old and new and old.url_from.keys() & new.url_from.keys()
+    )
+    if is_login or is_replaced:
         now = "its login" if prepared.signs_in or key == shared_logins.name_of(name) else f'the key "{key}"'
         if _revoke(change.sandbox, earlier):
             events.notice(f'{name} now uses {now}, so "{earlier}" is revoked.')
 
 
-def _outranks(agent: Profile, earlier: str, key: str | None) -> bool:
-    """Whether both are for one cloud, and the agent prefers the earlier."""
-    switches = agent.keys[earlier].switches if earlier in agent.keys else []
-    ways = [name for name, each in agent.keys.items() if switches and each.switches == switches]
-    return key in ways and ways.index(earlier) < ways.index(key)
-
-
 def _switch_auth(change: Change) -> None:
     """Each agent loses what the old way gave it, and gets the new way's when it is next run."""
     for name, prepared in records.prepared(change.sandbox).items():
+        if change.spec.auth == "login":  # or it would pass for one that signed in before sbx kept digests
+            guest_logins.pin(change.sandbox, name)
         _revoke(change.sandbox, prepared.key)
         _revoke(change.sandbox, custom_headers.name_of(name))
         set_rules(change.sandbox, f"profile:{name}")

@@ -15,6 +15,7 @@ from sbx.agents import profile, records
 from sbx.errors import SbxError
 from sbx.provision.steps.agents import AgentStep
 from sbx.secrets import grants, shared_logins
+from sbx.state import store
 from sbx.supervisor.agent_login import Logins
 from tests.support.cli import REPOSITORY, wait_for
 from tests.support.inline import change_of
@@ -148,6 +149,13 @@ def test_a_shared_login_goes_only_with_the_requests_of_its_profile(codex):
     assert codex.model.requests == []
     with pytest.raises(SbxError, match="comes with its agent"):
         grants.grant(codex.rig.sandbox, "login:codex")
+
+
+def test_a_sandbox_comes_back_to_the_shared_login_after_a_key(codex):
+    api.secrets.put("openai", "made-up-key")
+    for auth, key in (("key", "openai"), ("login", "login:codex"), (None, "login:codex")):
+        AgentStep().apply(change_of(store.by_id(codex.rig.sandbox.id), agent="codex", auth=auth))
+        assert [each.secret.name for each in grants.granted(codex.rig.sandbox)] == [key]
 
 
 def test_many_that_ask_at_once_cause_one_refresh(codex):

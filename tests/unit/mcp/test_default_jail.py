@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 
 import pytest
 
@@ -108,13 +107,16 @@ def test_a_stored_server_keeps_its_grant_and_is_jailed_before_any_mcp_command(fo
 
 def test_a_version_managers_shim_finds_its_program(folders):
     manager = folders.home / ".pyenv"
-    for name, line in (("shims/serve", f"{manager}/versions/serve"), ("versions/serve", shlex.join(COMMAND))):
+    for name, line in (
+        ("shims/serve", f"{manager}/versions/serve"),
+        ("versions/serve", f"/usr/bin/python3 -IS {COMMAND[2]}"),
+    ):
         (manager / name).parent.mkdir(parents=True)
         (manager / name).write_text(f"#!/bin/sh\nexec {line}\n")
         (manager / name).chmod(0o755)
 
     async def scenario(rig):
-        await rig.offer(server={"command": [f"{manager}/shims/serve", *COMMAND[::2]], "jailed": True})
+        await rig.offer(server={"command": [f"{manager}/shims/serve", COMMAND[2]], "jailed": True})
         async with rig.client() as client:
             assert await succeeds(client, f"test ! -w {manager}/versions")
 

@@ -9,7 +9,9 @@ import pytest
 from sbx import api
 from sbx.agents import records
 from sbx.errors import SbxError
+from sbx.provision.steps.agents import launch
 from sbx.secrets import grants, store
+from sbx.state import store as sandboxes
 from tests.unit.provision.test_agents import allows, granted, prepare, sandbox, value_for  # noqa: F401
 
 BEDROCK = {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_REGION": "eu-west-1"}
@@ -96,6 +98,9 @@ def test_bedrocks_base_url_is_followed_or_stops_the_run(box, monkeypatch):
         ("codex", ".codex/config.toml", 'profile = "w"\n[profiles.w]\nmodel_provider = "ollama"', "ollama"),
         ("gemini", ".gemini/.env", "export GOOGLE_GENAI_USE_VERTEXAI=true\r\n", "USE_VERTEXAI"),
         ("aider", ".aider.conf.yml", "model: ollama_chat/qwen3", "ollama_chat"),
+        ("claude", ".claude.json", {"CLAUDE_CODE_USE_NEWCLOUD": "1"}, "NEWCLOUD"),
+        ("codex", ".codex/.env", "OPENAI_BASE_URL=https://llm.corp.test", "names the gateway"),
+        ("gemini", "../shop/.env", "GOOGLE_GENAI_USE_VERTEXAI=true", "only you may do"),
         ("goose", "../config/goose/config.yaml", "GOOSE_PROVIDER: databricks", "databricks"),
     ],
 )
@@ -126,6 +131,44 @@ def test_a_login_is_refused_where_the_host_chooses_a_cloud(box, folders):
     write(folders.home / ".claude/settings.json", BEDROCK)
     with pytest.raises(SbxError, match="another provider than a login is for"):
         prepare(box, "claude", sign_in=True)
+
+
+def test_a_remembered_login_does_not_overrule_the_hosts_choice(box, folders):
+    prepare(box, "claude", auth="login")
+    box = sandboxes.by_id(box.id)
+    for chosen in (BEDROCK, {"ANTHROPIC_BASE_URL": "https://llm.corp.test"}, {"CLAUDE_CODE_USE_NEW": "1"}):
+        write(folders.home / ".claude/settings.json", chosen)
+        with pytest.raises(SbxError, match=r"settings\.json"):
+            prepare(box, "claude")
+        prepare(box, "claude", auth="login")
+
+
+def test_the_settings_of_the_folder_that_the_run_starts_in_count(box, monkeypatch):
+    write(Path(box.project, "apps/web/.claude/settings.local.json"), BEDROCK)
+    prepare(box, "claude")
+    monkeypatch.chdir("apps/web")
+    with pytest.raises(SbxError, match="apps/web"):
+        prepare(box, "claude")
+
+
+@pytest.mark.parametrize("words", ["--profile work exec", "exec --profile=work", "-p work", "-p old"])
+def test_a_profile_on_the_command_line_may_not_choose_another_provider(box, folders, words):
+    write(folders.home / ".codex/work.config.toml", 'model_provider = "corp"')
+    write(folders.home / ".codex/config.toml", 'profiles.old.model_provider = "corp"')
+    prepare(box, "codex")
+    launch(box, "codex", ["-p", "quick", "work"], False)
+    with pytest.raises(SbxError, match="corp"):
+        launch(box, "codex", words.split(), False)
+
+
+def test_a_new_provider_gets_its_own_key_and_the_earlier_one_goes(box, folders):
+    api.secrets.put("anthropic-token", "made-up-token", url="https://llm.corp.test")
+    write(folders.home / ".claude/settings.json", {"ANTHROPIC_BASE_URL": "https://llm.corp.test"})
+    prepare(box, "claude")
+    assert granted(box) == ["anthropic-token"]
+    write(folders.home / ".claude/settings.json", BEDROCK)
+    prepare(box, "claude")
+    assert granted(box) == ["aws"]
 
 
 def test_another_aws_profile_in_the_settings_stops_the_run(box, folders):
