@@ -104,8 +104,9 @@ def _programs(jail: Jail, command: list[str], env: Mapping[str, str], around: Su
     found = set(_installations(command, env, around))
     for path in named_paths(ServerConfig(command=command, env=dict(env))):
         real = Path(path).resolve()
-        if any(map(real.is_relative_to, held)) and not writer_of(path, around.writable):
-            found.update([str(each) for each in (Path(path), *Path(path).parents) if each.is_symlink()][-1:])
+        links = [each for each in (Path(path), *Path(path).parents) if each.is_symlink()][-1:]
+        if any(map(real.is_relative_to, held)):
+            found.update(str(each) for each in links if not writer_of(each.parent, around.writable))
     words = []
     for path in _outermost(found):
         if any(map(Path(path).is_relative_to, held)):

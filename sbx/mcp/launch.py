@@ -91,6 +91,7 @@ class Site(NamedTuple):
     restricted: Callable[[Jail], RestrictedPaths]
     # The variables that send package clients to the user's mirrors, without credentials.
     mirrors: Callable[[], dict[str, str]]
+    git_settings: Callable[[], str]
 
 
 def prepare(server: ServerConfig, site: Site, timeout: float) -> Launch:
@@ -161,7 +162,9 @@ def _confine(
         given |= mirrors
     loopback = [*downloads.loopback_addresses(given), *granted]
     env = env | given | server.env | launch.filled
-    contents = jail.Contents(server.command, env, site.restricted(held), packages)
+    may_write = not all(each.read_only for each in held.folders)
+    files = {f"{jail.HOME}/.gitconfig": os.fsencode(site.git_settings())} if may_write else {}
+    contents = jail.Contents(server.command, env, site.restricted(held), packages, files)
     words = jail.wrap(held, contents, site.around, launch.handles)
     launch.jail_info = os.memfd_create("jail")
     launch.handles.append(launch.jail_info)

@@ -6,6 +6,7 @@ agent undo `workspace = "clone"` or `hide` just by touching the file.
 
 import hashlib
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -98,6 +99,21 @@ def unreviewed(root: Path) -> ProjectFile | None:
     """The file, if there is one and it is not the trusted one."""
     text, trusted = file.read_text(root), load(root)
     return None if text is None or (trusted and trusted.text == text) else file.parse(text, root)
+
+
+def check_restrictions(root: Path) -> None:
+    """A mistake elsewhere in the file must not let a run start without its `deny` or `hide`."""
+    try:
+        text = file.read_text(root) or ""
+    except (SbxError, OSError):  # `warning` says so
+        return
+    if re.search(r"""^\s*["']?(deny|hide)\b""", text, re.MULTILINE | re.IGNORECASE):
+        try:
+            unreviewed(root)
+        except SbxError as error:
+            raise SbxError(
+                f"what {file.NAME} denies or hides cannot be applied: {error}", error.hint
+            ) from None
 
 
 def warning(root: Path) -> str | None:

@@ -78,6 +78,7 @@ def _settled(options: Options, project: Path, use_defaults: bool) -> Options:
 
 
 def _hidden_without_trust(project: Path) -> list[str]:
+    trust.check_restrictions(project)
     with contextlib.suppress(SbxError, OSError):  # the other machine reports it
         return restrictions.of(trust.unreviewed(project) or file.ProjectFile(), Options()).hide
     return []

@@ -8,16 +8,52 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import subprocess
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from sbx.mcp.launch import Launch
 from sbx.mcp.lines import PeerError
 from sbx.mcp.reach import Jail
+from sbx.mcp.servers import ServerConfig
 from sbx.namespaces import helper
 
 _TIMEOUT = 60
+# What git needs to show a repository. Its other files can hold a remote's token, or git-crypt's key. A lock
+# is renamed when git is done, and would take its mask along.
+_NEEDED_BY_GIT = re.compile(
+    r"(?!FETCH_)\w*HEAD|index|sharedindex\..*|objects|refs|packed-refs|shallow|commondir|gitdir|info|.*\.lock"
+)
+
+
+def for_server(server: ServerConfig, unsynced: Iterable[str], git_dir: str | None) -> list[str]:
+    """Only a server for git gets a part of git's folders. `git_dir` is one outside the project."""
+    words = (word for word in server.command[1:] if not os.path.isdir(word))
+    is_for_git = re.search(
+        r"(?<![a-z.])git(?![a-z])", " ".join([os.path.basename(server.command[0]), *words])
+    )
+    found: list[str] = []
+    for path in unsynced:
+        if path.endswith("/.git") and not os.path.isdir(path):  # it only says where git's folder is
+            continue
+        # The jail has `git_dir` as a folder of its own, which cannot be masked as a whole.
+        if path == git_dir or (is_for_git and path.endswith("/.git")):
+            found += _private_in(path, _NEEDED_BY_GIT if is_for_git else None)
+        else:
+            found.append(path)
+    return found
+
+
+def _private_in(folder: str, needed: re.Pattern[str] | None) -> Iterator[str]:
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        is_git_dir = os.path.lexists(f"{folder}/HEAD")
+        for each in entries:
+            leads_on = each.name in ("modules", "worktrees") or not is_git_dir
+            if needed and leads_on and each.is_dir(follow_symlinks=False):
+                yield from _private_in(each.path, needed)
+            elif not (needed and needed.fullmatch(each.name)):
+                yield each.path
 
 
 def holder_of(jail: Jail, path: str) -> str | None:

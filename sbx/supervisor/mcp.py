@@ -21,12 +21,12 @@ from sbx.secrets import grants as secret_grants
 from sbx.secrets import store as secrets
 from sbx.secrets.scrub import Scrubber
 from sbx.state import paths
-from sbx.supervisor.jail_masks import JailMasks, sees_into
+from sbx.supervisor.jail_masks import JailMasks, for_server, sees_into
 from sbx.supervisor.mcp_launch import prepare_launch
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.service import Context, Service
 from sbx.supervisor.sync import SyncService
-from sbx.workspace.record import writable_folders
+from sbx.workspace.record import Workspace, writable_folders
 
 if TYPE_CHECKING:
     from sbx.mcp.gateway import Gateway
@@ -172,7 +172,12 @@ class McpService(Service):
         sandbox = self.context.sandbox
         if not (sandbox.workspace == "sync" and server.command and server.jailed) or sandbox.host:
             return await asyncio.to_thread(prepare_launch, server, sandbox, self.settings)
-        unsynced = self.context.service(SyncService).unsynced_paths
+        git_dir = Workspace.of(sandbox).common_dir
+
+        async def unsynced() -> list[str] | None:
+            paths = await self.context.service(SyncService).unsynced_paths()
+            return None if paths is None else for_server(server, paths, git_dir)
+
         made = await asyncio.to_thread(prepare_launch, server, sandbox, self.settings, await unsynced() or ())
         if sees_into(made.jail, sandbox.project):
             made.before_request = JailMasks(made, unsynced).update

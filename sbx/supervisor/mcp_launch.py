@@ -13,6 +13,7 @@ from sbx.mcp.servers import Folder, ServerConfig
 from sbx.state import paths, store
 from sbx.state.sandbox import Mount, SandboxRecord
 from sbx.supervisor.jail_masks import holder_of
+from sbx.workspace import git, mounted_project
 from sbx.workspace.mounts import check_shareable
 from sbx.workspace.record import reached_folders, writable_folders
 
@@ -58,13 +59,21 @@ def prepare_launch(
     around = surroundings(sandbox)
 
     def restricted(jail: Jail) -> RestrictedPaths:
+        if sandbox and sandbox.created and not sandbox.host:
+            mounted_project.check(sandbox)
         hidden, protected = _guards(sandbox, settings, jail)
         # For a server that reads as it starts. Any others are masked before its first request.
         held = sorted((path for path in unsynced if holder_of(jail, path)), key=os.path.isfile)
         return RestrictedPaths([*hidden, *held[:_MASKS_AT_START]], protected)
 
-    site = launch.Site(around, restricted, lambda: _mirrors(around))
+    site = launch.Site(around, restricted, lambda: _mirrors(around), _git_identity)
     return launch.prepare(server, site, settings.mcp.start_timeout)
+
+
+def _git_identity() -> str:
+    """Or a server would commit under the name of the user's account on this host."""
+    found = {key: value for _, key, value in git.Git("/dev/null").labelled_settings("scope")}
+    return git.render_settings([(key, found[key]) for key in ("user.name", "user.email") if key in found])
 
 
 def _mirrors(around: Surroundings) -> dict[str, str]:

@@ -110,6 +110,7 @@ def _add_defaults(change: Change) -> None:
 
 
 def _untrusted_restrictions(root: Path, flags: Options, defaults: Defaults, has_trusted: bool) -> ProjectFile:
+    trust.check_restrictions(root)
     try:
         contents = trust.unreviewed(root)
     except (SbxError, OSError) as error:
@@ -171,6 +172,7 @@ def _read_unreviewed_file(change: Change) -> None:
     """Of its restrictions, only `deny` and `hide` can reach a sandbox that exists."""
     sandbox = change.sandbox
     root, contents, applied = Path(sandbox.project), None, Applied.of(sandbox)
+    trust.check_restrictions(root)
     with contextlib.suppress(SbxError, OSError):  # the warning below names the error
         contents = trust.unreviewed(root)
     for host in contents.deny if contents else ():

@@ -171,12 +171,15 @@ class Session:
             self._store(armed=not (is_saved and at_rest), **done)
 
     def unsynced_paths(self) -> list[str]:
-        """Absolute paths. An ignored folder stands for all that is in it."""
+        """Absolute paths. A folder stands for all that is in it. Git's own folders are among them."""
         if self.idle_time() == 0:
             self.settle()
         with self._lock:
             reported, own = self._engine.host.reported, (versions.IGNORED, versions.IGNORED_FOLDER)
-            return [f"{self._sandbox.project}/{path}" for path, version in reported.items() if version in own]
+            found = [path for path, version in reported.items() if version in own]
+            found += [os.path.join(each, ".git") for each in self._engine.host.places.repositories]
+        common = Workspace.of(self._sandbox).common_dir
+        return [os.path.join(self._sandbox.project, each) for each in (*found, *filter(None, [common]))]
 
     def _check_project(self) -> None:
         """A project that was moved, replaced or unmounted must not pass for one whose files were deleted."""

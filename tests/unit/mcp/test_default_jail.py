@@ -5,9 +5,12 @@ import os
 
 import pytest
 
+from sbx.config.settings import load_settings
 from sbx.errors import SbxError
-from sbx.mcp.servers import load_servers, servers_path
-from tests.support.mcp.rig import COMMAND, command, run, store_secret, succeeds
+from sbx.mcp.servers import ServerConfig, load_servers, servers_path
+from sbx.supervisor.mcp_launch import prepare_launch
+from sbx.workspace import discovery
+from tests.support.mcp.rig import COMMAND, command, make_sandbox, run, store_secret, succeeds
 
 
 def test_a_new_server_has_the_project_and_what_it_names_and_no_secret(folders):
@@ -121,3 +124,14 @@ def test_a_version_managers_shim_finds_its_program(folders):
             assert await succeeds(client, f"test ! -w {manager}/versions")
 
     run(scenario)
+
+
+def test_no_server_starts_in_another_project_at_a_mounts_path(folders):
+    folders.init_repository()
+    sandbox, server = make_sandbox("mount"), ServerConfig(command=COMMAND)
+    discovery.discover(sandbox).store(sandbox)
+    prepare_launch(server, sandbox, load_settings()).close()
+    folders.project.rename(folders.top / "earlier")
+    folders.project.mkdir()
+    with pytest.raises(SbxError, match="is not the one"):
+        prepare_launch(server, sandbox, load_settings())

@@ -35,7 +35,8 @@ def with_server(folders, scenario, /, **server):
 
 @pytest.mark.parametrize("names_it", [False, True])
 def test_a_server_reads_only_what_crosses_and_writes_nothing(folders, names_it):
-    top = folders.project
+    top = folders.top / "link" if names_it else folders.project
+    (folders.top / "link").symlink_to(folders.project)
 
     async def scenario(pair, client, sync):
         async def marked():
@@ -59,7 +60,18 @@ def test_a_server_reads_only_what_crosses_and_writes_nothing(folders, names_it):
         with pytest.raises(MCPError, match="while the project is not synced"):
             await marked()
 
-    with_server(folders, scenario, command=[*COMMAND, *[str(top)] * names_it])
+    with_server(folders, scenario, command=[*COMMAND, *[str(folders.top / "link")] * names_it])
+
+
+@pytest.mark.parametrize("is_for_git", [False, True])
+def test_only_a_server_for_git_has_the_history_and_none_a_remotes_token(folders, is_for_git):
+    async def scenario(pair, client, sync):
+        for remote in ("one", "two"):
+            assert await succeeds(client, f"cd {folders.project}; git log && git status") == is_for_git
+            pair.on_host(f"git remote add {remote} https://me:TOKEN@git.example.test/shop")
+            assert not await succeeds(client, f"grep -rs TOKEN {folders.project} | grep TOKEN")
+
+    with_server(folders, scenario, command=[*COMMAND, *["mcp-server-git"] * is_for_git])
 
 
 def test_a_server_that_moves_the_project_away_from_its_masks_is_not_called(folders):
@@ -75,6 +87,7 @@ def test_a_server_that_moves_the_project_away_from_its_masks_is_not_called(folde
 def test_the_user_can_give_a_server_the_folder_itself(folders):
     async def scenario(pair, client, sync):
         assert await succeeds(client, f"cd {folders.project}; grep MARK local1 && touch made")
+        assert await succeeds(client, "git config user.name | grep 'Test User'")
 
     with_server(folders, scenario, folders=[Folder(str(folders.project))])
     assert (folders.project / "made").exists()

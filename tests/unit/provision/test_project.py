@@ -13,6 +13,7 @@ from sbx.errors import SbxError
 from sbx.mcp.grants import load_grants
 from sbx.mcp.pins import Offer
 from sbx.policy.registries import Registries
+from sbx.project.applied import Applied
 from sbx.provision import removal
 from sbx.provision.reconcile import reconcile
 from sbx.provision.spec import Spec
@@ -22,7 +23,7 @@ from sbx.state import store
 from sbx.state.guest_hooks import GuestHooks
 from sbx.state.ports import published
 from sbx.state.sandbox import SandboxRecord
-from tests.support.inline import change_of, cli
+from tests.support.inline import change_of, cli, stopped_sandbox
 
 GIT_READ = "https://github.com/a/b/info/refs?service=git-upload-pack"
 
@@ -143,6 +144,17 @@ def test_spoiling_the_file_does_not_lift_its_limits(file, damage, capsys):
     assert options(file).workspace == "clone"
     assert "the copy that you trusted applies" in capsys.readouterr().err
     assert "root:" not in "".join(cli("trust", "--yes", status=1)[1:])
+
+
+@pytest.mark.parametrize("mistake", ['memroy = "2G"', 'memory = "2G'])
+def test_a_mistake_beside_a_restriction_stops_the_run(file, mistake):
+    trust(file, 'workspace = "clone"\n')
+    file.write_text(f'hide = ["*.csv"]\n{mistake}\n')
+    with pytest.raises(SbxError, match="denies or hides cannot be applied"):
+        options(file)
+    Applied().store(existing := stopped_sandbox())
+    with pytest.raises(SbxError, match="denies or hides cannot be applied"):
+        ProjectStep().resolve(change_of(existing, new=False, start=True))
 
 
 def test_a_mount_that_is_swapped_for_a_link_needs_trust_again(file):
