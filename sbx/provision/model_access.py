@@ -80,6 +80,10 @@ class _Choice:
             return self._with_key(bound)
         held = [each.secret.name for each in grants.granted(self._sandbox)]
         kept = self._kept(held)
+        if kept and not self._available(kept):
+            if self._agent.keys[kept].switches:  # a sandbox keeps its cloud, and never falls back
+                raise store.missing(kept)
+            kept = None
         wants_key = (spec.auth == "key" and not spec.takes_login) or (kept and earlier.chosen)
         is_elsewhere = (kept and (earlier.url or kept not in self._usual)) or self._named_gateway()
         has_own = earlier.signs_in and bool(GuestLogins.of(self._sandbox).digests.get(self._name))

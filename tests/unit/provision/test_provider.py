@@ -171,6 +171,17 @@ def test_a_new_provider_gets_its_own_key_and_the_earlier_one_goes(box, folders):
     assert granted(box) == ["aws"]
 
 
+def test_a_cloud_whose_key_is_not_in_this_shell_is_not_left(box, monkeypatch):
+    with monkeypatch.context() as shell:
+        for name, value in (BEDROCK | {"AWS_BEARER_TOKEN_BEDROCK": "made-up-bearer"}).items():
+            shell.setenv(name, value)
+        prepare(box, "claude")
+    with pytest.raises(SbxError, match='"bedrock"'):
+        prepare(box, "claude")
+    prepare(box, "claude", secret=["anthropic"])
+    assert usual_api(box)
+
+
 def test_another_aws_profile_in_the_settings_stops_the_run(box, folders):
     write(folders.home / ".aws/credentials", "[home]\naws_access_key_id = AKIAX\naws_secret_access_key = x")
     api.secrets.put("aws", aws_profile="home")
