@@ -103,4 +103,6 @@ def sign_out(agent: str) -> None:
     if shared_logins.find(agent):
         secrets.remove([shared_logins.name_of(agent)])
     elif not holders:
-        raise NotFoundError(f"{agent} is not signed in", f"`sbx login {agent}` signs it in")
+        raise NotFoundError(
+            f"{agent} is not signed in", "`sbx secret rm NAME` removes a key or a script's token"
+        )

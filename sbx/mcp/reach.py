@@ -40,6 +40,8 @@ class Surroundings(NamedTuple):
     project: Sequence[Folder] = ()
     # Those of `writable` that guests write only through a sync. A server would write past its rules.
     synced: Sequence[Path] = ()
+    # Projects that this sandbox must not reach: those of other sandboxes, and its own if it has a clone.
+    foreign: Sequence[Path] = ()
 
 
 def jail_of(server: ServerConfig, around: Surroundings) -> Jail | None:
@@ -73,10 +75,11 @@ def _named_folders(server: ServerConfig, around: Surroundings) -> Iterator[Folde
     data = list(named_paths(replace(server, env=rest)))
     code = list(filter(os.path.exists, named_paths(ServerConfig(env=searched))))
     written = [Path(path).resolve() for path in data if os.path.isdir(path)]
+    own = [Path(each.path) for each in around.project]
     for path in (*data, *code):
         real = os.path.realpath(path)
         # The whole shared folder, because a guest can turn anything inside it into a link.
-        if shared := writer_of(path, around.writable):
+        if shared := writer_of(path, own) or writer_of(path, around.writable):
             yield Folder(str(shared), read_only=shared in around.synced)
         elif any(Path(each).is_relative_to(top) for each in (path, real) for top in _IN_EVERY_JAIL) or (
             (outer := writer_of(path, written)) and str(outer) != real
@@ -96,6 +99,13 @@ def _nearest_folder(path: str) -> str:
 
 def _problem(path: str, around: Surroundings) -> SbxError | None:
     """Why a path that the server names is not put into its jail unasked."""
+    is_own = any(each.path == path for each in around.project)
+    if not is_own and any(map(Path(path).is_relative_to, around.foreign)):
+        return SbxError(
+            f"{path} is in a project that this sandbox neither syncs nor mounts",
+            f"to let the server have it anyway, with its ignored files, give `sbx mcp set` --jail {path}:ro "
+            "(without :ro, to write there)",
+        )
     if Path(path) in around.writable:
         return None
     if not os.path.exists(path):

@@ -42,14 +42,21 @@ def _is_private(path: str) -> bool:
 
 def surroundings(sandbox: SandboxRecord | None) -> Surroundings:
     """A clone's guest must not reach the host's project, so neither do its servers."""
-    syncing = [each for each in (*store.sandboxes(), sandbox) if each and each.workspace == "sync"]
-    synced = [Path(folder.host) for each in syncing for folder in _project_of(each)]
-    project = [Folder(each.host, each.read_only or sandbox in syncing) for each in _project_of(sandbox)]
-    return Surroundings(guest_writable(sandbox), _is_private, project, synced)
+    others = store.sandboxes()
+    if sandbox is None:  # no guest can call it
+        synced = [Path(each.project) for each in others if each.workspace == "sync"]
+        return Surroundings(guest_writable(None), _is_private, synced=synced)
+    is_synced = sandbox.workspace == "sync"
+    project = [Folder(each.host, each.read_only or is_synced) for each in _project_of(sandbox)]
+    own = [Path(each.path) for each in project]
+    foreign = {Path(each.project) for each in others if each.is_live}
+    foreign.update([Path(sandbox.project)] if sandbox.workspace == "clone" else [])
+    foreign -= {*own, *(Path(each.host) for each in sandbox.mounts)}
+    return Surroundings(guest_writable(sandbox), _is_private, project, own * is_synced, sorted(foreign))
 
 
-def _project_of(sandbox: SandboxRecord | None) -> list[Mount]:
-    return [each for each in _reached(sandbox) if sandbox and each not in sandbox.mounts]
+def _project_of(sandbox: SandboxRecord) -> list[Mount]:
+    return [each for each in _reached(sandbox) if each not in sandbox.mounts]
 
 
 def prepare_launch(
@@ -62,6 +69,9 @@ def prepare_launch(
         if sandbox and sandbox.created and not sandbox.host:
             mounted_project.check(sandbox)
         hidden, protected = _guards(sandbox, settings, jail)
+        if not server.folders:  # a folder that it names, such as ~/code, may have other projects in it
+            tops = [Path(each.path) for each in jail.folders]
+            hidden = [*hidden, *(str(each) for each in around.foreign if set(tops) & set(each.parents))]
         # For a server that reads as it starts. Any others are masked before its first request.
         held = sorted((path for path in unsynced if holder_of(jail, path)), key=os.path.isfile)
         return RestrictedPaths([*hidden, *held[:_MASKS_AT_START]], protected)

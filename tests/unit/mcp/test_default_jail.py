@@ -8,6 +8,7 @@ import pytest
 from sbx.config.settings import load_settings
 from sbx.errors import SbxError
 from sbx.mcp.servers import ServerConfig, load_servers, servers_path
+from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor.mcp_launch import prepare_launch
 from sbx.workspace import discovery
 from tests.support.mcp.rig import COMMAND, command, make_sandbox, run, store_secret, succeeds
@@ -51,6 +52,32 @@ def test_a_clones_server_does_not_get_the_hosts_project(folders):
             assert not await succeeds(client, f"ls {folders.project}")
 
     run(scenario, "clone")
+
+
+@pytest.mark.parametrize("workspace", ["clone", "none"])
+def test_a_server_gets_no_project_that_its_sandbox_lacks_unless_the_user_says_so(folders, workspace):
+    code = folders.home / "code"
+    for name in ("app", "plain"):
+        (code / name).mkdir(parents=True)
+        (code / name / "file").write_text("private")
+    app = str(code / "app")
+
+    async def scenario(rig):
+        if workspace == "clone":
+            rig.sandbox.project = app
+        else:
+            SandboxRecord(id="0123456789ab", name="app", project=app, workspace="sync", created=1.0).store()
+        with pytest.raises(SbxError, match="neither syncs nor mounts"):
+            prepare_launch(ServerConfig(command=[*COMMAND, f"{app}/file"]), rig.sandbox, load_settings())
+        await rig.offer(server={"command": [*COMMAND, str(code)], "jailed": True, "network": False})
+        async with rig.client() as client:
+            assert await succeeds(client, f"cat {code}/plain/file")
+            assert not await succeeds(client, f"cat {app}/file || touch {app}/.mcp.json")
+        await rig.command("set", "test", "--jail", f"{app}:ro")
+        async with rig.client() as client:
+            assert await succeeds(client, f"cat {app}/file")
+
+    run(scenario, workspace)
 
 
 def test_a_host_without_bubblewrap_adds_a_server_only_with_no_jail(folders, monkeypatch):
