@@ -4,7 +4,7 @@ import re
 
 from sbx.mcp.reach import Jail
 
-_FILES = re.compile(r"EROFS|[Rr]ead-only file system|readonly database")
+_FILES = re.compile(r"EROFS|[Rr]ead-only file system|readonly database|Lock .* could not be obtained")
 _CONNECTIONS = re.compile(
     r"(?i)ECONNREFUSED|EAI_AGAIN|ENETUNREACH|connection refused|name resolution|network is unreachable"
     r"|fetch failed|connection attempts failed"
@@ -23,7 +23,7 @@ def after_error(name: str, jail: Jail, text: str) -> str | None:
     if _DAEMONS.search(text):
         lack, flag = "cannot reach the host's daemons", "--no-jail"
     elif _FILES.search(text):
-        lack, flag = "cannot write there, and has a synced project read-only", "--jail DIR"
+        lack, flag = "cannot write there", "--jail DIR"
     elif not _CONNECTIONS.search(text):
         return None
     elif jail.network:

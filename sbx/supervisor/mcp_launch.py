@@ -49,8 +49,7 @@ def surroundings(sandbox: SandboxRecord | None) -> Surroundings:
     is_synced = sandbox.workspace == "sync"
     project = [Folder(each.host, each.read_only or is_synced) for each in _project_of(sandbox)]
     own = [Path(each.path) for each in project]
-    foreign = {Path(each.project) for each in others if each.is_live}
-    foreign.update([Path(sandbox.project)] if sandbox.workspace == "clone" else [])
+    foreign = {Path(each.project) for each in (*others, sandbox) if each.workspace != "none"}
     foreign -= {*own, *(Path(each.host) for each in sandbox.mounts)}
     return Surroundings(guest_writable(sandbox), _is_private, project, own * is_synced, sorted(foreign))
 

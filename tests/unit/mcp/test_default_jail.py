@@ -54,8 +54,8 @@ def test_a_clones_server_does_not_get_the_hosts_project(folders):
     run(scenario, "clone")
 
 
-@pytest.mark.parametrize("workspace", ["clone", "none"])
-def test_a_server_gets_no_project_that_its_sandbox_lacks_unless_the_user_says_so(folders, workspace):
+@pytest.mark.parametrize(("workspace", "other"), [("clone", None), ("none", "sync"), ("none", "clone")])
+def test_a_server_gets_no_project_that_its_sandbox_lacks_unless_the_user_says_so(folders, workspace, other):
     code = folders.home / "code"
     for name in ("app", "plain"):
         (code / name).mkdir(parents=True)
@@ -66,7 +66,7 @@ def test_a_server_gets_no_project_that_its_sandbox_lacks_unless_the_user_says_so
         if workspace == "clone":
             rig.sandbox.project = app
         else:
-            SandboxRecord(id="0123456789ab", name="app", project=app, workspace="sync", created=1.0).store()
+            SandboxRecord(id="0123456789ab", name="app", project=app, workspace=other, created=1.0).store()
         with pytest.raises(SbxError, match="neither syncs nor mounts"):
             prepare_launch(ServerConfig(command=[*COMMAND, f"{app}/file"]), rig.sandbox, load_settings())
         await rig.offer(server={"command": [*COMMAND, str(code)], "jailed": True, "network": False})
