@@ -47,7 +47,7 @@ class Launch:
         self.folder = Path(tempfile.mkdtemp(prefix="mcp-", dir=paths.runtime_dir()))
         self.filled: dict[str, str] = {}
         self.auth: UserAuth | None = None
-        # Raises PeerError if the server may not be asked now.
+        # Raises SbxError if the server may not be asked now.
         self.before_request: Callable[[], Awaitable[None]] | None = None
         # A file to which bubblewrap writes the id of the jail's first process.
         self.jail_info = -1

@@ -19,6 +19,7 @@ from mcp.client.oauth import OAuthError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 
 from sbx.config.settings import Settings
+from sbx.errors import SbxError
 from sbx.mcp import advice, oauth
 from sbx.mcp.http_transport import HttpTransport
 from sbx.mcp.launch import Launch
@@ -182,7 +183,7 @@ class Upstream:
             raise self._failure(late, types.REQUEST_TIMEOUT) from None
         except ConnectionClosedError:
             raise await self._wait_for_exit() from None
-        except PeerError as error:
+        except (PeerError, SbxError) as error:
             raise self._failure(str(error)) from None
         except OAuthError as error:
             raise self._failure(oauth.explain(self._name, error)) from None

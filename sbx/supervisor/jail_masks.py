@@ -13,8 +13,8 @@ import subprocess
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from sbx.errors import SbxError
 from sbx.mcp.launch import Launch
-from sbx.mcp.lines import PeerError
 from sbx.mcp.reach import Jail
 from sbx.mcp.servers import ServerConfig
 from sbx.namespaces import helper
@@ -79,7 +79,7 @@ class JailMasks:
     async def update(self) -> None:
         async with self._lock:
             if (paths := await self._own_paths()) is None:
-                raise PeerError("is not called while the project is not synced; `sbx inspect` says why")
+                raise SbxError("is not called while the project is not synced; `sbx inspect` says why")
             await asyncio.to_thread(self._mask, paths)
 
     def _mask(self, paths: Sequence[str]) -> None:
@@ -98,7 +98,7 @@ class JailMasks:
                 command = helper("sbx.workspace.mounter", self._launch.jail_pid(), "hide")
                 subprocess.run(command, input=job.encode(), capture_output=True, check=True, timeout=_TIMEOUT)
             except (OSError, ValueError, subprocess.SubprocessError):
-                raise PeerError(
+                raise SbxError(
                     "is not called, since the project's ignored files cannot be hidden from it; "
                     "restart the sandbox"
                 ) from None
