@@ -197,7 +197,7 @@ def exposure(config: ServerConfig) -> str:
         return "It runs on this host, outside the sandbox, with all your rights, and can read your keys."
     held = [f"{each.path} (read-only)" if each.read_only else each.path for each in jail.folders]
     if not config.folders:
-        held.insert(0, "the sandbox's project (read-only if synced)")
+        held.insert(0, "the sandbox's project, read-only if synced")
     network = "with the network" if jail.network else "no network"
     if jail.host_ports:
         network += f"; of this host's loopback, port {', '.join(map(str, jail.host_ports))}"

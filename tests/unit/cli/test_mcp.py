@@ -21,7 +21,7 @@ def listed(*args):
 def test_add_says_where_the_server_runs_and_grants_it_to_nobody(folders):
     sandbox = make_sandbox("mount")
     assert "with all your rights" in command("add", "free", "--no-jail", "--", *COMMAND)[1]
-    assert "in a jail (the sandbox's project; with the network" in command("add", "plain", "--", *COMMAND)[1]
+    assert "project, read-only if synced; with the network" in command("add", "plain", "--", *COMMAND)[1]
     assert f"{folders.project}; no network)" in command("add", "kept", "--", *COMMAND, ".")[1]
     assert "(read-only); with the network" in command("add", "x", "--jail", "~:ro", "--", *COMMAND)[1]
     assert not granted_servers(sandbox)
