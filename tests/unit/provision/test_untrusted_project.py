@@ -112,13 +112,13 @@ def test_trust_hides_what_the_file_adds(file, machine):
 @pytest.mark.parametrize("state", ["running", "suspended"])
 def test_no_run_starts_while_a_hide_waits_for_a_restart(file, machine, state, is_trusted):
     machine.state, machine.programs.return_value = state, [Mock(exit=None)]
-    file.write_text('hide = "private"\ndeny = "pypi.org"')
+    file.write_text('hide = "private"\ndeny = "tracker.example.test"')
     if is_trusted:
         assert "keeps its hide" in cli("trust", "--yes").err
     with pytest.raises(SbxError, match="only after a restart"):
         reconcile(machine.sandbox, Spec())
     assert not (machine.hidden() or machine.start.called or machine.send.called)
-    assert "pypi.org" in cli("policy", "ls").out
+    assert "tracker.example.test" in cli("policy", "ls").out
     machine.state, machine.programs.return_value = "stopped", []
     reconcile(machine.sandbox, Spec())
     assert machine.hidden() == ["private"]
