@@ -21,8 +21,9 @@ from sbx.secrets import grants as secret_grants
 from sbx.secrets import store as secrets
 from sbx.secrets.scrub import Scrubber
 from sbx.state import paths
+from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor.jail_masks import JailMasks, for_server, sees_into
-from sbx.supervisor.mcp_launch import prepare_launch
+from sbx.supervisor.mcp_launch import prepare_launch, reach_of
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.service import Context, Service
 from sbx.supervisor.sync import SyncService
@@ -66,7 +67,7 @@ class McpService(Service):
         if self._gateway:
             await self._add_secrets_to_scrubber()
         for backend in self._gateway.backends() if self._gateway else ():
-            now = await asyncio.to_thread(_launch_inputs, backend.server)
+            now = await asyncio.to_thread(_launch_inputs, backend.server, self.context.sandbox)
             if self._launch_inputs.get(backend.server.id, now) != now:
                 backend.restart("was restarted, because its secrets or the shared folders changed")
         # A guest that is paused or hostile must not hold up a change of grants.
@@ -167,7 +168,7 @@ class McpService(Service):
             self._granted[server][1].approved.append(tool)
 
     async def launch(self, server: ServerConfig) -> launch.Launch:
-        self._launch_inputs[server.id] = await asyncio.to_thread(_launch_inputs, server)
+        self._launch_inputs[server.id] = await asyncio.to_thread(_launch_inputs, server, self.context.sandbox)
         await self._add_secrets_to_scrubber()
         sandbox = self.context.sandbox
         if not (sandbox.workspace == "sync" and server.command and server.jailed) or sandbox.host:
@@ -195,7 +196,7 @@ class McpService(Service):
                     self._scrubbed.add(version)
 
 
-def _launch_inputs(server: ServerConfig) -> object:
+def _launch_inputs(server: ServerConfig, sandbox: SandboxRecord) -> object:
     """What a server was started with, apart from its own record."""
     stored = secrets.stored() if server.secrets else {}
     writable = writable_folders()
@@ -203,4 +204,5 @@ def _launch_inputs(server: ServerConfig) -> object:
         [stored.get(name) for name in server.secrets.values()],
         placement.pointed_at(server, writable),
         [placement.writer_of(word, writable) for word in server.command[:1]],
+        reach_of(server, sandbox),
     )

@@ -8,7 +8,7 @@ from sbx.config.settings import Settings
 from sbx.errors import SbxError
 from sbx.mcp import downloads, launch
 from sbx.mcp.jail import RestrictedPaths
-from sbx.mcp.reach import Jail, Surroundings
+from sbx.mcp.reach import Jail, Surroundings, jail_of
 from sbx.mcp.servers import Folder, ServerConfig
 from sbx.state import paths, store
 from sbx.state.sandbox import Mount, SandboxRecord
@@ -52,6 +52,22 @@ def surroundings(sandbox: SandboxRecord | None) -> Surroundings:
     foreign = {Path(each.project) for each in (*others, sandbox) if each.workspace != "none"}
     foreign -= {*own, *(Path(each.host) for each in sandbox.mounts)}
     return Surroundings(guest_writable(sandbox), _is_private, project, own * is_synced, sorted(foreign))
+
+
+def reach_of(server: ServerConfig, sandbox: SandboxRecord) -> object:
+    """Differs from its last value if the server's jail would now hold or hide something else."""
+    if (jail := jail_of(server, surroundings(sandbox))) is None:
+        return None
+    held = [Path(each.path) for each in jail.folders]
+    return jail, {
+        (each.project, each.workspace)
+        for each in store.sandboxes()
+        if each.workspace != "none" and _overlap(held, [Path(each.project)])
+    }
+
+
+def _overlap(some: Sequence[Path], others: Sequence[Path]) -> bool:
+    return any(one.is_relative_to(other) or other.is_relative_to(one) for one in some for other in others)
 
 
 def _project_of(sandbox: SandboxRecord) -> list[Mount]:
@@ -110,9 +126,10 @@ def _guards(sandbox: SandboxRecord | None, settings: Settings, jail: Jail) -> Re
     held = [Path(folder.path) for folder in jail.folders]
     for each in {each.id: each for each in (*store.sandboxes(), sandbox) if each}.values():
         reached = _reached(each) if each.created is None else reached_folders(each)
-        shared = [Path(folder.host) for folder in reached]
-        if any(one.is_relative_to(other) or other.is_relative_to(one) for one in held for other in shared):
-            unreadable, unwritable = guarded_paths(each, settings.files)
-            hidden += unreadable
-            protected += unwritable
+        if _overlap(held, [Path(folder.host) for folder in reached]):
+            guarded = guarded_paths(each, settings.files)
+            hidden += guarded.hidden
+            # Unless the user gave the server such a folder by name.
+            hidden += [top for top in guarded.guest_only if not any(one.is_relative_to(top) for one in held)]
+            protected += guarded.read_only
     return RestrictedPaths(hidden, protected)

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import cast
+from typing import NamedTuple, cast
 
 import msgspec
 
@@ -27,7 +27,15 @@ from sbx.workspace.changes import Changes
 from sbx.workspace.git_guard import GitGuard
 from sbx.workspace.hiding import Hider
 from sbx.workspace.masks import JailMasks, PathMasks
-from sbx.workspace.record import Finding, GuardState, JailGuardState, Workspace, as_mounted, shared_folders
+from sbx.workspace.record import (
+    Finding,
+    GuardState,
+    JailGuardState,
+    Workspace,
+    as_mounted,
+    reached_folders,
+    shared_folders,
+)
 from sbx.workspace.secret_files import SecretFilter, named_like_a_secret
 from sbx.workspace.watch import Inotify
 
@@ -346,12 +354,20 @@ class ShareGuard:
             self._closing.wait(min(5 * (time.monotonic() - began), 1))
 
 
-def guarded_paths(sandbox: SandboxRecord, settings: FileSettings) -> tuple[list[str], list[str]]:
-    """The host paths that the sandbox's guest may not read, and those that it may not write."""
-    sandbox = as_mounted(sandbox)
-    guard = ShareGuard(sandbox, settings)
-    for folder in shared_folders(sandbox):
+class GuardedPaths(NamedTuple):
+    """The host paths that a sandbox's guest is kept from."""
+
+    hidden: list[str]
+    read_only: list[str]
+    # Dependency folders, of which the guest has its own.
+    guest_only: list[str]
+
+
+def guarded_paths(sandbox: SandboxRecord, settings: FileSettings) -> GuardedPaths:
+    guard = ShareGuard(as_mounted(sandbox), settings)
+    for folder in reached_folders(sandbox):
         if os.path.isdir(folder.host):
             guard.scan_folder(folder.host, first=True)
     guard.git.protect()
-    return guard.hider.paths(), sorted(guard.git.read_only)
+    guest_only = sorted(guard.guest_only) if sandbox.workspace == "mount" else []
+    return GuardedPaths(guard.hider.paths(), sorted(guard.git.read_only), guest_only)

@@ -98,15 +98,19 @@ class McpStep(Step):
             save_grant(change.sandbox, name, grant)
 
         if change.spec.reshare:
-            self.started(change)
+            self.listed(change.sandbox)
 
-    def started(self, change: Change) -> None:
-        """A server that runs for another sandbox may be pointed at a folder that this guest can now write."""
-        if (change.new or change.spec.reshare) and (change.sandbox.is_live or change.sandbox.mounts):
+    def listed(self, sandbox: SandboxRecord) -> None:
+        """A server that runs for another sandbox may hold a folder that now belongs to this one."""
+        if sandbox.workspace != "none" or sandbox.mounts:
             for other in store.sandboxes():
-                if other.id != change.sandbox.id and grants_path(other).exists():
+                if other.id != sandbox.id and grants_path(other).exists():
                     with contextlib.suppress(SbxError):
                         client.send(other, messages.Reload(), timeout=5)
+
+    def started(self, change: Change) -> None:
+        if change.spec.reshare:  # only now are the new shares stored
+            self.listed(change.sandbox)
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         for name, grant in load_grants(parent).items() if inherit_grants else ():

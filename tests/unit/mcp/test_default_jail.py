@@ -8,6 +8,8 @@ import pytest
 from sbx.config.settings import load_settings
 from sbx.errors import SbxError
 from sbx.mcp.servers import ServerConfig, load_servers, servers_path
+from sbx.provision.steps.mcp import McpStep
+from sbx.state.booted import Booted
 from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor.mcp_launch import prepare_launch
 from sbx.workspace import discovery
@@ -78,6 +80,50 @@ def test_a_server_gets_no_project_that_its_sandbox_lacks_unless_the_user_says_so
             assert await succeeds(client, f"cat {app}/file")
 
     run(scenario, workspace)
+
+
+@pytest.mark.parametrize("other", ["clone", "sync"])
+def test_a_running_server_loses_a_project_that_gets_a_sandbox(folders, monkeypatch, other):
+    app = folders.home / "code/app"
+    app.mkdir(parents=True)
+    (app / "file").write_text("private")
+    told = []
+    monkeypatch.setattr("sbx.control.client.send", lambda sandbox, message, timeout: told.append(sandbox.id))
+
+    async def scenario(rig):
+        await rig.offer(server={"command": [*COMMAND, str(app.parent)], "jailed": True, "network": False})
+        async with rig.client() as client:
+            assert await succeeds(client, f"cat {app}/file")
+            new = SandboxRecord(id="0123456789ab", name="app", project=str(app), workspace=other, created=1.0)
+            new.store()
+            McpStep().listed(new)
+            assert told == [rig.sandbox.id]
+            await rig.reload()
+            assert await succeeds(client, f"ls {app.parent}")
+            assert not await succeeds(client, f"cat {app}/file")
+
+    run(scenario)
+
+
+def test_a_mounts_server_is_kept_out_of_the_hosts_dependency_folders(folders):
+    for name in (".venv", "node_modules"):
+        (folders.project / name).mkdir()
+        (folders.project / name / "file").write_text("the host's")
+
+    async def scenario(rig):
+        Booted(dependencies=[f"{folders.project}/{name}" for name in (".venv", "node_modules")]).store(
+            rig.sandbox
+        )
+        await rig.offer(server={"command": COMMAND, "jailed": True, "network": False})
+        async with rig.client() as client:
+            assert await succeeds(client, f"touch {folders.project}/made")
+            for script in ("cat .venv/file", "touch .venv/evil.pth", "mv .venv old", "cat node_modules/file"):
+                assert not await succeeds(client, f"cd {folders.project}; {script}"), script
+        await rig.command("set", "test", "--jail", f"{folders.project}/node_modules:ro")
+        async with rig.client() as client:
+            assert await succeeds(client, f"cat {folders.project}/node_modules/file")
+
+    run(scenario, "mount")
 
 
 def test_a_host_without_bubblewrap_adds_a_server_only_with_no_jail(folders, monkeypatch):
