@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import sys
-import tomllib
 from pathlib import Path
 from typing import Any, ClassVar, Literal, overload
 
@@ -23,6 +22,7 @@ from inspect_ai.util import (
 from sbx.api import OutputLimitError, SbxError, UsageError
 from sbx.api.aio import AsyncClient, AsyncSandbox
 from sbx.api.programs import USER
+from sbx.api.settings import read_table
 
 # Like Inspect's own Docker sandbox, it has no network unless its configuration says so.
 _DEFAULTS = {"cpus": 1, "memory": "2G", "preset": ["locked"]}
@@ -35,9 +35,9 @@ def _options(config: SandboxEnvironmentConfigType | None) -> dict[str, Any]:
     if not isinstance(config, str):
         raise UsageError("the sbx sandbox is configured by a TOML file", 'write sandbox=("sbx", "FILE.toml")')
     try:
-        values = tomllib.loads(Path(config).read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"{config} cannot be read: {error}", "it must be TOML, in UTF-8") from None
+        values = read_table(Path(config))
+    except OSError as error:
+        raise UsageError(f"{config} cannot be read: {error.strerror}", "name a TOML file") from None
     if own := values.keys() & {"workspace", "name", "mode", "remove", "use_defaults"}:
         raise UsageError(
             f"{config} cannot set {min(own)}", "remove it; a sample's `files` go into /workspace"

@@ -14,11 +14,12 @@ from typing import Any
 from sbx.agents import settings_file
 from sbx.agents.personal import host_folder
 from sbx.agents.profile import Profile
+from sbx.config import limits
 from sbx.errors import SbxError
 from sbx.text import one_line
 
 # Claude Code keeps its history beside its variables.
-_MAX_FILE = 64 << 20
+_MAX_FILE = 32 << 20
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -90,10 +91,9 @@ class HostSettings:
         try:
             if not path.is_file():
                 return {}
-            with path.open("rb") as file:
-                data = file.read(_MAX_FILE)
+            data = limits.read(path, _MAX_FILE)
             return _parse(path, data)
-        except (OSError, ValueError, RecursionError) as error:
+        except (OSError, ValueError) as error:
             if isinstance(error, OSError) or self._may_choose(data):
                 raise SbxError(
                     f"{path} may choose a provider, and cannot be read: {one_line(str(error), 120)}",
@@ -115,10 +115,7 @@ def _parse(path: Path, data: bytes) -> dict[str, Any]:
         return dict(dotenv_values(stream=io.StringIO(data.decode("utf-8-sig")), interpolate=False))
     if path.suffix not in (".yaml", ".yml"):
         return settings_file.parse(path.name, data)
-    import yaml
+    from sbx.config import yaml
 
-    try:
-        table = yaml.safe_load(data)
-    except yaml.YAMLError:
-        raise ValueError("it is not YAML") from None
+    table = yaml.loads(data.decode("utf-8-sig"))
     return table if isinstance(table, dict) else {}

@@ -8,7 +8,7 @@ from msgspec import field
 
 from sbx.agents.access import Access, Login, Provider
 from sbx.agents.profile_checks import Seeds, check_paths, check_rules, check_variables
-from sbx.config.reader import Section, decode, parse_toml, read_toml, require
+from sbx.config.reader import Section, parse_toml, read_text, read_toml, require
 from sbx.config.settings import guest_arch
 from sbx.errors import SbxError, UsageError
 from sbx.policy.rules import RuleSpec
@@ -183,7 +183,7 @@ def load(name: str) -> Profile:
             f"{known[name]}: {name!r} is not a valid agent name",
             "rename the file, using up to 32 small letters, digits, '-' and '_'",
         )
-    text = decode(known[name].read_bytes(), known[name])
+    text = read_text(known[name])
     return parse_toml(guest_arch().fill(text), Profile, known[name])
 
 

@@ -7,11 +7,10 @@ matches its digest. The files come from the guest, so they are untrusted.
 import hashlib
 import json
 import re
-import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from sbx.config import jsonc
+from sbx.config import jsonc, toml
 
 Table = dict[str, Any]
 Keys = tuple[str, ...]
@@ -31,7 +30,7 @@ def parse(path: str, data: bytes) -> Table:
     if path.endswith(".toml"):
         if len(data) > _MAX_TOML:
             raise ValueError("it is too large")
-        return tomllib.loads(text)
+        return toml.loads(text)
     table = jsonc.loads(text)
     if not isinstance(table, dict):
         raise ValueError("it does not hold an object")

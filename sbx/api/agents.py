@@ -10,7 +10,7 @@ from sbx import events
 from sbx.agents import profile, records
 from sbx.agents.profile import Profile
 from sbx.api.routing import forwarded
-from sbx.config.reader import decode
+from sbx.config.reader import read_text
 from sbx.errors import SbxError, UsageError
 from sbx.provision import agent_install
 
@@ -65,7 +65,7 @@ def list_all() -> list[AgentInfo]:
 def read_profile(agent: str) -> tuple[Profile, str]:
     """Parsed, and as text."""
     found, path = profile.load(agent), profile.sources()[agent]
-    return found, decode(path.read_bytes(), path)
+    return found, read_text(path)
 
 
 @forwarded

@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from sbx import events
+from sbx.config import limits
 from sbx.config.defaults import Defaults
-from sbx.config.reader import decode, parse_toml
+from sbx.config.reader import decode, parse_toml, read_toml
 from sbx.config.schema import settable_keys
 from sbx.config.settings import Settings, load_settings, settings_path
 from sbx.config.units import Duration, Size
@@ -114,6 +115,11 @@ def reload() -> None:
     _take_up()
 
 
+def read_table(file: Path) -> dict[str, Any]:
+    """Another TOML file, read with the limits and messages of config.toml."""
+    return read_toml(file, dict[str, Any])
+
+
 def _checked(text: str) -> str:
     parse_toml(text, Settings, path())
     return text
@@ -122,7 +128,7 @@ def _checked(text: str) -> str:
 def _rewrite(change: Callable[[str], str]) -> None:
     target = path().resolve()  # it may be a link into a repository of dotfiles
     with files.locked(path().with_name(".config.toml.lock")):
-        data = target.read_bytes() if target.exists() else b""
+        data = limits.read(target) if target.exists() else b""
         text = decode(data, path())
         parse_toml(text, dict, path())
         changed = change(text)

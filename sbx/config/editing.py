@@ -1,13 +1,12 @@
 """Changing one key of config.toml, and leaving the rest of the text as the user wrote it."""
 
 import re
-import tomllib
 from typing import Any, get_args, get_origin
 
 import tomli_w
 import tomlkit
 
-from sbx.config import schema
+from sbx.config import schema, toml
 from sbx.config.settings import Settings
 from sbx.errors import UsageError
 
@@ -53,8 +52,8 @@ def typed(words: list[str], keys: tuple[str, ...], kind: Any) -> Any:
 
 def _literal(word: str) -> Any:
     try:
-        return tomllib.loads(f"value = {word}")["value"]
-    except tomllib.TOMLDecodeError:
+        return toml.loads(f"value = {word}")["value"]
+    except ValueError:
         return word
 
 

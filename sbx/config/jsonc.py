@@ -4,30 +4,46 @@ import json
 import re
 from typing import Any
 
+from sbx.config import limits
+
+# ~/.claude.json holds history too.
+_MAX_VALUES = 1_000_000
+# A string or a comment that is not closed runs to the end, so that no text is scanned twice.
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|//[^\r\n]*|/\*.*?(?:\*/|\Z)|[][{},:]|[^][{},:"/\s]+', re.DOTALL)
+
 
 def loads(text: str) -> Any:
     """Raises ValueError. A file that holds only comments is an empty object."""
-    try:
-        return json.loads(text)  # first, since only it takes the half of a surrogate pair that agents store
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    except ValueError:
-        pass
-    import pyjson5  # most files are plain JSON, and every run imports this module
-
-    try:
-        values = pyjson5.decode(f"[{text}\n]", maxdepth=100)
-    except pyjson5.Json5NestingTooDeep:
-        raise ValueError("it is nested too deeply") from None
-    except pyjson5.Json5Exception as error:
-        raise ValueError(_with_line(str(error.message), text)) from None
-    if len(values) > 1:
-        raise ValueError("it holds more than one value")
-    return values[0] if values else {}
+    pieces: list[str] = []
+    copied = 0
+    for start, end in sorted(_not_json(text)):
+        # Blanks keep the lines and columns of errors right.
+        pieces += text[copied:start], "\n".join(" " * len(line) for line in text[start:end].split("\n"))
+        copied = end
+    plain = "".join((*pieces, text[copied:])) if pieces else text
+    return {} if not plain or plain.isspace() else json.loads(plain)
 
 
-def _with_line(message: str, text: str) -> str:
-    def line(match: re.Match[str]) -> str:
-        return f"near line {text.count(chr(10), 0, max(int(match[1]) - 2, 0)) + 1}"
-
-    return re.sub(r"near (\d+)", line, message)
+def _not_json(text: str) -> list[tuple[int, int]]:
+    """The spans of comments and trailing commas. Checks the limits on the way."""
+    spans, depth, values = [], 0, 0
+    comma, before = None, ""
+    for count, token in enumerate(_TOKEN.finditer(text)):
+        start = token.start()
+        first = text[start]
+        if first == "/":
+            if text.endswith("*/", start + 2, token.end()) or text[start + 1] == "/":
+                spans.append(token.span())
+        else:
+            if first in "[{":
+                depth += 1
+            elif first in "]}":
+                depth -= 1
+                spans += [comma] if comma else []
+            comma = token.span() if first == "," and before not in "[{," else None
+            before = first
+        values += first in ",[{/"
+        # No value takes more than four tokens, so any more belong to a file that is not JSON.
+        if depth > limits.MAX_DEPTH or values > _MAX_VALUES or count > 4 * _MAX_VALUES:
+            limits.check(depth, _MAX_VALUES + 1, text, start, _MAX_VALUES)
+    return spans

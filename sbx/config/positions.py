@@ -1,17 +1,16 @@
 """Line numbers and hints for mistakes in TOML text. tomllib keeps no positions, so these re-parse it."""
 
 import bisect
-import contextlib
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from sbx.config import toml
 from sbx.errors import SbxError
 
 _POSITION = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)$")
-_MAX_STATEMENT_LINES = 500
 
 
 def line_of(text: str, keys: Sequence[str | int]) -> int:
@@ -47,20 +46,19 @@ def _mentions(line: str, value: str | int) -> bool:
 
 
 def _statement_starts(text: str) -> Iterator[int]:
-    """The index of each statement's first line. A statement that does not parse is the last one."""
-    lines, start = text.split("\n"), 0
-    for index in range(len(lines)):
-        if index == start:
-            yield start
-        elif index - start == _MAX_STATEMENT_LINES:
-            return
-        with contextlib.suppress(ValueError, RecursionError):
-            tomllib.loads("\n".join(lines[start : index + 1]))
-            start = index + 1
+    """The index of each statement's first line. A statement that is not closed is the last one."""
+    line = counted = 0
+    yield line
+    for end in toml.statement_ends(text):
+        line += text.count("\n", counted, end + 1)
+        counted = end + 1
+        yield line
 
 
 def syntax_error(text: str, error: Exception, source: Path | str) -> SbxError:
-    message = "the values are nested too deeply" if isinstance(error, RecursionError) else str(error)
+    message = str(error)
+    if not isinstance(error, tomllib.TOMLDecodeError):
+        return SbxError(f"{source}: a number has too many digits", "correct it")
     position = _POSITION.search(message)
     # Without a line number the text ended too early, in its last statement.
     number = int(position[1]) if position and position[1] else 1 + max(_statement_starts(text.rstrip()))

@@ -3,13 +3,13 @@
 import codecs
 import contextlib
 import re
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
+from sbx.config import limits, toml
 from sbx.config.units import Duration, Size, parse_duration, parse_size
 from sbx.errors import SbxError
 
@@ -50,7 +50,11 @@ def checking(*keys: str | int) -> Iterator[None]:
 
 def read_toml(path: Path, kind: type[T]) -> T:
     """Raises FileNotFoundError when the file is absent."""
-    return parse_toml(decode(path.read_bytes(), path), kind, path)
+    return parse_toml(read_text(path), kind, path)
+
+
+def read_text(path: Path) -> str:
+    return decode(limits.read(path), path)
 
 
 def decode(data: bytes, source: Path | str) -> str:
@@ -66,8 +70,10 @@ def decode(data: bytes, source: Path | str) -> str:
 
 def parse_toml(text: str, kind: type[T], source: Path | str) -> T:
     try:
-        tree = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+        tree = toml.loads(text)
+    except limits.LimitError as error:
+        raise SbxError(f"{source}:{error.line}: {error.message}", "remove what sbx does not need") from None
+    except ValueError as error:
         from sbx.config.positions import syntax_error
 
         raise syntax_error(text, error, source) from None

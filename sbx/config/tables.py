@@ -9,7 +9,7 @@ from msgspec import Meta
 from sbx.config.reader import BadValueError, Section, require
 from sbx.config.units import Duration, Size
 
-Count = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 
 class AgentSettings(Section):

@@ -4,7 +4,9 @@ import re
 
 from sbx.errors import UsageError
 
-_NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
+_MAX_SIZE = 1 << 50
+_MAX_SECONDS = 36500 * 86400
+_NUMBER = r"((?<!\d)\d++(?:\.\d++)?|\.\d++)"
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(?:i?b|i)?|b|bytes?)")
 _SPAN = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*")
 _SECONDS = {
@@ -34,18 +36,22 @@ def parse_size(text: str) -> Size:
     match = _SIZE.fullmatch(text.strip().lower())
     if not match:
         raise UsageError(f"{text!r} is not a size", "give a number and a unit, like 512M or 1.5G")
-    return Size(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    if (size := float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) > _MAX_SIZE:
+        raise UsageError("that size is too large", "give at most 1024T")
+    return Size(size)
 
 
 def parse_duration(text: str) -> Duration:
     """A bare number is seconds, as for timeout(1)."""
     words = text.strip().lower()
     if re.fullmatch(_NUMBER, words):
-        return Duration(words)
+        words += "s"
     spans = _SPAN.findall(words)
     if not spans or _SPAN.sub("", words) or any(unit not in _SECONDS for _, unit in spans):
         raise UsageError(f"{text!r} is not a length of time", "write it like 90s, 30m, 1h30m or 7d")
-    return Duration(sum(float(number) * _SECONDS[unit] for number, unit in spans))
+    if (seconds := sum(float(number) * _SECONDS[unit] for number, unit in spans)) > _MAX_SECONDS:
+        raise UsageError("that time is too long", "give at most 36500d")
+    return Duration(seconds)
 
 
 def show_size(size: float) -> str:

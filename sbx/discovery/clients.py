@@ -12,13 +12,14 @@ import re
 import shutil
 import sys
 import time
-import tomllib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from sbx import process
+from sbx.config import toml
+from sbx.config.reader import read_text
 from sbx.errors import SbxError
 from sbx.state import paths
 from sbx.state.files import Document
@@ -159,7 +160,7 @@ def read_cargo(home: Path, answers: ClientSettings) -> None:
     settings: dict[str, Any] = {}
     for name in ("config.toml", "config"):
         with contextlib.suppress(OSError, ValueError):
-            settings = tomllib.loads((home / name).read_text("utf-8-sig"))
+            settings = toml.loads(read_text(home / name))
     with contextlib.suppress(AttributeError, TypeError):
         named = {name: table.get("index", "") for name, table in settings.get("registries", {}).items()}
         for key, value in os.environ.items():

@@ -4,13 +4,14 @@ import contextlib
 import netrc
 import os
 import re
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import platformdirs
 
+from sbx.config import limits, toml
+from sbx.config.reader import read_text
 from sbx.errors import SbxError
 from sbx.mcp.placement import writer_of
 from sbx.mcp.servers import is_loopback
@@ -33,7 +34,7 @@ def inherited_cas() -> dict[str, str]:
 
 def certificates(variable: str, path: str) -> bytes:
     """Only those, so that naming a file as a CA's shows a server no key."""
-    content = Path(path).read_bytes() if os.path.isfile(path) else b""
+    content = limits.read(Path(path), limits.MAX_CERTIFICATES) if os.path.isfile(path) else b""
     if not (found := [match[0] + b"\n" for match in _CERTIFICATE.finditer(content)]):
         raise SbxError(f"{variable} names {path}, which holds no certificate", "name a PEM file, or unset it")
     return b"".join(found)
@@ -55,7 +56,7 @@ def uv_indexes() -> tuple[str, list[str]]:
     others = f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_EXTRA_INDEX_URL', '')}".split()
     for path in _uv_settings():
         try:
-            settings = tomllib.loads(path.read_text())
+            settings = toml.loads(read_text(path))
             indexes = [each for each in settings.get("index", []) if not each.get("explicit")]
             defaults = [each["url"] for each in indexes if each.get("default")]
             default = default or next(iter(defaults), settings.get("index-url", ""))
@@ -98,7 +99,9 @@ def _contents(sources: Mapping[str, Path], writable: Sequence[Path]) -> dict[str
                 "keep that file outside the folder",
             )
     return {
-        place: path.read_bytes() for place, path in sources.items() if path.is_absolute() and path.is_file()
+        place: limits.read(path, limits.MAX_CERTIFICATES)
+        for place, path in sources.items()
+        if path.is_absolute() and path.is_file()
     }
 
 

@@ -9,7 +9,6 @@ import os
 import re
 import shlex
 import shutil
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,7 @@ from typing import Any
 import msgspec
 from dotenv.parser import parse_stream
 
-from sbx.config import jsonc
-from sbx.config.units import show_size
+from sbx.config import jsonc, limits, toml
 from sbx.errors import SbxError
 from sbx.mcp.placement import anchored
 from sbx.mcp.servers import ServerConfig, check_definition, is_credential
@@ -33,8 +31,7 @@ PROJECT_FILES = (
     ".vscode/mcp.json",
 )
 
-_MAX_FILE = 64 << 20  # ~/.claude.json holds history too
-_MAX_ENV_FILE = 1 << 20
+_MAX_FILE = 32 << 20  # ~/.claude.json holds history too
 _REFERENCE = re.compile(r"\$\{([^}]*)\}|\$([A-Z_][A-Z0-9_]*)")
 _Value = str | int | float | bool | None
 
@@ -92,7 +89,7 @@ def user_files() -> dict[str, list[Path]]:
 def read_file(path: Path, project: Path) -> list[Found]:
     found = []
     document = _parse(path)
-    limits = ToolLimits([document, *map(_parse, filter(Path.is_file, _settings_beside(path)))], project)
+    tool_limits = ToolLimits([document, *map(_parse, filter(Path.is_file, _settings_beside(path)))], project)
     for label, table in _tables(document, project):
         name = re.sub(r"[^A-Za-z0-9_-]+", "-", label).strip("-_")[:63]
         each = Found(
@@ -100,7 +97,7 @@ def read_file(path: Path, project: Path) -> list[Found]:
         )
         try:
             each.server = _EntryConverter(each, project).server(msgspec.convert(table, _Entry, strict=False))
-            each.notes += limits.apply(label, table, each.server)
+            each.notes += tool_limits.apply(label, table, each.server)
             known = {field.encode_name for field in msgspec.structs.fields(_Entry)} | {
                 *ONLY,
                 *HIDDEN,
@@ -136,12 +133,7 @@ def _settings_beside(path: Path) -> list[Path]:
 def _text(path: Path, limit: int = _MAX_FILE) -> str:
     if path.exists() and not path.is_file():
         raise SbxError(f"{path} is not a file", "name a settings file")
-    with path.open("rb") as file:
-        data = file.read(limit + 1)
-    if len(data) > limit:
-        raise SbxError(
-            f"{path} is larger than {show_size(limit)}", "copy what sbx needs of it into a smaller file"
-        )
+    data = limits.read(path, limit)
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
@@ -151,10 +143,10 @@ def _text(path: Path, limit: int = _MAX_FILE) -> str:
 def _parse(path: Path) -> Any:
     text = _text(path)
     try:
-        if path.suffix.lower() == ".toml" or re.search(r"(?m)^\s*\[mcp_servers\b", text):
-            return tomllib.loads(text)
+        if path.suffix.lower() == ".toml" or re.search(r"(?m)^[ \t]*+\[mcp_servers\b", text):
+            return toml.loads(text)
         return jsonc.loads(text)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise SbxError(f"{path}: {error}", "correct the file") from None
 
 
@@ -235,7 +227,7 @@ class _EntryConverter:
         path = self._project / os.path.expanduser(self._expand(name))
         self._found.reads.append(str(path))
         try:
-            bindings = list(parse_stream(io.StringIO(_text(path, _MAX_ENV_FILE))))
+            bindings = list(parse_stream(io.StringIO(_text(path, limits.MAX_SIZE))))
         except OSError as error:
             raise ValueError(f"its envFile {path}: {error.strerror}") from None
         if bad := next((each for each in bindings if each.error), None):

@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from mcp.client import oauth
 from mcp.client.auth.extensions.client_credentials import SignedJWTParameters
 
+from sbx.config import limits
 from sbx.config.tables import NetworkSettings
 from sbx.errors import SbxError
 from sbx.mcp.servers import OAuthClient, ServerConfig
@@ -86,7 +87,7 @@ def _registered(client: OAuthClient) -> oauth.RegisteredClient | None:
 
 def _assertions(client_id: str, path: Path) -> oauth.AssertionProvider:
     try:
-        key = load_pem_private_key(pem := path.read_bytes(), None)
+        key = load_pem_private_key(pem := limits.read(path), None)
     except (ValueError, TypeError):
         raise SbxError(
             f"{path} holds no private key without a password", "give an RSA or EC key as PEM"

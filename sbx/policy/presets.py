@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sbx.config.reader import BadValueError, Section, decode, located, read_toml, require
+from sbx.config.reader import BadValueError, Section, located, read_text, read_toml, require
 from sbx.errors import SbxError, UsageError
 from sbx.policy import clients
 from sbx.policy.registries import Registries
@@ -64,7 +64,7 @@ def discovers(names: Sequence[str]) -> bool:
 
 
 def _in_file(path: Path, error: BadValueError) -> SbxError:
-    return located(decode(path.read_bytes(), path), error, path)
+    return located(read_text(path), error, path)
 
 
 def clients_of(names: Sequence[str]) -> list[str]:

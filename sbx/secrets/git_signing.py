@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from sbx import process
+from sbx.config import limits
 from sbx.errors import SbxError
 from sbx.state.files import SandboxDocument
 
@@ -45,7 +46,7 @@ class SigningGrant(SandboxDocument, kw_only=True):
                 )
             grant.path = str(path)
             texts = (
-                each.read_text("utf-8-sig", "replace")
+                limits.read(each).decode("utf-8-sig", "replace")
                 for each in (path, Path(f"{path}.pub"))
                 if each.is_file()
             )

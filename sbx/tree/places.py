@@ -122,8 +122,14 @@ class Places:
                 return place._replace(is_worktree=True)
             elif not place.is_ignored or folder in self._tracked:
                 self.repositories[folder] = git_dir
-                own = os.fsdecode(nofollow.read(os.path.realpath(f"{common}/info/exclude")) or b"")
-                rules = ignoring.parse(own), ignoring.parse(self.excluded_in(folder, own)), self._weakest
+                listed = nofollow.read(exclude := os.path.realpath(f"{common}/info/exclude"))
+                own = os.fsdecode(listed or b"")
+                unread = listed is None and os.path.isfile(exclude)  # it may ignore anything
+                rules = (
+                    ignoring.parse("*" if unread else own),
+                    ignoring.parse(self.excluded_in(folder, own)),
+                    self._weakest,
+                )
                 place = Place(folder, tuple((len(prefix), each) for each in rules if each.rules))
         if place.is_ignored:
             return place

@@ -4,6 +4,7 @@ import hashlib
 import ssl
 from pathlib import Path
 
+from sbx.config import limits
 from sbx.config.tables import NetworkSettings
 from sbx.errors import SbxError
 from sbx.state import paths
@@ -20,7 +21,7 @@ def context_for(settings: NetworkSettings) -> ssl.SSLContext:
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     for path in (paths.config_dir() / Path(name).expanduser() for name in settings.ca_files):
         try:
-            context.load_verify_locations(cadata=_certificates(path.read_bytes()))
+            context.load_verify_locations(cadata=_certificates(limits.read(path, limits.MAX_CERTIFICATES)))
         except (OSError, ValueError) as error:
             why = (
                 "it holds no certificate" if isinstance(error, ssl.SSLError | ValueError) else error.strerror

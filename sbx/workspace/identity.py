@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from sbx.config import limits
 from sbx.state.sandbox import SandboxRecord
 from sbx.tree.ignoring import literal
 from sbx.workspace import git
@@ -45,7 +46,7 @@ def global_ignore() -> str:
     users = {key: value for _, key, value in git.Git("/dev/null").labelled_settings("scope")}
     default = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
     with contextlib.suppress(OSError):
-        return os.fsdecode(Path(os.path.expanduser(users.get("core.excludesfile", default))).read_bytes())
+        return os.fsdecode(limits.read(Path(os.path.expanduser(users.get("core.excludesfile", default)))))
     return ""
 
 

@@ -123,7 +123,7 @@ def test_a_bad_entry_is_skipped_with_its_reason(read, entry, problem):
 
 
 def test_a_broken_file_is_reported_with_its_line(read):
-    with pytest.raises(SbxError, match="near line 3"):
+    with pytest.raises(SbxError, match="line 3 column"):
         read('{ /* one\ntwo */\n  "servers" {}}')
     assert read("") == read("[]") == read({"mcpServers": None}) == {}
 
@@ -148,9 +148,9 @@ def test_an_env_file_is_read_as_dotenv_reads_it(read, tmp_path):
 def test_a_long_string_is_read_and_a_larger_or_deeper_file_is_refused(read):
     long = '"history": "' + "x" * (20 << 20) + '"'
     assert list(read("{// why\n" + long + ', "mcpServers": {"it": {"command": "/bin/sh"},}}')) == ["it"]
-    with pytest.raises(SbxError, match="larger than 64M"):
+    with pytest.raises(SbxError, match="larger than 32M"):
         read(" " * (65 << 20))
-    with pytest.raises(SbxError, match="nested too deeply"):
+    with pytest.raises(SbxError, match="nested more than 64"):
         read("// why\n" + "[" * 100_000)
 
 
