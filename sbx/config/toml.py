@@ -10,9 +10,9 @@ from sbx.config import limits
 # A string that is not closed runs to the end, so that no text is scanned twice.
 _TOKEN = re.compile(
     r"""
-      "{3} (?: [^"\\]++ | \\. | "(?!"") )*+ "{0,5}
-    | '{3} (?: [^']++ | '(?!'') )*+ '{0,5}
-    | " (?: [^"\\\n]++ | \\. )*+ "?
+      "{3} (?: [^"\\]++ | \\. | "(?!"") )* "{0,5}
+    | '{3} (?: [^']++ | '(?!'') )* '{0,5}
+    | " (?: [^"\\\n]++ | \\. )* "?
     | ' [^'\n]*+ '?
     | \# [^\n]*
     | [][{},=.\n]

@@ -3,16 +3,19 @@
 The decoders of HTTP client libraries are not public API, and a small input must not fill the memory.
 """
 
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from sbx.http.messages import MalformedError
+from sbx.http.messages import Headers, MalformedError, header
 
 _PIECE = 64 * 1024
 # zstandard has no output limit, so limit its input: a block of 4 bytes or more yields at most 128 KiB.
 _ZSTD_INPUT = 64
 _ZSTD_WINDOW = 8 << 20
+_MAX_CODINGS = 3
+SIGNATURE_SIZE = 3
 
 
 class Decompressor(Protocol):
@@ -29,6 +32,7 @@ def _damaged() -> MalformedError:
 class _Zlib:
     def __init__(self) -> None:
         self._inflater: zlib._Decompress | None = None
+        self._in_padding = False
 
     @property
     def complete(self) -> bool:
@@ -38,6 +42,10 @@ class _Zlib:
         piece = b""
         while data or (len(piece) == _PIECE and not self.complete):
             if self._inflater is None or self._inflater.eof:
+                # gzip(1) ignores what follows the last member, and tar pads it with zeros.
+                self._in_padding |= self._inflater is not None and data[0] != 0x1F
+                if self._in_padding:
+                    return
                 # Some servers send "deflate" without the zlib wrapper that it calls for.
                 wrapped = data[0] == 0x1F or data[0] & 0x8F == 8
                 self._inflater = zlib.decompressobj(32 + zlib.MAX_WBITS if wrapped else -zlib.MAX_WBITS)
@@ -97,16 +105,86 @@ class _Zstd:
                     yield piece
 
 
+class _Bzip2:
+    def __init__(self) -> None:
+        import bz2
+
+        self._factory = bz2.BZ2Decompressor
+        self._stream = self._factory()
+
+    @property
+    def complete(self) -> bool:
+        return self._stream.eof
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        piece = b""
+        while data or (piece and not self.complete):
+            if self._stream.eof:
+                self._stream = self._factory()
+            try:
+                piece = self._stream.decompress(data, _PIECE)
+            except OSError:
+                raise _damaged() from None
+            data = self._stream.unused_data if self._stream.eof else b""
+            yield piece
+
+
 _DECODERS: dict[bytes, Callable[[], Decompressor]] = {
     b"gzip": _Zlib,
     b"x-gzip": _Zlib,
     b"deflate": _Zlib,
     b"br": _Brotli,
     b"zstd": _Zstd,
+    b"bzip2": _Bzip2,
+    b"x-bzip2": _Bzip2,
+}
+# Clients also take zlib's wrapper as gzip, and a zstd file may begin with a frame to skip.
+_SIGNATURES = {
+    b"gzip": rb"\x1f\x8b|[\x08\x18(8HXhx]",
+    b"zstd": rb"\x28\xb5\x2f|[\x50-\x5f]\x2a\x4d",
+    b"bzip2": rb"BZh",
 }
 
 
 def decompressor_for(coding: bytes) -> Decompressor:
-    if coding not in _DECODERS:
-        raise MalformedError("its content coding is unknown, so it cannot be checked for secrets")
     return _DECODERS[coding]()
+
+
+def codings_of(headers: Headers) -> list[bytes]:
+    """Outermost first. Other labels, such as aws-chunked or UTF-8, name nothing that a client would undo."""
+    labels = (each.strip() for each in reversed(header(headers, b"content-encoding").lower().split(b",")))
+    codings = [each.removeprefix(b"x-") for each in labels if each in _DECODERS]
+    if len(codings) > _MAX_CODINGS:
+        raise MalformedError(f"its body is compressed more than {_MAX_CODINGS} times")
+    return codings
+
+
+def may_be(coding: bytes, start: bytes) -> bool:
+    """False for a body that only has the label."""
+    if coding == b"gzip" and start[:1] != b"\x1f" and int.from_bytes(start[:2]) % 31:
+        return False
+    return bool(start) and re.match(_SIGNATURES.get(coding, b""), start) is not None
+
+
+class Chain:
+    """Undoes several codings in turn."""
+
+    def __init__(self, codings: list[bytes]) -> None:
+        self._stages = [decompressor_for(each) for each in codings]
+
+    @property
+    def complete(self) -> bool:
+        return all(each.complete for each in self._stages)
+
+    @property
+    def lags(self) -> bool:
+        """Whether input may be waiting for the rest of its block."""
+        return any(isinstance(each, _Zstd | _Bzip2) and not each.complete for each in self._stages)
+
+    def feed(self, data: bytes, stage: int = 0) -> Iterator[bytes]:
+        if stage == len(self._stages) or not data:
+            yield data
+            return
+        for piece in self._stages[stage].feed(data):
+            yield from self.feed(piece, stage + 1)
+            yield b""  # an inner stage may give nothing for a long time

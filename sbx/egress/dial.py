@@ -11,7 +11,7 @@ from sbx.egress import socks
 from sbx.egress.checker import DeniedError, PolicyChecker
 from sbx.egress.tls import TlsConnector, TlsPipe
 from sbx.errors import SbxError
-from sbx.http.http1_client import Http1Request
+from sbx.http.http1_client import END_OF_HEAD, Http1Request
 from sbx.http.limits import BufferBudget
 from sbx.http.messages import Body, HttpRequest
 from sbx.http.pipes import SocketPipe
@@ -179,7 +179,8 @@ class _HeadReader:
     async def read(self, limit: int = 0, /) -> bytes:
         data = await self._pipe.read(4096)
         seen = self._tail + data
-        beyond = seen.partition(b"\r\n\r\n")[2]
+        end = END_OF_HEAD.search(seen)
+        beyond = seen[end.end() :] if end else b""
         self._pipe.unread(beyond)
         self._tail = seen[-3:]
         return data[: len(data) - len(beyond)]

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from sbx.egress import token_requests, websocket
 from sbx.egress.checker import DeniedError
+from sbx.egress.compressed import scrubber_for
 from sbx.egress.credentials import misplaced
 from sbx.egress.destination import Destination
 from sbx.egress.dial import upstream_proxy_error
@@ -14,7 +15,7 @@ from sbx.egress.gate import Transfer
 from sbx.egress.push import RESULT_TYPE
 from sbx.egress.refusals import http_refusal
 from sbx.egress.screening import Screening
-from sbx.egress.scrubbing import ResponseScrubber, scrub_headers
+from sbx.egress.scrubbing import scrub_headers
 from sbx.egress.spool import check_size
 from sbx.egress.user_agents import is_package_client
 from sbx.errors import SbxError
@@ -151,7 +152,7 @@ class _HttpTransfer(Transfer):
 
     async def _send_response(self, decision: Decision, response: HttpResponse) -> None:
         gate, reply, body, injection = self.gate, self._reply, response.body, self._screening.injection
-        scrubber = ResponseScrubber(gate.vault.scrubber, response) if injection.scrubbed else None
+        scrubber = await scrubber_for(gate.vault.scrubber, response) if injection.scrubbed else None
         self.status = response.status
         if response.status == 101:
             assert self._outgoing is not None
@@ -172,6 +173,8 @@ class _HttpTransfer(Transfer):
                 trailers = scrub_headers(gate.vault.scrubber, trailers)
             for piece, last in scrubber.feed(data, end) if scrubber else ((data, end),):
                 await reply.send(self.count_received(piece), last, trailers)
+                if not (piece or last):
+                    await asyncio.sleep(0)  # decompressing can take long, and send nothing
             if end:
                 return None
             data = piece = b""  # free the buffer: the next read can wait for an hour
@@ -192,7 +195,8 @@ class _HttpTransfer(Transfer):
             refusal, status = error.decision, error.status
             self.denied(refusal)
         else:
-            hint = error.hint if isinstance(error, SbxError) else "try again"
+            hint = "tell the server's owner" if isinstance(error, MalformedError) else "try again"
+            hint = error.hint if isinstance(error, SbxError) else hint
             message = str(error) if isinstance(error, SbxError) else f"{decision.request} failed: {error}"
             refusal, status = decision.refused(self.gate.vault.scrubber.scrub_text(message), hint), 502
             self.error = refusal.reason

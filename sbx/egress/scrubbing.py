@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Iterator
 
-from sbx.egress.decoding import Decompressor, decompressor_for
-from sbx.http.messages import Headers, HttpResponse, MalformedError, without
+from sbx.egress.decoding import Chain, codings_of
+from sbx.http.messages import Headers, HttpResponse, MalformedError, header, without
 from sbx.secrets.scrub import Scrubber
 
 _GRPC_PREFIX = 5
@@ -24,20 +24,16 @@ def scrub_headers(scrubber: Scrubber, headers: Headers) -> Headers:
 class ResponseScrubber:
     """Scrubs the head of `response` in place, and then its body."""
 
-    def __init__(self, scrubber: Scrubber, response: HttpResponse) -> None:
+    def __init__(self, scrubber: Scrubber, response: HttpResponse, decode: bool = True) -> None:
         self._stream = scrubber.stream()
-        self._decoder: Decompressor | None = None
-        self._grpc = False
+        self._decoder: Chain | None = None
+        self._grpc = (
+            header(response.headers, b"content-type").lower().partition(b"+")[0] == b"application/grpc"
+        )
         self._prefix = b""
         self._left = 0  # of the current gRPC message
-        codings = []
-        for name, value in response.headers:
-            if name == b"content-encoding" and value.lower() not in (b"identity", b""):
-                codings.append(value.lower())
-            elif name == b"content-type":
-                self._grpc = value.lower().partition(b"+")[0] == b"application/grpc"
-        if codings and response.length != 0:
-            self._decoder = decompressor_for(b",".join(codings))
+        if decode and response.length != 0 and (codings := codings_of(response.headers)):
+            self._decoder = Chain(codings)
             response.headers = without(response.headers, b"content-encoding", b"content-length")
             response.length = None
         response.headers = scrub_headers(scrubber, response.headers)

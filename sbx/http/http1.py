@@ -1,4 +1,4 @@
-"""Parsing and framing shared by the HTTP/1.1 client and server. llhttp parses, in its strict mode."""
+"""Parsing and framing shared by the HTTP/1.1 client and server. llhttp parses, and requests strictly."""
 
 import functools
 from collections.abc import Iterable

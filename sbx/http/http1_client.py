@@ -1,13 +1,17 @@
 """The HTTP/1.1 client. It reads from the upstream only when the guest is ready for more."""
 
+import re
 from collections.abc import Callable
 
 import httptools
 
-from sbx.http import http1
+from sbx.http import http1, repair
+from sbx.http.chunks import ChunkReader
 from sbx.http.limits import MAX_RESPONSE_HEAD, BufferBudget
 from sbx.http.messages import Body, HttpRequest, HttpResponse, MalformedError
 from sbx.http.pipes import Pipe
+
+END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 
 class NoResponseError(ConnectionResetError):
@@ -25,6 +29,9 @@ class Http1Request(http1.MessageParser):
         self._request = request
         self._release: Callable[[bool], None] | None = release
         self._parser = httptools.HttpResponseParser(self)
+        self._chunks: ChunkReader | None = None
+        self._partial_head = b""
+        self._repaired = self._keeps_alive = False
         self._response: HttpResponse | None = None
         self._received_any = self._sent = self._reusable = self._until_close = False
         self._after_upgrade = b""
@@ -60,7 +67,7 @@ class Http1Request(http1.MessageParser):
     def close(self) -> None:
         if self._release:
             release, self._release = self._release, None
-            release(self._reusable and self._sent)
+            release(self._reusable and self._sent and not self._repaired)
             # Break the reference cycles, so that the buffers are freed at once.
             del self._parser
             self._response = self._body = None
@@ -74,15 +81,49 @@ class Http1Request(http1.MessageParser):
         self._received_any = True
         self._unparsed_size += len(data)
         try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._after_upgrade = data[upgrade.args[0] :]
+            while data and self._response is None:
+                head, data = self._take_head(data)
+                self._parser.feed_data(head)
+            if self._chunks:
+                self._read_chunks(self._chunks, data)
+            else:
+                self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade:
+            self._after_upgrade = data
         except httptools.HttpParserError as error:
             self._reusable = False
             if self._response is None:
                 raise http1.parse_failure(error) from None
             self._response.body.fail(http1.parse_failure(error))
         return self._check_progress()
+
+    def _read_chunks(self, chunks: ChunkReader, data: bytes) -> None:
+        assert self._body
+        self._unparsed_size = 0  # the reader has a limit of its own
+        try:
+            for piece in chunks.feed(data):
+                self._body.put(piece)
+        except MalformedError as error:
+            self._body.fail(error)
+        if chunks.trailers is not None:
+            self._body.trailers = chunks.trailers
+            self._body.end()
+            self._reusable = self._keeps_alive and not chunks.has_excess
+
+    def _take_head(self, data: bytes) -> tuple[bytes, bytes]:
+        """A whole head in its clean form, and what follows it. Both are empty until it has arrived."""
+        searched = max(len(self._partial_head) - 2, 0)
+        data = self._partial_head + data if self._partial_head else data.lstrip(b"\r\n")
+        if not b"HTTP/".startswith(data[:5]):
+            raise MalformedError("its answer is not HTTP")
+        if not (end := END_OF_HEAD.search(data, searched)):
+            self._partial_head = data
+            return b"", b""
+        head, self._partial_head = data[: end.end()], b""
+        if not repair.is_clean(head):
+            # Such a server may disagree about where its answer ends, so the connection is not used again.
+            head, self._repaired = repair.repaired_head(head), True
+        return head, data[end.end() :]
 
     def on_message_begin(self) -> None:
         if getattr(self, "_response", None):
@@ -104,7 +145,9 @@ class Http1Request(http1.MessageParser):
             body.end()
             self._reusable = status != 101 and self._parser.should_keep_alive()
         else:
-            self._until_close = not self._is_chunked() and length is None
+            self._chunks = ChunkReader() if self._is_chunked() else None
+            self._keeps_alive = self._parser.should_keep_alive()
+            self._until_close = not self._chunks and length is None
             self._body = body
             body.pull = self._pull
         self._response = HttpResponse(status, self._start, self._headers, length, body)

@@ -5,7 +5,7 @@ import contextlib
 
 from h2 import events
 
-from sbx.http import http2
+from sbx.http import http2, repair
 from sbx.http.http1_client import NoResponseError
 from sbx.http.limits import MAX_RESPONSE_HEAD, BufferBudget
 from sbx.http.messages import HttpRequest, HttpResponse, MalformedError
@@ -82,7 +82,7 @@ class Http2Request(http2.Http2Stream):
         raise MalformedError("HTTP/2 cannot switch protocols")
 
     def on_response(self, event: events.ResponseReceived) -> None:
-        special, headers = http2.split_head(event.headers)
+        special, headers = http2.split_head(repair.repaired_fields(list(event.headers)))
         status = int(special[b":status"])
         if not 200 <= status <= 999:
             raise MalformedError("its status is not one")

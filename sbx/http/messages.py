@@ -93,6 +93,14 @@ class Body:
             self.on_taken(len(data))
         return data
 
+    async def fill(self, size: int) -> None:
+        """Wait until `size` bytes are buffered, or no more will come."""
+        while len(self._data) < size and not (self.ended or self._error):
+            await self.pull()
+
+    def peek(self, limit: int) -> bytes:
+        return bytes(self._data[:limit])
+
     async def read(self, limit: int = 2 * LARGEST_CHUNK) -> bytes:
         """Returns b"" at the end of the body."""
         while not self._data and not self.ended:

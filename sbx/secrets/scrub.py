@@ -99,11 +99,18 @@ class ScrubStream:
         self._scrubber = scrubber
         self._held = b""
         self._masked_prefix = 0  # how much of the held tail belongs to a match that began before it
+        self.found = False
+
+    @property
+    def undecided(self) -> int:
+        """How many bytes are held back."""
+        return len(self._held)
 
     def feed(self, data: bytes, *, last: bool = False) -> bytes:
         """With `last`, nothing is held back, and the stream is ready for another message."""
         data = self._held + data
         spans = self._scrubber._spans(data)
+        self.found |= bool(spans)
         if self._masked_prefix:
             spans.append((0, self._masked_prefix))
         cut = len(data) if last else self._scrubber._undecided_from(data)

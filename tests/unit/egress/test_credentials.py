@@ -1,6 +1,7 @@
 """The swap on the way out, and scrubbing on the way back."""
 
 import base64
+import bz2
 import gzip
 import http.client
 import json
@@ -125,6 +126,11 @@ def test_an_answer_never_shows_the_secret(rig):
     codings = {
         "gzip": gzip.compress,
         "deflate": zlib.compress,
+        "bzip2": bz2.compress,
+        "gzip, br": lambda data: brotli.compress(gzip.compress(data)),
+        "gzip,aws-chunked": gzip.compress,
+        "UTF-8": bytes,
+        "x-gzip": bytes,
         "br": brotli.compress,
         "zstd": zstandard.compress,
     }
@@ -136,10 +142,8 @@ def test_an_answer_never_shows_the_secret(rig):
     for reply in replies:
         server.handler = lambda request, reply=reply: reply
         assert ask(connection, headers={"Accept-Encoding": "gzip"}).content.decode() == f"<{MASKED}>"
-    server.handler = lambda request: Reply(headers={"Content-Encoding": "rot13"}, body=text)
-    assert ask(connection).status == 502
     head = b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: 4\r\n\r\n"
-    server.handler = lambda request: request.connection.wfile.write(head + b"\x1fbad") and None
+    server.handler = lambda request: request.connection.wfile.write(head + b"\x1f\x8bad") and None
     assert b"compressed body is damaged" in ask(connection).content
 
 

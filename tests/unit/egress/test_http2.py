@@ -1,6 +1,8 @@
 import contextlib
 import queue
+import socket
 import subprocess
+import threading
 from pathlib import Path
 
 import grpc
@@ -160,3 +162,30 @@ def test_http1_reaches_a_server_that_speaks_only_http2_and_keeps_leaving(rig):
     connection = rig.http(API)
     for body in (b"first", bytes(100_000)):
         assert ask(connection, method="POST", body=body).content == b"2.0 " + body
+
+
+def test_an_http2_servers_odd_headers_are_repaired(rig):
+    def answer(peer):
+        lax = h2.config.H2Configuration(False, validate_outbound_headers=False)
+        protocol = h2.connection.H2Connection(lax)
+        protocol.initiate_connection()
+        head = [(":status", "200"), ("set-cookie", "a=\x01b"), *[("content-length", "2")] * 2]
+        while data := peer.recv(65536):
+            for event in protocol.receive_data(data):
+                if isinstance(event, events.RequestReceived):
+                    protocol.send_headers(event.stream_id, head)
+                    protocol.send_data(event.stream_id, b"ok", end_stream=True)
+            peer.sendall(protocol.data_to_send())
+
+    def serve():
+        with contextlib.suppress(OSError), context.wrap_socket(listener.accept()[0], True) as peer:
+            answer(peer)
+
+    context = rig.internet.authority.server_context(API)
+    context.set_alpn_protocols(["h2"])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        rig.internet.route(API, 443, listener.getsockname()[1])
+        rig.rule(API)
+        got = subprocess.run([*rig.curl(API), "--http2", "-i", f"https://{API}/"], capture_output=True).stdout
+    assert got.endswith(b"\r\nset-cookie: a= b\r\ncontent-length: 2\r\n\r\nok")
