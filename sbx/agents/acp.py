@@ -5,8 +5,10 @@ listed methods reach the editor, and each message is written anew: what the edit
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from sbx.agents.acp_paths import PathMap
 from sbx.agents.acp_text import defused, split_undecided
 from sbx.errors import SbxError
 
@@ -89,9 +91,11 @@ def _with_text(chunk: Message, text: str) -> Message:
 class Filter:
     """One thread may call each of its two methods."""
 
-    def __init__(self, project: str, workspace: str) -> None:
-        """The project's path on the host, and in the guest."""
-        self._project, self._workspace = project, workspace
+    def __init__(self, project: str, workspace: str, mounts: Sequence[tuple[str, str]] = ()) -> None:
+        """The project's path on the host, and in the guest. The same for each further folder."""
+        self._workspace = workspace
+        self._to_guest = PathMap([*mounts, (project, workspace)])
+        self._to_host = PathMap((guest, host) for host, guest in (*mounts, (project, workspace)))
         # The method of each request that the agent has yet to answer.
         self._asked: dict[int | str | None, str] = {}
         # The last chunk without its text, and the end of that text if it has yet to be sent.
@@ -116,12 +120,22 @@ class Filter:
         if isinstance(listed := params.get("mcpServers"), list):
             # Their settings hold the user's keys. The agent has the sandbox's servers, through the gateway.
             params["mcpServers"], servers = [], tuple(str(_table(each).get("name")) for each in listed)
-        if isinstance(cwd := params.get("cwd"), str):
-            inside = f"{cwd}/".startswith(f"{self._project}/")
-            params["cwd"] = self._workspace + cwd.removeprefix(self._project) * inside
+        try:
+            message |= {"params": self._for_guest(params)} if params and method != "initialize" else {}
+        except RecursionError:
+            return Passed(to_editor=_error(message.get("id"), _PARSE_ERROR, "it is nested too deeply"))
         if "id" in message:
             self._asked[message["id"]] = method
         return Passed(_line(message), servers=servers)
+
+    def _for_guest(self, params: Message) -> Message:
+        """An agent refuses to start in, or with, a folder that it does not have."""
+        found: Message = self._to_guest.translated(params)
+        if isinstance(cwd := params.get("cwd"), str):
+            found["cwd"] = self._to_guest.find(cwd) or self._workspace
+        if isinstance(others := params.get("additionalDirectories"), list):
+            found["additionalDirectories"] = list(filter(None, map(self._to_guest.find, map(str, others))))
+        return found
 
     def _for_editor(self, message: Message) -> Passed:
         text = _streamed_text(message)
@@ -133,7 +147,7 @@ class Filter:
             if text is not None:
                 text, rest = split_undecided(held + text)
                 message = _with_text(message, text)
-            lines = earlier + _shown(message)
+            lines = earlier + _shown(self._to_host.translated(message))
         except RecursionError:
             return Passed()
         self._stream, self._held = stream, rest

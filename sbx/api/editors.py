@@ -27,7 +27,9 @@ _GRACE = 10
 class _Relay:
     def __init__(self, sandbox: SandboxRecord, sink: IO[bytes]) -> None:
         self._sandbox, self._sink = sandbox, sink
-        self._filter = acp.Filter(sandbox.project, sandbox.guest_root)
+        self._filter = acp.Filter(
+            sandbox.project, sandbox.guest_root, [(each.host, each.guest) for each in sandbox.mounts]
+        )
         # None ends the agent's input. A queue, since the thread that refuses a request also feeds the guest.
         self._for_agent: queue.Queue[bytes | None] = queue.Queue()
         self._writing = threading.Lock()

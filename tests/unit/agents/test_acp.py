@@ -87,6 +87,28 @@ def test_a_session_starts_in_the_workspace(between, cwd, expected):
     assert json.loads(passed.to_agent)["params"] == {"cwd": expected, "mcpServers": []}
 
 
+def test_paths_are_translated_both_ways():
+    between = acp.Filter("/home/me/my shop", "/old/shop", [("/home/me/my shop/data", "/data")])
+    link = {"type": "resource_link", "uri": "file:///home/me/my%20shop/caf%C3%A9.py#L1:2"}
+    text = {"type": "text", "text": "/home/me/my shop/a"}
+    params = {"prompt": [link, text], "additionalDirectories": ["/home/me/my shop/data", "/elsewhere"]}
+    sent = json.loads(between.from_editor(line(id=1, method="session/prompt", params=params)).to_agent)
+    assert sent["params"] == {
+        "prompt": [link | {"uri": "file:///old/shop/caf%C3%A9.py#L1:2"}, text],
+        "additionalDirectories": ["/data"],
+    }
+
+    def update(top, data):
+        diff = {"type": "diff", "path": f"{top}/a", "newText": "/old/shop"}
+        places = [{"path": f"{data}/b"}, {"path": "/old/shop2"}]
+        return {"update": {"content": [diff], "locations": places, "rawInput": {"path": "/old/shop/a"}}}
+
+    shown = between.from_agent(line(method="session/update", params=update("/old/shop", "/data"))).to_editor
+    assert json.loads(shown)["params"] == update("/home/me/my shop", "/home/me/my shop/data")
+    listed = between.from_agent(line(id=1, result={"sessions": [{"cwd": "/old/shop"}]})).to_editor
+    assert json.loads(listed)["result"] == {"sessions": [{"cwd": "/home/me/my shop"}]}
+
+
 def test_lines_may_come_in_pieces_up_to_a_limit():
     buffer = bytearray()
     assert [acp.whole_lines(buffer, each, "agent") for each in (b"a", b"b\r\n\nc", b"\n")] == [
