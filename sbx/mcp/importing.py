@@ -90,7 +90,7 @@ def read_file(path: Path, project: Path) -> list[Found]:
     found = []
     document = _parse(path)
     tool_limits = ToolLimits([document, *map(_parse, filter(Path.is_file, _settings_beside(path)))], project)
-    for label, table in _tables(document, project):
+    for label, table in _tables(document, path, project):
         name = re.sub(r"[^A-Za-z0-9_-]+", "-", label).strip("-_")[:63]
         each = Found(
             name or label, str(path), notes=[f"renamed from {label!r}"] if name and name != label else []
@@ -150,7 +150,7 @@ def _parse(path: Path) -> Any:
         raise SbxError(f"{path}: {error}", "correct the file") from None
 
 
-def _tables(document: Any, project: Path) -> Iterator[tuple[str, Any]]:
+def _tables(document: Any, path: Path, project: Path) -> Iterator[tuple[str, Any]]:
     places = (
         ("projects", str(project), "mcpServers"),
         ("mcpServers",),
@@ -159,12 +159,24 @@ def _tables(document: Any, project: Path) -> Iterator[tuple[str, Any]]:
         ("mcp", "servers"),
         ("mcp.servers",),
     )
+    # A plugin's file may be the table of servers itself.
+    if isinstance(document, dict) and not document.keys() & {place[0] for place in places}:
+        yield from (
+            (name, each)
+            for name, each in document.items()
+            if isinstance(each, dict) and each.keys() & {"command", "url"} and path.name.endswith("mcp.json")
+        )
     for place in places:
         table = document
         for key in place:
             table = table.get(key) if isinstance(table, dict) else None
         if isinstance(table, dict):
             yield from table.items()
+
+
+def _plugin_root(path: Path) -> Path:
+    """The folder of the Claude Code plugin or Gemini extension that a file belongs to."""
+    return path.parent.parent if path.parent.name == ".claude-plugin" else path.parent
 
 
 class _EntryConverter:
@@ -178,6 +190,7 @@ class _EntryConverter:
             "workspaceFolderBasename": project.name,
             "userHome": str(Path.home()),
             "pathSeparator": "/",
+            **dict.fromkeys(("CLAUDE_PLUGIN_ROOT", "extensionPath"), str(_plugin_root(Path(found.source)))),
             "/": "/",
         }
 

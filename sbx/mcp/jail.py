@@ -9,7 +9,7 @@ from sbx import distro
 from sbx.errors import SbxError
 from sbx.mcp import downloads
 from sbx.mcp.network import resolver_settings
-from sbx.mcp.placement import interpreter_of, is_script, named_paths, writer_of
+from sbx.mcp.placement import interpreter_of, is_plugin, is_script, named_paths, writer_of
 from sbx.mcp.reach import NO_JAIL, SYSTEM, Jail, Surroundings
 from sbx.mcp.servers import Folder, ServerConfig
 from sbx.process import find_program
@@ -198,7 +198,7 @@ def _installations(command: list[str], env: Mapping[str, str], around: Surroundi
 
 
 def _installation(file: Path, around: Surroundings) -> str:
-    """A tree of npm packages, a prefix such as a Python environment, or a script's package. Else the file."""
+    """A tree of npm packages, a prefix such as a venv, a plugin or a script's package. Else the file."""
     if "node_modules" in file.parts:
         return str(Path(*file.parts[: file.parts.index("node_modules") + 1]))
     prefix = file.parent.parent
@@ -209,7 +209,8 @@ def _installation(file: Path, around: Surroundings) -> str:
         folders = [prefix]
     else:
         near = file.parents[:3] if is_script(str(file)) else ()
-        folders = [each for each in near if any((each / name).is_file() for name in _MANIFESTS)]
+        folders = [*filter(is_plugin, file.parents[:4])]
+        folders += [each for each in near if any((each / name).is_file() for name in _MANIFESTS)]
     for folder in folders[:1]:
         real = folder.resolve()
         # A workspace has hidden files, which only a jail's own folders mask.

@@ -18,6 +18,13 @@ def is_script(path: str) -> bool:
     return _SCRIPT.fullmatch(path) is not None
 
 
+def is_plugin(folder: str | Path) -> bool:
+    """One of Claude Code or Gemini, whose code they run on the host."""
+    return any(
+        Path(folder, name).is_file() for name in (".claude-plugin/plugin.json", "gemini-extension.json")
+    )
+
+
 def writer_of(path: str | Path, writable: Sequence[Path]) -> Path | None:
     """The guest-writable folder that contains `path`, or that a symlink on the way to it passes through."""
     here, ahead, links = Path("/"), list(reversed(Path(path).parts[1:])), 0

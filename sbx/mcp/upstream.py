@@ -36,7 +36,7 @@ for _library in ("mcp", "httpx2", "httpcore2", "sse_starlette"):
     logging.getLogger(_library).setLevel(logging.CRITICAL)
 
 _BURST, _LINES_PER_SECOND = 10_000, 1000
-_MAX_PAGES = 100
+_MAX_PAGES = 10_000
 _MAX_ROUNDS = 10
 _MAX_QUESTIONS = 8
 _PING_TIMEOUT = 5
@@ -237,18 +237,31 @@ class Upstream:
         """The entries of all pages, keyed by their `identity` field. A guest's cursor is never forwarded."""
         found: dict[str, Json] = {}
         params: Json = {}
-        size = 0
-        for _ in range(_MAX_PAGES if method.partition("/")[0] in self.protocol.capabilities else 0):
-            page = await self.request(method, params)
+        size, pages, cursors = 0, 0, set[str]()
+        while method.partition("/")[0] in self.protocol.capabilities:
+            try:
+                page = await self.request(method, params)
+            except MCPError as error:
+                if params.get("cursor") == "" and error.code == types.INVALID_PARAMS:
+                    break
+                raise
             size += digest(page)[1]
             if size > self._limits.max_result or not isinstance(page.get(key), list):
                 raise self._failure(f"answered {method} with too much, or with no list")
+            known = len(found)
             for entry in page[key]:
                 if isinstance(entry, dict) and isinstance(entry.get(identity), str):
                     found[entry[identity]] = entry
-            if not page.get("nextCursor"):
+            cursor = page.get("nextCursor")
+            # An empty cursor is a valid one. Some servers end with it, and then refuse it or begin again.
+            if not isinstance(cursor, str) or (params.get("cursor") == "" and len(found) == known):
                 break
-            params = {"cursor": page["nextCursor"]}
+            if (cursor in cursors and len(found) == known) or (pages := pages + 1) == _MAX_PAGES:
+                raise self._failure(
+                    f"answered {method} with pages that repeat, or over {_MAX_PAGES:,} of them"
+                )
+            cursors.add(cursor)
+            params = {"cursor": cursor}
         if method == "tools/list":
             found = {name: tool for name, tool in found.items() if self._launch.server.offers(name)}
             self.protocol.tools = found

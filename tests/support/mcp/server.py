@@ -167,6 +167,12 @@ def list_tools(params):
         {"name": name, "description": text, "inputSchema": {"type": "object"}}
         for name, text in described.items()
     ]
+    if cursors := control().get("cursors"):  # one tool on each page
+        page = cursors.index(params["cursor"]) + 1 if "cursor" in params else 0
+        if page == len(cursors) and control().get("restarts"):
+            page = 0
+        tool = {"name": f"t{page}", "inputSchema": {"type": "object"}}
+        return {"tools": [tool], "nextCursor": [*cursors, None][page]}
     return {"tools": tools[5:]} if params.get("cursor") else {"tools": tools[:5], "nextCursor": "more"}
 
 

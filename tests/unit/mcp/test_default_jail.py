@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -124,6 +125,27 @@ def test_a_mounts_server_is_kept_out_of_the_hosts_dependency_folders(folders):
             assert await succeeds(client, f"cat {folders.project}/node_modules/file")
 
     run(scenario, "mount")
+
+
+@pytest.mark.parametrize(("file", "names_root"), [(".mcp.json", False), (".claude-plugin/plugin.json", True)])
+def test_a_plugins_server_is_imported_and_can_only_read_the_plugin(folders, file, names_root):
+    root = folders.home / ".claude/plugins/cache/market/notes/1.0"
+    for name in (".claude-plugin/plugin.json", "hooks/hooks.json", "servers/a/main.py"):
+        (root / name).parent.mkdir(parents=True)
+        (root / name).write_text("{}")
+    shutil.copy(COMMAND[-1], root / "servers/a/main.py")
+    entry = {"command": COMMAND[0], "args": ["-IS", "${CLAUDE_PLUGIN_ROOT}/servers/a/main.py"]}
+    servers = {"test": entry | {"env": {"ROOT": "${CLAUDE_PLUGIN_ROOT}" * names_root}}}
+    (root / file).write_text(json.dumps(servers if file == ".mcp.json" else {"mcpServers": servers}))
+
+    async def scenario(rig):
+        await rig.command("import", root / file, "--yes")
+        await rig.command("grant", "test")
+        async with rig.client() as client:
+            assert await succeeds(client, f"cat {root}/hooks/hooks.json")
+            assert not await succeeds(client, f"echo >> {root}/hooks/hooks.json")
+
+    run(scenario)
 
 
 def test_a_host_without_bubblewrap_adds_a_server_only_with_no_jail(folders, monkeypatch):

@@ -9,11 +9,12 @@ import sys
 import pytest
 from mcp import MCPError
 
+from sbx.errors import SbxError
 from sbx.mcp import keeper
 from sbx.mcp.downloads import CA_VARIABLES
 from sbx.process import Process
 from tests.support.cli import wait_for
-from tests.support.mcp.rig import run, until, value
+from tests.support.mcp.rig import COMMAND, run, until, value
 
 pytestmark = pytest.mark.usefixtures("folders")
 
@@ -161,5 +162,29 @@ def test_grants_that_cannot_be_read_grant_nothing():
                 await rig.reload()
             with pytest.raises(MCPError, match="is not granted"):
                 await client.call_tool("echo")
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(
+    ("control", "pages"),
+    [
+        ({"cursors": [str(each) for each in range(150)]}, 151),
+        ({"cursors": ["", "b"]}, 3),
+        ({"cursors": ["a", ""], "restarts": True}, 2),
+        ({"cursors": ["a", "b"], "restarts": True}, None),
+    ],
+)
+def test_a_list_is_whole_or_fails(control, pages):
+    async def scenario(rig):
+        rig.steer(**control)
+        await rig.command("add", "test", "--no-jail", "--", *COMMAND, "--control", rig.control)
+        if pages is None:
+            with pytest.raises(SbxError, match="pages that repeat"):
+                await rig.command("grant", "test")
+        else:
+            await rig.command("grant", "test")
+            async with rig.client() as client:
+                assert len((await client.list_tools()).tools) == pages
 
     run(scenario)
