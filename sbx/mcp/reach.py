@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from sbx.errors import SbxError
 from sbx.mcp.downloads import CA_VARIABLES
-from sbx.mcp.placement import is_script, named_paths, pointed_at, writer_of
+from sbx.mcp.placement import is_plugin, is_script, named_paths, pointed_at, writer_of
 from sbx.mcp.servers import Folder, ServerConfig
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
@@ -67,6 +67,23 @@ def check(server: ServerConfig, around: Surroundings) -> None:
     for folder in () if server.folders else _named_folders(server, around):
         if problem := _problem(folder.path, around):
             raise problem
+    if not server.folders and is_for_git(server) and (jail := jail_of(server, around)):
+        for project in (each.path for each in jail.folders if Path(each.path) in around.synced):
+            raise SbxError(
+                f"a git server could read the stashes and undone commits of {project}, which are not synced",
+                "the agent has git of its own; to allow it anyway, give `sbx mcp add` or `sbx mcp set` "
+                f"--jail {project}:ro (without :ro, to commit there)",
+            )
+
+
+def is_for_git(server: ServerConfig) -> bool:
+    """By the word in its command. That of a URL to install from, such as git+https://, does not count."""
+    words = (
+        word for word in server.command[1:] if not os.path.isdir(word) and not re.search("://|git@", word)
+    )
+    return bool(
+        re.search(r"(?<![a-z.])git(?![a-z])", " ".join([os.path.basename(server.command[0]), *words]))
+    )
 
 
 def _named_folders(server: ServerConfig, around: Surroundings) -> Iterator[Folder]:
@@ -87,7 +104,7 @@ def _named_folders(server: ServerConfig, around: Surroundings) -> Iterator[Folde
             continue
         elif os.path.exists(real):
             if not (is_script(real) and os.path.isfile(real)):
-                yield Folder(real, read_only=path in code or not os.path.isdir(real))
+                yield Folder(real, read_only=path in code or is_plugin(real) or not os.path.isdir(real))
         # Otherwise it is a URL's path, such as /api/v1, or a scratch file.
         elif _nearest_folder(real) not in ("/", "/tmp"):
             yield Folder(real)

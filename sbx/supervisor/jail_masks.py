@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from sbx.errors import SbxError
+from sbx.mcp import reach
 from sbx.mcp.launch import Launch
 from sbx.mcp.reach import Jail
 from sbx.mcp.servers import ServerConfig
@@ -23,16 +24,16 @@ _TIMEOUT = 60
 # What git needs to show a repository. Its other files can hold a remote's token, or git-crypt's key. A lock
 # is renamed when git is done, and would take its mask along.
 _NEEDED_BY_GIT = re.compile(
-    r"(?!FETCH_)\w*HEAD|index|sharedindex\..*|objects|refs|packed-refs|shallow|commondir|gitdir|info|.*\.lock"
+    r"(?!FETCH_|ORIG_)\w*HEAD|index|sharedindex\..*|objects|refs|packed-refs|shallow|commondir|gitdir|info|.*\.lock"
 )
 
 
 def for_server(server: ServerConfig, unsynced: Iterable[str], git_dir: str | None) -> list[str]:
-    """Only a server for git gets a part of git's folders. `git_dir` is one outside the project."""
-    words = (word for word in server.command[1:] if not os.path.isdir(word))
-    is_for_git = re.search(
-        r"(?<![a-z.])git(?![a-z])", " ".join([os.path.basename(server.command[0]), *words])
-    )
+    """Only a server for git gets a part of git's folders, and only if the user named its folders.
+
+    `git_dir` is one outside the project.
+    """
+    is_for_git = bool(server.folders) and reach.is_for_git(server)
     found: list[str] = []
     for path in unsynced:
         if path.endswith("/.git") and not os.path.isdir(path):  # it only says where git's folder is

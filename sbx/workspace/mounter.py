@@ -120,10 +120,10 @@ def _serve() -> None:
 
 def _hide_in_server_jail() -> None:
     """For an MCP server's jail, whose root the server can write to. So any surprise ends this program."""
-    os.close(
-        os.open("/masks/empty", os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o444)
-    )  # git reads its config
-    with _opened("/masks/folder") as folder_mask, _opened("/masks/empty") as file_mask:
+    # Empty and not unreadable, or git would fail on its config, and a server's walk at the first mask.
+    os.close(os.open("/masks/empty", os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o444))
+    os.makedirs("/masks/empty-folder", mode=0o555, exist_ok=True)
+    with _opened("/masks/empty-folder") as folder_mask, _opened("/masks/empty") as file_mask:
         own = os.stat("/").st_dev
         if any(os.fstat(each).st_dev != own for each in (folder_mask, file_mask)):
             sys.exit("the masks were replaced")

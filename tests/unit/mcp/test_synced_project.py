@@ -5,9 +5,12 @@ import asyncio
 import pytest
 from mcp import MCPError
 
-from sbx.mcp.servers import Folder
+from sbx.config.settings import load_settings
+from sbx.errors import SbxError
+from sbx.mcp.servers import Folder, ServerConfig
+from sbx.supervisor.mcp_launch import prepare_launch
 from sbx.supervisor.sync import SyncService
-from tests.support.mcp.rig import COMMAND, Rig, succeeds, value
+from tests.support.mcp.rig import COMMAND, Rig, make_sandbox, succeeds, value
 from tests.support.syncing import Pair
 
 
@@ -63,15 +66,32 @@ def test_a_server_reads_only_what_crosses_and_writes_nothing(folders, names_it):
     with_server(folders, scenario, command=[*COMMAND, *[str(folders.top / "link")] * names_it])
 
 
-@pytest.mark.parametrize("is_for_git", [False, True])
-def test_only_a_server_for_git_has_the_history_and_none_a_remotes_token(folders, is_for_git):
+@pytest.mark.parametrize(
+    ("word", "named", "has_history"),
+    [
+        ("git+https://git.example.test/a", False, False),
+        ("files", True, False),
+        ("mcp-server-git", True, True),
+    ],
+)
+def test_only_a_git_server_that_was_given_the_project_has_its_history(folders, word, named, has_history):
     async def scenario(pair, client, sync):
         for remote in ("one", "two"):
-            assert await succeeds(client, f"cd {folders.project}; git log && git status") == is_for_git
-            pair.on_host(f"git remote add {remote} https://me:TOKEN@git.example.test/shop")
+            assert await succeeds(client, f"cd {folders.project}; git log && git status") == has_history
+            pair.on_host(f"git remote add {remote} https://me:TOKEN@git.example.test/shop; git reset -q")
             assert not await succeeds(client, f"grep -rs TOKEN {folders.project} | grep TOKEN")
+            assert not await succeeds(client, f"cd {folders.project}; git show ORIG_HEAD")
+            assert await succeeds(client, f"find {folders.project}")
 
-    with_server(folders, scenario, command=[*COMMAND, *["mcp-server-git"] * is_for_git])
+    given = [Folder(str(folders.project), read_only=True)] * named
+    with_server(folders, scenario, command=[*COMMAND, word], folders=given)
+
+
+def test_a_git_server_is_not_given_a_synced_project_unasked(folders):
+    server = ServerConfig(command=[*COMMAND, "mcp-server-git"])
+    with pytest.raises(SbxError, match="stashes and undone commits") as refused:
+        prepare_launch(server, make_sandbox("sync"), load_settings())
+    assert f"--jail {folders.project}:ro" in refused.value.hint
 
 
 def test_a_server_that_moves_the_project_away_from_its_masks_is_not_called(folders):
