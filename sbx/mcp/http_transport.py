@@ -1,6 +1,7 @@
 """The transport to an MCP server that the host reaches over HTTP."""
 
 import contextlib
+import re
 from collections.abc import AsyncIterator
 from typing import Any, cast
 
@@ -101,7 +102,7 @@ class _CheckedTransport(httpx2.AsyncBaseTransport):
         elif response.status_code in (401, 403) and opening:
             what = "its login" if auth else "the credentials that it was added with"
             failure = f"refused {what} (HTTP {response.status_code})"
-        elif response.headers.get("content-encoding", "identity") != "identity":
+        elif re.search(r"(?i)gzip|deflate|\bbr\b|zstd", response.headers.get("content-encoding", "")):
             failure = "compressed its answer, though asked not to"
         if failure:
             await response.aclose()

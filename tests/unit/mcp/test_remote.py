@@ -80,7 +80,9 @@ def test_each_failure_of_a_remote_server_is_named(remote):
     as_json = {"Content-Type": "application/json"}
     failures = {
         r"refused the credentials .*HTTP 401": Reply(401),
-        "sent a message of more than 64K": Reply(headers=as_json, body=b" " * 100_000),
+        "sent a message of more than 64K": Reply(
+            headers=as_json | {"Content-Encoding": "UTF-8"}, body=b" " * 100_000
+        ),
         "compressed its answer": Reply(headers=as_json | {"Content-Encoding": "gzip"}),
         "cannot be reached": None,
         "HTTP 503": Reply(503),
