@@ -112,7 +112,8 @@ def _parse(path: Path, data: bytes) -> dict[str, Any]:
     if path.name == ".env":
         from dotenv import dotenv_values
 
-        return dict(dotenv_values(stream=io.StringIO(data.decode("utf-8-sig")), interpolate=False))
+        limits.check_env_file(text := data.decode("utf-8-sig"))
+        return dict(dotenv_values(stream=io.StringIO(text), interpolate=False))
     if path.suffix not in (".yaml", ".yml"):
         return settings_file.parse(path.name, data)
     from sbx.config import yaml

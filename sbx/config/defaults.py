@@ -40,8 +40,8 @@ class Defaults(Options, kw_only=True, forbid_unknown_fields=True):
             self.workspace, self.clone = "clone", False
         both = self.devcontainer and self.from_
         require(not both, "from", "from contradicts devcontainer = true", "keep one of the two")
-        enough = self.cpus is None or self.cpus >= 1
-        require(enough, "cpus", "cpus must be at least 1", "raise it, or remove the line")
+        enough = self.cpus is None or 1 <= self.cpus <= 1024
+        require(enough, "cpus", "cpus must be at least 1, and at most 1024", "correct it, or remove the line")
         check_packages(self.packages)
         for name in self.env:
             valid = VARIABLE.fullmatch(name)

@@ -40,6 +40,8 @@ def _not_json(text: str) -> list[tuple[int, int]]:
             elif first in "]}":
                 depth -= 1
                 spans += [comma] if comma else []
+            elif first in "-0123456789" and token.end() - start > limits.MAX_DIGITS:
+                raise limits.long_number(text, start)
             comma = token.span() if first == "," and before not in "[{," else None
             before = first
         values += first in ",[{/"

@@ -57,8 +57,6 @@ def _statement_starts(text: str) -> Iterator[int]:
 
 def syntax_error(text: str, error: Exception, source: Path | str) -> SbxError:
     message = str(error)
-    if not isinstance(error, tomllib.TOMLDecodeError):
-        return SbxError(f"{source}: a number has too many digits", "correct it")
     position = _POSITION.search(message)
     # Without a line number the text ended too early, in its last statement.
     number = int(position[1]) if position and position[1] else 1 + max(_statement_starts(text.rstrip()))

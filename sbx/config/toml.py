@@ -10,7 +10,8 @@ from sbx.config import limits
 # A string that is not closed runs to the end, so that no text is scanned twice.
 _TOKEN = re.compile(
     r"""
-      "{3} (?: [^"\\]++ | \\. | "(?!"") )* "{0,5}
+      (?<!\w) \d \w{100}
+    | "{3} (?: [^"\\]++ | \\. | "(?!"") )* "{0,5}
     | '{3} (?: [^']++ | '(?!'') )* '{0,5}
     | " (?: [^"\\\n]++ | \\. )* "?
     | ' [^'\n]*+ '?
@@ -47,6 +48,8 @@ def statement_ends(text: str) -> Iterator[int]:
             depth = depths.pop() - 1 if depths else depth
         elif sign == ".":
             depth += 1
+        elif sign.isdigit() and not in_key:
+            raise limits.long_number(text, token.start())
         elif sign == "=":
             in_key = False
         elif sign == "," and depths:

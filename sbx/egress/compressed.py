@@ -53,7 +53,6 @@ class _Unchanged(ResponseScrubber):
     def __init__(self, scrubber: Scrubber, response: HttpResponse, chain: decoding.Chain) -> None:
         super().__init__(scrubber, response, decode=False)
         self._chain, self._search = chain, scrubber.stream()
-        self._is_whole = response.status != 206
         self._decoded = self._held_size = 0
         # Each piece, after how many decompressed bytes must be known to be clean before it goes out.
         self._held: deque[tuple[int, bytes]] = deque()
@@ -65,8 +64,6 @@ class _Unchanged(ResponseScrubber):
             if self._search.found:
                 raise MalformedError("its compressed body holds a secret")
             yield b"", False  # lets other tasks run
-        if end and self._is_whole and not self._chain.complete:
-            raise MalformedError("its compressed body is cut short")
         self._held.append((self._decoded + self._chain.lags, data))
         clean, ready = self._decoded - self._search.undecided, []
         while self._held and (end or self._held[0][0] <= clean):

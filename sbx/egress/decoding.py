@@ -32,7 +32,7 @@ def _damaged() -> MalformedError:
 class _Zlib:
     def __init__(self) -> None:
         self._inflater: zlib._Decompress | None = None
-        self._in_padding = False
+        self._is_gzip = self._in_padding = False
 
     @property
     def complete(self) -> bool:
@@ -43,11 +43,12 @@ class _Zlib:
         while data or (len(piece) == _PIECE and not self.complete):
             if self._inflater is None or self._inflater.eof:
                 # gzip(1) ignores what follows the last member, and tar pads it with zeros.
-                self._in_padding |= self._inflater is not None and data[0] != 0x1F
+                self._in_padding |= self._is_gzip and data[0] != 0x1F
                 if self._in_padding:
                     return
                 # Some servers send "deflate" without the zlib wrapper that it calls for.
-                wrapped = data[0] == 0x1F or data[0] & 0x8F == 8
+                self._is_gzip = data[0] == 0x1F
+                wrapped = self._is_gzip or data[0] & 0x8F == 8
                 self._inflater = zlib.decompressobj(32 + zlib.MAX_WBITS if wrapped else -zlib.MAX_WBITS)
             try:
                 piece = self._inflater.decompress(data, _PIECE)
@@ -99,7 +100,7 @@ class _Zstd:
                 try:
                     piece = self._frame.decompress(part)
                 except self._failure:
-                    raise _damaged() from None
+                    raise MalformedError("its zstd body is damaged, or needs a window of over 8M") from None
                 part = self._frame.unused_data if self._frame.eof else b""
                 if piece:
                     yield piece

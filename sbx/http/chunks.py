@@ -7,7 +7,7 @@ from sbx.http import repair
 from sbx.http.limits import MAX_RESPONSE_HEAD
 from sbx.http.messages import HOP_BY_HOP, Headers, MalformedError, without
 
-_SIZE = re.compile(rb"[ \t]*([0-9A-Fa-f]{1,16})[ \t]*(?:;.*)?\r?")
+_SIZE = re.compile(rb"[ \t]*([0-9A-Fa-f]{1,16})[ \t]*(?:;.*)?\r*")
 
 
 class ChunkReader:
@@ -38,7 +38,7 @@ class ChunkReader:
         self.has_excess |= at < len(data)
 
     def _take(self, line: bytes) -> None:
-        is_blank = line in (b"", b"\r")
+        is_blank = not line.strip(b"\r")
         if self._trailer_lines is not None:
             self._trailer_lines += line + b"\n"
             if is_blank:

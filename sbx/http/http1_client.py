@@ -8,7 +8,7 @@ import httptools
 from sbx.http import http1, repair
 from sbx.http.chunks import ChunkReader
 from sbx.http.limits import MAX_RESPONSE_HEAD, BufferBudget
-from sbx.http.messages import Body, HttpRequest, HttpResponse, MalformedError
+from sbx.http.messages import Body, HttpRequest, HttpResponse, MalformedError, without
 from sbx.http.pipes import Pipe
 
 END_OF_HEAD = re.compile(rb"\n\r?\n")
@@ -114,7 +114,7 @@ class Http1Request(http1.MessageParser):
         """A whole head in its clean form, and what follows it. Both are empty until it has arrived."""
         searched = max(len(self._partial_head) - 2, 0)
         data = self._partial_head + data if self._partial_head else data.lstrip(b"\r\n")
-        if not b"HTTP/".startswith(data[:5]):
+        if not b"HTTP/".startswith(data[:5].upper()):
             raise MalformedError("its answer is not HTTP")
         if not (end := END_OF_HEAD.search(data, searched)):
             self._partial_head = data
@@ -142,6 +142,8 @@ class Http1Request(http1.MessageParser):
         length = self._length
         if self._request.method in (b"HEAD", b"CONNECT") or status in (101, 204, 304):
             length = 0
+            if status == 204:  # a client of HTTP/2 would wait for that many bytes
+                self._headers = without(self._headers, b"content-length")
             body.end()
             self._reusable = status != 101 and self._parser.should_keep_alive()
         else:

@@ -17,7 +17,7 @@ _CLEAN = re.compile(
 )
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _FIELD = re.compile(rb"(?m)^(%b)[ \t]*:(.*)" % _NAME)
-_STATUS = re.compile(rb"(HTTP/1\.[01])[ \t]+(\d{3})(?!\d)[ \t]*(.*)")
+_STATUS = re.compile(rb"(?i:HTTP)/([12](?:\.[01])?)[ \t]+(\d{3})(?!\d)[ \t]*(.*)")
 
 
 def is_clean(head: bytes) -> bool:
@@ -36,7 +36,7 @@ def repaired_head(head: bytes) -> bytes:
     if codings:
         headers = [*without(headers, b"content-length"), (b"transfer-encoding", b", ".join(sorted(codings)))]
     lines = [b"%b: %b\r\n" % (spelling[name], value) for name, value in repaired_fields(headers)]
-    return b"%b %b %b\r\n%b\r\n" % (*status.groups(), b"".join(lines))
+    return b"HTTP/1.%d %b %b\r\n%b\r\n" % (status[1] != b"1.0", status[2], status[3], b"".join(lines))
 
 
 def fields_in(lines: bytes) -> Headers:
@@ -46,7 +46,7 @@ def fields_in(lines: bytes) -> Headers:
 
 def repaired_fields(headers: Headers) -> Headers:
     headers = [(name, _CONTROL.sub(b" ", value).strip()) for name, value in headers]
-    lengths = _items(header(headers, b"content-length"))
+    lengths = {each.lstrip(b"+0") or b"0" for each in _items(header(headers, b"content-length"))}
     if len(lengths) > 1:
         raise MalformedError("its answer states several different lengths")
     return [*without(headers, b"content-length"), *((b"content-length", each) for each in lengths)]

@@ -18,7 +18,7 @@ from dotenv.parser import parse_stream
 
 from sbx.config import jsonc, limits, toml
 from sbx.errors import SbxError
-from sbx.mcp.placement import anchored
+from sbx.mcp.placement import anchored, is_plugin
 from sbx.mcp.servers import ServerConfig, check_definition, is_credential
 from sbx.mcp.tool_limits import HIDDEN, ONLY, ToolLimits
 from sbx.text import some
@@ -32,7 +32,7 @@ PROJECT_FILES = (
 )
 
 _MAX_FILE = 32 << 20  # ~/.claude.json holds history too
-_REFERENCE = re.compile(r"\$\{([^}]*)\}|\$([A-Z_][A-Z0-9_]*)")
+_REFERENCE = re.compile(r"\$\{([^}]*)(?:\}|\Z)|\$([A-Z_][A-Z0-9_]*)")
 _Value = str | int | float | bool | None
 
 
@@ -87,8 +87,19 @@ def user_files() -> dict[str, list[Path]]:
 
 
 def read_file(path: Path, project: Path) -> list[Found]:
-    found = []
     document = _parse(path)
+    found = _servers_in(document, path, project)
+    if path.match(".claude-plugin/plugin.json") and isinstance(document, dict):
+        named = document.get("mcpServers")
+        names = [".mcp.json", *(named if isinstance(named, list) else [named])]
+        files = dict.fromkeys(_plugin_root(path) / each for each in names if isinstance(each, str))
+        for file in filter(Path.is_file, files):
+            found += _servers_in(_parse(file), file, project)
+    return found
+
+
+def _servers_in(document: Any, path: Path, project: Path) -> list[Found]:
+    found = []
     tool_limits = ToolLimits([document, *map(_parse, filter(Path.is_file, _settings_beside(path)))], project)
     for label, table in _tables(document, path, project):
         name = re.sub(r"[^A-Za-z0-9_-]+", "-", label).strip("-_")[:63]
@@ -164,7 +175,10 @@ def _tables(document: Any, path: Path, project: Path) -> Iterator[tuple[str, Any
         yield from (
             (name, each)
             for name, each in document.items()
-            if isinstance(each, dict) and each.keys() & {"command", "url"} and path.name.endswith("mcp.json")
+            if isinstance(each, dict)
+            and each.keys() & {"command", "url"}
+            and (path.name.endswith("mcp.json") or is_plugin(_plugin_root(path)))
+            and path.name != "plugin.json"
         )
     for place in places:
         table = document
@@ -176,7 +190,7 @@ def _tables(document: Any, path: Path, project: Path) -> Iterator[tuple[str, Any
 
 def _plugin_root(path: Path) -> Path:
     """The folder of the Claude Code plugin or Gemini extension that a file belongs to."""
-    return path.parent.parent if path.parent.name == ".claude-plugin" else path.parent
+    return next(filter(is_plugin, path.parents[:3]), path.parent)
 
 
 class _EntryConverter:
@@ -240,7 +254,8 @@ class _EntryConverter:
         path = self._project / os.path.expanduser(self._expand(name))
         self._found.reads.append(str(path))
         try:
-            bindings = list(parse_stream(io.StringIO(_text(path, limits.MAX_SIZE))))
+            limits.check_env_file(text := _text(path, limits.MAX_SIZE))
+            bindings = list(parse_stream(io.StringIO(text)))
         except OSError as error:
             raise ValueError(f"its envFile {path}: {error.strerror}") from None
         if bad := next((each for each in bindings if each.error), None):
@@ -258,6 +273,8 @@ class _EntryConverter:
         if match[2]:
             # Only Gemini gives meaning to a bare $NAME.
             return self._variable(match[2]) if self._is_gemini else match[0]
+        if not match[0].endswith("}"):
+            return match[0]
         name, has_default, default = match[1].removeprefix("env:").partition(":-")
         if name in self._known:
             return self._known[name]

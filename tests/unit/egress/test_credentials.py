@@ -125,7 +125,7 @@ def test_an_answer_never_shows_the_secret(rig):
     text = f"<{KEY}>".encode()
     codings = {
         "gzip": gzip.compress,
-        "deflate": zlib.compress,
+        "deflate": lambda data: zlib.compress(data[:1]) + zlib.compress(data[1:]),
         "bzip2": bz2.compress,
         "gzip, br": lambda data: brotli.compress(gzip.compress(data)),
         "gzip,aws-chunked": gzip.compress,

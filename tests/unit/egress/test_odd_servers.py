@@ -45,7 +45,8 @@ def received(rig, sent):
     [
         (OK + b"Set-Cookie: a=\x01\x00b\rc\r\n" + LENGTH, OK + b"Set-Cookie: a=  b c\r\n" + LENGTH),
         (OK + LENGTH + LENGTH, OK + LENGTH),
-        (OK + b"content-length: 2, 2\r\n", OK + LENGTH),
+        (OK + b"content-length: 2, 02\r\n", OK + LENGTH),
+        (b"http/2 200 OK\r\n" + LENGTH, OK + LENGTH),
         (OK + b"A : b\r\ncontent-length\t: 2\r\n", OK + b"A: b\r\n" + LENGTH),
         (OK + b"A: b\r\n\t content-length: 9\r\n" + LENGTH, OK + b"A: b content-length: 9\r\n" + LENGTH),
         (OK + b"no colon\r\nA b: c\r\n: d\r\n" + LENGTH, OK + LENGTH),
@@ -125,6 +126,7 @@ def test_an_archive_from_a_secrets_host_arrives_as_it_was_sent(rig):
     connection = rig.http(API)
     bodies = [(label, pack(text)) for label, pack in PACKERS.items() for text in (b"small", ARCHIVE)]
     bodies += [("gzip", gzip.compress(ARCHIVE) + bytes(512)), ("gzip, aws-chunked", gzip.compress(ARCHIVE))]
+    bodies += [("gzip", gzip.compress(ARCHIVE)[:100_000])]
     bodies += [(label, b"hello") for label in ("aws-chunked", "UTF-8", "gzip", "bzip2")]
     for label, body in bodies:
         for sent in (body, [body[:1], body[1:]]):

@@ -145,6 +145,29 @@ def test_an_env_file_is_read_as_dotenv_reads_it(read, tmp_path):
     assert "larger than 1M" in read(entry)["it"].problem
 
 
+def test_what_would_take_long_to_parse_is_refused_or_left_as_it_is(read, tmp_path):
+    (tmp_path / "env").write_text("A=a" + " " * 500_000 + "b")
+    servers = {
+        "env": {"command": "/bin/sh", "envFile": "env"},
+        "open": {"command": "/bin/sh", "env": {"A": "${A:-" * 20_000}},
+    }
+    found = read({"mcpServers": servers})
+    assert "more than 1,000 blanks" in found["env"].problem
+    assert found["open"].server.env == servers["open"]["env"]
+    with pytest.raises(SbxError, match="more than 100 digits"):
+        read(f"[{'9' * 9000}]")
+
+
+def test_a_plugins_manifest_leads_to_its_other_files(read, tmp_path):
+    for name, label in ((".mcp.json", "one"), ("config/servers.json", "two")):
+        read({label: {"command": "/bin/sh", "args": ["${CLAUDE_PLUGIN_ROOT}/run"]}}, name)
+    manifest = {"author": {"url": "https://example.test"}, "mcpServers": "./config/servers.json"}
+    found = read(manifest, ".claude-plugin/plugin.json")
+    assert {name: each.server.command[1] for name, each in found.items()} == dict.fromkeys(
+        ("one", "two"), f"{tmp_path}/run"
+    )
+
+
 def test_a_long_string_is_read_and_a_larger_or_deeper_file_is_refused(read):
     long = '"history": "' + "x" * (20 << 20) + '"'
     assert list(read("{// why\n" + long + ', "mcpServers": {"it": {"command": "/bin/sh"},}}')) == ["it"]
