@@ -11,10 +11,13 @@ import httpx2
 from sbx.config.tables import NetworkSettings
 from sbx.errors import SbxError
 from sbx.policy.names import canonical_host
+from sbx.uplink.reachable import reachable_first
 from sbx.uplink.routes import Routes
 from sbx.uplink.trust import context_for
 
 T = TypeVar("T")
+
+_CONNECT_TIMEOUT = 60
 
 
 class _Router(Generic[T]):
@@ -59,7 +62,8 @@ class Transport(_Router[httpx2.HTTPTransport], httpx2.BaseTransport):
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         inner, request = self._route(request)
-        return inner.handle_request(request)
+        with reachable_first(request.extensions.get("timeout", {}).get("connect") or _CONNECT_TIMEOUT):
+            return inner.handle_request(request)
 
     def close(self) -> None:
         for inner in self._inner.values():
