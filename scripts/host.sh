@@ -27,7 +27,7 @@ is_restricted() {
 # The system's Python comes first: it is the one whose headers are installed.
 find_python() {
     local python
-    for python in /usr/bin/python3 python3 python3.{14,13,12,11}; do
+    for python in /usr/bin/python3 python3 python3.{15,14,13,12,11}; do
         if "$python" -I -c "import $1, sys; sys.exit(sys.version_info < (3, 11))" 2>/dev/null; then
             echo "$python"
             return
@@ -77,12 +77,14 @@ lacks_kvm_access() {
 }
 
 explain_grant_kvm_access() {
-    echo "It will let $(id -un) use /dev/kvm: by the group \"kvm\", and until the next login by an ACL."
+    echo "It will let $(id -un) use /dev/kvm: by the group \"kvm\", and until the next boot as its owner."
 }
 
+# The group counts only from the next login. An ACL would not last until then: udev clears those at each event
+# of the device, and the kernel sends one whenever a virtual machine starts. No stock rule names an owner.
 grant_kvm_access() {
     if getent group kvm >/dev/null; then as_root usermod -aG kvm "$(id -un)"; fi
-    as_root setfacl -m "u:$(id -un):rw" /dev/kvm
+    as_root chown "$(id -un)" /dev/kvm
 }
 
 # From 25.04 on, Ubuntu loads this very profile by itself.

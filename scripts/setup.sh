@@ -30,7 +30,7 @@ ask_for_sudo() {
 prepare_system() {
     local purposes=(run "$(uname -m)" "$1") changes=() change
     if [[ $1 == test-* ]]; then purposes+=(test); fi
-    if lacks_kvm_access; then purposes+=(kvm) changes+=(grant_kvm_access); fi
+    if lacks_kvm_access; then changes+=(grant_kvm_access); fi
     if lacks_bwrap_profile; then purposes+=(apparmor) changes+=(load_bwrap_profile); fi
     if has_older_libvirt; then purposes+=(old-libvirt); fi
     find_missing_packages "${purposes[@]}"

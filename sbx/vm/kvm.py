@@ -35,14 +35,18 @@ def how_to_enable() -> str:
 
 
 def _how_to_get_access() -> str:
-    device, user = os.stat(_DEVICE), pwd.getpwuid(os.geteuid()).pw_name
+    # Not an ACL, which udev clears whenever a virtual machine starts.
+    device, own_it = os.stat(_DEVICE), f"sudo chown {os.geteuid()} {_DEVICE}"
+    try:
+        user, group = pwd.getpwuid(os.geteuid()).pw_name, grp.getgrgid(device.st_gid)
+    except KeyError:
+        return f"{own_it}, or start this container with the group {device.st_gid}"
     if not device.st_gid or not device.st_mode & stat.S_IWGRP:
         # Without udev, nothing hands the device to a group.
         if distro.is_wsl():
             join = f"sudo usermod -aG kvm {user}"
             return f"{join}, put systemd=true under [boot] in /etc/wsl.conf, {_RESTART_WSL}"
-        return f"sudo setfacl -m u:{user}:rw {_DEVICE}"
-    group = grp.getgrgid(device.st_gid)
+        return own_it
     again = _RESTART_WSL if distro.is_wsl() else "then log in again"
     if user in group.gr_mem:
         return f'you joined the group "{group.gr_name}" after this session began: end it, {again}'

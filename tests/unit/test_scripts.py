@@ -65,7 +65,7 @@ class Checkout:
             )
         )
         self.program("python3", 'echo Python 3.12; ! [ -e "$HOME/old-python" ]')
-        for minor in range(11, 15):
+        for minor in range(11, 16):
             self.program(f"python3.{minor}", "false")
         self.write({"uname-m": "x86_64", "uname-r": "6.8.0-generic", "proc/cpuinfo": "flags: vmx"})
         self.env = {"HOME": str(top), "PATH": f"{top}/bin:/usr/bin:/bin"}
@@ -228,7 +228,9 @@ def test_a_user_without_kvm_gets_it_now_and_for_later_logins(checkout):
     checkout.program("getent", "")
     checkout.program("id", "echo dev")
     assert "It will let dev use" in checkout.run(SBX_SETUP_YES="1").stderr
-    assert re.search(r"sudo usermod -aG kvm dev\nsudo setfacl -m u:dev:rw \S*/dev/kvm\n", checkout.calls())
+    # As its owner, since udev would clear an ACL at the first start of a virtual machine.
+    granted = f"sudo usermod -aG kvm dev\nsudo chown dev {checkout.top}/dev/kvm\n"
+    assert granted in (calls := checkout.calls()) and "setfacl" not in calls
 
 
 @pytest.mark.parametrize(("version", "pinned"), [("10.0.0", True), ("99.1.0", False)])

@@ -59,7 +59,7 @@ def test_kvm_is_used_where_it_really_works(machine, setting, flags, device, chos
     [
         ("auto", "vmx", "a group's", False, f"sudo usermod -aG kvm {USER}, then log in again"),
         ("auto", "vmx", "joined", False, "after this session began"),
-        ("auto", "vmx", "root's", False, "setfacl"),
+        ("auto", "vmx", "root's", False, f"sudo chown {os.geteuid()} "),
         ("auto", "svm", "absent", False, "modprobe kvm_amd, and check that the firmware"),
         ("kvm", "", "opens", False, "firmware"),
         ("auto", "vmx", "a group's", True, "wsl --shutdown"),
@@ -92,3 +92,12 @@ def test_kvm_runs_only_the_hosts_own_architecture(machine, monkeypatch, host, gu
     if chosen == "tcg":
         with pytest.raises(SbxError, match='accel is "kvm"'):
             kvm.choose_accel("kvm", guest)
+
+
+@pytest.mark.parametrize(("table", "lookup"), [(grp, "getgrgid"), (pwd, "getpwuid")])
+def test_a_container_may_know_neither_the_devices_group_nor_its_own_user(machine, monkeypatch, table, lookup):
+    machine("vmx", "a group's")
+    monkeypatch.setattr(table, lookup, {}.__getitem__)
+    with pytest.raises(SbxError, match="you may not use") as refused:
+        kvm.choose_accel("auto", X86_64)
+    assert "with the group 36" in refused.value.hint
