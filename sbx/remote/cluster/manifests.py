@@ -21,6 +21,8 @@ TRIAL, ATTEMPT, TRIED, OUTCOME = "sbx/trial", "sbx/attempt", "sbx/tried", "sbx/o
 # That of a sandbox in the trash, which has no NAME and no PROJECT.
 REMOVED = "sbx/removed"
 READY_FILE = "/tmp/ready"
+# The argument of a pod that is given no /dev/kvm.
+EMULATE = "--emulate"
 _USER = 1000
 # Beside the guest's memory: QEMU, the proxy, and for a while a second guest that installs an agent.
 _USUAL_EXTRA, _MOST_EXTRA = 512 << 20, 3 << 30
@@ -89,7 +91,9 @@ def _pod(instance: str, size: Size, settings: KubernetesSettings) -> Object:
     container = {
         "name": "sbx",
         "image": settings.image,
+        "args": [] if settings.kvm_resource else [EMULATE],
         "resources": resources(size, settings),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
         "startupProbe": {
             "exec": {"command": ["test", "-e", READY_FILE]},
             "periodSeconds": 1,

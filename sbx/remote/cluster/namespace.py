@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -19,9 +20,19 @@ from sbx.remote.cluster import manifests
 from sbx.remote.cluster.manifests import INSTANCE, JOB, SANDBOX, STATEFUL_SET, Kind, Object, Size
 from sbx.remote.connection import in_background
 from sbx.text import one_line
+from sbx.uplink.reachable import reachable_first
 
-_TIMEOUT = {"_request_timeout": 30}
-_HOPELESS = ("ErrImageNeverPull", "InvalidImageName", "ImagePullBackOff", "CrashLoopBackOff")
+_SECONDS = 30
+_TIMEOUT = {"_request_timeout": _SECONDS}
+_HOPELESS = ("ErrImageNeverPull", "InvalidImageName", "CrashLoopBackOff")
+# How containerd and CRI-O say that a registry has no such image. Other failures of a pull may pass.
+_NO_SUCH_IMAGE = re.compile(r"code = NotFound|: not found$|manifest unknown|name unknown")
+# The statuses of an API server that is busy or restarting.
+PASSING = (429, 500, 502, 503, 504)
+# Any call here may be repeated: patches set values, and a second creation finds the first.
+RETRY = urllib3.Retry(
+    4, backoff_factor=0.5, status_forcelist=PASSING, allowed_methods=None, raise_on_status=False
+)
 
 
 def kind_of(workload: Object) -> Kind:
@@ -47,9 +58,13 @@ class Namespace:
         self._objects, self._core = client.CustomObjectsApi(shared), client.CoreV1Api(shared)
 
     def new_client(self) -> Any:
+        settings = client.Configuration()
+        settings.retries = RETRY
         try:
             # The library reads KUBECONFIG only once, as it is imported.
-            return config.new_client_from_config(os.environ.get("KUBECONFIG"), self._context)
+            return config.new_client_from_config(
+                os.environ.get("KUBECONFIG"), self._context, client_configuration=settings
+            )
         except Exception as error:  # the library lets those of YAML and of login plugins through
             raise SbxError(
                 f"the kubeconfig has no usable context {self._context}: {one_line(str(error), 200)}",
@@ -59,11 +74,16 @@ class Namespace:
     @contextlib.contextmanager
     def asking(self) -> Iterator[None]:
         try:
-            yield
+            with reachable_first(_SECONDS):
+                yield
         except client.ApiException as error:
             said = str(error.reason)
             with contextlib.suppress(ValueError, TypeError, LookupError):
                 said = json.loads(error.body)["message"]
+            if error.status in PASSING:
+                raise UnreachableError(
+                    f"{self.address} failed: {one_line(said, 400)}", "try again, or `kubectl get pods`"
+                ) from None
             kind = {404: NotFoundError, 409: AlreadyExistsError, 0: UnreachableError}.get(
                 error.status, SbxError
             )
@@ -106,12 +126,24 @@ class Namespace:
         return [each for each in self._all() if manifests.REMOVED in notes(each)]
 
     def _create(self, kind: Kind, body: Object) -> Object:
-        with self.asking():
-            return dict(self._objects.create_namespaced_custom_object(*self._place(kind), body, **_TIMEOUT))
+        try:
+            with self.asking():
+                return dict(
+                    self._objects.create_namespaced_custom_object(*self._place(kind), body, **_TIMEOUT)
+                )
+        except AlreadyExistsError:
+            # The answer to an earlier try may have been lost. An empty patch reads it with no further right.
+            with contextlib.suppress(NotFoundError):
+                found = self._patch(kind, body["metadata"]["name"], {"metadata": {}})
+                if found["metadata"].get("labels", {}).get(INSTANCE) == instance_of(body):
+                    return found
+            raise
 
-    def _patch(self, kind: Kind, name: str, body: Object) -> None:
+    def _patch(self, kind: Kind, name: str, body: Object) -> Object:
         with self.asking():
-            self._objects.patch_namespaced_custom_object(*self._place(kind), name, body, **_TIMEOUT)
+            return dict(
+                self._objects.patch_namespaced_custom_object(*self._place(kind), name, body, **_TIMEOUT)
+            )
 
     def _delete(self, kind: Kind, name: str) -> None:
         with contextlib.suppress(NotFoundError), self.asking():
@@ -144,7 +176,7 @@ class Namespace:
                 body["metadata"]["ownerReferences"] = manifests.owned_by(job)
             workload = self._create(kind, body)
             undo.callback(self.delete, workload)
-            with self.asking():
+            with contextlib.suppress(AlreadyExistsError), self.asking():
                 claim = manifests.claim(workload, size, settings)
                 self._core.create_namespaced_persistent_volume_claim(self.name, claim, **_TIMEOUT)
             undo.pop_all()
@@ -193,19 +225,23 @@ class Namespace:
         timeout, name = load_settings().kubernetes.start_timeout, notes(workload)[manifests.NAME]
         deadline = time.monotonic() + timeout
         try:
-            while not (ready := next(filter(None, map(_name_if_ready, pods := self._pods(workload))), None)):
-                reason, why = _state(pods[0]) if pods else ("", self._last_warning(workload))
-                if reason in _HOPELESS or time.monotonic() > deadline:
-                    late = "" if reason in _HOPELESS else f" within {show_duration(timeout)}"
+            while True:
+                try:
+                    if ready := next(filter(None, map(_name_if_ready, pods := self._pods(workload))), None):
+                        return ready
+                    reason, why = _state(pods[0]) if pods else ("", self._last_warning(workload))
+                except UnreachableError as error:
+                    reason, why = "", error.message
+                if (is_hopeless := _is_hopeless(reason, why)) or time.monotonic() > deadline:
+                    late = "" if is_hopeless else f" within {show_duration(timeout)}"
                     raise UnreachableError(
-                        f'the pod of "{name}" did not start{late}: {one_line(why, 400)}',
+                        f'the pod of "{name}" did not start{late}: {one_line(why, 600)}',
                         f"kubectl -n {self.name} describe pod -l {INSTANCE}={instance_of(workload)}",
                     )
                 events.emit(events.Event("progress", f"Waiting for its pod: {why}"))
                 time.sleep(1)
         finally:
             events.emit(events.Event("progress", ""))
-        return ready
 
     def _last_warning(self, workload: Object) -> str:
         """Such as that an admission rule refuses the pod."""
@@ -220,10 +256,20 @@ def _name_if_ready(pod: Object) -> str | None:
     return pod["metadata"]["name"] if is_ready and not pod["metadata"].get("deletionTimestamp") else None
 
 
+def _is_hopeless(reason: str, why: str) -> bool:
+    is_pulling = reason in ("ErrImagePull", "ImagePullBackOff")
+    return reason in _HOPELESS or (is_pulling and bool(_NO_SUCH_IMAGE.search(why)))
+
+
 def _state(pod: Object) -> tuple[str, str]:
     if pod["metadata"].get("deletionTimestamp"):
         return "", "the earlier one is ending"
-    waiting = [each["state"].get("waiting") for each in pod["status"].get("containerStatuses") or ()]
+    containers = pod["status"].get("containerStatuses") or ()
+    waiting = [each["state"].get("waiting") for each in containers]
+    for each, state in zip(containers, waiting, strict=True):
+        said = each.get("lastState", {}).get("terminated", {}).get("message", "").strip()
+        if state and state.get("reason") == "CrashLoopBackOff" and said:
+            return state["reason"], said.splitlines()[-1]
     unmet = [each for each in pod["status"].get("conditions") or () if each["status"] != "True"]
     for each in filter(None, (*waiting, *unmet)):
         return each.get("reason", ""), each.get("message") or each.get("reason", "")

@@ -6,17 +6,23 @@ import sys
 import threading
 from pathlib import Path
 
+from sbx.config import editing, reader
+from sbx.config.settings import guest_arch, load_settings, settings_path
 from sbx.control import client, messages
 from sbx.control.status import state_of
 from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.provision import power
-from sbx.remote.cluster.manifests import READY_FILE
+from sbx.remote.cluster.manifests import EMULATE, READY_FILE
 from sbx.state import paths, store
+from sbx.vm import host, kvm
 
 _GUEST = Path("/usr/share/sbx/guest")
 _SETTINGS = Path("/etc/sbx")
 _MARK = "evicted"
+_NODES = 'see "Nodes" in docs/kubernetes.md'
+_ALLOW_NAMESPACES = f"the node must allow them, on Ubuntu 24.04 by AppArmor's profile for bwrap: {_NODES}"
+_ALLOW_KVM = f"the node must give it to the pod's user, by device_ownership_from_security_context: {_NODES}"
 
 
 def _take_settings() -> None:
@@ -29,11 +35,42 @@ def _take_settings() -> None:
         shutil.copyfile(source, target)
 
 
+def _emulate() -> None:
+    """The pod sees the node's CPU, so "auto" would insist on a /dev/kvm that it was not given."""
+    if load_settings().accel == "auto":
+        text = reader.decode(path.read_bytes(), path) if (path := settings_path()).exists() else ""
+        path.write_text(editing.with_value(text, ("accel",), "tcg"), encoding="utf-8")
+
+
+def _check_node() -> None:
+    """Nothing in a pod can mend these, so the remedies are for whoever runs the node."""
+    accel, guest = load_settings().accel, guest_arch()
+    try:
+        host.check_namespaces()
+    except SbxError as error:
+        raise SbxError(error.message, _ALLOW_NAMESPACES) from None
+    try:
+        kvm.choose_accel(accel, guest)
+    except SbxError as error:
+        raise SbxError(error.message, _ALLOW_KVM) from None
+
+
+def prepare(arguments: list[str]) -> None:
+    """Exits with the reason if no sandbox could run here. The client reads it from the pod's status."""
+    try:
+        _take_settings()
+        if EMULATE in arguments:
+            _emulate()
+        _check_node()
+    except SbxError as error:
+        sys.exit(f"{error.message}; {error.hint}")
+
+
 def main() -> None:
     ending = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: ending.set())
     Path(READY_FILE).unlink(missing_ok=True)
-    _take_settings()
+    prepare(sys.argv[1:])
     for guest in _GUEST.iterdir():
         images.adopt_default(images.Image(guest))
     for sandbox in store.sandboxes():

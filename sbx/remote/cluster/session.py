@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from typing import Any
 
 import websocket
 from kubernetes import client, stream
@@ -9,7 +10,7 @@ from kubernetes import client, stream
 from sbx.channel.frames import MAX_PAYLOAD
 from sbx.errors import UnreachableError
 from sbx.remote.calling import Server, lost
-from sbx.remote.cluster.namespace import Namespace
+from sbx.remote.cluster.namespace import PASSING, RETRY, Namespace
 from sbx.remote.connection import Connection, in_background
 from sbx.text import one_line
 
@@ -17,19 +18,38 @@ from sbx.text import one_line
 _STDIN, _STDOUT = b"\0", b"\1"
 
 
-def connect(namespace: Namespace, pod: str) -> Server:
+def _is_passing(cause: BaseException | None) -> bool:
+    if isinstance(cause, websocket.WebSocketBadStatusException):
+        return cause.status_code in PASSING
+    return isinstance(cause, ConnectionError | websocket.WebSocketConnectionClosedException)
+
+
+def open_exec(namespace: Namespace, pod: str) -> Any:
     # A client of its own, since `stream` swaps out a part of the one that it is given.
     execute = client.CoreV1Api(namespace.new_client()).connect_get_namespaced_pod_exec
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), True)
+    retry = RETRY
     with namespace.asking():
-        web = stream.stream(
-            execute,
-            pod,
-            namespace.name,
-            command=["sbx", "serve", "--stdio"],
-            _preload_content=False,
-            **streams,
-        ).sock
+        while True:
+            try:
+                return stream.stream(
+                    execute,
+                    pod,
+                    namespace.name,
+                    command=["sbx", "serve", "--stdio"],
+                    _preload_content=False,
+                    **streams,
+                ).sock
+            except client.ApiException as error:
+                # The library repeats no upgrade, and gives every failure of one the same status.
+                if not retry.total or not _is_passing(error.__context__):
+                    raise
+                retry = retry.increment()
+                retry.sleep()
+
+
+def connect(namespace: Namespace, pod: str) -> Server:
+    web = open_exec(namespace, pod)
     ours, theirs = socket.socketpair()
     said = bytearray()
 

@@ -53,6 +53,7 @@ class Objects(dict):
 
     def patch_namespaced_custom_object(self, _group, _version, _namespace, plural, name, body, **_):
         merge(self[plural, name], body)
+        return copy.deepcopy(self[plural, name])
 
     def delete_namespaced_custom_object(self, _group, _version, _namespace, plural, name, **_):
         self.pop((plural, name), None)
