@@ -259,15 +259,25 @@ def test_an_older_libvirt_gets_the_package_that_snapshots_need(checkout, version
     assert (" libvirt-daemon\n" in checkout.calls()) == needed
 
 
-def test_the_lock_pins_every_dependency_within_its_range():
+@pytest.mark.parametrize(
+    ("system", "processor"), [("linux", "x86_64"), ("darwin", "x86_64"), ("darwin", "arm64")]
+)
+def test_the_lock_pins_every_dependency_within_its_range(system, processor):
     from packaging.requirements import Requirement
 
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    pins = dict(
-        re.findall(r"^([\w.-]+)==(\S+)", (REPOSITORY / "requirements.lock").read_text(), re.MULTILINE)
-    )
-    for wanted in map(Requirement, project["dependencies"] + project["optional-dependencies"]["dev"]):
+
+    def applying(lines):
+        machine = {"sys_platform": system, "platform_machine": processor}
+        return [each for each in map(Requirement, lines) if not each.marker or each.marker.evaluate(machine)]
+
+    lock = applying(re.findall(r"^\w.*", (REPOSITORY / "requirements.lock").read_text(), re.MULTILINE))
+    pins = {each.name: str(each.specifier).removeprefix("==") for each in lock}
+    for wanted in applying(project["dependencies"] + project["optional-dependencies"]["dev"]):
         assert wanted.name in pins and pins[wanted.name] in wanted.specifier, f"{wanted}: run scripts/lock"
+    # Later ones have no wheel for Intel Macs. Nobody else is held back.
+    is_held = int(pins["cryptography"].partition(".")[0]) < 49
+    assert is_held == ((system, processor) == ("darwin", "x86_64"))
 
 
 def test_an_arm_host_gets_its_own_qemu(checkout):
