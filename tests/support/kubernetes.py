@@ -2,24 +2,18 @@
 
 import contextlib
 import json
-import shutil
 import socket
 import subprocess
 
-import pytest
-
+from tests.support import conda_forge
 from tests.support.cli import REPOSITORY, wait_for
-from tests.support.mcp.real import installed
 
 NAMESPACE, HOST = "agents", "k8s://test/agents"
 
 
 def programs():
-    if not shutil.which("micromamba"):
-        pytest.skip("Kubernetes' servers come from conda-forge, and micromamba is not installed")
-    create = ["micromamba", "create", "--quiet", "--yes", "--prefix", "{}", "-c", "conda-forge", "etcd"]
     parts = [f"kubernetes-{each}=1.34" for each in ("server", "node", "client")]
-    return installed("kubernetes", [*create, *parts]) / "bin"
+    return conda_forge.programs("kubernetes", "etcd", *parts)
 
 
 def _free_port():

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import shutil
 
 import pytest
 
 from sbx import process
 from sbx.provision.checkpointing import before_run
+from tests.support import conda_forge
 from tests.support.inline import cli, stopped_sandbox
-from tests.support.mcp.real import installed
 from tests.support.syncing import Pair
 from tests.support.workspace import shell
 
@@ -19,10 +18,7 @@ WORK = "git switch -qc fix; echo 1 >a; git add a; git commit -qm A; git tag v1; 
 
 @pytest.fixture
 def shop(folders, monkeypatch):
-    if not shutil.which("micromamba"):
-        pytest.skip("a git with reftables comes from conda-forge, and micromamba is not installed")
-    create = ["micromamba", "create", "--quiet", "--yes", "--prefix", "{}", "-c", "conda-forge", "git>=2.46"]
-    programs = installed("git", create) / "bin"
+    programs = conda_forge.programs("git", "git>=2.46")
     folders.env["PATH"] = f"{programs}:{os.environ['PATH']}"
     monkeypatch.setattr(process, "SYSTEM_PATH", f"{programs}:{process.SYSTEM_PATH}")
     folders.init_repository()
