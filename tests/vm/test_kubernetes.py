@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from sbx.errors import AlreadyExistsError
-from sbx.remote.cluster.manifests import NAME, Size
+from sbx.remote.cluster.manifests import NAME, Size, owned_by
 from sbx.remote.cluster.namespace import Namespace, is_awake
 from tests.support.cli import using, wait_for
 from tests.support.kubernetes import HOST, NAMESPACE, ControlPlane
@@ -49,6 +49,16 @@ def test_a_pod_asks_for_kvm_and_has_no_privilege_or_token(plane, namespace):
     namespace.scale(made, awake=False)
     wait_for(lambda: not plane.get("pods"))
     assert len(plane.get("persistentvolumeclaims")) == 1
+    namespace.delete(made)
+    wait_for(lambda: not plane.left())
+
+
+def test_a_creation_that_is_sent_twice_finds_its_own_objects(plane, namespace, monkeypatch):
+    create = Namespace._create
+    monkeypatch.setattr(Namespace, "_create", lambda *args: create(*args) and create(*args))
+    made = namespace.create({NAME: "twice"}, SIZE, leased=True)
+    (job,) = plane.get("jobs")
+    assert made["metadata"]["ownerReferences"] == owned_by(job)
     namespace.delete(made)
     wait_for(lambda: not plane.left())
 
