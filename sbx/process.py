@@ -13,9 +13,13 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from sbx.errors import SbxError, disk_full
+from sbx.namespaces import checked, libc
 from sbx.text import one_line
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# A Python that was built for old systems, as conda's are, has no functions for these system calls.
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_MFD_CLOEXEC = 1
 
 
 class Completed(NamedTuple):
@@ -81,6 +85,11 @@ def failure(what: str, stderr: bytes, hint: str) -> SbxError:
     return SbxError(f"{what} failed: {one_line(' '.join(said.splitlines()[-3:])) or 'no message'}", hint)
 
 
+def memory_file(name: str) -> int:
+    """As `os.memfd_create`, which conda's Python lacks too."""
+    return checked(libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
 class Process(NamedTuple):
     """A process, told apart from any later one that gets the same pid."""
 
@@ -108,15 +117,17 @@ class Process(NamedTuple):
 
     def end(self, how: int = signal.SIGKILL, timeout: float = 20) -> bool:
         """Signal the process and wait for it. Returns whether it is gone."""
+        if not self.birth:
+            return True
         try:
-            handle = os.pidfd_open(self.pid)
+            handle = checked(libc.syscall(_PIDFD_OPEN, self.pid, 0))
         except OSError:
             return True
         try:
             if not self.alive():
                 return True
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(handle, how)
+                checked(libc.syscall(_PIDFD_SEND_SIGNAL, handle, int(how), None, 0))
             poller = select.poll()
             poller.register(handle, select.POLLIN)
             return bool(poller.poll(timeout * 1000))

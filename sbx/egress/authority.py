@@ -15,6 +15,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from sbx.egress.tls import server_context
 from sbx.errors import SbxError
 from sbx.policy.names import Host
+from sbx.process import memory_file
 from sbx.state.files import write_atomic
 
 _PEM = serialization.Encoding.PEM
@@ -59,7 +60,7 @@ class CertificateAuthority:
         )
         context = server_context()
         # ssl loads keys only from a path.
-        with open(os.memfd_create("leaf"), "wb", buffering=0) as file:
+        with open(memory_file("leaf"), "wb", buffering=0) as file:
             file.write(certificate.public_bytes(_PEM) + _key_pem(self._leaf_key))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context

@@ -12,7 +12,7 @@ from sbx.mcp.network import resolver_settings
 from sbx.mcp.placement import interpreter_of, is_plugin, is_script, named_paths, writer_of
 from sbx.mcp.reach import NO_JAIL, SYSTEM, Jail, Surroundings
 from sbx.mcp.servers import Folder, ServerConfig
-from sbx.process import find_program
+from sbx.process import find_program, memory_file
 
 # Not under /tmp, which a server can be given.
 HOME, PACKAGES, _START, _CAS = "/.sbx/home", "/.sbx/packages", "/.sbx/empty", "/.sbx/ca"
@@ -64,7 +64,7 @@ def wrap(jail: Jail, contents: Contents, around: Surroundings, handles: list[int
     env = contents.env
 
     def data(content: bytes) -> str:
-        handles.append(os.memfd_create("jail"))
+        handles.append(memory_file("jail"))
         os.pwrite(handles[-1], content, 0)
         return str(handles[-1])
 

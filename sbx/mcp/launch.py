@@ -18,7 +18,7 @@ from sbx.mcp.jail import RestrictedPaths
 from sbx.mcp.network import Network
 from sbx.mcp.reach import Jail, Surroundings
 from sbx.mcp.servers import Folder, ServerConfig, written_credentials
-from sbx.process import clean_path
+from sbx.process import clean_path, memory_file
 from sbx.secrets import store as secrets
 from sbx.state import paths
 from sbx.uplink import programs
@@ -166,7 +166,7 @@ def _confine(
     files = {f"{jail.HOME}/.gitconfig": os.fsencode(site.git_settings())} if may_write else {}
     contents = jail.Contents(server.command, env, site.restricted(held), packages, files)
     words = jail.wrap(held, contents, site.around, launch.handles)
-    launch.jail_info = os.memfd_create("jail")
+    launch.jail_info = memory_file("jail")
     launch.handles.append(launch.jail_info)
     words[1:1] = ["--info-fd", str(launch.jail_info)]
     launch.own_network = Network(held.network, loopback)

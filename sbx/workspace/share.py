@@ -17,7 +17,7 @@ from pathlib import Path
 
 from sbx import namespaces
 from sbx.errors import SbxError
-from sbx.process import Process, failure, find_program, run
+from sbx.process import Process, failure, find_program, memory_file, run
 from sbx.state.sandbox import Mount
 from sbx.text import one_line
 from sbx.workspace import set_id
@@ -36,7 +36,7 @@ def serve(tools: Path, socket: Path, folders: Sequence[Mount] = ()) -> Process:
     with (
         sockets.socket(sockets.AF_UNIX) as listener,
         open(info, "rb") as report,
-        open(os.memfd_create("filter"), "wb", buffering=0) as rules,
+        open(memory_file("filter"), "wb", buffering=0) as rules,
     ):
         try:
             os.pwrite(rules.fileno(), set_id.seccomp_filter(), 0)
