@@ -45,7 +45,7 @@ class Contents(NamedTuple):
 
 
 def bubblewrap() -> str:
-    if not hasattr(os, "memfd_create"):
+    if not hasattr(os, "O_PATH"):
         raise SbxError("only Linux can jail a server", NO_JAIL)
     try:
         return find_program("bwrap")
