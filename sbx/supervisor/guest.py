@@ -14,6 +14,7 @@ from sbx.control.messages import Exit, packet_too_large
 from sbx.errors import SbxError
 from sbx.process import Completed
 from sbx.text import one_line
+from sbx.vm.faults import MachineError
 
 T = TypeVar("T")
 
@@ -39,11 +40,11 @@ async def expecting_reply(what: str, timeout: float | None) -> AsyncIterator[Non
         async with asyncio.timeout(timeout):
             yield
     except TimeoutError:
-        raise SbxError(f"the guest did not answer `{what}` within {timeout:g} s", _RESTART) from None
+        raise MachineError(f"the guest did not answer `{what}` within {timeout:g} s", _RESTART) from None
     except (ConnectionError, EOFError):
-        raise SbxError(f"the connection to the guest ended during `{what}`", _RESTART) from None
+        raise MachineError(f"the connection to the guest ended during `{what}`", _RESTART) from None
     except ProtocolError as error:
-        raise SbxError(
+        raise MachineError(
             f"the guest answered `{what}` with nonsense: {one_line(str(error))}", _RESTART
         ) from None
 

@@ -18,15 +18,18 @@ from sbx.supervisor import saving
 from sbx.supervisor.admission import Admission
 from sbx.supervisor.link import GuestLink
 from sbx.supervisor.service import Context
-from sbx.supervisor.starting import Starter, StartResult
+from sbx.supervisor.starting import DROP_MEMORY, Starter, StartResult
 from sbx.supervisor.vm import Vm
-from sbx.vm import lineage, running, slots
+from sbx.vm import faults, lineage, slots
 from sbx.vm.domain import slot_serial
+from sbx.vm.faults import MachineError
 from sbx.vm.records import SLOTS, Machine, slots_dir
 
 log = logging.getLogger(__name__)
 
 _GRACE = 10
+# A restored guest has nothing to boot, and giving up on a cached one costs only a boot.
+_CACHED_IS_QUICKER = 5
 _FAULTS_ALLOWED, _FAULT_PERIOD = 5, 600
 
 
@@ -44,7 +47,6 @@ class Lifecycle:
         self.after_transition: Callable[[], None] = lambda: None
         self._lock = asyncio.Lock()
         self._faults: deque[float] = deque(maxlen=_FAULTS_ALLOWED)
-        self._killed_link: GuestLink | None = None
         self._background: set[asyncio.Task[None]] = set()
 
     @property
@@ -67,6 +69,11 @@ class Lifecycle:
                     if not self.running:
                         await self._recover(adopt)
                     yield
+                except Exception:
+                    if self.running and (fault := await self.vm.fault()):
+                        await self.end("lost", fault.message)
+                        raise fault from None
+                    raise
                 finally:
                     self.context.notice = log.info
                     await self._remove_unused_files()
@@ -94,10 +101,17 @@ class Lifecycle:
                 self.context.notice(f"The running machine could not be taken over: {error.message}")
                 if not self.machine.current:
                     return
-        if self.machine.current:
-            await self.end("lost" if adopt else "stop", status.LOST if adopt else None)
+        if self.machine.current and adopt:
+            await self.end("lost", await self._why_lost())
+        elif self.machine.current:
+            await self.end("stop", None)
         elif self.vm.alive:
             await self.vm.power_off()
+
+    async def _why_lost(self) -> str:
+        if fault := await self.vm.fault():
+            return fault.message
+        return status.LOST + faults.quote_log(self.vm.run_dir) + faults.where_kept(self.vm.run_dir)
 
     async def _finish_stopping(self) -> None:
         await self.admission.prepare(adopting=True)  # the workspace is guarded while programs end
@@ -120,16 +134,20 @@ class Lifecycle:
                 f'sandbox "{self.context.sandbox.name}" is being shut down', "try again in a moment"
             )
         self.admission.reread()
+        if reason := self.machine.stop_reason:
+            self.context.notice(f'Sandbox "{self.context.sandbox.name}" was not running: {reason}.')
+        await self._start(use_template=True)
+
+    async def _start(self, use_template: bool) -> None:
         sandbox, before = self.context.sandbox, msgspec.structs.replace(self.machine)
-        if before.stop_reason:
-            self.context.notice(f'Sandbox "{sandbox.name}" was not running: {before.stop_reason}.')
-        start = None
+        starter, start = Starter(self.vm, self.admission, self.machine), None
         try:
-            start = await Starter(self.vm, self.admission, self.machine).start()
-            self.machine.started, self.machine.stopping = time.time(), False
-            self.machine.resume_from = self.machine.stop_reason = None
-            await self._admit(start)
-        except Exception:
+            async with self.vm.explaining():
+                start = await starter.start(use_template)
+                self.machine.started, self.machine.stopping = time.time(), False
+                self.machine.resume_from = self.machine.stop_reason = None
+                await self._admit(start)
+        except Exception as error:
             thawed = self.admission.bound
             await self._power_off()
             if start and start.how in ("resume", "fork") and not thawed:
@@ -139,12 +157,24 @@ class Lifecycle:
             elif start:
                 self.machine.started = None
                 self.machine.store(sandbox)
-            raise
+            if thawed or self.vm.was_cut or not isinstance(error, MachineError):
+                raise
+            dropped = starter.drop_cached(error)
+            self.machine = Machine.of(sandbox)
+            if dropped:
+                await self._start(use_template=False)
+            elif self.machine.resume_from:
+                raise MachineError(
+                    error.message, f"it stays suspended: try again, or {DROP_MEMORY}"
+                ) from None
+            else:
+                raise
 
     async def _readmit(self) -> None:
         try:
-            await self.admission.prepare(adopting=True)
-            await self._admit(StartResult("adopt"))
+            async with self.vm.explaining():
+                await self.admission.prepare(adopting=True)
+                await self._admit(StartResult("adopt"))
         except Exception as error:
             await self.end("stop", f"it could not be admitted: {(explain(error) or error)}")
             raise
@@ -159,7 +189,7 @@ class Lifecycle:
         (context.sandbox.run_dir / status.PAUSED).unlink(missing_ok=True)
         context.fresh_boot = start.how in ("boot", "template")
         timeout = context.settings.limits.boot_timeout
-        guest = await self.vm.run(timeout)
+        guest = await self.vm.run(timeout / _CACHED_IS_QUICKER if start.cached else timeout)
         await self.admission.bind(guest, machine.generation, machine.machine_id)
         await self._mount_layers()
         context.audit.record(
@@ -176,10 +206,12 @@ class Lifecycle:
             try:
                 await guest.call("await_docker", timeout=timeout)
             except SbxError:
+                if guest.mux.closed:
+                    raise
                 context.notice("warning: Docker has not come up; its log is the guest's /var/log/docker.log")
         await self.admission.announce()
         if guest.mux.closed:
-            raise SbxError("the guest ended as it started", "try again; `sbx doctor` checks this host")
+            raise MachineError("the guest ended as it started", faults.REPORT_IT)
         self.running = True
 
     async def _mount_layers(self) -> None:
@@ -238,9 +270,7 @@ class Lifecycle:
 
     async def cut_power(self) -> None:
         """The first step of a forced stop. It skips the lock, which a hung transition may be holding."""
-        self._killed_link = self.vm.link
-        await asyncio.to_thread(running.kill, self.vm.run_dir)
-        self.vm.disconnect()
+        await self.vm.cut_power()
 
     def _store_stopping(self, reason: str | None) -> None:
         """Stored first, so that clients see the reason, and a new supervisor can finish the stop."""
@@ -296,13 +326,11 @@ class Lifecycle:
         if link is not self.vm.link:
             return
         now = time.monotonic()
-        if link is self._killed_link:
+        fault = await self.vm.fault()
+        if self.vm.was_cut:
             await self.end("stop", None)
-        elif link.hung_up:
-            words = link.last_output()
-            await self.end(
-                "lost", "its machine ended" + (f", and its console said: {words}" if words else "")
-            )
+        elif fault or link.hung_up:
+            await self.end("lost", await self._why_lost())
         elif len(self._faults) == _FAULTS_ALLOWED and now - self._faults[0] < _FAULT_PERIOD:
             await self.end("stop", f"{why}, time after time")
         else:

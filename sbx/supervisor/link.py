@@ -52,16 +52,13 @@ class GuestLink(asyncio.Protocol):
         if self.mux.closed:
             raise ConnectionResetError
 
-    def last_output(self) -> str:
-        return one_line(" | ".join(self.console.decode(errors="replace").strip().splitlines()[-3:]), 400)
-
     def close(self) -> None:
         self.mux.close()
         self._handshake_done.set()
         for transport in self._transports:
             transport.abort()
 
-    def _fail(self, why: str) -> None:
+    def fail(self, why: str) -> None:
         if not self.mux.closed:
             self._on_fault(why)
             self.close()
@@ -72,7 +69,7 @@ class GuestLink(asyncio.Protocol):
 
     def _on_token_request(self, _: bytes) -> None:
         if self.mux.synchronized:
-            self._fail("the guest agent restarted")
+            self.fail("the guest agent restarted")
 
     def _on_console(self, data: bytes) -> None:
         self.console += data
@@ -85,11 +82,11 @@ class GuestLink(asyncio.Protocol):
                 self._write(sync.marker(self._token))
                 self._handshake_done.set()
         except ProtocolError as error:
-            self._fail(f"the guest broke the protocol: {one_line(str(error), 200)}")
+            self.fail(f"the guest broke the protocol: {one_line(str(error), 200)}")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.hung_up = self.hung_up or not self.mux.closed
-        self._fail("the machine closed its channel")
+        self.fail("the machine closed its channel")
 
     def pause_writing(self) -> None:
         self.mux.pause()

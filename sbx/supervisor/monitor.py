@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sbx.config.units import show_duration, show_size
-from sbx.control import client, status
+from sbx.control import client, messages, status
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import files
@@ -61,6 +61,10 @@ class Monitor(Service):
         await self._limit_unit()
         self.context.spawn(self._pause_on_low_disk())
         self.context.spawn(self._enforce_lifetime())
+        self._lifecycle.vm.waits_for_space = True
+
+    async def release(self) -> None:
+        self._lifecycle.vm.waits_for_space = False
 
     async def _limit_unit(self) -> None:
         context, hardware = self.context, self._lifecycle.machine.hardware
@@ -80,36 +84,56 @@ class Monitor(Service):
         self.touch()
         self.context.spawn(self._sync_clock())
         self.context.spawn(self._watch_for_idle())
+        if (hardware := self._lifecycle.machine.hardware) and hardware.borrowed is True:
+            self.context.spawn(self._stop_reporting_free_pages())
+
+    async def _stop_reporting_free_pages(self) -> None:
+        """QEMU cannot free RAM that forks share, and logs an error for each report.
+
+        The device must stay as it was saved, so the guest unloads its driver. The next boot loads it again.
+        """
+        unload = ["/usr/sbin/modprobe", "-r", "virtio_balloon"]
+        done = await self.context.guest.run(unload, user="root", label=f"{messages.HELPER}balloon")
+        if done.status:
+            log.warning("the guest still reports free pages: %r", done.stderr[-200:])
 
     def _written_folders(self) -> list[Path]:
         """A synced project is not among them, since sbx itself writes there and stops in time."""
         sandbox = self.context.sandbox
         return [sandbox.folder, *(Path(each.host) for each in shared_folders(sandbox) if not each.read_only)]
 
+    def _announce_pause(self, reason: str) -> None:
+        if self.paused:
+            return
+        self.paused = SbxError(
+            f'sandbox "{self.context.sandbox.name}" is paused: {reason}',
+            "free some space and it goes on by itself; `sbx df` and `sbx prune` help",
+        )
+        with contextlib.suppress(OSError):
+            (self.context.sandbox.run_dir / status.PAUSED).write_text(reason)
+        self._lifecycle.record("lifecycle", event="pause", reason=reason)
+        self.context.emit("paused", message=(message := f"{self.paused.message}; {self.paused.hint}"))
+        self.context.notice(message)  # a snapshot may be waiting for the guest
+
     async def _pause_on_low_disk(self) -> None:
-        folders, marker = self._written_folders(), self.context.sandbox.run_dir / status.PAUSED
+        folders, vm = self._written_folders(), self._lifecycle.vm
         while True:
             reserve = self.context.settings.limits.host_reserve
             free, tightest = min((_free(folder), folder) for folder in folders)
-            if free < reserve and not self.paused:
-                await self._lifecycle.vm.pause()
-                reason = f"the host's disk at {tightest} has less than {show_size(reserve)} left"
-                self.paused = SbxError(
-                    f'sandbox "{self.context.sandbox.name}" is paused: {reason}',
-                    "free some space and it goes on by itself; `sbx df` and `sbx prune` help",
-                )
-                with contextlib.suppress(OSError):
-                    marker.write_text(reason)
-                self._lifecycle.record("lifecycle", event="pause", reason=reason)
-                self.context.emit("paused", message=f"{self.paused.message}; {self.paused.hint}")
-            elif self.paused and free < reserve and not self._lifecycle.changing:
-                await self._lifecycle.vm.pause()  # a snapshot that was under way has resumed it
+            if free < reserve:
+                # Again after a snapshot, since one that was under way has resumed it.
+                if not (self.paused and self._lifecycle.changing):
+                    await vm.pause()
+                self._announce_pause(f"the host's disk at {tightest} has less than {show_size(reserve)} left")
+            elif vm.write_refused and not vm.held:
+                self._announce_pause("the host's disk refused a write, since it is full or over a quota")
+                await vm.resume()  # QEMU tries the write again, and stops again if it must
             elif self.paused and free >= reserve * 1.1 and not self._lifecycle.changing:
-                await self._lifecycle.vm.resume()
+                await vm.resume()
                 self.paused = None
-                marker.unlink(missing_ok=True)
+                (self.context.sandbox.run_dir / status.PAUSED).unlink(missing_ok=True)
                 self._lifecycle.record("lifecycle", event="unpause")
-                await self._set_clock()
+                self.context.spawn(self._set_clock())
             await asyncio.sleep(1 if self.paused else min(max((free - reserve) / _FASTEST_WRITES, 0.05), 1))
 
     async def _enforce_lifetime(self) -> None:
@@ -144,19 +168,12 @@ class Monitor(Service):
                 self.context.spawn(power.end_dead_connections())
             if now - last > _CLOCK_PERIOD and not self.paused and not self._lifecycle.changing:
                 last = now
-                await self._recover_from_full_disk()
                 await self._set_clock()
                 self._trim_logs()
 
-    async def _recover_from_full_disk(self) -> None:
-        """QEMU stops by itself on a write that a quota refuses."""
-        with contextlib.suppress(SbxError):
-            if await asyncio.to_thread(self._lifecycle.vm.hypervisor.status) == "io-error":
-                await self._lifecycle.vm.resume()
-
     def _trim_logs(self) -> None:
         sandbox = self.context.sandbox
-        for path in (client.log_path(sandbox), running.libvirt_root(sandbox.run_dir) / "log/qemu/sbx.log"):
+        for path in (client.log_path(sandbox), running.qemu_log(sandbox.run_dir)):
             with contextlib.suppress(OSError):
                 if path.stat().st_size > _MAX_LOG_SIZE:
                     os.truncate(path, 0)

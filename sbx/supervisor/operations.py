@@ -34,6 +34,7 @@ from sbx.supervisor.sync import SyncService
 from sbx.supervisor.visitors import VisitorService
 from sbx.supervisor.vm import Vm
 from sbx.supervisor.workspace import WorkspaceService
+from sbx.vm.faults import MachineError
 
 # Egress claims every destination, so it comes after those that claim some.
 _SERVICES = (
@@ -177,9 +178,11 @@ class Operations:
         self._refuse_if_paused()
         try:
             return await action()
-        except GuestLostError:
+        except (GuestLostError, MachineError) as error:
             await asyncio.sleep(0)  # let the fault's handler take the lock first
             await self.lifecycle.wait_for_transition()
+            if self.lifecycle.running and isinstance(error, MachineError):
+                raise
             raise self._why_lost() from None
 
     def _why_lost(self) -> SbxError:

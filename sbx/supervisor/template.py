@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from sbx.control import status
-from sbx.errors import SbxError
+from sbx.errors import DiskFullError, SbxError, explain
 from sbx.image.initramfs import guest_archive
 from sbx.image.store import Image
 from sbx.state import paths
@@ -23,6 +23,10 @@ from sbx.vm.records import Hardware
 from sbx.vm.snapshots import Snapshot
 
 _SPACE_NEEDED = 1 << 30
+
+
+class UnsavedError(SbxError):
+    """There is no template, but a boot may well work."""
 
 
 def _checked(folder: Path) -> Snapshot | None:
@@ -61,21 +65,46 @@ async def ensure(
     async with _locked(folder, lambda: notice("Waiting for another sbx to make the template")):
         if template := await asyncio.to_thread(_checked, folder):
             return template, folder
+        if templates.failed_lately(folder):
+            raise UnsavedError("the last one failed, and the next is tried an hour after that")
         notice("Booting once to make a template. Later sandboxes of this size start from it.")
         shutil.rmtree(folder, ignore_errors=True)
         templates.forget_unused()
+        return await _make(vm, image, hardware, disk, timeout, folder), folder
+
+
+async def _make(
+    vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: float, folder: Path
+) -> Snapshot:
+    guest = None
+    try:
         host.check_space(folder.parent, _SPACE_NEEDED)
         with staging_folder(folder) as draft:
             try:
-                template = await _make(vm, image, hardware, disk, timeout, draft)
+                async with vm.explaining():
+                    layers = await _prepare(vm, image, hardware, disk, draft)
+                    guest = await vm.run(timeout)
+                    await _save(vm, guest, timeout, draft)
             finally:
                 await vm.power_off()
                 await asyncio.to_thread(status.end_share_server, vm.run_dir)
+            template = Snapshot(
+                id=snapshots.new_id(), created=time.time(), layers=layers, disk=disk, hardware=hardware
+            )
             await asyncio.to_thread(integrity.record_digests, template, draft, {})
-    return template, folder
+    except (SbxError, OSError) as error:
+        cause = explain(error) or error
+        is_full = isinstance(cause, DiskFullError)  # the sandbox's disk may be another
+        if vm.was_cut or not (guest or is_full):
+            raise  # a second boot would fail as this one did
+        if not is_full:
+            templates.note_failure(folder)
+        raise UnsavedError(str(cause)) from None
+    return template
 
 
-async def _make(vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: float, draft: Path) -> Snapshot:
+async def _prepare(vm: Vm, image: Image, hardware: Hardware, disk: int, draft: Path) -> list[str]:
+    """Start QEMU, paused. Returns its layers."""
     below = image.manifest.layers
     await asyncio.to_thread(disks.link_all, below, [image.cached.folder], draft)
     layers = [*below, await asyncio.to_thread(disks.new_layer, draft, below[-1], disk)]
@@ -88,13 +117,15 @@ async def _make(vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: fl
         vm.run_dir, image.folder / "vmlinuz", [draft / name for name in layers], paths.empty_dir(), []
     )
     await vm.prepare_boot(hardware, layout, image)
-    guest = await vm.run(timeout)
+    return layers
+
+
+async def _save(vm: Vm, guest: Guest, timeout: float, draft: Path) -> None:
     await guest.call("await_docker", timeout=timeout)
     await shrink_memory(vm, guest)
     await guest.call("freeze")
     await vm.pause()
     await vm.save_memory(draft / snapshots.MEMORY)
-    return Snapshot(id=snapshots.new_id(), created=time.time(), layers=layers, disk=disk, hardware=hardware)
 
 
 async def shrink_memory(vm: Vm, guest: Guest) -> None:

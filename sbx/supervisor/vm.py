@@ -3,22 +3,26 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
 from sbx.channel.mux import Stream
 from sbx.config.units import show_duration
-from sbx.errors import SbxError
+from sbx.errors import SbxError, disk_full
 from sbx.image.initramfs import guest_archive
 from sbx.image.store import Image
 from sbx.supervisor.guest import Guest
 from sbx.supervisor.link import GuestLink
-from sbx.vm import memory, running, snapshots
+from sbx.vm import faults, memory, running, snapshots
 from sbx.vm.domain import Layout
+from sbx.vm.faults import MachineError
 from sbx.vm.hypervisor import Hypervisor
 from sbx.vm.records import Hardware
 from sbx.vm.snapshots import Snapshot
+
+# Seconds. A QEMU that does not answer is hung, which is no reason to hold back another error.
+_STATUS_TIMEOUT = 10
 
 
 class Vm:
@@ -29,10 +33,65 @@ class Vm:
     def __init__(self, run_dir: Path) -> None:
         self.run_dir = run_dir
         self.link: GuestLink | None = None
+        # The user cut the power, so the machine's end is no fault.
+        self.was_cut = False
+        # With this set, a write that the host's disk refuses is no fault either, but sets `write_refused`.
+        self.waits_for_space = self.write_refused = False
+        # sbx has paused the CPUs.
+        self.held = False
+        self._watching = False
+        self._fault: SbxError | None = None
+        self._pausing = asyncio.Lock()
+        self._checks: set[asyncio.Task[None]] = set()
 
     @functools.cached_property
     def hypervisor(self) -> Hypervisor:
-        return Hypervisor(self.run_dir)
+        return Hypervisor(self.run_dir, lambda: self._loop.call_soon_threadsafe(self._on_stop))
+
+    def _watch(self) -> None:
+        """Call it before each new QEMU."""
+        self._loop = asyncio.get_running_loop()
+        self._watching, self._fault = True, None
+        self.was_cut = self.write_refused = False
+
+    def _on_stop(self) -> None:
+        async def check(link: GuestLink) -> None:
+            if fault := await self.fault():
+                link.fail(fault.message)  # which ends every wait for the guest
+
+        if self.link:
+            self._checks.add(task := asyncio.create_task(check(self.link)))
+            task.add_done_callback(self._checks.discard)
+
+    async def fault(self) -> SbxError | None:
+        """Why the machine has stopped by itself, if it has. Ask before `power_off`."""
+        if not (self._watching and "hypervisor" in vars(self) and self.hypervisor.launched):
+            return None
+        link = self.link
+        try:
+            async with asyncio.timeout(_STATUS_TIMEOUT):
+                condition = await asyncio.to_thread(self.hypervisor.condition)
+        except (SbxError, TimeoutError):
+            return self._fault
+        if not self._watching or link is not self.link:
+            return None
+        if condition == faults.IO_ERROR and self.waits_for_space:
+            self.write_refused = True
+        elif condition == faults.IO_ERROR:
+            self._fault = disk_full(": it refused a write of the guest's")
+        elif condition not in faults.EXPECTED and not self._fault:
+            self._fault = faults.error_for(condition, self.run_dir, bytes(link.console) if link else b"")
+        return self._fault
+
+    @contextlib.asynccontextmanager
+    async def explaining(self) -> AsyncIterator[None]:
+        """A fault of the machine replaces the error that it caused."""
+        try:
+            yield
+        except Exception:
+            if fault := await self.fault():
+                raise fault from None
+            raise
 
     @property
     def alive(self) -> bool:
@@ -47,12 +106,14 @@ class Vm:
             memory.abandon_save(self.hypervisor)
             return True
 
+        self._watch()
         return await asyncio.to_thread(take_over)
 
     async def prepare_boot(self, hardware: Hardware, layout: Layout, image: Image) -> None:
         """Start QEMU, paused before the kernel's first instruction."""
         early = (image.folder / "boot.cpio").read_bytes()
         initramfs = early + bytes(-len(early) % 4) + guest_archive()
+        self._watch()
         await asyncio.to_thread(lambda: self.hypervisor.launch(hardware, layout, initramfs, incoming=False))
 
     async def prepare_restore(self, layout: Layout, snapshot: Snapshot, folder: Path) -> None:
@@ -63,6 +124,7 @@ class Vm:
             with layout.kernel.open("rb") as kernel:
                 layout = layout._replace(kernel=layout.run_dir / "kernel-header")
                 layout.kernel.write_bytes(kernel.read(size))
+        self._watch()
         launch = functools.partial(self.hypervisor.launch, snapshot.hardware, layout, b"\0", incoming=True)
         recorded = snapshot.digests[snapshots.MEMORY]
         await asyncio.to_thread(
@@ -79,26 +141,32 @@ class Vm:
             async with asyncio.timeout(timeout):
                 await link.handshake()
         except TimeoutError:
-            raise SbxError(
-                f"the guest did not come up within {show_duration(timeout)}{_console(link)}",
+            console = bytes(link.console)
+            raise MachineError(
+                f"the guest did not come up within {show_duration(timeout)}"
+                f"{faults.last_lines(console)}{faults.where_kept(self.run_dir, console)}",
                 "on a slow or busy host allow more, as with `sbx config set limits.boot_timeout 10m`",
             ) from None
         except (ConnectionError, FileNotFoundError):
-            raise SbxError(
-                f"the guest ended as it started{_console(link)}", "`sbx doctor` checks this host"
-            ) from None
+            raise MachineError("the guest ended as it started", faults.REPORT_IT) from None
         return Guest(link.mux)
 
     async def pause(self) -> None:
-        await asyncio.to_thread(self.hypervisor.pause)
+        async with self._pausing:
+            self.held = True
+            await asyncio.to_thread(self.hypervisor.pause)
 
     async def resume(self) -> None:
-        await asyncio.to_thread(self.hypervisor.resume)
+        async with self._pausing:
+            self.held = self.write_refused = False
+            await asyncio.to_thread(self.hypervisor.resume)
 
     def memory_used(self) -> int:
         return memory.used(self.hypervisor)
 
     async def save_memory(self, path: Path) -> None:
+        if fault := await self.fault():  # it came just before the pause, and would be saved too
+            raise fault
         await asyncio.to_thread(memory.save, self.hypervisor, path)
 
     async def abandon_save(self) -> None:
@@ -117,12 +185,14 @@ class Vm:
                 return True
         return False
 
+    async def cut_power(self) -> None:
+        self._watching, self.was_cut = False, True
+        await asyncio.to_thread(running.kill, self.run_dir)
+        self.disconnect()
+
     async def power_off(self) -> None:
+        self._watching = False
         self.disconnect()
         await asyncio.to_thread(running.kill, self.run_dir)
         if "hypervisor" in vars(self):
             await asyncio.to_thread(self.hypervisor.destroy)
-
-
-def _console(link: GuestLink) -> str:
-    return f"; its console said: {words}" if (words := link.last_output()) else ""

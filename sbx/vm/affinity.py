@@ -1,12 +1,10 @@
-"""Keeps libvirt from changing the CPU affinity of strangers.
+"""CPU affinity around calls to libvirt, which has no setting for either of these."""
 
-As it starts a machine, libvirt resets the affinity of each thread id that QEMU reports. Those ids are from
-QEMU's pid namespace, and on the host they belong to other processes. libvirt has no setting against it.
-"""
-
+import contextlib
 import ctypes
+import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -21,8 +19,30 @@ _LOAD, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _ALLOW, _SKIP = 0x7FFF0000, 0x50000
 
 
+@contextlib.contextmanager
+def on_first_cpu() -> Iterator[None]:
+    """Keep this thread on one CPU, the same each time.
+
+    As it starts, libvirt reads the CPUID of the core that it is on, and drops its cache of QEMU's
+    capabilities if that has changed. Some CPUs have two kinds of core.
+    """
+    allowed, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        yield
+    finally:
+        # Threads that were started meanwhile have inherited it.
+        for thread in ("0", *set(os.listdir("/proc/self/task")) - before):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), allowed)
+
+
 def unchanged_by(call: Callable[[], T]) -> T:
-    """Make the call with `sched_setaffinity` doing nothing. A filter stays, so it gets its own thread."""
+    """Make the call with `sched_setaffinity` doing nothing. A filter stays, so it gets its own thread.
+
+    As it starts a machine, libvirt resets the affinity of each thread id that QEMU reports. Those ids are
+    from QEMU's pid namespace, and on the host they belong to other processes.
+    """
     with ThreadPoolExecutor(1) as thread:
         thread.submit(_skip_setaffinity).result()
         return thread.submit(call).result()

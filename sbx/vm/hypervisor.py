@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -22,7 +22,7 @@ from sbx.arch import X86_64, Arch, native
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import paths
-from sbx.vm import affinity, domain, host, jail, kvm, running
+from sbx.vm import affinity, domain, faults, host, jail, kvm, running
 from sbx.vm.domain import Layout
 from sbx.vm.records import SLOT_SIZE, Hardware
 
@@ -37,6 +37,8 @@ cgroup_controllers = []
 dump_guest_core = 0
 max_core = 0
 """
+# Seconds that libvirt may take to report a QEMU that has ended.
+_LAST_EVENT = 3
 _LAYER = re.compile(r"[\w.-]+\.qcow2")
 _AS_ROOT = 'user = "+0"\ngroup = "+0"\ndynamic_ownership = 0\nremember_owner = 0\n'
 
@@ -85,11 +87,17 @@ def probe() -> str:
 
 
 class Hypervisor:
-    """A process can open only one of these."""
+    """A process can open only one of these.
 
-    def __init__(self, run_dir: Path) -> None:
+    `on_stop` is called, in libvirt's thread, whenever the CPUs stop or QEMU ends, also at sbx's own request.
+    """
+
+    def __init__(self, run_dir: Path, on_stop: Callable[[], object] = lambda: None) -> None:
         self.run_dir = run_dir
+        self._on_stop = on_stop
         self._domain: Any = None
+        self._shutdown_reason: str | None = None
+        self._ended = threading.Event()
         root = running.libvirt_root(run_dir)
         host.check_run_dir(run_dir)
         if not running.processes(run_dir):
@@ -103,8 +111,35 @@ class Hypervisor:
         libvirt.registerErrorHandler(lambda *_: None, None)
         libvirt.virEventRegisterDefaultImpl()
         threading.Thread(target=_pump_events, daemon=True).start()
-        with _translated("starting libvirt"), _own_runtime_dir(root):
+        with _translated("starting libvirt"), _own_runtime_dir(root), affinity.on_first_cpu():
             self._connection = libvirt.open(f"qemu:///embed?root={quote(str(root))}")
+        with _translated("watching QEMU"):
+            libvirt_qemu.qemuMonitorEventRegister(self._connection, None, None, self._on_qemu_event, None)
+            lifecycle = libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE
+            self._connection.domainEventRegisterAny(None, lifecycle, self._on_libvirt_event, None)
+
+    def _is_current(self, machine: Any) -> bool:
+        """An event can arrive after the next QEMU has started."""
+        current = self._domain
+        return current is not None and bool(machine.ID() == current.ID())
+
+    def _on_qemu_event(self, _: Any, machine: Any, event: str, *rest: Any) -> None:
+        if event in ("SHUTDOWN", "GUEST_PANICKED") and self._is_current(machine):
+            *_time, details, _opaque = rest
+            reason = json.loads(details).get("reason") if event == "SHUTDOWN" else "guest-panic"
+            # The first is the cause. libvirt then ends QEMU with a signal.
+            self._shutdown_reason = self._shutdown_reason or reason
+        elif event == "STOP":
+            self._on_stop()
+
+    def _on_libvirt_event(self, _: Any, machine: Any, event: int, *_rest: Any) -> None:
+        if event == libvirt.VIR_DOMAIN_EVENT_STOPPED and self._is_current(machine):
+            self._ended.set()
+            self._on_stop()
+
+    @property
+    def launched(self) -> bool:
+        return self._domain is not None
 
     @property
     def qemu(self) -> Process:
@@ -117,12 +152,15 @@ class Hypervisor:
         """Take over the machine that an earlier process left, if there is one that libvirt can drive."""
         try:
             self._domain = self._connection.lookupByName(domain.NAME)
-            return self.status() not in ("inmigrate", "prelaunch", "shutdown", "internal-error")
+            return self.status() in ("running", "paused", "finish-migrate", "postmigrate", faults.IO_ERROR)
         except (libvirt.libvirtError, SbxError):
             return False
 
     def launch(self, hardware: Hardware, layout: Layout, initramfs: bytes, incoming: bool) -> None:
         """Start QEMU, paused."""
+        self._domain = self._shutdown_reason = None
+        self._ended.clear()
+        running.qemu_log(self.run_dir).unlink(missing_ok=True)
         layout.initramfs.write_bytes(initramfs)
         with layout.blank.open("wb") as blank:
             blank.truncate(SLOT_SIZE)
@@ -137,9 +175,9 @@ class Hypervisor:
                 self._domain = affinity.unchanged_by(
                     lambda: self._connection.createXML(xml, libvirt.VIR_DOMAIN_START_PAUSED)
                 )
-        except SbxError:
+        except SbxError as error:
             host.check_namespaces()
-            raise
+            raise type(error)(error.message + faults.where_kept(self.run_dir), error.hint) from None
         for kind in ("net", "pid"):
             if os.path.samefile(f"/proc/{self.qemu.pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
                 raise SbxError("QEMU started outside its jail", "`sbx doctor` checks this host")
@@ -156,6 +194,17 @@ class Hypervisor:
 
     def status(self) -> str:
         return str(self.command("query-status")["status"])
+
+    def condition(self) -> str:
+        """Like `status`, and for a QEMU that has ended, why it did."""
+        try:
+            if (state := self.status()) != "shutdown":
+                return state
+        except SbxError:
+            if not self._ended.wait(_LAST_EVENT) and len(running.processes(self.run_dir)) > 1:
+                raise
+        self._ended.wait(_LAST_EVENT)
+        return self._shutdown_reason or faults.GONE
 
     def pause(self) -> None:
         with _translated("pausing the machine"):

@@ -25,14 +25,6 @@ _SYSTEM = (
     "/etc/alternatives",
     "/sys/devices/system/cpu",
 )
-_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
-# Huge pages need the RAM mapped at a multiple of their size, and libvirt has no element that asks for it.
-_ALIGN_RAM = """\
-for word; do
-    case $word in '{"qom-type":"memory-backend-file",'*) word='{"align":2097152,'${word#?} ;; esac
-    set -- "$@" "$word"; shift
-done
-"""
 # The file is opened and mounted read-only, so not even a compromised QEMU can change what other forks run on.
 _BORROW_RAM = """\
 for word; do
@@ -80,7 +72,7 @@ def write_script(hardware: Hardware, layout: Layout) -> None:
         f"echo $$ >{shlex.quote(str(run_dir / 'jail.pid'))}\n"
         # libvirt has just made a folder for the RAM, named after the domain's id.
         f"for ram in {shlex.quote(str(ram_dir(run_dir)))}/*; do :; done\n"
-        f"{_ALIGN_RAM}{_BORROW_RAM if layout.ram else ''}"
+        f"{_BORROW_RAM if layout.ram else ''}"
         f'exec {shlex.join(map(str, words))} --dir "$ram" {borrowed}{shlex.join(inside)} "$@"\n'
     )
     layout.jail.write_bytes(os.fsencode(script))
@@ -88,10 +80,8 @@ def write_script(hardware: Hardware, layout: Layout) -> None:
 
 def size_ram(hardware: Hardware, run_dir: Path, qemu: Process) -> None:
     """Fit the tmpfs to the guest's RAM, before the guest runs. Until then it holds half of the host's."""
-    options = f"size={hardware.memory + (2 << 20)}"
-    # Under KVM, each miss in the TLB walks two page tables, and huge pages shorten the host's.
-    if hardware.accel == "kvm" and _HUGE_PAGES.exists():
-        options += ",huge=advise"
+    # With huge pages, the host's kernel would fill in again what the guest has given back.
+    options = f"size={hardware.memory + (2 << 20)},huge=never"
     done = process.run(namespaces.helper("sbx.vm.remount", qemu.pid, ram_dir(run_dir), options), check=False)
     if done.returncode:
         raise process.failure("sizing the guest's memory", done.stderr, "`sbx doctor` checks this host")

@@ -22,16 +22,13 @@ from sbx import process
 from sbx.errors import SbxError
 from sbx.state import files
 from sbx.vm import host, running
+from sbx.vm.faults import REPORT_IT, MachineError
 from sbx.vm.hypervisor import Hypervisor
 from sbx.vm.integrity import DamagedError, digest, unchanged
 from sbx.vm.records import FileDigest
 
 _PAIR = struct.Struct("!QQ")
 _TIMEOUT = 120
-
-
-class RefusedError(SbxError):
-    """Saved memory is intact, but this QEMU cannot run it."""
 
 
 def _extents(handle: int) -> Iterator[tuple[int, int]]:
@@ -150,8 +147,8 @@ def load(
             connection.connect(str(address))
             connection.sendall(devices)
             _await_migration(machine)
-        except (ConnectionError, SbxError):
-            raise RefusedError("this QEMU refused the saved state of its devices") from None
+        except (ConnectionError, TimeoutError, SbxError):
+            raise MachineError("QEMU did not load the saved state of its devices", REPORT_IT) from None
 
 
 def unpack(path: Path, target: Path, size: int) -> None:

@@ -1,6 +1,6 @@
 """A small program that sets the options of a tmpfs in a running jail.
 
-bubblewrap has no way to ask for huge pages, and before 0.7 none to give a size.
+bubblewrap has no way to refuse huge pages, and before 0.7 none to give a size.
 """
 
 import os

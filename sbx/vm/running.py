@@ -11,6 +11,10 @@ def libvirt_root(run_dir: Path) -> Path:
     return run_dir / "v"
 
 
+def qemu_log(run_dir: Path) -> Path:
+    return libvirt_root(run_dir) / "log" / "qemu" / "sbx.log"
+
+
 def state_dir(run_dir: Path) -> Path:
     """The one folder besides its disks' that QEMU can write."""
     return libvirt_root(run_dir) / "lib" / "qemu"

@@ -19,6 +19,8 @@ from sbx.project import set_ups
 REPOSITORY = Path(__file__).resolve().parents[2]
 # Images, templates and agent layers take minutes to make, so they are kept between runs.
 CACHE = Path(os.environ.get("SBX_TEST_CACHE") or Path.home() / ".cache" / "sbx-tests")
+# With this as its PYTHONPATH, sbx runs the machine that KVM users get. scripts/test-like-kvm asks for that.
+LIKE_KVM = f"{REPOSITORY}{os.pathsep}{REPOSITORY}/tests/support/like_kvm"
 
 # What package clients need to reach their registries. No credential of this machine gets through.
 _KEPT = ("PATH", "LANG", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY")
@@ -84,6 +86,8 @@ class Sbx:
             "[user]\nname = Test User\nemail = user@example.test\n[init]\ndefaultBranch = main\n"
         )
         self.env = environment(self.top, cache or self.top / "cache")
+        if cache and os.environ.get("SBX_TEST_LIKE_KVM"):
+            self.env["PYTHONPATH"] = LIKE_KVM
         self.command = [sys.executable, "-P", "-m", "sbx"]
 
     def __call__(self, *args, check=True, input=None, cwd=None, env=None, text=True, timeout=1100):

@@ -1,6 +1,7 @@
 """The lifecycle and snapshots, with real files and a stand-in for the machine. Its memory is one word."""
 
 import asyncio
+import contextlib
 import errno
 import subprocess
 from types import SimpleNamespace
@@ -23,6 +24,8 @@ from tests.support.inline import stopped_sandbox
 
 class StandInVm:
     link = None
+    was_cut = False
+    explaining = staticmethod(contextlib.nullcontext)
 
     def __init__(self, run_dir):
         self.run_dir = paths.private(run_dir)
@@ -61,7 +64,7 @@ class StandInVm:
     async def do_nothing(self, *_, **__):
         pass
 
-    pause = resume = abandon_save = do_nothing
+    pause = resume = abandon_save = fault = do_nothing
 
 
 @pytest.fixture

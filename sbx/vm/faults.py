@@ -1,0 +1,101 @@
+"""Saying why a machine stopped by itself, and keeping QEMU's log of it."""
+
+import contextlib
+import os
+import re
+import time
+from pathlib import Path
+
+from sbx.errors import SbxError
+from sbx.state import files, paths
+from sbx.text import one_line
+from sbx.vm import running
+
+# QEMU's run states that sbx asks for, or passes through. It does not leave any other by itself.
+EXPECTED = ("running", "paused", "prelaunch", "inmigrate", "finish-migrate", "postmigrate")
+# The host's disk refused a write for lack of space. QEMU tries it again when it is resumed.
+IO_ERROR = "io-error"
+# Not a state of QEMU's: it went without a word.
+GONE = "gone"
+REPORT_IT = "try again; if it comes back, `sbx doctor --full` writes a report for a bug"
+
+_PANIC = "the guest's kernel panicked"
+# By run state, or by the reason that QEMU gave for shutting down.
+_CAUSES = {
+    GONE: "QEMU was killed, or failed",
+    "internal-error": "QEMU stopped with an internal error",
+    "host-signal": "QEMU was told to end by a signal",
+    "host-qmp-quit": "QEMU was told to quit",
+    "guest-panic": _PANIC,
+    "guest-shutdown": "the guest powered off",
+    "guest-reset": "the guest rebooted, or its CPU was reset",
+}
+_LOGS_KEPT, _READ = 20, 256 << 10
+# What libvirt writes before QEMU starts. The command line is its last part.
+_PREAMBLE = re.compile(r".* \\\n[^\n]*\n", re.DOTALL)
+# libvirt's own lines, a dump of registers, and what a healthy QEMU says too.
+_NOISE = re.compile(r"^\S+ \S+\+0000: |^ ?[A-Z]\w* ?=|warning:|Discarding RAM|^char device|^\s*$")
+
+
+class MachineError(SbxError):
+    """QEMU or its guest has stopped working, through no fault of the request."""
+
+
+def kept_logs_dir() -> Path:
+    """Not in the sandbox's folder, which goes at once if the sandbox is temporary."""
+    return paths.private(paths.log_dir() / "qemu").resolve()
+
+
+def _log(run_dir: Path) -> str:
+    with contextlib.suppress(OSError), running.qemu_log(run_dir).open("rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - _READ))
+        return file.read(_READ).decode(errors="replace")
+    return ""
+
+
+def keep_log(run_dir: Path, console: bytes = b"") -> Path | None:
+    """Copy QEMU's log out of the run folder, which is deleted. None if there is no log, or no room for it."""
+    if not (text := _log(run_dir)):
+        return None
+    if console:
+        text += f"\nThe guest's console:\n{console.decode(errors='replace')}"
+    with contextlib.suppress(OSError, SbxError):
+        path = kept_logs_dir() / f"{time.time_ns() // 1_000_000}-{run_dir.name}.log"
+        files.write_atomic(path, "".join(f"{one_line(line, 9000)}\n" for line in text.splitlines()).encode())
+        for old in sorted(path.parent.glob("*.log"))[:-_LOGS_KEPT]:
+            old.unlink(missing_ok=True)
+        return path
+    return None
+
+
+def where_kept(run_dir: Path, console: bytes = b"") -> str:
+    """Keeps the log, and returns the end of a message that says where."""
+    return f"; QEMU's log is kept as {path}" if (path := keep_log(run_dir, console)) else ""
+
+
+def quote_log(run_dir: Path) -> str:
+    """The end of a message with QEMU's own last words, if it had any."""
+    text = _log(run_dir)
+    preamble = _PREAMBLE.match(text)
+    lines = [
+        line for line in text[preamble.end() if preamble else 0 :].splitlines() if not _NOISE.search(line)
+    ]
+    # KVM's report is long, and begins with the cause.
+    first = next((at for at, line in enumerate(lines) if line.startswith(("KVM", "error: kvm"))), -3)
+    return f"; QEMU said: {one_line(' | '.join(lines[first:][:3]), 500)}" if lines else ""
+
+
+def last_lines(console: bytes) -> str:
+    """The end of a message with the end of the guest's console."""
+    words = one_line(" | ".join(console.decode(errors="replace").strip().splitlines()[-3:]), 400)
+    return f"; its console ends with: {words}" if words else ""
+
+
+def error_for(condition: str, run_dir: Path, console: bytes) -> MachineError:
+    cause = _CAUSES.get(condition, f'QEMU stopped in the state "{one_line(condition, 40)}"')
+    # The console has nothing to do with an end that the guest did not bring about.
+    if not condition.startswith("guest-"):
+        cause += quote_log(run_dir)
+    elif panic := re.search(rb"Kernel panic - not syncing: ([^\r\n]*)", console):
+        cause = f"{_PANIC}: {one_line(panic[1].decode(errors='replace'), 200)}"
+    return MachineError(f"its machine ended: {cause}{where_kept(run_dir, console)}", REPORT_IT)
