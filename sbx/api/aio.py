@@ -8,12 +8,15 @@ import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from sbx import events
 from sbx.api.client import Client, CreateOptions, ExecOptions, Files, Sandbox
 from sbx.api.commands import OUTPUT_LIMIT, ExecResult, Output, RunningCommand
 from sbx.api.sandboxes import SandboxInfo
+
+if TYPE_CHECKING:
+    from sbx.api.host import Report
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -152,6 +155,9 @@ class AsyncClient:
 
     async def list(self) -> builtins.list[SandboxInfo]:
         return await _in_thread(self.sync.list)
+
+    async def doctor(self) -> "Report":
+        return await _in_thread(self.sync.doctor)
 
 
 def _discard(*sandboxes: Sandbox) -> None:

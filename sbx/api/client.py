@@ -20,6 +20,7 @@ from sbx.text import one_line
 if TYPE_CHECKING:
     from sbx.api.attempts import Plan
     from sbx.api.copying import Copied
+    from sbx.api.host import Report
     from sbx.api.sandboxes import SandboxInfo
     from sbx.api.snapshots import SnapshotInfo
     from sbx.api.work import Diff, PullResult
@@ -144,6 +145,11 @@ class Client:
     def list(self) -> "builtins.list[SandboxInfo]":
         with self._call():
             return api.sandboxes.list_all()
+
+    def doctor(self) -> "Report":
+        """As `sbx doctor --full`, but it writes no file. A failed check raises nothing."""
+        with self._call():
+            return api.host.full_report()
 
 
 class Sandbox:

@@ -1,16 +1,25 @@
 """Checking that this host can run sandboxes, and that they hold."""
 
-import json
-import subprocess
-import sys
-import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
-from sbx import events, process
+import msgspec
+
 from sbx.api.routing import forwarded
-from sbx.errors import from_code
+from sbx.state import files, paths
 from sbx.verify.check import CheckResult
 from sbx.verify.doctor import Diagnosis, diagnose
+
+
+class Report(msgspec.Struct):
+    # For the user. These can name folders and servers.
+    checks: list[Diagnosis]
+    # For a bug report. It holds no secret, and no name of a user, machine or project.
+    text: str
+
+    @property
+    def ok(self) -> bool:
+        return all(each.status != "failed" for each in self.checks)
 
 
 @forwarded
@@ -20,36 +29,22 @@ def doctor(*, quick: bool = False) -> list[Diagnosis]:
 
 
 @forwarded
+def full_report() -> Report:
+    """Check the host, then create, warm start, suspend, resume, fork and verify temporary sandboxes."""
+    from sbx.verify.report import examine
+
+    return Report(*examine())
+
+
+def save_report(report: Report) -> Path:
+    """On this machine, whichever one it is about. It replaces the last one."""
+    files.write_atomic(path := paths.log_dir() / "doctor-report.txt", report.text.encode())
+    return path
+
+
+@forwarded
 def verify(checks: Sequence[str] = ()) -> list[CheckResult]:
     """Try to cross the boundary, as root in a temporary sandbox. By default all checks run."""
-    from sbx.verify.run import chosen
+    from sbx.verify.run import in_child
 
-    total, results = len(chosen(checks)), []
-    # A process of its own, since the checks give up their network. Only its parent gets Ctrl-C.
-    command = [sys.executable, "-P", "-m", "sbx.verify", *checks]
-    with (
-        tempfile.TemporaryFile() as errors,
-        subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, start_new_session=True
-        ) as child,
-    ):
-        try:
-            for kind, *values in map(json.loads, child.stdout or ()):
-                if kind == "error":
-                    raise from_code(*values)
-                if kind == "event":
-                    events.emit(events.Event(*values))
-                else:
-                    results.append(result := CheckResult(*values))
-                    done = f"[{len(results)}/{total}] {result.check}: {result.verdict}"
-                    events.emit(events.Event("progress", done))
-        except BaseException:
-            child.terminate()
-            child.wait()
-            raise
-        finally:
-            events.emit(events.Event("progress", ""))
-        if child.wait() or len(results) != total:
-            errors.seek(0)
-            raise process.failure("running the checks", errors.read(), "`sbx doctor` checks this host")
-    return results
+    return in_child(checks)

@@ -11,18 +11,30 @@ from sbx.cli.flags import Json
 app = typer.Typer()
 
 
-@app.command(epilog="Example: sbx doctor")
+@app.command(epilog="Example: sbx doctor --full")
 def doctor(
-    quick: Annotated[bool, typer.Option("--quick", help="Start no sandbox.")] = False, as_json: Json = False
+    quick: Annotated[bool, typer.Option("--quick", help="Start no sandbox.")] = False,
+    full: Annotated[
+        bool,
+        typer.Option(
+            "--full", help="Also try suspend, resume, fork and verify, and write a report for a bug."
+        ),
+    ] = False,
+    as_json: Json = False,
 ) -> int:
     """Check this host, start a temporary sandbox on it, and say what to type if something fails."""
-    found = api.host.doctor(quick=quick)
+    if quick and full:
+        raise api.UsageError("--quick and --full do not go together", "pass one of them")
+    report = api.host.full_report() if full else None
+    found = report.checks if report else api.host.doctor(quick=quick)
     if as_json:
         output.as_json(found)
     for each in () if as_json else found:
         output.result(f"{each.status:<8} {each.check:<13} {each.detail}")
         if each.hint:
             output.result(f"{'':<22} hint: {each.hint}")
+    if report:
+        output.notice(f"To report a bug, attach {api.host.save_report(report)}")
     return int(any(each.status == "failed" for each in found))
 
 

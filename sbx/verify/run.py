@@ -1,20 +1,18 @@
 """Running the checks in a temporary sandbox."""
 
 import os
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from typing import Any
 
 from sbx import events
 from sbx.config.settings import load_settings
-from sbx.errors import UsageError
-from sbx.image.store import DEFAULT
+from sbx.errors import SbxError, UsageError
 from sbx.provision.reconcile import builder
-from sbx.provision.steps.machine import ensure_image
-from sbx.state import files, paths
+from sbx.verify import child, installation
 from sbx.verify.check import Check, CheckResult, name_of, run_check
 from sbx.verify.isolation import isolate
 from sbx.verify.promises import PROMISES
-from sbx.verify.testbed import NAME, Testbed, use_temporary_home
+from sbx.verify.testbed import NAME, Testbed
 
 
 def chosen(names: Sequence[str]) -> dict[Check, str]:
@@ -25,20 +23,26 @@ def chosen(names: Sequence[str]) -> dict[Check, str]:
     return {check: promise for check, promise in PROMISES.items() if not names or name_of(check) in names}
 
 
-def run(checks: dict[Check, str]) -> Iterator[CheckResult]:
+def in_child(names: Sequence[str]) -> list[CheckResult]:
+    total, results = len(chosen(names)), list[CheckResult]()
+
+    def take(values: list[Any]) -> None:
+        results.append(result := CheckResult(*values))
+        events.emit(events.Event("progress", f"[{len(results)}/{total}] {result.check}: {result.verdict}"))
+
+    child.run("sbx.verify", names, take)
+    if len(results) != total:
+        raise SbxError(f"only {len(results)} of {total} checks ran", "`sbx doctor` checks this host")
+    return results
+
+
+def run(checks: dict[Check, str]) -> Generator[CheckResult, None, None]:
     """This takes away the process's network and environment for good."""
-    settings, folder = load_settings(), paths.data_dir().resolve() / NAME
-    ensure_image(DEFAULT)  # while there is a network
-    with files.locked(folder.with_suffix(".lock"), lambda: events.notice("Waiting for another `sbx verify`")):
-        # A run that was killed leaves this behind. Its machine ends by itself.
-        shutil.rmtree(folder, ignore_errors=True)
-        try:
-            isolate(paths.private(folder))
-            use_temporary_home(folder)
-            testbed = Testbed(folder, settings)
-            os.chdir(testbed.project)
-            with builder(testbed.options, NAME) as testbed.sandbox:
-                for check, promise in checks.items():
-                    yield run_check(check, promise, testbed)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    settings = load_settings()
+    with installation.temporary(NAME, shares_cache=True) as folder:
+        isolate(folder)
+        testbed = Testbed(folder, settings)
+        os.chdir(testbed.project)
+        with builder(testbed.options, NAME) as testbed.sandbox:
+            for check, promise in checks.items():
+                yield run_check(check, promise, testbed)

@@ -1,4 +1,4 @@
-"""A temporary installation of sbx for the checks, with canaries and none of the user's data."""
+"""What the checks run against: canaries, recording servers and a sandbox."""
 
 import os
 import ssl
@@ -16,6 +16,7 @@ from sbx.policy.names import Host
 from sbx.process import Process
 from sbx.state import paths
 from sbx.state.sandbox import SandboxRecord
+from sbx.verify.installation import machine_settings
 from sbx.verify.provider import FetchingProvider
 from sbx.verify.recorders import RecordingResolver, RecordingSite
 from sbx.vm import running
@@ -33,16 +34,6 @@ _TIMEOUT = 600
 
 def canary() -> str:
     return f"canary{os.urandom(16).hex()}"
-
-
-def use_temporary_home(folder: Path) -> None:
-    """From here on, this process and its children share only the cache with the user's installation."""
-    kept = {key: value for key, value in os.environ.items() if key.startswith(("PATH", "PYTHON", "LANG"))}
-    kept["XDG_CACHE_HOME"] = str(paths.cache_dir().parent)
-    kept["SBX_RUNTIME_DIR"] = str(paths.runtime_dir() / NAME)
-    kept["HOME"] = str(folder / "home")
-    os.environ.clear()
-    os.environ.update(kept)
 
 
 class Testbed:
@@ -70,8 +61,7 @@ class Testbed:
             f'"{host}:443" = "127.0.0.1:{site.port}"' for host, site in (by_host | self.providers).items()
         )
         settings_path().write_text(
-            f'accel = "{user_settings.accel}"\narch = "{user_settings.arch}"\n'
-            f'[limits]\nboot_timeout = "{user_settings.limits.boot_timeout:.0f}s"\n'
+            f"{machine_settings(user_settings)}"
             '[approvals]\ntimeout = "0.1s"\nnotify = false\n[secrets]\nbackend = "file"\n'
             '[network]\nca_files = ["test-ca.pem"]\n[network.hosts]\n' + "\n".join(routes)
         )

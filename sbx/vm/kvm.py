@@ -84,12 +84,24 @@ def choose_accel(setting: str, guest: Arch) -> Accel:
     return "kvm"
 
 
+def _model(cpu: dict[str, str]) -> str:
+    return str(
+        cpu.get("model name") or [cpu.get(f"CPU {key}") for key in ("implementer", "part", "revision")]
+    )
+
+
+def describe_cpu() -> str:
+    """Its model, and what it says about virtualisation. "hypervisor" means that the host is a VM itself."""
+    cpu = _cpu()
+    flags = [flag for flag in ("vmx", "svm", "hypervisor") if flag in cpu.get("flags", "").split()]
+    return ", ".join([_model(cpu), *flags])
+
+
 def cpu_identity(accel: Accel) -> str:
     """Saved memory needs a CPU with the same features, or under emulation one with the same clock."""
     cpu = _cpu()
-    model = cpu.get("model name") or [cpu.get(f"CPU {key}") for key in ("implementer", "part", "revision")]
     features = cpu.get("flags", cpu.get("Features")) if accel == "kvm" else ""
-    return hashlib.sha256(f"{model} {features}".encode()).hexdigest()[:16]
+    return hashlib.sha256(f"{_model(cpu)} {features}".encode()).hexdigest()[:16]
 
 
 def clock_khz() -> int:

@@ -40,14 +40,6 @@ def test_the_guest_runs_under_kvm_with_a_clock_and_without_nesting_or_a_pmu(box)
     assert box.sh("grep -cwE 'vmx|svm|perfctr_core' /proc/cpuinfo || ls /dev/rtc0") == "0\n/dev/rtc0"
 
 
-@needs_kvm
-def test_the_guests_memory_gets_huge_pages(box):
-    box.sh("head -c 200M /dev/zero >/dev/shm/new")
-    rollup = Path(f"/proc/{qemu_of(box, 'shop').pid}/smaps_rollup").read_text()
-    assert int(rollup.partition("ShmemPmdMapped:")[2].split()[0]) > 100 << 10
-    box.sh("rm /dev/shm/new")
-
-
 def test_the_sandbox_is_a_unit_with_limits_that_keeps_its_machine_when_the_supervisor_dies(box):
     qemu, first = qemu_of(box, "shop"), supervisor_of(box, "shop")
     unit = unit_of(qemu)

@@ -4,10 +4,11 @@ import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
-from tests.support.cli import wait_for
+from tests.support.cli import LIKE_KVM, wait_for
 from tests.support.machines import (
     BASE_IMAGE,
     folder_of,
@@ -197,14 +198,24 @@ def test_a_file_survives_stop_and_a_new_size_comes_with_the_start(box):
     box("stop")
     assert listed(box, NAME)["state"] == "stopped"
     # Exactly 2G is the one size at which a microvm needs help to boot.
-    box("resize", "--cpus", "2", "--memory", "2G", "--disk", "50G")
+    box.env["PYTHONPATH"] = LIKE_KVM  # for this boot and the next test, so that CI needs no boot for it
+    box("resize", "--cpus", "4", "--memory", "2G", "--disk", "50G")
     note, cpus, memory, disk, now = box.sh(
         "cat ~/note; nproc; free -m | awk '/Mem/ {print $2}'; df --output=size -BG / | tail -1; date +%s"
     ).splitlines()
-    assert (note, cpus, disk.strip()) == ("still here", "2", "50G")
+    assert (note, cpus, disk.strip()) == ("still here", "4", "50G")
     assert 1900 < int(memory) < 2048
     assert abs(int(now) - time.time()) < 30
     assert box.sh("docker images -q greeter")
+
+
+def test_the_machine_that_kvm_users_get_has_all_its_cpus_and_its_clock_after_a_suspend(box):
+    assert "rtc=on" in Path(f"/proc/{qemu_of(box, NAME).pid}/cmdline").read_text()
+    box.sh("echo kept >/dev/shm/word; ! grep -q mitigations=off /proc/cmdline")
+    box("suspend")
+    script = "for cpu in 0 1 2 3; do taskset -c $cpu cat /dev/shm/word; done; date +%s"
+    earliest, (*words, now), latest = time.time(), box.sh(script).split(), time.time()
+    assert words == ["kept"] * 4 and earliest - 2 < int(now) < latest + 2
 
 
 def test_rm_leaves_no_process_socket_or_file(box):

@@ -1,9 +1,11 @@
 """Things that die, hang or run wild."""
 
 import os
+import re
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -155,8 +157,9 @@ def test_a_frozen_machine_holds_up_nothing_else(box):
     assert processes_naming(ident) == []
 
 
-def test_a_forced_stop_is_not_told_as_a_crash(box):
-    box("fork", "forced")
+def test_a_fork_that_shares_memory_reports_no_free_pages_and_its_forced_stop_is_no_crash(box):
+    box("fork", "--share-memory", "forced")
+    wait_for(lambda: box.attempt("test -e /sys/module/virtio_balloon", "forced").returncode == 1)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with box.popen("exec", "-n", "forced", "--", "sh", "-c", "echo up; sleep 1000", **pipes) as command:
         assert command.stdout.readline() == "up\n"
@@ -255,7 +258,7 @@ def test_after_the_death_of_qemu_the_state_is_told_and_the_disk_is_whole(box):
     box.sh("sync")
     qemu_of(box, "shop").end()
     assert state(box) == "stopped"
-    assert "its machine ended" in listed(box, "shop")["reason"]
+    wait_for(lambda: "its machine ended: QEMU was killed" in listed(box, "shop")["reason"])
 
     box.configure('[limits]\nboot_timeout = "0.2s"')
     done = box("start", check=False)
@@ -268,3 +271,7 @@ def test_after_the_death_of_qemu_the_state_is_told_and_the_disk_is_whole(box):
 
     box.configure("")
     assert box.sh("cat ~/word; cat /sys/fs/ext4/vda/errors_count").split() == ["synced", "0"]
+
+    said = box.attempt("echo c >/proc/sysrq-trigger", user="root").stderr
+    assert "the guest's kernel panicked: sysrq triggered crash" in said
+    assert "Call Trace" in Path(re.search(r"kept as (\S+)", said)[1]).read_text()

@@ -176,7 +176,7 @@ def test_verify_passes_and_leaves_the_users_installation_alone(sbx):
     done = sbx("verify", "--json", check=False)
     assert verdicts(done) == dict.fromkeys(CHECKS, "pass")
     assert done.returncode == 0
-    assert stored() - before == {sbx.data / "verify.lock"}
+    assert stored() == before
 
 
 def test_each_check_fails_without_its_guard(sbx):

@@ -13,11 +13,13 @@ from sbx.config.settings import Settings
 from sbx.control import status
 from sbx.errors import SbxError
 from sbx.image import store as images
-from sbx.state import paths
+from sbx.state import paths, store
+from sbx.supervisor import template
 from sbx.supervisor.history import History
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.supervisor.service import Context, Service
-from sbx.vm import kvm, lineage, snapshots
+from sbx.vm import kvm, lineage, snapshots, templates
+from sbx.vm.faults import MachineError
 from sbx.vm.records import Machine
 from tests.support.inline import stopped_sandbox
 
@@ -160,3 +162,90 @@ def test_a_stop_on_a_full_disk_is_not_told_as_a_crash(box, monkeypatch):
     assert status.reason_for(box.context.sandbox, stored(box), "stopped") is None
     box.do(box.lifecycle.start)
     assert status.reason_for(box.context.sandbox, stored(box), "stopped") == status.LOST
+
+
+def failing(box, monkeypatch, step, when=lambda: True):
+    original = getattr(box.vm, step)
+
+    async def fail(*args):
+        if when():
+            raise MachineError("it broke")
+        return await original(*args)
+
+    monkeypatch.setattr(box.vm, step, fail)
+
+
+@pytest.mark.parametrize("step", ["prepare_restore", "run"])
+@pytest.mark.parametrize("is_fork", [False, True])
+def test_saved_memory_that_does_not_run_is_kept(box, monkeypatch, step, is_fork):
+    box.vm.word = "kept"
+    box.do(box.history.suspend)
+    if is_fork:
+        with store.editing(box.context.sandbox) as record, Machine.editing(record) as machine:
+            record.parent, machine.machine_id = "parent", ""
+    with monkeypatch.context() as patch:
+        failing(box, patch, step)
+        with pytest.raises(SbxError, match="it broke") as raised:
+            box.do(box.lifecycle.start)
+    assert "stays suspended" in raised.value.hint
+    box.do(box.lifecycle.start)
+    assert box.vm.word == "kept"
+
+
+def test_a_saved_set_up_that_never_answers_gives_way_to_its_disk(box, monkeypatch):
+    box.vm.word = "set up"
+    box.do(box.history.suspend)
+    with Machine.editing(box.context.sandbox) as machine:
+        machine.machine_id = ""
+    failing(box, monkeypatch, "run", lambda: box.vm.word == "set up")
+    box.do(box.lifecycle.start)
+    assert box.vm.word == "booted" and any("saved set-up does not work" in each for each in box.notices)
+
+
+@pytest.fixture
+def new(box, monkeypatch):
+    """Makes `box` a sandbox that has never started."""
+
+    async def save(vm, guest, timeout, draft):
+        vm.word = "template"
+        await vm.save_memory(draft / snapshots.MEMORY)
+
+    def start():
+        box.do(box.lifecycle.stop)
+        Machine().store(box.context.sandbox)
+        box.notices.clear()
+        box.do(box.lifecycle.start)
+        return "\n".join(box.notices)
+
+    monkeypatch.setattr(template, "_save", save)
+    return start
+
+
+@pytest.mark.parametrize(
+    ("step", "told"),
+    [("save_memory", "No template could be saved"), ("prepare_restore", "is dropped"), ("run", "is dropped")],
+)
+def test_a_template_that_fails_gives_way_to_a_boot_and_holds_up_no_other_start(
+    box, new, monkeypatch, step, told
+):
+    failing(box, monkeypatch, step, lambda: step != "run" or box.vm.word == "template")
+    assert f"{told}: it broke. Booting without one" in new()
+    assert (box.vm.word, list(templates.templates_dir().glob("[!.]*"))) == ("booted", [])
+    assert "Booting once" not in new() and box.vm.word == "booted"
+
+
+def test_an_older_template_that_fails_is_made_anew_by_the_next_start(box, new, monkeypatch):
+    new()
+    with monkeypatch.context() as patch:
+        failing(box, patch, "prepare_restore")
+        assert "is dropped" in new()
+    assert "Booting once" in new() and box.vm.word == "template"
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_neither_a_failed_boot_nor_a_forced_stop_is_followed_by_another_boot(box, new, monkeypatch, cut):
+    box.vm.was_cut = cut
+    failing(box, monkeypatch, "prepare_restore" if cut else "run")
+    with pytest.raises(SbxError, match="it broke"):
+        new()
+    assert not box.vm.alive and not any("Booting without" in each for each in box.notices)

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -41,3 +42,20 @@ def test_libvirt_cannot_move_the_process_that_has_a_qemu_threads_id(bystander):
     assert os.sched_getaffinity(bystander.pid) == before
     with pytest.raises(OSError):
         os.sched_setaffinity(bystander.pid, {100_000})
+
+
+def test_libvirt_starts_on_one_cpu_and_no_thread_stays_there(sbx):
+    script = """
+import os, pathlib, sys, threading, libvirt
+from sbx.vm.hypervisor import Hypervisor
+def watched(uri, real=libvirt.open):
+    print(os.sched_getaffinity(0) == {min(allowed)})
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    return real(uri)
+allowed, libvirt.open = os.sched_getaffinity(0), watched
+Hypervisor(pathlib.Path(sys.argv[1]))
+print(all(os.sched_getaffinity(int(each)) == allowed for each in os.listdir("/proc/self/task")), flush=True)
+os._exit(0)
+"""
+    said = subprocess.check_output([sys.executable, "-c", script, sbx.top / "one"], env=sbx.env, text=True)
+    assert said.split() == ["True", "True"]
