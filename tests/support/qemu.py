@@ -89,4 +89,4 @@ def stop_as_kvm_does(run_dir):
     with running.qemu_log(run_dir).open("a") as log:
         log.write(KVM_REPORT)
     with contextlib.suppress(StopIteration, ConnectionError):  # sbx may end QEMU before it has answered
-        ask(run_dir, "human-monitor-command", **{"command-line": "o 0x443 15"})
+        ask(run_dir, "human-monitor-command", **{"command-line": "o /b 0x443 15"})
