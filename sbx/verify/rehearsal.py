@@ -127,8 +127,8 @@ def _perform(name: str, step: Callable[[], str]) -> StepResult:
     try:
         with events.listening(heard.append):
             detail, failed = step(), False
-    except (SbxError, OSError) as error:
-        detail, failed = str(explain(error) or error), True
+    except Exception as error:  # a bug in sbx belongs in the report too
+        detail, failed = str(explain(error) or f"unexpected {type(error).__name__}: {error}"), True
     seconds = round(time.monotonic() - began, 1)
     notices = [each.text for each in heard if each.kind != "progress" and each.text != kvm.TCG_NOTICE]
     return StepResult(
