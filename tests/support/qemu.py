@@ -23,8 +23,11 @@ DEAF_WHEN_RESTORED = """[[ $* != *-incoming* ]] ||
 set -- -chardev null,id=deaf "${@//'"chardev":"charchannel1"'/'"chardev":"deaf"'}"
 """
 # QEMU refuses to migrate a machine that has this kind of disk.
-UNSAVABLE = 'set -- "$@" -blockdev driver=vvfat,dir=/dev/shm,rw=on,node-name=unsavable'
-# Saved state has no place for the devices that it knows.
+UNSAVABLE = """disk=$(dirname "$SBX_JAIL")/v/lib/qemu/unsavable
+qemu-img create -q -f vdi "$disk" 1M
+set -- "$@" -blockdev "driver=vdi,node-name=unsavable,file.driver=file,file.filename=$disk"
+"""
+# QEMU lacks a device that the saved state has.
 REFUSING = """set -- "${@/#ib700/pvpanic}" """
 
 

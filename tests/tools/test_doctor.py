@@ -21,7 +21,9 @@ def user(sbx):
     sbx("create", "-n", "first", "--workspace", "none", "--preset", "locked")
     sbx("suspend", "-n", "first")
     wait_for(lambda: [path.name for path in (sbx.top / "run").iterdir()] == ["empty"])
-    sbx.configure('[network]\nupstream_proxy = "http://ann:hunter2@127.0.0.1:9"')
+    sbx.configure(
+        '[limits]\nboot_timeout = "10m"\n[network]\nupstream_proxy = "http://ann:hunter2@127.0.0.1:9"'
+    )
     return sbx
 
 
