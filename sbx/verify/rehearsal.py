@@ -54,7 +54,7 @@ class _Rehearsal:
     def create(self) -> str:
         self._sandbox = made = self._new("first")
         _shell(made, f"docker info && echo {self._word} >/dev/shm/word")
-        return f"it made a template and ran Docker, with {made.cpus} CPU(s) and {made.memory >> 20} MiB"
+        return f"it started and ran Docker, with {made.cpus} CPU(s) and {made.memory >> 20} MiB"
 
     def warm_start(self) -> str:
         _expect_start(made := self._new("second"), "template")
