@@ -46,6 +46,7 @@ def report_of(sbx):
     return text
 
 
+@pytest.mark.timeout(3600)
 def test_every_step_passes_and_only_the_report_is_left(user):
     before = stored(user)
     done = user("doctor", "--full", "--json", timeout=None)
