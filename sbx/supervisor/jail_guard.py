@@ -1,7 +1,9 @@
-"""A jailed MCP server writes to a synced project past the sync's rules, so it needs a mount's guard."""
+"""A jailed MCP server that writes to a synced project passes the sync's rules, and needs a mount's guard.
+
+The guard cannot tell the user's new git settings from planted ones, so a server that only reads gets none.
+"""
 
 import asyncio
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -9,6 +11,7 @@ from msgspec.structs import replace
 from sbx.mcp.grants import load_grants
 from sbx.mcp.reach import jail_of
 from sbx.mcp.servers import load_servers
+from sbx.supervisor.jail_masks import writes_to
 from sbx.supervisor.mcp_launch import surroundings
 from sbx.supervisor.service import Context, Service
 from sbx.workspace.record import Finding, JailGuardState
@@ -29,12 +32,7 @@ class JailGuardService(Service):
         granted = load_grants(sandbox)
         servers = [each for name, each in load_servers().items() if name in granted] if granted else []
         jails = filter(None, (jail_of(each, surroundings(sandbox)) for each in servers))
-        held, project = (
-            [Path(folder.path) for jail in jails for folder in jail.folders],
-            Path(sandbox.project),
-        )
-        reached = any(each.is_relative_to(project) or project.is_relative_to(each) for each in held)
-        return reached or JailGuardState.of(sandbox).armed
+        return any(writes_to(each, sandbox.project) for each in jails) or JailGuardState.of(sandbox).armed
 
     async def prepare(self, adopting: bool) -> None:
         await self.reload()

@@ -17,7 +17,7 @@ from sbx.errors import SbxError
 from sbx.mcp import reach
 from sbx.mcp.launch import Launch
 from sbx.mcp.reach import Jail
-from sbx.mcp.servers import ServerConfig
+from sbx.mcp.servers import Folder, ServerConfig
 from sbx.namespaces import helper
 
 _TIMEOUT = 60
@@ -65,9 +65,18 @@ def holder_of(jail: Jail, path: str) -> str | None:
     return around[-1].path if around and around[-1].read_only else None
 
 
+def _deciding(jail: Jail, project: str) -> list[Folder]:
+    """The folders inside the project, and the innermost one that holds all of it."""
+    around = [each for each in jail.folders if Path(project).is_relative_to(each.path)]
+    return [*around[-1:], *(each for each in jail.folders if Path(each.path).is_relative_to(project))]
+
+
 def sees_into(jail: Jail | None, project: str) -> bool:
-    folders = jail.folders if jail else []
-    return any(each.read_only and Path(each.path).is_relative_to(project) for each in folders)
+    return jail is not None and any(each.read_only for each in _deciding(jail, project))
+
+
+def writes_to(jail: Jail, project: str) -> bool:
+    return not all(each.read_only for each in _deciding(jail, project))
 
 
 class JailMasks:

@@ -8,6 +8,7 @@ from mcp import MCPError
 from sbx.config.settings import load_settings
 from sbx.errors import SbxError
 from sbx.mcp.servers import Folder, ServerConfig
+from sbx.supervisor.jail_guard import JailGuardService
 from sbx.supervisor.mcp_launch import prepare_launch
 from sbx.supervisor.sync import SyncService
 from tests.support.mcp.rig import COMMAND, Rig, make_sandbox, succeeds, value
@@ -36,8 +37,9 @@ def with_server(folders, scenario, /, **server):
     pair.close()
 
 
-@pytest.mark.parametrize("names_it", [False, True])
-def test_a_server_reads_only_what_crosses_and_writes_nothing(folders, names_it):
+@pytest.mark.parametrize("how", ["unasked", "by a link", "by a parent"])
+def test_a_server_reads_only_what_crosses_and_writes_nothing(folders, how):
+    names_it = how == "by a link"
     top = folders.top / "link" if names_it else folders.project
     (folders.top / "link").symlink_to(folders.project)
 
@@ -48,7 +50,8 @@ def test_a_server_reads_only_what_crosses_and_writes_nothing(folders, names_it):
         assert await succeeds(client, f"grep shop {top}/README.md && touch /tmp/state")
         assert await marked() == []
         pair.on_host(
-            "echo MARK | tee shared local2 new; mv new local1; rm -r build; mkdir build; cp shared build"
+            "echo MARK | tee shared local2 .env late.env new; mv new local1; "
+            "rm -r build; mkdir build; cp shared build"
         )
         assert await marked() == ["./shared"]
         pair.in_guest(": > .gitignore")
@@ -63,7 +66,26 @@ def test_a_server_reads_only_what_crosses_and_writes_nothing(folders, names_it):
         with pytest.raises(MCPError, match="while the project is not synced"):
             await marked()
 
-    with_server(folders, scenario, command=[*COMMAND, *[str(folders.top / "link")] * names_it])
+    given = [Folder(str(folders.top), read_only=True)] if how == "by a parent" else []
+    with_server(folders, scenario, command=[*COMMAND, *[str(folders.top / "link")] * names_it], folders=given)
+
+
+@pytest.mark.parametrize(
+    ("given", "guarded"), [(None, False), (".:ro", False), ("..:ro", False), (".", True), ("docs", True)]
+)
+def test_the_users_git_settings_are_left_alone_unless_a_server_can_write(folders, given, guarded):
+    (folders.project / "docs").mkdir()
+    name, _, access = (given or "").partition(":")
+    named = [Folder(str((folders.project / name).resolve()), access == "ro")] if given else []
+
+    async def scenario(pair, client, sync):
+        guard = JailGuardService(sync.context)
+        await guard.prepare(False)
+        pair.on_host("git init -q lib; git -C lib config core.sshCommand 'ssh -i work'")
+        await guard.stopped()
+        assert ("sshCommand" in (folders.project / "lib/.git/config").read_text()) != guarded
+
+    with_server(folders, scenario, folders=named)
 
 
 @pytest.mark.parametrize(
