@@ -53,6 +53,13 @@ def _is_local_url(value: str) -> bool:
     return bool(re.fullmatch(r"https?://(localhost|127\.0\.0\.1)(:[0-9]+)?/?", value))
 
 
+def _line(name: str, value: str, written: str, is_same: bool) -> str:
+    """Quoted only as it was written, since Docker's --env-file takes quotes for part of the value."""
+    first = written.partition("=")[2].lstrip(" \t")[:1]
+    quote = first if first in ("'", '"') and (is_same or " " in value) else ""
+    return f"{name}={quote}{value}{quote}"
+
+
 def for_guest(text: str, place: str, granted: Mapping[str, str]) -> tuple[str, list[str]]:
     """The copy, and the names whose values it lacks. `granted` has the working placeholders, by variable.
 
@@ -66,6 +73,7 @@ def for_guest(text: str, place: str, granted: Mapping[str, str]) -> tuple[str, l
     values = {each.key: each.value for each in bindings if each.key and each.value is not None}
     masker = _Masker()
     shown = {name: granted.get(name) or masker.masked(name, value) for name, value in values.items()}
-    lines = (f'{name}="{value}"' if " " in value else f"{name}={value}" for name, value in shown.items())
+    written = {each.key: each.original.string for each in bindings if each.value is not None}
+    lines = (_line(name, value, written[name], value == values[name]) for name, value in shown.items())
     withheld = [name for name in values if shown[name] != values[name] and name not in granted]
     return "".join(f"{line}\n" for line in lines), withheld

@@ -58,6 +58,11 @@ def test_a_password_and_its_url_still_agree_and_a_granted_key_works():
     assert withheld == ["DB_PASSWORD", "DB_URL"]
 
 
+@pytest.mark.parametrize("value", ["hello there", "'hello there'", '"hello"', "'${OTHER}'", '""'])
+def test_a_value_neither_gains_nor_loses_quotes(value):
+    assert for_guest(f"\nGREETING={value} # a note\n", ".env", {}) == (f"GREETING={value}\n", [])
+
+
 def test_a_bad_line_is_named_but_not_shown():
     with pytest.raises(SbxError, match=r"^line 2 of \.env is not NAME=VALUE$"):
         for_guest("A=1\nB='hunter\n", ".env", {})
