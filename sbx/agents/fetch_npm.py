@@ -1,4 +1,4 @@
-"""Runs in the installing guest, as `python3 -c SOURCE PACKAGE VERSION`: prints one npm package as a tar file.
+"""Runs in the installing guest, as `python3 -c SOURCE PACKAGE VERSION [DIGEST]`: prints a package's tar file.
 
 An agent's native package is a few hundred megabytes with no dependency and no script. npm would store, hash
 and unpack it several times over, which takes minutes under emulation.
@@ -39,10 +39,10 @@ def distribution(package: str, version: str) -> Any:
     return versions[version]["dist"]
 
 
-def fetch(package: str, version: str, tar: IO[bytes]) -> None:
-    """Raises if the download is not what the registry promised, but only after writing it."""
+def fetch(package: str, version: str, tar: IO[bytes], pinned: str = "") -> None:
+    """Raises if the download is not what was pinned, or else what the registry promised, after writing it."""
     dist = distribution(package, version)
-    promised = [each for each in dist.get("integrity", "").split() if each.startswith("sha512-")]
+    promised = [each for each in (pinned or dist.get("integrity", "")).split() if each.startswith("sha512-")]
     # Some mirrors keep only the older checksum.
     digest = hashlib.sha512() if promised else hashlib.sha1()
     expected = base64.b64decode(promised[0][7:]) if promised else bytes.fromhex(dist["shasum"])
@@ -52,12 +52,13 @@ def fetch(package: str, version: str, tar: IO[bytes]) -> None:
             digest.update(chunk)
             tar.write(inflater.decompress(chunk))
     if digest.digest() != expected:
-        raise ValueError("the download does not match the registry's checksum")
+        whose = "the pinned" if pinned else "the registry's"
+        raise ValueError(f"the download does not match {whose} checksum")
 
 
 if __name__ == "__main__":
     try:
-        fetch(sys.argv[1], sys.argv[2], sys.stdout.buffer)
+        fetch(sys.argv[1], sys.argv[2], sys.stdout.buffer, *sys.argv[3:])
     except HTTPError as refusal:
         sys.exit(f"{refusal.url}: {refusal} {refusal.read(300).decode(errors='replace')}")
     except (OSError, ValueError, KeyError, zlib.error) as error:

@@ -32,6 +32,10 @@ class Install(Section, kw_only=True):
     # Further packages to unpack with it, each as name@version.
     npm_beside: list[str] = []
     npm_scripts: bool = True
+    # Whether it brings sbx's Node, or runs on the image's. By default it does if npm installs it.
+    node: bool | None = None
+    # Added after the command to try a new version, which must then exit with 0.
+    check: list[str] = field(default_factory=lambda: ["--help"])
     # What the installation may reach besides the package registries.
     allow: list[str] = []
     # By command name, its path in the installation. By default the profile's command, at its usual place.
@@ -56,6 +60,10 @@ class Install(Section, kw_only=True):
             )
         check_paths("programs", *self.programs.values())
         check_rules("allow", self.allow)
+
+    @property
+    def has_node(self) -> bool:
+        return bool(self.npm and not self.npm_native) if self.node is None else self.node
 
 
 class Mcp(Section, kw_only=True):

@@ -70,7 +70,7 @@ def read_profile(agent: str) -> tuple[Profile, str]:
 
 @forwarded
 def update(agents: Sequence[str] = (), *, to: str | None = None, reset: bool = False) -> list[VersionChange]:
-    """Install and pin the newest version of these agents, or of all installed ones.
+    """Install, try and pin the newest version of these agents, or of all installed ones.
 
     `reset` goes back to the version in the profile.
     """
@@ -108,8 +108,8 @@ def update(agents: Sequence[str] = (), *, to: str | None = None, reset: bool = F
     changes = []
     for name, version in versions.items():
         before = records.version_of(name, installs[name])
-        if not reset:  # installed first, so that a version that fails is never pinned
-            agent_install.ensure_layer(name, profiles[name], version, builder)
+        if not reset:
+            agent_install.try_version(name, profiles[name], version, builder)
         records.pin(name, installs[name], version)
         changes.append(VersionChange(name, before, version))
     return changes

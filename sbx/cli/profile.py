@@ -63,7 +63,7 @@ def update(
     to: Annotated[str | None, typer.Option(metavar="VERSION", help="This version, not the newest.")] = None,
     reset: Annotated[bool, typer.Option("--reset", help="Go back to the version in the profile.")] = False,
 ) -> None:
-    """Install the newest version of agents, and pin it. A sandbox gets it at its next `sbx run AGENT`."""
+    """Install, try and pin the newest version of agents. A sandbox gets it at its next `sbx run AGENT`."""
     for each in api.agents.update(agents or [], to=to, reset=reset):
         change = f"stays at {each.after}" if each.after == each.before else f"{each.before} -> {each.after}"
         output.result(f"{each.name} {change}")

@@ -20,7 +20,7 @@ from sbx.guest.container import RUNNING, STATE, TRUST_VARIABLES
 from sbx.guest.disks import LAYERS
 from sbx.guest.files import AGENT, make_folder, write_file
 
-_CLI = ["/usr/bin/node", f"{LAYERS}/devcontainer/node_modules/@devcontainers/cli/devcontainer.js"]
+_CLI = [f"{LAYERS}/devcontainer/node_modules/@devcontainers/cli/devcontainer.js"]
 _GENERATED = STATE.with_name("generated") / "devcontainer.json"
 _VARIABLES = Path("/run/sbx/container-variables.json")
 # The tag that the host gives to what it loads from an archive.
@@ -89,6 +89,11 @@ def _tool(*args: str) -> dict[str, Any]:
     return _tool(*args)
 
 
+def _provide_scratch() -> None:
+    """The tool inspects a Dockerfile's base image, and tries to pull `scratch`. No build uses this one."""
+    _docker("import", "/dev/null", "scratch")
+
+
 def _locate(kind: str, source: str, root: str) -> list[str]:
     """The tool's arguments that find the configuration. An image or a Dockerfile gets a small one."""
     if kind == "devcontainer":
@@ -153,6 +158,8 @@ def bring_up(wanted: dict[str, Any]) -> dict[str, Any]:
     if not state:
         # The tool marks a lifecycle command as done before it runs it, so half a build is of no use.
         STATE.unlink(missing_ok=True)
+        if wanted["kind"] in ("devcontainer", "dockerfile"):
+            _provide_scratch()
         state = {"format": _FORMAT, "where": _locate(wanted["kind"], wanted["source"], wanted["root"])}
     RUNNING.unlink(missing_ok=True)
     flags = ["--skip-post-create", _lock_flag(wanted), "--include-merged-configuration"]

@@ -4,6 +4,8 @@ A package's install scripts run in that guest, so the image is hostile. The host
 """
 
 import io
+import re
+import shlex
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,11 +13,13 @@ from typing import TYPE_CHECKING
 from sbx import events
 from sbx.agents import install_scripts
 from sbx.agents.profile import VERSION, Install, Profile
+from sbx.agents.settings_file import fill
 from sbx.config.options import Options
 from sbx.config.units import show_duration, show_size
 from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError
-from sbx.process import failure
+from sbx.process import Completed, failure
+from sbx.provision import power
 from sbx.provision.spec import Builder
 from sbx.state import paths
 from sbx.state.files import locked, staging, sync
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 _TIMEOUT = 3600
+_TRIAL_TIMEOUT = 600
 
 
 class BoundedFile(io.BufferedWriter):
@@ -99,6 +104,32 @@ def attach_layer(sandbox: SandboxRecord, name: str, agent: Profile, version: str
     assert agent.install
     if slots.wanted(sandbox).get(name) != install_scripts.file_name(name, agent.install, version):
         slots.want(sandbox, name, ensure_layer(name, agent, version, builder))
+
+
+def try_version(name: str, agent: Profile, version: str, builder: Builder) -> None:
+    """Install it, and start it as a sandbox would: from its read-only layer, as the ordinary user."""
+    assert agent.install
+    layer = ensure_layer(name, agent, version, builder)
+    events.notice(f"Trying {name} {version}...")
+    with builder(Options(workspace="none"), f"try-{name}") as guest:
+        slots.want(guest, name, layer)
+        power.start(guest)
+        argv = ["bash", "-c", install_scripts.trial_script(name, agent)]
+        env = fill(agent.env, {"workspace": guest.guest_root})
+        done = run_in_guest(guest, argv, env=env, timeout=_TRIAL_TIMEOUT, helper="install")
+    if done.status:
+        tried = shlex.join([*agent.command, *agent.install.check])
+        raise SbxError(
+            f"{name} {version} is not pinned, since `{tried}` fails: {_cause(done)}",
+            "choose another version with --to, or another test with install.check in the profile",
+        )
+
+
+def _cause(done: Completed) -> str:
+    """Node and Python put the error amid a stack trace."""
+    lines = (done.stderr or done.stdout).decode(errors="replace").strip().splitlines()
+    errors = [line for line in lines if re.match(r"[\w.]*Error\b", line)]
+    return one_line(" ".join(errors[-1:] or lines[-3:])) or f"exit status {done.status}"
 
 
 def latest_versions(wanted: dict[str, Install], builder: Builder) -> dict[str, str]:

@@ -31,7 +31,9 @@ def world(sbx, agent):
     sbx.init_repository()
     with Internet(sbx.top / "internet") as internet:
         model = MODELS.get(agent, models.Anthropic)(internet)
-        model.script = [models.shell(r"env >~/env.txt; printf 'shop\nedited\n' >README.md")]
+        model.script = [
+            models.shell(r"env >~/env.txt; node --version >~/node.txt; printf 'shop\nedited\n' >README.md")
+        ]
         sbx.configure(internet.config())
         sbx.env |= dict.fromkeys(
             ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY", "COPILOT_GITHUB_TOKEN"), KEY
@@ -42,6 +44,7 @@ def world(sbx, agent):
 def check(world):
     assert (world.sbx.project / "README.md").read_text() == "shop\nedited\n"
     assert world.model.keys == {KEY} and KEY not in world.sbx.sh("cat ~/env.txt")
+    assert world.sbx.sh("cat ~/node.txt") == world.sbx.sh("/usr/bin/node --version")
 
 
 @pytest.mark.parametrize("agent", TASKS)

@@ -1,10 +1,10 @@
 """An agent of the user's own: its installation, its updates and its sign-in."""
 
-import secrets
+import contextlib
 
 import pytest
 
-from tests.support.cli import CACHE
+from tests.support.agents import own_profile
 
 SCRIPT = """
 command = ["tool"]
@@ -23,17 +23,8 @@ chmod +x bin/tool
 
 @pytest.fixture
 def add_profile(sbx):
-    """Names are new each time, so that nothing is found in the cache that test runs share."""
-    name = f"tool-{secrets.token_hex(4)}"
-
-    def add(text):
-        (sbx.config_dir / "agents").mkdir(exist_ok=True)
-        (sbx.config_dir / "agents" / f"{name}.toml").write_text(text)
-        return name
-
-    yield add
-    for path in (CACHE / "sbx" / "layers").glob(f"*{name}-*"):
-        path.unlink()
+    with contextlib.ExitStack() as added:
+        yield lambda text: added.enter_context(own_profile(sbx, text))
 
 
 def test_one_file_adds_an_agent_that_is_installed_once_and_apart(sbx, add_profile):
@@ -62,7 +53,7 @@ def test_one_file_adds_an_agent_that_is_installed_once_and_apart(sbx, add_profil
 
 
 def test_update_finds_and_installs_the_newest_version_of_a_real_package(sbx, add_profile):
-    name = add_profile('command = ["semver"]\n[install]\nnpm = "semver"\nversion = "7.6.0"')
+    name = add_profile('command = ["semver"]\n[install]\nnpm = "semver"\nversion = "7.6.0"\nnode = false')
     newest = sbx("profile", "update", name).stdout.split(" -> ")[1].strip()
     assert tuple(map(int, newest.split("."))) > (7, 6, 0)
     assert f"SemVer {newest}" in sbx("run", name, "--workspace", "none", "--", "--help").stdout

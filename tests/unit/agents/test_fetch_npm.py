@@ -25,13 +25,13 @@ def fetch(tmp_path, monkeypatch):
     monkeypatch.setattr(fetch_npm, "NPMRC", tmp_path / "npmrc")
     fetch_npm.NPMRC.write_text(f"registry={base}/other/\n@scope:registry={base}/mirror/\n")
 
-    def fetch(checksum, served=PACKED, version="1.0.0"):
+    def fetch(checksum, served=PACKED, version="1.0.0", pinned=""):
         listing = {
             "versions": {"1.0.0": {"dist": {"tarball": f"{base}/a.tgz", checksum: CHECKSUMS[checksum]}}}
         }
         files = {"/mirror/@scope%2ftool": json.dumps(listing).encode(), "/a.tgz": served}
         server.handler = lambda request: Reply(body=files[request.path])
-        fetch_npm.fetch("@scope/tool", version, tar := io.BytesIO())
+        fetch_npm.fetch("@scope/tool", version, tar := io.BytesIO(), pinned)
         return tar.getvalue()
 
     yield fetch
@@ -44,6 +44,12 @@ def test_only_what_the_registry_promised_is_accepted(fetch, checksum):
     for served in (PACKED[:-20], gzip.compress(b"something else")):
         with pytest.raises(ValueError, match="does not match"):
             fetch(checksum, served)
+
+
+def test_a_pinned_digest_counts_whatever_the_registry_promises(fetch):
+    assert fetch("shasum", pinned=CHECKSUMS["integrity"]) == CONTENTS
+    with pytest.raises(ValueError, match="does not match the pinned"):
+        fetch("integrity", pinned="sha512-" + base64.b64encode(bytes(64)).decode())
 
 
 def test_a_missing_version_is_named_as_the_cause(fetch):

@@ -15,7 +15,7 @@ def run(folders, monkeypatch):
             raise SbxError("no such version")
         agent_install.layer_path(name, agent.install, version).touch()
 
-    monkeypatch.setattr(agent_install, "ensure_layer", install)
+    monkeypatch.setattr(agent_install, "try_version", install)
     monkeypatch.setattr(agent_install, "latest_versions", lambda wanted, _: dict.fromkeys(wanted, "99.0"))
     profile.own_folder().mkdir()
     return lambda *args: cli("profile", *args, status=None)
