@@ -151,6 +151,14 @@ def _link(path: str, target: str) -> None:
         os.symlink(target, path)
 
 
+def _link_git_dir(relative: str, git_dir: str, folder: str, project: os.stat_result) -> None:
+    """The container has the project in another place, from which a relative path in `.git` leads nowhere."""
+    for top in (folder, *map(str, Path(folder).parents)):
+        if _is(top, project) and not os.path.lexists(link := os.path.normpath(f"{top}/{relative}")):
+            make_folder(os.path.dirname(link), 0, 0)
+            os.symlink(git_dir, link)
+
+
 def furnish(pid: int, folder: str, who: Account, wanted: dict[str, Any]) -> bool:
     """Give the container the agents, their settings, git's and the shared folders, where it lacks them.
 
@@ -161,7 +169,7 @@ def furnish(pid: int, folder: str, who: Account, wanted: dict[str, Any]) -> bool
         make_folder(HOME / name)
     layers = [str(each) for each in LAYERS.glob("*") if each.is_mount()]
     places = {_HOME: str(HOME), _ETC: "/etc", _COMMANDS: str(COMMANDS)}
-    places |= {path: path for path in (*layers, root, *wanted["mounts"])}
+    places |= {path: path for path in (*layers, *sorted([root, *wanted["mounts"]]))}
     own = {f"{who.home}/{name}": str(HOME / name) for name in wanted["folders"]}
     # Cloning takes time, so a look from outside comes first. An absolute link can mislead only that look.
     trees = {
@@ -177,6 +185,8 @@ def furnish(pid: int, folder: str, who: Account, wanted: dict[str, Any]) -> bool
             trees[root] = _clone(folder)  # with the volumes that are mounted in it
         for target in list(trees):
             _attach(trees.pop(target), target, who.uid if target in own else 0)
+        for relative, git_dir in wanted["git_links"].items():
+            _link_git_dir(relative, git_dir, folder, project)
         for name in wanted["files"]:
             _link(f"{who.home}/{name}", f"{_HOME}/{name}")
         if os.path.exists(f"{_HOME}/.npmrc") and not os.path.lexists(f"{who.home}/.npmrc"):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -13,6 +14,8 @@ from sbx.state.container import Container, Source
 from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
+from sbx.tree import nofollow
+from sbx.workspace.record import Workspace, shared_folders
 
 # Where the guest's code is.
 CODE = "/run/sbx/lib"
@@ -26,6 +29,14 @@ def _top(path: str) -> str:
     return next((each for each in above if each not in _COMMON), path)
 
 
+def _git_links(sandbox: SandboxRecord) -> dict[str, str]:
+    """By the relative path in a mounted project's `.git` file, the git folder that it stands for."""
+    found = Workspace.of(sandbox).repositories if sandbox.workspace == "mount" else []
+    if not found or not (nofollow.read(f"{sandbox.project}/.git") or b"").startswith(b"gitdir: .."):
+        return {}
+    return {os.path.relpath(found[0].git_dir, sandbox.project): found[0].git_dir}
+
+
 def furnishing(sandbox: SandboxRecord) -> dict[str, Any]:
     """For guest/container.py. Agents keep their settings and logins in the guest's home, which lasts."""
     folders, files, unset = set[str](), set[str](), []
@@ -36,9 +47,15 @@ def furnishing(sandbox: SandboxRecord) -> dict[str, Any]:
                 (files if _top(path) == path else folders).add(_top(path))
             if agent.personal and agent.personal.variable:
                 unset.append(agent.personal.variable)
-    mounts = [each.guest for each in sandbox.mounts]
+    # In a mount, these include the git folder of a linked worktree or a submodule.
+    mounts = [each.guest for each in shared_folders(sandbox) if each.guest != sandbox.guest_root]
     home = {"folders": sorted(folders), "files": sorted(files)}
-    return {"root": sandbox.guest_root, "mounts": mounts, "unset": unset} | home
+    return {
+        "root": sandbox.guest_root,
+        "mounts": mounts,
+        "git_links": _git_links(sandbox),
+        "unset": unset,
+    } | home
 
 
 def bring_up_command(sandbox: SandboxRecord, source: Source, rebuild: bool) -> list[str]:

@@ -93,10 +93,6 @@ def test_an_image_in_a_mount_then_an_archive_without_glibc_then_one_without_a_sh
     sbx = world.sbx
     seen = claude_runs(world, "pwd; touch new", "--from", world.image, "--workspace", "mount")
     assert seen.strip() == str(sbx.project) and (sbx.project / "new").exists()
-    said = sbx(
-        "run", "gemini", "--", "--version", env={"GEMINI_API_KEY": "made-up-0123456789abcdef"}, check=False
-    )
-    assert "gemini cannot run in this container, which has no node" in said.stderr
     assert (
         "saved set-up" in sbx("create", "-n", "second", "--from", world.image, "--workspace", "mount").stderr
     )
@@ -131,3 +127,63 @@ def test_a_lock_file_that_does_not_fit_or_does_not_arrive_stops_the_build(world)
     sbx.git("add", "-f", lock)
     assert f"are not those that {lock} pins" in sbx(*run, check=False).stderr
     assert (sbx.project / lock).read_text() == '{"features": {}}'
+
+
+def test_a_linked_worktree_with_a_scratch_image_an_env_file_and_defaults_that_hold_colons(world):
+    sbx = world.sbx
+    config = {
+        "build": {"dockerfile": "Dockerfile"},
+        "runArgs": ["--env-file", ".devcontainer/dev.vars"],
+        "containerEnv": {"SITE": "${localEnv:SITE:https://shop.test:8443}"},
+        "remoteEnv": {"DB": "${containerEnv:DB:db:5432}"},
+    }
+    dockerfile = f"FROM {world.image} AS full\nFROM scratch\nCOPY --from=full / /\n"
+    write(sbx, {".devcontainer/devcontainer.json": config, ".devcontainer/Dockerfile": dockerfile})
+    write(sbx, {".gitignore": "dev.vars\n"})
+    sbx.git("add", ".")
+    sbx.git("commit", "-qm", "Add a container")
+    main, sbx.project = sbx.project, sbx.top / "feat"
+    sbx.git("worktree", "add", sbx.project, cwd=main)
+    write(sbx, {".devcontainer/dev.vars": "GREETING=hello there\n"})
+
+    said = sbx("create", "--devcontainer", check=False).stderr
+    assert "`sbx hide add .devcontainer/dev.vars`, then run with `--env-file .devcontainer/dev.vars`" in said
+    sbx("hide", "add", ".devcontainer/dev.vars")
+    sbx("create", "--env-file", ".devcontainer/dev.vars")
+    seen = sbx.sh('echo "$GREETING|$SITE|$DB"; git branch --show-current')
+    assert seen == "hello there|https://shop.test:8443|db:5432\nfeat"
+
+
+@pytest.mark.parametrize("pointer", ["{main}/.git/worktrees/feat", "../../.git/worktrees/feat"])
+def test_git_works_in_a_mounted_worktree(world, pointer):
+    sbx = world.sbx
+    main, sbx.project = sbx.project, sbx.project / ".worktrees/feat"
+    sbx.git("worktree", "add", sbx.project, cwd=main)
+    (sbx.project / ".git").write_text(f"gitdir: {pointer.format(main=main)}\n")
+    write(sbx, {".devcontainer.json": {"image": world.image, "postCreateCommand": "git add -A"}})
+    sbx("create", "--devcontainer", "--workspace", "mount")
+    assert sbx.sh("git commit -qm Inside; git rev-parse --show-toplevel") == "/workspaces/feat"
+    assert sbx.git("log", "-1", "--format=%s", "feat", cwd=main) == "Inside"
+    assert sbx.attempt("git -C /tmp status").returncode
+
+
+def test_compose_names_the_env_file_that_it_lacks(world):
+    sbx = world.sbx
+    app = {"image": world.image, "command": "sleep infinity", "env_file": "../.env", "volumes": ["..:/work"]}
+    config = {"dockerComposeFile": "compose.yaml", "service": "app", "workspaceFolder": "/work"}
+    write(sbx, {".devcontainer/devcontainer.json": config, ".env": "GREETING=hello there\n"})
+    write(sbx, {".devcontainer/compose.yaml": {"services": {"app": app}}})
+    assert "hint:  run with `--env-file .env`" in sbx("create", "--devcontainer", check=False).stderr
+    sbx("create", "--env-file", ".env")
+    assert sbx.sh('echo "$GREETING"') == "hello there"
+
+
+def test_an_agent_brings_its_node_into_a_container_that_has_none(world):
+    sbx, key = world.sbx, {"GEMINI_API_KEY": "made-up-0123456789abcdef"}
+    said = sbx("run", "gemini", "--from", world.image, "--", "--version", env=key, check=False)
+    assert said.returncode == 127 and "gemini cannot run in this container: add node" in said.stderr
+    sbx("exec", "--vm", "--", "sh", "-c", "cp -L /usr/lib/*/libstdc++.so.6 /usr/lib/*/libgcc_s.so.1 .")
+    sbx.sh("mv lib*.so.* /usr/lib", user="root")
+    (agent,) = sbx.json("inspect")["agents"]
+    assert sbx("run", "gemini", "--", "--version", env=key).stdout.strip() == agent["version"]
+    assert sbx.attempt("command -v node").returncode

@@ -1,5 +1,8 @@
 """Choosing the container in which a sandbox runs its programs, and building it."""
 
+import os
+import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from sbx.errors import SbxError, UsageError
 from sbx.process import failure
 from sbx.provision.guest_commands import shown_output
 from sbx.provision.steps.base import Change, Step
+from sbx.state import origin
 from sbx.state.container import Container, Report, Source
 from sbx.state.ports import published
 from sbx.state.sandbox import SandboxRecord
@@ -20,6 +24,12 @@ from sbx.text import one_line, some
 _TOOL = "devcontainer"
 _LOAD = """set -o pipefail; image=$(docker load -q | sed -n '$s/^Loaded image[ ID]*: //p')
 docker tag -- "$image" sbx-loaded"""
+# As `docker run` and Compose say it.
+_NO_ENV_FILE = re.compile(
+    r"(?:docker:(?: --env-file:)?|[Ff]ailed to load .{1,999}?:) "
+    r"open (.{1,999}?): (?:no such file|permission denied)"
+    r"|env file (.{1,999}?) not found"
+)
 
 
 def wanted_source(change: Change) -> Source | None:
@@ -61,17 +71,18 @@ class ContainerStep(Step):
 
     def apply(self, change: Change) -> None:
         sandbox, source = change.sandbox, wanted_source(change)
-        if source == Container.of(sandbox).source:
-            return
-        if source:
+        stored = Container.of(sandbox)
+        # Each build gets today's tool, also in a sandbox that an older sbx made.
+        if source and (source != stored.source or not stored.built):
             from sbx.agents import profile
             from sbx.provision.agent_install import attach_layer
 
             tool = profile.devcontainer_tool()
             assert tool.install
             attach_layer(sandbox, _TOOL, tool, tool.install.version, change.builder)
-        note(sandbox, "lifecycle", event="container", source=source and source.name)
-        Container(source=source).store(sandbox)
+        if source != stored.source:
+            note(sandbox, "lifecycle", event="container", source=source and source.name)
+            Container(source=source).store(sandbox)
 
     def ready(self, change: Change) -> None:
         sandbox = change.sandbox
@@ -126,8 +137,33 @@ def build(sandbox: SandboxRecord, timeout: float | None) -> None:
     try:
         report = msgspec.json.decode(done.stdout, type=Report)
     except msgspec.DecodeError:
-        raise _failure(source, container.last_words(done.stderr), done.stderr) from None
+        why = container.last_words(done.stderr)
+        raise _env_file_failure(sandbox, done.stderr) or _failure(source, why, done.stderr) from None
     Container(source=source, built=report, inputs=inputs).store(sandbox)
+
+
+def _env_file_failure(sandbox: SandboxRecord, said: bytes) -> SbxError | None:
+    from sbx.tree import nofollow
+    from sbx.workspace.secret_files import named_like_a_secret
+
+    if not (found := _NO_ENV_FILE.search(said.decode(errors="replace"))):
+        return None
+    path = os.path.normpath(os.path.join(sandbox.guest_root, found[found.lastindex or 0]))
+    if not ((inside := nofollow.below(path, sandbox.guest_root)) and inside.isprintable()):
+        return None
+    message = f"the container needs the env file {inside}, which the sandbox does not get"
+    if origin.of(sandbox.project):
+        return SbxError(message, "another machine takes no --env-file, so have initializeCommand write it")
+    given, steps = shlex.quote(f"./{inside}" if inside.startswith("-") else inside), []
+    if nofollow.read(f"{sandbox.project}/{inside}") is None:
+        message = f"the container needs the env file {inside}, which the project does not have"
+        steps.append("create it")
+    if sandbox.workspace == "mount":
+        steps.append("make a sandbox with `--workspace sync`")
+    if not named_like_a_secret(os.path.basename(inside)):
+        steps.append(f"`sbx hide add {given}`")
+    steps.append(f"run with `--env-file {given}`, which copies it with placeholders for its secrets")
+    return SbxError(message, ", then ".join(steps))
 
 
 def _failure(source: Source, why: str, said: bytes) -> SbxError:
