@@ -15,8 +15,12 @@ _DIGESTS = {
 
 # In the installing guest, with the headers that native modules are compiled against.
 UNPACKED = "/var/tmp/node"
-# Debian's npm finds its own modules through a path that only Debian's Node has built in.
-USE = f'export PATH="{UNPACKED}/bin:$PATH" NODE_PATH=/usr/share/nodejs npm_config_nodedir={UNPACKED}'
+# Debian's npm finds its own modules through a path that only Debian's Node has built in. Its node-gyp links
+# native modules to that Node's library, which crashes in another Node, so an empty one takes its place.
+USE = f"""\
+echo '!<arch>' >{UNPACKED}/libnode.a
+export PATH="{UNPACKED}/bin:$PATH" NODE_PATH=/usr/share/nodejs
+export npm_config_nodedir={UNPACKED} LDFLAGS=-L{UNPACKED}"""
 
 # In the layer.
 PROGRAM = ".node/node"
