@@ -1,5 +1,6 @@
 """The current project's sbx.toml: writing one, and trusting it."""
 
+import functools
 import os
 import stat
 from collections.abc import Callable, Sequence
@@ -29,7 +30,7 @@ from sbx.provision.steps.project import is_in_force
 from sbx.secrets import store as secrets
 from sbx.state import store
 from sbx.state.files import write_atomic
-from sbx.workspace import worktree_include
+from sbx.workspace import git, worktree_include
 from sbx.workspace.record import Workspace
 from sbx.workspace.secret_files import normal_glob
 
@@ -59,9 +60,19 @@ def init(agent: str | None = None, *, force: bool = False) -> Path:
     own = load_settings().files.own_dependencies and all(
         Workspace.of(each).own_dependencies for each in mounts
     )
-    text = survey.generate(root, agent, shares_dependencies=not own, include=worktree_include.offered(root))
+    ignored = functools.partial(_ignored, root)
+    text = survey.generate(root, ignored, agent, not own, worktree_include.offered(root))
     write_atomic(path, text.encode(), 0o666)
     return path
+
+
+def _ignored(root: Path, paths: list[str]) -> list[str]:
+    """Those that git ignores and does not track."""
+    if not (git_dir := git.git_dir_of(str(root))):
+        return []
+    asked = git.joined(f"./{path}" for path in paths)
+    done = git.Git(git_dir, str(root)).attempt("check-ignore", "-z", "--stdin", input=asked, timeout=20)
+    return [path.removeprefix("./") for path in git.split(done.stdout)]
 
 
 def review() -> ProjectReview:

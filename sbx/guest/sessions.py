@@ -68,7 +68,7 @@ async def execute(
             argv, await asyncio.to_thread(container.entry, inside, argv[0], user, cwd, env)
         )
     else:
-        launch = spawn.in_guest(argv, user, cwd, env)
+        launch = spawn.in_guest(argv, user, cwd, env, label)
     session = Program(id or os.urandom(4).hex(), argv, user, launch, size)
     session.label = label
     _sessions[session.id] = session

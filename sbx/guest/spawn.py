@@ -5,11 +5,12 @@ import fcntl
 import os
 import pwd
 import shlex
+import shutil
 import signal
 from pathlib import Path
 from typing import NamedTuple
 
-from sbx.guest import container
+from sbx.guest import container, project_path
 from sbx.guest.agents import COMMANDS, HOME
 from sbx.guest.disks import LAYERS
 from sbx.guest.machine import WORK
@@ -24,6 +25,15 @@ _ENTER = (
     'echo 0 >"$1/cgroup.procs" && echo 0 >/proc/self/oom_score_adj && cd "$2" && unset OLDPWD && shift 2 '
     '&& exec "$@"'
 )
+
+# The last step, as the program's user. setpriv and nsenter would report a missing program as their own fault.
+_START = [
+    "/bin/sh",
+    "-c",
+    'command -v -- "$1" >/dev/null || [ -e "$1" ] || '
+    """{ printf 'sbx: there is no program "%s" in the sandbox\\n' "$1" >&2; exit 127; }; exec "$@\"""",
+    "sbx",
+]
 
 
 class ControlGroup:
@@ -79,6 +89,11 @@ def _with_own_node(argv: list[str]) -> list[str]:
     return argv
 
 
+def _outside_project(program: str, path: str) -> str:
+    """A custom agent may be a program of the project's."""
+    return program if "/" in program else shutil.which(program, path=path) or program
+
+
 class Launch(NamedTuple):
     """A command that becomes its user by itself."""
 
@@ -91,7 +106,8 @@ class Launch(NamedTuple):
     beside: int | None = None
 
 
-def in_guest(argv: list[str], user: str, cwd: str, env: dict[str, str]) -> Launch:
+def in_guest(argv: list[str], user: str, cwd: str, env: dict[str, str], label: str = "") -> Launch:
+    """A program with a `label` is an agent, or else sbx's own."""
     who = account(user)
     if not Path(cwd).is_dir():
         raise LookupError(f"there is no folder {cwd}")
@@ -108,8 +124,15 @@ def in_guest(argv: list[str], user: str, cwd: str, env: dict[str, str]) -> Launc
         "UV_LINK_MODE": "copy",
         "NPM_CONFIG_PREFIX": f"{who.pw_dir}/.local" if who.pw_uid else "/usr/local",
     }
+    argv = _with_own_node(argv)
+    if who.pw_uid and not label.startswith("sbx:") and "PATH" not in env:
+        if label:  # the project may depend on another version of the agent
+            argv = [_outside_project(argv[0], base["PATH"]), *argv[1:]]
+        if folders := ":".join(project_path.folders(Path(cwd))):
+            # A login shell resets the PATH, and its profile puts them back.
+            base |= {"PATH": f"{folders}:{base['PATH']}", "SBX_PROJECT_PATH": folders}
     become = ["/usr/bin/setpriv", f"--reuid={who.pw_uid}", f"--regid={who.pw_gid}", "--init-groups", "--"]
-    return Launch([*become, *_with_own_node(argv)], who.pw_uid, who.pw_gid, cwd, base | env)
+    return Launch([*become, *_START, *argv], who.pw_uid, who.pw_gid, cwd, base | env)
 
 
 def in_container(argv: list[str], entry: container.Entry) -> Launch:
@@ -120,7 +143,7 @@ def in_container(argv: list[str], entry: container.Entry) -> Launch:
     variables = [f"{key}={value}" for key, value in entry.env.items() if key.startswith("LD_")]
     late = ["/usr/bin/env", *variables] if variables else []
     env = {key: value for key, value in entry.env.items() if not key.startswith("LD_")}
-    command = [*groups, *enter, f"--setuid={who.uid}", "--", *late, *argv]
+    command = [*groups, *enter, f"--setuid={who.uid}", "--", *late, *_START, *argv]
     return Launch(command, who.uid, who.gid, "/", env, entry.pid)
 
 

@@ -1,14 +1,20 @@
-"""Generating a first sbx.toml from the files in a project. None of their text is copied into it here."""
+"""Generating a first sbx.toml from the files in a project.
+
+Of their text, only versions, ports and the quoted names of folders are copied into it here.
+"""
 
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import tomli_w
 
-from sbx.project import devcontainer
+from sbx import events
+from sbx.project import devcontainer, node, ports, python
+from sbx.project.listing import Listing, above, run_in
+from sbx.text import some
 
 _AGENTS = {
     "claude": ("CLAUDE.md", ".claude"),
@@ -17,31 +23,18 @@ _AGENTS = {
     "codex": (".codex", "AGENTS.md"),
     "copilot": (".github/copilot-instructions.md",),
 }
-# For each language, the first file that is present decides: (file, Debian packages, commands).
-_TOOLCHAINS: list[list[tuple[str, list[str], list[str]]]] = [
-    [
-        ("pnpm-lock.yaml", [], ["npm install -g pnpm", "pnpm install --frozen-lockfile"]),
-        ("yarn.lock", [], ["npm install -g yarn", "yarn install"]),
-        ("package-lock.json", [], ["npm ci"]),
-        ("package.json", [], ["npm install"]),
-    ],
-    [
-        ("uv.lock", [], ["uv sync"]),
-        ("poetry.lock", [], ["pip install poetry", "poetry install"]),
-        ("requirements.txt", [], ["pip install -r requirements.txt"]),
-        ("pyproject.toml", [], ["pip install -e ."]),
-    ],
-    [("go.mod", ["golang-go"], ["go env -w GOTOOLCHAIN=auto", "go mod download"])],
-    [("Cargo.toml", ["cargo"], ["cargo fetch"])],
-    [("Gemfile", ["ruby-dev", "ruby-bundler"], [])],
-    [
-        ("pom.xml", ["default-jdk-headless", "maven"], []),
-        ("build.gradle", ["default-jdk-headless"], []),
-        ("build.gradle.kts", ["default-jdk-headless"], []),
-    ],
-    [("composer.json", ["composer"], [])],
-    [("CMakeLists.txt", ["cmake"], [])],
+# Besides Node and Python: the files that show a language, and its Debian packages.
+_TOOLCHAINS = [
+    (["go.mod"], ["golang-go"]),
+    (["Cargo.toml"], ["cargo"]),
+    (["Gemfile"], ["ruby-dev", "ruby-bundler"]),
+    (["pom.xml"], ["default-jdk-headless", "maven"]),
+    (["build.gradle", "build.gradle.kts"], ["default-jdk-headless"]),
+    (["composer.json"], ["composer"]),
+    (["CMakeLists.txt"], ["cmake"]),
 ]
+# For each language.
+_MAX_FOLDERS = 12
 # The files that name a version of one tool, and those in which mise finds any tool's.
 _VERSION_FILES = {
     "node": (".nvmrc", ".node-version"),
@@ -52,41 +45,32 @@ _VERSION_FILES = {
 _TOOL_LISTS = (".tool-versions", "mise.toml", ".mise.toml", ".config/mise.toml")
 # By the Debian package that they take the place of, the names that those lists have for a tool.
 _LISTED_AS = {"golang-go": "go|golang", "cargo": "rust"}
-# These replace a folder in the project, which is the host's own if dependency folders are shared.
-_REPLACES = {"package.json": "node_modules", "uv.lock": ".venv", "poetry.lock": ".venv"}
-_SERVERS = {
-    "vite": 5173,
-    "next": 3000,
-    "nuxt": 3000,
-    "astro": 4321,
-    "react-scripts": 3000,
-    "@angular/cli": 4200,
-}
-_COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
-_COMPOSE_PORT = re.compile(r"""^\s*-\s*["']?(?:[0-9.]+:)?([0-9]{4,5}):[0-9]+""", re.MULTILINE)
 _SENSITIVE = ("*.tfstate", "*.tfvars", "*.sqlite3", "*.kdbx", "secrets", "secrets.*")
 
 
 def generate(
-    root: Path, agent: str | None = None, shares_dependencies: bool = False, include: Sequence[str] = ()
+    root: Path,
+    ignored: Callable[[list[str]], Iterable[str]],
+    agent: str | None = None,
+    shares_dependencies: bool = False,
+    include: Sequence[str] = (),
 ) -> str:
+    """`ignored` picks, of some paths in the project, those that a guest would lack."""
+
     def has(name: str) -> bool:
         return os.path.lexists(root / name)
 
+    files = Listing(root, ignored)
     agent = agent or next((name for name, signs in _AGENTS.items() if any(map(has, signs))), None)
-    found = [next((each for each in language if has(each[0])), ("", [], [])) for language in _TOOLCHAINS]
     container = next(iter(devcontainer.candidates(root)), None)
-    manager, managed = _version_manager(root)
-    packages = [name for _, names, _ in found for name in names if name not in managed]
-    setup = manager + [command for _, _, commands in found for command in commands]
-    if container:  # it has its own toolchains and set-up
-        manager, packages, setup = [], [], []
-    ports = sorted({*_ports(root), *(devcontainer.forwarded_ports(root, container) if container else ())})
-    replaced = [
-        folder for sign, folder in _REPLACES.items() if shares_dependencies and has(sign) and has(folder)
-    ]
+    # A container has its own toolchains and set-up.
+    manager, managed = ([], set[str]()) if container else _version_manager(files)
+    packages, setup, filled = ([], [], []) if container else _dependencies(files)
+    packages, setup = [name for name in packages if name not in managed], manager + setup
+    # Those folders are the host's own if dependency folders are shared.
+    replaced = [folder for folder in filled if shares_dependencies and has(folder)]
     hide = [pattern for pattern in _SENSITIVE if any(root.glob(pattern))]
-    large = any(map(has, (*_COMPOSE_FILES, "Cargo.toml", "pom.xml", "build.gradle", "build.gradle.kts")))
+    large = any(map(has, (*ports.COMPOSE_FILES, "Cargo.toml", "pom.xml", "build.gradle", "build.gradle.kts")))
     setup_note = f"in mount mode this would replace your {replaced[0]}" if replaced else "once, in the guest"
     sections = [
         [
@@ -104,9 +88,7 @@ def generate(
             _line("preset", ["packages", "toolchains"], None) if manager else "",
             _line("secret", None, ["github"], "names from `sbx secret ls`; never a value"),
             _line("mcp", None, ["files"], "names from `sbx mcp ls`"),
-            _line(
-                "publish", [port for port in ports if 1024 <= port < 65536], [3000], "on the host's loopback"
-            ),
+            _line("publish", ports.offered(files, container), [3000], "on the host's loopback"),
             _line("hide", hide, ["*.sqlite3"], "besides untracked .env and key files"),
             _line("include", list(include), ["fixtures/"], "synced even if git ignores it"),
             _line("guest_only", None, ["build"], "besides node_modules, .venv and target"),
@@ -129,19 +111,35 @@ def _line(key: str, value: object, example: object, note: str = "") -> str:
     return f"{first:<35}  # {note}\n{rest}" if note else text
 
 
-def _text(path: Path) -> str:
-    if path.is_symlink() or not path.is_file():
-        return ""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.read(1 << 20)
+def _dependencies(files: Listing) -> tuple[list[str], list[str], list[str]]:
+    """Debian's packages, the commands, and the folders in the project that those fill."""
+    for_node, for_python = _few(node.folders(files)), _few(python.folders(files))
+    setup = node.commands(files, for_node) + python.commands(files, for_python)
+    if modules := _few(_outermost(files, "go.mod")):
+        setup += ["go env -w GOTOOLCHAIN=auto", *(run_in(each, "go mod download") for each in modules)]
+    # Without a lock file, Cargo would write one.
+    setup += [run_in(each, "cargo fetch --locked") for each in _few(_outermost(files, "Cargo.lock"))]
+    packages = [name for signs, names in _TOOLCHAINS if _outermost(files, *signs) for name in names]
+    filled = [os.path.join(each, "node_modules") for each in for_node]
+    filled += [os.path.join(each, ".venv") for each in for_python]
+    return list(dict.fromkeys(packages)), setup, filled
 
 
-def _version_manager(root: Path) -> tuple[list[str], set[str]]:
+def _outermost(files: Listing, *names: str) -> list[str]:
+    found = {folder: None for folder in files.folders if files.first(folder, *names)}
+    return [folder for folder in found if not any(each in found for each in above(folder))]
+
+
+def _few(folders: list[str]) -> list[str]:
+    if rest := folders[_MAX_FOLDERS:]:
+        events.warn(f"`setup` installs nothing in {some(rest)}; add the commands that you need")
+    return folders[:_MAX_FOLDERS]
+
+
+def _version_manager(files: Listing) -> tuple[list[str], set[str]]:
     """The commands that install the versions which the project names, and the packages that this saves."""
-    pinned = [
-        tool for tool, names in _VERSION_FILES.items() if any((root / each).is_file() for each in names)
-    ]
-    lists = "\n".join(_text(root / name) for name in _TOOL_LISTS)
+    pinned = [tool for tool, names in _VERSION_FILES.items() if files.first("", *names)]
+    lists = "\n".join(files.text("", name) for name in _TOOL_LISTS)
     if not (pinned or lists.strip()):
         return [], set()
     commands = ["npm install -g @jdxcode/mise-linux-$(node -p process.arch)"]
@@ -154,11 +152,3 @@ def _version_manager(root: Path) -> tuple[list[str], set[str]]:
         for package, words in _LISTED_AS.items()
         if re.search(rf"""^\s*["']?({words})["'\s=]""", named, re.M)
     }
-
-
-def _ports(root: Path) -> set[int]:
-    manifest = _text(root / "package.json")
-    ports = {port for package, port in _SERVERS.items() if re.search(f'"{package}"\\s*:', manifest)}
-    ports |= {8000} if (root / "manage.py").exists() else set()
-    ports |= {int(port) for name in _COMPOSE_FILES for port in _COMPOSE_PORT.findall(_text(root / name))}
-    return ports
