@@ -1,8 +1,9 @@
 """A copy of a project's .env that a guest may have. A value is secret unless it is plainly harmless."""
 
+import base64
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from dotenv.parser import parse_stream
 
@@ -13,44 +14,105 @@ _SECRET_NAME = re.compile(
     r"|COOKIE|SESSION|LICEN[SC]E|MNEMONIC|PHRASE|OTP|JWT|BEARER|HMAC",
     re.IGNORECASE,
 )
+# Words that only look like those above.
+_HARMLESS_WORDS = re.compile(
+    r"(?<![A-Z])(AUTHORS?|DESIGN|KEYCLOAK|PASSENGER|SIGN_?(IN|UP|OUT)(?=_(\w+_)?URL$))(?![A-Z])",
+    re.IGNORECASE,
+)
+_AMOUNT = r"[0-9]{1,9} ?(ms|[smhdwy]|(sec|second|min|minute|hour|day|week|month|year)s?)?"
+_CHOICES = (
+    "apc|array|auto|basic|bcrypt|argon2?(id?)?|cache|cookie|database|db|default|dynamodb|email|file|jwt|lax|ldap|local"
+    "|mandatory|memcached|memory|mongodb|mysql|oauth2?|oidc|optional|password|postgres|redis|saml|session|sqlite"
+    "|strict|token|users|web|api|bearer|any|read-(write|only)|(hs|rs|es|ps|sha)(256|384|512)|eddsa"
+)
+# A setting about a secret is no secret. It takes both to tell: the name's last word, and a value that suits it.
+_SETTINGS = {
+    r"LIFETIME|TTL|TIMEOUT|AGE|EXPIR(Y|ES?|ATION)(_IN)?|DURATION|INTERVAL|MS|SECONDS|MINUTES|HOURS|DAYS": _AMOUNT,
+    r"LENGTH|SIZE|ROUNDS|LIMIT|ATTEMPTS|PORT|(MAX|MIN)_(\w+_)?TOKENS": r"[0-9]{1,6}",
+    r"DRIVER|STORE|STRATEGY|CONNECTION|TYPE|METHOD|MODE|GUARD|BROKER|PROVIDERS?|BACKEND|ALG(ORITHM)?|SAME_?SITE"
+    r"|ATTRS|VERIFICATION": _CHOICES,
+    r"ENABLED?|DISABLED?|REQUIRED|SECURE|ENCRYPT|HTTP_?ONLY|DEBUG": r"[01]|yes|no|on|off",
+    r"ENGINE|BACKEND": r"django\.contrib\.[a-z_.]{1,60}",
+    r"(SESSION|COOKIE)_PATH": r"/",
+    r"DOMAIN|HOST": r"localhost|127\.0\.0\.1|(\.?[a-z]{1,15})(\.[a-z]{1,15}){1,4}",
+    r"PATH|FILE": r"[./~]*([a-z_.-]{1,15}/){0,6}[a-z_-]{1,20}\.(pem|key|crt|json)",
+}
+# Frameworks read these as no value, or as a switch.
+_CONSTANT = re.compile(r"\(?(true|false|null|empty)\)?|none|nil|undefined", re.IGNORECASE)
+_LOCAL_URL = re.compile(
+    r"https?://(localhost|127\.0\.0\.1)(:[0-9]+)?(/(api|v[0-9]|o?auth|callback|login|google|github))*/?"
+)
+_DATABASE_URL = re.compile(r"(postgres|mysql|mariadb|mongodb)[a-z0-9+]*://[a-z_]{1,15}@([^@]*)")
+# The options of a database's URL that hold no secret.
+_OPTION = re.compile(
+    r"(schema|ssl|sslmode|ssl-mode|charset|encoding|pool|timeout|connect_timeout|connection_limit|pgbouncer"
+    r"|serverVersion|authSource|retryWrites|w|replicaSet)=([\w.-]*)"
+)
 # A word has few letters, and few digits, all at one end. A random text seldom does.
-_WORD = re.compile(r"(?:[A-Z]?[a-z]{0,15}|[A-Z]{1,15})[0-9]{0,2}|[0-9]{1,6}[A-Za-z]{0,3}")
-_REFERENCE = re.compile(r"\$\{?[A-Za-z_]\w*\}?")
-_MAX_WORDS = 10
+_WORD = re.compile(
+    r"(?:[A-Z]?[a-z]{0,15}|[A-Z]{1,15}|(?:[A-Z][a-z]{2,11}){2})[0-9]{0,2}|[0-9]{1,6}[A-Za-z]{0,3}|utf8mb4"
+)
+_REFERENCE = re.compile(r"\$\{[A-Za-z_]\w*\}|\$([A-Za-z_]\w*)")
+_MAX_WORDS, _MAX_PLAIN = 12, 500
 
 
-def _is_plain(value: str) -> bool:
-    words = re.split(r"[-_./:, *@+]", _REFERENCE.sub("", value))
-    return len(list(filter(None, words))) <= _MAX_WORDS and all(map(_WORD.fullmatch, words))
+def _is_setting(name: str, value: str) -> bool:
+    return any(
+        re.search(f"(^|_)({ending})$", name, re.IGNORECASE) and re.fullmatch(shape, value, re.IGNORECASE)
+        for ending, shape in _SETTINGS.items()
+    )
 
 
 class _Masker:
-    def __init__(self) -> None:
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
         # By value, so that a password and a URL that holds it still agree.
         self._placeholders: dict[str, str] = {}
 
-    def placeholder(self, name: str, value: str) -> str:
-        if not value or _REFERENCE.fullmatch(value):
-            return value
-        return self._placeholders.setdefault(
-            value, f"sbx-placeholder-{re.sub(r'[^a-z0-9]+', '-', name.lower())}"
+    def _without_references(self, value: str) -> str:
+        """A password may have a $ in it, so without braces only the file's own names count."""
+        return _REFERENCE.sub(
+            lambda found: found[0] if found[1] and found[1] not in self._names else "", value
         )
 
-    def masked(self, name: str, value: str) -> str:
-        if value.lower() in ("true", "false") or _is_local_url(value):
+    def _is_plain(self, value: str) -> bool:
+        address, _, query = self._without_references(value).partition("?")
+        options = [_OPTION.fullmatch(each) for each in query.split("&") if each]
+        if not all(options):
+            return False
+        text = " ".join([address, *(each[2] for each in options if each)])
+        words = list(filter(None, re.split(r"[-_./:, *@+]", text)))
+        return len(words) <= _MAX_WORDS and all(map(_WORD.fullmatch, words))
+
+    def placeholder(self, name: str, value: str) -> str:
+        if not self._without_references(value):
             return value
-        if _SECRET_NAME.search(name):
+        text = f"sbx-placeholder-{re.sub(r'[^a-z0-9]+', '-', name.lower())}"
+        if key := re.fullmatch(r"base64:([A-Za-z0-9+/]{22,86})={0,2}", value):
+            size = len(key[1]) * 3 // 4  # Laravel does not start with a key of another size
+            text = f"base64:{base64.b64encode(text.encode().ljust(size, b'-')[:size]).decode()}"
+        return self._placeholders.setdefault(value, text)
+
+    def masked(self, name: str, value: str) -> str:
+        if len(value) > _MAX_PLAIN:
+            return self.placeholder(name, value)
+        if _CONSTANT.fullmatch(value) or _LOCAL_URL.fullmatch(value) or _is_setting(name, value):
+            return value
+        if _SECRET_NAME.search(_HARMLESS_WORDS.sub("", name)):
             return self.placeholder(name, value)
         if found := re.fullmatch(r"([a-z][a-z0-9+]*://[^:/@]*:)([^@]*)(@.*)", value):
-            if found[3].count("@") == 1 and _is_plain(found[1] + found[3]):
+            if found[3].count("@") == 1 and self._is_plain(found[1] + found[3]):
                 return found[1] + self.placeholder(name, found[2]) + found[3]
-        elif _is_plain(value) and not re.search(":.*@", value):
+        elif self._is_plain(value) and (_DATABASE_URL.fullmatch(value) or not re.search(":.*@", value)):
             return value
         return self.placeholder(name, value)
 
 
-def _is_local_url(value: str) -> bool:
-    return bool(re.fullmatch(r"https?://(localhost|127\.0\.0\.1)(:[0-9]+)?/?", value))
+def _line(name: str, value: str, written: str, is_same: bool) -> str:
+    """Quoted only as it was written, since Docker's --env-file takes quotes for part of the value."""
+    first = written.partition("=")[2].lstrip(" \t")[:1]
+    quote = first if first in ("'", '"') and (is_same or " " in value) else ""
+    return f"{name}={quote}{value}{quote}"
 
 
 def for_guest(text: str, place: str, granted: Mapping[str, str]) -> tuple[str, list[str]]:
@@ -64,8 +126,9 @@ def for_guest(text: str, place: str, granted: Mapping[str, str]) -> tuple[str, l
             f"line {bad.original.line} of {place} is not NAME=VALUE", "correct it, or begin it with #"
         )
     values = {each.key: each.value for each in bindings if each.key and each.value is not None}
-    masker = _Masker()
+    masker = _Masker(values)
     shown = {name: granted.get(name) or masker.masked(name, value) for name, value in values.items()}
-    lines = (f'{name}="{value}"' if " " in value else f"{name}={value}" for name, value in shown.items())
+    written = {each.key: each.original.string for each in bindings if each.value is not None}
+    lines = (_line(name, value, written[name], value == values[name]) for name, value in shown.items())
     withheld = [name for name in values if shown[name] != values[name] and name not in granted]
     return "".join(f"{line}\n" for line in lines), withheld

@@ -9,6 +9,7 @@ from tests.support.inline import cli
 
 def init(folders, files, *args):
     for name, text in files.items():
+        (folders.project / name).parent.mkdir(parents=True, exist_ok=True)
         (folders.project / name).write_text(text)
     cli("init", *args)
     return file.parse(file.read_text(folders.project), folders.project)
@@ -66,9 +67,52 @@ def test_a_devcontainer_brings_its_own_set_up_and_its_ports_are_up_for_review(fo
     assert (found.devcontainer, found.publish, found.setup, found.preset) == (True, ["3000", "5432"], [], [])
 
 
+@pytest.mark.parametrize(
+    ("files", "ports"),
+    [
+        (
+            {"compose.override.yml": "services: {web: {ports: !override ['8080:80', 9000, '5353:53/udp']}}"},
+            [8080],
+        ),
+        (
+            {
+                "docker-compose.yml": "services: {a: {ports: [{target: 80, published: 8081}, '[::1]:2222:22']}}"
+            },
+            [2222, 8081],
+        ),
+        (
+            {"compose.yml": "services: {a: {ports: ['${PORT:-8000}:80', '7000-7001:70-71', '$X:80']}}"},
+            [7000, 7001, 8000],
+        ),
+        ({"compose.yml": "x: &x {ports: ['4000:1']}\nservices: {a: {<<: *x, user: '1000:1000'}}"}, [4000]),
+        (
+            {
+                "compose.yml": "include: [db/c.yml, compose.yml]",
+                "db/c.yml": "services: {a: {ports: ['5432:1']}}",
+            },
+            [5432],
+        ),
+        ({".devcontainer.json": '{"appPort": 3000}'}, [3000]),
+        ({".devcontainer.json": '{"appPort": ["127.0.0.1:8000:8010", 4000]}'}, [4000, 8010]),
+        ({"apps/web/package.json": '{"dependencies": {"next": "15"}}', "api/manage.py": ""}, [3000, 8000]),
+    ],
+)
+def test_ports_are_offered_wherever_they_are_written(folders, files, ports):
+    assert init(folders, files).publish == list(map(str, ports))
+
+
+@pytest.mark.parametrize(
+    "text", ["", "7", "[" * 50_000, "\0", '{"services": [1], "workspaces": 1, "appPort": {}}'], ids=len
+)
+def test_damaged_files_are_passed_over(folders, text):
+    files = dict.fromkeys(["package.json", "pnpm-workspace.yaml", "pyproject.toml", "compose.yml"], text)
+    assert init(folders, files | {"a/package.json": text, "a/yarn.lock": text}).publish == []
+    assert init(folders, {".devcontainer.json": text}, "--force").publish == []
+
+
 def test_a_command_that_would_replace_the_host_s_folder_is_only_suggested(folders):
     (folders.project / "node_modules").mkdir()
-    assert init(folders, {"package.json": "{}"}).setup == ["npm install"]
+    assert init(folders, {"package.json": "{}"}).setup == ["npm install --no-package-lock"]
     (folders.project / "sbx.toml").unlink()
     folders.configure("[files]\nown_dependencies = false\n")
     assert init(folders, {"package.json": "{}"}).setup == []

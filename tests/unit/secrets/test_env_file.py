@@ -1,3 +1,5 @@
+import base64
+
 import pytest
 
 from sbx.errors import SbxError
@@ -18,6 +20,29 @@ from sbx.secrets.env_file import for_guest
         'TITLE="My Shop"',
         "DB_PASSWORD=${PASSWORD}",
         "FROM=shop@example.test",
+        'MAIL_FROM_NAME="${APP_NAME}"',
+        "SESSION_DRIVER=database",
+        "SESSION_LIFETIME=120",
+        "SESSION_PATH=/",
+        "SESSION_DOMAIN=.shop.test",
+        "SESSION_SAME_SITE=lax",
+        "SESSION_COOKIE_SECURE=0",
+        "SESSION_ENGINE=django.contrib.sessions.backends.cache",
+        "REDIS_PASSWORD=null",
+        "MAIL_PASSWORD=(null)",
+        "JWT_EXPIRES_IN=7d",
+        "JWT_ALGORITHM=HS256",
+        "JWT_PRIVATE_KEY_PATH=./keys/private.pem",
+        "ACCESS_TOKEN_EXPIRE_MINUTES=11520",
+        "PASSWORD_MIN_LENGTH=8",
+        "OPENAI_MAX_TOKENS=4096",
+        "NEXTAUTH_SESSION_STRATEGY=jwt",
+        "NEXTAUTH_URL=http://localhost:3000/api/auth",
+        "NEXT_PUBLIC_CLERK_SIGN_IN_URL=/sign-in",
+        "KEYCLOAK_REALM=shop",
+        "APP_NAME=ExampleShop",
+        "DATABASE_URL=postgresql://shop@localhost:5432/shop?schema=public&sslmode=disable",
+        "DATABASE_URL=sqlite:///db.sqlite3",
     ],
 )
 def test_a_plain_value_stays(line):
@@ -41,6 +66,22 @@ def test_a_plain_value_stays(line):
         'X="-----BEGIN\nhunter\n"',
         "SLACK_WEBHOOK=https://chat.example.test/hunter",
         'X={"key":"hunter"}',
+        "SESSION_SECRET=hunter",
+        "SESSION_DRIVER=hunter",
+        "PASSWORD_TYPE=hunter",
+        "TOKEN_TTL=hunter",
+        "SECRET_PATH=/hunter",
+        "KEYCLOAK_PASSWORD=hunter",
+        "AUTHORIZATION=hunter",
+        "SIGNUP_CODE=hunter",
+        "DB_PASSWORD='$hunter'",
+        "X=a$hunter9X8y7Z",
+        "DB_PASSWORD=${PASSWORD:-hunter}",
+        "WEBHOOK_URL=http://localhost:3000/hunter",
+        "URL=https://hunter@git.example.test",
+        "URL=postgres://db/shop?schema=public&password=hunter",
+        "URL=postgres://db/shop?schema=hunter9X8y7Z",
+        "URL=https://example.test/?hunter",
     ],
 )
 def test_what_may_be_secret_does_not(line):
@@ -56,6 +97,25 @@ def test_a_password_and_its_url_still_agree_and_a_granted_key_works():
         "OPENAI_API_KEY=sk-placeholder",
     ]
     assert withheld == ["DB_PASSWORD", "DB_URL"]
+
+
+@pytest.mark.parametrize("line", ["DB_PASSWORD=120", "SESSION_SECRET=database", "PIN=0", "API_TOKENS=123456"])
+def test_a_value_that_suits_a_setting_is_masked_under_a_secret_s_name(line):
+    assert for_guest(line, ".env", {})[1] == [line.partition("=")[0]]
+
+
+def test_a_url_keeps_its_options_and_a_reference_stays():
+    text = (
+        'PW=hunter\nDB_PASSWORD=$PW\nURL="mysql://shop:hunter@db/shop?serverVersion=8.0.32&charset=utf8mb4"\n'
+    )
+    assert for_guest(text, ".env", {})[0] == text.replace("hunter", "sbx-placeholder-pw").replace('"', "")
+
+
+@pytest.mark.parametrize("size", [16, 32])
+def test_an_encoded_key_keeps_its_size(size):
+    copy, _ = for_guest(f"APP_KEY=base64:{base64.b64encode(bytes(size)).decode()}", ".env", {})
+    key = base64.b64decode(copy.strip().removeprefix("APP_KEY=base64:"), validate=True)
+    assert len(key) == size and key.startswith(b"sbx-placeholder")
 
 
 def test_a_bad_line_is_named_but_not_shown():
