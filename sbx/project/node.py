@@ -32,6 +32,10 @@ _NAMED = re.compile(
 )
 
 
+# The major version in the default image.
+_IMAGE_NODE = 20
+
+
 class _Manager(NamedTuple):
     name: str
     # What npm installs to get it. Empty for the npm that is there.
@@ -66,6 +70,17 @@ def commands(files: Listing, chosen: list[str]) -> list[str]:
             command = f"npx --yes --package {package} {command}"
         found.append(run_in(folder, command))
     return [f"npm install -g {package}" for package in installed.values()] + found
+
+
+def newer_node(files: Listing, chosen: list[str]) -> int | None:
+    """The oldest major version that suits those folders, if the image's is too old."""
+    needed = [22 for folder in chosen if re.match(r"pnpm@11\b", _manager(files, folder).package)]
+    for folder in chosen:
+        wanted = at(files.parsed(folder, "package.json"), "engines", "node")
+        if isinstance(wanted, str):
+            lowest = (re.match(r"[\^~>= v]*([0-9]{1,3})\b", each) for each in wanted.split("||"))
+            needed.append(min(int(each[1]) if each else 0 for each in lowest))
+    return max((each for each in needed if each > _IMAGE_NODE), default=None)
 
 
 def _is_member(files: Listing, folder: str, outer: str) -> bool:

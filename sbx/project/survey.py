@@ -140,15 +140,17 @@ def _version_manager(files: Listing) -> tuple[list[str], set[str]]:
     """The commands that install the versions which the project names, and the packages that this saves."""
     pinned = [tool for tool, names in _VERSION_FILES.items() if files.first("", *names)]
     lists = "\n".join(files.text("", name) for name in _TOOL_LISTS)
-    if not (pinned or lists.strip()):
+    named = "\n".join([lists, *(f"{tool} " for tool in pinned)])
+
+    def is_named(words: str) -> bool:
+        return bool(re.search(rf"""^[ \t]*["']?({words})["'\s=]""", named, re.M))
+
+    newer = None if is_named("node|nodejs") else node.newer_node(files, node.folders(files)[:_MAX_FOLDERS])
+    if not (named.strip() or newer):
         return [], set()
     commands = ["npm install -g @jdxcode/mise-linux-$(node -p process.arch)"]
     commands += [f"mise settings set idiomatic_version_file_enable_tools {','.join(pinned)}"] * bool(pinned)
     # The project's file can run commands, which is no risk in the guest.
     commands += ["mise settings set trusted_config_paths /", "mise install"]
-    named = "\n".join([lists, *(f"{tool} " for tool in pinned)])
-    return commands, {
-        package
-        for package, words in _LISTED_AS.items()
-        if re.search(rf"""^\s*["']?({words})["'\s=]""", named, re.M)
-    }
+    commands += [f"mise use --global node@{newer}"] * bool(newer)
+    return commands, {package for package, words in _LISTED_AS.items() if is_named(words)}

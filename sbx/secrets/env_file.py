@@ -25,9 +25,10 @@ _CHOICES = (
     "|mandatory|memcached|memory|mongodb|mysql|oauth2?|oidc|optional|password|postgres|redis|saml|session|sqlite"
     "|strict|token|users|web|api|bearer|any|read-(write|only)|(hs|rs|es|ps|sha)(256|384|512)|eddsa"
 )
-# A setting about a secret is no secret. It takes both to tell: the name's last word, and a value that suits it.
+# A setting about a secret is no secret. The name's ending and the value must both show that it is one.
 _SETTINGS = {
-    r"LIFETIME|TTL|TIMEOUT|AGE|EXPIR(Y|ES?|ATION)(_IN)?|DURATION|INTERVAL|MS|SECONDS|MINUTES|HOURS|DAYS": _AMOUNT,
+    r"LIFETIME|TTL|TIMEOUT|AGE|EXPIR(Y|ES?|ATION)(_IN)?|DURATION|INTERVAL": _AMOUNT,
+    r"MS|SECONDS|MINUTES|HOURS|DAYS": r"[0-9]{1,9}",
     r"LENGTH|SIZE|ROUNDS|LIMIT|ATTEMPTS|PORT|(MAX|MIN)_(\w+_)?TOKENS": r"[0-9]{1,6}",
     r"DRIVER|STORE|STRATEGY|CONNECTION|TYPE|METHOD|MODE|GUARD|BROKER|PROVIDERS?|BACKEND|ALG(ORITHM)?|SAME_?SITE"
     r"|ATTRS|VERIFICATION": _CHOICES,
@@ -81,7 +82,7 @@ class _Masker:
         if not all(options):
             return False
         text = " ".join([address, *(each[2] for each in options if each)])
-        words = list(filter(None, re.split(r"[-_./:, *@+]", text)))
+        words = list(filter(None, re.split(r"[-_./:, *@+]|\$(?=[A-Z]{3})", text)))
         return len(words) <= _MAX_WORDS and all(map(_WORD.fullmatch, words))
 
     def placeholder(self, name: str, value: str) -> str:

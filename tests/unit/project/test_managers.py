@@ -177,3 +177,18 @@ def test_folders_past_the_limit_are_named(folders):
         (folders.project / f"app{number}/uv.lock").touch()
     assert "installs nothing in app22" in cli("init").err
     assert len(file.parse(file.read_text(folders.project), folders.project).setup) == 12
+
+
+@pytest.mark.parametrize(
+    ("files", "versions"),
+    [
+        (package(engines={"node": ">=22.12 <25"}), ["node@22"]),
+        (package(engines={"node": "^24 || ^26"}, packageManager="pnpm@11.1.0"), ["node@24"]),
+        (package(packageManager="pnpm@11.1.0"), ["node@22"]),
+        (package(engines={"node": "^20.19 || >=22"}), []),
+        (package(engines={"node": "<24"}), []),
+        (package(engines={"node": ">=22"}) | {".nvmrc": "24"}, []),
+    ],
+)
+def test_a_node_that_the_image_is_too_old_for_comes_from_mise(folders, files, versions):
+    assert [each.split()[-1] for each in init(folders, files).setup if "mise use" in each] == versions

@@ -75,16 +75,17 @@ def test_a_devcontainer_brings_its_own_set_up_and_its_ports_are_up_for_review(fo
             [8080],
         ),
         (
-            {
-                "docker-compose.yml": "services: {a: {ports: [{target: 80, published: 8081}, '[::1]:2222:22']}}"
-            },
+            {"compose.yml": "services: {a: {ports: [{target: 80, published: 8081}, '[::1]:2222:22']}}"},
             [2222, 8081],
         ),
         (
             {"compose.yml": "services: {a: {ports: ['${PORT:-8000}:80', '7000-7001:70-71', '$X:80']}}"},
             [7000, 7001, 8000],
         ),
-        ({"compose.yml": "x: &x {ports: ['4000:1']}\nservices: {a: {<<: *x, user: '1000:1000'}}"}, [4000]),
+        (
+            {"docker-compose.yml": "x: &x {ports: ['4000:1']}\nservices: {a: {<<: *x, user: '1000:1000'}}"},
+            [4000],
+        ),
         (
             {
                 "compose.yml": "include: [db/c.yml, compose.yml]",

@@ -24,6 +24,7 @@ from sbx.secrets.env_file import for_guest
         "SESSION_DRIVER=database",
         "SESSION_LIFETIME=120",
         "SESSION_PATH=/",
+        "CACHE=$HOME/cache",
         "SESSION_DOMAIN=.shop.test",
         "SESSION_SAME_SITE=lax",
         "SESSION_COOKIE_SECURE=0",
