@@ -5,6 +5,7 @@ import shlex
 from typing import Any
 
 from sbx.project.listing import Listing, above, at, run_in
+from sbx.project.ports import COMPOSE_FILES
 
 # Of several, the first counts.
 _LOCKS = {
@@ -24,6 +25,8 @@ _REQUIREMENTS_FOR_TESTS = [
 ]
 # Earlier ones do not run on the image's Python, and this one reads their lock files.
 _OLDEST_POETRY = (1, 8, 5)
+# Common drivers that come only as source, and what their build needs.
+_HEADERS = {"psycopg2": "libpq-dev", "psycopg-c": "libpq-dev", "mysqlclient": "default-libmysqlclient-dev"}
 _RANGE = re.compile(r"(?:[<>=!~]{1,2} ?[0-9][0-9.*]{0,20},? ?){1,4}")
 
 
@@ -32,7 +35,9 @@ def folders(files: Listing) -> list[str]:
     found: list[str] = []
     for folder in files.folders:
         is_inside = any(each in found for each in above(folder))
-        if files.first(folder, *_LOCKS) or (not is_inside and _install(files, folder)):
+        # Its requirements suit the Python and the libraries of its own image.
+        is_service = folder and files.first(folder, "Dockerfile") and files.first("", *COMPOSE_FILES)
+        if files.first(folder, *_LOCKS) or (not is_inside and not is_service and _install(files, folder)):
             found.append(folder)
     return found
 
@@ -46,6 +51,17 @@ def commands(files: Listing, chosen: list[str]) -> list[str]:
             tools.setdefault(name, [f"uv tool install {shlex.quote(name + wanted)}", *settings])
     installs = [run_in(folder, _install(files, folder)) for folder in chosen]
     return [command for each in tools.values() for command in each] + installs
+
+
+def packages(files: Listing, chosen: list[str]) -> list[str]:
+    """From Debian."""
+    names = ("requirements.txt", "requirements/base.txt", "pyproject.toml", "Pipfile")
+    text = "\n".join(files.text(folder, name) for folder in chosen for name in names)
+    return [
+        package
+        for driver, package in _HEADERS.items()
+        if re.search(rf"""(^|["']){driver}(?![\w-])""", text, re.MULTILINE)
+    ]
 
 
 def _range(value: Any) -> str:

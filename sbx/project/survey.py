@@ -120,6 +120,7 @@ def _dependencies(files: Listing) -> tuple[list[str], list[str], list[str]]:
     # Without a lock file, Cargo would write one.
     setup += [run_in(each, "cargo fetch --locked") for each in _few(_outermost(files, "Cargo.lock"))]
     packages = [name for signs, names in _TOOLCHAINS if _outermost(files, *signs) for name in names]
+    packages += python.packages(files, for_python)
     filled = [os.path.join(each, "node_modules") for each in for_node]
     filled += [os.path.join(each, ".venv") for each in for_python]
     return list(dict.fromkeys(packages)), setup, filled

@@ -192,3 +192,14 @@ def test_folders_past_the_limit_are_named(folders):
 )
 def test_a_node_that_the_image_is_too_old_for_comes_from_mise(folders, files, versions):
     assert [each.split()[-1] for each in init(folders, files).setup if "mise use" in each] == versions
+
+
+def test_a_service_s_requirements_are_left_to_its_image(folders):
+    files = inside("web", "requirements.txt", "Dockerfile")
+    assert init(folders, files).setup == [f"cd web && {VENV} -r requirements.txt"]
+    assert init(folders, {"compose.yml": ""}, "--force").setup == []
+
+
+@pytest.mark.parametrize(("line", "packages"), [("psycopg2==2.9.10", ["libpq-dev"]), ("psycopg2-binary", [])])
+def test_a_driver_that_has_to_be_built_gets_its_headers(folders, line, packages):
+    assert init(folders, {"requirements.txt": f"django\n{line}\n"}).packages == packages
