@@ -80,7 +80,7 @@ def _tool(files: Listing, folder: str) -> tuple[str, str] | None:
             writer = found and ".".join(map(str, max(tuple(map(int, found.groups())), _OLDEST_POETRY)))
             return "poetry", _range(at(settings, "poetry", "requires-poetry")) or _range(writer)
         case "pdm.lock":
-            return "pdm", ""
+            return "pdm[locked]", ""  # with the versions of its dependencies that it was released with
         case "Pipfile.lock" | "Pipfile":
             return "pipenv", ""
     own = at(files.parsed(folder, "uv.toml"), "required-version") or at(settings, "uv", "required-version")

@@ -80,7 +80,7 @@ def test_node_gets_its_own_manager_and_version(folders, files, manager, command)
             {"poetry.lock": "", "pyproject.toml": "tool.poetry.requires-poetry = '>=2.0'"},
             ["uv tool install 'poetry>=2.0'", *POETRY],
         ),
-        ({"pdm.lock": ""}, ["uv tool install pdm", "pdm sync"]),
+        ({"pdm.lock": ""}, ["uv tool install 'pdm[locked]'", "pdm sync"]),
         (
             {"Pipfile": "", "Pipfile.lock": ""},
             ["uv tool install pipenv", "PIPENV_VENV_IN_PROJECT=1 pipenv sync --dev"],
