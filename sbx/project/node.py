@@ -32,6 +32,8 @@ _NAMED = re.compile(
 )
 
 
+# These would fetch a browser from a host that is closed by default, and fail the whole install.
+_WITHOUT_BROWSER = {"cypress": "CYPRESS_INSTALL_BINARY=0", "puppeteer": "PUPPETEER_SKIP_DOWNLOAD=1"}
 # The major version in the default image.
 _IMAGE_NODE = 20
 
@@ -68,8 +70,20 @@ def commands(files: Listing, chosen: list[str]) -> list[str]:
             command += " --workspaces=false"  # or npm would pass over the members' own lock files
         if package and installed.setdefault(name, package) != package:
             command = f"npx --yes --package {package} {command}"
-        found.append(run_in(folder, command))
+        found.append(run_in(folder, " ".join([*_variables(files, folder), command])))
     return [f"npm install -g {package}" for package in installed.values()] + found
+
+
+def depends_on(files: Listing, folder: str) -> set[str]:
+    manifest = files.parsed(folder, "package.json") if files.first(folder, "package.json") else None
+    tables = (at(manifest, kind) for kind in ("dependencies", "devDependencies"))
+    return {name for table in tables if isinstance(table, dict) for name in table}
+
+
+def _variables(files: Listing, folder: str) -> list[str]:
+    inside = (each for each in files.folders if folder in (each, *above(each)))
+    names = {name for each in inside for name in depends_on(files, each)}
+    return [variable for name, variable in _WITHOUT_BROWSER.items() if name in names]
 
 
 def newer_node(files: Listing, chosen: list[str]) -> int | None:

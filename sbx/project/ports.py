@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sbx.config import jsonc
+from sbx.project import node
 from sbx.project.listing import Listing, at, items
 
 COMPOSE_FILES = [
@@ -40,10 +41,7 @@ def offered(files: Listing, container: str | None) -> list[int]:
 
 def _of_servers(files: Listing) -> Iterator[int]:
     for folder in files.folders:
-        if files.first(folder, "package.json"):
-            manifest = files.parsed(folder, "package.json")
-            for kind in ("dependencies", "devDependencies"):
-                yield from (port for name, port in _SERVERS.items() if at(manifest, kind, name))
+        yield from (_SERVERS[name] for name in node.depends_on(files, folder) & _SERVERS.keys())
         if files.first(folder, "manage.py"):
             yield 8000
 

@@ -203,3 +203,11 @@ def test_a_service_s_requirements_are_left_to_its_image(folders):
 @pytest.mark.parametrize(("line", "packages"), [("psycopg2==2.9.10", ["libpq-dev"]), ("psycopg2-binary", [])])
 def test_a_driver_that_has_to_be_built_gets_its_headers(folders, line, packages):
     assert init(folders, {"requirements.txt": f"django\n{line}\n"}).packages == packages
+
+
+def test_a_browser_s_download_cannot_fail_the_install(folders):
+    files = package() | {
+        "package-lock.json": "",
+        "web/package.json": '{"devDependencies": {"cypress": "13"}}',
+    }
+    assert init(folders, files).setup == ["CYPRESS_INSTALL_BINARY=0 npm ci"]
