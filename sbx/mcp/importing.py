@@ -9,7 +9,6 @@ import os
 import re
 import shlex
 import shutil
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,9 @@ from typing import Any
 import msgspec
 from dotenv.parser import parse_stream
 
-from sbx.config import jsonc
-from sbx.config.units import show_size
+from sbx.config import jsonc, limits, toml
 from sbx.errors import SbxError
-from sbx.mcp.placement import anchored
+from sbx.mcp.placement import anchored, is_plugin
 from sbx.mcp.servers import ServerConfig, check_definition, is_credential
 from sbx.mcp.tool_limits import HIDDEN, ONLY, ToolLimits
 from sbx.text import some
@@ -33,9 +31,8 @@ PROJECT_FILES = (
     ".vscode/mcp.json",
 )
 
-_MAX_FILE = 64 << 20  # ~/.claude.json holds history too
-_MAX_ENV_FILE = 1 << 20
-_REFERENCE = re.compile(r"\$\{([^}]*)\}|\$([A-Z_][A-Z0-9_]*)")
+_MAX_FILE = 32 << 20  # ~/.claude.json holds history too
+_REFERENCE = re.compile(r"\$\{([^}]*)(?:\}|\Z)|\$([A-Z_][A-Z0-9_]*)")
 _Value = str | int | float | bool | None
 
 
@@ -90,17 +87,28 @@ def user_files() -> dict[str, list[Path]]:
 
 
 def read_file(path: Path, project: Path) -> list[Found]:
-    found = []
     document = _parse(path)
-    limits = ToolLimits([document, *map(_parse, filter(Path.is_file, _settings_beside(path)))], project)
-    for label, table in _tables(document, project):
+    found = _servers_in(document, path, project)
+    if path.match(".claude-plugin/plugin.json") and isinstance(document, dict):
+        named = document.get("mcpServers")
+        names = [".mcp.json", *(named if isinstance(named, list) else [named])]
+        files = dict.fromkeys(_plugin_root(path) / each for each in names if isinstance(each, str))
+        for file in filter(Path.is_file, files):
+            found += _servers_in(_parse(file), file, project)
+    return found
+
+
+def _servers_in(document: Any, path: Path, project: Path) -> list[Found]:
+    found = []
+    tool_limits = ToolLimits([document, *map(_parse, filter(Path.is_file, _settings_beside(path)))], project)
+    for label, table in _tables(document, path, project):
         name = re.sub(r"[^A-Za-z0-9_-]+", "-", label).strip("-_")[:63]
         each = Found(
             name or label, str(path), notes=[f"renamed from {label!r}"] if name and name != label else []
         )
         try:
             each.server = _EntryConverter(each, project).server(msgspec.convert(table, _Entry, strict=False))
-            each.notes += limits.apply(label, table, each.server)
+            each.notes += tool_limits.apply(label, table, each.server)
             known = {field.encode_name for field in msgspec.structs.fields(_Entry)} | {
                 *ONLY,
                 *HIDDEN,
@@ -136,12 +144,7 @@ def _settings_beside(path: Path) -> list[Path]:
 def _text(path: Path, limit: int = _MAX_FILE) -> str:
     if path.exists() and not path.is_file():
         raise SbxError(f"{path} is not a file", "name a settings file")
-    with path.open("rb") as file:
-        data = file.read(limit + 1)
-    if len(data) > limit:
-        raise SbxError(
-            f"{path} is larger than {show_size(limit)}", "copy what sbx needs of it into a smaller file"
-        )
+    data = limits.read(path, limit)
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
@@ -151,14 +154,14 @@ def _text(path: Path, limit: int = _MAX_FILE) -> str:
 def _parse(path: Path) -> Any:
     text = _text(path)
     try:
-        if path.suffix.lower() == ".toml" or re.search(r"(?m)^\s*\[mcp_servers\b", text):
-            return tomllib.loads(text)
+        if path.suffix.lower() == ".toml" or re.search(r"(?m)^[ \t]*+\[mcp_servers\b", text):
+            return toml.loads(text)
         return jsonc.loads(text)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise SbxError(f"{path}: {error}", "correct the file") from None
 
 
-def _tables(document: Any, project: Path) -> Iterator[tuple[str, Any]]:
+def _tables(document: Any, path: Path, project: Path) -> Iterator[tuple[str, Any]]:
     places = (
         ("projects", str(project), "mcpServers"),
         ("mcpServers",),
@@ -167,12 +170,27 @@ def _tables(document: Any, project: Path) -> Iterator[tuple[str, Any]]:
         ("mcp", "servers"),
         ("mcp.servers",),
     )
+    # A plugin's file may be the table of servers itself.
+    if isinstance(document, dict) and not document.keys() & {place[0] for place in places}:
+        yield from (
+            (name, each)
+            for name, each in document.items()
+            if isinstance(each, dict)
+            and each.keys() & {"command", "url"}
+            and (path.name.endswith("mcp.json") or is_plugin(_plugin_root(path)))
+            and path.name != "plugin.json"
+        )
     for place in places:
         table = document
         for key in place:
             table = table.get(key) if isinstance(table, dict) else None
         if isinstance(table, dict):
             yield from table.items()
+
+
+def _plugin_root(path: Path) -> Path:
+    """The folder of the Claude Code plugin or Gemini extension that a file belongs to."""
+    return next(filter(is_plugin, path.parents[:3]), path.parent)
 
 
 class _EntryConverter:
@@ -186,6 +204,7 @@ class _EntryConverter:
             "workspaceFolderBasename": project.name,
             "userHome": str(Path.home()),
             "pathSeparator": "/",
+            **dict.fromkeys(("CLAUDE_PLUGIN_ROOT", "extensionPath"), str(_plugin_root(Path(found.source)))),
             "/": "/",
         }
 
@@ -235,7 +254,8 @@ class _EntryConverter:
         path = self._project / os.path.expanduser(self._expand(name))
         self._found.reads.append(str(path))
         try:
-            bindings = list(parse_stream(io.StringIO(_text(path, _MAX_ENV_FILE))))
+            limits.check_env_file(text := _text(path, limits.MAX_SIZE))
+            bindings = list(parse_stream(io.StringIO(text)))
         except OSError as error:
             raise ValueError(f"its envFile {path}: {error.strerror}") from None
         if bad := next((each for each in bindings if each.error), None):
@@ -253,6 +273,8 @@ class _EntryConverter:
         if match[2]:
             # Only Gemini gives meaning to a bare $NAME.
             return self._variable(match[2]) if self._is_gemini else match[0]
+        if not match[0].endswith("}"):
+            return match[0]
         name, has_default, default = match[1].removeprefix("env:").partition(":-")
         if name in self._known:
             return self._known[name]
