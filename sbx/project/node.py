@@ -71,7 +71,9 @@ def commands(files: Listing, chosen: list[str]) -> list[str]:
         if package and installed.setdefault(name, package) != package:
             command = f"npx --yes --package {package} {command}"
         found.append(run_in(folder, " ".join([*_variables(files, folder), command])))
-    return [f"npm install -g {package}" for package in installed.values()] + found
+    # The project is a mount of its own, so pnpm would keep its store there, and that would reach the host.
+    store = ["pnpm config set --global store-dir ~/.local/share/pnpm/store"] * ("pnpm" in installed)
+    return [f"npm install -g {package}" for package in installed.values()] + store + found
 
 
 def depends_on(files: Listing, folder: str) -> set[str]:

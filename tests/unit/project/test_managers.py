@@ -62,7 +62,8 @@ def inside(folder, *names):
     ],
 )
 def test_node_gets_its_own_manager_and_version(folders, files, manager, command):
-    assert init(folders, files).setup == [f"npm install -g {manager}", command]
+    store = ["pnpm config set --global store-dir ~/.local/share/pnpm/store"] * manager.startswith("pnpm")
+    assert init(folders, files).setup == [f"npm install -g {manager}", *store, command]
 
 
 @pytest.mark.parametrize(
