@@ -1,12 +1,9 @@
 """Finding what a project's container is made from. The files are hostile, and only the guest obeys them."""
 
-import contextlib
 import os
 import re
 from pathlib import Path
-from typing import Any
 
-from sbx.config import jsonc
 from sbx.errors import SbxError, UsageError
 from sbx.state import origin
 from sbx.state.container import Source
@@ -74,17 +71,3 @@ def has_lock(root: str, lock: str) -> bool:
     """Whether the user's own folder has it, which may be on another machine."""
     client = origin.of(root)
     return os.path.lexists(f"{root}/{lock}") or bool(client and lock in client.locks)
-
-
-def forwarded_ports(root: Path, name: str) -> list[int]:
-    """For a first sbx.toml, which the user reviews."""
-    config: Any = None
-    with contextlib.suppress(ValueError):
-        config = jsonc.loads((nofollow.read(f"{root}/{name}") or b"").decode("utf-8-sig"))
-    written = config.get("forwardPorts") if isinstance(config, dict) else None
-    found = (
-        (re.fullmatch(r"(?:.*:)?([0-9]{4,5})", str(each)) for each in written)
-        if isinstance(written, list)
-        else ()
-    )
-    return [int(each[1]) for each in found if each]

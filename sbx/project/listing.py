@@ -1,17 +1,16 @@
 """The files of a project that `sbx init` looks at. They are hostile, and may be damaged."""
 
 import contextlib
-import json
 import os
 import re
 import shlex
-import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import yaml
+from yaml import BaseLoader
 
+from sbx.config import jsonc, limits, toml, yaml
 from sbx.tree import nofollow
 
 # Their manifests describe something other than the project.
@@ -21,7 +20,7 @@ _ASIDE = re.compile(
     re.IGNORECASE,
 )
 _MAX_DEPTH = 3
-_MAX_SIZE, _MAX_YAML, _HEAD = 1 << 20, 256 << 10, 4096
+_HEAD = 4096
 
 
 class Listing:
@@ -57,10 +56,10 @@ class Listing:
     def first(self, folder: str, *names: str) -> str | None:
         return next((name for name in names if os.path.join(folder, name) in self.paths), None)
 
-    def text(self, folder: str, name: str, limit: int = _MAX_SIZE) -> str:
+    def text(self, folder: str, name: str) -> str:
         """Empty if it is no plain file in the project, or is too large."""
         path = os.path.normpath(self.root / folder / name)
-        content = nofollow.read(path, limit) if nofollow.below(path, str(self.root)) else None
+        content = nofollow.read(path, limits.MAX_SIZE) if nofollow.below(path, str(self.root)) else None
         return (content or b"").decode("utf-8-sig", errors="replace")
 
     def head(self, folder: str, name: str) -> str:
@@ -70,13 +69,13 @@ class Listing:
         return ""
 
     def parsed(self, folder: str, name: str) -> Any:
-        """None if it is absent or damaged. In YAML every value is a string, and tags mean nothing."""
-        with contextlib.suppress(ValueError, RecursionError, yaml.YAMLError):
+        """None if it is absent, damaged or past a limit. In YAML every value is a string, and tags mean nothing."""
+        with contextlib.suppress(ValueError):
             if name.endswith(".json"):
-                return json.loads(self.text(folder, name))
+                return jsonc.loads(self.text(folder, name))
             if name.endswith(".toml"):
-                return tomllib.loads(self.text(folder, name))
-            return yaml.load(self.text(folder, name, _MAX_YAML), yaml.BaseLoader)
+                return toml.loads(self.text(folder, name))
+            return yaml.loads(self.text(folder, name), BaseLoader)
         return None
 
 

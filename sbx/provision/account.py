@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from sbx.agents import profile
 from sbx.audit import reader
@@ -55,6 +55,21 @@ def recall(trail: str, sandbox: SandboxRecord | None, since: float | None) -> li
     ]
 
 
+def blocked_since(sandbox: SandboxRecord, since: float) -> list[str]:
+    """Only the part of an account that says what was blocked, and how to allow it."""
+    denials = _denials(reader.records(sandbox.id, ["egress"], since))
+    return list(map(one_line, _blocked(denials, selector(sandbox))))
+
+
+def _denials(records: Iterable[Record]) -> list[Record]:
+    left_out = needless()
+    return [
+        each
+        for each in records
+        if each.get("decision") == "deny" and f"{each.get('host')}{each.get('path')}" not in left_out
+    ]
+
+
 def needless() -> set[str]:
     found = set()
     for name in profile.sources():
@@ -66,7 +81,6 @@ def needless() -> set[str]:
 def _activity(trail: str, since: float, until: float, which: Sequence[str]) -> list[str]:
     hosts, secrets, tools, refused = Counter[str](), Counter[str](), Counter[str](), Counter[str]()
     denials, withheld, notes = list[Record](), set[str](), set[str]()
-    left_out = needless()
     for record in reader.records(trail, ["egress", "mcp", "mcp-server"], since):
         if record["time"] > until:
             break
@@ -77,7 +91,7 @@ def _activity(trail: str, since: float, until: float, which: Sequence[str]) -> l
             what = f"{record.get('server')}.{record.get('tool') or record.get('method')}"
             (refused if denied else tools)[what] += count
         elif denied:
-            denials += [] if f"{record.get('host')}{record.get('path')}" in left_out else [record]
+            denials.append(record)
         else:
             hosts[record.get("host", "other hosts")] += count
             secrets.update(dict.fromkeys(record.get("secrets", ()), count))
@@ -96,7 +110,7 @@ def _activity(trail: str, since: float, until: float, which: Sequence[str]) -> l
     lines += [
         f"new or changed tools are withheld: `sbx mcp grant {name}` shows them" for name in sorted(withheld)
     ]
-    return list(map(one_line, [*lines, *sorted(notes)[:_MAX_SHOWN], *_blocked(denials, which)]))
+    return list(map(one_line, [*lines, *sorted(notes)[:_MAX_SHOWN], *_blocked(_denials(denials), which)]))
 
 
 def _blocked(denials: list[Record], which: Sequence[str]) -> list[str]:

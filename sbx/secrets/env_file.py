@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 from dotenv.parser import parse_stream
 
+from sbx.config import limits
 from sbx.errors import SbxError
 
 _SECRET_NAME = re.compile(
@@ -116,18 +117,15 @@ def _line(name: str, value: str, written: str, is_same: bool) -> str:
     return f"{name}={quote}{value}{quote}"
 
 
-def _line(name: str, value: str, written: str, is_same: bool) -> str:
-    """Quoted only as it was written, since Docker's --env-file takes quotes for part of the value."""
-    first = written.partition("=")[2].lstrip(" \t")[:1]
-    quote = first if first in ("'", '"') and (is_same or " " in value) else ""
-    return f"{name}={quote}{value}{quote}"
-
-
 def for_guest(text: str, place: str, granted: Mapping[str, str]) -> tuple[str, list[str]]:
     """The copy, and the names whose values it lacks. `granted` has the working placeholders, by variable.
 
     Comments are left out, since old keys are often kept in them.
     """
+    try:
+        limits.check_env_file(text)
+    except limits.LimitError as error:
+        raise SbxError(f"{place}:{error.line}: {error.message}", "remove them") from None
     bindings = list(parse_stream(io.StringIO(text)))
     if bad := next((each for each in bindings if each.error), None):
         raise SbxError(

@@ -10,7 +10,19 @@ from sbx.workspace.record import Workspace
 # By name: the files beside which a tool would make the folder, and further such files at the project's top.
 _MADE_BESIDE = {
     "node_modules": ({"package.json"}, set()),
-    ".venv": ({"uv.lock", "poetry.lock", "pdm.lock"}, {"pyproject.toml", "requirements.txt", "setup.py"}),
+    ".venv": (
+        {
+            "uv.lock",
+            "poetry.lock",
+            "pdm.lock",
+            "pylock.toml",
+            "Pipfile",
+            "pyproject.toml",
+            "requirements.txt",
+            "setup.py",
+        },
+        set(),
+    ),
     "target": ({"Cargo.lock", "pom.xml"}, {"Cargo.toml"}),
     ".tox": ({"tox.ini"}, set()),
     ".nox": ({"noxfile.py"}, set()),

@@ -51,6 +51,14 @@ def test_a_new_sandbox_gets_its_packages_set_up_and_start_commands(world):
     assert reaches(sbx, "granted")
 
 
+def test_the_project_s_environment_is_on_the_path_of_commands_and_login_shells(world):
+    sbx = world.sbx
+    sbx.sh("uv venv -q; ln -s /bin/echo .venv/bin/pytest")
+    assert sbx("exec", "pytest", "ran").stdout == "ran\n"
+    assert sbx.sh("bash -lc 'command -v python'") == f"{sbx.project}/.venv/bin/python"
+    assert 'there is no program "pytest"' in sbx("exec", "-u", "root", "pytest", check=False).stderr
+
+
 def test_a_file_that_the_guest_changed_gains_nothing_until_it_is_trusted_again(world):
     sbx = world.sbx
     sbx.sh("sed -i s/granted/planted/ sbx.toml")
@@ -100,11 +108,14 @@ def test_a_hook_vetoes_a_start_and_a_boot_repeats_start_but_not_setup(world):
 
 
 def test_set_up_that_fails_is_shown_and_keeps_the_sandbox(sbx):
-    sbx.configure("setup = \"printf 'it \\\\033]0;x\\\\007broke'; exit 3\"\n")
+    sbx.configure(
+        "setup = \"printf 'it \\\\033]0;x\\\\007broke\\\\n'; curl -s https://mirror.test/; exit 3\"\n"
+    )
     done = sbx("create", "--workspace", "none", check=False)
     assert done.returncode == 1
     assert "  | it \\x1b]0;x\\x07broke\n" in done.stderr
     assert "ended with status 3" in done.stderr
+    assert "Blocked 1 request:" in done.stderr and "sbx policy allow mirror.test" in done.stderr
     assert [each["state"] for each in sbx.json("ls")] == ["running"]
 
 

@@ -1,5 +1,6 @@
 """Setting a guest up: its container, packages, `setup`, then the first `start`."""
 
+import time
 from typing import Any
 
 from sbx import events
@@ -55,11 +56,20 @@ def _is_due(sandbox: SandboxRecord) -> bool:
     return bool(missing or (hooks.start and not hooks.ready) or (stored.source and not stored.built))
 
 
+def _report_blocked(sandbox: SandboxRecord, since: float) -> bool:
+    from sbx.provision import account
+
+    lines = account.blocked_since(sandbox, since)
+    for line in lines:
+        events.notice(line)
+    return bool(lines)
+
+
 def _set_up(change: Change) -> None:
     sandbox, timeout = change.sandbox, load_settings().hooks.setup_timeout
     if change.is_warm:
         warm.mark_done(change)
-    hooks = GuestHooks.of(sandbox)
+    hooks, began = GuestHooks.of(sandbox), time.time()
     try:
         container.build(sandbox, timeout)
         if packages := [name for name in hooks.packages if name not in hooks.installed]:
@@ -72,12 +82,15 @@ def _set_up(change: Change) -> None:
                 stored.done.append(command)
     except SbxError as error:
         remedy = "fix `packages` or `setup` in sbx.toml (then `sbx trust`) or in your settings"
+        if _report_blocked(sandbox, began):
+            remedy = f"allow what was blocked, as shown above or with `allow` in sbx.toml; or {remedy}"
         stored_container = Container.of(sandbox)
         shell = f"sbx shell {sandbox.name}" + " --vm" * bool(
             stored_container.source and not stored_container.built
         )
         kept = "" if sandbox.temporary else f"; the sandbox is kept, so you can `{shell}`"
         raise SbxError(f"set-up failed: {error.message}", (error.hint or remedy) + kept) from None
+    _report_blocked(sandbox, began)  # installers often go on without a download
     if not change.is_warm:
         warm.save(change)
     if not hooks.ready:

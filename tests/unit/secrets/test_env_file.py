@@ -114,7 +114,7 @@ def test_a_url_keeps_its_options_and_a_reference_stays():
     text = (
         'PW=hunter\nDB_PASSWORD=$PW\nURL="mysql://shop:hunter@db/shop?serverVersion=8.0.32&charset=utf8mb4"\n'
     )
-    assert for_guest(text, ".env", {})[0] == text.replace("hunter", "sbx-placeholder-pw").replace('"', '')
+    assert for_guest(text, ".env", {})[0] == text.replace("hunter", "sbx-placeholder-pw")
 
 
 @pytest.mark.parametrize("size", [16, 32])
@@ -122,6 +122,11 @@ def test_an_encoded_key_keeps_its_size(size):
     copy, _ = for_guest(f"APP_KEY=base64:{base64.b64encode(bytes(size)).decode()}", ".env", {})
     key = base64.b64decode(copy.strip().removeprefix("APP_KEY=base64:"), validate=True)
     assert len(key) == size and key.startswith(b"sbx-placeholder")
+
+
+def test_a_long_run_of_blanks_is_refused():
+    with pytest.raises(SbxError, match=r"\.env:2: more than 1,000 blanks"):
+        for_guest("A=1\nB=a" + " " * 500_000 + "b", ".env", {})
 
 
 def test_a_bad_line_is_named_but_not_shown():

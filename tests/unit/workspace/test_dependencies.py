@@ -14,9 +14,9 @@ def test_folders_that_exist_and_those_that_a_tool_would_make(bench):
     bench.host(
         """mkdir -p web/node_modules/lib api my-env crates/part tests/fixtures/app docs/target
         touch pyproject.toml Cargo.toml {web/node_modules/lib,api,tests/fixtures/app}/package.json
-        touch my-env/pyvenv.cfg crates/part/Cargo.toml"""
+        touch my-env/pyvenv.cfg crates/part/Cargo.toml api/requirements.txt"""
     )
-    assert found(bench) == [".venv", "my-env", "target", "api/node_modules", "web/node_modules"]
+    assert found(bench) == [".venv", "my-env", "target", "api/.venv", "api/node_modules", "web/node_modules"]
 
 
 def test_a_folder_with_tracked_files_stays_shared(bench):
