@@ -29,6 +29,8 @@ class RestrictedPaths(NamedTuple):
 
     hidden: Sequence[str] = ()
     protected: Sequence[str] = ()
+    # By the path of a jail's folder: the folder that the server gets there instead.
+    replaced: Mapping[str, str] = {}
 
 
 class Contents(NamedTuple):
@@ -122,7 +124,7 @@ def _folders(jail: Jail, restricted: RestrictedPaths, handles: list[int]) -> lis
     words: list[str] = []
 
     def bind(path: str, read_only: bool) -> None:
-        handles.append(_open_without_links(path))
+        handles.append(_open_without_links(restricted.replaced.get(path, path)))
         words.extend(["--ro-bind-fd" if read_only else "--bind-fd", str(handles[-1]), path])
 
     def holders(path: str | Path) -> list[Folder]:

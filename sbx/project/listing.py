@@ -69,7 +69,7 @@ class Listing:
         return ""
 
     def parsed(self, folder: str, name: str) -> Any:
-        """None if it is absent, damaged or past a limit. In YAML every value is a string, and tags mean nothing."""
+        """None if it is absent, damaged or too large. In YAML, values are strings and tags mean nothing."""
         with contextlib.suppress(ValueError):
             if name.endswith(".json"):
                 return jsonc.loads(self.text(folder, name))

@@ -1,7 +1,7 @@
-"""Hiding from a jailed server what a sync keeps from the guest, such as the files that git ignores.
+"""Hiding what a sync keeps from the guest from a server that the user gave the real project, read-only.
 
-They come and go while the user works, and a restart would cost the server its state. So the masks are added
-to the running jail, before each request.
+Such files come and go while the user works, and a restart would cost the server its state. So the masks are
+added to the running jail, before each request.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from sbx.mcp.reach import Jail
 from sbx.mcp.servers import Folder, ServerConfig
 from sbx.namespaces import helper
 
+NOT_SYNCED = "is not called while the project is not synced; `sbx inspect` says why"
 _TIMEOUT = 60
 # What git needs to show a repository. Its other files can hold a remote's token, or git-crypt's key. A lock
 # is renamed when git is done, and would take its mask along.
@@ -29,11 +30,8 @@ _NEEDED_BY_GIT = re.compile(
 
 
 def for_server(server: ServerConfig, unsynced: Iterable[str], git_dir: str | None) -> list[str]:
-    """Only a server for git gets a part of git's folders, and only if the user named its folders.
-
-    `git_dir` is one outside the project.
-    """
-    is_for_git = bool(server.folders) and reach.is_for_git(server)
+    """Only a server for git gets a part of git's folders. `git_dir` is one outside the project."""
+    is_for_git = reach.is_for_git(server)
     found: list[str] = []
     for path in unsynced:
         if path.endswith("/.git") and not os.path.isdir(path):  # it only says where git's folder is
@@ -89,7 +87,7 @@ class JailMasks:
     async def update(self) -> None:
         async with self._lock:
             if (paths := await self._own_paths()) is None:
-                raise SbxError("is not called while the project is not synced; `sbx inspect` says why")
+                raise SbxError(NOT_SYNCED)
             await asyncio.to_thread(self._mask, paths)
 
     def _mask(self, paths: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ import importlib
 import io
 import json
 import os
+import shutil
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, Any
 
@@ -14,8 +15,9 @@ from sbx.audit.actions import Action, Ledger
 from sbx.channel.mux import Stream
 from sbx.config.settings import Settings
 from sbx.errors import SbxError
-from sbx.mcp import launch, placement
+from sbx.mcp import placement
 from sbx.mcp.grants import HOST, McpGrant, McpGrants, grants_path, load_grants
+from sbx.mcp.launch import Launch
 from sbx.mcp.servers import ServerConfig, Servers, load_servers, servers_path, upgrade_notice
 from sbx.secrets import grants as secret_grants
 from sbx.secrets import store as secrets
@@ -25,6 +27,7 @@ from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor.jail_masks import JailMasks, for_server, sees_into
 from sbx.supervisor.mcp_launch import prepare_launch, reach_of
 from sbx.supervisor.policy import PolicyService
+from sbx.supervisor.project_copy import ProjectCopy
 from sbx.supervisor.service import Context, Service
 from sbx.supervisor.sync import SyncService
 from sbx.workspace.record import Workspace, writable_folders
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
     from sbx.mcp.gateway import Gateway
 
 SHIM = "/usr/local/bin/sbx-mcp"
+_COPY = "copy-for-servers"
 
 
 class McpService(Service):
@@ -46,6 +50,7 @@ class McpService(Service):
         self._launch_inputs: dict[str, object] = {}
         self._scrubbed: set[tuple[str, float]] = set()
         self._has_shim = False
+        self._copy: ProjectCopy | None = None
 
     async def prepare(self, adopting: bool) -> None:
         self._granted = self._load()
@@ -79,6 +84,8 @@ class McpService(Service):
         gateway, self._gateway = self._gateway, None
         if gateway:
             await gateway.close()
+        self._copy = None
+        await asyncio.to_thread(shutil.rmtree, self.context.sandbox.folder / _COPY, ignore_errors=True)
 
     def _load(self) -> dict[str, tuple[ServerConfig, McpGrant]]:
         grants = load_grants(self.context.sandbox)
@@ -167,21 +174,36 @@ class McpService(Service):
         if server in self._granted:
             self._granted[server][1].approved.append(tool)
 
-    async def launch(self, server: ServerConfig) -> launch.Launch:
+    async def launch(self, server: ServerConfig) -> Launch:
         self._launch_inputs[server.id] = await asyncio.to_thread(_launch_inputs, server, self.context.sandbox)
         await self._add_secrets_to_scrubber()
         sandbox = self.context.sandbox
         if not (sandbox.workspace == "sync" and server.command and server.jailed) or sandbox.host:
             return await asyncio.to_thread(prepare_launch, server, sandbox, self.settings)
+        if not server.folders:
+            return await self._launch_with_copy(server)
         git_dir = Workspace.of(sandbox).common_dir
 
         async def unsynced() -> list[str] | None:
-            paths = await self.context.service(SyncService).unsynced_paths()
+            paths = await self.context.service(SyncService).ask(lambda session: session.unsynced_paths())
             return None if paths is None else for_server(server, paths, git_dir)
 
         made = await asyncio.to_thread(prepare_launch, server, sandbox, self.settings, await unsynced() or ())
         if sees_into(made.jail, sandbox.project):
             made.before_request = JailMasks(made, unsynced).update
+        return made
+
+    async def _launch_with_copy(self, server: ServerConfig) -> Launch:
+        sandbox, sync = self.context.sandbox, self.context.service(SyncService)
+        copy = self._copy = self._copy or ProjectCopy(
+            sandbox.project,
+            sandbox.folder / _COPY,
+            lambda: sync.ask(lambda session: session.synced_versions()),
+            self.settings.limits.host_reserve,
+        )
+        await copy.update()
+        made = await asyncio.to_thread(prepare_launch, server, sandbox, self.settings, copy=copy.folder)
+        made.before_request = copy.update
         return made
 
     async def _add_secrets_to_scrubber(self) -> None:

@@ -75,18 +75,30 @@ def _project_of(sandbox: SandboxRecord) -> list[Mount]:
 
 
 def prepare_launch(
-    server: ServerConfig, sandbox: SandboxRecord | None, settings: Settings, unsynced: Sequence[str] = ()
+    server: ServerConfig,
+    sandbox: SandboxRecord | None,
+    settings: Settings,
+    unsynced: Sequence[str] = (),
+    copy: Path | None = None,
 ) -> launch.Launch:
-    """`unsynced` are the project's paths that a sync keeps from the guest."""
+    """`unsynced` are the project's paths that a sync keeps from the guest. A `copy` replaces the project."""
     around = surroundings(sandbox)
+    project = sandbox.project if sandbox and copy else None
+    # That of a linked worktree is outside the project.
+    git_dirs = [each.path for each in around.project if project and each.path != project]
+    around = around._replace(project=[each for each in around.project if each.path not in git_dirs])
 
     def restricted(jail: Jail) -> RestrictedPaths:
         if sandbox and sandbox.created and not sandbox.host:
             mounted_project.check(sandbox)
-        hidden, protected = _guards(sandbox, settings, jail)
+        hidden, protected, _ = _guards(sandbox, settings, jail)
         if not server.folders:  # a folder that it names, such as ~/code, may have other projects in it
             tops = [Path(each.path) for each in jail.folders]
             hidden = [*hidden, *(str(each) for each in around.foreign if set(tops) & set(each.parents))]
+        if project:
+            hidden = [each for each in (*hidden, *git_dirs) if not Path(each).is_relative_to(project)]
+            protected = [each for each in protected if not Path(each).is_relative_to(project)]
+            return RestrictedPaths(hidden, protected, {project: str(copy)})
         # For a server that reads as it starts. Any others are masked before its first request.
         held = sorted((path for path in unsynced if holder_of(jail, path)), key=os.path.isfile)
         return RestrictedPaths([*hidden, *held[:_MASKS_AT_START]], protected)

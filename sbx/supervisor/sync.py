@@ -242,13 +242,13 @@ class SyncService(Service):
             # A task of its own, so that a caller who is interrupted does not leave a round unguarded.
             await asyncio.wait([self.context.spawn(work())], timeout=_AT_REST if at_rest else _SETTLING)
 
-    async def unsynced_paths(self) -> list[str] | None:
-        """The host's paths that the guest does not get. None while the project is not synced."""
+    async def ask(self, question: "Callable[[Session], T]") -> T | None:
+        """None while the project is not synced."""
 
-        async def work() -> list[str] | None:
+        async def work() -> T | None:
             async with self._lock:
                 self._news.set()
-                return await self._attempt(lambda session: session.unsynced_paths())
+                return await self._attempt(question)
 
         return await asyncio.shield(self.context.spawn(work())) if self._active else None
 

@@ -170,6 +170,15 @@ class Session:
             done = {"crashed": False, "starts_over": False} if is_saved else {}
             self._store(armed=not (is_saved and at_rest), **done)
 
+    def synced_versions(self) -> dict[str, str]:
+        """By relative path: what both sides have, and the host does not now keep to itself."""
+        if self.idle_time() == 0:
+            self.settle()
+        with self._lock:
+            host = self._engine.host
+            own = {path for path, version in host.reported.items() if versions.is_own(version)}
+            return {path: version for path, version in host.base.items() if path not in own}
+
     def unsynced_paths(self) -> list[str]:
         """Absolute paths. A folder stands for all that is in it. Git's own folders are among them."""
         if self.idle_time() == 0:

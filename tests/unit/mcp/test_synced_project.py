@@ -1,6 +1,7 @@
 """A jailed server must be no way round a sync's rules."""
 
 import asyncio
+import subprocess
 
 import pytest
 from mcp import MCPError
@@ -11,7 +12,7 @@ from sbx.mcp.servers import Folder, ServerConfig
 from sbx.supervisor.jail_guard import JailGuardService
 from sbx.supervisor.mcp_launch import prepare_launch
 from sbx.supervisor.sync import SyncService
-from tests.support.mcp.rig import COMMAND, Rig, make_sandbox, succeeds, value
+from tests.support.mcp.rig import COMMAND, Rig, make_sandbox, succeeds, until, value
 from tests.support.syncing import Pair
 
 
@@ -70,6 +71,40 @@ def test_a_server_reads_only_what_crosses_and_writes_nothing(folders, how):
     with_server(folders, scenario, command=[*COMMAND, *[str(folders.top / "link")] * names_it], folders=given)
 
 
+def test_what_the_user_saves_between_two_requests_never_reaches_a_server(folders):
+    watch = f"cd {folders.home}/notes; touch ready; until test -e saved; do sleep 0.01; done"
+
+    async def scenario(pair, client, sync):
+        script = f"{watch}; cd {folders.project}; grep -rls MARK .; cat README.md"
+        call = asyncio.create_task(client.call_tool("shell", {"script": script}))
+        await until((folders.home / "notes/ready").exists)
+        pair.on_host("echo MARK | tee new .env local3; mv new local1; git config x.y MARK")
+        (folders.home / "notes/saved").touch()
+        assert value(await call) == "shop\n"
+
+    (folders.home / "notes").mkdir()
+    with_server(folders, scenario, command=[*COMMAND, str(folders.home / "notes")])
+
+
+def test_a_servers_copy_follows_the_project_and_ends_with_the_sandbox(folders):
+    listing = "find . -name .git -prune -o -name build -prune -o ! -name 'local*' -printf '%p %y %l\\n'"
+
+    async def scenario(pair, client, sync):
+        for change in (
+            "mkdir -p a/b; echo 1 > a/b/c; ln -s a/b d; echo 2 > e",
+            "mv a f; ln -s /tmp a; rm d e; mkdir d e; echo 3 > d/c; echo 4 > f/b/c",
+            "rm -r a d f; echo 5 > d; mkdir a; echo 6 > a/c",
+        ):
+            pair.on_host(change)
+            pair()
+            script = f"cd {folders.project}; {listing} | sort; cat ?/c f/b/c d 2>/dev/null; true"
+            expected = subprocess.check_output(["sh", "-c", script], text=True)
+            assert value(await client.call_tool("shell", {"script": script})) == expected
+
+    with_server(folders, scenario)
+    assert not list(folders.data.rglob("copy-for-servers"))
+
+
 @pytest.mark.parametrize(
     ("given", "guarded"), [(None, False), (".:ro", False), ("..:ro", False), (".", True), ("docs", True)]
 )
@@ -123,7 +158,7 @@ def test_a_server_that_moves_the_project_away_from_its_masks_is_not_called(folde
         with pytest.raises(MCPError, match="cannot be hidden"):
             await succeeds(client, "cat /moved/shop/local2")
 
-    with_server(folders, scenario)
+    with_server(folders, scenario, folders=[Folder(str(folders.project), read_only=True)])
 
 
 def test_the_user_can_give_a_server_the_folder_itself(folders):
