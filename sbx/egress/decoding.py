@@ -30,7 +30,9 @@ def _damaged() -> MalformedError:
 
 
 class _Zlib:
-    def __init__(self) -> None:
+    def __init__(self, padded: bool = False) -> None:
+        """Only a response may be `padded`. In a request, padding would be data that no check has read."""
+        self._padded = padded
         self._inflater: zlib._Decompress | None = None
         self._is_gzip = self._in_padding = False
 
@@ -43,7 +45,7 @@ class _Zlib:
         while data or (len(piece) == _PIECE and not self.complete):
             if self._inflater is None or self._inflater.eof:
                 # gzip(1) ignores what follows the last member, and tar pads it with zeros.
-                self._in_padding |= self._is_gzip and data[0] != 0x1F
+                self._in_padding |= self._padded and self._is_gzip and data[0] != 0x1F
                 if self._in_padding:
                     return
                 # Some servers send "deflate" without the zlib wrapper that it calls for.
@@ -171,7 +173,7 @@ class Chain:
     """Undoes several codings in turn."""
 
     def __init__(self, codings: list[bytes]) -> None:
-        self._stages = [decompressor_for(each) for each in codings]
+        self._stages = [_Zlib(padded=True) if each == b"gzip" else decompressor_for(each) for each in codings]
 
     @property
     def complete(self) -> bool:

@@ -113,7 +113,7 @@ class _Masker:
 def _line(name: str, value: str, written: str, is_same: bool) -> str:
     """Quoted only as it was written, since Docker's --env-file takes quotes for part of the value."""
     first = written.partition("=")[2].lstrip(" \t")[:1]
-    quote = first if first in ("'", '"') and (is_same or " " in value) else ""
+    quote = first if first in ("'", '"') and (is_same or re.search(r"[ &*?]", value)) else ""
     return f"{name}={quote}{value}{quote}"
 
 

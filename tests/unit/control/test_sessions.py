@@ -54,7 +54,7 @@ class ProcessGroup:
         return True
 
 
-def in_guest(argv, user, cwd, env):
+def in_guest(argv, user, cwd, env, label):
     return Launch(argv, 0, 0, cwd, {"PATH": os.defpath, "USER": user} | env)
 
 
