@@ -128,10 +128,14 @@ def _manager(files: Listing, folder: str) -> _Manager:
     lock = files.first(folder, *(each for each in _LOCKS if _LOCKS[each] == name))
     version = version or _version_for(name, files.head(folder, lock) if lock else "")
     kind, package = name, f"{name}@{version}" if version else "" if name == "npm" else name
-    if name == "yarn" and at(files.parsed(folder, ".yarnrc.yml"), "yarnPath"):
-        kind, package = "berry", "yarn@1"  # it runs the project's own copy
-    elif name == "yarn" and int(version.split(".")[0].split("-")[0]) > 1:
-        kind, package = "berry", f"@yarnpkg/cli-dist@{version}"
+    if name == "yarn":
+        own_copy = str(at(files.parsed(folder, ".yarnrc.yml"), "yarnPath") or "")
+        is_later = int(version.split(".")[0].split("-")[0]) > 1
+        if own_copy:  # Yarn 1 runs it. It may be Yarn 1 itself, which ignores --immutable.
+            is_later, package = not re.search(r"yarn-1\.", own_copy), "yarn@1"
+        elif is_later:
+            package = f"@yarnpkg/cli-dist@{version}"
+        kind = "berry" if is_later else name
     return _Manager(name, package, _INSTALL[kind][lock is None])
 
 

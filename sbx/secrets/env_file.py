@@ -3,9 +3,9 @@
 import base64
 import io
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from dotenv.parser import parse_stream
+from dotenv.parser import Binding, parse_stream
 
 from sbx.config import limits
 from sbx.errors import SbxError
@@ -55,6 +55,7 @@ _WORD = re.compile(
     r"(?:[A-Z]?[a-z]{0,15}|[A-Z]{1,15}|(?:[A-Z][a-z]{2,11}){2})[0-9]{0,2}|[0-9]{1,6}[A-Za-z]{0,3}|utf8mb4"
 )
 _REFERENCE = re.compile(r"\$\{[A-Za-z_]\w*\}|\$([A-Za-z_]\w*)")
+_WRAPPED_END = re.compile(r"(?:[\w+/-]{4})*(?:[\w+/-]{2}==|[\w+/-]{3}=)")
 _MAX_WORDS, _MAX_PLAIN = 12, 500
 
 
@@ -117,6 +118,18 @@ def _line(name: str, value: str, written: str, is_same: bool) -> str:
     return f"{name}={quote}{value}{quote}"
 
 
+def _without_wrapped_ends(bindings: Iterable[Binding]) -> Iterator[Binding]:
+    """openssl and base64 wrap long keys, and the padding makes the last line read as NAME=."""
+    after_key = False
+    for each in bindings:
+        line = each.original.string.strip()
+        if not (
+            after_key and _WRAPPED_END.fullmatch(line) and not re.fullmatch(r"[A-Z0-9]+(_[A-Z0-9]+)+=", line)
+        ):
+            yield each
+        after_key = re.fullmatch(r"[\w+/-]{40}", line[-40:]) is not None
+
+
 def for_guest(text: str, place: str, granted: Mapping[str, str]) -> tuple[str, list[str]]:
     """The copy, and the names whose values it lacks. `granted` has the working placeholders, by variable.
 
@@ -126,8 +139,8 @@ def for_guest(text: str, place: str, granted: Mapping[str, str]) -> tuple[str, l
         limits.check_env_file(text)
     except limits.LimitError as error:
         raise SbxError(f"{place}:{error.line}: {error.message}", "remove them") from None
-    bindings = list(parse_stream(io.StringIO(text)))
-    if bad := next((each for each in bindings if each.error), None):
+    bindings = list(_without_wrapped_ends(parse_stream(io.StringIO(text))))
+    if bad := next((each for each in bindings if each.error or not (each.key or "").isprintable()), None):
         raise SbxError(
             f"line {bad.original.line} of {place} is not NAME=VALUE", "correct it, or begin it with #"
         )

@@ -40,6 +40,11 @@ def inside(folder, *names):
             "yarn install --immutable",
         ),
         (package() | {"yarn.lock": "# yarn lockfile v1"}, "yarn@1", "yarn install --pure-lockfile"),
+        (
+            package() | {"yarn.lock": "", ".yarnrc.yml": "yarnPath: .yarn/releases/yarn-1.22.22.cjs"},
+            "yarn@1",
+            "yarn install --pure-lockfile",
+        ),
         (package() | {"bun.lock": ""}, "bun", "bun install --frozen-lockfile"),
         (package(packageManager="bun@1.2.4"), "bun@1.2.4", "bun install --no-save"),
         (

@@ -1,4 +1,6 @@
 import base64
+import random
+import textwrap
 
 import pytest
 
@@ -122,6 +124,13 @@ def test_an_encoded_key_keeps_its_size(size):
     copy, _ = for_guest(f"APP_KEY=base64:{base64.b64encode(bytes(size)).decode()}", ".env", {})
     key = base64.b64decode(copy.strip().removeprefix("APP_KEY=base64:"), validate=True)
     assert len(key) == size and key.startswith(b"sbx-placeholder")
+
+
+@pytest.mark.parametrize("size", range(46, 120))
+def test_no_line_of_a_wrapped_key_gets_through(size):
+    key = textwrap.fill(base64.b64encode(random.Random(size).randbytes(size)).decode(), 64)
+    copy, withheld = for_guest(f"KEY={key}\nAPP_URL=\n", ".env", {})
+    assert (copy, withheld) == ("KEY=sbx-placeholder-key\nAPP_URL=\n", ["KEY"])
 
 
 def test_a_long_run_of_blanks_is_refused():
