@@ -11,7 +11,7 @@ from tests.support.cli import REPOSITORY
 GITHUB = REPOSITORY / ".github"
 # Everything works, except the command that FAILS names.
 SBX = """#!/bin/sh
-[ "$1" != doctor ] || touch report
+[ "$1" != doctor ] || install -D /dev/null ~/.local/state/sbx/doctor-report.txt
 [ "$1" != "$FAILS" ] || exit 1
 case $1 in
 inspect) echo "\\"accel\\": \\"$ACCEL\\"" ;;
@@ -50,4 +50,4 @@ def test_a_first_run_fails_under_emulation_or_at_any_error_and_leaves_its_report
         capture_output=True,
     )
     assert (done.returncode == 0) == passes, done.stderr
-    assert (tmp_path / "reports/report").exists()
+    assert (tmp_path / "reports/doctor-report.txt").exists()
