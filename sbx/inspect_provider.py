@@ -140,7 +140,7 @@ class SbxEnvironment(SandboxEnvironment):
             raise SandboxTimeoutError(
                 f"the command ran for {timeout} s", done.text + stderr, reason="command"
             )
-        if done.status == 126 and stderr.startswith("setpriv: ") and "Permission denied" in stderr:
+        if done.status == 126 and stderr.startswith("sbx: ") and "Permission denied" in stderr:
             raise PermissionError(f"Permission denied: {cmd[0]}")
         return ExecResult(done.ok, done.status, done.text, stderr)
 
