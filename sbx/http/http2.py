@@ -18,7 +18,7 @@ from h2.errors import ErrorCodes
 from h2.settings import SettingCodes, Settings
 
 from sbx.http.limits import MAX_H2_STREAMS, BufferBudget
-from sbx.http.messages import HOP_BY_HOP, Body, Header, Headers, MalformedError
+from sbx.http.messages import CONTROL, HOP_BY_HOP, Body, Header, Headers, MalformedError
 from sbx.http.pipes import Pipe, Signal
 
 _WINDOW = 65535
@@ -31,7 +31,6 @@ _GOAWAY, _HIDDEN_GOAWAY = 0x07, 0xF7
 # A frame that arrives with the stand-in type gets another unassigned one, and is ignored.
 _RETYPED = {_GOAWAY: _HIDDEN_GOAWAY, _HIDDEN_GOAWAY: 0xF8}
 _NAME = re.compile(rb":?[a-z0-9!#$%&'*+.^_`|~-]+")
-_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class _Protocol(h2.connection.H2Connection):
@@ -283,7 +282,7 @@ def split_head(fields: Sequence[Any]) -> tuple[dict[bytes, bytes], Headers]:
     """Split off pseudo-headers and hop-by-hop headers. All are checked to be safe to write as HTTP/1.1."""
     special, headers = {}, []
     for name, value in fields:
-        if not _NAME.fullmatch(name) or _CONTROL.search(value):
+        if not _NAME.fullmatch(name) or CONTROL.search(value):
             raise MalformedError("a header holds a character that is not allowed")
         if name.startswith(b":") or name in HOP_BY_HOP:
             special[name] = value

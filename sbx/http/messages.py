@@ -3,6 +3,7 @@
 Header names are in lower case. Hop-by-hop headers are removed, and each side writes its own framing.
 """
 
+import re
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,6 +14,8 @@ from sbx.http.pipes import Pipe, Signal
 Header = tuple[bytes, bytes]
 Headers = list[Header]
 
+# What no header may hold.
+CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 HOP_BY_HOP = frozenset(
     b"connection keep-alive transfer-encoding upgrade http2-settings expect host alt-svc "
     b"proxy-connection proxy-authorization proxy-authenticate".split()

@@ -5,7 +5,7 @@ Only responses are repaired. A request that two parsers could read differently i
 
 import re
 
-from sbx.http.messages import Headers, MalformedError, header, without
+from sbx.http.messages import CONTROL, Headers, MalformedError, header, without
 
 _NAME = rb"[\w!#$%&'*+.^`|~-]++"
 _TEXT = rb"[\t -~\x80-\xff]*+"
@@ -15,7 +15,6 @@ _CLEAN = re.compile(
     rb"HTTP/1\.[01] \d{3} %b\r\n%b(?:(?i:content-length: \d++|transfer-encoding: chunked)\r\n%b)?\r\n"
     % (_TEXT, _OTHERS, _OTHERS)
 )
-_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _FIELD = re.compile(rb"(?m)^(%b)[ \t]*:(.*)" % _NAME)
 _STATUS = re.compile(rb"(?i:HTTP)/([12](?:\.[01])?)[ \t]+(\d{3})(?!\d)[ \t]*(.*)")
 
@@ -26,7 +25,7 @@ def is_clean(head: bytes) -> bool:
 
 def repaired_head(head: bytes) -> bytes:
     first, _, rest = head.partition(b"\n")
-    if not (status := _STATUS.fullmatch(_CONTROL.sub(b" ", first).strip())):
+    if not (status := _STATUS.fullmatch(CONTROL.sub(b" ", first).strip())):
         raise MalformedError("its answer is not HTTP")
     fields = fields_in(rest)
     spelling = {name.lower(): name for name, _ in fields}
@@ -45,7 +44,7 @@ def fields_in(lines: bytes) -> Headers:
 
 
 def repaired_fields(headers: Headers) -> Headers:
-    headers = [(name, _CONTROL.sub(b" ", value).strip()) for name, value in headers]
+    headers = [(name, CONTROL.sub(b" ", value).strip()) for name, value in headers]
     lengths = {each.lstrip(b"+0") or b"0" for each in _items(header(headers, b"content-length"))}
     if len(lengths) > 1:
         raise MalformedError("its answer states several different lengths")
