@@ -1,24 +1,19 @@
 """The Python API for asyncio. Each call gets a thread of its own, so a long command holds up no other."""
 
 import asyncio
-import builtins
 import contextvars
 import functools
-import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from sbx import events
-from sbx.api.client import Client, CreateOptions, ExecOptions, Files, Sandbox
+from sbx.api.client import Client, ExecOptions, Files, Sandbox
 from sbx.api.commands import OUTPUT_LIMIT, ExecResult, Output, RunningCommand
-from sbx.api.sandboxes import SandboxInfo
-
-if TYPE_CHECKING:
-    from sbx.api.host import Report
 
 P = ParamSpec("P")
+R = TypeVar("R")
 S = TypeVar("S")
 T = TypeVar("T")
 
@@ -55,14 +50,32 @@ class _Wrapper(Generic[S]):
         self.sync = sync
 
 
-def _async(
-    method: Callable[Concatenate[S, P], T],
-) -> Callable[Concatenate[_Wrapper[S], P], Coroutine[Any, Any, T]]:
-    async def call(self: _Wrapper[S], /, *args: P.args, **options: P.kwargs) -> T:
-        return await _in_thread(lambda: method(self.sync, *args, **options))
+def _making(
+    method: Callable[Concatenate[S, P], T], wrap: Callable[[T], R], undo: Callable[[T], object] | None = None
+) -> Callable[Concatenate[_Wrapper[S], P], Coroutine[Any, Any, R]]:
+    """`method` as a coroutine with the same parameters. `undo` gets the result of a cancelled call."""
+
+    async def call(self: _Wrapper[S], /, *args: P.args, **options: P.kwargs) -> R:
+        return wrap(await _in_thread(lambda: method(self.sync, *args, **options), undo))
 
     functools.update_wrapper(call, method)
     return call
+
+
+def _async(
+    method: Callable[Concatenate[S, P], T],
+) -> Callable[Concatenate[_Wrapper[S], P], Coroutine[Any, Any, T]]:
+    return _making(method, lambda result: result)
+
+
+def _discard(*sandboxes: Sandbox) -> None:
+    for sandbox in sandboxes:
+        sandbox.remove(force=True, purge=True)
+        sandbox.close()
+
+
+def _wrap_forks(forks: list[Sandbox]) -> "list[AsyncSandbox]":
+    return list(map(AsyncSandbox, forks))
 
 
 class AsyncRunningCommand(_Wrapper[RunningCommand]):
@@ -89,6 +102,10 @@ class AsyncFiles(_Wrapper[Files]):
 
 
 class AsyncSandbox(_Wrapper[Sandbox]):
+    """Cancelling `fork` removes the copies, and cancelling `exec` or `stream` kills the command."""
+
+    stream = _making(Sandbox.stream, AsyncRunningCommand, RunningCommand.close)
+    fork = _making(Sandbox.fork, _wrap_forks, lambda forks: _discard(*forks))
     close = _async(Sandbox.close)
     keep = _async(Sandbox.keep)
     info = _async(Sandbox.info)
@@ -98,6 +115,7 @@ class AsyncSandbox(_Wrapper[Sandbox]):
     start = _async(Sandbox.start)
     suspend = _async(Sandbox.suspend)
     stop = _async(Sandbox.stop)
+    upgrade = _async(Sandbox.upgrade)
     remove = _async(Sandbox.remove)
     allow = _async(Sandbox.allow)
     deny = _async(Sandbox.deny)
@@ -118,49 +136,17 @@ class AsyncSandbox(_Wrapper[Sandbox]):
     async def exec(
         self, argv: Sequence[str], *, limit: int = OUTPUT_LIMIT, **options: Unpack[ExecOptions]
     ) -> ExecResult:
-        """Cancelling the task kills the command."""
         async with await self.stream(argv, **options) as command:
             return await command.wait(limit)
 
-    async def stream(self, argv: Sequence[str], **options: Unpack[ExecOptions]) -> AsyncRunningCommand:
-        return AsyncRunningCommand(
-            await _in_thread(lambda: self.sync.stream(argv, **options), RunningCommand.close)
-        )
 
-    async def fork(
-        self, copies: int | Sequence[str] = 1, *, snapshot: str | None = None, inherit_grants: bool = False
-    ) -> "list[AsyncSandbox]":
-        """Cancelling the task removes the copies."""
-        made = await _in_thread(
-            lambda: self.sync.fork(copies, snapshot=snapshot, inherit_grants=inherit_grants),
-            lambda forks: _discard(*forks),
-        )
-        return list(map(AsyncSandbox, made))
+class AsyncClient(_Wrapper[Client]):
+    """`on_event` is called from other threads. Cancelling `create` removes the sandbox, once it is made."""
 
-
-class AsyncClient:
-    """`on_event` is called from other threads."""
+    create = _making(Client.create, AsyncSandbox, _discard)
+    get = _making(Client.get, AsyncSandbox)
+    list = _async(Client.list)
+    doctor = _async(Client.doctor)
 
     def __init__(self, on_event: events.Handler | None = None, *, host: str | None = None) -> None:
-        self.sync = Client(on_event, host=host)
-
-    async def create(
-        self, workspace: str | os.PathLike[str] | None = None, **options: Unpack[CreateOptions]
-    ) -> AsyncSandbox:
-        """Cancelling the task removes the sandbox, once it is made."""
-        return AsyncSandbox(await _in_thread(lambda: self.sync.create(workspace, **options), _discard))
-
-    async def get(self, name: str | None = None) -> AsyncSandbox:
-        return AsyncSandbox(await _in_thread(lambda: self.sync.get(name)))
-
-    async def list(self) -> builtins.list[SandboxInfo]:
-        return await _in_thread(self.sync.list)
-
-    async def doctor(self) -> "Report":
-        return await _in_thread(self.sync.doctor)
-
-
-def _discard(*sandboxes: Sandbox) -> None:
-    for sandbox in sandboxes:
-        sandbox.remove(force=True, purge=True)
-        sandbox.close()
+        super().__init__(Client(on_event, host=host))
