@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from sbx.cli import commands
+from sbx.cli import commands, naming
 
 _OVERVIEW = {
     "ENVIRONMENT": {
@@ -63,7 +63,7 @@ def _description(command: Any) -> Iterator[str]:
 
 
 def _parameters(command: Any) -> Iterator[str]:
-    for term, text in filter(None, (each.get_help_record(typer.Context(command)) for each in command.params)):
+    for term, text in naming.help_rows(command.params, typer.Context(command)):
         yield from (".TP", rf"\fB{_text(term)}\fR", _text(text) or r"\&")
 
 

@@ -192,13 +192,13 @@ class Sweep:
         assert (self.sbx.project / "README.md").read_text() == "edited on the host\n"
         self.sbx.git("fsck", "--strict")
 
-    def sync(self):
+    def push(self):
         (self.sbx.project / "sent").write_text(word := next(self._words))
         self.sbx.git("add", "sent")
         self.sbx.git("commit", "-qm", word, "sent")
-        yield ["sync"]
+        yield ["push"]
         self.whole()
-        yield ["sync"]
+        yield ["push"]
         self.whole()
         assert self.sbx.sh("cat sent") == word
 

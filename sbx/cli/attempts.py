@@ -19,9 +19,11 @@ from sbx.cli.work import show_flags, show_patch
 
 
 class _StartByDefault(TyperGroup):
+    DEFAULT = "start"
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         is_named = not args or args[0] in (*self.commands, "-h", "--help")
-        return super().parse_args(ctx, args if is_named else ["start", *args])
+        return super().parse_args(ctx, args if is_named else [self.DEFAULT, *args])
 
 
 app = typer.Typer()

@@ -1,24 +1,18 @@
 """The tree of commands. Only the module of the one that was typed is loaded."""
 
-import contextlib
 import importlib
-import inspect
-import io
-import os
 import re
-import shlex
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any
 
 import typer
-from typer.core import TyperArgument, TyperGroup
+from typer.core import TyperGroup
 
-from sbx import api
-from sbx.cli import naming
+from sbx.cli import names, naming
 
-# By heading in --help. Each module has an `app` that holds these commands.
+# By heading in `sbx help`. Each module has an `app` that holds these commands.
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Run programs": {
+    "Run agents and commands": {
         "run": ("run", "create", "acp"),
         "programs": ("exec", "shell", "attach", "ps", "logs", "kill"),
         "attempts": ("try",),
@@ -30,14 +24,14 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "storage": ("df", "prune"),
     },
     "Files and ports": {
-        "work": ("diff", "pull", "sync"),
+        "work": ("diff", "pull", "push"),
         "undo": ("undo",),
         "sharing": ("mount", "hide", "include"),
         "cp": ("cp",),
         "port": ("port",),
         "ssh": ("ssh", "ssh-config", "ssh-proxy"),
     },
-    "What a sandbox may do": {
+    "Permissions and activity": {
         name: (name,) for name in ("policy", "approve", "secret", "sign", "mcp", "log", "top")
     },
     "Set up": {
@@ -53,35 +47,58 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     },
 }
 MODULES = {module: names for section in SECTIONS.values() for module, names in section.items()}
-_HELP = ["-h", "--help"]
+GROUPS = {
+    heading: [name for names in modules.values() for name in names] for heading, modules in SECTIONS.items()
+}
+_FIRST_WEEK = {
+    "Work in a sandbox": ["run", "exec", "ls", "stop", "rm"],
+    "Review its changes": ["diff", "undo"],
+    "Give it access": ["approve", "policy", "secret", "port"],
+    "Get help": ["doctor", "help"],
+}
+
+
+def _list_commands(root: Any, formatter: Any, groups: dict[str, list[str]]) -> None:
+    for heading, group in groups.items():
+        commands = [root.commands[name] for name in group]
+        with formatter.section(heading):
+            formatter.write_dl([(each.name, each.short_help) for each in commands if not each.hidden])
 
 
 class _Root(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        for heading, modules in SECTIONS.items():
-            commands = [self.commands[name] for names in modules.values() for name in names]
-            with formatter.section(heading):
-                formatter.write_dl([(each.name, each.short_help) for each in commands if not each.hidden])
+        _list_commands(self, formatter, _FIRST_WEEK)
+        formatter.write_paragraph()
+        formatter.write_text("There are more commands: `sbx help` lists them all.")
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"sbx {api.__version__}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
     host: Annotated[
         str | None,
-        typer.Option(
-            metavar="HOST", help="Act on another machine: a context, ssh://HOST or k8s://CONTEXT/NS."
-        ),
+        typer.Option(metavar="HOST", help="Use another machine: a context, ssh://HOST or k8s://CONTEXT/NS."),
     ] = None,
 ) -> None:
-    """Run a coding agent with full permissions in a per-project microVM."""
+    """Declared for the help alone: `main` acts on these before typer is loaded."""
+
+
+def _help(
+    context: typer.Context,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="COMMAND", help="The command to explain.", autocompletion=names.man_pages),
+    ] = None,
+) -> None:
+    """List all commands, or explain one."""
+    root = context.find_root()
+    if words:
+        root.command.main([*words, "--help"], prog_name="sbx", standalone_mode=False)
+        return
+    formatter = root.make_formatter()
+    _list_commands(root.command, formatter, GROUPS)
+    formatter.write_paragraph()
+    formatter.write_text("`sbx help COMMAND` explains one.")
+    print(formatter.getvalue(), end="")
 
 
 def build(command: str | None = None) -> TyperGroup:
@@ -89,25 +106,26 @@ def build(command: str | None = None) -> TyperGroup:
     app = typer.Typer(
         name="sbx",
         cls=_Root,
-        callback=_root,
+        help="Run a coding agent with full permissions in a per-project microVM.",
         epilog="Example: sbx run claude",
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": _HELP, "max_content_width": 100},
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    for module in [name for name, commands in MODULES.items() if command in commands] or MODULES:
+    if not (modules := [module for module, held in MODULES.items() if command in held]):
+        app.callback()(_options)
+        app.command("help", epilog="Example: sbx help policy allow")(_help)
+    for module in modules or MODULES:
         app.add_typer(importlib.import_module(f"sbx.cli.{module}").app)
-    naming.accept_everywhere(app)
+    naming.prepare(app)
     root = typer.main.get_group(app)
     for _, each in walk(root):
         each.short_help = re.split(r"(?<=\.)\s", each.help)[0].replace("\n", " ")
         each.epilog = f"\b\n{each.epilog}"  # not wrapped, so that it can be pasted
-        for parameter in each.get_params(typer.Context(each, help_option_names=_HELP)):
-            _skip_needless_validation(parameter, each.callback)
-            if isinstance(parameter, TyperArgument):
-                _hide_python_type(parameter)
+        # Without a default for --help, typer imports pydantic to check that it was not given.
+        each.context_settings = each.context_settings | {"default_map": {"help": False}}
     return root
 
 
@@ -117,41 +135,39 @@ def walk(command: Any, path: str = "sbx") -> Iterator[tuple[str, Any]]:
         yield from walk(child, f"{path} {name}")
 
 
-def _hide_python_type(argument: Any) -> None:
-    """Help would say "RULE <list[str]>". A choice of words is still shown."""
-    argument.display_type_rich = lambda ctx: shown if "|" in (shown := argument.display_type(ctx)) else None
-
-
-def _skip_needless_validation(parameter: Any, function: Any) -> None:
-    """typer imports pydantic even to check that a string is one, which adds half to `sbx ls`."""
-    validate = parameter.process_value
-
-    def process_value(ctx: Any, value: Any) -> Any:
-        if parameter.required and not value and not ctx.resilient_parsing:
-            return validate(ctx, value)
-        if value is None or isinstance(value, bool):
-            return parameter.callback(ctx, parameter, value) if parameter.callback else value
-        kind = inspect.signature(function).parameters[parameter.name].annotation
-        kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
-        for each in (kind, *get_args(kind)):
-            if each in (str, list[str]) or (get_origin(each) is Literal and value in get_args(each)):
-                return value
-        return validate(ctx, value)
-
-    parameter.process_value = process_value
-
-
 def complete(words: list[str]) -> list[str]:
-    """What typer offers for the last word. The scripts in completions/ call this.
+    """What could stand in place of the last word. The scripts in completions/ call this.
 
     typer's own scripts split words at : and =, and have zsh evaluate what the program prints.
     """
-    from typer import completion
-
-    completion.get_completion_inspect_parameters()  # registers the shells
-    os.environ.update(COMP_WORDS=shlex.join(["sbx", *words]), COMP_CWORD=str(len(words)))
-    with contextlib.redirect_stdout(io.StringIO()) as offered:
-        completion.shell_complete(build(words[0] if words[1:] else None), {}, "sbx", "", "complete_bash")
+    *before, last = words
+    command: Any = build(before[0] if before else None)
+    while before and before[0] in getattr(command, "commands", {}):
+        command = command.commands[before.pop(0)]
+    if hasattr(command, "DEFAULT") and (before or last.startswith("-")):
+        command = command.commands[command.DEFAULT]
+    if last.startswith("--") and "=" in last:
+        flag, _, last = last.partition("=")
+        before.append(flag)
+    offered = [word for word in _candidates(command, before, last) if word.startswith(last)]
     # Some names come from a guest or a server, and bash puts a candidate on the command line unquoted.
-    plain = [line for line in offered.getvalue().splitlines() if re.fullmatch(r"[\w.,:/+=%@-]+", line)]
-    return plain or ["@files"]
+    return [word for word in offered if re.fullmatch(r"[\w.,:/+=%@-]+", word)] or ["@files"]
+
+
+def _candidates(command: Any, before: list[str], last: str) -> list[str]:
+    options = [each for each in command.params if each.param_type_name == "option" and not each.hidden]
+    flags = {word: each for each in options for word in each.opts + each.secondary_opts}
+    if before and before[-1] in flags and not flags[before[-1]].is_flag:
+        wanted = flags[before.pop()]
+    elif last.startswith("-") and "--" not in before:
+        return [*flags, "--help"]
+    elif isinstance(command, TyperGroup):
+        return [name for name, each in command.commands.items() if not each.hidden]
+    else:
+        wanted = None
+    context = command.make_context(command.name, before, resilient_parsing=True)
+    arguments = (each for each in command.params if each.param_type_name == "argument")
+    wanted = wanted or next(
+        (each for each in arguments if each.nargs == -1 or not context.params[each.name]), None
+    )
+    return [each.value for each in wanted.shell_complete(context, last)] if wanted else []

@@ -21,16 +21,19 @@ Name = Annotated[
         "-n",
         envvar="SBX_NAME",
         metavar="NAME",
-        help="The sandbox, if not this project's.",
+        help="The sandbox. Default: this project's.",
         autocompletion=names.sandboxes,
     ),
 ]
-# The same, for commands that take no other argument.
+# Without SBX_NAME, which would hide the other sandboxes from every listing in that shell.
+Only = Annotated[
+    str | None,
+    typer.Option("--name", "-n", metavar="NAME", help="Only this sandbox.", autocompletion=names.sandboxes),
+]
+# For commands that take no other argument.
 Which = Annotated[
     str | None,
-    typer.Argument(
-        metavar="NAME", help="The sandbox, if not this project's.", autocompletion=names.sandboxes
-    ),
+    typer.Argument(metavar="NAME", help="The sandbox, as with --name.", autocompletion=names.sandboxes),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer yes instead of asking.")]

@@ -1,15 +1,30 @@
 """`ls` and `inspect`."""
 
-import time
 from typing import Annotated, Any
 
 import typer
 
 from sbx import api
-from sbx.cli import output
-from sbx.cli.flags import Json, Name
+from sbx.cli import output, records
+from sbx.cli.flags import Json, Name, Only
 
 app = typer.Typer()
+
+_LABELS = {
+    "id": "ID",
+    "cpus": "CPUs",
+    "hide": "Hidden files",
+    "include": "Also synced",
+    "auth": "Sign-in",
+    "env": "Variables",
+    "folder": "Stored in",
+    "accel": "Accelerator",
+    "shared": "Shared folders",
+    "mcp": "MCP servers",
+    "setup": "Set-up commands",
+    "start": "Start commands",
+}
+_GRANT_LABELS = {"ask_tools": "tools that need approval", "pins": "accepted tools"}
 
 
 def _of(used: int, size: int) -> str:
@@ -18,14 +33,15 @@ def _of(used: int, size: int) -> str:
 
 @app.command(epilog="Example: sbx ls --json")
 def ls(
+    name: Only = None,
     trash: Annotated[bool, typer.Option("--trash", help="List the removed ones that can come back.")] = False,
     as_json: Json = False,
 ) -> None:
-    """List all sandboxes."""
+    """List sandboxes."""
     if trash:
-        _list_trash(as_json)
+        _list_trash(name, as_json)
         return
-    found = api.sandboxes.list_all()
+    found = [api.sandboxes.info(name)] if name else api.sandboxes.list_all()
     if as_json:
         output.as_json(found)
     elif not found:
@@ -51,12 +67,12 @@ def ls(
                 output.warn(line)
 
 
-def _list_trash(as_json: bool) -> None:
-    found = api.trash.list_all()
+def _list_trash(name: str | None, as_json: bool) -> None:
+    found = [each for each in api.trash.list_all() if name in (None, each.name, each.id)]
     if as_json:
         output.as_json(found)
     elif not found:
-        output.notice("The trash is empty.")
+        output.notice(f'The trash has no sandbox "{name}".' if name else "The trash is empty.")
     else:
         rows = (
             (each.name, each.id, output.age(each.removed), api.show_size(each.size), each.project)
@@ -65,12 +81,42 @@ def _list_trash(as_json: bool) -> None:
         output.table(("NAME", "ID", "AGE", "SIZE", "PROJECT"), rows)
 
 
-def _in_words(value: Any) -> str:
-    if isinstance(value, dict):
-        return " ".join(
-            f"{key}={_in_words(each)}" for key, each in value.items() if each not in (None, [], {})
-        )
-    return ", ".join(map(_in_words, value)) if isinstance(value, list) else str(value)
+def _outline(value: Any) -> list[str]:
+    """A line for each item, with the parts of an item indented below it. What is empty or off is left out."""
+    if isinstance(value, list):
+        return [line for each in value for line in _outline(each)]
+    if not isinstance(value, dict):
+        return [] if value is None or value is False else ["yes" if value is True else str(value)]
+    lines = []
+    for key, each in value.items():
+        label, parts = key.replace("_", " "), _outline(each)
+        if sum(map(len, parts)) > 50:
+            lines += [f"{label}:", *(f"  {part}" for part in parts)]
+        elif parts:
+            lines.append(f"{label}: {', '.join(parts)}")
+    return lines
+
+
+def _titled(title: str, parts: dict[str, Any]) -> list[str]:
+    return [title, *(f"  {line}" for line in _outline(parts))]
+
+
+def _for_people(found: dict[str, Any]) -> dict[str, Any]:
+    for key in ("memory", "disk"):
+        used, size = found.pop(f"{key}_used"), api.show_size(found[key])
+        found[key] = f"{size}, of which {api.show_size(used)} is used" if used else size
+    found["created"] = records.moment(found["created"])
+    found["max_lifetime"] = found["max_lifetime"] and api.show_duration(found["max_lifetime"])
+    found["mounts"] = [
+        f"{each['host']} at {each['guest']}" + (", read-only" if each.get("read_only") else "")
+        for each in found["mounts"]
+    ]
+    found["agents"] = [_titled(each.pop("name"), each) for each in found.get("agents", [])]
+    found["mcp"] = [
+        _titled(server, {_GRANT_LABELS.get(key, key): value for key, value in grant.items()})
+        for server, grant in found.get("mcp", {}).items()
+    ]
+    return found
 
 
 @app.command(epilog="Example: sbx inspect shop --json")
@@ -78,16 +124,14 @@ def inspect(
     name: Name = None,
     as_json: Json = False,
 ) -> None:
-    """Show all about a sandbox: its state and size, and what it can see, reach and use."""
+    """Show a sandbox's state, size, files and permissions."""
     found = api.sandboxes.inspect(name)
     if as_json:
         output.as_json(found)
         return
-    for key in ("memory", "disk"):
-        found[key] = _of(found.pop(f"{key}_used"), found[key])
-    found["created"] = time.strftime("%Y-%m-%d %H:%M", time.localtime(found["created"]))
-    for key, value in found.items():
-        listed = isinstance(value, list) and any(isinstance(each, dict) for each in value)
-        for line in map(_in_words, value if listed else [value] if value not in (None, [], {}) else []):
-            output.result(f"{key.replace('_', ' '):<14} {api.one_line(line)}")
-            key = ""
+    for key, value in _for_people(found).items():
+        label = _LABELS.get(key, key.replace("_", " ").capitalize())
+        for line in _outline(value):
+            indent = line[: len(line) - len(line.lstrip(" "))]
+            output.result(f"{label:<15} {indent}{api.one_line(line.lstrip(' '))}")
+            label = ""

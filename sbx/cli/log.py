@@ -120,9 +120,10 @@ def log(
     follow: Follow = False,
     as_json: Json = False,
 ) -> None:
-    """Show the audit trail, which outlives its sandbox.
+    """Show the audit trail: a sandbox's requests, commands and approvals.
 
-    Under each rollback to a snapshot it lists the outside effects that were not undone.
+    The trail is kept after the sandbox is removed. Under each return to a snapshot, it lists the effects
+    outside the sandbox that were not undone. For a program's output, see `sbx logs`.
     """
     filtered = kind or since or host or denied or secret or follow or last is not None
     if sum((verify, trails, unfinished)) > 1 or ((verify or trails or unfinished) and filtered):

@@ -13,6 +13,8 @@ from sbx.cli import output
 # These pass on a program's status, so sbx's own failures need a number that programs rarely use.
 _PASS_STATUS = ("run", "exec", "attach", "shell")
 _BEFORE_COMMAND = {"-n": "SBX_NAME", "--name": "SBX_NAME", "--host": "SBX_HOST"}
+# Those whose `-n` is `flags.Only`.
+_IGNORE_VARIABLE = ("ls", "df", "top", "trust")
 
 
 class _Signalled(KeyboardInterrupt):
@@ -41,10 +43,6 @@ def main() -> NoReturn:
 def dispatch(args: list[str]) -> int:
     """Run one command line, and return its exit status."""
     args = _command_words(args)
-    if args[:1] == ["help"]:
-        args = [*args[1:], "--help"]
-    elif args == ["version"]:
-        args = ["--version"]
     try:
         with api.listening(output.event):
             status = _perform(args)
@@ -69,8 +67,13 @@ def _command_words(args: list[str]) -> list[str]:
     rest = args[1:] if equals else args[2:]
     if flag not in _BEFORE_COMMAND or not rest:
         return args
-    os.environ[_BEFORE_COMMAND[flag]] = value if equals else args[1]
-    return _command_words(rest)
+    os.environ[_BEFORE_COMMAND[flag]] = value = value if equals else args[1]
+    command, *rest = _command_words(rest)
+    return (
+        [command, flag, value, *rest]
+        if flag != "--host" and command in _IGNORE_VARIABLE
+        else [command, *rest]
+    )
 
 
 def _perform(args: list[str]) -> object:
@@ -80,6 +83,8 @@ def _perform(args: list[str]) -> object:
             return _execute(os.environ.get("SBX_NAME") or None, [program, *rest])
         case ["exec", "-n" | "--name", name, "--", program, *rest]:
             return _execute(name, [program, *rest])
+        case ["--version", *_] | ["version"]:
+            return print(f"sbx {api.__version__}")
         case ["serve", "--stdio"]:
             api.contexts.serve()
         case ["__complete"] | ["__complete", "-n" | "--name", _]:

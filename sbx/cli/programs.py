@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from sbx import api
 from sbx.cli import flags, names, naming, output
@@ -27,7 +26,7 @@ Program = Annotated[
 ]
 
 
-class _NamedBeforeDashes(TyperCommand):
+class _NamedBeforeDashes(naming.Command):
     """`exec NAME -- COMMAND`. A first word that names no sandbox is the command, as in `exec ls -- -l`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -128,7 +127,10 @@ def logs(
     name: Name = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until it ends.")] = False,
 ) -> None:
-    """Print what a program from `run -d` has printed, as plain text. The default is the latest."""
+    """Print the output of a program that `sbx run -d` started. The default is the latest one.
+
+    For the audit trail of requests, commands and approvals, see `sbx log`.
+    """
     for line in plain_lines(api.programs.output(*_program(words, name), follow=follow)):
         print(line, flush=follow)
 

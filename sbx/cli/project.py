@@ -1,6 +1,7 @@
 """sbx init, sbx trust"""
 
 import contextlib
+import os
 import sys
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import typer
 from sbx import api
 from sbx.api import one_line
 from sbx.cli import names, output
-from sbx.cli.flags import Yes
+from sbx.cli.flags import Only, Yes
 
 app = typer.Typer()
 
@@ -29,6 +30,7 @@ def init(
 
 @app.command(epilog="Example: sbx trust")
 def trust(
+    name: Only = None,
     yes: Yes = False,
     revoke: Annotated[
         bool, typer.Option("--revoke", help="Stop obeying the file, and take back its grants.")
@@ -36,8 +38,11 @@ def trust(
 ) -> None:
     """Review what sbx.toml grants, and put it into effect.
 
-    The repository and the agent can both edit that file. sbx obeys only the copy that you last trusted.
+    The repository and the agent can both edit that file, so sbx uses only the copy that you last trusted.
+    With NAME, it is the file of that sandbox's project. It applies to all the sandboxes of the project.
     """
+    if name:
+        os.chdir(api.undo.project_of(name))
     if revoke:
         output.notice(f"{api.project.revoke()} has no effect now.")
         return

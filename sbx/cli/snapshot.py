@@ -13,12 +13,14 @@ from sbx.cli.flags import Json, Name
 
 
 class _CreateByDefault(TyperGroup):
+    DEFAULT = "create"
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         lead = 2 if args[:1] in (["-n"], ["--name"]) else int(bool(args) and args[0].startswith("--name="))
         if args[lead : lead + 1] and args[lead] in self.commands:
             args = [args[lead], *args[:lead], *args[lead + 1 :]]
         elif args[:1] not in (["-h"], ["--help"]):
-            args = ["create", *args]
+            args = [self.DEFAULT, *args]
         return super().parse_args(ctx, args)
 
 
@@ -133,7 +135,6 @@ def resume(
         ),
     ] = None,
     name: Name = None,
-    yes: flags.NeedlessYes = False,
 ) -> None:
     """Continue a suspended sandbox, or go back to a snapshot. The present state is kept as one first."""
     name, label = naming.split(words, name, lambda word: word in api.snapshots.labels(name))

@@ -7,7 +7,7 @@ import typer
 from sbx import api
 from sbx.api.storage import Space
 from sbx.cli import flags, output
-from sbx.cli.flags import Json
+from sbx.cli.flags import Json, Only
 
 app = typer.Typer()
 
@@ -19,9 +19,12 @@ def _table(found: list[Space]) -> None:
 
 
 @app.command(epilog="Example: sbx df")
-def df(as_json: Json = False) -> None:
-    """Show the disk space that sbx really uses. What is shared is counted once."""
+def df(name: Only = None, as_json: Json = False) -> None:
+    """Show the disk space that sbx uses. Data that sandboxes share is counted once, for the oldest."""
     found = api.storage.used()
+    if name:
+        name = api.sandboxes.info(name).name
+        found = [each for each in found if each.name == name and each.kind in ("sandbox", "snapshots")]
     if as_json:
         return output.as_json(found)
     return _table([*found, Space("total", "", sum(each.size for each in found))])
@@ -31,20 +34,27 @@ def df(as_json: Json = False) -> None:
 def prune(
     older_than: Annotated[
         str | None,
-        typer.Option("--older-than", metavar="TIME", help="Keep what was made or used more lately."),
+        typer.Option(
+            "--older-than", metavar="TIME", help="Only remove what has not been used for this long."
+        ),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list it.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List what would be removed, and remove nothing.")
+    ] = False,
     purge: Annotated[bool, typer.Option("--purge", help="Also empty the trash.")] = False,
-    yes: flags.NeedlessYes = False,
     as_json: Json = False,
 ) -> None:
-    """Free what nothing needs: old images, templates and agents. Sandboxes and snapshots stay."""
+    """Free disk space: remove unused images, templates and agents, and abandoned sandboxes.
+
+    A sandbox is abandoned if its fork was interrupted, or if it was temporary and its command has died.
+    Its snapshots go with it. Other sandboxes are not touched.
+    """
     removed = api.storage.prune(flags.duration(older_than) or 0, dry_run=dry_run, purge=purge)
     if as_json:
         return output.as_json(removed)
     if removed:
         _table(removed)
     if not purge and any(each.kind == "sandbox" for each in removed):
-        output.notice("A sandbox that could hold work goes to the trash first; --purge deletes it.")
+        output.notice("Sandboxes that may hold work go to the trash. With --purge they are deleted.")
     freed = api.show_size(sum(each.size for each in removed if purge or each.kind != "sandbox"))
     return output.notice(f"{'Would free' if dry_run else 'Freed'} {freed}.")

@@ -17,7 +17,7 @@ import typer
 
 from sbx import api
 from sbx.cli import output
-from sbx.cli.flags import Json
+from sbx.cli.flags import Json, Only
 from sbx.cli.top_view import Board
 
 app = typer.Typer()
@@ -28,6 +28,7 @@ _KEY = re.compile(r"\x1b\[200~.*?(?:\x1b\[201~|$)|\x1b[\[O][0-?]*[ -/]*[@-~]?|\x
 
 @app.command(epilog="Example: sbx top --interval 2s")
 def top(
+    name: Only = None,
     interval: Annotated[str, typer.Option(metavar="TIME", help="How often to look again.")] = "1s",
     once: Annotated[
         bool, typer.Option("--once", help="Print one view and end, as without a terminal.")
@@ -41,7 +42,7 @@ def top(
     """
     if (seconds := api.parse_duration(interval)) < 0.1:
         raise api.UsageError("the interval must be at least 100ms", "give --interval like 1s")
-    board = Board()
+    board = Board(name)
     board.refresh()
     if as_json:
         output.as_json(board.as_data())

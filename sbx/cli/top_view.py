@@ -24,7 +24,8 @@ _COMMANDS = {"v": "diff", "t": "attach", "y": "accept"}
 
 
 class Board:
-    def __init__(self) -> None:
+    def __init__(self, name: str | None = None) -> None:
+        self._name = name
         self.rows: list[Traffic] = []
         self.items: list[Pending] = []
         self.trials: list[TrialInfo] = []
@@ -35,13 +36,17 @@ class Board:
         self._seen = time.monotonic()
 
     def refresh(self) -> None:
-        found, now = api.approvals.activity(timeout=1), time.monotonic()
+        found, now = api.approvals.activity(self._name, timeout=1), time.monotonic()
         before = {row.id: row.sent + row.received for row in self.rows}
         self.rows = found.sandboxes
         moved = {row.id: row.sent + row.received - before[row.id] for row in self.rows if row.id in before}
         self._rates = {key: max(size, 0) / (now - self._seen) for key, size in moved.items()}
         self.items, self._seen = found.requests, now
-        self.trials = api.attempts.list_all()
+        self.trials = [
+            trial
+            for trial in api.attempts.list_all()
+            if not self._name or any(self._name in (each.sandbox, each.sandbox_id) for each in trial.attempts)
+        ]
 
     @property
     def _attempts(self) -> list[tuple[TrialInfo, Attempt]]:

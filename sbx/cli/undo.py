@@ -32,7 +32,6 @@ def undo(
     ] = None,
     listing: Annotated[bool, typer.Option("--list", help="List the turns.")] = False,
     name: Name = None,
-    yes: flags.NeedlessYes = False,
     as_json: Json = False,
 ) -> None:
     """Take back what the sandbox did to the project's files and git's refs in its last turn.

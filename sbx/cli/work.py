@@ -1,4 +1,4 @@
-"""sbx diff, pull and sync"""
+"""sbx diff, pull and push"""
 
 import sys
 from collections.abc import Iterable
@@ -171,8 +171,8 @@ def _show_pulled(result: "PullResult") -> None:
     show_flags(result.flags)
 
 
-@app.command(epilog="Example: sbx sync")
-def sync(
+@app.command(epilog="Example: sbx push")
+def push(
     merge: Annotated[bool, typer.Option(help="Merge your HEAD into the sandbox's branch.")] = True,
     name: Name = None,
 ) -> None:

@@ -66,7 +66,7 @@ def review(call: Call) -> Any:
 
 
 def exchange(call: Call) -> Any:
-    """`pull` and `sync`. The other machine then learns what this one has, and so what is not pulled yet."""
+    """`pull` and `push`. The other machine then learns what this one has, and so what is not pulled yet."""
     server = call.host.server(call.target)
     stub = _with_workspace(server, call.target)
     try:

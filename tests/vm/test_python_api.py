@@ -149,5 +149,5 @@ def test_a_temporary_sandbox_does_not_outlive_a_killed_program(sbx):
         assert listed(sbx, "short")["state"] == "running"
         owner.kill()
     wait_for(lambda: processes_naming(str(sbx.top)) == [])
-    sbx("prune", "-y")
+    sbx("prune")
     assert sbx.json("ls") == []

@@ -135,7 +135,7 @@ def test_files_ports_and_commits_go_through(world):
     (sbx.project / "new.txt").write_text("from the host")
     sbx.git("add", "new.txt")
     sbx.git("commit", "-qm", "New")
-    sbx("sync")
+    sbx("push")
     assert sbx.sh("cat new.txt") == "from the host"
     assert {"copy", "port", "sync", "pull"} <= {
         json.loads(line)["kind"] for line in sbx("log", "--json").stdout.splitlines()

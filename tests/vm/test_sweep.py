@@ -25,7 +25,7 @@ def sweep(module_sbx):
         ("cp_out", "SIGKILL", 2),
         ("pull", "SIGKILL", 8),
         ("pull", "SIGHUP", 8),
-        ("sync", "SIGHUP", 3),
+        ("push", "SIGHUP", 3),
     ],
 )
 def test_an_interruption_loses_nothing(sweep, operation, fault, step):

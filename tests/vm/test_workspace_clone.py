@@ -71,7 +71,7 @@ def test_work_comes_back_from_a_stopped_sandbox_and_is_never_lost(shop):
 
 def test_sync_sends_the_hosts_commits(shop):
     commit = host(shop, "seq 5 >other.bin; git add .; git commit -qm Host; git rev-parse HEAD")
-    shop("sync")
+    shop("push")
     assert shop.sh("git rev-parse HEAD^2; wc -l <other.bin; git status --porcelain") == f"{commit}\n5\n M lib"
 
 

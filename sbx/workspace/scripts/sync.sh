@@ -48,7 +48,7 @@ fi
 commit_files
 tree=$(merged "$files" "$target") || finish conflict
 GIT_INDEX_FILE=$work/index git read-tree -m -u "$files" "$tree" || finish conflict
-git update-ref -m "sbx sync" HEAD "$target" "$head"
+git update-ref -m "sbx push" HEAD "$target" "$head"
 git read-tree -m -i $head "$target" 2>/dev/null || git read-tree --reset "$target"
 # Entering the files anew is what tells git that a large file matches its pointer.
 git diff-tree -r -z --name-only --diff-filter=AM "$files" "$tree" >"$work/changed"

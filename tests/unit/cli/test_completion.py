@@ -35,6 +35,8 @@ TYPED = {
     "sbx -n backend secret grant pay": "sbx -n backend secret grant payments",
     "sbx run --mcp no": "sbx run --mcp notes",
     "sbx resume -n backend gre": "sbx resume -n backend green-tests",
+    "sbx help ssh-c": "sbx help ssh-config",
+    "sbx snapshot -n ba": "sbx snapshot -n backend",
     "sbx image import arch": "sbx image import archive.sbx-image",
 }
 

@@ -1,13 +1,14 @@
 import errno
-import functools
+import re
 import subprocess
 import sys
 
 import pytest
 import typer
+from typer.core import TyperCommand
 
 from sbx import __version__
-from sbx.cli import commands, main
+from sbx.cli import commands, main, naming
 from sbx.cli.terminal import relay
 from sbx.state import paths, store
 from tests.support.inline import cli, stopped_sandbox
@@ -23,23 +24,31 @@ def test_the_table_of_modules_names_every_command():
 
 
 def test_the_shortcut_past_pydantic_changes_no_value():
-    def outcome(process, value):
+    def outcome(parse, command, args):
+        context = typer.Context(command)
         try:
-            result = process(typer.Context(root), value)
+            parse(command, context, list(args))
         except typer.TyperException as error:
             return error.format_message()
-        return (list(result) or None) if isinstance(result, list | tuple) else result
+        return {
+            key: (list(value) or None) if isinstance(value, list | tuple) else value
+            for key, value in context.params.items()
+        }
 
-    root = commands.build()
-    parameters = [each for _, command in commands.walk(root) for each in command.params if not each.callback]
-    assert len(parameters) > 200
-    for each in parameters:
+    leaves = [each for _, each in commands.walk(commands.build()) if not hasattr(each, "commands")]
+    assert len(leaves) > 100
+    for command in leaves:
+        assert isinstance(command, naming.Command)
+        needed = ["1" for each in command.params if each.required and each.param_type_name == "argument"]
         texts = ("", " a ", "7", "-1", "bash", "BASH", "clone")
-        many = each.multiple or each.nargs == -1
-        given = (True, False) if getattr(each, "is_flag", False) else ((), texts) if many else texts
-        for value in (None, *given):
-            theirs = outcome(functools.partial(type(each).process_value, each), value)
-            assert outcome(each.process_value, value) == theirs, (each.name, value)
+        lines = [[], needed, [*needed, "a", "b", "c"], *(["--", text] for text in texts)]
+        for each in (each for each in command.params if each.param_type_name == "option"):
+            flags = each.opts + each.secondary_opts
+            given = [[flag] for flag in flags] if each.is_flag else [[flags[0], text] for text in texts]
+            lines += [[*words, *needed] for words in given]
+        for args in lines:
+            theirs = outcome(TyperCommand.parse_args, command, args)
+            assert outcome(naming.Command.parse_args, command, args) == theirs, (command.name, args)
 
 
 @pytest.mark.parametrize("named", [[], ["-n", "other"], ["--name", "other"]])
@@ -83,7 +92,20 @@ def test_mistakes_go_to_stderr_with_their_status(args, status, said):
 
 def test_help_is_a_command_too():
     assert cli("help", "port", "publish").out == cli("port", "publish", "-h").out
-    assert cli("help").out == cli("--help").out
+
+
+def test_the_first_help_is_short_and_points_to_the_list_of_all_commands(monkeypatch):
+    def listed(text):
+        return set(re.findall(r"^  ([a-z][a-z-]*)  ", text, re.MULTILINE))
+
+    monkeypatch.setenv("COLUMNS", "80")
+    first = cli("--help").out
+    assert len(first.splitlines()) <= 45
+    assert "`sbx help` lists them all" in first
+    visible = {name for name, each in commands.build().commands.items() if not each.hidden}
+    assert {"run", "help"} < listed(first) < visible
+    assert listed(cli("help").out) == visible - {"help"}
+    assert set(cli("__complete", "").out.split()) == visible
 
 
 @pytest.mark.parametrize("flag", [["-n", "other"], ["--name", "other"], ["--name=other"]])

@@ -1,12 +1,68 @@
 """Every command takes a sandbox's name in the same way."""
 
+import re
+
 import pytest
 
 from sbx.cli import commands
 from sbx.cli.terminal import relay
+from sbx.mcp.grants import McpGrant, McpGrants, grants_path
+from sbx.state.sandbox import Mount
 from tests.support.inline import cli, stopped_sandbox
 
 pytestmark = pytest.mark.usefixtures("folders")
+
+
+# These are about the host, or about a trial, where -n is the number of attempts.
+NO_SANDBOX = re.compile(
+    r"sbx (try|image|profile|config|context|hook) \w+|sbx secret (set|ls|rm|import)"
+    r"|sbx mcp (add|rm|ls|set|login|logout|import)"
+    r"|sbx (prune|logout|init|serve|completion|man|doctor|verify|help|ssh-proxy)"
+)
+
+
+def test_every_command_that_is_about_a_sandbox_takes_the_flag():
+    for path, command in commands.walk(commands.build()):
+        if not hasattr(command, "commands") and not NO_SANDBOX.fullmatch(path):
+            for flag in ("-n", "--name"):
+                context = command.make_context(path, [flag, "other"], resilient_parsing=True)
+                assert context.params.get("name") == "other", path
+
+
+@pytest.mark.parametrize("command", ["ls", "df", "top"])
+def test_a_listing_is_narrowed_by_the_flag_but_not_by_the_variable(command, monkeypatch):
+    stopped_sandbox("first"), stopped_sandbox("other")
+    monkeypatch.setenv("SBX_NAME", "other")
+    assert "first" in cli(command).out
+    for args in ([command, "-n", "other"], [command, "other"], ["-n", "other", command]):
+        shown = cli(*args).out
+        assert "other" in shown and "first" not in shown
+    assert 'no sandbox "absent"' in cli(command, "-n", "absent", status=1).err
+
+
+def test_trust_takes_the_file_of_the_named_sandbox_s_project(folders, monkeypatch):
+    (folders.project / "sbx.toml").write_text('deny = ["ads.test"]\n')
+    stopped_sandbox("other")
+    monkeypatch.chdir(folders.home)
+    assert "ads.test" in cli("trust", "-n", "other", "--yes").out
+    monkeypatch.chdir(folders.project)
+    assert "already trusted" in cli("trust").err
+
+
+def test_inspect_prints_an_outline(folders):
+    sandbox = stopped_sandbox(max_lifetime=7200, mounts=[Mount("/data", "/mnt", True)])
+    grant = McpGrant(server="1", tools=["read_*", "list_*"], ask_tools=["write_file"], sensitive=True)
+    McpGrants(grants={"notes": grant}).save(grants_path(sandbox))
+    shown = cli("inspect").out
+    assert "=" not in shown
+    assert "\nMounts          /data at /mnt, read-only\nGit" in shown
+    assert "\nMax lifetime    2h\n" in shown
+    assert (
+        "\nMCP servers     notes\n"
+        "                  tools: read_*, list_*\n"
+        "                  tools that need approval: write_file\n"
+        "                  sensitive: yes\n"
+    ) in shown
 
 
 def test_each_command_with_the_flag_also_takes_a_word():
@@ -20,7 +76,7 @@ def test_each_command_with_the_flag_also_takes_a_word():
 
 
 @pytest.mark.parametrize(
-    "command", ["diff", "pull", "sync", "ps", "suspend", "log", "snapshot ls", "port ls", "shell"]
+    "command", ["diff", "pull", "push", "ps", "suspend", "log", "snapshot ls", "port ls", "shell"]
 )
 def test_the_word_is_the_name(command):
     assert 'no sandbox "absent"' in cli(*command.split(), "absent", status=None).err

@@ -148,7 +148,7 @@ def test_large_files_travel_both_ways(bench, folders):
     assert files_in(bench.root) == files_in(bench.project)
     assert bench.host("git cat-file --filters sbx/shop:a.bin | wc -l") == "700"
     bench.host("seq 800 >c.bin; git add *.bin; git commit -qm Host")
-    cli("sync")
+    cli("push")
     assert bench.guest("wc -l <c.bin; git status --porcelain") == "800"
 
 
@@ -167,7 +167,7 @@ def test_nothing_that_the_repository_configures_is_run(bench, capsys):
     bench.create()
     assert "its changes need the filter x" in capsys.readouterr().err
     bench.guest("echo 21 >>list")
-    for command in (["diff"], ["pull", "--apply"], ["sync"]):
+    for command in (["diff"], ["pull", "--apply"], ["push"]):
         cli(*command)
     bench.create("mount", "mounted")
     assert "+21" in cli("diff", "-n", "mounted").out
@@ -192,18 +192,18 @@ def test_sync_merges_and_keeps_uncommitted_work(bench):
     bench.create()
     bench.guest("echo own >own; git add own; git commit -qm Own; echo 21 >>list; echo loose >loose")
     bench.host("sed -i 1d list; git commit -qam Host; git branch -f side; git tag v2")
-    assert cli("sync").out == "shop: merged host/main\n"
+    assert cli("push").out == "shop: merged host/main\n"
     assert bench.guest("git status --porcelain; sed -n '1p;$p' list") == " M list\n?? loose\n2\n21"
     assert bench.guest("git rev-parse HEAD^2 main side v2").split() == [bench.host("git rev-parse HEAD")] * 4
     assert [each["path"] for each in cli("diff", "--json").json["repositories"][0]["files"]] == [
         *("list", "loose", "own")
     ]
-    assert "already" in cli("sync").out
+    assert "already" in cli("push").out
 
 
 def test_a_sync_that_conflicts_changes_no_file(bench):
     bench.create()
     before = bench.guest("echo guest >README; git rev-parse HEAD")
     commit = bench.host("echo host >README; git commit -qam Host; git rev-parse HEAD")
-    assert "git merge host/main" in cli("sync", status=1).err
+    assert "git merge host/main" in cli("push", status=1).err
     assert bench.guest("git rev-parse HEAD host/main; cat README") == f"{before}\n{commit}\nguest"
