@@ -35,7 +35,7 @@ _TLS = b"\x16"
 _HTTP2 = b"PRI * HTTP/2.0"
 _HTTP = re.compile(rb"[A-Z-]+ \S+ HTTP/|(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS) /\S{1000}")
 # How long to wait for the client's first bytes before assuming that the server speaks first.
-_SERVER_FIRST_TIMEOUT = 0.2
+SERVER_FIRST_TIMEOUT = 0.2
 _FIRST_BYTES_TIMEOUT = 5
 # Some clients abandon one or two handshakes in normal use.
 _FAILURES_TO_REPORT = 3
@@ -136,7 +136,7 @@ class _GuestConnection:
         """None if the client waits for the server to speak."""
         timeout: float | None = _FIRST_BYTES_TIMEOUT
         if self._may_relay and self._decision.allowed:
-            timeout = _SERVER_FIRST_TIMEOUT
+            timeout = SERVER_FIRST_TIMEOUT
         elif self._port in WEB_PORTS or (self._decision.allowed and not self._refusal):
             timeout = None
         if isinstance(pipe, TlsPipe) and pipe.protocol:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sbx.guest.disks import libc
 
-_PROC, _GROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+PROC, GROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 # Seconds between looks, and the share of a CPU up to which the guest counts as idle.
 _PERIOD, _IDLE = 15, 0.2
 # Enough for the programs that keep running, and for those that most commands use.
@@ -19,7 +19,7 @@ def _numbers(path: Path) -> dict[str, int]:
 
 def _cached() -> int:
     """Without the files that programs have mapped, which they would read again at once."""
-    info = _numbers(_PROC / "meminfo")
+    info = _numbers(PROC / "meminfo")
     return (info["Active(file)"] + info["Inactive(file)"] + info["SReclaimable"] - info["Mapped"]) << 10
 
 
@@ -27,17 +27,17 @@ def give_back() -> None:
     if (excess := _cached() - _KEPT) < _WORTH_IT:
         return
     with contextlib.suppress(OSError):  # it reports that there was less than this
-        (_GROUPS / "memory.reclaim").write_text(str(excess))
+        (GROUPS / "memory.reclaim").write_text(str(excess))
     libc.malloc_trim(0)
     # Only runs of free pages are reported to the host.
-    (_PROC / "sys/vm/compact_memory").write_text("1")
+    (PROC / "sys/vm/compact_memory").write_text("1")
 
 
 async def trim_when_idle() -> None:
     before = None
     while True:
         await asyncio.sleep(_PERIOD)
-        used = _numbers(_GROUPS / "cpu.stat")["usage_usec"] / 1e6
+        used = _numbers(GROUPS / "cpu.stat")["usage_usec"] / 1e6
         if before is not None and used - before < _IDLE * _PERIOD:
             await asyncio.to_thread(give_back)
         before = used

@@ -18,7 +18,7 @@ from sbx.http.pipes import Pipe, Signal, finish
 
 _ABSOLUTE = re.compile(rb"https?://([^/?#]*)(.*)", re.IGNORECASE)
 # How long a client that has stopped sending is served while no data moves.
-_HALF_CLOSE_TIMEOUT = 3
+HALF_CLOSE_TIMEOUT = 3
 
 
 class Http1Server(http1.MessageParser):
@@ -87,7 +87,7 @@ class Http1Server(http1.MessageParser):
         """Many clients read the response only after sending their whole body."""
         with contextlib.suppress(OSError):
             while not body.done:
-                async with asyncio.timeout(_HALF_CLOSE_TIMEOUT):
+                async with asyncio.timeout(HALF_CLOSE_TIMEOUT):
                     await body.read()
 
     async def _read(self, data: bytes, worker: asyncio.Task[object]) -> None:
@@ -117,7 +117,7 @@ class Http1Server(http1.MessageParser):
             before = -1
             while before != self.writes:
                 before = self.writes
-                await asyncio.sleep(_HALF_CLOSE_TIMEOUT)
+                await asyncio.sleep(HALF_CLOSE_TIMEOUT)
             worker.cancel()
 
     def _feed(self, data: bytes) -> bool:

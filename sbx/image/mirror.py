@@ -10,7 +10,7 @@ from sbx.config.settings import load_settings
 from sbx.errors import SbxError
 
 # Every distribution packages it, for virt-install.
-_OSINFO = Path("/usr/share/osinfo/os")
+OSINFO = Path("/usr/share/osinfo/os")
 
 
 class Mirrors(NamedTuple):
@@ -37,7 +37,7 @@ def _from_apt(label: str) -> str:
 
 
 def _from_osinfo() -> Mirrors:
-    for entry in _OSINFO.glob("*/debian-testing.xml"):
+    for entry in OSINFO.glob("*/debian-testing.xml"):
         if found := re.search(r"<url>(https?://[^<\s]+)/dists/", entry.read_text(encoding="utf-8")):
             return Mirrors(found[1], f"{found[1]}-security")
     return Mirrors("", "")

@@ -23,7 +23,7 @@ from sbx.state.files import Document
 
 MAX_VALUE = 16 * 1024
 LOGIN_PREFIX = "login:"
-_COMMAND_TIMEOUT = 30
+COMMAND_TIMEOUT = 30
 _MAX_OUTPUT = 4 * MAX_VALUE
 
 
@@ -198,7 +198,7 @@ def _run(words: list[str], what: str, hint: str) -> str:
         try:
             output = _output_of(child)
         except TimeoutError:
-            raise SbxError(f"{what} ran for {_COMMAND_TIMEOUT} s", hint) from None
+            raise SbxError(f"{what} ran for {COMMAND_TIMEOUT} s", hint) from None
         finally:
             if child.poll() is None:
                 os.killpg(child.pid, signal.SIGKILL)
@@ -213,7 +213,7 @@ def _run(words: list[str], what: str, hint: str) -> str:
 def _output_of(child: "subprocess.Popen[bytes]") -> bytes:
     """Read until the command exits. A daemon that it starts, such as gpg-agent, may keep the pipe open."""
     assert child.stdout is not None
-    output, deadline = b"", time.monotonic() + _COMMAND_TIMEOUT
+    output, deadline = b"", time.monotonic() + COMMAND_TIMEOUT
     pipe = select.poll()
     pipe.register(child.stdout, select.POLLIN)
     while len(output) <= _MAX_OUTPUT:

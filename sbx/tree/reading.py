@@ -21,7 +21,7 @@ _TEMPORARY = re.compile(r"\.sbx-[0-9a-f]{8}\.tmp")
 # File times are this coarse, so a second write within this time may leave no trace in them.
 _TICK = 20_000_000
 # A file that has been open for this many seconds, and ends in a line of text, is taken for a log.
-_LOG_AGE = 1
+LOG_AGE = 1
 _LAST_LINE = re.compile(rb"[^\0-\x08\x0e-\x1a]{1,8}\n\Z")
 _MAX_TIME = 2**63 - 1
 _STATX_BIRTH, _STATX_INODE, _NO_FOLLOW = 0x800, 0x100, 0x100
@@ -189,8 +189,8 @@ class Reader:
             if leases.has_writer(handle):
                 since = min(self._opened.setdefault(path, time.time()), found.st_ctime)
                 end = os.pread(handle, min(found.st_size, 9), max(found.st_size - 9, 0))
-                is_idle = found.st_ctime + _LOG_AGE < self._began
-                if not is_idle and (time.time() - since < _LOG_AGE or not _LAST_LINE.search(end)):
+                is_idle = found.st_ctime + LOG_AGE < self._began
+                if not is_idle and (time.time() - since < LOG_AGE or not _LAST_LINE.search(end)):
                     raise HeldError(leases.BUSY)
                 return True
         self._opened.pop(path, None)

@@ -19,7 +19,7 @@ from typing import Any
 Address = tuple[Any, ...]
 
 # How long an address is tried alone, as RFC 8305 recommends.
-_HEAD_START = 0.25
+HEAD_START = 0.25
 
 _timeout: ContextVar[float | None] = ContextVar("timeout", default=None)
 
@@ -73,7 +73,7 @@ def _first_to_answer(untried: list[Address], deadline: float) -> Address:
                     failures.insert(0, error)  # a family with no route fails here, and says least
                     continue
                 pending.register(probe, selectors.EVENT_WRITE, (probe, address))
-            for key, _ in pending.select(min(_HEAD_START, left) if untried else left):
+            for key, _ in pending.select(min(HEAD_START, left) if untried else left):
                 probe, address = pending.unregister(key.fileobj).data
                 if not (code := probe.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):
                     return tuple(address)

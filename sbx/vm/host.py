@@ -16,7 +16,7 @@ from sbx.state import files, paths
 # A socket's path holds 107 bytes, and libvirt puts its monitor this far down.
 _MAX_RUN_DIR = 107 - len("/v/lib/qemu/domain-99-sbx/monitor.sock")
 _SPACE_TO_BUILD = 4 << 30
-_SYSCTL = Path("/proc/sys")
+SYSCTL = Path("/proc/sys")
 _BWRAP_PROFILE = Path("/usr/share/apparmor/extra-profiles/bwrap-userns-restrict")
 
 
@@ -51,7 +51,7 @@ def check_namespaces() -> None:
 
 
 def _sysctl(name: str) -> str | None:
-    path = _SYSCTL / name.replace(".", "/")
+    path = SYSCTL / name.replace(".", "/")
     return path.read_text().strip() if path.exists() else None
 
 

@@ -16,13 +16,13 @@ Accel = Literal["kvm", "tcg"]
 
 TCG_NOTICE = "Using software emulation (TCG): it is slow, and QEMU does not count it as a security boundary."
 
-_DEVICE = "/dev/kvm"
-_CPUINFO = Path("/proc/cpuinfo")
+DEVICE = "/dev/kvm"
+CPUINFO = Path("/proc/cpuinfo")
 _RESTART_WSL = "then run `wsl --shutdown` in Windows"
 
 
 def _cpu() -> dict[str, str]:
-    with _CPUINFO.open() as info:
+    with CPUINFO.open() as info:
         lines = iter(info.readline, "\n")
         return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
@@ -36,7 +36,7 @@ def how_to_enable() -> str:
 
 def _how_to_get_access() -> str:
     # Not an ACL, which udev clears whenever a virtual machine starts.
-    device, own_it = os.stat(_DEVICE), f"sudo chown {os.geteuid()} {_DEVICE}"
+    device, own_it = os.stat(DEVICE), f"sudo chown {os.geteuid()} {DEVICE}"
     try:
         user, group = pwd.getpwuid(os.geteuid()).pw_name, grp.getgrgid(device.st_gid)
     except KeyError:
@@ -61,7 +61,7 @@ def choose_accel(setting: str, guest: Arch) -> Accel:
         raise SbxError(f'accel is "kvm", which cannot run {guest.name} here', "sbx config set accel auto")
     flags = _cpu().get("flags", "").split()
     # On x86, /dev/kvm may open without it. On arm64 no flag shows it, and KVM is built into the kernel.
-    if not (os.path.exists(_DEVICE) if guest == ARM64 else {"vmx", "svm"} & set(flags)):
+    if not (os.path.exists(DEVICE) if guest == ARM64 else {"vmx", "svm"} & set(flags)):
         if setting == "auto":
             return "tcg"
         raise SbxError(
@@ -69,9 +69,9 @@ def choose_accel(setting: str, guest: Arch) -> Accel:
             f"{how_to_enable()}, or `sbx config set accel auto`",
         )
     try:
-        os.close(os.open(_DEVICE, os.O_RDWR))
+        os.close(os.open(DEVICE, os.O_RDWR))
     except PermissionError:
-        raise SbxError(f"you may not use {_DEVICE}", _how_to_get_access()) from None
+        raise SbxError(f"you may not use {DEVICE}", _how_to_get_access()) from None
     except OSError as error:
         if guest == ARM64:
             raise
@@ -82,7 +82,7 @@ def choose_accel(setting: str, guest: Arch) -> Accel:
             else "check that the firmware allows virtualisation"
         )
         raise SbxError(
-            f"this CPU can virtualise, but {_DEVICE} cannot be opened: {error.strerror}",
+            f"this CPU can virtualise, but {DEVICE} cannot be opened: {error.strerror}",
             f"sudo modprobe {module}, and {also}",
         ) from None
     return "kvm"

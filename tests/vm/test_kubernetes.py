@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from kubernetes.client import CustomObjectsApi
 
 from sbx.errors import AlreadyExistsError
 from sbx.remote.cluster.manifests import NAME, Size, owned_by
@@ -54,8 +55,13 @@ def test_a_pod_asks_for_kvm_and_has_no_privilege_or_token(plane, namespace):
 
 
 def test_a_creation_that_is_sent_twice_finds_its_own_objects(plane, namespace, monkeypatch):
-    create = Namespace._create
-    monkeypatch.setattr(Namespace, "_create", lambda *args: create(*args) and create(*args))
+    create = CustomObjectsApi.create_namespaced_custom_object
+
+    def create_twice(*args, **options):
+        create(*args, **options)
+        return create(*args, **options)
+
+    monkeypatch.setattr(CustomObjectsApi, "create_namespaced_custom_object", create_twice)
     made = namespace.create({NAME: "twice"}, SIZE, leased=True)
     (job,) = plane.get("jobs")
     assert made["metadata"]["ownerReferences"] == owned_by(job)

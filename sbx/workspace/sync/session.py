@@ -40,7 +40,7 @@ from sbx.workspace.writer import Writer
 _MAX_LISTED = 200
 # A conflict takes a second round for its copy, a folder a third, and a new repository some more.
 _MAX_ROUNDS = 8
-_SAVE_PERIOD = 30
+SAVE_PERIOD = 30
 _CACHE_FORMAT = 2
 
 
@@ -203,7 +203,7 @@ class Session:
         if self._flusher and not self._flusher.is_alive():
             self._flusher = None
             engine.guest.commit()
-        elif not self._flusher and engine.unsaved and time.monotonic() > self._saved + _SAVE_PERIOD:
+        elif not self._flusher and engine.unsaved and time.monotonic() > self._saved + SAVE_PERIOD:
             engine.unsaved, self._unconfirmed, self._saved = False, True, time.monotonic()
             engine.guest.draft()
             self._recent.age()

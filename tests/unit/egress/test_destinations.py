@@ -180,7 +180,7 @@ def test_raw_tcp_passes_with_a_half_close(rig, speaks_first):
 
 
 def test_tls_that_begins_late_on_a_raw_port_is_still_inspected(rig, monkeypatch):
-    monkeypatch.setattr("sbx.egress.proxy._SERVER_FIRST_TIMEOUT", 0.001)
+    monkeypatch.setattr("sbx.egress.proxy.SERVER_FIRST_TIMEOUT", 0.001)
     server = rig.serve(API, port=8443)
     connection = rig.http(API, 8443)
     wait_for(lambda: server.connections, every=0.01)

@@ -133,7 +133,7 @@ def test_an_idle_connection_that_the_upstream_drops_is_replaced(rig):
 
 
 def test_a_client_that_leaves_frees_the_upstream(rig, monkeypatch):
-    monkeypatch.setattr("sbx.http.http1_server._HALF_CLOSE_TIMEOUT", 0.01)
+    monkeypatch.setattr("sbx.http.http1_server.HALF_CLOSE_TIMEOUT", 0.01)
     server = rig.serve(API, lambda request: request.connection.rfile.read() and None)
     peer = rig.socket(API)
     peer.sendall(HEAD + b"\r\n")

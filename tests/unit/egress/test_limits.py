@@ -95,7 +95,7 @@ def test_a_held_request_is_sent_only_once_approved_and_exactly_as_it_was(rig):
 
 
 def test_an_approval_that_came_late_fits_only_the_same_body(rig, monkeypatch):
-    monkeypatch.setattr("sbx.http.http1_server._HALF_CLOSE_TIMEOUT", 0.01)
+    monkeypatch.setattr("sbx.http.http1_server.HALF_CLOSE_TIMEOUT", 0.01)
     server = rig.serve(API, allow=False)
     rig.rule(API, "ask")
     first, other = rig.http(API), rig.http(API)

@@ -10,7 +10,7 @@ def test_only_the_cache_that_no_program_has_mapped_is_given_back(
     sizes = {"Active(file)": cached - 30, "Inactive(file)": 20, "SReclaimable": 10, "Mapped": mapped}
     (tmp_path / "sys/vm").mkdir(parents=True)
     (tmp_path / "meminfo").write_text("".join(f"{key}:  {size << 10} kB\n" for key, size in sizes.items()))
-    for name in ("_PROC", "_GROUPS"):
+    for name in ("PROC", "GROUPS"):
         monkeypatch.setattr(memory, name, tmp_path)
     memory.give_back()
     request = tmp_path / "memory.reclaim"

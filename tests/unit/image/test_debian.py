@@ -8,6 +8,7 @@ import tarfile
 import pysequoia
 import pytest
 
+from sbx import process
 from sbx.errors import SbxError
 from sbx.image import debian, download, mirror
 from sbx.image.mirror import Mirrors
@@ -142,8 +143,9 @@ def test_a_mirror_is_not_trusted(archive, tamper, said):
 
 @pytest.fixture
 def host_without_apt(folders, tmp_path, monkeypatch):
-    monkeypatch.setattr(mirror, "_from_apt", lambda _: "")
-    monkeypatch.setattr(mirror, "_OSINFO", tmp_path)
+    (tmp_path / "apt-get").symlink_to("/bin/false")
+    monkeypatch.setattr(process, "SYSTEM_PATH", str(tmp_path))
+    monkeypatch.setattr(mirror, "OSINFO", tmp_path)
     return folders
 
 

@@ -91,7 +91,7 @@ def api(folders, monkeypatch):
     for name in ("HTTP_PROXY", "HTTPS_PROXY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(time, "sleep", lambda _: None)
-    monkeypatch.setattr("sbx.uplink.reachable._HEAD_START", 0.001)
+    monkeypatch.setattr("sbx.uplink.reachable.HEAD_START", 0.001)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, Addresses(monkeypatch) as dns:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         dns.names["api.test"] = [dns.dead(), server.server_address]
@@ -177,8 +177,8 @@ def node(folders, tmp_path, monkeypatch):
     """One whose CPU has virtualisation, as a pod without /dev/kvm sees it. Returns the ConfigMap's folder."""
     (tmp_path / "cpuinfo").write_text("flags\t: fpu vmx\n\n")
     (settings := tmp_path / "settings").mkdir()
-    monkeypatch.setattr(kvm, "_CPUINFO", tmp_path / "cpuinfo")
-    monkeypatch.setattr(kvm, "_DEVICE", str(tmp_path / "absent"))
+    monkeypatch.setattr(kvm, "CPUINFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(kvm, "DEVICE", str(tmp_path / "absent"))
     monkeypatch.setattr(kvm, "native", lambda: X86_64)
     monkeypatch.setattr(pod, "guest_arch", lambda: X86_64)
     monkeypatch.setattr(pod, "_SETTINGS", settings)

@@ -1,6 +1,8 @@
 import io
 import sys
 
+import keyring.backends.fail
+import keyring.core
 import pytest
 
 from tests.support.inline import cli
@@ -10,11 +12,12 @@ from tests.support.inline import cli
 def secret(folders, monkeypatch):
     """`sbx secret`, with `value` on its stdin."""
     # keyring remembers its choice of backend.
-    monkeypatch.setattr("keyring.core._keyring_backend", None)
+    keyring.core.init_backend()
 
     def run(*args, value=b"", status=0):
         data = value if isinstance(value, bytes) else value.encode()
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
         return cli("secret", *args, status=status)
 
-    return run
+    yield run
+    keyring.set_keyring(keyring.backends.fail.Keyring())

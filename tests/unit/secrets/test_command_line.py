@@ -172,7 +172,7 @@ def test_a_command_runs_in_an_empty_folder_and_may_leave_a_helper_running(secret
 )
 def test_a_command_that_gives_no_value_is_not_stored(secret, monkeypatch, command, why):
     if why == "ran for":
-        monkeypatch.setattr(store, "_COMMAND_TIMEOUT", 0.1)
+        monkeypatch.setattr(store, "COMMAND_TIMEOUT", 0.1)
     assert why in secret("set", "github", "--command", command, status=1).err
     assert store.stored() == {}
 

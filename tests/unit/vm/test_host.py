@@ -18,7 +18,7 @@ def blocked(tmp_path, monkeypatch, on_distribution):
     )
     (tmp_path / "bwrap").chmod(0o755)
     monkeypatch.setattr(host, "program", lambda _: str(tmp_path / "bwrap"))
-    monkeypatch.setattr(host, "_SYSCTL", tmp_path)
+    monkeypatch.setattr(host, "SYSCTL", tmp_path)
     on_distribution("ubuntu")
 
     def remedy(values):

@@ -17,8 +17,8 @@ USER = pwd.getpwuid(os.geteuid()).pw_name
 def machine(tmp_path, monkeypatch):
     def describe(flags, device, wsl=False):
         (tmp_path / "cpuinfo").write_text(f"model name\t: One\nflags\t: fpu {flags}\nbogomips\t: 4800.02\n\n")
-        monkeypatch.setattr(kvm, "_CPUINFO", tmp_path / "cpuinfo")
-        monkeypatch.setattr(kvm, "_DEVICE", "/dev/null" if device == "opens" else str(tmp_path / "absent"))
+        monkeypatch.setattr(kvm, "CPUINFO", tmp_path / "cpuinfo")
+        monkeypatch.setattr(kvm, "DEVICE", "/dev/null" if device == "opens" else str(tmp_path / "absent"))
         monkeypatch.setattr(distro, "is_wsl", lambda: wsl)
         monkeypatch.setattr(kvm, "native", lambda: X86_64)
         if device in ("opens", "absent"):

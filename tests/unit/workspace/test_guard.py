@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -38,7 +39,9 @@ class Shared:
             self.server = Process.of(json.load(report)["child-pid"])
         assert self.can("true")
         self.view = Path(f"/proc/{self.server.pid}/root/share/0")
-        self.guard = ShareGuard(self.sandbox, self.settings, self.server)
+        self._state = GuardState.of(self.sandbox)
+        with mock.patch.object(GuardState, "of", return_value=self._state):
+            self.guard = ShareGuard(self.sandbox, self.settings, self.server)
         self.guard.start()
 
     def can(self, script):
@@ -53,9 +56,9 @@ class Shared:
 
     def abandon(self):
         """As if the supervisor had been killed."""
-        self.guard._state.armed = False
-        self.guard._save = lambda: None
-        self.guard.close()
+        with mock.patch.object(GuardState, "store"):
+            self._state.armed = False
+            self.guard.close()
 
     def close(self):
         self.server.end()

@@ -173,7 +173,7 @@ def test_a_rollback_of_the_guest_undoes_nothing_on_the_host(pair):
 
 def test_edits_cross_while_a_disk_is_flushed_and_the_index_waits_for_it(pair, monkeypatch):
     flushed, index = threading.Event(), pair.sbx.top / "guest.sync/index.json"
-    monkeypatch.setattr("sbx.workspace.sync.session._SAVE_PERIOD", 0)
+    monkeypatch.setattr("sbx.workspace.sync.session.SAVE_PERIOD", 0)
     monkeypatch.setattr("sbx.tree.writing.Folder.flush", lambda folder: flushed.wait(60))
     for name in ("before", "during"):
         (pair.host / name).write_text(name)
@@ -181,7 +181,7 @@ def test_edits_cross_while_a_disk_is_flushed_and_the_index_waits_for_it(pair, mo
         assert (pair.guest / name).read_text() == name
     wait_for(index.with_suffix(".draft").exists)
     assert '"before"' not in index.read_text()
-    monkeypatch.setattr("sbx.workspace.sync.session._SAVE_PERIOD", 600)
+    monkeypatch.setattr("sbx.workspace.sync.session.SAVE_PERIOD", 600)
     flushed.set()
     wait_for(lambda: pair.session.step() or '"before"' in index.read_text())
     assert '"during"' not in index.read_text()
@@ -259,7 +259,7 @@ def test_a_move_crosses_as_a_move_and_takes_each_sides_own_files_along(pair, one
 
 @SIDES
 def test_an_append_reaches_a_reader_of_the_open_file(pair, one, other, monkeypatch):
-    monkeypatch.setattr("sbx.tree.reading._LOG_AGE", 0)
+    monkeypatch.setattr("sbx.tree.reading.LOG_AGE", 0)
     pair.on_host(": >log")
     pair()
     with (getattr(pair, other) / "log").open() as reader, (getattr(pair, one) / "log").open("a") as writer:
