@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-import re
 from collections.abc import MutableMapping
 from http import HTTPStatus
 from typing import Any
+
+import msgspec
 
 from sbx.http.messages import (
     HOP_BY_HOP,
@@ -21,7 +22,6 @@ from sbx.http.messages import (
 Message = MutableMapping[str, Any]
 
 _JSON_WAIT = 0.1
-_RESULT_EVENT = re.compile(rb'event: message\r?\ndata: \{"jsonrpc":"2.0","id":[^,]*,"(result|error)":')
 
 
 def scope(method: bytes, host: bytes, headers: Headers) -> Message:
@@ -40,6 +40,16 @@ def scope(method: bytes, host: bytes, headers: Headers) -> Message:
 def json_response(status: int, content: bytes, headers: Headers | None = None) -> HttpResponse:
     headers = [*without(headers or [], b"content-type"), (b"content-type", b"application/json")]
     return whole_response(status, HTTPStatus(status).phrase.encode(), headers, content)
+
+
+def _answer_in(event: bytes) -> bytes | None:
+    """The data of a server-sent event, if it is a JSON-RPC response."""
+    data = b"".join(line.removeprefix(b"data:") for line in event.splitlines() if line.startswith(b"data:"))
+    try:
+        members = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    except msgspec.DecodeError:
+        return None
+    return data.strip() if "result" in members or "error" in members else None
 
 
 class AsgiRequest:
@@ -79,9 +89,8 @@ class AsgiRequest:
             await self._start(message["status"], without(message.get("headers", []), *HOP_BY_HOP))
             return
         data, end = message.get("body", b""), not message.get("more_body")
-        if self._delayed and not self._reply.started and _RESULT_EVENT.match(data):
-            response = self._delayed[0]
-            data, end = data.partition(b"data: ")[2].rstrip(), True
+        if self._delayed and not self._reply.started and (answer := _answer_in(data)):
+            response, data, end = self._delayed[0], answer, True
             self._reply.start(json_response(response.status, data, response.headers))
         await self._write(data, end)
 
