@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -140,12 +140,13 @@ def start(
 
 @routed("calls.for_trial")
 def watch(trial: str | None) -> Iterator[TrialInfo]:
-    """How it stands, twice a second until it has finished. One that was interrupted is taken up again."""
+    """Its state at each change, and each second, until it has finished. An interrupted one is continued."""
     from sbx.attempts import runner
+    from sbx.state.changes import changes
 
     found, restarts = record.find(trial), 0
-    while (now := info_of(found)).state != "finished":
-        if now.state == "unprepared":
+    for _ in changes(found.folder, "trial.json"):
+        if (now := info_of(found)).state == "unprepared":
             raise SbxError(f"trial {now.id} was cut short before it began", "`sbx try discard` removes it")
         if now.state == "interrupted":
             if (restarts := restarts + 1) > 3:
@@ -155,8 +156,8 @@ def watch(trial: str | None) -> Iterator[TrialInfo]:
             runner.start(record.by_id(found.id))
             continue
         yield now
-        time.sleep(0.5)
-    yield now
+        if now.state == "finished":
+            return
 
 
 @routed("calls.for_trial")
@@ -246,16 +247,20 @@ def output(
 ) -> Iterator[bytes]:
     """What it printed, escape sequences included. With `follow`, until the agent ends."""
     found, read = record.find(trial), 0
-    while True:
+    rounds: Iterable[None] = [None]
+    if follow:
+        from sbx.state.changes import changes
+
+        rounds = changes(found.folder)
+    for _ in rounds:
         now = info_of(found)
-        is_over = not follow or now.state != "running" or record.by_id(found.id).attempt(number).ended
+        is_over = now.state != "running" or record.by_id(found.id).attempt(number).ended
         with contextlib.suppress(FileNotFoundError), found.log(number, of).open("rb") as file:
             file.seek(read if read <= os.fstat(file.fileno()).st_size else 0)
             yield file.read()
             read = file.tell()
         if is_over:
             return
-        time.sleep(0.5)
 
 
 @routed("work.accept")

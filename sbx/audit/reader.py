@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import re
-import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
@@ -124,13 +123,13 @@ def records(
 
 
 def _follow(path: Path, offset: int, query: _Query) -> Iterator[Record]:
-    while True:
+    from sbx.state.changes import changes
+
+    for _ in changes(path.parent):
         # List the segments before reading: once a later segment exists, this one is complete.
-        later = [each for each in chain.segments(path.parent) if each > path]
-        data = _whole_lines(path, offset)
-        offset += len(data)
-        yield from query.select(data)
-        if later:
-            path, offset = later[0], 0
-        elif not data:
-            time.sleep(0.2)
+        for segment in [path, *(each for each in chain.segments(path.parent) if each > path)]:
+            if segment != path:
+                path, offset = segment, 0
+            data = _whole_lines(path, offset)
+            offset += len(data)
+            yield from query.select(data)

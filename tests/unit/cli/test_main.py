@@ -15,7 +15,7 @@ from tests.support.inline import cli, stopped_sandbox
 
 pytestmark = pytest.mark.usefixtures("folders")
 
-HEAVY = {"asyncio", "cryptography", "libvirt", "mcp", "pydantic", "rich"}
+HEAVY = {"asyncio", "cryptography", "libvirt", "mcp", "pydantic", "rich", "watchdog"}
 
 
 def test_the_table_of_modules_names_every_command():
