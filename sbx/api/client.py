@@ -7,11 +7,12 @@ import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Self, TypedDict, Unpack
 
 from sbx import api, events
 from sbx.api.commands import OUTPUT_LIMIT, ExecResult, RunningCommand, Stdin
 from sbx.api.trial import Trial
+from sbx.config.options import OptionArguments
 from sbx.errors import NotFoundError, SbxError, UsageError, explain
 from sbx.state import paths, remotes
 from sbx.state.sandbox import Mode
@@ -33,35 +34,12 @@ _TOOL_VARIABLES = {"PATH": "/usr/bin:/bin", "LC_ALL": "C"}
 _WRITE = 'mkdir -p -- "$(dirname -- "$1")" && exec dd of="$1" bs=1M status=none'
 
 
-class CreateOptions(TypedDict, total=False):
-    """After the first five, these are the keys of sbx.toml."""
-
+class CreateOptions(OptionArguments, total=False):
     name: str
     mode: Mode
     remove: bool
     purge: bool
     use_defaults: bool
-    agent: str
-    auth: Literal["key", "login"]
-    image: str
-    devcontainer: bool
-    from_: str
-    cache: bool
-    cpus: int
-    memory: str
-    disk: str
-    max_lifetime: str
-    env: Mapping[str, str]
-    env_file: Sequence[str]
-    mount: Sequence[str]
-    hide: Sequence[str]
-    include: Sequence[str]
-    git: Literal["rw", "ro"]
-    allow: Sequence[str]
-    preset: Sequence[str]
-    secret: Sequence[str]
-    mcp: Sequence[str]
-    publish: Sequence[str]
 
 
 class ExecOptions(TypedDict, total=False):

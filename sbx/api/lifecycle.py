@@ -9,7 +9,7 @@ import msgspec
 
 from sbx import events
 from sbx.api.routing import forwarded, local_only, routed, waking
-from sbx.config.options import Options
+from sbx.config.options import OPTION_FLAGS, Flag, Options
 from sbx.config.units import Size
 from sbx.control import client, messages
 from sbx.control.status import state_of
@@ -22,7 +22,7 @@ from sbx.state.sandbox import Mode, SandboxRecord, checked_name
 if TYPE_CHECKING:
     from sbx.provision.steps.base import Change
 
-__all__ = ["Options"]
+__all__ = ["OPTION_FLAGS", "Flag", "Options"]
 
 
 class Ready(msgspec.Struct):

@@ -11,10 +11,10 @@ from sbx import api
 from sbx.api import one_line
 from sbx.api.attempts import ActionInfo, Plan, TrialInfo
 from sbx.api.lifecycle import Options
-from sbx.cli import attempts_view, names, naming, output, run
+from sbx.cli import attempts_view, names, output, run
 from sbx.cli.flags import Json, Many, Yes
 from sbx.cli.programs import plain_lines, shell
-from sbx.cli.sandbox_flags import with_options
+from sbx.cli.sandbox_flags import WithPresetsAndTail, with_options
 from sbx.cli.work import show_flags, show_patch
 
 
@@ -44,7 +44,7 @@ _STATES = {"done": "sent", "failed": "sent, and failed", "unknown": "OUTCOME UNK
 
 
 @group.command(
-    cls=naming.WithTail, epilog="Example: sbx try start -n 3 --check 'npm test' 'Fix the date tests'"
+    cls=WithPresetsAndTail, epilog="Example: sbx try start -n 3 --check 'npm test' 'Fix the date tests'"
 )
 @functools.partial(with_options, but=_NOT_FOR_TRIALS)
 def start(

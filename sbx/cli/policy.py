@@ -1,12 +1,16 @@
 """sbx policy: the commands that change rules. Those that look are in policy_views."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from sbx import api
+from sbx.api.rules import RULE_FIELDS, RuleSpec
 from sbx.cli import flags, log, names, output, policy_views
+from sbx.cli.declared_flags import expand
 from sbx.cli.flags import Json, Name
 from sbx.cli.policy_views import Everywhere
 
@@ -26,36 +30,13 @@ Targets = Annotated[
         help="example.com, example.com:5432, '*.example.com', '**.example.com', 10.0.0.0/8:5432, or a URL.",
     ),
 ]
-Methods = Annotated[
-    list[str] | None, typer.Option("--method", metavar="GET,HEAD", help="Only these methods.")
-]
-Paths = Annotated[
-    list[str] | None,
-    typer.Option("--path", metavar="GLOB", help="Only these paths: * is within a segment, ** is any depth."),
-]
-Types = Annotated[
-    list[str] | None, typer.Option("--content-type", metavar="TYPE", help="Only bodies of these types.")
-]
-Refs = Annotated[
-    list[str] | None,
-    typer.Option("--git-push", metavar="REFGLOB", help="Pushes to these branches or refs of the repository."),
-]
-Operations = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--graphql", metavar="KIND[:FIELD]", help="These GraphQL operations: query, mutation:addComment..."
-    ),
-]
-Programs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--program", metavar="PATH", help="Only this program in the guest. Its root can forge that."
-    ),
-]
 Lifetime = Annotated[str | None, typer.Option("--for", metavar="TIME", help="End the rule after 30m, 1h...")]
-AuditOnly = Annotated[
-    bool, typer.Option("--audit-only", help="Log what breaks the rule, and let it through.")
-]
+
+
+def _with_limits(command: Callable[..., None], deny: bool = False) -> Callable[..., None]:
+    """Gives a command the flags of a rule, in place of its parameter `limits`."""
+    offered = {key: field for key, field in RULE_FIELDS.items() if not (deny and field.allow_only)}
+    return expand(command, "limits", offered, partial(RuleSpec, host=""))
 
 
 def _hosts(targets: list[str]) -> list[str]:
@@ -63,28 +44,6 @@ def _hosts(targets: list[str]) -> list[str]:
     if targets == ["network"]:
         raise api.UsageError("no host was given", "sbx policy allow network example.com")
     return targets[1:] if targets[0] == "network" else targets
-
-
-def _add(
-    targets: list[str],
-    spec: "api.policy.RuleSpec",
-    *,
-    deny: bool,
-    lifetime: str | None,
-    name: str | None,
-    everywhere: bool,
-    pull_requests: bool = False,
-) -> None:
-    added = api.policy.add(
-        name,
-        _hosts(targets),
-        spec,
-        deny=deny,
-        lifetime=flags.duration(lifetime),
-        everywhere=everywhere,
-        pull_requests=pull_requests,
-    )
-    _report(added, lifetime)
 
 
 def _report(added: "api.policy.AddedRules", lifetime: str | None = None) -> None:
@@ -98,34 +57,14 @@ def _report(added: "api.policy.AddedRules", lifetime: str | None = None) -> None
 
 
 @group.command(epilog="Example: sbx policy allow github.com/acme/shop --git-push 'agent/*'")
+@_with_limits
 def allow(
     targets: Targets,
-    method: Methods = None,
-    path: Paths = None,
-    content_type: Types = None,
-    git_push: Refs = None,
-    git_delete: Annotated[bool, typer.Option("--git-delete", help="Those refs may be deleted too.")] = False,
-    graphql: Operations = None,
+    limits: RuleSpec,
     pull_requests: Annotated[
         bool, typer.Option("--pull-requests", help="Opening pull requests on this GitHub repository.")
     ] = False,
-    registry: Annotated[
-        bool, typer.Option("--registry", help="Only downloads, which may be redirected to another host.")
-    ] = False,
-    program: Programs = None,
-    ask: Annotated[bool, typer.Option("--ask", help="Hold each request for `sbx approve`.")] = False,
-    tunnel: Annotated[
-        bool, typer.Option("--tunnel", help="Do not inspect TLS, for clients that pin.")
-    ] = False,
-    allow_private_ip: Annotated[
-        bool, typer.Option("--allow-private-ip", help="The name may resolve to a private address.")
-    ] = False,
-    max_request: Annotated[str | None, typer.Option(metavar="SIZE", help="The largest request body.")] = None,
-    max_response: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The largest response body.")
-    ] = None,
     lifetime: Lifetime = None,
-    audit_only: AuditOnly = False,
     everywhere: Everywhere = False,
     name: Name = None,
 ) -> None:
@@ -133,60 +72,30 @@ def allow(
 
     --git-push also allows fetching the repository, and binds every other allow for it.
     """
-    spec = api.policy.RuleSpec(
-        host="",
-        method=method or [],
-        path=path or [],
-        content_type=content_type or [],
-        git_push=git_push or [],
-        git_delete=git_delete,
-        graphql=graphql or [],
-        registry=registry,
-        program=program or [],
-        ask=ask,
-        tunnel=tunnel,
-        allow_private_ip=allow_private_ip,
-        audit_only=audit_only,
-        max_request=flags.size(max_request),
-        max_response=flags.size(max_response),
-    )
-    _add(
-        targets,
-        spec,
-        deny=False,
-        lifetime=lifetime,
-        name=name,
+    added = api.policy.add(
+        name,
+        _hosts(targets),
+        limits,
+        lifetime=flags.duration(lifetime),
         everywhere=everywhere,
         pull_requests=pull_requests,
     )
+    _report(added, lifetime)
 
 
 @group.command(epilog="Example: sbx policy deny api.example.com --path '/admin/**'")
+@partial(_with_limits, deny=True)
 def deny(
     targets: Targets,
-    method: Methods = None,
-    path: Paths = None,
-    content_type: Types = None,
-    git_push: Refs = None,
-    graphql: Operations = None,
-    program: Programs = None,
+    limits: RuleSpec,
     lifetime: Lifetime = None,
-    audit_only: AuditOnly = False,
     everywhere: Everywhere = False,
     name: Name = None,
 ) -> None:
     """Deny hosts or requests, whatever else allows them. Open connections are cut."""
-    spec = api.policy.RuleSpec(
-        host="",
-        method=method or [],
-        path=path or [],
-        content_type=content_type or [],
-        git_push=git_push or [],
-        graphql=graphql or [],
-        program=program or [],
-        audit_only=audit_only,
-    )
-    _add(targets, spec, deny=True, lifetime=lifetime, name=name, everywhere=everywhere)
+    seconds = flags.duration(lifetime)
+    added = api.policy.add(name, _hosts(targets), limits, deny=True, lifetime=seconds, everywhere=everywhere)
+    _report(added, lifetime)
 
 
 @group.command("rm", epilog="Example: sbx policy rm api.example.com")

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from sbx import api
 from sbx.api.lifecycle import Options, Ready
 from sbx.cli import flags, naming, output, sign_in
-from sbx.cli.flags import Name, NeedlessYes
+from sbx.cli.flags import Name
 from sbx.cli.programs import show_account
-from sbx.cli.sandbox_flags import with_options
+from sbx.cli.sandbox_flags import WithPresets, WithPresetsAndTail, with_options
 from sbx.cli.terminal import relay
 
 app = typer.Typer()
@@ -101,9 +101,9 @@ def _introduce(sandbox: Ready) -> None:
                     output.warn(f"port {port} is not published: {error.message}; {error.hint}")
 
 
-@app.command(epilog="Example: sbx create claude --clone --memory 8G")
+@app.command(cls=WithPresets, epilog="Example: sbx create claude --clone --memory 8G")
 @with_options
-def create(*, name: Name = None, options: Options, yes: NeedlessYes = False) -> None:
+def create(*, name: Name = None, options: Options) -> None:
     """Make the sandbox if need be, and leave it running with nothing attached."""
     name, options = _choose(name, options)
     sandbox = _make(partial(api.lifecycle.ensure, name), options)
@@ -111,7 +111,7 @@ def create(*, name: Name = None, options: Options, yes: NeedlessYes = False) -> 
     output.result(sandbox.name)
 
 
-@app.command(epilog="Example: sbx acp claude")
+@app.command(cls=WithPresets, epilog="Example: sbx acp claude")
 @with_options
 def acp(*, name: Name = None, options: Options) -> int:
     """Run an agent in the sandbox for an editor, with the Agent Client Protocol on stdin and stdout."""
@@ -121,7 +121,7 @@ def acp(*, name: Name = None, options: Options) -> int:
     return api.editors.serve(sandbox.id, sandbox.agent, sys.stdin.buffer, sys.stdout.buffer)
 
 
-@app.command(cls=naming.WithTail, epilog="Example: sbx run claude -- -p 'make the tests pass'")
+@app.command(cls=WithPresetsAndTail, epilog="Example: sbx run claude -- -p 'make the tests pass'")
 @with_options
 def run(
     context: typer.Context,

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
+from sbx.config.options import Flag
 from sbx.config.units import Duration, Size
 from sbx.errors import SbxError
 
@@ -38,7 +39,15 @@ class DuplicateKeyError(Exception):
 
 def fields_of(kind: Any) -> dict[str, Any]:
     """The type of each key of a section. Empty for any other type."""
-    return {each.encode_name: each.type for each in msgspec.structs.fields(kind)} if is_section(kind) else {}
+    fields = msgspec.structs.fields(kind) if is_section(kind) else ()
+    return {each.encode_name: _without_flag(each.type) for each in fields}
+
+
+def _without_flag(kind: Any) -> Any:
+    match get_args(kind):
+        case (plain, Flag()):
+            return plain
+    return kind
 
 
 def is_section(kind: Any) -> bool:

@@ -52,7 +52,7 @@ def _opens_all(rule: Rule, method: str) -> bool:
     """Whether it allows this method on every path."""
     if rule.effect != "allow" or not rule.opens or rule.programs:
         return False
-    narrow = rule.paths or rule.content_types or rule.git_push or rule.graphql
+    narrow = replace(rule, methods=()).selective
     return rule.audit_only or (not narrow and (not rule.methods or method in rule.methods))
 
 

@@ -1,13 +1,16 @@
 """Rules as users write them, and the canonical form in which they are stored and matched."""
 
 import hashlib
+import operator
 import re
 import shlex
+from collections.abc import Callable
 from ipaddress import ip_network
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
+from sbx.config.options import Flag, flags_of
 from sbx.config.reader import Section
 from sbx.config.units import Size
 from sbx.errors import UsageError
@@ -31,28 +34,143 @@ _MEDIA_TYPE = re.compile(r"[a-z0-9*][a-z0-9.+*_-]*/[a-z0-9.+*_-]+")
 _SYNTAX = "write it like example.com, example.com:5432, '*.example.com', 10.0.0.0/8:5432 or a URL"
 
 
+def _words(text: str, valid: re.Pattern[str], what: str, example: str) -> list[str]:
+    words = [word.strip() for word in text.split(",")]
+    for word in words:
+        if not valid.fullmatch(word):
+            raise UsageError(f"{word!r} is not {what}", f"write it like {example}")
+    return words
+
+
+def _methods(text: str) -> list[str]:
+    return _words(text.upper(), METHOD, "an HTTP method", "GET,HEAD")
+
+
+def _media_types(text: str) -> list[str]:
+    bare = text.partition(";")[0].lower()
+    return _words(bare, _MEDIA_TYPE, "a content type", "application/json or 'text/*'")
+
+
+def checked_program(text: str) -> str:
+    if not (text.startswith("/") and text.isprintable()) or len(text) > 255:
+        raise UsageError(f"{text!r} is not a program's path in the guest", "write it like /usr/bin/git")
+    return text
+
+
+def _short_refs(refs: tuple[str, ...]) -> list[str]:
+    ambiguous = ("refs/heads/refs/", "refs/heads/-")
+    return [ref if ref.startswith(ambiguous) else ref.removeprefix("refs/heads/") for ref in refs]
+
+
+def _exact_size(size: int) -> str:
+    unit = next(power for power in (3, 2, 1, 0) if size % 1024**power == 0)
+    return f"{size // 1024**unit}{'BKMG'[unit]}"
+
+
+class RuleField(Flag, frozen=True, kw_only=True):
+    # The attribute of `Rule` that holds it, if that has another name.
+    stored: str = ""
+    # For a list: the canonical values that one written item stands for, and whether they keep their order.
+    parse: Callable[[str], list[str]] | None = None
+    ordered: bool = False
+    # How the stored value is written, if not as it is.
+    show: Callable[[Any], object] | None = None
+    # Whether it makes a rule match only some requests.
+    selects: bool = False
+    # Whether `policy deny` lacks the flag.
+    allow_only: bool = False
+
+
 class RuleSpec(Section):
-    """A rule in a TOML file. Keys are spelled as the flags are."""
+    """A rule as it is written. Each field after `host` is a key in TOML and a flag of `sbx policy`."""
 
     host: str
-    method: list[str] = []
-    path: list[str] = []
-    content_type: list[str] = []
-    git_push: list[str] = []
-    git_delete: bool = False
-    graphql: list[str] = []
-    registry: bool = False
-    program: list[str] = []
-    ask: bool = False
-    tunnel: bool = False
-    allow_private_ip: bool = False
-    audit_only: bool = False
-    max_request: Size | None = None
-    max_response: Size | None = None
+    method: Annotated[
+        list[str],
+        RuleField(
+            "Only these methods.",
+            "GET,HEAD",
+            stored="methods",
+            parse=_methods,
+            show=lambda methods: [",".join(methods)],
+            selects=True,
+        ),
+    ] = []
+    registry: Annotated[
+        bool, RuleField("Only downloads, which may be redirected to another host.", allow_only=True)
+    ] = False
+    path: Annotated[
+        list[str],
+        RuleField(
+            "Only these paths: * is within a segment, ** is any depth.",
+            "GLOB",
+            stored="paths",
+            parse=lambda text: [checked_glob(text)],
+            ordered=True,
+            selects=True,
+        ),
+    ] = []
+    graphql: Annotated[
+        list[str],
+        RuleField(
+            "These GraphQL operations: query, mutation:addComment...",
+            "KIND[:FIELD]",
+            parse=lambda text: list(map(operations.checked_pattern, text.split(","))),
+            selects=True,
+        ),
+    ] = []
+    program: Annotated[
+        list[str],
+        RuleField(
+            "Only this program in the guest. Its root can forge that.",
+            "PATH",
+            stored="programs",
+            parse=lambda text: [checked_program(text)],
+        ),
+    ] = []
+    content_type: Annotated[
+        list[str],
+        RuleField(
+            "Only bodies of these types.", "TYPE", stored="content_types", parse=_media_types, selects=True
+        ),
+    ] = []
+    git_push: Annotated[
+        list[str],
+        RuleField(
+            "Pushes to these branches or refs of the repository.",
+            "REFGLOB",
+            parse=lambda text: [git.ref_glob(text)],
+            ordered=True,
+            show=_short_refs,
+            selects=True,
+        ),
+    ] = []
+    max_request: Annotated[
+        Size | None, RuleField("The largest request body.", "SIZE", show=_exact_size, allow_only=True)
+    ] = None
+    max_response: Annotated[
+        Size | None, RuleField("The largest response body.", "SIZE", show=_exact_size, allow_only=True)
+    ] = None
+    git_delete: Annotated[bool, RuleField("The refs of --git-push may be deleted too.", allow_only=True)] = (
+        False
+    )
+    ask: Annotated[bool, RuleField("Hold each request for `sbx approve`.", allow_only=True)] = False
+    tunnel: Annotated[bool, RuleField("Do not inspect TLS, for clients that pin.", allow_only=True)] = False
+    allow_private_ip: Annotated[
+        bool, RuleField("The name may resolve to a private address.", stored="private", allow_only=True)
+    ] = False
+    audit_only: Annotated[bool, RuleField("Log what breaks the rule, and let it through.")] = False
+
+
+RULE_FIELDS: dict[str, RuleField] = flags_of(RuleSpec)
+_selectors = operator.attrgetter(*(each.stored or key for key, each in RULE_FIELDS.items() if each.selects))
 
 
 class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """An unknown key is refused: in a stored rule it may be a misspelt restriction."""
+    """An unknown key is refused: in a stored rule it may be a misspelt restriction.
+
+    The names and the order of these fields make up the ids that users hold.
+    """
 
     effect: Effect
     host: str
@@ -89,13 +207,17 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
         return self.source.removeprefix("profile:") if self.source.startswith("profile:") else None
 
     @property
+    def ask(self) -> bool:
+        return self.effect == "ask"
+
+    @property
     def opens(self) -> bool:
         return self.effect != "deny" and not self.limits_only
 
     @property
     def selective(self) -> bool:
         """Whether it matches some requests and not others."""
-        return bool(self.methods or self.paths or self.content_types or self.git_push or self.graphql)
+        return any(_selectors(self))
 
     @property
     def needs_inspection(self) -> bool:
@@ -107,55 +229,29 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
         port = "" if self.port is None else f":{self.port or '*'}"
         return f"{authority(address)}{slash}{bits}{port}"
 
-    def flags(self) -> list[str]:
-        words = ["--method", ",".join(self.methods)] if self.methods else []
-        if self.registry and self.methods == DOWNLOADS:
-            words = ["--registry"]
-        for flag, values in (
-            ("--path", () if self.graphql and self.paths == (operations.DEFAULT_PATH,) else self.paths),
-            ("--graphql", self.graphql),
-            ("--program", self.programs),
-            ("--content-type", self.content_types),
-            (
-                "--git-push",
-                [ref.removeprefix("refs/heads/") if _short(ref) else ref for ref in self.git_push],
-            ),
-            ("--max-request", [] if self.max_request is None else [_exact_size(self.max_request)]),
-            ("--max-response", [] if self.max_response is None else [_exact_size(self.max_response)]),
-        ):
-            words += [word for value in values for word in (flag, value)]
-        switches = {
-            "--git-delete": self.git_delete,
-            "--ask": self.effect == "ask",
-            "--tunnel": self.tunnel,
-            "--allow-private-ip": self.private,
-            "--audit-only": self.audit_only,
-        }
-        return words + [flag for flag, given in switches.items() if given]
-
-    def as_table(self) -> dict[str, object]:
+    def as_table(self) -> dict[str, Any]:
         """The `RuleSpec` that makes this rule, as TOML holds it."""
+        implied = {"method" if self.registry and self.methods == DOWNLOADS else "registry"}
+        if self.graphql and self.paths == (operations.DEFAULT_PATH,):
+            implied.add("path")
         table: dict[str, Any] = {"host": self.target}
-        words = iter(self.flags())
-        for flag in words:
-            key = flag[2:].replace("-", "_")
-            blank = getattr(RuleSpec(host=""), key)
-            value = True if blank is False else next(words)
-            table[key] = [*table.get(key, ()), value] if blank == [] else value
+        for key, field in RULE_FIELDS.items():
+            value = getattr(self, field.stored or key)
+            if key not in implied and value is not False and value not in (None, ()):
+                table[key] = field.show(value) if field.show else list(value) if field.parse else value
         return table
+
+    def flags(self) -> list[str]:
+        words: list[str] = []
+        for key, value in self.as_table().items():
+            if field := RULE_FIELDS.get(key):
+                for each in value if field.parse else [value]:
+                    words += [field.name] if each is True else [field.name, each]
+        return words
 
     def __str__(self) -> str:
         """What follows `sbx policy` to make this rule."""
         return shlex.join(["deny" if self.effect == "deny" else "allow", self.target, *self.flags()])
-
-
-def _short(ref: str) -> bool:
-    return not ref.startswith(("refs/heads/refs/", "refs/heads/-"))
-
-
-def _exact_size(size: int) -> str:
-    unit = next(power for power in (3, 2, 1, 0) if size % 1024**power == 0)
-    return f"{size // 1024**unit}{'BKMG'[unit]}"
 
 
 def split_hosts(words: list[str]) -> list[str]:
@@ -216,19 +312,11 @@ def _network(text: str) -> str:
         raise UsageError(f"{text!r} is not a range of addresses", _SYNTAX) from None
 
 
-def _words(values: list[str], valid: re.Pattern[str], what: str, example: str) -> tuple[str, ...]:
-    words = [word.strip() for value in values for word in value.split(",")]
-    for word in words:
-        if not valid.fullmatch(word):
-            raise UsageError(f"{word!r} is not {what}", f"write it like {example}")
-    return tuple(sorted(set(words)))
-
-
-def _paths(spec: RuleSpec, prefix: str) -> tuple[str, ...]:
+def _paths(spec: RuleSpec, prefix: str, written: tuple[str, ...]) -> tuple[str, ...]:
     prefix = prefix.rstrip("/")
-    if prefix and spec.path:
+    if prefix and written:
         raise UsageError(f"{spec.host!r} already has a path", "give the path in the URL or with --path")
-    globs = [checked_glob(each) for each in spec.path or filter(None, [prefix])]
+    globs = [checked_glob(prefix)] if prefix else list(written)
     if spec.git_push:
         globs = [git.repository_key(each) for each in globs]
     if prefix and not globs[0].endswith("/**"):
@@ -236,10 +324,11 @@ def _paths(spec: RuleSpec, prefix: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(globs or [operations.DEFAULT_PATH] * bool(spec.graphql)))
 
 
-def checked_program(text: str) -> str:
-    if not (text.startswith("/") and text.isprintable()) or len(text) > 255:
-        raise UsageError(f"{text!r} is not a program's path in the guest", "write it like /usr/bin/git")
-    return text
+def _canonical(field: RuleField, value: Any) -> Any:
+    if not field.parse:
+        return int(value) if isinstance(value, Size) else value
+    items = dict.fromkeys(item for text in value for item in field.parse(text))
+    return tuple(items if field.ordered else sorted(items))
 
 
 def make_rule(
@@ -247,28 +336,13 @@ def make_rule(
 ) -> Rule:
     spec = RuleSpec(host=written) if isinstance(written, str) else written
     host, port, prefix = parse_target(spec.host)
-    types = [each.partition(";")[0].lower() for each in spec.content_type]
-    methods = [each.upper() for each in spec.method or DOWNLOADS * spec.registry]
-    patterns = [operations.checked_pattern(each) for text in spec.graphql for each in text.split(",")]
+    values = {each.stored or key: _canonical(each, getattr(spec, key)) for key, each in RULE_FIELDS.items()}
+    values["paths"] = _paths(spec, prefix, values["paths"])
+    if spec.registry and not spec.method:
+        values["methods"] = DOWNLOADS
+    effect: Effect = "ask" if values.pop("ask") else "allow"
     rule = Rule(
-        effect="deny" if deny else "ask" if spec.ask else "allow",
-        host=host,
-        port=port,
-        methods=_words(methods, METHOD, "an HTTP method", "GET,HEAD"),
-        paths=_paths(spec, prefix),
-        content_types=_words(types, _MEDIA_TYPE, "a content type", "application/json or 'text/*'"),
-        git_push=tuple(dict.fromkeys(map(git.ref_glob, spec.git_push))),
-        git_delete=spec.git_delete,
-        graphql=tuple(sorted(set(patterns))),
-        programs=tuple(sorted(set(map(checked_program, spec.program)))),
-        registry=spec.registry,
-        tunnel=spec.tunnel,
-        private=spec.allow_private_ip,
-        audit_only=spec.audit_only,
-        max_request=None if spec.max_request is None else int(spec.max_request),
-        max_response=None if spec.max_response is None else int(spec.max_response),
-        expires=expires,
-        source=source,
+        effect="deny" if deny else effect, host=host, port=port, expires=expires, source=source, **values
     )
     _check_combination(rule, spec)
     return rule
@@ -320,12 +394,13 @@ def check_stored(rule: Rule) -> None:
     """Reject a rule that is not in canonical form. It would never match, so a deny would have no effect."""
     canonical = (
         parse_target(rule.target) == (rule.host, rule.port, "")
-        and all(map(METHOD.fullmatch, rule.methods))
-        and all(map(_MEDIA_TYPE.fullmatch, rule.content_types))
-        and all(checked_glob(each) == each for each in rule.paths)
-        and all(git.ref_glob(each) == each for each in rule.git_push)
-        and all(operations.checked_pattern(each) == each and rule.paths for each in rule.graphql)
-        and all(map(checked_program, rule.programs))
+        and (rule.paths or not rule.graphql)
+        and all(
+            field.parse(each) == [each]
+            for key, field in RULE_FIELDS.items()
+            if field.parse
+            for each in getattr(rule, field.stored or key)
+        )
     )
     if not canonical:
         raise UsageError(f"the rule `{rule}` is not spelled as sbx stores it")

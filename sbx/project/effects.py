@@ -2,35 +2,19 @@
 
 import msgspec
 
+from sbx.config.options import OPTION_FLAGS
 from sbx.config.units import Duration, Size, show_duration, show_size
 from sbx.policy import presets
 from sbx.policy.rules import RuleSpec
 from sbx.project.file import ProjectFile
 from sbx.state.ports import parse_port
 
-_WORDING = {
-    "agent": "runs the agent {}, with its model's key",
-    "auth": "has the agent sign in by {}",
-    "hide": "hides files named {}",
-    "include": "syncs {} both ways, even if git ignores it",
+_WORDING = {key: flag.effect for key, flag in OPTION_FLAGS.items() if flag.effect} | {
     "guest_only": "keeps folders named {} on the guest's disk",
-    "git": "shares .git as {}",
-    "allow": "lets the sandbox reach {}",
     "deny": "keeps the sandbox from {}",
-    "secret": "lets the sandbox use your secret {}",
-    "mcp": "grants the host-side MCP server {}",
-    "cpus": "gives the sandbox {} CPUs",
-    "memory": "gives the sandbox {} of memory",
-    "disk": "gives the sandbox a disk of {}",
-    "image": "starts from the image {}",
-    "devcontainer": "builds the project's devcontainer in the guest, and runs programs in that",
-    "from_": "runs programs in a container from {}, in the guest",
-    "max_lifetime": "stops the sandbox after {}",
     "packages": "installs in the guest: {}",
     "setup": "runs in the guest, once: {}",
     "start": "runs in the guest, at each boot: {}",
-    "env_file": "gives the guest {}, with placeholders for what looks secret",
-    "env": "sets in the guest: {}",
 }
 _WORKSPACES = {
     "mount": "shares the project folder, writable",

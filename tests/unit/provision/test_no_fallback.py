@@ -41,7 +41,7 @@ def answer(monkeypatch, text):
     monkeypatch.setattr("sys.stdin", io.StringIO(text))
 
 
-@pytest.mark.parametrize("words", [["create"], ["create", "--yes"], ["acp"], ["run", "--rm", "--", "true"]])
+@pytest.mark.parametrize("words", [["create"], ["acp"], ["run", "--rm", "--", "true"]])
 def test_without_a_terminal_it_fails_and_names_both_choices(too_large, words):
     done = cli(*words, status=None)
     assert done.status and "cannot be synced: what git does not ignore is larger" in done.err
