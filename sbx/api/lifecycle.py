@@ -168,17 +168,17 @@ def restart(name: str | None) -> None:
 
 @routed("calls.rename")
 def rename(name: str | None, new_name: str) -> None:
-    from sbx.provision.reconcile import reconcile
+    from sbx.provision import identity
 
-    reconcile(store.require(name), Spec(name=checked_name(new_name), start=False))
+    identity.rename(store.require(name), checked_name(new_name))
 
 
 @local_only("Following a moved project", "move the project back to pull its work")
 def relocate(name: str) -> None:
     """Follow a project that was moved to the current folder. Unless it is a clone, it is stopped first."""
-    from sbx.provision.reconcile import reconcile
+    from sbx.provision import identity
 
-    reconcile(store.require(name), Spec(project=store.project_root(), start=False))
+    identity.relocate(store.require(name), str(store.project_root()))
 
 
 @forwarded
@@ -207,10 +207,9 @@ def resize(
     confirmed: bool = False,
 ) -> None:
     """Raises ConfirmationNeededError if the restart that it takes would end running programs."""
-    from sbx.provision.reconcile import reconcile
+    from sbx.provision import sizing
 
-    spec = Spec(cpus=cpus, memory=memory, disk=disk, resize=True, may_interrupt=confirmed, start=False)
-    reconcile(store.require(name), spec)
+    sizing.resize(store.require(name), Options(cpus=cpus, memory=memory, disk=disk), confirmed)
 
 
 @routed("creating.upgrade")
@@ -220,9 +219,9 @@ def upgrade(name: str | None, options: Options, *, rebuild: bool = False, confir
     Its container is built anew if its files have changed, if `options` name another, or with `rebuild`.
     Raises ConfirmationNeededError if running programs would end.
     """
-    from sbx.provision.reconcile import reconcile
+    from sbx.provision import upgrade
 
-    reconcile(store.require(name), _spec(options, upgrade=True, rebuild=rebuild, may_interrupt=confirmed))
+    upgrade.upgrade(store.require(name), options, rebuild, confirmed)
 
 
 @routed("calls.fork")

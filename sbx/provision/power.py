@@ -38,3 +38,7 @@ def cut(sandbox: SandboxRecord, flush: bool = False) -> None:
         client.start_and_send(sandbox, messages.Stop(force=True, flush=flush), timeout=timeout)
     except (SbxError, OSError):
         kill(sandbox)
+
+
+def has_programs(sandbox: SandboxRecord) -> bool:
+    return any(not each.exit for each in programs(sandbox))

@@ -1,4 +1,4 @@
-"""The one way in which a sandbox is made or changed."""
+"""Making or forking a sandbox, and giving one what flags and sbx.toml ask for."""
 
 import contextlib
 import time
@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from msgspec.structs import asdict, replace
 
-from sbx import events
 from sbx.audit.log import note
 from sbx.config.options import Options
 from sbx.control import client
@@ -16,44 +15,35 @@ from sbx.provision.spec import Spec
 from sbx.provision.steps import STEPS
 from sbx.provision.steps.base import Change
 from sbx.provision.steps.hooks import set_up_began
-from sbx.state import files, store
+from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 
 
 def reconcile(sandbox: SandboxRecord, spec: Spec) -> Change:
     """Make the sandbox what `spec` says. One that is only reserved is created: the caller must own it."""
-    with _locked(sandbox) as current:
+    with store.changing(sandbox) as current:
         change = Change(sandbox=current, spec=spec, new=current.created is None, builder=builder)
         if change.new:
             _create(change)
         else:
-            _update(change)
-    for step in STEPS if change.new or spec.name else ():
+            update(change)
+    for step in STEPS if change.new else ():
         step.listed(change.sandbox)
-    # Outside the lock, since a project's set-up can take long and must not hold up a revocation.
-    if spec.start or change.needs_start:
-        power.start(change.sandbox)
-    if change.needs_sync:
-        workspace_access.check_share(change.sandbox)
-    for step in STEPS if spec.start else ():
-        step.started(change)
-    for step in STEPS if spec.start else ():
-        step.ready(change)
+    finish(change)
     return change
 
 
-@contextlib.contextmanager
-def _locked(sandbox: SandboxRecord) -> Iterator[SandboxRecord]:
-    def waiting() -> None:
-        events.notice(f'Waiting for another command that is changing "{sandbox.name}"')
-
-    with contextlib.ExitStack() as lock:
-        try:
-            lock.enter_context(files.locked(sandbox.folder / "change.lock", waiting))
-            current = store.by_id(sandbox.id)
-        except FileNotFoundError:
-            raise store.removed(sandbox) from None
-        yield current
+def finish(change: Change) -> None:
+    """Call it outside the lock, since a project's set-up can take long and must not hold up a revocation."""
+    if change.spec.start or change.needs_start:
+        power.start(change.sandbox)
+    if change.needs_sync:
+        workspace_access.check_share(change.sandbox)
+    if change.spec.start:
+        for step in STEPS:
+            step.started(change)
+        for step in STEPS:
+            step.ready(change)
 
 
 def _create(change: Change) -> None:
@@ -86,7 +76,8 @@ def _resolve(change: Change) -> None:
         change.agent = spec.agent or (None if change.new else change.sandbox.agent)
 
 
-def _update(change: Change) -> None:
+def update(change: Change) -> None:
+    """Call it under the sandbox's lock."""
     _resolve(change)
     try:
         for step in STEPS:

@@ -2,9 +2,17 @@
 
 import os
 
+from msgspec.structs import replace
+
+from sbx import events
+from sbx.audit.log import note
 from sbx.config.options import Options
 from sbx.config.units import show_size
-from sbx.errors import UsageError
+from sbx.control import client, messages
+from sbx.control.status import state_of
+from sbx.errors import ConfirmationNeededError, SbxError, UsageError
+from sbx.provision import power
+from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 
 _MAX_CPUS = 128
@@ -22,7 +30,7 @@ def set_defaults(sandbox: SandboxRecord) -> None:
     sandbox.memory = min(4 << 30, max(1, _host_memory() >> 31) << 30)
 
 
-def resize(sandbox: SandboxRecord, options: Options) -> None:
+def set_limits(sandbox: SandboxRecord, options: Options) -> None:
     """Take over the limits that `options` name."""
     if options.cpus is not None:
         if not 1 <= options.cpus <= _MAX_CPUS:
@@ -34,6 +42,32 @@ def resize(sandbox: SandboxRecord, options: Options) -> None:
         sandbox.disk = _within("disk", options.disk, _MIN_DISK, _MAX_DISK)
     if options.max_lifetime is not None:
         sandbox.max_lifetime = float(options.max_lifetime) or None
+
+
+def resized(sandbox: SandboxRecord, options: Options) -> SandboxRecord:
+    set_limits(copy := replace(sandbox), options)
+    return copy
+
+
+def resize(sandbox: SandboxRecord, options: Options, confirmed: bool) -> None:
+    with store.changing(sandbox) as sandbox:
+        wanted, state = resized(sandbox, options), state_of(sandbox)
+        if wanted.disk < sandbox.disk:
+            raise SbxError(
+                f"a disk cannot shrink, and this one has {show_size(sandbox.disk)}",
+                "it takes only the space in use",
+            )
+        restart = (wanted.cpus, wanted.memory) != (sandbox.cpus, sandbox.memory) and state != "stopped"
+        if restart:
+            if not confirmed and power.has_programs(sandbox):
+                raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
+            events.notice(f'Restarting "{sandbox.name}" with its new size')
+            client.start_and_send(sandbox, messages.Stop())
+        with store.editing(sandbox) as sandbox:
+            set_limits(sandbox, options)
+        note(sandbox, "lifecycle", event="resize", cpus=wanted.cpus, memory=wanted.memory, disk=wanted.disk)
+    if restart or state == "running":  # that also tells a running one of its larger disk
+        power.start(sandbox)
 
 
 def _within(what: str, size: int, least: int, most: int) -> int:

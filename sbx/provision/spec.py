@@ -14,9 +14,7 @@ Builder = Callable[[Options, str], AbstractContextManager[SandboxRecord]]
 class Spec(Options, kw_only=True):
     """What is None or empty stays as it is, or in a new sandbox takes its default."""
 
-    # A new name for an existing sandbox.
-    name: str | None = None
-    # The project of a new sandbox, if not that of the current folder. Or the new place of a moved one.
+    # The project of a new sandbox, if not that of the current folder.
     project: Path | None = None
     # Whether a new sandbox starts from the user's settings and the project's trusted sbx.toml.
     use_defaults: bool = True
@@ -37,8 +35,6 @@ class Spec(Options, kw_only=True):
     inherit_grants: bool = False
     # Takes further authority from a fork, before it counts as made.
     restrict: Callable[[SandboxRecord], None] | None = None
-    # Without this, a size that differs from an existing sandbox's is an error.
-    resize: bool = False
     # Without this, a mount or a hidden glob that an existing sandbox lacks is an error.
     reshare: bool = False
     # Mounts to end, each by its host's or its guest's path, and globs to hide no longer.
@@ -46,10 +42,6 @@ class Spec(Options, kw_only=True):
     unhide: list[str] = []
     # Globs to include no longer.
     uninclude: list[str] = []
-    # Whether to move to the newest image, agents and container. Without this, naming others is an error.
-    upgrade: bool = False
-    # Whether an upgrade builds the container anew even if its files are the same.
-    rebuild: bool = False
     # Whether running programs may be ended for a change that needs a restart.
     may_interrupt: bool = False
     # If False, a sandbox that is not running stays so.

@@ -20,7 +20,7 @@ from sbx.errors import NotFoundError, NotRunningError, SbxError
 from sbx.mcp.grants import McpGrants, grants_path
 from sbx.policy.store import PolicyFile
 from sbx.project.applied import Applied, follows_a_file
-from sbx.provision import forking, listing, removal, trash
+from sbx.provision import forking, identity, listing, removal, trash
 from sbx.provision.reconcile import reconcile
 from sbx.provision.spec import Spec
 from sbx.provision.steps.secrets import offer_environment
@@ -150,7 +150,7 @@ def restore_removed(which: str, name: str) -> None:
     if sandbox := store.lookup(which):  # `rm` could not reach the pod, so it still has its grants
         removal.remove(sandbox)
     if (sandbox := trash.restore(which)).name != name:
-        reconcile(sandbox, Spec(name=name, start=False))
+        identity.rename(sandbox, name)
 
 
 def empty_trash(older_than: float, dry_run: bool, everything: bool) -> list[tuple[str, int]]:

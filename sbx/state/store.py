@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from sbx import events
 from sbx.errors import AlreadyExistsError, NotFoundError, SbxError
 from sbx.state import origin, paths, worktrees
 from sbx.state.files import is_locked, locked
@@ -81,6 +82,22 @@ def editing(sandbox: SandboxRecord) -> Iterator[SandboxRecord]:
             raise removed(sandbox) from None
         yield record
         record.store()
+
+
+@contextlib.contextmanager
+def changing(sandbox: SandboxRecord) -> Iterator[SandboxRecord]:
+    """Holds the sandbox's lock, for a change of several steps. Yields the record as it is by then."""
+
+    def waiting() -> None:
+        events.notice(f'Waiting for another command that is changing "{sandbox.name}"')
+
+    with contextlib.ExitStack() as lock:
+        try:
+            lock.enter_context(locked(sandbox.folder / "change.lock", waiting))
+            current = by_id(sandbox.id)
+        except FileNotFoundError:
+            raise removed(sandbox) from None
+        yield current
 
 
 def replace(sandbox: SandboxRecord) -> None:

@@ -151,7 +151,7 @@ SABOTAGE = [
     (
         "cpus memory disk",
         "provision/sizing",
-        "resize",
+        "set_limits",
         "new = lambda sandbox, options: old(sandbox, change(options, cpus=2, memory=2 << 30, disk=41 << 30))",
     ),
     ("timeout", "supervisor/sessions", "SessionService._enforce_timeout", NEVER),

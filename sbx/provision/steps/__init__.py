@@ -5,7 +5,6 @@ from sbx.provision.steps.base import Step
 from sbx.provision.steps.container import ContainerStep
 from sbx.provision.steps.env_files import EnvFileStep
 from sbx.provision.steps.hooks import HookStep
-from sbx.provision.steps.identity import IdentityStep
 from sbx.provision.steps.include import IncludeStep
 from sbx.provision.steps.machine import MachineStep
 from sbx.provision.steps.mcp import McpStep
@@ -16,12 +15,10 @@ from sbx.provision.steps.project import ProjectStep
 from sbx.provision.steps.secrets import SecretStep
 from sbx.provision.steps.shares import ShareStep
 from sbx.provision.steps.signing import SigningStep
-from sbx.provision.steps.upgrade import UpgradeStep
 from sbx.provision.steps.warm import WarmStep
 from sbx.provision.steps.workspace import WorkspaceStep
 
 STEPS: tuple[Step, ...] = (
-    IdentityStep(),
     MachineStep(),
     ShareStep(),
     WorkspaceStep(),
@@ -33,7 +30,6 @@ STEPS: tuple[Step, ...] = (
     AgentStep(),
     EnvFileStep(),
     PortStep(),
-    UpgradeStep(),
     ContainerStep(),
     HookStep(),
     # After those, since it records that they have followed the file.

@@ -30,7 +30,7 @@ class Change(msgspec.Struct, kw_only=True):
     dropped: Options = msgspec.field(default_factory=Options)
     # The profile to prepare, if any.
     agent: str | None = None
-    # Whether the machine has to be started, or told of a new size, for the change to take effect.
+    # Whether the machine has to be started for the change to take effect.
     needs_start: bool = False
     # Whether other files cross now, and have to before the command returns.
     needs_sync: bool = False

@@ -10,10 +10,12 @@ import msgspec
 
 from sbx import events
 from sbx.audit.log import note
+from sbx.config.options import Options
 from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError, UsageError
 from sbx.process import failure
 from sbx.provision.guest_commands import shown_output
+from sbx.provision.spec import Builder
 from sbx.provision.steps.base import Change, Step
 from sbx.state import origin
 from sbx.state.container import Container, Report, Source
@@ -32,8 +34,7 @@ _NO_ENV_FILE = re.compile(
 )
 
 
-def wanted_source(change: Change) -> Source | None:
-    sandbox, spec = change.sandbox, change.spec
+def wanted_source(sandbox: SandboxRecord, spec: Options) -> Source | None:
     if not (spec.from_ or spec.devcontainer):
         return Container.of(sandbox).source if spec.devcontainer is None else None
     from sbx.project import devcontainer
@@ -59,10 +60,25 @@ def _inputs(sandbox: SandboxRecord, source: Source) -> str:
     return inputs.of_container(sandbox.project, source)
 
 
+def choose(sandbox: SandboxRecord, source: Source | None, builder: Builder) -> None:
+    stored = Container.of(sandbox)
+    # Each build gets today's tool, also in a sandbox that an older sbx made.
+    if source and (source != stored.source or not stored.built):
+        from sbx.agents import profile
+        from sbx.provision.agent_install import attach_layer
+
+        tool = profile.devcontainer_tool()
+        assert tool.install
+        attach_layer(sandbox, _TOOL, tool, tool.install.version, builder)
+    if source != stored.source:
+        note(sandbox, "lifecycle", event="container", source=source and source.name)
+        Container(source=source).store(sandbox)
+
+
 class ContainerStep(Step):
     def check(self, change: Change) -> None:
-        has, wanted = Container.of(change.sandbox), wanted_source(change)
-        if has.source and has.built and has.source != wanted and not change.spec.upgrade:
+        has, wanted = Container.of(change.sandbox), wanted_source(change.sandbox, change.spec)
+        if has.source and has.built and has.source != wanted:
             flag = f"--from {change.spec.from_}" if change.spec.from_ else "--devcontainer"
             raise SbxError(
                 f'sandbox "{change.sandbox.name}" has a container from {has.source.name}',
@@ -70,19 +86,7 @@ class ContainerStep(Step):
             )
 
     def apply(self, change: Change) -> None:
-        sandbox, source = change.sandbox, wanted_source(change)
-        stored = Container.of(sandbox)
-        # Each build gets today's tool, also in a sandbox that an older sbx made.
-        if source and (source != stored.source or not stored.built):
-            from sbx.agents import profile
-            from sbx.provision.agent_install import attach_layer
-
-            tool = profile.devcontainer_tool()
-            assert tool.install
-            attach_layer(sandbox, _TOOL, tool, tool.install.version, change.builder)
-        if source != stored.source:
-            note(sandbox, "lifecycle", event="container", source=source and source.name)
-            Container(source=source).store(sandbox)
+        choose(change.sandbox, wanted_source(change.sandbox, change.spec), change.builder)
 
     def ready(self, change: Change) -> None:
         sandbox = change.sandbox

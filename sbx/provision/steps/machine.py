@@ -1,17 +1,13 @@
 """A sandbox's size, image and variables."""
 
-import msgspec
 
-from sbx import events
-from sbx.audit.log import note
 from sbx.config.options import Options
 from sbx.config.settings import guest_arch, load_settings
 from sbx.config.units import show_size
-from sbx.control import client, messages
-from sbx.control.status import state_of
-from sbx.errors import ConfirmationNeededError, SbxError
+from sbx.control import client
+from sbx.errors import SbxError
 from sbx.image import store as images
-from sbx.provision import power, sizing
+from sbx.provision import sizing
 from sbx.provision.images import ensure
 from sbx.provision.steps.base import Change, Step
 from sbx.state import store
@@ -22,11 +18,11 @@ from sbx.vm import disks, host, kvm
 def ensure_image(name: str) -> images.Image:
     host.check_programs(guest_arch())
     kvm.choose_accel(load_settings().accel, guest_arch())
-    _check_arch(image := ensure(name), f'the image "{name}"')
+    check_arch(image := ensure(name), f'the image "{name}"')
     return image
 
 
-def _check_arch(image: images.Image, what: str) -> None:
+def check_arch(image: images.Image, what: str) -> None:
     """Agents are installed for the architecture in the settings."""
     if image.arch != guest_arch():
         raise SbxError(
@@ -38,29 +34,25 @@ def _check_arch(image: images.Image, what: str) -> None:
 class MachineStep(Step):
     def check(self, change: Change) -> None:
         sandbox, spec = change.sandbox, change.spec
-        if not change.new and (change.agent or spec.upgrade) and images.of(sandbox).is_complete:
-            _check_arch(images.of(sandbox), f'sandbox "{sandbox.name}"')
+        if not change.new and change.agent and images.of(sandbox).is_complete:
+            check_arch(images.of(sandbox), f'sandbox "{sandbox.name}"')
         if change.new:
             sizing.set_defaults(sandbox)
-            sizing.resize(sandbox, spec)
+            sizing.set_limits(sandbox, spec)
             sandbox.image, sandbox.auth = spec.image or images.DEFAULT, spec.auth or "key"
             sandbox.env, sandbox.agent = spec.env, spec.agent
-        elif spec.resize:
-            _check_resize(change)
-        elif not spec.upgrade:
+        else:
             _refuse_other_machine(sandbox, spec)
 
     def apply(self, change: Change) -> None:
         sandbox, spec = change.sandbox, change.spec
         if change.new:
             _pin_image(sandbox, spec)
-        elif spec.resize:
-            _resize(change)
         elif spec.env or (spec.agent and not sandbox.agent) or spec.max_lifetime is not None:
             with store.editing(sandbox) as change.sandbox:
                 change.sandbox.env |= spec.env
                 change.sandbox.agent = change.sandbox.agent or spec.agent
-                sizing.resize(change.sandbox, Options(max_lifetime=spec.max_lifetime))
+                sizing.set_limits(change.sandbox, Options(max_lifetime=spec.max_lifetime))
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         images.pin(images.of(parent), child)
@@ -81,14 +73,8 @@ def _pin_image(sandbox: SandboxRecord, wanted: Options) -> None:
     images.pin(image, sandbox)
 
 
-def _resized(sandbox: SandboxRecord, wanted: Options) -> SandboxRecord:
-    resized = msgspec.structs.replace(sandbox)
-    sizing.resize(resized, wanted)
-    return resized
-
-
 def _refuse_other_machine(sandbox: SandboxRecord, wanted: Options) -> None:
-    resized = _resized(sandbox, wanted)
+    resized = sizing.resized(sandbox, wanted)
     for flag in ("cpus", "memory", "disk"):
         has, asked = getattr(sandbox, flag), getattr(resized, flag)
         if has != asked:
@@ -102,32 +88,3 @@ def _refuse_other_machine(sandbox: SandboxRecord, wanted: Options) -> None:
             f'sandbox "{sandbox.name}" has the image {sandbox.image}',
             f"sbx upgrade {sandbox.name} --image {wanted.image}",
         )
-
-
-def _needs_restart(sandbox: SandboxRecord, wanted: Options) -> bool:
-    resized = _resized(sandbox, wanted)
-    return (resized.cpus, resized.memory) != (sandbox.cpus, sandbox.memory) and state_of(sandbox) != "stopped"
-
-
-def _check_resize(change: Change) -> None:
-    sandbox, spec = change.sandbox, change.spec
-    if _resized(sandbox, spec).disk < sandbox.disk:
-        raise SbxError(
-            f"a disk cannot shrink, and this one has {show_size(sandbox.disk)}",
-            "it takes only the space in use",
-        )
-    must_ask = _needs_restart(sandbox, spec) and not spec.may_interrupt
-    if must_ask and any(not each.exit for each in power.programs(sandbox)):
-        raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
-
-
-def _resize(change: Change) -> None:
-    sandbox, restart = change.sandbox, _needs_restart(change.sandbox, change.spec)
-    change.needs_start = restart or state_of(sandbox) == "running"
-    if restart:
-        events.notice(f'Restarting "{sandbox.name}" with its new size')
-        client.start_and_send(sandbox, messages.Stop())
-    with store.editing(sandbox) as sandbox:
-        sizing.resize(sandbox, change.spec)
-    change.sandbox = sandbox
-    note(sandbox, "lifecycle", event="resize", cpus=sandbox.cpus, memory=sandbox.memory, disk=sandbox.disk)

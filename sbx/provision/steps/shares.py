@@ -78,7 +78,7 @@ def _follow_file(change: Change) -> None:
         return
     globs = one_line(some(added))
     # To wake it and ask for its programs would hand it those very files.
-    if spec.may_interrupt or (state_of(sandbox) != "suspended" and not _has_programs(sandbox)):
+    if spec.may_interrupt or (state_of(sandbox) != "suspended" and not power.has_programs(sandbox)):
         events.notice(f'sbx.toml hides {globs}, so "{sandbox.name}" does too from now on.')
         change.spec = replace(spec, hide=[*spec.hide, *added], reshare=True)
     elif spec.start:  # `trust` goes on with the rest of the file, and warns
@@ -88,17 +88,13 @@ def _follow_file(change: Change) -> None:
         )
 
 
-def _has_programs(sandbox: SandboxRecord) -> bool:
-    return any(not each.exit for each in power.programs(sandbox))
-
-
 def _check_change(change: Change) -> None:
     sandbox, wanted = change.sandbox, _wanted(change)
     if added := [each.host for each in wanted.mounts if each not in sandbox.mounts]:
         _check_places(wanted, added, added)
     must_ask = wanted != sandbox and state_of(sandbox) != "stopped" and not change.spec.may_interrupt
     must_sleep = state_of(sandbox) == "suspended" and sandbox.workspace == "sync" and change.spec.hide
-    if must_ask and (must_sleep or _has_programs(sandbox)):
+    if must_ask and (must_sleep or power.has_programs(sandbox)):
         raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
 
 

@@ -11,7 +11,7 @@ from sbx.control import client, messages
 from sbx.control.status import state_of
 from sbx.errors import SbxError
 from sbx.project import trust
-from sbx.provision.steps.base import Change, Step
+from sbx.provision.steps import STEPS
 from sbx.state import files, store
 from sbx.state.booted import Booted
 from sbx.state.sandbox import SandboxRecord
@@ -19,16 +19,24 @@ from sbx.workspace.record import Workspace
 from sbx.workspace.sync.record import SyncState
 
 
-class IdentityStep(Step):
-    def apply(self, change: Change) -> None:
-        if change.new:
-            return
-        if change.spec.name not in (None, change.sandbox.name):
-            change.sandbox = _rename(change.sandbox, str(change.spec.name))
-        if change.spec.project and (
-            str(change.spec.project) != change.sandbox.project or _is_replaced(change.sandbox)
-        ):
-            change.sandbox = _relocate(change.sandbox, str(change.spec.project))
+def rename(sandbox: SandboxRecord, name: str) -> None:
+    with store.changing(sandbox) as record:
+        if (old := record.name) != name:
+            with store.editing(record) as record:
+                if store.lookup(name):
+                    raise store.name_taken(name)
+                record.name = name
+            log.note(record, "lifecycle", event="rename", old=old, new=name)
+            log.relabel(record)
+            client.reload(record)
+    for step in STEPS:
+        step.listed(record)
+
+
+def relocate(sandbox: SandboxRecord, project: str) -> None:
+    with store.changing(sandbox) as sandbox:
+        if project != sandbox.project or _is_replaced(sandbox):
+            _move(sandbox, project)
 
 
 def _is_replaced(sandbox: SandboxRecord) -> bool:
@@ -62,18 +70,7 @@ def _follow_with_sync(sandbox: SandboxRecord, project: str) -> None:
         files.share(old, own_files.place(project))
 
 
-def _rename(sandbox: SandboxRecord, name: str) -> SandboxRecord:
-    with store.editing(sandbox) as record:
-        if store.lookup(name):
-            raise store.name_taken(name)
-        record.name = name
-    log.note(record, "lifecycle", event="rename", old=sandbox.name, new=name)
-    log.relabel(record)
-    client.reload(record)
-    return record
-
-
-def _relocate(sandbox: SandboxRecord, project: str) -> SandboxRecord:
+def _move(sandbox: SandboxRecord, project: str) -> None:
     """The record changes last, so that an interrupted call can be repeated."""
     from sbx.workspace import mounted_project
     from sbx.workspace.checkpoints import Store
@@ -111,7 +108,6 @@ def _relocate(sandbox: SandboxRecord, project: str) -> SandboxRecord:
     client.reload(record)
     if sandbox.primary and not record.primary:
         events.notice(f"This project has a sandbox already, so reach this one with -n {record.name}.")
-    return record
 
 
 def _check_move(sandbox: SandboxRecord, project: str) -> None:
