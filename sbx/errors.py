@@ -98,8 +98,10 @@ class OutputLimitError(SbxError):
         self.output = output
 
 
-def from_code(code: str, message: str, hint: str) -> SbxError:
+def from_code(code: str, message: str, hint: str, answer: Any = None) -> SbxError:
     """Rebuild an error that another process reported."""
+    if code == ConfirmationNeededError.code:
+        return ConfirmationNeededError(message, hint, answer)
     kinds = (
         UsageError,
         NotFoundError,

@@ -6,13 +6,13 @@ from typing import Literal
 import msgspec
 
 from sbx.api.routing import forwarded
-from sbx.control import client, messages
-from sbx.control.status import memory_used, state_of
 from sbx.errors import NotRunningError, SbxError, UsageError
 from sbx.policy.approvals import Item
+from sbx.policy.calls import answer_approval, policy_status
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
+from sbx.vm.status import memory_used, state_of
 
 FILE = "file"
 _ORDER = ("held", "unanswered", "denied")
@@ -64,7 +64,7 @@ def _ask(sandbox: SandboxRecord, timeout: float) -> tuple[Traffic, list[Item]]:
     except (SbxError, OSError) as error:
         traffic = Traffic(sandbox.id, sandbox.name, "unknown", problem=str(error))
     try:
-        status = client.send(sandbox, messages.GetPolicyStatus(), timeout=timeout)
+        status = policy_status.using(timeout=timeout)(sandbox)
     except NotRunningError:
         return traffic, _held_files(sandbox)
     except (SbxError, OSError) as error:
@@ -116,5 +116,4 @@ def answer(request: Pending, how: How) -> bool:
             raise UsageError("each change to a file is approved by itself", "leave out --always")
         held_changes.answer(store.require(request.sandbox_id), request.item.id, how == "once")
         return True
-    message = messages.AnswerApproval(request.item.id, how)
-    return client.send(store.require(request.sandbox_id), message, timeout=30) == "released"
+    return answer_approval(store.require(request.sandbox_id), request.item.id, how)

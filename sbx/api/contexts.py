@@ -64,7 +64,7 @@ def use(host: str) -> None:
 
 def remove(host: str) -> None:
     """Forget a context or an address, and end all that this machine grants there. Its sandboxes stay."""
-    from sbx.control import client, messages
+    from sbx.control import client
     from sbx.remote import stubs
     from sbx.secrets import grants
 
@@ -80,7 +80,7 @@ def remove(host: str) -> None:
     for stub in (each for each in store.stubs() if each.host == address):
         try:
             if grants.revoke_all(stub):
-                client.start_and_send(stub, messages.Reload())
+                client.apply_changes(stub)
         except SbxError as error:
             events.warn(f'"{stub.name}" may hold its secrets until it stops: {error.message}')
         stubs.forget(stub)

@@ -11,13 +11,13 @@ from sbx import events
 from sbx.api.routing import forwarded, local_only, routed, waking
 from sbx.config.options import OPTION_FLAGS, Flag, Options
 from sbx.config.units import Size
-from sbx.control import client, messages
-from sbx.control.status import state_of
 from sbx.errors import SbxError, UnsavedWorkError, UsageError
 from sbx.provision import power
 from sbx.provision.spec import Spec
 from sbx.state import store, trash
 from sbx.state.sandbox import Mode, SandboxRecord, checked_name
+from sbx.vm.calls import stop_machine, suspend_machine
+from sbx.vm.status import state_of
 
 if TYPE_CHECKING:
     from sbx.provision.steps.base import Change
@@ -156,13 +156,13 @@ def stop(name: str | None, *, force: bool = False) -> None:
     sandbox = store.require(name)
     if force:
         power.cut(sandbox)
-    client.start_and_send(sandbox, messages.Stop())
+    stop_machine(sandbox)
 
 
 @waking
 def restart(name: str | None) -> None:
     sandbox = store.require(name)
-    client.start_and_send(sandbox, messages.Stop())
+    stop_machine(sandbox)
     power.start(sandbox)
 
 
@@ -186,7 +186,7 @@ def suspend(name: str | None) -> None:
     sandbox = store.require(name)
     if state_of(sandbox) == "stopped":
         raise SbxError(f'sandbox "{sandbox.name}" is stopped, so there is nothing to suspend', "sbx start")
-    client.start_and_send(sandbox, messages.Suspend())
+    suspend_machine(sandbox)
 
 
 @waking

@@ -8,12 +8,13 @@ import msgspec
 from sbx import events
 from sbx.agents import profile
 from sbx.agents.access import Login
+from sbx.agents.calls import begin_sign_in, finish_sign_in
 from sbx.api import secrets
 from sbx.api.programs import Command
 from sbx.api.routing import forwarded, local_only
 from sbx.audit.log import note
 from sbx.config.units import Size
-from sbx.control import client, messages
+from sbx.control import client
 from sbx.errors import NotFoundError, SbxError, UsageError
 from sbx.provision.spec import Spec
 from sbx.secrets import grants, guest_logins, shared_logins
@@ -59,7 +60,7 @@ def on_host(agent: str) -> Iterator[str]:
     spec = Spec(agent=agent, default_agent=True, sign_in=True, workspace="none", preset=["locked"])
     spec.use_defaults, spec.is_builder, spec.cpus, spec.memory = False, True, 1, Size(2 << 30)
     with reconcile.temporary(spec, f"{agent}-login", purge=True) as change:
-        client.send(change.sandbox, messages.BeginSignIn(agent, for_host=True))
+        begin_sign_in(change.sandbox, agent, for_host=True)
         yield change.sandbox.id
         secret, tokens = msgspec.json.decode(_finish(change.sandbox, agent), type=tuple[Secret, Tokens])
         secret.backend = backend
@@ -70,7 +71,7 @@ def on_host(agent: str) -> Iterator[str]:
 @forwarded
 def begin_in_sandbox(name: str | None, agent: str) -> None:
     """Let the agent sign in once, within the next half hour. The sandbox must be prepared for it."""
-    client.send(store.require(name), messages.BeginSignIn(agent))
+    begin_sign_in(store.require(name), agent)
 
 
 @forwarded
@@ -79,7 +80,7 @@ def finish_in_sandbox(name: str | None, agent: str) -> None:
 
 
 def _finish(sandbox: SandboxRecord, agent: str) -> bytes:
-    if (result := client.send(sandbox, messages.FinishSignIn(agent))) is None:
+    if (result := finish_sign_in(sandbox, agent)) is None:
         raise SbxError(f"{agent} did not sign in", f"run `sbx login {agent}` again")
     return result
 

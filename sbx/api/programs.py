@@ -8,9 +8,17 @@ import msgspec
 
 from sbx.api.routing import forwarded, on_stub, waking
 from sbx.channel.packets import REPLAY, STDERR, STDIN
-from sbx.control import client, messages
-from sbx.control.messages import Exit, SessionInfo
-from sbx.control.sessions import AttachedSession, Input
+from sbx.control.sessions import (
+    AttachedSession,
+    ExecSpec,
+    Exit,
+    Input,
+    SessionInfo,
+    attach_program,
+    exec_program,
+    read_output,
+    signal_program,
+)
 from sbx.errors import SbxError, UsageError
 from sbx.provision import cloning, power
 from sbx.state import store
@@ -54,22 +62,22 @@ def agent_command(name: str | None, agent: str, args: list[str], *, terminal: bo
 @on_stub
 def start(name: str | None, command: Command, size: Size = None) -> AttachedSession:
     sandbox = store.require(name)
-    return AttachedSession(sandbox, _request(sandbox, command, size))
+    return AttachedSession(*exec_program.open(sandbox, _spec(sandbox, command, size)))
 
 
 @on_stub
 def start_detached(name: str | None, command: Command, size: Size) -> str:
     """Returns the program's id."""
     sandbox = store.require(name)
-    return client.start_and_send(sandbox, _request(sandbox, command, size, detach=True)).id
+    return exec_program(sandbox, _spec(sandbox, command, size, detach=True))
 
 
 @on_stub
 def attach(name: str | None, program: str, size: Size = None) -> AttachedSession:
-    return AttachedSession(store.require(name), messages.Attach(program, size))
+    return AttachedSession(*attach_program.open(store.require(name), program, size))
 
 
-def _request(sandbox: SandboxRecord, command: Command, size: Size, detach: bool = False) -> messages.Exec:
+def _spec(sandbox: SandboxRecord, command: Command, size: Size, detach: bool = False) -> ExecSpec:
     cloning.finish(sandbox)
     if command.is_run:
         from sbx.provision import checkpointing
@@ -77,7 +85,7 @@ def _request(sandbox: SandboxRecord, command: Command, size: Size, detach: bool 
         program = command.label or os.path.basename("".join(command.argv[:1]))
         checkpointing.before_run(sandbox, program, command.confirmed)
     start = guest_folder(sandbox) if command.from_here else sandbox.guest_root
-    return messages.Exec(
+    return ExecSpec(
         argv=command.argv,
         cwd=start if command.cwd is None else os.path.join(start, command.cwd),
         fallback_cwd=sandbox.guest_root if command.cwd is None else None,
@@ -145,8 +153,7 @@ def kill(name: str | None, wanted: str | None, number: int | None = None, grace:
         raise SbxError(f'no such program is running in "{sandbox.name}"', "`sbx ps` lists them")
     if len(running) > 1:
         raise UsageError(f"{len(running)} programs could be meant", "give an id from `sbx ps`")
-    request = messages.SignalSession(running[0].id, number or signal.SIGTERM, None if number else grace)
-    client.send(sandbox, request)
+    signal_program(sandbox, running[0].id, number or signal.SIGTERM, None if number else grace)
     return running[0]
 
 
@@ -159,10 +166,10 @@ def output(name: str | None, wanted: str | None, *, follow: bool = False) -> Ite
             f'"{sandbox.name}" keeps the output of no such program',
             "it keeps that of programs with a terminal, as from `sbx run -d`, until the sandbox stops",
         )
-    request = messages.ReadOutput(max(found, key=lambda each: each.started).id, wait=follow)
+    latest, start = max(found, key=lambda each: each.started), 0
     while True:
-        piece = client.send(sandbox, request)
+        piece = read_output(sandbox, latest.id, start, wait=follow)
         yield piece.data
         if piece.ended or not follow:
             return
-        request.start = piece.end
+        start = piece.end

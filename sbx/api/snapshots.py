@@ -6,11 +6,11 @@ from sbx import events
 from sbx.api.routing import forwarded, waking
 from sbx.audit.effects import Effect, not_undone
 from sbx.config.settings import load_settings
-from sbx.control import client, messages
 from sbx.provision import cloning
 from sbx.state import store, usage
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import snapshot_trash, snapshots
+from sbx.vm.calls import remove_snapshot, restore_snapshot, take_snapshot
 from sbx.vm.records import Machine
 
 
@@ -64,7 +64,7 @@ def take(name: str | None, label: str | None = None) -> SnapshotInfo:
     sandbox = store.require(name)
     label = None if label is None else snapshots.checked_label(label)
     cloning.finish(sandbox)
-    made = client.start_and_send(sandbox, messages.TakeSnapshot(label))
+    made = take_snapshot(sandbox, label)
     _mention_shared_files(sandbox, "going back will not change them")
     return next(each for each in list_all(sandbox.id) if each.id == made.id)
 
@@ -81,7 +81,7 @@ def remove(name: str | None, label: str, *, purge: bool = False) -> bool:
         for each in removed:
             trash.purge(each, "asked")
         return False
-    client.start_and_send(sandbox, messages.RemoveSnapshot(label, purge))
+    remove_snapshot(sandbox, label, purge)
     trash.expire()
     return not purge and bool(snapshot_trash.matching(sandbox, label))
 
@@ -110,7 +110,7 @@ def undo_removal(name: str | None, label: str) -> str:
 def restore(name: str | None, label: str) -> list[Effect]:
     """The present state is kept as a snapshot first. Returns what was sent out since."""
     sandbox = store.require(name)
-    target, _ = client.start_and_send(sandbox, messages.RestoreSnapshot(label))
+    target, _ = restore_snapshot(sandbox, label)
     _mention_shared_files(sandbox, "are as you left them")
     return not_undone(sandbox.id, target.id)
 

@@ -4,12 +4,12 @@ from sbx.attempts import record, results, runner
 from sbx.attempts.record import Attempt, Trial
 from sbx.audit.actions import Ledger
 from sbx.audit.log import note
-from sbx.control import client, messages
-from sbx.control.status import state_of
 from sbx.errors import AlreadyExistsError, SbxError, UsageError
+from sbx.policy.calls import send_action
 from sbx.provision import power
 from sbx.provision.steps.secrets import offer_environment
 from sbx.state import store
+from sbx.vm.status import state_of
 from sbx.workspace import pull
 
 
@@ -46,7 +46,7 @@ def send(attempt: Attempt, digests: list[str]) -> None:
             power.start(sandbox)
             offer_environment(sandbox)
             try:
-                client.send(sandbox, messages.SendAction(digest))
+                send_action(sandbox, digest)
             except SbxError as error:
                 if ledger.outcome(digest):
                     return

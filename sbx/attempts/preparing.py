@@ -12,7 +12,6 @@ from sbx.attempts import results
 from sbx.attempts.record import PREPARED, Trial
 from sbx.config.defaults import layered
 from sbx.config.options import Options
-from sbx.control import client, messages
 from sbx.errors import UsageError
 from sbx.provision import model_access, reconcile
 from sbx.provision.forking import refuse_shared
@@ -21,6 +20,7 @@ from sbx.provision.steps import ports
 from sbx.state import store
 from sbx.state.ports import published
 from sbx.state.sandbox import SandboxRecord
+from sbx.vm.calls import stop_machine, take_snapshot
 from sbx.workspace import sources
 from sbx.workspace.record import Workspace
 
@@ -58,8 +58,8 @@ def prepare(trial: Trial, options: Options) -> None:
         ports.unpublish(base, *opened)
     for name in others:
         reconcile.reconcile(base, _for_agent(name, options))
-    snapshot = client.start_and_send(base, messages.TakeSnapshot(PREPARED))
-    client.start_and_send(base, messages.Stop())
+    snapshot = take_snapshot(base, PREPARED)
+    stop_machine(base)
     shutil.copytree(sources.kept_dir(base), sources.kept_dir(trial))
     trial.base_id, trial.snapshot, trial.repository = base.id, snapshot.id, Workspace.of(base).repositories[0]
     trial.store()

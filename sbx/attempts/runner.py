@@ -21,9 +21,15 @@ from sbx.agents import profile
 from sbx.attempts import forks, record, results
 from sbx.attempts.record import Attempt, Trial, Verdict
 from sbx.audit import reader
-from sbx.control import client, messages
-from sbx.control.sessions import AttachedSession, Input
-from sbx.control.status import state_of
+from sbx.control.sessions import (
+    AttachedSession,
+    ExecSpec,
+    Exit,
+    Input,
+    SessionInfo,
+    exec_program,
+    read_output,
+)
 from sbx.errors import SbxError, explain
 from sbx.process import Process
 from sbx.provision import account, power, removal
@@ -35,6 +41,7 @@ from sbx.state.guest_hooks import RUN_COMMAND
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
 from sbx.vm import host
+from sbx.vm.status import state_of
 from sbx.workspace import clone
 
 log = logging.getLogger(__name__)
@@ -182,13 +189,11 @@ class _Worker:
         # The user's arguments come after a subcommand, and before the flag that takes the task.
         at = int(not own[0].startswith("-") and len(own) > 1)
         argv, env = launch(sandbox, name, [*own[:at], *trial.arguments, *own[at:]], interactive=False)
-        request = messages.Exec(
-            argv, sandbox.guest_root, env=env, timeout=trial.timeout, detach=True, label=_LABEL
-        )
-        request.is_run = request.inside = True
-        client.start_and_send(sandbox, request)
+        spec = ExecSpec(argv, sandbox.guest_root, env=env, timeout=trial.timeout, detach=True, label=_LABEL)
+        spec.is_run = spec.inside = True
+        exec_program(sandbox, spec)
 
-    def _await_agent(self, sandbox: SandboxRecord) -> messages.Exit | None:
+    def _await_agent(self, sandbox: SandboxRecord) -> Exit | None:
         """None if its machine stopped first."""
         if not any(reader.records(sandbox.id, ["command"], where=lambda each: "run" in each)):
             self._start_agent(sandbox)
@@ -203,15 +208,14 @@ class _Worker:
         return None
 
     def _follow(self, sandbox: SandboxRecord, session: str, path: Path) -> None:
-        request = messages.ReadOutput(session, wait=True)
-        next_count = 0.0
+        start, next_count = 0, 0.0
         with path.open("wb") as file:
             while True:
-                piece = client.send(sandbox, request)
+                piece = read_output(sandbox, session, start, wait=True)
                 _append(file, piece.data)
                 if piece.ended:
                     return
-                request.start = piece.end
+                start = piece.end
                 if (began := time.monotonic()) >= next_count:
                     self._update(**activity(sandbox.id))
                     next_count = began + (time.monotonic() - began) / _COUNTING_SHARE
@@ -230,10 +234,10 @@ class _Worker:
                 scripts = scripts_in(judge, timeout=trial.check_timeout)
                 clone.check_out(source, scripts, results.judged_commit(trial, source, commit))
             argv = ["sh", "-c", f"exec {RUN_COMMAND} 2>&1", "check", trial.check or ""]
-            request = messages.Exec(argv, judge.guest_root, timeout=trial.check_timeout, inside=True)
+            spec = ExecSpec(argv, judge.guest_root, timeout=trial.check_timeout, inside=True)
             with (
                 trial.log(attempt.number, "check").open("wb") as file,
-                AttachedSession(judge, request) as session,
+                AttachedSession(*exec_program.open(judge, spec)) as session,
             ):
                 ended = session.relay(Input.of(b""), lambda _, data: _append(file, data))
         if ended.status and not trial.check_network and any(reader.records(judge.id, ["egress"], last=1)):
@@ -241,7 +245,7 @@ class _Worker:
         return "timeout" if ended.reason == "timeout" else "failed" if ended.status else "passed"
 
 
-def _session(sandbox: SandboxRecord) -> messages.SessionInfo | None:
+def _session(sandbox: SandboxRecord) -> SessionInfo | None:
     return next((each for each in power.programs(sandbox) if each.label == _LABEL), None)
 
 

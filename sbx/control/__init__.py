@@ -1,1 +1,1 @@
-"""Talking to a supervisor: the messages that both ends share, and the client."""
+"""Calls that run in another process: how they are declared, encoded and sent."""

@@ -1,4 +1,4 @@
-"""The client's side of the control socket. Every command imports this, so it stays light: no asyncio."""
+"""Declaring and making calls to a supervisor. Every command imports this, so it stays light: no asyncio."""
 
 import contextlib
 import fcntl
@@ -9,18 +9,22 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar
 
-from sbx import events
 from sbx.channel import packets
-from sbx.control import messages
-from sbx.control.messages import ControlRequest, Reload, Reply
+from sbx.control import wire
 from sbx.errors import NotRunningError, SbxError
 from sbx.state import paths, store
 from sbx.state.sandbox import SandboxRecord
 
 _CONNECT_TIMEOUT = 120
+
+P = ParamSpec("P")
+T = TypeVar("T")
+# What a call starts if it is not running. One that starts "nothing" raises NotRunningError instead.
+Starts = Literal["nothing", "supervisor", "machine"]
 
 
 def socket_path(sandbox: SandboxRecord) -> Path:
@@ -41,7 +45,7 @@ def not_running(sandbox: SandboxRecord) -> NotRunningError:
 
 
 class Connection:
-    """Carries one request and its reply. After `Exec` and `Attach` it goes on to carry the session."""
+    """Carries one request and its reply. After some calls it goes on to carry a stream."""
 
     def __init__(self, sandbox: SandboxRecord, timeout: float | None = None) -> None:
         self.sandbox = sandbox
@@ -76,56 +80,79 @@ class Connection:
             self.socket.sendall(packets.encode(kind, payload), getattr(socket, "MSG_NOSIGNAL", 0))
 
     def receive(self) -> tuple[int, bytes]:
-        """The next packet. An error is raised, and a notice is also reported as an event."""
-        kind, length = packets.parse_header(self._read_exactly(packets.HEADER.size))
-        payload = self._read_exactly(length)
-        if kind == packets.ERROR:
-            raise messages.decode_error(payload)
-        if kind == packets.NOTICE:
-            events.notice(payload.decode(errors="replace"))
-        return kind, payload
+        """The next packet. An error is raised, and an event is also emitted."""
+        try:
+            packet = wire.receive(self.socket)
+        except TimeoutError:
+            raise SbxError(
+                f'the supervisor of "{self.sandbox.name}" does not answer', "`sbx stop --force` ends it"
+            ) from None
+        except (EOFError, ConnectionResetError):
+            raise SbxError(
+                f'the supervisor of "{self.sandbox.name}" went away',
+                f"try again, unless `sbx ps` shows the program running; see {log_path(self.sandbox)}",
+            ) from None
+        return wire.report(*packet)
 
-    def _read_exactly(self, count: int) -> bytes:
-        data = b""
-        while len(data) < count:
-            try:
-                part = self.socket.recv(count - len(data))
-            except ConnectionResetError:
-                part = b""
-            except TimeoutError:
-                raise SbxError(
-                    f'the supervisor of "{self.sandbox.name}" does not answer', "`sbx stop --force` ends it"
-                ) from None
-            if not part:
-                raise SbxError(
-                    f'the supervisor of "{self.sandbox.name}" went away',
-                    f"try again, unless `sbx ps` shows the program running; see {log_path(self.sandbox)}",
-                )
-            data += part
-        return data
-
-    def request(self, request: ControlRequest[Reply]) -> Reply:
-        encoded = messages.encode_request(request)
-        if len(encoded) > packets.MAX_LENGTH:
-            raise messages.packet_too_large(request.op)
+    def request(self, request: wire.Request) -> bytes:
+        if len(encoded := wire.encode(request)) > packets.MAX_LENGTH:
+            raise wire.too_large(request.op)
         self.send(packets.REQUEST, encoded)
-        while True:
-            kind, payload = self.receive()
-            if kind == packets.RESULT:
-                reply: Reply = messages.decode(payload, request.reply_type())
-                return reply
+        while (packet := self.receive())[0] != packets.RESULT:
+            pass
+        return packet[1]
 
 
-def send(sandbox: SandboxRecord, request: ControlRequest[Reply], *, timeout: float | None = None) -> Reply:
-    """Send a request to a running supervisor. Raises NotRunningError if there is none."""
-    with Connection(sandbox, timeout) as connection:
-        return connection.request(request)
+class SupervisorCall(Generic[P, T]):
+    """A function that runs on the supervisor of its first argument, where a method that `answers` it does."""
+
+    def __init__(self, name: str, function: Callable[..., T], starts: Starts, timeout: float | None) -> None:
+        self.name, self.function, self.starts, self.timeout = name, function, starts, timeout
+
+    def using(self, *, starts: Starts | None = None, timeout: float | None = None) -> Self:
+        return type(self)(self.name, self.function, starts or self.starts, timeout or self.timeout)
+
+    def request(self, *args: P.args, **options: P.kwargs) -> wire.Request:
+        names = self.function.__code__.co_varnames[1 : len(args) + 1]
+        return wire.Request(self.name, dict(zip(names, args, strict=True)) | options)
+
+    def result(self, payload: bytes) -> T:
+        result: T = wire.decode(payload, wire.types_of(self.function)["return"])
+        return result
+
+    def open(self, sandbox: SandboxRecord, /, *args: P.args, **options: P.kwargs) -> tuple[Connection, T]:
+        """Make the call, and leave its connection open. The caller closes it."""
+        request = self.request(*args, **options)
+        connection, payload = connect(sandbox, request, self.starts != "nothing", self.timeout)
+        return connection, self.result(payload)
+
+    def __call__(self, sandbox: SandboxRecord, /, *args: P.args, **options: P.kwargs) -> T:
+        connection, result = self.open(sandbox, *args, **options)
+        connection.close()
+        return result
 
 
-def reload(sandbox: SandboxRecord) -> None:
+SUPERVISOR_CALLS: dict[str, SupervisorCall[Any, Any]] = {}
+
+
+def on_supervisor(
+    name: str, starts: Starts = "nothing", timeout: float | None = None
+) -> Callable[[Callable[Concatenate[SandboxRecord, P], T]], SupervisorCall[P, T]]:
+    """Declare a call by a function without a body. `name` is its name on the wire."""
+    return lambda function: wire.register(
+        SUPERVISOR_CALLS, name, SupervisorCall(name, function, starts, timeout)
+    )
+
+
+@on_supervisor("reload", "supervisor")
+def apply_changes(sandbox: SandboxRecord) -> None:
+    """Apply the stored rules, grants and settings."""
+
+
+def reload(sandbox: SandboxRecord, timeout: float = 60) -> None:
     """Make stored changes take effect before returning. A sandbox that is down reads them as it starts."""
     with contextlib.suppress(NotRunningError):
-        send(sandbox, Reload(), timeout=60)
+        apply_changes.using(starts="nothing", timeout=timeout)(sandbox)
 
 
 def reload_all() -> None:
@@ -140,19 +167,10 @@ def reload_all() -> None:
         raise errors[0]
 
 
-def start_and_send(
-    sandbox: SandboxRecord, request: ControlRequest[Reply], *, timeout: float | None = None
-) -> Reply:
-    """Like `send`, but starts a supervisor if there is none."""
-    connection, reply = connect(sandbox, request, timeout=timeout)
-    connection.close()
-    return reply
-
-
 def connect(
-    sandbox: SandboxRecord, request: ControlRequest[Reply], *, timeout: float | None = None
-) -> tuple[Connection, Reply]:
-    """Like `start_and_send`, but leaves the connection open. The caller closes it."""
+    sandbox: SandboxRecord, request: wire.Request, may_start: bool, timeout: float | None = None
+) -> tuple[Connection, bytes]:
+    """Send a request, if need be to a new supervisor. The caller closes the connection."""
     deadline = time.monotonic() + (timeout or _CONNECT_TIMEOUT)
     while True:
         try:
@@ -163,6 +181,8 @@ def connect(
                 connection.close()
                 raise
         except NotRunningError:
+            if not may_start:
+                raise
             if time.monotonic() > deadline:
                 raise SbxError(
                     f'the supervisor of "{sandbox.name}" holds its lock but cannot be reached',
@@ -191,9 +211,7 @@ def _spawn(sandbox: SandboxRecord) -> bool:
         if not (sandbox.folder / "sandbox.json").exists():
             raise store.removed(sandbox)
         if len(os.fsencode(socket_path(sandbox))) > 107:
-            from sbx.vm.host import check_run_dir
-
-            check_run_dir(sandbox.run_dir)
+            paths.check_run_dir(sandbox.run_dir)
         paths.private(sandbox.run_dir)
         socket_path(sandbox).unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener, log_path(sandbox).open("ab") as log:

@@ -1,4 +1,4 @@
-"""The client's side of a program in the guest: its input, output and exit."""
+"""Programs in the guest: the calls about them, and the client's side of their input, output and exit."""
 
 import contextlib
 import functools
@@ -9,17 +9,98 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, NamedTuple, Self
+from typing import IO, Annotated, Literal, NamedTuple, Self
+
+import msgspec
 
 from sbx.channel import packets
-from sbx.control import client, messages
-from sbx.control.messages import Attach, Exec, Exit
+from sbx.control import wire
+from sbx.control.client import Connection, on_supervisor
 from sbx.errors import SbxError
 from sbx.process import Completed
 from sbx.state.sandbox import SandboxRecord
 
+# The exit status of a program that reached its timeout, as with timeout(1).
+TIMED_OUT = 124
+# Begins the label of a program that sbx runs for its own work. No agent's name can hold a colon.
+HELPER = "sbx:"
+
 _CHUNK = 60 * 1024
 _MAX_STDOUT, _MAX_STDERR = 64 << 20, 1 << 20
+
+
+class Exit(msgspec.Struct):
+    """How a program ended, as reported by the guest."""
+
+    status: Annotated[int, msgspec.Meta(ge=0, le=255)]
+    reason: Literal["exit", "signal", "interrupted", "timeout", "out-of-memory"] = "exit"
+    peak_memory: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0
+    cpu_seconds: Annotated[float, msgspec.Meta(ge=0, lt=1e12)] = 0
+
+
+class SessionInfo(msgspec.Struct):
+    """A program that was started with `exec_program`, as reported by the guest."""
+
+    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{8}\Z")]
+    label: str
+    argv: list[str]
+    user: str
+    started: float
+    terminal: bool
+    attached: bool
+    exit: Exit | None
+
+
+class OutputPiece(msgspec.Struct):
+    """Part of what a program printed, as reported by the guest."""
+
+    data: bytes
+    # How much the program had printed up to the end of `data`.
+    end: int
+    ended: bool
+
+
+class ExecSpec(msgspec.Struct):
+    argv: Annotated[list[str], msgspec.Meta(min_length=1)]
+    cwd: str
+    user: str = "agent"
+    env: dict[str, str] = {}
+    fallback_cwd: str | None = None  # used if `cwd` does not exist
+    timeout: float | None = None
+    size: tuple[int, int] | None = None  # rows and columns of a terminal; None for pipes
+    detach: bool = False
+    label: str = ""
+    is_run: bool = False  # started by `sbx run`
+    inside: bool = False  # in the project's container, if there is one
+
+
+@on_supervisor("exec", "machine")
+def exec_program(sandbox: SandboxRecord, spec: ExecSpec) -> str:
+    """Returns the program's id. The connection then carries its input and output."""
+
+
+@on_supervisor("attach", "machine")
+def attach_program(sandbox: SandboxRecord, ident: str, size: tuple[int, int] | None) -> str:
+    """Like `exec_program`, for one that is running."""
+
+
+@on_supervisor("sessions", "machine")
+def list_programs(sandbox: SandboxRecord) -> list[SessionInfo]: ...
+
+
+@on_supervisor("signal")
+def signal_program(sandbox: SandboxRecord, ident: str, number: int, grace: float | None) -> bool:
+    """Returns whether it has ended. With `grace`, all that it started is killed by that many seconds."""
+
+
+@on_supervisor("output")
+def read_output(sandbox: SandboxRecord, ident: str, start: int, wait: bool) -> OutputPiece:
+    """What the guest has kept after the first `start` bytes. It may `wait` a few seconds for more."""
+
+
+@on_supervisor("keep", timeout=30)
+def keep_program(sandbox: SandboxRecord, ident: str) -> None:
+    """Let a program run on without its client on another machine, whose connection is lost."""
 
 
 class Input(NamedTuple):
@@ -40,16 +121,15 @@ class Input(NamedTuple):
 
 
 class AttachedSession:
-    """Starts a program or attaches to one, waking the sandbox if need be.
+    """The open connection of `exec_program` or `attach_program`.
 
     One thread reads the output and then leaves the `with` block. Any thread or signal handler may call the
-    other methods meanwhile. Leaving early kills a program that `Exec` started without a terminal, and its
+    other methods meanwhile. Leaving early kills a program that was started without a terminal, and its
     children.
     """
 
-    def __init__(self, sandbox: SandboxRecord, request: Exec | Attach) -> None:
-        self._connection, reply = client.connect(sandbox, request)
-        self.id, self.sandbox_name = reply.id, sandbox.name
+    def __init__(self, connection: Connection, ident: str) -> None:
+        self._connection, self.id, self.sandbox_name = connection, ident, connection.sandbox.name
         self.exit: Exit | None = None
         self._outgoing: deque[tuple[int, bytes]] = deque()
         self._sending = threading.Lock()
@@ -109,7 +189,7 @@ class AttachedSession:
             if control in ready:
                 kind, payload = self._connection.receive()
                 if kind == packets.EXIT:
-                    self.exit = messages.decode(payload, Exit)
+                    self.exit = wire.decode(payload, Exit)
                     return
                 if kind in (packets.STDOUT, packets.STDERR, packets.REPLAY):
                     yield kind, payload
@@ -150,10 +230,10 @@ def run_in_guest(
             kept[kind] += data
             del kept[packets.STDERR][:-_MAX_STDERR]
 
-    request = Exec(
+    spec = ExecSpec(
         list(argv), cwd or sandbox.guest_root, user, dict(env or {}), timeout=timeout, inside=inside
     )
-    request.label = helper and messages.HELPER + helper
-    with AttachedSession(sandbox, request) as session:
+    spec.label = helper and HELPER + helper
+    with AttachedSession(*exec_program.open(sandbox, spec)) as session:
         status = session.relay(Input.of(stdin), write).status
     return Completed(status, *map(bytes, kept.values()))

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec.structs import replace
 
 from sbx.audit.log import note
-from sbx.control import client, messages
 from sbx.errors import SbxError, UsageError
 from sbx.provision import cloning, ownership, power, removal
 from sbx.provision.reconcile import reconcile
@@ -17,6 +16,7 @@ from sbx.provision.steps import STEPS
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import host
+from sbx.vm.calls import seed_forks
 
 _PARALLEL_STARTS = 4
 
@@ -40,9 +40,7 @@ def fork(
     with contextlib.ExitStack() as held:
         children = _reserve(parent, names, owner or held, temporary=owner is not None)
         try:
-            source = client.start_and_send(
-                parent, messages.SeedForks([each.id for each in children], label, share_memory)
-            )
+            source = seed_forks(parent, [each.id for each in children], label, share_memory)
             for child in children:
                 origin = {"parent": parent.name, "parent_id": parent.id, "snapshot": source.id}
                 note(child, "lifecycle", event="create", **origin)

@@ -7,14 +7,15 @@ from msgspec.structs import replace
 
 from sbx import events
 from sbx.audit import log
-from sbx.control import client, messages
-from sbx.control.status import state_of
+from sbx.control import client
 from sbx.errors import SbxError
 from sbx.project import trust
 from sbx.provision.steps import STEPS
 from sbx.state import files, store
 from sbx.state.booted import Booted
 from sbx.state.sandbox import SandboxRecord
+from sbx.vm.calls import stop_machine
+from sbx.vm.status import state_of
 from sbx.workspace.record import Workspace
 from sbx.workspace.sync.record import SyncState
 
@@ -83,7 +84,7 @@ def _move(sandbox: SandboxRecord, project: str) -> None:
     _check_move(sandbox, project)
     if (sandbox.is_live or sandbox.mounts) and state_of(sandbox) != "stopped":
         events.notice(f'Stopping "{sandbox.name}", which still has the old folder open')
-        client.start_and_send(sandbox, messages.Stop())
+        stop_machine(sandbox)
     with Workspace.editing(sandbox) as workspace:
         workspace.common_dir = workspace.common_dir and moved(workspace.common_dir)
         for repository in workspace.repositories:

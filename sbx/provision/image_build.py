@@ -2,7 +2,6 @@
 
 from sbx import events
 from sbx.config.options import Options
-from sbx.control import client, messages
 from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError
 from sbx.image import custom, store
@@ -12,6 +11,7 @@ from sbx.provision.guest_commands import install_packages, run_shown
 from sbx.provision.reconcile import builder
 from sbx.state import files
 from sbx.vm import disks
+from sbx.vm.calls import seal_disk
 from sbx.vm.records import disks_dir
 
 # These caches name the builder's mirrors, and a deleted file could still be read from the disk.
@@ -38,7 +38,7 @@ def build_image(name: str, recipe: ImageRecipe) -> Image:
             ) from None
         events.notice("Saving the image")
         disk = scratch / "disk.qcow2"
-        files.share(disks_dir(sandbox) / client.start_and_send(sandbox, messages.SealDisk()), disk)
+        files.share(disks_dir(sandbox) / seal_disk(sandbox), disk)
         disks.detach(disk)
         below, layer = store.of(sandbox), custom.layer_name(custom.file_digest(disk))
         description = recipe.description or f"{recipe.base} with {' '.join(recipe.packages) or 'commands'}"

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sbx.agents import install_scripts, profile, records
-from sbx.control.status import state_of
 from sbx.errors import SbxError
 from sbx.image import custom
 from sbx.image import store as images
@@ -17,6 +16,7 @@ from sbx.provision import ownership
 from sbx.state import files, paths, store, trash
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import host, templates
+from sbx.vm.status import state_of
 from sbx.workspace import checkpoints, journal, writer
 
 # A draft that is younger may be another command's work in progress.

@@ -4,11 +4,11 @@ from typing import Literal
 
 import msgspec
 
-from sbx.control import status
 from sbx.errors import SbxError
 from sbx.provision import images, pending
 from sbx.state import origin, usage
 from sbx.state.sandbox import Mode, SandboxRecord
+from sbx.vm import status
 from sbx.vm.records import Machine
 
 

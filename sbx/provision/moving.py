@@ -14,7 +14,6 @@ from pathlib import Path
 from sbx import events
 from sbx.config.options import Options
 from sbx.config.units import Size
-from sbx.control import client, messages
 from sbx.control.sessions import run_in_guest
 from sbx.image import store as images
 from sbx.process import Completed, failure
@@ -24,6 +23,7 @@ from sbx.provision.spec import Builder
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line, some
 from sbx.vm import disks, snapshots
+from sbx.vm.calls import replace_state, stop_machine, take_snapshot
 from sbx.vm.records import Machine
 
 _SCRIPT = Path(__file__).with_name("move_data.sh")
@@ -33,29 +33,29 @@ _HINT = "the sandbox is unchanged; if a disk is full, free some space or `sbx re
 @contextlib.contextmanager
 def onto(
     image: str, sandbox: SandboxRecord, source: snapshots.Snapshot, builder: Builder
-) -> Iterator[tuple[SandboxRecord, messages.ReplaceState]]:
-    """The guest that holds the result, and the request that makes it the sandbox's disk."""
+) -> Iterator[tuple[SandboxRecord, Path, int]]:
+    """The guest that holds the result, and the arguments of `replace_state` that make it the sandbox's."""
     generation, wanted = Machine.of(sandbox).generation, provisioned.ensure(image)
     disk = Size(max(sandbox.disk, disks.virtual_size(wanted.folder / wanted.manifest.layers[-1])))
     options = Options(workspace="none", preset=["locked"], image=image, disk=disk)
     events.notice("Copying the sandbox's data to the new image")
     with builder(options, "upgrade") as new:
         with builder(options, "upgrade") as old:
-            client.start_and_send(old, messages.Stop(force=True))
+            stop_machine(old, force=True)
             for each in (old, new):  # the sandbox's containers start there, without its own deny rules
                 deny_everything(each)
             images.pin_beside(images.of(sandbox), sandbox.image, old)
             folder = snapshots.folder_of(sandbox, source.id)
-            client.start_and_send(old, messages.ReplaceState(str(folder), Machine.of(old).generation))
+            replace_state(old, folder, Machine.of(old).generation)
             _copy(old, new, sandbox.guest_root)
             theirs, ours = (set(_step(each, "packages").stdout.split()) for each in (old, new))
         if lost := sorted(one_line(name.decode(errors="replace"), 60) for name in theirs - ours):
             events.warn(
                 f"the new image lacks these packages, unless its set-up installs them: {some(lost, 30)}"
             )
-        client.start_and_send(new, messages.Stop())
-        result = client.start_and_send(new, messages.TakeSnapshot())
-        yield new, messages.ReplaceState(str(snapshots.folder_of(new, result.id)), generation)
+        stop_machine(new)
+        result = take_snapshot(new)
+        yield new, snapshots.folder_of(new, result.id), generation
 
 
 def _step(guest: SandboxRecord, *args: str, **streams: object) -> Completed:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from sbx import events
-from sbx.control.status import State, state_of
 from sbx.errors import SbxError
 from sbx.project.applied import Applied
 from sbx.provision import cloning
 from sbx.state.sandbox import SandboxRecord
+from sbx.vm.status import State, state_of
 
 RESIZABLE = ("cpus", "memory", "disk")
 _CHANGED_BY = {

@@ -1,24 +1,25 @@
 """Starting a sandbox, and stopping one however badly it hangs."""
 
-from sbx.control import client, messages, status
+from sbx.control.sessions import HELPER, SessionInfo, list_programs
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state.sandbox import SandboxRecord
-from sbx.vm import running
+from sbx.vm import running, status
+from sbx.vm.calls import FLUSH_TIMEOUT, start_machine, stop_machine
 
 _STOP_TIMEOUT = 15
 
 
 def start(sandbox: SandboxRecord) -> None:
-    client.start_and_send(sandbox, messages.Start())
+    start_machine(sandbox)
 
 
-def programs(sandbox: SandboxRecord) -> list[messages.SessionInfo]:
+def programs(sandbox: SandboxRecord) -> list[SessionInfo]:
     """The user's, oldest first. A suspended sandbox is resumed; a stopped one has none."""
     if status.state_of(sandbox) == "stopped":
         return []
-    found = client.start_and_send(sandbox, messages.ListSessions())
-    return [each for each in found if not each.label.startswith(messages.HELPER)]
+    found = list_programs(sandbox)
+    return [each for each in found if not each.label.startswith(HELPER)]
 
 
 def kill(sandbox: SandboxRecord) -> None:
@@ -34,8 +35,8 @@ def cut(sandbox: SandboxRecord, flush: bool = False) -> None:
     if not sandbox.run_dir.exists():
         return
     try:
-        timeout = _STOP_TIMEOUT + messages.FLUSH_TIMEOUT * flush
-        client.start_and_send(sandbox, messages.Stop(force=True, flush=flush), timeout=timeout)
+        timeout = _STOP_TIMEOUT + FLUSH_TIMEOUT * flush
+        stop_machine.using(timeout=timeout)(sandbox, force=True, flush=flush)
     except (SbxError, OSError):
         kill(sandbox)
 

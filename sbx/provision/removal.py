@@ -6,14 +6,14 @@ from collections.abc import Collection
 
 from sbx import events
 from sbx.audit.log import note
-from sbx.control import client, status
+from sbx.control import client
 from sbx.errors import SbxError, explain
 from sbx.process import Process
 from sbx.provision import power
 from sbx.provision.steps import STEPS
 from sbx.state import files, store, trash
 from sbx.state.sandbox import SandboxRecord
-from sbx.vm import running
+from sbx.vm import running, status
 
 
 def unsaved_work(sandbox: SandboxRecord) -> str | None:

@@ -8,12 +8,12 @@ from sbx import events
 from sbx.audit.log import note
 from sbx.config.options import Options
 from sbx.config.units import show_size
-from sbx.control import client, messages
-from sbx.control.status import state_of
 from sbx.errors import ConfirmationNeededError, SbxError, UsageError
 from sbx.provision import power
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
+from sbx.vm.calls import stop_machine
+from sbx.vm.status import state_of
 
 _MAX_CPUS = 128
 _MIN_MEMORY = 512 << 20
@@ -62,7 +62,7 @@ def resize(sandbox: SandboxRecord, options: Options, confirmed: bool) -> None:
             if not confirmed and power.has_programs(sandbox):
                 raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
             events.notice(f'Restarting "{sandbox.name}" with its new size')
-            client.start_and_send(sandbox, messages.Stop())
+            stop_machine(sandbox)
         with store.editing(sandbox) as sandbox:
             set_limits(sandbox, options)
         note(sandbox, "lifecycle", event="resize", cpus=wanted.cpus, memory=wanted.memory, disk=wanted.disk)

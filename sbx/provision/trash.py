@@ -8,13 +8,13 @@ from collections.abc import Iterable, Sequence
 from sbx import events
 from sbx.audit.log import note
 from sbx.config.settings import load_settings
-from sbx.control import client, messages
 from sbx.errors import NotFoundError, SbxError
 from sbx.provision.steps import STEPS
 from sbx.state import files, paths, store, trash, usage
 from sbx.state.sandbox import SandboxRecord
 from sbx.state.trash import Trashed
 from sbx.vm import snapshot_trash
+from sbx.vm.calls import undo_snapshot_removal
 from sbx.vm.snapshot_trash import TrashedSnapshot
 
 Entry = Trashed | TrashedSnapshot
@@ -121,4 +121,4 @@ def restore(name: str | None) -> SandboxRecord:
 def restore_snapshot(sandbox: SandboxRecord, label: str) -> str:
     """Returns the label that it has now."""
     with _lock():
-        return client.start_and_send(sandbox, messages.UndoRemoveSnapshot(label))
+        return undo_snapshot_removal(sandbox, label)

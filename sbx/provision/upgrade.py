@@ -4,7 +4,6 @@ from sbx import events
 from sbx.agents import profile, records
 from sbx.audit.log import note
 from sbx.config.options import Options
-from sbx.control import client, messages
 from sbx.errors import ConfirmationNeededError
 from sbx.image import store as images
 from sbx.provision import moving, power
@@ -19,6 +18,7 @@ from sbx.state.container import Container
 from sbx.state.guest_hooks import GuestHooks
 from sbx.state.sandbox import SandboxRecord
 from sbx.vm import snapshots
+from sbx.vm.calls import replace_state, stop_machine, take_snapshot
 
 
 def _new_versions(sandbox: SandboxRecord) -> dict[str, str]:
@@ -50,12 +50,12 @@ def _renew(sandbox: SandboxRecord, image_name: str, rebuild: bool, confirmed: bo
     if image.digest != old.digest or rebuild:
         if not confirmed and power.has_programs(sandbox):
             raise ConfirmationNeededError(f'Upgrade "{sandbox.name}"? Its running programs will end.')
-        client.start_and_send(sandbox, messages.Stop())
+        stop_machine(sandbox)
     elif not versions:
         events.notice(f'"{sandbox.name}" is up to date. `sbx image update` builds a newer default image.')
         return
     label = snapshots.free_label(sandbox, None, "before-upgrade")
-    before = client.start_and_send(sandbox, messages.TakeSnapshot(label))
+    before = take_snapshot(sandbox, label)
     events.notice(f"To go back afterwards: sbx resume -n {sandbox.name} {label}")
     if image.digest != old.digest:
         _change_image(sandbox, image_name, image, before)
@@ -79,7 +79,7 @@ def _forget_set_up(sandbox: SandboxRecord) -> None:
 
 
 def _change_image(sandbox: SandboxRecord, name: str, image: images.Image, before: snapshots.Snapshot) -> None:
-    with moving.onto(name, sandbox, before, builder) as (moved, request):
+    with moving.onto(name, sandbox, before, builder) as (moved, folder, generation):
         images.pin_beside(images.of(sandbox), sandbox.image, sandbox)
         images.pin_beside(images.of(moved), name, sandbox)
         if not Container.of(sandbox).source:
@@ -87,7 +87,7 @@ def _change_image(sandbox: SandboxRecord, name: str, image: images.Image, before
         if moved.disk > sandbox.disk:
             with store.editing(sandbox) as record:
                 record.disk = moved.disk
-        client.start_and_send(sandbox, request)
+        replace_state(sandbox, folder, generation)
         # If this is cut short, the next start finds the image from the disk's layers.
         images.pin(images.of(moved), sandbox)
         with store.editing(sandbox) as record:

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 from sbx import events
 from sbx.config.settings import load_settings
-from sbx.control import client, messages
-from sbx.control.status import state_of
 from sbx.errors import NotRunningError, SbxError
 from sbx.provision import cloning
 from sbx.provision.guest_commands import scripts_in
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line
+from sbx.vm.status import state_of
 from sbx.workspace import record, review
+from sbx.workspace.calls import check_workspace
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit
 from sbx.workspace.record import GuardState, Workspace
 from sbx.workspace.review import Flag
@@ -75,7 +75,7 @@ def check_share(sandbox: SandboxRecord, at_rest: bool = False, rescan: bool = Fa
     """Finish syncing, and disable the git hooks and config that the guest wrote into a mount."""
     if sandbox.is_live or sandbox.mounts:
         try:
-            client.send(sandbox, messages.CheckWorkspace(at_rest, rescan), timeout=120)
+            check_workspace(sandbox, at_rest, rescan)
         except NotRunningError:
             if GuardState.of(sandbox).armed:
                 _unwatched(sandbox).sweep(at_rest=True)

@@ -10,11 +10,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, ParamSpec, TypeVar
 
-from sbx import events
+import msgspec
+
 from sbx.channel import packets
 from sbx.channel.frames import ProtocolError
+from sbx.control import wire
 from sbx.errors import SbxError, UnreachableError
-from sbx.remote import identity, wire
+from sbx.policy.engine import Policy
+from sbx.policy.rules import Rule
+from sbx.remote import identity
 from sbx.remote.connection import Connection
 from sbx.secrets.loans import Loan
 from sbx.state import store
@@ -23,6 +27,27 @@ from sbx.version import __version__
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class RemoteRequest(wire.Request, kw_only=True):
+    """After it, the stream carries the content of the argument `upload`, if the function has one."""
+
+    # CLIENT/KEY/NAME of the caller's project.
+    project: str
+    loans: dict[str, Loan] = {}
+
+
+class _Policy(msgspec.Struct):
+    rules: list[Rule]
+    name: str
+    selector: list[str]
+    revision: int
+    presets: list[str]
+    sensitive: list[str]
+    go_modules: list[str]
+
+
+wire.STRUCTS[Policy] = _Policy
 
 
 def lost(address: str) -> UnreachableError:
@@ -65,7 +90,7 @@ class Server:
     def check_version(self) -> None:
         with self.connection.open({"op": "version"}) as stream:
             versions, name = self._answer(stream, tuple[list[int], str])
-        if versions != wire.VERSIONS:
+        if versions != [wire.PROTOCOL]:
             self.connection.close()
             raise SbxError(
                 f"{self.address} has sbx {one_line(name, 40)}, which does not fit this one, {__version__}",
@@ -76,7 +101,9 @@ class Server:
         """An iterator or a context manager keeps its stream until it is finished."""
         arguments = inspect.signature(function).bind_partial(*args, **options).arguments
         place = identity.place_of(self.project or store.project_root())
-        request = wire.Request(wire.name_of(function), arguments, place, dict(self.loans))
+        request = RemoteRequest(
+            f"{function.__module__}.{function.__name__}", arguments, project=place, loans=dict(self.loans)
+        )
         result: Any
         if is_context_manager(function):
             result = self._holding(request, item_type(function))
@@ -106,31 +133,19 @@ class Server:
     def _next(self, stream: socket.socket) -> tuple[int, bytes]:
         while True:
             try:
-                kind, payload = wire.receive(stream)
+                packet = wire.receive(stream)
             except (EOFError, ConnectionError, ProtocolError):
                 raise self.explain() from None
-            if kind == packets.ERROR:
-                raise self._decoded(payload, SbxError)
-            if kind != packets.NOTICE:
-                return kind, payload
-            events.emit(self._decoded(payload, events.Event))
-
-    def _decoded(self, payload: bytes, kind: Any) -> Any:
-        try:
-            return wire.decode(payload, kind)
-        except (ValueError, RecursionError) as error:
-            raise SbxError(
-                f"the answer of {self.address} cannot be read: {error}",
-                "install the same version of sbx on both machines",
-            ) from None
+            if wire.report(*packet)[0] != packets.NOTICE:
+                return packet
 
     def _answer(self, stream: socket.socket, kind: Any) -> Any:
-        return self._decoded(self._next(stream)[1], kind)
+        return wire.decode(self._next(stream)[1], kind)
 
     def _items(self, request: wire.Request, kind: Any) -> Iterator[Any]:
         with self._sent(request) as stream:
             while (packet := self._next(stream))[0] != packets.RESULT:
-                yield packet[1] if kind is bytes else self._decoded(packet[1], kind)
+                yield packet[1] if kind is bytes else wire.decode(packet[1], kind)
 
     @contextlib.contextmanager
     def _holding(self, request: wire.Request, kind: Any) -> Iterator[Any]:

@@ -6,12 +6,12 @@ from typing import Any
 
 from sbx import events
 from sbx.audit.log import note
-from sbx.control import client
+from sbx.control import client, wire
 from sbx.errors import NotFoundError, SbxError
 from sbx.mcp.grants import grants_path
 from sbx.provision.steps.mcp import McpStep
 from sbx.provision.steps.ports import PortStep
-from sbx.remote import creating, hosts, lending, served, stubs, wire
+from sbx.remote import creating, hosts, lending, served, stubs
 from sbx.remote.host import Call, send_rules
 from sbx.secrets import grants
 from sbx.state import store

@@ -14,8 +14,7 @@ from sbx.attempts import record as trials
 from sbx.attempts.status import TrialInfo, info_of
 from sbx.audit import chain
 from sbx.audit.log import AuditLog, note
-from sbx.control import client
-from sbx.control.status import state_of
+from sbx.control import client, wire
 from sbx.errors import NotFoundError, NotRunningError, SbxError
 from sbx.mcp.grants import McpGrants, grants_path
 from sbx.policy.store import PolicyFile
@@ -24,12 +23,12 @@ from sbx.provision import forking, identity, listing, removal, trash
 from sbx.provision.reconcile import reconcile
 from sbx.provision.spec import Spec
 from sbx.provision.steps.secrets import offer_environment
-from sbx.remote import wire
 from sbx.secrets import grants, loans
 from sbx.state import files, origin, paths, store, usage
 from sbx.state.files import SandboxDocument
 from sbx.state.sandbox import Mode, SandboxRecord, checked_name
 from sbx.vm.records import Machine
+from sbx.vm.status import state_of
 from sbx.workspace.record import Workspace
 
 

@@ -1,7 +1,6 @@
 """`sbx serve --stdio`: one client's calls, each in a thread, with the rights of whoever started it."""
 
 import contextlib
-import inspect
 import os
 import re
 import signal
@@ -10,16 +9,15 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
 from sbx import events
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
-from sbx.control import client, messages
+from sbx.control import client, wire
+from sbx.control.sessions import HELPER, exec_program, keep_program
 from sbx.errors import ConfirmationNeededError, SbxError, UsageError
 from sbx.provision import checkpointing, cloning
-from sbx.remote import mirror, wire
-from sbx.remote.calling import is_context_manager, item_type
+from sbx.remote import mirror
+from sbx.remote.calling import RemoteRequest, is_context_manager, item_type
 from sbx.remote.connection import Connection, copy, in_background
 from sbx.secrets import loans
 from sbx.state import origin, remotes, store
@@ -62,34 +60,32 @@ class _Session:
             with sending, contextlib.suppress(ConnectionError):
                 wire.send(stream, kind, payload)
 
-        is_control = header.get("op") == "control"
         try:
-            if is_control:
-                with events.listening(lambda event: send(packets.NOTICE, os.fsencode(event.text))):
+            with events.listening(lambda event: send(packets.NOTICE, wire.encode(event))):
+                if header.get("op") == "control":
                     self._control(stream, str(header.get("sandbox")), bool(header.get("start")))
-            elif header.get("op") == "call":
-                with events.listening(lambda event: send(packets.NOTICE, wire.encode(event))):
-                    self._call(stream, wire.decode(wire.receive(stream)[1], wire.Request), send)
-            else:
-                send(packets.RESULT, wire.encode((wire.VERSIONS, __version__)))
+                elif header.get("op") == "call":
+                    self._call(stream, wire.decode(wire.receive(stream)[1], RemoteRequest), send)
+                else:
+                    send(packets.RESULT, wire.encode(([wire.PROTOCOL], __version__)))
         except (EOFError, ConnectionError, ProtocolError):
             pass
         except Exception as error:
-            send(packets.ERROR, (messages.encode_error if is_control else wire.encode)(self._explain(error)))
+            send(packets.ERROR, wire.encode(self._explain(error)))
         finally:
             stream.close()
             self._let_go()
 
-    def _call(self, stream: socket.socket, request: wire.Request, send: Callable[[int, bytes], None]) -> None:
-        function = self._find(request.function)
-        arguments = _arguments(function, request)
+    def _call(
+        self, stream: socket.socket, request: RemoteRequest, send: Callable[[int, bytes], None]
+    ) -> None:
+        function = self._find(request.op)
         if not re.fullmatch(r"\w+/\w+/[\w-]+", request.project, re.ASCII):
             raise UsageError(f"{request.project!r} is no project", "use the sbx command")
         origin.project.set(origin.top() / request.project)
         with remotes.using(remotes.LOCAL), loans.holding(request.loans), stream.makefile("rb") as upload:
-            if "upload" in inspect.signature(function).parameters:
-                arguments["upload"] = upload
-            result = function(**arguments)
+            supplied = {"upload": upload} if "upload" in wire.types_of(function) else {}
+            result = function(**wire.arguments(function, request, **supplied))
             if is_context_manager(function):
                 with result as value:
                     send(packets.RESULT, wire.encode(value))
@@ -115,33 +111,34 @@ class _Session:
     def _control(self, stream: socket.socket, sandbox_id: str, may_start: bool) -> None:
         """Pass one request to the sandbox's supervisor, and then whatever follows it both ways."""
         sandbox = store.require(sandbox_id)
-        request = messages.decode(wire.receive(stream)[1], messages.Envelope).request()
-        if isinstance(request, messages.Exec):
+        request, spec = wire.decode(wire.receive(stream)[1], wire.Request), None
+        if request.op == exec_program.name:
+            spec = wire.arguments(exec_program.function, request, sandbox=sandbox)["spec"]
             cloning.finish(sandbox)
-            if request.is_run:
+            if spec.is_run:
                 try:
-                    checkpointing.before_run(sandbox, request.label)
+                    checkpointing.before_run(sandbox, spec.label)
                 except ConfirmationNeededError as question:  # the request cannot carry an answer
                     raise SbxError(
                         "the run was not started, since the other machine could not take a checkpoint",
                         f"there, {question.hint}",
                     ) from None
         if may_start:
-            supervisor, reply = client.connect(sandbox, request)
+            supervisor, reply = client.connect(sandbox, request, may_start=True)
             with contextlib.suppress(ConnectionError):
-                wire.send(stream, packets.RESULT, messages.encode(reply))
+                wire.send(stream, packets.RESULT, reply)
         else:
             supervisor, reply = client.Connection(sandbox), None
-            supervisor.send(packets.REQUEST, messages.encode_request(request))
+            supervisor.send(packets.REQUEST, wire.encode(request))
 
         def inward() -> None:
             with contextlib.suppress(OSError):
                 while data := stream.recv(MAX_PAYLOAD):
                     supervisor.socket.sendall(data)
-            is_users = isinstance(request, messages.Exec) and not request.label.startswith(messages.HELPER)
+            is_users = spec and not spec.label.startswith(HELPER)
             if is_users and reply and self.connection.closed:
                 with contextlib.suppress(SbxError):
-                    client.send(sandbox, messages.KeepSession(reply.id), timeout=30)
+                    keep_program(sandbox, exec_program.result(reply))
             with contextlib.suppress(OSError):
                 supervisor.socket.shutdown(socket.SHUT_WR)
 
@@ -149,17 +146,6 @@ class _Session:
             listening = in_background(inward)
             copy(lambda: supervisor.socket.recv(MAX_PAYLOAD), stream.sendall, stream)
             listening.join(40)
-
-
-def _arguments(function: Callable[..., Any], request: wire.Request) -> dict[str, Any]:
-    kinds = wire.types_of(function)
-    try:
-        return {name: wire.convert(value, kinds[name]) for name, value in request.arguments.items()}
-    except (KeyError, msgspec.ValidationError) as error:
-        raise UsageError(
-            f"the other machine's sbx, {__version__}, does not take this for {request.function}: {error}",
-            "check it, and install the same version on both machines",
-        ) from None
 
 
 def serve(find: Callable[[str], Callable[..., Any]], explain: Callable[[Exception], SbxError]) -> None:

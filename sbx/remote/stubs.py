@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Sequence
 
 from sbx.audit import reader
-from sbx.control import client, messages
+from sbx.control import client
 from sbx.errors import NotFoundError, SbxError
 from sbx.mcp.grants import load_grants
 from sbx.project.applied import Applied, follows_a_file
@@ -89,7 +89,7 @@ def has_grants(stub: SandboxRecord) -> bool:
 def accompany(stub: SandboxRecord) -> None:
     """Put its grants in force there, and keep serving them after this command has ended."""
     if has_grants(stub) or grants.revoked(stub):
-        client.start_and_send(stub, messages.Reload())
+        client.apply_changes(stub)
 
 
 def send_records(server: Server, stub: SandboxRecord) -> None:
@@ -116,7 +116,7 @@ def forget(stub: SandboxRecord) -> None:
     """Its link then ends."""
     (stub.folder / "sandbox.json").unlink(missing_ok=True)
     with contextlib.suppress(SbxError, OSError):
-        client.send(stub, messages.Reload(), timeout=10)
+        client.reload(stub, timeout=10)
     shutil.rmtree(stub.folder, ignore_errors=True)
     shutil.rmtree(stub.run_dir, ignore_errors=True)
     if (paths.data_dir() / "ssh").exists():

@@ -11,6 +11,9 @@ from sbx.errors import SbxError
 # The folder of the package `sbx`.
 PACKAGE = Path(__file__).resolve().parents[1]
 
+# A socket's path holds 107 bytes, and libvirt puts its monitor this far down.
+_MAX_RUN_DIR = 107 - len("/v/lib/qemu/domain-99-sbx/monitor.sock")
+
 
 def private(folder: Path) -> Path:
     """Create a folder that only this user can enter, or check the one that is there."""
@@ -63,3 +66,10 @@ def shipped(name: str) -> Path:
     """A data folder of the project (images, profiles, hooks...), in a wheel or in a checkout."""
     in_wheel = PACKAGE / "data" / name
     return in_wheel if in_wheel.is_dir() else PACKAGE.parent / name
+
+
+def check_run_dir(run_dir: Path) -> None:
+    if len(os.fsencode(run_dir)) > _MAX_RUN_DIR:
+        raise SbxError(
+            f"{run_dir.parent} is too long a path for sockets", "set SBX_RUNTIME_DIR to a short one"
+        )

@@ -14,17 +14,15 @@ import uvloop
 
 from sbx.audit.log import AuditLog
 from sbx.config.settings import Settings, load_settings
-from sbx.control import status
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor import power, restart, unit
-from sbx.supervisor.operations import Operations
-from sbx.supervisor.server import ControlServer
+from sbx.supervisor.operations import Supervisor
 from sbx.supervisor.service import Context
 from sbx.supervisor.vm import Vm
-from sbx.vm import running
+from sbx.vm import running, status
 
 log = logging.getLogger("sbx.supervisor")
 
@@ -39,14 +37,14 @@ def _settings() -> Settings:
 
 async def _supervise(sandbox: SandboxRecord, listener: socket.socket) -> None:
     with AuditLog(sandbox.id, sandbox.name) as audit:
-        operations = Operations(Context(sandbox, _settings(), audit), Vm(sandbox.run_dir))
-        server, loop = ControlServer(sandbox, operations), asyncio.get_running_loop()
+        server = Supervisor(Context(sandbox, _settings(), audit), Vm(sandbox.run_dir))
+        loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, unit.STOP_SIGNAL):
             loop.add_signal_handler(number, server.shut_down)
         power.before_shutdown(sandbox.name, lambda: loop.call_soon_threadsafe(server.shut_down))
         await server.serve(listener)
-        if operations.lifecycle.running:
-            await operations.lifecycle.admission.release()
+        if server.lifecycle.running:
+            await server.lifecycle.admission.release()
 
 
 def _enter_unit(sandbox: SandboxRecord) -> None:

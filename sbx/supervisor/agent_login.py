@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
-from sbx.agents import records, settings_file
+from sbx.agents import calls, records, settings_file
 from sbx.agents.access import Login
 from sbx.agents.profile import Profile
 from sbx.agents.records import Prepared
@@ -20,6 +20,7 @@ from sbx.secrets.guest_logins import GuestLogins
 from sbx.secrets.logins import AgentLogin
 from sbx.supervisor.agent_home import GuestHome
 from sbx.supervisor.secrets import SecretService
+from sbx.supervisor.server import answers
 from sbx.supervisor.service import Context
 
 POLL = 2.0
@@ -86,6 +87,7 @@ class Logins:
         elif login.digests and not await self._holds_token(name):
             notice(f"{name} is signed out. `sbx login {name}` signs it in again.")
 
+    @answers(calls.begin_sign_in)
     async def begin(self, name: str, for_host: bool, notice: Callable[[str], None]) -> None:
         port = self._profile(name).callback_port
         self.end()  # or an answer from an issuer of two agents could be taken for the other's
@@ -104,8 +106,9 @@ class Logins:
             server.close()
             closer.cancel()
 
-    async def finish(self, name: str, home: GuestHome) -> bytes | None:
-        """None if nobody signed in. For the host's own sign-in, the secret and its tokens, as JSON."""
+    @answers(calls.finish_sign_in)
+    async def finish(self, name: str, notice: Callable[[str], None]) -> bytes | None:
+        home = GuestHome(self._context.guest, notice)
         path, login = self._profile(name).token_file, self._logins[name]
         was_open = login.is_open
         self.end()
@@ -125,6 +128,7 @@ class Logins:
                 return msgspec.json.encode((secret, tokens))
         raise SbxError(f"{name} signed in, but did not save that in ~/{path}", f"sbx login {name}")
 
+    @answers(calls.list_logins)
     async def held_in_guest(self) -> list[str]:
         return [name for name, each in self._logins.items() if each.digests and await self._holds_token(name)]
 

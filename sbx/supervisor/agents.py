@@ -5,12 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sbx.agents import profile, records
+from sbx.agents import calls, profile, records
 from sbx.agents.access import Access, Gateway
 from sbx.agents.profile import Profile
 from sbx.agents.records import Prepared
 from sbx.agents.settings_file import Keys, fill, leaves
-from sbx.control.messages import PrepareAgent
 from sbx.errors import SbxError
 from sbx.mcp.grants import granted_servers
 from sbx.secrets import custom_headers, grants
@@ -18,6 +17,7 @@ from sbx.state.container import workspace_folder
 from sbx.supervisor.agent_home import DesiredSettings, GuestHome
 from sbx.supervisor.agent_login import Logins
 from sbx.supervisor.secrets import SecretService
+from sbx.supervisor.server import answers
 from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
 from sbx.workspace.record import writable_folders
@@ -129,26 +129,28 @@ class AgentService(Service):
             await home.merge_settings("seeded", settings, servers, insist=True)
             self._applied = state
 
-    async def prepare_agent(self, request: PrepareAgent, notice: Callable[[str], None]) -> list[str]:
-        """Before each run of an agent. Returns which of the user's files were left out, and why."""
+    @answers(calls.prepare_agent)
+    async def prepare_agent(
+        self, name: str, personal: str | None, briefing: str, notice: Callable[[str], None]
+    ) -> list[str]:
         self._load()
-        name, home = request.agent, GuestHome(self.context.guest, notice)
+        home = GuestHome(self.context.guest, notice)
         agent = self._profiles.get(name)
         await self._apply(home)
         await self.logins.before_run(name, notice)
         if not agent:
             return []
-        if not (agent.personal and request.personal):
+        if not (agent.personal and personal):
             if agent.instructions:
                 async with self._writing:
-                    await home.mirror(f"{name}.files", _with_briefing({}, agent, request.briefing))
+                    await home.mirror(f"{name}.files", _with_briefing({}, agent, briefing))
             return []
         from sbx.agents.personal import PersonalFiles
 
-        folder = Path(request.personal)
+        folder = Path(personal)
         found = await asyncio.to_thread(PersonalFiles, agent.personal, folder, writable_folders())
         async with self._writing:
-            await home.mirror(f"{name}.files", _with_briefing(found.files, agent, request.briefing))
+            await home.mirror(f"{name}.files", _with_briefing(found.files, agent, briefing))
             paths = [f"{agent.personal.folder}/{each}" for each in agent.personal.settings]
             settings = {path: DesiredSettings(found.settings.get(path, {})) for path in paths}
             await home.merge_settings(f"{name}.settings", settings, {}, insist=False)

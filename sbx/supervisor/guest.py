@@ -10,7 +10,8 @@ import msgspec
 from sbx.channel import frames, packets
 from sbx.channel.frames import ProtocolError
 from sbx.channel.mux import Mux, Stream
-from sbx.control.messages import Exit, packet_too_large
+from sbx.control import wire
+from sbx.control.sessions import Exit
 from sbx.errors import SbxError
 from sbx.process import Completed
 from sbx.text import one_line
@@ -57,7 +58,7 @@ class Guest:
         """Call an operation that goes on using its stream. The caller closes the stream."""
         request = frames.dump(args)
         if len(request) > packets.MAX_LENGTH:
-            raise packet_too_large(op)
+            raise wire.too_large(op)
         async with expecting_reply(op, timeout):
             stream = self.mux.open({"op": op})
             try:

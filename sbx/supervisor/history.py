@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from sbx.control import client, status
+from sbx.control import client
 from sbx.errors import NotFoundError, SbxError, disk_full, explain
 from sbx.policy import sensitive
 from sbx.state import files, store
@@ -12,7 +12,7 @@ from sbx.state.container import Container
 from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor import saving, starting, template
 from sbx.supervisor.lifecycle import Lifecycle
-from sbx.vm import disks, host, integrity, lineage, memory, slots, snapshot_trash, snapshots
+from sbx.vm import disks, host, integrity, lineage, memory, slots, snapshot_trash, snapshots, status
 from sbx.vm.integrity import DamagedError
 from sbx.vm.records import Machine, slots_dir
 from sbx.vm.snapshots import Snapshot

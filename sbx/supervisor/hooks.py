@@ -7,9 +7,11 @@ from collections import Counter, deque
 from typing import Any
 
 from sbx.errors import SbxError
+from sbx.project.calls import run_start_hooks
 from sbx.state.guest_hooks import RUN_COMMAND, GuestHooks
 from sbx.supervisor.container import ContainerService
 from sbx.supervisor.host_hooks import hook_path, misnamed_hooks, run_hook
+from sbx.supervisor.server import answers
 from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
 
@@ -85,6 +87,7 @@ class HookService(Service):
             log.warning("%s", error.message)
             self.context.notice(f"warning: {error.message}; {error.hint}")
 
+    @answers(run_start_hooks)
     async def run_start_commands(self) -> list[str]:
         """Returns the failures. They do not stop the sandbox, or nobody could get in to fix them."""
         problems = []

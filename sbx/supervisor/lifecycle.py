@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 
-from sbx.control import status
 from sbx.errors import SbxError, explain
 from sbx.image import store as images
 from sbx.supervisor import saving
@@ -20,7 +19,7 @@ from sbx.supervisor.link import GuestLink
 from sbx.supervisor.service import Context
 from sbx.supervisor.starting import DROP_MEMORY, Starter, StartResult
 from sbx.supervisor.vm import Vm
-from sbx.vm import faults, lineage, slots
+from sbx.vm import faults, lineage, slots, status
 from sbx.vm.domain import slot_serial
 from sbx.vm.faults import MachineError
 from sbx.vm.records import SLOTS, Machine, slots_dir

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sbx.config.units import show_duration, show_size
-from sbx.control import client, messages, status
+from sbx.control import client
+from sbx.control.sessions import HELPER
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import files
@@ -18,7 +19,7 @@ from sbx.supervisor import power, unit
 from sbx.supervisor.history import History
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.supervisor.service import Service
-from sbx.vm import host, running
+from sbx.vm import host, running, status
 from sbx.workspace.record import shared_folders
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class Monitor(Service):
         The device must stay as it was saved, so the guest unloads its driver. The next boot loads it again.
         """
         unload = ["/usr/sbin/modprobe", "-r", "virtio_balloon"]
-        done = await self.context.guest.run(unload, user="root", label=f"{messages.HELPER}balloon")
+        done = await self.context.guest.run(unload, user="root", label=f"{HELPER}balloon")
         if done.status:
             log.warning("the guest still reports free pages: %r", done.stderr[-200:])
 

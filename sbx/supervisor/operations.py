@@ -1,21 +1,23 @@
-"""What a supervisor does for each request."""
+"""The supervisor: its services, and the calls that change its machine's state.
+
+It lives for as long as there is a machine or a caller.
+"""
 
 import asyncio
 import contextlib
+import logging
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
-from sbx.control import client, messages
-from sbx.control.messages import ControlRequest
-from sbx.errors import SbxError
+from sbx.control import client, wire
+from sbx.errors import SbxError, explain
 from sbx.image import store as images
 from sbx.process import failure
 from sbx.state import store
-from sbx.supervisor import actions, saving
-from sbx.supervisor.agent_home import GuestHome
+from sbx.supervisor import saving
+from sbx.supervisor.actions import ActionService
 from sbx.supervisor.agents import AgentService
-from sbx.supervisor.caller import ControlCaller
 from sbx.supervisor.container import ContainerService
 from sbx.supervisor.egress import EgressService
 from sbx.supervisor.history import History
@@ -27,6 +29,7 @@ from sbx.supervisor.monitor import Monitor
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.ports import PortService
 from sbx.supervisor.secrets import SecretService
+from sbx.supervisor.server import ControlCaller, ControlServer, answers
 from sbx.supervisor.service import Context
 from sbx.supervisor.sessions import GuestLostError, SessionService
 from sbx.supervisor.signing import SigningService
@@ -34,8 +37,15 @@ from sbx.supervisor.sync import SyncService
 from sbx.supervisor.visitors import VisitorService
 from sbx.supervisor.vm import Vm
 from sbx.supervisor.workspace import WorkspaceService
+from sbx.vm import calls
 from sbx.vm.faults import MachineError
+from sbx.vm.snapshots import Snapshot
 
+log = logging.getLogger(__name__)
+
+_FIRST_REQUEST_TIMEOUT = 30
+# Seconds in which clients can still be told why their programs ended.
+_SHUTDOWN_GRACE = 2
 # Egress claims every destination, so it comes after those that claim some.
 _SERVICES = (
     ContainerService,
@@ -49,6 +59,7 @@ _SERVICES = (
     McpService,
     AgentService,
     PortService,
+    ActionService,
     EgressService,
 )
 # An image is shared, so it keeps nothing of the sandbox that it was made in.
@@ -64,84 +75,143 @@ update-ca-certificates
 """
 
 
-class Operations:
+class Supervisor(ControlServer):
     def __init__(self, context: Context, vm: Vm) -> None:
         self._context = context
         self.lifecycle = Lifecycle(context, vm)
+        self.lifecycle.after_transition = self._close_if_unneeded
         self._history = History(self.lifecycle)
         self._monitor = Monitor(self.lifecycle, self._history)
-        self._sessions = SessionService(context)
-        self._sessions.on_timeout_ignored = self._monitor.stop
-        context.services = [*(kind(context) for kind in _SERVICES), self._sessions, self._monitor]
+        sessions = SessionService(context)
+        sessions.on_timeout_ignored = self._monitor.stop
+        context.services = [*(kind(context) for kind in _SERVICES), sessions, self._monitor]
         # After the monitor, which must be watching the host's disk while the project is copied.
         context.services.append(SyncService(context))
+        super().__init__(context.sandbox, *context.services, context.service(AgentService).logins)
+        # `client.warm_up` starts a supervisor before its first request.
+        self._expecting = True
+        self._shutdown: asyncio.Task[None] | None = None
 
-    async def handle(self, request: ControlRequest[Any], caller: ControlCaller) -> object:
-        lifecycle, history = self.lifecycle, self._history
-        match request:
-            case messages.Exec():
-                return await self._with_guest(caller, lambda: self._sessions.execute(request, caller))
-            case messages.Attach():
-                return await self._with_guest(caller, lambda: self._sessions.attach(request, caller))
-            case messages.ListSessions():
-                return await self._with_guest(caller, self._sessions.listing)
-            case messages.Reload():
-                await lifecycle.admission.reload()
-            case messages.Start():
-                async with self._unpaused_transition(caller):
-                    if lifecycle.running:
-                        await lifecycle.admission.reload()
-                    await lifecycle.start()
-                    await lifecycle.apply_disk_changes()
-            case messages.Adopt():
-                async with lifecycle.transition(caller.notice):
-                    pass  # every transition begins by adopting
-            case messages.Stop(force, flush):
-                if flush:
-                    await self._flush(caller)
-                if force:
-                    await lifecycle.cut_power()
-                async with lifecycle.transition(caller.notice, adopt=not force):
-                    await lifecycle.stop(force=force)
-            case messages.Suspend():
-                async with self._unpaused_transition(caller):
-                    await history.suspend()
-            case messages.TakeSnapshot(label):
-                async with self._unpaused_transition(caller):
-                    return await history.snapshot(label)
-            case messages.RestoreSnapshot(label):
-                async with self._unpaused_transition(caller):
-                    return await history.restore(label)
-            case messages.SeedForks(children, label, share_memory):
-                async with self._unpaused_transition(caller):
-                    return await history.seed([store.by_id(each) for each in children], label, share_memory)
-            case messages.RemoveSnapshot(label, purge):
-                async with lifecycle.transition(caller.notice):
-                    await asyncio.to_thread(history.remove, label, purge)
-            case messages.UndoRemoveSnapshot(label):
-                async with lifecycle.transition(caller.notice):
-                    return await asyncio.to_thread(history.undo_removal, label)
-            case messages.SaveSetUp(folder):
-                async with self._unpaused_transition(caller):
-                    await history.save_set_up(Path(folder))
-            case messages.ReplaceState(folder, generation):
-                async with lifecycle.transition(caller.notice):
-                    await asyncio.to_thread(history.replace_state, Path(folder), generation)
-            case messages.SealDisk():
-                async with lifecycle.transition(caller.notice):
-                    return await self._seal_disk()
-            case _:
-                if not lifecycle.admission.bound:
-                    await lifecycle.wait_for_transition()
-                if not lifecycle.admission.bound:
-                    raise client.not_running(self._context.sandbox)
-                if isinstance(request, messages.Dial):
-                    await self._context.service(VisitorService).dial(request.port, caller)
-                elif isinstance(request, messages.AcceptMcp):
-                    await self._context.service(VisitorService).accept(caller)
-                else:
-                    return await ask_service(self._context, request, caller.notice)
-        return None
+    async def serve(self, listener: socket.socket) -> None:
+        asyncio.get_running_loop().call_later(_FIRST_REQUEST_TIMEOUT, self._stop_expecting)
+        await super().serve(listener)
+
+    def shut_down(self) -> None:
+        """The host or the user's session is ending: suspend the machine, and exit."""
+        self._shutdown = self._shutdown or asyncio.create_task(self._shut_down())
+
+    async def _shut_down(self) -> None:
+        try:
+            async with self.lifecycle.transition():
+                await self._history.shut_down()
+        except Exception as error:
+            log.error("%s", error, exc_info=not explain(error))
+        self._stop_expecting()
+        await asyncio.sleep(_SHUTDOWN_GRACE)
+        self.close()
+
+    def _stop_expecting(self) -> None:
+        self._expecting = False
+        self._close_if_unneeded()
+
+    def _close_if_unneeded(self) -> None:
+        if not (self.lifecycle.running or self.lifecycle.changing or self.callers or self._expecting):
+            self.close()
+
+    def caller_left(self) -> None:
+        self._close_if_unneeded()
+
+    async def answer(self, request: wire.Request, caller: ControlCaller) -> object:
+        """Bring the machine into the state that the call is declared to need."""
+        self._expecting = self._expecting and request.op == client.apply_changes.name
+        call, answer = client.SUPERVISOR_CALLS.get(request.op), super().answer
+        if call and call.starts == "machine":
+            return await self._with_guest(caller, lambda: answer(request, caller))
+        if call and call.starts == "nothing" and not self.lifecycle.admission.bound:
+            await self.lifecycle.wait_for_transition()
+            if not self.lifecycle.admission.bound:
+                raise client.not_running(self._context.sandbox)
+        return await answer(request, caller)
+
+    @answers(client.apply_changes)
+    async def reload(self) -> None:
+        await self.lifecycle.admission.reload()
+
+    @answers(calls.start_machine)
+    async def start(self, caller: ControlCaller) -> None:
+        async with self._unpaused_transition(caller):
+            if self.lifecycle.running:
+                await self.reload()
+            await self.lifecycle.start()
+            await self.lifecycle.apply_disk_changes()
+
+    @answers(calls.adopt_machine)
+    async def adopt(self, caller: ControlCaller) -> None:
+        async with self.lifecycle.transition(caller.notice):
+            pass  # every transition begins by adopting
+
+    @answers(calls.stop_machine)
+    async def stop(self, force: bool, flush: bool, caller: ControlCaller) -> None:
+        if flush:
+            await self._flush(caller)
+        if force:
+            await self.lifecycle.cut_power()
+        async with self.lifecycle.transition(caller.notice, adopt=not force):
+            await self.lifecycle.stop(force=force)
+
+    @answers(calls.suspend_machine)
+    async def suspend(self, caller: ControlCaller) -> None:
+        async with self._unpaused_transition(caller):
+            await self._history.suspend()
+
+    @answers(calls.take_snapshot)
+    async def take_snapshot(self, label: str | None, caller: ControlCaller) -> Snapshot:
+        async with self._unpaused_transition(caller):
+            return await self._history.snapshot(label)
+
+    @answers(calls.restore_snapshot)
+    async def restore_snapshot(self, label: str, caller: ControlCaller) -> tuple[Snapshot, Snapshot]:
+        async with self._unpaused_transition(caller):
+            return await self._history.restore(label)
+
+    @answers(calls.seed_forks)
+    async def seed(self, ids: list[str], label: str | None, share: bool, caller: ControlCaller) -> Snapshot:
+        async with self._unpaused_transition(caller):
+            return await self._history.seed([store.by_id(each) for each in ids], label, share)
+
+    @answers(calls.remove_snapshot)
+    async def remove_snapshot(self, label: str, purge: bool, caller: ControlCaller) -> None:
+        async with self.lifecycle.transition(caller.notice):
+            await asyncio.to_thread(self._history.remove, label, purge)
+
+    @answers(calls.undo_snapshot_removal)
+    async def undo_snapshot_removal(self, label: str, caller: ControlCaller) -> str:
+        async with self.lifecycle.transition(caller.notice):
+            return await asyncio.to_thread(self._history.undo_removal, label)
+
+    @answers(calls.save_set_up)
+    async def save_set_up(self, folder: Path, caller: ControlCaller) -> None:
+        async with self._unpaused_transition(caller):
+            await self._history.save_set_up(folder)
+
+    @answers(calls.replace_state)
+    async def replace_state(self, folder: Path, generation: int, caller: ControlCaller) -> None:
+        async with self.lifecycle.transition(caller.notice):
+            await asyncio.to_thread(self._history.replace_state, folder, generation)
+
+    @answers(calls.seal_disk)
+    async def seal_disk(self, caller: ControlCaller) -> str:
+        lifecycle = self.lifecycle
+        async with lifecycle.transition(caller.notice):
+            await lifecycle.start()
+            done = await self._context.guest.run(["sh", "-ec", _FORGET_IDENTITY], user="root")
+            if done.status:
+                raise failure("clearing the guest's identity", done.stderr, "check the recipe's commands")
+            await self._context.guest.call("freeze")
+            below = images.of(self._context.sandbox).manifest.layers
+            await saving.merge(self._context, lifecycle.vm, lifecycle.machine, len(below))
+            await lifecycle.stop()
+            return lifecycle.machine.layers[-1]
 
     async def _flush(self, caller: ControlCaller) -> None:
         async def freeze() -> None:
@@ -155,7 +225,7 @@ class Operations:
         freezing = asyncio.create_task(freeze())
         freezing.add_done_callback(lambda task: task.cancelled() or task.exception())
         try:
-            await asyncio.wait_for(asyncio.shield(freezing), messages.FLUSH_TIMEOUT)
+            await asyncio.wait_for(asyncio.shield(freezing), calls.FLUSH_TIMEOUT)
         except (SbxError, OSError):
             caller.notice("The guest did not save its last writes, so its disk may lack them.")
 
@@ -195,62 +265,3 @@ class Operations:
             return SbxError(f'sandbox "{name}" was suspended', "`sbx attach` returns to the program")
         reason = f": {machine.stop_reason}" if machine.stop_reason else ""
         return SbxError(f'sandbox "{name}" stopped{reason}', "any command starts it again")
-
-    async def shut_down(self) -> None:
-        async with self.lifecycle.transition():
-            await self._history.shut_down()
-
-    async def _seal_disk(self) -> str:
-        lifecycle = self.lifecycle
-        await lifecycle.start()
-        done = await self._context.guest.run(["sh", "-ec", _FORGET_IDENTITY], user="root")
-        if done.status:
-            raise failure("clearing the guest's identity", done.stderr, "check the recipe's commands")
-        await self._context.guest.call("freeze")
-        below = images.of(self._context.sandbox).manifest.layers
-        await saving.merge(self._context, lifecycle.vm, lifecycle.machine, len(below))
-        await lifecycle.stop()
-        return lifecycle.machine.layers[-1]
-
-
-async def ask_service(
-    context: Context, request: ControlRequest[Any], notice: Callable[[str], None]
-) -> object:
-    """Handle a request that concerns one service of a running sandbox."""
-    match request:
-        case messages.SignalSession():
-            return await context.service(SessionService).signal(request)
-        case messages.ReadOutput():
-            return await context.service(SessionService).output(request)
-        case messages.PrepareAgent():
-            return await context.service(AgentService).prepare_agent(request, notice)
-        case messages.ListAgentLogins():
-            return await context.service(AgentService).logins.held_in_guest()
-        case messages.BeginSignIn(agent, for_host):
-            await context.service(AgentService).logins.begin(agent, for_host, notice)
-        case messages.FinishSignIn(agent):
-            return await context.service(AgentService).logins.finish(agent, GuestHome(context.guest, notice))
-        case messages.RunStartHooks():
-            return await context.service(HookService).run_start_commands()
-        case messages.GetPolicyStatus():
-            return context.service(PolicyService).status()
-        case messages.AnswerApproval(item_id, how):
-            return context.service(PolicyService).answer(item_id, how)
-        case messages.ListPortProblems():
-            return context.service(PortService).problems()
-        case messages.OfferSecrets(values):
-            context.service(SecretService).offer(values)
-        case messages.KeepSession(session):
-            await context.guest.call("keep", id=session)
-        case messages.MarkSensitive(server):
-            context.service(PolicyService).mark_sensitive(server)
-        case messages.AskApproval():
-            return await context.service(VisitorService).ask(request)
-        case messages.SendAction(digest):
-            await actions.send(context, digest)
-        case messages.CheckWorkspace(at_rest, rescan):
-            await context.service(SyncService).settle(survey=True, rescan=rescan)
-            await context.service(WorkspaceService).check(at_rest)
-        case _:
-            raise NotImplementedError(request.op)
-    return None

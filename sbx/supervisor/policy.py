@@ -10,10 +10,11 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from sbx.control.messages import PolicyStatus
 from sbx.errors import SbxError
+from sbx.mcp.calls import mark_sensitive
 from sbx.policy import addresses, presets, sensitive, store
 from sbx.policy.approvals import Answer, Item, action_of, digest_of
+from sbx.policy.calls import PolicyStatus, answer_approval, policy_status
 from sbx.policy.decision import Decision, Request
 from sbx.policy.engine import Policy
 from sbx.policy.names import Address
@@ -21,6 +22,7 @@ from sbx.policy.redirects import Redirects
 from sbx.policy.registries import Registries, registries_path
 from sbx.supervisor import committed_modules, package_hosts, policy_records
 from sbx.supervisor.approvals import RULES_CHANGED, Approvals
+from sbx.supervisor.server import answers
 from sbx.supervisor.service import Context, Service
 
 log = logging.getLogger(__name__)
@@ -189,6 +191,7 @@ class PolicyService(Service):
     def sensitive(self) -> tuple[str, ...]:
         return self._policy.sensitive
 
+    @answers(mark_sensitive)
     def mark_sensitive(self, server: str) -> None:
         if server not in self.sensitive:
             marked = sensitive.mark(self.context.sandbox, [server])
@@ -296,13 +299,15 @@ class PolicyService(Service):
         except SbxError as error:
             log.warning("an outcome was not recorded: %s", error)
 
-    def status(self) -> PolicyStatus[Item]:
+    @answers(policy_status)
+    def status(self) -> PolicyStatus:
         revision = self.current.revision  # first, since a rule that expires can change the items
         return PolicyStatus(
             revision, self._problem, dict(self._totals), [*self._approvals.ledger.items.values()]
         )
 
-    def answer(self, item_id: str, how: Literal["once", "always", "deny"]) -> Literal["released", "stored"]:
+    @answers(answer_approval)
+    def answer(self, item_id: str, how: Literal["once", "always", "deny"]) -> bool:
         item = self._approvals.find(item_id)
         if how == "once" and not item.digest:
             raise _not_once(item, self.current)
@@ -314,7 +319,7 @@ class PolicyService(Service):
             self._approvals.keep_for_retry(item)
         if how == "always":
             self._load()
-        return "released" if heard else "stored"
+        return heard
 
     def _add_rule_for(self, item: Item) -> None:
         if always := self._approvals.always(item):

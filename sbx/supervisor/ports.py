@@ -6,9 +6,11 @@ from typing import Any
 
 from sbx.channel.mux import Stream
 from sbx.channel.relay import relay
+from sbx.control.ports import port_problems
 from sbx.errors import SbxError
 from sbx.state import listeners
 from sbx.state.ports import Port, published
+from sbx.supervisor.server import answers
 from sbx.supervisor.service import Context, Service
 
 # Well under the channel's limit, so that a flood on a port leaves room for commands.
@@ -24,6 +26,7 @@ class PortService(Service):
         self._changing = asyncio.Lock()
         self.is_open = False
 
+    @answers(port_problems)
     def problems(self) -> dict[str, tuple[str, str]]:
         return {str(port): (error.message, error.hint) for port, error in self._problems.items()}
 

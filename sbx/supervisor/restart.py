@@ -9,12 +9,13 @@ import logging
 import subprocess
 import sys
 
-from sbx.control import client, messages, status
+from sbx.control import client
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state import files, store
 from sbx.state.sandbox import SandboxRecord
-from sbx.vm import running
+from sbx.vm import running, status
+from sbx.vm.calls import adopt_machine
 from sbx.vm.records import Machine
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def _restart(sandbox: SandboxRecord) -> None:
         if not running.processes(sandbox.run_dir):
             return
         try:
-            client.start_and_send(sandbox, messages.Adopt())
+            adopt_machine(sandbox)
             return
         except (SbxError, OSError) as error:
             log.error("a new supervisor failed: %s", error)

@@ -5,8 +5,10 @@ from collections.abc import Callable, Collection
 
 from sbx.errors import SbxError
 from sbx.secrets import client_settings, grants
+from sbx.secrets.calls import offer_secrets
 from sbx.secrets.vault import Vault
 from sbx.supervisor.policy import PolicyService
+from sbx.supervisor.server import answers
 from sbx.supervisor.service import Context, Service
 
 _WAIT_FOR_GUEST = 5
@@ -60,6 +62,7 @@ class SecretService(Service):
         git, npm = self._sent = self._logins()
         await self.context.guest.call("logins", git=git, npm=npm)
 
+    @answers(offer_secrets)
     def offer(self, values: dict[str, str]) -> None:
         self._load()
         self.on_change([name for name, value in values.items() if self.vault.offer(name, value)])

@@ -1,115 +1,139 @@
-"""The control socket. The supervisor lives for as long as there is a machine or a caller."""
+"""The control socket, which a supervisor or a link serves, and the methods that answer its calls."""
 
 import asyncio
 import contextlib
+import inspect
 import logging
 import os
 import socket
 import struct
-
-import msgspec
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from sbx.channel import packets
 from sbx.channel.frames import ProtocolError
-from sbx.control import client, messages
+from sbx.control import client, wire
+from sbx.control.client import SUPERVISOR_CALLS, SupervisorCall
 from sbx.errors import SbxError, UsageError, explain
+from sbx.events import Event
 from sbx.state.sandbox import SandboxRecord
-from sbx.supervisor.caller import ControlCaller
-from sbx.supervisor.operations import Operations
 
 log = logging.getLogger(__name__)
 
-_FIRST_REQUEST_TIMEOUT = 30
-# Seconds in which clients can still be told why their programs ended.
-_SHUTDOWN_GRACE = 2
+F = TypeVar("F", bound=Callable[..., Any])
+
 _CREDENTIALS = struct.Struct("3i")
 
 
+def answers(call: SupervisorCall[Any, Any]) -> Callable[[F], F]:
+    """The method gets the call's arguments after the sandbox, and `caller` or `notice` if it takes them."""
+
+    def mark(method: F) -> F:
+        method.answers = call.name  # type: ignore[attr-defined]
+        return method
+
+    return mark
+
+
+def find_answers(*owners: object) -> dict[str, Any]:
+    """Their methods, by the name of the call that each answers."""
+    found: dict[str, Any] = {}
+    for owner in owners:
+        for name, method in inspect.getmembers(type(owner), lambda each: hasattr(each, "answers")):
+            wire.register(found, method.answers, getattr(owner, name))
+    return found
+
+
+class ControlCaller:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.reader = reader
+        self.writer = writer
+        self._replied = False
+
+    def send(self, kind: int, payload: bytes) -> None:
+        if not self.writer.is_closing():
+            self.writer.write(packets.encode(kind, payload))
+
+    def notice(self, text: str) -> None:
+        self.send(packets.NOTICE, wire.encode(Event("notice", text)))
+
+    def reply(self, value: object) -> None:
+        """Only the first reply is sent, so a method can reply early and then stream."""
+        if not self._replied:
+            self._replied = True
+            self.send(packets.RESULT, wire.encode(value))
+
+
 class ControlServer:
-    def __init__(self, sandbox: SandboxRecord, operations: Operations) -> None:
-        self._sandbox = sandbox
-        self._operations = operations
-        self._callers = 0
-        # `client.warm_up` starts a supervisor before its first request.
-        self._expecting = True
-        self._closing = asyncio.Event()
-        self._shutdown: asyncio.Task[None] | None = None
-        operations.lifecycle.after_transition = self._close_if_unneeded
+    def __init__(self, sandbox: SandboxRecord, *owners: object) -> None:
+        self.sandbox = sandbox
+        self.methods = find_answers(self, *owners)
+        self.callers = 0
+        self.closing = asyncio.Event()
 
     async def serve(self, listener: socket.socket) -> None:
         server = await asyncio.start_unix_server(self._connected, sock=listener, backlog=1024)
-        asyncio.get_running_loop().call_later(_FIRST_REQUEST_TIMEOUT, self._stop_expecting)
-        await self._closing.wait()
-        # Clients that have just connected get NotRunningError, and start another supervisor.
+        await self.closing.wait()
+        # Clients that have just connected get NotRunningError, and start another process.
         await asyncio.sleep(0.02)
         server.close()
 
     def close(self) -> None:
-        client.socket_path(self._sandbox).unlink(missing_ok=True)
-        self._closing.set()
+        client.socket_path(self.sandbox).unlink(missing_ok=True)
+        self.closing.set()
 
-    def shut_down(self) -> None:
-        """The host or the user's session is ending: suspend the machine, and exit."""
-        self._shutdown = self._shutdown or asyncio.create_task(self._shut_down())
+    async def answer(self, request: wire.Request, caller: ControlCaller) -> object:
+        if not (method := self.methods.get(request.op)):
+            raise UsageError(
+                f'the supervisor of "{self.sandbox.name}" has no call `{request.op}`',
+                "`sbx suspend` ends that supervisor and loses nothing; then try again",
+            )
+        _, *args = wire.arguments(SUPERVISOR_CALLS[request.op].function, request, sandbox=None).values()
+        offered, taken = {"caller": caller, "notice": caller.notice}, inspect.signature(method).parameters
+        result = method(*args, **{name: value for name, value in offered.items() if name in taken})
+        return await result if inspect.isawaitable(result) else result
 
-    async def _shut_down(self) -> None:
-        try:
-            await self._operations.shut_down()
-        except Exception as error:
-            log.error("%s", error, exc_info=not explain(error))
-        self._stop_expecting()
-        await asyncio.sleep(_SHUTDOWN_GRACE)
-        self.close()
-
-    def _stop_expecting(self) -> None:
-        self._expecting = False
-        self._close_if_unneeded()
-
-    def _close_if_unneeded(self) -> None:
-        lifecycle = self._operations.lifecycle
-        if not (lifecycle.running or lifecycle.changing or self._callers or self._expecting):
-            self.close()
+    def caller_left(self) -> None:
+        """A connection has ended."""
 
     async def _connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        peer = writer.get_extra_info("socket").getsockopt(
-            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
-        )
-        if _CREDENTIALS.unpack(peer)[1] != os.geteuid():
+        if _is_another_user(writer.get_extra_info("socket")):
             writer.close()
             return
-        self._callers += 1
+        self.callers += 1
         caller = ControlCaller(reader, writer)
         try:
-            caller.reply(await self._dispatch(caller))
+            caller.reply(await self.answer(await self._read_request(reader), caller))
         except Exception as error:
-            caller.send(packets.ERROR, messages.encode_error(explain(error) or self._report_bug(error)))
+            caller.send(packets.ERROR, wire.encode(explain(error) or self._report_bug(error)))
         finally:
             writer.close()
             with contextlib.suppress(OSError):
                 await writer.wait_closed()
-            self._callers -= 1
-            self._close_if_unneeded()
+            self.callers -= 1
+            self.caller_left()
 
-    async def _dispatch(self, caller: ControlCaller) -> object:
+    async def _read_request(self, reader: asyncio.StreamReader) -> wire.Request:
         try:
-            _, payload = await packets.read(caller.reader.readexactly)
-            envelope = messages.decode(payload, messages.Envelope)
-        except (EOFError, ConnectionError, ProtocolError, ValueError, msgspec.ValidationError):
+            request: wire.Request = wire.decode((await packets.read(reader.readexactly))[1], wire.Request)
+        except (EOFError, ConnectionError, ProtocolError, SbxError):
             raise UsageError("that is no request", "use the sbx command") from None
-        self._expecting = self._expecting and envelope.op == messages.Reload.op
-        if envelope.protocol != messages.PROTOCOL:
+        if request.protocol != wire.PROTOCOL:
             # The machine keeps running. The caller starts a supervisor of its own version, which adopts it.
             self.close()
-        if self._closing.is_set():
-            raise client.not_running(self._sandbox)
-        if envelope.op not in messages.REQUESTS:
-            raise SbxError(
-                f'"{self._sandbox.name}" runs under an older sbx, which does not know `{envelope.op}`',
-                "`sbx suspend` ends that supervisor and loses nothing; then try again",
-            )
-        return await self._operations.handle(envelope.request(), caller)
+        if self.closing.is_set():
+            raise client.not_running(self.sandbox)
+        return request
 
     def _report_bug(self, error: Exception) -> SbxError:
         log.error("a request failed", exc_info=error)
-        hint = f"this is a bug in sbx; please report it with {client.log_path(self._sandbox)}"
+        hint = f"this is a bug in sbx; please report it with {client.log_path(self.sandbox)}"
         return SbxError(f"unexpected {type(error).__name__}: {error}", hint)
+
+
+def _is_another_user(peer: socket.socket) -> bool:
+    """A link also runs on a Mac, where the socket's permissions alone keep others out."""
+    if not hasattr(socket, "SO_PEERCRED"):
+        return False
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(credentials)[1] != os.geteuid())

@@ -13,24 +13,14 @@ import msgspec
 from sbx.channel import packets
 from sbx.channel.frames import ProtocolError
 from sbx.channel.mux import Stream
-from sbx.control.messages import (
-    HELPER,
-    TIMED_OUT,
-    Attach,
-    Exec,
-    Exit,
-    OutputPiece,
-    ReadOutput,
-    SessionId,
-    SessionInfo,
-    SignalSession,
-)
+from sbx.control import sessions
+from sbx.control.sessions import HELPER, TIMED_OUT, ExecSpec, Exit, OutputPiece, SessionInfo
 from sbx.errors import SbxError
 from sbx.state.files import Document
-from sbx.supervisor.caller import ControlCaller
 from sbx.supervisor.container import ContainerService
 from sbx.supervisor.guest import checked
 from sbx.supervisor.prompts import Prompts
+from sbx.supervisor.server import ControlCaller, answers
 from sbx.supervisor.service import Context, Service
 from sbx.text import one_line
 
@@ -88,20 +78,22 @@ class SessionService(Service):
         self._running.clear()
         self._agents.clear()
 
+    @answers(sessions.list_programs)
     async def listing(self) -> list[SessionInfo]:
         return await self.context.guest.ask(list[SessionInfo], "sessions")
 
-    async def execute(self, request: Exec, caller: ControlCaller) -> None:
-        ident, args = os.urandom(4).hex(), msgspec.structs.asdict(request)
+    @answers(sessions.exec_program)
+    async def execute(self, spec: ExecSpec, caller: ControlCaller) -> None:
+        ident, args = os.urandom(4).hex(), msgspec.structs.asdict(spec)
         del args["timeout"], args["is_run"], args["inside"]  # these are the host's business
-        args["env"] = self.context.environment() | request.env
+        args["env"] = self.context.environment() | spec.env
         await self.context.settle()
-        await self._begin_turn(ident, request)
-        if request.inside:
+        await self._begin_turn(ident, spec)
+        if spec.inside:
             args |= await self.context.service(ContainerService).entry()
-        self._record_start(ident, request)
-        if request.timeout is not None:
-            self._deadlines.sessions[ident] = time.time() + request.timeout
+        self._record_start(ident, spec)
+        if spec.timeout is not None:
+            self._deadlines.sessions[ident] = time.time() + spec.timeout
             self._deadlines.save(self._deadlines_path)
         try:
             _, stream = await self.context.guest.open("exec", id=ident, **args)
@@ -110,19 +102,19 @@ class SessionService(Service):
             self._ended(ident, None, "not-started")
             raise
         self._track(ident)
-        if request.label and ident not in self._helpers:
-            self._agents[ident] = request.label, Prompts(request.size is not None)
-        caller.reply(SessionId(ident))
-        await self._relay(caller, ident, stream, detached=request.detach)
+        if spec.label and ident not in self._helpers:
+            self._agents[ident] = spec.label, Prompts(spec.size is not None)
+        caller.reply(ident)
+        await self._relay(caller, ident, stream, detached=spec.detach)
 
-    async def _begin_turn(self, ident: str, request: Exec) -> None:
+    async def _begin_turn(self, ident: str, spec: ExecSpec) -> None:
         """A command beside a working agent begins none, since the agent's changes would pass for its own."""
-        program = request.label or os.path.basename(request.argv[0])
-        if request.is_run:
+        program = spec.label or os.path.basename(spec.argv[0])
+        if spec.is_run:
             await self.context.begin_turn(program, "run", ident)
-        elif request.label == f"{HELPER}copy_in" and not self._agents:
+        elif spec.label == f"{HELPER}copy_in" and not self._agents:
             await self.context.begin_turn("sbx cp", "cp", "")
-        elif not (self._agents or request.label.startswith(HELPER)):
+        elif not (self._agents or spec.label.startswith(HELPER)):
             await self.context.begin_turn(program, "exec", "")
 
     async def _to_guest(self, caller: ControlCaller, ident: str, stream: Stream) -> None:
@@ -135,31 +127,39 @@ class SessionService(Service):
                 await stream.write(packets.encode(kind, payload))
         stream.close()
 
-    def _record_start(self, ident: str, request: Exec) -> None:
+    def _record_start(self, ident: str, spec: ExecSpec) -> None:
         audit = self.context.audit
-        if request.label.startswith(HELPER):
-            audit.record("helper", session=ident, job=request.label.removeprefix(HELPER), user=request.user)
+        if spec.label.startswith(HELPER):
+            audit.record("helper", session=ident, job=spec.label.removeprefix(HELPER), user=spec.user)
             self._helpers.add(ident)
             return
         # Arguments may hold a prompt, so only their number is recorded.
-        program, count = os.path.basename(request.argv[0]), len(request.argv) - 1
-        run = {"run": True} if request.is_run else {}
-        audit.record("command", session=ident, program=program, arguments=count, user=request.user, **run)
+        program, count = os.path.basename(spec.argv[0]), len(spec.argv) - 1
+        run = {"run": True} if spec.is_run else {}
+        audit.record("command", session=ident, program=program, arguments=count, user=spec.user, **run)
 
-    async def signal(self, request: SignalSession) -> bool:
-        self.context.audit.record("command-signal", session=request.id, signal=request.number)
-        args = msgspec.structs.asdict(request)
+    @answers(sessions.signal_program)
+    async def signal(self, ident: str, number: int, grace: float | None) -> bool:
+        self.context.audit.record("command-signal", session=ident, signal=number)
         with _needing_current_guest():
-            return await self.context.guest.ask(bool, "signal", timeout=(request.grace or 0) + 60, **args)
+            return await self.context.guest.ask(
+                bool, "signal", timeout=(grace or 0) + 60, id=ident, number=number, grace=grace
+            )
 
-    async def output(self, request: ReadOutput) -> OutputPiece:
+    @answers(sessions.read_output)
+    async def output(self, ident: str, start: int, wait: bool) -> OutputPiece:
         with _needing_current_guest():
-            return await self.context.guest.ask(OutputPiece, "output", **msgspec.structs.asdict(request))
+            return await self.context.guest.ask(OutputPiece, "output", id=ident, start=start, wait=wait)
 
-    async def attach(self, request: Attach, caller: ControlCaller) -> None:
-        _, stream = await self.context.guest.open("attach", id=request.id, size=request.size)
-        caller.reply(SessionId(request.id))
-        await self._relay(caller, request.id, stream, detached=False)
+    @answers(sessions.keep_program)
+    async def keep(self, ident: str) -> None:
+        await self.context.guest.call("keep", id=ident)
+
+    @answers(sessions.attach_program)
+    async def attach(self, ident: str, size: tuple[int, int] | None, caller: ControlCaller) -> None:
+        _, stream = await self.context.guest.open("attach", id=ident, size=size)
+        caller.reply(ident)
+        await self._relay(caller, ident, stream, detached=False)
 
     async def _relay(self, caller: ControlCaller, ident: str, stream: Stream, detached: bool) -> None:
         forwarding = asyncio.create_task(self._to_guest(caller, ident, stream))

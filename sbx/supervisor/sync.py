@@ -13,9 +13,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sbx.channel.relay import relay
 from sbx.errors import SbxError, explain
 from sbx.state import paths
+from sbx.supervisor.server import answers
 from sbx.supervisor.service import Context, Service
+from sbx.supervisor.workspace import WorkspaceService
 from sbx.text import one_line
 from sbx.vm.records import Machine
+from sbx.workspace.calls import check_workspace
 from sbx.workspace.journal import Running
 from sbx.workspace.sync.record import Conflict, HeldChange, SyncState
 from sbx.workspace.watch import SHORT_OF_WATCHES
@@ -226,6 +229,11 @@ class SyncService(Service):
                     await asyncio.wait_for(self._news.wait(), timeout)
             finally:
                 loop.remove_reader(both.fileno())
+
+    @answers(check_workspace)
+    async def check(self, at_rest: bool, rescan: bool) -> None:
+        await self.settle(survey=True, rescan=rescan)
+        await self.context.service(WorkspaceService).check(at_rest)
 
     async def settle(self, at_rest: bool = False, survey: bool = False, rescan: bool = False) -> None:
         async def work() -> None:

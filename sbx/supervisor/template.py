@@ -9,7 +9,6 @@ import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from sbx.control import status
 from sbx.errors import DiskFullError, SbxError, explain
 from sbx.image.initramfs import guest_archive
 from sbx.image.store import Image
@@ -17,7 +16,7 @@ from sbx.state import paths
 from sbx.state.files import staging_folder
 from sbx.supervisor.guest import Guest
 from sbx.supervisor.vm import Vm
-from sbx.vm import disks, host, integrity, snapshots, templates
+from sbx.vm import disks, host, integrity, snapshots, status, templates
 from sbx.vm.domain import Layout
 from sbx.vm.records import Hardware
 from sbx.vm.snapshots import Snapshot

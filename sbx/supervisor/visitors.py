@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+from typing import Any
 
 from sbx.channel.mux import Stream
 from sbx.channel.relay import relay
-from sbx.control import client, messages
+from sbx.control import client
+from sbx.control.ports import dial_port
+from sbx.mcp.calls import accept_mcp, ask_approval
 from sbx.mcp.grants import HOST
 from sbx.state import origin
-from sbx.supervisor.caller import ControlCaller
 from sbx.supervisor.policy import PolicyService
+from sbx.supervisor.server import ControlCaller, answers
 from sbx.supervisor.service import Context, Service
 
 _WAIT_FOR_CLIENT = 20
@@ -46,6 +49,7 @@ class VisitorService(Service):
         while self._waiting:
             self._waiting.pop().set_exception(client.not_running(self.context.sandbox))
 
+    @answers(accept_mcp)
     async def accept(self, caller: ControlCaller) -> None:
         self._waiting.append(taken := asyncio.get_running_loop().create_future())
         self._arrived.set()
@@ -64,14 +68,16 @@ class VisitorService(Service):
         finally:
             self._finished.pop(stream).set_result(None)
 
+    @answers(dial_port)
     async def dial(self, port: int, caller: ControlCaller) -> None:
         stream = await self.context.guest.dial(port)
         caller.reply(None)
         await relay(stream, caller.reader, caller.writer)
 
-    async def ask(self, request: messages.AskApproval) -> tuple[str | None, bool]:
+    @answers(ask_approval)
+    async def ask(self, summary: str, action: dict[str, Any], may_be_always: bool) -> tuple[str | None, bool]:
         always = asyncio.Event()
         answer = await self.context.service(PolicyService).ask(
-            "mcp", request.summary, request.action, always.set if request.may_be_always else None
+            "mcp", summary, action, always.set if may_be_always else None
         )
         return None if answer.approved else answer.reason, always.is_set()

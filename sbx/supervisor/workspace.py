@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sbx.control import status
 from sbx.errors import SbxError
 from sbx.process import Process
 from sbx.state.files import write_atomic
 from sbx.state.sandbox import Mount
 from sbx.supervisor.service import Context, Service
 from sbx.tree.nofollow import below
+from sbx.vm import status
 from sbx.vm.records import Machine
 from sbx.workspace import boot_settings, casing, identity, mounts, share
 from sbx.workspace.record import Finding, shared_folders

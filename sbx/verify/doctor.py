@@ -52,7 +52,7 @@ def _settings() -> str:
 def _folders() -> str:
     for folder in (paths.config_dir, paths.cache_dir, paths.log_dir):
         folder()
-    host.check_run_dir(paths.runtime_dir() / store.new_id())
+    paths.check_run_dir(paths.runtime_dir() / store.new_id())
     for error in store.scan()[1].values():
         raise _CaveatError(error.message, error.hint)
     return str(paths.data_dir())

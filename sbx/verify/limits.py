@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sbx.audit.reader import records
 from sbx.config.units import show_size
-from sbx.control.messages import TIMED_OUT
+from sbx.control.sessions import TIMED_OUT
 from sbx.verify.check import control, fail_if
 from sbx.verify.testbed import CPUS, DISK, MEMORY, Testbed
 from sbx.vm import disks

@@ -10,9 +10,7 @@ from sbx import events, process
 from sbx.audit import reader
 from sbx.config.options import Options
 from sbx.config.settings import load_settings, settings_path
-from sbx.control import client, messages
 from sbx.control.sessions import run_in_guest
-from sbx.control.status import state_of
 from sbx.errors import SbxError, explain
 from sbx.provision import forking, power
 from sbx.provision.reconcile import builder
@@ -22,6 +20,8 @@ from sbx.verify import installation, run
 from sbx.verify.child import serve
 from sbx.verify.testbed import canary
 from sbx.vm import faults, kvm
+from sbx.vm.calls import suspend_machine
+from sbx.vm.status import state_of
 
 NAME = "doctor"
 # With these, each sandbox is a systemd unit, as the user's are.
@@ -62,7 +62,7 @@ class _Rehearsal:
         return "a second sandbox started from the template"
 
     def suspend(self) -> str:
-        client.start_and_send(self._sandbox, messages.Suspend())
+        suspend_machine(self._sandbox)
         if (state := state_of(self._sandbox)) != "suspended":
             raise SbxError(f"the sandbox is {state}")
         return "its memory was saved"

@@ -13,8 +13,6 @@ from sbx.config.units import show_size
 from sbx.errors import SbxError, disk_full
 from sbx.state import files, paths
 
-# A socket's path holds 107 bytes, and libvirt puts its monitor this far down.
-_MAX_RUN_DIR = 107 - len("/v/lib/qemu/domain-99-sbx/monitor.sock")
 _SPACE_TO_BUILD = 4 << 30
 SYSCTL = Path("/proc/sys")
 _BWRAP_PROFILE = Path("/usr/share/apparmor/extra-profiles/bwrap-userns-restrict")
@@ -82,13 +80,6 @@ def free_space(folder: Path) -> int:
 def check_space(folder: Path, needed: int) -> None:
     if (free := free_space(folder)) < needed:
         raise disk_full(f": {folder} has {show_size(free)} free, and this needs {show_size(needed)}")
-
-
-def check_run_dir(run_dir: Path) -> None:
-    if len(os.fsencode(run_dir)) > _MAX_RUN_DIR:
-        raise SbxError(
-            f"{run_dir.parent} is too long a path for sockets", "set SBX_RUNTIME_DIR to a short one"
-        )
 
 
 def qemu_cache() -> Path:

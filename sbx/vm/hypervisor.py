@@ -99,7 +99,7 @@ class Hypervisor:
         self._shutdown_reason: str | None = None
         self._ended = threading.Event()
         root = running.libvirt_root(run_dir)
-        host.check_run_dir(run_dir)
+        paths.check_run_dir(run_dir)
         if not running.processes(run_dir):
             # libvirt would act on the process ids of a machine that is long gone.
             shutil.rmtree(root, ignore_errors=True)

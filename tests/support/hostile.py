@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from sbx.channel import frames, mux, packets
 from sbx.channel.frames import ProtocolError
-from sbx.control.messages import Exit, SessionInfo
+from sbx.control.sessions import Exit, SessionInfo
 from sbx.errors import SbxError
 from sbx.supervisor.admission import Admission
 from sbx.supervisor.guest import Guest

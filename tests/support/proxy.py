@@ -26,10 +26,11 @@ from sbx.policy.rules import RuleSpec, make_rule
 from sbx.secrets import grants, store
 from sbx.secrets.services import Binding
 from sbx.state import store as sandboxes
+from sbx.supervisor.actions import ActionService
 from sbx.supervisor.egress import EgressService
-from sbx.supervisor.operations import ask_service
 from sbx.supervisor.policy import PolicyService
 from sbx.supervisor.secrets import SecretService
+from sbx.supervisor.server import find_answers
 from sbx.supervisor.service import Context
 from tests.support.channel import channel_pair
 from tests.support.upstream import Internet
@@ -173,8 +174,12 @@ class Rig(contextlib.ExitStack):
         self.reload()
         return placeholder
 
-    def operate(self, request):
-        return self.run(ask_service(self.context, request, self.context.notice))
+    def operate(self, call, *args):
+        async def answer():
+            result = find_answers(*self.context.services, ActionService(self.context))[call.name](*args)
+            return await result if asyncio.iscoroutine(result) else result
+
+        return self.run(answer())
 
     def records(self, kind="egress"):
         async def flush():

@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 from sbx import events
 from sbx.agents import profile, records
+from sbx.agents.calls import list_logins, prepare_agent
 from sbx.agents.install_scripts import LAYERS
 from sbx.agents.profile import Editor, Profile
 from sbx.agents.records import Prepared
 from sbx.agents.settings_file import fill
 from sbx.audit.log import note
 from sbx.config.settings import load_settings
-from sbx.control import client, messages
+from sbx.control import client
 from sbx.errors import SbxError, UsageError
 from sbx.provision import briefing, model_access, provider
 from sbx.provision.agent_install import attach_layer
@@ -153,7 +154,7 @@ class AgentStep(Step):
         if folder := origin.client_folder(change.sandbox.project):
             personal = str(folder / "personal" / change.agent)
         place = briefing.text(change.sandbox) if agent.instructions else ""
-        left_out = client.send(change.sandbox, messages.PrepareAgent(change.agent, personal, place))
+        left_out = prepare_agent(change.sandbox, change.agent, personal, place)
         reported = records.SandboxAgents.of(change.sandbox).reported.get(change.agent, [])
         if left_out != reported:
             with records.SandboxAgents.editing(change.sandbox) as roster:
@@ -182,7 +183,7 @@ class AgentStep(Step):
                 events.warn(f'{name} cannot reach its model in "{child.name}": {error.message}; {error.hint}')
 
     def forked(self, child: SandboxRecord) -> None:
-        for name in client.send(child, messages.ListAgentLogins()) if records.prepared(child) else []:
+        for name in list_logins(child) if records.prepared(child) else []:
             events.warn(
                 f'"{child.name}" holds a copy of the login of {name}. Two copies of one login can log each '
                 "other out: sign in again in one of them"

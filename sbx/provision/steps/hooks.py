@@ -6,8 +6,8 @@ from typing import Any
 from sbx import events
 from sbx.config.defaults import Defaults
 from sbx.config.settings import load_settings
-from sbx.control import client, messages
 from sbx.errors import SbxError
+from sbx.project.calls import run_start_hooks
 from sbx.provision.guest_commands import install_packages, run_shown
 from sbx.provision.steps import container, warm
 from sbx.provision.steps.base import Change, Step
@@ -98,5 +98,5 @@ def _set_up(change: Change) -> None:
             stored.ready = True
         with Booted.editing(sandbox) as booted:
             booted.settings["start"] = hooks.start
-        for problem in client.send(sandbox, messages.RunStartHooks()):
+        for problem in run_start_hooks(sandbox):
             events.warn(problem)

@@ -1,6 +1,5 @@
 """A sandbox's size, image and variables."""
 
-
 from sbx.config.options import Options
 from sbx.config.settings import guest_arch, load_settings
 from sbx.config.units import show_size

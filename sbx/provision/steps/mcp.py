@@ -9,7 +9,7 @@ from sbx import events
 from sbx.audit.log import note
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
-from sbx.control import client, messages
+from sbx.control import client
 from sbx.errors import SbxError, UsageError
 from sbx.mcp.grants import McpGrant, McpGrants, grants_path, load_grants
 from sbx.provision.steps.base import Change, Step
@@ -106,7 +106,7 @@ class McpStep(Step):
             for other in store.sandboxes():
                 if other.id != sandbox.id and grants_path(other).exists():
                     with contextlib.suppress(SbxError):
-                        client.send(other, messages.Reload(), timeout=5)
+                        client.reload(other, timeout=5)
 
     def started(self, change: Change) -> None:
         if change.spec.reshare:  # only now are the new shares stored

@@ -6,7 +6,8 @@ from typing import Any
 
 from sbx import events
 from sbx.audit.log import note
-from sbx.control import client, messages
+from sbx.control import client
+from sbx.control.ports import port_problems
 from sbx.errors import NotRunningError, SbxError
 from sbx.provision.steps.base import Change, Step
 from sbx.state import files, listeners, paths, store
@@ -83,7 +84,7 @@ def unpublish(sandbox: SandboxRecord, *unwanted: Port) -> None:
 def problems(sandbox: SandboxRecord) -> dict[str, tuple[str, str]] | None:
     """Why a port is not being served, by port. None when the sandbox is down."""
     try:
-        return client.send(sandbox, messages.ListPortProblems(), timeout=10)
+        return port_problems(sandbox)
     except NotRunningError:
         return None
 

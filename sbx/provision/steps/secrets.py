@@ -6,11 +6,11 @@ from typing import Any
 from sbx import events
 from sbx.agents import profile, records
 from sbx.audit.log import note
-from sbx.control import client, messages
 from sbx.egress.trust import authority_path
 from sbx.provision import model_access
 from sbx.provision.steps.base import Change, Step
 from sbx.secrets import custom_headers, grants
+from sbx.secrets.calls import offer_secrets
 from sbx.state.files import write_atomic
 from sbx.state.sandbox import SandboxRecord
 
@@ -28,7 +28,7 @@ def offer_environment(sandbox: SandboxRecord) -> None:
             if headers := model_access.own_headers(agent, model_access.host_settings(sandbox, agent))[1]:
                 values[custom_headers.name_of(name)] = headers
     if values:
-        client.send(sandbox, messages.OfferSecrets(values), timeout=60)
+        offer_secrets(sandbox, values)
 
 
 class SecretStep(Step):

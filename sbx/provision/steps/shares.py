@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from sbx import events
 from sbx.audit.log import note
 from sbx.config.settings import load_settings
-from sbx.control import client, messages
-from sbx.control.status import state_of
 from sbx.errors import CannotSyncError, ConfirmationNeededError, NotFoundError, SbxError, UsageError
 from sbx.provision import power
 from sbx.provision.steps.base import Change, Step
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 from sbx.text import one_line, some
+from sbx.vm.calls import stop_machine
+from sbx.vm.status import state_of
 
 
 class ShareStep(Step):
@@ -106,12 +106,12 @@ def _reshare(change: Change) -> bool:
         events.notice(f'Restarting "{sandbox.name}". Its disk, with any login and history, is kept.')
     change.needs_start = state != "stopped"
     note(sandbox, "lifecycle", event="reshare", mounts=list(map(str, wanted.mounts)), hide=wanted.hide)
-    client.start_and_send(sandbox, messages.Stop())
+    stop_machine(sandbox)
     with store.editing(sandbox) as change.sandbox:
         change.sandbox.mounts, change.sandbox.hide = wanted.mounts, wanted.hide
         change.sandbox.reshared += 1
     if state_of(sandbox) != "stopped":  # another command started it meanwhile, with the old shares
-        client.start_and_send(sandbox, messages.Stop())
+        stop_machine(sandbox)
     if set(wanted.hide) - set(sandbox.hide):
         events.notice("What the guest has read already may still be on its disk, and in its snapshots.")
     return True

@@ -12,7 +12,6 @@ from sbx import events
 from sbx.audit import reader
 from sbx.audit.log import note
 from sbx.config.settings import load_settings
-from sbx.control import client, messages
 from sbx.egress.trust import authority_path
 from sbx.errors import SbxError, explain
 from sbx.image import store as images
@@ -24,6 +23,7 @@ from sbx.state.container import Container
 from sbx.state.guest_hooks import GuestHooks
 from sbx.state.sandbox import SandboxRecord
 from sbx.tree.nofollow import is_utf8
+from sbx.vm.calls import replace_state, save_set_up
 from sbx.workspace import boot_settings
 
 _AUTHORITY = "authority.pem"
@@ -50,7 +50,7 @@ class WarmStep(Step):
                 return
             # Its running programs have loaded that CA, as a fork's have.
             files.write_atomic(authority_path(sandbox), (folder / _AUTHORITY).read_bytes())
-            client.start_and_send(sandbox, messages.ReplaceState(str(folder)))
+            replace_state(sandbox, folder)
         except (SbxError, OSError) as error:
             events.warn(f"the project's saved set-up is of no use, and is dropped: {explain(error) or error}")
             shutil.rmtree(folder, ignore_errors=True)
@@ -141,7 +141,7 @@ def save(change: Change) -> None:
         with set_ups.writing(folder) as draft:
             if not (why := _private_use(sandbox)):
                 events.notice("Saving the set-up, for this project's next sandbox")
-                client.start_and_send(sandbox, messages.SaveSetUp(str(draft)))
+                save_set_up(sandbox, draft)
             if why := why or _private_use(sandbox):
                 raise SbxError(why)
             files.write_atomic(draft / _AUTHORITY, authority_path(sandbox).read_bytes())

@@ -8,14 +8,14 @@ from typing import Any
 
 from sbx import events
 from sbx.config.settings import load_settings
-from sbx.control.status import LOST
+from sbx.control import wire
 from sbx.errors import (
     AlreadyExistsError,
     NotFoundError,
     SbxError,
     UsageError,
 )
-from sbx.remote import identity, served, wire
+from sbx.remote import identity, served
 from sbx.remote.calling import Server
 from sbx.remote.cluster import trash, trials
 from sbx.remote.cluster.manifests import ID, INFO, NAME, OUTCOME, PROJECT, TRIAL, WOKEN, Object, Size
@@ -24,6 +24,7 @@ from sbx.remote.cluster.pods import Pods, sized
 from sbx.remote.host import Call, Placement, Start, Wanted
 from sbx.state import store
 from sbx.state.sandbox import checked_name
+from sbx.vm.status import LOST
 
 # The modules whose calls are about no one sandbox.
 _FOR_A_MACHINE = ("agents", "host", "images")
@@ -85,7 +86,7 @@ class Cluster(Pods):
         return sorted(listed, key=lambda each: str(each["name"]))
 
     def forward(self, call: Call, **context: Any) -> Any:
-        module, function = wire.name_of(call.function).split(".")[-2:]
+        module, function = call.function.__module__.split(".")[-1], call.function.__name__
         returned = wire.types_of(call.function)["return"]
         match module, function:
             case "sandboxes", "names":

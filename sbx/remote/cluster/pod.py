@@ -8,14 +8,14 @@ from pathlib import Path
 
 from sbx.config import editing, reader
 from sbx.config.settings import guest_arch, load_settings, settings_path
-from sbx.control import client, messages
-from sbx.control.status import state_of
 from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.provision import power
 from sbx.remote.cluster.manifests import EMULATE, READY_FILE
 from sbx.state import paths, store
 from sbx.vm import host, kvm
+from sbx.vm.calls import suspend_machine
+from sbx.vm.status import state_of
 
 _GUEST = Path("/usr/share/sbx/guest")
 _SETTINGS = Path("/etc/sbx")
@@ -85,7 +85,7 @@ def main() -> None:
     for sandbox in store.sandboxes():
         if state_of(sandbox) in ("running", "paused"):
             (sandbox.folder / _MARK).touch()
-            client.start_and_send(sandbox, messages.Suspend())
+            suspend_machine(sandbox)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from sbx.attempts import preparing, record
 from sbx.attempts.status import TrialInfo
+from sbx.control import wire
 from sbx.errors import NotFoundError, SbxError, UsageError
-from sbx.remote import identity, lending, served, wire
+from sbx.remote import identity, lending, served
 from sbx.remote.cluster import trash
 from sbx.remote.cluster.manifests import ATTEMPT, ID, NAME, OUTCOME, TRIAL, TRIED, Object
 from sbx.remote.cluster.namespace import instance_of, is_awake, notes

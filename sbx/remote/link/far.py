@@ -2,14 +2,14 @@
 
 import asyncio
 import socket
-from typing import Any, cast
+from typing import cast
 
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
 from sbx.channel.mux import Stream
-from sbx.control import messages
-from sbx.control.messages import ControlRequest, Reply
-from sbx.remote import hosts, stubs, wire
+from sbx.control import wire
+from sbx.control.client import P, SupervisorCall, T
+from sbx.remote import hosts, stubs
 from sbx.remote.calling import Server, lost
 from sbx.state import paths
 from sbx.state.sandbox import SandboxRecord
@@ -48,42 +48,39 @@ class FarSupervisor:
         """It blocks."""
         return hosts.at(self.address).server(self.id, wake).using(project=paths.empty_dir())
 
-    def _send(self, payload: bytes, start: bool) -> socket.socket:
+    def _send(self, request: wire.Request, start: bool) -> socket.socket:
         stream = self.server(wake=start).connection.open(
             {"op": "control", "sandbox": self.id, "start": start}
         )
         try:
-            wire.send(stream, packets.REQUEST, payload)
+            wire.send(stream, packets.REQUEST, wire.encode(request))
         except ConnectionError:
             stream.close()
             raise lost(self.address) from None
         return stream
 
-    async def open(self, payload: bytes, start: bool) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        return await asyncio.open_connection(sock=await asyncio.to_thread(self._send, payload, start))
+    async def open(
+        self, request: wire.Request, start: bool
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        return await asyncio.open_connection(sock=await asyncio.to_thread(self._send, request, start))
 
-    def _reply(self, request: ControlRequest[Any], kind: int, payload: bytes) -> Any:
-        if kind == packets.ERROR:
-            raise messages.decode_error(payload)
-        return messages.decode(payload, request.reply_type())
-
-    async def ask(self, request: ControlRequest[Reply]) -> tuple[Reply, Stream]:
+    async def ask(self, call: SupervisorCall[P, T], *args: P.args, **options: P.kwargs) -> tuple[T, Stream]:
         """The caller closes the stream."""
-        reader, writer = await self.open(messages.encode_request(request), start=False)
+        reader, writer = await self.open(call.request(*args, **options), start=False)
         try:
-            while (packet := await packets.read(reader.readexactly))[0] == packets.NOTICE:
+            while (packet := wire.report(*await packets.read(reader.readexactly)))[0] == packets.NOTICE:
                 pass
-            return self._reply(request, *packet), cast(Stream, _SocketStream(reader, writer))
+            return call.result(packet[1]), cast(Stream, _SocketStream(reader, writer))
         except BaseException as error:
             writer.close()
             if isinstance(error, EOFError | ConnectionError | ProtocolError):
                 raise lost(self.address) from None
             raise
 
-    def tell(self, request: ControlRequest[None]) -> None:
+    def tell(self, call: SupervisorCall[P, None], *args: P.args, **options: P.kwargs) -> None:
         """It blocks, so that nothing else happens here until that is in force."""
-        with self._send(messages.encode_request(request), start=False) as stream:
+        with self._send(call.request(*args, **options), start=False) as stream:
             try:
-                self._reply(request, *wire.receive(stream))
+                call.result(wire.report(*wire.receive(stream))[1])
             except (EOFError, ConnectionError):
                 raise lost(self.address) from None

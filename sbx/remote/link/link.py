@@ -12,8 +12,10 @@ from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
 from sbx.channel.mux import Stream
 from sbx.config.settings import load_settings
-from sbx.control import client, messages
-from sbx.errors import NotFoundError, NotRunningError, SbxError, UnreachableError, explain
+from sbx.control import client, wire
+from sbx.control.ports import port_problems
+from sbx.errors import NotFoundError, NotRunningError, SbxError, UnreachableError
+from sbx.mcp.calls import accept_mcp
 from sbx.mcp.grants import HOST, McpGrants, grants_path
 from sbx.remote import lending, served, stubs
 from sbx.remote.calling import lost
@@ -21,11 +23,12 @@ from sbx.remote.host import send_rules
 from sbx.remote.link.far import FarSupervisor
 from sbx.remote.link.services import Gateway, Ports
 from sbx.secrets import grants
+from sbx.secrets.calls import offer_secrets
 from sbx.secrets.loans import Loan, Terms
 from sbx.secrets.vault import Vault
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
-from sbx.supervisor.caller import ControlCaller
+from sbx.supervisor.server import ControlCaller, ControlServer, answers
 from sbx.supervisor.service import Context
 
 log = logging.getLogger(__name__)
@@ -35,36 +38,34 @@ _LINGER, _GIVE_UP = 60, 24 * 3600
 _MAX_PAUSE = 30
 
 
-class Link:
+class Link(ControlServer):
     def __init__(self, stub: SandboxRecord, audit: AuditLog) -> None:
+        super().__init__(stub)
         self._context = Context(stub, load_settings(), audit)
         self._far, self._vault = FarSupervisor(stub), Vault()
         self._ports, self._gateway = Ports(self._context, self._far), Gateway(self._context, self._far)
-        self._callers, self._needed_until = 0, time.monotonic() + _LINGER
+        self._needed_until = time.monotonic() + _LINGER
         # `_outdated`: a change has not reached the other machine yet.
         self._running = self._outdated = False
-        self._try_now, self._closing = asyncio.Event(), asyncio.Event()
+        self._try_now = asyncio.Event()
         self._updating = asyncio.Lock()
         self._renew_at = math.inf
 
     async def serve(self, listener: socket.socket) -> None:
-        server = await asyncio.start_unix_server(self._connected, sock=listener, backlog=1024)
         tasks = [asyncio.create_task(each()) for each in (self._accompany, self._send_records, self._renew)]
-        stub = self._context.sandbox
-        while (stub.folder / "sandbox.json").exists() and not any(each.done() for each in tasks):
-            is_needed = self._callers or self._running or time.monotonic() < self._needed_until
-            if self._closing.is_set() or not is_needed:
-                break
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), 1)
-        self._closing.set()
-        client.socket_path(stub).unlink(missing_ok=True)
-        await asyncio.sleep(0.02)  # whoever has just connected is told to start another link
-        server.close()
+        serving = asyncio.create_task(super().serve(listener))
+        while self._is_needed() and not any(each.done() for each in (serving, *tasks)):
+            await asyncio.wait([serving], timeout=1)
+        self.close()
+        await serving
         await self._release()
         for each in tasks:
             if each.done():
                 log.error("the link failed", exc_info=each.exception())
+
+    def _is_needed(self) -> bool:
+        has_work = bool(self.callers) or self._running or time.monotonic() < self._needed_until
+        return has_work and (self.sandbox.folder / "sandbox.json").exists()
 
     def _stay(self, seconds: float) -> None:
         self._needed_until = time.monotonic() + seconds
@@ -146,7 +147,7 @@ class Link:
     async def _accept_mcp(self) -> None:
         """Also without a server to serve: this is how the link learns that the supervisor has ended."""
         while True:
-            self._gateway.marked, stream = await self._far.ask(messages.AcceptMcp())
+            self._gateway.marked, stream = await self._far.ask(accept_mcp)
             self._context.spawn(self._serve_mcp(stream))
 
     async def _serve_mcp(self, stream: Stream) -> None:
@@ -167,48 +168,34 @@ class Link:
                 with contextlib.suppress(SbxError, OSError):
                     await self._update()
 
-    async def _connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._callers += 1
-        caller = ControlCaller(reader, writer)
-        try:
-            await self._handle(caller, (await packets.read(reader.readexactly))[1])
-        except (EOFError, ConnectionError, ProtocolError):
-            pass
-        except Exception as error:
-            if not (known := explain(error)):
-                log.exception("a request failed")
-                known = SbxError(f"unexpected {error!r}", f"see {client.log_path(self._context.sandbox)}")
-            caller.send(packets.ERROR, messages.encode_error(known))
-        finally:
-            writer.close()
-            self._callers -= 1
-            self._needed_until = max(self._needed_until, time.monotonic() + _LINGER)
+    def caller_left(self) -> None:
+        self._needed_until = max(self._needed_until, time.monotonic() + _LINGER)
 
-    async def _handle(self, caller: ControlCaller, payload: bytes) -> None:
-        envelope, stub = messages.decode(payload, messages.Envelope), self._context.sandbox
-        if envelope.protocol != messages.PROTOCOL or not (stub.folder / "sandbox.json").exists():
+    async def answer(self, request: wire.Request, caller: ControlCaller) -> object:
+        if not (self.sandbox.folder / "sandbox.json").exists():
             await self._release()
-            self._closing.set()
-        if self._closing.is_set():
-            raise client.not_running(stub)
-        match envelope.request():
-            case messages.ListPortProblems():
-                if not self._ports.is_open:
-                    raise client.not_running(stub)
-                caller.reply(self._ports.problems())
-            case messages.OfferSecrets(values):
-                self._vault.update(grants.granted(stub))
-                for name, value in values.items():
-                    self._vault.offer(name, value)
-                await self._reload(caller)
-                caller.reply(None)
-            case messages.Reload():
-                await self._reload(caller)
-                caller.reply(None)
-            case _:
-                await self._pass_on(caller, payload)
+            self.close()
+            raise client.not_running(self.sandbox)
+        if request.op in self.methods:
+            return await super().answer(request, caller)
+        await self._pass_on(request, caller)
+        return None
 
-    async def _reload(self, caller: ControlCaller) -> None:
+    @answers(port_problems)
+    def port_problems(self) -> dict[str, tuple[str, str]]:
+        if not self._ports.is_open:
+            raise client.not_running(self._context.sandbox)
+        return self._ports.problems()
+
+    @answers(offer_secrets)
+    async def offer_secrets(self, values: dict[str, str], caller: ControlCaller) -> None:
+        self._vault.update(grants.granted(self._context.sandbox))
+        for name, value in values.items():
+            self._vault.offer(name, value)
+        await self.reload(caller)
+
+    @answers(client.apply_changes)
+    async def reload(self, caller: ControlCaller) -> None:
         self._context.notice = caller.notice
         try:
             await self._update()
@@ -219,8 +206,8 @@ class Link:
         finally:
             self._context.notice = log.warning
 
-    async def _pass_on(self, caller: ControlCaller, payload: bytes) -> None:
-        reader, writer = await self._far.open(payload, start=True)
+    async def _pass_on(self, request: wire.Request, caller: ControlCaller) -> None:
+        reader, writer = await self._far.open(request, start=True)
 
         async def inward() -> None:
             with contextlib.suppress(ConnectionError):
@@ -234,12 +221,14 @@ class Link:
             while True:
                 try:
                     kind, data = await packets.read(reader.readexactly)
-                except (EOFError, ConnectionError):
+                except (EOFError, ConnectionError, ProtocolError):
                     raise lost(self._far.address) from None
                 if kind == packets.RESULT:
                     self._try_now.set()
                 caller.send(kind, data)
                 await caller.writer.drain()
+        except ConnectionError:
+            pass  # the caller has left
         finally:
             sending.cancel()
             writer.close()

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sbx.channel.mux import Stream
-from sbx.control import messages
+from sbx.control.ports import dial_port
+from sbx.mcp.calls import ask_approval, mark_sensitive
 from sbx.remote.link.far import FarSupervisor
 from sbx.supervisor.mcp import McpService
 from sbx.supervisor.ports import PortService
@@ -18,7 +19,7 @@ class Ports(PortService):
         self._far = far
 
     async def dial(self, port: int) -> Stream:
-        return (await self._far.ask(messages.Dial(port)))[1]
+        return (await self._far.ask(dial_port, port))[1]
 
 
 class Gateway(McpService):
@@ -36,7 +37,7 @@ class Gateway(McpService):
 
     def mark_read(self, server: str) -> None:
         # Every time, since the mark may have been cleared there.
-        self._far.tell(messages.MarkSensitive(server))
+        self._far.tell(mark_sensitive, server)
         self.marked = sorted({*self.marked, server})
 
     def record(self, kind: str, /, **fields: Any) -> int:
@@ -46,9 +47,7 @@ class Gateway(McpService):
     async def objection(
         self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
     ) -> str | None:
-        (refusal, is_always), stream = await self._far.ask(
-            messages.AskApproval(summary, action, bool(always))
-        )
+        (refusal, is_always), stream = await self._far.ask(ask_approval, summary, action, bool(always))
         stream.close()
         if is_always and always:
             always()

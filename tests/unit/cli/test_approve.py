@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from sbx.cli.top_view import Board
-from sbx.control import client, messages
+from sbx.control import client, wire
 from sbx.errors import SbxError
 from tests.support.cli import wait_for
 from tests.support.inline import cli, stopped_sandbox
@@ -19,12 +19,12 @@ def rig(folders, monkeypatch):
     stopped_sandbox("hung")
     with Rig(folders) as made:
 
-        def send(sandbox, request, timeout=None):
+        def send(call, sandbox, *args):
             if sandbox.name == "hung":
                 raise SbxError('the supervisor of "hung" does not answer')
-            return messages.decode(messages.encode(made.operate(request)), request.reply_type())
+            return call.result(wire.encode(made.operate(call, *args)))
 
-        monkeypatch.setattr(client, "send", send)
+        monkeypatch.setattr(client.SupervisorCall, "__call__", send)
         made.server = made.serve("a.test", allow=False)
         yield made
 

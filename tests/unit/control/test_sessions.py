@@ -8,7 +8,6 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
@@ -16,8 +15,7 @@ from sbx.audit.log import AuditLog
 from sbx.channel import frames, packets
 from sbx.config.settings import Settings
 from sbx.control import client
-from sbx.control.messages import Exec
-from sbx.control.sessions import AttachedSession, Input, run_in_guest
+from sbx.control.sessions import AttachedSession, ExecSpec, Input, exec_program, run_in_guest
 from sbx.errors import SbxError, UsageError
 from sbx.guest import session as guest_session
 from sbx.guest import sessions as guest_sessions
@@ -94,10 +92,7 @@ def sandbox(folders, monkeypatch):
             None, lambda stream, header: context.spawn(serve_as_guest(stream, header["op"]))
         )
         context.guest = Guest(host)
-        lifecycle = SimpleNamespace(running=True, changing=False)
-        server = ControlServer(
-            made, SimpleNamespace(lifecycle=lifecycle, handle=SessionService(context).execute)
-        )
+        server = ControlServer(made, SessionService(context))
         serving = asyncio.create_task(server.serve(listener))
         await asyncio.to_thread(done.wait)
         server.close()
@@ -139,8 +134,8 @@ def test_many_threads_share_a_sandbox(sandbox):
 
 @pytest.mark.parametrize("how", ["signal", "disconnect"])
 def test_another_thread_ends_a_program_and_its_children(sandbox, how):
-    printed, request = [], Exec(["sh", "-c", "sleep 60 & echo $!; wait"], "/")
-    with ThreadPoolExecutor(1) as pool, AttachedSession(sandbox, request) as session:
+    printed, spec = [], ExecSpec(["sh", "-c", "sleep 60 & echo $!; wait"], "/")
+    with ThreadPoolExecutor(1) as pool, AttachedSession(*exec_program.open(sandbox, spec)) as session:
         relaying = pool.submit(session.relay, Input.of(b""), lambda _, data: printed.append(data))
         child = Process.of(int(wait_for(lambda: printed)[0]))
         assert child.alive()

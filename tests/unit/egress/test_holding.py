@@ -6,10 +6,10 @@ import subprocess
 import pytest
 
 from sbx.audit.actions import Ledger
-from sbx.control import messages
 from sbx.egress.gate import Holder
 from sbx.egress.holding import TokenMeter
 from sbx.errors import SbxError
+from sbx.policy.calls import send_action
 from sbx.provision.rules import set_rules
 from tests.support.proxy import KEY
 from tests.support.servers import git_backend
@@ -104,9 +104,9 @@ def test_an_action_is_sent_once_as_it_was_and_with_the_secret(rig, ledger):
     for _ in range(2):
         rig.fetch(API, "/items?a=1", {"Authorization": f"Bearer {placeholder}"}, "PUT", body)
     (action,) = ledger.all()
-    rig.operate(messages.SendAction(action.digest))
+    rig.operate(send_action, action.digest)
     with pytest.raises(SbxError, match="sent already"):
-        rig.operate(messages.SendAction(action.digest))
+        rig.operate(send_action, action.digest)
     (got,) = server.requests
     assert (got.method, got.target, got.body, got.headers["Authorization"]) == (
         "PUT",
@@ -125,13 +125,13 @@ def test_one_that_never_left_can_be_sent_later_but_not_one_without_an_answer(rig
     route = rig.internet.hosts.pop(f"{API}:443")
     rig.reload()
     with pytest.raises(SbxError):
-        rig.operate(messages.SendAction(action.digest))
+        rig.operate(send_action, action.digest)
     assert ledger.outcome(action.digest) is None
     rig.internet.hosts[f"{API}:443"] = route
     rig.reload()
     for _ in range(2):
         with pytest.raises(SbxError):
-            rig.operate(messages.SendAction(action.digest))
+            rig.operate(send_action, action.digest)
     assert (ledger.outcome(action.digest).state, len(server.requests)) == ("unknown", 1)
 
 
@@ -146,7 +146,7 @@ def test_an_altered_or_since_denied_action_is_not_sent(rig, ledger):
     rig.rule(f"{API}/denied", "deny")
     for digest in digests:
         with pytest.raises(SbxError):
-            rig.operate(messages.SendAction(digest))
+            rig.operate(send_action, digest)
     assert server.requests == []
 
 
@@ -162,5 +162,5 @@ def test_a_later_push_replaces_an_earlier_and_a_servers_refusal_is_a_failure(rig
     first, second = ledger.all()
     assert first.refs == {"refs/heads/a": folders.git("rev-parse", "HEAD~")}
     for each in (first, second):
-        rig.operate(messages.SendAction(each.digest))
+        rig.operate(send_action, each.digest)
     assert [ledger.outcome(each.digest).state for each in (first, second)] == ["done", "failed"]

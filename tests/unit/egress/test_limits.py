@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from sbx.control.messages import AnswerApproval, GetPolicyStatus
 from sbx.errors import SbxError
 from sbx.policy import store as rules
+from sbx.policy.calls import answer_approval, policy_status
 from sbx.policy.rules import make_rule
 from tests.support.cli import wait_for
 from tests.support.proxy import KEY, ask, read_to_end
@@ -74,7 +74,7 @@ def test_a_request_that_cannot_be_recorded_is_not_sent(rig, monkeypatch):
 
 def held(rig):
     def find():
-        return [each for each in rig.operate(GetPolicyStatus()).items if each.state == "held"]
+        return [each for each in rig.operate(policy_status).items if each.state == "held"]
 
     return wait_for(find, every=0.01)[0]
 
@@ -88,7 +88,7 @@ def test_a_held_request_is_sent_only_once_approved_and_exactly_as_it_was(rig):
         connection.request("POST", "/pay", iter([body]), headers)
         item = held(rig)
         assert server.connections == before
-        rig.operate(AnswerApproval(item.id, how))
+        rig.operate(answer_approval, item.id, how)
         assert connection.getresponse().status == status
     assert [(each.body, each.headers["Authorization"]) for each in server.requests] == [(body, KEY)]
     assert rig.gate.budget.held_bytes == 0
@@ -103,7 +103,7 @@ def test_an_approval_that_came_late_fits_only_the_same_body(rig, monkeypatch):
     item = held(rig)
     first.close()
     wait_for(lambda: not rig.gate.transfers, every=0.01)
-    rig.operate(AnswerApproval(item.id, "once"))
+    rig.operate(answer_approval, item.id, "once")
     other.request("POST", "/pay", b"99")
     assert held(rig).id != item.id
     assert rig.fetch(API, "/pay", method="POST", body=b"10").status == 200

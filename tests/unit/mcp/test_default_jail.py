@@ -89,7 +89,7 @@ def test_a_running_server_loses_a_project_that_gets_a_sandbox(folders, monkeypat
     app.mkdir(parents=True)
     (app / "file").write_text("private")
     told = []
-    monkeypatch.setattr("sbx.control.client.send", lambda sandbox, message, timeout: told.append(sandbox.id))
+    monkeypatch.setattr("sbx.control.client.reload", lambda sandbox, timeout: told.append(sandbox.id))
 
     async def scenario(rig):
         await rig.offer(server={"command": [*COMMAND, str(app.parent)], "jailed": True, "network": False})

@@ -36,7 +36,7 @@ def test_a_change_is_stored_then_reloaded_then_synced_with_no_restart(monkeypatc
     sandbox, calls = stopped_sandbox(workspace="sync"), []
     monkeypatch.setattr("sbx.control.client.reload", lambda _: calls.append(store.by_id(sandbox.id).include))
     monkeypatch.setattr(workspace_access, "check_share", lambda _: calls.append("synced"))
-    monkeypatch.setattr("sbx.control.client.start_and_send", lambda *_: calls.append("started or stopped"))
+    monkeypatch.setattr("sbx.control.client.connect", lambda *_: calls.append("started or stopped"))
     cli("include", "add", "dist/")
     assert calls == [["dist/"], "synced"]
 

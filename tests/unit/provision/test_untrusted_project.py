@@ -90,7 +90,7 @@ def machine(file, monkeypatch):
     monkeypatch.setattr("sbx.provision.power.start", made.start)
     monkeypatch.setattr("sbx.provision.power.programs", made.programs)
     monkeypatch.setattr("sbx.provision.steps.shares.state_of", lambda _: made.state)
-    monkeypatch.setattr("sbx.provision.steps.shares.client.start_and_send", made.send)
+    monkeypatch.setattr("sbx.provision.steps.shares.stop_machine", made.send)
     return made
 
 

@@ -181,7 +181,7 @@ def test_what_needs_this_machine_is_refused(sbx, box, flags):
 def test_a_host_that_cannot_serve_says_why(sbx, box):
     assert "did not start" in sbx("--host", f"{HOST}/no/sbx", "ls", check=False).stderr
     shutil.copytree(os.path.join(box.env["PYTHONPATH"], "sbx"), box.top / "newer/sbx")
-    path = box.top / "newer/sbx/remote/wire.py"
+    path = box.top / "newer/sbx/control/wire.py"
     path.write_text(path.read_text().replace("\nPROTOCOL = ", "\nPROTOCOL = 1 + "))
     (box.top / "sshd/bin/sbx").write_text(f"PYTHONPATH={box.top}/newer exec {' '.join(box.command)} $@")
     assert "install the same version" in sbx("ls", check=False).stderr

@@ -7,10 +7,11 @@ import pytest
 
 from sbx import api
 from sbx.config.units import Duration, Size
+from sbx.control import wire
 from sbx.errors import ConfirmationNeededError, SbxError, UsageError
 from sbx.policy.engine import Policy
 from sbx.policy.rules import make_rule
-from sbx.remote import mirror, served, wire
+from sbx.remote import mirror, served
 from sbx.remote.calling import item_type
 from sbx.state import remotes
 
@@ -33,7 +34,7 @@ def test_no_call_about_a_sandbox_ignores_the_host():
         for each in calls(module)
         if {"name", "trail", "trial"} & inspect.signature(each).parameters.keys()
     ]
-    unmarked = {wire.name_of(each) for each in about_one if not hasattr(each, "is_routed")}
+    unmarked = {f"{each.__module__}.{each.__name__}" for each in about_one if not hasattr(each, "is_routed")}
     assert len(about_one) > 80 and unmarked == {f"sbx.api.{each}" for each in ALWAYS_HERE}
 
 
@@ -96,7 +97,7 @@ def test_the_flag_beats_the_variable_which_beats_the_context(sbx):
     assert current() == ["ssh://one"]
     assert current(SBX_HOST="ssh://two") == ["ssh://two"]
     assert current("--host=local", SBX_HOST="ssh://two") == [None]
-    assert sbx("--host", "local", "-n", "shop", "ls", "--json").stdout.strip() == "[]"
+    assert 'no sandbox "shop"' in sbx("--host", "local", "-n", "shop", "ls", check=False).stderr
     assert "already" in sbx("context", "add", "box", "ssh://two", check=False).stderr
     sbx("context", "rm", "box")
     assert current() == [None]

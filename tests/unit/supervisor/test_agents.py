@@ -10,7 +10,6 @@ import pytest
 from sbx.agents import profile, records
 from sbx.audit.log import AuditLog
 from sbx.config.settings import Settings
-from sbx.control.messages import PrepareAgent
 from sbx.errors import SbxError
 from sbx.guest import agents as in_guest
 from sbx.guest.operations import CALLS
@@ -54,9 +53,7 @@ class World:
             grants.grant(self.sandbox, key, use_environment=True)
 
     def ready(self, name, briefing=""):
-        return self.service.prepare_agent(
-            PrepareAgent(name, str(self.host / f".{name}"), briefing), self.notices.append
-        )
+        return self.service.prepare_agent(name, str(self.host / f".{name}"), briefing, self.notices.append)
 
     def json(self, path):
         return json.loads((self.home / path).read_text())

@@ -10,7 +10,6 @@ import pytest
 
 from sbx.audit.log import AuditLog
 from sbx.config.settings import Settings
-from sbx.control import status
 from sbx.errors import SbxError
 from sbx.image import store as images
 from sbx.state import paths, store
@@ -18,7 +17,7 @@ from sbx.supervisor import template
 from sbx.supervisor.history import History
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.supervisor.service import Context, Service
-from sbx.vm import kvm, lineage, snapshots, templates
+from sbx.vm import kvm, lineage, snapshots, status, templates
 from sbx.vm.faults import MachineError
 from sbx.vm.records import Machine
 from tests.support.inline import stopped_sandbox

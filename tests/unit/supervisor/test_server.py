@@ -9,30 +9,42 @@ from types import SimpleNamespace
 import pytest
 
 from sbx import events
+from sbx.agents.calls import prepare_agent
 from sbx.channel import packets
-from sbx.control import client, messages
+from sbx.control import client, wire
+from sbx.control.sessions import exec_program
 from sbx.errors import NotFoundError, NotRunningError, SbxError, UsageError
 from sbx.state import paths
-from sbx.supervisor.server import ControlServer
+from sbx.supervisor.server import ControlServer, answers
+from sbx.vm.calls import remove_snapshot, stop_machine, suspend_machine
 from tests.support.cli import wait_for
 from tests.support.inline import stopped_sandbox
 
 
-def served(sandbox, ask):
-    """Runs `ask` while the machine is running. Returns its result, and whether the server left."""
+class Greeter:
+    @answers(suspend_machine)
+    def suspend(self):
+        raise KeyError("oops")
 
-    async def handle(request, caller):
-        match request:
-            case messages.Suspend():
-                raise KeyError("oops")
-            case messages.RemoveSnapshot(label):
-                raise NotFoundError(f"there is no {label}", "look again")
-        caller.notice("greeting")
-        return [f"hello {request.agent}"]
+    @answers(remove_snapshot)
+    async def remove(self, label, purge):
+        raise NotFoundError(f"there is no {label}", "look again")
+
+    @answers(prepare_agent)
+    def greet(self, name, personal, briefing, notice):
+        notice("greeting")
+        return [f"hello {name}"]
+
+    @answers(exec_program)
+    def execute(self, spec):
+        return "started"
+
+
+def served(sandbox, ask):
+    """Runs `ask` while the socket is served. Returns its result, and whether the server left."""
 
     async def main():
-        lifecycle = SimpleNamespace(running=True, changing=False)
-        server = ControlServer(sandbox, SimpleNamespace(lifecycle=lifecycle, handle=handle))
+        server = ControlServer(sandbox, Greeter())
         paths.private(sandbox.run_dir)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(client.socket_path(sandbox)))
@@ -48,7 +60,7 @@ def served(sandbox, ask):
 
 
 def greet(sandbox, name):
-    return client.send(sandbox, messages.PrepareAgent(name))
+    return prepare_agent(sandbox, name, None, "")
 
 
 def send_raw(sandbox, envelope):
@@ -70,7 +82,7 @@ def test_a_cli_of_another_protocol_makes_the_supervisor_hand_over(folders):
 
     def ask():
         with pytest.raises(NotRunningError):
-            send_raw(sandbox, {"protocol": messages.PROTOCOL + 1, "op": "greet", "args": {}})
+            send_raw(sandbox, {"protocol": wire.PROTOCOL + 1, "op": "greet", "args": {}})
 
     assert served(sandbox, ask) == (None, True)
 
@@ -79,13 +91,14 @@ def test_a_cli_of_another_protocol_makes_the_supervisor_hand_over(folders):
     ("op", "args", "kind", "said"),
     [
         ("suspend", {}, SbxError, "unexpected KeyError"),
-        ("newer", {}, SbxError, "older sbx"),
-        ("snapshot-rm", {"label": "old"}, NotFoundError, "there is no old"),
-        ("snapshot-rm", {}, UsageError, "missing required field `label`"),
-        ("stop", {"forse": True}, UsageError, "unknown field `forse`"),
-        ("exec", {"argv": [], "cwd": "/"}, UsageError, "`exec` request is malformed.*argv"),
-        ("policy.answer", {"id": "a", "how": "maybe"}, UsageError, "malformed.*how"),
-        ("stop", [], UsageError, "that is no request"),
+        ("newer", {}, UsageError, "has no call `newer`"),
+        ("snapshot.remove", {"label": "old", "purge": False}, NotFoundError, "there is no old"),
+        ("snapshot.remove", {}, UsageError, "missing a required argument: 'label'"),
+        ("snapshot.remove", {"label": 1, "purge": False}, UsageError, "malformed: label"),
+        ("suspend", {"forse": True}, UsageError, "unexpected keyword argument 'forse'"),
+        ("suspend", {"sandbox": "other"}, UsageError, "malformed.*sandbox"),
+        ("exec", {"spec": {"argv": [], "cwd": "/"}}, UsageError, "`exec` request is malformed.*argv"),
+        ("suspend", [], UsageError, "that is no request"),
     ],
 )
 def test_a_failed_request_is_explained_and_harms_no_other(folders, op, args, kind, said):
@@ -93,7 +106,7 @@ def test_a_failed_request_is_explained_and_harms_no_other(folders, op, args, kin
 
     def ask():
         with pytest.raises(SbxError, match=said) as caught:
-            send_raw(sandbox, {"protocol": messages.PROTOCOL, "op": op, "args": args})
+            send_raw(sandbox, {"protocol": wire.PROTOCOL, "op": op, "args": args})
         return type(caught.value), greet(sandbox, "again")
 
     assert served(sandbox, ask) == ((kind, ["hello again"]), False)
@@ -108,7 +121,7 @@ def test_names_that_are_not_utf8_cross_and_notices_become_events(folders):
 
 def test_a_real_supervisor_is_private_and_is_reaped_when_it_has_no_machine(folders):
     sandbox, descriptors = stopped_sandbox(), set(os.listdir("/proc/self/fd"))
-    with client.connect(sandbox, messages.Stop())[0]:
+    with stop_machine.open(sandbox)[0]:
         assert stat.S_IMODE(paths.runtime_dir().stat().st_mode) == 0o700
     wait_for(lambda: not sandbox.run_dir.exists())
     wait_for(lambda: "sbx-reaper" not in [each.name for each in threading.enumerate()])

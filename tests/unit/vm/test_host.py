@@ -6,6 +6,7 @@ import pytest
 
 from sbx import process
 from sbx.errors import SbxError
+from sbx.state import paths
 from sbx.vm import host
 from tests.support.inline import cli
 
@@ -98,4 +99,4 @@ def test_doctor_does_not_pass_a_host_on_which_it_could_start_nothing(folders):
 
 def test_a_run_folder_too_deep_for_sockets_is_refused():
     with pytest.raises(SbxError, match="too long"):
-        host.check_run_dir(Path("/" + "x" * 80))
+        paths.check_run_dir(Path("/" + "x" * 80))
