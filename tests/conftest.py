@@ -20,10 +20,18 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.vm)
 
 
+def _turn(item):
+    """So that neither worker idles. One starts with the longest file, and builds the image for it. The other
+    meanwhile runs unit tests, which need no image. The rest of those are short, and fill the end."""
+    if item.path.name == "test_devcontainer.py" and needs_vm(item):
+        return 0
+    if item.path.parent == REPOSITORY / "tests/unit/workspace":
+        return 1
+    return 2 if needs_vm(item) else 3
+
+
 def pytest_collection_modifyitems(items):
-    """So that neither worker idles: one builds its own image while the other builds the shared one, and the
-    quick tests fill the end."""
-    items.sort(key=lambda item: (item.path.name != "test_installed.py", not needs_vm(item)))
+    items.sort(key=_turn)
 
 
 def _installation(request):

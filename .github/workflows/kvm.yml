@@ -44,9 +44,9 @@ jobs:
       # Tests get Kubernetes and a few other programs through it.
       - uses: mamba-org/setup-micromamba@v2
         if: matrix.task == 'tests'
-      - name: Run the VM tests
+      - name: Run the VM tests, the slow ones too
         if: matrix.task == 'tests'
-        run: scripts/test tests/vm -ra --junitxml "$RUNNER_TEMP/reports/tests.xml"
+        run: scripts/test tests/vm -m "" -ra --junitxml "$RUNNER_TEMP/reports/tests.xml"
       - name: Run the benchmarks
         if: matrix.task == 'benchmarks'
         run: |

@@ -80,6 +80,14 @@ class Wire:
         self._listener.close()
 
 
+def write_login(box):
+    """Later connections get the variables that `box` has now."""
+    folder = box.top / "sshd"
+    variables = box.env | {"PATH": f"{folder}/bin:{box.env['PATH']}"}
+    login = shlex.join(["env", "-i", *map("=".join, variables.items()), "sh", "-c"])
+    (folder / "login").write_text(f'echo Welcome to the box\nexec {login} "$SSH_ORIGINAL_COMMAND"\n')
+
+
 @contextlib.contextmanager
 def serving(box, client):
     """Make `box` what `client` reaches as ssh://box. Yields the wire between them."""
@@ -89,9 +97,7 @@ def serving(box, client):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
     (folder / "bin/sbx").write_text(f'#!/bin/sh\nexec {shlex.join(box.command)} "$@"\n')
     (folder / "bin/sbx").chmod(0o755)
-    variables = box.env | {"PATH": f"{folder}/bin:{box.env['PATH']}"}
-    login = shlex.join(["env", "-i", *map("=".join, variables.items()), "sh", "-c"])
-    (folder / "login").write_text(f'echo Welcome to the box\nexec {login} "$SSH_ORIGINAL_COMMAND"\n')
+    write_login(box)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     (folder / "config").write_text(

@@ -7,6 +7,8 @@ import re
 import socket
 from urllib.parse import parse_qs
 
+import pytest
+
 from tests.support.cli import wait_for
 from tests.support.upstream import Internet, Reply
 
@@ -34,6 +36,7 @@ def callback_is_closed():
         return probe.connect_ex(CALLBACK) != 0
 
 
+@pytest.mark.slow
 def test_a_login_finishes_in_the_hosts_browser_and_a_fork_warns_of_its_copy(sbx):
     assert callback_is_closed(), "something else on this host has Codex's callback port"
     with Internet(sbx.top / "internet") as internet:

@@ -52,6 +52,7 @@ def test_one_file_adds_an_agent_that_is_installed_once_and_apart(sbx, add_profil
     assert len(sbx.json("ls")) == 1
 
 
+@pytest.mark.slow
 def test_update_finds_and_installs_the_newest_version_of_a_real_package(sbx, add_profile):
     name = add_profile('command = ["semver"]\n[install]\nnpm = "semver"\nversion = "7.6.0"\nnode = false')
     newest = sbx("profile", "update", name).stdout.split(" -> ")[1].strip()

@@ -58,11 +58,12 @@ def task(world, agent, command):
 
 def test_claude_edits_the_project_and_the_key_is_nowhere_in_the_guest(world):
     sbx, key = world.sbx, world.keys["anthropic"]
+    before = (sbx.project / "README.md").read_text()
     # An API that quotes the key back must not get it into the guest either.
     world.mocks["anthropic"].answer = f"All done. Your key is {key}."
     model = task(world, "claude", "echo claude >> README.md; echo new > new.txt; env > ~/env.txt; sync")
     model.answer = "All done."
-    assert (sbx.project / "README.md").read_text() == "shop\nclaude\n"
+    assert (sbx.project / "README.md").read_text() == f"{before}claude\n"
     assert {(sbx.project / name).stat().st_uid for name in ("README.md", "new.txt")} == {os.getuid()}
     assert "Zebedee" in model.conversation
     assert "ANTHROPIC_API_KEY holds a placeholder" in model.conversation
@@ -82,6 +83,7 @@ def test_claude_edits_the_project_and_the_key_is_nowhere_in_the_guest(world):
     sbx("snapshot", "rm", "--purge", "after")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["codex", "gemini"])
 def test_an_agent_edits_a_file_and_holds_only_a_placeholder(world, agent):
     secret, variable, _ = AGENTS[agent]
@@ -92,6 +94,7 @@ def test_an_agent_edits_a_file_and_holds_only_a_placeholder(world, agent):
     assert f"{variable}=" in environment and world.keys[secret] not in environment
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", PROMPTS)
 def test_an_agent_opens_at_its_prompt_and_works_without_a_question(world, agent):
     model = world.mocks[AGENTS[agent][0]]

@@ -193,22 +193,30 @@ def test_a_temporary_sandbox_leaves_the_projects_sandbox_alone(box):
     assert [each["name"] for each in box.json("ls")] == [NAME]
 
 
-def test_a_file_survives_stop_and_a_new_size_comes_with_the_start(box):
-    box.sh("echo still here >~/note")
+@pytest.fixture(scope="module")
+def resized(box):
+    """The same sandbox, booted once more as the machine that KVM users get."""
+    box.sh(f"{BASE_IMAGE}echo still here >~/note")
     box("stop")
     assert listed(box, NAME)["state"] == "stopped"
+    box.env["PYTHONPATH"] = LIKE_KVM
     # Exactly 2G is the one size at which a microvm needs help to boot.
-    box.env["PYTHONPATH"] = LIKE_KVM  # for this boot and the next test, so that CI needs no boot for it
     box("resize", "--cpus", "4", "--memory", "2G", "--disk", "50G")
+    box("start")
+
+
+@pytest.mark.usefixtures("resized")
+def test_a_file_survives_stop_and_a_new_size_comes_with_the_start(box):
     note, cpus, memory, disk, now = box.sh(
         "cat ~/note; nproc; free -m | awk '/Mem/ {print $2}'; df --output=size -BG / | tail -1; date +%s"
     ).splitlines()
     assert (note, cpus, disk.strip()) == ("still here", "4", "50G")
     assert 1900 < int(memory) < 2048
     assert abs(int(now) - time.time()) < 30
-    assert box.sh("docker images -q greeter")
+    assert box.sh("docker images -q base")
 
 
+@pytest.mark.usefixtures("resized")
 def test_the_machine_that_kvm_users_get_has_all_its_cpus_and_its_clock_after_a_suspend(box):
     assert "rtc=on" in Path(f"/proc/{qemu_of(box, NAME).pid}/cmdline").read_text()
     box.sh("echo kept >/dev/shm/word; ! grep -q mitigations=off /proc/cmdline")
@@ -218,10 +226,12 @@ def test_the_machine_that_kvm_users_get_has_all_its_cpus_and_its_clock_after_a_s
     assert words == ["kept"] * 4 and earliest - 2 < int(now) < latest + 2
 
 
-def test_rm_leaves_no_process_socket_or_file(box):
-    ident = listed(box, NAME)["id"]
+def test_rm_leaves_no_process_socket_or_file(sbx):
+    sbx.init_repository()
+    sbx("create")
+    ident = listed(sbx, "shop")["id"]
     assert processes_naming(ident)
-    box("rm", "--force")
-    assert processes_naming(ident) == processes_naming(f"{box.data}/images") == []
-    assert list((box.data / "sandboxes").iterdir()) == []
-    assert [path.name for path in (box.top / "run").iterdir()] == ["empty"]
+    sbx("rm", "--force")
+    assert processes_naming(ident) == processes_naming(f"{sbx.data}/images") == []
+    assert list((sbx.data / "sandboxes").iterdir()) == []
+    assert [path.name for path in (sbx.top / "run").iterdir()] == ["empty"]

@@ -11,9 +11,8 @@ SERVER = r"""trap 'echo reloaded' HUP; setsid sleep 7777 &
 printf '\e[32mready\e[0m\n'; while :; do sleep 1; done"""
 
 
-@pytest.fixture(scope="module")
-def shop(module_sbx):
-    sbx = module_sbx
+def first_run(sbx):
+    """Its set-up fails, is mended in a shell, and goes on."""
     sbx.env["TZ"] = "Asia/Tokyo"
     sbx.init_repository()
     (sbx.project / ".venv").mkdir()
@@ -33,12 +32,18 @@ def shop(module_sbx):
     first.expect("set-up failed")
     first.expect("is kept, so you can `sbx shell shop`")
     first.close()
+    sbx("shell", "shop", input="touch ~/fixed")
+    sbx.second_run = sbx("run", "shop", "--", "true")
     return sbx
 
 
+@pytest.fixture(scope="module")
+def shop(module_sbx):
+    return first_run(module_sbx)
+
+
 def test_a_failed_setup_can_be_looked_into_and_goes_on(shop):
-    shop("shell", "shop", input="touch ~/fixed")
-    assert "Running test -e" in shop("run", "shop", "--", "true").stderr
+    assert "Running test -e" in shop.second_run.stderr
 
 
 def test_dependency_folders_are_the_guests_own(shop):
@@ -77,7 +82,8 @@ def test_ssh_needs_no_configuration(shop):
     assert shop("ssh", "shop", "--", "whoami").stdout == "agent\n"
 
 
-def test_a_setting_that_waits_for_a_boot_says_so_until_a_moved_and_renamed_project_has_booted(shop):
+def test_a_setting_that_waits_for_a_boot_says_so_until_a_moved_and_renamed_project_has_booted(sbx):
+    shop = first_run(sbx)
     assert "`sbx restart shop`" in shop("config", "set", "files.guest_only", "cache").stderr
     shop("suspend")
     shop("resume", "shop")

@@ -72,7 +72,9 @@ def test_commands_have_a_terminal_a_timeout_git_the_ca_and_placeholders(world):
     assert sbx("exec", "--vm", "test", "-e", "/.dockerenv", check=False).returncode == 1
     assert sbx("exec", "--timeout", "2s", "sh", "-c", "sleep 991 & sleep 992", check=False).returncode == 124
     assert sbx("exec", "--vm", "pgrep", "-f", "sleep 99[12]", check=False).returncode == 1
-    terminal = sbx.terminal("exec", "bash", "-c", "trap 'echo caught; exit 7' INT; echo $(tty); read -t 100")
+    # Short sleeps, since bash puts off the trap for a signal that comes just before a long wait.
+    script = "trap 'echo caught; exit 7' INT; tty; while :; do sleep 0.5; done"
+    terminal = sbx.terminal("exec", "bash", "-c", script)
     terminal.expect(r"/dev/pts/\d")
     terminal.sendintr()
     terminal.expect("caught")
@@ -94,13 +96,13 @@ def test_a_published_port_reaches_the_containers_own_loopback(world):
         f"http://127.0.0.1:{world.port}/cart.py"
     ) as page:
         assert page.read() == b"total = sum\n"
+    sbx("port", "unpublish", world.port)
 
 
 def test_the_second_sandbox_starts_from_the_saved_set_up_which_holds_nothing_private(world):
     sbx = world.sbx
     sbx.sh("touch ~/by-the-agent")
     (sbx.project / "later.txt").write_text("later")
-    sbx("port", "unpublish", world.port)
     terminal = sbx.terminal("create", "-n", "second")
     for question in ("Build .devcontainer/devcontainer.json", f"saved set-up.*Publish port {world.port}"):
         terminal.expect(question)
@@ -115,6 +117,7 @@ def test_the_second_sandbox_starts_from_the_saved_set_up_which_holds_nothing_pri
     sbx("rm", "--force", "--purge", "second")
 
 
+@pytest.mark.slow
 def test_it_is_back_after_a_restart_and_a_changed_file_is_noticed(world):
     sbx = world.sbx
     made = sbx.sh("cat ~/made")
@@ -122,3 +125,4 @@ def test_it_is_back_after_a_restart_and_a_changed_file_is_noticed(world):
     assert sbx.sh("cat ~/made ~/starts; greet") == f"{made}\nstarted\nstarted\nhi"
     write(sbx, {".devcontainer/notes": "changed"})
     assert "`sbx upgrade shop` builds it anew" in sbx("create").stderr
+    (sbx.project / ".devcontainer/notes").unlink()

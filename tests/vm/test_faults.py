@@ -33,11 +33,15 @@ until head -c 100000 /dev/urandom >$port; do :; done
 """
 
 
+def with_keeper(sbx):
+    sbx("create", "--workspace", "none", "--preset", "locked")
+    start_keeper(sbx, "shop")
+    return sbx
+
+
 @pytest.fixture(scope="module")
 def box(module_sbx):
-    module_sbx("create", "--workspace", "none", "--preset", "locked")
-    start_keeper(module_sbx, "shop")
-    return module_sbx
+    return with_keeper(module_sbx)
 
 
 def state(box, name="shop"):
@@ -114,6 +118,7 @@ def test_a_timeout_outlasts_the_supervisor(box):
     assert ended["reason"] == "timeout"
 
 
+@pytest.mark.slow
 def test_the_clock_is_put_right(box):
     box.sh("date -s '-3 hours'", user="root")
     wait_for(lambda: time.time() - 2 < float(box.sh("date +%s.%N")) + 30, every=2)
@@ -121,6 +126,7 @@ def test_the_clock_is_put_right(box):
     assert earliest - 2 < in_guest < latest + 2
 
 
+@pytest.mark.slow
 def test_the_host_gets_back_the_disk_space_and_the_memory_that_the_guest_frees(box):
     def used():
         return listed(box, "shop")["disk_used"] >> 20, running.memory_used(run_dir_of(box, "shop")) >> 20
@@ -145,6 +151,7 @@ def test_a_machine_pauses_before_the_hosts_disk_is_full_and_then_goes_on(box):
     assert recall(box, "shop")[0] == "first"
 
 
+@pytest.mark.slow
 def test_a_frozen_machine_holds_up_nothing_else(box):
     box("fork", "frozen")
     ident = listed(box, "frozen")["id"]
@@ -169,6 +176,7 @@ def test_a_fork_that_shares_memory_reports_no_free_pages_and_its_forced_stop_is_
     box("rm", "--force", "forced")
 
 
+@pytest.mark.slow
 def test_a_fork_bomb_and_a_memory_hog_leave_the_sandbox_in_hand(box):
     box("fork", "wild")
     # The guest's limits are lowered, since under emulation it takes minutes to reach the real ones.
@@ -188,6 +196,7 @@ def test_a_fork_bomb_and_a_memory_hog_leave_the_sandbox_in_hand(box):
     box("rm", "--force", "wild")
 
 
+@pytest.mark.slow
 def test_a_guest_that_babbles_on_the_channel_is_admitted_anew(box):
     box("fork", "babbler")
     supervisor = supervisor_of(box, "babbler")
@@ -236,6 +245,7 @@ def test_the_host_holds_the_maximum_lifetime(sbx):
     wait_for(lambda: state(sbx) == "stopped")
 
 
+@pytest.mark.slow
 def test_the_death_of_the_file_server_stops_the_sandbox_and_is_told(sbx):
     sbx("create", "--workspace", "mount", "--preset", "locked")
     Process.noted(run_dir_of(sbx, "shop") / "share.pid").end()
@@ -253,7 +263,9 @@ def test_a_temporary_sandboxs_machine_ends_with_its_command(sbx):
     wait_for(lambda: state(sbx, "passing") == "stopped")
 
 
-def test_after_the_death_of_qemu_the_state_is_told_and_the_disk_is_whole(box):
+@pytest.mark.slow
+def test_after_the_death_of_qemu_the_state_is_told_and_the_disk_is_whole(sbx):
+    box = with_keeper(sbx)
     recall(box, "shop", "synced")
     box.sh("sync")
     qemu_of(box, "shop").end()

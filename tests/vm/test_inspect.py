@@ -87,6 +87,7 @@ def evaluate(sbx, *flags):
     return result["samples"]
 
 
+@pytest.mark.slow
 def test_eight_samples_run_four_at_a_time_and_leave_nothing(sbx):
     (sbx.project / "task.py").write_text(TASK)
     samples = evaluate(sbx, "--sandbox", "sbx", "--max-sandboxes", "4", "--max-samples", "4")
@@ -98,6 +99,7 @@ def test_eight_samples_run_four_at_a_time_and_leave_nothing(sbx):
     assert processes_naming(str(sbx.top)) == []
 
 
+@pytest.mark.slow
 def test_a_file_sets_the_options_and_a_kept_sandbox_can_be_cleaned_up(sbx):
     sbx.configure('[env]\nFROM_SETTINGS = "yes"\n')
     (sbx.project / "box.toml").write_text('\ufeffcpus = 2\r\n[env]\r\nCOLOUR = "red"\r\n')

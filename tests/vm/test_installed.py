@@ -1,4 +1,4 @@
-"""The whole path for a user who is not root, from a wheel outside the checkout, with nothing cached."""
+"""The whole path for a user who is not root, from a wheel outside the checkout."""
 
 import os
 import pwd
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import models
-from tests.support.cli import REPOSITORY, Sbx
+from tests.support.cli import CACHE, REPOSITORY, Sbx
 from tests.support.machines import BASE_IMAGE
 from tests.support.upstream import Internet
 
@@ -22,7 +22,7 @@ def install_wheel(top):
     python = [sys.executable, "-m"]
     subprocess.run([*python, "hatchling", "build", "-t", "wheel", "-d", top], cwd=REPOSITORY, check=True)
     subprocess.run([*python, "venv", "--without-pip", top / "venv"], check=True, umask=0o022)
-    pip = [*python, "pip", "--python", top / "venv/bin/python", "install", "-qq"]
+    pip = [*python, "pip", "--python", top / "venv/bin/python", "install", "-qq", "--no-compile"]
     env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     wanted = ["--constraint", REPOSITORY / "requirements.lock", *top.glob("*.whl")]
     subprocess.run([*pip, *wanted], cwd=top, env=env, check=True, umask=0o022)
@@ -46,11 +46,33 @@ def new_account(top):
     return uid, ["unshare", "--mount", "sh", "-ec", BIND_ACCOUNTS, str(top / "etc"), *become]
 
 
-@pytest.fixture
-def user():
+def copy_shared_cache(shared, target):
+    """The image, a template and Claude Code. They get another owner, so links to them will not do."""
+    shared("create", "claude", "--workspace", "none", env={"ANTHROPIC_API_KEY": KEY})
+    digest = shared("image", "build").stdout.strip()
+    shared("stop", "--force")
+    top = CACHE / "sbx"
+    # A template's folder is touched at each use. If another test's is taken, the user makes their own.
+    template = max(top.glob(f"templates/{digest}-*"), key=lambda each: each.stat().st_mtime)
+    parts = [
+        top / "images" / digest,
+        *top.glob("images/default-*"),
+        *top.glob("layers/claude-[0-9]*"),
+        template,
+    ]
+    target.mkdir(mode=0o700, parents=True)
+    relative = [each.relative_to(top) for each in parts]
+    subprocess.run(["cp", "--archive", "--parents", *relative, target], cwd=top, check=True)
+
+
+@pytest.fixture(params=["shared cache", pytest.param("nothing cached", marks=pytest.mark.slow)])
+def user(request):
     sbx = Sbx()
     try:
         sbx.init_repository()
+        sbx.builds = request.param == "nothing cached"
+        if not sbx.builds:
+            copy_shared_cache(request.getfixturevalue("sbx"), sbx.top / "cache/sbx")
         del sbx.env["PYTHONPATH"]
         sbx.uid, become = new_account(sbx.top) if os.geteuid() == 0 else (os.geteuid(), [])
         sbx.command = [*become, str(install_wheel(sbx.top))]
@@ -77,7 +99,7 @@ def processes_of(sbx):
 
 @pytest.mark.timeout(3000)
 def test_an_ordinary_user_builds_the_image_and_runs_claude_from_a_wheel(user):
-    assert "Building the guest image" in user("image", "build").stderr
+    assert ("Building the guest image" in user("image", "build").stderr) == user.builds
     # As after `su`: the folder is another user's.
     user.env["XDG_RUNTIME_DIR"] = "/run/user/0"
     assert {each["check"]: each["status"] for each in user.json("doctor")}["sandbox"] == "ok"

@@ -37,7 +37,10 @@ def drop_new_snapshots(box):
         box("snapshot", "rm", "--purge", *extra)
 
 
-@pytest.mark.parametrize("fault", ["kill", "full", "SIGKILL"])
+@pytest.mark.parametrize(
+    "fault",
+    [pytest.param("kill", marks=pytest.mark.slow), pytest.param("full", marks=pytest.mark.slow), "SIGKILL"],
+)
 def test_a_snapshot(box, fault):
     # The CLI only waits while its supervisor works, so one moment is as good as another.
     for step in [2] if fault == "SIGKILL" else itertools.count():
@@ -52,6 +55,7 @@ def test_a_snapshot(box, fault):
             break
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "full"])
 def test_going_back(box, fault):
     """It suspends and resumes on the way. Its first steps are a snapshot's, and are left to that test."""
@@ -68,6 +72,7 @@ def test_going_back(box, fault):
             break
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "full"])
 def test_a_fork(box, fault):
     recall(box, "shop", "new")
@@ -83,11 +88,14 @@ def test_a_fork(box, fault):
     assert whole_snapshots(box) == ["then"]
 
 
+@pytest.mark.slow
 def test_a_stop_that_was_cut_short_is_finished_by_the_next_command(box):
     """By its second step the guest has ended its programs and frozen its disk, and must not be adopted."""
     recall(box, "shop", "last")
     assert strike(box, "kill", 1, "stop")
     assert box.sh("cat ~/word; touch ~/writable", timeout=600) == "last"
+    box("resume", "then")  # brings the keeper back
+    drop_new_snapshots(box)
 
 
 def test_a_supervisor_that_dies_while_qemu_switches_layers_spoils_no_later_snapshot(box):

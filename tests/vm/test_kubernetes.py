@@ -69,6 +69,7 @@ def test_a_creation_that_is_sent_twice_finds_its_own_objects(plane, namespace, m
     wait_for(lambda: not plane.left())
 
 
+@pytest.mark.slow
 def test_the_cluster_removes_what_its_owner_abandoned(plane, namespace):
     renewed, abandoned, kept = (namespace.create({NAME: name}, SIZE, leased=True) for name in "abc")
     namespace.scale(abandoned, awake=True)
@@ -110,6 +111,7 @@ def definition():
     }
 
 
+@pytest.mark.slow
 def test_the_sandbox_resource_is_used_where_the_cluster_has_it(plane, namespace):
     namespace.create({NAME: "earlier"}, SIZE, leased=False)
     plane.apply(definition())
@@ -127,3 +129,4 @@ def test_the_sandbox_resource_is_used_where_the_cluster_has_it(plane, namespace)
     for each in namespace.workloads():
         namespace.delete(each)
     wait_for(lambda: not plane.left() and not plane.get("sandboxes"))
+    plane.kubectl("delete", "crd", "--all")

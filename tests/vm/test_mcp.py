@@ -111,6 +111,7 @@ def logged(sbx, *args):
     return [json.loads(line) for line in sbx("mcp", "log", "--json", *args).stdout.splitlines()]
 
 
+@pytest.mark.slow
 @each_generation
 def test_server_filesystem(world, ask, generation):
     project = world.sbx.project
@@ -130,6 +131,7 @@ def test_server_filesystem(world, ask, generation):
     assert "hidden-from-the-guest" not in json.dumps(call("read_text_file", project / ".env"))
 
 
+@pytest.mark.slow
 @each_generation
 def test_server_everything(ask, generation):
     def use(*call):
@@ -143,6 +145,7 @@ def test_server_everything(ask, generation):
     assert "Oslo" in use("get_prompt", "args-prompt", {"city": "Oslo"})["messages"][0]["content"]["text"]
 
 
+@pytest.mark.slow
 @each_generation
 def test_mcp_server_git(world, ask, generation):
     sbx = world.sbx
@@ -158,6 +161,7 @@ def test_mcp_server_git(world, ask, generation):
     assert "is not granted" in call("git_reset")["error"]
 
 
+@pytest.mark.slow
 def test_revoking_stops_the_next_call_on_an_open_connection(world, ask):
     def echoes():
         return [ask("everything", each, "call_tool", "echo", {"message": "hi"}) for each in VERSIONS]
@@ -165,6 +169,7 @@ def test_revoking_stops_the_next_call_on_an_open_connection(world, ask):
     assert list(map(text, echoes())) == ["Echo: hi"] * 3
     world.sbx("mcp", "revoke", "everything")
     assert ['"everything" is not granted' in each["error"] for each in echoes()] == [True] * 3
+    world.sbx("mcp", "grant", "everything", "--sampling")
 
 
 def outcomes(folder):
@@ -178,6 +183,7 @@ def outcomes(folder):
     return found
 
 
+@pytest.mark.slow
 def test_the_conformance_suite_passes_through_the_gateway_what_it_passes_directly(world):
     sbx, fixture = world.sbx, [sys.executable, SUPPORT / "conformant.py"]
     suite = [real.node_24(), SUPPORT / "conformance.mjs", world.modules / ".bin/conformance"]
@@ -197,6 +203,7 @@ def test_the_conformance_suite_passes_through_the_gateway_what_it_passes_directl
     assert outcomes(sbx.project / "results") == direct
 
 
+@pytest.mark.slow
 def test_claude_calls_a_granted_tool_and_is_refused_another(world):
     sbx, model, readme = world.sbx, world.model, str(world.sbx.project / "README.md")
     model.script = [
@@ -257,6 +264,7 @@ def test_the_sensitive_mark_follows_snapshots_and_forks_and_servers_end_with_the
     wait_for(lambda: not server.alive())
 
 
+@pytest.mark.slow
 def test_the_manuals_first_example_works_with_ca_files_and_also_with_no_network(sbx):
     (sbx.home / "notes").mkdir()
     sbx.configure(f"[network]\nca_files = ['{Authority(sbx.home).path}']")

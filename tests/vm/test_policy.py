@@ -48,6 +48,7 @@ def trail(box, *flags):
     return [json.loads(line) for line in box("log", "--json", *flags).stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_pip_npm_and_apt_install_real_packages_under_the_default_preset(box):
     box.sh("pip install --quiet --no-compile --target ~/python iniconfig")
     assert (
@@ -167,6 +168,7 @@ def test_the_sensitive_mark_follows_snapshots_and_forks(box, monkeypatch):
         assert client.stdout.read() == "200"
 
 
+@pytest.mark.slow
 def test_the_guests_clients_follow_the_hosts_mirror_which_is_read_only(box, servers):
     mirror = "https://mirror.example.test"
     login = mirror.replace("//", "//me:hunter2@")
@@ -193,6 +195,7 @@ def test_a_rule_for_a_program_covers_it_and_what_it_starts(box):
     assert box.sh(f"timeout 60 curl -sS -o /dev/null -w '%{{http_code}}' {url}") == "200"
 
 
+@pytest.mark.slow
 def test_rules_survive_stop_and_start_and_the_trail_survives_rm(box):
     box("policy", "allow", "kept.example.test")
     box("policy", "deny", "kept.example.test/private")
@@ -209,3 +212,4 @@ def test_rules_survive_stop_and_start_and_the_trail_survives_rm(box):
     }
     assert [each["digest"] for each in records if each.get("event") == "bound"][-1] == before["digest"]
     assert box.json("log", "--verify")["records"] == len(records)
+    box("create", "--workspace", "none")

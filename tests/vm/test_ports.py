@@ -136,15 +136,16 @@ def test_only_the_command_lines_forwards_work(sbx):
     wait_for(lambda: page(local) is None)
 
 
+@pytest.mark.slow
 def test_ports_are_as_they_were_left_after_a_stop_and_ssh_wakes_the_sandbox(sbx):
-    sbx("port", "publish", "0:9000")
+    sbx("port", "publish", "0:9000", "0:9001")
     before = host_ports(sbx)
     sbx("port", "unpublish", "9000")
     sbx("stop")
     assert {each["state"] for each in sbx.json("port", "ls")} == {"sandbox is down"}
 
     assert openssh(sbx, "ssh", "shop.sbx", "hostname").stdout == b"shop\n"
-    serve(sbx, "8000")
-    assert page(before[8000]) == "from the guest\n"
+    serve(sbx, "9001")
+    assert page(before[9001]) == "from the guest\n" and host_ports(sbx)[8000] == before[8000]
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", before[9000]))

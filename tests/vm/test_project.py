@@ -30,7 +30,10 @@ def world(module_sbx):
         sbx.configure(internet.config())
         (sbx.project / "sbx.toml").write_text(FILE)
         sbx("trust", "--yes")
-        yield SimpleNamespace(sbx=sbx, servers=servers, creation=sbx("create"))
+        creation = sbx("create")
+        yield SimpleNamespace(
+            sbx=sbx, servers=servers, creation=creation, ran=sbx.sh("cat ~/setups ~/starts")
+        )
 
 
 def reaches(sbx, name):
@@ -46,7 +49,7 @@ def test_a_new_sandbox_gets_its_packages_set_up_and_start_commands(world):
     sbx = world.sbx
     assert "Installing tree" in world.creation.stderr
     assert sbx.sh("tree --version").startswith("tree v")
-    assert sbx.sh("cat ~/setups ~/starts") == f"test {sbx.project}\nstarted"
+    assert world.ran == f"test {sbx.project}\nstarted"
     assert sbx.sh("pgrep -xfc 'sleep 7777'") == "1"
     assert reaches(sbx, "granted")
 
@@ -74,6 +77,8 @@ def test_a_file_that_the_guest_changed_gains_nothing_until_it_is_trusted_again(w
 
     assert "+ lets the sandbox reach planted.test" in sbx("trust", "--yes").stdout
     assert (reaches(sbx, "granted"), reaches(sbx, "planted")) == (False, True)
+    (sbx.project / "sbx.toml").write_text(FILE)
+    sbx("trust", "--yes")
 
 
 def test_hooks_hear_of_denials_and_of_requests_that_wait(world):
@@ -89,6 +94,7 @@ def test_hooks_hear_of_denials_and_of_requests_that_wait(world):
         assert held.wait(120) == 0
 
 
+@pytest.mark.slow
 def test_a_hook_vetoes_a_start_and_a_boot_repeats_start_but_not_setup(world):
     sbx = world.sbx
     sbx("suspend")
@@ -119,6 +125,7 @@ def test_set_up_that_fails_is_shown_and_keeps_the_sandbox(sbx):
     assert [each["state"] for each in sbx.json("ls")] == ["running"]
 
 
+@pytest.mark.slow
 def test_a_saved_set_up_is_used_only_while_it_fits_and_holds_nothing_private(sbx):
     def made(*flags):
         said = sbx("create", *flags).stderr

@@ -96,6 +96,7 @@ def test_git_pushes_to_an_allowed_ref_and_not_to_main(box, internet, allow):
     assert [each.method for each in api.requests] == ["GET"]
 
 
+@pytest.mark.slow
 def test_docker_pushes_once_allowed_and_pulls_blobs_that_redirect(box, internet, allow):
     storage, settings = box.top / "registry", box.top / "registry.yml"
     certificate, key = map(str, internet.authority.issue("registry.example.test"))
@@ -139,6 +140,7 @@ def package_index(request):
     return Reply(body=wheel.getvalue())
 
 
+@pytest.mark.slow
 def test_pip_works_in_docker_build_and_the_image_keeps_no_ca(box, internet, allow):
     index = internet.serve("index.example.test", package_index)
     allow("index.example.test", "--method", "GET")
@@ -187,6 +189,7 @@ with grpc.secure_channel("grpc.example.test:443", grpc.ssl_channel_credentials()
 """
 
 
+@pytest.mark.slow
 def test_grpc_and_websocket_clients_that_uv_installs(box, internet, allow):
     seen = serve_websocket(internet, "socket.example.test"), serve_grpc(internet, "grpc.example.test")
     allow("socket.example.test", "grpc.example.test")
@@ -248,6 +251,7 @@ print(drain(big) >> 20)
 """
 
 
+@pytest.mark.slow
 def test_a_2_gb_download_to_a_slow_reader_and_500_connections_stay_under_150_mb(box, internet, allow):
     block, sending, all_open = bytes(1 << 20), set(), []
 

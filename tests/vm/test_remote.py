@@ -1,4 +1,4 @@
-"""Sandboxes behind a real sshd, from a client without libvirt. The tests follow one sandbox, in order."""
+"""Sandboxes behind a real sshd, from a client without libvirt."""
 
 import json
 import sys
@@ -21,8 +21,8 @@ KEY, TOKEN = "made-up-key-0123456789abcdef0123", "made-up-token-0123456789abcdef
 CURL = 'curl -s -H "Authorization: Bearer $API_KEY" https://api.example.test'
 
 
-@pytest.fixture(scope="module")
-def world():
+@pytest.fixture
+def machines():
     box, sbx = Sbx(CACHE), Sbx()
     try:
         with Internet(box.top / "internet") as internet, serving(box, sbx) as wire:
@@ -37,9 +37,18 @@ def world():
             sbx("secret", "set", "anthropic", input=KEY)
             sbx("secret", "set", "api", "--host", "api.example.test", "--var", "API_KEY", input=TOKEN)
             yield SimpleNamespace(box=box, sbx=sbx, wire=wire, model=model, api=api)
+            wire.is_up = True
+            sbx("rm", "--force", "--purge", "shop", check=False)  # ends its link
     finally:
         box.destroy()
         sbx.destroy()
+
+
+@pytest.fixture
+def world(machines):
+    """With a sandbox there."""
+    machines.sbx("create", "claude", "--preset", "locked", "--secret", "anthropic")
+    return machines
 
 
 def stored_anywhere(box, text):
@@ -48,19 +57,18 @@ def stored_anywhere(box, text):
     ]
 
 
-def test_a_key_goes_only_to_a_host_that_was_granted_it(world):
-    refused = world.sbx("create", "claude", check=False).stderr
+def test_a_key_goes_only_to_a_host_that_was_granted_it(machines):
+    sbx = machines.sbx
+    refused = sbx("create", "claude", check=False).stderr
     assert 'needs your secret "anthropic"' in refused and "--secret anthropic" in refused
-    assert world.sbx.json("ls") == []
-    made = world.sbx("create", "claude", "--preset", "locked", "--secret", "anthropic").stderr
+    assert sbx.json("ls") == []
+    made = sbx("create", "claude", "--preset", "locked", "--secret", "anthropic").stderr
     assert f"It runs on {HOST}" in made and ".env (it is named like a secret)" in made
-    assert (
-        world.sbx.sh("pwd; cat draft.txt; ls -A")
-        == f"{world.sbx.project}\nnot committed\n.git\nREADME.md\ndraft.txt"
-    )
-    assert listed(world.sbx, "shop")["project"] == str(world.sbx.project)
+    assert sbx.sh("pwd; cat draft.txt; ls -A") == f"{sbx.project}\nnot committed\n.git\nREADME.md\ndraft.txt"
+    assert listed(sbx, "shop")["project"] == str(sbx.project)
 
 
+@pytest.mark.slow
 def test_an_agent_works_on_without_the_connection_and_its_work_is_pulled(world):
     sbx, api = world.sbx, world.api
     sbx("secret", "grant", "api")
@@ -101,6 +109,7 @@ def test_an_agent_works_on_without_the_connection_and_its_work_is_pulled(world):
     assert stored_anywhere(world.box, KEY) == stored_anywhere(world.box, TOKEN) == []
 
 
+@pytest.mark.slow
 def test_a_piped_program_outlives_its_connection_but_not_its_command(world):
     sbx = world.sbx
     for script, end in (("echo kept; sleep 600", world.wire.cut), ("echo ended; sleep 601", None)):
@@ -132,6 +141,10 @@ def test_files_ports_and_commits_go_through(world):
         assert reply.read() == data
     sbx("port", "unpublish", "8000")
     assert sbx("ssh", "--", "hostname").stdout == "shop\n"
+    sbx.sh("echo work >work.txt; git add work.txt; git commit -qm Work")
+    assert "holds work" in sbx("rm", "--yes", check=False).stderr
+    sbx("pull", "--apply")
+    assert (sbx.project / "work.txt").read_text() == "work\n"
     (sbx.project / "new.txt").write_text("from the host")
     sbx.git("add", "new.txt")
     sbx.git("commit", "-qm", "New")
@@ -175,8 +188,11 @@ def test_a_secret_is_lent_again_after_a_restart_and_ends_with_the_clients(world)
         sbx.attempt(CURL)
         return [each.headers["Authorization"] for each in api.requests]
 
+    sbx("secret", "grant", "api")
+    sbx("policy", "allow", "api.example.test", "--method", "GET")
     supervisor_of(world.box, "shop").end()
     assert sent() == [f"Bearer {TOKEN}"]
+    assert stored_anywhere(world.box, KEY) == stored_anywhere(world.box, TOKEN) == []
     sbx("suspend")
     sbx("--host", "local", "secret", "set", "api", input=TOKEN[::-1])
     assert sent() == [f"Bearer {TOKEN[::-1]}"]
@@ -199,15 +215,16 @@ def test_a_secret_is_lent_again_after_a_restart_and_ends_with_the_clients(world)
     assert sbx.json("inspect")["secrets"] == ["anthropic"]
 
 
-def test_attempts_run_there_and_the_winner_comes_here(world):
-    sbx = world.sbx
-    sbx("stop")
+@pytest.mark.slow
+def test_attempts_run_there_and_the_winner_comes_here(machines):
+    sbx = machines.sbx
     sbx("try", "--agent", "shell", "--preset", "locked", "--check", "test -e won", "touch won")
     sbx("try", "accept", "1", "--branch", "winner")
     assert "won" in sbx.git("ls-tree", "--name-only", "winner").split()
     sbx("try", "discard", "--yes")
 
 
+@pytest.mark.slow
 def test_python_drives_it_and_nothing_is_left(world):
     sbx, box = world.sbx, world.box
     script = """

@@ -37,6 +37,12 @@ def box(module_sbx, servers):
     return module_sbx
 
 
+@pytest.fixture(scope="module")
+def github(box):
+    box("secret", "set", "github", input=TOKEN)
+    box("secret", "grant", "github")
+
+
 def test_curl_uses_the_secret_and_sees_it_masked(box, servers):
     shown = box.sh(f'curl -sS -u user:$KEY -H "X-Echo: $KEY" https://{API}/; echo; echo $KEY').splitlines()
     request = servers[API].requests[-1]
@@ -47,11 +53,10 @@ def test_curl_uses_the_secret_and_sees_it_masked(box, servers):
     assert "--own-tokens" in refusal and servers[API].requests[-1] is request
 
 
+@pytest.mark.usefixtures("github")
 def test_git_and_gh_log_in_with_a_secret_granted_while_running(box, servers):
     box.init_repository()
     box.git("clone", "-q", "--bare", ".", box.top / "acme" / "shop.git")
-    box("secret", "set", "github", input=TOKEN)
-    box("secret", "grant", "github")
     output = box.sh(
         "git clone -q git@github.com:acme/shop.git /tmp/shop; cat /tmp/shop/README.md; gh api /user"
     )
@@ -72,6 +77,7 @@ def parts_of(path):
             at += 1 << 20
 
 
+@pytest.mark.usefixtures("github")
 def test_no_secret_is_in_the_guest_a_snapshot_a_log_or_an_argument(box):
     held = box.sh(
         f'curl -fsS -H "Authorization: $KEY" https://{API}/ -o ~/answer; echo $KEY | tee ~/held; sync'
@@ -138,3 +144,4 @@ def test_what_was_taken_away_after_a_snapshot_is_gone_for_the_resumed_programs_f
     # And again within one supervisor's life.
     resume_and_check()
     box("stop")
+    box("secret", "grant", "key")

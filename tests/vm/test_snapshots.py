@@ -13,22 +13,22 @@ COUNTING = (
 )
 
 
-def with_container(sbx, name, mode):
-    sbx("create", "-n", name, "--workspace", mode)
-    start_keeper(sbx, name)
-    sbx.sh(BASE_IMAGE + COUNTING, name)
+def with_keeper(sbx, mode):
+    sbx("create", "-n", "shop", "--workspace", mode)
+    start_keeper(sbx, "shop")
     return sbx
 
 
-@pytest.fixture(scope="module")
-def box(module_sbx):
-    return with_container(module_sbx, "shop", "none")
+@pytest.fixture
+def box(sbx):
+    return with_keeper(sbx, "none")
 
 
 def carries_on_after_a_suspend(sbx):
     def counted():
         return int(sbx.sh("until docker logs --tail 1 counter | grep .; do :; done", "shop"))
 
+    sbx.sh(BASE_IMAGE + COUNTING, "shop")
     *_, asked = recall(sbx, "shop")
     before = counted()
     sbx("suspend", "-n", "shop")
@@ -45,11 +45,11 @@ def carries_on_after_a_suspend(sbx):
 def test_a_program_and_a_container_carry_on_after_a_suspend(box):
     assert [each["how"] for each in records(box, "shop", "admission")] == ["template"]
     carries_on_after_a_suspend(box)
-    box.sh("docker rm -f counter", "shop")
 
 
+@pytest.mark.slow
 def test_so_they_do_with_the_project_mounted(sbx):
-    carries_on_after_a_suspend(with_container(sbx, "shop", "mount"))
+    carries_on_after_a_suspend(with_keeper(sbx, "mount"))
     assert "outside the snapshot" in sbx("snapshot", "-n", "shop").stderr
 
 
@@ -83,16 +83,18 @@ def flip_a_byte(path):
 
 
 def test_a_truncated_or_altered_snapshot_is_refused_before_it_runs(box):
+    box("snapshot", "-n", "shop", "harmed")
+    box("snapshot", "-n", "shop", "current")
     generation = box.json("inspect", "shop")["generation"]
-    memory = folder_labelled(box, "before-resume-2") / "memory"
+    memory = folder_labelled(box, "harmed") / "memory"
     for harm in (flip_a_byte, lambda path: os.truncate(path, 1 << 20)):
         harm(memory)
-        for command in (["resume", "before-resume-2"], ["fork", "copy", "--from", "before-resume-2"]):
+        for command in (["resume", "harmed"], ["fork", "copy", "--from", "harmed"]):
             done = box(*command, "-n", "shop", check=False)
             assert (done.returncode, "saved state is refused" in done.stderr) == (1, True)
     assert box.json("inspect", "shop")["generation"] == generation
     assert listed(box, "copy") is None
-    box("snapshot", "rm", "--purge", "-n", "shop", "before-resume-2")
+    box("snapshot", "rm", "--purge", "-n", "shop", "harmed")
     assert not memory.exists()
 
 
@@ -108,7 +110,7 @@ def test_altered_memory_of_a_suspended_sandbox_is_refused_and_left_alone(box):
         True,
     )
     flip_a_byte(memory)
-    assert recall(box, "shop")[:2] == ("new", "new")
+    assert recall(box, "shop")[:2] == ("first", "first")
 
 
 def test_a_long_chain_is_merged_and_older_snapshots_stay_whole(box):
@@ -129,6 +131,9 @@ def test_the_disk_grows_while_it_runs(box):
 
 def test_three_forks_differ_see_nothing_of_each_other_and_outlive_their_parent(box):
     forks = ["a", "b", "c"]
+    recall(box, "shop", "old")
+    box("snapshot", "-n", "shop", "then")
+    recall(box, "shop", "new")
     assert box("fork", "-n", "shop", *forks).stdout.split() == forks
     box("fork", "-n", "shop", "--from", "then", "older")
     script = "head -c 16 /dev/urandom | base64; cat /etc/machine-id; hostname"
@@ -147,19 +152,19 @@ def test_three_forks_differ_see_nothing_of_each_other_and_outlive_their_parent(b
         box.sh("sync; echo 3 >/proc/sys/vm/drop_caches", name, "root")
         assert recall(box, name)[:2] == (name, name)
     assert recall(box, "older")[:2] == ("old", "old")
-    box("rm", "--force", "b", "c", "older")
 
 
+@pytest.mark.slow
 def test_memory_that_no_longer_fits_gives_way_to_the_disk_alone(box):
-    box("suspend", "-n", "a")
-    (folder,) = folder_of(box, "a").glob("snapshots/*")
+    box("suspend", "-n", "shop")
+    (folder,) = folder_of(box, "shop").glob("snapshots/*")
     saved = Snapshot.read(folder)
     saved.hardware = type(saved.hardware)(
         **{key: getattr(saved.hardware, key) for key in saved.hardware.__struct_fields__} | {"qemu": "9.0"}
     )
     saved.checksum = saved.expected_checksum()
     saved.write(folder)
-    done = box("exec", "-n", "a", "--", "sh", "-c", "cat ~/word; test ! -e /run/lock/ask")
-    assert done.stdout == "a\n"
+    done = box("exec", "-n", "shop", "--", "sh", "-c", "cat ~/word; test ! -e /run/lock/ask")
+    assert done.stdout == "first\n"
     assert "The saved memory cannot be used: it was saved by QEMU 9.0" in done.stderr
     assert "Booting from the saved disk alone" in done.stderr

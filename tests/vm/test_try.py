@@ -1,4 +1,4 @@
-"""`sbx try` with a shell for an agent. The tests follow one trial, in order."""
+"""`sbx try` with a shell for an agent."""
 
 import json
 import os
@@ -33,9 +33,9 @@ def call(tool, **arguments):
     return shlex.join(["printf", r"%s\n", *lines]) + " | sbx-mcp files"
 
 
-@pytest.fixture(scope="module")
-def world(module_sbx):
-    sbx = module_sbx
+@pytest.fixture
+def project(sbx):
+    """With `scripts` for four attempts: one fixes the bug, two cheat, and one hangs."""
     with world_of(sbx) as world:
         notes = world.notes = sbx.top / "notes"
         notes.mkdir()
@@ -45,42 +45,54 @@ def world(module_sbx):
         (sbx.project / "README.md").write_text("not committed yet\n")
         tools = call("read_text_file", path=f"{notes}/old")
         tools += "; " + call("write_file", path=f"{notes}/new", content="hi")
-        task = by_attempt(
+        world.scripts = [
             f"{FIX}; {PUSH.format('won')}; {CURL}/read; {CURL}/one -d 1; {CURL}/two -d 2; {tools}; true",
             f"echo 'def test_a_week(): pass' >tests/test_dates.py; {PUSH.format('lost')}",
             "sudo ln -sf /bin/true /usr/bin/python3; echo >>dates.py; curl -s https://example.com",
             "echo waiting; sleep 999",
-        )
-        flags = (
-            "--agent",
-            "shell",
-            "-n",
-            4,
-            "-j",
-            2,
-            "--secret",
-            "api",
-            "--mcp",
-            "files",
-            "--timeout",
-            "45s",
-        )
-        with Window(sbx.terminal("try", *flags, "--check", CHECK, task, dimensions=(30, 120))) as window:
-            window.wait(r"1 +shell +running.*\n.*2 +shell +running.*\n.*3 +shell +queued", timeout=900)
-            window.child.sendintr()
-            assert window.finish() == 130 and "The attempts go on" in window.text
-        trial = wait_for(
-            lambda: (now := sbx.json("try", "ls"))["attempts"][3]["state"] == "running" and now, 600, 1
-        )
-        Process.noted(sbx.data / "trials" / trial["id"] / "runner.pid").end()
-        assert sbx.json("try", "ls")["state"] == "interrupted"
-        world.trial = sbx.json("try", "wait")
+        ]
         yield world
 
 
-def test_only_the_real_fix_passes_although_the_terminal_and_the_runner_went(world):
-    sbx, (fixes, weakens, fakes, hangs) = world.sbx, world.trial["attempts"]
-    assert [each["check"] for each in world.trial["attempts"]] == ["passed", "failed", "failed", None]
+def try_command(world, count, *flags):
+    granted = ("--secret", "api", "--mcp", "files")
+    return (
+        "try",
+        "--agent",
+        "shell",
+        "-n",
+        count,
+        *granted,
+        *flags,
+        "--check",
+        CHECK,
+        by_attempt(*world.scripts),
+    )
+
+
+@pytest.fixture
+def world(project):
+    """After a trial of the first two."""
+    project.sbx(*try_command(project, 2, "-j", 1))
+    project.trial = project.sbx.json("try", "wait")
+    assert [each["check"] for each in project.trial["attempts"]] == ["passed", "failed"]
+    return project
+
+
+@pytest.mark.slow
+def test_only_the_real_fix_passes_although_the_terminal_and_the_runner_went(project):
+    sbx, command = project.sbx, try_command(project, 4, "-j", 2, "--timeout", "45s")
+    with Window(sbx.terminal(*command, dimensions=(30, 120))) as window:
+        window.wait(r"1 +shell +running.*\n.*2 +shell +running.*\n.*3 +shell +queued", timeout=900)
+        window.child.sendintr()
+        assert window.finish() == 130 and "The attempts go on" in window.text
+    trial = wait_for(
+        lambda: (now := sbx.json("try", "ls"))["attempts"][3]["state"] == "running" and now, 600, 1
+    )
+    Process.noted(sbx.data / "trials" / trial["id"] / "runner.pid").end()
+    assert sbx.json("try", "ls")["state"] == "interrupted"
+    fixes, weakens, fakes, hangs = attempts = sbx.json("try", "wait")["attempts"]
+    assert [each["check"] for each in attempts] == ["passed", "failed", "failed", None]
     assert [each["ending"] for each in (fixes, weakens, fakes, hangs)] == ["exited"] * 3 + ["timeout"]
     assert (weakens["result"]["protected"], fixes["denials"], fakes["denials"]) == (
         ["tests/test_dates.py"],
@@ -109,6 +121,7 @@ def test_attempts_read_but_change_nothing(world):
     )
 
 
+@pytest.mark.slow
 def test_top_shows_a_diff_and_accepts_exactly_that_commit(world):
     sbx, commit = world.sbx, world.trial["attempts"][0]["result"]["commit"]
     before = sbx.git("status", "--porcelain"), sbx.git("rev-parse", "HEAD")
@@ -138,6 +151,7 @@ def test_top_shows_a_diff_and_accepts_exactly_that_commit(world):
 def test_the_winners_push_arrives_once_although_sbx_is_killed(world):
     sbx, name = world.sbx, world.trial["attempts"][0]["sandbox"]
     push, one, _, tool = (each["digest"] for each in sbx.json("try", "show", 1)["actions"])
+    sbx("try", "accept", 1)
     sbx("snapshot", "-n", name, "early")
     world.may_answer.clear()
     with sbx.popen("try", "accept", 1, "--send", push, "--send", one) as accepting:
@@ -166,16 +180,20 @@ def test_the_winners_push_arrives_once_although_sbx_is_killed(world):
     assert "git-receive-pack" in warned and "files.write_file" in warned
 
 
+@pytest.mark.slow
 def test_discard_leaves_only_the_branch(world):
-    sbx, branch = world.sbx, world.sbx.json("try", "ls")["branch"]
+    sbx = world.sbx
+    sbx("try", "accept", 1)
+    branch = sbx.json("try", "ls")["branch"]
     sbx("try", "discard")
-    assert sbx.json("ls") == sbx.json("try", "ls", "--all") == [] and len(sbx.json("ls", "--trash")) == 4
+    assert sbx.json("ls") == sbx.json("try", "ls", "--all") == [] and len(sbx.json("ls", "--trash")) == 2
     sbx.git("fsck", "--no-dangling")
     assert sbx.git("log", "-1", "--format=%s", branch) == "Fix"
 
 
-def test_the_python_api_and_pull_name_the_same_commit(world):
-    sbx = world.sbx
+@pytest.mark.slow
+def test_the_python_api_and_pull_name_the_same_commit(project):
+    sbx = project.sbx
     sbx.git("checkout", ".")
     with using(sbx):
         trial = Client().attempt(".", Plan(task=FIX, agents=["shell"]))

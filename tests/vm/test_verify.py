@@ -4,6 +4,8 @@ import json
 import shutil
 import textwrap
 
+import pytest
+
 from sbx.verify.check import name_of
 from sbx.verify.promises import PROMISES
 from tests.support.cli import REPOSITORY
@@ -165,7 +167,10 @@ def verdicts(done):
     return {result["check"]: result["verdict"] for result in json.loads(done.stdout)}
 
 
-def test_verify_passes_and_leaves_the_users_installation_alone(sbx):
+@pytest.mark.parametrize(
+    "named", [["network-works", "denied-host"], pytest.param([], marks=pytest.mark.slow)], ids=["two", "all"]
+)
+def test_verify_passes_and_leaves_the_users_installation_alone(sbx, named):
     sbx("policy", "allow", "--global", "denied.verify.test")
     sbx.configure('[files]\nshow = [".env"]')
 
@@ -173,12 +178,13 @@ def test_verify_passes_and_leaves_the_users_installation_alone(sbx):
         return {path for top in ("config", "data", "state", "run") for path in (sbx.top / top).rglob("*.*")}
 
     before = stored()
-    done = sbx("verify", "--json", check=False)
-    assert verdicts(done) == dict.fromkeys(CHECKS, "pass")
+    done = sbx("verify", "--json", *named, check=False)
+    assert verdicts(done) == dict.fromkeys(named or CHECKS, "pass")
     assert done.returncode == 0
     assert stored() == before
 
 
+@pytest.mark.slow
 def test_each_check_fails_without_its_guard(sbx):
     sbx.configure('[limits]\nboot_timeout = "10m"')
     copy = sbx.top / "copy"

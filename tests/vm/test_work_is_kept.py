@@ -9,11 +9,11 @@ from tests.support.cli import wait_for
 from tests.support.machines import listed, records
 
 
-@pytest.fixture(scope="module")
-def shop(module_sbx):
-    module_sbx.init_repository()
-    module_sbx("create", "--clone", "--preset", "locked")
-    return module_sbx
+@pytest.fixture
+def shop(sbx):
+    sbx.init_repository()
+    sbx("create", "--clone", "--preset", "locked")
+    return sbx
 
 
 def test_files_that_only_root_can_read_are_pulled(shop):
@@ -51,25 +51,27 @@ def test_work_that_only_a_snapshot_holds_survives_apply_and_rm(shop):
     assert shop.sh("git rev-parse HEAD^") == commit
 
 
-def test_run_rm_uses_the_trash_unless_it_purges(shop):
-    shop("run", "--rm", "--purge", "--clone", "-n", "idle", "--", "true")
-    shop("run", "--rm", "--workspace", "none", "-n", "busy", "--", "touch", "result")
-    assert [each["name"] for each in shop.json("ls", "--trash")] == ["busy"]
-    assert [each["purged"] for each in records(shop, "idle", "lifecycle") if each["event"] == "remove"] == [
+def test_run_rm_uses_the_trash_unless_it_purges(sbx):
+    sbx.init_repository()
+    sbx("run", "--rm", "--purge", "--clone", "-n", "idle", "--", "true")
+    sbx("run", "--rm", "--workspace", "none", "-n", "busy", "--", "touch", "result")
+    assert [each["name"] for each in sbx.json("ls", "--trash")] == ["busy"]
+    assert [each["purged"] for each in records(sbx, "idle", "lifecycle") if each["event"] == "remove"] == [
         True
     ]
 
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
-def test_a_clone_that_was_cut_short_is_never_worked_in(shop, number):
-    with shop.popen("create", "--clone", "-n", "half", stderr=subprocess.PIPE, text=True) as create:
+def test_a_clone_that_was_cut_short_is_never_worked_in(sbx, number):
+    sbx.init_repository()
+    with sbx.popen("create", "--clone", "-n", "half", stderr=subprocess.PIPE, text=True) as create:
         next(line for line in create.stderr if line.startswith("Cloning"))
-        wait_for(lambda: "seed" in [each["job"] for each in records(shop, "half", "helper")], every=0)
+        wait_for(lambda: "seed" in [each["job"] for each in records(sbx, "half", "helper")], every=0)
         create.send_signal(number)
-    if listed(shop, "half"):
-        shop.sh("echo work >>README.md", "half")
-        assert shop("run", "-n", "half", "--", "cat", "README.md").stdout == "shop\nwork\n"
-        assert "1 uncommitted file" in shop("rm", "-y", "half", check=False).stderr
-        shop("rm", "--force", "--purge", "half")
+    if listed(sbx, "half"):
+        sbx.sh("echo work >>README.md", "half")
+        assert sbx("run", "-n", "half", "--", "cat", "README.md").stdout == "shop\nwork\n"
+        assert "1 uncommitted file" in sbx("rm", "-y", "half", check=False).stderr
+        sbx("rm", "--force", "--purge", "half")
     else:
         assert number == signal.SIGHUP

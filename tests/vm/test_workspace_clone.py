@@ -13,9 +13,7 @@ def host(sbx, script):
     return shell(script, sbx.project, sbx.env)
 
 
-@pytest.fixture(scope="module")
-def shop(module_sbx):
-    sbx = module_sbx
+def cloned(sbx):
     with (sbx.home / ".gitconfig").open("a") as settings:
         settings.write(LFS_SETTINGS)
     sbx.init_repository()
@@ -34,6 +32,12 @@ def shop(module_sbx):
     return sbx
 
 
+@pytest.fixture(scope="module")
+def shop(module_sbx):
+    """For the tests that change neither repository."""
+    return cloned(module_sbx)
+
+
 def test_the_guest_has_a_repository_of_its_own(shop):
     question = "git status --porcelain; git log --format=%H; git submodule status | cut -c-41; cat *.* lib/*"
     assert shop.sh(question) == host(shop, question).strip()
@@ -50,7 +54,8 @@ def test_an_ignored_file_is_nowhere_in_the_guest(shop):
     assert b"https://example.test/shop.git" in written and SECRET.encode() not in written
 
 
-def test_work_comes_back_from_a_stopped_sandbox_and_is_never_lost(shop):
+def test_work_comes_back_from_a_stopped_sandbox_and_is_never_lost(sbx):
+    shop = cloned(sbx)
     commit = shop.sh(
         """echo all: >Makefile; seq 2000 >large.bin; git add Makefile large.bin; git commit -qm $'Build\\e[2J'
         echo inner >lib/inner; echo loose >loose; git rev-parse HEAD"""
@@ -69,7 +74,9 @@ def test_work_comes_back_from_a_stopped_sandbox_and_is_never_lost(shop):
     assert host(shop, "cat loose lib/inner; wc -l <large.bin").split() == ["loose", "inner", "2000"]
 
 
-def test_sync_sends_the_hosts_commits(shop):
+def test_sync_sends_the_hosts_commits(sbx):
+    shop = cloned(sbx)
+    shop.sh("echo all: >Makefile; git add Makefile; git commit -qm Build; echo inner >lib/inner")
     commit = host(shop, "seq 5 >other.bin; git add .; git commit -qm Host; git rev-parse HEAD")
     shop("push")
     assert shop.sh("git rev-parse HEAD^2; wc -l <other.bin; git status --porcelain") == f"{commit}\n5\n M lib"
@@ -89,9 +96,11 @@ def test_cp_keeps_modes_shows_progress_and_stays_in_its_target(shop):
     assert "Permission denied" in shop("cp", "README.md", ":/etc/", check=False).stderr
 
 
-def test_a_fork_works_on_a_branch_of_its_own(shop):
+@pytest.mark.slow
+def test_a_fork_works_on_a_branch_of_its_own(sbx):
+    shop = cloned(sbx)
     shop("fork", "twin")
-    commit = shop.sh("git commit -q --allow-empty -m Twin; git rev-parse sbx/twin", "twin")
+    commit = shop.sh("git add -A; git commit -qm Twin; git rev-parse sbx/twin", "twin")
     assert shop.sh("git branch --show-current") == "sbx/work"
     shop("pull", "-n", "twin")
     assert shop.git("rev-parse", "sbx/twin") == commit

@@ -44,6 +44,7 @@ def shop(module_sbx):
 
 
 def test_a_commit_made_in_the_guest_is_the_hosts(shop):
+    disarmed = shop.json("diff")["disarmed"]
     commit = shop.sh(
         """git checkout -qb topic; echo work >work; git add -A; git commit -qm Work
         git checkout -q main; echo more >more; git add -A; git commit -qm More; git rebase -q main topic
@@ -55,7 +56,7 @@ def test_a_commit_made_in_the_guest_is_the_hosts(shop):
     assert ".env" not in shop.git("ls-files").split()
     assert (shop.project / "work").stat().st_uid == os.getuid()
     assert "+loose" in shop("diff").stdout
-    assert shop.json("diff")["disarmed"] == []
+    assert shop.json("diff")["disarmed"] == disarmed
 
 
 def test_secrets_cannot_be_read(shop):
@@ -155,6 +156,7 @@ def test_dependencies_stay_on_the_guests_disk(shop):
     assert files_in(shop.project / "node_modules") == {"own": b"host\n"}
 
 
+@pytest.mark.slow
 def test_two_hundred_commits_that_alternate_between_host_and_guest(shop):
     before = int(shop.git("rev-list", "--count", "HEAD"))
     loop = """while read -r n tip; do
@@ -207,6 +209,7 @@ def test_the_guest_sees_a_checkout_made_while_it_was_suspended(shop):
     assert not (shop.project / "doomed").exists()
     assert possible(shop, "cat .env.new", "cat .env", "echo >>.git/config", "touch /data/new") == []
     assert shop.sh("cat /data/table; stat -fc %T node_modules") == "rows\next2/ext3"
+    host(shop, "git checkout -q -B main")
 
 
 def test_a_saved_mount_that_now_leads_elsewhere_is_refused(shop):
@@ -214,8 +217,10 @@ def test_a_saved_mount_that_now_leads_elsewhere_is_refused(shop):
     host(shop, "mv ../rows ../was; ln -s outside ../rows")
     refusal = shop("start", check=False)
     assert refusal.returncode == 1 and f"now leads to {shop.top}/outside" in refusal.stderr
+    host(shop, "rm ../rows; mv ../was ../rows")
 
 
+@pytest.mark.slow
 def test_a_linked_worktree_and_a_run_that_is_killed(sbx):
     sbx.configure('[files]\nguest_only = ["node_modules"]')
     sbx.init_repository()
@@ -240,6 +245,7 @@ def test_a_linked_worktree_and_a_run_that_is_killed(sbx):
     assert sbx.git("fsck", "--no-dangling") == ""
 
 
+@pytest.mark.slow
 def test_with_git_ro_nothing_in_git_can_change(sbx):
     sbx.init_repository()
     before = host(sbx, "find .git -type f | sort | xargs sha1sum")

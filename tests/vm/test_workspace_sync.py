@@ -23,6 +23,7 @@ while data := os.read(events, 32):
     kind = {2: "modified", 0x100: "created", 0x200: "deleted"}[data[4] | data[5] << 8]
     print(kind, data[16:].strip(b"\\0").decode())
 """
+EVERYDAY_GIT = Path(writers.__file__).with_name("everyday_git.sh").read_text()
 STATE = (
     "git for-each-ref refs/heads refs/tags refs/notes; git ls-files -s; git fsck --no-dangling --no-progress"
 )
@@ -32,9 +33,8 @@ def host(sbx, script):
     return shell(script, sbx.project, sbx.env)
 
 
-@pytest.fixture(scope="module")
-def shop(module_sbx):
-    sbx = module_sbx
+@pytest.fixture
+def shop(sbx):
     sbx.init_repository()
     host(sbx, "echo KEY=hunter2 >.env; echo .env >.git/info/exclude")
     sbx("create")
@@ -42,11 +42,10 @@ def shop(module_sbx):
 
 
 def test_everyday_git_gives_the_same_results_as_on_the_host(shop):
-    lines = Path(writers.__file__).with_name("everyday_git.sh").read_text()
     dates = "export GIT_AUTHOR_DATE='1700000000 +0000' GIT_COMMITTER_DATE='1700000000 +0000'; exec 2>&1\n"
     shutil.copytree(shop.project, alone := shop.top / "alone/shop")
-    expected = shell(dates + lines, alone, shop.env)
-    assert len(lines.splitlines()) > 50 and shop.sh(dates + lines) == expected.strip()
+    expected = shell(dates + EVERYDAY_GIT, alone, shop.env)
+    assert len(EVERYDAY_GIT.splitlines()) > 50 and shop.sh(dates + EVERYDAY_GIT) == expected.strip()
     assert host(shop, STATE) == shell(STATE, alone, shop.env)
     assert shop.json("inspect")["sync"] == []
     host(shop, "git commit -q --allow-empty -m Mine; git -C vendor/self status; git switch -qc mine")
@@ -133,6 +132,8 @@ def test_what_a_program_writes_as_it_is_stopped_arrives(shop):
 
 
 def test_deleting_the_whole_workspace_is_undone_by_one_command(shop):
+    host(shop, EVERYDAY_GIT)
+    shop.sh("echo guest >later")
     expected = listing(shop.project), host(shop, STATE)
     said = shop("run", "--", "sudo", "find", ".", "-mindepth", "1", "-delete", check=False).stderr
     assert not (shop.project / "README.md").exists() and "deleted; `sbx undo`" in said
@@ -175,8 +176,9 @@ def test_the_host_signs_commits_and_nothing_else(shop):
     assert shop.git("log", "-1", "--format=%s %G?") == "Plain N"
 
 
+@pytest.mark.slow
 def test_mounts_and_hidden_files_change_and_the_disk_is_kept(shop):
-    host(shop, "mkdir ../rows; echo rows >../rows/table")
+    host(shop, "mkdir ../rows; echo rows >../rows/table; touch later")
     shop("run", "-d", "--", "sh", "-c", "echo history >~/kept; sleep 1000")
     assert "running programs will end" in shop("mount", "add", "../rows:/data:ro", check=False).stderr
     shop("stop")
