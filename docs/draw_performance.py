@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib import pyplot
 
 PAGE = Path(__file__).with_name("performance.md")
-ROW = re.compile(r"^\| (.+?) \| .+? \| (.+?) \| .+? \| ([\d.]+) \| ([≤≥]) ([\d.]+)(?:, \S+)? \|$", re.M)
+ROW = re.compile(r"^\| (.+?) \| .+? \| (.+?): .+? \| ([\d.]+) \| ([≤≥]) ([\d.]+)(?:, \S+)? \|$", re.M)
 
 
 def shortfalls() -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Types the commands of docs/getting-started.md into a terminal, and looks for the output that it shows."""
+"""Types the commands of docs/getting-started.md into a terminal, and compares the output with the page's."""
 
 import re
 import shlex
@@ -14,11 +14,12 @@ KEY = "made-up-key-for-the-first-run"
 
 
 def documented():
+    """Each command, and a pattern for its whole output. The page writes `...` where it leaves some out."""
     page = (REPOSITORY / "docs" / "getting-started.md").read_text()
     for block in re.findall(r"```console\n(.*?)```", page, re.DOTALL):
         for entry in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
-            command, *output = entry.splitlines()
-            yield command, output
+            command, _, output = entry.partition("\n")
+            yield command, ".*".join(re.escape(part.strip()) for part in output.split("..."))
 
 
 def enter_the_key(window):
@@ -52,7 +53,6 @@ def test_the_commands_do_what_the_page_says(sbx):
             with Window(pexpect.spawn("bash", ["-c", script], cwd=sbx.project, env=env, **how)) as window:
                 DIALOGUES.get(command, lambda window: None)(window)
                 assert window.finish(timeout=600) == 0, f"{command}\n{window.text}"
-                for line in output:
-                    assert all(part in window.text for part in line.split("...")), f"{command}\n{window.text}"
+                assert re.fullmatch(output, window.text.strip(), re.DOTALL), f"{command}\n{window.text}"
                 assert KEY not in window.raw
         assert model.keys == {KEY}
