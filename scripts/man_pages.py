@@ -1,17 +1,30 @@
-"""Writes man/: one page for sbx, and one for each command with its subcommands."""
+"""Writes the reference from the code: man/, docs/commands.md and docs/settings.md."""
 
+import inspect
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import typer
 
 from sbx.cli import commands, naming
+from sbx.config import schema
+from sbx.config.defaults import Defaults
+from sbx.config.options import flags_of
+from sbx.config.settings import Settings
+from sbx.config.units import Duration, Size, show_duration, show_size
+from sbx.policy.rules import RuleSpec
+from sbx.project.file import ProjectFile
+from sbx.state.sandbox import SandboxRecord
 
+_GENERATED = "<!-- Written by scripts/manuals from the code. Do not edit. -->"
 _OVERVIEW = {
     "ENVIRONMENT": {
-        "SBX_NAME": "The sandbox to act on, as with --name. Otherwise it is the current project's.",
+        "SBX_NAME": "The sandbox to act on, as with --name. ls, df, top and trust ignore it.",
+        "SBX_HOST": "The machine to act on, as with --host.",
         "SBX_RUNTIME_DIR": "A short path for sockets. By default /tmp/sbx-UID.",
         "XDG_CONFIG_HOME, XDG_DATA_HOME, XDG_STATE_HOME, XDG_CACHE_HOME": "Move the folders below.",
         "NO_COLOR": "Turns colours off.",
@@ -31,9 +44,12 @@ _OVERVIEW = {
 
 
 def pages() -> dict[str, str]:
+    """The text of each file, by its path in the repository."""
     root = commands.build()
-    written = {f"sbx-{name}.1": _page(f"sbx {name}", each) for name, each in _visible(root).items()}
-    written["sbx.1"] = _overview(root)
+    written = {f"man/sbx-{name}.1": _page(f"sbx {name}", each) for name, each in _visible(root).items()}
+    written["man/sbx.1"] = _overview(root)
+    written["docs/commands.md"] = _commands(root)
+    written["docs/settings.md"] = _settings()
     return {name: "".join(f"{line}\n" for line in lines) for name, lines in written.items()}
 
 
@@ -54,8 +70,12 @@ def _text(text: str) -> str:
     return rf"\&{text}" if text.startswith(".") else text
 
 
+def _usage(command: Any) -> str:
+    return " ".join(command.collect_usage_pieces(typer.Context(command)))
+
+
 def _synopsis(name: str, command: Any) -> str:
-    return rf"\fB{_text(name)}\fR {_text(' '.join(command.collect_usage_pieces(typer.Context(command))))}"
+    return rf"\fB{_text(name)}\fR {_text(_usage(command))}"
 
 
 def _description(command: Any) -> Iterator[str]:
@@ -96,9 +116,106 @@ def _overview(root: Any) -> Iterator[str]:
             yield from (".TP", rf"\fB{_text(name)}\fR", _text(text))
 
 
+def _markdown(text: str) -> str:
+    """Text on one line, with Markdown's signs escaped outside `code`."""
+    parts = " ".join(text.split()).split("`")
+    parts[::2] = [re.sub(r"([*_<~])", r"\\\1", part) for part in parts[::2]]
+    return "`".join(parts)
+
+
+def _table(headings: list[str], rows: Iterable[Iterable[str]]) -> Iterator[str]:
+    yield from ("", f"| {' | '.join(headings)} |", "|---" * len(headings) + "|")
+    for row in rows:
+        yield "| " + " | ".join(_markdown(cell).replace("|", r"\|") for cell in row) + " |"
+
+
+def _command(path: str, command: Any) -> Iterator[str]:
+    for paragraph in command.help.split("\n\n"):
+        yield from ("", _markdown(paragraph))
+    yield from ("", "```text", f"Usage:   {path} {_usage(command)}", command.epilog.lstrip("\b\n"), "```")
+    if rows := naming.help_rows(command.params, typer.Context(command)):
+        yield from _table(["Argument or flag", "Meaning"], ((f"`{term}`", text) for term, text in rows))
+
+
+def _commands(root: Any) -> Iterator[str]:
+    visible = _visible(root)
+    groups = {title: [name for name in names if name in visible] for title, names in commands.GROUPS.items()}
+    yield from ("# Commands", "", _GENERATED, "")
+    yield "`sbx help COMMAND` prints the same text. For the keys of the files, see [Settings](settings.md)."
+    links = (
+        (title, ", ".join(f"[{name}](#sbx-{name})" for name in names)) for title, names in groups.items()
+    )
+    yield from _table(["Group", "Commands"], links)
+    yield from ("", "## sbx", *_command("sbx", root))
+    for title, names in groups.items():
+        yield from ("", f"## {title}")
+        for name in names:
+            for path, command in commands.walk(visible[name], f"sbx {name}"):
+                yield from ("", f"{'###' if command is visible[name] else '####'} {path}")
+                yield from _command(path, command)
+    for section, entries in _OVERVIEW.items():
+        yield from ("", f"## {section.capitalize()}", *_table(["Name", "Meaning"], entries.items()))
+
+
+def meanings(section: type) -> dict[str, str]:
+    """What each field means: the comment above it, or else the help of its flag."""
+    found = {name: flag.help for name, flag in flags_of(section).items()}
+    for each in reversed(section.__mro__):
+        if schema.is_section(each) and each is not msgspec.Struct:
+            for comment, name in re.findall(r"^((?:    # .*\n)+)    (\w+):", inspect.getsource(each), re.M):
+                found[name] = re.sub(r"(?m)^    # ", "", comment)
+    return found
+
+
+def _default(value: Any) -> str:
+    if value is None or value is msgspec.NODEFAULT or value in ([], {}):
+        return ""
+    if isinstance(value, Size | Duration):
+        value = show_size(value) if isinstance(value, Size) else show_duration(value)
+    return f"`{json.dumps(value)}`"
+
+
+def _keys(section: type, names: Iterable[str], built_in: dict[str, str] | None = None) -> Iterator[str]:
+    kinds, meaning = schema.fields_of(section), meanings(section)
+    rows = (
+        (
+            f"`{field.encode_name}`",
+            schema.describe(kinds[field.encode_name]),
+            (built_in or {}).get(field.name) or _default(field.default),
+            meaning.get(field.name, ""),
+        )
+        for field in msgspec.structs.fields(section)
+        if field.name in names
+    )
+    return _table(["Key", "Value", "Default", "Meaning"], rows)
+
+
+def _settings() -> Iterator[str]:
+    shared, new = set(Defaults.__struct_fields__), SandboxRecord(id="", name="", project="")
+    tables = {name: kind for name, kind in schema.fields_of(Settings).items() if schema.is_section(kind)}
+    built_in = {key: _default(getattr(new, key)) for key in ("git", "image", "auth")} | {
+        "disk": _default(Size(new.disk)),
+        "workspace": _default("sync"),
+        "preset": _default(["packages"]),
+        "cpus": "half the host's, up to 4",
+        "memory": "half the host's, up to 4G",
+    }
+    yield from ("# Settings", "", _GENERATED, "")
+    yield "These are all the keys of a project's `sbx.toml` and of your `~/.config/sbx/config.toml`."
+    yield "[Configuration](configuration.md) explains how the two files and the flags combine."
+    yield from ("", "## In both files", "", "A key that takes a list also takes a single value.")
+    yield from _keys(Defaults, shared, built_in)
+    yield from ("", "## Only in sbx.toml", *_keys(ProjectFile, set(ProjectFile.__struct_fields__) - shared))
+    yield from ("", "### `[[rule]]`", *_keys(RuleSpec, RuleSpec.__struct_fields__))
+    yield from ("", "## Only in config.toml", "", "To change one: `sbx config set limits.idle_suspend 1h`.")
+    yield from _keys(Settings, set(Settings.__struct_fields__) - shared - set(tables))
+    for name, kind in sorted(tables.items()):
+        yield from ("", f"### `[{name}]`", *_keys(kind, kind.__struct_fields__))
+
+
 if __name__ == "__main__":
     fresh = pages()
     for stale in Path("man").iterdir():
         stale.unlink()
     for name, text in fresh.items():
-        Path("man", name).write_text(text)
+        Path(name).write_text(text)

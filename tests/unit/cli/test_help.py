@@ -16,8 +16,9 @@ def commands():
     return dict(tree.walk(tree.build()))
 
 
-def test_the_man_pages_are_fresh():
-    fresh, kept = man_pages.pages(), {path.name: path.read_text() for path in (REPOSITORY / "man").iterdir()}
+def test_the_man_pages_and_the_reference_are_fresh():
+    files = [*REPOSITORY.glob("man/*"), REPOSITORY / "docs/commands.md", REPOSITORY / "docs/settings.md"]
+    fresh, kept = man_pages.pages(), {str(path.relative_to(REPOSITORY)): path.read_text() for path in files}
     assert [name for name in fresh | kept if fresh.get(name) != kept.get(name)] == [], "run scripts/manuals"
 
 
