@@ -147,11 +147,11 @@ def watch(trial: str | None) -> Iterator[TrialInfo]:
     found, restarts = record.find(trial), 0
     for _ in changes(found.folder, "trial.json"):
         if (now := info_of(found)).state == "unprepared":
-            raise SbxError(f"trial {now.id} was cut short before it began", "`sbx try discard` removes it")
+            raise SbxError(f"trial {now.id} was interrupted before it began", "`sbx try discard` removes it")
         if now.state == "interrupted":
             if (restarts := restarts + 1) > 3:
                 raise SbxError(
-                    "the process that runs the attempts keeps ending", f"see {found.folder}/runner.log"
+                    "the process that runs the attempts keeps crashing", f"see {found.folder}/runner.log"
                 )
             runner.start(record.by_id(found.id))
             continue
@@ -167,7 +167,7 @@ def check_again(trial: str | None, check: str, *, network: bool = False) -> None
 
     found = record.find(trial)
     if found.accepted or not found.snapshot:
-        raise SbxError(f"trial {found.id} has nothing left to judge", "start another")
+        raise SbxError(f"trial {found.id} has no results left to check", "start another with `sbx try TASK`")
     _check_command(check)
     results.protection(msgspec.structs.replace(found, check=check))
     runner.check_again(found, check, network)
@@ -303,7 +303,8 @@ def send(trial: str | None, digests: Sequence[str]) -> list[ActionInfo]:
     for digest in (each.strip().lower() for each in digests):
         if len(matches := [each for each in known if each.startswith(digest)]) != 1 or len(digest) < 12:
             raise NotFoundError(
-                f"attempt {attempt.number} has no action {digest!r}", "give its 12 characters"
+                f"attempt {attempt.number} has no action {digest!r}",
+                "give the 12 characters that `sbx try show` prints",
             )
         chosen.add(matches[0])
     if chosen:

@@ -95,7 +95,8 @@ def unfinished(trail: Trail) -> Iterator[Record]:
 def verify(trail: Trail) -> VerifyResult:
     if not (chain.trails_dir() / trail.id).is_dir():
         raise NotFoundError(
-            f'sandbox "{trail.name}" has no audit trail', "it starts with the sandbox or its first rule"
+            f'sandbox "{trail.name}" has no audit trail',
+            "a trail begins when the sandbox is created or gets its first rule",
         )
     return verify_chain(trail.id)
 

@@ -152,7 +152,7 @@ def kill(name: str | None, wanted: str | None, number: int | None = None, grace:
     if not running:
         raise SbxError(f'no such program is running in "{sandbox.name}"', "`sbx ps` lists them")
     if len(running) > 1:
-        raise UsageError(f"{len(running)} programs could be meant", "give an id from `sbx ps`")
+        raise UsageError(f"{len(running)} running programs match", "give an id from `sbx ps`")
     signal_program(sandbox, running[0].id, number or signal.SIGTERM, None if number else grace)
     return running[0]
 
@@ -163,8 +163,8 @@ def output(name: str | None, wanted: str | None, *, follow: bool = False) -> Ite
     sandbox = store.require(name)
     if not (found := [each for each in matching(sandbox.id, wanted) if each.terminal or not each.attached]):
         raise SbxError(
-            f'"{sandbox.name}" keeps the output of no such program',
-            "it keeps that of programs with a terminal, as from `sbx run -d`, until the sandbox stops",
+            f'"{sandbox.name}" has no saved output of such a program',
+            "output is saved for programs with a terminal, as from `sbx run -d`, until the sandbox stops",
         )
     latest, start = max(found, key=lambda each: each.started), 0
     while True:

@@ -19,11 +19,14 @@ def place(trial: Trial, attempt: Attempt, branch: str | None) -> str:
     commit = attempt.result.commit
     with record.editing(trial.id) as stored, results.opened(trial) as source:
         if stored.accepted not in (None, attempt.number):
-            raise SbxError(f"attempt {stored.accepted} was accepted already", "a trial brings home only one")
+            raise SbxError(
+                f"attempt {stored.accepted} was accepted already",
+                "only one attempt of a trial can be accepted",
+            )
         name = branch or stored.branch or f"sbx-try/{trial.id}"
         ref = f"refs/heads/{name}"
         if name.startswith("-") or name == "HEAD" or source.real.maybe("check-ref-format", ref) is None:
-            raise UsageError(f"{name!r} is not a branch's name", "write it like fix-dates")
+            raise UsageError(f"{name!r} is not a valid branch name", "write it like fix-dates")
         if (tip := source.refs.get(ref)) is None:
             if source.real.maybe("symbolic-ref", "-q", "HEAD") == ref:
                 raise AlreadyExistsError(f"{name} is checked out", "name another with --branch")

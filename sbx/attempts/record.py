@@ -112,7 +112,7 @@ class Trial(files.Document, kw_only=True):
 def in_turns(agents: list[str], count: int) -> list[str]:
     """The agent of each attempt. They take turns, so that each starts early."""
     if not agents:
-        raise UsageError("no agent is named, and the project has no usual one", "pass --agent claude")
+        raise UsageError("no agent is named, and the project has no default agent", "pass --agent claude")
     if not 0 < len(agents) * count <= _MAX_ATTEMPTS:
         raise UsageError(f"a trial has from 1 to {_MAX_ATTEMPTS} attempts", "ask for another number")
     return agents * count

@@ -110,7 +110,7 @@ class AuditLog:
             self._close_files()
             raise SbxError(
                 f'the audit trail of "{self._name}" cannot be written: {error.strerror}',
-                f"nothing goes out unrecorded; free some space, or check {self._folder}",
+                f"requests are refused until it can; free some space, or check {self._folder}",
             ) from None
         self._failing = False
         return self._head.n

@@ -50,21 +50,24 @@ def _list(requests: list[Pending], as_json: bool) -> None:
 def approve(
     wanted: Annotated[
         str | None,
-        typer.Argument(metavar="ID", help="Without it, list what waits.", autocompletion=names.requests),
+        typer.Argument(metavar="ID", help="The request to answer.", autocompletion=names.requests),
     ] = None,
     once: Annotated[bool, typer.Option("--once", help="Let this one request through. The default.")] = False,
     always: Annotated[
         bool,
-        typer.Option(
-            "--always", help="Add the rule that allows it, or stop the rule that held it from asking."
-        ),
+        typer.Option("--always", help="Allow requests like this one from now on, without asking."),
     ] = False,
-    deny: Annotated[bool, typer.Option("--deny", help="Refuse a held request, or dismiss a denial.")] = False,
-    show: Annotated[bool, typer.Option("--show", help="Only show what a change to a file would do.")] = False,
+    deny: Annotated[bool, typer.Option("--deny", help="Refuse the request, or dismiss the denial.")] = False,
+    show: Annotated[
+        bool, typer.Option("--show", help="For a change to a file: show its diff, and do not answer.")
+    ] = False,
     name: Name = None,
     as_json: Json = False,
 ) -> None:
-    """List what waits for you, and recent denials, of all sandboxes unless one is named. Or answer one."""
+    """List the requests that wait for approval, or answer one.
+
+    The list also has recent denials. It covers all sandboxes, unless you name one.
+    """
     if once + always + deny + show > 1:
         raise api.UsageError("--once, --always, --deny and --show exclude each other", "give one of them")
     if wanted is None and (once or always or deny or show):
@@ -78,9 +81,9 @@ def approve(
         return
     matches = [each for each in found.requests if each.item.id == wanted.lower()]
     if not matches:
-        raise api.NotFoundError(f"nothing waits under the id {wanted!r}", "`sbx approve` lists what does")
+        raise api.NotFoundError(f"no request has the id {wanted!r}", "`sbx approve` lists the requests")
     if len(matches) > 1:
-        raise api.UsageError(f"two sandboxes have the id {wanted}", "pick one with --name")
+        raise api.UsageError(f"several sandboxes have a request with the id {wanted}", "pick one with --name")
     if show:
         from sbx.cli.work import show_patch
 

@@ -31,11 +31,15 @@ group = typer.Typer(cls=_StartByDefault, no_args_is_help=True)
 app.add_typer(
     group,
     name="try",
-    help="Give one task to several agents, and keep one result. `sbx try TASK` is `try start TASK`.",
+    help="Give one task to several agents, and keep one result.\n\n"
+    "`sbx try TASK` is short for `sbx try start TASK`. Each agent's run is an attempt, and together they "
+    "are a trial.",
     epilog="Example: sbx try start -n 2 --check 'pytest -q' 'Fix the date tests'",
 )
 
-Which = Annotated[str | None, typer.Option("--trial", metavar="ID", help="By default this project's latest.")]
+Which = Annotated[
+    str | None, typer.Option("--trial", metavar="ID", help="The trial. Default: this project's latest.")
+]
 Number = Annotated[int, typer.Argument(metavar="ATTEMPT", help="Its number, from `sbx try ls`.")]
 CheckNetwork = Annotated[bool, typer.Option("--check-network", help="Let the check read from the network.")]
 _NOT_FOR_TRIALS = ("include", "agent", "workspace", "clone", "git", "publish", "auth", "max_lifetime")
@@ -56,15 +60,19 @@ def start(
     ] = None,
     count: Annotated[int, typer.Option("--count", "-n", metavar="N", help="Attempts for each agent.")] = 1,
     check: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="A result passes if this does.")
+        str | None, typer.Option(metavar="COMMAND", help="The command that tests each result.")
     ] = None,
     check_network: CheckNetwork = False,
     protect: Annotated[
-        Many, typer.Option(metavar="GLOB", help="The check takes these from the original.")
+        Many, typer.Option(metavar="GLOB", help="Run the check with the original version of these files.")
     ] = None,
-    timeout: Annotated[str, typer.Option(metavar="TIME", help="The limit for each agent.")] = "30m",
-    check_timeout: Annotated[str, typer.Option(metavar="TIME", help="The limit for each check.")] = "10m",
-    jobs: Annotated[int, typer.Option("--jobs", "-j", metavar="N", help="How many run at once.")] = 4,
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="The time limit for each agent.")] = "30m",
+    check_timeout: Annotated[
+        str, typer.Option(metavar="TIME", help="The time limit for each check.")
+    ] = "10m",
+    jobs: Annotated[
+        int, typer.Option("--jobs", "-j", metavar="N", help="How many attempts run at once.")
+    ] = 4,
     options: Options,
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Print the trial's id, and do not wait.")
@@ -104,9 +112,9 @@ def _watch(trial: str | None) -> TrialInfo:
 
 @group.command(epilog="Example: sbx try wait")
 def wait(trial: Which = None, as_json: Json = False) -> int:
-    """Watch the attempts until all have finished, taking them up again after a crash.
+    """Wait until all attempts have finished. Interrupted ones are continued.
 
-    The exit status is 1 unless one passed the check, or without a check changed something.
+    The exit status is 0 if an attempt passed the check or, with no check, changed a file. Otherwise it is 1.
     """
     try:
         found = _watch(trial)
@@ -130,12 +138,12 @@ def wait(trial: Which = None, as_json: Json = False) -> int:
 
 @group.command("check", epilog="Example: sbx try check 'npm run lint && npm test'")
 def check_again(
-    command: Annotated[str, typer.Argument(metavar="COMMAND", help="A result passes if this does.")],
+    command: Annotated[str, typer.Argument(metavar="COMMAND", help="The command that tests each result.")],
     check_network: CheckNetwork = False,
     trial: Which = None,
     as_json: Json = False,
 ) -> int:
-    """Judge the same results by another check."""
+    """Test the same results again, with another command."""
     ident = api.attempts.info(trial).id
     api.attempts.check_again(ident, command, network=check_network)
     return wait(ident, as_json)
@@ -148,7 +156,7 @@ def _show_trial(trial: TrialInfo, as_json: bool) -> None:
     output.table(attempts_view.HEADINGS, attempts_view.rows(trial))
     sys.stdout.flush()
     if trial.state == "interrupted":
-        output.warn("nothing is running these attempts; `sbx try wait` goes on with them")
+        output.warn("these attempts were interrupted; `sbx try wait` continues them")
 
 
 @group.command("ls", epilog="Example: sbx try ls --json")
@@ -217,7 +225,7 @@ def diff(
     stat: Annotated[bool, typer.Option("--stat", help="List the changed files instead.")] = False,
     trial: Which = None,
 ) -> None:
-    """Show what an attempt changed, or how another differs from it."""
+    """Show what an attempt changed, or compare two attempts."""
     found = api.attempts.info(trial)
     show_patch(api.attempts.patch(found.id, number, other, stat=stat), stat)
     review = api.attempts.review(found.id, other or number)
@@ -243,16 +251,19 @@ def attach(number: Number, trial: Which = None) -> int:
 @group.command(epilog="Example: sbx try accept 2 --branch fix-dates")
 def accept(
     number: Number,
-    branch: Annotated[str | None, typer.Option(metavar="NAME", help="By default sbx-try/TRIAL.")] = None,
+    branch: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The new branch. Default: sbx-try/TRIAL.")
+    ] = None,
     expect: Annotated[str | None, typer.Option(metavar="ID", help="Refuse any other commit.")] = None,
     send: Annotated[Many, typer.Option(metavar="DIGEST", help="Send this proposed action.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Even if it has not passed the check.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Accept it even if it failed the check.")] = False,
     trial: Which = None,
     as_json: Json = False,
 ) -> int:
-    """Put an attempt's commit on a new branch, end the others, and offer to send its actions.
+    """Put an attempt's commit on a new branch, and end the other attempts.
 
-    Your files, index and HEAD stay as they are. It can be repeated: no action is sent twice.
+    Your files, index and HEAD stay as they are. sbx then offers to send the attempt's actions: the requests,
+    such as a push, that were held back while it ran. No action is sent twice.
     """
     ident = api.attempts.info(trial).id
     name = api.attempts.accept(ident, number, branch=branch, expect=expect, force=force)
@@ -287,5 +298,5 @@ def discard(trial: Which = None, yes: Yes = False) -> None:
     """End a trial and delete its results. Its sandboxes go to the trash. An accepted branch stays."""
     found = api.attempts.info(trial)
     if found.accepted is None and found.state != "unprepared":
-        output.confirm(f"Discard trial {found.id}, of which no attempt was accepted?", answered=yes)
+        output.confirm(f"No attempt was accepted. Discard trial {found.id}?", answered=yes)
     api.attempts.discard(found.id)

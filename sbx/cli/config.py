@@ -16,7 +16,10 @@ group = typer.Typer(invoke_without_command=True)
 app.add_typer(group, name="config", epilog="Example: sbx config set memory 8G")
 
 Key = Annotated[
-    str, typer.Argument(metavar="KEY", help="Like cpus or network.ca_files.", autocompletion=names.settings)
+    str,
+    typer.Argument(
+        metavar="KEY", help="The setting, such as cpus or network.ca_files.", autocompletion=names.settings
+    ),
 ]
 
 
@@ -29,7 +32,7 @@ def config(ctx: typer.Context) -> None:
 
 @group.command("ls", epilog="Example: sbx config ls --json")
 def list_settings(as_json: Json = False) -> None:
-    """List every setting with the value in force. Passwords in URLs are masked."""
+    """List every setting with its current value. Passwords in URLs are masked."""
     values = api.settings.list_all()
     if as_json:
         output.as_json(values)
@@ -55,9 +58,12 @@ def get(key: Key, as_json: Json = False) -> None:
 
 @group.command("set", epilog="Example: sbx config set network.ca_files company-ca.pem")
 def set_key(
-    key: Key, values: Annotated[list[str], typer.Argument(metavar="VALUE", help="Several make a list.")]
+    key: Key,
+    values: Annotated[
+        list[str], typer.Argument(metavar="VALUE", help="The value. For a list, give several.")
+    ],
 ) -> None:
-    """Change one setting. Running sandboxes take it up at once where they can."""
+    """Change one setting. Where possible, it applies to running sandboxes at once."""
     api.settings.put(key, values)
 
 

@@ -32,13 +32,13 @@ def add(
         str, typer.Argument(metavar="ADDRESS", help="ssh://[USER@]HOST[:PORT] or k8s://CONTEXT/NAMESPACE.")
     ],
 ) -> None:
-    """Give an address a name."""
+    """Save a machine's or a cluster's address under a name."""
     api.contexts.add(context, address)
 
 
 @group.command(epilog="Example: sbx context use local")
 def use(host: Host) -> None:
-    """Send commands there from now on. `sbx --host HOST` and SBX_HOST overrule this."""
+    """Run all later commands on this host. `sbx --host HOST` and SBX_HOST override it."""
     api.contexts.use(host)
 
 
@@ -60,13 +60,11 @@ def rm(host: Host) -> None:
 
 @app.command(epilog="Example: sbx serve --stdio")
 def serve(
-    stdio: Annotated[
-        bool, typer.Option("--stdio", help="Use stdin and stdout, which is the only way.")
-    ] = False,
+    stdio: Annotated[bool, typer.Option("--stdio", help="Talk over stdin and stdout. Required.")] = False,
 ) -> None:
-    """Serve the sbx of another machine. `sbx --host` starts this by itself."""
+    """Run commands for sbx on another machine. `sbx --host` starts this for you."""
     if not stdio:
         raise api.UsageError(
-            "sbx opens no port of its own", "on the other machine: sbx --host ssh://HOST run"
+            "`sbx serve` is not meant to be run by hand", "on the other machine: sbx --host ssh://HOST run"
         )
     api.contexts.serve()

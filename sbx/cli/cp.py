@@ -17,20 +17,21 @@ _IN_SANDBOX = re.compile(r"([A-Za-z0-9][\w.-]*)?:(.*)", re.DOTALL)
 @app.command(epilog="Example: sbx cp :dist/report.html .")
 def cp(
     source: Annotated[
-        str, typer.Argument(metavar="SRC", help="A file or a folder. FOLDER/. is its contents.")
+        str, typer.Argument(metavar="SRC", help="A file or a folder. FOLDER/. copies only its contents.")
     ],
     target: Annotated[str, typer.Argument(metavar="DST", help="Its new name, or a folder to put it in.")],
     user: Annotated[
-        str, typer.Option("--user", "-u", metavar="USER", help="Who reads or writes in the sandbox.")
+        str, typer.Option("--user", "-u", metavar="USER", help="Read or write as this user of the sandbox.")
     ] = "agent",
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The most to accept from the sandbox; 10G unless set.")
+        str | None,
+        typer.Option(metavar="SIZE", help="The size limit for a copy out of the sandbox. Default: 10G."),
     ] = None,
     name: Name = None,
 ) -> None:
     """Copy a file or a folder into or out of a sandbox.
 
-    The sandbox's side is :PATH or NAME:PATH. Write a host path that has a colon as ./PATH.
+    Write a path in the sandbox as :PATH or NAME:PATH. If a host path has a colon, start it with ./
     """
     outward, inward = _IN_SANDBOX.fullmatch(source), _IN_SANDBOX.fullmatch(target)
     if not (inside := outward or inward) or (outward and inward) or not source or not target:

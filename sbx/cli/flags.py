@@ -38,10 +38,15 @@ Which = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer yes instead of asking.")]
 Cpus = Annotated[int | None, typer.Option("--cpus", metavar="N", help="The number of CPUs.")]
-Memory = Annotated[str | None, typer.Option("--memory", metavar="SIZE", help="The memory, like 4G.")]
-Disk = Annotated[str | None, typer.Option("--disk", metavar="SIZE", help="The disk, like 40G.")]
+Memory = Annotated[
+    str | None, typer.Option("--memory", metavar="SIZE", help="The amount of memory, like 4G.")
+]
+Disk = Annotated[str | None, typer.Option("--disk", metavar="SIZE", help="The size of the disk, like 40G.")]
 Env = Annotated[
-    Many, typer.Option("--env", "-e", metavar="K[=V]", help="Set a variable. K alone takes the host's value.")
+    Many,
+    typer.Option(
+        "--env", "-e", metavar="K[=V]", help="Set a variable. Without =V, it gets the host's value."
+    ),
 ]
 Timeout = Annotated[
     str | None,

@@ -22,7 +22,7 @@ Event = Literal["before-start", "after-stop", "on-denial", "on-approval-request"
 
 @group.command("ls", epilog="Example: sbx hook ls --json")
 def list_hooks(as_json: Json = False) -> None:
-    """List the events, and say for each whether its hook can run."""
+    """List the events, and whether each has a working hook."""
     found = api.hooks.list_all()
     if as_json:
         output.as_json(found)

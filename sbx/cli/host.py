@@ -16,13 +16,14 @@ def doctor(
     quick: Annotated[bool, typer.Option("--quick", help="Start no sandbox.")] = False,
     full: Annotated[
         bool,
-        typer.Option(
-            "--full", help="Also try suspend, resume, fork and verify, and write a report for a bug."
-        ),
+        typer.Option("--full", help="Also test suspend, resume, fork and verify, and write a bug report."),
     ] = False,
     as_json: Json = False,
 ) -> int:
-    """Check this host, start a temporary sandbox on it, and say what to type if something fails."""
+    """Check that sbx works on this host, and suggest fixes.
+
+    It starts a temporary sandbox, unless you pass --quick.
+    """
     if quick and full:
         raise api.UsageError("--quick and --full do not go together", "pass one of them")
     report = api.host.full_report() if full else None
@@ -43,9 +44,10 @@ def verify(
     checks: Annotated[flags.Many, typer.Argument(metavar="CHECK", help="Only these checks.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Try to escape from a temporary sandbox, as root, and judge the result from the host.
+    """Test that a sandbox is isolated on this host.
 
-    It uses files, a secret and servers of its own, and none of your sandboxes, rules or secrets.
+    It tries to escape from a temporary sandbox as root, and checks the result from the host. It uses its own
+    files, secret and servers, and none of yours.
     """
     results = api.host.verify(checks or [])
     if as_json:

@@ -21,7 +21,9 @@ app.add_typer(
 
 RECIPE = "sbx-image.toml"
 
-NewName = Annotated[str | None, typer.Argument(metavar="NAME", help="By default the exported name.")]
+NewName = Annotated[
+    str | None, typer.Argument(metavar="NAME", help="Its name here. Default: the name it was exported with.")
+]
 Replace = Annotated[bool, typer.Option("--force", help="Replace an image of that name.")]
 
 
@@ -33,7 +35,7 @@ def build(
     ] = None,
     base: Annotated[
         str | None,
-        typer.Option("--from", metavar="IMAGE", help="The image to add to.", autocompletion=names.images),
+        typer.Option("--from", metavar="IMAGE", help="The base image.", autocompletion=names.images),
     ] = None,
     packages: Annotated[
         list[str] | None, typer.Option("--package", metavar="NAME", help="A Debian package to install.")
@@ -42,11 +44,11 @@ def build(
         list[str] | None, typer.Option("--run", metavar="COMMAND", help="A shell command to run as root.")
     ] = None,
     allow: Annotated[
-        list[str] | None, typer.Option("--allow", metavar="RULE", help="Let the build reach this too.")
+        list[str] | None, typer.Option("--allow", metavar="RULE", help="Let the build reach this host too.")
     ] = None,
     yes: Yes = False,
 ) -> None:
-    """Add packages and commands to another image. Without a name, build the default image.
+    """Build an image with extra packages or commands. Without a name, build the default image.
 
     The build runs in a temporary guest, which has no workspace and no secret.
     """
@@ -73,14 +75,14 @@ def build(
 
 @group.command(epilog="Example: sbx image update")
 def update() -> None:
-    """Build the default image anew, with today's kernel and security updates."""
+    """Rebuild the default image, with the latest kernel and security updates."""
     output.result(api.images.update())
     output.notice("New sandboxes start from it. `sbx upgrade` moves an existing one to it.")
 
 
 @group.command("ls", epilog="Example: sbx image ls --json")
 def list_images(as_json: Json = False) -> None:
-    """List the images. A size counts the disks that an image shares with others."""
+    """List the images. Each size includes the data shared with other images."""
     found = api.images.list_all()
     rows = [
         (
@@ -113,7 +115,7 @@ def remove(
 def export(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The image.", autocompletion=names.images)],
     path: Annotated[Path | None, typer.Argument(metavar="FILE", help="By default NAME.sbx-image.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace a file that is there.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite FILE if it exists.")] = False,
 ) -> None:
     """Write an image to one file, and print its digest. Agents are not part of an image."""
     output.result(api.images.export(name, path or Path(), force=force))
@@ -131,7 +133,7 @@ def import_image(
     ] = None,
     force: Replace = False,
 ) -> None:
-    """Add an image from a file, checking every part against its digest, and print the digest of the whole."""
+    """Add an image from a file, verify it, and print its digest."""
     _report(api.images.import_file(path, name, digest=digest, force=force))
 
 
@@ -139,12 +141,12 @@ def import_image(
 def pull(
     url: Annotated[str, typer.Argument(metavar="URL", help="Where an exported image is published.")],
     digest: Annotated[
-        str, typer.Option("--digest", metavar="DIGEST", help="What `sbx image export` printed.")
+        str, typer.Option("--digest", metavar="DIGEST", help="The digest that `sbx image export` printed.")
     ],
     name: NewName = None,
     force: Replace = False,
 ) -> None:
-    """Download an image, checking it against its digest. One named "default" saves building your own."""
+    """Download an image and verify its digest. If you name it "default", you need not build one."""
     _report(api.images.pull(url, digest, name, force=force))
 
 

@@ -14,7 +14,9 @@ app = typer.Typer()
 
 Sandboxes = Annotated[
     flags.Many,
-    typer.Argument(metavar="NAME", help="The default is this project's.", autocompletion=names.sandboxes),
+    typer.Argument(
+        metavar="NAME", help="The sandboxes. Default: this project's.", autocompletion=names.sandboxes
+    ),
 ]
 
 
@@ -50,7 +52,7 @@ def stop(
 
 @app.command(epilog="Example: sbx restart")
 def restart(sandboxes: Sandboxes = None, name: Name = None) -> int:
-    """Shut sandboxes down and boot them again. Settings that were waiting take effect."""
+    """Shut sandboxes down and boot them again. Changed settings take effect."""
     return _each(sandboxes, name, api.lifecycle.restart)
 
 
@@ -58,10 +60,14 @@ def restart(sandboxes: Sandboxes = None, name: Name = None) -> int:
 def rm(
     sandboxes: Sandboxes = None,
     name: Name = None,
-    force: Annotated[bool, typer.Option("--force", "-f", help="Do not ask, even if it holds work.")] = False,
-    purge: Annotated[bool, typer.Option("--purge", help="Delete at once, or delete from the trash.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", "-f", help="Do not ask, even if work would be lost.")
+    ] = False,
+    purge: Annotated[
+        bool, typer.Option("--purge", help="Delete for good, also if it is already in the trash.")
+    ] = False,
     undo: Annotated[
-        bool, typer.Option("--undo", help="Bring it back from the trash, without its grants.")
+        bool, typer.Option("--undo", help="Restore it from the trash, without its permissions.")
     ] = False,
     yes: Yes = False,
 ) -> int:
@@ -104,7 +110,7 @@ def rename(
     words: Annotated[
         list[str],
         typer.Argument(
-            metavar="[NAME] NEWNAME", help="The new name is last.", autocompletion=names.sandboxes
+            metavar="[NAME] NEWNAME", help="The sandbox, and its new name.", autocompletion=names.sandboxes
         ),
     ],
     name: Name = None,
@@ -131,7 +137,7 @@ def resize(
     disk: flags.Disk = None,
     yes: Yes = False,
 ) -> None:
-    """Change a sandbox's size. The disk grows as it runs; CPUs and memory take a restart."""
+    """Change a sandbox's size. The disk can grow while it runs. CPUs and memory need a restart."""
     if (cpus, memory, disk) == (None, None, None):
         raise api.UsageError("nothing to change", "give --cpus, --memory or --disk")
     resized = partial(api.lifecycle.resize, name, cpus=cpus, memory=flags.size(memory), disk=flags.size(disk))
@@ -144,12 +150,14 @@ def upgrade(
     image: sandbox_flags.Image = None,
     devcontainer: sandbox_flags.Devcontainer = None,
     source: sandbox_flags.From = None,
-    rebuild: Annotated[bool, typer.Option("--rebuild", help="Build its container anew in any case.")] = False,
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="Rebuild its container even if nothing changed.")
+    ] = False,
     yes: Yes = False,
 ) -> None:
-    """Move a sandbox to the newest image, agents and container, after taking a snapshot.
+    """Update a sandbox's image, agents and container.
 
-    It keeps its home folder, workspace, Docker data and grants.
+    A snapshot is taken first. The sandbox keeps its home folder, workspace, Docker data and grants.
     """
     source = sandbox_flags.container_source(source, devcontainer)
     options = api.lifecycle.Options(image=image, devcontainer=devcontainer, from_=source)
@@ -170,13 +178,14 @@ def fork(
         ),
     ] = None,
     inherit_grants: Annotated[
-        bool, typer.Option("--inherit-grants", help="Pass on all rules, secrets and MCP grants.")
+        bool, typer.Option("--inherit-grants", help="Give the copies all its rules, secrets and MCP grants.")
     ] = False,
     share_memory: Annotated[
-        bool, typer.Option("--share-memory", help="Share unchanged memory. It then cannot be saved.")
+        bool,
+        typer.Option("--share-memory", help="Share unchanged memory. Such copies cannot save their memory."),
     ] = False,
 ) -> int:
-    """Make running copies of a sandbox. They get the agent's model secret, and no other grant."""
+    """Make running copies of a sandbox. They get the key for the agent's model, and no other grant."""
     made = api.lifecycle.fork(
         name, copies, snapshot=label, inherit_grants=inherit_grants, share_memory=share_memory
     )

@@ -34,7 +34,7 @@ def _of(used: int, size: int) -> str:
 @app.command(epilog="Example: sbx ls --json")
 def ls(
     name: Only = None,
-    trash: Annotated[bool, typer.Option("--trash", help="List the removed ones that can come back.")] = False,
+    trash: Annotated[bool, typer.Option("--trash", help="List the sandboxes in the trash.")] = False,
     as_json: Json = False,
 ) -> None:
     """List sandboxes."""

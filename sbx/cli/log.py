@@ -20,11 +20,13 @@ app = typer.Typer()
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new records.")]
 Since = Annotated[
     str | None,
-    typer.Option(metavar="WHEN", help="Only what is newer than this: 30m, 2d, or '2026-03-01 14:00'."),
+    typer.Option(metavar="WHEN", help="Only records newer than this: 30m, 2d, or '2026-03-01 14:00'."),
 ]
-Last = Annotated[int | None, typer.Option("--last", "--tail", min=0, metavar="N", help="Only the last N.")]
+Last = Annotated[
+    int | None, typer.Option("--last", "--tail", min=0, metavar="N", help="Only the last N records.")
+]
 HostFilter = Annotated[
-    str | None, typer.Option("--host", metavar="HOST", help="Only this host and the names below it.")
+    str | None, typer.Option("--host", metavar="HOST", help="Only this host and its subdomains.")
 ]
 Denied = Annotated[bool, typer.Option("--denied", help="Only what was refused.")]
 
@@ -74,7 +76,7 @@ def _verify(trail: "api.audit.Trail", as_json: bool) -> None:
         output.result("\n".join(result.problems) or intact)
     if result.problems:
         raise api.SbxError(
-            f'the audit trail of "{trail.name}" is not as it was written',
+            f'the audit trail of "{trail.name}" is altered or incomplete',
             f"keep a copy of {api.audit.folder_of(trail)}; a power cut can also lose the last records",
         )
 
@@ -108,14 +110,18 @@ def log(
     secret: Annotated[str | None, typer.Option(metavar="NAME", help="Only the uses of this secret.")] = None,
     unfinished: Annotated[
         bool,
-        typer.Option("--unfinished", help="Only requests that may have had an effect and have no outcome."),
+        typer.Option(
+            "--unfinished", help="Only requests that may have changed something, with no recorded result."
+        ),
     ] = False,
     summary: Annotated[
-        bool, typer.Option("--summary", help="Say what the last run did, or all that was done --since.")
+        bool, typer.Option("--summary", help="Summarise the last run, or with --since that period.")
     ] = False,
-    verify: Annotated[bool, typer.Option("--verify", help="Check the hash chain instead.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check that the trail has not been altered.")
+    ] = False,
     trails: Annotated[
-        bool, typer.Option("--list", help="List the trails, those of removed sandboxes too.")
+        bool, typer.Option("--list", help="List all trails, including those of removed sandboxes.")
     ] = False,
     follow: Follow = False,
     as_json: Json = False,
@@ -176,7 +182,8 @@ def mcp_log(
     since: Since = None,
     last: Last = None,
     events: Annotated[
-        bool, typer.Option("--events", help="Also servers' starts and ends, and withheld tools.")
+        bool,
+        typer.Option("--events", help="Also show when servers start and stop, and when tools are withheld."),
     ] = False,
     follow: Follow = False,
     name: Name = None,

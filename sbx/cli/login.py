@@ -18,8 +18,8 @@ Agent = Annotated[str, typer.Argument(metavar="AGENT", help="Such as claude or c
 def login(context: typer.Context, agent: Agent, name: Name = None) -> None:
     """Sign an agent in with your subscription.
 
-    Where the vendor allows it, the host keeps the login for all sandboxes. Otherwise the agent signs in
-    within this project's sandbox. Arguments after -- go to the agent's sign-in.
+    If the vendor allows it, the login is kept on the host for all sandboxes. Otherwise the agent signs in
+    inside this project's sandbox. Arguments after -- go to the agent's sign-in.
     """
     if api.logins.is_shared(agent):
         return sign_in.on_host(agent, context.meta["tail"])

@@ -14,7 +14,7 @@ app = typer.Typer()
 
 _SCRIPTS = {"bash": "sbx.bash", "zsh": "_sbx", "fish": "sbx.fish"}
 
-Install = Annotated[bool, typer.Option("--install", help="Put it where it is found without further set-up.")]
+Install = Annotated[bool, typer.Option("--install", help="Install it in your home folder.")]
 
 
 def _home(variable: str, default: str) -> Path:
@@ -24,14 +24,15 @@ def _home(variable: str, default: str) -> Path:
 @app.command(epilog="Example: sbx completion --install")
 def completion(
     shell: Annotated[
-        Literal["bash", "zsh", "fish"] | None, typer.Argument(metavar="SHELL", help="By default your own.")
+        Literal["bash", "zsh", "fish"] | None,
+        typer.Argument(metavar="SHELL", help="bash, zsh or fish. Default: your shell."),
     ] = None,
     install: Install = False,
 ) -> None:
     """Print or install tab completion for bash, zsh or fish."""
     chosen = shell or Path(os.environ.get("SHELL", "")).name
     if chosen not in _SCRIPTS:
-        raise api.UsageError("your shell is not one that sbx completes in", "name one: bash, zsh or fish")
+        raise api.UsageError("sbx has no tab completion for your shell", "name one: bash, zsh or fish")
     script = (api.installation.completion_scripts() / _SCRIPTS[chosen]).read_text()
     if not install:
         print(script, end="")

@@ -27,17 +27,19 @@ def _before_each_command() -> None:
 def add(
     name: Annotated[str, typer.Argument(metavar="NAME", help="What to call it.")],
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="COMMAND", help="What starts it, after `--`.")
+        list[str] | None, typer.Argument(metavar="COMMAND", help="The command that starts it, after `--`.")
     ] = None,
     url: Annotated[
         str | None, typer.Option("--url", metavar="URL", help="A remote server, instead of a command.")
     ] = None,
-    env: Annotated[list[str] | None, typer.Option("--env", "-e", metavar="K[=V]", help="A variable.")] = None,
+    env: Annotated[
+        list[str] | None, typer.Option("--env", "-e", metavar="K[=V]", help="Set a variable for the server.")
+    ] = None,
     secret: Annotated[
         list[str] | None,
         typer.Option(
             metavar="[VAR=]NAME",
-            help="A stored secret, as its variable or VAR. With --url: as a bearer token, or as HEADER=NAME.",
+            help="Pass a stored secret in a variable. With --url: as a bearer token, or as HEADER=NAME.",
             autocompletion=names.secrets,
         ),
     ] = None,

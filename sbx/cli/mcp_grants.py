@@ -30,16 +30,21 @@ def grant(
         Many, typer.Option(metavar="GLOB", help="Resources that it may read, by URI.")
     ] = None,
     prompt: Annotated[Many, typer.Option(metavar="GLOB", help="Prompts that it may get.")] = None,
-    arg: Annotated[Many, typer.Option(metavar="[TOOL:]ARG=VALUE", help="The argument must be this.")] = None,
-    arg_glob: Annotated[Many, typer.Option(metavar="[TOOL:]ARG=GLOB", help="It must match this.")] = None,
+    arg: Annotated[
+        Many, typer.Option(metavar="[TOOL:]ARG=VALUE", help="The argument must have this value.")
+    ] = None,
+    arg_glob: Annotated[
+        Many, typer.Option(metavar="[TOOL:]ARG=GLOB", help="The argument must match this glob.")
+    ] = None,
     arg_under: Annotated[
-        Many, typer.Option(metavar="[TOOL:]ARG=DIR", help="It must be a path under this.")
+        Many, typer.Option(metavar="[TOOL:]ARG=DIR", help="The argument must be a path in this folder.")
     ] = None,
     sensitive: Annotated[
-        bool | None, typer.Option(help="Once it has read from this server, what it sends out needs approval.")
+        bool | None,
+        typer.Option(help="After the sandbox reads from this server, sending data needs approval."),
     ] = None,
     sampling: Annotated[
-        bool | None, typer.Option(help="The server may put prompts to the agent's model.")
+        bool | None, typer.Option(help="The server may send prompts to the agent's model.")
     ] = None,
     elicitation: Annotated[
         bool | None, typer.Option(help="The server may ask questions through the agent.")
@@ -47,10 +52,12 @@ def grant(
     name: Name = None,
     yes: Yes = False,
 ) -> None:
-    """Let a sandbox use a server: the tools, resources and prompts named, or else all that it has now.
+    """Let a sandbox use a server.
 
-    Granting again shows new and changed tools and asks to accept them. Globs or argument rules that are given
-    then replace the earlier ones; everything else stays.
+    Name the tools, resources and prompts to allow. If you name none, it gets all that the server has now.
+
+    Run it again to review new and changed tools. Globs and argument rules that you give then replace the
+    earlier ones, and the rest of the grant stays.
     """
     proposal = api.mcp_grants.propose(
         name,
@@ -110,13 +117,13 @@ def revoke(
     tool: Annotated[Many, typer.Option(metavar="GLOB", help="Only these tools.")] = None,
     name: Name = None,
 ) -> None:
-    """End a grant. It holds for the next call, also on a connection that is open."""
+    """Stop a sandbox from using a server. It applies from the next call, even on an open connection."""
     api.mcp_grants.revoke(name, server_name, comma_separated(tool))
 
 
 @app.command(epilog="Example: sbx mcp tools files")
 def tools(server_name: ServerName, name: Name = None, as_json: Json = False) -> None:
-    """Start a server for a moment, and list its tools with what the sandbox may do with each."""
+    """List a server's tools, and whether the sandbox may call each. This starts the server briefly."""
     found = api.mcp_grants.list_tools(name, server_name)
     if as_json:
         output.as_json(list(found.tools.values()))

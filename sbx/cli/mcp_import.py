@@ -21,7 +21,7 @@ def import_servers(
         Many,
         typer.Argument(
             metavar="SOURCE",
-            help="Files, or claude, codex, gemini, cursor or vscode. Default: your files for all five.",
+            help="A settings file, or claude, codex, gemini, cursor or vscode. Default: all five.",
         ),
     ] = None,
     only: Annotated[Many, typer.Option(metavar="NAME", help="Only this server.")] = None,
@@ -32,7 +32,7 @@ def import_servers(
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Add the servers that other tools are set up with. None is granted."""
+    """Import servers from the settings of agents and editors. No sandbox can use them until granted."""
     found = api.mcp_import.find(
         sources or [], only or [], replace=replace, jailed=not no_jail, folders=mcp_jail.folders(jail)
     )

@@ -13,11 +13,11 @@ Folders = Annotated[
     typer.Option(
         "--jail",
         metavar="DIR[:ro]",
-        help="Its jail holds only these folders. Default: the project, and the paths that it is given.",
+        help="Let the server see only these folders. Default: the project, and the paths it is given.",
     ),
 ]
 NoJail = Annotated[
-    bool, typer.Option("--no-jail", help="Run it with all your rights, and your keys in reach.")
+    bool, typer.Option("--no-jail", help="Run it with all your rights. It can then read your keys.")
 ]
 Network = Annotated[
     bool | None,
@@ -28,7 +28,7 @@ Network = Annotated[
 ]
 HostPorts = Annotated[
     list[int] | None,
-    typer.Option("--host-port", metavar="PORT", help="A TCP port of this host's loopback that it may reach."),
+    typer.Option("--host-port", metavar="PORT", help="Let the server reach this TCP port on localhost."),
 ]
 
 

@@ -18,7 +18,9 @@ def login(
     server: Server,
     scope: Annotated[
         list[str] | None,
-        typer.Option("--scope", metavar="SCOPE", help="Ask for this, not what the server suggests."),
+        typer.Option(
+            "--scope", metavar="SCOPE", help="An OAuth scope. Default: those that the server suggests."
+        ),
     ] = None,
     client_id: Annotated[
         str | None,
@@ -27,26 +29,32 @@ def login(
     client_secret: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="The stored secret that holds that client's.", autocompletion=names.secrets
+            metavar="NAME",
+            help="The stored secret that holds the client secret.",
+            autocompletion=names.secrets,
         ),
     ] = None,
     private_key: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Or that client's key, as PEM.")
+        Path | None, typer.Option(metavar="FILE", help="The client's PEM key, instead of a client secret.")
     ] = None,
     issuer: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Where it is registered. Default: where the server points."),
+        typer.Option(
+            metavar="URL", help="The client's authorization server. Default: the one the server names."
+        ),
     ] = None,
     lax_issuer: Annotated[
         bool,
-        typer.Option("--lax-issuer", help="Accept metadata that names another issuer, as old servers' may."),
+        typer.Option(
+            "--lax-issuer", help="Accept metadata that names another issuer, as some old servers do."
+        ),
     ] = False,
     callback_port: Annotated[
         int | None,
-        typer.Option(metavar="PORT", min=1, max=65535, help="Come back to http://localhost:PORT/callback."),
+        typer.Option(metavar="PORT", min=1, max=65535, help="Redirect to http://localhost:PORT/callback."),
     ] = None,
     machine: Annotated[
-        bool, typer.Option("--machine", help="Log in as that client, with no browser.")
+        bool, typer.Option("--machine", help="Log in as the client itself, with no browser.")
     ] = False,
 ) -> None:
     """Log in to a remote server with OAuth. The tokens stay on the host, and all sandboxes share them."""

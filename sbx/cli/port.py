@@ -24,14 +24,15 @@ def publish(
         list[str],
         typer.Argument(
             metavar="[[ADDRESS:]HOSTPORT:]PORT",
-            help="The guest's port. The host's is the same unless given; 0 picks a free one.",
+            help="The sandbox's port. HOSTPORT defaults to the same number; 0 picks a free one.",
         ),
     ],
     name: Name = None,
 ) -> None:
-    """Publish TCP ports, on the host's loopback unless an address is given.
+    """Make a sandbox's TCP ports reachable on localhost, or on ADDRESS.
 
-    The server may listen on the guest's localhost alone. Ports are kept over restarts.
+    It also works for a server that listens only on the sandbox's localhost. Ports stay published after a
+    restart.
     """
     for port in api.ports.publish(name, ports):
         output.result(f"{port.endpoint} -> {port.guest_port}")
@@ -43,7 +44,7 @@ def unpublish(
         list[str],
         typer.Argument(
             metavar="PORT",
-            help="A host port, else a guest port, or both as they were published.",
+            help="The host's port, the sandbox's port, or HOSTPORT:PORT.",
             autocompletion=names.ports,
         ),
     ],

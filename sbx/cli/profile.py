@@ -41,7 +41,7 @@ def show(
     name: Annotated[str, typer.Argument(metavar="AGENT", help="The profile.", autocompletion=names.agents)],
     as_json: Json = False,
 ) -> None:
-    """Print a profile's TOML. A copy in the `agents` folder beside config.toml starts one of your own."""
+    """Print a profile's TOML. To make your own, copy it to the `agents` folder beside config.toml."""
     agent, (profile, text) = api.agents.info(name), api.agents.read_profile(name)
     if as_json:
         output.as_json(output.fields(agent) | {"profile": profile})
@@ -63,7 +63,7 @@ def update(
     to: Annotated[str | None, typer.Option(metavar="VERSION", help="This version, not the newest.")] = None,
     reset: Annotated[bool, typer.Option("--reset", help="Go back to the version in the profile.")] = False,
 ) -> None:
-    """Install, try and pin the newest version of agents. A sandbox gets it at its next `sbx run AGENT`."""
+    """Install, test and pin the newest version of agents. A sandbox gets it at its next `sbx run AGENT`."""
     for each in api.agents.update(agents or [], to=to, reset=reset):
         change = f"stays at {each.after}" if each.after == each.before else f"{each.before} -> {each.after}"
         output.result(f"{each.name} {change}")

@@ -15,7 +15,7 @@ from sbx.cli.terminal import relay
 app = typer.Typer()
 
 User = Annotated[str, typer.Option("--user", "-u", metavar="USER", help="Run as this user.")]
-Vm = Annotated[bool, typer.Option("--vm", help="Run in the machine itself, not in the project's container.")]
+Vm = Annotated[bool, typer.Option("--vm", help="Run in the VM itself, not in the project's container.")]
 Program = Annotated[
     flags.Many,
     typer.Argument(
@@ -52,16 +52,20 @@ def execute(
     tty: Annotated[
         bool | None,
         typer.Option(
-            "--tty/--no-tty", "-t/-T", help="Use a terminal. The default: if all three streams are one."
+            "--tty/--no-tty",
+            "-t/-T",
+            help="Use a terminal. Default: if stdin, stdout and stderr are terminals.",
         ),
     ] = None,
     user: User = api.programs.USER,
-    workdir: Annotated[str | None, typer.Option("--workdir", "-w", metavar="DIR", help="Start here.")] = None,
+    workdir: Annotated[
+        str | None, typer.Option("--workdir", "-w", metavar="DIR", help="The folder to run in.")
+    ] = None,
     env: flags.Env = None,
     timeout: flags.Timeout = None,
     vm: Vm = False,
 ) -> int:
-    """Run a command in the sandbox, starting or resuming it if need be."""
+    """Run a command in the sandbox. A stopped or suspended sandbox is started first."""
     wanted = api.programs.Command(
         command,
         user,
@@ -80,7 +84,7 @@ def shell(
     user: User = api.programs.USER,
     vm: Vm = False,
 ) -> int:
-    """Open a shell in a sandbox that exists. Unlike `run`, this runs no set-up."""
+    """Open a shell in the sandbox. Unlike `run`, this creates no sandbox and runs no set-up."""
     command = api.programs.Command(["bash", "--login"], user, from_here=True, vm=vm)
     return relay.run(name, command, relay.on_terminal()).status
 
@@ -140,10 +144,11 @@ def kill(
     words: Program = None,
     name: Name = None,
     sign: Annotated[
-        str | None, typer.Option("--signal", "-s", metavar="SIGNAL", help="Only send this, like HUP or 2.")
+        str | None,
+        typer.Option("--signal", "-s", metavar="SIGNAL", help="Only send this signal, like HUP or 2."),
     ] = None,
 ) -> None:
-    """End a program and all that it started. It gets SIGTERM, and ten seconds."""
+    """End a program and its child processes. It gets SIGTERM, and is killed ten seconds later."""
     known = {key: each.value for each in signal.Signals for key in (each.name[3:], str(each.value))}
     number = None if sign is None else known.get(sign.upper().removeprefix("SIG"))
     if sign is not None and number is None:

@@ -21,9 +21,9 @@ def init(
         str | None,
         typer.Argument(metavar="AGENT", help="The project's default agent.", autocompletion=names.agents),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace an sbx.toml that is there.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite an existing sbx.toml.")] = False,
 ) -> None:
-    """Look at the project and write a short sbx.toml for it."""
+    """Write an sbx.toml that suits this project."""
     path = api.project.init(agent, force=force)
     output.notice(f"Wrote {path}. Edit it as you like; `sbx trust` then puts it into effect.")
 
@@ -33,7 +33,7 @@ def trust(
     name: Only = None,
     yes: Yes = False,
     revoke: Annotated[
-        bool, typer.Option("--revoke", help="Stop obeying the file, and take back its grants.")
+        bool, typer.Option("--revoke", help="Stop using the file, and take back what it granted.")
     ] = False,
 ) -> None:
     """Review what sbx.toml grants, and put it into effect.

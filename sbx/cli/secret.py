@@ -18,7 +18,7 @@ group = typer.Typer(no_args_is_help=True)
 app.add_typer(
     group,
     name="secret",
-    help="Keep keys on the host. A sandbox holds only placeholders.",
+    help="Let a sandbox use API keys without seeing them. It holds only placeholders.",
     epilog="Example: sbx secret set anthropic",
 )
 
@@ -44,7 +44,7 @@ def set_secret(
     url: Annotated[
         str | None,
         typer.Option(
-            "--url", metavar="URL", help="The gateway that takes this key in the model service's place."
+            "--url", metavar="URL", help="Send the model's requests to this gateway, with this key."
         ),
     ] = None,
     aws_profile: Annotated[
@@ -61,7 +61,9 @@ def set_secret(
     ] = None,
     command: Annotated[
         str | None,
-        typer.Option("--command", metavar="CMD", help="Run this on the host for the value, when needed."),
+        typer.Option(
+            "--command", metavar="CMD", help="Get the value by running this on the host, when it is needed."
+        ),
     ] = None,
     ttl: Annotated[
         str | None,
@@ -69,7 +71,7 @@ def set_secret(
     ] = None,
     git_user: Annotated[
         str | None,
-        typer.Option("--git-user", metavar="USER", help="Have git log in with it, under this user name."),
+        typer.Option("--git-user", metavar="USER", help="Use it as git's password for this user name."),
     ] = None,
     own_tokens: Annotated[
         bool | None,
@@ -80,13 +82,13 @@ def set_secret(
         ),
     ] = None,
     keep_value: Annotated[
-        bool, typer.Option("--keep-value", help="Change only what the other flags name.")
+        bool, typer.Option("--keep-value", help="Keep the stored value, and change only the other settings.")
     ] = False,
 ) -> None:
     """Store a secret, or replace its value. The value comes from a hidden prompt or from stdin.
 
-    anthropic, copilot, github, gitlab, google, huggingface, npm, openai and openrouter need no flags. What a
-    flag does not name stays as it was. Running sandboxes use the new value at once.
+    anthropic, copilot, github, gitlab, google, huggingface, npm, openai and openrouter need no flags.
+    Settings that you leave out stay as they are. Running sandboxes use the new value at once.
     """
     if context.args or "=" in secret_name:
         raise api.UsageError(
@@ -129,7 +131,7 @@ def _read_value(name: str) -> str:
 def _report(secret: "SecretInfo") -> None:
     if not secret.hosts:
         output.notice(
-            f'secret "{secret.name}" is set, for MCP servers only: a sandbox needs it to have a --host'
+            f'secret "{secret.name}" is set, for MCP servers only; to use it in a sandbox, give it a --host'
         )
         return
     output.notice(f'secret "{secret.name}" is set, for {secret.url or ", ".join(secret.hosts)}')
@@ -172,10 +174,10 @@ def import_secrets(
     ] = None,
     yes: Yes = False,
 ) -> int:
-    """Offer to store each key of a known service that the environment holds."""
+    """Store the keys of known services from your environment variables. It asks about each."""
     offers, failed = api.secrets.importable(secrets or []), False
     if not offers:
-        output.notice("the environment holds no key of a known service that is not stored already")
+        output.notice("your environment variables hold no new key of a known service")
     elif not yes and not output.can_prompt():
         variables = ", ".join(each.variable for each in offers)
         raise api.SbxError(f"no terminal to ask on before storing {variables}", "pass --yes")
@@ -194,7 +196,7 @@ def import_secrets(
 
 @group.command(epilog="Example: sbx secret grant github")
 def grant(secrets: Secrets, name: Name = None) -> None:
-    """Let a sandbox use secrets. Commands that start from now on have the placeholders.
+    """Let a sandbox use secrets. Commands started from now on get their placeholders.
 
     A rule must still allow each request.
     """

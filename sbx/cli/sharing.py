@@ -14,17 +14,17 @@ mount, hide, include = (typer.Typer(no_args_is_help=True) for _ in range(3))
 app.add_typer(
     mount,
     name="mount",
-    help="Share further folders with a sandbox.",
+    help="Share more folders with a sandbox.",
     epilog="Example: sbx mount add ../data:ro",
 )
 app.add_typer(
-    hide, name="hide", help="Keep files from a sandbox.", epilog="Example: sbx hide add 'secrets/*'"
+    hide, name="hide", help="Hide files from a sandbox.", epilog="Example: sbx hide add 'secrets/*'"
 )
 app.add_typer(
     include, name="include", help="Sync files that git ignores.", epilog="Example: sbx include add dist/"
 )
 
-Globs = Annotated[list[str], typer.Argument(metavar="GLOB", help="Written as in a .gitignore.")]
+Globs = Annotated[list[str], typer.Argument(metavar="GLOB", help="A pattern, as in a .gitignore.")]
 
 
 @mount.command("add", epilog="Example: sbx mount add ../data:/data:ro")
@@ -43,13 +43,13 @@ def remove_mounts(
     name: Name = None,
     yes: Yes = False,
 ) -> None:
-    """End mounts. A running sandbox is restarted, and keeps its disk."""
+    """Remove mounts. A running sandbox is restarted, and keeps its disk."""
     output.confirming(partial(api.sharing.change, name, unmount=paths), yes)
 
 
 @mount.command("ls", epilog="Example: sbx mount ls --json")
 def list_mounts(name: Name = None, as_json: Json = False) -> None:
-    """List the mounts besides the workspace."""
+    """List the mounts, other than the project itself."""
     found = api.sharing.mounts(name)
     if as_json:
         return output.as_json(found)
@@ -65,13 +65,13 @@ def add_globs(globs: Globs, name: Name = None, yes: Yes = False) -> None:
 
 @hide.command("rm", epilog="Example: sbx hide rm 'secrets/*'")
 def remove_globs(globs: Globs, name: Name = None, yes: Yes = False) -> None:
-    """Stop hiding files by these globs. A running sandbox is restarted, and keeps its disk."""
+    """Stop hiding matching files. A running sandbox is restarted, and keeps its disk."""
     output.confirming(partial(api.sharing.change, name, unhide=globs), yes)
 
 
 @hide.command("ls", epilog="Example: sbx hide ls --json")
 def list_globs(name: Name = None, as_json: Json = False) -> None:
-    """List the globs. Files that are named like secrets are hidden besides."""
+    """List the hidden globs. Files named like secrets, such as .env, are hidden too."""
     found = api.sharing.hidden(name)
     return output.as_json(found) if as_json else output.table(("GLOB",), [(each,) for each in found])
 
@@ -84,12 +84,12 @@ def add_included(globs: Globs, name: Name = None) -> None:
 
 @include.command("rm", epilog="Example: sbx include rm dist/")
 def remove_included(globs: Globs, name: Name = None) -> None:
-    """Stop syncing ignored files by these globs."""
+    """Stop syncing matching files that git ignores."""
     api.sharing.change_included(name, remove=globs)
 
 
 @include.command("ls", epilog="Example: sbx include ls --json")
 def list_included(name: Name = None, as_json: Json = False) -> None:
-    """List the globs."""
+    """List the included globs."""
     found = api.sharing.included(name)
     return output.as_json(found) if as_json else output.table(("GLOB",), [(each,) for each in found])

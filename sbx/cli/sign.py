@@ -18,7 +18,7 @@ app.add_typer(
 @group.command(epilog="Example: sbx sign grant ~/.ssh/id_ed25519.pub")
 def grant(
     key: Annotated[
-        str | None, typer.Argument(metavar="KEY", help="An ssh key's file, if not git's user.signingKey.")
+        str | None, typer.Argument(metavar="KEY", help="An ssh key file. Default: git's user.signingKey.")
     ] = None,
     name: Name = None,
 ) -> None:

@@ -27,7 +27,7 @@ class _CreateByDefault(TyperGroup):
 app = typer.Typer()
 group = typer.Typer(
     cls=_CreateByDefault,
-    help="Save memory and disk, and keep running. `sbx snapshot LABEL` is short for `snapshot create LABEL`.",
+    help="Save a sandbox's state, to go back to later. `sbx snapshot LABEL` takes a snapshot.",
     epilog="Example: sbx snapshot before-upgrade",
 )
 app.add_typer(group, name="snapshot")
@@ -35,11 +35,13 @@ app.add_typer(group, name="snapshot")
 
 @group.command(epilog="Example: sbx snapshot create before-upgrade")
 def create(
-    label: Annotated[str | None, typer.Argument(metavar="LABEL", help="The default is snap-N.")] = None,
+    label: Annotated[
+        str | None, typer.Argument(metavar="LABEL", help="A name for the snapshot. Default: snap-N.")
+    ] = None,
     name: Name = None,
     as_json: Json = False,
 ) -> None:
-    """Save memory and disk, and keep running. Of a stopped sandbox, save the disk."""
+    """Save a sandbox's memory and disk while it keeps running. A stopped one has only its disk saved."""
     saved = api.snapshots.take(name, label)
     output.notice(f"Saved {saved.scope.replace('+', ' and ')} ({api.show_size(saved.size)}).")
     return output.as_json(saved) if as_json else output.result(saved.label)
@@ -62,10 +64,10 @@ def _tree(
 @group.command("ls", epilog="Example: sbx snapshot ls")
 def ls(
     name: Name = None,
-    trash: Annotated[bool, typer.Option("--trash", help="List the removed ones that can come back.")] = False,
+    trash: Annotated[bool, typer.Option("--trash", help="List the snapshots in the trash.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Draw the tree of snapshots. A star marks the one that the present state descends from."""
+    """List the snapshots as a tree. A star marks the one that the current state comes from."""
     if trash:
         return _list_trash(name, as_json)
     found = api.snapshots.list_all(name)
@@ -102,10 +104,12 @@ def rm(
         list[str], typer.Argument(metavar="LABEL", help="The snapshots.", autocompletion=names.snapshots)
     ],
     name: Name = None,
-    purge: Annotated[bool, typer.Option("--purge", help="Delete at once, or delete from the trash.")] = False,
+    purge: Annotated[
+        bool, typer.Option("--purge", help="Delete for good, also if already in the trash.")
+    ] = False,
     undo: Annotated[bool, typer.Option("--undo", help="Bring them back from the trash.")] = False,
 ) -> None:
-    """Move snapshots to the trash. Later ones, and forks, are not harmed."""
+    """Move snapshots to the trash. Later snapshots and forks keep working."""
     if undo and purge:
         raise api.UsageError("--undo cannot be combined with --purge", "give one of them")
     for label in dict.fromkeys(labels):
@@ -120,7 +124,7 @@ def rm(
 
 @app.command(epilog="Example: sbx suspend")
 def suspend(name: Name = None) -> None:
-    """Save the running sandbox and free its memory. Any command resumes it."""
+    """Pause a sandbox to disk, and free its memory. The next command that needs it resumes it."""
     api.lifecycle.suspend(name)
 
 
@@ -136,7 +140,10 @@ def resume(
     ] = None,
     name: Name = None,
 ) -> None:
-    """Continue a suspended sandbox, or go back to a snapshot. The present state is kept as one first."""
+    """Continue a suspended sandbox, or go back to a snapshot.
+
+    Before going back, sbx saves the current state as a snapshot.
+    """
     name, label = naming.split(words, name, lambda word: word in api.snapshots.labels(name))
     if label is None:
         api.lifecycle.resume(name)

@@ -16,7 +16,7 @@ app = typer.Typer()
 
 @app.command(cls=naming.WithTail, epilog="Example: sbx ssh shop -- -L 8080:localhost:3000")
 def ssh(context: typer.Context, name: Name = None) -> int:
-    """Log in with OpenSSH. What follows `--` is ssh's options and command."""
+    """Log in to a sandbox with ssh. Arguments after `--` go to ssh."""
     argv = api.ssh.command(name, context.meta["tail"])
     if (program := api.installation.find_program(argv[0])) is None:
         raise api.SbxError("ssh is not installed", "install OpenSSH's client, or use `sbx shell`")
@@ -35,7 +35,7 @@ def ssh_config(
         bool, typer.Option("--install", help="Include every sandbox's entry in ~/.ssh/config.")
     ] = False,
 ) -> None:
-    """Print an entry for ~/.ssh/config, by which ssh and editors reach the sandbox as NAME.sbx.
+    """Print an entry for ~/.ssh/config. With it, ssh and editors reach the sandbox as NAME.sbx.
 
     No port is opened, and neither your ssh agent nor your keys reach the guest.
     """
@@ -43,7 +43,7 @@ def ssh_config(
         output.result(api.ssh.config_entries(name, everyone=everyone).rstrip("\n"))
         return
     path, example = api.ssh.install_config(), next(iter(api.sandboxes.names()), "NAME")
-    output.notice(f"{path} now leads to every sandbox, later ones too: ssh {example}.sbx")
+    output.notice(f"{path} now covers every sandbox, including future ones. Try: ssh {example}.sbx")
 
 
 @app.command("ssh-proxy", hidden=True, epilog="Example: ssh -o ProxyCommand='sbx ssh-proxy shop' shop.sbx")

@@ -29,16 +29,16 @@ _KEY = re.compile(r"\x1b\[200~.*?(?:\x1b\[201~|$)|\x1b[\[O][0-?]*[ -/]*[@-~]?|\x
 @app.command(epilog="Example: sbx top --interval 2s")
 def top(
     name: Only = None,
-    interval: Annotated[str, typer.Option(metavar="TIME", help="How often to look again.")] = "1s",
+    interval: Annotated[str, typer.Option(metavar="TIME", help="How often to refresh.")] = "1s",
     once: Annotated[
-        bool, typer.Option("--once", help="Print one view and end, as without a terminal.")
+        bool, typer.Option("--once", help="Print once and exit. The default without a terminal.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Watch sandboxes, their traffic, denials, waiting approvals and attempts.
+    """Watch sandboxes and their requests live.
 
-    The arrow keys choose a request. o allows it once, a always, and d denies it. For an attempt of
-    `sbx try`, v shows its diff, t attaches, and y accepts it. q ends.
+    Select a request with the arrow keys. Press `o` to allow it once, `a` to allow it always, or `d` to deny
+    it. For an attempt of `sbx try`, `v` shows its diff, `t` attaches and `y` accepts it. `q` quits.
     """
     if (seconds := api.parse_duration(interval)) < 0.1:
         raise api.UsageError("the interval must be at least 100ms", "give --interval like 1s")

@@ -25,18 +25,19 @@ def undo(
     ] = None,
     turn: Annotated[
         int | None,
-        typer.Option("--turn", metavar="NUMBER", help="Take back this turn, and leave later ones."),
+        typer.Option("--turn", metavar="NUMBER", help="Undo this turn, and keep later ones."),
     ] = None,
     to: Annotated[
-        int | None, typer.Option("--to", metavar="NUMBER", help="Take back this turn and all later ones.")
+        int | None, typer.Option("--to", metavar="NUMBER", help="Undo this turn and all later ones.")
     ] = None,
     listing: Annotated[bool, typer.Option("--list", help="List the turns.")] = False,
     name: Name = None,
     as_json: Json = False,
 ) -> None:
-    """Take back what the sandbox did to the project's files and git's refs in its last turn.
+    """Undo the agent's last changes to your files and git branches.
 
-    Your own edits stay, except in a mount. Repeat it to go further back. An undo can itself be taken back.
+    It takes back one turn; --list shows them. Repeat it to go further back. Your own edits stay, except in
+    mount mode. An undo can itself be undone.
     """
     if listing:
         found = api.undo.list_all(name)

@@ -30,7 +30,7 @@ def diff(
         bool, typer.Option("--stat", help="List the changed files instead of the patch.")
     ] = False,
     base: Annotated[
-        str | None, typer.Option(metavar="COMMIT", help="Compare with this commit of the host's instead.")
+        str | None, typer.Option(metavar="COMMIT", help="Compare with this commit on the host.")
     ] = None,
     run: Annotated[
         bool,
@@ -43,9 +43,10 @@ def diff(
     name: Name = None,
     as_json: Json = False,
 ) -> None:
-    """Show the sandbox's commits and uncommitted work, and flag what will run on the host.
+    """Show the sandbox's commits and uncommitted changes.
 
-    Unless it is a clone, that is all that changed since the sandbox was made, your own edits included.
+    Changed files that the host may run later, such as build scripts, are flagged. Except in clone mode, the
+    diff has every change since the sandbox was created, including your own edits.
     """
     if run or turn is not None:
         if base is not None:
@@ -138,10 +139,11 @@ def pull(
     name: Name = None,
     yes: Yes = False,
 ) -> None:
-    """Bring a clone's commits and uncommitted work to the host's branch sbx/NAME.
+    """Bring a cloned sandbox's work to the host, on the branch sbx/NAME.
 
-    Your files, index and HEAD stay as they are. --apply changes the files: all, or on a conflict none.
-    With paths, it brings only their changes, as one commit on sbx/NAME+paths.
+    It brings commits and uncommitted changes. Your files, index and HEAD stay as they are. --apply also
+    changes your files, unless there is a conflict. With paths, it brings only their changes, as one commit
+    on sbx/NAME+paths.
     """
     paths = api.work.from_here(name, context.meta["tail"])
     try:
@@ -176,9 +178,10 @@ def push(
     merge: Annotated[bool, typer.Option(help="Merge your HEAD into the sandbox's branch.")] = True,
     name: Name = None,
 ) -> None:
-    """Send the host's new commits into a clone, where its branches are called host/BRANCH.
+    """Send your new commits to a cloned sandbox.
 
-    The sandbox keeps its uncommitted work. On a conflict nothing is merged.
+    There, your branches are called host/BRANCH. The sandbox keeps its uncommitted work.
+    On a conflict nothing is merged.
     """
     try:
         _show_synced(api.work.sync(name, merge=merge))

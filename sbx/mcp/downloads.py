@@ -95,7 +95,7 @@ def _contents(sources: Mapping[str, Path], writable: Sequence[Path]) -> dict[str
         # Its author could choose the package's code, and which files of the user's are read with it.
         if folder := writer_of(path, writable):
             raise SbxError(
-                f"{path} would steer the package's installation, and a sandbox can write to {folder}",
+                f"{path} affects how the package is installed, and a sandbox can write to {folder}",
                 "keep that file outside the folder",
             )
     return {

@@ -210,7 +210,7 @@ class _EntryConverter:
 
     def server(self, entry: _Entry) -> ServerConfig:
         if entry.disabled or not entry.enabled:
-            raise ValueError("it is switched off there")
+            raise ValueError("it is disabled in that file")
         if entry.command:
             return self._local(entry, entry.command)
         if url := entry.http_url or entry.url or entry.server_url:

@@ -64,7 +64,7 @@ def auth_for(
             ),
         )
     except ValueError as error:
-        raise SbxError(f"the login's settings do not fit: {error}", "see `sbx mcp login --help`") from None
+        raise SbxError(f"the login's settings are not valid: {error}", "see `sbx mcp login --help`") from None
     return app.auth(server.url, user_id="local")
 
 
@@ -89,9 +89,7 @@ def _assertions(client_id: str, path: Path) -> oauth.AssertionProvider:
     try:
         key = load_pem_private_key(pem := limits.read(path), None)
     except (ValueError, TypeError):
-        raise SbxError(
-            f"{path} holds no private key without a password", "give an RSA or EC key as PEM"
-        ) from None
+        raise SbxError(f"{path} holds no unencrypted private key", "give an RSA or EC key as PEM") from None
     algorithm = f"ES{min(key.key_size, 512)}" if isinstance(key, ec.EllipticCurvePrivateKey) else "RS256"
     return SignedJWTParameters(
         issuer=client_id, subject=client_id, signing_key=pem.decode("utf-8-sig"), signing_algorithm=algorithm

@@ -63,7 +63,9 @@ def check(server: ServerConfig, around: Surroundings) -> None:
     if server.url or not server.jailed:
         return
     if (program := Path(server.command[0]).name) in _CONTAINER_CLIENTS:
-        raise SbxError(f"{program} cannot run in a jail: whoever starts containers can leave it", NO_JAIL)
+        raise SbxError(
+            f"{program} cannot run in a jail: a program that starts containers can escape it", NO_JAIL
+        )
     for folder in () if server.folders else _named_folders(server, around):
         if problem := _problem(folder.path, around):
             raise problem
@@ -134,7 +136,7 @@ def _problem(path: str, around: Surroundings) -> SbxError | None:
         return SbxError(f"{path} is a socket, a pipe or a device, which would lead out of a jail", NO_JAIL)
     if around.is_private(path):
         return SbxError(
-            f"{path} is not put into a jail unasked: it may hold your keys, or sockets that lead out",
+            f"{path} is kept out of jails by default: it may hold your keys, or sockets that lead out",
             f"name a narrower path, or allow it with --jail {path}:ro (without :ro, to write there)",
         )
     if os.path.isfile(path) and path.endswith((".db", ".sqlite", ".sqlite3", ".duckdb")):

@@ -39,7 +39,7 @@ class ToolLimits:
             or f"mcp__{label}" in denied
             or any(label not in each for each in self._lists("mcp", "allowed"))
         ):
-            raise ValueError("it is switched off there")
+            raise ValueError("it is disabled in that file")
         # Copilot's `tools` is a list. Codex has a table of that name, for something else.
         keys = (*ONLY, *["tools"] * isinstance(entry.get("tools"), list))
         if lists := [_names(entry[key], key) for key in keys if entry.get(key) not in (None, ["*"])]:

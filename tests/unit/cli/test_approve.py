@@ -43,7 +43,7 @@ def test_a_held_request_is_sent_only_when_approved(rig, flag, status, bodies):
         cli("approve", item["id"], flag)
         assert sent.result().status == status
     assert [each.body for each in rig.server.requests] == bodies
-    assert "nothing waits" in cli("approve", item["id"], status=1).err
+    assert "no request has the id" in cli("approve", item["id"], status=1).err
 
 
 def test_a_denial_is_listed_with_what_always_adds_though_another_sandbox_hangs(rig):

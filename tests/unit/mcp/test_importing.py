@@ -75,7 +75,7 @@ def test_codex(read):
     found = read(CODEX, "config.toml")
     assert found["local"].server.env == {"TOKEN": "from-the-host"}
     assert found["web"].server.headers == {"Authorization": "Bearer from-the-host"}
-    assert found["off"].problem == "it is switched off there"
+    assert found["off"].problem == "it is disabled in that file"
 
 
 def test_claude_has_servers_for_each_project(read, tmp_path):
@@ -203,4 +203,4 @@ disabled_tools = 5
     (tmp_path / ".mcp.json").write_text(json.dumps({"mcpServers": {"a": entry, "b": entry}}))
     a, b = importing.read_file(tmp_path / ".mcp.json", tmp_path)
     assert a.server.hidden_tools == ["wipe", "drop_*"] and "sbx mcp login a" in a.notes[-1]
-    assert b.problem == "it is switched off there"
+    assert b.problem == "it is disabled in that file"

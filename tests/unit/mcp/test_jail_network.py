@@ -120,7 +120,7 @@ printf '#!/bin/sh\\nexec /usr/bin/python3 -IS "$1"' > bin/server && chmod +x bin
             assert not await succeeds(served, "touch /.sbx/packages/uv/bin/server")
         await rig.offer(server=server | {"env": {"UV_CONFIG_FILE": f"{folders.project}/uv.toml"}})
         answer = await rig.post("test", "initialize", rig.HELLO)
-        assert "would steer the package's installation" in answer["error"]["message"]
+        assert "affects how the package is installed" in answer["error"]["message"]
 
     with listener:
         run(scenario, "mount")

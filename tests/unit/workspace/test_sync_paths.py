@@ -332,7 +332,7 @@ def test_an_approval_is_for_the_content_that_was_shown_and_can_be_undone(pair):
     assert "+one" in cli("approve", first, "--show").out
     pair.in_guest("echo two >.mcp.json")
     pair()
-    assert "nothing waits" in cli("approve", first, status=1).err
+    assert "no request has the id" in cli("approve", first, status=1).err
     pair.reconnect()
     cli("approve", held()["add .mcp.json"])
     pair()
