@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from sbx import events
 from sbx.api.routing import forwarded, local_only, routed, waking
@@ -50,10 +51,6 @@ def _ready(change: "Change") -> Ready:
     return Ready(made.id, made.name, change.new, made.workspace, made.cpus, made.memory, change.agent)
 
 
-def _spec(options: Options, **more: Any) -> Spec:
-    return Spec(**{key: getattr(options, key) for key in Options.__struct_fields__}, **more)
-
-
 def options_from(values: dict[str, Any]) -> Options:
     """Options from values that are written as in sbx.toml, like {"memory": "4G"}. None means not set."""
     from sbx.config.defaults import Defaults
@@ -86,7 +83,7 @@ def ensure(
     """
     from sbx.provision import reconcile
 
-    spec = _spec(options, default_agent=with_agent, for_editor=for_editor, sign_in=sign_in)
+    spec = Spec(**asdict(options), default_agent=with_agent, for_editor=for_editor, sign_in=sign_in)
     return _ready(reconcile.ensure(name, spec))
 
 
@@ -98,7 +95,7 @@ def create(
     from sbx.provision import reconcile
 
     project = project or store.project_root()
-    spec = _spec(options, project=project, default_agent=True, use_defaults=use_defaults)
+    spec = Spec(**asdict(options), project=project, default_agent=True, use_defaults=use_defaults)
     return _ready(reconcile.create(spec, name or project.name, exact=name is not None))
 
 
@@ -121,8 +118,12 @@ def temporary(
     from sbx.provision import reconcile
 
     project = project or store.project_root()
-    spec = _spec(
-        options, project=project, default_agent=with_agent, use_defaults=use_defaults, sign_in=sign_in
+    spec = Spec(
+        **asdict(options),
+        project=project,
+        default_agent=with_agent,
+        use_defaults=use_defaults,
+        sign_in=sign_in,
     )
     wanted = name or f"{project.name[:40]}-tmp"
     with reconcile.temporary(spec, wanted, exact=name is not None, purge=purge) as change:

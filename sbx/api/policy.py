@@ -8,7 +8,6 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from urllib.parse import quote
 
 import msgspec
 from msgspec.structs import replace
@@ -17,13 +16,12 @@ from sbx import events
 from sbx.api.routing import forwarded, local_only, routed
 from sbx.config.settings import load_settings
 from sbx.errors import NotFoundError, SbxError, UsageError
-from sbx.policy import operations, presets
+from sbx.policy import presets
 from sbx.policy import store as rules
-from sbx.policy.decision import Decision, RefUpdate, Request
+from sbx.policy.decision import Decision, Request, RequestSpec
 from sbx.policy.engine import Policy
-from sbx.policy.git import ref_glob
 from sbx.policy.names import canonical_host, split_authority
-from sbx.policy.rules import METHOD, WEB_PORTS, Rule, RuleSpec, checked_program, make_rule, split_hosts
+from sbx.policy.rules import WEB_PORTS, Rule, RuleSpec, make_rule, split_hosts
 from sbx.provision.rules import changing, effective, known_registries
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
@@ -281,38 +279,20 @@ def prove(name: str | None, boundary: Path) -> list[Counterexample]:
 
 
 @forwarded
-def check(
-    name: str | None,
-    url: str,
-    method: str = "",
-    *,
-    content_type: str = "",
-    size: int = 0,
-    push: Sequence[str] = (),
-    graphql: Sequence[str] = (),
-    programs: Sequence[str] = (),
-) -> tuple[Decision, int]:
+def check(name: str | None, url: str, method: str, details: RequestSpec) -> tuple[Decision, int]:
     """What the proxy would do, and the policy's revision. Nothing is sent, and no name is resolved.
 
-    A URL without a method is a GET. HOST:PORT is a connection. `push` names the refs of a git push,
-    `graphql` the operations in the body, and `programs` the client and those that started it.
+    A URL without a method is a GET. HOST:PORT is a connection.
     """
     from sbx.policy.addresses import own_addresses
     from sbx.secrets.grants import secrets_at
 
-    request = _request(method.upper() or "POST" * bool(graphql), url, push)
+    request = details.request(method, url)
     sandbox = store.existing_or_planned(name)
     policy, has_secret = effective(sandbox), bool(secrets_at(sandbox, request.host, request.port))
-    given, named = set(map(checked_program, programs)), policy.rules_at(request.host, request.port).programs
-    request = replace(
-        request,
-        content_type=content_type,
-        size=size,
-        has_secret=has_secret,
-        operations=tuple(operations.Operation.named(operations.checked_pattern(each)) for each in graphql)
-        or None,
-        programs=tuple((each, each in given) for each in named),
-    )
+    named = policy.rules_at(request.host, request.port).programs
+    programs = tuple((each, (each, True) in request.programs) for each in named)
+    request = replace(request, has_secret=has_secret, programs=programs)
     decision = policy.decide(request)
     if decision.needs_operations:
         decision = replace(decision, hint="name them, like --graphql mutation:addComment")
@@ -323,32 +303,6 @@ def check(
         if (request.host, request.port) not in {split_authority(each, request.port) for each in mapped}:
             decision = policy.check_address(decision, request.host.address, own_addresses())
     return decision, policy.revision
-
-
-def _request(method: str, url: str, refs: Sequence[str]) -> Request:
-    if method and not METHOD.fullmatch(method):
-        raise UsageError(
-            "expected a URL, or a method and a URL", "sbx policy check POST https://example.com/a"
-        )
-    scheme, is_url, rest = url.partition("://")
-    scheme, rest = (scheme.lower(), rest) if is_url else ("", scheme)
-    if scheme not in ("", "http", "https", "ws", "wss"):
-        raise UsageError(
-            f"{scheme[:20]!r} URLs cannot be checked", "give its host and port, like example.com:22"
-        )
-    rest = rest.partition("#")[0]
-    place = rest.partition("?")[0].partition("/")[0]
-    host, port = split_authority(place.rpartition("@")[2], 80 if scheme in ("http", "ws") else 443)
-    target = quote(rest[len(place) :], safe="".join(map(chr, range(33, 127))), errors="replace")
-    if not (method or scheme or target or refs or port in WEB_PORTS):
-        return Request(host, port)
-    target = target if target.startswith("/") else f"/{target}"
-    tls = scheme not in ("http", "ws") and port != 80
-    if refs:
-        updates = [RefUpdate.named(":" * ref.startswith(":") + ref_glob(ref.lstrip(":"))) for ref in refs]
-        target = f"{target.rstrip('/').removesuffix('/git-receive-pack')}/git-receive-pack"
-        return Request(host, port, "POST", target, tls, refs=tuple(updates))
-    return Request(host, port, method or "GET", target, tls, upgrade=scheme.startswith("ws"))
 
 
 @forwarded

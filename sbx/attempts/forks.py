@@ -80,7 +80,7 @@ def for_attempt(trial: Trial, attempt: Attempt) -> SandboxRecord:
         if key := records.prepared(child)[attempt.agent].key:
             grants.renew(child, key)
         # Whatever ran in the prepared machine may have loaded its CA for good.
-        if not (GuestHooks.path(child).exists() or Container.of(child).source):
+        if not (GuestHooks.file(child).exists() or Container.of(child).source):
             authority_path(child).unlink(missing_ok=True)
         with Workspace.editing(child) as workspace:
             workspace.subject = one_line(trial.task.strip().partition("\n")[0], 200)

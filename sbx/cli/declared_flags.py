@@ -30,6 +30,8 @@ _COMPLETIONS = {
 
 
 def option(flag: "Flag") -> Any:
+    if flag.name == "--agent":  # given as a plain word
+        return typer.Argument(metavar="AGENT", help=flag.help, autocompletion=names.agents)
     spellings = filter(None, (flag.name, flag.short))
     return typer.Option(
         *spellings, metavar=flag.metavar, help=flag.help, autocompletion=_COMPLETIONS.get(flag.name)
@@ -64,10 +66,5 @@ def expand(
 def _parameter(field: tuple[str, "Flag"]) -> inspect.Parameter:
     key, flag = field
     kind = _CONVERSIONS[flag.kind][0] if flag.kind in _CONVERSIONS else flag.kind | None
-    if key == "agent":
-        described = typer.Argument(metavar="AGENT", help=flag.help, autocompletion=names.agents)
-    else:
-        described = option(flag)
-    return inspect.Parameter(
-        key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, described]
-    )
+    annotation = Annotated[kind, option(flag)]  # type: ignore[valid-type]
+    return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -2,13 +2,16 @@
 
 import shlex
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from sbx import api
+from sbx.api.rules import REQUEST_FLAGS, RequestSpec
 from sbx.cli import log, output
+from sbx.cli.declared_flags import expand
 from sbx.cli.flags import Json, Name
 
 commands = typer.Typer()
@@ -44,22 +47,12 @@ def list_rules(everywhere: Everywhere = False, name: Name = None, as_json: Json 
 
 
 @commands.command(epilog="Example: sbx policy check POST https://api.example.com/v1/orders")
+@partial(expand, target="details", declared=REQUEST_FLAGS, build=RequestSpec)
 def check(
     words: Annotated[
         list[str], typer.Argument(metavar="URL", help="A URL, a method and a URL, or HOST:PORT for raw TCP.")
     ],
-    content_type: Annotated[str, typer.Option(metavar="TYPE", help="The type of the request's body.")] = "",
-    size: Annotated[str | None, typer.Option("--size", metavar="SIZE", help="The size of its body.")] = None,
-    git_push: Annotated[
-        list[str] | None, typer.Option(metavar="REF", help="Check a push to this repository; :REF deletes.")
-    ] = None,
-    graphql: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KIND:FIELD", help="Check a GraphQL request with this operation."),
-    ] = None,
-    program: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="The program that sends it.")
-    ] = None,
+    details: RequestSpec,
     name: Name = None,
     as_json: Json = False,
 ) -> int:
@@ -67,17 +60,7 @@ def check(
 
     Nothing is sent and no name is resolved, so a name that leads to a private address may still be refused.
     """
-    method, body_size = " ".join(words[:-1]), api.parse_size(size or "0B")
-    decision, revision = api.policy.check(
-        name,
-        words[-1],
-        method,
-        content_type=content_type,
-        size=body_size,
-        push=git_push or [],
-        graphql=graphql or [],
-        programs=program or [],
-    )
+    decision, revision = api.policy.check(name, words[-1], " ".join(words[:-1]), details)
     rule = decision.rule
     if as_json:
         said = {key: getattr(decision, key) for key in ("effect", "reason", "hint", "mode")}

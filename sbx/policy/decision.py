@@ -1,12 +1,17 @@
 """The input and the output of a policy decision."""
 
-from typing import Literal
+from typing import Annotated, Literal
+from urllib.parse import quote
 
 import msgspec
 
-from sbx.policy.names import Host, authority
-from sbx.policy.operations import Operation
-from sbx.policy.rules import Effect, Rule
+from sbx.config.options import Flag, flags_of
+from sbx.config.units import Size
+from sbx.errors import UsageError
+from sbx.policy.git import ref_glob
+from sbx.policy.names import Host, authority, split_authority
+from sbx.policy.operations import Operation, checked_pattern
+from sbx.policy.rules import METHOD, WEB_PORTS, Effect, Rule, checked_program
 from sbx.policy.urlpaths import path_of
 from sbx.text import one_line
 
@@ -60,6 +65,54 @@ class Request(msgspec.Struct, frozen=True):
         """Without the query, whose values are never shown or logged."""
         place = authority(self.host, self.port)
         return one_line(f"{self.method} {place}{self.path}", 500) if self.method else place
+
+
+class RequestSpec(msgspec.Struct):
+    """What `policy check` is told of a request, besides its method and URL."""
+
+    content_type: Annotated[str, Flag("The type of the request's body.", "TYPE")] = ""
+    size: Annotated[Size | None, Flag("The size of its body.", "SIZE")] = None
+    git_push: Annotated[list[str], Flag("Check a push to this repository; :REF deletes.", "REF")] = []
+    graphql: Annotated[list[str], Flag("Check a GraphQL request with this operation.", "KIND:FIELD")] = []
+    program: Annotated[list[str], Flag("The program that sends it.", "PATH")] = []
+
+    def request(self, method: str, url: str) -> Request:
+        return msgspec.structs.replace(
+            _request(method.upper() or ("POST" if self.graphql else ""), url, self.git_push),
+            content_type=self.content_type,
+            size=int(self.size or 0),
+            operations=tuple(Operation.named(checked_pattern(each)) for each in self.graphql) or None,
+            programs=tuple((checked_program(each), True) for each in self.program),
+        )
+
+
+REQUEST_FLAGS: dict[str, Flag] = flags_of(RequestSpec)
+
+
+def _request(method: str, url: str, refs: list[str]) -> Request:
+    if method and not METHOD.fullmatch(method):
+        raise UsageError(
+            "expected a URL, or a method and a URL", "sbx policy check POST https://example.com/a"
+        )
+    scheme, is_url, rest = url.partition("://")
+    scheme, rest = (scheme.lower(), rest) if is_url else ("", scheme)
+    if scheme not in ("", "http", "https", "ws", "wss"):
+        raise UsageError(
+            f"{scheme[:20]!r} URLs cannot be checked", "give its host and port, like example.com:22"
+        )
+    rest = rest.partition("#")[0]
+    place = rest.partition("?")[0].partition("/")[0]
+    host, port = split_authority(place.rpartition("@")[2], 80 if scheme in ("http", "ws") else 443)
+    target = quote(rest[len(place) :], safe="".join(map(chr, range(33, 127))), errors="replace")
+    if not (method or scheme or target or refs or port in WEB_PORTS):
+        return Request(host, port)
+    target = target if target.startswith("/") else f"/{target}"
+    tls = scheme not in ("http", "ws") and port != 80
+    if refs:
+        updates = [RefUpdate.named(":" * ref.startswith(":") + ref_glob(ref.lstrip(":"))) for ref in refs]
+        target = f"{target.rstrip('/').removesuffix('/git-receive-pack')}/git-receive-pack"
+        return Request(host, port, "POST", target, tls, refs=tuple(updates))
+    return Request(host, port, method or "GET", target, tls, upgrade=scheme.startswith("ws"))
 
 
 class Decision(msgspec.Struct, frozen=True):

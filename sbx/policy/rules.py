@@ -62,6 +62,10 @@ def _short_refs(refs: tuple[str, ...]) -> list[str]:
     return [ref if ref.startswith(ambiguous) else ref.removeprefix("refs/heads/") for ref in refs]
 
 
+def _is_set(value: object) -> bool:
+    return value is not False and value not in (None, (), [])  # a size of 0 is set
+
+
 def _exact_size(size: int) -> str:
     unit = next(power for power in (3, 2, 1, 0) if size % 1024**power == 0)
     return f"{size // 1024**unit}{'BKMG'[unit]}"
@@ -77,7 +81,7 @@ class RuleField(Flag, frozen=True, kw_only=True):
     show: Callable[[Any], object] | None = None
     # Whether it makes a rule match only some requests.
     selects: bool = False
-    # Whether `policy deny` lacks the flag.
+    # Whether a deny rule refuses it.
     allow_only: bool = False
 
 
@@ -237,7 +241,7 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
         table: dict[str, Any] = {"host": self.target}
         for key, field in RULE_FIELDS.items():
             value = getattr(self, field.stored or key)
-            if key not in implied and value is not False and value not in (None, ()):
+            if key not in implied and _is_set(value):
                 table[key] = field.show(value) if field.show else list(value) if field.parse else value
         return table
 
@@ -349,17 +353,14 @@ def make_rule(
 
 
 def _check_combination(rule: Rule, spec: RuleSpec) -> None:
-    limited = rule.max_request is not None or rule.max_response is not None
-    if rule.effect == "deny" and (spec.ask or rule.tunnel or rule.private or rule.git_delete or limited):
-        raise UsageError(
-            "--ask, --tunnel, --allow-private-ip, --git-delete and size limits do not apply to a deny rule",
-            "use them with `sbx policy allow`",
-        )
     if rule.registry and (rule.effect == "deny" or not set(rule.methods) <= set(DOWNLOADS)):
         raise UsageError(
             "a registry rule allows downloads, and nothing else",
             "leave out --registry, or in a preset write [[allow]] for [[registry]]",
         )
+    for key, field in RULE_FIELDS.items():
+        if rule.effect == "deny" and field.allow_only and _is_set(getattr(spec, key)):
+            raise UsageError(f"{field.name} does not apply to a deny rule", "use it with `sbx policy allow`")
     if rule.graphql and (rule.methods or rule.content_types or rule.git_push):
         raise UsageError(
             "--graphql already says which requests match",

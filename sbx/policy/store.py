@@ -106,7 +106,7 @@ def stamp(sandbox: SandboxRecord) -> list[tuple[int, int, int] | None]:
         return found.st_ino, found.st_mtime_ns, found.st_size
 
     own_presets = sorted(presets.own_folder().glob("*.toml"))
-    files = (path_of(None), path_of(sandbox), sensitive.path_of(sandbox), clients.path(), *own_presets)
+    files = (path_of(None), path_of(sandbox), sensitive.Mark.file(sandbox), clients.path(), *own_presets)
     return list(map(of, (*files, *_of_client(sandbox))))
 
 

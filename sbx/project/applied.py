@@ -22,4 +22,4 @@ class Applied(SandboxDocument):
 
 def follows_a_file(sandbox: SandboxRecord) -> bool:
     """Also while the project has none. Only sandboxes that were made without defaults never do."""
-    return (sandbox.folder / Applied.NAME).exists()
+    return Applied.file(sandbox).exists()

@@ -73,8 +73,8 @@ def _renew(sandbox: SandboxRecord, image_name: str, rebuild: bool, confirmed: bo
 
 def _forget_set_up(sandbox: SandboxRecord) -> None:
     """What it installed is gone with the system, so it runs again."""
-    if GuestHooks.path(sandbox).exists():
-        with GuestHooks.edit(GuestHooks.path(sandbox)) as hooks:
+    if GuestHooks.file(sandbox).exists():
+        with GuestHooks.editing(sandbox) as hooks:
             hooks.installed, hooks.done, hooks.ready = [], [], False
 
 

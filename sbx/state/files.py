@@ -214,12 +214,16 @@ class SandboxDocument(Document, kw_only=True):
     NAME: ClassVar[str]
 
     @classmethod
+    def file(cls, sandbox: HasFolder) -> Path:
+        return sandbox.folder / cls.NAME
+
+    @classmethod
     def of(cls, sandbox: HasFolder) -> Self:
-        return cls.load_or_new(sandbox.folder / cls.NAME)
+        return cls.load_or_new(cls.file(sandbox))
 
     @classmethod
     def editing(cls, sandbox: HasFolder) -> contextlib.AbstractContextManager[Self]:
-        return cls.edit(sandbox.folder / cls.NAME)
+        return cls.edit(cls.file(sandbox))
 
     def store(self, sandbox: HasFolder) -> None:
-        self.save(sandbox.folder / self.NAME)
+        self.save(self.file(sandbox))

@@ -12,7 +12,7 @@ from sbx.state.sandbox import SandboxRecord
 
 
 class Change(msgspec.Struct, kw_only=True):
-    """One call of `reconcile`."""
+    """What the steps share while they make or change one sandbox."""
 
     sandbox: SandboxRecord
     spec: Spec

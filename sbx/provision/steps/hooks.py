@@ -36,8 +36,8 @@ class HookStep(Step):
                 _set_up(change)
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
-        if GuestHooks.path(parent).exists():
-            GuestHooks.of(parent).save(GuestHooks.path(child))
+        if GuestHooks.file(parent).exists():
+            GuestHooks.of(parent).store(child)
 
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
         hooks = GuestHooks.of(sandbox)
@@ -45,8 +45,8 @@ class HookStep(Step):
 
 
 def _set_commands(sandbox: SandboxRecord, wanted: Defaults) -> None:
-    if wanted.packages or wanted.setup or wanted.start or GuestHooks.path(sandbox).exists():
-        with GuestHooks.edit(GuestHooks.path(sandbox)) as hooks:
+    if wanted.packages or wanted.setup or wanted.start or GuestHooks.file(sandbox).exists():
+        with GuestHooks.editing(sandbox) as hooks:
             hooks.packages, hooks.setup, hooks.start = wanted.packages, wanted.setup, wanted.start
 
 
@@ -74,11 +74,11 @@ def _set_up(change: Change) -> None:
         container.build(sandbox, timeout)
         if packages := [name for name in hooks.packages if name not in hooks.installed]:
             install_packages(sandbox, packages, timeout)
-            with GuestHooks.edit(GuestHooks.path(sandbox)) as stored:
+            with GuestHooks.editing(sandbox) as stored:
                 stored.installed += packages
         for command in (each for each in hooks.setup if each not in hooks.done):
             run_shown(sandbox, command, user="agent", cwd=sandbox.guest_root, timeout=timeout)
-            with GuestHooks.edit(GuestHooks.path(sandbox)) as stored:
+            with GuestHooks.editing(sandbox) as stored:
                 stored.done.append(command)
     except SbxError as error:
         remedy = "fix `packages` or `setup` in sbx.toml (then `sbx trust`) or in your settings"
@@ -94,7 +94,7 @@ def _set_up(change: Change) -> None:
     if not change.is_warm:
         warm.save(change)
     if not hooks.ready:
-        with GuestHooks.edit(GuestHooks.path(sandbox)) as stored:
+        with GuestHooks.editing(sandbox) as stored:
             stored.ready = True
         with Booted.editing(sandbox) as booted:
             booted.settings["start"] = hooks.start

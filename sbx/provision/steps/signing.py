@@ -20,7 +20,7 @@ def store_grant(sandbox: SandboxRecord, grant: SigningGrant) -> None:
 
 class SigningStep(Step):
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
-        if (parent.folder / SigningGrant.NAME).exists():  # an empty grant resets the copied git settings
+        if SigningGrant.file(parent).exists():  # an empty grant resets the copied git settings
             store_grant(child, SigningGrant.of(parent) if inherit_grants else SigningGrant())
 
     def withdraw(self, sandbox: SandboxRecord) -> None:

@@ -110,7 +110,7 @@ def mark_done(change: Change) -> None:
     assert change.saved_set_up
     with contextlib.suppress(FileNotFoundError):
         Container.load(change.saved_set_up / Container.NAME).store(change.sandbox)
-    with GuestHooks.edit(GuestHooks.path(change.sandbox)) as hooks:
+    with GuestHooks.editing(change.sandbox) as hooks:
         hooks.installed, hooks.done = hooks.packages, hooks.setup
 
 

@@ -50,7 +50,7 @@ def test_rules_as_people_write_them(written, stored):
         ("a.test", {"git_delete": True}, "needs the refs"),
         ("a.test/x", {"tunnel": True}, "tunnel hides"),
         ("a.test", {"audit_only": True}, "nothing to audit"),
-        ("a.test", {"deny": True, "tunnel": True}, "do not apply"),
+        ("a.test", {"deny": True, "tunnel": True}, "--tunnel does not apply"),
     ],
 )
 def test_a_mistake_is_named_with_a_remedy(host, details, says):

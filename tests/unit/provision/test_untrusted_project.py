@@ -130,6 +130,7 @@ def test_a_suspended_sandbox_is_not_woken_before_a_file_is_hidden(file, machine)
     with pytest.raises(SbxError, match="only after a restart"):
         reconcile(machine.sandbox, Spec())
     assert "Restart" in cli("hide", "add", "private", status=1).err
+    assert "only after a restart" in cli("upgrade", "--rebuild", status=1).err
     assert not machine.programs.called
 
 
