@@ -1,7 +1,7 @@
 """All that a user can do, as calls that return values, raise `SbxError` and report progress as events.
 
 Nothing here prints or prompts. A parameter `name` is a sandbox's name or id, or None for the sandbox of the
-current folder's project. `routing` says what a call does when another host is chosen.
+current folder's project. A call's mark says what it does when another host is chosen.
 Each module is imported on first use, so that a command loads only what it needs.
 """
 

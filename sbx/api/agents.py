@@ -9,8 +9,8 @@ import msgspec
 from sbx import events
 from sbx.agents import profile, records
 from sbx.agents.profile import Profile
-from sbx.api.routing import forwarded
 from sbx.config.reader import read_text
+from sbx.control.routing import forwarded
 from sbx.errors import SbxError, UsageError
 from sbx.provision import agent_install
 
@@ -68,7 +68,7 @@ def read_profile(agent: str) -> tuple[Profile, str]:
     return found, read_text(path)
 
 
-@forwarded
+@forwarded("agents.update", machine_only="Updating agents")
 def update(agents: Sequence[str] = (), *, to: str | None = None, reset: bool = False) -> list[VersionChange]:
     """Install, try and pin the newest version of these agents, or of all installed ones.
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from sbx.api.routing import forwarded
+from sbx.control.routing import forwarded
 from sbx.errors import NotRunningError, SbxError, UsageError
 from sbx.policy.approvals import Item
 from sbx.policy.calls import answer_approval, policy_status
@@ -47,7 +47,7 @@ class Activity(msgspec.Struct):
     requests: list[Pending]
 
 
-@forwarded
+@forwarded("approvals.activity", cluster="activity")
 def activity(name: str | None = None, *, timeout: float = 5) -> Activity:
     """Of all sandboxes, or of one. One that hangs delays no other, and has the state "no answer"."""
     sandboxes = store.sandboxes() if name is None else [store.require(name)]
@@ -96,7 +96,7 @@ def _held_files(sandbox: SandboxRecord) -> list[Item]:
     ]
 
 
-@forwarded
+@forwarded("approvals.patch")
 def patch(request: Pending) -> str:
     """What approving a change to a file would do."""
     from sbx.provision import held_changes
@@ -106,7 +106,7 @@ def patch(request: Pending) -> str:
     return held_changes.patch(store.require(request.sandbox_id), request.item.id)
 
 
-@forwarded
+@forwarded("approvals.answer")
 def answer(request: Pending, how: How) -> bool:
     """Returns whether the guest was still waiting. Otherwise an approval applies when it is sent again."""
     if request.item.kind == FILE:

@@ -10,12 +10,12 @@ from typing import Literal
 
 import msgspec
 
-from sbx.api.routing import forwarded, routed
 from sbx.attempts import record
 from sbx.attempts.record import Attempt, Result, Trial
 from sbx.attempts.status import TrialInfo, info_of
 from sbx.audit.actions import Ledger
 from sbx.config.options import Options
+from sbx.control.routing import forwarded
 from sbx.errors import NotFoundError, SbxError, UsageError
 from sbx.state import files, paths, store
 from sbx.text import one_line
@@ -63,12 +63,12 @@ class Review(msgspec.Struct, kw_only=True):
     has_your_edits: bool
 
 
-@forwarded
+@forwarded("attempts.info", cluster="trial_info")
 def info(trial: str | None) -> TrialInfo:
     return info_of(record.find(trial))
 
 
-@forwarded
+@forwarded("attempts.list_all", cluster="list_trials")
 def list_all() -> list[TrialInfo]:
     found = []
     for trial in record.everyone():
@@ -104,7 +104,7 @@ def _checked(plan: Plan, project: Path) -> list[str]:
     return record.in_turns(plan.agents or _usual_agents(project), plan.count)
 
 
-@routed("creating.start_trial")
+@forwarded("attempts.start", via="start_trial")
 def start(
     plan: Plan, options: Options, project: Path | None = None, part: tuple[str, int] | None = None
 ) -> TrialInfo:
@@ -138,7 +138,7 @@ def start(
     return info_of(trial)
 
 
-@routed("calls.for_trial")
+@forwarded("attempts.watch", via="with_loans", cluster="watch_trial")
 def watch(trial: str | None) -> Iterator[TrialInfo]:
     """Its state at each change, and each second, until it has finished. An interrupted one is continued."""
     from sbx.attempts import runner
@@ -160,7 +160,7 @@ def watch(trial: str | None) -> Iterator[TrialInfo]:
             return
 
 
-@routed("calls.for_trial")
+@forwarded("attempts.check_again", via="with_loans", cluster="check_again")
 def check_again(trial: str | None, check: str, *, network: bool = False) -> None:
     """Judge the same results by another command. `watch` waits for that."""
     from sbx.attempts import results, runner
@@ -197,7 +197,7 @@ def _actions(attempt: Attempt, commits: Sequence[str] = ()) -> list[ActionInfo]:
     return found
 
 
-@forwarded
+@forwarded("attempts.review", cluster="attempt")
 def review(trial: str | None, number: int) -> Review:
     from sbx.attempts import results
     from sbx.workspace import review as flags
@@ -225,7 +225,7 @@ def review(trial: str | None, number: int) -> Review:
         )
 
 
-@forwarded
+@forwarded("attempts.patch", cluster="attempt")
 def patch(trial: str | None, number: int, other: int | None = None, *, stat: bool = False) -> Iterator[bytes]:
     """Line by line: what an attempt changed, or with `other` what leads from its result to that one's."""
     from sbx.attempts import results
@@ -241,7 +241,7 @@ def patch(trial: str | None, number: int, other: int | None = None, *, stat: boo
         yield from iter(lambda: text.readline(1 << 20), b"")
 
 
-@forwarded
+@forwarded("attempts.output", cluster="attempt")
 def output(
     trial: str | None, number: int, of: Literal["agent", "check"], *, follow: bool = False
 ) -> Iterator[bytes]:
@@ -263,7 +263,7 @@ def output(
             return
 
 
-@routed("work.accept")
+@forwarded("attempts.accept", via="accept_attempt", cluster="accept")
 def accept(
     trial: str | None,
     number: int,
@@ -290,7 +290,7 @@ def accept(
     return accepting.place(found, attempt, branch)
 
 
-@routed("calls.for_trial")
+@forwarded("attempts.send", via="with_loans", cluster="send_actions")
 def send(trial: str | None, digests: Sequence[str]) -> list[ActionInfo]:
     """Send those of the accepted attempt's actions, each at most once. Returns how all its actions stand."""
     from sbx.attempts import accepting
@@ -312,7 +312,7 @@ def send(trial: str | None, digests: Sequence[str]) -> list[ActionInfo]:
     return review(found.id, attempt.number).actions
 
 
-@forwarded
+@forwarded("attempts.discard", cluster="discard_trial")
 def discard(trial: str | None) -> None:
     """End it, and delete its results. The attempts' sandboxes go to the trash. An accepted branch stays."""
     _remove(record.find(trial))

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from sbx.api.routing import forwarded, routed
 from sbx.audit import chain, effects, reader
 from sbx.audit.chain import Record, Trail
 from sbx.audit.effects import Effect
 from sbx.audit.verify import VerifyResult
 from sbx.audit.verify import verify as verify_chain
+from sbx.control.routing import forwarded
 from sbx.errors import NotFoundError
 from sbx.policy.names import canonical_host
 from sbx.provision.rules import describe_request
@@ -32,13 +32,13 @@ class TrailInfo(msgspec.Struct):
     removed: bool
 
 
-@forwarded
+@forwarded("audit.list_trails", cluster="trails")
 def list_trails() -> list[TrailInfo]:
     present = {each.id for each in store.scan()[0]}
     return [TrailInfo(t.id, t.name, t.started, t.project, t.id not in present) for t in reader.trails()]
 
 
-@routed("calls.with_records")
+@forwarded("audit.find_trail", via="with_records", cluster="trail")
 def find_trail(name: str | None) -> Trail:
     """That of the sandbox, or else of the last removed one that had this name, id or project."""
     if sandbox := store.lookup(name):
@@ -51,12 +51,12 @@ def find_trail(name: str | None) -> Trail:
     raise NotFoundError(f"{whose}, and no audit trail of one", "`sbx log --list` shows the trails")
 
 
-@forwarded
+@forwarded("audit.folder_of", cluster="trail")
 def folder_of(trail: Trail) -> str:
     return str(chain.trails_dir() / trail.id)
 
 
-@forwarded
+@forwarded("audit.records", cluster="trail")
 def records(
     trail: Trail,
     kinds: Sequence[str] = (),
@@ -85,13 +85,13 @@ def records(
         yield record
 
 
-@forwarded
+@forwarded("audit.unfinished", cluster="trail")
 def unfinished(trail: Trail) -> Iterator[Record]:
     """Requests that may have had an effect, and have no recorded outcome."""
     return effects.unfinished(reader.records(trail.id))
 
 
-@forwarded
+@forwarded("audit.verify", cluster="trail")
 def verify(trail: Trail) -> VerifyResult:
     if not (chain.trails_dir() / trail.id).is_dir():
         raise NotFoundError(
@@ -101,7 +101,7 @@ def verify(trail: Trail) -> VerifyResult:
     return verify_chain(trail.id)
 
 
-@forwarded
+@forwarded("audit.mcp_calls", cluster="trail")
 def mcp_calls(
     trail: Trail,
     server: str | None = None,
@@ -149,7 +149,7 @@ def _joined(stored: Iterable[Record], under_way: dict[int, Record], ends: bool) 
         yield from under_way.values()
 
 
-@forwarded
+@forwarded("audit.summary", cluster="trail")
 def summary(trail: Trail, since: float | None = None) -> list[str]:
     """What the last run did, or else all that was done since that time, in sentences."""
     from sbx.provision import account

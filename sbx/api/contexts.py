@@ -1,8 +1,6 @@
 """Choosing the machine that sandboxes run on, and being that machine for another."""
 
-import importlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import msgspec
 
@@ -13,8 +11,6 @@ from sbx.state.remotes import LOCAL, Remotes, using
 from sbx.state.sandbox import checked_name
 
 __all__ = ["using"]
-
-_FOR_CLIENTS = ("sbx.remote.served", "sbx.remote.mirror")
 
 
 class ContextInfo(msgspec.Struct):
@@ -86,18 +82,11 @@ def remove(host: str) -> None:
         stubs.forget(stub)
 
 
-def _find(name: str) -> Callable[..., Any]:
-    module, _, function = name.rpartition(".")
-    if (
-        module in _FOR_CLIENTS
-        or module.removeprefix("sbx.api.") in importlib.import_module("sbx.api").__all__
-    ):
-        found: Callable[..., Any] | None = getattr(importlib.import_module(module), function, None)
-        if found and found.__module__ == module and (module in _FOR_CLIENTS or hasattr(found, "is_routed")):
-            return found
-    raise UsageError(
-        f"the other machine's sbx has no call {name}", "install the same version on both machines"
-    )
+def _declare_calls() -> Iterator[object]:
+    """Each step imports another module of the API, whose marks declare its calls."""
+    import sbx.api
+
+    return (getattr(sbx.api, name) for name in sbx.api.__all__)
 
 
 def serve() -> None:
@@ -105,4 +94,4 @@ def serve() -> None:
     from sbx.api.installation import report_bug
     from sbx.remote import serving
 
-    serving.serve(_find, lambda error: explain(error) or report_bug(error))
+    serving.serve(_declare_calls(), lambda error: explain(error) or report_bug(error))

@@ -9,9 +9,9 @@ import msgspec
 
 from sbx import events
 from sbx.api.programs import USER, guest_folder
-from sbx.api.routing import on_stub
 from sbx.audit.log import note
 from sbx.config.units import show_size
+from sbx.control.routing import on_stub
 from sbx.errors import NotFoundError
 from sbx.provision import workspace_access as access
 from sbx.state import store

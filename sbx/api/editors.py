@@ -11,8 +11,8 @@ from typing import IO
 from sbx import events
 from sbx.agents import acp
 from sbx.api import programs
-from sbx.api.routing import on_stub
 from sbx.audit.log import note
+from sbx.control.routing import on_stub
 from sbx.errors import SbxError
 from sbx.provision.steps.agents import launch_for_editor
 from sbx.state import store

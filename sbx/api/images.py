@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from sbx import events
-from sbx.api.routing import forwarded, local_only
 from sbx.config.reader import read_toml
 from sbx.config.settings import guest_arch
+from sbx.control.routing import forwarded, local_only
 from sbx.errors import AlreadyExistsError, SbxError, UsageError
 from sbx.image import custom, store
 from sbx.image.custom import ImageRecipe
@@ -40,12 +40,12 @@ class Imported(msgspec.Struct):
     digest: str
 
 
-@forwarded
+@forwarded("images.names", machine_only="Managing images")
 def names() -> list[str]:
     return [DEFAULT, *sorted(link.name for link in store.names_dir().glob("[!.]*"))]
 
 
-@forwarded
+@forwarded("images.list_all", machine_only="Managing images")
 def list_all() -> list[ImageInfo]:
     users, found = [(each.name, store.of(each).digest) for each in sandboxes()], []
     for name, image in ({DEFAULT: store.default_image()} | custom.named()).items():
@@ -57,13 +57,13 @@ def list_all() -> list[ImageInfo]:
     return found
 
 
-@forwarded
+@forwarded("images.build_default", machine_only="Managing images")
 def build_default() -> str:
     """Returns its digest. It is built only if it is missing."""
     return provisioned.ensure(DEFAULT).digest
 
 
-@forwarded
+@forwarded("images.update", machine_only="Managing images")
 def update() -> str:
     """Build the default image anew, with today's packages, for new sandboxes. Returns its digest."""
     return provisioned.update_default().digest
@@ -81,7 +81,7 @@ def check_name(image: str) -> None:
     custom.checked_custom_name(image)
 
 
-@forwarded
+@forwarded("images.build", machine_only="Managing images")
 def build(image: str, recipe: ImageRecipe) -> str:
     """Follow the recipe in a temporary guest with no workspace and no secret. Returns the image's digest."""
     from sbx.provision.image_build import build_image
@@ -90,7 +90,7 @@ def build(image: str, recipe: ImageRecipe) -> str:
     return build_image(image, recipe).digest
 
 
-@forwarded
+@forwarded("images.remove", machine_only="Managing images")
 def remove(images: list[str]) -> None:
     """Sandboxes and images that were made from them keep working."""
     for image in images:
@@ -132,7 +132,7 @@ def import_file(
         )
 
 
-@forwarded
+@forwarded("images.pull", machine_only="Managing images")
 def pull(url: str, digest: str, image: str | None = None, *, force: bool = False) -> Imported:
     from sbx.image import archive
 

@@ -9,9 +9,9 @@ import msgspec
 from msgspec.structs import asdict
 
 from sbx import events
-from sbx.api.routing import forwarded, local_only, routed, waking
 from sbx.config.options import OPTION_FLAGS, Flag, Options
 from sbx.config.units import Size
+from sbx.control.routing import forwarded, local_only
 from sbx.errors import SbxError, UnsavedWorkError, UsageError
 from sbx.provision import power
 from sbx.provision.spec import Spec
@@ -68,7 +68,7 @@ def options_from(values: dict[str, Any]) -> Options:
         raise UsageError(error.message, error.hint) from None
 
 
-@routed("creating.ensure")
+@forwarded("lifecycle.ensure", via="ensure")
 def ensure(
     name: str | None,
     options: Options,
@@ -87,7 +87,7 @@ def ensure(
     return _ready(reconcile.ensure(name, spec))
 
 
-@routed("creating.create")
+@forwarded("lifecycle.create", via="create")
 def create(
     name: str | None, options: Options, *, project: Path | None = None, use_defaults: bool = True
 ) -> Ready:
@@ -99,7 +99,7 @@ def create(
     return _ready(reconcile.create(spec, name or project.name, exact=name is not None))
 
 
-@routed("creating.temporary")
+@forwarded("lifecycle.temporary", via="temporary")
 @contextlib.contextmanager
 def temporary(
     name: str | None,
@@ -130,7 +130,7 @@ def temporary(
         yield _ready(change)
 
 
-@forwarded
+@forwarded("lifecycle.keep", cluster="keep")
 def keep(name: str) -> None:
     """Turn a temporary sandbox into an ordinary one."""
     from sbx.provision import ownership
@@ -138,7 +138,7 @@ def keep(name: str) -> None:
     ownership.keep(store.require(name))
 
 
-@forwarded
+@forwarded("lifecycle.remove_if_temporary")
 def remove_if_temporary(sandbox_id: str) -> None:
     from sbx.provision import ownership
 
@@ -146,12 +146,12 @@ def remove_if_temporary(sandbox_id: str) -> None:
         ownership.remove_if_temporary(sandbox)
 
 
-@waking
+@forwarded("lifecycle.start", via="waking", cluster="power")
 def start(name: str | None) -> None:
     power.start(store.require(name))
 
 
-@forwarded
+@forwarded("lifecycle.stop", cluster="power")
 def stop(name: str | None, *, force: bool = False) -> None:
     """With `force`, cut the power without asking the guest."""
     sandbox = store.require(name)
@@ -160,14 +160,14 @@ def stop(name: str | None, *, force: bool = False) -> None:
     stop_machine(sandbox)
 
 
-@waking
+@forwarded("lifecycle.restart", via="waking")
 def restart(name: str | None) -> None:
     sandbox = store.require(name)
     stop_machine(sandbox)
     power.start(sandbox)
 
 
-@routed("calls.rename")
+@forwarded("lifecycle.rename", via="rename", machine_only="`sbx rename`")
 def rename(name: str | None, new_name: str) -> None:
     from sbx.provision import identity
 
@@ -182,7 +182,7 @@ def relocate(name: str) -> None:
     identity.relocate(store.require(name), str(store.project_root()))
 
 
-@forwarded
+@forwarded("lifecycle.suspend", cluster="power")
 def suspend(name: str | None) -> None:
     sandbox = store.require(name)
     if state_of(sandbox) == "stopped":
@@ -190,7 +190,7 @@ def suspend(name: str | None) -> None:
     suspend_machine(sandbox)
 
 
-@waking
+@forwarded("lifecycle.resume", via="waking", cluster="power")
 def resume(name: str | None) -> None:
     sandbox = store.require(name)
     if state_of(sandbox) == "stopped":
@@ -198,7 +198,7 @@ def resume(name: str | None) -> None:
     power.start(sandbox)
 
 
-@waking
+@forwarded("lifecycle.resize", via="waking", machine_only="`sbx resize`")
 def resize(
     name: str | None,
     *,
@@ -213,7 +213,7 @@ def resize(
     sizing.resize(store.require(name), Options(cpus=cpus, memory=memory, disk=disk), confirmed)
 
 
-@routed("creating.upgrade")
+@forwarded("lifecycle.upgrade", via="upgrade")
 def upgrade(name: str | None, options: Options, *, rebuild: bool = False, confirmed: bool = False) -> None:
     """Move it to the newest build of its image, or to `options.image`, and its agents to today's versions.
 
@@ -225,7 +225,7 @@ def upgrade(name: str | None, options: Options, *, rebuild: bool = False, confir
     upgrade.upgrade(store.require(name), options, rebuild, confirmed)
 
 
-@routed("calls.fork")
+@forwarded("lifecycle.fork", via="fork")
 def fork(
     name: str | None,
     copies: list[str] | int,
@@ -250,14 +250,14 @@ def _removable(name: str | None) -> SandboxRecord:
     return store.require_reserved(name)
 
 
-@forwarded
+@forwarded("lifecycle.identify", cluster="identify")
 def identify(name: str | None) -> tuple[str, str]:
     """The id and the name of the sandbox that `remove` would take."""
     sandbox = _removable(name)
     return sandbox.id, sandbox.name
 
 
-@forwarded
+@forwarded("lifecycle.unsaved_work")
 def unsaved_work(name: str | None) -> str | None:
     """What removing it would lose, in a few words. It may be started to find out."""
     from sbx.provision import removal
@@ -265,7 +265,7 @@ def unsaved_work(name: str | None) -> str | None:
     return removal.unsaved_work(_removable(name))
 
 
-@routed("calls.remove")
+@forwarded("lifecycle.remove", via="remove", cluster="remove")
 def remove(name: str | None, *, force: bool = False, purge: bool = False) -> bool:
     """Raises UnsavedWorkError if it holds work, unless that is forced. Returns whether it is in the trash."""
     from sbx.provision import removal

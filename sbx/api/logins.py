@@ -11,10 +11,10 @@ from sbx.agents.access import Login
 from sbx.agents.calls import begin_sign_in, finish_sign_in
 from sbx.api import secrets
 from sbx.api.programs import Command
-from sbx.api.routing import forwarded, local_only
 from sbx.audit.log import note
 from sbx.config.units import Size
 from sbx.control import client
+from sbx.control.routing import forwarded, local_only
 from sbx.errors import NotFoundError, SbxError, UsageError
 from sbx.provision.spec import Spec
 from sbx.secrets import grants, guest_logins, shared_logins
@@ -68,13 +68,13 @@ def on_host(agent: str) -> Iterator[str]:
     secrets.announce(grants.holders(secret.name), "changed", secret.name)
 
 
-@forwarded
+@forwarded("logins.begin_in_sandbox")
 def begin_in_sandbox(name: str | None, agent: str) -> None:
     """Let the agent sign in once, within the next half hour. The sandbox must be prepared for it."""
     begin_sign_in(store.require(name), agent)
 
 
-@forwarded
+@forwarded("logins.finish_in_sandbox")
 def finish_in_sandbox(name: str | None, agent: str) -> None:
     _finish(store.require(name), agent)
 
@@ -85,7 +85,7 @@ def _finish(sandbox: SandboxRecord, agent: str) -> bytes:
     return result
 
 
-@forwarded
+@forwarded("logins.sign_out")
 def sign_out(agent: str) -> None:
     """Delete the host's login, and stop accepting those that sandboxes hold."""
     from sbx.agents import records

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from sbx.api.routing import waking
+from sbx.control.routing import forwarded
 from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError
 from sbx.state import store
@@ -17,7 +17,7 @@ _HELLO = {
 }
 
 
-@waking
+@forwarded("mcp_calls.call", via="waking")
 def call(name: str | None, server: str, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """Returns the tool's result as MCP has it. The guest passes it on, so it is untrusted."""
     requests: list[dict[str, Any]] = [

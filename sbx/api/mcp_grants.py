@@ -7,9 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from sbx import events
-from sbx.api.routing import routed
 from sbx.audit.log import note
 from sbx.control import client
+from sbx.control.routing import forwarded, on_client
 from sbx.errors import NotFoundError, SbxError, UsageError
 from sbx.mcp import pins
 from sbx.mcp.decision import matching, tool_status
@@ -55,7 +55,7 @@ def _present(sandbox: SandboxRecord | None, server: str, config: ServerConfig) -
     return grant if grant and grant.server == config.id else None
 
 
-@routed("calls.on_own_stub")
+@on_client("on_own_stub")
 def propose(
     name: str | None,
     server: str,
@@ -117,7 +117,7 @@ def _check_names(grant: McpGrant, offered: list[str], server: str, rules: Sequen
                 events.warn(f'{name} lists no argument "{rule.argument}", and is refused without it')
 
 
-@routed("calls.on_own_stub")
+@on_client("on_own_stub")
 def revoke(name: str | None, server: str, tools: Sequence[str] = ()) -> None:
     """End the grant, or only that of some tools. It holds for the next call, also on an open connection."""
     sandbox = store.require_reserved(name)
@@ -158,7 +158,7 @@ def revoke_everywhere(server: str) -> None:
         raise errors[0]
 
 
-@routed("calls.on_stub_if_any")
+@on_client("on_stub_if_any")
 def list_tools(name: str | None, server: str) -> ToolListing:
     """Starts the server for a moment."""
     from sbx.provision.steps.mcp import offer_of
@@ -174,7 +174,7 @@ def list_tools(name: str | None, server: str) -> ToolListing:
     return ToolListing(tools, list(pins.differences(present, present, offer)) if present else [])
 
 
-@routed("calls.declassify")
+@forwarded("mcp_grants.declassify", via="declassify")
 def declassify(name: str | None) -> list[str]:
     """Let it send data out without approval again. Returns the sensitive servers that it had read from."""
     from sbx.policy import sensitive

@@ -13,8 +13,8 @@ import msgspec
 from msgspec.structs import replace
 
 from sbx import events
-from sbx.api.routing import forwarded, local_only, routed
 from sbx.config.settings import load_settings
+from sbx.control.routing import forwarded, local_only
 from sbx.errors import NotFoundError, SbxError, UsageError
 from sbx.policy import presets
 from sbx.policy import store as rules
@@ -60,7 +60,7 @@ class Suggestion(msgspec.Struct):
     rule: Rule
 
 
-@routed("calls.rules")
+@forwarded("policy.in_force", via="rules")
 def in_force(name: str | None, *, everywhere: bool = False) -> Policy:
     if not everywhere:
         return effective(store.existing_or_planned(name))
@@ -69,12 +69,12 @@ def in_force(name: str | None, *, everywhere: bool = False) -> Policy:
     return Policy(stored.rules, revision=stored.revision, presets=chosen).at(time.time())
 
 
-@routed("calls.rules")
+@forwarded("policy.stored_rules", via="rules")
 def stored_rules(name: str | None, *, everywhere: bool = False) -> list[Rule]:
     return rules.read(None if everywhere else store.existing_or_planned(name)).rules
 
 
-@routed("calls.rules")
+@forwarded("policy.add", via="rules")
 def add(
     name: str | None,
     targets: Sequence[str],
@@ -102,7 +102,7 @@ def add(
     return _add(None if everywhere else store.reserve(name), added)
 
 
-@forwarded
+@forwarded("policy.accept")
 def accept(name: str | None, suggested: Sequence[Suggestion]) -> AddedRules:
     return _add(store.reserve(name), [each.rule for each in suggested])
 
@@ -178,7 +178,7 @@ def _warn_if_overruled(sandbox: SandboxRecord, added: list[Rule]) -> None:
             events.warn(f"ask beats allow, so this is still held ({policy.command(f'policy rm {asking}')})")
 
 
-@routed("calls.rules")
+@forwarded("policy.remove", via="rules")
 def remove(name: str | None, targets: Sequence[str], *, everywhere: bool = False) -> list[Rule]:
     """Each target is a rule's id, a host for all its rules, or the URL that made one. Removes all or none."""
     sandbox = None if everywhere else store.existing_or_planned(name)
@@ -222,7 +222,7 @@ def preset_names() -> list[str]:
     return list(presets.available())
 
 
-@routed("calls.rules")
+@forwarded("policy.list_presets", via="rules")
 def list_presets(name: str | None, *, everywhere: bool = False) -> list[PresetInfo]:
     sandbox = None if everywhere else store.existing_or_planned(name)
     shared = rules.read_shared(sandbox) if sandbox else rules.read(None)
@@ -232,7 +232,7 @@ def list_presets(name: str | None, *, everywhere: bool = False) -> list[PresetIn
     ]
 
 
-@routed("calls.rules")
+@forwarded("policy.set_presets", via="rules")
 def set_presets(name: str | None, wanted: list[str], *, everywhere: bool = False) -> list[str]:
     chosen = presets.checked(wanted)
     sandbox = None if everywhere else store.reserve(name)
@@ -246,7 +246,7 @@ def set_presets(name: str | None, wanted: list[str], *, everywhere: bool = False
     return chosen
 
 
-@forwarded
+@forwarded("policy.learn")
 def learn(name: str | None) -> dict[str, list[str]]:
     """Read the default hosts of the package clients in a sandbox's presets again. Returns them by client."""
     from sbx.provision import client_hosts
@@ -278,7 +278,7 @@ def prove(name: str | None, boundary: Path) -> list[Counterexample]:
     return sorted(found.values(), key=lambda each: (not each.writes, each.host))
 
 
-@forwarded
+@forwarded("policy.check")
 def check(name: str | None, url: str, method: str, details: RequestSpec) -> tuple[Decision, int]:
     """What the proxy would do, and the policy's revision. Nothing is sent, and no name is resolved.
 
@@ -305,7 +305,7 @@ def check(name: str | None, url: str, method: str, details: RequestSpec) -> tupl
     return decision, policy.revision
 
 
-@forwarded
+@forwarded("policy.suggest")
 def suggest(name: str | None, *, since: float | None = None, only_denied: bool = False) -> list[Suggestion]:
     """The narrowest rules that cover the log. The guest chose these requests, so review them."""
     from sbx.api import audit

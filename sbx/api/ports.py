@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sbx.api.routing import forwarded, on_stub
+from sbx.control.routing import forwarded, on_stub
 from sbx.errors import NotFoundError
 from sbx.provision.steps import ports as publishing
 from sbx.state import store
@@ -18,7 +18,7 @@ def publish(name: str | None, ports: Sequence[str]) -> list[Port]:
     return publishing.publish(store.reserve(name), *wanted)
 
 
-@forwarded
+@forwarded("ports.asked_for")
 def asked_for(name: str | None) -> list[int]:
     """The ports that its devcontainer forwards, and that are not published."""
     from sbx.provision.steps.container import unpublished_ports

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from sbx.api.routing import forwarded, on_stub, waking
 from sbx.channel.packets import REPLAY, STDERR, STDIN
+from sbx.control.routing import forwarded, on_stub
 from sbx.control.sessions import (
     AttachedSession,
     ExecSpec,
@@ -50,7 +50,7 @@ class Command(msgspec.Struct):
     confirmed: bool = False
 
 
-@forwarded
+@forwarded("programs.agent_command")
 def agent_command(name: str | None, agent: str, args: list[str], *, terminal: bool) -> Command:
     """The command that runs an agent which the sandbox is prepared for."""
     from sbx.provision.steps.agents import launch
@@ -110,13 +110,13 @@ def guest_folder(sandbox: SandboxRecord) -> str:
     return sandbox.guest_root + here.removeprefix(sandbox.project) if inside else sandbox.guest_root
 
 
-@waking
+@forwarded("programs.list_all", via="waking")
 def list_all(name: str | None) -> list[SessionInfo]:
     """Oldest first. A stopped sandbox has none, and stays stopped."""
     return power.programs(store.require(name))
 
 
-@waking
+@forwarded("programs.matching", via="waking")
 def matching(name: str | None, wanted: str | None) -> list[SessionInfo]:
     """Those whose id starts with `wanted`, or that are that agent or command."""
     sandbox = store.require(name)
@@ -132,7 +132,7 @@ def matching(name: str | None, wanted: str | None) -> list[SessionInfo]:
     return found
 
 
-@waking
+@forwarded("programs.choose", via="waking")
 def choose(name: str | None, wanted: str | None) -> SessionInfo:
     """The best match to attach to."""
     # Taking over another command's pipes would end that command.
@@ -144,7 +144,7 @@ def choose(name: str | None, wanted: str | None) -> SessionInfo:
     return max(free, key=lambda each: (not each.exit, each.terminal, not each.attached, each.started))
 
 
-@forwarded
+@forwarded("programs.kill")
 def kill(name: str | None, wanted: str | None, number: int | None = None, grace: float = 10) -> SessionInfo:
     """End the one running match, and all that it started. With a signal's `number`, only send that."""
     sandbox = store.require(name)
@@ -157,7 +157,7 @@ def kill(name: str | None, wanted: str | None, number: int | None = None, grace:
     return running[0]
 
 
-@forwarded
+@forwarded("programs.output")
 def output(name: str | None, wanted: str | None, *, follow: bool = False) -> Iterator[bytes]:
     """The latest match's recent output, escape sequences included. Nobody who is attached is disturbed."""
     sandbox = store.require(name)

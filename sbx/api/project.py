@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from sbx.agents import profile
-from sbx.api.routing import routed
 from sbx.config.defaults import layered
 from sbx.config.options import Options
 from sbx.config.reader import BadValueError, located
 from sbx.config.settings import load_settings
+from sbx.control.routing import on_client
 from sbx.errors import AlreadyExistsError, SbxError
 from sbx.policy import presets
 from sbx.policy import store as rules
@@ -104,7 +104,7 @@ def add_rules(added: Sequence[Rule]) -> Path:
     return path
 
 
-@routed("calls.on_stub_if_any")
+@on_client("on_stub_if_any")
 def awaiting_trust(name: str | None) -> bool:
     """Whether sbx.toml would give that sandbox, existing or not, more than it gets without `trust`."""
     root, sandbox = store.project_root(), store.lookup(name)
@@ -122,7 +122,7 @@ def awaiting_trust(name: str | None) -> bool:
     )
 
 
-@routed("calls.on_stub_if_any")
+@on_client("on_stub_if_any")
 def unused_devcontainer(name: str | None, options: Options, *, always_new: bool = False) -> str | None:
     """The project's devcontainer.json, if that sandbox is not made yet and nothing says whether to use it."""
     root, sandbox = store.project_root(), store.lookup(name)

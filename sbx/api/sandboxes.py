@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from sbx import events
-from sbx.api.routing import forwarded, routed
+from sbx.control.routing import forwarded
 from sbx.errors import SbxError
 from sbx.provision import listing
 from sbx.provision.listing import SandboxInfo
@@ -16,12 +16,12 @@ from sbx.vm.records import Machine
 __all__ = ["SandboxInfo"]
 
 
-@forwarded
+@forwarded("sandboxes.names", cluster="names")
 def names() -> list[str]:
     return [each.name for each in store.sandboxes()]
 
 
-@routed("calls.list_sandboxes")
+@forwarded("sandboxes.list_all", via="list_sandboxes", cluster="list")
 def list_all() -> list[SandboxInfo]:
     known, unreadable = store.scan()
     for error in unreadable.values():
@@ -34,12 +34,12 @@ def list_all() -> list[SandboxInfo]:
     ]
 
 
-@forwarded
+@forwarded("sandboxes.info")
 def info(name: str | None) -> SandboxInfo:
     return listing.info(store.require(name))
 
 
-@routed("calls.inspect_sandbox")
+@forwarded("sandboxes.inspect", via="inspect_sandbox")
 def inspect(name: str | None) -> dict[str, Any]:
     """Everything that is stored about it, as JSON values."""
     from sbx.provision.steps import STEPS
@@ -61,7 +61,7 @@ def inspect(name: str | None) -> dict[str, Any]:
     return dict(json.loads(json.dumps(msgspec.to_builtins(found, enc_hook=str))))  # with lists for tuples
 
 
-@routed("calls.overview")
+@forwarded("sandboxes.overview", via="overview")
 def overview(name: str | None) -> list[str]:
     """What it can see, reach and use, in sentences."""
     from sbx.provision.steps import STEPS
@@ -70,7 +70,7 @@ def overview(name: str | None) -> list[str]:
     return [line for step in STEPS for line in step.overview(sandbox)]
 
 
-@routed("calls.with_records")
+@forwarded("sandboxes.end_run", via="with_records")
 def end_run(name: str | None, since: float) -> list[str]:
     """The account of a run that began then, in sentences. Its changes to files are recorded."""
     from sbx.provision import account

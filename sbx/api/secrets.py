@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from sbx import events
-from sbx.api.routing import routed
 from sbx.audit.log import note
 from sbx.config.settings import load_settings
 from sbx.control import client
+from sbx.control.routing import forwarded
 from sbx.errors import NotFoundError, SbxError, UsageError
 from sbx.secrets import backends, bindings, gateways, grants, shared_logins, store
 from sbx.secrets.services import known_services
@@ -218,7 +218,7 @@ def _gateway_in_environment(secret: str) -> str | None:
     return str(named[1]) if named else None
 
 
-@routed("calls.grant_secrets")
+@forwarded("secrets.grant", via="grant_secrets")
 def grant(name: str | None, secrets: Sequence[str]) -> None:
     """Commands that start from now on have the placeholders. A rule must still allow each request."""
     wanted = [grants.grantable(each)[0] for each in secrets]
@@ -250,7 +250,7 @@ def _point_out_closed_hosts(sandbox: SandboxRecord, secrets: list[Secret]) -> No
             events.notice(f"no rule allows {decisions[0].request} yet: {decisions[0].hint}")
 
 
-@routed("calls.revoke_secrets")
+@forwarded("secrets.revoke", via="revoke_secrets")
 def revoke(name: str | None, secrets: Sequence[str]) -> None:
     """Requests and WebSockets that use them are cut off."""
     sandbox = sandboxes.require_reserved(name)

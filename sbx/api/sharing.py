@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from sbx.api.routing import forwarded, local_only
+from sbx.control.routing import forwarded, local_only
 from sbx.provision.spec import Spec
 from sbx.state import store
 from sbx.state.sandbox import Mount
 
 
-@forwarded
+@forwarded("sharing.mounts")
 def mounts(name: str | None) -> list[Mount]:
     return store.require(name).mounts
 
 
-@forwarded
+@forwarded("sharing.hidden")
 def hidden(name: str | None) -> list[str]:
     """The globs. Files that are named like secrets are hidden besides."""
     return store.require(name).hide
@@ -44,7 +44,7 @@ def change(
     reconcile(store.require(name), spec)
 
 
-@forwarded
+@forwarded("sharing.included")
 def included(name: str | None) -> list[str]:
     """The globs of the git-ignored paths that are synced."""
     from sbx.provision.steps.include import require_sync

@@ -1,7 +1,7 @@
 """Letting a sandbox have git commits and tags signed on the host."""
 
-from sbx.api.routing import local_only
 from sbx.control import client
+from sbx.control.routing import local_only
 from sbx.errors import UsageError
 from sbx.provision.steps.signing import store_grant
 from sbx.secrets.git_signing import SigningGrant

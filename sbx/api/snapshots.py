@@ -3,9 +3,9 @@
 import msgspec
 
 from sbx import events
-from sbx.api.routing import forwarded, waking
 from sbx.audit.effects import Effect, not_undone
 from sbx.config.settings import load_settings
+from sbx.control.routing import forwarded
 from sbx.provision import cloning
 from sbx.state import store, usage
 from sbx.state.sandbox import SandboxRecord
@@ -36,13 +36,13 @@ class RemovedInfo(msgspec.Struct):
     size: int
 
 
-@forwarded
+@forwarded("snapshots.labels")
 def labels(name: str | None) -> list[str]:
     sandbox = store.lookup(name)
     return [each.label for each in snapshots.scan(sandbox)[0] if each.label] if sandbox else []
 
 
-@forwarded
+@forwarded("snapshots.list_all")
 def list_all(name: str | None) -> list[SnapshotInfo]:
     sandbox = store.require(name)
     found, unreadable = snapshots.scan(sandbox)
@@ -58,7 +58,7 @@ def list_all(name: str | None) -> list[SnapshotInfo]:
     return [info(each, each.label) for each in found if each.label]
 
 
-@waking
+@forwarded("snapshots.take", via="waking")
 def take(name: str | None, label: str | None = None) -> SnapshotInfo:
     """The sandbox keeps running. Of a stopped one, only the disk is saved."""
     sandbox = store.require(name)
@@ -69,7 +69,7 @@ def take(name: str | None, label: str | None = None) -> SnapshotInfo:
     return next(each for each in list_all(sandbox.id) if each.id == made.id)
 
 
-@forwarded
+@forwarded("snapshots.remove")
 def remove(name: str | None, label: str, *, purge: bool = False) -> bool:
     """Returns whether it is in the trash. `purge` deletes it, or else the removed ones of that label."""
     from sbx.provision import trash
@@ -86,7 +86,7 @@ def remove(name: str | None, label: str, *, purge: bool = False) -> bool:
     return not purge and bool(snapshot_trash.matching(sandbox, label))
 
 
-@forwarded
+@forwarded("snapshots.list_removed")
 def list_removed(name: str | None) -> list[RemovedInfo]:
     """Those in the trash, the newest first."""
     keep = load_settings().trash.keep
@@ -98,7 +98,7 @@ def list_removed(name: str | None) -> list[RemovedInfo]:
     ]
 
 
-@forwarded
+@forwarded("snapshots.undo_removal")
 def undo_removal(name: str | None, label: str) -> str:
     """Bring the last one of that label or id back from the trash. Returns the label that it has now."""
     from sbx.provision import trash
@@ -106,7 +106,7 @@ def undo_removal(name: str | None, label: str) -> str:
     return trash.restore_snapshot(store.require(name), label)
 
 
-@waking
+@forwarded("snapshots.restore", via="waking")
 def restore(name: str | None, label: str) -> list[Effect]:
     """The present state is kept as a snapshot first. Returns what was sent out since."""
     sandbox = store.require(name)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import IO
 
-from sbx.api.routing import on_stub
+from sbx.control.routing import on_stub
 from sbx.control.sessions import run_in_guest
 from sbx.errors import SbxError
 from sbx.provision import cloning

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from sbx.api.routing import forwarded
+from sbx.control.routing import forwarded
 from sbx.state import paths, store, usage
 from sbx.vm import snapshot_trash
 from sbx.vm.records import snapshots_dir
@@ -18,7 +18,7 @@ class Space(msgspec.Struct):
     size: int
 
 
-@forwarded
+@forwarded("storage.used", cluster="used")
 def used() -> list[Space]:
     """A file that several share is counted once, in the first entry that has it."""
     from sbx.provision import trash as emptying
@@ -43,7 +43,7 @@ def used() -> list[Space]:
     return [each for each in found if each.size or each.kind == "sandbox"]
 
 
-@forwarded
+@forwarded("storage.prune", cluster="prune")
 def prune(older_than: float = 0, *, dry_run: bool = False, purge: bool = False) -> list[Space]:
     """Remove what nothing needs and nothing has used for that many seconds, and return it.
 

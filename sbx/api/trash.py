@@ -2,8 +2,8 @@
 
 import msgspec
 
-from sbx.api.routing import forwarded
 from sbx.config.settings import load_settings
+from sbx.control.routing import forwarded
 from sbx.state import trash, usage
 
 
@@ -17,7 +17,7 @@ class TrashedInfo(msgspec.Struct):
     size: int
 
 
-@forwarded
+@forwarded("trash.list_all", cluster="list_trash")
 def list_all() -> list[TrashedInfo]:
     """The newest first."""
     keep = load_settings().trash.keep
@@ -29,7 +29,7 @@ def list_all() -> list[TrashedInfo]:
     ]
 
 
-@forwarded
+@forwarded("trash.restore", cluster="restore")
 def restore(name: str | None) -> str:
     """Bring back the last one of that name or project, without its grants. Returns its name."""
     from sbx.provision import trash as removed
@@ -37,7 +37,7 @@ def restore(name: str | None) -> str:
     return removed.restore(name).name
 
 
-@forwarded
+@forwarded("trash.purge", cluster="purge")
 def purge(name: str) -> None:
     """Delete those of that name or id."""
     from sbx.provision import trash as removed

@@ -9,9 +9,9 @@ from typing import Literal
 import msgspec
 
 from sbx import events
-from sbx.api.routing import routed
 from sbx.audit.log import note
 from sbx.config.settings import load_settings
+from sbx.control.routing import on_client
 from sbx.errors import ConflictError, UsageError
 from sbx.provision import workspace_access as access
 from sbx.provision.workspace_access import flag_lines
@@ -94,13 +94,13 @@ class Synced(msgspec.Struct):
 PatchReader = Callable[[RepositoryChanges, bool], Iterator[bytes]]
 
 
-@routed("work.review")
+@on_client("review_work")
 def diff(name: str | None, base: str | None = None, paths: Sequence[str] = ()) -> Diff:
     with diff_with_patches(name, base, paths) as (found, _):
         return found
 
 
-@routed("work.review")
+@on_client("review_work")
 @contextlib.contextmanager
 def diff_with_patches(
     name: str | None, base: str | None = None, paths: Sequence[str] = ()
@@ -136,7 +136,7 @@ def diff_with_patches(
         _warn(sandbox, works)
 
 
-@routed("work.review")
+@on_client("review_work")
 def from_here(name: str | None, paths: Sequence[str]) -> list[str]:
     return within(store.require(name).project, paths)
 
@@ -217,7 +217,7 @@ def _warn(sandbox: SandboxRecord, works: Sequence[Work]) -> None:
         )
 
 
-@routed("work.exchange")
+@on_client("exchange_work")
 def pull(
     name: str | None,
     *,
@@ -302,7 +302,7 @@ def _insist_on(expect: str, works: Sequence[Work], sandbox: SandboxRecord) -> No
         each.others = {}
 
 
-@routed("work.exchange")
+@on_client("exchange_work")
 def sync(name: str | None, *, merge: bool = True) -> list[Synced]:
     """Send the host's new commits into a clone.
 

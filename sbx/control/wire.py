@@ -45,7 +45,7 @@ class _Error(msgspec.Struct):
     answer: bool | list[str] | None = None
 
 
-def register(table: dict[str, T], name: str, value: T) -> T:
+def register(table: dict[str, Any], name: str, value: T) -> T:
     if table.setdefault(name, value) is not value:
         raise RuntimeError(f"the name {name} is declared twice")
     return value

@@ -15,6 +15,7 @@ import msgspec
 from sbx.channel import packets
 from sbx.channel.frames import ProtocolError
 from sbx.control import wire
+from sbx.control.routing import route_of
 from sbx.errors import SbxError, UnreachableError
 from sbx.policy.engine import Policy
 from sbx.policy.rules import Rule
@@ -102,7 +103,7 @@ class Server:
         arguments = inspect.signature(function).bind_partial(*args, **options).arguments
         place = identity.place_of(self.project or store.project_root())
         request = RemoteRequest(
-            f"{function.__module__}.{function.__name__}", arguments, project=place, loans=dict(self.loans)
+            str(route_of(function).name), arguments, project=place, loans=dict(self.loans)
         )
         result: Any
         if is_context_manager(function):

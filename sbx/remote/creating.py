@@ -19,6 +19,7 @@ from sbx.config.defaults import layered
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
 from sbx.control import client
+from sbx.control.routing import handler
 from sbx.errors import NoKeyError, NotFoundError, SbxError, UsageError
 from sbx.project import file, restrictions, trust
 from sbx.project.applied import Applied, follows_a_file
@@ -232,20 +233,24 @@ def _making(call: Call, kind: Literal["ensure", "create", "temporary"]) -> Itera
             yield ready
 
 
+@handler("ensure")
 def ensure(call: Call) -> Any:
     with _making(call, "ensure") as ready:
         return ready
 
 
+@handler("create")
 def create(call: Call) -> Any:
     with _making(call, "create") as ready:
         return ready
 
 
+@handler("temporary")
 def temporary(call: Call) -> Any:
     return _making(call, "temporary")
 
 
+@handler("upgrade")
 def upgrade(call: Call) -> None:
     server = call.host.server(call.target)
     found = server.call(served.describe, call.target)
@@ -259,6 +264,7 @@ def upgrade(call: Call) -> None:
     stubs.accompany(stub)
 
 
+@handler("start_trial")
 def start_trial(call: Call) -> Any:
     project, flags = call.arguments.get("project") or store.project_root(), call.arguments["options"]
     settled, plan = replace(_settled(flags, project, True), workspace="clone"), call.arguments["plan"]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from sbx.config.options import Options
+from sbx.control import wire
 from sbx.policy import store as rules
 from sbx.remote import lending, served, ssh
 from sbx.remote.calling import Server
@@ -108,6 +109,10 @@ class Call(NamedTuple):
 
     def there(self, **context: Any) -> Any:
         return self.host.forward(self, **context)
+
+    def as_result(self, plain: object) -> Any:
+        """Plain values, as the type that the function returns."""
+        return wire.convert(plain, wire.types_of(self.function)["return"])
 
     def here(self) -> Any:
         return self.function(**self.arguments)

@@ -13,6 +13,7 @@ import msgspec
 
 from sbx import process
 from sbx.attempts import record as trials
+from sbx.control.routing import for_clients
 from sbx.project import file, trust
 from sbx.state import files, origin, paths, store, trash
 from sbx.state.origin import Origin
@@ -35,6 +36,7 @@ def _lock_path(root: Path) -> Path:
     return root.parent.with_suffix(".lock")
 
 
+@for_clients("mirror.set_origin")
 def set_origin(source: Origin, trusted: str | None, unreviewed: str | None) -> None:
     """`trusted` is the sbx.toml that the user trusts, and `unreviewed` the one that the project has."""
     root = store.project_root()
@@ -60,6 +62,7 @@ def _repository(path: str) -> git.Git:
     )
 
 
+@for_clients("mirror.contents")
 def contents(path: str) -> tuple[str, list[str]]:
     """The digest of the last complete update, and the commits that came with it."""
     try:
@@ -69,6 +72,7 @@ def contents(path: str) -> tuple[str, list[str]]:
     return digest, tips
 
 
+@for_clients("mirror.update")
 def update(state: RepositoryState, upload: IO[bytes]) -> None:
     """`upload` is a tar archive of new objects, and of the refs, HEAD and settings."""
     repository = _repository(state.path)
@@ -113,6 +117,7 @@ def _pack(source: sources.HostRepository, commit: str, known: list[str]) -> Iter
             yield from iter(lambda: pack.read(1 << 20), b"")
 
 
+@for_clients("mirror.first_files")
 def first_files(sandbox_id: str, path: str) -> Iterator[bytes]:
     """A pack of the commit of the files that a clone began with."""
     sandbox = store.require(sandbox_id)
@@ -121,6 +126,7 @@ def first_files(sandbox_id: str, path: str) -> Iterator[bytes]:
         yield from _pack(source, str(record.sent), list(filter(None, [record.start])))
 
 
+@for_clients("mirror.result")
 def result(trial_id: str, number: int, known: list[str]) -> Iterator[bytes]:
     """A pack of an attempt's commit."""
     trial = trials.by_id(trial_id)

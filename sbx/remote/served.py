@@ -15,6 +15,7 @@ from sbx.attempts.status import TrialInfo, info_of
 from sbx.audit import chain
 from sbx.audit.log import AuditLog, note
 from sbx.control import client, wire
+from sbx.control.routing import for_clients
 from sbx.errors import NotFoundError, NotRunningError, SbxError
 from sbx.mcp.grants import McpGrants, grants_path
 from sbx.policy.store import PolicyFile
@@ -75,6 +76,7 @@ def _client_folder() -> Path:
     return paths.private(paths.private(origin.top()) / store.project_root().parents[1].name)
 
 
+@for_clients("client.set_global_rules")
 def set_global_rules(rules: PolicyFile) -> None:
     path = _client_folder() / "policy.json"
     with contextlib.suppress(SbxError):
@@ -89,6 +91,7 @@ def set_global_rules(rules: PolicyFile) -> None:
                 events.warn(error)
 
 
+@for_clients("client.set_personal_files")
 def set_personal_files(agent: str, upload: IO[bytes]) -> None:
     """`upload` is a tar archive of them."""
     folder = paths.private(_client_folder() / "personal") / checked_name(agent)
@@ -97,6 +100,7 @@ def set_personal_files(agent: str, upload: IO[bytes]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+@for_clients("client.prepare")
 def prepare(variables: dict[str, str]) -> None:
     """Before a sandbox is made or run. `variables` are those that choose an agent's model."""
     from sbx.supervisor import unit
@@ -109,6 +113,7 @@ def prepare(variables: dict[str, str]) -> None:
         )
 
 
+@for_clients("client.describe")
 def describe(name: str | None) -> Description:
     sandbox = store.require(name)
     source = origin.of(sandbox.project)
@@ -123,6 +128,7 @@ def describe(name: str | None) -> Description:
     )
 
 
+@for_clients("client.listed")
 def listed(name: str) -> dict[str, Any] | None:
     """As `sbx ls` has it, if it exists."""
     try:
@@ -131,6 +137,7 @@ def listed(name: str) -> dict[str, Any] | None:
         return None
 
 
+@for_clients("client.reserve_primary")
 def reserve_primary(name: str) -> None:
     """Give the project's own sandbox this name, since a pod cannot know which others are taken."""
     with store.catalogue_lock():
@@ -139,11 +146,13 @@ def reserve_primary(name: str) -> None:
             SandboxRecord(id=store.new_id(), name=checked_name(name), project=project, primary=True).store()
 
 
+@for_clients("client.removed_size")
 def removed_size(name: str) -> int | None:
     """The space that it takes in the trash. None if it is not there."""
     return next((usage.total([each.folder]) for each in trash.matching(name)), None)
 
 
+@for_clients("client.restore_removed")
 def restore_removed(which: str, name: str) -> None:
     """Bring a pod's sandbox back under this name."""
     if sandbox := store.lookup(which):  # `rm` could not reach the pod, so it still has its grants
@@ -152,16 +161,19 @@ def restore_removed(which: str, name: str) -> None:
         identity.rename(sandbox, name)
 
 
+@for_clients("client.empty_trash")
 def empty_trash(older_than: float, dry_run: bool, everything: bool) -> list[tuple[str, int]]:
     return trash.empty(older_than, dry_run, everything)
 
 
+@for_clients("client.workspace")
 def workspace(sandbox_id: str) -> tuple[Workspace, int]:
     """With the number of its rollbacks."""
     sandbox = store.require(sandbox_id)
     return Workspace.of(sandbox), Machine.of(sandbox).rollbacks
 
 
+@for_clients("client.set_pulled")
 def set_pulled(sandbox_id: str, pulled: dict[str, dict[str, str]]) -> None:
     """By repository, the branches that the client has. Their commits must be in the project's copy."""
     with Workspace.editing(store.require(sandbox_id)) as record:
@@ -169,11 +181,13 @@ def set_pulled(sandbox_id: str, pulled: dict[str, dict[str, str]]) -> None:
             each.pulled = pulled.get(each.path, each.pulled)
 
 
+@for_clients("client.follow_project_file")
 def follow_project_file(sandbox_id: str, text: str) -> None:
     if follows_a_file(sandbox := store.require(sandbox_id)) and not Applied.of(sandbox).is_only(text):
         reconcile(sandbox, Spec(project_file=text, start=False))
 
 
+@for_clients("client.set_grants")
 def set_grants(sandbox_id: str, revoked: list[str], servers: McpGrants | None) -> bool:
     """Also takes the call's loans as the present values of those that it has. Returns whether it runs."""
     sandbox = store.require(sandbox_id)
@@ -191,6 +205,7 @@ def set_grants(sandbox_id: str, revoked: list[str], servers: McpGrants | None) -
     return state_of(sandbox) in ("running", "paused")
 
 
+@for_clients("client.add_records")
 def add_records(sandbox_id: str, source: str, records: list[dict[str, Any]]) -> None:
     """Those that have come before are skipped."""
     sandbox = store.require(sandbox_id)
@@ -207,14 +222,17 @@ def add_records(sandbox_id: str, source: str, records: list[dict[str, Any]]) -> 
             received.last[source] = record["n"]
 
 
+@for_clients("client.trail_files")
 def trail_files(sandbox_id: str) -> list[str]:
     return [each.name for each in chain.trails_dir().glob(f"{checked_name(sandbox_id)}/[!.]*")]
 
 
+@for_clients("client.trail_file")
 def trail_file(sandbox_id: str, name: str) -> Iterator[bytes]:
     yield (chain.trails_dir() / checked_name(sandbox_id) / checked_name(name)).read_bytes()
 
 
+@for_clients("client.find_trial")
 def find_trial(trial_id: str | None) -> TrialDescription:
     trial = trials.find(trial_id)
     base, source = store.lookup(trial.base_id or ""), origin.of(trial.project)
@@ -228,16 +246,19 @@ def find_trial(trial_id: str | None) -> TrialDescription:
     )
 
 
+@for_clients("client.trial_info")
 def trial_info(trial_id: str) -> TrialInfo:
     return info_of(trials.by_id(trial_id))
 
 
+@for_clients("client.cancel_trial")
 def cancel_trial(trial_id: str) -> None:
     from sbx.attempts import runner
 
     runner.cancel(trials.by_id(trial_id))
 
 
+@for_clients("client.temporary_forks")
 @contextlib.contextmanager
 def temporary_forks(
     name: str, copies: list[str] | int, snapshot: str | None, inherit_grants: bool, share_memory: bool

@@ -6,17 +6,21 @@ import re
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sbx import events
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
 from sbx.control import client, wire
+from sbx.control.routing import SERVED
 from sbx.control.sessions import HELPER, exec_program, keep_program
 from sbx.errors import ConfirmationNeededError, SbxError, UsageError
 from sbx.provision import checkpointing, cloning
-from sbx.remote import mirror
+from sbx.remote import (
+    mirror,
+    served,  # noqa: F401 (declares its calls)
+)
 from sbx.remote.calling import RemoteRequest, is_context_manager, item_type
 from sbx.remote.connection import Connection, copy, in_background
 from sbx.secrets import loans
@@ -27,10 +31,9 @@ _PIECE = 1 << 20
 
 
 class _Session:
-    def __init__(
-        self, find: Callable[[str], Callable[..., Any]], explain: Callable[[Exception], SbxError]
-    ) -> None:
-        self._find, self._explain = find, explain
+    def __init__(self, modules: Iterator[object], explain: Callable[[Exception], SbxError]) -> None:
+        self._modules, self._explain = modules, explain
+        self._importing = threading.Lock()
         self._working: set[threading.Thread] = set()
         self._idle = threading.Condition()
         self.connection: Connection
@@ -75,6 +78,14 @@ class _Session:
         finally:
             stream.close()
             self._let_go()
+
+    def _find(self, name: str) -> Callable[..., Any]:
+        with self._importing:
+            if name in SERVED or any(name in SERVED for _ in self._modules):
+                return SERVED[name]
+        raise UsageError(
+            f"the other machine's sbx has no call {name}", "install the same version on both machines"
+        )
 
     def _call(
         self, stream: socket.socket, request: RemoteRequest, send: Callable[[int, bytes], None]
@@ -148,14 +159,17 @@ class _Session:
             listening.join(40)
 
 
-def serve(find: Callable[[str], Callable[..., Any]], explain: Callable[[Exception], SbxError]) -> None:
-    """On stdin and stdout. It ends the process, which alone lets go of what a vanished client held."""
+def serve(modules: Iterator[object], explain: Callable[[Exception], SbxError]) -> None:
+    """On stdin and stdout. It ends the process, which alone lets go of what a vanished client held.
+
+    `modules` imports those that declare calls, one at a time. It is read only as far as a call needs.
+    """
     source, sink = os.dup(0), os.dup(1)
     for handle in (0, 1):
         os.dup2(os.open(os.devnull, os.O_RDWR), handle)
     signal.signal(signal.SIGHUP, lambda *_: None)
     ours, theirs = socket.socketpair()
-    session = _Session(find, explain)
+    session = _Session(modules, explain)
     session.connection = Connection(theirs, session.accept)
     with open(sink, "wb") as output:
 

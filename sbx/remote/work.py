@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sbx import events
+from sbx.control.routing import handler
 from sbx.errors import AlreadyExistsError, SbxError
 from sbx.provision.workspace_access import transfer_limit
 from sbx.remote import creating, identity, mirror, sending, served, stubs
@@ -61,10 +62,12 @@ def _with_workspace(server: Server, name: str | None) -> SandboxRecord:
     return stub
 
 
+@handler("review_work")
 def review(call: Call) -> Any:
     return call.changed(name=_with_workspace(call.host.server(call.target), call.target).id).here()
 
 
+@handler("exchange_work")
 def exchange(call: Call) -> Any:
     """`pull` and `push`. The other machine then learns what this one has, and so what is not pulled yet."""
     server = call.host.server(call.target)
@@ -83,6 +86,7 @@ def exchange(call: Call) -> Any:
             events.warn(f"{server.address} will still count this work as not pulled: {error.message}")
 
 
+@handler("accept_attempt")
 def accept(call: Call) -> str:
     number = call.arguments["number"]
     server, trial_id = call.host.attempt(call.arguments["trial"], number)

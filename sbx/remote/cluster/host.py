@@ -9,6 +9,7 @@ from typing import Any
 from sbx import events
 from sbx.config.settings import load_settings
 from sbx.control import wire
+from sbx.control.routing import CLUSTER_HANDLERS, cluster_handler, route_of
 from sbx.errors import (
     AlreadyExistsError,
     NotFoundError,
@@ -25,9 +26,6 @@ from sbx.remote.host import Call, Placement, Start, Wanted
 from sbx.state import store
 from sbx.state.sandbox import checked_name
 from sbx.vm.status import LOST
-
-# The modules whose calls are about no one sandbox.
-_FOR_A_MACHINE = ("agents", "host", "images")
 
 
 def _is_leased(wanted: Wanted) -> bool:
@@ -70,7 +68,8 @@ class Cluster(Pods):
         if found and found["state"] in ("suspended", "stopped") and not is_needed:
             self.sleep(workload)
 
-    def _listing(self) -> list[Object]:
+    @cluster_handler("list")
+    def _listing(self, call: Call) -> Any:
         listed, patience = [], load_settings().kubernetes.start_timeout
         for workload, server in self.reached():
             live = self._record(workload, server) if server else None
@@ -83,55 +82,58 @@ class Cluster(Pods):
                 listed.append(found)
             elif TRIAL not in notes(workload):
                 events.warn(f'"{notes(workload)[NAME]}" is still being made, or was left unfinished')
-        return sorted(listed, key=lambda each: str(each["name"]))
+        return call.as_result(sorted(listed, key=lambda each: str(each["name"])))
 
     def forward(self, call: Call, **context: Any) -> Any:
-        module, function = call.function.__module__.split(".")[-1], call.function.__name__
-        returned = wire.types_of(call.function)["return"]
-        match module, function:
-            case "sandboxes", "names":
-                return sorted(notes(each)[NAME] for each in self.namespace.workloads())
-            case "sandboxes", "list_all":
-                return wire.convert(self._listing(), returned)
-            case "approvals", "activity" if call.target is None:
-                parts = [each.call(call.function, **call.arguments) for each in self.servers()]
-                return returned(
-                    *([x for each in parts for x in getattr(each, key)] for key in returned.__struct_fields__)
-                )
-            case "audit", "list_trails":
-                return [trail for each in self.servers() for trail in each.call(call.function)]
-            case "attempts", _:
-                return trials.forward(self, function, call)
-            case "trash", "list_all":
-                return wire.convert(trash.listing(self), returned)
-            case "trash", "restore":
-                self._settle(workload := trash.restore(self, call.target))
-                return notes(workload)[NAME]
-            case "trash", "purge":
-                for entry in trash.matching(self, call.target):
-                    self.delete(entry.workload)
-                return None
-            case "storage", "used":
-                return wire.convert(trash.used(self), returned)
-            case "storage", "prune":
-                return wire.convert(trash.prune(self, **call.arguments), returned)
-            case "lifecycle", "identify":
-                return (notes(self.find(call.target))[NAME],) * 2
-            case "lifecycle", "remove" if TRIAL not in notes(self.find(call.target)):
-                return self._remove(self.find(call.target), call)
-            case "lifecycle", "rename" | "resize":
-                self.whole(f"`sbx {function}`")
-            case "audit", _ if not self.exists(call.target):
-                return call.here()  # the trail of a removed sandbox is kept on this machine
-            case _ if module in _FOR_A_MACHINE:
-                self.whole("That")
-        workload = self.find(call.target)
-        result = self.server_of(workload).using(**context).call(call.function, **call.arguments)
-        if (module, function) == ("lifecycle", "keep"):
-            self.namespace.end_lease(workload)
-        elif module == "lifecycle" and function in ("stop", "suspend", "start", "resume"):
-            self._settle(workload)
-        return result
+        route = route_of(call.function)
+        if route.machine_only:
+            self.whole(route.machine_only)
+        if route.cluster:
+            return CLUSTER_HANDLERS[route.cluster](self, call)
+        return self._in_pod(self.find(call.target), call, **context)
+
+    def _in_pod(self, workload: Object, call: Call, **context: Any) -> Any:
+        return self.server_of(workload).using(**context).call(call.function, **call.arguments)
+
+    @cluster_handler("power")
+    def _power(self, call: Call) -> None:
+        self._in_pod(workload := self.find(call.target), call)
+        self._settle(workload)
+
+    @cluster_handler("keep")
+    def _keep(self, call: Call) -> None:
+        self._in_pod(workload := self.find(call.target), call)
+        self.namespace.end_lease(workload)
+
+    @cluster_handler("names")
+    def _names(self, call: Call) -> list[str]:
+        return sorted(notes(each)[NAME] for each in self.namespace.workloads())
+
+    @cluster_handler("identify")
+    def _identify(self, call: Call) -> tuple[str, str]:
+        return (notes(self.find(call.target))[NAME],) * 2
+
+    @cluster_handler("activity")
+    def _activity(self, call: Call) -> Any:
+        if call.target is not None:
+            return self._in_pod(self.find(call.target), call)
+        parts = [each.call(call.function, **call.arguments) for each in self.servers()]
+        kind = wire.types_of(call.function)["return"]
+        return kind(*([x for each in parts for x in getattr(each, key)] for key in kind.__struct_fields__))
+
+    @cluster_handler("trails")
+    def _trails(self, call: Call) -> list[Any]:
+        return [trail for each in self.servers() for trail in each.call(call.function)]
+
+    @cluster_handler("trail")
+    def _trail(self, call: Call) -> Any:
+        """The trail of a removed sandbox is kept on this machine."""
+        return self._in_pod(self.find(call.target), call) if self.exists(call.target) else call.here()
+
+    @cluster_handler("restore")
+    def _restore(self, call: Call) -> str:
+        self._settle(workload := trash.restore(self, call.target))
+        return notes(workload)[NAME]
 
     def forward_with_loans(self, call: Call) -> Any:
         return self.forward(call)
@@ -143,8 +145,11 @@ class Cluster(Pods):
     def start_trial(self, wanted: Wanted, agents: list[str], start: Start) -> Any:
         return trials.start(self, wanted, agents, start)
 
-    def _remove(self, workload: Object, call: Call) -> bool:
+    @cluster_handler("remove")
+    def _remove(self, call: Call) -> bool:
         """Returns whether it is in the trash."""
+        if TRIAL in notes(workload := self.find(call.target)):
+            return bool(self._in_pod(workload, call))
         name, force = notes(workload)[NAME], call.arguments.get("force", False)
         purge = call.arguments.get("purge", False)
         try:

@@ -13,6 +13,7 @@ import msgspec
 
 from sbx import events
 from sbx.config.settings import load_settings
+from sbx.control.routing import cluster_handler
 from sbx.errors import NotFoundError, SbxError
 from sbx.provision.trash import count_kept
 from sbx.remote import identity, served
@@ -30,6 +31,7 @@ from sbx.remote.cluster.manifests import (
 )
 from sbx.remote.cluster.namespace import notes
 from sbx.remote.cluster.pods import Pods
+from sbx.remote.host import Call
 from sbx.state import store
 from sbx.state.files import Document
 
@@ -71,9 +73,17 @@ def matching(pods: Pods, name: str | None) -> list[Entry]:
     return [each for each in entries(pods) if each.removal.key == key or each.removal.project == root]
 
 
-def listing(pods: Pods) -> list[dict[str, Any]]:
+@cluster_handler("purge")
+def _purge(pods: Pods, call: Call) -> None:
+    for entry in matching(pods, call.target):
+        pods.delete(entry.workload)
+
+
+@cluster_handler("list_trash")
+def _listing(pods: Pods, call: Call) -> Any:
     keep = load_settings().trash.keep
-    return [msgspec.structs.asdict(each) | {"expires": each.removed + keep} for _, each in entries(pods)]
+    rows = [msgspec.structs.asdict(each) | {"expires": each.removed + keep} for _, each in entries(pods)]
+    return call.as_result(rows)
 
 
 def put(pods: Pods, workload: Object, size: int | None = None) -> bool:
@@ -129,7 +139,8 @@ def restore(pods: Pods, name: str | None) -> Object:
     return workload
 
 
-def used(pods: Pods) -> list[dict[str, Any]]:
+@cluster_handler("used")
+def _used(pods: Pods, call: Call) -> Any:
     """As `sbx df` has it. No pod is started, so a sandbox without one counts as it was last seen."""
     found = []
     for workload, server in pods.reached():
@@ -138,14 +149,14 @@ def used(pods: Pods) -> list[dict[str, Any]]:
         removed = server.call(served.empty_trash, 0, True, True) if server else []
         found.append(("sandbox", name, max(seen.get("disk_used", 0) - sum(size for _, size in removed), 0)))
         found += [("trash", *each) for each in removed]
-    return _spaces(found + [("trash", each.name, each.size) for _, each in entries(pods)])
+    return _spaces(call, found + [("trash", each.name, each.size) for _, each in entries(pods)])
 
 
-def prune(
-    pods: Pods, older_than: float = 0, dry_run: bool = False, purge: bool = False
-) -> list[dict[str, Any]]:
+@cluster_handler("prune")
+def _prune(pods: Pods, call: Call) -> Any:
     """Removed snapshots are on their sandbox's volume, and so are reached only while it has a pod."""
-    freed = []
+    freed, older_than = [], call.arguments.get("older_than", 0)
+    dry_run, purge = (call.arguments.get(each, False) for each in ("dry_run", "purge"))
     for workload, removal in entries(pods) if purge else expired(pods):
         if time.time() - removal.removed >= older_than:
             freed.append((removal.name, removal.size))
@@ -153,8 +164,8 @@ def prune(
                 pods.delete(workload)
     for server in pods.servers():
         freed += server.call(served.empty_trash, older_than, dry_run, purge)
-    return _spaces([("trash", *each) for each in freed])
+    return _spaces(call, [("trash", *each) for each in freed])
 
 
-def _spaces(rows: list[tuple[str, str, int]]) -> list[dict[str, Any]]:
-    return [{"kind": kind, "name": name, "size": size} for kind, name, size in rows]
+def _spaces(call: Call, rows: list[tuple[str, str, int]]) -> Any:
+    return call.as_result([{"kind": kind, "name": name, "size": size} for kind, name, size in rows])

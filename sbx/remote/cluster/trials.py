@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from sbx.attempts import preparing, record
 from sbx.attempts.status import TrialInfo
 from sbx.control import wire
+from sbx.control.routing import cluster_handler
 from sbx.errors import NotFoundError, SbxError, UsageError
 from sbx.remote import identity, lending, served
 from sbx.remote.cluster import trash
@@ -102,7 +103,9 @@ def _with_loans(pods: Pods, call: Call, part: Object) -> Any:
     )
 
 
-def _watch(pods: Pods, call: Call, parts: list[Object]) -> Iterator[Any]:
+@cluster_handler("watch_trial")
+def _watch(pods: Pods, call: Call) -> Iterator[Any]:
+    parts = _parts(pods, call.target)
     infos = [_info(pods, each) for each in parts]
     going = {
         at: _with_loans(pods, call, parts[at]) for at, each in enumerate(infos) if each.state != "finished"
@@ -117,8 +120,9 @@ def _watch(pods: Pods, call: Call, parts: list[Object]) -> Iterator[Any]:
     yield _joined(infos)
 
 
-def _accept(pods: Pods, call: Call, parts: list[Object]) -> Any:
-    chosen = part_of(pods, call.target, call.arguments["number"])
+@cluster_handler("accept")
+def _accept(pods: Pods, call: Call) -> Any:
+    parts, chosen = _parts(pods, call.target), part_of(pods, call.target, call.arguments["number"])
     infos = [_info(pods, each) for each in parts]
     if (earlier := _joined(infos).accepted) not in (None, call.arguments["number"]):
         raise SbxError(f"attempt {earlier} was accepted already", "a trial brings home only one")
@@ -143,30 +147,37 @@ def _discard(pods: Pods, call: Call, part: Object) -> None:
     trash.put(pods, part, size)
 
 
-def forward(pods: Pods, function: str, call: Call) -> Any:
-    if function == "list_all":
-        trials = dict.fromkeys(notes(each).get(TRIAL) for each in pods.namespace.workloads())
-        return [_joined([_info(pods, each) for each in _parts(pods, trial)]) for trial in trials if trial]
-    parts = _parts(pods, call.target)
-    match function:
-        case "info":
-            return _joined([_info(pods, each) for each in parts])
-        case "watch":
-            return _watch(pods, call, parts)
-        case "accept":
-            return _accept(pods, call, parts)
-        case "send":
-            accepted = _joined([_info(pods, each) for each in parts]).accepted
-            return _with_loans(pods, call, part_of(pods, call.target, accepted or 1))
-        case "check_again":
-            for each in parts:
-                _with_loans(pods, call, each)
-                pods.namespace.change(each, {"annotations": {OUTCOME: None}})
-            return None
-        case "discard":
-            for each in parts:
-                _discard(pods, call, each)
-            return None
+@cluster_handler("discard_trial")
+def _discard_all(pods: Pods, call: Call) -> None:
+    for each in _parts(pods, call.target):
+        _discard(pods, call, each)
+
+
+@cluster_handler("list_trials")
+def _list_all(pods: Pods, call: Call) -> list[TrialInfo]:
+    trials = dict.fromkeys(notes(each).get(TRIAL) for each in pods.namespace.workloads())
+    return [_joined([_info(pods, each) for each in _parts(pods, trial)]) for trial in trials if trial]
+
+
+@cluster_handler("trial_info")
+def _whole_info(pods: Pods, call: Call) -> TrialInfo:
+    return _joined([_info(pods, each) for each in _parts(pods, call.target)])
+
+
+@cluster_handler("send_actions")
+def _send(pods: Pods, call: Call) -> Any:
+    return _with_loans(pods, call, part_of(pods, call.target, _whole_info(pods, call).accepted or 1))
+
+
+@cluster_handler("check_again")
+def _check_again(pods: Pods, call: Call) -> None:
+    for each in _parts(pods, call.target):
+        _with_loans(pods, call, each)
+        pods.namespace.change(each, {"annotations": {OUTCOME: None}})
+
+
+@cluster_handler("attempt")
+def _about_attempt(pods: Pods, call: Call) -> Any:
     if call.arguments.get("other") is not None:
         raise UsageError(
             "two attempts on Kubernetes cannot be compared", "look at each with `sbx try diff N`"

@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from sbx.api import secrets
+from sbx.control import wire
+from sbx.control.routing import Route
 from sbx.errors import SbxError
 from sbx.policy.store import PolicyFile
 from sbx.project import trust
@@ -181,7 +182,7 @@ def test_what_needs_this_machine_is_refused(sbx, box, flags):
 def test_a_host_that_cannot_serve_says_why(sbx, box):
     assert "did not start" in sbx("--host", f"{HOST}/no/sbx", "ls", check=False).stderr
     shutil.copytree(os.path.join(box.env["PYTHONPATH"], "sbx"), box.top / "newer/sbx")
-    path = box.top / "newer/sbx/control/wire.py"
+    path = box.top / "newer" / (wire.__name__.replace(".", "/") + ".py")
     path.write_text(path.read_text().replace("\nPROTOCOL = ", "\nPROTOCOL = 1 + "))
     (box.top / "sshd/bin/sbx").write_text(f"PYTHONPATH={box.top}/newer exec {' '.join(box.command)} $@")
     assert "install the same version" in sbx("ls", check=False).stderr
@@ -190,8 +191,13 @@ def test_a_host_that_cannot_serve_says_why(sbx, box):
 
 
 def test_only_marked_calls_are_served(server):
-    with pytest.raises(SbxError, match=r"has no call sbx\.api\.secrets\.names"):
-        server.call(secrets.names)
+    def undeclared() -> None: ...
+
+    # A function without a mark, one that runs on the client, and a supervisor's.
+    for name in ("secrets.names", "programs.start", "stop"):
+        undeclared.route = Route(name)
+        with pytest.raises(SbxError, match=f"has no call {name}"):
+            server.call(undeclared)
     with pytest.raises(SbxError, match="there is no sandbox"):
         server.call(served.describe, "absent")
 

@@ -7,11 +7,10 @@ import pytest
 
 from sbx import api
 from sbx.config.units import Duration, Size
-from sbx.control import wire
+from sbx.control import routing, wire
 from sbx.errors import ConfirmationNeededError, SbxError, UsageError
 from sbx.policy.engine import Policy
 from sbx.policy.rules import make_rule
-from sbx.remote import mirror, served
 from sbx.remote.calling import item_type
 from sbx.state import remotes
 
@@ -34,14 +33,11 @@ def test_no_call_about_a_sandbox_ignores_the_host():
         for each in calls(module)
         if {"name", "trail", "trial"} & inspect.signature(each).parameters.keys()
     ]
-    unmarked = {f"{each.__module__}.{each.__name__}" for each in about_one if not hasattr(each, "is_routed")}
+    unmarked = {f"{each.__module__}.{each.__name__}" for each in about_one if not hasattr(each, "route")}
     assert len(about_one) > 80 and unmarked == {f"sbx.api.{each}" for each in ALWAYS_HERE}
 
 
 def test_every_type_that_travels_can_be_decoded():
-    stay = {"work", "undo", "copying", "editors", "mcp_grants", "project", "ports"}
-    sent = [each for module in MODULES if module.__name__[8:] not in stay for each in calls(module)]
-    sent = [each for each in sent if hasattr(each, "is_routed") and each.__name__ not in ("start", "attach")]
     custom = set()
 
     def look(info):
@@ -51,11 +47,26 @@ def test_every_type_that_travels_can_be_decoded():
                 if isinstance(each, msgspec.inspect.Type | msgspec.inspect.Field):
                     look(each)
 
-    for function in (*sent, *calls(served), *calls(mirror)):
+    for function in routing.SERVED.values():
         kinds = wire.types_of(function) | {"return": item_type(function) or wire.types_of(function)["return"]}
         for name in kinds.keys() - {"upload", "owner"}:
             look(msgspec.inspect.type_info(kinds[name]))
     assert custom == {"Duration", "Host", "Path", "Policy", "SbxError", "Size"}
+
+
+def test_every_handler_that_a_mark_names_exists_and_every_handler_is_named():
+    import sbx.remote.calls
+    import sbx.remote.cluster.host  # noqa: F401
+
+    marked = [each for module in MODULES for each in calls(module) if hasattr(each, "route")]
+    routes = [routing.route_of(each) for each in marked]
+    assert {each.via for each in routes} == routing.HANDLERS.keys()
+    assert {each.cluster for each in routes} - {None} == routing.CLUSTER_HANDLERS.keys()
+
+
+def test_a_name_cannot_be_declared_twice():
+    with pytest.raises(RuntimeError, match=r"lifecycle\.stop is declared twice"):
+        routing.forwarded("lifecycle.stop")(lambda name: None)
 
 
 def test_values_arrive_as_they_left():
