@@ -1,4 +1,4 @@
-"""The real Codex signs in by itself, against a mock of its provider."""
+"""Agents sign in against a mock of their provider: a script, and the real Codex."""
 
 import base64
 import http.client
@@ -9,10 +9,28 @@ from urllib.parse import parse_qs
 
 import pytest
 
+from tests.support.agents import own_profile
 from tests.support.cli import wait_for
 from tests.support.upstream import Internet, Reply
 
 CALLBACK = ("127.0.0.1", 1455)
+PROFILE = """
+command = ["sh", "-c", '''
+cat ~/.tool/auth.json
+curl -s -H "Authorization: Bearer $(jq -r .access_token ~/.tool/auth.json)" https://api.example.test/v1/me
+''']
+
+[login]
+shared = true
+command = ["sh", "-c", '''
+mkdir -p ~/.tool
+curl -s -d 'grant_type=authorization_code&code=made-up' https://auth.example.test/token >~/.tool/auth.json
+''']
+model = [{ host = "api.example.test:443", path = ["/v1/me"] }]
+sign_in = ["auth.example.test:443"]
+token_file = ".tool/auth.json"
+issuers = [{ url = "https://auth.example.test/token", hosts = ["api.example.test"] }]
+"""
 
 
 def token_endpoint(request):
@@ -34,6 +52,21 @@ def browse(target):
 def callback_is_closed():
     with socket.socket() as probe:
         return probe.connect_ex(CALLBACK) != 0
+
+
+def test_a_login_on_the_host_serves_a_sandbox_that_never_holds_its_tokens(sbx):
+    tokens = {"access_token": "made-up-access-token", "refresh_token": "made-up-refresh-token"}
+    issued = Reply(headers={"Content-Type": "application/json"}, body=json.dumps(tokens).encode())
+    with Internet(sbx.top / "internet") as internet, own_profile(sbx, PROFILE) as name:
+        internet.serve("auth.example.test", lambda _: issued)
+        api = internet.serve("api.example.test")
+        sbx.configure(internet.config())
+        with sbx.terminal("login", name) as login:
+            said = login.read()
+        assert login.exitstatus == 0, said
+        seen = sbx("run", name, "--workspace", "none", "--preset", "locked").stdout
+    assert [each.headers["Authorization"] for each in api.requests] == [f"Bearer {tokens['access_token']}"]
+    assert "access_token" in seen and not any(token in seen for token in tokens.values())
 
 
 @pytest.mark.slow

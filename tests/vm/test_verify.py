@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -159,6 +161,7 @@ SABOTAGE = [
     ("timeout", "supervisor/sessions", "SessionService._enforce_timeout", NEVER),
     ("lifetime", "supervisor/monitor", "Monitor._enforce_lifetime", NEVER),
 ]
+GUARDED = {check for checks, *_ in SABOTAGE for check in checks.split()}
 
 
 def verdicts(done):
@@ -184,9 +187,9 @@ def test_verify_passes_and_leaves_the_users_installation_alone(sbx, named):
     assert stored() == before
 
 
-@pytest.mark.slow
-def test_each_check_fails_without_its_guard(sbx):
-    sbx.configure('[limits]\nboot_timeout = "10m"')
+@pytest.fixture
+def copy(sbx):
+    """A checkout without the guards."""
     copy = sbx.top / "copy"
     shutil.copytree(REPOSITORY / "sbx", copy / "sbx")
     for name in ("images", "profiles"):
@@ -194,10 +197,20 @@ def test_each_check_fails_without_its_guard(sbx):
     for _, module, name, body in SABOTAGE:
         with (copy / "sbx" / f"{module}.py").open("a") as file:
             file.write(REPLACE.format(name=name, body=textwrap.indent(textwrap.dedent(body), "    ")))
-    guarded = {check for checks, *_ in SABOTAGE for check in checks.split()}
-    assert guarded == {check for check in CHECKS if not check.endswith("-works")}
+    return copy
 
-    expected = dict.fromkeys(guarded, "fail") | {"workspace-works": "pass", "network-works": "pass"}
+
+def test_each_check_has_a_guard_that_can_be_taken_out(sbx, copy):
+    """So that CI notices when one of them is moved or renamed."""
+    assert {check for check in CHECKS if not check.endswith("-works")} == GUARDED
+    imports = "; ".join(f"import sbx.{module.replace('/', '.')}" for _, module, *_ in SABOTAGE)
+    subprocess.run([sys.executable, "-c", imports], cwd=copy, env=sbx.env, check=True)
+
+
+@pytest.mark.slow
+def test_each_check_fails_without_its_guard(sbx, copy):
+    sbx.configure('[limits]\nboot_timeout = "10m"')
+    expected = dict.fromkeys(GUARDED, "fail") | {"workspace-works": "pass", "network-works": "pass"}
     done = sbx("verify", "--json", *expected, check=False, env={"PYTHONPATH": str(copy)})
     assert verdicts(done) == expected
-    assert done.returncode == 1 and f"{len(guarded)} of {len(expected)} checks did not pass" in done.stderr
+    assert done.returncode == 1 and f"{len(GUARDED)} of {len(expected)} checks did not pass" in done.stderr
