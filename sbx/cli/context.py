@@ -6,15 +6,11 @@ import typer
 
 from sbx import api
 from sbx.cli import output
-from sbx.cli.flags import Json
+from sbx.cli.flags import Json, add_group
 
 app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(
-    group,
-    name="context",
-    help="Choose the machine or cluster that sandboxes run on.",
-    epilog="Example: sbx context use ssh://build-box",
+group = add_group(
+    app, "context", "Choose the machine or cluster that sandboxes run on.", "sbx context use ssh://build-box"
 )
 
 Host = Annotated[

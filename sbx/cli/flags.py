@@ -35,13 +35,9 @@ Which = Annotated[
     str | None,
     typer.Argument(metavar="NAME", help="The sandbox, as with --name.", autocompletion=names.sandboxes),
 ]
+Server = Annotated[str, typer.Argument(metavar="SERVER", help="The server.", autocompletion=names.servers)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer yes instead of asking.")]
-Cpus = Annotated[int | None, typer.Option("--cpus", metavar="N", help="The number of CPUs.")]
-Memory = Annotated[
-    str | None, typer.Option("--memory", metavar="SIZE", help="The amount of memory, like 4G.")
-]
-Disk = Annotated[str | None, typer.Option("--disk", metavar="SIZE", help="The size of the disk, like 40G.")]
 Env = Annotated[
     Many,
     typer.Option(
@@ -54,6 +50,12 @@ Timeout = Annotated[
 ]
 # For commands that scripts may expect to ask, though they lose nothing and so never do.
 NeedlessYes = Annotated[bool, typer.Option("--yes", "-y", hidden=True, help="Nothing is asked in any case.")]
+
+
+def add_group(app: typer.Typer, name: str, help: str, example: str) -> typer.Typer:
+    group = typer.Typer(no_args_is_help=True)
+    app.add_typer(group, name=name, help=help, epilog=f"Example: {example}")
+    return group
 
 
 def variables(entries: Many) -> dict[str, str]:

@@ -1,20 +1,20 @@
 """sbx hook"""
 
+from operator import attrgetter
 from typing import Annotated, Literal
 
 import typer
 
 from sbx import api
 from sbx.cli import output
-from sbx.cli.flags import Json
+from sbx.cli.flags import Json, add_group
 
 app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(
-    group,
-    name="hook",
-    help="Run your own programs on the host when something happens to a sandbox.",
-    epilog="Example: sbx hook add on-denial",
+group = add_group(
+    app,
+    "hook",
+    "Run your own programs on the host when something happens to a sandbox.",
+    "sbx hook add on-denial",
 )
 
 Event = Literal["before-start", "after-stop", "on-denial", "on-approval-request"]
@@ -23,11 +23,9 @@ Event = Literal["before-start", "after-stop", "on-denial", "on-approval-request"
 @group.command("ls", epilog="Example: sbx hook ls --json")
 def list_hooks(as_json: Json = False) -> None:
     """List the events, and whether each has a working hook."""
-    found = api.hooks.list_all()
-    if as_json:
-        output.as_json(found)
-    else:
-        output.table(("EVENT", "HOOK", "RUNS"), [(each.event, each.state, each.runs) for each in found])
+    output.listing(
+        api.hooks.list_all(), as_json, ("EVENT", "HOOK", "RUNS"), attrgetter("event", "state", "runs")
+    )
 
 
 @group.command(epilog="Example: sbx hook add before-start")

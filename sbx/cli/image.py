@@ -8,15 +8,14 @@ import typer
 from sbx import api
 from sbx.api.images import DEFAULT, ImageRecipe, Imported
 from sbx.cli import names, output
-from sbx.cli.flags import Json, Yes
+from sbx.cli.flags import Json, Many, Yes, add_group
 
 app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(
-    group,
-    name="image",
-    help="Build and share the images that sandboxes start from.",
-    epilog="Example: sbx image build rust --package cargo",
+group = add_group(
+    app,
+    "image",
+    "Build and share the images that sandboxes start from.",
+    "sbx image build rust --package cargo",
 )
 
 RECIPE = "sbx-image.toml"
@@ -38,14 +37,10 @@ def build(
         typer.Option("--from", metavar="IMAGE", help="The base image.", autocompletion=names.images),
     ] = None,
     packages: Annotated[
-        list[str] | None, typer.Option("--package", metavar="NAME", help="A Debian package to install.")
+        Many, typer.Option("--package", metavar="NAME", help="A Debian package to install.")
     ] = None,
-    run: Annotated[
-        list[str] | None, typer.Option("--run", metavar="COMMAND", help="A shell command to run as root.")
-    ] = None,
-    allow: Annotated[
-        list[str] | None, typer.Option("--allow", metavar="RULE", help="Let the build reach this host too.")
-    ] = None,
+    run: Annotated[Many, typer.Option(metavar="COMMAND", help="A shell command to run as root.")] = None,
+    allow: Annotated[Many, typer.Option(metavar="RULE", help="Let the build reach this host too.")] = None,
     yes: Yes = False,
 ) -> None:
     """Build an image with extra packages or commands. Without a name, build the default image.
@@ -83,22 +78,13 @@ def update() -> None:
 @group.command("ls", epilog="Example: sbx image ls --json")
 def list_images(as_json: Json = False) -> None:
     """List the images. Each size includes the data shared with other images."""
-    found = api.images.list_all()
-    rows = [
-        (
-            each.name,
-            each.digest[:12],
-            api.show_size(each.size),
-            output.age(each.created),
-            len(each.sandboxes),
-            each.description,
-        )
-        for each in found
-    ]
-    if as_json:
-        output.as_json(found)
-    else:
-        output.table(("NAME", "DIGEST", "SIZE", "AGE", "SANDBOXES", "DESCRIPTION"), rows)
+    headings = ("NAME", "DIGEST", "SIZE", "AGE", "SANDBOXES", "DESCRIPTION")
+    output.listing(api.images.list_all(), as_json, headings, _row)
+
+
+def _row(image: "api.images.ImageInfo") -> tuple[object, ...]:
+    size, age = api.show_size(image.size), output.age(image.created)
+    return image.name, image.digest[:12], size, age, len(image.sandboxes), image.description
 
 
 @group.command("rm", epilog="Example: sbx image rm rust")
@@ -129,7 +115,7 @@ def import_image(
     ],
     name: NewName = None,
     digest: Annotated[
-        str | None, typer.Option("--digest", metavar="DIGEST", help="Refuse any image but this one.")
+        str | None, typer.Option(metavar="DIGEST", help="Refuse any image but this one.")
     ] = None,
     force: Replace = False,
 ) -> None:
@@ -141,7 +127,7 @@ def import_image(
 def pull(
     url: Annotated[str, typer.Argument(metavar="URL", help="Where an exported image is published.")],
     digest: Annotated[
-        str, typer.Option("--digest", metavar="DIGEST", help="The digest that `sbx image export` printed.")
+        str, typer.Option(metavar="DIGEST", help="The digest that `sbx image export` printed.")
     ],
     name: NewName = None,
     force: Replace = False,

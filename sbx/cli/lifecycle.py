@@ -7,7 +7,9 @@ from typing import Annotated
 import typer
 
 from sbx import api
+from sbx.api.lifecycle import OPTION_FLAGS
 from sbx.cli import flags, names, output, sandbox_flags
+from sbx.cli.declared_flags import option
 from sbx.cli.flags import Name, Yes
 
 app = typer.Typer()
@@ -132,9 +134,9 @@ def relocate(name: Name = None) -> None:
 @app.command(epilog="Example: sbx resize --memory 8G --disk 100G")
 def resize(
     name: Name = None,
-    cpus: flags.Cpus = None,
-    memory: flags.Memory = None,
-    disk: flags.Disk = None,
+    cpus: Annotated[int | None, option(OPTION_FLAGS["cpus"])] = None,
+    memory: Annotated[str | None, option(OPTION_FLAGS["memory"])] = None,
+    disk: Annotated[str | None, option(OPTION_FLAGS["disk"])] = None,
     yes: Yes = False,
 ) -> None:
     """Change a sandbox's size. The disk can grow while it runs. CPUs and memory need a restart."""

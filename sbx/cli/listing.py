@@ -42,43 +42,28 @@ def ls(
         _list_trash(name, as_json)
         return
     found = [api.sandboxes.info(name)] if name else api.sandboxes.list_all()
-    if as_json:
-        output.as_json(found)
-    elif not found:
-        output.notice("There are no sandboxes. `sbx run claude` makes one.")
-    else:
-        rows = (
-            (
-                each.name,
-                each.state,
-                each.agent,
-                each.workspace,
-                _of(each.memory_used, each.memory),
-                _of(each.disk_used, each.disk),
-                each.project,
-            )
-            for each in found
-        )
-        output.table(("NAME", "STATE", "AGENT", "WORKSPACE", "MEMORY", "DISK", "PROJECT"), rows)
-        for each in found:
-            if each.reason and each.state != "suspended":
-                output.notice(f"{each.name} is {each.state}: {each.reason}")
-            for line in filter(None, [*each.pending, each.outdated]):
-                output.warn(line)
+    headings = ("NAME", "STATE", "AGENT", "WORKSPACE", "MEMORY", "DISK", "PROJECT")
+    output.listing(found, as_json, headings, _row, "There are no sandboxes. `sbx run claude` makes one.")
+    for each in () if as_json else found:
+        if each.reason and each.state != "suspended":
+            output.notice(f"{each.name} is {each.state}: {each.reason}")
+        for line in filter(None, [*each.pending, each.outdated]):
+            output.warn(line)
+
+
+def _row(each: "api.sandboxes.SandboxInfo") -> tuple[object, ...]:
+    memory, disk = _of(each.memory_used, each.memory), _of(each.disk_used, each.disk)
+    return each.name, each.state, each.agent, each.workspace, memory, disk, each.project
 
 
 def _list_trash(name: str | None, as_json: bool) -> None:
-    found = [each for each in api.trash.list_all() if name in (None, each.name, each.id)]
-    if as_json:
-        output.as_json(found)
-    elif not found:
-        output.notice(f'The trash has no sandbox "{name}".' if name else "The trash is empty.")
-    else:
-        rows = (
-            (each.name, each.id, output.age(each.removed), api.show_size(each.size), each.project)
-            for each in found
-        )
-        output.table(("NAME", "ID", "AGE", "SIZE", "PROJECT"), rows)
+    output.listing(
+        [each for each in api.trash.list_all() if name in (None, each.name, each.id)],
+        as_json,
+        ("NAME", "ID", "AGE", "SIZE", "PROJECT"),
+        lambda each: (each.name, each.id, output.age(each.removed), api.show_size(each.size), each.project),
+        f'The trash has no sandbox "{name}".' if name else "The trash is empty.",
+    )
 
 
 def _outline(value: Any) -> list[str]:

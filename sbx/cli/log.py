@@ -10,7 +10,7 @@ import typer
 
 from sbx import api
 from sbx.cli import flags, names, output, records
-from sbx.cli.flags import Json, Name
+from sbx.cli.flags import Json, Many, Name
 
 if TYPE_CHECKING:
     from sbx.api.audit import Record
@@ -81,26 +81,23 @@ def _verify(trail: "api.audit.Trail", as_json: bool) -> None:
         )
 
 
-def _list(as_json: bool) -> None:
-    found = api.audit.list_trails()
-    if as_json:
-        output.as_json(found)
-    else:
-        rows = [
-            (t.id, t.name, records.moment(t.started), "yes" if t.removed else "no", t.project) for t in found
-        ]
-        output.table(("ID", "NAME", "STARTED", "REMOVED", "PROJECT"), rows)
+def _trail_row(trail: "api.audit.TrailInfo") -> tuple[object, ...]:
+    return (
+        trail.id,
+        trail.name,
+        records.moment(trail.started),
+        "yes" if trail.removed else "no",
+        trail.project,
+    )
 
 
 @app.command(epilog="Example: sbx log --denied --since 1h")
 def log(
     name: Name = None,
     kind: Annotated[
-        list[str] | None,
+        Many,
         typer.Option(
-            "--kind",
-            metavar="KIND",
-            help="Only these: egress, mcp, command, policy, approval, lifecycle, rollback...",
+            metavar="KIND", help="Only these: egress, mcp, command, policy, approval, lifecycle, rollback..."
         ),
     ] = None,
     since: Since = None,
@@ -143,7 +140,9 @@ def log(
         else:
             output.result("\n".join(lines) or "It did nothing that sbx records.")
     elif trails:
-        _list(as_json)
+        output.listing(
+            api.audit.list_trails(), as_json, ("ID", "NAME", "STARTED", "REMOVED", "PROJECT"), _trail_row
+        )
     elif verify:
         _verify(api.audit.find_trail(name), as_json)
     elif unfinished:

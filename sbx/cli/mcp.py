@@ -7,15 +7,12 @@ import typer
 
 from sbx import api
 from sbx.cli import log, mcp_call, mcp_grants, mcp_import, mcp_jail, mcp_login, names, output
-from sbx.cli.flags import Json
+from sbx.cli.flags import Json, Many, add_group
 
 app = typer.Typer()
-group = typer.Typer(
-    help="Let a sandbox use MCP servers that run on the host.",
-    epilog="Example: sbx mcp grant files --tool 'read_*'",
-    no_args_is_help=True,
+group = add_group(
+    app, "mcp", "Let a sandbox use MCP servers that run on the host.", "sbx mcp grant files --tool 'read_*'"
 )
-app.add_typer(group, name="mcp")
 
 
 @group.callback()
@@ -27,23 +24,23 @@ def _before_each_command() -> None:
 def add(
     name: Annotated[str, typer.Argument(metavar="NAME", help="What to call it.")],
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="COMMAND", help="The command that starts it, after `--`.")
+        Many, typer.Argument(metavar="COMMAND", help="The command that starts it, after `--`.")
     ] = None,
     url: Annotated[
-        str | None, typer.Option("--url", metavar="URL", help="A remote server, instead of a command.")
+        str | None, typer.Option(metavar="URL", help="A remote server, instead of a command.")
     ] = None,
     env: Annotated[
-        list[str] | None, typer.Option("--env", "-e", metavar="K[=V]", help="Set a variable for the server.")
+        Many, typer.Option("--env", "-e", metavar="K[=V]", help="Set a variable for the server.")
     ] = None,
     secret: Annotated[
-        list[str] | None,
+        Many,
         typer.Option(
             metavar="[VAR=]NAME",
             help="Pass a stored secret in a variable. With --url: as a bearer token, or as HEADER=NAME.",
             autocompletion=names.secrets,
         ),
     ] = None,
-    header: Annotated[list[str] | None, typer.Option(metavar="K=V", help="A header, with --url.")] = None,
+    header: Annotated[Many, typer.Option(metavar="K=V", help="A header, with --url.")] = None,
     sse: Annotated[bool, typer.Option("--sse", help="The URL speaks the older HTTP+SSE transport.")] = False,
     jail: mcp_jail.Folders = None,
     no_jail: mcp_jail.NoJail = False,

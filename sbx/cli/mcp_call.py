@@ -7,8 +7,7 @@ import typer
 
 from sbx import api
 from sbx.cli import output
-from sbx.cli.flags import Json, Many, Name
-from sbx.cli.mcp_grants import ServerName
+from sbx.cli.flags import Json, Many, Name, Server
 
 
 def _arguments(words: list[str]) -> dict[str, Any]:
@@ -27,7 +26,7 @@ def _arguments(words: list[str]) -> dict[str, Any]:
 
 
 def call(
-    server: ServerName,
+    server: Server,
     tool: Annotated[str, typer.Argument(metavar="TOOL", help="The tool.")],
     words: Annotated[
         Many, typer.Argument(metavar="ARG", help="KEY=TEXT, or KEY:=JSON for other values.")

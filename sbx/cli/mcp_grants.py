@@ -6,22 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from sbx import api
-from sbx.cli import names, output
-from sbx.cli.flags import Json, Many, Name, Yes, comma_separated
+from sbx.cli import output
+from sbx.cli.flags import Json, Many, Name, Server, Yes, comma_separated
 
 if TYPE_CHECKING:
     from sbx.api.mcp_grants import GrantProposal
 
 app = typer.Typer()
 
-ServerName = Annotated[
-    str, typer.Argument(metavar="SERVER", help="The server.", autocompletion=names.servers)
-]
-
 
 @app.command(epilog="Example: sbx mcp grant files --tool 'read_*' --ask-tool write_file")
 def grant(
-    server_name: ServerName,
+    server_name: Server,
     tool: Annotated[Many, typer.Option(metavar="GLOB", help="Tools that it may call.")] = None,
     ask_tool: Annotated[
         Many, typer.Option(metavar="GLOB", help="Tools whose every call needs approval.")
@@ -113,7 +109,7 @@ def _report(accepted: "GrantProposal") -> None:
 
 @app.command(epilog="Example: sbx mcp revoke files --tool write_file")
 def revoke(
-    server_name: ServerName,
+    server_name: Server,
     tool: Annotated[Many, typer.Option(metavar="GLOB", help="Only these tools.")] = None,
     name: Name = None,
 ) -> None:
@@ -122,7 +118,7 @@ def revoke(
 
 
 @app.command(epilog="Example: sbx mcp tools files")
-def tools(server_name: ServerName, name: Name = None, as_json: Json = False) -> None:
+def tools(server_name: Server, name: Name = None, as_json: Json = False) -> None:
     """List a server's tools, and whether the sandbox may call each. This starts the server briefly."""
     found = api.mcp_grants.list_tools(name, server_name)
     if as_json:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sbx import api
-from sbx.cli import names
+from sbx.cli.flags import Server
 
 Folders = Annotated[
     list[str] | None,
@@ -42,9 +42,7 @@ def folders(texts: list[str] | None) -> "list[api.mcp_servers.Folder]":
 
 
 def set_jail(
-    server: Annotated[
-        str, typer.Argument(metavar="SERVER", help="The server.", autocompletion=names.servers)
-    ],
+    server: Server,
     jail: Folders = None,
     no_jail: NoJail = False,
     network: Network = None,

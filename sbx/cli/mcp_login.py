@@ -7,20 +7,16 @@ import typer
 
 from sbx import api
 from sbx.cli import names, output
+from sbx.cli.flags import Many, Server
 
 app = typer.Typer()
-
-Server = Annotated[str, typer.Argument(metavar="SERVER", help="The server.", autocompletion=names.servers)]
 
 
 @app.command(epilog="Example: sbx mcp login linear")
 def login(
     server: Server,
     scope: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--scope", metavar="SCOPE", help="An OAuth scope. Default: those that the server suggests."
-        ),
+        Many, typer.Option(metavar="SCOPE", help="An OAuth scope. Default: those that the server suggests.")
     ] = None,
     client_id: Annotated[
         str | None,

@@ -69,6 +69,22 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
+def listing(
+    found: Sequence[T],
+    in_json: bool,
+    headings: Sequence[str],
+    row: Callable[[T], Sequence[object]],
+    empty: str = "",
+) -> None:
+    """As JSON, or as a table. `empty` replaces a table with no rows."""
+    if in_json:
+        as_json(found)
+    elif empty and not found:
+        notice(empty)
+    else:
+        table(headings, map(row, found))
+
+
 def fields(value: msgspec.Struct, *names: str) -> dict[str, Any]:
     """Those named, or else all."""
     return {name: getattr(value, name) for name in names or value.__struct_fields__}

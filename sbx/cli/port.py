@@ -6,16 +6,10 @@ import typer
 
 from sbx import api
 from sbx.cli import names, output
-from sbx.cli.flags import Json, Name
+from sbx.cli.flags import Json, Name, add_group
 
 app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(
-    group,
-    name="port",
-    help="Reach servers in the sandbox from the host.",
-    epilog="Example: sbx port publish 8080:3000",
-)
+group = add_group(app, "port", "Reach servers in the sandbox from the host.", "sbx port publish 8080:3000")
 
 
 @group.command(epilog="Example: sbx port publish 3000 8080:80")

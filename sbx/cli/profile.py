@@ -6,34 +6,22 @@ import typer
 
 from sbx import api
 from sbx.cli import names, output
-from sbx.cli.flags import Json
+from sbx.cli.flags import Json, Many, add_group
 
 app = typer.Typer()
-group = typer.Typer(
-    help="List, show and update agents.", epilog="Example: sbx profile ls", no_args_is_help=True
-)
-app.add_typer(group, name="profile")
+group = add_group(app, "profile", "List, show and update agents.", "sbx profile ls")
 
 
 @group.command("ls", epilog="Example: sbx profile ls")
 def list_profiles(as_json: Json = False) -> None:
     """List the agents, with their versions and the secrets that they can use."""
-    found = api.agents.list_all()
-    if as_json:
-        output.as_json(found)
-        return
-    rows = [
-        (
-            each.name,
-            each.version,
-            "yes" if each.installed else "no",
-            ",".join(each.keys) or None,
-            each.source,
-            each.description,
-        )
-        for each in found
-    ]
-    output.table(("NAME", "VERSION", "INSTALLED", "KEY", "FROM", "DESCRIPTION"), rows)
+    headings = ("NAME", "VERSION", "INSTALLED", "KEY", "FROM", "DESCRIPTION")
+    output.listing(api.agents.list_all(), as_json, headings, _row)
+
+
+def _row(agent: "api.agents.AgentInfo") -> tuple[object, ...]:
+    installed, keys = "yes" if agent.installed else "no", ",".join(agent.keys) or None
+    return agent.name, agent.version, installed, keys, agent.source, agent.description
 
 
 @group.command(epilog="Example: sbx profile show claude")
@@ -55,7 +43,7 @@ def show(
 @group.command(epilog="Example: sbx profile update claude")
 def update(
     agents: Annotated[
-        list[str] | None,
+        Many,
         typer.Argument(
             metavar="AGENT", help="By default, all that are installed.", autocompletion=names.agents
         ),

@@ -8,18 +8,17 @@ import typer
 
 from sbx import api
 from sbx.cli import flags, names, output
-from sbx.cli.flags import Json, Name, Yes
+from sbx.cli.flags import Json, Many, Name, Yes, add_group
 
 if TYPE_CHECKING:
     from sbx.api.secrets import SecretInfo
 
 app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(
-    group,
-    name="secret",
-    help="Let a sandbox use API keys without seeing them. It holds only placeholders.",
-    epilog="Example: sbx secret set anthropic",
+group = add_group(
+    app,
+    "secret",
+    "Let a sandbox use API keys without seeing them. It holds only placeholders.",
+    "sbx secret set anthropic",
 )
 
 Secrets = Annotated[
@@ -38,40 +37,31 @@ def set_secret(
         str, typer.Argument(metavar="NAME", help="The secret.", autocompletion=names.secrets_and_services)
     ],
     host: Annotated[
-        list[str] | None,
-        typer.Option("--host", metavar="HOST[:PORT]", help="Where it may be sent, over TLS. Repeatable."),
+        Many, typer.Option(metavar="HOST[:PORT]", help="Where it may be sent, over TLS. Repeatable.")
     ] = None,
     url: Annotated[
         str | None,
-        typer.Option(
-            "--url", metavar="URL", help="Send the model's requests to this gateway, with this key."
-        ),
+        typer.Option(metavar="URL", help="Send the model's requests to this gateway, with this key."),
     ] = None,
     aws_profile: Annotated[
         str | None,
         typer.Option(metavar="PROFILE", help="Sign requests with the credentials of this AWS profile."),
     ] = None,
     var: Annotated[
-        list[str] | None,
-        typer.Option("--var", metavar="VAR", help="The variable that holds its placeholder in the guest."),
+        Many, typer.Option(metavar="VAR", help="The variable that holds its placeholder in the guest.")
     ] = None,
     header: Annotated[
-        list[str] | None,
-        typer.Option("--header", metavar="NAME", help="The header that carries it, if not Authorization."),
+        Many, typer.Option(metavar="NAME", help="The header that carries it, if not Authorization.")
     ] = None,
     command: Annotated[
         str | None,
-        typer.Option(
-            "--command", metavar="CMD", help="Get the value by running this on the host, when it is needed."
-        ),
+        typer.Option(metavar="CMD", help="Get the value by running this on the host, when it is needed."),
     ] = None,
     ttl: Annotated[
-        str | None,
-        typer.Option("--ttl", metavar="TIME", help="How long the command's value is kept. Default: 5m."),
+        str | None, typer.Option(metavar="TIME", help="How long the command's value is kept. Default: 5m.")
     ] = None,
     git_user: Annotated[
-        str | None,
-        typer.Option("--git-user", metavar="USER", help="Use it as git's password for this user name."),
+        str | None, typer.Option(metavar="USER", help="Use it as git's password for this user name.")
     ] = None,
     own_tokens: Annotated[
         bool | None,
@@ -142,18 +132,15 @@ def _report(secret: "SecretInfo") -> None:
 @group.command("ls", epilog="Example: sbx secret ls --json")
 def list_secrets(as_json: Json = False) -> None:
     """List the secrets and the sandboxes that may use them. Values are never shown."""
-    found = api.secrets.list_all()
-    if as_json:
-        return output.as_json(found)
-    rows = [
-        (
-            each.name,
-            f"command: {each.command}" if each.command else f"{each.source} {each.aws_profile or ''}".strip(),
-            *(",".join(values) or None for values in (each.variables, each.hosts, each.sandboxes)),
-        )
-        for each in found
-    ]
-    return output.table(("NAME", "SOURCE", "VARIABLES", "HOSTS", "SANDBOXES"), rows)
+    output.listing(
+        api.secrets.list_all(), as_json, ("NAME", "SOURCE", "VARIABLES", "HOSTS", "SANDBOXES"), _row
+    )
+
+
+def _row(secret: "SecretInfo") -> tuple[object, ...]:
+    source = f"command: {secret.command}" if secret.command else f"{secret.source} {secret.aws_profile or ''}"
+    lists = (secret.variables, secret.hosts, secret.sandboxes)
+    return secret.name, source.strip(), *(",".join(values) or None for values in lists)
 
 
 @group.command("rm", epilog="Example: sbx secret rm github")
@@ -165,7 +152,7 @@ def remove(secrets: Secrets) -> None:
 @group.command("import", epilog="Example: sbx secret import --yes anthropic github")
 def import_secrets(
     secrets: Annotated[
-        list[str] | None,
+        Many,
         typer.Argument(
             metavar="SECRET",
             help="Only these, even if they are stored already.",

@@ -7,22 +7,12 @@ import typer
 
 from sbx import api
 from sbx.cli import output
-from sbx.cli.flags import Json, Name, Yes
+from sbx.cli.flags import Json, Name, Yes, add_group
 
 app = typer.Typer()
-mount, hide, include = (typer.Typer(no_args_is_help=True) for _ in range(3))
-app.add_typer(
-    mount,
-    name="mount",
-    help="Share more folders with a sandbox.",
-    epilog="Example: sbx mount add ../data:ro",
-)
-app.add_typer(
-    hide, name="hide", help="Hide files from a sandbox.", epilog="Example: sbx hide add 'secrets/*'"
-)
-app.add_typer(
-    include, name="include", help="Sync files that git ignores.", epilog="Example: sbx include add dist/"
-)
+mount = add_group(app, "mount", "Share more folders with a sandbox.", "sbx mount add ../data:ro")
+hide = add_group(app, "hide", "Hide files from a sandbox.", "sbx hide add 'secrets/*'")
+include = add_group(app, "include", "Sync files that git ignores.", "sbx include add dist/")
 
 Globs = Annotated[list[str], typer.Argument(metavar="GLOB", help="A pattern, as in a .gitignore.")]
 
@@ -72,8 +62,7 @@ def remove_globs(globs: Globs, name: Name = None, yes: Yes = False) -> None:
 @hide.command("ls", epilog="Example: sbx hide ls --json")
 def list_globs(name: Name = None, as_json: Json = False) -> None:
     """List the hidden globs. Files named like secrets, such as .env, are hidden too."""
-    found = api.sharing.hidden(name)
-    return output.as_json(found) if as_json else output.table(("GLOB",), [(each,) for each in found])
+    output.listing(api.sharing.hidden(name), as_json, ["GLOB"], lambda glob: [glob])
 
 
 @include.command("add", epilog="Example: sbx include add dist/")
@@ -91,5 +80,4 @@ def remove_included(globs: Globs, name: Name = None) -> None:
 @include.command("ls", epilog="Example: sbx include ls --json")
 def list_included(name: Name = None, as_json: Json = False) -> None:
     """List the included globs."""
-    found = api.sharing.included(name)
-    return output.as_json(found) if as_json else output.table(("GLOB",), [(each,) for each in found])
+    output.listing(api.sharing.included(name), as_json, ["GLOB"], lambda glob: [glob])

@@ -6,13 +6,10 @@ import typer
 
 from sbx import api
 from sbx.cli import output
-from sbx.cli.flags import Name
+from sbx.cli.flags import Name, add_group
 
 app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(
-    group, name="sign", help="Sign a sandbox's commits on the host.", epilog="Example: sbx sign grant"
-)
+group = add_group(app, "sign", "Sign a sandbox's commits on the host.", "sbx sign grant")
 
 
 @group.command(epilog="Example: sbx sign grant ~/.ssh/id_ed25519.pub")

@@ -33,10 +33,7 @@ def df(name: Only = None, as_json: Json = False) -> None:
 @app.command(epilog="Example: sbx prune --older-than 7d")
 def prune(
     older_than: Annotated[
-        str | None,
-        typer.Option(
-            "--older-than", metavar="TIME", help="Only remove what has not been used for this long."
-        ),
+        str | None, typer.Option(metavar="TIME", help="Only remove what has not been used for this long.")
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List what would be removed, and remove nothing.")

@@ -24,11 +24,10 @@ def undo(
         flags.Many, typer.Argument(metavar="PATH", help="Only these files, folders or globs.")
     ] = None,
     turn: Annotated[
-        int | None,
-        typer.Option("--turn", metavar="NUMBER", help="Undo this turn, and keep later ones."),
+        int | None, typer.Option(metavar="NUMBER", help="Undo this turn, and keep later ones.")
     ] = None,
     to: Annotated[
-        int | None, typer.Option("--to", metavar="NUMBER", help="Undo this turn and all later ones.")
+        int | None, typer.Option(metavar="NUMBER", help="Undo this turn and all later ones.")
     ] = None,
     listing: Annotated[bool, typer.Option("--list", help="List the turns.")] = False,
     name: Name = None,
@@ -40,10 +39,8 @@ def undo(
     mount mode. An undo can itself be undone.
     """
     if listing:
-        found = api.undo.list_all(name)
-        if as_json:
-            return output.as_json(found)
-        return output.table(("NUMBER", "TIME", "PROGRAM", "SANDBOX", "FILES"), list(map(_row, found)))
+        headings = ("NUMBER", "TIME", "PROGRAM", "SANDBOX", "FILES")
+        return output.listing(api.undo.list_all(name), as_json, headings, _row)
     chosen = api.work.within(api.undo.project_of(name), paths or ())
     try:
         done = api.undo.undo(name, to, chosen, turn=turn)
