@@ -48,8 +48,6 @@ Timeout = Annotated[
     str | None,
     typer.Option("--timeout", metavar="TIME", help="End the command after this long, with status 124."),
 ]
-# For commands that scripts may expect to ask, though they lose nothing and so never do.
-NeedlessYes = Annotated[bool, typer.Option("--yes", "-y", hidden=True, help="Nothing is asked in any case.")]
 
 
 def add_group(app: typer.Typer, name: str, help: str, example: str) -> typer.Typer:
