@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperOption
 
 from sbx import api
 from sbx.api.lifecycle import OPTION_FLAGS, Flag, Options
@@ -19,7 +19,7 @@ Devcontainer = Annotated[bool | None, option(OPTION_FLAGS["devcontainer"])]
 From = Annotated[str | None, option(OPTION_FLAGS["from_"])]
 
 
-class WithPresets(TyperCommand):
+class WithPresets(naming.Command):
     """Reads the names of the presets only when its help is shown."""
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
