@@ -28,9 +28,13 @@ class Defaults(Options, kw_only=True, forbid_unknown_fields=True):
     # As a flag may be given once or many times, a key takes one value or a list.
     ONE_OR_MANY: ClassVar[bool] = True
 
+    # Short for `workspace = "clone"`.
     clone: bool = False
+    # Debian packages to install in the guest.
     packages: list[str] = []
+    # Commands to run once in the guest, in order.
     setup: list[str] = []
+    # Commands to run in the guest at each boot.
     start: list[str] = []
 
     def __post_init__(self) -> None:

@@ -98,14 +98,16 @@ class Options(msgspec.Struct, kw_only=True):
             effect="runs programs in a container from {}, in the guest",
         ),
     ] = msgspec.field(default=None, name="from")
+    # With false, no saved set-up is used or saved.
     cache: Annotated[
         bool | None, Flag("Drop the project's saved set-up, and save none.", name="--no-cache")
     ] = None
+    # Variables for the guest. The values are literal: a file cannot take one from the host.
     env: Annotated[
         dict[str, str],
         Flag("Set a variable. K alone takes the host's value.", "K[=V]", "-e", "sets in the guest: {}"),
     ] = {}
-    # Paths from the top of the project.
+    # The .env files that the guest gets, with placeholders for secrets. Paths start at the project.
     env_file: Annotated[
         list[str],
         Flag(

@@ -16,9 +16,11 @@ class Settings(Defaults, kw_only=True, forbid_unknown_fields=True):
     # `mcp` is both a flag and a table. A file that needs the two spells the flag `default_mcp`.
     UNLESS_A_TABLE: ClassVar[dict[str, str]] = {"mcp": "default_mcp"}
 
+    # Another name for the key `mcp`, for a file that also has an `[mcp]` table.
     default_mcp: list[str] = []
+    # "kvm" or "tcg" forces that accelerator.
     accel: Literal["auto", "kvm", "tcg"] = "auto"
-    # Of new guests. Any other than the host's is emulated.
+    # The architecture of new guests. Any other than the host's is emulated.
     arch: Literal["native", "x86-64", "arm64"] = "native"
     # Under KVM, whether guests may run virtual machines of their own.
     nested: bool = False

@@ -1,4 +1,4 @@
-"""The tables of config.toml, one class each."""
+"""The tables of config.toml, one class each. The comment above a field is its line in docs/settings.md."""
 
 import re
 from ipaddress import ip_address, ip_network
@@ -13,7 +13,7 @@ Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 
 class AgentSettings(Section):
-    # Whether the user's own instructions, skills, commands and settings are copied into sandboxes.
+    # Whether your own instructions, skills, commands and settings are copied into sandboxes.
     personal: bool = True
 
 
@@ -22,11 +22,12 @@ class ApprovalSettings(Section):
     timeout: Duration = Duration(120)
     # How long an approval waits for its request to be sent again.
     valid_for: Duration = Duration(600)
+    # Whether a desktop notification tells you of requests that need you.
     notify: bool = True
 
 
 class AuditSettings(Section):
-    # For each sandbox. Beyond it the oldest records are condensed.
+    # The size of each sandbox's trail, at least 1M. Beyond it, the oldest records are condensed.
     max_size: Size = Size(256 << 20)
 
     def __post_init__(self) -> None:
@@ -35,9 +36,9 @@ class AuditSettings(Section):
 
 
 class DebianSettings(Section):
-    # Unset: what this host's apt uses, or else Debian's own.
+    # Where the default image gets its packages. Unset: what this host's apt uses, or else Debian's own.
     mirror: str | None = None
-    # Empty: no security updates.
+    # The same, for security updates. Empty turns them off.
     security_mirror: str | None = None
 
     def __post_init__(self) -> None:
@@ -63,7 +64,7 @@ def checked_guest_only(written: list[str]) -> list[str]:
 class FileSettings(Section):
     # Whether the guest has its own node_modules, .venv, target and the like, unless it has a clone.
     own_dependencies: bool = True
-    # Names of further folders to keep there.
+    # Names of more folders to keep on the guest's own disk.
     guest_only: list[str] = []
     # Globs of files that stay visible although they are named like secrets.
     show: list[str] = []
@@ -73,8 +74,9 @@ class FileSettings(Section):
     max_transfer: Size = Size(10 << 30)
     # Whether each run begins with a checkpoint for `sbx undo`.
     checkpoints: bool = True
-    # The largest working file in a checkpoint, and the space for all checkpoints of a project.
+    # The largest working file in a checkpoint.
     checkpoint_file_size: Size = Size(100 << 20)
+    # The space for one project's checkpoints. Its journal may take as much again.
     checkpoint_size: Size = Size(5 << 30)
 
     def __post_init__(self) -> None:
@@ -82,10 +84,11 @@ class FileSettings(Section):
 
 
 class HookSettings(Section):
-    # For each program in the hooks folder.
+    # The time limit for a hook on the host.
     timeout: Duration = Duration(30)
-    # For each command in the guest.
+    # The time limit for building the container, for `packages`, and for each `setup` command.
     setup_timeout: Duration = Duration(30 * 60)
+    # The time limit for each `start` command.
     start_timeout: Duration = Duration(120)
 
     def __post_init__(self) -> None:
@@ -94,14 +97,15 @@ class HookSettings(Section):
 
 
 class KubernetesSettings(Section):
-    # The container image that images/Containerfile makes.
+    # The pods' image, built from images/Containerfile.
     image: str | None = None
-    # Unset: the cluster's default.
+    # The storage class of the volumes. Unset: the cluster's default.
     storage_class: str | None = None
     # The resource by which a device plugin offers /dev/kvm. Empty: none, so guests are emulated.
     kvm_resource: str = "devices.kubevirt.io/kvm"
+    # How long a command waits for a pod.
     start_timeout: Duration = Duration(600)
-    # How long a temporary sandbox outlives the program that made it.
+    # How long a temporary sandbox with no workspace outlives the program that made it.
     lease: Duration = Duration(3600)
 
     def __post_init__(self) -> None:
@@ -109,22 +113,26 @@ class KubernetesSettings(Section):
 
 
 class LimitSettings(Section):
+    # How long a guest may take to boot.
     boot_timeout: Duration = Duration(300)
-    # Zero turns it off.
+    # How long a sandbox may be idle before it is suspended. 0 means never.
     idle_suspend: Duration = Duration(30 * 60)
     # A VM pauses when a disk that it writes to has less than this left.
     host_reserve: Size = Size(1 << 30)
-    # What a sandbox's unit may use besides the guest's RAM: for QEMU, the proxy, hooks and MCP servers.
+    # The memory that QEMU, the proxy, hooks and MCP servers may use, on top of the guest's.
     helper_memory: Size = Size(3 << 30)
 
 
 class McpSettings(Section):
-    # Long enough for `npx` to download a server.
+    # How long a server may take to start, which includes a download by `npx`.
     start_timeout: Duration = Duration(120)
+    # The time limit for one call.
     call_timeout: Duration = Duration(10 * 60)
+    # The largest request from the sandbox.
     max_request: Size = Size(4 << 20)
+    # The largest result from a server.
     max_result: Size = Size(16 << 20)
-    # For each server of a sandbox.
+    # How many calls a sandbox may have open at once with each server.
     max_calls: Count = 16
 
     def __post_init__(self) -> None:
@@ -134,16 +142,19 @@ class McpSettings(Section):
 
 
 class NetworkSettings(Section):
-    # Relative paths start at the folder of config.toml.
+    # More certificate authorities to trust, as PEM or DER. Relative paths start at config.toml's folder.
     ca_files: list[str] = []
-    # Unset: the proxy variables of the environment. Empty: none.
+    # The URL of an HTTP or SOCKS5 proxy. Unset: the environment's proxy variables. Empty: no proxy.
     upstream_proxy: str | None = None
+    # Hosts and ranges that bypass the upstream proxy, in addition to NO_PROXY.
     no_proxy: list[str] = []
+    # Fixed addresses to use instead of DNS, like `"api.example.test:443" = "127.0.0.1:8443"`.
     hosts: dict[str, str] = {}
-    # Where a VPN such as Clash or sing-box takes the addresses that it invents for names.
+    # The ranges of the made-up addresses that a VPN such as Clash or sing-box returns for names.
     fake_ip_ranges: list[str] = []
+    # How many requests and relayed connections a sandbox may have open.
     max_open_requests: Count = 768
-    # A burst of ten times this many is allowed.
+    # A sandbox's rate limit. A burst of ten times this many is allowed.
     max_requests_per_second: Count = 2000
 
     def __post_init__(self) -> None:
@@ -160,13 +171,14 @@ class NetworkSettings(Section):
 
 
 class SecretSettings(Section):
-    # Unset: the keyring where one runs, else the file.
+    # Where new values are stored. Unset: the keyring if one is running, or else a file.
     backend: Literal["keyring", "file"] | None = None
 
 
 class TrashSettings(Section):
+    # How long a sandbox or snapshot stays in the trash.
     keep: Duration = Duration(7 * 24 * 3600)
-    # Of all entries together. The newest is kept whatever its size.
+    # Beyond this total, the oldest entries are deleted. The newest is kept, whatever its size.
     max_size: Size = Size(20 << 30)
 
 
@@ -188,14 +200,19 @@ def parse_keys(text: str) -> list[tuple[str, bool]]:
 
 
 class TerminalSettings(Section):
+    # The key that detaches from a program, like "ctrl-]" or "ctrl-p,ctrl-q", or "none".
     detach_key: str = "ctrl-\\"
-    # What a program in the guest may do besides drawing on the screen.
+    # Whether the guest may set the window's title.
     title: bool = True
+    # Whether the guest may show links to http and https addresses.
     links: bool = True
+    # Whether the guest may raise desktop notifications.
     notifications: bool = False
+    # Whether the guest may show sixel, kitty and iTerm2 pictures.
     images: bool = False
+    # What the guest may do with your clipboard. An agent's copy command needs "write".
     clipboard: Literal["off", "write", "read-write"] = "off"
-    # Every other sequence: file transfer, tmux passthrough, window control...
+    # Whether every escape sequence gets through, including file transfer and tmux passthrough.
     passthrough: bool = False
 
     def __post_init__(self) -> None:

@@ -88,6 +88,7 @@ class RuleField(Flag, frozen=True, kw_only=True):
 class RuleSpec(Section):
     """A rule as it is written. Each field after `host` is a key in TOML and a flag of `sbx policy`."""
 
+    # The host that the rule is about, written as for `sbx policy allow`. Required.
     host: str
     method: Annotated[
         list[str],

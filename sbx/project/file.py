@@ -19,8 +19,11 @@ _MAX_SIZE = 64 * 1024
 
 
 class ProjectFile(Defaults, kw_only=True, forbid_unknown_fields=True):
+    # Names of more folders to keep on the guest's own disk.
     guest_only: list[str] = []
+    # Hosts that the sandbox must not reach, written as for `sbx policy deny`.
     deny: list[str] = []
+    # Rules that allow requests, each a `[[rule]]` table.
     rule: list[RuleSpec] = []
 
     def __post_init__(self) -> None:

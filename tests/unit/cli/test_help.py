@@ -22,6 +22,12 @@ def test_the_man_pages_and_the_reference_are_fresh():
     assert [name for name in fresh | kept if fresh.get(name) != kept.get(name)] == [], "run scripts/manuals"
 
 
+def test_every_setting_is_explained():
+    rows = re.findall(r"^\| `(\w+)` \|.*\|(.*)\|$", man_pages.pages()["docs/settings.md"], re.MULTILINE)
+    assert len(rows) > 80
+    assert [key for key, meaning in rows if not meaning.strip()] == [], "put a comment above the field"
+
+
 def test_every_help_fits_the_terminal_and_ends_in_an_example_of_its_own_command(commands, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     for name in commands:
