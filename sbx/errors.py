@@ -102,18 +102,9 @@ def from_code(code: str, message: str, hint: str, answer: Any = None) -> SbxErro
     """Rebuild an error that another process reported."""
     if code == ConfirmationNeededError.code:
         return ConfirmationNeededError(message, hint, answer)
-    kinds = (
-        UsageError,
-        NotFoundError,
-        AlreadyExistsError,
-        NotRunningError,
-        DiskFullError,
-        UnreachableError,
-        UnsavedWorkError,
-        CannotSyncError,
-        NoKeyError,
-    )
-    return next((kind for kind in kinds if kind.code == code), SbxError)(message, hint)
+    # These two are of no use without what they carry.
+    kinds = set(SbxError.__subclasses__()) - {ConflictError, OutputLimitError}
+    return next((kind for kind in kinds if vars(kind).get("code") == code), SbxError)(message, hint)
 
 
 def explain(error: BaseException) -> SbxError | None:

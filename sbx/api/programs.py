@@ -20,7 +20,7 @@ from sbx.control.sessions import (
     signal_program,
 )
 from sbx.errors import SbxError, UsageError
-from sbx.provision import cloning, power
+from sbx.provision import cloning
 from sbx.state import store
 from sbx.state.sandbox import SandboxRecord
 
@@ -113,12 +113,16 @@ def guest_folder(sandbox: SandboxRecord) -> str:
 @forwarded("programs.list_all", via="waking")
 def list_all(name: str | None) -> list[SessionInfo]:
     """Oldest first. A stopped sandbox has none, and stays stopped."""
+    from sbx.provision import power
+
     return power.programs(store.require(name))
 
 
 @forwarded("programs.matching", via="waking")
 def matching(name: str | None, wanted: str | None) -> list[SessionInfo]:
     """Those whose id starts with `wanted`, or that are that agent or command."""
+    from sbx.provision import power
+
     sandbox = store.require(name)
     found = power.programs(sandbox)
     if wanted is not None:

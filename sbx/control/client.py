@@ -15,6 +15,7 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar
 
 from sbx.channel import packets
 from sbx.control import wire
+from sbx.control.routing import register
 from sbx.errors import NotRunningError, SbxError
 from sbx.state import paths, store
 from sbx.state.sandbox import SandboxRecord
@@ -139,9 +140,7 @@ def on_supervisor(
     name: str, starts: Starts = "nothing", timeout: float | None = None
 ) -> Callable[[Callable[Concatenate[SandboxRecord, P], T]], SupervisorCall[P, T]]:
     """Declare a call by a function without a body. `name` is its name on the wire."""
-    return lambda function: wire.register(
-        SUPERVISOR_CALLS, name, SupervisorCall(name, function, starts, timeout)
-    )
+    return lambda function: register(SUPERVISOR_CALLS, name, SupervisorCall(name, function, starts, timeout))
 
 
 @on_supervisor("reload", "supervisor")

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
-from sbx.control import wire
 from sbx.errors import SbxError, UsageError
 from sbx.state import remotes
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
 class Route(NamedTuple):
@@ -39,6 +39,12 @@ CLUSTER_HANDLERS: dict[str, Callable[..., Any]] = {}
 _handling = ContextVar("handling", default=False)
 
 
+def register(table: dict[str, Any], name: str, value: T) -> T:
+    if table.setdefault(name, value) is not value:
+        raise RuntimeError(f"the name {name} is declared twice")
+    return value
+
+
 def route_of(function: Callable[..., Any]) -> Route:
     return cast(Route, vars(function)["route"])
 
@@ -46,7 +52,7 @@ def route_of(function: Callable[..., Any]) -> Route:
 def _declare(function: F, route: Route) -> F:
     vars(function)["route"] = route
     if route.name:
-        wire.register(SERVED, route.name, function)
+        register(SERVED, route.name, function)
     return function
 
 
@@ -89,11 +95,6 @@ def on_client(via: str) -> Callable[[F], F]:
     return _routed(Route(None, via))
 
 
-def on_stub(function: F) -> F:
-    """It runs here, on the sandbox's stub."""
-    return on_client("on_stub")(function)
-
-
 def local_only(what: str, hint: str) -> Callable[[F], F]:
     return _routed(Route(None, refusal=(what, hint)))
 
@@ -105,9 +106,13 @@ def for_clients(name: str) -> Callable[[F], F]:
 
 def handler(name: str) -> Callable[[F], F]:
     """It takes the `Call`."""
-    return lambda function: wire.register(HANDLERS, name, function)
+    return lambda function: register(HANDLERS, name, function)
 
 
 def cluster_handler(name: str) -> Callable[[F], F]:
     """It takes the cluster and the `Call`."""
-    return lambda function: wire.register(CLUSTER_HANDLERS, name, function)
+    return lambda function: register(CLUSTER_HANDLERS, name, function)
+
+
+# It runs here, on the sandbox's stub.
+on_stub = on_client("on_stub")

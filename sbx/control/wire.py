@@ -10,7 +10,7 @@ import socket
 import typing
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -24,8 +24,6 @@ PROTOCOL = 7
 
 # For a class that is no struct: the struct of its constructor's arguments, which it keeps as attributes.
 STRUCTS: dict[type, type[msgspec.Struct]] = {}
-
-T = TypeVar("T")
 
 
 class Request(msgspec.Struct):
@@ -43,12 +41,6 @@ class _Error(msgspec.Struct):
     message: str
     hint: str
     answer: bool | list[str] | None = None
-
-
-def register(table: dict[str, Any], name: str, value: T) -> T:
-    if table.setdefault(name, value) is not value:
-        raise RuntimeError(f"the name {name} is declared twice")
-    return value
 
 
 @functools.cache

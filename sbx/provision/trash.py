@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from sbx import events
 from sbx.audit.log import note
 from sbx.config.settings import load_settings
+from sbx.control.routing import for_clients
 from sbx.errors import NotFoundError, SbxError
 from sbx.provision.steps import STEPS
 from sbx.state import files, paths, store, trash, usage
@@ -68,6 +69,7 @@ def purge(entry: Entry, reason: str) -> None:
     shutil.rmtree(doomed, ignore_errors=True)
 
 
+@for_clients("client.empty_trash")
 def empty(older_than: float, dry_run: bool, everything: bool) -> list[tuple[str, int]]:
     """Delete what is past the limits, or everything. Returns the name of each entry, and what it freed."""
     due = entries() if everything else expired()

@@ -161,11 +161,6 @@ def restore_removed(which: str, name: str) -> None:
         identity.rename(sandbox, name)
 
 
-@for_clients("client.empty_trash")
-def empty_trash(older_than: float, dry_run: bool, everything: bool) -> list[tuple[str, int]]:
-    return trash.empty(older_than, dry_run, everything)
-
-
 @for_clients("client.workspace")
 def workspace(sandbox_id: str) -> tuple[Workspace, int]:
     """With the number of its rollbacks."""

@@ -12,7 +12,8 @@ from sbx.state.container import Container
 from sbx.state.sandbox import SandboxRecord
 from sbx.supervisor import saving, starting, template
 from sbx.supervisor.lifecycle import Lifecycle
-from sbx.vm import disks, host, integrity, lineage, memory, slots, snapshot_trash, snapshots, status
+from sbx.supervisor.server import answers
+from sbx.vm import calls, disks, host, integrity, lineage, memory, slots, snapshot_trash, snapshots, status
 from sbx.vm.integrity import DamagedError
 from sbx.vm.records import Machine, slots_dir
 from sbx.vm.snapshots import Snapshot
@@ -52,6 +53,7 @@ class History:
             machine.head = snapshot.id
         return snapshot
 
+    @answers(calls.take_snapshot)
     async def snapshot(self, label: str | None) -> Snapshot:
         snapshot = await self._take(snapshots.free_label(self._sandbox, label), keep_running=True)
         self._lifecycle.machine.store(self._sandbox)
@@ -74,6 +76,7 @@ class History:
             await lifecycle.end("suspend", reason)
         return snapshot
 
+    @answers(calls.suspend_machine)
     async def suspend(self, reason: str | None = None) -> None:
         lifecycle = self._lifecycle
         hardware = lifecycle.machine.hardware
@@ -114,8 +117,8 @@ class History:
             ) from None
         return snapshot
 
+    @answers(calls.restore_snapshot)
     async def restore(self, label: str) -> tuple[Snapshot, Snapshot]:
-        """Returns the restored snapshot, and a new one of the state that it replaced."""
         sandbox, lifecycle = self._sandbox, self._lifecycle
         target = await self._checked(label)
         kept = await self._save_and_stop(snapshots.free_label(sandbox, None, "before-resume"), None)
@@ -135,10 +138,10 @@ class History:
         await lifecycle.start()
         return target, kept
 
-    async def seed(
-        self, children: list[SandboxRecord], label: str | None, share_memory: bool = False
-    ) -> Snapshot:
+    @answers(calls.seed_forks)
+    async def seed(self, ids: list[str], label: str | None, share_memory: bool) -> Snapshot:
         """Leave each child as if it had been suspended in this sandbox's state."""
+        children = [store.by_id(each) for each in ids]
         source = await self._checked(label) if label else await self._take(None, keep_running=True)
         ram = await asyncio.to_thread(self._unpacked, source) if share_memory else None
         for child in children:
@@ -181,6 +184,7 @@ class History:
         copy = lineage.duplicate(source, snapshots.folder_of(sandbox, source.id), child, None, None)
         lineage.point_at(child, Machine(), copy)
 
+    @answers(calls.save_set_up)
     async def save_set_up(self, folder: Path) -> None:
         """Memory is left out where folders are shared, since it refers to one file server's open files."""
         lifecycle, context = self._lifecycle, self._context
@@ -193,6 +197,7 @@ class History:
         saved.write(folder)
         lifecycle.machine.store(self._sandbox)
 
+    @answers(calls.replace_state)
     def replace_state(self, folder: Path, generation: int) -> None:
         sandbox, machine = self._sandbox, self._lifecycle.machine
         if self._lifecycle.running or machine.generation != generation:
@@ -201,6 +206,7 @@ class History:
         integrity.verify(saved, folder, memory_too=True)
         lineage.point_at(sandbox, machine, lineage.duplicate(saved, folder, sandbox, None, machine.head))
 
+    @answers(calls.remove_snapshot)
     def remove(self, label: str, purge: bool) -> None:
         sandbox, snapshot_id = self._sandbox, label
         if label in snapshots.scan(sandbox)[1]:
@@ -211,6 +217,7 @@ class History:
             snapshot_id = snapshot.id
         self._lifecycle.record("snapshot-removed", id=snapshot_id, label=label, purged=purge)
 
+    @answers(calls.undo_snapshot_removal)
     def undo_removal(self, label: str) -> str:
         if not (found := snapshot_trash.matching(self._sandbox, label)):
             raise NotFoundError(

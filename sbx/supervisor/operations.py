@@ -5,16 +5,16 @@ It lives for as long as there is a machine or a caller.
 
 import asyncio
 import contextlib
+import inspect
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
+from typing import Any
 
 from sbx.control import client, wire
 from sbx.errors import SbxError, explain
 from sbx.image import store as images
 from sbx.process import failure
-from sbx.state import store
 from sbx.supervisor import saving
 from sbx.supervisor.actions import ActionService
 from sbx.supervisor.agents import AgentService
@@ -39,7 +39,6 @@ from sbx.supervisor.vm import Vm
 from sbx.supervisor.workspace import WorkspaceService
 from sbx.vm import calls
 from sbx.vm.faults import MachineError
-from sbx.vm.snapshots import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +86,8 @@ class Supervisor(ControlServer):
         context.services = [*(kind(context) for kind in _SERVICES), sessions, self._monitor]
         # After the monitor, which must be watching the host's disk while the project is copied.
         context.services.append(SyncService(context))
-        super().__init__(context.sandbox, *context.services, context.service(AgentService).logins)
+        logins = context.service(AgentService).logins
+        super().__init__(context.sandbox, self._history, logins, *context.services)
         # `client.warm_up` starts a supervisor before its first request.
         self._expecting = True
         self._shutdown: asyncio.Task[None] | None = None
@@ -124,14 +124,24 @@ class Supervisor(ControlServer):
     async def answer(self, request: wire.Request, caller: ControlCaller) -> object:
         """Bring the machine into the state that the call is declared to need."""
         self._expecting = self._expecting and request.op == client.apply_changes.name
-        call, answer = client.SUPERVISOR_CALLS.get(request.op), super().answer
-        if call and call.starts == "machine":
-            return await self._with_guest(caller, lambda: answer(request, caller))
-        if call and call.starts == "nothing" and not self.lifecycle.admission.bound:
+        method = self.method_for(request, caller)
+        starts = client.SUPERVISOR_CALLS[request.op].starts
+        if starts == "machine":
+            return await self._with_guest(caller, method)
+        if self.methods[request.op].__self__ is self._history:
+            return await self._in_transition(caller, method)
+        if starts == "nothing" and not self.lifecycle.admission.bound:
             await self.lifecycle.wait_for_transition()
             if not self.lifecycle.admission.bound:
-                raise client.not_running(self._context.sandbox)
-        return await answer(request, caller)
+                raise client.not_running(self.sandbox)
+        return await result if inspect.isawaitable(result := method()) else result
+
+    async def _in_transition(self, caller: ControlCaller, method: Callable[[], Any]) -> object:
+        if inspect.iscoroutinefunction(method):
+            async with self._unpaused_transition(caller):
+                return await method()
+        async with self.lifecycle.transition(caller.notice):  # it only changes files, so a pause is no matter
+            return await asyncio.to_thread(method)
 
     @answers(client.apply_changes)
     async def reload(self) -> None:
@@ -158,46 +168,6 @@ class Supervisor(ControlServer):
             await self.lifecycle.cut_power()
         async with self.lifecycle.transition(caller.notice, adopt=not force):
             await self.lifecycle.stop(force=force)
-
-    @answers(calls.suspend_machine)
-    async def suspend(self, caller: ControlCaller) -> None:
-        async with self._unpaused_transition(caller):
-            await self._history.suspend()
-
-    @answers(calls.take_snapshot)
-    async def take_snapshot(self, label: str | None, caller: ControlCaller) -> Snapshot:
-        async with self._unpaused_transition(caller):
-            return await self._history.snapshot(label)
-
-    @answers(calls.restore_snapshot)
-    async def restore_snapshot(self, label: str, caller: ControlCaller) -> tuple[Snapshot, Snapshot]:
-        async with self._unpaused_transition(caller):
-            return await self._history.restore(label)
-
-    @answers(calls.seed_forks)
-    async def seed(self, ids: list[str], label: str | None, share: bool, caller: ControlCaller) -> Snapshot:
-        async with self._unpaused_transition(caller):
-            return await self._history.seed([store.by_id(each) for each in ids], label, share)
-
-    @answers(calls.remove_snapshot)
-    async def remove_snapshot(self, label: str, purge: bool, caller: ControlCaller) -> None:
-        async with self.lifecycle.transition(caller.notice):
-            await asyncio.to_thread(self._history.remove, label, purge)
-
-    @answers(calls.undo_snapshot_removal)
-    async def undo_snapshot_removal(self, label: str, caller: ControlCaller) -> str:
-        async with self.lifecycle.transition(caller.notice):
-            return await asyncio.to_thread(self._history.undo_removal, label)
-
-    @answers(calls.save_set_up)
-    async def save_set_up(self, folder: Path, caller: ControlCaller) -> None:
-        async with self._unpaused_transition(caller):
-            await self._history.save_set_up(folder)
-
-    @answers(calls.replace_state)
-    async def replace_state(self, folder: Path, generation: int, caller: ControlCaller) -> None:
-        async with self.lifecycle.transition(caller.notice):
-            await asyncio.to_thread(self._history.replace_state, folder, generation)
 
     @answers(calls.seal_disk)
     async def seal_disk(self, caller: ControlCaller) -> str:

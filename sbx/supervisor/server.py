@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import logging
 import os
@@ -14,6 +15,7 @@ from sbx.channel import packets
 from sbx.channel.frames import ProtocolError
 from sbx.control import client, wire
 from sbx.control.client import SUPERVISOR_CALLS, SupervisorCall
+from sbx.control.routing import register
 from sbx.errors import SbxError, UsageError, explain
 from sbx.events import Event
 from sbx.state.sandbox import SandboxRecord
@@ -40,7 +42,7 @@ def find_answers(*owners: object) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for owner in owners:
         for name, method in inspect.getmembers(type(owner), lambda each: hasattr(each, "answers")):
-            wire.register(found, method.answers, getattr(owner, name))
+            register(found, method.answers, getattr(owner, name))
     return found
 
 
@@ -82,7 +84,8 @@ class ControlServer:
         client.socket_path(self.sandbox).unlink(missing_ok=True)
         self.closing.set()
 
-    async def answer(self, request: wire.Request, caller: ControlCaller) -> object:
+    def method_for(self, request: wire.Request, caller: ControlCaller) -> Callable[[], Any]:
+        """With its arguments."""
         if not (method := self.methods.get(request.op)):
             raise UsageError(
                 f'the supervisor of "{self.sandbox.name}" has no call `{request.op}`',
@@ -90,7 +93,10 @@ class ControlServer:
             )
         _, *args = wire.arguments(SUPERVISOR_CALLS[request.op].function, request, sandbox=None).values()
         offered, taken = {"caller": caller, "notice": caller.notice}, inspect.signature(method).parameters
-        result = method(*args, **{name: value for name, value in offered.items() if name in taken})
+        return functools.partial(method, *args, **{name: offered[name] for name in offered.keys() & taken})
+
+    async def answer(self, request: wire.Request, caller: ControlCaller) -> object:
+        result = self.method_for(request, caller)()
         return await result if inspect.isawaitable(result) else result
 
     def caller_left(self) -> None:

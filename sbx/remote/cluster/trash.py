@@ -15,7 +15,7 @@ from sbx import events
 from sbx.config.settings import load_settings
 from sbx.control.routing import cluster_handler
 from sbx.errors import NotFoundError, SbxError
-from sbx.provision.trash import count_kept
+from sbx.provision.trash import count_kept, empty
 from sbx.remote import identity, served
 from sbx.remote.cluster.manifests import (
     ATTEMPT,
@@ -146,7 +146,7 @@ def _used(pods: Pods, call: Call) -> Any:
     for workload, server in pods.reached():
         name = notes(workload)[NAME]
         seen = (server and server.call(served.listed, name)) or json.loads(notes(workload).get(INFO, "{}"))
-        removed = server.call(served.empty_trash, 0, True, True) if server else []
+        removed = server.call(empty, 0, True, True) if server else []
         found.append(("sandbox", name, max(seen.get("disk_used", 0) - sum(size for _, size in removed), 0)))
         found += [("trash", *each) for each in removed]
     return _spaces(call, found + [("trash", each.name, each.size) for _, each in entries(pods)])
@@ -163,7 +163,7 @@ def _prune(pods: Pods, call: Call) -> Any:
             if not dry_run:
                 pods.delete(workload)
     for server in pods.servers():
-        freed += server.call(served.empty_trash, older_than, dry_run, purge)
+        freed += server.call(empty, older_than, dry_run, purge)
     return _spaces(call, [("trash", *each) for each in freed])
 
 

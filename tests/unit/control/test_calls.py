@@ -25,6 +25,7 @@ def test_every_call_is_answered_by_a_method_that_takes_its_arguments(folders):
     for name, method in methods.items():
         declared, answering = map(inspect.signature, (SUPERVISOR_CALLS[name].function, method))
         taken = [each for each in answering.parameters.values() if each.name not in ("caller", "notice")]
+        taken = [each for each in taken if each.default is each.empty]
         _, *sent = declared.parameters.values()
         assert [each.annotation for each in taken] == [each.annotation for each in sent], name
         if "caller" not in answering.parameters:  # which may reply early, and then stream
