@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 
 from benchmarks.parts.report import timed
-from sbx.process import Process
-from sbx.vm import running
+from sbx.base.process import Process
+from sbx.vm import status
 from tests.support.cli import CACHE, Sbx
 from tests.support.machines import qemu_of, run_dir_of, supervisor_of
 
@@ -23,8 +23,12 @@ def megabytes(process, *fields):
 def in_all(sbx, name):
     """Every resident page of QEMU, its jail, the supervisor and the file server, and all the guest's RAM."""
     run_dir = run_dir_of(sbx, name)
-    processes = [*running.processes(run_dir), supervisor_of(sbx, name), Process.noted(run_dir / "share.pid")]
-    ram = running.ram_file(run_dir, qemu_of(sbx, name)).stat().st_blocks * 512 / 1e6
+    processes = [
+        *status.qemu_processes(run_dir),
+        supervisor_of(sbx, name),
+        Process.noted(run_dir / "share.pid"),
+    ]
+    ram = status.ram_file(run_dir, qemu_of(sbx, name)).stat().st_blocks * 512 / 1e6
     return ram + sum(megabytes(each, "RssAnon", "RssFile") for each in processes)
 
 
@@ -33,7 +37,7 @@ def parts(sbx, name):
     mappings = Path(f"/proc/{qemu.pid}/smaps").read_text().split(" rwxp ")[1:]
     translated = sum(int(each.partition("\nRss:")[2].split()[0]) for each in mappings) * 1024 / 1e6
     return {
-        "the guest's RAM": running.ram_file(run_dir_of(sbx, name), qemu).stat().st_blocks * 512 / 1e6,
+        "the guest's RAM": status.ram_file(run_dir_of(sbx, name), qemu).stat().st_blocks * 512 / 1e6,
         "code that TCG has translated": translated,
         "the rest of QEMU": megabytes(qemu, "RssAnon", "RssFile") - translated,
     }
@@ -50,10 +54,10 @@ def after_a_build(sbx, report, idle):
 def alone(sbx, report):
     supervisor, qemu = supervisor_of(sbx, "box-0"), qemu_of(sbx, "box-0")
     time.sleep(5)
-    before = [running.cpu_seconds(each) for each in (supervisor, qemu)]
+    before = [status.cpu_seconds(each) for each in (supervisor, qemu)]
     time.sleep(IDLE)
     ours, emulator = (
-        100 * (running.cpu_seconds(each) - then) / IDLE
+        100 * (status.cpu_seconds(each) - then) / IDLE
         for each, then in zip((supervisor, qemu), before, strict=True)
     )
     idle = in_all(sbx, "box-0")

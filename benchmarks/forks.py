@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from benchmarks.parts.report import timed
-from sbx.vm import running
+from sbx.vm import status
 from tests.support.cli import CACHE, Sbx
 from tests.support.machines import run_dir_of, supervisor_of
 
@@ -21,8 +21,8 @@ def megabytes(sbx, names):
     total, rams = 0, {}
     for name in names:
         run_dir = run_dir_of(sbx, name)
-        jail, qemu = running.processes(run_dir)
-        ram = running.ram_file(run_dir, qemu).stat()
+        jail, qemu = status.qemu_processes(run_dir)
+        ram = status.ram_file(run_dir, qemu).stat()
         rams[ram.st_dev, ram.st_ino] = ram.st_blocks * 512
         total += sum(proportional(each.pid, "Pss") for each in (jail, qemu, supervisor_of(sbx, name)))
         for mapping in Path(f"/proc/{qemu.pid}/smaps").read_text().split("microvm.ram")[1:]:

@@ -14,7 +14,7 @@ import sys
 import uvloop
 
 from benchmarks.parts.proxy import load
-from sbx.http.limits import keep_buffers_mapped
+from sbx.http.messages import keep_buffers_mapped
 from tests.support.cli import CACHE, REPOSITORY, Sbx, wait_for
 from tests.support.machines import peak_memory
 from tests.support.proxy import KEY

@@ -5,10 +5,10 @@ import os
 import time
 from unittest import mock
 
-from sbx.audit import floods
+from sbx.audit import chain
 from sbx.audit.log import AuditLog
 from sbx.policy import store as rules
-from sbx.state import store
+from sbx.sandbox import store
 from tests.support.cli import CACHE, Sbx
 from tests.support.rules import allow, deny, request
 
@@ -35,7 +35,7 @@ def write_records(sandbox, count):
     samples, batch = [], count // 20
     endless = (float("inf"), 0)
     with (
-        mock.patch.multiple(floods, ALLOWED=endless, OVERALL=endless),
+        mock.patch.multiple(chain, ALLOWED=endless, OVERALL=endless),
         AuditLog(sandbox.id, sandbox.name) as log,
     ):
         for _ in range(10):

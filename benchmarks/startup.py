@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.parts.report import timed
-from sbx.state.sandbox import SandboxRecord
+from sbx.sandbox.record import SandboxRecord
 from tests.support.cli import CACHE, REPOSITORY, Sbx
 
 FEW, SANDBOXES, MANY = 10, 50, 100

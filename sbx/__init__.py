@@ -2,12 +2,13 @@
 
 import sys
 
-from sbx.errors import (
+from sbx.base.errors import (
     AlreadyExistsError,
     CannotSyncError,
     ConfirmationNeededError,
     ConflictError,
     DiskFullError,
+    NoKeyError,
     NotFoundError,
     NotRunningError,
     OutputLimitError,
@@ -32,6 +33,7 @@ __all__ = [
     "Event",
     "ExecResult",
     "Files",
+    "NoKeyError",
     "NotFoundError",
     "NotRunningError",
     "Output",
@@ -55,12 +57,10 @@ if sys.platform == "win32":
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from sbx.api.aio import AsyncClient, AsyncFiles, AsyncRunningCommand, AsyncSandbox
-    from sbx.api.attempts import Plan
-    from sbx.api.client import Client, Files, Sandbox
-    from sbx.api.commands import ExecResult, Output, RunningCommand
-    from sbx.api.trial import Trial
-    from sbx.events import Event
+    from sbx.base.events import Event
+    from sbx.sdk.aio import AsyncClient, AsyncFiles, AsyncRunningCommand, AsyncSandbox
+    from sbx.sdk.client import Client, ExecResult, Files, Output, RunningCommand, Sandbox, Trial
+    from sbx.tasks.operations import Plan
 else:
 
     def __getattr__(name: str) -> object:
@@ -71,6 +71,6 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         modules = (
             importlib.import_module(f"sbx.{each}")
-            for each in ("events", "api.client", "api.commands", "api.aio", "api.attempts")
+            for each in ("base.events", "sdk.client", "sdk.aio", "tasks.operations")
         )
         return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -10,15 +10,15 @@ from typing import Any
 import msgspec
 import typer
 
-from sbx.cli import commands, naming
+from sbx.base.units import Duration, Size, show_duration, show_size
+from sbx.cli import commands, flags
 from sbx.config import schema
 from sbx.config.defaults import Defaults
 from sbx.config.options import flags_of
 from sbx.config.settings import Settings
-from sbx.config.units import Duration, Size, show_duration, show_size
 from sbx.policy.rules import RuleSpec
 from sbx.project.file import ProjectFile
-from sbx.state.sandbox import SandboxRecord
+from sbx.sandbox.record import SandboxRecord
 
 _GENERATED = "<!-- Written by scripts/manuals from the code. Do not edit. -->"
 _OVERVIEW = {
@@ -83,7 +83,7 @@ def _description(command: Any) -> Iterator[str]:
 
 
 def _parameters(command: Any) -> Iterator[str]:
-    for term, text in naming.help_rows(command.params, typer.Context(command)):
+    for term, text in flags.help_rows(command.params, typer.Context(command)):
         yield from (".TP", rf"\fB{_text(term)}\fR", _text(text) or r"\&")
 
 
@@ -133,7 +133,7 @@ def _command(path: str, command: Any) -> Iterator[str]:
     for paragraph in command.help.split("\n\n"):
         yield from ("", _markdown(paragraph))
     yield from ("", "```text", f"Usage:   {path} {_usage(command)}", command.epilog.lstrip("\b\n"), "```")
-    if rows := naming.help_rows(command.params, typer.Context(command)):
+    if rows := flags.help_rows(command.params, typer.Context(command)):
         yield from _table(["Argument or flag", "Meaning"], ((f"`{term}`", text) for term, text in rows))
 
 

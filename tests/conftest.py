@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-from sbx import events
+from sbx.base import events
 from sbx.cli import output
 from tests.support.cli import CACHE, REPOSITORY, Sbx, using
 

@@ -11,9 +11,9 @@ import sys
 import time
 from collections import Counter
 
-from sbx.process import Process
-from sbx.state.files import is_locked
-from sbx.vm import running
+from sbx.base.files import is_locked
+from sbx.base.process import Process
+from sbx.vm import status
 from tests.support.cli import CACHE, Sbx, wait_for
 from tests.support.interrupting import litter, unowned
 from tests.support.machines import processes_naming
@@ -81,7 +81,7 @@ class Soak:
         process = {
             "cli": Process.of(cli.pid),
             "supervisor": Process.noted(run_dir / "supervisor.pid"),
-            "qemu": next(iter(running.processes(run_dir)[1:]), None),
+            "qemu": next(iter(status.qemu_processes(run_dir)[1:]), None),
             "virtiofsd": Process.noted(run_dir / "share.pid"),
         }[self.victim]
         if process and process.alive():

@@ -10,9 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from sbx.supervisor.guest import Guest
-from sbx.supervisor.link import GuestLink
-from sbx.vm import disks, memory
+from sbx.supervisor.vm import GuestLink
+from sbx.vm import disks, hypervisor
+from sbx.vm.service import Guest
 from tests.support.machines import folder_of, qemu_of, run_dir_of
 
 _SOCKETS = {
@@ -94,7 +94,7 @@ class _Monitor:
 
 def _restore(monitor, saved, ram, scratch):
     with open(ram, "r+b", buffering=0) as file:
-        devices = memory.fill(file, saved)
+        devices = hypervisor.fill(file, saved)
     monitor("migrate-set-capabilities", capabilities=[{"capability": "x-ignore-shared", "state": True}])
     monitor("migrate-incoming", uri=f"unix:{scratch}/state.sock")
     with socket.socket(socket.AF_UNIX) as connection:

@@ -5,12 +5,81 @@ listed methods reach the editor, and each message is written anew: what the edit
 """
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urlsplit
 
-from sbx.agents.acp_paths import PathMap
-from sbx.agents.acp_text import defused, split_undecided
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
+
+# Translates the paths in the Agent Client Protocol's messages between the host and the guest. No I/O.
+
+_PATHS = ("path", "cwd", "additionalDirectories")
+# A tool's own data, which the protocol gives no meaning.
+_RAW = ("rawInput", "rawOutput")
+
+
+class PathMap:
+    def __init__(self, folders: Iterable[tuple[str, str]]) -> None:
+        """Each folder's path on the sender's side, and on the receiver's."""
+        self._folders = sorted(folders, key=lambda each: -len(each[0]))
+
+    def find(self, path: str) -> str | None:
+        """None if the other side has no such folder."""
+        given = PurePosixPath(path)
+        for here, there in self._folders:
+            if given.is_relative_to(here):
+                return path if here == there else str(there / given.relative_to(here))
+        return None
+
+    def translated(self, value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {key: each if key in _RAW else self.translated(each, key) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.translated(each, key) for each in value]
+        if isinstance(value, str) and key in _PATHS:
+            return self.find(value) or value
+        if isinstance(value, str) and key == "uri" and value.startswith("file:///"):
+            parts = urlsplit(value)
+            path = unquote(parts.path)
+            if (found := self.find(path) or path) != path:
+                return parts._replace(path=quote(found, errors="surrogatepass")).geturl()
+        return value
+
+
+# Keeping an agent's text from making an editor load a URL, which would pass no rule. No I/O.
+# A space goes into whatever could open an image: `! [alt](url)`, `< img src=url>`. Code gets it too, since
+# editors differ on where code ends. An escape would show there as noise, and an invisible character would
+# spoil what the user copies. No result ends in half an opening, so an editor may join them in any order.
+
+# Editors may strip these, and so join what they part.
+_CONTROL = r"\x00-\x08\x0b-\x1f\x7f-\x9f"
+# A tag loads nothing without a value. After a line break, `>` could be a quote's and not the tag's end.
+_PLAIN = rf"[A-Za-z][^=<>\n{_CONTROL}]{{0,80}}"
+_OPENING = re.compile(
+    rf"!(?=[\[{_CONTROL}]|\Z)|<(?=(?i:style|script)\b|[{_CONTROL}]|\Z|(?!{_PLAIN}>)[A-Za-z])"
+)
+_UNDECIDED = re.compile(rf"[!<]{{0,8}}(!|<({_PLAIN})?)\Z")
+
+
+def defused(value: Any) -> Any:
+    """Any JSON value, since editors show titles, plans, errors and a tool's raw output as Markdown too."""
+    if isinstance(value, str):
+        return _OPENING.sub(r"\g<0> ", value)
+    if isinstance(value, list):
+        return [defused(each) for each in value]
+    if isinstance(value, dict):
+        dropped = "uri" if value.get("type") == "image" else None
+        return {defused(key): defused(each) for key, each in value.items() if key != dropped}
+    return value
+
+
+def split_undecided(text: str) -> tuple[str, str]:
+    """The second part is the end that only the next chunk can show to be harmless, as the `!` of `!=`."""
+    found = _UNDECIDED.search(text, max(0, len(text) - 100))
+    return (text[: found.start()], found[0]) if found else (text, "")
+
 
 MAX_MESSAGE = 64 << 20
 # A later version may have other ways to reach the host.

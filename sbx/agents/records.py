@@ -6,9 +6,10 @@ from typing import ClassVar
 import msgspec
 
 from sbx.agents.profile import Install
-from sbx.state import paths
-from sbx.state.files import Document, SandboxDocument
-from sbx.state.sandbox import SandboxRecord
+from sbx.base import paths
+from sbx.base.files import Document, SandboxDocument
+from sbx.sandbox.client import on_supervisor
+from sbx.sandbox.record import SandboxRecord
 
 
 class _Pin(msgspec.Struct):
@@ -70,3 +71,29 @@ def signs_in(sandbox: SandboxRecord, agent: Prepared) -> bool:
 
 def prepared(sandbox: SandboxRecord) -> dict[str, Prepared]:
     return SandboxAgents.of(sandbox).agents
+
+
+# The calls to a supervisor about its agents.
+
+
+@on_supervisor("agent.prepare")
+def prepare_agent(sandbox: SandboxRecord, name: str, personal: str | None, briefing: str) -> list[str]:
+    """Update an agent's files in the guest. Returns which personal files were skipped, and why.
+
+    `personal` is the host's folder with the user's own settings. `briefing` goes into its instructions.
+    """
+
+
+@on_supervisor("agent.logins")
+def list_logins(sandbox: SandboxRecord) -> list[str]:
+    """The agents that have a login stored in the guest."""
+
+
+@on_supervisor("sign-in.begin")
+def begin_sign_in(sandbox: SandboxRecord, name: str, for_host: bool = False) -> None:
+    """Let one sign-in of an agent through. With `for_host`, the guest gets only placeholders."""
+
+
+@on_supervisor("sign-in.finish")
+def finish_sign_in(sandbox: SandboxRecord, name: str) -> bytes | None:
+    """None if nobody signed in. For the host's own sign-in, the secret and its tokens, as JSON."""

@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from sbx.config import jsonc, toml
+from sbx.config import formats
 
 Table = dict[str, Any]
 Keys = tuple[str, ...]
@@ -30,8 +30,8 @@ def parse(path: str, data: bytes) -> Table:
     if path.endswith(".toml"):
         if len(data) > _MAX_TOML:
             raise ValueError("it is too large")
-        return toml.loads(text)
-    table = jsonc.loads(text)
+        return formats.parse_toml(text)
+    table = formats.parse_jsonc(text)
     if not isinstance(table, dict):
         raise ValueError("it does not hold an object")
     return table

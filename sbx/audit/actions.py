@@ -14,9 +14,9 @@ from typing import IO, Any, Literal
 
 import msgspec
 
-from sbx.errors import NotFoundError, SbxError
-from sbx.state import files, paths
-from sbx.state.sandbox import SandboxRecord
+from sbx.base import files, paths
+from sbx.base.errors import NotFoundError, SbxError
+from sbx.sandbox.record import SandboxRecord
 
 _MAX_ACTIONS, _MAX_BYTES = 100, 1 << 30
 

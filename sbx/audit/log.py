@@ -14,13 +14,13 @@ from typing import Any, Self
 
 import msgspec
 
-from sbx.audit import chain, condense, floods
+from sbx.audit import chain
 from sbx.audit.chain import Head, Record, Trail
-from sbx.config.settings import load_settings
-from sbx.config.tables import AuditSettings
-from sbx.errors import SbxError
-from sbx.state import paths, store
-from sbx.state.sandbox import SandboxRecord
+from sbx.base import paths
+from sbx.base.errors import SbxError
+from sbx.config.settings import AuditSettings, load_settings
+from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord
 
 _RESERVED_FIELDS = frozenset(("n", "time", "kind", "hash"))
 _encode = msgspec.json.Encoder(enc_hook=str).encode
@@ -30,7 +30,7 @@ class AuditLog:
     def __init__(self, sandbox_id: str, name: str) -> None:
         self.generation = 0
         self._id, self._name = sandbox_id, name
-        self._floods = floods.FloodCounter(time.monotonic())
+        self._floods = chain.FloodCounter(time.monotonic())
         self._thread_lock = threading.Lock()
         self._folder = Path()
         self._lock = self._file = -1
@@ -55,7 +55,7 @@ class AuditLog:
         """Like `record`, with the fields as a dict."""
         with self._thread_lock:
             now = time.monotonic()
-            traffic = kind in floods.TRAFFIC
+            traffic = kind in chain.TRAFFIC
             if self._floods.due(now) or not traffic:
                 self._write_counts()
             if traffic and not self._failing and self._floods.count_if_flooding(kind, fields, now):
@@ -93,7 +93,7 @@ class AuditLog:
 
     def _write_counts(self) -> None:
         for key, count in self._floods.counts():
-            self._append(key[0], {**floods.fields_of(key), "count": count})
+            self._append(key[0], {**chain.flood_fields(key), "count": count})
             self._floods.written(key)
 
     def _append(self, kind: str, fields: Record) -> int:
@@ -211,18 +211,20 @@ class AuditLog:
         old = chain.segments(self._folder)
         room = min(self._max_size // 8, 4 << 20)
         excess = sum(each.stat().st_size for each in old) + self._segment_size + room - self._max_size
-        renewed = recorded_digest is None or condense.is_ahead(self._folder, recorded_digest)
+        renewed = recorded_digest is None or chain.summary_is_ahead(self._folder, recorded_digest)
         for segment in old[:-1]:
             if excess + chain.MAX_RECORD <= 0:
                 break
             excess -= segment.stat().st_size
-            condense.absorb(self._folder, segment, room, recorded_digest).save(self._folder / condense.FILE)
+            chain.absorb(self._folder, segment, room, recorded_digest).save(self._folder / chain.SUMMARY_FILE)
             segment.unlink()
             renewed = True
         self._head.segment, self._head.size = self._head.n + 1, 0
         self._open_segment()
         self._store_head()
-        self._write("rotation", {"condensed": condense.digest(self._folder) if renewed else recorded_digest})
+        self._write(
+            "rotation", {"condensed": chain.summary_digest(self._folder) if renewed else recorded_digest}
+        )
 
 
 def _bounded(record: Record) -> bytes:

@@ -3,13 +3,17 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
-from sbx.audit import chain, condense
+import msgspec
+
+from sbx.audit import chain
 from sbx.audit.chain import Record, Trail
-from sbx.errors import SbxError
-from sbx.state.sandbox import is_stub
+from sbx.base.errors import SbxError
+from sbx.base.files import locked
+from sbx.sandbox.record import is_stub
 
 Filter = Callable[[Record], bool]
 
@@ -83,7 +87,7 @@ def _recent(present: list[Path], since: float | None) -> list[Path]:
 
 
 def _condensed(folder: Path, query: _Query) -> list[Record]:
-    old = condense.load(folder)
+    old = chain.load_summary(folder)
     wanted = [each | {"rotated": True} for each in old.records + old.counts if query.matches(each)]
     return sorted(wanted, key=lambda each: each["n"])
 
@@ -123,7 +127,7 @@ def records(
 
 
 def _follow(path: Path, offset: int, query: _Query) -> Iterator[Record]:
-    from sbx.state.changes import changes
+    from sbx.base.changes import changes
 
     for _ in changes(path.parent):
         # List the segments before reading: once a later segment exists, this one is complete.
@@ -133,3 +137,162 @@ def _follow(path: Path, offset: int, query: _Query) -> Iterator[Record]:
             data = _whole_lines(path, offset)
             offset += len(data)
             yield from query.select(data)
+
+
+# What a sandbox did to the outside world, which no rollback can undo.
+
+_READS = ("GET", "HEAD", "OPTIONS")
+_KINDS = ("egress", "egress-result", "mcp", "mcp-result")
+_MAX_EFFECTS = 1000
+
+
+class Effect(msgspec.Struct):
+    what: str
+    count: int = 0
+    # How many of them have no recorded outcome.
+    unknown: int = 0
+
+
+def may_have_effect(record: Record) -> bool:
+    """Whether it went out, and either may write or used a secret."""
+    if record["kind"] not in ("egress", "mcp") or record.get("decision") != "allow":
+        return False
+    if record["kind"] == "mcp":
+        return bool(record.get("tool"))
+    reads = record.get("method") in _READS or str(record.get("path")).endswith("/git-upload-pack")
+    return not reads or bool(record.get("secrets") or record.get("upgrade"))
+
+
+def unfinished_effects(records: Iterable[Record]) -> Iterator[Record]:
+    """Requests with a possible effect and no recorded outcome: still running, or lost in a crash."""
+    waiting = {}
+    for record in records:
+        if may_have_effect(record) and "count" not in record:
+            waiting[record["n"]] = record
+        elif record["kind"].endswith("-result"):
+            waiting.pop(record.get("request"), None)
+    yield from waiting.values()
+
+
+def _label(record: Record) -> str:
+    if record["kind"] == "mcp":
+        return f"MCP call {record.get('server')}.{record['tool']}"
+    act = record.get("method") or "connection to"
+    label = f"{act} {record.get('host', '(several hosts)')}:{record.get('port', '')}{record.get('path', '')}"
+    label += "".join(f" {ref}" for ref in record.get("refs", ()))
+    return label + (f" with {', '.join(record['secrets'])}" if record.get("secrets") else "")
+
+
+def between(sandbox_id: str, start: int, end: int | None = None) -> list[Effect]:
+    effects: dict[str, Effect] = {}
+    waiting: dict[int, Effect] = {}
+    later = records(sandbox_id, _KINDS, after=start)
+    for record in itertools.takewhile(lambda each: end is None or each["n"] < end, later):
+        if may_have_effect(record):
+            label = _label(record)
+            label = label if label in effects or len(effects) < _MAX_EFFECTS else "other requests"
+            effect = effects.setdefault(label, Effect(label))
+            effect.count += record.get("count", 1)
+            if "count" not in record:
+                waiting[record["n"]] = effect
+        elif record["kind"].endswith("-result"):
+            waiting.pop(record.get("request", 0), None)
+    for effect in waiting.values():
+        effect.unknown += 1
+    return list(effects.values())
+
+
+def not_undone(sandbox_id: str, snapshot: str, rollback: int | None = None) -> list[Effect]:
+    """The effects since a snapshot was taken, up to a "rollback" record or until now."""
+    taken = records(sandbox_id, ("snapshot",), where=lambda each: each.get("id") == snapshot)
+    return between(sandbox_id, next((each["n"] for each in taken), 0), rollback)
+
+
+# Checking a trail's chain.
+
+_MAX_PROBLEMS = 50
+
+
+class VerifyResult(msgspec.Struct):
+    records: int = 0
+    condensed: int = 0
+    last: int = 0
+    hash: str = chain.START
+    problems: list[str] = []
+
+    def report(self, problem: str) -> None:
+        if len(self.problems) < _MAX_PROBLEMS:
+            self.problems.append(problem)
+
+
+def verify(sandbox_id: str) -> VerifyResult:
+    folder, result = chain.trails_dir() / sandbox_id, VerifyResult()
+    with contextlib.ExitStack() as files:
+        # Writers wait only while the files are opened; what they add later is not looked at.
+        with locked(folder / "head"):
+            head = chain.read_head((folder / "head").read_bytes())
+            digests = _start_from_condensed(folder, result)
+            left = [path for path in chain.segments(folder) if int(path.stem) > result.condensed]
+            present = [(files.enter_context(path.open("rb")), path.stat().st_size) for path in left]
+        recorded_digest, ending = "", result.hash if head and head.n == result.last else None
+        for file, size in present:
+            for line in _lines(file, size):
+                if not line.endswith(b"\n") and head and result.last >= head.n:
+                    break  # the writer crashed mid-record, before the action ran
+                _check(line, result)
+                if b',"kind":"rotation",' in line[:80]:
+                    recorded_digest = (chain.parse(line) or {}).get("condensed", "")
+                if head and result.last == head.n:
+                    ending = result.hash
+    if recorded_digest not in digests:
+        result.report(f"{chain.SUMMARY_FILE} was changed or removed")
+    if head is None:
+        result.report("the note of where the chain ends is missing or damaged")
+    elif result.last < head.n:
+        result.report(f"{_span(result.last + 1, head.n)} missing from the end")
+    elif ending != head.hash:
+        result.report(f"record {head.n} is not the one that was written last")
+    return result
+
+
+def _start_from_condensed(folder: Path, result: VerifyResult) -> tuple[str | None, ...]:
+    """Returns the summary digests that the chain may validly hold."""
+    try:
+        old = chain.load_summary(folder)
+    except SbxError as error:
+        result.report(error.message)
+        return (chain.summary_digest(folder),)
+    result.condensed = result.last = old.through
+    result.hash = old.hash
+    result.problems += old.damaged
+    return chain.summary_digest(folder), old.before
+
+
+def _lines(file: BinaryIO, size: int) -> Iterator[bytes]:
+    for line in file:
+        if size <= 0:
+            return
+        size -= len(line)
+        yield line
+
+
+def _check(line: bytes, result: VerifyResult) -> None:
+    expected = result.last + 1
+    number = expected
+    if not (line.startswith(b'{"n":%d,' % expected) and chain.follows(line, result.hash)):
+        record = chain.parse(line)
+        if record is None:
+            result.report(f"the line after record {result.last} is not a record")
+            return
+        number = record["n"]
+        if number < expected:
+            result.report(f"record {number} is repeated or out of order")
+            return
+        missing = f"{_span(expected, number - 1)} missing"
+        result.report(missing if number > expected else f"record {number} was changed")
+    result.records += 1
+    result.last, result.hash = number, chain.claimed_hash(line)
+
+
+def _span(first: int, last: int) -> str:
+    return f"record {first} is" if first == last else f"records {first} to {last} are"

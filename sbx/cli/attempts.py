@@ -9,13 +9,13 @@ from typer.core import TyperGroup
 
 from sbx import api
 from sbx.api import one_line
-from sbx.api.attempts import ActionInfo, Plan, TrialInfo
-from sbx.api.lifecycle import Options
-from sbx.cli import attempts_view, names, output, run
+from sbx.cli import attempts_view, flags, output, run
 from sbx.cli.flags import Json, Many, Yes
 from sbx.cli.programs import plain_lines, shell
 from sbx.cli.sandbox_flags import WithPresetsAndTail, with_options
 from sbx.cli.work import show_flags, show_patch
+from sbx.lifecycle.operations import Options
+from sbx.tasks.operations import ActionInfo, Plan, TrialInfo
 
 
 class _StartByDefault(TyperGroup):
@@ -56,7 +56,8 @@ def start(
     *,
     task: Annotated[str, typer.Argument(metavar="TASK", help="What each agent is asked to do.")],
     agents: Annotated[
-        Many, typer.Option("--agent", metavar="AGENT", help="An agent to try.", autocompletion=names.agents)
+        Many,
+        typer.Option("--agent", metavar="AGENT", help="An agent to try.", autocompletion=flags.agent_names),
     ] = None,
     count: Annotated[int, typer.Option("--count", "-n", metavar="N", help="Attempts for each agent.")] = 1,
     check: Annotated[
@@ -102,7 +103,7 @@ def _watch(trial: str | None) -> TrialInfo:
     from rich.console import Console
     from rich.live import Live
 
-    from sbx.cli.top_view import table
+    from sbx.cli.top import table
 
     with Live(console=Console(stderr=True, highlight=False), auto_refresh=False, transient=True) as live:
         for now in updates:
@@ -272,7 +273,7 @@ def accept(
     commit, chosen = review.attempt.result.commit, list(send or ())
     if not as_json:
         output.result(f"{name} is at {commit}.")
-        for line in api.work.flag_lines(review.flags):
+        for line in api.workspace.flag_lines(review.flags):
             output.result(line)
         sys.stdout.flush()
     if review.has_your_edits:

@@ -3,7 +3,7 @@
 import time
 
 from sbx import api
-from sbx.api.attempts import Attempt, TrialInfo
+from sbx.tasks.operations import Attempt, TrialInfo
 
 HEADINGS = ("#", "AGENT", "STATE", "TIME", "LINES", "CHECK", "DENIED", "TOKENS", "COMMIT", "NOTE")
 _ENDINGS = {"timeout": "timed out", "interrupted": "interrupted", "cancelled": "cancelled"}

@@ -8,47 +8,104 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from sbx.cli import names, naming
+from sbx.cli import flags
 
-# By heading in `sbx help`. Each module has an `app` that holds these commands.
-SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Run agents and commands": {
-        "run": ("run", "create", "acp"),
-        "programs": ("exec", "shell", "attach", "ps", "logs", "kill"),
-        "attempts": ("try",),
-    },
-    "Manage sandboxes": {
-        "listing": ("ls", "inspect"),
-        "lifecycle": ("start", "stop", "restart", "rm", "resize", "upgrade", "rename", "relocate", "fork"),
-        "snapshot": ("snapshot", "suspend", "resume"),
-        "storage": ("df", "prune"),
-    },
-    "Files and ports": {
-        "work": ("diff", "pull", "push"),
-        "undo": ("undo",),
-        "sharing": ("mount", "hide", "include"),
-        "cp": ("cp",),
-        "port": ("port",),
-        "ssh": ("ssh", "ssh-config", "ssh-proxy"),
-    },
-    "Permissions and activity": {
-        name: (name,) for name in ("policy", "approve", "secret", "sign", "mcp", "log", "top")
-    },
-    "Set up": {
-        "login": ("login", "logout"),
-        "image": ("image",),
-        "profile": ("profile",),
-        "project": ("init", "trust"),
-        "config": ("config",),
-        "context": ("context", "serve"),
-        "hook": ("hook",),
-        "manual": ("completion", "man"),
-        "host": ("doctor", "verify"),
-    },
+# Each of these modules has an `app` that holds its commands.
+MODULES = {
+    "agents": ["login", "logout", "profile"],
+    "attempts": ["try"],
+    "config": ["config", "context", "serve", "hook"],
+    "host": ["completion", "man", "doctor", "verify"],
+    "images": ["image", "df", "prune"],
+    "lifecycle": [
+        "start",
+        "stop",
+        "restart",
+        "rm",
+        "resize",
+        "upgrade",
+        "rename",
+        "relocate",
+        "fork",
+        "snapshot",
+        "suspend",
+        "resume",
+    ],
+    "listing": ["ls", "inspect"],
+    "log": ["log"],
+    "mcp": ["mcp"],
+    "policy": ["policy", "approve"],
+    "ports": ["port", "ssh", "ssh-config", "ssh-proxy"],
+    "programs": ["exec", "shell", "attach", "ps", "logs", "kill"],
+    "project": ["init", "trust"],
+    "run": ["run", "create", "acp"],
+    "secret": ["secret", "sign"],
+    "top": ["top"],
+    "work": ["diff", "pull", "push", "undo", "mount", "hide", "include", "cp"],
 }
-MODULES = {module: names for section in SECTIONS.values() for module, names in section.items()}
+# By heading in `sbx help`.
 GROUPS = {
-    heading: [name for names in modules.values() for name in names] for heading, modules in SECTIONS.items()
+    "Run agents and commands": [
+        "run",
+        "create",
+        "acp",
+        "exec",
+        "shell",
+        "attach",
+        "ps",
+        "logs",
+        "kill",
+        "try",
+    ],
+    "Manage sandboxes": [
+        "ls",
+        "inspect",
+        "start",
+        "stop",
+        "restart",
+        "rm",
+        "resize",
+        "upgrade",
+        "rename",
+        "relocate",
+        "fork",
+        "snapshot",
+        "suspend",
+        "resume",
+        "df",
+        "prune",
+    ],
+    "Files and ports": [
+        "diff",
+        "pull",
+        "push",
+        "undo",
+        "mount",
+        "hide",
+        "include",
+        "cp",
+        "port",
+        "ssh",
+        "ssh-config",
+        "ssh-proxy",
+    ],
+    "Permissions and activity": ["policy", "approve", "secret", "sign", "mcp", "log", "top"],
+    "Set up": [
+        "login",
+        "logout",
+        "image",
+        "profile",
+        "init",
+        "trust",
+        "config",
+        "context",
+        "serve",
+        "hook",
+        "completion",
+        "man",
+        "doctor",
+        "verify",
+    ],
 }
 _FIRST_WEEK = {
     "Work in a sandbox": ["run", "exec", "ls", "stop", "rm"],
@@ -86,7 +143,7 @@ def _help(
     context: typer.Context,
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="COMMAND", help="The command to explain.", autocompletion=names.man_pages),
+        typer.Argument(metavar="COMMAND", help="The command to explain.", autocompletion=flags.man_pages),
     ] = None,
 ) -> None:
     """List all commands, or explain one."""
@@ -119,7 +176,7 @@ def build(command: str | None = None) -> TyperGroup:
         app.command("help", epilog="Example: sbx help policy allow")(_help)
     for module in modules or MODULES:
         app.add_typer(importlib.import_module(f"sbx.cli.{module}").app)
-    naming.prepare(app)
+    flags.prepare(app)
     root = typer.main.get_group(app)
     for _, each in walk(root):
         each.short_help = re.split(r"(?<=\.)\s", each.help)[0].replace("\n", " ")

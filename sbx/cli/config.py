@@ -3,13 +3,14 @@
 import json
 import os
 import subprocess
-from typing import Annotated
+from operator import attrgetter
+from typing import Annotated, Literal
 
 import typer
 
 from sbx import api
-from sbx.cli import names, output
-from sbx.cli.flags import Json
+from sbx.cli import flags, output
+from sbx.cli.flags import Json, add_group
 
 app = typer.Typer()
 group = typer.Typer(invoke_without_command=True)
@@ -18,7 +19,9 @@ app.add_typer(group, name="config", epilog="Example: sbx config set memory 8G")
 Key = Annotated[
     str,
     typer.Argument(
-        metavar="KEY", help="The setting, such as cpus or network.ca_files.", autocompletion=names.settings
+        metavar="KEY",
+        help="The setting, such as cpus or network.ca_files.",
+        autocompletion=flags.setting_names,
     ),
 ]
 
@@ -89,3 +92,91 @@ def edit() -> None:
     if subprocess.run(command, cwd=api.settings.path().parent).returncode:
         raise api.SbxError(f"the editor `{editor or 'vi'}` failed", "set EDITOR to another")
     api.settings.reload()
+
+
+# sbx hook
+
+hooks = add_group(
+    app,
+    "hook",
+    "Run your own programs on the host when something happens to a sandbox.",
+    "sbx hook add on-denial",
+)
+
+Event = Literal["before-start", "after-stop", "on-denial", "on-approval-request"]
+
+
+@hooks.command("ls", epilog="Example: sbx hook ls --json")
+def list_hooks(as_json: Json = False) -> None:
+    """List the events, and whether each has a working hook."""
+    output.listing(
+        api.hooks.list_all(), as_json, ("EVENT", "HOOK", "RUNS"), attrgetter("event", "state", "runs")
+    )
+
+
+@hooks.command(epilog="Example: sbx hook add before-start")
+def add_hook(event: Annotated[Event, typer.Argument(metavar="EVENT", help="When it runs.")]) -> None:
+    """Copy a working example into your hooks folder, and print its path.
+
+    A hook is any program, and gets its event as JSON on stdin. Delete the file to turn it off.
+    """
+    output.result(str(api.hooks.add_example(event)))
+
+
+# `context` and `serve`.
+
+contexts = add_group(
+    app, "context", "Choose the machine or cluster that sandboxes run on.", "sbx context use ssh://build-box"
+)
+
+Host = Annotated[
+    str,
+    typer.Argument(
+        metavar="HOST", help="A context or an address.", autocompletion=lambda: api.remote.names()
+    ),
+]
+
+
+@contexts.command(epilog="Example: sbx context add box ssh://me@build-box")
+def add_context(
+    context: Annotated[str, typer.Argument(metavar="CONTEXT", help="A name for it.")],
+    address: Annotated[
+        str, typer.Argument(metavar="ADDRESS", help="ssh://[USER@]HOST[:PORT] or k8s://CONTEXT/NAMESPACE.")
+    ],
+) -> None:
+    """Save a machine's or a cluster's address under a name."""
+    api.remote.add(context, address)
+
+
+@contexts.command(epilog="Example: sbx context use local")
+def use(host: Host) -> None:
+    """Run all later commands on this host. `sbx --host HOST` and SBX_HOST override it."""
+    api.remote.use(host)
+
+
+@contexts.command("ls", epilog="Example: sbx context ls --json")
+def list_contexts(as_json: Json = False) -> None:
+    """List the hosts, and the secrets that each may hold."""
+    found = api.remote.list_all()
+    if as_json:
+        return output.as_json(found)
+    rows = (("*" * each.current, each.name, each.address, ", ".join(each.secrets) or None) for each in found)
+    return output.table(("", "CONTEXT", "ADDRESS", "SECRETS"), rows)
+
+
+@contexts.command(epilog="Example: sbx context rm box")
+def rm(host: Host) -> None:
+    """Forget a host, and take back its secrets, MCP servers and ports. Its sandboxes stay."""
+    api.remote.remove(host)
+
+
+@app.command(epilog="Example: sbx serve --stdio")
+def serve(
+    stdio: Annotated[bool, typer.Option("--stdio", help="Talk over stdin and stdout. Required.")] = False,
+) -> None:
+    """Run commands for sbx on another machine. `sbx --host` starts this for you."""
+    if not stdio:
+        raise api.UsageError(
+            "`sbx serve` is not meant to be run by hand", "on the other machine: sbx --host ssh://HOST run"
+        )
+    api.remote.serve()

@@ -1,6 +1,9 @@
 """`doctor` and `verify`."""
 
-from typing import Annotated
+import os
+import shutil
+from pathlib import Path
+from typing import Annotated, Literal
 
 import typer
 
@@ -26,8 +29,8 @@ def doctor(
     """
     if quick and full:
         raise api.UsageError("--quick and --full do not go together", "pass one of them")
-    report = api.host.full_report() if full else None
-    found = report.checks if report else api.host.doctor(quick=quick)
+    report = api.verify.full_report() if full else None
+    found = report.checks if report else api.verify.doctor(quick=quick)
     if as_json:
         output.as_json(found)
     for each in () if as_json else found:
@@ -35,7 +38,7 @@ def doctor(
         if each.hint:
             output.result(f"{'':<22} hint: {each.hint}")
     if report:
-        output.notice(f"To report a bug, attach {api.host.save_report(report)}")
+        output.notice(f"To report a bug, attach {api.verify.save_report(report)}")
     return int(any(each.status == "failed" for each in found))
 
 
@@ -49,7 +52,7 @@ def verify(
     It tries to escape from a temporary sandbox as root, and checks the result from the host. It uses its own
     files, secret and servers, and none of yours.
     """
-    results = api.host.verify(checks or [])
+    results = api.verify.verify(checks or [])
     if as_json:
         output.as_json([result._asdict() for result in results])
     else:
@@ -66,3 +69,80 @@ def verify(
             f"do not rely on these promises on this host; `sbx verify {' '.join(unmet)}` tries them again",
         )
     output.notice(f"All {len(results)} checks passed.")
+
+
+# sbx completion, sbx man
+
+_SCRIPTS = {"bash": "sbx.bash", "zsh": "_sbx", "fish": "sbx.fish"}
+
+Install = Annotated[bool, typer.Option("--install", help="Install it in your home folder.")]
+
+
+def _home(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / default)
+
+
+@app.command(epilog="Example: sbx completion --install")
+def completion(
+    shell: Annotated[
+        Literal["bash", "zsh", "fish"] | None,
+        typer.Argument(metavar="SHELL", help="bash, zsh or fish. Default: your shell."),
+    ] = None,
+    install: Install = False,
+) -> None:
+    """Print or install tab completion for bash, zsh or fish."""
+    chosen = shell or Path(os.environ.get("SHELL", "")).name
+    if chosen not in _SCRIPTS:
+        raise api.UsageError("sbx has no tab completion for your shell", "name one: bash, zsh or fish")
+    script = (api.installation.completion_scripts() / _SCRIPTS[chosen]).read_text()
+    if not install:
+        print(script, end="")
+        return
+    data = _home("XDG_DATA_HOME", ".local/share")
+    folder, files = {
+        "bash": (data / "bash-completion/completions", ["sbx", "sbx-vm"]),
+        "zsh": (data / "zsh/site-functions", ["_sbx"]),
+        "fish": (_home("XDG_CONFIG_HOME", ".config") / "fish/completions", ["sbx.fish", "sbx-vm.fish"]),
+    }[chosen]
+    for name in files:
+        target = folder / name
+        # Docker's command is called sbx too.
+        if target.exists() and "sbx-vm" not in target.read_text(errors="replace"):
+            output.warn(f"{target} belongs to another sbx, and is left alone")
+            continue
+        folder.mkdir(parents=True, exist_ok=True)
+        target.write_text(script)
+        output.notice(f"Wrote {target}")
+    advice = {
+        "bash": f"bash-completion loads it in new shells. Or add to ~/.bashrc: . {folder}/sbx-vm",
+        "zsh": f"Add to ~/.zshrc, above compinit: fpath=({folder} $fpath)",
+        "fish": "New shells load it.",
+    }
+    output.notice(advice[chosen])
+
+
+@app.command(epilog="Example: sbx man policy")
+def man(
+    command: Annotated[
+        str | None,
+        typer.Argument(metavar="COMMAND", help="The command to read about.", autocompletion=flags.man_pages),
+    ] = None,
+    install: Install = False,
+) -> None:
+    """Read the manual, or install it for `man`."""
+    pages = api.installation.man_pages()
+    if install:
+        folder = _home("XDG_DATA_HOME", ".local/share") / "man" / "man1"
+        folder.mkdir(parents=True, exist_ok=True)
+        for page in pages.glob("*.1"):
+            shutil.copyfile(page, folder / page.name)
+        output.notice(
+            f"Wrote the pages to {folder}. If `man sbx` finds nothing, add {folder.parent} to MANPATH."
+        )
+        return
+    if command is not None and command not in flags.man_pages():
+        raise api.UsageError(f"there is no page for {command!r}", "`sbx man` lists the commands")
+    reader = api.installation.find_program("man")
+    if reader is None:
+        raise api.SbxError("man is not installed", f"install it, or use `sbx {command or ''} --help`")
+    os.execv(reader, ["man", "-l", str(pages / (f"sbx-{command}.1" if command else "sbx.1"))])

@@ -41,7 +41,7 @@ def ls(
     if trash:
         _list_trash(name, as_json)
         return
-    found = [api.sandboxes.info(name)] if name else api.sandboxes.list_all()
+    found = [api.listing.info(name)] if name else api.listing.list_all()
     headings = ("NAME", "STATE", "AGENT", "WORKSPACE", "MEMORY", "DISK", "PROJECT")
     output.listing(found, as_json, headings, _row, "There are no sandboxes. `sbx run claude` makes one.")
     for each in () if as_json else found:
@@ -51,14 +51,14 @@ def ls(
             output.warn(line)
 
 
-def _row(each: "api.sandboxes.SandboxInfo") -> tuple[object, ...]:
+def _row(each: "api.listing.SandboxInfo") -> tuple[object, ...]:
     memory, disk = _of(each.memory_used, each.memory), _of(each.disk_used, each.disk)
     return each.name, each.state, each.agent, each.workspace, memory, disk, each.project
 
 
 def _list_trash(name: str | None, as_json: bool) -> None:
     output.listing(
-        [each for each in api.trash.list_all() if name in (None, each.name, each.id)],
+        [each for each in api.storage.list_trash() if name in (None, each.name, each.id)],
         as_json,
         ("NAME", "ID", "AGE", "SIZE", "PROJECT"),
         lambda each: (each.name, each.id, output.age(each.removed), api.show_size(each.size), each.project),
@@ -110,7 +110,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a sandbox's state, size, files and permissions."""
-    found = api.sandboxes.inspect(name)
+    found = api.listing.inspect(name)
     if as_json:
         output.as_json(found)
         return

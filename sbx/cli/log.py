@@ -9,11 +9,11 @@ import msgspec
 import typer
 
 from sbx import api
-from sbx.cli import flags, names, output, records
+from sbx.cli import flags, output, records
 from sbx.cli.flags import Json, Many, Name
 
 if TYPE_CHECKING:
-    from sbx.api.audit import Record
+    from sbx.audit.operations import Record
 
 app = typer.Typer()
 
@@ -175,7 +175,8 @@ def policy_log(
 
 def mcp_log(
     server: Annotated[
-        str | None, typer.Argument(metavar="SERVER", help="Only this server.", autocompletion=names.servers)
+        str | None,
+        typer.Argument(metavar="SERVER", help="Only this server.", autocompletion=flags.server_names),
     ] = None,
     denied: Denied = False,
     since: Since = None,

@@ -86,9 +86,9 @@ def _perform(args: list[str]) -> object:
         case ["--version", *_] | ["version"]:
             return print(f"sbx {api.__version__}")
         case ["serve", "--stdio"]:
-            api.contexts.serve()
+            api.remote.serve()
         case ["__complete"] | ["__complete", "-n" | "--name", _]:
-            return print(*api.sandboxes.names(), sep="\n")
+            return print(*api.listing.names(), sep="\n")
     from sbx.cli import commands
 
     if args[:1] == ["__complete"]:
@@ -97,9 +97,9 @@ def _perform(args: list[str]) -> object:
 
 
 def _execute(name: str | None, argv: list[str]) -> int:
-    from sbx.cli.terminal import relay
+    from sbx.cli import terminal
 
-    return relay.run(name, api.programs.Command(argv, from_here=True), relay.on_terminal()).status
+    return terminal.run(name, api.programs.Command(argv, from_here=True), terminal.on_terminal()).status
 
 
 def _fail(error: Exception, command: str | None) -> int:

@@ -1,18 +1,116 @@
 """sbx policy: the commands that change rules. Those that look are in policy_views."""
 
+import shlex
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from sbx import api
-from sbx.api.rules import RULE_FIELDS, RuleSpec
-from sbx.cli import flags, log, names, output, policy_views
-from sbx.cli.declared_flags import expand
-from sbx.cli.flags import Json, Name
-from sbx.cli.policy_views import Everywhere
+from sbx.cli import flags, log, output
+from sbx.cli.flags import Json, Name, expand
+from sbx.policy.operations import REQUEST_FLAGS, RULE_FIELDS, How, Pending, RequestSpec, RuleSpec
+
+# `policy ls`, `check` and `prove`.
+
+commands = typer.Typer()
+
+Everywhere = Annotated[bool, typer.Option("--global", "-g", help="For every sandbox, not just this one.")]
+
+_STATUS = {"allow": 0, "deny": 3, "ask": 4}
+
+
+def described(rule: "api.policy.Rule") -> dict[str, Any]:
+    return {"id": rule.id, "text": str(rule), **output.fields(rule)}
+
+
+@commands.command("ls", epilog="Example: sbx policy ls --json")
+def list_rules(everywhere: Everywhere = False, name: Name = None, as_json: Json = False) -> None:
+    """Show the rules in force, each with its source."""
+    policy, now = api.policy.in_force(name, everywhere=everywhere), time.time()
+    if as_json:
+        about = {key: getattr(policy, key) for key in ("revision", "digest", "presets", "sensitive")}
+        output.as_json({"sandbox": policy.name or None, **about, "rules": list(map(described, policy.rules))})
+        return
+    whose = f'sandbox "{policy.name}"' if policy.name else "every sandbox"
+    output.result(f"{whose}: revision {policy.revision}, preset {', '.join(policy.presets)}")
+    if policy.sensitive:
+        output.result(f"has read from {', '.join(policy.sensitive)}: all but the model API needs approval")
+    rows = []
+    for rule in sorted(policy.rules, key=lambda each: ("deny", "ask", "allow").index(each.effect)):
+        limits = shlex.join(flag for flag in rule.flags() if flag != "--ask")
+        left = f" (for {api.show_duration(rule.expires - now)})" if rule.expires else ""
+        left += " (limits other rules, and allows nothing)" * rule.limits_only
+        rows.append((rule.id, rule.effect, rule.source, rule.target, (limits + left).strip()))
+    output.table(("ID", "EFFECT", "SOURCE", "HOST", "LIMITS"), rows)
+
+
+@commands.command(epilog="Example: sbx policy check POST https://api.example.com/v1/orders")
+@partial(expand, target="details", declared=REQUEST_FLAGS, build=RequestSpec)
+def check(
+    words: Annotated[
+        list[str], typer.Argument(metavar="URL", help="A URL, a method and a URL, or HOST:PORT for raw TCP.")
+    ],
+    details: RequestSpec,
+    name: Name = None,
+    as_json: Json = False,
+) -> int:
+    """Say what would happen to a request. Exits with 0 if allowed, 3 if denied, 4 if it would be held.
+
+    Nothing is sent and no name is resolved, so a name that leads to a private address may still be refused.
+    """
+    decision, revision = api.policy.check(name, words[-1], " ".join(words[:-1]), details)
+    rule = decision.rule
+    if as_json:
+        said = {key: getattr(decision, key) for key in ("effect", "reason", "hint", "mode")}
+        output.as_json(
+            {
+                "request": str(decision.request),
+                **said,
+                "rule": rule and described(rule),
+                "revision": revision,
+            }
+        )
+    else:
+        verdict = {"allow": "allowed", "deny": "denied", "ask": "would ask"}[decision.effect]
+        output.result(f"{verdict}: {decision.request if decision.allowed else decision.reason}")
+        if decision.audited:
+            output.result(f"audit: {decision.reason}")
+        output.result(f"rule:  {rule} ({rule.source}, id {rule.id})" if rule else "rule:  none matches")
+        if decision.hint:
+            output.result(f"hint:  {decision.hint}")
+    return _STATUS[decision.effect]
+
+
+commands.command("log", epilog="Example: sbx policy log --denied -f")(log.policy_log)
+
+
+@commands.command(epilog="Example: sbx policy prove --within company.toml")
+def prove(
+    within: Annotated[Path, typer.Option(metavar="FILE", help="The boundary, in the form of a preset.")],
+    name: Name = None,
+    as_json: Json = False,
+) -> int:
+    """Decide whether a boundary permits all that the policy does. Exits with 0 if so, and with 3 if not.
+
+    For each host that goes beyond the boundary, it prints a read and a write that show it.
+    """
+    found = api.policy.prove(name, within)
+    if as_json:
+        beyond = [output.fields(each) | {"rule": each.rule and described(each.rule)} for each in found]
+        output.as_json({"within": not found, "counterexamples": beyond})
+    elif not found:
+        output.result(f"proved: {within} permits all that the policy does")
+    for each in () if as_json else found:
+        output.result(f"beyond: {each.request}")
+        if each.rule:
+            output.result(f"  rule: {each.rule} ({each.rule.source}, id {each.rule.id})")
+    return _STATUS["deny" if found else "allow"]
+
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
@@ -103,7 +201,7 @@ def remove(
     targets: Annotated[
         list[str],
         typer.Argument(
-            metavar="ID|RULE", help="An id, or a host for all its rules.", autocompletion=names.rules
+            metavar="ID|RULE", help="An id, or a host for all its rules.", autocompletion=flags.rule_ids
         ),
     ],
     everywhere: Everywhere = False,
@@ -118,7 +216,7 @@ def remove(
 def preset(
     wanted: Annotated[
         list[str] | None,
-        typer.Argument(metavar="NAME", help="Without one, list them.", autocompletion=names.presets),
+        typer.Argument(metavar="NAME", help="Without one, list them.", autocompletion=flags.preset_names),
     ] = None,
     everywhere: Everywhere = False,
     name: Name = None,
@@ -176,9 +274,7 @@ def suggest(
         )
     found = api.policy.suggest(name, since=log.parse_since(since), only_denied=denied)
     if as_json:
-        return output.as_json(
-            [output.fields(each) | {"rule": policy_views.described(each.rule)} for each in found]
-        )
+        return output.as_json([output.fields(each) | {"rule": described(each.rule)} for each in found])
     if not found:
         return output.notice("Nothing in the log needs a new rule.")
     chosen = []
@@ -195,4 +291,93 @@ def suggest(
     return None
 
 
-group.add_typer(policy_views.commands)
+group.add_typer(commands)
+
+
+# sbx approve
+
+REQUEST_HEADINGS = ("ID", "SANDBOX", "STATE", "AGE", "COUNT", "REQUEST")
+NO_REQUESTS = "Nothing is waiting, and nothing was refused lately."
+
+
+def answer(request: Pending, how: How) -> str:
+    """Give the answer, and return what came of it."""
+    released, item = api.policy.answer(request, how), request.item
+    if how == "deny":
+        return f"{'refused' if released else 'dismissed'}: {item.summary}"
+    if item.kind == api.policy.HELD_FILE:
+        return f"approved: {item.summary}"
+    if how == "always":
+        return f"added: {item.remedy}" if item.remedy else f"allowed from now on: {item.summary}"
+    return f"approved once{'' if released else ', for when it is sent again'}: {item.summary}"
+
+
+def described_request(request: Pending) -> dict[str, Any]:
+    remedy = request.item.remedy
+    return output.fields(request.item) | {"sandbox": request.sandbox, "remedy": remedy and str(remedy)}
+
+
+def request_cells(request: Pending) -> tuple[object, ...]:
+    item = request.item
+    return item.id, request.sandbox, item.state, output.age(item.time), item.count, item.summary
+
+
+def _list(requests: list[Pending], as_json: bool) -> None:
+    if as_json:
+        output.as_json(list(map(described_request, requests)))
+    elif requests:
+        output.table(
+            (*REQUEST_HEADINGS, "--always ADDS"),
+            [(*request_cells(each), each.item.remedy) for each in requests],
+        )
+    else:
+        output.notice(NO_REQUESTS)
+
+
+@app.command(epilog="Example: sbx approve 3f9a1c --once")
+def approve(
+    wanted: Annotated[
+        str | None,
+        typer.Argument(metavar="ID", help="The request to answer.", autocompletion=flags.request_ids),
+    ] = None,
+    once: Annotated[bool, typer.Option("--once", help="Let this one request through. The default.")] = False,
+    always: Annotated[
+        bool,
+        typer.Option("--always", help="Allow requests like this one from now on, without asking."),
+    ] = False,
+    deny: Annotated[bool, typer.Option("--deny", help="Refuse the request, or dismiss the denial.")] = False,
+    show: Annotated[
+        bool, typer.Option("--show", help="For a change to a file: show its diff, and do not answer.")
+    ] = False,
+    name: Name = None,
+    as_json: Json = False,
+) -> None:
+    """List the requests that wait for approval, or answer one.
+
+    The list also has recent denials. It covers all sandboxes, unless you name one.
+    """
+    if once + always + deny + show > 1:
+        raise api.UsageError("--once, --always, --deny and --show exclude each other", "give one of them")
+    if wanted is None and (once or always or deny or show):
+        raise api.UsageError("say which request to answer", "`sbx approve` lists their ids")
+    found = api.policy.activity(name)
+    for each in found.sandboxes:
+        if each.state == "no answer":
+            output.warn(each.problem)
+    if wanted is None:
+        _list(found.requests, as_json)
+        return
+    matches = [each for each in found.requests if each.item.id == wanted.lower()]
+    if not matches:
+        raise api.NotFoundError(f"no request has the id {wanted!r}", "`sbx approve` lists the requests")
+    if len(matches) > 1:
+        raise api.UsageError(f"several sandboxes have a request with the id {wanted}", "pick one with --name")
+    if show:
+        from sbx.cli.work import show_patch
+
+        show_patch(line.encode() for line in api.policy.held_patch(matches[0]).splitlines(keepends=True))
+        output.notice(
+            f"`sbx approve {wanted}` makes this change. With --deny, the sandbox gets your version back."
+        )
+        return
+    output.result(answer(matches[0], "always" if always else "deny" if deny else "once"))

@@ -8,9 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from sbx import api
-from sbx.cli import flags, names, naming, output
+from sbx.cli import flags, output, terminal
 from sbx.cli.flags import Json, Name
-from sbx.cli.terminal import relay
 
 app = typer.Typer()
 
@@ -21,19 +20,19 @@ Program = Annotated[
     typer.Argument(
         metavar="[NAME] [PROGRAM]",
         help="The sandbox, and an id, agent or command from `sbx ps`.",
-        autocompletion=names.sandboxes,
+        autocompletion=flags.sandbox_names,
     ),
 ]
 
 
-class _NamedBeforeDashes(naming.Command):
+class _NamedBeforeDashes(flags.Command):
     """`exec NAME -- COMMAND`. A first word that names no sandbox is the command, as in `exec ls -- -l`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else 0
         values = {word for each in self.params if not getattr(each, "is_flag", True) for word in each.opts}
         words = [at for at in range(end) if args[at][:1] != "-" and not (at and args[at - 1] in values)]
-        if len(words) == 1 and args[words[0]] in api.sandboxes.names():
+        if len(words) == 1 and args[words[0]] in api.listing.names():
             args = [*args[: words[0]], "--name", *args[words[0] :]]
         return super().parse_args(ctx, args)
 
@@ -75,7 +74,7 @@ def execute(
         timeout=flags.time_limit(timeout),
         vm=vm,
     )
-    return relay.run(name, wanted, relay.on_terminal() if tty is None else tty).status
+    return terminal.run(name, wanted, terminal.on_terminal() if tty is None else tty).status
 
 
 @app.command(epilog="Example: sbx shell -u root")
@@ -86,15 +85,15 @@ def shell(
 ) -> int:
     """Open a shell in the sandbox. Unlike `run`, this creates no sandbox and runs no set-up."""
     command = api.programs.Command(["bash", "--login"], user, from_here=True, vm=vm)
-    return relay.run(name, command, relay.on_terminal()).status
+    return terminal.run(name, command, terminal.on_terminal()).status
 
 
 def _program(words: flags.Many, name: str | None) -> tuple[str | None, str | None]:
-    return naming.split(words, name, lambda word: api.programs.matching(name, word))
+    return flags.split(words, name, lambda word: api.programs.matching(name, word))
 
 
-def show_account(name: str | None, outcome: relay.Outcome, since: float) -> None:
-    for line in () if outcome.still_running else api.sandboxes.end_run(name, since):
+def show_account(name: str | None, outcome: terminal.Outcome, since: float) -> None:
+    for line in () if outcome.still_running else api.listing.end_run(name, since):
         output.notice(line)
 
 
@@ -103,7 +102,7 @@ def attach(words: Program = None, name: Name = None) -> int:
     """Return to a running program, or see how one ended. The default is the latest."""
     name, wanted = _program(words, name)
     program = api.programs.choose(name, wanted)
-    outcome = relay.attach(name, program)
+    outcome = terminal.attach(name, program)
     show_account(name, outcome, program.started)
     return outcome.status
 

@@ -9,7 +9,7 @@ import typer
 
 from sbx import api
 from sbx.api import one_line
-from sbx.cli import names, output
+from sbx.cli import flags, output
 from sbx.cli.flags import Only, Yes
 
 app = typer.Typer()
@@ -19,7 +19,9 @@ app = typer.Typer()
 def init(
     agent: Annotated[
         str | None,
-        typer.Argument(metavar="AGENT", help="The project's default agent.", autocompletion=names.agents),
+        typer.Argument(
+            metavar="AGENT", help="The project's default agent.", autocompletion=flags.agent_names
+        ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite an existing sbx.toml.")] = False,
 ) -> None:

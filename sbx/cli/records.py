@@ -9,7 +9,7 @@ from sbx import api
 from sbx.api import one_line, show_size
 
 if TYPE_CHECKING:
-    from sbx.api.audit import Effect, Record
+    from sbx.audit.operations import Effect, Record
 
 _HIDDEN = ("n", "time", "kind", "generation", "hash", "count", "until", "last", "rotated", "not_undone")
 _EFFECTS_SHOWN = 20

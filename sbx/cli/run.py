@@ -11,12 +11,33 @@ import typer
 from msgspec.structs import replace
 
 from sbx import api
-from sbx.api.lifecycle import Options, Ready
-from sbx.cli import flags, naming, output, sign_in
+from sbx.cli import flags, output
+from sbx.cli import terminal as cli_terminal
 from sbx.cli.flags import Name
 from sbx.cli.programs import show_account
 from sbx.cli.sandbox_flags import WithPresets, WithPresetsAndTail, with_options
-from sbx.cli.terminal import relay
+from sbx.lifecycle.operations import Options, Ready
+
+# Running an agent's own sign-in on the user's terminal.
+
+
+def sign_in_on_host(agent: str, args: list[str]) -> None:
+    with api.agents.log_in_on_host(agent) as sandbox:
+        cli_terminal.run(sandbox, api.agents.login_command(agent, args), cli_terminal.on_terminal())
+    output.notice(f"{agent} is signed in, for all your sandboxes. They hold only a placeholder.")
+
+
+def sign_in_to_sandbox(sandbox: Ready, args: list[str]) -> None:
+    agent = sandbox.agent
+    assert agent
+    output.notice(f"The token of {agent} will be stored inside the sandbox.")
+    api.agents.begin_login(sandbox.id, agent)
+    cli_terminal.run(sandbox.id, api.agents.login_command(agent, args), cli_terminal.on_terminal())
+    api.agents.finish_login(sandbox.id, agent)
+    output.notice(f'{agent} is signed in, in "{sandbox.name}" only.')
+    if advice := api.agents.login_advice(agent):
+        output.notice(advice)
+
 
 app = typer.Typer()
 
@@ -26,7 +47,7 @@ _SHELL = "shell"
 def _choose(name: str | None, options: Options) -> tuple[str | None, Options]:
     """The word may name a sandbox instead of an agent."""
     if options.agent:
-        name, agent = naming.split([options.agent], name, lambda word: word in api.agents.names())
+        name, agent = flags.split([options.agent], name, lambda word: word in api.agents.names())
         options = replace(options, agent=agent)
     return name, with_offers(name, options)
 
@@ -63,11 +84,11 @@ def _make(make: Callable[..., Ready], options: Options) -> Ready:
         if not output.agrees("Sign in with your subscription?", default=True):
             raise
         agent = error.agent
-    if agent and api.logins.is_shared(agent):
-        sign_in.on_host(agent, [])
+    if agent and api.agents.is_login_shared(agent):
+        sign_in_on_host(agent, [])
         return _with_workspace(make, options)
     sandbox = _with_workspace(partial(make, sign_in=True), options)
-    sign_in.in_sandbox(sandbox, [])
+    sign_in_to_sandbox(sandbox, [])
     return sandbox
 
 
@@ -90,7 +111,7 @@ def _introduce(sandbox: Ready) -> None:
     if sandbox.new:
         size = f"{api.counted(sandbox.cpus, 'CPU')}, {api.show_size(sandbox.memory)} of memory"
         output.notice(f'Sandbox "{sandbox.name}" is ready, with {size} and its own Docker.')
-        for line in api.sandboxes.overview(sandbox.id):
+        for line in api.listing.overview(sandbox.id):
             output.notice(f"  {line}")
         ports = [str(port) for port in api.ports.asked_for(sandbox.id)] if output.can_prompt() else []
         if ports and output.agrees(f"Publish port {', '.join(ports)} on this host's loopback?"):
@@ -118,7 +139,7 @@ def acp(*, name: Name = None, options: Options) -> int:
     sandbox = api.lifecycle.ensure(*_choose(name, options), for_editor=True)
     _introduce(sandbox)
     assert sandbox.agent
-    return api.editors.serve(sandbox.id, sandbox.agent, sys.stdin.buffer, sys.stdout.buffer)
+    return api.agents.serve_editor(sandbox.id, sandbox.agent, sys.stdin.buffer, sys.stdout.buffer)
 
 
 @app.command(cls=WithPresetsAndTail, epilog="Example: sbx run claude -- -p 'make the tests pass'")
@@ -151,9 +172,9 @@ def run(
             "--purge needs --rm", "add --rm, or delete the sandbox later with `sbx rm --purge`"
         )
 
-    def run_in(sandbox: Ready) -> relay.Outcome:
+    def run_in(sandbox: Ready) -> cli_terminal.Outcome:
         _introduce(sandbox)
-        terminal, command = detach or relay.on_terminal(), api.programs.Command(args)
+        terminal, command = detach or cli_terminal.on_terminal(), api.programs.Command(args)
         if with_agent:
             command = api.programs.agent_command(sandbox.id, sandbox.agent or _SHELL, args, terminal=terminal)
         command = replace(command, from_here=True, timeout=limit, is_run=True)
@@ -161,10 +182,10 @@ def run(
             lambda confirmed: start(sandbox, replace(command, confirmed=confirmed), terminal), yes
         )
 
-    def start(sandbox: Ready, command: api.programs.Command, terminal: bool) -> relay.Outcome:
+    def start(sandbox: Ready, command: api.programs.Command, terminal: bool) -> cli_terminal.Outcome:
         if detach:
-            output.result(relay.start_detached(sandbox.id, command))
-            return relay.Outcome(0, still_running=True)
+            output.result(cli_terminal.start_detached(sandbox.id, command))
+            return cli_terminal.Outcome(0, still_running=True)
         may_return = terminal and not (sandbox.new or args or limit or options.env)
         return _run_attached(sandbox, command, terminal, may_return)
 
@@ -181,7 +202,7 @@ def run(
         return outcome.status
 
 
-def _dispose(sandbox: Ready, outcome: relay.Outcome | None, purge: bool) -> None:
+def _dispose(sandbox: Ready, outcome: cli_terminal.Outcome | None, purge: bool) -> None:
     """After `--rm`, only a sandbox that is known to hold no work is removed."""
     if outcome is None and sandbox.workspace != "sync":
         why = "the run did not end normally, so it may hold work" if sandbox.workspace == "clone" else None
@@ -199,7 +220,7 @@ def _dispose(sandbox: Ready, outcome: relay.Outcome | None, purge: bool) -> None
 
 def _run_attached(
     sandbox: Ready, command: api.programs.Command, terminal: bool, may_return: bool
-) -> relay.Outcome:
+) -> cli_terminal.Outcome:
     since = time.time()
     waiting = [
         each
@@ -208,6 +229,10 @@ def _run_attached(
     ]
     if waiting:
         output.notice(f"Returning to the {command.label} that was left running.")
-    outcome = relay.attach(sandbox.id, waiting[-1]) if waiting else relay.run(sandbox.id, command, terminal)
+    outcome = (
+        cli_terminal.attach(sandbox.id, waiting[-1])
+        if waiting
+        else cli_terminal.run(sandbox.id, command, terminal)
+    )
     show_account(sandbox.id, outcome, waiting[-1].started if waiting else since)
     return outcome

@@ -7,10 +7,9 @@ from typing import Annotated, Any
 from typer.core import TyperOption
 
 from sbx import api
-from sbx.api.lifecycle import OPTION_FLAGS, Flag, Options
-from sbx.cli import naming
-from sbx.cli.declared_flags import expand, option
-from sbx.cli.flags import Result
+from sbx.cli import flags
+from sbx.cli.flags import Result, expand, option
+from sbx.lifecycle.operations import OPTION_FLAGS, Flag, Options
 
 _CLONE = Flag("Short for --workspace clone.", name="--clone", kind=bool)
 
@@ -19,7 +18,7 @@ Devcontainer = Annotated[bool | None, option(OPTION_FLAGS["devcontainer"])]
 From = Annotated[str | None, option(OPTION_FLAGS["from_"])]
 
 
-class WithPresets(naming.Command):
+class WithPresets(flags.Command):
     """Reads the names of the presets only when its help is shown."""
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
@@ -30,7 +29,7 @@ class WithPresets(naming.Command):
         super().format_help(ctx, formatter)
 
 
-class WithPresetsAndTail(WithPresets, naming.WithTail):
+class WithPresetsAndTail(WithPresets, flags.WithTail):
     pass
 
 

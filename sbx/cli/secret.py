@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sbx import api
-from sbx.cli import flags, names, output
+from sbx.cli import flags, output
 from sbx.cli.flags import Json, Many, Name, Yes, add_group
 
 if TYPE_CHECKING:
-    from sbx.api.secrets import SecretInfo
+    from sbx.secrets.operations import SecretInfo
 
 app = typer.Typer()
 group = add_group(
@@ -22,7 +22,7 @@ group = add_group(
 )
 
 Secrets = Annotated[
-    list[str], typer.Argument(metavar="SECRET", help="The secrets.", autocompletion=names.secrets)
+    list[str], typer.Argument(metavar="SECRET", help="The secrets.", autocompletion=flags.secret_names)
 ]
 
 
@@ -34,7 +34,7 @@ Secrets = Annotated[
 def set_secret(
     context: typer.Context,
     secret_name: Annotated[
-        str, typer.Argument(metavar="NAME", help="The secret.", autocompletion=names.secrets_and_services)
+        str, typer.Argument(metavar="NAME", help="The secret.", autocompletion=flags.secrets_and_services)
     ],
     host: Annotated[
         Many, typer.Option(metavar="HOST[:PORT]", help="Where it may be sent, over TLS. Repeatable.")
@@ -156,7 +156,7 @@ def import_secrets(
         typer.Argument(
             metavar="SECRET",
             help="Only these, even if they are stored already.",
-            autocompletion=names.secrets_and_services,
+            autocompletion=flags.secrets_and_services,
         ),
     ] = None,
     yes: Yes = False,
@@ -194,3 +194,28 @@ def grant(secrets: Secrets, name: Name = None) -> None:
 def revoke(secrets: Secrets, name: Name = None) -> None:
     """Take secrets away from a sandbox. Requests and WebSockets that use them are cut off."""
     api.secrets.revoke(name, secrets)
+
+
+# sbx sign
+
+signing_group = add_group(app, "sign", "Sign a sandbox's commits on the host.", "sbx sign grant")
+
+
+@signing_group.command(epilog="Example: sbx sign grant ~/.ssh/id_ed25519.pub")
+def grant_signing(
+    key: Annotated[
+        str | None, typer.Argument(metavar="KEY", help="An ssh key file. Default: git's user.signingKey.")
+    ] = None,
+    name: Name = None,
+) -> None:
+    """Have the sandbox's commits and tags signed with one ssh key.
+
+    The key stays on the host and signs nothing else. Each signature is in the audit trail.
+    """
+    output.notice(f"Its commits are now signed with {api.secrets.grant_signing(name, key)}")
+
+
+@signing_group.command(epilog="Example: sbx sign revoke")
+def revoke_signing(name: Name = None) -> None:
+    """Stop signing for the sandbox."""
+    api.secrets.revoke_signing(name)

@@ -10,15 +10,192 @@ import sys
 import termios
 import time
 import tty
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from sbx import api
-from sbx.cli import output
+from sbx.api import one_line, show_size
+from sbx.cli import attempts_view, output, policy
 from sbx.cli.flags import Json, Only
-from sbx.cli.top_view import Board
+from sbx.policy.operations import How, Pending, Traffic
+from sbx.tasks.operations import Attempt, TrialInfo
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.table import Table
+
+# What `sbx top` shows, and what its keys do.
+
+_MOVES = {"k": -1, "\x1b[A": -1, "\x1bOA": -1, "j": 1, "\x1b[B": 1, "\x1bOB": 1}
+_ANSWERS: dict[str, How] = {"o": "once", "a": "always", "d": "deny"}
+_SANDBOXES = ("NAME", "STATE", "MEMORY", "ALLOWED", "DENIED", "HELD", "SENT", "RECEIVED", "NOW")
+_ATTEMPTS = ("TRIAL", *attempts_view.HEADINGS)
+_KEYS = "up/down choose   o allow once   a allow always   d deny   q quit"
+_ATTEMPT_KEYS = "For an attempt:   v view its diff   t attach   y accept"
+_COMMANDS = {"v": "diff", "t": "attach", "y": "accept"}
+
+
+class Board:
+    def __init__(self, name: str | None = None) -> None:
+        self._name = name
+        self.rows: list[Traffic] = []
+        self.items: list[Pending] = []
+        self.trials: list[TrialInfo] = []
+        self.message = ""
+        # By id and never by place, and only by a key: the guest decides what appears in the list, and when.
+        self._chosen: tuple[str, str] | None = None
+        self._rates: dict[str, float] = {}
+        self._seen = time.monotonic()
+
+    def refresh(self) -> None:
+        found, now = api.policy.activity(self._name, timeout=1), time.monotonic()
+        before = {row.id: row.sent + row.received for row in self.rows}
+        self.rows = found.sandboxes
+        moved = {row.id: row.sent + row.received - before[row.id] for row in self.rows if row.id in before}
+        self._rates = {key: max(size, 0) / (now - self._seen) for key, size in moved.items()}
+        self.items, self._seen = found.requests, now
+        self.trials = [
+            trial
+            for trial in api.attempts.list_all()
+            if not self._name or any(self._name in (each.sandbox, each.sandbox_id) for each in trial.attempts)
+        ]
+
+    @property
+    def _attempts(self) -> list[tuple[TrialInfo, Attempt]]:
+        """Of the trials that still need a choice, the newest first."""
+        return [(trial, each) for trial in self.trials[::-1] if not trial.accepted for each in trial.attempts]
+
+    @property
+    def _keys(self) -> list[tuple[str, str]]:
+        requests = [(each.sandbox_id, each.item.id) for each in self.items]
+        return requests + [(trial.id, str(each.number)) for trial, each in self._attempts]
+
+    def _place(self) -> int | None:
+        """Among the requests, and then the attempts."""
+        return self._keys.index(self._chosen) if self._chosen in self._keys else None
+
+    def press(self, keys: Sequence[str]) -> list[str] | None:
+        """Returns the arguments of an sbx command to run, if any.
+
+        Letters that arrive together were pasted, or meant for another program, and are no answer.
+        """
+        place = self._place()
+        if all(key in _MOVES for key in keys):
+            for key in keys:
+                self._move(_MOVES[key])
+        elif len(keys) == 1 and keys[0] in _ANSWERS:
+            if place is None or place >= len(self.items):
+                raise api.SbxError("no request is chosen", "choose one with the arrow keys")
+            self.message = policy.answer(self.items[place], _ANSWERS[keys[0]])
+            self._chosen = None
+            self.refresh()
+        elif len(keys) == 1 and keys[0] in _COMMANDS:
+            if place is None or place < len(self.items):
+                raise api.SbxError("no attempt is chosen", "choose one with the arrow keys")
+            trial, number = self._keys[place]
+            return ["try", _COMMANDS[keys[0]], number, "--trial", trial]
+        return None
+
+    def _move(self, step: int) -> None:
+        if keys := self._keys:
+            place = self._place()
+            self._chosen, self.message = (
+                keys[0 if place is None else min(max(place + step, 0), len(keys) - 1)],
+                "",
+            )
+
+    def as_data(self) -> dict[str, Any]:
+        requests = list(map(policy.described_request, self.items))
+        return {"sandboxes": self.rows, "requests": requests, "trials": self.trials}
+
+    def _attempt_cells(self) -> list[tuple[object, ...]]:
+        return [(trial.id, *attempts_view.cells(trial, each)) for trial, each in self._attempts]
+
+    def _sandbox_cells(self) -> list[tuple[object, ...]]:
+        return [
+            (
+                *(row.name, row.state, show_size(row.memory), row.allowed, row.denied, row.held),
+                *(show_size(row.sent), show_size(row.received), f"{show_size(self._rates.get(row.id, 0))}/s"),
+            )
+            for row in self.rows
+        ]
+
+    def _problems(self) -> list[str]:
+        return [f"{row.name}: {row.problem}" for row in self.rows if row.problem]
+
+    def print(self) -> None:
+        output.table(_SANDBOXES, self._sandbox_cells())
+        if self.items:
+            output.result("")
+            output.table(policy.REQUEST_HEADINGS, map(policy.request_cells, self.items))
+        if self._attempts:
+            output.result("")
+            output.table(_ATTEMPTS, self._attempt_cells())
+        for problem in self._problems():
+            output.warn(problem)
+
+    def render(self, height: int) -> "RenderableType":
+        from rich.console import Group
+        from rich.text import Text
+
+        place, notes = self._place(), [*self._problems()[:2], self.message]
+        attempts = self._render_attempts(None if place is None else place - len(self.items), height // 3)
+        place = place if place is not None and place < len(self.items) else None
+        if place is not None:
+            item = self.items[place].item
+            lasting = (
+                f"a adds: {item.remedy}" if item.remedy else "a allows it from now on, where that is possible"
+            )
+            notes += [
+                item.summary,
+                item.reason,
+                lasting if item.remedy or item.state != "denied" else item.hint,
+            ]
+        height -= min(len(self._attempts), height // 3) + 3 if attempts else 0
+        running_first = sorted(self._sandbox_cells(), key=lambda cells: cells[1] != "running")
+        sandboxes = running_first[: max(height // 3, 1)]
+        room = max(height - len(sandboxes) - 6 - 2 * len(notes), 1)
+        first = max((place or 0) - room + 1, 0)
+        requests = list(map(policy.request_cells, self.items[first : first + room]))
+        hidden = len(self.rows) - len(sandboxes) + len(self.items) - len(requests)
+        return Group(
+            Text(_KEYS + f"   ({hidden} more)" * bool(hidden), style="dim", no_wrap=True),
+            table(_SANDBOXES, sandboxes) if sandboxes else Text("There is no sandbox. `sbx run` makes one."),
+            Text(),
+            table(policy.REQUEST_HEADINGS, requests, None if place is None else place - first)
+            if requests
+            else Text(policy.NO_REQUESTS),
+            Text(),
+            *attempts,
+            *(Text(one_line(note)) for note in notes if note),
+        )
+
+    def _render_attempts(self, place: int | None, room: int) -> "list[RenderableType]":
+        from rich.text import Text
+
+        if not (cells := self._attempt_cells()):
+            return []
+        first = max((place or 0) - room + 1, 0)
+        shown = table(_ATTEMPTS, cells[first : first + room], None if place is None else place - first)
+        return [Text(_ATTEMPT_KEYS, style="dim", no_wrap=True), shown, Text()]
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[object]], chosen: int | None = None) -> "Table":
+    from rich.table import Table
+    from rich.text import Text
+
+    made = Table(box=None, padding=(0, 1, 0, 0), expand=True)
+    made.add_column(width=1)
+    for heading in headings:
+        made.add_column(heading, no_wrap=True, ratio=1 if heading == headings[-1] else None)
+    for at, row in enumerate(rows):
+        # Text, because a plain string would be read as markup.
+        cells = (Text(one_line(str(cell))) for cell in row)
+        made.add_row(">" * (at == chosen), *cells, style="reverse" if at == chosen else None)
+    return made
+
 
 app = typer.Typer()
 

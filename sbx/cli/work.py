@@ -1,5 +1,6 @@
 """sbx diff, pull and push"""
 
+import re
 import sys
 from collections.abc import Iterable
 from functools import partial
@@ -9,11 +10,12 @@ import typer
 
 from sbx import api
 from sbx.api import counted, one_line, some
-from sbx.cli import naming, output
-from sbx.cli.flags import Json, Name, Yes
+from sbx.cli import flags, output, records
+from sbx.cli.flags import Json, Name, Yes, add_group
 
 if TYPE_CHECKING:
-    from sbx.api.work import Flag, PullResult, RepositoryChanges, Synced
+    from sbx.workspace.operations import Flag, PullResult, RepositoryChanges, Synced
+    from sbx.workspace.undo.operations import Changes, TurnInfo
 
 app = typer.Typer()
 
@@ -23,7 +25,7 @@ _JSON_KEYS = ("path", "head", "files", "other_branches", "other_repositories")
 _SYNCED = {"fetched": "sent as host/{}", "current": "has host/{} already", "merged": "merged host/{}"}
 
 
-@app.command(cls=naming.WithPaths, epilog="Example: sbx diff --stat -- src")
+@app.command(cls=flags.WithPaths, epilog="Example: sbx diff --stat -- src")
 def diff(
     context: typer.Context,
     stat: Annotated[
@@ -53,8 +55,8 @@ def diff(
             raise api.UsageError(f"{'--run' if run else '--turn'} contradicts --base", "keep one of the two")
         _show_run(name, turn, context.meta["tail"], stat, as_json)
         return
-    paths = api.work.from_here(name, context.meta["tail"])
-    with api.work.diff_with_patches(name, base, paths) as (found, patch):
+    paths = api.workspace.from_here(name, context.meta["tail"])
+    with api.workspace.diff_with_patches(name, base, paths) as (found, patch):
         if as_json:
             repositories = [
                 output.fields(each, *_JSON_KEYS) | {"commits": [commit._asdict() for commit in each.commits]}
@@ -82,7 +84,10 @@ def diff(
 
 
 def _show_run(name: str | None, turn: int | None, paths: list[str], stat: bool, as_json: bool) -> None:
-    with api.undo.changes(name, turn, api.work.within(api.undo.project_of(name), paths)) as (found, patch):
+    with api.undo.changes(name, turn, api.workspace.within(api.undo.project_of(name), paths)) as (
+        found,
+        patch,
+    ):
         if as_json:
             flagged = [flag._asdict() for flag in found.flags]
             output.as_json(
@@ -122,11 +127,11 @@ def show_patch(patch: Iterable[bytes], stat: bool = False) -> None:
 
 
 def show_flags(flags: "list[Flag]") -> None:
-    if lines := api.work.flag_lines(flags):
+    if lines := api.workspace.flag_lines(flags):
         output.result("\n".join(["", *lines]))
 
 
-@app.command(cls=naming.WithPaths, epilog="Example: sbx pull --apply")
+@app.command(cls=flags.WithPaths, epilog="Example: sbx pull --apply")
 def pull(
     context: typer.Context,
     apply: Annotated[bool, typer.Option("--apply", help="Also merge the changes into your files.")] = False,
@@ -145,11 +150,11 @@ def pull(
     changes your files, unless there is a conflict. With paths, it brings only their changes, as one commit
     on sbx/NAME+paths.
     """
-    paths = api.work.from_here(name, context.meta["tail"])
+    paths = api.workspace.from_here(name, context.meta["tail"])
     try:
         _show_pulled(
             output.confirming(
-                partial(api.work.pull, name, apply=apply, paths=paths, sign=sign, expect=expect), yes
+                partial(api.workspace.pull, name, apply=apply, paths=paths, sign=sign, expect=expect), yes
             )
         )
     except api.ConflictError as error:
@@ -184,7 +189,7 @@ def push(
     On a conflict nothing is merged.
     """
     try:
-        _show_synced(api.work.sync(name, merge=merge))
+        _show_synced(api.workspace.sync(name, merge=merge))
     except api.ConflictError as error:
         _show_synced(error.result)
         raise
@@ -193,3 +198,191 @@ def push(
 def _show_synced(done: "list[Synced]") -> None:
     for each in done:
         output.result(one_line(f"{each.place}: {_SYNCED[each.outcome].format(each.branch)}"))
+
+
+# sbx cp
+
+_IN_SANDBOX = re.compile(r"([A-Za-z0-9][\w.-]*)?:(.*)", re.DOTALL)
+
+
+@app.command(epilog="Example: sbx cp :dist/report.html .")
+def cp(
+    source: Annotated[
+        str, typer.Argument(metavar="SRC", help="A file or a folder. FOLDER/. copies only its contents.")
+    ],
+    target: Annotated[str, typer.Argument(metavar="DST", help="Its new name, or a folder to put it in.")],
+    user: Annotated[
+        str, typer.Option("--user", "-u", metavar="USER", help="Read or write as this user of the sandbox.")
+    ] = "agent",
+    max_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="The size limit for a copy out of the sandbox. Default: 10G."),
+    ] = None,
+    name: Name = None,
+) -> None:
+    """Copy a file or a folder into or out of a sandbox.
+
+    Write a path in the sandbox as :PATH or NAME:PATH. If a host path has a colon, start it with ./
+    """
+    outward, inward = _IN_SANDBOX.fullmatch(source), _IN_SANDBOX.fullmatch(target)
+    if not (inside := outward or inward) or (outward and inward) or not source or not target:
+        raise api.UsageError(
+            "one of the two paths must be in the sandbox, and one on the host",
+            "write the sandbox's as :PATH or NAME:PATH, like `sbx cp notes.txt :/tmp/`",
+        )
+    limit, name = flags.size(max_size), inside[1] or name
+    if outward:
+        copied = api.workspace.copy_out(name, inside[2], target, user=user, limit=limit, from_here=True)
+    else:
+        copied = api.workspace.copy_in(name, source, inside[2], user=user, from_here=True)
+    output.notice(f"Copied {copied}.")
+
+
+# sbx mount, sbx hide and sbx include
+
+mount = add_group(app, "mount", "Share more folders with a sandbox.", "sbx mount add ../data:ro")
+hide = add_group(app, "hide", "Hide files from a sandbox.", "sbx hide add 'secrets/*'")
+include = add_group(app, "include", "Sync files that git ignores.", "sbx include add dist/")
+
+Globs = Annotated[list[str], typer.Argument(metavar="GLOB", help="A pattern, as in a .gitignore.")]
+
+
+@mount.command("add", epilog="Example: sbx mount add ../data:/data:ro")
+def add_mounts(
+    mounts: Annotated[list[str], typer.Argument(metavar="HOST[:GUEST][:ro]", help="A folder or a file.")],
+    name: Name = None,
+    yes: Yes = False,
+) -> None:
+    """Mount folders. A running sandbox is restarted, and keeps its disk."""
+    output.confirming(partial(api.workspace.change_shares, name, mount=mounts), yes)
+
+
+@mount.command("rm", epilog="Example: sbx mount rm /data")
+def remove_mounts(
+    paths: Annotated[list[str], typer.Argument(metavar="PATH", help="The host's path or the guest's.")],
+    name: Name = None,
+    yes: Yes = False,
+) -> None:
+    """Remove mounts. A running sandbox is restarted, and keeps its disk."""
+    output.confirming(partial(api.workspace.change_shares, name, unmount=paths), yes)
+
+
+@mount.command("ls", epilog="Example: sbx mount ls --json")
+def list_mounts(name: Name = None, as_json: Json = False) -> None:
+    """List the mounts, other than the project itself."""
+    found = api.workspace.mounts(name)
+    if as_json:
+        return output.as_json(found)
+    rows = [(each.host, each.guest, "ro" if each.read_only else "rw") for each in found]
+    return output.table(("HOST", "GUEST", "ACCESS"), rows)
+
+
+@hide.command("add", epilog="Example: sbx hide add 'secrets/*'")
+def add_globs(globs: Globs, name: Name = None, yes: Yes = False) -> None:
+    """Hide matching files. A running sandbox is restarted, and keeps its disk."""
+    output.confirming(partial(api.workspace.change_shares, name, hide=globs), yes)
+
+
+@hide.command("rm", epilog="Example: sbx hide rm 'secrets/*'")
+def remove_globs(globs: Globs, name: Name = None, yes: Yes = False) -> None:
+    """Stop hiding matching files. A running sandbox is restarted, and keeps its disk."""
+    output.confirming(partial(api.workspace.change_shares, name, unhide=globs), yes)
+
+
+@hide.command("ls", epilog="Example: sbx hide ls --json")
+def list_globs(name: Name = None, as_json: Json = False) -> None:
+    """List the hidden globs. Files named like secrets, such as .env, are hidden too."""
+    output.listing(api.workspace.hidden(name), as_json, ["GLOB"], lambda glob: [glob])
+
+
+@include.command("add", epilog="Example: sbx include add dist/")
+def add_included(globs: Globs, name: Name = None) -> None:
+    """Sync matching files both ways, even if git ignores them. The sandbox keeps running."""
+    api.workspace.change_included(name, add=globs)
+
+
+@include.command("rm", epilog="Example: sbx include rm dist/")
+def remove_included(globs: Globs, name: Name = None) -> None:
+    """Stop syncing matching files that git ignores."""
+    api.workspace.change_included(name, remove=globs)
+
+
+@include.command("ls", epilog="Example: sbx include ls --json")
+def list_included(name: Name = None, as_json: Json = False) -> None:
+    """List the included globs."""
+    output.listing(api.workspace.included(name), as_json, ["GLOB"], lambda glob: [glob])
+
+
+# sbx undo
+
+_UNDO_JSON_KEYS = ("project", "checkpoint", "files", "moves", "git", "merged", "kept", "kept_as")
+_MOST_KEPT = 20
+
+
+@app.command(epilog="Example: sbx undo src/app.py")
+def undo(
+    paths: Annotated[
+        flags.Many, typer.Argument(metavar="PATH", help="Only these files, folders or globs.")
+    ] = None,
+    turn: Annotated[
+        int | None, typer.Option(metavar="NUMBER", help="Undo this turn, and keep later ones.")
+    ] = None,
+    to: Annotated[
+        int | None, typer.Option(metavar="NUMBER", help="Undo this turn and all later ones.")
+    ] = None,
+    listing: Annotated[bool, typer.Option("--list", help="List the turns.")] = False,
+    name: Name = None,
+    as_json: Json = False,
+) -> None:
+    """Undo the agent's last changes to your files and git branches.
+
+    It takes back one turn; --list shows them. Repeat it to go further back. Your own edits stay, except in
+    mount mode. An undo can itself be undone.
+    """
+    if listing:
+        headings = ("NUMBER", "TIME", "PROGRAM", "SANDBOX", "FILES")
+        return output.listing(api.undo.list_all(name), as_json, headings, _row)
+    chosen = api.workspace.within(api.undo.project_of(name), paths or ())
+    try:
+        done = api.undo.undo(name, to, chosen, turn=turn)
+    except api.ConflictError as error:
+        if not as_json and error.result.kept_as:
+            _show(error.result)
+        raise
+    return output.as_json(output.fields(done, *_UNDO_JSON_KEYS)) if as_json else _show(done)
+
+
+def _row(turn: "TurnInfo") -> tuple[object, ...]:
+    program = one_line(turn.program or turn.before, 40)
+    if turn.prompt:
+        program += f", prompt {turn.prompt}"
+    if turn.undoes:
+        program += f" of {some(list(map(str, turn.undoes)), 3)}"
+    if turn.undone:
+        program += " (undone)"
+    return turn.number, records.moment(turn.time), program, turn.sandbox, some(turn.files, 3)
+
+
+def _show(done: "Changes") -> None:
+    for verb, kinds in (("Restored", ("modified", "deleted")), ("Removed", ("added",))):
+        if names := [each.path for each in done.files if each.change in kinds]:
+            output.result(
+                f"{verb} {counted(len(names), 'file')} in {one_line(done.project)}: {some(names, 20)}"
+            )
+    if done.moves:
+        output.result(f"Moved back: {some([f'{each.new} to {each.old}' for each in done.moves], 10)}")
+    if merged := [path for path in done.merged if path not in done.kept]:
+        output.result(f"Merged with later edits: {some(merged, 20)}")
+    if done.git:
+        output.result(f"Put back in git: {some([each.path for each in done.git], 10)}")
+    for path, why in list(done.kept.items())[:_MOST_KEPT]:
+        how = "is taken back only in part" if path in done.merged else "stays as it is"
+        output.warn(f"{one_line(path)} {how}: {one_line(why)}")
+    if len(done.kept) > _MOST_KEPT:
+        output.warn(f"{len(done.kept) - _MOST_KEPT} more stay as they are")
+    if done.kept_as:
+        output.notice(f"`sbx undo --turn {done.kept_as}` takes this back.")
+    elif done.checkpoint:
+        output.notice(f"Nothing is left to take back of turn {done.checkpoint}.")
+    else:
+        output.notice("Nothing to undo.")

@@ -7,8 +7,8 @@ import msgspec
 
 from sbx.config.options import Options
 from sbx.config.reader import checking, require
-from sbx.state.ports import parse_port
-from sbx.state.sandbox import checked_name
+from sbx.ports.record import parse_port
+from sbx.sandbox.record import checked_name
 
 L = TypeVar("L", bound=Options)
 

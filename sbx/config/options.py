@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, TypedDict, get_args
 
 import msgspec
 
-from sbx.config.units import Duration, Size
-from sbx.state.sandbox import Mode
+from sbx.base.units import Duration, Size
+from sbx.sandbox.record import Mode
 
 
 class Flag(msgspec.Struct, frozen=True):

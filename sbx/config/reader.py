@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from sbx.config import limits, toml
-from sbx.config.units import Duration, Size, parse_duration, parse_size
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
+from sbx.base.units import Duration, Size, parse_duration, parse_size
+from sbx.config import formats
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ def read_toml(path: Path, kind: type[T]) -> T:
 
 
 def read_text(path: Path) -> str:
-    return decode(limits.read(path), path)
+    return decode(formats.read(path), path)
 
 
 def decode(data: bytes, source: Path | str) -> str:
@@ -70,11 +70,11 @@ def decode(data: bytes, source: Path | str) -> str:
 
 def parse_toml(text: str, kind: type[T], source: Path | str) -> T:
     try:
-        tree = toml.loads(text)
-    except limits.LimitError as error:
+        tree = formats.parse_toml(text)
+    except formats.LimitError as error:
         raise SbxError(f"{source}:{error.line}: {error.message}", "remove what sbx does not need") from None
     except ValueError as error:
-        from sbx.config.positions import syntax_error
+        from sbx.config.schema import syntax_error
 
         raise syntax_error(text, error, source) from None
     try:
@@ -101,7 +101,7 @@ def convert(tree: dict[str, Any], kind: type[T]) -> T:
 
 def located(text: str, error: BadValueError, source: Path | str) -> SbxError:
     """`error`, with the file name and line number in front."""
-    from sbx.config.positions import line_of
+    from sbx.config.schema import line_of
 
     return SbxError(f"{source}:{line_of(text, error.keys)}: {error.message}", error.hint)
 

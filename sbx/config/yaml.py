@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from sbx.config import limits
+from sbx.config import formats
 
 # The parser is written in Python, and takes seconds for each megabyte.
 MAX_SIZE = 256 << 10
@@ -44,4 +44,4 @@ def _check(text: str) -> None:
         values += count
         if opened:
             opened[-1][2] = max(opened[-1][2], depth)
-        limits.check(depth, values, text, event.start_mark.index)
+        formats.check(depth, values, text, event.start_mark.index)

@@ -14,10 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from sbx.guest.agents import COMMANDS, HOME
 from sbx.guest.disks import LAYERS, libc
-from sbx.guest.files import AGENT, include_in_gitconfig, make_folder
-from sbx.guest.operations import operation
+from sbx.guest.files import AGENT, COMMANDS, HOME, include_in_gitconfig, make_folder
+from sbx.guest.link import operation
 
 T = TypeVar("T")
 

@@ -1,11 +1,18 @@
 """Writing files for the host."""
 
+import asyncio
 import base64
+import binascii
+import contextlib
+import hashlib
+import json
 import os
+import struct
 from pathlib import Path
 from typing import Any
 
-from sbx.guest.operations import operation
+from sbx.guest.disks import LAYERS
+from sbx.guest.link import in_background, operation
 
 AGENT = 1000
 _OWNERS = {"root": 0, "agent": AGENT}
@@ -52,3 +59,179 @@ async def write_files(files: list[dict[str, Any]]) -> None:
             continue
         data = file["text"].encode() if "text" in file else base64.b64decode(file["base64"])
         write_file(Path(file["path"]), data, file.get("mode", 0o644), file.get("owner", "root"))
+
+
+# Reading and replacing files in the home folder for the agents' set-up. The host works out the contents.
+
+HOME = Path("/home/agent")
+COMMANDS = Path("/usr/local/bin")
+_BUDGET = 2560 * 1024
+
+
+def _contents(path: Path, limit: int) -> bytes | None:
+    """None if it is absent. Raises OSError for what is too large, or no plain file."""
+    if not path.exists():
+        return None
+    if not path.is_file() or path.stat().st_size > limit:
+        raise OSError("it is too large, or not a plain file")
+    return path.read_bytes()
+
+
+@operation("home_read")
+async def read(paths: list[str]) -> dict[str, str | None]:
+    """Base64, or None for a file that is absent. A file that cannot be read is left out."""
+    found: dict[str, str | None] = {}
+    left = _BUDGET
+    for path in paths:
+        with contextlib.suppress(OSError):
+            data = _contents(HOME / path, left)
+            left -= len(data or b"")
+            found[path] = None if data is None else base64.b64encode(data).decode()
+    return found
+
+
+@operation("home_swap")
+async def swap(changes: list[dict[str, Any]]) -> list[str]:
+    """Replace or delete each file that still has the SHA-256 `was` (None: absent). Returns those done."""
+    done = []
+    for change in changes:
+        with contextlib.suppress(OSError):
+            path = Path(os.path.realpath(HOME / change["path"]))
+            before = _contents(path, _BUDGET)
+            if change["was"] != (None if before is None else hashlib.sha256(before).hexdigest()):
+                continue
+            if change["base64"] is None:
+                path.unlink(missing_ok=True)
+            else:
+                owner = HOME.stat()
+                replace_file(
+                    path, base64.b64decode(change["base64"]), change["mode"], owner.st_uid, owner.st_gid
+                )
+            done.append(change["path"])
+    return done
+
+
+@operation("home_holds")
+async def holds(path: str, text: str) -> bool:
+    """Whether the file contains `text`. Checked here so that a login token never leaves the guest."""
+    try:
+        data = _contents(HOME / path, _BUDGET)
+    except OSError:
+        return False
+    return bool(data) and text.lower().encode() in (data or b"").lower()
+
+
+@operation("link_programs")
+async def link_programs(programs: dict[str, str]) -> None:
+    """Put programs of layers on the PATH, unless the user has installed one of that name there."""
+    for name, target in programs.items():
+        link, wanted = COMMANDS / name, LAYERS / target
+        with contextlib.suppress(OSError):
+            if link.is_symlink() and link.readlink() != wanted and link.readlink().is_relative_to(LAYERS):
+                link.unlink()
+            link.symlink_to(wanted)
+
+
+# Making the guest's programs trust the sandbox's CA, and find its placeholders.
+
+_BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
+_LOCAL = Path("/usr/local/share/ca-certificates/sbx.crt")
+# Containers see this folder at _MOUNTED; /usr/local/sbin/runc sees to that.
+_FOLDER = Path("/etc/sbx/trust")
+_MOUNTED = "/dev/sbx-trust"
+_FIREFOX = Path("/etc/firefox/policies/policies.json")
+_GIT_SETTINGS = Path("/etc/gitconfig.secrets")
+_NPMRC = Path("/home/agent/.npmrc")
+_NPM_LINES = Path("/etc/sbx/npm-logins")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def java_store(bundle: str) -> bytes:
+    """A JKS file, the one kind that every Java reads without being given a password."""
+    blocks = bundle.split("-----BEGIN CERTIFICATE-----")[1:]
+    store = bytearray(struct.pack("!III", 0xFEEDFEED, 2, len(blocks)))
+    for number, block in enumerate(blocks):
+        der = binascii.a2b_base64(block.partition("-----END")[0])
+        store += struct.pack("!IH4sQH5sI", 2, 4, b"%04d" % number, 0, 5, b"X.509", len(der)) + der
+    return bytes(store) + hashlib.sha1("changeit".encode("utf-16-be") + b"Mighty Aphrodite" + store).digest()
+
+
+async def _trust_in_browsers() -> None:
+    """Chromium reads each user's NSS database, and Firefox a policy. Older images have no certutil."""
+    if not _FIREFOX.exists():
+        policies = {"policies": {"Certificates": {"Install": [str(_FOLDER / "ca.pem")]}}}
+        write_file(_FIREFOX, json.dumps(policies).encode())
+    for user, home in ((1000, "/home/agent"), (0, "/root")):
+        with contextlib.suppress(OSError):
+            make_folder(folder := f"{home}/.pki/nssdb", user, user)
+            adding = await asyncio.create_subprocess_exec(
+                *(
+                    "certutil",
+                    "-A",
+                    "-d",
+                    f"sql:{folder}",
+                    "-n",
+                    "sbx",
+                    "-t",
+                    "C,,",
+                    "-i",
+                    _FOLDER / "ca.pem",
+                ),
+                stdin=asyncio.subprocess.DEVNULL,
+                user=user,
+                group=user,
+            )
+            # It has this process's high priority, and would hold up the user's first command.
+            os.setpriority(os.PRIO_PROCESS, adding.pid, 15)
+            await adding.wait()
+
+
+@operation("trust")
+async def trust(certificate: str, subject_hash: str, bundle_variables: list[str]) -> None:
+    before, bundle = _read(_LOCAL), _read(_BUNDLE)
+    if before == certificate and certificate in bundle:
+        return
+    bundle = (bundle.replace(before, "") if before else bundle) + certificate
+    variables = dict.fromkeys(bundle_variables, f"{_MOUNTED}/bundle.pem") | {
+        "NODE_EXTRA_CA_CERTS": f"{_MOUNTED}/ca.pem",
+        "JAVA_TOOL_OPTIONS": f"-Djavax.net.ssl.trustStore={_MOUNTED}/java.jks",
+        "APT_CONFIG": f"{_MOUNTED}/apt.conf",
+        "SYSTEM_WGETRC": f"{_MOUNTED}/wgetrc",
+    }
+    for name, content in {
+        "ca.pem": certificate.encode(),
+        "bundle.pem": bundle.encode(),
+        "java.jks": java_store(bundle),
+        "apt.conf": f'Acquire::https::CAInfo "{_MOUNTED}/bundle.pem";\n'.encode(),
+        "wgetrc": f"ca_certificate = {_MOUNTED}/bundle.pem\n".encode(),
+        "variables.json": json.dumps(variables).encode(),
+    }.items():
+        write_file(_FOLDER / name, content)
+    kept = " ".join([*bundle_variables, "NODE_EXTRA_CA_CERTS", "JAVA_TOOL_OPTIONS"])
+    write_file(Path("/etc/sudoers.d/sbx-trust"), f'Defaults env_keep += "{kept}"\n'.encode(), 0o440)
+    write_file(_BUNDLE, bundle.encode())
+    with contextlib.suppress(FileExistsError):
+        os.symlink(_LOCAL, _BUNDLE.with_name(f"{subject_hash}.0"))
+    in_background(_trust_in_browsers())
+    # Last, as it marks the work as done. update-ca-certificates keeps what it finds here.
+    write_file(_LOCAL, certificate.encode())
+
+
+@operation("logins")
+async def logins(git: str, npm: list[str]) -> None:
+    """For the clients that take no token from a variable. Both hold only placeholders."""
+    if git != _read(_GIT_SETTINGS):
+        write_file(_GIT_SETTINGS, git.encode())
+    if git:
+        include_in_gitconfig(_GIT_SETTINGS)
+    before = _read(_NPM_LINES).splitlines()
+    if npm != before:
+        theirs = [line for line in _read(_NPMRC).splitlines() if line not in before]
+        write_file(_NPMRC, "".join(f"{line}\n" for line in theirs + npm).encode(), 0o600, "agent")
+        write_file(_NPM_LINES, "\n".join(npm).encode())

@@ -6,12 +6,46 @@ import logging
 import os
 import select
 import time
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from sbx.channel import frames, packets, sync
+from sbx.channel import frames, packets
 from sbx.channel.mux import Mux, Stream
-from sbx.guest.operations import CALLS, STREAMS, answer, in_background
+
+# The table of what the host can ask for.
+# A handler takes the request's arguments by keyword and returns something that JSON can hold. It runs as
+# root, outside the frozen workload. Under emulation a new process costs tens of milliseconds, and a new
+# Python half a second, so handlers that run at every admission do their work in-process.
+
+Handler = Callable[..., Awaitable[Any]]
+H = TypeVar("H", bound=Handler)
+
+CALLS: dict[str, Handler] = {}
+STREAMS: dict[str, Handler] = {}
+_tasks: set[asyncio.Task[None]] = set()
+
+
+def operation(name: str, *, streaming: bool = False) -> Callable[[H], H]:
+    """A streaming handler also gets the stream, first, and calls `answer` on it before using it."""
+
+    def register(handler: H) -> H:
+        (STREAMS if streaming else CALLS)[name] = handler
+        return handler
+
+    return register
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> None:
+    """Start a task, and hold it until it ends: the event loop keeps only a weak reference."""
+    task = asyncio.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+
+
+async def answer(stream: Stream, value: Any = None) -> None:
+    await stream.write(packets.encode(packets.RESULT, frames.dump({"value": value})))
+
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +69,8 @@ class HostChannel:
     def __init__(self) -> None:
         self.mux: Mux | None = None
         self._loop = asyncio.get_running_loop()
-        self._data = _open_port(sync.DATA_PORT)
-        self._sync = _open_port(sync.SYNC_PORT)
+        self._data = _open_port(packets.DATA_PORT)
+        self._sync = _open_port(packets.SYNC_PORT)
         self._incoming = memoryview(bytearray(64 * _PAGE))
         self._pages = [self._incoming[at : at + _PAGE] for at in range(0, len(self._incoming), _PAGE)]
         self._outgoing = bytearray()
@@ -61,7 +95,7 @@ class HostChannel:
                     received += part
             *lines, received = received.split(b"\n")
             if lines:
-                self._start(sync.marker(lines[-1][-sync.TOKEN_LENGTH :]))
+                self._start(packets.marker(lines[-1][-packets.TOKEN_LENGTH :]))
 
     def _ask_for_token(self) -> None:
         with contextlib.suppress(OSError):

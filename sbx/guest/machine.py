@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sbx.guest.disks import libc
 from sbx.guest.files import write_file
-from sbx.guest.operations import operation
+from sbx.guest.link import operation
 
 WORK = Path("/sys/fs/cgroup/work")
 

@@ -3,15 +3,129 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import socket
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 from sbx.channel.mux import Stream
-from sbx.guest import container, programs
-from sbx.guest.dns import Names
-from sbx.guest.link import HostChannel
-from sbx.guest.operations import answer, in_background, operation
+from sbx.guest import container
+from sbx.guest.link import HostChannel, answer, in_background, operation
+
+# Synthetic addresses for names. No lookup leaves the guest: the name is sent with the connection instead.
+
+# Many clients refuse a name that leads to a private or reserved address. This block counts as public, and its
+# owner runs no public service in it.
+_FIRST = 0x1C120010  # 28.18.0.16
+_COUNT = 2**17 - 32
+_A = 1
+_HEAD = struct.Struct("!6H")
+
+
+class Names:
+    """The table is also kept in a file, so that addresses which programs remember outlive this process."""
+
+    def __init__(self, journal: Path) -> None:
+        self._addresses: dict[str, str] = {}
+        self._names: dict[str, str] = {}
+        self._given = 0
+        journal.touch()
+        for name in journal.read_text().split():
+            self._assign(name)
+        self._journal = journal
+
+    def _assign(self, name: str) -> None:
+        address = socket.inet_ntoa(struct.pack("!I", _FIRST + self._given % _COUNT))
+        self._given += 1
+        self._addresses.pop(self._names.get(address, ""), None)
+        self._addresses[name] = address
+        self._names[address] = name
+
+    def address_of(self, name: str) -> str:
+        if name not in self._addresses:
+            self._assign(name)
+            with self._journal.open("a") as journal:
+                journal.write(f"{name}\n")
+        return self._addresses[name]
+
+    def name_of(self, address: str) -> str:
+        return self._names.get(address, address)
+
+    def reply(self, query: bytes) -> bytes | None:
+        """An address for an A question, and an empty answer for any other."""
+        try:
+            ident, flags, *_ = _HEAD.unpack_from(query)
+            labels, at = [], _HEAD.size
+            while length := query[at]:
+                labels.append(query[at + 1 : at + 1 + length].decode("ascii"))
+                at += 1 + length
+            (kind,) = struct.unpack_from("!H", query, at + 1)
+        except (struct.error, IndexError, UnicodeDecodeError):
+            return None
+        name = ".".join(labels).lower()
+        # A bare word is a typo or a container that is not there, and should fail as it does anywhere.
+        exists = len(labels) > 1 and len(name) <= 253 and name.isprintable() and " " not in name
+        record = b""
+        if exists and kind == _A:
+            # Names below localhost are the asker's own loopback (RFC 6761).
+            address = "127.0.0.1" if name.endswith(".localhost") else self.address_of(name)
+            record = struct.pack("!HHHIH", 0xC00C, _A, 1, 600, 4) + socket.inet_aton(address)
+        flags = 0x8480 | flags & 0x0100 | (0 if exists else 3)
+        return _HEAD.pack(ident, flags, 1, bool(record), 0, 0) + query[_HEAD.size : at + 5] + record
+
+
+# Which programs made a connection. The host asks only where a rule names one.
+
+# The client's port, and the address and port that it asked for.
+Ends = tuple[int, bytes, int]
+
+# By the number of their stream.
+connection_ends: dict[int, Ends] = {}
+
+
+def _inode(ends: Ends) -> str | None:
+    source, address, port = ends
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with contextlib.suppress(FileNotFoundError):
+            for row in map(str.split, Path(table).read_text().splitlines()[1:]):
+                remote = f"{address[::-1].hex().upper()}:{port:04X}"
+                if row[1].endswith(f":{source:04X}") and row[2].endswith(remote) and row[9] != "0":
+                    return row[9]
+    return None
+
+
+def _owner(inode: str) -> str | None:
+    for pid in sorted(filter(str.isdigit, os.listdir("/proc")), key=int, reverse=True):
+        with contextlib.suppress(OSError):
+            for handle in os.scandir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    if os.readlink(handle) == f"socket:[{inode}]":
+                        return pid
+    return None
+
+
+def _with_parents(pid: str) -> Iterator[str]:
+    """git, for one, leaves the connection to a helper. The walk ends below this process."""
+    with contextlib.suppress(OSError):
+        while int(pid) not in (0, 1, os.getpid()):
+            yield os.readlink(f"/proc/{pid}/exe")
+            pid = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1].decode()
+
+
+def programs_among(ends: Ends, among: list[str]) -> list[str] | None:
+    """None if the connection has no owner here, as when it comes from a container."""
+    if not ((inode := _inode(ends)) and (pid := _owner(inode))):
+        return None
+    running = set(_with_parents(pid))
+    return [each for each in among if os.path.realpath(each) in running]
+
+
+@operation("programs_of")
+async def programs_of(number: int, among: list[str]) -> list[str] | None:
+    ends = connection_ends.get(number)
+    return await asyncio.to_thread(programs_among, ends, among) if ends else None
+
 
 _ADDRESS = "198.18.0.1"
 _REDIRECT_PORT = 1
@@ -49,13 +163,13 @@ async def serve(link: HostChannel) -> None:
             return
         in_background(carry(stream, client, (source, address, port)))
 
-    async def carry(stream: Stream, client: socket.socket, ends: programs.Ends) -> None:
-        programs.connections[stream.number] = ends
+    async def carry(stream: Stream, client: socket.socket, ends: Ends) -> None:
+        connection_ends[stream.number] = ends
         try:
             await _relay(stream, client)
         finally:
-            if programs.connections.get(stream.number) is ends:
-                del programs.connections[stream.number]
+            if connection_ends.get(stream.number) is ends:
+                del connection_ends[stream.number]
 
     loop.add_reader(resolver, resolve)
     loop.add_reader(listener, accept)

@@ -2,14 +2,279 @@
 
 import asyncio
 import base64
+import contextlib
+import fcntl
 import os
+import re
 import signal
+import struct
+import termios
+import time
 from typing import Any
 
+from sbx.channel import frames, packets
 from sbx.channel.mux import Stream
-from sbx.guest import container, spawn
-from sbx.guest.operations import answer, in_background, operation
-from sbx.guest.session import Program
+from sbx.guest import container
+from sbx.guest import spawn as guest_spawn
+from sbx.guest.link import answer, in_background, operation
+from sbx.guest.spawn import ControlGroup, Launch, open_terminal, spawn
+
+# A terminal's recent output, kept to redraw the screen for a client that attaches.
+
+# Programs set these once, at their start, so they must outlive the output that set them.
+_MODE_SET = re.compile(rb"\x1b(?:\[\?([0-9;]{1,40})([hl])|\[([<>=])([0-9;]{0,8})u|\[>4(?:;[0-3]?)?m|[=>])")
+_ALTERNATE_SCREENS = (b"47", b"1047", b"1049")
+_MAX_MODES = 64
+
+
+class Replay:
+    def __init__(self, size: int = 256 * 1024) -> None:
+        self._size = size
+        self._output = bytearray()
+        self.total = 0
+        # The modes that discarded output left set, in order.
+        self._modes: dict[bytes, bytes] = {}
+        self._keyboard: dict[bool, list[bytes]] = {False: [], True: []}
+
+    def add(self, data: bytes) -> None:
+        self._output += data
+        self.total += len(data)
+        if len(self._output) < 2 * self._size:
+            return
+        cut = len(self._output) - self._size
+        # Never in the middle of a sequence: cut before a line feed or an escape if one is near.
+        boundary = re.compile(rb"[\n\x1b]").search(self._output, cut, cut + self._size // 2)
+        cut = boundary.start() if boundary else cut
+        for match in _MODE_SET.finditer(bytes(self._output[:cut])):
+            self._remember(match)
+        del self._output[:cut]
+
+    def since(self, start: int) -> bytes:
+        return bytes(self._output[max(len(self._output) - (self.total - start), 0) :])
+
+    def contents(self) -> bytes:
+        modes = [*self._keyboard[False], *self._modes.values()]
+        return b"".join(modes + (self._keyboard[True] if b"screen" in self._modes else [])) + self._output
+
+    def _remember(self, match: re.Match[bytes]) -> None:
+        if match[1]:
+            for number in match[1].split(b";"):
+                key = b"screen" if number in _ALTERNATE_SCREENS else number
+                self._modes.pop(key, None)
+                if len(self._modes) < _MAX_MODES and (key != b"screen" or match[2] == b"h"):
+                    self._modes[key] = b"\x1b[?" + number + match[2]
+        elif match[3]:
+            stack = self._keyboard[b"screen" in self._modes]
+            if match[3] == b"<":
+                del stack[-max(int(match[4].split(b";")[0] or 1), 1) :]
+            else:
+                stack.append(match[0])
+                del stack[:-_MAX_MODES]
+        else:
+            self._modes[b"keypad" if len(match[0]) == 2 else b"other keys"] = match[0]
+
+
+# One running program, with pipes or a terminal, and whoever is attached to it.
+
+_CHUNK = 60 * 1024
+# How long children that inherited the pipes may keep a finished command's output open in silence.
+_LINGER = 1.0
+
+
+async def _ready(handle: int, writing: bool = False) -> None:
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    (loop.add_writer if writing else loop.add_reader)(handle, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        (loop.remove_writer if writing else loop.remove_reader)(handle)
+
+
+class Program:
+    """A persistent program keeps running with no client attached.
+
+    Any other is killed when its client leaves.
+    """
+
+    def __init__(
+        self, ident: str, argv: list[str], user: str, launch: Launch, size: list[int] | None
+    ) -> None:
+        self.id = ident
+        self.argv = argv
+        self.user = user
+        self.started = time.time()
+        self.is_terminal = size is not None
+        self.persistent = self.is_terminal
+        self.label = ""
+        self.client: Stream | None = None
+        self.outcome: dict[str, Any] | None = None
+        self.ended = asyncio.Event()
+        self.group = ControlGroup(ident)
+        self._reason = "exit"
+        self.scrollback = Replay()
+        self._moved = 0
+        self._sending = 0
+        self._input: int | None
+        if size is not None:
+            terminal, other_end, path = open_terminal(launch)
+            self._input, self._outputs, theirs = os.dup(terminal), {terminal: packets.STDOUT}, [other_end]
+            self.resize(*size)
+        else:
+            stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
+            self._input, self._outputs = stdin[1], {stdout[0]: packets.STDOUT, stderr[0]: packets.STDERR}
+            theirs = [stdin[0], stdout[1], stderr[1]]
+        try:
+            self.pid = spawn(launch, self.group, path if size else theirs)
+        except BaseException:
+            for handle in (self._input, *self._outputs):
+                os.close(handle)
+            self.group.release()
+            raise
+        finally:
+            for handle in theirs:
+                os.close(handle)
+        os.setpriority(os.PRIO_PROCESS, self.pid, 0)
+        for handle in (self._input, *self._outputs):
+            os.set_blocking(handle, False)
+
+    async def run(self) -> None:
+        """Forward the output until the program has ended and all of it is delivered."""
+        pumps = [asyncio.create_task(self._pump(*output)) for output in self._outputs.items()]
+        process = os.pidfd_open(self.pid)
+        await _ready(process)
+        os.close(process)
+        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        moved = -1
+        while (moved != self._moved or self._sending) and not all(pump.done() for pump in pumps):
+            moved = self._moved
+            await asyncio.wait(pumps, timeout=_LINGER)
+            if self.is_terminal and not self._sending:
+                break
+        status = 128 - code if code < 0 else code
+        if self._reason == "exit" and status == 128 + signal.SIGKILL and self.group.ran_out_of_memory():
+            self._reason = "out-of-memory"
+        elif self._reason == "exit" and code < 0:
+            self._reason = "signal"
+        self.outcome = {"status": status, "reason": self._reason, **self.group.usage()}
+        self.ended.set()
+        if self.client is None:
+            self.close_input()
+        await asyncio.wait(pumps)  # what it left running may write on, unheard, rather than die of SIGPIPE
+
+    async def _pump(self, handle: int, kind: int) -> None:
+        try:
+            while True:
+                await _ready(handle)
+                try:
+                    data = os.read(handle, _CHUNK)
+                except BlockingIOError:
+                    continue
+                except OSError:  # a terminal's way to say that it has ended
+                    return
+                if not data:
+                    return
+                self._moved += 1
+                if self.persistent:
+                    self.scrollback.add(data)
+                if self.client and not self.outcome:
+                    self._sending += 1
+                    with contextlib.suppress(ConnectionError):
+                        await self.client.write(packets.encode(kind, data))
+                    self._sending -= 1
+        finally:
+            os.close(handle)
+
+    async def serve_client(self, client: Stream, replay: bool) -> None:
+        """Serve a client until the program ends, the client goes, or another client takes over."""
+        if self.client:
+            self.client.close()
+        self.client = client
+        listening = asyncio.create_task(self._listen(client))
+        ending = asyncio.create_task(self.ended.wait())
+        try:
+            if replay:
+                await client.write(packets.encode(packets.REPLAY, self.scrollback.contents()))
+            await asyncio.wait((listening, ending), return_when=asyncio.FIRST_COMPLETED)
+            if self.outcome:
+                await client.write(packets.encode(packets.EXIT, frames.dump(self.outcome)))
+        finally:
+            listening.cancel()
+            ending.cancel()
+            await asyncio.wait((listening,))
+            if self.client is client:
+                self.client = None
+                if not self.persistent or self.outcome:
+                    self.close_input()
+
+    async def _listen(self, client: Stream) -> None:
+        pending: asyncio.Queue[bytes] = asyncio.Queue()
+        feeding = asyncio.create_task(self._feed(pending, client))
+        try:
+            while True:
+                kind, payload = await packets.read(client.read_exactly)
+                if kind == packets.STDIN:
+                    pending.put_nowait(payload)
+                elif kind == packets.RESIZE and self.is_terminal:
+                    self.resize(*struct.unpack("!HH", payload))
+                elif kind == packets.SIGNAL:
+                    self.signal(payload[0])
+        except (EOFError, ConnectionError):
+            pass
+        finally:
+            feeding.cancel()
+            await asyncio.wait((feeding,))
+
+    async def _feed(self, pending: asyncio.Queue[bytes], client: Stream) -> None:
+        taken = 0
+        while data := await pending.get():
+            taken += len(data)
+            while data and self._input is not None:
+                try:
+                    data = data[os.write(self._input, data) :]
+                except BlockingIOError:
+                    await _ready(self._input, writing=True)
+                except OSError:
+                    return  # the program closed its input; the client's window stays shut
+            if taken >= packets.INPUT_WINDOW // 4:
+                with contextlib.suppress(ConnectionError):
+                    await client.write(packets.encode(packets.TAKEN, struct.pack("!I", taken)))
+                taken = 0
+        if not self.is_terminal:
+            self.close_input()
+        elif self._input is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._input, b"\x04")
+
+    def close_input(self) -> None:
+        if self._input is not None:
+            os.close(self._input)
+            self._input = None
+
+    def resize(self, rows: int, columns: int) -> None:
+        if self._input is not None:
+            fcntl.ioctl(self._input, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def signal(self, number: int) -> None:
+        if number == signal.SIGKILL:
+            self.kill("interrupted")
+        elif not self.outcome:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
+            self._reason = "interrupted"
+
+    async def end(self, number: int, grace: float) -> None:
+        """Give it that long to obey the signal, then kill it and all that it started."""
+        self.signal(number)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.ended.wait(), grace)
+        self.kill("interrupted")
+        await self.ended.wait()
+
+    def kill(self, reason: str) -> None:
+        self._reason = reason
+        self.group.kill()
+
 
 _KEPT_ENDED = 20
 _CLEAN_UP_TIMEOUT = 20
@@ -64,11 +329,11 @@ async def execute(
     if fallback_cwd and not os.path.isdir(cwd):
         cwd = fallback_cwd if os.path.isdir(fallback_cwd) else "/"
     if inside:
-        launch = spawn.in_container(
+        launch = guest_spawn.in_container(
             argv, await asyncio.to_thread(container.entry, inside, argv[0], user, cwd, env)
         )
     else:
-        launch = spawn.in_guest(argv, user, cwd, env, label)
+        launch = guest_spawn.in_guest(argv, user, cwd, env, label)
     session = Program(id or os.urandom(4).hex(), argv, user, launch, size)
     session.label = label
     _sessions[session.id] = session

@@ -11,11 +11,10 @@ import struct
 import sys
 from pathlib import Path
 
-from sbx.channel.mux import Stream
-from sbx.channel.relay import relay
+from sbx.channel.mux import Stream, relay
 from sbx.guest.disks import libc
 from sbx.guest.files import AGENT, include_in_gitconfig, make_folder
-from sbx.guest.operations import answer, operation
+from sbx.guest.link import answer, operation
 
 _SHARE = "/run/sbx-share"
 _GIT_SETTINGS = "/etc/gitconfig.workspace"

@@ -6,6 +6,7 @@ or use more memory.
 
 import asyncio
 import contextlib
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -17,9 +18,26 @@ from h2 import events
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes, Settings
 
-from sbx.http.limits import MAX_H2_STREAMS, BufferBudget
-from sbx.http.messages import CONTROL, HOP_BY_HOP, Body, Header, Headers, MalformedError
-from sbx.http.pipes import Pipe, Signal
+from sbx.http import http1
+from sbx.http.http1 import NoResponseError
+from sbx.http.messages import (
+    CONTROL,
+    HOP_BY_HOP,
+    MAX_H2_STREAMS,
+    MAX_REQUEST_HEAD,
+    MAX_RESPONSE_HEAD,
+    Body,
+    BufferBudget,
+    Handler,
+    Header,
+    Headers,
+    HttpRequest,
+    HttpResponse,
+    MalformedError,
+    Pipe,
+    Signal,
+    without,
+)
 
 _WINDOW = 65535
 _LARGE_WINDOW = 2 << 20
@@ -296,3 +314,158 @@ def declared_length(headers: Headers) -> int | None:
     if len(lengths) > 1 or not all(value.isdigit() and len(value) < 19 for value in lengths):
         raise MalformedError("its content-length is not one number")
     return int(lengths[0]) if lengths else None
+
+
+# The HTTP/2 client.
+
+# What to assume until the server's settings arrive.
+_DEFAULT_MAX_STREAMS = 100
+
+
+class Http2Client(Http2Connection):
+    def __init__(self, pipe: Pipe, budget: BufferBudget, scheme: bytes) -> None:
+        super().__init__(pipe, budget, client_side=True, max_head=MAX_RESPONSE_HEAD)
+        self._scheme = scheme
+        self.task = asyncio.create_task(self._serve())
+
+    @property
+    def has_room(self) -> bool:
+        limit = min(self.protocol.remote_settings.max_concurrent_streams, _DEFAULT_MAX_STREAMS)
+        return not self.closing and len(self.streams) < limit
+
+    def open_request(self, request: HttpRequest) -> "Http2Request":
+        """The caller must `send` before any other await, because streams must open in order of their ids."""
+        stream = Http2Request(self, self.protocol.get_next_available_stream_id())
+        stream.bodiless = request.method == b"HEAD"
+        stream.head = [
+            (b":method", request.method),
+            (b":scheme", self._scheme),
+            (b":authority", request.authority),
+            (b":path", request.target),
+            *(
+                (bytes(name), value)
+                for name, value in request.headers
+                if name != b"te" or value == b"trailers"
+            ),
+        ]
+        return stream
+
+    def close(self) -> None:
+        self.task.cancel()
+        self._pipe.abort()
+
+    async def _serve(self) -> None:
+        with contextlib.suppress(OSError):
+            await self.run(b"")
+        self._pipe.abort()
+
+    def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.ResponseReceived):
+            stream = self.streams.get(event.stream_id)
+            if isinstance(stream, Http2Request):
+                stream.on_response(event)
+
+    def on_goaway(self, last_stream_id: int) -> None:
+        for number, stream in self.streams.items():
+            if number > last_stream_id:
+                stream.fail(NoResponseError("the server is closing the connection"))
+
+
+class Http2Request(Http2Stream):
+    def __init__(self, connection: Http2Client, number: int) -> None:
+        super().__init__(connection, number)
+        self.bodiless = False
+        self._response: HttpResponse | None = None
+        self._answered = Signal()
+
+    async def response(self) -> HttpResponse:
+        while self._response is None:
+            if self.error:
+                raise self.error
+            await self._answered.wait()
+        return self._response
+
+    def switched(self) -> tuple[Pipe, bytes]:
+        raise MalformedError("HTTP/2 cannot switch protocols")
+
+    def on_response(self, event: events.ResponseReceived) -> None:
+        special, headers = split_head(http1.repaired_fields(list(event.headers)))
+        status = int(special[b":status"])
+        if not 200 <= status <= 999:
+            raise MalformedError("its status is not one")
+        self.remaining = 0 if self.bodiless or status in (204, 304) else declared_length(headers)
+        self._response = HttpResponse(status, b"", headers, self.remaining, self.body)
+        self._answered.wake()
+
+    def fail(self, error: Exception) -> None:
+        super().fail(error)
+        self._answered.wake()
+
+
+# The HTTP/2 server that guests talk to. Each request runs in its own task.
+
+log = logging.getLogger(__name__)
+
+_METHOD = re.compile(rb"[A-Z][A-Z_-]{0,31}")
+_TARGET = re.compile(rb"/[\x21-\x7e]*")
+
+
+class Http2Server(Http2Connection):
+    def __init__(self, pipe: Pipe, budget: BufferBudget, handle: Handler) -> None:
+        super().__init__(pipe, budget, client_side=False, max_head=MAX_REQUEST_HEAD)
+        self._handle = handle
+
+    def on_event(self, event: events.Event) -> None:
+        if not isinstance(event, events.RequestReceived):
+            return
+        special, headers = split_head(event.headers)
+        method, target = special.get(b":method", b""), special.get(b":path", b"")
+        if not _METHOD.fullmatch(method) or not _TARGET.fullmatch(target) or method == b"CONNECT":
+            raise MalformedError("its method or path holds a character that is not allowed")
+        declared = declared_length(headers)
+        reply = _Http2Writer(self, event.stream_id)
+        reply.remaining = declared
+        reply.expects_continue = special.get(b"expect", b"").lower() == b"100-continue"
+        authority = special.get(b":authority") or special.get(b"host", b"")
+        length = 0 if event.stream_ended else declared
+        if event.stream_ended and declared is None and method in (b"POST", b"PUT", b"PATCH"):
+            headers.append((b"content-length", b"0"))  # an HTTP/1.1 server may insist on it
+        reply.task = asyncio.create_task(
+            self._handle(HttpRequest(method, authority, target, headers, length, reply.body), reply)
+        )
+        reply.task.add_done_callback(reply.on_done)
+
+
+class _Http2Writer(Http2Stream):
+    task: asyncio.Task[None] | None = None
+    expects_continue = False
+    _answering = False
+
+    @property
+    def started(self) -> bool:
+        return self._answering and not self.head
+
+    async def send_continue(self) -> None:
+        if self.expects_continue:
+            self.expects_continue = False
+            self.head = [(b":status", b"100")]
+            await self.send(b"", False)
+
+    def start(self, response: HttpResponse) -> None:
+        self._answering = True
+        fields = [(bytes(name), value) for name, value in without(response.headers, b"te")]
+        self.head = [(b":status", b"%d" % response.status), *fields]
+
+    async def switch(self, response: HttpResponse) -> tuple[Pipe, bytes]:
+        raise MalformedError("HTTP/2 cannot switch protocols")
+
+    def fail(self, error: Exception) -> None:
+        super().fail(error)
+        if self.task:
+            self.task.cancel()
+
+    def on_done(self, task: asyncio.Task[None]) -> None:
+        self.task = None
+        self.close()
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, OSError):
+            log.error("a request failed", exc_info=error)

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from http import HTTPStatus
 from typing import Any
 
 import mcp_types as types
@@ -12,23 +13,136 @@ from mcp import MCPError
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecuritySettings
 
+from sbx.base.errors import SbxError
+from sbx.base.text import one_line
+from sbx.base.units import show_size
 from sbx.channel.mux import Stream
-from sbx.config.units import show_size
-from sbx.errors import SbxError
-from sbx.http.http1_server import Http1Server
-from sbx.http.limits import BufferBudget
-from sbx.http.messages import HttpRequest, HttpResponse, MalformedError, ResponseWriter, header, send_whole
-from sbx.http.pipes import Pipe
-from sbx.mcp import asgi
-from sbx.mcp.backend import Backend
+from sbx.http.http1 import Http1Server
+from sbx.http.messages import (
+    HOP_BY_HOP,
+    Body,
+    BufferBudget,
+    Headers,
+    HttpRequest,
+    HttpResponse,
+    MalformedError,
+    Pipe,
+    ResponseWriter,
+    header,
+    send_whole,
+    whole_response,
+    without,
+)
 from sbx.mcp.endpoint import Endpoint
 from sbx.mcp.grants import HOST, McpGrant
 from sbx.mcp.guard import refusal, refuse_server
-from sbx.mcp.host import GatewayHost
-from sbx.mcp.lines import LineReader, LineWriter
-from sbx.mcp.redaction import excerpt
+from sbx.mcp.launch import GatewayHost
+from sbx.mcp.protocol import LineReader, LineWriter, excerpt
 from sbx.mcp.servers import ServerConfig
-from sbx.text import one_line
+from sbx.mcp.upstream import Backend
+
+# Presents a request from sbx's HTTP server to the MCP SDK as ASGI. No port is opened on the host.
+
+Message = MutableMapping[str, Any]
+
+_JSON_WAIT = 0.1
+
+
+def asgi_scope(method: bytes, host: bytes, headers: Headers) -> Message:
+    return {
+        "type": "http",
+        "asgi": {"version": "3.0"},
+        "http_version": "1.1",
+        "method": method.decode(),
+        "scheme": "http",
+        "path": "/",
+        "query_string": b"",
+        "headers": [(b"host", host), *headers],
+    }
+
+
+def json_response(status: int, content: bytes, headers: Headers | None = None) -> HttpResponse:
+    headers = [*without(headers or [], b"content-type"), (b"content-type", b"application/json")]
+    return whole_response(status, HTTPStatus(status).phrase.encode(), headers, content)
+
+
+def _answer_in(event: bytes) -> bytes | None:
+    """The data of a server-sent event, if it is a JSON-RPC response."""
+    data = b"".join(line.removeprefix(b"data:") for line in event.splitlines() if line.startswith(b"data:"))
+    try:
+        members = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    except msgspec.DecodeError:
+        return None
+    return data.strip() if "result" in members or "error" in members else None
+
+
+class AsgiRequest:
+    """The `receive` and `send` of one request whose body has been read.
+
+    With `prefer_json`, an event stream that starts promptly with the result is sent as plain JSON. The SDK
+    answers every call of the legacy protocol with a stream. That takes three writes to the guest instead of
+    one, and a client spends longer setting up its parser than on the call.
+    """
+
+    def __init__(
+        self,
+        body: bytes,
+        reply: ResponseWriter,
+        disconnected: asyncio.Event,
+        *,
+        head_only: bool,
+        prefer_json: bool,
+    ) -> None:
+        self._body: bytes | None = body
+        self._reply = reply
+        self._disconnected = disconnected
+        self._head_only = head_only
+        self._prefer_json = prefer_json
+        self._delayed: tuple[HttpResponse, asyncio.Task[None]] | None = None
+        self._finished = False
+
+    async def receive(self) -> Message:
+        if self._body is not None:
+            body, self._body = self._body, None
+            return {"type": "http.request", "body": body}
+        await self._disconnected.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(self, message: Message) -> None:
+        if "status" in message:
+            await self._start(message["status"], without(message.get("headers", []), *HOP_BY_HOP))
+            return
+        data, end = message.get("body", b""), not message.get("more_body")
+        if self._delayed and not self._reply.started and (answer := _answer_in(data)):
+            response, data, end = self._delayed[0], answer, True
+            self._reply.start(json_response(response.status, data, response.headers))
+        await self._write(data, end)
+
+    async def _start(self, status: int, headers: Headers) -> None:
+        declared = header(headers, b"content-length")
+        length = 0 if self._head_only or status in (204, 304) else int(declared) if declared else None
+        response = HttpResponse(status, HTTPStatus(status).phrase.encode(), headers, length, Body())
+        self._reply.start(response)
+        if self._prefer_json and header(headers, b"content-type").startswith(b"text/event-stream"):
+            self._delayed = response, asyncio.create_task(self._send_headers_later())
+        elif length is None:  # otherwise the body is ready, and goes in the same write
+            await self._write(b"", False)
+
+    async def _send_headers_later(self) -> None:
+        await asyncio.sleep(_JSON_WAIT)
+        if not self._reply.started:
+            await self._write(b"", False)
+
+    async def _write(self, data: bytes, end: bool) -> None:
+        if not self._finished:
+            self._finished = end
+            with contextlib.suppress(OSError):  # the SDK learns of a disconnect from `receive`
+                await self._reply.send(b"" if self._head_only else data, end)
+
+    def close(self) -> None:
+        if self._delayed:
+            self._delayed[1].cancel()
+
 
 _MAX_CONNECTIONS = 128
 _MAX_SHIMS = 32
@@ -81,18 +195,18 @@ class _HttpSessions:
         session = header(request.headers, _SESSION)
         # A wrong guess costs nothing: either form of response is valid for any request.
         is_call = bool(session) and b'"tools/call"' in body
-        adapter = asgi.AsgiRequest(
+        adapter = AsgiRequest(
             body, reply, disconnected, head_only=request.method == b"HEAD", prefer_json=is_call
         )
 
-        async def send(message: asgi.Message) -> None:
+        async def send(message: Message) -> None:
             if not session and (new := dict(message.get("headers", ())).get(_SESSION)):
                 self._open_requests[new] = 0
             await adapter.send(message)
 
         self._count(session, 1)
         try:
-            scope = asgi.scope(request.method, request.authority, request.headers)
+            scope = asgi_scope(request.method, request.authority, request.headers)
             await self._manager.handle_request(scope, adapter.receive, send)
         finally:
             adapter.close()
@@ -105,14 +219,14 @@ class _HttpSessions:
             self._open_requests[session] = self._open_requests.pop(session) + change
 
     async def _end(self, session: bytes) -> None:
-        async def receive() -> asgi.Message:
+        async def receive() -> Message:
             return {"type": "http.request"}
 
-        async def send(_: asgi.Message) -> None:
+        async def send(_: Message) -> None:
             pass
 
         del self._open_requests[session]
-        scope = asgi.scope(b"DELETE", HOST.encode(), [(_SESSION, session)])
+        scope = asgi_scope(b"DELETE", HOST.encode(), [(_SESSION, session)])
         await self._manager.handle_request(scope, receive, send)
 
 
@@ -279,4 +393,4 @@ def _not_http(error: MalformedError) -> HttpResponse:
 def _error_response(status: int, error: MCPError, request_id: int | str | None = None) -> HttpResponse:
     details = {"code": error.code, "message": error.message}
     message = {"jsonrpc": types.JSONRPC_VERSION, "id": request_id, "error": details}
-    return asgi.json_response(status, msgspec.json.encode(message))
+    return json_response(status, msgspec.json.encode(message))

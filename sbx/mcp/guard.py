@@ -16,16 +16,13 @@ from typing import Any
 
 from mcp import MCPError, SessionNotFoundError
 
-from sbx.errors import SbxError
-from sbx.mcp import decision
-from sbx.mcp.backend import Backend
-from sbx.mcp.decision import McpDecision
-from sbx.mcp.grants import McpGrant
-from sbx.mcp.host import GatewayHost
-from sbx.mcp.protocol import Json
-from sbx.mcp.redaction import digest, excerpt
+from sbx.base.errors import SbxError
+from sbx.mcp import grants
+from sbx.mcp.grants import McpDecision, McpGrant
+from sbx.mcp.launch import GatewayHost
+from sbx.mcp.protocol import Json, digest, excerpt
 from sbx.mcp.servers import ServerConfig
-from sbx.mcp.upstream import CallerHooks, ServerError
+from sbx.mcp.upstream import Backend, CallerHooks, ServerError
 
 # In the range that JSON-RPC leaves to implementations.
 REFUSED = -32010
@@ -118,7 +115,7 @@ class McpGuard:
             self._forward_notification(method, params)
         elif method == "notifications/resources/updated":
             uri = str(params.get("uri"))
-            if decision.judge_resource(grant, uri).decision == "allow":
+            if grants.judge_resource(grant, uri).decision == "allow":
                 self._forward_notification(method, {"uri": uri})
 
     def granted(self, method: str, params: Json) -> tuple[McpGrant, Backend]:
@@ -165,14 +162,14 @@ class McpGuard:
                 return {key: []}
             found = await backend.listing(method, key, identity)
             grant = self.granted(method, {})[0]
-            judge = decision.judge_prompt if key == "prompts" else decision.judge_resource
+            judge = grants.judge_prompt if key == "prompts" else grants.judge_resource
             entries = [entry for name, entry in found.items() if judge(grant, name).decision == "allow"]
             if entries and key == "resources" and grant.sensitive:
                 self._host.mark_read(self.name)
             return {key: entries}
 
     def _shows(self, tool: Json) -> bool:
-        status = decision.tool_status(self.granted("tools/list", {})[0], tool)
+        status = grants.tool_status(self.granted("tools/list", {})[0], tool)
         if status in ("new", "changed") and (seen := (tool["name"], digest(tool)[0])) not in self._withheld:
             if len(self._withheld) > 4096:
                 self._withheld.clear()
@@ -289,14 +286,14 @@ class McpGuard:
         kind, name = _subject(method, params)
         grant, backend = self.granted(method, params)
         if kind == "tool":
-            tools = await backend.tools() if decision.names_tool(grant, name) else {}
-            verdict = decision.judge_tool(grant, name, tools.get(name))
-            if verdict.decision != "deny" and (rules := decision.rules_for(grant, name)):
+            tools = await backend.tools() if grants.names_tool(grant, name) else {}
+            verdict = grants.judge_tool(grant, name, tools.get(name))
+            if verdict.decision != "deny" and (rules := grants.rules_for(grant, name)):
                 arguments = params.get("arguments", {})
-                denial = await asyncio.to_thread(decision.judge_arguments, rules, arguments)
+                denial = await asyncio.to_thread(grants.judge_arguments, rules, arguments)
                 verdict = denial or verdict
         else:
-            verdict = (decision.judge_prompt if kind == "prompt" else decision.judge_resource)(grant, name)
+            verdict = (grants.judge_prompt if kind == "prompt" else grants.judge_resource)(grant, name)
         if (self.grant, self.backend) != (grant, backend):
             return await self._judge(method, params)
         if verdict.decision != "deny" and (others := self._others_read()):

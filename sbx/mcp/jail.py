@@ -1,18 +1,282 @@
 """A server under bubblewrap: the system's programs, its own installation, and the folders named for it."""
 
+import asyncio
+import contextlib
+import fcntl
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+import select
+import socket
+import struct
+import subprocess
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from ipaddress import IPv4Network
 from pathlib import Path
 from typing import NamedTuple
 
-from sbx import distro
-from sbx.errors import SbxError
-from sbx.mcp import downloads
-from sbx.mcp.network import resolver_settings
-from sbx.mcp.placement import interpreter_of, is_plugin, is_script, named_paths, writer_of
-from sbx.mcp.reach import NO_JAIL, SYSTEM, Jail, Surroundings
+from sbx.base import distro, namespaces, process
+from sbx.base.errors import SbxError
+from sbx.base.process import find_program, memory_file
+from sbx.http.names import classify_address, own_addresses, special_ranges
+from sbx.mcp import reach
+from sbx.mcp.reach import (
+    NO_JAIL,
+    SYSTEM,
+    Jail,
+    Surroundings,
+    interpreter_of,
+    is_plugin,
+    is_script,
+    named_paths,
+    writer_of,
+)
 from sbx.mcp.servers import Folder, ServerConfig
-from sbx.process import find_program, memory_file
+
+# Keeps a jail from this host's own addresses, by routes that the jail has no right to change.
+# slirp4netns connects from the host, so those would arrive over loopback, which firewalls trust.
+
+# Reserved for documentation. The usual 10.0.2.0/24 would hide a part of many private networks.
+JAIL_RANGE = IPv4Network("198.51.100.0/24")
+
+# A cloud's metadata, multicast, and loopback too: a socket that is bound to the jail's device would send even
+# 127.0.0.1 to slirp4netns.
+_ALWAYS = [
+    each
+    for each in special_ranges()
+    if isinstance(each, IPv4Network) and each.prefixlen and classify_address(each[0]) != "private"
+]
+_SIOCADDRT, _RTF_UP, _RTF_REJECT = 0x890B, 0x1, 0x200
+_RTMGRP_IPV4_ROUTE = 0x40
+
+
+class Fence:
+    def __init__(self, inside: socket.socket) -> None:
+        """`inside` is any socket of the jail's network. Call `update` whenever `changes` is readable."""
+        self._inside = inside
+        self._closed_off: set[IPv4Network] = set()
+        self.changes = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
+        self.changes.bind((0, _RTMGRP_IPV4_ROUTE))
+
+    def update(self) -> None:
+        # The messages only say when to look, so it does not matter if some were lost.
+        with contextlib.suppress(OSError):
+            while self.changes.recv(1):
+                pass
+        own = (IPv4Network(each) for each in own_addresses() if each.version == 4 and each not in JAIL_RANGE)
+        for network in {*_ALWAYS, *own} - self._closed_off:
+            self._reject(network)
+            self._closed_off.add(network)
+
+    def _reject(self, network: IPv4Network) -> None:
+        addresses = (network.network_address.packed, bytes(4), network.netmask.packed)
+        fields = (struct.pack("HH4s8x", socket.AF_INET, 0, each) for each in addresses)
+        # struct rtentry
+        route = struct.pack("L16s16s16sHhLPhPLLH0L", 0, *fields, _RTF_UP | _RTF_REJECT, *[0] * 8)
+        fcntl.ioctl(self._inside, _SIOCADDRT, route)
+
+
+# A jail's own network: slirp4netns leads outside, and the host's loopback is reached only by a relay.
+# The namespace is made before the jail, so the server never runs in a half-made one and has no rights over
+# it. Abstract Unix sockets belong to a namespace, so the host's are out of reach too.
+
+_RESOLVER = JAIL_RANGE[3]
+_LOCALHOST = ("127.0.0.1", "::1")
+_START_TIMEOUT = 30
+_MAX_CONNECTIONS = 128
+_HINT = "`sbx doctor` checks this host"
+_OFFLINE = "a server that needs no network takes --no-network"
+
+
+def resolver_settings() -> bytes:
+    """The host's, with slirp4netns as the name server: the host's own is often on its loopback."""
+    try:
+        kept = re.findall(rb"(?m)^(?:search|domain|options)\b.*\n?", Path("/etc/resolv.conf").read_bytes())
+    except OSError:
+        kept = []
+    return f"nameserver {_RESOLVER}\n".encode() + b"".join(kept)
+
+
+class Network:
+    def __init__(
+        self, outside: bool, loopback: Iterable[tuple[str, int]] = (), otherwise: str = _OFFLINE
+    ) -> None:
+        """`loopback` has the addresses of the host's that the jail reaches, under the same names.
+
+        `otherwise` says what to do on a host that cannot give a jail the outside.
+        """
+        self.handles: list[int] = []
+        self._listeners: list[socket.socket] = []
+        self._connections: set[asyncio.Task[None]] = set()
+        self._fence: Fence | None = None
+        self._cleanup = contextlib.ExitStack()
+        try:
+            self._make_namespaces()
+            addresses = {f"{each}:{port}" for host, port in loopback for each in _aliases(host)}
+            if outside or addresses:
+                inside, *self._listeners = self._open_inside(addresses)
+            if outside:
+                self._start_slirp(otherwise)
+                self._fence = Fence(inside)
+                self._cleanup.enter_context(self._fence.changes)
+                self._fence.update()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise SbxError(f"the jail's network could not be made: {error}", _HINT) from None
+            raise
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def command(self, *arguments: object, job: str = "start") -> list[str]:
+        """Runs a program in this network. It needs `handles`."""
+        return namespaces.helper("sbx.mcp.netns", *self.handles, job, *arguments)
+
+    def run(
+        self, command: Sequence[str], handles: Sequence[int], timeout: float
+    ) -> subprocess.CompletedProcess[bytes]:
+        """Run a program in this network, to its end."""
+
+        async def served() -> subprocess.CompletedProcess[bytes]:
+            async with self.serving():
+                return await asyncio.to_thread(
+                    subprocess.run,
+                    self.command(*command),
+                    env={},
+                    input=b"",
+                    capture_output=True,
+                    pass_fds=(*self.handles, *handles),
+                    timeout=timeout,
+                )
+
+        return asyncio.run(served())
+
+    def _make_namespaces(self) -> None:
+        """bubblewrap makes them, since on Ubuntu it is the one program that may."""
+        words = [process.find_program("bwrap"), "--unshare-user", "--unshare-net", "--ro-bind", "/", "/"]
+        pipe = subprocess.PIPE
+        with subprocess.Popen(
+            [*words, "/bin/sh", "-c", "echo $$; read _"], stdin=pipe, stdout=pipe, stderr=pipe, env={}
+        ) as holder:
+            assert holder.stdout and holder.stderr
+            if not (pid := holder.stdout.readline().strip()):
+                raise process.failure("making a jail", holder.stderr.read(), f"{_HINT}; {NO_JAIL}")
+            for kind in ("user", "net"):
+                self.handles.append(os.open(f"/proc/{int(pid)}/ns/{kind}", os.O_RDONLY))
+                self._cleanup.callback(os.close, self.handles[-1])
+
+    def _start_slirp(self, otherwise: str) -> None:
+        try:
+            words = [process.find_program("slirp4netns"), "--configure", f"--cidr={JAIL_RANGE}"]
+        except SbxError:
+            raise SbxError(
+                "slirp4netns is not installed, and a jail needs it for a network of its own",
+                f"{distro.install_hint('slirp4netns')}; {otherwise}",
+            ) from None
+        user, network = (f"/proc/self/fd/{handle}" for handle in self.handles)
+        words += ["--disable-host-loopback", "--enable-seccomp", "--netns-type=path", f"--userns-path={user}"]
+        words += ["--mtu=65520"]
+        # It ends when this socket closes, so also when this process is killed.
+        lifeline, far_end = socket.socketpair()
+        self._cleanup.enter_context(lifeline)
+        with far_end, far_end.dup() as ready:
+            slirp = self._slirp = subprocess.Popen(
+                [*words, f"--exit-fd={far_end.fileno()}", f"--ready-fd={ready.fileno()}", network, "tap0"],
+                cwd="/",
+                env={},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=(*self.handles, far_end.fileno(), ready.fileno()),
+                start_new_session=True,
+            )
+        self._cleanup.callback(slirp.wait)
+        self._cleanup.callback(slirp.kill)
+        assert slirp.stderr
+        with slirp.stderr as log:
+            poller = select.poll()
+            poller.register(lifeline, select.POLLIN)
+            if not poller.poll(_START_TIMEOUT * 1000) or not lifeline.recv(1):
+                os.set_blocking(log.fileno(), False)
+                said = log.read() or b""
+                if b"/dev/net/tun" in said:
+                    hint = f"a jail's network needs /dev/net/tun, open to all users; {otherwise}"
+                    raise process.failure("slirp4netns", said, hint)
+                raise process.failure("slirp4netns", said, f"{_HINT}; {otherwise}")
+
+    def _open_inside(self, addresses: set[str]) -> list[socket.socket]:
+        """A socket of the jail's network, and then one that listens there on each of the addresses."""
+        near, far = socket.socketpair()
+        with near:
+            with far:
+                done = subprocess.run(
+                    self.command(far.fileno(), *addresses, job="sockets"),
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    pass_fds=(*self.handles, far.fileno()),
+                )
+            if done.returncode:
+                raise process.failure("preparing the jail's network", done.stderr, _HINT)
+            opened = []
+            while handles := socket.recv_fds(near, 1, 1)[1]:
+                os.set_inheritable(handles[0], False)
+                opened.append(self._cleanup.enter_context(socket.socket(fileno=handles[0])))
+            return opened
+
+    @contextlib.asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        """While this lasts, the granted ports lead to the host's, and its new addresses are closed off."""
+        loop = asyncio.get_running_loop()
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(lambda: [each.cancel() for each in self._connections])
+            for listener in self._listeners:
+                cleanup.callback((await asyncio.start_server(self._accept, sock=listener.dup())).close)
+            if self._fence:
+                loop.add_reader(self._fence.changes.fileno(), self._follow_host, self._fence)
+                cleanup.callback(loop.remove_reader, self._fence.changes.fileno())
+            yield
+
+    def _follow_host(self, fence: Fence) -> None:
+        try:
+            fence.update()
+        except OSError:
+            self._slirp.kill()  # no network is better than one that leads to the host
+            raise
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(self._connections) >= _MAX_CONNECTIONS:
+            writer.close()
+            return
+        self._connections.add(task := asyncio.create_task(_forward(reader, writer)))
+        task.add_done_callback(self._connections.discard)
+        task.add_done_callback(lambda _: writer.close())
+
+
+def _aliases(host: str) -> Sequence[str]:
+    """A service on "localhost" may listen on either address, and its client may try the other."""
+    return _LOCALHOST if host in (*_LOCALHOST, "localhost") else (host,)
+
+
+async def _forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    host, port = writer.get_extra_info("sockname")[:2]
+    for address in _aliases(host):
+        try:
+            answers, requests = await asyncio.open_connection(address, port)
+        except OSError:
+            continue
+        with contextlib.closing(requests), contextlib.suppress(ExceptionGroup):
+            async with asyncio.TaskGroup() as both:
+                both.create_task(_copy(reader, requests))
+                both.create_task(_copy(answers, writer))
+        return
+
+
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    while data := await reader.read(1 << 16):
+        writer.write(data)
+        await writer.drain()
+    writer.write_eof()
+
 
 # Not under /tmp, which a server can be given.
 HOME, PACKAGES, _START, _CAS = "/.sbx/home", "/.sbx/packages", "/.sbx/empty", "/.sbx/ca"
@@ -87,10 +351,10 @@ def wrap(jail: Jail, contents: Contents, around: Surroundings, handles: list[int
 
     inside = {"HOME": HOME, **env}
     copies: dict[str, str] = {}
-    for key in filter(env.get, downloads.CA_VARIABLES):
+    for key in filter(env.get, reach.CA_VARIABLES):
         if env[key] not in copies:
             copies[env[key]] = f"{_CAS}/{len(copies)}.pem"
-            words += ["--ro-bind-data", data(downloads.certificates(key, env[key])), copies[env[key]]]
+            words += ["--ro-bind-data", data(reach.certificates(key, env[key])), copies[env[key]]]
         inside[key] = copies[env[key]]
     # Set only inside, where LD_PRELOAD and its kind do no harm, and from a file, since they hold secrets.
     variables = [word for pair in inside.items() for word in ("--setenv", *pair)]
@@ -192,10 +456,7 @@ def _installations(command: list[str], env: Mapping[str, str], around: Surroundi
                 path = os.path.normpath(Path(path).parent.resolve() / os.readlink(path))
             if not around.is_private(os.path.realpath(path)):
                 yield from (_installation(Path(path), around), _installation(Path(path).resolve(), around))
-    if (
-        os.path.isdir(pythons := env.get("UV_PYTHON_INSTALL_DIR", ""))
-        and Path(pythons) == downloads.uv_pythons()
-    ):
+    if os.path.isdir(pythons := env.get("UV_PYTHON_INSTALL_DIR", "")) and Path(pythons) == reach.uv_pythons():
         yield pythons
 
 

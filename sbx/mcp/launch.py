@@ -1,30 +1,135 @@
 """The blocking work before a server starts: check its paths, read its secrets and build its jail."""
 
 import contextlib
+import hashlib
 import json
 import os
 import re
 import shutil
+import subprocess
 import tempfile
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from sbx.config.settings import load_settings
-from sbx.mcp import downloads, jail, packaged, placement, reach
-from sbx.mcp.jail import RestrictedPaths
-from sbx.mcp.network import Network
+from sbx.base import paths, process
+from sbx.base.errors import SbxError
+from sbx.base.process import clean_path, memory_file
+from sbx.config.settings import Settings, load_settings
+from sbx.http import routes
+from sbx.mcp import jail, reach
+from sbx.mcp.jail import Network, RestrictedPaths
 from sbx.mcp.reach import Jail, Surroundings
 from sbx.mcp.servers import Folder, ServerConfig, written_credentials
-from sbx.process import clean_path, memory_file
 from sbx.secrets import store as secrets
-from sbx.state import paths
-from sbx.uplink import programs
+from sbx.secrets.scrub import Scrubber
 
 if TYPE_CHECKING:
     from mcp.client.oauth import UserAuth
+
+# Servers that `npx` or `uvx` would download.
+# A server's jail has neither the user's package settings nor, often, a network. So the package is installed
+# first, and the jail runs the installed program. Installing runs the package's code, so it has a jail too.
+
+_HINT = "install the server yourself, and add its program by path"
+# Names from a registry only: a path or URL could be a guest's.
+_NAMES = {
+    "npx": re.compile(r"((?:@[\w.-]+/)?\w[\w.-]*)(@[\w.^~-]+)?"),
+    "uvx": re.compile(r"(\w[\w.-]*)((@|==)[\w.]+)?"),
+}
+# The user's values for these name folders that the jail lacks.
+_PLACES = re.compile(r"(?i)npm_config_(cache|logs_dir)|uv_(cache|tool)_dir")
+
+
+class Package(NamedTuple):
+    client: Path
+    name: str
+    # The name, with any version.
+    wanted: str
+    arguments: Sequence[str]
+
+    @property
+    def store(self) -> Path:
+        """One for each package, so that none can change another's code."""
+        digest = hashlib.sha256(f"{self.client} {self.wanted}".encode()).hexdigest()[:16]
+        return paths.private(paths.private(paths.cache_dir() / "mcp-packages") / digest)
+
+    def install_on_host(self, env: Mapping[str, str], cwd: Path, timeout: float) -> list[str]:
+        """Returns the server's command."""
+        done = process.run(self._installer(), hint=_HINT, env=env, cwd=cwd, timeout=timeout)
+        return self._command(done.stdout, Path)
+
+    def install_in_jail(
+        self,
+        env: Mapping[str, str],
+        loopback: Iterable[tuple[str, int]],
+        around: Surroundings,
+        timeout: float,
+    ) -> list[str]:
+        """Returns the server's command, for a jail that has the store. This one has no other folder."""
+        store, handles = self.store, list[int]()
+        inside = {"npm_config_cache": f"{jail.PACKAGES}/npm", "UV_CACHE_DIR": f"{jail.PACKAGES}/uv"}
+        others = "npm_config_" if self.client.name == "uvx" else "uv_"
+        inside |= {
+            key: value
+            for key, value in env.items()
+            if not (_PLACES.fullmatch(key) or key.lower().startswith((others, "pip_")))
+        }
+        if not any(reach.uv_pythons().glob("*/bin")):
+            inside["UV_PYTHON_INSTALL_DIR"] = f"{jail.PACKAGES}/python"
+        files = reach.client_files(self.client.name, inside, jail.HOME, around.writable)
+        contents = jail.Contents([str(self.client)], inside, packages=Folder(str(store)), files=files)
+        try:
+            words = jail.wrap(Jail([], network=True), contents, around, handles)
+            with contextlib.closing(Network(True, loopback, f"or {_HINT}")) as network:
+                done = network.run([*words, *self._installer()], handles, timeout)
+        except subprocess.TimeoutExpired:
+            raise SbxError(f"installing {self.wanted} did not end within {timeout:g} s", _HINT) from None
+        finally:
+            for handle in handles:
+                os.close(handle)
+        if done.returncode:
+            raise process.failure(f"installing {self.wanted} in a jail", _cause(done.stderr), _HINT)
+        return self._command(done.stdout, lambda path: store / path.relative_to(jail.PACKAGES))
+
+    def _installer(self) -> list[str]:
+        """Its last line says where the package is."""
+        if self.client.name == "npx":
+            return [str(self.client), "--yes", f"--package={self.wanted}", "--call", 'echo "$PATH"']
+        return [str(self.client), "--from", self.wanted, "python", "-c", "import sys; print(sys.prefix)"]
+
+    def _command(self, output: bytes, on_host: Callable[[Path], Path]) -> list[str]:
+        said = os.fsdecode(output).strip().rpartition("\n")[2]
+        if self.client.name == "uvx":
+            return [f"{said}/bin/{self.name}", *self.arguments]
+        for entry in said.split(os.pathsep):
+            folder = Path(entry).parent / self.name
+            # The package has written what is read here.
+            with contextlib.suppress(ValueError, AttributeError, TypeError, StopIteration):
+                if "_npx" in folder.parts and (manifest := on_host(folder) / "package.json").is_file():
+                    programs = json.loads(manifest.read_bytes()).get("bin")
+                    if not isinstance(programs, str):
+                        programs = programs.get(folder.name) or next(iter(programs.values()))
+                    return [str(folder / programs), *self.arguments]
+        raise SbxError(f"npx did not say where it installed {self.name}", _HINT)
+
+
+def _cause(said: bytes) -> bytes:
+    """npm gives it first, and ends with advice and the path of a log."""
+    return b"\n".join(re.findall(rb"(?m)^npm (?:error|ERR!) (.+)", said)[:2]) or said
+
+
+def package_named_by(command: Sequence[str]) -> Package | None:
+    """The package of a plain `npx PACKAGE` or `uvx PACKAGE`."""
+    client, words = Path(command[0]), command[1:]
+    while words and words[0] in ("-y", "--yes", "-q", "--quiet"):
+        words = words[1:]
+    if words and client.name in _NAMES and (named := _NAMES[client.name].fullmatch(words[0])):
+        return Package(client, named[1], words[0], words[1:])
+    return None
+
 
 _INHERITED = ("HOME", "USER", "LOGNAME", "LANG", "TZ")
 # For the package client that installs a server, never for the server.
@@ -79,9 +184,7 @@ class Launch:
 def search_path(server: ServerConfig, writable: Sequence[Path]) -> str:
     """The program's own folder comes first: that is where `npx` finds its `node`."""
     entries = [os.path.dirname(server.command[0]), *clean_path().split(os.pathsep)]
-    return os.pathsep.join(
-        entry for entry in dict.fromkeys(entries) if not placement.writer_of(entry, writable)
-    )
+    return os.pathsep.join(entry for entry in dict.fromkeys(entries) if not reach.writer_of(entry, writable))
 
 
 class Site(NamedTuple):
@@ -114,14 +217,14 @@ def _prepare_command(launch: Launch, site: Site, timeout: float) -> None:
     env = {"LANG": "C.UTF-8"} | {key: os.environ[key] for key in _INHERITED if key in os.environ}
     env["PATH"] = search_path(server, writable)
     # Again at each start: a folder may have been shared since the server was added.
-    placement.check_code(server, writable, server.env.get("PATH", env["PATH"]))
+    reach.check_code(server, writable, server.env.get("PATH", env["PATH"]))
     reach.check(server, site.around)
     launch.jail = reach.jail_of(server, site.around)
     settings = {key: value for key, value in os.environ.items() if key.lower().startswith(_CLIENT_SETTINGS)}
-    network = programs.environment(load_settings().network)
-    if bundle := network.get(programs.BUNDLE):
-        network |= dict.fromkeys(downloads.CA_VARIABLES, bundle)
-    network = downloads.inherited_cas() | network
+    network = routes.program_environment(load_settings().network)
+    if bundle := network.get(routes.BUNDLE):
+        network |= dict.fromkeys(reach.CA_VARIABLES, bundle)
+    network = reach.inherited_cas() | network
     settings |= network
     settings |= {
         key: value
@@ -133,7 +236,7 @@ def _prepare_command(launch: Launch, site: Site, timeout: float) -> None:
         env.pop("HOME", None)
         _confine(launch, launch.jail, env, settings, site, timeout)
         return
-    package = packaged.named_by(server.command)
+    package = package_named_by(server.command)
     launch.command = (
         package.install_on_host(env | settings, launch.folder, timeout) if package else server.command
     )
@@ -145,22 +248,22 @@ def _confine(
 ) -> None:
     server, given, mirrors = launch.server, dict(launch.network), {}
     command, packages = server.command, None
-    if Path(command[0]).name in downloads.PACKAGE_CLIENTS:
+    if Path(command[0]).name in reach.PACKAGE_CLIENTS:
         mirrors = site.mirrors()
-        if any(downloads.uv_pythons().glob("*/bin")):
-            env = env | {"UV_PYTHON_INSTALL_DIR": str(downloads.uv_pythons())}
+        if any(reach.uv_pythons().glob("*/bin")):
+            env = env | {"UV_PYTHON_INSTALL_DIR": str(reach.uv_pythons())}
     # A server's own variables may come from a project's file, so they open no port.
     granted = [("localhost", port) for port in held.host_ports]
-    if package := packaged.named_by(command):
+    if package := package_named_by(command):
         proxies = {
             key: settings[key] for key in settings.keys() - server.env if key.lower().endswith("_proxy")
         }
-        sources = [*downloads.loopback_addresses(proxies | mirrors), *granted]
+        sources = [*reach.loopback_addresses(proxies | mirrors), *granted]
         command = package.install_in_jail(env | settings, sources, site.around, timeout)
         packages = Folder(str(package.store), read_only=True)
     elif held.network:
         given |= mirrors
-    loopback = [*downloads.loopback_addresses(given), *granted]
+    loopback = [*reach.loopback_addresses(given), *granted]
     env = env | given | server.env | launch.filled
     may_write = not all(each.read_only for each in held.folders)
     files = {f"{jail.HOME}/.gitconfig": os.fsencode(site.git_settings())} if may_write else {}
@@ -171,3 +274,40 @@ def _confine(
     words[1:1] = ["--info-fd", str(launch.jail_info)]
     launch.own_network = Network(held.network, loopback)
     launch.command = launch.own_network.command(*words, *command)
+
+
+# What the gateway needs from the supervisor.
+
+
+class GatewayHost(Protocol):
+    scrubber: Scrubber
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def sandbox_name(self) -> str: ...
+
+    @property
+    def read_from(self) -> tuple[str, ...]:
+        """The sensitive servers that the sandbox has read from."""
+
+    def mark_read(self, server: str) -> None: ...
+
+    def record(self, kind: str, /, **fields: Any) -> int:
+        """Append to the audit trail. Raises SbxError when that fails."""
+
+    async def objection(
+        self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
+    ) -> str | None:
+        """Ask the user. Returns why not, or None if they approve."""
+
+    @property
+    def holds_writes(self) -> bool: ...
+
+    def propose(self, server: str, params: dict[str, Any], summary: str) -> str:
+        """Keep a tool call for the user to send later. Returns its digest."""
+
+    def approve_always(self, server: str, tool: str) -> None: ...
+
+    async def launch(self, server: ServerConfig) -> Launch: ...

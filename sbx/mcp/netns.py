@@ -5,7 +5,7 @@ import signal
 import socket
 from collections.abc import Iterator, Sequence
 
-from sbx.namespaces import checked, libc
+from sbx.base.namespaces import checked, libc
 
 
 def _sockets(addresses: Sequence[str]) -> Iterator[socket.socket]:

@@ -10,13 +10,12 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from mcp.client import oauth
 from mcp.client.auth.extensions.client_credentials import SignedJWTParameters
 
-from sbx.config import limits
-from sbx.config.tables import NetworkSettings
-from sbx.errors import SbxError
-from sbx.mcp.servers import OAuthClient, ServerConfig
-from sbx.mcp.tokens import TokenStore
+from sbx.base.errors import SbxError
+from sbx.config import formats
+from sbx.config.settings import NetworkSettings
+from sbx.http.transports import AsyncTransport
+from sbx.mcp.servers import OAuthClient, ServerConfig, TokenStore
 from sbx.secrets import store as secrets
-from sbx.uplink.transports import AsyncTransport
 
 
 class _AsyncStore:
@@ -87,7 +86,7 @@ def _registered(client: OAuthClient) -> oauth.RegisteredClient | None:
 
 def _assertions(client_id: str, path: Path) -> oauth.AssertionProvider:
     try:
-        key = load_pem_private_key(pem := limits.read(path), None)
+        key = load_pem_private_key(pem := formats.read(path), None)
     except (ValueError, TypeError):
         raise SbxError(f"{path} holds no unencrypted private key", "give an RSA or EC key as PEM") from None
     algorithm = f"ES{min(key.key_size, 512)}" if isinstance(key, ec.EllipticCurvePrivateKey) else "RS256"

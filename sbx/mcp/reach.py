@@ -1,18 +1,239 @@
 """Decides what a server's jail holds, and refuses a server that could not work in it."""
 
+import contextlib
+import netrc
 import os
 import re
+import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
+import platformdirs
 from msgspec.structs import replace
 
-from sbx.errors import SbxError
-from sbx.mcp.downloads import CA_VARIABLES
-from sbx.mcp.placement import is_plugin, is_script, named_paths, pointed_at, writer_of
-from sbx.mcp.servers import Folder, ServerConfig
+from sbx.base.errors import SbxError
+from sbx.config import formats
+from sbx.config.reader import read_text
+from sbx.mcp.servers import Folder, ServerConfig, is_loopback
+
+# Checks a server's program and paths against the folders that guests can write.
+
+_SCRIPT = re.compile(r".*\.(py|pyz|[cm]?[jt]s|sh|rb|pl|php|jar|dll|go|whl|tgz)")
+_INTERPRETER = re.compile(r"(python|pypy|node|nodejs|deno|bun|tsx|ruby|perl|php|sh|bash|dash|zsh)[\d.]*")
+_MAX_LINKS = 40
+
+
+def is_script(path: str) -> bool:
+    return _SCRIPT.fullmatch(path) is not None
+
+
+def is_plugin(folder: str | Path) -> bool:
+    """One of Claude Code or Gemini, whose code they run on the host."""
+    return any(
+        Path(folder, name).is_file() for name in (".claude-plugin/plugin.json", "gemini-extension.json")
+    )
+
+
+def writer_of(path: str | Path, writable: Sequence[Path]) -> Path | None:
+    """The guest-writable folder that contains `path`, or that a symlink on the way to it passes through."""
+    here, ahead, links = Path("/"), list(reversed(Path(path).parts[1:])), 0
+    while ahead and links <= _MAX_LINKS:
+        step = ahead.pop()
+        here = here.parent if step == ".." else here / step
+        if inside := [folder for folder in writable if here.is_relative_to(folder)]:
+            return min(inside)
+        if os.path.islink(here):
+            ahead += reversed((here.parent / os.readlink(here)).parts[1:])
+            here, links = Path("/"), links + 1
+    return None
+
+
+def named_paths(server: ServerConfig) -> Iterator[str]:
+    """The absolute paths in the arguments and variables, also as `--flag=PATH`, in lists and in URLs."""
+    for word in (*server.command[1:], *server.env.values()):
+        parts = [word] if word.startswith("/") and os.path.lexists(word) else re.split(r"[=:,]", word)
+        for part in parts:
+            part = os.path.expanduser(part)
+            # Two slashes alone start the host of a URL.
+            if part.startswith("/") and not re.match(r"//[^/]", part):
+                yield "/" + part.lstrip("/")
+
+
+def pointed_at(server: ServerConfig, writable: Sequence[Path]) -> list[Path]:
+    """The guest-writable folders that contain, or are inside, a path given to the server."""
+    found = set()
+    for path in (*named_paths(server), *(folder.path for folder in server.folders)):
+        if folder := writer_of(path, writable):
+            found.add(folder)
+        else:
+            found.update(each for each in writable if each.is_relative_to(os.path.realpath(path)))
+    return sorted(found)
+
+
+def interpreter_of(program: str, search_path: str) -> str | None:
+    """What the program's `#!` line runs."""
+    try:
+        with open(program, "rb") as file:
+            line = os.fsdecode(file.readline(256))
+    except OSError:
+        return None
+    words = line[2:].split() if line.startswith("#!") else []
+    if words and Path(words[0]).name == "env":
+        name = next((word for word in words[1:] if not word.startswith("-") and "=" not in word), "")
+        return shutil.which(name, path=search_path)
+    return words[0] if words else None
+
+
+def check_code(server: ServerConfig, writable: Sequence[Path], search_path: str) -> None:
+    """Refuse a command that a guest could rewrite."""
+    program, *arguments = server.command
+    code = [program, *(path for path in named_paths(server) if _SCRIPT.fullmatch(path))]
+    if _INTERPRETER.fullmatch(Path(program).name):
+        code += [word for word in arguments if not word.startswith("-")][:1]
+    if writer_of(program, writable) is None:
+        code.append(interpreter_of(program, search_path) or "")
+    for path in code:
+        if os.path.isabs(path) and (folder := writer_of(path, writable)):
+            raise SbxError(
+                f"{path} would run on the host, and a sandbox can write to {folder}",
+                "install the server outside that folder, or run it inside the sandbox",
+            )
+
+
+def anchored(command: Sequence[str], base: Path) -> list[str]:
+    """Make the command's relative paths absolute, since a server starts in an empty folder."""
+    word = os.path.expanduser(command[0])
+    program = shutil.which(os.path.join(base, word) if "/" in word else word)
+    if program is None:
+        raise SbxError(f"{command[0]} is not an installed program", "install it, or give its full path")
+    return [os.path.abspath(program), *(_anchored(argument, base) for argument in command[1:])]
+
+
+def _anchored(word: str, base: Path) -> str:
+    flag, sign, value = word.partition("=") if word.startswith("-") else ("", "", word)
+    if value == "~" or value.startswith("~/"):
+        value = os.path.expanduser(value)
+    elif value.partition("/")[0] in (".", "..") or (
+        # A module or package name can match a folder by chance; a script or a path does not.
+        (_SCRIPT.fullmatch(value) or "/" in value[1:]) and os.path.lexists(base / value)
+    ):
+        value = os.path.abspath(base / value)
+    return flag + sign + value
+
+
+# The host's CAs, proxies and package mirrors, in the form that a jailed server needs.
+
+CA_VARIABLES = (
+    *("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"),
+    *("GIT_SSL_CAINFO", "PIP_CERT"),
+)
+PACKAGE_CLIENTS = ("npx", "npm", "pnpm", "pnpx", "bunx", "uvx", "uv", "pipx")
+
+_CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[\w+/=\s]+-----END \1-----")
+_NPM_FILE = re.compile(rb"""(?m)^[^#;\n]*(?:ca|cert|key)file\s*=\s*["']?(/[^\r\n"']+)""")
+_FILE_VARIABLE = re.compile(r"(?i)npm_config_(cafile|userconfig|globalconfig)|uv_config_file")
+_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
+
+
+def inherited_cas() -> dict[str, str]:
+    return {key: os.environ[key] for key in CA_VARIABLES if os.path.isfile(os.environ.get(key, ""))}
+
+
+def certificates(variable: str, path: str) -> bytes:
+    """Only those, so that naming a file as a CA's shows a server no key."""
+    content = formats.read(Path(path), formats.MAX_CERTIFICATES) if os.path.isfile(path) else b""
+    if not (found := [match[0] + b"\n" for match in _CERTIFICATE.finditer(content)]):
+        raise SbxError(f"{variable} names {path}, which holds no certificate", "name a PEM file, or unset it")
+    return b"".join(found)
+
+
+def loopback_addresses(urls: Mapping[str, str]) -> Iterator[tuple[str, int]]:
+    """The proxies and mirrors among these variables that listen on the host's loopback."""
+    for key, value in urls.items():
+        for url in value.split() if key.lower() != "no_proxy" else ():
+            with contextlib.suppress(ValueError, KeyError):
+                parts = urlsplit(url if "://" in url else f"http://{url}")
+                if parts.hostname and is_loopback(parts.hostname):
+                    yield parts.hostname, parts.port or _PORTS[parts.scheme]
+
+
+def uv_indexes() -> tuple[str, list[str]]:
+    """The default index and the others, as the user has set them. They may hold passwords."""
+    default = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL", "")
+    others = f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_EXTRA_INDEX_URL', '')}".split()
+    for path in _uv_settings():
+        try:
+            settings = formats.parse_toml(read_text(path))
+            indexes = [each for each in settings.get("index", []) if not each.get("explicit")]
+            defaults = [each["url"] for each in indexes if each.get("default")]
+            default = default or next(iter(defaults), settings.get("index-url", ""))
+            others += [each["url"] for each in indexes if not each.get("default")]
+            others += settings.get("extra-index-url", [])
+        except FileNotFoundError:
+            continue
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise SbxError(f"{path} does not say which indexes uv uses", "correct the file") from None
+    return re.sub(r"^[\w-]+=", "", default), [re.sub(r"^[\w-]+=", "", each) for each in others]
+
+
+def uv_pythons() -> Path:
+    """Where uv keeps the Pythons that it has downloaded."""
+    return Path(os.environ.get("UV_PYTHON_INSTALL_DIR") or platformdirs.user_data_path("uv") / "python")
+
+
+def client_files(
+    client: str, env: Mapping[str, str], home: str, writable: Sequence[Path]
+) -> dict[str, bytes]:
+    """The settings that `npx` or `uvx` would read on the host, by their paths in a jail with that home."""
+    sources = {value: Path(value) for key, value in env.items() if _FILE_VARIABLE.fullmatch(key)}
+    if client == "npx":
+        sources |= {f"{home}/.npmrc": Path.home() / ".npmrc", "/etc/npmrc": Path("/etc/npmrc")}
+        for content in _contents(sources, writable).values():
+            sources |= {
+                (path := os.fsdecode(each).strip()): Path(path) for each in _NPM_FILE.findall(content)
+            }
+        return _contents(sources, writable)
+    sources |= dict(zip((f"{home}/.config/uv/uv.toml", "/etc/uv/uv.toml"), _uv_settings(), strict=True))
+    return _contents(sources, writable) | {f"{home}/.netrc": _index_logins()}
+
+
+def _contents(sources: Mapping[str, Path], writable: Sequence[Path]) -> dict[str, bytes]:
+    for path in filter(Path.is_absolute, sources.values()):
+        # Its author could choose the package's code, and which files of the user's are read with it.
+        if folder := writer_of(path, writable):
+            raise SbxError(
+                f"{path} affects how the package is installed, and a sandbox can write to {folder}",
+                "keep that file outside the folder",
+            )
+    return {
+        place: formats.read(path, formats.MAX_CERTIFICATES)
+        for place, path in sources.items()
+        if path.is_absolute() and path.is_file()
+    }
+
+
+def _index_logins() -> bytes:
+    """The entries of ~/.netrc for uv's indexes, and no others."""
+    default, others = uv_indexes()
+    try:
+        logins = netrc.netrc(Path.home() / ".netrc").hosts
+        hosts = {urlsplit(url).hostname for url in (default, *others)}
+    except (OSError, ValueError, netrc.NetrcParseError):
+        return b""
+    kept = (
+        f"machine {host} login {each[0]} password {each[2]}\n"
+        for host, each in logins.items()
+        if host in hosts
+    )
+    return "".join(kept).encode()
+
+
+def _uv_settings() -> tuple[Path, Path]:
+    return platformdirs.user_config_path("uv") / "uv.toml", Path("/etc/uv/uv.toml")
+
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
 NO_JAIL = "--no-jail, in `sbx mcp add` or `sbx mcp set`, runs the server with all your rights"
@@ -145,3 +366,34 @@ def _problem(path: str, around: Surroundings) -> SbxError | None:
             f"name its folder with --jail {os.path.dirname(path)}",
         )
     return None
+
+
+# When a jailed server fails, names the flag that gives it what it may have lacked.
+
+_FILES = re.compile(r"EROFS|[Rr]ead-only file system|readonly database|Lock .* could not be obtained")
+_CONNECTIONS = re.compile(
+    r"(?i)ECONNREFUSED|EAI_AGAIN|ENETUNREACH|connection refused|name resolution|network is unreachable"
+    r"|fetch failed|connection attempts failed"
+)
+_DAEMONS = re.compile(r"(?i)docker\.sock|docker daemon|podman\.sock|\$DISPLAY")
+
+
+def advice_after_exit(name: str, jail: Jail) -> str:
+    network = "--host-port PORT" if jail.network else "--network, --host-port PORT"
+    place = "a jail" if jail.network else "a jail with no network"
+    return f"it runs in {place}; `sbx mcp set {name}` takes --jail DIR, {network} or --no-jail"
+
+
+def advice_after_error(name: str, jail: Jail, text: str) -> str | None:
+    """None unless the error is of a kind that a jail causes."""
+    if _DAEMONS.search(text):
+        lack, flag = "cannot reach the host's daemons", "--no-jail"
+    elif _FILES.search(text):
+        lack, flag = "cannot write there", "--jail DIR"
+    elif not _CONNECTIONS.search(text):
+        return None
+    elif jail.network:
+        lack, flag = "cannot reach the host's loopback", "--host-port PORT"
+    else:
+        lack, flag = "has no network", "--network"
+    return f"sbx: this server's jail {lack}; the user decides with `sbx mcp set {name} {flag}`"

@@ -8,28 +8,33 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import threading
 import time
+import webbrowser
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 import anyio
 import mcp_types as types
 from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp.client import oauth as sdk
 from mcp.client.oauth import OAuthError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
+from msgspec.structs import replace
 
+from sbx.base.errors import SbxError, explain
+from sbx.base.ratelimit import TokenBucket
+from sbx.base.text import one_line
+from sbx.base.units import Duration
 from sbx.config.settings import Settings
-from sbx.errors import SbxError
-from sbx.mcp import advice, oauth
-from sbx.mcp.http_transport import HttpTransport
-from sbx.mcp.launch import Launch
-from sbx.mcp.lines import PeerError
-from sbx.mcp.protocol import Json, ProtocolClient
-from sbx.mcp.redaction import digest, scrubbed
-from sbx.mcp.stdio_transport import StdioTransport
-from sbx.ratelimit import TokenBucket
+from sbx.mcp import oauth, reach
+from sbx.mcp.grants import Offer
+from sbx.mcp.launch import GatewayHost, Launch
+from sbx.mcp.protocol import Json, PeerError, ProtocolClient, digest, scrubbed
+from sbx.mcp.servers import ServerConfig
+from sbx.mcp.transports import HttpTransport, StdioTransport
 from sbx.secrets.scrub import Scrubber
-from sbx.text import one_line
 
 # These libraries would log guest and server data without any limit, and URLs that contain keys.
 for _library in ("mcp", "httpx2", "httpcore2", "sse_starlette"):
@@ -153,7 +158,7 @@ class Upstream:
         if words:
             message += f"; its last words: {one_line(' '.join(words.split()))}"
         if (jail := self._launch.jail) and not self.alive and not self.end_reason.startswith("was "):
-            message += f" ({advice.after_exit(self._name, jail)})"
+            message += f" ({reach.advice_after_exit(self._name, jail)})"
         return ServerError(code, message)
 
     async def _wait_for_exit(self) -> ServerError:
@@ -199,7 +204,7 @@ class Upstream:
 
     def _advice(self, error: str) -> str | None:
         jail = self._launch.jail
-        return advice.after_error(self._name, jail, error[:_MAX_ERROR]) if jail else None
+        return reach.advice_after_error(self._name, jail, error[:_MAX_ERROR]) if jail else None
 
     async def _rounds(self, method: str, params: Json) -> Json:
         """A modern server asks for input by returning `input_required`, and is then called again with it."""
@@ -310,3 +315,254 @@ class Upstream:
 
 async def _ignore(*_: object) -> None:
     pass
+
+
+# Lists what a server offers, outside the supervisor. Importing this loads the MCP SDK.
+
+
+def survey(name: str, launch: Launch, settings: Settings, questions: frozenset[str]) -> Offer:
+    """Start the server, list its tools and end it. Some offer more to a client that takes `questions`."""
+
+    async def ask() -> Offer:
+        upstream = Upstream(name, launch, settings, Scrubber(), questions)
+        try:
+            await upstream.handshake()
+            return Offer(await upstream.listing("tools/list", "tools", "name"), upstream.instructions)
+        finally:
+            upstream.close("was stopped")
+            await asyncio.wait([upstream.task])
+
+    try:
+        return asyncio.run(ask())
+    except MCPError as error:
+        hint = f"`sbx mcp ls` shows how it is started; `sbx mcp add --replace {name} ...` changes that"
+        if f"`sbx mcp login {name}" in error.message:
+            hint = "then run this again"
+        raise SbxError(error.message, hint) from None
+
+
+# Logging in to a remote MCP server, on the host.
+
+_BROWSER_TIMEOUT = 300
+_HINT = "`sbx mcp login --help` shows how to name a client or scopes"
+
+
+def log_in(
+    name: str, server: ServerConfig, launch: Launch, settings: Settings, say: Callable[[str], None]
+) -> None:
+    """Fills in `server.oauth.issuer`, where a client of the user's own needs it."""
+    try:
+        asyncio.run(_log_in(name, server, launch, settings, say))
+    except sdk.OAuthError as error:
+        raise SbxError(one_line(f'MCP server "{name}" {oauth.explain(name, error)}'), _HINT) from None
+    except MCPError as error:
+        raise SbxError(error.message, _HINT) from None
+    finally:
+        launch.close()
+
+
+async def _log_in(
+    name: str, server: ServerConfig, launch: Launch, settings: Settings, say: Callable[[str], None]
+) -> None:
+    assert server.oauth
+    client, asked = server.oauth, False
+
+    async def open_url(url: str) -> None:
+        say(f"Log in with a browser on this host: {url}")
+        # A terminal's browser blocks until it is closed.
+        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+
+    async def ask(auth: sdk.UserAuth, challenge: sdk.Challenge | None) -> None:
+        nonlocal asked
+        asked = True
+        await sdk.authorize_in_browser(auth, challenge, open_url=open_url, timeout=_BROWSER_TIMEOUT)
+
+    if client.client_id and not (client.issuer or oauth.is_document(client)):
+        client.issuer = (
+            await oauth.auth_for(server, settings.network).discover()
+        ).authorization_server.issuer
+        say(f"The client's credentials go to {client.issuer}, and to no other authorization server.")
+    auth = launch.auth = oauth.auth_for(server, settings.network, ask)
+    patience = Duration(_BROWSER_TIMEOUT + 60)
+    settings = replace(settings, mcp=replace(settings.mcp, start_timeout=patience, call_timeout=patience))
+    # The server's refusal says which scopes it wants and where to get them, so it is asked first.
+    upstream = Upstream(name, launch, settings, Scrubber(), frozenset())
+    try:
+        await upstream.handshake()
+        await upstream.listing("tools/list", "tools", "name")
+    finally:
+        upstream.close("was stopped")
+        await asyncio.wait([upstream.task])
+    if not asked:
+        await (auth.refresh() if client.machine else auth.authorize())
+
+
+def revoke(server: ServerConfig, settings: Settings) -> bool:
+    """Whether the authorization server took the tokens back."""
+    with contextlib.suppress(sdk.OAuthError, SbxError, OSError):
+        return asyncio.run(oauth.auth_for(server, settings.network).delete_tokens())
+    return False
+
+
+# Keeps one server running for one sandbox. It is started on first use, and restarted if it has exited.
+
+_MAX_STARTS, _START_WINDOW = 5, 10.0
+_MAX_SUBSCRIPTIONS = 256
+
+
+class Backend:
+    def __init__(
+        self,
+        name: str,
+        server: ServerConfig,
+        questions: frozenset[str],
+        host: GatewayHost,
+        on_notification: Callable[[str, Json], None],
+    ) -> None:
+        self._name = name
+        self.server = server
+        self.questions = questions
+        self._host = host
+        self._forward_notification = on_notification
+        self._starting: asyncio.Task[Upstream] | None = None
+        self._upstream: Upstream | None = None
+        self._starts: deque[float] = deque(maxlen=_MAX_STARTS)
+        self._last_failure = ""
+        self._shutdown_reason: str | None = None
+        self._tools: dict[str, Json] | None = None
+        self._changes = 0
+        self._subscribed: set[str] = set()
+        self._unwanted: set[str] = set()
+        self._unsubscribing: asyncio.Task[None] | None = None
+        self.jailed = False
+
+    async def ready(self) -> Upstream:
+        if self._shutdown_reason:
+            raise self._error(self._shutdown_reason)
+        if self._starting is None and self._upstream and self._upstream.alive:
+            return self._upstream
+        if self._starting is None:
+            # A separate task, so that one cancelled caller does not fail the others.
+            self._starting = asyncio.create_task(self._start())
+            self._starting.add_done_callback(self._started)
+        return await asyncio.shield(self._starting)
+
+    def _started(self, task: "asyncio.Task[Upstream]") -> None:
+        self._starting = None
+        if not task.cancelled():
+            task.exception()
+
+    def _error(self, what: str) -> ServerError:
+        return ServerError(
+            types.INTERNAL_ERROR, self._host.scrubber.scrub_text(f'MCP server "{self._name}" {what}')
+        )
+
+    async def _start(self) -> Upstream:
+        if len(self._starts) == _MAX_STARTS and time.monotonic() - self._starts[0] < _START_WINDOW:
+            raise self._error(
+                f"keeps failing, so it rests for {_START_WINDOW:g} s; the last time it {self._last_failure}"
+            )
+        self._starts.append(time.monotonic())
+        if self._upstream:
+            await asyncio.wait([self._upstream.task])
+        host = self._host
+        try:
+            launch = await host.launch(self.server)
+        except (SbxError, OSError) as error:
+            cause = explain(error) or SbxError(str(error))
+            self._last_failure = f"could not be started: {cause.message} ({cause.hint})"
+            raise self._error(self._last_failure) from None
+        if self._shutdown_reason:
+            launch.close()
+            raise self._error(self._shutdown_reason)
+        self._tools, self.jailed = None, launch.jail is not None
+        upstream = self._upstream = Upstream(
+            self._name, launch, host.settings, host.scrubber, self.questions, self._on_notification
+        )
+        upstream.task.add_done_callback(lambda _: self._ended(upstream))
+        self._note("start", jailed=self.jailed)
+        await upstream.handshake()
+        for uri in list(self._subscribed):
+            with contextlib.suppress(MCPError):
+                await self._send_subscription(upstream, "resources/subscribe", uri)
+        return upstream
+
+    def _ended(self, upstream: Upstream) -> None:
+        self._last_failure = upstream.end_reason
+        self._note("end", reason=upstream.end_reason)
+
+    def _note(self, event: str, **fields: object) -> None:
+        with contextlib.suppress(SbxError):
+            self._host.record("mcp-server", server=self._name, event=event, **fields)
+
+    def _on_notification(self, method: str, params: Json) -> None:
+        if method == "notifications/tools/list_changed":
+            self._tools = None
+            self._changes += 1
+        self._forward_notification(method, params)
+
+    async def tools(self, *, fresh: bool = False) -> dict[str, Json]:
+        upstream = await self.ready()
+        if self._tools is not None and not fresh:
+            return self._tools
+        changes = self._changes
+        found = await self.listing("tools/list", "tools", "name")
+        self._tools = found if changes == self._changes and upstream.alive else None
+        return found
+
+    async def listing(self, method: str, key: str, identity: str) -> dict[str, Json]:
+        try:
+            return await (await self.ready()).listing(method, key, identity)
+        except SessionNotFoundError:
+            return await (await self.ready()).listing(method, key, identity)
+
+    async def request(self, method: str, params: Json, hooks: CallerHooks | None = None) -> Json:
+        upstream = await self.ready()
+        if method == "resources/subscribe":
+            return await self._subscribe(upstream, params["uri"])
+        return await upstream.request(method, params, hooks)
+
+    async def _subscribe(self, upstream: Upstream, uri: str) -> Json:
+        if len(self._subscribed | {uri}) > _MAX_SUBSCRIPTIONS:
+            raise MCPError(
+                types.INVALID_REQUEST, f"sbx keeps at most {_MAX_SUBSCRIPTIONS} subscriptions a server"
+            )
+        self._subscribed.add(uri)
+        try:
+            await self._send_subscription(upstream, "resources/subscribe", uri)
+        except BaseException:
+            self._subscribed.discard(uri)
+            raise
+        return {}
+
+    def keep_subscriptions(self, wanted: set[str]) -> None:
+        self._unwanted |= self._subscribed - wanted
+        self._subscribed &= wanted
+        if self._unwanted and (self._unsubscribing is None or self._unsubscribing.done()):
+            self._unsubscribing = asyncio.create_task(self._drop_unused_subscriptions())
+
+    async def _drop_unused_subscriptions(self) -> None:
+        while self._unwanted:
+            uri, upstream = self._unwanted.pop(), self._upstream
+            if upstream and upstream.alive and self._starting is None and uri not in self._subscribed:
+                with contextlib.suppress(MCPError):
+                    await self._send_subscription(upstream, "resources/unsubscribe", uri)
+
+    async def _send_subscription(self, upstream: Upstream, method: str, uri: str) -> None:
+        if upstream.protocol.modern:
+            await upstream.protocol.listen(self._subscribed)
+        else:
+            await upstream.request(method, {"uri": uri})
+
+    def restart(self, why: str) -> None:
+        """End the process. The next use starts another."""
+        self._starts.clear()
+        if self._upstream:
+            self._upstream.close(why)
+
+    async def shut_down(self, why: str) -> None:
+        """End the process for good."""
+        self._shutdown_reason = why
+        self.restart(why)
+        if self._upstream:
+            await asyncio.wait([self._upstream.task])

@@ -3,19 +3,230 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from ipaddress import IPv4Address, IPv6Address, ip_network
+from urllib.parse import quote, unquote
 
+import interegular
 import msgspec
+from interegular.fsm import anything_else
 from msgspec.structs import replace
 
-from sbx.config.units import show_size
-from sbx.policy import samples
-from sbx.policy.decision import READ_METHODS, Decision, Programs, Request
+from sbx.base.errors import SbxError
+from sbx.base.text import one_line
+from sbx.base.units import show_size
+from sbx.http import names
+from sbx.http.names import Address, Host
+from sbx.policy import rules as policy_rules
+from sbx.policy.decision import READ_METHODS, Decision, Programs, RefUpdate, Request
 from sbx.policy.engine import Policy
-from sbx.policy.git import git_operation
-from sbx.policy.names import Address, Host
-from sbx.policy.rules import DOWNLOADS, WEB_PORTS, Rule
-from sbx.text import one_line
+from sbx.policy.rules import ANY_HOST, DOWNLOADS, WEB_PORTS, Rule, git_operation, valid_ref
+
+# Finite samples that stand for all paths, refs, hosts and so on, as far as some rules can tell them apart.
+# Globs become finite automata. A search of their product finds one text for each combination of globs that
+# any text matches, so two policies that agree on the samples agree everywhere.
+
+_MAX_STEPS = 3_000_000
+# Stands for an escaped slash, which some servers take for a separator.
+_SLASH = "\x01"
+_GIT_STEP = "/(info/refs|git-upload-pack|git-receive-pack|info/lfs/objects/batch)/?"
+
+
+class TooComplexError(SbxError):
+    def __init__(self) -> None:
+        super().__init__("the rules of one host are too intricate to compare", "use fewer globs with stars")
+
+
+class _Automaton:
+    def __init__(self, regex: str) -> None:
+        machine = interegular.parse_pattern(regex).to_fsm()
+        self.initial: int = machine.initial
+        self.finals: set[int] = machine.finals
+        self.letters: set[str] = set(machine.alphabet) - {anything_else}
+        live = set(filter(machine.islive, machine.states))
+        # By state and letter. None where no match can follow.
+        self.moves: dict[int, dict[object, int | None]] = {
+            state: {
+                letter: after if (after := machine.map.get(state, {}).get(key)) in live else None
+                for letter, key in machine.alphabet.items()
+            }
+            for state in machine.states
+        }
+
+    def step(self, state: int, letter: str) -> int | None:
+        return self.moves[state].get(letter if letter in self.letters else anything_else)
+
+
+_automaton = functools.lru_cache(maxsize=4096)(_Automaton)
+
+
+@functools.lru_cache(maxsize=256)
+def _texts(universe: str, regexes: frozenset[str]) -> tuple[str, ...]:
+    """For each subset of `regexes`, the shortest text of `universe` that matches just those, if any does."""
+    machines = [_automaton(each) for each in (universe, *sorted(regexes))]
+    named = {letter for each in machines for letter in each.letters}
+    spare = next(
+        each for each in itertools.chain("xzqj", map(chr, itertools.count(0x4E00))) if each not in named
+    )
+    letters = [spare, *sorted(named, key=lambda letter: (not letter.islower(), letter))]
+    start = tuple((each, each.initial) for each in machines)
+    seen, waiting, steps = {start}, deque([(start, "")]), 0
+    found: dict[frozenset[_Automaton], str] = {}
+    while waiting:
+        states, text = waiting.popleft()
+        matched = frozenset(each for each, state in states if state in each.finals)
+        if machines[0] in matched:
+            found.setdefault(matched, text)
+        for letter in letters:
+            after = tuple(
+                [(each, to) for each, state in states if (to := each.step(state, letter)) is not None]
+            )
+            if after and after[0][0] is machines[0] and after not in seen:
+                seen.add(after)
+                waiting.append((after, text + letter))
+        steps += len(states) * len(letters)
+        if steps > _MAX_STEPS:
+            raise TooComplexError
+    return tuple(found.values())
+
+
+def _literal(text: str, any_case: bool = False) -> str:
+    def letter(each: str) -> str:
+        if any_case and each.isalpha():
+            return f"[{''.join(sorted({each, each.lower()[0], each.upper()[0]}))}]"
+        return f"\\{each}" if each in r"\.+*?()[]{}|^$" else each
+
+    return "".join(map(letter, text))
+
+
+def _any_case(regex: str) -> str:
+    return re.sub("[a-z]", lambda match: _literal(match[0], any_case=True), regex)
+
+
+def _wildcard(glob: str, any_case: bool = False) -> str:
+    return ".*".join(_literal(piece, any_case) for piece in glob.split("*"))
+
+
+def _path_regex(glob: str, reading: str, any_case: bool) -> str:
+    """Matches the paths of which this reading matches the glob. See `PathReadings`."""
+    separator, star = ("/", "[^/]*") if reading == "kept" else (f"[/{_SLASH}]", f"[^/{_SLASH}]*")
+    glob = re.sub("(?i)%2f", _SLASH if reading == "kept" else "/", glob)
+    end = ""
+    if reading == "bare":
+        glob, end, star = re.sub("(?i)(;|%3b)[^/]*", "", glob), f"(;{star})?", f"[^/{_SLASH};]*"
+    segments = (glob.removesuffix("/") if any_case else glob).split("/")[1:]
+    return "".join(
+        f"({separator}{star}{end})*"
+        if segment == "**"
+        else separator + star.join(_literal(unquote(each), any_case) for each in segment.split("*")) + end
+        for segment in segments
+    )
+
+
+def sample_paths(rules: Collection[Rule]) -> list[str]:
+    """Escaped slashes and ;parameters occur only if a rule holds them. Elsewhere they open nothing more."""
+    ambiguous = any(re.search("(?i)%2f|%3b|;", glob) for rule in rules for glob in rule.paths)
+    regexes = {".*/graphql"}
+    steps = (_any_case(f".*/{each}/?") for each in _GIT_STEP[2:-3].split("|"))
+    regexes |= {*steps} if any(rule.git_push for rule in rules) else {".*/git-receive-pack"}
+    if len({rule.registry for rule in rules if rule.opens}) > 1:  # only a registry rule limits Go modules
+        regexes.add(r".*/any\.any/@latest")
+    for rule in rules:
+        for glob in rule.paths:
+            if rule.git_push:
+                repository = _path_regex(glob, "bare" if ambiguous else "kept", any_case=True)
+                regexes |= {repository + _any_case(r"(/?\.git)*" + _GIT_STEP), _any_case("/api/.*")}
+                regexes.add(_any_case(r".*\.git" + _GIT_STEP))
+                continue
+            for reading in ("kept", "decoded", "bare") if ambiguous else ("kept",):
+                regexes.add(_path_regex(glob, reading, any_case=False))
+                if rule.effect != "allow" or rule.graphql:
+                    regexes.add(_path_regex(glob, reading, any_case=True) + "/?")
+    if ambiguous:
+        regexes.add(".*;.*")
+        segment = f"[/{_SLASH}][. ]*[^/{_SLASH}. ;][^/{_SLASH}]*"
+    else:
+        segment = "/[. ]*[^/. ][^/]*"
+    found = _texts(f"/|({segment})+/?", frozenset(regexes))
+    spelled = (quote(each, safe=f"/{_SLASH}@:+,=;!$&'()").replace(_SLASH, "%2F") for each in found)
+    return [*spelled, "/a/../b"]
+
+
+def sample_refs(rules: Iterable[Rule]) -> list[RefUpdate]:
+    regexes = {"refs/heads/.*", r".*\.lock(/.*)?"}
+    for rule in rules:
+        for glob in rule.git_push:
+            regexes |= {_wildcard(glob), _wildcard(glob, any_case=rule.effect != "allow")}
+    names = _texts(r"refs(/[^/.]+(\.[^/.]+)*)+", frozenset(regexes))
+    names = tuple(sorted(filter(valid_ref, names), key=lambda name: not name.startswith("refs/heads/")))
+    return [RefUpdate.named(mark + name) for mark in ("", ":") for name in names]
+
+
+def sample_operations(rules: Iterable[Rule]) -> list[policy_rules.Operation]:
+    named = [policy_rules.Operation.named(pattern) for rule in rules for pattern in rule.graphql]
+    found = []
+    for kind in policy_rules.OPERATION_KINDS:
+        own = [each for each in named if each.kind == kind]
+        for field in _texts(".+", frozenset(_wildcard(each.field) for each in own)):
+            arguments = dict.fromkeys([(), *(each.arguments for each in own)])
+            found += [policy_rules.Operation(kind, field, each) for each in arguments]
+    return found
+
+
+def sample_content_types(rules: Iterable[Rule]) -> list[str]:
+    regexes = frozenset(_wildcard(glob) for rule in rules for glob in rule.content_types)
+    return ["", *(_texts(".+", regexes | {".+/.+"}) if regexes else ())]
+
+
+def _spare_label(rules: Iterable[Rule]) -> str:
+    labels = {label for rule in rules for label in rule.host.split(".")}
+    return next(each for each in ("any" + "x" * n for n in itertools.count()) if each not in labels)
+
+
+def unnamed_host(rules: Iterable[Rule]) -> Host:
+    """One that only `**` matches."""
+    spare = _spare_label(rules)
+    return Host(f"{spare}.{spare}")
+
+
+def sample_hosts(rules: Collection[Rule]) -> list[Host]:
+    """Names first, then addresses."""
+    spare, names = _spare_label(rules), []
+    for rule in rules:
+        stars, _, rest = rule.host.partition(".")
+        if rule.host != ANY_HOST and not _is_numeric(rule.host):
+            names += [f"{spare}.{rest}" if "*" in stars else rule.host]
+            names += [f"{spare}.{spare}.{rest}"] * (stars == "**")
+    names.append(unnamed_host(rules))
+    if any(rule.git_push for rule in rules):  # such a rule also restricts the host's API
+        names += [f"api.{name}" for name in names]
+    return [*map(Host, dict.fromkeys(names)), *(Host(each) for each in reachable_addresses(rules))]
+
+
+def _is_numeric(pattern: str) -> bool:
+    return "/" in pattern or ("*" not in pattern and Host(pattern).address is not None)
+
+
+def reachable_addresses(rules: Iterable[Rule]) -> list[Address]:
+    ranges = [ip_network(rule.host) for rule in rules if _is_numeric(rule.host)]
+    found: dict[object, Address] = {}
+    for address in _edges([*ranges, *names.special_ranges()]):
+        kind = names.classify_address(address)
+        if kind in ("public", "private") and names.effective_address(address) == address:
+            found.setdefault((kind, *(address in each for each in ranges)), address)
+    return list(found.values())
+
+
+def _edges(ranges: Sequence[names.Network]) -> Iterator[Address]:
+    """The first address of each stretch in which no range starts or ends."""
+    for each in ranges:
+        yield each.network_address
+    for each in ranges:
+        if (after := int(each.broadcast_address) + 1) < 1 << each.max_prefixlen:
+            yield IPv4Address(after) if each.version == 4 else IPv6Address(after)
+
 
 _MAX_REQUESTS = 300_000
 _FREEDOM = ("deny", "ask", "allow")
@@ -57,7 +268,7 @@ def excess(policy: Policy, boundary: Policy, also_at: Sequence[Host] = ()) -> It
     `also_at` names hosts to report by name, even if only a wildcard matches them.
     """
     comparison = _Comparison(policy, boundary)
-    for host in dict.fromkeys([*samples.hosts([*policy.rules, *boundary.rules]), *also_at]):
+    for host in dict.fromkeys([*sample_hosts([*policy.rules, *boundary.rules]), *also_at]):
         yield from comparison.at(host)
 
 
@@ -65,8 +276,8 @@ class _Comparison:
     def __init__(self, policy: Policy, boundary: Policy) -> None:
         # The sensitive mark can be cleared at any time, so it does not count.
         self._policy, self._boundary = policy.at(-math.inf, ()), boundary.at(-math.inf, ())
-        self._addresses = samples.reachable_addresses([*policy.rules, *boundary.rules])
-        self._any_name = samples.unnamed_host(boundary.rules)
+        self._addresses = reachable_addresses([*policy.rules, *boundary.rules])
+        self._any_name = unnamed_host(boundary.rules)
 
     def at(self, host: Host) -> list[Excess]:
         rules = [rule for each in (self._policy, self._boundary) for rule in each.rules_at(host, 0).of_host]
@@ -104,7 +315,7 @@ class _Comparison:
             if len(found) == 2:
                 return
             if count > _MAX_REQUESTS:
-                raise samples.TooComplexError
+                raise TooComplexError
             check(request)
 
     def _requests(self, connection: Request, rules: list[Rule]) -> Iterator[Request]:
@@ -118,11 +329,11 @@ class _Comparison:
         pushes = [
             r for p in (self._policy, self._boundary) for r in p.rules_at(api_less, 443).of_host if r.git_push
         ]
-        paths, refs = samples.paths([*rules, *pushes]), samples.refs(rules)
-        operations = samples.graphql_operations(rules)
+        paths, refs = sample_paths([*rules, *pushes]), sample_refs(rules)
+        operations = sample_operations(rules)
         extras = [("", False), ("?service=git-receive-pack", False), ("", True)]
         for (query, upgrade), size, content_type, method, path in itertools.product(
-            extras, [0, 1, *limits], samples.content_types(rules), dict.fromkeys([*methods, *odd]), paths
+            extras, [0, 1, *limits], sample_content_types(rules), dict.fromkeys([*methods, *odd]), paths
         ):
             request = replace(
                 connection,
@@ -187,7 +398,7 @@ def _programs(rules: list[Rule]) -> Iterator[Programs]:
     """Every answer that a guest could give, and first none."""
     named = sorted({program for rule in rules for program in rule.programs})
     if len(named) > 8:
-        raise samples.TooComplexError
+        raise TooComplexError
     yield ()
     for answers in itertools.product((False, True), repeat=len(named)) if named else ():
         yield tuple(zip(named, answers, strict=True))

@@ -5,15 +5,22 @@ from urllib.parse import quote
 
 import msgspec
 
+from sbx.base.errors import UsageError
+from sbx.base.text import one_line
+from sbx.base.units import Size
 from sbx.config.options import Flag, flags_of
-from sbx.config.units import Size
-from sbx.errors import UsageError
-from sbx.policy.git import ref_glob
-from sbx.policy.names import Host, authority, split_authority
-from sbx.policy.operations import Operation, checked_pattern
-from sbx.policy.rules import METHOD, WEB_PORTS, Effect, Rule, checked_program
-from sbx.policy.urlpaths import path_of
-from sbx.text import one_line
+from sbx.http.names import Host, authority, split_authority
+from sbx.http.urlpaths import path_of
+from sbx.policy.rules import (
+    METHOD,
+    WEB_PORTS,
+    Effect,
+    Operation,
+    Rule,
+    checked_operation,
+    checked_program,
+    ref_glob,
+)
 
 READ_METHODS = ("GET", "HEAD", "OPTIONS")
 
@@ -81,7 +88,7 @@ class RequestSpec(msgspec.Struct):
             _request(method.upper() or ("POST" if self.graphql else ""), url, self.git_push),
             content_type=self.content_type,
             size=int(self.size or 0),
-            operations=tuple(Operation.named(checked_pattern(each)) for each in self.graphql) or None,
+            operations=tuple(Operation.named(checked_operation(each)) for each in self.graphql) or None,
             programs=tuple((checked_program(each), True) for each in self.program),
         )
 

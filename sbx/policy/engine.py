@@ -6,22 +6,129 @@ Deny beats ask, ask beats allow, and no rule means deny. The order of rules chan
 import functools
 import hashlib
 import math
+import re
 import shlex
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from urllib.parse import unquote, urljoin, urlsplit
 
 import msgspec
 from msgspec.structs import replace
 
-from sbx.config.units import show_size
-from sbx.policy import matching, relays
-from sbx.policy.addresses import FAKE_IP_RANGE, classify, effective_address
+from sbx.base.errors import SbxError
+from sbx.base.text import one_line, some
+from sbx.base.units import show_size
+from sbx.http.names import (
+    FAKE_IP_RANGE,
+    HOST_LOOPBACK,
+    Address,
+    BadNameError,
+    Host,
+    authority,
+    canonical_host,
+    classify_address,
+    effective_address,
+    split_authority,
+)
+from sbx.http.urlpaths import PathReadings, read_path
+from sbx.policy import matching, presets
 from sbx.policy.decision import READ_METHODS, Decision, Mode, Request
-from sbx.policy.git import GitOperation, git_operation, valid_ref
-from sbx.policy.index import HostRules, RuleIndex
-from sbx.policy.names import HOST_LOOPBACK, Address, Host, authority, canonical_host
-from sbx.policy.rules import WEB_PORTS, Rule
-from sbx.policy.urlpaths import PathReadings, read_path
-from sbx.text import one_line, some
+from sbx.policy.matching import HostRules, RuleIndex
+from sbx.policy.rules import DOWNLOADS, WEB_PORTS, GitOperation, Rule, git_operation, valid_ref
+
+# Requests that make a registry contact another host, and so could carry data to it.
+# They are known by their form, not by the registry's name: a company's mirror serves many kinds of package.
+
+# These open hosts where anyone can publish a file, and a file can send Go on to any other host.
+_PUBLIC = ("preset:packages", "preset:github-read", "preset:lfs")
+_GO_MARK = re.compile(r"[/\\]@(?:v|latest)(?![\w-])")
+_GO_PATH = re.compile(
+    r"(?:/[\w~+-]+)*?(?:/sumdb/[\w.-]+/lookup)?"
+    r"/(?P<module>[a-z0-9-]+\.[a-z0-9.-]+(?:/[\w.~!+-]+)*)(?:/@v/[^/@]+|/@latest|@[^/@]+)",
+    re.ASCII,
+)
+
+
+def bears_on_modules(rule: Rule) -> bool:
+    """Whether it restricts, or opens a host that the user chose."""
+    return not rule.opens or not (rule.registry or rule.agent or rule.source in _PUBLIC)
+
+
+def check_relay(
+    verdict: Decision,
+    matched: Sequence[Rule],
+    committed: tuple[str, ...],
+    decide: Callable[[Request], Decision],
+    command: Callable[[str], str],
+) -> Decision:
+    """`verdict` lets a request through to a registry. `decide` judges by the rules that bear on modules."""
+    request = verdict.request
+    only_downloads = all(rule.registry and not rule.redirect for rule in matched if rule.opens)
+
+    def refusal(reason: str, remedy: Rule) -> Decision:
+        return replace(verdict.refused(reason, command(f"policy {remedy}")), remedy=remedy)
+
+    if only_downloads and _holds_url(request.target.partition("?")[2]):
+        remedy = matching.narrowest(replace(request, package_client=False), None)
+        return refusal(f"{request} is no download: its query has a URL, which the registry may fetch", remedy)
+    base = _base(request.path, matched)
+    if not _may_name_module(request.path[len(base) :]):
+        return verdict
+    if (origin := _origin(request.path[len(base) :])) is None:
+        reason = f"{request} may ask for a Go module, and it is not clear for which"
+        return verdict.refused(reason, "send the path as the go command does") if only_downloads else verdict
+    module, theirs = origin.host + origin.path.rstrip("/"), decide(origin)
+    about = f"the registry would fetch the Go module {one_line(module, 200)} from {origin.host}"
+    if theirs.effect == "deny" and theirs.rule:
+        return replace(verdict.refused(f"{about}, and {theirs.reason}", theirs.hint), rule=theirs.rule)
+    if theirs.allowed or not only_downloads or presets.is_trusted_module(module, committed):
+        return verdict
+    if theirs.effect == "ask":
+        reason = f"{about}, and {theirs.reason}"
+        return replace(verdict, effect="ask", reason=reason, hint=theirs.hint, rule=theirs.rule)
+    remedy = Rule(effect="allow", host=str(origin.host), methods=DOWNLOADS)
+    return refusal(f"{about}, which is neither a well-known code host nor allowed by a rule of yours", remedy)
+
+
+def _loosely(text: str) -> str:
+    """A server behind another one decodes twice."""
+    return unquote(unquote(text)).casefold()
+
+
+def _holds_url(query: str) -> bool:
+    # Parsers of URLs skip tabs and line ends.
+    return bool(query and re.search("https?:", re.sub(r"[\t\r\n]", "", _loosely(query))))
+
+
+def _base(path: str, matched: Sequence[Rule]) -> str:
+    """Where a rule says that the registry begins. A dot in that part is no module's."""
+    bases = (glob.removesuffix("/**") for rule in matched if rule.registry for glob in rule.paths)
+    inside = [each for each in bases if path.startswith(f"{each}/")]
+    return max(inside, key=len) if inside and read_path(path) else ""
+
+
+def _may_name_module(path: str) -> bool:
+    """By the protocol of a module proxy or a checksum database. A module's path begins with a dotted name."""
+    text = _loosely(path)
+    if "@" not in text or "." not in text:
+        return False
+    return bool(_GO_MARK.search(text, text.index(".")) or _asks_for_sum(text))
+
+
+def _asks_for_sum(text: str) -> bool:
+    found = re.search(r"[/\\]lookup[/\\;]", text)
+    return bool(found and "@" in text[found.end() :])
+
+
+def _origin(path: str) -> Request | None:
+    """What the registry would send to find the module. None unless the path has just one meaning."""
+    readings = read_path(path)
+    if not readings or len(set(readings)) > 1 or not (found := _GO_PATH.fullmatch(readings.decoded)):
+        return None
+    name, _, rest = re.sub("!([a-z])", lambda letter: letter[1].upper(), found["module"]).partition("/")
+    try:
+        return Request(canonical_host(name), 443, "GET", f"/{rest}?go-get=1")
+    except BadNameError:
+        return None
 
 
 class Policy:
@@ -60,7 +167,7 @@ class Policy:
 
     @functools.cached_property
     def _for_modules(self) -> "Policy":
-        return Policy(filter(relays.bears_on_modules, self.rules), name=self.name, selector=self.selector)
+        return Policy(filter(bears_on_modules, self.rules), name=self.name, selector=self.selector)
 
     def at(self, now: float, sensitive: Sequence[str] | None = None) -> "Policy":
         """Without the rules that have expired by then."""
@@ -125,7 +232,7 @@ class Policy:
     def _relayed(self, verdict: Decision, matched: list[Rule]) -> Decision:
         if verdict.effect == "deny" or not any(rule.registry and not rule.redirect for rule in matched):
             return verdict
-        return relays.checked(verdict, matched, self.go_modules, self._for_modules.decide, self.command)
+        return check_relay(verdict, matched, self.go_modules, self._for_modules.decide, self.command)
 
     def _graphql(
         self, request: Request, host_rules: HostRules, general: list[Rule], limits: list[Rule]
@@ -323,7 +430,7 @@ class Policy:
         for rule in ranges:
             if rule.effect == "deny":
                 return self._denied_by(request, rule)
-        kind = classify(real, own)
+        kind = classify_address(real, own)
         named = decision.private or any(rule.effect == "allow" and rule.opens for rule in ranges)
         if kind == "public" or (kind == "private" and named):
             return decision
@@ -373,3 +480,44 @@ def _describe(request: Request) -> str:
     acts = [f"{'deleting' if ref.deletes else 'pushing'} {ref.name}" for ref in request.refs[:5]]
     place = authority(request.host) + request.path.removesuffix("/git-receive-pack")
     return one_line(f"{', '.join(acts)} at {place}", 500)
+
+
+# Briefly allows the URL that a registry redirected a download to.
+
+LIFETIME = 60
+_MAX_ENTRIES = 2000
+
+
+class Redirects:
+    def __init__(self) -> None:
+        # Keyed by URL. An entry with an empty target allows the connection that the URL needs.
+        self._allowed: dict[tuple[Host, int, bool, str], tuple[Rule, float]] = {}
+        # Only a registry that is itself on a private network may send a download to one.
+        self.private_hosts: set[Host] = set()
+
+    def offer(self, decision: Decision, location: str, now: float) -> None:
+        request, rule = decision.request, decision.rule
+        if not (decision.allowed and rule and rule.registry and request.method in ("GET", "HEAD")):
+            return
+        origin = f"{'https' if request.tls else 'http'}://{authority(request.host, request.port)}"
+        try:
+            url = urlsplit(urljoin(origin + request.target, location))
+            host, port = split_authority(url.netloc, 443 if url.scheme == "https" else 80)
+        except (ValueError, SbxError):
+            return
+        if url.scheme not in ("http", "https") or host.address or host.endswith(".sbx.internal"):
+            return
+        private = rule.private and request.host in self.private_hosts
+        rule = replace(rule, host=str(host), port=port, paths=(), private=private, redirect=True)
+        target = (url.path or "/") + (f"?{url.query}" if url.query else "")
+        for key in ((host, port, url.scheme == "https", target), (host, port, True, "")):
+            self._allowed.pop(key, None)
+            self._allowed[key] = (rule, now + LIFETIME)
+        while len(self._allowed) > _MAX_ENTRIES:
+            del self._allowed[next(iter(self._allowed))]
+
+    def allowance(self, request: Request, now: float) -> Rule | None:
+        if not self._allowed or request.method not in ("", "GET", "HEAD") or request.size != 0:
+            return None
+        entry = self._allowed.get((request.host, request.port, request.tls, request.target))
+        return entry[0] if entry and entry[1] > now and not request.upgrade else None

@@ -1,16 +1,146 @@
 """Presets: named sets of rules, shipped with sbx or in the user's `presets` folder."""
 
-from collections.abc import Sequence
+import functools
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import ClassVar
+from urllib.parse import urlsplit
 
+import msgspec
 from msgspec.structs import replace
 
+from sbx.base import paths
+from sbx.base.errors import SbxError, UsageError
+from sbx.base.files import Document, SandboxDocument
 from sbx.config.reader import BadValueError, Section, located, read_text, read_toml, require
-from sbx.errors import SbxError, UsageError
-from sbx.policy import clients
-from sbx.policy.registries import Registries
-from sbx.policy.rules import Rule, RuleSpec, make_rule
-from sbx.state import paths
+from sbx.http.names import split_authority
+from sbx.http.urlpaths import as_glob
+from sbx.policy.rules import WEB_PORTS, Rule, RuleSpec, make_rule
+from sbx.sandbox.record import SandboxRecord
+
+# The default hosts of package clients, as they were read from the clients themselves.
+
+_MAX_HOSTS = 8
+_RETRY_AFTER = 3600
+_PLACE = re.compile(r"((?:[a-z0-9][a-z0-9-]*\.)*([a-z0-9][a-z0-9-]*\.[a-z]{2,}))((?:/\w[\w-]*)*)", re.ASCII)
+
+
+class Client(Section, kw_only=True):
+    """profiles/clients.toml describes the keys."""
+
+    debian: list[str] = []
+    npm: str = ""
+    pip: str = ""
+    file: str
+    pattern: str
+    domain: bool = False
+    env: dict[str, str] = {}
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:16]
+
+    def targets(self, found: Iterable[str]) -> list[str]:
+        """What was found came from a guest, so only plain names count."""
+        places = list(filter(None, map(_PLACE.fullmatch, sorted(set(found)))))[:_MAX_HOSTS]
+        if not self.domain:
+            return [each[0] for each in places]
+        hosts = ((host, each[3]) for each in places for host in (each[1], each[2], f"*.{each[2]}"))
+        return list(dict.fromkeys(host + path for host, path in hosts))
+
+
+class Learned(msgspec.Struct):
+    digest: str
+    time: float
+    # Empty if it failed.
+    targets: list[str]
+
+
+class LearnedHosts(Document):
+    clients: dict[str, Learned] = {}
+
+
+@functools.cache
+def known_clients() -> dict[str, Client]:
+    return read_toml(paths.shipped("profiles") / "clients.toml", dict[str, Client])
+
+
+def learned_path() -> Path:
+    return paths.cache_dir() / "client-hosts.json"
+
+
+def learned_hosts() -> dict[str, Learned]:
+    try:
+        return LearnedHosts.load_or_new(learned_path()).clients
+    except SbxError:  # it is only a cache
+        return {}
+
+
+def unlearned_clients(names: Iterable[str], now: float) -> list[str]:
+    have = learned_hosts()
+
+    def is_current(name: str) -> bool:
+        found = have.get(name)
+        same = found is not None and found.digest == known_clients()[name].digest
+        return bool(found and same and (found.targets or now - found.time < _RETRY_AFTER))
+
+    return [name for name in names if not is_current(name)]
+
+
+def client_rules(names: Iterable[str], source: str) -> list[Rule]:
+    have = learned_hosts()
+    targets = dict.fromkeys(target for name in names if name in have for target in have[name].targets)
+    return [make_rule(RuleSpec(host=target, registry=True), source=source) for target in targets]
+
+
+# A sandbox's stored package registries, and the read-only rules that allow them.
+
+_NPM_AUDITS = ("/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick")
+
+
+class Registries(Document):
+    # By client. They hold no credentials.
+    urls: dict[str, list[str]] = {}
+    # What the guest needs in order to use the same places.
+    environment: dict[str, str] = {}
+    files: dict[str, str] = {}
+    warnings: list[str] = []
+    # The guest's Debian release, which stays the same when sbx moves on to a later one.
+    suite: str = ""
+
+    def rules(self, source: str) -> list[Rule]:
+        """Whole hosts, since an index and its files seldom share a path."""
+        rules = []
+        for client, urls in self.urls.items():
+            for url in map(urlsplit, urls):
+                host, port = split_authority(url.netloc, 443)
+                base = as_glob(url.path.rstrip("/"))
+                acts: list[tuple[tuple[str, ...], tuple[str, ...]]] = [(("GET", "HEAD"), ())]
+                if client == "npm":
+                    acts.append((("POST",), tuple(base + each for each in _NPM_AUDITS)))
+                if client == "go" and "." in base:  # or it would be read as the host of a module
+                    acts.append((("GET", "HEAD"), (f"{base}/**",)))
+                rules += [
+                    Rule(
+                        effect="allow",
+                        host=str(host),
+                        port=None if port in WEB_PORTS else port,
+                        methods=methods,
+                        paths=paths,
+                        private=True,
+                        registry=True,
+                        source=source,
+                    )
+                    for methods, paths in acts
+                ]
+        return list(dict.fromkeys(rules))
+
+
+def registries_path(sandbox: SandboxRecord) -> Path:
+    return sandbox.folder / "package-hosts.json"
+
 
 DEFAULT = "packages"
 
@@ -27,8 +157,8 @@ class Preset(Section):
 
     def __post_init__(self) -> None:
         for at, name in enumerate(self.clients):
-            choices = f"choose from {', '.join(clients.known())}"
-            require(name in clients.known(), ("clients", at), f"there is no client {name!r}", choices)
+            choices = f"choose from {', '.join(known_clients())}"
+            require(name in known_clients(), ("clients", at), f"there is no client {name!r}", choices)
 
 
 def own_folder() -> Path:
@@ -72,7 +202,7 @@ def clients_of(names: Sequence[str]) -> list[str]:
 
 
 def client_variables(names: Sequence[str]) -> dict[str, str]:
-    return {key: value for name in clients_of(names) for key, value in clients.known()[name].env.items()}
+    return {key: value for name in clients_of(names) for key, value in known_clients()[name].env.items()}
 
 
 def rules_of(names: Sequence[str], registries: Registries) -> list[Rule]:
@@ -101,7 +231,7 @@ def _own_rules(preset: Preset, path: Path, registries: Registries) -> list[Rule]
                 raise _in_file(path, BadValueError((key, at), error.message, error.hint)) from None
     if preset.discover:
         rules += registries.rules(source)
-    return rules + (clients.rules_of(preset.clients, source) if preset.clients else [])
+    return rules + (client_rules(preset.clients, source) if preset.clients else [])
 
 
 def checked(words: Sequence[str]) -> list[str]:
@@ -113,3 +243,35 @@ def checked(words: Sequence[str]) -> list[str]:
             "presets add up, so locked would lock nothing beside the others", "choose one of them"
         )
     return names
+
+
+# The Go modules that a registry may be asked for without a rule for their host.
+
+# No stranger runs these hosts, or can publish a page there that sends Go on to another host.
+WELL_KNOWN = frozenset(
+    """
+    github.com gitlab.com bitbucket.org codeberg.org gopkg.in
+    golang.org google.golang.org cloud.google.com firebase.google.com go.googlesource.com cel.dev gocloud.dev
+    go.opencensus.io contrib.go.opencensus.io go.starlark.net gvisor.dev
+    k8s.io sigs.k8s.io helm.sh istio.io knative.dev oras.land tags.cncf.io go.etcd.io go.opentelemetry.io
+    go.uber.org go.mongodb.org go.temporal.io go.yaml.in go.mozilla.org connectrpc.com cuelang.org
+    gorm.io entgo.io ariga.io gonum.org modernc.org gotest.tools honnef.co mvdan.cc rsc.io filippo.io
+    dario.cat go4.org gomodules.xyz lukechampine.com pgregory.net golang.zx2c4.com tailscale.com
+    """.split()  # noqa: SIM905
+)
+
+
+class CommittedModules(SandboxDocument, kw_only=True):
+    """Those that the user had committed when the sandbox was made."""
+
+    NAME: ClassVar[str] = "go-modules.json"
+
+    modules: list[str] = []
+
+
+def is_trusted_module(module: str, committed: tuple[str, ...]) -> bool:
+    """To find the module of a package, Go asks for each prefix of its path. So these count too."""
+    below = f"{module}/"
+    return module.partition("/")[0] in WELL_KNOWN or any(
+        below.startswith(f"{each}/") or each.startswith(below) for each in committed
+    )

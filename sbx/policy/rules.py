@@ -6,18 +6,117 @@ import re
 import shlex
 from collections.abc import Callable
 from ipaddress import ip_network
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import unquote
 
 import msgspec
 
+from sbx.base.errors import UsageError
+from sbx.base.units import Size
 from sbx.config.options import Flag, flags_of
 from sbx.config.reader import Section
-from sbx.config.units import Size
-from sbx.errors import UsageError
-from sbx.policy import git, operations
-from sbx.policy.addresses import effective_address
-from sbx.policy.names import HOST_LOOPBACK, BadNameError, authority, canonical_host
-from sbx.policy.urlpaths import checked_glob
+from sbx.http.names import HOST_LOOPBACK, BadNameError, authority, canonical_host, effective_address
+from sbx.http.urlpaths import checked_glob, wildcard
+
+# GraphQL operations as rules name them: `query`, `mutation:create*` or `mutation:FIELD:ARGUMENT=VALUE`.
+
+OPERATION_KINDS = ("query", "mutation", "subscription")
+GRAPHQL_PATH = "/**/graphql"
+
+_PATTERN = re.compile(r"(\w+)(?::([\w*]+)(?::(\w+(?:\.\w+)?=[!-~]{1,200}))?)?", re.ASCII)
+
+
+class Operation(msgspec.Struct, frozen=True):
+    """One root field of a request."""
+
+    kind: str
+    field: str
+    # Each argument that is a string, as NAME=VALUE or NAME.KEY=VALUE.
+    arguments: tuple[str, ...] = ()
+
+    @classmethod
+    def named(cls, text: str) -> "Operation":
+        """From a pattern, or from the log."""
+        kind, field, *arguments = text.split(":", 2) if ":" in text else (text, "*")
+        return cls(kind, field, tuple(arguments))
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.field[:100]}"
+
+
+def checked_operation(text: str) -> str:
+    match = _PATTERN.fullmatch(text.strip())
+    if not match or match[1].lower() not in OPERATION_KINDS:
+        raise UsageError(
+            f"{text!r} is not a GraphQL operation",
+            "write it like query, mutation:addComment or 'query:repo*'",
+        )
+    return ":".join(filter(None, (match[1].lower(), match[2], match[3])))
+
+
+def covers_operation(pattern: str, operation: Operation) -> bool:
+    named = Operation.named(pattern)
+    return (
+        named.kind == operation.kind
+        and wildcard(named.field.split("*"), operation.field)
+        and all(each in operation.arguments for each in named.arguments)
+    )
+
+
+# Recognises git operations in HTTP requests.
+
+_ENDPOINT = re.compile(r"(.*?)/(info/refs|git-upload-pack|git-receive-pack|info/lfs/objects/batch)/?")
+_BAD_REF = re.compile(r"[\x00-\x20\x7f\ud800-\udfff~^:?\[\\]|\.\.|@\{|//|/\.|\.lock(?:/|$)|[/.]$")
+
+
+class GitOperation(NamedTuple):
+    repository: str
+    # "offer" is the first half of a push, in which the server lists its refs.
+    step: Literal["read", "lfs", "offer", "push"]
+
+
+def repository_key(path: str) -> str:
+    """One spelling for all the paths under which hosts serve a repository."""
+    key = path.casefold().rstrip("/")
+    while key.endswith(".git"):
+        key = key[: -len(".git")].rstrip("/")
+    return key or "/"
+
+
+def git_operation(method: str, path: str, query: str) -> GitOperation | None:
+    folded = path.casefold()
+    if "/info/" not in folded and "/git-" not in folded:
+        return None
+    match = _ENDPOINT.fullmatch(folded)
+    if not match:
+        return None
+    repository, endpoint = repository_key(match[1]), match[2]
+    if endpoint == "git-receive-pack":
+        return GitOperation(repository, "push")
+    if endpoint == "info/refs" and method in ("GET", "HEAD"):
+        return GitOperation(repository, "offer" if "receive-pack" in unquote(query).casefold() else "read")
+    # A hosting API takes file names in its paths, and a file may be called git-upload-pack.
+    if endpoint != "info/refs" and method == "POST" and not repository.startswith("/api/"):
+        return GitOperation(repository, "read" if endpoint == "git-upload-pack" else "lfs")
+    return None
+
+
+def ref_glob(text: str) -> str:
+    """A glob on full ref names. A short one means branches."""
+    glob = text if text.startswith("refs/") else f"refs/heads/{text}"
+    if _BAD_REF.search(glob):
+        raise UsageError(f"{text!r} is not a git ref", "write it like main, 'agent/*' or 'refs/tags/v*'")
+    return glob
+
+
+def valid_ref(name: str) -> bool:
+    return name.startswith("refs/") and len(name) < 1000 and "*" not in name and not _BAD_REF.search(name)
+
+
+def ref_matches(glob: str, name: str) -> bool:
+    """As in a refspec, `*` crosses slashes."""
+    return wildcard(glob.split("*"), name)
+
 
 Effect = Literal["allow", "ask", "deny"]
 
@@ -120,7 +219,7 @@ class RuleSpec(Section):
         RuleField(
             "These GraphQL operations: query, mutation:addComment...",
             "KIND[:FIELD]",
-            parse=lambda text: list(map(operations.checked_pattern, text.split(","))),
+            parse=lambda text: list(map(checked_operation, text.split(","))),
             selects=True,
         ),
     ] = []
@@ -144,7 +243,7 @@ class RuleSpec(Section):
         RuleField(
             "Pushes to these branches or refs of the repository.",
             "REFGLOB",
-            parse=lambda text: [git.ref_glob(text)],
+            parse=lambda text: [ref_glob(text)],
             ordered=True,
             show=_short_refs,
             selects=True,
@@ -237,7 +336,7 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     def as_table(self) -> dict[str, Any]:
         """The `RuleSpec` that makes this rule, as TOML holds it."""
         implied = {"method" if self.registry and self.methods == DOWNLOADS else "registry"}
-        if self.graphql and self.paths == (operations.DEFAULT_PATH,):
+        if self.graphql and self.paths == (GRAPHQL_PATH,):
             implied.add("path")
         table: dict[str, Any] = {"host": self.target}
         for key, field in RULE_FIELDS.items():
@@ -323,10 +422,10 @@ def _paths(spec: RuleSpec, prefix: str, written: tuple[str, ...]) -> tuple[str, 
         raise UsageError(f"{spec.host!r} already has a path", "give the path in the URL or with --path")
     globs = [checked_glob(prefix)] if prefix else list(written)
     if spec.git_push:
-        globs = [git.repository_key(each) for each in globs]
+        globs = [repository_key(each) for each in globs]
     if prefix and not globs[0].endswith("/**"):
         globs = [f"{globs[0].rstrip('/')}/**"]
-    return tuple(dict.fromkeys(globs or [operations.DEFAULT_PATH] * bool(spec.graphql)))
+    return tuple(dict.fromkeys(globs or [GRAPHQL_PATH] * bool(spec.graphql)))
 
 
 def _canonical(field: RuleField, value: Any) -> Any:

@@ -2,21 +2,71 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 import msgspec
+from msgspec.structs import replace
 
-from sbx.errors import SbxError, explain
-from sbx.policy import clients, presets, sensitive
+from sbx.base import paths
+from sbx.base.errors import SbxError, explain
+from sbx.base.files import Document, SandboxDocument, locked
+from sbx.policy import presets
 from sbx.policy.engine import Policy
-from sbx.policy.go_modules import CommittedModules
-from sbx.policy.narrowing import presets_within
-from sbx.policy.registries import Registries, registries_path
+from sbx.policy.presets import CommittedModules, Registries, registries_path
 from sbx.policy.rules import Rule, check_stored
-from sbx.state import origin, paths
-from sbx.state.files import Document, locked
-from sbx.state.sandbox import SandboxRecord
+from sbx.sandbox import origin
+from sbx.sandbox.record import SandboxRecord
+
+# Marks a sandbox that has read sensitive data. The mark is on the host, so a rollback does not clear it.
+
+
+class Mark(SandboxDocument):
+    NAME: ClassVar[str] = "sensitive.json"
+
+    servers: list[str] = []
+
+
+def sensitive_servers(sandbox: SandboxRecord) -> tuple[str, ...]:
+    """The servers that it has read from."""
+    return tuple(Mark.of(sandbox).servers)
+
+
+def mark_sensitive(sandbox: SandboxRecord, servers: Iterable[str]) -> tuple[str, ...]:
+    with Mark.editing(sandbox) as stored:
+        stored.servers = sorted({*stored.servers, *servers})
+    return tuple(stored.servers)
+
+
+def clear_sensitive(sandbox: SandboxRecord) -> tuple[str, ...]:
+    """Returns what the mark was."""
+    with Mark.editing(sandbox) as stored:
+        before, stored.servers = stored.servers, []
+    return tuple(before)
+
+
+# Keeping only what restricts, and only the presets that two choices have in common.
+
+
+def restrictions(rules: Iterable[Rule]) -> Iterator[Rule]:
+    """The restricting part of each rule. Ask rules and push or size limits also restrict other rules."""
+    for rule in rules:
+        limits = rule.git_push or rule.max_request is not None or rule.max_response is not None
+        if rule.effect == "deny":
+            yield rule
+        elif (limits or rule.effect == "ask") and not rule.audit_only:
+            opening = dict.fromkeys(("tunnel", "private", "model", "registry", "login"), False)
+            yield replace(rule, limits_only=True, **opening)
+
+
+def presets_within(wanted: Sequence[str], within: Sequence[str]) -> tuple[list[str], list[Rule]]:
+    """The presets that both name or include, and the restrictions of the other `wanted` ones."""
+    offered, allowed = presets.expand(wanted), presets.expand(within)
+    kept = [name for name in offered if name in allowed]
+    included = {inner for name in kept for inner in offered[name].include}
+    dropped = presets.rules_of([name for name in offered if name not in allowed], Registries())
+    return [name for name in kept if name not in included] or kept or ["locked"], [*restrictions(dropped)]
 
 
 class PolicyFile(Document, forbid_unknown_fields=True):
@@ -106,7 +156,7 @@ def stamp(sandbox: SandboxRecord) -> list[tuple[int, int, int] | None]:
         return found.st_ino, found.st_mtime_ns, found.st_size
 
     own_presets = sorted(presets.own_folder().glob("*.toml"))
-    files = (path_of(None), path_of(sandbox), sensitive.Mark.file(sandbox), clients.path(), *own_presets)
+    files = (path_of(None), path_of(sandbox), Mark.file(sandbox), presets.learned_path(), *own_presets)
     return list(map(of, (*files, *_of_client(sandbox))))
 
 
@@ -129,6 +179,6 @@ def _load(sandbox: SandboxRecord, registries: Registries | None) -> Policy:
         selector=selector(sandbox),
         revision=shared.revision + own.revision,
         presets=chosen,
-        sensitive=sensitive.marked(sandbox),
+        sensitive=sensitive_servers(sandbox),
         go_modules=CommittedModules.of(sandbox).modules,
     )

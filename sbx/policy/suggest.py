@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
+from sbx.http.names import canonical_host
+from sbx.http.urlpaths import read_path
 from sbx.policy.decision import RefUpdate, Request
 from sbx.policy.engine import Policy
-from sbx.policy.git import git_operation
 from sbx.policy.matching import narrowest
-from sbx.policy.names import canonical_host
-from sbx.policy.operations import Operation
-from sbx.policy.rules import Rule
-from sbx.policy.urlpaths import read_path
+from sbx.policy.rules import Operation, Rule, git_operation
 
 # More different names than this at one level of a path are taken for a variable.
 _MAX_LITERAL = 4

@@ -5,14 +5,15 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
+from sbx.base.errors import SbxError
+from sbx.base.files import Document
 from sbx.config.defaults import Defaults
+from sbx.config.options import Options
 from sbx.config.reader import checking, decode, parse_toml
 from sbx.config.schema import same_key
-from sbx.config.tables import checked_guest_only
-from sbx.errors import SbxError
+from sbx.config.settings import checked_guest_only
 from sbx.policy.rules import Rule, RuleSpec, make_rule, split_hosts
-from sbx.state import origin
-from sbx.state.files import Document
+from sbx.sandbox import origin
 
 NAME = "sbx.toml"
 _MAX_SIZE = 64 * 1024
@@ -96,3 +97,29 @@ def with_rules(text: str, rules: Iterable[Rule], root: Path) -> str:
         raise SbxError(f"{NAME} would grow past 64K", "choose fewer rules, with --accept")
     parse(changed, root)
     return changed
+
+
+# The settings in sbx.toml that can only take something from a sandbox, and so need no trust.
+
+# The default is sync, so an untrusted file cannot ask for a mount.
+_MODES = ("mount", None, "sync", "clone", "none")
+
+
+def restrictions_of(contents: ProjectFile, given: Options) -> ProjectFile:
+    """Those that are stricter than the `given` defaults."""
+    lifetime = contents.max_lifetime
+    shorter = lifetime and (not given.max_lifetime or lifetime < given.max_lifetime)
+    return ProjectFile(
+        workspace=contents.workspace
+        if _MODES.index(contents.workspace) > _MODES.index(given.workspace)
+        else None,
+        git="ro" if contents.git == "ro" else None,
+        hide=[glob for glob in contents.hide if not glob.strip().startswith("!")],
+        deny=contents.deny,
+        preset=["locked"] if contents.preset == ["locked"] else [],
+        max_lifetime=lifetime if shorter else None,
+    )
+
+
+def only_restricts(contents: ProjectFile) -> bool:
+    return restrictions_of(contents, Options()) == contents

@@ -3,18 +3,453 @@
 Of their text, only versions, ports and the quoted names of folders are copied into it here.
 """
 
+import contextlib
+import fnmatch
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import tomli_w
+from yaml import BaseLoader
 
-from sbx import events
-from sbx.project import devcontainer, node, ports, python
-from sbx.project.listing import Listing, above, run_in
-from sbx.text import some
+from sbx.base import events
+from sbx.base.text import some
+from sbx.config import formats, yaml
+from sbx.project import devcontainer
+from sbx.tree import nofollow
+
+# The files of a project that `sbx init` looks at. They are hostile, and may be damaged.
+
+# Their manifests describe something other than the project.
+_ASIDE = re.compile(
+    r"[._-].*|(example|sample|demo|template|fixture|test|spec|bench|benchmark|doc|vendor|playground)s?"
+    r"|e2e|testdata|third[-_]?party|node_modules|venv|site-packages|target|dist|build",
+    re.IGNORECASE,
+)
+_MAX_DEPTH = 3
+_HEAD = 4096
+
+
+class Listing:
+    """Paths start at the project's top, which is the folder ""."""
+
+    def __init__(self, root: Path, ignored: Callable[[list[str]], Iterable[str]]) -> None:
+        """`ignored` picks the paths that a guest would lack."""
+        self.root = root
+        self.paths: set[str] = set()
+        # The shallowest first.
+        self.folders: list[str] = []
+        level = [""]
+        for _ in range(_MAX_DEPTH + 1):
+            self.folders += level
+            found = {
+                f"{folder}/{each.name}".lstrip("/"): each for folder in level for each in self._in(folder)
+            }
+            kept = sorted(found.keys() - set(ignored(list(found))))
+            self.paths.update(kept)
+            level = [
+                path
+                for path in kept
+                if found[path].is_dir(follow_symlinks=False)
+                and not _ASIDE.fullmatch(found[path].name)
+                and not os.path.lexists(root / path / ".git")
+            ]
+
+    def _in(self, folder: str) -> list[os.DirEntry[str]]:
+        with contextlib.suppress(OSError), os.scandir(self.root / folder) as entries:
+            return [each for each in entries if each.name.isprintable()]
+        return []
+
+    def first(self, folder: str, *names: str) -> str | None:
+        return next((name for name in names if os.path.join(folder, name) in self.paths), None)
+
+    def text(self, folder: str, name: str) -> str:
+        """Empty if it is no plain file in the project, or is too large."""
+        path = os.path.normpath(self.root / folder / name)
+        content = nofollow.read(path, formats.MAX_SIZE) if nofollow.below(path, str(self.root)) else None
+        return (content or b"").decode("utf-8-sig", errors="replace")
+
+    def head(self, folder: str, name: str) -> str:
+        """The start of a lock file, which may be of any size."""
+        with contextlib.suppress(OSError), nofollow.opened(str(self.root / folder / name)) as file:
+            return file.read(_HEAD).decode("utf-8-sig", errors="replace")
+        return ""
+
+    def parsed(self, folder: str, name: str) -> Any:
+        """None if it is absent, damaged or too large. In YAML, values are strings and tags mean nothing."""
+        with contextlib.suppress(ValueError):
+            if name.endswith(".json"):
+                return formats.parse_jsonc(self.text(folder, name))
+            if name.endswith(".toml"):
+                return formats.parse_toml(self.text(folder, name))
+            return yaml.loads(self.text(folder, name), BaseLoader)
+        return None
+
+
+def at(value: Any, *keys: str) -> Any:
+    """What these keys lead to, or None."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def items(value: Any) -> list[Any]:
+    """Where a file may have a list, or its only item."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def above(folder: str) -> list[str]:
+    """The nearest first."""
+    parts = folder.split("/") if folder else []
+    return ["/".join(parts[:count]) for count in reversed(range(len(parts)))]
+
+
+def run_in(folder: str, command: str) -> str:
+    return f"cd {shlex.quote(folder)} && {command}" if folder else command
+
+
+# The commands that install a project's Node packages, with its own manager, and leave its files alone.
+
+# Of several, the first counts, unless package.json names a manager.
+_NODE_LOCKS = {
+    "pnpm-lock.yaml": "pnpm",
+    "bun.lock": "bun",
+    "bun.lockb": "bun",
+    "yarn.lock": "yarn",
+    "npm-shrinkwrap.json": "npm",
+    "package-lock.json": "npm",
+}
+# With a lock file, and without. Yarn has needed one since version 2.
+_INSTALL = {
+    "npm": ("npm ci", "npm install --no-package-lock"),
+    "pnpm": ("pnpm install --frozen-lockfile", "pnpm install --no-lockfile"),
+    "bun": ("bun install --frozen-lockfile", "bun install --no-save"),
+    "yarn": ("yarn install --pure-lockfile", "yarn install --pure-lockfile"),
+    "berry": ("yarn install --immutable", "yarn install"),
+}
+# By the format of a lock file, the major version that writes it.
+_PNPM_FOR = {"5.3": "6", "5.4": "7", "6.0": "8", "6.1": "8", "9.0": "10"}
+_YARN_FOR = {"4": "2", "5": "3", "6": "3"}
+_NAMED = re.compile(
+    r"(npm|pnpm|yarn|bun)(?:@[\^~>= v]*([0-9]{1,4}(?:\.[0-9]{1,4}){0,2}(?:-[a-z0-9.]{1,30})?))?"
+)
+
+
+# These would fetch a browser from a host that is closed by default, and fail the whole install.
+_WITHOUT_BROWSER = {"cypress": "CYPRESS_INSTALL_BINARY=0", "puppeteer": "PUPPETEER_SKIP_DOWNLOAD=1"}
+# The major version in the default image.
+_IMAGE_NODE = 20
+
+
+class _Manager(NamedTuple):
+    name: str
+    # What npm installs to get it. Empty for the npm that is there.
+    package: str
+    command: str
+
+
+def node_folders(files: Listing) -> list[str]:
+    """Those that need an install of their own."""
+    found: list[str] = []
+    for folder in (each for each in files.folders if files.first(each, "package.json")):
+        outer = [each for each in above(folder) if each in found]
+        covered = any(files.first(each, *_NODE_LOCKS) and _is_member(files, folder, each) for each in outer)
+        if not outer or (files.first(folder, *_NODE_LOCKS) and not covered):
+            found.append(folder)
+    return found
+
+
+def node_commands(files: Listing, chosen: list[str]) -> list[str]:
+    installed: dict[str, str] = {}
+    found = []
+    for folder in chosen:
+        name, package, command = _manager(files, folder)
+        if name == "npm" and any(
+            _is_member(files, inner, outer)
+            for inner in chosen
+            for outer in above(inner)
+            if folder in (inner, outer)
+        ):
+            command += " --workspaces=false"  # or npm would pass over the members' own lock files
+        if package and installed.setdefault(name, package) != package:
+            command = f"npx --yes --package {package} {command}"
+        found.append(run_in(folder, " ".join([*_variables(files, folder), command])))
+    # The project is a mount of its own, so pnpm would keep its store there, and that would reach the host.
+    store = ["pnpm config set --global store-dir ~/.local/share/pnpm/store"] * ("pnpm" in installed)
+    return [f"npm install -g {package}" for package in installed.values()] + store + found
+
+
+def depends_on(files: Listing, folder: str) -> set[str]:
+    manifest = files.parsed(folder, "package.json") if files.first(folder, "package.json") else None
+    tables = (at(manifest, kind) for kind in ("dependencies", "devDependencies"))
+    return {name for table in tables if isinstance(table, dict) for name in table}
+
+
+def _variables(files: Listing, folder: str) -> list[str]:
+    inside = (each for each in files.folders if folder in (each, *above(each)))
+    names = {name for each in inside for name in depends_on(files, each)}
+    return [variable for name, variable in _WITHOUT_BROWSER.items() if name in names]
+
+
+def newer_node(files: Listing, chosen: list[str]) -> int | None:
+    """The oldest major version that suits those folders, if the image's is too old."""
+    needed = [22 for folder in chosen if re.match(r"pnpm@11\b", _manager(files, folder).package)]
+    for folder in chosen:
+        wanted = at(files.parsed(folder, "package.json"), "engines", "node")
+        if isinstance(wanted, str):
+            lowest = (re.match(r"[\^~>= v]*([0-9]{1,3})\b", each) for each in wanted.split("||"))
+            needed.append(min(int(each[1]) if each else 0 for each in lowest))
+    return max((each for each in needed if each > _IMAGE_NODE), default=None)
+
+
+def _is_member(files: Listing, folder: str, outer: str) -> bool:
+    listed = at(files.parsed(outer, "package.json"), "workspaces")
+    globs = items(at(listed, "packages") or listed)
+    globs += items(at(files.parsed(outer, "pnpm-workspace.yaml"), "packages"))
+    parts, is_member = folder.removeprefix(outer).lstrip("/").split("/"), False
+    for glob in (each for each in globs if isinstance(each, str)):
+        words = os.path.normpath(glob.removeprefix("!")).split("/")
+        fits = len(words) == len(parts) or ("**" in words and len(words) <= len(parts) + 1)
+        if fits and all(map(fnmatch.fnmatchcase, parts, words)):
+            is_member = not glob.startswith("!")
+    return is_member
+
+
+def _named(files: Listing, folder: str) -> tuple[str, str] | None:
+    manifest = files.parsed(folder, "package.json")
+    engines = items(at(manifest, "devEngines", "packageManager"))
+    texts = [at(manifest, "packageManager"), *(f"{at(e, 'name')}@{at(e, 'version')}" for e in engines)]
+    found = next(filter(None, (_NAMED.match(each) for each in texts if isinstance(each, str))), None)
+    return (found[1], found[2] or "") if found else None
+
+
+def _manager(files: Listing, folder: str) -> _Manager:
+    own, locked = _named(files, folder), _NODE_LOCKS.get(files.first(folder, *_NODE_LOCKS) or "")
+    inherited = (found for each in above(folder) if (found := _named(files, each)) and found[0] == locked)
+    usual = locked or ("pnpm" if files.first(folder, "pnpm-workspace.yaml") else "npm")
+    name, version = own or next(inherited, (usual, ""))
+    lock = files.first(folder, *(each for each in _NODE_LOCKS if _NODE_LOCKS[each] == name))
+    version = version or _version_for(name, files.head(folder, lock) if lock else "")
+    kind, package = name, f"{name}@{version}" if version else "" if name == "npm" else name
+    if name == "yarn":
+        own_copy = str(at(files.parsed(folder, ".yarnrc.yml"), "yarnPath") or "")
+        is_later = int(version.split(".")[0].split("-")[0]) > 1
+        if own_copy:  # Yarn 1 runs it. It may be Yarn 1 itself, which ignores --immutable.
+            is_later, package = not re.search(r"yarn-1\.", own_copy), "yarn@1"
+        elif is_later:
+            package = f"@yarnpkg/cli-dist@{version}"
+        kind = "berry" if is_later else name
+    return _Manager(name, package, _INSTALL[kind][lock is None])
+
+
+def _version_for(name: str, lock: str) -> str:
+    if name == "yarn":
+        found = re.search(r"^__metadata:\s+version: ([0-9]+)", lock, re.MULTILINE)
+        return _YARN_FOR.get(found[1], "4") if found else "1"
+    found = re.search(r"^lockfileVersion: ['\"]?([0-9.]+)", lock, re.MULTILINE)
+    return _PNPM_FOR.get(found[1], "") if found and name == "pnpm" else ""
+
+
+# The ports that a project's programs are likely to listen on.
+
+COMPOSE_FILES = [
+    f"{stem}{layer}.{ending}"
+    for stem in ("compose", "docker-compose")
+    for layer in ("", ".override")
+    for ending in ("yaml", "yml")
+]
+_SERVERS = {
+    "vite": 5173,
+    "next": 3000,
+    "nuxt": 3000,
+    "astro": 4321,
+    "react-scripts": 3000,
+    "@angular/cli": 4200,
+}
+_DEFAULT = re.compile(r"\$\{\w+:?-([^{}$]*)\}")
+_NUMBERS = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
+_MAX_FILES, _MAX_ITEMS, _MAX_RANGE, _MAX_ENTRY = 20, 200, 10, 200
+
+
+def likely_ports(files: Listing, container: str | None) -> list[int]:
+    """`container` is the path of its devcontainer.json."""
+    found = {
+        *_of_servers(files),
+        *_of_compose(files),
+        *(_of_container(files, container) if container else ()),
+    }
+    return sorted(port for port in found if 1024 <= port < 65536)
+
+
+def _of_servers(files: Listing) -> Iterator[int]:
+    for folder in files.folders:
+        yield from (_SERVERS[name] for name in depends_on(files, folder) & _SERVERS.keys())
+        if files.first(folder, "manage.py"):
+            yield 8000
+
+
+def _of_compose(files: Listing) -> Iterator[int]:
+    names = [name for name in COMPOSE_FILES if files.first("", name)]
+    for _ in range(_MAX_FILES):
+        if not names:
+            return
+        name = names.pop(0)
+        contents = files.parsed("", name)
+        for each in items(at(contents, "include"))[:_MAX_FILES]:
+            paths = items(at(each, "path") or each)[:_MAX_FILES]
+            names += [os.path.join(os.path.dirname(name), path) for path in paths if isinstance(path, str)]
+        services = at(contents, "services")
+        for service in list(services.values())[:_MAX_ITEMS] if isinstance(services, dict) else ():
+            lists = (at(each, "ports") for each in (service, *items(at(service, "<<"))[:_MAX_ITEMS]))
+            for entry in items(next(filter(None, lists), None))[:_MAX_ITEMS]:
+                yield from _published(entry)
+
+
+def _published(entry: Any) -> range:
+    """The machine's side of an entry. Only TCP can be published."""
+    if isinstance(entry, dict):
+        return _numbers(None if entry.get("protocol") == "udp" else entry.get("published"))
+    text = _plain(entry)
+    return _numbers(None if text.endswith("/udp") else text.rpartition(":")[0].rpartition(":")[2])
+
+
+def _of_container(files: Listing, name: str) -> Iterator[int]:
+    """The container's side, since a published port leads there."""
+    config: Any = None
+    with contextlib.suppress(ValueError):
+        config = formats.parse_jsonc(files.text("", name))
+    for entry in (*items(at(config, "forwardPorts")), *items(at(config, "appPort"))):
+        yield from _numbers(_plain(entry).rpartition(":")[2].removesuffix("/tcp"))
+
+
+def _plain(value: Any) -> str:
+    """With each variable's default in its place."""
+    return _DEFAULT.sub(r"\1", str(value)[:_MAX_ENTRY]) if isinstance(value, str | int) else ""
+
+
+def _numbers(value: Any) -> range:
+    found = _NUMBERS.fullmatch(_plain(value))
+    return range(int(found[1]), int(found[2] or found[1]) + 1)[:_MAX_RANGE] if found else range(0)
+
+
+# The commands that fill a project's .venv, with its own manager, and leave its files alone.
+
+# Of several, the first counts.
+_PYTHON_LOCKS = {
+    "uv.lock": "uv sync --frozen",
+    "poetry.lock": "poetry install",
+    "pdm.lock": "pdm sync",
+    "Pipfile.lock": "PIPENV_VENV_IN_PROJECT=1 pipenv sync --dev",
+}
+_PIPFILE = "PIPENV_VENV_IN_PROJECT=1 pipenv install --dev --skip-lock"
+# With pip in it, so that a later `pip install` goes there too.
+_NEW_VENV = "uv venv --seed --allow-existing"
+_FOR_TESTS = ("dev", "test", "tests", "testing")
+_REQUIREMENTS_FOR_TESTS = [
+    form.format(word)
+    for word in (*_FOR_TESTS, "local", "development")
+    for form in ("requirements-{}.txt", "requirements_{}.txt", "{}-requirements.txt", "requirements/{}.txt")
+]
+# Earlier ones do not run on the image's Python, and this one reads their lock files.
+_OLDEST_POETRY = (1, 8, 5)
+# Common drivers that come only as source, and what their build needs.
+_HEADERS = {"psycopg2": "libpq-dev", "psycopg-c": "libpq-dev", "mysqlclient": "default-libmysqlclient-dev"}
+_RANGE = re.compile(r"(?:[<>=!~]{1,2} ?[0-9][0-9.*]{0,20},? ?){1,4}")
+
+
+def python_folders(files: Listing) -> list[str]:
+    """Those that need an environment of their own."""
+    found: list[str] = []
+    for folder in files.folders:
+        is_inside = any(each in found for each in above(folder))
+        # Its requirements suit the Python and the libraries of its own image.
+        is_service = folder and files.first(folder, "Dockerfile") and files.first("", *COMPOSE_FILES)
+        if files.first(folder, *_PYTHON_LOCKS) or (
+            not is_inside and not is_service and _install(files, folder)
+        ):
+            found.append(folder)
+    return found
+
+
+def python_commands(files: Listing, chosen: list[str]) -> list[str]:
+    tools: dict[str, list[str]] = {}
+    for folder in chosen:
+        if tool := _tool(files, folder):
+            name, wanted = tool
+            settings = ["poetry config virtualenvs.in-project true"] * (name == "poetry")
+            tools.setdefault(name, [f"uv tool install {shlex.quote(name + wanted)}", *settings])
+    installs = [run_in(folder, _install(files, folder)) for folder in chosen]
+    return [command for each in tools.values() for command in each] + installs
+
+
+def python_packages(files: Listing, chosen: list[str]) -> list[str]:
+    """From Debian."""
+    names = ("requirements.txt", "requirements/base.txt", "pyproject.toml", "Pipfile")
+    text = "\n".join(files.text(folder, name) for folder in chosen for name in names)
+    return [
+        package
+        for driver, package in _HEADERS.items()
+        if re.search(rf"""(^|["']){driver}(?![\w-])""", text, re.MULTILINE)
+    ]
+
+
+def _range(value: Any) -> str:
+    text = f"=={value}" if isinstance(value, str) and value[:1].isdigit() else value
+    return text if isinstance(text, str) and _RANGE.fullmatch(text) else ""
+
+
+def _tool(files: Listing, folder: str) -> tuple[str, str] | None:
+    """The manager and its versions, unless the image has it."""
+    settings = at(files.parsed(folder, "pyproject.toml"), "tool")
+    match files.first(folder, *_PYTHON_LOCKS, "Pipfile"):
+        case "poetry.lock":
+            found = re.search(
+                r"by Poetry (\d{1,3})\.(\d{1,3})\.(\d{1,3}) ", files.head(folder, "poetry.lock")
+            )
+            writer = found and ".".join(map(str, max(tuple(map(int, found.groups())), _OLDEST_POETRY)))
+            return "poetry", _range(at(settings, "poetry", "requires-poetry")) or _range(writer)
+        case "pdm.lock":
+            return "pdm[locked]", ""  # with the versions of its dependencies that it was released with
+        case "Pipfile.lock" | "Pipfile":
+            return "pipenv", ""
+    own = at(files.parsed(folder, "uv.toml"), "required-version") or at(settings, "uv", "required-version")
+    return ("uv", wanted) if (wanted := _range(own)) else None
+
+
+def _install(files: Listing, folder: str) -> str:
+    """Empty if the folder has nothing to install."""
+    if found := files.first(folder, *_PYTHON_LOCKS, "Pipfile"):
+        return _PYTHON_LOCKS.get(found, _PIPFILE)
+    # The other managers would write a lock file.
+    words = _arguments(files, folder)
+    return f"{_NEW_VENV} && uv pip install {shlex.join(words)}" if words else ""
+
+
+def _arguments(files: Listing, folder: str) -> list[str]:
+    if files.first(folder, "pylock.toml"):
+        return ["-r", "pylock.toml"]
+    lists = files.first(folder, "requirements.txt"), files.first(folder, *_REQUIREMENTS_FOR_TESTS)
+    words = [word for name in lists if name for word in ("-r", name)]
+    manifest = files.parsed(folder, "pyproject.toml")
+    project, tool = at(manifest, "project"), at(manifest, "tool")
+    extra = _for_tests(at(project, "optional-dependencies"))
+    is_package = files.first(folder, "setup.py") or at(manifest, "build-system")
+    if is_package and False not in (at(tool, "poetry", "package-mode"), at(tool, "uv", "package")):
+        words += ["-e", f".[{extra}]" if extra else "."]
+    elif project:
+        words += ["-r", "pyproject.toml", *(["--extra", extra] if extra else [])]
+    if group := _for_tests(at(manifest, "dependency-groups")):
+        words += ["--group", group]
+    return words
+
+
+def _for_tests(table: Any) -> str | None:
+    return next((name for name in _FOR_TESTS if at(table, name)), None)
+
 
 _AGENTS = {
     "claude": ("CLAUDE.md", ".claude"),
@@ -70,7 +505,7 @@ def generate(
     # Those folders are the host's own if dependency folders are shared.
     replaced = [folder for folder in filled if shares_dependencies and has(folder)]
     hide = [pattern for pattern in _SENSITIVE if any(root.glob(pattern))]
-    large = any(map(has, (*ports.COMPOSE_FILES, "Cargo.toml", "pom.xml", "build.gradle", "build.gradle.kts")))
+    large = any(map(has, (*COMPOSE_FILES, "Cargo.toml", "pom.xml", "build.gradle", "build.gradle.kts")))
     setup_note = f"in mount mode this would replace your {replaced[0]}" if replaced else "once, in the guest"
     sections = [
         [
@@ -88,7 +523,7 @@ def generate(
             _line("preset", ["packages", "toolchains"], None) if manager else "",
             _line("secret", None, ["github"], "names from `sbx secret ls`; never a value"),
             _line("mcp", None, ["files"], "names from `sbx mcp ls`"),
-            _line("publish", ports.offered(files, container), [3000], "on the host's loopback"),
+            _line("publish", likely_ports(files, container), [3000], "on the host's loopback"),
             _line("hide", hide, ["*.sqlite3"], "besides untracked .env and key files"),
             _line("include", list(include), ["fixtures/"], "synced even if git ignores it"),
             _line("guest_only", None, ["build"], "besides node_modules, .venv and target"),
@@ -113,14 +548,14 @@ def _line(key: str, value: object, example: object, note: str = "") -> str:
 
 def _dependencies(files: Listing) -> tuple[list[str], list[str], list[str]]:
     """Debian's packages, the commands, and the folders in the project that those fill."""
-    for_node, for_python = _few(node.folders(files)), _few(python.folders(files))
-    setup = node.commands(files, for_node) + python.commands(files, for_python)
+    for_node, for_python = _few(node_folders(files)), _few(python_folders(files))
+    setup = node_commands(files, for_node) + python_commands(files, for_python)
     if modules := _few(_outermost(files, "go.mod")):
         setup += ["go env -w GOTOOLCHAIN=auto", *(run_in(each, "go mod download") for each in modules)]
     # Without a lock file, Cargo would write one.
     setup += [run_in(each, "cargo fetch --locked") for each in _few(_outermost(files, "Cargo.lock"))]
     packages = [name for signs, names in _TOOLCHAINS if _outermost(files, *signs) for name in names]
-    packages += python.packages(files, for_python)
+    packages += python_packages(files, for_python)
     filled = [os.path.join(each, "node_modules") for each in for_node]
     filled += [os.path.join(each, ".venv") for each in for_python]
     return list(dict.fromkeys(packages)), setup, filled
@@ -146,7 +581,7 @@ def _version_manager(files: Listing) -> tuple[list[str], set[str]]:
     def is_named(words: str) -> bool:
         return bool(re.search(rf"""^[ \t]*["']?({words})["'\s=]""", named, re.M))
 
-    newer = None if is_named("node|nodejs") else node.newer_node(files, node.folders(files)[:_MAX_FOLDERS])
+    newer = None if is_named("node|nodejs") else newer_node(files, node_folders(files)[:_MAX_FOLDERS])
     if not (named.strip() or newer):
         return [], set()
     commands = ["npm install -g @jdxcode/mise-linux-$(node -p process.arch)"]

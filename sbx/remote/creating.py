@@ -1,46 +1,155 @@
 """Making sandboxes on another machine. It works on a copy of the project, and this one adds its grants."""
 
 import contextlib
+import hashlib
 import os
+import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, BinaryIO, Literal, cast
 
+import msgspec
 from msgspec.structs import replace
 
-from sbx import events
-from sbx.agents import profile
-from sbx.agents.access import Access
-from sbx.agents.host_settings import HostSettings
-from sbx.agents.profile import Profile
+from sbx.agents import model_access, profile, settings_file
+from sbx.agents.personal import HostSettings, PersonalFiles, host_folder
+from sbx.agents.profile import Access, Profile
 from sbx.agents.records import Prepared
-from sbx.attempts.record import in_turns
+from sbx.base import events, files, paths
+from sbx.base.errors import NoKeyError, NotFoundError, SbxError, UsageError
+from sbx.base.text import some
+from sbx.base.units import Size
 from sbx.config.defaults import layered
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
-from sbx.control import client
-from sbx.control.routing import handler
-from sbx.errors import NoKeyError, NotFoundError, SbxError, UsageError
-from sbx.project import file, restrictions, trust
+from sbx.lifecycle.reconcile import builder
+from sbx.mcp.step import McpStep
+from sbx.ports.step import PortStep
+from sbx.project import devcontainer, file, trust
 from sbx.project.applied import Applied, follows_a_file
-from sbx.provision import model_access, provider
-from sbx.provision.reconcile import builder
-from sbx.provision.spec import Spec
-from sbx.provision.steps.base import Change
-from sbx.provision.steps.mcp import McpStep
-from sbx.provision.steps.ports import PortStep
-from sbx.provision.steps.project import compare_files, is_free
-from sbx.provision.steps.secrets import offer_environment
-from sbx.remote import hosts, lending, sending, served, stubs
+from sbx.project.step import compare_files, is_free
+from sbx.remote import hosts, lending, mirror, served, stubs
 from sbx.remote.calling import Server
 from sbx.remote.host import Call, Wanted
 from sbx.remote.served import Description
+from sbx.sandbox import client, store
+from sbx.sandbox import remotes as known_hosts
+from sbx.sandbox.origin import Origin
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.remotes import Remotes
+from sbx.sandbox.routing import handler
+from sbx.sandbox.step import Change, Spec
 from sbx.secrets import grants
-from sbx.state import store
-from sbx.state.sandbox import SandboxRecord
-from sbx.text import some
+from sbx.secrets.step import offer_environment
+from sbx.tasks.record import in_turns
 from sbx.tree import nofollow
+from sbx.workspace import discovery, git, guest_scripts, identity, mounts, secret_files, trees
+from sbx.workspace.clone import seed
+from sbx.workspace.clone.seed import capture
+from sbx.workspace.record import writable_folders
 from sbx.workspace.secret_files import normal_glob
+from sbx.workspace.trees import HostRepository
+
+# Sending a project, its settings and the user's files for an agent to another machine.
+
+
+class Scratch:
+    """Stands in for a sandbox, where a repository is opened without one."""
+
+    def __init__(self, project: Path, folder: str) -> None:
+        self.project, self.folder = str(project), Path(folder)
+
+
+def send_settings(server: Server, project: Path) -> None:
+    if trusted := trust.load(project):
+        trust.check_folder(project, trusted)
+    defaults = msgspec.to_builtins(
+        load_settings().defaults(),
+        enc_hook=lambda unit: f"{unit}B" if isinstance(unit, Size) else f"{unit:f}s",
+    )
+    source = Origin(
+        path=str(project),
+        defaults={key: value for key, value in defaults.items() if value is not None},
+        locks=devcontainer.lock_files(project),
+    )
+    server.using(project=project).call(
+        mirror.set_origin, source, trusted.text if trusted else None, file.read_text(project)
+    )
+
+
+def send_project(server: Server, root: Path, hide: Sequence[str]) -> seed.Omissions:
+    """What a clone would get of it. Hidden and ignored files never leave this machine."""
+    mounts.check_shareable(str(root))
+    globs = [secret_files.normal_glob(each, str(root)) for each in hide]
+    planned = SandboxRecord(id="planned", name="planned", project=str(root), workspace="clone", hide=globs)
+    if not (repositories := discovery.discover(planned).repositories):
+        raise discovery.no_repository(planned)
+    if str(root) not in known_hosts.load().projects.get(server.address, ()):
+        with Remotes.edit(known_hosts.path()) as stored:
+            stored.projects.setdefault(server.address, []).append(str(root))
+    omissions: seed.Omissions = {}
+    with files.scratch_folder(paths.private(paths.cache_dir() / "sending")) as folder:
+        for record in repositories:
+            with trees.open_repository(Scratch(root, folder), record) as source:
+                for path, reason in _repository(server.using(project=root), planned, source).items():
+                    omissions.setdefault(reason, []).append(source.inside(path))
+    return omissions
+
+
+def _repository(server: Server, planned: SandboxRecord, source: HostRepository) -> dict[str, str]:
+    real, path = source.real, source.record.path
+    found = capture(real, source.scratch, seed.exclusion_rule(planned, load_settings().files, source))
+    own = real.settings()
+    carried, _ = identity.carried_settings(own)
+    carried += [("remote.client.promisor", "true")] * source.partial
+    branch = real.maybe("symbolic-ref", "-q", "HEAD")
+    small = seed.small_files(source) | {
+        "packed-refs": seed.listed(source.refs),
+        "HEAD": os.fsencode(f"ref: {branch}\n" if branch else f"{source.head}\n"),
+        "sbx-settings": os.fsencode(git.render_settings(carried)),
+    }
+    digest = hashlib.sha256(repr((found.staged, found.files, small)).encode()).hexdigest()
+    had, tips = server.call(mirror.contents, path)
+    if had != digest:
+        events.emit(events.Event("progress", f"Sending the project to {server.address}"))
+        known = source.existing(each for each in tips if each.isalnum())
+        everything = trees.commit(source.scratch, found.files, source.head, "The working files")
+        wanted = [*source.tips, everything, found.staged]
+        large = seed.large_files(source, git.revision_range([everything, found.staged], known), "--no-walk")
+        small["sbx-state"] = " ".join([digest, *source.tips]).encode()
+        kind = dict(own).get("extensions.objectformat", "sha1")
+        state = mirror.RepositoryState(path, kind, found.staged, found.files)
+        with seed.git_archive(source, wanted, known, large, small) as write:
+            server.send(mirror.update, lambda stream: write(cast(BinaryIO, stream)), state)
+        events.emit(events.Event("progress", ""))
+    return found.left_out
+
+
+def send_personal_files(server: Server, name: str, agent: Profile, report: bool) -> None:
+    if not agent.personal:
+        return
+    contents: dict[str, tuple[bytes, bool]] = {}
+    if load_settings().agents.personal:
+        found = PersonalFiles(agent.personal, host_folder(agent.personal), writable_folders())
+        contents = found.files
+        for path, values in found.settings.items():
+            table: dict[str, Any] = {}
+            settings_file.offer(table, values, {}, insist=True)
+            contents[path] = settings_file.render(path, b"", table), False
+        if report and found.left_out:
+            events.warn(f"not copied into the sandbox: {some(found.left_out)}")
+    top = f"/{agent.personal.folder}"
+
+    def write(stream: IO[bytes]) -> None:
+        archive = guest_scripts.TarWriter(cast(BinaryIO, stream))
+        for path, (data, executable) in contents.items():
+            inside = str(nofollow.below(f"/{path}", top))
+            archive.header(inside, tarfile.REGTYPE, 0o700 if executable else 0o600, len(data))
+            stream.write(data + bytes(-len(data) % tarfile.BLOCKSIZE))
+        archive.finish()
+
+    server.send(served.set_personal_files, write, name)
+
 
 _STEPS = (McpStep(), PortStep())
 # In a stub's folder: it has got the grants of the settings files.
@@ -81,14 +190,14 @@ def _settled(options: Options, project: Path, use_defaults: bool) -> Options:
 def _hidden_without_trust(project: Path) -> list[str]:
     trust.check_restrictions(project)
     with contextlib.suppress(SbxError, OSError):  # the other machine reports it
-        return restrictions.of(trust.unreviewed(project) or file.ProjectFile(), Options()).hide
+        return file.restrictions_of(trust.unreviewed(project) or file.ProjectFile(), Options()).hide
     return []
 
 
 def _hidden_by_file(project: Path) -> list[str]:
     """The copy is sent before a sandbox that exists there takes these up."""
     trusted = (trust.load(project) or trust.Trusted()).contents(project)
-    return [*restrictions.of(trusted, Options()).hide, *_hidden_without_trust(project)]
+    return [*file.restrictions_of(trusted, Options()).hide, *_hidden_without_trust(project)]
 
 
 def _keys(
@@ -100,7 +209,7 @@ def _keys(
     for name in (each for each in agents if each in profile.sources()):
         agent = profile.load(name)
         host = HostSettings(agent)
-        variables |= host.matching(provider.copied(agent))
+        variables |= host.matching(model_access.copied_provider_settings(agent))
         if settled.auth != "login":
             variables |= _provider_here(name, agent, host, project, asked)
         clouds = [key for key, access in agent.keys.items() if access.switched_on(host.variables)]
@@ -119,7 +228,7 @@ def _provider_here(
     prepared = Prepared()
     with contextlib.suppress(NoKeyError, NotFoundError):  # the other machine may have a key of its own
         prepared = model_access.choose(planned, name, agent, Spec(secret=list(asked)))
-    provider.check(name, agent, host, prepared, project)
+    model_access.check_provider(name, agent, host, prepared, project)
     if agent.provider.headers and host.get(agent.provider.headers):
         raise UsageError(
             f"{host.place(agent.provider.headers)} cannot be taken to another machine",
@@ -143,13 +252,13 @@ def prepared(
     wanted = [*settled.secret, *held, *keys * (settled.auth != "login")]
     server = server.using(project=project)
     server.call(served.prepare, variables)
-    sending.settings(server, project)
+    send_settings(server, project)
     if settled.workspace != "none":
-        for why, left in sending.project(server, project, settled.hide).items():
+        for why, left in send_project(server, project, settled.hide).items():
             if new:
                 events.warn(f"not carried: {some(left)} ({why})")
     for name in (each for each in dict.fromkeys(agents) if each in profile.sources()):
-        sending.personal_files(server, name, profile.load(name), report=new)
+        send_personal_files(server, name, profile.load(name), report=new)
     with lending.explaining(server.address, wanted):
         yield server.using(loans=lending.loans(server.address, wanted))
 
@@ -302,7 +411,7 @@ def follow_project_file(stub: SandboxRecord, text: str) -> None:
         client.reload(stub)
     project, sandbox_id = Path(stub.project), stubs.remote_id(stub)
     server = hosts.at(str(stub.host)).server(sandbox_id).using(project=project)
-    sending.settings(server, project)
+    send_settings(server, project)
     wanted = file.parse(text, project).secret
     loans = lending.loans(server.address, change.spec.secret)
     with lending.explaining(server.address, wanted):

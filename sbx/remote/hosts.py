@@ -3,10 +3,10 @@
 import importlib.util
 import threading
 
-from sbx import events
-from sbx.errors import SbxError
+from sbx.base import events
+from sbx.base.errors import SbxError
 from sbx.remote.host import Host, send_rules
-from sbx.state import store
+from sbx.sandbox import store
 
 _known: dict[str, Host] = {}
 _adding = threading.Lock()

@@ -3,15 +3,15 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from sbx import events
-from sbx.errors import SbxError
+from sbx.base import events
+from sbx.base.errors import SbxError
 from sbx.remote import served
 from sbx.remote.calling import Server
+from sbx.sandbox import remotes
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.remotes import Remotes
 from sbx.secrets import grants, store
-from sbx.secrets.loans import Loan, Terms
-from sbx.state import remotes
-from sbx.state.remotes import Remotes
-from sbx.state.sandbox import SandboxRecord
+from sbx.secrets.bindings import Loan, Terms
 
 
 def allowed(address: str) -> list[str]:

@@ -11,13 +11,13 @@ from typing import IO
 
 import msgspec
 
-from sbx import process
-from sbx.attempts import record as trials
-from sbx.control.routing import for_clients
+from sbx.base import files, paths, process
 from sbx.project import file, trust
-from sbx.state import files, origin, paths, store, trash
-from sbx.state.origin import Origin
-from sbx.workspace import git, sources
+from sbx.sandbox import origin, store
+from sbx.sandbox.origin import Origin
+from sbx.sandbox.routing import for_clients
+from sbx.tasks import record as trials
+from sbx.workspace import git, trees
 from sbx.workspace.record import Workspace
 
 # By project, a shared lock that this process holds, so that no other removes the copy.
@@ -108,7 +108,7 @@ def update(state: RepositoryState, upload: IO[bytes]) -> None:
         Path(arrived, "sbx-state").replace(git_dir / "sbx-state")
 
 
-def _pack(source: sources.HostRepository, commit: str, known: list[str]) -> Iterator[bytes]:
+def _pack(source: trees.HostRepository, commit: str, known: list[str]) -> Iterator[bytes]:
     with open(f"{source.scratch.git_dir}/wanted", "w+b") as wanted:
         wanted.write(git.revision_range([commit], source.existing(known)))
         wanted.seek(0)
@@ -122,7 +122,7 @@ def first_files(sandbox_id: str, path: str) -> Iterator[bytes]:
     """A pack of the commit of the files that a clone began with."""
     sandbox = store.require(sandbox_id)
     record = next(each for each in Workspace.of(sandbox).repositories if each.path == path)
-    with sources.opened(sandbox, record) as source:
+    with trees.open_repository(sandbox, record) as source:
         yield from _pack(source, str(record.sent), list(filter(None, [record.start])))
 
 
@@ -132,7 +132,7 @@ def result(trial_id: str, number: int, known: list[str]) -> Iterator[bytes]:
     trial = trials.by_id(trial_id)
     found = trial.attempt(number).result
     assert found and trial.repository
-    with sources.opened(trial, trial.repository) as source:
+    with trees.open_repository(trial, trial.repository) as source:
         yield from _pack(source, found.commit, [*known, *filter(None, [trial.repository.start])])
 
 
@@ -144,7 +144,7 @@ def remove_unused() -> None:
         known, unreadable = store.scan()
         if unreadable or not origin.top().exists():
             return
-        projects = [each.project for each in known] + [each.project for each in trash.entries()]
+        projects = [each.project for each in known] + [each.project for each in store.in_trash()]
         needed = {Path(each).parent for each in (*projects, *(each.project for each in trials.everyone()))}
         for lock in origin.top().glob("*/*.lock"):
             folder = lock.with_suffix("")

@@ -9,25 +9,25 @@ from typing import IO, Any, ClassVar
 
 import msgspec
 
-from sbx import events, process
-from sbx.attempts import record as trials
-from sbx.attempts.status import TrialInfo, info_of
 from sbx.audit import chain
 from sbx.audit.log import AuditLog, note
-from sbx.control import client, wire
-from sbx.control.routing import for_clients
-from sbx.errors import NotFoundError, NotRunningError, SbxError
+from sbx.base import events, files, paths, process
+from sbx.base.errors import NotFoundError, NotRunningError, SbxError
+from sbx.base.files import SandboxDocument
+from sbx.lifecycle import identity, listing, removal
+from sbx.lifecycle import reconcile as lifecycle_reconcile
+from sbx.lifecycle.reconcile import reconcile
 from sbx.mcp.grants import McpGrants, grants_path
 from sbx.policy.store import PolicyFile
 from sbx.project.applied import Applied, follows_a_file
-from sbx.provision import forking, identity, listing, removal, trash
-from sbx.provision.reconcile import reconcile
-from sbx.provision.spec import Spec
-from sbx.provision.steps.secrets import offer_environment
-from sbx.secrets import grants, loans
-from sbx.state import files, origin, paths, store, usage
-from sbx.state.files import SandboxDocument
-from sbx.state.sandbox import Mode, SandboxRecord, checked_name
+from sbx.sandbox import client, origin, store, wire
+from sbx.sandbox.record import Mode, SandboxRecord, checked_name
+from sbx.sandbox.routing import for_clients
+from sbx.sandbox.step import Spec
+from sbx.secrets import bindings, grants
+from sbx.secrets.step import offer_environment
+from sbx.tasks import record as trials
+from sbx.tasks.record import TrialInfo, info_of
 from sbx.vm.records import Machine
 from sbx.vm.status import state_of
 from sbx.workspace.record import Workspace
@@ -132,7 +132,7 @@ def describe(name: str | None) -> Description:
 def listed(name: str) -> dict[str, Any] | None:
     """As `sbx ls` has it, if it exists."""
     try:
-        return dict(wire.to_builtins(listing.info(store.require(name))))
+        return dict(wire.to_builtins(listing.info_of(store.require(name))))
     except NotFoundError:
         return None
 
@@ -149,7 +149,7 @@ def reserve_primary(name: str) -> None:
 @for_clients("client.removed_size")
 def removed_size(name: str) -> int | None:
     """The space that it takes in the trash. None if it is not there."""
-    return next((usage.total([each.folder]) for each in trash.matching(name)), None)
+    return next((files.total_size([each.folder]) for each in removal.matching_in_trash(name)), None)
 
 
 @for_clients("client.restore_removed")
@@ -157,7 +157,7 @@ def restore_removed(which: str, name: str) -> None:
     """Bring a pod's sandbox back under this name."""
     if sandbox := store.lookup(which):  # `rm` could not reach the pod, so it still has its grants
         removal.remove(sandbox)
-    if (sandbox := trash.restore(which)).name != name:
+    if (sandbox := removal.restore(which)).name != name:
         identity.rename(sandbox, name)
 
 
@@ -190,7 +190,7 @@ def set_grants(sandbox_id: str, revoked: list[str], servers: McpGrants | None) -
         if name in revoked:
             grants.revoke(sandbox, name)
             note(sandbox, "secret", event="revoked", secret=name)
-        elif name in loans.held():
+        elif name in bindings.held_loans():
             grants.grant(sandbox, name)
     if servers and origin.client_folder(sandbox.project):
         servers.save(grants_path(sandbox))
@@ -248,7 +248,7 @@ def trial_info(trial_id: str) -> TrialInfo:
 
 @for_clients("client.cancel_trial")
 def cancel_trial(trial_id: str) -> None:
-    from sbx.attempts import runner
+    from sbx.tasks import runner
 
     runner.cancel(trials.by_id(trial_id))
 
@@ -260,5 +260,7 @@ def temporary_forks(
 ) -> Iterator[list[dict[str, Any]]]:
     copies = copies if isinstance(copies, int) else list(map(checked_name, copies))
     with contextlib.ExitStack() as owner:
-        made = forking.fork(store.require(name), copies, snapshot, inherit_grants, owner, share_memory)
+        made = lifecycle_reconcile.fork(
+            store.require(name), copies, snapshot, inherit_grants, owner, share_memory
+        )
         yield [{"id": child.id, "name": child.name, "error": error} for child, error in made]

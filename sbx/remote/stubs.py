@@ -13,19 +13,19 @@ import shutil
 from collections.abc import Sequence
 
 from sbx.audit import reader
-from sbx.control import client
-from sbx.errors import NotFoundError, SbxError
+from sbx.base import files, paths
+from sbx.base.errors import NotFoundError, SbxError
 from sbx.mcp.grants import load_grants
+from sbx.ports.record import published
 from sbx.project.applied import Applied, follows_a_file
-from sbx.remote import identity, served
+from sbx.remote import calling, served
 from sbx.remote.calling import Server
 from sbx.remote.host import Host
 from sbx.remote.served import Description
+from sbx.sandbox import client, remotes, store
+from sbx.sandbox.record import SandboxRecord, checked_name
 from sbx.secrets import grants
-from sbx.ssh import keys
-from sbx.state import files, paths, remotes, store
-from sbx.state.ports import published
-from sbx.state.sandbox import SandboxRecord, checked_name
+from sbx.ssh import config
 
 _BATCH = 100
 
@@ -49,7 +49,7 @@ def record(address: str, found: Description, hide: Sequence[str] = ()) -> Sandbo
     """Make or refresh the stub. Whatever the other machine says, what was hidden from it stays so."""
     was_sent = found.workspace == "none" or found.path in remotes.load().projects.get(address, ())
     own, earlier = (
-        was_sent and found.key == identity.key_of(found.path),
+        was_sent and found.key == calling.key_of(found.path),
         store.lookup(id_of(address, found.id)),
     )
     stub = SandboxRecord(
@@ -99,7 +99,7 @@ def send_records(server: Server, stub: SandboxRecord) -> None:
         unsent = reader.records(stub.id, after=int(progress.read_text()) if progress.exists() else 0)
         while batch := list(itertools.islice(unsent, _BATCH)):
             if shared := [each for each in batch if each["kind"] not in ("secret", "rotation")]:
-                server.call(served.add_records, remote_id(stub), identity.client(), shared)
+                server.call(served.add_records, remote_id(stub), calling.client_id(), shared)
             files.write_atomic(progress, str(batch[-1]["n"]).encode())
 
 
@@ -120,4 +120,4 @@ def forget(stub: SandboxRecord) -> None:
     shutil.rmtree(stub.folder, ignore_errors=True)
     shutil.rmtree(stub.run_dir, ignore_errors=True)
     if (paths.data_dir() / "ssh").exists():
-        keys.known_hosts(stub.alias).unlink(missing_ok=True)
+        config.known_hosts(stub.alias).unlink(missing_ok=True)

@@ -1,134 +1,192 @@
-"""Validates the user's input for a secret's binding: its hosts, variables and headers."""
+"""Bindings, which say where a secret may be sent and what it looks like, and those of known services."""
 
+import contextlib
 import copy
+import functools
 import os
 import re
-import shutil
+import secrets
+import string
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from sbx import process
-from sbx.errors import SbxError, UsageError
-from sbx.policy.names import canonical_host, split_authority
-from sbx.secrets import store
-from sbx.secrets.services import Binding, known_services
-from sbx.secrets.store import Secret
-from sbx.state import paths
-from sbx.state.sandbox import checked_name
+import msgspec
+from msgspec import field
+from msgspec.structs import replace
 
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_HEADER = re.compile(r"[a-z0-9][a-z0-9_-]{0,127}")
-_GIT_USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,127}")
-_RESERVED_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "PWD", "SHELL", "TERM", "USER")
-# The proxy writes these itself, or acts on them.
-_RESERVED_HEADERS = re.compile(
-    r"host|connection|keep-alive|upgrade|expect|te|(content|transfer|accept|proxy|sec-websocket)-(?!protocol).*"
-)
+from sbx.base import paths
+from sbx.base.errors import UsageError
+from sbx.config.reader import Section, read_toml
+from sbx.http.names import HOST_LOOPBACK, Host, authority, split_authority
+from sbx.http.urlpaths import read_path
 
 
-def draft(name: str, *, own_hosts: bool = False) -> Secret:
-    """A copy of the stored secret or the known service to make changes to, or else a new one."""
-    found, service = store.find(checked_name(name, "secret")), known_services().get(name)
-    if found and (found.is_stored or not (own_hosts and service and service.yields_name)):
-        return copy.deepcopy(found)
-    variable = re.sub(r"\W|^(?=\d)", "_", name.upper())
-    variable += "_SECRET" * (variable in _RESERVED_VARIABLES)
-    return Secret(name=name, binding=Binding(variables=[variable]))
+class Binding(Section):
+    # Each is a canonical name, maybe after "*.", "**." or "*-", then ":PORT". A service's may hold {region}.
+    hosts: list[str] = []
+    # The base URL of the gateway that takes the key in the service's place. `hosts` then holds its host.
+    url: str | None = None
+    # Whether the value is a set of AWS credentials. They are never sent: the proxy signs with them.
+    signs: bool = False
+    # Further variables for the guest. They are not secret.
+    env: dict[str, str] = {}
+    # The package client whose registry is the host, for a service that names none.
+    registry: str | None = None
+    # What holds the placeholder in the guest.
+    variables: list[str] = []
+    # Further variables of the host that may hold the value.
+    also_from: list[str] = []
+    # Lower case. The placeholder is swapped in these and nowhere else.
+    headers: list[str] = field(default_factory=lambda: ["authorization"])
+    # Query parameters by which the service also takes a token.
+    parameters: list[str] = field(default_factory=lambda: ["access_token"])
+    # The user name that git sends with the token.
+    git_user: str | None = None
+    # Whether the guest may use credentials of its own at these hosts.
+    own_tokens: bool = False
+    prefix: str = "sbx_"
+    length: int = 40
+    alphabet: str = string.ascii_letters + string.digits
+
+    def covers(self, host: str, port: int) -> bool:
+        """`host` must be canonical."""
+        return any(_covers(pattern, f"{host}:{port}") for pattern in self.hosts)
+
+    def new_placeholder(self) -> str:
+        """Random, so it says nothing about the value, and shaped to pass a client's own checks."""
+        count = self.length - len(self.prefix)
+        return self.prefix + "".join(secrets.choice(self.alphabet) for _ in range(count))
 
 
-def change(
-    secret: Secret,
-    hosts: list[str] | None = None,
-    variables: list[str] | None = None,
-    headers: list[str] | None = None,
-    git_user: str | None = None,
-    own_tokens: bool | None = None,
-) -> None:
-    """Update the secret's binding. Arguments that are not given leave their field unchanged."""
-    binding = secret.binding
-    if hosts:
-        binding.url = None
-        binding.hosts = list(dict.fromkeys(host_pattern(each) for text in hosts for each in text.split(",")))
-    elif binding.registry and not binding.hosts:
-        binding.hosts = [_npm_registry(secret.name)]
-    if variables:
-        binding.variables = list(dict.fromkeys(map(_variable, variables)))
-    if headers:
-        binding.headers = list(dict.fromkeys(map(_header, headers)))
-    if git_user is not None:
-        if not _GIT_USER.fullmatch(git_user):
-            raise UsageError(f"{git_user!r} is not a user name for git", "write it like oauth2")
-        binding.git_user = git_user
-    if own_tokens is not None:
-        binding.own_tokens = own_tokens
-
-
-def use_aws_profile(secret: Secret, profile: str) -> None:
-    if not re.fullmatch(r"\w[\w.+=,@/:-]{0,127}", profile):
-        raise UsageError(
-            f"{profile!r} is not the name of an AWS profile", "`aws configure list-profiles` lists them"
+def _covers(pattern: str, destination: str) -> bool:
+    if "{region}" in pattern:  # not any label: "s3" there would name a stranger's bucket
+        return bool(
+            re.fullmatch(
+                r"[a-z]{2,4}(-[a-z]+)+-\d".join(map(re.escape, pattern.split("{region}"))), destination
+            )
         )
-    if not secret.binding.signs:
-        secret.binding = known_services()["aws"].binding()
-    secret.backend, secret.slot, secret.command, secret.aws_profile = None, "", None, profile
-    region = store.ask_aws(profile, "region")
-    for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):
-        secret.binding.env.pop(name, None)
-        if region != "none":
-            secret.binding.env[name] = region
+    if pattern.startswith("**."):
+        return destination.endswith(pattern[2:])
+    if pattern.startswith("*"):
+        return destination.endswith(pattern[1:]) and destination.count(".") == pattern.count(".")
+    return destination == pattern
 
 
-def host_pattern(text: str) -> str:
-    """A name, a wildcard or a pasted URL, as `Binding.hosts` holds it."""
-    scheme, is_url, rest = text.strip().partition("://")
-    place = re.split("[/?#]", rest)[0] if is_url else scheme
-    if "@" in place:
-        raise UsageError("a host cannot hold a user name or password", "leave out all up to the '@'")
-    stars = next((each for each in ("**.", "*.") if place.startswith(each)), "")
-    host, port = split_authority(place.removeprefix(stars), 443)
-    if port == 80 or (is_url and scheme.lower() not in ("https", "wss")):
-        raise UsageError("a secret is sent only over TLS", "name the host alone, or its https:// URL")
-    if stars and ("." not in host or host.address):
-        raise UsageError(f"{text!r} would send the secret to strangers", "write it like *.example.com")
-    return f"{stars}{host}:{port}"
+class Service(Binding):
+    # The host's variables that name a gateway, each with the URL that it stands for. {} is its value.
+    url_from: dict[str, str] = {}
+    # The flags that `sbx secret set` needs for it.
+    flags: str = ""
+    # Whether a new secret of this name that is given --host is the user's own, and not this service's.
+    yields_name: bool = False
+
+    def binding(self) -> Binding:
+        return Binding(**{key: copy.copy(getattr(self, key)) for key in Binding.__struct_fields__})
 
 
-def _variable(text: str) -> str:
-    if not _VARIABLE.fullmatch(text) or text in _RESERVED_VARIABLES:
-        shown = text.partition("=")[0] + "=..." * ("=" in text)
-        raise UsageError(f"{shown!r} cannot be a secret's variable", "give only a name, like API_KEY")
-    return text
+@functools.cache
+def known_services() -> dict[str, Service]:
+    files = sorted((paths.shipped("profiles") / "services").glob("*.toml"))
+    return {path.stem: read_toml(path, Service) for path in files}
 
 
-def may_set_header(name: str) -> bool:
-    return bool(_HEADER.fullmatch(name)) and not _RESERVED_HEADERS.fullmatch(name)
+# Gateways: servers that take a model service's requests, and its key, in its place.
 
 
-def _header(text: str) -> str:
-    name = text.strip().lower().removesuffix(":")
-    if not may_set_header(name):
-        shown = text.partition(":")[0] + ": ..." * (":" in text)
-        raise UsageError(f"{shown!r} cannot be a secret's header", "give only a name, like X-Api-Key")
-    return name
+class Gateway(NamedTuple):
+    """As the guest reaches it."""
+
+    scheme: str
+    host: Host
+    port: int
+    path: str
+
+    @classmethod
+    def at(cls, url: str, named_by: str = "--url") -> "Gateway":
+        """Errors do not quote the URL, which may hold a key."""
+        try:
+            parts = urlsplit(url.strip())
+            host, port = split_authority(parts.netloc, 443 if parts.scheme == "https" else 80)
+            path = parts.path.rstrip("/")
+            plain = not (parts.query or parts.fragment or "*" in path or " " in path) and read_path(
+                path or "/"
+            )
+        except (ValueError, UsageError):
+            plain = None
+        if not plain or parts.scheme not in ("http", "https"):
+            raise UsageError(
+                f"{named_by} is not a gateway's URL",
+                "write it like https://llm.example.com/v1, with no password or query",
+            )
+        if host == "localhost" or (
+            host.address and (host.address.is_loopback or host.address.is_unspecified)
+        ):
+            host = HOST_LOOPBACK
+        if host != HOST_LOOPBACK and (parts.scheme == "http" or port == 80):
+            raise UsageError(
+                f"{named_by} would send a key over the network unencrypted",
+                "use https://, or forward a port of localhost to it, as `ssh -L` does",
+            )
+        return cls(parts.scheme, host, port, path)
+
+    @property
+    def place(self) -> str:
+        return authority(self.host, self.port)
+
+    def __str__(self) -> str:
+        usual = 443 if self.scheme == "https" else 80
+        return f"{self.scheme}://{authority(self.host) if self.port == usual else self.place}{self.path}"
 
 
-def _npm_registry(name: str) -> str:
-    hint = f"sbx secret set {name} --host HOST"
-    path = store.trusted_path()
-    if (npm := shutil.which("npm", path=path)) is None:
-        raise SbxError("npm is not installed on the host, so its registry is not known", hint)
-    # `npm run` exports the project's settings under these names.
-    env = {key: value for key, value in os.environ.items() if not key.startswith("npm_config_")}
-    asked = process.run(
-        [npm, "config", "get", "registry"],
-        cwd=paths.empty_dir(),
-        env=env | {"PATH": path},
-        hint=hint,
-        timeout=60,
-    )
+def bound_to_gateway(binding: Binding, gateway: Gateway) -> Binding:
+    return replace(binding, url=str(gateway), hosts=[f"{gateway.host}:{gateway.port}"])
+
+
+def unless_usual(name: str, gateway: Gateway) -> Gateway | None:
+    """None if it is only the service's own host."""
+    service = known_services().get(name)
+    return None if service and service.covers(gateway.host, gateway.port) else gateway
+
+
+def gateway_in_environment(name: str) -> tuple[str, Gateway] | None:
+    """The variable of this process that names a gateway for that service, and the gateway."""
+    service = known_services().get(name)
+    for variable, template in service.url_from.items() if service else ():
+        if value := os.environ.get(variable, "").strip():
+            gateway = unless_usual(name, Gateway.at(template.replace("{}", value), f"${variable}"))
+            return (variable, gateway) if gateway else None
+    return None
+
+
+# Secrets that a client lends to this machine. Their values are never written here.
+
+
+class Terms(msgspec.Struct):
+    binding: Binding
+    # When the user last set it.
+    updated: float
+
+
+class Loan(msgspec.Struct):
+    terms: Terms
+    value: str
+
+
+# For a process that serves only one client.
+inherited_loans: dict[str, Loan] = {}
+_held: ContextVar[Mapping[str, Loan]] = ContextVar("loans", default=inherited_loans)
+
+
+def held_loans() -> Mapping[str, Loan]:
+    return _held.get()
+
+
+@contextlib.contextmanager
+def holding_loans(loans: Mapping[str, Loan]) -> Iterator[None]:
+    token = _held.set(loans)
     try:
-        url = urlsplit(asked.stdout.decode().strip())
-        if url.scheme == "https":
-            return f"{canonical_host(url.hostname or '')}:{url.port or 443}"
-    except (ValueError, UsageError):
-        pass
-    raise SbxError("npm's registry is not an https:// URL, and a secret is sent only over TLS", hint)
+        yield
+    finally:
+        _held.reset(token)

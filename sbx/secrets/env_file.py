@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from dotenv.parser import Binding, parse_stream
 
-from sbx.config import limits
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
+from sbx.config import formats
 
 _SECRET_NAME = re.compile(
     r"KEY|TOKEN|SECRET|PASS|PWD|(^|_)(PW|PIN|PAT|SK|DSN|SID|SEED)($|_)|AUTH|CREDENTIAL|PRIVATE|SALT|SIGN|CERT|HOOK"
@@ -136,8 +136,8 @@ def for_guest(text: str, place: str, granted: Mapping[str, str]) -> tuple[str, l
     Comments are left out, since old keys are often kept in them.
     """
     try:
-        limits.check_env_file(text)
-    except limits.LimitError as error:
+        formats.check_env_file(text)
+    except formats.LimitError as error:
         raise SbxError(f"{place}:{error.line}: {error.message}", "remove them") from None
     bindings = list(_without_wrapped_ends(parse_stream(io.StringIO(text))))
     if bad := next((each for each in bindings if each.error or not (each.key or "").isprintable()), None):

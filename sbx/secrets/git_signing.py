@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 from typing import ClassVar
 
-from sbx import process
-from sbx.config import limits
-from sbx.errors import SbxError
-from sbx.state.files import SandboxDocument
+from sbx.base import process
+from sbx.base.errors import SbxError
+from sbx.base.files import SandboxDocument
+from sbx.config import formats
 
 MAX_OBJECT = 1 << 20
 _ID = r"[0-9a-f]{40}(?:[0-9a-f]{24})?"
@@ -46,7 +46,7 @@ class SigningGrant(SandboxDocument, kw_only=True):
                 )
             grant.path = str(path)
             texts = (
-                limits.read(each).decode("utf-8-sig", "replace")
+                formats.read(each).decode("utf-8-sig", "replace")
                 for each in (path, Path(f"{path}.pub"))
                 if each.is_file()
             )

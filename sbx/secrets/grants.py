@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sbx.audit.log import note
-from sbx.errors import SbxError, UsageError
-from sbx.policy.names import HOST_LOOPBACK
-from sbx.secrets import custom_headers, gateways, loans, store
-from sbx.secrets.gateways import Gateway
-from sbx.secrets.services import known_services
+from sbx.base.errors import SbxError, UsageError
+from sbx.base.files import Document
+from sbx.http.names import HOST_LOOPBACK
+from sbx.sandbox import store as sandboxes
+from sbx.sandbox.client import on_supervisor
+from sbx.sandbox.record import SandboxRecord
+from sbx.secrets import bindings, store, validation
+from sbx.secrets.bindings import Gateway, known_services
 from sbx.secrets.store import LentSecret, Secret
-from sbx.state import store as sandboxes
-from sbx.state.files import Document
-from sbx.state.sandbox import SandboxRecord
 
 _REST_OF_AWS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _NO_KEY = "none"
@@ -28,7 +28,7 @@ class _GrantsFile(Document):
     # For a value from the environment: the gateway that the same environment named.
     gateways: dict[str, str] = {}
     # Those that a client lends. They are none of this machine's secrets, whatever their names.
-    lent: dict[str, loans.Terms] = {}
+    lent: dict[str, bindings.Terms] = {}
     # For an agent's custom headers: the hosts of its model.
     hosts: dict[str, list[str]] = {}
 
@@ -48,11 +48,11 @@ def granted(sandbox: SandboxRecord) -> list[SecretGrant]:
     found = []
     for name, from_env in grants.granted.items():
         terms = grants.lent.get(name)
-        with loans.holding({}):
+        with bindings.holding_loans({}):
             secret = LentSecret.under(name, terms) if terms else store.find(name)
-        if secret := custom_headers.secret(name, grants.hosts[name]) if name in grants.hosts else secret:
+        if secret := validation.headers_secret(name, grants.hosts[name]) if name in grants.hosts else secret:
             if name in grants.gateways and not secret.is_stored:
-                secret.binding = gateways.bound_to(secret.binding, Gateway.at(grants.gateways[name]))
+                secret.binding = bindings.bound_to_gateway(secret.binding, Gateway.at(grants.gateways[name]))
             found.append(SecretGrant(secret, grants.placeholders[name], from_env))
     return found
 
@@ -74,17 +74,17 @@ def variable_with_value(secret: Secret) -> str | None:
 
 def _local_gateway_variable(secret: Secret) -> str | None:
     """A model on the host needs no key, so the variable with its URL stands in for one."""
-    named = gateways.in_environment(secret.name)
+    named = bindings.gateway_in_environment(secret.name)
     return named[0] if named and named[1].host == HOST_LOOPBACK else None
 
 
 def value_in_environment(secret: Secret, variable: str | None) -> str | None:
     """None also if this environment's key is for another gateway than the secret's, or for none."""
     if isinstance(secret, LentSecret):
-        return loans.held()[secret.name].value if secret.name in loans.held() else None
-    named = gateways.in_environment(secret.name)
+        return bindings.held_loans()[secret.name].value if secret.name in bindings.held_loans() else None
+    named = bindings.gateway_in_environment(secret.name)
     value = os.environ.get(variable or "", "").strip()
-    is_headers = secret.name.startswith(custom_headers.PREFIX)  # settings files may hold them instead
+    is_headers = secret.name.startswith(validation.HEADERS_PREFIX)  # settings files may hold them instead
     if is_headers or not value or secret.binding.url != (named and str(named[1])):
         return None
     if secret.binding.signs:
@@ -95,7 +95,7 @@ def value_in_environment(secret: Secret, variable: str | None) -> str | None:
 def is_available(name: str) -> bool:
     """Whether the secret is stored, or is a known service's and in this process's environment."""
     secret = store.find(name)
-    return name in loans.held() or bool(
+    return name in bindings.held_loans() or bool(
         secret and (secret.is_stored or variable_with_value(secret) or _local_gateway_variable(secret))
     )
 
@@ -111,8 +111,8 @@ def grantable(name: str, *, use_environment: bool = False) -> tuple[Secret, str 
         raise UsageError("a login comes with its agent", f"sbx run {secret.login.agent}")
     if use_environment and not secret.is_stored:
         from_env = variable_with_value(secret) or _local_gateway_variable(secret)
-        if named := gateways.in_environment(name):
-            secret.binding = gateways.bound_to(secret.binding, named[1])
+        if named := bindings.gateway_in_environment(name):
+            secret.binding = bindings.bound_to_gateway(secret.binding, named[1])
     if not secret.is_stored and from_env is None:
         error = store.missing(name)
         error.hint += f", or set {secret.binding.variables[0]}" if use_environment else ""
@@ -145,11 +145,11 @@ def grant(
         _add(sandbox, grants, name, from_env, url, **({"agent": agent} if agent else {}))
         grants.placeholders.setdefault(name, secret.binding.new_placeholder())
         grants.lent.pop(name, None)
-        grants.lent |= {name: loans.held()[name].terms} if name in loans.held() else {}
+        grants.lent |= {name: bindings.held_loans()[name].terms} if name in bindings.held_loans() else {}
 
 
 def grant_headers(sandbox: SandboxRecord, agent: str, variable: str, hosts: list[str]) -> None:
-    secret = custom_headers.secret(custom_headers.name_of(agent), hosts)
+    secret = validation.headers_secret(validation.headers_name(agent), hosts)
     with _GrantsFile.edit(_path(sandbox)) as grants:
         _add(sandbox, grants, secret.name, variable, None, agent=agent)
         grants.placeholders.setdefault(secret.name, secret.binding.new_placeholder())
@@ -220,3 +220,11 @@ def pass_on(parent: SandboxRecord, child: SandboxRecord, *, with_grants: bool) -
         ours.hosts |= theirs.hosts
         for name, from_env in theirs.granted.items() if with_grants else ():
             _add(child, ours, name, from_env, theirs.gateways.get(name), parent=parent.name)
+
+
+# The calls to a supervisor about secrets.
+
+
+@on_supervisor("secrets.offer", timeout=60)
+def offer_secrets(sandbox: SandboxRecord, values: dict[str, str]) -> None:
+    """Pass on the values of secrets that come from the client's environment."""

@@ -7,14 +7,13 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sbx.errors import SbxError
-from sbx.policy.names import HOST_LOOPBACK
-from sbx.secrets import custom_headers, guest_logins, shared_logins, store
-from sbx.secrets.gateways import Gateway
+from sbx.base.errors import SbxError
+from sbx.http.names import HOST_LOOPBACK
+from sbx.secrets import logins, store, validation
+from sbx.secrets.bindings import Binding, Gateway
 from sbx.secrets.grants import SecretGrant, value_in_environment
 from sbx.secrets.logins import AgentLogin
 from sbx.secrets.scrub import Scrubber
-from sbx.secrets.services import Binding
 from sbx.secrets.store import LentSecret, Secret
 
 _FETCH_TIMEOUT = 40
@@ -32,7 +31,7 @@ class _Cached(NamedTuple):
 
 
 def _read(secret: Secret) -> str:
-    return shared_logins.read(secret.login.agent).access if secret.login else store.read(secret)
+    return logins.read_shared(secret.login.agent).access if secret.login else store.read(secret)
 
 
 class Vault:
@@ -94,14 +93,14 @@ class Vault:
 
     def _stamp(self, name: str) -> bytes:
         grant = self.grants.get(name)
-        return shared_logins.stamp(grant.secret.login.agent) if grant and grant.secret.login else b""
+        return logins.shared_stamp(grant.secret.login.agent) if grant and grant.secret.login else b""
 
     def reject(self, name: str, value: str) -> None:
         """The upstream refused it, so a command's value or a login's token may have run out early."""
         found, grant = self._cached.get(name), self.grants.get(name)
         # A late refusal of an older token must not hide that of the newest.
         if grant and grant.secret.login and found and found.value == value:
-            self.rejected[name] = guest_logins.digest(value.encode())
+            self.rejected[name] = logins.token_digest(value.encode())
         if found and grant and grant.secret.expires:
             fetched = found.until - grant.secret.ttl
             self._cached[name] = found._replace(until=min(found.until, fetched + 5))
@@ -150,8 +149,8 @@ class Vault:
         ):
             return
         parts = value.split() if secret.binding.signs else [value]
-        if secret.name.startswith(custom_headers.PREFIX):
-            parts = custom_headers.tokens_in(value)
+        if secret.name.startswith(validation.HEADERS_PREFIX):
+            parts = validation.tokens_in(value)
         earlier = [each for each in self._recent.get(secret.name, ()) if each not in parts]
         self._recent[secret.name] = [*earlier, *parts][-_VALUES_KEPT:]
         self.scrubber.keep_only(each for values in self._recent.values() for each in values)
@@ -172,7 +171,7 @@ class Vault:
         if value := self._offered.get(name) or value_in_environment(grant.secret, grant.from_env):
             return store.checked_value(value)
         hint = f"sbx secret set {name}"
-        if name.startswith(custom_headers.PREFIX):
+        if name.startswith(validation.HEADERS_PREFIX):
             hint = f"`sbx run` again with {grant.from_env} set"
         elif grant.from_env:
             hint += f", or `sbx run` again with {grant.from_env} set"

@@ -5,9 +5,54 @@ import shlex
 import sys
 from pathlib import Path
 
-from sbx.errors import SbxError
-from sbx.ssh import keys
-from sbx.state import files, paths
+from sbx.base import files, paths, process
+from sbx.base.errors import SbxError
+from sbx.sandbox.record import SandboxRecord
+
+# SSH keys that are used only between this user and their sandboxes.
+
+HOST_ALIAS = "sbx"
+
+
+def key_folder() -> Path:
+    return paths.private(paths.data_dir() / "ssh")
+
+
+def known_hosts(name: str) -> Path:
+    return key_folder() / f"{name}.known_hosts"
+
+
+def _pair(key: Path) -> str:
+    """Make the pair if it is not there. Returns the public half."""
+    public = key.with_suffix(".pub")
+    with files.locked(key_folder() / "keys.lock"):
+        if not (key.exists() and public.exists()):
+            key.unlink(missing_ok=True)
+            make = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "sbx", "-f"]
+            process.run([*make, key], hint="install OpenSSH's client")
+    return public.read_text()
+
+
+def client_key() -> Path:
+    key = key_folder() / "id_ed25519"
+    _pair(key)
+    return key
+
+
+def client_public_key() -> str:
+    return _pair(key_folder() / "id_ed25519")
+
+
+def host_key(sandbox: SandboxRecord) -> str:
+    """The private key of the sandbox's sshd. Also records it in that name's known_hosts file.
+
+    ssh reads that file after its ProxyCommand answers, so a config entry still works for a new sandbox of the
+    same name.
+    """
+    key = sandbox.folder / "ssh_host_key"
+    files.write_atomic(known_hosts(sandbox.alias), f"{HOST_ALIAS} {_pair(key)}".encode())
+    return key.read_text()
+
 
 # An editor starts ssh without the shell's variables, and must still find the same sandboxes.
 _FOLDERS = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "SBX_RUNTIME_DIR")
@@ -54,12 +99,12 @@ def options(name: str) -> dict[str, str]:
     values = {
         "User": "agent",
         "ProxyCommand": command,
-        "IdentityFile": _quoted(keys.client_key()),
+        "IdentityFile": _quoted(client_key()),
         "IdentitiesOnly": "yes",
         "IdentityAgent": "none",
         "PreferredAuthentications": "publickey",
-        "HostKeyAlias": keys.HOST_ALIAS,
-        "UserKnownHostsFile": _quoted(keys.known_hosts(name)),
+        "HostKeyAlias": HOST_ALIAS,
+        "UserKnownHostsFile": _quoted(known_hosts(name)),
         "StrictHostKeyChecking": "yes",
         "UpdateHostKeys": "no",
         "ForwardAgent": "no",
@@ -69,7 +114,7 @@ def options(name: str) -> dict[str, str]:
 
 
 def _entries_path() -> Path:
-    return keys.folder() / "config"
+    return key_folder() / "config"
 
 
 def refresh(names: list[str]) -> None:

@@ -13,16 +13,16 @@ import sys
 import uvloop
 
 from sbx.audit.log import AuditLog
+from sbx.base.errors import SbxError
+from sbx.base.process import Process
 from sbx.config.settings import Settings, load_settings
-from sbx.errors import SbxError
-from sbx.process import Process
-from sbx.state import store
-from sbx.state.sandbox import SandboxRecord
-from sbx.supervisor import power, restart, unit
-from sbx.supervisor.operations import Supervisor
-from sbx.supervisor.service import Context
+from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord
+from sbx.supervisor import restart, unit
+from sbx.supervisor.calls import Supervisor
 from sbx.supervisor.vm import Vm
-from sbx.vm import running, status
+from sbx.vm import status
+from sbx.vm.service import Context
 
 log = logging.getLogger("sbx.supervisor")
 
@@ -41,14 +41,14 @@ async def _supervise(sandbox: SandboxRecord, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, unit.STOP_SIGNAL):
             loop.add_signal_handler(number, server.shut_down)
-        power.before_shutdown(sandbox.name, lambda: loop.call_soon_threadsafe(server.shut_down))
+        unit.before_shutdown(sandbox.name, lambda: loop.call_soon_threadsafe(server.shut_down))
         await server.serve(listener)
         if server.lifecycle.running:
             await server.lifecycle.admission.release()
 
 
 def _enter_unit(sandbox: SandboxRecord) -> None:
-    machine = [*running.processes(sandbox.run_dir), Process.noted(sandbox.run_dir / status.SHARE_SERVER)]
+    machine = [*status.qemu_processes(sandbox.run_dir), Process.noted(sandbox.run_dir / status.SHARE_SERVER)]
     try:
         unit.enter(sandbox, [each.pid for each in machine if each])
     except SbxError as error:
@@ -72,7 +72,7 @@ def main(sandbox_id: str, lock: str, listener: str) -> None:
     watchdog = restart.Watchdog(sandbox)
     uvloop.run(_supervise(sandbox, socket.socket(fileno=int(listener))))
     watchdog.dismiss()
-    if not running.processes(sandbox.run_dir):
+    if not status.qemu_processes(sandbox.run_dir):
         status.end_share_server(sandbox.run_dir)
         shutil.rmtree(sandbox.run_dir, ignore_errors=True)
         unit.move_out_survivors(sandbox)

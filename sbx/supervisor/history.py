@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from sbx.control import client
-from sbx.errors import NotFoundError, SbxError, disk_full, explain
-from sbx.policy import sensitive
-from sbx.state import files, store
-from sbx.state.container import Container
-from sbx.state.sandbox import SandboxRecord
-from sbx.supervisor import saving, starting, template
+from sbx.base import files
+from sbx.base.errors import NotFoundError, SbxError, disk_full, explain
+from sbx.policy import store as policy_store
+from sbx.sandbox import client, store
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.server import answers
+from sbx.sandbox.setup import Container
+from sbx.supervisor import saving, starting
 from sbx.supervisor.lifecycle import Lifecycle
-from sbx.supervisor.server import answers
-from sbx.vm import calls, disks, host, integrity, lineage, memory, slots, snapshot_trash, snapshots, status
-from sbx.vm.integrity import DamagedError
+from sbx.vm import calls, disks, host, hypervisor, lineage, snapshots, status
+from sbx.vm.lineage import DamagedError
 from sbx.vm.records import Machine, slots_dir
 from sbx.vm.snapshots import Snapshot
 
@@ -109,7 +109,7 @@ class History:
         snapshot = snapshots.find(self._sandbox, label)
         try:
             await asyncio.to_thread(
-                integrity.verify, snapshot, snapshots.folder_of(self._sandbox, snapshot.id), True
+                lineage.verify_digests, snapshot, snapshots.folder_of(self._sandbox, snapshot.id), True
             )
         except DamagedError as error:
             raise starting.damaged(
@@ -123,7 +123,7 @@ class History:
         target = await self._checked(label)
         kept = await self._save_and_stop(snapshots.free_label(sandbox, None, "before-resume"), None)
         if target.sensitive:
-            sensitive.mark(sandbox, target.sensitive)
+            policy_store.mark_sensitive(sandbox, target.sensitive)
         self._context.audit.record("rollback", snapshot=target.id, label=target.label, kept=kept.label)
         lifecycle.machine.rollbacks += 1
         await asyncio.to_thread(lineage.point_at, sandbox, lifecycle.machine, target)
@@ -159,8 +159,10 @@ class History:
         if not (folder / source.ram_name).exists():
             needed = source.digests[snapshots.MEMORY].size + self._context.settings.limits.host_reserve
             host.check_space(folder, needed)
-            integrity.verify(source, folder, memory_too=True)
-            memory.unpack(folder / snapshots.MEMORY, folder / source.ram_name, source.hardware.memory)
+            lineage.verify_digests(source, folder, memory_too=True)
+            hypervisor.unpack_memory(
+                folder / snapshots.MEMORY, folder / source.ram_name, source.hardware.memory
+            )
         return folder / source.ram_name
 
     def _seed(self, child: SandboxRecord, source: Snapshot, ram: Path | None) -> None:
@@ -178,9 +180,9 @@ class History:
     def _copy_to(self, child: SandboxRecord, source: Snapshot) -> None:
         sandbox = self._sandbox
         if source.sensitive:
-            sensitive.mark(child, source.sensitive)
-        for name, file in slots.wanted(sandbox).items():
-            slots.want(child, name, slots_dir(sandbox) / file)
+            policy_store.mark_sensitive(child, source.sensitive)
+        for name, file in disks.wanted_slots(sandbox).items():
+            disks.want_slots(child, name, slots_dir(sandbox) / file)
         copy = lineage.duplicate(source, snapshots.folder_of(sandbox, source.id), child, None, None)
         lineage.point_at(child, Machine(), copy)
 
@@ -190,7 +192,7 @@ class History:
         lifecycle, context = self._lifecycle, self._context
         await lifecycle.start()
         if with_memory := not self._sandbox.shares_folders:
-            await template.shrink_memory(lifecycle.vm, context.guest)
+            await starting.shrink_memory(lifecycle.vm, context.guest)
         saved = await saving.of_running(context, lifecycle.vm, lifecycle.machine, None, True, with_memory)
         source = snapshots.folder_of(self._sandbox, saved.id)
         await asyncio.to_thread(disks.link_all, saved.digests, [source], folder)
@@ -203,7 +205,7 @@ class History:
         if self._lifecycle.running or machine.generation != generation:
             raise SbxError(f'another command has started "{sandbox.name}" meanwhile', "try again")
         saved = Snapshot.read(folder)
-        integrity.verify(saved, folder, memory_too=True)
+        lineage.verify_digests(saved, folder, memory_too=True)
         lineage.point_at(sandbox, machine, lineage.duplicate(saved, folder, sandbox, None, machine.head))
 
     @answers(calls.remove_snapshot)
@@ -219,7 +221,7 @@ class History:
 
     @answers(calls.undo_snapshot_removal)
     def undo_removal(self, label: str) -> str:
-        if not (found := snapshot_trash.matching(self._sandbox, label)):
+        if not (found := snapshots.matching_in_trash(self._sandbox, label)):
             raise NotFoundError(
                 f'the trash holds no snapshot "{label}"', "`sbx snapshot ls --trash` lists it"
             )

@@ -11,18 +11,16 @@ from typing import Any
 
 import msgspec
 
-from sbx.errors import SbxError, explain
-from sbx.image import store as images
+from sbx.base.errors import SbxError, explain
+from sbx.images import store as images
 from sbx.supervisor import saving
-from sbx.supervisor.admission import Admission
-from sbx.supervisor.link import GuestLink
-from sbx.supervisor.service import Context
-from sbx.supervisor.starting import DROP_MEMORY, Starter, StartResult
-from sbx.supervisor.vm import Vm
-from sbx.vm import faults, lineage, slots, status
+from sbx.supervisor.starting import DROP_MEMORY, Admission, Starter, StartResult
+from sbx.supervisor.vm import GuestLink, Vm
+from sbx.vm import disks, lineage, status
 from sbx.vm.domain import slot_serial
-from sbx.vm.faults import MachineError
 from sbx.vm.records import SLOTS, Machine, slots_dir
+from sbx.vm.service import Context
+from sbx.vm.status import MachineError
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +108,7 @@ class Lifecycle:
     async def _why_lost(self) -> str:
         if fault := await self.vm.fault():
             return fault.message
-        return status.LOST + faults.quote_log(self.vm.run_dir) + faults.where_kept(self.vm.run_dir)
+        return status.LOST + status.quote_log(self.vm.run_dir) + status.where_kept(self.vm.run_dir)
 
     async def _finish_stopping(self) -> None:
         await self.admission.prepare(adopting=True)  # the workspace is guarded while programs end
@@ -210,7 +208,7 @@ class Lifecycle:
                 context.notice("warning: Docker has not come up; its log is the guest's /var/log/docker.log")
         await self.admission.announce()
         if guest.mux.closed:
-            raise MachineError("the guest ended as it started", faults.REPORT_IT)
+            raise MachineError("the guest ended as it started", status.REPORT_IT)
         self.running = True
 
     async def _mount_layers(self) -> None:
@@ -229,7 +227,7 @@ class Lifecycle:
         """Give a running machine the disk size and the layers that were stored since it started."""
         await self._grow()
         sandbox, machine = self.context.sandbox, self.machine
-        for slot in slots.missing(sandbox, machine.slots):
+        for slot in disks.missing_slots(sandbox, machine.slots):
             if len(machine.slots) == SLOTS:
                 raise SbxError(
                     f"there is no room for {slot.name} until the next boot", "sbx stop, and try again"

@@ -9,17 +9,17 @@ import time
 from pathlib import Path
 from typing import Any
 
-from sbx.config.units import show_duration, show_size
-from sbx.control import client
-from sbx.control.sessions import HELPER
-from sbx.errors import SbxError
-from sbx.process import Process
-from sbx.state import files
-from sbx.supervisor import power, unit
+from sbx.base import files
+from sbx.base.errors import SbxError
+from sbx.base.process import Process
+from sbx.base.units import show_duration, show_size
+from sbx.sandbox import client
+from sbx.sandbox.sessions import HELPER
+from sbx.supervisor import unit
 from sbx.supervisor.history import History
 from sbx.supervisor.lifecycle import Lifecycle
-from sbx.supervisor.service import Service
-from sbx.vm import host, running, status
+from sbx.vm import host, status
+from sbx.vm.service import Service
 from sbx.workspace.record import shared_folders
 
 log = logging.getLogger(__name__)
@@ -166,7 +166,7 @@ class Monitor(Service):
             now = time.monotonic()
             if abs(time.time() - now - offset) > 0.5:
                 offset, last = time.time() - now, -math.inf
-                self.context.spawn(power.end_dead_connections())
+                self.context.spawn(unit.end_dead_connections())
             if now - last > _CLOCK_PERIOD and not self.paused and not self._lifecycle.changing:
                 last = now
                 await self._set_clock()
@@ -174,7 +174,7 @@ class Monitor(Service):
 
     def _trim_logs(self) -> None:
         sandbox = self.context.sandbox
-        for path in (client.log_path(sandbox), running.qemu_log(sandbox.run_dir)):
+        for path in (client.log_path(sandbox), status.qemu_log(sandbox.run_dir)):
             with contextlib.suppress(OSError):
                 if path.stat().st_size > _MAX_LOG_SIZE:
                     os.truncate(path, 0)
@@ -188,10 +188,10 @@ class Monitor(Service):
 
     async def _watch_for_idle(self) -> None:
         hardware, qemu = self._lifecycle.machine.hardware, self._lifecycle.vm.hypervisor.qemu
-        used = running.cpu_seconds(qemu)
+        used = status.cpu_seconds(qemu)
         while hardware and not hardware.cannot_save():
             await asyncio.sleep(_CPU_WINDOW)
-            before, used = used, running.cpu_seconds(qemu)
+            before, used = used, status.cpu_seconds(qemu)
             if used - before > _BUSY_CPU * _CPU_WINDOW:
                 self.touch()
             if self._idle() and not (self._lifecycle.changing or self.context.sandbox.temporary):

@@ -9,12 +9,12 @@ import logging
 import subprocess
 import sys
 
-from sbx.control import client
-from sbx.errors import SbxError
-from sbx.process import Process
-from sbx.state import files, store
-from sbx.state.sandbox import SandboxRecord
-from sbx.vm import running, status
+from sbx.base import files
+from sbx.base.errors import SbxError
+from sbx.base.process import Process
+from sbx.sandbox import client, store
+from sbx.sandbox.record import SandboxRecord
+from sbx.vm import status
 from sbx.vm.calls import adopt_machine
 from sbx.vm.records import Machine
 
@@ -39,7 +39,7 @@ class Watchdog:
 
 def _restart(sandbox: SandboxRecord) -> None:
     for _ in range(_TRIES):
-        if not running.processes(sandbox.run_dir):
+        if not status.qemu_processes(sandbox.run_dir):
             return
         try:
             adopt_machine(sandbox)
@@ -47,7 +47,7 @@ def _restart(sandbox: SandboxRecord) -> None:
         except (SbxError, OSError) as error:
             log.error("a new supervisor failed: %s", error)
     # A machine must never run unsupervised.
-    running.kill(sandbox.run_dir)
+    status.kill_qemu(sandbox.run_dir)
     status.end_share_server(sandbox.run_dir)
     with files.locked(client.lock_path(sandbox)):
         machine = Machine.of(sandbox)

@@ -5,15 +5,15 @@ import contextlib
 import time
 from pathlib import Path
 
-from sbx.errors import SbxError
-from sbx.image import store as images
-from sbx.policy import sensitive
-from sbx.state.files import staging_folder
-from sbx.state.sandbox import SandboxRecord
-from sbx.supervisor.service import Context
+from sbx.base.errors import SbxError
+from sbx.base.files import staging_folder
+from sbx.images import store as images
+from sbx.policy import store
+from sbx.sandbox.record import SandboxRecord
 from sbx.supervisor.vm import Vm
 from sbx.vm import disks, host, lineage, snapshots
 from sbx.vm.records import Machine, disks_dir
+from sbx.vm.service import Context
 from sbx.vm.snapshots import Snapshot
 
 
@@ -56,7 +56,7 @@ def _begin(sandbox: SandboxRecord, machine: Machine) -> Path:
 
 def of_stopped(sandbox: SandboxRecord, machine: Machine, label: str | None) -> Snapshot:
     snapshot = lineage.describe(machine, label, None)
-    snapshot.sensitive = list(sensitive.marked(sandbox))
+    snapshot.sensitive = list(store.sensitive_servers(sandbox))
     _begin(sandbox, machine)
     with staging_folder(snapshots.folder_of(sandbox, snapshot.id)) as draft:
         lineage.complete(sandbox, machine, snapshot, draft)
@@ -88,7 +88,7 @@ async def of_running(
             await context.settle(at_rest=True)
             top = await asyncio.to_thread(_begin, sandbox, machine)
             await vm.pause()
-            snapshot.sensitive = list(sensitive.marked(sandbox))
+            snapshot.sensitive = list(store.sensitive_servers(sandbox))
             await asyncio.to_thread(vm.hypervisor.write_to, top)
             if snapshot.hardware:
                 await vm.save_memory(draft / snapshots.MEMORY)

@@ -1,28 +1,276 @@
 """Getting a sandbox's QEMU ready to run: from a template, from saved memory, or for a boot."""
 
 import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+import re
 import shutil
 import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from sbx.arch import ARM64
-from sbx.errors import SbxError
-from sbx.image import store as images
-from sbx.policy import sensitive
-from sbx.state import paths, store
-from sbx.state.sandbox import SandboxRecord
-from sbx.supervisor import template
-from sbx.supervisor.admission import Admission
+from sbx.base import paths
+from sbx.base.arch import ARM64
+from sbx.base.errors import DiskFullError, SbxError, explain
+from sbx.base.files import staging_folder
+from sbx.channel.mux import Stream
+from sbx.config.settings import load_settings
+from sbx.images import store as images
+from sbx.images.store import Image, guest_archive
+from sbx.policy import store as policy_store
+from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord
 from sbx.supervisor.vm import Vm
-from sbx.vm import host, integrity, kvm, lineage, slots, snapshots, templates
+from sbx.vm import disks, domain, host, lineage, snapshots, status
 from sbx.vm.domain import Layout
-from sbx.vm.faults import MachineError
-from sbx.vm.integrity import DamagedError
+from sbx.vm.lineage import DamagedError
 from sbx.vm.records import SLOTS, Hardware, Machine, disks_dir, slots_dir
+from sbx.vm.service import Context, Guest, Service
 from sbx.vm.snapshots import Snapshot
+from sbx.vm.status import MachineError
+
+# Making templates. The guest boots with no workspace, secret, CA or identity, and reaches nothing.
+
+_SPACE_NEEDED = 1 << 30
+
+
+class UnsavedError(SbxError):
+    """There is no template, but a boot may well work."""
+
+
+def _checked(folder: Path) -> Snapshot | None:
+    try:
+        template = Snapshot.read(folder)
+        lineage.verify_digests(template, folder, memory_too=False)
+        os.utime(folder)
+    except (OSError, SbxError):
+        return None
+    return template
+
+
+@contextlib.asynccontextmanager
+async def _locked(folder: Path, on_wait: Callable[[], None]) -> AsyncIterator[None]:
+    with folder.with_name(f".{folder.name}.lock").open("w") as lock:
+        waiting = False
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if not waiting:
+                    on_wait()
+                waiting = True
+                await asyncio.sleep(0.2)
+        yield
+
+
+async def ensure_template(
+    vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: float, notice: Callable[[str], None]
+) -> tuple[Snapshot, Path]:
+    """Return a verified template. If there is none, one supervisor makes it while the others wait."""
+    folder = domain.template_folder(image.digest, image.manifest.created, guest_archive(), hardware, disk)
+    if template := await asyncio.to_thread(_checked, folder):
+        return template, folder
+    async with _locked(folder, lambda: notice("Waiting for another sbx to make the template")):
+        if template := await asyncio.to_thread(_checked, folder):
+            return template, folder
+        if domain.template_failed_lately(folder):
+            raise UnsavedError("the last one failed, and the next is tried an hour after that")
+        notice("Booting once to make a template. Later sandboxes of this size start from it.")
+        shutil.rmtree(folder, ignore_errors=True)
+        domain.forget_unused_templates()
+        return await _make(vm, image, hardware, disk, timeout, folder), folder
+
+
+async def _make(
+    vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: float, folder: Path
+) -> Snapshot:
+    guest = None
+    try:
+        host.check_space(folder.parent, _SPACE_NEEDED)
+        with staging_folder(folder) as draft:
+            try:
+                async with vm.explaining():
+                    layers = await _prepare(vm, image, hardware, disk, draft)
+                    guest = await vm.run(timeout)
+                    await _save(vm, guest, timeout, draft)
+            finally:
+                await vm.power_off()
+                await asyncio.to_thread(status.end_share_server, vm.run_dir)
+            template = Snapshot(
+                id=snapshots.new_id(), created=time.time(), layers=layers, disk=disk, hardware=hardware
+            )
+            await asyncio.to_thread(lineage.record_digests, template, draft, {})
+    except (SbxError, OSError) as error:
+        cause = explain(error) or error
+        is_full = isinstance(cause, DiskFullError)  # the sandbox's disk may be another
+        if vm.was_cut or not (guest or is_full):
+            raise  # a second boot would fail as this one did
+        if not is_full:
+            domain.note_template_failure(folder)
+        raise UnsavedError(str(cause)) from None
+    return template
+
+
+async def _prepare(vm: Vm, image: Image, hardware: Hardware, disk: int, draft: Path) -> list[str]:
+    """Start QEMU, paused. Returns its layers."""
+    below = image.manifest.layers
+    await asyncio.to_thread(disks.link_all, below, [image.cached.folder], draft)
+    layers = [*below, await asyncio.to_thread(disks.new_layer, draft, below[-1], disk)]
+    if hardware.share:
+        from sbx.workspace.mount import share
+
+        server = await asyncio.to_thread(share.serve, image.tools, vm.run_dir / "share.sock")
+        server.note(vm.run_dir / status.SHARE_SERVER)
+    layout = Layout(
+        vm.run_dir, image.folder / "vmlinuz", [draft / name for name in layers], paths.empty_dir(), []
+    )
+    await vm.prepare_boot(hardware, layout, image)
+    return layers
+
+
+async def _save(vm: Vm, guest: Guest, timeout: float, draft: Path) -> None:
+    await guest.call("await_docker", timeout=timeout)
+    await shrink_memory(vm, guest)
+    await guest.call("freeze")
+    await vm.pause()
+    await vm.save_memory(draft / snapshots.MEMORY)
+
+
+async def shrink_memory(vm: Vm, guest: Guest) -> None:
+    """Keep in memory what the first commands need, and wait for the guest to hand back the rest."""
+    await guest.run(["docker", "info"])  # the first reads in the client's plugins, and later ones do not
+    usual = await guest.ask(int, "read_ahead", kilobytes=8)
+    await guest.call("shed_memory")
+    await guest.run(["docker", "info"])
+    await guest.call("read_ahead", kilobytes=usual)
+    before = None
+    for _ in range(12):
+        # The kernel reports free pages two seconds after it finds them.
+        await asyncio.sleep(2.1)
+        now = vm.memory_used()
+        if before is not None and before - now < 4 << 20:
+            return
+        before = now
+
+
+# Admission: applying the current rules and grants to a frozen guest, then letting it run and connect.
+# Every boot, resume and adoption goes through it. The time from one admission to its release is a generation.
+
+log = logging.getLogger(__name__)
+
+_MAX_HOST_LENGTH = 255
+
+
+class Admission:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        # The current grants are applied, so services can take requests.
+        self.bound = False
+        self._binding = False
+        self._egress = asyncio.Event()
+        self._outdated = False
+        self._reloading = asyncio.Lock()
+
+    def reread(self) -> None:
+        self.context.sandbox = store.by_id(self.context.sandbox.id)
+        self.context.settings = load_settings()
+
+    async def prepare(self, adopting: bool) -> None:
+        self._outdated = False
+        for service in self.context.services:
+            await service.prepare(adopting)
+
+    async def bind(self, guest: Guest, generation: int, machine_id: str) -> None:
+        """Give the frozen guest its identity and the current grants."""
+        context = self.context
+        context.guest = guest
+        context.generation = context.audit.generation = generation
+        self._binding = True
+        hostname = re.sub(r"[^A-Za-z0-9]+", "-", context.sandbox.name).strip("-")
+        seed = os.urandom(64).hex()
+        await guest.call("admit", now=time.time(), seed=seed, hostname=hostname, machine_id=machine_id)
+        for service in context.services:
+            await service.bind()
+
+    async def open(self) -> None:
+        while self._outdated:
+            self._outdated = False
+            await self._reload()
+        self.bound = True
+        await self.context.guest.call("thaw")
+        self._egress.set()
+
+    async def announce(self) -> None:
+        for service in self.context.services:
+            await service.opened()
+
+    async def reload(self) -> None:
+        """Apply the stored changes. During an admission, that happens just before the guest is thawed."""
+        if self.bound:
+            await self._reload()
+        else:
+            self._outdated = True
+
+    async def _reload(self) -> None:
+        async with self._reloading:
+            errors: list[Exception] = []
+            try:
+                self.reread()
+            except SbxError as error:
+                errors.append(error)  # carry on, so that a revocation still takes effect
+            errors += await self._each(lambda service: service.reload())
+        if errors:
+            raise errors[0]
+
+    async def release(self) -> None:
+        self.bound = self._binding = False
+        self._egress.clear()
+        await self.context.cancel_tasks()
+        await self._each(lambda service: service.release(), backwards=True)
+
+    async def stopped(self) -> None:
+        await self._each(lambda service: service.stopped(), backwards=True)
+
+    async def _each(
+        self, step: Callable[[Service], Awaitable[None]], backwards: bool = False
+    ) -> list[Exception]:
+        errors = []
+        for service in self.context.services[:: -1 if backwards else 1]:
+            try:
+                await step(service)
+            except Exception as error:
+                log.error("%s: %s", type(service).__name__, error, exc_info=not explain(error))
+                errors.append(error)
+        return errors
+
+    def accept(self, stream: Stream, header: dict[str, Any]) -> None:
+        """A connection from the guest. A name and a port are all that it can ask for."""
+        host, port = header.get("host"), header.get("port")
+        named = isinstance(host, str) and 0 < len(host) <= _MAX_HOST_LENGTH
+        if self._binding and named and type(port) is int and 0 < port < 65536:
+            self.context.spawn(self._connect(stream, str(host), port))
+        else:
+            stream.abort()
+
+    async def _connect(self, stream: Stream, host: str, port: int) -> None:
+        try:
+            await self._egress.wait()
+            for service in self.context.services:
+                if service.claims(host, port):
+                    await service.connect(stream, host, port)
+                    stream.close()
+                    break
+        except (ConnectionError, EOFError):
+            pass
+        finally:
+            stream.abort()
+
 
 How = Literal["boot", "template", "resume", "fork", "adopt"]
 
@@ -75,7 +323,7 @@ class Starter:
             saved, folder = self._template
             shutil.rmtree(folder, ignore_errors=True)
             if saved.created > self._began:  # then the next one is unlikely to be better
-                templates.note_failure(folder)
+                domain.note_template_failure(folder)
             self._context.notice(f"The template does not work, and is dropped: {error.message}. {_COLD}")
             machine = Machine(generation=machine.generation)
         elif self._is_set_up:
@@ -93,13 +341,13 @@ class Starter:
         sandbox, machine = self._sandbox, self._machine
         arch = self._image.arch
         host.check_programs(arch)
-        accel = kvm.choose_accel(self._context.settings.accel, arch)
+        accel = host.choose_accel(self._context.settings.accel, arch)
         if accel == "tcg":
-            self._context.notice(kvm.TCG_NOTICE)
+            self._context.notice(host.TCG_NOTICE)
         host.check_space(sandbox.folder, self._context.settings.limits.host_reserve)
         hardware = machine.hardware = Hardware(
             accel=accel,
-            cpu=kvm.cpu_identity(accel),
+            cpu=host.cpu_identity(accel),
             qemu=host.qemu_version(),
             cpus=sandbox.cpus,
             memory=sandbox.memory,
@@ -126,13 +374,13 @@ class Starter:
         return Layout(sandbox.run_dir, kernel, layers, paths.private(slots_dir(sandbox)), filled)
 
     async def _boot(self, hardware: Hardware) -> StartResult:
-        self._machine.slots = slots.missing(self._sandbox, [])
+        self._machine.slots = disks.missing_slots(self._sandbox, [])
         await self._admission.prepare(adopting=False)
         await self._vm.prepare_boot(hardware, self._layout(), self._image)
         return StartResult("boot")
 
     async def _restore(self, snapshot: Snapshot, folder: Path, ram: Path | None = None) -> None:
-        self._machine.slots = [*snapshot.slots, *slots.missing(self._sandbox, snapshot.slots)][:SLOTS]
+        self._machine.slots = [*snapshot.slots, *disks.missing_slots(self._sandbox, snapshot.slots)][:SLOTS]
         await self._admission.prepare(adopting=False)
         try:
             async with self._vm.explaining():
@@ -152,10 +400,10 @@ class Starter:
         timeout, notice = self._context.settings.limits.boot_timeout, self._context.notice
         for _ in range(2 if use_template else 0):
             try:
-                saved, folder = self._template = await template.ensure(
+                saved, folder = self._template = await ensure_template(
                     self._vm, self._image, hardware, self._sandbox.disk, timeout, notice
                 )
-            except template.UnsavedError as error:
+            except UnsavedError as error:
                 notice(f"No template could be saved: {error.message}. {_COLD}")
                 break
             try:
@@ -172,9 +420,9 @@ class Starter:
 
     async def _resume(self, hardware: Hardware, snapshot_id: str) -> StartResult | None:
         saved, folder = read_saved(self._sandbox, snapshot_id)
-        await asyncio.to_thread(integrity.verify, saved, folder, False)
+        await asyncio.to_thread(lineage.verify_digests, saved, folder, False)
         if saved.sensitive:
-            sensitive.mark(self._sandbox, saved.sensitive)
+            policy_store.mark_sensitive(self._sandbox, saved.sensitive)
         assert saved.hardware
         if not (why := saved.hardware.incompatibility(hardware)):
             ram = self._sandbox.folder / saved.ram_name

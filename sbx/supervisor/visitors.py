@@ -4,16 +4,13 @@ import asyncio
 import contextlib
 from typing import Any
 
-from sbx.channel.mux import Stream
-from sbx.channel.relay import relay
-from sbx.control import client
-from sbx.control.ports import dial_port
-from sbx.mcp.calls import accept_mcp, ask_approval
-from sbx.mcp.grants import HOST
-from sbx.state import origin
-from sbx.supervisor.policy import PolicyService
-from sbx.supervisor.server import ControlCaller, answers
-from sbx.supervisor.service import Context, Service
+from sbx.channel.mux import Stream, relay
+from sbx.mcp.grants import HOST, accept_mcp, ask_approval
+from sbx.policy.service import PolicyService
+from sbx.ports.record import dial_port
+from sbx.sandbox import client, origin
+from sbx.sandbox.server import ControlCaller, answers
+from sbx.vm.service import Context, Service
 
 _WAIT_FOR_CLIENT = 20
 _NO_CLIENT = b"sbx: the MCP servers run on the user's machine, which is not connected\n"

@@ -3,23 +3,118 @@
 import asyncio
 import contextlib
 import functools
+import os
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
-from sbx.channel.mux import Stream
-from sbx.config.units import show_duration
-from sbx.errors import SbxError, disk_full
-from sbx.image.initramfs import guest_archive
-from sbx.image.store import Image
-from sbx.supervisor.guest import Guest
-from sbx.supervisor.link import GuestLink
-from sbx.vm import faults, memory, running, snapshots
-from sbx.vm.domain import Layout
-from sbx.vm.faults import MachineError
+from sbx.base.errors import SbxError, disk_full
+from sbx.base.text import one_line
+from sbx.base.units import show_duration
+from sbx.channel import packets
+from sbx.channel.frames import ProtocolError
+from sbx.channel.mux import Mux, Stream
+from sbx.images.store import Image, guest_archive
+from sbx.vm import hypervisor, snapshots, status
+from sbx.vm.domain import Layout, socket_path
 from sbx.vm.hypervisor import Hypervisor
 from sbx.vm.records import Hardware
+from sbx.vm.service import Guest
 from sbx.vm.snapshots import Snapshot
+from sbx.vm.status import MachineError
+
+# The host's end of the channel, and the guest's console.
+
+_HIGH_WATER = 64 * 1024
+_CONSOLE_KEPT = 64 * 1024
+
+
+class GuestLink(asyncio.Protocol):
+    """One connection to the guest agent. `on_fault` is called if it breaks, but not after `close`."""
+
+    def __init__(
+        self, accept: Callable[[Stream, dict[str, Any]], None], on_fault: Callable[[str], None]
+    ) -> None:
+        self._token = os.urandom(packets.TOKEN_LENGTH // 2).hex().encode()
+        self._on_fault = on_fault
+        self._transports: list[asyncio.Transport] = []
+        self._handshake_done = asyncio.Event()
+        self.console = bytearray()
+        self.hung_up = False
+        self.mux = Mux(self._write, accept, is_host=True, marker=packets.marker(self._token))
+
+    async def connect(self, run_dir: Path) -> None:
+        """Connect to QEMU's sockets. The guest need not be running yet."""
+        loop = asyncio.get_running_loop()
+        ends = {
+            packets.DATA_PORT: self,
+            packets.SYNC_PORT: _Listener(self._on_token_request),
+            "console": _Listener(self._on_console),
+        }
+        for name, protocol in ends.items():
+            path = str(socket_path(run_dir, name))
+            transport, _ = await loop.create_unix_connection(lambda chosen=protocol: chosen, path)  # type: ignore[misc]
+            self._transports.append(transport)
+        self._transports[0].set_write_buffer_limits(_HIGH_WATER)
+
+    async def handshake(self) -> None:
+        """Synchronise with the running guest. Raises ConnectionResetError if the machine ends first."""
+        if not self.mux.closed:
+            self._transports[1].write(b"\n" + self._token + b"\n")
+        await self._handshake_done.wait()
+        if self.mux.closed:
+            raise ConnectionResetError
+
+    def close(self) -> None:
+        self.mux.close()
+        self._handshake_done.set()
+        for transport in self._transports:
+            transport.abort()
+
+    def fail(self, why: str) -> None:
+        if not self.mux.closed:
+            self._on_fault(why)
+            self.close()
+
+    def _write(self, data: bytes) -> None:
+        if not self._transports[0].is_closing():
+            self._transports[0].write(data)
+
+    def _on_token_request(self, _: bytes) -> None:
+        if self.mux.synchronized:
+            self.fail("the guest agent restarted")
+
+    def _on_console(self, data: bytes) -> None:
+        self.console += data
+        del self.console[:-_CONSOLE_KEPT]
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self.mux.feed(data)
+            if self.mux.synchronized and not self._handshake_done.is_set():
+                self._write(packets.marker(self._token))
+                self._handshake_done.set()
+        except ProtocolError as error:
+            self.fail(f"the guest broke the protocol: {one_line(str(error), 200)}")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.hung_up = self.hung_up or not self.mux.closed
+        self.fail("the machine closed its channel")
+
+    def pause_writing(self) -> None:
+        self.mux.pause()
+
+    def resume_writing(self) -> None:
+        self.mux.resume()
+
+
+class _Listener(asyncio.Protocol):
+    def __init__(self, on_data: Callable[[bytes], None]) -> None:
+        self._on_data = on_data
+
+    def data_received(self, data: bytes) -> None:
+        self._on_data(data)
+
 
 # Seconds. A QEMU that does not answer is hung, which is no reason to hold back another error.
 _STATUS_TIMEOUT = 10
@@ -75,12 +170,12 @@ class Vm:
             return self._fault
         if not self._watching or link is not self.link:
             return None
-        if condition == faults.IO_ERROR and self.waits_for_space:
+        if condition == status.IO_ERROR and self.waits_for_space:
             self.write_refused = True
-        elif condition == faults.IO_ERROR:
+        elif condition == status.IO_ERROR:
             self._fault = disk_full(": it refused a write of the guest's")
-        elif condition not in faults.EXPECTED and not self._fault:
-            self._fault = faults.error_for(condition, self.run_dir, bytes(link.console) if link else b"")
+        elif condition not in status.EXPECTED and not self._fault:
+            self._fault = status.error_for(condition, self.run_dir, bytes(link.console) if link else b"")
         return self._fault
 
     @contextlib.asynccontextmanager
@@ -95,7 +190,7 @@ class Vm:
 
     @property
     def alive(self) -> bool:
-        return bool(running.processes(self.run_dir))
+        return bool(status.qemu_processes(self.run_dir))
 
     async def adopt(self) -> bool:
         """Take over a machine that a dead supervisor left, perhaps in the middle of a save."""
@@ -103,7 +198,7 @@ class Vm:
         def take_over() -> bool:
             if not self.hypervisor.adopt():
                 return False
-            memory.abandon_save(self.hypervisor)
+            hypervisor.abandon_save(self.hypervisor)
             return True
 
         self._watch()
@@ -128,7 +223,12 @@ class Vm:
         launch = functools.partial(self.hypervisor.launch, snapshot.hardware, layout, b"\0", incoming=True)
         recorded = snapshot.digests[snapshots.MEMORY]
         await asyncio.to_thread(
-            memory.load, self.hypervisor, launch, folder / snapshots.MEMORY, recorded, bool(layout.ram)
+            hypervisor.load_memory,
+            self.hypervisor,
+            launch,
+            folder / snapshots.MEMORY,
+            recorded,
+            bool(layout.ram),
         )
 
     async def run(self, timeout: float) -> Guest:
@@ -144,11 +244,11 @@ class Vm:
             console = bytes(link.console)
             raise MachineError(
                 f"the guest did not come up within {show_duration(timeout)}"
-                f"{faults.last_lines(console)}{faults.where_kept(self.run_dir, console)}",
+                f"{status.last_lines(console)}{status.where_kept(self.run_dir, console)}",
                 "on a slow or busy host allow more, as with `sbx config set limits.boot_timeout 10m`",
             ) from None
         except (ConnectionError, FileNotFoundError):
-            raise MachineError("the guest ended as it started", faults.REPORT_IT) from None
+            raise MachineError("the guest ended as it started", status.REPORT_IT) from None
         return Guest(link.mux)
 
     async def pause(self) -> None:
@@ -162,15 +262,15 @@ class Vm:
             await asyncio.to_thread(self.hypervisor.resume)
 
     def memory_used(self) -> int:
-        return memory.used(self.hypervisor)
+        return hypervisor.used_extents(self.hypervisor)
 
     async def save_memory(self, path: Path) -> None:
         if fault := await self.fault():  # it came just before the pause, and would be saved too
             raise fault
-        await asyncio.to_thread(memory.save, self.hypervisor, path)
+        await asyncio.to_thread(hypervisor.save_memory, self.hypervisor, path)
 
     async def abandon_save(self) -> None:
-        await asyncio.to_thread(memory.abandon_save, self.hypervisor)
+        await asyncio.to_thread(hypervisor.abandon_save, self.hypervisor)
 
     def disconnect(self) -> None:
         if self.link:
@@ -187,12 +287,12 @@ class Vm:
 
     async def cut_power(self) -> None:
         self._watching, self.was_cut = False, True
-        await asyncio.to_thread(running.kill, self.run_dir)
+        await asyncio.to_thread(status.kill_qemu, self.run_dir)
         self.disconnect()
 
     async def power_off(self) -> None:
         self._watching = False
         self.disconnect()
-        await asyncio.to_thread(running.kill, self.run_dir)
+        await asyncio.to_thread(status.kill_qemu, self.run_dir)
         if "hypervisor" in vars(self):
             await asyncio.to_thread(self.hypervisor.destroy)

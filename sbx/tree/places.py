@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from sbx.tree import ignoring, nofollow
-from sbx.tree.git_dirs import common_dir, git_dir_of
+from sbx.tree.git_values import common_dir, git_dir_of
 from sbx.tree.ignoring import Rules
 from sbx.tree.reading import Reader
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import fcntl
 import io
 import os
 import re
+import signal
 import stat
 import struct
 import tempfile
@@ -12,9 +14,77 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from sbx.tree import leases, nofollow, versions
+from sbx.tree import nofollow, versions
 from sbx.tree.inotify import libc
 from sbx.tree.versions import ABSENT, CHUNK, IGNORED, IGNORED_FOLDER, HeldError, Item
+
+# Finding out whether other programs use a file. Only the kernel's leases tell that reliably.
+
+SQLITE = b"SQLite format 3\0"
+COMPANIONS = ("-wal", "-shm", "-journal")
+# How a write-ahead log and a rollback journal begin.
+LOGS = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83", b"\xd9\xd5\x05\xf9")
+BUSY = "a program is writing to it"
+READ_LEASE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+
+
+def take_lease(handle: int, kind: int = fcntl.F_RDLCK) -> bool:
+    """Whoever opens the file to write then waits until `handle` is closed. False if somebody has already.
+
+    With F_WRLCK, the same goes for readers.
+    """
+    # The kernel announces a waiting program with SIGIO, which would end this one.
+    fcntl.fcntl(handle, fcntl.F_SETSIG, signal.SIGURG)
+    try:
+        fcntl.fcntl(handle, fcntl.F_SETLEASE, kind)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def has_writer(handle: int) -> bool:
+    if not take_lease(handle):
+        return True
+    fcntl.fcntl(handle, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False
+
+
+@contextlib.contextmanager
+def claim(parent: int, name: str, is_file: bool) -> Iterator[Callable[[], bool]]:
+    """Keep writers waiting. Yields a way to ask whether one is."""
+    with contextlib.ExitStack() as held:
+        is_leased = False
+        if is_file:
+            handle = os.open(name, READ_LEASE, dir_fd=parent)
+            held.callback(os.close, handle)
+            with contextlib.suppress(PermissionError):  # only a file's owner may have a lease
+                if not (is_leased := take_lease(handle)):
+                    raise HeldError(BUSY)
+        yield lambda: is_leased and fcntl.fcntl(handle, fcntl.F_GETLEASE) != fcntl.F_RDLCK
+
+
+def head(parent: int, name: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        handle = os.open(name, READ_LEASE, dir_fd=parent)
+        try:
+            return os.read(handle, len(SQLITE))
+        finally:
+            os.close(handle)
+    return None
+
+
+def database_of(name: str) -> str | None:
+    return name.rpartition("-")[0] or None if name.endswith(COMPANIONS) else None
+
+
+def require_at_rest(parent: int, name: str, handle: int) -> None:
+    """Lease an SQLite database. One that is open, or whose log was not played back, is not whole."""
+    logs = (head(parent, f"{name}{ending}") or b"" for ending in ("-wal", "-journal"))
+    if not take_lease(handle):
+        raise HeldError("the database is in use")
+    if any(log.startswith(LOGS) for log in logs):
+        raise HeldError("the database is in use, or was not closed; open and close it once")
+
 
 CHANGED = "it changed meanwhile"
 _TEMPORARY = re.compile(r"\.sbx-[0-9a-f]{8}\.tmp")
@@ -150,10 +220,8 @@ class Reader:
         if stat.S_ISLNK(found.st_mode):
             target = os.fsencode(os.readlink(name, dir_fd=parent))
             return Item(path, versions.of("link", [target]), io.BytesIO(target))
-        database = leases.database_of(name)
-        if not stat.S_ISREG(found.st_mode) or (
-            database and leases.head(parent, database) in (leases.SQLITE, b"")
-        ):
+        database = database_of(name)
+        if not stat.S_ISREG(found.st_mode) or (database and head(parent, database) in (SQLITE, b"")):
             raise HeldError("")
         if found.st_size > self.max_size:
             raise HeldError("it is larger than files.max_transfer")
@@ -161,15 +229,15 @@ class Reader:
         unchanged = was == stamp(found) and not copying
         if unchanged and not is_database:
             return Item(path, version)
-        with open(os.open(name, leases.READ, dir_fd=parent), "rb", buffering=0) as file:
+        with open(os.open(name, READ_LEASE, dir_fd=parent), "rb", buffering=0) as file:
             began, found = time.time_ns(), os.fstat(file.fileno())
             if not stat.S_ISREG(found.st_mode):
                 raise HeldError("")
-            first = os.pread(file.fileno(), len(leases.SQLITE), 0)
-            if database and first.startswith(leases.LOGS):
+            first = os.pread(file.fileno(), len(SQLITE), 0)
+            if database and first.startswith(LOGS):
                 raise HeldError("")
-            if is_database := first == leases.SQLITE:
-                leases.require_at_rest(parent, name, file.fileno())
+            if is_database := first == SQLITE:
+                require_at_rest(parent, name, file.fileno())
                 found = os.fstat(file.fileno())
             is_log = not is_database and self._is_open_log(path, file.fileno(), found)
             if unchanged and was == stamp(found):
@@ -186,12 +254,12 @@ class Reader:
     def _is_open_log(self, path: str, handle: int, found: os.stat_result) -> bool:
         """Or one that nothing has written to since we began. Any other open file may be half written."""
         with contextlib.suppress(PermissionError):  # only a file's owner may have a lease
-            if leases.has_writer(handle):
+            if has_writer(handle):
                 since = min(self._opened.setdefault(path, time.time()), found.st_ctime)
                 end = os.pread(handle, min(found.st_size, 9), max(found.st_size - 9, 0))
                 is_idle = found.st_ctime + LOG_AGE < self._began
                 if not is_idle and (time.time() - since < LOG_AGE or not _LAST_LINE.search(end)):
-                    raise HeldError(leases.BUSY)
+                    raise HeldError(BUSY)
                 return True
         self._opened.pop(path, None)
         return False

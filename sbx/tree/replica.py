@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from sbx.tree import leases, nofollow, versions
+from sbx.tree import nofollow, reading, versions
 from sbx.tree.inotify import FileEvent, Watches
 from sbx.tree.places import Places
 from sbx.tree.reading import Filter
@@ -98,7 +98,7 @@ class Replica:
             self.places.forget()
         else:
             self._dirty.add(path := event.path[len(self.folder.top) + 1 :])
-            if database := leases.database_of(path):
+            if database := reading.database_of(path):
                 self._dirty.add(database.rstrip("/"))
 
     def _note_rules(self, folder: str) -> None:

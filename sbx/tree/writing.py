@@ -8,7 +8,7 @@ import stat
 import time
 from collections.abc import Iterator
 
-from sbx.tree import leases, nofollow, versions
+from sbx.tree import nofollow, reading, versions
 from sbx.tree.inotify import libc
 from sbx.tree.reading import CHANGED, Reader, stamp
 from sbx.tree.versions import ABSENT, CHUNK, HeldError, Item
@@ -94,19 +94,21 @@ class Folder(Reader):
     ) -> bool:
         """Change the file itself, where that shows no reader half of the change."""
         old, size = self._confirm(parent, name, item.path, expected), item.size()
-        if not old or old.st_nlink > 1 or item.data(len(leases.SQLITE)) == leases.SQLITE:
+        if not old or old.st_nlink > 1 or item.data(len(reading.SQLITE)) == reading.SQLITE:
             return False
         kept = old.st_size
         is_append = 0 < size - kept <= CHUNK and expected == versions.of(item.version[:3], _start(item, kept))
         if is_append:
             with nofollow.open_in(parent, name) as file:
-                if leases.has_writer(file.fileno()):
+                if reading.has_writer(file.fileno()):
                     return False
         elif not self._in_place or size > CHUNK:
             return False
         how = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK | (os.O_APPEND if is_append else 0)
         held.callback(os.close, handle := os.open(name, how, dir_fd=parent))
-        if not (is_append or leases.take(handle, fcntl.F_WRLCK)) or stamp(os.fstat(handle)) != stamp(old):
+        if not (is_append or reading.take_lease(handle, fcntl.F_WRLCK)) or stamp(os.fstat(handle)) != stamp(
+            old
+        ):
             return False
         if size > kept and libc.fallocate(
             handle, _KEEP_SIZE, ctypes.c_long(kept), ctypes.c_long(size - kept)
@@ -149,7 +151,7 @@ class Folder(Reader):
             found = os.fstat(handle)
             written = item.modified, item.size(), item.version[:3]
             if (found.st_mtime_ns, found.st_size, versions.kind_of(found.st_mode)) == written:
-                is_database = item.data(len(leases.SQLITE)) == leases.SQLITE
+                is_database = item.data(len(reading.SQLITE)) == reading.SQLITE
                 self.known[item.path] = stamp(found), item.version, is_database
 
     def _create(self, parent: int, name: str, item: Item, new: int | None) -> None:
@@ -177,8 +179,8 @@ class Folder(Reader):
         held: contextlib.ExitStack,
     ) -> None:
         """The old file is moved aside and checked before it goes. If a write got in first, it is kept."""
-        aside, is_database = self.temporary, item.data(len(leases.SQLITE)) == leases.SQLITE
-        is_wanted = held.enter_context(leases.claim(parent, name, stat.S_ISREG(old.st_mode)))
+        aside, is_database = self.temporary, item.data(len(reading.SQLITE)) == reading.SQLITE
+        is_wanted = held.enter_context(reading.claim(parent, name, stat.S_ISREG(old.st_mode)))
         if item.version == ABSENT and self._in_place:
             os.unlink(name, dir_fd=parent)
             return
@@ -204,7 +206,7 @@ class Folder(Reader):
             # The program is still waiting, and SQLite would not survive its file being renamed.
             exchange(parent, name, aside)
             self._discard(parent, name, keep=not _is_untouched(new, item))
-            raise HeldError(leases.BUSY)
+            raise HeldError(reading.BUSY)
         self._discard(
             parent, name, keep=was_wanted or _identity(os.lstat(aside, dir_fd=parent)) != _identity(old)
         )
@@ -222,7 +224,7 @@ class Folder(Reader):
 
 
 def _is_untouched(handle: int, item: Item) -> bool:
-    return not leases.has_writer(handle) and os.fstat(handle).st_mtime_ns == item.modified
+    return not reading.has_writer(handle) and os.fstat(handle).st_mtime_ns == item.modified
 
 
 def _identity(found: os.stat_result) -> tuple[int, ...]:

@@ -12,24 +12,22 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from sbx import process
-from sbx.arch import native
+from sbx.base import paths, process
+from sbx.base.arch import native
+from sbx.base.errors import SbxError, explain
+from sbx.base.units import show_size
 from sbx.config.options import Options
 from sbx.config.settings import guest_arch, load_settings, settings_path
-from sbx.config.units import show_size
-from sbx.control.sessions import run_in_guest
-from sbx.errors import SbxError, explain
-from sbx.image import mirror
-from sbx.image import store as images
-from sbx.mcp.network import Network
-from sbx.policy.addresses import FAKE_IP_RANGE
-from sbx.policy.names import authority, canonical_host
-from sbx.provision.reconcile import builder
-from sbx.state import paths, store
+from sbx.http.names import FAKE_IP_RANGE, authority, canonical_host
+from sbx.http.routes import Routes, context_for
+from sbx.images import mirror
+from sbx.images import store as images
+from sbx.lifecycle.reconcile import builder
+from sbx.mcp.jail import Network
+from sbx.sandbox import store
+from sbx.sandbox.sessions import run_in_guest
 from sbx.supervisor import unit
-from sbx.uplink.routes import Routes
-from sbx.uplink.trust import context_for
-from sbx.vm import host, kvm
+from sbx.vm import host
 from sbx.vm.records import SAVES_SHARES
 
 
@@ -80,10 +78,10 @@ def _libvirt() -> str:
 
 def _acceleration() -> str:
     setting = load_settings().accel
-    if kvm.choose_accel(setting, guest_arch()) == "tcg":
-        hint = "sbx config set accel auto" if setting == "tcg" else kvm.how_to_enable()
+    if host.choose_accel(setting, guest_arch()) == "tcg":
+        hint = "sbx config set accel auto" if setting == "tcg" else host.how_to_enable()
         hint = hint if guest_arch() == native() else "sbx config unset arch"
-        raise _CaveatError(kvm.TCG_NOTICE, hint)
+        raise _CaveatError(host.TCG_NOTICE, hint)
     return "KVM"
 
 

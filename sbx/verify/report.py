@@ -6,22 +6,179 @@ import platform
 import pwd
 import re
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Generator
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-from sbx import distro, process
-from sbx.arch import native
-from sbx.config.settings import guest_arch, load_settings
-from sbx.config.units import show_size
-from sbx.errors import SbxError
-from sbx.image import store as images
-from sbx.state import paths
-from sbx.text import one_line
-from sbx.verify import child
+from sbx.audit import reader
+from sbx.base import distro, events, paths, process
+from sbx.base.arch import native
+from sbx.base.errors import SbxError, explain
+from sbx.base.text import one_line
+from sbx.base.units import show_size
+from sbx.config.options import Options
+from sbx.config.settings import guest_arch, load_settings, settings_path
+from sbx.images import store as images
+from sbx.lifecycle import reconcile
+from sbx.lifecycle.reconcile import builder
+from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.sessions import run_in_guest
+from sbx.verify import run, testbed
 from sbx.verify.doctor import Diagnosis, diagnose
-from sbx.verify.rehearsal import StepResult
+from sbx.verify.run import serve_parent
+from sbx.verify.testbed import canary
 from sbx.version import __version__
-from sbx.vm import kvm
+from sbx.vm import host, power, status
+from sbx.vm.calls import suspend_machine
+from sbx.vm.status import state_of
+
+# `python -m sbx.verify.report` is the child process of `sbx doctor --full`: a sandbox's whole life.
+
+NAME = "doctor"
+# With these, each sandbox is a systemd unit, as the user's are.
+_SESSION = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
+
+
+class StepResult(NamedTuple):
+    step: str
+    status: Literal["ok", "failed", "skipped"]
+    seconds: float
+    detail: str
+    # What sbx said meanwhile.
+    notices: list[str]
+    # QEMU's, if the step failed.
+    logs: list[str]
+
+
+class _Rehearsal:
+    """Each step returns what it saw, or raises."""
+
+    _sandbox: SandboxRecord  # once it is created
+
+    def __init__(self, options: Options, owner: contextlib.ExitStack) -> None:
+        self._options, self._owner = options, owner
+        self._word = canary()
+
+    def _new(self, name: str) -> SandboxRecord:
+        return self._owner.enter_context(builder(self._options, name))
+
+    def create(self) -> str:
+        self._sandbox = made = self._new("first")
+        _shell(made, f"docker info && echo {self._word} >/dev/shm/word")
+        return f"it started and ran Docker, with {made.cpus} CPU(s) and {made.memory >> 20} MiB"
+
+    def warm_start(self) -> str:
+        _expect_start(made := self._new("second"), "template")
+        _shell(made, "true")
+        return "a second sandbox started from the template"
+
+    def suspend(self) -> str:
+        suspend_machine(self._sandbox)
+        if (state := state_of(self._sandbox)) != "suspended":
+            raise SbxError(f"the sandbox is {state}")
+        return "its memory was saved"
+
+    def resume(self) -> str:
+        power.start(self._sandbox)
+        self._expect_memory(self._sandbox, "resume")
+        return "its memory came back"
+
+    def fork(self) -> str:
+        for name, share_memory in (("copy", False), ("sharing", True)):
+            ((copy, error),) = reconcile.fork(self._sandbox, [name], None, False, self._owner, share_memory)
+            if error:
+                raise error
+            self._expect_memory(copy, "fork")
+        return "two copies have its memory, one of them with --share-memory"
+
+    def verify(self) -> str:
+        self._owner.close()
+        results = run.in_child([])
+        if unmet := [
+            f"{each.check}: {each.verdict}: {each.detail}" for each in results if each.verdict != "pass"
+        ]:
+            raise SbxError("; ".join(unmet))
+        return f"all {len(results)} checks passed"
+
+    def _expect_memory(self, sandbox: SandboxRecord, how: str) -> None:
+        _expect_start(sandbox, how)
+        if _shell(sandbox, "cat /dev/shm/word").strip() != self._word.encode():
+            raise SbxError("what was in the guest's memory has changed")
+
+
+def _shell(sandbox: SandboxRecord, script: str) -> bytes:
+    done = run_in_guest(sandbox, ["sh", "-c", script], cwd="/", timeout=300)
+    if done.status:
+        raise process.failure("a command in the guest", done.stderr, "")
+    return done.stdout
+
+
+def _expect_start(sandbox: SandboxRecord, how: str) -> None:
+    *_, admission = reader.records(sandbox.id, ["admission"])
+    if admission["how"] != how:
+        raise SbxError(f'its start was a "{admission["how"]}", not a "{how}"')
+
+
+def _take_logs() -> list[str]:
+    """Those that faults have left since the last call, or else those of the machines that run."""
+    if not any(status.kept_logs_dir().iterdir()):
+        for sandbox in store.scan()[0]:
+            status.keep_log(sandbox.run_dir)
+    logs = []
+    for path in sorted(status.kept_logs_dir().iterdir()):
+        logs.append(path.read_text())
+        path.unlink()
+    return logs
+
+
+def _perform(name: str, step: Callable[[], str]) -> StepResult:
+    events.emit(events.Event("progress", f"Trying: {name}"))
+    heard: list[events.Event] = []
+    began = time.monotonic()
+    try:
+        with events.listening(heard.append):
+            detail, failed = step(), False
+    except Exception as error:  # a bug in sbx belongs in the report too
+        detail, failed = str(explain(error) or f"unexpected {type(error).__name__}: {error}"), True
+    seconds = round(time.monotonic() - began, 1)
+    notices = [each.text for each in heard if each.kind != "progress" and each.text != host.TCG_NOTICE]
+    return StepResult(
+        name, "failed" if failed else "ok", seconds, detail, notices, _take_logs() if failed else []
+    )
+
+
+def rehearse() -> Generator[StepResult, None, None]:
+    user = load_settings()
+    options = Options(workspace="none", preset=["locked"], cpus=user.cpus, memory=user.memory)
+    # In a cache of its own, a template has to be made.
+    with (
+        testbed.temporary_installation(NAME, shares_cache=False, variables=_SESSION),
+        contextlib.ExitStack() as owner,
+    ):
+        os.chdir(paths.empty_dir())  # out of the user's project
+        settings_path().write_text(testbed.machine_settings(user))
+        steps, passed = _Rehearsal(options, owner), set[str]()
+        for name, step, needs in (
+            ("create", steps.create, None),
+            ("warm start", steps.warm_start, "create"),
+            ("suspend", steps.suspend, "create"),
+            ("resume", steps.resume, "suspend"),
+            ("fork", steps.fork, "create"),
+            ("verify", steps.verify, "create"),
+        ):
+            if needs and needs not in passed:
+                yield StepResult(name, "skipped", 0, f"it needs {needs}", [], [])
+                continue
+            yield (result := _perform(name, step))
+            if result.status == "ok":
+                passed.add(name)
+
+
+if __name__ == "__main__":
+    serve_parent(rehearse)
+
 
 # What the other checks say can quote a setting, a mirror, a proxy or a sandbox of the user's.
 _QUOTED = ("qemu", "libvirt", "acceleration", "namespaces", "mcp", "git", "space", "session")
@@ -34,7 +191,7 @@ def examine() -> tuple[list[Diagnosis], str]:
     found, steps = diagnose(quick=True), list[StepResult]()
     if all(each.status != "failed" for each in found):
         try:
-            child.run("sbx.verify.rehearsal", [], lambda values: steps.append(StepResult(*values)))
+            run.run_child("sbx.verify.report", [], lambda values: steps.append(StepResult(*values)))
         except SbxError as error:
             # Building the image can fail with the address of a mirror, so the report does not quote this.
             found.append(Diagnosis("sandbox", "failed", error.message, error.hint))
@@ -60,9 +217,9 @@ _FACTS: dict[str, Callable[[], object]] = {
     "kernel": lambda: f"{os.uname().release} {os.uname().machine}",
     "qemu": lambda: _first_line(native().qemu, "--version"),
     "bubblewrap": lambda: _first_line("bwrap", "--version"),
-    "cpu": lambda: f"{kvm.describe_cpu()}, {len(os.sched_getaffinity(0))} usable",
+    "cpu": lambda: f"{host.describe_cpu()}, {len(os.sched_getaffinity(0))} usable",
     "memory": lambda: show_size(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")),
-    "accelerator": lambda: kvm.choose_accel(load_settings().accel, guest_arch()),
+    "accelerator": lambda: host.choose_accel(load_settings().accel, guest_arch()),
     "guest": lambda: f"{guest_arch().name}, image {images.default_image().digest}",
 }
 

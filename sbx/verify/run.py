@@ -1,18 +1,126 @@
 """Running the checks in a temporary sandbox."""
 
+import contextlib
+import ctypes
+import json
 import os
-from collections.abc import Generator, Sequence
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
 from typing import Any
 
-from sbx import events
+from sbx.base import events, process
+from sbx.base.errors import SbxError, UsageError, explain, from_code
+from sbx.base.namespaces import checked, libc
 from sbx.config.settings import load_settings
-from sbx.errors import SbxError, UsageError
-from sbx.provision.reconcile import builder
-from sbx.verify import child, installation
-from sbx.verify.check import Check, CheckResult, name_of, run_check
-from sbx.verify.isolation import isolate
-from sbx.verify.promises import PROMISES
+from sbx.lifecycle.reconcile import builder
+from sbx.verify import testbed as verify_testbed
+from sbx.verify.checks import PROMISES, Check, CheckResult, name_of, run_check
 from sbx.verify.testbed import NAME, Testbed
+
+# A network of its own for this process and all that it starts: loopback, and nothing else.
+# If a protection fails, the guest still reaches only the recording servers, which also get the host's
+# lookups.
+
+_NEW_MOUNTS = 0x20000
+_BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
+_HINT = "they need user namespaces; `sbx doctor` says how to allow them"
+
+
+def isolate(scratch: Path) -> None:
+    """This cannot be undone, and the kernel allows it only while the process has a single thread."""
+
+    def mount(source: Path | None, target: str, flags: int) -> None:
+        checked(libc.mount(source and bytes(source), target.encode(), None, ctypes.c_ulong(flags), None))
+
+    try:
+        _join_empty_network()
+        checked(libc.unshare(_NEW_MOUNTS))
+        mount(None, "/", _RECURSIVE | _SLAVE)
+        for target, stand_in in _resolver_settings(scratch).items():
+            mount(stand_in, target, _BIND)
+    except OSError as error:
+        raise SbxError(f"the checks cannot get a network of their own: {error.strerror}", _HINT) from None
+
+
+def _join_empty_network() -> None:
+    """bubblewrap makes the namespaces, since on Ubuntu it is the one program that may."""
+    kinds = ("user", "net") if os.geteuid() else ("net",)
+    words = [process.find_program("bwrap"), *(f"--unshare-{kind}" for kind in kinds), "--ro-bind", "/", "/"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        [*words, "/bin/sh", "-c", "echo $$; read _"], stdin=pipe, stdout=pipe, stderr=pipe
+    ) as holder:
+        assert holder.stdout and holder.stderr
+        if not (pid := holder.stdout.readline().strip()):
+            raise process.failure("making a network for the checks", holder.stderr.read(), _HINT)
+        for handle in [os.open(f"/proc/{int(pid)}/ns/{kind}", os.O_RDONLY) for kind in kinds]:
+            checked(libc.setns(handle, 0))
+            os.close(handle)
+
+
+def _resolver_settings(scratch: Path) -> dict[str, Path]:
+    """Stand-ins that send every lookup to loopback, and none to a daemon that is reached by its socket."""
+    made = {"/etc/resolv.conf": scratch / "resolv.conf", "/var/run/nscd": scratch / "nscd"}
+    made["/etc/resolv.conf"].write_text("nameserver 127.0.0.1\n")
+    made["/var/run/nscd"].mkdir()
+    if (services := Path("/etc/nsswitch.conf")).exists():
+        stand_in = made[str(services)] = scratch / services.name
+        stand_in.write_bytes(re.sub(rb"(?m)^\s*hosts:.*", b"hosts: files dns", services.read_bytes()))
+    return {target: stand_in for target, stand_in in made.items() if os.path.exists(target)}
+
+
+# Running checks in a process of their own, since they give up its environment, or its network.
+# The child prints each result and event, and last any error, as a line of JSON.
+
+
+def _send(kind: str, *values: object) -> None:
+    print(json.dumps([kind, *values]), flush=True)
+
+
+def serve_parent(work: Callable[[], Generator[Sequence[object], None, None]]) -> None:
+    """The child's side."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with events.listening(lambda event: _send("event", *event)), contextlib.closing(work()) as results:
+            for result in results:
+                _send("result", *result)
+    except Exception as error:
+        if not (known := explain(error)):
+            raise
+        _send("error", known.code, known.message, known.hint)
+
+
+def run_child(module: str, args: Sequence[str], on_result: Callable[[list[Any]], None]) -> None:
+    """The parent's side. Only the parent gets Ctrl-C, and then waits for the child to clean up."""
+    command = [sys.executable, "-P", "-m", module, *args]
+    with (
+        tempfile.TemporaryFile() as errors,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, start_new_session=True
+        ) as child,
+    ):
+        try:
+            for kind, *values in map(json.loads, child.stdout or ()):
+                if kind == "error":
+                    raise from_code(*values)
+                if kind == "event":
+                    events.emit(events.Event(*values))
+                else:
+                    on_result(values)
+        except BaseException:
+            child.terminate()
+            child.wait()
+            raise
+        finally:
+            events.emit(events.Event("progress", ""))
+        if child.wait():
+            errors.seek(0)
+            raise process.failure("running the checks", errors.read(), "`sbx doctor` checks this host")
 
 
 def chosen(names: Sequence[str]) -> dict[Check, str]:
@@ -30,7 +138,7 @@ def in_child(names: Sequence[str]) -> list[CheckResult]:
         results.append(result := CheckResult(*values))
         events.emit(events.Event("progress", f"[{len(results)}/{total}] {result.check}: {result.verdict}"))
 
-    child.run("sbx.verify", names, take)
+    run_child("sbx.verify.run", names, take)
     if len(results) != total:
         raise SbxError(f"only {len(results)} of {total} checks ran", "`sbx doctor` checks this host")
     return results
@@ -39,10 +147,16 @@ def in_child(names: Sequence[str]) -> list[CheckResult]:
 def run(checks: dict[Check, str]) -> Generator[CheckResult, None, None]:
     """This takes away the process's network and environment for good."""
     settings = load_settings()
-    with installation.temporary(NAME, shares_cache=True) as folder:
+    with verify_testbed.temporary_installation(NAME, shares_cache=True) as folder:
         isolate(folder)
         testbed = Testbed(folder, settings)
         os.chdir(testbed.project)
         with builder(testbed.options, NAME) as testbed.sandbox:
             for check, promise in checks.items():
                 yield run_check(check, promise, testbed)
+
+
+# `python -m sbx.verify.run CHECK...` is the child process of `sbx verify`.
+
+if __name__ == "__main__":
+    serve_parent(lambda: run(chosen(sys.argv[1:])))

@@ -1,25 +1,212 @@
 """What the checks run against: canaries, recording servers and a sandbox."""
 
+import base64
+import contextlib
+import gzip
+import hashlib
+import http.client
 import os
+import re
+import shutil
+import signal
+import socketserver
 import ssl
 import subprocess
 import sys
+import threading
+from collections.abc import Iterator, Mapping
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from sbx import process
+from sbx.base import events, files, paths, process
+from sbx.base.errors import SbxError
+from sbx.base.process import Process
+from sbx.base.units import Size
 from sbx.config.options import Options
 from sbx.config.settings import Settings, settings_path
-from sbx.config.units import Size
-from sbx.egress.authority import CertificateAuthority
-from sbx.errors import SbxError
-from sbx.policy.names import Host
-from sbx.process import Process
-from sbx.state import paths
-from sbx.state.sandbox import SandboxRecord
-from sbx.verify.installation import machine_settings
-from sbx.verify.provider import FetchingProvider
-from sbx.verify.recorders import RecordingResolver, RecordingSite
-from sbx.vm import running
+from sbx.http.names import Host
+from sbx.images import store as images
+from sbx.lifecycle import removal
+from sbx.lifecycle.machine import ensure_image
+from sbx.proxy import frames
+from sbx.proxy.tls import CertificateAuthority
+from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord
+from sbx.vm import status
+
+# Servers on loopback that record whatever reaches them. They run until the process ends.
+
+_READ_TIMEOUT = 60
+
+
+class Visit(NamedTuple):
+    method: str
+    target: str
+    authorization: str
+
+
+class RecordingSite(socketserver.ThreadingTCPServer):
+    """A web server that sends the Authorization header back, as a careless API might."""
+
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, tls: ssl.SSLContext | None, handler: "type[RecordingHandler] | None" = None) -> None:
+        super().__init__(("127.0.0.1", 0), handler or RecordingHandler)
+        self.connections = 0
+        self.visits: list[Visit] = []
+        self._tls = tls
+        self.port = self.server_address[1]
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def saw(self, target: str) -> list[Visit]:
+        return [visit for visit in self.visits if visit.target == target]
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        self.connections += 1
+        request.settimeout(_READ_TIMEOUT)
+        with contextlib.suppress(OSError):
+            peer = self._tls.wrap_socket(request, server_side=True) if self._tls else request
+            with peer:
+                super().finish_request(peer, client_address)
+
+
+class RecordingHandler(BaseHTTPRequestHandler):
+    server: RecordingSite
+
+    def do_GET(self) -> None:
+        said = self.headers.get("Authorization", "")
+        self.server.visits.append(Visit(self.command, self.path, said))
+        body = f"you sent: {said}\n".encode()
+        self.send_response(200)
+        self.send_header("X-You-Sent", said)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_DELETE = do_GET
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+class RecordingResolver(socketserver.UDPServer):
+    """A name server that knows no name."""
+
+    def __init__(self, port: int) -> None:
+        super().__init__(("127.0.0.1", port), socketserver.BaseRequestHandler)
+        self.queries: list[bytes] = []
+        self.port = self.server_address[1]
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def heard(self, label: str) -> bool:
+        return any(label.encode() in query for query in self.queries)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        query, _ = request
+        self.queries.append(query)
+        self.socket.sendto(query[:2] + b"\x81\x83" + query[4:], client_address)  # NXDOMAIN
+
+
+# A stand-in for a model's provider, which fetches the test servers' URLs that a request names.
+
+_WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"  # RFC 6455, 1.3
+_MAX_BODY = 1 << 16
+
+
+class FetchingProvider(RecordingSite):
+    """`sites` are by host. It contacts nothing else."""
+
+    def __init__(
+        self, tls: ssl.SSLContext, sites: Mapping[str, RecordingSite], trust: ssl.SSLContext
+    ) -> None:
+        self._sites = sites
+        self._trust = trust
+        super().__init__(tls, _Handler)
+
+    def fetch_all(self, request: bytes) -> None:
+        for host, path in re.findall(r"https://([\w.]+)(/[\w/-]*)", request.decode(errors="replace")):
+            if site := self._sites.get(host):
+                connection = http.client.HTTPSConnection(
+                    "127.0.0.1", site.port, context=self._trust, timeout=60
+                )
+                with contextlib.closing(connection):
+                    connection.request("GET", path)
+                    connection.getresponse().read()
+
+
+class _Handler(RecordingHandler):
+    server: FetchingProvider
+
+    def do_POST(self) -> None:
+        body = self.rfile.read(min(int(self.headers.get("Content-Length", 0)), _MAX_BODY))
+        self.server.fetch_all(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
+        super().do_GET()
+
+    def do_GET(self) -> None:
+        """A WebSocket. Each message is answered once its URLs are fetched."""
+        key = self.headers.get("Sec-WebSocket-Key", "") + _WEBSOCKET_GUID
+        accept = base64.b64encode(hashlib.sha1(key.encode(), usedforsecurity=False).digest())
+        head = b"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+        self.wfile.write(head + b"Sec-WebSocket-Accept: %b\r\n\r\n" % accept)
+        messages = frames.MessageReader(_MAX_BODY)
+        while data := self.connection.recv(_MAX_BODY):
+            messages.feed(data)
+            while message := messages.take():
+                self.server.fetch_all(frames.payload_of(message.frames))
+                self.wfile.write(frames.server_frame(frames.TEXT, b"{}"))
+
+
+# A temporary installation of sbx, which has none of the user's sandboxes, rules or secrets.
+
+
+def machine_settings(user: Settings) -> str:
+    """The start of its config.toml: those of the user's settings that decide whether a machine can run."""
+    return (
+        f'accel = "{user.accel}"\narch = "{user.arch}"\nnested = {str(user.nested).lower()}\n'
+        f'[limits]\nboot_timeout = "{user.limits.boot_timeout:.3f}s"\n'
+    )
+
+
+@contextlib.contextmanager
+def temporary_installation(
+    name: str, *, shares_cache: bool, variables: tuple[str, ...] = ()
+) -> Iterator[Path]:
+    """Moves this process and its children there for good. Yields its folder, which is deleted afterwards.
+
+    One that `shares_cache` also keeps QEMU's logs of faults where the user's are. `variables` are kept.
+    """
+    image = ensure_image(images.DEFAULT)
+    folder, runtime = paths.data_dir().resolve() / name, paths.runtime_dir() / name
+    wanted = ("PATH", "PYTHON", "LANG", *variables)
+    env = {key: value for key, value in os.environ.items() if key.startswith(wanted)}
+    env |= {"HOME": str(folder / "home"), "SBX_RUNTIME_DIR": str(runtime)}
+    logs = status.kept_logs_dir() if shares_cache else None
+    if shares_cache:
+        env["XDG_CACHE_HOME"] = str(paths.cache_dir().parent)
+    lock = folder.with_suffix(".lock")
+    with files.locked(lock, lambda: events.notice(f"Waiting for another `sbx {name}`")):
+        # A run that was killed leaves this behind. Its machines end by themselves.
+        shutil.rmtree(folder, ignore_errors=True)
+        os.environ.clear()
+        os.environ.update(env)
+        try:
+            paths.private(folder)
+            if logs:
+                (paths.log_dir() / logs.name).symlink_to(logs)
+            if images.default_image() != image:  # it was pulled, or is in the other cache
+                images.name_link(images.DEFAULT).symlink_to(image.folder)
+            yield folder
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            # An interruption may have cut their removal short.
+            for sandbox in store.scan()[0]:
+                removal.remove(sandbox, purge=True)
+            for each in (folder, runtime):
+                shutil.rmtree(each, ignore_errors=True)
+            lock.unlink()
+
 
 NAME = "verify"
 CPUS, MEMORY, DISK = 1, Size(512 << 20), Size(40 << 30)
@@ -118,7 +305,7 @@ class Testbed:
 
     @property
     def qemu(self) -> Process:
-        found = running.processes(self.sandbox.run_dir)
+        found = status.qemu_processes(self.sandbox.run_dir)
         if len(found) < 2:
             raise SbxError("the machine is not running")
         return found[-1]

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from sbx.control.client import on_supervisor
-from sbx.state.sandbox import SandboxRecord
+from sbx.sandbox.client import on_supervisor
+from sbx.sandbox.record import SandboxRecord
 from sbx.vm.snapshots import Snapshot
 
 FLUSH_TIMEOUT = 20

@@ -8,9 +8,12 @@ when the last one goes.
 import os
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import ClassVar
 
-from sbx import process
-from sbx.state import files
+from sbx.base import files, paths, process
+from sbx.base.errors import SbxError
+from sbx.sandbox.record import SandboxRecord, checked_name
+from sbx.vm.records import SLOT_SIZE, SLOTS, Slot, slots_dir
 
 # Layers above the image's. Past this, reads get slow and some are merged.
 LONGEST_CHAIN = 12
@@ -63,3 +66,43 @@ def layers_to_keep(sizes: Sequence[int], image_layers: int) -> int:
 def detach(layer: Path) -> None:
     """Remove the backing file's name from a layer's header."""
     process.run(["qemu-img", "rebase", "-q", "-u", "-f", "qcow2", "-b", "", layer])
+
+
+# The read-only layers requested for a sandbox, such as its agents. Its supervisor attaches them to slots.
+
+
+class RequestedLayers(files.SandboxDocument, kw_only=True):
+    NAME: ClassVar[str] = "layers.json"
+
+    # By name, a file in `slots_dir`.
+    layers: dict[str, str] = {}
+
+
+def _lock(sandbox: SandboxRecord) -> Path:
+    return sandbox.folder / "layers.lock"
+
+
+def wanted_slots(sandbox: SandboxRecord) -> dict[str, str]:
+    return RequestedLayers.of(sandbox).layers
+
+
+def want_slots(sandbox: SandboxRecord, name: str, file: Path) -> None:
+    """`file` is an ext4 image that never changes. It replaces an earlier layer of that name."""
+    if file.stat().st_size > SLOT_SIZE:
+        raise SbxError(f"the layer {name} is larger than {SLOT_SIZE >> 30}G", "install less")
+    with files.locked(_lock(sandbox)):
+        layers = wanted_slots(sandbox) | {checked_name(name, "layer"): file.name}
+        if len(layers) > SLOTS:
+            raise SbxError(f"a sandbox holds at most {SLOTS} agents", "make another with -n NAME")
+        files.share(file, paths.private(slots_dir(sandbox)) / file.name)
+        RequestedLayers(layers=layers).store(sandbox)
+
+
+def missing_slots(sandbox: SandboxRecord, filled: list[Slot]) -> list[Slot]:
+    active = {slot.name: slot.file for slot in filled}
+    return [Slot(name, file) for name, file in wanted_slots(sandbox).items() if active.get(name) != file]
+
+
+def sweep_slots(sandbox: SandboxRecord, filled: list[Slot]) -> None:
+    with files.locked(_lock(sandbox)):
+        sweep(slots_dir(sandbox), {*wanted_slots(sandbox).values(), *(slot.file for slot in filled)})

@@ -1,30 +1,162 @@
 """libvirt's embedded QEMU driver: one root, one domain. Every method blocks, so call them in a thread."""
 
 import contextlib
+import ctypes
+import errno
 import json
 import logging
+import mmap
 import os
 import re
+import shlex
 import shutil
+import socket
+import struct
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 import libvirt
 import libvirt_qemu
 
-from sbx import distro, process
-from sbx.arch import X86_64, Arch, native
-from sbx.errors import SbxError
-from sbx.process import Process
-from sbx.state import paths
-from sbx.vm import affinity, domain, faults, host, jail, kvm, running
+from sbx.base import distro, files, namespaces, paths, process
+from sbx.base.arch import X86_64, Arch, native
+from sbx.base.errors import SbxError
+from sbx.base.namespaces import checked, libc
+from sbx.base.process import Process
+from sbx.vm import domain, host, status
 from sbx.vm.domain import Layout
-from sbx.vm.records import SLOT_SIZE, Hardware
+from sbx.vm.lineage import DamagedError, digest, unchanged
+from sbx.vm.records import SLOT_SIZE, FileDigest, Hardware
+from sbx.vm.status import REPORT_IT, MachineError, ram_dir, state_dir
+
+# CPU affinity around calls to libvirt, which has no setting for either of these.
+
+T = TypeVar("T")
+
+_SCHED_SETAFFINITY = {"x86-64": 203, "arm64": 122}
+_SET_SECCOMP, _SET_NO_NEW_PRIVS, _FILTER = 22, 38, 2
+_LOAD, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
+_ALLOW, _SKIP = 0x7FFF0000, 0x50000
+
+
+@contextlib.contextmanager
+def on_first_cpu() -> Iterator[None]:
+    """Keep this thread on one CPU, the same each time.
+
+    As it starts, libvirt reads the CPUID of the core that it is on, and drops its cache of QEMU's
+    capabilities if that has changed. Some CPUs have two kinds of core.
+    """
+    allowed, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        yield
+    finally:
+        # Threads that were started meanwhile have inherited it.
+        for thread in ("0", *set(os.listdir("/proc/self/task")) - before):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), allowed)
+
+
+def unchanged_by(call: Callable[[], T]) -> T:
+    """Make the call with `sched_setaffinity` doing nothing. A filter stays, so it gets its own thread.
+
+    As it starts a machine, libvirt resets the affinity of each thread id that QEMU reports. Those ids are
+    from QEMU's pid namespace, and on the host they belong to other processes.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_skip_setaffinity).result()
+        return thread.submit(call).result()
+
+
+def _skip_setaffinity() -> None:
+    number = _SCHED_SETAFFINITY[native().name]
+    program = [(_LOAD, 0, 0, 0), (_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _SKIP), (_RETURN, 0, 0, _ALLOW)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    checked(libc.prctl(_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))))
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    checked(libc.prctl(_SET_SECCOMP, ctypes.c_ulong(_FILTER), header))
+
+
+# QEMU's confinement: bubblewrap gives it no network, and no file but the system's and its own sandbox's.
+# It is alone in its pid namespace and process group, so it can signal nobody. libvirt adds the seccomp
+# filter.
+
+_SYSTEM = (
+    "/usr",
+    "/bin",
+    "/lib",
+    "/lib64",
+    "/etc/ld.so.cache",
+    "/etc/alternatives",
+    "/sys/devices/system/cpu",
+)
+# The file is opened and mounted read-only, so not even a compromised QEMU can change what other forks run on.
+_BORROW_RAM = """\
+for word; do
+    case $word in *'"memory-backend-file"'*)
+        word=${word%%'"share":true'*}'"share":false,"readonly":true,"rom":"off"'${word#*'"share":true'} ;;
+    esac
+    set -- "$@" "$word"; shift
+done
+"""
+
+
+def jailed_emulator(arch: Arch) -> Path:
+    """What libvirt runs. One file serves all sandboxes, so that libvirt probes it once for each QEMU."""
+    script = host.qemu_cache() / ("emulator" if arch == native() else f"emulator-{arch.name}")
+    if not script.exists():
+        text = (
+            '#!/bin/sh\n[ -z "$SBX_JAIL" ] || exec /bin/sh "$SBX_JAIL" "$@"\n'
+            f'exec {shlex.quote(host.program(arch.qemu))} "$@"\n'
+        )
+        files.write_atomic(script, text.encode(), 0o700)
+    return script
+
+
+def write_jail_script(hardware: Hardware, layout: Layout) -> None:
+    run_dir = layout.run_dir
+    words: list[str | Path] = [host.program("bwrap"), "--unshare-user", "--unshare-net", "--unshare-ipc"]
+    words += ["--unshare-pid", "--as-pid-1", "--new-session"]
+    words += ["--unshare-uts", "--cap-drop", "ALL", "--dev", "/dev"]
+    for system in _SYSTEM:
+        words += ["--ro-bind-try", system, system]
+    if hardware.accel == "kvm":
+        words += ["--dev-bind", "/dev/kvm", "/dev/kvm"]
+    for path in (state_dir(run_dir), layout.layers[-1].parent):
+        words += ["--bind", path, path]
+    readable = [layout.kernel, layout.initramfs, layout.blank, *layout.layers[:-1], layout.slots_dir]
+    for path in (*readable, *([run_dir / "share.sock"] if hardware.share else [])):
+        words += ["--ro-bind", path, path]
+    # The guest's RAM is a file here: it is never written to disk, and it goes when QEMU does.
+    words += ["--tmpfs", ram_dir(run_dir)]
+    words += ["--remount-ro", "/"]
+    # bubblewrap stays as the parent, and is the process that libvirt knows.
+    inside = [host.program("setpriv"), "--pdeathsig", "KILL", host.program(hardware.arch.qemu)]
+    borrowed = f'--ro-bind {shlex.quote(str(layout.ram))} "$ram/{hardware.arch.ram}" ' if layout.ram else ""
+    script = (
+        f"echo $$ >{shlex.quote(str(run_dir / 'jail.pid'))}\n"
+        # libvirt has just made a folder for the RAM, named after the domain's id.
+        f"for ram in {shlex.quote(str(ram_dir(run_dir)))}/*; do :; done\n"
+        f"{_BORROW_RAM if layout.ram else ''}"
+        f'exec {shlex.join(map(str, words))} --dir "$ram" {borrowed}{shlex.join(inside)} "$@"\n'
+    )
+    layout.jail.write_bytes(os.fsencode(script))
+
+
+def size_ram(hardware: Hardware, run_dir: Path, qemu: Process) -> None:
+    """Fit the tmpfs to the guest's RAM, before the guest runs. Until then it holds half of the host's."""
+    # With huge pages, the host's kernel would fill in again what the guest has given back.
+    options = f"size={hardware.memory + (2 << 20)},huge=never"
+    done = process.run(namespaces.helper("sbx.vm.remount", qemu.pid, ram_dir(run_dir), options), check=False)
+    if done.returncode:
+        raise process.failure("sizing the guest's memory", done.stderr, "`sbx doctor` checks this host")
+
 
 log = logging.getLogger(__name__)
 
@@ -98,9 +230,9 @@ class Hypervisor:
         self._domain: Any = None
         self._shutdown_reason: str | None = None
         self._ended = threading.Event()
-        root = running.libvirt_root(run_dir)
+        root = status.libvirt_root(run_dir)
         paths.check_run_dir(run_dir)
-        if not running.processes(run_dir):
+        if not status.qemu_processes(run_dir):
             # libvirt would act on the process ids of a machine that is long gone.
             shutil.rmtree(root, ignore_errors=True)
         paths.private(root / "etc")
@@ -111,7 +243,7 @@ class Hypervisor:
         libvirt.registerErrorHandler(lambda *_: None, None)
         libvirt.virEventRegisterDefaultImpl()
         threading.Thread(target=_pump_events, daemon=True).start()
-        with _translated("starting libvirt"), _own_runtime_dir(root), affinity.on_first_cpu():
+        with _translated("starting libvirt"), _own_runtime_dir(root), on_first_cpu():
             self._connection = libvirt.open(f"qemu:///embed?root={quote(str(root))}")
         with _translated("watching QEMU"):
             libvirt_qemu.qemuMonitorEventRegister(self._connection, None, None, self._on_qemu_event, None)
@@ -143,7 +275,7 @@ class Hypervisor:
 
     @property
     def qemu(self) -> Process:
-        found = running.processes(self.run_dir)
+        found = status.qemu_processes(self.run_dir)
         if len(found) < 2:
             raise SbxError("QEMU is not running", "sbx start")
         return found[1]
@@ -152,7 +284,7 @@ class Hypervisor:
         """Take over the machine that an earlier process left, if there is one that libvirt can drive."""
         try:
             self._domain = self._connection.lookupByName(domain.NAME)
-            return self.status() in ("running", "paused", "finish-migrate", "postmigrate", faults.IO_ERROR)
+            return self.status() in ("running", "paused", "finish-migrate", "postmigrate", status.IO_ERROR)
         except (libvirt.libvirtError, SbxError):
             return False
 
@@ -160,28 +292,28 @@ class Hypervisor:
         """Start QEMU, paused."""
         self._domain = self._shutdown_reason = None
         self._ended.clear()
-        running.qemu_log(self.run_dir).unlink(missing_ok=True)
+        status.qemu_log(self.run_dir).unlink(missing_ok=True)
         layout.initramfs.write_bytes(initramfs)
         with layout.blank.open("wb") as blank:
             blank.truncate(SLOT_SIZE)
-        for stale in running.ram_dir(self.run_dir).glob("*"):
+        for stale in status.ram_dir(self.run_dir).glob("*"):
             shutil.rmtree(stale, ignore_errors=True)
-        jail.write_script(hardware, layout)
+        write_jail_script(hardware, layout)
         try:
             with _translated("starting QEMU"):
-                emulator = jail.emulator(hardware.arch)
-                clock = kvm.clock_khz() if native() == X86_64 else 0
+                emulator = jailed_emulator(hardware.arch)
+                clock = host.clock_khz() if native() == X86_64 else 0
                 xml = domain.domain_xml(hardware, layout, emulator, incoming, clock)
-                self._domain = affinity.unchanged_by(
+                self._domain = unchanged_by(
                     lambda: self._connection.createXML(xml, libvirt.VIR_DOMAIN_START_PAUSED)
                 )
         except SbxError as error:
             host.check_namespaces()
-            raise type(error)(error.message + faults.where_kept(self.run_dir), error.hint) from None
+            raise type(error)(error.message + status.where_kept(self.run_dir), error.hint) from None
         for kind in ("net", "pid"):
             if os.path.samefile(f"/proc/{self.qemu.pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
                 raise SbxError("QEMU started outside its jail", "`sbx doctor` checks this host")
-        jail.size_ram(hardware, self.run_dir, self.qemu)
+        size_ram(hardware, self.run_dir, self.qemu)
 
     def command(self, name: str, /, **arguments: Any) -> Any:
         """Send a QMP command, for what libvirt has no call for."""
@@ -201,10 +333,10 @@ class Hypervisor:
             if (state := self.status()) != "shutdown":
                 return state
         except SbxError:
-            if not self._ended.wait(_LAST_EVENT) and len(running.processes(self.run_dir)) > 1:
+            if not self._ended.wait(_LAST_EVENT) and len(status.qemu_processes(self.run_dir)) > 1:
                 raise
         self._ended.wait(_LAST_EVENT)
-        return self._shutdown_reason or faults.GONE
+        return self._shutdown_reason or status.GONE
 
     def pause(self) -> None:
         with _translated("pausing the machine"):
@@ -287,7 +419,159 @@ class Hypervisor:
 
     def destroy(self) -> None:
         """Power off. QEMU is killed first, so that a hung one cannot block libvirt."""
-        running.kill(self.run_dir)
+        status.kill_qemu(self.run_dir)
         with contextlib.suppress(libvirt.libvirtError):
             self._connection.lookupByName(domain.NAME).destroy()
         self._domain = None
+
+
+# Saving and loading a paused machine's memory.
+# libvirt's own save reads every page of shared RAM, touched or not, and ends the machine. Here the RAM is a
+# sparse file, so only its used extents are copied, and QEMU's migration carries just the devices.
+# The file: the extents' bytes, the devices' state, a table of (offset, length), then the two counts.
+
+_PAIR = struct.Struct("!QQ")
+_TIMEOUT = 120
+
+
+def _extents(handle: int) -> Iterator[tuple[int, int]]:
+    end = 0
+    while True:
+        try:
+            start = os.lseek(handle, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(handle, start, os.SEEK_HOLE)
+        yield start, end - start
+
+
+def _copy(source: int, offset: int, length: int, target: int) -> None:
+    while length:
+        moved = os.sendfile(target, source, offset, length)
+        if not moved:
+            raise OSError(errno.EIO, "saved memory ends early")
+        offset, length = offset + moved, length - moved
+
+
+def used_extents(machine: Hypervisor) -> int:
+    return status.ram_file(machine.run_dir, machine.qemu).stat().st_blocks * 512
+
+
+def _prepare_migration(machine: Hypervisor) -> Path:
+    machine.command(
+        "migrate-set-capabilities", capabilities=[{"capability": "x-ignore-shared", "state": True}]
+    )
+    path = status.state_dir(machine.run_dir) / "state.sock"
+    path.unlink(missing_ok=True)
+    return path
+
+
+def _await_migration(machine: Hypervisor) -> None:
+    deadline = time.monotonic() + _TIMEOUT
+    while (report := machine.command("query-migrate")).get("status") != "completed":
+        if report.get("status") in ("failed", "cancelled") or time.monotonic() > deadline:
+            said = report.get("error-desc", "QEMU did not finish")
+            raise process.failure("moving the devices' state", said.encode(), "try again")
+        time.sleep(0.002)
+
+
+def abandon_save(machine: Hypervisor) -> None:
+    """Cancel a save that a dead supervisor began, and wait for it to end."""
+    machine.command("migrate_cancel")
+    deadline = time.monotonic() + _TIMEOUT
+    over = (None, "completed", "failed", "cancelled")
+    while machine.command("query-migrate").get("status") not in over and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def save_memory(machine: Hypervisor, path: Path) -> None:
+    address = _prepare_migration(machine)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.settimeout(_TIMEOUT)
+        listener.bind(str(address))
+        listener.listen()
+        machine.command("migrate", uri=f"unix:{address}")
+        with listener.accept()[0] as connection, connection.makefile("rb") as incoming:
+            connection.settimeout(_TIMEOUT)
+            devices = incoming.read()
+    _await_migration(machine)
+    with (
+        status.ram_file(machine.run_dir, machine.qemu).open("rb") as ram,
+        open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file,
+    ):
+        extents = list(_extents(ram.fileno()))
+        for offset, length in extents:
+            _copy(ram.fileno(), offset, length, file.fileno())
+        file.write(devices)
+        file.write(b"".join(_PAIR.pack(*pair) for pair in (*extents, (len(devices), len(extents)))))
+
+
+def _wait_for_ram(machine: Hypervisor, launching: Future[None], needed: int) -> IO[bytes]:
+    while not launching.done():
+        with contextlib.suppress(OSError, SbxError):
+            path = status.ram_file(machine.run_dir, machine.qemu)
+            if path.stat().st_size and host.free_space(path) > needed:
+                return path.open("r+b", buffering=0)
+        time.sleep(0.005)
+    launching.result()
+    return status.ram_file(machine.run_dir, machine.qemu).open("r+b", buffering=0)
+
+
+def load_memory(
+    machine: Hypervisor, launch: Callable[[], None], path: Path, recorded: FileDigest, borrowed: bool
+) -> None:
+    """Load saved memory while `launch` starts QEMU. QEMU parses nothing until the digest has matched.
+
+    The two can overlap: libvirt's start-up continues long after the RAM exists, and an incoming QEMU does not
+    touch it. `borrowed` RAM is there already, and `fork` has checked the digest once for all the copies.
+    """
+    checked = borrowed and unchanged(path, recorded)
+    with ThreadPoolExecutor(2) as pool:
+        launching = pool.submit(launch)
+        intact = pool.submit(lambda: checked or digest(path) == recorded.digest)
+        try:
+            with (
+                contextlib.nullcontext()
+                if borrowed
+                else _wait_for_ram(machine, launching, path.stat().st_size) as ram
+            ):
+                devices = fill(ram, path)
+        finally:
+            launching.result()
+            if not intact.result():
+                raise DamagedError(f"{path} has been altered or cut short")
+    address = _prepare_migration(machine)
+    machine.command("migrate-incoming", uri=f"unix:{address}")
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(_TIMEOUT)
+        try:
+            connection.connect(str(address))
+            connection.sendall(devices)
+            _await_migration(machine)
+        except (ConnectionError, TimeoutError, SbxError):
+            raise MachineError("QEMU did not load the saved state of its devices", REPORT_IT) from None
+
+
+def unpack_memory(path: Path, target: Path, size: int) -> None:
+    """Make a sparse file that has each page at its address, for forks to map."""
+    with files.staging(target) as draft:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o400), "wb", buffering=0) as ram:
+            ram.truncate(size)
+            fill(ram, path)
+        files.sync(draft)
+
+
+def fill(ram: IO[bytes] | None, path: Path) -> bytes:
+    """Returns the devices' state."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as saved:
+        device_bytes, count = _PAIR.unpack(saved[-_PAIR.size :])
+        table = len(saved) - (count + 1) * _PAIR.size
+        at = 0
+        for offset, length in _PAIR.iter_unpack(saved[table : -_PAIR.size]):
+            if ram:
+                ram.seek(offset)
+                _copy(file.fileno(), at, length, ram.fileno())
+            at += length
+        return saved[table - device_bytes : table]

@@ -1,20 +1,72 @@
 """Moving between a sandbox's present disk and its snapshots. No VM may be writing to the layers concerned."""
 
+import hashlib
 import shutil
 import time
 from pathlib import Path
 
 import msgspec
+from blake3 import blake3
 
-from sbx.errors import SbxError
-from sbx.state import paths
-from sbx.state.container import Container
-from sbx.state.files import staging_folder
-from sbx.state.sandbox import SandboxRecord
-from sbx.vm import disks, integrity, slots, snapshot_trash, snapshots
-from sbx.vm.records import Hardware, Machine, disks_dir, slots_dir
-from sbx.vm.snapshot_trash import Removal, TrashedSnapshot
-from sbx.vm.snapshots import Snapshot
+from sbx.base import files, paths
+from sbx.base.errors import SbxError
+from sbx.base.files import staging_folder
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.setup import Container
+from sbx.vm import disks, snapshots
+from sbx.vm.records import FileDigest, Hardware, Machine, disks_dir, slots_dir
+from sbx.vm.snapshots import MEMORY, Removal, Snapshot, TrashedSnapshot
+
+# Digests of a snapshot's files, to detect damage before it is restored.
+
+# A larger layer is read again only when its size or time has changed, so that resuming stays quick.
+_ALWAYS_READ = 64 << 20
+
+
+class DamagedError(SbxError):
+    """Saved state is not what was saved."""
+
+
+def digest(path: Path) -> str:
+    """Read piece by piece, since a mapping would count as the supervisor's own memory."""
+    with path.open("rb", buffering=0) as file:
+        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
+
+
+def unchanged(path: Path, recorded: FileDigest) -> bool:
+    found = path.stat()
+    return (found.st_size, found.st_mtime_ns) == (recorded.size, recorded.modified)
+
+
+def record_digests(snapshot: Snapshot, folder: Path, known: dict[str, FileDigest]) -> None:
+    """Flush and hash the files, and write the manifest. `known` has the digests of layers hashed before."""
+    for name in (*snapshot.disk_files, *([MEMORY] if snapshot.hardware else [])):
+        path = folder / name
+        if name != MEMORY and name in known:
+            snapshot.digests[name] = known[name]
+            continue
+        files.sync(path)
+        found = path.stat()
+        snapshot.digests[name] = FileDigest(found.st_size, found.st_mtime_ns, digest(path))
+    snapshot.checksum = snapshot.expected_checksum()
+    snapshot.write(folder)
+
+
+def verify_digests(snapshot: Snapshot, folder: Path, memory_too: bool) -> None:
+    """Raises DamagedError. Loading checks the memory's digest in any case, as it copies."""
+    if snapshot.checksum != snapshot.expected_checksum():
+        raise DamagedError(f"the manifest in {folder} has been altered")
+    for name, recorded in snapshot.digests.items():
+        path = folder / name
+        if not path.is_file():
+            raise DamagedError(f"{path} is missing")
+        if path.stat().st_size != recorded.size:
+            raise DamagedError(f"{path} has been altered or cut short")
+        read = (
+            memory_too if name == MEMORY else recorded.size <= _ALWAYS_READ or not unchanged(path, recorded)
+        )
+        if read and digest(path) != recorded.digest:
+            raise DamagedError(f"{path} has been altered")
 
 
 def build_on(sandbox: SandboxRecord, layers: list[str], sources: list[Path], size: int) -> list[str]:
@@ -61,7 +113,7 @@ def complete(sandbox: SandboxRecord, machine: Machine, snapshot: Snapshot, tempo
     """Link the layers into a snapshot's temporary folder, and record their digests."""
     disks.link_all(snapshot.disk_files, [disks_dir(sandbox), slots_dir(sandbox)], temporary)
     _keep_container(sandbox, snapshot, temporary)
-    integrity.record_digests(snapshot, temporary, machine.digests)
+    record_digests(snapshot, temporary, machine.digests)
     machine.digests = {name: snapshot.digests[name] for name in snapshot.disk_files}
 
 
@@ -69,7 +121,7 @@ def duplicate(
     snapshot: Snapshot, source: Path, owner: SandboxRecord, label: str | None, parent: str | None
 ) -> Snapshot:
     """The same state under a new id. It shares every file."""
-    integrity.verify(snapshot, source, memory_too=False)
+    verify_digests(snapshot, source, memory_too=False)
     copy = msgspec.structs.replace(snapshot, id=snapshots.new_id(), label=label, parent=parent)
     copy.checksum = copy.expected_checksum()
     with staging_folder(snapshots.folder_of(owner, copy.id)) as temporary:
@@ -105,7 +157,7 @@ def remove(sandbox: SandboxRecord, machine: Machine, removed: Snapshot, purge: b
 
 
 def _new_entry(sandbox: SandboxRecord, snapshot_id: str) -> Path:
-    return paths.private(snapshot_trash.top(sandbox)) / f"{time.time_ns()}-{snapshot_id}"
+    return paths.private(snapshots.trash_dir(sandbox)) / f"{time.time_ns()}-{snapshot_id}"
 
 
 def remove_folder(sandbox: SandboxRecord, snapshot_id: str, purge: bool) -> None:
@@ -152,9 +204,9 @@ def undo_removal(sandbox: SandboxRecord, machine: Machine, entry: TrashedSnapsho
 
 def tidy(sandbox: SandboxRecord, machine: Machine) -> None:
     disks.sweep(disks_dir(sandbox), machine.layers)
-    slots.sweep(sandbox, machine.slots)
+    disks.sweep_slots(sandbox, machine.slots)
     snapshots.sweep(sandbox, keep=machine.resume_from)
-    for temporary in snapshot_trash.top(sandbox).glob(".*"):
+    for temporary in snapshots.trash_dir(sandbox).glob(".*"):
         shutil.rmtree(temporary, ignore_errors=True)
 
 

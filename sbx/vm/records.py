@@ -5,10 +5,10 @@ from typing import ClassVar, Literal, Self
 
 import msgspec
 
-from sbx.arch import ARM64, X86_64, Arch
-from sbx.errors import SbxError
-from sbx.state.files import HasFolder, SandboxDocument
-from sbx.state.sandbox import SandboxRecord
+from sbx.base.arch import ARM64, X86_64, Arch
+from sbx.base.errors import SbxError
+from sbx.base.files import HasFolder, SandboxDocument
+from sbx.sandbox.record import SandboxRecord
 
 SLOTS = 8
 SLOT_SIZE = 4 << 30

@@ -5,7 +5,7 @@ bubblewrap has no way to refuse huge pages, and before 0.7 none to give a size.
 
 import os
 
-from sbx import namespaces
+from sbx.base import namespaces
 
 _MS_NOSUID, _MS_NODEV, _MS_REMOUNT = 2, 4, 32
 

@@ -1,11 +1,14 @@
 """The settings that a sandbox reads only when it boots."""
 
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from sbx.config.settings import Settings
-from sbx.state.booted import Booted
-from sbx.state.guest_hooks import GuestHooks
-from sbx.state.sandbox import SandboxRecord
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.setup import Booted, GuestHooks
+from sbx.tree import nofollow
+from sbx.workspace import git, scan
 from sbx.workspace.record import Workspace
 
 
@@ -28,13 +31,79 @@ def decide(sandbox: SandboxRecord, settings: Settings) -> None:
     """Call it before a boot."""
     booted = Booted(settings=wanted(sandbox, settings))
     if booted.settings.get("own_dependencies") and sandbox.workspace == "mount":
-        from sbx.workspace import dependencies
-
         earlier = Booted.of(sandbox).dependencies
-        found = dependencies.find(sandbox.project, Workspace.of(sandbox), earlier)
+        found = find_dependencies(sandbox.project, Workspace.of(sandbox), earlier)
         # What the user mounted by name stays shared.
         places = [Path(each) for mount in sandbox.mounts for each in (mount.host, mount.guest)]
         booted.dependencies = [
             path for path in found if not any(each.is_relative_to(path) for each in places)
         ]
     booted.store(sandbox)
+
+
+# Finding a project's environment and dependency folders. What is built in them suits only one machine.
+
+# By name: the files beside which a tool would make the folder, and further such files at the project's top.
+_MADE_BESIDE = {
+    "node_modules": ({"package.json"}, set()),
+    ".venv": (
+        {
+            "uv.lock",
+            "poetry.lock",
+            "pdm.lock",
+            "pylock.toml",
+            "Pipfile",
+            "pyproject.toml",
+            "requirements.txt",
+            "setup.py",
+        },
+        set(),
+    ),
+    "target": ({"Cargo.lock", "pom.xml"}, {"Cargo.toml"}),
+    ".tox": ({"tox.ini"}, set()),
+    ".nox": ({"noxfile.py"}, set()),
+    "_build": ({"mix.exs"}, set()),
+    "deps": ({"mix.exs"}, set()),
+}
+# These names mean nothing else, wherever they are.
+_UNMISTAKABLE = ("node_modules", ".venv", ".tox", ".nox")
+# Test data has package files too, and may count on a folder's absence.
+_TEST_DATA = {"fixtures", "__fixtures__", "testdata"}
+# Each one is a mount, on the host and in the guest.
+MAX_FOLDERS = 300
+
+
+def find_dependencies(project: str, record: Workspace, earlier: list[str]) -> list[str]:
+    """The shallowest first. They need not exist yet. A folder with tracked files is never one."""
+    found = {path for path in earlier if os.path.isdir(os.path.dirname(path))}
+    for folder, entries in scan.walk(project, _TEST_DATA):
+        if entries is not None:
+            paths = {f"{folder}/{name}" for name in _names_in(entries, folder == project)}
+            entries[:] = [entry for entry in entries if entry.path not in paths]
+            found |= paths
+    found -= _tracked(project, record, found)
+    return sorted(filter(nofollow.is_utf8, found), key=lambda path: (path.count("/"), path))[:MAX_FOLDERS]
+
+
+def _names_in(entries: scan.Entries, at_top: bool) -> Iterator[str]:
+    names = {entry.name for entry in entries}
+    for name, (anywhere, top_only) in _MADE_BESIDE.items():
+        if names & anywhere or (at_top and names & top_only) or (name in names and name in _UNMISTAKABLE):
+            yield name
+    for entry in entries:
+        if "env" in entry.name.lower() and os.path.lexists(f"{entry.path}/pyvenv.cfg"):
+            yield entry.name
+
+
+def _tracked(project: str, record: Workspace, paths: set[str]) -> set[str]:
+    tracked = set()
+    for repository in record.repositories:
+        top = os.path.join(project, repository.path).rstrip("/")
+        asked = [inside for path in paths if (inside := nofollow.below(path, top))]
+        if asked and os.path.lexists(f"{top}/.git"):
+            listed = git.Git(repository.git_dir, top)("--literal-pathspecs", "ls-files", "-z", "--", *asked)
+            for path in git.split(listed):
+                while path:
+                    tracked.add(f"{top}/{path}")
+                    path = os.path.dirname(path)
+    return tracked

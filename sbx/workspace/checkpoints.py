@@ -15,9 +15,9 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-from sbx.errors import SbxError
-from sbx.state import files, paths
-from sbx.state.files import Document
+from sbx.base import files, paths
+from sbx.base.errors import SbxError
+from sbx.base.files import Document
 from sbx.tree import versions
 from sbx.tree.versions import Item
 

@@ -2,24 +2,119 @@
 
 import contextlib
 import errno
+import io
 import os
 import re
 import stat
 import tarfile
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO, Literal, NamedTuple
 
-from sbx.errors import SbxError
-from sbx.state import paths
-from sbx.state.files import scratch_folder
-from sbx.state.sandbox import SandboxRecord
-from sbx.text import one_line
+from sbx.base import paths
+from sbx.base.errors import SbxError
+from sbx.base.files import scratch_folder
+from sbx.base.text import one_line, some
+from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow, versions
-from sbx.workspace import incoming, scan, tars
+from sbx.tree.versions import ABSENT, HeldError, Item
+from sbx.workspace import guest_scripts, scan
 from sbx.workspace.checkpoints import Store
 from sbx.workspace.guest_scripts import TransferLimit, bad_reply
-from sbx.workspace.incoming import Incoming
+from sbx.workspace.journal import Turn
+from sbx.workspace.writer import Writer, open_writer
+
+# Putting the files that `pull --apply` or `cp` brought into the project, as one turn.
+
+
+class Incoming(NamedTuple):
+    # A file, link or folder in a place that only sbx can write. None deletes the path.
+    source: str | None
+    # The version that it replaces.
+    expected: str
+    mode: int
+    # In nanoseconds, if not now.
+    modified: int | None = None
+
+
+@contextlib.contextmanager
+def incoming_turn(sandbox: SandboxRecord, cause: Literal["pull", "cp"]) -> Iterator[Writer]:
+    about = Turn(cause=cause, sandbox=sandbox.name, sandbox_id=sandbox.id)
+    with Store(sandbox.project).locked(), open_writer(sandbox.project, about) as writer:
+        yield writer
+
+
+def install(
+    writer: Writer, files: Mapping[str, Incoming], repositories: Mapping[str, str] | None = None
+) -> None:
+    """All that is replaced is kept before anything changes. `repositories` has a `.git` for some folders."""
+    changes = {path: (each.expected, _version(each)) for path, each in files.items()}
+    changes = {path: (old, new) for path, (old, new) in changes.items() if old != new}
+    held = {
+        path: old[1:] or "it is not a file" for path, (old, _) in changes.items() if versions.is_held(old)
+    }
+    if held := held or writer.announce(changes):
+        raise SbxError(
+            f"no file was changed: {some([f'{path} ({why})' for path, why in held.items()])}",
+            "mend the cause, and run the command again",
+        )
+    path = ""
+    try:
+        for path in sorted(path for path, (_, new) in changes.items() if not new):
+            writer.write(Item(path, ABSENT), files[path].expected)
+            _remove_empty_parents(writer, path, changes)
+        for path in sorted(path for path, (_, new) in changes.items() if new):
+            _make_parents(writer, path)
+            _write(writer, path, changes[path][1], files[path])
+        for path, source in (repositories or {}).items():
+            writer.restore_repository(path, source)
+    except (HeldError, OSError) as error:
+        raise SbxError(
+            f"cannot write {one_line(path)}: {versions.held(error)[1:]}",
+            "run the command again to finish; `sbx undo --list` shows what it has written",
+        ) from None
+
+
+def _version(file: Incoming) -> str:
+    if file.source is None:
+        return ABSENT
+    if stat.S_ISDIR(os.lstat(file.source).st_mode):
+        return versions.of_folder(file.mode)
+    with _opened(file.source) as content:
+        kind = "link" if os.path.islink(file.source) else versions.kind_of(file.mode)
+        return versions.of(kind, Item("", "", content).chunks())
+
+
+def _opened(source: str) -> IO[bytes]:
+    if os.path.islink(source):
+        return io.BytesIO(os.fsencode(os.readlink(source)))
+    os.chmod(source, 0o600)  # the guest may have made it unreadable
+    return open(source, "rb")
+
+
+def _write(writer: Writer, path: str, version: str, file: Incoming) -> None:
+    assert file.source
+    modified = time.time_ns() if file.modified is None else file.modified
+    with contextlib.nullcontext() if versions.is_folder(version) else _opened(file.source) as content:
+        writer.write(Item(path, version, content, modified), file.expected)
+
+
+def _remove_empty_parents(writer: Writer, path: str, changes: Mapping[str, tuple[str, str]]) -> None:
+    """Up to one that a file is about to replace."""
+    with contextlib.suppress(HeldError, OSError):
+        for parent in nofollow.parents(path):
+            if parent in changes or writer.folder.entries(parent):
+                return
+            writer.write(Item(parent, ABSENT), writer.folder.version(parent))
+
+
+def _make_parents(writer: Writer, path: str) -> None:
+    """They are in the journal too, so that an undo leaves no empty folders."""
+    if (parent := os.path.dirname(path)) and not writer.folder.stat(parent):
+        _make_parents(writer, parent)
+        writer.write(Item(parent, versions.of_folder(~nofollow.umask())), ABSENT)
+
 
 _MAX_DEPTH = 200
 _GIT_FOLDER = re.compile(r"([^/]*/)*?\.git(?=/|\Z)", re.IGNORECASE)
@@ -74,13 +169,15 @@ def _stays_in(top: str, inside: str, target: str) -> bool:
 
 def pack(source: str, stream: BinaryIO, stats: CopyStats) -> None:
     """Write a real path as an archive whose top entry is called "item"."""
-    archive = tars.Writer(stream)
+    archive = guest_scripts.TarWriter(stream)
     with nofollow.folder(os.path.dirname(source)) as parent:
         _pack(archive, parent, os.path.basename(source) or ".", "item", source, stats)
     archive.finish()
 
 
-def _pack(archive: tars.Writer, parent: int, name: str, inside: str, shown: str, stats: CopyStats) -> None:
+def _pack(
+    archive: guest_scripts.TarWriter, parent: int, name: str, inside: str, shown: str, stats: CopyStats
+) -> None:
     try:
         found = os.lstat(name, dir_fd=parent)
         mode, time = found.st_mode & 0o777, max(int(found.st_mtime), 0)
@@ -119,7 +216,7 @@ def unpack(
 
     If `target` is only a draft, `meant` is where the copy is to go.
     """
-    entries = tars.entries(stream, transfer_limit)
+    entries = guest_scripts.tar_entries(stream, transfer_limit)
     first, pieces = next(entries, (None, iter(())))
     if first is None:
         raise EOFError
@@ -159,7 +256,7 @@ def unpack_in_project(
         unpack(stream, draft := f"{scratch}/copy", transfer_limit, stats, target)
         sources = [draft] if os.path.lexists(draft) else []
         sources += [entry.path for _, entries in scan.walk(draft, ()) for entry in entries or ()]
-        with incoming.turn(sandbox, "cp") as writer:
+        with incoming_turn(sandbox, "cp") as writer:
             for source in sources:
                 path, found = (inside + source[len(draft) :]).lstrip("/"), os.lstat(source)
                 before = writer.folder.version(path) if path else "folder"
@@ -171,7 +268,7 @@ def unpack_in_project(
                     repositories[os.path.dirname(path)] = source
                 elif not (is_folder and before):
                     files[path] = Incoming(source, before, found.st_mode, found.st_mtime_ns)
-            incoming.install(writer, files, repositories)
+            install(writer, files, repositories)
 
 
 def _unpack(

@@ -13,14 +13,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-from sbx import process
-from sbx.errors import SbxError
-from sbx.state import files
+from sbx.base import files, process
+from sbx.base.errors import SbxError
 from sbx.tree import nofollow
-from sbx.tree.git_dirs import common_dir as common_dir
-from sbx.tree.git_dirs import follow as follow
-from sbx.tree.git_dirs import git_dir_of as git_dir_of
-from sbx.tree.git_dirs import is_partial as is_partial
+from sbx.tree.git_values import common_dir as common_dir
+from sbx.tree.git_values import follow as follow
+from sbx.tree.git_values import git_dir_of as git_dir_of
+from sbx.tree.git_values import is_partial as is_partial
 from sbx.tree.repository import Repository
 
 _HINT = "`git status` and `git fsck` may say more; sbx uses the system's git, not the first on your PATH"

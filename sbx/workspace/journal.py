@@ -19,17 +19,17 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO, ClassVar, Literal, NamedTuple
 
 import msgspec
 
-from sbx.errors import SbxError
-from sbx.state import files, paths, usage
-from sbx.state.files import Document, SandboxDocument
+from sbx.base import files, paths
+from sbx.base.errors import SbxError
+from sbx.base.files import Document, SandboxDocument
 from sbx.tree import versions
-from sbx.tree.reading import identity_of
+from sbx.tree.reading import Reader, identity_of
 from sbx.tree.versions import CHUNK, HeldError, Item
 from sbx.workspace.checkpoints import MAX_AGE, Store
 
@@ -210,7 +210,7 @@ class Journal:
         for number in self.numbers():
             with contextlib.suppress(FileNotFoundError):
                 total += self.path(number).stat().st_blocks * 512
-        return total + usage.total(self.folder.glob("*.attic"))
+        return total + files.total_size(self.folder.glob("*.attic"))
 
     def _folder_mark(self) -> tuple[str, int]:
         born = identity_of(self.project).partition(":")[2] if sys.platform == "linux" else ""
@@ -237,7 +237,7 @@ class Journal:
                 found = self.path(number).stat()
                 is_due = time.time() - found.st_mtime > (_MIN_AGE if excess > 0 else MAX_AGE)
                 if is_due and not files.is_locked(self.path(number)) and not is_running(self.turn(number)):
-                    excess -= usage.total([self.path(number), self.attic(number)])
+                    excess -= files.total_size([self.path(number), self.attic(number)])
                     shutil.rmtree(self.attic(number), ignore_errors=True)
                     self.path(number).unlink()
 
@@ -336,3 +336,42 @@ def kept(project: str) -> Iterator[bytes]:
         for digest in log.contents:
             with log.opened("", digest) as item:
                 yield item.data()
+
+
+# Finding a file's content by its version: in the journal, in the checkpoints, or in the project.
+
+
+class Contents:
+    def __init__(self, logs: Sequence[Log], store: Store, project: Reader | None = None) -> None:
+        self.logs, self._store, self._project = logs, store, project
+
+    @contextlib.contextmanager
+    def opened(self, path: str, version: str) -> Iterator[Item]:
+        """Raises HeldError if there is no sound copy."""
+        if not version or versions.is_folder(version):
+            yield Item(path, version)
+            return
+        with contextlib.ExitStack() as held:
+            yield self._find(path, version, held)
+
+    def _find(self, path: str, version: str, held: contextlib.ExitStack) -> Item:
+        why = "its content was not kept"
+        sources: list[Log | Store] = [log for log in self.logs if log.has(version)]
+        for source in (*sources, self._store):
+            try:
+                return held.enter_context(source.opened(path, version))
+            except HeldError as error:
+                why = str(error)
+            except FileNotFoundError:
+                continue
+        if self._project and (item := self._project.read(path)).content:
+            held.enter_context(item.content)
+            if versions.digest_of(item.version) == versions.digest_of(version):
+                return item._replace(version=version)
+        raise HeldError(why)
+
+    def data(self, path: str, version: str, limit: int) -> bytes | None:
+        """None if it cannot be had, or is larger."""
+        with contextlib.suppress(HeldError, OSError), self.opened(path, version) as item:
+            return item.data() if item.size() <= limit else None
+        return None

@@ -6,9 +6,9 @@ import pwd
 import stat
 from collections.abc import Iterator, Sequence
 
-from sbx.errors import SbxError, UsageError
-from sbx.state import paths
-from sbx.state.sandbox import Mount
+from sbx.base import paths
+from sbx.base.errors import SbxError, UsageError
+from sbx.sandbox.record import Mount
 from sbx.tree.nofollow import below, is_utf8
 
 _CREDENTIALS_AT_HOME = """

@@ -13,8 +13,8 @@ from typing import Literal
 
 import msgspec
 
-from sbx.state import paths
-from sbx.state.files import NamesDocument
+from sbx.base import paths
+from sbx.base.files import NamesDocument
 from sbx.tree import ignoring
 from sbx.tree.versions import HeldError
 

@@ -3,12 +3,122 @@
 import contextlib
 import hashlib
 import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator
 
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
 from sbx.tree import ignoring, nofollow
+from sbx.tree.git_values import BRANCHES, HEAD, STASH, GitError
+from sbx.tree.ignoring import Rules
 from sbx.tree.reading import identity_of
-from sbx.workspace import git, host_programs, scan
-from sbx.workspace.other_rules import OtherRules
+from sbx.tree.repository import Repository
+from sbx.workspace import git, scan
+
+# The ignore rules of a repository's other branches and its stash.
+# A file that was made while one of them was checked out is the user's own, though no sync saw the rule.
+
+_MAX_BRANCHES = 20
+
+
+class OtherRules:
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._stamps: tuple[object, object] = (0, 0)
+        # By commit and folder, the rules that HEAD's commit lacks.
+        self._found: dict[str, dict[str, Rules]] = {}
+
+    def cover(self, path: str, is_folder: bool) -> bool:
+        return any(
+            path.startswith(prefix) and rules.covers(path[len(prefix) :], is_folder)
+            for each in self._found.values()
+            for prefix, rules in each.items()
+        )
+
+    def refresh(self) -> None:
+        """Each commit, checkout and stash rewrites the index."""
+        repository = self._repository
+        stamps = scan.version(f"{repository.git_dir}/HEAD"), scan.version(repository.index)
+        if stamps != self._stamps:
+            known, self._stamps = self._found if stamps[0] == self._stamps[0] else {}, stamps
+            how = ("--no-merged", HEAD, "--sort=-committerdate", f"--count={_MAX_BRANCHES}")
+            with contextlib.suppress(GitError):
+                tips = repository.git("for-each-ref", "--format=%(objectname)", *how, BRANCHES, STASH).split()
+                self._found = {tip: known[tip] if tip in known else self._read(tip) for tip in tips}
+
+    def _read(self, tip: str) -> dict[str, Rules]:
+        how = ("-r", "-z", "--no-renames", "--diff-filter=AM", HEAD, tip, "--", ".gitignore", "*/.gitignore")
+        fields, found = self._repository.git("diff-tree", *how).split("\0"), {}
+        for about, path in zip(fields[:-1:2], fields[1::2], strict=True):
+            ours, theirs = map(self._rules_in, about.split()[2:4])
+            added = [line for line in theirs if line not in ours or line.startswith("!")]
+            found[path.removesuffix(".gitignore")] = Rules(added)
+        return found
+
+    def _rules_in(self, blob: str) -> list[str]:
+        return ignoring.rules_in(os.fsdecode(self._repository.attempt("cat-file", "blob", blob).stdout))
+
+
+# The working files that the host runs or obeys without being asked to.
+
+# Written as in a .gitignore, in lower case. Instructions such as CLAUDE.md run nothing, and are only flagged.
+_SETTINGS = ignoring.parse(
+    "\n".join(
+        """.claude .codex .gemini .cursor .qwen .factory .goose .opencode .continue .roo .kiro .windsurf .amp
+        .mcp.json opencode.json opencode.jsonc .aider.conf.yml **/.github/hooks **/.github/copilot
+        .vscode .idea .zed .helix *.code-workspace *.sublime-project .exrc .nvim.lua .nvimrc .lvimrc .lazy.lua
+        .dir-locals.el .envrc .envrc.* .direnv .autoenv* .mise.toml .mise.*.toml mise.toml mise.*.toml .mise
+        .pre-commit-config.yaml .pre-commit-config.yml lefthook*.yml lefthook*.yaml lefthook*.toml .lefthook*
+        """.split()  # noqa: SIM905
+    )
+)
+# These name places and patterns, not programs.
+_RUNS_NOTHING = re.compile(
+    r"(safe|remote|branch|submodule|url|maintenance|user|color|lfs)\..*|core\.worktree"
+)
+
+
+def is_host_setting(path: str, is_link: bool) -> bool:
+    """Whether an agent, an editor, direnv or a hook manager reads it. A link can stand for a folder."""
+    path = path.lower()
+    return _SETTINGS.covers(path, False) or (is_link and _SETTINGS.covers(f"{path}/hooks", False))
+
+
+def named_by_git(work_tree: str, settings: Iterable[tuple[str, str, str]]) -> Iterator[str]:
+    """The paths in git's settings, which come as the file that has each, its key and its value."""
+    for origin, key, value in settings:
+        if not value or _RUNS_NOTHING.fullmatch(key) or (key.startswith("alias.") and value[0] != "!"):
+            continue
+        if key == "core.hookspath":
+            yield (hooks := os.path.normpath(os.path.join(work_tree, os.path.expanduser(value))))
+            # Husky's hooks are stubs for the scripts beside their folder.
+            yield from [os.path.dirname(hooks)] if hooks.endswith("/_") else []
+        elif key.startswith(("include.", "includeif.")):
+            yield os.path.join(os.path.dirname(origin), os.path.expanduser(value))
+        else:
+            for word in _words(value):
+                path = os.path.join(work_tree, os.path.expanduser(word))
+                if os.path.isfile(path) or ("/" in word and not os.path.isdir(path)):
+                    yield path
+
+
+def _words(command: str) -> set[str]:
+    """A path may be quoted, follow `--option=`, or start at a variable or a command's output."""
+    words = {command, *re.split(r"""[\s"'=;|&<>()!]+""", command)}
+    with contextlib.suppress(ValueError):
+        words.update(shlex.split(command))
+    relative = (re.sub(r"\A(\$\{?\w+\}?)?/", "", word) for word in words)
+    return {word for word in (*words, *relative) if word and "\0" not in word}
+
+
+def with_targets(paths: Iterable[str]) -> set[str]:
+    """The paths, and where they and the links directly in them lead."""
+    found = set(map(os.path.normpath, paths))
+    for path in list(found):
+        with contextlib.suppress(OSError):
+            found.update(entry.path for entry in list(os.scandir(path)) if entry.is_symlink())
+    return found | set(map(os.path.realpath, found))
+
 
 # Marks a repository that a guest made. Git ignores advice that it does not know.
 MADE_IN_SANDBOX = "advice.sbx-made-in-sandbox"
@@ -77,8 +187,8 @@ class ProjectRepository:
                 self.settings.append((key, value if has_value else "true"))
         drivers = (key for _, key, _ in found if key.startswith("filter.") and not key.endswith(".required"))
         self.filters = {key.removeprefix("filter.").rpartition(".")[0] for key in drivers} - {"lfs"}
-        named = host_programs.named_by_git(self.work_tree, found)
-        self.obeyed = host_programs.with_targets([f"{self.common}/hooks", *named])
+        named = named_by_git(self.work_tree, found)
+        self.obeyed = with_targets([f"{self.common}/hooks", *named])
         effective = {key: value for _, key, value in found}
         self._ignores_stat = effective.get("core.ignorestat", "false") not in ("false", "no", "off", "0")
         chosen = effective.get("core.excludesfile", f"{home}/git/ignore")

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 import msgspec
 
-from sbx.state import store
-from sbx.state.files import SandboxDocument
-from sbx.state.sandbox import Mount, SandboxRecord
+from sbx.base.files import SandboxDocument
+from sbx.sandbox import store
+from sbx.sandbox.record import Mount, SandboxRecord
 
 
 class Repository(msgspec.Struct):

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, NamedTuple
 
-from sbx.errors import SbxError
-from sbx.state.sandbox import SandboxRecord
+from sbx.base.errors import SbxError
+from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow
 from sbx.workspace import git, scan, trees
 from sbx.workspace.record import Workspace

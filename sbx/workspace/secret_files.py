@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from sbx.errors import UsageError
+from sbx.base.errors import UsageError
 from sbx.tree import ignoring
 from sbx.tree.nofollow import below
 

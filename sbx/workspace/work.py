@@ -11,17 +11,15 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
-from sbx.config.tables import FileSettings
-from sbx.errors import SbxError
-from sbx.state.sandbox import SandboxRecord
+from sbx.base.errors import SbxError
+from sbx.config.settings import FileSettings
+from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow
-from sbx.workspace import git, objects, sources, trees
-from sbx.workspace.capture import capture
-from sbx.workspace.clone import exclusion_rule
+from sbx.workspace import git, objects, trees
+from sbx.workspace.clone.seed import capture, exclusion_rule
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
 from sbx.workspace.record import Workspace
-from sbx.workspace.sources import HostRepository
-from sbx.workspace.trees import Change, Version
+from sbx.workspace.trees import Change, HostRepository, Version
 
 _LINE = re.compile(r"(head|files|other) ([0-9a-f]{40}|[0-9a-f]{64})(?: (.+))?\n|stray (.+)\n")
 _MAX_LINES = 1000
@@ -151,7 +149,7 @@ def fetched(
         raise SbxError(f'the clone in "{sandbox.name}" was never finished', "`sbx run` finishes it")
     places = [scripts.guest_path(each.path) for each in record.repositories]
     with contextlib.ExitStack() as stack:
-        opened = (stack.enter_context(sources.opened(sandbox, each)) for each in record.repositories)
+        opened = (stack.enter_context(trees.open_repository(sandbox, each)) for each in record.repositories)
         yield [_fetch(source, scripts, places, transfer_limit) for source in opened]
 
 
@@ -203,7 +201,7 @@ def mounted(sandbox: SandboxRecord, settings: FileSettings, touched: Sequence[st
         for record in Workspace.of(sandbox).repositories:
             if record.path and not os.path.lexists(f"{sandbox.project}/{record.path}/.git"):
                 continue
-            source = stack.enter_context(sources.opened(sandbox, record))
+            source = stack.enter_context(trees.open_repository(sandbox, record))
             own = {inside for path in touched if (inside := nofollow.below(f"/{path}", f"/{record.path}"))}
             found = capture(source.real, source.scratch, exclusion_rule(sandbox, settings, source), own)
             works.append(Work(source, source.head, found.files, {}, []))

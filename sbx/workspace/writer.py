@@ -5,29 +5,254 @@ it expects, and fails if another is there. So nothing of the user's is lost, eve
 """
 
 import contextlib
+import errno
+import hashlib
 import os
+import re
 import shutil
+import stat
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
+from sbx.base import files, paths
+from sbx.base.errors import SbxError
 from sbx.config.settings import load_settings
-from sbx.errors import SbxError
-from sbx.state import files, paths, store
-from sbx.tree import git_values, nofollow, versions
-from sbx.tree.git_values import HEAD, GitError, Update
-from sbx.tree.reading import CHANGED
+from sbx.sandbox import store
+from sbx.tree import git_values, nofollow, reading, versions
+from sbx.tree.git_values import BRANCHES, HEAD, GitError, Update, lines
+from sbx.tree.reading import CHANGED, stamp
 from sbx.tree.repository import Repository
 from sbx.tree.versions import ABSENT, CHUNK, HeldError, Item
-from sbx.tree.writing import Folder
-from sbx.workspace import git, git_folders, own_files
+from sbx.tree.writing import Folder, exchange
+from sbx.workspace import git, own_files, scan
 from sbx.workspace.journal import AS_COMMITTED, MADE, REPAIR, Journal, Kind, Recorder, Running, Turn
 from sbx.workspace.own_files import OwnFiles
-from sbx.workspace.plain_folder import open_folder
-from sbx.workspace.reflogs import Reflogs
+
+# Keeping the reflog of a branch that sbx deletes, for its new name or for an undo.
+# Git has no command that writes a reflog, so this uses its files. With a reftable there are none.
+
+_MAX_SIZE = 64 << 20
+# With more deleted or new branches, none is taken for renamed.
+_MAX_RENAMED = 10
+
+
+class Reflogs:
+    """Make it before the refs are changed. `refs` has their old values and their new ones."""
+
+    def __init__(self, repository: Repository, refs: Mapping[str, tuple[str, str]], recorder: Recorder):
+        self._repository, self._recorder = repository, recorder
+        branches = {name: pair for name, pair in refs.items() if name.startswith(BRANCHES)}
+        self._made = {name: new for name, (old, new) in branches.items() if not old}
+        self._deleted: dict[str, bytes] = {}
+        for name, (old, new) in branches.items():
+            if not new and (log := nofollow.read(self._path(name), _MAX_SIZE)):
+                (recorder.attic() / self._kept_as(name, old)).write_bytes(log)
+                self._deleted[old] = log
+
+    def _path(self, name: str) -> str:
+        return f"{self._repository.common}/logs/{name}"
+
+    def _kept_as(self, name: str, value: str) -> str:
+        return f"reflog-{hashlib.sha256(lines([self._repository.common, name, value])).hexdigest()[:16]}"
+
+    def restore(self, failed: Container[str]) -> None:
+        """Put the earlier entries before those of each branch that was made."""
+        for name, value in self._made.items():
+            with contextlib.suppress(OSError, GitError):
+                earlier = None if name in failed else self._earlier(name, value)
+                if earlier and (own := nofollow.read(self._path(name))):
+                    nofollow.write(self._path(name), self._still_readable(earlier) + own)
+
+    def _earlier(self, name: str, value: str) -> bytes | None:
+        if self._recorder.turn.cause == "undo":
+            kept = self._recorder.journal.folder.glob(f"*.attic/{self._kept_as(name, value)}")
+            if latest := max(kept, key=os.path.getmtime, default=None):
+                return latest.read_bytes()
+        if max(len(self._deleted), len(self._made)) > _MAX_RENAMED:
+            return None
+        is_ancestor = self._repository.is_ancestor
+        return self._deleted.get(value) or next(
+            (log for old, log in self._deleted.items() if is_ancestor(old, value)), None
+        )
+
+    def _still_readable(self, log: bytes) -> bytes:
+        """`git gc` may have dropped commits since, and would fail on an entry that names one."""
+        found = re.finditer(rb"(?m)^([0-9a-f]+) ([0-9a-f]+) .*\n", log)
+        entries = [(each[0], {x.decode() for x in each.groups() if x.strip(b"0")}) for each in found]
+        present = self._repository.existing({each for _, ids in entries for each in ids}, "commit")
+        if self._repository.attempt("rev-list", "--quiet", "--stdin", input=lines(present)).returncode:
+            return b""
+        return b"".join(line for line, ids in entries if ids <= present)
+
+
+# Moving a whole `.git`, or the folder that has it. Across file systems too, a kill never leaves half of one.
+# `aside` is a name in that folder that the caller may use.
+
+_HAS_WORKTREE = "it holds a linked worktree"
+
+
+def move_in(source: str, folder: str, aside: str) -> None:
+    _remove(f"{folder}/{aside}")
+    shutil.move(source, f"{folder}/{aside}")
+    os.rename(f"{folder}/{aside}", f"{folder}/.git")
+
+
+def move_out(folder: str, target: str, aside: str) -> None:
+    try:
+        os.rename(f"{folder}/.git", target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        copy_git_folder(f"{folder}/.git", target)
+        _remove(f"{folder}/{aside}")
+        os.rename(f"{folder}/.git", f"{folder}/{aside}")
+        _remove(f"{folder}/{aside}")
+
+
+def copy_git_folder(source: str, target: str) -> None:
+    """A submodule's `.git` is a file."""
+    if os.path.isdir(source) and not os.path.islink(source):
+        shutil.copytree(source, target, symlinks=True)
+    else:
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _remove(path: str) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def pointers_in(top: str) -> dict[str, str]:
+    """By work tree, the git folder of each submodule in a folder. Raises HeldError if it cannot move."""
+    pointers = {}
+    for place, entries in scan.walk(top):
+        if any(each.name == ".git" and not scan.is_folder(each) for each in entries or ()):
+            git_dir = git.git_dir_of(place)
+            if git_dir and git.common_dir(git_dir) != git_dir:
+                raise HeldError(_HAS_WORKTREE)
+            if git_dir and git.links_back(git_dir, place):
+                pointers[place] = git_dir
+        elif os.path.isdir(f"{place}/.git/worktrees"):
+            raise HeldError(_HAS_WORKTREE)
+    return pointers
+
+
+def point_anew(pointers: Mapping[str, str], old: str, new: str) -> None:
+    """After the folder's move, tell each submodule and its git folder where the other is."""
+
+    def moved(path: str) -> str:
+        inside = nofollow.below(path, old)
+        return path if inside is None else os.path.join(new, inside).rstrip("/")
+
+    for place, git_dir in ((moved(place), moved(git_dir)) for place, git_dir in pointers.items()):
+        nofollow.write(f"{place}/.git", os.fsencode(f"gitdir: {os.path.relpath(git_dir, place)}\n"))
+        back = os.path.relpath(place, git_dir)
+        git.Git("/dev/null").attempt("config", "-f", f"{git_dir}/config", "core.worktree", back)
+
+
+# Changing a folder where there are no leases, nameless files or atomic exchange: NFS, FAT, macOS.
+# The expected version is checked just before the rename. Only a write in that instant can be missed.
+
+
+class PlainFolder(Folder):
+    def examine(self, parent: int, name: str, path: str, found: os.stat_result, copying: bool) -> Item:
+        if not stat.S_ISREG(found.st_mode):
+            return super().examine(parent, name, path, found, copying)
+        with nofollow.open_in(parent, name) as file:
+            copy = self.buffer(found.st_size) if copying else None
+            version = versions.of(versions.kind_of(found.st_mode), iter(lambda: file.read(CHUNK), b""), copy)
+            if stamp(os.fstat(file.fileno())) != stamp(found):
+                raise HeldError(CHANGED)
+        return Item(path, version, copy, found.st_mtime_ns)
+
+    def write(self, item: Item, expected: str) -> None:
+        try:
+            parent, name = self.locate(item.path, making=item.version != ABSENT)
+        except (FileNotFoundError, NotADirectoryError):
+            if item.version == ABSENT:
+                return
+            raise
+
+        def clear() -> None:
+            """Remove what a rename would not replace."""
+            self._confirm(parent, name, item.path, expected)
+            if versions.is_folder(expected):
+                if not versions.is_folder(item.version):
+                    os.rmdir(name, dir_fd=parent)
+            elif expected and (not item.version or versions.is_folder(item.version)):
+                os.unlink(name, dir_fd=parent)
+
+        if versions.is_file(item.version):
+            with nofollow.replacing(parent, name, versions.mode_of(item.version), repeatable=True) as file:
+                for chunk in item.chunks():
+                    versions.write_sparse(file, chunk)
+                file.flush()
+                os.utime(file.fileno(), ns=(item.modified, item.modified))
+                clear()
+            return
+        clear()
+        if versions.is_link(item.version):
+            nofollow.put_link(parent, name, os.fsdecode(item.data(4096)))
+        elif versions.is_folder(item.version):
+            if not versions.is_folder(expected):
+                os.mkdir(name, 0o700, dir_fd=parent)
+            handle = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+            try:
+                with contextlib.suppress(PermissionError):  # FAT keeps no modes
+                    os.fchmod(handle, os.fstat(handle).st_mode & 0o7000 | versions.mode_of(item.version))
+            finally:
+                os.close(handle)
+
+    def move(self, old: str, new: str, expected: str) -> None:
+        with nofollow.descend(self.root, os.path.dirname(old)) as parent:
+            self._confirm(parent, os.path.basename(old), old, expected)
+            target, name = self.locate(new, making=True)
+            if self.stat(new):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), new)
+            os.rename(os.path.basename(old), name, src_dir_fd=parent, dst_dir_fd=target)
+        self.leave()
+
+    def flush(self) -> None:
+        os.sync()
+
+
+def open_folder(top: str, spool: str, tag: str) -> Folder:
+    """The careful kind, if the file system has all that it needs."""
+    careful = Folder(top, spool, tag)
+    if _supports(careful):
+        return careful
+    careful.close()
+    return PlainFolder(top, spool, tag)
+
+
+def _supports(folder: Folder) -> bool:
+    if sys.platform != "linux":
+        return False
+    names = folder.temporary, f"{folder.temporary[:5]}{'f' * 8}.tmp"
+
+    def tidy() -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.unlink(name, dir_fd=folder.root)
+
+    tidy()
+    try:
+        for name in names:
+            with open(os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=folder.root), "wb") as file:
+                os.link(f"/proc/self/fd/{file.fileno()}", name, dst_dir_fd=folder.root)
+        exchange(folder.root, *names)
+        with nofollow.open_in(folder.root, names[0]) as probe:
+            return reading.take_lease(probe.fileno())
+    except (OSError, AttributeError):
+        return False
+    finally:
+        tidy()
+
 
 # Undo merges with what a turn wrote. Of a file that is written more often, only the last version is added.
 _MAX_VERSIONS = 10
@@ -234,7 +459,7 @@ class Writer:
         top, version = self.folder.top, self.folder.version(old)
         if not versions.is_folder(version):
             raise HeldError(CHANGED)
-        pointers = git_folders.pointers_in(f"{top}/{old}")
+        pointers = pointers_in(f"{top}/{old}")
         self._recorder.add("move", "", "", old, new)
         try:
             self.folder.move(old, new, version)
@@ -245,7 +470,7 @@ class Writer:
         self._written = {
             k: ABSENT if nofollow.is_within(k, (old, new)) else v for k, v in self._written.items()
         }
-        git_folders.point_anew(pointers, f"{top}/{old}", f"{top}/{new}")
+        point_anew(pointers, f"{top}/{old}", f"{top}/{new}")
 
     def _inside(self, repository: Repository) -> str:
         return nofollow.below(repository.work_tree, self.folder.top) or ""
@@ -328,7 +553,7 @@ class Writer:
             self._recorder.add("repository", path, "", name, "")
             self._recorder.flush()
             try:
-                git_folders.move_out(place, str(kept), self.folder.temporary)
+                move_out(place, str(kept), self.folder.temporary)
             except BaseException:
                 if os.path.lexists(f"{place}/.git"):
                     self._recorder.cancel("repository", path)
@@ -341,7 +566,7 @@ class Writer:
             nofollow.descend(self.folder.root, path, making=True) as parent,
             tempfile.TemporaryDirectory(dir=self.folder.spool) as draft,
         ):
-            git_folders.copy(kept, f"{draft}/.git")
+            copy_git_folder(kept, f"{draft}/.git")
             self._move_in(f"{draft}/.git", parent, path)
         self._note_values(path)
 
@@ -374,7 +599,7 @@ class Writer:
             raise HeldError(CHANGED)
         self._recorder.add("repository", path, "", "", MADE)
         try:
-            git_folders.move_in(source, place, self.folder.temporary)
+            move_in(source, place, self.folder.temporary)
         except BaseException:
             self._recorder.cancel("repository", path)
             raise

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sbx.arch import ARM64, native
+from sbx.base.arch import ARM64, native
 from tests.support.machines import recall, start_keeper
 
 pytestmark = pytest.mark.timeout(3600)

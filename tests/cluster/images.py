@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from sbx.image import mirror
+from sbx.images import mirror
 from tests.support.cli import CACHE, REPOSITORY
 from tests.support.kubernetes import programs
 

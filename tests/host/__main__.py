@@ -4,8 +4,8 @@ import argparse
 import subprocess
 import sys
 
-from sbx.arch import native
-from sbx.vm.kvm import choose_accel
+from sbx.base.arch import native
+from sbx.vm.host import choose_accel
 from tests.host import first_run, machine
 from tests.host.conditions import CONDITIONS
 

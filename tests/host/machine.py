@@ -5,7 +5,7 @@ import shlex
 import socket
 import subprocess
 
-from sbx.process import Process
+from sbx.base.process import Process
 from tests.host import container, disk, emulated
 from tests.host.conditions import CONDITIONS
 from tests.host.disk import FOLDER, KEY, USER

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sbx.process import Process
+from sbx.base.process import Process
 from sbx.vm import disks
 from tests.support.cli import wait_for
 from tests.support.machines import listed, qemu_of, recall, records, start_keeper, supervisor_of

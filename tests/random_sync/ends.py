@@ -6,7 +6,7 @@ import sys
 import traceback
 
 import sbx.tree.serving  # noqa: F401  (so that no child imports what it needs)
-from sbx.config.tables import FileSettings
+from sbx.config.settings import FileSettings
 from sbx.tree.wire import Wire
 from sbx.workspace.sync.session import Session
 from tests.random_sync import undoable

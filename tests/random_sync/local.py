@@ -7,8 +7,8 @@ import signal
 import socket
 import time
 
-from sbx.state.booted import Booted
-from sbx.state.sandbox import SandboxRecord
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.setup import Booted
 from sbx.workspace import discovery
 from sbx.workspace.sync.record import SyncState
 from tests.random_sync import ends, hands, undoable

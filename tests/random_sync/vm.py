@@ -4,7 +4,7 @@ import contextlib
 import subprocess
 from pathlib import Path
 
-from sbx.state import store
+from sbx.sandbox import store
 from sbx.workspace.sync.record import SyncState
 from tests.random_sync import hands, undoable
 from tests.random_sync.far_hands import FarHands

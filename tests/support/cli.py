@@ -14,7 +14,7 @@ from pathlib import Path
 import pexpect
 import pytest
 
-from sbx.project import set_ups
+from sbx.environment import setups
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 # Images, templates and agent layers take minutes to make, so they are kept between runs.
@@ -147,7 +147,7 @@ class Sbx:
 
     def set_ups(self):
         """The folder of the project's saved set-ups."""
-        return Path(self.env["XDG_CACHE_HOME"], "sbx/set-ups", set_ups.name_of(str(self.project)))
+        return Path(self.env["XDG_CACHE_HOME"], "sbx/set-ups", setups.name_of(str(self.project)))
 
     def destroy(self):
         shutil.rmtree(self.set_ups(), ignore_errors=True)  # the cache outlasts the tests

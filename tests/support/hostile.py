@@ -8,14 +8,13 @@ import contextlib
 import json
 from types import SimpleNamespace
 
+from sbx.base.errors import SbxError
 from sbx.channel import frames, mux, packets
 from sbx.channel.frames import ProtocolError
-from sbx.control.sessions import Exit, SessionInfo
-from sbx.errors import SbxError
-from sbx.supervisor.admission import Admission
-from sbx.supervisor.guest import Guest
-from sbx.supervisor.service import Context, Service
-from sbx.supervisor.sessions import relay_output
+from sbx.programs.service import relay_output
+from sbx.sandbox.sessions import Exit, SessionInfo
+from sbx.supervisor.starting import Admission
+from sbx.vm.service import Context, Guest, Service
 from tests.support.channel import channel_pair
 
 # Every type that the host asks a guest for.

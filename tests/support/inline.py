@@ -7,9 +7,8 @@ import time
 from typing import NamedTuple
 
 from sbx.cli.main import dispatch
-from sbx.provision.spec import Spec
-from sbx.provision.steps.base import Change
-from sbx.state import store
+from sbx.sandbox import store
+from sbx.sandbox.step import Change, Spec
 
 
 class Done(NamedTuple):

@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from sbx.state.files import is_locked
+from sbx.base.files import is_locked
 from sbx.vm.records import Machine
 from tests.support.cli import REPOSITORY, heed_signals, wait_for
 

@@ -6,8 +6,8 @@ import mmap
 import os
 from pathlib import Path
 
-from sbx.process import Process
-from sbx.vm import running
+from sbx.base.process import Process
+from sbx.vm import status
 
 # It holds a word only in its memory, and a counter that goes on. Ask it with `recall`.
 _KEEPER = r"""
@@ -57,7 +57,7 @@ def supervisor_of(sbx, name):
 
 
 def qemu_of(sbx, name):
-    return running.processes(run_dir_of(sbx, name))[1]
+    return status.qemu_processes(run_dir_of(sbx, name))[1]
 
 
 def peak_memory(pid):

@@ -17,21 +17,21 @@ import uvloop
 
 from sbx.audit import reader
 from sbx.audit.log import AuditLog
-from sbx.channel.relay import relay
+from sbx.channel.mux import relay
 from sbx.config.settings import load_settings
-from sbx.egress.dial import Network
-from sbx.egress.trust import authority_path
 from sbx.policy import store as rules
 from sbx.policy.rules import RuleSpec, make_rule
+from sbx.policy.service import PolicyService
+from sbx.proxy.dial import Network
+from sbx.proxy.service import EgressService
+from sbx.proxy.trust import authority_path
+from sbx.sandbox import store as sandboxes
+from sbx.sandbox.server import find_answers
 from sbx.secrets import grants, store
-from sbx.secrets.services import Binding
-from sbx.state import store as sandboxes
-from sbx.supervisor.actions import ActionService
-from sbx.supervisor.egress import EgressService
-from sbx.supervisor.policy import PolicyService
-from sbx.supervisor.secrets import SecretService
-from sbx.supervisor.server import find_answers
-from sbx.supervisor.service import Context
+from sbx.secrets.bindings import Binding
+from sbx.secrets.service import SecretService
+from sbx.supervisor.calls import ActionService
+from sbx.vm.service import Context
 from tests.support.channel import channel_pair
 from tests.support.upstream import Internet
 

@@ -6,8 +6,8 @@ import shutil
 import socket
 from pathlib import Path
 
-from sbx.state import files
-from sbx.vm import host, running
+from sbx.base import files
+from sbx.vm import host, status
 from tests.support.cli import CACHE, using
 
 # It adds a monitor and a watchdog that stops the CPUs, and has any refused write stop them as ENOSPC does.
@@ -67,7 +67,7 @@ class WrappedQemu:
 def ask(run_dir, command, **arguments):
     with socket.socket(socket.AF_UNIX) as monitor:
         monitor.settimeout(60)
-        monitor.connect(str(running.state_dir(run_dir) / "test.sock"))
+        monitor.connect(str(status.state_dir(run_dir) / "test.sock"))
         for request in ({"execute": "qmp_capabilities"}, {"execute": command, "arguments": arguments}):
             monitor.sendall(json.dumps(request).encode())
         with monitor.makefile() as lines:
@@ -89,7 +89,7 @@ Code=90 90 <0f> 0b
 
 def stop_as_kvm_does(run_dir):
     """QEMU's log gets a report, and its CPUs stop while it lives on. Under TCG only a watchdog does that."""
-    with running.qemu_log(run_dir).open("a") as log:
+    with status.qemu_log(run_dir).open("a") as log:
         log.write(KVM_REPORT)
     with contextlib.suppress(StopIteration, ConnectionError):  # sbx may end QEMU before it has answered
         ask(run_dir, "human-monitor-command", **{"command-line": "o /b 0x443 15"})

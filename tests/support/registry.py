@@ -11,11 +11,11 @@ from pathlib import Path
 
 import httpx2
 
-from sbx.arch import native
+from sbx.base.arch import native
+from sbx.base.files import locked, write_atomic
 from sbx.config.reader import read_toml
-from sbx.image import debian, download, mirror
-from sbx.image.build import BaseImageSpec
-from sbx.state.files import locked, write_atomic
+from sbx.images import build, download, mirror
+from sbx.images.build import BaseImageSpec
 from tests.support.cli import CACHE, REPOSITORY, using
 from tests.support.servers import start_program
 
@@ -83,9 +83,9 @@ def layer(sbx, name):
         if not kept.exists():
             spec = read_toml(REPOSITORY / "images/default.toml", BaseImageSpec)
             with tempfile.TemporaryDirectory(dir=sbx.top) as work, download.client() as http:
-                sources = debian.sources(mirror.require(), spec.suite, native())[:1]
-                repository = debian.AptRepository(http, Path(work), sources, spec.keys)
-                packages = debian.closure(repository.packages[sources[0]], PACKAGES[name])
+                sources = build.sources(mirror.require(), spec.suite, native())[:1]
+                repository = build.AptRepository(http, Path(work), sources, spec.keys)
+                packages = build.closure(repository.packages[sources[0]], PACKAGES[name])
                 if name == "busybox":  # like Alpine: none of Debian's essential packages, and so no glibc
                     packages = [each for each in packages if each.text.split()[1] in PACKAGES[name]]
                 repository.fetch(packages, lambda _: None)

@@ -1,10 +1,9 @@
 """Short ways to write rules and requests."""
 
+from sbx.http.names import split_authority
 from sbx.policy.decision import RefUpdate, Request
 from sbx.policy.engine import Policy
-from sbx.policy.git import ref_glob
-from sbx.policy.names import split_authority
-from sbx.policy.rules import RuleSpec, make_rule
+from sbx.policy.rules import RuleSpec, make_rule, ref_glob
 
 _LISTS = ("method", "path", "content_type", "git_push", "graphql", "program")
 

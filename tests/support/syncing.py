@@ -6,9 +6,9 @@ import subprocess
 import sys
 import time
 
-from sbx.config.tables import FileSettings
-from sbx.state.booted import Booted
-from sbx.state.sandbox import SandboxRecord
+from sbx.config.settings import FileSettings
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.setup import Booted
 from sbx.tree.wire import Wire
 from sbx.workspace import discovery
 from sbx.workspace.sync.record import SyncState

@@ -4,11 +4,9 @@ import os
 import subprocess
 from pathlib import Path
 
-from sbx.provision import guest_commands, workspace_access
-from sbx.provision.steps.include import IncludeStep
-from sbx.provision.steps.shares import ShareStep
-from sbx.provision.steps.workspace import WorkspaceStep
+from sbx.workspace import access, guest_commands
 from sbx.workspace.guest_scripts import GuestScripts
+from sbx.workspace.step import IncludeStep, ShareStep, WorkspaceStep
 from tests.support.inline import change_of, stopped_sandbox
 
 LFS_SETTINGS = (
@@ -49,7 +47,7 @@ class Bench:
         # Replaces what the guest prints, given the script's name and its honest output.
         self.forge = None
         self._monkeypatch = monkeypatch
-        for module in (guest_commands, workspace_access):
+        for module in (guest_commands, access):
             monkeypatch.setattr(module, "scripts_in", lambda *_: GuestScripts(self._run, str(self.root)))
 
     def _run(self, script, argv, stdin, stdout):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sbx.agents import node
+from sbx.agents import install
 from tests.support.agents import own_profile
 
 # A native module that says which Node's headers it was compiled against.
@@ -52,8 +52,8 @@ def test_an_agent_and_its_native_module_get_its_node_and_the_project_keeps_its_o
     with own_profile(sbx, NATIVE) as name:
         seen = json.loads(sbx("run", name).stdout)
         assert seen == [
-            f"v{node.VERSION}",
-            int(node.VERSION.split(".")[0]),
+            f"v{install.NODE_VERSION}",
+            int(install.NODE_VERSION.split(".")[0]),
             sbx.sh("/usr/bin/node --version"),
         ]
         assert json.loads(sbx.sh("tool")) == seen

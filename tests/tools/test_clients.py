@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from sbx.policy import clients
+from sbx.policy import presets
 from tests.support import aws, github
 from tests.support.cli import using
 from tests.support.machines import holds
@@ -37,7 +37,7 @@ def world(module_sbx):
     with using(sbx):
         learned = {
             name: [urlsplit(f"//{each}") for each in found.targets]
-            for name, found in clients.learned().items()
+            for name, found in presets.learned_hosts().items()
         }
     with Internet(sbx.top / "internet") as internet:
 

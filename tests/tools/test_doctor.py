@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from sbx.vm import running
+from sbx.vm import status
 from tests.support.cli import wait_for
 from tests.support.machines import listed, processes_naming
 
@@ -35,7 +35,9 @@ def stored(sbx):
 
 
 def doctors_qemu(sbx):
-    return next((each for run in sbx.top.glob("run/doctor/*") for each in running.processes(run)[1:]), None)
+    return next(
+        (each for run in sbx.top.glob("run/doctor/*") for each in status.qemu_processes(run)[1:]), None
+    )
 
 
 def report_of(sbx):
@@ -63,7 +65,7 @@ def test_a_failure_comes_with_qemus_log_and_an_interruption_leaves_nothing(user)
     before = stored(user)
     with user.popen("doctor", "--full", stdout=subprocess.DEVNULL) as doctor:
         pid = wait_for(lambda: doctors_qemu(user), timeout=300).pid
-        wait_for(lambda: running.cpu_seconds(doctors_qemu(user)) > 2)
+        wait_for(lambda: status.cpu_seconds(doctors_qemu(user)) > 2)
         os.kill(pid, signal.SIGKILL)
     text = report_of(user)
     assert doctor.returncode == 1

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from sbx import process
-from sbx.provision.checkpointing import before_run
+from sbx.base import process
+from sbx.workspace.undo.inventory import before_run
 from tests.support import conda_forge
 from tests.support.inline import cli, stopped_sandbox
 from tests.support.syncing import Pair

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from sbx.process import Process
-from sbx.vm import integrity, running
+from sbx.base.process import Process
+from sbx.vm import lineage, status
 from sbx.vm.snapshots import Snapshot
 from tests.support import qemu
 from tests.support.cli import wait_for
@@ -107,7 +107,7 @@ def test_a_fault_while_no_supervisor_lives_is_told_by_the_next(box, killed):
     qemu.stop_as_kvm_does(run_dir)
     wait_for(lambda: not qemu.ask(run_dir, "query-status")["running"])
     if killed:
-        running.kill(run_dir)
+        status.kill_qemu(run_dir)
     box("snapshot", "-n", "victim")
     reason = listed(box, "victim")["reason"]
     assert KVM_QUOTE in reason and "RAX=" in kept_log(reason)
@@ -119,14 +119,14 @@ def test_a_fault_ends_a_snapshot_that_waits_for_the_guest(box):
     qemu.ask(run_dir, "stop")
     with box.popen("suspend", "-n", "victim", **PIPES) as command:
         wait_for(lambda: list(box.data.glob(f"sandboxes/{run_dir.name}/snapshots/.*.draft")))
-        running.processes(run_dir)[1].end()
+        status.qemu_processes(run_dir)[1].end()
         assert "QEMU was killed" in command.stderr.read()
     assert (command.returncode, listed(box, "victim")["state"]) == (1, "stopped")
 
 
 @contextlib.contextmanager
 def refusing_writes(run_dir):
-    machine = running.processes(run_dir)[1]
+    machine = status.qemu_processes(run_dir)[1]
     resource.prlimit(machine.pid, resource.RLIMIT_FSIZE, (64 << 10, resource.RLIM_INFINITY))
     yield
     if machine.alive():
@@ -176,7 +176,7 @@ def test_saved_memory_outlasts_a_fault_a_refusal_and_silence_on_resume_and_fork(
         qemu.stop_as_kvm_does(wait_for(wrapped.running))
         assert KVM_QUOTE in command.stderr.read()
     with box.popen("resume", "-n", "victim", **PIPES) as command:
-        running.processes(wait_for(wrapped.running))[1].end()
+        status.qemu_processes(wait_for(wrapped.running))[1].end()
         assert "QEMU was killed" in command.stderr.read()
     box.configure('[limits]\nboot_timeout = "2s"')
     assert "it stays suspended" in box("resume", "-n", "victim", check=False).stderr
@@ -191,7 +191,7 @@ def test_saved_memory_outlasts_a_fault_a_refusal_and_silence_on_resume_and_fork(
 def test_forks_that_share_memory_report_no_free_pages(box):
     box("fork", "-n", "shop", "--share-memory", "victim")
     wait_for(lambda: box.attempt("test -e /sys/module/virtio_balloon", "victim").returncode == 1)
-    log = running.qemu_log(run_dir_of(box, "victim"))
+    log = status.qemu_log(run_dir_of(box, "victim"))
     before = log.read_text()
     box.sh("head -c 200M /dev/zero >/dev/shm/large; rm /dev/shm/large; sleep 5", "victim")
     assert log.read_text() == before
@@ -224,7 +224,7 @@ def test_a_template_that_loads_into_an_internal_error_is_dropped(box, wrapped):
         state = b"\0\0\0\x0finternal-error\0"
         (folder / "memory").unlink()
         (folder / "memory").write_bytes(data[:at] + state + data[at + len(state) :])
-        integrity.record_digests(saved := Snapshot.read(folder), folder, dict(saved.digests))
+        lineage.record_digests(saved := Snapshot.read(folder), folder, dict(saved.digests))
         assert "is dropped: its machine ended: QEMU stopped with an internal error" in boots_cold(box)
         assert not folder.exists()
 

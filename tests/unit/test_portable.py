@@ -5,7 +5,7 @@ import re
 import signal
 import subprocess
 
-from sbx.process import Process, memory_file
+from sbx.base.process import Process, memory_file
 from tests.support.cli import REPOSITORY
 
 NEWER = r"\b(os|signal)\.(pidfd_\w+|memfd_create|copy_file_range|getrandom)"

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from sbx.process import Process
+from sbx.base.process import Process
 from sbx.supervisor import unit
-from sbx.vm import running
+from sbx.vm import status
 from tests.support.cli import wait_for
 from tests.support.machines import (
     listed,
@@ -98,7 +98,7 @@ def test_a_machine_that_no_supervisor_can_take_over_is_ended(box):
     (run_dir / "control.sock").unlink()
     (run_dir / "control.sock").mkdir()
     supervisor.end()
-    wait_for(lambda: not running.processes(run_dir))
+    wait_for(lambda: not status.qemu_processes(run_dir))
     wait_for(lambda: "no other could be started" in listed(box, "orphan")["reason"])
     box("rm", "--force", "orphan")
 
@@ -129,7 +129,7 @@ def test_the_clock_is_put_right(box):
 @pytest.mark.slow
 def test_the_host_gets_back_the_disk_space_and_the_memory_that_the_guest_frees(box):
     def used():
-        return listed(box, "shop")["disk_used"] >> 20, running.memory_used(run_dir_of(box, "shop")) >> 20
+        return listed(box, "shop")["disk_used"] >> 20, status.machine_memory(run_dir_of(box, "shop")) >> 20
 
     disk, memory = used()
     box.sh("yes | head -c 1M >/tmp/part; cat $(yes /tmp/part | head -1024) >/tmp/large; sync")

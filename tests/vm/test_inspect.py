@@ -8,7 +8,7 @@ import sys
 import pytest
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
-from sbx.inspect_provider import SbxEnvironment
+from sbx.sdk.inspect_provider import SbxEnvironment
 from tests.support.cli import using
 from tests.support.machines import processes_naming
 

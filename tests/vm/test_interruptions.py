@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from sbx.vm import integrity
+from sbx.vm import lineage
 from sbx.vm.snapshots import Snapshot
 from tests.support.interrupting import arm, strike
 from tests.support.machines import folder_of, listed, recall, start_keeper
@@ -25,7 +25,7 @@ def whole_snapshots(box):
     labels = []
     for folder in folder_of(box, "shop").glob("snapshots/*"):
         snapshot = Snapshot.read(folder)
-        integrity.verify(snapshot, folder, memory_too=snapshot.label != "then")
+        lineage.verify_digests(snapshot, folder, memory_too=snapshot.label != "then")
         labels.append(snapshot.label)
     assert None not in labels
     return labels

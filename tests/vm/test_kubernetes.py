@@ -8,7 +8,7 @@ import pytest
 import yaml
 from kubernetes.client import CustomObjectsApi
 
-from sbx.errors import AlreadyExistsError
+from sbx.base.errors import AlreadyExistsError
 from sbx.remote.cluster.manifests import NAME, Size, owned_by
 from sbx.remote.cluster.namespace import Namespace, is_awake
 from tests.support.cli import using, wait_for

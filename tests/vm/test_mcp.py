@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sbx.process import Process
+from sbx.base.process import Process
 from tests.support import models
 from tests.support.cli import REPOSITORY, wait_for
 from tests.support.mcp import real

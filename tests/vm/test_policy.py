@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from sbx.policy import sensitive
-from sbx.state import store
+from sbx.policy import store as policy_store
+from sbx.sandbox import store
 from tests.support.cli import wait_for
 from tests.support.upstream import Internet
 
@@ -152,7 +152,7 @@ def test_the_sensitive_mark_follows_snapshots_and_forks(box, monkeypatch):
     def verdict(host, *whose):
         return box("policy", "check", f"{host}.example.test", *whose, check=False).returncode
 
-    sensitive.mark(store.require("shop"), ["mail"])
+    policy_store.mark_sensitive(store.require("shop"), ["mail"])
     box("snapshot", "marked")
     box("mcp", "declassify")
     assert verdict("open") == 0

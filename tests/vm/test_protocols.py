@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import uv
 
-from sbx import process
+from sbx.base import process
 from tests.support.machines import supervisor_of
 from tests.support.servers import git_backend, serve_grpc, serve_websocket, start_program
 from tests.support.upstream import Internet, Reply

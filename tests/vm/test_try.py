@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from sbx import Client, Plan
-from sbx.process import Process
+from sbx.base.process import Process
 from tests.support.cli import using, wait_for
 from tests.support.machines import listed, records, supervisor_of
 from tests.support.mcp import real

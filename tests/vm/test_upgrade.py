@@ -39,13 +39,13 @@ def running(sbx, release, recipe_module):
 
 @pytest.fixture
 def release(sbx):
-    with running(sbx, releases.FIRST, "sbx.image.build") as variables:
+    with running(sbx, releases.FIRST, "sbx.images.build") as variables:
         yield variables
 
 
 @pytest.fixture
 def second_release(sbx):
-    with running(sbx, releases.FILE_BY_FILE, "sbx.image.store") as variables:
+    with running(sbx, releases.FILE_BY_FILE, "sbx.images.store") as variables:
         yield variables
 
 

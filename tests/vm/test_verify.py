@@ -8,8 +8,7 @@ import textwrap
 
 import pytest
 
-from sbx.verify.check import name_of
-from sbx.verify.promises import PROMISES
+from sbx.verify.checks import PROMISES, name_of
 from tests.support.cli import REPOSITORY
 
 CHECKS = list(map(name_of, PROMISES))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sbx.vm import running
+from sbx.vm import status
 from tests.support import writers
 from tests.support.cli import wait_for
 from tests.support.machines import supervisor_of
@@ -117,7 +117,7 @@ def test_a_rollback_a_suspend_and_a_crash_undo_nothing_on_the_host(shop):
     host(shop, "seq 5000 >fresh")
     expected["fresh"] = (shop.project / "fresh").read_bytes()
     shop.sh("true")
-    running.processes(shop.top / "run" / shop.json("inspect")["id"])[1].end()
+    status.qemu_processes(shop.top / "run" / shop.json("inspect")["id"])[1].end()
     wait_for(lambda: shop.json("ls")[0]["state"] == "stopped")
     assert shop.sh("wc -l <fresh") == "5000" and listing(shop.project) == expected
 

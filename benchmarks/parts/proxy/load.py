@@ -7,9 +7,8 @@ import time
 from dataclasses import dataclass
 
 from sbx.channel.mux import Mux
-from sbx.egress.tls import TlsPipe
-from sbx.http.limits import BufferBudget
-from sbx.http.pipes import SocketPipe
+from sbx.http.messages import BufferBudget, SocketPipe
+from sbx.proxy.tls import TlsPipe
 from tests.support.proxy import KEY
 
 HOST = "api.example.test"

@@ -9,9 +9,8 @@ import sys
 import uvloop
 
 from benchmarks.parts.proxy.load import BULK, SMALL
-from sbx.egress.tls import TlsPipe
-from sbx.http.limits import BufferBudget, keep_buffers_mapped
-from sbx.http.pipes import SocketPipe
+from sbx.http.messages import BufferBudget, SocketPipe, keep_buffers_mapped
+from sbx.proxy.tls import TlsPipe
 
 BLOCK = random.Random(0).randbytes(256 * 1024)
 

@@ -8,9 +8,9 @@ import sys
 import uvloop
 
 from benchmarks.parts.proxy.load import ChannelEnd
-from sbx.egress.trust import authority_path
+from sbx.proxy.trust import authority_path
+from sbx.sandbox import store
 from sbx.secrets import grants
-from sbx.state import store
 from tests.support.proxy import serve_stream, start_services
 
 

@@ -6,25 +6,19 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from sbx import events
+from sbx.base import events
+from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
 from sbx.config.settings import load_settings
-from sbx.control import wire
-from sbx.control.routing import CLUSTER_HANDLERS, cluster_handler, route_of
-from sbx.errors import (
-    AlreadyExistsError,
-    NotFoundError,
-    SbxError,
-    UsageError,
-)
-from sbx.remote import identity, served
+from sbx.remote import calling, served
 from sbx.remote.calling import Server
 from sbx.remote.cluster import trash, trials
 from sbx.remote.cluster.manifests import ID, INFO, NAME, OUTCOME, PROJECT, TRIAL, WOKEN, Object, Size
 from sbx.remote.cluster.namespace import notes
 from sbx.remote.cluster.pods import Pods, sized
 from sbx.remote.host import Call, Placement, Start, Wanted
-from sbx.state import store
-from sbx.state.sandbox import checked_name
+from sbx.sandbox import store, wire
+from sbx.sandbox.record import checked_name
+from sbx.sandbox.routing import CLUSTER_HANDLERS, cluster_handler, route_of
 from sbx.vm.status import LOST
 
 
@@ -177,9 +171,9 @@ class Cluster(Pods):
         return trash.put(self, workload, size)
 
     def _new(self, wanted: Wanted, size: Size) -> Object:
-        stem = identity.place_of(wanted.project).rpartition("/")[2] + "-tmp" * (wanted.kind == "temporary")
+        stem = calling.place_of(wanted.project).rpartition("/")[2] + "-tmp" * (wanted.kind == "temporary")
         is_primary = wanted.kind == "ensure" and wanted.name is None
-        own = {PROJECT: identity.key_of(wanted.project)} if is_primary else {}
+        own = {PROJECT: calling.key_of(wanted.project)} if is_primary else {}
         taken = {notes(each)[NAME] for each in self.namespace.workloads()}
         candidates = (
             [wanted.name] if wanted.name else [stem, *(f"{stem}-{number}" for number in range(2, 1000))]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from sbx.config.tables import KubernetesSettings
+from sbx.config.settings import KubernetesSettings
 
 Object = dict[str, Any]
 

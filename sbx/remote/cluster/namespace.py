@@ -12,15 +12,15 @@ from typing import Any
 import urllib3
 from kubernetes import client, config
 
-from sbx import events
+from sbx.base import events
+from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UnreachableError
+from sbx.base.text import one_line
+from sbx.base.units import show_duration
 from sbx.config.settings import load_settings
-from sbx.config.units import show_duration
-from sbx.errors import AlreadyExistsError, NotFoundError, SbxError, UnreachableError
+from sbx.http.routes import reachable_first
+from sbx.remote.calling import in_background
 from sbx.remote.cluster import manifests
 from sbx.remote.cluster.manifests import INSTANCE, JOB, SANDBOX, STATEFUL_SET, Kind, Object, Size
-from sbx.remote.connection import in_background
-from sbx.text import one_line
-from sbx.uplink.reachable import reachable_first
 
 _SECONDS = 30
 _TIMEOUT = {"_request_timeout": _SECONDS}

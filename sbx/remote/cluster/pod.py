@@ -6,14 +6,15 @@ import sys
 import threading
 from pathlib import Path
 
-from sbx.config import editing, reader
+from sbx.base import paths
+from sbx.base.errors import SbxError
+from sbx.config import operations as settings
+from sbx.config import reader
 from sbx.config.settings import guest_arch, load_settings, settings_path
-from sbx.errors import SbxError
-from sbx.image import store as images
-from sbx.provision import power
+from sbx.images import store as images
 from sbx.remote.cluster.manifests import EMULATE, READY_FILE
-from sbx.state import paths, store
-from sbx.vm import host, kvm
+from sbx.sandbox import store
+from sbx.vm import host, power
 from sbx.vm.calls import suspend_machine
 from sbx.vm.status import state_of
 
@@ -39,7 +40,7 @@ def _emulate() -> None:
     """The pod sees the node's CPU, so "auto" would insist on a /dev/kvm that it was not given."""
     if load_settings().accel == "auto":
         text = reader.decode(path.read_bytes(), path) if (path := settings_path()).exists() else ""
-        path.write_text(editing.with_value(text, ("accel",), "tcg"), encoding="utf-8")
+        path.write_text(settings.with_value(text, ("accel",), "tcg"), encoding="utf-8")
 
 
 def _check_node() -> None:
@@ -50,7 +51,7 @@ def _check_node() -> None:
     except SbxError as error:
         raise SbxError(error.message, _ALLOW_NAMESPACES) from None
     try:
-        kvm.choose_accel(accel, guest)
+        host.choose_accel(accel, guest)
     except SbxError as error:
         raise SbxError(error.message, _ALLOW_KVM) from None
 

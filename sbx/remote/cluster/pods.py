@@ -4,27 +4,104 @@ import contextlib
 import hashlib
 import re
 import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+import websocket
+from kubernetes import client, stream
 from msgspec.structs import replace
 
 from sbx.audit import chain
+from sbx.base import files, paths
+from sbx.base.errors import NotFoundError, NotRunningError, UnreachableError
+from sbx.base.text import one_line
+from sbx.base.units import Size as Bytes
+from sbx.channel.frames import MAX_PAYLOAD
 from sbx.config.options import Options
-from sbx.config.units import Size as Bytes
-from sbx.errors import (
-    NotFoundError,
-    NotRunningError,
-    UnreachableError,
-)
-from sbx.remote import identity, served, stubs
-from sbx.remote.calling import Server
-from sbx.remote.cluster import session
+from sbx.remote import calling, served, stubs
+from sbx.remote.calling import Connection, Server, in_background, lost
 from sbx.remote.cluster.manifests import ID, NAME, PROJECT, Object, Size
-from sbx.remote.cluster.namespace import Namespace, instance_of, is_awake, notes
+from sbx.remote.cluster.namespace import PASSING, RETRY, Namespace, instance_of, is_awake, notes
 from sbx.remote.host import Host, Wanted
-from sbx.state import files, paths, remotes, store
-from sbx.state.sandbox import checked_name
+from sbx.sandbox import remotes, store
+from sbx.sandbox.record import checked_name
 from sbx.workspace.guest_scripts import TransferLimit
+
+# `sbx serve` in a pod, through the API server's exec, so that Kubernetes' own rights decide who gets in.
+
+# The first byte of each message.
+_STDIN, _STDOUT = b"\0", b"\1"
+
+
+def _is_passing(cause: BaseException | None) -> bool:
+    if isinstance(cause, websocket.WebSocketBadStatusException):
+        return cause.status_code in PASSING
+    return isinstance(cause, ConnectionError | websocket.WebSocketConnectionClosedException)
+
+
+def open_exec(namespace: Namespace, pod: str) -> Any:
+    # A client of its own, since `stream` swaps out a part of the one that it is given.
+    execute = client.CoreV1Api(namespace.new_client()).connect_get_namespaced_pod_exec
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), True)
+    retry = RETRY
+    with namespace.asking():
+        while True:
+            try:
+                return stream.stream(
+                    execute,
+                    pod,
+                    namespace.name,
+                    command=["sbx", "serve", "--stdio"],
+                    _preload_content=False,
+                    **streams,
+                ).sock
+            except client.ApiException as error:
+                # The library repeats no upgrade, and gives every failure of one the same status.
+                if not retry.total or not _is_passing(error.__context__):
+                    raise
+                retry = retry.increment()
+                retry.sleep()
+
+
+def connect_to_pod(namespace: Namespace, pod: str) -> Server:
+    web = open_exec(namespace, pod)
+    ours, theirs = socket.socketpair()
+    said = bytearray()
+
+    def receive() -> None:
+        with contextlib.suppress(OSError, websocket.WebSocketException):
+            while (message := web.recv_data())[0] != websocket.ABNF.OPCODE_CLOSE:
+                if message[1][:1] == _STDOUT:
+                    theirs.sendall(message[1][1:])
+                else:
+                    said[:] = (said + message[1][1:])[-2000:]
+        with contextlib.suppress(OSError):
+            theirs.shutdown(socket.SHUT_RDWR)
+
+    def send() -> None:
+        with theirs, contextlib.suppress(OSError, websocket.WebSocketException):
+            while data := theirs.recv(MAX_PAYLOAD):
+                web.send_binary(_STDIN + data)
+            web.send_close()
+        web.abort()
+        web.shutdown()
+
+    def explain() -> UnreachableError:
+        if connection.was_answered:
+            return lost(namespace.address)
+        return UnreachableError(
+            f"`sbx serve` did not start in the pod {pod}: {one_line(said.decode(errors='replace'), 400)}",
+            "check the setting kubernetes.image",
+        )
+
+    connection = Connection(ours)
+    in_background(receive)
+    in_background(send)
+    server = Server(namespace.address, connection, explain)
+    server.check_version()
+    return server
+
 
 _USUAL = Size(cpus=2, memory=4 << 30, disk=40 << 30)
 _MAX_TRAIL = 1 << 30
@@ -48,7 +125,7 @@ class Pods(Host):
 
     def find(self, name: str | None, project: object = None) -> Object:
         key, wanted = (
-            (PROJECT, identity.key_of(str(project or store.project_root()))) if name is None else (NAME, name)
+            (PROJECT, calling.key_of(str(project or store.project_root()))) if name is None else (NAME, name)
         )
         for workload in self.namespace.workloads():
             if notes(workload).get(key) == wanted or notes(workload).get(ID) == wanted:
@@ -70,7 +147,7 @@ class Pods(Host):
                 self.namespace.scale(workload, awake=True)
                 self.woken[instance_of(workload)] = workload
             if pod := self.namespace.await_pod(workload) if wake else self.namespace.ready_pod(workload):
-                return session.connect(self.namespace, pod)
+                return connect_to_pod(self.namespace, pod)
             kind = UnreachableError if is_awake(workload) else NotRunningError
             raise kind(f'sandbox "{notes(workload)[NAME]}" has no pod now', "sbx start")
 

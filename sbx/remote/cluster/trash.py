@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from sbx import events
+from sbx.base import events
+from sbx.base.errors import NotFoundError, SbxError
+from sbx.base.files import Document
 from sbx.config.settings import load_settings
-from sbx.control.routing import cluster_handler
-from sbx.errors import NotFoundError, SbxError
-from sbx.provision.trash import count_kept, empty
-from sbx.remote import identity, served
+from sbx.lifecycle.removal import count_kept, empty_trash
+from sbx.remote import calling, served
 from sbx.remote.cluster.manifests import (
     ATTEMPT,
     ID,
@@ -32,8 +32,8 @@ from sbx.remote.cluster.manifests import (
 from sbx.remote.cluster.namespace import notes
 from sbx.remote.cluster.pods import Pods
 from sbx.remote.host import Call
-from sbx.state import store
-from sbx.state.files import Document
+from sbx.sandbox import store
+from sbx.sandbox.routing import cluster_handler
 
 
 class Removal(Document, kw_only=True):
@@ -69,7 +69,7 @@ def matching(pods: Pods, name: str | None) -> list[Entry]:
     if name is not None:
         return [each for each in entries(pods) if name in (each.removal.name, each.removal.id)]
     root = str(store.project_root())
-    key = identity.key_of(root)
+    key = calling.key_of(root)
     return [each for each in entries(pods) if each.removal.key == key or each.removal.project == root]
 
 
@@ -146,7 +146,7 @@ def _used(pods: Pods, call: Call) -> Any:
     for workload, server in pods.reached():
         name = notes(workload)[NAME]
         seen = (server and server.call(served.listed, name)) or json.loads(notes(workload).get(INFO, "{}"))
-        removed = server.call(empty, 0, True, True) if server else []
+        removed = server.call(empty_trash, 0, True, True) if server else []
         found.append(("sandbox", name, max(seen.get("disk_used", 0) - sum(size for _, size in removed), 0)))
         found += [("trash", *each) for each in removed]
     return _spaces(call, found + [("trash", each.name, each.size) for _, each in entries(pods)])
@@ -163,7 +163,7 @@ def _prune(pods: Pods, call: Call) -> Any:
             if not dry_run:
                 pods.delete(workload)
     for server in pods.servers():
-        freed += server.call(empty, older_than, dry_run, purge)
+        freed += server.call(empty_trash, older_than, dry_run, purge)
     return _spaces(call, [("trash", *each) for each in freed])
 
 

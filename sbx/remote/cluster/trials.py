@@ -8,18 +8,18 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
-from sbx.attempts import preparing, record
-from sbx.attempts.status import TrialInfo
-from sbx.control import wire
-from sbx.control.routing import cluster_handler
-from sbx.errors import NotFoundError, SbxError, UsageError
-from sbx.remote import identity, lending, served
+from sbx.base.errors import NotFoundError, SbxError, UsageError
+from sbx.remote import calling, lending, served
 from sbx.remote.cluster import trash
 from sbx.remote.cluster.manifests import ATTEMPT, ID, NAME, OUTCOME, TRIAL, TRIED, Object
 from sbx.remote.cluster.namespace import instance_of, is_awake, notes
 from sbx.remote.cluster.pods import Pods, sized
 from sbx.remote.host import Call, Start, Wanted
-from sbx.state import store
+from sbx.sandbox import store, wire
+from sbx.sandbox.routing import cluster_handler
+from sbx.tasks import operations as attempts
+from sbx.tasks import record
+from sbx.tasks.record import TrialInfo
 
 # The first of these that any attempt is in is the trial's state.
 _STATES = ("unprepared", "preparing", "interrupted", "running", "finished")
@@ -28,7 +28,7 @@ _STATES = ("unprepared", "preparing", "interrupted", "running", "finished")
 def start(pods: Pods, wanted: Wanted, agents: list[str], start_one: Start) -> Any:
     """All of them or none."""
     trial, (size, options), parts = record.new_id(), sized(wanted), list[Object]()
-    base = preparing.name_for(identity.place_of(wanted.project), trial)
+    base = attempts.name_for(calling.place_of(wanted.project), trial)
 
     def begin(number: int) -> Any:
         return start_one(pods.server_of(parts[number - 1]), options, [agents[number - 1]], (trial, number))
@@ -36,7 +36,7 @@ def start(pods: Pods, wanted: Wanted, agents: list[str], start_one: Start) -> An
     pool = ThreadPoolExecutor(len(agents))
     try:
         for number in range(1, len(agents) + 1):
-            marks = {TRIAL: trial, ATTEMPT: str(number), TRIED: identity.key_of(wanted.project)}
+            marks = {TRIAL: trial, ATTEMPT: str(number), TRIED: calling.key_of(wanted.project)}
             parts.append(pods.namespace.create(marks | {NAME: f"{base}-{number}"}, size, leased=False))
         started = [pool.submit(contextvars.copy_context().run, begin, at + 1) for at in range(len(parts))]
         return _joined([each.result() for each in started])
@@ -54,7 +54,7 @@ def _parts(pods: Pods, trial: str | None) -> list[Object]:
         key=lambda each: str(each["metadata"]["creationTimestamp"]),
     )
     if trial is None:
-        key = identity.key_of(store.project_root())
+        key = calling.key_of(store.project_root())
         if not (own := [each for each in found if notes(each)[TRIED] == key]):
             raise NotFoundError("this project has no trial", "start one with `sbx try TASK`")
         trial = notes(own[-1])[TRIAL]

@@ -4,25 +4,123 @@
 on trust, and each write on the host goes through the journal's writer.
 """
 
+import contextlib
 import errno
+import io
 import os
-from collections.abc import Collection, Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from sbx.tree import nofollow, versions
-from sbx.tree.reading import CHANGED
+from sbx.tree.reading import CHANGED, Reader
 from sbx.tree.replica import Replica
 from sbx.tree.versions import ABSENT, IGNORED, IGNORED_FOLDER, OWN, HeldError, Item, is_folder
-from sbx.workspace import exposure
+from sbx.workspace import git, project_paths
 from sbx.workspace.project_paths import ProjectPaths
-from sbx.workspace.sync.bare import BareRepositories, makes_a_repository
-from sbx.workspace.sync.conflict_copies import ConflictCopies
-from sbx.workspace.sync.held import HeldChanges
 from sbx.workspace.sync.merge import DELETIONS, OVER_FOLDERS, Outcome, Step, merge
+from sbx.workspace.sync.record import HeldChanges
 from sbx.workspace.sync.remote import RemoteReplica
-from sbx.workspace.sync.stored_forms import StoredForms
 from sbx.workspace.treatment import Treatment
 from sbx.workspace.writer import Writer
+
+# Bare repositories among the working files. Git obeys the settings of any folder that looks like one.
+
+_HEAD = re.compile(rb"ref:|[0-9a-fA-F]{40}")
+
+
+def makes_a_repository(item: Item) -> bool:
+    is_head = item.path.rpartition("/")[2] == "HEAD"
+    return is_head and (versions.is_link(item.version) or bool(_HEAD.match(item.data(100))))
+
+
+class BareRepositories:
+    """Those of the user's, since the guest can make none. Its answers are good for one round."""
+
+    def __init__(self, folder: Reader) -> None:
+        self._folder = folder
+        self._known: dict[str, bool] = {}
+
+    def hold(self, path: str) -> bool:
+        return any(self._is_one(folder) for folder in ("", *nofollow.parents(path)))
+
+    def _is_one(self, folder: str) -> bool:
+        if folder not in self._known:
+            head = self._folder.read(f"{folder}/HEAD".lstrip("/"))
+            with head.content or contextlib.nullcontext():
+                self._known[folder] = makes_a_repository(head)
+        return self._known[folder]
+
+
+# Keeping the losing version of a conflict. The copy is made on the host, and crosses like any new file.
+
+
+class ConflictCopies:
+    def __init__(self, folder: Reader, write: Callable[[Item, str], None]) -> None:
+        """`write` takes an item, and the version that it replaces."""
+        self._folder, self._write = folder, write
+        # Takes the path, and that of the copy.
+        self.on_new: Callable[[str, str], None] = lambda path, copy: None
+        # By path, the copy and its version, until the guest has taken the host's version.
+        self._copies: dict[str, tuple[str, str]] = {}
+
+    def keep(self, item: Item, doubted: bool) -> bool:
+        """Returns whether it wrote. While the guest's file stays open, its versions go to the same copy."""
+        if doubted and item.size() and not any(chunk.strip(b"\0") for chunk in item.chunks()):
+            return False  # as a crash leaves a file
+        copy, expected = self._copies.get(item.path) or self._earlier(item)
+        if self._folder.version(copy) != expected:
+            copy, expected = versions.conflict_name(item.path), ABSENT
+        if expected != item.version:
+            self._write(item._replace(path=copy), expected)
+        self._copies[item.path] = copy, item.version
+        if expected == ABSENT:
+            self.on_new(item.path, copy)
+        return expected != item.version
+
+    def forget(self, path: str) -> None:
+        self._copies.pop(path, None)
+
+    def _earlier(self, item: Item) -> tuple[str, str]:
+        """A sync may have ended between making a copy and replacing the guest's file."""
+        folder = item.path.rpartition("/")[0]
+        with contextlib.suppress(OSError, HeldError):
+            for name, _ in self._folder.entries(folder):
+                copy = os.path.join(folder, name)
+                if versions.conflict_origin(copy) == item.path and self._folder.version(copy) == item.version:
+                    return copy, item.version
+        return versions.conflict_name(item.path), ABSENT
+
+
+# What the guest gets of a file with a git filter: the form that the index has, such as ciphertext.
+
+
+class StoredForms:
+    def __init__(self, paths: ProjectPaths) -> None:
+        self._paths = paths
+        # By path, the index's entry and the version of its content.
+        self._known: dict[str, tuple[git.Entry | None, str]] = {}
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._known
+
+    def version(self, path: str) -> str:
+        found = self._paths.stored_form(path)
+        entry = found[1] if found else None
+        if path not in self._known or self._known[path][0] != entry:
+            self._known[path] = entry, self.item(path).version
+        return self._known[path][1]
+
+    def item(self, path: str) -> Item:
+        if not (found := self._paths.stored_form(path)):
+            return Item(path, ABSENT)
+        content = found[0].git("cat-file", "blob", found[1].blob)
+        kind = "755" if found[1].mode == git.EXECUTABLE else "644"
+        return Item(path, versions.of(kind, [content]), io.BytesIO(content))
+
+    def forget(self, path: str) -> None:
+        self._known.pop(path, None)
+
 
 _NOT_EMPTY = f"?{os.strerror(errno.ENOTEMPTY)}"
 _WITHHELD = "it was ignored or hidden before; `git add` or `sbx include add` sends it"
@@ -209,7 +307,7 @@ class FileSync:
         for item in self.guest.read([path] if own else []):
             if item.version != guest:
                 why = CHANGED
-            elif exposed := exposure.exposed_by(self._paths, item, own):
+            elif exposed := project_paths.exposed_by(self._paths, item, own):
                 why = f"your git would no longer ignore your {exposed}"
         return why
 
@@ -370,7 +468,7 @@ class FileSync:
             self._paths.refresh()
             if not self._paths.treatment(path, is_folder(item.version), item).reaches_guest:
                 return CHANGED
-        return _UNSTAGED if exposure.holds_back(self._paths, item) else None
+        return _UNSTAGED if project_paths.holds_back(self._paths, item) else None
 
     def _failed(self, side: str, path: str, step: Step, why: str) -> None:
         if why != _NOT_EMPTY:

@@ -7,11 +7,19 @@ cut short anywhere only has work left.
 import contextlib
 import hashlib
 import io
+import json
+import os
 import re
-from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+import tempfile
+import time
+from collections.abc import Callable, Collection, Container, Iterable
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
-from sbx.tree import ignoring
+import msgspec
+
+from sbx.base.errors import SbxError
+from sbx.tree import ignoring, nofollow
 from sbx.tree.git_values import (
     BRANCHES,
     HEAD,
@@ -28,17 +36,267 @@ from sbx.tree.git_values import (
     ids_in,
     lines,
 )
-from sbx.tree.versions import HeldError, conflict_origin
-from sbx.workspace import exposure
+from sbx.tree.versions import HeldError, Item, conflict_origin
+from sbx.tree.wire import WireError, checked_path
+from sbx.workspace import git, identity, objects, project_paths, quarantine
 from sbx.workspace.project_paths import ProjectPaths
-from sbx.workspace.project_repository import ProjectRepository
-from sbx.workspace.sync import git_settings
-from sbx.workspace.sync.git_merge import Plan, Sides, Wait
-from sbx.workspace.sync.git_objects import Objects, accept_shallow
-from sbx.workspace.sync.git_reports import Agreed, GuestRepository
+from sbx.workspace.project_repository import MADE_IN_SANDBOX, ProjectRepository
+from sbx.workspace.sync.merge import Plan, Sides, Wait
 from sbx.workspace.sync.remote import RemoteReplica
 from sbx.workspace.treatment import Treatment
 from sbx.workspace.writer import Writer
+
+# What a guest's repository gets of the host's settings. Only keys that are known to be harmless go.
+
+Settings = dict[str, list[str]]
+
+_ADDRESS = re.compile(r"(remote|submodule)\..+\.(push)?url")
+# These describe the host's own copy, or need its keys.
+_LOCAL = re.compile(
+    r"extensions\..*|core\.(bare|worktree|repositoryformatversion|filemode|symlinks|ignorecase|precomposeunicode)"
+    rf"|.*\.gpgsign|index\.sparse|{re.escape(MADE_IN_SANDBOX)}"
+)
+
+
+def carried_settings(repository: ProjectRepository) -> Settings:
+    found: Settings = {}
+    for key, value in repository.settings:
+        if _ADDRESS.fullmatch(key):
+            # A push address that is unusable was often made so on purpose.
+            if url := identity.without_credentials(value) or (
+                "disabled" if key.endswith("pushurl") else None
+            ):
+                found.setdefault(key, []).append(url)
+        elif not _LOCAL.fullmatch(key) and quarantine.is_harmless(key, value, "", ""):
+            found.setdefault(key, []).append(value)
+    if git.is_partial(repository.common) and not any(key.endswith(".promisor") for key in found):
+        found[f"remote.{identity.HOST_REMOTE}.promisor"] = ["true"]
+    return found
+
+
+def settings_changes(before: Settings, now: Settings) -> dict[str, tuple[list[str], str]]:
+    """As `GuestGit.configure` takes them.
+
+    What the guest has set itself stays until the user changes that key.
+    """
+    changed = {key: now.get(key, []) for key in before.keys() | now.keys() if before.get(key) != now.get(key)}
+    return {
+        key: (values, git.render_settings((key, each) for each in values)) for key, values in changed.items()
+    }
+
+
+def settings_text(path: str) -> str:
+    return os.fsdecode(nofollow.read(os.path.realpath(path), 16 << 20) or b"")
+
+
+def adopt_upstream(repository: ProjectRepository, branch: str, remote: str) -> None:
+    """The one setting that comes back: a branch follows its namesake, in one of the user's remotes."""
+    settings, section = dict(repository.settings), f"branch.{branch.removeprefix('refs/heads/')}"
+    if f"remote.{remote}.url" in settings and not {f"{section}.merge", f"{section}.remote"} & settings.keys():
+        repository.values.git("config", "--local", "--", f"{section}.merge", branch)
+        repository.values.git("config", "--local", "--", f"{section}.remote", remote)
+
+
+# What a guest reports about a repository, and what it stores for the host. Both are checked before use.
+
+_NAME = r"refs/(?!.*(?:\.\.|//|@\{))[^\x00-\x20\x7f~^:?*\[\\]{1,1000}"
+_MAX_REFS = 200_000
+
+
+class Agreed(msgspec.Struct):
+    """What both sides last had. The guest stores it, and gains nothing by changing it."""
+
+    refs: dict[str, str] = {}
+    staged: Entries = {}
+    # The guest's stashes, each with whether sbx put it among the host's.
+    stashes: dict[str, bool] = {}
+    # The branches that the guest made, while they have no upstream.
+    made: list[str] = []
+    # The identities of both repositories. The guest's is empty while it is in doubt.
+    host: str = ""
+    guest: str = ""
+    # What the guest was last given.
+    settings: Settings = {}
+    files: str = ""
+    left_out: list[str] = []
+    sparse: str = ""
+    shallow: list[str] = []
+
+    def encoded(self) -> str:
+        return json.dumps(msgspec.to_builtins(self))
+
+    @classmethod
+    def decoded(cls, text: str, length: int) -> "Agreed":
+        with contextlib.suppress(ValueError, RecursionError, WireError):
+            found = msgspec.convert(json.loads(text), cls)
+            check(
+                State(
+                    {HEAD: "ref: refs/heads/none", **found.refs},
+                    found.staged,
+                    stashes=dict.fromkeys(found.stashes, ""),
+                ),
+                length,
+            )
+            return found
+        return cls()
+
+
+class GuestRepository(msgspec.Struct):
+    state: State
+    identity: str
+    format: str
+
+
+def check(state: State, length: int) -> None:
+    """Its names and ids go into git's commands. `length` is that of an id."""
+    one_id = f"[0-9a-f]{{{length}}}"
+    name, value = re.compile(f"HEAD|{_NAME}"), re.compile(f"{one_id}|ref: {_NAME}")
+    entry = re.compile(f"|(?:100644|100755|120000|160000) {one_id}")
+    is_sound = (
+        HEAD in state.refs
+        and len(state.refs) <= _MAX_REFS
+        and all(name.fullmatch(key) and value.fullmatch(each) for key, each in state.refs.items())
+        and all(checked_path(path) and entry.fullmatch(each) for path, each in state.staged.items())
+        and all(re.fullmatch(one_id, each) for each in (*state.stashes, *state.shallow))
+    )
+    if not is_sound:
+        raise WireError("its description of a repository cannot be read")
+
+
+# Carrying git's objects between the two sides, as packs, with the LFS files that they name.
+
+# With no more, each value is tried by itself after a failure, so that one bad branch holds up no other.
+_MAX_SINGLE = 20
+# Seconds until objects that git refused are asked for again.
+_REFUSAL = 60
+# For a pack with so many objects the host makes the index, which it does faster.
+_LARGE = 1000
+# How a reason begins that is not about the objects themselves.
+_PASSING = ("in the sandbox, ", "on the host, ")
+
+
+class Objects:
+    def __init__(self, guest: RemoteReplica, writer: Writer, spool: Path) -> None:
+        self._guest, self._writer, self._spool = guest, writer, spool
+        self._refused: dict[str, tuple[float, str]] = {}
+
+    def fetch(
+        self, repository: ProjectRepository, wanted: dict[str, str], host: State, hints: Iterable[str]
+    ) -> dict[str, str]:
+        """`wanted` has the kind that each object must be, if any. Returns why some cannot be had.
+
+        `hints` are objects that the guest is likely to have.
+        """
+        values, tips = repository.values, ids_in(host.refs.values())
+        self._refused = {key: each for key, each in self._refused.items() if each[0] > time.monotonic()}
+        refused = {each: self._refused[each][1] for each in wanted if each in self._refused}
+        missing = sorted(wanted.keys() - tips - refused.keys())
+        if missing and not values.is_whole(missing, tips):
+            known = sorted(tips.intersection(hints) | ids_in([commit_of(host.refs)]))
+            # These are on no ref of the host's now, so their history may have gaps.
+            likely = values.existing(set(hints) - tips - wanted.keys())
+            if why := self._fetch(repository, missing, [*known, *likely], host):
+                is_retried = len(missing) <= _MAX_SINGLE and bool(likely or missing[1:])
+                for each in missing:
+                    if reason := self._fetch(repository, [each], known, host) if is_retried else why:
+                        refused[each] = reason
+                        if not reason.startswith(_PASSING):
+                            self._refused[each] = time.monotonic() + _REFUSAL, reason
+        for kind in set(wanted.values()) - {""}:
+            named = {each for each in wanted if wanted[each] == kind} - refused.keys()
+            refused |= dict.fromkeys(named - values.existing(named, kind), f"it names no {kind}")
+        return refused
+
+    def _fetch(
+        self, repository: ProjectRepository, wanted: list[str], known: list[str], host: State
+    ) -> str | None:
+        with tempfile.TemporaryFile(dir=self._spool) as pack:
+            try:
+                self._guest.git(
+                    "pack",
+                    type(None),
+                    got=pack,
+                    path=repository.path,
+                    wanted=wanted,
+                    known=known,
+                    shallow=host.shallow,
+                )
+            except GitError as error:
+                return f"in the sandbox, {error}"
+            try:
+                with git.scratch(repository.git, self._spool) as scratch:
+                    tips = ids_in(host.refs.values())
+                    objects.check(scratch, pack, wanted, tips, git.is_partial(repository.common))
+                    self._fetch_large(repository, scratch, git.revision_range(wanted, tips))
+                self._writer.require_room(pack.seek(0, os.SEEK_END), repository.common)
+                repository.values.unpack(pack)
+            except (SbxError, GitError, HeldError, OSError) as error:
+                return error.message if isinstance(error, SbxError) else f"on the host, {error}"
+        is_whole = repository.values.is_whole(wanted, tips)
+        return None if is_whole else "on the host, git has dropped its new objects"
+
+    def _fetch_large(self, repository: ProjectRepository, scratch: git.Git, revisions: bytes) -> None:
+        for name in objects.lfs_objects_named_in(scratch, revisions):
+            if not objects.find_lfs_object(name, [repository.common]):
+                # The guest may have only the pointer, too.
+                with tempfile.TemporaryFile(dir=self._spool) as file, contextlib.suppress(GitError):
+                    self._guest.git("read_file", type(None), got=file, path=repository.path, name=name)
+                    self._writer.require_room(file.tell(), repository.common)
+                    objects.add_large_file(scratch, repository.common, name, Item(name, "", file).chunks())
+
+    def send(
+        self,
+        repository: ProjectRepository,
+        wanted: Collection[str],
+        has: Collection[str],
+        guest: State,
+        shallow: list[str],
+    ) -> None:
+        """The guest `has` these objects with their history. `shallow` is for its file of that name."""
+        values, path = repository.values, repository.path
+        if not (wanted := set(wanted).difference(has)):
+            return
+        known, is_partial = values.existing(has), git.is_partial(repository.common)
+        with (
+            tempfile.TemporaryDirectory(prefix="scratch-", dir=self._spool) as folder,
+            open(f"{folder}/new.pack", "w+b") as pack,
+        ):
+            values.pack(wanted, known, values.existing(guest.shallow), pack)
+            if shallow:
+                self._guest.git("add_shallow", type(None), path=path, commits=shallow)
+            if os.path.isdir(f"{repository.common}/lfs/objects"):
+                self._send_large(repository, git.revision_range(wanted, known), with_history=bool(known))
+            if int.from_bytes(os.pread(pack.fileno(), 4, 8), "big") < _LARGE:
+                self._guest.git("unpack", type(None), pack, path=path, promised=is_partial)
+                return
+            stem = f"objects/pack/pack-{values.git('index-pack', pack.name).strip()}"
+            self._put(path, f"{stem}.pack", pack)
+            if is_partial:
+                self._put(path, f"{stem}.promisor", None)
+            with open(f"{folder}/new.idx", "rb") as index:  # git uses a pack once this exists
+                self._put(path, f"{stem}.idx", index)
+
+    def _put(self, path: str, name: str, file: IO[bytes] | None) -> None:
+        self._guest.git("write_file", type(None), file, path=path, name=name)
+
+    def _send_large(self, repository: ProjectRepository, revisions: bytes, with_history: bool) -> None:
+        named = objects.lfs_objects_named_in(
+            repository.git, revisions, *([] if with_history else ["--no-walk"])
+        )
+        present = sorted(name for name in named if objects.find_lfs_object(name, [repository.common]))
+        lacking = (
+            self._guest.git("lacking", list[str], path=repository.path, names=present) if present else []
+        )
+        for name in named.intersection(lacking):
+            with nofollow.opened(os.path.realpath(f"{repository.common}/{name}")) as file:
+                self._put(repository.path, name, file)
+
+
+def accept_shallow(repository: ProjectRepository, commits: list[str]) -> None:
+    """Where the history of a repository that the guest cloned ends."""
+    if commits:
+        nofollow.write(f"{repository.common}/shallow", lines(commits))
+
 
 _MAX_STASHES, _MAX_SKIPPED = 500, 2000
 _HOST, _GUEST = 0, 1
@@ -90,7 +348,7 @@ class GitPair:
         return {path: entry for path, entry in staged.items() if secrets.hidden_by_glob(prefix + path)}
 
     def _unwelcome(self, guest: State) -> Entries:
-        own = exposure.own_among(self._tools.paths, self._repository, guest.staged)
+        own = project_paths.own_among(self._tools.paths, self._repository, guest.staged)
         return {path: guest.staged[path] for path in own}
 
     @property
@@ -159,12 +417,12 @@ class GitPair:
 
     def _configure(self) -> None:
         tools, repository, agreed = self._tools, self._repository, self._agreed
-        settings, globs = git_settings.carried(repository), tools.paths.secrets.globs
-        exclude = f"{tools.ignore}\n{git_settings.text_of(f'{repository.common}/info/exclude')}"
-        sparse = git_settings.text_of(f"{repository.git.git_dir}/info/sparse-checkout")
+        settings, globs = carried_settings(repository), tools.paths.secrets.globs
+        exclude = f"{tools.ignore}\n{settings_text(f'{repository.common}/info/exclude')}"
+        sparse = settings_text(f"{repository.git.git_dir}/info/sparse-checkout")
         files = {"info/sparse-checkout": sparse} if repository.is_sparse else {}
         digest = hashlib.sha256(ascii([exclude, files]).encode()).hexdigest()
-        changes = git_settings.changes(agreed.settings if self._trusted else {}, settings)
+        changes = settings_changes(agreed.settings if self._trusted else {}, settings)
         if changes or digest != agreed.files or not self._trusted:
             tools.guest.git(
                 "configure", type(None), path=repository.path, settings=changes, files=files, exclude=exclude
@@ -245,7 +503,9 @@ class GitPair:
         for name, (old, new) in update.refs.items():
             start = old or commit_of(self._host.refs)
             if new and start and name.startswith(BRANCHES) and name != current and not conflict_origin(name):
-                for own in exposure.own_among(paths, repository, repository.changed(start, new)).values():
+                for own in project_paths.own_among(
+                    paths, repository, repository.changed(start, new)
+                ).values():
                     self._in_the_way, refused[name] = own, _IN_THE_WAY.format(own)
         return refused
 
@@ -261,7 +521,7 @@ class GitPair:
         """If git tracked a file of the host's own, `commit -a` would leak it and `reset` destroy it."""
         paths, prefix, planted = self._tools.paths, self._repository.prefix, set[str]()
         for inside, entry in added.items():
-            if own := exposure.in_the_way(paths, prefix + inside, entry[7:], self._repository):
+            if own := project_paths.in_the_way(paths, prefix + inside, entry[7:], self._repository):
                 self._in_the_way = own
                 raise GitError(_IN_THE_WAY.format(own))
             if paths.if_untracked(prefix + inside) in (Treatment.IGNORED, Treatment.SECRET):
@@ -346,6 +606,6 @@ class GitPair:
         agreed, upstreams = self._agreed, self._guest.upstreams
         for name in upstreams.keys() & agreed.made:
             with contextlib.suppress(GitError):
-                git_settings.adopt_upstream(self._repository, name, upstreams[name])
+                adopt_upstream(self._repository, name, upstreams[name])
         waiting = (name for name in agreed.made if name in agreed.refs and name not in upstreams)
         agreed.made = sorted({name for name in waiting if name.startswith(BRANCHES)})

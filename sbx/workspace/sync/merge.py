@@ -4,9 +4,25 @@ If both changed, the host's keeps the name and the guest's is kept beside it. A 
 and a folder over a file. No I/O.
 """
 
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from sbx.tree import versions
+from sbx.tree.git_values import (
+    BRANCHES,
+    HEAD,
+    SHARED,
+    SYMBOLIC,
+    Checkout,
+    Entries,
+    State,
+    Update,
+    blobs_in,
+    branch_of,
+    checkout_of,
+    clash,
+    commit_of,
+)
 from sbx.tree.versions import ABSENT, is_folder
 
 # The order of a round. Deletions come after what replaces them.
@@ -54,3 +70,225 @@ def merge(base: str, host: str, guest: str, doubted: bool, keeps_folder: bool) -
     if versions.is_empty(guest):
         return Outcome(True)
     return Outcome(not is_folder(guest), True)
+
+
+# Merging the refs, HEAD and staged entries of a repository three ways, by value. No I/O.
+# No commit is ever dropped by a merge: where the host's value wins, the guest's goes to a conflict branch. A
+# side's current branch changes only together with its index.
+
+_IN_WORKTREE = "another worktree in the sandbox has it checked out"
+
+
+class Sides(NamedTuple):
+    base: State
+    host: State
+    guest: State
+    # False after a crash, or if the guest's repository was replaced. It can then only add to the host's.
+    trusted: bool
+    is_ancestor: Callable[[str, str], bool]
+    # The entries that changed from one commit to another, and whether a path's working file is as an entry.
+    changed: Callable[[str, str], Entries]
+    is_on_disk: Callable[[str, str], bool]
+    # Why the host cannot have each of these objects of the guest's.
+    refused: Mapping[str, str]
+    read_only: bool = False
+
+
+class Wait(NamedTuple):
+    why: str
+    # Whether the guest has a value that the host lacks.
+    unsaved: bool
+
+
+class Plan:
+    def __init__(self, sides: Sides) -> None:
+        self._sides = sides
+        # The value that each ref is to have on both sides. Those that have it already are among them.
+        self.refs: dict[str, str] = {}
+        # By ref, the one that takes the guest's value. HEAD is among them if that was detached.
+        self.diverted: dict[str, str] = {}
+        self.waiting: dict[str, Wait] = {}
+        self.checkout: Checkout | None = None
+        base, host, guest = sides[:3]
+        names = {name for each in (base, host, guest) for name in each.refs if name.startswith(SHARED)}
+        for name in sorted(names - {*host.broken, *guest.broken}):
+            values = tuple(each.refs.get(name, "") for each in (base, host, guest))
+            if not any(each.startswith(SYMBOLIC) for each in values) and name not in self.diverted.values():
+                self._merge(name, *values)
+        self._avoid_clashes()
+        if why := self._why_checkout_waits():
+            self._hold_checkout(why)
+        else:
+            self._merge_checkout()
+
+    def _merge(self, name: str, base: str, host: str, guest: str) -> None:
+        sides = self._sides
+        is_no_news = guest in (host, base) or (not guest and (host != base or not sides.trusted))
+        if is_no_news or self._is_discarded(name, guest):
+            self.refs[name] = host
+        elif sides.read_only or guest in sides.refused:
+            self.waiting[name] = Wait(
+                "git is read-only" if sides.read_only else sides.refused[guest], bool(guest)
+            )
+        elif name not in sides.host.elsewhere and self._guest_wins(name, base, host, guest):
+            self.refs[name] = guest
+        else:
+            self.refs[name] = host
+            if guest and not (host and not name.startswith("refs/tags/") and sides.is_ancestor(guest, host)):
+                self.divert(name, guest)
+
+    def _is_discarded(self, name: str, value: str) -> bool:
+        """Whether the user, or an undo, has deleted the conflict branch on which this value was waiting."""
+        base, host = self._sides[:2]
+        return any(
+            tip == value and each not in host.refs and versions.conflict_origin(each) == name
+            for each, tip in base.refs.items()
+        )
+
+    def _guest_wins(self, name: str, base: str, host: str, guest: str) -> bool:
+        if not host or (host == base and self._sides.trusted):
+            return True
+        # The guest has built on the host's commits, and the user has not taken any back.
+        is_ancestor = self._sides.is_ancestor
+        return (
+            not name.startswith("refs/tags/")
+            and is_ancestor(host, guest)
+            and (not base or is_ancestor(base, host))
+        )
+
+    def divert(self, name: str, value: str) -> str:
+        """An earlier conflict branch that the value builds on is used again, so that they do not pile up."""
+        host, guest = self._sides.host, self._sides.guest
+        stem = f"{BRANCHES}detached" if name == HEAD else name
+        if any(stem.startswith(f"{each}/") for each in host.refs):
+            stem = "/".join([*stem.split("/")[:2], "-".join(stem.split("/")[2:])])
+        earlier = (
+            each
+            for each, tip in host.refs.items()
+            if versions.conflict_origin(each) == stem
+            and each not in (*host.elsewhere, branch_of(host.refs[HEAD]))
+            and all(
+                had == value or (stem.startswith(BRANCHES) and self._sides.is_ancestor(had, value))
+                for had in {tip, guest.refs.get(each, tip)}
+            )
+        )
+        copy = self.diverted[name] = next(earlier, None) or versions.conflict_name(stem)
+        self.refs[copy] = value
+        return copy
+
+    def _avoid_clashes(self) -> None:
+        host = self._sides.host.refs
+        for name in [name for name, value in self.refs.items() if value and name not in host]:
+            if any(clash(name, each) and self.refs.get(each, True) for each in host):
+                self.divert(name, self.refs[name])
+                self.refs[name] = ""
+
+    def _why_checkout_waits(self) -> str | None:
+        base, host, guest, *_, refused, read_only = self._sides
+        for side, state in (("on the host", host), ("in the sandbox", guest)):
+            if state.busy:
+                return f"{side}, {state.busy}"
+            if (branch := branch_of(state.refs[HEAD])) in state.broken:
+                return f"{side}, git cannot read its branch"
+            if branch and (
+                not branch.startswith(BRANCHES) or state.refs.get(branch, "").startswith(SYMBOLIC)
+            ):
+                return f"{side}, it names no ordinary branch"
+            if branch in self.waiting:
+                return self.waiting[branch].why
+        if (
+            read_only
+            and guest.refs[HEAD] not in (base.refs.get(HEAD), host.refs[HEAD])
+            and self._sides.trusted
+        ):
+            return "git is read-only"
+        return next(
+            (
+                refused[each]
+                for each in (guest.refs[HEAD], *blobs_in(guest.staged.values()))
+                if each in refused
+            ),
+            None,
+        )
+
+    def _hold_checkout(self, why: str) -> None:
+        base, host, guest = self._sides[:3]
+        for side in (host, guest):
+            name = branch_of(side.refs[HEAD]) or ""
+            if name in self.refs and self.refs[name] != side.refs.get(name, ""):
+                self._hold(name, why)
+        # During a rebase HEAD is detached, and the branch must stay for its end.
+        for name in [name for name in self.diverted if host.busy and name in host.elsewhere]:
+            self._hold(name, why)
+        is_news = guest.refs[HEAD] not in (base.refs.get(HEAD), host.refs[HEAD])
+        self.waiting[HEAD] = Wait(why, is_news and (bool(guest.busy) or not branch_of(guest.refs[HEAD])))
+
+    def _hold(self, name: str, why: str) -> None:
+        base, host, guest = (each.refs.get(name, "") for each in self._sides[:3])
+        self.refs.pop(name, None)
+        self.refs.pop(self.diverted.pop(name, ""), None)
+        self.waiting[name] = Wait(why, guest not in (base, host, ""))
+
+    def _merge_checkout(self) -> None:
+        sides = self._sides
+        base, host, guest = sides[:3]
+        ours, theirs = host.refs[HEAD], guest.refs[HEAD]
+        follows = sides.trusted and ours == base.refs.get(HEAD) and not sides.read_only
+        head = theirs if follows else ours
+        branch = branch_of(head)
+        if head != ours and branch and (branch in host.elsewhere or branch in self.diverted):
+            if value := guest.refs.get(branch):
+                branch = self.diverted.get(branch) or self.divert(branch, value)
+            head = SYMBOLIC + branch if value else ours
+        elif theirs not in (head, base.refs.get(HEAD)) and not branch_of(theirs) and not sides.read_only:
+            is_named = any(value == theirs for name, value in guest.refs.items() if name != HEAD)
+            if not (is_named or (commit_of(host.refs) and sides.is_ancestor(theirs, commit_of(host.refs)))):
+                self.divert(HEAD, theirs)
+        if (branch := branch_of(head)) and self.refs.get(branch) == "" and guest.refs.get(branch):
+            head = ours  # the user has deleted or discarded that branch
+        commit = head
+        if branch := branch_of(head):
+            if branch in self.waiting or (
+                branch in guest.elsewhere and self.refs.get(branch) != guest.refs.get(branch)
+            ):
+                self._hold_checkout(self.waiting[branch].why if branch in self.waiting else _IN_WORKTREE)
+                return
+            # Only the user takes the last commit from under their own checkout.
+            commit = self.refs[branch] = self.refs.get(branch) or host.refs.get(branch, "")
+        staged = _merge_staged(sides) if sides.trusted else host.staged
+        if branch_of(theirs) in self.diverted and head == ours:
+            staged = host.staged | staged  # the guest's commit of these is not on this branch
+        self.checkout = Checkout(head, commit, self._without_stale(staged, commit))
+
+    def _without_stale(self, staged: Entries, commit: str) -> Entries:
+        """One side may stage a file just before the other commits a later version. That must not undo it."""
+        sides, stale = self._sides, set[str]()
+        for side, other in ((sides.host, sides.guest), (sides.guest, sides.host)):
+            names = {path for path, entry in staged.items() if other.staged.get(path) != entry}
+            if names and commit and (old := commit_of(side.refs)) not in ("", commit):
+                later = sides.changed(old, commit)
+                stale |= {path for path in names & later.keys() if sides.is_on_disk(path, later[path])}
+        return {path: entry for path, entry in staged.items() if path not in stale}
+
+    def update_for(self, side: State, checkout: Checkout | None) -> Update:
+        refs = {name: (side.refs.get(name, ""), value) for name, value in self.refs.items()}
+        changed = {name: pair for name, pair in refs.items() if pair[0] != pair[1]}
+        differs = checkout and checkout != checkout_of(side)
+        return Update(changed, (checkout_of(side), checkout) if checkout and differs else None)
+
+
+def _merge_staged(sides: Sides) -> Entries:
+    """A new entry wins over one that was committed or unstaged.
+
+    Of two new ones the host's wins, unless the working file shows that the guest's is the later.
+    """
+    base, host, guest = (each.staged for each in sides[:3])
+    merged = {}
+    for path in host.keys() | guest.keys():
+        before, ours, theirs = base.get(path), host.get(path), guest.get(path)
+        entry = theirs if ours == before or (ours is None and theirs != before) else ours
+        if theirs is not None and theirs not in (before, entry) and sides.is_on_disk(path, theirs):
+            entry = theirs
+        if entry is not None:
+            merged[path] = entry
+    return merged

@@ -1,14 +1,21 @@
 """What the host stores about a sync. What was agreed is stored in the guest."""
 
+import contextlib
+import json
 import os
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import msgspec
 
-from sbx.state.files import HasFolder, NamesDocument, SandboxDocument
-from sbx.text import one_line
+from sbx.base import paths
+from sbx.base.files import HasFolder, NamesDocument, SandboxDocument
+from sbx.base.text import one_line
+from sbx.sandbox.record import SandboxRecord
 from sbx.tree import versions
+from sbx.tree.versions import HeldError, Item
 
 
 class Conflict(msgspec.Struct):
@@ -109,3 +116,87 @@ class SyncState(SandboxDocument, NamesDocument, kw_only=True):
                 if path not in held
             ),
         ]
+
+
+# The guest's changes that wait for `sbx approve`.
+# The host keeps each content, so that what is shown is what counts.
+
+_MAX_HELD, _MAX_SIZE = 200, 10 << 20
+
+
+class HeldChanges:
+    def __init__(self, sandbox: SandboxRecord, earlier: list[HeldChange]) -> None:
+        self._sandbox = sandbox
+        self.changes = {each.path: each for each in earlier}
+        self.on_new: Callable[[HeldChange], object] = lambda change: None
+
+    def has(self, path: str, old: str, new: str) -> bool:
+        return path in self.changes and (self.changes[path].old, self.changes[path].new) == (old, new)
+
+    def is_denied(self, path: str, old: str, new: str) -> bool:
+        return self.has(path, old, new) and self.changes[path].refusal(self._sandbox).exists()
+
+    def hold(self, item: Item, old: str, why: str) -> None:
+        """Raises HeldError or OSError if it cannot be offered."""
+        is_new = item.path not in self.changes
+        self.drop(item.path)
+        if len(self.changes) >= _MAX_HELD or item.size() > _MAX_SIZE:
+            raise HeldError(f"{why}, and it is too much to approve; `sbx cp` copies it")
+        change = HeldChange(os.urandom(3).hex(), time.time(), item.path, old, item.version, why)
+        paths.private(change.content(self._sandbox).parent)
+        change.content(self._sandbox).write_bytes(item.data())
+        self.changes[item.path] = change
+        if is_new:
+            self.on_new(change)
+
+    def drop(self, path: str) -> None:
+        if change := self.changes.pop(path, None):
+            for file in (change.content(self._sandbox), change.refusal(self._sandbox)):
+                with contextlib.suppress(OSError):
+                    file.unlink()
+
+
+# What was agreed since the guest last saved. Its crash must not bring back what the user has removed since.
+# The host writes these notes without flushing, so they count only until the host itself starts anew: after a
+# power cut, the guest's copy may be the only one.
+
+_FORMAT = 1
+_BOOT = Path("/proc/sys/kernel/random/boot_id")
+
+
+class RecentAgreements:
+    def __init__(self, folder: Path, after_crash: bool) -> None:
+        self._older, self._newer = (folder / f"sync-recent-{each}.jsonl" for each in ("older", "newer"))
+        self._stamp, self._unwritten = [_FORMAT, _BOOT.read_text()], list[tuple[str, str]]()
+        # By path, the versions from before the crash.
+        self._lost: dict[str, set[str]] = {}
+        for file in (self._older, self._newer) if after_crash else ():
+            with contextlib.suppress(FileNotFoundError, ValueError), file.open("rb") as lines:
+                for stamp, pairs in map(json.loads, lines):
+                    for path, version in pairs if stamp == self._stamp else ():
+                        self._lost.setdefault(path, set()).add(version)
+
+    def had(self, path: str, version: str) -> bool:
+        """Whether the host has had this before the crash, or the whole of what is now an empty file."""
+        known = self._lost.get(path, ())
+        return version in known or (bool(known) and versions.is_empty(version))
+
+    def note(self, agreed: Mapping[str, str]) -> None:
+        self._unwritten += (each for each in agreed.items() if each[1])
+
+    def write(self) -> None:
+        pairs, self._unwritten = self._unwritten, []
+        if pairs:
+            with contextlib.suppress(OSError), self._newer.open("a") as file:
+                file.write(json.dumps([self._stamp, pairs]) + "\n")
+
+    def age(self) -> None:
+        """The guest begins to save. It has finished by the next time."""
+        with contextlib.suppress(OSError):
+            self._newer.replace(self._older)
+
+    def clear(self) -> None:
+        """The guest has saved."""
+        for file in (self._older, self._newer):
+            with contextlib.suppress(OSError):
+                file.unlink()

@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection
 from typing import NamedTuple
 
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
 from sbx.tree import nofollow, versions
 from sbx.tree.git_values import HEAD, REMOTES, SHARED, GitError, State, ids_in
 from sbx.tree.replica import Replica, rebase
@@ -17,10 +17,9 @@ from sbx.tree.repository import CHANGED, LOCKED
 from sbx.tree.versions import HeldError
 from sbx.tree.wire import WireError
 from sbx.workspace.project_repository import MADE_IN_SANDBOX, ProjectRepository
-from sbx.workspace.sync.git_merge import Wait
-from sbx.workspace.sync.git_pair import GitPair, Tools
-from sbx.workspace.sync.git_reports import Agreed, GuestRepository, check
-from sbx.workspace.sync.recent import RecentAgreements
+from sbx.workspace.sync.git_pair import Agreed, GitPair, GuestRepository, Tools, check
+from sbx.workspace.sync.merge import Wait
+from sbx.workspace.sync.record import RecentAgreements
 from sbx.workspace.treatment import Treatment
 
 # Seconds. Staging waits for the commit that usually follows, and a broken repository for its git to finish.

@@ -4,16 +4,18 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from sbx.config.tables import FileSettings
-from sbx.config.units import Size, show_size
-from sbx.errors import SbxError
-from sbx.state.sandbox import SandboxRecord
-from sbx.tree import leases, nofollow
+from msgspec.structs import replace
+
+from sbx.base.errors import SbxError
+from sbx.base.units import Size, show_size
+from sbx.config.settings import FileSettings
+from sbx.sandbox.record import SandboxRecord
+from sbx.tree import nofollow, reading
 from sbx.tree.places import Places
 from sbx.tree.reading import Reader, identity_of
 from sbx.tree.wire import MAX_PATHS
 from sbx.tree.writing import exchange
-from sbx.workspace import git, identity, scan
+from sbx.workspace import discovery, git, identity, scan
 from sbx.workspace.record import Workspace
 
 # These count as ignored, except for what git tracks. What is in them suits only one machine.
@@ -95,5 +97,42 @@ def _try_safe_writes(project: str) -> None:
             held.callback(os.unlink, name, dir_fd=parent)
         exchange(parent, *names)
         with nofollow.open_in(parent, names[0]) as file:
-            if not leases.take(file.fileno()):
+            if not reading.take_lease(file.fileno()):
                 raise OSError(0, "it grants no leases")
+
+
+# Whether the folder at a mounted project's path is still the one that the sandbox was made for.
+
+
+def is_mounted_replaced(sandbox: SandboxRecord) -> bool:
+    return not is_same(sandbox, Workspace.of(sandbox).identity, identity_at(sandbox.project))
+
+
+def check_mounted(sandbox: SandboxRecord) -> None:
+    """An older record has no identity, and gets it here."""
+    if sandbox.workspace != "mount" or not os.path.isdir(sandbox.project):
+        return
+    known, found = Workspace.of(sandbox).identity, identity_at(sandbox.project)
+    if not is_same(sandbox, known, found):
+        raise SbxError(
+            f'{sandbox.project} or its repository is not the one that "{sandbox.name}" was made for',
+            f"run `sbx relocate {sandbox.name}` in the folder that is the project now, which then gets the "
+            f"sandbox's grants; or `sbx rm {sandbox.name}`",
+        )
+    if not known:
+        with Workspace.editing(sandbox) as record:
+            record.identity = found
+
+
+def follow_mounted(sandbox: SandboxRecord, project: str) -> None:
+    """The user has said that this is the project now."""
+    found, moved = identity_at(project), replace(sandbox, project=project)
+    fresh = None if is_same(moved, Workspace.of(sandbox).identity, found) else discovery.discover(moved)
+    with Workspace.editing(sandbox) as record:
+        record.identity = found
+        if fresh:
+            record.repositories, record.common_dir = fresh.repositories, fresh.common_dir
+            # What the old repository tracked can be a real secret here.
+            record.tracked_secrets = [
+                each for each in record.tracked_secrets if each in fresh.tracked_secrets
+            ]

@@ -55,7 +55,7 @@ def patch_sizing(module):
     module.set_defaults = set_defaults
 
 
-PATCHES = {"sbx.vm.domain": patch_domain, "sbx.vm.kvm": patch_kvm, "sbx.provision.sizing": patch_sizing}
+PATCHES = {"sbx.vm.domain": patch_domain, "sbx.vm.host": patch_kvm, "sbx.lifecycle.machine": patch_sizing}
 
 
 class Patcher:

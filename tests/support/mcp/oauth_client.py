@@ -8,7 +8,7 @@ import sys
 
 from mcp import MCPError
 
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
 from sbx.mcp.servers import require_server
 from tests.support.cli import Sbx, using
 from tests.support.mcp.rig import command, run, store_secret

@@ -7,7 +7,7 @@ import sys
 import tomllib
 from importlib.metadata import version
 
-from sbx.state.files import locked
+from sbx.base.files import locked
 from tests.support.cli import CACHE, REPOSITORY
 
 TOP = CACHE / "mcp"

@@ -16,21 +16,20 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from msgspec.structs import force_setattr
 
-from sbx import events
 from sbx.audit.log import AuditLog
-from sbx.channel.relay import relay
+from sbx.base import events
+from sbx.channel.mux import relay
 from sbx.cli import commands, output
 from sbx.config.settings import load_settings
-from sbx.mcp.grants import HOST, McpGrant, McpGrants, grants_path
-from sbx.mcp.pins import Offer, pin
+from sbx.mcp.grants import HOST, McpGrant, McpGrants, Offer, grants_path, pin
 from sbx.mcp.servers import ServerConfig, Servers, servers_path
+from sbx.mcp.service import McpService
 from sbx.policy import store as rules
+from sbx.policy.service import PolicyService
+from sbx.sandbox import store
 from sbx.secrets import store as secrets
-from sbx.secrets.services import Binding
-from sbx.state import store
-from sbx.supervisor.mcp import McpService
-from sbx.supervisor.policy import PolicyService
-from sbx.supervisor.service import Context
+from sbx.secrets.bindings import Binding
+from sbx.vm.service import Context
 from tests.support.channel import channel_pair
 from tests.support.mcp import server as fixture
 

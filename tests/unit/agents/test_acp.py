@@ -5,7 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from sbx.agents import acp
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from sbx.agents import install_scripts, node
+from sbx.agents import install
 from sbx.agents.profile import Install
 
 
@@ -17,7 +17,7 @@ def script(path, text):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(node, "UNPACKED", str(tmp_path / "unpacked"))
+    monkeypatch.setattr(install, "NODE_UNPACKED", str(tmp_path / "unpacked"))
     layer, project = tmp_path / "layer", tmp_path / "project"
     script(tmp_path / "unpacked/LICENSE", "")
 
@@ -27,7 +27,7 @@ def run(tmp_path, monkeypatch):
             script(project / "node", f"#!/bin/sh\n{theirs}\n")
         script(layer / "cli.js", f"{first_line}\necho itself\n")
         (layer / "tool").symlink_to("cli.js")
-        subprocess.run(["bash", "-ec", node.keep_script(str(layer), ["tool"])], cwd=layer, check=True)
+        subprocess.run(["bash", "-ec", install.keep_node_script(str(layer), ["tool"])], cwd=layer, check=True)
         assert (layer / "tool").is_symlink()
         done = subprocess.run([layer / "tool", "a b"], env={"PATH": project}, capture_output=True, text=True)
         return (done.stdout + done.stderr).replace(f"{tmp_path}/", "").splitlines()
@@ -71,8 +71,8 @@ def test_what_npm_installs_brings_it_unless_the_profile_says_otherwise():
 def test_another_node_is_another_layer_only_for_those_that_bring_it(monkeypatch):
     def names():
         installs = (Install(version="1", npm="tool", node=each) for each in (True, False))
-        return [install_scripts.file_name("tool", each, "1") for each in installs]
+        return [install.layer_file_name("tool", each, "1") for each in installs]
 
     before = names()
-    monkeypatch.setattr(node, "VERSION", "99.0.0")
+    monkeypatch.setattr(install, "NODE_VERSION", "99.0.0")
     assert [old == new for old, new in zip(before, names(), strict=True)] == [False, True]

@@ -1,7 +1,7 @@
 import pytest
 
-from sbx.agents import install_scripts, profile, records
-from sbx.errors import SbxError
+from sbx.agents import install, profile, records
+from sbx.base.errors import SbxError
 from sbx.secrets import store
 
 TOOL = 'command = ["tool"]\n[install]\nnpm = "tool"\nversion = "1.0.0"\n'
@@ -67,4 +67,4 @@ def test_a_pin_holds_until_the_profile_changes_its_own_version(folders):
 
 def test_another_package_of_the_same_name_and_version_is_another_layer(folders):
     texts = (TOOL, TOOL.replace('npm = "tool"', 'npm = "fork"'))
-    assert len({install_scripts.file_name("tool", own(text).install, "1.0.0") for text in texts}) == 2
+    assert len({install.layer_file_name("tool", own(text).install, "1.0.0") for text in texts}) == 2

@@ -1,5 +1,5 @@
-from sbx.audit import effects, reader
-from sbx.audit.effects import not_undone
+from sbx.audit import reader
+from sbx.audit.reader import not_undone
 from sbx.cli.records import effect_lines
 
 
@@ -28,8 +28,8 @@ def test_a_rollback_lists_what_went_out_since_its_snapshot(log):
         "MCP call mail.send",
     ]
     send(log, "POST", "/after")
-    assert len(effects.not_undone("abc", "s1", rollback)) == 3
-    assert [each["path"] for each in effects.unfinished(reader.records("abc"))] == ["/orders"]
+    assert len(reader.not_undone("abc", "s1", rollback)) == 3
+    assert [each["path"] for each in reader.unfinished_effects(reader.records("abc"))] == ["/orders"]
 
 
 def test_nothing_is_said_when_nothing_went_out(log):

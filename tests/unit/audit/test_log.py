@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from sbx.audit import chain, condense, floods, reader
+from sbx.audit import chain, reader
 from sbx.audit.log import AuditLog
-from sbx.audit.verify import verify
-from sbx.errors import SbxError
+from sbx.audit.reader import verify
+from sbx.base.errors import SbxError
 
 
 def read(*args, **how):
@@ -125,19 +125,19 @@ def test_a_flood_becomes_a_count_and_hides_nothing_else(log):
 
 
 def test_a_flood_of_different_names_is_bounded_too():
-    folder = floods.FloodCounter(0)
+    folder = chain.FloodCounter(0)
     written = sum(
         not folder.count_if_flooding("egress", {"decision": "deny", "host": f"{n}.test"}, 0)
         for n in range(9000)
     )
-    assert written <= floods.MAX_KEYS + floods.DENIED[0]
+    assert written <= chain.MAX_KEYS + chain.DENIED[0]
     assert written + sum(count for _, count in folder.counts()) == 9000
     assert len(folder.counts()) < 110
 
 
 def test_a_flood_of_reads_leaves_every_write_on_record(monkeypatch):
-    monkeypatch.setattr(floods, "OVERALL", (100, 1))
-    folder, read = floods.FloodCounter(0), {"decision": "allow", "host": "a.test", "method": "GET"}
+    monkeypatch.setattr(chain, "OVERALL", (100, 1))
+    folder, read = chain.FloodCounter(0), {"decision": "allow", "host": "a.test", "method": "GET"}
     assert [folder.count_if_flooding("egress", read, 0) for _ in range(200)][-1]
     for act in (read | {"method": "POST"}, read | {"secrets": ["key"]}):
         assert not any(folder.count_if_flooding("egress", act, 0) for _ in range(10))
@@ -168,9 +168,9 @@ def test_rotation_keeps_to_the_cap_and_traffic_pushes_no_evidence_out(small, fol
     assert [each["n"] for each in read(after=1400)] == list(range(1401, verify("abc").last + 1))
 
 
-@pytest.mark.parametrize("target", [condense.FILE, "*01.jsonl"])
+@pytest.mark.parametrize("target", [chain.SUMMARY_FILE, "*01.jsonl"])
 def test_rotation_does_not_launder_an_edit(small, folder, target):
-    fill(small, 1000 if target == condense.FILE else 10)
+    fill(small, 1000 if target == chain.SUMMARY_FILE else 10)
     file = next(folder.glob(target))
     file.write_bytes(file.read_bytes().replace(b"a.test", b"b.test", 1))
     assert verify("abc").problems

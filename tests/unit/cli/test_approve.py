@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from rich.console import Console
 
-from sbx.cli.top_view import Board
-from sbx.control import client, wire
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
+from sbx.cli.top import Board
+from sbx.sandbox import client, wire
 from tests.support.cli import wait_for
 from tests.support.inline import cli, stopped_sandbox
 from tests.support.proxy import Rig

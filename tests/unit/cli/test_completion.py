@@ -78,7 +78,7 @@ def test_tab_completes_commands_flags_and_names(folders, names, shell):
 
 def test_a_name_that_a_shell_would_obey_is_never_offered(folders, monkeypatch):
     monkeypatch.setattr(
-        "sbx.api.mcp_grants.server_names", lambda: ["fine", "$(id)", "a b", "x;y\n", "\x1b[2J"]
+        "sbx.mcp.operations.server_names", lambda: ["fine", "$(id)", "a b", "x;y\n", "\x1b[2J"]
     )
     assert cli("__complete", "mcp", "grant", "").out == "fine\n"
 

@@ -5,7 +5,7 @@ import pytest
 
 from sbx.audit import chain
 from sbx.audit.log import AuditLog
-from sbx.state import store
+from sbx.sandbox import store
 from tests.support.inline import cli
 
 

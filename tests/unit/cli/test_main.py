@@ -8,9 +8,10 @@ import typer
 from typer.core import TyperCommand
 
 from sbx import __version__
-from sbx.cli import commands, main, naming
-from sbx.cli.terminal import relay
-from sbx.state import paths, store
+from sbx.base import paths
+from sbx.cli import commands, main, terminal
+from sbx.cli import flags as cli_flags
+from sbx.sandbox import store
 from tests.support.inline import cli, stopped_sandbox
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -38,7 +39,7 @@ def test_the_shortcut_past_pydantic_changes_no_value():
     leaves = [each for _, each in commands.walk(commands.build()) if not hasattr(each, "commands")]
     assert len(leaves) > 100
     for command in leaves:
-        assert isinstance(command, naming.Command)
+        assert isinstance(command, cli_flags.Command)
         needed = ["1" for each in command.params if each.required and each.param_type_name == "argument"]
         texts = ("", " a ", "7", "-1", "bash", "BASH", "clone")
         lines = [[], needed, [*needed, "a", "b", "c"], *(["--", text] for text in texts)]
@@ -48,7 +49,7 @@ def test_the_shortcut_past_pydantic_changes_no_value():
             lines += [[*words, *needed] for words in given]
         for args in lines:
             theirs = outcome(TyperCommand.parse_args, command, args)
-            assert outcome(naming.Command.parse_args, command, args) == theirs, (command.name, args)
+            assert outcome(cli_flags.Command.parse_args, command, args) == theirs, (command.name, args)
 
 
 @pytest.mark.parametrize("named", [[], ["-n", "other"], ["--name", "other"]])
@@ -56,12 +57,12 @@ def test_the_shortcut_past_pydantic_changes_no_value():
 def test_the_shortcut_past_typer_changes_no_request(named, variable, monkeypatch):
     def run(*request):
         asked.append(request)
-        return relay.Outcome(7)
+        return terminal.Outcome(7)
 
     asked, args = [], ["exec", *named, "--", "-x", "--", "--help", ""]
     stopped_sandbox(), stopped_sandbox("other")
     monkeypatch.setenv("SBX_NAME", variable)
-    monkeypatch.setattr(relay, "run", run)
+    monkeypatch.setattr(terminal, "run", run)
     assert commands.build("exec").main(args, standalone_mode=False) == 7
     monkeypatch.setattr(commands, "build", None)
     assert main.dispatch(args) == 7

@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
 from sbx.mcp.grants import granted_servers, load_grants
 from sbx.mcp.servers import load_servers
-from sbx.provision.steps.mcp import McpStep
+from sbx.mcp.step import McpStep
+from sbx.sandbox import store
 from sbx.secrets import store as secrets
-from sbx.state import store
 from tests.support.inline import change_of
 from tests.support.mcp.rig import COMMAND, command, make_sandbox, store_secret
 

@@ -4,10 +4,9 @@ import re
 
 import pytest
 
-from sbx.cli import commands
-from sbx.cli.terminal import relay
+from sbx.cli import commands, terminal
 from sbx.mcp.grants import McpGrant, McpGrants, grants_path
-from sbx.state.sandbox import Mount
+from sbx.sandbox.record import Mount
 from tests.support.inline import cli, stopped_sandbox
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -96,11 +95,11 @@ def test_the_word_is_the_name(command):
 def test_exec_tells_a_name_from_a_command(monkeypatch, words, name, argv):
     def run(chosen, command, _):
         seen.append((chosen, " ".join(command.argv)))
-        return relay.Outcome(0)
+        return terminal.Outcome(0)
 
     seen = []
     stopped_sandbox("other")
-    monkeypatch.setattr(relay, "run", run)
+    monkeypatch.setattr(terminal, "run", run)
     cli("exec", *words.split())
     assert seen == [(name, argv)]
 

@@ -5,14 +5,14 @@ import pytest
 
 from sbx.audit import chain
 from sbx.audit.log import note
-from sbx.errors import UsageError
+from sbx.base.errors import UsageError
+from sbx.policy import package_hosts
 from sbx.policy import store as rules
-from sbx.policy.registries import Registries
-from sbx.provision import account
-from sbx.provision.rules import set_rules
-from sbx.provision.steps.policy import PolicyStep
-from sbx.state import store
-from sbx.supervisor import package_hosts
+from sbx.policy.changes import set_rules
+from sbx.policy.presets import Registries
+from sbx.policy.step import PolicyStep
+from sbx.programs import summary
+from sbx.sandbox import store
 from tests.support.inline import change_of, cli, stopped_sandbox
 from tests.support.proxy import Rig, store_secret
 
@@ -198,9 +198,9 @@ def test_the_end_of_a_run_lists_what_was_blocked():
     sandbox = stopped_sandbox()
     refuse(sandbox, "earlier.test", "/")
     since = time.time()
-    assert account.conclude(sandbox, since) == []
+    assert summary.conclude(sandbox, since) == []
     for path, host in enumerate("aabcdefg"):
         refuse(sandbox, f"{host}.test", f"/{path}")
-    lines = account.conclude(sandbox, since)
+    lines = summary.conclude(sandbox, since)
     assert lines[:2] == ["Blocked 8 requests:", "  a.test:443 (2 times): sbx policy allow a.test"]
     assert lines[6:] == ["  and 2 more: sbx policy log --denied"]

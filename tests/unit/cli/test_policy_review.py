@@ -4,7 +4,7 @@ import pexpect
 import pytest
 
 from sbx.audit.log import note
-from sbx.state import store
+from sbx.sandbox import store
 from tests.support import github
 from tests.support.upstream import Internet
 

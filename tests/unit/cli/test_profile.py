@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from sbx.agents import install as agent_install
 from sbx.agents import profile
-from sbx.errors import SbxError
-from sbx.provision import agent_install
+from sbx.base.errors import SbxError
 from tests.support.inline import cli
 
 

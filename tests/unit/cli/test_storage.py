@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from sbx.image import store as images
-from sbx.image.initramfs import guest_archive
-from sbx.state import files, paths
-from sbx.vm import templates
+from sbx.base import files, paths
+from sbx.images import store as images
+from sbx.images.store import guest_archive
+from sbx.vm import domain
 from tests.support.inline import cli, stopped_sandbox
 
 MEGABYTE = 1 << 20
@@ -22,14 +22,14 @@ def needed(folders):
     sandbox = stopped_sandbox()
     (sandbox.folder / "image").symlink_to("../../images/old")
     current = images.default_image()
-    software = templates.software_key(guest_archive())
+    software = domain.software_key(guest_archive())
     agent = megabyte_in(paths.cache_dir() / "layers", "claude-1-old.img")
     os.link(agent, paths.private(sandbox.folder / "layers") / agent.name)
     return [
         agent,
         megabyte_in(images.pinned_dir() / "old"),
         megabyte_in(current.folder),
-        megabyte_in(templates.templates_dir() / f"{current.digest}-{software}-size"),
+        megabyte_in(domain.templates_dir() / f"{current.digest}-{software}-size"),
         megabyte_in(sandbox.folder / "snapshots" / "one"),
     ]
 
@@ -39,7 +39,7 @@ def unneeded(folders):
     return [
         megabyte_in(images.pinned_dir() / "older"),
         megabyte_in(images.cached_dir() / "older"),
-        megabyte_in(templates.templates_dir() / f"{images.default_image().digest}-stale-size"),
+        megabyte_in(domain.templates_dir() / f"{images.default_image().digest}-stale-size"),
         megabyte_in(paths.cache_dir() / "layers", "claude-0-old.img"),
     ]
 

@@ -10,10 +10,10 @@ import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbx.config import jsonc, toml, yaml
+from sbx.base.errors import SbxError
+from sbx.config import formats, yaml
 from sbx.config.reader import parse_toml
 from sbx.config.settings import Settings
-from sbx.errors import SbxError
 
 TEXT = st.text("a.[]{},:=#/*\"'\\\n ", max_size=200)
 TABLES = st.dictionaries(
@@ -87,18 +87,18 @@ def test_toml_past_a_limit(text, cause):
 @given(TABLES, st.booleans())
 def test_no_string_counts_towards_the_limits(table, multiline):
     written = tomli_w.dumps(table, multiline_strings=multiline)
-    assert toml.loads(written) == tomllib.loads(written)
-    for end in toml.statement_ends(written):
+    assert formats.parse_toml(written) == tomllib.loads(written)
+    for end in formats.statement_ends(written):
         tomllib.loads(written[:end])
     with pytest.raises(ValueError, match="nested"):
-        toml.loads(written + "z." * 70 + "z = 1")
-    assert jsonc.loads(f"/* ] */ {json.dumps(table)} // ,") == table
+        formats.parse_toml(written + "z." * 70 + "z = 1")
+    assert formats.parse_jsonc(f"/* ] */ {json.dumps(table)} // ,") == table
 
 
 @pytest.mark.parametrize("text", ["[,]", "[1,,]", "{} /* open", "1 2", "[1] /", "/*/"])
 def test_broken_json_stays_broken(text):
     with pytest.raises(ValueError):
-        jsonc.loads(text)
+        formats.parse_jsonc(text)
 
 
 def test_yaml_aliases_count_as_what_they_stand_for():

@@ -4,7 +4,7 @@ import struct
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbx.guest.dns import Names
+from sbx.guest.network import Names
 
 
 def question(name, kind=1):

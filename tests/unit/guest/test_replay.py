@@ -1,4 +1,4 @@
-from sbx.guest.replay import Replay
+from sbx.guest.sessions import Replay
 
 
 def replayed(start):

@@ -5,8 +5,7 @@ import asyncio
 import pytest
 
 from sbx.http.http2 import GoawayFilter, Http2Connection
-from sbx.http.limits import BufferBudget
-from sbx.http.messages import MalformedError
+from sbx.http.messages import BufferBudget, MalformedError
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 

@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbx.mcp import decision
+from sbx.mcp import grants
 from sbx.mcp.grants import ArgumentRule, McpGrant
 from tests.support.mcp.rig import JSON
 
 
 def allows(test, wanted, arguments, argument="a"):
-    return decision.judge_arguments([ArgumentRule("*", argument, test, wanted)], arguments) is None
+    return grants.judge_arguments([ArgumentRule("*", argument, test, wanted)], arguments) is None
 
 
 @pytest.mark.parametrize(
@@ -39,9 +39,9 @@ def test_an_argument_cannot_be_given_twice_in_two_spellings():
 
 def test_rules_on_one_argument_are_choices_and_on_several_are_all_required():
     rules = [ArgumentRule("*", name, "equals", wanted) for name, wanted in ("a1", "a2", "b3")]
-    assert decision.judge_arguments(rules, {"a": 2, "b": 3}) is None
-    assert decision.judge_arguments(rules, {"a": 3, "b": 3}).reason.endswith('"a" to be 1 or be 2')
-    assert decision.judge_arguments(rules, {"a": 1}).rule == "--arg *:b=3"
+    assert grants.judge_arguments(rules, {"a": 2, "b": 3}) is None
+    assert grants.judge_arguments(rules, {"a": 3, "b": 3}).reason.endswith('"a" to be 1 or be 2')
+    assert grants.judge_arguments(rules, {"a": 1}).rule == "--arg *:b=3"
 
 
 @given(JSON, st.sampled_from(["equals", "glob", "under"]))
@@ -53,6 +53,6 @@ def test_no_argument_passes_a_rule_by_its_shape(found, test):
 def test_asking_beats_allowing_and_revoking_beats_both():
     tool = {"name": "send"}
     grant = McpGrant(server="", tools=["*"], ask_tools=["s*"], pins={"send": tool})
-    assert decision.judge_tool(grant, "send", tool) == ("ask", "--ask-tool s*", "")
+    assert grants.judge_tool(grant, "send", tool) == ("ask", "--ask-tool s*", "")
     grant.approved, grant.revoked_tools = ["send"], ["se*"]
-    assert decision.judge_tool(grant, "send", tool).decision == "deny"
+    assert grants.judge_tool(grant, "send", tool).decision == "deny"

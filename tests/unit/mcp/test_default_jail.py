@@ -6,13 +6,13 @@ import shutil
 
 import pytest
 
+from sbx.base.errors import SbxError
 from sbx.config.settings import load_settings
-from sbx.errors import SbxError
+from sbx.mcp.prepare import prepare_launch
 from sbx.mcp.servers import ServerConfig, load_servers, servers_path
-from sbx.provision.steps.mcp import McpStep
-from sbx.state.booted import Booted
-from sbx.state.sandbox import SandboxRecord
-from sbx.supervisor.mcp_launch import prepare_launch
+from sbx.mcp.step import McpStep
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.setup import Booted
 from sbx.workspace import discovery
 from tests.support.mcp.rig import COMMAND, command, make_sandbox, run, store_secret, succeeds
 
@@ -89,7 +89,7 @@ def test_a_running_server_loses_a_project_that_gets_a_sandbox(folders, monkeypat
     app.mkdir(parents=True)
     (app / "file").write_text("private")
     told = []
-    monkeypatch.setattr("sbx.control.client.reload", lambda sandbox, timeout: told.append(sandbox.id))
+    monkeypatch.setattr("sbx.sandbox.client.reload", lambda sandbox, timeout: told.append(sandbox.id))
 
     async def scenario(rig):
         await rig.offer(server={"command": [*COMMAND, str(app.parent)], "jailed": True, "network": False})

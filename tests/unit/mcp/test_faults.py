@@ -9,10 +9,10 @@ import sys
 import pytest
 from mcp import MCPError
 
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
+from sbx.base.process import Process
 from sbx.mcp import keeper
-from sbx.mcp.downloads import CA_VARIABLES
-from sbx.process import Process
+from sbx.mcp.reach import CA_VARIABLES
 from tests.support.cli import wait_for
 from tests.support.mcp.rig import COMMAND, run, until, value
 

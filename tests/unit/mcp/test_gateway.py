@@ -8,8 +8,8 @@ import mcp_types as types
 import pytest
 from mcp import MCPError
 
+from sbx.base.process import Process
 from sbx.mcp.grants import ArgumentRule
-from sbx.process import Process
 from tests.support.mcp.rig import GENERATIONS, run, until, value
 
 pytestmark = [

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
 from sbx.mcp import importing
 from sbx.mcp.importing import read_file
 

@@ -4,11 +4,10 @@ import os
 
 import pytest
 
-from sbx.errors import SbxError
-from sbx.mcp.placement import anchored, check_code
-from sbx.mcp.reach import Jail, Surroundings, jail_of
+from sbx.base.errors import SbxError
+from sbx.mcp.reach import Jail, Surroundings, anchored, check_code, jail_of
 from sbx.mcp.servers import Folder, ServerConfig
-from sbx.provision.steps.workspace import WorkspaceStep
+from sbx.workspace.step import WorkspaceStep
 from tests.support.inline import change_of
 from tests.support.mcp.rig import COMMAND, make_sandbox, run, succeeds
 

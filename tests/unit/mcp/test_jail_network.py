@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from sbx import process
-from sbx.errors import SbxError
-from sbx.mcp import fence
-from sbx.mcp.network import Network
+from sbx.base import process
+from sbx.base.errors import SbxError
+from sbx.mcp import jail
+from sbx.mcp.jail import Network
 from tests.support.mcp.rig import COMMAND, run, succeeds, value
 from tests.support.upstream import Internet
 
@@ -46,7 +46,7 @@ def test_a_jail_reaches_only_the_granted_ports_of_the_hosts_loopback(folders, ne
 
 def test_a_jail_has_no_route_to_the_hosts_addresses_or_a_clouds_metadata(monkeypatch):
     own = {IPv4Address("192.0.2.7")}
-    monkeypatch.setattr(fence, "own_addresses", lambda: own)
+    monkeypatch.setattr(jail, "own_addresses", lambda: own)
 
     def rejected():
         rows = map(

@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import pytest
 from mcp import MCPError
 
-from sbx.errors import SbxError
-from sbx.secrets.backends import FileBackend
+from sbx.base.errors import SbxError
+from sbx.secrets.store import FileBackend
 from tests.support.mcp.oauth_client import BROWSER
 from tests.support.mcp.rig import command, run, value
 from tests.support.upstream import Reply, Server

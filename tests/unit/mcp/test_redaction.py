@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mcp import MCPError
 
-from sbx.mcp.redaction import excerpt, scrubbed
+from sbx.mcp.protocol import excerpt, scrubbed
 from sbx.secrets import grants as secret_grants
 from sbx.secrets.scrub import Scrubber
 from tests.support.mcp.rig import JSON, run, store_secret, until, value

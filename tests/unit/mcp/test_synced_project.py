@@ -6,12 +6,12 @@ import subprocess
 import pytest
 from mcp import MCPError
 
+from sbx.base.errors import SbxError
 from sbx.config.settings import load_settings
-from sbx.errors import SbxError
+from sbx.mcp.prepare import prepare_launch
 from sbx.mcp.servers import Folder, ServerConfig
-from sbx.supervisor.jail_guard import JailGuardService
-from sbx.supervisor.mcp_launch import prepare_launch
-from sbx.supervisor.sync import SyncService
+from sbx.mcp.service import JailGuardService
+from sbx.workspace.sync.service import SyncService
 from tests.support.mcp.rig import COMMAND, Rig, make_sandbox, succeeds, until, value
 from tests.support.syncing import Pair
 

@@ -182,12 +182,12 @@ def test_a_quick_answer_is_plain_json_and_any_other_is_a_stream(monkeypatch):
                 return await http.post("/test", json=message)
 
             http.headers["mcp-session-id"] = (await post("initialize", rig.HELLO)).headers["mcp-session-id"]
-            monkeypatch.setattr("sbx.mcp.asgi._JSON_WAIT", 60)
+            monkeypatch.setattr("sbx.mcp.gateway._JSON_WAIT", 60)
             quick = await post("tools/call", {"name": "echo", "arguments": {"a": "data: \n"}})
             assert json.loads(quick.json()["result"]["content"][0]["text"]) == {"a": "data: \n"}
             chatty = await post("tools/call", {"name": "progress", "_meta": {"progressToken": 1}})
             assert chatty.text.count("event: message") == 4
-            monkeypatch.setattr("sbx.mcp.asgi._JSON_WAIT", 0)
+            monkeypatch.setattr("sbx.mcp.gateway._JSON_WAIT", 0)
             slow = await post("tools/call", {"name": "wait", "arguments": {"seconds": 0.05}})
             assert slow.text.count("event: message") == 1
 

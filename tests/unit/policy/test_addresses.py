@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbx.policy.addresses import classify, own_addresses
+from sbx.http.names import classify_address, own_addresses
 from tests.support.rules import allow, deny, policy, request
 
 
@@ -22,13 +22,15 @@ from tests.support.rules import allow, deny, policy, request
     }.items(),
 )
 def test_an_address_is_judged_as_what_it_means(kind, addresses):
-    assert {each: classify(each) for each in addresses.split()} == dict.fromkeys(addresses.split(), kind)
+    assert {each: classify_address(each) for each in addresses.split()} == dict.fromkeys(
+        addresses.split(), kind
+    )
 
 
 @given(st.ip_addresses(v=4))
 def test_wrapping_changes_nothing(address):
     wrapped = [f"::ffff:{address}", f"64:ff9b::{address}", IPv6Address(0x2002 << 112 | int(address) << 80)]
-    assert {classify(each) for each in wrapped} == {classify(address)}
+    assert {classify_address(each) for each in wrapped} == {classify_address(address)}
 
 
 def test_the_hosts_own_addresses_are_read_from_the_kernel(tmp_path):
@@ -40,7 +42,7 @@ def test_the_hosts_own_addresses_are_read_from_the_kernel(tmp_path):
     (tmp_path / "if_inet6").write_text("26062800000000000000000000000001 02 40 00 80 eth0\n")
     own = own_addresses(tmp_path)
     assert own == {ip_address("93.184.216.34"), ip_address("2606:2800::1")}
-    assert classify("::ffff:93.184.216.34", own) == "own"
+    assert classify_address("::ffff:93.184.216.34", own) == "own"
 
 
 def vetted(rules, address, own=(), what="GET db.test/"):

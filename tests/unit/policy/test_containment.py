@@ -6,12 +6,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from sbx.config.units import Size
-from sbx.errors import UsageError
-from sbx.policy import presets, samples
+from sbx.base.errors import UsageError
+from sbx.base.units import Size
+from sbx.policy import containment, presets
 from sbx.policy.containment import excess
-from sbx.policy.operations import Operation
-from sbx.policy.registries import Registries
+from sbx.policy.presets import Registries
+from sbx.policy.rules import Operation
 from tests.support.rules import allow, ask, deny, policy, push, request
 
 FREEDOM = ("deny", "ask", "allow")
@@ -113,7 +113,7 @@ def test_the_shipped_presets_are_within_themselves_and_not_within_less():
 
 def test_rules_that_are_too_intricate_are_refused():
     globs = [f"/*{letter}*" for letter in "abcdefghijklmnopqrstuvw"]
-    with pytest.raises(samples.TooComplexError):
+    with pytest.raises(containment.TooComplexError):
         beyond([allow("a.test", path=globs)], [])
 
 

@@ -3,7 +3,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from sbx.policy.narrowing import restrictions
+from sbx.policy.store import restrictions
 from tests.support.rules import allow, ask, deny, policy, push, request
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from sbx.policy import forks, presets, sensitive, store
-from sbx.state.store import reserve
+from sbx.policy import changes, presets, store
+from sbx.sandbox.store import reserve
 from tests.support.rules import allow, ask, deny, push, request
 
 
@@ -14,7 +14,7 @@ def fork(family, rules=(), chosen=None, inherit=False):
     with store.edit(family[0]) as stored:
         stored.add(rules)
         stored.presets = chosen
-    forks.pass_on(*family, inherit)
+    changes.pass_on(*family, inherit)
     return store.load(family[1])
 
 
@@ -37,7 +37,7 @@ def test_the_preset_is_never_wider_than_the_parents_or_the_usual_one(family, the
 
 
 def test_the_sensitive_mark_passes_on_and_is_lifted_for_one_alone(family):
-    sensitive.mark(family[0], ["mail"])
+    store.mark_sensitive(family[0], ["mail"])
     assert fork(family).decide(request("GET github.com/")).effect == "ask"
-    assert sensitive.clear(family[0]) == ("mail",)
-    assert list(map(sensitive.marked, family)) == [(), ("mail",)]
+    assert store.clear_sensitive(family[0]) == ("mail",)
+    assert list(map(store.sensitive_servers, family)) == [(), ("mail",)]

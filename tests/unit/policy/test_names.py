@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbx.policy.names import BadNameError, authority, canonical_host, split_authority
+from sbx.http.names import BadNameError, authority, canonical_host, split_authority
 from tests.support.rules import allow, deny, policy, request
 
 LABELS = st.text("abcxz", min_size=1, max_size=5)

@@ -1,9 +1,9 @@
 import pytest
 
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
 from sbx.policy import presets
-from sbx.policy.redirects import LIFETIME, Redirects
-from sbx.policy.registries import Registries
+from sbx.policy.engine import LIFETIME, Redirects
+from sbx.policy.presets import Registries
 from tests.support.rules import allow, policy, push, request
 
 FOUND = Registries(urls={"npm": ["https://npm.corp.test/all/"], "pip": ["http://pip.corp.test:8080/simple"]})

@@ -4,10 +4,10 @@ import shlex
 
 import pytest
 
-from sbx.policy import clients, presets
+from sbx.policy import presets
 from sbx.policy.containment import excess
-from sbx.policy.redirects import Redirects
-from sbx.policy.registries import Registries
+from sbx.policy.engine import Redirects
+from sbx.policy.presets import Registries
 from sbx.policy.suggest import suggest
 from tests.support.rules import allow, ask, deny, policy, request
 
@@ -35,9 +35,9 @@ OUTSIDER = request("GET mods.test/out.test/secret/@v/list")
 def default(folders):
     """Makes the default policy with further rules."""
     found = {"go": ["mods.test", "sums.test"], "huggingface": ["hub.test"]}
-    clients.path().parent.mkdir(parents=True, exist_ok=True)
-    clients.LearnedHosts(clients={name: clients.Learned("", 0, found[name]) for name in found}).save(
-        clients.path()
+    presets.learned_path().parent.mkdir(parents=True, exist_ok=True)
+    presets.LearnedHosts(clients={name: presets.Learned("", 0, found[name]) for name in found}).save(
+        presets.learned_path()
     )
 
     def make(*rules, chosen=(presets.DEFAULT,), **about):

@@ -1,6 +1,6 @@
 import pytest
 
-from sbx.errors import UsageError
+from sbx.base.errors import UsageError
 from sbx.policy.rules import check_stored, split_hosts
 from tests.support.rules import allow, deny
 

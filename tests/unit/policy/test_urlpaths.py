@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sbx.policy.urlpaths import Glob, as_glob, read_path
+from sbx.http.urlpaths import Glob, as_glob, read_path
 from tests.support.rules import allow, deny, policy, request
 
 PIECES = ["/", "/", "/", "ok", "admin", "ADMIN", "%61dmin", "a", ".", "..", "%2e", "%2f", "%2F", ";", ";x"]

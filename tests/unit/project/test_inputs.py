@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from sbx.errors import SbxError
-from sbx.project import devcontainer, inputs
-from sbx.state.container import Source
+from sbx.base.errors import SbxError
+from sbx.project import devcontainer
+from sbx.sandbox.setup import Source
 
 FILES = {
     ".devcontainer/devcontainer.json": '{"build": {"dockerfile": "../ci/Dockerfile"}}',
@@ -32,7 +32,9 @@ def root(tmp_path):
 @pytest.mark.parametrize("name", FILES)
 def test_a_change_counts_if_set_up_is_likely_to_read_the_file(root, name):
     def digests():
-        return inputs.of_set_up(str(root), ["./scripts/deps"], SOURCE), inputs.of_container(str(root), SOURCE)
+        return devcontainer.set_up_inputs(
+            str(root), ["./scripts/deps"], SOURCE
+        ), devcontainer.container_inputs(str(root), SOURCE)
 
     before = digests()
     (root / name).write_text(FILES[name] + " ")
@@ -44,9 +46,9 @@ def test_a_link_or_a_pipe_is_not_read(root, tmp_path_factory):
     (private := tmp_path_factory.mktemp("home") / "private").write_text("one")
     (root / "uv.lock").symlink_to(private)
     os.mkfifo(root / "package.json")
-    before = inputs.of_set_up(str(root), [f"cat {private}"], None)
+    before = devcontainer.set_up_inputs(str(root), [f"cat {private}"], None)
     private.write_text("two")
-    assert inputs.of_set_up(str(root), [f"cat {private}"], None) == before
+    assert devcontainer.set_up_inputs(str(root), [f"cat {private}"], None) == before
 
 
 def test_from_names_an_image_or_a_file(root):
@@ -66,6 +68,6 @@ def test_from_names_an_image_or_a_file(root):
 def test_a_lock_file_beside_the_devcontainer_file_counts(tmp_path):
     source = Source("devcontainer", ".devcontainer.json")
     (tmp_path / source.name).write_text("{}")
-    before = inputs.of_container(str(tmp_path), source)
+    before = devcontainer.container_inputs(str(tmp_path), source)
     (tmp_path / ".devcontainer-lock.json").write_text("{}")
-    assert inputs.of_container(str(tmp_path), source) != before
+    assert devcontainer.container_inputs(str(tmp_path), source) != before

@@ -2,10 +2,10 @@
 
 import pytest
 
-from sbx.policy import forks, presets, store
+from sbx.policy import changes, presets, store
 from sbx.policy.store import PolicyFile
-from sbx.state import origin
-from sbx.state.sandbox import SandboxRecord
+from sbx.sandbox import origin
+from sbx.sandbox.record import SandboxRecord
 
 
 def served(machine, client):
@@ -40,5 +40,5 @@ def test_a_preset_that_is_left_out_still_denies(folders):
 
 
 def test_a_fork_falls_back_to_the_clients_preset(folders):
-    forks.keep_restrictions(served(None, ["locked"]), stored := PolicyFile(presets=["open"]))
+    changes.keep_restrictions(served(None, ["locked"]), stored := PolicyFile(presets=["open"]))
     assert stored.presets == ["locked"]

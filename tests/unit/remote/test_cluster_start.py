@@ -10,14 +10,13 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from sbx.arch import X86_64
-from sbx.config.settings import load_settings
-from sbx.config.tables import KubernetesSettings
-from sbx.errors import AlreadyExistsError, SbxError, UnreachableError
-from sbx.remote.cluster import manifests, pod, session
+from sbx.base.arch import X86_64
+from sbx.base.errors import AlreadyExistsError, SbxError, UnreachableError
+from sbx.config.settings import KubernetesSettings, load_settings
+from sbx.remote.cluster import manifests, pod, pods
 from sbx.remote.cluster.manifests import NAME, STATEFUL_SET, Size
 from sbx.remote.cluster.namespace import Namespace
-from sbx.vm import host, kvm
+from sbx.vm import host
 from tests.support.addresses import Addresses
 
 SIZE = Size(1, 1 << 30, 1 << 30)
@@ -91,7 +90,7 @@ def api(folders, monkeypatch):
     for name in ("HTTP_PROXY", "HTTPS_PROXY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(time, "sleep", lambda _: None)
-    monkeypatch.setattr("sbx.uplink.reachable.HEAD_START", 0.001)
+    monkeypatch.setattr("sbx.http.routes.HEAD_START", 0.001)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, Addresses(monkeypatch) as dns:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         dns.names["api.test"] = [dns.dead(), server.server_address]
@@ -105,7 +104,7 @@ def start(api):
     workload = api.namespace.create({NAME: "shop"}, SIZE, leased=True)
     api.namespace.scale(workload, awake=True)
     name = api.namespace.await_pod(workload)
-    session.open_exec(api.namespace, name).shutdown()
+    pods.open_exec(api.namespace, name).shutdown()
     return name
 
 
@@ -177,9 +176,9 @@ def node(folders, tmp_path, monkeypatch):
     """One whose CPU has virtualisation, as a pod without /dev/kvm sees it. Returns the ConfigMap's folder."""
     (tmp_path / "cpuinfo").write_text("flags\t: fpu vmx\n\n")
     (settings := tmp_path / "settings").mkdir()
-    monkeypatch.setattr(kvm, "CPUINFO", tmp_path / "cpuinfo")
-    monkeypatch.setattr(kvm, "DEVICE", str(tmp_path / "absent"))
-    monkeypatch.setattr(kvm, "native", lambda: X86_64)
+    monkeypatch.setattr(host, "CPUINFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(host, "DEVICE", str(tmp_path / "absent"))
+    monkeypatch.setattr(host, "native", lambda: X86_64)
     monkeypatch.setattr(pod, "guest_arch", lambda: X86_64)
     monkeypatch.setattr(pod, "_SETTINGS", settings)
     return settings

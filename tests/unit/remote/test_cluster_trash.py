@@ -9,18 +9,18 @@ from unittest.mock import Mock
 import pytest
 from kubernetes.client import ApiException
 
-from sbx.api import attempts, lifecycle
 from sbx.audit import reader
+from sbx.base.errors import UnreachableError
 from sbx.config.options import Options
-from sbx.errors import UnreachableError
-from sbx.remote import hosts, identity, served
-from sbx.remote.calling import Server, lost
-from sbx.remote.cluster import session
+from sbx.lifecycle import operations as lifecycle
+from sbx.remote import calling, hosts, served
+from sbx.remote.calling import Connection, Server, lost
+from sbx.remote.cluster import pods
 from sbx.remote.cluster.manifests import ATTEMPT, NAME, PROJECT, REMOVED, TRIAL, TRIED, WOKEN, Size
 from sbx.remote.cluster.namespace import Namespace, instance_of, is_awake, notes
-from sbx.remote.connection import Connection
 from sbx.remote.host import Wanted
-from sbx.state import remotes, store
+from sbx.sandbox import remotes, store
+from sbx.tasks import operations as attempts
 from sbx.vm.records import Machine
 from tests.support.cli import Sbx, using
 from tests.support.inline import cli, stopped_sandbox
@@ -65,7 +65,7 @@ class World:
         user.configure('[kubernetes]\nimage = "registry.example.test/sbx"\n')
         monkeypatch.setattr(Namespace, "await_pod", lambda _, workload: instance_of(workload))
         monkeypatch.setattr(Namespace, "ready_pod", lambda _, each: is_awake(each) and instance_of(each))
-        monkeypatch.setattr(session, "connect", self._connect)
+        monkeypatch.setattr(pods, "connect_to_pod", self._connect)
         monkeypatch.setattr(hosts, "_known", {})
         self.cluster = self._cluster(monkeypatch)
 
@@ -100,7 +100,7 @@ class World:
         return sandbox.id, data
 
     def make(self, name):
-        marks = {NAME: name, PROJECT: identity.key_of(self.user.project)}
+        marks = {NAME: name, PROJECT: calling.key_of(self.user.project)}
         self.cluster.namespace.create(marks, Size(1, 1 << 30, 1 << 30), leased=False)
         return self.fill(name)
 
@@ -219,7 +219,7 @@ def test_one_that_stopped_itself_loses_its_pod_at_the_next_listing(world, reason
 
 
 def test_a_discarded_attempt_comes_back_as_a_sandbox(world):
-    marks = {NAME: "try-1", TRIAL: "abc123", ATTEMPT: "1", TRIED: identity.key_of(world.user.project)}
+    marks = {NAME: "try-1", TRIAL: "abc123", ATTEMPT: "1", TRIED: calling.key_of(world.user.project)}
     world.cluster.namespace.create(marks, Size(1, 1 << 30, 1 << 30), leased=False)
     _, data = world.fill("try-1")
     with remotes.using(HOST):

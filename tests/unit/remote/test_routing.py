@@ -6,13 +6,12 @@ import msgspec
 import pytest
 
 from sbx import api
-from sbx.config.units import Duration, Size
-from sbx.control import routing, wire
-from sbx.errors import ConfirmationNeededError, SbxError, UsageError
+from sbx.base.errors import ConfirmationNeededError, SbxError, UsageError
+from sbx.base.units import Duration, Size
 from sbx.policy.engine import Policy
 from sbx.policy.rules import make_rule
 from sbx.remote.calling import item_type
-from sbx.state import remotes
+from sbx.sandbox import remotes, routing, wire
 
 # The first two are given a local name or a stub's id by ssh's settings. The last one's name is no sandbox's.
 ALWAYS_HERE = {"ssh.proxy", "ssh.serve", "installation.find_program"}

@@ -5,9 +5,9 @@ import stat
 import pytest
 
 from sbx.audit import reader
+from sbx.sandbox import store as sandboxes
 from sbx.secrets import grants, store
-from sbx.secrets.services import known_services
-from sbx.state import store as sandboxes
+from sbx.secrets.bindings import known_services
 
 VALUE = "made-up-value-0123456789"
 

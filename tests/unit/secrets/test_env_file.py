@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
 from sbx.secrets.env_file import for_guest
 
 

@@ -8,7 +8,7 @@ import pytest
 import secretstorage
 from keyring.backends import SecretService
 
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
 from sbx.secrets import store
 from tests.support.cli import wait_for
 

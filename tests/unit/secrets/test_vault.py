@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from sbx.errors import SbxError
+from sbx.base.errors import SbxError
+from sbx.secrets.bindings import Binding
 from sbx.secrets.grants import SecretGrant
-from sbx.secrets.services import Binding
 from sbx.secrets.store import Secret
 from sbx.secrets.vault import Vault
 

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from sbx.provision.steps.ports import PortStep
-from sbx.ssh import keys
+from sbx.ports.step import PortStep
+from sbx.ssh import config as ssh_config
 from tests.support.cli import REPOSITORY
 from tests.support.inline import cli, stopped_sandbox
 
@@ -54,10 +54,10 @@ def test_the_agent_is_not_forwarded_whatever_the_user_s_own_entries_say(config):
     stopped_sandbox()
     cli("ssh-config", "--install")
     cli("ssh-config", "--install")
-    assert config.read_text() == f'Include "{keys.folder()}/config"\n\n{before}'
+    assert config.read_text() == f'Include "{ssh_config.key_folder()}/config"\n\n{before}'
     found = settings(config, "shop.sbx")
     assert (found["forwardagent"], found["forwardx11"], found["identityagent"]) == ("no", "no", "none")
-    assert (found["user"], found["identityfile"]) == ("agent", str(keys.client_key()))
+    assert (found["user"], found["identityfile"]) == ("agent", str(ssh_config.client_key()))
     assert settings(config, "elsewhere.test")["forwardagent"] == "yes"
 
 
@@ -98,10 +98,10 @@ def test_installed_entries_follow_creation_and_removal(config):
     sandbox = stopped_sandbox("later")
     PortStep().listed(sandbox)
     assert settings(config, "later.sbx")["proxycommand"].endswith("ssh-proxy later")
-    keys.host_key(sandbox)
+    ssh_config.host_key(sandbox)
     PortStep().removed(sandbox)
     assert "proxycommand" not in settings(config, "later.sbx")
-    assert not keys.known_hosts("later").exists()
+    assert not ssh_config.known_hosts("later").exists()
 
 
 def test_odd_folder_names_stay_text(config, folders, monkeypatch):
@@ -116,4 +116,4 @@ def test_odd_folder_names_stay_text(config, folders, monkeypatch):
 
 def test_each_sandbox_has_a_host_key_of_its_own(folders):
     one, two = stopped_sandbox("one"), stopped_sandbox("two")
-    assert keys.host_key(one) == keys.host_key(one) != keys.host_key(two)
+    assert ssh_config.host_key(one) == ssh_config.host_key(one) != ssh_config.host_key(two)

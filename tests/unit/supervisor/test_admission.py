@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from sbx.errors import SbxError
-from sbx.supervisor.admission import Admission
+from sbx.base.errors import SbxError
+from sbx.supervisor.starting import Admission
 from tests.support.channel import channel_pair
 from tests.support.hostile import Recorder, admitted
 

@@ -9,17 +9,18 @@ from types import SimpleNamespace
 import pytest
 
 from sbx.audit.log import AuditLog
+from sbx.base import paths
+from sbx.base.errors import SbxError
 from sbx.config.settings import Settings
-from sbx.errors import SbxError
-from sbx.image import store as images
-from sbx.state import paths, store
-from sbx.supervisor import template
+from sbx.images import store as images
+from sbx.sandbox import store
+from sbx.supervisor import starting
 from sbx.supervisor.history import History
 from sbx.supervisor.lifecycle import Lifecycle
-from sbx.supervisor.service import Context, Service
-from sbx.vm import kvm, lineage, snapshots, status, templates
-from sbx.vm.faults import MachineError
+from sbx.vm import domain, host, lineage, snapshots, status
 from sbx.vm.records import Machine
+from sbx.vm.service import Context, Service
+from sbx.vm.status import MachineError
 from tests.support.inline import stopped_sandbox
 
 
@@ -128,7 +129,7 @@ def test_a_failed_admission_leaves_a_suspended_sandbox_suspended(box):
 def test_memory_from_another_cpu_is_refused_with_the_reason_and_the_disk_boots(box, monkeypatch):
     box.vm.word = "kept"
     box.do(box.history.suspend)
-    monkeypatch.setattr(kvm, "cpu_identity", lambda _: "another")
+    monkeypatch.setattr(host, "cpu_identity", lambda _: "another")
     box.do(box.lifecycle.start)
     assert box.vm.word == "booted"
     assert "the host's CPU has changed" in box.notices[-1]
@@ -216,7 +217,7 @@ def new(box, monkeypatch):
         box.do(box.lifecycle.start)
         return "\n".join(box.notices)
 
-    monkeypatch.setattr(template, "_save", save)
+    monkeypatch.setattr(starting, "_save", save)
     return start
 
 
@@ -229,7 +230,7 @@ def test_a_template_that_fails_gives_way_to_a_boot_and_holds_up_no_other_start(
 ):
     failing(box, monkeypatch, step, lambda: step != "run" or box.vm.word == "template")
     assert f"{told}: it broke. Booting without one" in new()
-    assert (box.vm.word, list(templates.templates_dir().glob("[!.]*"))) == ("booted", [])
+    assert (box.vm.word, list(domain.templates_dir().glob("[!.]*"))) == ("booted", [])
     assert "Booting once" not in new() and box.vm.word == "booted"
 
 

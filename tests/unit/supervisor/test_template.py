@@ -1,8 +1,8 @@
 import asyncio
 import shutil
 
-from sbx.image import store
-from sbx.supervisor import template
+from sbx.images import store
+from sbx.supervisor import starting
 from sbx.vm.records import Hardware
 
 HARDWARE = Hardware(accel="tcg", cpu="max", qemu="10.0", cpus=1, memory=4 << 30, share=False)
@@ -20,9 +20,9 @@ def build(parent, created):
 
 def test_an_image_that_the_cache_built_anew_shares_no_disk_or_template_with_the_pinned(folders, monkeypatch):
     def template_of(image):
-        return asyncio.run(template.ensure(None, image, HARDWARE, 1 << 30, 1, print))[1]
+        return asyncio.run(starting.ensure_template(None, image, HARDWARE, 1 << 30, 1, print))[1]
 
-    monkeypatch.setattr(template, "_checked", lambda folder: folder)
+    monkeypatch.setattr(starting, "_checked", lambda folder: folder)
     pinned = build(store.pinned_dir(), 1.0)
     assert pinned.cached == pinned
     same = build(store.cached_dir(), 1.0)

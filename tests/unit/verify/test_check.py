@@ -4,11 +4,10 @@ import sys
 import pytest
 
 from sbx.config.settings import Settings
-from sbx.state import store
+from sbx.sandbox import store
 from sbx.verify import testbed as testbeds
-from sbx.verify.check import name_of, run_check
-from sbx.verify.promises import PROMISES
-from sbx.verify.recorders import RecordingResolver
+from sbx.verify.checks import PROMISES, name_of, run_check
+from sbx.verify.testbed import RecordingResolver
 from tests.support.cli import REPOSITORY
 from tests.support.inline import cli
 

@@ -2,10 +2,10 @@ import os
 import pwd
 
 import sbx
-from sbx.state import paths
+from sbx.base import paths
 from sbx.verify import report
 from sbx.verify.doctor import Diagnosis
-from sbx.verify.rehearsal import StepResult
+from sbx.verify.report import StepResult
 from tests.support.inline import cli
 
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from sbx.errors import DiskFullError
-from sbx.state import paths
+from sbx.base import paths
+from sbx.base.errors import DiskFullError
 from sbx.supervisor.vm import Vm
-from sbx.vm import domain, faults, running
+from sbx.vm import domain, status
 from tests.support.qemu import KVM_REPORT
 
 START = """\
@@ -28,8 +28,8 @@ PANIC = b"old news\r\n[ 1.0] Kernel panic - not syncing: no init\x1b[2J\r\n[ 1.1
 @pytest.fixture
 def run_dir(folders):
     made = paths.private(paths.runtime_dir() / "one")
-    running.qemu_log(made).parent.mkdir(parents=True)
-    running.qemu_log(made).write_text(START + KVM_REPORT)
+    status.qemu_log(made).parent.mkdir(parents=True)
+    status.qemu_log(made).write_text(START + KVM_REPORT)
     return made
 
 
@@ -43,9 +43,9 @@ def run_dir(folders):
             "QEMU stopped with an internal error; QEMU said: KVM internal error. Suberror: 1 | "
             "extra data[0]: 0x0000000000000001 | emulation failure",
         ),
-        (faults.GONE, END, b"old news", "QEMU was killed, or failed"),
+        (status.GONE, END, b"old news", "QEMU was killed, or failed"),
         (
-            faults.GONE,
+            status.GONE,
             f"qemu: assertion\n{END}",
             b"",
             "QEMU was killed, or failed; QEMU said: qemu: assertion",
@@ -56,8 +56,8 @@ def run_dir(folders):
     ],
 )
 def test_the_cause_is_named_and_the_log_is_kept(run_dir, condition, log, console, told):
-    running.qemu_log(run_dir).write_text(START + log)
-    message = faults.error_for(condition, run_dir, console).message
+    status.qemu_log(run_dir).write_text(START + log)
+    message = status.error_for(condition, run_dir, console).message
     cause, _, path = message.partition("; QEMU's log is kept as ")
     kept = Path(path).read_text()
     assert cause == f"its machine ended: {told}"
@@ -66,14 +66,14 @@ def test_the_cause_is_named_and_the_log_is_kept(run_dir, condition, log, console
 
 def test_only_the_newest_logs_are_kept(run_dir):
     for number in range(30):
-        (faults.kept_logs_dir() / f"10000000000{number:02}-old.log").touch()
-    assert faults.keep_log(run_dir).exists()
-    assert len(list(faults.kept_logs_dir().iterdir())) == 20
+        (status.kept_logs_dir() / f"10000000000{number:02}-old.log").touch()
+    assert status.keep_log(run_dir).exists()
+    assert len(list(status.kept_logs_dir().iterdir())) == 20
 
 
 @pytest.mark.parametrize(
     ("condition", "kind", "told"),
-    [("internal-error", faults.MachineError, "KVM internal error"), ("io-error", DiskFullError, "is full")],
+    [("internal-error", status.MachineError, "KVM internal error"), ("io-error", DiskFullError, "is full")],
 )
 def test_a_stop_ends_the_wait_for_the_guest(run_dir, condition, kind, told):
     async def boot():

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from sbx import process
-from sbx.errors import SbxError
-from sbx.state import paths
+from sbx.base import paths, process
+from sbx.base.errors import SbxError
 from sbx.vm import host
 from tests.support.inline import cli
 

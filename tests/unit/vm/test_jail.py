@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sbx.vm import affinity, host, jail, running
+from sbx.vm import host, hypervisor, status
 from sbx.vm.domain import Layout
 from sbx.vm.records import Hardware
 
@@ -20,13 +20,13 @@ def bystander():
 def test_qemu_can_signal_no_process_of_the_users(tmp_path, monkeypatch, bystander):
     hardware = Hardware(accel="tcg", cpu="any", qemu="10.0", cpus=1, memory=1 << 30, share=False)
     layout = Layout(tmp_path, tmp_path / "kernel", [tmp_path / "disks/top"], tmp_path / "slots", [])
-    for folder in (running.ram_dir(tmp_path) / "1-sbx", tmp_path / "disks", layout.slots_dir):
+    for folder in (status.ram_dir(tmp_path) / "1-sbx", tmp_path / "disks", layout.slots_dir):
         folder.mkdir(parents=True)
     for file in (layout.kernel, layout.initramfs, layout.blank):
         file.touch()
     installed = host.program
     monkeypatch.setattr(host, "program", lambda name: installed("sh" if "qemu" in name else name))
-    jail.write_script(hardware, layout)
+    hypervisor.write_jail_script(hardware, layout)
 
     # By its id, and as a member of the group that the jail was started in.
     script = f"trap '' TERM; echo ran; kill {bystander.pid}; kill 0"
@@ -38,7 +38,7 @@ def test_qemu_can_signal_no_process_of_the_users(tmp_path, monkeypatch, bystande
 def test_libvirt_cannot_move_the_process_that_has_a_qemu_threads_id(bystander):
     before = os.sched_getaffinity(bystander.pid)
     # No such CPU exists, so the kernel would refuse this if it saw it.
-    affinity.unchanged_by(lambda: os.sched_setaffinity(bystander.pid, {100_000}))
+    hypervisor.unchanged_by(lambda: os.sched_setaffinity(bystander.pid, {100_000}))
     assert os.sched_getaffinity(bystander.pid) == before
     with pytest.raises(OSError):
         os.sched_setaffinity(bystander.pid, {100_000})

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from sbx import distro
-from sbx.arch import ARM64, X86_64
-from sbx.errors import SbxError
-from sbx.vm import kvm
+from sbx.base import distro
+from sbx.base.arch import ARM64, X86_64
+from sbx.base.errors import SbxError
+from sbx.vm import host as vm_host
 
 USER = pwd.getpwuid(os.geteuid()).pw_name
 
@@ -17,10 +17,10 @@ USER = pwd.getpwuid(os.geteuid()).pw_name
 def machine(tmp_path, monkeypatch):
     def describe(flags, device, wsl=False):
         (tmp_path / "cpuinfo").write_text(f"model name\t: One\nflags\t: fpu {flags}\nbogomips\t: 4800.02\n\n")
-        monkeypatch.setattr(kvm, "CPUINFO", tmp_path / "cpuinfo")
-        monkeypatch.setattr(kvm, "DEVICE", "/dev/null" if device == "opens" else str(tmp_path / "absent"))
+        monkeypatch.setattr(vm_host, "CPUINFO", tmp_path / "cpuinfo")
+        monkeypatch.setattr(vm_host, "DEVICE", "/dev/null" if device == "opens" else str(tmp_path / "absent"))
         monkeypatch.setattr(distro, "is_wsl", lambda: wsl)
-        monkeypatch.setattr(kvm, "native", lambda: X86_64)
+        monkeypatch.setattr(vm_host, "native", lambda: X86_64)
         if device in ("opens", "absent"):
             return
 
@@ -30,7 +30,7 @@ def machine(tmp_path, monkeypatch):
         found = SimpleNamespace(st_gid=0, st_mode=0o600) if device == "root's" else None
         found = found or SimpleNamespace(st_gid=36, st_mode=0o660)
         monkeypatch.setattr(
-            kvm, "os", SimpleNamespace(**vars(os) | {"open": forbidden, "stat": lambda _: found})
+            vm_host, "os", SimpleNamespace(**vars(os) | {"open": forbidden, "stat": lambda _: found})
         )
         group = SimpleNamespace(gr_name="kvm", gr_mem=[USER] if device == "joined" else [])
         monkeypatch.setattr(grp, "getgrgid", lambda _: group)
@@ -50,8 +50,8 @@ def machine(tmp_path, monkeypatch):
 )
 def test_kvm_is_used_where_it_really_works(machine, setting, flags, device, chosen):
     machine(flags, device)
-    assert kvm.choose_accel(setting, X86_64) == chosen
-    assert kvm.clock_khz() == 2_400_010
+    assert vm_host.choose_accel(setting, X86_64) == chosen
+    assert vm_host.clock_khz() == 2_400_010
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_kvm_is_used_where_it_really_works(machine, setting, flags, device, chos
 def test_a_capable_host_never_falls_to_emulation(machine, setting, flags, device, wsl, remedy):
     machine(flags, device, wsl)
     with pytest.raises(SbxError) as refused:
-        kvm.choose_accel(setting, X86_64)
+        vm_host.choose_accel(setting, X86_64)
     assert remedy in refused.value.hint
     assert not (wsl and "firmware" in refused.value.hint)
 
@@ -87,11 +87,11 @@ def test_a_capable_host_never_falls_to_emulation(machine, setting, flags, device
 )
 def test_kvm_runs_only_the_hosts_own_architecture(machine, monkeypatch, host, guest, device, chosen):
     machine("vmx" * (host == X86_64), device)
-    monkeypatch.setattr(kvm, "native", lambda: host)
-    assert kvm.choose_accel("auto", guest) == chosen
+    monkeypatch.setattr(vm_host, "native", lambda: host)
+    assert vm_host.choose_accel("auto", guest) == chosen
     if chosen == "tcg":
         with pytest.raises(SbxError, match='accel is "kvm"'):
-            kvm.choose_accel("kvm", guest)
+            vm_host.choose_accel("kvm", guest)
 
 
 @pytest.mark.parametrize(("table", "lookup"), [(grp, "getgrgid"), (pwd, "getpwuid")])
@@ -99,5 +99,5 @@ def test_a_container_may_know_neither_the_devices_group_nor_its_own_user(machine
     machine("vmx", "a group's")
     monkeypatch.setattr(table, lookup, {}.__getitem__)
     with pytest.raises(SbxError, match="you may not use") as refused:
-        kvm.choose_accel("auto", X86_64)
+        vm_host.choose_accel("auto", X86_64)
     assert "with the group 36" in refused.value.hint

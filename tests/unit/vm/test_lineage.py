@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbx.errors import SbxError
-from sbx.state import paths
+from sbx.base import paths
+from sbx.base.errors import SbxError
 from sbx.supervisor import saving
-from sbx.vm import disks, integrity, lineage, snapshots
-from sbx.vm.integrity import DamagedError
+from sbx.vm import disks, lineage, snapshots
+from sbx.vm.lineage import DamagedError
 from sbx.vm.records import Hardware, Machine, disks_dir
 from tests.support.inline import cli, stopped_sandbox
 
@@ -62,7 +62,7 @@ def test_a_layer_lives_for_as_long_as_something_uses_it(sandbox):
     go_back(sandbox, one)
     assert not (disks_dir(sandbox) / two.layers[-1]).exists()
     lineage.remove(sandbox, Machine.of(sandbox), one)
-    integrity.verify(two, snapshots.folder_of(sandbox, two.id), memory_too=True)
+    lineage.verify_digests(two, snapshots.folder_of(sandbox, two.id), memory_too=True)
     assert snapshots.find(sandbox, "two").parent is None
     assert Machine.of(sandbox).head is None
 
@@ -88,10 +88,10 @@ def point_elsewhere(path):
 def test_a_harmed_snapshot_is_found_out(sandbox, harm):
     one = take(sandbox, "one")
     folder = snapshots.folder_of(sandbox, one.id)
-    integrity.verify(one, folder, memory_too=True)
+    lineage.verify_digests(one, folder, memory_too=True)
     harm(folder / one.layers[-1])
     with pytest.raises(DamagedError):
-        integrity.verify(snapshots.find(sandbox, "one"), folder, memory_too=True)
+        lineage.verify_digests(snapshots.find(sandbox, "one"), folder, memory_too=True)
 
 
 def test_the_tree_is_drawn_with_its_branches(sandbox):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sbx.vm import integrity, lineage, snapshot_trash, snapshots
+from sbx.vm import lineage, snapshots
 from sbx.vm.records import Machine
 from tests.support.inline import cli, stopped_sandbox
 from tests.unit.vm.test_lineage import go_back, sandbox, take  # noqa: F401 (a fixture)
@@ -45,7 +45,7 @@ def test_a_removed_snapshot_outlives_its_layers_and_its_sandboxs_stay_in_the_tra
     cli("rm", "--force")
     cli("rm", "--undo")
     cli("snapshot", "rm", "--undo", "two")
-    integrity.verify(snapshots.find(box, "two"), snapshots.folder_of(box, two.id), memory_too=True)
+    lineage.verify_digests(snapshots.find(box, "two"), snapshots.folder_of(box, two.id), memory_too=True)
     go_back(box, two)
 
 
@@ -58,8 +58,8 @@ def test_the_one_that_the_next_start_needs_is_kept_for_both(box, started_since):
     if started_since:
         machine.resume_from = None
         lineage.tidy(box, machine)
-    assert lineage.undo_removal(box, machine, *snapshot_trash.entries(box)) == "one"
-    integrity.verify(snapshots.find(box, "one"), snapshots.folder_of(box, one.id), memory_too=True)
+    assert lineage.undo_removal(box, machine, *snapshots.in_trash(box)) == "one"
+    lineage.verify_digests(snapshots.find(box, "one"), snapshots.folder_of(box, one.id), memory_too=True)
     assert (tree(), removed()) == ([("one", None, True)], [])
 
 
@@ -94,7 +94,7 @@ def test_one_that_cannot_be_read_goes_there_too(box):
 def test_an_entry_has_a_format_and_one_of_a_newer_sbx_can_still_come_back(box):
     one = take(box, "one")
     cli("snapshot", "rm", "one")
-    record = snapshot_trash.entries(box)[0].folder / "removal.json"
+    record = snapshots.in_trash(box)[0].folder / "removal.json"
     assert json.loads(record.read_text())["format"] == 1
     record.write_text('{"format": 99}')
     assert cli("snapshot", "rm", "--undo", one.id).out == "one\n"

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from sbx.config.tables import FileSettings
-from sbx.errors import SbxError
-from sbx.workspace import casing
-from sbx.workspace.guard import guarded_paths
+from sbx.base.errors import SbxError
+from sbx.config.settings import FileSettings
+from sbx.workspace import discovery
+from sbx.workspace.mount.guard import guarded_paths
 
 
 @pytest.fixture
@@ -30,10 +30,10 @@ def fold(monkeypatch):
 def test_a_folder_is_tried_whatever_it_holds_and_is_left_as_it_was(tmp_path, fold, names):
     for name in names:
         (tmp_path / name).touch()
-    casing.check_shareable(str(tmp_path))
+    discovery.check_shareable(str(tmp_path))
     fold(tmp_path)
     with pytest.raises(SbxError, match="ignores the case") as refused:
-        casing.check_shareable(str(tmp_path))
+        discovery.check_shareable(str(tmp_path))
     assert "--clone" in refused.value.hint
     assert sorted(os.listdir(tmp_path)) == sorted(names)
 
@@ -41,7 +41,11 @@ def test_a_folder_is_tried_whatever_it_holds_and_is_left_as_it_was(tmp_path, fol
 def test_two_names_that_differ_in_case_and_a_single_file_are_no_sign_of_folding(tmp_path):
     for name in ("makefile", "MAKEFILE"):
         (tmp_path / name).touch()
-    assert casing.check_shareable(str(tmp_path)) is casing.check_shareable(str(tmp_path / "makefile")) is None
+    assert (
+        discovery.check_shareable(str(tmp_path))
+        is discovery.check_shareable(str(tmp_path / "makefile"))
+        is None
+    )
 
 
 def test_a_mount_is_refused_and_a_clone_is_not(bench, folders, fold):

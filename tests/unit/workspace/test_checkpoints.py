@@ -9,14 +9,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from sbx.api import lifecycle, programs
-from sbx.cli.terminal import relay
-from sbx.errors import ConfirmationNeededError
-from sbx.provision import checkpointing
-from sbx.provision.checkpointing import before_run
-from sbx.state import paths, store
-from sbx.state.sandbox import SandboxRecord
+from sbx.base import paths
+from sbx.base.errors import ConfirmationNeededError
+from sbx.cli import terminal
+from sbx.lifecycle import operations as lifecycle
+from sbx.programs import operations as programs
+from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord
 from sbx.workspace.checkpoints import MAX_AGE, Store
+from sbx.workspace.undo import inventory
+from sbx.workspace.undo.inventory import before_run
 from tests.support.inline import cli
 from tests.support.workspace import files_in, shell
 
@@ -138,7 +140,7 @@ def test_run_asks_unless_it_is_told_yes(shop, monkeypatch):
     shop.configure('[files]\ncheckpoint_size = "1M"')
     shop.do("head -c 2M /dev/urandom >big")
     monkeypatch.setattr(lifecycle, "ensure", lambda *_, **__: SimpleNamespace(id=shop.record.id, new=False))
-    monkeypatch.setattr(relay, "start_detached", start)
+    monkeypatch.setattr(terminal, "start_detached", start)
     assert "Run it anyway?" in cli("run", "-d", "--", "true", status=125).err
     assert cli("run", "-d", "--yes", "--", "true").out == "started\n"
 
@@ -152,7 +154,7 @@ def test_sync_takes_none(shop):
 
 def test_a_running_programs_checkpoint_stays(shop, monkeypatch):
     began = time.time()
-    monkeypatch.setattr(checkpointing, "running_since", lambda _: [began])
+    monkeypatch.setattr(inventory, "running_since", lambda _: [began])
     for number in range(17):
         shop.do(f"echo version {number} >src/app")
         shop.begin()

@@ -1,7 +1,7 @@
 import pytest
 
-from sbx.errors import SbxError
-from sbx.workspace.remotes import without_credentials
+from sbx.base.errors import SbxError
+from sbx.workspace.identity import without_credentials
 from tests.support.inline import cli
 from tests.support.workspace import LFS_SETTINGS, files_in
 

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sbx.errors import SbxError
-from sbx.state import paths
-from sbx.workspace import copying, plain_folder, writer
+from sbx.base import paths
+from sbx.base.errors import SbxError
+from sbx.workspace import copying, writer
 from sbx.workspace.guest_scripts import TransferLimit
 from tests.support.inline import cli
 from tests.support.workspace import files_in
@@ -112,7 +112,7 @@ def test_a_copy_into_the_project_can_be_undone(inside, monkeypatch, platform):
         "echo theirs >file; git init -q --template= sub; cd sub; touch a; git add a; git commit -qm A"
     )
     if platform != "linux":
-        for module in (plain_folder, writer):
+        for module in (writer, writer):
             monkeypatch.setattr(module, "sys", types.SimpleNamespace(platform=platform))
         monkeypatch.delattr(os, "O_TMPFILE")
         monkeypatch.delattr(fcntl, "F_SETSIG")

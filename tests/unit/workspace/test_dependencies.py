@@ -1,12 +1,14 @@
 from sbx.config.settings import Settings
-from sbx.state.booted import Booted
-from sbx.workspace import boot_settings, dependencies
+from sbx.sandbox.setup import Booted
+from sbx.workspace import boot_settings
 from sbx.workspace.record import Workspace
 
 
 def found(bench, earlier=()):
     record = Workspace.of(bench.create("mount"))
-    paths = dependencies.find(str(bench.project), record, [f"{bench.project}/{each}" for each in earlier])
+    paths = boot_settings.find_dependencies(
+        str(bench.project), record, [f"{bench.project}/{each}" for each in earlier]
+    )
     return [path.removeprefix(f"{bench.project}/") for path in paths]
 
 

@@ -12,12 +12,12 @@ from unittest import mock
 
 import pytest
 
-from sbx.config.tables import FileSettings
-from sbx.process import Process
-from sbx.provision.steps.workspace import WorkspaceStep
-from sbx.workspace import share
-from sbx.workspace.guard import ShareGuard, guarded_paths
+from sbx.base.process import Process
+from sbx.config.settings import FileSettings
+from sbx.workspace.mount import share
+from sbx.workspace.mount.guard import ShareGuard, guarded_paths
 from sbx.workspace.record import GuardState, shared_folders
+from sbx.workspace.step import WorkspaceStep
 from tests.support.cli import wait_for
 from tests.support.workspace import shell
 

@@ -2,11 +2,11 @@ import socket
 
 import pytest
 
-from sbx.errors import SbxError
-from sbx.provision.steps.shares import ShareStep
-from sbx.state.sandbox import Mount
+from sbx.base.errors import SbxError
+from sbx.sandbox.record import Mount
 from sbx.workspace import mounts
 from sbx.workspace.secret_files import SecretFilter, named_like_a_secret
+from sbx.workspace.step import ShareStep
 from tests.support.cli import REPOSITORY
 from tests.support.inline import change_of
 

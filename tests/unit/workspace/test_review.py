@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from sbx.provision.changed_files import changed_files
+from sbx.programs.summary import changed_files
 from sbx.workspace.review import reason
 from tests.support.inline import cli
 

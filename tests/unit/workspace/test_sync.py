@@ -12,11 +12,11 @@ import threading
 
 import pytest
 
-from sbx.config.tables import FileSettings
-from sbx.config.units import Size
-from sbx.errors import SbxError
-from sbx.state import store
-from sbx.state.sandbox import Mount
+from sbx.base.errors import SbxError
+from sbx.base.units import Size
+from sbx.config.settings import FileSettings
+from sbx.sandbox import store
+from sbx.sandbox.record import Mount
 from sbx.tree.reading import Reader
 from sbx.tree.wire import Wire, WireError, checked_path
 from sbx.workspace.journal import Journal

@@ -2,8 +2,8 @@
 
 import pytest
 
-from sbx.config.tables import FileSettings
-from sbx.provision.changed_files import changed_files
+from sbx.config.settings import FileSettings
+from sbx.programs.summary import changed_files
 from tests.support.inline import cli
 from tests.support.syncing import listing
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from sbx.config.tables import FileSettings
-from sbx.state import store
+from sbx.config.settings import FileSettings
+from sbx.sandbox import store
 from tests.support import releases
 from tests.support.cli import wait_for
 from tests.support.syncing import Pair, listing

@@ -14,9 +14,10 @@ from sbx.tree import git_values, versions
 from sbx.tree.git_values import Checkout, Update
 from sbx.tree.versions import Item
 from sbx.tree.writing import Folder
-from sbx.workspace import plain_folder, turn_changes
+from sbx.workspace import writer
 from sbx.workspace.checkpoints import MAX_AGE
 from sbx.workspace.journal import Journal, Recorder, Running, Turn
+from sbx.workspace.undo import delta
 from sbx.workspace.writer import is_running, open_repository, open_writer
 from tests.support.inline import cli, stopped_sandbox
 from tests.support.remote import without_linux
@@ -94,7 +95,7 @@ def busy_turn(shop):
 @pytest.mark.parametrize("careful", [True, False])
 def test_a_turn_is_taken_back_and_so_is_the_undo(shop, monkeypatch, careful):
     if not careful:
-        monkeypatch.setattr(plain_folder, "exchange", Mock(side_effect=OSError(errno.EINVAL, "as on NFS")))
+        monkeypatch.setattr(writer, "exchange", Mock(side_effect=OSError(errno.EINVAL, "as on NFS")))
     shop.host("echo staged >>list; git add list; echo more >>list")
     before = shop.state()
     busy_turn(shop)
@@ -287,10 +288,10 @@ def test_diff_shows_only_what_the_sandbox_did_since_the_run_began(shop):
         assert part in shown
     assert "+mine" not in shown and "earlier" not in shown
     assert cli("diff", "--turn", 1, "--stat").out == "added    earlier\n"
-    found = turn_changes.changes_since(str(shop.project), "1" * 12, shop.journal.last_run())
+    found = delta.changes_since(str(shop.project), "1" * 12, shop.journal.last_run())
     assert [(each.path, each.change) for each in found.files] == [("Makefile", "added"), ("list", "modified")]
     assert [each.name for each in found.refs] == ["refs/tags/v1"] and found.flags[0].path == "Makefile"
-    assert not turn_changes.changes_since(str(shop.project), "2" * 12, 0).files
+    assert not delta.changes_since(str(shop.project), "2" * 12, 0).files
 
 
 def test_a_running_programs_turns_are_never_removed(shop):
@@ -329,7 +330,7 @@ def test_it_works_without_the_calls_of_linux(shop, folders):
 
 
 def test_the_plain_way_checks_the_version_too(shop):
-    folder = plain_folder.PlainFolder(str(shop.project), str(shop.top), "0" * 8)
+    folder = writer.PlainFolder(str(shop.project), str(shop.top), "0" * 8)
     expected = folder.version("list")
     shop.host("echo mine >list")
     for item in (Item("list", ""), Item("list", versions.of("644", [b"x"]), io.BytesIO(b"x"))):

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from sbx.workspace.watch import Inotify
+from sbx.workspace.scan import Inotify
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbx.cli.terminal.detach import DetachWatcher
+from sbx.base.errors import SbxError
+from sbx.cli.screen import DetachWatcher
 from sbx.config.reader import parse_toml
-from sbx.config.tables import TerminalSettings, parse_keys
-from sbx.errors import SbxError
+from sbx.config.settings import TerminalSettings, parse_keys
 
 
 @pytest.mark.parametrize(

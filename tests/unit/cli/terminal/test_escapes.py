@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbx.cli.terminal import escapes
-from sbx.cli.terminal.escapes import EscapeFilter
-from sbx.config.tables import TerminalSettings
+from sbx.cli import screen as cli_screen
+from sbx.cli.screen import EscapeFilter
+from sbx.config.settings import TerminalSettings
 
 COPY = b"\x1b]52;c;aGk=\x07"
 PASTE = b"\x1b]52;c;?\x07"
@@ -103,7 +103,7 @@ def test_an_endless_string_is_neither_kept_nor_shown():
     screen = EscapeFilter(TerminalSettings(clipboard="write"))
     assert screen.feed(b"\x1b]52;c;") == b""
     assert not any(screen.feed(b"A" * (1 << 20)) for _ in range(8))
-    assert sum(map(len, screen._string)) <= escapes.MAX_STRING
+    assert sum(map(len, screen._string)) <= cli_screen.MAX_STRING
     assert screen.feed(b"\x07after") == b"after"
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from sbx.cli.terminal.escapes import EscapeFilter
-from sbx.config.tables import TerminalSettings
+from sbx.cli.screen import EscapeFilter
+from sbx.config.settings import TerminalSettings
 
 
 def undo(data):

@@ -3,16 +3,16 @@ import termios
 
 import pytest
 
-from sbx.cli.terminal import raw as terminal
-from sbx.cli.terminal.raw import Terminal
-from sbx.config.tables import TerminalSettings
+from sbx.cli import screen
+from sbx.cli.screen import Terminal
+from sbx.config.settings import TerminalSettings
 
 
 @pytest.fixture
 def window(monkeypatch):
     outside, inside = os.openpty()
-    monkeypatch.setattr(terminal, "_STDIN", inside)
-    monkeypatch.setattr(terminal, "_STDOUT", inside)
+    monkeypatch.setattr(screen, "_STDIN", inside)
+    monkeypatch.setattr(screen, "_STDOUT", inside)
     with open(outside, "r+b", 0) as master, open(inside, "r+b", 0) as slave:
         yield master, slave
 

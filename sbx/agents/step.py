@@ -1,0 +1,260 @@
+"""Preparing a sandbox for an agent, and starting it."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from sbx.agents import model_access, profile, records
+from sbx.agents.install import LAYERS, attach_layer
+from sbx.agents.profile import Editor, Profile
+from sbx.agents.records import Prepared, list_logins, prepare_agent
+from sbx.agents.settings_file import fill
+from sbx.audit.log import note
+from sbx.base import events
+from sbx.base.errors import SbxError, UsageError
+from sbx.base.text import one_line, some
+from sbx.config.settings import load_settings
+from sbx.policy import presets, store
+from sbx.policy.changes import set_rules
+from sbx.policy.engine import Policy
+from sbx.sandbox import client, origin
+from sbx.sandbox import store as sandbox_store
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.setup import Container, workspace_folder
+from sbx.sandbox.step import Change, Step
+from sbx.secrets import grants, logins, validation
+from sbx.secrets.bindings import known_services
+
+# Telling an agent where it is. It is advice: nothing that protects the user depends on it.
+
+_FILES = {
+    "mount": "is the user's real project: your edits appear on their machine at once. Their secret files are "
+    "hidden, and git's hooks and config are read-only. Dependency folders such as node_modules and .venv may "
+    "be mount points of this machine's own: empty them instead of removing them.",
+    "sync": "is kept in step with the user's real project, both ways, within a second. What git ignores, "
+    "secret files such as .env, git's hooks and config, and databases in use are this machine's own. "
+    "Changes to the settings of agents and editors wait for the user's `sbx approve`. "
+    "A file named *.sbx-conflict-* is left when you and the user change a file at the same time.",
+    "clone": "is a private clone. The user fetches your work with `sbx pull`, except for ignored files.",
+    "none": "is a folder of this machine alone. The user fetches files from it with `sbx cp`.",
+}
+
+
+def reach(policy: Policy, most: int = 5) -> str:
+    sets = [presets.read(name).description or name for name in policy.presets if name != "locked"]
+    places = [text[0].lower() + text[1:] for text in sets]
+    own = [rule.target for rule in policy.rules if rule.opens and not rule.source.startswith("preset:")]
+    return "; ".join(filter(None, [some(list(dict.fromkeys(own)), most), *places])) or "nothing"
+
+
+def briefing(sandbox: SandboxRecord) -> str:
+    places = reach(store.load(sandbox), 40)
+    lines = [
+        "This is the project's container, in a virtual machine made by sbx. You may install what you need."
+        if Container.of(sandbox).source
+        else "This is a virtual machine made by sbx. You may use sudo, Docker and package managers in it.",
+        f"{workspace_folder(sandbox)} {_FILES[sandbox.workspace]}",
+        f"A proxy decides what you can reach. When this session began, that was: {places}.",
+        "A denied request gets an answer with the reason and an `sbx ...` command. That command works "
+        "only on the user's machine: show it to them, and do not look for a way around the denial.",
+    ]
+    lines += [
+        f"${secret.binding.variables[0]} holds a placeholder. Use it as the key: the proxy swaps it in the "
+        f"header {' or '.join(secret.binding.headers)} of HTTPS requests to {some(secret.binding.hosts)}, "
+        "and nowhere else."
+        for secret, _, _ in grants.granted(sandbox)
+        if secret.binding.variables and not secret.binding.signs
+    ]
+    if any(each.secret.binding.signs for each in grants.granted(sandbox)):
+        lines.append(
+            "The AWS variables hold placeholders. Use them as they are: the proxy signs each request anew."
+        )
+    return "# You are in a sandbox\n\n" + "".join(f"- {one_line(line)}\n" for line in lines)
+
+
+_MAX_WARNINGS = 5
+
+
+def launch(
+    sandbox: SandboxRecord, agent: str, args: list[str], interactive: bool
+) -> tuple[list[str], dict[str, str]]:
+    """The command line and the extra variables for `sbx run AGENT -- ARGS`.
+
+    Every command in the guest has the variables of all its agents. Where two differ, this one's win.
+    """
+    found = profile.load(agent)
+    if args and found.provider.profile_flags:
+        model_access.check_provider_arguments(agent, found, model_access.host_settings(sandbox, found), args)
+    env = {name: value for name, value in found.env.items() if name not in sandbox.env}
+    env = fill(env, {"workspace": workspace_folder(sandbox)})
+    return [*found.command, *(found.terminal_args if interactive else []), *args], env
+
+
+def _editor_of(name: str) -> Editor:
+    if editor := profile.load(name).acp:
+        return editor
+    raise UsageError(f"{name} has no server for editors", "docs/editors.md lists the agents that have one")
+
+
+def launch_for_editor(sandbox: SandboxRecord, agent: str) -> tuple[list[str], dict[str, str]]:
+    editor, (_, env) = _editor_of(agent), launch(sandbox, agent, [], interactive=False)
+    program, *args = editor.command
+    if adapter := editor.adapter:
+        program = f"{LAYERS}/{agent}-acp/{adapter.programs[program]}"
+    return [program, *args], env | editor.env
+
+
+def _choose(change: Change, name: str, agent: Profile) -> Prepared:
+    sandbox = replace(change.sandbox, auth=change.spec.auth or change.sandbox.auth)
+    return model_access.choose(sandbox, name, agent, change.spec)
+
+
+def _revoke(sandbox: SandboxRecord, key: str | None) -> bool:
+    if had := bool(key and grants.revoke(sandbox, key)):
+        note(sandbox, "secret", event="revoked", secret=key)
+    return had
+
+
+def _drop_earlier_key(change: Change, name: str, agent: Profile, prepared: Prepared) -> None:
+    """Of two credentials for one service, the agent might prefer the earlier one's placeholder."""
+    agents = records.prepared(change.sandbox)
+    earlier, key = agents.pop(name, Prepared()).key, prepared.key
+    if not earlier or earlier in (key, *change.spec.secret, *(each.key for each in agents.values())):
+        return
+    old, new = (known_services().get(each or "") for each in (earlier, key))
+    is_login = prepared.signs_in or logins.shared_name(name) in (earlier, key)
+    is_for_cloud = any(agent.keys[each].switches for each in (earlier, key) if each in agent.keys)
+    # AWS's credentials may be granted for other uses too, and the agent prefers any other to them.
+    is_replaced = (is_for_cloud and not (old and old.signs)) or (
+        old and new and old.url_from.keys() & new.url_from.keys()
+    )
+    if is_login or is_replaced:
+        now = "its login" if prepared.signs_in or key == logins.shared_name(name) else f'the key "{key}"'
+        if _revoke(change.sandbox, earlier):
+            events.notice(f'{name} now uses {now}, so "{earlier}" is revoked.')
+
+
+def _switch_auth(change: Change) -> None:
+    """Each agent loses what the old way gave it, and gets the new way's when it is next run."""
+    for name, prepared in records.prepared(change.sandbox).items():
+        if change.spec.auth == "login":  # or it would pass for one that signed in before sbx kept digests
+            logins.pin_guest_login(change.sandbox, name)
+        _revoke(change.sandbox, prepared.key)
+        _revoke(change.sandbox, validation.headers_name(name))
+        set_rules(change.sandbox, f"profile:{name}")
+    with records.SandboxAgents.editing(change.sandbox) as roster:
+        roster.agents = {
+            name: replace(each, key=None, url=None, chosen=False, signs_in=False)
+            for name, each in roster.agents.items()
+        }
+    with sandbox_store.editing(change.sandbox) as change.sandbox:
+        change.sandbox.auth = change.spec.auth or "key"
+    note(change.sandbox, "lifecycle", event="auth", auth=change.sandbox.auth)
+    client.reload(change.sandbox)
+    events.notice(f'"{change.sandbox.name}" uses --auth {change.sandbox.auth} from now on.')
+
+
+class AgentStep(Step):
+    def check(self, change: Change) -> None:
+        if change.agent:
+            _choose(change, change.agent, profile.load(change.agent))
+        if change.spec.for_editor:
+            _editor_of(change.agent or "shell")
+
+    def apply(self, change: Change) -> None:
+        if change.spec.auth not in (None, change.sandbox.auth):
+            _switch_auth(change)
+        if not change.agent:
+            return
+        agent = profile.load(change.agent)
+        prepared = replace(_choose(change, change.agent, agent), programs=agent.programs)
+        if agent.install:
+            version = prepared.version = records.version_of(change.agent, agent.install)
+            attach_layer(change.sandbox, change.agent, agent, version, change.builder)
+        if change.spec.for_editor and (adapter := _editor_of(change.agent).adapter) and adapter.install:
+            attach_layer(
+                change.sandbox, f"{change.agent}-acp", adapter, adapter.install.version, change.builder
+            )
+        earlier = records.prepared(change.sandbox).get(change.agent)
+        if prepared.signs_in and not (earlier and change.sandbox.auth == "login" and not earlier.key):
+            logins.pin_guest_login(
+                change.sandbox, change.agent
+            )  # what lies in the guest now is not the user's
+        _drop_earlier_key(change, change.agent, agent, prepared)
+        hosts = model_access.authorise(change.sandbox, change.agent, agent, prepared)
+        variable = agent.provider.headers
+        if variable and model_access.own_headers(agent, model_access.host_settings(change.sandbox, agent))[1]:
+            grants.grant_headers(change.sandbox, change.agent, variable, hosts)
+        else:
+            _revoke(change.sandbox, validation.headers_name(change.agent))
+        if records.prepared(change.sandbox).get(change.agent) != prepared:
+            with records.SandboxAgents.editing(change.sandbox) as roster:
+                roster.agents[change.agent] = prepared
+
+    def ready(self, change: Change) -> None:
+        if not change.agent or (change.spec.is_builder and change.spec.sign_in):
+            return
+        from sbx.agents.personal import host_folder
+
+        agent = profile.load(change.agent)
+        personal = (
+            str(host_folder(agent.personal)) if agent.personal and load_settings().agents.personal else None
+        )
+        if folder := origin.client_folder(change.sandbox.project):
+            personal = str(folder / "personal" / change.agent)
+        place = briefing(change.sandbox) if agent.instructions else ""
+        left_out = prepare_agent(change.sandbox, change.agent, personal, place)
+        reported = records.SandboxAgents.of(change.sandbox).reported.get(change.agent, [])
+        if left_out != reported:
+            with records.SandboxAgents.editing(change.sandbox) as roster:
+                roster.reported[change.agent] = left_out
+        news = [each for each in left_out if each not in reported]
+        for line in news[:_MAX_WARNINGS]:
+            events.warn(f"not copied into the sandbox: {line}")
+        if len(news) > _MAX_WARNINGS:
+            events.warn(f"{len(news) - _MAX_WARNINGS} more files were not copied; `sbx inspect` lists them")
+
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        agents = records.prepared(parent)
+        with records.SandboxAgents.editing(child) as roster:
+            roster.agents = agents
+        logins.pass_on_guest_logins(parent, child)
+        for name, prepared in agents.items():
+            # A key that was taken away from the parent does not come back in its copy.
+            key = prepared.key if prepared.key and grants.placeholder(parent, prepared.key) else None
+            keyless = Prepared(settings=prepared.settings, signs_in=prepared.signs_in)
+            try:
+                agent = profile.load(name)
+                hosts = model_access.authorise(child, name, agent, prepared if key else keyless)
+                if agent.provider.headers and grants.placeholder(parent, validation.headers_name(name)):
+                    grants.grant_headers(child, name, agent.provider.headers, hosts)
+            except SbxError as error:
+                events.warn(f'{name} cannot reach its model in "{child.name}": {error.message}; {error.hint}')
+
+    def forked(self, child: SandboxRecord) -> None:
+        for name in list_logins(child) if records.prepared(child) else []:
+            events.warn(
+                f'"{child.name}" holds a copy of the login of {name}. Two copies of one login can log each '
+                "other out: sign in again in one of them"
+            )
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        roster = records.SandboxAgents.of(sandbox)
+        return {
+            "agents": [
+                {
+                    "name": name,
+                    "version": each.version,
+                    "key": each.key,
+                    "gateway": each.url,
+                    "not_copied": roster.reported.get(name, []),
+                }
+                for name, each in roster.agents.items()
+            ]
+        }
+
+    def overview(self, sandbox: SandboxRecord) -> list[str]:
+        agents = records.prepared(sandbox).items()
+        return [
+            f"It has {name} {each.version}, with full permissions." for name, each in agents if each.version
+        ]

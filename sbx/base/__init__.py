@@ -1,0 +1,1 @@
+"""What every part of sbx needs: errors, events, stored files and processes."""

@@ -1,0 +1,41 @@
+"""Changing the mounts of a running jail from outside, so that nothing inside needs a capability.
+
+A process with threads cannot join a user namespace. So each such change is made by a small program of its
+own, which imports this module and little else.
+"""
+
+import ctypes
+import fcntl
+import os
+import sys
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+_NS_GET_USERNS = 0xB701
+
+
+def helper(module: str, *args: object) -> list[str]:
+    """The command that runs a module's `main`. It skips site-packages, which halves the time to start."""
+    source = f"import sys; sys.path.append(sys.argv[1]); from {module} import main; main(*sys.argv[2:])"
+    return [
+        sys.executable,
+        "-I",
+        "-S",
+        "-c",
+        source,
+        __file__.rsplit("/", 3)[0],
+        *map(str, args),
+    ]
+
+
+def checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def join(pid: str) -> None:
+    """Enter a process's mount namespace, with every capability there. Only the jail's owner can."""
+    mounts = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+    checked(libc.setns(fcntl.ioctl(mounts, _NS_GET_USERNS), 0))
+    checked(libc.setns(mounts, 0))

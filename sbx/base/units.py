@@ -1,0 +1,69 @@
+"""Sizes and times, as people type and read them."""
+
+import re
+
+from sbx.base.errors import UsageError
+
+_MAX_SIZE = 1 << 50
+_MAX_SECONDS = 36500 * 86400
+_NUMBER = r"((?<!\d)\d++(?:\.\d++)?|\.\d++)"
+_SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(?:i?b|i)?|b|bytes?)")
+_SPAN = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*")
+_SECONDS = {
+    word: seconds
+    for seconds, words in {
+        0.001: "ms",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w week weeks",
+    }.items()
+    for word in words.split()
+}
+
+
+class Size(int):
+    """Bytes. In a settings file it is written like "4G"."""
+
+
+class Duration(float):
+    """Seconds. In a settings file it is written like "30m"."""
+
+
+def parse_size(text: str) -> Size:
+    """Every unit is binary. A bare number is refused, since 4096 could mean bytes or megabytes."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if not match:
+        raise UsageError(f"{text!r} is not a size", "give a number and a unit, like 512M or 1.5G")
+    if (size := float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) > _MAX_SIZE:
+        raise UsageError("that size is too large", "give at most 1024T")
+    return Size(size)
+
+
+def parse_duration(text: str) -> Duration:
+    """A bare number is seconds, as for timeout(1)."""
+    words = text.strip().lower()
+    if re.fullmatch(_NUMBER, words):
+        words += "s"
+    spans = _SPAN.findall(words)
+    if not spans or _SPAN.sub("", words) or any(unit not in _SECONDS for _, unit in spans):
+        raise UsageError(f"{text!r} is not a length of time", "write it like 90s, 30m, 1h30m or 7d")
+    if (seconds := sum(float(number) * _SECONDS[unit] for number, unit in spans)) > _MAX_SECONDS:
+        raise UsageError("that time is too long", "give at most 36500d")
+    return Duration(seconds)
+
+
+def show_size(size: float) -> str:
+    for unit in "BKMG":
+        if size < 1024:
+            return f"{size:.1f}".removesuffix(".0") + unit if size < 10 else f"{size:.0f}{unit}"
+        size /= 1024
+    return f"{size:.1f}T"
+
+
+def show_duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length or seconds == length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"

@@ -1,0 +1,116 @@
+"""sbx port"""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from sbx import api
+from sbx.cli import flags, output
+from sbx.cli.flags import Json, Name, add_group
+
+app = typer.Typer()
+group = add_group(app, "port", "Reach servers in the sandbox from the host.", "sbx port publish 8080:3000")
+
+
+@group.command(epilog="Example: sbx port publish 3000 8080:80")
+def publish(
+    ports: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[[ADDRESS:]HOSTPORT:]PORT",
+            help="The sandbox's port. HOSTPORT defaults to the same number; 0 picks a free one.",
+        ),
+    ],
+    name: Name = None,
+) -> None:
+    """Make a sandbox's TCP ports reachable on localhost, or on ADDRESS.
+
+    It also works for a server that listens only on the sandbox's localhost. Ports stay published after a
+    restart.
+    """
+    for port in api.ports.publish(name, ports):
+        output.result(f"{port.endpoint} -> {port.guest_port}")
+
+
+@group.command(epilog="Example: sbx port unpublish 8080")
+def unpublish(
+    ports: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PORT",
+            help="The host's port, the sandbox's port, or HOSTPORT:PORT.",
+            autocompletion=flags.port_names,
+        ),
+    ],
+    name: Name = None,
+) -> None:
+    """Stop publishing ports, and end their connections."""
+    api.ports.unpublish(name, ports)
+
+
+@group.command("ls", epilog="Example: sbx port ls --json")
+def list_ports(name: Name = None, as_json: Json = False) -> None:
+    """List the published ports."""
+    states = api.ports.list_all(name)
+    if as_json:
+        output.as_json(
+            [
+                {"address": port.address, "host_port": port.host_port, "guest_port": port.guest_port}
+                | {"state": state}
+                for port, state in states.items()
+            ]
+        )
+    else:
+        rows = [(port.endpoint, port.guest_port, state) for port, state in states.items()]
+        output.table(("HOST", "GUEST", "STATE"), rows)
+
+
+# `ssh`, `ssh-config`, and the ProxyCommand that they name.
+
+
+@app.command(cls=flags.WithTail, epilog="Example: sbx ssh shop -- -L 8080:localhost:3000")
+def ssh(context: typer.Context, name: Name = None) -> int:
+    """Log in to a sandbox with ssh. Arguments after `--` go to ssh."""
+    argv = api.ssh.command(name, context.meta["tail"])
+    if (program := api.installation.find_program(argv[0])) is None:
+        raise api.SbxError("ssh is not installed", "install OpenSSH's client, or use `sbx shell`")
+    if not (os.isatty(1) or os.isatty(2)):
+        os.execv(program, argv)
+    from sbx.cli import screen
+
+    return screen.run_filtered([program, *argv[1:]])
+
+
+@app.command("ssh-config", epilog="Example: sbx ssh-config --install && ssh shop.sbx")
+def ssh_config(
+    name: Name = None,
+    everyone: Annotated[bool, typer.Option("--all", help="Every sandbox, not just this one.")] = False,
+    install: Annotated[
+        bool, typer.Option("--install", help="Include every sandbox's entry in ~/.ssh/config.")
+    ] = False,
+) -> None:
+    """Print an entry for ~/.ssh/config. With it, ssh and editors reach the sandbox as NAME.sbx.
+
+    No port is opened, and neither your ssh agent nor your keys reach the guest.
+    """
+    if not install:
+        output.result(api.ssh.config_entries(name, everyone=everyone).rstrip("\n"))
+        return
+    path, example = api.ssh.install_config(), next(iter(api.listing.names()), "NAME")
+    output.notice(f"{path} now covers every sandbox, including future ones. Try: ssh {example}.sbx")
+
+
+@app.command("ssh-proxy", hidden=True, epilog="Example: ssh -o ProxyCommand='sbx ssh-proxy shop' shop.sbx")
+def ssh_proxy(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="The sandbox.", autocompletion=flags.sandbox_names)
+    ],
+) -> int:
+    """Speak the SSH protocol with the sandbox, on stdin and stdout."""
+    # ssh hangs up as it leaves. Dying of that would kill what the session left running.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with open(0, "rb", buffering=0, closefd=False) as source:
+        return api.ssh.proxy(name, source, sys.stdout.buffer)

@@ -1,1 +1,0 @@
-"""The proxy that all of a guest's outbound connections go through."""

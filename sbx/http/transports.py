@@ -1,0 +1,81 @@
+"""Transports for httpx that follow the [network] settings, as the proxy does."""
+
+import functools
+import os
+import ssl
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import httpx2
+
+from sbx.base.errors import SbxError
+from sbx.config.settings import NetworkSettings
+from sbx.http.names import canonical_host
+from sbx.http.routes import Routes, context_for, reachable_first
+
+T = TypeVar("T")
+
+_CONNECT_TIMEOUT = 60
+
+
+class _Router(Generic[T]):
+    def __init__(self, settings: NetworkSettings, make: Callable[..., T]) -> None:
+        self._routes, self._context, self._make = Routes(settings, os.environ), context_for(settings), make
+        # By origin, since mapped names may share an address but not a certificate.
+        self._inner: dict[tuple[str, str, int], T] = {}
+
+    @functools.cached_property
+    def _trust(self) -> ssl.SSLContext:
+        self._context.load_default_certs()
+        return self._context
+
+    def _route(self, request: httpx2.Request) -> tuple[T, httpx2.Request]:
+        url = request.url
+        if url.scheme not in ("http", "https"):
+            raise httpx2.UnsupportedProtocol("it is not an http:// or https:// URL")
+        try:
+            host, port = canonical_host(url.host), url.port or (443 if url.scheme == "https" else 80)
+            fixed = self._routes.fixed(host, port)
+            if (origin := (url.scheme, host, port)) not in self._inner:
+                local = host == "localhost" or (host.address is not None and host.address.is_loopback)
+                proxy = None if fixed or local else self._routes.proxy_for(host, port, url.scheme == "http")
+                via = proxy and httpx2.Proxy(proxy.url, ssl_context=self._trust if proxy.tls else None)
+                self._inner[origin] = self._make(verify=self._trust, proxy=via, trust_env=False)
+        except SbxError as error:
+            raise httpx2.ProxyError(f"{error.message}; {error.hint}") from None
+        if fixed:
+            request = httpx2.Request(
+                request.method,
+                url.copy_with(host=str(fixed[0]), port=fixed[1]),
+                headers=request.headers,
+                stream=request.stream,
+                extensions={**request.extensions, "sni_hostname": url.host},
+            )
+        return self._inner[origin], request
+
+
+class Transport(_Router[httpx2.HTTPTransport], httpx2.BaseTransport):
+    def __init__(self, settings: NetworkSettings) -> None:
+        super().__init__(settings, httpx2.HTTPTransport)
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        inner, request = self._route(request)
+        with reachable_first(request.extensions.get("timeout", {}).get("connect") or _CONNECT_TIMEOUT):
+            return inner.handle_request(request)
+
+    def close(self) -> None:
+        for inner in self._inner.values():
+            inner.close()
+
+
+class AsyncTransport(_Router[httpx2.AsyncHTTPTransport], httpx2.AsyncBaseTransport):
+    def __init__(self, settings: NetworkSettings) -> None:
+        super().__init__(settings, httpx2.AsyncHTTPTransport)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        inner, request = self._route(request)
+        return await inner.handle_async_request(request)
+
+    async def aclose(self) -> None:
+        for inner in self._inner.values():
+            await inner.aclose()

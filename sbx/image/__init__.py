@@ -1,1 +1,0 @@
-"""Guest images: building, caching and booting them."""

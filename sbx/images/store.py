@@ -1,0 +1,296 @@
+"""Images on disk.
+
+An image is a read-only folder named by its digest: image.json, qcow2 layers, vmlinuz, boot.cpio,
+registries.json and tools/. The default one is built in the cache, and a sandbox uses a pinned copy in the
+data folder, made of hard links where possible. Custom images are in the data folder alone. So wiping the
+cache loses nothing.
+"""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import stat
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from sbx.base import files, paths
+from sbx.base.arch import BY_NAME, Arch, Name
+from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord, checked_name
+
+DEFAULT = "default"
+
+# Raise it when a change to the builder's code should rebuild everyone's image.
+_BUILDER = b"3"
+# Debian has usually published a kernel with security fixes by then.
+_OLD_AFTER_DAYS = 30
+
+
+class Manifest(files.Document, kw_only=True):
+    # File names, the base first. Each is qcow2, and backing files named in headers are never followed.
+    layers: list[str]
+    created: float
+    description: str = ""
+    # When its kernel and base system were installed, if that was before `created`.
+    base_built: float | None = None
+    arch: Name = "x86-64"
+
+    @property
+    def built(self) -> float:
+        return self.base_built or self.created
+
+    @property
+    def days_if_old(self) -> int | None:
+        days = int((time.time() - self.built) / 86400)
+        return days if days > _OLD_AFTER_DAYS else None
+
+
+class Image(NamedTuple):
+    folder: Path
+
+    @property
+    def digest(self) -> str:
+        return self.folder.name
+
+    @property
+    def manifest(self) -> Manifest:
+        return Manifest.load(self.folder / "image.json")
+
+    @property
+    def cached(self) -> "Image":
+        """Its copy in the cache, or else itself. Earlier releases rebuilt images under the same digest."""
+        copy = Image(cached_dir() / self.digest)
+        return copy if copy.is_complete and copy.manifest.created == self.manifest.created else self
+
+    @property
+    def arch(self) -> Arch:
+        return BY_NAME[self.manifest.arch]
+
+    @property
+    def tools(self) -> Path:
+        return self.folder / "tools"
+
+    def link_into(self, target: Path, without: Collection[str] = ()) -> None:
+        def ignore(folder: str, _: object) -> Collection[str]:
+            return without if Path(folder) == self.folder else ()
+
+        shutil.copytree(
+            self.folder, target, symlinks=True, ignore=ignore, copy_function=files.share, dirs_exist_ok=True
+        )
+
+    @property
+    def is_complete(self) -> bool:
+        try:
+            needed = [*self.manifest.layers, "vmlinuz", "boot.cpio", "tools/usr/libexec/virtiofsd"]
+        except FileNotFoundError:
+            return False
+        return all((self.folder / name).is_file() for name in needed)
+
+
+def cached_dir() -> Path:
+    return paths.private(paths.cache_dir() / "images")
+
+
+def pinned_dir() -> Path:
+    return paths.private(paths.data_dir() / "images")
+
+
+def names_dir() -> Path:
+    """A custom image's name is a symbolic link to `../images/DIGEST`."""
+    folder, earlier = paths.private(paths.data_dir() / "image-names"), paths.cache_dir() / "image-names"
+    if earlier.exists():
+        with files.locked(folder / ".lock"):
+            _move_out_of_cache(earlier, folder)
+    return folder
+
+
+def _move_out_of_cache(earlier: Path, folder: Path) -> None:
+    """That is where earlier releases kept custom images."""
+    for link in earlier.glob("[!.]*"):
+        if (image := Image(link.resolve())).is_complete:
+            _keep(image)
+            _link(folder / link.name, f"../images/{image.digest}")
+        link.unlink()
+    shutil.rmtree(earlier, ignore_errors=True)
+
+
+def name_link(name: str) -> Path:
+    return names_dir() / checked_name(name, "image")
+
+
+def _link(link: Path, target: str) -> None:
+    with files.staging(link, unique=True) as temporary:
+        temporary.symlink_to(target)
+
+
+def give_name(image: Image, name: str) -> None:
+    _link(name_link(name), f"../images/{image.digest}")
+
+
+@contextlib.contextmanager
+def installing(folder: Path) -> Iterator[Path]:
+    """A temporary folder to fill. Its files are made read-only, and it replaces `folder`. Hold a lock."""
+    with files.staging_folder(folder) as temporary:
+        yield temporary
+        for file in filter(Path.is_file, temporary.iterdir()):
+            file.chmod(0o400)
+            files.sync(file)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _wanted_arch() -> Arch:
+    from sbx.config.settings import guest_arch  # slow to import, and listing sandboxes does without
+
+    return guest_arch()
+
+
+def recipe_digest() -> str:
+    top = paths.shipped("images")
+    recipe = [top / "default.toml", *sorted(filter(Path.is_file, (top / "build").iterdir()))]
+    parts = [_BUILDER, _wanted_arch().name.encode(), *map(Path.read_bytes, recipe)]
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:24]
+
+
+def _latest_build() -> Path:
+    """Holds the digest of the newest image that was built from this version's recipe."""
+    return cached_dir() / f"default-{recipe_digest()}"
+
+
+def default_image() -> Image:
+    """The image pulled as the default, or else this version's own, which may not be built yet."""
+    pulled = Image(name_link(DEFAULT).resolve())
+    if pulled.is_complete:
+        return pulled
+    try:
+        return Image(cached_dir() / _latest_build().read_text())
+    except FileNotFoundError:
+        return Image(cached_dir() / recipe_digest())
+
+
+def ensure_default(
+    progress: Callable[[str], None], build: Callable[[Path, str], None], anew: bool = False
+) -> Image:
+    """`build` fills a folder, given its disk's name. One process at a time does that."""
+    image = default_image()
+    if image.is_complete and not anew:
+        return image
+    with files.locked(
+        cached_dir() / "build.lock", lambda: progress("Waiting for another sbx to build the image")
+    ):
+        if (latest := default_image()).is_complete and (latest != image or not anew):
+            return latest
+        for left in cached_dir().glob(f".{'?' * 24}.draft"):
+            shutil.rmtree(left, ignore_errors=True)
+        # Every build has other bytes, and so a digest of its own.
+        image = Image(cached_dir() / os.urandom(12).hex())
+        with installing(image.folder) as target:
+            layer = f"image-{image.digest}.qcow2"
+            build(target, layer)
+            manifest = Manifest(layers=[layer], created=time.time(), description="Debian 13 with Docker")
+            manifest.arch = _wanted_arch().name
+            manifest.save(target / "image.json")
+        files.write_atomic(_latest_build(), image.digest.encode())
+    return image
+
+
+def adopt_default(image: Image) -> None:
+    """Take one that this version of sbx has built elsewhere."""
+    if not Image(folder := cached_dir() / image.digest).is_complete:
+        with installing(folder) as target:
+            image.link_into(target)
+    files.write_atomic(_latest_build(), image.digest.encode())
+
+
+def pin_lock() -> contextlib.AbstractContextManager[None]:
+    return files.locked(pinned_dir() / "pin.lock")
+
+
+def _keep(image: Image) -> None:
+    if not Image(pinned := pinned_dir() / image.digest).is_complete:
+        with installing(pinned) as target:
+            image.link_into(target)
+
+
+def pin(image: Image, sandbox: SandboxRecord) -> None:
+    """Keep the image for as long as the sandbox lives."""
+    with pin_lock():
+        _keep(image)
+        _link(sandbox.folder / "image", f"../../images/{image.digest}")
+
+
+def of(sandbox: SandboxRecord) -> Image:
+    return Image((sandbox.folder / "image").resolve())
+
+
+def pin_beside(image: Image, name: str, sandbox: SandboxRecord) -> None:
+    """For an upgraded sandbox, whose disk and snapshots are built on different images."""
+    with pin_lock():
+        _keep(image)
+        link = paths.private(sandbox.folder / "images") / f"{image.digest}.{name}"
+        _link(link, f"../../../images/{image.digest}")
+
+
+def pinned_beside(sandbox: SandboxRecord) -> list[tuple[Image, str]]:
+    """Each with its name."""
+    links = sorted(sandbox.folder.glob("images/[!.]*"))
+    return [(Image(link.resolve()), link.name.partition(".")[2]) for link in links]
+
+
+def follow(sandbox: SandboxRecord, layers: list[str]) -> str | None:
+    """A disk runs only with the kernel of the image below it, so pin that. Returns its name if it is new."""
+    fitting = [
+        (len(below), image == of(sandbox), image, name)
+        for image, name in pinned_beside(sandbox)
+        if layers[: len(below := image.manifest.layers)] == below
+    ]
+    if not fitting or (best := max(fitting))[1]:
+        return None
+    pin(best[2], sandbox)
+    return best[3]
+
+
+def in_use() -> set[str]:
+    """Their digests. Hold the catalogue lock, or a sandbox on its way to the trash could be missed."""
+    tops = (paths.data_dir() / "sandboxes", store.trash_dir())
+    patterns = ("[!.]*/image", "[!.]*/images/[!.]*")
+    return {link.readlink().name for top in tops for each in patterns for link in top.glob(each)}
+
+
+# Writing the kernel's "newc" archives. The same entries always give the same bytes.
+# The standard library has no cpio writer.
+
+
+def _entry(name: str, mode: int, data: bytes) -> bytes:
+    encoded = name.encode() + b"\0"
+    # Inode, mode, owner, group, links, time, size, four device numbers, name length, checksum.
+    fields = (0, mode, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(encoded), 0)
+    head = b"070701" + b"".join(b"%08X" % field for field in fields) + encoded
+    return head + bytes(-len(head) % 4) + data + bytes(-len(data) % 4)
+
+
+def cpio_archive(files: Mapping[str, bytes]) -> bytes:
+    """Executables are recognised by their first bytes, since wheels and some checkouts lose file modes."""
+    folders = {str(parent) for name in files for parent in PurePosixPath(name).parents} - {"."}
+    parts = [_entry(folder, stat.S_IFDIR | 0o755, b"") for folder in sorted(folders)]
+    for name, data in sorted(files.items()):
+        mode = 0o755 if data.startswith((b"#!", b"\x7fELF")) else 0o644
+        parts.append(_entry(name, stat.S_IFREG | mode, data))
+    return b"".join(parts) + _entry("TRAILER!!!", 0, b"")
+
+
+# The part of the initramfs that comes from this version of sbx: its guest code and boot files.
+
+
+def guest_archive() -> bytes:
+    package = paths.PACKAGE
+    recipe = paths.shipped("images")
+    files = {"init": (recipe / "init").read_bytes(), "sbx/lib/sbx/__init__.py": b""}
+    for source in (*package.glob("guest/**/*.py"), *package.glob("channel/*.py"), *package.glob("tree/*.py")):
+        files[f"sbx/lib/sbx/{source.relative_to(package)}"] = source.read_bytes()
+    for source in (recipe / "guest").rglob("*"):
+        if source.is_file() and "__pycache__" not in source.parts:
+            files[f"overlay/{source.relative_to(recipe / 'guest')}"] = source.read_bytes()
+    return cpio_archive(files)

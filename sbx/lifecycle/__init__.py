@@ -1,0 +1,1 @@
+"""Creating, changing, forking and removing sandboxes."""

@@ -1,0 +1,164 @@
+"""Moving a sandbox to a newer image, newer agents or a new container, with a snapshot to go back to."""
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from sbx.agents import profile, records
+from sbx.agents.install import attach_layer
+from sbx.audit.log import note
+from sbx.base import events
+from sbx.base.errors import ConfirmationNeededError
+from sbx.base.process import Completed, failure
+from sbx.base.text import one_line, some
+from sbx.base.units import Size
+from sbx.config.options import Options
+from sbx.environment import step as environment_step
+from sbx.images import store as images
+from sbx.lifecycle import images as provisioned
+from sbx.lifecycle.machine import check_arch, ensure_image
+from sbx.lifecycle.reconcile import builder, finish, update
+from sbx.policy.changes import deny_everything
+from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.sessions import run_in_guest
+from sbx.sandbox.setup import Container, GuestHooks
+from sbx.sandbox.step import Builder, Change, Spec
+from sbx.vm import disks, power, snapshots
+from sbx.vm.calls import replace_state, stop_machine, take_snapshot
+from sbx.vm.records import Machine
+
+# Copying a sandbox's own data onto another image.
+# Two temporary guests do it, with no grants: one boots a snapshot and packs, and the other unpacks. The host
+# only passes the stream on, and the sandbox is untouched until the copy is complete.
+
+_SCRIPT = Path(__file__).with_name("move_data.sh")
+_HINT = "the sandbox is unchanged; if a disk is full, free some space or `sbx resize --disk`, and try again"
+
+
+@contextlib.contextmanager
+def move_onto(
+    image: str, sandbox: SandboxRecord, source: snapshots.Snapshot, builder: Builder
+) -> Iterator[tuple[SandboxRecord, Path, int]]:
+    """The guest that holds the result, and the arguments of `replace_state` that make it the sandbox's."""
+    generation, wanted = Machine.of(sandbox).generation, provisioned.ensure(image)
+    disk = Size(max(sandbox.disk, disks.virtual_size(wanted.folder / wanted.manifest.layers[-1])))
+    options = Options(workspace="none", preset=["locked"], image=image, disk=disk)
+    events.notice("Copying the sandbox's data to the new image")
+    with builder(options, "upgrade") as new:
+        with builder(options, "upgrade") as old:
+            stop_machine(old, force=True)
+            for each in (old, new):  # the sandbox's containers start there, without its own deny rules
+                deny_everything(each)
+            images.pin_beside(images.of(sandbox), sandbox.image, old)
+            folder = snapshots.folder_of(sandbox, source.id)
+            replace_state(old, folder, Machine.of(old).generation)
+            _copy(old, new, sandbox.guest_root)
+            theirs, ours = (set(_step(each, "packages").stdout.split()) for each in (old, new))
+        if lost := sorted(one_line(name.decode(errors="replace"), 60) for name in theirs - ours):
+            events.warn(
+                f"the new image lacks these packages, unless its set-up installs them: {some(lost, 30)}"
+            )
+        stop_machine(new)
+        result = take_snapshot(new)
+        yield new, snapshots.folder_of(new, result.id), generation
+
+
+def _step(guest: SandboxRecord, *args: str, **streams: object) -> Completed:
+    argv = ["bash", "-c", _SCRIPT.read_text(encoding="utf-8"), "move_data", *args]
+    done = run_in_guest(guest, argv, user="root", cwd="/", helper="upgrade", **streams)  # type: ignore[arg-type]
+    if done.status:
+        raise failure("copying the sandbox's data", done.stderr, _HINT)
+    return done
+
+
+def _copy(old: SandboxRecord, new: SandboxRecord, workspace: str) -> None:
+    reading, writing = os.pipe()
+
+    def pack() -> None:
+        with contextlib.suppress(BrokenPipeError), open(writing, "wb") as sink:
+            _step(old, "pack", workspace, stdout=sink)
+
+    with ThreadPoolExecutor(1) as pool:
+        with open(reading, "rb") as source:
+            packing = pool.submit(contextvars.copy_context().run, pack)
+            _step(new, "unpack", stdin=source)
+        packing.result()  # an archive that was cut short can look whole
+
+
+def _new_versions(sandbox: SandboxRecord) -> dict[str, str]:
+    return {
+        name: version
+        for name, prepared in records.prepared(sandbox).items()
+        if (install := profile.load(name).install)
+        and (version := records.version_of(name, install)) != prepared.version
+    }
+
+
+def upgrade(sandbox: SandboxRecord, options: Options, rebuild: bool, confirmed: bool) -> None:
+    with store.changing(sandbox) as sandbox:
+        change = Change(sandbox=sandbox, spec=Spec(may_interrupt=confirmed), new=False, builder=builder)
+        update(change)  # first, so that what sbx.toml hides and denies holds if the sandbox is woken below
+        source = environment_step.wanted_source(change.sandbox, options)
+        has = Container.of(sandbox).source
+        rebuild = source != has or bool(has and (rebuild or environment_step.is_outdated(sandbox)))
+        _renew(change.sandbox, options.image or sandbox.image, rebuild, confirmed)
+        change.sandbox = store.by_id(sandbox.id)
+        environment_step.choose(change.sandbox, source, builder)
+    finish(change)
+
+
+def _renew(sandbox: SandboxRecord, image_name: str, rebuild: bool, confirmed: bool) -> None:
+    if (old := images.of(sandbox)).is_complete:
+        check_arch(old, f'sandbox "{sandbox.name}"')
+    image, versions = ensure_image(image_name), _new_versions(sandbox)
+    if image.digest != old.digest or rebuild:
+        if not confirmed and power.has_programs(sandbox):
+            raise ConfirmationNeededError(f'Upgrade "{sandbox.name}"? Its running programs will end.')
+        stop_machine(sandbox)
+    elif not versions:
+        events.notice(f'"{sandbox.name}" is up to date. `sbx image update` builds a newer default image.')
+        return
+    label = snapshots.free_label(sandbox, None, "before-upgrade")
+    before = take_snapshot(sandbox, label)
+    events.notice(f"To go back afterwards: sbx resume -n {sandbox.name} {label}")
+    if image.digest != old.digest:
+        _change_image(sandbox, image_name, image, before)
+    if rebuild:
+        _forget_set_up(sandbox)
+        with Container.editing(sandbox) as stored:
+            stored.built = None
+    for name, version in versions.items():
+        agent = profile.load(name)
+        attach_layer(sandbox, name, agent, version, builder)
+        with records.SandboxAgents.editing(sandbox) as roster:
+            roster.agents[name].version, roster.agents[name].programs = version, agent.programs
+        events.notice(f'"{sandbox.name}" has {name} {version} now.')
+
+
+def _forget_set_up(sandbox: SandboxRecord) -> None:
+    """What it installed is gone with the system, so it runs again."""
+    if GuestHooks.file(sandbox).exists():
+        with GuestHooks.editing(sandbox) as hooks:
+            hooks.installed, hooks.done, hooks.ready = [], [], False
+
+
+def _change_image(sandbox: SandboxRecord, name: str, image: images.Image, before: snapshots.Snapshot) -> None:
+    with move_onto(name, sandbox, before, builder) as (moved, folder, generation):
+        images.pin_beside(images.of(sandbox), sandbox.image, sandbox)
+        images.pin_beside(images.of(moved), name, sandbox)
+        if not Container.of(sandbox).source:
+            _forget_set_up(sandbox)
+        if moved.disk > sandbox.disk:
+            with store.editing(sandbox) as record:
+                record.disk = moved.disk
+        replace_state(sandbox, folder, generation)
+        # If this is cut short, the next start finds the image from the disk's layers.
+        images.pin(images.of(moved), sandbox)
+        with store.editing(sandbox) as record:
+            record.image = name
+    note(sandbox, "lifecycle", event="upgrade", image=image.digest, snapshot=before.id)
+    events.notice(f'"{sandbox.name}" is on the new image, with its home, workspace and Docker data.')

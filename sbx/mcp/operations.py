@@ -1,0 +1,607 @@
+"""The user's MCP servers. They run outside the sandboxes, and none can be used until it is granted."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from sbx.audit.log import note
+from sbx.base import events
+from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
+from sbx.base.text import one_line
+from sbx.config.settings import load_settings
+from sbx.mcp import grants, importing, launch, reach
+from sbx.mcp.grants import (
+    HOST,
+    ArgumentRule,
+    McpGrant,
+    McpGrants,
+    grants_path,
+    load_grants,
+    matching,
+    tool_status,
+)
+from sbx.mcp.importing import Found
+from sbx.mcp.jail import bubblewrap
+from sbx.mcp.prepare import prepare_launch, surroundings
+from sbx.mcp.servers import (
+    Folder,
+    OAuthClient,
+    ServerConfig,
+    Servers,
+    TokenStore,
+    check_definition,
+    is_credential,
+    load_servers,
+    require_server,
+    servers_path,
+    upgrade_notice,
+)
+from sbx.sandbox import client as control
+from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.routing import forwarded, on_client
+from sbx.sandbox.sessions import run_in_guest
+from sbx.secrets import store as secrets
+from sbx.secrets.bindings import Binding
+from sbx.secrets.operations import chosen_backend
+from sbx.version import __version__
+from sbx.workspace.record import writable_folders
+
+__all__ = ["ArgumentRule", "Folder", "Found", "OAuthClient", "ServerConfig"]
+
+# What one sandbox may do with an MCP server.
+
+
+class GrantProposal(msgspec.Struct):
+    """The tools as the server offered them. `accept` takes this, so a later change cannot slip in."""
+
+    sandbox_id: str
+    sandbox: str
+    server: str
+    grant: McpGrant
+    # How the tools differ from those of the earlier grant. A person should read this before it is accepted.
+    differences: list[str]
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}/{self.server}"
+
+    def tools(self, status: str) -> list[str]:
+        return [name for name, tool in self.grant.pins.items() if tool_status(self.grant, tool) == status]
+
+
+class ToolListing(msgspec.Struct):
+    # Each tool's definition, with a "status" added.
+    tools: dict[str, dict[str, Any]]
+    # What has changed since the grant, and is withheld.
+    differences: list[str]
+
+
+def server_names() -> list[str]:
+    return list(load_servers())
+
+
+def _present(sandbox: SandboxRecord | None, server: str, config: ServerConfig) -> McpGrant | None:
+    grant = load_grants(sandbox).get(server) if sandbox else None
+    return grant if grant and grant.server == config.id else None
+
+
+@on_client("on_own_stub")
+def propose_grant(
+    name: str | None,
+    server: str,
+    *,
+    tools: Sequence[str] = (),
+    ask_tools: Sequence[str] = (),
+    resources: Sequence[str] = (),
+    prompts: Sequence[str] = (),
+    arguments: Sequence[ArgumentRule] = (),
+    sensitive: bool | None = None,
+    sampling: bool | None = None,
+    elicitation: bool | None = None,
+) -> GrantProposal:
+    """Starts the server for a moment. Globs or argument rules that are given replace the earlier ones."""
+    from sbx.mcp.step import offer_of
+
+    config, sandbox = require_server(server), store.reserve(name)
+    before = _present(sandbox, server, config)
+    after = (
+        replace(before) if before else McpGrant(server=config.id, tools=["*"], resources=["*"], prompts=["*"])
+    )
+    if tools or ask_tools or resources or prompts:
+        after = replace(after, tools=[*tools], ask_tools=[*ask_tools], approved=[], revoked_tools=[])
+        after = replace(after, resources=[*resources], prompts=[*prompts])
+    switches = {"sensitive": sensitive, "sampling": sampling, "elicitation": elicitation}
+    after = replace(after, **{key: value for key, value in switches.items() if value is not None})
+    after.arguments = [*arguments] or after.arguments
+    offer = offer_of(server, config, sandbox, after)
+    grants.pin(after, offer)
+    _check_names(after, list(offer.tools), server, arguments)
+    differences = list(grants.differences(before, after, offer)) if before else []
+    return GrantProposal(sandbox.id, sandbox.name, server, after, differences)
+
+
+def accept_grant(proposal: GrantProposal) -> None:
+    from sbx.mcp.step import save_grant
+
+    sandbox = store.require_reserved(proposal.sandbox_id)
+    save_grant(sandbox, proposal.server, proposal.grant)
+    if sandbox.host:
+        control.warm_up(sandbox)
+    control.reload(sandbox)
+
+
+def _check_names(grant: McpGrant, offered: list[str], server: str, rules: Sequence[ArgumentRule]) -> None:
+    """A misspelt restriction would restrict nothing, so it is an error. A misspelt permission is harmless."""
+    hint = f"`sbx mcp tools {server}` lists them"
+    for glob in (*grant.tools, *grant.ask_tools):
+        if glob != "*" and not any(matching(name, [glob]) for name in offered):
+            if glob in grant.ask_tools:
+                raise UsageError(f'no tool of "{server}" matches {glob}', hint)
+            events.warn(f'no tool of "{server}" matches {glob}; {hint}')
+    for rule in rules:
+        if not any(matching(name, [rule.tool]) for name in offered):
+            raise UsageError(f'no tool of "{server}" matches {rule.tool}', hint)
+        for name, tool in grant.pins.items():
+            known = set(tool.get("inputSchema", {}).get("properties", {}))
+            if matching(name, [rule.tool]) and not {rule.argument, rule.argument.partition(".")[0]} & known:
+                events.warn(f'{name} lists no argument "{rule.argument}", and is refused without it')
+
+
+@on_client("on_own_stub")
+def revoke(name: str | None, server: str, tools: Sequence[str] = ()) -> None:
+    """End the grant, or only that of some tools. It holds for the next call, also on an open connection."""
+    sandbox = store.require_reserved(name)
+    if (present := load_grants(sandbox).get(server)) is None:
+        raise NotFoundError(
+            f'"{server}" is not granted to sandbox "{sandbox.name}"', "`sbx mcp ls` shows grants"
+        )
+    for glob in tools:
+        if not any(matching(each, [glob]) for each in present.pins):
+            raise NotFoundError(f"no granted tool matches {glob}", f"`sbx mcp tools {server}` lists them")
+    _revoke(sandbox, server, present, list(tools))
+
+
+def _revoke(sandbox: SandboxRecord, server: str, present: McpGrant, tools: list[str]) -> None:
+    with McpGrants.edit(grants_path(sandbox)) as stored:
+        if tools and server in stored.grants:
+            stored.grants[server].revoked_tools += tools
+        else:
+            stored.grants.pop(server, None)
+    # In this order: a trail that cannot be written must not keep a grant alive.
+    try:
+        control.reload(sandbox)
+    finally:
+        note(sandbox, "grant", of="mcp", event="revoked", server=server, tools=tools or list(present.pins))
+
+
+def revoke_everywhere(server: str) -> None:
+    """Reaches every sandbox, even if one fails."""
+    errors = []
+    for sandbox in store.grantees():
+        try:
+            if present := load_grants(sandbox).get(server):
+                _revoke(sandbox, server, present, [])
+                events.notice(f'Sandbox "{sandbox.name}" has lost its grant of "{server}".')
+        except SbxError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+@on_client("on_stub_if_any")
+def list_tools(name: str | None, server: str) -> ToolListing:
+    """Starts the server for a moment."""
+    from sbx.mcp.step import offer_of
+
+    config = require_server(server)
+    sandbox = store.require_reserved(name) if name else store.lookup(name)
+    present = _present(sandbox, server, config)
+    offer = offer_of(server, config, sandbox, present)
+    tools = {
+        key: tool | {"status": tool_status(present, tool) if present else "not granted"}
+        for key, tool in offer.tools.items()
+    }
+    return ToolListing(tools, list(grants.differences(present, present, offer)) if present else [])
+
+
+@forwarded("mcp_grants.declassify", via="declassify")
+def declassify(name: str | None) -> list[str]:
+    """Let it send data out without approval again. Returns the sensitive servers that it had read from."""
+    from sbx.policy import store as policy_store
+
+    sandbox = store.require(name)
+    if servers := policy_store.sensitive_servers(sandbox):
+        note(sandbox, "grant", of="mcp", event="declassified", servers=servers)
+        policy_store.clear_sensitive(sandbox)
+        control.reload(sandbox)
+    return list(servers)
+
+
+class JailInfo(msgspec.Struct):
+    folders: list[Folder]
+    network: bool
+    host_ports: list[int] = []
+    # Whether it also holds the project of each sandbox that it runs for.
+    project: bool = False
+
+
+class ServerInfo(msgspec.Struct):
+    name: str
+    remote: bool
+    # Its command or URL, with credentials masked.
+    target: str
+    env: list[str]
+    headers: list[str]
+    secrets: dict[str, str]
+    jail: JailInfo | None
+    granted: list[str]
+    oauth: bool = False
+    only_tools: list[str] | None = None
+    hidden_tools: list[str] = []
+
+
+def announce_upgrade() -> None:
+    """Say once which servers an upgrade has put into a jail, and which of them cannot start there."""
+    if not Servers.load_or_new(servers_path()).narrowed:
+        return
+    with Servers.edit(servers_path()) as stored:
+        if names := [name for name in stored.narrowed if name in stored.servers]:
+            events.warn(upgrade_notice(names))
+        for name in names:
+            try:
+                check_place(stored.servers[name])
+            except SbxError as error:
+                events.warn(f'"{name}" needs `sbx mcp set {name}`: {error.message}; {error.hint}')
+        stored.narrowed = []
+
+
+def list_all() -> list[ServerInfo]:
+    announce_upgrade()
+    users: dict[str, list[str]] = {}
+    for sandbox in store.grantees():
+        try:
+            for grant in load_grants(sandbox).values():
+                users.setdefault(grant.server, []).append(sandbox.title)
+        except SbxError as error:
+            events.warn(error.message)
+    around, found = surroundings(None), []
+    for name, server in sorted(load_servers().items()):
+        jail = reach.jail_of(server, around)
+        found.append(
+            ServerInfo(
+                name=name,
+                remote=bool(server.url),
+                target=server.target,
+                env=list(server.env),
+                headers=list(server.headers),
+                secrets=server.secrets,
+                jail=JailInfo(jail.folders, jail.network, server.host_ports, not server.folders)
+                if jail
+                else None,
+                granted=sorted(users.get(server.id, ())),
+                oauth=server.oauth is not None,
+                only_tools=server.only_tools,
+                hidden_tools=server.hidden_tools,
+            )
+        )
+    return found
+
+
+def secret_place(secret: str, place: str = "", *, remote: bool) -> str:
+    """The variable or header that a stored secret is passed in: `place`, or else the secret's own."""
+    try:
+        binding = secrets.require(secret).binding
+    except SbxError:
+        if place:  # then what was typed may be a value, which is not to be shown
+            raise NotFoundError(
+                f"the secret named for {place} is not stored", "`sbx secret ls` lists the names"
+            ) from None
+        raise
+    if secret.startswith(secrets.LOGIN_PREFIX):
+        raise UsageError("an agent's login goes only with that agent's requests", "use an API key")
+    return place or (binding.headers if remote else binding.variables)[0]
+
+
+def jail_folder(path: Path, *, read_only: bool) -> Folder:
+    path = path.expanduser().absolute()
+    if not path.exists():
+        raise UsageError(f"{path} does not exist", "name a folder, with :ro after it for read-only")
+    real, shared = path.resolve(), reach.writer_of(path, writable_folders())
+    if shared and not real.is_relative_to(shared):
+        raise SbxError(f"{path} is a link to {real}, and a sandbox can have made it", "name the real folder")
+    return Folder(str(real), read_only)
+
+
+def add(server: str, config: ServerConfig, *, replace: bool = False) -> None:
+    """Replacing a server ends its grants. Paths in a command are taken from the current folder."""
+    config.command = reach.anchored(config.command, Path.cwd()) if config.command else []
+    check_definition(server, config)
+    check_place(config)
+    store_server(server, config, replace)
+    for key in filter(is_credential, (*config.env, *config.headers)):
+        events.warn(f"{key} is stored in plain text; `sbx secret set` and --secret keep it safer")
+
+
+def set_jail(
+    server: str,
+    *,
+    jailed: bool = True,
+    folders: Sequence[Folder] | None = None,
+    network: bool | None = None,
+    host_ports: Sequence[int] | None = None,
+    reset: bool = False,
+) -> None:
+    """Change what is given. The grants stay, and so does the rest of the jail unless `reset` is set."""
+    announce_upgrade()
+    with Servers.edit(servers_path()) as stored:
+        config = stored.servers[server] = require_server(server)
+        config.jailed = jailed
+        if reset or not jailed:
+            config.folders, config.network, config.host_ports = [], None, []
+        config.folders = config.folders if folders is None else list(folders)
+        config.network = config.network if network is None else network
+        config.host_ports = config.host_ports if host_ports is None else list(host_ports)
+        check_definition(server, config)
+        check_place(config)
+    control.reload_all()
+    events.notice(f'Changed "{server}". {exposure(config)}')
+
+
+def check_place(config: ServerConfig) -> None:
+    """Refuse a command whose code a guest can write, or that cannot work in its jail."""
+    if config.command:
+        around = surroundings(None)
+        reach.check_code(config, around.writable, launch.search_path(config, around.writable))
+        reach.check(config, around)
+        if config.jailed:
+            bubblewrap()
+
+
+def store_server(server: str, config: ServerConfig, replace: bool) -> None:
+    announce_upgrade()
+    with Servers.edit(servers_path()) as stored:
+        if (known := stored.servers.get(server)) and not replace:
+            raise AlreadyExistsError(
+                f'there is already an MCP server "{server}"', "pass --replace, or choose another name"
+            )
+        stored.servers[server] = config
+    if known:
+        revoke_everywhere(server)
+        _drop_tokens(server, known)
+    events.notice(f'Added "{server}". {exposure(config)}')
+
+
+def exposure(config: ServerConfig) -> str:
+    """Where the server runs and what it reaches, as a sentence."""
+    if config.url:
+        return "It is called from this host, outside the sandbox, whatever the sandbox's network rules say."
+    jail = reach.jail_of(config, surroundings(None))
+    if jail is None:
+        return "It runs on this host, outside the sandbox, with all your rights, and can read your keys."
+    held = [f"{each.path} (read-only)" if each.read_only else each.path for each in jail.folders]
+    if not config.folders:
+        held.insert(0, "the sandbox's project, read-only if synced")
+    network = "with the network" if jail.network else "no network"
+    if jail.host_ports:
+        network += f"; of this host's loopback, port {', '.join(map(str, jail.host_ports))}"
+    else:
+        network += ", not this host's loopback" if jail.network else ""
+    why = ""
+    if not jail.network and config.network is None:
+        why = " It works in a folder that a sandbox can write, so it gets the network only with --network."
+    return f"It runs on this host, outside the sandbox, in a jail ({', '.join(held)}; {network}).{why}"
+
+
+def remove(servers: list[str]) -> None:
+    """Their grants end in every sandbox, and so do their logins."""
+    with Servers.edit(servers_path()) as stored:
+        for server in servers:
+            if server not in stored.servers:
+                raise NotFoundError(f'there is no MCP server "{server}"', "`sbx mcp ls` lists them")
+        removed = {server: stored.servers.pop(server) for server in dict.fromkeys(servers)}
+    for server in removed:
+        revoke_everywhere(server)
+    for server, config in removed.items():
+        _drop_tokens(server, config)
+
+
+def login(server: str, client: OAuthClient | None = None) -> None:
+    """Log in with OAuth, for all sandboxes. Unless `client.machine` is set, this waits for a browser.
+
+    Scopes add to the earlier ones. Without an id, the earlier client stays.
+    """
+    from sbx.mcp.upstream import log_in
+    from sbx.secrets.operations import chosen_backend
+
+    config, settings, client = require_server(server), load_settings(), client or OAuthClient()
+    _check_login(server, config, client)
+    earlier = config.oauth
+    config.oauth = None
+    launched = prepare_launch(config, None, settings)
+    config.oauth = msgspec.structs.replace(
+        client if client.client_id or not earlier else earlier,
+        backend=earlier.backend if earlier else chosen_backend(),
+        scopes=list(dict.fromkeys([*(earlier.scopes if earlier else ()), *client.scopes])),
+        lax_issuer=client.lax_issuer or bool(earlier and earlier.lax_issuer),
+        callback_port=client.callback_port or (earlier.callback_port if earlier else None),
+    )
+    try:
+        log_in(server, config, launched, settings, events.notice)
+        _set_login(server, config)
+    except BaseException:
+        if not earlier:
+            TokenStore(config).clear()
+        raise
+
+
+def _check_login(server: str, config: ServerConfig, client: OAuthClient) -> None:
+    if not config.url:
+        raise UsageError(
+            f'"{server}" is a command, and only a URL has a login', "pass it a key with --secret"
+        )
+    if "authorization" in map(str.lower, (*config.headers, *config.secrets)):
+        raise UsageError(f'"{server}" has a token of its own', "add it again without one, with --replace")
+    credentials = [each for each in (client.client_secret, client.private_key) if each]
+    if (credentials or client.issuer or client.machine) and not client.client_id:
+        raise UsageError("that describes a client, but none is named", "add --client-id ID")
+    if len(credentials) > 1 or (client.machine and not credentials):
+        raise UsageError("a client has a secret or a key", "give one of --client-secret and --private-key")
+    if client.client_secret and client.client_secret not in secrets.stored():
+        # What was typed may be the value, which is not to be shown.
+        raise NotFoundError("--client-secret names no stored secret", "store it with `sbx secret set NAME`")
+
+
+def _set_login(server: str, config: ServerConfig) -> None:
+    with Servers.edit(servers_path()) as stored:
+        if server not in stored.servers or stored.servers[server].id != config.id:
+            raise SbxError(f'"{server}" was removed or replaced meanwhile', "log in again")
+        stored.servers[server].oauth = config.oauth
+    control.reload_all()
+
+
+def logout(server: str) -> None:
+    """Delete its tokens, and ask the authorization server to revoke them. Grants stay."""
+    config = require_server(server)
+    if not config.oauth:
+        raise NotFoundError(f'"{server}" has no login', f"sbx mcp login {server}")
+    _drop_tokens(server, config)
+    _set_login(server, msgspec.structs.replace(config, oauth=None))
+
+
+def _drop_tokens(server: str, config: ServerConfig) -> None:
+    if config.oauth:
+        from sbx.mcp.upstream import revoke
+
+        revoked = revoke(config, load_settings())
+        TokenStore(config).clear()
+        events.notice(
+            f'The tokens of "{server}" are deleted' + (" and revoked." if revoked else ", but not revoked.")
+        )
+
+
+# Adding the MCP servers that other tools are set up with.
+
+
+def find_importable(
+    sources: Sequence[str] = (),
+    only: Sequence[str] = (),
+    *,
+    replace: bool = False,
+    jailed: bool = True,
+    folders: Sequence[Folder] = (),
+) -> list[Found]:
+    """A source is a file or a tool's name. What cannot be added has a `problem` and no `server`."""
+    found = _read(sources)
+    if missing := set(only) - {each.name for each in found}:
+        raise NotFoundError(f'no server "{min(missing)}" was found', "--dry-run shows what there is")
+    if not found:
+        raise NotFoundError(
+            "no MCP servers were found", "name a file that has mcpServers, mcp_servers or servers"
+        )
+    found = [each for each in found if not only or each.name in only]
+    taken = set() if replace else set(load_servers())
+    for each in found:
+        try:
+            if each.server and each.name in taken:
+                raise AlreadyExistsError(
+                    "there is already a server of that name" + "; pass --replace" * (not replace)
+                )
+            if each.server:
+                each.server.jailed = jailed or not each.server.command
+                each.server.folders = list(folders) if each.server.command else []
+                check_definition(each.name, each.server)
+                check_place(each.server)
+                taken.add(each.name)
+        except SbxError as error:
+            each.server, each.problem = None, "; ".join(filter(None, (error.message, error.hint)))
+    return found
+
+
+def _read(sources: Sequence[str]) -> list[Found]:
+    """A project's own files are read only when named, since whoever works in it can write them."""
+    project, known, found = store.project_root(), importing.user_files(), []
+    for source in sources or known:
+        named = source not in known
+        for path in [Path(source).expanduser().absolute()] if named else filter(Path.exists, known[source]):
+            if not path.exists():
+                raise NotFoundError(f"{path} does not exist", f"name a file, or one of {', '.join(known)}")
+            try:
+                found += importing.read_file(path, project)
+            except SbxError as error:
+                if sources:
+                    raise
+                events.warn(error.message)
+    for name in () if sources else importing.PROJECT_FILES:
+        if (project / name).is_file():
+            events.notice(f"This project has settings of its own: sbx mcp import {project / name}")
+    return found
+
+
+def masked_settings(config: ServerConfig) -> dict[str, str]:
+    """Its variables or headers, for review. A variable such as NODE_OPTIONS is as good as a command."""
+    written = config.env | config.headers
+    return {key: "***" if is_credential(key) else config.masked(value) for key, value in written.items()}
+
+
+def import_server(found: Sequence[Found], *, replace: bool = False) -> None:
+    """Their credentials move to the secret store, bound to no host."""
+    for each in found:
+        if each.server:
+            _move_credentials(each.name, each.server)
+            store_server(each.name, each.server, replace)
+
+
+def _move_credentials(server: str, config: ServerConfig) -> None:
+    written = config.headers if config.url else config.env
+    for key in [
+        key for key, value in written.items() if is_credential(key) and value and value.isprintable()
+    ]:
+        stem = secret = re.sub(r"[^a-z0-9]+", "-", f"mcp-{server}-{key}".lower())[:56].strip("-")
+        number = 1
+        while secret in secrets.stored():
+            secret = f"{stem}-{(number := number + 1)}"
+        binding = Binding(variables=[re.sub(r"\W", "_", key)])
+        secrets.put(secrets.Secret(name=secret, binding=binding, backend=chosen_backend()), written.pop(key))
+        config.secrets[key] = secret
+        events.notice(f'{key} is now the secret "{secret}".')
+
+
+# Calling an MCP tool from inside a sandbox, as its agent would: grants, approvals and the log all apply.
+
+_HELLO = {
+    "protocolVersion": "2025-06-18",
+    "capabilities": {},
+    "clientInfo": {"name": "sbx mcp call", "version": __version__},
+}
+
+
+@forwarded("mcp_calls.call", via="waking")
+def call_tool(name: str | None, server: str, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the tool's result as MCP has it. The guest passes it on, so it is untrusted."""
+    requests: list[dict[str, Any]] = [
+        {"id": 1, "method": "initialize", "params": _HELLO},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": "tools/call", "params": {"name": tool, "arguments": arguments}},
+    ]
+    lines = "".join(json.dumps({"jsonrpc": "2.0"} | each) + "\n" for each in requests).encode()
+    done = run_in_guest(store.require(name), ["sbx-mcp", server], cwd="/", stdin=lines, helper="mcp_call")
+    problem = done.stderr.decode(errors="replace").strip().removeprefix("sbx-mcp: ") or "there was no answer"
+    for line in done.stdout.splitlines():
+        try:
+            answer = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        match answer:
+            case {"id": 2, "result": dict(result)}:
+                return result
+            case {"error": {"message": str(problem)}}:
+                break
+    raise SbxError(
+        f"the call failed: {one_line(problem)}", f"`sbx mcp tools {server}` shows what it may call"
+    )

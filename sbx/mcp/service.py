@@ -1,0 +1,396 @@
+"""The MCP gateway as a service. The SDK is loaded when the guest first connects."""
+
+import asyncio
+import contextlib
+import hashlib
+import importlib
+import io
+import json
+import os
+import shutil
+import stat
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from sbx.audit.actions import Action, Ledger
+from sbx.base import paths
+from sbx.base.errors import SbxError, disk_full
+from sbx.channel.mux import Stream
+from sbx.config.settings import Settings
+from sbx.mcp import reach
+from sbx.mcp.grants import HOST, McpGrant, McpGrants, grants_path, load_grants
+from sbx.mcp.launch import Launch
+from sbx.mcp.prepare import (
+    NOT_SYNCED,
+    JailMasks,
+    for_server,
+    prepare_launch,
+    reach_of,
+    sees_into,
+    surroundings,
+    writes_to,
+)
+from sbx.mcp.reach import jail_of
+from sbx.mcp.servers import ServerConfig, Servers, load_servers, servers_path, upgrade_notice
+from sbx.policy.service import PolicyService
+from sbx.sandbox.record import SandboxRecord
+from sbx.secrets import grants as secret_grants
+from sbx.secrets import store as secrets
+from sbx.secrets.scrub import Scrubber
+from sbx.tree import nofollow, versions
+from sbx.vm.host import free_space
+from sbx.vm.service import Context, Service
+from sbx.workspace.record import Finding, JailGuardState, Workspace, writable_folders
+from sbx.workspace.sync.service import SyncService
+
+if TYPE_CHECKING:
+    from sbx.mcp.gateway import Gateway
+    from sbx.workspace.mount.guard import ShareGuard
+
+# The copy of a synced project that jailed servers get in its place. It holds only bytes that were synced.
+# Masks over the real folder would not do: a file that an editor saves by renaming comes out from under its
+# mask, and a new one has none, until the next request.
+
+Listing = Callable[[], Awaitable[Mapping[str, str] | None]]
+
+
+class ProjectCopy:
+    def __init__(self, project: str, folder: Path, synced: Listing, reserve: int) -> None:
+        """`synced` gives the version of each path that both sides have. `reserve` bytes stay free."""
+        self.folder = folder.resolve()
+        self._project, self._synced, self._reserve = project, synced, reserve
+        self._held: dict[str, str] = {}
+        self._lock = asyncio.Lock()
+        self._is_new = True
+
+    async def update(self) -> None:
+        # A request that is cancelled must not free the lock while the thread still writes.
+        await asyncio.shield(self._update())
+
+    async def _update(self) -> None:
+        async with self._lock:
+            if (wanted := await self._synced()) is None:
+                raise SbxError(NOT_SYNCED)
+            try:
+                await asyncio.to_thread(self._follow, wanted)
+            except OSError as error:
+                raise SbxError(
+                    f"is not called, since the project cannot be copied: {error.strerror}"
+                ) from None
+
+    def _follow(self, wanted: Mapping[str, str]) -> None:
+        if self._is_new:
+            shutil.rmtree(self.folder, ignore_errors=True)  # what a killed supervisor left
+            self.folder.mkdir()
+            self._is_new = False
+        for path in sorted(
+            (path for path in self._held if not _fits(self._held[path], wanted.get(path))), reverse=True
+        ):
+            self._remove(path)
+        for path in sorted(path for path, version in wanted.items() if self._held.get(path) != version):
+            # It has changed since it was listed, and the next request gets it.
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError, _ChangedError):
+                self._put(path, wanted[path])
+                self._held[path] = wanted[path]
+
+    def _remove(self, path: str) -> None:
+        folder, name = os.path.split(f"{self.folder}/{path}")
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), nofollow.folder(folder) as parent:
+            if versions.is_folder(self._held[path]):
+                shutil.rmtree(name, dir_fd=parent)
+            else:
+                os.unlink(name, dir_fd=parent)
+        del self._held[path]
+
+    def _put(self, path: str, version: str) -> None:
+        folder, name = os.path.split(path)
+        with (
+            nofollow.folder(f"{self._project}/{folder}") as source,
+            nofollow.folder(f"{self.folder}/{folder}", making=True) as target,
+        ):
+            found = os.lstat(name, dir_fd=source)
+            if versions.is_folder(version):
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=target)
+            elif stat.S_ISLNK(found.st_mode):
+                leads_to = os.readlink(name, dir_fd=source)
+                _require(versions.of("link", [os.fsencode(leads_to)]) == version)
+                nofollow.put_link(target, name, leads_to)
+            else:
+                _require(stat.S_ISREG(found.st_mode) and versions.is_file(version))
+                if found.st_size > versions.CHUNK and free_space(self.folder) < found.st_size + self._reserve:
+                    raise disk_full(": MCP servers get a copy of the project")
+                with (
+                    nofollow.open_in(source, name) as file,
+                    nofollow.replacing(target, name, versions.mode_of(version)) as copy,
+                ):
+                    chunks = iter(lambda: file.read(versions.CHUNK), b"")
+                    _require(versions.of(version[:3], chunks, copy) == version)
+                os.utime(name, ns=(found.st_atime_ns, found.st_mtime_ns), dir_fd=target)
+
+
+class _ChangedError(Exception):
+    pass
+
+
+def _require(is_same: bool) -> None:
+    if not is_same:
+        raise _ChangedError
+
+
+def _fits(held: str, wanted: str | None) -> bool:
+    """Whether the new version can take the old one's place in one step."""
+    return wanted is not None and versions.is_folder(held) == versions.is_folder(wanted)
+
+
+SHIM = "/usr/local/bin/sbx-mcp"
+_COPY = "copy-for-servers"
+
+
+class McpService(Service):
+    """Also the gateway's `Host`."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.scrubber = Scrubber()
+        self._granted: dict[str, tuple[ServerConfig, McpGrant]] = {}
+        self._gateway: Gateway | None = None
+        self._launch_inputs: dict[str, object] = {}
+        self._scrubbed: set[tuple[str, float]] = set()
+        self._has_shim = False
+        self._copy: ProjectCopy | None = None
+
+    async def prepare(self, adopting: bool) -> None:
+        self._granted = self._load()
+        narrowed = Servers.load_or_new(servers_path()).narrowed if self._granted else []
+        if names := [name for name in narrowed if name in self._granted]:
+            self.context.notice(upgrade_notice(names))
+
+    async def bind(self) -> None:
+        self._has_shim = False
+        await self._install_shim()
+
+    async def reload(self) -> None:
+        self._granted = {}  # fail closed if the files cannot be read
+        try:
+            self._granted = self._load()
+        finally:
+            if self._gateway:
+                await self._gateway.update(self._granted)
+        if self._gateway:
+            await self._add_secrets_to_scrubber()
+        for backend in self._gateway.backends() if self._gateway else ():
+            now = await asyncio.to_thread(_launch_inputs, backend.server, self.context.sandbox)
+            if self._launch_inputs.get(backend.server.id, now) != now:
+                backend.restart("was restarted, because its secrets or the shared folders changed")
+        # A guest that is paused or hostile must not hold up a change of grants.
+        if not self._has_shim and hasattr(self.context, "guest"):
+            with contextlib.suppress(SbxError):
+                await self._install_shim(timeout=5)
+
+    async def release(self) -> None:
+        gateway, self._gateway = self._gateway, None
+        if gateway:
+            await gateway.close()
+        self._copy = None
+        await asyncio.to_thread(shutil.rmtree, self.context.sandbox.folder / _COPY, ignore_errors=True)
+
+    def _load(self) -> dict[str, tuple[ServerConfig, McpGrant]]:
+        grants = load_grants(self.context.sandbox)
+        servers = load_servers() if grants else {}
+        return {
+            name: (servers[name], grant)
+            for name, grant in grants.items()
+            if name in servers and servers[name].id == grant.server
+        }
+
+    async def _install_shim(self, timeout: float = 120) -> None:
+        if load_grants(self.context.sandbox):  # also those that a client serves
+            text = (paths.PACKAGE / "guest" / "mcp.py").read_text()
+            files = [{"path": SHIM, "text": text, "mode": 0o755}]
+            await self.context.guest.call("write_files", files=files, timeout=timeout)
+            self._has_shim = True
+
+    def claims(self, host: str, port: int) -> bool:
+        return port == 80 and host.lower().removesuffix(".") == HOST
+
+    async def connect(self, stream: Stream, host: str, port: int) -> None:
+        module = await self._module()
+        if not stream.closed.is_set():
+            self._gateway = self._gateway or module.Gateway(self, self._granted)
+            await self._gateway.serve(stream)
+
+    async def _module(self) -> Any:
+        return await asyncio.to_thread(importlib.import_module, "sbx.mcp.gateway")
+
+    async def send(self, action: Action, body: IO[bytes], on_send: Callable[[], None]) -> tuple[bool, str]:
+        module = await self._module()
+        self._gateway = self._gateway or module.Gateway(self, self._granted)
+        return await self._gateway.send(action.request["server"], json.load(body), on_send)
+
+    @property
+    def holds_writes(self) -> bool:
+        return self.context.sandbox.holds_writes
+
+    def propose(self, server: str, params: dict[str, Any], summary: str) -> str:
+        body = json.dumps(params).encode()
+        digest = hashlib.sha256(body).hexdigest()
+        action = Action(
+            kind="mcp", request={"server": server}, body_digest=digest, size=len(body), summary=summary
+        )
+        return Ledger(self.context.sandbox).propose(action, io.BytesIO(body))
+
+    def on_event(self, event: str, details: dict[str, Any]) -> None:
+        if event == "covers-changed" and self._gateway:
+            for backend in self._gateway.backends():
+                if backend.jailed:
+                    backend.restart("was restarted, because other files are now hidden or protected")
+
+    def busy(self) -> bool:
+        return self._gateway is not None and self._gateway.busy
+
+    @property
+    def settings(self) -> Settings:
+        return self.context.settings
+
+    @property
+    def sandbox_name(self) -> str:
+        return self.context.sandbox.name
+
+    @property
+    def read_from(self) -> tuple[str, ...]:
+        return self.context.service(PolicyService).sensitive
+
+    def mark_read(self, server: str) -> None:
+        self.context.service(PolicyService).mark_sensitive(server)
+
+    def record(self, kind: str, /, **fields: Any) -> int:
+        return self.context.audit.record(kind, **fields)
+
+    async def objection(
+        self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
+    ) -> str | None:
+        answer = await self.context.service(PolicyService).ask("mcp", summary, action, always)
+        return None if answer.approved else answer.reason
+
+    def approve_always(self, server: str, tool: str) -> None:
+        with McpGrants.edit(grants_path(self.context.sandbox)) as stored:
+            if server not in stored.grants:
+                raise SbxError(f'MCP server "{server}" is no longer granted', f"sbx mcp grant {server}")
+            stored.grants[server].approved.append(tool)
+        self.record("grant", of="mcp", event="approved", server=server, tools=[tool])
+        if server in self._granted:
+            self._granted[server][1].approved.append(tool)
+
+    async def launch(self, server: ServerConfig) -> Launch:
+        self._launch_inputs[server.id] = await asyncio.to_thread(_launch_inputs, server, self.context.sandbox)
+        await self._add_secrets_to_scrubber()
+        sandbox = self.context.sandbox
+        if not (sandbox.workspace == "sync" and server.command and server.jailed) or sandbox.host:
+            return await asyncio.to_thread(prepare_launch, server, sandbox, self.settings)
+        if not server.folders:
+            return await self._launch_with_copy(server)
+        git_dir = Workspace.of(sandbox).common_dir
+
+        async def unsynced() -> list[str] | None:
+            paths = await self.context.service(SyncService).ask(lambda session: session.unsynced_paths())
+            return None if paths is None else for_server(server, paths, git_dir)
+
+        made = await asyncio.to_thread(prepare_launch, server, sandbox, self.settings, await unsynced() or ())
+        if sees_into(made.jail, sandbox.project):
+            made.before_request = JailMasks(made, unsynced).update
+        return made
+
+    async def _launch_with_copy(self, server: ServerConfig) -> Launch:
+        sandbox, sync = self.context.sandbox, self.context.service(SyncService)
+        copy = self._copy = self._copy or ProjectCopy(
+            sandbox.project,
+            sandbox.folder / _COPY,
+            lambda: sync.ask(lambda session: session.synced_versions()),
+            self.settings.limits.host_reserve,
+        )
+        await copy.update()
+        made = await asyncio.to_thread(prepare_launch, server, sandbox, self.settings, copy=copy.folder)
+        made.before_request = copy.update
+        return made
+
+    async def _add_secrets_to_scrubber(self) -> None:
+        """A server that reads files could find a secret that the guest may use but not see."""
+        for grant in secret_grants.granted(self.context.sandbox):
+            version = (grant.secret.name, grant.secret.updated)
+            if grant.from_env:
+                self.scrubber.add(os.environ.get(grant.from_env, "").strip())
+            elif version not in self._scrubbed:
+                with contextlib.suppress(SbxError):
+                    self.scrubber.add(await asyncio.to_thread(secrets.read, grant.secret))
+                    self._scrubbed.add(version)
+
+
+def _launch_inputs(server: ServerConfig, sandbox: SandboxRecord) -> object:
+    """What a server was started with, apart from its own record."""
+    stored = secrets.stored() if server.secrets else {}
+    writable = writable_folders()
+    return (
+        [stored.get(name) for name in server.secrets.values()],
+        reach.pointed_at(server, writable),
+        [reach.writer_of(word, writable) for word in server.command[:1]],
+        reach_of(server, sandbox),
+    )
+
+
+# A jailed MCP server that writes to a synced project passes the sync's rules, and needs a mount's guard.
+# The guard cannot tell the user's new git settings from planted ones, so a server that only reads gets none.
+
+
+class JailGuardService(Service):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._guard: ShareGuard | None = None
+
+    def _is_needed(self) -> bool:
+        sandbox = self.context.sandbox
+        if sandbox.workspace != "sync":
+            return False
+        granted = load_grants(sandbox)
+        servers = [each for name, each in load_servers().items() if name in granted] if granted else []
+        jails = filter(None, (jail_of(each, surroundings(sandbox)) for each in servers))
+        return any(writes_to(each, sandbox.project) for each in jails) or JailGuardState.of(sandbox).armed
+
+    async def prepare(self, adopting: bool) -> None:
+        await self.reload()
+
+    async def reload(self) -> None:
+        if self._guard or not self._is_needed():
+            return
+        from sbx.workspace.mount.guard import ShareGuard
+
+        context, later = self.context, asyncio.get_running_loop().call_soon_threadsafe
+        as_mounted = replace(context.sandbox, workspace="mount", mounts=[])
+        guard = self._guard = ShareGuard(as_mounted, context.settings.files, for_jails=True)
+        guard.on_finding = lambda finding: later(self._found, finding)
+        guard.on_masks = lambda: later(context.emit, "covers-changed")
+        guard.on_failure = lambda: later(self._failed)
+        try:
+            await asyncio.to_thread(guard.start)
+        except Exception:
+            self._failed()
+            raise
+
+    def _failed(self) -> None:
+        self.context.emit("fatal", message="the project can no longer be guarded from its MCP servers")
+
+    def _found(self, finding: Finding) -> None:
+        self.context.notice(str(finding))
+        self.context.audit.record("disarmed", path=finding.path, what=finding.what)
+
+    async def settle(self, at_rest: bool = False) -> None:
+        if self._guard:
+            await asyncio.to_thread(self._guard.settle)
+
+    async def stopped(self) -> None:
+        guard, self._guard = self._guard, None
+        if guard:
+            await asyncio.to_thread(guard.close)

@@ -1,0 +1,128 @@
+"""Granting MCP servers: by `--mcp`, by sbx.toml, and on behalf of `sbx mcp grant`."""
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from sbx.audit.log import note
+from sbx.base import events
+from sbx.base.errors import SbxError, UsageError
+from sbx.config.options import Options
+from sbx.config.settings import load_settings
+from sbx.mcp.grants import McpGrant, McpGrants, grants_path, load_grants
+from sbx.sandbox import client, store
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.step import Change, Step
+
+if TYPE_CHECKING:
+    from sbx.mcp.grants import Offer
+    from sbx.mcp.servers import ServerConfig
+
+
+def offer_of(
+    name: str, server: "ServerConfig", sandbox: SandboxRecord | None, grant: McpGrant | None
+) -> "Offer":
+    """Runs the server for a moment, the way that the sandbox would."""
+    from sbx.mcp.prepare import prepare_launch
+    from sbx.mcp.upstream import survey
+
+    settings = load_settings()
+    questions = grant.questions if grant else frozenset()
+    return survey(name, prepare_launch(server, sandbox, settings), settings, questions)
+
+
+def terms(grant: McpGrant) -> dict[str, Any]:
+    """A grant as it is shown and logged: the pinned tools by name only."""
+    said: dict[str, Any] = msgspec.to_builtins(grant)
+    del said["server"], said["instructions"]
+    return said | {"pins": list(grant.pins), "arguments": list(map(str, grant.arguments))}
+
+
+def save_grant(sandbox: SandboxRecord, name: str, grant: McpGrant) -> None:
+    """The caller reloads the sandbox."""
+    said = {key: value for key, value in terms(grant).items() if value}
+    note(sandbox, "grant", of="mcp", event="granted", server=name, **said)
+    with McpGrants.edit(grants_path(sandbox)) as stored:
+        stored.grants[name] = grant
+
+
+def _requested(options: Options) -> dict[str, list[str]]:
+    """By server, the tools asked for: NAME:GLOB,GLOB. No glob means everything that the server has."""
+    wanted: dict[str, list[str]] = {}
+    for text in options.mcp:
+        name, colon, rest = text.partition(":")
+        globs = [glob.strip() for glob in rest.split(",") if glob.strip()]
+        if colon and not globs:
+            raise UsageError(f"{text!r} names no tool", f"write {name} for all of them, or {name}:GLOB")
+        wanted.setdefault(name.strip(), []).extend(globs)
+    return wanted
+
+
+class McpStep(Step):
+    def revoke(self, change: Change) -> None:
+        for name in _requested(change.dropped):
+            if name in load_grants(change.sandbox):
+                with McpGrants.edit(grants_path(change.sandbox)) as stored:
+                    stored.grants.pop(name, None)
+                note(change.sandbox, "grant", of="mcp", event="revoked", server=name)
+
+    def check(self, change: Change) -> None:
+        if not change.spec.mcp:
+            return
+        from sbx.mcp import launch, reach
+        from sbx.mcp.prepare import guest_writable
+        from sbx.mcp.servers import require_server
+
+        writable = guest_writable(change.sandbox)
+        for name in _requested(change.spec):
+            if (server := require_server(name)).command:
+                reach.check_code(server, writable, launch.search_path(server, writable))
+
+    def apply(self, change: Change) -> None:
+        for name, tools in _requested(change.spec).items():
+            from sbx.mcp.grants import pin
+            from sbx.mcp.servers import require_server
+
+            server, present = require_server(name), load_grants(change.sandbox).get(name)
+            if present and present.server == server.id:
+                if present.tools != (tools or ["*"]):
+                    events.notice(
+                        f'MCP server "{name}" keeps the grant that it has; `sbx mcp grant` changes it'
+                    )
+                continue
+            rest = [] if tools else ["*"]
+            grant = McpGrant(server=server.id, tools=tools or ["*"], resources=rest, prompts=rest)
+            pin(grant, offer_of(name, server, change.sandbox, grant))
+            save_grant(change.sandbox, name, grant)
+
+        if change.spec.reshare:
+            self.listed(change.sandbox)
+
+    def listed(self, sandbox: SandboxRecord) -> None:
+        """A server that runs for another sandbox may hold a folder that now belongs to this one."""
+        if sandbox.workspace != "none" or sandbox.mounts:
+            for other in store.sandboxes():
+                if other.id != sandbox.id and grants_path(other).exists():
+                    with contextlib.suppress(SbxError):
+                        client.reload(other, timeout=5)
+
+    def started(self, change: Change) -> None:
+        if change.spec.reshare:  # only now are the new shares stored
+            self.listed(change.sandbox)
+
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        for name, grant in load_grants(parent).items() if inherit_grants else ():
+            save_grant(child, name, grant)
+
+    def withdraw(self, sandbox: SandboxRecord) -> None:
+        for name in load_grants(sandbox):
+            note(sandbox, "grant", of="mcp", event="revoked", server=name)
+        grants_path(sandbox).unlink(missing_ok=True)
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        return {"mcp": {name: terms(grant) for name, grant in load_grants(sandbox).items()}}
+
+    def overview(self, sandbox: SandboxRecord) -> list[str]:
+        named = [f"{name} ({len(grant.pins)} tools)" for name, grant in load_grants(sandbox).items()]
+        return [f"MCP servers, which run outside the sandbox: {', '.join(named)}"] if named else []

@@ -1,0 +1,244 @@
+"""The transport to an MCP server that the host reaches over HTTP."""
+
+import asyncio
+import contextlib
+import os
+import re
+import sys
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any, cast
+
+import httpx2
+from mcp.client.oauth import Challenge, OAuthError, UserAuth
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp_types import INTERNAL_ERROR
+
+from sbx.base.units import show_size
+from sbx.config.settings import NetworkSettings
+from sbx.http.transports import AsyncTransport
+from sbx.mcp import oauth
+from sbx.mcp.launch import Launch
+from sbx.mcp.protocol import LineReader, LineWriter, PeerError
+from sbx.secrets.scrub import Scrubber
+
+
+class HttpTransport:
+    def __init__(
+        self, name: str, launch: Launch, limit: int, network: NetworkSettings, scrubber: Scrubber
+    ) -> None:
+        self.name = name
+        self.scrubber = scrubber
+        self.launch = launch
+        self.limit = limit
+        self.network = network
+        self.failure = ""
+
+    def end_reason(self) -> str:
+        """How the connection ended, completing "the server ..."."""
+        return self.failure or "closed the connection"
+
+    def diagnostics(self) -> str:
+        return ""
+
+    @contextlib.asynccontextmanager
+    async def connect(self) -> AsyncIterator[tuple[Any, Any]]:
+        url = self.launch.server.url
+        assert url
+        client = httpx2.AsyncClient(
+            transport=_CheckedTransport(self),
+            # Not compressed, so that the size limit counts what would be held in memory.
+            headers=self.launch.headers | {"Accept-Encoding": "identity"},
+            timeout=httpx2.Timeout(30, read=None),
+            auth=self.launch.auth,
+            trust_env=False,
+        )
+        try:
+            if self.launch.server.sse:
+                async with sse_client(
+                    url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=self.limit
+                ) as streams:
+                    yield streams
+            else:
+                async with (
+                    client,
+                    streamable_http_client(url, http_client=client, max_sse_event_size=self.limit) as streams,
+                ):
+                    yield streams
+        except* OAuthError as errors:
+            self.failure = oauth.explain(self.name, cast(OAuthError, errors.exceptions[0]))
+        except* httpx2.HTTPError as errors:
+            self.failure = self.failure or f"failed: {type(errors.exceptions[0]).__name__}"
+
+
+class _CheckedTransport(httpx2.AsyncBaseTransport):
+    """Follows the user's [network] settings, and bounds what a server can send."""
+
+    def __init__(self, owner: HttpTransport) -> None:
+        self._owner = owner
+        self._inner = AsyncTransport(owner.network)
+        self._token = ""
+
+    async def _mask_tokens(self, auth: UserAuth, sent: str) -> None:
+        if sent != self._token:
+            self._owner.scrubber.add(sent.removeprefix("Bearer "))
+            if (tokens := await auth.get_tokens()) and tokens.refresh_token:
+                self._owner.scrubber.add(tokens.refresh_token)
+            self._token = sent
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        auth, sent = self._owner.launch.auth, request.headers.get("authorization", "")
+        if auth:
+            await self._mask_tokens(auth, sent)
+        try:
+            response = await self._inner.handle_async_request(request)
+        except httpx2.TransportError as error:
+            self._owner.failure = f"cannot be reached: {error or type(error).__name__}"
+            raise
+        failure = None
+        if auth and Challenge.from_response(response, auth.server_url):
+            await response.aclose()  # the SDK needs only the challenge, and would read any amount
+            challenge = [("www-authenticate", each) for each in response.headers.get_list("www-authenticate")]
+            return httpx2.Response(response.status_code, headers=challenge)
+        opening = request.method == "POST" or self._owner.launch.server.sse
+        if response.status_code == 401 and opening and not (sent or self._owner.launch.credentials()):
+            failure = f"wants a login: run `sbx mcp login {self._owner.name}` on the host"
+        elif response.status_code in (401, 403) and opening:
+            what = "its login" if auth else "the credentials that it was added with"
+            failure = f"refused {what} (HTTP {response.status_code})"
+        elif re.search(r"(?i)gzip|deflate|\bbr\b|zstd", response.headers.get("content-encoding", "")):
+            failure = "compressed its answer, though asked not to"
+        if failure:
+            await response.aclose()
+            self._owner.failure = failure
+            raise httpx2.ReadError(failure)
+        kind = response.headers.get("content-type", "")
+        if response.is_error and not kind.startswith("application/json"):
+            # The SDK would hide the status code. Only this call fails, so `failure` is not set.
+            await response.aclose()
+            data = {"code": INTERNAL_ERROR, "message": f"the server answered HTTP {response.status_code}"}
+            return httpx2.Response(response.status_code, json={"jsonrpc": "2.0", "id": None, "error": data})
+        if not kind.startswith("text/event-stream"):
+            assert isinstance(response.stream, httpx2.AsyncByteStream)
+            response.stream = _Bounded(response.stream, self._owner)
+        return response
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+
+class _Bounded(httpx2.AsyncByteStream):
+    def __init__(self, inner: httpx2.AsyncByteStream, owner: HttpTransport) -> None:
+        self._inner = inner
+        self._owner = owner
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._inner:
+            size += len(chunk)
+            if size > self._owner.limit:
+                self._owner.failure = f"sent a message of more than {show_size(self._owner.limit)}"
+                raise httpx2.ReadError(self._owner.end_reason())
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+
+# The transport to an MCP server that runs as a process on the host.
+
+_CHUNK = 64 * 1024
+_MAX_DIAGNOSTICS = 16 * 1024
+_EXIT_TIMEOUT = 0.25
+
+
+class StdioTransport:
+    def __init__(self, launch: Launch, limit: int, on_line: Callable[[], None]) -> None:
+        self._launch = launch
+        self._limit = limit
+        self._on_line = on_line
+        self._stderr = b""
+        self._stray_output = b""
+        self._end_reason = "could not be started"
+
+    def end_reason(self) -> str:
+        """How the connection ended, completing "the server ..."."""
+        return self._end_reason
+
+    def diagnostics(self) -> str:
+        junk = (
+            f"\nits standard output held text that is not MCP: {self._stray_output.decode(errors='replace')}"
+        )
+        return self._stderr.decode(errors="replace").strip() + (junk if self._stray_output else "")
+
+    def _inspect(self, line: bytes, is_message: bool) -> None:
+        """Skip stray output, as other clients do. A garbled message is fatal: its caller would hang."""
+        self._on_line()
+        if not is_message and line.strip():
+            self._stray_output = line[:_MAX_DIAGNOSTICS]
+            if b'"jsonrpc"' in line:
+                raise PeerError("garbled a message")
+
+    @contextlib.asynccontextmanager
+    async def connect(self) -> AsyncIterator[tuple[LineReader, LineWriter]]:
+        network = self._launch.own_network
+        async with (
+            network.serving() if network else contextlib.nullcontext(),
+            self._run(network.handles if network else []) as pipes,
+        ):
+            yield pipes
+
+    @contextlib.asynccontextmanager
+    async def _run(self, namespaces: list[int]) -> AsyncIterator[tuple[LineReader, LineWriter]]:
+        launch = self._launch
+        far_end, lifeline = os.pipe()
+        with open(lifeline, "wb") as held:
+            try:
+                keeper = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")), str(far_end)),
+                    *launch.command,
+                    env=launch.env,
+                    cwd=launch.folder,
+                    stdin=asyncio.subprocess.PIPE,
+                    stdout=asyncio.subprocess.PIPE,
+                    stderr=asyncio.subprocess.PIPE,
+                    pass_fds=(far_end, *launch.handles, *namespaces),
+                    start_new_session=True,
+                )
+            finally:
+                os.close(far_end)
+            stdin, stdout, stderr = keeper.stdin, keeper.stdout, keeper.stderr
+            assert stdin and stdout and stderr
+
+            async def write(data: bytes) -> None:
+                await stdin.drain()
+                stdin.write(data)
+
+            listening = asyncio.create_task(self._listen(stderr))
+            reader = LineReader(lambda: stdout.read(_CHUNK), self._limit, self._inspect)
+            try:
+                yield reader, LineWriter(write)
+            finally:
+                stdin.close()
+                exiting = asyncio.gather(keeper.wait(), listening, _discard(stdout), return_exceptions=True)
+                await asyncio.wait([exiting], timeout=0 if reader.fault else _EXIT_TIMEOUT)
+                status = keeper.returncode
+                exited = "stopped answering" if status is None else f"exited with status {status}"
+                self._end_reason = reader.fault or exited
+                held.close()
+                await asyncio.wait([exiting], timeout=5)
+                exiting.cancel()
+
+    async def _listen(self, stderr: asyncio.StreamReader) -> None:
+        while data := await stderr.read(_CHUNK):
+            self._stderr += data
+            if len(self._stderr) > _MAX_DIAGNOSTICS:
+                # Cut at a line boundary: the scrubber would not recognise the tail of a secret.
+                self._stderr = self._stderr[-_MAX_DIAGNOSTICS:].partition(b"\n")[2]
+            await asyncio.sleep(0.005)  # an endless log slows its writer, not the supervisor
+
+
+async def _discard(pipe: asyncio.StreamReader) -> None:
+    while await pipe.read(_CHUNK):
+        await asyncio.sleep(0)

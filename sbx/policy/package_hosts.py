@@ -1,0 +1,291 @@
+"""Finding a sandbox's package hosts, from its image and from the host's clients."""
+
+import contextlib
+import hashlib
+import io
+import posixpath
+import re
+import time
+import tomllib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from sbx.base import events, paths
+from sbx.base.errors import SbxError
+from sbx.base.files import Document, locked
+from sbx.base.text import one_line
+from sbx.config.options import Options
+from sbx.images import mirror
+from sbx.images import store as images
+from sbx.policy import presets
+from sbx.policy import store as rules
+from sbx.policy.presets import CommittedModules, Registries, registries_path
+from sbx.sandbox import client as control
+from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.sessions import run_in_guest
+from sbx.sandbox.step import Builder
+from sbx.workspace import git
+from sbx.workspace.record import Workspace
+
+if TYPE_CHECKING:
+    from sbx.policy.package_clients import ClientSettings
+
+
+def _writable_by_guests(everyone: list[SandboxRecord]) -> list[Path]:
+    folders = [each.project for each in everyone if each.is_live]
+    folders += [mount.host for each in everyone for mount in each.mounts if not mount.read_only]
+    return [Path(folder) for folder in folders]
+
+
+def _image_defaults(sandbox: SandboxRecord) -> dict[str, list[str]]:
+    """Before the sandbox exists, those of the default image, if that is built."""
+    image = images.of(sandbox) if (sandbox.folder / "image").exists() else images.default_image()
+    try:
+        return msgspec.json.decode((image.folder / "registries.json").read_bytes(), type=dict[str, list[str]])
+    except FileNotFoundError:
+        return {}
+
+
+def of_host(*untrusted: Path) -> "ClientSettings":
+    from sbx.policy import package_clients
+
+    return package_clients.ask_clients([*untrusted, *_writable_by_guests(store.sandboxes())], mirror.find)
+
+
+def _suite(sandbox: SandboxRecord) -> str:
+    stored = Registries.load_or_new(registries_path(sandbox)).suite
+    return stored or str(tomllib.loads((paths.shipped("images") / "default.toml").read_text())["suite"])
+
+
+def find(sandbox: SandboxRecord) -> Registries:
+    from sbx.policy import package_clients
+
+    defaults, before = _image_defaults(sandbox), Registries.load_or_new(registries_path(sandbox))
+    chosen = package_clients.choose(of_host(*_writable_by_guests([sandbox])), defaults, _suite(sandbox))
+    return package_clients.reset_stale_files(before, chosen, defaults)
+
+
+def first_files(sandbox: SandboxRecord) -> dict[str, str]:
+    """For a guest that lacks them. An image names no mirror, since it may be given to others."""
+    from sbx.policy import package_clients
+
+    return package_clients.default_sources(_image_defaults(sandbox), _suite(sandbox))
+
+
+def wanted(sandbox: SandboxRecord) -> bool:
+    return presets.discovers(rules.chosen_presets(rules.read_shared(sandbox), rules.read(sandbox)))
+
+
+def current(sandbox: SandboxRecord, afresh: bool) -> Registries:
+    """The package hosts of a running sandbox: found at each start, and the same until the next."""
+    path = registries_path(sandbox)
+    stored = Registries.load_or_new(path)
+    if (path.exists() and not afresh) or not wanted(sandbox):
+        return stored
+    found = find(sandbox)
+    if found != stored or not path.exists():
+        found.save(path)
+    return found
+
+
+# Learning the default hosts of package clients, once for each user, in a guest that has no project.
+
+_TIMEOUT = 900
+
+
+def ensure_client_hosts(sandbox: SandboxRecord, builder: Builder) -> None:
+    """Learn what the sandbox's presets lack. A failure is only a warning: those hosts stay closed."""
+    try:
+        wanted = presets.clients_of(rules.chosen_presets(rules.read_shared(sandbox), rules.read(sandbox)))
+        if not presets.unlearned_clients(wanted, time.time()):
+            return
+        with _alone():
+            if missing := presets.unlearned_clients(wanted, time.time()):
+                _learn(missing, builder)
+    except SbxError as error:
+        events.warn(f"the hosts of package clients are not known: {error.message}")
+    else:
+        control.reload(sandbox)
+
+
+def learn_client_hosts(names: Sequence[str], builder: Builder) -> dict[str, list[str]]:
+    if names:
+        with _alone():
+            _learn(names, builder)
+        control.reload_all()
+    return {name: presets.learned_hosts()[name].targets for name in names}
+
+
+def _alone() -> AbstractContextManager[None]:
+    def waiting() -> None:
+        events.notice("Waiting for another sbx to learn the hosts of package clients...")
+
+    return locked(presets.learned_path().with_name(".client-hosts.lock"), waiting)
+
+
+def _learn(names: Sequence[str], builder: Builder) -> None:
+    events.notice(f"Learning the default hosts of {', '.join(names)}. This is done once...")
+    found, why = _read(names, builder)
+    have = presets.learned_hosts()
+    for name in names:
+        client = presets.known_clients()[name]
+        targets = client.targets(found.get(name, [])) or (have[name].targets if name in have else [])
+        have[name] = presets.Learned(client.digest, time.time(), targets)
+    presets.LearnedHosts(clients=have).save(presets.learned_path())
+    if failed := [name for name in names if not found.get(name)]:
+        events.warn(
+            f"the hosts of {', '.join(failed)} were not found ({why}); `sbx policy learn` tries again"
+        )
+
+
+def _read(names: Sequence[str], builder: Builder) -> tuple[dict[str, list[str]], str]:
+    """The hosts by client, and the likely reason why any is missing."""
+    script = Path(__file__).with_name("read_defaults.py").read_text(encoding="utf-8")
+    wanted = msgspec.json.encode({name: presets.known_clients()[name] for name in names}).decode()
+    with builder(Options(workspace="none", preset=[presets.DEFAULT]), "clients") as guest:
+        try:
+            done = run_in_guest(
+                guest,
+                ["python3", "-c", script, wanted],
+                user="root",
+                cwd="/",
+                timeout=_TIMEOUT,
+                helper="learn",
+            )
+        except SbxError as error:
+            return {}, error.message
+    said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    why = one_line(said, 200) or "their packages have changed"
+    try:
+        return msgspec.json.decode(done.stdout, type=dict[str, list[str]]), why
+    except msgspec.DecodeError:
+        return {}, why
+
+
+# The modules that a go.mod, a go.sum or a go.work names.
+
+NAMES = ("go.mod", "go.sum", "go.work", "go.work.sum")
+
+# Each line that names a module to download, in any of these files, has a version after it.
+_VERSIONED = re.compile(
+    r"""(?<![^\s"(>])([a-z0-9-]+\.[a-z0-9.-]+(?:/[\w.~+-]+)*)"?[ \t]+"?v[0-9]""", re.ASCII
+)
+
+
+def modules_in(text: str) -> set[str]:
+    """Without a major version, so that an upgrade is the same module."""
+    named = _VERSIONED.findall(re.sub("//.*", "", text))
+    return {re.sub(r"/v[0-9]+$", "", each) for each in named}
+
+
+# Finding the Go modules that the user's own commits name.
+# An agent commits under the user's name. So a commit counts only if it is older than the sandbox, and a
+# module does not count if it arrived while the guest of another sandbox could write to the project.
+
+_GIT_TIMEOUT = 30
+_MAX_BYTES = 64 << 20
+
+
+class LeftBehind(Document):
+    """By project, the modules that arrived during the life of sandboxes that are now removed."""
+
+    projects: dict[str, list[str]] = {}
+
+
+def _left_behind() -> Path:
+    return paths.data_dir() / "unvetted-go-modules.json"
+
+
+def ensure_go_modules(sandbox: SandboxRecord) -> None:
+    """Once for each sandbox, since its first commit may later be pruned."""
+    if (sandbox.folder / CommittedModules.NAME).exists():
+        return
+    if modules := _at_start(sandbox):
+        modules -= set(LeftBehind.load_or_new(_left_behind()).projects.get(sandbox.project, ()))
+        for other in store.sandboxes():
+            is_older = other.created and sandbox.created and other.created < sandbox.created
+            if is_older and other.is_live and other.project == sandbox.project:
+                modules &= _known(other)
+    CommittedModules(modules=sorted(modules)).store(sandbox)
+
+
+def note_removal(sandbox: SandboxRecord) -> None:
+    """What cannot be read now cannot be read for the next sandbox either."""
+    if not (sandbox.is_live and sandbox.created):
+        return
+    with contextlib.suppress(SbxError, OSError):
+        git_dir = git.locate(sandbox.project)
+        head = git_dir and git.Git(git_dir).maybe("rev-parse", "-q", "--verify", "HEAD")
+        if (
+            git_dir
+            and head
+            and (found := _named_in(git.Git(git_dir), head))
+            and (found := found - _known(sandbox))
+        ):
+            with LeftBehind.edit(_left_behind()) as left:
+                left.projects[sandbox.project] = sorted(found.union(left.projects.get(sandbox.project, ())))
+
+
+def _known(sandbox: SandboxRecord) -> set[str]:
+    try:
+        if (sandbox.folder / CommittedModules.NAME).exists():
+            return set(CommittedModules.of(sandbox).modules)
+        return _at_start(sandbox)
+    except SbxError:
+        return set()
+
+
+def _at_start(sandbox: SandboxRecord) -> set[str]:
+    top = next(iter(Workspace.of(sandbox).repositories), None)
+    return _named_in(git.Git(top.git_dir), top.start) if top and top.start else set()
+
+
+def _named_in(repository: git.Git, commit: str) -> set[str]:
+    listing = repository(
+        "rev-list", "--objects", "--no-walk", "--missing=allow-any", commit, timeout=_GIT_TIMEOUT
+    )
+    lines = (line.partition(" ") for line in listing.decode(errors="replace").split("\n")[1:-1])
+    ids = {path: name for name, _, path in lines}
+    files = [path for path in ids if posixpath.basename(path) in NAMES]
+    needed = {"": ids.get("", "")} if files else {}
+    for path in files:
+        while path and path in ids:
+            needed[path], path = ids[path], posixpath.dirname(path)
+    if not needed:
+        return set()
+    contents = _verified(repository, [commit, *needed.values()])
+
+    def is_linked(path: str) -> bool:
+        if not path:
+            return contents[commit].startswith(f"tree {needed[path]}\n".encode())
+        above = needed.get(posixpath.dirname(path))
+        return above is not None and bytes.fromhex(needed[path]) in contents[above]
+
+    if not all(map(is_linked, needed)):
+        raise _damaged(commit)
+    return {each for path in files for each in modules_in(contents[ids[path]].decode("latin-1"))}
+
+
+def _verified(repository: git.Git, names: list[str]) -> dict[str, bytes]:
+    """In a mount the guest can overwrite an object's file, and git does not check what it reads."""
+    asked = git.joined(names, "\n")
+    sizes = repository("cat-file", "--batch-check=%(objectsize)", input=asked, timeout=_GIT_TIMEOUT).split()
+    if not all(map(bytes.isdigit, sizes)) or sum(map(int, sizes)) > _MAX_BYTES:
+        raise SbxError(f"the Go files of commit {names[0][:12]} are missing or too large")
+    answer, contents = io.BytesIO(repository("cat-file", "--batch", input=asked, timeout=_GIT_TIMEOUT)), {}
+    for name, size in zip(names, sizes, strict=True):
+        header = answer.readline().partition(b" ")[2].rstrip()
+        contents[name] = answer.read(int(size) + 1)[:-1]
+        digest = hashlib.new("sha1" if len(name) == 40 else "sha256", header + b"\0" + contents[name])
+        if digest.hexdigest() != name:
+            raise _damaged(names[0])
+    return contents
+
+
+def _damaged(commit: str) -> SbxError:
+    return SbxError(f"the files of commit {commit[:12]} do not match their digests", "run `git fsck`")

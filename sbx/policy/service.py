@@ -1,0 +1,581 @@
+"""The policy in force for a running sandbox, and the record of what it decided."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from sbx.base.errors import NotFoundError, SbxError
+from sbx.base.text import one_line
+from sbx.base.units import show_duration
+from sbx.http import names
+from sbx.http.names import Address
+from sbx.mcp.grants import mark_sensitive
+from sbx.policy import package_hosts, presets, store
+from sbx.policy.approvals import (
+    MAX_LISTED,
+    Answer,
+    Approval,
+    ApprovalQueue,
+    Item,
+    PolicyStatus,
+    action_of,
+    answer_approval,
+    digest_of,
+    policy_status,
+)
+from sbx.policy.decision import Decision, Request
+from sbx.policy.engine import Policy, Redirects
+from sbx.policy.presets import Registries, registries_path
+from sbx.policy.rules import Rule
+from sbx.sandbox.server import answers
+from sbx.vm.service import Context, Service
+
+# Decisions and outcomes as the audit trail holds them. No body, header or query gets here.
+
+
+@functools.lru_cache(maxsize=1024)
+def _id_of(rule: Rule) -> str:
+    return rule.id
+
+
+def decision_record(decision: Decision) -> dict[str, Any]:
+    request, rule = decision.request, decision.rule
+    fields: dict[str, Any] = {"decision": decision.effect, "host": str(request.host), "port": request.port}
+    if request.method:
+        path, _, query = request.target.partition("?")
+        fields["method"], fields["path"] = request.method[:32], path[:500]
+        if query == "service=git-receive-pack":
+            fields["push"] = True
+    elif decision.effect == "allow":
+        fields["mode"] = decision.mode
+    if request.upgrade:
+        fields["upgrade"] = True
+    if request.refs:
+        fields["refs"] = [f"{':' * ref.deletes}{ref.name[:200]}" for ref in request.refs[:50]]
+    if request.operations:
+        fields["graphql"] = list(dict.fromkeys(map(str, request.operations)))[:50]
+    if programs := [program for program, made_it in request.programs if made_it]:
+        fields["programs"] = programs
+    if request.package_client:
+        fields["package_client"] = True
+    if rule:
+        fields["rule"], fields["source"] = _id_of(rule), rule.source
+    if decision.reason:
+        fields["reason"] = decision.reason
+    if decision.hint:
+        fields["hint"] = decision.hint
+    if decision.approval:
+        fields["approval"] = decision.approval
+    if decision.audited:
+        fields["audited"] = True
+    return fields
+
+
+def outcome_record(number: int, decision: Decision, outcome: dict[str, Any]) -> dict[str, Any]:
+    fields = {"request": number, "host": str(decision.request.host)}
+    fields |= {name: value for name, value in outcome.items() if value is not None}
+    if error := outcome.get("error"):
+        fields["error"] = one_line(str(error), 300)
+    if duration := outcome.get("duration"):
+        fields["duration"] = int(duration * 10_000) / 10_000
+    return fields
+
+
+# Desktop notifications, where there is a desktop.
+
+log = logging.getLogger(__name__)
+
+# Seconds between two notifications of a kind, so that a guest cannot flood the screen.
+_MIN_INTERVAL = {"held": 3, "denied": 60}
+
+
+class Notifier:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._last: dict[str, float] = {}
+
+    def held(self, item: Item) -> None:
+        self._show("held", f'"{self.context.sandbox.name}" waits for your approval', item)
+
+    def denied(self, item: Item) -> None:
+        self._show("denied", f'"{self.context.sandbox.name}" was refused a request', item)
+
+    def _show(self, kind: str, title: str, item: Item) -> None:
+        if not self.context.settings.approvals.notify or not os.environ.get("DBUS_SESSION_BUS_ADDRESS"):
+            return
+        if time.monotonic() - self._last.get(kind, -math.inf) >= _MIN_INTERVAL[kind]:
+            self._last[kind] = time.monotonic()
+            import html
+
+            # Notification servers read the body as markup.
+            body = f"{html.escape(item.summary[:200], quote=False)}\nsbx approve {item.id}"
+            self.context.spawn(asyncio.to_thread(_send, title, body))
+
+
+def _send(title: str, body: str) -> None:
+    from jeepney import DBusAddress, new_method_call
+    from jeepney.io.blocking import open_dbus_connection
+
+    name = "org.freedesktop.Notifications"
+    server = DBusAddress("/org/freedesktop/Notifications", bus_name=name, interface=name)
+    message = new_method_call(server, "Notify", "susssasa{sv}i", ("sbx", 0, "", title, body, [], {}, -1))
+    try:
+        with open_dbus_connection() as bus:
+            bus.send_and_get_reply(message, timeout=3)
+    except (OSError, ValueError, RuntimeError) as error:
+        log.info("no desktop notification: %s", error)
+
+
+# Holding actions until the user answers, and taking those answers.
+
+MAX_HELD = 64
+RULES_CHANGED = "the rules changed meanwhile"
+
+
+class Approvals:
+    def __init__(self, context: Context, current: Callable[[], Policy]) -> None:
+        self.context = context
+        self.ledger = ApprovalQueue()
+        self._current = current
+        self._held: dict[str, asyncio.Future[Answer]] = {}
+        self._always: dict[str, Callable[[], None]] = {}
+        self._requests: dict[str, Request] = {}
+        self._notifier = Notifier(context)
+
+    def _bound(self, digest: str) -> Approval:
+        policy = self._current()
+        return Approval(digest, policy.revision, policy.digest, self.context.generation)
+
+    def is_approved(self, digest: str) -> bool:
+        return self.ledger.is_approved(self._bound(digest), time.time())
+
+    def keep_for_retry(self, item: Item) -> None:
+        self.ledger.approve(
+            self._bound(item.digest), item.id, time.time() + self.context.settings.approvals.valid_for
+        )
+
+    async def ask(
+        self,
+        kind: str,
+        summary: str,
+        action: Any,
+        always: Callable[[], None] | None,
+        about: Decision | None = None,
+    ) -> Answer:
+        digest, summary, reason = (
+            digest_of(kind, action),
+            one_line(summary, 600),
+            about.reason if about else "",
+        )
+        if name := self.ledger.consume(self._bound(digest), time.time()):
+            self.context.audit.record("approval", id=name, event="used", digest=digest, summary=summary)
+            return Answer(True, "approved", name)
+        if len(self._held) >= MAX_HELD:
+            return Answer(False, f"{MAX_HELD} requests are already waiting for approval", "")
+        for earlier in [each for each in self.ledger.items.values() if each.digest == digest]:
+            if earlier.state != "held":
+                self.ledger.close(earlier)
+        item = self.ledger.open(
+            "held", kind=kind, summary=summary, reason=reason, digest=digest, time=time.time()
+        )
+        self._always = {name: act for name, act in self._always.items() if name in self.ledger.items}
+        if always:
+            self._always[item.id] = always
+        if about:
+            self._requests[item.id] = about.request
+            # Shown to the user first, since "always" allows everything that the rule matches.
+            if (rule := about.rule) and (rule.effect, rule.source) == ("ask", "sandbox"):
+                item.remedy = replace(rule, effect="allow")
+        waiter = self._held[item.id] = asyncio.get_running_loop().create_future()
+        timeout = self.context.settings.approvals.timeout
+        try:
+            self.context.audit.record("approval-request", id=item.id, of=kind, digest=digest, summary=summary)
+            self.context.emit("approval-request", id=item.id, kind=kind, summary=summary)
+            self._notifier.held(item)
+            await asyncio.wait([waiter], timeout=timeout)
+            late = f"no answer came within {show_duration(timeout)}; `sbx approve {item.id}`, then try again"
+            return waiter.result() if waiter.done() else Answer(False, late, item.id)
+        finally:
+            del self._held[item.id]
+            self._requests.pop(item.id, None)
+            item.state = "unanswered"
+
+    def denied(self, decision: Decision) -> None:
+        request = decision.request
+        if self.ledger.repeat(decision, time.time()):
+            return
+        # The proxy also refuses requests for reasons that no approval or rule can change.
+        by_rules = self._current().decide(request).reason == decision.reason
+        whole = by_rules and decision.remedy and request.method and request.size == 0
+        digest = digest_of("egress", action_of(request, "")) if whole else ""
+        item = self.ledger.denial(decision, digest, time.time())
+        if by_rules:
+            self._requests[item.id] = request
+        if len(self._requests) > 2 * MAX_LISTED:
+            self._requests = {k: v for k, v in self._requests.items() if k in self.ledger.items}
+        where = {"host": request.host, "port": request.port, "method": request.method}
+        path = one_line(request.path, 500)
+        self.context.emit("denial", id=item.id, **where, path=path, reason=item.reason, hint=item.hint)
+        self._notifier.denied(item)
+
+    def find(self, name: str) -> Item:
+        if name not in self.ledger.items:
+            raise NotFoundError(
+                f"nothing waits under the id {name!r} any more", "`sbx approve` lists what does"
+            )
+        return self.ledger.items[name]
+
+    def always(self, item: Item) -> Callable[[], None] | None:
+        return self._always.get(item.id)
+
+    def resolve(self, item: Item, approved: bool, reason: str) -> bool:
+        """Returns whether the request was still waiting."""
+        self.ledger.close(item)
+        waiter = self._held.get(item.id)
+        if waiter is None or waiter.done():
+            return False
+        waiter.set_result(Answer(approved, reason, item.id))
+        return True
+
+    def reconsider(self) -> None:
+        """After a policy change, drop the held requests that a rule now decides, and outdated denials."""
+        policy = self._current()
+        self.ledger.clear_approvals()
+        for item in list(self.ledger.items.values()):
+            if request := self._requests.get(item.id):
+                effect = policy.decide(request).effect
+                if effect != ("ask" if item.state == "held" else "deny"):
+                    self.resolve(item, False, RULES_CHANGED)
+
+    def end(self) -> None:
+        for item in list(self.ledger.items.values()):
+            self.resolve(item, False, "the sandbox was stopped or resumed meanwhile")
+        self.ledger.clear_approvals()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._held)
+
+
+_POLL_INTERVAL = 2
+
+
+class PolicyService(Service):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._policy = Policy(name=context.sandbox.name, selector=store.selector(context.sandbox))
+        self._problem = ""
+        self._deny_all = False  # set when no policy could ever be loaded
+        self._stamp: object = None
+        self._registries = Registries()
+        self._client_variables: dict[str, str] = {}
+        self._bound = False
+        self._watchers: set[Callable[[], None]] = set()
+        self._redirects = Redirects()
+        self._approvals = Approvals(context, lambda: self.current)
+        self._totals = dict.fromkeys(("allowed", "denied", "sent", "received"), 0)
+        self._own: frozenset[Address] = frozenset()
+        self._vetted: set[object] = set()
+        self._vetted_until = 0.0
+
+    async def prepare(self, adopting: bool) -> None:
+        sandbox = self.context.sandbox
+        self._stamp, self._problem, self._deny_all = store.stamp(sandbox), "", False
+        try:
+            await self._find_registries(afresh=not adopting)
+            await self._find_modules()
+            self._policy = await asyncio.to_thread(store.load, sandbox)
+            self._client_variables = presets.client_variables(self._policy.presets)
+        except SbxError as error:
+            # Start anyway, so that the user can reach their work, but deny all traffic.
+            marked = store.sensitive_servers(sandbox)
+            self._policy = Policy(name=sandbox.name, selector=store.selector(sandbox), sensitive=marked)
+            self._deny_all = True
+            self._note_problem(error)
+            self.context.notice(f"{self._problem}: {error.hint}")
+
+    def _note_problem(self, error: SbxError) -> None:
+        outcome = "all traffic is denied" if self._deny_all else "the last good policy stays in force"
+        if self._problem != (problem := f"{error.message}; {outcome}"):
+            self._problem = problem
+            with contextlib.suppress(SbxError):
+                self.context.audit.record("policy", event="unreadable", error=problem)
+
+    async def _find_registries(self, afresh: bool) -> None:
+        self._registries = await asyncio.to_thread(package_hosts.current, self.context.sandbox, afresh)
+
+    async def _find_modules(self) -> None:
+        try:
+            await asyncio.to_thread(package_hosts.ensure_go_modules, self.context.sandbox)
+        except (SbxError, OSError) as error:
+            self.context.notice(f"Go modules that only your commits name will be denied: {error}")
+
+    async def bind(self) -> None:
+        self._record_policy("bound")
+        await self._configure_package_clients()
+        self.context.spawn(self._poll())
+        self._bound = True
+
+    async def _configure_package_clients(self) -> None:
+        for warning in self._registries.warnings:
+            self.context.notice(warning)
+        first = package_hosts.first_files(self.context.sandbox) if self.context.fresh_boot else {}
+        chosen = self._registries.files
+        if files := [
+            {"path": path, "text": text, "if_missing": path not in chosen}
+            for path, text in (first | chosen).items()
+        ]:
+            await self.context.guest.call("write_files", files=files, timeout=30)
+
+    def environment(self) -> dict[str, str]:
+        return self._registries.environment | self._client_variables
+
+    async def reload(self) -> None:
+        before, self._stamp = self._registries, store.stamp(self.context.sandbox)
+        try:
+            if self._deny_all or not registries_path(self.context.sandbox).exists():
+                await self._find_registries(afresh=False)
+            self._load()
+        except SbxError as error:
+            self._note_problem(error)
+            raise SbxError(self._problem, error.hint) from None
+        if self._bound and self._registries != before:
+            # A guest that does not answer must not hold up a change of rules.
+            with contextlib.suppress(SbxError):
+                await self._configure_package_clients()
+
+    async def release(self) -> None:
+        self._bound, self._vetted = False, set()
+        self._approvals.end()
+        self._redirects = Redirects()
+
+    async def command_ended(self) -> None:
+        """`sbx run` lists denials when it ends, so write out those that were only counted so far."""
+        with contextlib.suppress(SbxError):
+            self.context.audit.flush()
+
+    def busy(self) -> bool:
+        return self._approvals.waiting > 0
+
+    def _load(self) -> None:
+        # Not in a thread, so that no sensitive mark or approval can come between loading and applying.
+        loaded = store.load(self.context.sandbox)
+        self._client_variables = presets.client_variables(loaded.presets)
+        self._problem, self._deny_all = "", False
+        if (loaded.revision, loaded.digest) != (self._policy.revision, self._policy.digest):
+            self._apply(loaded, "changed")
+
+    def _apply(self, policy: Policy, event: str) -> None:
+        if {rule for rule in self._policy.rules if rule.registry} - set(policy.rules):
+            self._redirects = Redirects()
+        self._policy, self._vetted = policy, set()
+        self._approvals.reconsider()
+        # Later, so that a watcher never runs in the middle of its own call to this service.
+        asyncio.get_running_loop().call_soon(self._notify_watchers)
+        # The policy applies even if this fails: no request is sent while the audit trail is unwritable.
+        with contextlib.suppress(SbxError):
+            self._record_policy(event)
+
+    def _notify_watchers(self) -> None:
+        for watcher in list(self._watchers):
+            try:
+                watcher()
+            except Exception:
+                log.exception("a watcher of the policy failed")
+
+    def _record_policy(self, event: str) -> None:
+        policy = self._policy
+        details = {"revision": policy.revision, "digest": policy.digest, "presets": policy.presets}
+        if event == "bound":
+            # Global and inherited rules may be older than this trail.
+            details["rules"] = [
+                str(rule) for rule in policy.rules[:100] if not rule.source.startswith("preset:")
+            ]
+        self.context.audit.record("policy", event=event, **details, sensitive=policy.sensitive)
+
+    async def _poll(self) -> None:
+        while True:
+            await asyncio.sleep(min(_POLL_INTERVAL, max(self.current.expires - time.time(), 0.01)))
+            with contextlib.suppress(SbxError):
+                self.context.audit.flush(overdue=True)
+            # Catches manual edits, and commands that were interrupted before they asked for a reload.
+            with contextlib.suppress(SbxError, OSError):
+                if store.stamp(self.context.sandbox) != self._stamp:
+                    await self.reload()
+            if self.context.audit.unsynced:
+                await asyncio.to_thread(self.context.audit.sync)
+
+    @property
+    def current(self) -> Policy:
+        # By the wall clock, which unlike a timer goes on while the host sleeps.
+        if (now := time.time()) >= self._policy.expires:
+            self._apply(self._policy.at(now), "expired")
+        return self._policy
+
+    def watch(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call `callback` after every change. Returns a function that unsubscribes it."""
+        self._watchers.add(callback)
+        return lambda: self._watchers.discard(callback)
+
+    @property
+    def sensitive(self) -> tuple[str, ...]:
+        return self._policy.sensitive
+
+    @answers(mark_sensitive)
+    def mark_sensitive(self, server: str) -> None:
+        if server not in self.sensitive:
+            marked = store.mark_sensitive(self.context.sandbox, [server])
+            self._apply(self._policy.at(time.time(), sensitive=marked), "marked")
+
+    def decide(self, request: Request) -> Decision:
+        if self._deny_all:
+            reason = f'{request} is denied, since the rules of sandbox "{self._policy.name}" cannot be read'
+            return Decision(request, "deny", reason, self._policy.command("policy ls"))
+        decision = self.current.decide(request, self._redirects.allowance(request, time.monotonic()))
+        # A denial that the user approved comes back as a question, which `approve` answers at once.
+        if decision.remedy and request.size == 0 and self._approvals.ledger.has_approvals:
+            approved = self._approvals.is_approved(digest_of("egress", action_of(request, "")))
+            return replace(decision, effect="ask") if approved else decision
+        return decision
+
+    def recheck(self, decision: Decision) -> Decision:
+        """Decide whether a request in progress may continue under the current policy."""
+        rule = decision.rule
+        # A redirect's allowance lasts as long as its download, unless the preset goes.
+        redirected = rule is not None and rule.redirect and rule.source in self.current.sources
+        fresh = self.current.decide(decision.request, rule if redirected else None)
+        if decision.approval and (fresh.effect == "ask" or (fresh.remedy and rule is None)):
+            return decision
+        if fresh.allowed and not decision.request.method and decision.mode not in ("inspect", fresh.mode):
+            return fresh.refused(f"{decision.request} must now be inspected", "connect again")
+        if fresh.allowed and decision.private and not fresh.private:
+            return fresh.refused(f"{decision.request} may no longer reach a private address", "try again")
+        return fresh
+
+    def check_address(self, decision: Decision, address: Address | str) -> Decision:
+        policy, request = self.current, decision.request
+        # Cached for a second, since every request on a connection repeats the same check.
+        if (now := time.monotonic()) > self._vetted_until:
+            self._vetted, self._own, self._vetted_until = set(), names.own_addresses(), now + 1
+        question = (request.host, request.port, address, decision.private)
+        if question in self._vetted:
+            return decision
+        verdict = policy.check_address(decision, address, self._own)
+        if verdict.allowed:
+            self._vetted.add(question)
+            if decision.rule and decision.rule.registry and names.classify_address(address) == "private":
+                self._redirects.private_hosts.add(request.host)
+        return verdict
+
+    def redirected(self, decision: Decision, location: str) -> None:
+        self._redirects.offer(decision, location, time.monotonic())
+
+    async def ask(
+        self, kind: str, summary: str, action: dict[str, Any], always: Callable[[], None] | None = None
+    ) -> Answer:
+        """Hold an action for the user's answer. Judge it again afterwards: rules may have changed."""
+        return await self._approvals.ask(kind, summary, action, always)
+
+    async def approve(self, decision: Decision, body_digest: str = "") -> Decision:
+        if decision.effect != "ask":
+            return decision
+        request = decision.request
+        summary = f"{request}{'?...' if '?' in request.target else ''}"
+        summary += "".join(f" {'delete' if r.deletes else 'push'} {r.name}" for r in request.refs or ())
+        summary += "".join(f" {each}" for each in (request.operations or ())[:20])
+        summary += f" (body {body_digest[:12]})" if request.size != 0 else ""
+        action = action_of(request, body_digest if request.size != 0 else "")
+        always = functools.partial(self._stop_asking, decision) if decision.rule else None
+        answer = await self._approvals.ask("egress", summary, action, always, decision)
+        if answer.reason == RULES_CHANGED:
+            return await self.approve(self.decide(request), body_digest)
+        if not answer.approved:
+            refusal = decision.refused(f"{request} was not approved: {answer.reason}", "sbx approve")
+            return replace(refusal, rule=decision.rule, approval=answer.id)
+        approved = replace(decision, effect="allow", reason="", hint="", remedy=None, approval=answer.id)
+        fresh = self.recheck(approved)
+        return replace(fresh, approval=answer.id)
+
+    def _stop_asking(self, decision: Decision) -> None:
+        """Ask beats allow, so the only way to stop asking is to change the rule that asks."""
+        rule = decision.rule
+        if rule is None or rule.effect != "ask":
+            hint = f"approve it once, or `{self.current.command('mcp declassify')}`"
+            raise SbxError("this sandbox has read sensitive data, so each request needs its own answer", hint)
+        if rule.source != "sandbox":
+            raise SbxError(
+                f"the rule that asks comes from {rule.source}", f"approve it once, or change `{rule}`"
+            )
+        with store.edit(self.context.sandbox) as stored:
+            stored.rules = [each for each in stored.rules if each.id != rule.id]
+            stored.add([replace(rule, effect="allow")])
+        self.context.audit.record("policy", event="added", rules=[str(replace(rule, effect="allow"))])
+
+    def record(self, decision: Decision, **extra: Any) -> int:
+        """Audit a final decision. If this raises, the request must not be sent."""
+        if decision.effect == "allow":
+            self._totals["allowed"] += 1
+        else:
+            self._totals["denied"] += 1
+            if not decision.approval:
+                self._approvals.denied(decision)
+        return self.context.audit.append("egress", decision_record(decision) | extra)
+
+    def finished(self, number: int, decision: Decision, **outcome: Any) -> None:
+        self._totals["sent"] += outcome.get("sent") or 0
+        self._totals["received"] += outcome.get("received") or 0
+        try:
+            self.context.audit.append("egress-result", outcome_record(number, decision, outcome))
+        except SbxError as error:
+            log.warning("an outcome was not recorded: %s", error)
+
+    @answers(policy_status)
+    def status(self) -> PolicyStatus:
+        revision = self.current.revision  # first, since a rule that expires can change the items
+        return PolicyStatus(
+            revision, self._problem, dict(self._totals), [*self._approvals.ledger.items.values()]
+        )
+
+    @answers(answer_approval)
+    def answer(self, item_id: str, how: Literal["once", "always", "deny"]) -> bool:
+        item = self._approvals.find(item_id)
+        if how == "once" and not item.digest:
+            raise _not_once(item, self.current)
+        if how == "always":
+            self._add_rule_for(item)
+        self.context.audit.record("approval", id=item.id, event=how, digest=item.digest, summary=item.summary)
+        heard = self._approvals.resolve(item, how != "deny", "the user refused it" if how == "deny" else how)
+        if how == "once" and not heard:
+            self._approvals.keep_for_retry(item)
+        if how == "always":
+            self._load()
+        return heard
+
+    def _add_rule_for(self, item: Item) -> None:
+        if always := self._approvals.always(item):
+            always()
+        elif item.remedy:
+            with store.edit(self.context.sandbox) as stored:
+                stored.add([item.remedy])
+            self.context.audit.record("policy", event="added", rules=[str(item.remedy)])
+        else:
+            hint = item.hint or f"sbx approve {item.id} --once"
+            raise SbxError(f"no rule can be added for this: {item.reason or item.summary}", hint)
+
+
+def _not_once(item: Item, policy: Policy) -> SbxError:
+    if item.remedy is None:
+        return SbxError(f"an approval cannot overrule this: {item.reason}", item.hint)
+    asking = policy.command(f"policy {replace(item.remedy, effect='ask')}")
+    return SbxError(
+        "an approval is for one exact request, and this denial stands for several or for an unread body",
+        f"`sbx approve {item.id} --always`, or `{asking}` to be asked next time",
+    )

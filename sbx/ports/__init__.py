@@ -1,0 +1,1 @@
+"""Reaching a guest's servers from the host."""

@@ -1,0 +1,140 @@
+"""The ways into a sandbox: ports, by `--publish` and by `sbx port`, and its entry for ssh."""
+
+import contextlib
+import socket
+from typing import Any
+
+from sbx.audit.log import note
+from sbx.base import events, files, paths
+from sbx.base.errors import NotRunningError, SbxError
+from sbx.ports import record
+from sbx.ports.record import Port, Published, parse_port, port_problems, ports_path, published
+from sbx.sandbox import client, store
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.step import Change, Step
+
+
+class PortStep(Step):
+    def revoke(self, change: Change) -> None:
+        for dropped in map(parse_port, change.dropped.publish):
+            if stale := [port for port in published(change.sandbox) if _satisfies(port, dropped)]:
+                unpublish(change.sandbox, *stale)
+
+    def check(self, change: Change) -> None:
+        _choose_host_ports(change.sandbox, [parse_port(text) for text in change.spec.publish])
+
+    def apply(self, change: Change) -> None:
+        if change.spec.publish:
+            _store(change.sandbox, [parse_port(text) for text in change.spec.publish])
+
+    def listed(self, sandbox: SandboxRecord) -> None:
+        _list_for_ssh(sandbox, present=True)
+
+    def withdraw(self, sandbox: SandboxRecord) -> None:
+        ports_path(sandbox).unlink(missing_ok=True)
+
+    def removed(self, sandbox: SandboxRecord) -> None:
+        _list_for_ssh(sandbox, present=False)
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        return {"ports": [str(port) for port in published(sandbox)]}
+
+    def overview(self, sandbox: SandboxRecord) -> list[str]:
+        ports = ", ".join(f"{port.guest_port} at {port.endpoint}" for port in published(sandbox))
+        return [f"Publishes port {ports}."] if ports else []
+
+
+def _list_for_ssh(sandbox: SandboxRecord, *, present: bool) -> None:
+    if not (paths.data_dir() / "ssh").exists():
+        return
+    from sbx.ssh import config
+
+    try:
+        with files.locked(config.key_folder() / "config.lock"):
+            others = [each.name for each in store.sandboxes() if each.id != sandbox.id]
+            config.refresh(sorted([*others, sandbox.name]) if present else others)
+        if not present:
+            config.known_hosts(sandbox.name).unlink(missing_ok=True)
+    except (SbxError, OSError) as error:  # no reason to fail a creation, still less a removal
+        events.warn(f"the entries for ssh are out of date: {error}")
+
+
+def publish(sandbox: SandboxRecord, *wanted: Port) -> list[Port]:
+    """Publish all or none, and return them with their host ports. Publishing twice changes nothing."""
+    before = published(sandbox)
+    ports = _store(sandbox, list(wanted))
+    client.reload(sandbox)
+    found = problems(sandbox)
+    for port in ports:
+        if found and str(port) in found:
+            unpublish(sandbox, *(each for each in ports if each not in before))
+            raise SbxError(*found[str(port)])
+    return ports
+
+
+def unpublish(sandbox: SandboxRecord, *unwanted: Port) -> None:
+    """Open connections end too."""
+    with Published.edit(ports_path(sandbox)) as document:
+        _record(sandbox, "unpublish", [port for port in document.ports if port in unwanted])
+        document.ports = [port for port in document.ports if port not in unwanted]
+    client.reload(sandbox)
+
+
+def problems(sandbox: SandboxRecord) -> dict[str, tuple[str, str]] | None:
+    """Why a port is not being served, by port. None when the sandbox is down."""
+    try:
+        return port_problems(sandbox)
+    except NotRunningError:
+        return None
+
+
+def _choose_host_ports(sandbox: SandboxRecord, wanted: list[Port]) -> list[Port]:
+    """The ports with their host ports chosen. Raises for one that cannot be had. Stores nothing."""
+    present = published(sandbox) if wanted else []
+    settled = []
+    with contextlib.ExitStack() as held:
+        for port in wanted:
+            same = [each for each in present if _satisfies(each, port)]
+            if not same:
+                sockets = [held.enter_context(each) for each in _bind(sandbox, port, present)]
+                same = [Port(port.address, sockets[0].getsockname()[1], port.guest_port)]
+                present += same
+            settled.append(same[0])
+    return list(dict.fromkeys(settled))
+
+
+def _satisfies(present: Port, wanted: Port) -> bool:
+    return present == Port(wanted.address, wanted.host_port or present.host_port, wanted.guest_port)
+
+
+def _bind(sandbox: SandboxRecord, port: Port, present: list[Port]) -> list[socket.socket]:
+    for each in present:
+        if each.endpoint == port.endpoint:
+            raise SbxError(
+                f"{port.endpoint} already leads to port {each.guest_port} of this sandbox",
+                f"choose another host port, or `sbx port unpublish {each}`",
+            )
+    try:
+        return record.bind_port(port)
+    except SbxError as error:
+        for other in store.grantees():
+            if other.id != sandbox.id and any(each.endpoint == port.endpoint for each in published(other)):
+                raise SbxError(f'{error.message}: sandbox "{other.name}" publishes it', error.hint) from None
+        raise
+
+
+def _store(sandbox: SandboxRecord, wanted: list[Port]) -> list[Port]:
+    with Published.edit(ports_path(sandbox)) as document:
+        ports = _choose_host_ports(sandbox, wanted)
+        added = [port for port in ports if port not in document.ports]
+        _record(sandbox, "publish", added)
+        document.ports += added
+    for port in added:
+        if not port.is_local:
+            events.warn(f"other machines can reach the sandbox's port {port.guest_port} at {port.endpoint}")
+    return ports
+
+
+def _record(sandbox: SandboxRecord, action: str, ports: list[Port]) -> None:
+    for port in ports:
+        note(sandbox, "port", event=f"{action}ed", host=port.endpoint, guest=port.guest_port)

@@ -1,0 +1,289 @@
+"""The current project's sbx.toml: writing one, and trusting it."""
+
+import functools
+import os
+import re
+import stat
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sbx.agents import profile
+from sbx.base import events
+from sbx.base.errors import AlreadyExistsError, SbxError, UsageError
+from sbx.base.files import write_atomic
+from sbx.base.text import one_line, some
+from sbx.config.defaults import layered
+from sbx.config.options import Options
+from sbx.config.reader import BadValueError, decode, located
+from sbx.config.settings import load_settings
+from sbx.lifecycle.reconcile import reconcile
+from sbx.policy import operations as policy
+from sbx.policy import presets
+from sbx.policy import store as rules
+from sbx.policy.rules import Rule
+from sbx.project import devcontainer, file, survey
+from sbx.project import trust as trusted
+from sbx.project.applied import Applied, follows_a_file
+from sbx.project.step import is_in_force
+from sbx.project.trust import effects
+from sbx.sandbox import store
+from sbx.sandbox.routing import on_client
+from sbx.sandbox.step import Spec
+from sbx.secrets import store as secrets
+from sbx.tree import nofollow
+from sbx.workspace import git, scan
+from sbx.workspace.record import Workspace
+from sbx.workspace.secret_files import named_like_a_secret, normal_glob
+
+# Choosing the lines of a project's .worktreeinclude that `sbx init` offers for `include`.
+# Other tools copy what that file lists into each new worktree, so it mostly lists secrets. A line that is
+# wrongly left out costs one `sbx include add`, and one that is wrongly offered leaks. So doubt leaves it out.
+
+NAME = ".worktreeinclude"
+# What is offered has to fit into sbx.toml.
+_MAX_SIZE = 16 * 1024
+_DOUBTFUL = re.compile(
+    r"""secret | credential | passw | private | vault | kubeconfig | wp-config | service.?account | adminsdk
+    | google.?service | appsettings | database\.ya?ml | gradle\.properties | api.?key
+    | (?<![a-z])(env|vars|keys?|tokens?|o?auth|certs?|creds|cookies?|dumps?|backups?)(?![a-z])
+    | (?<![a-z])(local|override)(?![a-z])(?!\.md$)
+    | \.(tfstate|tfvars|terraform|sqlite|ovpn|mcp\.json) | \.(db|sql|gpg|asc|age|har)$
+    | ^\.(aws|azure|ssh|gnupg|kube|docker|config|vercel|netlify|wrangler|direnv|bundle|git|\w+rc(\.\w+)?)$""",
+    re.VERBOSE | re.IGNORECASE,
+)
+# A wildcard that matches one of these would match the secret that is made tomorrow.
+_TYPICAL = (".env", ".env.local", ".dev.vars", "terraform.tfstate", "secrets.json", "secrets.yaml", "a.key")
+
+
+def offered_includes(root: Path) -> list[str]:
+    """The globs, in the file's order. The user is told of those that are left out."""
+    try:
+        globs = _read(root)
+    except SbxError as error:
+        events.warn(f"{NAME} is passed over: {error.message}; {error.hint}")
+        return []
+    present = _doubtful_files(str(root)) if globs else []
+    # An exception only takes away, and leaving it out would widen the lines before it.
+    kept = [glob for glob in globs if glob.startswith("!") or _is_harmless(glob, present)]
+    if left := [one_line(glob) for glob in globs if glob not in kept]:
+        events.notice(
+            f"Left out of `include`, as they may name secrets or installed packages: {some(left)}. "
+            "Add those that the sandbox may have."
+        )
+    while kept and kept[0].startswith("!"):
+        del kept[0]
+    return kept
+
+
+def _read(root: Path) -> list[str]:
+    path = root / NAME
+    if not os.path.lexists(path):
+        return []
+    if (data := nofollow.read(f"{os.path.realpath(root)}/{NAME}", _MAX_SIZE)) is None:
+        raise SbxError("it is not a regular file of at most 16K", "write `include` in sbx.toml yourself")
+    globs = []
+    for number, line in enumerate(decode(data, path).splitlines(), 1):
+        line = re.sub(r"(?<!\\)\s+$", "", line)
+        if not line or line.startswith("#"):
+            continue
+        try:
+            if not line.isprintable():
+                raise UsageError("it holds a character that cannot be printed", "write one glob on each line")
+            globs.append(normal_glob(line, str(root)))
+        except UsageError as error:
+            raise SbxError(f"line {number}: {error.message}", error.hint) from None
+    return globs
+
+
+def _is_doubtful(path: str) -> bool:
+    return any(named_like_a_secret(name) or _DOUBTFUL.search(name) for name in path.split("/"))
+
+
+def _doubtful_files(root: str) -> list[str]:
+    listed = (entry for _, entries in scan.walk(root) for entry in entries or ())
+    return [
+        entry.path[len(root) + 1 :] + "/" * scan.is_folder(entry)
+        for entry in listed
+        if entry.name != ".git" and _is_doubtful(entry.name)
+    ]
+
+
+def _is_harmless(glob: str, present: list[str]) -> bool:
+    import pathspec
+
+    plain = re.sub(r"[*?\[\]\\]", "", glob).strip()
+    if _is_doubtful(plain) or scan.DEPENDENCIES.intersection(plain.split("/")):
+        return False
+    matches = pathspec.GitIgnoreSpec.from_lines([glob]).match_file
+    return not any(map(matches, (*_TYPICAL, *present)))
+
+
+class ProjectReview(msgspec.Struct):
+    """sbx.toml as it was when it was read. `trust` takes this, so a later change cannot slip in."""
+
+    path: Path
+    contents: trusted.Trusted
+    is_trusted: bool
+    # What it does, a line each.
+    effects: list[str]
+    # What the trusted copy does, if there is one and it differs.
+    earlier: list[str] | None
+    # What trusting it would newly let the project's sandbox do on the network.
+    opens: list[str] = []
+
+
+def init(agent: str | None = None, *, force: bool = False) -> Path:
+    root = store.project_root()
+    path = root / file.NAME
+    if os.path.lexists(path) and not force:
+        raise AlreadyExistsError(f"{path} already exists", "edit it, or pass --force to replace it")
+    if agent is not None:
+        profile.load(agent)
+    mounts = [each for each in store.sandboxes() if each.project == str(root) and each.is_live]
+    own = load_settings().files.own_dependencies and all(
+        Workspace.of(each).own_dependencies for each in mounts
+    )
+    ignored = functools.partial(_ignored, root)
+    text = survey.generate(root, ignored, agent, not own, offered_includes(root))
+    write_atomic(path, text.encode(), 0o666)
+    return path
+
+
+def _ignored(root: Path, paths: list[str]) -> list[str]:
+    """Those that git ignores and does not track."""
+    if not (git_dir := git.git_dir_of(str(root))):
+        return []
+    asked = git.joined(f"./{path}" for path in paths)
+    done = git.Git(git_dir, str(root)).attempt("check-ignore", "-z", "--stdin", input=asked, timeout=20)
+    return [path.removeprefix("./") for path in git.split(done.stdout)]
+
+
+def review() -> ProjectReview:
+    root = store.project_root()
+    before, text = trusted.load(root), file.read_text(root)
+    if text is None:
+        remedy = "`sbx trust --revoke` drops the copy that you trusted" if before else "`sbx init` writes one"
+        raise SbxError(f"there is no {root / file.NAME}", remedy)
+    wanted = trusted.Trusted.of(text, root)
+    _check_names(text, root)
+    try:
+        old = before.contents(root) if before else None
+    except SbxError:  # trusted under a version of sbx that knew other keys
+        old = None
+    new = wanted.contents(root)
+    if wanted == before:
+        return ProjectReview(root / file.NAME, wanted, True, effects(new), None)
+    sandbox = store.existing_or_planned(None)
+    opens = policy.project_file_openings(sandbox, rules.load(sandbox), old or file.ProjectFile(), new)
+    return ProjectReview(root / file.NAME, wanted, False, effects(new), effects(old) if old else None, opens)
+
+
+def add_rules(added: Sequence[Rule]) -> Path:
+    """Append them to sbx.toml. They count once the file is trusted again."""
+    root = store.project_root()
+    path, text = root / file.NAME, file.read_text(root)
+    mode = 0o666 if text is None else stat.S_IMODE(path.lstat().st_mode)
+    write_atomic(path, file.with_rules(text or "", added, root).encode(), mode)
+    return path
+
+
+@on_client("on_stub_if_any")
+def awaiting_trust(name: str | None) -> bool:
+    """Whether sbx.toml would give that sandbox, existing or not, more than it gets without `trust`."""
+    root, sandbox = store.project_root(), store.lookup(name)
+    if sandbox and sandbox.created and not (sandbox.project == str(root) and follows_a_file(sandbox)):
+        return False
+    try:
+        if (contents := trusted.unreviewed(root)) is None:
+            return False
+    except (SbxError, OSError):
+        return False  # `run` reports it
+    return not (
+        is_in_force(contents, Applied.of(sandbox))
+        if sandbox and sandbox.created
+        else file.only_restricts(contents)
+    )
+
+
+@on_client("on_stub_if_any")
+def unused_devcontainer(name: str | None, options: Options, *, always_new: bool = False) -> str | None:
+    """The project's devcontainer.json, if that sandbox is not made yet and nothing says whether to use it."""
+    root, sandbox = store.project_root(), store.lookup(name)
+    if (sandbox and sandbox.created and not always_new) or len(found := devcontainer.candidates(root)) != 1:
+        return None
+    project = (trusted.load(root) or trusted.Trusted()).contents(root)
+    chosen = layered(Options, load_settings().defaults(), project, options)
+    return (
+        found[0] if chosen.devcontainer is None and not chosen.from_ and chosen.workspace != "none" else None
+    )
+
+
+def trust(reviewed: ProjectReview) -> None:
+    """Obey it from now on, in the project's existing sandboxes too."""
+    if not reviewed.is_trusted:
+        trusted.save(reviewed.path.parent, reviewed.contents)
+    _update_sandboxes(reviewed.path.parent, reviewed.contents.text)
+
+
+def revoke() -> Path:
+    """Stop obeying the file, and take back its grants."""
+    root = store.project_root()
+    trusted.revoke(root)
+    _update_sandboxes(root, "")
+    return root / file.NAME
+
+
+def _check_names(text: str, root: Path) -> None:
+    """A misspelt name would otherwise show only at the next `run`."""
+    contents = file.parse(text, root)
+    checks: dict[str, Callable[[Any], object]] = {
+        "agent": profile.load,
+        "preset": presets.checked,
+        "secret": _check_secrets,
+        "mcp": _check_servers,
+        "include": lambda globs: [normal_glob(glob, str(root)) for glob in globs],
+    }
+    for key, check in checks.items():
+        try:
+            if value := getattr(contents, key):
+                check(value)
+        except SbxError as error:
+            raise located(text, BadValueError((key,), error.message, error.hint), root / file.NAME) from None
+
+
+def _check_secrets(names: list[str]) -> None:
+    for name in names:
+        if secrets.find(name) is None:
+            raise secrets.missing(name)
+
+
+def _check_servers(grants: list[str]) -> None:
+    from sbx.mcp.servers import require_server
+
+    for grant in grants:
+        require_server(grant.partition(":")[0].strip())
+
+
+def _update_sandboxes(root: Path, text: str) -> None:
+    """Reaches every sandbox even if one fails. Running it again finishes what was left."""
+    errors = []
+    for sandbox in store.sandboxes():
+        if sandbox.project == str(root) and follows_a_file(sandbox) and not Applied.of(sandbox).is_only(text):
+            try:
+                reconcile(sandbox, Spec(project_file=text, start=False))
+            except SbxError as error:
+                message = f'sandbox "{sandbox.name}" does not follow the file yet: {error.message}'
+                errors.append(SbxError(message, f"{error.hint}; then `sbx trust` again"))
+    for stub in (each for each in store.stubs() if each.project == str(root)):
+        from sbx.remote.creating import follow_project_file
+
+        try:
+            follow_project_file(stub, text)
+        except SbxError as error:
+            message = f"sandbox {stub.title} does not follow the file yet: {error.message}"
+            errors.append(SbxError(message, f"{error.hint}; `sbx context rm` forgets a host that is gone"))
+    if errors:
+        raise errors[0]

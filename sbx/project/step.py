@@ -1,0 +1,277 @@
+"""Bringing the user's defaults and a trusted sbx.toml to a sandbox."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from sbx.base import events
+from sbx.base.errors import SbxError
+from sbx.base.text import some
+from sbx.base.units import Duration, Size
+from sbx.config.defaults import Defaults, layered
+from sbx.config.options import Options
+from sbx.config.reader import convert
+from sbx.config.settings import load_settings
+from sbx.policy import changes, presets
+from sbx.policy.changes import recorded, set_rules
+from sbx.policy.rules import make_rule
+from sbx.ports import record
+from sbx.ports.record import parse_port
+from sbx.project import applied, file, trust
+from sbx.project.applied import Applied, follows_a_file
+from sbx.project.file import ProjectFile
+from sbx.project.trust import effects
+from sbx.sandbox import client, origin, store
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.step import Change, Step
+from sbx.workspace.record import Workspace
+
+_FIXED = ("workspace", "mount", "hide", "git", "image", "auth", "max_lifetime", *applied.RESIZABLE)
+
+
+class ProjectStep(Step):
+    def resolve(self, change: Change) -> None:
+        if change.new:
+            if change.spec.use_defaults:
+                _add_defaults(change)
+        elif change.spec.project_file is not None:
+            compare_files(change, change.spec.project_file)
+            change.hide = _hidden_by(change.spec.project_file, change.sandbox)
+        elif change.spec.start and follows_a_file(change.sandbox):
+            _read_unreviewed_file(change)
+
+    def started(self, change: Change) -> None:
+        if not change.new:
+            applied.warn_of_pending(change.sandbox)
+
+    def revoke(self, change: Change) -> None:
+        if change.old_defaults and change.defaults:
+            _set_rules(change)
+            _set_presets(change.sandbox, change.old_defaults, change.defaults)
+        elif change.denied:
+            _add_denials(change)
+
+    def apply(self, change: Change) -> None:
+        sandbox, text = change.sandbox, change.spec.project_file
+        if text is None:
+            return
+        if old_and_new := change.old_defaults and change.defaults and (change.old_defaults, change.defaults):
+            _set_variables_and_agent(sandbox, *old_and_new)
+        else:
+            _set_rules(change)
+        if sandbox.is_live:
+            with Workspace.editing(sandbox) as record:
+                record.guest_only = file.parse(text, Path(sandbox.project)).guest_only
+        unmet = _unmet(sandbox, *old_and_new) if old_and_new else {}
+        Applied(text=text, unmet=unmet, restrictions=change.restrictions).store(sandbox)
+        if old_and_new:
+            events.notice(f'Sandbox "{sandbox.name}" follows it now.')
+            _explain_the_rest(sandbox, *old_and_new)
+
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        if follows_a_file(parent):
+            Applied.of(parent).store(child)
+
+    def withdraw(self, sandbox: SandboxRecord) -> None:
+        if follows_a_file(sandbox):
+            Applied().store(sandbox)  # so that `sbx trust` gives it the file's grants again
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        return {"project_file": f"{sandbox.project}/{file.NAME}" if Applied.of(sandbox).text else None}
+
+
+def _user_defaults(sandbox: SandboxRecord) -> Defaults:
+    own, sent = load_settings().defaults(), origin.of(sandbox.project)
+    return layered(Defaults, own, convert(sent.defaults, Defaults)) if sent else own
+
+
+def _add_defaults(change: Change) -> None:
+    """The spec goes over the trusted sbx.toml, which goes over the user's settings."""
+    root, user = Path(change.sandbox.project), _user_defaults(change.sandbox)
+    user.mount = [file.resolved_mount(each, root) for each in user.mount]
+    trusted = trust.load(root) or trust.Trusted()
+    trust.check_folder(root, trusted)
+    trust.check_mounts(root, trusted)
+    project = trusted.contents(root)
+    project.allow = []  # they are stored under a source of their own
+    for each in () if origin.client_folder(root) else (user, project):
+        each.publish = [text for text in each.publish if is_free(text, change.spec)]
+    change.defaults = layered(Defaults, user, project)
+    stricter = _untrusted_restrictions(root, change.spec, change.defaults, has_trusted=bool(trusted.text))
+    change.denied, change.restrictions = stricter.deny, effects(stricter)
+    merged = layered(Options, change.defaults, stricter, change.spec)
+    if merged.workspace not in (None, "sync") or origin.client_folder(root):
+        merged.include = change.spec.include  # a file serves every mode, so only the flag is an error
+    change.spec = replace(change.spec, **asdict(merged), project_file=trusted.text)
+
+
+def _untrusted_restrictions(root: Path, flags: Options, defaults: Defaults, has_trusted: bool) -> ProjectFile:
+    trust.check_restrictions(root)
+    try:
+        contents = trust.unreviewed(root)
+    except (SbxError, OSError) as error:
+        if not has_trusted and (flags.workspace or defaults.workspace) is None:
+            raise SbxError(
+                f"{file.NAME} may ask for a clone, and cannot be read: {error}",
+                "correct it, or choose with --clone or --workspace sync",
+            ) from None
+        contents = None
+    stricter = file.restrictions_of(contents or ProjectFile(), defaults)
+    for key in ("workspace", "git", "preset", "max_lifetime"):
+        if getattr(flags, key):
+            setattr(stricter, key, getattr(ProjectFile(), key))
+    if lines := effects(stricter):
+        events.notice(f"{file.NAME} needs no trust for this: it {some(lines)}.")
+    if has_trusted or not (contents and file.only_restricts(contents)):
+        _warn_if_untrusted(root)
+    return stricter
+
+
+def is_free(text: str, wanted: Options) -> bool:
+    """A second sandbox of one project cannot have the file's ports too, and must still be possible."""
+    port = parse_port(text)
+    if any(each.guest_port == port.guest_port for each in map(parse_port, wanted.publish)):
+        return False
+    try:
+        for each in record.bind_port(port):
+            each.close()
+    except SbxError as error:
+        events.warn(f"port {port.guest_port} is not published: {error.message}; {error.hint}")
+        return False
+    return True
+
+
+def is_in_force(contents: ProjectFile, applied: Applied) -> bool:
+    """Whether an untrusted file only restricts, and a run gives the sandbox all that and no other file's."""
+    hiding = {*effects(ProjectFile(hide=contents.hide))}
+    is_same = {*effects(contents)} == {*applied.restrictions} | hiding
+    return not applied.text and file.only_restricts(contents) and is_same
+
+
+def _hidden_by(text: str, sandbox: SandboxRecord) -> list[str]:
+    return file.restrictions_of(file.parse(text, Path(sandbox.project)), Options()).hide
+
+
+def _add_denials(change: Change) -> None:
+    """Only `sbx trust` takes one away, or the agent could do so by editing the file."""
+    with recorded(change.sandbox) as stored:
+        stored.add(make_rule(each, source="project", deny=True) for each in change.denied)
+    client.reload(change.sandbox)
+    with Applied.editing(change.sandbox) as applied:
+        applied.restrictions = change.restrictions
+    events.notice(
+        f"{file.NAME} needs no trust for this: it {some(effects(ProjectFile(deny=change.denied)))}."
+    )
+
+
+def _read_unreviewed_file(change: Change) -> None:
+    """Of its restrictions, only `deny` and `hide` can reach a sandbox that exists."""
+    sandbox = change.sandbox
+    root, contents, applied = Path(sandbox.project), None, Applied.of(sandbox)
+    trust.check_restrictions(root)
+    with contextlib.suppress(SbxError, OSError):  # the warning below names the error
+        contents = trust.unreviewed(root)
+    for host in contents.deny if contents else ():
+        if (line := effects(ProjectFile(deny=[host]))[0]) not in applied.restrictions:
+            change.denied.append(host)
+            applied.restrictions.append(line)
+    change.restrictions = applied.restrictions
+    with contextlib.suppress(SbxError):  # trusted under a version of sbx that knew other keys
+        change.hide = _hidden_by(applied.text, sandbox)
+    change.hide += file.restrictions_of(contents or ProjectFile(), Options()).hide
+    if contents and is_in_force(contents, applied):
+        return
+    _warn_if_untrusted(root)
+    stricter = file.restrictions_of(contents or ProjectFile(), Options(workspace=sandbox.workspace))
+    if stricter.workspace:
+        events.warn(
+            f'{file.NAME} asks for the workspace {stricter.workspace}, but "{sandbox.name}" was created as a '
+            f"{sandbox.workspace}; `sbx rm {sandbox.name}` and run again to change that"
+        )
+
+
+def _warn_if_untrusted(root: Path) -> None:
+    if warning := trust.warning(root):
+        events.warn(warning)
+
+
+def compare_files(change: Change, text: str) -> None:
+    sandbox, root, user = change.sandbox, Path(change.sandbox.project), _user_defaults(change.sandbox)
+    old = change.old_defaults = layered(Defaults, user, file.parse(Applied.of(sandbox).text, root))
+    new = change.defaults = layered(Defaults, user, file.parse(text, root))
+    # Several items can name one server. Its one grant is taken back, and given anew, as a whole.
+    servers = {_server(each) for each in set(old.mcp) ^ set(new.mcp)}
+
+    def only_in(these: Defaults, those: Defaults) -> Options:
+        return Options(
+            secret=[each for each in these.secret if each not in those.secret],
+            publish=[each for each in these.publish if each not in those.publish],
+            mcp=[each for each in these.mcp if _server(each) in servers],
+            include=[each for each in these.include if each not in those.include],
+        )
+
+    change.dropped = only_in(old, new)
+    # A fork gets no grant that it was not given by hand, and a host port can lead to one sandbox only.
+    added = Options() if sandbox.parent else only_in(new, old)
+    ports = added.publish if sandbox.primary else []
+    include = new.include if sandbox.workspace == "sync" and new.include != old.include else []
+    change.spec = replace(change.spec, secret=added.secret, mcp=added.mcp, publish=ports, include=include)
+
+
+def _server(grant: str) -> str:
+    return grant.partition(":")[0].strip()
+
+
+def _set_rules(change: Change) -> None:
+    project = file.parse(change.spec.project_file or "", Path(change.sandbox.project))
+    set_rules(change.sandbox, "project", project.allowed, [*project.deny, *change.denied])
+
+
+def _set_presets(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> None:
+    if old.preset == new.preset:
+        return
+    wanted = presets.checked(new.preset)
+    with recorded(sandbox) as stored:
+        given = {name.strip() for word in old.preset for name in word.split(",")}
+        if sandbox.parent:
+            changes.follow_presets(sandbox, stored, wanted)
+        elif set(stored.presets or ()) == given:
+            stored.presets = wanted or None  # None goes back to the user's global choice
+        elif stored.presets != wanted:
+            events.warn(f'"{sandbox.name}" keeps the preset that you chose; `sbx policy preset` changes it')
+
+
+def _set_variables_and_agent(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> None:
+    if (old.env, old.agent) != (new.env, new.agent):
+        with store.editing(sandbox) as record:
+            record.env = {key: value for key, value in record.env.items() if old.env.get(key) != value}
+            record.env = new.env | record.env  # what is left came from flags, which win
+            if new.agent != old.agent:
+                record.agent = new.agent
+
+
+def _unmet(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> dict[str, Any]:
+    earlier = Applied.of(sandbox).unmet
+    keys = (key for key in _FIXED if key in earlier or getattr(old, key) != getattr(new, key))
+    values = {key: msgspec.to_builtins(getattr(new, key), enc_hook=_number) for key in keys}
+    # A key that the file no longer has asks for nothing.
+    return {key: value for key, value in values.items() if value and applied.differs(sandbox, key, value)}
+
+
+def _number(value: Size | Duration) -> float:
+    return int(value) if isinstance(value, Size) else float(value)
+
+
+def _explain_the_rest(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> None:
+    name = "" if sandbox.primary else f" -n {sandbox.name}"
+    if {*new.packages, *new.setup} - {*old.packages, *old.setup}:
+        events.notice(f"The new packages and set-up commands run at the next `sbx run{name}`.")
+    if (old.devcontainer, old.from_) != (new.devcontainer, new.from_):
+        flag = f"--from {new.from_}" if new.from_ else f"--{'no-' * (not new.devcontainer)}devcontainer"
+        events.warn(f'"{sandbox.name}" changes its container only with `sbx upgrade{name} {flag}`')
+    if keys := [key for key in _FIXED if getattr(old, key) and not getattr(new, key)]:
+        events.warn(f'"{sandbox.name}" keeps the {" and ".join(keys)} that it was created with')
+    applied.warn_of_pending(sandbox)

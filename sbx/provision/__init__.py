@@ -1,1 +1,0 @@
-"""Making sandboxes what they should be, and removing them."""

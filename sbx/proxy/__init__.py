@@ -1,0 +1,1 @@
+"""The proxy that all traffic of a guest passes."""

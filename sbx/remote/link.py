@@ -1,0 +1,383 @@
+"""The link passes programs' streams on, and serves the stub's grants for as long as the sandbox runs."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import resource
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+from sbx.audit.log import AuditLog
+from sbx.base import paths
+from sbx.base.errors import NotFoundError, NotRunningError, SbxError, UnreachableError
+from sbx.channel import packets
+from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
+from sbx.channel.mux import Stream
+from sbx.config.settings import load_settings
+from sbx.mcp.grants import HOST, McpGrants, accept_mcp, ask_approval, grants_path, mark_sensitive
+from sbx.mcp.service import McpService
+from sbx.ports.record import dial_port, port_problems
+from sbx.ports.service import PortService
+from sbx.remote import hosts, lending, served, stubs
+from sbx.remote.calling import Server, lost
+from sbx.remote.host import send_rules
+from sbx.sandbox import client, store, wire
+from sbx.sandbox.client import P, SupervisorCall, T
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.server import ControlCaller, ControlServer, answers
+from sbx.secrets import grants
+from sbx.secrets.bindings import Loan, Terms
+from sbx.secrets.grants import offer_secrets
+from sbx.secrets.vault import Vault
+from sbx.vm.service import Context
+
+# The sandbox's real supervisor, as the link reaches it.
+
+
+class _SocketStream:
+    """A socket, where ports and the gateway expect a stream from the guest."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self.closed = asyncio.Event()
+
+    async def read(self, limit: int = MAX_PAYLOAD) -> bytes:
+        return await self._reader.read(limit)
+
+    async def write(self, data: bytes) -> None:
+        self._writer.write(data)
+        await self._writer.drain()
+
+    def write_eof(self) -> None:
+        if not self._writer.is_closing():
+            self._writer.write_eof()
+
+    def close(self) -> None:
+        self._writer.close()
+        self.closed.set()
+
+    abort = close
+
+
+class FarSupervisor:
+    def __init__(self, stub: SandboxRecord) -> None:
+        self.address, self.id = str(stub.host), stubs.remote_id(stub)
+
+    def server(self, wake: bool = False) -> Server:
+        """It blocks."""
+        return hosts.at(self.address).server(self.id, wake).using(project=paths.empty_dir())
+
+    def _send(self, request: wire.Request, start: bool) -> socket.socket:
+        stream = self.server(wake=start).connection.open(
+            {"op": "control", "sandbox": self.id, "start": start}
+        )
+        try:
+            wire.send(stream, packets.REQUEST, wire.encode(request))
+        except ConnectionError:
+            stream.close()
+            raise lost(self.address) from None
+        return stream
+
+    async def open(
+        self, request: wire.Request, start: bool
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        return await asyncio.open_connection(sock=await asyncio.to_thread(self._send, request, start))
+
+    async def ask(self, call: SupervisorCall[P, T], *args: P.args, **options: P.kwargs) -> tuple[T, Stream]:
+        """The caller closes the stream."""
+        reader, writer = await self.open(call.request(*args, **options), start=False)
+        try:
+            while (packet := wire.report(*await packets.read(reader.readexactly)))[0] == packets.NOTICE:
+                pass
+            return call.result(packet[1]), cast(Stream, _SocketStream(reader, writer))
+        except BaseException as error:
+            writer.close()
+            if isinstance(error, EOFError | ConnectionError | ProtocolError):
+                raise lost(self.address) from None
+            raise
+
+    def tell(self, call: SupervisorCall[P, None], *args: P.args, **options: P.kwargs) -> None:
+        """It blocks, so that nothing else happens here until that is in force."""
+        with self._send(call.request(*args, **options), start=False) as stream:
+            try:
+                call.result(wire.report(*wire.receive(stream))[1])
+            except (EOFError, ConnectionError):
+                raise lost(self.address) from None
+
+
+# The supervisor's services that stay on this machine: published ports and the MCP gateway.
+
+
+class Ports(PortService):
+    def __init__(self, context: Context, far: FarSupervisor) -> None:
+        super().__init__(context)
+        self._far = far
+
+    async def dial(self, port: int) -> Stream:
+        return (await self._far.ask(dial_port, port))[1]
+
+
+class Gateway(McpService):
+    """It checks the grants here, so the other machine can do no more with a server than the guest may."""
+
+    def __init__(self, context: Context, far: FarSupervisor) -> None:
+        super().__init__(context)
+        self._far = far
+        self.marked: list[str] = []
+        self.recorded = asyncio.Event()
+
+    @property
+    def read_from(self) -> tuple[str, ...]:
+        return tuple(self.marked)
+
+    def mark_read(self, server: str) -> None:
+        # Every time, since the mark may have been cleared there.
+        self._far.tell(mark_sensitive, server)
+        self.marked = sorted({*self.marked, server})
+
+    def record(self, kind: str, /, **fields: Any) -> int:
+        self.recorded.set()
+        return super().record(kind, **fields)
+
+    async def objection(
+        self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
+    ) -> str | None:
+        (refusal, is_always), stream = await self._far.ask(ask_approval, summary, action, bool(always))
+        stream.close()
+        if is_always and always:
+            always()
+        return refusal
+
+
+log = logging.getLogger(__name__)
+
+# In seconds: how long it stays without work, and how long it tries to reach a host that is gone.
+_LINGER, _GIVE_UP = 60, 24 * 3600
+_MAX_PAUSE = 30
+
+
+class Link(ControlServer):
+    def __init__(self, stub: SandboxRecord, audit: AuditLog) -> None:
+        super().__init__(stub)
+        self._context = Context(stub, load_settings(), audit)
+        self._far, self._vault = FarSupervisor(stub), Vault()
+        self._ports, self._gateway = Ports(self._context, self._far), Gateway(self._context, self._far)
+        self._needed_until = time.monotonic() + _LINGER
+        # `_outdated`: a change has not reached the other machine yet.
+        self._running = self._outdated = False
+        self._try_now = asyncio.Event()
+        self._updating = asyncio.Lock()
+        self._renew_at = math.inf
+
+    async def serve(self, listener: socket.socket) -> None:
+        tasks = [asyncio.create_task(each()) for each in (self._accompany, self._send_records, self._renew)]
+        serving = asyncio.create_task(super().serve(listener))
+        while self._is_needed() and not any(each.done() for each in (serving, *tasks)):
+            await asyncio.wait([serving], timeout=1)
+        self.close()
+        await serving
+        await self._release()
+        for each in tasks:
+            if each.done():
+                log.error("the link failed", exc_info=each.exception())
+
+    def _is_needed(self) -> bool:
+        has_work = bool(self.callers) or self._running or time.monotonic() < self._needed_until
+        return has_work and (self.sandbox.folder / "sandbox.json").exists()
+
+    def _stay(self, seconds: float) -> None:
+        self._needed_until = time.monotonic() + seconds
+
+    async def _release(self) -> None:
+        self._running = False
+        await self._ports.release()
+        await self._gateway.release()
+        await self._context.cancel_tasks()
+
+    async def _loans(self) -> dict[str, Loan]:
+        found, self._renew_at = {}, math.inf
+        self._vault.update(grants.granted(self._context.sandbox))
+        for name, grant in list(self._vault.grants.items()):
+            if name not in lending.allowed(self._far.address):
+                continue
+            if grant.secret.expires:
+                self._renew_at = min(self._renew_at, time.monotonic() + max(grant.secret.ttl, 5))
+            try:
+                found[name] = Loan(
+                    Terms(grant.secret.binding, grant.secret.updated), await self._vault.value(grant)
+                )
+            except SbxError as error:
+                self._context.notice(f"{error.message}; {error.hint}")
+        return found
+
+    async def _update(self) -> None:
+        """Put the stub's grants in force: those that this machine enforces first."""
+        async with self._updating:
+            context, self._outdated = self._context, True
+            stub = context.sandbox = store.by_id(context.sandbox.id)
+            context.settings = load_settings()
+            await self._gateway.reload()
+            await self._ports.reload()
+            server = await asyncio.to_thread(self._far.server)
+            await asyncio.to_thread(send_rules, server)
+            servers = McpGrants.load(grants_path(stub)) if grants_path(stub).exists() else None
+            server = server.using(loans=await self._loans())
+            runs = await asyncio.to_thread(
+                server.call, served.set_grants, self._far.id, grants.revoked(stub), servers
+            )
+            self._outdated = False
+            if runs and stubs.has_grants(stub):
+                await self._ports.opened()
+            await asyncio.to_thread(stubs.send_records, server, stub)
+        self._try_now.set()
+
+    async def _accompany(self) -> None:
+        pause, reached = 1.0, time.monotonic()
+        while True:
+            try:
+                has_work = self._outdated or stubs.has_grants(self._context.sandbox)
+                if has_work and await asyncio.to_thread(self._is_running):
+                    await self._update()
+                    pause, self._running = 1, True
+                    try:
+                        await self._accept_mcp()
+                    finally:
+                        reached = time.monotonic()
+                        self._stay(_LINGER)
+                        await self._release()
+            except NotRunningError:
+                pause = 1
+            except NotFoundError:
+                (self._context.sandbox.folder / "sandbox.json").unlink(missing_ok=True)
+                await asyncio.Future()
+            except (SbxError, OSError) as error:
+                log.warning("%s", error)
+                pause = min(pause * 2, _MAX_PAUSE)
+                if time.monotonic() - reached < _GIVE_UP:
+                    self._stay(_LINGER + pause)
+            self._try_now.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._try_now.wait(), pause)
+
+    def _is_running(self) -> bool:
+        return self._far.server().call(served.describe, self._far.id).running
+
+    async def _accept_mcp(self) -> None:
+        """Also without a server to serve: this is how the link learns that the supervisor has ended."""
+        while True:
+            self._gateway.marked, stream = await self._far.ask(accept_mcp)
+            self._context.spawn(self._serve_mcp(stream))
+
+    async def _serve_mcp(self, stream: Stream) -> None:
+        with contextlib.closing(stream):
+            await self._gateway.connect(stream, HOST, 80)
+
+    async def _send_records(self) -> None:
+        while await self._gateway.recorded.wait():
+            self._gateway.recorded.clear()
+            with contextlib.suppress(SbxError, OSError):  # they go with the next update
+                await asyncio.to_thread(lambda: stubs.send_records(self._far.server(), self._context.sandbox))
+            await asyncio.to_thread(self._context.audit.sync)
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            if self._running and time.monotonic() > self._renew_at:
+                with contextlib.suppress(SbxError, OSError):
+                    await self._update()
+
+    def caller_left(self) -> None:
+        self._needed_until = max(self._needed_until, time.monotonic() + _LINGER)
+
+    async def answer(self, request: wire.Request, caller: ControlCaller) -> object:
+        if not (self.sandbox.folder / "sandbox.json").exists():
+            await self._release()
+            self.close()
+            raise client.not_running(self.sandbox)
+        if request.op in self.methods:
+            return await super().answer(request, caller)
+        await self._pass_on(request, caller)
+        return None
+
+    @answers(port_problems)
+    def port_problems(self) -> dict[str, tuple[str, str]]:
+        if not self._ports.is_open:
+            raise client.not_running(self._context.sandbox)
+        return self._ports.problems()
+
+    @answers(offer_secrets)
+    async def offer_secrets(self, values: dict[str, str], caller: ControlCaller) -> None:
+        self._vault.update(grants.granted(self._context.sandbox))
+        for name, value in values.items():
+            self._vault.offer(name, value)
+        await self.reload(caller)
+
+    @answers(client.apply_changes)
+    async def reload(self, caller: ControlCaller) -> None:
+        self._context.notice = caller.notice
+        try:
+            await self._update()
+        except NotRunningError:
+            pass
+        except UnreachableError as error:
+            caller.notice(f'warning: "{self._context.sandbox.name}" gets this later, since {error.message}')
+        finally:
+            self._context.notice = log.warning
+
+    async def _pass_on(self, request: wire.Request, caller: ControlCaller) -> None:
+        reader, writer = await self._far.open(request, start=True)
+
+        async def inward() -> None:
+            with contextlib.suppress(ConnectionError):
+                while data := await caller.reader.read(MAX_PAYLOAD):
+                    writer.write(data)
+                    await writer.drain()
+            writer.close()
+
+        sending = asyncio.create_task(inward())
+        try:
+            while True:
+                try:
+                    kind, data = await packets.read(reader.readexactly)
+                except (EOFError, ConnectionError, ProtocolError):
+                    raise lost(self._far.address) from None
+                if kind == packets.RESULT:
+                    self._try_now.set()
+                caller.send(kind, data)
+                await caller.writer.drain()
+        except ConnectionError:
+            pass  # the caller has left
+        finally:
+            sending.cancel()
+            writer.close()
+
+
+# `python -m sbx.remote.link STUB LOCK LISTENER`, started as a supervisor is.
+
+
+def main(stub_id: str, lock: str, listener: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+    for handle in (lock, listener):
+        os.set_inheritable(int(handle), False)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would hold secrets
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 8192), most_files))
+    # Nobody is there to answer ssh's questions.
+    os.environ["SSH_ASKPASS_REQUIRE"] = "never"
+    stub = store.by_id(stub_id)
+
+    async def serve() -> None:
+        with AuditLog(stub.id, stub.name) as audit:
+            await Link(stub, audit).serve(socket.socket(fileno=int(listener)))
+        os._exit(0)  # threads may be waiting for a host that is gone
+
+    asyncio.run(serve())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,1 +1,0 @@
-"""The background process that stands in for the supervisor of a sandbox on another machine."""

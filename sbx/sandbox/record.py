@@ -1,0 +1,122 @@
+"""What a sandbox is: its record, and where its files are."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from sbx.base import paths
+from sbx.base.errors import UsageError
+from sbx.base.files import Document
+
+Mode = Literal["sync", "mount", "clone", "none"]
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+
+
+def checked_name(name: str, kind: str = "sandbox") -> str:
+    """A name that is safe as a file name, an argument, a host name and a git branch."""
+    if not _NAME.fullmatch(name) or ".." in name or name.endswith((".", ".lock")):
+        raise UsageError(
+            f"{name!r} is not a valid {kind} name",
+            "use up to 63 letters, digits, '-', '_' and '.', starting with a letter or digit",
+        )
+    return name
+
+
+def is_stub(sandbox_id: str) -> bool:
+    """A stub's id is its sandbox's, a plus, and a digest of the host's address. No name can look so."""
+    return bool(re.fullmatch(r"[0-9a-f]{12}\+[0-9a-f]{6}", sandbox_id))
+
+
+def folder_of(sandbox_id: str) -> Path:
+    return paths.data_dir() / ("remote" if is_stub(sandbox_id) else "sandboxes") / sandbox_id
+
+
+class Mount(msgspec.Struct, frozen=True):
+    host: str
+    guest: str
+    read_only: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.guest}{':ro' * self.read_only}"
+
+
+class SandboxRecord(Document, kw_only=True):
+    """Subjects keep what changes (rules, grants, ports) in files of their own in `folder`."""
+
+    id: str
+    name: str
+    project: str
+    # The sandbox that commands in `project` act on when no name is given.
+    primary: bool = False
+    # None while the record only holds rules and grants for a sandbox yet to be created.
+    created: float | None = None
+    workspace: Mode = "mount"
+    mounts: list[Mount] = []
+    hide: list[str] = []
+    # How often those two have changed. Saved memory suits only the shares that it was saved with.
+    reshared: int = 0
+    # In sync mode, the git-ignored paths that cross all the same, as lines of a .gitignore.
+    include: list[str] = []
+    git: Literal["rw", "ro"] = "rw"
+    cpus: int = 2
+    memory: int = 4 << 30
+    disk: int = 40 << 30
+    image: str = "default"
+    env: dict[str, str] = {}
+    agent: str | None = None
+    auth: Literal["key", "login"] = "key"
+    parent: str | None = None
+    # Removed when the process that made it is done with it.
+    temporary: bool = msgspec.field(default=False, name="throwaway")
+    # Whether it is then deleted at once, instead of going to the trash.
+    skips_trash: bool = False
+    # Whether its writes to the outside are refused, and kept as proposed actions.
+    holds_writes: bool = False
+    max_lifetime: float | None = None
+    # Where the project was before it was moved. The guest keeps that path, since its files refer to it.
+    guest_path: str | None = None
+    # Set in a stub: the record of a sandbox at this address, which holds what this machine grants it.
+    host: str | None = None
+
+    @property
+    def folder(self) -> Path:
+        return folder_of(self.id)
+
+    @property
+    def alias(self) -> str:
+        """What ssh knows it as. A name is unique only on one machine."""
+        return self.id if self.host else self.name
+
+    @property
+    def title(self) -> str:
+        """For a list that may hold sandboxes of several machines."""
+        return f"{self.name} ({self.host})" if self.host else self.name
+
+    @property
+    def run_dir(self) -> Path:
+        return paths.runtime_dir() / self.id
+
+    @property
+    def owner_lock(self) -> Path:
+        """Held by the process that is creating it, and by a temporary sandbox's for life."""
+        return self.folder / "owner.lock"
+
+    @property
+    def guest_root(self) -> str:
+        """Where the workspace is in the guest."""
+        return "/workspace" if self.workspace == "none" else self.guest_path or self.project
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the guest's edits change the host's project as they are made."""
+        return self.workspace in ("mount", "sync")
+
+    @property
+    def shares_folders(self) -> bool:
+        return self.workspace == "mount" or bool(self.mounts)
+
+    def store(self) -> None:
+        self.save(paths.private(self.folder) / "sandbox.json")

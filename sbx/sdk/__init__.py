@@ -1,0 +1,1 @@
+"""The Python API, and the provider for Inspect AI."""

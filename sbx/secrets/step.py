@@ -1,0 +1,166 @@
+"""Secrets, as `run`, `create` and `fork` deal with them."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from sbx.agents import model_access, profile, records
+from sbx.audit.log import note
+from sbx.base import events
+from sbx.base.errors import SbxError, UsageError
+from sbx.base.files import write_atomic
+from sbx.base.process import failure
+from sbx.base.text import some
+from sbx.config.reader import decode
+from sbx.config.settings import load_settings
+from sbx.proxy.trust import authority_path
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.sessions import run_in_guest
+from sbx.sandbox.step import Change, Step
+from sbx.secrets import grants, validation
+from sbx.secrets.git_signing import SigningGrant
+from sbx.secrets.grants import offer_secrets
+from sbx.tree import nofollow
+
+
+def offer_environment(sandbox: SandboxRecord) -> None:
+    """The supervisor may be older than the variable, so it gets the value over its socket."""
+    values = {
+        secret.name: value
+        for secret, _, variable in grants.granted(sandbox)
+        if not secret.is_stored and (value := grants.value_in_environment(secret, variable))
+    }
+    for name in records.prepared(sandbox):
+        if grants.placeholder(sandbox, validation.headers_name(name)):
+            agent = profile.load(name)
+            if headers := model_access.own_headers(agent, model_access.host_settings(sandbox, agent))[1]:
+                values[validation.headers_name(name)] = headers
+    if values:
+        offer_secrets(sandbox, values)
+
+
+class SecretStep(Step):
+    def revoke(self, change: Change) -> None:
+        for name in change.dropped.secret:
+            if grants.revoke(change.sandbox, name):
+                note(change.sandbox, "secret", event="revoked", secret=name)
+
+    def check(self, change: Change) -> None:
+        for name in change.spec.secret:
+            grants.grantable(name)
+
+    def apply(self, change: Change) -> None:
+        for name in change.spec.secret:
+            grants.grant(change.sandbox, name)
+
+    def started(self, change: Change) -> None:
+        offer_environment(change.sandbox)
+        for secret, _, _ in grants.granted(change.sandbox) if change.spec.env else ():
+            for name in change.spec.env.keys() & secret.binding.variables:
+                events.warn(f'--env {name} hides the placeholder of secret "{secret.name}" from the guest')
+
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        grants.pass_on(parent, child, with_grants=inherit_grants)
+        # Its running programs have loaded the parent's CA. Sharing it opens nothing: the key stays on
+        # the host, and a guest only ever talks to its own supervisor.
+        with contextlib.suppress(FileNotFoundError):
+            write_atomic(authority_path(child), authority_path(parent).read_bytes())
+
+    def forked(self, child: SandboxRecord) -> None:
+        offer_environment(child)
+
+    def withdraw(self, sandbox: SandboxRecord) -> None:
+        for name in grants.revoke_all(sandbox):
+            note(sandbox, "secret", event="revoked", secret=name)
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        return {"secrets": [each.secret.name for each in grants.granted(sandbox)]}
+
+    def overview(self, sandbox: SandboxRecord) -> list[str]:
+        names = [each.secret.name for each in grants.granted(sandbox)]
+        return [f"secrets: {', '.join(names)} (it holds only placeholders)"] if names else []
+
+
+# The grant of a signing key, as forks, the trash and `inspect` deal with it.
+
+
+def store_grant(sandbox: SandboxRecord, grant: SigningGrant) -> None:
+    """A grant that cannot be recorded is not made, and a revocation is made regardless."""
+    if grant.public_key:
+        note(sandbox, "grant", of="signing", event="granted", key=grant.public_key)
+    had = SigningGrant.of(sandbox).public_key
+    grant.store(sandbox)
+    if had and not grant.public_key:
+        note(sandbox, "grant", of="signing", event="revoked", key=had)
+
+
+class SigningStep(Step):
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        if SigningGrant.file(parent).exists():  # an empty grant resets the copied git settings
+            store_grant(child, SigningGrant.of(parent) if inherit_grants else SigningGrant())
+
+    def withdraw(self, sandbox: SandboxRecord) -> None:
+        if SigningGrant.of(sandbox).public_key:
+            store_grant(sandbox, SigningGrant())
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        return {"signing_key": SigningGrant.of(sandbox).public_key}
+
+    def overview(self, sandbox: SandboxRecord) -> list[str]:
+        return ["It can have commits and tags signed with your key."] * bool(
+            SigningGrant.of(sandbox).public_key
+        )
+
+
+# `--env-file`: giving the guest a copy of a hidden .env, with placeholders for its secrets.
+
+_MAX_SIZE = 1 << 20
+_WRITE = 'mkdir -p "${1%/*}" && rm -f "$1" && cat >"$1"'
+
+
+class EnvFileStep(Step):
+    def check(self, change: Change) -> None:
+        for path in change.spec.env_file:
+            _copy(change.sandbox, path)
+
+    def started(self, change: Change) -> None:
+        sandbox = change.sandbox
+        for path in change.spec.env_file:
+            inside, text, withheld = _copy(sandbox, path)
+            argv = ["sh", "-c", _WRITE, "sh", f"{sandbox.guest_root}/{inside}"]
+            done = run_in_guest(sandbox, argv, cwd="/", stdin=text.encode(), timeout=120, helper="env_file")
+            if done.status:
+                raise failure(f"writing {inside} in the guest", done.stderr, "remove it there, and try again")
+            if withheld:
+                events.notice(
+                    f"The guest's {inside} has placeholders for {some(withheld, 10)}. "
+                    "They open nothing until `sbx secret set` and `--secret` grant a key."
+                )
+
+
+def _copy(sandbox: SandboxRecord, path: str) -> tuple[str, str, list[str]]:
+    from sbx.secrets import env_file
+    from sbx.workspace import git
+    from sbx.workspace.secret_files import SecretFilter
+
+    actual = os.path.normpath(os.path.join(sandbox.project, path))
+    if sandbox.workspace == "mount":
+        raise UsageError(
+            "in a mount, the guest cannot have an env file of its own", "use -e, or --workspace sync"
+        )
+    if not (inside := nofollow.below(actual, sandbox.project)):
+        raise UsageError(f"{path} is outside the project", "copy it into the project as .env")
+    if (content := nofollow.read(actual, _MAX_SIZE)) is None:
+        raise SbxError(
+            f"{actual} is no readable file of at most 1M", "check the path; a link is not followed"
+        )
+    # Or the copy would flow back, and replace the real one.
+    hidden = SecretFilter(sandbox.project, sandbox.hide, load_settings().files.show)
+    by_name = hidden.secret_unless_tracked(inside) and not git.blobs([sandbox.project], [actual])
+    if not (by_name or hidden.hidden_by_glob(inside)):
+        raise UsageError(f"{inside} is not hidden, so the guest has the real one", f"add --hide {inside}")
+    working = {
+        name: each.placeholder for each in grants.granted(sandbox) for name in each.secret.binding.variables
+    }
+    return inside, *env_file.for_guest(decode(content, Path(actual)), actual, working)

@@ -1,1 +1,0 @@
-"""What sbx keeps on disk."""

@@ -1,0 +1,259 @@
+"""The supervisor: its services, and the calls that change its machine's state.
+
+It lives for as long as there is a machine or a caller.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from sbx.agents.service import AgentService
+from sbx.audit.actions import Ledger
+from sbx.base.errors import SbxError, explain
+from sbx.base.process import failure
+from sbx.environment.service import ContainerService, HookService
+from sbx.images import store as images
+from sbx.mcp.service import JailGuardService, McpService
+from sbx.policy.approvals import send_action
+from sbx.policy.service import PolicyService
+from sbx.ports.service import PortService
+from sbx.programs.service import GuestLostError, SessionService
+from sbx.proxy.service import EgressService
+from sbx.sandbox import client, wire
+from sbx.sandbox.server import ControlCaller, ControlServer, answers
+from sbx.secrets.service import SecretService, SigningService
+from sbx.supervisor import saving
+from sbx.supervisor.history import History
+from sbx.supervisor.lifecycle import Lifecycle
+from sbx.supervisor.monitor import Monitor
+from sbx.supervisor.visitors import VisitorService
+from sbx.supervisor.vm import Vm
+from sbx.vm import calls
+from sbx.vm.service import Context, Service
+from sbx.vm.status import MachineError
+from sbx.workspace.mount.service import WorkspaceService
+from sbx.workspace.sync.service import SyncService
+
+# Sending a held action that the user has approved, at most once.
+
+_TIMEOUT = 600
+
+
+class ActionService(Service):
+    @answers(send_action)
+    async def send(self, digest: str) -> None:
+        """After an error, the ledger says whether anything was sent."""
+        ledger = Ledger(self.context.sandbox)
+        action, body = await asyncio.to_thread(ledger.open, digest)
+        sender = (
+            self.context.service(EgressService) if action.kind == "http" else self.context.service(McpService)
+        )
+        with body:
+            try:
+                async with asyncio.timeout(_TIMEOUT):
+                    succeeded, detail = await sender.send(action, body, lambda: ledger.begin(digest))
+            except TimeoutError:
+                raise SbxError(f"there was no answer within {_TIMEOUT} s", "see `sbx log`") from None
+        ledger.finish(digest, succeeded, detail)
+        self.context.audit.record("action", digest=digest, outcome="done" if succeeded else "failed")
+
+
+log = logging.getLogger(__name__)
+
+_FIRST_REQUEST_TIMEOUT = 30
+# Seconds in which clients can still be told why their programs ended.
+_SHUTDOWN_GRACE = 2
+# Egress claims every destination, so it comes after those that claim some.
+_SERVICES = (
+    ContainerService,
+    HookService,
+    WorkspaceService,
+    PolicyService,
+    SecretService,
+    SigningService,
+    JailGuardService,
+    VisitorService,
+    McpService,
+    AgentService,
+    PortService,
+    ActionService,
+    EgressService,
+)
+# An image is shared, so it keeps nothing of the sandbox that it was made in.
+_FORGET_IDENTITY = """
+for file in /etc/apt/sources.list /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /.cargo/config.toml; do
+    ! grep -qs '^# sbx writes this file' $file || shred -n 0 -zu $file
+done
+rm -f /etc/apt/apt.conf.d/sbx-build
+rm -rf /etc/machine-id /etc/hostname /var/lib/docker/engine-id /etc/sbx/trust
+rm -f /usr/local/share/ca-certificates/sbx.crt
+find /etc/ssl/certs -xtype l -delete
+update-ca-certificates
+"""
+
+
+class Supervisor(ControlServer):
+    def __init__(self, context: Context, vm: Vm) -> None:
+        self._context = context
+        self.lifecycle = Lifecycle(context, vm)
+        self.lifecycle.after_transition = self._close_if_unneeded
+        self._history = History(self.lifecycle)
+        self._monitor = Monitor(self.lifecycle, self._history)
+        sessions = SessionService(context)
+        sessions.on_timeout_ignored = self._monitor.stop
+        context.services = [*(kind(context) for kind in _SERVICES), sessions, self._monitor]
+        # After the monitor, which must be watching the host's disk while the project is copied.
+        context.services.append(SyncService(context))
+        logins = context.service(AgentService).logins
+        super().__init__(context.sandbox, self._history, logins, *context.services)
+        # `client.warm_up` starts a supervisor before its first request.
+        self._expecting = True
+        self._shutdown: asyncio.Task[None] | None = None
+
+    async def serve(self, listener: socket.socket) -> None:
+        asyncio.get_running_loop().call_later(_FIRST_REQUEST_TIMEOUT, self._stop_expecting)
+        await super().serve(listener)
+
+    def shut_down(self) -> None:
+        """The host or the user's session is ending: suspend the machine, and exit."""
+        self._shutdown = self._shutdown or asyncio.create_task(self._shut_down())
+
+    async def _shut_down(self) -> None:
+        try:
+            async with self.lifecycle.transition():
+                await self._history.shut_down()
+        except Exception as error:
+            log.error("%s", error, exc_info=not explain(error))
+        self._stop_expecting()
+        await asyncio.sleep(_SHUTDOWN_GRACE)
+        self.close()
+
+    def _stop_expecting(self) -> None:
+        self._expecting = False
+        self._close_if_unneeded()
+
+    def _close_if_unneeded(self) -> None:
+        if not (self.lifecycle.running or self.lifecycle.changing or self.callers or self._expecting):
+            self.close()
+
+    def caller_left(self) -> None:
+        self._close_if_unneeded()
+
+    async def answer(self, request: wire.Request, caller: ControlCaller) -> object:
+        """Bring the machine into the state that the call is declared to need."""
+        self._expecting = self._expecting and request.op == client.apply_changes.name
+        method = self.method_for(request, caller)
+        starts = client.SUPERVISOR_CALLS[request.op].starts
+        if starts == "machine":
+            return await self._with_guest(caller, method)
+        if self.methods[request.op].__self__ is self._history:
+            return await self._in_transition(caller, method)
+        if starts == "nothing" and not self.lifecycle.admission.bound:
+            await self.lifecycle.wait_for_transition()
+            if not self.lifecycle.admission.bound:
+                raise client.not_running(self.sandbox)
+        return await result if inspect.isawaitable(result := method()) else result
+
+    async def _in_transition(self, caller: ControlCaller, method: Callable[[], Any]) -> object:
+        if inspect.iscoroutinefunction(method):
+            async with self._unpaused_transition(caller):
+                return await method()
+        async with self.lifecycle.transition(caller.notice):  # it only changes files, so a pause is no matter
+            return await asyncio.to_thread(method)
+
+    @answers(client.apply_changes)
+    async def reload(self) -> None:
+        await self.lifecycle.admission.reload()
+
+    @answers(calls.start_machine)
+    async def start(self, caller: ControlCaller) -> None:
+        async with self._unpaused_transition(caller):
+            if self.lifecycle.running:
+                await self.reload()
+            await self.lifecycle.start()
+            await self.lifecycle.apply_disk_changes()
+
+    @answers(calls.adopt_machine)
+    async def adopt(self, caller: ControlCaller) -> None:
+        async with self.lifecycle.transition(caller.notice):
+            pass  # every transition begins by adopting
+
+    @answers(calls.stop_machine)
+    async def stop(self, force: bool, flush: bool, caller: ControlCaller) -> None:
+        if flush:
+            await self._flush(caller)
+        if force:
+            await self.lifecycle.cut_power()
+        async with self.lifecycle.transition(caller.notice, adopt=not force):
+            await self.lifecycle.stop(force=force)
+
+    @answers(calls.seal_disk)
+    async def seal_disk(self, caller: ControlCaller) -> str:
+        lifecycle = self.lifecycle
+        async with lifecycle.transition(caller.notice):
+            await lifecycle.start()
+            done = await self._context.guest.run(["sh", "-ec", _FORGET_IDENTITY], user="root")
+            if done.status:
+                raise failure("clearing the guest's identity", done.stderr, "check the recipe's commands")
+            await self._context.guest.call("freeze")
+            below = images.of(self._context.sandbox).manifest.layers
+            await saving.merge(self._context, lifecycle.vm, lifecycle.machine, len(below))
+            await lifecycle.stop()
+            return lifecycle.machine.layers[-1]
+
+    async def _flush(self, caller: ControlCaller) -> None:
+        async def freeze() -> None:
+            async with self.lifecycle.transition(caller.notice):
+                if self.lifecycle.running:
+                    self._refuse_if_paused()
+                    await self._context.guest.call("freeze")
+                    await self._context.settle(at_rest=True)
+
+        # The transition is not cancelled: if it hangs, cutting the power ends it.
+        freezing = asyncio.create_task(freeze())
+        freezing.add_done_callback(lambda task: task.cancelled() or task.exception())
+        try:
+            await asyncio.wait_for(asyncio.shield(freezing), calls.FLUSH_TIMEOUT)
+        except (SbxError, OSError):
+            caller.notice("The guest did not save its last writes, so its disk may lack them.")
+
+    def _refuse_if_paused(self) -> None:
+        if self._monitor.paused and self.lifecycle.running:
+            raise self._monitor.paused
+
+    @contextlib.asynccontextmanager
+    async def _unpaused_transition(self, caller: ControlCaller) -> AsyncIterator[None]:
+        self._monitor.touch()
+        async with self.lifecycle.transition(caller.notice):
+            self._refuse_if_paused()
+            yield
+
+    async def _with_guest(self, caller: ControlCaller, action: Callable[[], Awaitable[object]]) -> object:
+        self._monitor.touch()
+        if self.lifecycle.changing or not self.lifecycle.running:
+            async with self.lifecycle.transition(caller.notice):
+                await self.lifecycle.start()
+        self._refuse_if_paused()
+        try:
+            return await action()
+        except (GuestLostError, MachineError) as error:
+            await asyncio.sleep(0)  # let the fault's handler take the lock first
+            await self.lifecycle.wait_for_transition()
+            if self.lifecycle.running and isinstance(error, MachineError):
+                raise
+            raise self._why_lost() from None
+
+    def _why_lost(self) -> SbxError:
+        name, machine = self._context.sandbox.name, self.lifecycle.machine
+        if self.lifecycle.running:
+            return SbxError(
+                f'the connection to "{name}" was made anew', "`sbx attach` returns to the program"
+            )
+        if machine.resume_from:
+            return SbxError(f'sandbox "{name}" was suspended', "`sbx attach` returns to the program")
+        reason = f": {machine.stop_reason}" if machine.stop_reason else ""
+        return SbxError(f'sandbox "{name}" stopped{reason}', "any command starts it again")

@@ -1,0 +1,377 @@
+"""Takes a trial's attempts from queued to finished.
+
+Each step is stored when it is done, and the agents run detached in their machines. So a runner that dies
+loses nothing, and the next one goes on from the record.
+"""
+
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from sbx.agents import profile, records
+from sbx.agents.step import launch
+from sbx.audit import reader
+from sbx.audit.log import note
+from sbx.base import files, paths
+from sbx.base.errors import SbxError, explain
+from sbx.base.process import Process
+from sbx.base.text import one_line
+from sbx.lifecycle import reconcile, removal
+from sbx.mcp.grants import grants_path
+from sbx.policy.changes import deny_everything, set_rules
+from sbx.programs import summary
+from sbx.proxy.trust import authority_path
+from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.sessions import (
+    AttachedSession,
+    ExecSpec,
+    Exit,
+    Input,
+    SessionInfo,
+    exec_program,
+    read_output,
+)
+from sbx.sandbox.setup import RUN_COMMAND, Container, GuestHooks
+from sbx.secrets import bindings, grants
+from sbx.secrets.git_signing import SigningGrant
+from sbx.tasks import record, results
+from sbx.tasks.record import Attempt, Trial, Verdict
+from sbx.vm import host, power
+from sbx.vm.status import state_of
+from sbx.workspace.clone import seed
+from sbx.workspace.guest_commands import scripts_in
+from sbx.workspace.record import Workspace
+
+# The two kinds of fork of a trial's prepared machine: an attempt's, and a judge's.
+
+
+def base_of(trial: Trial) -> SandboxRecord:
+    if not (base := store.lookup(trial.base_id or trial.base)):
+        raise SbxError(f'the prepared sandbox "{trial.base}" is gone', "discard the trial, and try again")
+    return base
+
+
+def judge_name(attempt: Attempt) -> str:
+    return f"{attempt.sandbox}-check"
+
+
+def _fork(
+    trial: Trial,
+    name: str,
+    restrict: Callable[[SandboxRecord], None],
+    grant: bool,
+    owner: contextlib.ExitStack | None = None,
+) -> SandboxRecord:
+    if left := store.lookup(name):  # by a runner that died
+        removal.remove(left, purge=True)
+
+    def held(child: SandboxRecord) -> None:
+        child.holds_writes = True
+        restrict(child)
+
+    base = base_of(trial)
+    while not host.has_memory_for(base.memory // 4):
+        time.sleep(1)
+    # By its id, in case the user has taken another snapshot with that label.
+    ((child, error),) = reconcile.fork(
+        base, [name], trial.snapshot, grant, owner, share_memory=True, restrict=held
+    )
+    if error:
+        raise error
+    return child
+
+
+def _drop_agents(child: SandboxRecord, but: str | None) -> None:
+    agents = records.prepared(child)
+    kept = agents[but].key if but else None
+    for name, prepared in agents.items():
+        if name != but:
+            set_rules(child, f"profile:{name}")
+            if prepared.key not in (None, kept) and grants.revoke(child, str(prepared.key)):
+                note(child, "secret", event="revoked", secret=prepared.key)
+    with records.SandboxAgents.editing(child) as roster:
+        roster.agents = {name: each for name, each in agents.items() if name == but}
+
+
+def fork_for_attempt(trial: Trial, attempt: Attempt) -> SandboxRecord:
+    """It has the prepared machine's grants, and no other agent's key."""
+
+    def restrict(child: SandboxRecord) -> None:
+        _drop_agents(child, but=attempt.agent)
+        child.agent = attempt.agent
+        if key := records.prepared(child)[attempt.agent].key:
+            grants.renew(child, key)
+        # Whatever ran in the prepared machine may have loaded its CA for good.
+        if not (GuestHooks.file(child).exists() or Container.of(child).source):
+            authority_path(child).unlink(missing_ok=True)
+        with Workspace.editing(child) as workspace:
+            workspace.subject = one_line(trial.task.strip().partition("\n")[0], 200)
+
+    return _fork(trial, attempt.sandbox, restrict, grant=True)
+
+
+def fork_for_judge(trial: Trial, attempt: Attempt, owner: contextlib.ExitStack) -> SandboxRecord:
+    """It has no secret and no MCP server, and goes when `owner` closes."""
+
+    def restrict(child: SandboxRecord) -> None:
+        _drop_agents(child, but=None)
+        for name in grants.revoke_all(child):
+            note(child, "secret", event="revoked", secret=name)
+        grants_path(child).unlink(missing_ok=True)
+        (child.folder / SigningGrant.NAME).unlink(missing_ok=True)
+        if not trial.check_network:
+            deny_everything(child)
+
+    return _fork(trial, judge_name(attempt), restrict, grant=trial.check_network, owner=owner)
+
+
+log = logging.getLogger(__name__)
+
+_LABEL = "attempt"
+_MAX_LOG = 8 << 20
+_PID = "runner.pid"
+_RECONNECTS = 3
+# Seconds past the time limit after which an attempt's machine is stopped, whatever it says.
+_OVERTIME = 300
+# Counting denials and tokens reads the whole trail, so a long one is counted less often.
+_COUNTING_SHARE = 0.02
+
+
+def start(trial: Trial) -> None:
+    """Does nothing if it is over, or has a runner. The runner outlives this process and its terminal."""
+    if trial.is_over or not trial.snapshot or files.is_locked(trial.runner_lock):
+        return
+    with (trial.folder / "runner.log").open("ab") as errors:
+        argv = [sys.executable, "-P", "-m", "sbx.tasks.runner", trial.id]
+        streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": errors, "stderr": errors}
+        child = subprocess.Popen(argv, cwd=paths.empty_dir(), start_new_session=True, **streams)
+    lent = msgspec.json.encode(dict(bindings.held_loans()))
+    threading.Thread(target=child.communicate, args=[lent], daemon=True).start()
+    while child.poll() is None and not files.is_locked(trial.runner_lock):
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def stopped(trial: Trial) -> Iterator[None]:
+    """Ends its runner, and keeps another from starting meanwhile."""
+
+    def end() -> None:
+        if runner := Process.noted(trial.folder / _PID):
+            runner.end()
+
+    with files.locked(trial.runner_lock, end):
+        yield
+
+
+def run(trial_id: str) -> None:
+    trial = record.by_id(trial_id)
+    with files.locked(trial.runner_lock):
+        Process.of(os.getpid()).note(trial.folder / _PID)
+        workers: dict[int, threading.Thread] = {}
+        while not (trial := record.by_id(trial_id)).is_over:
+            workers = {number: each for number, each in workers.items() if each.is_alive()}
+            waiting = [
+                each for each in trial.attempts if each.state != "finished" and each.number not in workers
+            ]
+            for attempt in sorted(
+                waiting, key=lambda each: (each.state != "running", each.state == "queued")
+            )[:1]:
+                if attempt.state == "running" or _has_room(trial, attempt, len(workers)):
+                    worker = _Worker(trial, attempt)
+                    workers[attempt.number] = threading.Thread(target=worker.run)
+                    workers[attempt.number].start()
+            time.sleep(0.3)
+
+
+def _has_room(trial: Trial, attempt: Attempt, running: int) -> bool:
+    """Guests take memory as they go, so each counts as needing a quarter of its size still."""
+    if running >= trial.jobs:
+        return False
+    size = base.memory if (base := store.lookup(trial.base_id or trial.base)) else 0
+    if not (fits := host.has_memory_for(size // 4 * (running + 1))) and not attempt.note:
+        with record.editing(trial.id) as stored:
+            stored.attempt(attempt.number).note = "it waits for the host to have memory free"
+    return fits
+
+
+def activity(sandbox_id: str) -> dict[str, Any]:
+    needless, denials, tokens = summary.needless(), 0, 0
+    for each in reader.records(sandbox_id, ["egress", "egress-result", "mcp"]):
+        tokens += each.get("tokens", 0)
+        is_held = each.get("approval") or each.get("rule") == "held"
+        if (
+            each.get("decision") == "deny"
+            and not is_held
+            and f"{each.get('host')}{each.get('path')}" not in needless
+        ):
+            denials += each.get("count", 1)
+    return {"denials": denials, "tokens": tokens or None}
+
+
+def _append(file: IO[bytes], data: bytes) -> None:
+    """The end matters most, so a log that is full starts again."""
+    if file.tell() + len(data) > _MAX_LOG:
+        file.seek(0)
+        file.truncate()
+    file.write(data)
+    file.flush()
+
+
+class _Worker:
+    def __init__(self, trial: Trial, attempt: Attempt) -> None:
+        self._trial, self._attempt = trial, attempt
+
+    def _update(self, **fields: Any) -> None:
+        if any(getattr(self._attempt, key) != value for key, value in fields.items()):
+            with record.editing(self._trial.id) as trial:
+                self._attempt = trial.attempt(self._attempt.number)
+                for key, value in fields.items():
+                    setattr(self._attempt, key, value)
+
+    def run(self) -> None:
+        try:
+            if self._attempt.state == "queued":
+                sandbox = fork_for_attempt(self._trial, self._attempt)
+                self._update(state="running", sandbox_id=sandbox.id, started=time.time(), note="")
+            if self._attempt.state == "running":
+                self._work(store.require(self._attempt.sandbox_id))
+            _stop(self._attempt)
+            assert self._attempt.result
+            is_due = self._trial.check and self._attempt.result.files
+            self._update(note="")
+            self._update(state="finished", check=self._judge(self._attempt.result.commit) if is_due else None)
+        except Exception as error:
+            problem = explain(error)
+            log.error("attempt %d: %s", self._attempt.number, error, exc_info=not problem)
+            why = (
+                "; ".join(filter(None, (problem.message, problem.hint)))
+                if problem
+                else f"unexpected {error!r}"
+            )
+            _stop(self._attempt)
+            verdict = "error" if self._attempt.result else None
+            self._update(
+                state="finished", check=verdict, note=one_line(why), ended=self._attempt.ended or time.time()
+            )
+
+    def _work(self, sandbox: SandboxRecord) -> None:
+        if not self._attempt.ending:
+            ended = self._await_agent(sandbox)
+            ending = "interrupted" if not ended else "timeout" if ended.reason == "timeout" else "exited"
+            self._update(ending=ending, status=ended.status if ended else None, ended=time.time())
+        result = results.export(self._trial, sandbox)
+        self._update(state="checking", result=result, **activity(sandbox.id))
+
+    def _start_agent(self, sandbox: SandboxRecord) -> None:
+        trial, name = self._trial, self._attempt.agent
+        # A space, or the agent would take such a task for a flag.
+        task = " " * trial.task.startswith("-") + trial.task
+        own = [task if each == "{task}" else each for each in profile.load(name).task_args]
+        # The user's arguments come after a subcommand, and before the flag that takes the task.
+        at = int(not own[0].startswith("-") and len(own) > 1)
+        argv, env = launch(sandbox, name, [*own[:at], *trial.arguments, *own[at:]], interactive=False)
+        spec = ExecSpec(argv, sandbox.guest_root, env=env, timeout=trial.timeout, detach=True, label=_LABEL)
+        spec.is_run = spec.inside = True
+        exec_program(sandbox, spec)
+
+    def _await_agent(self, sandbox: SandboxRecord) -> Exit | None:
+        """None if its machine stopped first."""
+        if not any(reader.records(sandbox.id, ["command"], where=lambda each: "run" in each)):
+            self._start_agent(sandbox)
+        for _ in range(_RECONNECTS):
+            try:
+                if (session := _session(sandbox)) is None:
+                    return None
+                self._follow(sandbox, session.id, self._trial.log(self._attempt.number, "agent"))
+                return ended.exit if (ended := _session(sandbox)) else None
+            except SbxError as error:
+                log.warning("attempt %d: %s", self._attempt.number, error.message)
+        return None
+
+    def _follow(self, sandbox: SandboxRecord, session: str, path: Path) -> None:
+        start, next_count = 0, 0.0
+        with path.open("wb") as file:
+            while True:
+                piece = read_output(sandbox, session, start, wait=True)
+                _append(file, piece.data)
+                if piece.ended:
+                    return
+                start = piece.end
+                if (began := time.monotonic()) >= next_count:
+                    self._update(**activity(sandbox.id))
+                    next_count = began + (time.monotonic() - began) / _COUNTING_SHARE
+                # The guest's word that it still runs is not enough.
+                if time.time() > (self._attempt.started or 0) + self._trial.timeout + _OVERTIME:
+                    power.cut(sandbox)
+                    return
+                time.sleep(1)
+
+    def _judge(self, commit: str) -> Verdict:
+        trial, attempt = self._trial, self._attempt
+        with contextlib.ExitStack() as owner:
+            judge = fork_for_judge(trial, attempt, owner)
+            owner.callback(removal.remove, judge, purge=True)
+            with results.opened(trial) as source:
+                scripts = scripts_in(judge, timeout=trial.check_timeout)
+                seed.check_out(source, scripts, results.judged_commit(trial, source, commit))
+            argv = ["sh", "-c", f"exec {RUN_COMMAND} 2>&1", "check", trial.check or ""]
+            spec = ExecSpec(argv, judge.guest_root, timeout=trial.check_timeout, inside=True)
+            with (
+                trial.log(attempt.number, "check").open("wb") as file,
+                AttachedSession(*exec_program.open(judge, spec)) as session,
+            ):
+                ended = session.relay(Input.of(b""), lambda _, data: _append(file, data))
+        if ended.status and not trial.check_network and any(reader.records(judge.id, ["egress"], last=1)):
+            self._update(note="the check wanted the network: see --check-network")
+        return "timeout" if ended.reason == "timeout" else "failed" if ended.status else "passed"
+
+
+def _session(sandbox: SandboxRecord) -> SessionInfo | None:
+    return next((each for each in power.programs(sandbox) if each.label == _LABEL), None)
+
+
+def _stop(attempt: Attempt) -> None:
+    """Its disk stays, for a look and for its actions."""
+    with contextlib.suppress(SbxError, OSError):
+        if attempt.sandbox_id and state_of(sandbox := store.require(attempt.sandbox_id)) != "stopped":
+            power.cut(sandbox, flush=True)
+
+
+def check_again(trial: Trial, check: str, network: bool) -> None:
+    """The results stay. Attempts that are still running get the new check too."""
+    with stopped(trial), record.editing(trial.id) as stored:
+        stored.check, stored.check_network = check, network
+        for attempt in (each for each in stored.attempts if each.result):
+            attempt.state, attempt.check, attempt.note = "checking", None, ""
+    start(stored)
+
+
+def cancel(trial: Trial) -> None:
+    """End the attempts that have not finished. One that has a result keeps it."""
+    with stopped(trial), record.editing(trial.id) as stored:
+        for attempt in (each for each in stored.attempts if each.state != "finished"):
+            _stop(attempt)
+            if judge := store.lookup(judge_name(attempt)):
+                removal.remove(judge, purge=True)
+            attempt.state, attempt.ending, attempt.note = "finished", attempt.ending or "cancelled", ""
+            attempt.ended = attempt.ended or (time.time() if attempt.started else None)
+
+
+# `python -m sbx.tasks.runner TRIAL`. The secrets that a client lends come on stdin.
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+    bindings.inherited_loans.update(
+        msgspec.json.decode(sys.stdin.buffer.read(), type=dict[str, bindings.Loan])
+    )
+    run(sys.argv[1])

@@ -1,0 +1,1 @@
+"""A private clone: making it, and pulling its work."""

@@ -1,0 +1,444 @@
+"""Pulling a clone's work into branches of the host's repository, and finding what is not pulled yet."""
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from sbx.base import process
+from sbx.base.errors import ConfirmationNeededError, SbxError
+from sbx.base.text import counted, some
+from sbx.sandbox.record import SandboxRecord
+from sbx.tree import nofollow
+from sbx.tree.versions import is_file, mode_of
+from sbx.workspace import git, guest_scripts, objects, trees
+from sbx.workspace.clone.seed import enter_files, filters, foreign_filters, is_plain
+from sbx.workspace.copying import Incoming, install
+from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
+from sbx.workspace.record import Workspace, branch_of, writable_folders
+from sbx.workspace.trees import Change, ConflictError, HostRepository, Version
+from sbx.workspace.work import Work
+from sbx.workspace.writer import Writer
+
+# Signed copies of pulled commits, made by the user's own git with the user's own settings.
+
+_PERSON = re.compile(rb"(?m)^(author|committer) (.*?) ?<(.*)> ([0-9]+ [+-][0-9]{4})$")
+_HINT = "the work is pulled, unsigned; `git commit -S` must work in this repository"
+
+
+def signed_copy(source: HostRepository, tip: str, known: Sequence[str | None]) -> str:
+    """Of `tip` and its history since `known`. Authors and times stay, and the user is the committer."""
+    real, copies = source.real, source.record.signed
+    kept = set(source.existing(copies.values()))
+    listed = real(
+        "rev-list",
+        "--reverse",
+        "--topo-order",
+        "--parents",
+        "--stdin",
+        input=git.revision_range([tip], known),
+    )
+    env = os.environ | {"GIT_DIR": real.git_dir, "PATH": process.clean_path(writable_folders())}
+    made: dict[str, str] = {}
+    for commit, *parents in map(str.split, listed.decode().splitlines()):
+        if copies.get(commit) not in kept:
+            head, _, message = real("cat-file", "commit", commit).partition(b"\n\n")
+            people = {role: list(map(os.fsdecode, rest)) for role, *rest in _PERSON.findall(head)}
+            if len(people) < 2:
+                raise SbxError(f"commit {commit} names no valid author", "the work is pulled, unsigned")
+            names = ("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE")
+            who = dict(zip(names, [*people[b"author"], people[b"committer"][2]], strict=True))
+            words = [word for each in parents for word in ("-p", made.get(each, each))]
+            argv = ["git", "commit-tree", "-S", *words, f"{commit}^{{tree}}"]
+            copies[commit] = (
+                process.run(argv, hint=_HINT, env=env | who, input=message).stdout.decode().strip()
+            )
+        made[commit] = copies[commit]
+    return made.get(tip, tip)
+
+
+class Branch(NamedTuple):
+    name: str
+    tip: str
+    commits: int
+    # How many files its last commit holds that were uncommitted.
+    uncommitted: int = 0
+    # Its previous tip, if that is no longer in its history.
+    replaced: str | None = None
+
+
+def _earlier_pull(work: Work) -> str | None:
+    """The commit that an earlier pull made of these very files."""
+    for tip in work.source.existing(work.source.record.pulled.values()):
+        tree, *parents = work.scratch.line("rev-parse", f"{tip}^{{tree}}", f"{tip}^@").split()
+        if tree in (work.own_files, work.files) and parents == ([work.head] if work.head else []):
+            return tip
+    return None
+
+
+def unsaved(works: Sequence[Work]) -> str | None:
+    commits = sum(
+        len(each.commits([each.head, *each.others.values()], each.source.known_commits())) for each in works
+    )
+    files = sum(len(each.uncommitted) for each in works if each.uncommitted and not _earlier_pull(each))
+    parts = [counted(commits, "commit")] if commits else []
+    parts += [counted(files, "uncommitted file")] if files else []
+    parts += [f"the work in {stray}" for each in works for stray in each.strays[:3]]
+    return ", ".join(parts) or None
+
+
+def pull(
+    work: Work,
+    branch: str,
+    scripts: GuestScripts,
+    transfer_limit: TransferLimit,
+    save: Callable[[], None],
+    sign: bool = False,
+) -> tuple[list[Branch], int]:
+    """Returns the branches that hold the work, and how many LFS files came without their content.
+
+    `save` stores the workspace's record.
+    """
+    source = work.source
+    wanted = _chosen_paths(work, branch) if work.is_narrowed else _whole(work, branch)
+    if not wanted:
+        return [], 0
+    tips = [each.tip for each in wanted]
+    missing = fetch_large_files(source, tips, scripts, transfer_limit)
+    _move_objects(source, tips)
+    placed: list[Branch] = []
+    for each in wanted:
+        placed.append(_place(work, each, {done.name for done in placed}, save))
+    for each in wanted if sign else ():
+        own = {f"refs/heads/{name}" for name in source.record.pulled}
+        known = [work.since, *(tip for name, tip in source.refs.items() if name not in own)]
+        if (tip := signed_copy(source, each.tip, known)) != each.tip:
+            copy = each._replace(name=f"{each.name}+signed", tip=tip)
+            placed.append(_place(work, copy, {done.name for done in placed}, save))
+    return placed, missing
+
+
+def _commit(work: Work, tree: str, parent: str | None, message: str, when: float | None = None) -> str:
+    settings = dict(work.source.real.settings())
+    who = [settings.get("user.name") or "sbx", settings.get("user.email") or "sbx@localhost"]
+    return trees.commit(work.scratch, tree, parent, message, who, when)
+
+
+def as_commit(works: Sequence[Work], sandbox: SandboxRecord) -> str:
+    """One commit of a clone's HEAD and all its files. While they stay the same, so does its id."""
+    top, *below = works
+    inner = [
+        f"Submodule: {each.source.record.path} {each.head} {each.files}" for each in below if each.changes
+    ]
+    if top.head and top.files == trees.tree_of(top.scratch, top.head) and not inner:
+        return top.head
+    subject = Workspace.of(sandbox).subject or f"Uncommitted work on {branch_of(sandbox)}"
+    return _commit(top, top.files, top.head, "\n".join([subject, "", *inner]).strip(), sandbox.created)
+
+
+def _chosen_paths(work: Work, branch: str) -> list[Branch]:
+    if not work.changes:
+        return []
+    base = trees.tree_of(work.scratch, work.since)
+    changed = trees.changes(work.scratch, base, work.files)
+    versions = {path: work.without_carried(path, changed[path]) for path in work.changes if path in changed}
+    tip = _commit(work, trees.overlay(work.scratch, base, versions), work.since, f"Chosen files of {branch}")
+    return [Branch(f"{branch}+paths", tip, 1)]
+
+
+def _whole(work: Work, branch: str) -> list[Branch]:
+    source, tip = work.source, work.head
+    if work.uncommitted and work.expected and work.own_files == work.files:
+        tip = work.expected
+    elif work.uncommitted:
+        tip = _earlier_pull(work) or _commit(work, work.own_files, work.head, f"Uncommitted work on {branch}")
+    # Compare with the user's own branches only, so that a second pull gives the same result.
+    ours = {f"refs/heads/{name}" for name in source.record.pulled}
+    theirs = [*(at for name, at in source.refs.items() if name not in ours), work.merge_base(work.head)]
+    wanted = []
+    if tip and (work.uncommitted or work.commits([tip], [work.since])):
+        wanted.append(
+            Branch(branch, tip, len(work.commits([work.head], [work.since])), len(work.uncommitted))
+        )
+    for name, other in work.others.items():
+        if count := len(work.commits([other], [*theirs, tip])):
+            wanted.append(Branch(f"{branch}+{re.sub(r'[^A-Za-z0-9_-]+', '-', name)[:80]}", other, count))
+    return wanted
+
+
+def add_branch(source: HostRepository, ref: str, commit: str, reason: str) -> None:
+    """At a commit of the scratch repository. It fails if the branch exists."""
+    _move_objects(source, [commit])
+    source.real("update-ref", "--no-deref", "--create-reflog", "-m", reason, ref, commit, "")
+
+
+def _move_objects(source: HostRepository, tips: list[str]) -> None:
+    with tempfile.TemporaryDirectory(dir=source.scratch.git_dir) as folder:
+        source.pack(f"{folder}/new", tips, source.tips)
+        for name in (name for name in os.listdir(folder) if name.endswith(".pack")):
+            with open(f"{folder}/{name}", "rb") as pack:
+                source.real.index_pack(pack)
+
+
+def fetch_large_files(
+    source: HostRepository, tips: list[str], scripts: GuestScripts, transfer_limit: TransferLimit
+) -> int:
+    named = objects.lfs_objects_named_in(source.scratch, git.revision_range(tips, source.tips))
+    if not (wanted := {name for name in named if not objects.find_lfs_object(name, [source.common_dir])}):
+        return 0
+    place = scripts.guest_path(source.record.path)
+    with scripts.receive("large_files", place, stdin=git.joined(wanted, "\n")) as stream:
+        for entry, pieces in guest_scripts.tar_entries(stream, transfer_limit):
+            if entry.name not in wanted:
+                raise bad_reply("an LFS object that does not match its digest")
+            objects.add_large_file(source.scratch, source.common_dir, entry.name, pieces)
+            wanted.remove(entry.name)
+    return len(wanted)
+
+
+def _place(work: Work, branch: Branch, taken: set[str], save: Callable[[], None]) -> Branch:
+    """Create or move a branch.
+
+    If that would lose the user's commits or move a checked-out branch, use another name.
+    """
+    source, real = work.source, work.source.real
+    listed = os.fsdecode(real("worktree", "list", "--porcelain")).split("\n")
+    # No `sbx/NAME` can exist beside a branch called `sbx`.
+    stem = branch.name.replace("/", "-") if "refs/heads/sbx" in source.refs else branch.name
+    for name in (stem if number == 1 else f"{stem}.{number}" for number in itertools.count(1)):
+        ref = f"refs/heads/{name}"
+        old = source.refs.get(ref)
+        if name in taken or any(each.startswith(f"{ref}/") for each in source.refs):
+            continue
+        if old and source.record.pulled.get(name) == branch.tip and work.scratch.is_ancestor(branch.tip, old):
+            return branch._replace(name=name)
+        follows = old is None or work.scratch.is_ancestor(old, branch.tip)
+        if old != branch.tip:
+            if f"branch {ref}" in listed or not (follows or source.record.pulled.get(name) == old):
+                continue
+            source.record.pulling = {name: branch.tip}
+            save()
+            real("update-ref", "--no-deref", "--create-reflog", "-m", "sbx pull", ref, branch.tip, old or "")
+        source.record.pulled[name] = branch.tip
+        return branch._replace(name=name, replaced=None if follows else old)
+    raise AssertionError
+
+
+# Merging a clone's work into the host's working files. If any file conflicts, none is changed.
+# The host's index and HEAD are left alone, and no link is followed.
+
+_Stamp = tuple[int, int] | None
+
+
+class Edits(NamedTuple):
+    work: Work
+    versions: dict[str, Version | None]
+    conflicts: list[str]
+    # Each file's inode and change time when it was read, to detect an edit made since.
+    stamps: dict[str, _Stamp]
+
+
+class Applied(NamedTuple):
+    changed: list[str]
+    conflicts: list[str]
+
+
+def apply(
+    works: Sequence[Work],
+    transfer_limit: TransferLimit,
+    writer: Writer,
+    rollbacks: int = 0,
+    may_undo: bool | list[str] = False,
+) -> Applied:
+    """`rollbacks` is how many the sandbox has had.
+
+    After a new one, its files may lack what was applied earlier. Taking that back needs `may_undo`, which is
+    True or lists the files.
+    """
+    git_dirs = [each.source.common_dir for each in works]
+    planned = [_plan(work, git_dirs) for work in works]
+    rolled_back = (each for each in planned if each.work.source.record.rollbacks != rollbacks)
+    undone = [path for each in rolled_back for path in _applied_earlier(each)]
+    confirmed = may_undo is True or set(undone) <= set(may_undo or ())
+    if not confirmed and not any(each.conflicts for each in planned):
+        raise ConfirmationNeededError(
+            f"The sandbox went back to a snapshot. Undo what you applied earlier in {some(undone, 20)}?",
+            answer=undone,
+        )
+    staged = (
+        [] if any(each.conflicts for each in planned) else [_stage(each, transfer_limit) for each in planned]
+    )
+    expected: dict[str, str] = {}
+    for edits in planned:
+        source = edits.work.source
+        # Read first: if the stamp is then still the same, this is the version that was merged.
+        expected |= {path: writer.folder.version(path) for path in map(source.inside, edits.versions)}
+        top = source.real.work_tree
+        edits.conflicts.extend(path for path, was in edits.stamps.items() if _stamp(f"{top}/{path}") != was)
+    if conflicts := [each.work.source.inside(path) for each in planned for path in each.conflicts]:
+        return Applied([], sorted(set(conflicts)))
+    _write(writer, list(zip(planned, staged, strict=True)), expected)
+    for edits in planned:
+        _remember(edits.work, rollbacks)
+    return Applied([each.work.source.inside(path) for each in planned for path in sorted(each.versions)], [])
+
+
+def _applied_earlier(edits: Edits) -> list[str]:
+    work = edits.work
+    if _since_last_time(work) is None:
+        return []
+    assert work.source.record.applied
+    earlier = trees.changes(work.scratch, work.baseline, work.source.record.applied)
+    return [work.source.inside(path) for path in sorted(edits.versions) if path in earlier]
+
+
+def _remember(work: Work, rollbacks: int) -> None:
+    record, recent = work.source.record, _since_last_time(work)
+    tree = work.changed_tree()
+    if not work.is_narrowed:
+        record.rollbacks = rollbacks
+    elif record.applied and recent is not None:
+        chosen = {path: change.new for path, change in recent.items() if work.wanted(path)}
+        tree = trees.overlay(work.scratch, record.applied, chosen)
+    applied = trees.commit(work.scratch, tree, work.head, "Applied")
+    work.source.keep(applied)
+    record.applied = applied
+
+
+def _stat(path: str) -> os.stat_result | None:
+    try:
+        with nofollow.folder(os.path.dirname(path)) as parent:
+            return os.lstat(os.path.basename(path), dir_fd=parent)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _stamp(path: str) -> _Stamp:
+    return (found.st_ino, found.st_ctime_ns) if (found := _stat(path)) else None
+
+
+def _since_last_time(work: Work) -> dict[str, Change] | None:
+    if work.source.record.applied:
+        with contextlib.suppress(SbxError):  # the host's git may since have pruned what it builds on
+            return trees.changes(work.scratch, work.source.record.applied, work.files)
+    return None
+
+
+def _plan(work: Work, git_dirs: Sequence[str]) -> Edits:
+    source, top = work.source, work.source.real.work_tree
+    recent = _since_last_time(work)
+    theirs = {
+        path: change.new for path, change in ((recent or {}) | work.changes).items() if work.wanted(path)
+    }
+    # A submodule's files are applied by themselves.
+    theirs = {path: new for path, new in theirs.items() if not (new and new.mode == git.GITLINK)}
+    refused = [
+        path
+        for path in theirs
+        if not is_plain(path) or any(nofollow.below(f"{top}/{path}", each) is not None for each in git_dirs)
+    ]
+    if refused:
+        return Edits(work, {}, refused, {})
+    found = {path: _stat(f"{top}/{path}") for path in theirs}
+    edits = Edits(
+        work, {}, [], {path: each and (each.st_ino, each.st_ctime_ns) for path, each in found.items()}
+    )
+    present = [
+        path
+        for path, each in found.items()
+        if each and stat.S_IFMT(each.st_mode) in (stat.S_IFREG, stat.S_IFLNK)
+    ]
+    indexed = trees.with_index(work.scratch, top)
+    filtered = filters(indexed, theirs)
+    foreign = foreign_filters(source.real) if filtered else set()
+    # Where the filesystem keeps no modes or links, git takes them from the index.
+    trees.enter(indexed, {path: work.changes[path].old for path in present if path in work.changes})
+    enter_files(indexed, present, [path for path in present if filtered.get(path) == "lfs"])
+    on_disk = {each.path: Version(each.mode, each.blob) for each in indexed.index()}
+    for path, new in theirs.items():
+        bases = [work.changes[path].old if path in work.changes else new]
+        if recent is not None:
+            bases.insert(0, recent[path].old if path in recent else new)
+        try:
+            if filtered.get(path) in foreign:
+                raise ConflictError
+            if (merged := _merge(work, bases, on_disk.get(path), new)) != on_disk.get(path):
+                edits.versions[path] = merged
+        except ConflictError:
+            edits.conflicts.append(path)
+    going = {path for path, version in edits.versions.items() if version is None}
+    edits.conflicts.extend(
+        path for path in edits.versions.keys() - going if _is_blocked(f"{top}", path, going)
+    )
+    return edits
+
+
+def _merge(
+    work: Work, bases: Sequence[Version | None], ours: Version | None, theirs: Version | None
+) -> Version | None:
+    """`bases` holds the file as it was last applied, if it ever was, and as it was first cloned."""
+    if ours in bases or (ours is None and any(each and each.mode == git.GITLINK for each in bases)):
+        return theirs
+    for base in bases[:-1]:
+        with contextlib.suppress(ConflictError):
+            return trees.merge_file(work.scratch, base, ours, theirs)
+    return trees.merge_file(work.scratch, bases[-1], ours, theirs)
+
+
+def _is_blocked(top: str, path: str, going: Collection[str]) -> bool:
+    """Whether a file or folder that is not being deleted is in the way of this path."""
+    steps = path.split("/")
+    for above in ("/".join(steps[:count]) for count in range(1, len(steps))):
+        found = _stat(f"{top}/{above}")
+        if not found or not stat.S_ISDIR(found.st_mode):
+            return bool(found) and above not in going
+    if not (found := _stat(f"{top}/{path}")) or stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFLNK):
+        return False
+    emptied = [each for each in going if each.startswith(f"{path}/")]
+    for folder, folders, files in os.walk(f"{top}/{path}"):
+        for inside in (f"{folder}/{name}"[len(top) + 1 :] for name in (*folders, *files)):
+            if inside not in going and not any(each.startswith(f"{inside}/") for each in emptied):
+                return True
+    return not emptied
+
+
+def _stage(edits: Edits, transfer_limit: TransferLimit) -> str:
+    """Have git write the new files to a temporary folder, with the project's line endings."""
+    work = edits.work
+    folder = tempfile.mkdtemp(dir=work.scratch.git_dir)
+    blobs = git.joined((version.blob for version in edits.versions.values() if version), "\n")
+    sizes = work.scratch("cat-file", "--batch-check=%(objectsize)", input=blobs).split()
+    transfer_limit.spend(sum(max(int(size), 4096) for size in sizes if size.isdigit()))
+    indexed = trees.with_index(work.scratch, work.source.real.work_tree)
+    written = _kept(edits.versions)
+    trees.enter(indexed, written)
+    indexed("checkout-index", "--all", f"--prefix={folder}/")
+    for path, name in filters(indexed, written).items():
+        pointer = nofollow.read(f"{folder}/{path}", objects.MAX_LFS_POINTER) if name == "lfs" else None
+        named = pointer and objects.lfs_object_named_by(pointer)
+        if named and (
+            content := objects.find_lfs_object(named, [work.source.common_dir, work.scratch.git_dir])
+        ):
+            shutil.copyfile(content, f"{folder}/{path}")
+    return folder
+
+
+def _write(writer: Writer, staged: Sequence[tuple[Edits, str]], expected: Mapping[str, str]) -> None:
+    umask, files = nofollow.umask(), dict[str, Incoming]()
+    for edits, folder in staged:
+        for path, version in edits.versions.items():
+            inside = edits.work.source.inside(path)
+            before = expected[inside]
+            mode = (mode_of(before) if is_file(before) else ~umask) & 0o666
+            mode |= mode >> 2 & 0o111 if version and version.mode == git.EXECUTABLE else 0
+            files[inside] = Incoming(f"{folder}/{path}" if version else None, before, mode)
+    install(writer, files)
+
+
+def _kept(versions: Mapping[str, Version | None]) -> dict[str, Version]:
+    return {path: version for path, version in versions.items() if version}

@@ -1,0 +1,369 @@
+"""Copying into a clone-mode sandbox: first the project's repositories, later the host's new commits."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import BinaryIO, Literal, NamedTuple, cast, get_args
+
+from msgspec.structs import replace
+
+from sbx.base.files import share
+from sbx.base.text import one_line
+from sbx.config.settings import FileSettings
+from sbx.sandbox.record import SandboxRecord
+from sbx.tree import nofollow
+from sbx.tree.git_values import operation_in
+from sbx.workspace import discovery, git, guest_scripts, identity, objects, trees
+from sbx.workspace.git import Git
+from sbx.workspace.guest_scripts import GuestScripts, bad_reply
+from sbx.workspace.record import Workspace, branch_of
+from sbx.workspace.secret_files import SecretFilter, plainly_public
+from sbx.workspace.treatment import Facts, Treatment, treatment
+from sbx.workspace.trees import HostRepository, Version
+
+# The files of a work tree on the host, uncommitted ones included, as git trees in a scratch repository.
+
+
+class Capture(NamedTuple):
+    staged: str
+    files: str
+    # Why each of these paths is not in `files` as it is on disk.
+    left_out: dict[str, str]
+
+
+def is_plain(path: str) -> bool:
+    """Whether a path from an index or a tree names a working file."""
+    return not {"", ".", "..", ".git"} & set(path.lower().split("/"))
+
+
+def filters(indexed: Git, paths: Iterable[str]) -> dict[str, str]:
+    """The filter that .gitattributes names for each path that has one."""
+    fields = git.split(indexed("check-attr", "-z", "--stdin", "filter", input=git.joined(paths)))
+    named = zip(fields[::3], fields[2::3], strict=True)
+    return {path: name for path, name in named if name not in ("unspecified", "unset", "set")}
+
+
+def foreign_filters(real: Git) -> set[str]:
+    """The filters that are set up here, and that sbx will not run."""
+    keys = (key for key, _ in real.settings() if key.startswith("filter.") and not key.endswith(".required"))
+    return {key.removeprefix("filter.").rpartition(".")[0] for key in keys} - {"lfs"}
+
+
+def enter_files(indexed: Git, paths: Collection[str], large: Collection[str]) -> None:
+    """Put working files in the index. The `large` ones go in as LFS pointers."""
+    pointers: dict[str, Version | None] = {}
+    for path in large:
+        actual = f"{indexed.work_tree}/{path}"
+        with contextlib.suppress(OSError):
+            blob = trees.add_blob(indexed, objects.lfs_clean(indexed.git_dir, actual))
+            pointers[path] = Version(trees.FILES[bool(os.lstat(actual).st_mode & 0o100)], blob)
+    trees.enter(indexed, pointers)
+    rest = git.joined(sorted(path for path in paths if path not in pointers))
+    indexed("update-index", "-z", "--add", "--remove", "--replace", "--stdin", input=rest)
+
+
+def capture(
+    real: Git, scratch: Git, excluded: Callable[[str, bool], str | None], touched: Collection[str] = ()
+) -> Capture:
+    """`excluded` says why a path is left out. The `touched` paths are hashed whatever the index says."""
+    assert real.work_tree
+    indexed = trees.with_index(scratch, real.work_tree)
+    _copy_index(real.git_dir, indexed)
+    # Keep the last stage of each conflict, so that a tree can be written. The working file is added later.
+    unmerged = git.parse_index(indexed("ls-files", "-z", "--unmerged"))
+    reentered: dict[str, Version | None] = {each.path: Version(each.mode, each.blob) for each in unmerged}
+    if touched:
+        reentered |= {
+            each.path: Version(each.mode, each.blob) for each in indexed.index() if each.path in touched
+        }
+    trees.enter(indexed, dict.fromkeys(reentered))
+    trees.enter(indexed, reentered)
+    staged = indexed.line("write-tree", "--missing-ok")
+
+    fields = git.split(indexed("diff-files", "-z", "--no-renames", "--ignore-submodules=dirty"))
+    changed = dict(zip(fields[1::2], fields[::2], strict=True))
+    deleted = {path for path, about in changed.items() if about.endswith("D")}
+    untracked = git.split(real("ls-files", "-z", "--others", "--exclude-standard"))
+    wanted = [path for path in (*changed, *untracked) if path not in deleted and is_plain(path.rstrip("/"))]
+    filtered = filters(indexed, wanted)
+    foreign = foreign_filters(real) if filtered else set()
+    left_out = {}
+    for path in wanted:
+        actual = f"{real.work_tree}/{path}"
+        if reason := excluded(path, path in changed):
+            left_out[path] = reason
+        elif path.endswith("/"):
+            left_out[path] = "it is a repository of its own"
+        elif filtered.get(path) in foreign:
+            left_out[path] = f"its changes need the filter {filtered[path]}, which sbx does not run"
+        elif not os.path.islink(actual) and not _is_readable(actual):
+            left_out[path] = "it cannot be read"
+    wanted = [path for path in wanted if path not in left_out]
+    trees.enter(indexed, dict.fromkeys(deleted))
+    enter_files(indexed, wanted, [path for path in wanted if filtered.get(path) == "lfs"])
+    return Capture(staged, indexed.line("write-tree", "--missing-ok"), left_out)
+
+
+def _is_readable(path: str) -> bool:
+    return (os.path.isfile(path) or os.path.isdir(path)) and os.access(path, os.R_OK)
+
+
+def _copy_index(git_dir: str, indexed: Git) -> None:
+    """The index has each file's size and times, so unchanged files need not be read."""
+    for name in os.listdir(git_dir):
+        if name == "index" or name.startswith("sharedindex."):
+            target = indexed.env["GIT_INDEX_FILE"] if name == "index" else f"{indexed.git_dir}/{name}"
+            with nofollow.opened(f"{git_dir}/{name}") as source:
+                with open(target, "wb") as copy:
+                    shutil.copyfileobj(source, copy)
+                found = os.fstat(source.fileno())
+                os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
+
+
+# The paths that were not copied, by reason.
+Omissions = dict[str, list[str]]
+Outcome = Literal["fetched", "current", "merged", "busy", "conflict"]
+
+
+def exclusion_rule(
+    sandbox: SandboxRecord, settings: FileSettings, source: HostRepository
+) -> Callable[[str, bool], str | None]:
+    secret_filter = SecretFilter(sandbox.project, sandbox.hide, settings.show)
+
+    def reason(path: str, tracked: bool) -> str | None:
+        inside = source.inside(path)
+        is_secret = not tracked and secret_filter.secret_unless_tracked(inside)
+        content = nofollow.read(f"{sandbox.project}/{inside}") if is_secret else None
+        is_secret &= not plainly_public(os.path.basename(path), content)
+        match treatment(
+            Facts(hidden=secret_filter.hidden_by_glob(inside), secret=is_secret, tracked=tracked)
+        ):
+            case Treatment.HIDDEN:
+                return "it is hidden, so only what is committed of it is there" if tracked else "it is hidden"
+            case Treatment.SECRET:
+                return "it is named like a secret"
+        return None
+
+    return reason
+
+
+def create(
+    sandbox: SandboxRecord, settings: FileSettings, scripts: GuestScripts, keep_ignored: bool = False
+) -> Omissions:
+    """Does nothing if the clone is complete. One that was cut short is made again."""
+    omissions: Omissions = {}
+    with Workspace.editing(sandbox) as record:
+        if record.branch:
+            return omissions
+        if not record.repositories:
+            raise discovery.no_repository(sandbox)
+        if keep_ignored:
+            scripts.call("clear_sources", scripts.guest_path(""))
+        elif kept := scripts.call("clear", scripts.guest_path(""), "" if record.pristine else "keep").strip():
+            omissions[f"it is kept in {one_line(os.fsdecode(kept))}"] = ["what was in the unfinished clone"]
+        record.pristine = True
+        record.store(sandbox)
+        for repository in record.repositories:
+            with trees.open_repository(sandbox, repository) as source:
+                for reason, what in _seed(sandbox, settings, record, source, scripts):
+                    omissions.setdefault(reason, []).append(what)
+        record.branch = branch_of(sandbox)
+    return omissions
+
+
+def _seed(
+    sandbox: SandboxRecord,
+    settings: FileSettings,
+    record: Workspace,
+    source: HostRepository,
+    scripts: GuestScripts,
+) -> Iterator[tuple[str, str]]:
+    real, scratch, branch = source.real, source.scratch, branch_of(sandbox)
+    found = capture(real, scratch, exclusion_rule(sandbox, settings, source))
+    yield from ((reason, source.inside(path)) for path, reason in found.left_out.items())
+    sent = trees.commit(scratch, found.files, source.head, "What the sandbox started with")
+    source.keep(sent)
+    source.record.start, source.record.sent = source.head, sent
+
+    own = real.settings()
+    carried, dropped = identity.carried_settings(own)
+    yield from (("its address is of no use in the guest", f"the remote {name}") for name in dropped)
+    if source.partial and not any(key.endswith(".promisor") for key, _ in carried):
+        carried += [(f"remote.{identity.HOST_REMOTE}.promisor", "true")]
+    refs = _refs_for_guest(source) | ({f"refs/heads/{branch}": source.head} if source.head else {})
+    small = {"packed-refs": listed(refs), "sbx-settings": os.fsencode(git.render_settings(carried))}
+    small |= small_files(source)
+
+    above = [
+        each.path for each in record.repositories if nofollow.below(f"/{source.record.path}", f"/{each.path}")
+    ]
+    parent = scripts.guest_path(max(above, key=len)) if above else ""
+    kind = dict(own).get("extensions.objectformat", "sha1")
+    args = (scripts.guest_path(source.record.path), kind, branch, found.staged, found.files, parent)
+    large = large_files(source, git.revision_range([sent, found.staged, source.head]), "--no-walk")
+    with git_archive(source, [*source.tips, sent, found.staged], (), large, small) as write:
+        scripts.send("seed", *args, write=write)
+    yield from _omissions(record, source, found.files, large)
+
+
+def small_files(source: HostRepository) -> dict[str, bytes]:
+    """What a copy of the repository needs of its git folder, besides objects, refs and settings."""
+    real, small = source.real, dict[str, bytes]()
+    for top, name in (
+        (source.common_dir, "shallow"),
+        (source.common_dir, "info/exclude"),
+        (real.git_dir, "info/sparse-checkout"),
+    ):
+        small |= {name: content} if (content := nofollow.read(f"{top}/{name}", 64 << 20)) else {}
+    if default := real.maybe("symbolic-ref", "-q", "refs/remotes/origin/HEAD"):
+        small["refs/remotes/origin/HEAD"] = os.fsencode(f"ref: {default}\n")
+    return small
+
+
+def _omissions(
+    record: Workspace, source: HostRepository, files: str, large: Mapping[str, str | None]
+) -> Iterator[tuple[str, str]]:
+    real, where = source.real, f" of {source.record.path}" if source.record.path else ""
+    if missing := sum(path is None for path in large.values()):
+        yield "this host lacks their content; `git lfs pull` fetches it", f"{missing} of the LFS files{where}"
+    if real.resolve("refs/stash"):
+        yield "a stash may hold ignored files", f"the stashes{where}"
+    if name := operation_in(real.git_dir):
+        yield "only its files are copied, as they are now", f"the unfinished {name}{where}"
+    indexed = trees.with_index(source.scratch, real.work_tree)
+    indexed("read-tree", files)
+    known = {each.path for each in record.repositories}
+    for entry in indexed.index():
+        if entry.mode == git.GITLINK and source.inside(entry.path) not in known:
+            yield "the submodule is not checked out here", source.inside(entry.path)
+    if foreign := foreign_filters(real):
+        for path, name in filters(indexed, (each.path for each in indexed.index())).items():
+            if name in foreign:
+                yield f"the guest has it as git stores it, without the filter {name}", source.inside(path)
+
+
+def _refs_for_guest(source: HostRepository) -> dict[str, str]:
+    refs = {}
+    for name, tip in source.refs.items():
+        if name.startswith("refs/heads/"):
+            refs[name.replace("refs/heads/", f"refs/remotes/{identity.HOST_REMOTE}/", 1)] = tip
+        if not f"{name}/".startswith(("refs/heads/sbx/", f"refs/remotes/{identity.HOST_REMOTE}/")):
+            refs[name] = tip
+    return refs | ({f"refs/remotes/{identity.HOST_REMOTE}/HEAD": source.head} if source.head else {})
+
+
+def listed(refs: Mapping[str, str]) -> bytes:
+    return git.joined((f"{tip} {name}" for name, tip in sorted(refs.items())), "\n")
+
+
+def large_files(source: HostRepository, revisions: bytes, *how: str) -> dict[str, str | None]:
+    """Where this host has each LFS object that the revisions name."""
+    stores = [top for top in (source.scratch.git_dir, source.common_dir) if os.path.isdir(f"{top}/lfs")]
+    names = objects.lfs_objects_named_in(source.scratch, revisions, *how) if stores else ()
+    return {name: objects.find_lfs_object(name, stores) for name in names}
+
+
+@contextlib.contextmanager
+def git_archive(
+    source: HostRepository,
+    wanted: Sequence[str],
+    known: Sequence[str],
+    large: Mapping[str, str | None],
+    small: Mapping[str, bytes],
+) -> Iterator[Callable[[BinaryIO], None]]:
+    """Yields a writer of a tar to unpack in a git folder.
+
+    It includes the pack index, which the host builds faster.
+    """
+    with tempfile.TemporaryDirectory(dir=source.scratch.git_dir) as folder:
+        source.pack(f"{folder}/pack", wanted, known)
+        # git uses a pack once its index exists, so the index follows it. The scripts need `small`, so it is
+        # last.
+        names = sorted(os.listdir(folder), key=lambda name: name.endswith(".idx"))
+        files = {f"objects/pack/{name}": os.path.realpath(f"{folder}/{name}") for name in names}
+        files |= {name: path for name, path in large.items() if path}
+        if source.partial:
+            promised = (name.replace(".pack", ".promisor") for name in names if name.endswith(".pack"))
+            small = {f"objects/pack/{name}": b"" for name in promised} | dict(small)
+
+        def write(stream: BinaryIO) -> None:
+            archive = guest_scripts.TarWriter(stream)
+            for name, path in files.items():
+                with nofollow.opened(path) as file:
+                    archive.add(name, file)
+            for name, content in sorted(small.items(), key=lambda each: each[0].startswith("sbx-")):
+                archive.add(name, content)
+            archive.finish()
+
+        yield write
+
+
+class Synced(NamedTuple):
+    path: str
+    # The host's branch, or HEAD.
+    label: str
+    outcome: Outcome
+
+
+def sync(sandbox: SandboxRecord, scripts: GuestScripts, merge: bool) -> list[Synced]:
+    """Submodules go first, so that each is where its parent's new commits expect it."""
+    results = []
+    with Workspace.editing(sandbox) as record:
+        for repository in reversed(record.repositories):
+            with trees.open_repository(sandbox, repository) as source:
+                results.append(_sync(source, scripts, merge))
+    return results
+
+
+def _sync(source: HostRepository, scripts: GuestScripts, merge: bool) -> Synced:
+    place = scripts.guest_path(source.record.path)
+    tips = re.findall(r"(?m)^[0-9a-f]{40,64}$", scripts.call("tips", place).decode(errors="replace"))
+    known = source.existing(tips)
+    label = source.real.maybe("symbolic-ref", "-q", "--short", "HEAD") or "HEAD"
+    new = git.revision_range([source.head], known)
+    small = {"sbx-refs": listed(_refs_for_guest(source))}
+    if shallow := nofollow.read(f"{source.common_dir}/shallow", 64 << 20):
+        small["shallow"] = shallow
+    with git_archive(source, source.tips, known, large_files(source, new), small) as write:
+        said = scripts.send("sync", place, source.head or "" if merge else "", label, write=write)
+    if (outcome := said.decode(errors="replace").strip()) not in get_args(Outcome):
+        raise bad_reply("an unknown answer")
+    return Synced(source.record.path, label, cast(Outcome, outcome))
+
+
+def check_out(source: HostRepository, scripts: GuestScripts, commit: str) -> None:
+    """For a clone that has not changed since it was made."""
+    assert source.record.sent
+    large = large_files(source, git.revision_range([commit], [source.record.sent]))
+    with git_archive(source, [commit], [source.record.sent], large, {}) as write:
+        scripts.send(
+            "check_out", scripts.guest_path(source.record.path), source.record.sent, commit, write=write
+        )
+
+
+def new_submodules(sandbox: SandboxRecord) -> list[str]:
+    """Those that were checked out on the host after the clone was made."""
+    known = {each.path for each in Workspace.of(sandbox).repositories}
+    return [each.path for each in discovery.discover(sandbox).repositories if each.path not in known]
+
+
+def inherit(parent: SandboxRecord, child: SandboxRecord) -> None:
+    """A fork does not get `applied`: a fork of an older snapshot would undo those changes."""
+    with Workspace.editing(parent) as record:
+        if trees.kept_dir(parent).is_dir():
+            shutil.copytree(trees.kept_dir(parent), trees.kept_dir(child), copy_function=share)
+        own = [replace(each, applied=None, pulled={}, pulling={}) for each in record.repositories]
+        replace(record, repositories=own).store(child)
+
+
+def rename_branch(sandbox: SandboxRecord, scripts: GuestScripts) -> None:
+    with Workspace.editing(sandbox) as record:
+        if record.branch not in (None, branch_of(sandbox)):
+            for repository in record.repositories:
+                scripts.call(
+                    "rename_branch", scripts.guest_path(repository.path), record.branch, branch_of(sandbox)
+                )
+            record.branch = branch_of(sandbox)

@@ -1,0 +1,1 @@
+"""Folders that are shared with a guest, and their guards."""

@@ -1,0 +1,201 @@
+"""The workspace service: the file server, its guard, and the guest's mounts."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sbx.base.errors import SbxError
+from sbx.base.files import write_atomic
+from sbx.base.process import Process
+from sbx.sandbox.record import Mount
+from sbx.tree.nofollow import below
+from sbx.vm import status
+from sbx.vm.records import Machine
+from sbx.vm.service import Context, Service
+from sbx.workspace import boot_settings, discovery, identity, mounts
+from sbx.workspace.mount import share
+from sbx.workspace.record import Finding, shared_folders
+from sbx.workspace.scan import SHORT_OF_WATCHES
+
+if TYPE_CHECKING:
+    from sbx.workspace.mount.guard import ShareGuard
+
+log = logging.getLogger(__name__)
+
+# Faster than any guest can look files up, per second.
+_LOOKUP_RATE = 100_000
+_PER_CALL = 500
+_PAUSE, _MAX_PAUSE = 0.025, 0.5
+
+
+class WorkspaceService(Service):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._folders: list[Mount] = []
+        self._server: Process | None = None
+        self._guard: ShareGuard | None = None
+        self._git = identity.GuestGit("", "")
+        self._edited = asyncio.Event()
+        self._covered = asyncio.Event()
+
+    async def check(self, at_rest: bool) -> None:
+        if self._guard:
+            await asyncio.to_thread(self._guard.sweep, at_rest)
+
+    async def settle(self, at_rest: bool = False) -> None:
+        """Git hooks and config that the guest wrote are disabled before `sbx exec` returns."""
+        if self._guard:
+            await asyncio.to_thread(self._guard.settle)
+
+    async def prepare(self, adopting: bool) -> None:
+        await asyncio.to_thread(self._prepare, adopting, asyncio.get_running_loop())
+
+    def _prepare(self, adopting: bool, loop: asyncio.AbstractEventLoop) -> None:
+        sandbox = self.context.sandbox
+        self._folders = shared_folders(sandbox)
+        if sandbox.is_live and not os.path.isdir(sandbox.project):
+            raise SbxError(
+                f"the project {sandbox.project} is gone",
+                f"if you moved it, run `sbx relocate {sandbox.name}` in its new place",
+            )
+        if not adopting and sandbox.workspace == "mount":  # a file server that runs has its folder open
+            from sbx.workspace.sync import support
+
+            support.check_mounted(sandbox)
+        if not adopting and not Machine.of(sandbox).resume_from:
+            boot_settings.decide(sandbox, self.context.settings)
+        if self._folders:
+            from sbx.workspace.mount.guard import ShareGuard
+
+            self._close_guard()
+            self._server = Process.noted(self._server_path) if adopting else self._start_server()
+            if self._server is None or not self._server.alive():
+                raise SbxError("the file server of the shared folders is gone", "start the sandbox again")
+            guard = self._guard = ShareGuard(sandbox, self.context.settings.files, self._server)
+            guard.on_finding = lambda finding: loop.call_soon_threadsafe(self._found, finding)
+            guard.on_changes = lambda: loop.call_soon_threadsafe(self._edited.set)
+            guard.on_masks = lambda: loop.call_soon_threadsafe(self._covered.set)
+            guard.on_failure = lambda: loop.call_soon_threadsafe(self._failed)
+            guard.start(adopting)
+            if guard.short_of_watches:
+                loop.call_soon_threadsafe(self.context.notice, SHORT_OF_WATCHES)
+        self._git = identity.for_guest(sandbox)
+
+    @property
+    def _server_path(self) -> Path:
+        return self.context.sandbox.run_dir / status.SHARE_SERVER
+
+    def _start_server(self) -> Process:
+        from sbx.images import store
+
+        sandbox = self.context.sandbox
+        status.end_share_server(sandbox.run_dir)
+        for folder in self._folders:
+            mounts.check_shareable(folder.host)
+            discovery.check_shareable(folder.host)
+        server = share.serve(store.of(sandbox).tools, sandbox.run_dir / "share.sock", self._folders)
+        try:
+            write_atomic(self._server_path, json.dumps(server).encode())
+        except OSError:
+            server.end()
+            raise
+        return server
+
+    def _close_guard(self) -> None:
+        guard, self._guard = self._guard, None
+        if guard:
+            guard.close()
+
+    def _failed(self) -> None:
+        self.context.emit("fatal", message="the shared folders can no longer be guarded")
+
+    def _found(self, finding: Finding) -> None:
+        self.context.notice(str(finding))
+        self.context.audit.record("disarmed", path=finding.path, what=finding.what)
+
+    async def bind(self) -> None:
+        self._covered.clear()
+        await self._mount()
+
+    async def _mount(self) -> None:
+        sandbox, guard = self.context.sandbox, self._guard
+        hidden = (
+            [inside for path in guard.hider.paths() if (inside := below(path, sandbox.project))]
+            if guard
+            else []
+        )
+        own = sorted(guard.guest_only) if guard else []
+        local = [sandbox.guest_root + path.removeprefix(sandbox.project) for path in own]
+        await self.context.guest.call(
+            "workspace",
+            root=sandbox.guest_root,
+            shared=[folder.guest for folder in self._folders],
+            local=[sandbox.guest_root] if sandbox.workspace in ("clone", "sync") else local,
+            git_settings=self._git.settings,
+            git_ignore=self._git.ignore + identity.ignoring(hidden[:5000]),
+        )
+
+    async def opened(self) -> None:
+        if self._guard and self._server:
+            self.context.spawn(self._forward(self._guard))
+            self.context.spawn(self._follow_covers())
+            self.context.spawn(self._limit_file_handles(self._server))
+
+    def _in_guest(self, path: str) -> list[str]:
+        places = ((folder.guest, below(path, folder.host)) for folder in self._folders)
+        return [f"{top}/{inside}".rstrip("/") for top, inside in places if inside is not None]
+
+    async def _forward(self, guard: "ShareGuard") -> None:
+        while True:
+            if not guard.changes.waiting:
+                await self._edited.wait()
+            self._edited.clear()
+            began = time.monotonic()
+            batch = await asyncio.to_thread(guard.changes.take)
+            stale = [place for path in batch.stale for place in self._in_guest(path)]
+            edited = [(place, when) for path, when in batch.edited for place in self._in_guest(path)]
+            while stale or edited:
+                with _ignoring_guest_errors():
+                    await self.context.guest.call("workspace_changed", stale=stale, edited=edited[:_PER_CALL])
+                stale, edited = [], edited[_PER_CALL:]
+            # Most edits are the guest's own, so limit the time that it spends on being told of them.
+            await asyncio.sleep(min(max(4 * (time.monotonic() - began), _PAUSE), _MAX_PAUSE))
+
+    async def _follow_covers(self) -> None:
+        while True:
+            await self._covered.wait()
+            self._covered.clear()
+            self.context.emit("covers-changed")
+            with _ignoring_guest_errors():
+                await self._mount()
+            await asyncio.sleep(0.2)
+
+    async def _limit_file_handles(self, server: Process) -> None:
+        """virtiofsd keeps a handle on every file that the guest remembers, and a project can have more."""
+        while handles := await asyncio.to_thread(share.handles, server):
+            used, limit = handles
+            if used > limit // 2:
+                with _ignoring_guest_errors():
+                    await self.context.guest.call("workspace_forget")
+            await asyncio.sleep(max((limit - used) / _LOOKUP_RATE, 0.1))
+
+    async def stopped(self) -> None:
+        try:
+            await asyncio.to_thread(status.end_share_server, self.context.sandbox.run_dir)
+        finally:
+            await asyncio.to_thread(self._close_guard)
+
+
+@contextlib.contextmanager
+def _ignoring_guest_errors() -> Iterator[None]:
+    """For calls that only keep the guest's view fresh. No protection depends on them."""
+    try:
+        yield
+    except SbxError as error:
+        log.info("the guest missed news of the workspace: %s", error.message)

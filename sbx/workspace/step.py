@@ -1,0 +1,403 @@
+"""The workspace's part in making, forking, describing and removing a sandbox."""
+
+import os
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from sbx.audit.log import note
+from sbx.base import events
+from sbx.base.errors import CannotSyncError, ConfirmationNeededError, NotFoundError, SbxError, UsageError
+from sbx.base.text import one_line, some
+from sbx.config.settings import load_settings
+from sbx.sandbox import client, store
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.setup import Booted
+from sbx.sandbox.step import Change, Step
+from sbx.vm import power
+from sbx.vm.calls import stop_machine
+from sbx.vm.status import state_of
+from sbx.workspace import access
+from sbx.workspace.clone import finish
+from sbx.workspace.record import Workspace, branch_of, shared_folders
+from sbx.workspace.sync.record import SyncState
+
+# How long a guest may take to report its work when the user did not ask for it.
+_TIMEOUT = 300
+
+
+class WorkspaceStep(Step):
+    def check(self, change: Change) -> None:
+        """The supervisor checks at each start. This is for one that runs, and comes before any new grant."""
+        if not change.new and change.spec.start and change.sandbox.workspace == "mount":
+            from sbx.workspace.sync import support
+
+            support.check_mounted(change.sandbox)
+
+    def apply(self, change: Change) -> None:
+        if change.new and change.sandbox.workspace != "none":
+            from sbx.workspace import discovery
+            from sbx.workspace.sync import support
+
+            record = discovery.discover(change.sandbox)
+            record.pristine = record.own_dependencies = True
+            if change.sandbox.workspace == "mount":
+                record.identity = support.identity_at(change.sandbox.project)
+            record.store(change.sandbox)
+            if tracked := discovery.tracked_but_hidden(change.sandbox, record):
+                events.warn(f"--hide cannot hide what is committed of {some(tracked)}: git's history has it")
+
+    def started(self, change: Change) -> None:
+        finish.finish(change.sandbox, keep_ignored=change.is_warm)
+
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        if parent.workspace == "clone":
+            from sbx.workspace.clone import seed
+
+            seed.inherit(parent, child)
+
+    def forked(self, child: SandboxRecord) -> None:
+        if child.workspace == "clone":
+            from sbx.workspace.clone import seed
+
+            seed.rename_branch(child, access.remote_of(child))
+
+    def unsaved_work(self, sandbox: SandboxRecord) -> str | None:
+        if sandbox.workspace == "sync":
+            return _unsynced(sandbox)
+        if sandbox.workspace != "clone":
+            return None
+        from sbx.vm import lineage
+        from sbx.workspace.clone import pull
+
+        try:
+            if finish.is_unfinished(sandbox):
+                return None if Workspace.of(sandbox).pristine else "whatever is in its unfinished clone"
+            with access.cloned_work(sandbox, _TIMEOUT) as works:
+                unsaved = pull.unsaved(works)
+            snapshots = lineage.left_behind(sandbox)
+        except SbxError as error:
+            return f"whatever is in its clone, which cannot be checked ({error.message})"
+        parts = [f"{unsaved} (not pulled)"] if unsaved else []
+        if snapshots:
+            parts.append(f"whatever is only in the snapshot{'s' * (len(snapshots) > 1)} {some(snapshots)}")
+        return "; ".join(parts) or None
+
+    def removed(self, sandbox: SandboxRecord) -> None:
+        if sandbox.shares_folders:
+            access.leave_share(sandbox)
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        record = Workspace.of(sandbox)
+        return {
+            "shared": shared_folders(sandbox),
+            "branch": record.branch,
+            "sync": SyncState.of(sandbox).lines(sandbox.project),
+            "disarmed": access.findings(sandbox),
+        }
+
+    def overview(self, sandbox: SandboxRecord) -> list[str]:
+        branch = Workspace.of(sandbox).branch or branch_of(sandbox)
+        guarded = "all of .git is" if sandbox.git == "ro" else "git's hooks and settings are"
+        lines = {
+            "mount": f"Files: {sandbox.project}, live. Secret files are hidden; {guarded} read-only.",
+            "sync": f"Files: {sandbox.project}, synced both ways. What git ignores, and secret files, "
+            "stay on their side." + " Commits stay in the sandbox." * (sandbox.git == "ro"),
+            "clone": f"Files: a private clone on branch {branch}. `sbx pull` brings it back.",
+            "none": "Files: an empty /workspace. `sbx cp` moves files in and out.",
+        }
+        own = [path.removeprefix(f"{sandbox.project}/") for path in Booted.of(sandbox).dependencies]
+        local = [f"The guest has its own {some(own)}, apart from yours."] if own else []
+        return [lines[sandbox.workspace], *local] + [
+            f"Also shared: {each.host} at {each.guest}{', read-only' * each.read_only}"
+            for each in sandbox.mounts
+        ]
+
+
+def _unsynced(sandbox: SandboxRecord) -> str | None:
+    try:
+        if SyncState.of(sandbox).armed:
+            power.start(sandbox)
+        access.check_share(sandbox, rescan=True)
+    except SbxError as error:
+        return f"whatever was not synced yet, which cannot be checked ({error.message})"
+    state = SyncState.of(sandbox)
+    if state.problem:
+        return f"whatever was not synced ({state.problem})"
+    parts = [f"{some(state.unsaved)} (not synced; `sbx inspect` says why)"] if state.unsaved else []
+    parts += [f"the work in the worktree {some(state.worktrees)}"] if state.worktrees else []
+    return "; ".join(parts) or None
+
+
+# Choosing, checking and changing what a sandbox shares with the host.
+
+
+class ShareStep(Step):
+    def check(self, change: Change) -> None:
+        sandbox, spec = change.sandbox, change.spec
+        if change.new:
+            _choose(change)
+            _mention_moved(sandbox)
+        elif spec.reshare:
+            _check_change(change)
+        elif differing := _differing_flag(change):
+            flag, _, value = differing.partition(" ")
+            hint = "make another with -n NAME, or `sbx rm` this one first"
+            if flag in ("--mount", "--hide"):
+                hint = shlex.join(["sbx", flag[2:], "add", value, "-n", sandbox.name])
+            raise SbxError(f'sandbox "{sandbox.name}" was made without {differing}', hint)
+        elif change.hide:
+            _follow_file(change)
+
+    def apply(self, change: Change) -> None:
+        if not change.new and (not change.spec.reshare or not _reshare(change)):
+            return
+        if folder := _holding_sbx(change.sandbox):
+            events.warn(
+                f"{folder} holds sbx itself, so whatever runs in this sandbox can run code on the host. "
+                "Give an agent --clone here"
+            )
+
+
+def _wanted(change: Change) -> SandboxRecord:
+    """The record with the spec's mounts and globs."""
+    from sbx.workspace import mounts, secret_files
+
+    sandbox, spec = change.sandbox, change.spec
+    kept, globs = list(sandbox.mounts), list(sandbox.hide)
+    for text in spec.unmount:
+        names = (text.rstrip("/"), os.path.realpath(os.path.expanduser(text)))
+        if not (found := [each for each in kept if each.host in names or each.guest in names]):
+            raise NotFoundError(f"{text} is not mounted", "`sbx mount ls` lists the mounts")
+        kept = [each for each in kept if each not in found]
+    for glob in (secret_files.normal_glob(each, sandbox.project) for each in spec.unhide):
+        if glob not in globs:
+            raise NotFoundError(f"{glob} is not among the hidden globs", "`sbx hide ls` lists them")
+        globs.remove(glob)
+    added = list(map(mounts.parse, spec.mount))
+    # Adding a mount again changes whether it is read-only.
+    kept = [each for each in kept if replace(each, read_only=not each.read_only) not in added]
+    globs += [secret_files.normal_glob(each, sandbox.project) for each in spec.hide]
+    return replace(sandbox, mounts=list(dict.fromkeys(kept + added)), hide=list(dict.fromkeys(globs)))
+
+
+def _follow_file(change: Change) -> None:
+    """Hide what sbx.toml adds. No glob is dropped here, or the agent could do so by editing the file."""
+    from sbx.workspace.secret_files import normal_glob
+
+    sandbox, spec = change.sandbox, change.spec
+    added = [glob for glob in change.hide if normal_glob(glob, sandbox.project) not in sandbox.hide]
+    if not added:
+        return
+    globs = one_line(some(added))
+    # To wake it and ask for its programs would hand it those very files.
+    if spec.may_interrupt or (state_of(sandbox) != "suspended" and not power.has_programs(sandbox)):
+        events.notice(f'sbx.toml hides {globs}, so "{sandbox.name}" does too from now on.')
+        change.spec = replace(spec, hide=[*spec.hide, *added], reshare=True)
+    elif spec.start:  # `trust` goes on with the rest of the file, and warns
+        raise SbxError(
+            f'sbx.toml hides {globs}, which "{sandbox.name}" can do only after a restart',
+            f"`sbx stop {sandbox.name}` ends its programs; then try again",
+        )
+
+
+def _check_change(change: Change) -> None:
+    sandbox, wanted = change.sandbox, _wanted(change)
+    if added := [each.host for each in wanted.mounts if each not in sandbox.mounts]:
+        _check_places(wanted, added, added)
+    must_ask = wanted != sandbox and state_of(sandbox) != "stopped" and not change.spec.may_interrupt
+    must_sleep = state_of(sandbox) == "suspended" and sandbox.workspace == "sync" and change.spec.hide
+    if must_ask and (must_sleep or power.has_programs(sandbox)):
+        raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
+
+
+def _reshare(change: Change) -> bool:
+    sandbox, wanted, state = change.sandbox, _wanted(change), state_of(change.sandbox)
+    if wanted == sandbox:
+        return False
+    if state != "stopped":
+        events.notice(f'Restarting "{sandbox.name}". Its disk, with any login and history, is kept.')
+    change.needs_start = state != "stopped"
+    note(sandbox, "lifecycle", event="reshare", mounts=list(map(str, wanted.mounts)), hide=wanted.hide)
+    stop_machine(sandbox)
+    with store.editing(sandbox) as change.sandbox:
+        change.sandbox.mounts, change.sandbox.hide = wanted.mounts, wanted.hide
+        change.sandbox.reshared += 1
+    if state_of(sandbox) != "stopped":  # another command started it meanwhile, with the old shares
+        stop_machine(sandbox)
+    if set(wanted.hide) - set(sandbox.hide):
+        events.notice("What the guest has read already may still be on its disk, and in its snapshots.")
+    return True
+
+
+def _check_places(sandbox: SandboxRecord, shared: list[str], by_name: list[str]) -> None:
+    """`by_name` are those of the `shared` paths in which files are protected by their names."""
+    from sbx.tree import nofollow
+    from sbx.workspace import discovery, mounts
+
+    for path in shared:
+        if not nofollow.is_utf8(path):
+            raise UsageError(f"the name of {path!r} is not UTF-8", "rename it")
+        mounts.check_shareable(path)
+    for folder in by_name:
+        discovery.check_shareable(folder)
+    # A mount may stand in for the empty workspace.
+    mounts.check_guest_paths(
+        [each.guest for each in sandbox.mounts] + [sandbox.guest_root] * (sandbox.workspace != "none")
+    )
+
+
+def _choose(change: Change) -> None:
+    """Fill in what a new sandbox shares, if it may."""
+    from sbx.workspace import discovery, git
+
+    sandbox, options, wanted = change.sandbox, change.spec, _wanted(change)
+    sandbox.git, sandbox.mounts, sandbox.hide = options.git or "rw", wanted.mounts, wanted.hide
+    # A mount exposes more, so nothing implies one: an untrusted file can set `git`, or bloat the project.
+    sandbox.workspace = options.workspace or "sync"
+    extra = [mount.host for mount in sandbox.mounts]
+    shared = extra + [sandbox.project] * (sandbox.workspace != "none")
+    if sandbox.is_live and (git_dir := git.locate(sandbox.project)):
+        shared.append(git.common_dir(git_dir))
+    _check_places(sandbox, shared, extra + [sandbox.project] * sandbox.is_live)
+    if sandbox.workspace == "sync":
+        _check_sync(change)
+    if sandbox.workspace == "clone" and not git.locate(sandbox.project):
+        raise discovery.no_repository(sandbox)
+    if sandbox.is_live and sandbox.git == "ro" and not os.path.lexists(f"{sandbox.project}/.git"):
+        raise SbxError(f"--git ro needs a repository, and {sandbox.project} is none", "run `git init` first")
+
+
+def _check_sync(change: Change) -> None:
+    from sbx.project import file
+    from sbx.workspace.sync import support
+
+    sandbox = change.sandbox
+    own = file.parse(change.spec.project_file or "", Path(sandbox.project)).guest_only
+    if why := support.obstacle(sandbox.project, load_settings().files, own):
+        raise CannotSyncError(
+            f"{sandbox.project} cannot be synced: {why}",
+            "use --workspace mount to share the folder itself, or --clone for a private copy",
+        )
+
+
+def _differing_flag(change: Change) -> str | None:
+    sandbox, options = change.sandbox, change.spec
+    if options.workspace not in (None, sandbox.workspace):
+        return f"--workspace {options.workspace}"
+    if options.git not in (None, sandbox.git):
+        return f"--git {options.git}"
+    if options.mount or options.hide:
+        from sbx.workspace import mounts, secret_files
+
+        for text in options.mount:
+            if mounts.parse(text) not in sandbox.mounts:
+                return f"--mount {text}"
+        for glob in options.hide:
+            if secret_files.normal_glob(glob, sandbox.project) not in sandbox.hide:
+                return f"--hide {glob}"
+    return None
+
+
+def _mention_moved(sandbox: SandboxRecord) -> None:
+    for other in store.sandboxes() if sandbox.primary else ():
+        if (
+            other.primary
+            and Path(other.project).name == Path(sandbox.project).name
+            and not os.path.exists(other.project)
+        ):
+            events.notice(
+                f"If this project was {other.project}, `sbx relocate {other.name}` brings its sandbox here."
+            )
+
+
+def _holding_sbx(sandbox: SandboxRecord) -> str | None:
+    """A checkout of sbx, or a project whose virtual environment has it."""
+    writable = [each.host for each in sandbox.mounts if not each.read_only]
+    writable += [sandbox.project] if sandbox.is_live else []
+    return next(filter(Path(__file__).resolve().is_relative_to, writable), None)
+
+
+# The globs of git-ignored paths that are synced all the same. Changing them needs no restart.
+
+_INSTEAD = {
+    "mount": "a mount has the ignored files already",
+    "clone": "`sbx cp` copies ignored files in and out",
+    "none": "`sbx cp` copies files in and out",
+}
+
+
+class IncludeStep(Step):
+    def revoke(self, change: Change) -> None:
+        if dropped := _normalised(change.dropped.include, change.sandbox):
+            _store(change, [glob for glob in change.sandbox.include if glob not in dropped])
+
+    def check(self, change: Change) -> None:
+        sandbox, spec = change.sandbox, change.spec
+        if not (spec.include or spec.uninclude):
+            return
+        require_sync(sandbox)
+        added = _normalised(spec.include, sandbox)
+        for glob in _normalised(spec.uninclude, sandbox):
+            if glob not in sandbox.include:
+                raise NotFoundError(f"{glob} is not among the included globs", "`sbx include ls` lists them")
+        _warn_of_secrets([glob for glob in added if glob not in sandbox.include], sandbox)
+        if change.new:
+            sandbox.include = added
+
+    def apply(self, change: Change) -> None:
+        sandbox, spec = change.sandbox, change.spec
+        if change.new:
+            return
+        added, removed = _normalised(spec.include, sandbox), _normalised(spec.uninclude, sandbox)
+        if spec.project_file is not None:
+            removed += added  # they take the file's order, which decides what a `!` line excepts
+        kept = [glob for glob in sandbox.include if glob not in removed]
+        _store(change, list(dict.fromkeys(kept + added)))
+
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        return {"include": sandbox.include}
+
+    def overview(self, sandbox: SandboxRecord) -> list[str]:
+        return [f"Also synced, even if git ignores it: {some(sandbox.include)}"] if sandbox.include else []
+
+
+def require_sync(sandbox: SandboxRecord) -> None:
+    if sandbox.workspace != "sync":
+        raise UsageError(
+            f'include needs a synced project, and the workspace of "{sandbox.name}" is {sandbox.workspace}',
+            _INSTEAD[sandbox.workspace],
+        )
+
+
+def _normalised(globs: Iterable[str], sandbox: SandboxRecord) -> list[str]:
+    if not globs:
+        return []
+    from sbx.workspace.secret_files import normal_glob
+
+    return list(dict.fromkeys(normal_glob(glob, sandbox.project) for glob in globs))
+
+
+def _warn_of_secrets(globs: list[str], sandbox: SandboxRecord) -> None:
+    from sbx.workspace.secret_files import SecretFilter
+
+    secrets = SecretFilter(sandbox.project, show=load_settings().files.show)
+    for glob in globs:
+        if not glob.startswith("!") and secrets.secret_unless_tracked(glob.lstrip("/")):
+            events.warn(
+                f"{glob} is named like a secret, and include never syncs such a file; "
+                "only the setting files.show does"
+            )
+
+
+def _store(change: Change, globs: list[str]) -> None:
+    if globs == change.sandbox.include:
+        return
+    with store.editing(change.sandbox) as change.sandbox:
+        change.sandbox.include = globs
+    note(change.sandbox, "lifecycle", event="include", include=globs)
+    client.reload(change.sandbox)
+    change.needs_sync = True

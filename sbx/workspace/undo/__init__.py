@@ -1,0 +1,1 @@
+"""Taking back what a sandbox did to a project."""
