@@ -114,7 +114,7 @@ def list_hooks(as_json: Json = False) -> None:
     )
 
 
-@hooks.command(epilog="Example: sbx hook add before-start")
+@hooks.command("add", epilog="Example: sbx hook add before-start")
 def add_hook(event: Annotated[Event, typer.Argument(metavar="EVENT", help="When it runs.")]) -> None:
     """Copy a working example into your hooks folder, and print its path.
 
@@ -137,7 +137,7 @@ Host = Annotated[
 ]
 
 
-@contexts.command(epilog="Example: sbx context add box ssh://me@build-box")
+@contexts.command("add", epilog="Example: sbx context add box ssh://me@build-box")
 def add_context(
     context: Annotated[str, typer.Argument(metavar="CONTEXT", help="A name for it.")],
     address: Annotated[

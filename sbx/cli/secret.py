@@ -201,7 +201,7 @@ def revoke(secrets: Secrets, name: Name = None) -> None:
 signing_group = add_group(app, "sign", "Sign a sandbox's commits on the host.", "sbx sign grant")
 
 
-@signing_group.command(epilog="Example: sbx sign grant ~/.ssh/id_ed25519.pub")
+@signing_group.command("grant", epilog="Example: sbx sign grant ~/.ssh/id_ed25519.pub")
 def grant_signing(
     key: Annotated[
         str | None, typer.Argument(metavar="KEY", help="An ssh key file. Default: git's user.signingKey.")
@@ -215,7 +215,7 @@ def grant_signing(
     output.notice(f"Its commits are now signed with {api.secrets.grant_signing(name, key)}")
 
 
-@signing_group.command(epilog="Example: sbx sign revoke")
+@signing_group.command("revoke", epilog="Example: sbx sign revoke")
 def revoke_signing(name: Name = None) -> None:
     """Stop signing for the sandbox."""
     api.secrets.revoke_signing(name)
