@@ -386,7 +386,7 @@ class JailGuardService(Service):
         self.context.notice(str(finding))
         self.context.audit.record("disarmed", path=finding.path, what=finding.what)
 
-    async def settle(self, at_rest: bool = False) -> None:
+    async def flush(self, at_rest: bool = False) -> None:
         if self._guard:
             await asyncio.to_thread(self._guard.settle)
 

@@ -119,7 +119,7 @@ class SessionService(Service):
         ident, args = os.urandom(4).hex(), msgspec.structs.asdict(spec)
         del args["timeout"], args["is_run"], args["inside"]  # these are the host's business
         args["env"] = self.context.environment() | spec.env
-        await self.context.settle()
+        await self.context.flush()
         await self._begin_turn(ident, spec)
         if spec.inside:
             args |= await self.context.service(ContainerService).entry()
@@ -200,7 +200,7 @@ class SessionService(Service):
         try:
             if not detached:
                 ended = self._ended(ident, await relay_output(stream, caller))
-                await self.context.settle()
+                await self.context.flush()
                 caller.send(packets.EXIT, msgspec.json.encode(ended))
         except (ConnectionError, EOFError, ProtocolError) as error:
             if ident in self._timed_out:

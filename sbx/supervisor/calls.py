@@ -211,7 +211,7 @@ class Supervisor(ControlServer):
                 if self.lifecycle.running:
                     self._refuse_if_paused()
                     await self._context.guest.call("freeze")
-                    await self._context.settle(at_rest=True)
+                    await self._context.flush(at_rest=True)
 
         # The transition is not cancelled: if it hangs, cutting the power ends it.
         freezing = asyncio.create_task(freeze())

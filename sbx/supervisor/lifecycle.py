@@ -263,7 +263,7 @@ class Lifecycle:
         if self.context.sandbox.workspace == "sync":
             with contextlib.suppress(SbxError):
                 await self.context.guest.call("end_programs", grace=_GRACE, timeout=_GRACE + 20)
-                await self.context.settle(at_rest=True)
+                await self.context.flush(at_rest=True)
 
     async def cut_power(self) -> None:
         """The first step of a forced stop. It skips the lock, which a hung transition may be holding."""

@@ -85,7 +85,7 @@ async def of_running(
     try:
         with staging_folder(snapshots.folder_of(sandbox, snapshot.id)) as draft:
             await context.guest.call("freeze")
-            await context.settle(at_rest=True)
+            await context.flush(at_rest=True)
             top = await asyncio.to_thread(_begin, sandbox, machine)
             await vm.pause()
             snapshot.sensitive = list(store.sensitive_servers(sandbox))

@@ -154,9 +154,9 @@ class Context:
         for each in self.services:
             each.on_event(event, details)
 
-    async def settle(self, at_rest: bool = False) -> None:
+    async def flush(self, at_rest: bool = False) -> None:
         for each in self.services:
-            await each.settle(at_rest)
+            await each.flush(at_rest)
 
     async def begin_turn(self, program: str, cause: str, session: str, prompt: int = 0) -> None:
         for each in self.services:
@@ -230,7 +230,7 @@ class Service:
     def on_event(self, event: str, details: dict[str, Any]) -> None:
         """Handle an event of `Context.emit`, such as "denial", "stopping", "shut-down" or "fatal"."""
 
-    async def settle(self, at_rest: bool = False) -> None:
+    async def flush(self, at_rest: bool = False) -> None:
         """Catch up with the workspace: before a command starts, and before its exit status is sent.
 
         `at_rest`: the workload is frozen or has ended, and the machine is about to be saved or stopped.

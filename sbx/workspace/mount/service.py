@@ -48,7 +48,7 @@ class WorkspaceService(Service):
         if self._guard:
             await asyncio.to_thread(self._guard.sweep, at_rest)
 
-    async def settle(self, at_rest: bool = False) -> None:
+    async def flush(self, at_rest: bool = False) -> None:
         """Git hooks and config that the guest wrote are disabled before `sbx exec` returns."""
         if self._guard:
             await asyncio.to_thread(self._guard.settle)

@@ -81,7 +81,7 @@ class SyncService(Service):
 
     async def reload(self) -> None:
         if self._active and self._session and self._scope != self._wanted_scope():
-            await self.settle()
+            await self.flush()
             async with self._lock:
                 await self._disconnect()
                 await self._attempt(lambda session: None)
@@ -232,10 +232,10 @@ class SyncService(Service):
 
     @answers(check_workspace)
     async def check(self, at_rest: bool, rescan: bool) -> None:
-        await self.settle(survey=True, rescan=rescan)
+        await self.flush(survey=True, rescan=rescan)
         await self.context.service(WorkspaceService).check(at_rest)
 
-    async def settle(self, at_rest: bool = False, survey: bool = False, rescan: bool = False) -> None:
+    async def flush(self, at_rest: bool = False, survey: bool = False, rescan: bool = False) -> None:
         async def work() -> None:
             async with self._lock:
                 for _ in range(2 if self._session else 1):  # the connection may have broken unnoticed
