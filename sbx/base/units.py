@@ -1,9 +1,19 @@
-"""Sizes and times, as people type and read them."""
+"""Sizes, times, names and ports, as people type and read them."""
 
 import re
+from typing import Literal
+
+import msgspec
 
 from sbx.base.errors import UsageError
 
+# How a project gets into its sandbox.
+Mode = Literal["sync", "mount", "clone", "none"]
+LOOPBACK = "127.0.0.1"
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+_PORT = re.compile(r"(?:(?:(\[[^\]]*\]|[^:]*):)?([0-9]{0,9}):)?([0-9]{1,9})(?:/(tcp|udp))?", re.IGNORECASE)
+_PORT_FORMS = "write PORT, HOSTPORT:PORT or ADDRESS:HOSTPORT:PORT, like 8080:3000"
 _MAX_SIZE = 1 << 50
 _MAX_SECONDS = 36500 * 86400
 _NUMBER = r"((?<!\d)\d++(?:\.\d++)?|\.\d++)"
@@ -67,3 +77,53 @@ def show_duration(seconds: float) -> str:
         if seconds >= 2 * length or seconds == length:
             return f"{seconds // length:.0f}{unit}"
     return f"{max(seconds, 0):.0f}s"
+
+
+def checked_name(name: str, kind: str = "sandbox") -> str:
+    """A name that is safe as a file name, an argument, a host name and a git branch."""
+    if not _NAME.fullmatch(name) or ".." in name or name.endswith((".", ".lock")):
+        raise UsageError(
+            f"{name!r} is not a valid {kind} name",
+            "use up to 63 letters, digits, '-', '_' and '.', starting with a letter or digit",
+        )
+    return name
+
+
+class Port(msgspec.Struct, frozen=True):
+    address: str
+    # 0 until a free port has been chosen.
+    host_port: int
+    guest_port: int
+
+    @property
+    def endpoint(self) -> str:
+        address = f"[{self.address}]" if ":" in self.address else self.address
+        return f"{address}:{self.host_port}"
+
+    @property
+    def is_local(self) -> bool:
+        return self.address.startswith("127.") or self.address == "::1"
+
+    def __str__(self) -> str:
+        return f"{self.endpoint}:{self.guest_port}"
+
+
+def parse_port(text: str) -> Port:
+    """A lone port is the same on both sides. A host port of 0, or an empty one, means any free port."""
+    import ipaddress
+
+    match = _PORT.fullmatch(text.strip())
+    if not match:
+        raise UsageError(f"{text!r} is not a port", _PORT_FORMS)
+    address, host, guest, protocol = match.groups()
+    if (protocol or "").lower() == "udp":
+        raise UsageError(f"{text!r}: only TCP ports can be published", "leave out /udp")
+    host_port, guest_port = int(guest if host is None else host or 0), int(guest)
+    if not 0 < guest_port < 65536 or host_port > 65535:
+        raise UsageError(f"{text!r} is not a port", "ports run from 1 to 65535")
+    if address in (None, "", "localhost"):
+        return Port(LOOPBACK, host_port, guest_port)
+    try:
+        return Port(str(ipaddress.ip_address(address.strip("[]"))), host_port, guest_port)
+    except ValueError:
+        raise UsageError(f"{address!r} is not an IP address", _PORT_FORMS) from None

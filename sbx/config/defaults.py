@@ -5,10 +5,9 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
+from sbx.base.units import checked_name, parse_port
 from sbx.config.options import Options
 from sbx.config.reader import checking, require
-from sbx.ports.record import parse_port
-from sbx.sandbox.record import checked_name
 
 L = TypeVar("L", bound=Options)
 

@@ -7,6 +7,7 @@ import msgspec
 
 from sbx.base import events, files
 from sbx.base.errors import AlreadyExistsError, SbxError, UsageError
+from sbx.base.units import checked_name
 from sbx.config.options import Options
 from sbx.config.reader import read_toml
 from sbx.config.settings import guest_arch
@@ -15,7 +16,6 @@ from sbx.images.custom import ImageRecipe
 from sbx.images.store import DEFAULT, Image
 from sbx.lifecycle import images as provisioned
 from sbx.lifecycle.reconcile import builder
-from sbx.sandbox.record import checked_name
 from sbx.sandbox.routing import forwarded, local_only
 from sbx.sandbox.sessions import run_in_guest
 from sbx.sandbox.store import sandboxes

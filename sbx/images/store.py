@@ -18,8 +18,9 @@ from typing import NamedTuple
 
 from sbx.base import files, paths
 from sbx.base.arch import BY_NAME, Arch, Name
+from sbx.base.units import checked_name
 from sbx.sandbox import store
-from sbx.sandbox.record import SandboxRecord, checked_name
+from sbx.sandbox.record import SandboxRecord
 
 DEFAULT = "default"
 

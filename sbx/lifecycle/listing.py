@@ -7,10 +7,11 @@ import msgspec
 
 from sbx.base import events, files
 from sbx.base.errors import SbxError
+from sbx.base.units import Mode
 from sbx.lifecycle import images
 from sbx.project import applied
 from sbx.sandbox import origin, store
-from sbx.sandbox.record import Mode, SandboxRecord
+from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded
 from sbx.vm import status
 from sbx.vm.records import Machine

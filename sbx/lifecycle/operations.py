@@ -10,10 +10,10 @@ from msgspec.structs import asdict
 
 from sbx.base import events
 from sbx.base.errors import SbxError, UnsavedWorkError, UsageError
-from sbx.base.units import Size
+from sbx.base.units import Mode, Size, checked_name
 from sbx.config.options import OPTION_FLAGS, Flag, Options
 from sbx.sandbox import store
-from sbx.sandbox.record import Mode, SandboxRecord, checked_name
+from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only
 from sbx.sandbox.step import Spec
 from sbx.vm import power

@@ -12,13 +12,14 @@ from msgspec.structs import asdict, replace
 from sbx.audit.log import note
 from sbx.base import events, files, paths
 from sbx.base.errors import SbxError, UsageError
+from sbx.base.units import checked_name
 from sbx.config.options import Options
 from sbx.environment.step import set_up_began
 from sbx.images import store as images
 from sbx.lifecycle import removal
 from sbx.lifecycle.steps import STEPS
 from sbx.sandbox import client, store
-from sbx.sandbox.record import SandboxRecord, checked_name
+from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Spec
 from sbx.vm import host, power
 from sbx.vm.calls import seed_forks

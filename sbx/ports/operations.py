@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from sbx.base.errors import NotFoundError
+from sbx.base.units import Port, parse_port
 from sbx.ports import step as ports_step
-from sbx.ports.record import Port, parse_port, published
+from sbx.ports.record import published
 from sbx.sandbox import store
 from sbx.sandbox.routing import forwarded, on_stub
 

@@ -5,9 +5,10 @@ import functools
 from typing import Any
 
 from sbx.base.errors import SbxError
+from sbx.base.units import Port
 from sbx.channel.mux import Stream, relay
 from sbx.ports import record
-from sbx.ports.record import Port, port_problems, published
+from sbx.ports.record import port_problems, published
 from sbx.sandbox.server import answers
 from sbx.vm.service import Context, Service
 

@@ -7,8 +7,9 @@ from typing import Any
 from sbx.audit.log import note
 from sbx.base import events, files, paths
 from sbx.base.errors import NotRunningError, SbxError
+from sbx.base.units import Port, parse_port
 from sbx.ports import record
-from sbx.ports.record import Port, Published, parse_port, port_problems, ports_path, published
+from sbx.ports.record import Published, port_problems, ports_path, published
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Step

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from sbx.base import events
 from sbx.base.errors import SbxError
 from sbx.base.text import some
-from sbx.base.units import Duration, Size
+from sbx.base.units import Duration, Size, parse_port
 from sbx.config.defaults import Defaults, layered
 from sbx.config.options import Options
 from sbx.config.reader import convert
@@ -19,7 +19,6 @@ from sbx.policy import changes, presets
 from sbx.policy.changes import recorded, set_rules
 from sbx.policy.rules import make_rule
 from sbx.ports import record
-from sbx.ports.record import parse_port
 from sbx.project import applied, file, trust
 from sbx.project.applied import Applied, follows_a_file
 from sbx.project.file import ProjectFile

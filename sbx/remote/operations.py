@@ -20,12 +20,12 @@ from sbx.base.errors import (
     UsageError,
     explain,
 )
+from sbx.base.units import checked_name
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
 from sbx.remote import mirror
 from sbx.remote.calling import Connection, RemoteRequest, copy, in_background, is_context_manager, item_type
 from sbx.sandbox import client, origin, remotes, store, wire
-from sbx.sandbox.record import checked_name
 from sbx.sandbox.remotes import LOCAL, Remotes, using
 from sbx.sandbox.routing import SERVED
 from sbx.sandbox.sessions import HELPER, exec_program, keep_program

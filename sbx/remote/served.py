@@ -14,6 +14,7 @@ from sbx.audit.log import AuditLog, note
 from sbx.base import events, files, paths, process
 from sbx.base.errors import NotFoundError, NotRunningError, SbxError
 from sbx.base.files import SandboxDocument
+from sbx.base.units import Mode, checked_name
 from sbx.lifecycle import identity, listing, removal
 from sbx.lifecycle import reconcile as lifecycle_reconcile
 from sbx.lifecycle.reconcile import reconcile
@@ -21,7 +22,7 @@ from sbx.mcp.grants import McpGrants, grants_path
 from sbx.policy.store import PolicyFile
 from sbx.project.applied import Applied, follows_a_file
 from sbx.sandbox import client, origin, store, wire
-from sbx.sandbox.record import Mode, SandboxRecord, checked_name
+from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import for_clients
 from sbx.sandbox.step import Spec
 from sbx.secrets import bindings, grants

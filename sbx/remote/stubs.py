@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from sbx.audit import reader
 from sbx.base import files, paths
 from sbx.base.errors import NotFoundError, SbxError
+from sbx.base.units import checked_name
 from sbx.mcp.grants import load_grants
 from sbx.ports.record import published
 from sbx.project.applied import Applied, follows_a_file
@@ -23,7 +24,7 @@ from sbx.remote.calling import Server
 from sbx.remote.host import Host
 from sbx.remote.served import Description
 from sbx.sandbox import client, remotes, store
-from sbx.sandbox.record import SandboxRecord, checked_name
+from sbx.sandbox.record import SandboxRecord
 from sbx.secrets import grants
 from sbx.ssh import config
 

@@ -7,22 +7,8 @@ from typing import Literal
 import msgspec
 
 from sbx.base import paths
-from sbx.base.errors import UsageError
 from sbx.base.files import Document
-
-Mode = Literal["sync", "mount", "clone", "none"]
-
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
-
-
-def checked_name(name: str, kind: str = "sandbox") -> str:
-    """A name that is safe as a file name, an argument, a host name and a git branch."""
-    if not _NAME.fullmatch(name) or ".." in name or name.endswith((".", ".lock")):
-        raise UsageError(
-            f"{name!r} is not a valid {kind} name",
-            "use up to 63 letters, digits, '-', '_' and '.', starting with a letter or digit",
-        )
-    return name
+from sbx.base.units import Mode
 
 
 def is_stub(sandbox_id: str) -> bool:

@@ -13,8 +13,9 @@ from msgspec.structs import asdict
 from sbx.base import events, paths
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError
 from sbx.base.files import is_locked, locked
+from sbx.base.units import checked_name
 from sbx.sandbox import origin
-from sbx.sandbox.record import SandboxRecord, checked_name, folder_of, is_stub
+from sbx.sandbox.record import SandboxRecord, folder_of, is_stub
 
 # Removed sandboxes that can still be brought back.
 # An entry is the sandbox's folder, renamed to trash/TIME-ID. That takes no space, so it works on a full disk.

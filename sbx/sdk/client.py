@@ -18,17 +18,16 @@ from sbx import api
 from sbx.base import events, paths
 from sbx.base.errors import NotFoundError, OutputLimitError, SbxError, UsageError, explain
 from sbx.base.text import one_line
-from sbx.base.units import show_size
+from sbx.base.units import Mode, show_size
 from sbx.channel import packets
 from sbx.config.options import OptionArguments
 from sbx.sandbox import remotes
-from sbx.sandbox.record import Mode
 from sbx.sandbox.sessions import AttachedSession, Input
 
 if TYPE_CHECKING:
     from sbx.audit.reader import Effect
+    from sbx.base.units import Port
     from sbx.lifecycle.listing import SandboxInfo
-    from sbx.ports.record import Port
     from sbx.tasks.operations import ActionInfo, Attempt, Plan, Review, TrialInfo
     from sbx.verify.operations import Report
     from sbx.vm.operations import SnapshotInfo

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from sbx.base import paths, process
 from sbx.base.errors import SbxError, UsageError
+from sbx.base.units import checked_name
 from sbx.http.names import canonical_host, split_authority
-from sbx.sandbox.record import checked_name
 from sbx.secrets import store
 from sbx.secrets.bindings import Binding, known_services
 from sbx.secrets.store import Secret

@@ -12,7 +12,8 @@ from typing import ClassVar
 
 from sbx.base import files, paths, process
 from sbx.base.errors import SbxError
-from sbx.sandbox.record import SandboxRecord, checked_name
+from sbx.base.units import checked_name
+from sbx.sandbox.record import SandboxRecord
 from sbx.vm.records import SLOT_SIZE, SLOTS, Slot, slots_dir
 
 # Layers above the image's. Past this, reads get slow and some are merged.

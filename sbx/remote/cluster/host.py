@@ -8,6 +8,7 @@ from typing import Any
 
 from sbx.base import events
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
+from sbx.base.units import checked_name
 from sbx.config.settings import load_settings
 from sbx.remote import calling, served
 from sbx.remote.calling import Server
@@ -17,7 +18,6 @@ from sbx.remote.cluster.namespace import notes
 from sbx.remote.cluster.pods import Pods, sized
 from sbx.remote.host import Call, Placement, Start, Wanted
 from sbx.sandbox import store, wire
-from sbx.sandbox.record import checked_name
 from sbx.sandbox.routing import CLUSTER_HANDLERS, cluster_handler, route_of
 from sbx.vm.status import LOST
 

@@ -17,6 +17,7 @@ from sbx.base import files, paths
 from sbx.base.errors import NotFoundError, NotRunningError, UnreachableError
 from sbx.base.text import one_line
 from sbx.base.units import Size as Bytes
+from sbx.base.units import checked_name
 from sbx.channel.frames import MAX_PAYLOAD
 from sbx.config.options import Options
 from sbx.remote import calling, served, stubs
@@ -25,7 +26,6 @@ from sbx.remote.cluster.manifests import ID, NAME, PROJECT, Object, Size
 from sbx.remote.cluster.namespace import PASSING, RETRY, Namespace, instance_of, is_awake, notes
 from sbx.remote.host import Host, Wanted
 from sbx.sandbox import remotes, store
-from sbx.sandbox.record import checked_name
 from sbx.workspace.guest_scripts import TransferLimit
 
 # `sbx serve` in a pod, through the API server's exec, so that Kubernetes' own rights decide who gets in.

@@ -7,10 +7,10 @@ import pytest
 import uvloop
 
 from sbx.base.errors import SbxError
+from sbx.base.units import parse_port
 from sbx.config.settings import Settings
 from sbx.ports import service as ports_service
 from sbx.ports import step as ports_step
-from sbx.ports.record import parse_port
 from sbx.vm.service import Context
 from tests.support.channel import channel_pair
 from tests.support.inline import stopped_sandbox
