@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sbx.agents import records
+from sbx.agents import profile, records
 from sbx.agents.personal import HostSettings, matches
 from sbx.agents.profile import Access, Login, Profile, filled_rules, is_on
 from sbx.agents.records import Prepared
@@ -362,3 +362,19 @@ def authorise(sandbox: SandboxRecord, name: str, agent: Profile, prepared: Prepa
     if prepared.key:
         grants.grant(sandbox, prepared.key, use_environment=True, agent=name)
     return list(dict.fromkeys(each.host for each in model))
+
+
+def offer_environment(sandbox: SandboxRecord) -> None:
+    """The supervisor may be older than the variable, so it gets the value over its socket."""
+    values = {
+        secret.name: value
+        for secret, _, variable in grants.granted(sandbox)
+        if not secret.is_stored and (value := grants.value_in_environment(secret, variable))
+    }
+    for name in records.prepared(sandbox):
+        if grants.placeholder(sandbox, validation.headers_name(name)):
+            agent = profile.load(name)
+            if headers := own_headers(agent, host_settings(sandbox, agent))[1]:
+                values[validation.headers_name(name)] = headers
+    if values:
+        grants.offer_secrets(sandbox, values)

@@ -14,9 +14,9 @@ from sbx.base import events
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.text import one_line, some
 from sbx.config.settings import load_settings
-from sbx.policy import presets, store
+from sbx.policy import store
 from sbx.policy.changes import set_rules
-from sbx.policy.engine import Policy
+from sbx.policy.step import describe_reach
 from sbx.sandbox import client, origin
 from sbx.sandbox import store as sandbox_store
 from sbx.sandbox.record import SandboxRecord
@@ -40,15 +40,8 @@ _FILES = {
 }
 
 
-def reach(policy: Policy, most: int = 5) -> str:
-    sets = [presets.read(name).description or name for name in policy.presets if name != "locked"]
-    places = [text[0].lower() + text[1:] for text in sets]
-    own = [rule.target for rule in policy.rules if rule.opens and not rule.source.startswith("preset:")]
-    return "; ".join(filter(None, [some(list(dict.fromkeys(own)), most), *places])) or "nothing"
-
-
 def briefing(sandbox: SandboxRecord) -> str:
-    places = reach(store.load(sandbox), 40)
+    places = describe_reach(store.load(sandbox), 40)
     lines = [
         "This is the project's container, in a virtual machine made by sbx. You may install what you need."
         if Container.of(sandbox).source
@@ -191,6 +184,9 @@ class AgentStep(Step):
             with records.SandboxAgents.editing(change.sandbox) as roster:
                 roster.agents[change.agent] = prepared
 
+    def started(self, change: Change) -> None:
+        model_access.offer_environment(change.sandbox)
+
     def ready(self, change: Change) -> None:
         if not change.agent or (change.spec.is_builder and change.spec.sign_in):
             return
@@ -232,6 +228,7 @@ class AgentStep(Step):
                 events.warn(f'{name} cannot reach its model in "{child.name}": {error.message}; {error.hint}')
 
     def forked(self, child: SandboxRecord) -> None:
+        model_access.offer_environment(child)
         for name in list_logins(child) if records.prepared(child) else []:
             events.warn(
                 f'"{child.name}" holds a copy of the login of {name}. Two copies of one login can log each '

@@ -252,10 +252,6 @@ def accept_mcp(sandbox: SandboxRecord) -> list[str]:
     """
 
 
-@on_supervisor("mcp.mark")
-def mark_sensitive(sandbox: SandboxRecord, server: str) -> None: ...
-
-
 @on_supervisor("mcp.ask")
 def ask_approval(
     sandbox: SandboxRecord, summary: str, action: dict[str, Any], may_be_always: bool

@@ -141,3 +141,7 @@ def answer_approval(sandbox: SandboxRecord, item_id: str, how: Literal["once", "
 @on_supervisor("policy.send-action")
 def send_action(sandbox: SandboxRecord, digest: str) -> None:
     """Send a held action, which the user has approved."""
+
+
+@on_supervisor("mcp.mark")
+def mark_sensitive(sandbox: SandboxRecord, server: str) -> None: ...

@@ -17,7 +17,6 @@ from sbx.base.text import one_line
 from sbx.base.units import show_duration
 from sbx.http import names
 from sbx.http.names import Address
-from sbx.mcp.grants import mark_sensitive
 from sbx.policy import package_hosts, presets, store
 from sbx.policy.approvals import (
     MAX_LISTED,
@@ -29,6 +28,7 @@ from sbx.policy.approvals import (
     action_of,
     answer_approval,
     digest_of,
+    mark_sensitive,
     policy_status,
 )
 from sbx.policy.decision import Decision, Request
@@ -357,7 +357,7 @@ class PolicyService(Service):
         self._approvals.end()
         self._redirects = Redirects()
 
-    async def command_ended(self) -> None:
+    async def flush(self, at_rest: bool = False) -> None:
         """`sbx run` lists denials when it ends, so write out those that were only counted so far."""
         with contextlib.suppress(SbxError):
             self.context.audit.flush()

@@ -2,14 +2,21 @@
 
 from typing import Any
 
-from sbx.agents import step as agents_step
 from sbx.base.errors import SbxError
-from sbx.base.text import one_line
+from sbx.base.text import one_line, some
 from sbx.policy import changes, package_hosts, presets, store
 from sbx.policy.changes import recorded
+from sbx.policy.engine import Policy
 from sbx.policy.rules import Rule, make_rule, split_hosts
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Step
+
+
+def describe_reach(policy: Policy, most: int = 5) -> str:
+    sets = [presets.read(name).description or name for name in policy.presets if name != "locked"]
+    places = [text[0].lower() + text[1:] for text in sets]
+    own = [rule.target for rule in policy.rules if rule.opens and not rule.source.startswith("preset:")]
+    return "; ".join(filter(None, [some(list(dict.fromkeys(own)), most), *places])) or "nothing"
 
 
 def _asked_for(change: Change) -> tuple[list[Rule], list[str]]:
@@ -42,8 +49,6 @@ class PolicyStep(Step):
             changes.keep_restrictions(sandbox, stored)
 
     def removed(self, sandbox: SandboxRecord) -> None:
-        from sbx.policy import package_hosts
-
         package_hosts.note_removal(sandbox)
 
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
@@ -62,4 +67,4 @@ class PolicyStep(Step):
 
     def overview(self, sandbox: SandboxRecord) -> list[str]:
         policy = store.load(sandbox)
-        return [one_line(f"It can reach {agents_step.reach(policy)} (`{policy.command('policy ls')}`)")]
+        return [one_line(f"It can reach {describe_reach(policy)} (`{policy.command('policy ls')}`)")]

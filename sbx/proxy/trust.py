@@ -1,8 +1,11 @@
 """Where a sandbox's CA is kept, and how programs in the guest are pointed at it."""
 
+import contextlib
 from pathlib import Path
 
+from sbx.base.files import write_atomic
 from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.step import Step
 
 # For programs that bring certificates of their own and would ignore the system's.
 BUNDLE_VARIABLES = [
@@ -30,3 +33,11 @@ GUEST_ENVIRONMENT = dict.fromkeys(BUNDLE_VARIABLES, "/etc/ssl/certs/ca-certifica
 
 def authority_path(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "authority.pem"
+
+
+class AuthorityStep(Step):
+    def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+        # Its running programs have loaded the parent's CA. Sharing it opens nothing: the key stays on
+        # the host, and a guest only ever talks to its own supervisor.
+        with contextlib.suppress(FileNotFoundError):
+            write_atomic(authority_path(child), authority_path(parent).read_bytes())

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sbx.agents import model_access, profile, settings_file
+from sbx.agents.model_access import offer_environment
 from sbx.agents.personal import HostSettings, PersonalFiles, host_folder
 from sbx.agents.profile import Access, Profile
 from sbx.agents.records import Prepared
@@ -40,7 +41,6 @@ from sbx.sandbox.remotes import Remotes
 from sbx.sandbox.routing import handler
 from sbx.sandbox.step import Change, Spec
 from sbx.secrets import grants
-from sbx.secrets.step import offer_environment
 from sbx.tasks.record import in_turns
 from sbx.tree import nofollow
 from sbx.workspace import discovery, git, guest_scripts, identity, mounts, secret_files, trees

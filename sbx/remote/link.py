@@ -19,8 +19,9 @@ from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
 from sbx.channel.mux import Stream
 from sbx.config.settings import load_settings
-from sbx.mcp.grants import HOST, McpGrants, accept_mcp, ask_approval, grants_path, mark_sensitive
+from sbx.mcp.grants import HOST, McpGrants, accept_mcp, ask_approval, grants_path
 from sbx.mcp.service import McpService
+from sbx.policy.approvals import mark_sensitive
 from sbx.ports.record import dial_port, port_problems
 from sbx.ports.service import PortService
 from sbx.remote import hosts, lending, served, stubs

@@ -9,6 +9,7 @@ from typing import IO, Any, ClassVar
 
 import msgspec
 
+from sbx.agents.model_access import offer_environment
 from sbx.audit import chain
 from sbx.audit.log import AuditLog, note
 from sbx.base import events, files, paths, process
@@ -26,7 +27,6 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import for_clients
 from sbx.sandbox.step import Spec
 from sbx.secrets import bindings, grants
-from sbx.secrets.step import offer_environment
 from sbx.tasks import record as trials
 from sbx.tasks.record import TrialInfo, info_of
 from sbx.vm.records import Machine

@@ -1,43 +1,22 @@
 """Secrets, as `run`, `create` and `fork` deal with them."""
 
-import contextlib
 import os
 from pathlib import Path
 from typing import Any
 
-from sbx.agents import model_access, profile, records
 from sbx.audit.log import note
 from sbx.base import events
 from sbx.base.errors import SbxError, UsageError
-from sbx.base.files import write_atomic
 from sbx.base.process import failure
 from sbx.base.text import some
 from sbx.config.reader import decode
 from sbx.config.settings import load_settings
-from sbx.proxy.trust import authority_path
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
 from sbx.sandbox.step import Change, Step
-from sbx.secrets import grants, validation
+from sbx.secrets import grants
 from sbx.secrets.git_signing import SigningGrant
-from sbx.secrets.grants import offer_secrets
 from sbx.tree import nofollow
-
-
-def offer_environment(sandbox: SandboxRecord) -> None:
-    """The supervisor may be older than the variable, so it gets the value over its socket."""
-    values = {
-        secret.name: value
-        for secret, _, variable in grants.granted(sandbox)
-        if not secret.is_stored and (value := grants.value_in_environment(secret, variable))
-    }
-    for name in records.prepared(sandbox):
-        if grants.placeholder(sandbox, validation.headers_name(name)):
-            agent = profile.load(name)
-            if headers := model_access.own_headers(agent, model_access.host_settings(sandbox, agent))[1]:
-                values[validation.headers_name(name)] = headers
-    if values:
-        offer_secrets(sandbox, values)
 
 
 class SecretStep(Step):
@@ -55,20 +34,12 @@ class SecretStep(Step):
             grants.grant(change.sandbox, name)
 
     def started(self, change: Change) -> None:
-        offer_environment(change.sandbox)
         for secret, _, _ in grants.granted(change.sandbox) if change.spec.env else ():
             for name in change.spec.env.keys() & secret.binding.variables:
                 events.warn(f'--env {name} hides the placeholder of secret "{secret.name}" from the guest')
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         grants.pass_on(parent, child, with_grants=inherit_grants)
-        # Its running programs have loaded the parent's CA. Sharing it opens nothing: the key stays on
-        # the host, and a guest only ever talks to its own supervisor.
-        with contextlib.suppress(FileNotFoundError):
-            write_atomic(authority_path(child), authority_path(parent).read_bytes())
-
-    def forked(self, child: SandboxRecord) -> None:
-        offer_environment(child)
 
     def withdraw(self, sandbox: SandboxRecord) -> None:
         for name in grants.revoke_all(sandbox):

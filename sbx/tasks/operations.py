@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from sbx.agents import model_access, profile
+from sbx.agents.model_access import offer_environment
 from sbx.audit.actions import Ledger
 from sbx.audit.log import note
 from sbx.base import events, files, paths
@@ -29,7 +30,6 @@ from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded
 from sbx.sandbox.step import Spec
-from sbx.secrets.step import offer_environment
 from sbx.tasks import record, results, runner
 from sbx.tasks.record import PREPARED, Attempt, Result, Trial, TrialInfo, info_of
 from sbx.vm import power

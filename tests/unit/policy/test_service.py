@@ -181,7 +181,7 @@ async def test_a_held_request_gets_its_answer_and_the_next_is_held_again(world, 
     await world.add(ask("a.test"))
     held = await world.send()
     assert (held.done(), world.service.busy(), world.events) == (False, True, ["approval-request"])
-    assert await world.answer(how) == "released"
+    assert await world.answer(how) is True
     assert (await held).effect == effect
     assert not await world.passes_at_once()
     assert [each["kind"] for each in world.records()][2:5] == ["approval-request", "approval", "egress"]
@@ -202,7 +202,7 @@ async def approve_for_retry(world):
     await world.add(ask("a.test"))
     assert not await world.passes_at_once()
     assert (await world.items())[-1].state == "unanswered"
-    assert await world.answer("once") == "stored"
+    assert await world.answer("once") is False
 
 
 @admitted
@@ -282,7 +282,8 @@ async def test_floods_are_bounded_and_push_out_no_open_question(world):
 async def test_the_end_of_a_command_brings_a_floods_count_into_the_trail(world):
     for _ in range(300):
         world.service.record(world.service.decide(ORDER))
-    await world.service.command_ended()
+    world.context.services = [world.service]
+    await world.context.flush()
     assert sum(each.get("count", 1) for each in world.records("egress")) == 300
 
 
