@@ -181,13 +181,13 @@ def log_in_on_host(agent: str) -> Iterator[str]:
     secrets.announce(grants.holders(secret.name), "changed", secret.name)
 
 
-@forwarded("logins.begin_in_sandbox")
+@forwarded("agents.begin_login")
 def begin_login(name: str | None, agent: str) -> None:
     """Let the agent sign in once, within the next half hour. The sandbox must be prepared for it."""
     begin_sign_in(store.require(name), agent)
 
 
-@forwarded("logins.finish_in_sandbox")
+@forwarded("agents.finish_login")
 def finish_login(name: str | None, agent: str) -> None:
     _finish(store.require(name), agent)
 
@@ -198,7 +198,7 @@ def _finish(sandbox: SandboxRecord, agent: str) -> bytes:
     return result
 
 
-@forwarded("logins.sign_out")
+@forwarded("agents.sign_out")
 def sign_out(agent: str) -> None:
     """Delete the host's login, and stop accepting those that sandboxes hold."""
     from sbx.agents import records

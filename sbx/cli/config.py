@@ -179,4 +179,6 @@ def serve(
         raise api.UsageError(
             "`sbx serve` is not meant to be run by hand", "on the other machine: sbx --host ssh://HOST run"
         )
-    api.remote.serve()
+    from sbx.remote import served
+
+    served.serve(api)

@@ -86,7 +86,9 @@ def _perform(args: list[str]) -> object:
         case ["--version", *_] | ["version"]:
             return print(f"sbx {api.__version__}")
         case ["serve", "--stdio"]:
-            api.remote.serve()
+            from sbx.remote.served import serve
+
+            serve(api)
         case ["__complete"] | ["__complete", "-n" | "--name", _]:
             return print(*api.listing.names(), sep="\n")
     from sbx.cli import commands

@@ -71,12 +71,12 @@ def info_of(sandbox: SandboxRecord) -> SandboxInfo:
     )
 
 
-@forwarded("sandboxes.names", cluster="names")
+@forwarded("listing.names", cluster="names")
 def names() -> list[str]:
     return [each.name for each in store.sandboxes()]
 
 
-@forwarded("sandboxes.list_all", via="list_sandboxes", cluster="list")
+@forwarded("listing.list_all", via="list_sandboxes", cluster="list")
 def list_all() -> list[SandboxInfo]:
     known, unreadable = store.scan()
     for error in unreadable.values():
@@ -87,12 +87,12 @@ def list_all() -> list[SandboxInfo]:
     return [info_of(each) for each in sorted(known, key=lambda each: each.name) if each.created is not None]
 
 
-@forwarded("sandboxes.info")
+@forwarded("listing.info")
 def info(name: str | None) -> SandboxInfo:
     return info_of(store.require(name))
 
 
-@forwarded("sandboxes.inspect", via="inspect_sandbox")
+@forwarded("listing.inspect", via="inspect_sandbox")
 def inspect(name: str | None) -> dict[str, Any]:
     """Everything that is stored about it, as JSON values."""
     from sbx.lifecycle.steps import STEPS
@@ -114,7 +114,7 @@ def inspect(name: str | None) -> dict[str, Any]:
     return dict(json.loads(json.dumps(msgspec.to_builtins(found, enc_hook=str))))  # with lists for tuples
 
 
-@forwarded("sandboxes.overview", via="overview")
+@forwarded("listing.overview", via="overview")
 def overview(name: str | None) -> list[str]:
     """What it can see, reach and use, in sentences."""
     from sbx.lifecycle.steps import STEPS
@@ -123,7 +123,7 @@ def overview(name: str | None) -> list[str]:
     return [line for step in STEPS for line in step.overview(sandbox)]
 
 
-@forwarded("sandboxes.end_run", via="with_records")
+@forwarded("listing.end_run", via="with_records")
 def end_run(name: str | None, since: float) -> list[str]:
     """The account of a run that began then, in sentences. Its changes to files are recorded."""
     from sbx.programs import summary

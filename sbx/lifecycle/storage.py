@@ -107,7 +107,7 @@ class TrashedInfo(msgspec.Struct):
     size: int
 
 
-@forwarded("trash.list_all", cluster="list_trash")
+@forwarded("storage.list_trash", cluster="list_trash")
 def list_trash() -> list[TrashedInfo]:
     """The newest first."""
     keep = load_settings().trash.keep
@@ -124,7 +124,7 @@ def list_trash() -> list[TrashedInfo]:
     ]
 
 
-@forwarded("trash.restore", cluster="restore")
+@forwarded("storage.restore", cluster="restore")
 def restore(name: str | None) -> str:
     """Bring back the last one of that name or project, without its grants. Returns its name."""
     from sbx.lifecycle import removal
@@ -132,7 +132,7 @@ def restore(name: str | None) -> str:
     return removal.restore(name).name
 
 
-@forwarded("trash.purge", cluster="purge")
+@forwarded("storage.purge", cluster="purge")
 def purge(name: str) -> None:
     """Delete those of that name or id."""
     from sbx.lifecycle import removal

@@ -210,7 +210,7 @@ def list_tools(name: str | None, server: str) -> ToolListing:
     return ToolListing(tools, list(grants.differences(present, present, offer)) if present else [])
 
 
-@forwarded("mcp_grants.declassify", via="declassify")
+@forwarded("mcp.declassify", via="declassify")
 def declassify(name: str | None) -> list[str]:
     """Let it send data out without approval again. Returns the sensitive servers that it had read from."""
     from sbx.policy import store as policy_store
@@ -581,7 +581,7 @@ _HELLO = {
 }
 
 
-@forwarded("mcp_calls.call", via="waking")
+@forwarded("mcp.call_tool", via="waking")
 def call_tool(name: str | None, server: str, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """Returns the tool's result as MCP has it. The guest passes it on, so it is untrusted."""
     requests: list[dict[str, Any]] = [

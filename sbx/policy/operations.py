@@ -365,7 +365,7 @@ class Activity(msgspec.Struct):
     requests: list[Pending]
 
 
-@forwarded("approvals.activity", cluster="activity")
+@forwarded("policy.activity", cluster="activity")
 def activity(name: str | None = None, *, timeout: float = 5) -> Activity:
     """Of all sandboxes, or of one. One that hangs delays no other, and has the state "no answer"."""
     sandboxes = store.sandboxes() if name is None else [store.require(name)]
@@ -414,7 +414,7 @@ def _held_files(sandbox: SandboxRecord) -> list[Item]:
     ]
 
 
-@forwarded("approvals.patch")
+@forwarded("policy.held_patch")
 def held_patch(request: Pending) -> str:
     """What approving a change to a file would do."""
     from sbx.workspace.sync import held_changes
@@ -424,7 +424,7 @@ def held_patch(request: Pending) -> str:
     return held_changes.patch(store.require(request.sandbox_id), request.item.id)
 
 
-@forwarded("approvals.answer")
+@forwarded("policy.answer")
 def answer(request: Pending, how: How) -> bool:
     """Returns whether the guest was still waiting. Otherwise an approval applies when it is sent again."""
     if request.item.kind == HELD_FILE:

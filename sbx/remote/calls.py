@@ -256,7 +256,7 @@ def fork(call: Call) -> list[Any]:
         how = (given["copies"], given.get("snapshot"), inherit, given.get("share_memory", False))
         forks = server.using(loans=loans).call(served.temporary_forks, stubs.remote_id(parent), *how)
         owner.enter_context(afterwards := contextlib.ExitStack())
-        made = call.as_result(owner.enter_context(forks))
+        made = owner.enter_context(forks)
     for each in made:
         found = server.call(served.describe, each.id)
         stub = stubs.record(server.address, found)

@@ -1,10 +1,15 @@
-"""The calls that a client makes for itself, besides the user's. They run on the serving side."""
+"""`sbx serve`: it answers the user's calls, and those declared here, which a client makes for itself."""
 
 import contextlib
 import os
+import re
 import shutil
-from collections.abc import Iterator
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any, ClassVar
 
 import msgspec
@@ -13,25 +18,40 @@ from sbx.agents.model_access import offer_environment
 from sbx.audit import chain
 from sbx.audit.log import AuditLog, note
 from sbx.base import events, files, paths, process
-from sbx.base.errors import NotFoundError, NotRunningError, SbxError
+from sbx.base.errors import (
+    ConfirmationNeededError,
+    NotFoundError,
+    NotRunningError,
+    SbxError,
+    UsageError,
+    explain,
+)
 from sbx.base.files import SandboxDocument
+from sbx.base.installation import report_bug
 from sbx.base.units import Mode, checked_name
+from sbx.channel import packets
+from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
 from sbx.lifecycle import identity, listing, removal
-from sbx.lifecycle import reconcile as lifecycle_reconcile
+from sbx.lifecycle import operations as lifecycle
 from sbx.lifecycle.reconcile import reconcile
 from sbx.mcp.grants import McpGrants, grants_path
 from sbx.policy.store import PolicyFile
 from sbx.project.applied import Applied, follows_a_file
-from sbx.sandbox import client, origin, store, wire
+from sbx.remote import mirror
+from sbx.remote.calling import Connection, RemoteRequest, copy, in_background, is_context_manager, item_type
+from sbx.sandbox import client, origin, remotes, store, wire
 from sbx.sandbox.record import SandboxRecord
-from sbx.sandbox.routing import for_clients
+from sbx.sandbox.routing import SERVED, for_clients
+from sbx.sandbox.sessions import HELPER, exec_program, keep_program
 from sbx.sandbox.step import Spec
 from sbx.secrets import bindings, grants
 from sbx.tasks import record as trials
-from sbx.tasks.record import TrialInfo, info_of
+from sbx.version import __version__
 from sbx.vm.records import Machine
 from sbx.vm.status import state_of
+from sbx.workspace.clone import finish
 from sbx.workspace.record import Workspace
+from sbx.workspace.undo import inventory
 
 
 class Description(msgspec.Struct, kw_only=True):
@@ -242,11 +262,6 @@ def find_trial(trial_id: str | None) -> TrialDescription:
     )
 
 
-@for_clients("client.trial_info")
-def trial_info(trial_id: str) -> TrialInfo:
-    return info_of(trials.by_id(trial_id))
-
-
 @for_clients("client.cancel_trial")
 def cancel_trial(trial_id: str) -> None:
     from sbx.tasks import runner
@@ -258,10 +273,179 @@ def cancel_trial(trial_id: str) -> None:
 @contextlib.contextmanager
 def temporary_forks(
     name: str, copies: list[str] | int, snapshot: str | None, inherit_grants: bool, share_memory: bool
-) -> Iterator[list[dict[str, Any]]]:
-    copies = copies if isinstance(copies, int) else list(map(checked_name, copies))
+) -> Iterator[list[lifecycle.Fork]]:
     with contextlib.ExitStack() as owner:
-        made = lifecycle_reconcile.fork(
-            store.require(name), copies, snapshot, inherit_grants, owner, share_memory
+        yield lifecycle.fork(
+            name,
+            copies,
+            snapshot=snapshot,
+            inherit_grants=inherit_grants,
+            share_memory=share_memory,
+            owner=owner,
         )
-        yield [{"id": child.id, "name": child.name, "error": error} for child, error in made]
+
+
+_PIECE = 1 << 20
+
+
+class _Session:
+    """One client's calls. Each runs in a thread, with the rights of whoever started `sbx serve`."""
+
+    def __init__(self, api: ModuleType) -> None:
+        self._api = api
+        self._importing = threading.Lock()
+        self._working: set[threading.Thread] = set()
+        self._idle = threading.Condition()
+        self.connection: Connection
+
+    def accept(self, stream: socket.socket, header: dict[str, Any]) -> None:
+        thread = threading.Thread(target=self._handle, args=(stream, header), daemon=True)
+        with self._idle:
+            self._working.add(thread)
+        thread.start()
+
+    def _detach(self) -> None:
+        """The process need not wait for this thread."""
+        with self._idle:
+            self._working.discard(threading.current_thread())
+            self._idle.notify_all()
+
+    def finish(self) -> None:
+        """Calls that change something run to their end, whether or not anybody hears of it."""
+        with self._idle:
+            self._idle.wait_for(lambda: not self._working)
+
+    def _handle(self, stream: socket.socket, header: dict[str, Any]) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the programs that it starts inherit this
+        sending = threading.Lock()
+
+        def send(kind: int, payload: bytes = b"") -> None:
+            with sending, contextlib.suppress(ConnectionError):
+                wire.send(stream, kind, payload)
+
+        try:
+            with events.listening(lambda event: send(packets.NOTICE, wire.encode(event))):
+                if header.get("op") == "control":
+                    self._control(stream, str(header.get("sandbox")), bool(header.get("start")))
+                elif header.get("op") == "call":
+                    self._call(stream, wire.decode(wire.receive(stream)[1], RemoteRequest), send)
+                else:
+                    send(packets.RESULT, wire.encode(([wire.PROTOCOL], __version__)))
+        except (EOFError, ConnectionError, ProtocolError):
+            pass
+        except Exception as error:
+            send(packets.ERROR, wire.encode(explain(error) or report_bug(error)))
+        finally:
+            stream.close()
+            self._detach()
+
+    def _find(self, name: str) -> Callable[..., Any]:
+        with self._importing:
+            getattr(self._api, name.partition(".")[0], None)  # its marks declare its calls as it loads
+        if name in SERVED:
+            return SERVED[name]
+        raise UsageError(
+            f"the other machine's sbx has no call {name}", "install the same version on both machines"
+        )
+
+    def _call(
+        self, stream: socket.socket, request: RemoteRequest, send: Callable[[int, bytes], None]
+    ) -> None:
+        function = self._find(request.op)
+        if not re.fullmatch(r"\w+/\w+/[\w-]+", request.project, re.ASCII):
+            raise UsageError(f"{request.project!r} is no project", "use the sbx command")
+        origin.project.set(origin.top() / request.project)
+        with (
+            remotes.using(remotes.LOCAL),
+            bindings.holding_loans(request.loans),
+            stream.makefile("rb") as upload,
+        ):
+            supplied = {"upload": upload} if "upload" in wire.types_of(function) else {}
+            result = function(**wire.arguments(function, request, **supplied))
+            if is_context_manager(function):
+                with result as value:
+                    send(packets.RESULT, wire.encode(value))
+                    self._await_exit(stream)
+                result = None
+            elif kind := item_type(function):
+                self._detach()
+                for item in result:
+                    for start in range(0, len(item), _PIECE) if kind is bytes else [0]:
+                        piece = item[start : start + _PIECE] if kind is bytes else wire.encode(item)
+                        wire.send(stream, packets.STDOUT, piece)
+                result = None
+            send(packets.RESULT, wire.encode(result))
+
+    def _await_exit(self, stream: socket.socket) -> None:
+        """A client that vanishes has not left its block. As if it was killed here, nothing is removed."""
+        try:
+            wire.receive(stream)
+        except (EOFError, ConnectionError):
+            self._detach()
+            threading.Event().wait()
+
+    def _control(self, stream: socket.socket, sandbox_id: str, may_start: bool) -> None:
+        """Pass one request to the sandbox's supervisor, and then whatever follows it both ways."""
+        sandbox = store.require(sandbox_id)
+        request, spec = wire.decode(wire.receive(stream)[1], wire.Request), None
+        if request.op == exec_program.name:
+            spec = wire.arguments(exec_program.function, request, sandbox=sandbox)["spec"]
+            finish.finish(sandbox)
+            if spec.is_run:
+                try:
+                    inventory.before_run(sandbox, spec.label)
+                except ConfirmationNeededError as question:  # the request cannot carry an answer
+                    raise SbxError(
+                        "the run was not started, since the other machine could not take a checkpoint",
+                        f"there, {question.hint}",
+                    ) from None
+        if may_start:
+            supervisor, reply = client.connect(sandbox, request, may_start=True)
+            with contextlib.suppress(ConnectionError):
+                wire.send(stream, packets.RESULT, reply)
+        else:
+            supervisor, reply = client.Connection(sandbox), None
+            supervisor.send(packets.REQUEST, wire.encode(request))
+
+        def inward() -> None:
+            with contextlib.suppress(OSError):
+                while data := stream.recv(MAX_PAYLOAD):
+                    supervisor.socket.sendall(data)
+            is_users = spec and not spec.label.startswith(HELPER)
+            if is_users and reply and self.connection.closed:
+                with contextlib.suppress(SbxError):
+                    keep_program(sandbox, exec_program.result(reply))
+            with contextlib.suppress(OSError):
+                supervisor.socket.shutdown(socket.SHUT_WR)
+
+        with supervisor:
+            listening = in_background(inward)
+            copy(lambda: supervisor.socket.recv(MAX_PAYLOAD), stream.sendall, stream)
+            listening.join(40)
+
+
+def serve(api: ModuleType) -> None:
+    """Serve one client on stdin and stdout. It ends the process, which alone frees what a lost client held.
+
+    `api` is the index of the subjects' operations.
+    """
+    source, sink = os.dup(0), os.dup(1)
+    for handle in (0, 1):
+        os.dup2(os.open(os.devnull, os.O_RDWR), handle)
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    ours, theirs = socket.socketpair()
+    session = _Session(api)
+    session.connection = Connection(theirs, session.accept)
+    with open(sink, "wb") as output:
+
+        def write(data: bytes) -> None:
+            output.write(data)
+            output.flush()
+
+        in_background(copy, lambda: os.read(source, MAX_PAYLOAD), ours.sendall, ours)
+        in_background(copy, lambda: ours.recv(MAX_PAYLOAD), write, ours)
+        session.connection.ended.wait()
+        session.finish()
+        with contextlib.suppress(SbxError, OSError):
+            mirror.remove_unused()
+        os._exit(0)

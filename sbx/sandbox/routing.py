@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Route(NamedTuple):
-    # Its name on the wire, if it can be sent.
+    # Its name on the wire, if it can be sent. The first word is its module's name in `sbx.api`.
     name: str | None
     # The handler that gets the call on the client.
     via: str = "forward"

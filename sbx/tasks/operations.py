@@ -144,12 +144,12 @@ def start(
         for number, agent in enumerate(_checked(plan, project), 1)
         if only in (None, number)
     ]
-    check_plan(trial, options)
+    _check_plan(trial, options)
     paths.private(trial.folder)
     try:
         with files.locked(trial.runner_lock):
             trial.store()
-            prepare(trial, options)
+            _prepare(trial, options)
     except BaseException:
         _remove(trial)
         raise
@@ -305,7 +305,7 @@ def accept(
     ):
         why = "has not passed the check" if result.files else "changed nothing"
         raise SbxError(f"attempt {number} {why}", f"see `sbx try show {number}`, or pass --force")
-    return place_result(found, attempt, branch)
+    return _place_result(found, attempt, branch)
 
 
 @forwarded("attempts.send", via="with_loans", cluster="send_actions")
@@ -325,7 +325,7 @@ def send(trial: str | None, digests: Sequence[str]) -> list[ActionInfo]:
             )
         chosen.add(matches[0])
     if chosen:
-        send_actions(attempt, [each for each in known if each in chosen])
+        _send_actions(attempt, [each for each in known if each in chosen])
     return review(found.id, attempt.number).actions
 
 
@@ -353,7 +353,7 @@ def _remove(found: Trial) -> None:
 # Bringing one attempt home, and sending the actions that the user approves.
 
 
-def place_result(trial: Trial, attempt: Attempt, branch: str | None) -> str:
+def _place_result(trial: Trial, attempt: Attempt, branch: str | None) -> str:
     """Put its commit on a new branch, and end the other attempts. Repeating that changes nothing."""
     assert attempt.result
     commit = attempt.result.commit
@@ -380,7 +380,7 @@ def place_result(trial: Trial, attempt: Attempt, branch: str | None) -> str:
     return name
 
 
-def send_actions(attempt: Attempt, digests: list[str]) -> None:
+def _send_actions(attempt: Attempt, digests: list[str]) -> None:
     """In order, up to the first that does not succeed: later ones may build on it."""
     sandbox = store.require(attempt.sandbox_id)
     ledger, was_stopped = Ledger(sandbox), state_of(sandbox) == "stopped"
@@ -418,7 +418,7 @@ def _for_agent(name: str, options: Options) -> Spec:
     return Spec(agent=name, default_agent=True, secret=options.secret, auth="key", takes_login=takes_login)
 
 
-def check_plan(trial: Trial, options: Options) -> None:
+def _check_plan(trial: Trial, options: Options) -> None:
     """Before anything slow is done."""
     planned = SandboxRecord(id=store.new_id(), name=trial.base, project=trial.project)
     for name in dict.fromkeys(each.agent for each in trial.attempts):
@@ -428,7 +428,7 @@ def check_plan(trial: Trial, options: Options) -> None:
     results.protection(trial)
 
 
-def prepare(trial: Trial, options: Options) -> None:
+def _prepare(trial: Trial, options: Options) -> None:
     """No agent runs in it. Whatever is left after an interruption goes with the trial."""
     first, *others = dict.fromkeys(each.agent for each in trial.attempts)
     wanted = asdict(layered(Options, options, Options(workspace="clone", agent=first, auth="key")))

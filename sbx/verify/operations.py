@@ -22,13 +22,13 @@ class Report(msgspec.Struct):
         return all(each.status != "failed" for each in self.checks)
 
 
-@forwarded("host.doctor", machine_only="Checking the host")
+@forwarded("verify.doctor", machine_only="Checking the host")
 def doctor(*, quick: bool = False) -> list[Diagnosis]:
     """Unless it is `quick`, this also starts a temporary sandbox."""
     return diagnose(quick)
 
 
-@forwarded("host.full_report", machine_only="Checking the host")
+@forwarded("verify.full_report", machine_only="Checking the host")
 def full_report() -> Report:
     """Check the host, then create, warm start, suspend, resume, fork and verify temporary sandboxes."""
     from sbx.verify.report import examine
@@ -42,7 +42,7 @@ def save_report(report: Report) -> Path:
     return path
 
 
-@forwarded("host.verify", machine_only="Checking the host")
+@forwarded("verify.verify", machine_only="Checking the host")
 def verify(checks: Sequence[str] = ()) -> list[CheckResult]:
     """Try to cross the boundary, as root in a temporary sandbox. By default all checks run."""
     from sbx.verify.run import in_child

@@ -439,12 +439,12 @@ def _counting(sandbox: SandboxRecord, source: str, target: str) -> Iterator[Copy
 # Changing a sandbox's extra mounts, hidden files and included files.
 
 
-@forwarded("sharing.mounts")
+@forwarded("workspace.mounts")
 def mounts(name: str | None) -> list[Mount]:
     return store.require(name).mounts
 
 
-@forwarded("sharing.hidden")
+@forwarded("workspace.hidden")
 def hidden(name: str | None) -> list[str]:
     """The globs. Files that are named like secrets are hidden besides."""
     return store.require(name).hide
@@ -475,7 +475,7 @@ def change_shares(
     reconcile(store.require(name), spec)
 
 
-@forwarded("sharing.included")
+@forwarded("workspace.included")
 def included(name: str | None) -> list[str]:
     """The globs of the git-ignored paths that are synced."""
     from sbx.workspace.step import require_sync

@@ -93,7 +93,7 @@ def _noted(pods: Pods, part: Object, info: TrialInfo) -> TrialInfo:
 def _info(pods: Pods, part: Object) -> TrialInfo:
     if OUTCOME in notes(part) and not is_awake(part):
         return cast(TrialInfo, wire.decode(notes(part)[OUTCOME].encode(), TrialInfo))
-    return _noted(pods, part, pods.server_of(part).call(served.trial_info, notes(part)[TRIAL]))
+    return _noted(pods, part, pods.server_of(part).call(attempts.info, notes(part)[TRIAL]))
 
 
 def _with_loans(pods: Pods, call: Call, part: Object) -> Any:

@@ -168,7 +168,7 @@ def test_a_global_deny_reaches_a_host_that_the_command_did_not_choose(sbx, box):
 def test_every_command_loads_without_linux(sbx):
     without_linux(sbx)
     assert "context" in sbx("--help").stdout
-    sbx.command[2:] = ["-c", "import sbx.api as a, sbx.remote.link.link; [getattr(a, n) for n in a.__all__]"]
+    sbx.command[2:] = ["-c", "import sbx.api as a, sbx.remote.link; [getattr(a, n) for n in a.__all__]"]
     sbx()
 
 

@@ -10,14 +10,17 @@ from sbx.base.errors import ConfirmationNeededError, SbxError, UsageError
 from sbx.base.units import Duration, Size
 from sbx.policy.engine import Policy
 from sbx.policy.rules import make_rule
+from sbx.remote import calls as handlers  # noqa: F401 (it registers them)
 from sbx.remote.calling import item_type
+from sbx.remote.cluster import host  # noqa: F401 (so does this)
 from sbx.sandbox import remotes, routing, wire
+from tests.support.remote import python
 
 # The first two are given a local name or a stub's id by ssh's settings. The last one's name is no sandbox's.
-ALWAYS_HERE = {"ssh.proxy", "ssh.serve", "installation.find_program"}
+ALWAYS_HERE = {"ssh.proxy", "ssh.serve", "images.build_image", "installation.find_program"}
 # The journal is where the project is.
 ALWAYS_HERE |= {"undo.project_of", "undo.list_all", "undo.changes", "undo.undo"}
-MODULES = [getattr(api, name) for name in api.__all__ if inspect.ismodule(getattr(api, name))]
+MODULES = {name: getattr(api, name) for name in api.__all__ if inspect.ismodule(getattr(api, name))}
 
 
 def calls(module):
@@ -27,13 +30,13 @@ def calls(module):
 
 def test_no_call_about_a_sandbox_ignores_the_host():
     about_one = [
-        each
-        for module in MODULES
+        (f"{word}.{each.__name__}", each)
+        for word, module in MODULES.items()
         for each in calls(module)
         if {"name", "trail", "trial"} & inspect.signature(each).parameters.keys()
     ]
-    unmarked = {f"{each.__module__}.{each.__name__}" for each in about_one if not hasattr(each, "route")}
-    assert len(about_one) > 80 and unmarked == {f"sbx.api.{each}" for each in ALWAYS_HERE}
+    unmarked = {name for name, each in about_one if not hasattr(each, "route")}
+    assert len(about_one) > 80 and unmarked == ALWAYS_HERE
 
 
 def test_every_type_that_travels_can_be_decoded():
@@ -54,13 +57,21 @@ def test_every_type_that_travels_can_be_decoded():
 
 
 def test_every_handler_that_a_mark_names_exists_and_every_handler_is_named():
-    import sbx.remote.calls
-    import sbx.remote.cluster.host  # noqa: F401
-
-    marked = [each for module in MODULES for each in calls(module) if hasattr(each, "route")]
+    marked = [each for module in MODULES.values() for each in calls(module) if hasattr(each, "route")]
     routes = [routing.route_of(each) for each in marked]
     assert {each.via for each in routes} == routing.HANDLERS.keys()
     assert {each.cluster for each in routes} - {None} == routing.CLUSTER_HANDLERS.keys()
+
+
+def test_a_server_can_find_every_call(sbx):
+    script = "import sbx.remote.served, sbx.sandbox.routing as routing; print(*routing.SERVED)"
+    at_start = python(sbx, script).split()
+    assert {"client.describe", "client.empty_trash", "mirror.update"} <= set(at_start)
+    for name, function in routing.SERVED.items():
+        if not name.startswith(("client.", "mirror.")):
+            assert MODULES.get(name.partition(".")[0]) is inspect.getmodule(function), name
+        else:
+            assert name in at_start
 
 
 def test_a_name_cannot_be_declared_twice():

@@ -9,7 +9,7 @@ SLEEP = """
 import asyncio, fcntl, os, socket, struct, sys, tempfile
 from pathlib import Path
 from sbx.supervisor import power
-from sbx.verify.isolation import isolate
+from sbx.verify.run import isolate
 
 async def main():
     server = await asyncio.start_server(lambda reader, writer: peers.append(writer), "127.0.0.1", 0)

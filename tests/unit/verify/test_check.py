@@ -31,8 +31,8 @@ def test_a_guest_that_does_nothing_passes_no_check_whatever_it_says(folders, mon
 def test_an_isolated_process_has_only_loopback_and_its_lookups_are_recorded(tmp_path):
     script = """
 import contextlib, pathlib, socket, sys
-from sbx.verify.isolation import isolate
-from sbx.verify.recorders import RecordingResolver
+from sbx.verify.run import isolate
+from sbx.verify.testbed import RecordingResolver
 isolate(pathlib.Path(sys.argv[1]))
 assert not open("/proc/net/route").readlines()[1:]
 resolver = RecordingResolver(53)
