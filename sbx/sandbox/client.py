@@ -17,7 +17,7 @@ from sbx.base import paths
 from sbx.base.errors import NotRunningError, SbxError
 from sbx.channel import packets
 from sbx.sandbox import store, wire
-from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.record import SandboxRecord, jail_pid
 from sbx.sandbox.routing import register
 
 _CONNECT_TIMEOUT = 120
@@ -169,9 +169,14 @@ def reload_all() -> None:
 def connect(
     sandbox: SandboxRecord, request: wire.Request, may_start: bool, timeout: float | None = None
 ) -> tuple[Connection, bytes]:
-    """Send a request, if need be to a new supervisor. The caller closes the connection."""
-    deadline = time.monotonic() + (timeout or _CONNECT_TIMEOUT)
+    """Send a request, if need be to a new supervisor. The caller closes the connection.
+
+    A supervisor of another protocol leaves when it gets the request. Its machine must not stay unsupervised,
+    so a new one is then started even without `may_start`.
+    """
+    deadline, has_left = time.monotonic() + (timeout or _CONNECT_TIMEOUT), False
     while True:
+        connection = None
         try:
             connection = Connection(sandbox, timeout)
             try:
@@ -180,7 +185,10 @@ def connect(
                 connection.close()
                 raise
         except NotRunningError:
-            if not may_start:
+            if connection and not has_left and not socket_path(sandbox).exists():
+                # It may hold its lock for longer than the call is allowed to take.
+                deadline, has_left = time.monotonic() + _CONNECT_TIMEOUT, True
+            if not (may_start or (has_left and jail_pid(sandbox.run_dir))):
                 raise
             if time.monotonic() > deadline:
                 raise SbxError(

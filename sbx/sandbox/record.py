@@ -1,5 +1,7 @@
 """What a sandbox is: its record, and where its files are."""
 
+import contextlib
+import os
 import re
 from pathlib import Path
 from typing import Literal
@@ -20,13 +22,22 @@ def folder_of(sandbox_id: str) -> Path:
     return paths.data_dir() / ("remote" if is_stub(sandbox_id) else "sandboxes") / sandbox_id
 
 
+def jail_pid(run_dir: Path) -> int | None:
+    """The process that holds the sandbox's QEMU, if it is alive."""
+    with contextlib.suppress(OSError, ValueError):
+        pid = int((run_dir / "jail.pid").read_text())
+        if os.fsencode(run_dir) + b"/" in Path(f"/proc/{pid}/cmdline").read_bytes():
+            return pid
+    return None
+
+
 class Mount(msgspec.Struct, frozen=True):
     host: str
     guest: str
     read_only: bool = False
 
     def __str__(self) -> str:
-        return f"{self.host}:{self.guest}{':ro' * self.read_only}"
+        return f"{self.host}:{self.guest}{':ro' if self.read_only else ''}"
 
 
 class SandboxRecord(Document, kw_only=True):

@@ -152,6 +152,9 @@ class Supervisor(ControlServer):
             return await self._with_guest(caller, method)
         if self.methods[request.op].__self__ is self._history:
             return await self._in_transition(caller, method)
+        is_passive = starts == "nothing" or request.op == client.apply_changes.name
+        if is_passive and not (self.lifecycle.running or self.lifecycle.changing) and self.lifecycle.vm.alive:
+            await self.adopt(caller)  # an earlier supervisor has left it
         if starts == "nothing" and not self.lifecycle.admission.bound:
             await self.lifecycle.wait_for_transition()
             if not self.lifecycle.admission.bound:

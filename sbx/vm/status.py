@@ -11,7 +11,7 @@ from sbx.base import files, paths
 from sbx.base.errors import SbxError
 from sbx.base.process import Process
 from sbx.base.text import one_line
-from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.record import SandboxRecord, jail_pid
 from sbx.vm.records import Machine
 
 # Inspecting a running machine through /proc, without libvirt or its supervisor.
@@ -38,8 +38,7 @@ def qemu_processes(run_dir: Path) -> list[Process]:
     """The jail's process and then QEMU's, if they are alive."""
     found = []
     with contextlib.suppress(OSError, ValueError):
-        pid = int((run_dir / "jail.pid").read_text())
-        if os.fsencode(run_dir) + b"/" in Path(f"/proc/{pid}/cmdline").read_bytes():
+        if pid := jail_pid(run_dir):
             found.append(Process.of(pid))
             children = Path(f"/proc/{pid}/task/{pid}/children").read_text()
             found += [Process.of(int(child)) for child in children.split()]

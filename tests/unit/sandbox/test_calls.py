@@ -51,6 +51,6 @@ def test_a_released_supervisor_reads_the_request_and_is_understood_when_it_leave
 
 
 def test_the_client_imports_neither_asyncio_nor_the_supervisor():
-    script = "import sys, sbx.control.sessions; print(*sys.modules)"
+    script = "import sys, sbx.sandbox.sessions; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True).split()
     assert not {"asyncio", "libvirt", "sbx.supervisor", "sbx.policy"} & set(loaded)

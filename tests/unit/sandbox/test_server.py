@@ -1,8 +1,10 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import stat
+import subprocess
 import threading
 from types import SimpleNamespace
 
@@ -84,6 +86,34 @@ def test_a_cli_of_another_protocol_makes_the_supervisor_hand_over(folders):
             send_raw(sandbox, {"protocol": wire.PROTOCOL + 1, "op": "greet", "args": {}})
 
     assert served(sandbox, ask) == (None, True)
+
+
+@pytest.mark.parametrize("has_machine", [False, True])
+def test_a_call_that_starts_nothing_replaces_a_supervisor_that_leaves_its_machine(folders, has_machine):
+    sandbox = stopped_sandbox()
+    request = wire.Request(client.apply_changes.name, {})
+
+    def leave(listener):
+        with listener, listener.accept()[0] as caller:
+            wire.receive(caller)
+            client.socket_path(sandbox).unlink()
+            wire.send(caller, packets.ERROR, wire.encode(client.not_running(sandbox)))
+
+    paths.private(sandbox.run_dir)
+    listener = socket.create_server(str(client.socket_path(sandbox)), family=socket.AF_UNIX)
+    threading.Thread(target=leave, args=(listener,)).start()
+    # No record says that this machine runs, so a supervisor that takes it over ends it.
+    with subprocess.Popen(["sh", "-c", "read _", f"{sandbox.run_dir}/"], stdin=subprocess.PIPE) as jail:
+        if has_machine:
+            (sandbox.run_dir / "jail.pid").write_text(str(jail.pid))
+            client.connect(sandbox, request, may_start=False)[0].close()
+            assert jail.poll() == -signal.SIGKILL
+            stop_machine(sandbox)
+            wait_for(lambda: not sandbox.run_dir.exists())
+        else:
+            with pytest.raises(NotRunningError):
+                client.connect(sandbox, request, may_start=False)
+            assert not client.log_path(sandbox).exists()
 
 
 @pytest.mark.parametrize(
