@@ -12,12 +12,12 @@ from sbx.agents.profile import Access, Login, Profile, filled_rules, is_on
 from sbx.agents.records import Prepared
 from sbx.base.errors import NoKeyError, SbxError
 from sbx.base.text import one_line
-from sbx.policy.changes import set_rules
 from sbx.policy.rules import RuleSpec
+from sbx.policy.store import set_rules
 from sbx.sandbox import origin
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Spec
-from sbx.secrets import bindings, grants, logins, store, validation
+from sbx.secrets import bindings, grants, logins, store
 from sbx.secrets.bindings import Gateway, known_services
 from sbx.secrets.logins import GuestLogins
 from sbx.secrets.store import Secret
@@ -183,7 +183,7 @@ def host_settings(sandbox: SandboxRecord, agent: Profile) -> HostSettings:
 
 def own_headers(agent: Profile, host: HostSettings) -> tuple[list[str], str | None]:
     variable = agent.provider.headers or ""
-    return validation.split_headers(host.get(variable), host.place(variable))
+    return bindings.split_headers(host.get(variable), host.place(variable))
 
 
 def choose(sandbox: SandboxRecord, name: str, agent: Profile, spec: Spec) -> Prepared:
@@ -372,9 +372,9 @@ def offer_environment(sandbox: SandboxRecord) -> None:
         if not secret.is_stored and (value := grants.value_in_environment(secret, variable))
     }
     for name in records.prepared(sandbox):
-        if grants.placeholder(sandbox, validation.headers_name(name)):
+        if grants.placeholder(sandbox, bindings.headers_name(name)):
             agent = profile.load(name)
             if headers := own_headers(agent, host_settings(sandbox, agent))[1]:
-                values[validation.headers_name(name)] = headers
+                values[bindings.headers_name(name)] = headers
     if values:
         grants.offer_secrets(sandbox, values)

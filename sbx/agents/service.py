@@ -24,7 +24,7 @@ from sbx.channel.mux import relay
 from sbx.mcp.grants import granted_servers
 from sbx.sandbox.server import answers
 from sbx.sandbox.setup import workspace_folder
-from sbx.secrets import grants, validation
+from sbx.secrets import bindings, grants
 from sbx.secrets import logins as secret_logins
 from sbx.secrets.logins import AgentLogin, GuestLogins
 from sbx.secrets.service import SecretService
@@ -406,11 +406,11 @@ class AgentService(Service):
             for path, table in part.files.items():
                 self._settings.setdefault(path, DesiredSettings()).values.update(leaves(fill(table, fields)))
         if variable := agent.provider.headers:
-            held = grants.placeholder(sandbox, validation.headers_name(name))
+            held = grants.placeholder(sandbox, bindings.headers_name(name))
             lines = [
                 self._env.get(variable),
                 *prepared.headers,
-                held and f"{validation.CUSTOM_HEADER}: {held}",
+                held and f"{bindings.CUSTOM_HEADER}: {held}",
             ]
             self._env |= {variable: "\n".join(filter(None, lines))} if any(lines) else {}
         if agent.mcp:

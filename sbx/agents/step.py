@@ -15,14 +15,14 @@ from sbx.base.errors import SbxError, UsageError
 from sbx.base.text import one_line, some
 from sbx.config.settings import load_settings
 from sbx.policy import store
-from sbx.policy.changes import set_rules
 from sbx.policy.step import describe_reach
+from sbx.policy.store import set_rules
 from sbx.sandbox import client, origin
 from sbx.sandbox import store as sandbox_store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Container, workspace_folder
 from sbx.sandbox.step import Change, Step
-from sbx.secrets import grants, logins, validation
+from sbx.secrets import bindings, grants, logins
 from sbx.secrets.bindings import known_services
 
 # Telling an agent where it is. It is advice: nothing that protects the user depends on it.
@@ -133,7 +133,7 @@ def _switch_auth(change: Change) -> None:
         if change.spec.auth == "login":  # or it would pass for one that signed in before sbx kept digests
             logins.pin_guest_login(change.sandbox, name)
         _revoke(change.sandbox, prepared.key)
-        _revoke(change.sandbox, validation.headers_name(name))
+        _revoke(change.sandbox, bindings.headers_name(name))
         set_rules(change.sandbox, f"profile:{name}")
     with records.SandboxAgents.editing(change.sandbox) as roster:
         roster.agents = {
@@ -179,7 +179,7 @@ class AgentStep(Step):
         if variable and model_access.own_headers(agent, model_access.host_settings(change.sandbox, agent))[1]:
             grants.grant_headers(change.sandbox, change.agent, variable, hosts)
         else:
-            _revoke(change.sandbox, validation.headers_name(change.agent))
+            _revoke(change.sandbox, bindings.headers_name(change.agent))
         if records.prepared(change.sandbox).get(change.agent) != prepared:
             with records.SandboxAgents.editing(change.sandbox) as roster:
                 roster.agents[change.agent] = prepared
@@ -222,7 +222,7 @@ class AgentStep(Step):
             try:
                 agent = profile.load(name)
                 hosts = model_access.authorise(child, name, agent, prepared if key else keyless)
-                if agent.provider.headers and grants.placeholder(parent, validation.headers_name(name)):
+                if agent.provider.headers and grants.placeholder(parent, bindings.headers_name(name)):
                     grants.grant_headers(child, name, agent.provider.headers, hosts)
             except SbxError as error:
                 events.warn(f'{name} cannot reach its model in "{child.name}": {error.message}; {error.hint}')

@@ -7,15 +7,11 @@ import msgspec
 
 from sbx.audit import chain, reader
 from sbx.audit.chain import Record, Trail
-from sbx.audit.reader import Effect, VerifyResult
-from sbx.audit.reader import verify as verify_chain
+from sbx.audit.reader import VerifyResult
 from sbx.base.errors import NotFoundError
 from sbx.http.names import canonical_host
-from sbx.policy.changes import describe_request
 from sbx.sandbox import store
 from sbx.sandbox.routing import forwarded
-
-__all__ = ["Effect", "Record", "Trail", "VerifyResult", "describe_request"]
 
 _MCP_KINDS = ("mcp", "mcp-result", "mcp-server")
 _MCP_OUTCOME = ("outcome", "duration", "received", "error")
@@ -97,7 +93,7 @@ def verify(trail: Trail) -> VerifyResult:
             f'sandbox "{trail.name}" has no audit trail',
             "a trail begins when the sandbox is created or gets its first rule",
         )
-    return verify_chain(trail.id)
+    return reader.verify(trail.id)
 
 
 @forwarded("audit.mcp_calls", cluster="trail")

@@ -13,6 +13,7 @@ from sbx.audit import chain
 from sbx.audit.chain import Record, Trail
 from sbx.base.errors import SbxError
 from sbx.base.files import locked
+from sbx.http.names import authority
 from sbx.sandbox.record import is_stub
 
 Filter = Callable[[Record], bool]
@@ -137,6 +138,14 @@ def _follow(path: Path, offset: int, query: _Query) -> Iterator[Record]:
             data = _whole_lines(path, offset)
             offset += len(data)
             yield from query.select(data)
+
+
+def describe_request(record: Record, place_only: bool = False) -> str:
+    """An "egress" record of the audit trail in a few words."""
+    place = authority(record["host"], record.get("port")) if "host" in record else "(several hosts)"
+    act = record.get("method") or record.get("mode") or "connect"
+    details = [*record.get("refs", ()), *record.get("graphql", ())]
+    return place if place_only else " ".join([act, place + record.get("path", ""), *details])
 
 
 # What a sandbox did to the outside world, which no rollback can undo.

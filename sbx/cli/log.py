@@ -13,7 +13,7 @@ from sbx.cli import flags, output, records
 from sbx.cli.flags import Json, Many, Name
 
 if TYPE_CHECKING:
-    from sbx.audit.operations import Record
+    from sbx.audit.chain import Record, Trail
 
 app = typer.Typer()
 
@@ -66,7 +66,7 @@ def _show(
         output.notice("No record matches.")
 
 
-def _verify(trail: "api.audit.Trail", as_json: bool) -> None:
+def _verify(trail: "Trail", as_json: bool) -> None:
     result = api.audit.verify(trail)
     if as_json:
         output.as_json(result)

@@ -13,7 +13,9 @@ import typer
 from sbx import api
 from sbx.cli import flags, log, output
 from sbx.cli.flags import Json, Name, expand
-from sbx.policy.operations import REQUEST_FLAGS, RULE_FIELDS, How, Pending, RequestSpec, RuleSpec
+from sbx.policy.approvals import HELD_FILE, How, Pending
+from sbx.policy.decision import REQUEST_FLAGS, RequestSpec
+from sbx.policy.rules import RULE_FIELDS, Rule, RuleSpec
 
 # `policy ls`, `check` and `prove`.
 
@@ -24,7 +26,7 @@ Everywhere = Annotated[bool, typer.Option("--global", "-g", help="For every sand
 _STATUS = {"allow": 0, "deny": 3, "ask": 4}
 
 
-def described(rule: "api.policy.Rule") -> dict[str, Any]:
+def described(rule: Rule) -> dict[str, Any]:
     return {"id": rule.id, "text": str(rule), **output.fields(rule)}
 
 
@@ -305,7 +307,7 @@ def answer(request: Pending, how: How) -> str:
     released, item = api.policy.answer(request, how), request.item
     if how == "deny":
         return f"{'refused' if released else 'dismissed'}: {item.summary}"
-    if item.kind == api.policy.HELD_FILE:
+    if item.kind == HELD_FILE:
         return f"approved: {item.summary}"
     if how == "always":
         return f"added: {item.remedy}" if item.remedy else f"allowed from now on: {item.summary}"

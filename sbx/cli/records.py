@@ -5,11 +5,11 @@ import shlex
 import time
 from typing import TYPE_CHECKING, Any
 
-from sbx import api
 from sbx.api import one_line, show_size
 
 if TYPE_CHECKING:
-    from sbx.audit.operations import Effect, Record
+    from sbx.audit.chain import Record
+    from sbx.audit.reader import Effect
 
 _HIDDEN = ("n", "time", "kind", "generation", "hash", "count", "until", "last", "rotated", "not_undone")
 _EFFECTS_SHOWN = 20
@@ -24,9 +24,11 @@ def _value(value: Any) -> str:
 
 
 def _egress(record: "Record") -> str:
+    from sbx.audit.reader import describe_request
+
     words = [
         f"{'audit' if record.get('audited') else record.get('decision'):5}",
-        api.audit.describe_request(record),
+        describe_request(record),
     ]
     words += [f"secret={name}" for name in record.get("secrets", ())]
     words += [f"fetches={_value(place)}" for place in record.get("fetches", ())]

@@ -105,12 +105,14 @@ def set_secret(
 
 
 def _read_value(name: str) -> str:
+    from sbx.secrets.store import MAX_VALUE
+
     if sys.stdin.isatty():
         try:
             return getpass.getpass(f"Value of {name} (hidden): ", sys.stderr)
         except EOFError:
             return ""
-    data = sys.stdin.buffer.read(8 * api.secrets.MAX_VALUE)
+    data = sys.stdin.buffer.read(8 * MAX_VALUE)
     if not data:
         raise api.UsageError("no value came on stdin", "pipe it in, or pass --command CMD or --keep-value")
     # PowerShell's redirection writes UTF-16.

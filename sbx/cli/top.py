@@ -19,7 +19,7 @@ from sbx import api
 from sbx.api import one_line, show_size
 from sbx.cli import attempts_view, output, policy
 from sbx.cli.flags import Json, Only
-from sbx.policy.operations import How, Pending, Traffic
+from sbx.policy.approvals import How, Pending, Traffic
 from sbx.tasks.operations import Attempt, TrialInfo
 
 if TYPE_CHECKING:

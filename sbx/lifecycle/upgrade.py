@@ -21,7 +21,7 @@ from sbx.images import store as images
 from sbx.lifecycle import images as provisioned
 from sbx.lifecycle.machine import check_arch, ensure_image
 from sbx.lifecycle.reconcile import builder, finish, update
-from sbx.policy.changes import deny_everything
+from sbx.policy.store import deny_everything
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest

@@ -16,8 +16,11 @@ from sbx.sandbox.client import on_supervisor
 from sbx.sandbox.record import SandboxRecord
 
 MAX_LISTED = 200
+# The kind of an item that is a change to a file.
+HELD_FILE = "file"
 
 State = Literal["held", "unanswered", "denied"]
+How = Literal["once", "always", "deny"]
 
 
 class Answer(NamedTuple):
@@ -119,7 +122,25 @@ class ApprovalQueue:
         self._approved.clear()
 
 
-# The calls to a supervisor about its policy and what waits for approval.
+class Pending(msgspec.Struct):
+    sandbox_id: str
+    sandbox: str
+    item: Item
+
+
+class Traffic(msgspec.Struct):
+    """Totals count from the start of the sandbox's supervisor."""
+
+    id: str
+    name: str
+    state: str
+    memory: int = 0
+    allowed: int = 0
+    denied: int = 0
+    held: int = 0
+    sent: int = 0
+    received: int = 0
+    problem: str = ""
 
 
 class PolicyStatus(msgspec.Struct):
@@ -134,7 +155,7 @@ def policy_status(sandbox: SandboxRecord) -> PolicyStatus: ...
 
 
 @on_supervisor("policy.answer", timeout=30)
-def answer_approval(sandbox: SandboxRecord, item_id: str, how: Literal["once", "always", "deny"]) -> bool:
+def answer_approval(sandbox: SandboxRecord, item_id: str, how: How) -> bool:
     """Returns whether the guest's request was still waiting for the answer."""
 
 

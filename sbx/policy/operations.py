@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal
 
 import httpx2
 import msgspec
@@ -23,14 +22,12 @@ from sbx.http.names import Host, authority, canonical_host, split_authority
 from sbx.http.transports import Transport
 from sbx.policy import containment, presets
 from sbx.policy import store as rules
-from sbx.policy.approvals import Item, answer_approval, policy_status
-from sbx.policy.changes import changing, effective, known_registries
+from sbx.policy.approvals import HELD_FILE, How, Item, Pending, Traffic, answer_approval, policy_status
 from sbx.policy.containment import TooComplexError
-from sbx.policy.decision import REQUEST_FLAGS, Decision, Request, RequestSpec
+from sbx.policy.decision import Decision, Request, RequestSpec
 from sbx.policy.engine import Policy
-from sbx.policy.presets import Registries, registries_path
-from sbx.policy.rules import RULE_FIELDS, WEB_PORTS, Rule, RuleSpec, make_rule, parse_target, split_hosts
-from sbx.project.file import ProjectFile
+from sbx.policy.package_hosts import effective, known_registries
+from sbx.policy.rules import WEB_PORTS, Rule, RuleSpec, make_rule, parse_target, split_hosts
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only
@@ -38,8 +35,6 @@ from sbx.secrets import grants
 from sbx.secrets import store as secret_store
 from sbx.secrets.store import Secret
 from sbx.vm.status import memory_used, state_of
-
-__all__ = ["REQUEST_FLAGS", "RULE_FIELDS", "Decision", "Policy", "RequestSpec", "Rule", "RuleSpec"]
 
 
 class AddedRules(msgspec.Struct):
@@ -120,7 +115,7 @@ def accept(name: str | None, suggested: Sequence[Suggestion]) -> AddedRules:
 
 @contextlib.contextmanager
 def _changing(sandbox: SandboxRecord | None) -> Iterator[rules.PolicyFile]:
-    with changing(sandbox) as stored:
+    with rules.changing(sandbox) as stored:
         yield stored
     if sandbox is None and store.stubs():
         from sbx.remote.hosts import spread_rules
@@ -136,7 +131,7 @@ def _add(sandbox: SandboxRecord | None, added: list[Rule]) -> AddedRules:
         stored.add(added)
     opens = []
     if any(rule.opens for rule in added):
-        secrets = held_secrets(sandbox) if sandbox else []
+        secrets = [each.secret for each in grants.granted(sandbox)] if sandbox else []
         opens = describe_openings(before, Policy([*added, *before.rules]), secrets)
     if sandbox is None:
         return AddedRules(added, None, False, opens)
@@ -332,31 +327,7 @@ def suggest(name: str | None, *, since: float | None = None, only_denied: bool =
 
 # Requests that wait for the user's answer or were just refused, and each sandbox's traffic.
 
-HELD_FILE = "file"
 _ORDER = ("held", "unanswered", "denied")
-
-How = Literal["once", "always", "deny"]
-
-
-class Pending(msgspec.Struct):
-    sandbox_id: str
-    sandbox: str
-    item: Item
-
-
-class Traffic(msgspec.Struct):
-    """Totals count from the start of the sandbox's supervisor."""
-
-    id: str
-    name: str
-    state: str
-    memory: int = 0
-    allowed: int = 0
-    denied: int = 0
-    held: int = 0
-    sent: int = 0
-    received: int = 0
-    problem: str = ""
 
 
 class Activity(msgspec.Struct):
@@ -535,29 +506,3 @@ def describe_openings(before: Policy, after: Policy, secrets: Sequence[Secret]) 
 def _place(found: containment.Excess) -> str:
     target = found.rule.target if found.rule else found.request.host
     return "any host" if target == "**" else target
-
-
-def held_secrets(sandbox: SandboxRecord) -> list[Secret]:
-    return [each.secret for each in grants.granted(sandbox)]
-
-
-def project_file_openings(
-    sandbox: SandboxRecord, policy: Policy, old: ProjectFile, new: ProjectFile
-) -> list[str]:
-    """`policy` is the sandbox's own. It need not follow either file yet."""
-    registries = Registries.load_or_new(registries_path(sandbox))
-
-    def following(contents: ProjectFile) -> Policy:
-        chosen = presets.checked(contents.preset) or (policy.presets if not old.preset else [presets.DEFAULT])
-        rules = [r for r in policy.rules if r.source != "project" and not r.source.startswith("preset:")]
-        rules += [make_rule(each, source="project") for each in contents.allowed]
-        rules += [make_rule(each, source="project", deny=True) for each in contents.deny]
-        return Policy([*rules, *presets.rules_of(chosen, registries)])
-
-    held = {each.name: each for each in held_secrets(sandbox)}
-    named = {name: secret for name in new.secret if (secret := secret_store.find(name))}
-    added = [secret for name, secret in named.items() if name not in held and name not in old.secret]
-    lines = describe_openings(
-        following(old), following(new), [each for each in (held | named).values() if each not in added]
-    )
-    return lines + [f'requests with your SECRET "{s.name}", to {some(s.binding.hosts)}' for s in added]

@@ -23,7 +23,7 @@ from sbx.images import mirror
 from sbx.images import store as images
 from sbx.policy import presets
 from sbx.policy import store as rules
-from sbx.policy.presets import CommittedModules, Registries, registries_path
+from sbx.policy.presets import CommittedModules, Registries
 from sbx.sandbox import client as control
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
@@ -58,14 +58,14 @@ def of_host(*untrusted: Path) -> "ClientSettings":
 
 
 def _suite(sandbox: SandboxRecord) -> str:
-    stored = Registries.load_or_new(registries_path(sandbox)).suite
+    stored = Registries.of(sandbox).suite
     return stored or str(tomllib.loads((paths.shipped("images") / "default.toml").read_text())["suite"])
 
 
 def find(sandbox: SandboxRecord) -> Registries:
     from sbx.policy import package_clients
 
-    defaults, before = _image_defaults(sandbox), Registries.load_or_new(registries_path(sandbox))
+    defaults, before = _image_defaults(sandbox), Registries.of(sandbox)
     chosen = package_clients.choose(of_host(*_writable_by_guests([sandbox])), defaults, _suite(sandbox))
     return package_clients.reset_stale_files(before, chosen, defaults)
 
@@ -81,9 +81,20 @@ def wanted(sandbox: SandboxRecord) -> bool:
     return presets.discovers(rules.chosen_presets(rules.read_shared(sandbox), rules.read(sandbox)))
 
 
+def known_registries(sandbox: SandboxRecord) -> Registries:
+    """Those that it would get, if it has not started yet."""
+    if not Registries.file(sandbox).exists() and wanted(sandbox):
+        return find(sandbox)
+    return Registries.of(sandbox)
+
+
+def effective(sandbox: SandboxRecord) -> Policy:
+    return rules.load(sandbox, known_registries(sandbox))
+
+
 def current(sandbox: SandboxRecord, afresh: bool) -> Registries:
     """The package hosts of a running sandbox: found at each start, and the same until the next."""
-    path = registries_path(sandbox)
+    path = Registries.file(sandbox)
     stored = Registries.load_or_new(path)
     if (path.exists() and not afresh) or not wanted(sandbox):
         return stored
@@ -203,7 +214,7 @@ def _left_behind() -> Path:
 
 def ensure_go_modules(sandbox: SandboxRecord) -> None:
     """Once for each sandbox, since its first commit may later be pruned."""
-    if (sandbox.folder / CommittedModules.NAME).exists():
+    if CommittedModules.file(sandbox).exists():
         return
     if modules := _at_start(sandbox):
         modules -= set(LeftBehind.load_or_new(_left_behind()).projects.get(sandbox.project, ()))
@@ -233,7 +244,7 @@ def note_removal(sandbox: SandboxRecord) -> None:
 
 def _known(sandbox: SandboxRecord) -> set[str]:
     try:
-        if (sandbox.folder / CommittedModules.NAME).exists():
+        if CommittedModules.file(sandbox).exists():
             return set(CommittedModules.of(sandbox).modules)
         return _at_start(sandbox)
     except SbxError:

@@ -18,7 +18,6 @@ from sbx.config.reader import BadValueError, Section, located, read_text, read_t
 from sbx.http.names import split_authority
 from sbx.http.urlpaths import as_glob
 from sbx.policy.rules import WEB_PORTS, Rule, RuleSpec, make_rule
-from sbx.sandbox.record import SandboxRecord
 
 # The default hosts of package clients, as they were read from the clients themselves.
 
@@ -100,7 +99,11 @@ def client_rules(names: Iterable[str], source: str) -> list[Rule]:
 _NPM_AUDITS = ("/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick")
 
 
-class Registries(Document):
+class Registries(SandboxDocument):
+    """Those that a sandbox's package clients use."""
+
+    NAME: ClassVar[str] = "package-hosts.json"
+
     # By client. They hold no credentials.
     urls: dict[str, list[str]] = {}
     # What the guest needs in order to use the same places.
@@ -136,10 +139,6 @@ class Registries(Document):
                     for methods, paths in acts
                 ]
         return list(dict.fromkeys(rules))
-
-
-def registries_path(sandbox: SandboxRecord) -> Path:
-    return sandbox.folder / "package-hosts.json"
 
 
 DEFAULT = "packages"

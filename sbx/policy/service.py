@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -23,6 +23,7 @@ from sbx.policy.approvals import (
     Answer,
     Approval,
     ApprovalQueue,
+    How,
     Item,
     PolicyStatus,
     action_of,
@@ -33,7 +34,7 @@ from sbx.policy.approvals import (
 )
 from sbx.policy.decision import Decision, Request
 from sbx.policy.engine import Policy, Redirects
-from sbx.policy.presets import Registries, registries_path
+from sbx.policy.presets import Registries
 from sbx.policy.rules import Rule
 from sbx.sandbox.server import answers
 from sbx.vm.service import Context, Service
@@ -341,7 +342,7 @@ class PolicyService(Service):
     async def reload(self) -> None:
         before, self._stamp = self._registries, store.stamp(self.context.sandbox)
         try:
-            if self._deny_all or not registries_path(self.context.sandbox).exists():
+            if self._deny_all or not Registries.file(self.context.sandbox).exists():
                 await self._find_registries(afresh=False)
             self._load()
         except SbxError as error:
@@ -545,7 +546,7 @@ class PolicyService(Service):
         )
 
     @answers(answer_approval)
-    def answer(self, item_id: str, how: Literal["once", "always", "deny"]) -> bool:
+    def answer(self, item_id: str, how: How) -> bool:
         item = self._approvals.find(item_id)
         if how == "once" and not item.digest:
             raise _not_once(item, self.current)

@@ -4,8 +4,7 @@ from typing import Any
 
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line, some
-from sbx.policy import changes, package_hosts, presets, store
-from sbx.policy.changes import recorded
+from sbx.policy import package_hosts, presets, store
 from sbx.policy.engine import Policy
 from sbx.policy.rules import Rule, make_rule, split_hosts
 from sbx.sandbox.record import SandboxRecord
@@ -33,7 +32,7 @@ class PolicyStep(Step):
         if not (change.spec.allow or change.spec.preset):
             return
         rules, chosen = _asked_for(change)
-        with recorded(change.sandbox) as stored:
+        with store.recorded(change.sandbox) as stored:
             stored.add(rules)
             stored.presets = chosen or stored.presets
 
@@ -42,11 +41,11 @@ class PolicyStep(Step):
             package_hosts.ensure_client_hosts(change.sandbox, change.builder)
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
-        changes.pass_on(parent, child, inherit_grants)
+        store.pass_on(parent, child, inherit_grants)
 
     def withdraw(self, sandbox: SandboxRecord) -> None:
-        with recorded(sandbox) as stored:
-            changes.keep_restrictions(sandbox, stored)
+        with store.recorded(sandbox) as stored:
+            store.keep_restrictions(sandbox, stored)
 
     def removed(self, sandbox: SandboxRecord) -> None:
         package_hosts.note_removal(sandbox)

@@ -1,28 +1,34 @@
-"""Stored rules: one file for all sandboxes, and one for each."""
+"""Stored rules, and changes to them. There is one file for all sandboxes, and one for each.
+
+Where a function takes None for the sandbox, it means the file for all.
+"""
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec.structs import replace
 
-from sbx.base import paths
+from sbx.audit.log import note
+from sbx.base import events, paths
 from sbx.base.errors import SbxError, explain
 from sbx.base.files import Document, SandboxDocument, locked
+from sbx.http.names import HOST_LOOPBACK
 from sbx.policy import presets
 from sbx.policy.engine import Policy
-from sbx.policy.presets import CommittedModules, Registries, registries_path
-from sbx.policy.rules import Rule, check_stored
-from sbx.sandbox import origin
+from sbx.policy.presets import CommittedModules, Registries
+from sbx.policy.rules import ANY_HOST, Rule, RuleSpec, check_stored, make_rule
+from sbx.sandbox import client, origin
+from sbx.sandbox import store as sandboxes
 from sbx.sandbox.record import SandboxRecord
 
-# Marks a sandbox that has read sensitive data. The mark is on the host, so a rollback does not clear it.
 
+class SensitiveMark(SandboxDocument):
+    """Of a sandbox that has read sensitive data. It is on the host, so a rollback does not clear it."""
 
-class Mark(SandboxDocument):
     NAME: ClassVar[str] = "sensitive.json"
 
     servers: list[str] = []
@@ -30,43 +36,20 @@ class Mark(SandboxDocument):
 
 def sensitive_servers(sandbox: SandboxRecord) -> tuple[str, ...]:
     """The servers that it has read from."""
-    return tuple(Mark.of(sandbox).servers)
+    return tuple(SensitiveMark.of(sandbox).servers)
 
 
 def mark_sensitive(sandbox: SandboxRecord, servers: Iterable[str]) -> tuple[str, ...]:
-    with Mark.editing(sandbox) as stored:
+    with SensitiveMark.editing(sandbox) as stored:
         stored.servers = sorted({*stored.servers, *servers})
     return tuple(stored.servers)
 
 
 def clear_sensitive(sandbox: SandboxRecord) -> tuple[str, ...]:
     """Returns what the mark was."""
-    with Mark.editing(sandbox) as stored:
+    with SensitiveMark.editing(sandbox) as stored:
         before, stored.servers = stored.servers, []
     return tuple(before)
-
-
-# Keeping only what restricts, and only the presets that two choices have in common.
-
-
-def restrictions(rules: Iterable[Rule]) -> Iterator[Rule]:
-    """The restricting part of each rule. Ask rules and push or size limits also restrict other rules."""
-    for rule in rules:
-        limits = rule.git_push or rule.max_request is not None or rule.max_response is not None
-        if rule.effect == "deny":
-            yield rule
-        elif (limits or rule.effect == "ask") and not rule.audit_only:
-            opening = dict.fromkeys(("tunnel", "private", "model", "registry", "login"), False)
-            yield replace(rule, limits_only=True, **opening)
-
-
-def presets_within(wanted: Sequence[str], within: Sequence[str]) -> tuple[list[str], list[Rule]]:
-    """The presets that both name or include, and the restrictions of the other `wanted` ones."""
-    offered, allowed = presets.expand(wanted), presets.expand(within)
-    kept = [name for name in offered if name in allowed]
-    included = {inner for name in kept for inner in offered[name].include}
-    dropped = presets.rules_of([name for name in offered if name not in allowed], Registries())
-    return [name for name in kept if name not in included] or kept or ["locked"], [*restrictions(dropped)]
 
 
 class PolicyFile(Document, forbid_unknown_fields=True):
@@ -85,7 +68,6 @@ def path_of(sandbox: SandboxRecord | None) -> Path:
 
 
 def read(sandbox: SandboxRecord | None) -> PolicyFile:
-    """None is the global file."""
     return _read(path_of(sandbox), is_global=sandbox is None)
 
 
@@ -117,7 +99,7 @@ def _read(path: Path, is_global: bool) -> PolicyFile:
     except SbxError as error:
         raise SbxError(f"{path} is damaged: {error.message}", "repair it, or move it away") from None
     if is_global:
-        stored.rules = [msgspec.structs.replace(rule, source="global") for rule in stored.rules]
+        stored.rules = [replace(rule, source="global") for rule in stored.rules]
     return stored
 
 
@@ -156,7 +138,13 @@ def stamp(sandbox: SandboxRecord) -> list[tuple[int, int, int] | None]:
         return found.st_ino, found.st_mtime_ns, found.st_size
 
     own_presets = sorted(presets.own_folder().glob("*.toml"))
-    files = (path_of(None), path_of(sandbox), Mark.file(sandbox), presets.learned_path(), *own_presets)
+    files = (
+        path_of(None),
+        path_of(sandbox),
+        SensitiveMark.file(sandbox),
+        presets.learned_path(),
+        *own_presets,
+    )
     return list(map(of, (*files, *_of_client(sandbox))))
 
 
@@ -171,7 +159,7 @@ def load(sandbox: SandboxRecord, registries: Registries | None = None) -> Policy
 def _load(sandbox: SandboxRecord, registries: Registries | None) -> Policy:
     shared, own = read_shared(sandbox), read(sandbox)
     chosen = chosen_presets(shared, own)
-    registries = registries or Registries.load_or_new(registries_path(sandbox))
+    registries = registries or Registries.of(sandbox)
     rules, now = [*own.rules, *shared.rules, *presets.rules_of(chosen, registries)], time.time()
     return Policy(
         (rule for rule in rules if rule.expires is None or rule.expires > now),
@@ -182,3 +170,142 @@ def _load(sandbox: SandboxRecord, registries: Registries | None) -> Policy:
         sensitive=sensitive_servers(sandbox),
         go_modules=CommittedModules.of(sandbox).modules,
     )
+
+
+@contextlib.contextmanager
+def recorded(sandbox: SandboxRecord | None) -> Iterator[PolicyFile]:
+    """Edit the rules. A change that opens anything is not made unless it can be recorded."""
+    with edit(sandbox) as stored:
+        before, chosen = list(stored.rules), stored.presets
+        yield stored
+        old, new = set(before), set(stored.rules)
+        added = [rule for rule in stored.rules if rule not in old]
+        kept = {rule.id for rule in added}
+        removed = [rule for rule in before if rule not in new and rule.id not in kept]
+        changes: list[dict[str, Any]] = [
+            {
+                "event": event,
+                "rules": list(map(str, which)),
+                "expires": which[0].expires,
+                "source": which[0].source,
+            }
+            for event, which in (("removed", removed), ("added", added))
+            if which
+        ]
+        if stored.presets != chosen:
+            changes.append({"event": "preset", "presets": stored.presets})
+        only_shuts = stored.presets == chosen and not removed and all(r.effect == "deny" for r in added)
+        for each in [sandbox] if sandbox else sandboxes.sandboxes():
+            for change in changes:
+                try:
+                    note(each, "policy", **{key: value for key, value in change.items() if value is not None})
+                except SbxError as error:
+                    if not only_shuts:
+                        raise
+                    events.warn(error.message)
+
+
+@contextlib.contextmanager
+def changing(sandbox: SandboxRecord | None) -> Iterator[PolicyFile]:
+    """Like `recorded`, and the change is in force when the block ends."""
+    with recorded(sandbox) as stored:
+        yield stored
+    if sandbox is None:
+        client.reload_all()
+    else:
+        client.reload(sandbox)
+
+
+def deny_everything(sandbox: SandboxRecord) -> None:
+    """Global rules too then open nothing."""
+    with recorded(sandbox) as stored:
+        stored.add(make_rule(each, deny=True) for each in (ANY_HOST, "0.0.0.0/0", "::/0", HOST_LOOPBACK))
+
+
+def set_rules(
+    sandbox: SandboxRecord,
+    source: str,
+    allow: Iterable[str | RuleSpec] = (),
+    deny: Iterable[str | RuleSpec] = (),
+    *,
+    model: Iterable[str | RuleSpec] = (),
+    login: bool = False,
+) -> None:
+    """Replace the rules that come from a profile or the project."""
+    wanted = [replace(make_rule(each, source=source), model=True) for each in model]
+    wanted += [make_rule(each, source=source) for each in allow]
+    wanted = [replace(rule, login=login) for rule in wanted]
+    wanted += [make_rule(each, source=source, deny=True) for each in deny]
+    with recorded(sandbox) as stored:
+        had = {rule for rule in stored.rules if rule.source == source}
+        if source == "project" and sandbox.parent:
+            wanted = _follow_rules(had, wanted)
+        if had != set(wanted):
+            stored.rules = [rule for rule in stored.rules if rule.source != source]
+            stored.add(wanted)
+
+
+# What a fork inherits: always the rules that restrict, and the rules that allow only on request.
+
+
+def restrictions(rules: Iterable[Rule]) -> Iterator[Rule]:
+    """The restricting part of each rule. Ask rules and push or size limits also restrict other rules."""
+    for rule in rules:
+        limits = rule.git_push or rule.max_request is not None or rule.max_response is not None
+        if rule.effect == "deny":
+            yield rule
+        elif (limits or rule.effect == "ask") and not rule.audit_only:
+            opening = dict.fromkeys(("tunnel", "private", "model", "registry", "login"), False)
+            yield replace(rule, limits_only=True, **opening)
+
+
+def presets_within(wanted: Sequence[str], within: Sequence[str]) -> tuple[list[str], list[Rule]]:
+    """The presets that both name or include, and the restrictions of the other `wanted` ones."""
+    offered, allowed = presets.expand(wanted), presets.expand(within)
+    kept = [name for name in offered if name in allowed]
+    included = {inner for name in kept for inner in offered[name].include}
+    dropped = presets.rules_of([name for name in offered if name not in allowed], Registries())
+    return [name for name in kept if name not in included] or kept or ["locked"], [*restrictions(dropped)]
+
+
+def pass_on(parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
+    if marked := sensitive_servers(parent):
+        mark_sensitive(child, marked)
+    if Registries.file(parent).exists():
+        Registries.of(parent).store(child)
+    if CommittedModules.file(parent).exists():
+        CommittedModules.of(parent).store(child)
+    theirs = read(parent)
+    if not inherit_grants:
+        keep_restrictions(parent, theirs)
+    with edit(child) as ours:
+        ours.presets = theirs.presets
+        ours.add(theirs.rules)
+
+
+def keep_restrictions(sandbox: SandboxRecord, stored: PolicyFile) -> None:
+    """Leave only what denies or limits, and no preset that a new sandbox would lack."""
+    had, stored.rules = stored.rules, []
+    stored.add(restrictions(had))
+    if stored.presets is not None:
+        usual = chosen_presets(read_shared(sandbox), PolicyFile())
+        _limit_presets(stored, stored.presets, within=usual)
+
+
+def _limit_presets(ours: PolicyFile, wanted: Sequence[str], within: Sequence[str]) -> None:
+    ours.presets, limits = presets_within(wanted, within)
+    ours.add(replace(rule, source="sandbox") for rule in limits)
+
+
+def follow_presets(fork: SandboxRecord, ours: PolicyFile, wanted: Sequence[str] | None) -> None:
+    """Apply the project's new presets, or the defaults for None. A fork never gains access from this."""
+    shared = read_shared(fork)
+    had = chosen_presets(shared, ours)
+    _limit_presets(ours, wanted or chosen_presets(shared, PolicyFile()), within=had)
+
+
+def _follow_rules(had: Collection[Rule], wanted: Sequence[Rule]) -> list[Rule]:
+    """A fork keeps the project rules that it already has, and takes only the restrictions of new ones."""
+    return [rule for rule in wanted if rule in had] + [
+        *restrictions(rule for rule in wanted if rule not in had)
+    ]

@@ -11,10 +11,10 @@ from sbx.agents import profile
 from sbx.audit import reader
 from sbx.audit.chain import Record
 from sbx.audit.log import note
+from sbx.audit.reader import describe_request
 from sbx.base.errors import NotFoundError, SbxError
 from sbx.base.text import counted, one_line, some
 from sbx.config.settings import load_settings
-from sbx.policy.changes import describe_request
 from sbx.policy.store import selector
 from sbx.sandbox.record import SandboxRecord
 from sbx.workspace import access

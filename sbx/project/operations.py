@@ -23,15 +23,18 @@ from sbx.lifecycle.reconcile import reconcile
 from sbx.policy import operations as policy
 from sbx.policy import presets
 from sbx.policy import store as rules
-from sbx.policy.rules import Rule
+from sbx.policy.engine import Policy
+from sbx.policy.rules import Rule, make_rule
 from sbx.project import devcontainer, file, survey
 from sbx.project import trust as trusted
 from sbx.project.applied import Applied, follows_a_file
 from sbx.project.step import is_in_force
 from sbx.project.trust import effects
 from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import on_client
 from sbx.sandbox.step import Spec
+from sbx.secrets import grants
 from sbx.secrets import store as secrets
 from sbx.tree import nofollow
 from sbx.workspace import git, scan
@@ -177,7 +180,7 @@ def review() -> ProjectReview:
     if wanted == before:
         return ProjectReview(root / file.NAME, wanted, True, effects(new), None)
     sandbox = store.existing_or_planned(None)
-    opens = policy.project_file_openings(sandbox, rules.load(sandbox), old or file.ProjectFile(), new)
+    opens = _openings(sandbox, old or file.ProjectFile(), new)
     return ProjectReview(root / file.NAME, wanted, False, effects(new), effects(old) if old else None, opens)
 
 
@@ -287,3 +290,22 @@ def _update_sandboxes(root: Path, text: str) -> None:
             errors.append(SbxError(message, f"{error.hint}; `sbx context rm` forgets a host that is gone"))
     if errors:
         raise errors[0]
+
+
+def _openings(sandbox: SandboxRecord, old: file.ProjectFile, new: file.ProjectFile) -> list[str]:
+    """What following `new` would open. The sandbox need not follow either file yet."""
+    current, registries = rules.load(sandbox), presets.Registries.of(sandbox)
+
+    def following(contents: file.ProjectFile) -> Policy:
+        chosen = presets.checked(contents.preset) or ([presets.DEFAULT] if old.preset else current.presets)
+        own = [r for r in current.rules if r.source != "project" and not r.source.startswith("preset:")]
+        own += [make_rule(each, source="project") for each in contents.allowed]
+        own += [make_rule(each, source="project", deny=True) for each in contents.deny]
+        return Policy([*own, *presets.rules_of(chosen, registries)])
+
+    held = {each.secret.name: each.secret for each in grants.granted(sandbox)}
+    named = {name: secret for name in new.secret if (secret := secrets.find(name))}
+    added = [secret for name, secret in named.items() if name not in held and name not in old.secret]
+    kept = [each for each in (held | named).values() if each not in added]
+    lines = policy.describe_openings(following(old), following(new), kept)
+    return lines + [f'requests with your SECRET "{s.name}", to {some(s.binding.hosts)}' for s in added]

@@ -15,9 +15,9 @@ from sbx.config.defaults import Defaults, layered
 from sbx.config.options import Options
 from sbx.config.reader import convert
 from sbx.config.settings import load_settings
-from sbx.policy import changes, presets
-from sbx.policy.changes import recorded, set_rules
+from sbx.policy import presets
 from sbx.policy.rules import make_rule
+from sbx.policy.store import follow_presets, recorded, set_rules
 from sbx.ports import record
 from sbx.project import applied, file, trust
 from sbx.project.applied import Applied, follows_a_file
@@ -236,7 +236,7 @@ def _set_presets(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> None:
     with recorded(sandbox) as stored:
         given = {name.strip() for word in old.preset for name in word.split(",")}
         if sandbox.parent:
-            changes.follow_presets(sandbox, stored, wanted)
+            follow_presets(sandbox, stored, wanted)
         elif set(stored.presets or ()) == given:
             stored.presets = wanted or None  # None goes back to the user's global choice
         elif stored.presets != wanted:

@@ -8,11 +8,11 @@ from urllib.parse import unquote_to_bytes
 
 from sbx.base.text import some
 from sbx.http.messages import Headers, header, without
-from sbx.secrets import validation
+from sbx.secrets import bindings
 from sbx.secrets.grants import SecretGrant
 from sbx.secrets.logins import AgentLogin
 
-_CUSTOM = validation.CUSTOM_HEADER.encode()
+_CUSTOM = bindings.CUSTOM_HEADER.encode()
 _SCHEME = re.compile(rb"[A-Za-z-]{1,24} +")
 _SIGNED = re.compile(rb"AWS4-[A-Z0-9-]+ +Credential=(\w+)/")
 # Long enough to be a token, and not a word of syntax such as "token=" or "x-oauth-basic".
@@ -88,7 +88,7 @@ class Credentials:
         for name, value in headers:
             if name == _CUSTOM and name in self._by_header:
                 for placeholder, secret in self._by_header[name]:
-                    custom |= validation.headers_in(values[secret]) if value == placeholder else {}
+                    custom |= bindings.headers_in(values[secret]) if value == placeholder else {}
             elif name in self._by_header:
                 login = _basic(value)
                 text = login or value

@@ -1,8 +1,9 @@
-"""Bindings, which say where a secret may be sent and what it looks like, and those of known services."""
+"""Bindings, which say where a secret may be sent, in which headers, and what its placeholder looks like."""
 
 import contextlib
 import copy
 import functools
+import json
 import os
 import re
 import secrets
@@ -21,6 +22,12 @@ from sbx.base.errors import UsageError
 from sbx.config.reader import Section, read_toml
 from sbx.http.names import HOST_LOOPBACK, Host, authority, split_authority
 from sbx.http.urlpaths import read_path
+
+_HEADER = re.compile(r"[a-z0-9][a-z0-9_-]{0,127}")
+# The proxy writes these itself, or acts on them.
+_RESERVED_HEADERS = re.compile(
+    r"host|connection|keep-alive|upgrade|expect|te|(content|transfer|accept|proxy|sec-websocket)-(?!protocol).*"
+)
 
 
 class Binding(Section):
@@ -72,6 +79,25 @@ def _covers(pattern: str, destination: str) -> bool:
     if pattern.startswith("*"):
         return destination.endswith(pattern[1:]) and destination.count(".") == pattern.count(".")
     return destination == pattern
+
+
+def host_pattern(text: str) -> str:
+    """A name, a wildcard or a pasted URL, as `Binding.hosts` holds it."""
+    scheme, is_url, rest = text.strip().partition("://")
+    place = re.split("[/?#]", rest)[0] if is_url else scheme
+    if "@" in place:
+        raise UsageError("a host cannot hold a user name or password", "leave out all up to the '@'")
+    stars = next((each for each in ("**.", "*.") if place.startswith(each)), "")
+    host, port = split_authority(place.removeprefix(stars), 443)
+    if port == 80 or (is_url and scheme.lower() not in ("https", "wss")):
+        raise UsageError("a secret is sent only over TLS", "name the host alone, or its https:// URL")
+    if stars and ("." not in host or host.address):
+        raise UsageError(f"{text!r} would send the secret to strangers", "write it like *.example.com")
+    return f"{stars}{host}:{port}"
+
+
+def may_set_header(name: str) -> bool:
+    return bool(_HEADER.fullmatch(name)) and not _RESERVED_HEADERS.fullmatch(name)
 
 
 class Service(Binding):
@@ -158,6 +184,49 @@ def gateway_in_environment(name: str) -> tuple[str, Gateway] | None:
             gateway = unless_usual(name, Gateway.at(template.replace("{}", value), f"${variable}"))
             return (variable, gateway) if gateway else None
     return None
+
+
+# The headers that a user adds to an agent's model requests. They often hold a key, so they are a secret.
+# The guest sends one header with a placeholder, and the proxy puts all of them in its place. Their values are
+# never stored: each command hands them to the supervisor.
+
+CUSTOM_HEADER = "x-sbx-headers"
+HEADERS_PREFIX = "headers:"
+# These switch features of the API, and the agent merges them with its own.
+_PLAIN = ("anthropic-beta", "anthropic-version")
+# Masking a short word, such as a team's name, would damage the model's answers.
+_TOKEN = re.compile(r"(?=[A-Za-z_.~+/=-]*[0-9])[\w.~+/=-]{12,}|[\w.~+/=-]{24,}", re.ASCII)
+
+
+def headers_name(agent: str) -> str:
+    """No secret of the user's can have such a name."""
+    return f"{HEADERS_PREFIX}{agent}"
+
+
+def split_headers(text: str, place: str) -> tuple[list[str], str | None]:
+    """The lines that the guest may have, and the secret's value, if any. Errors quote nothing."""
+    plain, hidden = [], {}
+    for number, line in enumerate(text.splitlines(), 1):
+        name, colon, value = map(str.strip, line.partition(":"))
+        if not line.strip():
+            continue
+        if not (colon and may_set_header(name.lower()) and value.isprintable()):
+            raise UsageError(
+                f"line {number} of {place} is not a header that sbx can send", "write it like X-Team: search"
+            )
+        if name.lower() in _PLAIN:
+            plain.append(f"{name}: {value}")
+        else:
+            hidden[name.lower()] = value
+    return plain, json.dumps(hidden) if hidden else None
+
+
+def headers_in(value: str) -> dict[bytes, bytes]:
+    return {name.encode(): text.encode() for name, text in json.loads(value).items()}
+
+
+def tokens_in(value: str) -> list[str]:
+    return [token for text in json.loads(value).values() for token in _TOKEN.findall(text)]
 
 
 # Secrets that a client lends to this machine. Their values are never written here.

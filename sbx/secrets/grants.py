@@ -12,8 +12,8 @@ from sbx.http.names import HOST_LOOPBACK
 from sbx.sandbox import store as sandboxes
 from sbx.sandbox.client import on_supervisor
 from sbx.sandbox.record import SandboxRecord
-from sbx.secrets import bindings, store, validation
-from sbx.secrets.bindings import Gateway, known_services
+from sbx.secrets import bindings, store
+from sbx.secrets.bindings import Binding, Gateway, known_services
 from sbx.secrets.store import LentSecret, Secret
 
 _REST_OF_AWS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -43,6 +43,10 @@ def _path(sandbox: SandboxRecord) -> Path:
     return sandbox.folder / "secrets.json"
 
 
+def _headers_secret(name: str, hosts: list[str]) -> Secret:
+    return Secret(name=name, binding=Binding(hosts=hosts, headers=[bindings.CUSTOM_HEADER], parameters=[]))
+
+
 def granted(sandbox: SandboxRecord) -> list[SecretGrant]:
     grants = _GrantsFile.load_or_new(_path(sandbox))
     found = []
@@ -50,7 +54,7 @@ def granted(sandbox: SandboxRecord) -> list[SecretGrant]:
         terms = grants.lent.get(name)
         with bindings.holding_loans({}):
             secret = LentSecret.under(name, terms) if terms else store.find(name)
-        if secret := validation.headers_secret(name, grants.hosts[name]) if name in grants.hosts else secret:
+        if secret := _headers_secret(name, grants.hosts[name]) if name in grants.hosts else secret:
             if name in grants.gateways and not secret.is_stored:
                 secret.binding = bindings.bound_to_gateway(secret.binding, Gateway.at(grants.gateways[name]))
             found.append(SecretGrant(secret, grants.placeholders[name], from_env))
@@ -84,7 +88,7 @@ def value_in_environment(secret: Secret, variable: str | None) -> str | None:
         return bindings.held_loans()[secret.name].value if secret.name in bindings.held_loans() else None
     named = bindings.gateway_in_environment(secret.name)
     value = os.environ.get(variable or "", "").strip()
-    is_headers = secret.name.startswith(validation.HEADERS_PREFIX)  # settings files may hold them instead
+    is_headers = secret.name.startswith(bindings.HEADERS_PREFIX)  # settings files may hold them instead
     if is_headers or not value or secret.binding.url != (named and str(named[1])):
         return None
     if secret.binding.signs:
@@ -149,7 +153,7 @@ def grant(
 
 
 def grant_headers(sandbox: SandboxRecord, agent: str, variable: str, hosts: list[str]) -> None:
-    secret = validation.headers_secret(validation.headers_name(agent), hosts)
+    secret = _headers_secret(bindings.headers_name(agent), hosts)
     with _GrantsFile.edit(_path(sandbox)) as grants:
         _add(sandbox, grants, secret.name, variable, None, agent=agent)
         grants.placeholders.setdefault(secret.name, secret.binding.new_placeholder())

@@ -22,9 +22,8 @@ from sbx.config.reader import Section, checking, require
 from sbx.policy.decision import Request
 from sbx.sandbox.record import SandboxRecord
 from sbx.secrets import store
-from sbx.secrets.bindings import Binding
+from sbx.secrets.bindings import Binding, host_pattern
 from sbx.secrets.store import Kind, Secret, backend
-from sbx.secrets.validation import host_pattern
 
 # Logins that a guest holds. The host keeps digests of their tokens, so that the proxy accepts no others.
 

@@ -1,28 +1,36 @@
 """Storing secrets, and granting them to sandboxes. No call returns a value of one."""
 
+import copy
+import os
+import re
+import shutil
 from collections.abc import Callable, Sequence
+from urllib.parse import urlsplit
 
 import msgspec
 
 from sbx.audit.log import note
-from sbx.base import events
+from sbx.base import events, paths, process
 from sbx.base.errors import NotFoundError, SbxError, UsageError
+from sbx.base.units import checked_name
 from sbx.config.settings import load_settings
+from sbx.http.names import canonical_host
 from sbx.sandbox import client, remotes
 from sbx.sandbox import store as sandboxes
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only
-from sbx.secrets import bindings, grants, logins, store, validation
-from sbx.secrets.bindings import known_services
+from sbx.secrets import bindings, grants, logins, store
+from sbx.secrets.bindings import Binding, known_services
 from sbx.secrets.git_signing import SigningGrant
 from sbx.secrets.step import store_grant
-from sbx.secrets.store import MAX_VALUE, Secret
+from sbx.secrets.store import Secret
 from sbx.tree.nofollow import below
 from sbx.workspace import git
 from sbx.workspace.record import writable_folders
 
-__all__ = ["MAX_VALUE"]
-
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_GIT_USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,127}")
+_RESERVED_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "PWD", "SHELL", "TERM", "USER")
 _SHORT_VALUE = 8
 
 
@@ -118,8 +126,8 @@ def put(
         raise UsageError("--url already says where the secret goes", "leave out --host")
     changed = _draft(secret, url, own_hosts=bool(hosts))
     if aws_profile is not None:
-        validation.use_aws_profile(changed, aws_profile)
-    validation.change(changed, list(hosts), list(variables), list(headers), git_user, own_tokens)
+        _use_aws_profile(changed, aws_profile)
+    _change_binding(changed, list(hosts), list(variables), list(headers), git_user, own_tokens)
     if not sources and store.find(secret) is None:
         raise store.missing(secret)
     if ttl is not None:
@@ -147,12 +155,102 @@ def put(
 
 
 def _draft(name: str, url: str | None = None, *, own_hosts: bool = False) -> Secret:
-    secret = validation.draft(name, own_hosts=own_hosts)
+    """The stored secret or the known service to make changes to, or else a new one."""
+    secret, service = store.find(checked_name(name, "secret")), known_services().get(name)
+    if secret and (secret.is_stored or not (own_hosts and service and service.yields_name)):
+        secret = copy.deepcopy(secret)
+    else:
+        variable = re.sub(r"\W|^(?=\d)", "_", name.upper())
+        if variable in _RESERVED_VARIABLES:
+            variable += "_SECRET"
+        secret = Secret(name=name, binding=Binding(variables=[variable]))
+    if not (url or secret.is_stored or own_hosts):
+        url = _gateway_in_environment(name)
     if url:
         secret.binding = bindings.bound_to_gateway(secret.binding, bindings.Gateway.at(url))
-    elif not (secret.is_stored or own_hosts) and (named := bindings.gateway_in_environment(name)):
-        secret.binding = bindings.bound_to_gateway(secret.binding, named[1])
     return secret
+
+
+def _change_binding(
+    secret: Secret,
+    hosts: list[str] | None = None,
+    variables: list[str] | None = None,
+    headers: list[str] | None = None,
+    git_user: str | None = None,
+    own_tokens: bool | None = None,
+) -> None:
+    """Update the secret's binding. Arguments that are not given leave their field unchanged."""
+    binding = secret.binding
+    if hosts:
+        binding.url = None
+        binding.hosts = list(
+            dict.fromkeys(bindings.host_pattern(each) for text in hosts for each in text.split(","))
+        )
+    elif binding.registry and not binding.hosts:
+        binding.hosts = [_npm_registry(secret.name)]
+    if variables:
+        binding.variables = list(dict.fromkeys(map(_variable, variables)))
+    if headers:
+        binding.headers = list(dict.fromkeys(map(_header, headers)))
+    if git_user is not None:
+        if not _GIT_USER.fullmatch(git_user):
+            raise UsageError(f"{git_user!r} is not a user name for git", "write it like oauth2")
+        binding.git_user = git_user
+    if own_tokens is not None:
+        binding.own_tokens = own_tokens
+
+
+def _use_aws_profile(secret: Secret, profile: str) -> None:
+    if not re.fullmatch(r"\w[\w.+=,@/:-]{0,127}", profile):
+        raise UsageError(
+            f"{profile!r} is not the name of an AWS profile", "`aws configure list-profiles` lists them"
+        )
+    if not secret.binding.signs:
+        secret.binding = known_services()["aws"].binding()
+    secret.backend, secret.slot, secret.command, secret.aws_profile = None, "", None, profile
+    region = store.ask_aws(profile, "region")
+    for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):
+        secret.binding.env.pop(name, None)
+        if region != "none":
+            secret.binding.env[name] = region
+
+
+def _variable(text: str) -> str:
+    if not _VARIABLE.fullmatch(text) or text in _RESERVED_VARIABLES:
+        shown = text.partition("=")[0] + "=..." * ("=" in text)
+        raise UsageError(f"{shown!r} cannot be a secret's variable", "give only a name, like API_KEY")
+    return text
+
+
+def _header(text: str) -> str:
+    name = text.strip().lower().removesuffix(":")
+    if not bindings.may_set_header(name):
+        shown = text.partition(":")[0] + ": ..." * (":" in text)
+        raise UsageError(f"{shown!r} cannot be a secret's header", "give only a name, like X-Api-Key")
+    return name
+
+
+def _npm_registry(name: str) -> str:
+    hint = f"sbx secret set {name} --host HOST"
+    path = store.trusted_path()
+    if (npm := shutil.which("npm", path=path)) is None:
+        raise SbxError("npm is not installed on the host, so its registry is not known", hint)
+    # `npm run` exports the project's settings under these names.
+    env = {key: value for key, value in os.environ.items() if not key.startswith("npm_config_")}
+    asked = process.run(
+        [npm, "config", "get", "registry"],
+        cwd=paths.empty_dir(),
+        env=env | {"PATH": path},
+        hint=hint,
+        timeout=60,
+    )
+    try:
+        url = urlsplit(asked.stdout.decode().strip())
+        if url.scheme == "https":
+            return f"{canonical_host(url.hostname or '')}:{url.port or 443}"
+    except (ValueError, UsageError):
+        pass
+    raise SbxError("npm's registry is not an https:// URL, and a secret is sent only over TLS", hint)
 
 
 def announce(affected: list[SandboxRecord], event: str, secret: str) -> None:
@@ -202,7 +300,7 @@ def importable(secrets: Sequence[str] = ()) -> list[Importable]:
 def hosts_of(secret: str) -> list[str]:
     """Where it would be sent if it were stored now."""
     draft = _draft(secret, _gateway_in_environment(secret))
-    validation.change(draft)
+    _change_binding(draft)
     return draft.binding.hosts
 
 

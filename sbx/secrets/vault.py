@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sbx.base.errors import SbxError
 from sbx.http.names import HOST_LOOPBACK
-from sbx.secrets import logins, store, validation
+from sbx.secrets import bindings, logins, store
 from sbx.secrets.bindings import Binding, Gateway
 from sbx.secrets.grants import SecretGrant, value_in_environment
 from sbx.secrets.logins import AgentLogin
@@ -84,7 +84,7 @@ class Vault:
 
     def may_know_value(self, host: str, port: int) -> bool:
         """Whether this host may have been sent a value, even one that is no longer granted."""
-        return any(each.covers(host, port) for bindings in self._ever_used.values() for each in bindings)
+        return any(each.covers(host, port) for used in self._ever_used.values() for each in used)
 
     def cached(self, name: str) -> str | None:
         found = self._cached.get(name)
@@ -149,8 +149,8 @@ class Vault:
         ):
             return
         parts = value.split() if secret.binding.signs else [value]
-        if secret.name.startswith(validation.HEADERS_PREFIX):
-            parts = validation.tokens_in(value)
+        if secret.name.startswith(bindings.HEADERS_PREFIX):
+            parts = bindings.tokens_in(value)
         earlier = [each for each in self._recent.get(secret.name, ()) if each not in parts]
         self._recent[secret.name] = [*earlier, *parts][-_VALUES_KEPT:]
         self.scrubber.keep_only(each for values in self._recent.values() for each in values)
@@ -171,7 +171,7 @@ class Vault:
         if value := self._offered.get(name) or value_in_environment(grant.secret, grant.from_env):
             return store.checked_value(value)
         hint = f"sbx secret set {name}"
-        if name.startswith(validation.HEADERS_PREFIX):
+        if name.startswith(bindings.HEADERS_PREFIX):
             hint = f"`sbx run` again with {grant.from_env} set"
         elif grant.from_env:
             hint += f", or `sbx run` again with {grant.from_env} set"

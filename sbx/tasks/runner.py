@@ -27,7 +27,7 @@ from sbx.base.process import Process
 from sbx.base.text import one_line
 from sbx.lifecycle import reconcile, removal
 from sbx.mcp.grants import grants_path
-from sbx.policy.changes import deny_everything, set_rules
+from sbx.policy.store import deny_everything, set_rules
 from sbx.programs import summary
 from sbx.proxy.trust import authority_path
 from sbx.sandbox import store

@@ -8,9 +8,9 @@ from sbx.audit.log import note
 from sbx.base.errors import UsageError
 from sbx.policy import package_hosts
 from sbx.policy import store as rules
-from sbx.policy.changes import set_rules
 from sbx.policy.presets import Registries
 from sbx.policy.step import PolicyStep
+from sbx.policy.store import set_rules
 from sbx.programs import summary
 from sbx.sandbox import store
 from tests.support.inline import change_of, cli, stopped_sandbox

@@ -9,10 +9,11 @@ from sbx.audit.log import AuditLog
 from sbx.base.errors import SbxError
 from sbx.config.settings import Settings
 from sbx.lifecycle import removal
-from sbx.policy import changes, package_hosts
+from sbx.policy import package_hosts
 from sbx.policy import store as rules
 from sbx.policy.presets import Registries
 from sbx.policy.service import PolicyService
+from sbx.policy.store import pass_on
 from sbx.sandbox import store
 from sbx.vm.service import Context
 from sbx.workspace import discovery
@@ -99,7 +100,7 @@ def test_a_commit_between_two_sandboxes_counts(shop):
 def test_a_fork_has_its_parents(shop):
     parent, child = made(shop, "parent", "clone"), store.reserve("child")
     modules(parent)
-    changes.pass_on(parent, child, False)
+    pass_on(parent, child, False)
     assert modules(child) == ("own.test/a",)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from sbx.policy import changes, presets, store
+from sbx.policy import presets, store
 from sbx.sandbox.store import reserve
 from tests.support.rules import allow, ask, deny, push, request
 
@@ -14,7 +14,7 @@ def fork(family, rules=(), chosen=None, inherit=False):
     with store.edit(family[0]) as stored:
         stored.add(rules)
         stored.presets = chosen
-    changes.pass_on(*family, inherit)
+    store.pass_on(*family, inherit)
     return store.load(family[1])
 
 

@@ -13,7 +13,7 @@ from sbx.base.errors import SbxError
 from sbx.config.settings import ApprovalSettings, Settings
 from sbx.policy import approvals, package_hosts, store
 from sbx.policy import service as policy_service
-from sbx.policy.presets import Registries, registries_path
+from sbx.policy.presets import Registries
 from sbx.policy.service import MAX_HELD
 from sbx.sandbox.store import reserve
 from sbx.vm.service import Context
@@ -107,7 +107,7 @@ async def test_admission_records_the_policy_and_points_the_clients_at_the_mirror
     assert world.records("policy")[0]["digest"] == store.load(world.sandbox).digest
     assert world.written == ["/etc/npmrc"]
     assert world.service.decide(request("GET npm.corp.test/a")).allowed
-    assert registries_path(world.sandbox).exists()
+    assert Registries.file(world.sandbox).exists()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from sbx.audit.actions import Ledger
 from sbx.base.errors import SbxError
 from sbx.policy.approvals import send_action
-from sbx.policy.changes import set_rules
+from sbx.policy.store import set_rules
 from sbx.proxy.gate import Holder, TokenMeter
 from tests.support.proxy import KEY
 from tests.support.servers import git_backend

@@ -12,8 +12,8 @@ from websockets.sync.client import connect
 
 from sbx.cli.records import lines
 from sbx.policy import store
-from sbx.policy.changes import set_rules
 from sbx.policy.rules import RuleSpec
+from sbx.policy.store import set_rules
 from sbx.proxy import models
 from sbx.proxy.models import MAX_MODEL_BODY
 from tests.support.cli import wait_for

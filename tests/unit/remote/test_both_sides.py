@@ -2,7 +2,7 @@
 
 import pytest
 
-from sbx.policy import changes, presets, store
+from sbx.policy import presets, store
 from sbx.policy.store import PolicyFile
 from sbx.sandbox import origin
 from sbx.sandbox.record import SandboxRecord
@@ -40,5 +40,5 @@ def test_a_preset_that_is_left_out_still_denies(folders):
 
 
 def test_a_fork_falls_back_to_the_clients_preset(folders):
-    changes.keep_restrictions(served(None, ["locked"]), stored := PolicyFile(presets=["open"]))
+    store.keep_restrictions(served(None, ["locked"]), stored := PolicyFile(presets=["open"]))
     assert stored.presets == ["locked"]

@@ -8,8 +8,7 @@ import pytest
 
 from sbx.base.errors import SbxError
 from sbx.environment.service import bring_up_command
-from sbx.policy.changes import set_rules
-from sbx.policy.store import PolicyFile
+from sbx.policy.store import PolicyFile, set_rules
 from sbx.project import trust
 from sbx.project.applied import Applied
 from sbx.remote import calling, creating, hosts, mirror, served, stubs
