@@ -23,6 +23,7 @@ from sbx.images import mirror
 from sbx.images import store as images
 from sbx.policy import presets
 from sbx.policy import store as rules
+from sbx.policy.engine import Policy
 from sbx.policy.presets import CommittedModules, Registries
 from sbx.sandbox import client as control
 from sbx.sandbox import store
