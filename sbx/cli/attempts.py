@@ -266,6 +266,8 @@ def accept(
     Your files, index and HEAD stay as they are. sbx then offers to send the attempt's actions: the requests,
     such as a push, that were held back while it ran. No action is sent twice.
     """
+    from sbx.workspace.review import flag_lines
+
     ident = api.attempts.info(trial).id
     name = api.attempts.accept(ident, number, branch=branch, expect=expect, force=force)
     review = api.attempts.review(ident, number)
@@ -273,7 +275,7 @@ def accept(
     commit, chosen = review.attempt.result.commit, list(send or ())
     if not as_json:
         output.result(f"{name} is at {commit}.")
-        for line in api.workspace.flag_lines(review.flags):
+        for line in flag_lines(review.flags):
             output.result(line)
         sys.stdout.flush()
     if review.has_your_edits:

@@ -14,7 +14,8 @@ from sbx.cli import flags, output, records
 from sbx.cli.flags import Json, Name, Yes, add_group
 
 if TYPE_CHECKING:
-    from sbx.workspace.operations import Flag, PullResult, RepositoryChanges, Synced
+    from sbx.workspace.operations import PullResult, RepositoryChanges, Synced
+    from sbx.workspace.review import Flag
     from sbx.workspace.undo.operations import Changes, TurnInfo
 
 app = typer.Typer()
@@ -127,7 +128,9 @@ def show_patch(patch: Iterable[bytes], stat: bool = False) -> None:
 
 
 def show_flags(flags: "list[Flag]") -> None:
-    if lines := api.workspace.flag_lines(flags):
+    from sbx.workspace.review import flag_lines
+
+    if lines := flag_lines(flags):
         output.result("\n".join(["", *lines]))
 
 

@@ -26,7 +26,7 @@ from sbx.sandbox.step import Change, Step
 from sbx.tree.nofollow import is_utf8
 from sbx.vm.calls import replace_state, save_set_up
 from sbx.workspace import boot_settings
-from sbx.workspace.access import touched
+from sbx.workspace.review import touched_since
 
 # Where saved set-ups are kept: by project, and then by the digest of their inputs.
 
@@ -198,7 +198,7 @@ def save(change: Change) -> None:
             if why := why or _private_use(sandbox):
                 raise SbxError(why)
             files.write_atomic(draft / _AUTHORITY, authority_path(sandbox).read_bytes())
-            written = touched(sandbox, sandbox.created or 0) if sandbox.is_live else {}
+            written = touched_since(sandbox.project, sandbox.created or 0) if sandbox.is_live else {}
             Products(paths=list(filter(is_utf8, written))).save(draft / Products.NAME)
             if (stored := Container.of(sandbox)).source:
                 stored.save(draft / Container.NAME)

@@ -41,22 +41,21 @@ def relocate(sandbox: SandboxRecord, project: str) -> None:
 
 def _is_replaced(sandbox: SandboxRecord) -> bool:
     """Whether something other than a synced or mounted project is at its path."""
-    from sbx.workspace.sync import support
+    from sbx.workspace import discovery
 
     if sandbox.workspace == "mount":
-        return support.is_mounted_replaced(sandbox)
-    known, found = SyncState.of(sandbox).identity, support.identity_at(sandbox.project)
-    return sandbox.workspace == "sync" and not support.is_same(sandbox, known, found)
+        return discovery.is_mounted_replaced(sandbox)
+    known, found = SyncState.of(sandbox).identity, discovery.identity_at(sandbox.project)
+    return sandbox.workspace == "sync" and not discovery.is_same(sandbox, known, found)
 
 
 def _follow_with_sync(sandbox: SandboxRecord, project: str) -> None:
     """With another folder or repository, nothing counts as agreed. So neither side loses anything."""
     from sbx.workspace import discovery, own_files
-    from sbx.workspace.sync import support
 
-    found = support.identity_at(project)
+    found = discovery.identity_at(project)
     with SyncState.editing(sandbox) as state:
-        if state.identity and not support.is_same(sandbox, state.identity, found):
+        if state.identity and not discovery.is_same(sandbox, state.identity, found):
             state.starts_over = True
             fresh = discovery.discover(replace(sandbox, project=project))
             with Workspace.editing(sandbox) as workspace:
@@ -71,8 +70,8 @@ def _follow_with_sync(sandbox: SandboxRecord, project: str) -> None:
 
 def _move(sandbox: SandboxRecord, project: str) -> None:
     """The record changes last, so that an interrupted call can be repeated."""
+    from sbx.workspace import discovery
     from sbx.workspace.checkpoints import Store
-    from sbx.workspace.sync import support
 
     old = sandbox.project
 
@@ -90,7 +89,7 @@ def _move(sandbox: SandboxRecord, project: str) -> None:
     if sandbox.workspace == "sync":
         _follow_with_sync(sandbox, project)
     elif sandbox.workspace == "mount":
-        support.follow_mounted(sandbox, project)
+        discovery.follow_mounted(sandbox, project)
     with Booted.editing(sandbox) as booted:
         booted.dependencies = list(map(moved, booted.dependencies))
     if (trusted := trust.load(Path(old))) and not trust.load(Path(project)):
@@ -110,7 +109,7 @@ def _move(sandbox: SandboxRecord, project: str) -> None:
 
 
 def _check_move(sandbox: SandboxRecord, project: str) -> None:
-    from sbx.workspace import discovery, git, mounts
+    from sbx.workspace import git, mounts
 
     if os.path.exists(sandbox.project) and not _is_replaced(sandbox):
         raise SbxError(
@@ -121,7 +120,7 @@ def _check_move(sandbox: SandboxRecord, project: str) -> None:
         return
     mounts.check_shareable(project)
     if sandbox.is_live:
-        discovery.check_shareable(project)
+        mounts.check_case(project)
     # In the same place, the user can only mean that what is there now is the project.
     for repository in Workspace.of(sandbox).repositories[:1] if project != sandbox.project else ():
         git_dir = git.locate(project)

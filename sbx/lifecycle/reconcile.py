@@ -23,8 +23,7 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Spec
 from sbx.vm import host, power
 from sbx.vm.calls import seed_forks
-from sbx.workspace import access
-from sbx.workspace.clone import finish as clone_finish
+from sbx.workspace import access, clone
 
 # Reserving a record for a new sandbox, and showing with a lock that the process which made it lives.
 
@@ -127,7 +126,7 @@ def finish(change: Change) -> None:
     if change.spec.start or change.needs_start:
         power.start(change.sandbox)
     if change.needs_sync:
-        access.check_share(change.sandbox)
+        access.flush(change.sandbox)
     if change.spec.start:
         for step in STEPS:
             step.started(change)
@@ -250,7 +249,7 @@ def fork(
     should not have, before it counts as made.
     """
     refuse_shared(parent)
-    clone_finish.finish(parent)
+    clone.finish(parent)
     with contextlib.ExitStack() as held:
         children = _reserve(parent, names, owner or held, temporary=owner is not None)
         try:

@@ -20,10 +20,9 @@ from sbx.mcp.reach import Jail, Surroundings, jail_of
 from sbx.mcp.servers import Folder, ServerConfig
 from sbx.sandbox import store
 from sbx.sandbox.record import Mount, SandboxRecord
-from sbx.workspace import git
+from sbx.workspace import discovery, git
 from sbx.workspace.mounts import check_shareable
 from sbx.workspace.record import reached_folders, writable_folders
-from sbx.workspace.sync import support
 
 # Hiding what a sync keeps from the guest from a server that the user gave the real project, read-only.
 # Such files come and go while the user works, and a restart would cost the server its state. So the masks are
@@ -195,7 +194,7 @@ def prepare_launch(
 
     def restricted(jail: Jail) -> RestrictedPaths:
         if sandbox and sandbox.created and not sandbox.host:
-            support.check_mounted(sandbox)
+            discovery.check_mounted(sandbox)
         hidden, protected, _ = _guards(sandbox, settings, jail)
         if not server.folders:  # a folder that it names, such as ~/code, may have other projects in it
             tops = [Path(each.path) for each in jail.folders]

@@ -388,7 +388,7 @@ class JailGuardService(Service):
 
     async def flush(self, at_rest: bool = False) -> None:
         if self._guard:
-            await asyncio.to_thread(self._guard.settle)
+            await asyncio.to_thread(self._guard.flush)
 
     async def stopped(self) -> None:
         guard, self._guard = self._guard, None

@@ -22,7 +22,7 @@ from sbx.sandbox.sessions import (
     read_output,
     signal_program,
 )
-from sbx.workspace.clone import finish
+from sbx.workspace import clone
 
 __all__ = ["REPLAY", "STDERR", "STDIN", "AttachedSession", "Exit", "Input", "SessionInfo"]
 
@@ -78,7 +78,7 @@ def attach(name: str | None, program: str, size: Size = None) -> AttachedSession
 
 
 def _spec(sandbox: SandboxRecord, command: Command, size: Size, detach: bool = False) -> ExecSpec:
-    finish.finish(sandbox)
+    clone.finish(sandbox)
     if command.is_run:
         from sbx.workspace.undo import inventory
 

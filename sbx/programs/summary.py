@@ -17,7 +17,8 @@ from sbx.base.text import counted, one_line, some
 from sbx.config.settings import load_settings
 from sbx.policy.store import selector
 from sbx.sandbox.record import SandboxRecord
-from sbx.workspace import access
+from sbx.vm.status import state_of
+from sbx.workspace import access, review
 from sbx.workspace.secret_files import named_like_a_secret
 from sbx.workspace.sync.record import SyncState
 
@@ -32,7 +33,7 @@ def changed_files(sandbox: SandboxRecord, since: float) -> list[str]:
     if sandbox.workspace == "none" and not sandbox.mounts:
         return []
     try:
-        access.check_share(sandbox)
+        access.flush(sandbox)
         describe = {"sync": _of_sync, "mount": _of_mount, "clone": _of_clone}.get(sandbox.workspace)
         return access.findings(sandbox, since)[-_MAX_LINES:] + (describe(sandbox, since) if describe else [])
     except SbxError as error:
@@ -70,7 +71,7 @@ def _of_sync(sandbox: SandboxRecord, since: float) -> list[str]:
         lines.append(f"Changed in git: {some(list(named), _MAX_LINES)}")
     if any(each.path.endswith(".git/refs/stash") for each in changes.git):
         lines.append("The sandbox's stashes in `git stash list` have changed.")
-    lines += access.flag_lines(changes.flags, _MAX_LINES)
+    lines += review.flag_lines(changes.flags, _MAX_LINES)
     if stayed := sorted(path for path, when in state.ignored.items() if when >= since):
         lines.append(f"Ignored or secret, so only in the sandbox: {some(stayed, 2 * _MAX_LINES)}")
         if plain := [path for path in stayed if not named_like_a_secret(path.rpartition("/")[2])]:
@@ -83,11 +84,10 @@ def _of_sync(sandbox: SandboxRecord, since: float) -> list[str]:
 
 
 def _of_mount(sandbox: SandboxRecord, since: float) -> list[str]:
-    from sbx.workspace import review
     from sbx.workspace.checkpoints import Store
 
-    touched = access.touched(sandbox, since)
-    lines = _written(sorted(touched), "sbx diff") + access.flag_lines(
+    touched = review.touched_since(sandbox.project, since)
+    lines = _written(sorted(touched), "sbx diff") + review.flag_lines(
         review.of_files(sandbox, touched), _MAX_LINES
     )
     return lines + _deleted(Store(sandbox.project).missing() if load_settings().files.checkpoints else [])
@@ -96,7 +96,7 @@ def _of_mount(sandbox: SandboxRecord, since: float) -> list[str]:
 def _of_clone(sandbox: SandboxRecord, since: float) -> list[str]:
     from sbx.workspace.clone import pull
 
-    if not access.is_running(sandbox):
+    if state_of(sandbox) != "running":
         return []
     with access.cloned_work(sandbox, _TIMEOUT) as works:
         if not (unsaved := pull.unsaved(works)):
@@ -105,7 +105,7 @@ def _of_clone(sandbox: SandboxRecord, since: float) -> list[str]:
         return [
             f"Not pulled yet: {unsaved}. See `sbx diff`, then `sbx pull`.",
             *([f"  {some(changed, _MAX_LINES)}"] if changed else []),
-            *access.flag_lines(access.flags_of(works), _MAX_LINES),
+            *review.flag_lines(review.of_works(works), _MAX_LINES),
         ]
 
 

@@ -9,7 +9,7 @@ from sbx.base.errors import SbxError
 from sbx.base.files import SandboxDocument
 from sbx.sandbox.record import SandboxRecord
 from sbx.vm.status import State, state_of
-from sbx.workspace.clone import finish
+from sbx.workspace import clone
 
 
 class Applied(SandboxDocument):
@@ -76,7 +76,7 @@ def pending(sandbox: SandboxRecord, state: State) -> list[str]:
     ]
     if state != "stopped" and (keys := _waiting_for_boot(sandbox)):
         lines.append(f'"{name}" takes up the new {" and ".join(keys)} at its next boot: `sbx restart {name}`')
-    if finish.is_unfinished(sandbox):
+    if clone.is_unfinished(sandbox):
         lines.append(f'the clone in "{name}" is unfinished; the next command that needs it makes it again')
     if sandbox.workspace != "none" and not os.path.isdir(sandbox.project):
         lines.append(f'the project of "{name}" is gone; if you moved it, run `sbx relocate {name}` there')

@@ -95,6 +95,7 @@ def _add_defaults(change: Change) -> None:
     trust.check_folder(root, trusted)
     trust.check_mounts(root, trusted)
     project = trusted.contents(root)
+    change.guest_only = project.guest_only
     project.allow = []  # they are stored under a source of their own
     for each in () if origin.client_folder(root) else (user, project):
         each.publish = [text for text in each.publish if is_free(text, change.spec)]

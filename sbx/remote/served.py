@@ -49,7 +49,7 @@ from sbx.tasks import record as trials
 from sbx.version import __version__
 from sbx.vm.records import Machine
 from sbx.vm.status import state_of
-from sbx.workspace.clone import finish
+from sbx.workspace import clone
 from sbx.workspace.record import Workspace
 from sbx.workspace.undo import inventory
 
@@ -390,7 +390,7 @@ class _Session:
         request, spec = wire.decode(wire.receive(stream)[1], wire.Request), None
         if request.op == exec_program.name:
             spec = wire.arguments(exec_program.function, request, sandbox=sandbox)["spec"]
-            finish.finish(sandbox)
+            clone.finish(sandbox)
             if spec.is_run:
                 try:
                     inventory.before_run(sandbox, spec.label)

@@ -69,6 +69,8 @@ class Change(msgspec.Struct, kw_only=True):
     restrictions: list[str] = []
     # The globs that sbx.toml hides, trusted or not, if an existing sandbox is to follow it.
     hide: list[str] = []
+    # The folders that a new sandbox's sbx.toml keeps on the guest's disk.
+    guest_only: list[str] = []
     # The grants to take back.
     dropped: Options = msgspec.field(default_factory=Options)
     # The profile to prepare, if any.

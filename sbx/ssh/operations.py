@@ -9,7 +9,7 @@ from sbx.sandbox import store
 from sbx.sandbox.record import is_stub
 from sbx.sandbox.routing import on_stub
 from sbx.sandbox.sessions import run_in_guest
-from sbx.workspace.clone import finish
+from sbx.workspace import clone
 
 
 @on_stub
@@ -49,7 +49,7 @@ def serve(name: str, source: IO[bytes], sink: IO[bytes]) -> int:
     from sbx.ssh import config
 
     sandbox = store.require(name)
-    finish.finish(sandbox)
+    clone.finish(sandbox)
     files = server_files(config.host_key(sandbox), config.client_public_key(), sandbox.guest_root)
     prepared = run_in_guest(sandbox, PREPARE, cwd="/", stdin=files, timeout=120, helper="ssh_keys")
     if prepared.status:

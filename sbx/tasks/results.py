@@ -141,7 +141,7 @@ def _line_counts(source: HostRepository, old: str, new: str) -> list[tuple[int, 
 
 def export(trial: Trial, sandbox: SandboxRecord) -> Result:
     assert trial.repository and trial.snapshot
-    scripts, limit = access.remote_of(sandbox, timeout=_EXPORT_TIMEOUT), access.transfer_limit()
+    scripts, limit = access.scripts_of(sandbox, timeout=_EXPORT_TIMEOUT), access.transfer_limit()
     with work.fetched(sandbox, Workspace.of(sandbox), scripts, limit) as works:
         if changed := [each.source.record.path for each in works[1:] if each.changes]:
             raise SbxError(

@@ -11,7 +11,7 @@ from sbx.sandbox.routing import forwarded
 from sbx.vm import snapshots
 from sbx.vm.calls import remove_snapshot, restore_snapshot, take_snapshot
 from sbx.vm.records import Machine
-from sbx.workspace.clone import finish
+from sbx.workspace import clone
 
 
 class SnapshotInfo(msgspec.Struct):
@@ -63,7 +63,7 @@ def take(name: str | None, label: str | None = None) -> SnapshotInfo:
     """The sandbox keeps running. Of a stopped one, only the disk is saved."""
     sandbox = store.require(name)
     label = None if label is None else snapshots.checked_label(label)
-    finish.finish(sandbox)
+    clone.finish(sandbox)
     made = take_snapshot(sandbox, label)
     _mention_shared_files(sandbox, "going back will not change them")
     return next(each for each in list_all(sandbox.id) if each.id == made.id)

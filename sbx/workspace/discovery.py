@@ -1,13 +1,16 @@
-"""Finding a project's repositories, once, before any guest of the sandbox has run."""
+"""Finding a project's repositories, and telling later whether the folder at its path is still that project.
 
-import contextlib
+They are found once, before any guest of the sandbox has run.
+"""
+
 import os
-import tempfile
-from collections.abc import Collection
+
+from msgspec.structs import replace
 
 from sbx.base.errors import SbxError
 from sbx.sandbox.record import SandboxRecord
 from sbx.tree.nofollow import is_utf8
+from sbx.tree.reading import identity_of
 from sbx.workspace import git
 from sbx.workspace.record import Repository, Workspace
 from sbx.workspace.secret_files import SecretFilter, named_like_a_secret
@@ -60,32 +63,50 @@ def _submodule(work_tree: str) -> str | None:
     return git_dir if is_its_own and is_utf8(git_dir) else None
 
 
-# Detecting case-insensitive folders, such as Windows drives under WSL, FAT, and ext4 with casefold.
-# Files are hidden by name, so in such a folder `.ENV` would open a hidden `.env`. NTFS and ext4 choose case
-# sensitivity per folder, so each folder is tested.
+def identity_at(project: str, with_repository: bool = True) -> list[str]:
+    git_dir = git.git_dir_of(project) if with_repository else None
+    return [identity_of(project), identity_of(git.common_dir(git_dir)) if git_dir else ""]
 
 
-def _ignores_case(folder: str, names: Collection[str]) -> bool | None:
-    """Whether the folder ignores case. None if no name in it has a letter to test with."""
-    for name in names:
-        if name.isascii() and (other := name.swapcase()) != name:
-            return other not in names and os.path.lexists(f"{folder}/{other}")
-    return None
+def is_same(sandbox: SandboxRecord, known: list[str], found: list[str]) -> bool:
+    """Format 1 stored no identity, so git has to tell."""
+    if known:
+        return found[0] == known[0] and known[1] in ("", found[1])
+    for each in Workspace.of(sandbox).repositories[:1]:
+        git_dir = git.git_dir_of(sandbox.project)
+        return bool(git_dir and (not each.start or git.Git(git_dir).resolve(f"{each.start}^{{commit}}")))
+    return bool(found[0])
 
 
-def require_case_sensitive(folder: str, names: Collection[str]) -> None:
-    """Raise if the folder ignores case. `names` are its entries."""
-    if _ignores_case(folder, names):
+def is_mounted_replaced(sandbox: SandboxRecord) -> bool:
+    return not is_same(sandbox, Workspace.of(sandbox).identity, identity_at(sandbox.project))
+
+
+def check_mounted(sandbox: SandboxRecord) -> None:
+    """An older record has no identity, and gets it here."""
+    if sandbox.workspace != "mount" or not os.path.isdir(sandbox.project):
+        return
+    known, found = Workspace.of(sandbox).identity, identity_at(sandbox.project)
+    if not is_same(sandbox, known, found):
         raise SbxError(
-            f"{folder} cannot be shared: it ignores the case of names, so .ENV would open the hidden .env",
-            "use --clone, or move the project to a Linux filesystem (under WSL, to your home folder)",
+            f'{sandbox.project} or its repository is not the one that "{sandbox.name}" was made for',
+            f"run `sbx relocate {sandbox.name}` in the folder that is the project now, which then gets the "
+            f"sandbox's grants; or `sbx rm {sandbox.name}`",
         )
+    if not known:
+        with Workspace.editing(sandbox) as record:
+            record.identity = found
 
 
-def check_shareable(path: str) -> None:
-    """Check the top of a shared folder, with a temporary file if it has no name to test with."""
-    with contextlib.suppress(OSError):  # it is a file, or can be neither read nor written
-        if _ignores_case(path, names := os.listdir(path)) is None:
-            with tempfile.NamedTemporaryFile(prefix="sbx-case-", dir=path):
-                require_case_sensitive(path, os.listdir(path))
-        require_case_sensitive(path, names)
+def follow_mounted(sandbox: SandboxRecord, project: str) -> None:
+    """The user has said that this is the project now."""
+    found, moved = identity_at(project), replace(sandbox, project=project)
+    fresh = None if is_same(moved, Workspace.of(sandbox).identity, found) else discover(moved)
+    with Workspace.editing(sandbox) as record:
+        record.identity = found
+        if fresh:
+            record.repositories, record.common_dir = fresh.repositories, fresh.common_dir
+            # What the old repository tracked can be a real secret here.
+            record.tracked_secrets = [
+                each for each in record.tracked_secrets if each in fresh.tracked_secrets
+            ]

@@ -4,7 +4,8 @@ import contextlib
 import os
 import pwd
 import stat
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
 
 from sbx.base import paths
 from sbx.base.errors import SbxError, UsageError
@@ -122,3 +123,33 @@ def check_guest_paths(places: Sequence[str]) -> None:
             )
         if not is_utf8(place):
             raise UsageError(f"the name of {place!r} is not UTF-8", "rename it")
+
+
+def _ignores_case(folder: str, names: Collection[str]) -> bool | None:
+    """Whether the folder ignores case. None if no name in it has a letter to test with."""
+    for name in names:
+        if name.isascii() and (other := name.swapcase()) != name:
+            return other not in names and os.path.lexists(f"{folder}/{other}")
+    return None
+
+
+def require_case_sensitive(folder: str, names: Collection[str]) -> None:
+    """`names` are its entries.
+
+    Windows drives under WSL, FAT and ext4 with casefold ignore case. NTFS and ext4 decide that for each
+    folder, so each folder is tested.
+    """
+    if _ignores_case(folder, names):
+        raise SbxError(
+            f"{folder} cannot be shared: it ignores the case of names, so .ENV would open the hidden .env",
+            "use --clone, or move the project to a Linux filesystem (under WSL, to your home folder)",
+        )
+
+
+def check_case(path: str) -> None:
+    """Check the top of a shared folder, with a temporary file if it has no name to test with."""
+    with contextlib.suppress(OSError):  # it is a file, or can be neither read nor written
+        if _ignores_case(path, names := os.listdir(path)) is None:
+            with tempfile.NamedTemporaryFile(prefix="sbx-case-", dir=path):
+                require_case_sensitive(path, os.listdir(path))
+        require_case_sensitive(path, names)

@@ -24,7 +24,6 @@ from sbx.tree import nofollow
 from sbx.tree.nofollow import below
 from sbx.vm.records import Machine
 from sbx.workspace import access, copying, review, work
-from sbx.workspace.access import flag_lines
 from sbx.workspace.clone import pull as pulling
 from sbx.workspace.clone import seed
 from sbx.workspace.copying import CopyStats
@@ -33,8 +32,6 @@ from sbx.workspace.record import Workspace, branch_of, writable_folders
 from sbx.workspace.review import Flag
 from sbx.workspace.sync.record import SyncState
 from sbx.workspace.work import Commit, Work
-
-__all__ = ["Commit", "Flag", "flag_lines"]
 
 
 class FileChange(msgspec.Struct):
@@ -123,7 +120,7 @@ def diff_with_patches(
             if not commit:
                 raise UsageError(f"{base!r} is no commit of this project", "`git log` lists them")
             works[0].measure_from(commit)
-        flags = _narrow(works, flags + access.flags_of(works), paths)
+        flags = _narrow(works, flags + review.of_works(works), paths)
 
         def patch(repository: RepositoryChanges, stat: bool) -> Iterator[bytes]:
             found = next(each for each in works if each.source.record.path == repository.path)
@@ -173,12 +170,12 @@ def _narrow(works: Sequence[Work], flags: list[Flag], paths: Sequence[str]) -> l
 def _reviewed(sandbox: SandboxRecord) -> Iterator[tuple[list[Work], list[Flag]]]:
     """The work, and the flags that git knows nothing of."""
     access.require_project(sandbox)
-    access.check_share(sandbox)
+    access.flush(sandbox)
     if sandbox.workspace == "clone":
         with access.cloned_work(sandbox) as works:
             yield works, []
         return
-    touched = access.touched(sandbox, sandbox.created or 0)
+    touched = review.touched_since(sandbox.project, sandbox.created or 0)
     with work.mounted(sandbox, load_settings().files, list(touched)) as works:
         if not works:
             events.notice(
@@ -248,11 +245,11 @@ def pull(
         flags = diff(sandbox.id).flags
         events.notice("Nothing to pull: the project is shared, so the work is here already.")
         return PullResult(sandbox.project, [], flags)
-    scripts, limit, conflicts = access.remote_of(sandbox), access.transfer_limit(), list[str]()
+    scripts, limit, conflicts = access.scripts_of(sandbox), access.transfer_limit(), list[str]()
     with Workspace.editing(sandbox) as record, work.fetched(sandbox, record, scripts, limit) as works:
         if expect:
             _insist_on(expect, works, sandbox)
-        result = PullResult(sandbox.project, [], _narrow(works, access.flags_of(works), paths))
+        result = PullResult(sandbox.project, [], _narrow(works, review.of_works(works), paths))
         changed = [each.source.inside(path) for each in works for path in each.changes] if paths else []
         for chosen in paths:
             if not any(review.covers(chosen, path) for path in changed):
@@ -317,10 +314,10 @@ def sync(name: str | None, *, merge: bool = True) -> list[Synced]:
     sandbox = store.require(name)
     access.require_project(sandbox)
     if sandbox.is_live:
-        access.check_share(sandbox)
+        access.flush(sandbox)
         events.notice("Nothing to send: the project is shared, so the sandbox sees your commits already.")
         return []
-    results = seed.sync(sandbox, access.remote_of(sandbox), merge)
+    results = seed.sync(sandbox, access.scripts_of(sandbox), merge)
     note(sandbox, "sync", outcomes=[each.outcome for each in results])
     done, failed = [], []
     for each in results:
@@ -366,7 +363,7 @@ def copy_in(
         raise NotFoundError(f"there is no file or folder {source}", "check the path")
     start = guest_folder(sandbox) if from_here else sandbox.guest_root
     args = (start, target or ".", _name_of(source), "folder" if os.path.isdir(actual) else "file")
-    scripts = access.remote_of(sandbox, user).with_hint(
+    scripts = access.scripts_of(sandbox, user).with_hint(
         "check the path; with -u root any place can be written"
     )
     with _counting(sandbox, source, f":{target}") as stats:
@@ -393,7 +390,7 @@ def copy_out(
     bound = TransferLimit(
         access.transfer_limit().limit if limit is None else limit, "pass a larger --max-size"
     )
-    scripts = access.remote_of(sandbox, user).with_hint("check the path; with -u root any file can be read")
+    scripts = access.scripts_of(sandbox, user).with_hint("check the path; with -u root any file can be read")
     with (
         _counting(sandbox, f":{source}", target) as stats,
         scripts.receive("copy_out", start, source or ".") as stream,

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, NamedTuple
 
 from sbx.base.errors import SbxError
+from sbx.base.text import one_line
 from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow
 from sbx.workspace import git, scan, trees
@@ -64,6 +65,8 @@ _LEAVES = "is a link that leaves the project"
 _EXECUTABLE = "is a new executable"
 _BARE = "can make its folder a git repository"
 _ORDER = [_LEAVES, _BARE, *_KINDS, _EXECUTABLE]
+# File times come from a clock that lags by a tick.
+_TICK = 0.02
 
 
 @functools.cache
@@ -98,6 +101,18 @@ def ordered(flags: Sequence[Flag]) -> list[Flag]:
     return sorted(set(flags), key=lambda flag: (_ORDER.index(flag.why), flag.path))
 
 
+def flag_lines(flags: Sequence[Flag], most: int | None = None) -> list[str]:
+    flags = ordered(flags)
+    lines = [f"  {one_line(flag.path, 300)}  {flag.why}" for flag in flags[:most]]
+    if len(flags) > len(lines):
+        lines.append(f"  and {len(flags) - len(lines)} more: `sbx diff` lists them")
+    return ["Look at these before you use them on the host:", *lines] if lines else []
+
+
+def of_works(works: "Sequence[Work]") -> list[Flag]:
+    return [flag for each in works for flag in of_work(each)]
+
+
 def of_work(work: "Work") -> list[Flag]:
     """In the files as they are now, and at the tip of each branch that a pull would make."""
     scratch, compared = work.scratch, [work.changes]
@@ -124,7 +139,7 @@ def touched_since(top: str, time: float) -> dict[str, int]:
             with contextlib.suppress(OSError):
                 if (
                     not scan.is_folder(entry)
-                    and (about := entry.stat(follow_symlinks=False)).st_ctime >= time
+                    and (about := entry.stat(follow_symlinks=False)).st_ctime >= time - _TICK
                 ):
                     found[entry.path[len(top) + 1 :]] = about.st_mode
     return found

@@ -20,8 +20,7 @@ from sbx.sandbox.step import Change, Step
 from sbx.vm import power
 from sbx.vm.calls import stop_machine
 from sbx.vm.status import state_of
-from sbx.workspace import access
-from sbx.workspace.clone import finish
+from sbx.workspace import access, clone
 from sbx.workspace.record import Workspace, branch_of, shared_folders
 from sbx.workspace.sync.record import SyncState
 
@@ -33,25 +32,24 @@ class WorkspaceStep(Step):
     def check(self, change: Change) -> None:
         """The supervisor checks at each start. This is for one that runs, and comes before any new grant."""
         if not change.new and change.spec.start and change.sandbox.workspace == "mount":
-            from sbx.workspace.sync import support
+            from sbx.workspace import discovery
 
-            support.check_mounted(change.sandbox)
+            discovery.check_mounted(change.sandbox)
 
     def apply(self, change: Change) -> None:
         if change.new and change.sandbox.workspace != "none":
             from sbx.workspace import discovery
-            from sbx.workspace.sync import support
 
             record = discovery.discover(change.sandbox)
             record.pristine = record.own_dependencies = True
             if change.sandbox.workspace == "mount":
-                record.identity = support.identity_at(change.sandbox.project)
+                record.identity = discovery.identity_at(change.sandbox.project)
             record.store(change.sandbox)
             if tracked := discovery.tracked_but_hidden(change.sandbox, record):
                 events.warn(f"--hide cannot hide what is committed of {some(tracked)}: git's history has it")
 
     def started(self, change: Change) -> None:
-        finish.finish(change.sandbox, keep_ignored=change.is_warm)
+        clone.finish(change.sandbox, keep_ignored=change.is_warm)
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         if parent.workspace == "clone":
@@ -63,7 +61,7 @@ class WorkspaceStep(Step):
         if child.workspace == "clone":
             from sbx.workspace.clone import seed
 
-            seed.rename_branch(child, access.remote_of(child))
+            seed.rename_branch(child, access.scripts_of(child))
 
     def unsaved_work(self, sandbox: SandboxRecord) -> str | None:
         if sandbox.workspace == "sync":
@@ -74,7 +72,7 @@ class WorkspaceStep(Step):
         from sbx.workspace.clone import pull
 
         try:
-            if finish.is_unfinished(sandbox):
+            if clone.is_unfinished(sandbox):
                 return None if Workspace.of(sandbox).pristine else "whatever is in its unfinished clone"
             with access.cloned_work(sandbox, _TIMEOUT) as works:
                 unsaved = pull.unsaved(works)
@@ -87,8 +85,7 @@ class WorkspaceStep(Step):
         return "; ".join(parts) or None
 
     def removed(self, sandbox: SandboxRecord) -> None:
-        if sandbox.shares_folders:
-            access.leave_share(sandbox)
+        access.final_check(sandbox)
 
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
         record = Workspace.of(sandbox)
@@ -121,7 +118,7 @@ def _unsynced(sandbox: SandboxRecord) -> str | None:
     try:
         if SyncState.of(sandbox).armed:
             power.start(sandbox)
-        access.check_share(sandbox, rescan=True)
+        access.flush(sandbox, rescan=True)
     except SbxError as error:
         return f"whatever was not synced yet, which cannot be checked ({error.message})"
     state = SyncState.of(sandbox)
@@ -236,14 +233,14 @@ def _reshare(change: Change) -> bool:
 def _check_places(sandbox: SandboxRecord, shared: list[str], by_name: list[str]) -> None:
     """`by_name` are those of the `shared` paths in which files are protected by their names."""
     from sbx.tree import nofollow
-    from sbx.workspace import discovery, mounts
+    from sbx.workspace import mounts
 
     for path in shared:
         if not nofollow.is_utf8(path):
             raise UsageError(f"the name of {path!r} is not UTF-8", "rename it")
         mounts.check_shareable(path)
     for folder in by_name:
-        discovery.check_shareable(folder)
+        mounts.check_case(folder)
     # A mount may stand in for the empty workspace.
     mounts.check_guest_paths(
         [each.guest for each in sandbox.mounts] + [sandbox.guest_root] * (sandbox.workspace != "none")
@@ -272,12 +269,10 @@ def _choose(change: Change) -> None:
 
 
 def _check_sync(change: Change) -> None:
-    from sbx.project import file
     from sbx.workspace.sync import support
 
     sandbox = change.sandbox
-    own = file.parse(change.spec.project_file or "", Path(sandbox.project)).guest_only
-    if why := support.obstacle(sandbox.project, load_settings().files, own):
+    if why := support.obstacle(sandbox.project, load_settings().files, change.guest_only):
         raise CannotSyncError(
             f"{sandbox.project} cannot be synced: {why}",
             "use --workspace mount to share the folder itself, or --clone for a private copy",

@@ -9,9 +9,10 @@ if importlib.util.find_spec("sbx.workspace.journal"):
         session.begin_turn("program")
 
 else:
+    from sbx.workspace.inventory import Inventory
+
     from sbx.config.settings import FileSettings
     from sbx.workspace.checkpoints import Store
-    from sbx.workspace.undo.inventory import Inventory
 
     def kept(project):
         return (path.read_bytes() for path in Store(project).contents.glob("*"))

@@ -23,7 +23,7 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Booted
 from sbx.tree import nofollow
 from sbx.tree.inotify import FileEvent
-from sbx.workspace import discovery, git, quarantine, scan
+from sbx.workspace import git, mounts, quarantine, scan
 from sbx.workspace.mount.git_guard import GitGuard
 from sbx.workspace.mount.share import JailMasks, PathMasks
 from sbx.workspace.record import (
@@ -279,7 +279,7 @@ class ShareGuard:
             self._audit(at_rest=at_rest)
             self._save()
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Process every event up to now. Returns at once if there are none."""
         deadline = time.monotonic() + 3
         # Twice, because a scan in progress may add watches, which may have events of their own.
@@ -328,7 +328,7 @@ class ShareGuard:
                     self.scan_folder(folder)
                 continue
             if first:
-                discovery.require_case_sensitive(folder, [entry.name for entry in entries])
+                mounts.require_case_sensitive(folder, [entry.name for entry in entries])
             folders.append(folder)
             secrets += self._inspect(folder, entries)
         if fresh := [path for path in secrets if not self.hider.knows(path)]:

@@ -51,7 +51,7 @@ class WorkspaceService(Service):
     async def flush(self, at_rest: bool = False) -> None:
         """Git hooks and config that the guest wrote are disabled before `sbx exec` returns."""
         if self._guard:
-            await asyncio.to_thread(self._guard.settle)
+            await asyncio.to_thread(self._guard.flush)
 
     async def prepare(self, adopting: bool) -> None:
         await asyncio.to_thread(self._prepare, adopting, asyncio.get_running_loop())
@@ -65,9 +65,7 @@ class WorkspaceService(Service):
                 f"if you moved it, run `sbx relocate {sandbox.name}` in its new place",
             )
         if not adopting and sandbox.workspace == "mount":  # a file server that runs has its folder open
-            from sbx.workspace.sync import support
-
-            support.check_mounted(sandbox)
+            discovery.check_mounted(sandbox)
         if not adopting and not Machine.of(sandbox).resume_from:
             boot_settings.decide(sandbox, self.context.settings)
         if self._folders:
@@ -98,7 +96,7 @@ class WorkspaceService(Service):
         status.end_share_server(sandbox.run_dir)
         for folder in self._folders:
             mounts.check_shareable(folder.host)
-            discovery.check_shareable(folder.host)
+            mounts.check_case(folder.host)
         server = share.serve(store.of(sandbox).tools, sandbox.run_dir / "share.sock", self._folders)
         try:
             write_atomic(self._server_path, json.dumps(server).encode())

@@ -16,9 +16,10 @@ from sbx.tree import nofollow, versions
 from sbx.tree.reading import CHANGED, Reader
 from sbx.tree.replica import Replica
 from sbx.tree.versions import ABSENT, IGNORED, IGNORED_FOLDER, OWN, HeldError, Item, is_folder
-from sbx.workspace import git, project_paths
-from sbx.workspace.project_paths import ProjectPaths
+from sbx.workspace import git
+from sbx.workspace.sync import project_paths
 from sbx.workspace.sync.merge import DELETIONS, OVER_FOLDERS, Outcome, Step, merge
+from sbx.workspace.sync.project_paths import ProjectPaths
 from sbx.workspace.sync.record import HeldChanges
 from sbx.workspace.sync.remote import RemoteReplica
 from sbx.workspace.treatment import Treatment

@@ -38,10 +38,11 @@ from sbx.tree.git_values import (
 )
 from sbx.tree.versions import HeldError, Item, conflict_origin
 from sbx.tree.wire import WireError, checked_path
-from sbx.workspace import git, identity, objects, project_paths, quarantine
-from sbx.workspace.project_paths import ProjectPaths
-from sbx.workspace.project_repository import MADE_IN_SANDBOX, ProjectRepository
+from sbx.workspace import git, identity, objects, quarantine
+from sbx.workspace.sync import project_paths
 from sbx.workspace.sync.merge import Plan, Sides, Wait
+from sbx.workspace.sync.project_paths import ProjectPaths
+from sbx.workspace.sync.project_repository import MADE_IN_SANDBOX, ProjectRepository
 from sbx.workspace.sync.remote import RemoteReplica
 from sbx.workspace.treatment import Treatment
 from sbx.workspace.writer import Writer

@@ -13,7 +13,7 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.tree import versions
 from sbx.tree.reading import Reader
 from sbx.tree.versions import HeldError, Item
-from sbx.workspace import access
+from sbx.workspace import access, discovery
 from sbx.workspace.checkpoints import Store
 from sbx.workspace.journal import Turn
 from sbx.workspace.sync import support
@@ -23,7 +23,7 @@ from sbx.workspace.writer import open_writer
 
 def _find(sandbox: SandboxRecord, wanted: str) -> tuple[HeldChange, Item]:
     state = SyncState.of(sandbox)
-    if not support.is_same(sandbox, state.identity, support.identity_at(sandbox.project)):
+    if not discovery.is_same(sandbox, state.identity, discovery.identity_at(sandbox.project)):
         raise support.replaced(sandbox)
     for change in state.held:
         with contextlib.suppress(FileNotFoundError):
@@ -74,4 +74,4 @@ def answer(sandbox: SandboxRecord, wanted: str, approved: bool) -> None:
         change.refusal(sandbox).touch()
     event = "once" if approved else "deny"
     note(sandbox, "approval", id=change.id, event=event, digest=change.new, summary=str(change))
-    access.check_share(sandbox)
+    access.flush(sandbox)

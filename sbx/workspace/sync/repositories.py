@@ -16,9 +16,9 @@ from sbx.tree.replica import Replica, rebase
 from sbx.tree.repository import CHANGED, LOCKED
 from sbx.tree.versions import HeldError
 from sbx.tree.wire import WireError
-from sbx.workspace.project_repository import MADE_IN_SANDBOX, ProjectRepository
 from sbx.workspace.sync.git_pair import Agreed, GitPair, GuestRepository, Tools, check
 from sbx.workspace.sync.merge import Wait
+from sbx.workspace.sync.project_repository import MADE_IN_SANDBOX, ProjectRepository
 from sbx.workspace.sync.record import RecentAgreements
 from sbx.workspace.treatment import Treatment
 

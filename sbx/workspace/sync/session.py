@@ -21,14 +21,14 @@ from sbx.tree.replica import Replica, rebase
 from sbx.tree.versions import IGNORED, IGNORED_FOLDER, HeldError
 from sbx.tree.wire import MAX_PATHS, Wire, WireError
 from sbx.tree.writing import Folder
-from sbx.workspace import discovery, identity, mounts, project_paths, secret_files
+from sbx.workspace import discovery, identity, mounts, secret_files
 from sbx.workspace.journal import Journal, Turn
-from sbx.workspace.project_paths import ProjectPaths
 from sbx.workspace.record import Workspace
 from sbx.workspace.scan import Inotify
-from sbx.workspace.sync import support
+from sbx.workspace.sync import project_paths, support
 from sbx.workspace.sync.files import BareRepositories, FileSync
 from sbx.workspace.sync.git_pair import Objects, Tools
+from sbx.workspace.sync.project_paths import ProjectPaths
 from sbx.workspace.sync.record import Conflict, HeldChange, HeldChanges, RecentAgreements, SyncState
 from sbx.workspace.sync.remote import RemoteReplica
 from sbx.workspace.sync.repositories import Repositories
@@ -323,7 +323,7 @@ class Session:
         guest = RemoteReplica(self._wire, folder, scope)
         paths = ProjectPaths(sandbox, settings, folder, guest.base, self._own_names, ignore)
         host = Replica(folder, guest.base, self.watches, paths.places, paths.sees)
-        host.on_listing = lambda path, names: discovery.require_case_sensitive(f"{folder.top}/{path}", names)
+        host.on_listing = lambda path, names: mounts.require_case_sensitive(f"{folder.top}/{path}", names)
         objects, is_read_only = Objects(guest, self._writer, sandbox.folder), sandbox.git == "ro"
         tools = Tools(guest, objects, paths, self._writer, in_guest, is_read_only, self._ref_conflict)
         files = FileSync(host, guest, paths, self._writer, self._held)
@@ -408,8 +408,8 @@ class Session:
 
     def _check_project(self) -> None:
         """A project that was moved, replaced or unmounted must not pass for one whose files were deleted."""
-        found = support.identity_at(self._sandbox.project, self._had_repository)
-        if found != self._identity and not support.is_same(self._sandbox, self._identity, found):
+        found = discovery.identity_at(self._sandbox.project, self._had_repository)
+        if found != self._identity and not discovery.is_same(self._sandbox, self._identity, found):
             raise support.replaced(self._sandbox)
         self._identity = found
 

@@ -1,10 +1,8 @@
-"""Whether a project can be synced, and whether what is at its path is still that project."""
+"""Whether a project can be synced."""
 
 import contextlib
 import os
 from collections.abc import Sequence
-
-from msgspec.structs import replace
 
 from sbx.base.errors import SbxError
 from sbx.base.units import Size, show_size
@@ -12,11 +10,10 @@ from sbx.config.settings import FileSettings
 from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow, reading
 from sbx.tree.places import Places
-from sbx.tree.reading import Reader, identity_of
+from sbx.tree.reading import Reader
 from sbx.tree.wire import MAX_PATHS
 from sbx.tree.writing import exchange
-from sbx.workspace import discovery, git, identity, scan
-from sbx.workspace.record import Workspace
+from sbx.workspace import identity, scan
 
 # These count as ignored, except for what git tracks. What is in them suits only one machine.
 DEPENDENCIES = (
@@ -33,21 +30,6 @@ DEPENDENCIES = (
 
 class ReplacedError(SbxError):
     """Something other than the project is at its path."""
-
-
-def identity_at(project: str, with_repository: bool = True) -> list[str]:
-    git_dir = git.git_dir_of(project) if with_repository else None
-    return [identity_of(project), identity_of(git.common_dir(git_dir)) if git_dir else ""]
-
-
-def is_same(sandbox: SandboxRecord, known: list[str], found: list[str]) -> bool:
-    """Format 1 stored no identity, so git has to tell."""
-    if known:
-        return found[0] == known[0] and known[1] in ("", found[1])
-    for each in Workspace.of(sandbox).repositories[:1]:
-        git_dir = git.git_dir_of(sandbox.project)
-        return bool(git_dir and (not each.start or git.Git(git_dir).resolve(f"{each.start}^{{commit}}")))
-    return bool(found[0])
 
 
 def replaced(sandbox: SandboxRecord) -> ReplacedError:
@@ -99,40 +81,3 @@ def _try_safe_writes(project: str) -> None:
         with nofollow.open_in(parent, names[0]) as file:
             if not reading.take_lease(file.fileno()):
                 raise OSError(0, "it grants no leases")
-
-
-# Whether the folder at a mounted project's path is still the one that the sandbox was made for.
-
-
-def is_mounted_replaced(sandbox: SandboxRecord) -> bool:
-    return not is_same(sandbox, Workspace.of(sandbox).identity, identity_at(sandbox.project))
-
-
-def check_mounted(sandbox: SandboxRecord) -> None:
-    """An older record has no identity, and gets it here."""
-    if sandbox.workspace != "mount" or not os.path.isdir(sandbox.project):
-        return
-    known, found = Workspace.of(sandbox).identity, identity_at(sandbox.project)
-    if not is_same(sandbox, known, found):
-        raise SbxError(
-            f'{sandbox.project} or its repository is not the one that "{sandbox.name}" was made for',
-            f"run `sbx relocate {sandbox.name}` in the folder that is the project now, which then gets the "
-            f"sandbox's grants; or `sbx rm {sandbox.name}`",
-        )
-    if not known:
-        with Workspace.editing(sandbox) as record:
-            record.identity = found
-
-
-def follow_mounted(sandbox: SandboxRecord, project: str) -> None:
-    """The user has said that this is the project now."""
-    found, moved = identity_at(project), replace(sandbox, project=project)
-    fresh = None if is_same(moved, Workspace.of(sandbox).identity, found) else discovery.discover(moved)
-    with Workspace.editing(sandbox) as record:
-        record.identity = found
-        if fresh:
-            record.repositories, record.common_dir = fresh.repositories, fresh.common_dir
-            # What the old repository tracked can be a real secret here.
-            record.tracked_secrets = [
-                each for each in record.tracked_secrets if each in fresh.tracked_secrets
-            ]

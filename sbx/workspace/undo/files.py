@@ -15,8 +15,9 @@ from sbx.base.errors import SbxError
 from sbx.tree import versions
 from sbx.tree.reading import CHANGED
 from sbx.tree.versions import ABSENT, HeldError, Item
-from sbx.workspace import git, project_paths
+from sbx.workspace import git
 from sbx.workspace.journal import Contents
+from sbx.workspace.sync import project_paths
 from sbx.workspace.undo.delta import Chain, Delta, Move, follow, net
 from sbx.workspace.writer import Writer
 

@@ -77,7 +77,7 @@ def _history(project: str) -> Iterator[History]:
     for sandbox in sandboxes.scan()[0]:
         if sandbox.project == project and sandbox.is_live and sandbox.created:
             with contextlib.suppress(SbxError):
-                access.check_share(sandbox)
+                access.flush(sandbox)
     journal = Journal(project)
     if not (journal.checkpoints.last_number() or journal.last_run()):
         raise NotFoundError(

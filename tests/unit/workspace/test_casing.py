@@ -6,7 +6,7 @@ import pytest
 
 from sbx.base.errors import SbxError
 from sbx.config.settings import FileSettings
-from sbx.workspace import discovery
+from sbx.workspace import mounts
 from sbx.workspace.mount.guard import guarded_paths
 
 
@@ -30,10 +30,10 @@ def fold(monkeypatch):
 def test_a_folder_is_tried_whatever_it_holds_and_is_left_as_it_was(tmp_path, fold, names):
     for name in names:
         (tmp_path / name).touch()
-    discovery.check_shareable(str(tmp_path))
+    mounts.check_case(str(tmp_path))
     fold(tmp_path)
     with pytest.raises(SbxError, match="ignores the case") as refused:
-        discovery.check_shareable(str(tmp_path))
+        mounts.check_case(str(tmp_path))
     assert "--clone" in refused.value.hint
     assert sorted(os.listdir(tmp_path)) == sorted(names)
 
@@ -41,11 +41,7 @@ def test_a_folder_is_tried_whatever_it_holds_and_is_left_as_it_was(tmp_path, fol
 def test_two_names_that_differ_in_case_and_a_single_file_are_no_sign_of_folding(tmp_path):
     for name in ("makefile", "MAKEFILE"):
         (tmp_path / name).touch()
-    assert (
-        discovery.check_shareable(str(tmp_path))
-        is discovery.check_shareable(str(tmp_path / "makefile"))
-        is None
-    )
+    assert mounts.check_case(str(tmp_path)) is mounts.check_case(str(tmp_path / "makefile")) is None
 
 
 def test_a_mount_is_refused_and_a_clone_is_not(bench, folders, fold):

@@ -187,7 +187,7 @@ NESTED = "mkdir -p $d/objects $d/refs; echo 'ref: refs/heads/x' >$d/HEAD"
 def test_what_the_hosts_git_would_run_is_quarantined_and_reported(bench, shared, plant, name):
     jail = shared()
     assert jail.can(plant)
-    jail.guard.settle()
+    jail.guard.flush()
     assert name in jail.findings()
     left = bench.host(
         f"find . -name {name} '(' -type l -o -exec grep -qE 'ran|^x|=x|evil|else' '{{}}' ';' ')' -print"

@@ -36,7 +36,7 @@ def test_globs_are_added_and_removed_in_any_spelling(folders):
 def test_a_change_is_stored_then_reloaded_then_synced_with_no_restart(monkeypatch):
     sandbox, calls = stopped_sandbox(workspace="sync"), []
     monkeypatch.setattr("sbx.sandbox.client.reload", lambda _: calls.append(store.by_id(sandbox.id).include))
-    monkeypatch.setattr(access, "check_share", lambda _: calls.append("synced"))
+    monkeypatch.setattr(access, "flush", lambda _: calls.append("synced"))
     monkeypatch.setattr("sbx.sandbox.client.connect", lambda *_: calls.append("started or stopped"))
     cli("include", "add", "dist/")
     assert calls == [["dist/"], "synced"]

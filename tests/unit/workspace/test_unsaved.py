@@ -3,7 +3,7 @@
 import pytest
 
 from sbx.vm.records import Machine
-from sbx.workspace.clone import finish
+from sbx.workspace import clone
 from sbx.workspace.record import Workspace
 from tests.support.inline import cli
 
@@ -135,7 +135,7 @@ def test_an_unfinished_clone_is_made_again_and_what_may_be_work_is_kept(bench, p
         record.branch, record.pristine = None, pristine
     assert "is unfinished" in cli("ls").err
     assert (bench.unsaved() is None) == pristine
-    finish.finish(sandbox)
+    clone.finish(sandbox)
     assert bench.guest("git status --porcelain") == ""
     assert bench.guest("cat ~/unfinished-clone-*/README || true") == ("" if pristine else "work")
     assert (bench.unsaved() is None) == pristine
