@@ -25,7 +25,8 @@ from sbx.config.settings import guest_arch
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
 from sbx.sandbox.step import Builder
-from sbx.vm import disks, power
+from sbx.vm import disks
+from sbx.vm.calls import start_machine
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -280,7 +281,7 @@ def try_version(name: str, agent: Profile, version: str, builder: Builder) -> No
     events.notice(f"Trying {name} {version}...")
     with builder(Options(workspace="none"), f"try-{name}") as guest:
         disks.want_slots(guest, name, layer)
-        power.start(guest)
+        start_machine(guest)
         argv = ["bash", "-c", trial_script(name, agent)]
         env = fill(agent.env, {"workspace": guest.guest_root})
         done = run_in_guest(guest, argv, env=env, timeout=_TRIAL_TIMEOUT, helper="install")

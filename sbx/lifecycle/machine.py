@@ -15,8 +15,8 @@ from sbx.lifecycle.images import ensure
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Step
-from sbx.vm import disks, host, power
-from sbx.vm.calls import stop_machine
+from sbx.vm import disks, host
+from sbx.vm.calls import has_programs, start_machine, stop_machine
 from sbx.vm.status import state_of
 
 # How large a sandbox may be, and how long it may run.
@@ -65,7 +65,7 @@ def resize(sandbox: SandboxRecord, options: Options, confirmed: bool) -> None:
             )
         restart = (wanted.cpus, wanted.memory) != (sandbox.cpus, sandbox.memory) and state != "stopped"
         if restart:
-            if not confirmed and power.has_programs(sandbox):
+            if not confirmed and has_programs(sandbox):
                 raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
             events.notice(f'Restarting "{sandbox.name}" with its new size')
             stop_machine(sandbox)
@@ -73,7 +73,7 @@ def resize(sandbox: SandboxRecord, options: Options, confirmed: bool) -> None:
             set_limits(sandbox, options)
         note(sandbox, "lifecycle", event="resize", cpus=wanted.cpus, memory=wanted.memory, disk=wanted.disk)
     if restart or state == "running":  # that also tells a running one of its larger disk
-        power.start(sandbox)
+        start_machine(sandbox)
 
 
 def _within(what: str, size: int, least: int, most: int) -> int:

@@ -16,8 +16,7 @@ from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only
 from sbx.sandbox.step import Spec
-from sbx.vm import power
-from sbx.vm.calls import stop_machine, suspend_machine
+from sbx.vm.calls import force_stop, start_machine, stop_machine, suspend_machine
 from sbx.vm.status import state_of
 
 if TYPE_CHECKING:
@@ -148,7 +147,7 @@ def remove_if_temporary(sandbox_id: str) -> None:
 
 @forwarded("lifecycle.start", via="waking", cluster="power")
 def start(name: str | None) -> None:
-    power.start(store.require(name))
+    start_machine(store.require(name))
 
 
 @forwarded("lifecycle.stop", cluster="power")
@@ -156,7 +155,7 @@ def stop(name: str | None, *, force: bool = False) -> None:
     """With `force`, cut the power without asking the guest."""
     sandbox = store.require(name)
     if force:
-        power.cut(sandbox)
+        force_stop(sandbox)
     stop_machine(sandbox)
 
 
@@ -164,7 +163,7 @@ def stop(name: str | None, *, force: bool = False) -> None:
 def restart(name: str | None) -> None:
     sandbox = store.require(name)
     stop_machine(sandbox)
-    power.start(sandbox)
+    start_machine(sandbox)
 
 
 @forwarded("lifecycle.rename", via="rename", machine_only="`sbx rename`")
@@ -195,7 +194,7 @@ def resume(name: str | None) -> None:
     sandbox = store.require(name)
     if state_of(sandbox) == "stopped":
         events.notice(f'Sandbox "{sandbox.name}" has no saved memory, so it boots.')
-    power.start(sandbox)
+    start_machine(sandbox)
 
 
 @forwarded("lifecycle.resize", via="waking", machine_only="`sbx resize`")

@@ -21,8 +21,8 @@ from sbx.lifecycle.steps import STEPS
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Spec
-from sbx.vm import host, power
-from sbx.vm.calls import seed_forks
+from sbx.vm import host
+from sbx.vm.calls import seed_forks, start_machine
 from sbx.workspace import access, clone
 
 # Reserving a record for a new sandbox, and showing with a lock that the process which made it lives.
@@ -124,7 +124,7 @@ def reconcile(sandbox: SandboxRecord, spec: Spec) -> Change:
 def finish(change: Change) -> None:
     """Call it outside the lock, since a project's set-up can take long and must not hold up a revocation."""
     if change.spec.start or change.needs_start:
-        power.start(change.sandbox)
+        start_machine(change.sandbox)
     if change.needs_sync:
         access.flush(change.sandbox)
     if change.spec.start:
@@ -315,7 +315,7 @@ def _start(child: SandboxRecord) -> SbxError | None:
             f"sbx start {child.name}",
         )
     try:
-        power.start(child)
+        start_machine(child)
         for step in STEPS:
             step.forked(child)
     except SbxError as error:

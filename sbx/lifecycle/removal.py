@@ -15,8 +15,8 @@ from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import for_clients
 from sbx.sandbox.store import Trashed
-from sbx.vm import power, snapshots, status
-from sbx.vm.calls import undo_snapshot_removal
+from sbx.vm import snapshots, status
+from sbx.vm.calls import force_stop, undo_snapshot_removal
 from sbx.vm.snapshots import TrashedSnapshot
 
 
@@ -36,12 +36,14 @@ def remove(
     if not sandbox.folder.exists():
         return
     purge = purge or sandbox.created is None
-    power.cut(sandbox, flush=not purge)
+    force_stop(sandbox, flush=not purge)
     if supervisor := Process.noted(sandbox.run_dir / status.SUPERVISOR):
         supervisor.end(0, timeout=2)  # it is on its way out
     with contextlib.ExitStack() as lock:
         try:
-            lock.enter_context(files.locked(client.lock_path(sandbox), on_wait=lambda: power.kill(sandbox)))
+            lock.enter_context(
+                files.locked(client.lock_path(sandbox), on_wait=lambda: status.kill_all(sandbox.run_dir))
+            )
         except FileNotFoundError:
             return  # another command has just removed it
         status.kill_qemu(sandbox.run_dir)

@@ -27,8 +27,8 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
 from sbx.sandbox.setup import Container, GuestHooks
 from sbx.sandbox.step import Builder, Change, Spec
-from sbx.vm import disks, power, snapshots
-from sbx.vm.calls import replace_state, stop_machine, take_snapshot
+from sbx.vm import disks, snapshots
+from sbx.vm.calls import has_programs, replace_state, stop_machine, take_snapshot
 from sbx.vm.records import Machine
 
 # Copying a sandbox's own data onto another image.
@@ -116,7 +116,7 @@ def _renew(sandbox: SandboxRecord, image_name: str, rebuild: bool, confirmed: bo
         check_arch(old, f'sandbox "{sandbox.name}"')
     image, versions = ensure_image(image_name), _new_versions(sandbox)
     if image.digest != old.digest or rebuild:
-        if not confirmed and power.has_programs(sandbox):
+        if not confirmed and has_programs(sandbox):
             raise ConfirmationNeededError(f'Upgrade "{sandbox.name}"? Its running programs will end.')
         stop_machine(sandbox)
     elif not versions:

@@ -113,18 +113,18 @@ def guest_folder(sandbox: SandboxRecord) -> str:
 @forwarded("programs.list_all", via="waking")
 def list_all(name: str | None) -> list[SessionInfo]:
     """Oldest first. A stopped sandbox has none, and stays stopped."""
-    from sbx.vm import power
+    from sbx.vm.calls import user_programs
 
-    return power.programs(store.require(name))
+    return user_programs(store.require(name))
 
 
 @forwarded("programs.matching", via="waking")
 def matching(name: str | None, wanted: str | None) -> list[SessionInfo]:
     """Those whose id starts with `wanted`, or that are that agent or command."""
-    from sbx.vm import power
+    from sbx.vm.calls import user_programs
 
     sandbox = store.require(name)
-    found = power.programs(sandbox)
+    found = user_programs(sandbox)
     if wanted is not None:
         found = [
             each

@@ -32,8 +32,7 @@ from sbx.sandbox.routing import forwarded
 from sbx.sandbox.step import Spec
 from sbx.tasks import record, results, runner
 from sbx.tasks.record import PREPARED, Attempt, Result, Trial, TrialInfo, info_of
-from sbx.vm import power
-from sbx.vm.calls import stop_machine, take_snapshot
+from sbx.vm.calls import force_stop, start_machine, stop_machine, take_snapshot
 from sbx.vm.status import state_of
 from sbx.workspace import trees
 from sbx.workspace.clone import pull
@@ -386,7 +385,7 @@ def _send_actions(attempt: Attempt, digests: list[str]) -> None:
     ledger, was_stopped = Ledger(sandbox), state_of(sandbox) == "stopped"
     try:
         for digest in (each for each in digests if not ledger.outcome(each)):
-            power.start(sandbox)
+            start_machine(sandbox)
             offer_environment(sandbox)
             try:
                 send_action(sandbox, digest)
@@ -401,7 +400,7 @@ def _send_actions(attempt: Attempt, digests: list[str]) -> None:
         raise
     finally:
         if was_stopped:
-            power.cut(sandbox, flush=True)
+            force_stop(sandbox, flush=True)
 
 
 # Making the machine that every attempt and every check is forked from.

@@ -46,7 +46,8 @@ from sbx.secrets import bindings, grants
 from sbx.secrets.git_signing import SigningGrant
 from sbx.tasks import record, results
 from sbx.tasks.record import Attempt, Trial, Verdict
-from sbx.vm import host, power
+from sbx.vm import host
+from sbx.vm.calls import force_stop, user_programs
 from sbx.vm.status import state_of
 from sbx.workspace.clone import seed
 from sbx.workspace.guest_commands import scripts_in
@@ -312,7 +313,7 @@ class _Worker:
                     next_count = began + (time.monotonic() - began) / _COUNTING_SHARE
                 # The guest's word that it still runs is not enough.
                 if time.time() > (self._attempt.started or 0) + self._trial.timeout + _OVERTIME:
-                    power.cut(sandbox)
+                    force_stop(sandbox)
                     return
                 time.sleep(1)
 
@@ -337,14 +338,14 @@ class _Worker:
 
 
 def _session(sandbox: SandboxRecord) -> SessionInfo | None:
-    return next((each for each in power.programs(sandbox) if each.label == _LABEL), None)
+    return next((each for each in user_programs(sandbox) if each.label == _LABEL), None)
 
 
 def _stop(attempt: Attempt) -> None:
     """Its disk stays, for a look and for its actions."""
     with contextlib.suppress(SbxError, OSError):
         if attempt.sandbox_id and state_of(sandbox := store.require(attempt.sandbox_id)) != "stopped":
-            power.cut(sandbox, flush=True)
+            force_stop(sandbox, flush=True)
 
 
 def check_again(trial: Trial, check: str, network: bool) -> None:

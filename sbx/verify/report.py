@@ -30,8 +30,8 @@ from sbx.verify.doctor import Diagnosis, diagnose
 from sbx.verify.run import serve_parent
 from sbx.verify.testbed import canary
 from sbx.version import __version__
-from sbx.vm import host, power, status
-from sbx.vm.calls import suspend_machine
+from sbx.vm import host, status
+from sbx.vm.calls import start_machine, suspend_machine
 from sbx.vm.status import state_of
 
 # `python -m sbx.verify.report` is the child process of `sbx doctor --full`: a sandbox's whole life.
@@ -81,7 +81,7 @@ class _Rehearsal:
         return "its memory was saved"
 
     def resume(self) -> str:
-        power.start(self._sandbox)
+        start_machine(self._sandbox)
         self._expect_memory(self._sandbox, "resume")
         return "its memory came back"
 

@@ -2,11 +2,15 @@
 
 from pathlib import Path
 
+from sbx.base.errors import SbxError
 from sbx.sandbox.client import on_supervisor
 from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.sessions import HELPER, SessionInfo, list_programs
+from sbx.vm import status
 from sbx.vm.snapshots import Snapshot
 
 FLUSH_TIMEOUT = 20
+_STOP_TIMEOUT = 15
 
 
 @on_supervisor("start", "supervisor")
@@ -64,3 +68,25 @@ def replace_state(sandbox: SandboxRecord, folder: Path, generation: int = 0) -> 
 @on_supervisor("seal-disk", "supervisor")
 def seal_disk(sandbox: SandboxRecord) -> str:
     """Merge all changes to the image into one disk layer, and stop. Returns the layer's file name."""
+
+
+def force_stop(sandbox: SandboxRecord, flush: bool = False) -> None:
+    """The supervisor is asked first, to end what it started. `flush` saves the guest's last writes."""
+    if not sandbox.run_dir.exists():
+        return
+    try:
+        timeout = _STOP_TIMEOUT + (FLUSH_TIMEOUT if flush else 0)
+        stop_machine.using(timeout=timeout)(sandbox, force=True, flush=flush)
+    except (SbxError, OSError):
+        status.kill_all(sandbox.run_dir)
+
+
+def user_programs(sandbox: SandboxRecord) -> list[SessionInfo]:
+    """Oldest first. A suspended sandbox is resumed; a stopped one has none."""
+    if status.state_of(sandbox) == "stopped":
+        return []
+    return [each for each in list_programs(sandbox) if not each.label.startswith(HELPER)]
+
+
+def has_programs(sandbox: SandboxRecord) -> bool:
+    return any(not each.exit for each in user_programs(sandbox))

@@ -119,6 +119,15 @@ def end_share_server(run_dir: Path) -> None:
     (run_dir / SHARE_SERVER).unlink(missing_ok=True)
 
 
+def kill_all(run_dir: Path) -> None:
+    """The watchdog goes first, or it would start another supervisor."""
+    for name in (WATCHDOG, SUPERVISOR):
+        if process := Process.noted(run_dir / name):
+            process.end()
+    kill_qemu(run_dir)
+    end_share_server(run_dir)
+
+
 # Saying why a machine stopped by itself, and keeping QEMU's log of it.
 
 # QEMU's run states that sbx asks for, or passes through. It does not leave any other by itself.

@@ -12,7 +12,7 @@ from sbx.base.text import one_line
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
 from sbx.sandbox.setup import RUN_COMMAND
-from sbx.vm import power
+from sbx.vm.calls import start_machine
 from sbx.workspace.guest_scripts import GuestScripts
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -50,7 +50,7 @@ def scripts_in(sandbox: SandboxRecord, user: str = "agent", timeout: float | Non
             inside=script in _IN_CONTAINER,
         )
 
-    power.start(sandbox)
+    start_machine(sandbox)
     return GuestScripts(run, sandbox.guest_root)
 
 

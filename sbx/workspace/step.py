@@ -17,8 +17,7 @@ from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Booted
 from sbx.sandbox.step import Change, Step
-from sbx.vm import power
-from sbx.vm.calls import stop_machine
+from sbx.vm.calls import has_programs, start_machine, stop_machine
 from sbx.vm.status import state_of
 from sbx.workspace import access, clone
 from sbx.workspace.record import Workspace, branch_of, shared_folders
@@ -117,7 +116,7 @@ class WorkspaceStep(Step):
 def _unsynced(sandbox: SandboxRecord) -> str | None:
     try:
         if SyncState.of(sandbox).armed:
-            power.start(sandbox)
+            start_machine(sandbox)
         access.flush(sandbox, rescan=True)
     except SbxError as error:
         return f"whatever was not synced yet, which cannot be checked ({error.message})"
@@ -191,7 +190,7 @@ def _follow_file(change: Change) -> None:
         return
     globs = one_line(some(added))
     # To wake it and ask for its programs would hand it those very files.
-    if spec.may_interrupt or (state_of(sandbox) != "suspended" and not power.has_programs(sandbox)):
+    if spec.may_interrupt or (state_of(sandbox) != "suspended" and not has_programs(sandbox)):
         events.notice(f'sbx.toml hides {globs}, so "{sandbox.name}" does too from now on.')
         change.spec = replace(spec, hide=[*spec.hide, *added], reshare=True)
     elif spec.start:  # `trust` goes on with the rest of the file, and warns
@@ -207,7 +206,7 @@ def _check_change(change: Change) -> None:
         _check_places(wanted, added, added)
     must_ask = wanted != sandbox and state_of(sandbox) != "stopped" and not change.spec.may_interrupt
     must_sleep = state_of(sandbox) == "suspended" and sandbox.workspace == "sync" and change.spec.hide
-    if must_ask and (must_sleep or power.has_programs(sandbox)):
+    if must_ask and (must_sleep or has_programs(sandbox)):
         raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
 
 

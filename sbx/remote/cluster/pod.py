@@ -14,8 +14,8 @@ from sbx.config.settings import guest_arch, load_settings, settings_path
 from sbx.images import store as images
 from sbx.remote.cluster.manifests import EMULATE, READY_FILE
 from sbx.sandbox import store
-from sbx.vm import host, power
-from sbx.vm.calls import suspend_machine
+from sbx.vm import host
+from sbx.vm.calls import start_machine, suspend_machine
 from sbx.vm.status import state_of
 
 _GUEST = Path("/usr/share/sbx/guest")
@@ -77,7 +77,7 @@ def main() -> None:
     for sandbox in store.sandboxes():
         if (sandbox.folder / _MARK).exists():
             try:
-                power.start(sandbox)
+                start_machine(sandbox)
             except SbxError as error:
                 print(f"error: {error.message}; {error.hint}", file=sys.stderr, flush=True)
             (sandbox.folder / _MARK).unlink()

@@ -18,7 +18,7 @@ from sbx.tree import nofollow, versions
 from sbx.tree.git_values import GitError
 from sbx.tree.versions import ABSENT, OWN, HeldError
 from sbx.tree.writing import Folder
-from sbx.vm import power
+from sbx.vm.calls import user_programs
 from sbx.workspace import git, scan
 from sbx.workspace.checkpoints import Checkpoint, SavedRepository, Store
 from sbx.workspace.journal import Journal
@@ -251,5 +251,5 @@ def running_since(project: str) -> list[float]:
     """When each program began that is running in a mount of the project."""
     mounts = (each for each in sandboxes.scan()[0] if each.workspace == "mount" and each.project == project)
     return [
-        each.started for mount in mounts if mount.created for each in power.programs(mount) if not each.exit
+        each.started for mount in mounts if mount.created for each in user_programs(mount) if not each.exit
     ]

@@ -47,7 +47,7 @@ def test_a_deny_reaches_an_existing_sandbox_without_trust_and_only_trust_lifts_i
 
     trust(file, trusted := 'allow = ["a.test", "b.test"]\n')
     sandbox = create(file)
-    monkeypatch.setattr("sbx.lifecycle.reconcile.power.start", lambda _: None)
+    monkeypatch.setattr("sbx.lifecycle.reconcile.start_machine", lambda _: None)
     monkeypatch.setattr("sbx.lifecycle.reconcile.STEPS", [ProjectStep()])
     assert run('deny = "a.test"\n') == [False, True, False]
     assert "the copy that you trusted applies" in capsys.readouterr().err
@@ -87,8 +87,9 @@ def machine(file, monkeypatch):
     made.send.side_effect = lambda *_: setattr(made, "state", "stopped")
     made.hidden = lambda: store.by_id(made.sandbox.id).hide
     monkeypatch.setattr("sbx.lifecycle.reconcile.STEPS", [ShareStep(), ProjectStep()])
-    monkeypatch.setattr("sbx.vm.power.start", made.start)
-    monkeypatch.setattr("sbx.vm.power.programs", made.programs)
+    monkeypatch.setattr("sbx.lifecycle.reconcile.start_machine", made.start)
+    monkeypatch.setattr("sbx.workspace.step.start_machine", made.start)
+    monkeypatch.setattr("sbx.vm.calls.user_programs", made.programs)
     monkeypatch.setattr("sbx.workspace.step.state_of", lambda _: made.state)
     monkeypatch.setattr("sbx.workspace.step.stop_machine", made.send)
     return made
