@@ -13,9 +13,8 @@ import typer
 from sbx.base.units import Duration, Size, show_duration, show_size
 from sbx.cli import commands, flags
 from sbx.config import schema
-from sbx.config.defaults import Defaults
 from sbx.config.options import flags_of
-from sbx.config.settings import Settings
+from sbx.config.settings import Defaults, Settings
 from sbx.policy.rules import RuleSpec
 from sbx.project.file import ProjectFile
 from sbx.sandbox.record import SandboxRecord

@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from sbx.agents.settings_file import fill
 from sbx.base import paths
 from sbx.base.errors import SbxError, UsageError
-from sbx.config.defaults import VARIABLE
 from sbx.config.reader import Section, checking, parse_toml, read_text, read_toml, require
-from sbx.config.settings import guest_arch
+from sbx.config.settings import VARIABLE, guest_arch
 from sbx.policy.rules import RuleSpec, make_rule
 from sbx.secrets.logins import Issuer
 

@@ -39,7 +39,7 @@ def find_program(name: str) -> str:
 
 
 def clean_path(untrusted: Sequence[Path] = ()) -> str:
-    """PATH without relative entries, and without those inside any of the `untrusted` folders."""
+    """PATH without relative entries and those inside `untrusted` folders: a guest may write there."""
     return os.pathsep.join(
         entry
         for entry in os.environ.get("PATH", SYSTEM_PATH).split(os.pathsep)

@@ -1,4 +1,4 @@
-"""`sbx profile`: the agents that `sbx run` knows."""
+"""`profile`, `login` and `logout`: the agents that `sbx run` knows."""
 
 from typing import Annotated
 
@@ -59,8 +59,6 @@ def update(
         change = f"stays at {each.after}" if each.after == each.before else f"{each.before} -> {each.after}"
         output.result(f"{each.name} {change}")
 
-
-# `login` and `logout`.
 
 Agent = Annotated[str, typer.Argument(metavar="AGENT", help="Such as claude or codex.")]
 

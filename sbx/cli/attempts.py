@@ -1,21 +1,23 @@
-"""sbx try"""
+"""`try`: several attempts at one task."""
 
 import functools
 import sys
+import time
 from typing import Annotated, Any, Literal
 
 import typer
 from typer.core import TyperGroup
 
 from sbx import api
-from sbx.api import one_line
-from sbx.cli import attempts_view, flags, output, run
+from sbx.base.text import one_line, some
+from sbx.base.units import parse_duration, show_duration
+from sbx.cli import flags, output, run
 from sbx.cli.flags import Json, Many, Yes
 from sbx.cli.programs import plain_lines, shell
-from sbx.cli.sandbox_flags import WithPresetsAndTail, with_options
+from sbx.cli.run import WithPresetsAndTail, with_options
 from sbx.cli.work import show_flags, show_patch
 from sbx.lifecycle.operations import Options
-from sbx.tasks.operations import ActionInfo, Plan, TrialInfo
+from sbx.tasks.operations import ActionInfo, Attempt, Plan, TrialInfo
 
 
 class _StartByDefault(TyperGroup):
@@ -45,6 +47,42 @@ CheckNetwork = Annotated[bool, typer.Option("--check-network", help="Let the che
 _NOT_FOR_TRIALS = ("include", "agent", "workspace", "clone", "git", "publish", "auth", "max_lifetime")
 _LOGS: tuple[Literal["agent", "check"], ...] = ("agent", "check")
 _STATES = {"done": "sent", "failed": "sent, and failed", "unknown": "OUTCOME UNKNOWN", "proposed": "not sent"}
+HEADINGS = ("#", "AGENT", "STATE", "TIME", "LINES", "CHECK", "DENIED", "TOKENS", "COMMIT", "NOTE")
+_ENDINGS = {"timeout": "timed out", "interrupted": "interrupted", "cancelled": "cancelled"}
+
+
+def _state(trial: TrialInfo, attempt: Attempt) -> str:
+    if trial.accepted == attempt.number:
+        return "accepted"
+    if attempt.state != "finished":
+        return attempt.state
+    if not attempt.result and attempt.ending != "cancelled":
+        return "no result"
+    return _ENDINGS.get(attempt.ending or "", f"exit {attempt.status}" if attempt.status else "done")
+
+
+def _note(attempt: Attempt) -> str:
+    notes = []
+    if attempt.result and attempt.result.protected:
+        notes.append(f"changed protected {some(attempt.result.protected, 2)}")
+    if attempt.result and not attempt.result.files:
+        notes.append("no changes")
+    return "; ".join(filter(None, [*notes, attempt.note]))
+
+
+def cells(trial: TrialInfo, attempt: Attempt) -> tuple[str, ...]:
+    result = attempt.result
+    return (
+        *(str(attempt.number), attempt.agent, _state(trial, attempt)),
+        show_duration(int((attempt.ended or time.time()) - attempt.started)) if attempt.started else "-",
+        f"+{result.added} -{result.removed}" if result else "-",
+        *(attempt.check or "-", str(attempt.denials), f"{attempt.tokens:,}" if attempt.tokens else "-"),
+        *(result.commit[:10] if result else "-", _note(attempt)),
+    )
+
+
+def _rows(trial: TrialInfo) -> list[tuple[str, ...]]:
+    return [cells(trial, each) for each in trial.attempts]
 
 
 @group.command(
@@ -83,7 +121,7 @@ def start(
     """Start attempts at a task, each in a private clone. Words after `--` go to the agents."""
     plan = Plan(task=task, agents=agents or [], count=count, arguments=context.meta["tail"], jobs=jobs)
     plan.check, plan.check_network, plan.protect = check, check_network, protect or []
-    plan.timeout, plan.check_timeout = api.parse_duration(timeout), api.parse_duration(check_timeout)
+    plan.timeout, plan.check_timeout = parse_duration(timeout), parse_duration(check_timeout)
     trial = api.attempts.start(plan, run.with_offers(None, options, always_new=True))
     if not detach:
         return wait(trial.id, as_json)
@@ -103,11 +141,9 @@ def _watch(trial: str | None) -> TrialInfo:
     from rich.console import Console
     from rich.live import Live
 
-    from sbx.cli.top import table
-
     with Live(console=Console(stderr=True, highlight=False), auto_refresh=False, transient=True) as live:
         for now in updates:
-            live.update(table(attempts_view.HEADINGS, attempts_view.rows(now)), refresh=True)
+            live.update(output.rich_table(HEADINGS, _rows(now)), refresh=True)
     return now
 
 
@@ -154,7 +190,7 @@ def _show_trial(trial: TrialInfo, as_json: bool) -> None:
     if as_json:
         output.as_json(trial)
         return
-    output.table(attempts_view.HEADINGS, attempts_view.rows(trial))
+    output.table(HEADINGS, _rows(trial))
     sys.stdout.flush()
     if trial.state == "interrupted":
         output.warn("these attempts were interrupted; `sbx try wait` continues them")
@@ -201,7 +237,7 @@ def show(number: Number, trial: Which = None, as_json: Json = False) -> None:
             output.fields(review) | flagged | {f"{of}_output": "\n".join(each) for of, each in said.items()}
         )
         return
-    output.table(attempts_view.HEADINGS, [attempts_view.cells(found, review.attempt)])
+    output.table(HEADINGS, [cells(found, review.attempt)])
     sections = {
         "Sandbox": [review.attempt.sandbox],
         "Commits": review.commits[:20],

@@ -10,102 +10,40 @@ from typer.core import TyperGroup
 
 from sbx.cli import flags
 
-# Each of these modules has an `app` that holds its commands.
-MODULES = {
-    "agents": ["login", "logout", "profile"],
-    "attempts": ["try"],
-    "config": ["config", "context", "serve", "hook"],
-    "host": ["completion", "man", "doctor", "verify"],
-    "images": ["image", "df", "prune"],
-    "lifecycle": [
-        "start",
-        "stop",
-        "restart",
-        "rm",
-        "resize",
-        "upgrade",
-        "rename",
-        "relocate",
-        "fork",
-        "snapshot",
-        "suspend",
-        "resume",
-    ],
-    "listing": ["ls", "inspect"],
-    "log": ["log"],
-    "mcp": ["mcp"],
-    "policy": ["policy", "approve"],
-    "ports": ["port", "ssh", "ssh-config", "ssh-proxy"],
-    "programs": ["exec", "shell", "attach", "ps", "logs", "kill"],
-    "project": ["init", "trust"],
-    "run": ["run", "create", "acp"],
-    "secret": ["secret", "sign"],
-    "top": ["top"],
-    "work": ["diff", "pull", "push", "undo", "mount", "hide", "include", "cp"],
+# The commands, by their heading in `sbx help` and then by the module whose `app` holds them.
+_COMMANDS = {
+    "Run agents and commands": {
+        "run": "run create acp",
+        "programs": "exec shell attach ps logs kill",
+        "attempts": "try",
+    },
+    "Manage sandboxes": {
+        "listing": "ls inspect",
+        "lifecycle": "start stop restart rm resize upgrade rename relocate fork snapshot suspend resume",
+        "images": "df prune",
+    },
+    "Files and ports": {
+        "work": "diff pull push undo mount hide include cp",
+        "ports": "port ssh ssh-config ssh-proxy",
+    },
+    "Permissions and activity": {
+        "policy": "policy approve",
+        "secret": "secret sign",
+        "mcp": "mcp",
+        "log": "log",
+        "top": "top",
+    },
+    "Set up": {
+        "agents": "login logout profile",
+        "images": "image",
+        "project": "init trust",
+        "config": "config context serve hook",
+        "host": "completion man doctor verify",
+    },
 }
-# By heading in `sbx help`.
-GROUPS = {
-    "Run agents and commands": [
-        "run",
-        "create",
-        "acp",
-        "exec",
-        "shell",
-        "attach",
-        "ps",
-        "logs",
-        "kill",
-        "try",
-    ],
-    "Manage sandboxes": [
-        "ls",
-        "inspect",
-        "start",
-        "stop",
-        "restart",
-        "rm",
-        "resize",
-        "upgrade",
-        "rename",
-        "relocate",
-        "fork",
-        "snapshot",
-        "suspend",
-        "resume",
-        "df",
-        "prune",
-    ],
-    "Files and ports": [
-        "diff",
-        "pull",
-        "push",
-        "undo",
-        "mount",
-        "hide",
-        "include",
-        "cp",
-        "port",
-        "ssh",
-        "ssh-config",
-        "ssh-proxy",
-    ],
-    "Permissions and activity": ["policy", "approve", "secret", "sign", "mcp", "log", "top"],
-    "Set up": [
-        "login",
-        "logout",
-        "image",
-        "profile",
-        "init",
-        "trust",
-        "config",
-        "context",
-        "serve",
-        "hook",
-        "completion",
-        "man",
-        "doctor",
-        "verify",
-    ],
+GROUPS = {heading: " ".join(group.values()).split() for heading, group in _COMMANDS.items()}
+MODULE_OF = {
+    name: module for group in _COMMANDS.values() for module, names in group.items() for name in names.split()
 }
 _FIRST_WEEK = {
     "Work in a sandbox": ["run", "exec", "ls", "stop", "rm"],
@@ -171,13 +109,14 @@ def build(command: str | None = None) -> TyperGroup:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    if not (modules := [module for module, held in MODULES.items() if command in held]):
+    if command not in MODULE_OF:
         app.callback()(_options)
         app.command("help", epilog="Example: sbx help policy allow")(_help)
-    for module in modules or MODULES:
+    for module in [MODULE_OF[command]] if command in MODULE_OF else dict.fromkeys(MODULE_OF.values()):
         app.add_typer(importlib.import_module(f"sbx.cli.{module}").app)
     flags.prepare(app)
     root = typer.main.get_group(app)
+    root.commands = dict(sorted(root.commands.items(), key=lambda each: [*MODULE_OF, "help"].index(each[0])))
     for _, each in walk(root):
         each.short_help = re.split(r"(?<=\.)\s", each.help)[0].replace("\n", " ")
         each.epilog = f"\b\n{each.epilog}"  # not wrapped, so that it can be pasted

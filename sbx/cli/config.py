@@ -1,4 +1,4 @@
-"""sbx config"""
+"""`config`, `hook`, `context` and `serve`: the user's settings, hooks and other hosts."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from sbx import api
+from sbx.base.errors import SbxError, UsageError
 from sbx.cli import flags, output
 from sbx.cli.flags import Json, add_group
 
@@ -87,14 +88,12 @@ def edit() -> None:
     """Open config.toml in your editor, and check it afterwards."""
     editor = os.environ.get("VISUAL") or os.environ.get("EDITOR")
     if not editor and not output.can_prompt():
-        raise api.SbxError("there is no terminal for an editor", "use `sbx config set KEY VALUE`")
+        raise SbxError("there is no terminal for an editor", "use `sbx config set KEY VALUE`")
     command = ["/bin/sh", "-c", f'{editor or "vi"} "$1"', "sbx", str(api.settings.path())]
     if subprocess.run(command, cwd=api.settings.path().parent).returncode:
-        raise api.SbxError(f"the editor `{editor or 'vi'}` failed", "set EDITOR to another")
+        raise SbxError(f"the editor `{editor or 'vi'}` failed", "set EDITOR to another")
     api.settings.reload()
 
-
-# sbx hook
 
 hooks = add_group(
     app,
@@ -122,8 +121,6 @@ def add_hook(event: Annotated[Event, typer.Argument(metavar="EVENT", help="When 
     """
     output.result(str(api.hooks.add_example(event)))
 
-
-# `context` and `serve`.
 
 contexts = add_group(
     app, "context", "Choose the machine or cluster that sandboxes run on.", "sbx context use ssh://build-box"
@@ -176,7 +173,7 @@ def serve(
 ) -> None:
     """Run commands for sbx on another machine. `sbx --host` starts this for you."""
     if not stdio:
-        raise api.UsageError(
+        raise UsageError(
             "`sbx serve` is not meant to be run by hand", "on the other machine: sbx --host ssh://HOST run"
         )
     from sbx.remote import served

@@ -1,4 +1,4 @@
-"""Flags that several commands have."""
+"""Flags that several commands have, what Tab offers for them, and how a command reads its words."""
 
 import functools
 import inspect
@@ -11,9 +11,12 @@ import typer
 from typer.core import TyperCommand
 
 from sbx import api
+from sbx.base import paths
+from sbx.base.errors import NotFoundError, UsageError
+from sbx.base.units import Duration, Size, parse_duration, parse_size
 
 if TYPE_CHECKING:
-    from sbx.lifecycle.operations import Flag
+    from sbx.config.options import Flag
 
 # What Tab offers. typer keeps those that start with what was typed.
 
@@ -68,7 +71,7 @@ def setting_names() -> list[str]:
 
 
 def man_pages() -> list[str]:
-    return sorted(page.stem.removeprefix("sbx-") for page in api.installation.man_pages().glob("sbx-*.1"))
+    return sorted(page.stem.removeprefix("sbx-") for page in paths.shipped("man").glob("sbx-*.1"))
 
 
 Result = TypeVar("Result")
@@ -121,25 +124,23 @@ def variables(entries: Many) -> dict[str, str]:
     for entry in entries or ():
         name, given, value = entry.partition("=")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise api.UsageError(f"{name!r} is not a variable name", "write -e NAME=VALUE, or -e NAME")
+            raise UsageError(f"{name!r} is not a variable name", "write -e NAME=VALUE, or -e NAME")
         if not given and name not in os.environ:
-            raise api.UsageError(f"{name} is not set here", f"set it, or write -e {name}=VALUE")
+            raise UsageError(f"{name} is not set here", f"set it, or write -e {name}=VALUE")
         found[name] = value if given else os.environ[name]
         try:
             found[name].encode()
         except UnicodeEncodeError:
-            raise api.UsageError(
-                f"the value of {name} is not UTF-8", "pass it in a file or on stdin"
-            ) from None
+            raise UsageError(f"the value of {name} is not UTF-8", "pass it in a file or on stdin") from None
     return found
 
 
-def size(text: str | None) -> api.Size | None:
-    return None if text is None else api.parse_size(text)
+def size(text: str | None) -> Size | None:
+    return None if text is None else parse_size(text)
 
 
-def duration(text: str | None) -> api.Duration | None:
-    return None if text is None else api.parse_duration(text)
+def duration(text: str | None) -> Duration | None:
+    return None if text is None else parse_duration(text)
 
 
 def time_limit(text: str | None) -> float | None:
@@ -247,13 +248,13 @@ def split(
             return (word, None) if word in api.listing.names() and not _holds(is_own, word) else (name, word)
         case [sandbox, word]:
             return sandbox, word
-    raise api.UsageError("too many arguments", "give at most two, with the sandbox's name first")
+    raise UsageError("too many arguments", "give at most two, with the sandbox's name first")
 
 
 def _holds(test: Callable[[str], object], word: str) -> bool:
     try:
         return bool(test(word))
-    except (api.NotFoundError, api.UsageError):
+    except (NotFoundError, UsageError):
         return False
 
 
@@ -281,8 +282,8 @@ class WithPaths(WithTail):
 _CONVERSIONS: dict[Any, tuple[Any, Callable[[Any], Any]]] = {
     list[str]: (Many, list),
     dict[str, str]: (Many, variables),
-    api.Size | None: (str | None, api.parse_size),
-    api.Duration | None: (str | None, api.parse_duration),
+    Size | None: (str | None, parse_size),
+    Duration | None: (str | None, parse_duration),
 }
 _COMPLETIONS = {
     "--preset": preset_names,

@@ -1,4 +1,4 @@
-"""`doctor` and `verify`."""
+"""`doctor`, `verify`, `completion` and `man`: setting sbx up on this host."""
 
 import os
 import shutil
@@ -8,6 +8,9 @@ from typing import Annotated, Literal
 import typer
 
 from sbx import api
+from sbx.base import paths
+from sbx.base.errors import SbxError, UsageError
+from sbx.base.process import clean_path
 from sbx.cli import flags, output
 from sbx.cli.flags import Json
 
@@ -28,7 +31,7 @@ def doctor(
     It starts a temporary sandbox, unless you pass --quick.
     """
     if quick and full:
-        raise api.UsageError("--quick and --full do not go together", "pass one of them")
+        raise UsageError("--quick and --full do not go together", "pass one of them")
     report = api.verify.full_report() if full else None
     found = report.checks if report else api.verify.doctor(quick=quick)
     if as_json:
@@ -64,14 +67,12 @@ def verify(
         ]
         output.table(("CHECK", "VERDICT", "PROMISE"), rows)
     if unmet := [result.check for result in results if result.verdict != "pass"]:
-        raise api.SbxError(
+        raise SbxError(
             f"{len(unmet)} of {len(results)} checks did not pass",
             f"do not rely on these promises on this host; `sbx verify {' '.join(unmet)}` tries them again",
         )
     output.notice(f"All {len(results)} checks passed.")
 
-
-# sbx completion, sbx man
 
 _SCRIPTS = {"bash": "sbx.bash", "zsh": "_sbx", "fish": "sbx.fish"}
 
@@ -93,8 +94,8 @@ def completion(
     """Print or install tab completion for bash, zsh or fish."""
     chosen = shell or Path(os.environ.get("SHELL", "")).name
     if chosen not in _SCRIPTS:
-        raise api.UsageError("sbx has no tab completion for your shell", "name one: bash, zsh or fish")
-    script = (api.installation.completion_scripts() / _SCRIPTS[chosen]).read_text()
+        raise UsageError("sbx has no tab completion for your shell", "name one: bash, zsh or fish")
+    script = (paths.shipped("completions") / _SCRIPTS[chosen]).read_text()
     if not install:
         print(script, end="")
         return
@@ -130,7 +131,7 @@ def man(
     install: Install = False,
 ) -> None:
     """Read the manual, or install it for `man`."""
-    pages = api.installation.man_pages()
+    pages = paths.shipped("man")
     if install:
         folder = _home("XDG_DATA_HOME", ".local/share") / "man" / "man1"
         folder.mkdir(parents=True, exist_ok=True)
@@ -141,8 +142,8 @@ def man(
         )
         return
     if command is not None and command not in flags.man_pages():
-        raise api.UsageError(f"there is no page for {command!r}", "`sbx man` lists the commands")
-    reader = api.installation.find_program("man")
+        raise UsageError(f"there is no page for {command!r}", "`sbx man` lists the commands")
+    reader = shutil.which("man", path=clean_path())
     if reader is None:
-        raise api.SbxError("man is not installed", f"install it, or use `sbx {command or ''} --help`")
+        raise SbxError("man is not installed", f"install it, or use `sbx {command or ''} --help`")
     os.execv(reader, ["man", "-l", str(pages / (f"sbx-{command}.1" if command else "sbx.1"))])

@@ -1,4 +1,4 @@
-"""sbx image"""
+"""`image`, `df` and `prune`: images, and the disk space that sbx uses."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from sbx import api
+from sbx.base.units import show_size
 from sbx.cli import flags, output
 from sbx.cli.flags import Json, Many, Only, Yes, add_group
 from sbx.images.operations import DEFAULT, ImageRecipe, Imported
@@ -84,7 +85,7 @@ def list_images(as_json: Json = False) -> None:
 
 
 def _row(image: "api.images.ImageInfo") -> tuple[object, ...]:
-    size, age = api.show_size(image.size), output.age(image.created)
+    size, age = show_size(image.size), output.age(image.created)
     return image.name, image.digest[:12], size, age, len(image.sandboxes), image.description
 
 
@@ -146,13 +147,8 @@ def _report(image: Imported) -> None:
     )
 
 
-# `df` and `prune`.
-
-
 def _table(found: list[Space]) -> None:
-    output.table(
-        ("KIND", "NAME", "SIZE"), [(each.kind, each.name, api.show_size(each.size)) for each in found]
-    )
+    output.table(("KIND", "NAME", "SIZE"), [(each.kind, each.name, show_size(each.size)) for each in found])
 
 
 @app.command(epilog="Example: sbx df")
@@ -190,5 +186,5 @@ def prune(
         _table(removed)
     if not purge and any(each.kind == "sandbox" for each in removed):
         output.notice("Sandboxes that may hold work go to the trash. With --purge they are deleted.")
-    freed = api.show_size(sum(each.size for each in removed if purge or each.kind != "sandbox"))
+    freed = show_size(sum(each.size for each in removed if purge or each.kind != "sandbox"))
     return output.notice(f"{'Would free' if dry_run else 'Freed'} {freed}.")

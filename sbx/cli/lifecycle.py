@@ -1,4 +1,4 @@
-"""`start`, `stop`, `restart`, `rm`, `resize`, `upgrade`, `rename`, `relocate` and `fork`."""
+"""The commands that start, stop, change, copy, snapshot and remove sandboxes."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,9 +8,12 @@ import typer
 from typer.core import TyperGroup
 
 from sbx import api
-from sbx.cli import flags, output, records, sandbox_flags
+from sbx.base.errors import NotFoundError, SbxError, UsageError
+from sbx.base.text import one_line
+from sbx.base.units import show_size
+from sbx.cli import flags, log, output, run
 from sbx.cli.flags import Json, Name, Yes, option
-from sbx.lifecycle.operations import OPTION_FLAGS
+from sbx.config.options import OPTION_FLAGS
 from sbx.vm.operations import SnapshotInfo
 
 app = typer.Typer()
@@ -29,7 +32,7 @@ def _each(sandboxes: flags.Many, name: str | None, act: Callable[[str | None], N
     for each in dict.fromkeys(sandboxes) if sandboxes else [name]:
         try:
             act(each)
-        except api.SbxError as error:
+        except SbxError as error:
             output.error(error)
             failed = True
     return int(failed)
@@ -76,12 +79,12 @@ def rm(
 ) -> int:
     """Move sandboxes to the trash, with their disks and snapshots. Their audit trails stay."""
     if undo and purge:
-        raise api.UsageError("--undo cannot be combined with --purge", "give one of them")
+        raise UsageError("--undo cannot be combined with --purge", "give one of them")
 
     def remove(which: str | None) -> None:
         try:
             sandbox_id, known_as = api.lifecycle.identify(which)
-        except api.NotFoundError:
+        except NotFoundError:
             if not (
                 purge and which and any(which in (each.name, each.id) for each in api.storage.list_trash())
             ):
@@ -124,7 +127,7 @@ def rename(
 ) -> None:
     """Give a sandbox another name. It keeps running."""
     if len(words) > 2:
-        raise api.UsageError("there are more than two names", "sbx rename NAME NEWNAME")
+        raise UsageError("there are more than two names", "sbx rename NAME NEWNAME")
     api.lifecycle.rename(words[0] if words[1:] else name, words[-1])
 
 
@@ -132,7 +135,7 @@ def rename(
 def relocate(name: Name = None) -> None:
     """Tell a sandbox that its project was moved to the current folder."""
     if not name:
-        raise api.UsageError("say which sandbox belongs here", "`sbx ls` lists them")
+        raise UsageError("say which sandbox belongs here", "`sbx ls` lists them")
     api.lifecycle.relocate(name)
 
 
@@ -146,7 +149,7 @@ def resize(
 ) -> None:
     """Change a sandbox's size. The disk can grow while it runs. CPUs and memory need a restart."""
     if (cpus, memory, disk) == (None, None, None):
-        raise api.UsageError("nothing to change", "give --cpus, --memory or --disk")
+        raise UsageError("nothing to change", "give --cpus, --memory or --disk")
     resized = partial(api.lifecycle.resize, name, cpus=cpus, memory=flags.size(memory), disk=flags.size(disk))
     output.confirming(resized, yes)
 
@@ -154,9 +157,9 @@ def resize(
 @app.command(epilog="Example: sbx image update && sbx upgrade")
 def upgrade(
     name: Name = None,
-    image: sandbox_flags.Image = None,
-    devcontainer: sandbox_flags.Devcontainer = None,
-    source: sandbox_flags.From = None,
+    image: Annotated[str | None, option(OPTION_FLAGS["image"])] = None,
+    devcontainer: Annotated[bool | None, option(OPTION_FLAGS["devcontainer"])] = None,
+    source: Annotated[str | None, option(OPTION_FLAGS["from_"])] = None,
     rebuild: Annotated[
         bool, typer.Option("--rebuild", help="Rebuild its container even if nothing changed.")
     ] = False,
@@ -166,7 +169,7 @@ def upgrade(
 
     A snapshot is taken first. The sandbox keeps its home folder, workspace, Docker data and grants.
     """
-    source = sandbox_flags.container_source(source, devcontainer)
+    source = run.container_source(source, devcontainer)
     options = api.lifecycle.Options(image=image, devcontainer=devcontainer, from_=source)
     output.confirming(partial(api.lifecycle.upgrade, name, options, rebuild=rebuild), yes)
 
@@ -204,9 +207,6 @@ def fork(
     return int(any(each.error for each in made))
 
 
-# `snapshot`, `suspend` and `resume`.
-
-
 class _CreateByDefault(TyperGroup):
     DEFAULT = "create"
 
@@ -237,7 +237,7 @@ def create(
 ) -> None:
     """Save a sandbox's memory and disk while it keeps running. A stopped one has only its disk saved."""
     saved = api.snapshots.take(name, label)
-    output.notice(f"Saved {saved.scope.replace('+', ' and ')} ({api.show_size(saved.size)}).")
+    output.notice(f"Saved {saved.scope.replace('+', ' and ')} ({show_size(saved.size)}).")
     return output.as_json(saved) if as_json else output.result(saved.label)
 
 
@@ -273,7 +273,7 @@ def ls(
         (
             drawn + " *" * each.current,
             each.scope,
-            api.show_size(each.size),
+            show_size(each.size),
             each.parent,
             output.age(each.created),
         )
@@ -288,7 +288,7 @@ def _list_trash(name: str | None, as_json: bool) -> None:
         return output.as_json(found)
     if not found:
         return output.notice("The trash holds no snapshot of this sandbox.")
-    rows = ((each.label, each.id, output.age(each.removed), api.show_size(each.size)) for each in found)
+    rows = ((each.label, each.id, output.age(each.removed), show_size(each.size)) for each in found)
     return output.table(("LABEL", "ID", "AGE", "SIZE"), rows)
 
 
@@ -305,7 +305,7 @@ def remove_snapshot(
 ) -> None:
     """Move snapshots to the trash. Later snapshots and forks keep working."""
     if undo and purge:
-        raise api.UsageError("--undo cannot be combined with --purge", "give one of them")
+        raise UsageError("--undo cannot be combined with --purge", "give one of them")
     for label in dict.fromkeys(labels):
         if undo:
             output.result(api.snapshots.undo_removal(name, label))
@@ -343,5 +343,5 @@ def resume(
         api.lifecycle.resume(name)
     elif effects := api.snapshots.restore(name, label):
         output.notice("Going back did not undo what the sandbox had sent out since:")
-        for line in records.effect_lines(effects):
-            output.notice(f"  {api.one_line(line)}")
+        for line in log.effect_lines(effects):
+            output.notice(f"  {one_line(line)}")

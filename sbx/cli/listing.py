@@ -5,7 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from sbx import api
-from sbx.cli import output, records
+from sbx.base.text import one_line
+from sbx.base.units import show_duration, show_size
+from sbx.cli import output
 from sbx.cli.flags import Json, Name, Only
 
 app = typer.Typer()
@@ -28,7 +30,7 @@ _GRANT_LABELS = {"ask_tools": "tools that need approval", "pins": "accepted tool
 
 
 def _of(used: int, size: int) -> str:
-    return f"{api.show_size(used) if used else '-'} / {api.show_size(size)}"
+    return f"{show_size(used) if used else '-'} / {show_size(size)}"
 
 
 @app.command(epilog="Example: sbx ls --json")
@@ -61,7 +63,7 @@ def _list_trash(name: str | None, as_json: bool) -> None:
         [each for each in api.storage.list_trash() if name in (None, each.name, each.id)],
         as_json,
         ("NAME", "ID", "AGE", "SIZE", "PROJECT"),
-        lambda each: (each.name, each.id, output.age(each.removed), api.show_size(each.size), each.project),
+        lambda each: (each.name, each.id, output.age(each.removed), show_size(each.size), each.project),
         f'The trash has no sandbox "{name}".' if name else "The trash is empty.",
     )
 
@@ -88,10 +90,10 @@ def _titled(title: str, parts: dict[str, Any]) -> list[str]:
 
 def _for_people(found: dict[str, Any]) -> dict[str, Any]:
     for key in ("memory", "disk"):
-        used, size = found.pop(f"{key}_used"), api.show_size(found[key])
-        found[key] = f"{size}, of which {api.show_size(used)} is used" if used else size
-    found["created"] = records.moment(found["created"])
-    found["max_lifetime"] = found["max_lifetime"] and api.show_duration(found["max_lifetime"])
+        used, size = found.pop(f"{key}_used"), show_size(found[key])
+        found[key] = f"{size}, of which {show_size(used)} is used" if used else size
+    found["created"] = output.moment(found["created"])
+    found["max_lifetime"] = found["max_lifetime"] and show_duration(found["max_lifetime"])
     found["mounts"] = [
         f"{each['host']} at {each['guest']}" + (", read-only" if each.get("read_only") else "")
         for each in found["mounts"]
@@ -118,5 +120,5 @@ def inspect(
         label = _LABELS.get(key, key.replace("_", " ").capitalize())
         for line in _outline(value):
             indent = line[: len(line) - len(line.lstrip(" "))]
-            output.result(f"{label:<15} {indent}{api.one_line(line.lstrip(' '))}")
+            output.result(f"{label:<15} {indent}{one_line(line.lstrip(' '))}")
             label = ""

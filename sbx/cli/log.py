@@ -1,19 +1,25 @@
-"""`log`, and its views `policy log` and `mcp log`."""
+"""`log`, `policy log` and `mcp log`: the audit trail, as lines for people."""
 
 import datetime
+import json
+import shlex
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
 
 from sbx import api
-from sbx.cli import flags, output, records
+from sbx.base.errors import SbxError, UsageError
+from sbx.base.text import one_line, visible
+from sbx.base.units import parse_duration, show_size
+from sbx.cli import flags, output
 from sbx.cli.flags import Json, Many, Name
 
 if TYPE_CHECKING:
     from sbx.audit.chain import Record, Trail
+    from sbx.audit.reader import Effect
 
 app = typer.Typer()
 
@@ -32,18 +38,100 @@ Denied = Annotated[bool, typer.Option("--denied", help="Only what was refused.")
 
 # `--kind mcp` also means the records that go with it.
 _RELATED = ("", "-result", "-exit", "-request", "-grant", "-removed", "-server")
+_HIDDEN = ("n", "time", "kind", "generation", "hash", "count", "until", "last", "rotated", "not_undone")
+_EFFECTS_SHOWN = 20
+
+
+def _value(value: Any) -> str:
+    return shlex.quote(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _egress_text(record: "Record") -> str:
+    from sbx.audit.reader import describe_request
+
+    words = [
+        f"{'audit' if record.get('audited') else record.get('decision'):5}",
+        describe_request(record),
+    ]
+    words += [f"secret={name}" for name in record.get("secrets", ())]
+    words += [f"fetches={_value(place)}" for place in record.get("fetches", ())]
+    if record.get("approval"):
+        words.append(f"approval={record['approval']}")
+    if record.get("reason"):
+        words.append(f"-- {record['reason']}")
+    elif record.get("source"):
+        words.append(f"({record['source']})")
+    return " ".join(words)
+
+
+def _result_text(record: "Record") -> str:
+    words = [f"of {record['request']}:"] if record.get("request") else [record.get("host", "")]
+    words += [str(record[name]) for name in ("status", "error") if record.get(name)]
+    words += [f"{show_size(record[name])} {name}" for name in ("sent", "received") if record.get(name)]
+    return " ".join(words + ([f"{record['duration']:.2f}s"] if "duration" in record else []))
+
+
+def record_lines(record: "Record") -> list[str]:
+    kind = record["kind"]
+    fields = (f"{name}={_value(value)}" for name, value in record.items() if name not in _HIDDEN)
+    try:
+        text = (
+            _egress_text(record)
+            if kind == "egress"
+            else _result_text(record)
+            if kind == "egress-result"
+            else ""
+        )
+    except (TypeError, ValueError):
+        text = ""  # an edited record is still shown, as it stands
+    text = text or " ".join(fields)
+    if "count" in record:
+        text += f" [{record['count']} {'condensed' if record.get('rotated') else 'more, folded'}]"
+    found = [f"{output.moment(record['time'])} {record['n']:>6} {kind:<13} {text}"]
+    if kind == "egress" and record.get("hint"):
+        found.append(f"{'hint:':>40} {record['hint']}")
+    if "not_undone" in record:
+        found += [f"{'not undone:':>40} {each}" for each in effect_lines(record["not_undone"])]
+    return [one_line(line) for line in found]
+
+
+def mcp_lines(call: "Record") -> list[str]:
+    words = [output.moment(call["time"]), f"{call['sandbox']}#{call['generation']}", call.get("server")]
+    if call["kind"] == "mcp-server":
+        words += [call.get("event"), call.get("tool"), call.get("reason")]
+    else:
+        method = call.get("method")
+        words += [method != "tools/call" and method, call.get("tool"), call.get("decision")]
+        words += ["rule" in call and f"({call['rule']})", call.get("outcome")]
+        words.append("count" in call and f"x{call['count']}")
+        if "duration" in call:
+            words.append(f"{call['duration'] * 1000:.0f}ms")
+            words.append(f"{show_size(call['sent'])}/{show_size(call['received'])}")
+        words += [call.get("digest", "")[:12], call.get("arguments"), call.get("error")]
+    return [one_line("  ".join(str(word) for word in words if word))]
+
+
+def effect_lines(effects: "list[Effect]") -> list[str]:
+    shown = [
+        each.what
+        + (f" ({each.count} times)" if each.count > 1 else "")
+        + (f", outcome of {each.unknown} unknown" if each.unknown else "")
+        for each in effects[:_EFFECTS_SHOWN]
+    ]
+    more = len(effects) - len(shown)
+    return shown + ([f"and {more} more; `sbx log --kind rollback --json` has all"] if more else [])
 
 
 def parse_since(text: str | None) -> float | None:
     if text is None:
         return None
     try:
-        return time.time() - api.parse_duration(text.removesuffix(" ago"))
-    except api.UsageError:
+        return time.time() - parse_duration(text.removesuffix(" ago"))
+    except UsageError:
         try:
             return datetime.datetime.fromisoformat(text).timestamp()
         except ValueError:
-            raise api.UsageError(
+            raise UsageError(
                 f"{text!r} is not a time", "write it like 30m, 2d or '2026-03-01 14:00'"
             ) from None
 
@@ -52,13 +140,13 @@ def _show(
     found: "Iterable[Record]",
     as_json: bool,
     follow: bool,
-    lines: "Callable[[Record], list[str]]" = records.lines,
+    lines: "Callable[[Record], list[str]]" = record_lines,
 ) -> None:
     record = None
     for record in found:
         if not as_json:
             print(*lines(record), sep="\n", flush=follow)
-        elif (line := msgspec.json.encode(record).decode()).isascii() and line == api.visible(line):
+        elif (line := msgspec.json.encode(record).decode()).isascii() and line == visible(line):
             print(line, flush=follow)
         else:
             output.as_json(record, lines=True)  # slower, but it escapes what a terminal would obey
@@ -75,7 +163,7 @@ def _verify(trail: "Trail", as_json: bool) -> None:
         intact = f"intact: {result.records} records{condensed}; number {result.last} has hash {result.hash}"
         output.result("\n".join(result.problems) or intact)
     if result.problems:
-        raise api.SbxError(
+        raise SbxError(
             f'the audit trail of "{trail.name}" is altered or incomplete',
             f"keep a copy of {api.audit.folder_of(trail)}; a power cut can also lose the last records",
         )
@@ -85,7 +173,7 @@ def _trail_row(trail: "api.audit.TrailInfo") -> tuple[object, ...]:
     return (
         trail.id,
         trail.name,
-        records.moment(trail.started),
+        output.moment(trail.started),
         "yes" if trail.removed else "no",
         trail.project,
     )
@@ -130,10 +218,10 @@ def log(
     """
     filtered = kind or since or host or denied or secret or follow or last is not None
     if sum((verify, trails, unfinished)) > 1 or ((verify or trails or unfinished) and filtered):
-        raise api.UsageError("--verify, --list and --unfinished take no other filter", "sbx log --help")
+        raise UsageError("--verify, --list and --unfinished take no other filter", "sbx log --help")
     if summary:
         if kind or host or denied or secret or follow or last is not None or verify or trails or unfinished:
-            raise api.UsageError("--summary takes no filter but --since", "sbx log --help")
+            raise UsageError("--summary takes no filter but --since", "sbx log --help")
         lines = api.audit.summary(api.audit.find_trail(name), parse_since(since))
         if as_json:
             output.as_json(lines)
@@ -194,4 +282,4 @@ def mcp_log(
     calls = api.audit.mcp_calls(
         trail, server, since=start, last=last, follow=follow, denied=denied, server_events=events
     )
-    _show(({"sandbox": trail.name} | call for call in calls), as_json, follow, records.mcp_lines)
+    _show(({"sandbox": trail.name} | call for call in calls), as_json, follow, mcp_lines)

@@ -8,7 +8,10 @@ import sys
 from typing import NoReturn
 
 from sbx import api
+from sbx.base.errors import UsageError, explain
+from sbx.base.events import listening
 from sbx.cli import output
+from sbx.version import __version__
 
 # These pass on a program's status, so sbx's own failures need a number that programs rarely use.
 _PASS_STATUS = ("run", "exec", "attach", "shell")
@@ -44,7 +47,7 @@ def dispatch(args: list[str]) -> int:
     """Run one command line, and return its exit status."""
     args = _command_words(args)
     try:
-        with api.listening(output.event):
+        with listening(output.event):
             status = _perform(args)
         sys.stdout.flush()
     except _Signalled as signalled:
@@ -84,7 +87,7 @@ def _perform(args: list[str]) -> object:
         case ["exec", "-n" | "--name", name, "--", program, *rest]:
             return _execute(name, [program, *rest])
         case ["--version", *_] | ["version"]:
-            return print(f"sbx {api.__version__}")
+            return print(f"sbx {__version__}")
         case ["serve", "--stdio"]:
             from sbx.remote.served import serve
 
@@ -107,6 +110,8 @@ def _execute(name: str | None, argv: list[str]) -> int:
 def _fail(error: Exception, command: str | None) -> int:
     import typer
 
+    from sbx.base.bugs import report_bug
+
     if isinstance(error, typer.Abort):
         return 130
     if isinstance(error, typer.TyperException):
@@ -114,11 +119,11 @@ def _fail(error: Exception, command: str | None) -> int:
         if error.message.startswith("Usage:"):  # a group of commands was given none
             print(error.message, file=sys.stderr)
             return 2
-        error = api.UsageError(error.format_message(), f"{context.command_path if context else 'sbx'} --help")
+        error = UsageError(error.format_message(), f"{context.command_path if context else 'sbx'} --help")
     if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
         near = error.object[max(error.start - 20, 0) : error.end + 20]
-        error = api.UsageError(f"an argument or a file name is not UTF-8, near {near!r}", "spell it in UTF-8")
-    output.error(api.explain(error) or api.installation.report_bug(error))
+        error = UsageError(f"an argument or a file name is not UTF-8, near {near!r}", "spell it in UTF-8")
+    output.error(explain(error) or report_bug(error))
     if command in _PASS_STATUS:
         return 125
-    return 2 if isinstance(error, api.UsageError) else 1
+    return 2 if isinstance(error, UsageError) else 1

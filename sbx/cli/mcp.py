@@ -1,4 +1,4 @@
-"""`sbx mcp`: the servers that the user has, apart from any sandbox."""
+"""`mcp`: the servers that the user has, and what each sandbox may do with them."""
 
 import json
 import os
@@ -8,57 +8,300 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from sbx import api
+from sbx.base.errors import UsageError
+from sbx.base.text import one_line
 from sbx.cli import flags, log, output
 from sbx.cli.flags import Json, Many, Name, Server, Yes, add_group, comma_separated
 
 if TYPE_CHECKING:
     from sbx.mcp.operations import GrantProposal
 
-# sbx mcp call
+app = typer.Typer()
+group = add_group(
+    app, "mcp", "Let a sandbox use MCP servers that run on the host.", "sbx mcp grant files --tool 'read_*'"
+)
 
 
-def _arguments(words: list[str]) -> dict[str, Any]:
-    found = {}
-    for word in words:
-        key, given, value = word.partition("=")
-        if not (given and key.rstrip(":")):
-            raise api.UsageError(f"{word!r} is not an argument", "write KEY=TEXT, or KEY:=JSON")
-        try:
-            found[key.removesuffix(":")] = json.loads(value) if key.endswith(":") else value
-        except (ValueError, RecursionError):
-            raise api.UsageError(
-                f"the value of {key[:-1]} is not JSON", f"for text, write {key[:-1]}=..."
-            ) from None
-    return found
+Folders = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--jail",
+        metavar="DIR[:ro]",
+        help="Let the server see only these folders. Default: the project, and the paths it is given.",
+    ),
+]
+NoJail = Annotated[
+    bool, typer.Option("--no-jail", help="Run it with all your rights. It can then read your keys.")
+]
+Network = Annotated[
+    bool | None,
+    typer.Option(
+        "--network/--no-network",
+        help="Whether its jail has the network. Default: yes, unless it is given a sandbox's folder.",
+    ),
+]
+HostPorts = Annotated[
+    list[int] | None,
+    typer.Option("--host-port", metavar="PORT", help="Let the server reach this TCP port on localhost."),
+]
+Replace = Annotated[
+    bool, typer.Option("--replace", help="Replace a server of that name, and end its grants.")
+]
 
 
-def call(
-    server: Server,
-    tool: Annotated[str, typer.Argument(metavar="TOOL", help="The tool.")],
-    words: Annotated[
-        Many, typer.Argument(metavar="ARG", help="KEY=TEXT, or KEY:=JSON for other values.")
+def _folders(texts: list[str] | None) -> "list[api.mcp.Folder]":
+    return [
+        api.mcp.jail_folder(
+            Path(text.removesuffix(":ro").removesuffix(":rw")), read_only=text.endswith(":ro")
+        )
+        for text in texts or ()
+    ]
+
+
+@group.callback()
+def _before_each_command() -> None:
+    api.mcp.announce_upgrade()
+
+
+@group.command(epilog="Example: sbx mcp add files -- npx -y @modelcontextprotocol/server-filesystem ~/notes")
+def add(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="What to call it.")],
+    command: Annotated[
+        Many, typer.Argument(metavar="COMMAND", help="The command that starts it, after `--`.")
     ] = None,
-    name: Name = None,
-    as_json: Json = False,
-) -> int:
-    """Call a tool from inside the sandbox, with the agent's grants."""
-    result = api.mcp.call_tool(name, server, tool, _arguments(words or []))
-    content = result.get("content")
-    if as_json or not (content and isinstance(content, list)):
-        output.as_json(result)
+    url: Annotated[
+        str | None, typer.Option(metavar="URL", help="A remote server, instead of a command.")
+    ] = None,
+    env: Annotated[
+        Many, typer.Option("--env", "-e", metavar="K[=V]", help="Set a variable for the server.")
+    ] = None,
+    secret: Annotated[
+        Many,
+        typer.Option(
+            metavar="[VAR=]NAME",
+            help="Pass a stored secret in a variable. With --url: as a bearer token, or as HEADER=NAME.",
+            autocompletion=flags.secret_names,
+        ),
+    ] = None,
+    header: Annotated[Many, typer.Option(metavar="K=V", help="A header, with --url.")] = None,
+    sse: Annotated[bool, typer.Option("--sse", help="The URL speaks the older HTTP+SSE transport.")] = False,
+    jail: Folders = None,
+    no_jail: NoJail = False,
+    network: Network = None,
+    host_port: HostPorts = None,
+    replace: Replace = False,
+) -> None:
+    """Add a server. A local one runs on the host, in a jail. No sandbox can use it until it is granted."""
+    server = api.mcp.ServerConfig(
+        command=command or [],
+        url=url,
+        sse=sse,
+        env=dict(map(_variable, env or ())),
+        headers=dict(map(_header, header or ())),
+        secrets=dict(_secret(text, remote=url is not None) for text in secret or ()),
+        jailed=not no_jail,
+        folders=_folders(jail),
+        network=network,
+        host_ports=host_port or [],
+    )
+    api.mcp.add(name, server, replace=replace)
+    output.notice(f"No sandbox can use it yet: sbx mcp grant {name}")
+
+
+def _variable(text: str) -> tuple[str, str]:
+    key, has_value, value = text.partition("=")
+    if not has_value and key not in os.environ:
+        raise UsageError(f"the variable {key} is not set", f"write --env {key}=VALUE")
+    return key, value if has_value else os.environ[key]
+
+
+def _header(text: str) -> tuple[str, str]:
+    marks = [at for at in (text.find("="), text.find(":")) if at >= 0]
+    if not marks:
+        raise UsageError("a header needs a name and a value", "write it like --header X-Team=shop")
+    return text[: min(marks)].strip(), text[min(marks) + 1 :].strip()
+
+
+def _secret(text: str, remote: bool) -> tuple[str, str]:
+    place, _, secret = text.rpartition("=")
+    return api.mcp.secret_place(secret, place, remote=remote), secret
+
+
+@group.command(epilog="Example: sbx mcp rm files")
+def rm(
+    servers: Annotated[
+        list[str], typer.Argument(metavar="SERVER", help="The servers.", autocompletion=flags.server_names)
+    ],
+) -> None:
+    """Remove servers, and end their grants in every sandbox."""
+    api.mcp.remove(servers)
+
+
+@group.command(epilog="Example: sbx mcp ls --json")
+def ls(as_json: Json = False) -> None:
+    """List the servers, and the sandboxes that they are granted to."""
+    rows, listed = [], []
+    for each in api.mcp.list_all():
+        jail = each.jail
+        place = (
+            "remote" + ", logged in" * each.oauth
+            if each.remote
+            else "jail" + ", offline" * (not jail.network)
+            if jail
+            else "host"
+        )
+        rows.append((each.name, place, ",".join(each.granted) or None, each.target))
+        rest = output.fields(
+            each, "env", "headers", "secrets", "jail", "granted", "oauth", "only_tools", "hidden_tools"
+        )
+        listed.append({"name": each.name, "url" if each.remote else "command": each.target} | rest)
+    if as_json:
+        output.as_json(listed)
+    elif rows:
+        output.table(("NAME", "RUNS", "GRANTED TO", "COMMAND OR URL"), rows)
     else:
-        for part in content:
-            text = part.get("text") if isinstance(part, dict) else None
-            output.result(text if isinstance(text, str) else json.dumps(part))
-    return int(result.get("isError") is True)
+        output.notice("No MCP servers. `sbx mcp add` or `sbx mcp import` adds one.")
 
 
-# `sbx mcp grant`, `revoke`, `tools` and `declassify`: what one sandbox may do with a server.
+@group.command("set", epilog="Example: sbx mcp set db --host-port 5432")
+def set_jail(
+    server: Server,
+    jail: Folders = None,
+    no_jail: NoJail = False,
+    network: Network = None,
+    host_port: HostPorts = None,
+    reset: Annotated[bool, typer.Option("--reset", help="Start from the default jail.")] = False,
+) -> None:
+    """Change a server's jail. Each flag replaces its earlier values, and the grants stay."""
+    if not (jail or no_jail or network is not None or host_port or reset):
+        raise UsageError("nothing to change", "give --jail, --host-port, --network, --no-jail or --reset")
+    api.mcp.set_jail(
+        server,
+        jailed=not no_jail,
+        folders=_folders(jail) or None,
+        network=network,
+        host_ports=host_port or None,
+        reset=reset,
+    )
 
-grants_app = typer.Typer()
+
+@group.command("import", epilog="Example: sbx mcp import .vscode/mcp.json")
+def import_servers(
+    sources: Annotated[
+        Many,
+        typer.Argument(
+            metavar="SOURCE",
+            help="A settings file, or claude, codex, gemini, cursor or vscode. Default: all five.",
+        ),
+    ] = None,
+    only: Annotated[Many, typer.Option(metavar="NAME", help="Only this server.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what was found.")] = False,
+    jail: Folders = None,
+    no_jail: NoJail = False,
+    replace: Replace = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Import servers from the settings of agents and editors. No sandbox can use them until granted."""
+    found = api.mcp.find_importable(
+        sources or [], only or [], replace=replace, jailed=not no_jail, folders=_folders(jail)
+    )
+    if as_json:
+        output.as_json(list(map(_described, found)))
+    for line in () if as_json else (line for each in found for line in _lines(each)):
+        output.result(one_line(line, 100_000))
+    if (usable := [each.name for each in found if each.server]) and not dry_run:
+        how = "with all your rights" if no_jail else "as shown"
+        output.confirm(f"Add {', '.join(usable)}? They run outside the sandbox, {how}.", answered=yes)
+        api.mcp.import_server(found, replace=replace)
+        output.notice("No sandbox can use them yet: sbx mcp grant NAME")
 
 
-@grants_app.command(epilog="Example: sbx mcp grant files --tool 'read_*' --ask-tool write_file")
+def _lines(found: "api.mcp.Found") -> list[str]:
+    if not (server := found.server):
+        return [f"{found.name}: skipped, {found.problem}", f"    from {found.source}"]
+    details = [f"from {found.source}"]
+    details += [f"with {key}={value}" for key, value in api.mcp.masked_settings(server).items()]
+    details += [f"takes the value of {what}" for what in dict.fromkeys(found.reads)]
+    details += [api.mcp.exposure(server)] if server.command else []
+    return [f"{found.name}: {server.target}", *(f"    {line}" for line in (*details, *found.notes))]
+
+
+def _described(found: "api.mcp.Found") -> dict[str, object]:
+    said: dict[str, object] = {"name": found.name, "source": found.source, "skipped": found.problem}
+    if server := found.server:
+        said |= {
+            "url" if server.url else "command": server.target,
+            "reads": found.reads,
+            "notes": found.notes,
+        }
+        said["headers" if server.url else "env"] = api.mcp.masked_settings(server)
+    return said
+
+
+@group.command(epilog="Example: sbx mcp login linear")
+def login(
+    server: Server,
+    scope: Annotated[
+        Many, typer.Option(metavar="SCOPE", help="An OAuth scope. Default: those that the server suggests.")
+    ] = None,
+    client_id: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="A client that you registered, or the URL of its metadata."),
+    ] = None,
+    client_secret: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The stored secret that holds the client secret.",
+            autocompletion=flags.secret_names,
+        ),
+    ] = None,
+    private_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The client's PEM key, instead of a client secret.")
+    ] = None,
+    issuer: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", help="The client's authorization server. Default: the one the server names."
+        ),
+    ] = None,
+    lax_issuer: Annotated[
+        bool,
+        typer.Option(
+            "--lax-issuer", help="Accept metadata that names another issuer, as some old servers do."
+        ),
+    ] = False,
+    callback_port: Annotated[
+        int | None,
+        typer.Option(metavar="PORT", min=1, max=65535, help="Redirect to http://localhost:PORT/callback."),
+    ] = None,
+    machine: Annotated[
+        bool, typer.Option("--machine", help="Log in as the client itself, with no browser.")
+    ] = False,
+) -> None:
+    """Log in to a remote server with OAuth. The tokens stay on the host, and all sandboxes share them."""
+    client = api.mcp.OAuthClient(
+        scopes=[word for each in scope or () for word in each.split()],
+        client_id=client_id,
+        client_secret=client_secret,
+        private_key=str(private_key.expanduser().absolute()) if private_key else None,
+        issuer=issuer,
+        lax_issuer=lax_issuer,
+        callback_port=callback_port,
+        machine=machine,
+    )
+    api.mcp.login(server, client)
+    output.notice(f'Logged in to "{server}".')
+
+
+@group.command(epilog="Example: sbx mcp logout linear")
+def logout(server: Server) -> None:
+    """Delete a server's tokens, and ask it to revoke them. Its grants stay."""
+    api.mcp.logout(server)
+
+
+@group.command(epilog="Example: sbx mcp grant files --tool 'read_*' --ask-tool write_file")
 def grant(
     server_name: Server,
     tool: Annotated[Many, typer.Option(metavar="GLOB", help="Tools that it may call.")] = None,
@@ -123,13 +366,11 @@ def _rules(test: Literal["equals", "glob", "under"], texts: Many) -> "list[api.m
         subject, has_value, value = text.partition("=")
         tool, _, argument = subject.rpartition(":")
         if not has_value or not argument:
-            raise api.UsageError(
-                f"{text!r} is not a rule on an argument", "write it like write_file:path=VALUE"
-            )
+            raise UsageError(f"{text!r} is not a rule on an argument", "write it like write_file:path=VALUE")
         if test == "under":
             folder, value = value, os.path.realpath(os.path.expanduser(value))
             if not folder or not os.path.isdir(value):
-                raise api.UsageError(f"{folder!r} is not a folder", "name one on this host")
+                raise UsageError(f"{folder!r} is not a folder", "name one on this host")
         rules.append(api.mcp.ArgumentRule(tool or "*", argument, test, value))
     return rules
 
@@ -150,7 +391,7 @@ def _report(accepted: "GrantProposal") -> None:
             output.result(f"  {label}: {' '.join(', '.join(values).split())}")
 
 
-@grants_app.command(epilog="Example: sbx mcp revoke files --tool write_file")
+@group.command(epilog="Example: sbx mcp revoke files --tool write_file")
 def revoke(
     server_name: Server,
     tool: Annotated[Many, typer.Option(metavar="GLOB", help="Only these tools.")] = None,
@@ -160,7 +401,7 @@ def revoke(
     api.mcp.revoke(name, server_name, comma_separated(tool))
 
 
-@grants_app.command(epilog="Example: sbx mcp tools files")
+@group.command(epilog="Example: sbx mcp tools files")
 def tools(server_name: Server, name: Name = None, as_json: Json = False) -> None:
     """List a server's tools, and whether the sandbox may call each. This starts the server briefly."""
     found = api.mcp.list_tools(name, server_name)
@@ -177,7 +418,7 @@ def tools(server_name: Server, name: Name = None, as_json: Json = False) -> None
         output.notice(f"These are withheld. To accept them: sbx mcp grant {server_name}")
 
 
-@grants_app.command(epilog="Example: sbx mcp declassify")
+@group.command(epilog="Example: sbx mcp declassify")
 def declassify(name: Name = None) -> None:
     """Let a sandbox that has read sensitive data send data out again. It may still hold that data."""
     servers, sandbox = api.mcp.declassify(name), api.listing.info(name).name
@@ -189,306 +430,41 @@ def declassify(name: Name = None) -> None:
         output.notice(f'Sandbox "{sandbox}" has read from no sensitive server.')
 
 
-# `mcp set`, and the flags of a jail.
-
-Folders = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--jail",
-        metavar="DIR[:ro]",
-        help="Let the server see only these folders. Default: the project, and the paths it is given.",
-    ),
-]
-NoJail = Annotated[
-    bool, typer.Option("--no-jail", help="Run it with all your rights. It can then read your keys.")
-]
-Network = Annotated[
-    bool | None,
-    typer.Option(
-        "--network/--no-network",
-        help="Whether its jail has the network. Default: yes, unless it is given a sandbox's folder.",
-    ),
-]
-HostPorts = Annotated[
-    list[int] | None,
-    typer.Option("--host-port", metavar="PORT", help="Let the server reach this TCP port on localhost."),
-]
+def _arguments(words: list[str]) -> dict[str, Any]:
+    found = {}
+    for word in words:
+        key, given, value = word.partition("=")
+        if not (given and key.rstrip(":")):
+            raise UsageError(f"{word!r} is not an argument", "write KEY=TEXT, or KEY:=JSON")
+        try:
+            found[key.removesuffix(":")] = json.loads(value) if key.endswith(":") else value
+        except (ValueError, RecursionError):
+            raise UsageError(
+                f"the value of {key[:-1]} is not JSON", f"for text, write {key[:-1]}=..."
+            ) from None
+    return found
 
 
-def folders(texts: list[str] | None) -> "list[api.mcp.Folder]":
-    return [
-        api.mcp.jail_folder(
-            Path(text.removesuffix(":ro").removesuffix(":rw")), read_only=text.endswith(":ro")
-        )
-        for text in texts or ()
-    ]
-
-
-def set_jail(
+@group.command(epilog="Example: sbx mcp call files read_file path=notes.md head:=10")
+def call(
     server: Server,
-    jail: Folders = None,
-    no_jail: NoJail = False,
-    network: Network = None,
-    host_port: HostPorts = None,
-    reset: Annotated[bool, typer.Option("--reset", help="Start from the default jail.")] = False,
-) -> None:
-    """Change a server's jail. Each flag replaces its earlier values, and the grants stay."""
-    if not (jail or no_jail or network is not None or host_port or reset):
-        raise api.UsageError("nothing to change", "give --jail, --host-port, --network, --no-jail or --reset")
-    api.mcp.set_jail(
-        server,
-        jailed=not no_jail,
-        folders=folders(jail) or None,
-        network=network,
-        host_ports=host_port or None,
-        reset=reset,
-    )
-
-
-# `mcp import`.
-
-import_app = typer.Typer()
-
-Replace = Annotated[
-    bool, typer.Option("--replace", help="Replace a server of that name, and end its grants.")
-]
-
-
-@import_app.command("import", epilog="Example: sbx mcp import .vscode/mcp.json")
-def import_servers(
-    sources: Annotated[
-        Many,
-        typer.Argument(
-            metavar="SOURCE",
-            help="A settings file, or claude, codex, gemini, cursor or vscode. Default: all five.",
-        ),
+    tool: Annotated[str, typer.Argument(metavar="TOOL", help="The tool.")],
+    words: Annotated[
+        Many, typer.Argument(metavar="ARG", help="KEY=TEXT, or KEY:=JSON for other values.")
     ] = None,
-    only: Annotated[Many, typer.Option(metavar="NAME", help="Only this server.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what was found.")] = False,
-    jail: Folders = None,
-    no_jail: NoJail = False,
-    replace: Replace = False,
-    yes: Yes = False,
+    name: Name = None,
     as_json: Json = False,
-) -> None:
-    """Import servers from the settings of agents and editors. No sandbox can use them until granted."""
-    found = api.mcp.find_importable(
-        sources or [], only or [], replace=replace, jailed=not no_jail, folders=folders(jail)
-    )
-    if as_json:
-        output.as_json(list(map(_described, found)))
-    for line in () if as_json else (line for each in found for line in _lines(each)):
-        output.result(api.one_line(line, 100_000))
-    if (usable := [each.name for each in found if each.server]) and not dry_run:
-        how = "with all your rights" if no_jail else "as shown"
-        output.confirm(f"Add {', '.join(usable)}? They run outside the sandbox, {how}.", answered=yes)
-        api.mcp.import_server(found, replace=replace)
-        output.notice("No sandbox can use them yet: sbx mcp grant NAME")
-
-
-def _lines(found: "api.mcp.Found") -> list[str]:
-    if not (server := found.server):
-        return [f"{found.name}: skipped, {found.problem}", f"    from {found.source}"]
-    details = [f"from {found.source}"]
-    details += [f"with {key}={value}" for key, value in api.mcp.masked_settings(server).items()]
-    details += [f"takes the value of {what}" for what in dict.fromkeys(found.reads)]
-    details += [api.mcp.exposure(server)] if server.command else []
-    return [f"{found.name}: {server.target}", *(f"    {line}" for line in (*details, *found.notes))]
-
-
-def _described(found: "api.mcp.Found") -> dict[str, object]:
-    said: dict[str, object] = {"name": found.name, "source": found.source, "skipped": found.problem}
-    if server := found.server:
-        said |= {
-            "url" if server.url else "command": server.target,
-            "reads": found.reads,
-            "notes": found.notes,
-        }
-        said["headers" if server.url else "env"] = api.mcp.masked_settings(server)
-    return said
-
-
-# `sbx mcp login` and `logout`.
-
-login_app = typer.Typer()
-
-
-@login_app.command(epilog="Example: sbx mcp login linear")
-def login(
-    server: Server,
-    scope: Annotated[
-        Many, typer.Option(metavar="SCOPE", help="An OAuth scope. Default: those that the server suggests.")
-    ] = None,
-    client_id: Annotated[
-        str | None,
-        typer.Option(metavar="ID", help="A client that you registered, or the URL of its metadata."),
-    ] = None,
-    client_secret: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="The stored secret that holds the client secret.",
-            autocompletion=flags.secret_names,
-        ),
-    ] = None,
-    private_key: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The client's PEM key, instead of a client secret.")
-    ] = None,
-    issuer: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL", help="The client's authorization server. Default: the one the server names."
-        ),
-    ] = None,
-    lax_issuer: Annotated[
-        bool,
-        typer.Option(
-            "--lax-issuer", help="Accept metadata that names another issuer, as some old servers do."
-        ),
-    ] = False,
-    callback_port: Annotated[
-        int | None,
-        typer.Option(metavar="PORT", min=1, max=65535, help="Redirect to http://localhost:PORT/callback."),
-    ] = None,
-    machine: Annotated[
-        bool, typer.Option("--machine", help="Log in as the client itself, with no browser.")
-    ] = False,
-) -> None:
-    """Log in to a remote server with OAuth. The tokens stay on the host, and all sandboxes share them."""
-    client = api.mcp.OAuthClient(
-        scopes=[word for each in scope or () for word in each.split()],
-        client_id=client_id,
-        client_secret=client_secret,
-        private_key=str(private_key.expanduser().absolute()) if private_key else None,
-        issuer=issuer,
-        lax_issuer=lax_issuer,
-        callback_port=callback_port,
-        machine=machine,
-    )
-    api.mcp.login(server, client)
-    output.notice(f'Logged in to "{server}".')
-
-
-@login_app.command(epilog="Example: sbx mcp logout linear")
-def logout(server: Server) -> None:
-    """Delete a server's tokens, and ask it to revoke them. Its grants stay."""
-    api.mcp.logout(server)
-
-
-app = typer.Typer()
-group = add_group(
-    app, "mcp", "Let a sandbox use MCP servers that run on the host.", "sbx mcp grant files --tool 'read_*'"
-)
-
-
-@group.callback()
-def _before_each_command() -> None:
-    api.mcp.announce_upgrade()
-
-
-@group.command(epilog="Example: sbx mcp add files -- npx -y @modelcontextprotocol/server-filesystem ~/notes")
-def add(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="What to call it.")],
-    command: Annotated[
-        Many, typer.Argument(metavar="COMMAND", help="The command that starts it, after `--`.")
-    ] = None,
-    url: Annotated[
-        str | None, typer.Option(metavar="URL", help="A remote server, instead of a command.")
-    ] = None,
-    env: Annotated[
-        Many, typer.Option("--env", "-e", metavar="K[=V]", help="Set a variable for the server.")
-    ] = None,
-    secret: Annotated[
-        Many,
-        typer.Option(
-            metavar="[VAR=]NAME",
-            help="Pass a stored secret in a variable. With --url: as a bearer token, or as HEADER=NAME.",
-            autocompletion=flags.secret_names,
-        ),
-    ] = None,
-    header: Annotated[Many, typer.Option(metavar="K=V", help="A header, with --url.")] = None,
-    sse: Annotated[bool, typer.Option("--sse", help="The URL speaks the older HTTP+SSE transport.")] = False,
-    jail: Folders = None,
-    no_jail: NoJail = False,
-    network: Network = None,
-    host_port: HostPorts = None,
-    replace: Replace = False,
-) -> None:
-    """Add a server. A local one runs on the host, in a jail. No sandbox can use it until it is granted."""
-    server = api.mcp.ServerConfig(
-        command=command or [],
-        url=url,
-        sse=sse,
-        env=dict(map(_variable, env or ())),
-        headers=dict(map(_header, header or ())),
-        secrets=dict(_secret(text, remote=url is not None) for text in secret or ()),
-        jailed=not no_jail,
-        folders=folders(jail),
-        network=network,
-        host_ports=host_port or [],
-    )
-    api.mcp.add(name, server, replace=replace)
-    output.notice(f"No sandbox can use it yet: sbx mcp grant {name}")
-
-
-def _variable(text: str) -> tuple[str, str]:
-    key, has_value, value = text.partition("=")
-    if not has_value and key not in os.environ:
-        raise api.UsageError(f"the variable {key} is not set", f"write --env {key}=VALUE")
-    return key, value if has_value else os.environ[key]
-
-
-def _header(text: str) -> tuple[str, str]:
-    marks = [at for at in (text.find("="), text.find(":")) if at >= 0]
-    if not marks:
-        raise api.UsageError("a header needs a name and a value", "write it like --header X-Team=shop")
-    return text[: min(marks)].strip(), text[min(marks) + 1 :].strip()
-
-
-def _secret(text: str, remote: bool) -> tuple[str, str]:
-    place, _, secret = text.rpartition("=")
-    return api.mcp.secret_place(secret, place, remote=remote), secret
-
-
-@group.command(epilog="Example: sbx mcp rm files")
-def rm(
-    servers: Annotated[
-        list[str], typer.Argument(metavar="SERVER", help="The servers.", autocompletion=flags.server_names)
-    ],
-) -> None:
-    """Remove servers, and end their grants in every sandbox."""
-    api.mcp.remove(servers)
-
-
-@group.command(epilog="Example: sbx mcp ls --json")
-def ls(as_json: Json = False) -> None:
-    """List the servers, and the sandboxes that they are granted to."""
-    rows, listed = [], []
-    for each in api.mcp.list_all():
-        jail = each.jail
-        place = (
-            "remote" + ", logged in" * each.oauth
-            if each.remote
-            else "jail" + ", offline" * (not jail.network)
-            if jail
-            else "host"
-        )
-        rows.append((each.name, place, ",".join(each.granted) or None, each.target))
-        rest = output.fields(
-            each, "env", "headers", "secrets", "jail", "granted", "oauth", "only_tools", "hidden_tools"
-        )
-        listed.append({"name": each.name, "url" if each.remote else "command": each.target} | rest)
-    if as_json:
-        output.as_json(listed)
-    elif rows:
-        output.table(("NAME", "RUNS", "GRANTED TO", "COMMAND OR URL"), rows)
+) -> int:
+    """Call a tool from inside the sandbox, with the agent's grants."""
+    result = api.mcp.call_tool(name, server, tool, _arguments(words or []))
+    content = result.get("content")
+    if as_json or not (content and isinstance(content, list)):
+        output.as_json(result)
     else:
-        output.notice("No MCP servers. `sbx mcp add` or `sbx mcp import` adds one.")
+        for part in content:
+            text = part.get("text") if isinstance(part, dict) else None
+            output.result(text if isinstance(text, str) else json.dumps(part))
+    return int(result.get("isError") is True)
 
 
-group.command("set", epilog="Example: sbx mcp set db --host-port 5432")(set_jail)
-group.add_typer(login_app)
-group.add_typer(import_app)
-group.add_typer(grants_app)
-group.command(epilog="Example: sbx mcp call files read_file path=notes.md head:=10")(call)
 group.command("log", epilog="Example: sbx mcp log files --denied --since 1h")(log.mcp_log)

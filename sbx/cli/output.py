@@ -5,11 +5,17 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import IO, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from sbx.api import ConfirmationNeededError, Event, SbxError, one_line, show_duration, visible
+from sbx.base.errors import ConfirmationNeededError, SbxError
+from sbx.base.events import Event
+from sbx.base.text import one_line, visible
+from sbx.base.units import show_duration
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 T = TypeVar("T")
 
@@ -33,6 +39,10 @@ def event(reported: Event) -> None:
 
 def age(since: float) -> str:
     return show_duration(time.time() - since)
+
+
+def moment(when: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
 
 
 def result(text: str) -> None:
@@ -67,6 +77,23 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     widths = [max(len(row[column]) for row in cells) for column in range(len(headings))]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def rich_table(
+    headings: Sequence[str], rows: Sequence[Sequence[object]], chosen: int | None = None
+) -> "Table":
+    from rich.table import Table
+    from rich.text import Text
+
+    made = Table(box=None, padding=(0, 1, 0, 0), expand=True)
+    made.add_column(width=1)
+    for heading in headings:
+        made.add_column(heading, no_wrap=True, ratio=1 if heading == headings[-1] else None)
+    for at, row in enumerate(rows):
+        # Text, because a plain string would be read as markup.
+        cells = (Text(one_line(str(cell))) for cell in row)
+        made.add_row(">" if at == chosen else "", *cells, style="reverse" if at == chosen else None)
+    return made
 
 
 def listing(

@@ -1,4 +1,4 @@
-"""sbx policy: the commands that change rules. Those that look are in policy_views."""
+"""`policy` and `approve`: what a sandbox may reach."""
 
 import shlex
 import sys
@@ -11,116 +11,21 @@ from typing import Annotated, Any
 import typer
 
 from sbx import api
+from sbx.base.errors import NotFoundError, UsageError
+from sbx.base.text import counted
+from sbx.base.units import show_duration
 from sbx.cli import flags, log, output
 from sbx.cli.flags import Json, Name, expand
 from sbx.policy.approvals import HELD_FILE, How, Pending
 from sbx.policy.decision import REQUEST_FLAGS, RequestSpec
 from sbx.policy.rules import RULE_FIELDS, Rule, RuleSpec
 
-# `policy ls`, `check` and `prove`.
-
-commands = typer.Typer()
-
-Everywhere = Annotated[bool, typer.Option("--global", "-g", help="For every sandbox, not just this one.")]
-
-_STATUS = {"allow": 0, "deny": 3, "ask": 4}
-
-
-def described(rule: Rule) -> dict[str, Any]:
-    return {"id": rule.id, "text": str(rule), **output.fields(rule)}
-
-
-@commands.command("ls", epilog="Example: sbx policy ls --json")
-def list_rules(everywhere: Everywhere = False, name: Name = None, as_json: Json = False) -> None:
-    """Show the rules in force, each with its source."""
-    policy, now = api.policy.in_force(name, everywhere=everywhere), time.time()
-    if as_json:
-        about = {key: getattr(policy, key) for key in ("revision", "digest", "presets", "sensitive")}
-        output.as_json({"sandbox": policy.name or None, **about, "rules": list(map(described, policy.rules))})
-        return
-    whose = f'sandbox "{policy.name}"' if policy.name else "every sandbox"
-    output.result(f"{whose}: revision {policy.revision}, preset {', '.join(policy.presets)}")
-    if policy.sensitive:
-        output.result(f"has read from {', '.join(policy.sensitive)}: all but the model API needs approval")
-    rows = []
-    for rule in sorted(policy.rules, key=lambda each: ("deny", "ask", "allow").index(each.effect)):
-        limits = shlex.join(flag for flag in rule.flags() if flag != "--ask")
-        left = f" (for {api.show_duration(rule.expires - now)})" if rule.expires else ""
-        left += " (limits other rules, and allows nothing)" * rule.limits_only
-        rows.append((rule.id, rule.effect, rule.source, rule.target, (limits + left).strip()))
-    output.table(("ID", "EFFECT", "SOURCE", "HOST", "LIMITS"), rows)
-
-
-@commands.command(epilog="Example: sbx policy check POST https://api.example.com/v1/orders")
-@partial(expand, target="details", declared=REQUEST_FLAGS, build=RequestSpec)
-def check(
-    words: Annotated[
-        list[str], typer.Argument(metavar="URL", help="A URL, a method and a URL, or HOST:PORT for raw TCP.")
-    ],
-    details: RequestSpec,
-    name: Name = None,
-    as_json: Json = False,
-) -> int:
-    """Say what would happen to a request. Exits with 0 if allowed, 3 if denied, 4 if it would be held.
-
-    Nothing is sent and no name is resolved, so a name that leads to a private address may still be refused.
-    """
-    decision, revision = api.policy.check(name, words[-1], " ".join(words[:-1]), details)
-    rule = decision.rule
-    if as_json:
-        said = {key: getattr(decision, key) for key in ("effect", "reason", "hint", "mode")}
-        output.as_json(
-            {
-                "request": str(decision.request),
-                **said,
-                "rule": rule and described(rule),
-                "revision": revision,
-            }
-        )
-    else:
-        verdict = {"allow": "allowed", "deny": "denied", "ask": "would ask"}[decision.effect]
-        output.result(f"{verdict}: {decision.request if decision.allowed else decision.reason}")
-        if decision.audited:
-            output.result(f"audit: {decision.reason}")
-        output.result(f"rule:  {rule} ({rule.source}, id {rule.id})" if rule else "rule:  none matches")
-        if decision.hint:
-            output.result(f"hint:  {decision.hint}")
-    return _STATUS[decision.effect]
-
-
-commands.command("log", epilog="Example: sbx policy log --denied -f")(log.policy_log)
-
-
-@commands.command(epilog="Example: sbx policy prove --within company.toml")
-def prove(
-    within: Annotated[Path, typer.Option(metavar="FILE", help="The boundary, in the form of a preset.")],
-    name: Name = None,
-    as_json: Json = False,
-) -> int:
-    """Decide whether a boundary permits all that the policy does. Exits with 0 if so, and with 3 if not.
-
-    For each host that goes beyond the boundary, it prints a read and a write that show it.
-    """
-    found = api.policy.prove(name, within)
-    if as_json:
-        beyond = [output.fields(each) | {"rule": each.rule and described(each.rule)} for each in found]
-        output.as_json({"within": not found, "counterexamples": beyond})
-    elif not found:
-        output.result(f"proved: {within} permits all that the policy does")
-    for each in () if as_json else found:
-        output.result(f"beyond: {each.request}")
-        if each.rule:
-            output.result(f"  rule: {each.rule} ({each.rule.source}, id {each.rule.id})")
-    return _STATUS["deny" if found else "allow"]
-
-
 app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(
-    group,
-    name="policy",
-    help="Say what a sandbox may reach. Deny beats ask, ask beats allow, and no rule means deny.",
-    epilog="Example: sbx policy allow api.example.com --method GET,HEAD",
+group = flags.add_group(
+    app,
+    "policy",
+    "Say what a sandbox may reach. Deny beats ask, ask beats allow, and no rule means deny.",
+    "sbx policy allow api.example.com --method GET,HEAD",
 )
 
 Targets = Annotated[
@@ -131,6 +36,15 @@ Targets = Annotated[
     ),
 ]
 Lifetime = Annotated[str | None, typer.Option("--for", metavar="TIME", help="End the rule after 30m, 1h...")]
+Everywhere = Annotated[bool, typer.Option("--global", "-g", help="For every sandbox, not just this one.")]
+
+_STATUS = {"allow": 0, "deny": 3, "ask": 4}
+REQUEST_HEADINGS = ("ID", "SANDBOX", "STATE", "AGE", "COUNT", "REQUEST")
+NO_REQUESTS = "Nothing is waiting, and nothing was refused lately."
+
+
+def described(rule: Rule) -> dict[str, Any]:
+    return {"id": rule.id, "text": str(rule), **output.fields(rule)}
 
 
 def _with_limits(command: Callable[..., None], deny: bool = False) -> Callable[..., None]:
@@ -142,7 +56,7 @@ def _with_limits(command: Callable[..., None], deny: bool = False) -> Callable[.
 def _hosts(targets: list[str]) -> list[str]:
     """Also takes `network HOST,HOST`, as Docker Sandboxes spells it."""
     if targets == ["network"]:
-        raise api.UsageError("no host was given", "sbx policy allow network example.com")
+        raise UsageError("no host was given", "sbx policy allow network example.com")
     return targets[1:] if targets[0] == "network" else targets
 
 
@@ -269,9 +183,9 @@ def suggest(
     The sandbox chose these requests. Read each command before you run it.
     """
     if as_json and (accept or write):
-        raise api.UsageError("--json only prints", "leave out --accept and --write")
+        raise UsageError("--json only prints", "leave out --accept and --write")
     if accept and not output.can_prompt():
-        raise api.UsageError(
+        raise UsageError(
             "--accept needs a terminal to ask on", "leave it out, and run the commands that you want"
         )
     found = api.policy.suggest(name, since=log.parse_since(since), only_denied=denied)
@@ -281,7 +195,7 @@ def suggest(
         return output.notice("Nothing in the log needs a new rule.")
     chosen = []
     for each in found:
-        output.result(f"{each.command}  # {api.counted(each.requests, 'request')}")
+        output.result(f"{each.command}  # {counted(each.requests, 'request')}")
         sys.stdout.flush()
         if accept and not output.agrees("Add this rule?"):
             continue
@@ -293,13 +207,88 @@ def suggest(
     return None
 
 
-group.add_typer(commands)
+@group.command("ls", epilog="Example: sbx policy ls --json")
+def list_rules(everywhere: Everywhere = False, name: Name = None, as_json: Json = False) -> None:
+    """Show the rules in force, each with its source."""
+    policy, now = api.policy.in_force(name, everywhere=everywhere), time.time()
+    if as_json:
+        about = {key: getattr(policy, key) for key in ("revision", "digest", "presets", "sensitive")}
+        output.as_json({"sandbox": policy.name or None, **about, "rules": list(map(described, policy.rules))})
+        return
+    whose = f'sandbox "{policy.name}"' if policy.name else "every sandbox"
+    output.result(f"{whose}: revision {policy.revision}, preset {', '.join(policy.presets)}")
+    if policy.sensitive:
+        output.result(f"has read from {', '.join(policy.sensitive)}: all but the model API needs approval")
+    rows = []
+    for rule in sorted(policy.rules, key=lambda each: ("deny", "ask", "allow").index(each.effect)):
+        limits = shlex.join(flag for flag in rule.flags() if flag != "--ask")
+        left = f" (for {show_duration(rule.expires - now)})" if rule.expires else ""
+        left += " (limits other rules, and allows nothing)" * rule.limits_only
+        rows.append((rule.id, rule.effect, rule.source, rule.target, (limits + left).strip()))
+    output.table(("ID", "EFFECT", "SOURCE", "HOST", "LIMITS"), rows)
 
 
-# sbx approve
+@group.command(epilog="Example: sbx policy check POST https://api.example.com/v1/orders")
+@partial(expand, target="details", declared=REQUEST_FLAGS, build=RequestSpec)
+def check(
+    words: Annotated[
+        list[str], typer.Argument(metavar="URL", help="A URL, a method and a URL, or HOST:PORT for raw TCP.")
+    ],
+    details: RequestSpec,
+    name: Name = None,
+    as_json: Json = False,
+) -> int:
+    """Say what would happen to a request. Exits with 0 if allowed, 3 if denied, 4 if it would be held.
 
-REQUEST_HEADINGS = ("ID", "SANDBOX", "STATE", "AGE", "COUNT", "REQUEST")
-NO_REQUESTS = "Nothing is waiting, and nothing was refused lately."
+    Nothing is sent and no name is resolved, so a name that leads to a private address may still be refused.
+    """
+    decision, revision = api.policy.check(name, words[-1], " ".join(words[:-1]), details)
+    rule = decision.rule
+    if as_json:
+        said = {key: getattr(decision, key) for key in ("effect", "reason", "hint", "mode")}
+        output.as_json(
+            {
+                "request": str(decision.request),
+                **said,
+                "rule": rule and described(rule),
+                "revision": revision,
+            }
+        )
+    else:
+        verdict = {"allow": "allowed", "deny": "denied", "ask": "would ask"}[decision.effect]
+        output.result(f"{verdict}: {decision.request if decision.allowed else decision.reason}")
+        if decision.audited:
+            output.result(f"audit: {decision.reason}")
+        output.result(f"rule:  {rule} ({rule.source}, id {rule.id})" if rule else "rule:  none matches")
+        if decision.hint:
+            output.result(f"hint:  {decision.hint}")
+    return _STATUS[decision.effect]
+
+
+group.command("log", epilog="Example: sbx policy log --denied -f")(log.policy_log)
+
+
+@group.command(epilog="Example: sbx policy prove --within company.toml")
+def prove(
+    within: Annotated[Path, typer.Option(metavar="FILE", help="The boundary, in the form of a preset.")],
+    name: Name = None,
+    as_json: Json = False,
+) -> int:
+    """Decide whether a boundary permits all that the policy does. Exits with 0 if so, and with 3 if not.
+
+    For each host that goes beyond the boundary, it prints a read and a write that show it.
+    """
+    found = api.policy.prove(name, within)
+    if as_json:
+        beyond = [output.fields(each) | {"rule": each.rule and described(each.rule)} for each in found]
+        output.as_json({"within": not found, "counterexamples": beyond})
+    elif not found:
+        output.result(f"proved: {within} permits all that the policy does")
+    for each in () if as_json else found:
+        output.result(f"beyond: {each.request}")
+        if each.rule:
+            output.result(f"  rule: {each.rule} ({each.rule.source}, id {each.rule.id})")
+    return _STATUS["deny" if found else "allow"]
 
 
 def answer(request: Pending, how: How) -> str:
@@ -359,9 +348,9 @@ def approve(
     The list also has recent denials. It covers all sandboxes, unless you name one.
     """
     if once + always + deny + show > 1:
-        raise api.UsageError("--once, --always, --deny and --show exclude each other", "give one of them")
+        raise UsageError("--once, --always, --deny and --show exclude each other", "give one of them")
     if wanted is None and (once or always or deny or show):
-        raise api.UsageError("say which request to answer", "`sbx approve` lists their ids")
+        raise UsageError("say which request to answer", "`sbx approve` lists their ids")
     found = api.policy.activity(name)
     for each in found.sandboxes:
         if each.state == "no answer":
@@ -371,9 +360,9 @@ def approve(
         return
     matches = [each for each in found.requests if each.item.id == wanted.lower()]
     if not matches:
-        raise api.NotFoundError(f"no request has the id {wanted!r}", "`sbx approve` lists the requests")
+        raise NotFoundError(f"no request has the id {wanted!r}", "`sbx approve` lists the requests")
     if len(matches) > 1:
-        raise api.UsageError(f"several sandboxes have a request with the id {wanted}", "pick one with --name")
+        raise UsageError(f"several sandboxes have a request with the id {wanted}", "pick one with --name")
     if show:
         from sbx.cli.work import show_patch
 

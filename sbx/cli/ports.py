@@ -1,6 +1,7 @@
-"""sbx port"""
+"""`port`, `ssh` and `ssh-config`: reaching a sandbox from the host."""
 
 import os
+import shutil
 import signal
 import sys
 from typing import Annotated
@@ -8,6 +9,8 @@ from typing import Annotated
 import typer
 
 from sbx import api
+from sbx.base.errors import SbxError
+from sbx.base.process import clean_path
 from sbx.cli import flags, output
 from sbx.cli.flags import Json, Name, add_group
 
@@ -68,15 +71,12 @@ def list_ports(name: Name = None, as_json: Json = False) -> None:
         output.table(("HOST", "GUEST", "STATE"), rows)
 
 
-# `ssh`, `ssh-config`, and the ProxyCommand that they name.
-
-
 @app.command(cls=flags.WithTail, epilog="Example: sbx ssh shop -- -L 8080:localhost:3000")
 def ssh(context: typer.Context, name: Name = None) -> int:
     """Log in to a sandbox with ssh. Arguments after `--` go to ssh."""
     argv = api.ssh.command(name, context.meta["tail"])
-    if (program := api.installation.find_program(argv[0])) is None:
-        raise api.SbxError("ssh is not installed", "install OpenSSH's client, or use `sbx shell`")
+    if (program := shutil.which(argv[0], path=clean_path())) is None:
+        raise SbxError("ssh is not installed", "install OpenSSH's client, or use `sbx shell`")
     if not (os.isatty(1) or os.isatty(2)):
         os.execv(program, argv)
     from sbx.cli import screen

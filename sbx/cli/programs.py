@@ -8,6 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from sbx import api
+from sbx.base.errors import UsageError
+from sbx.base.text import visible
 from sbx.cli import flags, output, terminal
 from sbx.cli.flags import Json, Name
 
@@ -92,7 +94,7 @@ def _program(words: flags.Many, name: str | None) -> tuple[str | None, str | Non
     return flags.split(words, name, lambda word: api.programs.matching(name, word))
 
 
-def show_account(name: str | None, outcome: terminal.Outcome, since: float) -> None:
+def show_summary(name: str | None, outcome: terminal.Outcome, since: float) -> None:
     for line in () if outcome.still_running else api.listing.end_run(name, since):
         output.notice(line)
 
@@ -103,7 +105,7 @@ def attach(words: Program = None, name: Name = None) -> int:
     name, wanted = _program(words, name)
     program = api.programs.choose(name, wanted)
     outcome = terminal.attach(name, program)
-    show_account(name, outcome, program.started)
+    show_summary(name, outcome, program.started)
     return outcome.status
 
 
@@ -121,7 +123,7 @@ def plain_lines(pieces: Iterable[bytes]) -> Iterator[str]:
     from rich.ansi import AnsiDecoder
 
     for line in _lines(pieces):
-        yield api.visible(AnsiDecoder().decode_line(line.rstrip(b"\r").decode(errors="replace")).plain)
+        yield visible(AnsiDecoder().decode_line(line.rstrip(b"\r").decode(errors="replace")).plain)
 
 
 @app.command(epilog="Example: sbx logs -f")
@@ -151,7 +153,7 @@ def kill(
     known = {key: each.value for each in signal.Signals for key in (each.name[3:], str(each.value))}
     number = None if sign is None else known.get(sign.upper().removeprefix("SIG"))
     if sign is not None and number is None:
-        raise api.UsageError(f"{sign!r} is not a signal", "write it like TERM or 15")
+        raise UsageError(f"{sign!r} is not a signal", "write it like TERM or 15")
     output.result(api.programs.kill(*_program(words, name), number).id)
 
 

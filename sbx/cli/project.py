@@ -1,4 +1,4 @@
-"""sbx init, sbx trust"""
+"""`init` and `trust`: the project's sbx.toml."""
 
 import contextlib
 import os
@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from sbx import api
-from sbx.api import one_line
+from sbx.base.errors import SbxError
+from sbx.base.text import one_line
 from sbx.cli import flags, output
 from sbx.cli.flags import Only, Yes
 
@@ -60,7 +61,7 @@ def offer_trust() -> None:
     """Whatever the answer, the caller goes on. It warns if the file is still untrusted."""
     try:
         review = api.project.review()
-    except api.SbxError as error:
+    except SbxError as error:
         output.warn(f"{error.message}; {error.hint}")
         return
     with contextlib.redirect_stdout(sys.stderr):

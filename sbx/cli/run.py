@@ -1,29 +1,73 @@
-"""`run`, `create` and `acp`."""
+"""`run`, `create` and `acp`: the flags of a new sandbox, and the questions on the way to it."""
 
 import contextlib
+import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from msgspec.structs import replace
+from typer.core import TyperOption
 
 from sbx import api
-from sbx.cli import flags, output
-from sbx.cli import terminal as cli_terminal
-from sbx.cli.flags import Name
-from sbx.cli.programs import show_account
-from sbx.cli.sandbox_flags import WithPresets, WithPresetsAndTail, with_options
+from sbx.base.errors import CannotSyncError, NoKeyError, SbxError, UsageError
+from sbx.base.text import counted, one_line
+from sbx.base.units import show_size
+from sbx.cli import flags, output, terminal
+from sbx.cli.flags import Name, Result
+from sbx.cli.programs import show_summary
+from sbx.config.options import OPTION_FLAGS, Flag
 from sbx.lifecycle.operations import Options, Ready
 
-# Running an agent's own sign-in on the user's terminal.
+app = typer.Typer()
+
+_CLONE = Flag("Short for --workspace clone.", name="--clone", kind=bool)
+
+
+class WithPresets(flags.Command):
+    """Reads the names of the presets only when its help is shown."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        for each in self.params:
+            if isinstance(each, TyperOption) and each.name == "preset":
+                known = ", ".join(sorted(api.policy.preset_names()))
+                each.help = f"{OPTION_FLAGS['preset'].help} Choose from {known}."
+        super().format_help(ctx, formatter)
+
+
+class WithPresetsAndTail(WithPresets, flags.WithTail):
+    pass
+
+
+def container_source(source: str | None, devcontainer: bool | None) -> str | None:
+    if source and devcontainer:
+        raise UsageError("--from contradicts --devcontainer", "keep one of the two")
+    return os.path.abspath(source) if source and os.path.isfile(source) else source
+
+
+def _options(clone: bool = False, **given: Any) -> Options:
+    if clone and given.setdefault("workspace", "clone") != "clone":
+        raise UsageError("--clone contradicts --workspace", "keep one of the two")
+    options = Options(**given)
+    if options.cpus is not None and options.cpus < 1:
+        raise UsageError("a sandbox needs at least one CPU", "pass --cpus 1 or more")
+    options.from_ = container_source(options.from_, options.devcontainer)
+    options.env_file = [os.path.abspath(each) for each in options.env_file]
+    return options
+
+
+def with_options(command: Callable[..., Result], but: Collection[str] = ()) -> Callable[..., Result]:
+    """Gives a command these flags in place of its parameter `options`, which receives what they say."""
+    offered = {key: flag for key, flag in ({"clone": _CLONE} | OPTION_FLAGS).items() if key not in but}
+    return flags.expand(command, "options", offered, _options)
 
 
 def sign_in_on_host(agent: str, args: list[str]) -> None:
     with api.agents.log_in_on_host(agent) as sandbox:
-        cli_terminal.run(sandbox, api.agents.login_command(agent, args), cli_terminal.on_terminal())
+        terminal.run(sandbox, api.agents.login_command(agent, args), terminal.on_terminal())
     output.notice(f"{agent} is signed in, for all your sandboxes. They hold only a placeholder.")
 
 
@@ -32,16 +76,11 @@ def sign_in_to_sandbox(sandbox: Ready, args: list[str]) -> None:
     assert agent
     output.notice(f"The token of {agent} will be stored inside the sandbox.")
     api.agents.begin_login(sandbox.id, agent)
-    cli_terminal.run(sandbox.id, api.agents.login_command(agent, args), cli_terminal.on_terminal())
+    terminal.run(sandbox.id, api.agents.login_command(agent, args), terminal.on_terminal())
     api.agents.finish_login(sandbox.id, agent)
     output.notice(f'{agent} is signed in, in "{sandbox.name}" only.')
     if advice := api.agents.login_advice(agent):
         output.notice(advice)
-
-
-app = typer.Typer()
-
-_SHELL = "shell"
 
 
 def _choose(name: str | None, options: Options) -> tuple[str | None, Options]:
@@ -60,7 +99,7 @@ def with_offers(name: str | None, options: Options, always_new: bool = False) ->
         project.offer_trust()
     if found := api.project.unused_devcontainer(name, options, always_new=always_new):
         if not output.can_prompt():
-            output.notice(f"The project has {api.one_line(found)}. --devcontainer runs programs in that.")
+            output.notice(f"The project has {one_line(found)}. --devcontainer runs programs in that.")
         elif output.agrees(f"Build {found} in the sandbox, and run programs in it?"):
             options = replace(options, devcontainer=True)
     return options
@@ -69,7 +108,7 @@ def with_offers(name: str | None, options: Options, always_new: bool = False) ->
 def for_sign_in(name: str | None, options: Options) -> Ready:
     make = partial(api.lifecycle.ensure, name, sign_in=True)
     sandbox = _with_workspace(make, with_offers(name, options))
-    _introduce(sandbox)
+    introduce(sandbox)
     return sandbox
 
 
@@ -77,7 +116,7 @@ def _make(make: Callable[..., Ready], options: Options) -> Ready:
     """An agent without a key is offered its own sign-in."""
     try:
         return _with_workspace(make, options)
-    except api.NoKeyError as error:
+    except NoKeyError as error:
         if not output.can_prompt():
             raise
         output.notice(f"{error.message}.")
@@ -96,20 +135,20 @@ def _with_workspace(make: Callable[[Options], Ready], options: Options) -> Ready
     """If the project cannot be synced, the user says what to do instead."""
     try:
         return make(options)
-    except api.CannotSyncError as error:
+    except CannotSyncError as error:
         if not output.can_prompt():
             raise
         output.warn(error.message)
         output.notice("  mount  The sandbox works in your folder itself, ignored files and .git included.")
         output.notice("  clone  It works in a private copy, and `sbx pull` brings its work back.")
         if not (mode := output.choice("Mount, clone or stop? [m/c/S]", ("mount", "clone"))):
-            raise api.SbxError("no sandbox was made", error.hint) from None
+            raise SbxError("no sandbox was made", error.hint) from None
     return make(replace(options, workspace=mode))
 
 
-def _introduce(sandbox: Ready) -> None:
+def introduce(sandbox: Ready) -> None:
     if sandbox.new:
-        size = f"{api.counted(sandbox.cpus, 'CPU')}, {api.show_size(sandbox.memory)} of memory"
+        size = f"{counted(sandbox.cpus, 'CPU')}, {show_size(sandbox.memory)} of memory"
         output.notice(f'Sandbox "{sandbox.name}" is ready, with {size} and its own Docker.')
         for line in api.listing.overview(sandbox.id):
             output.notice(f"  {line}")
@@ -118,7 +157,7 @@ def _introduce(sandbox: Ready) -> None:
             for port in ports:
                 try:
                     api.ports.publish(sandbox.id, [port])
-                except api.SbxError as error:
+                except SbxError as error:
                     output.warn(f"port {port} is not published: {error.message}; {error.hint}")
 
 
@@ -128,7 +167,7 @@ def create(*, name: Name = None, options: Options) -> None:
     """Make the sandbox if need be, and leave it running with nothing attached."""
     name, options = _choose(name, options)
     sandbox = _make(partial(api.lifecycle.ensure, name), options)
-    _introduce(sandbox)
+    introduce(sandbox)
     output.result(sandbox.name)
 
 
@@ -137,7 +176,7 @@ def create(*, name: Name = None, options: Options) -> None:
 def acp(*, name: Name = None, options: Options) -> int:
     """Run an agent in the sandbox for an editor, with the Agent Client Protocol on stdin and stdout."""
     sandbox = api.lifecycle.ensure(*_choose(name, options), for_editor=True)
-    _introduce(sandbox)
+    introduce(sandbox)
     assert sandbox.agent
     return api.agents.serve_editor(sandbox.id, sandbox.agent, sys.stdin.buffer, sys.stdout.buffer)
 
@@ -164,30 +203,28 @@ def run(
     name, options = _choose(name, options)
     with_agent = options.agent is not None or not args
     if rm and detach:
-        raise api.UsageError(
+        raise UsageError(
             "--rm cannot be combined with --detach", "name it with -n, and `sbx rm` it afterwards"
         )
     if purge and not rm:
-        raise api.UsageError(
-            "--purge needs --rm", "add --rm, or delete the sandbox later with `sbx rm --purge`"
-        )
+        raise UsageError("--purge needs --rm", "add --rm, or delete the sandbox later with `sbx rm --purge`")
 
-    def run_in(sandbox: Ready) -> cli_terminal.Outcome:
-        _introduce(sandbox)
-        terminal, command = detach or cli_terminal.on_terminal(), api.programs.Command(args)
+    def run_in(sandbox: Ready) -> terminal.Outcome:
+        introduce(sandbox)
+        tty, command = detach or terminal.on_terminal(), api.programs.Command(args)
         if with_agent:
-            command = api.programs.agent_command(sandbox.id, sandbox.agent or _SHELL, args, terminal=terminal)
+            command = api.programs.agent_command(sandbox.id, sandbox.agent or "shell", args, terminal=tty)
         command = replace(command, from_here=True, timeout=limit, is_run=True)
         return output.confirming(
-            lambda confirmed: start(sandbox, replace(command, confirmed=confirmed), terminal), yes
+            lambda confirmed: start(sandbox, replace(command, confirmed=confirmed), tty), yes
         )
 
-    def start(sandbox: Ready, command: api.programs.Command, terminal: bool) -> cli_terminal.Outcome:
+    def start(sandbox: Ready, command: api.programs.Command, tty: bool) -> terminal.Outcome:
         if detach:
-            output.result(cli_terminal.start_detached(sandbox.id, command))
-            return cli_terminal.Outcome(0, still_running=True)
-        may_return = terminal and not (sandbox.new or args or limit or options.env)
-        return _run_attached(sandbox, command, terminal, may_return)
+            output.result(terminal.start_detached(sandbox.id, command))
+            return terminal.Outcome(0, still_running=True)
+        may_return = tty and not (sandbox.new or args or limit or options.env)
+        return run_attached(sandbox, command, tty, may_return)
 
     if not rm:
         return run_in(_make(partial(api.lifecycle.ensure, name, with_agent=with_agent), options)).status
@@ -202,7 +239,7 @@ def run(
         return outcome.status
 
 
-def _dispose(sandbox: Ready, outcome: cli_terminal.Outcome | None, purge: bool) -> None:
+def _dispose(sandbox: Ready, outcome: terminal.Outcome | None, purge: bool) -> None:
     """After `--rm`, only a sandbox that is known to hold no work is removed."""
     if outcome is None and sandbox.workspace != "sync":
         why = "the run did not end normally, so it may hold work" if sandbox.workspace == "clone" else None
@@ -218,9 +255,9 @@ def _dispose(sandbox: Ready, outcome: cli_terminal.Outcome | None, purge: bool) 
         output.notice(f'"{sandbox.name}" is in the trash. `sbx rm --undo {sandbox.name}` brings it back.')
 
 
-def _run_attached(
-    sandbox: Ready, command: api.programs.Command, terminal: bool, may_return: bool
-) -> cli_terminal.Outcome:
+def run_attached(
+    sandbox: Ready, command: api.programs.Command, tty: bool, may_return: bool
+) -> terminal.Outcome:
     since = time.time()
     waiting = [
         each
@@ -229,10 +266,6 @@ def _run_attached(
     ]
     if waiting:
         output.notice(f"Returning to the {command.label} that was left running.")
-    outcome = (
-        cli_terminal.attach(sandbox.id, waiting[-1])
-        if waiting
-        else cli_terminal.run(sandbox.id, command, terminal)
-    )
-    show_account(sandbox.id, outcome, waiting[-1].started if waiting else since)
+    outcome = terminal.attach(sandbox.id, waiting[-1]) if waiting else terminal.run(sandbox.id, command, tty)
+    show_summary(sandbox.id, outcome, waiting[-1].started if waiting else since)
     return outcome

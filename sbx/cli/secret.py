@@ -1,4 +1,4 @@
-"""sbx secret"""
+"""`secret` and `sign`: keys that a sandbox uses and never sees."""
 
 import getpass
 import sys
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sbx import api
+from sbx.base.errors import SbxError, UsageError
 from sbx.cli import flags, output
 from sbx.cli.flags import Json, Many, Name, Yes, add_group
 
@@ -81,13 +82,13 @@ def set_secret(
     Settings that you leave out stay as they are. Running sandboxes use the new value at once.
     """
     if context.args or "=" in secret_name:
-        raise api.UsageError(
+        raise UsageError(
             "a value cannot be an argument: the process list and the shell's history would show it",
             "run `sbx secret set NAME` and paste it at the prompt, or pipe it in",
         )
     fetched = command is not None or aws_profile is not None
     if fetched and keep_value:
-        raise api.UsageError("--command and --aws-profile replace the value", "leave out --keep-value")
+        raise UsageError("--command and --aws-profile replace the value", "leave out --keep-value")
     stored = api.secrets.put(
         secret_name,
         None if keep_value or fetched else lambda: _read_value(secret_name),
@@ -114,7 +115,7 @@ def _read_value(name: str) -> str:
             return ""
     data = sys.stdin.buffer.read(8 * MAX_VALUE)
     if not data:
-        raise api.UsageError("no value came on stdin", "pipe it in, or pass --command CMD or --keep-value")
+        raise UsageError("no value came on stdin", "pipe it in, or pass --command CMD or --keep-value")
     # PowerShell's redirection writes UTF-16.
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") and len(data) % 2 == 0 else "utf-8"
     return data.decode(encoding, "surrogatepass" if encoding == "utf-16" else "surrogateescape")
@@ -169,7 +170,7 @@ def import_secrets(
         output.notice("your environment variables hold no new key of a known service")
     elif not yes and not output.can_prompt():
         variables = ", ".join(each.variable for each in offers)
-        raise api.SbxError(f"no terminal to ask on before storing {variables}", "pass --yes")
+        raise SbxError(f"no terminal to ask on before storing {variables}", "pass --yes")
     for each in offers:
         try:
             question = (
@@ -177,8 +178,8 @@ def import_secrets(
             )
             if yes or typer.confirm(question, err=True):
                 _report(api.secrets.import_from_environment(each))
-        except api.SbxError as error:
-            output.error(api.SbxError(f"${each.variable}: {error.message}", error.hint))
+        except SbxError as error:
+            output.error(SbxError(f"${each.variable}: {error.message}", error.hint))
             failed = True
     return int(failed)
 
@@ -197,8 +198,6 @@ def revoke(secrets: Secrets, name: Name = None) -> None:
     """Take secrets away from a sandbox. Requests and WebSockets that use them are cut off."""
     api.secrets.revoke(name, secrets)
 
-
-# sbx sign
 
 signing_group = add_group(app, "sign", "Sign a sandbox's commits on the host.", "sbx sign grant")
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from sbx import api
+from sbx.base.events import listening
 from sbx.cli import output
 from sbx.programs.operations import (
     REPLAY,
@@ -82,7 +83,7 @@ def _relay(connect: Callable[[Size], AttachedSession], with_terminal: bool, atta
     size = terminal.size() if terminal else None
     session = connect(size)
     try:
-        with session, api.listening(lambda event: output.notice(f"sbx: {event.text}")):
+        with session, listening(lambda event: output.notice(f"sbx: {event.text}")):
             ending = (
                 _through_terminal(session, terminal, size) if terminal else _through_pipes(session, attaching)
             )

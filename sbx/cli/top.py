@@ -1,4 +1,4 @@
-"""sbx top"""
+"""`top`: sandboxes, requests and attempts on one live screen."""
 
 import contextlib
 import os
@@ -16,22 +16,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sbx import api
-from sbx.api import one_line, show_size
-from sbx.cli import attempts_view, output, policy
+from sbx.base.errors import SbxError, UsageError
+from sbx.base.text import one_line
+from sbx.base.units import parse_duration, show_size
+from sbx.cli import attempts, output, policy
 from sbx.cli.flags import Json, Only
 from sbx.policy.approvals import How, Pending, Traffic
 from sbx.tasks.operations import Attempt, TrialInfo
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
-    from rich.table import Table
-
-# What `sbx top` shows, and what its keys do.
 
 _MOVES = {"k": -1, "\x1b[A": -1, "\x1bOA": -1, "j": 1, "\x1b[B": 1, "\x1bOB": 1}
 _ANSWERS: dict[str, How] = {"o": "once", "a": "always", "d": "deny"}
 _SANDBOXES = ("NAME", "STATE", "MEMORY", "ALLOWED", "DENIED", "HELD", "SENT", "RECEIVED", "NOW")
-_ATTEMPTS = ("TRIAL", *attempts_view.HEADINGS)
+_ATTEMPTS = ("TRIAL", *attempts.HEADINGS)
 _KEYS = "up/down choose   o allow once   a allow always   d deny   q quit"
 _ATTEMPT_KEYS = "For an attempt:   v view its diff   t attach   y accept"
 _COMMANDS = {"v": "diff", "t": "attach", "y": "accept"}
@@ -87,13 +86,13 @@ class Board:
                 self._move(_MOVES[key])
         elif len(keys) == 1 and keys[0] in _ANSWERS:
             if place is None or place >= len(self.items):
-                raise api.SbxError("no request is chosen", "choose one with the arrow keys")
+                raise SbxError("no request is chosen", "choose one with the arrow keys")
             self.message = policy.answer(self.items[place], _ANSWERS[keys[0]])
             self._chosen = None
             self.refresh()
         elif len(keys) == 1 and keys[0] in _COMMANDS:
             if place is None or place < len(self.items):
-                raise api.SbxError("no attempt is chosen", "choose one with the arrow keys")
+                raise SbxError("no attempt is chosen", "choose one with the arrow keys")
             trial, number = self._keys[place]
             return ["try", _COMMANDS[keys[0]], number, "--trial", trial]
         return None
@@ -111,7 +110,7 @@ class Board:
         return {"sandboxes": self.rows, "requests": requests, "trials": self.trials}
 
     def _attempt_cells(self) -> list[tuple[object, ...]]:
-        return [(trial.id, *attempts_view.cells(trial, each)) for trial, each in self._attempts]
+        return [(trial.id, *attempts.cells(trial, each)) for trial, each in self._attempts]
 
     def _sandbox_cells(self) -> list[tuple[object, ...]]:
         return [
@@ -141,7 +140,7 @@ class Board:
         from rich.text import Text
 
         place, notes = self._place(), [*self._problems()[:2], self.message]
-        attempts = self._render_attempts(None if place is None else place - len(self.items), height // 3)
+        attempt_rows = self._render_attempts(None if place is None else place - len(self.items), height // 3)
         place = place if place is not None and place < len(self.items) else None
         if place is not None:
             item = self.items[place].item
@@ -153,7 +152,7 @@ class Board:
                 item.reason,
                 lasting if item.remedy or item.state != "denied" else item.hint,
             ]
-        height -= min(len(self._attempts), height // 3) + 3 if attempts else 0
+        height -= min(len(self._attempts), height // 3) + 3 if attempt_rows else 0
         running_first = sorted(self._sandbox_cells(), key=lambda cells: cells[1] != "running")
         sandboxes = running_first[: max(height // 3, 1)]
         room = max(height - len(sandboxes) - 6 - 2 * len(notes), 1)
@@ -162,13 +161,15 @@ class Board:
         hidden = len(self.rows) - len(sandboxes) + len(self.items) - len(requests)
         return Group(
             Text(_KEYS + f"   ({hidden} more)" * bool(hidden), style="dim", no_wrap=True),
-            table(_SANDBOXES, sandboxes) if sandboxes else Text("There is no sandbox. `sbx run` makes one."),
+            output.rich_table(_SANDBOXES, sandboxes)
+            if sandboxes
+            else Text("There is no sandbox. `sbx run` makes one."),
             Text(),
-            table(policy.REQUEST_HEADINGS, requests, None if place is None else place - first)
+            output.rich_table(policy.REQUEST_HEADINGS, requests, None if place is None else place - first)
             if requests
             else Text(policy.NO_REQUESTS),
             Text(),
-            *attempts,
+            *attempt_rows,
             *(Text(one_line(note)) for note in notes if note),
         )
 
@@ -178,23 +179,10 @@ class Board:
         if not (cells := self._attempt_cells()):
             return []
         first = max((place or 0) - room + 1, 0)
-        shown = table(_ATTEMPTS, cells[first : first + room], None if place is None else place - first)
+        shown = output.rich_table(
+            _ATTEMPTS, cells[first : first + room], None if place is None else place - first
+        )
         return [Text(_ATTEMPT_KEYS, style="dim", no_wrap=True), shown, Text()]
-
-
-def table(headings: Sequence[str], rows: Sequence[Sequence[object]], chosen: int | None = None) -> "Table":
-    from rich.table import Table
-    from rich.text import Text
-
-    made = Table(box=None, padding=(0, 1, 0, 0), expand=True)
-    made.add_column(width=1)
-    for heading in headings:
-        made.add_column(heading, no_wrap=True, ratio=1 if heading == headings[-1] else None)
-    for at, row in enumerate(rows):
-        # Text, because a plain string would be read as markup.
-        cells = (Text(one_line(str(cell))) for cell in row)
-        made.add_row(">" * (at == chosen), *cells, style="reverse" if at == chosen else None)
-    return made
 
 
 app = typer.Typer()
@@ -217,8 +205,8 @@ def top(
     Select a request with the arrow keys. Press `o` to allow it once, `a` to allow it always, or `d` to deny
     it. For an attempt of `sbx try`, `v` shows its diff, `t` attaches and `y` accepts it. `q` quits.
     """
-    if (seconds := api.parse_duration(interval)) < 0.1:
-        raise api.UsageError("the interval must be at least 100ms", "give --interval like 1s")
+    if (seconds := parse_duration(interval)) < 0.1:
+        raise UsageError("the interval must be at least 100ms", "give --interval like 1s")
     board = Board(name)
     board.refresh()
     if as_json:
@@ -269,7 +257,7 @@ def _watch(board: Board, interval: float) -> list[str] | None:
                 try:
                     if command := board.press(keys):
                         return command
-                except api.SbxError as error:
+                except SbxError as error:
                     board.message = f"{error.message}; {error.hint}"
             else:
                 board.refresh()

@@ -1,4 +1,4 @@
-"""sbx diff, pull and push"""
+"""The commands for a sandbox's files: reviewing and undoing changes, copying, and choosing what is shared."""
 
 import re
 import sys
@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sbx import api
-from sbx.api import counted, one_line, some
-from sbx.cli import flags, output, records
+from sbx.base.errors import ConflictError, UsageError
+from sbx.base.text import counted, one_line, some, visible
+from sbx.cli import flags, output
 from sbx.cli.flags import Json, Name, Yes, add_group
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def diff(
     """
     if run or turn is not None:
         if base is not None:
-            raise api.UsageError(f"{'--run' if run else '--turn'} contradicts --base", "keep one of the two")
+            raise UsageError(f"{'--run' if run else '--turn'} contradicts --base", "keep one of the two")
         _show_run(name, turn, context.meta["tail"], stat, as_json)
         return
     paths = api.workspace.from_here(name, context.meta["tail"])
@@ -122,7 +123,7 @@ def _show_summary(changes: "RepositoryChanges") -> None:
 def show_patch(patch: Iterable[bytes], stat: bool = False) -> None:
     coloured = output.has_colour(sys.stdout) and not stat
     for piece in patch:
-        text = api.visible(piece.decode(errors="backslashreplace"))
+        text = visible(piece.decode(errors="backslashreplace"))
         code = _COLOURS.get(text[0]) if coloured and text.endswith("\n") else None
         sys.stdout.write(f"\x1b[{code}m{text[:-1]}\x1b[0m\n" if code else text)
 
@@ -160,7 +161,7 @@ def pull(
                 partial(api.workspace.pull, name, apply=apply, paths=paths, sign=sign, expect=expect), yes
             )
         )
-    except api.ConflictError as error:
+    except ConflictError as error:
         _show_pulled(error.result)
         raise
 
@@ -193,7 +194,7 @@ def push(
     """
     try:
         _show_synced(api.workspace.sync(name, merge=merge))
-    except api.ConflictError as error:
+    except ConflictError as error:
         _show_synced(error.result)
         raise
 
@@ -202,8 +203,6 @@ def _show_synced(done: "list[Synced]") -> None:
     for each in done:
         output.result(one_line(f"{each.place}: {_SYNCED[each.outcome].format(each.branch)}"))
 
-
-# sbx cp
 
 _IN_SANDBOX = re.compile(r"([A-Za-z0-9][\w.-]*)?:(.*)", re.DOTALL)
 
@@ -229,7 +228,7 @@ def cp(
     """
     outward, inward = _IN_SANDBOX.fullmatch(source), _IN_SANDBOX.fullmatch(target)
     if not (inside := outward or inward) or (outward and inward) or not source or not target:
-        raise api.UsageError(
+        raise UsageError(
             "one of the two paths must be in the sandbox, and one on the host",
             "write the sandbox's as :PATH or NAME:PATH, like `sbx cp notes.txt :/tmp/`",
         )
@@ -240,8 +239,6 @@ def cp(
         copied = api.workspace.copy_in(name, source, inside[2], user=user, from_here=True)
     output.notice(f"Copied {copied}.")
 
-
-# sbx mount, sbx hide and sbx include
 
 mount = add_group(app, "mount", "Share more folders with a sandbox.", "sbx mount add ../data:ro")
 hide = add_group(app, "hide", "Hide files from a sandbox.", "sbx hide add 'secrets/*'")
@@ -316,8 +313,6 @@ def list_included(name: Name = None, as_json: Json = False) -> None:
     output.listing(api.workspace.included(name), as_json, ["GLOB"], lambda glob: [glob])
 
 
-# sbx undo
-
 _UNDO_JSON_KEYS = ("project", "checkpoint", "files", "moves", "git", "merged", "kept", "kept_as")
 _MOST_KEPT = 20
 
@@ -348,7 +343,7 @@ def undo(
     chosen = api.workspace.within(api.undo.project_of(name), paths or ())
     try:
         done = api.undo.undo(name, to, chosen, turn=turn)
-    except api.ConflictError as error:
+    except ConflictError as error:
         if not as_json and error.result.kept_as:
             _show(error.result)
         raise
@@ -363,7 +358,7 @@ def _row(turn: "TurnInfo") -> tuple[object, ...]:
         program += f" of {some(list(map(str, turn.undoes)), 3)}"
     if turn.undone:
         program += " (undone)"
-    return turn.number, records.moment(turn.time), program, turn.sandbox, some(turn.files, 3)
+    return turn.number, output.moment(turn.time), program, turn.sandbox, some(turn.files, 3)
 
 
 def _show(done: "Changes") -> None:

@@ -15,10 +15,9 @@ from sbx.base import events, files
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.units import Duration, Size
 from sbx.config import formats, schema
-from sbx.config.defaults import Defaults
 from sbx.config.reader import decode, parse_toml, read_toml
 from sbx.config.schema import settable_keys
-from sbx.config.settings import Settings, load_settings, settings_path
+from sbx.config.settings import Defaults, Settings, load_settings, settings_path
 from sbx.lifecycle import machine
 from sbx.project import applied
 from sbx.sandbox import client, store

@@ -1,21 +1,87 @@
-"""The user's own settings, from config.toml."""
+"""The keys of config.toml, with a class for each table.
+
+The comment above a field is its line in docs/settings.md.
+"""
 
 import re
 from ipaddress import ip_address, ip_network
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from msgspec import Meta, field
+from msgspec import Meta, field, structs
 
 from sbx.base import paths
 from sbx.base.arch import BY_NAME, Arch, native
-from sbx.base.units import Duration, Size
-from sbx.config.defaults import Defaults
-from sbx.config.reader import BadValueError, Section, read_toml, require
+from sbx.base.units import Duration, Size, checked_name, parse_port
+from sbx.config.options import Options
+from sbx.config.reader import BadValueError, Section, checking, read_toml, require
 
-# The tables of config.toml, one class each. The comment above a field is its line in docs/settings.md.
-
+L = TypeVar("L", bound=Options)
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+
+_PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+(:[a-z0-9]+)?(=[A-Za-z0-9.+:~-]+)?")
+VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+def check_packages(packages: list[str]) -> None:
+    for at, name in enumerate(packages):
+        message = f"{name!r} is not the name of a Debian package"
+        require(_PACKAGE.fullmatch(name), ("packages", at), message, "give one name in each item")
+
+
+class Defaults(Options, kw_only=True, forbid_unknown_fields=True):
+    """The keys that sbx.toml has too. Unlike `-e NAME`, `env` cannot take a variable from the host."""
+
+    # As a flag may be given once or many times, a key takes one value or a list.
+    ONE_OR_MANY: ClassVar[bool] = True
+
+    # Short for `workspace = "clone"`.
+    clone: bool = False
+    # Debian packages to install in the guest.
+    packages: list[str] = []
+    # Commands to run once in the guest, in order.
+    setup: list[str] = []
+    # Commands to run in the guest at each boot.
+    start: list[str] = []
+
+    def __post_init__(self) -> None:
+        if self.clone:
+            agrees = self.workspace in (None, "clone")
+            require(agrees, "clone", "clone = true contradicts workspace", "keep one of the two")
+            self.workspace, self.clone = "clone", False
+        both = self.devcontainer and self.from_
+        require(not both, "from", "from contradicts devcontainer = true", "keep one of the two")
+        enough = self.cpus is None or 1 <= self.cpus <= 1024
+        require(enough, "cpus", "cpus must be at least 1, and at most 1024", "correct it, or remove the line")
+        check_packages(self.packages)
+        for name in self.env:
+            valid = VARIABLE.fullmatch(name)
+            require(valid, ("env", name), f"{name!r} is not a variable name", "use letters, digits and _")
+        for at, text in enumerate(self.publish):
+            with checking("publish", at):
+                parse_port(text)
+        for key in ("agent", "image"):
+            if getattr(self, key) is not None:
+                with checking(key):
+                    checked_name(getattr(self, key), key)
+
+
+def layered(kind: type[L], *layers: Options) -> L:
+    """Later layers win. Lists and `env` add up, except `preset`: "locked" must undo an earlier "open"."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in structs.asdict(layer).items():
+            if key not in kind.__struct_fields__ or value is None or value == []:
+                continue
+            if isinstance(value, dict):
+                value = merged.get(key, {}) | value
+            elif isinstance(value, list) and key != "preset":
+                earlier = merged.get(key, [])
+                value = earlier + [each for each in value if each not in earlier]
+            merged[key] = value
+        if layer.from_ or layer.devcontainer is not None:  # one choice, in two keys
+            merged |= {"from_": layer.from_, "devcontainer": layer.devcontainer}
+    return kind(**merged)
 
 
 class AgentSettings(Section):
@@ -271,6 +337,3 @@ def load_settings() -> Settings:
 def guest_arch() -> Arch:
     name = load_settings().arch
     return native() if name == "native" else BY_NAME[name]
-
-
-# The user's settings for a terminal that shows a guest's output.

@@ -14,9 +14,8 @@ from sbx.base import events, files
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.process import failure
 from sbx.base.text import one_line, some
-from sbx.config.defaults import Defaults
 from sbx.config.options import Options
-from sbx.config.settings import load_settings
+from sbx.config.settings import Defaults, load_settings
 from sbx.environment import setups
 from sbx.ports.record import published
 from sbx.sandbox import origin

@@ -15,8 +15,8 @@ from sbx.base import files
 from sbx.base.arch import Name
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.units import checked_name
-from sbx.config.defaults import check_packages
 from sbx.config.reader import Section
+from sbx.config.settings import check_packages
 from sbx.images import store
 from sbx.images.store import Image, Manifest
 from sbx.sandbox.store import catalogue_lock

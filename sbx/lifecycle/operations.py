@@ -52,8 +52,8 @@ def _ready(change: "Change") -> Ready:
 
 def options_from(values: dict[str, Any]) -> Options:
     """Options from values that are written as in sbx.toml, like {"memory": "4G"}. None means not set."""
-    from sbx.config.defaults import Defaults
     from sbx.config.reader import BadValueError, convert
+    from sbx.config.settings import Defaults
 
     if unknown := values.keys() - set(Options.__struct_fields__):
         raise UsageError(

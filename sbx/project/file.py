@@ -7,11 +7,10 @@ from pathlib import Path
 
 from sbx.base.errors import SbxError
 from sbx.base.files import Document
-from sbx.config.defaults import Defaults
 from sbx.config.options import Options
 from sbx.config.reader import checking, decode, parse_toml
 from sbx.config.schema import same_key
-from sbx.config.settings import checked_guest_only
+from sbx.config.settings import Defaults, checked_guest_only
 from sbx.policy.rules import Rule, RuleSpec, make_rule, split_hosts
 from sbx.sandbox import origin
 

@@ -15,10 +15,9 @@ from sbx.base import events
 from sbx.base.errors import AlreadyExistsError, SbxError, UsageError
 from sbx.base.files import write_atomic
 from sbx.base.text import one_line, some
-from sbx.config.defaults import layered
 from sbx.config.options import Options
 from sbx.config.reader import BadValueError, decode, located
-from sbx.config.settings import load_settings
+from sbx.config.settings import layered, load_settings
 from sbx.lifecycle.reconcile import reconcile
 from sbx.policy import operations as policy
 from sbx.policy import presets

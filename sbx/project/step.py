@@ -11,10 +11,9 @@ from sbx.base import events
 from sbx.base.errors import SbxError
 from sbx.base.text import some
 from sbx.base.units import Duration, Size, parse_port
-from sbx.config.defaults import Defaults, layered
 from sbx.config.options import Options
 from sbx.config.reader import convert
-from sbx.config.settings import load_settings
+from sbx.config.settings import Defaults, layered, load_settings
 from sbx.policy import presets
 from sbx.policy.rules import make_rule
 from sbx.policy.store import follow_presets, recorded, set_rules

@@ -20,9 +20,8 @@ from sbx.base import events, files, paths
 from sbx.base.errors import NoKeyError, NotFoundError, SbxError, UsageError
 from sbx.base.text import some
 from sbx.base.units import Size
-from sbx.config.defaults import layered
 from sbx.config.options import Options
-from sbx.config.settings import load_settings
+from sbx.config.settings import layered, load_settings
 from sbx.lifecycle.reconcile import builder
 from sbx.mcp.step import McpStep
 from sbx.ports.step import PortStep

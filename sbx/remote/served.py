@@ -18,6 +18,7 @@ from sbx.agents.model_access import offer_environment
 from sbx.audit import chain
 from sbx.audit.log import AuditLog, note
 from sbx.base import events, files, paths, process
+from sbx.base.bugs import report_bug
 from sbx.base.errors import (
     ConfirmationNeededError,
     NotFoundError,
@@ -27,7 +28,6 @@ from sbx.base.errors import (
     explain,
 )
 from sbx.base.files import SandboxDocument
-from sbx.base.installation import report_bug
 from sbx.base.units import Mode, checked_name
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from sbx.config.defaults import Defaults
 from sbx.config.options import Options
+from sbx.config.settings import Defaults
 from sbx.sandbox.record import SandboxRecord
 
 # What a sandbox should be.

@@ -19,7 +19,7 @@ from inspect_ai.util import (
     sandboxenv,
 )
 
-from sbx.api import OutputLimitError, SbxError, UsageError
+from sbx.base.errors import OutputLimitError, SbxError, UsageError
 from sbx.config.operations import read_table
 from sbx.programs.operations import USER
 from sbx.sdk.aio import AsyncClient, AsyncSandbox

@@ -19,8 +19,8 @@ from sbx.audit.log import note
 from sbx.base import events, files, paths
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
 from sbx.base.text import one_line
-from sbx.config.defaults import layered
 from sbx.config.options import Options
+from sbx.config.settings import layered
 from sbx.lifecycle import reconcile
 from sbx.lifecycle.reconcile import refuse_shared
 from sbx.policy.approvals import send_action

@@ -1,6 +1,6 @@
 from sbx.audit import reader
 from sbx.audit.reader import not_undone
-from sbx.cli.records import effect_lines
+from sbx.cli.log import effect_lines
 
 
 def send(log, method, path, finished=True, decision="allow", **more):

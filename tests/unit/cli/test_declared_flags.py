@@ -5,6 +5,7 @@ import re
 import pytest
 
 from sbx import api
+from sbx.base.errors import SbxError
 from sbx.config.options import OPTION_FLAGS, OptionArguments, Options
 from sbx.policy import presets
 from sbx.policy.rules import RULE_FIELDS, RuleSpec
@@ -35,7 +36,7 @@ def test_flags_become_options(words, wanted, folders, monkeypatch):
 
     def ensure(name, options):
         given.append(options)
-        raise api.SbxError("far enough")
+        raise SbxError("far enough")
 
     monkeypatch.setattr(api.lifecycle, "ensure", ensure)
     cli("create", *words.split(), status=1)

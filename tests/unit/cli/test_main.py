@@ -20,8 +20,8 @@ HEAVY = {"asyncio", "cryptography", "libvirt", "mcp", "pydantic", "rich", "watch
 
 
 def test_the_table_of_modules_names_every_command():
-    for module, names in commands.MODULES.items():
-        assert set(commands.build(names[0]).commands) == set(names), module
+    assert list(commands.build().commands) == [*commands.MODULE_OF, "help"]
+    assert [name for name in commands.MODULE_OF if name not in commands.build(name).commands] == []
 
 
 def test_the_shortcut_past_pydantic_changes_no_value():

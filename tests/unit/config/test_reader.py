@@ -3,10 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sbx.base.errors import SbxError
-from sbx.config.defaults import Defaults, layered
 from sbx.config.options import Options
 from sbx.config.reader import Section, decode, parse_toml
-from sbx.config.settings import Settings
+from sbx.config.settings import Defaults, Settings, layered
 
 TEXT = (
     '# café\nmemory = "1.5 GiB"\nmax-lifetime = "1h 30m"\n\n[network.hosts]\n"a.test:443" = "127.0.0.1:1"\n'

@@ -126,8 +126,8 @@ def without_a_vm(monkeypatch):
         return change_of(sandbox)
 
     monkeypatch.setattr(reconcile, "reconcile", reconciled)
-    monkeypatch.setattr("sbx.cli.run._introduce", lambda _: None)
-    monkeypatch.setattr("sbx.cli.run._run_attached", lambda *_: Outcome(0))
+    monkeypatch.setattr("sbx.cli.run.introduce", lambda _: None)
+    monkeypatch.setattr("sbx.cli.run.run_attached", lambda *_: Outcome(0))
     monkeypatch.setattr("sbx.lifecycle.removal.unsaved_work", lambda _: None)
 
 

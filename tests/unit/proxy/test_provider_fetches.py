@@ -10,7 +10,7 @@ import zstandard
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from sbx.cli.records import lines
+from sbx.cli.log import record_lines
 from sbx.policy import store
 from sbx.policy.rules import RuleSpec
 from sbx.policy.store import set_rules
@@ -86,7 +86,7 @@ def test_the_log_names_the_destination_and_not_its_query(rig, provider):
     assert refused["host"] == DENIED and refused["reason"].startswith(
         "api.anthropic.com was asked to contact"
     )
-    assert f"GET {ALLOWED}:443/page" in lines(passed)[0]
+    assert f"GET {ALLOWED}:443/page" in record_lines(passed)[0]
     assert "private" not in str([refused, passed])
 
 

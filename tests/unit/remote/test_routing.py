@@ -16,8 +16,8 @@ from sbx.remote.cluster import host  # noqa: F401 (so does this)
 from sbx.sandbox import remotes, routing, wire
 from tests.support.remote import python
 
-# The first two are given a local name or a stub's id by ssh's settings. The last one's name is no sandbox's.
-ALWAYS_HERE = {"ssh.proxy", "ssh.serve", "images.build_image", "installation.find_program"}
+# These are given a local name or a stub's id by ssh's settings.
+ALWAYS_HERE = {"ssh.proxy", "ssh.serve", "images.build_image"}
 # The journal is where the project is.
 ALWAYS_HERE |= {"undo.project_of", "undo.list_all", "undo.changes", "undo.undo"}
 MODULES = {name: getattr(api, name) for name in api.__all__ if inspect.ismodule(getattr(api, name))}

@@ -68,7 +68,7 @@ def test_a_terminal_is_asked(too_large, monkeypatch, typed, modes):
 def test_a_temporary_run_asks_too(too_large, monkeypatch):
     answer(monkeypatch, "m\n")
     seen = []
-    monkeypatch.setattr(run, "_run_attached", lambda box, *_: seen.append(box.workspace) or Outcome(0))
+    monkeypatch.setattr(run, "run_attached", lambda box, *_: seen.append(box.workspace) or Outcome(0))
     cli("run", "--rm", "--", "true")
     assert (seen, store.scan()) == (["mount"], ([], {}))
 

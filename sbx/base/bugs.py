@@ -1,29 +1,11 @@
-"""The files that come with sbx, and its log of bugs."""
+"""The log of unexpected errors."""
 
 import time
 import traceback
-from pathlib import Path
 
 from sbx.base import paths
 from sbx.base.errors import SbxError
 from sbx.version import __version__
-
-
-def man_pages() -> Path:
-    return paths.shipped("man")
-
-
-def completion_scripts() -> Path:
-    return paths.shipped("completions")
-
-
-def find_program(name: str) -> str | None:
-    """On PATH, but never relative to the current folder, which a guest may be able to write."""
-    import shutil
-
-    from sbx.base.process import clean_path
-
-    return shutil.which(name, path=clean_path())
 
 
 def report_bug(error: BaseException) -> SbxError:
