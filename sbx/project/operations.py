@@ -280,7 +280,7 @@ def _update_sandboxes(root: Path, text: str) -> None:
                 message = f'sandbox "{sandbox.name}" does not follow the file yet: {error.message}'
                 errors.append(SbxError(message, f"{error.hint}; then `sbx trust` again"))
     for stub in (each for each in store.stubs() if each.project == str(root)):
-        from sbx.remote.creating import follow_project_file
+        from sbx.remote.creation import follow_project_file
 
         try:
             follow_project_file(stub, text)

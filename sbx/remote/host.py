@@ -1,4 +1,4 @@
-"""A place where sandboxes run, and a call that is bound for it."""
+"""A host that is reached by ssh, and a call that is bound for it. A cluster is a subclass."""
 
 import atexit
 import contextlib
@@ -11,19 +11,17 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from sbx.base import paths
 from sbx.base.errors import SbxError, UnreachableError
 from sbx.base.text import one_line
 from sbx.config.options import Options
 from sbx.policy import store as rules
-from sbx.remote import lending, served
-from sbx.remote.calling import Connection, Server, in_background, lost
+from sbx.remote import loans, served
+from sbx.remote.connection import Connection, Server, in_background, lost
 from sbx.sandbox import remotes, wire
 from sbx.secrets.store import trusted_path
-
-# Reaching `sbx serve` with the user's own ssh, and so with their settings, keys and known hosts.
 
 _OPTIONS = {
     # The other machine gets nothing of this one's, whatever ~/.ssh/config gives to a login.
@@ -58,6 +56,7 @@ def _command(address: str) -> list[str]:
 
 
 def connect_by_ssh(address: str) -> Server:
+    """With the user's own ssh, and so with their settings, keys and known hosts."""
     ours, theirs = socket.socketpair()
     said = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the connection)
     # ssh stays in the terminal's process group to ask its questions, but Ctrl-C must leave time to clean up.
@@ -134,7 +133,7 @@ class Host:
         """The one that has this sandbox. Without `wake`, NotRunningError is raised if none runs."""
         return self._connected("", lambda: connect_by_ssh(self.address))
 
-    def whole(self, what: str) -> Server:
+    def whole_machine(self, what: str) -> Server:
         """For what concerns a machine, or several sandboxes on one."""
         return self.server(None)
 
@@ -143,10 +142,10 @@ class Host:
         return [self.server(None)]
 
     def forward(self, call: "Call", **context: Any) -> Any:
-        return self.server(call.target).using(**context).call(call.function, **call.arguments)
+        return call.server().using(**context).call(call.function, **call.arguments)
 
     def forward_with_loans(self, call: "Call") -> Any:
-        return lending.for_trial(self.server(None), call.target).call(call.function, **call.arguments)
+        return loans.for_trial(self.server(None), call.target).call(call.function, **call.arguments)
 
     def attempt(self, trial: str | None, number: int) -> tuple[Server, str | None]:
         """The server that has it, and the trial's id there."""
@@ -173,9 +172,10 @@ class Wanted(NamedTuple):
     name: str | None
     options: Options
     # The options with the user's settings and the project's.
-    settled: Options
+    merged: Options
     project: Path
-    kind: Literal["ensure", "create", "temporary"]
+    # The handler's name: "ensure", "create" or "temporary".
+    kind: str
 
 
 class Call(NamedTuple):
@@ -189,6 +189,9 @@ class Call(NamedTuple):
         """The sandbox that it is about, by its first argument."""
         first = next(iter(self.arguments.values()), None)
         return first if isinstance(first, str) else getattr(first, "sandbox_id", getattr(first, "id", None))
+
+    def server(self, wake: bool = True) -> Server:
+        return self.host.server(self.target, wake)
 
     def changed(self, **arguments: Any) -> "Call":
         return self._replace(arguments=self.arguments | arguments)

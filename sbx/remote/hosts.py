@@ -8,15 +8,15 @@ from sbx.base.errors import SbxError
 from sbx.remote.host import Host, send_rules
 from sbx.sandbox import store
 
-_known: dict[str, Host] = {}
+known: dict[str, Host] = {}
 _adding = threading.Lock()
 
 
 def at(address: str) -> Host:
     with _adding:
-        if address not in _known:
-            _known[address] = Host(address) if address.startswith("ssh:") else _cluster(address)
-        return _known[address]
+        if address not in known:
+            known[address] = Host(address) if address.startswith("ssh:") else _cluster(address)
+        return known[address]
 
 
 def spread_rules() -> None:

@@ -1,4 +1,7 @@
-"""The link passes programs' streams on, and serves the stub's grants for as long as the sandbox runs."""
+"""`python -m sbx.remote.link STUB LOCK LISTENER` is started in place of a stub's supervisor.
+
+It passes programs' streams on, and serves the stub's ports, MCP servers and secrets while the sandbox runs.
+"""
 
 import asyncio
 import contextlib
@@ -24,8 +27,8 @@ from sbx.mcp.service import McpService
 from sbx.policy.approvals import mark_sensitive
 from sbx.ports.record import dial_port, port_problems
 from sbx.ports.service import PortService
-from sbx.remote import hosts, lending, served, stubs
-from sbx.remote.calling import Server, lost
+from sbx.remote import hosts, loans, served, stubs
+from sbx.remote.connection import Server, lost
 from sbx.remote.host import send_rules
 from sbx.sandbox import client, store, wire
 from sbx.sandbox.client import P, SupervisorCall, T
@@ -37,7 +40,11 @@ from sbx.secrets.grants import offer_secrets
 from sbx.secrets.vault import Vault
 from sbx.vm.service import Context
 
-# The sandbox's real supervisor, as the link reaches it.
+log = logging.getLogger("sbx.link")
+
+# In seconds: how long it stays without work, and how long it tries to reach a host that is gone.
+_LINGER, _GIVE_UP = 60, 24 * 3600
+_MAX_PAUSE = 30
 
 
 class _SocketStream:
@@ -65,7 +72,7 @@ class _SocketStream:
     abort = close
 
 
-class FarSupervisor:
+class RemoteSupervisor:
     def __init__(self, stub: SandboxRecord) -> None:
         self.address, self.id = str(stub.host), stubs.remote_id(stub)
 
@@ -111,24 +118,21 @@ class FarSupervisor:
                 raise lost(self.address) from None
 
 
-# The supervisor's services that stay on this machine: published ports and the MCP gateway.
-
-
 class Ports(PortService):
-    def __init__(self, context: Context, far: FarSupervisor) -> None:
+    def __init__(self, context: Context, remote: RemoteSupervisor) -> None:
         super().__init__(context)
-        self._far = far
+        self._remote = remote
 
     async def dial(self, port: int) -> Stream:
-        return (await self._far.ask(dial_port, port))[1]
+        return (await self._remote.ask(dial_port, port))[1]
 
 
 class Gateway(McpService):
     """It checks the grants here, so the other machine can do no more with a server than the guest may."""
 
-    def __init__(self, context: Context, far: FarSupervisor) -> None:
+    def __init__(self, context: Context, remote: RemoteSupervisor) -> None:
         super().__init__(context)
-        self._far = far
+        self._remote = remote
         self.marked: list[str] = []
         self.recorded = asyncio.Event()
 
@@ -138,7 +142,7 @@ class Gateway(McpService):
 
     def mark_read(self, server: str) -> None:
         # Every time, since the mark may have been cleared there.
-        self._far.tell(mark_sensitive, server)
+        self._remote.tell(mark_sensitive, server)
         self.marked = sorted({*self.marked, server})
 
     def record(self, kind: str, /, **fields: Any) -> int:
@@ -148,26 +152,19 @@ class Gateway(McpService):
     async def objection(
         self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
     ) -> str | None:
-        (refusal, is_always), stream = await self._far.ask(ask_approval, summary, action, bool(always))
+        (refusal, is_always), stream = await self._remote.ask(ask_approval, summary, action, bool(always))
         stream.close()
         if is_always and always:
             always()
         return refusal
 
 
-log = logging.getLogger(__name__)
-
-# In seconds: how long it stays without work, and how long it tries to reach a host that is gone.
-_LINGER, _GIVE_UP = 60, 24 * 3600
-_MAX_PAUSE = 30
-
-
 class Link(ControlServer):
     def __init__(self, stub: SandboxRecord, audit: AuditLog) -> None:
         super().__init__(stub)
         self._context = Context(stub, load_settings(), audit)
-        self._far, self._vault = FarSupervisor(stub), Vault()
-        self._ports, self._gateway = Ports(self._context, self._far), Gateway(self._context, self._far)
+        self._remote, self._vault = RemoteSupervisor(stub), Vault()
+        self._ports, self._gateway = Ports(self._context, self._remote), Gateway(self._context, self._remote)
         self._needed_until = time.monotonic() + _LINGER
         # `_outdated`: a change has not reached the other machine yet.
         self._running = self._outdated = False
@@ -176,7 +173,9 @@ class Link(ControlServer):
         self._renew_at = math.inf
 
     async def serve(self, listener: socket.socket) -> None:
-        tasks = [asyncio.create_task(each()) for each in (self._accompany, self._send_records, self._renew)]
+        tasks = [
+            asyncio.create_task(each()) for each in (self._stay_connected, self._send_records, self._renew)
+        ]
         serving = asyncio.create_task(super().serve(listener))
         while self._is_needed() and not any(each.done() for each in (serving, *tasks)):
             await asyncio.wait([serving], timeout=1)
@@ -204,7 +203,7 @@ class Link(ControlServer):
         found, self._renew_at = {}, math.inf
         self._vault.update(grants.granted(self._context.sandbox))
         for name, grant in list(self._vault.grants.items()):
-            if name not in lending.allowed(self._far.address):
+            if name not in loans.allowed(self._remote.address):
                 continue
             if grant.secret.expires:
                 self._renew_at = min(self._renew_at, time.monotonic() + max(grant.secret.ttl, 5))
@@ -224,12 +223,12 @@ class Link(ControlServer):
             context.settings = load_settings()
             await self._gateway.reload()
             await self._ports.reload()
-            server = await asyncio.to_thread(self._far.server)
+            server = await asyncio.to_thread(self._remote.server)
             await asyncio.to_thread(send_rules, server)
             servers = McpGrants.load(grants_path(stub)) if grants_path(stub).exists() else None
             server = server.using(loans=await self._loans())
             runs = await asyncio.to_thread(
-                server.call, served.set_grants, self._far.id, grants.revoked(stub), servers
+                server.call, served.set_grants, self._remote.id, grants.revoked(stub), servers
             )
             self._outdated = False
             if runs and stubs.has_grants(stub):
@@ -237,7 +236,7 @@ class Link(ControlServer):
             await asyncio.to_thread(stubs.send_records, server, stub)
         self._try_now.set()
 
-    async def _accompany(self) -> None:
+    async def _stay_connected(self) -> None:
         pause, reached = 1.0, time.monotonic()
         while True:
             try:
@@ -266,12 +265,12 @@ class Link(ControlServer):
                 await asyncio.wait_for(self._try_now.wait(), pause)
 
     def _is_running(self) -> bool:
-        return self._far.server().call(served.describe, self._far.id).running
+        return self._remote.server().call(served.describe, self._remote.id).running
 
     async def _accept_mcp(self) -> None:
         """Also without a server to serve: this is how the link learns that the supervisor has ended."""
         while True:
-            self._gateway.marked, stream = await self._far.ask(accept_mcp)
+            self._gateway.marked, stream = await self._remote.ask(accept_mcp)
             self._context.spawn(self._serve_mcp(stream))
 
     async def _serve_mcp(self, stream: Stream) -> None:
@@ -282,7 +281,9 @@ class Link(ControlServer):
         while await self._gateway.recorded.wait():
             self._gateway.recorded.clear()
             with contextlib.suppress(SbxError, OSError):  # they go with the next update
-                await asyncio.to_thread(lambda: stubs.send_records(self._far.server(), self._context.sandbox))
+                await asyncio.to_thread(
+                    lambda: stubs.send_records(self._remote.server(), self._context.sandbox)
+                )
             await asyncio.to_thread(self._context.audit.sync)
 
     async def _renew(self) -> None:
@@ -331,7 +332,7 @@ class Link(ControlServer):
             self._context.notice = log.warning
 
     async def _pass_on(self, request: wire.Request, caller: ControlCaller) -> None:
-        reader, writer = await self._far.open(request, start=True)
+        reader, writer = await self._remote.open(request, start=True)
 
         async def inward() -> None:
             with contextlib.suppress(ConnectionError):
@@ -346,7 +347,7 @@ class Link(ControlServer):
                 try:
                     kind, data = await packets.read(reader.readexactly)
                 except (EOFError, ConnectionError, ProtocolError):
-                    raise lost(self._far.address) from None
+                    raise lost(self._remote.address) from None
                 if kind == packets.RESULT:
                     self._try_now.set()
                 caller.send(kind, data)
@@ -356,9 +357,6 @@ class Link(ControlServer):
         finally:
             sending.cancel()
             writer.close()
-
-
-# `python -m sbx.remote.link STUB LOCK LISTENER`, started as a supervisor is.
 
 
 def main(stub_id: str, lock: str, listener: str) -> None:

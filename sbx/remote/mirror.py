@@ -1,24 +1,35 @@
-"""The serving side's copy of a client's project, which sandboxes are cloned from."""
+"""The mirror: the serving side's copy of a client's project, which sandboxes are cloned from.
+
+The calls that are marked `for_clients` keep it there, and the client's `send_` functions fill it.
+"""
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, BinaryIO, cast
 
 import msgspec
 
-from sbx.base import files, paths, process
-from sbx.project import file, trust
-from sbx.sandbox import origin, store
+from sbx.base import events, files, paths, process
+from sbx.base.units import Size
+from sbx.config.settings import load_settings
+from sbx.project import devcontainer, file, trust
+from sbx.remote.connection import Server
+from sbx.sandbox import origin, remotes, store
 from sbx.sandbox.origin import Origin
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.remotes import Remotes
 from sbx.sandbox.routing import for_clients
 from sbx.tasks import record as trials
-from sbx.workspace import git, trees
-from sbx.workspace.record import Workspace
+from sbx.workspace import discovery, git, identity, mounts, secret_files, trees
+from sbx.workspace.clone import seed
+from sbx.workspace.record import Repository, Workspace
+from sbx.workspace.trees import HostRepository
 
 # By project, a shared lock that this process holds, so that no other removes the copy.
 _in_use: dict[Path, int] = {}
@@ -108,7 +119,7 @@ def update(state: RepositoryState, upload: IO[bytes]) -> None:
         Path(arrived, "sbx-state").replace(git_dir / "sbx-state")
 
 
-def _pack(source: trees.HostRepository, commit: str, known: list[str]) -> Iterator[bytes]:
+def _pack(source: HostRepository, commit: str, known: list[str]) -> Iterator[bytes]:
     with open(f"{source.scratch.git_dir}/wanted", "w+b") as wanted:
         wanted.write(git.revision_range([commit], source.existing(known)))
         wanted.seek(0)
@@ -157,3 +168,84 @@ def remove_unused() -> None:
                     shutil.rmtree(folder, ignore_errors=True)
                     lock.with_suffix(".json").unlink(missing_ok=True)
                     lock.unlink()
+
+
+class _Scratch(msgspec.Struct):
+    """Stands in for a sandbox, where a repository is opened without one."""
+
+    project: str
+    folder: Path
+
+
+@contextlib.contextmanager
+def open_original(project: Path, record: Repository) -> Iterator[HostRepository]:
+    with (
+        files.scratch_folder(paths.private(paths.cache_dir() / "sending")) as folder,
+        trees.open_repository(_Scratch(str(project), Path(folder)), record) as source,
+    ):
+        yield source
+
+
+def send_settings(server: Server, project: Path) -> None:
+    if trusted := trust.load(project):
+        trust.check_folder(project, trusted)
+    defaults = msgspec.to_builtins(
+        load_settings().defaults(),
+        enc_hook=lambda unit: f"{unit}B" if isinstance(unit, Size) else f"{unit:f}s",
+    )
+    source = Origin(
+        path=str(project),
+        defaults={key: value for key, value in defaults.items() if value is not None},
+        locks=devcontainer.lock_files(project),
+    )
+    server.using(project=project).call(
+        set_origin, source, trusted.text if trusted else None, file.read_text(project)
+    )
+
+
+def send_project(server: Server, root: Path, hide: Sequence[str]) -> seed.Omissions:
+    """What a clone would get of it. Hidden and ignored files never leave this machine."""
+    mounts.check_shareable(str(root))
+    globs = [secret_files.normal_glob(each, str(root)) for each in hide]
+    planned = SandboxRecord(id="planned", name="planned", project=str(root), workspace="clone", hide=globs)
+    if not (repositories := discovery.discover(planned).repositories):
+        raise discovery.no_repository(planned)
+    if str(root) not in remotes.load().projects.get(server.address, ()):
+        with Remotes.edit(remotes.path()) as stored:
+            stored.projects.setdefault(server.address, []).append(str(root))
+    omissions: seed.Omissions = {}
+    for record in repositories:
+        with open_original(root, record) as source:
+            for path, reason in _send_repository(server.using(project=root), planned, source).items():
+                omissions.setdefault(reason, []).append(source.inside(path))
+    return omissions
+
+
+def _send_repository(server: Server, planned: SandboxRecord, source: HostRepository) -> dict[str, str]:
+    real, path = source.real, source.record.path
+    found = seed.capture(real, source.scratch, seed.exclusion_rule(planned, load_settings().files, source))
+    own = real.settings()
+    carried, _ = identity.carried_settings(own)
+    if source.partial:
+        carried.append(("remote.client.promisor", "true"))
+    branch = real.maybe("symbolic-ref", "-q", "HEAD")
+    small = seed.small_files(source) | {
+        "packed-refs": seed.listed(source.refs),
+        "HEAD": os.fsencode(f"ref: {branch}\n" if branch else f"{source.head}\n"),
+        "sbx-settings": os.fsencode(git.render_settings(carried)),
+    }
+    digest = hashlib.sha256(repr((found.staged, found.files, small)).encode()).hexdigest()
+    had, tips = server.call(contents, path)
+    if had != digest:
+        events.emit(events.Event("progress", f"Sending the project to {server.address}"))
+        known = source.existing(each for each in tips if each.isalnum())
+        everything = trees.commit(source.scratch, found.files, source.head, "The working files")
+        wanted = [*source.tips, everything, found.staged]
+        large = seed.large_files(source, git.revision_range([everything, found.staged], known), "--no-walk")
+        small["sbx-state"] = " ".join([digest, *source.tips]).encode()
+        kind = dict(own).get("extensions.objectformat", "sha1")
+        state = RepositoryState(path, kind, found.staged, found.files)
+        with seed.git_archive(source, wanted, known, large, small) as write:
+            server.send(update, lambda stream: write(cast(BinaryIO, stream)), state)
+        events.emit(events.Event("progress", ""))
+    return found.left_out

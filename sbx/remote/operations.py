@@ -73,7 +73,7 @@ def remove(host: str) -> None:
             stored.current = None
         stored.contexts = {name: each for name, each in stored.contexts.items() if each != address}
         stored.secrets.pop(address, None)
-    for stub in (each for each in store.stubs() if each.host == address):
+    for stub in stubs.on_host(address):
         try:
             if grants.revoke_all(stub):
                 client.apply_changes(stub)

@@ -38,7 +38,14 @@ from sbx.mcp.grants import McpGrants, grants_path
 from sbx.policy.store import PolicyFile
 from sbx.project.applied import Applied, follows_a_file
 from sbx.remote import mirror
-from sbx.remote.calling import Connection, RemoteRequest, copy, in_background, is_context_manager, item_type
+from sbx.remote.connection import (
+    Connection,
+    RemoteRequest,
+    copy,
+    in_background,
+    is_context_manager,
+    item_type,
+)
 from sbx.sandbox import client, origin, remotes, store, wire
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import SERVED, for_clients

@@ -19,8 +19,8 @@ from sbx.base.units import checked_name
 from sbx.mcp.grants import load_grants
 from sbx.ports.record import published
 from sbx.project.applied import Applied, follows_a_file
-from sbx.remote import calling, served
-from sbx.remote.calling import Server
+from sbx.remote import served
+from sbx.remote.connection import Server, client_id, key_of
 from sbx.remote.host import Host
 from sbx.remote.served import Description
 from sbx.sandbox import client, remotes, store
@@ -46,13 +46,20 @@ def is_own(stub: SandboxRecord) -> bool:
     return os.path.isabs(stub.project)
 
 
+def require_own(stub: SandboxRecord) -> None:
+    if not is_own(stub):
+        raise SbxError(f'"{stub.name}" was made on another machine, from {stub.project}', "run this there")
+
+
+def on_host(address: str | None) -> list[SandboxRecord]:
+    return [each for each in store.stubs() if each.host == address]
+
+
 def record(address: str, found: Description, hide: Sequence[str] = ()) -> SandboxRecord:
     """Make or refresh the stub. Whatever the other machine says, what was hidden from it stays so."""
     was_sent = found.workspace == "none" or found.path in remotes.load().projects.get(address, ())
-    own, earlier = (
-        was_sent and found.key == calling.key_of(found.path),
-        store.lookup(id_of(address, found.id)),
-    )
+    own = was_sent and found.key == key_of(found.path)
+    earlier = store.lookup(id_of(address, found.id))
     stub = SandboxRecord(
         id=id_of(address, found.id),
         host=address,
@@ -75,8 +82,7 @@ def record(address: str, found: Description, hide: Sequence[str] = ()) -> Sandbo
 
 def hidden(stub: SandboxRecord) -> list[str]:
     """The project's sandboxes there share one copy of it."""
-    alike = (each for each in store.stubs() if (each.host, each.project) == (stub.host, stub.project))
-    return sorted({glob for each in alike for glob in each.hide})
+    return sorted({glob for each in on_host(stub.host) if each.project == stub.project for glob in each.hide})
 
 
 def find(server: Server, name: str | None) -> SandboxRecord:
@@ -87,7 +93,7 @@ def has_grants(stub: SandboxRecord) -> bool:
     return bool(grants.granted(stub) or load_grants(stub) or published(stub))
 
 
-def accompany(stub: SandboxRecord) -> None:
+def connect(stub: SandboxRecord) -> None:
     """Put its grants in force there, and keep serving them after this command has ended."""
     if has_grants(stub) or grants.revoked(stub):
         client.apply_changes(stub)
@@ -100,7 +106,7 @@ def send_records(server: Server, stub: SandboxRecord) -> None:
         unsent = reader.records(stub.id, after=int(progress.read_text()) if progress.exists() else 0)
         while batch := list(itertools.islice(unsent, _BATCH)):
             if shared := [each for each in batch if each["kind"] not in ("secret", "rotation")]:
-                server.call(served.add_records, remote_id(stub), calling.client_id(), shared)
+                server.call(served.add_records, remote_id(stub), client_id(), shared)
             files.write_atomic(progress, str(batch[-1]["n"]).encode())
 
 

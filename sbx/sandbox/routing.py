@@ -63,7 +63,7 @@ def _routed(route: Route) -> Callable[[F], F]:
             if address := remotes.current():
                 if route.refusal:
                     raise UsageError(f"{route.refusal[0]} does not work on {address}", route.refusal[1])
-                from sbx.remote.calls import dispatch
+                from sbx.remote.handlers import dispatch
 
                 token = _handling.set(True)
                 try:

@@ -273,9 +273,9 @@ def remove(secrets: Sequence[str]) -> None:
         holders = [sandbox for sandbox in grants.holders(each) if grants.revoke(sandbox, each)]
         try:
             if remotes.load().secrets:
-                from sbx.remote import lending
+                from sbx.remote import loans
 
-                lending.disallow(each)
+                loans.disallow(each)
             with logins.locked_shared(each):
                 store.remove(each)
         finally:

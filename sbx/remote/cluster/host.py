@@ -10,12 +10,12 @@ from sbx.base import events
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
 from sbx.base.units import checked_name
 from sbx.config.settings import load_settings
-from sbx.remote import calling, served
-from sbx.remote.calling import Server
+from sbx.remote import served
 from sbx.remote.cluster import trash, trials
 from sbx.remote.cluster.manifests import ID, INFO, NAME, OUTCOME, PROJECT, TRIAL, WOKEN, Object, Size
 from sbx.remote.cluster.namespace import notes
 from sbx.remote.cluster.pods import Pods, sized
+from sbx.remote.connection import Server, key_of, place_of
 from sbx.remote.host import Call, Placement, Start, Wanted
 from sbx.sandbox import store, wire
 from sbx.sandbox.routing import CLUSTER_HANDLERS, cluster_handler, route_of
@@ -24,7 +24,7 @@ from sbx.vm.status import LOST
 
 def _is_leased(wanted: Wanted) -> bool:
     """An expired lease deletes the volume, so a clone gets none: it may hold work that is not pulled."""
-    return wanted.kind == "temporary" and wanted.settled.workspace == "none"
+    return wanted.kind == "temporary" and wanted.merged.workspace == "none"
 
 
 def _is_at_rest(listed: Object) -> bool:
@@ -38,26 +38,26 @@ class Cluster(Pods):
         """A command that only looked at a sleeping sandbox leaves it without a pod again."""
         while self.woken:
             with contextlib.suppress(SbxError):
-                self._settle(self.woken.popitem()[1])
+                self._scale_down_if_idle(self.woken.popitem()[1])
         super().close()
 
-    def whole(self, what: str) -> Server:
+    def whole_machine(self, what: str) -> Server:
         raise UsageError(
             f"{what} is not possible on Kubernetes, where each sandbox is alone in a pod",
             "use a machine for that: --host ssh://HOST, or --host local",
         )
 
-    def _record(self, workload: Object, server: Server) -> Object | None:
+    def record_state(self, workload: Object, server: Server) -> Object | None:
         """Note how it stands, for listings while it has no pod. None if the pod holds no sandbox."""
         found = server.call(served.listed, notes(workload)[NAME])
         if found and (text := json.dumps(found | {"memory_used": 0})) != notes(workload).get(INFO):
             self.namespace.change(workload, {"annotations": {ID: found["id"], INFO: text}})
         return found
 
-    def _settle(self, workload: Object) -> None:
+    def _scale_down_if_idle(self, workload: Object) -> None:
         """Without a running machine it needs no pod."""
         workload = self.find(notes(workload)[NAME])
-        found = self._record(workload, self.server_of(workload, wake=False))
+        found = self.record_state(workload, self.server_of(workload, wake=False))
         is_needed = TRIAL in notes(workload) and OUTCOME not in notes(workload)
         if found and found["state"] in ("suspended", "stopped") and not is_needed:
             self.sleep(workload)
@@ -66,10 +66,10 @@ class Cluster(Pods):
     def _listing(self, call: Call) -> Any:
         listed, patience = [], load_settings().kubernetes.start_timeout
         for workload, server in self.reached():
-            live = self._record(workload, server) if server else None
+            live = self.record_state(workload, server) if server else None
             is_idle = time.time() - float(notes(workload).get(WOKEN, 0)) > patience
             if live and _is_at_rest(live) and is_idle:
-                self._settle(workload)
+                self._scale_down_if_idle(workload)
             if found := live or json.loads(notes(workload).get(INFO, "null")):
                 if not live and found["state"] == "running":
                     found |= {"state": "stopped", "reason": "its pod is not ready"}
@@ -81,7 +81,7 @@ class Cluster(Pods):
     def forward(self, call: Call, **context: Any) -> Any:
         route = route_of(call.function)
         if route.machine_only:
-            self.whole(route.machine_only)
+            self.whole_machine(route.machine_only)
         if route.cluster:
             return CLUSTER_HANDLERS[route.cluster](self, call)
         return self._in_pod(self.find(call.target), call, **context)
@@ -92,7 +92,7 @@ class Cluster(Pods):
     @cluster_handler("power")
     def _power(self, call: Call) -> None:
         self._in_pod(workload := self.find(call.target), call)
-        self._settle(workload)
+        self._scale_down_if_idle(workload)
 
     @cluster_handler("keep")
     def _keep(self, call: Call) -> None:
@@ -122,11 +122,15 @@ class Cluster(Pods):
     @cluster_handler("trail")
     def _trail(self, call: Call) -> Any:
         """The trail of a removed sandbox is kept on this machine."""
-        return self._in_pod(self.find(call.target), call) if self.exists(call.target) else call.here()
+        try:
+            workload = self.find(call.target)
+        except NotFoundError:
+            return call.here()
+        return self._in_pod(workload, call)
 
     @cluster_handler("restore")
     def _restore(self, call: Call) -> str:
-        self._settle(workload := trash.restore(self, call.target))
+        self._scale_down_if_idle(workload := trash.restore(self, call.target))
         return notes(workload)[NAME]
 
     def forward_with_loans(self, call: Call) -> Any:
@@ -149,9 +153,9 @@ class Cluster(Pods):
         try:
             if not force or ID in notes(workload) or self.namespace.ready_pod(workload):
                 server = self.server_of(workload)
-                if self._record(workload, server):
+                if self.record_state(workload, server):
                     server.call(call.function, name, force=force, purge=purge)
-                return self._let_go(self.find(name), server, purge)
+                return self._retire(self.find(name), server, purge)
         except SbxError as error:
             if not force:
                 raise
@@ -161,7 +165,7 @@ class Cluster(Pods):
             return False
         return trash.put(self, workload)
 
-    def _let_go(self, workload: Object, server: Server, purge: bool = False) -> bool:
+    def _retire(self, workload: Object, server: Server, purge: bool = False) -> bool:
         """Its pod has no sandbox any more. The volume stays, in the trash, if the pod's own trash has it."""
         if sandbox_id := notes(workload).get(ID):
             self.keep_trail(server, sandbox_id)
@@ -171,9 +175,11 @@ class Cluster(Pods):
         return trash.put(self, workload, size)
 
     def _new(self, wanted: Wanted, size: Size) -> Object:
-        stem = calling.place_of(wanted.project).rpartition("/")[2] + "-tmp" * (wanted.kind == "temporary")
+        stem = place_of(wanted.project).rpartition("/")[2]
+        if wanted.kind == "temporary":
+            stem += "-tmp"
         is_primary = wanted.kind == "ensure" and wanted.name is None
-        own = {PROJECT: calling.key_of(wanted.project)} if is_primary else {}
+        own = {PROJECT: key_of(wanted.project)} if is_primary else {}
         taken = {notes(each)[NAME] for each in self.namespace.workloads()}
         candidates = (
             [wanted.name] if wanted.name else [stem, *(f"{stem}-{number}" for number in range(2, 1000))]
@@ -209,8 +215,8 @@ class Cluster(Pods):
                 if is_new and server is None:
                     self.delete(workload)
                 elif is_new and server and not server.call(served.listed, name):
-                    self._let_go(self.find(name), server)
+                    self._retire(self.find(name), server)
 
     def placed(self, placement: Placement) -> None:
         with contextlib.suppress(SbxError):
-            self._record(self.find(placement.name), placement.server)
+            self.record_state(self.find(placement.name), placement.server)

@@ -18,9 +18,9 @@ from sbx.base.text import one_line
 from sbx.base.units import show_duration
 from sbx.config.settings import load_settings
 from sbx.http.routes import reachable_first
-from sbx.remote.calling import in_background
 from sbx.remote.cluster import manifests
 from sbx.remote.cluster.manifests import INSTANCE, JOB, SANDBOX, STATEFUL_SET, Kind, Object, Size
+from sbx.remote.connection import in_background
 
 _SECONDS = 30
 _TIMEOUT = {"_request_timeout": _SECONDS}

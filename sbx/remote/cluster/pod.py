@@ -19,7 +19,7 @@ from sbx.vm.calls import start_machine, suspend_machine
 from sbx.vm.status import state_of
 
 _GUEST = Path("/usr/share/sbx/guest")
-_SETTINGS = Path("/etc/sbx")
+CONFIG_MAP = Path("/etc/sbx")
 _MARK = "evicted"
 _NODES = 'see "Nodes" in docs/kubernetes.md'
 _ALLOW_NAMESPACES = f"the node must allow them, on Ubuntu 24.04 by AppArmor's profile for bwrap: {_NODES}"
@@ -29,7 +29,7 @@ _ALLOW_KVM = f"the node must give it to the pod's user, by device_ownership_from
 def _take_settings() -> None:
     """From the ConfigMap, whose keys cannot hold a slash. The client's global rules are kept elsewhere."""
     shutil.rmtree(paths.config_dir())
-    for source in _SETTINGS.glob("[!.]*"):
+    for source in CONFIG_MAP.glob("[!.]*"):
         folder, _, name = source.name.partition(".")
         target = paths.config_dir() / (f"{folder}/{name}" if folder in ("agents", "presets") else source.name)
         target.parent.mkdir(exist_ok=True)

@@ -6,6 +6,7 @@ import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import websocket
@@ -20,18 +21,18 @@ from sbx.base.units import Size as Bytes
 from sbx.base.units import checked_name
 from sbx.channel.frames import MAX_PAYLOAD
 from sbx.config.options import Options
-from sbx.remote import calling, served, stubs
-from sbx.remote.calling import Connection, Server, in_background, lost
+from sbx.remote import served, stubs
 from sbx.remote.cluster.manifests import ID, NAME, PROJECT, Object, Size
 from sbx.remote.cluster.namespace import PASSING, RETRY, Namespace, instance_of, is_awake, notes
+from sbx.remote.connection import Connection, Server, in_background, key_of, lost
 from sbx.remote.host import Host, Wanted
 from sbx.sandbox import remotes, store
 from sbx.workspace.guest_scripts import TransferLimit
 
-# `sbx serve` in a pod, through the API server's exec, so that Kubernetes' own rights decide who gets in.
-
 # The first byte of each message.
 _STDIN, _STDOUT = b"\0", b"\1"
+_USUAL = Size(cpus=2, memory=4 << 30, disk=40 << 30)
+_MAX_TRAIL = 1 << 30
 
 
 def _is_passing(cause: BaseException | None) -> bool:
@@ -65,6 +66,7 @@ def open_exec(namespace: Namespace, pod: str) -> Any:
 
 
 def connect_to_pod(namespace: Namespace, pod: str) -> Server:
+    """Through the API server's exec, so that Kubernetes' own rights decide who gets in."""
     web = open_exec(namespace, pod)
     ours, theirs = socket.socketpair()
     said = bytearray()
@@ -103,14 +105,10 @@ def connect_to_pod(namespace: Namespace, pod: str) -> Server:
     return server
 
 
-_USUAL = Size(cpus=2, memory=4 << 30, disk=40 << 30)
-_MAX_TRAIL = 1 << 30
-
-
 def sized(wanted: Wanted) -> tuple[Size, Options]:
     """The options must name the size, or the pod would take the node's for its own."""
-    settled = wanted.settled
-    size = Size(settled.cpus or _USUAL.cpus, settled.memory or _USUAL.memory, settled.disk or _USUAL.disk)
+    merged = wanted.merged
+    size = Size(merged.cpus or _USUAL.cpus, merged.memory or _USUAL.memory, merged.disk or _USUAL.disk)
     return size, replace(wanted.options, cpus=size.cpus, memory=Bytes(size.memory), disk=Bytes(size.disk))
 
 
@@ -123,10 +121,9 @@ class Pods(Host):
         # By instance, the sandboxes whose pods this process has started.
         self.woken: dict[str, Object] = {}
 
-    def find(self, name: str | None, project: object = None) -> Object:
-        key, wanted = (
-            (PROJECT, calling.key_of(str(project or store.project_root()))) if name is None else (NAME, name)
-        )
+    def find(self, name: str | None, project: Path | None = None) -> Object:
+        key = PROJECT if name is None else NAME
+        wanted = key_of(project or store.project_root()) if name is None else name
         for workload in self.namespace.workloads():
             if notes(workload).get(key) == wanted or notes(workload).get(ID) == wanted:
                 return workload
@@ -135,11 +132,6 @@ class Pods(Host):
                 "this project has no sandbox there", "`sbx run` creates one; `sbx ls` lists the others"
             )
         raise NotFoundError(f'there is no sandbox "{name}"', "`sbx ls` lists them")
-
-    def exists(self, name: str | None) -> bool:
-        with contextlib.suppress(NotFoundError):
-            return bool(self.find(name))
-        return False
 
     def server_of(self, workload: Object, wake: bool = True) -> Server:
         def connect() -> Server:
@@ -173,8 +165,7 @@ class Pods(Host):
     def delete(self, workload: Object) -> None:
         self.woken.pop(instance_of(workload), None)
         self.namespace.delete(workload)
-        if server := self._servers.pop(instance_of(workload), None):
-            server.connection.close()
+        self._disconnect(workload)
 
     def keep_trail(self, server: Server, sandbox_id: str) -> None:
         stubs.id_of(self.address, sandbox_id)
@@ -195,5 +186,8 @@ class Pods(Host):
     def sleep(self, workload: Object) -> None:
         self.namespace.scale(workload, awake=False)
         self.woken.pop(instance_of(workload), None)
+        self._disconnect(workload)
+
+    def _disconnect(self, workload: Object) -> None:
         if server := self._servers.pop(instance_of(workload), None):
             server.connection.close()

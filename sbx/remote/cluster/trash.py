@@ -16,7 +16,8 @@ from sbx.base.errors import NotFoundError, SbxError
 from sbx.base.files import Document
 from sbx.config.settings import load_settings
 from sbx.lifecycle.removal import count_kept, empty_trash
-from sbx.remote import calling, served
+from sbx.lifecycle.storage import Space
+from sbx.remote import served
 from sbx.remote.cluster.manifests import (
     ATTEMPT,
     ID,
@@ -31,6 +32,7 @@ from sbx.remote.cluster.manifests import (
 )
 from sbx.remote.cluster.namespace import notes
 from sbx.remote.cluster.pods import Pods
+from sbx.remote.connection import key_of
 from sbx.remote.host import Call
 from sbx.sandbox import store
 from sbx.sandbox.routing import cluster_handler
@@ -69,7 +71,7 @@ def matching(pods: Pods, name: str | None) -> list[Entry]:
     if name is not None:
         return [each for each in entries(pods) if name in (each.removal.name, each.removal.id)]
     root = str(store.project_root())
-    key = calling.key_of(root)
+    key = key_of(root)
     return [each for each in entries(pods) if each.removal.key == key or each.removal.project == root]
 
 
@@ -140,20 +142,20 @@ def restore(pods: Pods, name: str | None) -> Object:
 
 
 @cluster_handler("used")
-def _used(pods: Pods, call: Call) -> Any:
+def _used(pods: Pods, call: Call) -> list[Space]:
     """As `sbx df` has it. No pod is started, so a sandbox without one counts as it was last seen."""
     found = []
     for workload, server in pods.reached():
         name = notes(workload)[NAME]
         seen = (server and server.call(served.listed, name)) or json.loads(notes(workload).get(INFO, "{}"))
         removed = server.call(empty_trash, 0, True, True) if server else []
-        found.append(("sandbox", name, max(seen.get("disk_used", 0) - sum(size for _, size in removed), 0)))
-        found += [("trash", *each) for each in removed]
-    return _spaces(call, found + [("trash", each.name, each.size) for _, each in entries(pods)])
+        own = seen.get("disk_used", 0) - sum(size for _, size in removed)
+        found += [Space("sandbox", name, max(int(own), 0)), *(Space("trash", *each) for each in removed)]
+    return found + [Space("trash", each.name, each.size) for _, each in entries(pods)]
 
 
 @cluster_handler("prune")
-def _prune(pods: Pods, call: Call) -> Any:
+def _prune(pods: Pods, call: Call) -> list[Space]:
     """Removed snapshots are on their sandbox's volume, and so are reached only while it has a pod."""
     freed, older_than = [], call.arguments.get("older_than", 0)
     dry_run, purge = (call.arguments.get(each, False) for each in ("dry_run", "purge"))
@@ -164,8 +166,4 @@ def _prune(pods: Pods, call: Call) -> Any:
                 pods.delete(workload)
     for server in pods.servers():
         freed += server.call(empty_trash, older_than, dry_run, purge)
-    return _spaces(call, [("trash", *each) for each in freed])
-
-
-def _spaces(call: Call, rows: list[tuple[str, str, int]]) -> Any:
-    return call.as_result([{"kind": kind, "name": name, "size": size} for kind, name, size in rows])
+    return [Space("trash", *each) for each in freed]

@@ -9,11 +9,12 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from sbx.base.errors import NotFoundError, SbxError, UsageError
-from sbx.remote import calling, lending, served
+from sbx.remote import loans, served
 from sbx.remote.cluster import trash
 from sbx.remote.cluster.manifests import ATTEMPT, ID, NAME, OUTCOME, TRIAL, TRIED, Object
 from sbx.remote.cluster.namespace import instance_of, is_awake, notes
 from sbx.remote.cluster.pods import Pods, sized
+from sbx.remote.connection import key_of, place_of
 from sbx.remote.host import Call, Start, Wanted
 from sbx.sandbox import store, wire
 from sbx.sandbox.routing import cluster_handler
@@ -28,7 +29,7 @@ _STATES = ("unprepared", "preparing", "interrupted", "running", "finished")
 def start(pods: Pods, wanted: Wanted, agents: list[str], start_one: Start) -> Any:
     """All of them or none."""
     trial, (size, options), parts = record.new_id(), sized(wanted), list[Object]()
-    base = attempts.name_for(calling.place_of(wanted.project), trial)
+    base = attempts.name_for(place_of(wanted.project), trial)
 
     def begin(number: int) -> Any:
         return start_one(pods.server_of(parts[number - 1]), options, [agents[number - 1]], (trial, number))
@@ -36,7 +37,7 @@ def start(pods: Pods, wanted: Wanted, agents: list[str], start_one: Start) -> An
     pool = ThreadPoolExecutor(len(agents))
     try:
         for number in range(1, len(agents) + 1):
-            marks = {TRIAL: trial, ATTEMPT: str(number), TRIED: calling.key_of(wanted.project)}
+            marks = {TRIAL: trial, ATTEMPT: str(number), TRIED: key_of(wanted.project)}
             parts.append(pods.namespace.create(marks | {NAME: f"{base}-{number}"}, size, leased=False))
         started = [pool.submit(contextvars.copy_context().run, begin, at + 1) for at in range(len(parts))]
         return _joined([each.result() for each in started])
@@ -54,7 +55,7 @@ def _parts(pods: Pods, trial: str | None) -> list[Object]:
         key=lambda each: str(each["metadata"]["creationTimestamp"]),
     )
     if trial is None:
-        key = calling.key_of(store.project_root())
+        key = key_of(store.project_root())
         if not (own := [each for each in found if notes(each)[TRIED] == key]):
             raise NotFoundError("this project has no trial", "start one with `sbx try TASK`")
         trial = notes(own[-1])[TRIAL]
@@ -98,7 +99,7 @@ def _info(pods: Pods, part: Object) -> TrialInfo:
 
 def _with_loans(pods: Pods, call: Call, part: Object) -> Any:
     trial = notes(part)[TRIAL]
-    return lending.for_trial(pods.server_of(part), trial).call(
+    return loans.for_trial(pods.server_of(part), trial).call(
         call.function, **call.arguments | {"trial": trial}
     )
 
@@ -135,22 +136,18 @@ def _accept(pods: Pods, call: Call) -> Any:
     return branch
 
 
-def _discard(pods: Pods, call: Call, part: Object) -> None:
-    """Its volume goes to the trash, also if its pod cannot be reached."""
-    size = None
-    with contextlib.suppress(SbxError):
-        if sandbox_id := notes(part).get(ID):
-            server = pods.server_of(part)
-            pods.keep_trail(server, sandbox_id)
-            server.call(call.function, notes(part)[TRIAL])
-            size = server.call(served.removed_size, sandbox_id)
-    trash.put(pods, part, size)
-
-
 @cluster_handler("discard_trial")
-def _discard_all(pods: Pods, call: Call) -> None:
-    for each in _parts(pods, call.target):
-        _discard(pods, call, each)
+def _discard(pods: Pods, call: Call) -> None:
+    """Each volume goes to the trash, also if its pod cannot be reached."""
+    for part in _parts(pods, call.target):
+        size = None
+        with contextlib.suppress(SbxError):
+            if sandbox_id := notes(part).get(ID):
+                server = pods.server_of(part)
+                pods.keep_trail(server, sandbox_id)
+                server.call(call.function, notes(part)[TRIAL])
+                size = server.call(served.removed_size, sandbox_id)
+        trash.put(pods, part, size)
 
 
 @cluster_handler("list_trials")

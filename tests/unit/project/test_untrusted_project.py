@@ -5,11 +5,13 @@ from unittest.mock import MagicMock, Mock
 import pytest
 from msgspec.structs import replace
 
+from sbx import api
 from sbx.base.errors import SbxError
 from sbx.config.options import Options
 from sbx.lifecycle.reconcile import reconcile
 from sbx.project.step import ProjectStep
-from sbx.remote import creating
+from sbx.remote import creation
+from sbx.remote.host import Call
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Spec
@@ -139,10 +141,10 @@ def test_a_later_run_elsewhere_sends_nothing_that_the_file_hides(file, monkeypat
     trust(file, 'hide = "one"')
     file.write_text('hide = ["two", "!.env"]')
     stub = SandboxRecord(id="stub", name="shop", project=str(file.parent), workspace="clone")
-    monkeypatch.setattr(creating, "existing", lambda *_: Mock(agent=None))
-    monkeypatch.setattr(creating.stubs, "record", lambda *_: stub)
-    monkeypatch.setattr(creating, "prepared", sending := Mock(side_effect=InterruptedError))
-    call = Mock(host=MagicMock(address="ssh://box"), arguments={"name": None, "options": Options()})
+    monkeypatch.setattr(creation, "existing", lambda *_: Mock(agent=None))
+    monkeypatch.setattr(creation.stubs, "record", lambda *_: stub)
+    monkeypatch.setattr(creation, "prepared", sending := Mock(side_effect=InterruptedError))
+    call = Call(MagicMock(address="ssh://box"), api.lifecycle.ensure, {"name": None, "options": Options()})
     with pytest.raises(InterruptedError):
-        creating.ensure(call)
+        creation.make(call)
     assert sending.call_args.args[2].hide == ["one", "two"]

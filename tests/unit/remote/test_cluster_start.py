@@ -180,7 +180,7 @@ def node(folders, tmp_path, monkeypatch):
     monkeypatch.setattr(host, "DEVICE", str(tmp_path / "absent"))
     monkeypatch.setattr(host, "native", lambda: X86_64)
     monkeypatch.setattr(pod, "guest_arch", lambda: X86_64)
-    monkeypatch.setattr(pod, "_SETTINGS", settings)
+    monkeypatch.setattr(pod, "CONFIG_MAP", settings)
     return settings
 
 

@@ -13,11 +13,11 @@ from sbx.audit import reader
 from sbx.base.errors import UnreachableError
 from sbx.config.options import Options
 from sbx.lifecycle import operations as lifecycle
-from sbx.remote import calling, hosts, served
-from sbx.remote.calling import Connection, Server, lost
+from sbx.remote import hosts, served
 from sbx.remote.cluster import pods
 from sbx.remote.cluster.manifests import ATTEMPT, NAME, PROJECT, REMOVED, TRIAL, TRIED, WOKEN, Size
 from sbx.remote.cluster.namespace import Namespace, instance_of, is_awake, notes
+from sbx.remote.connection import Connection, Server, key_of, lost
 from sbx.remote.host import Wanted
 from sbx.sandbox import remotes, store
 from sbx.tasks import operations as attempts
@@ -66,14 +66,11 @@ class World:
         monkeypatch.setattr(Namespace, "await_pod", lambda _, workload: instance_of(workload))
         monkeypatch.setattr(Namespace, "ready_pod", lambda _, each: is_awake(each) and instance_of(each))
         monkeypatch.setattr(pods, "connect_to_pod", self._connect)
-        monkeypatch.setattr(hosts, "_known", {})
-        self.cluster = self._cluster(monkeypatch)
-
-    def _cluster(self, monkeypatch):
+        monkeypatch.setattr(hosts, "known", {})
         monkeypatch.setattr(Namespace, "new_client", lambda _: Mock())
-        cluster = hosts.at(HOST)
-        cluster.namespace._objects, cluster.namespace._core = Objects(), Mock()
-        return cluster
+        monkeypatch.setattr("kubernetes.client.CustomObjectsApi", lambda _: Objects())
+        monkeypatch.setattr("kubernetes.client.CoreV1Api", Mock())
+        self.cluster = hosts.at(HOST)
 
     def _volume(self, instance):
         if instance not in self.volumes:
@@ -96,11 +93,11 @@ class World:
         with using(self._volume(instance_of(workload))):
             sandbox = stopped_sandbox(name, **fields)
             (data := sandbox.folder / "data").write_bytes(b"x" * (1 << 20))
-        self.cluster._record(workload, self.cluster.server_of(workload))
+        self.cluster.record_state(workload, self.cluster.server_of(workload))
         return sandbox.id, data
 
     def make(self, name):
-        marks = {NAME: name, PROJECT: calling.key_of(self.user.project)}
+        marks = {NAME: name, PROJECT: key_of(self.user.project)}
         self.cluster.namespace.create(marks, Size(1, 1 << 30, 1 << 30), leased=False)
         return self.fill(name)
 
@@ -112,7 +109,7 @@ class World:
         return [each["name"] for each in self.sbx("ls", "--json", *flags).json]
 
     def objects(self):
-        return self.cluster.namespace._all()
+        return [*self.cluster.namespace.workloads(), *self.cluster.namespace.removed_workloads()]
 
     def close(self):
         self.cluster.close()
@@ -219,7 +216,7 @@ def test_one_that_stopped_itself_loses_its_pod_at_the_next_listing(world, reason
 
 
 def test_a_discarded_attempt_comes_back_as_a_sandbox(world):
-    marks = {NAME: "try-1", TRIAL: "abc123", ATTEMPT: "1", TRIED: calling.key_of(world.user.project)}
+    marks = {NAME: "try-1", TRIAL: "abc123", ATTEMPT: "1", TRIED: key_of(world.user.project)}
     world.cluster.namespace.create(marks, Size(1, 1 << 30, 1 << 30), leased=False)
     _, data = world.fill("try-1")
     with remotes.using(HOST):

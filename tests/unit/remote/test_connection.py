@@ -2,20 +2,20 @@ import socket
 
 import pytest
 
-from sbx.remote import calling
-from sbx.remote.calling import Connection
+from sbx.remote import connection
+from sbx.remote.connection import Connection
 
 
 @pytest.fixture(autouse=True)
 def quick_beats(monkeypatch):
-    monkeypatch.setattr(calling, "_BEAT", 0.1)
+    monkeypatch.setattr(connection, "BEAT", 0.1)
 
 
 def test_a_side_that_falls_silent_is_given_up():
     ours, theirs = socket.socketpair()
     client = Connection(ours)
     with theirs, client.open({"op": "call"}) as stream:
-        theirs.sendall(b"Welcome!\n" + calling._MARKER)
+        theirs.sendall(b"Welcome!\n" + connection.MARKER)
         assert client.ended.wait(60) and stream.recv(1) == b""
     with client.open({"op": "call"}) as late:
         assert late.recv(1) == b""

@@ -11,7 +11,8 @@ from sbx.environment.service import bring_up_command
 from sbx.policy.store import PolicyFile, set_rules
 from sbx.project import trust
 from sbx.project.applied import Applied
-from sbx.remote import calling, creating, hosts, mirror, served, stubs
+from sbx.remote import hosts, mirror, served, stubs
+from sbx.remote.connection import key_of, place_of
 from sbx.remote.served import Description
 from sbx.sandbox import remotes, wire
 from sbx.sandbox.record import SandboxRecord
@@ -51,11 +52,11 @@ def state(sbx, folder):
 
 
 def test_the_copy_follows_the_project_and_lacks_its_secrets(sbx, box, server):
-    project, copy = sbx.project, box.top / "data/sbx-clients" / calling.place_of(sbx.project)
+    project, copy = sbx.project, box.top / "data/sbx-clients" / place_of(sbx.project)
 
     def send():
-        creating.send_settings(server, project)
-        left_out = creating.send_project(server, project, ["private"])
+        mirror.send_settings(server, project)
+        left_out = mirror.send_project(server, project, ["private"])
         expected = state(sbx, project)
         expected[0] = "\n".join(
             line for line in expected[0].splitlines() if line[3:] not in (".env", "private")
@@ -86,12 +87,12 @@ def test_the_copy_follows_the_project_and_lacks_its_secrets(sbx, box, server):
 
 @pytest.mark.parametrize("was_ignored", [True, False])
 def test_a_deny_that_is_added_to_an_ignored_project_file_arrives(sbx, box, server, was_ignored):
-    copy = box.top / "data/sbx-clients" / calling.place_of(sbx.project)
+    copy = box.top / "data/sbx-clients" / place_of(sbx.project)
     for denied, is_ignored in ((["a.test"], was_ignored), (["a.test", "b.test"], True)):
         (sbx.project / ".gitignore").write_text("sbx.toml\n" if is_ignored else "")
         (sbx.project / "sbx.toml").write_text(f"deny = {denied}\n")
-        creating.send_settings(server, sbx.project)
-        creating.send_project(server, sbx.project, [])
+        mirror.send_settings(server, sbx.project)
+        mirror.send_project(server, sbx.project, [])
         with using(box):
             assert trust.unreviewed(copy).deny == denied
     hosts.at(HOST).close()
@@ -101,9 +102,9 @@ def test_a_deny_that_is_added_to_an_ignored_project_file_arrives(sbx, box, serve
 def test_trust_lifts_an_untrusted_deny_once_the_file_is_the_trusted_one_again(sbx, box, server):
     (sbx.project / "sbx.toml").write_text(text := 'allow = "a.test"\n')
     sbx("trust", "--yes")
-    creating.send_settings(server, sbx.project)
-    creating.send_project(server, sbx.project, [])
-    copy = box.top / "data/sbx-clients" / calling.place_of(sbx.project)
+    mirror.send_settings(server, sbx.project)
+    mirror.send_project(server, sbx.project, [])
+    copy = box.top / "data/sbx-clients" / place_of(sbx.project)
     with using(box):
         sandbox = stopped_sandbox("shop", project=str(copy))
         Applied(text=text, restrictions=["keeps the sandbox from a.test"]).store(sandbox)
@@ -116,11 +117,11 @@ def test_trust_lifts_an_untrusted_deny_once_the_file_is_the_trusted_one_again(sb
 
 
 def test_a_build_there_knows_of_a_lock_file_that_the_copy_lacks(sbx, box, server):
-    copy = box.top / "data/sbx-clients" / calling.place_of(sbx.project)
+    copy = box.top / "data/sbx-clients" / place_of(sbx.project)
     sandbox, told = SandboxRecord(id="planned", name="shop", project=str(copy), workspace="clone"), []
     for name in (".devcontainer.json", ".devcontainer-lock.json"):
         (sbx.project / name).write_text("{}")
-        creating.send_settings(server, sbx.project)
+        mirror.send_settings(server, sbx.project)
         with using(box):
             command = bring_up_command(sandbox, Source("devcontainer", ".devcontainer.json"), rebuild=True)
         told.append(json.loads(command[-1])["host_has_lock"])
@@ -128,8 +129,8 @@ def test_a_build_there_knows_of_a_lock_file_that_the_copy_lacks(sbx, box, server
 
 
 def test_an_upload_that_is_cut_short_changes_nothing(sbx, box, server):
-    creating.send_settings(server, sbx.project)
-    creating.send_project(server, sbx.project, [])
+    mirror.send_settings(server, sbx.project)
+    mirror.send_project(server, sbx.project, [])
     before = server.call(mirror.contents, "")
     with pytest.raises(SbxError, match="receiving the project failed"):
         server.send(
@@ -204,9 +205,7 @@ def test_a_host_cannot_claim_a_folder_or_name_a_path(folders):
     def described(**more):
         usual = {"id": "0" * 12, "name": "shop", "created": 1, "workspace": "clone", "primary": True}
         usual |= {"agent": None, "hide": [], "guest_root": "/", "running": True, "lent": []}
-        return Description(
-            **usual | {"path": str(folders.project), "key": calling.key_of(folders.project)} | more
-        )
+        return Description(**usual | {"path": str(folders.project), "key": key_of(folders.project)} | more)
 
     assert not stubs.is_own(stubs.record(HOST, described()))
     with Remotes.edit(remotes.path()) as stored:

@@ -10,9 +10,9 @@ from sbx.base.errors import ConfirmationNeededError, SbxError, UsageError
 from sbx.base.units import Duration, Size
 from sbx.policy.engine import Policy
 from sbx.policy.rules import make_rule
-from sbx.remote import calls as handlers  # noqa: F401 (it registers them)
-from sbx.remote.calling import item_type
+from sbx.remote import handlers  # noqa: F401 (it registers them)
 from sbx.remote.cluster import host  # noqa: F401 (so does this)
+from sbx.remote.connection import item_type
 from sbx.sandbox import remotes, routing, wire
 from tests.support.remote import python
 

@@ -10,7 +10,7 @@ from sbx.cli import run
 from sbx.cli.terminal import Outcome
 from sbx.config.options import Options
 from sbx.lifecycle import reconcile
-from sbx.remote import creating
+from sbx.remote import creation
 from sbx.sandbox import store
 from tests.support.inline import cli
 from tests.unit.project.test_step import create, file  # noqa: F401 (a fixture)
@@ -99,4 +99,4 @@ def test_no_untrusted_file_causes_a_mount(toml):
 
 def test_an_untrusted_file_unhides_nothing_from_another_machine(toml):
     toml.write_text('hide = ["private", "!.env"]\n')
-    assert creating._settled(Options(), toml.parent, True).hide == ["private"]
+    assert creation.with_defaults(Options(), toml.parent, True).hide == ["private"]

@@ -1,14 +1,12 @@
 """Making sandboxes on another machine. It works on a copy of the project, and this one adds its grants."""
 
 import contextlib
-import hashlib
 import os
 import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, BinaryIO, Literal, cast
+from typing import IO, Any, BinaryIO, cast
 
-import msgspec
 from msgspec.structs import replace
 
 from sbx.agents import model_access, profile, settings_file
@@ -16,115 +14,38 @@ from sbx.agents.model_access import offer_environment
 from sbx.agents.personal import HostSettings, PersonalFiles, host_folder
 from sbx.agents.profile import Access, Profile
 from sbx.agents.records import Prepared
-from sbx.base import events, files, paths
+from sbx.base import events
 from sbx.base.errors import NoKeyError, NotFoundError, SbxError, UsageError
 from sbx.base.text import some
-from sbx.base.units import Size
 from sbx.config.options import Options
 from sbx.config.settings import layered, load_settings
 from sbx.lifecycle.reconcile import builder
 from sbx.mcp.step import McpStep
 from sbx.ports.step import PortStep
-from sbx.project import devcontainer, file, trust
+from sbx.project import file, trust
 from sbx.project.applied import Applied, follows_a_file
 from sbx.project.step import compare_files, is_free
-from sbx.remote import hosts, lending, mirror, served, stubs
-from sbx.remote.calling import Server
+from sbx.remote import hosts, loans, mirror, served, stubs
+from sbx.remote.connection import Server
 from sbx.remote.host import Call, Wanted
 from sbx.remote.served import Description
 from sbx.sandbox import client, store
-from sbx.sandbox import remotes as known_hosts
-from sbx.sandbox.origin import Origin
 from sbx.sandbox.record import SandboxRecord
-from sbx.sandbox.remotes import Remotes
-from sbx.sandbox.routing import handler
+from sbx.sandbox.routing import handler, route_of
 from sbx.sandbox.step import Change, Spec
 from sbx.secrets import grants
 from sbx.tasks.record import in_turns
 from sbx.tree import nofollow
-from sbx.workspace import discovery, git, guest_scripts, identity, mounts, secret_files, trees
-from sbx.workspace.clone import seed
-from sbx.workspace.clone.seed import capture
+from sbx.workspace import guest_scripts
 from sbx.workspace.record import writable_folders
 from sbx.workspace.secret_files import normal_glob
-from sbx.workspace.trees import HostRepository
 
-# Sending a project, its settings and the user's files for an agent to another machine.
-
-
-class Scratch:
-    """Stands in for a sandbox, where a repository is opened without one."""
-
-    def __init__(self, project: Path, folder: str) -> None:
-        self.project, self.folder = str(project), Path(folder)
+_STEPS = (McpStep(), PortStep())
+# In a stub's folder: it has got the grants of the settings files.
+_GRANTED = "granted"
 
 
-def send_settings(server: Server, project: Path) -> None:
-    if trusted := trust.load(project):
-        trust.check_folder(project, trusted)
-    defaults = msgspec.to_builtins(
-        load_settings().defaults(),
-        enc_hook=lambda unit: f"{unit}B" if isinstance(unit, Size) else f"{unit:f}s",
-    )
-    source = Origin(
-        path=str(project),
-        defaults={key: value for key, value in defaults.items() if value is not None},
-        locks=devcontainer.lock_files(project),
-    )
-    server.using(project=project).call(
-        mirror.set_origin, source, trusted.text if trusted else None, file.read_text(project)
-    )
-
-
-def send_project(server: Server, root: Path, hide: Sequence[str]) -> seed.Omissions:
-    """What a clone would get of it. Hidden and ignored files never leave this machine."""
-    mounts.check_shareable(str(root))
-    globs = [secret_files.normal_glob(each, str(root)) for each in hide]
-    planned = SandboxRecord(id="planned", name="planned", project=str(root), workspace="clone", hide=globs)
-    if not (repositories := discovery.discover(planned).repositories):
-        raise discovery.no_repository(planned)
-    if str(root) not in known_hosts.load().projects.get(server.address, ()):
-        with Remotes.edit(known_hosts.path()) as stored:
-            stored.projects.setdefault(server.address, []).append(str(root))
-    omissions: seed.Omissions = {}
-    with files.scratch_folder(paths.private(paths.cache_dir() / "sending")) as folder:
-        for record in repositories:
-            with trees.open_repository(Scratch(root, folder), record) as source:
-                for path, reason in _repository(server.using(project=root), planned, source).items():
-                    omissions.setdefault(reason, []).append(source.inside(path))
-    return omissions
-
-
-def _repository(server: Server, planned: SandboxRecord, source: HostRepository) -> dict[str, str]:
-    real, path = source.real, source.record.path
-    found = capture(real, source.scratch, seed.exclusion_rule(planned, load_settings().files, source))
-    own = real.settings()
-    carried, _ = identity.carried_settings(own)
-    carried += [("remote.client.promisor", "true")] * source.partial
-    branch = real.maybe("symbolic-ref", "-q", "HEAD")
-    small = seed.small_files(source) | {
-        "packed-refs": seed.listed(source.refs),
-        "HEAD": os.fsencode(f"ref: {branch}\n" if branch else f"{source.head}\n"),
-        "sbx-settings": os.fsencode(git.render_settings(carried)),
-    }
-    digest = hashlib.sha256(repr((found.staged, found.files, small)).encode()).hexdigest()
-    had, tips = server.call(mirror.contents, path)
-    if had != digest:
-        events.emit(events.Event("progress", f"Sending the project to {server.address}"))
-        known = source.existing(each for each in tips if each.isalnum())
-        everything = trees.commit(source.scratch, found.files, source.head, "The working files")
-        wanted = [*source.tips, everything, found.staged]
-        large = seed.large_files(source, git.revision_range([everything, found.staged], known), "--no-walk")
-        small["sbx-state"] = " ".join([digest, *source.tips]).encode()
-        kind = dict(own).get("extensions.objectformat", "sha1")
-        state = mirror.RepositoryState(path, kind, found.staged, found.files)
-        with seed.git_archive(source, wanted, known, large, small) as write:
-            server.send(mirror.update, lambda stream: write(cast(BinaryIO, stream)), state)
-        events.emit(events.Event("progress", ""))
-    return found.left_out
-
-
-def send_personal_files(server: Server, name: str, agent: Profile, report: bool) -> None:
+def _send_personal_files(server: Server, name: str, agent: Profile, report: bool) -> None:
     if not agent.personal:
         return
     contents: dict[str, tuple[bytes, bool]] = {}
@@ -150,13 +71,8 @@ def send_personal_files(server: Server, name: str, agent: Profile, report: bool)
     server.send(served.set_personal_files, write, name)
 
 
-_STEPS = (McpStep(), PortStep())
-# In a stub's folder: it has got the grants of the settings files.
-_GRANTED = "granted"
-
-
-def _check(options: Options, project: Path) -> Options:
-    """Returns them as the other machine should get them."""
+def _portable(options: Options, project: Path) -> Options:
+    """The options as the other machine gets them. Those that need this machine are refused."""
     for flag, given in (
         (f"--workspace {options.workspace}", options.workspace in ("sync", "mount")),
         ("--mount", options.mount),
@@ -178,11 +94,14 @@ def _check(options: Options, project: Path) -> Options:
     return replace(options, mcp=[], publish=[], from_=source, hide=hide)
 
 
-def _settled(options: Options, project: Path, use_defaults: bool) -> Options:
+def _trusted(project: Path) -> trust.Trusted:
+    return trust.load(project) or trust.Trusted()
+
+
+def with_defaults(options: Options, project: Path, use_defaults: bool) -> Options:
     if not use_defaults:
         return options
-    trusted, stricter = (trust.load(project) or trust.Trusted()).contents(project), Options()
-    stricter.hide = _hidden_without_trust(project)
+    trusted, stricter = _trusted(project).contents(project), Options(hide=_hidden_without_trust(project))
     return layered(Options, load_settings().defaults(), trusted, stricter, options)
 
 
@@ -195,12 +114,12 @@ def _hidden_without_trust(project: Path) -> list[str]:
 
 def _hidden_by_file(project: Path) -> list[str]:
     """The copy is sent before a sandbox that exists there takes these up."""
-    trusted = (trust.load(project) or trust.Trusted()).contents(project)
+    trusted = _trusted(project).contents(project)
     return [*file.restrictions_of(trusted, Options()).hide, *_hidden_without_trust(project)]
 
 
 def _keys(
-    address: str, project: Path, settled: Options, agents: Iterable[str], asked: Sequence[str]
+    address: str, project: Path, merged: Options, agents: Iterable[str], asked: Sequence[str]
 ) -> tuple[list[str], dict[str, str]]:
     """The keys that the agents could use here, and the variables that would choose among them."""
     names: list[str] = []
@@ -209,12 +128,12 @@ def _keys(
         agent = profile.load(name)
         host = HostSettings(agent)
         variables |= host.matching(model_access.copied_provider_settings(agent))
-        if settled.auth != "login":
+        if merged.auth != "login":
             variables |= _provider_here(name, agent, host, project, asked)
         clouds = [key for key, access in agent.keys.items() if access.switched_on(host.variables)]
         usable = clouds or [key for key, access in agent.keys.items() if not access.switches]
         # Of several that it may have, the other machine gets only one.
-        usable.sort(key=lambda key: (key not in asked, key not in lending.allowed(address)))
+        usable.sort(key=lambda key: (key not in asked, key not in loans.allowed(address)))
         names += [key for key in usable if grants.is_available(key)][:1]
     return names, variables
 
@@ -241,25 +160,25 @@ def _provider_here(
 def prepared(
     server: Server,
     project: Path,
-    settled: Options,
+    merged: Options,
     agents: list[str],
     held: Iterable[str] = (),
     new: bool = True,
 ) -> Iterator[Server]:
     """Send all that the other machine needs. Yields the server with the loans."""
-    keys, variables = _keys(server.address, project, settled, agents, [*settled.secret, *held])
-    wanted = [*settled.secret, *held, *keys * (settled.auth != "login")]
+    keys, variables = _keys(server.address, project, merged, agents, [*merged.secret, *held])
+    wanted = [*merged.secret, *held, *(keys if merged.auth != "login" else ())]
     server = server.using(project=project)
     server.call(served.prepare, variables)
-    send_settings(server, project)
-    if settled.workspace != "none":
-        for why, left in send_project(server, project, settled.hide).items():
+    mirror.send_settings(server, project)
+    if merged.workspace != "none":
+        for why, left in mirror.send_project(server, project, merged.hide).items():
             if new:
                 events.warn(f"not carried: {some(left)} ({why})")
     for name in (each for each in dict.fromkeys(agents) if each in profile.sources()):
-        send_personal_files(server, name, profile.load(name), report=new)
-    with lending.explaining(server.address, wanted):
-        yield server.using(loans=lending.loans(server.address, wanted))
+        _send_personal_files(server, name, profile.load(name), report=new)
+    with loans.explaining(server.address, wanted):
+        yield server.using(loans=loans.offer(server.address, wanted))
 
 
 def existing(server: Server, name: str | None) -> Description | None:
@@ -275,45 +194,42 @@ def _change(stub: SandboxRecord, options: Options) -> Change:
 
 
 def _grant(change: Change) -> None:
-    if change.spec.mcp and not stubs.is_own(change.sandbox):
-        raise foreign(change.sandbox)
+    if change.spec.mcp:
+        stubs.require_own(change.sandbox)
     for phase in ("revoke", "check", "apply"):
         for step in _STEPS:
             getattr(step, phase)(change)
 
 
-def foreign(stub: SandboxRecord) -> SbxError:
-    return SbxError(f'"{stub.name}" was made on another machine, from {stub.project}', "run this there")
-
-
+@handler("temporary")
 @contextlib.contextmanager
-def _making(call: Call, kind: Literal["ensure", "create", "temporary"]) -> Iterator[Any]:
-    given, address = call.arguments, call.host.address
+def making(call: Call) -> Iterator[Any]:
+    given, address, kind = call.arguments, call.host.address, route_of(call.function).via
     project, flags = given.get("project") or store.project_root(), given["options"]
     use_defaults = given.get("use_defaults", True)
-    settled, options = _settled(flags, project, use_defaults), _check(flags, project)
-    lending.allow(address, flags.secret)
-    McpStep().check(_change(SandboxRecord(id="planned", name="", project="", workspace="none"), settled))
-    wanted = Wanted(given["name"], options, settled, project, kind)
+    merged, options = with_defaults(flags, project, use_defaults), _portable(flags, project)
+    loans.allow(address, flags.secret)
+    McpStep().check(_change(SandboxRecord(id="planned", name="", project="", workspace="none"), merged))
+    wanted = Wanted(given["name"], options, merged, project, kind)
     with call.host.placing(wanted) as placement, contextlib.ExitStack() as owner:
         server, held, is_first = placement.server.using(project=project), [], True
         if before := existing(server, placement.name) if kind == "ensure" else None:
             stub = stubs.record(address, before)
-            held, own = lending.held_by(stub), stubs.is_own(stub)
+            held, own = loans.held_by(stub), stubs.is_own(stub)
             # Its creation can finish there after the command here was interrupted.
             is_first = stub.project == str(project) and not (
                 before.parent or (stub.folder / _GRANTED).exists()
             )
-            is_first &= before.project_file == (trust.load(project) or trust.Trusted()).text
+            is_first &= before.project_file == _trusted(project).text
             project = Path(stub.project) if own else project
-            settled = replace(
-                settled if is_first else flags,
+            merged = replace(
+                merged if is_first else flags,
                 agent=flags.agent or before.agent,
                 hide=[*stubs.hidden(stub), *([*flags.hide, *_hidden_by_file(project)] if own else ())],
                 workspace=stub.workspace if own else "none",
             )
-        agents = [settled.agent] if settled.agent and given.get("with_agent", True) else []
-        with prepared(server, project, settled, agents, held, new=not before) as server:
+        agents = [merged.agent] if merged.agent and given.get("with_agent", True) else []
+        with prepared(server, project, merged, agents, held, new=not before) as server:
             changes = {"name": placement.name, "options": placement.options}
             arguments = {key: value for key, value in (given | changes).items() if key != "project"}
             try:
@@ -322,75 +238,60 @@ def _making(call: Call, kind: Literal["ensure", "create", "temporary"]) -> Itera
             finally:
                 call.host.placed(placement)
         found = server.call(served.describe, ready.id)
-        stub = stubs.record(
-            address, found, [normal_glob(each, str(project)) for each in settled.hide] * ready.new
-        )
+        hidden = [normal_glob(each, str(project)) for each in merged.hide]
+        stub = stubs.record(address, found, hidden if ready.new else ())
         with contextlib.ExitStack() as afterwards:
             if kind == "temporary":
                 afterwards.callback(stubs.forget_if_gone, call.host, stub)
                 afterwards.enter_context(owner.pop_all())
-            lending.settle(stub, server.loans, found.lent)
+            loans.record(stub, server.loans, found.lent)
             if is_first:
-                free = [each for each in settled.publish if is_free(each, flags)]
-                settled = replace(settled, publish=[*flags.publish, *free])
-            _grant(_change(stub, settled))
+                free = [each for each in merged.publish if is_free(each, flags)]
+                merged = replace(merged, publish=[*flags.publish, *free])
+            _grant(_change(stub, merged))
             (stub.folder / _GRANTED).touch()
-            stubs.accompany(stub)
+            stubs.connect(stub)
             with contextlib.suppress(SbxError):
                 offer_environment(stub)
             yield ready
 
 
 @handler("ensure")
-def ensure(call: Call) -> Any:
-    with _making(call, "ensure") as ready:
-        return ready
-
-
 @handler("create")
-def create(call: Call) -> Any:
-    with _making(call, "create") as ready:
+def make(call: Call) -> Any:
+    with making(call) as ready:
         return ready
-
-
-@handler("temporary")
-def temporary(call: Call) -> Any:
-    return _making(call, "temporary")
 
 
 @handler("upgrade")
 def upgrade(call: Call) -> None:
-    server = call.host.server(call.target)
-    found = server.call(served.describe, call.target)
-    stub = stubs.record(server.address, found)
-    if not stubs.is_own(stub):
-        raise foreign(stub)
-    project, settled = Path(stub.project), Options(workspace=stub.workspace, hide=stubs.hidden(stub))
-    with prepared(server, project, settled, [], lending.held_by(stub), new=False) as server:
-        options = _check(call.arguments["options"], project)
-        server.call(call.function, **call.arguments | {"name": found.id, "options": options})
-    stubs.accompany(stub)
+    stubs.require_own(stub := stubs.find(server := call.server(), call.target))
+    project, merged = Path(stub.project), Options(workspace=stub.workspace, hide=stubs.hidden(stub))
+    with prepared(server, project, merged, [], loans.held_by(stub), new=False) as server:
+        options = _portable(call.arguments["options"], project)
+        server.call(call.function, **call.arguments | {"name": stubs.remote_id(stub), "options": options})
+    stubs.connect(stub)
 
 
 @handler("start_trial")
 def start_trial(call: Call) -> Any:
     project, flags = call.arguments.get("project") or store.project_root(), call.arguments["options"]
-    settled, plan = replace(_settled(flags, project, True), workspace="clone"), call.arguments["plan"]
+    merged, plan = replace(with_defaults(flags, project, True), workspace="clone"), call.arguments["plan"]
     if flags.mcp:
         raise UsageError("attempts on another machine get no MCP server", "leave out --mcp")
-    options, agents = _check(flags, project), plan.agents or list(filter(None, [settled.agent]))
+    options, agents = _portable(flags, project), plan.agents or list(filter(None, [merged.agent]))
     if not agents:
         with contextlib.suppress(NotFoundError):
             own = call.host.server(None).using(project=project).call(served.describe, None)
             agents = list(filter(None, [own.agent]))
     turns = in_turns(agents, plan.count)
-    lending.allow(call.host.address, flags.secret)
+    loans.allow(call.host.address, flags.secret)
 
     def start(server: Server, options: Options, needed: list[str], part: tuple[str, int] | None) -> Any:
-        with prepared(server, project, settled, needed, new=not part or part[1] == 1) as server:
+        with prepared(server, project, merged, needed, new=not part or part[1] == 1) as server:
             return server.call(call.function, replace(plan, agents=agents), options, None, part)
 
-    return call.host.start_trial(Wanted(None, options, settled, project, "create"), turns, start)
+    return call.host.start_trial(Wanted(None, options, merged, project, "create"), turns, start)
 
 
 def follow_project_file(stub: SandboxRecord, text: str) -> None:
@@ -410,11 +311,11 @@ def follow_project_file(stub: SandboxRecord, text: str) -> None:
         client.reload(stub)
     project, sandbox_id = Path(stub.project), stubs.remote_id(stub)
     server = hosts.at(str(stub.host)).server(sandbox_id).using(project=project)
-    send_settings(server, project)
+    mirror.send_settings(server, project)
     wanted = file.parse(text, project).secret
-    loans = lending.loans(server.address, change.spec.secret)
-    with lending.explaining(server.address, wanted):
-        server.using(loans=loans).call(served.follow_project_file, sandbox_id, text)
-    lending.settle(stub, loans, server.call(served.describe, sandbox_id).lent)
+    offered = loans.offer(server.address, change.spec.secret)
+    with loans.explaining(server.address, wanted):
+        server.using(loans=offered).call(served.follow_project_file, sandbox_id, text)
+    loans.record(stub, offered, server.call(served.describe, sandbox_id).lent)
     Applied(text=text).store(stub)
-    stubs.accompany(stub)
+    stubs.connect(stub)

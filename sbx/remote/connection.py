@@ -1,4 +1,4 @@
-"""The client's side of a call on another machine."""
+"""A connection to another machine: many streams over one pipe, and the client's calls on them."""
 
 import asyncio
 import collections.abc
@@ -31,10 +31,18 @@ from sbx.sandbox.routing import route_of
 from sbx.secrets.bindings import Loan
 from sbx.version import __version__
 
-# What this machine and its projects are called on other machines.
+# Each side begins with it, so that whatever a login script prints is skipped.
+MARKER = b"\0sbx serve\0"
+# The client sends something this often, in seconds. After that many silent beats the connection is dead.
+BEAT, _SILENT_BEATS = 10, 4
+
+Handler = Callable[[socket.socket, dict[str, Any]], None]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def _derived(text: str) -> str:
+    """A name for this machine or one of its projects, which tells another machine nothing about them."""
     if not (seed := remotes.load().seed):
         with Remotes.edit(remotes.path()) as stored:
             seed = stored.seed = stored.seed or os.urandom(32).hex()
@@ -50,19 +58,9 @@ def key_of(project: Path | str) -> str:
 
 
 def place_of(project: Path) -> str:
-    """Its last part gives sandboxes their names."""
+    """Where its copy is on another machine. The last part gives sandboxes their names."""
     name = re.sub(r"[^A-Za-z0-9_]+", "-", project.name).strip("-")[:50] or "sandbox"
     return f"{client_id()}/{key_of(project)}/{name}"
-
-
-# Many streams over one pipe to another machine. Each is a socket here, and a thread carries them all.
-
-# Each side begins with it, so that whatever a login script prints is skipped.
-_MARKER = b"\0sbx serve\0"
-# The client sends something this often, in seconds. After that many silent beats the connection is dead.
-_BEAT, _SILENT_BEATS = 10, 4
-
-Handler = Callable[[socket.socket, dict[str, Any]], None]
 
 
 def in_background(work: Callable[..., object], *args: object) -> threading.Thread:
@@ -86,14 +84,17 @@ def copy(read: Callable[[], bytes], write: Callable[[bytes], object], end: socke
 
 
 class Connection:
-    """Only the client opens streams. The server's `handler` gets each, and must not block."""
+    """Each stream is a socket here, and one thread carries them all.
+
+    Only the client opens streams. The server's `handler` gets each, and must not block.
+    """
 
     def __init__(self, pipe: socket.socket, handler: Handler | None = None) -> None:
         self._pipe, self._handler = pipe, handler
         self._loop = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._silent = 0
-        self._mux = Mux(self._write, self._accept, is_host=handler is None, marker=_MARKER)
+        self._mux = Mux(self._write, self._accept, is_host=handler is None, marker=MARKER)
         self._opening = threading.Lock()
         self._started, self.ended = threading.Event(), threading.Event()
         in_background(self._carry_all)
@@ -156,10 +157,10 @@ class Connection:
     async def _beat(self) -> None:
         """It counts beats, not time, so that being suspended is not taken for the other side's silence."""
         while self._silent <= _SILENT_BEATS:
-            await asyncio.sleep(_BEAT)
+            await asyncio.sleep(BEAT)
             self._silent += self.was_answered  # until then, ssh may be asking the user something
             if self.was_answered and not self._handler:
-                self._loop.call_later(_BEAT, self._mux.open({}).close)
+                self._loop.call_later(BEAT, self._mux.open({}).close)
         self._writer.transport.abort()
 
     def _carry_all(self) -> None:
@@ -168,7 +169,7 @@ class Connection:
 
     async def _run(self) -> None:
         reader, self._writer = await asyncio.open_connection(sock=self._pipe)
-        self._write(_MARKER)
+        self._write(MARKER)
         self._started.set()
         beat = self._loop.create_task(self._beat())
         with contextlib.suppress(OSError, ProtocolError):
@@ -182,10 +183,6 @@ class Connection:
         self.ended.set()
         await asyncio.sleep(0)  # for streams that were opened meanwhile
         await asyncio.gather(beat, self._writer.wait_closed(), *self._tasks, return_exceptions=True)
-
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class RemoteRequest(wire.Request, kw_only=True):
@@ -265,7 +262,7 @@ class Server:
         )
         result: Any
         if is_context_manager(function):
-            result = self._holding(request, item_type(function))
+            result = self._entered(request, item_type(function))
         elif kind := item_type(function):
             result = self._items(request, kind)
         else:
@@ -307,7 +304,7 @@ class Server:
                 yield packet[1] if kind is bytes else wire.decode(packet[1], kind)
 
     @contextlib.contextmanager
-    def _holding(self, request: wire.Request, kind: Any) -> Iterator[Any]:
+    def _entered(self, request: wire.Request, kind: Any) -> Iterator[Any]:
         with self._sent(request) as stream:
             try:
                 value = self._answer(stream, kind)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from sbx.base import events
 from sbx.base.errors import SbxError
 from sbx.remote import served
-from sbx.remote.calling import Server
+from sbx.remote.connection import Server
 from sbx.sandbox import remotes
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.remotes import Remotes
@@ -35,7 +35,7 @@ def disallow(name: str, address: str | None = None) -> None:
                 stored.secrets[each] = [other for other in stored.secrets.get(each, ()) if other != name]
 
 
-def loans(address: str, names: Iterable[str]) -> dict[str, Loan]:
+def offer(address: str, names: Iterable[str]) -> dict[str, Loan]:
     """Of those that the host may hold and that have a value here."""
     found: dict[str, Loan] = {}
     for name in set(names) & set(allowed(address)):
@@ -47,14 +47,14 @@ def loans(address: str, names: Iterable[str]) -> dict[str, Loan]:
 
 
 def for_trial(server: Server, trial: str | None) -> Server:
-    return server.using(loans=loans(server.address, server.call(served.find_trial, trial).lent))
+    return server.using(loans=offer(server.address, server.call(served.find_trial, trial).lent))
 
 
 def held_by(stub: SandboxRecord) -> list[str]:
     return [each.secret.name for each in grants.granted(stub)]
 
 
-def settle(stub: SandboxRecord, offered: Iterable[str], taken: Iterable[str]) -> None:
+def record(stub: SandboxRecord, offered: Iterable[str], taken: Iterable[str]) -> None:
     """Grant the stub what its sandbox took of a call's loans, and no more than that sandbox has."""
     for name in set(held_by(stub)) - set(taken):
         grants.revoke(stub, name)
