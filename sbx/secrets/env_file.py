@@ -30,10 +30,12 @@ _CHOICES = (
 _SETTINGS = {
     r"LIFETIME|TTL|TIMEOUT|AGE|EXPIR(Y|ES?|ATION)(_IN)?|DURATION|INTERVAL": _AMOUNT,
     r"MS|SECONDS|MINUTES|HOURS|DAYS": r"[0-9]{1,9}",
-    r"LENGTH|SIZE|ROUNDS|LIMIT|ATTEMPTS|PORT|(MAX|MIN)_(\w+_)?TOKENS": r"[0-9]{1,6}",
-    r"DRIVER|STORE|STRATEGY|CONNECTION|TYPE|METHOD|MODE|GUARD|BROKER|PROVIDERS?|BACKEND|ALG(ORITHM)?|SAME_?SITE"
-    r"|ATTRS|VERIFICATION": _CHOICES,
+    r"LENGTH|SIZE|COUNT|PER_[A-Z]+|ROUNDS|LIMIT|ATTEMPTS|PORT|(MAX|MIN)_(\w+_)?TOKENS": r"[0-9]{1,6}",
+    r"DRIVER|STORE|STRATEGY|CONNECTION|TYPE|METHOD|MODE|GUARD|BROKER|PROVIDERS?|BACKEND|ALG(O|ORITHM)?"
+    r"|SAME_?SITE|ATTRS|VERIFICATION": _CHOICES,
     r"ENABLED?|DISABLED?|REQUIRED|SECURE|ENCRYPT|HTTP_?ONLY|DEBUG": r"[01]|yes|no|on|off",
+    r"COLOU?R": r"#[0-9a-f]{3,8}",
+    r"NODE_OPTIONS": r"( ?--(max-(old|semi)-space-size=[0-9]{1,6}|[a-z]{2,12}(-[a-z]{2,12}){0,4}))+",
     r"ENGINE|BACKEND": r"django\.contrib\.[a-z_.]{1,60}",
     r"(SESSION|COOKIE)_PATH": r"/",
     r"DOMAIN|HOST": r"localhost|127\.0\.0\.1|(\.?[a-z]{1,15})(\.[a-z]{1,15}){1,4}",
@@ -52,10 +54,13 @@ _OPTION = re.compile(
 )
 # A word has few letters, and few digits, all at one end. A random text seldom does.
 _WORD = re.compile(
-    r"(?:[A-Z]?[a-z]{0,15}|[A-Z]{1,15}|(?:[A-Z][a-z]{2,11}){2})[0-9]{0,2}|[0-9]{1,6}[A-Za-z]{0,3}|utf8mb4"
+    r"(?:[A-ZÀ-Þ]?[a-zß-ž]{0,15}(?:'s)?|[A-Z]{1,15}|[A-Z][a-z]{2,11}(?:[A-Z][a-z]{2,11}|API|DB|JS|UI))"
+    r"[0-9]{0,2}|[0-9]{1,6}[A-Za-z]{0,3}|utf8mb4"
 )
 _REFERENCE = re.compile(r"\$\{[A-Za-z_]\w*\}|\$([A-Za-z_]\w*)")
-_WRAPPED_END = re.compile(r"(?:[\w+/-]{4})*(?:[\w+/-]{2}==|[\w+/-]{3}=)")
+_NAME = re.compile(r"[\w.:-]+")
+# The end of a random key is almost never several words in one case.
+_WORDS_NAME = re.compile(r"[A-Z][A-Z0-9]*(_+[A-Z0-9]+)+|[a-z]+([_.][a-z0-9]+)+")
 _MAX_WORDS, _MAX_PLAIN = 12, 500
 
 
@@ -84,7 +89,7 @@ class _Masker:
         if not all(options):
             return False
         text = " ".join([address, *(each[2] for each in options if each)])
-        words = list(filter(None, re.split(r"[-_./:, *@+]|\$(?=[A-Z]{3})", text)))
+        words = list(filter(None, re.split(r"[-_./:, *@+<>]|\\(?=[./])|\$(?=[A-Z]{3})", text)))
         return len(words) <= _MAX_WORDS and all(map(_WORD.fullmatch, words))
 
     def placeholder(self, name: str, value: str) -> str:
@@ -103,8 +108,8 @@ class _Masker:
             return value
         if _SECRET_NAME.search(_HARMLESS_WORDS.sub("", name)):
             return self.placeholder(name, value)
-        if found := re.fullmatch(r"([a-z][a-z0-9+]*://[^:/@]*:)([^@]*)(@.*)", value):
-            if found[3].count("@") == 1 and self._is_plain(found[1] + found[3]):
+        if found := re.fullmatch(r"([a-z][a-z0-9+]*://[^:/]*:)(.*)(@.*)", value):
+            if self._is_plain(found[1] + found[3]):
                 return found[1] + self.placeholder(name, found[2]) + found[3]
         elif self._is_plain(value) and (_DATABASE_URL.fullmatch(value) or not re.search(":.*@", value)):
             return value
@@ -118,16 +123,16 @@ def _line(name: str, value: str, written: str, is_same: bool) -> str:
     return f"{name}={quote}{value}{quote}"
 
 
-def _without_wrapped_ends(bindings: Iterable[Binding]) -> Iterator[Binding]:
-    """openssl and base64 wrap long keys, and the padding makes the last line read as NAME=."""
+def _without_rests_of_keys(lines: Iterable[Binding]) -> Iterator[Binding]:
+    """Tools and editors wrap long keys anywhere, and the padding makes the last line read as NAME=."""
     after_key = False
-    for each in bindings:
-        line = each.original.string.strip()
-        if not (
-            after_key and _WRAPPED_END.fullmatch(line) and not re.fullmatch(r"[A-Z0-9]+(_[A-Z0-9]+)+=", line)
-        ):
-            yield each
-        after_key = re.fullmatch(r"[\w+/-]{40}", line[-40:]) is not None
+    for line in lines:
+        name, follows = line.key or "", (line.value or "")[:1]
+        is_word = re.fullmatch(r"[A-Z]{3,12}|[a-z]{4,12}", name) and not after_key
+        is_padded = follows in ("", ";", "&", ",", "\\") and not (is_word or _WORDS_NAME.fullmatch(name))
+        if line.key is None or not (line.value is None or follows == "=" or is_padded):
+            yield line
+        after_key = bool(re.fullmatch(r"[\w+/-]{16}", line.original.string.rstrip("\\ \t\r\n")[-16:]))
 
 
 def for_guest(text: str, place: str, granted: Mapping[str, str]) -> tuple[str, list[str]]:
@@ -139,10 +144,11 @@ def for_guest(text: str, place: str, granted: Mapping[str, str]) -> tuple[str, l
         formats.check_env_file(text)
     except formats.LimitError as error:
         raise SbxError(f"{place}:{error.line}: {error.message}", "remove them") from None
-    bindings = list(_without_wrapped_ends(parse_stream(io.StringIO(text))))
-    if bad := next((each for each in bindings if each.error or not (each.key or "").isprintable()), None):
+    bindings = list(_without_rests_of_keys(parse_stream(io.StringIO(text))))
+    if bad := next((each for each in bindings if each.error or not _NAME.fullmatch(each.key or "_")), None):
         raise SbxError(
-            f"line {bad.original.line} of {place} is not NAME=VALUE", "correct it, or begin it with #"
+            f"line {bad.original.line} of {place} is not NAME=VALUE",
+            "put a value of several lines in double quotes; begin any other text with #",
         )
     values = {each.key: each.value for each in bindings if each.key and each.value is not None}
     masker = _Masker(values)

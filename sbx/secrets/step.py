@@ -106,7 +106,8 @@ class EnvFileStep(Step):
             if withheld:
                 events.notice(
                     f"The guest's {inside} has placeholders for {some(withheld, 10)}. "
-                    "They open nothing until `sbx secret set` and `--secret` grant a key."
+                    "To make a key work, use `sbx secret set` and `--secret`. "
+                    "To pass a harmless value as it is, use `-e NAME=VALUE`."
                 )
 
 

@@ -1,5 +1,6 @@
 import base64
 import random
+import re
 import textwrap
 
 import pytest
@@ -16,6 +17,7 @@ from sbx.secrets.env_file import for_guest
         "NODE_ENV=development",
         "AUTH_ENABLED=False",
         "API_KEY=",
+        "DEBUG=",
         "REGION=eu-west-1",
         "REDIS_URL=redis://cache:6379/0",
         "NEXTAUTH_URL=http://localhost:3000",
@@ -46,6 +48,17 @@ from sbx.secrets.env_file import for_guest
         "APP_NAME=ExampleShop",
         "DATABASE_URL=postgresql://shop@localhost:5432/shop?schema=public&sslmode=disable",
         "DATABASE_URL=sqlite:///db.sqlite3",
+        "SEED_LIKES_PER_USER=2",
+        "JWT_ALGO=HS256",
+        'PROJECT_NAME="Full Stack FastAPI Project"',
+        r"ALLOWED_ORIGINS=http:\/\/localhost*",
+        "NODE_OPTIONS=--max-old-space-size=4096 --enable-source-maps",
+        "CITY=München",
+        'COLOR="#ff0000"',
+        'SITE_NAME="Bob\'s Bike Shop"',
+        'MAIL_FROM="Shop <no-reply@shop.test>"',
+        "ConnectionStrings__Cache=localhost",
+        "spring.mail.host=",
     ],
 )
 def test_a_plain_value_stays(line):
@@ -131,6 +144,32 @@ def test_no_line_of_a_wrapped_key_gets_through(size):
     key = textwrap.fill(base64.b64encode(random.Random(size).randbytes(size)).decode(), 64)
     copy, withheld = for_guest(f"KEY={key}\nAPP_URL=\n", ".env", {})
     assert (copy, withheld) == ("KEY=sbx-placeholder-key\nAPP_URL=\n", ["KEY"])
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode, base64.b32encode])
+@pytest.mark.parametrize("line", ["KEY={}", "KEY=base64:{}", "KEY=Name=shop;Key={};Suffix=core", "KEY=\n{}"])
+@pytest.mark.parametrize("end", ["\n", "\\\n"])
+def test_a_key_that_is_wrapped_anywhere_is_in_no_copy_and_no_message(encode, line, end):
+    for size in range(20, 80, 3):
+        key = encode(random.Random(size).randbytes(size)).decode()
+        for width in (30, 40, 72, 76, 80, 200):
+            rows = [
+                each for row in line.format(key).splitlines() for each in re.findall(f".{{1,{width}}}", row)
+            ]
+            try:
+                seen = repr(for_guest(end.join(rows), ".env", {}))
+            except SbxError as error:
+                seen = error.message
+            assert not [key[at : at + 6] for at in range(len(key) - 6) if key[at : at + 6] in seen]
+
+
+@pytest.mark.parametrize("login", ["shop:p@ss99word", "bob@shop.test:pw99word"])
+def test_a_url_with_two_at_signs_stays_a_url(login):
+    user = login.partition(":")[0]
+    assert (
+        for_guest(f"U=smtp://{login}@mail:25", ".env", {})[0]
+        == f"U=smtp://{user}:sbx-placeholder-u@mail:25\n"
+    )
 
 
 def test_a_long_run_of_blanks_is_refused():
