@@ -16,9 +16,10 @@ from sbx.tree.git_values import Entries
 from sbx.tree.places import Places
 from sbx.tree.reading import Reader, identity_of
 from sbx.tree.versions import CHUNK, Item
-from sbx.workspace import git, identity, own_files, project_repository, scan, secret_files
+from sbx.workspace import git, identity, own_files, scan, secret_files
 from sbx.workspace.own_files import FOR_GOOD, OwnFiles
 from sbx.workspace.secret_files import SecretFilter
+from sbx.workspace.sync import project_repository
 from sbx.workspace.sync.project_repository import ProjectRepository
 from sbx.workspace.treatment import Facts, Treatment, treatment
 
