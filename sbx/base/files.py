@@ -1,4 +1,4 @@
-"""Stored files: atomic writes, lock files, and JSON documents with a format version."""
+"""Stored files: atomic writes, lock files, JSON documents with a format version, and disk space."""
 
 import contextlib
 import errno
@@ -230,8 +230,7 @@ class SandboxDocument(Document, kw_only=True):
         self.save(self.file(sandbox))
 
 
-# Disk space, where many names share one file.
-
+# The device and inode of each file, since many names may share one.
 Counted = set[tuple[int, int]]
 
 

@@ -7,7 +7,7 @@ import typer
 from sbx import api
 from sbx.cli import flags, output, run
 from sbx.cli.flags import Json, Many, Name, add_group
-from sbx.lifecycle.operations import Options
+from sbx.config.options import Options
 
 app = typer.Typer()
 group = add_group(app, "profile", "List, show and update agents.", "sbx profile ls")

@@ -16,7 +16,7 @@ from sbx.cli.flags import Json, Many, Yes
 from sbx.cli.programs import plain_lines, shell
 from sbx.cli.run import WithPresetsAndTail, with_options
 from sbx.cli.work import show_flags, show_patch
-from sbx.lifecycle.operations import Options
+from sbx.config.options import Options
 from sbx.tasks.operations import ActionInfo, Attempt, Plan, TrialInfo
 
 
@@ -191,7 +191,6 @@ def _show_trial(trial: TrialInfo, as_json: bool) -> None:
         output.as_json(trial)
         return
     output.table(HEADINGS, _rows(trial))
-    sys.stdout.flush()
     if trial.state == "interrupted":
         output.warn("these attempts were interrupted; `sbx try wait` continues them")
 
@@ -223,7 +222,6 @@ def _show_actions(actions: list[ActionInfo]) -> None:
         unknown = "It may have arrived, so sbx will not send it again. Look at the server."
         if detail := unknown if each.state == "unknown" else each.detail:
             output.result(f"{'':14}{one_line(detail)}")
-    sys.stdout.flush()
 
 
 @group.command(epilog="Example: sbx try show 2")
@@ -267,7 +265,6 @@ def diff(
     show_patch(api.attempts.patch(found.id, number, other, stat=stat), stat)
     review = api.attempts.review(found.id, other or number)
     show_flags(review.flags)
-    sys.stdout.flush()
     assert review.attempt.result
     output.notice(f"Attempt {review.attempt.number} is commit {review.attempt.result.commit}.")
 
@@ -313,13 +310,13 @@ def accept(
         output.result(f"{name} is at {commit}.")
         for line in flag_lines(review.flags):
             output.result(line)
-        sys.stdout.flush()
     if review.has_your_edits:
         output.notice("It includes the edits that you had not committed when the trial began.")
     for each in review.actions if not (send or as_json) and output.can_prompt() else ():
         if each.state == "proposed":
             _show_actions([each])
-            chosen += [each.digest] * output.agrees("Send it?")
+            if output.agrees("Send it?"):
+                chosen.append(each.digest)
     actions = api.attempts.send(ident, chosen)
     if as_json:
         output.as_json({"branch": name, "commit": commit, "actions": actions})

@@ -10,8 +10,9 @@ import typer
 
 from sbx import api
 from sbx.base.errors import SbxError, UsageError
-from sbx.cli import flags, output
+from sbx.cli import output
 from sbx.cli.flags import Json, add_group
+from sbx.config.settings import settings_path
 
 app = typer.Typer()
 group = typer.Typer(invoke_without_command=True)
@@ -22,7 +23,7 @@ Key = Annotated[
     typer.Argument(
         metavar="KEY",
         help="The setting, such as cpus or network.ca_files.",
-        autocompletion=flags.setting_names,
+        autocompletion=lambda: api.settings.keys(),
     ),
 ]
 
@@ -80,7 +81,7 @@ def unset(key: Key) -> None:
 @group.command(epilog="Example: sbx config path")
 def path() -> None:
     """Print where config.toml is."""
-    output.result(str(api.settings.path()))
+    output.result(str(settings_path()))
 
 
 @group.command(epilog="Example: EDITOR=nano sbx config edit")
@@ -89,8 +90,8 @@ def edit() -> None:
     editor = os.environ.get("VISUAL") or os.environ.get("EDITOR")
     if not editor and not output.can_prompt():
         raise SbxError("there is no terminal for an editor", "use `sbx config set KEY VALUE`")
-    command = ["/bin/sh", "-c", f'{editor or "vi"} "$1"', "sbx", str(api.settings.path())]
-    if subprocess.run(command, cwd=api.settings.path().parent).returncode:
+    command = ["/bin/sh", "-c", f'{editor or "vi"} "$1"', "sbx", str(settings_path())]
+    if subprocess.run(command, cwd=settings_path().parent).returncode:
         raise SbxError(f"the editor `{editor or 'vi'}` failed", "set EDITOR to another")
     api.settings.reload()
 
@@ -154,11 +155,12 @@ def use(host: Host) -> None:
 @contexts.command("ls", epilog="Example: sbx context ls --json")
 def list_contexts(as_json: Json = False) -> None:
     """List the hosts, and the secrets that each may hold."""
-    found = api.remote.list_all()
-    if as_json:
-        return output.as_json(found)
-    rows = (("*" * each.current, each.name, each.address, ", ".join(each.secrets) or None) for each in found)
-    return output.table(("", "CONTEXT", "ADDRESS", "SECRETS"), rows)
+    output.listing(
+        api.remote.list_all(),
+        as_json,
+        ("", "CONTEXT", "ADDRESS", "SECRETS"),
+        lambda each: ("*" if each.current else "", each.name, each.address, ", ".join(each.secrets) or None),
+    )
 
 
 @contexts.command(epilog="Example: sbx context rm box")

@@ -50,10 +50,6 @@ def rule_ids(ctx: typer.Context) -> list[str]:
     return sorted({word for rule in found for word in (rule.id, rule.target)})
 
 
-def request_ids() -> list[str]:
-    return [each.item.id for each in api.policy.activity(timeout=1).requests]
-
-
 def port_names(ctx: typer.Context) -> list[str]:
     return [str(port.host_port) for port in api.ports.list_all(ctx.params.get("name"))]
 
@@ -64,10 +60,6 @@ def agent_names() -> list[str]:
 
 def image_names() -> list[str]:
     return api.images.names()
-
-
-def setting_names() -> list[str]:
-    return api.settings.keys()
 
 
 def man_pages() -> list[str]:
@@ -94,7 +86,7 @@ Only = Annotated[
     typer.Option("--name", "-n", metavar="NAME", help="Only this sandbox.", autocompletion=sandbox_names),
 ]
 # For commands that take no other argument.
-Which = Annotated[
+_NameWord = Annotated[
     str | None,
     typer.Argument(metavar="NAME", help="The sandbox, as with --name.", autocompletion=sandbox_names),
 ]
@@ -152,7 +144,7 @@ def comma_separated(texts: Many) -> list[str]:
     return [word.strip() for text in texts or () for word in text.split(",") if word.strip()]
 
 
-def with_signature(
+def _with_signature(
     command: Callable[..., Result], parameters: list[inspect.Parameter]
 ) -> Callable[..., Result]:
     """Makes typer see these parameters on a wrapper that takes them all by keyword."""
@@ -233,8 +225,8 @@ def _with_name(command: Callable[..., Any], parameters: list[inspect.Parameter])
     def named(which: str | None = None, **given: Any) -> Any:
         return command(**given | {"name": which or given["name"]})
 
-    word = inspect.Parameter("which", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Which)
-    return with_signature(named, [word, *parameters])
+    word = inspect.Parameter("which", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_NameWord)
+    return _with_signature(named, [word, *parameters])
 
 
 def split(
@@ -324,7 +316,7 @@ def expand(
                 values[key] = not value if flag.name.startswith("--no-") else value
         return command(**given, **{target: build(**values)})
 
-    return with_signature(parsed, parameters)
+    return _with_signature(parsed, parameters)
 
 
 def _parameter(field: tuple[str, "Flag"]) -> inspect.Parameter:

@@ -13,7 +13,7 @@ from sbx.base.text import one_line
 from sbx.base.units import show_size
 from sbx.cli import flags, log, output, run
 from sbx.cli.flags import Json, Name, Yes, option
-from sbx.config.options import OPTION_FLAGS
+from sbx.config.options import OPTION_FLAGS, Options
 from sbx.vm.operations import SnapshotInfo
 
 app = typer.Typer()
@@ -170,7 +170,7 @@ def upgrade(
     A snapshot is taken first. The sandbox keeps its home folder, workspace, Docker data and grants.
     """
     source = run.container_source(source, devcontainer)
-    options = api.lifecycle.Options(image=image, devcontainer=devcontainer, from_=source)
+    options = Options(image=image, devcontainer=devcontainer, from_=source)
     output.confirming(partial(api.lifecycle.upgrade, name, options, rebuild=rebuild), yes)
 
 
@@ -271,7 +271,7 @@ def ls(
         return output.notice("There are no snapshots. `sbx snapshot` takes one.")
     rows = (
         (
-            drawn + " *" * each.current,
+            f"{drawn} *" if each.current else drawn,
             each.scope,
             show_size(each.size),
             each.parent,
@@ -283,13 +283,13 @@ def ls(
 
 
 def _list_trash(name: str | None, as_json: bool) -> None:
-    found = api.snapshots.list_removed(name)
-    if as_json:
-        return output.as_json(found)
-    if not found:
-        return output.notice("The trash holds no snapshot of this sandbox.")
-    rows = ((each.label, each.id, output.age(each.removed), show_size(each.size)) for each in found)
-    return output.table(("LABEL", "ID", "AGE", "SIZE"), rows)
+    output.listing(
+        api.snapshots.list_removed(name),
+        as_json,
+        ("LABEL", "ID", "AGE", "SIZE"),
+        lambda each: (each.label, each.id, output.age(each.removed), show_size(each.size)),
+        "The trash holds no snapshot of this sandbox.",
+    )
 
 
 @group.command("rm", epilog="Example: sbx snapshot rm snap-1 snap-2")

@@ -140,27 +140,26 @@ def rm(
 @group.command(epilog="Example: sbx mcp ls --json")
 def ls(as_json: Json = False) -> None:
     """List the servers, and the sandboxes that they are granted to."""
-    rows, listed = [], []
-    for each in api.mcp.list_all():
-        jail = each.jail
-        place = (
-            "remote" + ", logged in" * each.oauth
-            if each.remote
-            else "jail" + ", offline" * (not jail.network)
-            if jail
-            else "host"
-        )
-        rows.append((each.name, place, ",".join(each.granted) or None, each.target))
-        rest = output.fields(
-            each, "env", "headers", "secrets", "jail", "granted", "oauth", "only_tools", "hidden_tools"
-        )
-        listed.append({"name": each.name, "url" if each.remote else "command": each.target} | rest)
-    if as_json:
-        output.as_json(listed)
-    elif rows:
-        output.table(("NAME", "RUNS", "GRANTED TO", "COMMAND OR URL"), rows)
+    headings = ("NAME", "RUNS", "GRANTED TO", "COMMAND OR URL")
+    empty = "No MCP servers. `sbx mcp add` or `sbx mcp import` adds one."
+    output.listing(api.mcp.list_all(), as_json, headings, _row, empty, _record)
+
+
+def _row(server: "api.mcp.ServerInfo") -> tuple[object, ...]:
+    if server.remote:
+        place = "remote, logged in" if server.oauth else "remote"
+    elif server.jail:
+        place = "jail" if server.jail.network else "jail, offline"
     else:
-        output.notice("No MCP servers. `sbx mcp add` or `sbx mcp import` adds one.")
+        place = "host"
+    return server.name, place, ",".join(server.granted) or None, server.target
+
+
+def _record(server: "api.mcp.ServerInfo") -> dict[str, Any]:
+    keys = ("env", "headers", "secrets", "jail", "granted", "oauth", "only_tools", "hidden_tools")
+    return {"name": server.name, "url" if server.remote else "command": server.target} | output.fields(
+        server, *keys
+    )
 
 
 @group.command("set", epilog="Example: sbx mcp set db --host-port 5432")

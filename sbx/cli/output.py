@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -49,19 +50,33 @@ def result(text: str) -> None:
     print(visible(text))
 
 
+def _tell(*words: str, end: str = "\n") -> None:
+    sys.stdout.flush()  # a remark or a question about a result comes after it
+    print(*words, end=end, file=sys.stderr, flush=True)
+
+
 def notice(text: str) -> None:
-    print(visible(text), file=sys.stderr, flush=True)
+    _tell(visible(text))
 
 
 def warn(text: str) -> None:
-    sys.stdout.flush()  # a warning about a result comes after it
-    print(_styled("warning:", "33"), one_line(text), file=sys.stderr, flush=True)
+    _tell(_styled("warning:", "33"), one_line(text))
 
 
 def error(problem: SbxError) -> None:
     print(_styled("error:", "1;31"), one_line(problem.message), file=sys.stderr)
     if problem.hint:
         print(_styled("hint: ", "36"), one_line(problem.hint), file=sys.stderr)
+
+
+def write_all(handle: int, data: bytes) -> None:
+    """Unfiltered, and also to a handle that another process has made non-blocking."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(handle, rest) :]
+        except BlockingIOError:
+            select.select([], [handle], [])
 
 
 def as_json(value: Any, *, lines: bool = False) -> None:
@@ -102,18 +117,19 @@ def listing(
     headings: Sequence[str],
     row: Callable[[T], Sequence[object]],
     empty: str = "",
+    record: Callable[[T], object] = lambda each: each,
 ) -> None:
-    """As JSON, or as a table. `empty` replaces a table with no rows."""
+    """A `record` in JSON for each item, or a `row` of a table. `empty` replaces a table with no rows."""
     if in_json:
-        as_json(found)
+        as_json(list(map(record, found)))
     elif empty and not found:
         notice(empty)
     else:
         table(headings, map(row, found))
 
 
-def fields(value: msgspec.Struct, *names: str) -> dict[str, Any]:
-    """Those named, or else all."""
+def fields(value: Any, *names: str) -> dict[str, Any]:
+    """The named attributes, or else all the fields of a struct."""
     return {name: getattr(value, name) for name in names or value.__struct_fields__}
 
 
@@ -122,14 +138,14 @@ def can_prompt() -> bool:
 
 
 def agrees(question: str, default: bool = False) -> bool:
-    print(f"{one_line(question)} [{'Y/n' if default else 'y/N'}] ", end="", file=sys.stderr, flush=True)
+    _tell(one_line(question), "[Y/n]" if default else "[y/N]", end=" ")
     typed = sys.stdin.readline()
     return default if typed == "\n" else typed.strip().lower() in ("y", "yes")
 
 
 def choice(question: str, answers: Sequence[str]) -> str | None:
     """The answer that the user typed, in full or by its first letter. None for anything else."""
-    print(f"{one_line(question)} ", end="", file=sys.stderr, flush=True)
+    _tell(one_line(question), end=" ")
     typed = sys.stdin.readline().strip().lower()
     return next((each for each in answers if typed in (each, each[0])), None)
 

@@ -1,7 +1,6 @@
 """`policy` and `approve`: what a sandbox may reach."""
 
 import shlex
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +15,7 @@ from sbx.base.text import counted
 from sbx.base.units import show_duration
 from sbx.cli import flags, log, output
 from sbx.cli.flags import Json, Name, expand
+from sbx.cli.work import show_patch
 from sbx.policy.approvals import HELD_FILE, How, Pending
 from sbx.policy.decision import REQUEST_FLAGS, RequestSpec
 from sbx.policy.rules import RULE_FIELDS, Rule, RuleSpec
@@ -62,10 +62,10 @@ def _hosts(targets: list[str]) -> list[str]:
 
 def _report(added: "api.policy.AddedRules", lifetime: str | None = None) -> None:
     scope = f'sandbox "{added.sandbox}"' if added.sandbox else "every sandbox"
-    scope += ", once it is created" * added.pending + f", for {lifetime}" * bool(lifetime)
+    scope += ", once it is created" if added.pending else ""
+    scope += f", for {lifetime}" if lifetime else ""
     for rule in added.rules:
         output.result(f"{rule.id}  {rule}  ({scope})")
-    sys.stdout.flush()
     for line in added.opens:
         output.notice(f"This opens {line}")
 
@@ -143,13 +143,10 @@ def preset(
         output.result(f"preset: {', '.join(api.policy.set_presets(name, wanted, everywhere=everywhere))}")
         return
     found = api.policy.list_presets(name, everywhere=everywhere)
-    if as_json:
-        output.as_json(found)
-    else:
-        output.table(
-            ("NAME", "ACTIVE", "ALLOWS"),
-            [(each.name, "yes" * each.active, each.description) for each in found],
-        )
+    headings = ("NAME", "ACTIVE", "ALLOWS")
+    output.listing(
+        found, as_json, headings, lambda each: (each.name, "yes" if each.active else "", each.description)
+    )
 
 
 @group.command(epilog="Example: sbx policy learn")
@@ -196,7 +193,6 @@ def suggest(
     chosen = []
     for each in found:
         output.result(f"{each.command}  # {counted(each.requests, 'request')}")
-        sys.stdout.flush()
         if accept and not output.agrees("Add this rule?"):
             continue
         chosen.append(each.rule)
@@ -212,7 +208,7 @@ def list_rules(everywhere: Everywhere = False, name: Name = None, as_json: Json 
     """Show the rules in force, each with its source."""
     policy, now = api.policy.in_force(name, everywhere=everywhere), time.time()
     if as_json:
-        about = {key: getattr(policy, key) for key in ("revision", "digest", "presets", "sensitive")}
+        about = output.fields(policy, "revision", "digest", "presets", "sensitive")
         output.as_json({"sandbox": policy.name or None, **about, "rules": list(map(described, policy.rules))})
         return
     whose = f'sandbox "{policy.name}"' if policy.name else "every sandbox"
@@ -223,7 +219,7 @@ def list_rules(everywhere: Everywhere = False, name: Name = None, as_json: Json 
     for rule in sorted(policy.rules, key=lambda each: ("deny", "ask", "allow").index(each.effect)):
         limits = shlex.join(flag for flag in rule.flags() if flag != "--ask")
         left = f" (for {show_duration(rule.expires - now)})" if rule.expires else ""
-        left += " (limits other rules, and allows nothing)" * rule.limits_only
+        left += " (limits other rules, and allows nothing)" if rule.limits_only else ""
         rows.append((rule.id, rule.effect, rule.source, rule.target, (limits + left).strip()))
     output.table(("ID", "EFFECT", "SOURCE", "HOST", "LIMITS"), rows)
 
@@ -245,15 +241,9 @@ def check(
     decision, revision = api.policy.check(name, words[-1], " ".join(words[:-1]), details)
     rule = decision.rule
     if as_json:
-        said = {key: getattr(decision, key) for key in ("effect", "reason", "hint", "mode")}
-        output.as_json(
-            {
-                "request": str(decision.request),
-                **said,
-                "rule": rule and described(rule),
-                "revision": revision,
-            }
-        )
+        said = output.fields(decision, "request", "effect", "reason", "hint", "mode", "rule")
+        said |= {"request": str(decision.request), "rule": rule and described(rule), "revision": revision}
+        output.as_json(said)
     else:
         verdict = {"allow": "allowed", "deny": "denied", "ask": "would ask"}[decision.effect]
         output.result(f"{verdict}: {decision.request if decision.allowed else decision.reason}")
@@ -313,23 +303,19 @@ def request_cells(request: Pending) -> tuple[object, ...]:
     return item.id, request.sandbox, item.state, output.age(item.time), item.count, item.summary
 
 
-def _list(requests: list[Pending], as_json: bool) -> None:
-    if as_json:
-        output.as_json(list(map(described_request, requests)))
-    elif requests:
-        output.table(
-            (*REQUEST_HEADINGS, "--always ADDS"),
-            [(*request_cells(each), each.item.remedy) for each in requests],
-        )
-    else:
-        output.notice(NO_REQUESTS)
+def _row(request: Pending) -> tuple[object, ...]:
+    return *request_cells(request), request.item.remedy
 
 
 @app.command(epilog="Example: sbx approve 3f9a1c --once")
 def approve(
     wanted: Annotated[
         str | None,
-        typer.Argument(metavar="ID", help="The request to answer.", autocompletion=flags.request_ids),
+        typer.Argument(
+            metavar="ID",
+            help="The request to answer.",
+            autocompletion=lambda: [each.item.id for each in api.policy.activity(timeout=1).requests],
+        ),
     ] = None,
     once: Annotated[bool, typer.Option("--once", help="Let this one request through. The default.")] = False,
     always: Annotated[
@@ -356,7 +342,8 @@ def approve(
         if each.state == "no answer":
             output.warn(each.problem)
     if wanted is None:
-        _list(found.requests, as_json)
+        headings = (*REQUEST_HEADINGS, "--always ADDS")
+        output.listing(found.requests, as_json, headings, _row, NO_REQUESTS, described_request)
         return
     matches = [each for each in found.requests if each.item.id == wanted.lower()]
     if not matches:
@@ -364,8 +351,6 @@ def approve(
     if len(matches) > 1:
         raise UsageError(f"several sandboxes have a request with the id {wanted}", "pick one with --name")
     if show:
-        from sbx.cli.work import show_patch
-
         show_patch(line.encode() for line in api.policy.held_patch(matches[0]).splitlines(keepends=True))
         output.notice(
             f"`sbx approve {wanted}` makes this change. With --deny, the sandbox gets your version back."

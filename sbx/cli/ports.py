@@ -59,13 +59,7 @@ def list_ports(name: Name = None, as_json: Json = False) -> None:
     """List the published ports."""
     states = api.ports.list_all(name)
     if as_json:
-        output.as_json(
-            [
-                {"address": port.address, "host_port": port.host_port, "guest_port": port.guest_port}
-                | {"state": state}
-                for port, state in states.items()
-            ]
-        )
+        output.as_json([output.fields(port) | {"state": state} for port, state in states.items()])
     else:
         rows = [(port.endpoint, port.guest_port, state) for port, state in states.items()]
         output.table(("HOST", "GUEST", "STATE"), rows)

@@ -16,11 +16,11 @@ from sbx import api
 from sbx.base.errors import CannotSyncError, NoKeyError, SbxError, UsageError
 from sbx.base.text import counted, one_line
 from sbx.base.units import show_size
-from sbx.cli import flags, output, terminal
+from sbx.cli import flags, output, project, terminal
 from sbx.cli.flags import Name, Result
 from sbx.cli.programs import show_summary
-from sbx.config.options import OPTION_FLAGS, Flag
-from sbx.lifecycle.operations import Options, Ready
+from sbx.config.options import OPTION_FLAGS, Flag, Options
+from sbx.lifecycle.operations import Ready
 
 app = typer.Typer()
 
@@ -94,8 +94,6 @@ def _choose(name: str | None, options: Options) -> tuple[str | None, Options]:
 def with_offers(name: str | None, options: Options, always_new: bool = False) -> Options:
     """Offers to trust the project's sbx.toml, and to use its devcontainer."""
     if output.can_prompt() and api.project.awaiting_trust(name):
-        from sbx.cli import project
-
         project.offer_trust()
     if found := api.project.unused_devcontainer(name, options, always_new=always_new):
         if not output.can_prompt():

@@ -1,4 +1,7 @@
-"""The user's terminal, while a program in the guest has it."""
+"""The user's terminal, while a program in the guest has it.
+
+`DetachWatcher` filters what is typed and `EscapeFilter` what is shown. Neither does any I/O.
+"""
 
 import codecs
 import contextlib
@@ -11,9 +14,8 @@ import termios
 import tty
 from typing import Any, Self
 
+from sbx.cli.output import write_all
 from sbx.config.settings import TerminalSettings, load_settings, parse_keys
-
-# Finding the detach key in what the user types, however the terminal encodes it. No I/O.
 
 _PASTE_START, _PASTE_END = b"\x1b[200~", b"\x1b[201~"
 _TOKEN = re.compile(rb"\x1b\[[0-?]{0,64}[ -/]?[@-~]|.", re.DOTALL)
@@ -47,7 +49,10 @@ def _meanings(token: bytes) -> set[Key] | None:
 
 
 class DetachWatcher:
-    """Holds back only the first keys of a chord. Escape, above all, must reach the program at once."""
+    """Finds the detach key in what the user types, however the terminal encodes it.
+
+    It holds back only the first keys of a chord. Escape, above all, must reach the program at once.
+    """
 
     def __init__(self, keys: str) -> None:
         self._keys = parse_keys(keys)
@@ -98,8 +103,6 @@ class DetachWatcher:
         return released if restarts else released + raw
 
 
-# What a program has changed in the terminal, and the sequences that change it back. No I/O.
-
 _ALTERNATE_SCREENS = (47, 1047, 1049)
 _MOUSE = (9, 1000, 1002, 1003, 1005, 1006, 1007, 1015, 1016)
 # The private modes that a guest may set, each with whether it is on in a terminal at rest.
@@ -135,6 +138,8 @@ _UNDO = [
 
 
 class ScreenModes:
+    """What a program has changed in the terminal, and the sequences that change it back."""
+
     def __init__(self) -> None:
         self._changed: set[int] = set()
         self._undo: dict[str, None] = {}
@@ -193,10 +198,6 @@ class ScreenModes:
         return "".join(steps).encode()
 
 
-# What of a guest's output may reach the user's terminal. No I/O.
-# Invariants: the result is valid UTF-8; an escape sequence is passed whole, and only if it is on a list, so
-# no two scraps can join into one; the result does not depend on how the input was split; memory is bounded.
-
 MAX_STRING = 4 << 20
 
 # Text, and the sequences that make up most output and leave nothing to undo but colours.
@@ -214,7 +215,6 @@ _DRAWS = re.compile(
     r"|\[(?:[0-9;]*[grsu]|\?[0-2]?[JK]|[0-9]* [@Aq]|[0-2]?\"q|!p|4[hl]|[0-9;]*\$[rtvxz]"
     r"|[<>][0-9]{0,5}u|=[0-9;]*u|>4(?:;[0-3]?)?m|>4n)"
 )
-_SETS_MODES = re.compile(r"\[\?([0-9;]+)([hl])")
 # Nothing here makes the terminal repeat text of the guest's choosing, as a title report would.
 _ASKS = re.compile(
     r"\[(?:[>=]?0?c|[56]n|\?(?:6|996)n|\??[0-9]{1,5}\$p|>0?q|\?u|\?4m|1[468]t)"
@@ -241,6 +241,12 @@ _IMAGE = re.compile(
 
 
 class EscapeFilter:
+    """Decides what of a guest's output may reach the user's terminal.
+
+    The result is valid UTF-8, and does not depend on how the input was split. An escape sequence is passed
+    whole, and only if it is on a list, so no two scraps can join into one. Memory is bounded.
+    """
+
     def __init__(self, settings: TerminalSettings) -> None:
         self.modes = ScreenModes()
         self._passthrough = settings.passthrough
@@ -325,7 +331,7 @@ class EscapeFilter:
     def _judge(self, body: str, terminator: str, replay: bool) -> str:
         if self._passthrough and not replay:
             return f"\x1b{body}{terminator}" if self.modes.note(body) else ""
-        if modes := _SETS_MODES.fullmatch(body):
+        if modes := _MODES.fullmatch(body):
             known = [number for number in modes[1].split(";") if number and int(number) in DEC_DEFAULTS]
             body = f"[?{';'.join(known)}{modes[2]}"
             allowed = bool(known)
@@ -339,17 +345,14 @@ def _chosen(*choices: tuple[re.Pattern[str], bool]) -> list[re.Pattern[str]]:
     return [pattern for pattern, wanted in choices if wanted]
 
 
-_STDIN, _STDOUT = 0, 1
 _SAVE_TITLE, _RESTORE_TITLE = b"\x1b[22;0t", b"\x1b[23;0t"
 
 
 class Terminal:
     """Raw mode inside the `with` block; afterwards the terminal is as it was, whatever the guest did."""
 
-    def __init__(self, settings: TerminalSettings) -> None:
-        keys = parse_keys(settings.detach_key)
-        # For messages. Empty if detaching is switched off.
-        self.detach_key = " ".join(f"Ctrl-{key.upper()}" if ctrl else key for key, ctrl in keys)
+    def __init__(self, settings: TerminalSettings, handles: tuple[int, int] = (0, 1)) -> None:
+        self._input, self._output = handles
         self._filter = EscapeFilter(settings)
         self._watcher = DetachWatcher(settings.detach_key)
         self._saved: list[Any] | None = None
@@ -358,10 +361,10 @@ class Terminal:
         self._styled = False
 
     def __enter__(self) -> Self:
-        if os.isatty(_STDIN):
-            self._saved = termios.tcgetattr(_STDIN)
+        if os.isatty(self._input):
+            self._saved = termios.tcgetattr(self._input)
             # Not TCSAFLUSH: what was typed ahead is meant for the program.
-            tty.setraw(_STDIN, termios.TCSADRAIN)
+            tty.setraw(self._input, termios.TCSADRAIN)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -369,16 +372,17 @@ class Terminal:
         try:
             with contextlib.suppress(OSError):
                 if self._styled:
-                    _write(self._filter.modes.undo() + (_RESTORE_TITLE if self._title_saved else b""))
+                    title = _RESTORE_TITLE if self._title_saved else b""
+                    write_all(self._output, self._filter.modes.undo() + title)
         finally:
             with contextlib.suppress(termios.error):
                 if self._saved is not None:
                     # Unread mouse reports and answers to the guest's queries must not reach the shell.
-                    termios.tcsetattr(_STDIN, termios.TCSAFLUSH, self._saved)
+                    termios.tcsetattr(self._input, termios.TCSAFLUSH, self._saved)
 
     def size(self) -> tuple[int, int]:
         """Rows and columns."""
-        for handle in (_STDOUT, _STDIN):
+        for handle in (self._output, self._input):
             with contextlib.suppress(OSError):
                 columns, rows = os.get_terminal_size(handle)
                 if rows and columns:
@@ -392,35 +396,21 @@ class Terminal:
         if self._keeps_title and not self._title_saved and any(b"\x1b]%d;" % n in shown for n in range(3)):
             self._title_saved = True
             shown = _SAVE_TITLE + shown
-        _write(shown)
+        write_all(self._output, shown)
 
     def typed(self, data: bytes) -> tuple[bytes, bool]:
         """What to send to the program, and whether the detach key came after it."""
         return self._watcher.feed(data)
 
 
-def _write(data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(_STDOUT, rest) :]
-        except BlockingIOError:
-            select.select([], [_STDOUT], [])
-
-
-# Running a host program that prints what a guest chose, as ssh does, behind the escape filter.
-
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # The end of its output does not tell that it has ended: what it started may hold the pipes.
 _POLL = 0.1
 
 
-def _write_all(handle: int, data: bytes) -> None:
+def _show(handle: int, data: bytes) -> None:
     with contextlib.suppress(OSError):  # the window is gone, and the program gets SIGHUP
-        while data:
-            select.select([], [handle], [])
-            with contextlib.suppress(BlockingIOError):
-                data = data[os.write(handle, data) :]
+        write_all(handle, data)
 
 
 def _status(pid: int) -> int | None:
@@ -436,7 +426,10 @@ def _status(pid: int) -> int | None:
 
 
 def run_filtered(argv: list[str]) -> int:
-    """Returns its exit status. It keeps stdin, from which ssh takes the terminal's modes and size."""
+    """Run a host program that prints what a guest chose, as ssh does, and return its exit status.
+
+    It keeps stdin, from which ssh takes the terminal's modes and size.
+    """
     settings = load_settings().terminal
     stdout, stderr = (subprocess.PIPE if os.isatty(handle) else None for handle in (1, 2))
     with subprocess.Popen(argv, stdout=stdout, stderr=stderr) as child:
@@ -453,10 +446,10 @@ def run_filtered(argv: list[str]) -> int:
                 if not (data := os.read(pipe, 1 << 20)):
                     del pipes[pipe]
                     continue
-                _write_all(pipes[pipe], shown := filters[pipes[pipe]].feed(data))
+                _show(pipes[pipe], shown := filters[pipes[pipe]].feed(data))
                 if b"\x1b" in shown or b"\x0e" in shown:
                     styled.add(pipes[pipe])
         child.returncode = status
     for handle in styled:
-        _write_all(handle, filters[handle].modes.undo())
+        _show(handle, filters[handle].modes.undo())
     return status

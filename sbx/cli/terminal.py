@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import signal
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -169,14 +168,10 @@ def _writer(handle: int) -> Callable[[bytes], None]:
         screen = EscapeFilter(load_settings().terminal)
 
     def write(data: bytes) -> None:
-        rest = memoryview(screen.feed(data) if screen else data)
-        while rest:
-            try:
-                rest = rest[os.write(handle, rest) :]
-            except BlockingIOError:
-                select.select([], [handle], [])
-            except BrokenPipeError:
-                raise _Leave(128 + signal.SIGPIPE) from None
+        try:
+            output.write_all(handle, screen.feed(data) if screen else data)
+        except BrokenPipeError:
+            raise _Leave(128 + signal.SIGPIPE) from None
 
     return write
 

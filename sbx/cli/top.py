@@ -100,10 +100,8 @@ class Board:
     def _move(self, step: int) -> None:
         if keys := self._keys:
             place = self._place()
-            self._chosen, self.message = (
-                keys[0 if place is None else min(max(place + step, 0), len(keys) - 1)],
-                "",
-            )
+            self._chosen = keys[0 if place is None else min(max(place + step, 0), len(keys) - 1)]
+            self.message = ""
 
     def as_data(self) -> dict[str, Any]:
         requests = list(map(policy.described_request, self.items))
@@ -160,7 +158,7 @@ class Board:
         requests = list(map(policy.request_cells, self.items[first : first + room]))
         hidden = len(self.rows) - len(sandboxes) + len(self.items) - len(requests)
         return Group(
-            Text(_KEYS + f"   ({hidden} more)" * bool(hidden), style="dim", no_wrap=True),
+            Text(f"{_KEYS}   ({hidden} more)" if hidden else _KEYS, style="dim", no_wrap=True),
             output.rich_table(_SANDBOXES, sandboxes)
             if sandboxes
             else Text("There is no sandbox. `sbx run` makes one."),

@@ -81,7 +81,6 @@ def diff(
             output.notice("No changes.")
         show_flags(found.flags)
         if changed and found.id:
-            sys.stdout.flush()
             output.notice(f"To bring exactly this: sbx pull --expect {found.id}")
 
 

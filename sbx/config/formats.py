@@ -1,4 +1,4 @@
-"""The limits on files that people, repositories and guests write. docs/configuration.md states them.
+"""Parsing the files that people, repositories and guests write, within the limits in docs/configuration.md.
 
 A parser can need a thousand times a file's size in memory, so the size alone is not enough.
 """
@@ -55,8 +55,6 @@ def read(path: Path, limit: int = MAX_SIZE) -> bytes:
     return data
 
 
-# Parsing TOML within the limits. tomllib's memory grows with the square of a dotted key's length.
-
 # A string that is not closed runs to the end, so that no text is scanned twice.
 _TOML_TOKEN = re.compile(
     r"""
@@ -73,7 +71,7 @@ _TOML_TOKEN = re.compile(
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError."""
+    """Raises ValueError. The limits come first: tomllib's memory grows with the square of a key's length."""
     if len(text) > MAX_SIZE:
         raise ValueError("it is larger than 1M")
     for _ in statement_ends(text):
@@ -111,8 +109,6 @@ def statement_ends(text: str) -> Iterator[int]:
         check(depth, values, text, token.start())
 
 
-# JSON with comments and trailing commas, as editors and agents allow in their settings.
-
 # ~/.claude.json holds history too.
 _MAX_VALUES = 1_000_000
 # A string or a comment that is not closed runs to the end, so that no text is scanned twice.
@@ -122,7 +118,7 @@ _JSONC_TOKEN = re.compile(
 
 
 def parse_jsonc(text: str) -> Any:
-    """Raises ValueError. A file that holds only comments is an empty object."""
+    """JSON with comments and trailing commas. Raises ValueError. Comments alone are an empty object."""
     pieces: list[str] = []
     copied = 0
     for start, end in sorted(_not_json(text)):

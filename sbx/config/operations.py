@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable
 from keyword import iskeyword
-from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import msgspec
@@ -15,17 +14,13 @@ from sbx.base import events, files
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.units import Duration, Size
 from sbx.config import formats, schema
-from sbx.config.reader import decode, parse_toml, read_toml
+from sbx.config.reader import decode, parse_toml
 from sbx.config.schema import settable_keys
 from sbx.config.settings import Defaults, Settings, load_settings, settings_path
 from sbx.lifecycle import machine
 from sbx.project import applied
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
-
-
-def path() -> Path:
-    return settings_path()
 
 
 def keys() -> list[str]:
@@ -50,15 +45,13 @@ def built_in() -> dict[str, Any]:
 
 
 def get(key: str) -> Any:
-
-    return _value_at(load_settings(), find_key(key)[0])
+    return _value_at(load_settings(), _find_key(key)[0])
 
 
 def _value_at(settings: Any, names: tuple[str, ...]) -> Any:
     for key in names:
-        settings = (
-            settings.get(key) if isinstance(settings, dict) else getattr(settings, key + "_" * iskeyword(key))
-        )
+        field = f"{key}_" if iskeyword(key) else key
+        settings = settings.get(key) if isinstance(settings, dict) else getattr(settings, field)
     return _plain(settings)
 
 
@@ -81,9 +74,8 @@ def _plain(value: Any) -> Any:
 
 def put(key: str, words: list[str]) -> None:
     """Set a key from words as a user would type them. Running sandboxes take it up where they can."""
-
-    names, kind = find_key(key)
-    value = typed(words, names, kind)
+    names, kind = _find_key(key)
+    value = _toml_value(words, names, kind)
     try:
         _checked(with_value("", names, value))
     except SbxError as error:
@@ -94,13 +86,12 @@ def put(key: str, words: list[str]) -> None:
 
 
 def unset(key: str) -> None:
-
     def remove(text: str) -> str:
         try:
-            return without(text, find_key(key)[0])
+            return _without(text, _find_key(key)[0])
         except UsageError:
             # A misspelt key that is in the file can be removed all the same.
-            if (changed := without(text, tuple(key.split(".")))) == text:
+            if (changed := _without(text, tuple(key.split(".")))) == text:
                 raise
             return changed
 
@@ -113,22 +104,17 @@ def reload() -> None:
     _take_up()
 
 
-def read_table(file: Path) -> dict[str, Any]:
-    """Another TOML file, read with the limits and messages of config.toml."""
-    return read_toml(file, dict[str, Any])
-
-
 def _checked(text: str) -> str:
-    parse_toml(text, Settings, path())
+    parse_toml(text, Settings, settings_path())
     return text
 
 
 def _rewrite(change: Callable[[str], str]) -> None:
-    target = path().resolve()  # it may be a link into a repository of dotfiles
-    with files.locked(path().with_name(".config.toml.lock")):
+    target = settings_path().resolve()  # it may be a link into a repository of dotfiles
+    with files.locked(settings_path().with_name(".config.toml.lock")):
         data = formats.read(target) if target.exists() else b""
-        text = decode(data, path())
-        parse_toml(text, dict, path())
+        text = decode(data, settings_path())
+        parse_toml(text, dict, settings_path())
         changed = change(text)
         files.write_atomic(target, (changed.replace("\n", "\r\n") if b"\r\n" in data else changed).encode())
     _take_up()
@@ -140,10 +126,7 @@ def _take_up() -> None:
         applied.warn_of_pending(sandbox)
 
 
-# Changing one key of config.toml, and leaving the rest of the text as the user wrote it.
-
-
-def find_key(text: str) -> tuple[tuple[str, ...], Any]:
+def _find_key(text: str) -> tuple[tuple[str, ...], Any]:
     """The keys that a dotted name stands for, and the type of its value."""
     keys: tuple[str, ...] = ()
     kind: Any = Settings
@@ -164,7 +147,7 @@ def find_key(text: str) -> tuple[tuple[str, ...], Any]:
     return keys, kind
 
 
-def typed(words: list[str], keys: tuple[str, ...], kind: Any) -> Any:
+def _toml_value(words: list[str], keys: tuple[str, ...], kind: Any) -> Any:
     """The TOML value for words from the command line."""
     choices = schema.choices_of(kind)
     name = schema.dotted(keys)
@@ -207,7 +190,7 @@ def with_value(text: str, keys: tuple[str, ...], value: Any) -> str:
     return tomlkit.dumps(document)
 
 
-def without(text: str, keys: tuple[str, ...]) -> str:
+def _without(text: str, keys: tuple[str, ...]) -> str:
     document = tomlkit.parse(text)
     table: Any = document
     for key in keys[:-1]:

@@ -1,6 +1,7 @@
 """What msgspec lacks for hand-written files: alternative spellings, and errors in plain words.
 
 msgspec does all validation. `normalize` only respells a file's values, and `explain` only rewords an error.
+tomllib keeps no positions, so `line_of` parses the text again.
 """
 
 import bisect
@@ -24,6 +25,7 @@ _Keys = tuple[str | int, ...]
 
 # The end of a msgspec error, like " - at `$.rule[0].host`". Any key of a dict is written as "[...]".
 _PATH = re.compile(r" - at `\$((?:\.[\w-]+|\[\d+\]|\[\.\.\.\])+)`$")
+_POSITION = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)$")
 _WORDS: dict[type, str] = {
     str: "text in quotes",
     int: "a whole number",
@@ -211,11 +213,6 @@ def _fix(value: Any, kind: Any, keys: _Keys) -> str:
     if str in choices and not isinstance(value, dict | list):
         return "put it in quotes"
     return f"change it to {describe(kind)}"
-
-
-# Line numbers and hints for mistakes in TOML text. tomllib keeps no positions, so these re-parse it.
-
-_POSITION = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)$")
 
 
 def line_of(text: str, keys: Sequence[str | int]) -> int:

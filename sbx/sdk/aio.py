@@ -58,7 +58,7 @@ class _Wrapper(Generic[S]):
         self.sync = sync
 
 
-def _making(
+def _async_factory(
     method: Callable[Concatenate[S, P], T], wrap: Callable[[T], R], undo: Callable[[T], object] | None = None
 ) -> Callable[Concatenate[_Wrapper[S], P], Coroutine[Any, Any, R]]:
     """`method` as a coroutine with the same parameters. `undo` gets the result of a cancelled call."""
@@ -73,7 +73,7 @@ def _making(
 def _async(
     method: Callable[Concatenate[S, P], T],
 ) -> Callable[Concatenate[_Wrapper[S], P], Coroutine[Any, Any, T]]:
-    return _making(method, lambda result: result)
+    return _async_factory(method, lambda result: result)
 
 
 def _discard(*sandboxes: Sandbox) -> None:
@@ -112,8 +112,8 @@ class AsyncFiles(_Wrapper[Files]):
 class AsyncSandbox(_Wrapper[Sandbox]):
     """Cancelling `fork` removes the copies, and cancelling `exec` or `stream` kills the command."""
 
-    stream = _making(Sandbox.stream, AsyncRunningCommand, RunningCommand.close)
-    fork = _making(Sandbox.fork, _wrap_forks, lambda forks: _discard(*forks))
+    stream = _async_factory(Sandbox.stream, AsyncRunningCommand, RunningCommand.close)
+    fork = _async_factory(Sandbox.fork, _wrap_forks, lambda forks: _discard(*forks))
     close = _async(Sandbox.close)
     keep = _async(Sandbox.keep)
     info = _async(Sandbox.info)
@@ -151,8 +151,8 @@ class AsyncSandbox(_Wrapper[Sandbox]):
 class AsyncClient(_Wrapper[Client]):
     """`on_event` is called from other threads. Cancelling `create` removes the sandbox, once it is made."""
 
-    create = _making(Client.create, AsyncSandbox, _discard)
-    get = _making(Client.get, AsyncSandbox)
+    create = _async_factory(Client.create, AsyncSandbox, _discard)
+    get = _async_factory(Client.get, AsyncSandbox)
     list = _async(Client.list)
     doctor = _async(Client.doctor)
 

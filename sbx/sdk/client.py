@@ -7,10 +7,10 @@ import errno
 import os
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Literal, Self, TypedDict, Unpack
+from typing import IO, TYPE_CHECKING, Literal, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 import msgspec
 
@@ -20,7 +20,7 @@ from sbx.base.errors import NotFoundError, OutputLimitError, SbxError, UsageErro
 from sbx.base.text import one_line
 from sbx.base.units import Mode, show_size
 from sbx.channel import packets
-from sbx.config.options import OptionArguments
+from sbx.config.options import OptionArguments, Options
 from sbx.sandbox import remotes
 from sbx.sandbox.sessions import AttachedSession, Input
 
@@ -33,10 +33,15 @@ if TYPE_CHECKING:
     from sbx.vm.operations import SnapshotInfo
     from sbx.workspace.operations import Copied, Diff, PullResult
 
-# A command that a program runs in a sandbox: its output, as it comes or all at once.
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Of each of stdout and stderr.
 OUTPUT_LIMIT = 16 << 20
+FILE_LIMIT = 256 << 20
+# The guest's user can write to folders on the usual PATH, and these programs may run as root.
+_TOOL_VARIABLES = {"PATH": "/usr/bin:/bin", "LC_ALL": "C"}
+_WRITE = 'mkdir -p -- "$(dirname -- "$1")" && exec dd of="$1" bs=1M status=none'
 
 Stdin = bytes | str | IO[bytes]
 
@@ -119,61 +124,42 @@ class RunningCommand:
             self._session.close()
 
 
-# `Trial`: the attempts at one task, as an object of the Python API.
-
-
 class Trial:
-    """Attempts are numbered from 1. They go on after this program ends, until `discard`."""
+    """The attempts at one task, numbered from 1. They go on after this program ends, until `discard`."""
 
-    def __init__(self, call: Callable[[], AbstractContextManager[None]], id: str) -> None:
-        self._call, self.id = call, id
+    def __init__(self, client: "Client", id: str) -> None:
+        self._call, self.id = client._call, id
 
     def __repr__(self) -> str:
         return f"<Trial {self.id}>"
 
     def info(self) -> "TrialInfo":
-        with self._call():
-            return api.attempts.info(self.id)
+        return self._call(api.attempts.info, self.id)
 
     def wait(self) -> "list[Attempt]":
-        with self._call():
-            for now in api.attempts.watch(self.id):
-                attempts = now.attempts
-        return attempts
+        return self._call(lambda: deque(api.attempts.watch(self.id), maxlen=1))[0].attempts
 
     def check(self, command: str, *, network: bool = False) -> "list[Attempt]":
         """Judge the same results by another command."""
-        with self._call():
-            api.attempts.check_again(self.id, command, network=network)
+        self._call(api.attempts.check_again, self.id, command, network=network)
         return self.wait()
 
     def review(self, number: int) -> "Review":
-        with self._call():
-            return api.attempts.review(self.id, number)
+        return self._call(api.attempts.review, self.id, number)
 
     def diff(self, number: int, other: int | None = None) -> bytes:
-        with self._call():
-            return b"".join(api.attempts.patch(self.id, number, other))
+        return self._call(lambda: b"".join(api.attempts.patch(self.id, number, other)))
 
     def accept(self, number: int, *, branch: str | None = None, force: bool = False) -> str:
         """Returns the branch that has its commit."""
-        with self._call():
-            return api.attempts.accept(self.id, number, branch=branch, force=force)
+        return self._call(api.attempts.accept, self.id, number, branch=branch, force=force)
 
     def send(self, digests: Sequence[str]) -> "list[ActionInfo]":
         """Send those of the accepted attempt's actions, each at most once."""
-        with self._call():
-            return api.attempts.send(self.id, digests)
+        return self._call(api.attempts.send, self.id, digests)
 
     def discard(self) -> None:
-        with self._call():
-            api.attempts.discard(self.id)
-
-
-FILE_LIMIT = 256 << 20
-# The guest's user can write to folders on the usual PATH, and these programs may run as root.
-_TOOL_VARIABLES = {"PATH": "/usr/bin:/bin", "LC_ALL": "C"}
-_WRITE = 'mkdir -p -- "$(dirname -- "$1")" && exec dd of="$1" bs=1M status=none'
+        self._call(api.attempts.discard, self.id)
 
 
 class CreateOptions(OptionArguments, total=False):
@@ -196,6 +182,12 @@ class ExecOptions(TypedDict, total=False):
     vm: bool
 
 
+def _project_folder(workspace: str | os.PathLike[str]) -> Path:
+    if not os.path.isdir(workspace):
+        raise NotFoundError(f"there is no folder {os.fspath(workspace)}", "pass the project's folder")
+    return Path(workspace).resolve()
+
+
 class Client:
     """`on_event` gets notices, warnings and progress, in the thread that does the work.
 
@@ -204,15 +196,15 @@ class Client:
 
     def __init__(self, on_event: events.Handler | None = None, *, host: str | None = None) -> None:
         self._on_event = on_event
-        # Settled now, so that `sbx context use` cannot send a program's later calls elsewhere.
+        # Fixed now, so that `sbx context use` cannot send a program's later calls elsewhere.
         self._host = (remotes.address_of(host) if host else remotes.current()) or remotes.LOCAL
 
-    @contextlib.contextmanager
-    def _call(self) -> Iterator[None]:
+    def _call(self, function: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T:
+        """Call it for this client's host and listener."""
         try:
             listening = events.listening(self._on_event) if self._on_event else contextlib.nullcontext()
             with listening, remotes.using(self._host):
-                yield
+                return function(*args, **options)
         except OSError as error:
             raise explain(error) or error from error
 
@@ -228,48 +220,45 @@ class Client:
             raise UsageError("purge=True needs remove=True", "pass both, or call remove(purge=True) later")
         if workspace is None and mode not in (None, "none"):
             raise UsageError(f'mode "{mode}" needs a workspace', "pass the project's folder")
-        if workspace is not None and not os.path.isdir(workspace):
-            raise NotFoundError(f"there is no folder {os.fspath(workspace)}", "pass the project's folder")
+        folder = None if workspace is None else _project_folder(workspace)
         wanted = api.lifecycle.options_from(values | {"workspace": "none" if workspace is None else mode})
-        with self._call(), contextlib.ExitStack() as owner:
-            project = paths.empty_dir() if workspace is None else Path(workspace).resolve()
+
+        def make() -> Sandbox:
+            project = folder or paths.empty_dir()
             if not options.get("remove"):
                 made = api.lifecycle.create(name, wanted, project=project, use_defaults=use_defaults)
                 return Sandbox(self, made.id, made.name)
+            owner = contextlib.ExitStack()
             made = owner.enter_context(
                 api.lifecycle.temporary(name, wanted, project=project, use_defaults=use_defaults, purge=purge)
             )
-            return Sandbox(self, made.id, made.name, owner.pop_all())
+            return Sandbox(self, made.id, made.name, owner)
+
+        return self._call(make)
 
     def attempt(
         self, workspace: str | os.PathLike[str], plan: "Plan", **options: Unpack[CreateOptions]
     ) -> Trial:
         """As `sbx try`. Returns once the attempts are under way."""
-        if not os.path.isdir(workspace):
-            raise NotFoundError(f"there is no folder {os.fspath(workspace)}", "pass the project's folder")
+        project = _project_folder(workspace)
         wanted = api.lifecycle.options_from(dict(options))
-        with self._call():
-            return Trial(self._call, api.attempts.start(plan, wanted, Path(workspace).resolve()).id)
+        return Trial(self, self._call(api.attempts.start, plan, wanted, project).id)
 
     def trial(self, id: str | None = None) -> Trial:
         """An existing one, by default the latest of the current folder's project."""
-        with self._call():
-            return Trial(self._call, api.attempts.info(id).id)
+        return Trial(self, self._call(api.attempts.info, id).id)
 
     def get(self, name: str | None = None) -> "Sandbox":
         """An existing sandbox, by default that of the current folder's project. It is not started."""
-        with self._call():
-            found = api.listing.info(name)
+        found = self._call(api.listing.info, name)
         return Sandbox(self, found.id, found.name)
 
     def list(self) -> "builtins.list[SandboxInfo]":
-        with self._call():
-            return api.listing.list_all()
+        return self._call(api.listing.list_all)
 
     def doctor(self) -> "Report":
         """As `sbx doctor --full`, but it writes no file. A failed check raises nothing."""
-        with self._call():
-            return api.verify.full_report()
+        return self._call(api.verify.full_report)
 
 
 class Sandbox:
@@ -294,25 +283,22 @@ class Sandbox:
     def close(self) -> None:
         """If it was made with `remove=True`, move it and its forks to the trash, or `purge` them."""
         if self._owner:
-            with self._call():
-                self._owner.close()
+            self._call(self._owner.close)
             atexit.unregister(self.close)
 
     def keep(self) -> None:
         """Undo `remove=True`."""
-        with self._call():
-            api.lifecycle.keep(self.id)
+        self._call(api.lifecycle.keep, self.id)
 
     def info(self) -> "SandboxInfo":
-        with self._call():
-            return api.listing.info(self.id)
+        return self._call(api.listing.info, self.id)
 
     def exec(
         self, argv: Sequence[str], *, limit: int = OUTPUT_LIMIT, **options: Unpack[ExecOptions]
     ) -> ExecResult:
         """Run a command to its end. A failure or a timeout is a result, not an exception."""
-        with self.stream(argv, **options) as command, self._call():
-            return command.wait(limit)
+        with self.stream(argv, **options) as command:
+            return self._call(command.wait, limit)
 
     def stream(self, argv: Sequence[str], **options: Unpack[ExecOptions]) -> RunningCommand:
         if isinstance(argv, str) or not argv:
@@ -324,8 +310,7 @@ class Sandbox:
             list(argv), user, options.get("cwd"), env=env, timeout=options.get("timeout")
         )
         command.vm = options.get("vm", False)
-        with self._call():
-            return RunningCommand(api.programs.start(self.id, command), options.get("stdin", b""))
+        return RunningCommand(self._call(api.programs.start, self.id, command), options.get("stdin", b""))
 
     def fork(
         self,
@@ -337,15 +322,15 @@ class Sandbox:
     ) -> "list[Sandbox]":
         """Running copies: this many, or with these names. Of all grants they get only the model key."""
         wanted = copies if isinstance(copies, int) else [copies] if isinstance(copies, str) else list(copies)
-        with self._call():
-            made = api.lifecycle.fork(
-                self.id,
-                wanted,
-                snapshot=snapshot,
-                inherit_grants=inherit_grants,
-                share_memory=share_memory,
-                owner=self._owner,
-            )
+        made = self._call(
+            api.lifecycle.fork,
+            self.id,
+            wanted,
+            snapshot=snapshot,
+            inherit_grants=inherit_grants,
+            share_memory=share_memory,
+            owner=self._owner,
+        )
         for error in filter(None, (each.error for each in made)):
             raise error
         return [Sandbox(self._client, each.id, each.name, self._owner_of(each.id)) for each in made]
@@ -359,71 +344,56 @@ class Sandbox:
         return owner
 
     def snapshot(self, label: str | None = None) -> "SnapshotInfo":
-        with self._call():
-            return api.snapshots.take(self.id, label)
+        return self._call(api.snapshots.take, self.id, label)
 
     def snapshots(self) -> "list[SnapshotInfo]":
-        with self._call():
-            return api.snapshots.list_all(self.id)
+        return self._call(api.snapshots.list_all, self.id)
 
     def restore(self, label: str) -> "list[Effect]":
         """Go back to a snapshot. Returns what was sent out since, which that cannot undo."""
-        with self._call():
-            return api.snapshots.restore(self.id, label)
+        return self._call(api.snapshots.restore, self.id, label)
 
     def start(self) -> None:
-        with self._call():
-            api.lifecycle.start(self.id)
+        self._call(api.lifecycle.start, self.id)
 
     def suspend(self) -> None:
-        with self._call():
-            api.lifecycle.suspend(self.id)
+        self._call(api.lifecycle.suspend, self.id)
 
     def stop(self, *, force: bool = False) -> None:
-        with self._call():
-            api.lifecycle.stop(self.id, force=force)
+        self._call(api.lifecycle.stop, self.id, force=force)
 
     def upgrade(self, *, image: str | None = None, rebuild: bool = False) -> None:
         """As `sbx upgrade`. Running programs end."""
-        with self._call():
-            api.lifecycle.upgrade(
-                self.id, api.lifecycle.Options(image=image), rebuild=rebuild, confirmed=True
-            )
+        self._call(api.lifecycle.upgrade, self.id, Options(image=image), rebuild=rebuild, confirmed=True)
 
     def remove(self, *, force: bool = False, purge: bool = False) -> None:
         """To the trash, unless `purge`. Without `force`, unpulled work raises UnsavedWorkError."""
-        with self._call():
-            api.lifecycle.remove(self.id, force=force, purge=purge)
+        self._call(api.lifecycle.remove, self.id, force=force, purge=purge)
 
     def allow(self, *hosts: str) -> None:
-        with self._call():
-            api.policy.add(self.id, hosts)
+        self._call(api.policy.add, self.id, hosts)
 
     def deny(self, *hosts: str) -> None:
-        with self._call():
-            api.policy.add(self.id, hosts, deny=True)
+        self._call(api.policy.add, self.id, hosts, deny=True)
 
     def publish(self, port: int, host_port: int = 0) -> "Port":
         """On the host's loopback, by default at a free port."""
-        with self._call():
-            return api.ports.publish(self.id, [f"{host_port}:{port}"])[0]
+        return self._call(api.ports.publish, self.id, [f"{host_port}:{port}"])[0]
 
     def diff(self) -> "Diff":
-        with self._call():
-            return api.workspace.diff(self.id)
+        return self._call(api.workspace.diff, self.id)
 
     def pull(
         self, *, apply: bool = False, paths: Sequence[str] = (), confirmed: bool = False
     ) -> "PullResult":
-        with self._call():
-            return api.workspace.pull(self.id, apply=apply, paths=paths, confirmed=confirmed)
+        return self._call(api.workspace.pull, self.id, apply=apply, paths=paths, confirmed=confirmed)
 
 
 class Files:
     """Files in the guest. A relative path starts at the workspace."""
 
     def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
+        self._sandbox, self._call = sandbox, sandbox._call
 
     def read(self, path: str, *, user: str = api.programs.USER, limit: int = FILE_LIMIT) -> bytes:
         """Raises what `open` would, such as FileNotFoundError, and OutputLimitError for a larger file."""
@@ -439,14 +409,12 @@ class Files:
         self, source: str | os.PathLike[str], target: str, *, user: str = api.programs.USER
     ) -> "Copied":
         """Copy a file or a folder from the host, as `sbx cp` does."""
-        with self._sandbox._call():
-            return api.workspace.copy_in(self._sandbox.id, os.fspath(source), target, user=user)
+        return self._call(api.workspace.copy_in, self._sandbox.id, os.fspath(source), target, user=user)
 
     def download(
         self, source: str, target: str | os.PathLike[str], *, user: str = api.programs.USER
     ) -> "Copied":
-        with self._sandbox._call():
-            return api.workspace.copy_out(self._sandbox.id, source, os.fspath(target), user=user)
+        return self._call(api.workspace.copy_out, self._sandbox.id, source, os.fspath(target), user=user)
 
 
 def _checked(result: ExecResult, path: str) -> ExecResult:

@@ -20,7 +20,7 @@ from inspect_ai.util import (
 )
 
 from sbx.base.errors import OutputLimitError, SbxError, UsageError
-from sbx.config.operations import read_table
+from sbx.config.reader import read_toml
 from sbx.programs.operations import USER
 from sbx.sdk.aio import AsyncClient, AsyncSandbox
 
@@ -35,7 +35,7 @@ def _options(config: SandboxEnvironmentConfigType | None) -> dict[str, Any]:
     if not isinstance(config, str):
         raise UsageError("the sbx sandbox is configured by a TOML file", 'write sandbox=("sbx", "FILE.toml")')
     try:
-        values = read_table(Path(config))
+        values = read_toml(Path(config), dict[str, Any])
     except OSError as error:
         raise UsageError(f"{config} cannot be read: {error.strerror}", "name a TOML file") from None
     if own := values.keys() & {"workspace", "name", "mode", "remove", "use_defaults"}:

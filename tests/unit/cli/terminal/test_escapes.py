@@ -1,12 +1,12 @@
 import re
+import tracemalloc
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbx.cli import screen as cli_screen
-from sbx.cli.screen import EscapeFilter
+from sbx.cli.screen import MAX_STRING, EscapeFilter
 from sbx.config.settings import TerminalSettings
 
 COPY = b"\x1b]52;c;aGk=\x07"
@@ -102,8 +102,13 @@ def test_a_replay_draws_but_does_not_ask_ring_or_copy():
 def test_an_endless_string_is_neither_kept_nor_shown():
     screen = EscapeFilter(TerminalSettings(clipboard="write"))
     assert screen.feed(b"\x1b]52;c;") == b""
-    assert not any(screen.feed(b"A" * (1 << 20)) for _ in range(8))
-    assert sum(map(len, screen._string)) <= cli_screen.MAX_STRING
+    tracemalloc.start()
+    try:
+        assert not any(screen.feed(b"A" * (1 << 20)) for _ in range(8))
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < MAX_STRING + (1 << 20)
     assert screen.feed(b"\x07after") == b"after"
 
 
