@@ -2,7 +2,8 @@
 
 A trail is a folder of JSON Lines segments, each named for the number of its first record. Each line ends with
 a SHA-256 over the previous line's hash and its own bytes before that field. The file `head` records where the
-chain ends.
+chain ends. Two things bound its size: a flood of records is written as counts, and rotation condenses the
+oldest segments into a summary.
 """
 
 import hashlib
@@ -93,7 +94,7 @@ def read_head(data: bytes) -> Head | None:
         return None
 
 
-# Replaces a flood of guest-caused records with counts.
+# Floods.
 
 FloodKey = tuple[Any, ...]
 
@@ -132,7 +133,8 @@ class FloodCounter:
     def __init__(self, now: float) -> None:
         self._buckets: dict[FloodKey, TokenBucket] = {}
         self._overall = {sort: TokenBucket(*OVERALL) for sort in ("denied", "read", "act")}
-        self._counts: dict[FloodKey, int] = {}
+        # Of the records that were not written. The writer removes each count that it has written.
+        self.counts: dict[FloodKey, int] = {}
         self._since = now
 
     def count_if_flooding(self, kind: str, fields: Record, now: float) -> bool:
@@ -146,11 +148,11 @@ class FloodCounter:
         sort = "denied" if fields.get("decision") == "deny" else "read" if reads else "act"
         if not outcome and self._admits(key, sort, now):
             return False
-        if not self._counts:
+        if not self.counts:
             self._since = now
-        if key not in self._counts and len(self._counts) >= (200 if sort == "act" else 100):
+        if key not in self.counts and len(self.counts) >= (200 if sort == "act" else 100):
             key = overflow_key(key)
-        self._counts[key] = self._counts.get(key, 0) + 1
+        self.counts[key] = self.counts.get(key, 0) + 1
         return True
 
     def _admits(self, key: FloodKey, sort: str, now: float) -> bool:
@@ -162,18 +164,11 @@ class FloodCounter:
         return self._buckets[key].take(now) and self._overall[sort].take(now)
 
     def due(self, now: float) -> bool:
-        return bool(self._counts) and now - self._since >= FLUSH_AFTER
-
-    def counts(self) -> list[tuple[FloodKey, int]]:
-        return list(self._counts.items())
-
-    def written(self, key: FloodKey) -> None:
-        del self._counts[key]
+        return bool(self.counts) and now - self._since >= FLUSH_AFTER
 
 
-# Summarises the records that rotation removes.
-# Traffic records become counts. Other records are kept whole while there is room. The chain continues from
-# the last hash, and the "rotation" record holds the summary's digest.
+# Rotation. Traffic records become counts. Other records are kept whole while there is room. The chain
+# continues from the last hash, and the "rotation" record holds the summary's digest.
 
 SUMMARY_FILE = "condensed.json"
 

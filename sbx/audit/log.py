@@ -92,9 +92,9 @@ class AuditLog:
         self._head_bytes = b""
 
     def _write_counts(self) -> None:
-        for key, count in self._floods.counts():
+        for key, count in list(self._floods.counts.items()):
             self._append(key[0], {**chain.flood_fields(key), "count": count})
-            self._floods.written(key)
+            del self._floods.counts[key]
 
     def _append(self, kind: str, fields: Record) -> int:
         try:
@@ -243,11 +243,12 @@ def _shortened(value: Any, limit: int) -> Any:
     if isinstance(value, dict):
         return {_shortened(name, limit): _shortened(each, limit) for name, each in list(value.items())[:40]}
     if isinstance(value, list | tuple):
-        return [_shortened(each, limit) for each in value[:limit]] + ["..."] * (len(value) > limit)
+        kept = [_shortened(each, limit) for each in value[:limit]]
+        return [*kept, "..."] if len(value) > limit else kept
     if value is None or isinstance(value, int | float):
         return value
     text = str(value)
-    return text[:limit].encode(errors="backslashreplace").decode() + "..." * (len(text) > limit)
+    return text[:limit].encode(errors="backslashreplace").decode() + ("..." if len(text) > limit else "")
 
 
 def note(sandbox: SandboxRecord, kind: str, /, **fields: Any) -> int:

@@ -1,4 +1,4 @@
-"""Reads trails in constant memory, skipping the parts that a query does not need."""
+"""Reads and verifies trails in constant memory, skipping the parts that a query does not need."""
 
 import contextlib
 import itertools
@@ -162,7 +162,7 @@ class Effect(msgspec.Struct):
     unknown: int = 0
 
 
-def may_have_effect(record: Record) -> bool:
+def _may_have_effect(record: Record) -> bool:
     """Whether it went out, and either may write or used a secret."""
     if record["kind"] not in ("egress", "mcp") or record.get("decision") != "allow":
         return False
@@ -176,7 +176,7 @@ def unfinished_effects(records: Iterable[Record]) -> Iterator[Record]:
     """Requests with a possible effect and no recorded outcome: still running, or lost in a crash."""
     waiting = {}
     for record in records:
-        if may_have_effect(record) and "count" not in record:
+        if _may_have_effect(record) and "count" not in record:
             waiting[record["n"]] = record
         elif record["kind"].endswith("-result"):
             waiting.pop(record.get("request"), None)
@@ -192,12 +192,14 @@ def _label(record: Record) -> str:
     return label + (f" with {', '.join(record['secrets'])}" if record.get("secrets") else "")
 
 
-def between(sandbox_id: str, start: int, end: int | None = None) -> list[Effect]:
+def not_undone(sandbox_id: str, snapshot: str, rollback: int | None = None) -> list[Effect]:
+    """The effects since a snapshot was taken, up to a "rollback" record or until now."""
+    taken = records(sandbox_id, ("snapshot",), where=lambda each: each.get("id") == snapshot)
     effects: dict[str, Effect] = {}
     waiting: dict[int, Effect] = {}
-    later = records(sandbox_id, _KINDS, after=start)
-    for record in itertools.takewhile(lambda each: end is None or each["n"] < end, later):
-        if may_have_effect(record):
+    later = records(sandbox_id, _KINDS, after=next((each["n"] for each in taken), 0))
+    for record in itertools.takewhile(lambda each: rollback is None or each["n"] < rollback, later):
+        if _may_have_effect(record):
             label = _label(record)
             label = label if label in effects or len(effects) < _MAX_EFFECTS else "other requests"
             effect = effects.setdefault(label, Effect(label))
@@ -209,12 +211,6 @@ def between(sandbox_id: str, start: int, end: int | None = None) -> list[Effect]
     for effect in waiting.values():
         effect.unknown += 1
     return list(effects.values())
-
-
-def not_undone(sandbox_id: str, snapshot: str, rollback: int | None = None) -> list[Effect]:
-    """The effects since a snapshot was taken, up to a "rollback" record or until now."""
-    taken = records(sandbox_id, ("snapshot",), where=lambda each: each.get("id") == snapshot)
-    return between(sandbox_id, next((each["n"] for each in taken), 0), rollback)
 
 
 # Checking a trail's chain.

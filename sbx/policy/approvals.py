@@ -1,7 +1,4 @@
-"""Requests that wait for the user, and approvals that were given. No I/O; the caller supplies the time.
-
-An approval applies to one action, body, policy and generation. It can be used once, and expires soon.
-"""
+"""The list of requests that wait for the user or were denied, and the calls to a supervisor about them."""
 
 import hashlib
 import json
@@ -55,20 +52,10 @@ def digest_of(kind: str, action: Any) -> str:
     return hashlib.sha256(json.dumps([kind, action], sort_keys=True, default=repr).encode()).hexdigest()
 
 
-class Approval(NamedTuple):
-    """Every field must match when the action is retried."""
-
-    digest: str
-    revision: int
-    policy: str
-    generation: int
-
-
-class ApprovalQueue:
+class RequestList:
     def __init__(self) -> None:
         self.items: dict[str, Item] = {}
         self._denials: dict[tuple[str, str], tuple[Item, Request]] = {}
-        self._approved: dict[Approval, tuple[str, float]] = {}
 
     def open(self, state: State, **details: Any) -> Item:
         """Ids are random, so that a late answer cannot apply to a different request."""
@@ -103,23 +90,6 @@ class ApprovalQueue:
         self.items.pop(item.id, None)
         if item.state == "denied":
             self._denials.pop((item.reason, item.hint), None)
-
-    def approve(self, approval: Approval, name: str, until: float) -> None:
-        self._approved[approval] = (name, until)
-
-    @property
-    def has_approvals(self) -> bool:
-        return bool(self._approved)
-
-    def is_approved(self, approval: Approval, now: float) -> bool:
-        self._approved = {key: entry for key, entry in self._approved.items() if entry[1] > now}
-        return approval in self._approved
-
-    def consume(self, approval: Approval, now: float) -> str | None:
-        return self._approved.pop(approval)[0] if self.is_approved(approval, now) else None
-
-    def clear_approvals(self) -> None:
-        self._approved.clear()
 
 
 class Pending(msgspec.Struct):

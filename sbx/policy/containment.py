@@ -1,4 +1,9 @@
-"""What one policy permits and another does not. Both decide on the same sample requests."""
+"""What one policy permits and another does not. Both decide on the same sample requests.
+
+The samples stand for all paths, refs, hosts and so on, as far as the rules can tell them apart. Globs become
+finite automata. A search of their product finds one text for each combination of globs that any text
+matches, so two policies that agree on the samples agree everywhere.
+"""
 
 import functools
 import itertools
@@ -19,14 +24,18 @@ from sbx.base.text import one_line
 from sbx.base.units import show_size
 from sbx.http import names
 from sbx.http.names import Address, Host
-from sbx.policy import rules as policy_rules
 from sbx.policy.decision import READ_METHODS, Decision, Programs, RefUpdate, Request
 from sbx.policy.engine import Policy
-from sbx.policy.rules import ANY_HOST, DOWNLOADS, WEB_PORTS, Rule, git_operation, valid_ref
-
-# Finite samples that stand for all paths, refs, hosts and so on, as far as some rules can tell them apart.
-# Globs become finite automata. A search of their product finds one text for each combination of globs that
-# any text matches, so two policies that agree on the samples agree everywhere.
+from sbx.policy.rules import (
+    ANY_HOST,
+    DOWNLOADS,
+    OPERATION_KINDS,
+    WEB_PORTS,
+    Operation,
+    Rule,
+    git_operation,
+    valid_ref,
+)
 
 _MAX_STEPS = 3_000_000
 # Stands for an escaped slash, which some servers take for a separator.
@@ -125,7 +134,7 @@ def _path_regex(glob: str, reading: str, any_case: bool) -> str:
     )
 
 
-def sample_paths(rules: Collection[Rule]) -> list[str]:
+def _sample_paths(rules: Collection[Rule]) -> list[str]:
     """Escaped slashes and ;parameters occur only if a rule holds them. Elsewhere they open nothing more."""
     ambiguous = any(re.search("(?i)%2f|%3b|;", glob) for rule in rules for glob in rule.paths)
     regexes = {".*/graphql"}
@@ -154,7 +163,7 @@ def sample_paths(rules: Collection[Rule]) -> list[str]:
     return [*spelled, "/a/../b"]
 
 
-def sample_refs(rules: Iterable[Rule]) -> list[RefUpdate]:
+def _sample_refs(rules: Iterable[Rule]) -> list[RefUpdate]:
     regexes = {"refs/heads/.*", r".*\.lock(/.*)?"}
     for rule in rules:
         for glob in rule.git_push:
@@ -164,18 +173,18 @@ def sample_refs(rules: Iterable[Rule]) -> list[RefUpdate]:
     return [RefUpdate.named(mark + name) for mark in ("", ":") for name in names]
 
 
-def sample_operations(rules: Iterable[Rule]) -> list[policy_rules.Operation]:
-    named = [policy_rules.Operation.named(pattern) for rule in rules for pattern in rule.graphql]
+def _sample_operations(rules: Iterable[Rule]) -> list[Operation]:
+    named = [Operation.named(pattern) for rule in rules for pattern in rule.graphql]
     found = []
-    for kind in policy_rules.OPERATION_KINDS:
+    for kind in OPERATION_KINDS:
         own = [each for each in named if each.kind == kind]
         for field in _texts(".+", frozenset(_wildcard(each.field) for each in own)):
             arguments = dict.fromkeys([(), *(each.arguments for each in own)])
-            found += [policy_rules.Operation(kind, field, each) for each in arguments]
+            found += [Operation(kind, field, each) for each in arguments]
     return found
 
 
-def sample_content_types(rules: Iterable[Rule]) -> list[str]:
+def _sample_content_types(rules: Iterable[Rule]) -> list[str]:
     regexes = frozenset(_wildcard(glob) for rule in rules for glob in rule.content_types)
     return ["", *(_texts(".+", regexes | {".+/.+"}) if regexes else ())]
 
@@ -185,31 +194,32 @@ def _spare_label(rules: Iterable[Rule]) -> str:
     return next(each for each in ("any" + "x" * n for n in itertools.count()) if each not in labels)
 
 
-def unnamed_host(rules: Iterable[Rule]) -> Host:
+def _unnamed_host(rules: Iterable[Rule]) -> Host:
     """One that only `**` matches."""
     spare = _spare_label(rules)
     return Host(f"{spare}.{spare}")
 
 
-def sample_hosts(rules: Collection[Rule]) -> list[Host]:
+def _sample_hosts(rules: Collection[Rule]) -> list[Host]:
     """Names first, then addresses."""
     spare, names = _spare_label(rules), []
     for rule in rules:
         stars, _, rest = rule.host.partition(".")
         if rule.host != ANY_HOST and not _is_numeric(rule.host):
             names += [f"{spare}.{rest}" if "*" in stars else rule.host]
-            names += [f"{spare}.{spare}.{rest}"] * (stars == "**")
-    names.append(unnamed_host(rules))
+            if stars == "**":
+                names.append(f"{spare}.{spare}.{rest}")
+    names.append(_unnamed_host(rules))
     if any(rule.git_push for rule in rules):  # such a rule also restricts the host's API
         names += [f"api.{name}" for name in names]
-    return [*map(Host, dict.fromkeys(names)), *(Host(each) for each in reachable_addresses(rules))]
+    return [*map(Host, dict.fromkeys(names)), *(Host(each) for each in _reachable_addresses(rules))]
 
 
 def _is_numeric(pattern: str) -> bool:
     return "/" in pattern or ("*" not in pattern and Host(pattern).address is not None)
 
 
-def reachable_addresses(rules: Iterable[Rule]) -> list[Address]:
+def _reachable_addresses(rules: Iterable[Rule]) -> list[Address]:
     ranges = [ip_network(rule.host) for rule in rules if _is_numeric(rule.host)]
     found: dict[object, Address] = {}
     for address in _edges([*ranges, *names.special_ranges()]):
@@ -229,7 +239,7 @@ def _edges(ranges: Sequence[names.Network]) -> Iterator[Address]:
 
 
 _MAX_REQUESTS = 300_000
-_FREEDOM = ("deny", "ask", "allow")
+_STRICTEST_FIRST = ("deny", "ask", "allow")
 
 
 class Excess(msgspec.Struct, frozen=True):
@@ -242,15 +252,23 @@ class Excess(msgspec.Struct, frozen=True):
     def writes(self) -> bool:
         return _writes(self.request)
 
+    @property
+    def place(self) -> str:
+        target = self.rule.target if self.rule else self.request.host
+        return "any host" if target == ANY_HOST else target
+
     def __str__(self) -> str:
         request = self.request
         notes = [f"{'deleting' if ref.deletes else 'pushing'} {ref.name}" for ref in request.refs or ()]
         notes += [":".join([str(each), *each.arguments]) for each in request.operations or ()]
-        notes += ["with GraphQL that cannot be read"] * bool(request.unreadable)
-        notes += [f"with the query {request.target.partition('?')[2]}"] * ("?" in request.target)
-        notes += [f"of type {request.content_type}"] * bool(request.content_type)
-        notes += [f"with a body of {request.size} B"] * bool(request.size)
-        notes += ["as a WebSocket"] * request.upgrade
+        traits = {
+            "with GraphQL that cannot be read": request.unreadable,
+            f"with the query {request.target.partition('?')[2]}": "?" in request.target,
+            f"of type {request.content_type}": request.content_type,
+            f"with a body of {request.size} B": request.size,
+            "as a WebSocket": request.upgrade,
+        }
+        notes += [text for text, applies in traits.items() if applies]
         notes += [f"from {program}" for program, made_it in request.programs if made_it]
         return one_line(", ".join(filter(None, [str(request), *notes, self.detail])))
 
@@ -268,7 +286,7 @@ def excess(policy: Policy, boundary: Policy, also_at: Sequence[Host] = ()) -> It
     `also_at` names hosts to report by name, even if only a wildcard matches them.
     """
     comparison = _Comparison(policy, boundary)
-    for host in dict.fromkeys([*sample_hosts([*policy.rules, *boundary.rules]), *also_at]):
+    for host in dict.fromkeys([*_sample_hosts([*policy.rules, *boundary.rules]), *also_at]):
         yield from comparison.at(host)
 
 
@@ -276,8 +294,8 @@ class _Comparison:
     def __init__(self, policy: Policy, boundary: Policy) -> None:
         # The sensitive mark can be cleared at any time, so it does not count.
         self._policy, self._boundary = policy.at(-math.inf, ()), boundary.at(-math.inf, ())
-        self._addresses = reachable_addresses([*policy.rules, *boundary.rules])
-        self._any_name = unnamed_host(boundary.rules)
+        self._addresses = _reachable_addresses([*policy.rules, *boundary.rules])
+        self._any_name = _unnamed_host(boundary.rules)
 
     def at(self, host: Host) -> list[Excess]:
         rules = [rule for each in (self._policy, self._boundary) for rule in each.rules_at(host, 0).of_host]
@@ -285,7 +303,7 @@ class _Comparison:
         spare = next(port for port in itertools.count(1) if port not in (*named, *WEB_PORTS))
         has_own_80 = any(rule.port in WEB_PORTS for rule in rules)
         found: dict[bool, Excess] = {}
-        for port in (443, *[80] * has_own_80, *named, spare):
+        for port in (443, 80, *named, spare) if has_own_80 else (443, *named, spare):
             if self._policy.rules_at(host, port).opening and not self._same_at(host, port):
                 for programs in _programs(rules):
                     self._search(Request(host, port, programs=programs), rules, found)
@@ -297,7 +315,7 @@ class _Comparison:
         def bearing(policy: Policy, place: Host) -> list[Rule]:
             rules = policy.rules_at(place, port).of_host
             # A rule for every host does not bear on the address that a name leads to.
-            return [_essence(r) for r in rules if place == host or not place.address or r.host != "**"]
+            return [_normalized(r) for r in rules if place == host or not place.address or r.host != "**"]
 
         return all(set(bearing(self._policy, each)) == set(bearing(self._boundary, each)) for each in places)
 
@@ -305,7 +323,7 @@ class _Comparison:
         def check(request: Request) -> None:
             if _writes(request) in found or (ours := self._policy.decide(request)).effect == "deny":
                 return
-            if (detail := self._lack(ours, self._boundary.decide(request), resolving)) is not None:
+            if (detail := self._difference(ours, self._boundary.decide(request), resolving)) is not None:
                 found[_writes(request)] = Excess(request, ours.rule, detail)
 
         resolving = functools.cache(functools.partial(self._address_only_for_us, connection))
@@ -329,11 +347,11 @@ class _Comparison:
         pushes = [
             r for p in (self._policy, self._boundary) for r in p.rules_at(api_less, 443).of_host if r.git_push
         ]
-        paths, refs = sample_paths([*rules, *pushes]), sample_refs(rules)
-        operations = sample_operations(rules)
+        paths, refs = _sample_paths([*rules, *pushes]), _sample_refs(rules)
+        operations = _sample_operations(rules)
         extras = [("", False), ("?service=git-receive-pack", False), ("", True)]
         for (query, upgrade), size, content_type, method, path in itertools.product(
-            extras, [0, 1, *limits], sample_content_types(rules), dict.fromkeys([*methods, *odd]), paths
+            extras, [0, 1, *limits], _sample_content_types(rules), dict.fromkeys([*methods, *odd]), paths
         ):
             request = replace(
                 connection,
@@ -353,7 +371,7 @@ class _Comparison:
             else:
                 yield request
 
-    def _lack(
+    def _difference(
         self, ours: Decision, theirs: Decision, resolving: Callable[[bool, bool], Address | None]
     ) -> str | None:
         """None if `theirs` permits all that `ours` does."""
@@ -362,7 +380,7 @@ class _Comparison:
             return None
         if not request.method and theirs.mode not in ("tunnel", ours.mode):
             return "as a tunnel" if ours.mode == "tunnel" else "as raw TCP"
-        if _FREEDOM.index(ours.effect) > _FREEDOM.index(theirs.effect):
+        if _STRICTEST_FIRST.index(ours.effect) > _STRICTEST_FIRST.index(theirs.effect):
             return "without approval" if theirs.effect == "ask" else ""
         if theirs.max_response is not None and (ours.max_response or math.inf) > theirs.max_response:
             return f"with an answer of over {show_size(theirs.max_response)}"
@@ -389,9 +407,10 @@ def _follows_redirects(decision: Decision) -> bool:
     return bool(decision.rule and decision.rule.registry and decision.request.method in DOWNLOADS)
 
 
-def _essence(rule: Rule) -> Rule:
+def _normalized(rule: Rule) -> Rule:
     """Without what has no bearing on a decision. A preset's rules are read more narrowly than others."""
-    return replace(rule, source="preset:" * rule.source.startswith("preset:"), expires=None, model=False)
+    source = "preset:" if rule.source.startswith("preset:") else ""
+    return replace(rule, source=source, expires=None, model=False)
 
 
 def _programs(rules: list[Rule]) -> Iterator[Programs]:

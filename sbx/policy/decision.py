@@ -116,9 +116,9 @@ def _request(method: str, url: str, refs: list[str]) -> Request:
     target = target if target.startswith("/") else f"/{target}"
     tls = scheme not in ("http", "ws") and port != 80
     if refs:
-        updates = [RefUpdate.named(":" * ref.startswith(":") + ref_glob(ref.lstrip(":"))) for ref in refs]
+        named = (f":{ref_glob(ref.lstrip(':'))}" if ref.startswith(":") else ref_glob(ref) for ref in refs)
         target = f"{target.rstrip('/').removesuffix('/git-receive-pack')}/git-receive-pack"
-        return Request(host, port, "POST", target, tls, refs=tuple(updates))
+        return Request(host, port, "POST", target, tls, refs=tuple(map(RefUpdate.named, named)))
     return Request(host, port, method or "GET", target, tls, upgrade=scheme.startswith("ws"))
 
 

@@ -33,7 +33,7 @@ from sbx.http.urlpaths import PathReadings, read_path
 from sbx.policy import matching, presets
 from sbx.policy.decision import READ_METHODS, Decision, Mode, Request
 from sbx.policy.matching import HostRules, RuleIndex
-from sbx.policy.rules import DOWNLOADS, WEB_PORTS, GitOperation, Rule, git_operation, valid_ref
+from sbx.policy.rules import DOWNLOADS, WEB_PORTS, GitOperation, Rule, git_operation, unexpired, valid_ref
 
 # Requests that make a registry contact another host, and so could carry data to it.
 # They are known by their form, not by the registry's name: a company's mirror serves many kinds of package.
@@ -48,12 +48,12 @@ _GO_PATH = re.compile(
 )
 
 
-def bears_on_modules(rule: Rule) -> bool:
+def _bears_on_modules(rule: Rule) -> bool:
     """Whether it restricts, or opens a host that the user chose."""
     return not rule.opens or not (rule.registry or rule.agent or rule.source in _PUBLIC)
 
 
-def check_relay(
+def _check_relay(
     verdict: Decision,
     matched: Sequence[Rule],
     committed: tuple[str, ...],
@@ -111,12 +111,8 @@ def _may_name_module(path: str) -> bool:
     text = _loosely(path)
     if "@" not in text or "." not in text:
         return False
-    return bool(_GO_MARK.search(text, text.index(".")) or _asks_for_sum(text))
-
-
-def _asks_for_sum(text: str) -> bool:
-    found = re.search(r"[/\\]lookup[/\\;]", text)
-    return bool(found and "@" in text[found.end() :])
+    lookup = re.search(r"[/\\]lookup[/\\;]", text)
+    return bool(_GO_MARK.search(text, text.index(".")) or (lookup and "@" in text[lookup.end() :]))
 
 
 def _origin(path: str) -> Request | None:
@@ -167,12 +163,12 @@ class Policy:
 
     @functools.cached_property
     def _for_modules(self) -> "Policy":
-        return Policy(filter(bears_on_modules, self.rules), name=self.name, selector=self.selector)
+        return Policy(filter(_bears_on_modules, self.rules), name=self.name, selector=self.selector)
 
     def at(self, now: float, sensitive: Sequence[str] | None = None) -> "Policy":
         """Without the rules that have expired by then."""
         return Policy(
-            (rule for rule in self.rules if rule.expires is None or rule.expires > now),
+            unexpired(self.rules, now),
             name=self.name,
             selector=self.selector,
             revision=self.revision,
@@ -232,7 +228,7 @@ class Policy:
     def _relayed(self, verdict: Decision, matched: list[Rule]) -> Decision:
         if verdict.effect == "deny" or not any(rule.registry and not rule.redirect for rule in matched):
             return verdict
-        return check_relay(verdict, matched, self.go_modules, self._for_modules.decide, self.command)
+        return _check_relay(verdict, matched, self.go_modules, self._for_modules.decide, self.command)
 
     def _graphql(
         self, request: Request, host_rules: HostRules, general: list[Rule], limits: list[Rule]
@@ -482,13 +478,13 @@ def _describe(request: Request) -> str:
     return one_line(f"{', '.join(acts)} at {place}", 500)
 
 
-# Briefly allows the URL that a registry redirected a download to.
-
-LIFETIME = 60
-_MAX_ENTRIES = 2000
+REDIRECT_LIFETIME = 60
+_MAX_REDIRECTS = 2000
 
 
 class Redirects:
+    """Briefly allows the URL that a registry redirected a download to."""
+
     def __init__(self) -> None:
         # Keyed by URL. An entry with an empty target allows the connection that the URL needs.
         self._allowed: dict[tuple[Host, int, bool, str], tuple[Rule, float]] = {}
@@ -497,7 +493,7 @@ class Redirects:
 
     def offer(self, decision: Decision, location: str, now: float) -> None:
         request, rule = decision.request, decision.rule
-        if not (decision.allowed and rule and rule.registry and request.method in ("GET", "HEAD")):
+        if not (decision.allowed and rule and rule.registry and request.method in DOWNLOADS):
             return
         origin = f"{'https' if request.tls else 'http'}://{authority(request.host, request.port)}"
         try:
@@ -512,8 +508,8 @@ class Redirects:
         target = (url.path or "/") + (f"?{url.query}" if url.query else "")
         for key in ((host, port, url.scheme == "https", target), (host, port, True, "")):
             self._allowed.pop(key, None)
-            self._allowed[key] = (rule, now + LIFETIME)
-        while len(self._allowed) > _MAX_ENTRIES:
+            self._allowed[key] = (rule, now + REDIRECT_LIFETIME)
+        while len(self._allowed) > _MAX_REDIRECTS:
             del self._allowed[next(iter(self._allowed))]
 
     def allowance(self, request: Request, now: float) -> Rule | None:

@@ -1,4 +1,4 @@
-"""Whether one rule covers one request, and the narrowest rule that would."""
+"""Which rules cover a request, and the narrowest rule that would. No I/O."""
 
 import functools
 from collections import defaultdict
@@ -10,11 +10,20 @@ from msgspec.structs import replace
 
 from sbx.http.names import HOST_LOOPBACK, Address, Host, effective_address
 from sbx.http.urlpaths import PathReadings, as_glob, compiled, index_keys, read_path, wildcard
-from sbx.policy import rules
 from sbx.policy.decision import READ_METHODS, Programs, RefUpdate, Request
-from sbx.policy.rules import ANY_HOST, ANY_PORT, DOWNLOADS, METHOD, WEB_PORTS, GitOperation, Rule, ref_matches
-
-# Finds the few rules that could match a request, at a cost independent of the total number of rules.
+from sbx.policy.rules import (
+    ANY_HOST,
+    ANY_PORT,
+    DOWNLOADS,
+    GRAPHQL_PATH,
+    METHOD,
+    WEB_PORTS,
+    GitOperation,
+    Operation,
+    Rule,
+    covers_operation,
+    ref_matches,
+)
 
 
 class _Node:
@@ -110,6 +119,8 @@ def _lookup(root: _Node, path: str) -> list[Rule]:
 
 
 class RuleIndex:
+    """Finds the few rules that could match a request, at a cost independent of the number of rules."""
+
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._by_host: dict[str, list[Rule]] = defaultdict(list)
         self._prefixes: set[tuple[int, int]] = set()
@@ -258,11 +269,11 @@ def rules_for_endpoint(host_rules: HostRules, path: PathReadings) -> list[Rule]:
     return found
 
 
-def rules_for_operation(limits: list[Rule], operation: rules.Operation | None) -> list[Rule]:
+def rules_for_operation(limits: list[Rule], operation: Operation | None) -> list[Rule]:
     """None stands for a request that cannot be read, which every restriction applies to."""
     if operation is None:
         return [rule if rule.effect == "deny" else replace(rule, limits_only=True) for rule in limits]
-    return [rule for rule in limits if any(rules.covers_operation(each, operation) for each in rule.graphql)]
+    return [rule for rule in limits if any(covers_operation(each, operation) for each in rule.graphql)]
 
 
 def explicitly_allows_write(rule: Rule) -> bool:
@@ -274,10 +285,6 @@ def reaches_private(rule: Rule) -> bool:
     """Whether the rule allows private addresses, by its flag or by naming an address or range."""
     numeric = ":" in rule.host or "/" in rule.host or rule.host.rpartition(".")[2].isdigit()
     return rule.private or (numeric and not rule.limits_only)
-
-
-def is_download(request: Request) -> bool:
-    return request.package_client and request.method in DOWNLOADS and not _carries_more(request)
 
 
 def narrowest(request: Request, operation: GitOperation | None) -> Rule:
@@ -296,14 +303,14 @@ def narrowest(request: Request, operation: GitOperation | None) -> Rule:
         )
     if not request.method:
         return rule
-    if is_download(request):
+    if request.package_client and request.method in DOWNLOADS and not _carries_more(request):
         return replace(rule, methods=DOWNLOADS, registry=True)
     usable = read_path(request.path) and len(request.path) <= 300
     if request.operations:
         # One query field is seldom all that a client needs, and none changes anything.
         named = {"query" if each.kind == "query" else str(each) for each in request.operations[:_MAX_IN_HINT]}
         usual = request.path.endswith("/graphql") or not usable
-        path = rules.GRAPHQL_PATH if usual else as_glob(request.path)
+        path = GRAPHQL_PATH if usual else as_glob(request.path)
         return replace(rule, graphql=tuple(sorted(named)), paths=(path,))
     methods = (request.method,) if METHOD.fullmatch(request.method) else ()
     return replace(rule, methods=methods, paths=(as_glob(request.path),) if usable else ())

@@ -1,6 +1,7 @@
-"""Network rules. Where `everywhere` is true, a call is about the rules that all sandboxes share.
+"""Changing and checking network rules, and answering the requests that wait for approval.
 
-Rules can be added before their sandbox exists.
+Where `everywhere` is true, a call is about the rules that all sandboxes share. Rules can be added before
+their sandbox exists. The HTTP client and the comparison of policies are slow to import, so they load on use.
 """
 
 import contextlib
@@ -10,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx2
 import msgspec
 from msgspec.structs import replace
 
@@ -18,17 +18,15 @@ from sbx.base import events
 from sbx.base.errors import NotFoundError, NotRunningError, SbxError, UsageError
 from sbx.base.text import one_line, some
 from sbx.config.settings import load_settings
-from sbx.http.names import Host, authority, canonical_host, split_authority
-from sbx.http.transports import Transport
-from sbx.policy import containment, presets
+from sbx.http.names import Host, authority, canonical_host, own_addresses, split_authority
+from sbx.policy import package_hosts, presets
 from sbx.policy import store as rules
 from sbx.policy.approvals import HELD_FILE, How, Item, Pending, Traffic, answer_approval, policy_status
-from sbx.policy.containment import TooComplexError
 from sbx.policy.decision import Decision, Request, RequestSpec
 from sbx.policy.engine import Policy
-from sbx.policy.package_hosts import effective, known_registries
+from sbx.policy.package_hosts import effective
 from sbx.policy.rules import WEB_PORTS, Rule, RuleSpec, make_rule, parse_target, split_hosts
-from sbx.sandbox import store
+from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only
 from sbx.secrets import grants
@@ -73,8 +71,7 @@ def in_force(name: str | None, *, everywhere: bool = False) -> Policy:
     if not everywhere:
         return effective(store.existing_or_planned(name))
     stored = rules.read(None)
-    chosen = rules.chosen_presets(stored, rules.PolicyFile())
-    return Policy(stored.rules, revision=stored.revision, presets=chosen).at(time.time())
+    return Policy(stored.rules, revision=stored.revision, presets=rules.presets_of(None)).at(time.time())
 
 
 @forwarded("policy.stored_rules", via="rules")
@@ -98,12 +95,12 @@ def add(
     With `pull_requests`, each target is a GitHub repository, and the rules allow opening one there.
     """
     if lifetime is not None and lifetime <= 0:
-        raise UsageError("a rule cannot last no time at all", "give --for like 30m or 1h")
+        raise UsageError("--for must be longer than zero", "write it like 30m or 1h")
     expires = None if lifetime is None else time.time() + lifetime
     limits, source = limits or RuleSpec(host=""), "global" if everywhere else "sandbox"
     specs = [replace(limits, host=host) for host in split_hosts(list(targets))]
     if pull_requests:
-        specs = [each for spec in specs for each in pull_request_rules(spec)]
+        specs = [each for spec in specs for each in _pull_request_rules(spec)]
     added = [make_rule(spec, deny=deny, source=source, expires=expires) for spec in specs]
     return _add(None if everywhere else store.reserve(name), added)
 
@@ -115,9 +112,14 @@ def accept(name: str | None, suggested: Sequence[Suggestion]) -> AddedRules:
 
 @contextlib.contextmanager
 def _changing(sandbox: SandboxRecord | None) -> Iterator[rules.PolicyFile]:
-    with rules.changing(sandbox) as stored:
+    """The change is recorded first, and is in force when the block ends."""
+    with rules.recorded(sandbox) as stored:
         yield stored
-    if sandbox is None and store.stubs():
+    if sandbox:
+        client.reload(sandbox)
+        return
+    client.reload_all()
+    if store.stubs():
         from sbx.remote.hosts import spread_rules
 
         spread_rules()
@@ -148,11 +150,9 @@ def _connections(added: list[Rule]) -> Iterator[tuple[Rule, Request]]:
 
 
 def _check_tunnels(sandbox: SandboxRecord, added: list[Rule]) -> None:
-    from sbx.secrets.grants import secrets_at
-
     policy = Policy([*added, *effective(sandbox).rules])
     for _, request in _connections(added):
-        if secrets := secrets_at(sandbox, request.host, request.port):
+        if secrets := grants.secrets_at(sandbox, request.host, request.port):
             raise UsageError(
                 f'{request.host} has the secret "{secrets[0]}", and so is never tunnelled',
                 f"leave out --tunnel, or `sbx secret revoke {secrets[0]}`",
@@ -179,7 +179,7 @@ def _warn_if_overruled(sandbox: SandboxRecord, added: list[Rule]) -> None:
         elif rule.effect == "allow" and any(
             each.id == asking for each in policy.rules if each.effect == "ask"
         ):
-            events.warn(f"ask beats allow, so this is still held ({policy.command(f'policy rm {asking}')})")
+            events.warn(f"these requests are still held by --ask ({policy.command(f'policy rm {asking}')})")
 
 
 @forwarded("policy.remove", via="rules")
@@ -228,9 +228,7 @@ def preset_names() -> list[str]:
 
 @forwarded("policy.list_presets", via="rules")
 def list_presets(name: str | None, *, everywhere: bool = False) -> list[PresetInfo]:
-    sandbox = None if everywhere else store.existing_or_planned(name)
-    shared = rules.read_shared(sandbox) if sandbox else rules.read(None)
-    active = rules.chosen_presets(shared, rules.read(sandbox) if sandbox else rules.PolicyFile())
+    active = rules.presets_of(None if everywhere else store.existing_or_planned(name))
     return [
         PresetInfo(each, each in active, presets.read(each).description) for each in sorted(preset_names())
     ]
@@ -244,7 +242,6 @@ def set_presets(name: str | None, wanted: list[str], *, everywhere: bool = False
         stored.presets = chosen
     if sandbox and sandbox.created:  # a new one learns them as it starts
         from sbx.lifecycle.reconcile import builder
-        from sbx.policy import package_hosts
 
         package_hosts.ensure_client_hosts(sandbox, builder)
     return chosen
@@ -254,7 +251,6 @@ def set_presets(name: str | None, wanted: list[str], *, everywhere: bool = False
 def learn(name: str | None) -> dict[str, list[str]]:
     """Read the default hosts of the package clients in a sandbox's presets again. Returns them by client."""
     from sbx.lifecycle.reconcile import builder
-    from sbx.policy import package_hosts
 
     return package_hosts.learn_client_hosts(presets.clients_of(in_force(name).presets), builder)
 
@@ -270,7 +266,8 @@ def prove(name: str | None, boundary: Path) -> list[Counterexample]:
     if not boundary.is_file():
         raise NotFoundError(f"there is no file {boundary}", "give a TOML file that has the form of a preset")
     sandbox = store.existing_or_planned(name)
-    policy, within = effective(sandbox), Policy(presets.rules_in(boundary, known_registries(sandbox)))
+    policy = effective(sandbox)
+    within = Policy(presets.rules_in(boundary, package_hosts.known_registries(sandbox)))
     moments = sorted({rule.expires for rule in policy.rules if rule.expires})
     found = {
         (each.request.host, each.writes): Counterexample(
@@ -288,12 +285,9 @@ def check(name: str | None, url: str, method: str, details: RequestSpec) -> tupl
 
     A URL without a method is a GET. HOST:PORT is a connection.
     """
-    from sbx.http.names import own_addresses
-    from sbx.secrets.grants import secrets_at
-
     request = details.request(method, url)
     sandbox = store.existing_or_planned(name)
-    policy, has_secret = effective(sandbox), bool(secrets_at(sandbox, request.host, request.port))
+    policy, has_secret = effective(sandbox), bool(grants.secrets_at(sandbox, request.host, request.port))
     named = policy.rules_at(request.host, request.port).programs
     programs = tuple((each, (each, True) in request.programs) for each in named)
     request = replace(request, has_secret=has_secret, programs=programs)
@@ -361,7 +355,7 @@ def _ask(sandbox: SandboxRecord, timeout: float) -> tuple[Traffic, list[Item]]:
         return Traffic(sandbox.id, sandbox.name, "no answer", problem=getattr(error, "message", silent)), []
     items = status.items + _held_files(sandbox)
     held, problem = sum(item.state == "held" for item in items), status.problem or traffic.problem
-    return msgspec.structs.replace(traffic, held=held, problem=problem, **status.totals), items
+    return replace(traffic, held=held, problem=problem, **status.totals), items
 
 
 def _held_files(sandbox: SandboxRecord) -> list[Item]:
@@ -391,7 +385,7 @@ def held_patch(request: Pending) -> str:
     from sbx.workspace.sync import held_changes
 
     if request.item.kind != HELD_FILE:
-        raise UsageError(f"{request.item.id} is no change to a file", "`sbx approve --json` describes it")
+        raise UsageError(f"{request.item.id} is not a change to a file", "`sbx approve --json` describes it")
     return held_changes.patch(store.require(request.sandbox_id), request.item.id)
 
 
@@ -402,7 +396,7 @@ def answer(request: Pending, how: How) -> bool:
         from sbx.workspace.sync import held_changes
 
         if how == "always":
-            raise UsageError("each change to a file is approved by itself", "leave out --always")
+            raise UsageError("changes to files are approved one at a time", "leave out --always")
         held_changes.answer(store.require(request.sandbox_id), request.item.id, how == "once")
         return True
     return answer_approval(store.require(request.sandbox_id), request.item.id, how)
@@ -413,7 +407,7 @@ def answer(request: Pending, how: How) -> bool:
 _QUERY = "query($owner: String!, $name: String!) { repository(owner: $owner, name: $name) { id } }"
 
 
-def pull_request_rules(spec: RuleSpec) -> list[RuleSpec]:
+def _pull_request_rules(spec: RuleSpec) -> list[RuleSpec]:
     """`spec.host` is the repository. If `spec` allows pushes to it, it is among the rules."""
     host, port, path = parse_target(spec.host)
     named = re.fullmatch(r"/([\w-]+)/(\.?[\w-][\w.-]*?)(?:\.git)?/?", path, re.ASCII)
@@ -441,6 +435,10 @@ def pull_request_rules(spec: RuleSpec) -> list[RuleSpec]:
 
 def _node_id(host: str, port: int, path: str, owner: str, name: str) -> str:
     """GraphQL names a repository only by this. The API answers nobody who has no token."""
+    import httpx2
+
+    from sbx.http.transports import Transport
+
     usable = [
         each
         for each in secret_store.stored().values()
@@ -451,8 +449,8 @@ def _node_id(host: str, port: int, path: str, owner: str, name: str) -> str:
         raise SbxError(f"looking up {owner}/{name} needs a secret for {host}", f"sbx secret set {flags}")
     secret = usable[0]
     try:
-        with httpx2.Client(transport=Transport(load_settings().network), timeout=30) as client:
-            answer = client.post(
+        with httpx2.Client(transport=Transport(load_settings().network), timeout=30) as http:
+            answer = http.post(
                 f"https://{authority(host, port)}{path}",
                 json={"query": _QUERY, "variables": {"owner": owner, "name": name}},
                 headers={"authorization": f"Bearer {secret_store.read(secret)}"},
@@ -474,19 +472,21 @@ _MOST_WRITES = 10
 
 def describe_openings(before: Policy, after: Policy, secrets: Sequence[Secret]) -> list[str]:
     """Writes come first. Empty if nothing is opened."""
+    from sbx.policy.containment import TooComplexError, excess
+
     bound = [
         Host(each.rpartition(":")[0].replace("**", "*").replace("*", "any"))
         for s in secrets
         for each in s.binding.hosts
     ]
     try:
-        found = list(containment.excess(after, before, bound))
+        found = list(excess(after, before, bound))
     except TooComplexError as error:
-        return [f"more than can be worked out: {error.message}"]
+        return [f"more than sbx can list: {error.message}"]
     # A new range of addresses is new for every name too, which is not worth a line each.
     found = [each for each in found if "name leads to" not in each.detail or each.rule not in before.rules]
     writes, reads = (
-        {_place(each): each for each in reversed(found) if each.writes == wanted} for wanted in (True, False)
+        {each.place: each for each in reversed(found) if each.writes == wanted} for wanted in (True, False)
     )
     places = sorted(writes)
     lines = [f"WRITES to {place}, such as {writes[place]}" for place in places[:_MOST_WRITES]]
@@ -501,8 +501,3 @@ def describe_openings(before: Policy, after: Policy, secrets: Sequence[Secret]) 
     if places := sorted(reads.keys() - writes.keys()):
         lines.append(f"reads from {some(places)}, such as {reads[places[0]]}")
     return lines
-
-
-def _place(found: containment.Excess) -> str:
-    target = found.rule.target if found.rule else found.request.host
-    return "any host" if target == "**" else target

@@ -1,6 +1,6 @@
-"""Asks the host user's package clients which registries they use.
+"""Asks the host user's package clients which registries they use, and gives a guest the same settings.
 
-Each runs in an empty folder, with no workspace on its PATH, so that a project cannot influence the result.
+A client runs in an empty folder, with no workspace on its PATH, so a project cannot influence the result.
 """
 
 import ast

@@ -1,4 +1,8 @@
-"""Finding a sandbox's package hosts, from its image and from the host's clients."""
+"""Finds out where a sandbox may download packages from.
+
+There are three sources: the registries that the host's clients and the image use, the default hosts inside
+other package clients, and the Go modules that the user's own commits name.
+"""
 
 import contextlib
 import hashlib
@@ -25,8 +29,7 @@ from sbx.policy import presets
 from sbx.policy import store as rules
 from sbx.policy.engine import Policy
 from sbx.policy.presets import CommittedModules, Registries
-from sbx.sandbox import client as control
-from sbx.sandbox import store
+from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
 from sbx.sandbox.step import Builder
@@ -78,13 +81,13 @@ def first_files(sandbox: SandboxRecord) -> dict[str, str]:
     return package_clients.default_sources(_image_defaults(sandbox), _suite(sandbox))
 
 
-def wanted(sandbox: SandboxRecord) -> bool:
-    return presets.discovers(rules.chosen_presets(rules.read_shared(sandbox), rules.read(sandbox)))
+def _discovers(sandbox: SandboxRecord) -> bool:
+    return any(each.discover for each in presets.expand(rules.presets_of(sandbox)).values())
 
 
 def known_registries(sandbox: SandboxRecord) -> Registries:
     """Those that it would get, if it has not started yet."""
-    if not Registries.file(sandbox).exists() and wanted(sandbox):
+    if not Registries.file(sandbox).exists() and _discovers(sandbox):
         return find(sandbox)
     return Registries.of(sandbox)
 
@@ -95,45 +98,56 @@ def effective(sandbox: SandboxRecord) -> Policy:
 
 def current(sandbox: SandboxRecord, afresh: bool) -> Registries:
     """The package hosts of a running sandbox: found at each start, and the same until the next."""
-    path = Registries.file(sandbox)
-    stored = Registries.load_or_new(path)
-    if (path.exists() and not afresh) or not wanted(sandbox):
+    stored, is_stored = Registries.of(sandbox), Registries.file(sandbox).exists()
+    if (is_stored and not afresh) or not _discovers(sandbox):
         return stored
     found = find(sandbox)
-    if found != stored or not path.exists():
-        found.save(path)
+    if found != stored or not is_stored:
+        found.store(sandbox)
     return found
 
 
 # Learning the default hosts of package clients, once for each user, in a guest that has no project.
 
-_TIMEOUT = 900
+_LEARN_TIMEOUT = 900
+_RETRY_AFTER = 3600
+
+
+def _unlearned(names: Sequence[str]) -> list[str]:
+    current = {
+        name
+        for name, found in presets.learned_hosts().items()
+        if name in names
+        and found.digest == presets.known_clients()[name].digest
+        and (found.targets or time.time() - found.time < _RETRY_AFTER)
+    }
+    return [name for name in names if name not in current]
 
 
 def ensure_client_hosts(sandbox: SandboxRecord, builder: Builder) -> None:
     """Learn what the sandbox's presets lack. A failure is only a warning: those hosts stay closed."""
     try:
-        wanted = presets.clients_of(rules.chosen_presets(rules.read_shared(sandbox), rules.read(sandbox)))
-        if not presets.unlearned_clients(wanted, time.time()):
+        wanted = presets.clients_of(rules.presets_of(sandbox))
+        if not _unlearned(wanted):
             return
-        with _alone():
-            if missing := presets.unlearned_clients(wanted, time.time()):
+        with _learning_lock():
+            if missing := _unlearned(wanted):
                 _learn(missing, builder)
     except SbxError as error:
         events.warn(f"the hosts of package clients are not known: {error.message}")
     else:
-        control.reload(sandbox)
+        client.reload(sandbox)
 
 
 def learn_client_hosts(names: Sequence[str], builder: Builder) -> dict[str, list[str]]:
     if names:
-        with _alone():
+        with _learning_lock():
             _learn(names, builder)
-        control.reload_all()
+        client.reload_all()
     return {name: presets.learned_hosts()[name].targets for name in names}
 
 
-def _alone() -> AbstractContextManager[None]:
+def _learning_lock() -> AbstractContextManager[None]:
     def waiting() -> None:
         events.notice("Waiting for another sbx to learn the hosts of package clients...")
 
@@ -145,9 +159,9 @@ def _learn(names: Sequence[str], builder: Builder) -> None:
     found, why = _read(names, builder)
     have = presets.learned_hosts()
     for name in names:
-        client = presets.known_clients()[name]
-        targets = client.targets(found.get(name, [])) or (have[name].targets if name in have else [])
-        have[name] = presets.Learned(client.digest, time.time(), targets)
+        known = presets.known_clients()[name]
+        targets = known.targets(found.get(name, [])) or (have[name].targets if name in have else [])
+        have[name] = presets.Learned(known.digest, time.time(), targets)
     presets.LearnedHosts(clients=have).save(presets.learned_path())
     if failed := [name for name in names if not found.get(name)]:
         events.warn(
@@ -166,7 +180,7 @@ def _read(names: Sequence[str], builder: Builder) -> tuple[dict[str, list[str]],
                 ["python3", "-c", script, wanted],
                 user="root",
                 cwd="/",
-                timeout=_TIMEOUT,
+                timeout=_LEARN_TIMEOUT,
                 helper="learn",
             )
         except SbxError as error:
@@ -179,28 +193,23 @@ def _read(names: Sequence[str], builder: Builder) -> tuple[dict[str, list[str]],
         return {}, why
 
 
-# The modules that a go.mod, a go.sum or a go.work names.
-
-NAMES = ("go.mod", "go.sum", "go.work", "go.work.sum")
-
-# Each line that names a module to download, in any of these files, has a version after it.
-_VERSIONED = re.compile(
-    r"""(?<![^\s"(>])([a-z0-9-]+\.[a-z0-9.-]+(?:/[\w.~+-]+)*)"?[ \t]+"?v[0-9]""", re.ASCII
-)
-
-
-def modules_in(text: str) -> set[str]:
-    """Without a major version, so that an upgrade is the same module."""
-    named = _VERSIONED.findall(re.sub("//.*", "", text))
-    return {re.sub(r"/v[0-9]+$", "", each) for each in named}
-
-
 # Finding the Go modules that the user's own commits name.
 # An agent commits under the user's name. So a commit counts only if it is older than the sandbox, and a
 # module does not count if it arrived while the guest of another sandbox could write to the project.
 
 _GIT_TIMEOUT = 30
 _MAX_BYTES = 64 << 20
+_GO_FILES = ("go.mod", "go.sum", "go.work", "go.work.sum")
+# Each line that names a module to download, in any of these files, has a version after it.
+_VERSIONED = re.compile(
+    r"""(?<![^\s"(>])([a-z0-9-]+\.[a-z0-9.-]+(?:/[\w.~+-]+)*)"?[ \t]+"?v[0-9]""", re.ASCII
+)
+
+
+def _modules_in(text: str) -> set[str]:
+    """Without a major version, so that an upgrade is the same module."""
+    named = _VERSIONED.findall(re.sub("//.*", "", text))
+    return {re.sub(r"/v[0-9]+$", "", each) for each in named}
 
 
 class LeftBehind(Document):
@@ -232,13 +241,9 @@ def note_removal(sandbox: SandboxRecord) -> None:
         return
     with contextlib.suppress(SbxError, OSError):
         git_dir = git.locate(sandbox.project)
-        head = git_dir and git.Git(git_dir).maybe("rev-parse", "-q", "--verify", "HEAD")
-        if (
-            git_dir
-            and head
-            and (found := _named_in(git.Git(git_dir), head))
-            and (found := found - _known(sandbox))
-        ):
+        if not git_dir or not (head := git.Git(git_dir).maybe("rev-parse", "-q", "--verify", "HEAD")):
+            return
+        if (named := _named_in(git.Git(git_dir), head)) and (found := named - _known(sandbox)):
             with LeftBehind.edit(_left_behind()) as left:
                 left.projects[sandbox.project] = sorted(found.union(left.projects.get(sandbox.project, ())))
 
@@ -263,7 +268,7 @@ def _named_in(repository: git.Git, commit: str) -> set[str]:
     )
     lines = (line.partition(" ") for line in listing.decode(errors="replace").split("\n")[1:-1])
     ids = {path: name for name, _, path in lines}
-    files = [path for path in ids if posixpath.basename(path) in NAMES]
+    files = [path for path in ids if posixpath.basename(path) in _GO_FILES]
     needed = {"": ids.get("", "")} if files else {}
     for path in files:
         while path and path in ids:
@@ -280,7 +285,7 @@ def _named_in(repository: git.Git, commit: str) -> set[str]:
 
     if not all(map(is_linked, needed)):
         raise _damaged(commit)
-    return {each for path in files for each in modules_in(contents[ids[path]].decode("latin-1"))}
+    return {each for path in files for each in _modules_in(contents[ids[path]].decode("latin-1"))}
 
 
 def _verified(repository: git.Git, names: list[str]) -> dict[str, bytes]:

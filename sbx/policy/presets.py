@@ -1,4 +1,7 @@
-"""Presets: named sets of rules, shipped with sbx or in the user's `presets` folder."""
+"""Presets: named sets of rules, shipped with sbx or in the user's `presets` folder.
+
+No shipped preset names a package registry. Those come from the documents here, which `package_hosts` writes.
+"""
 
 import functools
 import hashlib
@@ -19,10 +22,9 @@ from sbx.http.names import split_authority
 from sbx.http.urlpaths import as_glob
 from sbx.policy.rules import WEB_PORTS, Rule, RuleSpec, make_rule
 
-# The default hosts of package clients, as they were read from the clients themselves.
+DEFAULT = "packages"
 
 _MAX_HOSTS = 8
-_RETRY_AFTER = 3600
 _PLACE = re.compile(r"((?:[a-z0-9][a-z0-9-]*\.)*([a-z0-9][a-z0-9-]*\.[a-z]{2,}))((?:/\w[\w-]*)*)", re.ASCII)
 
 
@@ -58,6 +60,8 @@ class Learned(msgspec.Struct):
 
 
 class LearnedHosts(Document):
+    """The default hosts of package clients, as they were read from the clients themselves."""
+
     clients: dict[str, Learned] = {}
 
 
@@ -76,25 +80,6 @@ def learned_hosts() -> dict[str, Learned]:
     except SbxError:  # it is only a cache
         return {}
 
-
-def unlearned_clients(names: Iterable[str], now: float) -> list[str]:
-    have = learned_hosts()
-
-    def is_current(name: str) -> bool:
-        found = have.get(name)
-        same = found is not None and found.digest == known_clients()[name].digest
-        return bool(found and same and (found.targets or now - found.time < _RETRY_AFTER))
-
-    return [name for name in names if not is_current(name)]
-
-
-def client_rules(names: Iterable[str], source: str) -> list[Rule]:
-    have = learned_hosts()
-    targets = dict.fromkeys(target for name in names if name in have for target in have[name].targets)
-    return [make_rule(RuleSpec(host=target, registry=True), source=source) for target in targets]
-
-
-# A sandbox's stored package registries, and the read-only rules that allow them.
 
 _NPM_AUDITS = ("/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick")
 
@@ -141,9 +126,6 @@ class Registries(SandboxDocument):
         return list(dict.fromkeys(rules))
 
 
-DEFAULT = "packages"
-
-
 class Preset(Section):
     description: str = ""
     include: list[str] = []
@@ -188,14 +170,6 @@ def expand(names: Sequence[str]) -> dict[str, Preset]:
     return found
 
 
-def discovers(names: Sequence[str]) -> bool:
-    return any(preset.discover for preset in expand(names).values())
-
-
-def _in_file(path: Path, error: BadValueError) -> SbxError:
-    return located(read_text(path), error, path)
-
-
 def clients_of(names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(name for preset in expand(names).values() for name in preset.clients))
 
@@ -215,22 +189,25 @@ def rules_in(path: Path, registries: Registries) -> list[Rule]:
     return _own_rules(preset, path, registries) + rules_of(preset.include, registries)
 
 
-def _as_registry(written: str | RuleSpec) -> RuleSpec:
-    return replace(RuleSpec(host=written) if isinstance(written, str) else written, registry=True)
-
-
 def _own_rules(preset: Preset, path: Path, registries: Registries) -> list[Rule]:
     rules, source = [], f"preset:{path.stem}"
     for key in ("allow", "deny", "registry"):
         for at, written in enumerate(getattr(preset, key)):
+            spec = RuleSpec(host=written) if isinstance(written, str) else written
+            if key == "registry":
+                spec = replace(spec, registry=True)
             try:
-                spec = _as_registry(written) if key == "registry" else written
                 rules.append(make_rule(spec, source=source, deny=key == "deny"))
             except SbxError as error:
-                raise _in_file(path, BadValueError((key, at), error.message, error.hint)) from None
+                bad = BadValueError((key, at), error.message, error.hint)
+                raise located(read_text(path), bad, path) from None
     if preset.discover:
         rules += registries.rules(source)
-    return rules + (client_rules(preset.clients, source) if preset.clients else [])
+    learned = learned_hosts() if preset.clients else {}
+    targets = dict.fromkeys(
+        each for name in preset.clients if name in learned for each in learned[name].targets
+    )
+    return rules + [make_rule(RuleSpec(host=each, registry=True), source=source) for each in targets]
 
 
 def checked(words: Sequence[str]) -> list[str]:

@@ -1,10 +1,10 @@
-"""Rules as users write them, and the canonical form in which they are stored and matched."""
+"""Rules as users write them, and the canonical form in which they are stored and matched. No I/O."""
 
 import hashlib
 import operator
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from ipaddress import ip_network
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import unquote
@@ -63,7 +63,7 @@ def covers_operation(pattern: str, operation: Operation) -> bool:
     )
 
 
-# Recognises git operations in HTTP requests.
+# Git operations and refs, as rules name them and as HTTP requests show them.
 
 _ENDPOINT = re.compile(r"(.*?)/(info/refs|git-upload-pack|git-receive-pack|info/lfs/objects/batch)/?")
 _BAD_REF = re.compile(r"[\x00-\x20\x7f\ud800-\udfff~^:?\[\\]|\.\.|@\{|//|/\.|\.lock(?:/|$)|[/.]$")
@@ -117,6 +117,8 @@ def ref_matches(glob: str, name: str) -> bool:
     """As in a refspec, `*` crosses slashes."""
     return wildcard(glob.split("*"), name)
 
+
+# Rules.
 
 Effect = Literal["allow", "ask", "deny"]
 
@@ -358,6 +360,10 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
         return shlex.join(["deny" if self.effect == "deny" else "allow", self.target, *self.flags()])
 
 
+def unexpired(rules: Iterable[Rule], now: float) -> list[Rule]:
+    return [rule for rule in rules if rule.expires is None or rule.expires > now]
+
+
 def split_hosts(words: list[str]) -> list[str]:
     """`a.example,b.example` is two rules. A comma in a path stays."""
     parts = [part.strip() for word in words for part in re.split(r",(?=\s*[a-z]+://)", word)]
@@ -425,7 +431,7 @@ def _paths(spec: RuleSpec, prefix: str, written: tuple[str, ...]) -> tuple[str, 
         globs = [repository_key(each) for each in globs]
     if prefix and not globs[0].endswith("/**"):
         globs = [f"{globs[0].rstrip('/')}/**"]
-    return tuple(dict.fromkeys(globs or [GRAPHQL_PATH] * bool(spec.graphql)))
+    return (GRAPHQL_PATH,) if spec.graphql and not globs else tuple(dict.fromkeys(globs))
 
 
 def _canonical(field: RuleField, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The policy in force for a running sandbox, and the record of what it decided."""
+"""The policy in force for a running sandbox: it decides, asks the user where a rule says so, and records."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -21,11 +21,10 @@ from sbx.policy import package_hosts, presets, store
 from sbx.policy.approvals import (
     MAX_LISTED,
     Answer,
-    Approval,
-    ApprovalQueue,
     How,
     Item,
     PolicyStatus,
+    RequestList,
     action_of,
     answer_approval,
     digest_of,
@@ -39,7 +38,14 @@ from sbx.policy.rules import Rule
 from sbx.sandbox.server import answers
 from sbx.vm.service import Context, Service
 
-# Decisions and outcomes as the audit trail holds them. No body, header or query gets here.
+log = logging.getLogger(__name__)
+
+MAX_HELD = 64
+POLL_INTERVAL = 2
+_RULES_CHANGED = "the rules changed meanwhile"
+# Seconds between two notifications of a kind, so that a guest cannot flood the screen.
+_MIN_INTERVAL = {"held": 3, "denied": 60}
+_TITLES = {"held": "waits for your approval", "denied": "was refused a request"}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,7 +53,8 @@ def _id_of(rule: Rule) -> str:
     return rule.id
 
 
-def decision_record(decision: Decision) -> dict[str, Any]:
+def _decision_record(decision: Decision) -> dict[str, Any]:
+    """As the audit trail holds it, with no body, header or query."""
     request, rule = decision.request, decision.rule
     fields: dict[str, Any] = {"decision": decision.effect, "host": str(request.host), "port": request.port}
     if request.method:
@@ -69,53 +76,27 @@ def decision_record(decision: Decision) -> dict[str, Any]:
         fields["package_client"] = True
     if rule:
         fields["rule"], fields["source"] = _id_of(rule), rule.source
-    if decision.reason:
-        fields["reason"] = decision.reason
-    if decision.hint:
-        fields["hint"] = decision.hint
-    if decision.approval:
-        fields["approval"] = decision.approval
-    if decision.audited:
-        fields["audited"] = True
+    for name in ("reason", "hint", "approval", "audited"):
+        if value := getattr(decision, name):
+            fields[name] = value
     return fields
-
-
-def outcome_record(number: int, decision: Decision, outcome: dict[str, Any]) -> dict[str, Any]:
-    fields = {"request": number, "host": str(decision.request.host)}
-    fields |= {name: value for name, value in outcome.items() if value is not None}
-    if error := outcome.get("error"):
-        fields["error"] = one_line(str(error), 300)
-    if duration := outcome.get("duration"):
-        fields["duration"] = int(duration * 10_000) / 10_000
-    return fields
-
-
-# Desktop notifications, where there is a desktop.
-
-log = logging.getLogger(__name__)
-
-# Seconds between two notifications of a kind, so that a guest cannot flood the screen.
-_MIN_INTERVAL = {"held": 3, "denied": 60}
 
 
 class Notifier:
+    """Desktop notifications, where there is a desktop."""
+
     def __init__(self, context: Context) -> None:
         self.context = context
         self._last: dict[str, float] = {}
 
-    def held(self, item: Item) -> None:
-        self._show("held", f'"{self.context.sandbox.name}" waits for your approval', item)
-
-    def denied(self, item: Item) -> None:
-        self._show("denied", f'"{self.context.sandbox.name}" was refused a request', item)
-
-    def _show(self, kind: str, title: str, item: Item) -> None:
+    def show(self, item: Item) -> None:
         if not self.context.settings.approvals.notify or not os.environ.get("DBUS_SESSION_BUS_ADDRESS"):
             return
-        if time.monotonic() - self._last.get(kind, -math.inf) >= _MIN_INTERVAL[kind]:
-            self._last[kind] = time.monotonic()
+        if time.monotonic() - self._last.get(item.state, -math.inf) >= _MIN_INTERVAL[item.state]:
+            self._last[item.state] = time.monotonic()
             import html
 
+            title = f'"{self.context.sandbox.name}" {_TITLES[item.state]}'
             # Notification servers read the body as markup.
             body = f"{html.escape(item.summary[:200], quote=False)}\nsbx approve {item.id}"
             self.context.spawn(asyncio.to_thread(_send, title, body))
@@ -135,33 +116,45 @@ def _send(title: str, body: str) -> None:
         log.info("no desktop notification: %s", error)
 
 
-# Holding actions until the user answers, and taking those answers.
+class Approval(NamedTuple):
+    """Every field must match when the action is retried. It can be used once, and expires soon."""
 
-MAX_HELD = 64
-RULES_CHANGED = "the rules changed meanwhile"
+    digest: str
+    revision: int
+    policy: str
+    generation: int
 
 
 class Approvals:
+    """Holds actions until the user answers."""
+
     def __init__(self, context: Context, current: Callable[[], Policy]) -> None:
         self.context = context
-        self.ledger = ApprovalQueue()
+        self.listed = RequestList()
+        # Those that wait for a retry, each with its item's id and its expiry.
+        self.approved: dict[Approval, tuple[str, float]] = {}
         self._current = current
-        self._held: dict[str, asyncio.Future[Answer]] = {}
-        self._always: dict[str, Callable[[], None]] = {}
+        self.held: dict[str, asyncio.Future[Answer]] = {}
+        # By item, what the answer "always" does.
+        self.always: dict[str, Callable[[], None]] = {}
         self._requests: dict[str, Request] = {}
         self._notifier = Notifier(context)
 
-    def _bound(self, digest: str) -> Approval:
+    def approval_for(self, digest: str) -> Approval:
         policy = self._current()
         return Approval(digest, policy.revision, policy.digest, self.context.generation)
 
-    def is_approved(self, digest: str) -> bool:
-        return self.ledger.is_approved(self._bound(digest), time.time())
+    def is_approved(self, approval: Approval) -> bool:
+        now = time.time()
+        self.approved = {key: entry for key, entry in self.approved.items() if entry[1] > now}
+        return approval in self.approved
+
+    def clear_approvals(self) -> None:
+        self.approved.clear()
 
     def keep_for_retry(self, item: Item) -> None:
-        self.ledger.approve(
-            self._bound(item.digest), item.id, time.time() + self.context.settings.approvals.valid_for
-        )
+        approval = self.approval_for(item.digest)
+        self.approved[approval] = (item.id, time.time() + self.context.settings.approvals.valid_for)
 
     async def ask(
         self,
@@ -171,76 +164,72 @@ class Approvals:
         always: Callable[[], None] | None,
         about: Decision | None = None,
     ) -> Answer:
-        digest, summary, reason = (
-            digest_of(kind, action),
-            one_line(summary, 600),
-            about.reason if about else "",
-        )
-        if name := self.ledger.consume(self._bound(digest), time.time()):
+        digest, summary = digest_of(kind, action), one_line(summary, 600)
+        approval = self.approval_for(digest)
+        if self.is_approved(approval):
+            name, _ = self.approved.pop(approval)
             self.context.audit.record("approval", id=name, event="used", digest=digest, summary=summary)
             return Answer(True, "approved", name)
-        if len(self._held) >= MAX_HELD:
+        if len(self.held) >= MAX_HELD:
             return Answer(False, f"{MAX_HELD} requests are already waiting for approval", "")
-        for earlier in [each for each in self.ledger.items.values() if each.digest == digest]:
+        for earlier in [each for each in self.listed.items.values() if each.digest == digest]:
             if earlier.state != "held":
-                self.ledger.close(earlier)
-        item = self.ledger.open(
+                self.listed.close(earlier)
+        reason = about.reason if about else ""
+        item = self.listed.open(
             "held", kind=kind, summary=summary, reason=reason, digest=digest, time=time.time()
         )
-        self._always = {name: act for name, act in self._always.items() if name in self.ledger.items}
+        self.always = {name: act for name, act in self.always.items() if name in self.listed.items}
         if always:
-            self._always[item.id] = always
+            self.always[item.id] = always
         if about:
             self._requests[item.id] = about.request
             # Shown to the user first, since "always" allows everything that the rule matches.
             if (rule := about.rule) and (rule.effect, rule.source) == ("ask", "sandbox"):
                 item.remedy = replace(rule, effect="allow")
-        waiter = self._held[item.id] = asyncio.get_running_loop().create_future()
+        waiter = self.held[item.id] = asyncio.get_running_loop().create_future()
         timeout = self.context.settings.approvals.timeout
         try:
             self.context.audit.record("approval-request", id=item.id, of=kind, digest=digest, summary=summary)
             self.context.emit("approval-request", id=item.id, kind=kind, summary=summary)
-            self._notifier.held(item)
+            self._notifier.show(item)
             await asyncio.wait([waiter], timeout=timeout)
             late = f"no answer came within {show_duration(timeout)}; `sbx approve {item.id}`, then try again"
             return waiter.result() if waiter.done() else Answer(False, late, item.id)
         finally:
-            del self._held[item.id]
+            del self.held[item.id]
             self._requests.pop(item.id, None)
             item.state = "unanswered"
 
     def denied(self, decision: Decision) -> None:
         request = decision.request
-        if self.ledger.repeat(decision, time.time()):
+        if self.listed.repeat(decision, time.time()):
             return
         # The proxy also refuses requests for reasons that no approval or rule can change.
         by_rules = self._current().decide(request).reason == decision.reason
         whole = by_rules and decision.remedy and request.method and request.size == 0
         digest = digest_of("egress", action_of(request, "")) if whole else ""
-        item = self.ledger.denial(decision, digest, time.time())
+        item = self.listed.denial(decision, digest, time.time())
         if by_rules:
             self._requests[item.id] = request
         if len(self._requests) > 2 * MAX_LISTED:
-            self._requests = {k: v for k, v in self._requests.items() if k in self.ledger.items}
+            self._requests = {k: v for k, v in self._requests.items() if k in self.listed.items}
         where = {"host": request.host, "port": request.port, "method": request.method}
         path = one_line(request.path, 500)
         self.context.emit("denial", id=item.id, **where, path=path, reason=item.reason, hint=item.hint)
-        self._notifier.denied(item)
+        self._notifier.show(item)
 
     def find(self, name: str) -> Item:
-        if name not in self.ledger.items:
+        if name not in self.listed.items:
             raise NotFoundError(
-                f"nothing waits under the id {name!r} any more", "`sbx approve` lists what does"
+                f"no request has the id {name!r} any more", "`sbx approve` lists the requests"
             )
-        return self.ledger.items[name]
-
-    def always(self, item: Item) -> Callable[[], None] | None:
-        return self._always.get(item.id)
+        return self.listed.items[name]
 
     def resolve(self, item: Item, approved: bool, reason: str) -> bool:
         """Returns whether the request was still waiting."""
-        self.ledger.close(item)
-        waiter = self._held.get(item.id)
+        self.listed.close(item)
+        waiter = self.held.get(item.id)
         if waiter is None or waiter.done():
             return False
         waiter.set_result(Answer(approved, reason, item.id))
@@ -249,24 +238,17 @@ class Approvals:
     def reconsider(self) -> None:
         """After a policy change, drop the held requests that a rule now decides, and outdated denials."""
         policy = self._current()
-        self.ledger.clear_approvals()
-        for item in list(self.ledger.items.values()):
+        self.clear_approvals()
+        for item in list(self.listed.items.values()):
             if request := self._requests.get(item.id):
                 effect = policy.decide(request).effect
                 if effect != ("ask" if item.state == "held" else "deny"):
-                    self.resolve(item, False, RULES_CHANGED)
+                    self.resolve(item, False, _RULES_CHANGED)
 
     def end(self) -> None:
-        for item in list(self.ledger.items.values()):
+        for item in list(self.listed.items.values()):
             self.resolve(item, False, "the sandbox was stopped or resumed meanwhile")
-        self.ledger.clear_approvals()
-
-    @property
-    def waiting(self) -> int:
-        return len(self._held)
-
-
-_POLL_INTERVAL = 2
+        self.clear_approvals()
 
 
 class PolicyService(Service):
@@ -284,8 +266,8 @@ class PolicyService(Service):
         self._approvals = Approvals(context, lambda: self.current)
         self._totals = dict.fromkeys(("allowed", "denied", "sent", "received"), 0)
         self._own: frozenset[Address] = frozenset()
-        self._vetted: set[object] = set()
-        self._vetted_until = 0.0
+        self._checked: set[object] = set()
+        self._checked_until = 0.0
 
     async def prepare(self, adopting: bool) -> None:
         sandbox = self.context.sandbox
@@ -354,7 +336,7 @@ class PolicyService(Service):
                 await self._configure_package_clients()
 
     async def release(self) -> None:
-        self._bound, self._vetted = False, set()
+        self._bound, self._checked = False, set()
         self._approvals.end()
         self._redirects = Redirects()
 
@@ -364,7 +346,7 @@ class PolicyService(Service):
             self.context.audit.flush()
 
     def busy(self) -> bool:
-        return self._approvals.waiting > 0
+        return bool(self._approvals.held)
 
     def _load(self) -> None:
         # Not in a thread, so that no sensitive mark or approval can come between loading and applying.
@@ -377,7 +359,7 @@ class PolicyService(Service):
     def _apply(self, policy: Policy, event: str) -> None:
         if {rule for rule in self._policy.rules if rule.registry} - set(policy.rules):
             self._redirects = Redirects()
-        self._policy, self._vetted = policy, set()
+        self._policy, self._checked = policy, set()
         self._approvals.reconsider()
         # Later, so that a watcher never runs in the middle of its own call to this service.
         asyncio.get_running_loop().call_soon(self._notify_watchers)
@@ -404,7 +386,7 @@ class PolicyService(Service):
 
     async def _poll(self) -> None:
         while True:
-            await asyncio.sleep(min(_POLL_INTERVAL, max(self.current.expires - time.time(), 0.01)))
+            await asyncio.sleep(min(POLL_INTERVAL, max(self.current.expires - time.time(), 0.01)))
             with contextlib.suppress(SbxError):
                 self.context.audit.flush(overdue=True)
             # Catches manual edits, and commands that were interrupted before they asked for a reload.
@@ -442,9 +424,10 @@ class PolicyService(Service):
             return Decision(request, "deny", reason, self._policy.command("policy ls"))
         decision = self.current.decide(request, self._redirects.allowance(request, time.monotonic()))
         # A denial that the user approved comes back as a question, which `approve` answers at once.
-        if decision.remedy and request.size == 0 and self._approvals.ledger.has_approvals:
-            approved = self._approvals.is_approved(digest_of("egress", action_of(request, "")))
-            return replace(decision, effect="ask") if approved else decision
+        if decision.remedy and request.size == 0 and self._approvals.approved:
+            approval = self._approvals.approval_for(digest_of("egress", action_of(request, "")))
+            if self._approvals.is_approved(approval):
+                return replace(decision, effect="ask")
         return decision
 
     def recheck(self, decision: Decision) -> Decision:
@@ -464,14 +447,14 @@ class PolicyService(Service):
     def check_address(self, decision: Decision, address: Address | str) -> Decision:
         policy, request = self.current, decision.request
         # Cached for a second, since every request on a connection repeats the same check.
-        if (now := time.monotonic()) > self._vetted_until:
-            self._vetted, self._own, self._vetted_until = set(), names.own_addresses(), now + 1
+        if (now := time.monotonic()) > self._checked_until:
+            self._checked, self._own, self._checked_until = set(), names.own_addresses(), now + 1
         question = (request.host, request.port, address, decision.private)
-        if question in self._vetted:
+        if question in self._checked:
             return decision
         verdict = policy.check_address(decision, address, self._own)
         if verdict.allowed:
-            self._vetted.add(question)
+            self._checked.add(question)
             if decision.rule and decision.rule.registry and names.classify_address(address) == "private":
                 self._redirects.private_hosts.add(request.host)
         return verdict
@@ -496,7 +479,7 @@ class PolicyService(Service):
         action = action_of(request, body_digest if request.size != 0 else "")
         always = functools.partial(self._stop_asking, decision) if decision.rule else None
         answer = await self._approvals.ask("egress", summary, action, always, decision)
-        if answer.reason == RULES_CHANGED:
+        if answer.reason == _RULES_CHANGED:
             return await self.approve(self.decide(request), body_digest)
         if not answer.approved:
             refusal = decision.refused(f"{request} was not approved: {answer.reason}", "sbx approve")
@@ -515,10 +498,13 @@ class PolicyService(Service):
             raise SbxError(
                 f"the rule that asks comes from {rule.source}", f"approve it once, or change `{rule}`"
             )
+        self._add_rule(replace(rule, effect="allow"), in_place_of=rule.id)
+
+    def _add_rule(self, rule: Rule, in_place_of: str = "") -> None:
         with store.edit(self.context.sandbox) as stored:
-            stored.rules = [each for each in stored.rules if each.id != rule.id]
-            stored.add([replace(rule, effect="allow")])
-        self.context.audit.record("policy", event="added", rules=[str(replace(rule, effect="allow"))])
+            stored.rules = [each for each in stored.rules if each.id != in_place_of]
+            stored.add([rule])
+        self.context.audit.record("policy", event="added", rules=[str(rule)])
 
     def record(self, decision: Decision, **extra: Any) -> int:
         """Audit a final decision. If this raises, the request must not be sent."""
@@ -528,13 +514,19 @@ class PolicyService(Service):
             self._totals["denied"] += 1
             if not decision.approval:
                 self._approvals.denied(decision)
-        return self.context.audit.append("egress", decision_record(decision) | extra)
+        return self.context.audit.append("egress", _decision_record(decision) | extra)
 
     def finished(self, number: int, decision: Decision, **outcome: Any) -> None:
         self._totals["sent"] += outcome.get("sent") or 0
         self._totals["received"] += outcome.get("received") or 0
+        fields = {"request": number, "host": str(decision.request.host)}
+        fields |= {name: value for name, value in outcome.items() if value is not None}
+        if failure := outcome.get("error"):
+            fields["error"] = one_line(str(failure), 300)
+        if duration := outcome.get("duration"):
+            fields["duration"] = int(duration * 10_000) / 10_000
         try:
-            self.context.audit.append("egress-result", outcome_record(number, decision, outcome))
+            self.context.audit.append("egress-result", fields)
         except SbxError as error:
             log.warning("an outcome was not recorded: %s", error)
 
@@ -542,7 +534,7 @@ class PolicyService(Service):
     def status(self) -> PolicyStatus:
         revision = self.current.revision  # first, since a rule that expires can change the items
         return PolicyStatus(
-            revision, self._problem, dict(self._totals), [*self._approvals.ledger.items.values()]
+            revision, self._problem, dict(self._totals), [*self._approvals.listed.items.values()]
         )
 
     @answers(answer_approval)
@@ -553,20 +545,19 @@ class PolicyService(Service):
         if how == "always":
             self._add_rule_for(item)
         self.context.audit.record("approval", id=item.id, event=how, digest=item.digest, summary=item.summary)
-        heard = self._approvals.resolve(item, how != "deny", "the user refused it" if how == "deny" else how)
-        if how == "once" and not heard:
+        reason = "the user refused it" if how == "deny" else how
+        was_waiting = self._approvals.resolve(item, how != "deny", reason)
+        if how == "once" and not was_waiting:
             self._approvals.keep_for_retry(item)
         if how == "always":
             self._load()
-        return heard
+        return was_waiting
 
     def _add_rule_for(self, item: Item) -> None:
-        if always := self._approvals.always(item):
+        if always := self._approvals.always.get(item.id):
             always()
         elif item.remedy:
-            with store.edit(self.context.sandbox) as stored:
-                stored.add([item.remedy])
-            self.context.audit.record("policy", event="added", rules=[str(item.remedy)])
+            self._add_rule(item.remedy)
         else:
             hint = item.hint or f"sbx approve {item.id} --once"
             raise SbxError(f"no rule can be added for this: {item.reason or item.summary}", hint)
@@ -577,6 +568,6 @@ def _not_once(item: Item, policy: Policy) -> SbxError:
         return SbxError(f"an approval cannot overrule this: {item.reason}", item.hint)
     asking = policy.command(f"policy {replace(item.remedy, effect='ask')}")
     return SbxError(
-        "an approval is for one exact request, and this denial stands for several or for an unread body",
+        "this cannot be approved once: it stands for several requests, or its body was never read",
         f"`sbx approve {item.id} --always`, or `{asking}` to be asked next time",
     )

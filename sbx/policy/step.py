@@ -25,8 +25,7 @@ def _asked_for(change: Change) -> tuple[list[Rule], list[str]]:
 
 class PolicyStep(Step):
     def check(self, change: Change) -> None:
-        if change.spec.allow or change.spec.preset:
-            _asked_for(change)
+        _asked_for(change)
 
     def apply(self, change: Change) -> None:
         if not (change.spec.allow or change.spec.preset):

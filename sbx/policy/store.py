@@ -5,7 +5,7 @@ Where a function takes None for the sandbox, it means the file for all.
 
 import contextlib
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,8 +20,8 @@ from sbx.http.names import HOST_LOOPBACK
 from sbx.policy import presets
 from sbx.policy.engine import Policy
 from sbx.policy.presets import CommittedModules, Registries
-from sbx.policy.rules import ANY_HOST, Rule, RuleSpec, check_stored, make_rule
-from sbx.sandbox import client, origin
+from sbx.policy.rules import ANY_HOST, Rule, RuleSpec, check_stored, make_rule, unexpired
+from sbx.sandbox import origin
 from sbx.sandbox import store as sandboxes
 from sbx.sandbox.record import SandboxRecord
 
@@ -108,8 +108,8 @@ def edit(sandbox: SandboxRecord | None) -> Iterator[PolicyFile]:
     """The revision rises, and the file is written, only if the block changes something."""
     path = path_of(sandbox)
     with locked(path.with_name(f".{path.name}.lock")):
-        stored, now = read(sandbox), time.time()
-        stored.rules = [rule for rule in stored.rules if rule.expires is None or rule.expires > now]
+        stored = read(sandbox)
+        stored.rules = unexpired(stored.rules, time.time())
         before = msgspec.json.encode(stored)
         yield stored
         if msgspec.json.encode(stored) != before:
@@ -119,8 +119,13 @@ def edit(sandbox: SandboxRecord | None) -> Iterator[PolicyFile]:
             stored.save(path)
 
 
-def chosen_presets(shared: PolicyFile, own: PolicyFile) -> list[str]:
-    return next(each for each in (own.presets, shared.presets, [presets.DEFAULT]) if each is not None)
+def _chosen_presets(*files: PolicyFile) -> list[str]:
+    """The choice of the first file that makes one."""
+    return next((each.presets for each in files if each.presets is not None), [presets.DEFAULT])
+
+
+def presets_of(sandbox: SandboxRecord | None) -> list[str]:
+    return _chosen_presets(read(sandbox), read_shared(sandbox)) if sandbox else _chosen_presets(read(None))
 
 
 def selector(sandbox: SandboxRecord) -> tuple[str, ...]:
@@ -137,39 +142,28 @@ def stamp(sandbox: SandboxRecord) -> list[tuple[int, int, int] | None]:
             return None
         return found.st_ino, found.st_mtime_ns, found.st_size
 
-    own_presets = sorted(presets.own_folder().glob("*.toml"))
-    files = (
-        path_of(None),
-        path_of(sandbox),
-        SensitiveMark.file(sandbox),
-        presets.learned_path(),
-        *own_presets,
-    )
-    return list(map(of, (*files, *_of_client(sandbox))))
+    files = [path_of(None), path_of(sandbox), SensitiveMark.file(sandbox), presets.learned_path()]
+    files += sorted(presets.own_folder().glob("*.toml"))
+    return list(map(of, files + _of_client(sandbox)))
 
 
 def load(sandbox: SandboxRecord, registries: Registries | None = None) -> Policy:
     """The sandbox's current policy. Raises SbxError if any part of it cannot be read."""
     try:
-        return _load(sandbox, registries)
+        shared, own = read_shared(sandbox), read(sandbox)
+        chosen = _chosen_presets(own, shared)
+        rules = [*own.rules, *shared.rules, *presets.rules_of(chosen, registries or Registries.of(sandbox))]
+        return Policy(
+            unexpired(rules, time.time()),
+            name=sandbox.name,
+            selector=selector(sandbox),
+            revision=shared.revision + own.revision,
+            presets=chosen,
+            sensitive=sensitive_servers(sandbox),
+            go_modules=CommittedModules.of(sandbox).modules,
+        )
     except OSError as error:
         raise explain(error) or error from None
-
-
-def _load(sandbox: SandboxRecord, registries: Registries | None) -> Policy:
-    shared, own = read_shared(sandbox), read(sandbox)
-    chosen = chosen_presets(shared, own)
-    registries = registries or Registries.of(sandbox)
-    rules, now = [*own.rules, *shared.rules, *presets.rules_of(chosen, registries)], time.time()
-    return Policy(
-        (rule for rule in rules if rule.expires is None or rule.expires > now),
-        name=sandbox.name,
-        selector=selector(sandbox),
-        revision=shared.revision + own.revision,
-        presets=chosen,
-        sensitive=sensitive_servers(sandbox),
-        go_modules=CommittedModules.of(sandbox).modules,
-    )
 
 
 @contextlib.contextmanager
@@ -194,26 +188,15 @@ def recorded(sandbox: SandboxRecord | None) -> Iterator[PolicyFile]:
         ]
         if stored.presets != chosen:
             changes.append({"event": "preset", "presets": stored.presets})
-        only_shuts = stored.presets == chosen and not removed and all(r.effect == "deny" for r in added)
+        only_denies = stored.presets == chosen and not removed and all(r.effect == "deny" for r in added)
         for each in [sandbox] if sandbox else sandboxes.sandboxes():
             for change in changes:
                 try:
                     note(each, "policy", **{key: value for key, value in change.items() if value is not None})
                 except SbxError as error:
-                    if not only_shuts:
+                    if not only_denies:
                         raise
                     events.warn(error.message)
-
-
-@contextlib.contextmanager
-def changing(sandbox: SandboxRecord | None) -> Iterator[PolicyFile]:
-    """Like `recorded`, and the change is in force when the block ends."""
-    with recorded(sandbox) as stored:
-        yield stored
-    if sandbox is None:
-        client.reload_all()
-    else:
-        client.reload(sandbox)
 
 
 def deny_everything(sandbox: SandboxRecord) -> None:
@@ -239,7 +222,9 @@ def set_rules(
     with recorded(sandbox) as stored:
         had = {rule for rule in stored.rules if rule.source == source}
         if source == "project" and sandbox.parent:
-            wanted = _follow_rules(had, wanted)
+            # A fork keeps the project rules that it has, and takes only the restrictions of new ones.
+            new = [rule for rule in wanted if rule not in had]
+            wanted = [*(rule for rule in wanted if rule in had), *restrictions(new)]
         if had != set(wanted):
             stored.rules = [rule for rule in stored.rules if rule.source != source]
             stored.add(wanted)
@@ -271,10 +256,9 @@ def presets_within(wanted: Sequence[str], within: Sequence[str]) -> tuple[list[s
 def pass_on(parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
     if marked := sensitive_servers(parent):
         mark_sensitive(child, marked)
-    if Registries.file(parent).exists():
-        Registries.of(parent).store(child)
-    if CommittedModules.file(parent).exists():
-        CommittedModules.of(parent).store(child)
+    for document in (Registries, CommittedModules):
+        if document.file(parent).exists():
+            document.of(parent).store(child)
     theirs = read(parent)
     if not inherit_grants:
         keep_restrictions(parent, theirs)
@@ -288,8 +272,7 @@ def keep_restrictions(sandbox: SandboxRecord, stored: PolicyFile) -> None:
     had, stored.rules = stored.rules, []
     stored.add(restrictions(had))
     if stored.presets is not None:
-        usual = chosen_presets(read_shared(sandbox), PolicyFile())
-        _limit_presets(stored, stored.presets, within=usual)
+        _limit_presets(stored, stored.presets, within=_chosen_presets(read_shared(sandbox)))
 
 
 def _limit_presets(ours: PolicyFile, wanted: Sequence[str], within: Sequence[str]) -> None:
@@ -300,12 +283,4 @@ def _limit_presets(ours: PolicyFile, wanted: Sequence[str], within: Sequence[str
 def follow_presets(fork: SandboxRecord, ours: PolicyFile, wanted: Sequence[str] | None) -> None:
     """Apply the project's new presets, or the defaults for None. A fork never gains access from this."""
     shared = read_shared(fork)
-    had = chosen_presets(shared, ours)
-    _limit_presets(ours, wanted or chosen_presets(shared, PolicyFile()), within=had)
-
-
-def _follow_rules(had: Collection[Rule], wanted: Sequence[Rule]) -> list[Rule]:
-    """A fork keeps the project rules that it already has, and takes only the restrictions of new ones."""
-    return [rule for rule in wanted if rule in had] + [
-        *restrictions(rule for rule in wanted if rule not in had)
-    ]
+    _limit_presets(ours, wanted or _chosen_presets(shared), within=_chosen_presets(ours, shared))

@@ -35,7 +35,7 @@ def _request(policy: Policy, record: Mapping[str, Any]) -> Request | None:
         host = canonical_host(record["host"])
     except SbxError:
         return None
-    target = path + "?service=git-receive-pack" * ("push" in record)
+    target = f"{path}?service=git-receive-pack" if "push" in record else path
     refs = tuple(map(RefUpdate.named, record.get("refs", ())))
     named = policy.rules_at(host, record["port"]).programs
     return Request(

@@ -118,11 +118,8 @@ def known_services() -> dict[str, Service]:
     return {path.stem: read_toml(path, Service) for path in files}
 
 
-# Gateways: servers that take a model service's requests, and its key, in its place.
-
-
 class Gateway(NamedTuple):
-    """As the guest reaches it."""
+    """A server that takes a model service's requests and key in its place, as the guest reaches it."""
 
     scheme: str
     host: Host

@@ -10,10 +10,12 @@ import tempfile
 from pathlib import Path
 from typing import ClassVar
 
+from sbx.audit.log import note
 from sbx.base import process
 from sbx.base.errors import SbxError
 from sbx.base.files import SandboxDocument
 from sbx.config import formats
+from sbx.sandbox.record import SandboxRecord
 
 MAX_OBJECT = 1 << 20
 _ID = r"[0-9a-f]{40}(?:[0-9a-f]{24})?"
@@ -56,6 +58,15 @@ class SigningGrant(SandboxDocument, kw_only=True):
         grant.public_key = public[0]
         grant.sign(b"sbx checks that this key can sign.\n")
         return grant
+
+    def apply(self, sandbox: SandboxRecord) -> None:
+        """A grant that cannot be recorded is not made, and a revocation is made regardless."""
+        if self.public_key:
+            note(sandbox, "grant", of="signing", event="granted", key=self.public_key)
+        had = self.of(sandbox).public_key
+        self.store(sandbox)
+        if had and not self.public_key:
+            note(sandbox, "grant", of="signing", event="revoked", key=had)
 
     def _keygen(self, *args: str, input: bytes = b"") -> bytes:
         # The agent's socket changes with each login.

@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from sbx.audit.log import note
 from sbx.base.errors import SbxError, UsageError
-from sbx.base.files import Document
+from sbx.base.files import SandboxDocument
 from sbx.http.names import HOST_LOOPBACK
 from sbx.sandbox import store as sandboxes
 from sbx.sandbox.client import on_supervisor
@@ -20,7 +19,9 @@ _REST_OF_AWS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _NO_KEY = "none"
 
 
-class _GrantsFile(Document):
+class _Grants(SandboxDocument):
+    NAME: ClassVar[str] = "secrets.json"
+
     # By secret: the host's variable that supplies the value while none is stored, or None.
     granted: dict[str, str | None] = {}
     # Kept after a revocation and copied to forks, because running programs and saved settings contain them.
@@ -39,22 +40,20 @@ class SecretGrant(NamedTuple):
     from_env: str | None
 
 
-def _path(sandbox: SandboxRecord) -> Path:
-    return sandbox.folder / "secrets.json"
-
-
 def _headers_secret(name: str, hosts: list[str]) -> Secret:
     return Secret(name=name, binding=Binding(hosts=hosts, headers=[bindings.CUSTOM_HEADER], parameters=[]))
 
 
 def granted(sandbox: SandboxRecord) -> list[SecretGrant]:
-    grants = _GrantsFile.load_or_new(_path(sandbox))
+    grants = _Grants.of(sandbox)
     found = []
     for name, from_env in grants.granted.items():
         terms = grants.lent.get(name)
         with bindings.holding_loans({}):
             secret = LentSecret.under(name, terms) if terms else store.find(name)
-        if secret := _headers_secret(name, grants.hosts[name]) if name in grants.hosts else secret:
+        if name in grants.hosts:
+            secret = _headers_secret(name, grants.hosts[name])
+        if secret:
             if name in grants.gateways and not secret.is_stored:
                 secret.binding = bindings.bound_to_gateway(secret.binding, Gateway.at(grants.gateways[name]))
             found.append(SecretGrant(secret, grants.placeholders[name], from_env))
@@ -66,7 +65,7 @@ def lent(sandbox: SandboxRecord) -> list[str]:
 
 
 def revoked(sandbox: SandboxRecord) -> list[str]:
-    grants = _GrantsFile.load_or_new(_path(sandbox))
+    grants = _Grants.of(sandbox)
     return sorted(grants.placeholders.keys() - grants.granted.keys())
 
 
@@ -144,24 +143,25 @@ def grant(
     """A value from the environment is never stored. `agent` names the agent that uses this key."""
     secret, from_env = grantable(name, use_environment=use_environment)
     check_variables(sandbox, secret)
-    with _GrantsFile.edit(_path(sandbox)) as grants:
+    with _Grants.editing(sandbox) as grants:
         url = secret.binding.url if from_env else None
         _add(sandbox, grants, name, from_env, url, **({"agent": agent} if agent else {}))
         grants.placeholders.setdefault(name, secret.binding.new_placeholder())
         grants.lent.pop(name, None)
-        grants.lent |= {name: bindings.held_loans()[name].terms} if name in bindings.held_loans() else {}
+        if loan := bindings.held_loans().get(name):
+            grants.lent[name] = loan.terms
 
 
 def grant_headers(sandbox: SandboxRecord, agent: str, variable: str, hosts: list[str]) -> None:
     secret = _headers_secret(bindings.headers_name(agent), hosts)
-    with _GrantsFile.edit(_path(sandbox)) as grants:
+    with _Grants.editing(sandbox) as grants:
         _add(sandbox, grants, secret.name, variable, None, agent=agent)
         grants.placeholders.setdefault(secret.name, secret.binding.new_placeholder())
         grants.hosts[secret.name] = hosts
 
 
 def _add(
-    sandbox: SandboxRecord, grants: _GrantsFile, name: str, from_env: str | None, url: str | None, **why: str
+    sandbox: SandboxRecord, grants: _Grants, name: str, from_env: str | None, url: str | None, **why: str
 ) -> None:
     """A grant that cannot be recorded is not made."""
     if (name, from_env) not in grants.granted.items() or grants.gateways.get(name) != url:
@@ -169,27 +169,28 @@ def _add(
         note(sandbox, "secret", event="granted", secret=name, **why, **gateway)
         grants.granted[name] = from_env
         grants.gateways.pop(name, None)
-        grants.gateways |= {name: url} if url else {}
+        if url:
+            grants.gateways[name] = url
 
 
 def revoke(sandbox: SandboxRecord, name: str) -> bool:
     """Returns whether it had been granted."""
-    if name not in _GrantsFile.load_or_new(_path(sandbox)).granted:
+    if name not in _Grants.of(sandbox).granted:
         return False
-    with _GrantsFile.edit(_path(sandbox)) as grants:
+    with _Grants.editing(sandbox) as grants:
         grants.granted.pop(name, None)
     return True
 
 
 def renew(sandbox: SandboxRecord, name: str) -> None:
     """Give a granted secret another placeholder. Programs that hold the old one can no longer use it."""
-    with _GrantsFile.edit(_path(sandbox)) as grants:
+    with _Grants.editing(sandbox) as grants:
         if secret := store.find(name):
             grants.placeholders[name] = secret.binding.new_placeholder()
 
 
 def revoke_all(sandbox: SandboxRecord) -> list[str]:
-    with _GrantsFile.edit(_path(sandbox)) as grants:
+    with _Grants.editing(sandbox) as grants:
         had, grants.granted = list(grants.granted), {}
     return had
 
@@ -199,7 +200,7 @@ def holders(name: str) -> list[SandboxRecord]:
     found = []
     for sandbox in sandboxes.grantees():
         with contextlib.suppress(SbxError):  # while its grants cannot be read, it has none
-            grants = _GrantsFile.load_or_new(_path(sandbox))
+            grants = _Grants.of(sandbox)
             if name in grants.granted and name not in grants.lent:
                 found.append(sandbox)
     return found
@@ -207,7 +208,7 @@ def holders(name: str) -> list[SandboxRecord]:
 
 def placeholder(sandbox: SandboxRecord, name: str) -> str | None:
     """None unless the secret is granted."""
-    grants = _GrantsFile.load_or_new(_path(sandbox))
+    grants = _Grants.of(sandbox)
     return grants.placeholders[name] if name in grants.granted else None
 
 
@@ -217,16 +218,13 @@ def secrets_at(sandbox: SandboxRecord, host: str, port: int) -> list[str]:
 
 
 def pass_on(parent: SandboxRecord, child: SandboxRecord, *, with_grants: bool) -> None:
-    theirs = _GrantsFile.load_or_new(_path(parent))
-    with _GrantsFile.edit(_path(child)) as ours:
+    theirs = _Grants.of(parent)
+    with _Grants.editing(child) as ours:
         ours.placeholders |= theirs.placeholders
         ours.lent |= theirs.lent
         ours.hosts |= theirs.hosts
         for name, from_env in theirs.granted.items() if with_grants else ():
             _add(child, ours, name, from_env, theirs.gateways.get(name), parent=parent.name)
-
-
-# The calls to a supervisor about secrets.
 
 
 @on_supervisor("secrets.offer", timeout=60)

@@ -1,4 +1,4 @@
-"""What the proxy knows of an agent's login: who issues its tokens, where they go, and who holds them."""
+"""Agents' logins: who issues their tokens, where those may go, and whether a guest or the host holds them."""
 
 import base64
 import contextlib
@@ -61,7 +61,7 @@ def pass_on_guest_logins(parent: SandboxRecord, child: SandboxRecord) -> None:
         theirs.store(child)
 
 
-# The messages of an OAuth token endpoint (RFC 6749), as agents send and receive them. No I/O.
+# The messages of an OAuth token endpoint (RFC 6749), as agents send and receive them.
 
 MAX_MESSAGE = 256 << 10
 # Fields of an answer that hold a credential. The last is an API key that Anthropic's Console issues.
@@ -177,7 +177,7 @@ class Issuer(Section, kw_only=True):
         return Binding(hosts=self.hosts, prefix=self.prefix, length=len(self.prefix) + 36)
 
 
-def is_at(url: str, request: Request) -> bool:
+def _is_at(url: str, request: Request) -> bool:
     parts = urlsplit(url)
     return request.tls and (parts.hostname, 443, parts.path) == (request.host, request.port, request.path)
 
@@ -212,10 +212,10 @@ class AgentLogin:
     def issuer_at(self, request: Request) -> Issuer | None:
         if not self.issuers and request.path.endswith("token"):  # a profile need not name them
             return Issuer(url="https://example.com/", hosts=[])
-        return next((each for each in self.issuers if is_at(each.url, request)), None)
+        return next((each for each in self.issuers if _is_at(each.url, request)), None)
 
     def issues_key_at(self, request: Request) -> bool:
-        return any(is_at(url, request) for each in self.issuers for url in each.key_urls)
+        return any(_is_at(url, request) for each in self.issuers for url in each.key_urls)
 
     def accepts(self, token: bytes) -> bool:
         return token_digest(token) in reversed(self.digests or ())
@@ -232,10 +232,6 @@ def shared_name(agent: str) -> str:
 
 def find_shared(agent: str) -> Secret | None:
     return store.stored().get(shared_name(agent))
-
-
-def signed_out(agent: str) -> SbxError:
-    return SbxError(f"{agent} is not signed in", f"sbx login {agent}")
 
 
 def _file(agent: str, suffix: str) -> Path:
@@ -262,7 +258,7 @@ def read_shared(agent: str) -> Tokens:
     value = backend(secret.backend).get(secret.slot) if secret and secret.backend else None
     with contextlib.suppress(msgspec.DecodeError):
         return msgspec.json.decode(value or "", type=Tokens)
-    raise signed_out(agent)
+    raise SbxError(f"{agent} is not signed in", f"sbx login {agent}")
 
 
 def check_backend(kind: Kind) -> None:

@@ -1,4 +1,4 @@
-"""Storing secrets, and granting them to sandboxes. No call returns a value of one."""
+"""Storing secrets, and granting them or a signing key to sandboxes. No call returns a secret's value."""
 
 import copy
 import os
@@ -14,7 +14,8 @@ from sbx.base import events, paths, process
 from sbx.base.errors import NotFoundError, SbxError, UsageError
 from sbx.base.units import checked_name
 from sbx.config.settings import load_settings
-from sbx.http.names import canonical_host
+from sbx.http.names import Host, canonical_host
+from sbx.policy.decision import Request
 from sbx.sandbox import client, remotes
 from sbx.sandbox import store as sandboxes
 from sbx.sandbox.record import SandboxRecord
@@ -22,7 +23,6 @@ from sbx.sandbox.routing import forwarded, local_only
 from sbx.secrets import bindings, grants, logins, store
 from sbx.secrets.bindings import Binding, known_services
 from sbx.secrets.git_signing import SigningGrant
-from sbx.secrets.step import store_grant
 from sbx.secrets.store import Secret
 from sbx.tree.nofollow import below
 from sbx.workspace import git
@@ -73,26 +73,33 @@ def list_all() -> list[SecretInfo]:
 
 
 def _info(secret: Secret, holders: list[str]) -> SecretInfo:
-    found_by = (
-        "client"
-        if isinstance(secret, store.LentSecret)
-        else "command"
-        if secret.command
-        else "aws"
-        if secret.aws_profile
-        else "environment"
+    binding = secret.binding
+    return SecretInfo(
+        name=secret.name,
+        source=secret.backend or _source(secret),
+        command=secret.command,
+        hosts=binding.hosts,
+        variables=binding.variables,
+        headers=binding.headers,
+        own_tokens=binding.own_tokens,
+        updated=secret.updated or None,
+        sandboxes=sorted(holders),
+        url=binding.url,
+        aws_profile=secret.aws_profile,
     )
-    to = secret.binding
-    where = (to.hosts, to.variables, to.headers, to.own_tokens)
-    use = (secret.updated or None, sorted(holders), to.url, secret.aws_profile)
-    return SecretInfo(secret.name, secret.backend or found_by, secret.command, *where, *use)
+
+
+def _source(secret: Secret) -> str:
+    if isinstance(secret, store.LentSecret):
+        return "client"
+    return "command" if secret.command else "aws" if secret.aws_profile else "environment"
 
 
 def chosen_backend() -> store.Kind:
     """Where a new value goes."""
     if kind := load_settings().secrets.backend:
         return kind
-    if store.keyring_runs():
+    if store.find_keyring() is not None:
         return "keyring"
     events.notice(f"no keyring is running, so the value goes in {store.FileBackend.path()} (mode 0600)")
     return "file"
@@ -127,7 +134,7 @@ def put(
     changed = _draft(secret, url, own_hosts=bool(hosts))
     if aws_profile is not None:
         _use_aws_profile(changed, aws_profile)
-    _change_binding(changed, list(hosts), list(variables), list(headers), git_user, own_tokens)
+    _change_binding(changed, hosts, variables, headers, git_user, own_tokens)
     if not sources and store.find(secret) is None:
         raise store.missing(secret)
     if ttl is not None:
@@ -173,9 +180,9 @@ def _draft(name: str, url: str | None = None, *, own_hosts: bool = False) -> Sec
 
 def _change_binding(
     secret: Secret,
-    hosts: list[str] | None = None,
-    variables: list[str] | None = None,
-    headers: list[str] | None = None,
+    hosts: Sequence[str] = (),
+    variables: Sequence[str] = (),
+    headers: Sequence[str] = (),
     git_user: str | None = None,
     own_tokens: bool | None = None,
 ) -> None:
@@ -217,7 +224,7 @@ def _use_aws_profile(secret: Secret, profile: str) -> None:
 
 def _variable(text: str) -> str:
     if not _VARIABLE.fullmatch(text) or text in _RESERVED_VARIABLES:
-        shown = text.partition("=")[0] + "=..." * ("=" in text)
+        shown = re.sub("=.*", "=...", text, flags=re.S)
         raise UsageError(f"{shown!r} cannot be a secret's variable", "give only a name, like API_KEY")
     return text
 
@@ -225,7 +232,7 @@ def _variable(text: str) -> str:
 def _header(text: str) -> str:
     name = text.strip().lower().removesuffix(":")
     if not bindings.may_set_header(name):
-        shown = text.partition(":")[0] + ": ..." * (":" in text)
+        shown = re.sub(":.*", ": ...", text, flags=re.S)
         raise UsageError(f"{shown!r} cannot be a secret's header", "give only a name, like X-Api-Key")
     return name
 
@@ -338,9 +345,7 @@ def grant(name: str | None, secrets: Sequence[str]) -> None:
 
 def _point_out_closed_hosts(sandbox: SandboxRecord, secrets: list[Secret]) -> None:
     """A grant opens no host, which would otherwise come as a surprise."""
-    from sbx.http.names import Host
     from sbx.policy import store as rules
-    from sbx.policy.decision import Request
 
     policy = rules.load(sandbox)
     for secret in secrets:
@@ -368,9 +373,6 @@ def revoke(name: str | None, secrets: Sequence[str]) -> None:
             )
 
 
-# Letting a sandbox have git commits and tags signed on the host.
-
-
 @local_only("Signing in the sandbox", "`sbx pull --sign` signs its commits here")
 def grant_signing(name: str | None, key: str | None = None) -> str:
     """Returns the public key. Without `key` it is the one in the user's own git settings."""
@@ -386,7 +388,7 @@ def grant_signing(name: str | None, key: str | None = None) -> str:
         raise UsageError(
             f"{granted.path} is in a folder that a sandbox can write to", "move the key to ~/.ssh"
         )
-    store_grant(sandbox, granted)
+    granted.apply(sandbox)
     client.reload(sandbox)
     return str(granted.public_key)
 
@@ -394,5 +396,5 @@ def grant_signing(name: str | None, key: str | None = None) -> str:
 @local_only("Signing in the sandbox", "`sbx pull --sign` signs its commits here")
 def revoke_signing(name: str | None) -> None:
     sandbox = sandboxes.require(name)
-    store_grant(sandbox, SigningGrant())
+    SigningGrant().apply(sandbox)
     client.reload(sandbox)

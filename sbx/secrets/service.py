@@ -1,4 +1,4 @@
-"""The granted secrets of a running sandbox: placeholders for the guest, values for the proxy."""
+"""What a running sandbox was granted: placeholders for the guest, values for the proxy, and signatures."""
 
 import asyncio
 import contextlib
@@ -20,12 +20,11 @@ from sbx.secrets.vault import Vault
 from sbx.vm.service import Context, Service
 from sbx.workspace import git, identity
 
-# Settings that give placeholders to git and npm, which read no token from a variable. No I/O.
-
 _GIT_HOSTS = ("github.com", "gitlab.com", "bitbucket.org", "codeberg.org")
+_WAIT_FOR_GUEST = 5
 
 
-def git_settings(grants: Iterable[SecretGrant]) -> str:
+def _git_settings(grants: Iterable[SecretGrant]) -> str:
     return "".join(
         f'[credential "https://{host.removesuffix(":443").replace("**.", "*.")}"]\n'
         f'\thelper = "!f() {{ echo username={secret.binding.git_user}; echo password={placeholder}; }}; f"\n'
@@ -35,7 +34,7 @@ def git_settings(grants: Iterable[SecretGrant]) -> str:
     )
 
 
-def git_rewrites(grants: Iterable[SecretGrant], policy: Policy) -> str:
+def _git_rewrites(grants: Iterable[SecretGrant], policy: Policy) -> str:
     """Sends ssh remotes over HTTPS, since the guest has no ssh key. A rule for port 22 shows that it has."""
     own = [
         host.removesuffix(":443")
@@ -51,16 +50,13 @@ def git_rewrites(grants: Iterable[SecretGrant], policy: Policy) -> str:
     )
 
 
-def npm_lines(grants: Iterable[SecretGrant]) -> list[str]:
+def _npm_lines(grants: Iterable[SecretGrant]) -> list[str]:
     return [
         f"//{host.removesuffix(':443')}/:_authToken={placeholder}"
         for secret, placeholder, _ in grants
         if secret.binding.registry == "npm"
         for host in secret.binding.hosts
     ]
-
-
-_WAIT_FOR_GUEST = 5
 
 
 class SecretService(Service):
@@ -103,9 +99,9 @@ class SecretService(Service):
         self.on_change(self.vault.update(current))
 
     def _logins(self) -> tuple[str, list[str]]:
+        """Settings that give placeholders to git and npm, which read no token from a variable."""
         held, policy = self.vault.grants.values(), self.context.service(PolicyService).current
-        git = git_settings(held) + git_rewrites(held, policy)
-        return git, npm_lines(held)
+        return _git_settings(held) + _git_rewrites(held, policy), _npm_lines(held)
 
     async def _send_logins(self) -> None:
         git, npm = self._sent = self._logins()
@@ -117,8 +113,6 @@ class SecretService(Service):
         self.on_change([name for name, value in values.items() if self.vault.offer(name, value)])
 
 
-# The signing service. git in the guest sends it a commit or a tag, and gets the signature back.
-
 _HOST = "sign.sbx.internal"
 _PROGRAM = "/usr/local/bin/sbx-sign"
 # Seconds between two signatures, which bounds what a guest can add to the audit trail.
@@ -126,13 +120,15 @@ _PAUSE = 0.05
 
 
 class SigningService(Service):
+    """git in the guest sends it a commit or a tag, and gets the signature back."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._turn = asyncio.Lock()
         self._configured: str | None = None
 
     async def bind(self) -> None:
-        if (self.context.sandbox.folder / SigningGrant.NAME).exists():
+        if SigningGrant.file(self.context.sandbox).exists():
             await self._configure(120)
 
     async def reload(self) -> None:

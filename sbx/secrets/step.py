@@ -1,4 +1,4 @@
-"""Secrets, as `run`, `create` and `fork` deal with them."""
+"""The part that secrets, a signing key and env files play in making, forking and describing a sandbox."""
 
 import os
 from pathlib import Path
@@ -17,6 +17,8 @@ from sbx.sandbox.step import Change, Step
 from sbx.secrets import grants
 from sbx.secrets.git_signing import SigningGrant
 from sbx.tree import nofollow
+from sbx.workspace import git
+from sbx.workspace.secret_files import SecretFilter
 
 
 class SecretStep(Step):
@@ -53,44 +55,31 @@ class SecretStep(Step):
         return [f"secrets: {', '.join(names)} (it holds only placeholders)"] if names else []
 
 
-# The grant of a signing key, as forks, the trash and `inspect` deal with it.
-
-
-def store_grant(sandbox: SandboxRecord, grant: SigningGrant) -> None:
-    """A grant that cannot be recorded is not made, and a revocation is made regardless."""
-    if grant.public_key:
-        note(sandbox, "grant", of="signing", event="granted", key=grant.public_key)
-    had = SigningGrant.of(sandbox).public_key
-    grant.store(sandbox)
-    if had and not grant.public_key:
-        note(sandbox, "grant", of="signing", event="revoked", key=had)
-
-
 class SigningStep(Step):
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         if SigningGrant.file(parent).exists():  # an empty grant resets the copied git settings
-            store_grant(child, SigningGrant.of(parent) if inherit_grants else SigningGrant())
+            grant = SigningGrant.of(parent) if inherit_grants else SigningGrant()
+            grant.apply(child)
 
     def withdraw(self, sandbox: SandboxRecord) -> None:
         if SigningGrant.of(sandbox).public_key:
-            store_grant(sandbox, SigningGrant())
+            SigningGrant().apply(sandbox)
 
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
         return {"signing_key": SigningGrant.of(sandbox).public_key}
 
     def overview(self, sandbox: SandboxRecord) -> list[str]:
-        return ["It can have commits and tags signed with your key."] * bool(
-            SigningGrant.of(sandbox).public_key
-        )
+        has_key = SigningGrant.of(sandbox).public_key
+        return ["It can have commits and tags signed with your key."] if has_key else []
 
-
-# `--env-file`: giving the guest a copy of a hidden .env, with placeholders for its secrets.
 
 _MAX_SIZE = 1 << 20
 _WRITE = 'mkdir -p "${1%/*}" && rm -f "$1" && cat >"$1"'
 
 
 class EnvFileStep(Step):
+    """Gives the guest a copy of a hidden .env, with placeholders for its secrets."""
+
     def check(self, change: Change) -> None:
         for path in change.spec.env_file:
             _copy(change.sandbox, path)
@@ -113,8 +102,6 @@ class EnvFileStep(Step):
 
 def _copy(sandbox: SandboxRecord, path: str) -> tuple[str, str, list[str]]:
     from sbx.secrets import env_file
-    from sbx.workspace import git
-    from sbx.workspace.secret_files import SecretFilter
 
     actual = os.path.normpath(os.path.join(sandbox.project, path))
     if sandbox.workspace == "mount":
@@ -125,7 +112,7 @@ def _copy(sandbox: SandboxRecord, path: str) -> tuple[str, str, list[str]]:
         raise UsageError(f"{path} is outside the project", "copy it into the project as .env")
     if (content := nofollow.read(actual, _MAX_SIZE)) is None:
         raise SbxError(
-            f"{actual} is no readable file of at most 1M", "check the path; a link is not followed"
+            f"{actual} is not a readable file of at most 1M", "check the path; a link is not followed"
         )
     # Or the copy would flow back, and replace the real one.
     hidden = SecretFilter(sandbox.project, sandbox.hide, load_settings().files.show)

@@ -1,4 +1,7 @@
-"""The user's secrets. The catalogue says where each may go; the values are kept apart from it."""
+"""The user's secrets. The catalogue says where each may go; the values are kept apart from it.
+
+A value is in a file, in the keyring or a command's output, so a call that needs one may block.
+"""
 
 import contextlib
 import os
@@ -23,10 +26,12 @@ from sbx.secrets.bindings import Binding, known_services
 if TYPE_CHECKING:
     from keyring.backend import KeyringBackend
 
-# The two places where values are kept. Every call may block.
-
 Kind = Literal["keyring", "file"]
 
+MAX_VALUE = 16 * 1024
+LOGIN_PREFIX = "login:"
+COMMAND_TIMEOUT = 30
+_MAX_OUTPUT = 4 * MAX_VALUE
 _SERVICE = "sbx"
 _USE_FILE = 'or put backend = "file" under [secrets] in config.toml and set the secret again'
 
@@ -71,11 +76,7 @@ def backend(kind: Kind) -> FileBackend | SystemKeyring:
     return FileBackend() if kind == "file" else SystemKeyring()
 
 
-def keyring_runs() -> bool:
-    return _find_keyring() is not None
-
-
-def _find_keyring() -> "KeyringBackend | None":
+def find_keyring() -> "KeyringBackend | None":
     import keyring
     from keyring.backends import chainer, fail, null
 
@@ -92,7 +93,7 @@ def _find_keyring() -> "KeyringBackend | None":
 def _unlocked() -> Iterator["KeyringBackend"]:
     from keyring.backends import SecretService
 
-    ring = _find_keyring()
+    ring = find_keyring()
     if ring is None:
         raise SbxError("no keyring is running", f"start one, {_USE_FILE}")
     try:
@@ -116,12 +117,6 @@ def _refuse_if_locked() -> None:
             raise SbxError("the keyring has no default collection", f"create one, {_USE_FILE}") from None
     if locked:
         raise SbxError("the keyring is locked", f"unlock it, {_USE_FILE}")
-
-
-MAX_VALUE = 16 * 1024
-LOGIN_PREFIX = "login:"
-COMMAND_TIMEOUT = 30
-_MAX_OUTPUT = 4 * MAX_VALUE
 
 
 class SharedLogin(msgspec.Struct, kw_only=True):

@@ -213,8 +213,7 @@ class Rig:
         return [json.loads(line) for line in command("log", "--json", *flags)[0].splitlines()]
 
     async def held(self):
-        items = self.policy._approvals.ledger.items
-        return await until(lambda: next((item for item in items.values() if item.state == "held"), None))
+        return await until(lambda: next((i for i in self.policy.status().items if i.state == "held"), None))
 
     async def answer(self, how):
         """What `sbx approve` does for the request that is waiting."""

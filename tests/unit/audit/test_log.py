@@ -131,8 +131,8 @@ def test_a_flood_of_different_names_is_bounded_too():
         for n in range(9000)
     )
     assert written <= chain.MAX_KEYS + chain.DENIED[0]
-    assert written + sum(count for _, count in folder.counts()) == 9000
-    assert len(folder.counts()) < 110
+    assert written + sum(folder.counts.values()) == 9000
+    assert len(folder.counts) < 110
 
 
 def test_a_flood_of_reads_leaves_every_write_on_record(monkeypatch):

@@ -115,7 +115,7 @@ def test_rm_by_id_url_or_host():
         ("allow good.test 'bad host'", 2, "not a valid host"),
         ("allow network", 2, "no host"),
         ("allow a.test --for soon", 2, "not a length of time"),
-        ("allow a.test --for 0", 2, "no time"),
+        ("allow a.test --for 0", 2, "longer than zero"),
         ("allow github.com --tunnel", 2, "never tunnelled"),
         ("allow keyed.test --tunnel", 2, 'the secret "key"'),
         ("preset wide", 2, "choose from"),

@@ -53,7 +53,7 @@ def test_a_burst_of_requests_gives_one_notification_with_plain_text(desktop):
     async def run():
         desk, started = notifier()
         for _ in range(20):
-            desk.held(ITEM)
+            desk.show(ITEM)
         assert len(started) == 1
         return (await asyncio.gather(asyncio.to_thread(shown, desktop), *started))[0]
 
@@ -67,7 +67,7 @@ def test_a_bus_that_is_gone_harms_nothing(folders, monkeypatch, notify, attempts
 
     async def run():
         desk, started = notifier(notify)
-        desk.denied(ITEM)
+        desk.show(ITEM)
         return await asyncio.gather(*started)
 
     assert asyncio.run(run()) == [None] * attempts

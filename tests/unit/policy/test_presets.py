@@ -2,7 +2,7 @@ import pytest
 
 from sbx.base.errors import SbxError
 from sbx.policy import presets
-from sbx.policy.engine import LIFETIME, Redirects
+from sbx.policy.engine import REDIRECT_LIFETIME, Redirects
 from sbx.policy.presets import Registries
 from tests.support.rules import allow, policy, push, request
 
@@ -125,7 +125,7 @@ def test_a_registrys_redirect_allows_that_url_briefly_and_no_other(packages):
 
     assert passes("cdn.test:443")
     assert passes("GET cdn.test/b?sig=1")
-    assert not passes("GET cdn.test/b?sig=1", now=LIFETIME + 1)
+    assert not passes("GET cdn.test/b?sig=1", now=REDIRECT_LIFETIME + 1)
     assert not passes("GET cdn.test/b?sig=1", size=3)
     assert not any(map(passes, ["GET cdn.test/b?sig=2", "PUT cdn.test/b?sig=1", "GET cdn.test:8443/b?sig=1"]))
 

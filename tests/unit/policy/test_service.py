@@ -152,7 +152,7 @@ async def test_a_file_that_cannot_be_opened_counts_as_damaged(world):
 
 @admitted
 async def test_an_unannounced_change_and_an_expiry_both_reach_open_connections(world, monkeypatch):
-    monkeypatch.setattr(policy_service, "_POLL_INTERVAL", 0.005)
+    monkeypatch.setattr(policy_service, "POLL_INTERVAL", 0.005)
     heard = []
     world.service.watch(lambda: heard.append(world.service.decide(ORDER)))
     with store.edit(None) as stored:
