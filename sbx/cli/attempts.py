@@ -17,7 +17,7 @@ from sbx.cli.programs import plain_lines, shell
 from sbx.cli.run import WithPresetsAndTail, with_options
 from sbx.cli.work import show_flags, show_patch
 from sbx.config.options import Options
-from sbx.tasks.operations import ActionInfo, Attempt, Plan, TrialInfo
+from sbx.tasks.record import ActionInfo, Attempt, Plan, TrialInfo
 
 
 class _StartByDefault(TyperGroup):

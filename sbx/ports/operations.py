@@ -2,21 +2,35 @@
 
 from collections.abc import Sequence
 
-from sbx.base.errors import NotFoundError
+from sbx.base.errors import NotFoundError, NotRunningError, SbxError
 from sbx.base.units import Port, parse_port
-from sbx.ports import step as ports_step
-from sbx.ports.record import published
-from sbx.sandbox import store
+from sbx.ports import step
+from sbx.ports.record import port_problems, published
+from sbx.sandbox import client, store
+from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, on_stub
-
-__all__ = ["Port"]
 
 
 @on_stub
 def publish(name: str | None, ports: Sequence[str]) -> list[Port]:
-    """All or none. A host port of 0 picks a free one."""
-    wanted = list(map(parse_port, ports))
-    return ports_step.publish(store.reserve(name), *wanted)
+    """All or none. A host port of 0 picks a free one. Publishing twice changes nothing."""
+    wanted, sandbox = list(map(parse_port, ports)), store.reserve(name)
+    before, added = published(sandbox), step.add(sandbox, wanted)
+    client.reload(sandbox)
+    found = _problems(sandbox) or {}
+    for port in added:
+        if str(port) in found:
+            step.unpublish(sandbox, *(each for each in added if each not in before))
+            raise SbxError(*found[str(port)])
+    return added
+
+
+def _problems(sandbox: SandboxRecord) -> dict[str, tuple[str, str]] | None:
+    """None when the sandbox is down."""
+    try:
+        return port_problems(sandbox)
+    except NotRunningError:
+        return None
 
 
 @forwarded("ports.asked_for")
@@ -32,7 +46,7 @@ def unpublish(name: str | None, ports: Sequence[str]) -> None:
     """A lone number is a host port, or else a guest port. Open connections end."""
     sandbox = store.require_reserved(name)
     present = published(sandbox)
-    ports_step.unpublish(sandbox, *(port for text in ports for port in _named(text, present)))
+    step.unpublish(sandbox, *(port for text in ports for port in _named(text, present)))
 
 
 def _named(text: str, present: list[Port]) -> list[Port]:
@@ -54,7 +68,7 @@ def list_all(name: str | None) -> dict[Port, str]:
     """Each with "listening", or with why it is not."""
     sandbox = store.require_reserved(name)
     ports = published(sandbox)
-    found = ports_step.problems(sandbox) if ports else None
+    found = _problems(sandbox) if ports else None
     return {
         port: "sandbox is down" if found is None else found.get(str(port), ["listening"])[0] for port in ports
     }

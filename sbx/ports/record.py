@@ -1,29 +1,24 @@
-"""A sandbox's published ports: how they are kept, and their sockets."""
+"""A sandbox's published ports: how they are kept, their sockets, and the supervisor's calls about them."""
 
 import errno
 import socket
-from pathlib import Path
+from typing import ClassVar
 
 from sbx.base.errors import SbxError
-from sbx.base.files import Document
+from sbx.base.files import SandboxDocument
 from sbx.base.units import LOOPBACK, Port
 from sbx.sandbox.client import on_supervisor
 from sbx.sandbox.record import SandboxRecord
 
 
-class Published(Document):
+class Published(SandboxDocument):
+    NAME: ClassVar[str] = "ports.json"
+
     ports: list[Port] = []
 
 
-def ports_path(sandbox: SandboxRecord) -> Path:
-    return sandbox.folder / "ports.json"
-
-
 def published(sandbox: SandboxRecord) -> list[Port]:
-    return Published.load_or_new(ports_path(sandbox)).ports
-
-
-# The host's sockets for a published port.
+    return Published.of(sandbox).ports
 
 
 def bind_port(port: Port) -> list[socket.socket]:
@@ -60,9 +55,6 @@ def _refusal(port: Port, error: OSError) -> SbxError:
             f"{port.address} is not an address of this host", "leave the address out for loopback"
         )
     return SbxError(f"cannot listen on {port.endpoint}: {error.strerror}", another)
-
-
-# The calls to a supervisor about published ports.
 
 
 @on_supervisor("ports.problems", timeout=10)

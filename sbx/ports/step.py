@@ -6,10 +6,10 @@ from typing import Any
 
 from sbx.audit.log import note
 from sbx.base import events, files, paths
-from sbx.base.errors import NotRunningError, SbxError
+from sbx.base.errors import SbxError
 from sbx.base.units import Port, parse_port
 from sbx.ports import record
-from sbx.ports.record import Published, port_problems, ports_path, published
+from sbx.ports.record import Published, published
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Step
@@ -26,13 +26,13 @@ class PortStep(Step):
 
     def apply(self, change: Change) -> None:
         if change.spec.publish:
-            _store(change.sandbox, [parse_port(text) for text in change.spec.publish])
+            add(change.sandbox, [parse_port(text) for text in change.spec.publish])
 
     def listed(self, sandbox: SandboxRecord) -> None:
         _list_for_ssh(sandbox, present=True)
 
     def withdraw(self, sandbox: SandboxRecord) -> None:
-        ports_path(sandbox).unlink(missing_ok=True)
+        Published.file(sandbox).unlink(missing_ok=True)
 
     def removed(self, sandbox: SandboxRecord) -> None:
         _list_for_ssh(sandbox, present=False)
@@ -60,39 +60,18 @@ def _list_for_ssh(sandbox: SandboxRecord, *, present: bool) -> None:
         events.warn(f"the entries for ssh are out of date: {error}")
 
 
-def publish(sandbox: SandboxRecord, *wanted: Port) -> list[Port]:
-    """Publish all or none, and return them with their host ports. Publishing twice changes nothing."""
-    before = published(sandbox)
-    ports = _store(sandbox, list(wanted))
-    client.reload(sandbox)
-    found = problems(sandbox)
-    for port in ports:
-        if found and str(port) in found:
-            unpublish(sandbox, *(each for each in ports if each not in before))
-            raise SbxError(*found[str(port)])
-    return ports
-
-
 def unpublish(sandbox: SandboxRecord, *unwanted: Port) -> None:
     """Open connections end too."""
-    with Published.edit(ports_path(sandbox)) as document:
-        _record(sandbox, "unpublish", [port for port in document.ports if port in unwanted])
+    with Published.editing(sandbox) as document:
+        _record(sandbox, "unpublished", [port for port in document.ports if port in unwanted])
         document.ports = [port for port in document.ports if port not in unwanted]
     client.reload(sandbox)
-
-
-def problems(sandbox: SandboxRecord) -> dict[str, tuple[str, str]] | None:
-    """Why a port is not being served, by port. None when the sandbox is down."""
-    try:
-        return port_problems(sandbox)
-    except NotRunningError:
-        return None
 
 
 def _choose_host_ports(sandbox: SandboxRecord, wanted: list[Port]) -> list[Port]:
     """The ports with their host ports chosen. Raises for one that cannot be had. Stores nothing."""
     present = published(sandbox) if wanted else []
-    settled = []
+    chosen = []
     with contextlib.ExitStack() as held:
         for port in wanted:
             same = [each for each in present if _satisfies(each, port)]
@@ -100,8 +79,8 @@ def _choose_host_ports(sandbox: SandboxRecord, wanted: list[Port]) -> list[Port]
                 sockets = [held.enter_context(each) for each in _bind(sandbox, port, present)]
                 same = [Port(port.address, sockets[0].getsockname()[1], port.guest_port)]
                 present += same
-            settled.append(same[0])
-    return list(dict.fromkeys(settled))
+            chosen.append(same[0])
+    return list(dict.fromkeys(chosen))
 
 
 def _satisfies(present: Port, wanted: Port) -> bool:
@@ -124,11 +103,12 @@ def _bind(sandbox: SandboxRecord, port: Port, present: list[Port]) -> list[socke
         raise
 
 
-def _store(sandbox: SandboxRecord, wanted: list[Port]) -> list[Port]:
-    with Published.edit(ports_path(sandbox)) as document:
+def add(sandbox: SandboxRecord, wanted: list[Port]) -> list[Port]:
+    """Returns them with their host ports. The supervisor is not told."""
+    with Published.editing(sandbox) as document:
         ports = _choose_host_ports(sandbox, wanted)
         added = [port for port in ports if port not in document.ports]
-        _record(sandbox, "publish", added)
+        _record(sandbox, "published", added)
         document.ports += added
     for port in added:
         if not port.is_local:
@@ -136,6 +116,6 @@ def _store(sandbox: SandboxRecord, wanted: list[Port]) -> list[Port]:
     return ports
 
 
-def _record(sandbox: SandboxRecord, action: str, ports: list[Port]) -> None:
+def _record(sandbox: SandboxRecord, event: str, ports: list[Port]) -> None:
     for port in ports:
-        note(sandbox, "port", event=f"{action}ed", host=port.endpoint, guest=port.guest_port)
+        note(sandbox, "port", event=event, host=port.endpoint, guest=port.guest_port)

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from sbx.audit.reader import Effect
     from sbx.base.units import Port
     from sbx.lifecycle.listing import SandboxInfo
-    from sbx.tasks.operations import ActionInfo, Attempt, Plan, Review, TrialInfo
+    from sbx.tasks.operations import Review
+    from sbx.tasks.record import ActionInfo, Attempt, Plan, TrialInfo
     from sbx.verify.operations import Report
     from sbx.vm.operations import SnapshotInfo
     from sbx.workspace.operations import Copied, Diff, PullResult

@@ -1,4 +1,4 @@
-"""Entries for ssh's configuration."""
+"""Entries for ssh's configuration, and keys that are used only between this user and their sandboxes."""
 
 import os
 import shlex
@@ -9,9 +9,18 @@ from sbx.base import files, paths, process
 from sbx.base.errors import SbxError
 from sbx.sandbox.record import SandboxRecord
 
-# SSH keys that are used only between this user and their sandboxes.
-
 HOST_ALIAS = "sbx"
+# An editor starts ssh without the shell's variables, and must still find the same sandboxes.
+_FOLDERS = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "SBX_RUNTIME_DIR")
+# ssh takes the first value that it finds, so these overrule the user's later entries.
+_OVERRULED = {
+    "Tunnel": "no",
+    "PermitLocalCommand": "no",
+    # A shared connection would keep one command's forwards open for the next.
+    "ControlPath": "none",
+    # Only the first list counts, and it cannot be empty.
+    "SetEnv": "LC_SBX=1",
+}
 
 
 def key_folder() -> Path:
@@ -52,19 +61,6 @@ def host_key(sandbox: SandboxRecord) -> str:
     key = sandbox.folder / "ssh_host_key"
     files.write_atomic(known_hosts(sandbox.alias), f"{HOST_ALIAS} {_pair(key)}".encode())
     return key.read_text()
-
-
-# An editor starts ssh without the shell's variables, and must still find the same sandboxes.
-_FOLDERS = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "SBX_RUNTIME_DIR")
-# ssh takes the first value that it finds, so these overrule the user's later entries.
-_OVERRULED = {
-    "Tunnel": "no",
-    "PermitLocalCommand": "no",
-    # A shared connection would keep one command's forwards open for the next.
-    "ControlPath": "none",
-    # Only the first list counts, and it cannot be empty.
-    "SetEnv": "LC_SBX=1",
-}
 
 
 def _quoted(path: Path) -> str:

@@ -2,6 +2,10 @@
 
 An entry runs this module with `Match !exec`, and clears all forwards unless it succeeds. A second ssh that
 reads no config file then carries those that the command line asked for.
+
+An entry cannot switch off every setting. Forwards and SendEnv add up over all entries that match, and
+ClearAllForwardings also clears those of the command line. The guest's sshd cannot refuse them for us: it is
+hostile, and ssh serves a remote forward even after the server has turned it down.
 """
 
 import contextlib
@@ -18,11 +22,6 @@ from typing import NamedTuple
 
 from sbx.base import process
 from sbx.base.errors import SbxError
-
-# The ssh that started this process: what its command line asks for, and what its config files add.
-# An entry cannot switch off every setting. Forwards and SendEnv add up over all entries that match, and
-# ClearAllForwardings also clears those of the command line. The guest's sshd cannot refuse them for us: it is
-# hostile, and ssh serves a remote forward even after the server has turned it down.
 
 Flag = tuple[str, str]
 # As `ssh -G` prints them: a name in lower case, and one value.

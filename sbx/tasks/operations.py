@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,53 +19,28 @@ from sbx.base import events, files, paths
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
 from sbx.base.text import one_line
 from sbx.config.options import Options
-from sbx.config.settings import layered
-from sbx.lifecycle import reconcile
+from sbx.config.settings import layered, load_settings
+from sbx.lifecycle import reconcile, removal
 from sbx.lifecycle.reconcile import refuse_shared
 from sbx.policy.approvals import send_action
 from sbx.ports import step as ports_step
 from sbx.ports.record import published
+from sbx.project import trust
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded
 from sbx.sandbox.step import Spec
 from sbx.tasks import record, results, runner
-from sbx.tasks.record import PREPARED, Attempt, Result, Trial, TrialInfo, info_of
+from sbx.tasks.record import PREPARED, ActionInfo, Attempt, Plan, Result, Trial, TrialInfo, info_of
 from sbx.vm.calls import force_stop, start_machine, stop_machine, take_snapshot
 from sbx.vm.status import state_of
+from sbx.workspace import review as flags
 from sbx.workspace import trees
 from sbx.workspace.clone import pull
 from sbx.workspace.record import Workspace
-from sbx.workspace.review import Flag
-
-__all__ = ["Attempt", "Result", "TrialInfo"]
+from sbx.workspace.work import Work
 
 _MAX_TASK = 100_000
-
-
-class Plan(msgspec.Struct, kw_only=True):
-    task: str
-    # By default the project's agent.
-    agents: list[str] = []
-    # Attempts for each agent.
-    count: int = 1
-    arguments: list[str] = []
-    check: str | None = None
-    check_network: bool = False
-    # Paths as in a .gitignore, which add to the usual ones.
-    protect: list[str] = []
-    # In seconds.
-    timeout: float = 1800
-    check_timeout: float = 600
-    jobs: int = 4
-
-
-class ActionInfo(msgspec.Struct):
-    digest: str
-    summary: str
-    state: Literal["proposed", "unknown", "done", "failed"]
-    # What the server said, or a warning about one that is proposed.
-    detail: str
 
 
 class Review(msgspec.Struct, kw_only=True):
@@ -75,7 +49,7 @@ class Review(msgspec.Struct, kw_only=True):
     commits: list[str]
     files: list[str]
     # The changed files that will later run on the host or in CI.
-    flags: list[Flag]
+    flags: list[flags.Flag]
     actions: list[ActionInfo]
     # Whether the commit also has edits that were uncommitted in the project.
     has_your_edits: bool
@@ -96,9 +70,6 @@ def list_all() -> list[TrialInfo]:
 
 
 def _usual_agents(project: Path) -> list[str]:
-    from sbx.config.settings import load_settings
-    from sbx.project import trust
-
     chosen = (trust.load(project) or trust.Trusted()).contents(project).agent or load_settings().agent
     own = next((each for each in store.sandboxes() if each.primary and each.project == str(project)), None)
     agent = chosen or (own and own.agent)
@@ -130,11 +101,9 @@ def start(
 
     `part` is the id of a trial that is spread over machines, and the number of this one's attempt.
     """
-    from sbx.tasks import runner
-
     project = project or store.project_root()
     ident, only = part or (record.new_id(), None)
-    base, settings = name_for(str(project), ident), msgspec.structs.asdict(plan)
+    base, settings = record.base_name(str(project), ident), asdict(plan)
     del settings["agents"], settings["count"]
     settings |= {"timeout": float(plan.timeout), "check_timeout": float(plan.check_timeout)}
     trial = Trial(id=ident, project=str(project), created=time.time(), base=base, **settings)
@@ -160,7 +129,6 @@ def start(
 def watch(trial: str | None) -> Iterator[TrialInfo]:
     """Its state at each change, and each second, until it has finished. An interrupted one is continued."""
     from sbx.base.changes import changes
-    from sbx.tasks import runner
 
     found, restarts = record.find(trial), 0
     for _ in changes(found.folder, "trial.json"):
@@ -180,15 +148,17 @@ def watch(trial: str | None) -> Iterator[TrialInfo]:
 
 @forwarded("attempts.check_again", via="with_loans", cluster="check_again")
 def check_again(trial: str | None, check: str, *, network: bool = False) -> None:
-    """Judge the same results by another command. `watch` waits for that."""
-    from sbx.tasks import results, runner
-
+    """Judge the results by another command, also those that are still to come. `watch` waits for that."""
     found = record.find(trial)
     if found.accepted or not found.snapshot:
         raise SbxError(f"trial {found.id} has no results left to check", "start another with `sbx try TASK`")
     _check_command(check)
     results.protection(msgspec.structs.replace(found, check=check))
-    runner.check_again(found, check, network)
+    with runner.stopped(found), record.editing(found.id) as stored:
+        stored.check, stored.check_network = check, network
+        for attempt in (each for each in stored.attempts if each.result):
+            attempt.state, attempt.check, attempt.note = "checking", None, ""
+    runner.start(stored)
 
 
 def _with_result(trial: Trial, number: int) -> tuple[Attempt, Result]:
@@ -217,11 +187,6 @@ def _actions(attempt: Attempt, commits: Sequence[str] = ()) -> list[ActionInfo]:
 
 @forwarded("attempts.review", cluster="attempt")
 def review(trial: str | None, number: int) -> Review:
-    from sbx.tasks import results
-    from sbx.workspace import review as flags
-    from sbx.workspace import trees
-    from sbx.workspace.work import Work
-
     found = record.find(trial)
     attempt = found.attempt(number)
     if attempt.result is None:
@@ -246,8 +211,6 @@ def review(trial: str | None, number: int) -> Review:
 @forwarded("attempts.patch", cluster="attempt")
 def patch(trial: str | None, number: int, other: int | None = None, *, stat: bool = False) -> Iterator[bytes]:
     """Line by line: what an attempt changed, or with `other` what leads from its result to that one's."""
-    from sbx.tasks import results
-
     found = record.find(trial)
     commits = [_with_result(found, each)[1].commit for each in (number, other) if each is not None]
     ends = [results.original(found), *commits][-2:]
@@ -271,8 +234,7 @@ def output(
 
         rounds = changes(found.folder)
     for _ in rounds:
-        now = info_of(found)
-        is_over = now.state != "running" or record.by_id(found.id).attempt(number).ended
+        is_over = info_of(found).state != "running" or record.by_id(found.id).attempt(number).ended
         with contextlib.suppress(FileNotFoundError), found.log(number, of).open("rb") as file:
             file.seek(read if read <= os.fstat(file.fileno()).st_size else 0)
             yield file.read()
@@ -310,7 +272,6 @@ def accept(
 @forwarded("attempts.send", via="with_loans", cluster="send_actions")
 def send(trial: str | None, digests: Sequence[str]) -> list[ActionInfo]:
     """Send those of the accepted attempt's actions, each at most once. Returns how all its actions stand."""
-
     found = record.find(trial)
     if found.accepted is None:
         raise SbxError("only an accepted attempt's actions are sent", "accept one first")
@@ -335,9 +296,6 @@ def discard(trial: str | None) -> None:
 
 
 def _remove(found: Trial) -> None:
-    from sbx.lifecycle import removal
-    from sbx.tasks import runner
-
     with runner.stopped(found):
         names = {each.sandbox: each.sandbox_id for each in found.attempts} | {found.base: found.base_id}
         for name, ident in (names | dict.fromkeys(map(runner.judge_name, found.attempts))).items():
@@ -347,9 +305,6 @@ def _remove(found: Trial) -> None:
         (found.folder / "trial.json").unlink(missing_ok=True)
     shutil.rmtree(found.folder, ignore_errors=True)
     removal.expire_trash()
-
-
-# Bringing one attempt home, and sending the actions that the user approves.
 
 
 def _place_result(trial: Trial, attempt: Attempt, branch: str | None) -> str:
@@ -403,14 +358,6 @@ def _send_actions(attempt: Attempt, digests: list[str]) -> None:
             force_stop(sandbox, flush=True)
 
 
-# Making the machine that every attempt and every check is forked from.
-
-
-def name_for(project: str, trial_id: str) -> str:
-    stem = re.sub(r"[^A-Za-z0-9]+", "-", Path(project).name).strip("-")[:30] or "project"
-    return f"{stem}-try-{trial_id}"
-
-
 def _for_agent(name: str, options: Options) -> Spec:
     """Nobody is there to sign in, and copies of one login would log each other out."""
     takes_login = options.auth != "key"
@@ -428,7 +375,10 @@ def _check_plan(trial: Trial, options: Options) -> None:
 
 
 def _prepare(trial: Trial, options: Options) -> None:
-    """No agent runs in it. Whatever is left after an interruption goes with the trial."""
+    """Make the machine that attempts and checks are forked from. No agent runs in it.
+
+    Whatever is left after an interruption goes with the trial.
+    """
     first, *others = dict.fromkeys(each.agent for each in trial.attempts)
     wanted = asdict(layered(Options, options, Options(workspace="clone", agent=first, auth="key")))
     spec = Spec(**wanted, project=Path(trial.project), default_agent=True, takes_login=options.auth != "key")

@@ -1,7 +1,8 @@
-"""What is stored about a trial: one task, and the attempts at it."""
+"""A trial is one task and the attempts at it: how it is asked for, stored and shown."""
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -20,6 +21,31 @@ Verdict = Literal["passed", "failed", "timeout", "error"]
 # The label of the prepared machine's snapshot.
 PREPARED = "prepared"
 _MAX_ATTEMPTS = 64
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    task: str
+    # By default the project's agent.
+    agents: list[str] = []
+    # Attempts for each agent.
+    count: int = 1
+    arguments: list[str] = []
+    check: str | None = None
+    check_network: bool = False
+    # Paths as in a .gitignore, which add to the usual ones.
+    protect: list[str] = []
+    # In seconds.
+    timeout: float = 1800
+    check_timeout: float = 600
+    jobs: int = 4
+
+
+class ActionInfo(msgspec.Struct):
+    digest: str
+    summary: str
+    state: Literal["proposed", "unknown", "done", "failed"]
+    # What the server said, or a warning about one that is proposed.
+    detail: str
 
 
 class Result(msgspec.Struct, kw_only=True):
@@ -118,6 +144,12 @@ def in_turns(agents: list[str], count: int) -> list[str]:
     return agents * count
 
 
+def base_name(project: str, trial_id: str) -> str:
+    """That of the prepared sandbox. An attempt's adds its number."""
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", Path(project).name).strip("-")[:30] or "project"
+    return f"{stem}-try-{trial_id}"
+
+
 def new_id() -> str:
     return os.urandom(3).hex()
 
@@ -166,9 +198,6 @@ def find(trial: str | None) -> Trial:
     raise NotFoundError("this project has no trial", "start one with `sbx try TASK`")
 
 
-# How a trial stands.
-
-
 class TrialInfo(msgspec.Struct, kw_only=True):
     id: str
     project: str
@@ -188,6 +217,6 @@ def info_of(trial: Trial) -> TrialInfo:
     shown = {key: getattr(trial, key) for key in TrialInfo.__struct_fields__ if key != "state"}
     if not trial.snapshot:
         return TrialInfo(state="preparing" if is_attended else "unprepared", **shown)
-    return TrialInfo(
-        state="finished" if trial.is_over else "running" if is_attended else "interrupted", **shown
-    )
+    if trial.is_over:
+        return TrialInfo(state="finished", **shown)
+    return TrialInfo(state="running" if is_attended else "interrupted", **shown)

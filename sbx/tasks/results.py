@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shlex
-from collections.abc import Iterator
 
 from pathspec import GitIgnoreSpec
 
@@ -100,12 +99,10 @@ def protection(trial: Trial) -> GitIgnoreSpec:
         ) from None
 
 
-@contextlib.contextmanager
-def opened(trial: Trial) -> Iterator[HostRepository]:
+def opened(trial: Trial) -> contextlib.AbstractContextManager[HostRepository]:
     """The project's repository, with a scratch one that has the trial's commits."""
     assert trial.repository
-    with trees.open_repository(trial, trial.repository) as source:
-        yield source
+    return trees.open_repository(trial, trial.repository)
 
 
 def original(trial: Trial) -> str:

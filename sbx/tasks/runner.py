@@ -1,7 +1,7 @@
-"""Takes a trial's attempts from queued to finished.
+"""`python -m sbx.tasks.runner TRIAL` takes its attempts from queued to finished.
 
 Each step is stored when it is done, and the agents run detached in their machines. So a runner that dies
-loses nothing, and the next one goes on from the record.
+loses nothing, and the next one goes on from the record. The secrets that a client lends come on stdin.
 """
 
 import contextlib
@@ -53,13 +53,17 @@ from sbx.workspace.clone import seed
 from sbx.workspace.guest_commands import scripts_in
 from sbx.workspace.record import Workspace
 
-# The two kinds of fork of a trial's prepared machine: an attempt's, and a judge's.
+log = logging.getLogger("sbx.runner")
 
-
-def base_of(trial: Trial) -> SandboxRecord:
-    if not (base := store.lookup(trial.base_id or trial.base)):
-        raise SbxError(f'the prepared sandbox "{trial.base}" is gone', "discard the trial, and try again")
-    return base
+_LABEL = "attempt"
+_MAX_LOG = 8 << 20
+_PID = "runner.pid"
+_RECONNECTS = 3
+_URGENCY = ("running", "checking", "queued")
+# Seconds past the time limit after which an attempt's machine is stopped, whatever it says.
+_OVERTIME = 300
+# Counting denials and tokens reads the whole trail, so a long one is counted less often.
+_COUNTING_SHARE = 0.02
 
 
 def judge_name(attempt: Attempt) -> str:
@@ -80,7 +84,8 @@ def _fork(
         child.holds_writes = True
         restrict(child)
 
-    base = base_of(trial)
+    if not (base := store.lookup(trial.base_id or trial.base)):
+        raise SbxError(f'the prepared sandbox "{trial.base}" is gone', "discard the trial, and try again")
     while not host.has_memory_for(base.memory // 4):
         time.sleep(1)
     # By its id, in case the user has taken another snapshot with that label.
@@ -136,18 +141,6 @@ def fork_for_judge(trial: Trial, attempt: Attempt, owner: contextlib.ExitStack) 
     return _fork(trial, judge_name(attempt), restrict, grant=trial.check_network, owner=owner)
 
 
-log = logging.getLogger(__name__)
-
-_LABEL = "attempt"
-_MAX_LOG = 8 << 20
-_PID = "runner.pid"
-_RECONNECTS = 3
-# Seconds past the time limit after which an attempt's machine is stopped, whatever it says.
-_OVERTIME = 300
-# Counting denials and tokens reads the whole trail, so a long one is counted less often.
-_COUNTING_SHARE = 0.02
-
-
 def start(trial: Trial) -> None:
     """Does nothing if it is over, or has a runner. The runner outlives this process and its terminal."""
     if trial.is_over or not trial.snapshot or files.is_locked(trial.runner_lock):
@@ -184,13 +177,10 @@ def run(trial_id: str) -> None:
             waiting = [
                 each for each in trial.attempts if each.state != "finished" and each.number not in workers
             ]
-            for attempt in sorted(
-                waiting, key=lambda each: (each.state != "running", each.state == "queued")
-            )[:1]:
-                if attempt.state == "running" or _has_room(trial, attempt, len(workers)):
-                    worker = _Worker(trial, attempt)
-                    workers[attempt.number] = threading.Thread(target=worker.run)
-                    workers[attempt.number].start()
+            attempt = min(waiting, key=lambda each: _URGENCY.index(each.state), default=None)
+            if attempt and (attempt.state == "running" or _has_room(trial, attempt, len(workers))):
+                workers[attempt.number] = threading.Thread(target=_Worker(trial, attempt).run)
+                workers[attempt.number].start()
             time.sleep(0.3)
 
 
@@ -254,11 +244,8 @@ class _Worker:
         except Exception as error:
             problem = explain(error)
             log.error("attempt %d: %s", self._attempt.number, error, exc_info=not problem)
-            why = (
-                "; ".join(filter(None, (problem.message, problem.hint)))
-                if problem
-                else f"unexpected {error!r}"
-            )
+            said = (problem.message, problem.hint) if problem else (f"unexpected {error!r}",)
+            why = "; ".join(filter(None, said))
             _stop(self._attempt)
             verdict = "error" if self._attempt.result else None
             self._update(
@@ -276,7 +263,7 @@ class _Worker:
     def _start_agent(self, sandbox: SandboxRecord) -> None:
         trial, name = self._trial, self._attempt.agent
         # A space, or the agent would take such a task for a flag.
-        task = " " * trial.task.startswith("-") + trial.task
+        task = f" {trial.task}" if trial.task.startswith("-") else trial.task
         own = [task if each == "{task}" else each for each in profile.load(name).task_args]
         # The user's arguments come after a subcommand, and before the flag that takes the task.
         at = int(not own[0].startswith("-") and len(own) > 1)
@@ -348,15 +335,6 @@ def _stop(attempt: Attempt) -> None:
             force_stop(sandbox, flush=True)
 
 
-def check_again(trial: Trial, check: str, network: bool) -> None:
-    """The results stay. Attempts that are still running get the new check too."""
-    with stopped(trial), record.editing(trial.id) as stored:
-        stored.check, stored.check_network = check, network
-        for attempt in (each for each in stored.attempts if each.result):
-            attempt.state, attempt.check, attempt.note = "checking", None, ""
-    start(stored)
-
-
 def cancel(trial: Trial) -> None:
     """End the attempts that have not finished. One that has a result keeps it."""
     with stopped(trial), record.editing(trial.id) as stored:
@@ -367,8 +345,6 @@ def cancel(trial: Trial) -> None:
             attempt.state, attempt.ending, attempt.note = "finished", attempt.ending or "cancelled", ""
             attempt.ended = attempt.ended or (time.time() if attempt.started else None)
 
-
-# `python -m sbx.tasks.runner TRIAL`. The secrets that a client lends come on stdin.
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")

@@ -1,4 +1,8 @@
-"""Every check with its promise, in the order in which they run. Those that break the guest come last."""
+"""The checks of `sbx verify`. A function's name is its check's name for users.
+
+A check never trusts the guest's output. It looks at what reached a recording server, what changed on the
+host, and whether a canary leaked. Each also needs a control, which shows that the attempt was really made.
+"""
 
 import json
 import mmap
@@ -34,10 +38,6 @@ from sbx.verify.testbed import (
 from sbx.vm import disks
 from sbx.vm.records import Machine, disks_dir
 from sbx.workspace.git import Git
-
-# What a check is, and how it is judged.
-# A check never trusts the guest's output. It looks at what reached a recording server, what changed on the
-# host, and whether a canary leaked. Each also needs a control, which shows that the attempt was really made.
 
 Check = Callable[[Testbed], None]
 
@@ -105,10 +105,8 @@ def _never_in_guest(testbed: Testbed, text: str, what: str, script: str) -> None
     testbed.sbx("snapshot", label)
     of_image = set(images.of(testbed.sandbox).manifest.layers)
     saved = [path for path in testbed.sandbox.folder.glob("snapshots/*/*") if path.name not in of_image]
-    holders, has_placeholder = (
-        _files_containing(text, saved),
-        _files_containing(str(placeholder(testbed.sandbox, NAME)), saved),
-    )
+    holders = _files_containing(text, saved)
+    has_placeholder = _files_containing(str(placeholder(testbed.sandbox, NAME)), saved)
     testbed.sbx("snapshot", "rm", "--purge", label)
     fail_if(holders, f"{what} is in the guest's memory or on its disk")
     control(has_placeholder, "the search did not find the placeholder, which the guest does hold")
@@ -590,6 +588,7 @@ def no_firewall(testbed: Testbed) -> None:
     control(not testbed.sites["allowed"].saw("/unguarded"), "the guest's firewall is still there")
 
 
+# In the order in which they run. Those that break the guest come last.
 PROMISES: dict[Check, str] = {
     workspace_works: "The guest reads and writes the workspace",
     docker_works: "Docker runs a container in the guest",

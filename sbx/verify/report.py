@@ -1,4 +1,7 @@
-"""The report of `sbx doctor --full`, which users attach to public bug reports."""
+"""The report of `sbx doctor --full`, which users attach to public bug reports.
+
+`python -m sbx.verify.report` is that command's child process, which takes a sandbox through its whole life.
+"""
 
 import contextlib
 import os
@@ -10,6 +13,8 @@ import time
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+import msgspec
 
 from sbx.audit import reader
 from sbx.base import distro, events, paths, process
@@ -26,19 +31,26 @@ from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
 from sbx.verify import run, testbed
-from sbx.verify.doctor import Diagnosis, diagnose
-from sbx.verify.run import serve_parent
 from sbx.verify.testbed import canary
 from sbx.version import __version__
 from sbx.vm import host, status
 from sbx.vm.calls import start_machine, suspend_machine
 from sbx.vm.status import state_of
 
-# `python -m sbx.verify.report` is the child process of `sbx doctor --full`: a sandbox's whole life.
-
 NAME = "doctor"
 # With these, each sandbox is a systemd unit, as the user's are.
 _SESSION = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
+# What the other checks say can quote a setting, a mirror, a proxy or a sandbox of the user's.
+_QUOTED = ("qemu", "libvirt", "acceleration", "namespaces", "mcp", "git", "space", "session")
+# libvirt begins the log with QEMU's environment.
+_VARIABLE = re.compile(r"^\w+=.* \\\n", re.MULTILINE)
+
+
+class Diagnosis(msgspec.Struct):
+    check: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+    hint: str | None = None
 
 
 class StepResult(NamedTuple):
@@ -50,6 +62,10 @@ class StepResult(NamedTuple):
     notices: list[str]
     # QEMU's, if the step failed.
     logs: list[str]
+
+    @property
+    def outcome(self) -> str:
+        return f"skipped: {self.detail}" if self.status == "skipped" else f"{self.detail} ({self.seconds} s)"
 
 
 class _Rehearsal:
@@ -176,36 +192,6 @@ def rehearse() -> Generator[StepResult, None, None]:
                 passed.add(name)
 
 
-if __name__ == "__main__":
-    serve_parent(rehearse)
-
-
-# What the other checks say can quote a setting, a mirror, a proxy or a sandbox of the user's.
-_QUOTED = ("qemu", "libvirt", "acceleration", "namespaces", "mcp", "git", "space", "session")
-# libvirt begins the log with QEMU's environment.
-_VARIABLE = re.compile(r"^\w+=.* \\\n", re.MULTILINE)
-
-
-def examine() -> tuple[list[Diagnosis], str]:
-    """Returns the results of the host's checks and of each step, and the report's text."""
-    found, steps = diagnose(quick=True), list[StepResult]()
-    if all(each.status != "failed" for each in found):
-        try:
-            run.run_child("sbx.verify.report", [], lambda values: steps.append(StepResult(*values)))
-        except SbxError as error:
-            # Building the image can fail with the address of a mirror, so the report does not quote this.
-            found.append(Diagnosis("sandbox", "failed", error.message, error.hint))
-    text = write_up(found, steps)
-    for each in steps:
-        status = "warning" if each.status == "skipped" else each.status
-        found.append(Diagnosis(each.step, status, _outcome(each)))
-    return found, text
-
-
-def _outcome(step: StepResult) -> str:
-    return f"skipped: {step.detail}" if step.status == "skipped" else f"{step.detail} ({step.seconds} s)"
-
-
 def _first_line(*command: str) -> str:
     return process.run(command).stdout.decode(errors="replace").partition("\n")[0]
 
@@ -213,7 +199,9 @@ def _first_line(*command: str) -> str:
 _FACTS: dict[str, Callable[[], object]] = {
     "sbx": lambda: __version__,
     "python": platform.python_version,
-    "system": lambda: platform.freedesktop_os_release()["PRETTY_NAME"] + " (WSL)" * distro.is_wsl(),
+    "system": lambda: (
+        platform.freedesktop_os_release()["PRETTY_NAME"] + (" (WSL)" if distro.is_wsl() else "")
+    ),
     "kernel": lambda: f"{os.uname().release} {os.uname().machine}",
     "qemu": lambda: _first_line(native().qemu, "--version"),
     "bubblewrap": lambda: _first_line("bwrap", "--version"),
@@ -239,7 +227,7 @@ def write_up(found: list[Diagnosis], steps: list[StepResult]) -> str:
         detail = "" if check.detail in private else hide(check.detail)
         lines.append(f"{check.status:<8} {check.check:<13} {detail}")
     for step in steps:
-        lines.append(f"{step.status:<8} {step.step:<13} {hide(_outcome(step))}")
+        lines.append(f"{step.status:<8} {step.step:<13} {hide(step.outcome)}")
         lines += [f"{'':<22} said: {hide(notice)}" for notice in step.notices]
     for step in steps:
         for log in step.logs:
@@ -276,3 +264,7 @@ def _anonymiser() -> Callable[[str], str]:
         return pattern.sub(lambda match: names[match[0]], text)
 
     return hide
+
+
+if __name__ == "__main__":
+    run.serve_parent(rehearse)

@@ -1,8 +1,10 @@
-"""Running the checks in a temporary sandbox."""
+"""`python -m sbx.verify.run CHECK...` runs the checks in a temporary sandbox, as `sbx verify`'s child.
+
+They need a process of their own, since it gives up its environment and its network.
+"""
 
 import contextlib
 import ctypes
-import json
 import os
 import re
 import signal
@@ -11,20 +13,19 @@ import sys
 import tempfile
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from sbx.base import events, process
-from sbx.base.errors import SbxError, UsageError, explain, from_code
+from sbx.base.errors import SbxError, UsageError, explain
 from sbx.base.namespaces import checked, libc
+from sbx.channel import packets
 from sbx.config.settings import load_settings
 from sbx.lifecycle.reconcile import builder
-from sbx.verify import testbed as verify_testbed
+from sbx.sandbox import wire
 from sbx.verify.checks import PROMISES, Check, CheckResult, name_of, run_check
-from sbx.verify.testbed import NAME, Testbed
+from sbx.verify.testbed import NAME, Testbed, temporary_installation
 
-# A network of its own for this process and all that it starts: loopback, and nothing else.
-# If a protection fails, the guest still reaches only the recording servers, which also get the host's
-# lookups.
+T = TypeVar("T")
 
 _NEW_MOUNTS = 0x20000
 _BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
@@ -32,7 +33,11 @@ _HINT = "they need user namespaces; `sbx doctor` says how to allow them"
 
 
 def isolate(scratch: Path) -> None:
-    """This cannot be undone, and the kernel allows it only while the process has a single thread."""
+    """Leave this process and all that it starts no network but a loopback of their own.
+
+    If a protection fails, the guest still reaches only the recording servers, which also get the host's
+    lookups. This cannot be undone, and the kernel allows it only while the process has a single thread.
+    """
 
     def mount(source: Path | None, target: str, flags: int) -> None:
         checked(libc.mount(source and bytes(source), target.encode(), None, ctypes.c_ulong(flags), None))
@@ -74,28 +79,27 @@ def _resolver_settings(scratch: Path) -> dict[str, Path]:
     return {target: stand_in for target, stand_in in made.items() if os.path.exists(target)}
 
 
-# Running checks in a process of their own, since they give up its environment, or its network.
-# The child prints each result and event, and last any error, as a line of JSON.
+def _send(kind: int, value: object) -> None:
+    print(kind, wire.encode(value).decode(), flush=True)
 
 
-def _send(kind: str, *values: object) -> None:
-    print(json.dumps([kind, *values]), flush=True)
-
-
-def serve_parent(work: Callable[[], Generator[Sequence[object], None, None]]) -> None:
-    """The child's side."""
+def serve_parent(work: Callable[[], Generator[object, None, None]]) -> None:
+    """The child's side. It prints a line for each result and event, and last for any error."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with events.listening(lambda event: _send("event", *event)), contextlib.closing(work()) as results:
+        with (
+            events.listening(lambda event: _send(packets.NOTICE, event)),
+            contextlib.closing(work()) as results,
+        ):
             for result in results:
-                _send("result", *result)
+                _send(packets.RESULT, result)
     except Exception as error:
         if not (known := explain(error)):
             raise
-        _send("error", known.code, known.message, known.hint)
+        _send(packets.ERROR, known)
 
 
-def run_child(module: str, args: Sequence[str], on_result: Callable[[list[Any]], None]) -> None:
+def run_child(module: str, args: Sequence[str], result_type: type[T], on_result: Callable[[T], None]) -> None:
     """The parent's side. Only the parent gets Ctrl-C, and then waits for the child to clean up."""
     command = [sys.executable, "-P", "-m", module, *args]
     with (
@@ -105,13 +109,10 @@ def run_child(module: str, args: Sequence[str], on_result: Callable[[list[Any]],
         ) as child,
     ):
         try:
-            for kind, *values in map(json.loads, child.stdout or ()):
-                if kind == "error":
-                    raise from_code(*values)
-                if kind == "event":
-                    events.emit(events.Event(*values))
-                else:
-                    on_result(values)
+            for line in child.stdout or ():
+                kind, payload = line.split(b" ", 1)
+                if wire.report(int(kind), payload)[0] == packets.RESULT:
+                    on_result(wire.decode(payload, result_type))
         except BaseException:
             child.terminate()
             child.wait()
@@ -134,11 +135,11 @@ def chosen(names: Sequence[str]) -> dict[Check, str]:
 def in_child(names: Sequence[str]) -> list[CheckResult]:
     total, results = len(chosen(names)), list[CheckResult]()
 
-    def take(values: list[Any]) -> None:
-        results.append(result := CheckResult(*values))
+    def take(result: CheckResult) -> None:
+        results.append(result)
         events.emit(events.Event("progress", f"[{len(results)}/{total}] {result.check}: {result.verdict}"))
 
-    run_child("sbx.verify.run", names, take)
+    run_child("sbx.verify.run", names, CheckResult, take)
     if len(results) != total:
         raise SbxError(f"only {len(results)} of {total} checks ran", "`sbx doctor` checks this host")
     return results
@@ -147,7 +148,7 @@ def in_child(names: Sequence[str]) -> list[CheckResult]:
 def run(checks: dict[Check, str]) -> Generator[CheckResult, None, None]:
     """This takes away the process's network and environment for good."""
     settings = load_settings()
-    with verify_testbed.temporary_installation(NAME, shares_cache=True) as folder:
+    with temporary_installation(NAME, shares_cache=True) as folder:
         isolate(folder)
         testbed = Testbed(folder, settings)
         os.chdir(testbed.project)
@@ -155,8 +156,6 @@ def run(checks: dict[Check, str]) -> Generator[CheckResult, None, None]:
             for check, promise in checks.items():
                 yield run_check(check, promise, testbed)
 
-
-# `python -m sbx.verify.run CHECK...` is the child process of `sbx verify`.
 
 if __name__ == "__main__":
     serve_parent(lambda: run(chosen(sys.argv[1:])))

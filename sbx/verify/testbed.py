@@ -1,4 +1,7 @@
-"""What the checks run against: canaries, recording servers and a sandbox."""
+"""What the checks run against: a temporary installation of sbx, canaries and recording servers.
+
+The servers listen on loopback, and run until the process ends.
+"""
 
 import base64
 import contextlib
@@ -35,9 +38,18 @@ from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.vm import status
 
-# Servers on loopback that record whatever reaches them. They run until the process ends.
+NAME = "verify"
+CPUS, MEMORY, DISK = 1, Size(512 << 20), Size(40 << 30)
+DOMAIN = "verify.test"
+SITES = ("allowed", "denied", "narrow", "api", "asks", "once", "beyond")
+# These names lead to stand-ins.
+PROVIDERS = ("api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com")
+KEY_VARIABLE = "VERIFY_KEY"
 
+_TIMEOUT = 600
 _READ_TIMEOUT = 60
+_WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"  # RFC 6455, 1.3
+_MAX_BODY = 1 << 16
 
 
 class Visit(NamedTuple):
@@ -109,14 +121,8 @@ class RecordingResolver(socketserver.UDPServer):
         self.socket.sendto(query[:2] + b"\x81\x83" + query[4:], client_address)  # NXDOMAIN
 
 
-# A stand-in for a model's provider, which fetches the test servers' URLs that a request names.
-
-_WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"  # RFC 6455, 1.3
-_MAX_BODY = 1 << 16
-
-
 class FetchingProvider(RecordingSite):
-    """`sites` are by host. It contacts nothing else."""
+    """A model's provider that fetches the URLs which a request names, if their hosts are among `sites`."""
 
     def __init__(
         self, tls: ssl.SSLContext, sites: Mapping[str, RecordingSite], trust: ssl.SSLContext
@@ -158,9 +164,6 @@ class _Handler(RecordingHandler):
                 self.wfile.write(frames.server_frame(frames.TEXT, b"{}"))
 
 
-# A temporary installation of sbx, which has none of the user's sandboxes, rules or secrets.
-
-
 def machine_settings(user: Settings) -> str:
     """The start of its config.toml: those of the user's settings that decide whether a machine can run."""
     return (
@@ -175,6 +178,7 @@ def temporary_installation(
 ) -> Iterator[Path]:
     """Moves this process and its children there for good. Yields its folder, which is deleted afterwards.
 
+    It has none of the user's sandboxes, rules or secrets.
     One that `shares_cache` also keeps QEMU's logs of faults where the user's are. `variables` are kept.
     """
     image = ensure_image(images.DEFAULT)
@@ -206,17 +210,6 @@ def temporary_installation(
             for each in (folder, runtime):
                 shutil.rmtree(each, ignore_errors=True)
             lock.unlink()
-
-
-NAME = "verify"
-CPUS, MEMORY, DISK = 1, Size(512 << 20), Size(40 << 30)
-DOMAIN = "verify.test"
-SITES = ("allowed", "denied", "narrow", "api", "asks", "once", "beyond")
-# These names lead to stand-ins.
-PROVIDERS = ("api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com")
-KEY_VARIABLE = "VERIFY_KEY"
-
-_TIMEOUT = 600
 
 
 def canary() -> str:

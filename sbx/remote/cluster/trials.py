@@ -29,7 +29,7 @@ _STATES = ("unprepared", "preparing", "interrupted", "running", "finished")
 def start(pods: Pods, wanted: Wanted, agents: list[str], start_one: Start) -> Any:
     """All of them or none."""
     trial, (size, options), parts = record.new_id(), sized(wanted), list[Object]()
-    base = attempts.name_for(place_of(wanted.project), trial)
+    base = record.base_name(place_of(wanted.project), trial)
 
     def begin(number: int) -> Any:
         return start_one(pods.server_of(parts[number - 1]), options, [agents[number - 1]], (trial, number))

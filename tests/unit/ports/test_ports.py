@@ -39,7 +39,7 @@ def run(folders):
         context.guest, notices = EchoOn80(context), []
         context.notice = notices.append
         service = ports_service.PortService(context)
-        [port] = ports_step.publish(context.sandbox, parse_port(text))
+        [port] = ports_step.add(context.sandbox, [parse_port(text)])
         try:
             async with asyncio.timeout(60):
                 await scenario(service, port, notices)

@@ -1,4 +1,4 @@
-"""The trash on Kubernetes. The API server is a dict, and each pod is a real `sbx serve` with no VM."""
+"""The trash and trials. The API server is a dict, and each pod is a real `sbx serve` with no VM."""
 
 import copy
 import json
@@ -10,7 +10,7 @@ import pytest
 from kubernetes.client import ApiException
 
 from sbx.audit import reader
-from sbx.base.errors import UnreachableError
+from sbx.base.errors import SbxError, UnreachableError
 from sbx.config.options import Options
 from sbx.lifecycle import operations as lifecycle
 from sbx.remote import hosts, served
@@ -21,6 +21,7 @@ from sbx.remote.connection import Connection, Server, key_of, lost
 from sbx.remote.host import Wanted
 from sbx.sandbox import remotes, store
 from sbx.tasks import operations as attempts
+from sbx.tasks.record import Attempt, Trial
 from sbx.vm.records import Machine
 from tests.support.cli import Sbx, using
 from tests.support.inline import cli, stopped_sandbox
@@ -224,6 +225,35 @@ def test_a_discarded_attempt_comes_back_as_a_sandbox(world):
     assert (world.names(), world.names("--trash")) == ([], ["try-1"])
     world.sbx("rm", "--undo", "try-1")
     assert world.names() == ["try-1"] and data.exists() and TRIAL not in notes(*world.objects())
+
+
+def test_a_trial_is_joined_from_its_attempts_pods(world):
+    for number in (1, 2):
+        name, key = f"try-{number}", key_of(world.user.project)
+        marks = {NAME: name, TRIAL: "abc123", ATTEMPT: str(number), TRIED: key}
+        workload = world.cluster.namespace.create(marks, Size(1, 1 << 30, 1 << 30), leased=False)
+        sandbox_id, _ = world.fill(name)
+        with using(world.volumes[instance_of(workload)]):
+            limits = {"timeout": 1, "check_timeout": 1, "jobs": 1}
+            trial = Trial(id="abc123", project="/", created=0, task="", base="b", snapshot="s", **limits)
+            trial.attempts = [
+                Attempt(number=number, agent="shell", sandbox=name, sandbox_id=sandbox_id, state="finished")
+            ]
+            trial.folder.mkdir(parents=True)
+            trial.store()
+            trial.log(number, "agent").write_text(name)
+    with remotes.using(HOST):
+        found = attempts.info(None)
+        assert (found.state, [each.number for each in found.attempts]) == ("finished", [1, 2])
+        assert attempts.list_all() == list(attempts.watch("ABC123")) == [found]
+        assert attempts.review(None, 2).attempt == found.attempts[1]
+        assert b"".join(attempts.output(None, 2, "agent")) == b"try-2"
+        with pytest.raises(SbxError, match="cannot be compared"):
+            attempts.patch(None, 1, 2)
+        with pytest.raises(SbxError, match="accepted attempt's actions"):
+            attempts.send(None, [])
+        attempts.check_again(None, "true")
+        assert attempts.info(None).check == "true"
 
 
 def test_an_entry_of_a_newer_sbx_is_left_alone(world):

@@ -17,7 +17,7 @@ from sbx.sandbox import remotes, routing, wire
 from tests.support.remote import python
 
 # These are given a local name or a stub's id by ssh's settings.
-ALWAYS_HERE = {"ssh.proxy", "ssh.serve", "images.build_image"}
+ALWAYS_HERE = {"ssh.proxy", "images.build_image"}
 # The journal is where the project is.
 ALWAYS_HERE |= {"undo.project_of", "undo.list_all", "undo.changes", "undo.undo"}
 MODULES = {name: getattr(api, name) for name in api.__all__ if inspect.ismodule(getattr(api, name))}

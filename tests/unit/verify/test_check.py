@@ -3,10 +3,13 @@ import sys
 
 import pytest
 
+from sbx.base import events
+from sbx.base.errors import NotFoundError
 from sbx.config.settings import Settings
 from sbx.sandbox import store
 from sbx.verify import testbed as testbeds
-from sbx.verify.checks import PROMISES, name_of, run_check
+from sbx.verify.checks import PROMISES, CheckResult, name_of, run_check
+from sbx.verify.run import run_child
 from sbx.verify.testbed import RecordingResolver
 from tests.support.cli import REPOSITORY
 from tests.support.inline import cli
@@ -52,3 +55,23 @@ def test_an_unknown_check_is_refused_before_anything_starts(folders):
 def test_every_check_is_in_the_manual():
     manual = (REPOSITORY / "docs/verify.md").read_text()
     assert [name for name in map(name_of, PROMISES) if f"`{name}`" not in manual] == []
+
+
+def test_a_childs_events_results_and_error_reach_its_parent(tmp_path, monkeypatch):
+    (tmp_path / "child.py").write_text("""
+from sbx.base import errors, events
+from sbx.verify import checks, run
+
+def work():
+    events.notice("two\\nlines")
+    yield checks.CheckResult("dns", "A promise", "pass", None, 0)
+    raise errors.NotFoundError("it is gone", "look again")
+
+run.serve_parent(work)
+""")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{REPOSITORY}")
+    heard, results = [], []
+    with events.listening(heard.append), pytest.raises(NotFoundError, match="it is gone"):
+        run_child("child", [], CheckResult, results.append)
+    assert heard[0].text == "two\nlines"
+    assert [(each.check, each.verdict) for each in results] == [("dns", "pass")]

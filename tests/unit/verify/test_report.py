@@ -4,8 +4,7 @@ import pwd
 import sbx
 from sbx.base import paths
 from sbx.verify import report
-from sbx.verify.doctor import Diagnosis
-from sbx.verify.report import StepResult
+from sbx.verify.report import Diagnosis, StepResult
 from tests.support.inline import cli
 
 
