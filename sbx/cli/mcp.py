@@ -14,7 +14,10 @@ from sbx.cli import flags, log, output
 from sbx.cli.flags import Json, Many, Name, Server, Yes, add_group, comma_separated
 
 if TYPE_CHECKING:
+    from sbx.mcp.grants import ArgumentRule
+    from sbx.mcp.importing import Found
     from sbx.mcp.operations import GrantProposal
+    from sbx.mcp.servers import Folder
 
 app = typer.Typer()
 group = add_group(
@@ -49,7 +52,7 @@ Replace = Annotated[
 ]
 
 
-def _folders(texts: list[str] | None) -> "list[api.mcp.Folder]":
+def _folders(texts: list[str] | None) -> "list[Folder]":
     return [
         api.mcp.jail_folder(
             Path(text.removesuffix(":ro").removesuffix(":rw")), read_only=text.endswith(":ro")
@@ -92,7 +95,9 @@ def add(
     replace: Replace = False,
 ) -> None:
     """Add a server. A local one runs on the host, in a jail. No sandbox can use it until it is granted."""
-    server = api.mcp.ServerConfig(
+    from sbx.mcp.servers import ServerConfig
+
+    server = ServerConfig(
         command=command or [],
         url=url,
         sse=sse,
@@ -216,7 +221,7 @@ def import_servers(
         output.notice("No sandbox can use them yet: sbx mcp grant NAME")
 
 
-def _lines(found: "api.mcp.Found") -> list[str]:
+def _lines(found: "Found") -> list[str]:
     if not (server := found.server):
         return [f"{found.name}: skipped, {found.problem}", f"    from {found.source}"]
     details = [f"from {found.source}"]
@@ -226,7 +231,7 @@ def _lines(found: "api.mcp.Found") -> list[str]:
     return [f"{found.name}: {server.target}", *(f"    {line}" for line in (*details, *found.notes))]
 
 
-def _described(found: "api.mcp.Found") -> dict[str, object]:
+def _described(found: "Found") -> dict[str, object]:
     said: dict[str, object] = {"name": found.name, "source": found.source, "skipped": found.problem}
     if server := found.server:
         said |= {
@@ -280,7 +285,9 @@ def login(
     ] = False,
 ) -> None:
     """Log in to a remote server with OAuth. The tokens stay on the host, and all sandboxes share them."""
-    client = api.mcp.OAuthClient(
+    from sbx.mcp.servers import OAuthClient
+
+    client = OAuthClient(
         scopes=[word for each in scope or () for word in each.split()],
         client_id=client_id,
         client_secret=client_secret,
@@ -359,7 +366,9 @@ def grant(
     _report(proposal)
 
 
-def _rules(test: Literal["equals", "glob", "under"], texts: Many) -> "list[api.mcp.ArgumentRule]":
+def _rules(test: Literal["equals", "glob", "under"], texts: Many) -> "list[ArgumentRule]":
+    from sbx.mcp.grants import ArgumentRule
+
     rules = []
     for text in texts or ():
         subject, has_value, value = text.partition("=")
@@ -370,7 +379,7 @@ def _rules(test: Literal["equals", "glob", "under"], texts: Many) -> "list[api.m
             folder, value = value, os.path.realpath(os.path.expanduser(value))
             if not folder or not os.path.isdir(value):
                 raise UsageError(f"{folder!r} is not a folder", "name one on this host")
-        rules.append(api.mcp.ArgumentRule(tool or "*", argument, test, value))
+        rules.append(ArgumentRule(tool or "*", argument, test, value))
     return rules
 
 

@@ -19,7 +19,7 @@ from sbx.base.errors import SbxError, explain
 from sbx.config.settings import load_settings
 from sbx.images import store as images
 from sbx.project import file
-from sbx.proxy.trust import authority_path
+from sbx.proxy.step import authority_path
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Container, GuestHooks
 from sbx.sandbox.step import Change, Step

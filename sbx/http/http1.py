@@ -1,4 +1,8 @@
-"""Parsing and framing shared by the HTTP/1.1 client and server. llhttp parses, and requests strictly."""
+"""The HTTP/1.1 server and client. llhttp parses.
+
+A request that two parsers could read differently is refused. A response that curl and browsers accept, and a
+strict parser does not, is rewritten into one clean form.
+"""
 
 import asyncio
 import contextlib
@@ -31,8 +35,8 @@ from sbx.http.messages import (
     without,
 )
 
-CHUNKED = b"Transfer-Encoding: chunked\r\n"
-UPGRADE = b"Connection: Upgrade\r\nUpgrade: %b\r\n"
+_CHUNKED = b"Transfer-Encoding: chunked\r\n"
+_UPGRADE = b"Connection: Upgrade\r\nUpgrade: %b\r\n"
 
 _MAX_NAME = 256
 _LINE_OVERHEAD = 32  # as HTTP/2 counts it; it also bounds the number of lines
@@ -53,16 +57,16 @@ def _name(original: bytes) -> _Name:
     return name
 
 
-def lines(headers: Iterable[Header]) -> bytes:
+def _header_lines(headers: Iterable[Header]) -> bytes:
     return b"".join([b"%b: %b\r\n" % (getattr(name, "original", name), value) for name, value in headers])
 
 
-def chunk(data: bytes, end: bool, trailers: Iterable[Header] = ()) -> bytes:
-    last = b"0\r\n%b\r\n" % lines(trailers) if end else b""
+def _chunk(data: bytes, end: bool, trailers: Iterable[Header] = ()) -> bytes:
+    last = b"0\r\n%b\r\n" % _header_lines(trailers) if end else b""
     return b"%x\r\n%b\r\n%b" % (len(data), data, last) if data else last
 
 
-class MessageParser:
+class _MessageParser:
     """The parser's callbacks that requests and responses have in common."""
 
     def __init__(self, max_head: int) -> None:
@@ -117,21 +121,20 @@ class MessageParser:
         return MalformedError(f"the headers are over the limit of {self._max_head // 1024} KiB", 431)
 
 
-def parse_failure(error: Exception) -> MalformedError:
+def _parse_failure(error: Exception) -> MalformedError:
     """Unwrap an error raised in a callback. The parser's own messages never quote the input."""
     cause = error.__context__
     return cause if isinstance(cause, MalformedError) else MalformedError(str(error))
 
-
-# The HTTP/1.1 server that guests talk to, for both the proxy and the MCP gateway.
-# One task reads ahead, so that it notices a disconnect. Another handles the requests in order.
 
 _ABSOLUTE = re.compile(rb"https?://([^/?#]*)(.*)", re.IGNORECASE)
 # How long a client that has stopped sending is served while no data moves.
 HALF_CLOSE_TIMEOUT = 3
 
 
-class Http1Server(MessageParser):
+class Http1Server(_MessageParser):
+    """One task reads ahead, so that it notices a disconnect. Another handles the requests in order."""
+
     def __init__(
         self,
         pipe: Pipe,
@@ -240,7 +243,7 @@ class Http1Server(MessageParser):
             except httptools.HttpParserUpgrade as upgrade:
                 data = data[upgrade.args[0] :]
             except httptools.HttpParserError as error:
-                raise parse_failure(error) from None
+                raise _parse_failure(error) from None
             if self._body is not None:
                 self.beyond_upgrade = data
                 return False
@@ -253,7 +256,7 @@ class Http1Server(MessageParser):
         """Other protocols would bypass inspection, so the Upgrade header is ignored, as HTTP allows."""
         kept = [each for each in self._hop.items() if each[0] != b"upgrade"]
         version = self._parser.get_http_version().encode()
-        fields = lines(kept + self._headers)
+        fields = _header_lines(kept + self._headers)
         return b"%b %b HTTP/%b\r\n%b\r\n" % (self._parser.get_method(), self._start, version, fields)
 
     def on_headers_complete(self) -> None:
@@ -313,13 +316,13 @@ class _Http1Writer:
         self._head = b"HTTP/1.1 %d %b\r\n%b%b%b\r\n" % (
             response.status,
             response.reason,
-            lines(response.headers),
-            CHUNKED if self._chunked else b"",
+            _header_lines(response.headers),
+            _CHUNKED if self._chunked else b"",
             b"" if self.keep_alive else b"Connection: close\r\n",
         )
 
     async def send(self, data: bytes, end: bool, trailers: Sequence[Header] = ()) -> None:
-        data = self._head + (chunk(data, end, trailers) if self._chunked else data)
+        data = self._head + (_chunk(data, end, trailers) if self._chunked else data)
         self.started, self._head = True, b""
         if data:
             await self._server.pipe.write(data)
@@ -330,13 +333,10 @@ class _Http1Writer:
 
     async def switch(self, response: HttpResponse) -> tuple[Pipe, bytes]:
         self.started = True
-        fields = UPGRADE % self._server.upgrade + lines(response.headers)
+        fields = _UPGRADE % self._server.upgrade + _header_lines(response.headers)
         await self._server.pipe.write(b"HTTP/1.1 101 Switching Protocols\r\n%b\r\n" % fields)
         return self._server.pipe, self._server.beyond_upgrade
 
-
-# Rewrites what curl and browsers accept from a server, and a strict parser does not, into one clean form.
-# Only responses are repaired. A request that two parsers could read differently is refused.
 
 _NAME = rb"[\w!#$%&'*+.^`|~-]++"
 _TEXT = rb"[\t -~\x80-\xff]*+"
@@ -358,20 +358,20 @@ def repaired_head(head: bytes) -> bytes:
     first, _, rest = head.partition(b"\n")
     if not (status := _STATUS.fullmatch(CONTROL.sub(b" ", first).strip())):
         raise MalformedError("its answer is not HTTP")
-    fields = fields_in(rest)
+    fields = _fields_in(rest)
     spelling = {name.lower(): name for name, _ in fields}
     headers = [(name.lower(), value) for name, value in fields]
     codings = _items(header(headers, b"transfer-encoding").lower()) - {b"identity"}
     headers = without(headers, b"transfer-encoding")
     if codings:
         headers = [*without(headers, b"content-length"), (b"transfer-encoding", b", ".join(sorted(codings)))]
-    lines = [b"%b: %b\r\n" % (spelling[name], value) for name, value in repaired_fields(headers)]
-    return b"HTTP/1.%d %b %b\r\n%b\r\n" % (status[1] != b"1.0", status[2], status[3], b"".join(lines))
+    block = _header_lines((spelling[name], value) for name, value in repaired_fields(headers))
+    return b"HTTP/1.%d %b %b\r\n%b\r\n" % (status[1] != b"1.0", status[2], status[3], block)
 
 
-def fields_in(lines: bytes) -> Headers:
+def _fields_in(block: bytes) -> Headers:
     """Lines that are not headers are dropped, as browsers drop them."""
-    return _FIELD.findall(re.sub(rb"\r?\n[ \t]+", b" ", lines))
+    return _FIELD.findall(re.sub(rb"\r?\n[ \t]+", b" ", block))
 
 
 def repaired_fields(headers: Headers) -> Headers:
@@ -386,12 +386,12 @@ def _items(value: bytes) -> set[bytes]:
     return {each.strip() for each in value.split(b",")} - {b""}
 
 
-# Reads a chunked response as curl does. llhttp always refuses odd extensions, trailers and line ends.
-
 _SIZE = re.compile(rb"[ \t]*([0-9A-Fa-f]{1,16})[ \t]*(?:;.*)?\r*")
 
 
 class ChunkReader:
+    """Reads a chunked response as curl does. llhttp always refuses odd extensions, trailers and line ends."""
+
     def __init__(self) -> None:
         self.trailers: Headers | None = None  # set at the end
         self.has_excess = False
@@ -423,7 +423,7 @@ class ChunkReader:
         if self._trailer_lines is not None:
             self._trailer_lines += line + b"\n"
             if is_blank:
-                fields = [(name.lower(), value) for name, value in fields_in(bytes(self._trailer_lines))]
+                fields = [(name.lower(), value) for name, value in _fields_in(bytes(self._trailer_lines))]
                 self.trailers = repaired_fields(without(fields, b"content-length", *HOP_BY_HOP))
         elif self._after_data and is_blank:
             self._after_data = False
@@ -434,8 +434,6 @@ class ChunkReader:
             raise MalformedError("a chunk of its body is not as long as it says")
 
 
-# The HTTP/1.1 client. It reads from the upstream only when the guest is ready for more.
-
 END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 
@@ -443,7 +441,9 @@ class NoResponseError(ConnectionResetError):
     """The connection closed before any response arrived, as an idle connection can at any time."""
 
 
-class Http1Request(MessageParser):
+class Http1Request(_MessageParser):
+    """It reads from the upstream only when the guest is ready for more."""
+
     def __init__(
         self, pipe: Pipe, budget: BufferBudget, request: HttpRequest, release: Callable[[bool], None]
     ) -> None:
@@ -464,13 +464,13 @@ class Http1Request(MessageParser):
             request.method,
             request.target,
             request.authority,
-            lines(request.headers),
-            CHUNKED if request.length is None else b"",
-            UPGRADE % b"websocket" if request.upgrade else b"",
+            _header_lines(request.headers),
+            _CHUNKED if request.length is None else b"",
+            _UPGRADE % b"websocket" if request.upgrade else b"",
         )
 
     async def send(self, data: bytes, end: bool) -> None:
-        data = self._head + (chunk(data, end) if self._request.length is None else data)
+        data = self._head + (_chunk(data, end) if self._request.length is None else data)
         self._head = b""
         if data:
             await self._pipe.write(data)
@@ -518,8 +518,8 @@ class Http1Request(MessageParser):
         except httptools.HttpParserError as error:
             self._reusable = False
             if self._response is None:
-                raise parse_failure(error) from None
-            self._response.body.fail(parse_failure(error))
+                raise _parse_failure(error) from None
+            self._response.body.fail(_parse_failure(error))
         return self._check_progress()
 
     def _read_chunks(self, chunks: ChunkReader, data: bytes) -> None:

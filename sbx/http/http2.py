@@ -1,4 +1,4 @@
-"""The connection and streams shared by the HTTP/2 client and server. One task reads and another writes.
+"""The HTTP/2 client and server. On each connection, one task reads and another writes.
 
 A stream's flow-control window reopens only as its body is read, so a slow reader does not block other streams
 or use more memory.
@@ -18,8 +18,7 @@ from h2 import events
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes, Settings
 
-from sbx.http import http1
-from sbx.http.http1 import NoResponseError
+from sbx.http.http1 import NoResponseError, repaired_fields
 from sbx.http.messages import (
     CONTROL,
     HOP_BY_HOP,
@@ -38,6 +37,8 @@ from sbx.http.messages import (
     Signal,
     without,
 )
+
+log = logging.getLogger(__name__)
 
 _WINDOW = 65535
 _LARGE_WINDOW = 2 << 20
@@ -316,8 +317,6 @@ def declared_length(headers: Headers) -> int | None:
     return int(lengths[0]) if lengths else None
 
 
-# The HTTP/2 client.
-
 # What to assume until the server's settings arrive.
 _DEFAULT_MAX_STREAMS = 100
 
@@ -389,10 +388,10 @@ class Http2Request(Http2Stream):
         raise MalformedError("HTTP/2 cannot switch protocols")
 
     def on_response(self, event: events.ResponseReceived) -> None:
-        special, headers = split_head(http1.repaired_fields(list(event.headers)))
+        special, headers = split_head(repaired_fields(list(event.headers)))
         status = int(special[b":status"])
         if not 200 <= status <= 999:
-            raise MalformedError("its status is not one")
+            raise MalformedError("its status code is not valid")
         self.remaining = 0 if self.bodiless or status in (204, 304) else declared_length(headers)
         self._response = HttpResponse(status, b"", headers, self.remaining, self.body)
         self._answered.wake()
@@ -402,15 +401,13 @@ class Http2Request(Http2Stream):
         self._answered.wake()
 
 
-# The HTTP/2 server that guests talk to. Each request runs in its own task.
-
-log = logging.getLogger(__name__)
-
 _METHOD = re.compile(rb"[A-Z][A-Z_-]{0,31}")
 _TARGET = re.compile(rb"/[\x21-\x7e]*")
 
 
 class Http2Server(Http2Connection):
+    """Each request runs in its own task."""
+
     def __init__(self, pipe: Pipe, budget: BufferBudget, handle: Handler) -> None:
         super().__init__(pipe, budget, client_side=False, max_head=MAX_REQUEST_HEAD)
         self._handle = handle

@@ -1,4 +1,4 @@
-"""Requests and responses, independent of the HTTP version.
+"""What both versions of HTTP share: requests, responses, byte pipes and the limits on their memory.
 
 Header names are in lower case. Hop-by-hop headers are removed, and each side writes its own framing.
 """
@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Protocol, cast
 
 # Limits on the memory that one guest's connections can use. docs/proxy.md lists them.
-
 MAX_REQUEST_HEAD = 64 * 1024
 MAX_RESPONSE_HEAD = 128 * 1024
 MAX_READ_AHEAD = 32 << 20
@@ -45,11 +44,11 @@ class BufferBudget:
         self.chunk = max(4 * 1024, min(LARGEST_CHUNK, (1 << 20) // max(self._connections, 1)))
 
 
-# Byte pipes: one interface for a stream from the guest, a socket and a TLS session.
-
-
 class Pipe(Protocol):
-    """A failure is an OSError. A read may be cancelled; after a cancelled write the pipe must be aborted."""
+    """A stream from the guest, a socket or a TLS session.
+
+    A failure is an OSError. A read may be cancelled; after a cancelled write the pipe must be aborted.
+    """
 
     async def read(self, limit: int = ..., /) -> bytes: ...
 
@@ -362,13 +361,16 @@ class OutgoingRequest(Protocol):
 Handler = Callable[[HttpRequest, ResponseWriter], Coroutine[None, None, None]]
 
 
-def whole_response(status: int, reason: bytes, headers: Headers, content: bytes) -> HttpResponse:
+def whole_body(content: bytes) -> Body:
     body = Body()
     body.put(content)
     body.end()
-    return HttpResponse(
-        status, reason, [*headers, (b"content-length", b"%d" % len(content))], len(content), body
-    )
+    return body
+
+
+def whole_response(status: int, reason: bytes, headers: Headers, content: bytes) -> HttpResponse:
+    headers = [*headers, (b"content-length", b"%d" % len(content))]
+    return HttpResponse(status, reason, headers, len(content), whole_body(content))
 
 
 async def send_whole(reply: ResponseWriter, response: HttpResponse) -> None:

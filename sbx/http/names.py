@@ -1,4 +1,4 @@
-"""Converts host names to canonical form, once, where they enter sbx.
+"""Classifies IP addresses, and converts host names to canonical form, once, where they enter sbx.
 
 Policy, secrets and the log all compare that form: lower case, punycode and no final dot. Any text that a
 resolver could read as an IP address is converted to that address.
@@ -95,8 +95,6 @@ def authority(host: str, port: int | str | None = None) -> str:
     name = f"[{host}]" if ":" in host else host
     return name if port is None else f"{name}:{port}"
 
-
-# Classifies IP addresses as public, private, loopback and so on.
 
 Network = IPv4Network | IPv6Network
 Kind = Literal["public", "private", "loopback", "link-local", "metadata", "reserved", "own"]

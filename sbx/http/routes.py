@@ -1,4 +1,7 @@
-"""Chooses the route to each upstream from the user's settings: direct, mapped or through a proxy. No I/O."""
+"""How the host reaches a server under the [network] settings: by which route, and trusting which CAs.
+
+A route is direct, mapped to another address, or through an upstream proxy.
+"""
 
 import base64
 import contextlib
@@ -25,7 +28,7 @@ from sbx.http.messages import Headers
 from sbx.http.names import HOST_LOOPBACK, Host, authority, canonical_host, split_authority
 
 _ANY_PORT = 0
-_PROXY_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
+PROXY_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 
 
 class UpstreamProxy(NamedTuple):
@@ -103,7 +106,7 @@ class Routes:
 def _parse_proxy(url: str) -> UpstreamProxy:
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-        usual = _PROXY_PORTS[parts.scheme]
+        usual = PROXY_PORTS[parts.scheme]
         host, port = canonical_host(parts.hostname or ""), parts.port or usual
     except (ValueError, KeyError, SbxError):
         # Not quoted: it may hold a password.
@@ -128,11 +131,8 @@ def _exempts(entry: str, host: Host, port: int) -> bool:
     return only_port == port and (host == name or host.endswith(f".{name}"))
 
 
-# Which certificates the host accepts from a server: its own store's, and the user's `ca_files`.
-
-
 def context_for(settings: NetworkSettings) -> ssl.SSLContext:
-    """Without the host's store, which is slow to load.
+    """Trusts the user's `ca_files`, but not yet the host's store, which is slow to load.
 
     Not Python's default context: from 3.13 that rejects a CA without key usage, as many companies' are.
     """
@@ -156,8 +156,8 @@ def _certificates(content: bytes) -> str | bytes:
     return text if "-----BEGIN" in text else content
 
 
-def bundle_file(settings: NetworkSettings) -> Path:
-    """Both in one file, for other programs."""
+def _bundle_file(settings: NetworkSettings) -> Path:
+    """The host's store and the user's `ca_files` in one file, for other programs."""
     own, store = context_for(settings).get_ca_certs(binary_form=True), ssl.get_default_verify_paths().cafile
     content = Path(store).read_bytes() + b"\n" if store else b""
     content += "".join(map(ssl.DER_cert_to_PEM_cert, own)).encode()
@@ -167,13 +167,12 @@ def bundle_file(settings: NetworkSettings) -> Path:
     return path
 
 
-# The [network] settings as variables, for the programs that sbx starts on the host.
-
 BUNDLE = "SSL_CERT_FILE"
 _BUNDLES = (BUNDLE, "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
 
 
 def program_environment(settings: NetworkSettings) -> dict[str, str]:
+    """The settings as variables, for the programs that sbx starts on the host."""
     routes, found = Routes(settings, os.environ), {}
     if routes.secure_proxy or routes.plain_proxy:
         direct = ",".join(dict.fromkeys([*routes.direct, "localhost", "127.0.0.1", "::1"]))
@@ -181,17 +180,12 @@ def program_environment(settings: NetworkSettings) -> dict[str, str]:
         # Programs disagree on the case, and Node reads them only when told to.
         found |= {name.lower(): value for name, value in found.items()} | {"NODE_USE_ENV_PROXY": "1"}
     return found | (
-        dict.fromkeys(_BUNDLES, str(bundle_file(settings).resolve())) if settings.ca_files else {}
+        dict.fromkeys(_BUNDLES, str(_bundle_file(settings).resolve())) if settings.ca_files else {}
     )
 
 
-# Keeps blocking clients from waiting for a dead address while another one works.
-# A host often has a route for IPv6 that loses every packet, and sometimes one for IPv4. httpx, urllib3 and
-# websocket-client give each address of a name their whole timeout in turn, and have no option to do
-# otherwise. The one step that they share is getaddrinfo, so the order is chosen there.
-
 # An entry of getaddrinfo's answer.
-Address = tuple[Any, ...]
+_AddressInfo = tuple[Any, ...]
 
 # How long an address is tried alone, as RFC 8305 recommends.
 HEAD_START = 0.25
@@ -201,7 +195,12 @@ _timeout: ContextVar[float | None] = ContextVar("timeout", default=None)
 
 @contextlib.contextmanager
 def reachable_first(timeout: float) -> Iterator[None]:
-    """In this thread, a lookup starts with an address that answers, or fails as a connection would."""
+    """In this thread, a lookup starts with an address that answers, or fails as a connection would.
+
+    A host often has a route for IPv6 that loses every packet, and sometimes one for IPv4. httpx, urllib3 and
+    websocket-client give each address of a name their whole timeout in turn, and have no option to do
+    otherwise. The one step that they share is getaddrinfo, so the order is chosen there.
+    """
     if not isinstance(socket.getaddrinfo, _Resolver):
         socket.getaddrinfo = _Resolver(socket.getaddrinfo)  # type: ignore[assignment]
     before = _timeout.set(timeout)
@@ -214,10 +213,10 @@ def reachable_first(timeout: float) -> Iterator[None]:
 class _Resolver:
     """Stands in for getaddrinfo, and changes nothing outside `reachable_first`."""
 
-    def __init__(self, resolve: Callable[..., Sequence[Address]]) -> None:
+    def __init__(self, resolve: Callable[..., Sequence[_AddressInfo]]) -> None:
         self._resolve = resolve
 
-    def __call__(self, *args: Any, **named: Any) -> Sequence[Address]:
+    def __call__(self, *args: Any, **named: Any) -> Sequence[_AddressInfo]:
         found, timeout = self._resolve(*args, **named), _timeout.get()
         if timeout is None or len(found) < 2 or any(each[1] != socket.SOCK_STREAM for each in found):
             return found
@@ -225,13 +224,13 @@ class _Resolver:
         return sorted(found, key=lambda each: each != winner)
 
 
-def _alternating(addresses: Sequence[Address]) -> list[Address]:
+def _alternating(addresses: Sequence[_AddressInfo]) -> list[_AddressInfo]:
     preferred = [each for each in addresses if each[0] == addresses[0][0]]
     others = [each for each in addresses if each not in preferred]
     return [each for pair in itertools.zip_longest(preferred, others) for each in pair if each]
 
 
-def _first_to_answer(untried: list[Address], deadline: float) -> Address:
+def _first_to_answer(untried: list[_AddressInfo], deadline: float) -> _AddressInfo:
     failures: list[OSError] = []
     with contextlib.ExitStack() as probes, selectors.DefaultSelector() as pending:
         while untried or pending.get_map():

@@ -11,7 +11,7 @@ from sbx.mcp.step import McpStep
 from sbx.policy.step import PolicyStep
 from sbx.ports.step import PortStep
 from sbx.project.step import ProjectStep
-from sbx.proxy.trust import AuthorityStep
+from sbx.proxy.step import AuthorityStep
 from sbx.sandbox import origin
 from sbx.sandbox.step import Change, Step
 from sbx.secrets.step import EnvFileStep, SecretStep, SigningStep

@@ -21,29 +21,28 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import RootModel
 
 from sbx.mcp.grants import McpGrant
-from sbx.mcp.guard import CALLS, LISTINGS, McpGuard
-from sbx.mcp.launch import GatewayHost
+from sbx.mcp.guard import CALLS, McpGuard
 from sbx.mcp.protocol import Json, digest
 from sbx.mcp.servers import ServerConfig
-from sbx.mcp.upstream import CallerHooks
+from sbx.mcp.upstream import LISTINGS, CallerHooks, GatewayHost
 from sbx.version import __version__
 
-# Sends notifications and server requests to a client in the guest, in either version of the protocol.
-# A legacy client receives a server's question as a request. A modern client receives it as the result of its
-# call, and calls again with the answer. The call to the server stays open in the meantime.
+log = logging.getLogger(__name__)
 
 Context = ServerRequestContext[Any, Any]
 
 _LEVELS: tuple[str, ...] = get_args(types.LoggingLevel)
 _BACKLOG = 256
 _MAX_NOTIFICATION = 64 * 1024
+_MAX_KEPT = 32 * 1024  # size of a request that is kept for a whole session or subscription
+_MAX_LISTENERS = 32
 
 
-def is_modern(context: Context) -> bool:
+def _is_modern(context: Context) -> bool:
     return context.protocol_version in MODERN_PROTOCOL_VERSIONS
 
 
-def connection_of(context: Context) -> Connection:
+def _connection_of(context: Context) -> Connection:
     # The SDK has no public way yet from a request to the connection that outlives it.
     return context.session._connection
 
@@ -84,14 +83,18 @@ class Outbox:
 
 
 class Caller:
-    """The client of one call."""
+    """The client of one call.
+
+    A legacy client receives a server's question as a request. A modern client receives it as the result of
+    its call, and calls again with the answer. The call to the server stays open in the meantime.
+    """
 
     work: "asyncio.Task[Json]"  # only while the call may outlive the request that made it
 
     def __init__(self, context: Context, session_log_level: object) -> None:
         self.method = context.method
         self._attach(context)
-        level = self._meta.get(types.LOG_LEVEL_META_KEY) if is_modern(context) else session_log_level
+        level = self._meta.get(types.LOG_LEVEL_META_KEY) if _is_modern(context) else session_log_level
         self.outbox = Outbox(self._notify, context.protocol_version, level)
         self._open: dict[str, tuple[Json, asyncio.Future[Json]]] = {}
         self._asked = asyncio.Event()
@@ -116,12 +119,12 @@ class Caller:
 
     def _can_answer(self, method: str) -> bool:
         able = getattr(self._context.session.client_capabilities, method.partition("/")[0], None) is not None
-        return able and (not is_modern(self._context) or self.method in methods.INPUT_REQUIRED_METHODS)
+        return able and (not _is_modern(self._context) or self.method in methods.INPUT_REQUIRED_METHODS)
 
     async def _ask(self, method: str, params: Json) -> Json:
         context = self._context
         await self.outbox.flush()
-        if not is_modern(context):
+        if not _is_modern(context):
             question: Any = types.Request[Json, str](method=method, params=params)
             related = ServerMessageMetadata(related_request_id=context.request_id)
             return (await context.session.send_request(question, RootModel[Json], metadata=related)).root
@@ -181,12 +184,6 @@ class SuspendedCalls:
     def _expire(self, state: str) -> None:
         if (caller := self._suspended.pop(state, None)) and not caller.work.cancelled():
             caller.work.exception()
-
-
-log = logging.getLogger(__name__)
-
-_MAX_KEPT = 32 * 1024  # size of a request that is kept for a whole session or subscription
-_MAX_LISTENERS = 32
 
 
 class _Bus:
@@ -270,7 +267,7 @@ class Endpoint:
         result = await call_next(ctx)
         assert isinstance(result, dict)
         result |= await self._capabilities(ctx.method)
-        connection = connection_of(ctx)
+        connection = _connection_of(ctx)
         if connection not in self._sessions:
             self._sessions[connection] = _Session(connection)
             connection.exit_stack.callback(self._forget, connection)
@@ -300,12 +297,12 @@ class Endpoint:
     async def _call(self, context: Context) -> Json:
         params = dict(context.params or {})
         grant = self.guard.granted(context.method, params)[0]
-        in_rounds = is_modern(context) and context.method in methods.INPUT_REQUIRED_METHODS
+        in_rounds = _is_modern(context) and context.method in methods.INPUT_REQUIRED_METHODS
         if in_rounds and params.get("requestState"):
             caller = self._suspended.resume(context, params["requestState"])
             work = self._suspended.advance(caller)
         else:
-            session = self._sessions.get(connection_of(context))
+            session = self._sessions.get(_connection_of(context))
             caller = Caller(context, session and session.outbox.log_level)
             work = self.guard.call(context.method, params, caller.hooks)
             if in_rounds and grant.questions:
@@ -319,7 +316,7 @@ class Endpoint:
             caller.outbox.close()
 
     def _session(self, context: Context) -> _Session:
-        if session := self._sessions.get(connection_of(context)):
+        if session := self._sessions.get(_connection_of(context)):
             return session
         raise MCPError(types.INVALID_REQUEST, "sbx: send initialize first")
 
@@ -378,7 +375,7 @@ def _for_client_version(
             raise
         with contextlib.suppress(KeyError, TypeError, AttributeError):
             result["_meta"].pop(types.SERVER_INFO_META_KEY)
-        if not is_modern(context) or "resultType" in result:
+        if not _is_modern(context) or "resultType" in result:
             return result
         # Nothing may be cached: a grant can end at any time.
         fresh = {"ttlMs": 0, "cacheScope": "private"} if context.method in methods.CACHEABLE_METHODS else {}

@@ -36,16 +36,28 @@ from sbx.http.messages import (
 from sbx.mcp.endpoint import Endpoint
 from sbx.mcp.grants import HOST, McpGrant
 from sbx.mcp.guard import refusal, refuse_server
-from sbx.mcp.launch import GatewayHost
 from sbx.mcp.protocol import LineReader, LineWriter, excerpt
 from sbx.mcp.servers import ServerConfig
-from sbx.mcp.upstream import Backend
-
-# Presents a request from sbx's HTTP server to the MCP SDK as ASGI. No port is opened on the host.
+from sbx.mcp.upstream import Backend, GatewayHost
 
 Message = MutableMapping[str, Any]
 
-_JSON_WAIT = 0.1
+JSON_WAIT = 0.1
+MAX_CONNECTIONS = 128
+_MAX_SHIMS = 32
+_MAX_HEAD = 32 * 1024
+_BODY_TIMEOUT = 120
+MAX_SESSIONS = 128
+# The connection limit bounds the memory of small requests. Large ones also need one of a few slots.
+_SMALL, _MAX_LARGE = 64 * 1024, 8
+_SHIM = b"mcp-stdio"
+_SESSION = b"mcp-session-id"
+
+# A web page in a browser in the guest must not be able to call a server. Loopback names are for forwarders.
+_NAMES = [name + port for name in (HOST, "localhost", "127.0.0.1", "[::1]") for port in ("", ":*")]
+_SECURITY = TransportSecuritySettings(
+    allowed_hosts=_NAMES, allowed_origins=[f"http://{name}" for name in _NAMES]
+)
 
 
 def asgi_scope(method: bytes, host: bytes, headers: Headers) -> Message:
@@ -77,7 +89,7 @@ def _answer_in(event: bytes) -> bytes | None:
 
 
 class AsgiRequest:
-    """The `receive` and `send` of one request whose body has been read.
+    """Presents a request, whose body has been read, to the SDK as ASGI. No port is opened on the host.
 
     With `prefer_json`, an event stream that starts promptly with the result is sent as plain JSON. The SDK
     answers every call of the legacy protocol with a stream. That takes three writes to the guest instead of
@@ -129,7 +141,7 @@ class AsgiRequest:
             await self._write(b"", False)
 
     async def _send_headers_later(self) -> None:
-        await asyncio.sleep(_JSON_WAIT)
+        await asyncio.sleep(JSON_WAIT)
         if not self._reply.started:
             await self._write(b"", False)
 
@@ -142,23 +154,6 @@ class AsgiRequest:
     def close(self) -> None:
         if self._delayed:
             self._delayed[1].cancel()
-
-
-_MAX_CONNECTIONS = 128
-_MAX_SHIMS = 32
-_MAX_HEAD = 32 * 1024
-_BODY_TIMEOUT = 120
-_MAX_SESSIONS = 128
-# The connection limit bounds the memory of small requests. Large ones also need one of a few slots.
-_SMALL, _MAX_LARGE = 64 * 1024, 8
-_SHIM = b"mcp-stdio"
-_SESSION = b"mcp-session-id"
-
-# A web page in a browser in the guest must not be able to call a server. Loopback names are for forwarders.
-_NAMES = [name + port for name in (HOST, "localhost", "127.0.0.1", "[::1]") for port in ("", ":*")]
-_SECURITY = TransportSecuritySettings(
-    allowed_hosts=_NAMES, allowed_origins=[f"http://{name}" for name in _NAMES]
-)
 
 
 class _Request(msgspec.Struct):
@@ -177,7 +172,7 @@ class _HttpSessions:
             security_settings=_SECURITY,
             session_idle_timeout=None,
             max_request_body_size=1 << 62,  # the gateway enforces the limit itself
-            max_sessions=_MAX_SESSIONS + _MAX_CONNECTIONS,
+            max_sessions=MAX_SESSIONS + MAX_CONNECTIONS,
         )
         self._open_requests: dict[bytes, int] = {}
         self._running = asyncio.Event()
@@ -211,7 +206,7 @@ class _HttpSessions:
         finally:
             adapter.close()
             self._count(session, -1)
-        if len(self._open_requests) > _MAX_SESSIONS:
+        if len(self._open_requests) > MAX_SESSIONS:
             await self._end(min(self._open_requests, key=self._open_requests.__getitem__))
 
     def _count(self, session: bytes, change: int) -> None:
@@ -286,7 +281,7 @@ class Gateway:
         self._budget.count(+1)
         with contextlib.suppress(OSError):
             try:
-                with self._limited("connections", _MAX_CONNECTIONS):
+                with self._limited("connections", MAX_CONNECTIONS):
                     if first := await stream.read():
                         await server.serve(first)
             except MCPError as error:

@@ -1,10 +1,12 @@
-"""What one sandbox may use of each server. Stored in the sandbox's folder, so `sbx rm` removes it."""
+"""What one sandbox may use of each server, and the decisions that follow from it.
 
-import difflib
+Grants are stored in the sandbox's folder, so `sbx rm` removes them.
+"""
+
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, NamedTuple
@@ -74,8 +76,6 @@ def granted_servers(sandbox: SandboxRecord) -> dict[str, str]:
     return {name: f"http://{HOST}/{name}" for name in sorted(load_grants(sandbox))}
 
 
-# Decides what a grant allows. Both the gateway and `sbx mcp tools` use it.
-
 ToolStatus = Literal["allowed", "asks", "new", "changed", "not granted"]
 
 _MAX_MATCHED = 8192
@@ -88,6 +88,9 @@ class McpDecision(NamedTuple):
     rule: str
     # For a denial: what the agent is told.
     reason: str = ""
+
+
+_NOT_GRANTED = McpDecision("deny", "no grant", "is not granted")
 
 
 def matching(name: str, globs: Iterable[str]) -> str | None:
@@ -113,7 +116,7 @@ def tool_status(grant: McpGrant, tool: Mapping[str, Any]) -> ToolStatus:
 def judge_tool(grant: McpGrant, name: str, tool: Mapping[str, Any] | None) -> McpDecision:
     """`tool` is the server's present definition, or None if it offers no such tool."""
     if not names_tool(grant, name):
-        return McpDecision("deny", "no grant", "is not granted")
+        return _NOT_GRANTED
     if tool is None:
         return McpDecision("deny", "no such tool", "does not exist")
     match tool_status(grant, tool):
@@ -133,20 +136,12 @@ def judge_tool(grant: McpGrant, name: str, tool: Mapping[str, Any] | None) -> Mc
 
 def judge_prompt(grant: McpGrant, name: str) -> McpDecision:
     glob = matching(name, grant.prompts)
-    return (
-        McpDecision("allow", f"--prompt {glob}")
-        if glob
-        else McpDecision("deny", "no grant", "is not granted")
-    )
+    return McpDecision("allow", f"--prompt {glob}") if glob else _NOT_GRANTED
 
 
 def judge_resource(grant: McpGrant, uri: str) -> McpDecision:
     glob = next((glob for glob in grant.resources if uri == glob or _fits(uri, glob)), None)
-    return (
-        McpDecision("allow", f"--resource {glob}")
-        if glob
-        else McpDecision("deny", "no grant", "is not granted")
-    )
+    return McpDecision("allow", f"--resource {glob}") if glob else _NOT_GRANTED
 
 
 def _fits(text: str, glob: str) -> bool:
@@ -210,9 +205,6 @@ def _meets(value: Any, rule: ArgumentRule, resolve: Callable[[str], str]) -> boo
         return False
 
 
-# Comparing what a server offers now with what the user accepted.
-
-
 class Offer(NamedTuple):
     tools: dict[str, dict[str, Any]]
     instructions: str | None
@@ -221,24 +213,6 @@ class Offer(NamedTuple):
 def pin(grant: McpGrant, offer: Offer) -> None:
     grant.pins = {name: tool for name, tool in offer.tools.items() if names_tool(grant, name)}
     grant.instructions = offer.instructions
-
-
-def differences(before: McpGrant, after: McpGrant, offer: Offer) -> Iterator[str]:
-    """Diff lines for the tools and instructions that `before` withholds and `after` would allow."""
-    for name, tool in offer.tools.items():
-        if (state := tool_status(before, tool)) in ("new", "changed") and names_tool(after, name):
-            yield from _difference(f"tool {json.dumps(name)} is {state}", before.pins.get(name), tool)
-    if offer.instructions not in (None, before.instructions):
-        yield from _difference("the server's instructions changed", before.instructions, offer.instructions)
-
-
-def _difference(heading: str, old: Any, new: Any) -> Iterator[str]:
-    def lines(value: Any) -> list[str]:
-        # Escaped to ASCII, so that no invisible character can hide in it.
-        return [] if value is None else json.dumps(value, indent=2, sort_keys=True).splitlines()
-
-    yield f"{heading}:"
-    yield from list(difflib.unified_diff(lines(old), lines(new), lineterm=""))[3:]
 
 
 # The calls to a supervisor from an MCP gateway that runs on the sandbox's client, on another machine.

@@ -19,21 +19,13 @@ from mcp import MCPError, SessionNotFoundError
 from sbx.base.errors import SbxError
 from sbx.mcp import grants
 from sbx.mcp.grants import McpDecision, McpGrant
-from sbx.mcp.launch import GatewayHost
 from sbx.mcp.protocol import Json, digest, excerpt
 from sbx.mcp.servers import ServerConfig
-from sbx.mcp.upstream import Backend, CallerHooks, ServerError
+from sbx.mcp.upstream import LISTINGS, Backend, CallerHooks, GatewayHost, ServerError
 
 # In the range that JSON-RPC leaves to implementations.
 REFUSED = -32010
 
-# For each listing: its key in the result, and the key that names an entry.
-LISTINGS = {
-    "tools/list": ("tools", "name"),
-    "prompts/list": ("prompts", "name"),
-    "resources/list": ("resources", "uri"),
-    "resources/templates/list": ("resourceTemplates", "uriTemplate"),
-}
 # For each call: the fields that are passed on.
 CALLS = {
     "tools/call": ("name", "arguments"),
@@ -152,7 +144,7 @@ class McpGuard:
                 await upstream.request("logging/setLevel", {"level": level})
 
     async def list(self, method: str) -> Json:
-        key, identity = LISTINGS[method]
+        key = LISTINGS[method][0]
         with self._slot(method, {}):
             grant, backend = self.granted(method, {})
             if key == "tools":
@@ -160,7 +152,7 @@ class McpGuard:
                 return {key: [tool for tool in tools.values() if self._shows(tool)]}
             if not (grant.prompts if key == "prompts" else grant.resources):
                 return {key: []}
-            found = await backend.listing(method, key, identity)
+            found = await backend.listing(method)
             grant = self.granted(method, {})[0]
             judge = grants.judge_prompt if key == "prompts" else grants.judge_resource
             entries = [entry for name, entry in found.items() if judge(grant, name).decision == "allow"]

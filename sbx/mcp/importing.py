@@ -22,22 +22,26 @@ from sbx.config import formats
 from sbx.mcp.reach import anchored, is_plugin
 from sbx.mcp.servers import ServerConfig, check_definition, is_credential
 
-# What another client's settings keep it from using: whole servers, or some of their tools.
-
 # The keys of a server's entry, in Codex, Gemini and others.
 ONLY = ("enabled_tools", "includeTools", "allowedTools")
 HIDDEN = ("disabled_tools", "excludeTools", "disabledTools")
 
 
+def _lookup(value: Any, keys: Sequence[str]) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
 class ToolLimits:
+    """What another client's settings keep it from using: whole servers, or some of their tools."""
+
     def __init__(self, documents: Sequence[Any], project: Path) -> None:
         self._documents, self._project = documents, str(project)
 
     def _lists(self, *keys: str) -> Iterator[list[str]]:
-        for found in self._documents:
-            for key in keys:
-                found = found.get(key) if isinstance(found, dict) else None
-            if found is not None:
+        for document in self._documents:
+            if (found := _lookup(document, keys)) is not None:
                 yield _names(found, keys[-1])
 
     def _all(self, *keys: str) -> list[str]:
@@ -56,7 +60,7 @@ class ToolLimits:
         ):
             raise ValueError("it is disabled in that file")
         # Copilot's `tools` is a list. Codex has a table of that name, for something else.
-        keys = (*ONLY, *["tools"] * isinstance(entry.get("tools"), list))
+        keys = (*ONLY, "tools") if isinstance(entry.get("tools"), list) else ONLY
         if lists := [_names(entry[key], key) for key in keys if entry.get(key) not in (None, ["*"])]:
             # Gemini allows "name(arguments)".
             server.only_tools = [
@@ -64,10 +68,11 @@ class ToolLimits:
             ]
         server.hidden_tools = [name for key in HIDDEN for name in _names(entry.get(key) or [], key)]
         server.hidden_tools += [rule.removeprefix(prefix) for rule in denied if rule.startswith(prefix)]
-        notes = (
-            [] if server.only_tools is None else [f"offers only: {some(server.only_tools, 20) or 'no tool'}"]
-        )
-        notes += [f"never offers: {some(server.hidden_tools, 20)}"] * bool(server.hidden_tools)
+        notes = []
+        if server.only_tools is not None:
+            notes.append(f"offers only: {some(server.only_tools, 20) or 'no tool'}")
+        if server.hidden_tools:
+            notes.append(f"never offers: {some(server.hidden_tools, 20)}")
         if asking := [
             rule.removeprefix(prefix) for rule in self._all("permissions", "ask") if rule.startswith(prefix)
         ]:
@@ -123,6 +128,9 @@ class _Entry(msgspec.Struct):
     disabled: bool = False
 
 
+_KNOWN_KEYS = {*(each.encode_name for each in msgspec.structs.fields(_Entry)), *ONLY, *HIDDEN, "description"}
+
+
 class Found(msgspec.Struct):
     name: str
     source: str
@@ -170,15 +178,10 @@ def _servers_in(document: Any, path: Path, project: Path) -> list[Found]:
         try:
             each.server = _EntryConverter(each, project).server(msgspec.convert(table, _Entry, strict=False))
             each.notes += tool_limits.apply(label, table, each.server)
-            known = {field.encode_name for field in msgspec.structs.fields(_Entry)} | {
-                *ONLY,
-                *HIDDEN,
-                "description",
-            }
             if lost := [
                 key
                 for key, value in table.items()
-                if key not in known and (key != "tools" or isinstance(value, dict))
+                if key not in _KNOWN_KEYS and (key != "tools" or isinstance(value, dict))
             ]:
                 each.notes.append(f"not carried over: {some(lost, 20)}")
             if each.server.url and not any(map(is_credential, each.server.headers)):
@@ -242,10 +245,7 @@ def _tables(document: Any, path: Path, project: Path) -> Iterator[tuple[str, Any
             and path.name != "plugin.json"
         )
     for place in places:
-        table = document
-        for key in place:
-            table = table.get(key) if isinstance(table, dict) else None
-        if isinstance(table, dict):
+        if isinstance(table := _lookup(document, place), dict):
             yield from table.items()
 
 
@@ -275,7 +275,7 @@ class _EntryConverter:
         if entry.command:
             return self._local(entry, entry.command)
         if url := entry.http_url or entry.url or entry.server_url:
-            return self._owner(entry, self._expand(url))
+            return self._remote(entry, self._expand(url))
         raise ValueError("it has neither a command nor a URL")
 
     def _local(self, entry: _Entry, command: str | list[str]) -> ServerConfig:
@@ -301,7 +301,7 @@ class _EntryConverter:
             self._found.notes.append("it will start in an empty folder, not in its cwd")
         return ServerConfig(command=anchored(words, base), env=env | self._expand_all(entry.env or {}))
 
-    def _owner(self, entry: _Entry, url: str) -> ServerConfig:
+    def _remote(self, entry: _Entry, url: str) -> ServerConfig:
         if entry.type in ("ws", "websocket"):
             raise ValueError("sbx does not speak MCP over WebSocket")
         headers = self._expand_all((entry.headers or {}) | entry.http_headers)

@@ -1,4 +1,4 @@
-"""A server under bubblewrap: the system's programs, its own installation, and the folders named for it."""
+"""A server under bubblewrap: the system's programs, its installation, its folders and its own network."""
 
 import asyncio
 import contextlib
@@ -32,9 +32,6 @@ from sbx.mcp.reach import (
 )
 from sbx.mcp.servers import Folder, ServerConfig
 
-# Keeps a jail from this host's own addresses, by routes that the jail has no right to change.
-# slirp4netns connects from the host, so those would arrive over loopback, which firewalls trust.
-
 # Reserved for documentation. The usual 10.0.2.0/24 would hide a part of many private networks.
 JAIL_RANGE = IPv4Network("198.51.100.0/24")
 
@@ -50,6 +47,11 @@ _RTMGRP_IPV4_ROUTE = 0x40
 
 
 class Fence:
+    """Keeps a jail from this host's own addresses, by routes that the jail has no right to change.
+
+    slirp4netns connects from the host, so those would arrive over loopback, which firewalls trust.
+    """
+
     def __init__(self, inside: socket.socket) -> None:
         """`inside` is any socket of the jail's network. Call `update` whenever `changes` is readable."""
         self._inside = inside
@@ -75,10 +77,6 @@ class Fence:
         fcntl.ioctl(self._inside, _SIOCADDRT, route)
 
 
-# A jail's own network: slirp4netns leads outside, and the host's loopback is reached only by a relay.
-# The namespace is made before the jail, so the server never runs in a half-made one and has no rights over
-# it. Abstract Unix sockets belong to a namespace, so the host's are out of reach too.
-
 _RESOLVER = JAIL_RANGE[3]
 _LOCALHOST = ("127.0.0.1", "::1")
 _START_TIMEOUT = 30
@@ -97,6 +95,12 @@ def resolver_settings() -> bytes:
 
 
 class Network:
+    """A jail's own network: slirp4netns leads outside, and the host's loopback is reached only by a relay.
+
+    The namespace is made before the jail, so the server never runs in a half-made one and has no rights over
+    it. Abstract Unix sockets belong to a namespace, so the host's are out of reach too.
+    """
+
     def __init__(
         self, outside: bool, loopback: Iterable[tuple[str, int]] = (), otherwise: str = _OFFLINE
     ) -> None:

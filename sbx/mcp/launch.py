@@ -1,4 +1,4 @@
-"""The blocking work before a server starts: check its paths, read its secrets and build its jail."""
+"""The blocking work before a server starts: check its paths, install it, read its secrets, build its jail."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,19 +19,19 @@ from sbx.base.errors import SbxError
 from sbx.base.process import clean_path, memory_file
 from sbx.config.settings import Settings, load_settings
 from sbx.http import routes
-from sbx.mcp import jail, reach
-from sbx.mcp.jail import Network, RestrictedPaths
-from sbx.mcp.reach import Jail, Surroundings
+from sbx.mcp import reach
+from sbx.mcp.jail import HOME, PACKAGES, Contents, Network, RestrictedPaths, wrap
+from sbx.mcp.reach import Jail, Surroundings, jail_of
 from sbx.mcp.servers import Folder, ServerConfig, written_credentials
+from sbx.sandbox import store
+from sbx.sandbox.record import Mount, SandboxRecord
 from sbx.secrets import store as secrets
-from sbx.secrets.scrub import Scrubber
+from sbx.workspace import discovery, git
+from sbx.workspace.mounts import check_shareable
+from sbx.workspace.record import reached_folders, writable_folders
 
 if TYPE_CHECKING:
     from mcp.client.oauth import UserAuth
-
-# Servers that `npx` or `uvx` would download.
-# A server's jail has neither the user's package settings nor, often, a network. So the package is installed
-# first, and the jail runs the installed program. Installing runs the package's code, so it has a jail too.
 
 _HINT = "install the server yourself, and add its program by path"
 # Names from a registry only: a path or URL could be a guest's.
@@ -44,6 +44,12 @@ _PLACES = re.compile(r"(?i)npm_config_(cache|logs_dir)|uv_(cache|tool)_dir")
 
 
 class Package(NamedTuple):
+    """A server that `npx` or `uvx` would download.
+
+    A server's jail has neither the user's package settings nor, often, a network. So the package is installed
+    first, and the jail runs the installed program. Installing runs the package's code, so it has a jail too.
+    """
+
     client: Path
     name: str
     # The name, with any version.
@@ -69,8 +75,8 @@ class Package(NamedTuple):
         timeout: float,
     ) -> list[str]:
         """Returns the server's command, for a jail that has the store. This one has no other folder."""
-        store, handles = self.store, list[int]()
-        inside = {"npm_config_cache": f"{jail.PACKAGES}/npm", "UV_CACHE_DIR": f"{jail.PACKAGES}/uv"}
+        folder, handles = self.store, list[int]()
+        inside = {"npm_config_cache": f"{PACKAGES}/npm", "UV_CACHE_DIR": f"{PACKAGES}/uv"}
         others = "npm_config_" if self.client.name == "uvx" else "uv_"
         inside |= {
             key: value
@@ -78,11 +84,11 @@ class Package(NamedTuple):
             if not (_PLACES.fullmatch(key) or key.lower().startswith((others, "pip_")))
         }
         if not any(reach.uv_pythons().glob("*/bin")):
-            inside["UV_PYTHON_INSTALL_DIR"] = f"{jail.PACKAGES}/python"
-        files = reach.client_files(self.client.name, inside, jail.HOME, around.writable)
-        contents = jail.Contents([str(self.client)], inside, packages=Folder(str(store)), files=files)
+            inside["UV_PYTHON_INSTALL_DIR"] = f"{PACKAGES}/python"
+        files = reach.client_files(self.client.name, inside, HOME, around.writable)
+        contents = Contents([str(self.client)], inside, packages=Folder(str(folder)), files=files)
         try:
-            words = jail.wrap(Jail([], network=True), contents, around, handles)
+            words = wrap(Jail([], network=True), contents, around, handles)
             with contextlib.closing(Network(True, loopback, f"or {_HINT}")) as network:
                 done = network.run([*words, *self._installer()], handles, timeout)
         except subprocess.TimeoutExpired:
@@ -92,7 +98,7 @@ class Package(NamedTuple):
                 os.close(handle)
         if done.returncode:
             raise process.failure(f"installing {self.wanted} in a jail", _cause(done.stderr), _HINT)
-        return self._command(done.stdout, lambda path: store / path.relative_to(jail.PACKAGES))
+        return self._command(done.stdout, lambda path: folder / path.relative_to(PACKAGES))
 
     def _installer(self) -> list[str]:
         """Its last line says where the package is."""
@@ -121,7 +127,7 @@ def _cause(said: bytes) -> bytes:
     return b"\n".join(re.findall(rb"(?m)^npm (?:error|ERR!) (.+)", said)[:2]) or said
 
 
-def package_named_by(command: Sequence[str]) -> Package | None:
+def _package_named_by(command: Sequence[str]) -> Package | None:
     """The package of a plain `npx PACKAGE` or `uvx PACKAGE`."""
     client, words = Path(command[0]), command[1:]
     while words and words[0] in ("-y", "--yes", "-q", "--quiet"):
@@ -150,7 +156,7 @@ class Launch:
         self.own_network: Network | None = None
         self.handles: list[int] = []
         self.folder = Path(tempfile.mkdtemp(prefix="mcp-", dir=paths.runtime_dir()))
-        self.filled: dict[str, str] = {}
+        self.secret_values: dict[str, str] = {}
         self.auth: UserAuth | None = None
         # Raises SbxError if the server may not be asked now.
         self.before_request: Callable[[], Awaitable[None]] | None = None
@@ -164,14 +170,14 @@ class Launch:
     def headers(self) -> dict[str, str]:
         return self.server.headers | {
             name: f"Bearer {value}" if name.lower() == "authorization" and " " not in value else value
-            for name, value in self.filled.items()
+            for name, value in self.secret_values.items()
         }
 
     def credentials(self) -> list[str]:
         """The values that must not reach the guest, including those that the user wrote in plain."""
-        tokens = [match[1] for value in self.filled.values() if (match := _SCHEME.fullmatch(value))]
+        tokens = [match[1] for value in self.secret_values.values() if (match := _SCHEME.fullmatch(value))]
         written = written_credentials(replace(self.server, env=self.server.env | self.network))
-        return [*self.filled.values(), *written, *tokens]
+        return [*self.secret_values.values(), *written, *tokens]
 
     def close(self) -> None:
         while self.handles:
@@ -187,39 +193,160 @@ def search_path(server: ServerConfig, writable: Sequence[Path]) -> str:
     return os.pathsep.join(entry for entry in dict.fromkeys(entries) if not reach.writer_of(entry, writable))
 
 
-class Site(NamedTuple):
-    """What a launch needs to know of the sandboxes and of this host."""
-
-    around: Surroundings
-    restricted: Callable[[Jail], RestrictedPaths]
-    # The variables that send package clients to the user's mirrors, without credentials.
-    mirrors: Callable[[], dict[str, str]]
-    git_settings: Callable[[], str]
+# bubblewrap takes longer for each mount than for the one before.
+_MASKS_AT_START = 300
 
 
-def prepare(server: ServerConfig, site: Site, timeout: float) -> Launch:
+def guest_writable(sandbox: SandboxRecord | None) -> list[Path]:
+    """What any guest can write, and what this sandbox's will once it exists."""
+    own = [Path(folder.host) for folder in _reached(sandbox) if not folder.read_only]
+    return sorted({*writable_folders(), *own})
+
+
+def _reached(sandbox: SandboxRecord | None) -> list[Mount]:
+    """A grant can be made anywhere, also in a folder that no sandbox will ever be given."""
+    return [each for each in reached_folders(sandbox) if not _is_private(each.host)] if sandbox else []
+
+
+def _is_private(path: str) -> bool:
+    try:
+        check_shareable(path)
+    except SbxError:
+        return True
+    return False
+
+
+def surroundings(sandbox: SandboxRecord | None) -> Surroundings:
+    """A clone's guest must not reach the host's project, so neither do its servers."""
+    others = store.sandboxes()
+    if sandbox is None:  # no guest can call it
+        synced = [Path(each.project) for each in others if each.workspace == "sync"]
+        return Surroundings(guest_writable(None), _is_private, synced=synced)
+    is_synced = sandbox.workspace == "sync"
+    project = [
+        Folder(each.host, each.read_only or is_synced)
+        for each in _reached(sandbox)
+        if each not in sandbox.mounts
+    ]
+    own = [Path(each.path) for each in project]
+    foreign = {Path(each.project) for each in (*others, sandbox) if each.workspace != "none"}
+    foreign -= {*own, *(Path(each.host) for each in sandbox.mounts)}
+    return Surroundings(
+        guest_writable(sandbox), _is_private, project, own if is_synced else [], sorted(foreign)
+    )
+
+
+def reach_of(server: ServerConfig, sandbox: SandboxRecord) -> object:
+    """Differs from its last value if the server's jail would now hold or hide something else."""
+    if (jail := jail_of(server, surroundings(sandbox))) is None:
+        return None
+    held = [Path(each.path) for each in jail.folders]
+    return jail, {
+        (each.project, each.workspace)
+        for each in store.sandboxes()
+        if each.workspace != "none" and _overlap(held, [Path(each.project)])
+    }
+
+
+def _overlap(some: Sequence[Path], others: Sequence[Path]) -> bool:
+    return any(one.is_relative_to(other) or other.is_relative_to(one) for one in some for other in others)
+
+
+def prepare_launch(
+    server: ServerConfig,
+    sandbox: SandboxRecord | None,
+    settings: Settings,
+    unsynced: Sequence[str] = (),
+    copy: Path | None = None,
+) -> Launch:
+    """`unsynced` are the project's paths that a sync keeps from the guest. A `copy` replaces the project."""
+    around = surroundings(sandbox)
+    project = sandbox.project if sandbox and copy else None
+    # That of a linked worktree is outside the project.
+    git_dirs = [each.path for each in around.project if project and each.path != project]
+    around = around._replace(project=[each for each in around.project if each.path not in git_dirs])
+
+    def restricted(jail: Jail) -> RestrictedPaths:
+        if sandbox and sandbox.created and not sandbox.host:
+            discovery.check_mounted(sandbox)
+        hidden, protected, _ = _guards(sandbox, settings, jail)
+        if not server.folders:  # a folder that it names, such as ~/code, may have other projects in it
+            tops = [Path(each.path) for each in jail.folders]
+            hidden = [*hidden, *(str(each) for each in around.foreign if set(tops) & set(each.parents))]
+        if project:
+            hidden = [each for each in (*hidden, *git_dirs) if not Path(each).is_relative_to(project)]
+            protected = [each for each in protected if not Path(each).is_relative_to(project)]
+            return RestrictedPaths(hidden, protected, {project: str(copy)})
+        # For a server that reads as it starts. Any others are masked before its first request.
+        held = sorted((path for path in unsynced if jail.read_only_folder_of(path)), key=os.path.isfile)
+        return RestrictedPaths([*hidden, *held[:_MASKS_AT_START]], protected)
+
     launch = Launch(server)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(launch.close)
-        launch.filled = {key: secrets.read(secrets.require(name)) for key, name in server.secrets.items()}
+        launch.secret_values = {
+            key: secrets.read(secrets.require(name)) for key, name in server.secrets.items()
+        }
         if server.oauth:
             from sbx.mcp import oauth
 
             launch.auth = oauth.auth_for(server, load_settings().network)
         if server.command:
-            _prepare_command(launch, site, timeout)
+            _prepare_command(launch, around, restricted, settings.mcp.start_timeout)
         on_failure.pop_all()
     return launch
 
 
-def _prepare_command(launch: Launch, site: Site, timeout: float) -> None:
-    server, writable = launch.server, site.around.writable
+def _git_identity() -> str:
+    """Or a server would commit under the name of the user's account on this host."""
+    found = {key: value for _, key, value in git.Git("/dev/null").labelled_settings("scope")}
+    return git.render_settings([(key, found[key]) for key in ("user.name", "user.email") if key in found])
+
+
+def _mirrors(around: Surroundings) -> dict[str, str]:
+    from sbx.policy.package_clients import without_credentials
+    from sbx.policy.package_hosts import of_host
+
+    clients, (uv_default, uv_others) = of_host(*around.writable), reach.uv_indexes()
+    found = {
+        "npm_config_registry": clients.npm,
+        **{f"npm_config_{scope}:registry": url for scope, url in clients.npm_scopes.items()},
+        "PIP_INDEX_URL": clients.pip_index,
+        "PIP_EXTRA_INDEX_URL": " ".join(clients.pip_extra),
+        "UV_DEFAULT_INDEX": without_credentials(uv_default),
+        "UV_INDEX": " ".join(filter(None, map(without_credentials, uv_others))),
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def _guards(sandbox: SandboxRecord | None, settings: Settings, jail: Jail) -> RestrictedPaths:
+    """sbx's own folders, and the guards of every sandbox that shares a part of the jail."""
+    from sbx.workspace.mount.guard import guarded_paths
+
+    own = (paths.config_dir, paths.data_dir, paths.cache_dir, paths.log_dir, paths.runtime_dir)
+    hidden, protected = [os.path.realpath(folder()) for folder in own], []
+    held = [Path(folder.path) for folder in jail.folders]
+    for each in {each.id: each for each in (*store.sandboxes(), sandbox) if each}.values():
+        reached = _reached(each) if each.created is None else reached_folders(each)
+        if _overlap(held, [Path(folder.host) for folder in reached]):
+            guarded = guarded_paths(each, settings.files)
+            hidden += guarded.hidden
+            # Unless the user gave the server such a folder by name.
+            hidden += [top for top in guarded.guest_only if not any(one.is_relative_to(top) for one in held)]
+            protected += guarded.read_only
+    return RestrictedPaths(hidden, protected)
+
+
+def _prepare_command(
+    launch: Launch, around: Surroundings, restricted: Callable[[Jail], RestrictedPaths], timeout: float
+) -> None:
+    server, writable = launch.server, around.writable
     env = {"LANG": "C.UTF-8"} | {key: os.environ[key] for key in _INHERITED if key in os.environ}
     env["PATH"] = search_path(server, writable)
     # Again at each start: a folder may have been shared since the server was added.
     reach.check_code(server, writable, server.env.get("PATH", env["PATH"]))
-    reach.check(server, site.around)
-    launch.jail = reach.jail_of(server, site.around)
+    reach.check(server, around)
+    launch.jail = jail_of(server, around)
     settings = {key: value for key, value in os.environ.items() if key.lower().startswith(_CLIENT_SETTINGS)}
     network = routes.program_environment(load_settings().network)
     if bundle := network.get(routes.BUNDLE):
@@ -232,82 +359,40 @@ def _prepare_command(launch: Launch, site: Site, timeout: float) -> None:
         if key in network or key.lower().endswith("_proxy") or key.lower().startswith(_CLIENT_SETTINGS)
     }
     launch.network = {} if launch.jail and not launch.jail.network else network
-    if launch.jail:
-        env.pop("HOME", None)
-        _confine(launch, launch.jail, env, settings, site, timeout)
+    package = _package_named_by(server.command)
+    if (held := launch.jail) is None:
+        launch.command = (
+            package.install_on_host(env | settings, launch.folder, timeout) if package else server.command
+        )
+        launch.env = env | network | server.env | launch.secret_values
         return
-    package = package_named_by(server.command)
-    launch.command = (
-        package.install_on_host(env | settings, launch.folder, timeout) if package else server.command
-    )
-    launch.env = env | network | server.env | launch.filled
 
-
-def _confine(
-    launch: Launch, held: Jail, env: dict[str, str], settings: dict[str, str], site: Site, timeout: float
-) -> None:
-    server, given, mirrors = launch.server, dict(launch.network), {}
+    env.pop("HOME", None)
+    given, mirrors = dict(launch.network), {}
     command, packages = server.command, None
     if Path(command[0]).name in reach.PACKAGE_CLIENTS:
-        mirrors = site.mirrors()
+        mirrors = _mirrors(around)
         if any(reach.uv_pythons().glob("*/bin")):
             env = env | {"UV_PYTHON_INSTALL_DIR": str(reach.uv_pythons())}
     # A server's own variables may come from a project's file, so they open no port.
     granted = [("localhost", port) for port in held.host_ports]
-    if package := package_named_by(command):
+    if package:
         proxies = {
             key: settings[key] for key in settings.keys() - server.env if key.lower().endswith("_proxy")
         }
         sources = [*reach.loopback_addresses(proxies | mirrors), *granted]
-        command = package.install_in_jail(env | settings, sources, site.around, timeout)
+        command = package.install_in_jail(env | settings, sources, around, timeout)
         packages = Folder(str(package.store), read_only=True)
     elif held.network:
         given |= mirrors
     loopback = [*reach.loopback_addresses(given), *granted]
-    env = env | given | server.env | launch.filled
+    env = env | given | server.env | launch.secret_values
     may_write = not all(each.read_only for each in held.folders)
-    files = {f"{jail.HOME}/.gitconfig": os.fsencode(site.git_settings())} if may_write else {}
-    contents = jail.Contents(server.command, env, site.restricted(held), packages, files)
-    words = jail.wrap(held, contents, site.around, launch.handles)
+    files = {f"{HOME}/.gitconfig": os.fsencode(_git_identity())} if may_write else {}
+    contents = Contents(server.command, env, restricted(held), packages, files)
+    words = wrap(held, contents, around, launch.handles)
     launch.jail_info = memory_file("jail")
     launch.handles.append(launch.jail_info)
     words[1:1] = ["--info-fd", str(launch.jail_info)]
     launch.own_network = Network(held.network, loopback)
     launch.command = launch.own_network.command(*words, *command)
-
-
-# What the gateway needs from the supervisor.
-
-
-class GatewayHost(Protocol):
-    scrubber: Scrubber
-
-    @property
-    def settings(self) -> Settings: ...
-
-    @property
-    def sandbox_name(self) -> str: ...
-
-    @property
-    def read_from(self) -> tuple[str, ...]:
-        """The sensitive servers that the sandbox has read from."""
-
-    def mark_read(self, server: str) -> None: ...
-
-    def record(self, kind: str, /, **fields: Any) -> int:
-        """Append to the audit trail. Raises SbxError when that fails."""
-
-    async def objection(
-        self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
-    ) -> str | None:
-        """Ask the user. Returns why not, or None if they approve."""
-
-    @property
-    def holds_writes(self) -> bool: ...
-
-    def propose(self, server: str, params: dict[str, Any], summary: str) -> str:
-        """Keep a tool call for the user to send later. Returns its digest."""
-
-    def approve_always(self, server: str, tool: str) -> None: ...
-
-    async def launch(self, server: ServerConfig) -> Launch: ...

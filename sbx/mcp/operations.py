@@ -1,8 +1,12 @@
-"""The user's MCP servers. They run outside the sandboxes, and none can be used until it is granted."""
+"""Adding, importing and granting MCP servers, and logging in to them.
 
+They run outside the sandboxes, and none can be used until it is granted.
+"""
+
+import difflib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +24,16 @@ from sbx.mcp.grants import (
     ArgumentRule,
     McpGrant,
     McpGrants,
+    Offer,
     grants_path,
     load_grants,
     matching,
+    names_tool,
     tool_status,
 )
 from sbx.mcp.importing import Found
 from sbx.mcp.jail import bubblewrap
-from sbx.mcp.prepare import prepare_launch, surroundings
+from sbx.mcp.launch import prepare_launch, surroundings
 from sbx.mcp.servers import (
     Folder,
     OAuthClient,
@@ -41,6 +47,8 @@ from sbx.mcp.servers import (
     servers_path,
     upgrade_notice,
 )
+from sbx.mcp.step import offer_of, save_grant
+from sbx.policy import store as policy_store
 from sbx.sandbox import client as control
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
@@ -51,10 +59,6 @@ from sbx.secrets.bindings import Binding
 from sbx.secrets.operations import chosen_backend
 from sbx.version import __version__
 from sbx.workspace.record import writable_folders
-
-__all__ = ["ArgumentRule", "Folder", "Found", "OAuthClient", "ServerConfig"]
-
-# What one sandbox may do with an MCP server.
 
 
 class GrantProposal(msgspec.Struct):
@@ -86,7 +90,7 @@ def server_names() -> list[str]:
     return list(load_servers())
 
 
-def _present(sandbox: SandboxRecord | None, server: str, config: ServerConfig) -> McpGrant | None:
+def _current_grant(sandbox: SandboxRecord | None, server: str, config: ServerConfig) -> McpGrant | None:
     grant = load_grants(sandbox).get(server) if sandbox else None
     return grant if grant and grant.server == config.id else None
 
@@ -106,10 +110,8 @@ def propose_grant(
     elicitation: bool | None = None,
 ) -> GrantProposal:
     """Starts the server for a moment. Globs or argument rules that are given replace the earlier ones."""
-    from sbx.mcp.step import offer_of
-
     config, sandbox = require_server(server), store.reserve(name)
-    before = _present(sandbox, server, config)
+    before = _current_grant(sandbox, server, config)
     after = (
         replace(before) if before else McpGrant(server=config.id, tools=["*"], resources=["*"], prompts=["*"])
     )
@@ -122,13 +124,29 @@ def propose_grant(
     offer = offer_of(server, config, sandbox, after)
     grants.pin(after, offer)
     _check_names(after, list(offer.tools), server, arguments)
-    differences = list(grants.differences(before, after, offer)) if before else []
+    differences = list(_differences(before, after, offer)) if before else []
     return GrantProposal(sandbox.id, sandbox.name, server, after, differences)
 
 
-def accept_grant(proposal: GrantProposal) -> None:
-    from sbx.mcp.step import save_grant
+def _differences(before: McpGrant, after: McpGrant, offer: Offer) -> Iterator[str]:
+    """Diff lines for the tools and instructions that `before` withholds and `after` would allow."""
+    for name, tool in offer.tools.items():
+        if (state := tool_status(before, tool)) in ("new", "changed") and names_tool(after, name):
+            yield from _diff(f"tool {json.dumps(name)} is {state}", before.pins.get(name), tool)
+    if offer.instructions not in (None, before.instructions):
+        yield from _diff("the server's instructions changed", before.instructions, offer.instructions)
 
+
+def _diff(heading: str, old: Any, new: Any) -> Iterator[str]:
+    def lines(value: Any) -> list[str]:
+        # Escaped to ASCII, so that no invisible character can hide in it.
+        return [] if value is None else json.dumps(value, indent=2, sort_keys=True).splitlines()
+
+    yield f"{heading}:"
+    yield from list(difflib.unified_diff(lines(old), lines(new), lineterm=""))[3:]
+
+
+def accept_grant(proposal: GrantProposal) -> None:
     sandbox = store.require_reserved(proposal.sandbox_id)
     save_grant(sandbox, proposal.server, proposal.grant)
     if sandbox.host:
@@ -180,7 +198,7 @@ def _revoke(sandbox: SandboxRecord, server: str, present: McpGrant, tools: list[
         note(sandbox, "grant", of="mcp", event="revoked", server=server, tools=tools or list(present.pins))
 
 
-def revoke_everywhere(server: str) -> None:
+def _revoke_everywhere(server: str) -> None:
     """Reaches every sandbox, even if one fails."""
     errors = []
     for sandbox in store.grantees():
@@ -197,24 +215,20 @@ def revoke_everywhere(server: str) -> None:
 @on_client("on_stub_if_any")
 def list_tools(name: str | None, server: str) -> ToolListing:
     """Starts the server for a moment."""
-    from sbx.mcp.step import offer_of
-
     config = require_server(server)
     sandbox = store.require_reserved(name) if name else store.lookup(name)
-    present = _present(sandbox, server, config)
+    present = _current_grant(sandbox, server, config)
     offer = offer_of(server, config, sandbox, present)
     tools = {
         key: tool | {"status": tool_status(present, tool) if present else "not granted"}
         for key, tool in offer.tools.items()
     }
-    return ToolListing(tools, list(grants.differences(present, present, offer)) if present else [])
+    return ToolListing(tools, list(_differences(present, present, offer)) if present else [])
 
 
 @forwarded("mcp.declassify", via="declassify")
 def declassify(name: str | None) -> list[str]:
     """Let it send data out without approval again. Returns the sensitive servers that it had read from."""
-    from sbx.policy import store as policy_store
-
     sandbox = store.require(name)
     if servers := policy_store.sensitive_servers(sandbox):
         note(sandbox, "grant", of="mcp", event="declassified", servers=servers)
@@ -255,7 +269,7 @@ def announce_upgrade() -> None:
             events.warn(upgrade_notice(names))
         for name in names:
             try:
-                check_place(stored.servers[name])
+                _check_can_start(stored.servers[name])
             except SbxError as error:
                 events.warn(f'"{name}" needs `sbx mcp set {name}`: {error.message}; {error.hint}')
         stored.narrowed = []
@@ -322,8 +336,8 @@ def add(server: str, config: ServerConfig, *, replace: bool = False) -> None:
     """Replacing a server ends its grants. Paths in a command are taken from the current folder."""
     config.command = reach.anchored(config.command, Path.cwd()) if config.command else []
     check_definition(server, config)
-    check_place(config)
-    store_server(server, config, replace)
+    _check_can_start(config)
+    _store_server(server, config, replace)
     for key in filter(is_credential, (*config.env, *config.headers)):
         events.warn(f"{key} is stored in plain text; `sbx secret set` and --secret keep it safer")
 
@@ -348,12 +362,12 @@ def set_jail(
         config.network = config.network if network is None else network
         config.host_ports = config.host_ports if host_ports is None else list(host_ports)
         check_definition(server, config)
-        check_place(config)
+        _check_can_start(config)
     control.reload_all()
     events.notice(f'Changed "{server}". {exposure(config)}')
 
 
-def check_place(config: ServerConfig) -> None:
+def _check_can_start(config: ServerConfig) -> None:
     """Refuse a command whose code a guest can write, or that cannot work in its jail."""
     if config.command:
         around = surroundings(None)
@@ -363,7 +377,7 @@ def check_place(config: ServerConfig) -> None:
             bubblewrap()
 
 
-def store_server(server: str, config: ServerConfig, replace: bool) -> None:
+def _store_server(server: str, config: ServerConfig, replace: bool) -> None:
     announce_upgrade()
     with Servers.edit(servers_path()) as stored:
         if (known := stored.servers.get(server)) and not replace:
@@ -372,7 +386,7 @@ def store_server(server: str, config: ServerConfig, replace: bool) -> None:
             )
         stored.servers[server] = config
     if known:
-        revoke_everywhere(server)
+        _revoke_everywhere(server)
         _drop_tokens(server, known)
     events.notice(f'Added "{server}". {exposure(config)}')
 
@@ -406,7 +420,7 @@ def remove(servers: list[str]) -> None:
                 raise NotFoundError(f'there is no MCP server "{server}"', "`sbx mcp ls` lists them")
         removed = {server: stored.servers.pop(server) for server in dict.fromkeys(servers)}
     for server in removed:
-        revoke_everywhere(server)
+        _revoke_everywhere(server)
     for server, config in removed.items():
         _drop_tokens(server, config)
 
@@ -417,14 +431,13 @@ def login(server: str, client: OAuthClient | None = None) -> None:
     Scopes add to the earlier ones. Without an id, the earlier client stays.
     """
     from sbx.mcp.upstream import log_in
-    from sbx.secrets.operations import chosen_backend
 
     config, settings, client = require_server(server), load_settings(), client or OAuthClient()
     _check_login(server, config, client)
     earlier = config.oauth
     config.oauth = None
     launched = prepare_launch(config, None, settings)
-    config.oauth = msgspec.structs.replace(
+    config.oauth = replace(
         client if client.client_id or not earlier else earlier,
         backend=earlier.backend if earlier else chosen_backend(),
         scopes=list(dict.fromkeys([*(earlier.scopes if earlier else ()), *client.scopes])),
@@ -432,7 +445,7 @@ def login(server: str, client: OAuthClient | None = None) -> None:
         callback_port=client.callback_port or (earlier.callback_port if earlier else None),
     )
     try:
-        log_in(server, config, launched, settings, events.notice)
+        log_in(server, launched, settings)
         _set_login(server, config)
     except BaseException:
         if not earlier:
@@ -471,21 +484,18 @@ def logout(server: str) -> None:
     if not config.oauth:
         raise NotFoundError(f'"{server}" has no login', f"sbx mcp login {server}")
     _drop_tokens(server, config)
-    _set_login(server, msgspec.structs.replace(config, oauth=None))
+    _set_login(server, replace(config, oauth=None))
 
 
 def _drop_tokens(server: str, config: ServerConfig) -> None:
     if config.oauth:
-        from sbx.mcp.upstream import revoke
+        from sbx.mcp.upstream import revoke_tokens
 
-        revoked = revoke(config, load_settings())
+        revoked = revoke_tokens(config, load_settings())
         TokenStore(config).clear()
         events.notice(
             f'The tokens of "{server}" are deleted' + (" and revoked." if revoked else ", but not revoked.")
         )
-
-
-# Adding the MCP servers that other tools are set up with.
 
 
 def find_importable(
@@ -508,15 +518,14 @@ def find_importable(
     taken = set() if replace else set(load_servers())
     for each in found:
         try:
-            if each.server and each.name in taken:
-                raise AlreadyExistsError(
-                    "there is already a server of that name" + "; pass --replace" * (not replace)
-                )
             if each.server:
+                if each.name in taken:
+                    flag = "" if replace else "; pass --replace"
+                    raise AlreadyExistsError(f"there is already a server of that name{flag}")
                 each.server.jailed = jailed or not each.server.command
                 each.server.folders = list(folders) if each.server.command else []
                 check_definition(each.name, each.server)
-                check_place(each.server)
+                _check_can_start(each.server)
                 taken.add(each.name)
         except SbxError as error:
             each.server, each.problem = None, "; ".join(filter(None, (error.message, error.hint)))
@@ -554,7 +563,7 @@ def import_server(found: Sequence[Found], *, replace: bool = False) -> None:
     for each in found:
         if each.server:
             _move_credentials(each.name, each.server)
-            store_server(each.name, each.server, replace)
+            _store_server(each.name, each.server, replace)
 
 
 def _move_credentials(server: str, config: ServerConfig) -> None:
@@ -572,8 +581,6 @@ def _move_credentials(server: str, config: ServerConfig) -> None:
         events.notice(f'{key} is now the secret "{secret}".')
 
 
-# Calling an MCP tool from inside a sandbox, as its agent would: grants, approvals and the log all apply.
-
 _HELLO = {
     "protocolVersion": "2025-06-18",
     "capabilities": {},
@@ -583,7 +590,10 @@ _HELLO = {
 
 @forwarded("mcp.call_tool", via="waking")
 def call_tool(name: str | None, server: str, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Returns the tool's result as MCP has it. The guest passes it on, so it is untrusted."""
+    """Call it from inside the sandbox, as its agent would: grants, approvals and the log all apply.
+
+    Returns the tool's result as MCP has it. The guest passes it on, so it is untrusted.
+    """
     requests: list[dict[str, Any]] = [
         {"id": 1, "method": "initialize", "params": _HELLO},
         {"method": "notifications/initialized"},

@@ -1,4 +1,4 @@
-"""Talks to a server in either the legacy or the modern MCP protocol.
+"""MCP's messages: their framing as lines, the client's side of both protocols, and masking secrets in them.
 
 The legacy protocol has a handshake, and the server sends notifications at any time. The modern one puts its
 version in every request, and sends notifications only in response to `subscriptions/listen`.
@@ -27,9 +27,6 @@ from sbx.base.units import show_size
 from sbx.mcp.servers import is_credential
 from sbx.secrets.scrub import Scrubber
 from sbx.version import __version__
-
-# Newline-delimited JSON-RPC, as the pair of streams that the SDK expects.
-# The SDK's stdio transports are tied to a process's own pipes, and do not limit a peer's rate or backlog.
 
 _MAX_UNSENT = 32
 _LINES_PER_TURN = 16
@@ -100,7 +97,10 @@ class LineWriter(_NoopClose):
 
 
 class LineReader(_NoopClose):
-    """Ends when the pipe closes or the peer misbehaves. In the second case `fault` says how."""
+    """Ends when the pipe closes or the peer misbehaves. In the second case `fault` says how.
+
+    The SDK's stdio transports are tied to a process's own pipes, and do not limit a peer's rate or backlog.
+    """
 
     def __init__(
         self,
@@ -270,8 +270,6 @@ class ProtocolClient:
             self._listener.cancel()
 
 
-# Removes secrets from messages, and shortens messages for the log.
-
 _ITEMS = 12
 _DEPTH = 4
 
@@ -318,9 +316,8 @@ def _shortened(value: Any, limit: int, depth: int, guess: bool) -> Any:
     if not depth:
         return "..."
     if isinstance(value, list):
-        return [_shortened(item, limit, depth - 1, guess) for item in value[:_ITEMS]] + ["..."] * (
-            len(value) > _ITEMS
-        )
+        items = [_shortened(item, limit, depth - 1, guess) for item in value[:_ITEMS]]
+        return [*items, "..."] if len(value) > _ITEMS else items
     return {
         key[:limit]: "***"
         if guess and is_credential(key[:limit])

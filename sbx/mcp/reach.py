@@ -1,4 +1,7 @@
-"""Decides what a server's jail holds, and refuses a server that could not work in it."""
+"""What a server may reach of this host: its code, its folders, and the user's CAs and package mirrors.
+
+A server whose code a guest could write is refused, and so is one that could not work in its jail.
+"""
 
 import contextlib
 import netrc
@@ -17,9 +20,8 @@ from msgspec.structs import replace
 from sbx.base.errors import SbxError
 from sbx.config import formats
 from sbx.config.reader import read_text
+from sbx.http.routes import PROXY_PORTS
 from sbx.mcp.servers import Folder, ServerConfig, is_loopback
-
-# Checks a server's program and paths against the folders that guests can write.
 
 _SCRIPT = re.compile(r".*\.(py|pyz|[cm]?[jt]s|sh|rb|pl|php|jar|dll|go|whl|tgz)")
 _INTERPRETER = re.compile(r"(python|pypy|node|nodejs|deno|bun|tsx|ruby|perl|php|sh|bash|dash|zsh)[\d.]*")
@@ -90,7 +92,7 @@ def interpreter_of(program: str, search_path: str) -> str | None:
 def check_code(server: ServerConfig, writable: Sequence[Path], search_path: str) -> None:
     """Refuse a command that a guest could rewrite."""
     program, *arguments = server.command
-    code = [program, *(path for path in named_paths(server) if _SCRIPT.fullmatch(path))]
+    code = [program, *(path for path in named_paths(server) if is_script(path))]
     if _INTERPRETER.fullmatch(Path(program).name):
         code += [word for word in arguments if not word.startswith("-")][:1]
     if writer_of(program, writable) is None:
@@ -118,13 +120,11 @@ def _anchored(word: str, base: Path) -> str:
         value = os.path.expanduser(value)
     elif value.partition("/")[0] in (".", "..") or (
         # A module or package name can match a folder by chance; a script or a path does not.
-        (_SCRIPT.fullmatch(value) or "/" in value[1:]) and os.path.lexists(base / value)
+        (is_script(value) or "/" in value[1:]) and os.path.lexists(base / value)
     ):
         value = os.path.abspath(base / value)
     return flag + sign + value
 
-
-# The host's CAs, proxies and package mirrors, in the form that a jailed server needs.
 
 CA_VARIABLES = (
     *("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"),
@@ -135,7 +135,6 @@ PACKAGE_CLIENTS = ("npx", "npm", "pnpm", "pnpx", "bunx", "uvx", "uv", "pipx")
 _CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[\w+/=\s]+-----END \1-----")
 _NPM_FILE = re.compile(rb"""(?m)^[^#;\n]*(?:ca|cert|key)file\s*=\s*["']?(/[^\r\n"']+)""")
 _FILE_VARIABLE = re.compile(r"(?i)npm_config_(cafile|userconfig|globalconfig)|uv_config_file")
-_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 
 
 def inherited_cas() -> dict[str, str]:
@@ -157,7 +156,7 @@ def loopback_addresses(urls: Mapping[str, str]) -> Iterator[tuple[str, int]]:
             with contextlib.suppress(ValueError, KeyError):
                 parts = urlsplit(url if "://" in url else f"http://{url}")
                 if parts.hostname and is_loopback(parts.hostname):
-                    yield parts.hostname, parts.port or _PORTS[parts.scheme]
+                    yield parts.hostname, parts.port or PROXY_PORTS[parts.scheme]
 
 
 def uv_indexes() -> tuple[str, list[str]]:
@@ -250,6 +249,18 @@ class Jail(NamedTuple):
     folders: list[Folder]
     network: bool
     host_ports: Sequence[int] = ()
+
+    def read_only_folder_of(self, path: str) -> str | None:
+        """None if the user named the path itself, or let the server write there."""
+        if any(Path(each.path).is_relative_to(path) for each in self.folders):
+            return None
+        around = [each for each in self.folders if path.startswith(f"{each.path}/")]
+        return around[-1].path if around and around[-1].read_only else None
+
+    def folders_for(self, project: str) -> list[Folder]:
+        """The folders inside the project, and the innermost one that holds all of it."""
+        around = [each for each in self.folders if Path(project).is_relative_to(each.path)]
+        return [*around[-1:], *(each for each in self.folders if Path(each.path).is_relative_to(project))]
 
 
 class Surroundings(NamedTuple):
@@ -368,8 +379,6 @@ def _problem(path: str, around: Surroundings) -> SbxError | None:
     return None
 
 
-# When a jailed server fails, names the flag that gives it what it may have lacked.
-
 _FILES = re.compile(r"EROFS|[Rr]ead-only file system|readonly database|Lock .* could not be obtained")
 _CONNECTIONS = re.compile(
     r"(?i)ECONNREFUSED|EAI_AGAIN|ENETUNREACH|connection refused|name resolution|network is unreachable"
@@ -379,6 +388,7 @@ _DAEMONS = re.compile(r"(?i)docker\.sock|docker daemon|podman\.sock|\$DISPLAY")
 
 
 def advice_after_exit(name: str, jail: Jail) -> str:
+    """Names the flags that give a jailed server what it may have lacked."""
     network = "--host-port PORT" if jail.network else "--network, --host-port PORT"
     place = "a jail" if jail.network else "a jail with no network"
     return f"it runs in {place}; `sbx mcp set {name}` takes --jail DIR, {network} or --no-jail"

@@ -1,4 +1,4 @@
-"""The servers that the user has added. Adding one grants it to nobody."""
+"""The servers that the user has added, and their OAuth tokens. Adding one grants it to nobody."""
 
 import ipaddress
 import itertools
@@ -7,7 +7,6 @@ import re
 import shlex
 import time
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 from urllib.parse import urlsplit
@@ -17,6 +16,7 @@ import msgspec
 from sbx.base import paths
 from sbx.base.errors import NotFoundError, SbxError, UsageError
 from sbx.base.files import Document, locked
+from sbx.mcp.grants import matching
 from sbx.secrets.store import backend
 
 T = TypeVar("T")
@@ -83,10 +83,8 @@ class ServerConfig(msgspec.Struct, kw_only=True):
     hidden_tools: list[str] = []
 
     def offers(self, tool: str) -> bool:
-        def among(globs: list[str]) -> bool:
-            return any(tool == glob or fnmatchcase(tool, glob) for glob in globs)
-
-        return (self.only_tools is None or among(self.only_tools)) and not among(self.hidden_tools)
+        is_listed = self.only_tools is None or matching(tool, self.only_tools) is not None
+        return is_listed and matching(tool, self.hidden_tools) is None
 
     @property
     def target(self) -> str:
@@ -149,10 +147,6 @@ def require_server(name: str) -> ServerConfig:
     return server
 
 
-def is_server_name(name: str) -> bool:
-    return _NAME.fullmatch(name) is not None
-
-
 def is_credential(key: str) -> bool:
     """Whether a variable, header or query parameter of this name is likely to hold a secret."""
     return _CREDENTIAL.search(key) is not None
@@ -172,7 +166,7 @@ def written_credentials(server: ServerConfig) -> list[str]:
 
 
 def check_definition(name: str, server: ServerConfig) -> None:
-    if not is_server_name(name):
+    if not _NAME.fullmatch(name):
         raise UsageError(
             f"{name!r} is not a valid server name",
             "use up to 63 letters, digits, '-' and '_', starting with a letter or digit",
@@ -237,8 +231,6 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-# The OAuth tokens of one MCP server. All sandboxes and commands share them, so each is refreshed once.
-
 _VERSION = 1
 
 
@@ -249,7 +241,7 @@ class _Stored(msgspec.Struct):
 
 
 class TokenStore:
-    """Every call may block."""
+    """One server's tokens. All sandboxes and commands share them, so each is refreshed once. It may block."""
 
     def __init__(self, server: ServerConfig) -> None:
         assert server.oauth

@@ -1,15 +1,19 @@
-"""The MCP gateway as a service. The SDK is loaded when the guest first connects."""
+"""The supervisor's side of MCP: the gateway, and what jailed servers get of a synced project.
+
+The SDK is loaded when the guest first connects.
+"""
 
 import asyncio
 import contextlib
 import hashlib
-import importlib
 import io
 import json
 import os
+import re
 import shutil
 import stat
-from collections.abc import Awaitable, Callable, Mapping
+import subprocess
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -18,21 +22,12 @@ from msgspec.structs import replace
 from sbx.audit.actions import Action, Ledger
 from sbx.base import paths
 from sbx.base.errors import SbxError, disk_full
+from sbx.base.namespaces import helper
 from sbx.channel.mux import Stream
 from sbx.config.settings import Settings
 from sbx.mcp import reach
 from sbx.mcp.grants import HOST, McpGrant, McpGrants, grants_path, load_grants
-from sbx.mcp.launch import Launch
-from sbx.mcp.prepare import (
-    NOT_SYNCED,
-    JailMasks,
-    for_server,
-    prepare_launch,
-    reach_of,
-    sees_into,
-    surroundings,
-    writes_to,
-)
+from sbx.mcp.launch import Launch, prepare_launch, reach_of, surroundings
 from sbx.mcp.reach import jail_of
 from sbx.mcp.servers import ServerConfig, Servers, load_servers, servers_path, upgrade_notice
 from sbx.policy.service import PolicyService
@@ -50,14 +45,26 @@ if TYPE_CHECKING:
     from sbx.mcp.gateway import Gateway
     from sbx.workspace.mount.guard import ShareGuard
 
-# The copy of a synced project that jailed servers get in its place. It holds only bytes that were synced.
-# Masks over the real folder would not do: a file that an editor saves by renaming comes out from under its
-# mask, and a new one has none, until the next request.
+SHIM = "/usr/local/bin/sbx-mcp"
+_COPY = "copy-for-servers"
+_NOT_SYNCED = "is not called while the project is not synced; `sbx inspect` says why"
+_MASK_TIMEOUT = 60
+# What git needs to show a repository. Its other files can hold a remote's token, or git-crypt's key. A lock
+# is renamed when git is done, and would take its mask along.
+_NEEDED_BY_GIT = re.compile(
+    r"(?!FETCH_|ORIG_)\w*HEAD|index|sharedindex\..*|objects|refs|packed-refs|shallow|commondir|gitdir|info|.*\.lock"
+)
 
 Listing = Callable[[], Awaitable[Mapping[str, str] | None]]
 
 
 class ProjectCopy:
+    """What jailed servers get in place of a synced project. It holds only bytes that were synced.
+
+    Masks over the real folder would not do: a file that an editor saves by renaming comes out from under its
+    mask, and a new one has none, until the next request.
+    """
+
     def __init__(self, project: str, folder: Path, synced: Listing, reserve: int) -> None:
         """`synced` gives the version of each path that both sides have. `reserve` bytes stay free."""
         self.folder = folder.resolve()
@@ -73,7 +80,7 @@ class ProjectCopy:
     async def _update(self) -> None:
         async with self._lock:
             if (wanted := await self._synced()) is None:
-                raise SbxError(NOT_SYNCED)
+                raise SbxError(_NOT_SYNCED)
             try:
                 await asyncio.to_thread(self._follow, wanted)
             except OSError as error:
@@ -146,12 +153,85 @@ def _fits(held: str, wanted: str | None) -> bool:
     return wanted is not None and versions.is_folder(held) == versions.is_folder(wanted)
 
 
-SHIM = "/usr/local/bin/sbx-mcp"
-_COPY = "copy-for-servers"
+def _paths_to_mask(server: ServerConfig, unsynced: Iterable[str], git_dir: str | None) -> list[str]:
+    """Only a server for git gets a part of git's folders. `git_dir` is one outside the project."""
+    is_for_git = reach.is_for_git(server)
+    found: list[str] = []
+    for path in unsynced:
+        if path.endswith("/.git") and not os.path.isdir(path):  # it only says where git's folder is
+            continue
+        # The jail has `git_dir` as a folder of its own, which cannot be masked as a whole.
+        if path == git_dir or (is_for_git and path.endswith("/.git")):
+            found += _private_in(path, _NEEDED_BY_GIT if is_for_git else None)
+        else:
+            found.append(path)
+    return found
+
+
+def _private_in(folder: str, needed: re.Pattern[str] | None) -> Iterator[str]:
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        is_git_dir = os.path.lexists(f"{folder}/HEAD")
+        for each in entries:
+            leads_on = each.name in ("modules", "worktrees") or not is_git_dir
+            if needed and leads_on and each.is_dir(follow_symlinks=False):
+                yield from _private_in(each.path, needed)
+            elif not (needed and needed.fullmatch(each.name)):
+                yield each.path
+
+
+class JailMasks:
+    """Hides what a sync keeps from the guest from a server that the user gave the real project, read-only.
+
+    Such files come and go while the user works, and a restart would cost the server its state. So the masks
+    are added to the running jail, before each request.
+    """
+
+    def __init__(self, launch: Launch, unsynced: Callable[[], Awaitable[Sequence[str] | None]]) -> None:
+        self._launch, self._unsynced = launch, unsynced
+        # What lay at each path when it was masked. A file that is replaced loses its mask.
+        self._masked: dict[str, tuple[int, int]] = {}
+        self._lock = asyncio.Lock()
+
+    async def update(self) -> None:
+        async with self._lock:
+            if (paths := await self._unsynced()) is None:
+                raise SbxError(_NOT_SYNCED)
+            await asyncio.to_thread(self._mask, paths)
+
+    def _mask(self, paths: Sequence[str]) -> None:
+        jail = self._launch.jail
+        assert jail
+        found: dict[str, tuple[int, int]] = {}
+        wanted: dict[str, list[str]] = {}
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                status = os.lstat(path)
+                found[path] = status.st_ino, status.st_ctime_ns
+                if self._masked.get(path) != found[path] and (top := jail.read_only_folder_of(path)):
+                    wanted.setdefault(top, []).append(path[len(top) + 1 :])
+        if wanted:
+            try:
+                job = json.dumps([[top, os.stat(top).st_ino, inner] for top, inner in wanted.items()])
+                command = helper("sbx.workspace.mount.mounter", self._launch.jail_pid(), "hide")
+                subprocess.run(
+                    command, input=job.encode(), capture_output=True, check=True, timeout=_MASK_TIMEOUT
+                )
+            except (OSError, ValueError, subprocess.SubprocessError):
+                raise SbxError(
+                    "is not called, since the project's ignored files cannot be hidden from it; "
+                    "restart the sandbox"
+                ) from None
+        self._masked = found
+
+
+def _import_gateway() -> "type[Gateway]":
+    from sbx.mcp.gateway import Gateway
+
+    return Gateway
 
 
 class McpService(Service):
-    """Also the gateway's `Host`."""
+    """Also the `GatewayHost`."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -218,17 +298,14 @@ class McpService(Service):
         return port == 80 and host.lower().removesuffix(".") == HOST
 
     async def connect(self, stream: Stream, host: str, port: int) -> None:
-        module = await self._module()
+        make_gateway = await asyncio.to_thread(_import_gateway)
         if not stream.closed.is_set():
-            self._gateway = self._gateway or module.Gateway(self, self._granted)
+            self._gateway = self._gateway or make_gateway(self, self._granted)
             await self._gateway.serve(stream)
 
-    async def _module(self) -> Any:
-        return await asyncio.to_thread(importlib.import_module, "sbx.mcp.gateway")
-
     async def send(self, action: Action, body: IO[bytes], on_send: Callable[[], None]) -> tuple[bool, str]:
-        module = await self._module()
-        self._gateway = self._gateway or module.Gateway(self, self._granted)
+        make_gateway = await asyncio.to_thread(_import_gateway)
+        self._gateway = self._gateway or make_gateway(self, self._granted)
         return await self._gateway.send(action.request["server"], json.load(body), on_send)
 
     @property
@@ -296,11 +373,11 @@ class McpService(Service):
         git_dir = Workspace.of(sandbox).common_dir
 
         async def unsynced() -> list[str] | None:
-            paths = await self.context.service(SyncService).ask(lambda session: session.unsynced_paths())
-            return None if paths is None else for_server(server, paths, git_dir)
+            found = await self.context.service(SyncService).ask(lambda session: session.unsynced_paths())
+            return None if found is None else _paths_to_mask(server, found, git_dir)
 
         made = await asyncio.to_thread(prepare_launch, server, sandbox, self.settings, await unsynced() or ())
-        if sees_into(made.jail, sandbox.project):
+        if made.jail and any(each.read_only for each in made.jail.folders_for(sandbox.project)):
             made.before_request = JailMasks(made, unsynced).update
         return made
 
@@ -341,11 +418,12 @@ def _launch_inputs(server: ServerConfig, sandbox: SandboxRecord) -> object:
     )
 
 
-# A jailed MCP server that writes to a synced project passes the sync's rules, and needs a mount's guard.
-# The guard cannot tell the user's new git settings from planted ones, so a server that only reads gets none.
-
-
 class JailGuardService(Service):
+    """A jailed server that writes to a synced project bypasses the sync's rules, so it needs a mount's guard.
+
+    The guard cannot tell the user's new git settings from planted ones, so one that only reads gets none.
+    """
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._guard: ShareGuard | None = None
@@ -357,7 +435,8 @@ class JailGuardService(Service):
         granted = load_grants(sandbox)
         servers = [each for name, each in load_servers().items() if name in granted] if granted else []
         jails = filter(None, (jail_of(each, surroundings(sandbox)) for each in servers))
-        return any(writes_to(each, sandbox.project) for each in jails) or JailGuardState.of(sandbox).armed
+        writes = any(not folder.read_only for jail in jails for folder in jail.folders_for(sandbox.project))
+        return writes or JailGuardState.of(sandbox).armed
 
     async def prepare(self, adopting: bool) -> None:
         await self.reload()

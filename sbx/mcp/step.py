@@ -10,26 +10,25 @@ from sbx.base import events
 from sbx.base.errors import SbxError, UsageError
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
-from sbx.mcp.grants import McpGrant, McpGrants, grants_path, load_grants
+from sbx.mcp.grants import McpGrant, McpGrants, Offer, grants_path, load_grants, pin
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Step
 
 if TYPE_CHECKING:
-    from sbx.mcp.grants import Offer
     from sbx.mcp.servers import ServerConfig
 
 
 def offer_of(
     name: str, server: "ServerConfig", sandbox: SandboxRecord | None, grant: McpGrant | None
-) -> "Offer":
+) -> Offer:
     """Runs the server for a moment, the way that the sandbox would."""
-    from sbx.mcp.prepare import prepare_launch
-    from sbx.mcp.upstream import survey
+    from sbx.mcp.launch import prepare_launch
+    from sbx.mcp.upstream import read_offer
 
     settings = load_settings()
     questions = grant.questions if grant else frozenset()
-    return survey(name, prepare_launch(server, sandbox, settings), settings, questions)
+    return read_offer(name, prepare_launch(server, sandbox, settings), settings, questions)
 
 
 def terms(grant: McpGrant) -> dict[str, Any]:
@@ -71,17 +70,15 @@ class McpStep(Step):
         if not change.spec.mcp:
             return
         from sbx.mcp import launch, reach
-        from sbx.mcp.prepare import guest_writable
         from sbx.mcp.servers import require_server
 
-        writable = guest_writable(change.sandbox)
+        writable = launch.guest_writable(change.sandbox)
         for name in _requested(change.spec):
             if (server := require_server(name)).command:
                 reach.check_code(server, writable, launch.search_path(server, writable))
 
     def apply(self, change: Change) -> None:
         for name, tools in _requested(change.spec).items():
-            from sbx.mcp.grants import pin
             from sbx.mcp.servers import require_server
 
             server, present = require_server(name), load_grants(change.sandbox).get(name)
@@ -96,7 +93,7 @@ class McpStep(Step):
             pin(grant, offer_of(name, server, change.sandbox, grant))
             save_grant(change.sandbox, name, grant)
 
-        if change.spec.reshare:
+        if change.spec.reshare:  # an earlier step has stored the new shares
             self.listed(change.sandbox)
 
     def listed(self, sandbox: SandboxRecord) -> None:
@@ -106,10 +103,6 @@ class McpStep(Step):
                 if other.id != sandbox.id and grants_path(other).exists():
                     with contextlib.suppress(SbxError):
                         client.reload(other, timeout=5)
-
-    def started(self, change: Change) -> None:
-        if change.spec.reshare:  # only now are the new shares stored
-            self.listed(change.sandbox)
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         for name, grant in load_grants(parent).items() if inherit_grants else ():

@@ -1,4 +1,4 @@
-"""The transport to an MCP server that the host reaches over HTTP."""
+"""The transports to an MCP server: HTTP for a URL, and stdio for a process on the host."""
 
 import asyncio
 import contextlib
@@ -145,8 +145,6 @@ class _Bounded(httpx2.AsyncByteStream):
     async def aclose(self) -> None:
         await self._inner.aclose()
 
-
-# The transport to an MCP server that runs as a process on the host.
 
 _CHUNK = 64 * 1024
 _MAX_DIAGNOSTICS = 16 * 1024

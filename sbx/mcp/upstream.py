@@ -1,4 +1,4 @@
-"""One connection to one MCP server, in either version of the protocol.
+"""Connections to MCP servers, in either version of the protocol: a sandbox's, and those of commands.
 
 Callers always see a request, then any notifications and questions (requests from the server), then a result.
 All data from the server is scrubbed of secrets before it leaves this module.
@@ -13,7 +13,7 @@ import time
 import webbrowser
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import anyio
 import mcp_types as types
@@ -23,6 +23,7 @@ from mcp.client.oauth import OAuthError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from msgspec.structs import replace
 
+from sbx.base import events
 from sbx.base.errors import SbxError, explain
 from sbx.base.ratelimit import TokenBucket
 from sbx.base.text import one_line
@@ -30,7 +31,7 @@ from sbx.base.units import Duration
 from sbx.config.settings import Settings
 from sbx.mcp import oauth, reach
 from sbx.mcp.grants import Offer
-from sbx.mcp.launch import GatewayHost, Launch
+from sbx.mcp.launch import Launch
 from sbx.mcp.protocol import Json, PeerError, ProtocolClient, digest, scrubbed
 from sbx.mcp.servers import ServerConfig
 from sbx.mcp.transports import HttpTransport, StdioTransport
@@ -46,6 +47,14 @@ _MAX_ROUNDS = 10
 _MAX_QUESTIONS = 8
 _PING_TIMEOUT = 5
 _MAX_ERROR = 16 * 1024
+
+# For each listing: its key in the result, and the key that names an entry.
+LISTINGS = {
+    "tools/list": ("tools", "name"),
+    "prompts/list": ("prompts", "name"),
+    "resources/list": ("resources", "uri"),
+    "resources/templates/list": ("resourceTemplates", "uriTemplate"),
+}
 
 
 class ServerError(MCPError):
@@ -238,8 +247,9 @@ class Upstream:
         except TimeoutError:
             self.close(why)
 
-    async def listing(self, method: str, key: str, identity: str) -> dict[str, Json]:
-        """The entries of all pages, keyed by their `identity` field. A guest's cursor is never forwarded."""
+    async def listing(self, method: str) -> dict[str, Json]:
+        """The entries of all pages, by name or URI. A guest's cursor is never forwarded."""
+        key, identity = LISTINGS[method]
         found: dict[str, Json] = {}
         params: Json = {}
         size, pages, cursors = 0, 0, set[str]()
@@ -317,23 +327,20 @@ async def _ignore(*_: object) -> None:
     pass
 
 
-# Lists what a server offers, outside the supervisor. Importing this loads the MCP SDK.
-
-
-def survey(name: str, launch: Launch, settings: Settings, questions: frozenset[str]) -> Offer:
-    """Start the server, list its tools and end it. Some offer more to a client that takes `questions`."""
-
-    async def ask() -> Offer:
-        upstream = Upstream(name, launch, settings, Scrubber(), questions)
-        try:
-            await upstream.handshake()
-            return Offer(await upstream.listing("tools/list", "tools", "name"), upstream.instructions)
-        finally:
-            upstream.close("was stopped")
-            await asyncio.wait([upstream.task])
-
+async def _fetch_offer(name: str, launch: Launch, settings: Settings, questions: frozenset[str]) -> Offer:
+    upstream = Upstream(name, launch, settings, Scrubber(), questions)
     try:
-        return asyncio.run(ask())
+        await upstream.handshake()
+        return Offer(await upstream.listing("tools/list"), upstream.instructions)
+    finally:
+        upstream.close("was stopped")
+        await asyncio.wait([upstream.task])
+
+
+def read_offer(name: str, launch: Launch, settings: Settings, questions: frozenset[str]) -> Offer:
+    """Start the server, list its tools and end it. Some offer more to a client that takes `questions`."""
+    try:
+        return asyncio.run(_fetch_offer(name, launch, settings, questions))
     except MCPError as error:
         hint = f"`sbx mcp ls` shows how it is started; `sbx mcp add --replace {name} ...` changes that"
         if f"`sbx mcp login {name}" in error.message:
@@ -341,34 +348,29 @@ def survey(name: str, launch: Launch, settings: Settings, questions: frozenset[s
         raise SbxError(error.message, hint) from None
 
 
-# Logging in to a remote MCP server, on the host.
-
 _BROWSER_TIMEOUT = 300
-_HINT = "`sbx mcp login --help` shows how to name a client or scopes"
+_LOGIN_HINT = "`sbx mcp login --help` shows how to name a client or scopes"
 
 
-def log_in(
-    name: str, server: ServerConfig, launch: Launch, settings: Settings, say: Callable[[str], None]
-) -> None:
-    """Fills in `server.oauth.issuer`, where a client of the user's own needs it."""
+def log_in(name: str, launch: Launch, settings: Settings) -> None:
+    """Fills in `launch.server.oauth.issuer`, where a client of the user's own needs it."""
     try:
-        asyncio.run(_log_in(name, server, launch, settings, say))
-    except sdk.OAuthError as error:
-        raise SbxError(one_line(f'MCP server "{name}" {oauth.explain(name, error)}'), _HINT) from None
+        asyncio.run(_log_in(name, launch, settings))
+    except OAuthError as error:
+        raise SbxError(one_line(f'MCP server "{name}" {oauth.explain(name, error)}'), _LOGIN_HINT) from None
     except MCPError as error:
-        raise SbxError(error.message, _HINT) from None
+        raise SbxError(error.message, _LOGIN_HINT) from None
     finally:
         launch.close()
 
 
-async def _log_in(
-    name: str, server: ServerConfig, launch: Launch, settings: Settings, say: Callable[[str], None]
-) -> None:
+async def _log_in(name: str, launch: Launch, settings: Settings) -> None:
+    server = launch.server
     assert server.oauth
     client, asked = server.oauth, False
 
     async def open_url(url: str) -> None:
-        say(f"Log in with a browser on this host: {url}")
+        events.notice(f"Log in with a browser on this host: {url}")
         # A terminal's browser blocks until it is closed.
         threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
 
@@ -381,36 +383,68 @@ async def _log_in(
         client.issuer = (
             await oauth.auth_for(server, settings.network).discover()
         ).authorization_server.issuer
-        say(f"The client's credentials go to {client.issuer}, and to no other authorization server.")
+        events.notice(
+            f"The client's credentials go to {client.issuer}, and to no other authorization server."
+        )
     auth = launch.auth = oauth.auth_for(server, settings.network, ask)
     patience = Duration(_BROWSER_TIMEOUT + 60)
     settings = replace(settings, mcp=replace(settings.mcp, start_timeout=patience, call_timeout=patience))
     # The server's refusal says which scopes it wants and where to get them, so it is asked first.
-    upstream = Upstream(name, launch, settings, Scrubber(), frozenset())
-    try:
-        await upstream.handshake()
-        await upstream.listing("tools/list", "tools", "name")
-    finally:
-        upstream.close("was stopped")
-        await asyncio.wait([upstream.task])
+    await _fetch_offer(name, launch, settings, frozenset())
     if not asked:
         await (auth.refresh() if client.machine else auth.authorize())
 
 
-def revoke(server: ServerConfig, settings: Settings) -> bool:
+def revoke_tokens(server: ServerConfig, settings: Settings) -> bool:
     """Whether the authorization server took the tokens back."""
-    with contextlib.suppress(sdk.OAuthError, SbxError, OSError):
+    with contextlib.suppress(OAuthError, SbxError, OSError):
         return asyncio.run(oauth.auth_for(server, settings.network).delete_tokens())
     return False
 
-
-# Keeps one server running for one sandbox. It is started on first use, and restarted if it has exited.
 
 _MAX_STARTS, _START_WINDOW = 5, 10.0
 _MAX_SUBSCRIPTIONS = 256
 
 
+class GatewayHost(Protocol):
+    """What the gateway needs from the supervisor."""
+
+    scrubber: Scrubber
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def sandbox_name(self) -> str: ...
+
+    @property
+    def read_from(self) -> tuple[str, ...]:
+        """The sensitive servers that the sandbox has read from."""
+
+    def mark_read(self, server: str) -> None: ...
+
+    def record(self, kind: str, /, **fields: Any) -> int:
+        """Append to the audit trail. Raises SbxError when that fails."""
+
+    async def objection(
+        self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
+    ) -> str | None:
+        """Ask the user. Returns why not, or None if they approve."""
+
+    @property
+    def holds_writes(self) -> bool: ...
+
+    def propose(self, server: str, params: dict[str, Any], summary: str) -> str:
+        """Keep a tool call for the user to send later. Returns its digest."""
+
+    def approve_always(self, server: str, tool: str) -> None: ...
+
+    async def launch(self, server: ServerConfig) -> Launch: ...
+
+
 class Backend:
+    """Keeps one server running for one sandbox. It starts on first use, and again if it has exited."""
+
     def __init__(
         self,
         name: str,
@@ -506,17 +540,17 @@ class Backend:
         if self._tools is not None and not fresh:
             return self._tools
         changes = self._changes
-        found = await self.listing("tools/list", "tools", "name")
+        found = await self.listing("tools/list")
         self._tools = found if changes == self._changes and upstream.alive else None
         return found
 
-    async def listing(self, method: str, key: str, identity: str) -> dict[str, Json]:
+    async def listing(self, method: str) -> dict[str, Json]:
         try:
-            return await (await self.ready()).listing(method, key, identity)
+            return await (await self.ready()).listing(method)
         except SessionNotFoundError:
-            return await (await self.ready()).listing(method, key, identity)
+            return await (await self.ready()).listing(method)
 
-    async def request(self, method: str, params: Json, hooks: CallerHooks | None = None) -> Json:
+    async def request(self, method: str, params: Json, hooks: CallerHooks) -> Json:
         upstream = await self.ready()
         if method == "resources/subscribe":
             return await self._subscribe(upstream, params["uri"])

@@ -1,4 +1,4 @@
-"""Reading a request's whole body into memory, and parsing it away from the event loop."""
+"""Reading a request's whole body, into memory or onto disk, and parsing it away from the event loop."""
 
 import asyncio
 import contextlib
@@ -12,16 +12,16 @@ from typing import IO, TypeVar, TypeVarTuple
 from sbx.base.units import show_size
 from sbx.http.messages import Body, BufferBudget, MalformedError, ResponseWriter
 from sbx.policy.decision import Decision
-from sbx.proxy.checker import DeniedError
 from sbx.proxy.decoding import too_large
-
-# Keeps a request body on disk, so that exactly what was approved or signed is sent.
+from sbx.proxy.refusals import DeniedError
 
 MAX_HELD_BYTES = 2 << 30
 _READ_TIMEOUT = 20
 
 
 class SpooledBody:
+    """Keeps a body on disk, so that exactly what was approved or signed is sent."""
+
     def __init__(self, folder: Path, budget: BufferBudget) -> None:
         self._file = tempfile.SpooledTemporaryFile(16 * 1024, dir=str(folder))  # noqa: SIM115
         self._budget = budget

@@ -20,8 +20,8 @@ from sbx.http.names import BadNameError, Host, canonical_host
 from sbx.policy.decision import Decision, Programs, Request
 from sbx.policy.rules import WEB_PORTS
 from sbx.proxy import exchange
-from sbx.proxy.checker import DeniedError, http_refusal, raw_refusal
 from sbx.proxy.gate import Gate, Transfer
+from sbx.proxy.refusals import DeniedError, http_refusal, raw_refusal
 from sbx.proxy.screening import Destination
 from sbx.proxy.tls import CertificateAuthority, TlsPipe, read_hello
 

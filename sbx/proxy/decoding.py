@@ -1,6 +1,8 @@
-"""Decompresses a response in bounded pieces, so that the scrubber sees plain bytes.
+"""Decompresses bodies in bounded pieces, and reads a request's as JSON, a form or multipart. No I/O.
 
 The decoders of HTTP client libraries are not public API, and a small input must not fill the memory.
+A request goes on to a server with a parser of its own, so whatever two parsers could read differently is
+refused, with a MalformedError.
 """
 
 import json
@@ -152,10 +154,6 @@ _SIGNATURES = {
 }
 
 
-def decompressor_for(coding: bytes) -> Decompressor:
-    return _DECODERS[coding]()
-
-
 def codings_of(headers: Headers) -> list[bytes]:
     """Outermost first. Other labels, such as aws-chunked or UTF-8, name nothing that a client would undo."""
     labels = (each.strip() for each in reversed(header(headers, b"content-encoding").lower().split(b",")))
@@ -176,7 +174,7 @@ class Chain:
     """Undoes several codings in turn."""
 
     def __init__(self, codings: list[bytes]) -> None:
-        self._stages = [_Zlib(padded=True) if each == b"gzip" else decompressor_for(each) for each in codings]
+        self._stages = [_Zlib(padded=True) if each == b"gzip" else _DECODERS[each]() for each in codings]
 
     @property
     def complete(self) -> bool:
@@ -195,10 +193,6 @@ class Chain:
             yield from self.feed(piece, stage + 1)
             yield b""  # an inner stage may give nothing for a long time
 
-
-# Reads a whole request body as JSON, a form or multipart. No I/O.
-# The body goes on to a server with a parser of its own, so whatever two parsers could read differently is
-# refused, with a MalformedError.
 
 # Commas and brackets, in strings too: counting those is fast, and no context window holds this many.
 MAX_ELEMENTS = 1_000_000
@@ -226,7 +220,7 @@ def decompressed(content: bytes, coding: bytes, limit: int) -> bytes:
         return content
     if coding not in _PACKED_SIGNATURES or not content.startswith(_PACKED_SIGNATURES[coding]):
         raise MalformedError("its body is compressed, and not with gzip or zstd as it says")
-    decompressor, plain = decompressor_for(coding), bytearray()
+    decompressor, plain = _DECODERS[coding](), bytearray()
     for piece in decompressor.feed(content):
         plain += piece
         if len(plain) > limit:

@@ -1,4 +1,7 @@
-"""Connects to an upstream: resolve once, check the address, connect to that address, verify TLS."""
+"""Connects to an upstream: resolve once, check the address, connect to that address, verify TLS.
+
+Each guest connection has a pool of its own, whose connections close when it does.
+"""
 
 import asyncio
 import dataclasses
@@ -8,27 +11,28 @@ import socket
 import ssl
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from socksio import ProtocolError, socks5
 
 from sbx.base.errors import SbxError
 from sbx.http.http1 import END_OF_HEAD, Http1Request
-from sbx.http.http2 import Http2Client
 from sbx.http.messages import Body, BufferBudget, HttpRequest, OutgoingRequest, SocketPipe
 from sbx.http.names import Host, authority, classify_address, own_addresses
 from sbx.http.routes import Routes, UpstreamProxy
 from sbx.policy.decision import Decision
-from sbx.proxy.checker import DeniedError, PolicyChecker
+from sbx.policy.service import PolicyService
+from sbx.proxy.refusals import DeniedError
 from sbx.proxy.tls import TlsConnector, TlsPipe
 
-# Opens a connection through a SOCKS5 proxy. The proxy gets the name, and resolves it itself.
+if TYPE_CHECKING:
+    from sbx.http.http2 import Http2Client
 
 _IPV4, _IPV6 = 1, 4
 
 
-async def connect_socks(pipe: SocketPipe | TlsPipe, proxy: UpstreamProxy, host: str, port: int) -> None:
+async def _connect_socks(pipe: SocketPipe | TlsPipe, proxy: UpstreamProxy, host: str, port: int) -> None:
+    """The proxy gets the name, and resolves it itself."""
     session, received = socks5.SOCKS5Connection(), bytearray()
 
     async def take(count: int) -> bytes:
@@ -90,7 +94,7 @@ class Network:
         await asyncio.get_running_loop().create_connection(lambda: pipe, address, port)
 
 
-@dataclass(slots=True)
+@dataclasses.dataclass(slots=True)
 class UpstreamConnection:
     socket: SocketPipe
     pipe: SocketPipe | TlsPipe
@@ -109,13 +113,13 @@ class ProtocolRefusedError(SbxError):
 class Dialer:
     def __init__(
         self,
-        checker: PolicyChecker,
+        policy: PolicyService,
         budget: BufferBudget,
         routes: Routes,
         connector: TlsConnector,
         network: Network,
     ):
-        self._checker = checker
+        self._policy = policy
         self._budget = budget
         self._routes = routes
         self._connector = connector
@@ -135,7 +139,7 @@ class Dialer:
                 if proxy and proxy.tls:
                     connection.pipe = await self._connector.secure(connection.pipe, proxy.host, ())
                 if proxy and proxy.socks:
-                    await connect_socks(connection.pipe, proxy, host, port)
+                    await _connect_socks(connection.pipe, proxy, host, port)
                 elif proxy and plain_http:
                     connection.proxy = proxy
                 elif proxy:
@@ -192,7 +196,7 @@ class Dialer:
         return [str(host)] if host.address else await self._network.resolve(host)
 
     def _allowed_addresses(self, decision: Decision, addresses: list[str]) -> list[str]:
-        verdicts = {address: self._checker.check_address(decision, address) for address in addresses}
+        verdicts = {address: self._policy.check_address(decision, address) for address in addresses}
         allowed = [address for address, verdict in verdicts.items() if verdict.allowed]
         if not allowed:
             raise DeniedError(verdicts[addresses[0]])
@@ -266,8 +270,6 @@ def _connect_error(error: OSError, target: str) -> SbxError:
     )
 
 
-# The pool of upstream connections for one guest connection. They close when it does.
-
 _MAX_IDLE = 16
 _IDLE_SECONDS = 50
 
@@ -278,7 +280,7 @@ class Lease:
 
     owner: "ConnectionPool"
     connection: UpstreamConnection
-    shared: Http2Client | None
+    shared: "Http2Client | None"
     reused: bool
 
     def start(self, request: HttpRequest) -> OutgoingRequest:
@@ -298,9 +300,9 @@ class Lease:
 class ConnectionPool:
     """Offers HTTP/2 to the upstream if the guest uses it, or if the upstream accepts nothing else."""
 
-    def __init__(self, checker: PolicyChecker, budget: BufferBudget, *, tls: bool, http2: bool) -> None:
+    def __init__(self, policy: PolicyService, budget: BufferBudget, *, tls: bool, http2: bool) -> None:
         self.budget = budget
-        self._checker = checker
+        self._policy = policy
         self._tls = tls
         self._try_http2 = http2
         self._idle: list[UpstreamConnection] = []
@@ -348,6 +350,8 @@ class ConnectionPool:
             client.close()
 
     def _share(self, connection: UpstreamConnection) -> Lease:
+        from sbx.http.http2 import Http2Client  # slow to import, and an admission waits for this module
+
         for _, old in self._shared:
             if old.closing and not old.streams:
                 old.close()
@@ -375,4 +379,4 @@ class ConnectionPool:
         return None
 
     def _still_allowed(self, connection: UpstreamConnection, decision: Decision) -> bool:
-        return connection.address is None or self._checker.check_address(decision, connection.address).allowed
+        return connection.address is None or self._policy.check_address(decision, connection.address).allowed

@@ -1,4 +1,7 @@
-"""Proxies one HTTP request: has it screened, records it, sends it, and scrubs the response."""
+"""Proxies one HTTP request: has it screened, records it, sends it, and scrubs the response.
+
+A held request that the user approves takes the same path, with today's rules and secrets.
+"""
 
 import asyncio
 import contextlib
@@ -33,38 +36,30 @@ from sbx.http.names import canonical_host
 from sbx.policy.decision import READ_METHODS, Decision, Request
 from sbx.proxy import frames, tokens
 from sbx.proxy.bodies import check_size, refusing_unreadable
-from sbx.proxy.checker import DeniedError, http_refusal, websocket_refusal
 from sbx.proxy.credentials import misplaced
 from sbx.proxy.dial import upstream_proxy_error
 from sbx.proxy.gate import Gate, Transfer
 from sbx.proxy.git import RESULT_TYPE
 from sbx.proxy.models import MAX_MODEL_BODY, UNREADABLE_HINT, ModelCheck
+from sbx.proxy.refusals import DeniedError, http_refusal, websocket_refusal
 from sbx.proxy.screening import Approved, Destination, Screening
 from sbx.proxy.scrubbing import WebSocketScrubber, scrub_headers, scrubber_for
 
-# Recognises package clients by what they call themselves, so that a denial can offer read-only access.
-
-_CLIENTS = re.compile(
+# By their User-Agent, so that a denial can offer read-only access.
+_PACKAGE_CLIENTS = re.compile(
     rb"(?:cargo|npm|yarn|pnpm|bun|pip|uv|poetry|twine|apache-maven|gradle|ruby, rubygems|rubygems|bundler"
     rb"|nuget|composer|libfetch|apk-tools|debian apt-\w+|go-http-client|conda|mamba|micromamba|rustup"
     rb"|playwright|docker|containerd|buildkit|git-lfs)[/ ]|.{0,100}\bhf_hub/",
     re.IGNORECASE,
 )
-
-
-def is_package_client(user_agent: bytes) -> bool:
-    return _CLIENTS.match(user_agent) is not None
-
-
-# Carries a WebSocket, once the server has agreed to it. A model's gets only messages that were checked.
-
 _CLOSE_TIMEOUT = 1
+_MAX_KEPT = 64 << 10
 
 
-async def carry_websocket(
+async def _carry_websocket(
     transfer: Transfer, screening: Screening, guest: tuple[Pipe, bytes], server: tuple[Pipe, bytes]
 ) -> None:
-    """Each side comes with what has been read of it."""
+    """Each side comes with what has been read of it. A model gets only messages that were checked."""
     scrubber = WebSocketScrubber(transfer.gate.vault.scrubber) if screening.injection.scrubbed else None
 
     def inward(data: bytes) -> bytes:
@@ -167,9 +162,9 @@ class _HttpTransfer(Transfer):
             has_secret=self.gate.credentials(to.host, to.port) is not None,
             programs=to.programs,
         )
-        decision = self.gate.checker.decide(policy_request)
-        if decision.remedy and is_package_client(header(request.headers, b"user-agent")):
-            decision = self.gate.checker.decide(replace(policy_request, package_client=True))
+        decision = self.gate.policy.decide(policy_request)
+        if decision.remedy and _PACKAGE_CLIENTS.match(header(request.headers, b"user-agent")):
+            decision = self.gate.policy.decide(replace(policy_request, package_client=True))
         try:
             decision = await self._screening.admit(decision)
             await self._screening.inject(decision)
@@ -261,12 +256,12 @@ class _HttpTransfer(Transfer):
         if response.status == 101:
             assert self._outgoing is not None
             guest = await reply.switch(response)
-            return await carry_websocket(self, self._screening, guest, self._outgoing.switched())
+            return await _carry_websocket(self, self._screening, guest, self._outgoing.switched())
         if response.status == 401 or (injection.signing_key and response.status in (400, 403)):
             for name in injection.values.keys() & self.secrets:
                 gate.vault.reject(name, injection.values[name])
         elif response.status // 100 == 3 and (location := header(response.headers, b"location")):
-            gate.checker.redirected(decision, location.decode("latin-1"))
+            gate.policy.redirected(decision, location.decode("latin-1"))
         check_size(decision, response.length or 0, decision.max_response, "answer to")
         reply.start(response)
         data = body.take(gate.budget.chunk * 5 // 4)
@@ -318,11 +313,6 @@ class _HttpTransfer(Transfer):
         else:
             response = http_refusal(refusal, status, self._request)
         await send_whole(self._reply, response)
-
-
-# Sending an approved action. It takes the path of a guest's request, with today's rules and secrets.
-
-_MAX_KEPT = 64 << 10
 
 
 class _Answer:

@@ -1,4 +1,7 @@
-"""State shared by a sandbox's proxy connections, and the tracking of each allowed transfer."""
+"""State shared by a sandbox's proxy connections, and the tracking of each allowed transfer.
+
+Where the sandbox's writes are held, this also tells a write from a read. The policy decides all the rest.
+"""
 
 import asyncio
 import contextlib
@@ -6,9 +9,9 @@ import functools
 import os
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from sbx.audit.actions import Action, Ledger
 from sbx.base.errors import SbxError
@@ -22,15 +25,14 @@ from sbx.http.routes import Routes
 from sbx.policy.decision import READ_METHODS, Decision, Programs, Request
 from sbx.policy.engine import Policy
 from sbx.policy.rules import git_operation
+from sbx.policy.service import PolicyService
 from sbx.proxy.bodies import check_size
-from sbx.proxy.checker import DeniedError, PolicyChecker
 from sbx.proxy.credentials import Credentials
 from sbx.proxy.dial import Dialer, Network
+from sbx.proxy.refusals import DeniedError
 from sbx.proxy.tls import TlsConnector
 from sbx.secrets.logins import AgentLogin
 from sbx.secrets.vault import Vault
-
-# For a sandbox whose writes are held: telling a write from a read, and what is kept of one.
 
 # These headers make many servers act on another method or path than the one that was checked.
 METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
@@ -39,6 +41,7 @@ _GIT_READS = ("application/x-git-upload-pack-request", "application/vnd.git-lfs+
 # sbx's own rules under these sources let through only what a download or a model call needs.
 _READING = ("profile:", "preset:packages", "preset:github-read")
 _MAX_PREVIEW = 200
+_BURST_SECONDS = 10
 _USAGE = re.compile(
     rb'"((?:input|output|prompt|completion|cache_read_input|cache_creation_input)_tokens'
     rb'|(?:prompt|candidates|thoughts)TokenCount)": ?([0-9]{1,9})[,}\s]'
@@ -77,7 +80,8 @@ def effect_of(request: Request, http: HttpRequest, policy: Policy) -> Literal["r
 def action_of(request: Request, http: HttpRequest, body_digest: str, size: int, start: bytes) -> Action:
     """`start` is the beginning of its body."""
     refs = {each.name: each.new for each in request.refs or ()}
-    parts = [str(request) + one_line("?" * ("?" in request.target) + request.target.partition("?")[2], 200)]
+    _, mark, query = request.target.partition("?")
+    parts = [str(request) + one_line(mark + query, 200)]
     parts += [
         f"delete {each.name}" if each.deletes else f"set {each.name} to {each.new[:10]}"
         for each in request.refs or ()
@@ -117,22 +121,13 @@ class TokenMeter:
         return sum(self._counts.values()) or None
 
 
-_BURST_SECONDS = 10
-
-
-class Holder(NamedTuple):
-    """What it takes to hold a sandbox's writes."""
-
-    ledger: Ledger
-    policy: Callable[[], Policy]
-
-
 class Gate:
-    def __init__(self, checker: PolicyChecker, vault: Vault, folder: Path, settings: NetworkSettings) -> None:
-        self.checker = checker
+    def __init__(self, policy: PolicyService, vault: Vault, folder: Path, settings: NetworkSettings) -> None:
+        self.policy = policy
         self.vault = vault
         self.folder = folder
-        self.holder: Holder | None = None
+        # Set if the sandbox's writes are held, to be sent later.
+        self.ledger: Ledger | None = None
         self.budget = BufferBudget()
         self.network = Network()
         self.transfers: set[Transfer] = set()
@@ -143,7 +138,7 @@ class Gate:
     def configure(self, settings: NetworkSettings) -> None:
         """Raises SbxError, and then changes nothing."""
         connector = TlsConnector(settings)
-        self.dialer = Dialer(self.checker, self.budget, Routes(settings, os.environ), connector, self.network)
+        self.dialer = Dialer(self.policy, self.budget, Routes(settings, os.environ), connector, self.network)
         self._max_open = settings.max_open_requests
         self._rate.rate = settings.max_requests_per_second
         self._rate.burst = self._rate.rate * _BURST_SECONDS
@@ -162,8 +157,8 @@ class Gate:
 
     def decide_connection(self, host: Host, port: int, programs: Programs = ()) -> Decision:
         # A write cannot be told from a read in what is not inspected, and a secret makes it so.
-        has_secret = self.credentials(host, port) is not None or self.holder is not None
-        return self.checker.decide(Request(host, port, has_secret=has_secret, programs=programs))
+        has_secret = self.credentials(host, port) is not None or self.ledger is not None
+        return self.policy.decide(Request(host, port, has_secret=has_secret, programs=programs))
 
     def check_load(self, decision: Decision) -> None:
         if len(self.transfers) > self._max_open:
@@ -178,7 +173,7 @@ class Gate:
     def deny(self, decision: Decision) -> None:
         """Record a denial. The request stays denied even if recording fails."""
         with contextlib.suppress(SbxError):
-            self.checker.record(decision)
+            self.policy.record(decision)
 
     def review(self, changed_secrets: Collection[str] = ()) -> None:
         """After a change to rules or secrets, cancel the transfers that are no longer allowed."""
@@ -207,9 +202,9 @@ class Transfer:
         gate.transfers.add(self)
 
     async def approve(self, decision: Decision, body_digest: str = "") -> Decision:
-        decision = await self.gate.checker.approve(decision, body_digest)
+        decision = await self.gate.policy.approve(decision, body_digest)
         # The rules may have changed between the approval and this task resuming.
-        if decision.allowed and not (again := self.gate.checker.recheck(decision)).allowed:
+        if decision.allowed and not (again := self.gate.policy.recheck(decision)).allowed:
             return again
         return decision
 
@@ -217,7 +212,7 @@ class Transfer:
         """Call before sending anything. A request that cannot be recorded is denied."""
         try:
             extra: dict[str, Any] = {"secrets": self.secrets} if self.secrets else {}
-            self._number = self.gate.checker.record(decision, **extra, **self.details)
+            self._number = self.gate.policy.record(decision, **extra, **self.details)
         except SbxError as error:
             raise DeniedError(decision.refused(error.message, error.hint), 503) from None
 
@@ -250,10 +245,10 @@ class Transfer:
         for name in self.secrets:
             if name in changed_secrets:
                 return f'secret "{name}" was changed or revoked'
-        request, checker = decision.request, self.gate.checker
-        verdict = checker.recheck(decision)
+        request, policy = decision.request, self.gate.policy
+        verdict = policy.recheck(decision)
         if verdict.allowed and self.address:
-            verdict = checker.check_address(verdict, self.address)
+            verdict = policy.check_address(verdict, self.address)
         if not verdict.allowed:
             return verdict.reason
         if (
@@ -272,7 +267,7 @@ class Transfer:
             self.secrets = []
             with contextlib.suppress(DeniedError):
                 self.record(self.decision)
-        self.gate.checker.finished(
+        self.gate.policy.finished(
             self._number or 0,
             self.decision,
             status=self.status,

@@ -1,6 +1,7 @@
-"""Parses the ref updates of a git push over HTTP, and builds the report that rejects one. No I/O.
+"""Reads git's requests over HTTP: the ref updates of a push, a fetch, and an LFS batch. No I/O.
 
-See gitprotocol-pack(5), "Reference Update Request and Packfile Transfer" and "Report Status".
+A rule that is meant for reading allows the last two, so each may hold only what its protocol has a use for.
+See gitprotocol-pack(5) and gitprotocol-v2(5).
 """
 
 import re
@@ -114,10 +115,6 @@ def _band(number: int, data: bytes) -> bytes:
     most = 995  # what the smaller side-band can carry
     return b"".join(_packet(bytes([number]) + data[at : at + most]) for at in range(0, len(data), most))
 
-
-# The POSTs that a download needs: a git fetch and an LFS batch. No I/O.
-# A rule that is meant for reading allows these, so each may hold only what its protocol has a use for. See
-# gitprotocol-pack(5) and gitprotocol-v2(5).
 
 # git's own server takes 10 MiB, which is some 200,000 object ids.
 MAX_FETCH = 16 << 20

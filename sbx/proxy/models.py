@@ -27,12 +27,10 @@ from sbx.policy.decision import Decision, Request
 from sbx.policy.rules import ANY_HOST, Rule
 from sbx.proxy import decoding, frames
 from sbx.proxy.bodies import parse, read_whole, refusing_unreadable
-from sbx.proxy.checker import DeniedError
 from sbx.proxy.fetches import Fetch, Finder
 from sbx.proxy.gate import Gate
+from sbx.proxy.refusals import DeniedError
 from sbx.secrets.bindings import known_services
-
-# Which requests go to a model's API, and what their queries and bodies ask it to fetch. No I/O.
 
 MAX_MODEL_BODY = 64 << 20
 
@@ -87,7 +85,7 @@ def _serves_models(gate: Gate, request: Request) -> bool:
         each.secret.name in MODEL_SERVICES for each in gate.vault.at(host, port)
     ):
         return True
-    rules = gate.checker.current.rules_at(host, request.port).of_host
+    rules = gate.policy.current.rules_at(host, request.port).of_host
     return any(rule.model and "POST" in (rule.methods or ["POST"]) for rule in rules)
 
 
@@ -161,10 +159,6 @@ def _read_field(finder: Finder, name: str, value: str) -> None:
         finder.read_field(name, value)
 
 
-# Holds what a provider is asked to contact against the sandbox's rules.
-# The provider makes the connection, so nothing can be asked, counted or held on the way. A destination passes
-# only if the sandbox could use it freely itself.
-
 _MAX_URL = 16 * 1024
 _MAX_RECORDED = 50
 # No user name, backslash, control character or final blank: URL parsers disagree on those.
@@ -211,11 +205,15 @@ def _restricts(rule: Rule, method: str) -> bool:
 
 
 class FetchRules:
-    """For one request to a provider, with the rules that are in force now."""
+    """Checks what one request asks a provider to contact, with the rules that are in force now.
+
+    The provider makes the connection, so nothing can be asked, counted or held on the way. A destination
+    passes only if the sandbox could use it freely itself.
+    """
 
     def __init__(self, gate: Gate, decision: Decision) -> None:
         self._gate = gate
-        self._policy = gate.checker.current
+        self._policy = gate.policy.current
         self._decision = decision
 
     def check(self, fetches: Iterable[Fetch]) -> list[str]:
@@ -239,7 +237,7 @@ class FetchRules:
         self._check_not_local(request.host, what)
         verdict = self._policy.decide(request)
         if verdict.allowed and request.host.address:
-            verdict = self._gate.checker.check_address(verdict, str(request.host))
+            verdict = self._gate.policy.check_address(verdict, str(request.host))
         allow = self._policy.command(f"policy allow {shlex.quote(authority(request.host, request.port))}")
         if verdict.effect == "ask":
             hint = f"{_INLINE}; or remove what asks, and run `{allow}`"
@@ -290,7 +288,7 @@ class FetchRules:
         is_open = any(
             rule.host == ANY_HOST and not rule.port and _opens_all(rule, "") for rule in policy.rules
         ) and not any(_restricts(rule, "") for rule in policy.rules)
-        if not is_open or policy.sensitive or self._gate.holder:
+        if not is_open or policy.sensitive or self._gate.ledger:
             why = f'that could reach any host, and sandbox "{policy.name}" may not'
             hint = (
                 f"do without it, or allow every host: `{policy.command('policy preset open')}`, with no deny"
@@ -305,7 +303,7 @@ class FetchRules:
             raise self._refusal(what, "no rule can allow a local or reserved address", _INLINE)
 
     def _check_write(self, host: Host, port: int, what: str) -> None:
-        if self._gate.holder:
+        if self._gate.ledger:
             raise self._refusal(what, "that could write, and this is an attempt", "do without it")
         if (credentials := self._gate.credentials(host, port)) and credentials.strict:
             name = credentials.strict[0].name
@@ -365,8 +363,8 @@ class ModelCheck:
         self._fetches = await parse(_fetches_in_frames, message)
         if places := self.check(decision):
             # The WebSocket's own record is already written, so the message gets one of its own.
-            checker = self._gate.checker
+            policy = self._gate.policy
             try:
-                checker.finished(checker.record(decision, fetches=places), decision)
+                policy.finished(policy.record(decision, fetches=places), decision)
             except SbxError as error:
                 raise DeniedError(decision.refused(error.message, error.hint), 503) from None

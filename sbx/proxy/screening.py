@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from sbx.audit.actions import Ledger
 from sbx.base.errors import SbxError
 from sbx.base.units import show_size
 from sbx.http.messages import MAX_READ_AHEAD, HttpRequest, MalformedError, ResponseWriter, header, without
@@ -16,14 +17,12 @@ from sbx.http.names import HOST_LOOPBACK, BadNameError, Host, authority, split_a
 from sbx.policy.decision import Decision, Programs
 from sbx.proxy import gate
 from sbx.proxy.bodies import SpooledBody, parse, read_whole, refusing_unreadable
-from sbx.proxy.checker import DeniedError
 from sbx.proxy.credentials import Credentials, OwnTokenError
 from sbx.proxy.dial import ConnectionPool
-from sbx.proxy.gate import Gate, Holder, Transfer
+from sbx.proxy.gate import Gate, Transfer
 from sbx.proxy.git import Download, Push, download_of
 from sbx.proxy.models import ModelCheck, is_model_request
-
-# Where the requests of one guest connection go.
+from sbx.proxy.refusals import DeniedError
 
 
 @dataclass
@@ -45,7 +44,7 @@ class Destination:
         self.host = host
         self.port = port
         self.tls = tls
-        self.pool = ConnectionPool(gate.checker, gate.budget, tls=tls, http2=http2)
+        self.pool = ConnectionPool(gate.policy, gate.budget, tls=tls, http2=http2)
         # Set when the connection itself is denied. Every request on it gets this denial.
         self.refusal: Decision | None = None
         self.programs: Programs = ()
@@ -53,11 +52,8 @@ class Destination:
         self.requests = 0
 
 
-# The credentials of one request: refusing the guest's own, and swapping placeholders for values.
-
-
 class Injection:
-    """Each step raises DeniedError for a request that must not be sent."""
+    """Refuses the guest's own credentials in one request, and swaps placeholders. Raises DeniedError."""
 
     def __init__(self, destination: Destination, request: HttpRequest) -> None:
         self._gate = destination.gate
@@ -171,8 +167,8 @@ class Screening:
         if approved := self._destination.approved:
             if decision.effect != "deny":
                 decision = replace(decision, effect="allow", reason="", hint="", approval=approved.id)
-        elif self._gate.holder and decision.effect != "deny":
-            await self._hold_if_write(self._gate.holder, decision)
+        elif self._gate.ledger and decision.effect != "deny":
+            await self._hold_if_write(self._gate.ledger, decision)
         if decision.effect == "ask":
             self.injection.secrets_used(decision)  # do not ask about what would then be refused
             spooled = await self._spool(decision, "approval", "allow it with a rule that does not ask")
@@ -193,7 +189,7 @@ class Screening:
         else:
             return decision
         # The guest decides how long its body takes, and the rules may have changed meanwhile.
-        decision = self._gate.checker.decide(decision.request)
+        decision = self._gate.policy.decide(decision.request)
         self._check_fetches(decision)
         return decision
 
@@ -212,16 +208,16 @@ class Screening:
 
     def _may_only_download(self, decision: Decision) -> bool:
         """False where a rule allows any request to the host. What an attempt sends unheld must only read."""
-        request, holder = decision.request, self._gate.holder
-        if holder and gate.effect_of(request, self._request, holder.policy()) == "read":
+        request, policy = decision.request, self._gate.policy.current
+        if self._gate.ledger and gate.effect_of(request, self._request, policy) == "read":
             return True
-        rules = self._gate.checker.current.rules_at(request.host, request.port)
+        rules = policy.rules_at(request.host, request.port)
         return not any(rule.opens for rule in rules.for_programs(request.programs).unconditional)
 
     async def _check_download(self, decision: Decision, download: Download) -> None:
         request, reserve = self._request, functools.partial(self._reserve, decision)
         place = shlex.quote(authority(decision.request.host, decision.request.port))
-        allow = self._gate.checker.current.command(f"policy allow {place}")
+        allow = self._gate.policy.current.command(f"policy allow {place}")
         with refusing_unreadable(decision, f"fetch less at a time, or allow any request there: {allow}"):
             content = await read_whole(self.body, decision, self._reply, download.limit, reserve)
             plain = await parse(download.read, content, header(request.headers, b"content-encoding"))
@@ -230,11 +226,11 @@ class Screening:
         request.headers, request.length = [*kept, (b"content-length", b"%d" % len(plain))], len(plain)
         self.body = self.body.put_back(plain)
 
-    async def _hold_if_write(self, holder: Holder, decision: Decision) -> None:
+    async def _hold_if_write(self, ledger: Ledger, decision: Decision) -> None:
         request = decision.request
         if request.method == "POST" and gate.is_graphql(request) and request.operations is None:
             request = (await self._check_graphql(decision)).request
-        if gate.effect_of(request, self._request, holder.policy()) == "read":
+        if gate.effect_of(request, self._request, self._gate.policy.current) == "read":
             if request.upgrade or request.method == "POST":  # as every call of a model is
                 self._transfer.meter = gate.TokenMeter()
             return
@@ -244,7 +240,7 @@ class Screening:
             )
         spooled = await self._spool(decision, "a proposal", "send a body that ends")
         action = gate.action_of(request, self._request, spooled.digest, spooled.size, spooled.start())
-        digest = await asyncio.to_thread(holder.ledger.propose, action, spooled.rewound())
+        digest = await asyncio.to_thread(ledger.propose, action, spooled.rewound())
         reason = f"{request} was not sent, since this is one of several attempts"
         hint = f"go on without it. It is kept as action {digest[:12]}, which the user can send later"
         raise DeniedError(replace(decision.refused(reason, hint), approval=digest[:12]))
@@ -278,7 +274,7 @@ class Screening:
                 other = replace(decision.request, target=value.decode("latin-1"))
             else:
                 continue
-            if decision.effect != "deny" and not self._gate.checker.decide(other).allowed:
+            if decision.effect != "deny" and not self._gate.policy.decide(other).allowed:
                 reason = f"the header {name.decode()} turns {decision.request} into {other}"
                 raise DeniedError(decision.refused(reason, "send that request itself"))
 
@@ -291,7 +287,7 @@ class Screening:
             if not data:
                 raise MalformedError("it is not a git push: its list of refs does not end")
         self.push, self.body = push, self.body.put_back(bytes(push.seen))
-        return self._gate.checker.decide(replace(decision.request, refs=tuple(push.updates)))
+        return self._gate.policy.decide(replace(decision.request, refs=tuple(push.updates)))
 
     async def _check_graphql(self, decision: Decision) -> Decision:
         from sbx.proxy import graphql  # slow to import, and most sandboxes never need it
@@ -311,7 +307,7 @@ class Screening:
             request = replace(request, operations=found)
         except graphql.UnreadableError as error:
             request = replace(request, operations=(), unreadable=str(error))
-        return self._gate.checker.decide(request)
+        return self._gate.policy.decide(request)
 
     def _reserve(self, decision: Decision, size: int) -> None:
         self._reserved += size

@@ -7,8 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from sbx.http.messages import Headers, HttpResponse, MalformedError, header, without
-from sbx.proxy import decoding
-from sbx.proxy.decoding import Chain, codings_of
+from sbx.proxy.decoding import SIGNATURE_SIZE, Chain, codings_of, may_be
 from sbx.secrets.scrub import Scrubber
 
 _GRPC_PREFIX = 5
@@ -143,11 +142,6 @@ class WebSocketScrubber:
         return bytes(out)
 
 
-# Responses with a Content-Encoding from a secret's host.
-# Stores label archives that way, and clients check their digests. So the guest gets the server's own bytes,
-# each after a decompressed copy has been searched for secrets. Only a body that must be masked is
-# decompressed.
-
 # The head waits for this much of the body, for this long. An error that quotes a key arrives within both.
 _PREVIEW_SIZE, _PREVIEW_TIME = 48 << 10, 0.25
 _MAX_HELD = 4 << 20
@@ -156,7 +150,12 @@ _EVENTS = re.compile(rb"event-?stream|ndjson|jsonl|json-seq|stream\+json|grpc")
 
 
 async def scrubber_for(scrubber: Scrubber, response: HttpResponse) -> ResponseScrubber:
-    codings = decoding.codings_of(response.headers)
+    """Only a body that must be masked is decompressed.
+
+    Stores label archives with a Content-Encoding, and clients check their digests. So the guest gets the
+    server's own bytes, each after a decompressed copy has been searched for secrets.
+    """
+    codings = codings_of(response.headers)
     is_later_range = response.status == 206 and not re.match(
         rb"bytes 0-", header(response.headers, b"content-range")
     )
@@ -164,26 +163,26 @@ async def scrubber_for(scrubber: Scrubber, response: HttpResponse) -> ResponseSc
         return ResponseScrubber(scrubber, response, decode=False)
     if response.length is None and _EVENTS.search(header(response.headers, b"content-type").lower()):
         return ResponseScrubber(scrubber, response)
-    await response.body.fill(decoding.SIGNATURE_SIZE)
+    await response.body.fill(SIGNATURE_SIZE)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_PREVIEW_TIME):
             await response.body.fill(_PREVIEW_SIZE)
     start = response.body.peek(_PREVIEW_SIZE)
-    if not decoding.may_be(codings[0], start):
+    if not may_be(codings[0], start):
         return ResponseScrubber(scrubber, response, decode=False)
     search = scrubber.stream()
-    for piece in decoding.Chain(codings).feed(start):
+    for piece in Chain(codings).feed(start):
         search.feed(piece)
         if search.found:
             return ResponseScrubber(scrubber, response)
         await asyncio.sleep(0)
-    return _Unchanged(scrubber, response, decoding.Chain(codings))
+    return _Unchanged(scrubber, response, Chain(codings))
 
 
 class _Unchanged(ResponseScrubber):
     """A secret that turns up after the head has gone out ends the response, before any of its bytes."""
 
-    def __init__(self, scrubber: Scrubber, response: HttpResponse, chain: decoding.Chain) -> None:
+    def __init__(self, scrubber: Scrubber, response: HttpResponse, chain: Chain) -> None:
         super().__init__(scrubber, response, decode=False)
         self._chain, self._search = chain, scrubber.stream()
         self._decoded = self._held_size = 0

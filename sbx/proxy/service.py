@@ -10,7 +10,7 @@ from sbx.channel.mux import Stream
 from sbx.http.names import Host
 from sbx.policy.decision import Programs
 from sbx.policy.service import PolicyService
-from sbx.proxy import trust
+from sbx.proxy.step import authority_path
 from sbx.secrets.service import SecretService
 from sbx.vm.service import Context, Service
 
@@ -19,8 +19,31 @@ if TYPE_CHECKING:
     from sbx.proxy.gate import Gate
     from sbx.proxy.tls import CertificateAuthority
 
+# For programs that bring certificates of their own and would ignore the system's.
+_BUNDLE_VARIABLES = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "GIT_SSL_CAINFO",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+    "CONDA_SSL_VERIFY",
+    "DENO_CERT",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "HEX_CACERTS_PATH",
+    "HTTPLIB2_CA_CERTS",
+    "NIX_SSL_CERT_FILE",
+]
 
-class EgressService(Service):
+GUEST_ENVIRONMENT = dict.fromkeys(_BUNDLE_VARIABLES, "/etc/ssl/certs/ca-certificates.crt") | {
+    "NODE_EXTRA_CA_CERTS": "/etc/sbx/trust/ca.pem",
+    "PLAYWRIGHT_FIREFOX_POLICIES_JSON": "/etc/firefox/policies/policies.json",
+    "JAVA_TOOL_OPTIONS": "-Djavax.net.ssl.trustStore=/etc/sbx/trust/java.jks",
+}
+
+
+class ProxyService(Service):
     """Imports are slow: those that an admission needs overlap the VM's start, and the rest await traffic."""
 
     _loading: "asyncio.Future[tuple[Gate, CertificateAuthority]]"
@@ -37,15 +60,15 @@ class EgressService(Service):
         self._proxy = None
 
     def _load(self) -> "tuple[Gate, CertificateAuthority]":
-        from sbx.proxy.gate import Gate, Holder
+        from sbx.proxy.gate import Gate
         from sbx.proxy.tls import CertificateAuthority
 
         context = self.context
         policy, vault = context.service(PolicyService), context.service(SecretService).vault
         gate = Gate(policy, vault, context.sandbox.folder, self._settings)
         if context.sandbox.holds_writes:
-            gate.holder = Holder(Ledger(context.sandbox), lambda: policy.current)
-        return gate, CertificateAuthority(trust.authority_path(context.sandbox))
+            gate.ledger = Ledger(context.sandbox)
+        return gate, CertificateAuthority(authority_path(context.sandbox))
 
     def _load_proxy(self) -> "Proxy":
         from sbx.proxy.connection import Proxy
@@ -72,7 +95,7 @@ class EgressService(Service):
             "trust",
             certificate=authority.pem,
             subject_hash=authority.subject_hash,
-            bundle_variables=trust.BUNDLE_VARIABLES,
+            bundle_variables=_BUNDLE_VARIABLES,
         )
 
     async def reload(self) -> None:
@@ -86,7 +109,7 @@ class EgressService(Service):
             self._unwatch = None
 
     def environment(self) -> dict[str, str]:
-        return trust.GUEST_ENVIRONMENT
+        return GUEST_ENVIRONMENT
 
     def busy(self) -> bool:
         """Suspending would cut a request that is only waiting, as one to a model may for minutes."""

@@ -1,4 +1,4 @@
-"""TLS over any pipe. asyncio's TLS needs a transport, which a stream from the guest does not have."""
+"""TLS over any pipe, and the sandbox's CA. asyncio's TLS needs a transport, which a guest's stream lacks."""
 
 import contextlib
 import datetime
@@ -177,12 +177,12 @@ class TlsConnector:
         return secured
 
 
-# The sandbox's own certificate authority. Its key never leaves the host.
-
 _PEM = serialization.Encoding.PEM
 
 
 class CertificateAuthority:
+    """Its key never leaves the host."""
+
     def __init__(self, path: Path) -> None:
         """Load the CA from `path`, creating it if needed."""
         if not path.exists():

@@ -9,11 +9,20 @@ import asyncio
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sbx.http.messages import Body, HttpRequest, HttpResponse, MalformedError, header, whole_response, without
+from sbx.http.messages import (
+    Body,
+    HttpRequest,
+    HttpResponse,
+    MalformedError,
+    header,
+    whole_body,
+    whole_response,
+    without,
+)
 from sbx.policy.decision import Decision
 from sbx.proxy import refresh
-from sbx.proxy.checker import DeniedError
 from sbx.proxy.gate import Gate
+from sbx.proxy.refusals import DeniedError
 from sbx.proxy.scrubbing import ResponseScrubber
 from sbx.secrets import logins
 from sbx.secrets.grants import SecretGrant
@@ -80,16 +89,14 @@ class TokenRequest:
             self._login, self._issuer = signing_in[-1]
         else:
             self._refuse(f"a sign-in to {self._decision.request.host} has to be started by the user")
-        content, whole = self._message.encode(), Body()
-        whole.put(content)
-        whole.end()
+        content = self._message.encode()
         request.length = len(content)
         request.headers = [
             *without(request.headers, b"content-length", b"content-type"),
             (b"content-type", self._message.content_type),
             (b"content-length", b"%d" % len(content)),
         ]
-        return whole
+        return whole_body(content)
 
     def _check_trade(self, field: str) -> None:
         self._traded = token = self._message.text(field)

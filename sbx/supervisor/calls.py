@@ -22,7 +22,7 @@ from sbx.policy.approvals import send_action
 from sbx.policy.service import PolicyService
 from sbx.ports.service import PortService
 from sbx.programs.service import GuestLostError, SessionService
-from sbx.proxy.service import EgressService
+from sbx.proxy.service import ProxyService
 from sbx.sandbox import client, wire
 from sbx.sandbox.server import ControlCaller, ControlServer, answers
 from sbx.secrets.service import SecretService, SigningService
@@ -50,7 +50,7 @@ class ActionService(Service):
         ledger = Ledger(self.context.sandbox)
         action, body = await asyncio.to_thread(ledger.open, digest)
         sender = (
-            self.context.service(EgressService) if action.kind == "http" else self.context.service(McpService)
+            self.context.service(ProxyService) if action.kind == "http" else self.context.service(McpService)
         )
         with body:
             try:
@@ -81,7 +81,7 @@ _SERVICES = (
     AgentService,
     PortService,
     ActionService,
-    EgressService,
+    ProxyService,
 )
 # An image is shared, so it keeps nothing of the sandbox that it was made in.
 _FORGET_IDENTITY = """

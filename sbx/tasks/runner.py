@@ -29,7 +29,7 @@ from sbx.lifecycle import reconcile, removal
 from sbx.mcp.grants import grants_path
 from sbx.policy.store import deny_everything, set_rules
 from sbx.programs import summary
-from sbx.proxy.trust import authority_path
+from sbx.proxy.step import authority_path
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import (

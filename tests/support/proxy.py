@@ -23,8 +23,8 @@ from sbx.policy import store as rules
 from sbx.policy.rules import RuleSpec, make_rule
 from sbx.policy.service import PolicyService
 from sbx.proxy.dial import Network
-from sbx.proxy.service import EgressService
-from sbx.proxy.trust import authority_path
+from sbx.proxy.service import ProxyService
+from sbx.proxy.step import authority_path
 from sbx.sandbox import store as sandboxes
 from sbx.sandbox.server import find_answers
 from sbx.secrets import grants, store
@@ -69,7 +69,7 @@ async def start_services(sandbox):
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))  # as a supervisor does
     context = Context(sandbox, load_settings(), AuditLog(sandbox.id, sandbox.name))
-    context.services = [kind(context) for kind in (PolicyService, SecretService, EgressService)]
+    context.services = [kind(context) for kind in (PolicyService, SecretService, ProxyService)]
     context.guest = SilentGuest()
     for service in context.services:
         await service.prepare(False)
@@ -80,7 +80,7 @@ async def start_services(sandbox):
 
 async def serve_stream(context, stream, header):
     try:
-        await context.service(EgressService).connect(stream, header["host"], header["port"])
+        await context.service(ProxyService).connect(stream, header["host"], header["port"])
     finally:
         stream.close()
 
@@ -126,7 +126,7 @@ class Rig(contextlib.ExitStack):
     async def _start(self):
         self.context = await start_services(self.sandbox)
         self.policy = self.context.service(PolicyService)
-        self.gate = self.context.service(EgressService)._gate
+        self.gate = self.context.service(ProxyService)._gate
         self.gate.network = self.network
         self.gate.configure(self.context.settings.network)
         _, self.guest = channel_pair(lambda *opened: self.context.spawn(serve_stream(self.context, *opened)))

@@ -8,7 +8,7 @@ import sys
 import uvloop
 
 from benchmarks.parts.proxy.load import ChannelEnd
-from sbx.proxy.trust import authority_path
+from sbx.proxy.step import authority_path
 from sbx.sandbox import store
 from sbx.secrets import grants
 from tests.support.proxy import serve_stream, start_services

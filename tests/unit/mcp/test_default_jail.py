@@ -8,7 +8,7 @@ import pytest
 
 from sbx.base.errors import SbxError
 from sbx.config.settings import load_settings
-from sbx.mcp.prepare import prepare_launch
+from sbx.mcp.launch import prepare_launch
 from sbx.mcp.servers import ServerConfig, load_servers, servers_path
 from sbx.mcp.step import McpStep
 from sbx.sandbox.record import SandboxRecord

@@ -8,7 +8,7 @@ from mcp import MCPError
 
 from sbx.base.errors import SbxError
 from sbx.config.settings import load_settings
-from sbx.mcp.prepare import prepare_launch
+from sbx.mcp.launch import prepare_launch
 from sbx.mcp.servers import Folder, ServerConfig
 from sbx.mcp.service import JailGuardService
 from sbx.workspace.sync.service import SyncService

@@ -117,14 +117,14 @@ def test_a_client_that_leaves_an_event_stream_frees_its_connection(leave):
         await stream.write(f"GET /test HTTP/1.1\r\n{headers}\r\n\r\n".encode())
         assert (await stream.read()).startswith(b"HTTP/1.1 200")
         getattr(stream, leave)()
-        await until(lambda: rig.service._gateway._in_use["connections"] == 0)
+        await until(lambda: rig.service._gateway.in_use["connections"] == 0)
 
     run(scenario)
 
 
 def test_connections_and_sessions_are_bounded(monkeypatch):
-    monkeypatch.setattr("sbx.mcp.gateway._MAX_CONNECTIONS", 4)
-    monkeypatch.setattr("sbx.mcp.gateway._MAX_SESSIONS", 2)
+    monkeypatch.setattr("sbx.mcp.gateway.MAX_CONNECTIONS", 4)
+    monkeypatch.setattr("sbx.mcp.gateway.MAX_SESSIONS", 2)
 
     async def scenario(rig):
         await rig.offer()
@@ -132,7 +132,7 @@ def test_connections_and_sessions_are_bounded(monkeypatch):
             await client.call_tool("echo")
             for _ in range(10):
                 assert "result" in await rig.post("test", "initialize", rig.HELLO)
-            await until(lambda: len(rig.service._gateway._endpoints["test"].endpoint._sessions) == 2)
+            await until(lambda: len(rig.service._gateway.endpoints["test"].endpoint._sessions) == 2)
             # The client holds some of the four, and may close one at any time.
             idle = []
             while b"at most 4 connections" not in await exchange(rig, b""):
@@ -182,12 +182,12 @@ def test_a_quick_answer_is_plain_json_and_any_other_is_a_stream(monkeypatch):
                 return await http.post("/test", json=message)
 
             http.headers["mcp-session-id"] = (await post("initialize", rig.HELLO)).headers["mcp-session-id"]
-            monkeypatch.setattr("sbx.mcp.gateway._JSON_WAIT", 60)
+            monkeypatch.setattr("sbx.mcp.gateway.JSON_WAIT", 60)
             quick = await post("tools/call", {"name": "echo", "arguments": {"a": "data: \n"}})
             assert json.loads(quick.json()["result"]["content"][0]["text"]) == {"a": "data: \n"}
             chatty = await post("tools/call", {"name": "progress", "_meta": {"progressToken": 1}})
             assert chatty.text.count("event: message") == 4
-            monkeypatch.setattr("sbx.mcp.gateway._JSON_WAIT", 0)
+            monkeypatch.setattr("sbx.mcp.gateway.JSON_WAIT", 0)
             slow = await post("tools/call", {"name": "wait", "arguments": {"seconds": 0.05}})
             assert slow.text.count("event: message") == 1
 

@@ -9,7 +9,7 @@ from sbx.audit.actions import Ledger
 from sbx.base.errors import SbxError
 from sbx.policy.approvals import send_action
 from sbx.policy.store import set_rules
-from sbx.proxy.gate import Holder, TokenMeter
+from sbx.proxy.gate import TokenMeter
 from tests.support.proxy import KEY
 from tests.support.servers import git_backend
 from tests.support.upstream import Reply
@@ -20,8 +20,8 @@ JSON = {"Content-Type": "application/json"}
 
 @pytest.fixture
 def ledger(rig):
-    rig.gate.holder = Holder(Ledger(rig.sandbox), lambda: rig.policy.current)
-    return rig.gate.holder.ledger
+    rig.gate.ledger = Ledger(rig.sandbox)
+    return rig.gate.ledger
 
 
 def graphql(query):

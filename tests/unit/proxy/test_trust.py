@@ -13,8 +13,8 @@ from sbx.base.errors import SbxError
 from sbx.config.settings import NetworkSettings
 from sbx.guest.files import java_store
 from sbx.http.routes import context_for
+from sbx.proxy.service import GUEST_ENVIRONMENT
 from sbx.proxy.tls import CertificateAuthority
-from sbx.proxy.trust import GUEST_ENVIRONMENT
 
 WANTED = {"SSL_CERT_FILE": "/dev/sbx-trust/bundle.pem", "JAVA_TOOL_OPTIONS": "-Djavax.net.ssl.trustStore=x"}
 

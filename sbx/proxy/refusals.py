@@ -1,33 +1,12 @@
-"""The proxy's interface to the policy. The proxy makes no decisions itself."""
+"""A denial, and its form for each kind of client, so that the client shows it to its user. No I/O."""
 
 import json
 import struct
-from typing import Any, Protocol
 from urllib.parse import quote
 
 from sbx.http.messages import Headers, HttpRequest, HttpResponse, header, whole_response
-from sbx.policy.decision import Decision, Request
-from sbx.policy.engine import Policy
+from sbx.policy.decision import Decision
 from sbx.proxy import frames
-
-
-class PolicyChecker(Protocol):
-    @property
-    def current(self) -> Policy: ...
-
-    def decide(self, request: Request) -> Decision: ...
-
-    async def approve(self, decision: Decision, body_digest: str = "") -> Decision: ...
-
-    def check_address(self, decision: Decision, address: str) -> Decision: ...
-
-    def recheck(self, decision: Decision) -> Decision: ...
-
-    def record(self, decision: Decision, **extra: Any) -> int: ...
-
-    def finished(self, number: int, decision: Decision, **outcome: Any) -> None: ...
-
-    def redirected(self, decision: Decision, location: str) -> None: ...
 
 
 class DeniedError(Exception):
@@ -36,8 +15,6 @@ class DeniedError(Exception):
         self.decision = decision
         self.status = status
 
-
-# Formats a denial so that each kind of client shows it to its user. No I/O.
 
 # PERMISSION_DENIED, RESOURCE_EXHAUSTED and UNAVAILABLE; the rest is INTERNAL.
 _GRPC_STATUS = {403: 7, 413: 8, 429: 8, 502: 14, 503: 14}
