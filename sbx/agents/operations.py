@@ -21,12 +21,14 @@ from sbx.base import events
 from sbx.base.errors import NotFoundError, SbxError, UsageError
 from sbx.base.text import one_line, some
 from sbx.base.units import Size
+from sbx.channel.packets import STDERR
 from sbx.config.reader import read_text
 from sbx.programs import operations as programs
 from sbx.programs.operations import Command
 from sbx.sandbox import client, remotes, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only, on_stub
+from sbx.sandbox.sessions import Input
 from sbx.sandbox.step import Spec
 from sbx.secrets import grants, logins
 from sbx.secrets import operations as secrets
@@ -306,8 +308,8 @@ def serve_editor(name: str, agent: str, source: IO[bytes], sink: IO[bytes]) -> i
         ):
             threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
         try:
-            for kind, data in session.output(programs.Input.of(pipe)):
-                if kind != programs.STDERR:
+            for kind, data in session.output(Input.of(pipe)):
+                if kind != STDERR:
                     relay.from_agent(data)
                     continue
                 for line in data.decode(errors="replace").splitlines():

@@ -150,4 +150,4 @@ def summary(trail: Trail, since: float | None = None) -> list[str]:
     from sbx.programs import summary as program_summary
 
     sandbox = store.lookup(trail.id)
-    return program_summary.recall(trail.id, sandbox if sandbox and sandbox.created else None, since)
+    return program_summary.from_trail(trail.id, sandbox if sandbox and sandbox.created else None, since)

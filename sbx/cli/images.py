@@ -9,7 +9,8 @@ from sbx import api
 from sbx.base.units import show_size
 from sbx.cli import flags, output
 from sbx.cli.flags import Json, Many, Only, Yes, add_group
-from sbx.images.operations import DEFAULT, ImageRecipe, Imported
+from sbx.images.operations import ImageRecipe, Imported
+from sbx.images.store import DEFAULT
 from sbx.lifecycle.storage import Space
 
 app = typer.Typer()

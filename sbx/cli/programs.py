@@ -12,6 +12,7 @@ from sbx.base.errors import UsageError
 from sbx.base.text import visible
 from sbx.cli import flags, output, terminal
 from sbx.cli.flags import Json, Name
+from sbx.sandbox.sessions import SessionInfo
 
 app = typer.Typer()
 
@@ -157,7 +158,7 @@ def kill(
     output.result(api.programs.kill(*_program(words, name), number).id)
 
 
-def _state(program: api.programs.SessionInfo) -> str:
+def _state(program: SessionInfo) -> str:
     return "exited" if program.exit else "attached" if program.attached else "detached"
 
 

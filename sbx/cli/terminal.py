@@ -11,18 +11,10 @@ from msgspec.structs import replace
 
 from sbx import api
 from sbx.base.events import listening
+from sbx.channel.packets import REPLAY, STDERR, STDIN
 from sbx.cli import output
-from sbx.programs.operations import (
-    REPLAY,
-    STDERR,
-    STDIN,
-    AttachedSession,
-    Command,
-    Exit,
-    Input,
-    SessionInfo,
-    Size,
-)
+from sbx.programs.operations import Command, Size
+from sbx.sandbox.sessions import AttachedSession, Exit, Input, SessionInfo
 
 if TYPE_CHECKING:
     from sbx.cli.screen import Terminal

@@ -22,14 +22,18 @@ import zstandard
 from sbx.base import files, paths
 from sbx.base.arch import Name
 from sbx.base.errors import SbxError, disk_full
-from sbx.images import custom, download, store
+from sbx.images import download, store
 from sbx.images.download import Meter, Progress
 from sbx.images.store import Image, Manifest
 
-# Checking an untrusted qcow2 header before QEMU or qemu-img opens the file.
+FORMAT = 1
+INDEX = "sbx-image.json"
+_BOOT_FILES = ["vmlinuz", "boot.cpio"]
+_MAX_INDEX = 64 * 1024
+_MAX_LAYERS = 32
+_CHUNK = 1 << 20
 
-_HEADER = struct.Struct(">4sIQIIQI24xI8xQ")
-QCOW2_HEADER_SIZE = _HEADER.size
+_QCOW2 = struct.Struct(">4sIQIIQI24xI8xQ")
 _EXTERNAL_DATA = 1 << 2
 # Compression type and extended L2 entries. Dirty, corrupt and whatever comes next are refused.
 _HARMLESS_FEATURES = 1 << 3 | 1 << 4
@@ -42,9 +46,9 @@ def check_self_contained(header: bytes, name: str) -> None:
 
 
 def _fault(header: bytes) -> str | None:
-    if len(header) < QCOW2_HEADER_SIZE or not header.startswith(b"QFI\xfb"):
+    if len(header) < _QCOW2.size or not header.startswith(b"QFI\xfb"):
         return "is not in qcow2 format"
-    _, version, backing_at, backing_length, _, _, cipher, snapshots, features = _HEADER.unpack_from(header)
+    _, version, backing_at, backing_length, _, _, cipher, snapshots, features = _QCOW2.unpack_from(header)
     if backing_at or backing_length:
         return "names a backing file"
     if version != 3:
@@ -54,14 +58,6 @@ def _fault(header: bytes) -> str | None:
     if cipher or snapshots or features & ~_HARMLESS_FEATURES:
         return "is encrypted, holds snapshots or was not closed cleanly"
     return None
-
-
-FORMAT = 1
-INDEX = "sbx-image.json"
-_BOOT_FILES = ["vmlinuz", "boot.cpio"]
-_MAX_INDEX = 64 * 1024
-_MAX_LAYERS = 32
-_CHUNK = 1 << 20
 
 
 class ArchiveFile(msgspec.Struct):
@@ -92,7 +88,7 @@ def export(image: Image, name: str, target: Path) -> str:
     sources = [image.folder / each for each in (*_BOOT_FILES, *manifest.layers)]
     names = [*_BOOT_FILES, *(f"disk-{number}.qcow2" for number in range(len(manifest.layers)))]
     entries = [
-        ArchiveFile(each, path.stat().st_size, custom.file_digest(path))
+        ArchiveFile(each, path.stat().st_size, store.file_digest(path))
         for each, path in zip(names, sources, strict=True)
     ]
     index = msgspec.json.encode(
@@ -169,8 +165,8 @@ class Reader:
             name = entry.name
             if name not in _BOOT_FILES:
                 with path.open("rb") as disk:
-                    check_self_contained(disk.read(QCOW2_HEADER_SIZE), name)
-                name = custom.layer_name(entry.sha256)
+                    check_self_contained(disk.read(_QCOW2.size), name)
+                name = store.layer_name(entry.sha256)
             if name in unpacked:
                 raise self._refusal("it holds the same disk twice")
             unpacked[name] = path
@@ -239,7 +235,7 @@ def downloading(url: str) -> Iterator[Reader]:
 
 def install(reader: Reader, name: str, progress: Progress) -> Image:
     """Check every byte, then install the image as `name`, replacing any other of that name."""
-    with custom.scratch_folder() as scratch:
+    with store.scratch_folder() as scratch:
         unpacked = reader.unpack(scratch, progress)
         own = store.default_image()
         if not own.is_complete:
@@ -252,4 +248,4 @@ def install(reader: Reader, name: str, progress: Progress) -> Image:
         layers = [each for each in unpacked if each not in _BOOT_FILES]
         built = min(max(reader.index.built, 1), time.time()) if reader.index.built else None
         description = reader.index.description[:200]
-        return custom.assemble(name, own, unpacked, layers, description, built, reader.index.arch)
+        return store.assemble(name, own, unpacked, layers, description, built, reader.index.arch)

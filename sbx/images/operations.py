@@ -1,7 +1,7 @@
 """Building and sharing the images that sandboxes start from."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
 
@@ -9,12 +9,11 @@ from sbx.base import events, files
 from sbx.base.errors import AlreadyExistsError, SbxError, UsageError
 from sbx.base.units import checked_name
 from sbx.config.options import Options
-from sbx.config.reader import read_toml
-from sbx.config.settings import guest_arch
-from sbx.images import custom, store
-from sbx.images.custom import ImageRecipe
-from sbx.images.store import DEFAULT, Image
-from sbx.lifecycle import images as provisioned
+from sbx.config.reader import Section, read_toml
+from sbx.config.settings import check_packages, guest_arch
+from sbx.images import store
+from sbx.images.store import DEFAULT
+from sbx.lifecycle import machine
 from sbx.lifecycle.reconcile import builder
 from sbx.sandbox.routing import forwarded, local_only
 from sbx.sandbox.sessions import run_in_guest
@@ -27,7 +26,27 @@ from sbx.workspace.guest_commands import install_packages, run_shown
 if TYPE_CHECKING:
     from sbx.images.archive import Reader
 
-__all__ = ["DEFAULT", "ImageRecipe"]
+
+# These caches name the builder's mirrors, and a deleted file could still be read from the disk.
+_FORGET_MIRRORS = """
+for cache in /var/lib/apt/lists /root/.npm /root/.cache/pip /root/.cache/uv; do
+    mkdir -p $cache && mount -t tmpfs -o mode=755 tmpfs $cache
+done
+echo 'Dir::Cache { pkgcache ""; srcpkgcache ""; };' >/etc/apt/apt.conf.d/sbx-build
+"""
+
+
+class ImageRecipe(Section):
+    ONE_OR_MANY: ClassVar[bool] = True
+
+    base: str = msgspec.field(default=DEFAULT, name="from")
+    description: str = ""
+    allow: list[str] = []
+    packages: list[str] = []
+    run: list[str] = []
+
+    def __post_init__(self) -> None:
+        check_packages(self.packages)
 
 
 class ImageInfo(msgspec.Struct):
@@ -54,7 +73,7 @@ def names() -> list[str]:
 @forwarded("images.list_all", machine_only="Managing images")
 def list_all() -> list[ImageInfo]:
     users, found = [(each.name, store.of(each).digest) for each in sandboxes()], []
-    for name, image in ({DEFAULT: store.default_image()} | custom.named()).items():
+    for name, image in ({DEFAULT: store.default_image()} | store.named()).items():
         if (image.folder / "image.json").exists():
             manifest = image.manifest
             size = sum((image.folder / layer).stat().st_size for layer in manifest.layers)
@@ -66,13 +85,18 @@ def list_all() -> list[ImageInfo]:
 @forwarded("images.build_default", machine_only="Managing images")
 def build_default() -> str:
     """Returns its digest. It is built only if it is missing."""
-    return provisioned.ensure(DEFAULT).digest
+    return machine.find_or_build_image(DEFAULT).digest
 
 
 @forwarded("images.update", machine_only="Managing images")
 def update() -> str:
     """Build the default image anew, with today's packages, for new sandboxes. Returns its digest."""
-    return provisioned.update_default().digest
+    if store.name_link(DEFAULT).exists():
+        raise SbxError(
+            "the default image was pulled, so sbx does not build it",
+            "pull a newer one with --force, or `sbx image rm default` to build your own",
+        )
+    return store.ensure_default(events.notice, machine.build_default_image, anew=True).digest
 
 
 def read_recipe(path: Path) -> ImageRecipe:
@@ -83,25 +107,45 @@ def read_recipe(path: Path) -> ImageRecipe:
         raise UsageError(f"there is no recipe {path}", "name one, or pass --package or --run") from None
 
 
-def check_name(image: str) -> None:
-    custom.checked_custom_name(image)
+def check_name(name: str) -> str:
+    if name == DEFAULT:
+        raise UsageError(f'"{name}" is the image that sbx builds itself', "choose another name")
+    return checked_name(name, "image")
 
 
 @forwarded("images.build", machine_only="Managing images")
 def build(image: str, recipe: ImageRecipe) -> str:
     """Follow the recipe in a temporary guest with no workspace and no secret. Returns the image's digest."""
-
     check_name(image)
-    return build_image(image, recipe).digest
+    options = Options(workspace="none", image=recipe.base, preset=["packages"], allow=recipe.allow)
+    with store.scratch_folder() as scratch, builder(options, "build") as sandbox:
+        try:
+            run_in_guest(sandbox, ["sh", "-ec", _FORGET_MIRRORS], user="root", cwd="/", helper="build")
+            if recipe.packages:
+                install_packages(sandbox, recipe.packages, None)
+            for command in recipe.run:
+                run_shown(sandbox, command, user="root", cwd="/", timeout=None)
+        except SbxError as error:
+            raise SbxError(
+                f"the build failed: {error.message}", error.hint or "see its output above"
+            ) from None
+        events.notice("Saving the image")
+        disk = scratch / "disk.qcow2"
+        files.share(disks_dir(sandbox) / seal_disk(sandbox), disk)
+        disks.detach(disk)
+        below, layer = store.of(sandbox), store.layer_name(store.file_digest(disk))
+        description = recipe.description or f"{recipe.base} with {' '.join(recipe.packages) or 'commands'}"
+        layers = [*below.manifest.layers, layer]
+        return store.assemble(image, below, {layer: disk}, layers, description, below.manifest.built).digest
 
 
 @forwarded("images.remove", machine_only="Managing images")
 def remove(images: list[str]) -> None:
     """Sandboxes and images that were made from them keep working."""
     for image in images:
-        custom.require(image)
+        store.require(image)
     for image in dict.fromkeys(images):
-        custom.remove(image)
+        store.remove(image)
 
 
 @local_only("An image's file", "run it on that machine, or use `sbx image pull URL`")
@@ -109,7 +153,7 @@ def export(image: str, path: Path, *, force: bool = False) -> str:
     """Write it to a file, or into a folder. Returns the file's digest."""
     from sbx.images import archive
 
-    found = custom.require(image)
+    found = store.require(image)
     path = path / f"{image}.sbx-image" if path.is_dir() else path
     if not path.parent.is_dir():
         raise SbxError(f"there is no folder {path.parent}", "create it, or name another file")
@@ -132,9 +176,7 @@ def import_file(
             reader.check_digest(digest)
         # Nothing vouches for the name in a file without a digest, so it cannot make itself the default.
         own_name = reader.index.name
-        return _install(
-            reader, image or (own_name if digest else custom.checked_custom_name(own_name)), force
-        )
+        return _install(reader, image or (own_name if digest else check_name(own_name)), force)
 
 
 @forwarded("images.pull", machine_only="Managing images")
@@ -154,7 +196,7 @@ def _install(reader: "Reader", image: str, force: bool) -> Imported:
             f"the image is for {reader.index.arch}, and guests here are {wanted}", f"get one for {wanted}"
         )
     has_default = store.default_image().is_complete
-    taken = has_default if image == DEFAULT else checked_name(image, "image") in custom.named()
+    taken = has_default if image == DEFAULT else checked_name(image, "image") in store.named()
     if taken and not force:
         raise AlreadyExistsError(f'there is already an image "{image}"', "give another name, or pass --force")
     if not has_default:
@@ -162,37 +204,3 @@ def _install(reader: "Reader", image: str, force: bool) -> Imported:
     events.notice(f'Reading and checking the image "{image}"')
     archive.install(reader, image, events.notice)
     return Imported(image, reader.digest)
-
-
-# Following a recipe in a temporary guest, and keeping its disk as an image.
-
-# These caches name the builder's mirrors, and a deleted file could still be read from the disk.
-_FORGET_MIRRORS = """
-for cache in /var/lib/apt/lists /root/.npm /root/.cache/pip /root/.cache/uv; do
-    mkdir -p $cache && mount -t tmpfs -o mode=755 tmpfs $cache
-done
-echo 'Dir::Cache { pkgcache ""; srcpkgcache ""; };' >/etc/apt/apt.conf.d/sbx-build
-"""
-
-
-def build_image(name: str, recipe: ImageRecipe) -> Image:
-    options = Options(workspace="none", image=recipe.base, preset=["packages"], allow=recipe.allow)
-    with custom.scratch_folder() as scratch, builder(options, "build") as sandbox:
-        try:
-            run_in_guest(sandbox, ["sh", "-ec", _FORGET_MIRRORS], user="root", cwd="/", helper="build")
-            if recipe.packages:
-                install_packages(sandbox, recipe.packages, None)
-            for command in recipe.run:
-                run_shown(sandbox, command, user="root", cwd="/", timeout=None)
-        except SbxError as error:
-            raise SbxError(
-                f"the build failed: {error.message}", error.hint or "see its output above"
-            ) from None
-        events.notice("Saving the image")
-        disk = scratch / "disk.qcow2"
-        files.share(disks_dir(sandbox) / seal_disk(sandbox), disk)
-        disks.detach(disk)
-        below, layer = store.of(sandbox), custom.layer_name(custom.file_digest(disk))
-        description = recipe.description or f"{recipe.base} with {' '.join(recipe.packages) or 'commands'}"
-        layers = [*below.manifest.layers, layer]
-        return custom.assemble(name, below, {layer: disk}, layers, description, below.manifest.built)

@@ -1,4 +1,4 @@
-"""Images on disk.
+"""Images on disk, and the initramfs that they boot with.
 
 An image is a read-only folder named by its digest: image.json, qcow2 layers, vmlinuz, boot.cpio,
 registries.json and tools/. The default one is built in the cache, and a sandbox uses a pinned copy in the
@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from sbx.base import files, paths
 from sbx.base.arch import BY_NAME, Arch, Name
+from sbx.base.errors import SbxError
 from sbx.base.units import checked_name
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
@@ -125,10 +126,6 @@ def name_link(name: str) -> Path:
 def _link(link: Path, target: str) -> None:
     with files.staging(link, unique=True) as temporary:
         temporary.symlink_to(target)
-
-
-def give_name(image: Image, name: str) -> None:
-    _link(name_link(name), f"../images/{image.digest}")
 
 
 @contextlib.contextmanager
@@ -260,11 +257,87 @@ def in_use() -> set[str]:
     return {link.readlink().name for top in tops for each in patterns for link in top.glob(each)}
 
 
-# Writing the kernel's "newc" archives. The same entries always give the same bytes.
-# The standard library has no cpio writer.
+def named() -> dict[str, Image]:
+    links = sorted(names_dir().iterdir())
+    found = {link.name: Image(link.resolve()) for link in links if not link.name.startswith(".")}
+    return {name: image for name, image in found.items() if (image.folder / "image.json").exists()}
 
 
-def _entry(name: str, mode: int, data: bytes) -> bytes:
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def layer_name(digest: str) -> str:
+    """Sandboxes share layers by file name, so the name must follow from the content."""
+    return f"layer-{digest[:32]}.qcow2"
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Beside the images, so that its files can be renamed into one."""
+    with files.scratch_folder(paths.private(pinned_dir() / ".scratch")) as folder:
+        yield Path(folder)
+
+
+def assemble(
+    name: str,
+    base: Image,
+    new_files: dict[str, Path],
+    layers: list[str],
+    description: str,
+    built: float | None,
+    arch: Name | None = None,
+) -> Image:
+    """Make an image from `base` and `new_files`, and point `name` at it.
+
+    `new_files` are named by content, apart from the kernel's two. `built` is when the kernel was installed.
+    """
+    parts = [base.digest, description, *layers]
+    parts += [file_digest(path) for key, path in sorted(new_files.items()) if key not in layers]
+    image = Image(pinned_dir() / hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24])
+    left_out = {"image.json", *new_files, *(set(base.manifest.layers) - set(layers))}
+    with pin_lock():
+        if not image.is_complete:
+            with installing(image.folder) as target:
+                base.link_into(target, left_out)
+                for key, path in new_files.items():
+                    path.rename(target / key)
+                manifest = Manifest(layers=layers, created=time.time(), description=description)
+                manifest.base_built, manifest.arch = built, arch or base.manifest.arch
+                manifest.save(target / "image.json")
+        replaced = named().get(name)
+        _link(name_link(name), f"../images/{image.digest}")
+        if replaced:
+            _remove_if_unused(replaced)
+    return image
+
+
+def require(name: str) -> Image:
+    """An image that is there now. This never builds one."""
+    image = default_image() if name == DEFAULT else named().get(name)
+    if image is None or not image.folder.exists():
+        raise SbxError(f'there is no image "{name}"', "`sbx image ls` lists them")
+    return image
+
+
+def remove(name: str) -> None:
+    """It stays on the disk while a sandbox uses it. Images built on it hold links to its disks."""
+    with pin_lock():
+        image = require(name)
+        name_link(name).unlink(missing_ok=True)
+        _remove_if_unused(image)
+
+
+def _remove_if_unused(image: Image) -> None:
+    with store.catalogue_lock():
+        is_pinned = image.folder.parent == pinned_dir().resolve() and image.digest in in_use()
+    if not is_pinned and image not in named().values():
+        (image.folder / "image.json").unlink(missing_ok=True)
+        shutil.rmtree(image.folder)
+
+
+def _cpio_entry(name: str, mode: int, data: bytes) -> bytes:
     encoded = name.encode() + b"\0"
     # Inode, mode, owner, group, links, time, size, four device numbers, name length, checksum.
     fields = (0, mode, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(encoded), 0)
@@ -273,19 +346,20 @@ def _entry(name: str, mode: int, data: bytes) -> bytes:
 
 
 def cpio_archive(files: Mapping[str, bytes]) -> bytes:
-    """Executables are recognised by their first bytes, since wheels and some checkouts lose file modes."""
+    """In the kernel's "newc" format, which the standard library lacks. The same files give the same bytes.
+
+    Executables are recognised by their first bytes, since wheels and some checkouts lose file modes.
+    """
     folders = {str(parent) for name in files for parent in PurePosixPath(name).parents} - {"."}
-    parts = [_entry(folder, stat.S_IFDIR | 0o755, b"") for folder in sorted(folders)]
+    parts = [_cpio_entry(folder, stat.S_IFDIR | 0o755, b"") for folder in sorted(folders)]
     for name, data in sorted(files.items()):
         mode = 0o755 if data.startswith((b"#!", b"\x7fELF")) else 0o644
-        parts.append(_entry(name, stat.S_IFREG | mode, data))
-    return b"".join(parts) + _entry("TRAILER!!!", 0, b"")
-
-
-# The part of the initramfs that comes from this version of sbx: its guest code and boot files.
+        parts.append(_cpio_entry(name, stat.S_IFREG | mode, data))
+    return b"".join(parts) + _cpio_entry("TRAILER!!!", 0, b"")
 
 
 def guest_archive() -> bytes:
+    """The part of the initramfs that comes from this version of sbx: its guest code and boot files."""
     package = paths.PACKAGE
     recipe = paths.shipped("images")
     files = {"init": (recipe / "init").read_bytes(), "sbx/lib/sbx/__init__.py": b""}

@@ -8,17 +8,13 @@ import msgspec
 from sbx.base import events, files
 from sbx.base.errors import SbxError
 from sbx.base.units import Mode
-from sbx.lifecycle import images
+from sbx.images import store as images
 from sbx.project import applied
 from sbx.sandbox import origin, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded
 from sbx.vm import status
 from sbx.vm.records import Machine
-
-__all__ = ["SandboxInfo"]
-
-# How a sandbox stands, from its files alone.
 
 
 class SandboxInfo(msgspec.Struct, kw_only=True):
@@ -44,6 +40,23 @@ class SandboxInfo(msgspec.Struct, kw_only=True):
     outdated: str | None
 
 
+def _outdated(sandbox: SandboxRecord) -> str | None:
+    try:
+        if not (days := images.Image(sandbox.folder / "image").manifest.days_if_old):
+            return None
+    except FileNotFoundError:
+        return None
+    is_default = sandbox.image == images.DEFAULT
+    latest = images.default_image() if is_default else images.Image(images.name_link(sandbox.image).resolve())
+    steps = []
+    if not latest.is_complete or latest.manifest.days_if_old:
+        steps.append("`sbx image update`")
+        if not is_default:
+            steps.append(f"`sbx image build {sandbox.image}`")
+    steps.append(f"`sbx upgrade {sandbox.name}`")
+    return f'the kernel and system of "{sandbox.name}" are {days} days old: {", then ".join(steps)}'
+
+
 def info_of(sandbox: SandboxRecord) -> SandboxInfo:
     state: status.State | Literal["damaged"]
     try:
@@ -54,7 +67,7 @@ def info_of(sandbox: SandboxRecord) -> SandboxInfo:
         state, reason = "damaged", error.message
     try:
         waiting = [] if state == "damaged" else applied.pending(sandbox, state)
-        outdated = images.advice(sandbox)
+        outdated = _outdated(sandbox)
     except SbxError as error:
         waiting, outdated = [error.message], None
     shared = {key: getattr(sandbox, key) for key in SandboxInfo.__struct_fields__ if hasattr(sandbox, key)}
@@ -125,7 +138,7 @@ def overview(name: str | None) -> list[str]:
 
 @forwarded("listing.end_run", via="with_records")
 def end_run(name: str | None, since: float) -> list[str]:
-    """The account of a run that began then, in sentences. Its changes to files are recorded."""
+    """The summary of a run that began then, in sentences. Its changes to files are recorded."""
     from sbx.programs import summary
 
-    return summary.conclude(store.require(name), since)
+    return summary.of_finished_run(store.require(name), since)

@@ -1,25 +1,20 @@
 """A sandbox's size, image and variables."""
 
 import os
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from sbx.audit.log import note
 from sbx.base import events
-from sbx.base.errors import ConfirmationNeededError, SbxError, UsageError
+from sbx.base.errors import SbxError, UsageError
 from sbx.base.units import show_size
 from sbx.config.options import Options
 from sbx.config.settings import guest_arch, load_settings
 from sbx.images import store as images
-from sbx.lifecycle.images import ensure
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Step
 from sbx.vm import disks, host
-from sbx.vm.calls import has_programs, start_machine, stop_machine
-from sbx.vm.status import state_of
-
-# How large a sandbox may be, and how long it may run.
 
 _MAX_CPUS = 128
 _MIN_MEMORY = 512 << 20
@@ -37,7 +32,7 @@ def set_defaults(sandbox: SandboxRecord) -> None:
 
 
 def set_limits(sandbox: SandboxRecord, options: Options) -> None:
-    """Take over the limits that `options` name."""
+    """Check and apply the limits that `options` name."""
     if options.cpus is not None:
         if not 1 <= options.cpus <= _MAX_CPUS:
             raise UsageError(f"a sandbox cannot have {options.cpus} CPUs", f"give it from 1 to {_MAX_CPUS}")
@@ -50,32 +45,6 @@ def set_limits(sandbox: SandboxRecord, options: Options) -> None:
         sandbox.max_lifetime = float(options.max_lifetime) or None
 
 
-def with_size(sandbox: SandboxRecord, options: Options) -> SandboxRecord:
-    set_limits(copy := replace(sandbox), options)
-    return copy
-
-
-def resize(sandbox: SandboxRecord, options: Options, confirmed: bool) -> None:
-    with store.changing(sandbox) as sandbox:
-        wanted, state = with_size(sandbox, options), state_of(sandbox)
-        if wanted.disk < sandbox.disk:
-            raise SbxError(
-                f"a disk cannot shrink, and this one has {show_size(sandbox.disk)}",
-                "it takes only the space in use",
-            )
-        restart = (wanted.cpus, wanted.memory) != (sandbox.cpus, sandbox.memory) and state != "stopped"
-        if restart:
-            if not confirmed and has_programs(sandbox):
-                raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
-            events.notice(f'Restarting "{sandbox.name}" with its new size')
-            stop_machine(sandbox)
-        with store.editing(sandbox) as sandbox:
-            set_limits(sandbox, options)
-        note(sandbox, "lifecycle", event="resize", cpus=wanted.cpus, memory=wanted.memory, disk=wanted.disk)
-    if restart or state == "running":  # that also tells a running one of its larger disk
-        start_machine(sandbox)
-
-
 def _within(what: str, size: int, least: int, most: int) -> int:
     if not least <= size <= most:
         raise UsageError(
@@ -85,10 +54,29 @@ def _within(what: str, size: int, least: int, most: int) -> int:
     return size >> 21 << 21  # whole huge pages
 
 
+def find_or_build_image(name: str) -> images.Image:
+    """Only the default one is built if it is missing."""
+    if name == images.DEFAULT:
+        return images.ensure_default(events.notice, build_default_image)
+    image = images.Image(images.name_link(name).resolve())
+    if not image.is_complete:
+        raise SbxError(f'there is no image "{name}"', "`sbx image ls` lists them")
+    return image
+
+
+def build_default_image(target: Path, disk: str) -> None:
+    from sbx.images.build import build
+    from sbx.policy import package_hosts
+
+    host.check_builder()
+    events.notice("Building the guest image. This takes a few minutes, and sandboxes then share it.")
+    build(target, disk, guest_arch(), events.notice, package_hosts.of_host(store.project_root()).pip_index)
+
+
 def ensure_image(name: str) -> images.Image:
     host.check_programs(guest_arch())
     host.choose_accel(load_settings().accel, guest_arch())
-    check_arch(image := ensure(name), f'the image "{name}"')
+    check_arch(image := find_or_build_image(name), f'the image "{name}"')
     return image
 
 
@@ -117,7 +105,7 @@ class MachineStep(Step):
     def apply(self, change: Change) -> None:
         sandbox, spec = change.sandbox, change.spec
         if change.new:
-            _pin_image(sandbox, spec)
+            pin_image(sandbox, spec)
         elif spec.env or (spec.agent and not sandbox.agent) or spec.max_lifetime is not None:
             with store.editing(sandbox) as change.sandbox:
                 change.sandbox.env |= spec.env
@@ -130,7 +118,7 @@ class MachineStep(Step):
             images.pin_beside(image, name, child)
 
 
-def _pin_image(sandbox: SandboxRecord, wanted: Options) -> None:
+def pin_image(sandbox: SandboxRecord, wanted: Options) -> None:
     image = ensure_image(sandbox.image)
     least = disks.virtual_size(image.folder / image.manifest.layers[-1])
     if wanted.disk is not None and sandbox.disk < least:
@@ -144,7 +132,7 @@ def _pin_image(sandbox: SandboxRecord, wanted: Options) -> None:
 
 
 def _refuse_other_machine(sandbox: SandboxRecord, wanted: Options) -> None:
-    resized = with_size(sandbox, wanted)
+    set_limits(resized := replace(sandbox), wanted)
     for flag in ("cpus", "memory", "disk"):
         has, asked = getattr(sandbox, flag), getattr(resized, flag)
         if has != asked:

@@ -3,26 +3,21 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from sbx.base import events
-from sbx.base.errors import SbxError, UnsavedWorkError, UsageError
-from sbx.base.units import Mode, Size, checked_name
-from sbx.config.options import OPTION_FLAGS, Flag, Options
-from sbx.sandbox import store
+from sbx.base.errors import ConfirmationNeededError, SbxError, UnsavedWorkError, UsageError
+from sbx.base.units import Mode, Size, checked_name, show_size
+from sbx.config.options import Options
+from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only
-from sbx.sandbox.step import Spec
-from sbx.vm.calls import force_stop, start_machine, stop_machine, suspend_machine
+from sbx.sandbox.step import Change, Spec
+from sbx.vm.calls import force_stop, has_programs, start_machine, stop_machine, suspend_machine
 from sbx.vm.status import state_of
-
-if TYPE_CHECKING:
-    from sbx.sandbox.step import Change
-
-__all__ = ["OPTION_FLAGS", "Flag", "Options"]
 
 
 class Ready(msgspec.Struct):
@@ -45,7 +40,7 @@ class Fork(msgspec.Struct):
     error: SbxError | None
 
 
-def _ready(change: "Change") -> Ready:
+def _ready(change: Change) -> Ready:
     made = change.sandbox
     return Ready(made.id, made.name, change.new, made.workspace, made.cpus, made.memory, change.agent)
 
@@ -132,9 +127,9 @@ def temporary(
 @forwarded("lifecycle.keep", cluster="keep")
 def keep(name: str) -> None:
     """Turn a temporary sandbox into an ordinary one."""
-    from sbx.lifecycle import reconcile
-
-    reconcile.keep(store.require(name))
+    with store.editing(store.require(name)) as sandbox:
+        sandbox.temporary = sandbox.skips_trash = False
+    client.reload(sandbox)
 
 
 @forwarded("lifecycle.remove_if_temporary")
@@ -207,9 +202,29 @@ def resize(
     confirmed: bool = False,
 ) -> None:
     """Raises ConfirmationNeededError if the restart that it takes would end running programs."""
-    from sbx.lifecycle import machine
+    from sbx.audit.log import note
+    from sbx.lifecycle.machine import set_limits
 
-    machine.resize(store.require(name), Options(cpus=cpus, memory=memory, disk=disk), confirmed)
+    options = Options(cpus=cpus, memory=memory, disk=disk)
+    with store.changing(store.require(name)) as sandbox:
+        set_limits(wanted := replace(sandbox), options)
+        if wanted.disk < sandbox.disk:
+            raise SbxError(
+                f"a disk cannot shrink, and this one has {show_size(sandbox.disk)}",
+                "it takes only the space in use",
+            )
+        state = state_of(sandbox)
+        restart = (wanted.cpus, wanted.memory) != (sandbox.cpus, sandbox.memory) and state != "stopped"
+        if restart:
+            if not confirmed and has_programs(sandbox):
+                raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
+            events.notice(f'Restarting "{sandbox.name}" with its new size')
+            stop_machine(sandbox)
+        with store.editing(sandbox) as sandbox:
+            set_limits(sandbox, options)
+        note(sandbox, "lifecycle", event="resize", cpus=wanted.cpus, memory=wanted.memory, disk=wanted.disk)
+    if restart or state == "running":  # that also tells a running one of its larger disk
+        start_machine(sandbox)
 
 
 @forwarded("lifecycle.upgrade", via="upgrade")
@@ -219,9 +234,9 @@ def upgrade(name: str | None, options: Options, *, rebuild: bool = False, confir
     Its container is built anew if its files have changed, if `options` name another, or with `rebuild`.
     Raises ConfirmationNeededError if running programs would end.
     """
-    from sbx.lifecycle import upgrade as lifecycle_upgrade
+    from sbx.lifecycle.upgrade import upgrade_sandbox
 
-    lifecycle_upgrade.upgrade(store.require(name), options, rebuild, confirmed)
+    upgrade_sandbox(store.require(name), options, rebuild, confirmed)
 
 
 @forwarded("lifecycle.fork", via="fork")

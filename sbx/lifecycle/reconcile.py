@@ -25,11 +25,11 @@ from sbx.vm import host
 from sbx.vm.calls import seed_forks, start_machine
 from sbx.workspace import access, clone
 
-# Reserving a record for a new sandbox, and showing with a lock that the process which made it lives.
+_PARALLEL_STARTS = 4
 
 
 @contextlib.contextmanager
-def claim(name: str | None) -> Iterator[tuple[SandboxRecord, list[tuple[str, bytes]]]]:
+def _claim(name: str | None) -> Iterator[tuple[SandboxRecord, list[tuple[str, bytes]]]]:
     """The sandbox's record, reserved if there is none, and the files that it held before it was created."""
     name = None if name is None else checked_name(name)
     with contextlib.ExitStack() as owner:
@@ -55,7 +55,7 @@ def _is_document(path: Path) -> bool:
     return path.is_file() and path.suffix != ".lock"
 
 
-def own(sandbox: SandboxRecord, owner: contextlib.ExitStack) -> None:
+def _own(sandbox: SandboxRecord, owner: contextlib.ExitStack) -> None:
     """Store a new record, and hold its owner lock until `owner` closes. Call it under the catalogue lock."""
     paths.private(sandbox.folder)
     owner.enter_context(files.locked(sandbox.owner_lock))
@@ -63,7 +63,7 @@ def own(sandbox: SandboxRecord, owner: contextlib.ExitStack) -> None:
 
 
 @contextlib.contextmanager
-def reserve_new(
+def _reserve_new(
     name: str, exact: bool, temporary: bool, skips_trash: bool = False
 ) -> Iterator[SandboxRecord]:
     """Unless the name must be `exact`, one that is taken gets a number."""
@@ -75,18 +75,11 @@ def reserve_new(
             sandbox = SandboxRecord(
                 id=store.new_id(), name=name, project="", temporary=temporary, skips_trash=skips_trash
             )
-            own(sandbox, owner)
+            _own(sandbox, owner)
         yield sandbox
 
 
-def keep(sandbox: SandboxRecord) -> None:
-    """Turn a temporary sandbox into an ordinary one."""
-    with store.editing(sandbox) as record:
-        record.temporary = record.skips_trash = False
-    client.reload(sandbox)
-
-
-def latest(sandbox: SandboxRecord) -> SandboxRecord:
+def _latest(sandbox: SandboxRecord) -> SandboxRecord:
     """The record as it is now, or as it was if it is gone."""
     with contextlib.suppress(FileNotFoundError):
         return store.by_id(sandbox.id)
@@ -101,7 +94,7 @@ def is_abandoned(sandbox: SandboxRecord) -> bool:
 
 
 def remove_if_temporary(sandbox: SandboxRecord) -> None:
-    if (sandbox := latest(sandbox)).temporary:
+    if (sandbox := _latest(sandbox)).temporary:
         removal.remove(sandbox, purge=sandbox.skips_trash)
         if not sandbox.skips_trash:
             removal.expire_trash()
@@ -159,9 +152,8 @@ def _create(change: Change) -> None:
 def _resolve(change: Change) -> None:
     for step in STEPS:
         step.resolve(change)
-    spec = change.spec
-    if spec.default_agent:
-        change.agent = spec.agent or (None if change.new else change.sandbox.agent)
+    if change.spec.default_agent:
+        change.agent = change.spec.agent or (None if change.new else change.sandbox.agent)
 
 
 def update(change: Change) -> None:
@@ -187,23 +179,23 @@ def update(change: Change) -> None:
 
 def ensure(name: str | None, spec: Spec) -> Change:
     """Reconcile the named sandbox, or else this project's. Of many callers at once, one creates it."""
-    with claim(name) as (sandbox, earlier_files):
+    with _claim(name) as (sandbox, earlier_files):
         try:
             return reconcile(sandbox, spec)
         except BaseException:
             if sandbox.created is None and not set_up_began(sandbox):
-                removal.remove(latest(sandbox), back_to=earlier_files, purge=True)
+                removal.remove(_latest(sandbox), back_to=earlier_files, purge=True)
             raise
 
 
 def create(spec: Spec, name: str, exact: bool) -> Change:
     """A new sandbox, which is never the one that commands in its project act on by default."""
-    with reserve_new(name, exact, temporary=False) as sandbox:
+    with _reserve_new(name, exact, temporary=False) as sandbox:
         try:
             return reconcile(sandbox, spec)
         except BaseException:
             if not set_up_began(sandbox):
-                removal.remove(latest(sandbox), purge=True)
+                removal.remove(_latest(sandbox), purge=True)
             raise
 
 
@@ -213,7 +205,7 @@ def temporary(spec: Spec, name: str, exact: bool = False, purge: bool = False) -
 
     Its VM also ends if this process dies.
     """
-    with reserve_new(name, exact, temporary=True, skips_trash=purge) as sandbox:
+    with _reserve_new(name, exact, temporary=True, skips_trash=purge) as sandbox:
         try:
             yield reconcile(sandbox, spec)
         finally:
@@ -227,11 +219,6 @@ def builder(options: Options, name: str) -> Iterator[SandboxRecord]:
         remove_if_temporary(earlier)
     with temporary(Spec(**asdict(options), use_defaults=False, is_builder=True), name, purge=True) as change:
         yield change.sandbox
-
-
-# Making running copies of a sandbox.
-
-_PARALLEL_STARTS = 4
 
 
 def fork(
@@ -302,7 +289,7 @@ def _reserve(
             child = replace(parent, id=store.new_id(), name=name, primary=False, created=None)
             child.parent, child.temporary = parent.name, temporary
             child.skips_trash &= temporary
-            own(child, owner)
+            _own(child, owner)
             owner.callback(remove_if_temporary, child)
             children.append(child)
     return children

@@ -1,4 +1,4 @@
-"""Removing a sandbox."""
+"""Removing a sandbox, bringing one back from the trash, and emptying the trash."""
 
 import contextlib
 import shutil
@@ -16,8 +16,10 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import for_clients
 from sbx.sandbox.store import Trashed
 from sbx.vm import snapshots, status
-from sbx.vm.calls import force_stop, undo_snapshot_removal
+from sbx.vm.calls import force_stop
 from sbx.vm.snapshots import TrashedSnapshot
+
+Entry = Trashed | TrashedSnapshot
 
 
 def unsaved_work(sandbox: SandboxRecord) -> str | None:
@@ -71,15 +73,6 @@ def remove(
     shutil.rmtree(doomed, ignore_errors=True)
 
 
-# Emptying the trash, and bringing a sandbox or a snapshot back from it.
-
-Entry = Trashed | TrashedSnapshot
-
-
-def _lock() -> contextlib.AbstractContextManager[None]:
-    return files.locked(paths.data_dir() / "trash.lock")
-
-
 def matching_in_trash(name: str | None) -> list[Trashed]:
     """Those of that name or id, or else of this project. The newest first."""
     root = str(store.project_root()) if name is None else None
@@ -110,7 +103,7 @@ def expired() -> list[Entry]:
 
 def purge(entry: Entry, reason: str) -> None:
     doomed = paths.private(store.trash_dir()) / f".{entry.folder.name}.gone"
-    with _lock():
+    with store.trash_lock():
         try:
             entry.folder.rename(doomed)
         except FileNotFoundError:
@@ -149,7 +142,7 @@ def expire_trash() -> None:
 
 def restore(name: str | None) -> SandboxRecord:
     """It comes back with no more access than a fork would have."""
-    with _lock():
+    with store.trash_lock():
         if not (found := matching_in_trash(name)):
             what = "no sandbox of this project" if name is None else f'no sandbox "{name}"'
             raise NotFoundError(f"the trash holds {what}", "`sbx ls --trash` lists it")
@@ -173,9 +166,3 @@ def restore(name: str | None) -> SandboxRecord:
     for step in STEPS:
         step.listed(record)
     return record
-
-
-def restore_snapshot(sandbox: SandboxRecord, label: str) -> str:
-    """Returns the label that it has now."""
-    with _lock():
-        return undo_snapshot_removal(sandbox, label)

@@ -17,10 +17,10 @@ from sbx.sandbox.step import Change, Step
 from sbx.secrets.step import EnvFileStep, SecretStep, SigningStep
 from sbx.workspace.step import IncludeStep, ShareStep, WorkspaceStep
 
-# A sandbox that a client makes on this machine.
-
 
 class OriginStep(Step):
+    """For a sandbox that a client makes on this machine."""
+
     def resolve(self, change: Change) -> None:
         """Settings files speak of the client's folders, ports and MCP servers, never of this machine's."""
         spec, source = change.spec, origin.of(change.sandbox.project)

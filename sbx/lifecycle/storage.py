@@ -1,11 +1,10 @@
-"""The disk space that sbx uses."""
+"""The disk space that sbx uses: showing it, pruning what nothing needs, and the trash."""
 
 import contextlib
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
@@ -14,10 +13,9 @@ from sbx.base import files, paths
 from sbx.base.errors import SbxError
 from sbx.config.settings import load_settings
 from sbx.environment import setups
-from sbx.images import custom
 from sbx.images import store as images
 from sbx.images.store import guest_archive
-from sbx.lifecycle import reconcile
+from sbx.lifecycle import reconcile, removal
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded
@@ -25,6 +23,12 @@ from sbx.vm import domain, host, snapshots
 from sbx.vm.records import snapshots_dir
 from sbx.vm.status import state_of
 from sbx.workspace import checkpoints, journal, writer
+
+# A draft that is younger may be another command's work in progress.
+_DRAFT_AGE = 6 * 3600
+
+# The kind and the path of each thing that nothing needs.
+Leftovers = Iterable[tuple[str, Path]]
 
 
 class Space(msgspec.Struct):
@@ -36,8 +40,6 @@ class Space(msgspec.Struct):
 @forwarded("storage.used", cluster="used")
 def used() -> list[Space]:
     """A file that several share is counted once, in the first entry that has it."""
-    from sbx.lifecycle import removal
-
     data, cache = paths.data_dir(), paths.cache_dir()
     groups: list[tuple[str, str | None, list[Path]]] = [
         ("images", None, [cache / "images", data / "images"]),
@@ -64,37 +66,32 @@ def prune(older_than: float = 0, *, dry_run: bool = False, purge: bool = False) 
 
     Abandoned sandboxes go to the trash. `purge` deletes them, and empties the trash.
     """
-    from sbx.images.store import pin_lock
-    from sbx.lifecycle import removal
-
     removed = [Space("trash", *each) for each in removal.empty_trash(older_than, dry_run, everything=purge)]
 
-    def free(item: Leftover) -> None:
-        half_deleted = item.path.suffix == ".gone"
-        if older_than and not half_deleted and unused_for(item.path) < older_than:
-            return
-        name = item.sandbox.name if item.sandbox else item.path.name
-        removed.append(Space(item.kind, name, files.own_size([item.path])))
-        if dry_run:
-            return
-        if item.sandbox:
-            removal.remove(item.sandbox, purge=purge or item.sandbox.skips_trash)
-        elif item.path.is_dir():
-            for manifest in item.path.glob("*.json"):
-                manifest.unlink()  # first, so that what is half removed is never taken for whole
-            shutil.rmtree(item.path, ignore_errors=True)
-        else:
-            item.path.unlink()
+    def is_due(kind: str, name: str, path: Path) -> bool:
+        half_deleted = path.suffix == ".gone"
+        if older_than and not half_deleted and _unused_for(path) < older_than:
+            return False
+        removed.append(Space(kind, name, files.own_size([path])))
+        return not dry_run
 
-    for item in abandoned_sandboxes():
-        free(item)
-    with pin_lock():
-        for item in files_unneeded():
-            free(item)
+    for sandbox in _abandoned():
+        if is_due("sandbox", sandbox.name, sandbox.folder):
+            removal.remove(sandbox, purge=purge or sandbox.skips_trash)
+    with images.pin_lock():
+        for kind, path in _unneeded():
+            if is_due(kind, path.name, path):
+                _delete(path)
     return removed
 
 
-# Removed sandboxes. They are kept within the limits of the settings under [trash].
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        for manifest in path.glob("*.json"):
+            manifest.unlink()  # first, so that what is half removed is never taken for whole
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink()
 
 
 class TrashedInfo(msgspec.Struct):
@@ -127,66 +124,47 @@ def list_trash() -> list[TrashedInfo]:
 @forwarded("storage.restore", cluster="restore")
 def restore(name: str | None) -> str:
     """Bring back the last one of that name or project, without its grants. Returns its name."""
-    from sbx.lifecycle import removal
-
     return removal.restore(name).name
 
 
 @forwarded("storage.purge", cluster="purge")
 def purge(name: str) -> None:
     """Delete those of that name or id."""
-    from sbx.lifecycle import removal
-
     for each in removal.matching_in_trash(name):
         removal.purge(each, "asked")
 
 
-# Finding what is on the disk and needed by nothing.
-
-# A draft that is younger may be another command's work in progress.
-_DRAFT_AGE = 6 * 3600
-
-
-class Leftover(NamedTuple):
-    kind: str
-    path: Path
-    sandbox: SandboxRecord | None = None
-
-
-def unused_for(path: Path) -> float:
+def _unused_for(path: Path) -> float:
     return time.time() - path.lstat().st_mtime
 
 
-def abandoned_sandboxes() -> Iterator[Leftover]:
-    for sandbox in filter(reconcile.is_abandoned, store.scan()[0]):
-        yield Leftover("sandbox", sandbox.folder, sandbox)
-    for sandbox in map(store.unreadable_in_trash, store.without_record()):
-        yield Leftover("sandbox", sandbox.folder, sandbox)
+def _abandoned() -> Iterator[SandboxRecord]:
+    yield from filter(reconcile.is_abandoned, store.scan()[0])
+    yield from map(store.unreadable_in_trash, store.without_record())
 
 
-def _images(pinned: set[str]) -> Iterator[Leftover]:
-    kept = {*pinned, *(each.digest for each in custom.named().values())}
+def _images(kept: set[str]) -> Leftovers:
     for top, needed in ((images.pinned_dir(), kept), (images.cached_dir(), {images.default_image().digest})):
         for folder in top.glob("[!.]*/"):
             if folder.name not in needed:
-                yield Leftover("image", folder)
+                yield "image", folder
 
 
-def _templates(pinned: set[str]) -> Iterator[Leftover]:
-    usable = {*pinned, images.default_image().digest, *(each.digest for each in custom.named().values())}
+def _templates(kept: set[str]) -> Leftovers:
+    usable = {*kept, images.default_image().digest}
     with contextlib.suppress(SbxError):  # without QEMU there is no telling which are stale
         software = domain.software_key(guest_archive())
         for folder in domain.templates_dir().glob("[!.]*"):
             image, _, rest = folder.name.partition("-")
             if image not in usable or not rest.startswith(software):
-                yield Leftover("template", folder)
+                yield "template", folder
         for folder in (paths.cache_dir() / "qemu").glob("*"):
             # A running libvirt looks at its emulator again when it adopts a machine.
             if folder.name != host.qemu_identity() and not any(paths.runtime_dir().glob("*/jail.pid")):
-                yield Leftover("probe", folder)
+                yield "probe", folder
 
 
-def _agent_layers() -> Iterator[Leftover]:
+def _agent_layers() -> Leftovers:
     """A sandbox has a link of its own to each layer that it uses."""
     try:
         current = {
@@ -198,40 +176,33 @@ def _agent_layers() -> Iterator[Leftover]:
         return  # any of them may be that profile's
     for file in (paths.cache_dir() / "layers").glob("[!.]*"):
         if file.name not in current and file.stat().st_nlink == 1:
-            yield Leftover("agent", file)
+            yield "agent", file
 
 
-def _checkpoints() -> Iterator[Leftover]:
+def _checkpoints() -> Leftovers:
     """With the journal. A running program keeps them, however long ago it began."""
     mounts = [each for each in store.scan()[0] if each.workspace == "mount" and each.created]
     running = {checkpoints.Store(each.project).folder for each in mounts if state_of(each) != "stopped"}
     for folder in set(checkpoints.top().glob("*")) - running:
-        is_old = unused_for(folder) > checkpoints.MAX_AGE and not files.is_locked(folder / "lock")
+        is_old = _unused_for(folder) > checkpoints.MAX_AGE and not files.is_locked(folder / "lock")
         if is_old and not journal.is_in_use(folder, writer.is_running):
-            yield Leftover("checkpoints", folder)
+            yield "checkpoints", folder
 
 
-def _drafts() -> Iterator[Leftover]:
-    sandboxes = paths.data_dir() / "sandboxes"
+def _drafts() -> Leftovers:
+    sandboxes, pinned = paths.data_dir() / "sandboxes", images.pinned_dir()
     for folder in (*sandboxes.glob(".*.gone"), *store.trash_dir().glob(".*.gone")):
-        yield Leftover("draft", folder)
-    for folder in sandboxes.glob("[!.]*/scratch-*"):
-        if unused_for(folder) > _DRAFT_AGE:
-            yield Leftover("draft", folder)
-    for top in (
-        images.cached_dir(),
-        images.pinned_dir(),
-        domain.templates_dir(),
-        paths.cache_dir() / "layers",
-    ):
-        for draft in top.glob(".*.draft"):
-            if unused_for(draft) > _DRAFT_AGE:
-                yield Leftover("draft", draft)
+        yield "draft", folder
+    drafts = [*sandboxes.glob("[!.]*/scratch-*"), *pinned.glob(".work-*")]  # the latter by earlier releases
+    for top in (images.cached_dir(), pinned, domain.templates_dir(), paths.cache_dir() / "layers"):
+        drafts += top.glob(".*.draft")
+    yield from (("draft", each) for each in drafts if _unused_for(each) > _DRAFT_AGE)
 
 
-def files_unneeded() -> list[Leftover]:
+def _unneeded() -> Leftovers:
     """Hold the images' pin lock until they are gone. Even a sandbox that cannot be read keeps its image."""
     with store.catalogue_lock():
-        pinned = images.in_use()
-    saved = [Leftover("set-up", folder) for folder in setups.stale()]
-    return [*_images(pinned), *_templates(pinned), *_agent_layers(), *_checkpoints(), *_drafts(), *saved]
+        kept = images.in_use()
+    kept |= {each.digest for each in images.named().values()}
+    saved = [("set-up", folder) for folder in setups.stale()]
+    return [*_images(kept), *_templates(kept), *_agent_layers(), *_checkpoints(), *_drafts(), *saved]

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import os
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from sbx.base.units import Size
 from sbx.config.options import Options
 from sbx.environment import step as environment_step
 from sbx.images import store as images
-from sbx.lifecycle import images as provisioned
 from sbx.lifecycle.machine import check_arch, ensure_image
 from sbx.lifecycle.reconcile import builder, finish, update
 from sbx.policy.store import deny_everything
@@ -26,45 +24,13 @@ from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
 from sbx.sandbox.setup import Container, GuestHooks
-from sbx.sandbox.step import Builder, Change, Spec
+from sbx.sandbox.step import Change, Spec
 from sbx.vm import disks, snapshots
 from sbx.vm.calls import has_programs, replace_state, stop_machine, take_snapshot
 from sbx.vm.records import Machine
 
-# Copying a sandbox's own data onto another image.
-# Two temporary guests do it, with no grants: one boots a snapshot and packs, and the other unpacks. The host
-# only passes the stream on, and the sandbox is untouched until the copy is complete.
-
 _SCRIPT = Path(__file__).with_name("move_data.sh")
 _HINT = "the sandbox is unchanged; if a disk is full, free some space or `sbx resize --disk`, and try again"
-
-
-@contextlib.contextmanager
-def move_onto(
-    image: str, sandbox: SandboxRecord, source: snapshots.Snapshot, builder: Builder
-) -> Iterator[tuple[SandboxRecord, Path, int]]:
-    """The guest that holds the result, and the arguments of `replace_state` that make it the sandbox's."""
-    generation, wanted = Machine.of(sandbox).generation, provisioned.ensure(image)
-    disk = Size(max(sandbox.disk, disks.virtual_size(wanted.folder / wanted.manifest.layers[-1])))
-    options = Options(workspace="none", preset=["locked"], image=image, disk=disk)
-    events.notice("Copying the sandbox's data to the new image")
-    with builder(options, "upgrade") as new:
-        with builder(options, "upgrade") as old:
-            stop_machine(old, force=True)
-            for each in (old, new):  # the sandbox's containers start there, without its own deny rules
-                deny_everything(each)
-            images.pin_beside(images.of(sandbox), sandbox.image, old)
-            folder = snapshots.folder_of(sandbox, source.id)
-            replace_state(old, folder, Machine.of(old).generation)
-            _copy(old, new, sandbox.guest_root)
-            theirs, ours = (set(_step(each, "packages").stdout.split()) for each in (old, new))
-        if lost := sorted(one_line(name.decode(errors="replace"), 60) for name in theirs - ours):
-            events.warn(
-                f"the new image lacks these packages, unless its set-up installs them: {some(lost, 30)}"
-            )
-        stop_machine(new)
-        result = take_snapshot(new)
-        yield new, snapshots.folder_of(new, result.id), generation
 
 
 def _step(guest: SandboxRecord, *args: str, **streams: object) -> Completed:
@@ -98,7 +64,7 @@ def _new_versions(sandbox: SandboxRecord) -> dict[str, str]:
     }
 
 
-def upgrade(sandbox: SandboxRecord, options: Options, rebuild: bool, confirmed: bool) -> None:
+def upgrade_sandbox(sandbox: SandboxRecord, options: Options, rebuild: bool, confirmed: bool) -> None:
     with store.changing(sandbox) as sandbox:
         change = Change(sandbox=sandbox, spec=Spec(may_interrupt=confirmed), new=False, builder=builder)
         update(change)  # first, so that what sbx.toml hides and denies holds if the sandbox is woken below
@@ -147,17 +113,40 @@ def _forget_set_up(sandbox: SandboxRecord) -> None:
 
 
 def _change_image(sandbox: SandboxRecord, name: str, image: images.Image, before: snapshots.Snapshot) -> None:
-    with move_onto(name, sandbox, before, builder) as (moved, folder, generation):
+    """Two temporary guests with no grants copy the data: one boots `before` and packs, the other unpacks.
+
+    The host only passes the stream on, and the sandbox is untouched until the copy is complete.
+    """
+    generation = Machine.of(sandbox).generation
+    disk = Size(max(sandbox.disk, disks.virtual_size(image.folder / image.manifest.layers[-1])))
+    options = Options(workspace="none", preset=["locked"], image=name, disk=disk)
+    events.notice("Copying the sandbox's data to the new image")
+    with builder(options, "upgrade") as new:
+        with builder(options, "upgrade") as old:
+            stop_machine(old, force=True)
+            for each in (old, new):  # the sandbox's containers start there, without its own deny rules
+                deny_everything(each)
+            images.pin_beside(images.of(sandbox), sandbox.image, old)
+            folder = snapshots.folder_of(sandbox, before.id)
+            replace_state(old, folder, Machine.of(old).generation)
+            _copy(old, new, sandbox.guest_root)
+            theirs, ours = (set(_step(each, "packages").stdout.split()) for each in (old, new))
+        if lost := sorted(one_line(name.decode(errors="replace"), 60) for name in theirs - ours):
+            events.warn(
+                f"the new image lacks these packages, unless its set-up installs them: {some(lost, 30)}"
+            )
+        stop_machine(new)
+        result = take_snapshot(new)
         images.pin_beside(images.of(sandbox), sandbox.image, sandbox)
-        images.pin_beside(images.of(moved), name, sandbox)
+        images.pin_beside(images.of(new), name, sandbox)
         if not Container.of(sandbox).source:
             _forget_set_up(sandbox)
-        if moved.disk > sandbox.disk:
+        if new.disk > sandbox.disk:
             with store.editing(sandbox) as record:
-                record.disk = moved.disk
-        replace_state(sandbox, folder, generation)
+                record.disk = new.disk
+        replace_state(sandbox, snapshots.folder_of(new, result.id), generation)
         # If this is cut short, the next start finds the image from the disk's layers.
-        images.pin(images.of(moved), sandbox)
+        images.pin(images.of(new), sandbox)
         with store.editing(sandbox) as record:
             record.image = name
     note(sandbox, "lifecycle", event="upgrade", image=image.digest, snapshot=before.id)

@@ -7,15 +7,12 @@ from collections.abc import Iterator
 import msgspec
 
 from sbx.base.errors import SbxError, UsageError
-from sbx.channel.packets import REPLAY, STDERR, STDIN
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, on_stub
 from sbx.sandbox.sessions import (
     AttachedSession,
     ExecSpec,
-    Exit,
-    Input,
     SessionInfo,
     attach_program,
     exec_program,
@@ -23,8 +20,6 @@ from sbx.sandbox.sessions import (
     signal_program,
 )
 from sbx.workspace import clone
-
-__all__ = ["REPLAY", "STDERR", "STDIN", "AttachedSession", "Exit", "Input", "SessionInfo"]
 
 USER = "agent"
 # A terminal's rows and columns, or None for pipes.

@@ -6,24 +6,28 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, ClassVar
 
 import msgspec
 
 from sbx.base.errors import SbxError
-from sbx.base.files import Document
+from sbx.base.files import SandboxDocument
 from sbx.base.text import one_line
 from sbx.channel import packets
 from sbx.channel.frames import ProtocolError
 from sbx.channel.mux import Stream
-from sbx.environment.service import ContainerService
 from sbx.sandbox import sessions
 from sbx.sandbox.server import ControlCaller, answers
 from sbx.sandbox.sessions import HELPER, TIMED_OUT, ExecSpec, Exit, OutputPiece, SessionInfo
 from sbx.vm.service import Context, Service, checked
 
-# Telling from a program's input when the user has given an agent a prompt. No I/O.
+log = logging.getLogger(__name__)
+
+_FROM_GUEST = (packets.STDOUT, packets.STDERR, packets.REPLAY, packets.TAKEN)
+_MAX_TRACKED = 256
+# How long the guest has to end a program whose time is up, before the host ends the whole machine.
+_KILL_TIMEOUT = 30
 
 _PASTE_START, _PASTE_END = b"\x1b[200~", b"\x1b[201~"
 # Enter, also as the keyboard protocol of some terminals sends it; other sequences; any other byte.
@@ -34,6 +38,8 @@ _MESSAGE = re.compile(rb'"method": ?"session/prompt"|(?:^|\n)\{"type": ?"user"')
 
 
 class Prompts:
+    """Tells from a program's input when the user has given an agent a prompt."""
+
     def __init__(self, terminal: bool) -> None:
         self._terminal, self.count = terminal, 0
         self._is_pasting = self._has_text = False
@@ -56,21 +62,18 @@ class Prompts:
         return is_sent
 
 
-log = logging.getLogger(__name__)
-
-_FROM_GUEST = (packets.STDOUT, packets.STDERR, packets.REPLAY, packets.TAKEN)
-_MAX_TRACKED = 256
-# How long the guest has to end a program whose time is up, before the host ends the whole machine.
-_KILL_TIMEOUT = 30
-
-
-class Deadlines(Document, kw_only=True):
+class Deadlines(SandboxDocument, kw_only=True):
     """Stored, so that they survive a restart of the supervisor and a suspend."""
+
+    NAME: ClassVar[str] = "deadlines.json"
 
     sessions: dict[str, float] = {}
 
 
 class SessionService(Service):
+    # The owner sets it. It gives the guest's arguments for a program that runs in the project's container.
+    container_entry: Callable[[], Awaitable[dict[str, Any]]]
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.on_timeout_ignored: Callable[[str], None] = log.error
@@ -81,7 +84,6 @@ class SessionService(Service):
         self._agents: dict[str, tuple[str, Prompts]] = {}
         self._streams: dict[str, Stream] = {}
         self._callers: set[ControlCaller] = set()
-        self._deadlines_path = context.sandbox.folder / "deadlines.json"
         self._deadlines = Deadlines()
 
     def busy(self) -> bool:
@@ -90,9 +92,9 @@ class SessionService(Service):
     async def opened(self) -> None:
         self._deadlines = Deadlines()
         if self.context.fresh_boot:
-            self._deadlines_path.unlink(missing_ok=True)
+            Deadlines.file(self.context.sandbox).unlink(missing_ok=True)
             return
-        self._deadlines = Deadlines.load_or_new(self._deadlines_path)
+        self._deadlines = Deadlines.of(self.context.sandbox)
         for session in [each for each in await self.listing() if not each.exit][:_MAX_TRACKED]:
             if session.label.startswith(HELPER):
                 self._helpers.add(session.id)
@@ -122,11 +124,11 @@ class SessionService(Service):
         await self.context.flush()
         await self._begin_turn(ident, spec)
         if spec.inside:
-            args |= await self.context.service(ContainerService).entry()
+            args |= await self.container_entry()
         self._record_start(ident, spec)
         if spec.timeout is not None:
             self._deadlines.sessions[ident] = time.time() + spec.timeout
-            self._deadlines.save(self._deadlines_path)
+            self._deadlines.store(self.context.sandbox)
         try:
             _, stream = await self.context.guest.open("exec", id=ident, **args)
         except SbxError:
@@ -250,7 +252,7 @@ class SessionService(Service):
                 self._helpers.discard(ident)
                 self.context.audit.record(kind, session=ident, **fields)
                 if self._deadlines.sessions.pop(ident, None):
-                    self._deadlines.save(self._deadlines_path)
+                    self._deadlines.store(self.context.sandbox)
         return ending
 
     async def _enforce_timeout(self, ident: str, deadline: float, ended: asyncio.Event) -> None:

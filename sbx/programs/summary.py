@@ -1,4 +1,4 @@
-"""What did the agent do? An account of one run, from the audit trail and the workspace."""
+"""The summary of a run, in sentences, from the audit trail and the workspace."""
 
 import contextlib
 import math
@@ -22,11 +22,10 @@ from sbx.workspace import access, review
 from sbx.workspace.secret_files import named_like_a_secret
 from sbx.workspace.sync.record import SyncState
 
-# What the summary of a run says about files, in sentences.
-
 # How long a guest may take to report its work when the user did not ask for it.
 _TIMEOUT = 300
 _MAX_LINES = 10
+_MAX_SHOWN = 5
 
 
 def changed_files(sandbox: SandboxRecord, since: float) -> list[str]:
@@ -109,18 +108,15 @@ def _of_clone(sandbox: SandboxRecord, since: float) -> list[str]:
         ]
 
 
-_MAX_SHOWN = 5
-
-
-def conclude(sandbox: SandboxRecord, since: float) -> list[str]:
-    """The files are in no other record, so what is said of them is recorded for `recall`."""
+def of_finished_run(sandbox: SandboxRecord, since: float) -> list[str]:
+    """The files are in no other record, so what is said of them is recorded for `from_trail`."""
     files = changed_files(sandbox, since)
     with contextlib.suppress(SbxError, OSError):
         note(sandbox, "summary", files=files)
     return [*files, *_activity(sandbox.id, since, math.inf, selector(sandbox))]
 
 
-def recall(trail: str, sandbox: SandboxRecord | None, since: float | None) -> list[str]:
+def from_trail(trail: str, sandbox: SandboxRecord | None, since: float | None) -> list[str]:
     """Of all since that time, or else of the last run. `sandbox` is None if it was removed."""
     until, heading, files = math.inf, [], None
     if since is None:
@@ -148,7 +144,7 @@ def recall(trail: str, sandbox: SandboxRecord | None, since: float | None) -> li
 
 
 def blocked_since(sandbox: SandboxRecord, since: float) -> list[str]:
-    """Only the part of an account that says what was blocked, and how to allow it."""
+    """Only the part of a summary that says what was blocked, and how to allow it."""
     denials = _denials(reader.records(sandbox.id, ["egress"], since))
     return list(map(one_line, _blocked(denials, selector(sandbox))))
 
@@ -217,7 +213,8 @@ def _blocked(denials: list[Record], which: Sequence[str]) -> list[str]:
         blocked[describe_request(record, whole), hint] += record.get("count", 1)
     lines = [f"Blocked {counted(blocked.total(), 'request')}:"] if blocked else []
     for (act, hint), count in blocked.most_common(_MAX_SHOWN):
-        lines.append(f"  {act}{f' ({count} times)' * (count > 1)}{f': {hint}' * bool(hint)}")
+        line = f"  {act} ({count} times)" if count > 1 else f"  {act}"
+        lines.append(f"{line}: {hint}" if hint else line)
     if len(blocked) > _MAX_SHOWN:
         lines.append(
             f"  and {len(blocked) - _MAX_SHOWN} more: {' '.join(['sbx policy log --denied', *which])}"

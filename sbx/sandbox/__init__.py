@@ -1,1 +1,1 @@
-"""A sandbox's record, the calls to its supervisor, and the base classes of steps and services."""
+"""A sandbox's record, the calls to its supervisor, and the base class of steps."""

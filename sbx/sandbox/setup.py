@@ -1,4 +1,4 @@
-"""The commands that a sandbox runs in its guest: `setup` once, `start` at each boot."""
+"""What is stored about a guest's set-up: its hooks, its container, and the settings of its last boot."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -12,8 +12,12 @@ from sbx.sandbox.record import SandboxRecord
 # ~/.bash_logout, whose failure would replace the command's status.
 RUN_COMMAND = """bash -lc 'exec bash -ec "$0"' "$1\""""
 
+Kind = Literal["devcontainer", "image", "dockerfile", "archive"]
+
 
 class GuestHooks(SandboxDocument, kw_only=True):
+    """The commands that a sandbox runs in its guest: `setup` once, `start` at each boot."""
+
     NAME: ClassVar[str] = "hooks.json"
 
     packages: list[str] = []
@@ -25,21 +29,15 @@ class GuestHooks(SandboxDocument, kw_only=True):
     ready: bool = False
 
 
-# What was decided at a sandbox's last boot. It holds until the next one, across suspends too.
-
-
 class Booted(SandboxDocument, kw_only=True):
+    """What was decided at the last boot. It holds until the next one, across suspends too."""
+
     NAME: ClassVar[str] = "booted.json"
 
     # By the name of each setting that is read at boot, its value then. Empty if sbx does not know.
     settings: dict[str, bool | list[str]] = {}
     # The host paths of the dependency folders that the guest has its own of.
     dependencies: list[str] = []
-
-
-# The container in which a sandbox runs its programs, if it has one.
-
-Kind = Literal["devcontainer", "image", "dockerfile", "archive"]
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -56,6 +54,8 @@ class Report(msgspec.Struct):
 
 
 class Container(SandboxDocument, kw_only=True):
+    """The container in which a sandbox runs its programs, if it has one."""
+
     NAME: ClassVar[str] = "container.json"
 
     source: Source | None = None
@@ -69,9 +69,6 @@ def workspace_folder(sandbox: SandboxRecord) -> str:
     """Where its programs see the project."""
     built = Container.of(sandbox).built
     return built.folder if built else sandbox.guest_root
-
-
-# The calls to a supervisor about the project's own commands.
 
 
 @on_supervisor("start-hooks")

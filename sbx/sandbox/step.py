@@ -11,14 +11,12 @@ from sbx.config.options import Options
 from sbx.config.settings import Defaults
 from sbx.sandbox.record import SandboxRecord
 
-# What a sandbox should be.
-
 # Makes a temporary sandbox with these options and a name like this one, to install or build something in.
 Builder = Callable[[Options, str], AbstractContextManager[SandboxRecord]]
 
 
 class Spec(Options, kw_only=True):
-    """What is None or empty stays as it is, or in a new sandbox takes its default."""
+    """What a sandbox should be. What is None or empty stays as it is, or in a new one takes its default."""
 
     # The project of a new sandbox, if not that of the current folder.
     project: Path | None = None

@@ -1,4 +1,4 @@
-"""Finding sandboxes: by name, or by the folder that the user stands in."""
+"""The catalogue of sandboxes: finding one by name, by the current folder or in the trash, and changing it."""
 
 import contextlib
 import os
@@ -17,10 +17,9 @@ from sbx.base.units import checked_name
 from sbx.sandbox import origin
 from sbx.sandbox.record import SandboxRecord, folder_of, is_stub
 
-# Removed sandboxes that can still be brought back.
-# An entry is the sandbox's folder, renamed to trash/TIME-ID. That takes no space, so it works on a full disk.
-
-_ENTRY = re.compile(r"([0-9]+)-(.+)")
+_TRASH_ENTRY = re.compile(r"([0-9]+)-(.+)")
+# File times lag behind the clock, and some file systems round them.
+_CLOCK_MARGIN = 2
 
 
 class Trashed(SandboxRecord, kw_only=True):
@@ -41,8 +40,13 @@ def unreadable_in_trash(sandbox_id: str) -> SandboxRecord:
     return SandboxRecord(id=sandbox_id, name=sandbox_id, project="", workspace="none", created=0)
 
 
+def trash_lock() -> contextlib.AbstractContextManager[None]:
+    """Held while a sandbox or a snapshot leaves the trash."""
+    return locked(paths.data_dir() / "trash.lock")
+
+
 def put_in_trash(sandbox: SandboxRecord) -> None:
-    """Call it under the catalogue lock."""
+    """A rename takes no space, so it works on a full disk. Call it under the catalogue lock."""
     sandbox.folder.rename(paths.private(trash_dir()) / f"{time.time_ns()}-{sandbox.id}")
 
 
@@ -50,7 +54,7 @@ def in_trash() -> list[Trashed]:
     """The newest first."""
     found = []
     for folder in trash_dir().glob("*"):
-        if named := _ENTRY.fullmatch(folder.name):
+        if named := _TRASH_ENTRY.fullmatch(folder.name):
             try:
                 record = SandboxRecord.load(folder / "sandbox.json")
             except (OSError, SbxError):
@@ -58,12 +62,6 @@ def in_trash() -> list[Trashed]:
             record.id = named[2]
             found.append(Trashed(**asdict(record), removed=int(named[1])))
     return sorted(found, key=lambda each: -each.removed)
-
-
-# Recognising a linked git worktree from its files. A guest may have written them, so git is not run.
-
-# File times lag behind the clock, and some file systems round them.
-_MARGIN = 2
 
 
 def _first_line(path: Path) -> str:
@@ -77,8 +75,11 @@ def _first_line(path: Path) -> str:
         return ""
 
 
-def worktree_links(folder: Path) -> list[Path]:
-    """The files by which a linked worktree and its repository name each other. Empty if it is none."""
+def _worktree_links(folder: Path) -> list[Path]:
+    """The files by which a linked worktree and its repository name each other. Empty if it is none.
+
+    A guest may have written them, so git is not run.
+    """
     entry = folder / ".git"
     if not (line := _first_line(entry)).startswith("gitdir: "):
         return []
@@ -87,7 +88,7 @@ def worktree_links(folder: Path) -> list[Path]:
     return [entry, git_dir / "gitdir"] if git_dir.parent.name == "worktrees" and named == str(entry) else []
 
 
-def possible_planter(files: list[Path], known: list[SandboxRecord]) -> SandboxRecord | None:
+def _possible_planter(files: list[Path], known: list[SandboxRecord]) -> SandboxRecord | None:
     """A sandbox that could write one of these through a mount when it last changed.
 
     No guest can set that time. A synced guest cannot write them at all.
@@ -96,7 +97,7 @@ def possible_planter(files: list[Path], known: list[SandboxRecord]) -> SandboxRe
     for path in files:
         changed = path.lstat().st_ctime
         for sandbox, removed in lives:
-            if sandbox.created is None or not sandbox.created - _MARGIN <= changed <= removed:
+            if sandbox.created is None or not sandbox.created - _CLOCK_MARGIN <= changed <= removed:
                 continue
             writable = [each.host for each in sandbox.mounts if not each.read_only]
             if sandbox.workspace == "mount":
@@ -225,9 +226,9 @@ def project_root(known: list[SandboxRecord] | None = None) -> Path:
 
 def _worktree_among(folders: tuple[Path, ...], root: Path, known: list[SandboxRecord]) -> Path | None:
     for folder in folders:
-        if not (links := worktree_links(folder)):
+        if not (links := _worktree_links(folder)):
             continue
-        if not (planter := possible_planter(links, known)):
+        if not (planter := _possible_planter(links, known)):
             return folder
         # In a mount of the root, git acts on the worktree anyway. In a synced copy it would act on the root.
         if any(each.primary and each.project == str(root) and each.workspace == "sync" for each in known):
@@ -250,12 +251,17 @@ def lookup(name: str | None) -> SandboxRecord | None:
     return next((each for each in known if each.primary and each.project == root), None)
 
 
+def _refuse_if_damaged() -> None:
+    """A damaged record may be the one that is meant, and a denial stored elsewhere would miss it."""
+    for error in scan()[1].values():
+        raise SbxError(f"no such sandbox can be read, and {error.message}", error.hint)
+
+
 def require(name: str | None) -> SandboxRecord:
     sandbox = lookup(name)
     if sandbox is not None and sandbox.created is not None:
         return sandbox
-    for error in scan()[1].values():
-        raise SbxError(f"no such sandbox can be read, and {error.message}", error.hint)
+    _refuse_if_damaged()
     if name is None:
         raise NotFoundError("this project has no sandbox", "`sbx run` creates one; `sbx ls` lists the others")
     raise NotFoundError(f'there is no sandbox "{name}"', "`sbx ls` lists them")
@@ -271,9 +277,8 @@ def reserve(name: str | None, despite_damage: bool = False) -> SandboxRecord:
     with catalogue_lock():
         sandbox = lookup(name)
         if sandbox is None:
-            # The damaged record may be the one that is meant, and a denial stored elsewhere would miss it.
-            for error in () if despite_damage else scan()[1].values():
-                raise SbxError(f"no such sandbox can be read, and {error.message}", error.hint)
+            if not despite_damage:
+                _refuse_if_damaged()
             root = project_root()
             sandbox = SandboxRecord(
                 id=new_id(),

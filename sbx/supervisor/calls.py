@@ -1,4 +1,4 @@
-"""The supervisor: its services, and the calls that change its machine's state.
+"""The supervisor's control server. It brings the machine into the state that each call needs.
 
 It lives for as long as there is a machine or a caller.
 """
@@ -12,88 +12,26 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from sbx.agents.service import AgentService
-from sbx.audit.actions import Ledger
 from sbx.base.errors import SbxError, explain
-from sbx.base.process import failure
-from sbx.environment.service import ContainerService, HookService
-from sbx.images import store as images
-from sbx.mcp.service import JailGuardService, McpService
-from sbx.policy.approvals import send_action
-from sbx.policy.service import PolicyService
-from sbx.ports.service import PortService
+from sbx.environment.service import ContainerService
 from sbx.programs.service import GuestLostError, SessionService
-from sbx.proxy.service import ProxyService
 from sbx.sandbox import client, wire
 from sbx.sandbox.server import ControlCaller, ControlServer, answers
-from sbx.secrets.service import SecretService, SigningService
-from sbx.supervisor import saving
 from sbx.supervisor.history import History
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.supervisor.monitor import Monitor
-from sbx.supervisor.visitors import VisitorService
+from sbx.supervisor.services import SERVICES
 from sbx.supervisor.vm import Vm
 from sbx.vm import calls
-from sbx.vm.service import Context, Service
+from sbx.vm.service import Context
 from sbx.vm.status import MachineError
-from sbx.workspace.mount.service import WorkspaceService
 from sbx.workspace.sync.service import SyncService
-
-# Sending a held action that the user has approved, at most once.
-
-_TIMEOUT = 600
-
-
-class ActionService(Service):
-    @answers(send_action)
-    async def send(self, digest: str) -> None:
-        """After an error, the ledger says whether anything was sent."""
-        ledger = Ledger(self.context.sandbox)
-        action, body = await asyncio.to_thread(ledger.open, digest)
-        sender = (
-            self.context.service(ProxyService) if action.kind == "http" else self.context.service(McpService)
-        )
-        with body:
-            try:
-                async with asyncio.timeout(_TIMEOUT):
-                    succeeded, detail = await sender.send(action, body, lambda: ledger.begin(digest))
-            except TimeoutError:
-                raise SbxError(f"there was no answer within {_TIMEOUT} s", "see `sbx log`") from None
-        ledger.finish(digest, succeeded, detail)
-        self.context.audit.record("action", digest=digest, outcome="done" if succeeded else "failed")
-
 
 log = logging.getLogger(__name__)
 
 _FIRST_REQUEST_TIMEOUT = 30
 # Seconds in which clients can still be told why their programs ended.
 _SHUTDOWN_GRACE = 2
-# Egress claims every destination, so it comes after those that claim some.
-_SERVICES = (
-    ContainerService,
-    HookService,
-    WorkspaceService,
-    PolicyService,
-    SecretService,
-    SigningService,
-    JailGuardService,
-    VisitorService,
-    McpService,
-    AgentService,
-    PortService,
-    ActionService,
-    ProxyService,
-)
-# An image is shared, so it keeps nothing of the sandbox that it was made in.
-_FORGET_IDENTITY = """
-for file in /etc/apt/sources.list /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /.cargo/config.toml; do
-    ! grep -qs '^# sbx writes this file' $file || shred -n 0 -zu $file
-done
-rm -f /etc/apt/apt.conf.d/sbx-build
-rm -rf /etc/machine-id /etc/hostname /var/lib/docker/engine-id /etc/sbx/trust
-rm -f /usr/local/share/ca-certificates/sbx.crt
-find /etc/ssl/certs -xtype l -delete
-update-ca-certificates
-"""
 
 
 class Supervisor(ControlServer):
@@ -105,9 +43,10 @@ class Supervisor(ControlServer):
         self._monitor = Monitor(self.lifecycle, self._history)
         sessions = SessionService(context)
         sessions.on_timeout_ignored = self._monitor.stop
-        context.services = [*(kind(context) for kind in _SERVICES), sessions, self._monitor]
+        context.services = [*(kind(context) for kind in SERVICES), sessions, self._monitor]
         # After the monitor, which must be watching the host's disk while the project is copied.
         context.services.append(SyncService(context))
+        sessions.container_entry = context.service(ContainerService).entry
         logins = context.service(AgentService).logins
         super().__init__(context.sandbox, self._history, logins, *context.services)
         # `client.warm_up` starts a supervisor before its first request.
@@ -190,23 +129,9 @@ class Supervisor(ControlServer):
         if flush:
             await self._flush(caller)
         if force:
-            await self.lifecycle.cut_power()
+            await self.lifecycle.vm.cut_power()  # without the lock, which a hung transition may be holding
         async with self.lifecycle.transition(caller.notice, adopt=not force):
             await self.lifecycle.stop(force=force)
-
-    @answers(calls.seal_disk)
-    async def seal_disk(self, caller: ControlCaller) -> str:
-        lifecycle = self.lifecycle
-        async with lifecycle.transition(caller.notice):
-            await lifecycle.start()
-            done = await self._context.guest.run(["sh", "-ec", _FORGET_IDENTITY], user="root")
-            if done.status:
-                raise failure("clearing the guest's identity", done.stderr, "check the recipe's commands")
-            await self._context.guest.call("freeze")
-            below = images.of(self._context.sandbox).manifest.layers
-            await saving.merge(self._context, lifecycle.vm, lifecycle.machine, len(below))
-            await lifecycle.stop()
-            return lifecycle.machine.layers[-1]
 
     async def _flush(self, caller: ControlCaller) -> None:
         async def freeze() -> None:

@@ -1,22 +1,58 @@
-"""Taking and restoring snapshots, suspending and forking. Call every method within a transition."""
+"""Taking and restoring snapshots, suspending and forking.
+
+Call every method within a transition. After a crash at any step, the stored machine is correct or can be
+repaired.
+"""
 
 import asyncio
 import contextlib
+import time
 from pathlib import Path
 
 from sbx.base import files
 from sbx.base.errors import NotFoundError, SbxError, disk_full, explain
+from sbx.base.process import failure
+from sbx.images import store as images
 from sbx.policy import store as policy_store
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.server import answers
 from sbx.sandbox.setup import Container
-from sbx.supervisor import saving, starting
+from sbx.supervisor import starting
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.vm import calls, disks, host, hypervisor, lineage, snapshots, status
 from sbx.vm.lineage import DamagedError
-from sbx.vm.records import Machine, slots_dir
+from sbx.vm.records import Machine, disks_dir, slots_dir
 from sbx.vm.snapshots import Snapshot
+
+# An image is shared, so it keeps nothing of the sandbox that it was made in.
+_FORGET_IDENTITY = """
+for file in /etc/apt/sources.list /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /.cargo/config.toml; do
+    ! grep -qs '^# sbx writes this file' $file || shred -n 0 -zu $file
+done
+rm -f /etc/apt/apt.conf.d/sbx-build
+rm -rf /etc/machine-id /etc/hostname /var/lib/docker/engine-id /etc/sbx/trust
+rm -f /usr/local/share/ca-certificates/sbx.crt
+find /etc/ssl/certs -xtype l -delete
+update-ca-certificates
+"""
+
+
+def _add_top_layer(sandbox: SandboxRecord, machine: Machine) -> Path:
+    """It is stored first. If QEMU never switches to it, it stays empty and is harmless."""
+    top = disks.new_layer(disks_dir(sandbox), machine.layers[-1])
+    machine.layers = [*machine.layers, top]
+    machine.store(sandbox)
+    return disks_dir(sandbox) / top
+
+
+def snapshot_stopped(sandbox: SandboxRecord, machine: Machine, label: str | None) -> Snapshot:
+    snapshot = lineage.describe(machine, label, None)
+    snapshot.sensitive = list(policy_store.sensitive_servers(sandbox))
+    _add_top_layer(sandbox, machine)
+    with files.staging_folder(snapshots.folder_of(sandbox, snapshot.id)) as draft:
+        lineage.complete(sandbox, machine, snapshot, draft)
+    return snapshot
 
 
 class History:
@@ -28,14 +64,73 @@ class History:
     def _sandbox(self) -> SandboxRecord:
         return self._context.sandbox
 
+    @property
+    def _machine(self) -> Machine:
+        return self._lifecycle.machine
+
+    def _layers_to_keep(self) -> int:
+        sizes = [(disks_dir(self._sandbox) / name).stat().st_size for name in self._machine.layers]
+        return disks.layers_to_keep(sizes, len(images.of(self._sandbox).manifest.layers))
+
+    async def _merge_layers(self, kept: int) -> None:
+        """The jailed QEMU merges them, so that the host never trusts a layer's header."""
+        folder, layers = disks_dir(self._sandbox), self._machine.layers
+        copied = sum((folder / name).stat().st_size for name in layers[kept:-1])
+        host.check_space(folder, copied + self._context.settings.limits.host_reserve)
+        await asyncio.to_thread(self._lifecycle.vm.hypervisor.flatten, folder / layers[kept - 1])
+        await self._lifecycle.read_layers_from_qemu()
+
+    async def _snapshot_running(
+        self, label: str | None, keep_running: bool, with_memory: bool = True
+    ) -> Snapshot:
+        """Unless `keep_running`, success leaves the machine paused, exactly as it was saved."""
+        context, sandbox, machine, vm = self._context, self._sandbox, self._machine, self._lifecycle.vm
+        assert machine.hardware
+        if why := with_memory and machine.hardware.cannot_save():
+            context.notice(f"{why}. Only the disk is saved: running programs will not come back.")
+        if (kept := self._layers_to_keep()) < len(machine.layers):
+            context.notice("Merging the disk's layers")
+            await self._merge_layers(kept)
+        host.check_space(sandbox.folder, vm.memory_used() + context.settings.limits.host_reserve)
+        snapshot = lineage.describe(machine, label, machine.hardware if with_memory and not why else None)
+        frozen = True
+        try:
+            with files.staging_folder(snapshots.folder_of(sandbox, snapshot.id)) as draft:
+                await context.guest.call("freeze")
+                await context.flush(at_rest=True)
+                top = await asyncio.to_thread(_add_top_layer, sandbox, machine)
+                await vm.pause()
+                snapshot.sensitive = list(policy_store.sensitive_servers(sandbox))
+                await asyncio.to_thread(vm.hypervisor.write_to, top)
+                if snapshot.hardware:
+                    await vm.save_memory(draft / snapshots.MEMORY)
+                if keep_running:
+                    await self._thaw()
+                    frozen = False
+                await asyncio.to_thread(lineage.complete, sandbox, machine, snapshot, draft)
+        except Exception:
+            if frozen:
+                with contextlib.suppress(SbxError):
+                    await vm.abandon_save()
+                    await self._thaw()
+                with contextlib.suppress(SbxError):
+                    await self._lifecycle.read_layers_from_qemu()
+            raise
+        return snapshot
+
+    async def _thaw(self) -> None:
+        await self._lifecycle.vm.resume()
+        await self._context.guest.call("set_clock", now=time.time())
+        await self._context.guest.call("thaw")
+
     async def _take(self, label: str | None, keep_running: bool) -> Snapshot:
         lifecycle, sandbox = self._lifecycle, self._sandbox
-        machine = lifecycle.machine
-        suspended = machine.resume_from
-        if not machine.layers or (not suspended and saving.needs_merge(sandbox, machine)):
+        suspended, layers = self._machine.resume_from, self._machine.layers
+        if not layers or (not suspended and self._layers_to_keep() < len(layers)):
             await lifecycle.start()
+        machine = self._machine
         if lifecycle.running:
-            snapshot = await saving.of_running(self._context, lifecycle.vm, machine, label, keep_running)
+            snapshot = await self._snapshot_running(label, keep_running)
         elif suspended:
             try:
                 saved, folder = starting.read_saved(sandbox, suspended)
@@ -45,7 +140,7 @@ class History:
             except DamagedError as error:
                 raise starting.damaged(error, starting.DROP_MEMORY) from None
         else:
-            snapshot = await asyncio.to_thread(saving.of_stopped, sandbox, machine, label)
+            snapshot = await asyncio.to_thread(snapshot_stopped, sandbox, machine, label)
         if label:
             lifecycle.record(
                 "snapshot", id=snapshot.id, label=label, scope=snapshot.scope, digest=snapshot.checksum
@@ -56,21 +151,21 @@ class History:
     @answers(calls.take_snapshot)
     async def snapshot(self, label: str | None) -> Snapshot:
         snapshot = await self._take(snapshots.free_label(self._sandbox, label), keep_running=True)
-        self._lifecycle.machine.store(self._sandbox)
+        self._machine.store(self._sandbox)
         return snapshot
 
     async def _save_and_stop(self, label: str | None, reason: str | None) -> Snapshot:
         """Save the machine and end its VM. The next start continues from what was saved."""
         lifecycle = self._lifecycle
         snapshot = await self._take(label, keep_running=False)
-        machine = lifecycle.machine
+        machine = self._machine
         machine.resume_from, machine.started = snapshot.id if snapshot.hardware else None, None
         machine.stop_reason = reason
         try:
             machine.store(self._sandbox)
         except OSError:
             if lifecycle.running:
-                await saving.resume_workload(self._context, lifecycle.vm)
+                await self._thaw()
             raise
         if lifecycle.running:
             await lifecycle.end("suspend", reason)
@@ -79,7 +174,7 @@ class History:
     @answers(calls.suspend_machine)
     async def suspend(self, reason: str | None = None) -> None:
         lifecycle = self._lifecycle
-        hardware = lifecycle.machine.hardware
+        hardware = self._machine.hardware
         if not lifecycle.running:
             return
         if why := hardware and hardware.cannot_save():
@@ -125,8 +220,8 @@ class History:
         if target.sensitive:
             policy_store.mark_sensitive(sandbox, target.sensitive)
         self._context.audit.record("rollback", snapshot=target.id, label=target.label, kept=kept.label)
-        lifecycle.machine.rollbacks += 1
-        await asyncio.to_thread(lineage.point_at, sandbox, lifecycle.machine, target)
+        self._machine.rollbacks += 1
+        await asyncio.to_thread(lineage.point_at, sandbox, self._machine, target)
         # It describes what is on that disk. Snapshots of earlier releases have none.
         with contextlib.suppress(FileNotFoundError):
             Container.load(snapshots.folder_of(sandbox, target.id) / Container.NAME).store(sandbox)
@@ -189,19 +284,29 @@ class History:
     @answers(calls.save_set_up)
     async def save_set_up(self, folder: Path) -> None:
         """Memory is left out where folders are shared, since it refers to one file server's open files."""
-        lifecycle, context = self._lifecycle, self._context
-        await lifecycle.start()
+        await self._lifecycle.start()
         if with_memory := not self._sandbox.shares_folders:
-            await starting.shrink_memory(lifecycle.vm, context.guest)
-        saved = await saving.of_running(context, lifecycle.vm, lifecycle.machine, None, True, with_memory)
+            await starting.shrink_memory(self._lifecycle.vm, self._context.guest)
+        saved = await self._snapshot_running(None, keep_running=True, with_memory=with_memory)
         source = snapshots.folder_of(self._sandbox, saved.id)
         await asyncio.to_thread(disks.link_all, saved.digests, [source], folder)
         saved.write(folder)
-        lifecycle.machine.store(self._sandbox)
+        self._machine.store(self._sandbox)
+
+    @answers(calls.seal_disk)
+    async def seal_disk(self) -> str:
+        await self._lifecycle.start()
+        done = await self._context.guest.run(["sh", "-ec", _FORGET_IDENTITY], user="root")
+        if done.status:
+            raise failure("clearing the guest's identity", done.stderr, "check the recipe's commands")
+        await self._context.guest.call("freeze")
+        await self._merge_layers(len(images.of(self._sandbox).manifest.layers))
+        await self._lifecycle.stop()
+        return self._machine.layers[-1]
 
     @answers(calls.replace_state)
     def replace_state(self, folder: Path, generation: int) -> None:
-        sandbox, machine = self._sandbox, self._lifecycle.machine
+        sandbox, machine = self._sandbox, self._machine
         if self._lifecycle.running or machine.generation != generation:
             raise SbxError(f'another command has started "{sandbox.name}" meanwhile', "try again")
         saved = Snapshot.read(folder)
@@ -215,7 +320,7 @@ class History:
             lineage.remove_folder(sandbox, label, purge)
         else:
             snapshot = snapshots.find(sandbox, label)
-            lineage.remove(sandbox, self._lifecycle.machine, snapshot, purge)
+            lineage.remove(sandbox, self._machine, snapshot, purge)
             snapshot_id = snapshot.id
         self._lifecycle.record("snapshot-removed", id=snapshot_id, label=label, purged=purge)
 
@@ -225,6 +330,6 @@ class History:
             raise NotFoundError(
                 f'the trash holds no snapshot "{label}"', "`sbx snapshot ls --trash` lists it"
             )
-        label = lineage.undo_removal(self._sandbox, self._lifecycle.machine, found[0])
+        label = lineage.undo_removal(self._sandbox, self._machine, found[0])
         self._lifecycle.record("lifecycle", event="undo-remove-snapshot", id=found[0].id, label=label)
         return label

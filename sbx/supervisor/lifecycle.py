@@ -13,7 +13,6 @@ import msgspec
 
 from sbx.base.errors import SbxError, explain
 from sbx.images import store as images
-from sbx.supervisor import saving
 from sbx.supervisor.starting import DROP_MEMORY, Admission, Starter, StartResult
 from sbx.supervisor.vm import GuestLink, Vm
 from sbx.vm import disks, lineage, status
@@ -91,7 +90,7 @@ class Lifecycle:
             self.admission.reread()
             try:
                 if await self.vm.adopt():
-                    await saving.read_layers_from_qemu(self.context.sandbox, self.vm, self.machine)
+                    await self.read_layers_from_qemu()
                     await (self._finish_stopping() if self.machine.stopping else self._readmit())
                     return
             except SbxError as error:
@@ -104,6 +103,16 @@ class Lifecycle:
             await self.end("stop", None)
         elif self.vm.alive:
             await self.vm.power_off()
+
+    async def read_layers_from_qemu(self) -> None:
+        """Only QEMU knows whether an interrupted merge or snapshot changed the layers."""
+        layers = await asyncio.to_thread(self.vm.hypervisor.layers)
+        if not set(layers) <= set(self.machine.layers):
+            raise SbxError("QEMU has a disk open that is not this sandbox's", "`sbx stop --force` ends it")
+        if layers != self.machine.layers:
+            self.machine.layers = layers
+            self.machine.store(self.context.sandbox)
+        await asyncio.to_thread(self.vm.hypervisor.close_unused_layers)
 
     async def _why_lost(self) -> str:
         if fault := await self.vm.fault():
@@ -173,7 +182,7 @@ class Lifecycle:
                 await self.admission.prepare(adopting=True)
                 await self._admit(StartResult("adopt"))
         except Exception as error:
-            await self.end("stop", f"it could not be admitted: {(explain(error) or error)}")
+            await self.end("stop", f"it could not be admitted: {explain(error) or error}")
             raise
 
     async def _admit(self, start: StartResult) -> None:
@@ -264,10 +273,6 @@ class Lifecycle:
             with contextlib.suppress(SbxError):
                 await self.context.guest.call("end_programs", grace=_GRACE, timeout=_GRACE + 20)
                 await self.context.flush(at_rest=True)
-
-    async def cut_power(self) -> None:
-        """The first step of a forced stop. It skips the lock, which a hung transition may be holding."""
-        await self.vm.cut_power()
 
     def _store_stopping(self, reason: str | None) -> None:
         """Stored first, so that clients see the reason, and a new supervisor can finish the stop."""

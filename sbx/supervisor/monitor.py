@@ -5,7 +5,10 @@ import contextlib
 import logging
 import math
 import os
+import socket
+import stat
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +33,8 @@ _CLOCK_PERIOD = 30
 _BUSY_CPU = 0.15
 _CPU_WINDOW = 5
 _MAX_LOG_SIZE = 4 << 20
+# How long the network has to come back after a sleep, in seconds.
+_RECONNECT = 20
 
 
 class Monitor(Service):
@@ -166,7 +171,7 @@ class Monitor(Service):
             now = time.monotonic()
             if abs(time.time() - now - offset) > 0.5:
                 offset, last = time.time() - now, -math.inf
-                self.context.spawn(unit.end_dead_connections())
+                self.context.spawn(end_dead_connections())
             if now - last > _CLOCK_PERIOD and not self.paused and not self._lifecycle.changing:
                 last = now
                 await self._set_clock()
@@ -210,3 +215,35 @@ def _free(folder: Path) -> float:
         return host.free_space(folder)
     except OSError:
         return float("inf")  # nothing can be written to a folder that is gone
+
+
+def _connections() -> Iterator[socket.socket]:
+    """Copies of this process's TCP sockets: the proxy's, and those of remote MCP servers."""
+    for number in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(number).st_mode):
+                with socket.socket(fileno=os.dup(number)) as copy:
+                    if copy.proto == socket.IPPROTO_TCP and copy.getpeername():
+                        yield copy
+
+
+def _probe(connection: socket.socket, idle: int, interval: int, give_up: int) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, give_up * 1000)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
+
+
+async def end_dead_connections(within: int = _RECONNECT) -> None:
+    """After a sleep, the other end has often forgotten a connection, or the host has a new address.
+
+    The kernel would take up to a quarter of an hour to notice. For a while it asks every second instead, so
+    that connections which still work go on, and the rest fail.
+    """
+    for connection in _connections():
+        with contextlib.suppress(OSError):
+            _probe(connection, idle=1, interval=1, give_up=within)
+    await asyncio.sleep(2 * within)
+    for connection in _connections():
+        with contextlib.suppress(OSError):
+            _probe(connection, idle=60, interval=75, give_up=0)

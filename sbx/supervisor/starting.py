@@ -1,4 +1,7 @@
-"""Getting a sandbox's QEMU ready to run: from a template, from saved memory, or for a boot."""
+"""Starting a sandbox's machine: from a template, from saved memory or by a boot, and then its admission.
+
+A template's guest boots with no workspace, secret, CA or identity, and reaches nothing.
+"""
 
 import asyncio
 import contextlib
@@ -33,17 +36,21 @@ from sbx.vm.records import SLOTS, Hardware, Machine, disks_dir, slots_dir
 from sbx.vm.service import Context, Guest, Service
 from sbx.vm.snapshots import Snapshot
 from sbx.vm.status import MachineError
+from sbx.workspace.mount import share
 
-# Making templates. The guest boots with no workspace, secret, CA or identity, and reaches nothing.
+log = logging.getLogger(__name__)
 
-_SPACE_NEEDED = 1 << 30
+_TEMPLATE_SPACE = 1 << 30
+_MAX_HOST_LENGTH = 255
+DROP_MEMORY = "`sbx stop` drops the saved memory and keeps the disk"
+_NO_TEMPLATE = "Booting without one."
 
 
-class UnsavedError(SbxError):
+class NoTemplateError(SbxError):
     """There is no template, but a boot may well work."""
 
 
-def _checked(folder: Path) -> Snapshot | None:
+def verified_template(folder: Path) -> Snapshot | None:
     try:
         template = Snapshot.read(folder)
         lineage.verify_digests(template, folder, memory_too=False)
@@ -74,31 +81,31 @@ async def ensure_template(
 ) -> tuple[Snapshot, Path]:
     """Return a verified template. If there is none, one supervisor makes it while the others wait."""
     folder = domain.template_folder(image.digest, image.manifest.created, guest_archive(), hardware, disk)
-    if template := await asyncio.to_thread(_checked, folder):
+    if template := await asyncio.to_thread(verified_template, folder):
         return template, folder
     async with _locked(folder, lambda: notice("Waiting for another sbx to make the template")):
-        if template := await asyncio.to_thread(_checked, folder):
+        if template := await asyncio.to_thread(verified_template, folder):
             return template, folder
         if domain.template_failed_lately(folder):
-            raise UnsavedError("the last one failed, and the next is tried an hour after that")
+            raise NoTemplateError("the last one failed, and the next is tried an hour after that")
         notice("Booting once to make a template. Later sandboxes of this size start from it.")
         shutil.rmtree(folder, ignore_errors=True)
         domain.forget_unused_templates()
-        return await _make(vm, image, hardware, disk, timeout, folder), folder
+        return await _make_template(vm, image, hardware, disk, timeout, folder), folder
 
 
-async def _make(
+async def _make_template(
     vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: float, folder: Path
 ) -> Snapshot:
     guest = None
     try:
-        host.check_space(folder.parent, _SPACE_NEEDED)
+        host.check_space(folder.parent, _TEMPLATE_SPACE)
         with staging_folder(folder) as draft:
             try:
                 async with vm.explaining():
-                    layers = await _prepare(vm, image, hardware, disk, draft)
+                    layers = await _prepare_template(vm, image, hardware, disk, draft)
                     guest = await vm.run(timeout)
-                    await _save(vm, guest, timeout, draft)
+                    await save_template(vm, guest, timeout, draft)
             finally:
                 await vm.power_off()
                 await asyncio.to_thread(status.end_share_server, vm.run_dir)
@@ -113,18 +120,16 @@ async def _make(
             raise  # a second boot would fail as this one did
         if not is_full:
             domain.note_template_failure(folder)
-        raise UnsavedError(str(cause)) from None
+        raise NoTemplateError(str(cause)) from None
     return template
 
 
-async def _prepare(vm: Vm, image: Image, hardware: Hardware, disk: int, draft: Path) -> list[str]:
+async def _prepare_template(vm: Vm, image: Image, hardware: Hardware, disk: int, draft: Path) -> list[str]:
     """Start QEMU, paused. Returns its layers."""
     below = image.manifest.layers
     await asyncio.to_thread(disks.link_all, below, [image.cached.folder], draft)
     layers = [*below, await asyncio.to_thread(disks.new_layer, draft, below[-1], disk)]
     if hardware.share:
-        from sbx.workspace.mount import share
-
         server = await asyncio.to_thread(share.serve, image.tools, vm.run_dir / "share.sock")
         server.note(vm.run_dir / status.SHARE_SERVER)
     layout = Layout(
@@ -134,7 +139,7 @@ async def _prepare(vm: Vm, image: Image, hardware: Hardware, disk: int, draft: P
     return layers
 
 
-async def _save(vm: Vm, guest: Guest, timeout: float, draft: Path) -> None:
+async def save_template(vm: Vm, guest: Guest, timeout: float, draft: Path) -> None:
     await guest.call("await_docker", timeout=timeout)
     await shrink_memory(vm, guest)
     await guest.call("freeze")
@@ -159,15 +164,12 @@ async def shrink_memory(vm: Vm, guest: Guest) -> None:
         before = now
 
 
-# Admission: applying the current rules and grants to a frozen guest, then letting it run and connect.
-# Every boot, resume and adoption goes through it. The time from one admission to its release is a generation.
-
-log = logging.getLogger(__name__)
-
-_MAX_HOST_LENGTH = 255
-
-
 class Admission:
+    """Applies the current rules and grants to a frozen guest, then lets it run and connect.
+
+    Every boot, resume and adoption has one. The time from an admission to its release is a generation.
+    """
+
     def __init__(self, context: Context) -> None:
         self.context = context
         # The current grants are applied, so services can take requests.
@@ -241,7 +243,7 @@ class Admission:
         self, step: Callable[[Service], Awaitable[None]], backwards: bool = False
     ) -> list[Exception]:
         errors = []
-        for service in self.context.services[:: -1 if backwards else 1]:
+        for service in reversed(self.context.services) if backwards else self.context.services:
             try:
                 await step(service)
             except Exception as error:
@@ -272,14 +274,8 @@ class Admission:
             stream.abort()
 
 
-How = Literal["boot", "template", "resume", "fork", "adopt"]
-
-DROP_MEMORY = "`sbx stop` drops the saved memory and keeps the disk"
-_COLD = "Booting without one."
-
-
 class StartResult(NamedTuple):
-    how: How
+    how: Literal["boot", "template", "resume", "fork", "adopt"]
     # The saved state that was loaded.
     snapshot: Snapshot | None = None
     # It came from a template or a saved set-up, so it holds nothing of the user's.
@@ -324,7 +320,9 @@ class Starter:
             shutil.rmtree(folder, ignore_errors=True)
             if saved.created > self._began:  # then the next one is unlikely to be better
                 domain.note_template_failure(folder)
-            self._context.notice(f"The template does not work, and is dropped: {error.message}. {_COLD}")
+            self._context.notice(
+                f"The template does not work, and is dropped: {error.message}. {_NO_TEMPLATE}"
+            )
             machine = Machine(generation=machine.generation)
         elif self._is_set_up:
             self._context.notice(
@@ -403,8 +401,8 @@ class Starter:
                 saved, folder = self._template = await ensure_template(
                     self._vm, self._image, hardware, self._sandbox.disk, timeout, notice
                 )
-            except UnsavedError as error:
-                notice(f"No template could be saved: {error.message}. {_COLD}")
+            except NoTemplateError as error:
+                notice(f"No template could be saved: {error.message}. {_NO_TEMPLATE}")
                 break
             try:
                 await self._build_on(saved.layers, folder)

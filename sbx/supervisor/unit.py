@@ -1,32 +1,32 @@
-"""A sandbox's transient unit in the user's systemd, where there is one.
+"""A sandbox's transient unit in the user's systemd, where there is one, and logind's notice of a shutdown.
 
 Without it the sandbox would stay in the cgroup of the terminal that started it, and end with that. It is a
 scope, not a service: a service would get neither the caller's groups, such as `kvm`, nor its environment, and
 handing that over would write the user's keys into a unit file.
 """
 
-import asyncio
 import contextlib
 import logging
 import os
 import pwd
 import re
 import signal
-import socket
-import stat
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from sbx.base.errors import SbxError
 from sbx.sandbox.record import SandboxRecord
 
+log = logging.getLogger(__name__)
+
 # systemd signals every process of a scope at once, and SIGTERM would end QEMU before its memory is saved.
 # All but the supervisor ignore this signal.
 STOP_SIGNAL = signal.SIGWINCH
 
+_SYSTEM_BUS = Path("/run/dbus/system_bus_socket")
 _TIMEOUT = 20
 _TIME_TO_SUSPEND = 110
 _MAX_TASKS = 4096
@@ -128,15 +128,6 @@ def move_out_survivors(sandbox: SandboxRecord) -> None:
                 _call("KillUnit", "ssi", name, "all", signal.SIGTERM)
 
 
-# The host's shutdown, and its waking from sleep.
-
-log = logging.getLogger(__name__)
-
-_SYSTEM_BUS = Path("/run/dbus/system_bus_socket")
-# How long the network has to come back, in seconds.
-_RECONNECT = 20
-
-
 def before_shutdown(name: str, callback: Callable[[], object]) -> None:
     """Have logind announce a shutdown, and delay it until this process has ended or its limit is reached.
 
@@ -170,35 +161,3 @@ def _await_shutdown(name: str, callback: Callable[[], object]) -> None:
         log.info("logind will not announce a shutdown: %s", error)
     else:
         callback()
-
-
-def _connections() -> Iterator[socket.socket]:
-    """Copies of this process's TCP sockets: the proxy's, and those of remote MCP servers."""
-    for number in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(number).st_mode):
-                with socket.socket(fileno=os.dup(number)) as copy:
-                    if copy.proto == socket.IPPROTO_TCP and copy.getpeername():
-                        yield copy
-
-
-def _probe(connection: socket.socket, idle: int, interval: int, give_up: int) -> None:
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, give_up * 1000)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
-
-
-async def end_dead_connections(within: int = _RECONNECT) -> None:
-    """After a sleep, the other end has often forgotten a connection, or the host has a new address.
-
-    The kernel would take up to a quarter of an hour to notice. For a while it asks every second instead, so
-    that connections which still work go on, and the rest fail.
-    """
-    for connection in _connections():
-        with contextlib.suppress(OSError):
-            _probe(connection, idle=1, interval=1, give_up=within)
-    await asyncio.sleep(2 * within)
-    for connection in _connections():
-        with contextlib.suppress(OSError):
-            _probe(connection, idle=60, interval=75, give_up=0)

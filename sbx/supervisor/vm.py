@@ -23,10 +23,10 @@ from sbx.vm.service import Guest
 from sbx.vm.snapshots import Snapshot
 from sbx.vm.status import MachineError
 
-# The host's end of the channel, and the guest's console.
-
 _HIGH_WATER = 64 * 1024
 _CONSOLE_KEPT = 64 * 1024
+# Seconds. A QEMU that does not answer is hung, which is no reason to hold back another error.
+_STATUS_TIMEOUT = 10
 
 
 class GuestLink(asyncio.Protocol):
@@ -114,10 +114,6 @@ class _Listener(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._on_data(data)
-
-
-# Seconds. A QEMU that does not answer is hung, which is no reason to hold back another error.
-_STATUS_TIMEOUT = 10
 
 
 class Vm:
@@ -262,7 +258,7 @@ class Vm:
             await asyncio.to_thread(self.hypervisor.resume)
 
     def memory_used(self) -> int:
-        return hypervisor.used_extents(self.hypervisor)
+        return status.ram_file(self.run_dir, self.hypervisor.qemu).stat().st_blocks * 512
 
     async def save_memory(self, path: Path) -> None:
         if fault := await self.fault():  # it came just before the pause, and would be saved too

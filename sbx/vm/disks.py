@@ -69,10 +69,9 @@ def detach(layer: Path) -> None:
     process.run(["qemu-img", "rebase", "-q", "-u", "-f", "qcow2", "-b", "", layer])
 
 
-# The read-only layers requested for a sandbox, such as its agents. Its supervisor attaches them to slots.
-
-
 class RequestedLayers(files.SandboxDocument, kw_only=True):
+    """A sandbox's read-only layers, such as its agents. Its supervisor attaches them to slots."""
+
     NAME: ClassVar[str] = "layers.json"
 
     # By name, a file in `slots_dir`.

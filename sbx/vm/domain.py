@@ -1,4 +1,8 @@
-"""The libvirt domain of a sandbox. It has no network card, and nothing in it names the sandbox."""
+"""The libvirt domain of a sandbox, and where the templates of each such machine are kept.
+
+It has no network card, and nothing in it names the sandbox. A template is the snapshot of a guest that has
+only just booted.
+"""
 
 import contextlib
 import hashlib
@@ -19,7 +23,7 @@ from sbx.vm.records import RELEASED_DEVICES, SLOTS, Hardware
 NAME = "sbx"
 
 _UUID = "5b7d3c1e-0a4f-4d62-9e57-736278766d00"
-_QEMU_NAMESPACE = "http://libvirt.org/schemas/domain/qemu/1.0"
+QEMU_NAMESPACE = "http://libvirt.org/schemas/domain/qemu/1.0"
 KERNEL_ARGS = (
     "quiet panic=-1 cryptomgr.notests swiotlb=noforce init_on_alloc=0 "
     "page_reporting.page_reporting_order=4 transparent_hugepage=madvise"
@@ -158,7 +162,7 @@ def _arm_cpu(domain: Element, features: Element, hardware: Hardware) -> list[str
 def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: bool, clock_khz: int) -> str:
     """`incoming`: wait for saved state instead of booting."""
     emulated, arch = hardware.accel == "tcg", hardware.arch
-    domain = Element("domain", {"type": "qemu" if emulated else "kvm", "xmlns:qemu": _QEMU_NAMESPACE})
+    domain = Element("domain", {"type": "qemu" if emulated else "kvm", "xmlns:qemu": QEMU_NAMESPACE})
     _add(domain, "name", NAME)
     _add(domain, "uuid", _UUID)
     # With exactly 2 GiB, a microvm's firmware loads the initramfs over its ACPI tables, and the kernel hangs.
@@ -203,8 +207,6 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
     indent(domain)
     return tostring(domain, encoding="unicode")
 
-
-# Where templates are kept. A template is the snapshot of a guest that has only just booted.
 
 _MAX_UNUSED = 14 * 86400
 _RETRY_AFTER = 3600

@@ -16,6 +16,13 @@ from sbx.base.arch import ARM64, Arch, native
 from sbx.base.errors import SbxError, disk_full
 from sbx.base.units import show_size
 
+Accel = Literal["kvm", "tcg"]
+
+TCG_NOTICE = "Using software emulation (TCG): it is slow, and QEMU does not count it as a security boundary."
+
+DEVICE = "/dev/kvm"
+CPUINFO = Path("/proc/cpuinfo")
+_RESTART_WSL = "then run `wsl --shutdown` in Windows"
 _SPACE_TO_BUILD = 4 << 30
 SYSCTL = Path("/proc/sys")
 _BWRAP_PROFILE = Path("/usr/share/apparmor/extra-profiles/bwrap-userns-restrict")
@@ -109,17 +116,6 @@ def has_memory_for(size: int) -> bool:
     """Whether the host can give that much now, and keep some for itself."""
     available = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
     return int(available) << 10 >= size + (512 << 20)
-
-
-# Whether this host has KVM for this user, and what to do if not.
-
-Accel = Literal["kvm", "tcg"]
-
-TCG_NOTICE = "Using software emulation (TCG): it is slow, and QEMU does not count it as a security boundary."
-
-DEVICE = "/dev/kvm"
-CPUINFO = Path("/proc/cpuinfo")
-_RESTART_WSL = "then run `wsl --shutdown` in Windows"
 
 
 def _cpu() -> dict[str, str]:

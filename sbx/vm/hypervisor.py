@@ -1,4 +1,7 @@
-"""libvirt's embedded QEMU driver: one root, one domain. Every method blocks, so call them in a thread."""
+"""Driving QEMU through libvirt's embedded driver: its jail, its disks and its saved memory.
+
+There is one root and one domain. Everything here blocks, so call it in a thread.
+"""
 
 import contextlib
 import ctypes
@@ -35,7 +38,7 @@ from sbx.vm.lineage import DamagedError, digest, unchanged
 from sbx.vm.records import SLOT_SIZE, FileDigest, Hardware
 from sbx.vm.status import REPORT_IT, MachineError, ram_dir, state_dir
 
-# CPU affinity around calls to libvirt, which has no setting for either of these.
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -63,7 +66,7 @@ def on_first_cpu() -> Iterator[None]:
                 os.sched_setaffinity(int(thread), allowed)
 
 
-def unchanged_by(call: Callable[[], T]) -> T:
+def keeping_affinity(call: Callable[[], T]) -> T:
     """Make the call with `sched_setaffinity` doing nothing. A filter stays, so it gets its own thread.
 
     As it starts a machine, libvirt resets the affinity of each thread id that QEMU reports. Those ids are
@@ -82,10 +85,6 @@ def _skip_setaffinity() -> None:
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     checked(libc.prctl(_SET_SECCOMP, ctypes.c_ulong(_FILTER), header))
 
-
-# QEMU's confinement: bubblewrap gives it no network, and no file but the system's and its own sandbox's.
-# It is alone in its pid namespace and process group, so it can signal nobody. libvirt adds the seccomp
-# filter.
 
 _SYSTEM = (
     "/usr",
@@ -120,6 +119,11 @@ def jailed_emulator(arch: Arch) -> Path:
 
 
 def write_jail_script(hardware: Hardware, layout: Layout) -> None:
+    """bubblewrap gives QEMU no network, and no file but the system's and its own sandbox's.
+
+    It is alone in its pid namespace and process group, so it can signal nobody. libvirt adds the seccomp
+    filter.
+    """
     run_dir = layout.run_dir
     words: list[str | Path] = [host.program("bwrap"), "--unshare-user", "--unshare-net", "--unshare-ipc"]
     words += ["--unshare-pid", "--as-pid-1", "--new-session"]
@@ -157,8 +161,6 @@ def size_ram(hardware: Hardware, run_dir: Path, qemu: Process) -> None:
     if done.returncode:
         raise process.failure("sizing the guest's memory", done.stderr, "`sbx doctor` checks this host")
 
-
-log = logging.getLogger(__name__)
 
 _CONFIG = """\
 stdio_handler = "file"
@@ -304,7 +306,7 @@ class Hypervisor:
                 emulator = jailed_emulator(hardware.arch)
                 clock = host.clock_khz() if native() == X86_64 else 0
                 xml = domain.domain_xml(hardware, layout, emulator, incoming, clock)
-                self._domain = unchanged_by(
+                self._domain = keeping_affinity(
                     lambda: self._connection.createXML(xml, libvirt.VIR_DOMAIN_START_PAUSED)
                 )
         except SbxError as error:
@@ -425,11 +427,6 @@ class Hypervisor:
         self._domain = None
 
 
-# Saving and loading a paused machine's memory.
-# libvirt's own save reads every page of shared RAM, touched or not, and ends the machine. Here the RAM is a
-# sparse file, so only its used extents are copied, and QEMU's migration carries just the devices.
-# The file: the extents' bytes, the devices' state, a table of (offset, length), then the two counts.
-
 _PAIR = struct.Struct("!QQ")
 _TIMEOUT = 120
 
@@ -453,10 +450,6 @@ def _copy(source: int, offset: int, length: int, target: int) -> None:
         if not moved:
             raise OSError(errno.EIO, "saved memory ends early")
         offset, length = offset + moved, length - moved
-
-
-def used_extents(machine: Hypervisor) -> int:
-    return status.ram_file(machine.run_dir, machine.qemu).stat().st_blocks * 512
 
 
 def _prepare_migration(machine: Hypervisor) -> Path:
@@ -487,6 +480,11 @@ def abandon_save(machine: Hypervisor) -> None:
 
 
 def save_memory(machine: Hypervisor, path: Path) -> None:
+    """Writes the used extents of RAM, the devices' state, a table of (offset, length), and the two counts.
+
+    libvirt's own save reads every page of shared RAM, touched or not, and ends the machine. Here the RAM is a
+    sparse file, and QEMU's migration carries just the devices.
+    """
     address = _prepare_migration(machine)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.settimeout(_TIMEOUT)

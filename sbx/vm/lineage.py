@@ -1,4 +1,4 @@
-"""Moving between a sandbox's present disk and its snapshots. No VM may be writing to the layers concerned."""
+"""Making, verifying, restoring and removing snapshots. No VM may be writing to the layers concerned."""
 
 import hashlib
 import shutil
@@ -16,8 +16,6 @@ from sbx.sandbox.setup import Container
 from sbx.vm import disks, snapshots
 from sbx.vm.records import FileDigest, Hardware, Machine, disks_dir, slots_dir
 from sbx.vm.snapshots import MEMORY, Removal, Snapshot, TrashedSnapshot
-
-# Digests of a snapshot's files, to detect damage before it is restored.
 
 # A larger layer is read again only when its size or time has changed, so that resuming stays quick.
 _ALWAYS_READ = 64 << 20

@@ -9,7 +9,7 @@ from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded
 from sbx.vm import snapshots
-from sbx.vm.calls import remove_snapshot, restore_snapshot, take_snapshot
+from sbx.vm.calls import remove_snapshot, restore_snapshot, take_snapshot, undo_snapshot_removal
 from sbx.vm.records import Machine
 from sbx.workspace import clone
 
@@ -101,9 +101,9 @@ def list_removed(name: str | None) -> list[RemovedInfo]:
 @forwarded("snapshots.undo_removal")
 def undo_removal(name: str | None, label: str) -> str:
     """Bring the last one of that label or id back from the trash. Returns the label that it has now."""
-    from sbx.lifecycle import removal
-
-    return removal.restore_snapshot(store.require(name), label)
+    sandbox = store.require(name)
+    with store.trash_lock():
+        return undo_snapshot_removal(sandbox, label)
 
 
 @forwarded("snapshots.restore", via="waking")

@@ -1,4 +1,4 @@
-"""The base class of services (egress, workspace, MCP...), with the hooks that the lifecycle calls."""
+"""What a subject's service in the supervisor is built on: its hooks, its context and its guest."""
 
 import asyncio
 import contextlib
@@ -22,8 +22,9 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import Exit
 from sbx.vm.status import MachineError
 
-# Calls to the guest agent. Its replies are untrusted until they are validated.
+log = logging.getLogger(__name__)
 
+S = TypeVar("S", bound="Service")
 T = TypeVar("T")
 
 _RESTART = "try again; `sbx stop` and `sbx start` give the guest a fresh boot"
@@ -58,6 +59,8 @@ async def expecting_reply(what: str, timeout: float | None) -> AsyncIterator[Non
 
 
 class Guest:
+    """Calls to the guest agent. Its replies are untrusted until they are validated."""
+
     def __init__(self, mux: Mux) -> None:
         self.mux = mux
 
@@ -119,11 +122,6 @@ class Guest:
                         del output[kind][:-_MAX_OUTPUT]
         finally:
             stream.close()
-
-
-log = logging.getLogger(__name__)
-
-S = TypeVar("S", bound="Service")
 
 
 class Context:

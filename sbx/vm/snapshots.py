@@ -2,6 +2,9 @@
 
 A snapshot is a folder: snapshot.json, links to its layers, and usually `memory`. It is written under a
 temporary name and renamed when complete. Only its label and parent change afterwards.
+
+A removed one is renamed to removed-snapshots/TIME-ID in its sandbox's folder. It has links of its own to its
+layers, so it stays whole whatever happens to the disk.
 """
 
 import os
@@ -22,6 +25,7 @@ from sbx.vm.records import FileDigest, Hardware, Slot, snapshots_dir
 MEMORY = "memory"
 
 _MANIFEST = "snapshot.json"
+_TRASH_ENTRY = re.compile(r"([0-9]+)-(.+)")
 _SUBCOMMANDS = ("create", "ls", "rm")
 
 
@@ -133,15 +137,8 @@ def sweep(sandbox: SandboxRecord, keep: str | None) -> None:
             discard(folder_of(sandbox, snapshot.id))
 
 
-# Removed snapshots that can still be brought back.
-# An entry is the snapshot's folder, renamed to removed-snapshots/TIME-ID in its sandbox's folder. It has
-# links of its own to its layers, so it stays whole whatever happens to the disk.
-
-_ENTRY = re.compile(r"([0-9]+)-(.+)")
-
-
 class Removal(Document, kw_only=True):
-    """Where the snapshot stood in the tree. It is stored in the entry."""
+    """Where the snapshot stood in the tree. It is stored with it in the trash."""
 
     NAME: ClassVar[str] = "removal.json"
 
@@ -177,7 +174,7 @@ def in_trash(sandbox: SandboxRecord) -> list[TrashedSnapshot]:
     """The newest first."""
     found = []
     for folder in trash_dir(sandbox).glob("*"):
-        if named := _ENTRY.fullmatch(folder.name):
+        if named := _TRASH_ENTRY.fullmatch(folder.name):
             try:
                 removal = Removal.load(folder / Removal.NAME)
             except (OSError, SbxError):

@@ -1,4 +1,7 @@
-"""The state of a sandbox, read from the disk and /proc, so that a hung machine cannot block it."""
+"""A machine's state, its processes, and why it stopped.
+
+All is read from the disk and /proc, without libvirt or the supervisor, so a hung machine cannot block it.
+"""
 
 import contextlib
 import os
@@ -14,7 +17,44 @@ from sbx.base.text import one_line
 from sbx.sandbox.record import SandboxRecord, jail_pid
 from sbx.vm.records import Machine
 
-# Inspecting a running machine through /proc, without libvirt or its supervisor.
+State = Literal["running", "paused", "suspended", "stopped"]
+
+# Files in a sandbox's run folder.
+SUPERVISOR = "supervisor.pid"
+WATCHDOG = "watchdog.pid"
+SHARE_SERVER = "share.pid"
+PAUSED = "paused"
+
+LOST = "its machine ended unexpectedly, or the host restarted"
+
+# QEMU's run states that sbx asks for, or passes through. It does not leave any other by itself.
+EXPECTED = ("running", "paused", "prelaunch", "inmigrate", "finish-migrate", "postmigrate")
+# The host's disk refused a write for lack of space. QEMU tries it again when it is resumed.
+IO_ERROR = "io-error"
+# Not a state of QEMU's: it went without a word.
+GONE = "gone"
+REPORT_IT = "try again; if it comes back, `sbx doctor --full` writes a report for a bug"
+
+_PANIC = "the guest's kernel panicked"
+# By run state, or by the reason that QEMU gave for shutting down.
+_CAUSES = {
+    GONE: "QEMU was killed, or failed",
+    "internal-error": "QEMU stopped with an internal error",
+    "host-signal": "QEMU was told to end by a signal",
+    "host-qmp-quit": "QEMU was told to quit",
+    "guest-panic": _PANIC,
+    "guest-shutdown": "the guest powered off",
+    "guest-reset": "the guest rebooted, or its CPU was reset",
+}
+_LOGS_KEPT, _READ = 20, 256 << 10
+# What libvirt writes before QEMU starts. The command line is its last part.
+_PREAMBLE = re.compile(r".* \\\n[^\n]*\n", re.DOTALL)
+# libvirt's own lines, a dump of registers, and what a healthy QEMU says too.
+_NOISE = re.compile(r"^\S+ \S+\+0000: |^ ?[A-Z]\w* ?=|warning:|Discarding RAM|^char device|^\s*$")
+
+
+class MachineError(SbxError):
+    """QEMU or its guest has stopped working, through no fault of the request."""
 
 
 def libvirt_root(run_dir: Path) -> Path:
@@ -68,7 +108,7 @@ def machine_memory(run_dir: Path) -> int:
         _, qemu = qemu_processes(run_dir)
         ram = ram_file(run_dir, qemu)
         is_own = ram.stat().st_dev == ram.parent.stat().st_dev  # not so where forks share it
-        return ram.stat().st_blocks * 512 * is_own + private_memory(qemu)
+        return (ram.stat().st_blocks * 512 if is_own else 0) + private_memory(qemu)
     return 0
 
 
@@ -77,17 +117,6 @@ def cpu_seconds(process: Process) -> float:
         fields = Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
     return 0
-
-
-State = Literal["running", "paused", "suspended", "stopped"]
-
-# Files in a sandbox's run folder.
-SUPERVISOR = "supervisor.pid"
-WATCHDOG = "watchdog.pid"
-SHARE_SERVER = "share.pid"
-PAUSED = "paused"
-
-LOST = "its machine ended unexpectedly, or the host restarted"
 
 
 def state_of(sandbox: SandboxRecord, machine: Machine | None = None) -> State:
@@ -126,38 +155,6 @@ def kill_all(run_dir: Path) -> None:
             process.end()
     kill_qemu(run_dir)
     end_share_server(run_dir)
-
-
-# Saying why a machine stopped by itself, and keeping QEMU's log of it.
-
-# QEMU's run states that sbx asks for, or passes through. It does not leave any other by itself.
-EXPECTED = ("running", "paused", "prelaunch", "inmigrate", "finish-migrate", "postmigrate")
-# The host's disk refused a write for lack of space. QEMU tries it again when it is resumed.
-IO_ERROR = "io-error"
-# Not a state of QEMU's: it went without a word.
-GONE = "gone"
-REPORT_IT = "try again; if it comes back, `sbx doctor --full` writes a report for a bug"
-
-_PANIC = "the guest's kernel panicked"
-# By run state, or by the reason that QEMU gave for shutting down.
-_CAUSES = {
-    GONE: "QEMU was killed, or failed",
-    "internal-error": "QEMU stopped with an internal error",
-    "host-signal": "QEMU was told to end by a signal",
-    "host-qmp-quit": "QEMU was told to quit",
-    "guest-panic": _PANIC,
-    "guest-shutdown": "the guest powered off",
-    "guest-reset": "the guest rebooted, or its CPU was reset",
-}
-_LOGS_KEPT, _READ = 20, 256 << 10
-# What libvirt writes before QEMU starts. The command line is its last part.
-_PREAMBLE = re.compile(r".* \\\n[^\n]*\n", re.DOTALL)
-# libvirt's own lines, a dump of registers, and what a healthy QEMU says too.
-_NOISE = re.compile(r"^\S+ \S+\+0000: |^ ?[A-Z]\w* ?=|warning:|Discarding RAM|^char device|^\s*$")
-
-
-class MachineError(SbxError):
-    """QEMU or its guest has stopped working, through no fault of the request."""
 
 
 def kept_logs_dir() -> Path:

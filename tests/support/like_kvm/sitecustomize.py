@@ -17,7 +17,7 @@ def patch_domain(module):
     from msgspec.structs import replace
 
     original = module.domain_xml
-    ElementTree.register_namespace("qemu", module._QEMU_NAMESPACE)
+    ElementTree.register_namespace("qemu", module.QEMU_NAMESPACE)
 
     def domain_xml(hardware, *rest):
         kvm, tcg = (
@@ -38,14 +38,14 @@ def patch_domain(module):
     module.domain_xml = domain_xml
 
 
-def patch_kvm(module):
+def patch_host(module):
     identity = module.cpu_identity
     module.choose_accel = lambda setting, guest: "tcg"
     # So that these machines share no template with the usual ones.
     module.cpu_identity = lambda accel: f"{identity(accel)}-like-kvm"
 
 
-def patch_sizing(module):
+def patch_machine(module):
     original = module.set_defaults
 
     def set_defaults(sandbox):
@@ -55,7 +55,7 @@ def patch_sizing(module):
     module.set_defaults = set_defaults
 
 
-PATCHES = {"sbx.vm.domain": patch_domain, "sbx.vm.host": patch_kvm, "sbx.lifecycle.machine": patch_sizing}
+PATCHES = {"sbx.vm.domain": patch_domain, "sbx.vm.host": patch_host, "sbx.lifecycle.machine": patch_machine}
 
 
 class Patcher:

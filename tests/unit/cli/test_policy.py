@@ -198,9 +198,9 @@ def test_the_end_of_a_run_lists_what_was_blocked():
     sandbox = stopped_sandbox()
     refuse(sandbox, "earlier.test", "/")
     since = time.time()
-    assert summary.conclude(sandbox, since) == []
+    assert summary.of_finished_run(sandbox, since) == []
     for path, host in enumerate("aabcdefg"):
         refuse(sandbox, f"{host}.test", f"/{path}")
-    lines = summary.conclude(sandbox, since)
+    lines = summary.of_finished_run(sandbox, since)
     assert lines[:2] == ["Blocked 8 requests:", "  a.test:443 (2 times): sbx policy allow a.test"]
     assert lines[6:] == ["  and 2 more: sbx policy log --denied"]

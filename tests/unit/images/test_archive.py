@@ -9,7 +9,7 @@ import tarfile
 import pytest
 import zstandard
 
-from sbx.images import build, custom, store
+from sbx.images import build, store
 from tests.support.inline import cli, stopped_sandbox
 from tests.support.upstream import Reply, Server
 
@@ -33,10 +33,10 @@ def base(folders):
 
 @pytest.fixture
 def rust(base):
-    with custom.scratch_folder() as workshop:
+    with store.scratch_folder() as workshop:
         disk(workshop / "top", size="2M")
-        layer = custom.layer_name(custom.file_digest(workshop / "top"))
-        return custom.assemble(
+        layer = store.layer_name(store.file_digest(workshop / "top"))
+        return store.assemble(
             "rust", base, {layer: workshop / "top"}, ["base.qcow2", layer], "with cargo", None
         )
 
@@ -65,9 +65,13 @@ def write_archive(path, disks, extra=(), change_index=lambda index: None, change
 
 
 def refusal(path, *args, status=1):
-    before = set(store.pinned_dir().glob("*/"))
+    def folders():
+        scratch = store.pinned_dir() / ".scratch"
+        return {*store.pinned_dir().glob("*/"), *scratch.glob("*/")} - {scratch}
+
+    before = folders()
     said = cli("image", "import", path, *args, status=status).err
-    assert set(store.pinned_dir().glob("*/")) == before
+    assert folders() == before
     assert "unexpected" not in said
     return said
 
@@ -82,7 +86,7 @@ def test_an_image_survives_export_and_import_with_its_digest(rust, folders):
 
     assert "not the image that you expect" in refusal("rust.sbx-image", "--digest", "0" * 64)
     assert cli("image", "import", "rust.sbx-image", "--digest", digest).out.strip() == digest
-    assert contents(custom.require("rust")) == expected
+    assert contents(store.require("rust")) == expected
     assert cli("image", "export", "rust", "again").out.strip() == digest
     listed = cli("image", "ls", "--json").json
     assert [(each["name"], each["description"]) for each in listed] == [
@@ -111,7 +115,7 @@ def published(rust, folders):
 def test_a_published_image_is_pulled_by_its_digest(published):
     url, digest = published
     assert cli("image", "pull", f"{url}/latest", "--digest", digest).out.strip() == digest
-    assert custom.require("rust").manifest.description == "with cargo"
+    assert store.require("rust").manifest.description == "with cargo"
     assert "already an image" in cli("image", "pull", f"{url}/rust", "--digest", digest, status=1).err
 
 
@@ -128,7 +132,7 @@ def test_a_bad_download_changes_nothing_and_shows_no_password(published, path, d
     url, right = published
     error = cli("image", "pull", url + path, "--digest", digest or right, status=1).err
     assert said in error and "hunter2" not in error
-    assert (custom.named(), list(store.pinned_dir().glob(".work*"))) == ({}, [])
+    assert (store.named(), list(store.pinned_dir().glob(".scratch/scratch-*"))) == ({}, [])
 
 
 def test_a_pull_needs_a_digest_and_a_web_address(published):
@@ -159,7 +163,7 @@ def test_an_image_pulled_as_the_default_needs_no_build_and_brings_no_host_progra
 def test_what_runs_on_the_host_never_comes_from_an_archive(tmp_path):
     plain = disk(tmp_path / "d")
     cli("image", "import", write_archive(tmp_path / "a", [plain]))
-    image = custom.require("theirs")
+    image = store.require("theirs")
     assert (image.folder / "vmlinuz").read_text() == "their kernel"
     for name in ("registries.json", "tools/usr/libexec/virtiofsd", "../escape"):
         assert "and nothing else" in refusal(write_archive(tmp_path / "a", [plain], [(name, b"x")]), "other")
@@ -200,7 +204,7 @@ def test_an_index_is_not_taken_at_its_word(tmp_path, change, said):
     assert said in refusal(
         write_archive(tmp_path / "a", [disk(tmp_path / "d")], change_index=change), status=None
     )
-    assert custom.named() == {}
+    assert store.named() == {}
 
 
 @pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE])
@@ -224,7 +228,7 @@ def test_a_cut_or_foreign_file_is_refused(tmp_path):
 def test_removing_an_image_harms_neither_its_sandboxes_nor_images_made_from_it(rust):
     expected, sandbox = contents(rust), stopped_sandbox()
     store.pin(rust, sandbox)
-    child = custom.assemble("child", rust, {}, rust.manifest.layers, "", None)
+    child = store.assemble("child", rust, {}, rust.manifest.layers, "", None)
     assert cli("image", "ls", "--json").json[-1]["sandboxes"] == ["shop"]
     assert 'no image "absent"' in cli("image", "rm", "rust", "absent", status=1).err
     cli("image", "rm", "rust")
@@ -232,8 +236,8 @@ def test_removing_an_image_harms_neither_its_sandboxes_nor_images_made_from_it(r
 
 
 def test_what_a_killed_import_left_is_cleared_and_a_running_one_is_not():
-    (stale := store.pinned_dir() / ".work-left").mkdir()
-    with custom.scratch_folder() as running, custom.scratch_folder():
+    (stale := store.pinned_dir() / ".scratch/scratch-left").mkdir(parents=True)
+    with store.scratch_folder() as running, store.scratch_folder():
         assert (stale.exists(), running.exists()) == (False, True)
 
 

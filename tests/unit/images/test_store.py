@@ -5,7 +5,7 @@ import time
 import pytest
 
 from sbx.base import paths
-from sbx.images import custom, store
+from sbx.images import store
 from sbx.images.store import guest_archive
 from tests.support.inline import cli, stopped_sandbox
 
@@ -17,10 +17,10 @@ def fill(draft, disk):
 
 
 def custom_image(name, base):
-    with custom.scratch_folder() as scratch:
+    with store.scratch_folder() as scratch:
         (scratch / "top").write_text(name)
         layers = [*base.manifest.layers, f"{name}.qcow2"]
-        return custom.assemble(name, base, {layers[-1]: scratch / "top"}, layers, "", base.manifest.built)
+        return store.assemble(name, base, {layers[-1]: scratch / "top"}, layers, "", base.manifest.built)
 
 
 def test_an_interrupted_build_leaves_nothing(folders):
@@ -58,7 +58,7 @@ def test_a_wiped_cache_loses_no_custom_image_and_none_of_a_sandbox(folders):
     shutil.rmtree(paths.cache_dir())
     cli("prune")
     assert store.of(sandbox).is_complete
-    assert custom.require("rust").is_complete
+    assert store.require("rust").is_complete
 
 
 def test_a_custom_image_that_an_earlier_release_kept_in_the_cache_moves_out(folders):
@@ -68,7 +68,7 @@ def test_a_custom_image_that_an_earlier_release_kept_in_the_cache_moves_out(fold
     (paths.private(paths.cache_dir() / "image-names") / "rust").symlink_to("../images/abc")
     assert [each["name"] for each in cli("image", "ls", "--json").json] == ["rust"]
     shutil.rmtree(paths.cache_dir())
-    assert custom.require("rust").is_complete
+    assert store.require("rust").is_complete
 
 
 def test_a_removed_image_stays_for_the_sandbox_that_uses_it(folders):
@@ -76,7 +76,7 @@ def test_a_removed_image_stays_for_the_sandbox_that_uses_it(folders):
     store.pin(image, stopped_sandbox())
     cli("image", "rm", "rust")
     cli("prune")
-    assert image.is_complete and custom.named() == {}
+    assert image.is_complete and store.named() == {}
 
 
 def test_new_sandboxes_get_an_updated_image_while_an_old_one_is_pinned(folders):

@@ -30,7 +30,7 @@ GIT_READ = "https://github.com/a/b/info/refs?service=git-upload-pack"
 @pytest.fixture
 def file(folders, monkeypatch):
     monkeypatch.setattr("sbx.policy.package_hosts.find", lambda sandbox: Registries())
-    monkeypatch.setattr("sbx.lifecycle.machine._pin_image", lambda *_: None)
+    monkeypatch.setattr("sbx.lifecycle.machine.pin_image", lambda *_: None)
     monkeypatch.setattr("sbx.lifecycle.machine.images", Mock(DEFAULT="default", pinned_beside=lambda _: []))
     monkeypatch.setattr("sbx.lifecycle.reconcile.images.of", lambda _: Mock(digest="0"))
     return folders.project / "sbx.toml"

@@ -8,6 +8,7 @@ import pytest
 from sbx import api
 from sbx.base.errors import ConfirmationNeededError, SbxError, UsageError
 from sbx.base.units import Duration, Size
+from sbx.config.options import Options
 from sbx.policy.engine import Policy
 from sbx.policy.rules import make_rule
 from sbx.remote import handlers  # noqa: F401 (it registers them)
@@ -80,7 +81,7 @@ def test_a_name_cannot_be_declared_twice():
 
 
 def test_values_arrive_as_they_left():
-    options = api.lifecycle.Options(memory=Size(3 << 29), max_lifetime=Duration(0.5), env={"A": "\udcff"})
+    options = Options(memory=Size(3 << 29), max_lifetime=Duration(0.5), env={"A": "\udcff"})
     assert wire.decode(wire.encode(options), type(options)) == options
     policy = Policy([make_rule("example.com")], name="shop", revision=3, sensitive=["mail"])
     assert wire.decode(wire.encode(policy), Policy).digest == policy.digest
@@ -127,5 +128,5 @@ def test_the_flag_beats_the_variable_which_beats_the_context(sbx):
 def test_a_local_command_on_a_mac_says_what_to_do(folders, monkeypatch):
     monkeypatch.setattr("sys.platform", "darwin")
     with pytest.raises(SbxError, match="sandboxes run on Linux") as raised:
-        api.lifecycle.ensure(None, api.lifecycle.Options())
+        api.lifecycle.ensure(None, Options())
     assert "sbx context use ssh://HOST" in raised.value.hint

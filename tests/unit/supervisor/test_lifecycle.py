@@ -217,7 +217,7 @@ def new(box, monkeypatch):
         box.do(box.lifecycle.start)
         return "\n".join(box.notices)
 
-    monkeypatch.setattr(starting, "_save", save)
+    monkeypatch.setattr(starting, "save_template", save)
     return start
 
 

@@ -22,7 +22,7 @@ def test_an_image_that_the_cache_built_anew_shares_no_disk_or_template_with_the_
     def template_of(image):
         return asyncio.run(starting.ensure_template(None, image, HARDWARE, 1 << 30, 1, print))[1]
 
-    monkeypatch.setattr(starting, "_checked", lambda folder: folder)
+    monkeypatch.setattr(starting, "verified_template", lambda folder: folder)
     pinned = build(store.pinned_dir(), 1.0)
     assert pinned.cached == pinned
     same = build(store.cached_dir(), 1.0)

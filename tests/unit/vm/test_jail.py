@@ -38,7 +38,7 @@ def test_qemu_can_signal_no_process_of_the_users(tmp_path, monkeypatch, bystande
 def test_libvirt_cannot_move_the_process_that_has_a_qemu_threads_id(bystander):
     before = os.sched_getaffinity(bystander.pid)
     # No such CPU exists, so the kernel would refuse this if it saw it.
-    hypervisor.unchanged_by(lambda: os.sched_setaffinity(bystander.pid, {100_000}))
+    hypervisor.keeping_affinity(lambda: os.sched_setaffinity(bystander.pid, {100_000}))
     assert os.sched_getaffinity(bystander.pid) == before
     with pytest.raises(OSError):
         os.sched_setaffinity(bystander.pid, {100_000})

@@ -26,3 +26,18 @@ def test_it_has_every_other_setting_of_kvms():
         ("tcg", ""),
         ("tb-cache", "256", ("unit", "MiB")),
     }
+
+
+def test_its_patches_reach_the_default_size_and_the_choice_of_kvm():
+    script = """
+from sbx.lifecycle.machine import MachineStep
+from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.step import Change, Spec
+from sbx.supervisor.starting import host
+
+sandbox = SandboxRecord(id="a", name="a", project="/")
+MachineStep().check(Change(sandbox=sandbox, spec=Spec(), new=True, builder=None))
+print(sandbox.cpus, host.cpu_identity("tcg").endswith("-like-kvm"), host.choose_accel.__module__)
+"""
+    text = subprocess.check_output([sys.executable, "-c", script], env={"PYTHONPATH": LIKE_KVM}, text=True)
+    assert text.split() == ["4", "True", "sitecustomize"]

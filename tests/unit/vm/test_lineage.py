@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sbx.base import paths
 from sbx.base.errors import SbxError
-from sbx.supervisor import saving
+from sbx.supervisor.history import snapshot_stopped
 from sbx.vm import disks, lineage, snapshots
 from sbx.vm.lineage import DamagedError
 from sbx.vm.records import Hardware, Machine, disks_dir
@@ -28,7 +28,7 @@ def sandbox(folders):
 
 def take(sandbox, label):
     machine = Machine.of(sandbox)
-    snapshot = saving.of_stopped(sandbox, machine, label)
+    snapshot = snapshot_stopped(sandbox, machine, label)
     machine.head = snapshot.id
     machine.store(sandbox)
     return snapshot

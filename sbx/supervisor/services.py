@@ -1,23 +1,36 @@
-"""What a sandbox's client on another machine needs of its supervisor: its ports and the MCP connections."""
+"""The order of the subjects' services, and the two services that span several subjects."""
 
 import asyncio
 import contextlib
 from typing import Any
 
+from sbx.agents.service import AgentService
+from sbx.audit.actions import Ledger
+from sbx.base.errors import SbxError
 from sbx.channel.mux import Stream, relay
+from sbx.environment.service import ContainerService, HookService
 from sbx.mcp.grants import HOST, accept_mcp, ask_approval
+from sbx.mcp.service import JailGuardService, McpService
+from sbx.policy.approvals import send_action
 from sbx.policy.service import PolicyService
 from sbx.ports.record import dial_port
+from sbx.ports.service import PortService
+from sbx.proxy.service import ProxyService
 from sbx.sandbox import client, origin
 from sbx.sandbox.server import ControlCaller, answers
+from sbx.secrets.service import SecretService, SigningService
 from sbx.vm.service import Context, Service
+from sbx.workspace.mount.service import WorkspaceService
 
+_ACTION_TIMEOUT = 600
 _WAIT_FOR_CLIENT = 20
 _NO_CLIENT = b"sbx: the MCP servers run on the user's machine, which is not connected\n"
 _REFUSAL = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: %d\r\n\r\n%s" % (len(_NO_CLIENT), _NO_CLIENT)
 
 
-class VisitorService(Service):
+class RemoteClientService(Service):
+    """Gives a client on another machine the guest's ports and its MCP connections."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._waiting: list[asyncio.Future[Stream]] = []
@@ -78,3 +91,42 @@ class VisitorService(Service):
             "mcp", summary, action, always.set if may_be_always else None
         )
         return None if answer.approved else answer.reason, always.is_set()
+
+
+class ActionService(Service):
+    """Sends a held action that the user has approved, at most once."""
+
+    @answers(send_action)
+    async def send(self, digest: str) -> None:
+        """After an error, the ledger says whether anything was sent."""
+        ledger = Ledger(self.context.sandbox)
+        action, body = await asyncio.to_thread(ledger.open, digest)
+        sender = (
+            self.context.service(ProxyService) if action.kind == "http" else self.context.service(McpService)
+        )
+        with body:
+            try:
+                async with asyncio.timeout(_ACTION_TIMEOUT):
+                    succeeded, detail = await sender.send(action, body, lambda: ledger.begin(digest))
+            except TimeoutError:
+                raise SbxError(f"there was no answer within {_ACTION_TIMEOUT} s", "see `sbx log`") from None
+        ledger.finish(digest, succeeded, detail)
+        self.context.audit.record("action", digest=digest, outcome="done" if succeeded else "failed")
+
+
+# The proxy claims every destination, so it comes after those that claim some.
+SERVICES = (
+    ContainerService,
+    HookService,
+    WorkspaceService,
+    PolicyService,
+    SecretService,
+    SigningService,
+    JailGuardService,
+    RemoteClientService,
+    McpService,
+    AgentService,
+    PortService,
+    ActionService,
+    ProxyService,
+)

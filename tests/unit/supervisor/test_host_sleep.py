@@ -8,7 +8,7 @@ from tests.support.cli import REPOSITORY
 SLEEP = """
 import asyncio, fcntl, os, socket, struct, sys, tempfile
 from pathlib import Path
-from sbx.supervisor import power
+from sbx.supervisor import monitor
 from sbx.verify.run import isolate
 
 async def main():
@@ -20,7 +20,7 @@ async def main():
     if sys.argv[2] == "sending":
         writer.write(b"request")
     handles = len(os.listdir("/proc/self/fd"))
-    await power.end_dead_connections(within=2)
+    await monitor.end_dead_connections(within=2)
     assert len(os.listdir("/proc/self/fd")) <= handles
     peers[0].write(b"answer\\n")
     try:
