@@ -1,5 +1,6 @@
 """An agent's profile: one TOML file that says how to install, set up and start it."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -344,6 +345,14 @@ def load(name: str) -> Profile:
         )
     text = read_text(known[name])
     return parse_toml(guest_arch().fill(text), Profile, known[name])
+
+
+def needless_requests() -> set[str]:
+    found = set()
+    for name in sources():
+        with contextlib.suppress(SbxError):
+            found.update(load(name).needless)
+    return found
 
 
 def installable() -> dict[str, Profile]:

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,10 +14,13 @@ from sbx.audit import chain
 from sbx.audit.chain import Record, Trail
 from sbx.base.errors import SbxError
 from sbx.base.files import locked
+from sbx.base.text import counted, one_line
 from sbx.http.names import authority
 from sbx.sandbox.record import is_stub
 
 Filter = Callable[[Record], bool]
+
+_MAX_DENIALS_SHOWN = 5
 
 
 def trails() -> list[Trail]:
@@ -146,6 +150,30 @@ def describe_request(record: Record, place_only: bool = False) -> str:
     act = record.get("method") or record.get("mode") or "connect"
     details = [*record.get("refs", ()), *record.get("graphql", ())]
     return place if place_only else " ".join([act, place + record.get("path", ""), *details])
+
+
+def summarize_denials(
+    records: Iterable[Record], left_out: Collection[str], selector: Sequence[str]
+) -> list[str]:
+    """What was blocked, and how to allow it. `left_out` has requests as HOST/PATH."""
+    blocked: Counter[tuple[str, str]] = Counter()
+    hints: dict[str, str] = {}
+    for record in records:
+        if record.get("decision") != "deny" or f"{record.get('host')}{record.get('path')}" in left_out:
+            continue
+        # A count has no hint of its own, and one that allows a host stands for all the requests to it.
+        place = describe_request(record, place_only=True)
+        hint = record.get("hint", hints.get(place, "") if "count" in record else "")
+        if whole := hint.startswith("sbx policy allow") and " --" not in hint:
+            hints[place] = hint
+        blocked[describe_request(record, whole), hint] += record.get("count", 1)
+    lines = [f"Blocked {counted(blocked.total(), 'request')}:"] if blocked else []
+    for (request, hint), count in blocked.most_common(_MAX_DENIALS_SHOWN):
+        times = f" ({count} times)" if count > 1 else ""
+        lines.append(f"  {request}{times}: {hint}" if hint else f"  {request}{times}")
+    if (more := len(blocked) - _MAX_DENIALS_SHOWN) > 0:
+        lines.append(f"  and {more} more: {' '.join(['sbx policy log --denied', *selector])}")
+    return list(map(one_line, lines))
 
 
 # What a sandbox did to the outside world, which no rollback can undo.

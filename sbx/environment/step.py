@@ -9,6 +9,8 @@ from typing import Any
 
 import msgspec
 
+from sbx.agents import profile
+from sbx.audit import reader
 from sbx.audit.log import note
 from sbx.base import events, files
 from sbx.base.errors import SbxError, UsageError
@@ -17,6 +19,7 @@ from sbx.base.text import one_line, some
 from sbx.config.options import Options
 from sbx.config.settings import Defaults, load_settings
 from sbx.environment import setups
+from sbx.policy.store import selector
 from sbx.ports.record import published
 from sbx.sandbox import origin
 from sbx.sandbox.record import SandboxRecord
@@ -66,7 +69,6 @@ def choose(sandbox: SandboxRecord, source: Source | None, builder: Builder) -> N
     stored = Container.of(sandbox)
     # Each build gets today's tool, also in a sandbox that an older sbx made.
     if source and (source != stored.source or not stored.built):
-        from sbx.agents import profile
         from sbx.agents.install import attach_layer
 
         tool = profile.devcontainer_tool()
@@ -260,9 +262,8 @@ def _is_due(sandbox: SandboxRecord) -> bool:
 
 
 def _report_blocked(sandbox: SandboxRecord, since: float) -> bool:
-    from sbx.programs import summary
-
-    lines = summary.blocked_since(sandbox, since)
+    requests = reader.records(sandbox.id, ["egress"], since)
+    lines = reader.summarize_denials(requests, profile.needless_requests(), selector(sandbox))
     for line in lines:
         events.notice(line)
     return bool(lines)

@@ -5,13 +5,12 @@ import math
 import shlex
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from sbx.agents import profile
 from sbx.audit import reader
 from sbx.audit.chain import Record
 from sbx.audit.log import note
-from sbx.audit.reader import describe_request
 from sbx.base.errors import NotFoundError, SbxError
 from sbx.base.text import counted, one_line, some
 from sbx.config.settings import load_settings
@@ -143,29 +142,6 @@ def from_trail(trail: str, sandbox: SandboxRecord | None, since: float | None) -
     ]
 
 
-def blocked_since(sandbox: SandboxRecord, since: float) -> list[str]:
-    """Only the part of a summary that says what was blocked, and how to allow it."""
-    denials = _denials(reader.records(sandbox.id, ["egress"], since))
-    return list(map(one_line, _blocked(denials, selector(sandbox))))
-
-
-def _denials(records: Iterable[Record]) -> list[Record]:
-    left_out = needless()
-    return [
-        each
-        for each in records
-        if each.get("decision") == "deny" and f"{each.get('host')}{each.get('path')}" not in left_out
-    ]
-
-
-def needless() -> set[str]:
-    found = set()
-    for name in profile.sources():
-        with contextlib.suppress(SbxError):
-            found.update(profile.load(name).needless)
-    return found
-
-
 def _activity(trail: str, since: float, until: float, which: Sequence[str]) -> list[str]:
     hosts, secrets, tools, refused = Counter[str](), Counter[str](), Counter[str](), Counter[str]()
     denials, withheld, notes = list[Record](), set[str](), set[str]()
@@ -198,25 +174,5 @@ def _activity(trail: str, since: float, until: float, which: Sequence[str]) -> l
     lines += [
         f"new or changed tools are withheld: `sbx mcp grant {name}` shows them" for name in sorted(withheld)
     ]
-    return list(map(one_line, [*lines, *sorted(notes)[:_MAX_SHOWN], *_blocked(_denials(denials), which)]))
-
-
-def _blocked(denials: list[Record], which: Sequence[str]) -> list[str]:
-    blocked: Counter[tuple[str, str]] = Counter()
-    hints: dict[str, str] = {}
-    for record in denials:
-        # A count has no hint of its own, and one that allows a host stands for all the requests to it.
-        place = describe_request(record, place_only=True)
-        hint = record.get("hint", hints.get(place, "") if "count" in record else "")
-        if whole := hint.startswith("sbx policy allow") and " --" not in hint:
-            hints[place] = hint
-        blocked[describe_request(record, whole), hint] += record.get("count", 1)
-    lines = [f"Blocked {counted(blocked.total(), 'request')}:"] if blocked else []
-    for (act, hint), count in blocked.most_common(_MAX_SHOWN):
-        line = f"  {act} ({count} times)" if count > 1 else f"  {act}"
-        lines.append(f"{line}: {hint}" if hint else line)
-    if len(blocked) > _MAX_SHOWN:
-        lines.append(
-            f"  and {len(blocked) - _MAX_SHOWN} more: {' '.join(['sbx policy log --denied', *which])}"
-        )
-    return lines
+    lines += sorted(notes)[:_MAX_SHOWN]
+    return [*map(one_line, lines), *reader.summarize_denials(denials, profile.needless_requests(), which)]

@@ -28,7 +28,6 @@ from sbx.base.text import one_line
 from sbx.lifecycle import reconcile, removal
 from sbx.mcp.grants import grants_path
 from sbx.policy.store import deny_everything, set_rules
-from sbx.programs import summary
 from sbx.proxy.step import authority_path
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
@@ -196,7 +195,7 @@ def _has_room(trial: Trial, attempt: Attempt, running: int) -> bool:
 
 
 def activity(sandbox_id: str) -> dict[str, Any]:
-    needless, denials, tokens = summary.needless(), 0, 0
+    needless, denials, tokens = profile.needless_requests(), 0, 0
     for each in reader.records(sandbox_id, ["egress", "egress-result", "mcp"]):
         tokens += each.get("tokens", 0)
         is_held = each.get("approval") or each.get("rule") == "held"
