@@ -27,9 +27,10 @@ from sbx.sandbox.remotes import Remotes
 from sbx.sandbox.routing import for_clients
 from sbx.tasks import record as trials
 from sbx.workspace import discovery, git, identity, mounts, secret_files, trees
-from sbx.workspace.clone import seed
+from sbx.workspace.clone import no_repository, seed
 from sbx.workspace.record import Repository, Workspace
 from sbx.workspace.trees import HostRepository
+from sbx.workspace.work import capture
 
 # By project, a shared lock that this process holds, so that no other removes the copy.
 _in_use: dict[Path, int] = {}
@@ -209,7 +210,7 @@ def send_project(server: Server, root: Path, hide: Sequence[str]) -> seed.Omissi
     globs = [secret_files.normal_glob(each, str(root)) for each in hide]
     planned = SandboxRecord(id="planned", name="planned", project=str(root), workspace="clone", hide=globs)
     if not (repositories := discovery.discover(planned).repositories):
-        raise discovery.no_repository(planned)
+        raise no_repository(planned)
     if str(root) not in remotes.load().projects.get(server.address, ()):
         with Remotes.edit(remotes.path()) as stored:
             stored.projects.setdefault(server.address, []).append(str(root))
@@ -223,7 +224,7 @@ def send_project(server: Server, root: Path, hide: Sequence[str]) -> seed.Omissi
 
 def _send_repository(server: Server, planned: SandboxRecord, source: HostRepository) -> dict[str, str]:
     real, path = source.real, source.record.path
-    found = seed.capture(real, source.scratch, seed.exclusion_rule(planned, load_settings().files, source))
+    found = capture(planned, load_settings().files, source)
     own = real.settings()
     carried, _ = identity.carried_settings(own)
     if source.partial:

@@ -1,4 +1,7 @@
-"""The settings that a sandbox reads only when it boots."""
+"""The settings that are read only at a boot, and the dependency folders that follow from them.
+
+What is built in such a folder suits only one machine, so the guest has its own.
+"""
 
 import os
 from collections.abc import Iterator
@@ -40,8 +43,6 @@ def decide(sandbox: SandboxRecord, settings: Settings) -> None:
         ]
     booted.store(sandbox)
 
-
-# Finding a project's environment and dependency folders. What is built in them suits only one machine.
 
 # By name: the files beside which a tool would make the folder, and further such files at the project's top.
 _MADE_BESIDE = {

@@ -26,7 +26,7 @@ MAX_AGE = 14 * 86400
 _KEPT, _MOST = 10, 15
 
 
-class Heading(Document, kw_only=True):
+class CheckpointInfo(Document, kw_only=True):
     FORMAT: ClassVar[int] = 2
 
     number: int = 0
@@ -48,7 +48,7 @@ class SavedRepository(msgspec.Struct):
     stashes: dict[str, bytes]
 
 
-class Checkpoint(Heading, kw_only=True):
+class Checkpoint(CheckpointInfo, kw_only=True):
     files: dict[bytes, str] = {}
     # Files and folders that were there but are not in it. An undo never touches them.
     left_out: list[bytes] = []
@@ -112,9 +112,9 @@ class Store:
         with files.locked(paths.private(self.turns) / "lock"):
             yield self.last_number()
 
-    def headings(self) -> Iterator[Heading]:
+    def infos(self) -> Iterator[CheckpointInfo]:
         """The newest first."""
-        return (Heading.load(self.path(number)) for number in reversed(self.numbers()))
+        return (CheckpointInfo.load(self.path(number)) for number in reversed(self.numbers()))
 
     def load(self, number: int) -> Checkpoint:
         return Checkpoint.load(self.path(number))
@@ -145,11 +145,11 @@ class Store:
         old = [each for each in numbers[:-1] if self.path(each).stat().st_mtime < time.time() - MAX_AGE]
         if not (due := {*surplus, *old}):
             return
-        headings = list(self.headings())
+        infos = list(self.infos())
         for began in running():
             # One that was replaced by its like has a later time.
-            due -= {max((each.number for each in headings if each.time <= began), default=0)}
-            due -= {min((each.number for each in headings if each.time > began), default=0)}
+            due -= {max((each.number for each in infos if each.time <= began), default=0)}
+            due -= {min((each.number for each in infos if each.time > began), default=0)}
         for number in due:
             self.path(number).unlink()
         self.drop_unused()

@@ -1,4 +1,7 @@
-"""`sbx cp` on the host's side. Every file is reached from an open folder, one name at a time."""
+"""`sbx cp` on the host's side. Every file is reached from an open folder, one name at a time.
+
+What `cp` or `pull --apply` brings into the project goes in as one turn of the journal.
+"""
 
 import contextlib
 import errno
@@ -24,8 +27,6 @@ from sbx.workspace.checkpoints import Store
 from sbx.workspace.guest_scripts import TransferLimit, bad_reply
 from sbx.workspace.journal import Turn
 from sbx.workspace.writer import Writer, open_writer
-
-# Putting the files that `pull --apply` or `cp` brought into the project, as one turn.
 
 
 class Incoming(NamedTuple):
@@ -57,7 +58,7 @@ def install(
     if held := held or writer.announce(changes):
         raise SbxError(
             f"no file was changed: {some([f'{path} ({why})' for path, why in held.items()])}",
-            "mend the cause, and run the command again",
+            "fix the cause, and run the command again",
         )
     path = ""
     try:
@@ -154,7 +155,7 @@ def resolve(path: str, writable: Sequence[Path]) -> str:
             if (inside := nofollow.below(step, top)) and not _stays_in(top, inside, target):
                 raise SbxError(
                     f"{step} is a link to {target}, and a sandbox could have made it",
-                    "if that is the place you mean, name it outright",
+                    "if that is the place you mean, give its real path",
                 )
         here = "/" if target.startswith("/") else here
         waiting += target.split("/")[::-1]

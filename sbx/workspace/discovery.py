@@ -37,13 +37,6 @@ def discover(sandbox: SandboxRecord) -> Workspace:
     return record
 
 
-def no_repository(sandbox: SandboxRecord) -> SbxError:
-    return SbxError(
-        f"clone mode needs a git repository, and {sandbox.project} is none",
-        "run `git init` there, or use --workspace none and `sbx cp`",
-    )
-
-
 def tracked_but_hidden(sandbox: SandboxRecord, record: Workspace) -> list[str]:
     if not sandbox.hide:
         return []

@@ -13,7 +13,7 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
 from sbx.sandbox.setup import RUN_COMMAND
 from sbx.vm.calls import start_machine
-from sbx.workspace.guest_scripts import GuestScripts
+from sbx.workspace.guest_scripts import COPY_JOBS, GuestScripts
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _MAX_LINE = 4096
@@ -23,8 +23,6 @@ _APT = (
 
 # These must see files that root made unreadable. They stay the agent, so that what they write is the agent's.
 _READ_EVERYTHING = ("export", "large_files")
-# `sbx cp` has the same paths as `sbx exec`.
-_IN_CONTAINER = ("copy_in", "copy_out")
 _WITH_CAPABILITY = [
     *("/usr/bin/setpriv", "--reuid=agent", "--regid=agent", "--init-groups"),
     *("--inh-caps=+dac_override", "--ambient-caps=+dac_override", "--", "env", "HOME=/home/agent"),
@@ -35,9 +33,9 @@ def scripts_in(sandbox: SandboxRecord, user: str = "agent", timeout: float | Non
     """Starts the sandbox."""
 
     def run(
-        script: str, argv: list[str], stdin: bytes | BinaryIO, stdout: BinaryIO | None
+        job: str, argv: list[str], stdin: bytes | BinaryIO, stdout: BinaryIO | None
     ) -> tuple[int, bytes, bytes]:
-        who, argv = ("root", [*_WITH_CAPABILITY, *argv]) if script in _READ_EVERYTHING else (user, argv)
+        who, argv = ("root", [*_WITH_CAPABILITY, *argv]) if job in _READ_EVERYTHING else (user, argv)
         return run_in_guest(
             sandbox,
             argv,
@@ -46,8 +44,8 @@ def scripts_in(sandbox: SandboxRecord, user: str = "agent", timeout: float | Non
             stdin=stdin,
             stdout=stdout,
             timeout=timeout,
-            helper=script,
-            inside=script in _IN_CONTAINER,
+            helper=job,
+            inside=job in COPY_JOBS,  # `sbx cp` has the same paths as `sbx exec`
         )
 
     start_machine(sandbox)

@@ -1,4 +1,7 @@
-"""Running the scripts beside this file in a guest, with archives and packs streamed to and from them."""
+"""Running the jobs of `scripts/` in a guest, with archives and packs streamed to and from them.
+
+Archives are read and written in constant memory. What is read comes from a guest, and is not trusted.
+"""
 
 import contextlib
 import io
@@ -14,13 +17,17 @@ from sbx.base.errors import SbxError
 from sbx.base.text import one_line
 from sbx.base.units import show_size
 
-# Takes a script's name, a command, its input and where its output goes. Returns status, output and errors.
+# Takes a job's name, a command, its input and where its output goes. Returns status, output and errors.
 Run = Callable[[str, list[str], bytes | BinaryIO, BinaryIO | None], tuple[int, bytes, bytes]]
 
+COPY_JOBS = ("copy_in", "copy_out")
 _SCRIPTS = Path(__file__).with_name("scripts")
 _CHUNK = 1 << 18
-# Seconds to wait for the error message of a script whose output ended early.
+# Seconds to wait for the error message of a job whose output ended early.
 _ERROR_TIMEOUT = 30
+_MAX_HEADER = 1 << 20
+# What an entry costs on disk even when it is empty.
+_BLOCK = 4096
 
 
 def bad_reply(what: str) -> SbxError:
@@ -38,8 +45,7 @@ class TransferLimit:
         self.left -= count
         if self.left < 0:
             raise SbxError(
-                f"the sandbox has more to send than the limit of {show_size(self.limit)}",
-                self._hint,
+                f"the sandbox has more to send than the limit of {show_size(self.limit)}", self._hint
             )
 
     def copy(self, source: IO[bytes], target: IO[bytes]) -> None:
@@ -49,57 +55,43 @@ class TransferLimit:
 
 
 class GuestScripts:
-    def __init__(self, run: Run, root: str, hint: str = "look at it with `sbx run shell`") -> None:
-        self._run, self._root, self._hint = run, root, hint
-
-    def with_hint(self, hint: str) -> "GuestScripts":
-        return GuestScripts(self._run, self._root, hint)
+    def __init__(self, run: Run, root: str) -> None:
+        self._run, self._root = run, root
+        # For the error of a job that fails.
+        self.hint = "look at it with `sbx run shell`"
 
     def guest_path(self, inside: str) -> str:
         return f"{self._root}/{inside}" if inside else self._root
 
     def call(
-        self, script: str, *args: str, stdin: bytes | BinaryIO = b"", stdout: BinaryIO | None = None
+        self, job: str, *args: str, stdin: bytes | BinaryIO = b"", stdout: BinaryIO | None = None
     ) -> bytes:
+        script = "copy" if job in COPY_JOBS else "clone"
         text = "".join((_SCRIPTS / f"{name}.sh").read_text() for name in ("common", script))
-        status, printed, said = self._run(script, ["bash", "-c", text, script, *args], stdin, stdout)
+        argv = ["bash", "-c", text + '"job_$0" "$@"', job, *args]
+        status, printed, said = self._run(job, argv, stdin, stdout)
         if status:
             if b"No space left on device" in said:
                 raise SbxError(
                     "the sandbox's disk is full", "give it more with --disk, or `sbx resize --disk`"
                 )
             last = " ".join(said[-2000:].decode(errors="replace").splitlines()[-3:])
-            raise SbxError(f"in the sandbox: {one_line(last) or f'status {status}'}", self._hint)
+            raise SbxError(f"in the sandbox: {one_line(last) or f'status {status}'}", self.hint)
         return printed
 
-    def _in_thread(self, end: BinaryIO, work: Callable[[], bytes]) -> Future[bytes]:
-        """A daemon thread, because an executor would wait at exit for a script that hangs."""
-        outcome: Future[bytes] = Future()
-
-        def run() -> None:
-            try:
-                with end:
-                    printed = work()
-                outcome.set_result(printed)
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        return outcome
-
-    def send(self, script: str, *args: str, write: Callable[[BinaryIO], object]) -> bytes:
-        """Run a script on what `write` produces."""
+    def send(self, job: str, *args: str, write: Callable[[BinaryIO], object]) -> bytes:
+        """Run a job on what `write` produces."""
         theirs, ours = _pipe()
-        outcome = self._in_thread(theirs, lambda: self.call(script, *args, stdin=theirs))
-        # If the script stops reading, its own error says why.
+        outcome = _in_thread(theirs, lambda: self.call(job, *args, stdin=theirs))
+        # If the job stops reading, its own error says why.
         with contextlib.suppress(BrokenPipeError), ours:
             write(ours)
         return outcome.result()
 
     @contextlib.contextmanager
-    def receive(self, script: str, *args: str, stdin: bytes = b"") -> Iterator[BinaryIO]:
+    def receive(self, job: str, *args: str, stdin: bytes = b"") -> Iterator[BinaryIO]:
         ours, theirs = _pipe()
-        outcome = self._in_thread(theirs, lambda: self.call(script, *args, stdin=stdin, stdout=theirs))
+        outcome = _in_thread(theirs, lambda: self.call(job, *args, stdin=stdin, stdout=theirs))
         with ours:
             try:
                 yield ours
@@ -112,16 +104,25 @@ class GuestScripts:
         outcome.result()
 
 
+def _in_thread(end: BinaryIO, work: Callable[[], bytes]) -> Future[bytes]:
+    """A daemon thread, because an executor would wait at exit for a job that hangs."""
+    outcome: Future[bytes] = Future()
+
+    def run() -> None:
+        try:
+            with end:
+                printed = work()
+            outcome.set_result(printed)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
 def _pipe() -> tuple[BinaryIO, BinaryIO]:
     reading, writing = os.pipe()
     return open(reading, "rb"), open(writing, "wb")
-
-
-# Tar streams, read and written in constant memory. What is read comes from a guest.
-
-_MAX_HEADER = 1 << 20
-# What an entry costs on disk even when it is empty.
-_BLOCK = 4096
 
 
 class TarWriter:

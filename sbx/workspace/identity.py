@@ -1,4 +1,4 @@
-"""The part of the user's git config that a guest gets: their identity and their ignore rules."""
+"""What a guest gets of the user's git settings: identity, ignore rules and remotes, but no credential."""
 
 import contextlib
 import os
@@ -55,8 +55,6 @@ def ignoring(paths: Iterable[str]) -> str:
     """Lines of a .gitignore for exactly these paths. `git add -A` would fail on a hidden file."""
     return "".join(f"\n{literal(path)}" for path in paths) + "\n"
 
-
-# The settings of a repository that its clone gets: where its remotes are, without any credential.
 
 # The host's own branches are under this name in the guest.
 HOST_REMOTE = "host"

@@ -338,10 +338,9 @@ def kept(project: str) -> Iterator[bytes]:
                 yield item.data()
 
 
-# Finding a file's content by its version: in the journal, in the checkpoints, or in the project.
-
-
 class Contents:
+    """Finds a file's content by its version: in the journal, in the checkpoints, or in the project."""
+
     def __init__(self, logs: Sequence[Log], store: Store, project: Reader | None = None) -> None:
         self.logs, self._store, self._project = logs, store, project
 

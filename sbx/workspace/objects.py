@@ -1,6 +1,7 @@
 """Taking git objects from a guest, for a clone and for a sync alike.
 
 They are checked in a scratch repository. Only then does any of them reach the user's.
+Git LFS is never run, since its filter is a program that a repository's settings choose.
 """
 
 import hashlib
@@ -15,8 +16,6 @@ from sbx.base.errors import SbxError
 from sbx.tree import nofollow
 from sbx.workspace import git
 from sbx.workspace.guest_scripts import bad_reply
-
-# Git LFS without running it: its filter is a program that a repository's settings choose.
 
 _VERSION = b"version https://git-lfs.github.com/spec/v1\n"
 _POINTER = re.compile(re.escape(_VERSION) + rb"(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\nsize \d+\n")

@@ -1,4 +1,4 @@
-"""Reviewing the work done in a sandbox, and moving commits between a clone and the host."""
+"""Reviewing a sandbox's work, moving commits and files in and out, and changing what it shares."""
 
 import contextlib
 import os
@@ -20,18 +20,21 @@ from sbx.sandbox import store
 from sbx.sandbox.record import Mount, SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only, on_client, on_stub
 from sbx.sandbox.step import Spec
-from sbx.tree import nofollow
 from sbx.tree.nofollow import below
 from sbx.vm.records import Machine
-from sbx.workspace import access, copying, review, work
-from sbx.workspace.clone import pull as pulling
+from sbx.workspace import access, copying, discovery, review, trees, work
+from sbx.workspace.clone import pull as clone_pull
 from sbx.workspace.clone import seed
+from sbx.workspace.clone.pull import PulledBranch
 from sbx.workspace.copying import CopyStats
 from sbx.workspace.guest_scripts import TransferLimit
 from sbx.workspace.record import Workspace, branch_of, writable_folders
 from sbx.workspace.review import Flag
+from sbx.workspace.step import require_sync
 from sbx.workspace.sync.record import SyncState
 from sbx.workspace.work import Commit, Work
+
+_PROGRESS_INTERVAL = 0.1
 
 
 class FileChange(msgspec.Struct):
@@ -66,17 +69,6 @@ class Diff(msgspec.Struct):
     id: str | None = None
 
 
-class PulledBranch(msgspec.Struct):
-    repository: str
-    name: str
-    tip: str
-    commits: int
-    # How many files its last commit holds that were uncommitted.
-    uncommitted: int
-    # Its previous tip, if that is no longer in its history.
-    replaced: str | None
-
-
 class PullResult(msgspec.Struct):
     project: str
     branches: list[PulledBranch]
@@ -91,6 +83,14 @@ class Synced(msgspec.Struct):
     place: str
     branch: str
     outcome: Literal["fetched", "current", "merged"]
+
+
+class Copied(msgspec.Struct):
+    files: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"{counted(self.files, 'file')}, {show_size(self.size)}"
 
 
 # Yields a repository's patch line by line, or with True its diffstat.
@@ -114,7 +114,7 @@ def diff_with_patches(
     """
     sandbox = store.require(name)
     with _reviewed(sandbox) as (works, flags):
-        named = pulling.as_commit(works, sandbox) if sandbox.workspace == "clone" else None
+        named = clone_pull.as_commit(works, sandbox) if sandbox.workspace == "clone" else None
         if base is not None:
             commit = works[0].source.real.resolve(f"{base}^{{commit}}") if works and base[:1] != "-" else None
             if not commit:
@@ -257,21 +257,20 @@ def pull(
                     f"the sandbox changed nothing in {chosen}", "`sbx diff --stat` lists the changes"
                 )
         for each in works:
-            path = each.source.record.path
-            branches, missing = pulling.pull(
+            branches, missing = clone_pull.pull(
                 each, branch_of(sandbox), scripts, limit, lambda: record.store(sandbox), sign
             )
-            result.branches += [PulledBranch(path, *branch) for branch in branches]
+            result.branches += branches
             record.store(sandbox)
             if missing:
-                where = f" in {one_line(path)}" if path else ""
+                where = f" in {one_line(each.source.record.path)}" if each.source.record.path else ""
                 events.warn(f"the sandbox lacks the content of {counted(missing, 'LFS file')}{where}")
         if not (names := [branch.name for branch in result.branches]):
             events.notice("Nothing to pull.")
         if apply:
             rollbacks = Machine.of(sandbox).rollbacks
             with copying.incoming_turn(sandbox, "pull") as writer:
-                result.changed, conflicts = pulling.apply(
+                result.changed, conflicts = clone_pull.apply(
                     works, access.transfer_limit(), writer, rollbacks, confirmed
                 )
             result.applied = None if conflicts else len(result.changed)
@@ -294,7 +293,7 @@ def checked_id(text: str) -> str:
 
 
 def _insist_on(expect: str, works: Sequence[Work], sandbox: SandboxRecord) -> None:
-    if not (found := pulling.as_commit(works, sandbox)).startswith(expect):
+    if not (found := clone_pull.as_commit(works, sandbox)).startswith(expect):
         raise ConflictError(
             f"the work is now {found[:10]}, not {expect[:10]}, so nothing was pulled",
             "review it again with `sbx diff`",
@@ -317,39 +316,30 @@ def sync(name: str | None, *, merge: bool = True) -> list[Synced]:
         access.flush(sandbox)
         events.notice("Nothing to send: the project is shared, so the sandbox sees your commits already.")
         return []
-    results = seed.sync(sandbox, access.scripts_of(sandbox), merge)
-    note(sandbox, "sync", outcomes=[each.outcome for each in results])
-    done, failed = [], []
-    for each in results:
-        match each.outcome:
-            case "fetched" | "current" | "merged" as outcome:
-                if outcome == "merged" or not each.path:
-                    done.append(Synced(each.path or sandbox.name, each.label, outcome))
-            case _:
-                failed.append(each)
-    if added := seed.new_submodules(sandbox):
+    scripts, results = access.scripts_of(sandbox), []
+    with Workspace.editing(sandbox) as record:
+        # Submodules go first, so that each is where its parent's new commits expect it.
+        for repository in reversed(record.repositories):
+            with trees.open_repository(sandbox, repository) as source:
+                results.append((repository.path, *seed.push(source, scripts, merge)))
+    note(sandbox, "sync", outcomes=[outcome for _, _, outcome in results])
+    done = [
+        Synced(path or sandbox.name, branch, outcome)
+        for path, branch, outcome in results
+        if outcome == "merged" or (not path and outcome in ("fetched", "current"))
+    ]
+    known = {each.path for each in record.repositories}
+    if added := [each.path for each in discovery.discover(sandbox).repositories if each.path not in known]:
         events.warn(f"not carried: {some(added)} (the submodule is newer than the clone)")
-    for each in failed:
-        why = "they conflict with its work" if each.outcome == "conflict" else "it is in a merge or rebase"
-        raise ConflictError(
-            f"the commits are in {each.path or 'the sandbox'}, but not merged: {why}",
-            f"in the sandbox, commit and then `git merge host/{each.label}`",
-            done,
-        )
+    for path, branch, outcome in results:
+        if outcome in ("conflict", "busy"):
+            why = "they conflict with its work" if outcome == "conflict" else "it is in a merge or rebase"
+            raise ConflictError(
+                f"the commits are in {path or 'the sandbox'}, but not merged: {why}",
+                f"in the sandbox, commit and then `git merge host/{branch}`",
+                done,
+            )
     return done
-
-
-# Copying files and folders into and out of a sandbox, as `cp -r` would.
-
-_PROGRESS_INTERVAL = 0.1
-
-
-class Copied(msgspec.Struct):
-    files: int
-    size: int
-
-    def __str__(self) -> str:
-        return f"{counted(self.files, 'file')}, {show_size(self.size)}"
 
 
 @on_stub
@@ -363,9 +353,8 @@ def copy_in(
         raise NotFoundError(f"there is no file or folder {source}", "check the path")
     start = guest_folder(sandbox) if from_here else sandbox.guest_root
     args = (start, target or ".", _name_of(source), "folder" if os.path.isdir(actual) else "file")
-    scripts = access.scripts_of(sandbox, user).with_hint(
-        "check the path; with -u root any place can be written"
-    )
+    scripts = access.scripts_of(sandbox, user)
+    scripts.hint = "check the path; with -u root any place can be written"
     with _counting(sandbox, source, f":{target}") as stats:
         scripts.send("copy_in", *args, write=lambda stream: copying.pack(actual, stream, stats))
     return Copied(stats.files, stats.size)
@@ -390,12 +379,13 @@ def copy_out(
     bound = TransferLimit(
         access.transfer_limit().limit if limit is None else limit, "pass a larger --max-size"
     )
-    scripts = access.scripts_of(sandbox, user).with_hint("check the path; with -u root any file can be read")
+    scripts = access.scripts_of(sandbox, user)
+    scripts.hint = "check the path; with -u root any file can be read"
     with (
         _counting(sandbox, f":{source}", target) as stats,
         scripts.receive("copy_out", start, source or ".") as stream,
     ):
-        if nofollow.below(actual, sandbox.project) is None or not os.path.isdir(sandbox.project):
+        if below(actual, sandbox.project) is None or not os.path.isdir(sandbox.project):
             copying.unpack(stream, actual, bound, stats)
         else:
             copying.unpack_in_project(sandbox, stream, actual, bound, stats)
@@ -431,9 +421,6 @@ def _counting(sandbox: SandboxRecord, source: str, target: str) -> Iterator[Copy
         events.warn(
             f"git runs the hooks and settings in {some(sorted(stats.repositories))}: look at them first"
         )
-
-
-# Changing a sandbox's extra mounts, hidden files and included files.
 
 
 @forwarded("workspace.mounts")
@@ -475,8 +462,6 @@ def change_shares(
 @forwarded("workspace.included")
 def included(name: str | None) -> list[str]:
     """The globs of the git-ignored paths that are synced."""
-    from sbx.workspace.step import require_sync
-
     require_sync(sandbox := store.require(name))
     return sandbox.include
 

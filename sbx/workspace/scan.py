@@ -1,4 +1,4 @@
-"""Walking a shared folder."""
+"""Walking and watching a shared folder."""
 
 import os
 import select
@@ -61,10 +61,6 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-# Waiting for file events on the host.
-# watchdog's observers do not fit. They cannot skip a subtree such as node_modules, and they queue events
-# without limit, while a guest decides how many there are.
-
 SHORT_OF_WATCHES = (
     "This host has too few inotify watches for the project, so sbx notices some changes late. "
     "`sudo sysctl fs.inotify.max_user_watches=524288` allows more."
@@ -72,6 +68,12 @@ SHORT_OF_WATCHES = (
 
 
 class Inotify(Watches):
+    """Waits for file events.
+
+    watchdog's observers do not fit. They cannot skip a subtree such as node_modules, and they queue events
+    without limit, while a guest decides how many there are.
+    """
+
     def __init__(self) -> None:
         try:
             super().__init__()

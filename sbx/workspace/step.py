@@ -17,10 +17,12 @@ from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Booted
 from sbx.sandbox.step import Change, Step
+from sbx.tree.nofollow import is_utf8
 from sbx.vm.calls import has_programs, start_machine, stop_machine
 from sbx.vm.status import state_of
-from sbx.workspace import access, clone
+from sbx.workspace import access, clone, git, mounts
 from sbx.workspace.record import Workspace, branch_of, shared_folders
+from sbx.workspace.secret_files import SecretFilter, normal_glob
 from sbx.workspace.sync.record import SyncState
 
 # How long a guest may take to report its work when the user did not ask for it.
@@ -80,7 +82,8 @@ class WorkspaceStep(Step):
             return f"whatever is in its clone, which cannot be checked ({error.message})"
         parts = [f"{unsaved} (not pulled)"] if unsaved else []
         if snapshots:
-            parts.append(f"whatever is only in the snapshot{'s' * (len(snapshots) > 1)} {some(snapshots)}")
+            noun = "snapshots" if len(snapshots) > 1 else "snapshot"
+            parts.append(f"whatever is only in the {noun} {some(snapshots)}")
         return "; ".join(parts) or None
 
     def removed(self, sandbox: SandboxRecord) -> None:
@@ -101,14 +104,14 @@ class WorkspaceStep(Step):
         lines = {
             "mount": f"Files: {sandbox.project}, live. Secret files are hidden; {guarded} read-only.",
             "sync": f"Files: {sandbox.project}, synced both ways. What git ignores, and secret files, "
-            "stay on their side." + " Commits stay in the sandbox." * (sandbox.git == "ro"),
+            "stay on their side." + (" Commits stay in the sandbox." if sandbox.git == "ro" else ""),
             "clone": f"Files: a private clone on branch {branch}. `sbx pull` brings it back.",
             "none": "Files: an empty /workspace. `sbx cp` moves files in and out.",
         }
         own = [path.removeprefix(f"{sandbox.project}/") for path in Booted.of(sandbox).dependencies]
         local = [f"The guest has its own {some(own)}, apart from yours."] if own else []
         return [lines[sandbox.workspace], *local] + [
-            f"Also shared: {each.host} at {each.guest}{', read-only' * each.read_only}"
+            f"Also shared: {each.host} at {each.guest}{', read-only' if each.read_only else ''}"
             for each in sandbox.mounts
         ]
 
@@ -128,10 +131,9 @@ def _unsynced(sandbox: SandboxRecord) -> str | None:
     return "; ".join(parts) or None
 
 
-# Choosing, checking and changing what a sandbox shares with the host.
-
-
 class ShareStep(Step):
+    """What a sandbox shares with the host: the workspace's mode, mounts and hidden files."""
+
     def check(self, change: Change) -> None:
         sandbox, spec = change.sandbox, change.spec
         if change.new:
@@ -160,8 +162,6 @@ class ShareStep(Step):
 
 def _wanted(change: Change) -> SandboxRecord:
     """The record with the spec's mounts and globs."""
-    from sbx.workspace import mounts, secret_files
-
     sandbox, spec = change.sandbox, change.spec
     kept, globs = list(sandbox.mounts), list(sandbox.hide)
     for text in spec.unmount:
@@ -169,21 +169,19 @@ def _wanted(change: Change) -> SandboxRecord:
         if not (found := [each for each in kept if each.host in names or each.guest in names]):
             raise NotFoundError(f"{text} is not mounted", "`sbx mount ls` lists the mounts")
         kept = [each for each in kept if each not in found]
-    for glob in (secret_files.normal_glob(each, sandbox.project) for each in spec.unhide):
+    for glob in (normal_glob(each, sandbox.project) for each in spec.unhide):
         if glob not in globs:
             raise NotFoundError(f"{glob} is not among the hidden globs", "`sbx hide ls` lists them")
         globs.remove(glob)
     added = list(map(mounts.parse, spec.mount))
     # Adding a mount again changes whether it is read-only.
     kept = [each for each in kept if replace(each, read_only=not each.read_only) not in added]
-    globs += [secret_files.normal_glob(each, sandbox.project) for each in spec.hide]
+    globs += [normal_glob(each, sandbox.project) for each in spec.hide]
     return replace(sandbox, mounts=list(dict.fromkeys(kept + added)), hide=list(dict.fromkeys(globs)))
 
 
 def _follow_file(change: Change) -> None:
     """Hide what sbx.toml adds. No glob is dropped here, or the agent could do so by editing the file."""
-    from sbx.workspace.secret_files import normal_glob
-
     sandbox, spec = change.sandbox, change.spec
     added = [glob for glob in change.hide if normal_glob(glob, sandbox.project) not in sandbox.hide]
     if not added:
@@ -231,38 +229,34 @@ def _reshare(change: Change) -> bool:
 
 def _check_places(sandbox: SandboxRecord, shared: list[str], by_name: list[str]) -> None:
     """`by_name` are those of the `shared` paths in which files are protected by their names."""
-    from sbx.tree import nofollow
     from sbx.workspace import mounts
 
     for path in shared:
-        if not nofollow.is_utf8(path):
+        if not is_utf8(path):
             raise UsageError(f"the name of {path!r} is not UTF-8", "rename it")
         mounts.check_shareable(path)
     for folder in by_name:
         mounts.check_case(folder)
     # A mount may stand in for the empty workspace.
-    mounts.check_guest_paths(
-        [each.guest for each in sandbox.mounts] + [sandbox.guest_root] * (sandbox.workspace != "none")
-    )
+    workspace = [] if sandbox.workspace == "none" else [sandbox.guest_root]
+    mounts.check_guest_paths([each.guest for each in sandbox.mounts] + workspace)
 
 
 def _choose(change: Change) -> None:
     """Fill in what a new sandbox shares, if it may."""
-    from sbx.workspace import discovery, git
-
     sandbox, options, wanted = change.sandbox, change.spec, _wanted(change)
     sandbox.git, sandbox.mounts, sandbox.hide = options.git or "rw", wanted.mounts, wanted.hide
     # A mount exposes more, so nothing implies one: an untrusted file can set `git`, or bloat the project.
     sandbox.workspace = options.workspace or "sync"
     extra = [mount.host for mount in sandbox.mounts]
-    shared = extra + [sandbox.project] * (sandbox.workspace != "none")
+    shared = [*extra] if sandbox.workspace == "none" else [*extra, sandbox.project]
     if sandbox.is_live and (git_dir := git.locate(sandbox.project)):
         shared.append(git.common_dir(git_dir))
-    _check_places(sandbox, shared, extra + [sandbox.project] * sandbox.is_live)
+    _check_places(sandbox, shared, [*extra, sandbox.project] if sandbox.is_live else extra)
     if sandbox.workspace == "sync":
         _check_sync(change)
     if sandbox.workspace == "clone" and not git.locate(sandbox.project):
-        raise discovery.no_repository(sandbox)
+        raise clone.no_repository(sandbox)
     if sandbox.is_live and sandbox.git == "ro" and not os.path.lexists(f"{sandbox.project}/.git"):
         raise SbxError(f"--git ro needs a repository, and {sandbox.project} is none", "run `git init` first")
 
@@ -284,15 +278,12 @@ def _differing_flag(change: Change) -> str | None:
         return f"--workspace {options.workspace}"
     if options.git not in (None, sandbox.git):
         return f"--git {options.git}"
-    if options.mount or options.hide:
-        from sbx.workspace import mounts, secret_files
-
-        for text in options.mount:
-            if mounts.parse(text) not in sandbox.mounts:
-                return f"--mount {text}"
-        for glob in options.hide:
-            if secret_files.normal_glob(glob, sandbox.project) not in sandbox.hide:
-                return f"--hide {glob}"
+    for text in options.mount:
+        if mounts.parse(text) not in sandbox.mounts:
+            return f"--mount {text}"
+    for glob in options.hide:
+        if normal_glob(glob, sandbox.project) not in sandbox.hide:
+            return f"--hide {glob}"
     return None
 
 
@@ -315,8 +306,6 @@ def _holding_sbx(sandbox: SandboxRecord) -> str | None:
     return next(filter(Path(__file__).resolve().is_relative_to, writable), None)
 
 
-# The globs of git-ignored paths that are synced all the same. Changing them needs no restart.
-
 _INSTEAD = {
     "mount": "a mount has the ignored files already",
     "clone": "`sbx cp` copies ignored files in and out",
@@ -325,6 +314,8 @@ _INSTEAD = {
 
 
 class IncludeStep(Step):
+    """The globs of git-ignored paths that are synced all the same. Changing them needs no restart."""
+
     def revoke(self, change: Change) -> None:
         if dropped := _normalised(change.dropped.include, change.sandbox):
             _store(change, [glob for glob in change.sandbox.include if glob not in dropped])
@@ -368,16 +359,10 @@ def require_sync(sandbox: SandboxRecord) -> None:
 
 
 def _normalised(globs: Iterable[str], sandbox: SandboxRecord) -> list[str]:
-    if not globs:
-        return []
-    from sbx.workspace.secret_files import normal_glob
-
     return list(dict.fromkeys(normal_glob(glob, sandbox.project) for glob in globs))
 
 
 def _warn_of_secrets(globs: list[str], sandbox: SandboxRecord) -> None:
-    from sbx.workspace.secret_files import SecretFilter
-
     secrets = SecretFilter(sandbox.project, show=load_settings().files.show)
     for glob in globs:
         if not glob.startswith("!") and secrets.secret_unless_tracked(glob.lstrip("/")):

@@ -121,9 +121,6 @@ def overlay(repository: Git, tree: str, versions: Mapping[str, Version | None]) 
     return indexed.line("write-tree", "--missing-ok")
 
 
-# One of a project's repositories on the host, opened beside a scratch repository.
-
-
 class Owner(Protocol):
     """A sandbox, or whatever else keeps objects of a project."""
 
@@ -139,6 +136,8 @@ def kept_dir(sandbox: Owner) -> Path:
 
 
 class HostRepository:
+    """One of a project's repositories on the host, opened beside a scratch repository."""
+
     def __init__(self, record: Repository, real: Git, scratch: Git, kept: Path) -> None:
         self.record, self.real, self.scratch, self._kept = record, real, scratch, kept
         self.common_dir = git.common_dir(real.git_dir)

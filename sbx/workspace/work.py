@@ -1,4 +1,4 @@
-"""The changes made in a workspace's repositories.
+"""The changes made in a workspace's repositories, committed or not, as git trees.
 
 A clone's work is fetched into a scratch repository and checked there. Only a pull moves any of it further.
 """
@@ -7,8 +7,9 @@ import contextlib
 import functools
 import os
 import re
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 from sbx.base.errors import SbxError
@@ -16,13 +17,124 @@ from sbx.config.settings import FileSettings
 from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow
 from sbx.workspace import git, objects, trees
-from sbx.workspace.clone.seed import capture, exclusion_rule
+from sbx.workspace.git import Git
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
 from sbx.workspace.record import Workspace
+from sbx.workspace.secret_files import SecretFilter, plainly_public
+from sbx.workspace.treatment import Facts, Treatment, treatment
 from sbx.workspace.trees import Change, HostRepository, Version
 
 _LINE = re.compile(r"(head|files|other) ([0-9a-f]{40}|[0-9a-f]{64})(?: (.+))?\n|stray (.+)\n")
 _MAX_LINES = 1000
+
+
+class Capture(NamedTuple):
+    staged: str
+    files: str
+    # Why each of these paths is not in `files` as it is on disk.
+    left_out: dict[str, str]
+
+
+def is_plain(path: str) -> bool:
+    """Whether a path from an index or a tree names a working file."""
+    return not {"", ".", "..", ".git"} & set(path.lower().split("/"))
+
+
+def filters(indexed: Git, paths: Iterable[str]) -> dict[str, str]:
+    """The filter that .gitattributes names for each path that has one."""
+    fields = git.split(indexed("check-attr", "-z", "--stdin", "filter", input=git.joined(paths)))
+    named = zip(fields[::3], fields[2::3], strict=True)
+    return {path: name for path, name in named if name not in ("unspecified", "unset", "set")}
+
+
+def foreign_filters(real: Git) -> set[str]:
+    """The filters that are set up here, and that sbx will not run."""
+    keys = (key for key, _ in real.settings() if key.startswith("filter.") and not key.endswith(".required"))
+    return {key.removeprefix("filter.").rpartition(".")[0] for key in keys} - {"lfs"}
+
+
+def enter_files(indexed: Git, paths: Collection[str], large: Collection[str]) -> None:
+    """Put working files in the index. The `large` ones go in as LFS pointers."""
+    pointers: dict[str, Version | None] = {}
+    for path in large:
+        actual = f"{indexed.work_tree}/{path}"
+        with contextlib.suppress(OSError):
+            blob = trees.add_blob(indexed, objects.lfs_clean(indexed.git_dir, actual))
+            pointers[path] = Version(trees.FILES[bool(os.lstat(actual).st_mode & 0o100)], blob)
+    trees.enter(indexed, pointers)
+    rest = git.joined(sorted(path for path in paths if path not in pointers))
+    indexed("update-index", "-z", "--add", "--remove", "--replace", "--stdin", input=rest)
+
+
+def capture(
+    sandbox: SandboxRecord, settings: FileSettings, source: HostRepository, touched: Collection[str] = ()
+) -> Capture:
+    """The host's index and working files as trees. `touched` paths are hashed whatever the index says."""
+    real, secret_filter = source.real, SecretFilter(sandbox.project, sandbox.hide, settings.show)
+    assert real.work_tree
+    indexed = trees.with_index(source.scratch, real.work_tree)
+    _copy_index(real.git_dir, indexed)
+    # Keep the last stage of each conflict, so that a tree can be written. The working file is added later.
+    unmerged = git.parse_index(indexed("ls-files", "-z", "--unmerged"))
+    reentered: dict[str, Version | None] = {each.path: Version(each.mode, each.blob) for each in unmerged}
+    if touched:
+        reentered |= {
+            each.path: Version(each.mode, each.blob) for each in indexed.index() if each.path in touched
+        }
+    trees.enter(indexed, dict.fromkeys(reentered))
+    trees.enter(indexed, reentered)
+    staged = indexed.line("write-tree", "--missing-ok")
+
+    fields = git.split(indexed("diff-files", "-z", "--no-renames", "--ignore-submodules=dirty"))
+    changed = dict(zip(fields[1::2], fields[::2], strict=True))
+    deleted = {path for path, about in changed.items() if about.endswith("D")}
+    untracked = git.split(real("ls-files", "-z", "--others", "--exclude-standard"))
+    wanted = [path for path in (*changed, *untracked) if path not in deleted and is_plain(path.rstrip("/"))]
+    filtered = filters(indexed, wanted)
+    foreign = foreign_filters(real) if filtered else set()
+    left_out = {}
+    for path in wanted:
+        actual = f"{real.work_tree}/{path}"
+        if reason := _why_left_out(sandbox.project, secret_filter, source.inside(path), path in changed):
+            left_out[path] = reason
+        elif path.endswith("/"):
+            left_out[path] = "it is a repository of its own"
+        elif filtered.get(path) in foreign:
+            left_out[path] = f"its changes need the filter {filtered[path]}, which sbx does not run"
+        elif not os.path.islink(actual) and not _is_readable(actual):
+            left_out[path] = "it cannot be read"
+    wanted = [path for path in wanted if path not in left_out]
+    trees.enter(indexed, dict.fromkeys(deleted))
+    enter_files(indexed, wanted, [path for path in wanted if filtered.get(path) == "lfs"])
+    return Capture(staged, indexed.line("write-tree", "--missing-ok"), left_out)
+
+
+def _why_left_out(project: str, secret_filter: SecretFilter, path: str, tracked: bool) -> str | None:
+    is_secret = not tracked and secret_filter.secret_unless_tracked(path)
+    content = nofollow.read(f"{project}/{path}") if is_secret else None
+    is_secret &= not plainly_public(os.path.basename(path), content)
+    match treatment(Facts(hidden=secret_filter.hidden_by_glob(path), secret=is_secret, tracked=tracked)):
+        case Treatment.HIDDEN:
+            return "it is hidden, so only what is committed of it is there" if tracked else "it is hidden"
+        case Treatment.SECRET:
+            return "it is named like a secret"
+    return None
+
+
+def _is_readable(path: str) -> bool:
+    return (os.path.isfile(path) or os.path.isdir(path)) and os.access(path, os.R_OK)
+
+
+def _copy_index(git_dir: str, indexed: Git) -> None:
+    """The index has each file's size and times, so unchanged files need not be read."""
+    for name in os.listdir(git_dir):
+        if name == "index" or name.startswith("sharedindex."):
+            target = indexed.env["GIT_INDEX_FILE"] if name == "index" else f"{indexed.git_dir}/{name}"
+            with nofollow.opened(f"{git_dir}/{name}") as source:
+                with open(target, "wb") as copy:
+                    shutil.copyfileobj(source, copy)
+                found = os.fstat(source.fileno())
+                os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
 
 
 class Commit(NamedTuple):
@@ -203,6 +315,6 @@ def mounted(sandbox: SandboxRecord, settings: FileSettings, touched: Sequence[st
                 continue
             source = stack.enter_context(trees.open_repository(sandbox, record))
             own = {inside for path in touched if (inside := nofollow.below(f"/{path}", f"/{record.path}"))}
-            found = capture(source.real, source.scratch, exclusion_rule(sandbox, settings, source), own)
+            found = capture(sandbox, settings, source, own)
             works.append(Work(source, source.head, found.files, {}, []))
         yield works

@@ -32,16 +32,17 @@ from sbx.workspace import git, own_files, scan
 from sbx.workspace.journal import AS_COMMITTED, MADE, REPAIR, Journal, Kind, Recorder, Running, Turn
 from sbx.workspace.own_files import OwnFiles
 
-# Keeping the reflog of a branch that sbx deletes, for its new name or for an undo.
-# Git has no command that writes a reflog, so this uses its files. With a reftable there are none.
-
 _MAX_SIZE = 64 << 20
 # With more deleted or new branches, none is taken for renamed.
 _MAX_RENAMED = 10
 
 
 class Reflogs:
-    """Make it before the refs are changed. `refs` has their old values and their new ones."""
+    """Keeps the reflog of a branch that sbx deletes, for its new name or for an undo.
+
+    Git has no command that writes a reflog, so this uses its files. With a reftable there are none. Make it
+    before the refs are changed. `refs` has their old values and their new ones.
+    """
 
     def __init__(self, repository: Repository, refs: Mapping[str, tuple[str, str]], recorder: Recorder):
         self._repository, self._recorder = repository, recorder
@@ -89,19 +90,21 @@ class Reflogs:
         return b"".join(line for line, ids in entries if ids <= present)
 
 
-# Moving a whole `.git`, or the folder that has it. Across file systems too, a kill never leaves half of one.
-# `aside` is a name in that folder that the caller may use.
-
 _HAS_WORKTREE = "it holds a linked worktree"
 
 
 def move_in(source: str, folder: str, aside: str) -> None:
+    """Move a whole `.git`. Across file systems too, a kill never leaves half of one.
+
+    `aside` is a name in the folder that this function may use.
+    """
     _remove(f"{folder}/{aside}")
     shutil.move(source, f"{folder}/{aside}")
     os.rename(f"{folder}/{aside}", f"{folder}/.git")
 
 
 def move_out(folder: str, target: str, aside: str) -> None:
+    """The reverse of `move_in`, and as safe."""
     try:
         os.rename(f"{folder}/.git", target)
     except OSError as error:
@@ -155,11 +158,12 @@ def point_anew(pointers: Mapping[str, str], old: str, new: str) -> None:
         git.Git("/dev/null").attempt("config", "-f", f"{git_dir}/config", "core.worktree", back)
 
 
-# Changing a folder where there are no leases, nameless files or atomic exchange: NFS, FAT, macOS.
-# The expected version is checked just before the rename. Only a write in that instant can be missed.
-
-
 class PlainFolder(Folder):
+    """A folder with no leases, nameless files or atomic exchange: NFS, FAT, macOS.
+
+    The expected version is checked just before the rename. Only a write in that instant can be missed.
+    """
+
     def examine(self, parent: int, name: str, path: str, found: os.stat_result, copying: bool) -> Item:
         if not stat.S_ISREG(found.st_mode):
             return super().examine(parent, name, path, found, copying)

@@ -1,4 +1,4 @@
-"""Pulling a clone's work into branches of the host's repository, and finding what is not pulled yet."""
+"""Bringing a clone's work to the host: into branches, and on request into the working files too."""
 
 import contextlib
 import itertools
@@ -10,6 +10,9 @@ import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import msgspec
+from msgspec.structs import replace
+
 from sbx.base import process
 from sbx.base.errors import ConfirmationNeededError, SbxError
 from sbx.base.text import counted, some
@@ -17,32 +20,26 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow
 from sbx.tree.versions import is_file, mode_of
 from sbx.workspace import git, guest_scripts, objects, trees
-from sbx.workspace.clone.seed import enter_files, filters, foreign_filters, is_plain
 from sbx.workspace.copying import Incoming, install
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
 from sbx.workspace.record import Workspace, branch_of, writable_folders
 from sbx.workspace.trees import Change, ConflictError, HostRepository, Version
-from sbx.workspace.work import Work
+from sbx.workspace.work import Work, enter_files, filters, foreign_filters, is_plain
 from sbx.workspace.writer import Writer
-
-# Signed copies of pulled commits, made by the user's own git with the user's own settings.
 
 _PERSON = re.compile(rb"(?m)^(author|committer) (.*?) ?<(.*)> ([0-9]+ [+-][0-9]{4})$")
 _HINT = "the work is pulled, unsigned; `git commit -S` must work in this repository"
 
 
-def signed_copy(source: HostRepository, tip: str, known: Sequence[str | None]) -> str:
-    """Of `tip` and its history since `known`. Authors and times stay, and the user is the committer."""
+def _signed_copy(source: HostRepository, tip: str, known: Sequence[str | None]) -> str:
+    """Of `tip` and its history since `known`, made by the user's own git with the user's own settings.
+
+    Authors and times stay, and the user is the committer.
+    """
     real, copies = source.real, source.record.signed
     kept = set(source.existing(copies.values()))
-    listed = real(
-        "rev-list",
-        "--reverse",
-        "--topo-order",
-        "--parents",
-        "--stdin",
-        input=git.revision_range([tip], known),
-    )
+    revisions = git.revision_range([tip], known)
+    listed = real("rev-list", "--reverse", "--topo-order", "--parents", "--stdin", input=revisions)
     env = os.environ | {"GIT_DIR": real.git_dir, "PATH": process.clean_path(writable_folders())}
     made: dict[str, str] = {}
     for commit, *parents in map(str.split, listed.decode().splitlines()):
@@ -62,7 +59,8 @@ def signed_copy(source: HostRepository, tip: str, known: Sequence[str | None]) -
     return made.get(tip, tip)
 
 
-class Branch(NamedTuple):
+class PulledBranch(msgspec.Struct):
+    repository: str
     name: str
     tip: str
     commits: int
@@ -98,8 +96,8 @@ def pull(
     scripts: GuestScripts,
     transfer_limit: TransferLimit,
     save: Callable[[], None],
-    sign: bool = False,
-) -> tuple[list[Branch], int]:
+    sign: bool,
+) -> tuple[list[PulledBranch], int]:
     """Returns the branches that hold the work, and how many LFS files came without their content.
 
     `save` stores the workspace's record.
@@ -111,14 +109,14 @@ def pull(
     tips = [each.tip for each in wanted]
     missing = fetch_large_files(source, tips, scripts, transfer_limit)
     _move_objects(source, tips)
-    placed: list[Branch] = []
+    placed: list[PulledBranch] = []
     for each in wanted:
         placed.append(_place(work, each, {done.name for done in placed}, save))
     for each in wanted if sign else ():
         own = {f"refs/heads/{name}" for name in source.record.pulled}
         known = [work.since, *(tip for name, tip in source.refs.items() if name not in own)]
-        if (tip := signed_copy(source, each.tip, known)) != each.tip:
-            copy = each._replace(name=f"{each.name}+signed", tip=tip)
+        if (tip := _signed_copy(source, each.tip, known)) != each.tip:
+            copy = replace(each, name=f"{each.name}+signed", tip=tip)
             placed.append(_place(work, copy, {done.name for done in placed}, save))
     return placed, missing
 
@@ -141,17 +139,17 @@ def as_commit(works: Sequence[Work], sandbox: SandboxRecord) -> str:
     return _commit(top, top.files, top.head, "\n".join([subject, "", *inner]).strip(), sandbox.created)
 
 
-def _chosen_paths(work: Work, branch: str) -> list[Branch]:
+def _chosen_paths(work: Work, branch: str) -> list[PulledBranch]:
     if not work.changes:
         return []
     base = trees.tree_of(work.scratch, work.since)
     changed = trees.changes(work.scratch, base, work.files)
     versions = {path: work.without_carried(path, changed[path]) for path in work.changes if path in changed}
     tip = _commit(work, trees.overlay(work.scratch, base, versions), work.since, f"Chosen files of {branch}")
-    return [Branch(f"{branch}+paths", tip, 1)]
+    return [PulledBranch(work.source.record.path, f"{branch}+paths", tip, 1)]
 
 
-def _whole(work: Work, branch: str) -> list[Branch]:
+def _whole(work: Work, branch: str) -> list[PulledBranch]:
     source, tip = work.source, work.head
     if work.uncommitted and work.expected and work.own_files == work.files:
         tip = work.expected
@@ -162,12 +160,12 @@ def _whole(work: Work, branch: str) -> list[Branch]:
     theirs = [*(at for name, at in source.refs.items() if name not in ours), work.merge_base(work.head)]
     wanted = []
     if tip and (work.uncommitted or work.commits([tip], [work.since])):
-        wanted.append(
-            Branch(branch, tip, len(work.commits([work.head], [work.since])), len(work.uncommitted))
-        )
+        count = len(work.commits([work.head], [work.since]))
+        wanted.append(PulledBranch(source.record.path, branch, tip, count, len(work.uncommitted)))
     for name, other in work.others.items():
         if count := len(work.commits([other], [*theirs, tip])):
-            wanted.append(Branch(f"{branch}+{re.sub(r'[^A-Za-z0-9_-]+', '-', name)[:80]}", other, count))
+            suffix = re.sub(r"[^A-Za-z0-9_-]+", "-", name)[:80]
+            wanted.append(PulledBranch(source.record.path, f"{branch}+{suffix}", other, count))
     return wanted
 
 
@@ -201,7 +199,7 @@ def fetch_large_files(
     return len(wanted)
 
 
-def _place(work: Work, branch: Branch, taken: set[str], save: Callable[[], None]) -> Branch:
+def _place(work: Work, branch: PulledBranch, taken: set[str], save: Callable[[], None]) -> PulledBranch:
     """Create or move a branch.
 
     If that would lose the user's commits or move a checked-out branch, use another name.
@@ -216,7 +214,7 @@ def _place(work: Work, branch: Branch, taken: set[str], save: Callable[[], None]
         if name in taken or any(each.startswith(f"{ref}/") for each in source.refs):
             continue
         if old and source.record.pulled.get(name) == branch.tip and work.scratch.is_ancestor(branch.tip, old):
-            return branch._replace(name=name)
+            return replace(branch, name=name)
         follows = old is None or work.scratch.is_ancestor(old, branch.tip)
         if old != branch.tip:
             if f"branch {ref}" in listed or not (follows or source.record.pulled.get(name) == old):
@@ -225,12 +223,9 @@ def _place(work: Work, branch: Branch, taken: set[str], save: Callable[[], None]
             save()
             real("update-ref", "--no-deref", "--create-reflog", "-m", "sbx pull", ref, branch.tip, old or "")
         source.record.pulled[name] = branch.tip
-        return branch._replace(name=name, replaced=None if follows else old)
+        return replace(branch, name=name, replaced=None if follows else old)
     raise AssertionError
 
-
-# Merging a clone's work into the host's working files. If any file conflicts, none is changed.
-# The host's index and HEAD are left alone, and no link is followed.
 
 _Stamp = tuple[int, int] | None
 
@@ -243,22 +238,18 @@ class Edits(NamedTuple):
     stamps: dict[str, _Stamp]
 
 
-class Applied(NamedTuple):
-    changed: list[str]
-    conflicts: list[str]
-
-
 def apply(
     works: Sequence[Work],
     transfer_limit: TransferLimit,
     writer: Writer,
-    rollbacks: int = 0,
-    may_undo: bool | list[str] = False,
-) -> Applied:
-    """`rollbacks` is how many the sandbox has had.
+    rollbacks: int,
+    may_undo: bool | list[str],
+) -> tuple[list[str], list[str]]:
+    """Merge the work into the host's files. Returns those that changed, and those that conflict.
 
-    After a new one, its files may lack what was applied earlier. Taking that back needs `may_undo`, which is
-    True or lists the files.
+    If any conflicts, none is changed. The host's index and HEAD are left alone, and no link is followed.
+    `rollbacks` is how many the sandbox has had. After a new one, its files may lack what was applied earlier.
+    Taking that back needs `may_undo`, which is True or lists the files.
     """
     git_dirs = [each.source.common_dir for each in works]
     planned = [_plan(work, git_dirs) for work in works]
@@ -281,11 +272,11 @@ def apply(
         top = source.real.work_tree
         edits.conflicts.extend(path for path, was in edits.stamps.items() if _stamp(f"{top}/{path}") != was)
     if conflicts := [each.work.source.inside(path) for each in planned for path in each.conflicts]:
-        return Applied([], sorted(set(conflicts)))
+        return [], sorted(set(conflicts))
     _write(writer, list(zip(planned, staged, strict=True)), expected)
     for edits in planned:
         _remember(edits.work, rollbacks)
-    return Applied([each.work.source.inside(path) for each in planned for path in sorted(each.versions)], [])
+    return [each.work.source.inside(path) for each in planned for path in sorted(each.versions)], []
 
 
 def _applied_earlier(edits: Edits) -> list[str]:
@@ -415,7 +406,7 @@ def _stage(edits: Edits, transfer_limit: TransferLimit) -> str:
     sizes = work.scratch("cat-file", "--batch-check=%(objectsize)", input=blobs).split()
     transfer_limit.spend(sum(max(int(size), 4096) for size in sizes if size.isdigit()))
     indexed = trees.with_index(work.scratch, work.source.real.work_tree)
-    written = _kept(edits.versions)
+    written = {path: version for path, version in edits.versions.items() if version}
     trees.enter(indexed, written)
     indexed("checkout-index", "--all", f"--prefix={folder}/")
     for path, name in filters(indexed, written).items():
@@ -438,7 +429,3 @@ def _write(writer: Writer, staged: Sequence[tuple[Edits, str]], expected: Mappin
             mode |= mode >> 2 & 0o111 if version and version.mode == git.EXECUTABLE else 0
             files[inside] = Incoming(f"{folder}/{path}" if version else None, before, mode)
     install(writer, files)
-
-
-def _kept(versions: Mapping[str, Version | None]) -> dict[str, Version]:
-    return {path: version for path, version in versions.items() if version}

@@ -5,8 +5,8 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import BinaryIO, Literal, NamedTuple, cast, get_args
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import BinaryIO, Literal, cast, get_args
 
 from msgspec.structs import replace
 
@@ -16,142 +16,20 @@ from sbx.config.settings import FileSettings
 from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow
 from sbx.tree.git_values import operation_in
-from sbx.workspace import discovery, git, guest_scripts, identity, objects, trees
-from sbx.workspace.git import Git
+from sbx.workspace import git, guest_scripts, identity, objects, trees
+from sbx.workspace.clone import no_repository
 from sbx.workspace.guest_scripts import GuestScripts, bad_reply
 from sbx.workspace.record import Workspace, branch_of
-from sbx.workspace.secret_files import SecretFilter, plainly_public
-from sbx.workspace.treatment import Facts, Treatment, treatment
-from sbx.workspace.trees import HostRepository, Version
-
-# The files of a work tree on the host, uncommitted ones included, as git trees in a scratch repository.
-
-
-class Capture(NamedTuple):
-    staged: str
-    files: str
-    # Why each of these paths is not in `files` as it is on disk.
-    left_out: dict[str, str]
-
-
-def is_plain(path: str) -> bool:
-    """Whether a path from an index or a tree names a working file."""
-    return not {"", ".", "..", ".git"} & set(path.lower().split("/"))
-
-
-def filters(indexed: Git, paths: Iterable[str]) -> dict[str, str]:
-    """The filter that .gitattributes names for each path that has one."""
-    fields = git.split(indexed("check-attr", "-z", "--stdin", "filter", input=git.joined(paths)))
-    named = zip(fields[::3], fields[2::3], strict=True)
-    return {path: name for path, name in named if name not in ("unspecified", "unset", "set")}
-
-
-def foreign_filters(real: Git) -> set[str]:
-    """The filters that are set up here, and that sbx will not run."""
-    keys = (key for key, _ in real.settings() if key.startswith("filter.") and not key.endswith(".required"))
-    return {key.removeprefix("filter.").rpartition(".")[0] for key in keys} - {"lfs"}
-
-
-def enter_files(indexed: Git, paths: Collection[str], large: Collection[str]) -> None:
-    """Put working files in the index. The `large` ones go in as LFS pointers."""
-    pointers: dict[str, Version | None] = {}
-    for path in large:
-        actual = f"{indexed.work_tree}/{path}"
-        with contextlib.suppress(OSError):
-            blob = trees.add_blob(indexed, objects.lfs_clean(indexed.git_dir, actual))
-            pointers[path] = Version(trees.FILES[bool(os.lstat(actual).st_mode & 0o100)], blob)
-    trees.enter(indexed, pointers)
-    rest = git.joined(sorted(path for path in paths if path not in pointers))
-    indexed("update-index", "-z", "--add", "--remove", "--replace", "--stdin", input=rest)
-
-
-def capture(
-    real: Git, scratch: Git, excluded: Callable[[str, bool], str | None], touched: Collection[str] = ()
-) -> Capture:
-    """`excluded` says why a path is left out. The `touched` paths are hashed whatever the index says."""
-    assert real.work_tree
-    indexed = trees.with_index(scratch, real.work_tree)
-    _copy_index(real.git_dir, indexed)
-    # Keep the last stage of each conflict, so that a tree can be written. The working file is added later.
-    unmerged = git.parse_index(indexed("ls-files", "-z", "--unmerged"))
-    reentered: dict[str, Version | None] = {each.path: Version(each.mode, each.blob) for each in unmerged}
-    if touched:
-        reentered |= {
-            each.path: Version(each.mode, each.blob) for each in indexed.index() if each.path in touched
-        }
-    trees.enter(indexed, dict.fromkeys(reentered))
-    trees.enter(indexed, reentered)
-    staged = indexed.line("write-tree", "--missing-ok")
-
-    fields = git.split(indexed("diff-files", "-z", "--no-renames", "--ignore-submodules=dirty"))
-    changed = dict(zip(fields[1::2], fields[::2], strict=True))
-    deleted = {path for path, about in changed.items() if about.endswith("D")}
-    untracked = git.split(real("ls-files", "-z", "--others", "--exclude-standard"))
-    wanted = [path for path in (*changed, *untracked) if path not in deleted and is_plain(path.rstrip("/"))]
-    filtered = filters(indexed, wanted)
-    foreign = foreign_filters(real) if filtered else set()
-    left_out = {}
-    for path in wanted:
-        actual = f"{real.work_tree}/{path}"
-        if reason := excluded(path, path in changed):
-            left_out[path] = reason
-        elif path.endswith("/"):
-            left_out[path] = "it is a repository of its own"
-        elif filtered.get(path) in foreign:
-            left_out[path] = f"its changes need the filter {filtered[path]}, which sbx does not run"
-        elif not os.path.islink(actual) and not _is_readable(actual):
-            left_out[path] = "it cannot be read"
-    wanted = [path for path in wanted if path not in left_out]
-    trees.enter(indexed, dict.fromkeys(deleted))
-    enter_files(indexed, wanted, [path for path in wanted if filtered.get(path) == "lfs"])
-    return Capture(staged, indexed.line("write-tree", "--missing-ok"), left_out)
-
-
-def _is_readable(path: str) -> bool:
-    return (os.path.isfile(path) or os.path.isdir(path)) and os.access(path, os.R_OK)
-
-
-def _copy_index(git_dir: str, indexed: Git) -> None:
-    """The index has each file's size and times, so unchanged files need not be read."""
-    for name in os.listdir(git_dir):
-        if name == "index" or name.startswith("sharedindex."):
-            target = indexed.env["GIT_INDEX_FILE"] if name == "index" else f"{indexed.git_dir}/{name}"
-            with nofollow.opened(f"{git_dir}/{name}") as source:
-                with open(target, "wb") as copy:
-                    shutil.copyfileobj(source, copy)
-                found = os.fstat(source.fileno())
-                os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
-
+from sbx.workspace.trees import HostRepository
+from sbx.workspace.work import capture, filters, foreign_filters
 
 # The paths that were not copied, by reason.
 Omissions = dict[str, list[str]]
 Outcome = Literal["fetched", "current", "merged", "busy", "conflict"]
 
 
-def exclusion_rule(
-    sandbox: SandboxRecord, settings: FileSettings, source: HostRepository
-) -> Callable[[str, bool], str | None]:
-    secret_filter = SecretFilter(sandbox.project, sandbox.hide, settings.show)
-
-    def reason(path: str, tracked: bool) -> str | None:
-        inside = source.inside(path)
-        is_secret = not tracked and secret_filter.secret_unless_tracked(inside)
-        content = nofollow.read(f"{sandbox.project}/{inside}") if is_secret else None
-        is_secret &= not plainly_public(os.path.basename(path), content)
-        match treatment(
-            Facts(hidden=secret_filter.hidden_by_glob(inside), secret=is_secret, tracked=tracked)
-        ):
-            case Treatment.HIDDEN:
-                return "it is hidden, so only what is committed of it is there" if tracked else "it is hidden"
-            case Treatment.SECRET:
-                return "it is named like a secret"
-        return None
-
-    return reason
-
-
 def create(
-    sandbox: SandboxRecord, settings: FileSettings, scripts: GuestScripts, keep_ignored: bool = False
+    sandbox: SandboxRecord, settings: FileSettings, scripts: GuestScripts, keep_ignored: bool
 ) -> Omissions:
     """Does nothing if the clone is complete. One that was cut short is made again."""
     omissions: Omissions = {}
@@ -159,7 +37,7 @@ def create(
         if record.branch:
             return omissions
         if not record.repositories:
-            raise discovery.no_repository(sandbox)
+            raise no_repository(sandbox)
         if keep_ignored:
             scripts.call("clear_sources", scripts.guest_path(""))
         elif kept := scripts.call("clear", scripts.guest_path(""), "" if record.pristine else "keep").strip():
@@ -182,7 +60,7 @@ def _seed(
     scripts: GuestScripts,
 ) -> Iterator[tuple[str, str]]:
     real, scratch, branch = source.real, source.scratch, branch_of(sandbox)
-    found = capture(real, scratch, exclusion_rule(sandbox, settings, source))
+    found = capture(sandbox, settings, source)
     yield from ((reason, source.inside(path)) for path, reason in found.left_out.items())
     sent = trees.commit(scratch, found.files, source.head, "What the sandbox started with")
     source.keep(sent)
@@ -301,24 +179,8 @@ def git_archive(
         yield write
 
 
-class Synced(NamedTuple):
-    path: str
-    # The host's branch, or HEAD.
-    label: str
-    outcome: Outcome
-
-
-def sync(sandbox: SandboxRecord, scripts: GuestScripts, merge: bool) -> list[Synced]:
-    """Submodules go first, so that each is where its parent's new commits expect it."""
-    results = []
-    with Workspace.editing(sandbox) as record:
-        for repository in reversed(record.repositories):
-            with trees.open_repository(sandbox, repository) as source:
-                results.append(_sync(source, scripts, merge))
-    return results
-
-
-def _sync(source: HostRepository, scripts: GuestScripts, merge: bool) -> Synced:
+def push(source: HostRepository, scripts: GuestScripts, merge: bool) -> tuple[str, Outcome]:
+    """Send the host's new commits. Returns the host's branch, or HEAD, and how merging it went."""
     place = scripts.guest_path(source.record.path)
     tips = re.findall(r"(?m)^[0-9a-f]{40,64}$", scripts.call("tips", place).decode(errors="replace"))
     known = source.existing(tips)
@@ -331,7 +193,7 @@ def _sync(source: HostRepository, scripts: GuestScripts, merge: bool) -> Synced:
         said = scripts.send("sync", place, source.head or "" if merge else "", label, write=write)
     if (outcome := said.decode(errors="replace").strip()) not in get_args(Outcome):
         raise bad_reply("an unknown answer")
-    return Synced(source.record.path, label, cast(Outcome, outcome))
+    return label, cast(Outcome, outcome)
 
 
 def check_out(source: HostRepository, scripts: GuestScripts, commit: str) -> None:
@@ -342,12 +204,6 @@ def check_out(source: HostRepository, scripts: GuestScripts, commit: str) -> Non
         scripts.send(
             "check_out", scripts.guest_path(source.record.path), source.record.sent, commit, write=write
         )
-
-
-def new_submodules(sandbox: SandboxRecord) -> list[str]:
-    """Those that were checked out on the host after the clone was made."""
-    known = {each.path for each in Workspace.of(sandbox).repositories}
-    return [each.path for each in discovery.discover(sandbox).repositories if each.path not in known]
 
 
 def inherit(parent: SandboxRecord, child: SandboxRecord) -> None:

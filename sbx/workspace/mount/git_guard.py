@@ -22,8 +22,6 @@ from sbx.workspace.mount.share import PathMasks
 from sbx.workspace.quarantine import Suspect
 from sbx.workspace.record import GuardState
 
-# Which paths of a repository a guest must not write.
-
 _FILES = (
     "hooks",
     "config",
@@ -36,6 +34,8 @@ _FILES = (
 
 
 class Protection(NamedTuple):
+    """The paths of a repository that a guest must not write."""
+
     read_only: set[str]
     # Paths that cannot be renamed or removed, though their content may change.
     pinned: set[str]
@@ -85,7 +85,7 @@ def named_by_settings(work_tree: str, git_dir: str) -> Iterator[str]:
 
 
 # Seconds to wait for the event of any write that raced with a replacement.
-_SETTLE_TIME = 0.25
+_RACE_TIME = 0.25
 _GITLINK = re.compile(rb"(?:^|(?<=\0))160000 \w+ \d\t([^\0]*)")
 
 
@@ -106,7 +106,7 @@ class GitGuard:
         self.places: set[str] = set(own)
         self.folders: set[str] = set()
         self.read_only: set[str] = set()
-        self.unsettled = False
+        self.undecided = False
         self._absent: dict[str, str] = {}
         self._versions: dict[str, object] = {}
         self._lock = threading.Lock()
@@ -152,7 +152,7 @@ class GitGuard:
 
     def audit(self, *, trusting: bool = False, at_rest: bool = False) -> None:
         """Quarantine new hooks and settings. With `trusting`, accept them all as the user's instead."""
-        self.unsettled = False
+        self.undecided = False
         self.places = {place for place in self.places if os.path.isdir(place)}
         waiting, seen, folders = list(self.places), set(), set()
         for place in waiting:
@@ -186,7 +186,7 @@ class GitGuard:
                 path for path in self._maybe_guest_written if not os.path.lexists(path)
             }
         settings = [f"{git.common_dir(git_dir)}/config" for git_dir in self._own.values()]
-        if not self.unsettled and [path for path in settings if self._changed(path)] and not trusting:
+        if not self.undecided and [path for path in settings if self._changed(path)] and not trusting:
             self.protect(guest_ran=True)
 
     def _root_of(self, path: str) -> str | None:
@@ -221,7 +221,7 @@ class GitGuard:
                 continue
             verdict = trusting or self._is_the_users(path)
             if verdict is None:
-                self.unsettled = True
+                self.undecided = True
             elif verdict:
                 known.update(fingerprint for each in new for fingerprint in (each.fingerprint, each.subject))
             # A new remote does nothing until the user names it, but a changed one receives their next push.
@@ -243,7 +243,7 @@ class GitGuard:
             if path in self._maybe_guest_written or path not in self._replaced_by_host:
                 return False
             when, content = self._replaced_by_host[path]
-            if time.monotonic() < when + _SETTLE_TIME:
+            if time.monotonic() < when + _RACE_TIME:
                 return None
             del self._replaced_by_host[path]
             return content is not None and content == nofollow.read(path)
@@ -251,7 +251,7 @@ class GitGuard:
     def _quarantine(self, top: str, suspects: list[Suspect]) -> None:
         path, parts = suspects[0].path, sorted({each.part for each in suspects})
         what = {"": "was moved aside", "line": "had lines taken out"}.get(parts[0])
-        what = what or f"had {', '.join(parts[:8])}{' and more' * (len(parts) > 8)} taken out"
+        what = what or f"had {', '.join(parts[:8])}{' and more' if len(parts) > 8 else ''} taken out"
         try:
             self._report(path, f"{what}; the original is {quarantine.move_aside(top, suspects)}")
         except FileNotFoundError:

@@ -39,10 +39,6 @@ from sbx.workspace.scan import Inotify
 from sbx.workspace.secret_files import SecretFilter, named_like_a_secret, plainly_public
 from sbx.workspace.treatment import Facts, treatment
 
-# Edits in the shared folders, gathered for the guest.
-# The guest triggers its file watchers by setting a file's time to its current value. The host sees that as
-# another edit, so each file's last reported state is kept to break the loop.
-
 # A file is reported after this many seconds without a change, so that it is not half written.
 QUIET = 0.05
 _MAX_PATHS = 10_000
@@ -57,6 +53,12 @@ class Batch(NamedTuple):
 
 
 class Changes:
+    """Edits in the shared folders, gathered for the guest.
+
+    The guest triggers its file watchers by setting a file's time to its current value. The host sees that as
+    another edit, so each file's last reported state is kept to break the loop.
+    """
+
     def __init__(self, roots: Collection[str]) -> None:
         self._roots = roots
         self._lock = threading.Lock()
@@ -85,11 +87,11 @@ class Changes:
     def take(self) -> Batch:
         with self._lock:
             stale, self._stale = self._stale, set()
-            settled = [path for path, when in self._edited.items() if when + QUIET <= time.monotonic()]
-            for path in settled:
+            quiet = [path for path, when in self._edited.items() if when + QUIET <= time.monotonic()]
+            for path in quiet:
                 del self._edited[path]
         edited = []
-        for path in settled:
+        for path in quiet:
             try:
                 found = os.lstat(path)
             except OSError:
@@ -105,18 +107,19 @@ class Changes:
         return Batch(ordered[:_MAX_STALE], edited)
 
 
-# Keeping secret files hidden in the share.
-# A guest must not be able to unhide one, and it can write git's index. So a file counts as tracked only if it
-# was tracked when the sandbox was made, or if the index has its exact content, which the guest then knows
-# already.
-
-
 def _is_blob(content: bytes, blob: str) -> bool:
     stored = b"blob %d\0%s" % (len(content), content)
     return hashlib.new("sha1" if len(blob) == 40 else "sha256", stored).hexdigest() == blob
 
 
 class Hider:
+    """Keeps secret files hidden in the share.
+
+    A guest must not be able to unhide one, and it can write git's index. So a file counts as tracked only if
+    it was tracked when the sandbox was made, or if the index has its exact content, which the guest then
+    knows already.
+    """
+
     def __init__(
         self, masks: PathMasks, roots: Sequence[str], secret_filter: SecretFilter, tracked: Collection[str]
     ) -> None:
@@ -306,7 +309,7 @@ class ShareGuard:
         try:
             if self._state.armed:
                 self.sweep(at_rest=True)
-                if self.git.unsettled:
+                if self.git.undecided:
                     time.sleep(0.3)
                     self._audit(at_rest=True)
                 for folder in self._state.mount_points:
@@ -471,7 +474,7 @@ class ShareGuard:
     def _catch_up(self) -> None:
         with self._working:
             with self._queueing:
-                if self._closing.is_set() or not (self._wanted.is_set() or self.git.unsettled):
+                if self._closing.is_set() or not (self._wanted.is_set() or self.git.undecided):
                     return
                 self._wanted.clear()
                 folders, self._new_folders = self._new_folders, set()
@@ -488,7 +491,7 @@ class ShareGuard:
         """Sleeps in proportion to its work, so that a large tree or a busy guest costs little CPU."""
         sweep_at = time.monotonic() + _SWEEP_EVERY
         while True:
-            self._wanted.wait(0.1 if self.git.unsettled else max(sweep_at - time.monotonic(), 0))
+            self._wanted.wait(0.1 if self.git.undecided else max(sweep_at - time.monotonic(), 0))
             if self._closing.is_set():
                 return
             began = time.monotonic()

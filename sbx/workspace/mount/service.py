@@ -42,7 +42,7 @@ class WorkspaceService(Service):
         self._guard: ShareGuard | None = None
         self._git = identity.GuestGit("", "")
         self._edited = asyncio.Event()
-        self._covered = asyncio.Event()
+        self._masked = asyncio.Event()
 
     async def check(self, at_rest: bool) -> None:
         if self._guard:
@@ -78,7 +78,7 @@ class WorkspaceService(Service):
             guard = self._guard = ShareGuard(sandbox, self.context.settings.files, self._server)
             guard.on_finding = lambda finding: loop.call_soon_threadsafe(self._found, finding)
             guard.on_changes = lambda: loop.call_soon_threadsafe(self._edited.set)
-            guard.on_masks = lambda: loop.call_soon_threadsafe(self._covered.set)
+            guard.on_masks = lambda: loop.call_soon_threadsafe(self._masked.set)
             guard.on_failure = lambda: loop.call_soon_threadsafe(self._failed)
             guard.start(adopting)
             if guard.short_of_watches:
@@ -118,7 +118,7 @@ class WorkspaceService(Service):
         self.context.audit.record("disarmed", path=finding.path, what=finding.what)
 
     async def bind(self) -> None:
-        self._covered.clear()
+        self._masked.clear()
         await self._mount()
 
     async def _mount(self) -> None:
@@ -142,7 +142,7 @@ class WorkspaceService(Service):
     async def opened(self) -> None:
         if self._guard and self._server:
             self.context.spawn(self._forward(self._guard))
-            self.context.spawn(self._follow_covers())
+            self.context.spawn(self._follow_masks())
             self.context.spawn(self._limit_file_handles(self._server))
 
     def _in_guest(self, path: str) -> list[str]:
@@ -165,10 +165,10 @@ class WorkspaceService(Service):
             # Most edits are the guest's own, so limit the time that it spends on being told of them.
             await asyncio.sleep(min(max(4 * (time.monotonic() - began), _PAUSE), _MAX_PAUSE))
 
-    async def _follow_covers(self) -> None:
+    async def _follow_masks(self) -> None:
         while True:
-            await self._covered.wait()
-            self._covered.clear()
+            await self._masked.wait()
+            self._masked.clear()
             self.context.emit("covers-changed")
             with _ignoring_guest_errors():
                 await self._mount()

@@ -28,16 +28,17 @@ from sbx.base.text import one_line
 from sbx.sandbox.record import Mount
 from sbx.tree.nofollow import below
 
-# A seccomp filter that keeps the file server from giving a host file a set-id bit.
-# The kernel ignores these bits for a new folder. The filter cannot see the mode that openat2 gives a new
-# file, but the kernel clears the bits at that file's first write.
-
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _REFUSE = 0x7FFF0000, 0x50000 | errno.EPERM
 
 
 def seccomp_filter() -> bytes:
-    """Each instruction is an operation, how far to jump if true and if false, and a value."""
+    """Keeps the file server from giving a host file a set-id bit.
+
+    The kernel ignores these bits for a new folder. The filter cannot see the mode that openat2 gives a new
+    file, but the kernel clears the bits at that file's first write. Each instruction is an operation, how far
+    to jump if true and if false, and a value.
+    """
     arch = native()
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, arch.seccomp), (_RETURN, 0, 0, _REFUSE), (_LOAD, 0, 0, 0)]
     for call, argument in arch.mode_arguments.items():
@@ -51,15 +52,16 @@ def seccomp_filter() -> bytes:
     return b"".join(struct.pack("HBBI", *each) for each in [*program, (_RETURN, 0, 0, _ALLOW)])
 
 
-# Hiding and write-protecting host paths in a running jail, in every shared folder that shows them.
-
 HINT = "guarding shared folders needs Linux 5.12; --clone shares none"
 
 _Command = tuple[str, int, str]
 
 
 class PathMasks:
-    """Without a file server no guest is running, and every method does nothing."""
+    """Hides and write-protects host paths in a running jail, in every shared folder that shows them.
+
+    Without a file server no guest is running, and every method does nothing.
+    """
 
     def __init__(self, server: Process | None, folders: Sequence[Mount]) -> None:
         self.live = server is not None

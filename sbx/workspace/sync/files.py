@@ -25,8 +25,6 @@ from sbx.workspace.sync.remote import RemoteReplica
 from sbx.workspace.treatment import Treatment
 from sbx.workspace.writer import Writer
 
-# Bare repositories among the working files. Git obeys the settings of any folder that looks like one.
-
 _HEAD = re.compile(rb"ref:|[0-9a-fA-F]{40}")
 
 
@@ -36,7 +34,10 @@ def makes_a_repository(item: Item) -> bool:
 
 
 class BareRepositories:
-    """Those of the user's, since the guest can make none. Its answers are good for one round."""
+    """Bare repositories among the working files. Git obeys the settings of any folder that looks like one.
+
+    They are all the user's, since the guest can make none. The answers are good for one round.
+    """
 
     def __init__(self, folder: Reader) -> None:
         self._folder = folder
@@ -53,10 +54,9 @@ class BareRepositories:
         return self._known[folder]
 
 
-# Keeping the losing version of a conflict. The copy is made on the host, and crosses like any new file.
-
-
 class ConflictCopies:
+    """Keeps the losing version of a conflict. The copy is made on the host, and crosses like any new file."""
+
     def __init__(self, folder: Reader, write: Callable[[Item, str], None]) -> None:
         """`write` takes an item, and the version that it replaces."""
         self._folder, self._write = folder, write
@@ -93,10 +93,9 @@ class ConflictCopies:
         return versions.conflict_name(item.path), ABSENT
 
 
-# What the guest gets of a file with a git filter: the form that the index has, such as ciphertext.
-
-
 class StoredForms:
+    """What the guest gets of a file with a git filter: the form that the index has, such as ciphertext."""
+
     def __init__(self, paths: ProjectPaths) -> None:
         self._paths = paths
         # By path, the index's entry and the version of its content.

@@ -47,8 +47,6 @@ from sbx.workspace.sync.remote import RemoteReplica
 from sbx.workspace.treatment import Treatment
 from sbx.workspace.writer import Writer
 
-# What a guest's repository gets of the host's settings. Only keys that are known to be harmless go.
-
 Settings = dict[str, list[str]]
 
 _ADDRESS = re.compile(r"(remote|submodule)\..+\.(push)?url")
@@ -60,6 +58,7 @@ _LOCAL = re.compile(
 
 
 def carried_settings(repository: ProjectRepository) -> Settings:
+    """What a guest's repository gets of the host's settings. Only keys that are known to be harmless go."""
     found: Settings = {}
     for key, value in repository.settings:
         if _ADDRESS.fullmatch(key):
@@ -97,8 +96,6 @@ def adopt_upstream(repository: ProjectRepository, branch: str, remote: str) -> N
         repository.values.git("config", "--local", "--", f"{section}.merge", branch)
         repository.values.git("config", "--local", "--", f"{section}.remote", remote)
 
-
-# What a guest reports about a repository, and what it stores for the host. Both are checked before use.
 
 _NAME = r"refs/(?!.*(?:\.\.|//|@\{))[^\x00-\x20\x7f~^:?*\[\\]{1,1000}"
 _MAX_REFS = 200_000
@@ -149,7 +146,10 @@ class GuestRepository(msgspec.Struct):
 
 
 def check(state: State, length: int) -> None:
-    """Its names and ids go into git's commands. `length` is that of an id."""
+    """Check what a guest reports or stores about a repository, before any use.
+
+    Its names and ids go into git's commands. `length` is that of an id.
+    """
     one_id = f"[0-9a-f]{{{length}}}"
     name, value = re.compile(f"HEAD|{_NAME}"), re.compile(f"{one_id}|ref: {_NAME}")
     entry = re.compile(f"|(?:100644|100755|120000|160000) {one_id}")
@@ -164,8 +164,6 @@ def check(state: State, length: int) -> None:
         raise WireError("its description of a repository cannot be read")
 
 
-# Carrying git's objects between the two sides, as packs, with the LFS files that they name.
-
 # With no more, each value is tried by itself after a failure, so that one bad branch holds up no other.
 _MAX_SINGLE = 20
 # Seconds until objects that git refused are asked for again.
@@ -177,6 +175,8 @@ _PASSING = ("in the sandbox, ", "on the host, ")
 
 
 class Objects:
+    """Carries git's objects between the two sides, as packs, with the LFS files that they name."""
+
     def __init__(self, guest: RemoteReplica, writer: Writer, spool: Path) -> None:
         self._guest, self._writer, self._spool = guest, writer, spool
         self._refused: dict[str, tuple[float, str]] = {}

@@ -1,7 +1,12 @@
-"""Merging one path three ways: the host's version, the guest's, and the last one that they agreed on.
+"""Merging three ways: the host's version, the guest's, and the last one that they agreed on.
 
-If both changed, the host's keeps the name and the guest's is kept beside it. A change wins over a deletion,
-and a folder over a file. No I/O.
+If both changed a path, the host's version keeps the name and the guest's is kept beside it. A change wins
+over a deletion, and a folder over a file.
+
+Refs, HEAD and staged entries are merged by value. No commit is ever dropped: where the host's value wins, the
+guest's goes to a conflict branch. A side's current branch changes only together with its index.
+
+Nothing here does I/O: the caller supplies the facts.
 """
 
 from collections.abc import Callable, Mapping
@@ -71,10 +76,6 @@ def merge(base: str, host: str, guest: str, doubted: bool, keeps_folder: bool) -
         return Outcome(True)
     return Outcome(not is_folder(guest), True)
 
-
-# Merging the refs, HEAD and staged entries of a repository three ways, by value. No I/O.
-# No commit is ever dropped by a merge: where the host's value wins, the guest's goes to a conflict branch. A
-# side's current branch changes only together with its index.
 
 _IN_WORKTREE = "another worktree in the sandbox has it checked out"
 

@@ -393,9 +393,6 @@ def included(sandbox: SandboxRecord, settings: FileSettings) -> ignoring.Rules:
     return ignoring.parse("\n".join(globs))
 
 
-# Whether a change would bring one of the host's own files into git's sight, or the guest's.
-
-
 def move_exposes(paths: ProjectPaths, old: str, new: str) -> bool:
     """Whether something of the host's own would come to be included, no longer hidden, or seen by git.
 

@@ -15,13 +15,15 @@ from sbx.tree.reading import identity_of
 from sbx.tree.repository import Repository
 from sbx.workspace import git, scan
 
-# The ignore rules of a repository's other branches and its stash.
-# A file that was made while one of them was checked out is the user's own, though no sync saw the rule.
-
 _MAX_BRANCHES = 20
 
 
 class OtherRules:
+    """The ignore rules of a repository's other branches and its stash.
+
+    A file that was made while one of them was checked out is the user's own, though no sync saw the rule.
+    """
+
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
         self._stamps: tuple[object, object] = (0, 0)
@@ -60,7 +62,6 @@ class OtherRules:
 
 
 # The working files that the host runs or obeys without being asked to.
-
 # Written as in a .gitignore, in lower case. Instructions such as CLAUDE.md run nothing, and are only flagged.
 _SETTINGS = ignoring.parse(
     "\n".join(

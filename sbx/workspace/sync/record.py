@@ -118,13 +118,15 @@ class SyncState(SandboxDocument, NamesDocument, kw_only=True):
         ]
 
 
-# The guest's changes that wait for `sbx approve`.
-# The host keeps each content, so that what is shown is what counts.
-
 _MAX_HELD, _MAX_SIZE = 200, 10 << 20
 
 
 class HeldChanges:
+    """The guest's changes that wait for `sbx approve`.
+
+    The host keeps each content, so that what is shown is what counts.
+    """
+
     def __init__(self, sandbox: SandboxRecord, earlier: list[HeldChange]) -> None:
         self._sandbox = sandbox
         self.changes = {each.path: each for each in earlier}
@@ -156,15 +158,17 @@ class HeldChanges:
                     file.unlink()
 
 
-# What was agreed since the guest last saved. Its crash must not bring back what the user has removed since.
-# The host writes these notes without flushing, so they count only until the host itself starts anew: after a
-# power cut, the guest's copy may be the only one.
-
 _FORMAT = 1
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
 
 
 class RecentAgreements:
+    """What was agreed since the guest last saved. Its crash must not bring back what the user has removed.
+
+    The host writes these notes without flushing, so they count only until the host itself restarts: after a
+    power cut, the guest's copy may be the only one.
+    """
+
     def __init__(self, folder: Path, after_crash: bool) -> None:
         self._older, self._newer = (folder / f"sync-recent-{each}.jsonl" for each in ("older", "newer"))
         self._stamp, self._unwritten = [_FORMAT, _BOOT.read_text()], list[tuple[str, str]]()

@@ -33,7 +33,7 @@ _QUIET, _MAX_PAUSE = 0.05, 0.4
 _IDLE_PERIOD = 5
 _MAX_BACKOFF = 60
 # The longest that a stop or a snapshot, and a command, waits. A guest must not hold either up for ever.
-_AT_REST, _SETTLING = 60, 600
+_AT_REST_TIMEOUT, _FLUSH_TIMEOUT = 60, 600
 # The guest may hash a large project before it answers.
 _SILENCE = struct.pack("ll", 600, 0)
 # The longest that a prompt waits for the last one's changes to cross.
@@ -116,7 +116,7 @@ class SyncService(Service):
         # Beside a run, its changes would pass for the command's.
         if self._active and not (cause == "exec" and self._running.sessions):
             self._set_running(self._running.sessions + ([session] if cause == "run" else []))
-            await asyncio.wait([self.context.spawn(work())], timeout=_KEY_DELAY if prompt else _SETTLING)
+            await asyncio.wait([self.context.spawn(work())], timeout=_KEY_DELAY if prompt else _FLUSH_TIMEOUT)
 
     async def _connect(self) -> "Session":
         from sbx.workspace.sync.remote import OtherProtocolError
@@ -177,8 +177,8 @@ class SyncService(Service):
             await self._disconnect()
             with contextlib.suppress(OSError), SyncState.editing(self.context.sandbox) as state:
                 state.problem, state.armed = why, True
-            # It must still start if the project has grown too large, or is not there, so that work can be
-            # had.
+            # It must still start if the project has grown too large, or is not there, so that its work can
+            # be copied out.
             strict &= not isinstance(error, WireError | ReplacedError)
             if strict and isinstance(error, SbxError):
                 raise
@@ -248,7 +248,9 @@ class SyncService(Service):
 
         if self._active:
             # A task of its own, so that a caller who is interrupted does not leave a round unguarded.
-            await asyncio.wait([self.context.spawn(work())], timeout=_AT_REST if at_rest else _SETTLING)
+            await asyncio.wait(
+                [self.context.spawn(work())], timeout=_AT_REST_TIMEOUT if at_rest else _FLUSH_TIMEOUT
+            )
 
     async def ask(self, question: "Callable[[Session], T]") -> T | None:
         """None while the project is not synced."""

@@ -35,8 +35,6 @@ from sbx.workspace.sync.repositories import Repositories
 from sbx.workspace.treatment import Treatment
 from sbx.workspace.writer import Writer
 
-# One round of a sync: folders that were moved, then the working files, then git.
-
 # Seconds between tries of what could not cross. The pause doubles while the same paths wait.
 _RETRY, _MAX_PAUSE = 1, 16
 # The guest's git does not see these unless it tracks them.
@@ -46,6 +44,8 @@ _MOVABLE = (Treatment.SHARED, *_UNSEEN)
 
 
 class Engine:
+    """Runs the rounds of a sync. Each has folders that were moved, then the working files, then git."""
+
     def __init__(
         self,
         files: FileSync,

@@ -218,8 +218,6 @@ def _unmade_moves(project: str, entries: Sequence[Entry]) -> set[int]:
     return unmade
 
 
-# The net changes of turns, as the summary, `diff --run` and `undo` show them.
-
 _MAX_LINE = 1 << 20
 
 
@@ -243,6 +241,8 @@ class ChangedRef(msgspec.Struct):
 
 
 class NetChanges(msgspec.Struct, kw_only=True):
+    """The net changes of turns, as the summary, `diff --run` and `undo` show them."""
+
     files: list[ChangedFile] = []
     moves: list[MovedFolder] = []
     refs: list[ChangedRef] = []

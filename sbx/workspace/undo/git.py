@@ -225,8 +225,6 @@ class _Undo:
         return repository.is_whole(ids, (), "--not", "--all")
 
 
-# Taking a turn's changes out of what the user has staged since, or their next commit would have them.
-
 _REMAINS = "what you staged may still hold the turn's change; `git diff --cached` shows it"
 
 
@@ -235,7 +233,10 @@ class _ConflictError(Exception):
 
 
 def take_back_staged(writer: Writer, contents: Contents, outcome: Outcome, delta: Delta) -> None:
-    """Call it after the turn's own staging is taken back, and before its files are."""
+    """Take a turn's changes out of what the user has staged since, or their next commit would have them.
+
+    Call it after the turn's own staging is taken back, and before its files are.
+    """
 
     @functools.cache
     def repository_of(folder: str) -> str:

@@ -29,10 +29,6 @@ from sbx.workspace.undo.files import FileUndo, Outcome
 from sbx.workspace.undo.inventory import Inventory, read_repository
 from sbx.workspace.writer import TAG, Writer, open_folder, open_repository, open_writer
 
-# Bringing back, from a checkpoint, the files of a `.git` that were deleted or damaged.
-# That only makes git work again. Refs and the index then go back by value, as in any other repository. Files
-# are put back in place, since moving a `.git` would lift the write protection that a running mount has on it.
-
 _OBJECT = re.compile(
     r"/objects/([0-9a-f]{2}/[0-9a-f]+|pack/\w+-[0-9a-f]+\.(pack|idx|promisor)|[0-9a-f/]+/[0-9a-f]{64})\Z"
 )
@@ -94,6 +90,12 @@ def _has_objects(project: str, place: str, saved: SavedRepository) -> bool:
 
 
 class Repair:
+    """Brings back, from a checkpoint, the files of a `.git` that were deleted or damaged.
+
+    That only makes git work again. Refs and the index then go back by value, as in any other repository.
+    Files are put back in place, since moving a `.git` would lift a running mount's write protection.
+    """
+
     def __init__(self, writer: Writer, contents: Contents, then: Checkpoint) -> None:
         self._writer, self._contents, self._then = writer, contents, then
         self._project = writer.folder.top
@@ -157,8 +159,6 @@ class Repair:
             except (HeldError, OSError) as error:
                 self.failed[path] = versions.held(error)[1:]
 
-
-# Comparing two checkpoints, so that undo can treat the difference as a turn.
 
 _SWITCH = re.compile(r"@\{(\d+)\} checkout: moving from (\S+) to (\S+)$", re.MULTILINE)
 
@@ -281,8 +281,8 @@ class History:
     def __init__(self, journal: Journal) -> None:
         self.journal, self._store, self._project = journal, journal.checkpoints, journal.project
         self.logs = {log.turn.number: log for log in journal.logs()}
-        self.headings = {each.number: each for each in self._store.headings()}
-        self.numbers = sorted({*self.logs, *self.headings})
+        self.infos = {each.number: each for each in self._store.infos()}
+        self.numbers = sorted({*self.logs, *self.infos})
         self.undone: set[int] = set()
         for number, log in self.logs.items():  # the newest first, since an undo can itself be undone
             if log.is_finished and number not in self.undone:
@@ -304,9 +304,7 @@ class History:
         return Contents(list(self.logs.values()), self._store, folder)
 
     def is_undo(self, number: int) -> bool:
-        return (
-            self.logs[number].turn.cause if number in self.logs else self.headings[number].before
-        ) == "undo"
+        return (self.logs[number].turn.cause if number in self.logs else self.infos[number].before) == "undo"
 
     def span(self, number: int) -> tuple[float, float]:
         """When a turn of the journal began, and when the next one did that was no undo."""
@@ -317,13 +315,13 @@ class History:
         """With `following`, its paths are those of today."""
         if number in self.logs:
             return Part(self._of_turns([number], following))
-        end = min((each for each in self.headings if each > number), default=None)
+        end = min((each for each in self.infos if each > number), default=None)
         between = [each for each in self.logs if number < each < (end or self.numbers[-1] + 1)]
         return self._of_checkpoint(number, end, self._of_turns(between, following=False))
 
     def since(self, number: int) -> list[Part]:
         """That one and all later ones. The newest part is first."""
-        first = min((each for each in self.headings if each >= number), default=None)
+        first = min((each for each in self.infos if each >= number), default=None)
         turns = [each for each in self.logs if number <= each < (first or self.numbers[-1] + 1)]
         if first is None:
             resumed = self._interrupted([each for each in self.numbers[:-1] if each >= number])
@@ -347,9 +345,7 @@ class History:
     def last_run(self) -> tuple[int | None, Part]:
         """All since it began, and the number of its checkpoint or its first turn."""
         began = self.journal.last_run()
-        taken = [
-            number for number, each in self.headings.items() if each.before == "run" and each.time >= began
-        ]
+        taken = [number for number, each in self.infos.items() if each.before == "run" and each.time >= began]
         if taken:
             return max(taken), self._of_checkpoint(max(taken), None, Delta())
         recent = {n: log for n, log in self.logs.items() if log.entries and log.entries[-1].time >= began}

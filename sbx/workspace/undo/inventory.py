@@ -203,11 +203,11 @@ class Inventory:
         return item.version
 
 
-# Getting ready to undo a run. A mount has no journal, so it needs a checkpoint.
-
-
 def before_run(sandbox: SandboxRecord, program: str = "", confirmed: bool = False) -> None:
-    """Raises ConfirmationNeededError if a mount gets no checkpoint, or one that lacks files git sees."""
+    """Get ready to undo a run. A mount has no journal, so it needs a checkpoint.
+
+    Raises ConfirmationNeededError if a mount gets no checkpoint, or one that lacks files git sees.
+    """
     if sandbox.host or not sandbox.is_live:
         return
     journal = Journal(sandbox.project)

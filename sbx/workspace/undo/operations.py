@@ -94,7 +94,7 @@ def list_all(name: str | None) -> list[TurnInfo]:
         for number in reversed(history.numbers):
             delta = history.one(number, following=False).delta
             # The checkpoints that format 1 took before an undo lead back to what that replaced.
-            if delta.is_empty() and not (number in history.headings and history.is_undo(number)):
+            if delta.is_empty() and not (number in history.infos and history.is_undo(number)):
                 continue
             files, undone = undo_delta.names(delta), number in history.undone
             if log := history.logs.get(number):
@@ -102,7 +102,7 @@ def list_all(name: str | None) -> list[TurnInfo]:
                 about = turn.time, turn.cause, turn.sandbox, turn.program, turn.prompt
                 found.append(TurnInfo(number, *about, files, undone, turn.undoes))
             else:
-                each = history.headings[number]
+                each = history.infos[number]
                 found.append(
                     TurnInfo(number, each.time, each.before, each.sandbox, each.program, 0, files, undone, [])
                 )
@@ -225,7 +225,7 @@ def undo(
     if outcome.failed:
         raise ConflictError(
             f"not restored: {some([f'{path} ({why})' for path, why in outcome.failed.items()])}",
-            "mend the cause, and run the same command again; --turn takes back an earlier turn",
+            "fix the cause, and run the same command again; --turn takes back an earlier turn",
             done,
         )
     return done

@@ -11,7 +11,6 @@ import pytest
 
 from sbx.base import paths
 from sbx.base.errors import ConfirmationNeededError
-from sbx.cli import terminal
 from sbx.lifecycle import operations as lifecycle
 from sbx.programs import operations as programs
 from sbx.sandbox import store
@@ -133,14 +132,11 @@ def test_a_run_without_a_checkpoint_needs_agreement(shop):
 
 
 def test_run_asks_unless_it_is_told_yes(shop, monkeypatch):
-    def start(name, command):
-        programs._request(shop.record, command, None)
-        return "started"
-
     shop.configure('[files]\ncheckpoint_size = "1M"')
     shop.do("head -c 2M /dev/urandom >big")
     monkeypatch.setattr(lifecycle, "ensure", lambda *_, **__: SimpleNamespace(id=shop.record.id, new=False))
-    monkeypatch.setattr(terminal, "start_detached", start)
+    monkeypatch.setattr(programs, "exec_program", lambda *_: "started")
+    monkeypatch.setattr(store, "require", lambda _: shop.record)
     assert "Run it anyway?" in cli("run", "-d", "--", "true", status=125).err
     assert cli("run", "-d", "--yes", "--", "true").out == "started\n"
 

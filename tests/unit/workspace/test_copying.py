@@ -11,10 +11,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sbx.base import paths
 from sbx.base.errors import SbxError
 from sbx.workspace import copying, writer
-from sbx.workspace.guest_scripts import TransferLimit
+from sbx.workspace.guest_scripts import GuestScripts, TransferLimit
 from tests.support.inline import cli
 from tests.support.workspace import files_in
 
@@ -201,12 +200,11 @@ def test_a_signal_at_any_step_leaves_no_folder_behind(tmp_path, program, steps):
     once = f'if [[ $* == *.sbx-* && ! -e $0.sent ]]; then : >$0.sent; {steps}; fi; exec $real "$@"'
     (tools / program).write_text(f"#!/bin/bash\nreal={shutil.which(program)}\n{once}")
     (tools / program).chmod(0o755)
-    script = "".join(
-        (paths.PACKAGE / f"workspace/scripts/{name}.sh").read_text() for name in ("common", "copy_in")
-    )
-    argv, env = (
-        ["bash", "-c", script, "-", target, "file", "file", "file"],
-        {"PATH": f"{tools}:/usr/bin:/bin"},
-    )
-    subprocess.run(argv, env=env, input=b"", start_new_session=True, capture_output=True)
+
+    def run(job, argv, stdin, stdout):
+        env = {"PATH": f"{tools}:/usr/bin:/bin"}
+        subprocess.run(argv, env=env, input=stdin, start_new_session=True, capture_output=True)
+        return 0, b"", b""
+
+    GuestScripts(run, "/").call("copy_in", str(target), "file", "file", "file")
     assert (tools / f"{program}.sent").exists() and list(target.iterdir()) == []

@@ -11,6 +11,7 @@ from sbx.base.errors import SbxError
 from sbx.lifecycle.reconcile import reconcile
 from sbx.sandbox import store
 from sbx.sandbox.step import Spec
+from sbx.workspace import boot_settings
 from sbx.workspace.mount.service import WorkspaceService
 from sbx.workspace.record import Workspace
 from tests.support.inline import cli
@@ -32,11 +33,10 @@ def host(file):
 
 
 def starts(sandbox):
-    """Whether the supervisor gets as far as the file server."""
+    """Whether the supervisor gets as far as the boot."""
     service = WorkspaceService(Mock(sandbox=store.by_id(sandbox.id)))
-    service._start_server = Mock(side_effect=InterruptedError)
     with pytest.MonkeyPatch.context() as patch, pytest.raises((InterruptedError, SbxError)) as stopped:
-        patch.setattr("sbx.workspace.mount.service.boot_settings", Mock())
+        patch.setattr(boot_settings, "decide", Mock(side_effect=InterruptedError))
         asyncio.run(service.prepare(adopting=False))
     assert stopped.type is InterruptedError or "sbx relocate shop" in stopped.value.hint
     return stopped.type is InterruptedError
