@@ -1,5 +1,6 @@
 """`profile`, `login` and `logout`: the agents that `sbx run` knows."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -71,8 +72,12 @@ def login(context: typer.Context, agent: Agent, name: Name = None) -> None:
     inside this project's sandbox. Arguments after -- go to the agent's sign-in.
     """
     if api.agents.is_login_shared(agent):
-        return run.sign_in_on_host(agent, context.meta["tail"])
-    return run.sign_in_to_sandbox(run.for_sign_in(name, Options(agent=agent)), context.meta["tail"])
+        run.sign_in_on_host(agent, context.meta["tail"])
+        return
+    options = run.ask_about_project(name, Options(agent=agent))
+    sandbox = run.with_workspace(partial(api.lifecycle.ensure, name, sign_in=True), options)
+    run.introduce(sandbox)
+    run.sign_in_to_sandbox(sandbox, context.meta["tail"])
 
 
 @app.command(epilog="Example: sbx logout codex")

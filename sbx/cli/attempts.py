@@ -122,7 +122,7 @@ def start(
     plan = Plan(task=task, agents=agents or [], count=count, arguments=context.meta["tail"], jobs=jobs)
     plan.check, plan.check_network, plan.protect = check, check_network, protect or []
     plan.timeout, plan.check_timeout = parse_duration(timeout), parse_duration(check_timeout)
-    trial = api.attempts.start(plan, run.with_offers(None, options, always_new=True))
+    trial = api.attempts.start(plan, run.ask_about_project(None, options, always_new=True))
     if not detach:
         return wait(trial.id, as_json)
     output.as_json(trial) if as_json else output.result(trial.id)
@@ -168,7 +168,7 @@ def wait(trial: Which = None, as_json: Json = False) -> int:
         number = good[0] if good else 1
         steps = f"`sbx try diff {number}`, then `sbx try accept {number}`"
         output.notice(
-            f"Next: {steps}." if good else "None succeeded. `sbx try show 1` has the first one's output."
+            f"Next: {steps}." if good else "No attempt succeeded. `sbx try show 1` shows the first."
         )
     return int(not good)
 
@@ -219,7 +219,7 @@ def _show_actions(actions: list[ActionInfo]) -> None:
         output.result(
             f"{each.digest[:12]}  {_STATES[each.state]}: {one_line(each.summary, len(each.summary))}"
         )
-        unknown = "It may have arrived, so sbx will not send it again. Look at the server."
+        unknown = "It may have arrived, so sbx will not send it again. Check on the server whether it did."
         if detail := unknown if each.state == "unknown" else each.detail:
             output.result(f"{'':14}{one_line(detail)}")
 

@@ -237,13 +237,15 @@ def split(
         case []:
             return name, None
         case [word]:
-            return (word, None) if word in api.listing.names() and not _holds(is_own, word) else (name, word)
+            return (
+                (word, None) if word in api.listing.names() and not _matches(is_own, word) else (name, word)
+            )
         case [sandbox, word]:
             return sandbox, word
     raise UsageError("too many arguments", "give at most two, with the sandbox's name first")
 
 
-def _holds(test: Callable[[str], object], word: str) -> bool:
+def _matches(test: Callable[[str], object], word: str) -> bool:
     try:
         return bool(test(word))
     except (NotFoundError, UsageError):

@@ -69,7 +69,7 @@ def verify(
     if unmet := [result.check for result in results if result.verdict != "pass"]:
         raise SbxError(
             f"{len(unmet)} of {len(results)} checks did not pass",
-            f"do not rely on these promises on this host; `sbx verify {' '.join(unmet)}` tries them again",
+            f"do not rely on that isolation on this host; `sbx verify {' '.join(unmet)}` repeats them",
         )
     output.notice(f"All {len(results)} checks passed.")
 

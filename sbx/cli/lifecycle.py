@@ -109,7 +109,7 @@ def _undo(name: str | None) -> None:
     output.result(restored := api.storage.restore(name))
     output.notice(
         f'"{restored}" is back, without its secrets, MCP servers, ports, allow rules and included globs. '
-        "`sbx trust` gives it those of sbx.toml, and `sbx run` its agent's key."
+        "`sbx trust` grants what sbx.toml asks for again, and `sbx run` grants the agent's key."
     )
 
 
@@ -342,6 +342,6 @@ def resume(
     if label is None:
         api.lifecycle.resume(name)
     elif effects := api.snapshots.restore(name, label):
-        output.notice("Going back did not undo what the sandbox had sent out since:")
+        output.notice("The sandbox sent these after the snapshot, and they are not undone:")
         for line in log.effect_lines(effects):
             output.notice(f"  {one_line(line)}")

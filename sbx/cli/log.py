@@ -226,7 +226,7 @@ def log(
         if as_json:
             output.as_json(lines)
         else:
-            output.result("\n".join(lines) or "It did nothing that sbx records.")
+            output.result("\n".join(lines) or "No activity was recorded.")
     elif trails:
         output.listing(
             api.audit.list_trails(), as_json, ("ID", "NAME", "STARTED", "REMOVED", "PROJECT"), _trail_row

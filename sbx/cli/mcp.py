@@ -431,9 +431,7 @@ def declassify(name: Name = None) -> None:
     """Let a sandbox that has read sensitive data send data out again. It may still hold that data."""
     servers, sandbox = api.mcp.declassify(name), api.listing.info(name).name
     if servers:
-        output.notice(
-            f'Sandbox "{sandbox}" may again send out, unasked, what it read from {", ".join(servers)}.'
-        )
+        output.notice(f'Sandbox "{sandbox}" no longer needs approval to send data from {", ".join(servers)}.')
     else:
         output.notice(f'Sandbox "{sandbox}" has read from no sensitive server.')
 

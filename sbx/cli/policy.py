@@ -40,7 +40,7 @@ Everywhere = Annotated[bool, typer.Option("--global", "-g", help="For every sand
 
 _STATUS = {"allow": 0, "deny": 3, "ask": 4}
 REQUEST_HEADINGS = ("ID", "SANDBOX", "STATE", "AGE", "COUNT", "REQUEST")
-NO_REQUESTS = "Nothing is waiting, and nothing was refused lately."
+NO_REQUESTS = "No request is waiting, and none was denied recently."
 
 
 def described(rule: Rule) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def with_options(command: Callable[..., Result], but: Collection[str] = ()) -> C
 def sign_in_on_host(agent: str, args: list[str]) -> None:
     with api.agents.log_in_on_host(agent) as sandbox:
         terminal.run(sandbox, api.agents.login_command(agent, args), terminal.on_terminal())
-    output.notice(f"{agent} is signed in, for all your sandboxes. They hold only a placeholder.")
+    output.notice(f"{agent} is signed in, for all your sandboxes. The token stays on the host.")
 
 
 def sign_in_to_sandbox(sandbox: Ready, args: list[str]) -> None:
@@ -88,32 +88,25 @@ def _choose(name: str | None, options: Options) -> tuple[str | None, Options]:
     if options.agent:
         name, agent = flags.split([options.agent], name, lambda word: word in api.agents.names())
         options = replace(options, agent=agent)
-    return name, with_offers(name, options)
+    return name, ask_about_project(name, options)
 
 
-def with_offers(name: str | None, options: Options, always_new: bool = False) -> Options:
+def ask_about_project(name: str | None, options: Options, always_new: bool = False) -> Options:
     """Offers to trust the project's sbx.toml, and to use its devcontainer."""
     if output.can_prompt() and api.project.awaiting_trust(name):
         project.offer_trust()
     if found := api.project.unused_devcontainer(name, options, always_new=always_new):
         if not output.can_prompt():
-            output.notice(f"The project has {one_line(found)}. --devcontainer runs programs in that.")
+            output.notice(f"The project has {one_line(found)}. Pass --devcontainer to use it.")
         elif output.agrees(f"Build {found} in the sandbox, and run programs in it?"):
             options = replace(options, devcontainer=True)
     return options
 
 
-def for_sign_in(name: str | None, options: Options) -> Ready:
-    make = partial(api.lifecycle.ensure, name, sign_in=True)
-    sandbox = _with_workspace(make, with_offers(name, options))
-    introduce(sandbox)
-    return sandbox
-
-
 def _make(make: Callable[..., Ready], options: Options) -> Ready:
     """An agent without a key is offered its own sign-in."""
     try:
-        return _with_workspace(make, options)
+        return with_workspace(make, options)
     except NoKeyError as error:
         if not output.can_prompt():
             raise
@@ -123,13 +116,13 @@ def _make(make: Callable[..., Ready], options: Options) -> Ready:
         agent = error.agent
     if agent and api.agents.is_login_shared(agent):
         sign_in_on_host(agent, [])
-        return _with_workspace(make, options)
-    sandbox = _with_workspace(partial(make, sign_in=True), options)
+        return with_workspace(make, options)
+    sandbox = with_workspace(partial(make, sign_in=True), options)
     sign_in_to_sandbox(sandbox, [])
     return sandbox
 
 
-def _with_workspace(make: Callable[[Options], Ready], options: Options) -> Ready:
+def with_workspace(make: Callable[[Options], Ready], options: Options) -> Ready:
     """If the project cannot be synced, the user says what to do instead."""
     try:
         return make(options)
@@ -151,7 +144,7 @@ def introduce(sandbox: Ready) -> None:
         for line in api.listing.overview(sandbox.id):
             output.notice(f"  {line}")
         ports = [str(port) for port in api.ports.asked_for(sandbox.id)] if output.can_prompt() else []
-        if ports and output.agrees(f"Publish port {', '.join(ports)} on this host's loopback?"):
+        if ports and output.agrees(f"Publish port {', '.join(ports)} on localhost?"):
             for port in ports:
                 try:
                     api.ports.publish(sandbox.id, [port])
@@ -162,7 +155,7 @@ def introduce(sandbox: Ready) -> None:
 @app.command(cls=WithPresets, epilog="Example: sbx create claude --clone --memory 8G")
 @with_options
 def create(*, name: Name = None, options: Options) -> None:
-    """Make the sandbox if need be, and leave it running with nothing attached."""
+    """Create the sandbox if it does not exist, and leave it running with nothing attached."""
     name, options = _choose(name, options)
     sandbox = _make(partial(api.lifecycle.ensure, name), options)
     introduce(sandbox)
@@ -196,7 +189,7 @@ def run(
     ] = False,
     yes: flags.Yes = False,
 ) -> int:
-    """Run an agent, or the command after `--`, in this project's sandbox, which is made if need be."""
+    """Run an agent, or the command after `--`, in this project's sandbox. The first run creates it."""
     args, limit = context.meta["tail"], flags.time_limit(timeout)
     name, options = _choose(name, options)
     with_agent = options.agent is not None or not args

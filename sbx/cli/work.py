@@ -81,7 +81,7 @@ def diff(
             output.notice("No changes.")
         show_flags(found.flags)
         if changed and found.id:
-            output.notice(f"To bring exactly this: sbx pull --expect {found.id}")
+            output.notice(f"To pull exactly these changes: sbx pull --expect {found.id}")
 
 
 def _show_run(name: str | None, turn: int | None, paths: list[str], stat: bool, as_json: bool) -> None:
@@ -115,7 +115,7 @@ def _show_summary(changes: "RepositoryChanges") -> None:
     if changes.uncommitted:
         output.result(f"Uncommitted: {some(changes.uncommitted, 10)}")
     if changes.unmerged_branches:
-        output.result(f"Not shown here, but `sbx pull` brings them too: {some(changes.unmerged_branches)}")
+        output.result(f"Other branches, which `sbx pull` also fetches: {some(changes.unmerged_branches)}")
     output.result("")
 
 
@@ -371,7 +371,7 @@ def _show(done: "Changes") -> None:
     if merged := [path for path in done.merged if path not in done.kept]:
         output.result(f"Merged with later edits: {some(merged, 20)}")
     if done.git:
-        output.result(f"Put back in git: {some([each.path for each in done.git], 10)}")
+        output.result(f"Restored in git: {some([each.path for each in done.git], 10)}")
     for path, why in list(done.kept.items())[:_MOST_KEPT]:
         how = "is taken back only in part" if path in done.merged else "stays as it is"
         output.warn(f"{one_line(path)} {how}: {one_line(why)}")
@@ -380,6 +380,6 @@ def _show(done: "Changes") -> None:
     if done.kept_as:
         output.notice(f"`sbx undo --turn {done.kept_as}` takes this back.")
     elif done.checkpoint:
-        output.notice(f"Nothing is left to take back of turn {done.checkpoint}.")
+        output.notice(f"Turn {done.checkpoint} has nothing left to undo.")
     else:
         output.notice("Nothing to undo.")

@@ -82,7 +82,7 @@ def put(key: str, words: list[str]) -> None:
         raise UsageError(error.message.partition(".toml:")[2].partition(": ")[2], error.hint) from None
     _rewrite(lambda text: _checked(with_value(text, names, value)))
     if names[0] in Defaults.__struct_fields__ and names[0] != "mcp" and store.sandboxes():
-        events.notice("This is for new sandboxes. Those that exist keep what they have.")
+        events.notice("This applies to new sandboxes. Existing ones do not change.")
 
 
 def unset(key: str) -> None:

@@ -238,7 +238,7 @@ class NetworkSettings(Section):
             # Anything that holds one of these would let a name lead to the host or to a metadata service.
             guarded = map(ip_address, ("0.0.0.0", "127.0.0.1", "169.254.169.254", "::1", "fe80::1"))
             usable = found and not (found.is_loopback or any(each in found for each in guarded))
-            message = f"{text!r} is not a range that a VPN takes made-up addresses from"
+            message = f"{text!r} cannot be a VPN's range of fake addresses"
             require(usable, ("fake_ip_ranges", at), message, 'write it like "198.18.0.0/15"')
 
 
