@@ -3,12 +3,7 @@
 import msgspec
 
 from sbx.base import events
-from sbx.base.errors import (
-    AlreadyExistsError,
-    NotFoundError,
-    SbxError,
-    UsageError,
-)
+from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
 from sbx.base.units import checked_name
 from sbx.sandbox import client, remotes, store
 from sbx.sandbox.remotes import LOCAL, Remotes
@@ -29,15 +24,9 @@ def names() -> list[str]:
 
 def list_all() -> list[ContextInfo]:
     stored, current = remotes.load(), remotes.current()
-    seen = {current, *stored.secrets, *(each.host for each in store.stubs())} - {
-        None,
-        *stored.contexts.values(),
-    }
-    places = [
-        (LOCAL, None),
-        *sorted(stored.contexts.items()),
-        *((None, each) for each in sorted(map(str, seen))),
-    ]
+    seen = {current, *stored.secrets, *(each.host for each in store.stubs())}
+    unnamed = sorted(each for each in seen if each and each not in stored.contexts.values())
+    places = [(LOCAL, None), *sorted(stored.contexts.items()), *((None, each) for each in unnamed)]
     return [
         ContextInfo(name, address, address == current, stored.secrets.get(address or "", []))
         for name, address in places

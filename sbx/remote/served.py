@@ -60,6 +60,8 @@ from sbx.workspace import clone
 from sbx.workspace.record import Workspace
 from sbx.workspace.undo import inventory
 
+_PIECE = 1 << 20
+
 
 class Description(msgspec.Struct, kw_only=True):
     id: str
@@ -290,9 +292,6 @@ def temporary_forks(
             share_memory=share_memory,
             owner=owner,
         )
-
-
-_PIECE = 1 << 20
 
 
 class _Session:

@@ -252,7 +252,10 @@ def accept(
     expect: str | None = None,
     force: bool = False,
 ) -> str:
-    """Put its commit on a new branch, whose name is returned, and end the other attempts. Nothing is sent."""
+    """Put its commit on a new branch, whose name is returned, and end the other attempts.
+
+    No action is sent. Repeating it changes nothing.
+    """
     from sbx.workspace.operations import checked_id
 
     found = record.find(trial)
@@ -261,12 +264,31 @@ def accept(
         raise SbxError(
             f"attempt {number} is {result.commit[:10]}, not {expect[:10]}", "`sbx try ls` lists them"
         )
-    if not (
-        force or found.accepted == number or (attempt.check == "passed" if found.check else result.files)
-    ):
+    is_good = attempt.check == "passed" if found.check else result.files
+    if not (force or found.accepted == number or is_good):
         why = "has not passed the check" if result.files else "changed nothing"
         raise SbxError(f"attempt {number} {why}", f"see `sbx try show {number}`, or pass --force")
-    return _place_result(found, attempt, branch)
+    with record.editing(found.id) as stored, results.opened(found) as source:
+        if stored.accepted not in (None, number):
+            raise SbxError(
+                f"attempt {stored.accepted} was accepted already",
+                "only one attempt of a trial can be accepted",
+            )
+        name = branch or stored.branch or f"sbx-try/{found.id}"
+        ref = f"refs/heads/{name}"
+        if name.startswith("-") or name == "HEAD" or source.real.maybe("check-ref-format", ref) is None:
+            raise UsageError(f"{name!r} is not a valid branch name", "write it like fix-dates")
+        if (tip := source.refs.get(ref)) is None:
+            if source.real.maybe("symbolic-ref", "-q", "HEAD") == ref:
+                raise AlreadyExistsError(f"{name} is checked out", "name another with --branch")
+            pull.add_branch(source, ref, result.commit, "sbx try accept")
+        elif tip != result.commit and name != stored.branch:
+            raise AlreadyExistsError(f"there is a branch {name} already", "name another with --branch")
+        if stored.accepted is None and (sandbox := store.lookup(attempt.sandbox_id or "")):
+            note(sandbox, "pull", branches=[name], applied=False, commit=result.commit)
+        stored.accepted, stored.branch = number, name
+    runner.cancel(found)
+    return name
 
 
 @forwarded("attempts.send", via="with_loans", cluster="send_actions")
@@ -305,33 +327,6 @@ def _remove(found: Trial) -> None:
         (found.folder / "trial.json").unlink(missing_ok=True)
     shutil.rmtree(found.folder, ignore_errors=True)
     removal.expire_trash()
-
-
-def _place_result(trial: Trial, attempt: Attempt, branch: str | None) -> str:
-    """Put its commit on a new branch, and end the other attempts. Repeating that changes nothing."""
-    assert attempt.result
-    commit = attempt.result.commit
-    with record.editing(trial.id) as stored, results.opened(trial) as source:
-        if stored.accepted not in (None, attempt.number):
-            raise SbxError(
-                f"attempt {stored.accepted} was accepted already",
-                "only one attempt of a trial can be accepted",
-            )
-        name = branch or stored.branch or f"sbx-try/{trial.id}"
-        ref = f"refs/heads/{name}"
-        if name.startswith("-") or name == "HEAD" or source.real.maybe("check-ref-format", ref) is None:
-            raise UsageError(f"{name!r} is not a valid branch name", "write it like fix-dates")
-        if (tip := source.refs.get(ref)) is None:
-            if source.real.maybe("symbolic-ref", "-q", "HEAD") == ref:
-                raise AlreadyExistsError(f"{name} is checked out", "name another with --branch")
-            pull.add_branch(source, ref, commit, "sbx try accept")
-        elif tip != commit and name != stored.branch:
-            raise AlreadyExistsError(f"there is a branch {name} already", "name another with --branch")
-        if stored.accepted is None and (sandbox := store.lookup(attempt.sandbox_id or "")):
-            note(sandbox, "pull", branches=[name], applied=False, commit=commit)
-        stored.accepted, stored.branch = attempt.number, name
-    runner.cancel(trial)
-    return name
 
 
 def _send_actions(attempt: Attempt, digests: list[str]) -> None:
