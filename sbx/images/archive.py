@@ -14,6 +14,7 @@ import tarfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, cast
 
 import msgspec
@@ -212,25 +213,14 @@ def reading(path: Path) -> Iterator[Reader]:
         yield Reader(path, stream)
 
 
-class _Body:
-    """A download, as the file that zstandard reads."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-
-    def read(self, _: int) -> bytes:
-        return next(self._chunks, b"")
-
-
 @contextlib.contextmanager
 def downloading(url: str) -> Iterator[Reader]:
     """The index comes first, so a wrong digest shows before the rest is fetched."""
-    with (
-        download.client() as http,
-        download.chunks(http, url, "check the URL and the network, and try again") as chunks,
-        zstandard.ZstdDecompressor().stream_reader(cast(IO[bytes], _Body(chunks))) as stream,
-    ):
-        yield Reader(download.without_password(url), stream)
+    hint = "check the URL and the network, and try again"
+    with download.client() as http, download.chunks(http, url, hint) as chunks:
+        body = SimpleNamespace(read=lambda _: next(chunks, b""))  # zstandard takes pieces of any size
+        with zstandard.ZstdDecompressor().stream_reader(cast(IO[bytes], body)) as stream:
+            yield Reader(download.without_password(url), stream)
 
 
 def install(reader: Reader, name: str, progress: Progress) -> Image:

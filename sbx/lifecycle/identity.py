@@ -15,6 +15,8 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Booted
 from sbx.vm.calls import stop_machine
 from sbx.vm.status import state_of
+from sbx.workspace import discovery, git, mounts, own_files
+from sbx.workspace.checkpoints import Store
 from sbx.workspace.record import Workspace
 from sbx.workspace.sync.record import SyncState
 
@@ -41,8 +43,6 @@ def relocate(sandbox: SandboxRecord, project: str) -> None:
 
 def _is_replaced(sandbox: SandboxRecord) -> bool:
     """Whether something other than a synced or mounted project is at its path."""
-    from sbx.workspace import discovery
-
     if sandbox.workspace == "mount":
         return discovery.is_mounted_replaced(sandbox)
     known, found = SyncState.of(sandbox).identity, discovery.identity_at(sandbox.project)
@@ -51,8 +51,6 @@ def _is_replaced(sandbox: SandboxRecord) -> bool:
 
 def _follow_with_sync(sandbox: SandboxRecord, project: str) -> None:
     """With another folder or repository, nothing counts as agreed. So neither side loses anything."""
-    from sbx.workspace import discovery, own_files
-
     found = discovery.identity_at(project)
     with SyncState.editing(sandbox) as state:
         if state.identity and not discovery.is_same(sandbox, state.identity, found):
@@ -61,7 +59,7 @@ def _follow_with_sync(sandbox: SandboxRecord, project: str) -> None:
             with Workspace.editing(sandbox) as workspace:
                 workspace.repositories, workspace.common_dir = fresh.repositories, fresh.common_dir
             events.notice(
-                "It is another copy of the project. Where the two differ, both versions will be kept."
+                "This is a different copy of the project. Where the two differ, both versions will be kept."
             )
         state.identity, state.problem = found, None
     if (old := own_files.place(sandbox.project)).exists() and not own_files.place(project).exists():
@@ -70,9 +68,6 @@ def _follow_with_sync(sandbox: SandboxRecord, project: str) -> None:
 
 def _move(sandbox: SandboxRecord, project: str) -> None:
     """The record changes last, so that an interrupted call can be repeated."""
-    from sbx.workspace import discovery
-    from sbx.workspace.checkpoints import Store
-
     old = sandbox.project
 
     def moved(path: str) -> str:
@@ -109,8 +104,6 @@ def _move(sandbox: SandboxRecord, project: str) -> None:
 
 
 def _check_move(sandbox: SandboxRecord, project: str) -> None:
-    from sbx.workspace import git, mounts
-
     if os.path.exists(sandbox.project) and not _is_replaced(sandbox):
         raise SbxError(
             f'{sandbox.project}, the project of "{sandbox.name}", is still there',

@@ -50,16 +50,15 @@ def options_from(values: dict[str, Any]) -> Options:
     from sbx.config.reader import BadValueError, convert
     from sbx.config.settings import Defaults
 
-    if unknown := values.keys() - set(Options.__struct_fields__):
-        raise UsageError(
-            f"there is no option {min(unknown)!r}", f"there are: {', '.join(Options.__struct_fields__)}"
-        )
+    known = Options.__struct_fields__
+    if unknown := values.keys() - set(known):
+        raise UsageError(f"there is no option {min(unknown)!r}", f"there are: {', '.join(known)}")
+    given = {key.rstrip("_"): value for key, value in values.items() if value is not None}
     try:
-        return convert(
-            {key.rstrip("_"): value for key, value in values.items() if value is not None}, Defaults
-        )
+        found = convert(given, Defaults)
     except BadValueError as error:
         raise UsageError(error.message, error.hint) from None
+    return Options(**{key: getattr(found, key) for key in known})  # without the keys that only files have
 
 
 @forwarded("lifecycle.ensure", via="ensure")

@@ -298,7 +298,7 @@ def _reserve(
 def _start(child: SandboxRecord) -> SbxError | None:
     if not host.has_memory_for(child.memory // 8):
         return SbxError(
-            f'"{child.name}" was made, but waits, since the host is short of memory',
+            f'"{child.name}" was made but not started, since the host is short of memory',
             f"sbx start {child.name}",
         )
     try:

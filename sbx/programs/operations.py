@@ -116,10 +116,8 @@ def list_all(name: str | None) -> list[SessionInfo]:
 @forwarded("programs.matching", via="waking")
 def matching(name: str | None, wanted: str | None) -> list[SessionInfo]:
     """Those whose id starts with `wanted`, or that are that agent or command."""
-    from sbx.vm.calls import user_programs
-
     sandbox = store.require(name)
-    found = user_programs(sandbox)
+    found = list_all(sandbox.id)
     if wanted is not None:
         found = [
             each

@@ -212,7 +212,7 @@ class SessionService(Service):
                 raise GuestLostError from None
             if isinstance(error, ProtocolError):
                 raise SbxError(
-                    "the guest sent nonsense for this command", "`sbx stop` gives it a fresh boot"
+                    "the guest sent invalid data for this command", "`sbx stop` gives it a fresh boot"
                 ) from None
             raise SbxError(
                 "another terminal has attached to this program", "`sbx attach` takes it back"

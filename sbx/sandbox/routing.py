@@ -73,7 +73,7 @@ def _routed(route: Route) -> Callable[[F], F]:
                     _handling.reset(token)
             if sys.platform != "linux" and not _handling.get():
                 raise SbxError(
-                    "sandboxes run on Linux, and this machine is none",
+                    "sandboxes run only on Linux",
                     "use a Linux machine or VM: sbx context use ssh://HOST",
                 )
             return function(*args, **options)

@@ -123,7 +123,7 @@ class ControlServer:
         try:
             request: wire.Request = wire.decode((await packets.read(reader.readexactly))[1], wire.Request)
         except (EOFError, ConnectionError, ProtocolError, SbxError):
-            raise UsageError("that is no request", "use the sbx command") from None
+            raise UsageError("that is not a valid request", "use the sbx command") from None
         if request.protocol != wire.PROTOCOL:
             # The machine keeps running. The caller starts a supervisor of its own version, which adopts it.
             self.close()

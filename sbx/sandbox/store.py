@@ -254,7 +254,7 @@ def lookup(name: str | None) -> SandboxRecord | None:
 def _refuse_if_damaged() -> None:
     """A damaged record may be the one that is meant, and a denial stored elsewhere would miss it."""
     for error in scan()[1].values():
-        raise SbxError(f"no such sandbox can be read, and {error.message}", error.hint)
+        raise SbxError(f"the sandbox was not found, perhaps because {error.message}", error.hint)
 
 
 def require(name: str | None) -> SandboxRecord:

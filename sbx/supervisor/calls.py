@@ -178,9 +178,7 @@ class Supervisor(ControlServer):
     def _why_lost(self) -> SbxError:
         name, machine = self._context.sandbox.name, self.lifecycle.machine
         if self.lifecycle.running:
-            return SbxError(
-                f'the connection to "{name}" was made anew', "`sbx attach` returns to the program"
-            )
+            return SbxError(f'the connection to "{name}" was reset', "`sbx attach` returns to the program")
         if machine.resume_from:
             return SbxError(f'sandbox "{name}" was suspended', "`sbx attach` returns to the program")
         reason = f": {machine.stop_reason}" if machine.stop_reason else ""

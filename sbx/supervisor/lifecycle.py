@@ -334,7 +334,7 @@ class Lifecycle:
         elif fault or link.hung_up:
             await self.end("lost", await self._why_lost())
         elif len(self._faults) == _FAULTS_ALLOWED and now - self._faults[0] < _FAULT_PERIOD:
-            await self.end("stop", f"{why}, time after time")
+            await self.end("stop", f"{why}, repeatedly")
         else:
             self._faults.append(now)
             self.record("lifecycle", event="fault", reason=why)

@@ -54,7 +54,7 @@ async def expecting_reply(what: str, timeout: float | None) -> AsyncIterator[Non
         raise MachineError(f"the connection to the guest ended during `{what}`", _RESTART) from None
     except ProtocolError as error:
         raise MachineError(
-            f"the guest answered `{what}` with nonsense: {one_line(str(error))}", _RESTART
+            f"the guest's answer to `{what}` is invalid: {one_line(str(error))}", _RESTART
         ) from None
 
 

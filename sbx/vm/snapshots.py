@@ -100,7 +100,7 @@ def find(sandbox: SandboxRecord, label: str) -> Snapshot:
         if snapshot.label and label in (snapshot.label, snapshot.id):
             return snapshot
     for error in unreadable.values():
-        raise SbxError(f'no snapshot "{label}" can be read, and {error.message}', error.hint)
+        raise SbxError(f'snapshot "{label}" was not found, perhaps because {error.message}', error.hint)
     raise SbxError(f'sandbox "{sandbox.name}" has no snapshot "{label}"', "`sbx snapshot ls` lists them")
 
 

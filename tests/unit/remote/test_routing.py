@@ -127,6 +127,6 @@ def test_the_flag_beats_the_variable_which_beats_the_context(sbx):
 
 def test_a_local_command_on_a_mac_says_what_to_do(folders, monkeypatch):
     monkeypatch.setattr("sys.platform", "darwin")
-    with pytest.raises(SbxError, match="sandboxes run on Linux") as raised:
+    with pytest.raises(SbxError, match="sandboxes run only on Linux") as raised:
         api.lifecycle.ensure(None, Options())
     assert "sbx context use ssh://HOST" in raised.value.hint

@@ -127,7 +127,7 @@ def test_a_call_that_starts_nothing_replaces_a_supervisor_that_leaves_its_machin
         ("suspend", {"forse": True}, UsageError, "unexpected keyword argument 'forse'"),
         ("suspend", {"sandbox": "other"}, UsageError, "malformed.*sandbox"),
         ("exec", {"spec": {"argv": [], "cwd": "/"}}, UsageError, "`exec` request is malformed.*argv"),
-        ("suspend", [], UsageError, "that is no request"),
+        ("suspend", [], UsageError, "that is not a valid request"),
     ],
 )
 def test_a_failed_request_is_explained_and_harms_no_other(folders, op, args, kind, said):
