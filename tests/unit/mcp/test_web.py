@@ -117,7 +117,7 @@ def test_a_client_that_leaves_an_event_stream_frees_its_connection(leave):
         await stream.write(f"GET /test HTTP/1.1\r\n{headers}\r\n\r\n".encode())
         assert (await stream.read()).startswith(b"HTTP/1.1 200")
         getattr(stream, leave)()
-        await until(lambda: rig.service._gateway.in_use["connections"] == 0)
+        await until(lambda: rig.service._gateway._in_use["connections"] == 0)
 
     run(scenario)
 
@@ -132,7 +132,7 @@ def test_connections_and_sessions_are_bounded(monkeypatch):
             await client.call_tool("echo")
             for _ in range(10):
                 assert "result" in await rig.post("test", "initialize", rig.HELLO)
-            await until(lambda: len(rig.service._gateway.endpoints["test"].endpoint._sessions) == 2)
+            await until(lambda: len(rig.service._gateway._endpoints["test"].endpoint._sessions) == 2)
             # The client holds some of the four, and may close one at any time.
             idle = []
             while b"at most 4 connections" not in await exchange(rig, b""):
