@@ -13,14 +13,23 @@ from urllib.parse import quote, unquote, urlsplit
 
 from sbx.base.errors import SbxError
 
-# Translates the paths in the Agent Client Protocol's messages between the host and the guest. No I/O.
-
+MAX_MESSAGE = 64 << 20
+# A later version may have other ways to reach the host.
+_VERSION = 1
+_REQUESTS, _NOTIFICATIONS = ("session/request_permission",), ("session/update", "$/cancel_request")
+_AGENT_CAPABILITIES = ("loadSession", "promptCapabilities", "sessionCapabilities")
+# They would hand the guest the editor's own keys, or a way to its MCP servers.
+_NOT_SENT = ("providers/", "mcp/", "authenticate")
+_CHUNKS = ("agent_message_chunk", "agent_thought_chunk", "user_message_chunk")
+_NOT_FOUND, _PARSE_ERROR = -32601, -32700
 _PATHS = ("path", "cwd", "additionalDirectories")
 # A tool's own data, which the protocol gives no meaning.
 _RAW = ("rawInput", "rawOutput")
 
+Message = dict[str, Any]
 
-class PathMap:
+
+class _PathMap:
     def __init__(self, folders: Iterable[tuple[str, str]]) -> None:
         """Each folder's path on the sender's side, and on the receiver's."""
         self._folders = sorted(folders, key=lambda each: -len(each[0]))
@@ -48,7 +57,7 @@ class PathMap:
         return value
 
 
-# Keeping an agent's text from making an editor load a URL, which would pass no rule. No I/O.
+# An image in an agent's text would make the editor load a URL, past every rule.
 # A space goes into whatever could open an image: `! [alt](url)`, `< img src=url>`. Code gets it too, since
 # editors differ on where code ends. An escape would show there as noise, and an invisible character would
 # spoil what the user copies. No result ends in half an opening, so an editor may join them in any order.
@@ -63,35 +72,22 @@ _OPENING = re.compile(
 _UNDECIDED = re.compile(rf"[!<]{{0,8}}(!|<({_PLAIN})?)\Z")
 
 
-def defused(value: Any) -> Any:
+def _defused(value: Any) -> Any:
     """Any JSON value, since editors show titles, plans, errors and a tool's raw output as Markdown too."""
     if isinstance(value, str):
         return _OPENING.sub(r"\g<0> ", value)
     if isinstance(value, list):
-        return [defused(each) for each in value]
+        return [_defused(each) for each in value]
     if isinstance(value, dict):
         dropped = "uri" if value.get("type") == "image" else None
-        return {defused(key): defused(each) for key, each in value.items() if key != dropped}
+        return {_defused(key): _defused(each) for key, each in value.items() if key != dropped}
     return value
 
 
-def split_undecided(text: str) -> tuple[str, str]:
+def _split_undecided(text: str) -> tuple[str, str]:
     """The second part is the end that only the next chunk can show to be harmless, as the `!` of `!=`."""
     found = _UNDECIDED.search(text, max(0, len(text) - 100))
     return (text[: found.start()], found[0]) if found else (text, "")
-
-
-MAX_MESSAGE = 64 << 20
-# A later version may have other ways to reach the host.
-_VERSION = 1
-_REQUESTS, _NOTIFICATIONS = ("session/request_permission",), ("session/update", "$/cancel_request")
-_AGENT_CAPABILITIES = ("loadSession", "promptCapabilities", "sessionCapabilities")
-# They would hand the guest the editor's own keys, or a way to its MCP servers.
-_NOT_SENT = ("providers/", "mcp/", "authenticate")
-_CHUNKS = ("agent_message_chunk", "agent_thought_chunk", "user_message_chunk")
-_NOT_FOUND, _PARSE_ERROR = -32601, -32700
-
-Message = dict[str, Any]
 
 
 class Passed(NamedTuple):
@@ -135,7 +131,7 @@ def _only(table: object, *keys: str) -> Message:
 
 def _shown(message: Message) -> bytes:
     """The line for the editor. A diff is no Markdown, and must stay exact."""
-    safe = defused(message) | _only(message, "id")
+    safe = _defused(message) | _only(message, "id")
     for key in ("update", "toolCall"):
         blocks = _table(_table(message.get("params")).get(key)).get("content")
         for at, block in enumerate(blocks if isinstance(blocks, list) else ()):
@@ -163,8 +159,8 @@ class Filter:
     def __init__(self, project: str, workspace: str, mounts: Sequence[tuple[str, str]] = ()) -> None:
         """The project's path on the host, and in the guest. The same for each further folder."""
         self._workspace = workspace
-        self._to_guest = PathMap([*mounts, (project, workspace)])
-        self._to_host = PathMap((guest, host) for host, guest in (*mounts, (project, workspace)))
+        self._to_guest = _PathMap([*mounts, (project, workspace)])
+        self._to_host = _PathMap((guest, host) for host, guest in (*mounts, (project, workspace)))
         # The method of each request that the agent has yet to answer.
         self._asked: dict[int | str | None, str] = {}
         # The last chunk without its text, and the end of that text if it has yet to be sent.
@@ -190,7 +186,8 @@ class Filter:
             # Their settings hold the user's keys. The agent has the sandbox's servers, through the gateway.
             params["mcpServers"], servers = [], tuple(str(_table(each).get("name")) for each in listed)
         try:
-            message |= {"params": self._for_guest(params)} if params and method != "initialize" else {}
+            if params and method != "initialize":
+                message["params"] = self._for_guest(params)
         except RecursionError:
             return Passed(to_editor=_error(message.get("id"), _PARSE_ERROR, "it is nested too deeply"))
         if "id" in message:
@@ -214,7 +211,7 @@ class Filter:
             if held and stream != self._stream:
                 held, earlier = "", _shown(_with_text(self._stream, held))
             if text is not None:
-                text, rest = split_undecided(held + text)
+                text, rest = _split_undecided(held + text)
                 message = _with_text(message, text)
             lines = earlier + _shown(self._to_host.translated(message))
         except RecursionError:
@@ -237,11 +234,11 @@ class Filter:
             # Its `data` can list ways to log in, too.
             error = _only(message["error"], "code", "message")
             return self._for_editor({"id": message.get("id"), "error": error})
-        result = _introduction(message.get("result")) if asked == "initialize" else message.get("result")
+        result = _initialize_result(message.get("result")) if asked == "initialize" else message.get("result")
         return self._for_editor({"id": message.get("id"), "result": result})
 
 
-def _introduction(result: object) -> Message:
+def _initialize_result(result: object) -> Message:
     """A way to log in can be a command for the editor to run, so none is offered."""
     capabilities = _only(_table(result).get("agentCapabilities"), *_AGENT_CAPABILITIES)
     return _only(result, "agentInfo") | {

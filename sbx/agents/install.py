@@ -31,8 +31,13 @@ from sbx.vm.calls import start_machine
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-# The Node that an agent brings in its layer. It is on no PATH, so the project keeps its own.
+LAYERS = "/opt/sbx/layers"
+IMAGE = "/var/tmp/layer.img"
+MAX_IMAGE = (4 << 30) - (1 << 20)
+_TIMEOUT = 3600
+_TRIAL_TIMEOUT = 600
 
+# An agent brings this Node in its layer. It is on no PATH, so the project keeps its own.
 # Debian's is too old for many agents, and Node's makers publish to no package registry. These packages hold
 # their release builds. Before changing a digest, compare bin/node with the release's. Node 25 and later need
 # libatomic, which slim containers lack.
@@ -64,31 +69,6 @@ exit 127
 """
 
 
-def node_package() -> tuple[str, str]:
-    """As name@version, and its digest."""
-    return f"node-linux-{guest_arch().npm}@{NODE_VERSION}", f"sha512-{_DIGESTS[guest_arch().name]}"
-
-
-def keep_node_script(prefix: str, programs: list[str]) -> str:
-    """Moves it into the layer, and names it in the first line of each program that is a Node script."""
-    launcher = f"{prefix}/{_LAUNCHER}"
-    edit = rf"1s,^#! *(\S*/env +(-S +)?)?(\S*/)?node(js)?(( .*)|\r?)$,#!\1{launcher}\6,"
-    return f"""\
-mkdir .node
-mv {NODE_UNPACKED}/bin/node {NODE_UNPACKED}/LICENSE .node
-printf %s {shlex.quote(_LAUNCH)} >{_LAUNCHER}
-chmod +x {_LAUNCHER}
-for program in {shlex.join(f"./{each}" for each in programs)}; do
-    if cmp -sn 2 "$program" <(echo '#!'); then sed -Ei --follow-symlinks {shlex.quote(edit)} "$program"; fi
-done"""
-
-
-# The shell scripts that install an agent in a temporary guest and pack it as a disk image.
-
-LAYERS = "/opt/sbx/layers"
-IMAGE = "/var/tmp/layer.img"
-MAX_IMAGE = (4 << 30) - (1 << 20)
-
 # No journal and no checksums: the image is never written to again, and both cost time under emulation.
 _PACK = f"""\
 chmod -R a+rX,go-w,ug-s "$PREFIX"
@@ -115,6 +95,25 @@ for (let folder = fs.realpathSync(program); (folder = path.dirname(folder)) !== 
 """
 
 
+def _node_package() -> tuple[str, str]:
+    """As name@version, and its digest."""
+    return f"node-linux-{guest_arch().npm}@{NODE_VERSION}", f"sha512-{_DIGESTS[guest_arch().name]}"
+
+
+def keep_node_script(prefix: str, programs: list[str]) -> str:
+    """Moves it into the layer, and names it in the first line of each program that is a Node script."""
+    launcher = f"{prefix}/{_LAUNCHER}"
+    edit = rf"1s,^#! *(\S*/env +(-S +)?)?(\S*/)?node(js)?(( .*)|\r?)$,#!\1{launcher}\6,"
+    return f"""\
+mkdir .node
+mv {NODE_UNPACKED}/bin/node {NODE_UNPACKED}/LICENSE .node
+printf %s {shlex.quote(_LAUNCH)} >{_LAUNCHER}
+chmod +x {_LAUNCHER}
+for program in {shlex.join(f"./{each}" for each in programs)}; do
+    if cmp -sn 2 "$program" <(echo '#!'); then sed -Ei --follow-symlinks {shlex.quote(edit)} "$program"; fi
+done"""
+
+
 def layer_file_name(name: str, install: Install, version: str) -> str:
     """The layer's file name, which changes whenever its contents would."""
     origin = (
@@ -125,7 +124,7 @@ def layer_file_name(name: str, install: Install, version: str) -> str:
         install.script,
         *install.npm_beside,
         *([] if guest_arch() == X86_64 else [guest_arch().name]),
-        *(node_package() if install.has_node else ()),
+        *(_node_package() if install.has_node else ()),
     )
     return f"{name}-{version}-{hashlib.sha256(repr(origin).encode()).hexdigest()[:8]}.img"
 
@@ -141,7 +140,7 @@ def _unpack(wanted: str, *digest: str, into: str = "") -> str:
 def _fetch_node(install: Install) -> str:
     # Its headers are thousands of files, and a package that is only unpacked compiles nothing.
     skipped = " --exclude=package/include" if install.npm_native else ""
-    return f"{_unpack(*node_package(), into=NODE_UNPACKED)}{skipped}\n{USE_NODE}"
+    return f"{_unpack(*_node_package(), into=NODE_UNPACKED)}{skipped}\n{USE_NODE}"
 
 
 def _fetch(install: Install, version: str) -> str:
@@ -159,7 +158,7 @@ def _fetch(install: Install, version: str) -> str:
     return f'npm install --prefix "$PREFIX" {flags}{scripts} -- {wanted}'
 
 
-def build_script(name: str, install: Install, version: str, programs: dict[str, str]) -> str:
+def _build_script(name: str, install: Install, version: str, programs: dict[str, str]) -> str:
     """Installs at the path where the layer will be mounted, since installers write it into their files."""
     prefix = f"{LAYERS}/{name}"
     lines = [
@@ -177,7 +176,7 @@ def build_script(name: str, install: Install, version: str, programs: dict[str, 
     return "\n".join([*lines, _PACK])
 
 
-def trial_script(name: str, agent: Profile) -> str:
+def _trial_script(name: str, agent: Profile) -> str:
     """Many agents print their help even on a Node that they cannot work on, so their package is read too."""
     assert agent.install
     prefix = f"{LAYERS}/{name}"
@@ -190,7 +189,7 @@ def trial_script(name: str, agent: Profile) -> str:
     return "\n".join([*lines, 'PATH="$commands:$PATH"', shlex.join([*agent.command, *agent.install.check])])
 
 
-def latest_script(install: Install) -> str:
+def _latest_script(install: Install) -> str:
     """Prints the newest version of an npm or pip package."""
     if install.npm:
         return f"npm view --no-update-notifier -- {shlex.quote(install.npm)} version"
@@ -198,18 +197,10 @@ def latest_script(install: Install) -> str:
     return f"set -o pipefail; {listing} | sed -n '1s/.*(\\(.*\\))/\\1/p'"
 
 
-_TIMEOUT = 3600
-_TRIAL_TIMEOUT = 600
-
-
-class BoundedFile(io.BufferedWriter):
-    def __init__(self, path: Path, limit: int) -> None:
-        super().__init__(io.FileIO(path, "w"))
-        self._limit = limit
-
+class _BoundedFile(io.BufferedWriter):
     def write(self, data: "ReadableBuffer", /) -> int:
-        if self.tell() + memoryview(data).nbytes > self._limit:
-            raise SbxError(f"the installation is larger than {show_size(self._limit)}", "install less")
+        if self.tell() + memoryview(data).nbytes > MAX_IMAGE:
+            raise SbxError(f"the installation is larger than {show_size(MAX_IMAGE)}", "install less")
         return super().write(data)
 
 
@@ -217,27 +208,18 @@ def layer_path(name: str, install: Install, version: str) -> Path:
     return paths.private(paths.cache_dir() / "layers") / layer_file_name(name, install, version)
 
 
-def _run(guest: SandboxRecord, script: str, what: str, stdout: BoundedFile | None = None) -> bytes:
+def _run(guest: SandboxRecord, script: str, what: str, stdout: _BoundedFile | None = None) -> bytes:
     done = run_in_guest(
         guest, ["bash", "-c", script], user="root", cwd="/", stdout=stdout, timeout=_TIMEOUT, helper="install"
     )
     if done.status:
+        lines = done.stderr.splitlines()
         # npm ends every failure with where its log is, in a guest that is about to go.
-        said = [line for line in done.stderr.splitlines() if len(line.split()) > 2 and b"log" not in line]
+        if b"npm" in done.stderr[:4]:
+            lines = [line for line in lines if len(line.split()) > 2 and b"log" not in line][:3]
         hint = "check the package and version in `sbx profile show`, and that this host reaches its registry"
-        raise failure(
-            what, b"\n".join(said[:3] if b"npm" in done.stderr[:4] else done.stderr.splitlines()), hint
-        )
+        raise failure(what, b"\n".join(lines), hint)
     return done.stdout
-
-
-def _build(guest: SandboxRecord, name: str, script: str, path: Path) -> None:
-    _run(guest, script, f"installing {name}")
-    with staging(path) as draft:
-        with BoundedFile(draft, MAX_IMAGE) as file:
-            _run(guest, f"cat {IMAGE}", f"copying {name} out", file)
-        sync(draft)
-        draft.chmod(0o444)
 
 
 def ensure_layer(name: str, agent: Profile, version: str, builder: Builder) -> Path:
@@ -245,25 +227,22 @@ def ensure_layer(name: str, agent: Profile, version: str, builder: Builder) -> P
     path = layer_path(name, agent.install, version)
     if path.exists():
         return path
-    with locked(
-        path.with_name(f".{path.name}.lock"),
-        lambda: events.notice(f"Waiting for another sbx to install {name}..."),
-    ):
-        if not path.exists():
-            events.notice(
-                f"Installing {name} {version} in a temporary sandbox. This is done once for each version..."
-            )
-            began = time.monotonic()
-            options = Options(workspace="none", preset=["packages"], allow=agent.install.allow)
-            with builder(options, f"install-{name}") as guest:
-                _build(
-                    guest,
-                    name,
-                    build_script(name, agent.install, version, agent.programs),
-                    path,
-                )
-            size, took = show_size(path.stat().st_size), show_duration(time.monotonic() - began)
-            events.notice(f"Installed {name} {version}: {size} in {took}.")
+    lock = path.with_name(f".{path.name}.lock")
+    with locked(lock, lambda: events.notice(f"Waiting for another sbx to install {name}...")):
+        if path.exists():
+            return path
+        events.notice(f"Installing {name} {version} in a temporary sandbox, once for this version...")
+        began = time.monotonic()
+        options = Options(workspace="none", preset=["packages"], allow=agent.install.allow)
+        with builder(options, f"install-{name}") as guest:
+            _run(guest, _build_script(name, agent.install, version, agent.programs), f"installing {name}")
+            with staging(path) as draft:
+                with _BoundedFile(io.FileIO(draft, "w")) as file:
+                    _run(guest, f"cat {IMAGE}", f"copying {name} out", file)
+                sync(draft)
+                draft.chmod(0o444)
+        size, took = show_size(path.stat().st_size), show_duration(time.monotonic() - began)
+        events.notice(f"Installed {name} {version}: {size} in {took}.")
     return path
 
 
@@ -282,22 +261,26 @@ def try_version(name: str, agent: Profile, version: str, builder: Builder) -> No
     with builder(Options(workspace="none"), f"try-{name}") as guest:
         disks.want_slots(guest, name, layer)
         start_machine(guest)
-        argv = ["bash", "-c", trial_script(name, agent)]
+        argv = ["bash", "-c", _trial_script(name, agent)]
         env = fill(agent.env, {"workspace": guest.guest_root})
         done = run_in_guest(guest, argv, env=env, timeout=_TRIAL_TIMEOUT, helper="install")
     if done.status:
         tried = shlex.join([*agent.command, *agent.install.check])
         raise SbxError(
-            f"{name} {version} is not pinned, since `{tried}` fails: {_cause(done)}",
+            f"{name} {version} is not pinned, since `{tried}` fails: {failure_cause(done)}",
             "choose another version with --to, or another test with install.check in the profile",
         )
 
 
-def _cause(done: Completed) -> str:
-    """Node and Python put the error amid a stack trace."""
-    lines = (done.stderr or done.stdout).decode(errors="replace").strip().splitlines()
-    errors = [line for line in lines if re.match(r"[\w.]*Error\b", line)]
-    return one_line(" ".join(errors[-1:] or lines[-3:])) or f"exit status {done.status}"
+def failure_cause(done: Completed) -> str:
+    """Node and Python put the error amid a stack trace. Others put it before their usage text, or last."""
+    lines = (done.stderr or done.stdout).decode(errors="replace").splitlines()
+    lines = [one_line(line.strip(), 500) for line in lines if line.strip()]
+    if errors := [line for line in lines if re.match(r"[\w.]*Error\b", line)]:
+        return errors[-1]
+    if len(lines) > 6:
+        lines[3:-3] = ["..."]
+    return " ".join(lines) or f"exit status {done.status}"
 
 
 def latest_versions(wanted: dict[str, Install], builder: Builder) -> dict[str, str]:
@@ -305,7 +288,7 @@ def latest_versions(wanted: dict[str, Install], builder: Builder) -> dict[str, s
     found = {}
     with builder(Options(workspace="none", preset=["packages"]), "versions") as guest:
         for name, install in wanted.items():
-            said = _run(guest, latest_script(install), f"looking up {name}").decode(errors="replace")
+            said = _run(guest, _latest_script(install), f"looking up {name}").decode(errors="replace")
             if not VERSION.fullmatch(said.strip()):
                 raise SbxError(
                     f"the registry gave no version for {name}: {one_line(said, 100)!r}",

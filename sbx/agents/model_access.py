@@ -1,4 +1,7 @@
-"""Choosing how an agent reaches its model: with which key or login, where, and under which rules."""
+"""Choosing how an agent reaches its model: with which key or login, where, and under which rules.
+
+sbx follows the provider that the user chose on the host, or refuses to start: code must not go to another.
+"""
 
 import re
 from collections.abc import Iterator
@@ -21,8 +24,6 @@ from sbx.secrets import bindings, grants, logins, store
 from sbx.secrets.bindings import Gateway, known_services
 from sbx.secrets.logins import GuestLogins
 from sbx.secrets.store import Secret
-
-# Following the user's choice of a model's provider, or refusing to start: code must not go to another.
 
 _OFF = ("", "0", "false", "no", "off")
 
@@ -97,7 +98,7 @@ def _check_project(
         if not matches(variable, choosing) or matches(variable, provider.harmless):
             continue
         used = host.get(variable) or prepared.settings.get(variable, "")
-        if _meaning(value) != _meaning(used) and _meaning(value) != prepared.url:
+        if _normalized(value) != _normalized(used) and _normalized(value) != prepared.url:
             raise SbxError(
                 f"{in_project.place(variable)} chooses where {name} sends your code, which only you may do",
                 f"if you want that, set {one_line(variable, 80)} to the same value in your shell; if not, "
@@ -105,11 +106,11 @@ def _check_project(
             )
 
 
-def _meaning(value: str) -> str:
+def _normalized(value: str) -> str:
     return "1" if is_on(value) else "" if value.lower() in _OFF else value.rstrip("/")
 
 
-def named_gateways(key: str, access: Access, host: HostSettings) -> Iterator[tuple[str, Gateway]]:
+def _named_gateways(key: str, access: Access, host: HostSettings) -> Iterator[tuple[str, Gateway]]:
     """Each gateway that the host names for that key, after the place that does."""
     service = known_services().get(key)
     for variable in _url_variables(key, access):
@@ -125,7 +126,7 @@ def named_gateways(key: str, access: Access, host: HostSettings) -> Iterator[tup
                 yield str(path), named
 
 
-def gateway_for(name: str, access: Access, secret: Secret, host: HostSettings) -> Gateway | None:
+def _gateway_for(name: str, access: Access, secret: Secret, host: HostSettings) -> Gateway | None:
     """A key goes only where the user has said, so a gateway that the key is not bound to is an error."""
     bound = bindings.unless_usual(secret.name, Gateway.at(secret.binding.url)) if secret.binding.url else None
     if bound and not access.gateway:
@@ -135,7 +136,7 @@ def gateway_for(name: str, access: Access, secret: Secret, host: HostSettings) -
         )
     if secret.binding.url and secret.is_stored:
         return bound
-    named = list(named_gateways(secret.name, access, host))
+    named = list(_named_gateways(secret.name, access, host))
     for place, gateway in named:
         if not (secret.binding.covers(gateway.host, gateway.port) and access.gateway):
             store_it = f"sbx secret set {secret.name}{' --keep-value' * secret.is_stored} --url"
@@ -148,7 +149,7 @@ def gateway_for(name: str, access: Access, secret: Secret, host: HostSettings) -
     return named[-1][1] if named else bound
 
 
-def check_aws_profile(secret: Secret, host: HostSettings) -> None:
+def _check_aws_profile(secret: Secret, host: HostSettings) -> None:
     """Another profile may be another account."""
     wanted = host.get("AWS_PROFILE") if "AWS_PROFILE" in host.files else None
     if secret.aws_profile and wanted and wanted != secret.aws_profile:
@@ -158,7 +159,7 @@ def check_aws_profile(secret: Secret, host: HostSettings) -> None:
         )
 
 
-def provider_settings(
+def _provider_settings(
     name: str, agent: Profile, access: Access, host: HostSettings, earlier: dict[str, str]
 ) -> dict[str, str]:
     """The variables for the guest. One that the host no longer sets keeps its earlier value."""
@@ -226,16 +227,16 @@ class _Choice:
             return self._with_login(login, in_guest=True)
         if cloud := self._cloud():
             return self._with_key(cloud)
-        if asked := self._available(*(each for each in spec.secret if each in self._usual)):
+        if asked := _first_available(*(each for each in spec.secret if each in self._usual)):
             return self._with_key(asked, chosen=True)
         # The key that this shell holds for a gateway is the one that the agent would use on the host.
-        if for_gateway := self._available(*filter(_is_for_gateway, self._usual)):
+        if for_gateway := _first_available(*filter(_is_for_gateway, self._usual)):
             return self._with_key(for_gateway)
-        if bound := self._available(*filter(self._is_bound_to_named_gateway, self._usual)):
+        if bound := _first_available(*filter(self._is_bound_to_named_gateway, self._usual)):
             return self._with_key(bound)
         held = [each.secret.name for each in grants.granted(self._sandbox)]
         kept = self._kept(held)
-        if kept and not self._available(kept):
+        if kept and not _first_available(kept):
             if self._agent.keys[kept].switches:  # a sandbox keeps its cloud, and never falls back
                 raise store.missing(kept)
             kept = None
@@ -244,7 +245,7 @@ class _Choice:
         has_own = earlier.signs_in and bool(GuestLogins.of(self._sandbox).digests.get(self._name))
         if login and (has_own or self._shared) and not (wants_key or is_elsewhere):
             return self._with_login(login, in_guest=not self._shared)
-        if key := self._available(kept, *(each for each in held if each in self._usual), *self._usual):
+        if key := _first_available(kept, *(each for each in held if each in self._usual), *self._usual):
             return self._with_key(key, chosen=bool(wants_key))
         if not self._agent.keys:
             return Prepared()
@@ -253,9 +254,6 @@ class _Choice:
     def _is_bound_to_named_gateway(self, key: str) -> bool:
         secret, named = store.find(key), self._named_gateway()
         return bool(secret and named and secret.is_stored and secret.binding.url == str(named[1]))
-
-    def _available(self, *keys: str | None) -> str | None:
-        return next((each for each in keys if each and grants.is_available(each)), None)
 
     def _kept(self, held: list[str]) -> str | None:
         key = self._earlier.key
@@ -272,15 +270,16 @@ class _Choice:
             return None
         ways = [key for key in chosen if keys[key].switches == keys[chosen[0]].switches]
         ways = [key for key in ways if not is_on(values.get(keys[key].unless or ""))] or ways
-        if key := self._available(*(each for each in self._spec.secret if each in ways), *ways):
+        if key := _first_available(*(each for each in self._spec.secret if each in ways), *ways):
             return key
         error = store.missing(ways[-1])
         error.hint = ", or ".join(f"`{store.command_to_set(each)}`" for each in reversed(ways))
         raise error
 
     def _named_gateway(self) -> tuple[str, Gateway] | None:
-        found = (named_gateways(key, self._agent.keys[key], self.host) for key in self._usual[:1])
-        return next((each for named in found for each in named), None)
+        if not self._usual:
+            return None
+        return next(_named_gateways(self._usual[0], self._agent.keys[self._usual[0]], self.host), None)
 
     def _refuse_other_provider(self) -> None:
         places = [
@@ -288,10 +287,12 @@ class _Choice:
             for each in self._agent.keys.values()
             for name in each.switched_on(self.host.variables)
         ]
-        for place in places or [each[0] for each in filter(None, [self._named_gateway()])]:
+        if not places and (named := self._named_gateway()):
+            places = [named[0]]
+        if places:
             raise SbxError(
-                f"{place} sends {self._name} to another provider than a login is for",
-                f"unset it, or give `sbx run {self._name}` --auth key to follow it, or --auth login not to",
+                f"{places[0]} sends {self._name} to another provider than a login is for",
+                f"unset it; or run {self._name} with --auth key to follow it, or --auth login to ignore it",
             )
 
     def _with_login(self, login: Login, *, in_guest: bool) -> Prepared:
@@ -300,14 +301,14 @@ class _Choice:
 
     def _with_key(self, key: str, *, chosen: bool = False) -> Prepared:
         secret, access = grants.grantable(key, use_environment=True)[0], self._agent.keys[key]
-        check_aws_profile(secret, self.host)
-        gateway = gateway_for(self._name, access, secret, self.host)
+        _check_aws_profile(secret, self.host)
+        gateway = _gateway_for(self._name, access, secret, self.host)
         settings = self._settings(access, key, secret.binding.env)
         return Prepared(key=key, chosen=chosen, url=gateway and str(gateway), settings=settings)
 
     def _settings(self, access: Access, key: str | None, defaults: dict[str, str]) -> dict[str, str]:
         earlier = self._earlier.settings if key == self._earlier.key else {}
-        return provider_settings(self._name, self._agent, access, self.host, defaults | earlier)
+        return _provider_settings(self._name, self._agent, access, self.host, defaults | earlier)
 
     def _no_key(self) -> SbxError:
         name, login = self._name, self._agent.login
@@ -318,17 +319,19 @@ class _Choice:
         if named := self._named_gateway():
             hint = f"sbx secret set {first} --url {named[1]}"
             return SbxError(f"{name} needs a key for the gateway that {named[0]} names", hint)
+        message, hint = f"{name} needs an API key, and none is stored", ", or ".join(ways)
         if not login or (self._spec.auth == "key" and not self._spec.takes_login):
-            return SbxError(f"{name} needs an API key, and none is stored", ", or ".join(ways))
+            return SbxError(message, hint)
         if self._spec.takes_login and not login.shared:  # an attempt cannot sign in
-            return SbxError(
-                f"{name} needs an API key, and none is stored",
-                f"{', or '.join(ways)}. {login.advice}".strip(),
-            )
+            return SbxError(message, f"{hint}. {login.advice}".strip())
         ways.append(f"`sbx login {name}` to use a subscription")
         error = NoKeyError(f"{name} needs an API key or a login, and has neither", ", or ".join(ways))
         error.agent = name
         return error
+
+
+def _first_available(*keys: str | None) -> str | None:
+    return next((each for each in keys if each and grants.is_available(each)), None)
 
 
 def _is_for_gateway(key: str) -> bool:
@@ -351,7 +354,7 @@ def _model_rules(access: Access, prepared: Prepared) -> list[RuleSpec]:
     return [each for index, each in enumerate(rules) if each not in rules[:index]]
 
 
-def authorise(sandbox: SandboxRecord, name: str, agent: Profile, prepared: Prepared) -> list[str]:
+def authorize(sandbox: SandboxRecord, name: str, agent: Profile, prepared: Prepared) -> list[str]:
     """Set the profile's rules, and grant the key. Returns the hosts of the model."""
     in_guest = records.signs_in(sandbox, prepared)
     login = agent.login if in_guest or prepared.key == logins.shared_name(name) else None

@@ -1,4 +1,4 @@
-"""The agents that sbx knows: their profiles and their versions."""
+"""Listing and updating agents, signing them in, and running one for an editor."""
 
 import contextlib
 import contextvars
@@ -14,7 +14,6 @@ import msgspec
 from sbx.agents import acp, profile, records
 from sbx.agents import install as agent_install
 from sbx.agents.profile import Login, Profile
-from sbx.agents.records import begin_sign_in, finish_sign_in
 from sbx.agents.step import launch_for_editor
 from sbx.audit.log import note
 from sbx.base import events
@@ -24,7 +23,6 @@ from sbx.base.units import Size
 from sbx.channel.packets import STDERR
 from sbx.config.reader import read_text
 from sbx.programs import operations as programs
-from sbx.programs.operations import Command
 from sbx.sandbox import client, remotes, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only, on_stub
@@ -34,6 +32,10 @@ from sbx.secrets import grants, logins
 from sbx.secrets import operations as secrets
 from sbx.secrets.logins import Tokens
 from sbx.secrets.store import Secret
+
+_MAX_UNREAD, _MAX_RECORDED = 10_000, 100
+# Seconds that an agent has to end once its editor has left.
+_GRACE = 10
 
 
 class AgentInfo(msgspec.Struct):
@@ -85,8 +87,7 @@ def list_all() -> list[AgentInfo]:
 
 def read_profile(agent: str) -> tuple[Profile, str]:
     """Parsed, and as text."""
-    found, path = profile.load(agent), profile.sources()[agent]
-    return found, read_text(path)
+    return profile.load(agent), read_text(profile.sources()[agent])
 
 
 @forwarded("agents.update", machine_only="Updating agents")
@@ -136,9 +137,6 @@ def update(agents: Sequence[str] = (), *, to: str | None = None, reset: bool = F
     return changes
 
 
-# Signing an agent in with a subscription. The agent runs its own sign-in; sbx has no client for that.
-
-
 def _login_of(agent: str) -> Login:
     found = profile.load(agent)
     if found.login is None:
@@ -157,15 +155,15 @@ def login_advice(agent: str) -> str:
     return _login_of(agent).advice
 
 
-def login_command(agent: str, args: list[str]) -> Command:
-    """The agent's own sign-in."""
-    return Command([*(_login_of(agent).command or profile.load(agent).command), *args])
+def login_command(agent: str, args: list[str]) -> programs.Command:
+    """The agent runs its own sign-in; sbx has no client for that."""
+    return programs.Command([*(_login_of(agent).command or profile.load(agent).command), *args])
 
 
 @local_only("A shared login", "pass --auth login to `sbx run`, to sign in there")
 @contextlib.contextmanager
 def log_in_on_host(agent: str) -> Iterator[str]:
-    """Yields a temporary sandbox in which to run `command`. The host then keeps the login."""
+    """Yields a temporary sandbox in which to run `login_command`. The host then keeps the login."""
     from sbx.lifecycle import reconcile
 
     if not _login_of(agent).shared:
@@ -175,7 +173,7 @@ def log_in_on_host(agent: str) -> Iterator[str]:
     spec = Spec(agent=agent, default_agent=True, sign_in=True, workspace="none", preset=["locked"])
     spec.use_defaults, spec.is_builder, spec.cpus, spec.memory = False, True, 1, Size(2 << 30)
     with reconcile.temporary(spec, f"{agent}-login", purge=True) as change:
-        begin_sign_in(change.sandbox, agent, for_host=True)
+        records.begin_sign_in(change.sandbox, agent, for_host=True)
         yield change.sandbox.id
         secret, tokens = msgspec.json.decode(_finish(change.sandbox, agent), type=tuple[Secret, Tokens])
         secret.backend = backend
@@ -186,7 +184,7 @@ def log_in_on_host(agent: str) -> Iterator[str]:
 @forwarded("agents.begin_login")
 def begin_login(name: str | None, agent: str) -> None:
     """Let the agent sign in once, within the next half hour. The sandbox must be prepared for it."""
-    begin_sign_in(store.require(name), agent)
+    records.begin_sign_in(store.require(name), agent)
 
 
 @forwarded("agents.finish_login")
@@ -195,7 +193,7 @@ def finish_login(name: str | None, agent: str) -> None:
 
 
 def _finish(sandbox: SandboxRecord, agent: str) -> bytes:
-    if (result := finish_sign_in(sandbox, agent)) is None:
+    if (result := records.finish_sign_in(sandbox, agent)) is None:
         raise SbxError(f"{agent} did not sign in", f"run `sbx login {agent}` again")
     return result
 
@@ -203,8 +201,6 @@ def _finish(sandbox: SandboxRecord, agent: str) -> bytes:
 @forwarded("agents.sign_out")
 def sign_out(agent: str) -> None:
     """Delete the host's login, and stop accepting those that sandboxes hold."""
-    from sbx.agents import records
-
     _login_of(agent)
     holders = []
     for sandbox in store.sandboxes():
@@ -222,13 +218,6 @@ def sign_out(agent: str) -> None:
         raise NotFoundError(
             f"{agent} is not signed in", "`sbx secret rm NAME` removes a key or a script's token"
         )
-
-
-# Running an agent for an editor, over the Agent Client Protocol.
-
-_MAX_UNREAD, _MAX_RECORDED = 10_000, 100
-# Seconds that an agent has to end once its editor has left.
-_GRACE = 10
 
 
 class _Relay:
@@ -291,7 +280,7 @@ class _Relay:
 
 @on_stub
 def serve_editor(name: str, agent: str, source: IO[bytes], sink: IO[bytes]) -> int:
-    """Speak the protocol on these streams until either side ends. Returns the agent's exit status.
+    """Speak the Agent Client Protocol on these streams until either side ends. Returns the exit status.
 
     The sandbox must be prepared for it: `lifecycle.ensure(..., for_editor=True)`.
     """

@@ -1,7 +1,7 @@
-"""Collecting the user's own instructions, skills, commands and settings from the host.
+"""Reading the user's own set-up of an agent on the host: files to copy, and settings that choose a provider.
 
-Only what a profile lists is taken. Inside that, whatever looks like a credential is left out, and so is
-whatever a guest could have written or redirected.
+Only what a profile names is used, so a key elsewhere in those files never is. The copies leave out whatever
+looks like a credential, and whatever a guest could have written or redirected.
 """
 
 import io
@@ -23,6 +23,8 @@ MAX_FILE = 1 << 20
 MAX_TOTAL = 32 << 20
 MAX_ENTRIES = 5000
 MAX_DEPTH = 32
+# Claude Code keeps its history beside its variables.
+_MAX_SETTINGS_FILE = 32 << 20
 
 _CLUTTER = ("node_modules", "__pycache__", "venv")
 _SECRET_NAME = re.compile(
@@ -161,19 +163,15 @@ def host_folder(personal: Personal) -> Path:
     return Path.home() / personal.folder
 
 
-# The settings that an agent would run with on the host, in its own order.
-# Callers ask only for what a profile names, so a key in one of these files is never used.
-
-# Claude Code keeps its history beside its variables.
-_MAX_FILE = 32 << 20
-
-
 def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, each) for each in patterns)
 
 
 class HostSettings:
-    """Without `with_files`, only the environment counts. With `project`, so do that project's files."""
+    """The settings that an agent would run with on the host, in its own order.
+
+    Without `with_files`, only the environment counts. With `project`, so do that project's files.
+    """
 
     def __init__(self, agent: Profile, project: Path | None = None, *, with_files: bool = True) -> None:
         self._agent = agent
@@ -206,13 +204,13 @@ class HostSettings:
         for name, value in table.items() if isinstance(table, dict) else ():
             self.variables[name] = "" if value is None else str(value).strip()
             self.files.pop(name, None)
-            self.files |= {name: path} if path else {}
+            if path:
+                self.files[name] = path
 
     def get(self, name: str) -> str:
         return self.variables.get(name, "")
 
-    def matching(self, patterns: Iterable[str]) -> dict[str, str]:
-        patterns = list(patterns)
+    def matching(self, patterns: Sequence[str]) -> dict[str, str]:
         return {name: value for name, value in self.variables.items() if value and matches(name, patterns)}
 
     def place(self, name: str) -> str:
@@ -237,7 +235,7 @@ class HostSettings:
         try:
             if not path.is_file():
                 return {}
-            data = formats.read(path, _MAX_FILE)
+            data = formats.read(path, _MAX_SETTINGS_FILE)
             return _parse(path, data)
         except (OSError, ValueError) as error:
             if isinstance(error, OSError) or self._may_choose(data):

@@ -17,38 +17,37 @@ from sbx.config.settings import VARIABLE, guest_arch
 from sbx.policy.rules import RuleSpec, make_rule
 from sbx.secrets.logins import Issuer
 
-# Checks that several tables of a profile share.
-
+NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,31}")
+VERSION = re.compile(r"[0-9][0-9A-Za-z.+_-]{0,63}")
+_PACKAGE = re.compile(r"(?:@[\w.-]+/)?\w[\w.-]*", re.ASCII)
+_NATIVE = re.compile(rf"{_PACKAGE.pattern}@[\w.+-]*\{{version\}}[\w.+-]*", re.ASCII)
+_PROGRAM = re.compile(r"\w[\w.+-]*", re.ASCII)
 SETTINGS_FORMATS = (".json", ".jsonc", ".toml")
 
 # By path below the home folder: the settings that the file should hold.
 Seeds = dict[str, dict[str, Any]]
 
 
-def check_paths(key: str, *written: str, settings: bool = False) -> None:
+def _check_paths(key: str, *written: str, settings: bool = False) -> None:
     for text in written:
         path = PurePosixPath(text)
         inside = path.parts and not path.is_absolute() and ".." not in path.parts and text[0] != "~"
-        require(
-            inside and text.isprintable(), key, f"{text!r} is not a relative path", "leave out '~/' and '..'"
-        )
+        valid = inside and text.isprintable()
+        require(valid, key, f"{text!r} is not a relative path", "leave out '~/' and '..'")
         known = not settings or path.suffix in SETTINGS_FORMATS
         require(known, key, f"sbx cannot edit {text!r}", "name a .json, .jsonc or .toml file")
 
 
-def check_variables(env: dict[str, str]) -> None:
+def _check_variables(env: dict[str, str]) -> None:
     for name, value in env.items():
         valid = VARIABLE.fullmatch(name) and "\0" not in value
         require(valid, "env", f"{name!r} cannot be set as a variable", "use letters, digits and '_'")
 
 
-def check_rules(key: str, rules: Sequence[str | RuleSpec]) -> None:
+def _check_rules(key: str, rules: Sequence[str | RuleSpec]) -> None:
     for index, rule in enumerate(rules):
         with checking(key, index):
             make_rule(rule)
-
-
-# The tables of a profile that say how its agent reaches a model.
 
 
 def is_on(value: str | None) -> bool:
@@ -69,10 +68,10 @@ class Gateway(Section, kw_only=True):
     named_by: list[str] = []
 
     def __post_init__(self) -> None:
-        check_rules("paths", [RuleSpec(host="example.com", path=[each]) for each in self.paths])
-        check_variables(self.env)
-        check_paths("files", *self.files, settings=True)
-        check_paths("named_in", *self.named_in, settings=True)
+        _check_rules("paths", [RuleSpec(host="example.com", path=[each]) for each in self.paths])
+        _check_variables(self.env)
+        _check_paths("files", *self.files, settings=True)
+        _check_paths("named_in", *self.named_in, settings=True)
 
 
 class Access(Section, kw_only=True):
@@ -97,10 +96,10 @@ class Access(Section, kw_only=True):
     variants: dict[str, list[str]] = {}
 
     def __post_init__(self) -> None:
-        check_rules("model", filled_rules(self.model, dict.fromkeys(self.from_host, "x")))
-        check_rules("allow", self.allow)
-        check_variables(self.env | self.from_host)
-        check_paths("files", *self.files, settings=True)
+        _check_rules("model", filled_rules(self.model, dict.fromkeys(self.from_host, "x")))
+        _check_rules("allow", self.allow)
+        _check_variables(self.env | self.from_host)
+        _check_paths("files", *self.files, settings=True)
 
     @property
     def switches(self) -> list[str]:
@@ -133,11 +132,11 @@ class Login(Access, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_rules("sign_in", self.sign_in)
+        _check_rules("sign_in", self.sign_in)
         if self.shared:
             require(self.issuers, "shared", "a shared login needs its issuers", "add [[login.issuers]]")
-            check_paths("token_file", self.token_file, settings=True)
-        check_paths("token_file", self.token_file)
+            _check_paths("token_file", self.token_file, settings=True)
+        _check_paths("token_file", self.token_file)
         usable = self.callback_port is None or 1024 <= self.callback_port < 65536
         require(usable, "callback_port", f"{self.callback_port} cannot be listened on", "use 1024 to 65535")
 
@@ -162,15 +161,8 @@ class Provider(Section, kw_only=True):
 
     def __post_init__(self) -> None:
         require("shell" in self.order, "order", "the environment has no place in it", 'add "shell"')
-        check_paths("project_files", *self.project_files)
-        check_paths("settings", *self.settings)
-
-
-NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,31}")
-VERSION = re.compile(r"[0-9][0-9A-Za-z.+_-]{0,63}")
-_PACKAGE = re.compile(r"(?:@[\w.-]+/)?\w[\w.-]*", re.ASCII)
-_NATIVE = re.compile(rf"{_PACKAGE.pattern}@[\w.+-]*\{{version\}}[\w.+-]*", re.ASCII)
-_PROGRAM = re.compile(r"\w[\w.+-]*", re.ASCII)
+        _check_paths("project_files", *self.project_files)
+        _check_paths("settings", *self.settings)
 
 
 class Install(Section, kw_only=True):
@@ -207,11 +199,10 @@ class Install(Section, kw_only=True):
             whole = self.npm_native and _PACKAGE.fullmatch(package) and VERSION.fullmatch(version)
             require(whole, "npm_beside", "npm_beside needs npm_native and versions", 'write ["name@1.2.3"]')
         for name in self.programs:
-            require(
-                _PROGRAM.fullmatch(name), "programs", f"{name!r} is not a command name", "leave out folders"
-            )
-        check_paths("programs", *self.programs.values())
-        check_rules("allow", self.allow)
+            valid = _PROGRAM.fullmatch(name)
+            require(valid, "programs", f"{name!r} is not a command name", "leave out folders")
+        _check_paths("programs", *self.programs.values())
+        _check_rules("allow", self.allow)
 
     @property
     def has_node(self) -> bool:
@@ -224,7 +215,7 @@ class Mcp(Section, kw_only=True):
     entry: dict[str, Any]
 
     def __post_init__(self) -> None:
-        check_paths("file", self.file, settings=True)
+        _check_paths("file", self.file, settings=True)
 
 
 class Personal(Section, kw_only=True):
@@ -238,9 +229,9 @@ class Personal(Section, kw_only=True):
     settings: dict[str, list[str]] = {}
 
     def __post_init__(self) -> None:
-        check_paths("folder", self.folder)
-        check_paths("copy", *self.copy)
-        check_paths("settings", *self.settings, settings=True)
+        _check_paths("folder", self.folder)
+        _check_paths("copy", *self.copy)
+        _check_paths("settings", *self.settings, settings=True)
 
 
 class Editor(Section, kw_only=True):
@@ -253,7 +244,7 @@ class Editor(Section, kw_only=True):
 
     def __post_init__(self) -> None:
         require(self.command and self.command[0], "command", "the command is empty", 'write it like ["name"]')
-        check_variables(self.env)
+        _check_variables(self.env)
 
     @property
     def adapter(self) -> "Profile | None":
@@ -292,10 +283,10 @@ class Profile(Section, kw_only=True):
         require(self.command and self.command[0], "command", "the command is empty", 'write it like ["name"]')
         findable = all(map(_PROGRAM.fullmatch, self.programs))
         require(findable, "command", f"{self.command[0]!r} is not a command name", 'write ["name", "--flag"]')
-        check_rules("model", self.model)
-        check_variables(self.env | {each.replace("*", "_"): "" for each in self.from_host})
-        check_paths("files", *self.files, settings=True)
-        check_paths("instructions", *self.instructions)
+        _check_rules("model", self.model)
+        _check_variables(self.env | {each.replace("*", "_"): "" for each in self.from_host})
+        _check_paths("files", *self.files, settings=True)
+        _check_paths("instructions", *self.instructions)
 
     @property
     def home_files(self) -> list[str]:
@@ -343,8 +334,7 @@ def load(name: str) -> Profile:
             f"{known[name]}: {name!r} is not a valid agent name",
             "rename the file, using up to 32 small letters, digits, '-' and '_'",
         )
-    text = read_text(known[name])
-    return parse_toml(guest_arch().fill(text), Profile, known[name])
+    return parse_toml(guest_arch().fill(read_text(known[name])), Profile, known[name])
 
 
 def needless_requests() -> set[str]:

@@ -1,4 +1,4 @@
-"""What is stored about agents: the versions that the user chose, and the agents of each sandbox."""
+"""The agents' pinned versions, the agents of each sandbox, and the calls to its supervisor about them."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -71,9 +71,6 @@ def signs_in(sandbox: SandboxRecord, agent: Prepared) -> bool:
 
 def prepared(sandbox: SandboxRecord) -> dict[str, Prepared]:
     return SandboxAgents.of(sandbox).agents
-
-
-# The calls to a supervisor about its agents.
 
 
 @on_supervisor("agent.prepare")

@@ -1,4 +1,4 @@
-"""The agents of a sandbox: their commands, variables and settings in the guest, kept current."""
+"""The agents of a sandbox: their commands, variables, settings and logins in the guest, kept current."""
 
 import asyncio
 import base64
@@ -8,7 +8,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,20 +25,23 @@ from sbx.mcp.grants import granted_servers
 from sbx.sandbox.server import answers
 from sbx.sandbox.setup import workspace_folder
 from sbx.secrets import bindings, grants
-from sbx.secrets import logins as secret_logins
-from sbx.secrets.logins import AgentLogin, GuestLogins
+from sbx.secrets.logins import AgentLogin, GuestLogins, pin_guest_login, shared_name
 from sbx.secrets.service import SecretService
 from sbx.vm.service import Context, Guest, Service
 from sbx.workspace.record import writable_folders
 
-# Keeping files in the guest's home folder current, without undoing what was changed there.
-# The manifests of what sbx wrote are kept in the guest, so that restoring a snapshot restores them too.
-
 T = TypeVar("T")
 
+# What sbx wrote is listed in the guest, so that restoring a snapshot restores the list too.
 _MANIFESTS = ".local/state/sbx"
 _BATCH = 2 << 20
 _ATTEMPTS = 3
+_TIMEOUT = 60
+POLL = 2.0
+_NAMES_A_TOKEN = re.compile("token|key|access|refresh", re.IGNORECASE)
+
+# By path, the content and whether it is executable.
+_Files = dict[str, tuple[bytes, bool]]
 
 
 class DesiredSettings(msgspec.Struct):
@@ -78,13 +81,14 @@ def _parse_manifest(data: bytes | None, kind: type[T]) -> T:
 
 
 class GuestHome:
-    def __init__(self, guest: Guest, notice: Callable[[str], None], timeout: float = 60) -> None:
+    """Keeps files in the guest's home folder current, without undoing what was changed there."""
+
+    def __init__(self, guest: Guest, notice: Callable[[str], None]) -> None:
         self._guest = guest
         self._notice = notice
-        self._timeout = timeout
 
     async def read(self, *paths: str) -> dict[str, bytes | None]:
-        return await self._guest.ask(dict[str, bytes | None], "home_read", paths=paths, timeout=self._timeout)
+        return await self._guest.ask(dict[str, bytes | None], "home_read", paths=paths, timeout=_TIMEOUT)
 
     async def _swap(self, changes: list[dict[str, Any]]) -> set[str]:
         batches: list[list[dict[str, Any]]] = []
@@ -98,7 +102,7 @@ class GuestHome:
             size += weight
         done: set[str] = set()
         for batch in batches:
-            done |= await self._guest.ask(set[str], "home_swap", changes=batch, timeout=self._timeout)
+            done |= await self._guest.ask(set[str], "home_swap", changes=batch, timeout=_TIMEOUT)
         return done
 
     async def _save_manifest(self, path: str, before: bytes | None, manifest: msgspec.Struct) -> None:
@@ -135,7 +139,7 @@ class GuestHome:
         for path in pending:
             self._notice(f"~/{path} in the sandbox could not be written")
 
-    async def mirror(self, owner: str, files: Mapping[str, tuple[bytes, bool]]) -> None:
+    async def mirror(self, owner: str, files: _Files) -> None:
         """Add, update and remove copies, except those that were edited or deleted in the guest."""
         manifest_path = f"{_MANIFESTS}/{owner}.json"
         before = (await self.read(manifest_path)).get(manifest_path)
@@ -178,13 +182,16 @@ def _merged(
     return changes, written
 
 
-# The logins of a sandbox's agents: what the proxy accepts for each, and the time in which one signs in.
-
-POLL = 2.0
-_NAMES_A_TOKEN = re.compile("token|key|access|refresh", re.IGNORECASE)
+def _tokens_in(path: str, data: bytes) -> Iterator[str]:
+    with contextlib.suppress(ValueError, RecursionError):
+        for keys, value in leaves(settings_file.parse(path, data)):
+            if isinstance(value, str) and len(value) >= 16 and _NAMES_A_TOKEN.search(str(keys)):
+                yield value
 
 
 class Logins:
+    """What the proxy accepts as each agent's login, and the time in which one may sign in."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._logins: dict[str, AgentLogin] = {}
@@ -196,13 +203,11 @@ class Logins:
         pinned = GuestLogins.of(sandbox).digests if agents else {}
         for name, agent in profiles.items():
             in_guest = records.signs_in(sandbox, agents[name])
-            if agent.login and (in_guest or agents[name].key == secret_logins.shared_name(name)):
+            if agent.login and (in_guest or agents[name].key == shared_name(name)):
                 login = logins[name] = self._logins.get(name) or AgentLogin(name)
                 login.issuers = agent.login.issuers
                 login.digests = pinned.get(name) if in_guest else None
-                login.pin = (
-                    functools.partial(secret_logins.pin_guest_login, sandbox, name) if in_guest else None
-                )
+                login.pin = functools.partial(pin_guest_login, sandbox, name) if in_guest else None
                 if not in_guest:
                     login.close()
         self._logins, self._profiles = logins, dict(profiles)
@@ -219,18 +224,8 @@ class Logins:
         """Accept, once, the tokens of a login that is older than the host's digests."""
         for name, login in self._logins.items():
             if login.pin and login.digests is None:
-                tokens = []
                 found = await home.read(self._profile(name).token_file, *self._profiles[name].files)
-                for path, content in found.items():
-                    with contextlib.suppress(ValueError, RecursionError):
-                        values = settings_file.leaves(settings_file.parse(path, content or b""))
-                        tokens += [
-                            value
-                            for keys, value in values
-                            if isinstance(value, str)
-                            and len(value) >= 16
-                            and _NAMES_A_TOKEN.search(str(keys))
-                        ]
+                tokens = [token for path, data in found.items() for token in _tokens_in(path, data or b"")]
                 login.digests = await asyncio.to_thread(login.pin, tokens)
 
     async def before_run(self, name: str, notice: Callable[[str], None]) -> None:
@@ -251,7 +246,7 @@ class Logins:
         port = self._profile(name).callback_port
         self.end()  # or an answer from an issuer of two agents could be taken for the other's
         login = self._logins[name]
-        self._context.audit.record("secret", event="sign-in", secret=secret_logins.shared_name(name))
+        self._context.audit.record("secret", event="sign-in", secret=shared_name(name))
         login.for_host = for_host
         login.open()
         if port:
@@ -279,9 +274,8 @@ class Logins:
         assert secret.login
         placeholder = self._context.service(SecretService).vault.grants[secret.name].placeholder
         with contextlib.suppress(ValueError, RecursionError):
-            written = json.dumps(
-                settings_file.parse(path, (await home.read(path)).get(path) or b""), default=str
-            )
+            content = (await home.read(path)).get(path) or b""
+            written = json.dumps(settings_file.parse(path, content), default=str)
             if placeholder in written:
                 secret.login.token_file = json.loads(written.replace(placeholder, "{key}"))
                 return msgspec.json.encode((secret, tokens))
@@ -319,10 +313,6 @@ class Logins:
             notice(f"Port {port} is in use on this host, so the browser cannot reach the sandbox there.")
             return
         self._callback = server, self._context.spawn(close_afterwards())
-
-
-# By path, the content and whether it is executable.
-_Files = dict[str, tuple[bytes, bool]]
 
 
 class AgentService(Service):
@@ -407,12 +397,9 @@ class AgentService(Service):
                 self._settings.setdefault(path, DesiredSettings()).values.update(leaves(fill(table, fields)))
         if variable := agent.provider.headers:
             held = grants.placeholder(sandbox, bindings.headers_name(name))
-            lines = [
-                self._env.get(variable),
-                *prepared.headers,
-                held and f"{bindings.CUSTOM_HEADER}: {held}",
-            ]
-            self._env |= {variable: "\n".join(filter(None, lines))} if any(lines) else {}
+            lines = [self._env.get(variable), *prepared.headers, held and f"{bindings.CUSTOM_HEADER}: {held}"]
+            if any(lines):
+                self._env[variable] = "\n".join(filter(None, lines))
         if agent.mcp:
             tables = self._settings.setdefault(agent.mcp.file, DesiredSettings()).server_tables
             tables[tuple(agent.mcp.table.split("."))] = agent.mcp.entry
@@ -450,8 +437,7 @@ class AgentService(Service):
             return []
         from sbx.agents.personal import PersonalFiles
 
-        folder = Path(personal)
-        found = await asyncio.to_thread(PersonalFiles, agent.personal, folder, writable_folders())
+        found = await asyncio.to_thread(PersonalFiles, agent.personal, Path(personal), writable_folders())
         async with self._writing:
             await home.mirror(f"{name}.files", _with_briefing(found.files, agent, briefing))
             paths = [f"{agent.personal.folder}/{each}" for each in agent.personal.settings]

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from sbx.agents import model_access, profile, records
 from sbx.agents.install import LAYERS, attach_layer
+from sbx.agents.personal import host_folder
 from sbx.agents.profile import Editor, Profile
 from sbx.agents.records import Prepared, list_logins, prepare_agent
 from sbx.agents.settings_file import fill
@@ -25,8 +26,7 @@ from sbx.sandbox.step import Change, Step
 from sbx.secrets import bindings, grants, logins
 from sbx.secrets.bindings import known_services
 
-# Telling an agent where it is. It is advice: nothing that protects the user depends on it.
-
+_MAX_WARNINGS = 5
 _FILES = {
     "mount": "is the user's real project: your edits appear on their machine at once. Their secret files are "
     "hidden, and git's hooks and config are read-only. Dependency folders such as node_modules and .venv may "
@@ -40,7 +40,8 @@ _FILES = {
 }
 
 
-def briefing(sandbox: SandboxRecord) -> str:
+def _briefing(sandbox: SandboxRecord) -> str:
+    """Tells an agent where it is. It is advice: nothing that protects the user depends on it."""
     places = describe_reach(store.load(sandbox), 40)
     lines = [
         "This is the project's container, in a virtual machine made by sbx. You may install what you need."
@@ -63,9 +64,6 @@ def briefing(sandbox: SandboxRecord) -> str:
             "The AWS variables hold placeholders. Use them as they are: the proxy signs each request anew."
         )
     return "# You are in a sandbox\n\n" + "".join(f"- {one_line(line)}\n" for line in lines)
-
-
-_MAX_WARNINGS = 5
 
 
 def launch(
@@ -135,10 +133,10 @@ def _switch_auth(change: Change) -> None:
         _revoke(change.sandbox, prepared.key)
         _revoke(change.sandbox, bindings.headers_name(name))
         set_rules(change.sandbox, f"profile:{name}")
-    with records.SandboxAgents.editing(change.sandbox) as roster:
-        roster.agents = {
+    with records.SandboxAgents.editing(change.sandbox) as stored:
+        stored.agents = {
             name: replace(each, key=None, url=None, chosen=False, signs_in=False)
-            for name, each in roster.agents.items()
+            for name, each in stored.agents.items()
         }
     with sandbox_store.editing(change.sandbox) as change.sandbox:
         change.sandbox.auth = change.spec.auth or "key"
@@ -157,32 +155,29 @@ class AgentStep(Step):
     def apply(self, change: Change) -> None:
         if change.spec.auth not in (None, change.sandbox.auth):
             _switch_auth(change)
-        if not change.agent:
+        sandbox, name = change.sandbox, change.agent
+        if not name:
             return
-        agent = profile.load(change.agent)
-        prepared = replace(_choose(change, change.agent, agent), programs=agent.programs)
+        agent = profile.load(name)
+        prepared = replace(_choose(change, name, agent), programs=agent.programs)
         if agent.install:
-            version = prepared.version = records.version_of(change.agent, agent.install)
-            attach_layer(change.sandbox, change.agent, agent, version, change.builder)
-        if change.spec.for_editor and (adapter := _editor_of(change.agent).adapter) and adapter.install:
-            attach_layer(
-                change.sandbox, f"{change.agent}-acp", adapter, adapter.install.version, change.builder
-            )
-        earlier = records.prepared(change.sandbox).get(change.agent)
-        if prepared.signs_in and not (earlier and change.sandbox.auth == "login" and not earlier.key):
-            logins.pin_guest_login(
-                change.sandbox, change.agent
-            )  # what lies in the guest now is not the user's
-        _drop_earlier_key(change, change.agent, agent, prepared)
-        hosts = model_access.authorise(change.sandbox, change.agent, agent, prepared)
+            prepared.version = records.version_of(name, agent.install)
+            attach_layer(sandbox, name, agent, prepared.version, change.builder)
+        if change.spec.for_editor and (adapter := _editor_of(name).adapter) and adapter.install:
+            attach_layer(sandbox, f"{name}-acp", adapter, adapter.install.version, change.builder)
+        earlier = records.prepared(sandbox).get(name)
+        if prepared.signs_in and not (earlier and sandbox.auth == "login" and not earlier.key):
+            logins.pin_guest_login(sandbox, name)  # what lies in the guest now is not the user's
+        _drop_earlier_key(change, name, agent, prepared)
+        hosts = model_access.authorize(sandbox, name, agent, prepared)
         variable = agent.provider.headers
-        if variable and model_access.own_headers(agent, model_access.host_settings(change.sandbox, agent))[1]:
-            grants.grant_headers(change.sandbox, change.agent, variable, hosts)
+        if variable and model_access.own_headers(agent, model_access.host_settings(sandbox, agent))[1]:
+            grants.grant_headers(sandbox, name, variable, hosts)
         else:
-            _revoke(change.sandbox, bindings.headers_name(change.agent))
-        if records.prepared(change.sandbox).get(change.agent) != prepared:
-            with records.SandboxAgents.editing(change.sandbox) as roster:
-                roster.agents[change.agent] = prepared
+            _revoke(sandbox, bindings.headers_name(name))
+        if records.prepared(sandbox).get(name) != prepared:
+            with records.SandboxAgents.editing(sandbox) as stored:
+                stored.agents[name] = prepared
 
     def started(self, change: Change) -> None:
         model_access.offer_environment(change.sandbox)
@@ -190,20 +185,17 @@ class AgentStep(Step):
     def ready(self, change: Change) -> None:
         if not change.agent or (change.spec.is_builder and change.spec.sign_in):
             return
-        from sbx.agents.personal import host_folder
-
-        agent = profile.load(change.agent)
-        personal = (
-            str(host_folder(agent.personal)) if agent.personal and load_settings().agents.personal else None
-        )
+        agent, personal = profile.load(change.agent), None
         if folder := origin.client_folder(change.sandbox.project):
             personal = str(folder / "personal" / change.agent)
-        place = briefing(change.sandbox) if agent.instructions else ""
-        left_out = prepare_agent(change.sandbox, change.agent, personal, place)
+        elif agent.personal and load_settings().agents.personal:
+            personal = str(host_folder(agent.personal))
+        briefing = _briefing(change.sandbox) if agent.instructions else ""
+        left_out = prepare_agent(change.sandbox, change.agent, personal, briefing)
         reported = records.SandboxAgents.of(change.sandbox).reported.get(change.agent, [])
         if left_out != reported:
-            with records.SandboxAgents.editing(change.sandbox) as roster:
-                roster.reported[change.agent] = left_out
+            with records.SandboxAgents.editing(change.sandbox) as stored:
+                stored.reported[change.agent] = left_out
         news = [each for each in left_out if each not in reported]
         for line in news[:_MAX_WARNINGS]:
             events.warn(f"not copied into the sandbox: {line}")
@@ -212,8 +204,8 @@ class AgentStep(Step):
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         agents = records.prepared(parent)
-        with records.SandboxAgents.editing(child) as roster:
-            roster.agents = agents
+        with records.SandboxAgents.editing(child) as stored:
+            stored.agents = agents
         logins.pass_on_guest_logins(parent, child)
         for name, prepared in agents.items():
             # A key that was taken away from the parent does not come back in its copy.
@@ -221,7 +213,7 @@ class AgentStep(Step):
             keyless = Prepared(settings=prepared.settings, signs_in=prepared.signs_in)
             try:
                 agent = profile.load(name)
-                hosts = model_access.authorise(child, name, agent, prepared if key else keyless)
+                hosts = model_access.authorize(child, name, agent, prepared if key else keyless)
                 if agent.provider.headers and grants.placeholder(parent, bindings.headers_name(name)):
                     grants.grant_headers(child, name, agent.provider.headers, hosts)
             except SbxError as error:
@@ -236,7 +228,7 @@ class AgentStep(Step):
             )
 
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
-        roster = records.SandboxAgents.of(sandbox)
+        stored = records.SandboxAgents.of(sandbox)
         return {
             "agents": [
                 {
@@ -244,9 +236,9 @@ class AgentStep(Step):
                     "version": each.version,
                     "key": each.key,
                     "gateway": each.url,
-                    "not_copied": roster.reported.get(name, []),
+                    "not_copied": stored.reported.get(name, []),
                 }
-                for name, each in roster.agents.items()
+                for name, each in stored.agents.items()
             ]
         }
 

@@ -49,7 +49,7 @@ class Stream:
         """Whether the whole channel closed, not only this stream."""
         return self._mux.closed
 
-    async def read(self, limit: int = frames.MAX_PAYLOAD) -> bytes:
+    async def read(self, limit: int = MAX_PAYLOAD) -> bytes:
         """Up to `limit` bytes, or b"" at the end."""
         while not self._received:
             if self._broken:
@@ -88,7 +88,7 @@ class Stream:
                     self._writable.clear()
                     await self._writable.wait()
                     continue
-                part = data[sent : sent + min(self._credit, frames.MAX_PAYLOAD)]
+                part = data[sent : sent + min(self._credit, MAX_PAYLOAD)]
                 self._credit -= len(part)
                 sent += len(part)
                 self._mux.send(frames.DATA, self.number, part)
@@ -260,11 +260,8 @@ class Mux:
         self.resume()
 
 
-# Joining a stream to a socket.
-
-
 async def relay(stream: Stream, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """Copy both ways, passing on half-closes, and close both at the end."""
+    """Join a stream to a socket: copy both ways, passing on half-closes, and close both at the end."""
 
     async def inward() -> None:
         while data := await reader.read(MAX_PAYLOAD):

@@ -1,6 +1,6 @@
-"""Packets inside one stream: a call, its answer, and the input and output of a program.
+"""Packets inside one stream (a call, its answer, a program's input and output), and the guest's two ports.
 
-The control socket uses the same ones, so the supervisor relays a session without translating it.
+The control socket uses the same packets, so the supervisor relays a session without translating it.
 """
 
 import struct

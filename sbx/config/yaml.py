@@ -12,23 +12,36 @@ MAX_SIZE = 256 << 10
 
 def loads(text: str, loader: Any = yaml.SafeLoader) -> Any:
     """Raises ValueError."""
+    if len(text) > MAX_SIZE:
+        raise ValueError("it is larger than 256K")
+    limits = _Limits(text)
+
+    class Limited(loader):  # type: ignore[misc]
+        def get_event(self) -> Any:
+            event = super().get_event()
+            limits.check(event)
+            return event
+
     try:
-        _check(text)
-        return yaml.load(text, loader)
+        return yaml.load(text, Limited)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise ValueError("it is not YAML" + (f" (at line {mark.line + 1})" if mark else "")) from None
 
 
-def _check(text: str) -> None:
-    if len(text) > MAX_SIZE:
-        raise ValueError("it is larger than 256K")
-    values = 0
-    # By anchor: how many values it stands for, and how deep they go.
-    anchored: dict[str, tuple[int, int]] = {}
-    # For each open list or mapping: its anchor, the count before it, and the greatest depth inside it.
-    opened: list[list[Any]] = []
-    for event in yaml.parse(text, yaml.SafeLoader):
+class _Limits:
+    """Sees each of the parser's events before any value is built from it."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._values = 0
+        # By anchor: how many values it stands for, and how deep they go.
+        self._anchored: dict[str, tuple[int, int]] = {}
+        # For each open list or mapping: its anchor, the count before it, and the greatest depth inside it.
+        self._opened: list[list[Any]] = []
+
+    def check(self, event: Any) -> None:
+        anchored, opened = self._anchored, self._opened
         count, depth = 1, len(opened)
         if isinstance(event, yaml.AliasEvent):
             if any(event.anchor == each[0] for each in opened):
@@ -37,11 +50,11 @@ def _check(text: str) -> None:
             depth += height
         elif isinstance(event, yaml.CollectionStartEvent):
             depth += 1
-            opened.append([event.anchor, values, depth])
+            opened.append([event.anchor, self._values, depth])
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before, depth = opened.pop()
-            anchored[anchor], count = (values - before, depth - len(opened)), 0
-        values += count
+            anchored[anchor], count = (self._values - before, depth - len(opened)), 0
+        self._values += count
         if opened:
             opened[-1][2] = max(opened[-1][2], depth)
-        formats.check(depth, values, text, event.start_mark.index)
+        formats.check(depth, self._values, self._text, event.start_mark.index)

@@ -1,4 +1,4 @@
-"""Running the user's own programs on the host when something happens to a sandbox."""
+"""Hooks: the user's own programs, which run on the host when something happens to a sandbox."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ def misnamed_hooks() -> list[str]:
     return warnings
 
 
-def vetted_environment(hook: Path) -> dict[str, str]:
+def _checked_environment(hook: Path) -> dict[str, str]:
     """The variables to run a hook with. Raises unless only the user can have written the hook."""
     untrusted = writable_folders()
     try:
@@ -74,7 +74,7 @@ async def run_hook(event: str, message: dict[str, Any], timeout: float) -> None:
     hook = hook_path(event)
     if not os.path.lexists(hook):
         return
-    env = await asyncio.to_thread(vetted_environment, hook)
+    env = await asyncio.to_thread(_checked_environment, hook)
     # Files, not pipes: a hook need not read its input, and what it leaves running may keep its output open.
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as said:
         given.write(json.dumps({"event": event} | message).encode() + b"\n")
@@ -113,9 +113,6 @@ async def run_hook(event: str, message: dict[str, Any], timeout: float) -> None:
             raise SbxError(f"the {event} hook {verb}: {last_output or f'status {status}'}", f"see {hook}")
 
 
-# The user's own programs, which run on the host when something happens to a sandbox.
-
-
 class HookInfo(msgspec.Struct):
     event: str
     state: Literal["none", "ready", "refused"]
@@ -127,7 +124,7 @@ def list_all() -> list[HookInfo]:
     found = [HookInfo(event, "none", hook_path(event), when) for event, when in EVENTS.items()]
     for hook in (each for each in found if os.path.lexists(each.path)):
         try:
-            vetted_environment(hook.path)
+            _checked_environment(hook.path)
             hook.state = "ready"
         except SbxError as error:
             hook.state = "refused"

@@ -1,4 +1,4 @@
-"""The project's container: having it up, and telling the guest what its programs need."""
+"""Starting the project's container and its start commands, and running the user's hooks on the host."""
 
 import asyncio
 import contextlib
@@ -22,6 +22,13 @@ from sbx.tree import nofollow
 from sbx.vm.service import Context, Service
 from sbx.workspace.record import Workspace, shared_folders
 
+log = logging.getLogger(__name__)
+
+START_LOG = "/tmp/sbx-start.log"
+# The output goes to a file, so that a server put in the background outlives the command.
+_LOGGED = f"{RUN_COMMAND} >>{START_LOG} 2>&1 || {{ status=$?; tail -n 3 {START_LOG}; exit $status; }}"
+# The guest decides how many denials there are, so each hook runs one at a time with a short queue.
+MAX_WAITING = 32
 # Where the guest's code is.
 CODE = "/run/sbx/lib"
 # Folders in a home that many programs share.
@@ -42,7 +49,7 @@ def _git_links(sandbox: SandboxRecord) -> dict[str, str]:
     return {os.path.relpath(found[0].git_dir, sandbox.project): found[0].git_dir}
 
 
-def furnishing(sandbox: SandboxRecord) -> dict[str, Any]:
+def _container_needs(sandbox: SandboxRecord) -> dict[str, Any]:
     """For guest/container.py. Agents keep their settings and logins in the guest's home, which lasts."""
     folders, files, unset = set[str](), set[str](), []
     for name in records.prepared(sandbox):
@@ -54,13 +61,14 @@ def furnishing(sandbox: SandboxRecord) -> dict[str, Any]:
                 unset.append(agent.personal.variable)
     # In a mount, these include the git folder of a linked worktree or a submodule.
     mounts = [each.guest for each in shared_folders(sandbox) if each.guest != sandbox.guest_root]
-    home = {"folders": sorted(folders), "files": sorted(files)}
     return {
         "root": sandbox.guest_root,
         "mounts": mounts,
         "git_links": _git_links(sandbox),
         "unset": unset,
-    } | home
+        "folders": sorted(folders),
+        "files": sorted(files),
+    }
 
 
 def bring_up_command(sandbox: SandboxRecord, source: Source, rebuild: bool) -> list[str]:
@@ -76,10 +84,10 @@ def bring_up_command(sandbox: SandboxRecord, source: Source, rebuild: bool) -> l
         "host_has_lock": bool(rebuild and lock and devcontainer.has_lock(sandbox.project, lock)),
     }
     program = ["/usr/bin/python3", "-E", "-s", "-S", "-m", "sbx.guest.devcontainer"]
-    return [*program, json.dumps(furnishing(sandbox) | wanted)]
+    return [*program, json.dumps(_container_needs(sandbox) | wanted)]
 
 
-def last_words(said: bytes) -> str:
+def last_line(said: bytes) -> str:
     return one_line(said.decode(errors="replace").strip().rpartition("\n")[2], 500)
 
 
@@ -116,21 +124,10 @@ class ContainerService(Service):
                 context.audit.record("hook", hook="container", status=done.status)
                 if done.status:
                     raise SbxError(
-                        f"the project's container did not start: {last_words(done.stderr)}",
+                        f"the project's container did not start: {last_line(done.stderr)}",
                         f"`sbx upgrade --rebuild` builds it anew; {outside}",
                     )
-        return {"inside": furnishing(context.sandbox)}
-
-
-# When hooks run: the user's programs on the host, and the start commands in the guest.
-
-log = logging.getLogger(__name__)
-
-START_LOG = "/tmp/sbx-start.log"
-# The output goes to a file, so that a server put in the background outlives the command.
-_LOGGED = f"{RUN_COMMAND} >>{START_LOG} 2>&1 || {{ status=$?; tail -n 3 {START_LOG}; exit $status; }}"
-# The guest decides how many denials there are, so each hook runs one at a time with a short queue.
-MAX_WAITING = 32
+        return {"inside": _container_needs(context.sandbox)}
 
 
 class HookService(Service):
@@ -175,9 +172,8 @@ class HookService(Service):
     async def _run_queue(self, name: str, waiting: dict[str, deque[dict[str, Any]]]) -> None:
         try:
             while waiting[name]:
-                await self._run_or_warn(
-                    name, waiting[name].popleft() | {"dropped": self._dropped.pop(name, 0)}
-                )
+                details = waiting[name].popleft() | {"dropped": self._dropped.pop(name, 0)}
+                await self._run_or_warn(name, details)
         finally:
             del waiting[name]
 

@@ -18,7 +18,8 @@ from sbx.base import events, files, paths
 from sbx.base.errors import SbxError, explain
 from sbx.config.settings import load_settings
 from sbx.images import store as images
-from sbx.project import file
+from sbx.policy import store as rules
+from sbx.project import devcontainer, file
 from sbx.proxy.step import authority_path
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Container, GuestHooks
@@ -28,11 +29,10 @@ from sbx.vm.calls import replace_state, save_set_up
 from sbx.workspace import boot_settings
 from sbx.workspace.review import touched_since
 
-# Where saved set-ups are kept: by project, and then by the digest of their inputs.
-
 # Tags like `latest` and version ranges move on, and no digest of the project's files shows that.
 _MAX_AGE = 14 * 86400
 _MAX_KEPT = 2
+_AUTHORITY = "authority.pem"
 
 
 class Products(files.Document):
@@ -43,14 +43,14 @@ class Products(files.Document):
     paths: list[str] = []
 
 
-def has_products(folder: Path, project: str) -> bool:
+def _has_products(folder: Path, project: str) -> bool:
     """After a `git clean`, say, only a new set-up brings them back."""
-    return all(
-        os.path.lexists(f"{project}/{each}") for each in Products.load_or_new(folder / Products.NAME).paths
-    )
+    products = Products.load_or_new(folder / Products.NAME)
+    return all(os.path.lexists(f"{project}/{each}") for each in products.paths)
 
 
 def set_ups_dir() -> Path:
+    """By project, and then by the digest of their inputs."""
     return paths.cache_dir() / "set-ups"
 
 
@@ -58,7 +58,7 @@ def name_of(project: str) -> str:
     return hashlib.sha256(os.fsencode(project)).hexdigest()[:32]
 
 
-def is_fresh(folder: Path) -> bool:
+def _is_fresh(folder: Path) -> bool:
     try:
         return time.time() - folder.stat().st_mtime < _MAX_AGE
     except FileNotFoundError:
@@ -78,10 +78,7 @@ def writing(folder: Path) -> Iterator[Path]:
 
 
 def stale() -> list[Path]:
-    return [folder for folder in set_ups_dir().glob("*/[!.]*") if not is_fresh(folder)]
-
-
-_AUTHORITY = "authority.pem"
+    return [folder for folder in set_ups_dir().glob("*/[!.]*") if not _is_fresh(folder)]
 
 
 class WarmStep(Step):
@@ -98,10 +95,10 @@ class WarmStep(Step):
         if change.spec.cache is False:
             shutil.rmtree(folder.parent, ignore_errors=True)
             change.saved_set_up = None
-        if not is_fresh(folder):
+        if not _is_fresh(folder):
             return
         try:
-            if not has_products(folder, sandbox.project):
+            if not _has_products(folder, sandbox.project):
                 return
             # Its running programs have loaded that CA, as a fork's have.
             files.write_atomic(authority_path(sandbox), (folder / _AUTHORITY).read_bytes())
@@ -131,16 +128,11 @@ def _private_input(change: Change) -> str | None:
 
 
 def _inputs(sandbox: SandboxRecord) -> dict[str, str]:
-    from sbx.project import devcontainer
-
-    return devcontainer.set_up_inputs(
-        sandbox.project, GuestHooks.of(sandbox).setup, Container.of(sandbox).source
-    )
+    commands, source = GuestHooks.of(sandbox).setup, Container.of(sandbox).source
+    return devcontainer.set_up_inputs(sandbox.project, commands, source)
 
 
 def _place(sandbox: SandboxRecord, inputs: dict[str, str]) -> Path:
-    from sbx.images.store import guest_archive
-    from sbx.policy import store as rules
     from sbx.vm import domain
 
     settings = load_settings()
@@ -148,7 +140,7 @@ def _place(sandbox: SandboxRecord, inputs: dict[str, str]) -> Path:
     # An agent's own rules lead only to its model, which set-up cannot use without a secret.
     opened = [str(rule) for rule in policy.rules if not rule.source.startswith(("preset:", "profile:"))]
     parts = [
-        (images.of(sandbox).digest, domain.software_key(guest_archive()), settings.accel),
+        (images.of(sandbox).digest, domain.software_key(images.guest_archive()), settings.accel),
         (sandbox.cpus, int(sandbox.memory), int(sandbox.disk), sandbox.workspace, sandbox.git, sandbox.hide),
         (sandbox.env, hooks.packages, hooks.setup, source, policy.presets, sorted(opened)),
         sandbox.include,

@@ -1,4 +1,4 @@
-"""Choosing the container in which a sandbox runs its programs, and building it."""
+"""Setting a guest up: its container, packages, `setup`, then the first `start`."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from sbx.agents import profile
+from sbx.agents import install, profile
 from sbx.audit import reader
 from sbx.audit.log import note
 from sbx.base import events, files
@@ -17,18 +17,21 @@ from sbx.base.errors import SbxError, UsageError
 from sbx.base.process import failure
 from sbx.base.text import one_line, some
 from sbx.config.options import Options
-from sbx.config.settings import Defaults, load_settings
+from sbx.config.settings import load_settings
 from sbx.environment import setups
 from sbx.policy.store import selector
 from sbx.ports.record import published
+from sbx.project import devcontainer
 from sbx.sandbox import origin
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
 from sbx.sandbox.setup import Booted, Container, GuestHooks, Report, Source, run_start_hooks
 from sbx.sandbox.step import Builder, Change, Step
+from sbx.tree import nofollow
 from sbx.workspace.guest_commands import install_packages, run_shown, shown_output
 
 _TOOL = "devcontainer"
+_LOCK = "setup.lock"
 _LOAD = """set -o pipefail; image=$(docker load -q | sed -n '$s/^Loaded image[ ID]*: //p')
 docker tag -- "$image" sbx-loaded"""
 # As `docker run` and Compose say it.
@@ -42,8 +45,6 @@ _NO_ENV_FILE = re.compile(
 def wanted_source(sandbox: SandboxRecord, spec: Options) -> Source | None:
     if not (spec.from_ or spec.devcontainer):
         return Container.of(sandbox).source if spec.devcontainer is None else None
-    from sbx.project import devcontainer
-
     root = Path(sandbox.project)
     source = devcontainer.source_of(spec.from_, root) if spec.from_ else devcontainer.find(root)
     if sandbox.workspace == "none" and source.kind in ("devcontainer", "dockerfile"):
@@ -56,24 +57,18 @@ def wanted_source(sandbox: SandboxRecord, spec: Options) -> Source | None:
 
 def is_outdated(sandbox: SandboxRecord) -> bool:
     stored = Container.of(sandbox)
-    return bool(stored.source and stored.built and stored.inputs != _inputs(sandbox, stored.source))
-
-
-def _inputs(sandbox: SandboxRecord, source: Source) -> str:
-    from sbx.project import devcontainer
-
-    return devcontainer.container_inputs(sandbox.project, source)
+    if not (stored.source and stored.built):
+        return False
+    return stored.inputs != devcontainer.container_inputs(sandbox.project, stored.source)
 
 
 def choose(sandbox: SandboxRecord, source: Source | None, builder: Builder) -> None:
     stored = Container.of(sandbox)
     # Each build gets today's tool, also in a sandbox that an older sbx made.
     if source and (source != stored.source or not stored.built):
-        from sbx.agents.install import attach_layer
-
         tool = profile.devcontainer_tool()
         assert tool.install
-        attach_layer(sandbox, _TOOL, tool, tool.install.version, builder)
+        install.attach_layer(sandbox, _TOOL, tool, tool.install.version, builder)
     if source != stored.source:
         note(sandbox, "lifecycle", event="container", source=source and source.name)
         Container(source=source).store(sandbox)
@@ -131,33 +126,26 @@ def build(sandbox: SandboxRecord, timeout: float | None) -> None:
     stored = Container.of(sandbox)
     if not stored.source or stored.built:
         return
-    from sbx.environment import service as environment_service
+    from sbx.environment import service
 
-    source, inputs = stored.source, _inputs(sandbox, stored.source)
+    source, inputs = stored.source, devcontainer.container_inputs(sandbox.project, stored.source)
     events.notice(f"Building the container from {one_line(source.name)}")
     if source.kind == "archive":
         _load(sandbox, source.name, timeout)
-    argv = environment_service.bring_up_command(sandbox, source, rebuild=True)
+    argv = service.bring_up_command(sandbox, source, rebuild=True)
     with shown_output() as shown:
         done = run_in_guest(
-            sandbox,
-            argv,
-            user="root",
-            cwd=environment_service.CODE,
-            stderr=shown,
-            timeout=timeout,
-            helper="container",
+            sandbox, argv, user="root", cwd=service.CODE, stderr=shown, timeout=timeout, helper="container"
         )
     try:
         report = msgspec.json.decode(done.stdout, type=Report)
     except msgspec.DecodeError:
-        why = environment_service.last_words(done.stderr)
+        why = service.last_line(done.stderr)
         raise _env_file_failure(sandbox, done.stderr) or _failure(source, why, done.stderr) from None
     Container(source=source, built=report, inputs=inputs).store(sandbox)
 
 
 def _env_file_failure(sandbox: SandboxRecord, said: bytes) -> SbxError | None:
-    from sbx.tree import nofollow
     from sbx.workspace.secret_files import named_like_a_secret
 
     if not (found := _NO_ENV_FILE.search(said.decode(errors="replace"))):
@@ -181,8 +169,6 @@ def _env_file_failure(sandbox: SandboxRecord, said: bytes) -> SbxError | None:
 
 
 def _failure(source: Source, why: str, said: bytes) -> SbxError:
-    from sbx.project.devcontainer import lock_file
-
     if b"No module named sbx.guest.devcontainer" in said:
         return SbxError("the sandbox was booted by an older sbx", "`sbx restart`, and run again")
     if b'"/bin/sh"' in said and b"no such file" in said:
@@ -191,12 +177,12 @@ def _failure(source: Source, why: str, said: bytes) -> SbxError:
         )
     if "Lockfile does not exist" in why:
         return SbxError(
-            f"the project has {lock_file(source)}, but the sandbox did not get it",
+            f"the project has {devcontainer.lock_file(source)}, but the sandbox did not get it",
             "commit it, or stop ignoring or hiding it; without it, Features are not pinned",
         )
     if "Lockfile does not match" in why:
         return SbxError(
-            f"the Features of {source.name} are not those that {lock_file(source)} pins",
+            f"the Features of {source.name} are not those that {devcontainer.lock_file(source)} pins",
             "update that file with `devcontainer upgrade`, and review the change",
         )
     return SbxError(
@@ -206,8 +192,6 @@ def _failure(source: Source, why: str, said: bytes) -> SbxError:
 
 
 def _load(sandbox: SandboxRecord, path: str, timeout: float | None) -> None:
-    from sbx.tree import nofollow
-
     try:
         archive = nofollow.opened(path)  # a guest could have put a link to another of the host's files there
     except OSError as error:
@@ -220,19 +204,16 @@ def _load(sandbox: SandboxRecord, path: str, timeout: float | None) -> None:
         raise failure(f"loading {path}", done.stderr, "make it with `docker save -o FILE.tar IMAGE`")
 
 
-# Setting a guest up: its container, packages, `setup`, then the first `start`.
-
-_LOCK = "setup.lock"
-
-
 def set_up_began(sandbox: SandboxRecord) -> bool:
     return (sandbox.folder / _LOCK).exists()
 
 
 class HookStep(Step):
     def apply(self, change: Change) -> None:
-        if change.defaults:
-            _set_commands(change.sandbox, change.defaults)
+        sandbox, wanted = change.sandbox, change.defaults
+        if wanted and (wanted.packages or wanted.setup or wanted.start or GuestHooks.file(sandbox).exists()):
+            with GuestHooks.editing(sandbox) as hooks:
+                hooks.packages, hooks.setup, hooks.start = wanted.packages, wanted.setup, wanted.start
 
     def started(self, change: Change) -> None:
         lock = change.sandbox.folder / _LOCK
@@ -247,12 +228,6 @@ class HookStep(Step):
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
         hooks = GuestHooks.of(sandbox)
         return {"packages": hooks.packages, "setup": hooks.setup, "start": hooks.start}
-
-
-def _set_commands(sandbox: SandboxRecord, wanted: Defaults) -> None:
-    if wanted.packages or wanted.setup or wanted.start or GuestHooks.file(sandbox).exists():
-        with GuestHooks.editing(sandbox) as hooks:
-            hooks.packages, hooks.setup, hooks.start = wanted.packages, wanted.setup, wanted.start
 
 
 def _is_due(sandbox: SandboxRecord) -> bool:
@@ -288,10 +263,9 @@ def _set_up(change: Change) -> None:
         remedy = "fix `packages` or `setup` in sbx.toml (then `sbx trust`) or in your settings"
         if _report_blocked(sandbox, began):
             remedy = f"allow what was blocked, as shown above or with `allow` in sbx.toml; or {remedy}"
-        stored_container = Container.of(sandbox)
-        shell = f"sbx shell {sandbox.name}" + " --vm" * bool(
-            stored_container.source and not stored_container.built
-        )
+        container, shell = Container.of(sandbox), f"sbx shell {sandbox.name}"
+        if container.source and not container.built:
+            shell += " --vm"
         kept = "" if sandbox.temporary else f"; the sandbox is kept, so you can `{shell}`"
         raise SbxError(f"set-up failed: {error.message}", (error.hint or remedy) + kept) from None
     _report_blocked(sandbox, began)  # installers often go on without a download

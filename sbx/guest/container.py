@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from sbx.guest.disks import LAYERS, libc
-from sbx.guest.files import AGENT, COMMANDS, HOME, include_in_gitconfig, make_folder
+from sbx.guest.files import AGENT, COMMANDS, HOME, LAYERS, include_in_gitconfig, make_folder
 from sbx.guest.link import operation
+from sbx.guest.machine import libc
 
 T = TypeVar("T")
 
@@ -122,7 +122,7 @@ def account(pid: int, user: str) -> Account:
     return _inside(pid, lambda: _account(user))
 
 
-def _is(path: str, other: os.stat_result) -> bool:
+def _is_same_file(path: str, other: os.stat_result) -> bool:
     with contextlib.suppress(OSError):
         return os.path.samestat(os.stat(path), other)
     return False
@@ -134,11 +134,10 @@ def _clone(path: str) -> int:
 
 def _attach(tree: int, target: str, owner: int = 0) -> None:
     try:
-        if not _is(target, os.fstat(tree)):
+        if not _is_same_file(target, os.fstat(tree)):
             make_folder(target, owner, owner)
-            _checked(
-                libc.move_mount(tree, b"", _AT_FDCWD, os.fsencode(target), _FROM_HANDLE), f"mount {target}"
-            )
+            result = libc.move_mount(tree, b"", _AT_FDCWD, os.fsencode(target), _FROM_HANDLE)
+            _checked(result, f"mount {target}")
     finally:
         os.close(tree)
 
@@ -153,12 +152,12 @@ def _link(path: str, target: str) -> None:
 def _link_git_dir(relative: str, git_dir: str, folder: str, project: os.stat_result) -> None:
     """The container has the project in another place, from which a relative path in `.git` leads nowhere."""
     for top in (folder, *map(str, Path(folder).parents)):
-        if _is(top, project) and not os.path.lexists(link := os.path.normpath(f"{top}/{relative}")):
+        if _is_same_file(top, project) and not os.path.lexists(link := os.path.normpath(f"{top}/{relative}")):
             make_folder(os.path.dirname(link), 0, 0)
             os.symlink(git_dir, link)
 
 
-def furnish(pid: int, folder: str, who: Account, wanted: dict[str, Any]) -> bool:
+def prepare(pid: int, folder: str, who: Account, wanted: dict[str, Any]) -> bool:
     """Give the container the agents, their settings, git's and the shared folders, where it lacks them.
 
     Returns whether its workspace `folder` is the top of the project.
@@ -174,12 +173,12 @@ def furnish(pid: int, folder: str, who: Account, wanted: dict[str, Any]) -> bool
     trees = {
         target: _clone(source)
         for target, source in (places | own).items()
-        if os.path.isdir(source) and not _is(f"/proc/{pid}/root{target}", os.stat(source))
+        if os.path.isdir(source) and not _is_same_file(f"/proc/{pid}/root{target}", os.stat(source))
     }
     signs = (COMMANDS / "sbx-sign").exists()
 
     def work() -> bool:
-        if (is_top := _is(folder, project)) and root in trees:
+        if (is_top := _is_same_file(folder, project)) and root in trees:
             os.close(trees[root])
             trees[root] = _clone(folder)  # with the volumes that are mounted in it
         for target in list(trees):
@@ -233,7 +232,7 @@ def entry(wanted: dict[str, Any], command: str, user: str, cwd: str, env: dict[s
     if not (state := running()):
         raise LookupError("the project's container is not running")
     pid, folder, usual = state["pid"], state["folder"], Account(*state["account"])
-    is_top = furnish(pid, folder, usual, wanted)
+    is_top = prepare(pid, folder, usual, wanted)
     who = usual if user in ("agent", str(AGENT)) else account(pid, user)
     root = wanted["root"]
     if cwd == root or (is_top and cwd.startswith(f"{root}/")):

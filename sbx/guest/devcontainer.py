@@ -17,8 +17,7 @@ from typing import Any
 
 from sbx.guest import container
 from sbx.guest.container import RUNNING, STATE, TRUST_VARIABLES
-from sbx.guest.disks import LAYERS
-from sbx.guest.files import AGENT, make_folder, write_file
+from sbx.guest.files import AGENT, LAYERS, make_folder, write_file
 
 _CLI = [f"{LAYERS}/devcontainer/node_modules/@devcontainers/cli/devcontainer.js"]
 _GENERATED = STATE.with_name("generated") / "devcontainer.json"
@@ -163,18 +162,22 @@ def bring_up(wanted: dict[str, Any]) -> dict[str, Any]:
         state = {"format": _FORMAT, "where": _locate(wanted["kind"], wanted["source"], wanted["root"])}
     RUNNING.unlink(missing_ok=True)
     flags = ["--skip-post-create", _lock_flag(wanted), "--include-merged-configuration"]
-    up = _tool("up", *state["where"], *flags, *["--remove-existing-container"] * ("id" not in state))
+    if "id" not in state:
+        flags.append("--remove-existing-container")
+    up = _tool("up", *state["where"], *flags)
     is_new, config = up["containerId"] != state.get("id"), up["mergedConfiguration"]
     where, pid = [*state["where"], "--container-id", up["containerId"]], _pid(up["containerId"])
     who = _choose_account(pid, up["remoteUser"])
-    container.furnish(pid, up["remoteWorkspaceFolder"], who, wanted)
-    if any(config.get(f"{hook}Commands") for hook in ("postStart", "postAttach", *_CREATION * is_new)):
+    container.prepare(pid, up["remoteWorkspaceFolder"], who, wanted)
+    hooks = ["postStart", "postAttach", *(_CREATION if is_new else ())]
+    if any(config.get(f"{hook}Commands") for hook in hooks):
         own = {*_NOT_PASSED, *_GUEST_ONLY, *json.loads(TRUST_VARIABLES.read_bytes())}
         passed = {key: value for key, value in os.environ.items() if key not in own}
         write_file(_VARIABLES, json.dumps(passed).encode(), 0o600, "agent")
         _tool("run-user-commands", *where, "--secrets-file", str(_VARIABLES))
     state |= {"id": up["containerId"], "folder": up["remoteWorkspaceFolder"], "account": who}
-    state |= {"env": _probe(where)} if is_new else {}
+    if is_new:
+        state["env"] = _probe(where)
     ports = _ports(config)
     write_file(STATE, json.dumps(state).encode())
     services = _services(up.get("composeProjectName"), ports)

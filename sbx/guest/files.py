@@ -1,4 +1,4 @@
-"""Writing files for the host."""
+"""Files that the host maintains: agents' settings and commands, the sandbox's CA, and placeholders."""
 
 import asyncio
 import base64
@@ -11,11 +11,24 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from sbx.guest.disks import LAYERS
 from sbx.guest.link import in_background, operation
 
 AGENT = 1000
+HOME = Path("/home/agent")
+COMMANDS = Path("/usr/local/bin")
+LAYERS = Path("/opt/sbx/layers")
+_BUDGET = 2560 * 1024
 _OWNERS = {"root": 0, "agent": AGENT}
+
+_BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
+_LOCAL = Path("/usr/local/share/ca-certificates/sbx.crt")
+# Containers see this folder at _MOUNTED; /usr/local/sbin/runc sees to that.
+_TRUST = Path("/etc/sbx/trust")
+_MOUNTED = "/dev/sbx-trust"
+_FIREFOX = Path("/etc/firefox/policies/policies.json")
+_GIT_SETTINGS = Path("/etc/gitconfig.secrets")
+_NPMRC = HOME / ".npmrc"
+_NPM_LINES = Path("/etc/sbx/npm-logins")
 
 
 def make_folder(path: Path | str, uid: int = AGENT, gid: int = AGENT) -> None:
@@ -61,13 +74,6 @@ async def write_files(files: list[dict[str, Any]]) -> None:
         write_file(Path(file["path"]), data, file.get("mode", 0o644), file.get("owner", "root"))
 
 
-# Reading and replacing files in the home folder for the agents' set-up. The host works out the contents.
-
-HOME = Path("/home/agent")
-COMMANDS = Path("/usr/local/bin")
-_BUDGET = 2560 * 1024
-
-
 def _contents(path: Path, limit: int) -> bytes | None:
     """None if it is absent. Raises OSError for what is too large, or no plain file."""
     if not path.exists():
@@ -78,7 +84,7 @@ def _contents(path: Path, limit: int) -> bytes | None:
 
 
 @operation("home_read")
-async def read(paths: list[str]) -> dict[str, str | None]:
+async def home_read(paths: list[str]) -> dict[str, str | None]:
     """Base64, or None for a file that is absent. A file that cannot be read is left out."""
     found: dict[str, str | None] = {}
     left = _BUDGET
@@ -91,7 +97,7 @@ async def read(paths: list[str]) -> dict[str, str | None]:
 
 
 @operation("home_swap")
-async def swap(changes: list[dict[str, Any]]) -> list[str]:
+async def home_swap(changes: list[dict[str, Any]]) -> list[str]:
     """Replace or delete each file that still has the SHA-256 `was` (None: absent). Returns those done."""
     done = []
     for change in changes:
@@ -103,16 +109,14 @@ async def swap(changes: list[dict[str, Any]]) -> list[str]:
             if change["base64"] is None:
                 path.unlink(missing_ok=True)
             else:
-                owner = HOME.stat()
-                replace_file(
-                    path, base64.b64decode(change["base64"]), change["mode"], owner.st_uid, owner.st_gid
-                )
+                owner, data = HOME.stat(), base64.b64decode(change["base64"])
+                replace_file(path, data, change["mode"], owner.st_uid, owner.st_gid)
             done.append(change["path"])
     return done
 
 
 @operation("home_holds")
-async def holds(path: str, text: str) -> bool:
+async def home_holds(path: str, text: str) -> bool:
     """Whether the file contains `text`. Checked here so that a login token never leaves the guest."""
     try:
         data = _contents(HOME / path, _BUDGET)
@@ -130,19 +134,6 @@ async def link_programs(programs: dict[str, str]) -> None:
             if link.is_symlink() and link.readlink() != wanted and link.readlink().is_relative_to(LAYERS):
                 link.unlink()
             link.symlink_to(wanted)
-
-
-# Making the guest's programs trust the sandbox's CA, and find its placeholders.
-
-_BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
-_LOCAL = Path("/usr/local/share/ca-certificates/sbx.crt")
-# Containers see this folder at _MOUNTED; /usr/local/sbin/runc sees to that.
-_FOLDER = Path("/etc/sbx/trust")
-_MOUNTED = "/dev/sbx-trust"
-_FIREFOX = Path("/etc/firefox/policies/policies.json")
-_GIT_SETTINGS = Path("/etc/gitconfig.secrets")
-_NPMRC = Path("/home/agent/.npmrc")
-_NPM_LINES = Path("/etc/sbx/npm-logins")
 
 
 def _read(path: Path) -> str:
@@ -165,27 +156,14 @@ def java_store(bundle: str) -> bytes:
 async def _trust_in_browsers() -> None:
     """Chromium reads each user's NSS database, and Firefox a policy. Older images have no certutil."""
     if not _FIREFOX.exists():
-        policies = {"policies": {"Certificates": {"Install": [str(_FOLDER / "ca.pem")]}}}
+        policies = {"policies": {"Certificates": {"Install": [str(_TRUST / "ca.pem")]}}}
         write_file(_FIREFOX, json.dumps(policies).encode())
-    for user, home in ((1000, "/home/agent"), (0, "/root")):
+    for user, home in ((AGENT, str(HOME)), (0, "/root")):
         with contextlib.suppress(OSError):
             make_folder(folder := f"{home}/.pki/nssdb", user, user)
+            command = ["certutil", "-A", "-d", f"sql:{folder}", "-n", "sbx", "-t", "C,,"]
             adding = await asyncio.create_subprocess_exec(
-                *(
-                    "certutil",
-                    "-A",
-                    "-d",
-                    f"sql:{folder}",
-                    "-n",
-                    "sbx",
-                    "-t",
-                    "C,,",
-                    "-i",
-                    _FOLDER / "ca.pem",
-                ),
-                stdin=asyncio.subprocess.DEVNULL,
-                user=user,
-                group=user,
+                *command, "-i", _TRUST / "ca.pem", stdin=asyncio.subprocess.DEVNULL, user=user, group=user
             )
             # It has this process's high priority, and would hold up the user's first command.
             os.setpriority(os.PRIO_PROCESS, adding.pid, 15)
@@ -212,7 +190,7 @@ async def trust(certificate: str, subject_hash: str, bundle_variables: list[str]
         "wgetrc": f"ca_certificate = {_MOUNTED}/bundle.pem\n".encode(),
         "variables.json": json.dumps(variables).encode(),
     }.items():
-        write_file(_FOLDER / name, content)
+        write_file(_TRUST / name, content)
     kept = " ".join([*bundle_variables, "NODE_EXTRA_CA_CERTS", "JAVA_TOOL_OPTIONS"])
     write_file(Path("/etc/sudoers.d/sbx-trust"), f'Defaults env_keep += "{kept}"\n'.encode(), 0o440)
     write_file(_BUNDLE, bundle.encode())

@@ -1,4 +1,9 @@
-"""The guest's end of the channel: two virtio-serial ports, and the dispatch of the host's requests."""
+"""The guest's end of the channel: two virtio-serial ports, and the dispatch of the host's requests.
+
+A handler takes the request's arguments by keyword and returns something that JSON can hold. It runs as
+root, outside the frozen workload. Under emulation a new process costs tens of milliseconds, and a new
+Python half a second, so handlers that run at every admission do their work in-process.
+"""
 
 import asyncio
 import contextlib
@@ -13,17 +18,19 @@ from typing import Any, TypeVar
 from sbx.channel import frames, packets
 from sbx.channel.mux import Mux, Stream
 
-# The table of what the host can ask for.
-# A handler takes the request's arguments by keyword and returns something that JSON can hold. It runs as
-# root, outside the frozen workload. Under emulation a new process costs tens of milliseconds, and a new
-# Python half a second, so handlers that run at every admission do their work in-process.
-
 Handler = Callable[..., Awaitable[Any]]
 H = TypeVar("H", bound=Handler)
 
 CALLS: dict[str, Handler] = {}
 STREAMS: dict[str, Handler] = {}
 _tasks: set[asyncio.Task[None]] = set()
+log = logging.getLogger(__name__)
+
+# The driver hands over one page a read, and takes at most 32 KiB a write, but it loops over a vector.
+_PAGE = 4096
+_WRITE = 32 * 1024
+_HIGH_WATER = 128 * 1024
+_STARTED = Path("/run/sbx/started")
 
 
 def operation(name: str, *, streaming: bool = False) -> Callable[[H], H]:
@@ -45,15 +52,6 @@ def in_background(work: Coroutine[Any, Any, None]) -> None:
 
 async def answer(stream: Stream, value: Any = None) -> None:
     await stream.write(packets.encode(packets.RESULT, frames.dump({"value": value})))
-
-
-log = logging.getLogger(__name__)
-
-# The driver hands over one page a read, and takes at most 32 KiB a write, but it loops over a vector.
-_PAGE = 4096
-_WRITE = 32 * 1024
-_HIGH_WATER = 128 * 1024
-_STARTED = Path("/run/sbx/started")
 
 
 def _open_port(name: str) -> int:

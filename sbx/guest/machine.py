@@ -1,7 +1,8 @@
-"""The machine as a whole: freezing, identity, clock, and shutting down."""
+"""The machine as a whole: its disks and memory, freezing, identity, clock, and shutting down."""
 
 import asyncio
 import contextlib
+import ctypes
 import fcntl
 import os
 import select
@@ -11,16 +12,27 @@ import struct
 import time
 from pathlib import Path
 
-from sbx.guest.disks import libc
-from sbx.guest.files import write_file
+from sbx.guest.files import LAYERS, write_file
 from sbx.guest.link import operation
 
-WORK = Path("/sys/fs/cgroup/work")
+PROC, GROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+WORK = GROUPS / "work"
 
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
 _FIFREEZE = 0xC0045877
+_BLOCK = 4096
+_EXT4_IOC_RESIZE_FS = 0x40086610
+_BLKFLSBUF = 0x1261
+_MS_RDONLY = 1
+_MNT_DETACH = 2
 _HOSTS_MARK = "# sbx"
+# Seconds between looks, and the share of a CPU up to which the guest counts as idle.
+_PERIOD, _IDLE = 15, 0.2
+# Enough for the programs that keep running, and for those that most commands use.
+_KEPT, _WORTH_IT = 96 << 20, 32 << 20
+
+libc = ctypes.CDLL(None, use_errno=True)
 
 
 def set_limits() -> None:
@@ -28,6 +40,74 @@ def set_limits() -> None:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
     (WORK / "memory.max").write_text(str(total - max(128 << 20, total // 32)))
     (WORK / "pids.max").write_text(str(max(1024, total >> 20)))
+
+
+def _root_size() -> int:
+    return int(Path("/sys/block/vda/size").read_text()) * 512
+
+
+def grow_root() -> None:
+    blocks = _root_size() // _BLOCK
+    root = os.open("/", os.O_RDONLY)
+    try:
+        fcntl.ioctl(root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
+    finally:
+        os.close(root)
+
+
+@operation("grow")
+async def grow(size: int) -> None:
+    while _root_size() < size:  # the kernel hears of the new size by an interrupt
+        await asyncio.sleep(0.02)
+    grow_root()
+
+
+@operation("mount_layers")
+async def mount_layers(layers: dict[str, str]) -> None:
+    """`layers` maps a name to the serial number of its disk."""
+    devices = {(disk / "serial").read_text(): f"/dev/{disk.name}" for disk in Path("/sys/block").glob("vd*")}
+    for name, serial in layers.items():
+        target, device = LAYERS / name, devices[serial]
+        target.mkdir(parents=True, exist_ok=True)
+        if target.stat().st_dev == os.stat(device).st_rdev:
+            continue
+        # Programs of the version before keep running from it.
+        libc.umount2(bytes(target), _MNT_DETACH)
+        with open(device, "rb") as disk:
+            fcntl.ioctl(disk, _BLKFLSBUF)  # the slot was blank when the kernel last looked
+        if libc.mount(device.encode(), bytes(target), b"ext4", _MS_RDONLY, b"noload"):
+            raise OSError(f"cannot mount the layer {name}: {os.strerror(ctypes.get_errno())}")
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    return {key.rstrip(":"): int(value) for key, value, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def _cached() -> int:
+    """Without the files that programs have mapped, which they would read again at once."""
+    info = _numbers(PROC / "meminfo")
+    return (info["Active(file)"] + info["Inactive(file)"] + info["SReclaimable"] - info["Mapped"]) << 10
+
+
+def give_back() -> None:
+    if (excess := _cached() - _KEPT) < _WORTH_IT:
+        return
+    with contextlib.suppress(OSError):  # it reports that there was less than this
+        (GROUPS / "memory.reclaim").write_text(str(excess))
+    libc.malloc_trim(0)
+    # Only runs of free pages are reported to the host.
+    (PROC / "sys/vm/compact_memory").write_text("1")
+
+
+async def trim_when_idle() -> None:
+    """Give back the memory that an idle guest only uses as a cache. The host caches the disk too."""
+    before = None
+    while True:
+        await asyncio.sleep(_PERIOD)
+        used = _numbers(GROUPS / "cpu.stat")["usage_usec"] / 1e6
+        if before is not None and used - before < _IDLE * _PERIOD:
+            await asyncio.to_thread(give_back)
+        before = used
 
 
 def _sync_root() -> None:
@@ -72,9 +152,8 @@ async def admit(now: float, seed: str, hostname: str, machine_id: str) -> None:
         return
     socket.sethostname(hostname)
     hosts = Path("/etc/hosts")
-    kept = (
-        [line for line in hosts.read_text().splitlines() if _HOSTS_MARK not in line] if hosts.exists() else []
-    )
+    lines = hosts.read_text().splitlines() if hosts.exists() else []
+    kept = [line for line in lines if _HOSTS_MARK not in line]
     ours = [f"127.0.0.1 localhost {hostname} {_HOSTS_MARK}", f"::1 localhost ip6-localhost {_HOSTS_MARK}"]
     write_file(hosts, "\n".join([*ours, *kept, ""]).encode())
     write_file(Path("/etc/hostname"), f"{hostname}\n".encode())

@@ -13,18 +13,29 @@ from sbx.channel.mux import Stream
 from sbx.guest import container
 from sbx.guest.link import HostChannel, answer, in_background, operation
 
-# Synthetic addresses for names. No lookup leaves the guest: the name is sent with the connection instead.
-
 # Many clients refuse a name that leads to a private or reserved address. This block counts as public, and its
 # owner runs no public service in it.
 _FIRST = 0x1C120010  # 28.18.0.16
 _COUNT = 2**17 - 32
 _A = 1
 _HEAD = struct.Struct("!6H")
+_ADDRESS = "198.18.0.1"
+_REDIRECT_PORT = 1
+_SO_ORIGINAL_DST = 80
+_READ = 64 * 1024
+
+# The client's port, and the address and port that it asked for.
+Ends = tuple[int, bytes, int]
+
+# By the number of their stream.
+connection_ends: dict[int, Ends] = {}
 
 
 class Names:
-    """The table is also kept in a file, so that addresses which programs remember outlive this process."""
+    """Made-up addresses for names. No lookup leaves the guest: the name is sent with the connection instead.
+
+    The table is also kept in a file, so that addresses which programs remember outlive this process.
+    """
 
     def __init__(self, journal: Path) -> None:
         self._addresses: dict[str, str] = {}
@@ -75,15 +86,6 @@ class Names:
         return _HEAD.pack(ident, flags, 1, bool(record), 0, 0) + query[_HEAD.size : at + 5] + record
 
 
-# Which programs made a connection. The host asks only where a rule names one.
-
-# The client's port, and the address and port that it asked for.
-Ends = tuple[int, bytes, int]
-
-# By the number of their stream.
-connection_ends: dict[int, Ends] = {}
-
-
 def _inode(ends: Ends) -> str | None:
     source, address, port = ends
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
@@ -113,7 +115,7 @@ def _with_parents(pid: str) -> Iterator[str]:
             pid = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1].decode()
 
 
-def programs_among(ends: Ends, among: list[str]) -> list[str] | None:
+def _programs_among(ends: Ends, among: list[str]) -> list[str] | None:
     """None if the connection has no owner here, as when it comes from a container."""
     if not ((inode := _inode(ends)) and (pid := _owner(inode))):
         return None
@@ -123,14 +125,9 @@ def programs_among(ends: Ends, among: list[str]) -> list[str] | None:
 
 @operation("programs_of")
 async def programs_of(number: int, among: list[str]) -> list[str] | None:
+    """Which of these programs made the connection. The host asks only where a rule names one."""
     ends = connection_ends.get(number)
-    return await asyncio.to_thread(programs_among, ends, among) if ends else None
-
-
-_ADDRESS = "198.18.0.1"
-_REDIRECT_PORT = 1
-_SO_ORIGINAL_DST = 80
-_READ = 64 * 1024
+    return await asyncio.to_thread(_programs_among, ends, among) if ends else None
 
 
 async def serve(link: HostChannel) -> None:

@@ -14,20 +14,26 @@ from typing import Any
 
 from sbx.channel import frames, packets
 from sbx.channel.mux import Stream
-from sbx.guest import container
-from sbx.guest import spawn as guest_spawn
+from sbx.guest import container, spawn
 from sbx.guest.link import answer, in_background, operation
-from sbx.guest.spawn import ControlGroup, Launch, open_terminal, spawn
-
-# A terminal's recent output, kept to redraw the screen for a client that attaches.
+from sbx.guest.spawn import ControlGroup, Launch
 
 # Programs set these once, at their start, so they must outlive the output that set them.
 _MODE_SET = re.compile(rb"\x1b(?:\[\?([0-9;]{1,40})([hl])|\[([<>=])([0-9;]{0,8})u|\[>4(?:;[0-3]?)?m|[=>])")
 _ALTERNATE_SCREENS = (b"47", b"1047", b"1049")
 _MAX_MODES = 64
+_CHUNK = 60 * 1024
+# How long children that inherited the pipes may keep a finished command's output open in silence.
+_LINGER = 1.0
+_KEPT_ENDED = 20
+_CLEAN_UP_TIMEOUT = 20
+# Of a command line, in characters. The list of all programs has to fit in one packet.
+_MAX_LISTED = 64 << 10
 
 
 class Replay:
+    """A terminal's recent output, kept to redraw the screen for a client that attaches."""
+
     def __init__(self, size: int = 256 * 1024) -> None:
         self._size = size
         self._output = bytearray()
@@ -74,13 +80,6 @@ class Replay:
             self._modes[b"keypad" if len(match[0]) == 2 else b"other keys"] = match[0]
 
 
-# One running program, with pipes or a terminal, and whoever is attached to it.
-
-_CHUNK = 60 * 1024
-# How long children that inherited the pipes may keep a finished command's output open in silence.
-_LINGER = 1.0
-
-
 async def _ready(handle: int, writing: bool = False) -> None:
     loop = asyncio.get_running_loop()
     ready = asyncio.Event()
@@ -92,10 +91,7 @@ async def _ready(handle: int, writing: bool = False) -> None:
 
 
 class Program:
-    """A persistent program keeps running with no client attached.
-
-    Any other is killed when its client leaves.
-    """
+    """One running program and its client. Unless it is persistent, it is killed when its client leaves."""
 
     def __init__(
         self, ident: str, argv: list[str], user: str, launch: Launch, size: list[int] | None
@@ -117,7 +113,7 @@ class Program:
         self._sending = 0
         self._input: int | None
         if size is not None:
-            terminal, other_end, path = open_terminal(launch)
+            terminal, other_end, path = spawn.open_terminal(launch)
             self._input, self._outputs, theirs = os.dup(terminal), {terminal: packets.STDOUT}, [other_end]
             self.resize(*size)
         else:
@@ -125,7 +121,7 @@ class Program:
             self._input, self._outputs = stdin[1], {stdout[0]: packets.STDOUT, stderr[0]: packets.STDERR}
             theirs = [stdin[0], stdout[1], stderr[1]]
         try:
-            self.pid = spawn(launch, self.group, path if size else theirs)
+            self.pid = spawn.spawn(launch, self.group, path if size else theirs)
         except BaseException:
             for handle in (self._input, *self._outputs):
                 os.close(handle)
@@ -276,11 +272,6 @@ class Program:
         self.group.kill()
 
 
-_KEPT_ENDED = 20
-_CLEAN_UP_TIMEOUT = 20
-# Of a command line, in characters. The list of all programs has to fit in one packet.
-_MAX_LISTED = 64 << 10
-
 _sessions: dict[str, Program] = {}
 
 
@@ -325,15 +316,14 @@ async def execute(
     id: str = "",
     inside: dict[str, Any] | None = None,
 ) -> None:
-    """`inside` is what `container.furnish` wants, for a program in the project's container."""
+    """`inside` is what `container.prepare` wants, for a program in the project's container."""
     if fallback_cwd and not os.path.isdir(cwd):
         cwd = fallback_cwd if os.path.isdir(fallback_cwd) else "/"
     if inside:
-        launch = guest_spawn.in_container(
-            argv, await asyncio.to_thread(container.entry, inside, argv[0], user, cwd, env)
-        )
+        entry = await asyncio.to_thread(container.entry, inside, argv[0], user, cwd, env)
+        launch = spawn.in_container(argv, entry)
     else:
-        launch = guest_spawn.in_guest(argv, user, cwd, env, label)
+        launch = spawn.in_guest(argv, user, cwd, env, label)
     session = Program(id or os.urandom(4).hex(), argv, user, launch, size)
     session.label = label
     _sessions[session.id] = session
@@ -418,7 +408,7 @@ async def send_signal(id: str, number: int, grace: float | None) -> bool:
 async def output(id: str, start: int, wait: bool) -> dict[str, Any]:
     session = _find(id)
     kept = session.scrollback
-    for _ in range(25 * wait):
+    for _ in range(25 if wait else 0):
         if kept.total > start or session.outcome:
             break
         await asyncio.sleep(0.2)

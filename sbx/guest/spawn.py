@@ -11,38 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sbx.guest import container
-from sbx.guest.disks import LAYERS
-from sbx.guest.files import COMMANDS, HOME
+from sbx.guest.files import COMMANDS, HOME, LAYERS
 from sbx.guest.machine import WORK
-
-# The folders that hold the programs of a project's dependencies.
 
 # With these beside it, a .venv may be made while the program runs.
 _PYTHON_FILES = ("pyproject.toml", "requirements.txt", "setup.py", "Pipfile")
 # What sbx's wrappers for `setup`, `start` and checks run by name, and the login profile that they read.
 _RESERVED = ("sh", "bash", "env", "id", "tail", "sbx-mcp", "sbx-sign")
-
-
-def project_path(cwd: Path) -> list[str]:
-    """For the PATH, the nearest first. One that would replace a program that sbx runs is left out."""
-    found = []
-    for folder in (cwd, *cwd.parents)[:-1]:
-        if _has(folder, "package.json"):
-            found.append(folder / "node_modules/.bin")
-        found += [folder / name / "bin" for name in (".venv", "venv") if _is_environment(folder, name)]
-    return [str(each) for each in found if ":" not in str(each) and not _has(each, *_RESERVED)]
-
-
-def _has(folder: Path, *names: str) -> bool:
-    return any(os.path.exists(folder / name) for name in names)
-
-
-def _is_environment(folder: Path, name: str) -> bool:
-    if _has(folder / name, "pyvenv.cfg"):
-        return _has(folder / name, "bin/python")  # one that the host made may lack its Python
-    return name == ".venv" and _has(folder, *_PYTHON_FILES)
-
-
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _TIOCGPTN, _TIOCSPTLCK = 0x80045430, 0x40045431
 _SIGNALS = set(signal.valid_signals()) - {signal.SIGKILL, signal.SIGSTOP}
@@ -95,6 +70,26 @@ class ControlGroup:
         """The group stays while anything that the program started is still running."""
         with contextlib.suppress(OSError):
             self._folder.rmdir()
+
+
+def _project_path(cwd: Path) -> list[str]:
+    """The dependencies' program folders, nearest first, except any that would replace what sbx runs."""
+    found = []
+    for folder in (cwd, *cwd.parents)[:-1]:
+        if _has(folder, "package.json"):
+            found.append(folder / "node_modules/.bin")
+        found += [folder / name / "bin" for name in (".venv", "venv") if _is_environment(folder, name)]
+    return [str(each) for each in found if ":" not in str(each) and not _has(each, *_RESERVED)]
+
+
+def _has(folder: Path, *names: str) -> bool:
+    return any(os.path.exists(folder / name) for name in names)
+
+
+def _is_environment(folder: Path, name: str) -> bool:
+    if _has(folder / name, "pyvenv.cfg"):
+        return _has(folder / name, "bin/python")  # one that the host made may lack its Python
+    return name == ".venv" and _has(folder, *_PYTHON_FILES)
 
 
 def account(user: str) -> pwd.struct_passwd:
@@ -156,7 +151,7 @@ def in_guest(argv: list[str], user: str, cwd: str, env: dict[str, str], label: s
     if who.pw_uid and not label.startswith("sbx:") and "PATH" not in env:
         if label:  # the project may depend on another version of the agent
             argv = [_outside_project(argv[0], base["PATH"]), *argv[1:]]
-        if folders := ":".join(project_path(Path(cwd))):
+        if folders := ":".join(_project_path(Path(cwd))):
             # A login shell resets the PATH, and its profile puts them back.
             base |= {"PATH": f"{folders}:{base['PATH']}", "SBX_PROJECT_PATH": folders}
     become = ["/usr/bin/setpriv", f"--reuid={who.pw_uid}", f"--regid={who.pw_gid}", "--init-groups", "--"]

@@ -12,9 +12,9 @@ import sys
 from pathlib import Path
 
 from sbx.channel.mux import Stream, relay
-from sbx.guest.disks import libc
 from sbx.guest.files import AGENT, include_in_gitconfig, make_folder
 from sbx.guest.link import answer, operation
+from sbx.guest.machine import libc
 
 _SHARE = "/run/sbx-share"
 _GIT_SETTINGS = "/etc/gitconfig.workspace"

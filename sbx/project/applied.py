@@ -1,4 +1,4 @@
-"""The sbx.toml that a sandbox follows, kept so that a later `sbx trust` can take its grants back."""
+"""The sbx.toml that a sandbox follows, and what is not in force yet. It must be quick, for `ls`."""
 
 import os
 from pathlib import Path
@@ -11,8 +11,18 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.vm.status import State, state_of
 from sbx.workspace import clone
 
+RESIZABLE = ("cpus", "memory", "disk")
+_CHANGED_BY = {
+    "mount": "sbx mount add",
+    "hide": "sbx hide add",
+    "auth": "sbx run --auth",
+    "image": "sbx upgrade --image",
+}
+
 
 class Applied(SandboxDocument):
+    """Kept so that a later `sbx trust` can take the file's grants back."""
+
     NAME: ClassVar[str] = "project.json"
 
     text: str = ""
@@ -29,17 +39,6 @@ class Applied(SandboxDocument):
 def follows_a_file(sandbox: SandboxRecord) -> bool:
     """Also while the project has none. Only sandboxes that were made without defaults never do."""
     return Applied.file(sandbox).exists()
-
-
-# What was asked of a sandbox and is not in force yet. `ls` shows it, so this has to be quick.
-
-RESIZABLE = ("cpus", "memory", "disk")
-_CHANGED_BY = {
-    "mount": "sbx mount add",
-    "hide": "sbx hide add",
-    "auth": "sbx run --auth",
-    "image": "sbx upgrade --image",
-}
 
 
 def differs(sandbox: SandboxRecord, key: str, value: Any) -> bool:
@@ -59,7 +58,7 @@ def differs(sandbox: SandboxRecord, key: str, value: Any) -> bool:
 
 
 def pending(sandbox: SandboxRecord, state: State) -> list[str]:
-    """Sentences about it, each with its remedy."""
+    """What was asked of it and is not in force yet, each with its remedy."""
     name, lines = sandbox.name, []
     unmet = [key for key, value in Applied.of(sandbox).unmet.items() if differs(sandbox, key, value)]
     if keys := [key for key in unmet if key not in (*RESIZABLE, *_CHANGED_BY)]:

@@ -1,4 +1,7 @@
-"""Finding what a project's container is made from. The files are hostile, and only the guest obeys them."""
+"""Finding the files that a project's container and set-up are made from, and their digests.
+
+The files are hostile, and only the guest obeys them.
+"""
 
 import contextlib
 import fnmatch
@@ -17,6 +20,60 @@ from sbx.tree import nofollow
 _USUAL = (".devcontainer/devcontainer.json", ".devcontainer.json")
 _IMAGE = re.compile(r"[a-z0-9][a-zA-Z0-9._/:@-]{0,500}")
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")
+# The files that a set-up is likely to read.
+_MANIFEST_NAMES = (
+    "*.lock",
+    "*-lock.*",
+    "*.lockb",
+    "*.lockfile",
+    "package.json",
+    "npm-shrinkwrap.json",
+    "pnpm-workspace.yaml",
+    ".npmrc",
+    ".yarnrc*",
+    "pyproject.toml",
+    "setup.py",
+    "setup.cfg",
+    "*requirements*.txt",
+    "constraints*.txt",
+    "Pipfile",
+    "uv.toml",
+    "environment.y*ml",
+    "go.mod",
+    "go.sum",
+    "go.work",
+    "Cargo.toml",
+    "Gemfile",
+    "*.gemspec",
+    "composer.json",
+    "pom.xml",
+    "*.gradle",
+    "*.gradle.kts",
+    "*.versions.toml",
+    "*.csproj",
+    "*.props",
+    "global.json",
+    "mix.exs",
+    "pubspec.yaml",
+    "CMakeLists.txt",
+    "Makefile",
+    "justfile",
+    ".tool-versions",
+    "*mise*.toml",
+    ".nvmrc",
+    ".*-version",
+    "rust-toolchain*",
+    "*Dockerfile*",
+    "Containerfile",
+    "*compose*.y*ml",
+    ".gitmodules",
+    ".pre-commit-config.yaml",
+)
+_MANIFESTS = re.compile("|".join(map(fnmatch.translate, _MANIFEST_NAMES)))
+_SKIPPED = {".git", "node_modules", ".venv", "venv", ".tox", ".nox", "__pycache__", "target", "vendor"}
+_MAX_DEPTH, _MAX_FOLDERS, _MAX_FILES = 4, 20_000, 5000
+_MAX_READ, _MAX_TEXT, _MAX_WORDS = 64 << 20, 256 << 10, 20_000
+_WORD = re.compile(r"[\w./-]{1,200}")
 
 
 def candidates(root: Path) -> list[str]:
@@ -61,9 +118,8 @@ def lock_file(source: Source) -> str | None:
     if source.kind != "devcontainer":
         return None
     folder, name = os.path.split(source.name)
-    return os.path.join(
-        folder, ".devcontainer-lock.json" if name.startswith(".") else "devcontainer-lock.json"
-    )
+    dot = "." if name.startswith(".") else ""
+    return os.path.join(folder, f"{dot}devcontainer-lock.json")
 
 
 def lock_files(root: Path) -> list[str]:
@@ -75,69 +131,6 @@ def has_lock(root: str, lock: str) -> bool:
     """Whether the user's own folder has it, which may be on another machine."""
     client = origin.of(root)
     return os.path.lexists(f"{root}/{lock}") or bool(client and lock in client.locks)
-
-
-# Digests of the files that a project's set-up and its container are likely to read.
-
-_MANIFESTS = re.compile(
-    "|".join(
-        map(
-            fnmatch.translate,
-            [
-                "*.lock",
-                "*-lock.*",
-                "*.lockb",
-                "*.lockfile",
-                "package.json",
-                "npm-shrinkwrap.json",
-                "pnpm-workspace.yaml",
-                ".npmrc",
-                ".yarnrc*",
-                "pyproject.toml",
-                "setup.py",
-                "setup.cfg",
-                "*requirements*.txt",
-                "constraints*.txt",
-                "Pipfile",
-                "uv.toml",
-                "environment.y*ml",
-                "go.mod",
-                "go.sum",
-                "go.work",
-                "Cargo.toml",
-                "Gemfile",
-                "*.gemspec",
-                "composer.json",
-                "pom.xml",
-                "*.gradle",
-                "*.gradle.kts",
-                "*.versions.toml",
-                "*.csproj",
-                "*.props",
-                "global.json",
-                "mix.exs",
-                "pubspec.yaml",
-                "CMakeLists.txt",
-                "Makefile",
-                "justfile",
-                ".tool-versions",
-                "*mise*.toml",
-                ".nvmrc",
-                ".*-version",
-                "rust-toolchain*",
-                "*Dockerfile*",
-                "Containerfile",
-                "*compose*.y*ml",
-                ".gitmodules",
-                ".pre-commit-config.yaml",
-            ],
-        )
-    )
-)
-_SKIPPED = {".git", "node_modules", ".venv", "venv", ".tox", ".nox", "__pycache__", "target", "vendor"}
-_MAX_DEPTH, _MAX_FOLDERS, _MAX_FILES = 4, 20_000, 5000
-_MAX_READ, _MAX_TEXT, _MAX_WORDS = 64 << 20, 256 << 10, 20_000
-_WORD = re.compile(r"[\w./-]{1,200}")
 
 
 def _files_below(root: str, top: str) -> Iterator[str]:

@@ -16,6 +16,8 @@ from sbx.sandbox import origin
 
 NAME = "sbx.toml"
 _MAX_SIZE = 64 * 1024
+# The default is sync, so an untrusted file cannot ask for a mount.
+_MODES = ("mount", None, "sync", "clone", "none")
 
 
 class ProjectFile(Defaults, kw_only=True, forbid_unknown_fields=True):
@@ -98,20 +100,13 @@ def with_rules(text: str, rules: Iterable[Rule], root: Path) -> str:
     return changed
 
 
-# The settings in sbx.toml that can only take something from a sandbox, and so need no trust.
-
-# The default is sync, so an untrusted file cannot ask for a mount.
-_MODES = ("mount", None, "sync", "clone", "none")
-
-
 def restrictions_of(contents: ProjectFile, given: Options) -> ProjectFile:
-    """Those that are stricter than the `given` defaults."""
+    """The settings that are stricter than `given`. They only take from a sandbox, and so need no trust."""
     lifetime = contents.max_lifetime
     shorter = lifetime and (not given.max_lifetime or lifetime < given.max_lifetime)
+    stricter = _MODES.index(contents.workspace) > _MODES.index(given.workspace)
     return ProjectFile(
-        workspace=contents.workspace
-        if _MODES.index(contents.workspace) > _MODES.index(given.workspace)
-        else None,
+        workspace=contents.workspace if stricter else None,
         git="ro" if contents.git == "ro" else None,
         hide=[glob for glob in contents.hide if not glob.strip().startswith("!")],
         deny=contents.deny,

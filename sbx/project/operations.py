@@ -1,8 +1,6 @@
 """The current project's sbx.toml: writing one, and trusting it."""
 
-import functools
 import os
-import re
 import stat
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,12 +9,11 @@ from typing import Any
 import msgspec
 
 from sbx.agents import profile
-from sbx.base import events
-from sbx.base.errors import AlreadyExistsError, SbxError, UsageError
+from sbx.base.errors import AlreadyExistsError, SbxError
 from sbx.base.files import write_atomic
-from sbx.base.text import one_line, some
+from sbx.base.text import some
 from sbx.config.options import Options
-from sbx.config.reader import BadValueError, decode, located
+from sbx.config.reader import BadValueError, located
 from sbx.config.settings import layered, load_settings
 from sbx.lifecycle.reconcile import reconcile
 from sbx.policy import operations as policy
@@ -24,7 +21,7 @@ from sbx.policy import presets
 from sbx.policy import store as rules
 from sbx.policy.engine import Policy
 from sbx.policy.rules import Rule, make_rule
-from sbx.project import devcontainer, file, survey
+from sbx.project import devcontainer, file
 from sbx.project import trust as trusted
 from sbx.project.applied import Applied, follows_a_file
 from sbx.project.step import is_in_force
@@ -35,92 +32,8 @@ from sbx.sandbox.routing import on_client
 from sbx.sandbox.step import Spec
 from sbx.secrets import grants
 from sbx.secrets import store as secrets
-from sbx.tree import nofollow
-from sbx.workspace import git, scan
 from sbx.workspace.record import Workspace
-from sbx.workspace.secret_files import named_like_a_secret, normal_glob
-
-# Choosing the lines of a project's .worktreeinclude that `sbx init` offers for `include`.
-# Other tools copy what that file lists into each new worktree, so it mostly lists secrets. A line that is
-# wrongly left out costs one `sbx include add`, and one that is wrongly offered leaks. So doubt leaves it out.
-
-NAME = ".worktreeinclude"
-# What is offered has to fit into sbx.toml.
-_MAX_SIZE = 16 * 1024
-_DOUBTFUL = re.compile(
-    r"""secret | credential | passw | private | vault | kubeconfig | wp-config | service.?account | adminsdk
-    | google.?service | appsettings | database\.ya?ml | gradle\.properties | api.?key
-    | (?<![a-z])(env|vars|keys?|tokens?|o?auth|certs?|creds|cookies?|dumps?|backups?)(?![a-z])
-    | (?<![a-z])(local|override)(?![a-z])(?!\.md$)
-    | \.(tfstate|tfvars|terraform|sqlite|ovpn|mcp\.json) | \.(db|sql|gpg|asc|age|har)$
-    | ^\.(aws|azure|ssh|gnupg|kube|docker|config|vercel|netlify|wrangler|direnv|bundle|git|\w+rc(\.\w+)?)$""",
-    re.VERBOSE | re.IGNORECASE,
-)
-# A wildcard that matches one of these would match the secret that is made tomorrow.
-_TYPICAL = (".env", ".env.local", ".dev.vars", "terraform.tfstate", "secrets.json", "secrets.yaml", "a.key")
-
-
-def offered_includes(root: Path) -> list[str]:
-    """The globs, in the file's order. The user is told of those that are left out."""
-    try:
-        globs = _read(root)
-    except SbxError as error:
-        events.warn(f"{NAME} is passed over: {error.message}; {error.hint}")
-        return []
-    present = _doubtful_files(str(root)) if globs else []
-    # An exception only takes away, and leaving it out would widen the lines before it.
-    kept = [glob for glob in globs if glob.startswith("!") or _is_harmless(glob, present)]
-    if left := [one_line(glob) for glob in globs if glob not in kept]:
-        events.notice(
-            f"Left out of `include`, as they may name secrets or installed packages: {some(left)}. "
-            "Add those that the sandbox may have."
-        )
-    while kept and kept[0].startswith("!"):
-        del kept[0]
-    return kept
-
-
-def _read(root: Path) -> list[str]:
-    path = root / NAME
-    if not os.path.lexists(path):
-        return []
-    if (data := nofollow.read(f"{os.path.realpath(root)}/{NAME}", _MAX_SIZE)) is None:
-        raise SbxError("it is not a regular file of at most 16K", "write `include` in sbx.toml yourself")
-    globs = []
-    for number, line in enumerate(decode(data, path).splitlines(), 1):
-        line = re.sub(r"(?<!\\)\s+$", "", line)
-        if not line or line.startswith("#"):
-            continue
-        try:
-            if not line.isprintable():
-                raise UsageError("it holds a character that cannot be printed", "write one glob on each line")
-            globs.append(normal_glob(line, str(root)))
-        except UsageError as error:
-            raise SbxError(f"line {number}: {error.message}", error.hint) from None
-    return globs
-
-
-def _is_doubtful(path: str) -> bool:
-    return any(named_like_a_secret(name) or _DOUBTFUL.search(name) for name in path.split("/"))
-
-
-def _doubtful_files(root: str) -> list[str]:
-    listed = (entry for _, entries in scan.walk(root) for entry in entries or ())
-    return [
-        entry.path[len(root) + 1 :] + "/" * scan.is_folder(entry)
-        for entry in listed
-        if entry.name != ".git" and _is_doubtful(entry.name)
-    ]
-
-
-def _is_harmless(glob: str, present: list[str]) -> bool:
-    import pathspec
-
-    plain = re.sub(r"[*?\[\]\\]", "", glob).strip()
-    if _is_doubtful(plain) or scan.DEPENDENCIES.intersection(plain.split("/")):
-        return False
-    matches = pathspec.GitIgnoreSpec.from_lines([glob]).match_file
-    return not any(map(matches, (*_TYPICAL, *present)))
+from sbx.workspace.secret_files import normal_glob
 
 
 class ProjectReview(msgspec.Struct):
@@ -138,6 +51,8 @@ class ProjectReview(msgspec.Struct):
 
 
 def init(agent: str | None = None, *, force: bool = False) -> Path:
+    from sbx.project import survey
+
     root = store.project_root()
     path = root / file.NAME
     if os.path.lexists(path) and not force:
@@ -148,19 +63,8 @@ def init(agent: str | None = None, *, force: bool = False) -> Path:
     own = load_settings().files.own_dependencies and all(
         Workspace.of(each).own_dependencies for each in mounts
     )
-    ignored = functools.partial(_ignored, root)
-    text = survey.generate(root, ignored, agent, not own, offered_includes(root))
-    write_atomic(path, text.encode(), 0o666)
+    write_atomic(path, survey.generate(root, agent, shares_dependencies=not own).encode(), 0o666)
     return path
-
-
-def _ignored(root: Path, paths: list[str]) -> list[str]:
-    """Those that git ignores and does not track."""
-    if not (git_dir := git.git_dir_of(str(root))):
-        return []
-    asked = git.joined(f"./{path}" for path in paths)
-    done = git.Git(git_dir, str(root)).attempt("check-ignore", "-z", "--stdin", input=asked, timeout=20)
-    return [path.removeprefix("./") for path in git.split(done.stdout)]
 
 
 def review() -> ProjectReview:
@@ -218,9 +122,8 @@ def unused_devcontainer(name: str | None, options: Options, *, always_new: bool 
         return None
     project = (trusted.load(root) or trusted.Trusted()).contents(root)
     chosen = layered(Options, load_settings().defaults(), project, options)
-    return (
-        found[0] if chosen.devcontainer is None and not chosen.from_ and chosen.workspace != "none" else None
-    )
+    is_undecided = chosen.devcontainer is None and not chosen.from_ and chosen.workspace != "none"
+    return found[0] if is_undecided else None
 
 
 def trust(reviewed: ProjectReview) -> None:

@@ -56,18 +56,19 @@ class ProjectStep(Step):
         sandbox, text = change.sandbox, change.spec.project_file
         if text is None:
             return
-        if old_and_new := change.old_defaults and change.defaults and (change.old_defaults, change.defaults):
-            _set_variables_and_agent(sandbox, *old_and_new)
+        old, new = change.old_defaults, change.defaults
+        if old and new:
+            _set_variables_and_agent(sandbox, old, new)
         else:
             _set_rules(change)
         if sandbox.is_live:
             with Workspace.editing(sandbox) as record:
                 record.guest_only = file.parse(text, Path(sandbox.project)).guest_only
-        unmet = _unmet(sandbox, *old_and_new) if old_and_new else {}
+        unmet = _unmet(sandbox, old, new) if old and new else {}
         Applied(text=text, unmet=unmet, restrictions=change.restrictions).store(sandbox)
-        if old_and_new:
+        if old and new:
             events.notice(f'Sandbox "{sandbox.name}" follows it now.')
-            _explain_the_rest(sandbox, *old_and_new)
+            _explain_the_rest(sandbox, old, new)
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         if follows_a_file(parent):
@@ -122,11 +123,15 @@ def _untrusted_restrictions(root: Path, flags: Options, defaults: Defaults, has_
     for key in ("workspace", "git", "preset", "max_lifetime"):
         if getattr(flags, key):
             setattr(stricter, key, getattr(ProjectFile(), key))
-    if lines := effects(stricter):
-        events.notice(f"{file.NAME} needs no trust for this: it {some(lines)}.")
+    _announce_restrictions(stricter)
     if has_trusted or not (contents and file.only_restricts(contents)):
         _warn_if_untrusted(root)
     return stricter
+
+
+def _announce_restrictions(stricter: ProjectFile) -> None:
+    if lines := effects(stricter):
+        events.notice(f"{file.NAME} needs no trust for this: it {some(lines)}.")
 
 
 def is_free(text: str, wanted: Options) -> bool:
@@ -161,9 +166,7 @@ def _add_denials(change: Change) -> None:
     client.reload(change.sandbox)
     with Applied.editing(change.sandbox) as applied:
         applied.restrictions = change.restrictions
-    events.notice(
-        f"{file.NAME} needs no trust for this: it {some(effects(ProjectFile(deny=change.denied)))}."
-    )
+    _announce_restrictions(ProjectFile(deny=change.denied))
 
 
 def _read_unreviewed_file(change: Change) -> None:
@@ -269,7 +272,8 @@ def _explain_the_rest(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> N
     if {*new.packages, *new.setup} - {*old.packages, *old.setup}:
         events.notice(f"The new packages and set-up commands run at the next `sbx run{name}`.")
     if (old.devcontainer, old.from_) != (new.devcontainer, new.from_):
-        flag = f"--from {new.from_}" if new.from_ else f"--{'no-' * (not new.devcontainer)}devcontainer"
+        switch = "--devcontainer" if new.devcontainer else "--no-devcontainer"
+        flag = f"--from {new.from_}" if new.from_ else switch
         events.warn(f'"{sandbox.name}" changes its container only with `sbx upgrade{name} {flag}`')
     if keys := [key for key in _FIXED if getattr(old, key) and not getattr(new, key)]:
         events.warn(f'"{sandbox.name}" keeps the {" and ".join(keys)} that it was created with')

@@ -1,28 +1,33 @@
 """Generating a first sbx.toml from the files in a project.
 
-Of their text, only versions, ports and the quoted names of folders are copied into it here.
+They are hostile, and may be damaged. Of their text, only versions, ports, globs to include and the quoted
+names of folders are copied into it.
 """
 
 import contextlib
 import fnmatch
+import itertools
 import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pathspec
 import tomli_w
 from yaml import BaseLoader
 
 from sbx.base import events
-from sbx.base.text import some
+from sbx.base.errors import SbxError, UsageError
+from sbx.base.text import one_line, some
 from sbx.config import formats, yaml
+from sbx.config.reader import decode
 from sbx.project import devcontainer
 from sbx.tree import nofollow
-
-# The files of a project that `sbx init` looks at. They are hostile, and may be damaged.
+from sbx.workspace import git, scan
+from sbx.workspace.secret_files import named_like_a_secret, normal_glob
 
 # Their manifests describe something other than the project.
 _ASIDE = re.compile(
@@ -34,12 +39,21 @@ _MAX_DEPTH = 3
 _HEAD = 4096
 
 
+def _ignored(root: Path, paths: list[str]) -> list[str]:
+    """Those that git ignores and does not track, which a guest would lack."""
+    if not (git_dir := git.git_dir_of(str(root))):
+        return []
+    asked = git.joined(f"./{path}" for path in paths)
+    done = git.Git(git_dir, str(root)).attempt("check-ignore", "-z", "--stdin", input=asked, timeout=20)
+    return [path.removeprefix("./") for path in git.split(done.stdout)]
+
+
 class Listing:
     """Paths start at the project's top, which is the folder ""."""
 
-    def __init__(self, root: Path, ignored: Callable[[list[str]], Iterable[str]]) -> None:
-        """`ignored` picks the paths that a guest would lack."""
+    def __init__(self, root: Path) -> None:
         self.root = root
+        self._parsed: dict[tuple[str, str], Any] = {}
         self.paths: set[str] = set()
         # The shallowest first.
         self.folders: list[str] = []
@@ -49,7 +63,7 @@ class Listing:
             found = {
                 f"{folder}/{each.name}".lstrip("/"): each for folder in level for each in self._in(folder)
             }
-            kept = sorted(found.keys() - set(ignored(list(found))))
+            kept = sorted(found.keys() - set(_ignored(root, list(found))))
             self.paths.update(kept)
             level = [
                 path
@@ -81,6 +95,11 @@ class Listing:
 
     def parsed(self, folder: str, name: str) -> Any:
         """None if it is absent, damaged or too large. In YAML, values are strings and tags mean nothing."""
+        if (folder, name) not in self._parsed:
+            self._parsed[folder, name] = self._parse(folder, name)
+        return self._parsed[folder, name]
+
+    def _parse(self, folder: str, name: str) -> Any:
         with contextlib.suppress(ValueError):
             if name.endswith(".json"):
                 return formats.parse_jsonc(self.text(folder, name))
@@ -179,13 +198,16 @@ def node_commands(files: Listing, chosen: list[str]) -> list[str]:
             command = f"npx --yes --package {package} {command}"
         found.append(run_in(folder, " ".join([*_variables(files, folder), command])))
     # The project is a mount of its own, so pnpm would keep its store there, and that would reach the host.
-    store = ["pnpm config set --global store-dir ~/.local/share/pnpm/store"] * ("pnpm" in installed)
+    store = ["pnpm config set --global store-dir ~/.local/share/pnpm/store"] if "pnpm" in installed else []
     return [f"npm install -g {package}" for package in installed.values()] + store + found
 
 
+def _package_json(files: Listing, folder: str) -> Any:
+    return files.parsed(folder, "package.json") if files.first(folder, "package.json") else None
+
+
 def depends_on(files: Listing, folder: str) -> set[str]:
-    manifest = files.parsed(folder, "package.json") if files.first(folder, "package.json") else None
-    tables = (at(manifest, kind) for kind in ("dependencies", "devDependencies"))
+    tables = (at(_package_json(files, folder), kind) for kind in ("dependencies", "devDependencies"))
     return {name for table in tables if isinstance(table, dict) for name in table}
 
 
@@ -208,8 +230,8 @@ def newer_node(files: Listing, chosen: list[str]) -> int | None:
 
 def _is_member(files: Listing, folder: str, outer: str) -> bool:
     listed = at(files.parsed(outer, "package.json"), "workspaces")
-    globs = items(at(listed, "packages") or listed)
-    globs += items(at(files.parsed(outer, "pnpm-workspace.yaml"), "packages"))
+    for_pnpm = at(files.parsed(outer, "pnpm-workspace.yaml"), "packages")
+    globs = items(at(listed, "packages") or listed) + items(for_pnpm)
     parts, is_member = folder.removeprefix(outer).lstrip("/").split("/"), False
     for glob in (each for each in globs if isinstance(each, str)):
         words = os.path.normpath(glob.removeprefix("!")).split("/")
@@ -263,13 +285,18 @@ COMPOSE_FILES = [
     for ending in ("yaml", "yml")
 ]
 _SERVERS = {
-    "vite": 5173,
     "next": 3000,
     "nuxt": 3000,
     "astro": 4321,
     "react-scripts": 3000,
     "@angular/cli": 4200,
 }
+_VITE_PORT = 5173
+_VITE_CONFIGS = [f"vite.config.{ending}" for ending in ("js", "mjs", "ts", "cjs", "mts", "cts")]
+# The words that may come before the program in a script's command.
+_LAUNCHER = re.compile(r"\w+=.*|-.*|npx|bunx?|pnpm|yarn|exec|(cross-|dot)?env|concurrently")
+# A brace, or the key `port` with the first number in its value, as in `port: Number(env.PORT) || 3000`.
+_BRACE_OR_PORT = re.compile(r"[{}]|\bport\b[^,{}\n]{1,100}?\b([0-9]{2,5})\b")
 _DEFAULT = re.compile(r"\$\{\w+:?-([^{}$]*)\}")
 _NUMBERS = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
 _MAX_FILES, _MAX_ITEMS, _MAX_RANGE, _MAX_ENTRY = 20, 200, 10, 200
@@ -288,8 +315,40 @@ def likely_ports(files: Listing, container: str | None) -> list[int]:
 def _of_servers(files: Listing) -> Iterator[int]:
     for folder in files.folders:
         yield from (_SERVERS[name] for name in depends_on(files, folder) & _SERVERS.keys())
+        for arguments in _vite_servers(files, folder):
+            yield from _numbers(_vite_port(files, folder, arguments))
         if files.first(folder, "manage.py"):
             yield 8000
+
+
+def _vite_servers(files: Listing, folder: str) -> list[str]:
+    """The arguments of each command that starts Vite's server. Many libraries only build or test with it."""
+    scripts = at(_package_json(files, folder), "scripts")
+    found = []
+    for script in list(scripts.values())[:_MAX_ITEMS] if isinstance(scripts, dict) else ():
+        for command in re.split(r"""[;&|()"']| -- """, str(script))[:_MAX_FILES]:
+            program, *arguments = list(itertools.dropwhile(_LAUNCHER.fullmatch, command.split())) or [""]
+            if program == "vite" and not {"build", "preview", "optimize", "--version"} & set(arguments):
+                found.append(" ".join(arguments))
+    return found[:_MAX_FILES]
+
+
+def _vite_port(files: Listing, folder: str, arguments: str) -> str | int:
+    if flag := re.search(r"--port[= ](\S+)", arguments):
+        return flag[1]
+    chosen = re.search(r"(?:--config|-c)[= ](?:\./)?(\S+)", arguments)
+    name = files.first(folder, chosen[1]) if chosen else files.first(folder, *_VITE_CONFIGS)
+    code = re.sub(r"(?<!\S)//.*", "", files.text(folder, name)) if name else ""
+    depth = 0
+    if server := re.search(r"\bserver: ?(?=\{)", code):
+        # The tables inside it, such as `hmr`, have ports of their own.
+        for token in _BRACE_OR_PORT.finditer(code, server.end()):
+            if token[1] and depth == 1:
+                return token[1]
+            depth += {"{": 1, "}": -1}.get(token[0], 0)
+            if not depth:
+                break
+    return _VITE_PORT
 
 
 def _of_compose(files: Listing) -> Iterator[int]:
@@ -319,9 +378,7 @@ def _published(entry: Any) -> range:
 
 def _of_container(files: Listing, name: str) -> Iterator[int]:
     """The container's side, since a published port leads there."""
-    config: Any = None
-    with contextlib.suppress(ValueError):
-        config = formats.parse_jsonc(files.text("", name))
+    config = files.parsed("", name)
     for entry in (*items(at(config, "forwardPorts")), *items(at(config, "appPort"))):
         yield from _numbers(_plain(entry).rpartition(":")[2].removesuffix("/tcp"))
 
@@ -380,7 +437,7 @@ def python_commands(files: Listing, chosen: list[str]) -> list[str]:
     for folder in chosen:
         if tool := _tool(files, folder):
             name, wanted = tool
-            settings = ["poetry config virtualenvs.in-project true"] * (name == "poetry")
+            settings = ["poetry config virtualenvs.in-project true"] if name == "poetry" else []
             tools.setdefault(name, [f"uv tool install {shlex.quote(name + wanted)}", *settings])
     installs = [run_in(folder, _install(files, folder)) for folder in chosen]
     return [command for each in tools.values() for command in each] + installs
@@ -407,9 +464,8 @@ def _tool(files: Listing, folder: str) -> tuple[str, str] | None:
     settings = at(files.parsed(folder, "pyproject.toml"), "tool")
     match files.first(folder, *_PYTHON_LOCKS, "Pipfile"):
         case "poetry.lock":
-            found = re.search(
-                r"by Poetry (\d{1,3})\.(\d{1,3})\.(\d{1,3}) ", files.head(folder, "poetry.lock")
-            )
+            head = files.head(folder, "poetry.lock")
+            found = re.search(r"by Poetry (\d{1,3})\.(\d{1,3})\.(\d{1,3}) ", head)
             writer = found and ".".join(map(str, max(tuple(map(int, found.groups())), _OLDEST_POETRY)))
             return "poetry", _range(at(settings, "poetry", "requires-poetry")) or _range(writer)
         case "pdm.lock":
@@ -451,6 +507,89 @@ def _for_tests(table: Any) -> str | None:
     return next((name for name in _FOR_TESTS if at(table, name)), None)
 
 
+# The lines of a project's .worktreeinclude that `sbx init` offers for `include`.
+# Other tools copy what that file lists into each new worktree, so it mostly lists secrets. A line that is
+# wrongly left out costs one `sbx include add`, and one that is wrongly offered leaks. So doubt leaves it out.
+
+_INCLUDE_FILE = ".worktreeinclude"
+# What is offered has to fit into sbx.toml.
+_MAX_INCLUDE_FILE = 16 * 1024
+_DOUBTFUL = re.compile(
+    r"""secret | credential | passw | private | vault | kubeconfig | wp-config | service.?account | adminsdk
+    | google.?service | appsettings | database\.ya?ml | gradle\.properties | api.?key
+    | (?<![a-z])(env|vars|keys?|tokens?|o?auth|certs?|creds|cookies?|dumps?|backups?)(?![a-z])
+    | (?<![a-z])(local|override)(?![a-z])(?!\.md$)
+    | \.(tfstate|tfvars|terraform|sqlite|ovpn|mcp\.json) | \.(db|sql|gpg|asc|age|har)$
+    | ^\.(aws|azure|ssh|gnupg|kube|docker|config|vercel|netlify|wrangler|direnv|bundle|git|\w+rc(\.\w+)?)$""",
+    re.VERBOSE | re.IGNORECASE,
+)
+# A wildcard that matches one of these would match the secret that is made tomorrow.
+_TYPICAL = (".env", ".env.local", ".dev.vars", "terraform.tfstate", "secrets.json", "secrets.yaml", "a.key")
+
+
+def _offered_includes(root: Path) -> list[str]:
+    """The globs, in the file's order. The user is told of those that are left out."""
+    try:
+        globs = _include_globs(root)
+    except SbxError as error:
+        events.warn(f"{_INCLUDE_FILE} is passed over: {error.message}; {error.hint}")
+        return []
+    present = _doubtful_files(str(root)) if globs else []
+    # An exception only takes away, and leaving it out would widen the lines before it.
+    kept = [glob for glob in globs if glob.startswith("!") or _is_harmless(glob, present)]
+    if left := [one_line(glob) for glob in globs if glob not in kept]:
+        events.notice(
+            f"Left out of `include`, as they may name secrets or installed packages: {some(left)}. "
+            "Add those that the sandbox may have."
+        )
+    while kept and kept[0].startswith("!"):
+        del kept[0]
+    return kept
+
+
+def _include_globs(root: Path) -> list[str]:
+    path = root / _INCLUDE_FILE
+    if not os.path.lexists(path):
+        return []
+    if (data := nofollow.read(f"{os.path.realpath(root)}/{_INCLUDE_FILE}", _MAX_INCLUDE_FILE)) is None:
+        raise SbxError("it is not a regular file of at most 16K", "write `include` in sbx.toml yourself")
+    globs = []
+    for number, line in enumerate(decode(data, path).splitlines(), 1):
+        line = re.sub(r"(?<!\\)\s+$", "", line)
+        if not line or line.startswith("#"):
+            continue
+        try:
+            if not line.isprintable():
+                raise UsageError("it holds a character that cannot be printed", "write one glob on each line")
+            globs.append(normal_glob(line, str(root)))
+        except UsageError as error:
+            raise SbxError(f"line {number}: {error.message}", error.hint) from None
+    return globs
+
+
+def _is_doubtful(path: str) -> bool:
+    return any(named_like_a_secret(name) or _DOUBTFUL.search(name) for name in path.split("/"))
+
+
+def _doubtful_files(root: str) -> list[str]:
+    listed = (entry for _, entries in scan.walk(root) for entry in entries or ())
+    return [
+        entry.path[len(root) + 1 :] + ("/" if scan.is_folder(entry) else "")
+        for entry in listed
+        if entry.name != ".git" and _is_doubtful(entry.name)
+    ]
+
+
+def _is_harmless(glob: str, present: list[str]) -> bool:
+    plain = re.sub(r"[*?\[\]\\]", "", glob).strip()
+    if _is_doubtful(plain) or scan.DEPENDENCIES.intersection(plain.split("/")):
+        return False
+    matches = pathspec.GitIgnoreSpec.from_lines([glob]).match_file
+    return not any(map(matches, (*_TYPICAL, *present)))
+
+
+# The file itself.
+
 _AGENTS = {
     "claude": ("CLAUDE.md", ".claude"),
     "gemini": ("GEMINI.md", ".gemini"),
@@ -483,21 +622,14 @@ _LISTED_AS = {"golang-go": "go|golang", "cargo": "rust"}
 _SENSITIVE = ("*.tfstate", "*.tfvars", "*.sqlite3", "*.kdbx", "secrets", "secrets.*")
 
 
-def generate(
-    root: Path,
-    ignored: Callable[[list[str]], Iterable[str]],
-    agent: str | None = None,
-    shares_dependencies: bool = False,
-    include: Sequence[str] = (),
-) -> str:
-    """`ignored` picks, of some paths in the project, those that a guest would lack."""
-
+def generate(root: Path, agent: str | None, *, shares_dependencies: bool) -> str:
     def has(name: str) -> bool:
         return os.path.lexists(root / name)
 
-    files = Listing(root, ignored)
+    files = Listing(root)
     agent = agent or next((name for name, signs in _AGENTS.items() if any(map(has, signs))), None)
-    container = next(iter(devcontainer.candidates(root)), None)
+    containers = devcontainer.candidates(root)
+    container = containers[0] if containers else None
     # A container has its own toolchains and set-up.
     manager, managed = ([], set[str]()) if container else _version_manager(files)
     packages, setup, filled = ([], [], []) if container else _dependencies(files)
@@ -511,9 +643,7 @@ def generate(
         [
             _line("agent", agent, "claude", "what `sbx run` starts"),
             _line("workspace", "sync", "sync", '"clone" keeps the agent off your files until `sbx pull`'),
-            _line("devcontainer", len(devcontainer.candidates(root)) == 1, True, "run programs in it")
-            if container
-            else "",
+            _line("devcontainer", len(containers) == 1, True, "run programs in it") if container else "",
             _line("cpus", None, 2),
             _line("memory", "8G" if large else None, "4G"),
             _line("disk", None, "40G"),
@@ -525,7 +655,7 @@ def generate(
             _line("mcp", None, ["files"], "names from `sbx mcp ls`"),
             _line("publish", likely_ports(files, container), [3000], "on the host's loopback"),
             _line("hide", hide, ["*.sqlite3"], "besides untracked .env and key files"),
-            _line("include", list(include), ["fixtures/"], "synced even if git ignores it"),
+            _line("include", _offered_includes(root), ["fixtures/"], "synced even if git ignores it"),
             _line("guest_only", None, ["build"], "besides node_modules, .venv and target"),
         ],
         [
@@ -585,8 +715,10 @@ def _version_manager(files: Listing) -> tuple[list[str], set[str]]:
     if not (named.strip() or newer):
         return [], set()
     commands = ["npm install -g @jdxcode/mise-linux-$(node -p process.arch)"]
-    commands += [f"mise settings set idiomatic_version_file_enable_tools {','.join(pinned)}"] * bool(pinned)
+    if pinned:
+        commands.append(f"mise settings set idiomatic_version_file_enable_tools {','.join(pinned)}")
     # The project's file can run commands, which is no risk in the guest.
     commands += ["mise settings set trusted_config_paths /", "mise install"]
-    commands += [f"mise use --global node@{newer}"] * bool(newer)
+    if newer:
+        commands.append(f"mise use --global node@{newer}")
     return commands, {package for package, words in _LISTED_AS.items() if is_named(words)}

@@ -22,6 +22,20 @@ from sbx.policy.rules import RuleSpec
 from sbx.project import file
 from sbx.project.file import ProjectFile
 
+_WORDING = {key: flag.effect for key, flag in OPTION_FLAGS.items() if flag.effect} | {
+    "guest_only": "keeps folders named {} on the guest's disk",
+    "deny": "keeps the sandbox from {}",
+    "packages": "installs in the guest: {}",
+    "setup": "runs in the guest, once: {}",
+    "start": "runs in the guest, at each boot: {}",
+}
+_WORKSPACES = {
+    "mount": "shares the project folder, writable",
+    "sync": "keeps the project folder in step with the sandbox's copy, both ways",
+    "clone": "gives the sandbox a clone, and shares no project folder",
+    "none": "gives the sandbox none of the project",
+}
+
 
 class Trusted(Document, kw_only=True):
     text: str = ""
@@ -138,24 +152,8 @@ def warning(root: Path) -> str | None:
     return None
 
 
-# What a project file does, in words: one line for each thing that it sets.
-
-_WORDING = {key: flag.effect for key, flag in OPTION_FLAGS.items() if flag.effect} | {
-    "guest_only": "keeps folders named {} on the guest's disk",
-    "deny": "keeps the sandbox from {}",
-    "packages": "installs in the guest: {}",
-    "setup": "runs in the guest, once: {}",
-    "start": "runs in the guest, at each boot: {}",
-}
-_WORKSPACES = {
-    "mount": "shares the project folder, writable",
-    "sync": "keeps the project folder in step with the sandbox's copy, both ways",
-    "clone": "gives the sandbox a clone, and shares no project folder",
-    "none": "gives the sandbox none of the project",
-}
-
-
 def effects(contents: ProjectFile) -> list[str]:
+    """What the file does, in words: a line for each thing that it sets."""
     lines = []
     for key, value in msgspec.structs.asdict(contents).items():
         if isinstance(value, dict):

@@ -1,4 +1,7 @@
-"""What a git repository holds, as plain values: its refs, HEAD and staged entries. No I/O."""
+"""What a git repository holds, as plain values: its refs, HEAD and staged entries, and its folders.
+
+Nothing here runs git.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -84,8 +87,6 @@ def clash(one: str, other: str) -> bool:
 def lines(words: Iterable[str], end: str = "\n") -> bytes:
     return os.fsencode("".join(word + end for word in words))
 
-
-# Finding a repository's folders, and what is under way in them, without running git.
 
 _OPERATIONS = {
     "rebase-merge": "rebase",

@@ -16,10 +16,6 @@ from sbx.tree.reading import identity_of
 from sbx.tree.replica import Replica
 from sbx.tree.repository import Repository
 
-# Making a guest's repository usable again after a crash or other damage, with all that can still be read.
-# A crash empties or loses files that were not yet flushed. Git has no command that mends those, so this is
-# the one place that knows its files. The host then sends whatever is missing. It is never used on the host.
-
 _ID = re.compile(rb"[0-9a-f]{40}(?:[0-9a-f]{24})?")
 _VALUE = re.compile(_ID.pattern + rb"\n|ref: refs/\S+\n")
 _PACKED = re.compile(rb"^(%s) (refs/\S+)$" % _ID.pattern, re.MULTILINE)
@@ -29,7 +25,12 @@ _MAX_EARLIER = 20
 def repair(
     repository: Repository, sound: list[str], after_crash: bool, write: Callable[[str, bytes], None]
 ) -> None:
-    """`sound` are commits whose history was on disk, unless it has been damaged since."""
+    """Make a guest's repository usable again after damage, with all that can still be read. Never the host's.
+
+    A crash empties or loses files that were not yet flushed. Git has no command that mends those, so this is
+    the one place that knows its files. The host then sends whatever is missing.
+    `sound` are commits whose history was on disk, unless it has been damaged since.
+    """
     top = repository.common
     for path in _files(top) if after_crash else ():
         if path.endswith(".lock"):  # no program has survived to hold it

@@ -1,4 +1,7 @@
-"""Looking at the files of a folder. Paths are relative, and no link is ever followed."""
+"""Looking at the files of a folder. Paths are relative, and no link is ever followed.
+
+Only the kernel's leases tell reliably whether another program uses a file.
+"""
 
 import contextlib
 import ctypes
@@ -17,8 +20,6 @@ from typing import IO
 from sbx.tree import nofollow, versions
 from sbx.tree.inotify import libc
 from sbx.tree.versions import ABSENT, CHUNK, IGNORED, IGNORED_FOLDER, HeldError, Item
-
-# Finding out whether other programs use a file. Only the kernel's leases tell that reliably.
 
 SQLITE = b"SQLite format 3\0"
 COMPANIONS = ("-wal", "-shm", "-journal")

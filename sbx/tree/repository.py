@@ -38,8 +38,6 @@ from sbx.tree.git_values import (
     operation_in,
 )
 
-# Running git in one repository, and reading and adding its objects.
-
 # A pack with so many objects is kept whole, as by a fetch.
 _UNPACK_LIMIT = 100
 

@@ -2,6 +2,7 @@ import pytest
 
 from sbx.agents import install, profile, records
 from sbx.base.errors import SbxError
+from sbx.base.process import Completed
 from sbx.secrets import store
 
 TOOL = 'command = ["tool"]\n[install]\nnpm = "tool"\nversion = "1.0.0"\n'
@@ -68,3 +69,10 @@ def test_a_pin_holds_until_the_profile_changes_its_own_version(folders):
 def test_another_package_of_the_same_name_and_version_is_another_layer(folders):
     texts = (TOOL, TOOL.replace('npm = "tool"', 'npm = "fork"'))
     assert len({install.layer_file_name("tool", own(text).install, "1.0.0") for text in texts}) == 2
+
+
+def test_a_failed_trial_shows_both_ends_of_a_usage_text():
+    said = "error: unknown option '--old'\n\n" + "".join(f"  --flag{n}\n" for n in range(50))
+    assert install.failure_cause(Completed(2, b"", said.encode())) == (
+        "error: unknown option '--old' --flag0 --flag1 ... --flag47 --flag48 --flag49"
+    )

@@ -187,7 +187,7 @@ def test_the_login_port_is_open_only_until_the_agent_has_signed_in(world, monkey
         login = world.secrets.vault.logins["tool"]
         login.digests = login.pin(["made-up-token"])
         login.close()
-        await world.service.logins._callback[1]
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
         assert await world.service.logins.held_in_guest() == ["tool"]
         socket.create_server(("127.0.0.1", port)).close()
 

@@ -48,8 +48,8 @@ def test_a_stream_that_is_not_read_holds_up_only_itself():
         await other.write(b"key")
         await turns()
         assert not writing.done()
-        assert len(accepted[0]._received) == mux.WINDOW
         assert await accepted[1].read() == b"key"
+        assert len(await accepted[0].read(10 * mux.WINDOW)) == mux.WINDOW
         writing.cancel()
 
     asyncio.run(main())

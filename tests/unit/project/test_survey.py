@@ -1,3 +1,4 @@
+import json
 import os
 import re
 
@@ -29,7 +30,7 @@ def test_tools_ports_and_agent_are_found(folders):
         folders,
         {
             "GEMINI.md": "",
-            "package.json": '{"devDependencies": {"vite": "7"}}',
+            "package.json": '{"scripts": {"dev": "vite"}}',
             "package-lock.json": "",
             "go.mod": "",
             "compose.yaml": 'services:\n  db:\n    ports:\n      - "5433:5432"\n      - 80:80\n',
@@ -100,6 +101,24 @@ def test_a_devcontainer_brings_its_own_set_up_and_its_ports_are_up_for_review(fo
 )
 def test_ports_are_offered_wherever_they_are_written(folders, files, ports):
     assert init(folders, files).publish == list(map(str, ports))
+
+
+@pytest.mark.parametrize(
+    ("script", "config", "ports"),
+    [
+        ("vitest --coverage", "", []),
+        ("tsc && vite build && rimraf node_modules/.vite", "", []),
+        ("vite --mode test build", "{server: {port: 4000}}", []),
+        ("cross-env A=1 vite dev --host", "", ["5173"]),
+        ('concurrently "tsc -w" "vite --port=3001"', "{server: {port: 4000}}", ["3001"]),
+        ("vite", "{server: {\n// port: 2000,\nhmr: {port: 2001}, port: Number(env.PORT) || 4000}}", ["4000"]),
+        ("vite", "{server: {open: true}, preview: {port: 4000}}", ["5173"]),
+        ("vite -c other.js", "{server: {port: 4000}}", ["5173"]),
+    ],
+)
+def test_vites_port_is_offered_only_where_a_script_serves_with_it(folders, script, config, ports):
+    manifest = json.dumps({"scripts": {"a": script}, "devDependencies": {"vite": "7"}})
+    assert init(folders, {"package.json": manifest, "vite.config.ts": config}).publish == ports
 
 
 @pytest.mark.parametrize(

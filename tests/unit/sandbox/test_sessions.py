@@ -77,7 +77,7 @@ async def serve_as_guest(stream, op):
 @pytest.fixture
 def sandbox(folders, monkeypatch):
     monkeypatch.setattr(guest_sessions, "ControlGroup", ProcessGroup)
-    monkeypatch.setattr(guest_sessions, "spawn", spawn)
+    monkeypatch.setattr("sbx.guest.spawn.spawn", spawn)
     monkeypatch.setattr("sbx.guest.spawn.in_guest", in_guest)
     monkeypatch.setattr(os, "setpriority", lambda *_: None)
     made, done = stopped_sandbox(), threading.Event()
