@@ -31,7 +31,7 @@ class Applied(SandboxDocument):
     # The restrictions that it took from an untrusted file, in words.
     restrictions: list[str] = []
 
-    def is_only(self, text: str) -> bool:
+    def follows_exactly(self, text: str) -> bool:
         """Whether trusting this text would change nothing."""
         return self.text == text and not self.restrictions
 

@@ -176,7 +176,11 @@ def _update_sandboxes(root: Path, text: str) -> None:
     """Reaches every sandbox even if one fails. Running it again finishes what was left."""
     errors = []
     for sandbox in store.sandboxes():
-        if sandbox.project == str(root) and follows_a_file(sandbox) and not Applied.of(sandbox).is_only(text):
+        if (
+            sandbox.project == str(root)
+            and follows_a_file(sandbox)
+            and not Applied.of(sandbox).follows_exactly(text)
+        ):
             try:
                 reconcile(sandbox, Spec(project_file=text, start=False))
             except SbxError as error:

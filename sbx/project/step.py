@@ -98,7 +98,7 @@ def _add_defaults(change: Change) -> None:
     change.guest_only = project.guest_only
     project.allow = []  # they are stored under a source of their own
     for each in () if origin.client_folder(root) else (user, project):
-        each.publish = [text for text in each.publish if is_free(text, change.spec)]
+        each.publish = [text for text in each.publish if can_publish(text, change.spec)]
     change.defaults = layered(Defaults, user, project)
     stricter = _untrusted_restrictions(root, change.spec, change.defaults, has_trusted=bool(trusted.text))
     change.denied, change.restrictions = stricter.deny, effects(stricter)
@@ -134,7 +134,7 @@ def _announce_restrictions(stricter: ProjectFile) -> None:
         events.notice(f"{file.NAME} needs no trust for this: it {some(lines)}.")
 
 
-def is_free(text: str, wanted: Options) -> bool:
+def can_publish(text: str, wanted: Options) -> bool:
     """A second sandbox of one project cannot have the file's ports too, and must still be possible."""
     port = parse_port(text)
     if any(each.guest_port == port.guest_port for each in map(parse_port, wanted.publish)):

@@ -340,7 +340,7 @@ def _vite_port(files: Listing, folder: str, arguments: str) -> str | int:
     name = files.first(folder, chosen[1]) if chosen else files.first(folder, *_VITE_CONFIGS)
     code = re.sub(r"(?<!\S)//.*", "", files.text(folder, name)) if name else ""
     depth = 0
-    if server := re.search(r"\bserver: ?(?=\{)", code):
+    if server := re.search(r"\bserver:\s*(?=\{)", code):
         # The tables inside it, such as `hmr`, have ports of their own.
         for token in _BRACE_OR_PORT.finditer(code, server.end()):
             if token[1] and depth == 1:

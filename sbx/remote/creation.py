@@ -24,7 +24,7 @@ from sbx.mcp.step import McpStep
 from sbx.ports.step import PortStep
 from sbx.project import file, trust
 from sbx.project.applied import Applied, follows_a_file
-from sbx.project.step import compare_files, is_free
+from sbx.project.step import can_publish, compare_files
 from sbx.remote import hosts, loans, mirror, served, stubs
 from sbx.remote.connection import Server
 from sbx.remote.host import Call, Wanted
@@ -246,7 +246,7 @@ def making(call: Call) -> Iterator[Any]:
                 afterwards.enter_context(owner.pop_all())
             loans.record(stub, server.loans, found.lent)
             if is_first:
-                free = [each for each in merged.publish if is_free(each, flags)]
+                free = [each for each in merged.publish if can_publish(each, flags)]
                 merged = replace(merged, publish=[*flags.publish, *free])
             _grant(_change(stub, merged))
             (stub.folder / _GRANTED).touch()

@@ -208,7 +208,7 @@ def set_pulled(sandbox_id: str, pulled: dict[str, dict[str, str]]) -> None:
 
 @for_clients("client.follow_project_file")
 def follow_project_file(sandbox_id: str, text: str) -> None:
-    if follows_a_file(sandbox := store.require(sandbox_id)) and not Applied.of(sandbox).is_only(text):
+    if follows_a_file(sandbox := store.require(sandbox_id)) and not Applied.of(sandbox).follows_exactly(text):
         reconcile(sandbox, Spec(project_file=text, start=False))
 
 
