@@ -23,7 +23,8 @@ def running(sbx, release, recipe_module):
     """Yields the variables that make `sbx` run that release's code."""
     variables = releases.unpack(sbx, release, "images")
     # It would build an image of its own. Today's has the same layout, and stands in.
-    asked = f"from {recipe_module} import recipe_digest; print(recipe_digest())"
+    package = "image"  # as both releases name it
+    asked = f"from sbx.{package}.{recipe_module} import recipe_digest; print(recipe_digest())"
     digest = subprocess.check_output(
         [sys.executable, "-c", asked], cwd=variables["PYTHONPATH"], env=sbx.env | variables, text=True
     ).strip()
@@ -39,13 +40,13 @@ def running(sbx, release, recipe_module):
 
 @pytest.fixture
 def release(sbx):
-    with running(sbx, releases.FIRST, "sbx.images.build") as variables:
+    with running(sbx, releases.FIRST, "build") as variables:
         yield variables
 
 
 @pytest.fixture
 def second_release(sbx):
-    with running(sbx, releases.FILE_BY_FILE, "sbx.images.store") as variables:
+    with running(sbx, releases.FILE_BY_FILE, "store") as variables:
         yield variables
 
 
