@@ -107,10 +107,10 @@ def read_recipe(path: Path) -> ImageRecipe:
         raise UsageError(f"there is no recipe {path}", "name one, or pass --package or --run") from None
 
 
-def check_name(name: str) -> str:
-    if name == DEFAULT:
-        raise UsageError(f'"{name}" is the image that sbx builds itself', "choose another name")
-    return checked_name(name, "image")
+def check_name(image: str) -> str:
+    if image == DEFAULT:
+        raise UsageError(f'"{image}" is the image that sbx builds itself', "choose another name")
+    return checked_name(image, "image")
 
 
 @forwarded("images.build", machine_only="Managing images")

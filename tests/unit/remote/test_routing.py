@@ -17,8 +17,8 @@ from sbx.remote.connection import item_type
 from sbx.sandbox import remotes, routing, wire
 from tests.support.remote import python
 
-# The first is given a local name or a stub's id by ssh's settings. The second checks an image's name.
-ALWAYS_HERE = {"ssh.proxy", "images.check_name"}
+# It is given a local name or a stub's id by ssh's settings.
+ALWAYS_HERE = {"ssh.proxy"}
 # The journal is where the project is.
 ALWAYS_HERE |= {"undo.project_of", "undo.list_all", "undo.changes", "undo.undo"}
 MODULES = {name: getattr(api, name) for name in api.__all__ if inspect.ismodule(getattr(api, name))}
