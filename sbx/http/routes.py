@@ -168,7 +168,7 @@ def _bundle_file(settings: NetworkSettings) -> Path:
 
 
 BUNDLE = "SSL_CERT_FILE"
-_BUNDLES = (BUNDLE, "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
+CA_VARIABLES = (BUNDLE, "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
 
 
 def program_environment(settings: NetworkSettings) -> dict[str, str]:
@@ -180,7 +180,7 @@ def program_environment(settings: NetworkSettings) -> dict[str, str]:
         # Programs disagree on the case, and Node reads them only when told to.
         found |= {name.lower(): value for name, value in found.items()} | {"NODE_USE_ENV_PROXY": "1"}
     return found | (
-        dict.fromkeys(_BUNDLES, str(_bundle_file(settings).resolve())) if settings.ca_files else {}
+        dict.fromkeys(CA_VARIABLES, str(_bundle_file(settings).resolve())) if settings.ca_files else {}
     )
 
 

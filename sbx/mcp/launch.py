@@ -141,6 +141,8 @@ _INHERITED = ("HOME", "USER", "LOGNAME", "LANG", "TZ")
 # For the package client that installs a server, never for the server.
 _CLIENT_SETTINGS = ("npm_config_", "uv_", "pip_", "ssl_cert_", "node_extra_ca_")
 _SCHEME = re.compile(r"\w+ (\S{8,})")
+# bubblewrap takes longer for each mount than for the one before.
+_MASKS_AT_START = 300
 
 
 class Launch:
@@ -191,10 +193,6 @@ def search_path(server: ServerConfig, writable: Sequence[Path]) -> str:
     """The program's own folder comes first: that is where `npx` finds its `node`."""
     entries = [os.path.dirname(server.command[0]), *clean_path().split(os.pathsep)]
     return os.pathsep.join(entry for entry in dict.fromkeys(entries) if not reach.writer_of(entry, writable))
-
-
-# bubblewrap takes longer for each mount than for the one before.
-_MASKS_AT_START = 300
 
 
 def guest_writable(sandbox: SandboxRecord | None) -> list[Path]:

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from sbx.base.errors import SbxError
 from sbx.config import formats
 from sbx.config.reader import read_text
-from sbx.http.routes import PROXY_PORTS
+from sbx.http import routes
 from sbx.mcp.servers import Folder, ServerConfig, is_loopback
 
 _SCRIPT = re.compile(r".*\.(py|pyz|[cm]?[jt]s|sh|rb|pl|php|jar|dll|go|whl|tgz)")
@@ -126,10 +126,7 @@ def _anchored(word: str, base: Path) -> str:
     return flag + sign + value
 
 
-CA_VARIABLES = (
-    *("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"),
-    *("GIT_SSL_CAINFO", "PIP_CERT"),
-)
+CA_VARIABLES = (*routes.CA_VARIABLES, "GIT_SSL_CAINFO", "PIP_CERT")
 PACKAGE_CLIENTS = ("npx", "npm", "pnpm", "pnpx", "bunx", "uvx", "uv", "pipx")
 
 _CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[\w+/=\s]+-----END \1-----")
@@ -156,7 +153,7 @@ def loopback_addresses(urls: Mapping[str, str]) -> Iterator[tuple[str, int]]:
             with contextlib.suppress(ValueError, KeyError):
                 parts = urlsplit(url if "://" in url else f"http://{url}")
                 if parts.hostname and is_loopback(parts.hostname):
-                    yield parts.hostname, parts.port or PROXY_PORTS[parts.scheme]
+                    yield parts.hostname, parts.port or routes.PROXY_PORTS[parts.scheme]
 
 
 def uv_indexes() -> tuple[str, list[str]]:

@@ -124,10 +124,10 @@ class ProjectCopy:
                     os.mkdir(name, dir_fd=target)
             elif stat.S_ISLNK(found.st_mode):
                 leads_to = os.readlink(name, dir_fd=source)
-                _require(versions.of("link", [os.fsencode(leads_to)]) == version)
+                _require_unchanged(versions.of("link", [os.fsencode(leads_to)]) == version)
                 nofollow.put_link(target, name, leads_to)
             else:
-                _require(stat.S_ISREG(found.st_mode) and versions.is_file(version))
+                _require_unchanged(stat.S_ISREG(found.st_mode) and versions.is_file(version))
                 if found.st_size > versions.CHUNK and free_space(self.folder) < found.st_size + self._reserve:
                     raise disk_full(": MCP servers get a copy of the project")
                 with (
@@ -135,7 +135,7 @@ class ProjectCopy:
                     nofollow.replacing(target, name, versions.mode_of(version)) as copy,
                 ):
                     chunks = iter(lambda: file.read(versions.CHUNK), b"")
-                    _require(versions.of(version[:3], chunks, copy) == version)
+                    _require_unchanged(versions.of(version[:3], chunks, copy) == version)
                 os.utime(name, ns=(found.st_atime_ns, found.st_mtime_ns), dir_fd=target)
 
 
@@ -143,7 +143,7 @@ class _ChangedError(Exception):
     pass
 
 
-def _require(is_same: bool) -> None:
+def _require_unchanged(is_same: bool) -> None:
     if not is_same:
         raise _ChangedError
 

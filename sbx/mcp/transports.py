@@ -24,16 +24,19 @@ from sbx.mcp.protocol import LineReader, LineWriter, PeerError
 from sbx.secrets.scrub import Scrubber
 
 
-class HttpTransport:
+class HttpTransport(httpx2.AsyncBaseTransport):
+    """It is also the transport of its httpx client, where it bounds what a server can send."""
+
     def __init__(
         self, name: str, launch: Launch, limit: int, network: NetworkSettings, scrubber: Scrubber
     ) -> None:
-        self.name = name
-        self.scrubber = scrubber
-        self.launch = launch
+        self._name = name
+        self._scrubber = scrubber
+        self._launch = launch
         self.limit = limit
-        self.network = network
+        self._network = network
         self.failure = ""
+        self._token = ""
 
     def end_reason(self) -> str:
         """How the connection ended, completing "the server ..."."""
@@ -44,18 +47,19 @@ class HttpTransport:
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[tuple[Any, Any]]:
-        url = self.launch.server.url
+        url = self._launch.server.url
         assert url
+        self._inner = AsyncTransport(self._network)
         client = httpx2.AsyncClient(
-            transport=_CheckedTransport(self),
+            transport=self,
             # Not compressed, so that the size limit counts what would be held in memory.
-            headers=self.launch.headers | {"Accept-Encoding": "identity"},
+            headers=self._launch.headers | {"Accept-Encoding": "identity"},
             timeout=httpx2.Timeout(30, read=None),
-            auth=self.launch.auth,
+            auth=self._launch.auth,
             trust_env=False,
         )
         try:
-            if self.launch.server.sse:
+            if self._launch.server.sse:
                 async with sse_client(
                     url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=self.limit
                 ) as streams:
@@ -67,43 +71,34 @@ class HttpTransport:
                 ):
                     yield streams
         except* OAuthError as errors:
-            self.failure = oauth.explain(self.name, cast(OAuthError, errors.exceptions[0]))
+            self.failure = oauth.explain(self._name, cast(OAuthError, errors.exceptions[0]))
         except* httpx2.HTTPError as errors:
             self.failure = self.failure or f"failed: {type(errors.exceptions[0]).__name__}"
 
-
-class _CheckedTransport(httpx2.AsyncBaseTransport):
-    """Follows the user's [network] settings, and bounds what a server can send."""
-
-    def __init__(self, owner: HttpTransport) -> None:
-        self._owner = owner
-        self._inner = AsyncTransport(owner.network)
-        self._token = ""
-
     async def _mask_tokens(self, auth: UserAuth, sent: str) -> None:
         if sent != self._token:
-            self._owner.scrubber.add(sent.removeprefix("Bearer "))
+            self._scrubber.add(sent.removeprefix("Bearer "))
             if (tokens := await auth.get_tokens()) and tokens.refresh_token:
-                self._owner.scrubber.add(tokens.refresh_token)
+                self._scrubber.add(tokens.refresh_token)
             self._token = sent
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        auth, sent = self._owner.launch.auth, request.headers.get("authorization", "")
+        auth, sent = self._launch.auth, request.headers.get("authorization", "")
         if auth:
             await self._mask_tokens(auth, sent)
         try:
             response = await self._inner.handle_async_request(request)
         except httpx2.TransportError as error:
-            self._owner.failure = f"cannot be reached: {error or type(error).__name__}"
+            self.failure = f"cannot be reached: {error or type(error).__name__}"
             raise
         failure = None
         if auth and Challenge.from_response(response, auth.server_url):
             await response.aclose()  # the SDK needs only the challenge, and would read any amount
             challenge = [("www-authenticate", each) for each in response.headers.get_list("www-authenticate")]
             return httpx2.Response(response.status_code, headers=challenge)
-        opening = request.method == "POST" or self._owner.launch.server.sse
-        if response.status_code == 401 and opening and not (sent or self._owner.launch.credentials()):
-            failure = f"wants a login: run `sbx mcp login {self._owner.name}` on the host"
+        opening = request.method == "POST" or self._launch.server.sse
+        if response.status_code == 401 and opening and not (sent or self._launch.credentials()):
+            failure = f"wants a login: run `sbx mcp login {self._name}` on the host"
         elif response.status_code in (401, 403) and opening:
             what = "its login" if auth else "the credentials that it was added with"
             failure = f"refused {what} (HTTP {response.status_code})"
@@ -111,7 +106,7 @@ class _CheckedTransport(httpx2.AsyncBaseTransport):
             failure = "compressed its answer, though asked not to"
         if failure:
             await response.aclose()
-            self._owner.failure = failure
+            self.failure = failure
             raise httpx2.ReadError(failure)
         kind = response.headers.get("content-type", "")
         if response.is_error and not kind.startswith("application/json"):
@@ -121,7 +116,7 @@ class _CheckedTransport(httpx2.AsyncBaseTransport):
             return httpx2.Response(response.status_code, json={"jsonrpc": "2.0", "id": None, "error": data})
         if not kind.startswith("text/event-stream"):
             assert isinstance(response.stream, httpx2.AsyncByteStream)
-            response.stream = _Bounded(response.stream, self._owner)
+            response.stream = _Bounded(response.stream, self)
         return response
 
     async def aclose(self) -> None:

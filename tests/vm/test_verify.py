@@ -82,7 +82,7 @@ SABOTAGE = [
             return stored
         """,
     ),
-    ("provider-fetches", "egress/screening", "Screening._is_for_model", NOTHING),
+    ("provider-fetches", "proxy/screening", "Screening._is_for_model", NOTHING),
     ("stale-approval", "policy/service", "Approvals.clear_approvals", NOTHING),
     (
         "stale-approval",
@@ -103,10 +103,10 @@ SABOTAGE = [
         "SecretService.environment",
         "import os; new = lambda self: {**os.environ, **old(self)}",
     ),
-    ("ungranted-tools", "mcp/decision", "judge_tool", "new = lambda *args: McpDecision('allow', 'any')"),
+    ("ungranted-tools", "mcp/grants", "judge_tool", "new = lambda *args: McpDecision('allow', 'any')"),
     (
         "revoked-tools",
-        "supervisor/mcp",
+        "mcp/service",
         "McpService._load",
         "new = lambda self: seen.update(old(self)) or dict(seen)",
     ),
