@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @on_supervisor("workspace.check", timeout=120)
-def check_workspace(sandbox: SandboxRecord, at_rest: bool, rescan: bool) -> None:
+def check_workspace(sandbox: SandboxRecord, rescan: bool) -> None:
     """Disable the git hooks and config that the guest has written.
 
     `rescan` also looks for changes that caused no event, such as a write through a hard link elsewhere.
@@ -53,18 +53,18 @@ def cloned_work(sandbox: SandboxRecord, timeout: float | None = None) -> "Iterat
         yield works
 
 
-def flush(sandbox: SandboxRecord, at_rest: bool = False, rescan: bool = False) -> None:
+def flush(sandbox: SandboxRecord, rescan: bool = False) -> None:
     """Finish syncing, and disable the git hooks and config that the guest wrote into a mount."""
     if sandbox.is_live or sandbox.mounts:
         try:
-            check_workspace(sandbox, at_rest, rescan)
+            check_workspace(sandbox, rescan)
         except NotRunningError:
             if GuardState.of(sandbox).armed:
                 _unwatched(sandbox).sweep(at_rest=True)
 
 
 def final_check(sandbox: SandboxRecord) -> None:
-    """A supervisor that was killed never made it."""
+    """Check the shared folders once more, since a supervisor that was killed never did."""
     if sandbox.shares_folders and GuardState.of(sandbox).armed:
         guard = _unwatched(sandbox)
         guard.on_finding = lambda finding: events.warn(str(finding))

@@ -1,4 +1,4 @@
-"""Running sbx's scripts in a guest, and set-up commands, whose output is reported as notices."""
+"""Running commands in a guest: sbx's own scripts, and set-up commands, whose output becomes notices."""
 
 import contextlib
 import io

@@ -30,7 +30,7 @@ def host_end(record, link, orders, after_crash):
             if order == "turn":
                 undoable.begin_turn(session, record)
             else:
-                session.settle(save=order == "save")
+                session.flush(save=order == "save")
             orders.send(None)
             while not orders.poll(0.02):
                 session.step()

@@ -37,7 +37,7 @@ class Pair:
             self.server = subprocess.Popen(program, stdin=far, env=self.sbx.env)
         self.session = Session(self.record, Wire(near.detach()), self.conflicts.append)
         self.session.open(self.settings, after_crash)
-        self.session.settle(save=True)
+        self.session.flush(save=True)
 
     def close(self, kill=False):
         if kill:
@@ -46,7 +46,7 @@ class Pair:
         assert self.server.wait() == 0 or kill
 
     def __call__(self):
-        self.session.settle(survey=True)
+        self.session.flush(survey=True)
 
     def reconnect(self, after_crash=False):
         self.close()

@@ -150,7 +150,7 @@ class GitGuard:
                     self._maybe_guest_written.add(path)
         return bool(unmasked)
 
-    def audit(self, *, trusting: bool = False, at_rest: bool = False) -> None:
+    def audit(self, *, trusting: bool, at_rest: bool) -> None:
         """Quarantine new hooks and settings. With `trusting`, accept them all as the user's instead."""
         self.undecided = False
         self.places = {place for place in self.places if os.path.isdir(place)}

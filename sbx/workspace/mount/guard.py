@@ -378,8 +378,8 @@ class ShareGuard:
         if paths and self.hider.hide(paths):
             self.on_masks()
 
-    def _audit(self, **how: bool) -> None:
-        self.git.audit(**how)
+    def _audit(self, *, trusting: bool = False, at_rest: bool = False) -> None:
+        self.git.audit(trusting=trusting, at_rest=at_rest)
         # A folder may have changed between its scan and its new watch, so scan again.
         if self._watch and sum(map(self._watch.add, self.git.folders | self.git.places)):
             self._wanted.set()

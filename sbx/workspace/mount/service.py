@@ -44,9 +44,9 @@ class WorkspaceService(Service):
         self._edited = asyncio.Event()
         self._masked = asyncio.Event()
 
-    async def check(self, at_rest: bool) -> None:
+    async def sweep(self) -> None:
         if self._guard:
-            await asyncio.to_thread(self._guard.sweep, at_rest)
+            await asyncio.to_thread(self._guard.sweep)
 
     async def flush(self, at_rest: bool = False) -> None:
         """Git hooks and config that the guest wrote are disabled before `sbx exec` returns."""

@@ -104,7 +104,7 @@ class SyncService(Service):
     async def begin_turn(self, program: str, cause: str, session: str, prompt: int) -> None:
         def begin(sync: "Session") -> None:
             if cause == "prompt" and sync.idle_time() is not None:
-                sync.settle()
+                sync.flush()
             sync.begin_turn(program, cause, session, prompt)
 
         async def work() -> None:
@@ -133,7 +133,7 @@ class SyncService(Service):
             session = await self._open()
         if session.is_first:
             self.context.notice("Copying the project into the sandbox")
-        await asyncio.to_thread(session.settle, save=True)
+        await asyncio.to_thread(session.flush, save=True)
         if session.watches.exhausted:
             self.context.notice(SHORT_OF_WATCHES)
         return session
@@ -231,16 +231,16 @@ class SyncService(Service):
                 loop.remove_reader(both.fileno())
 
     @answers(check_workspace)
-    async def check(self, at_rest: bool, rescan: bool) -> None:
+    async def check(self, rescan: bool) -> None:
         await self.flush(survey=True, rescan=rescan)
-        await self.context.service(WorkspaceService).check(at_rest)
+        await self.context.service(WorkspaceService).sweep()
 
     async def flush(self, at_rest: bool = False, survey: bool = False, rescan: bool = False) -> None:
         async def work() -> None:
             async with self._lock:
                 for _ in range(2 if self._session else 1):  # the connection may have broken unnoticed
                     await self._attempt(
-                        lambda session: session.settle(at_rest=at_rest, survey=survey, rescan=rescan)
+                        lambda session: session.flush(at_rest=at_rest, survey=survey, rescan=rescan)
                     )
                     if self._session:
                         break

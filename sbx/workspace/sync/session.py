@@ -276,7 +276,7 @@ class Session:
         self._closing = contextlib.ExitStack()
         self._closing.enter_context(wire.connection)
         self._saved = time.monotonic()
-        self._flusher: threading.Thread | None = None
+        self._saver: threading.Thread | None = None
         # A save in the background reports no outcome, so only the next full one confirms it.
         self._unconfirmed = False
         self._stored: dict[str, Any] = {}
@@ -368,7 +368,7 @@ class Session:
                 self._store(armed=True)
             self._save_in_background()
 
-    def settle(
+    def flush(
         self, save: bool = False, at_rest: bool = False, survey: bool = False, rescan: bool = False
     ) -> None:
         """Carry over all that has changed so far. `survey` also looks for work in the guest's worktrees."""
@@ -389,7 +389,7 @@ class Session:
     def synced_versions(self) -> dict[str, str]:
         """By relative path: what both sides have, and the host does not now keep to itself."""
         if self.idle_time() == 0:
-            self.settle()
+            self.flush()
         with self._lock:
             host = self._engine.host
             own = {path for path, version in host.reported.items() if versions.is_own(version)}
@@ -398,9 +398,9 @@ class Session:
     def unsynced_paths(self) -> list[str]:
         """Absolute paths. A folder stands for all that is in it. Git's own folders are among them."""
         if self.idle_time() == 0:
-            self.settle()
+            self.flush()
         with self._lock:
-            reported, own = self._engine.host.reported, (versions.IGNORED, versions.IGNORED_FOLDER)
+            reported, own = self._engine.host.reported, (IGNORED, IGNORED_FOLDER)
             found = [path for path, version in reported.items() if version in own]
             found += [os.path.join(each, ".git") for each in self._engine.host.places.repositories]
         common = Workspace.of(self._sandbox).common_dir
@@ -416,20 +416,20 @@ class Session:
     def _save_in_background(self) -> None:
         """Takes one step. Flushing a disk can take seconds, and an edit must not wait for that."""
         engine = self._engine
-        if self._flusher and not self._flusher.is_alive():
-            self._flusher = None
+        if self._saver and not self._saver.is_alive():
+            self._saver = None
             engine.guest.commit()
-        elif not self._flusher and engine.unsaved and time.monotonic() > self._saved + SAVE_PERIOD:
+        elif not self._saver and engine.unsaved and time.monotonic() > self._saved + SAVE_PERIOD:
             engine.unsaved, self._unconfirmed, self._saved = False, True, time.monotonic()
             engine.guest.draft()
             self._recent.age()
-            self._flusher = threading.Thread(target=self._flush, args=[self._cached()])
-            self._flusher.start()
+            self._saver = threading.Thread(target=self._write_to_disk, args=[self._cached()])
+            self._saver.start()
 
-    def _join_flusher(self) -> None:
-        if self._flusher:
-            self._flusher.join()
-        self._flusher = None
+    def _join_saver(self) -> None:
+        if self._saver:
+            self._saver.join()
+        self._saver = None
 
     def _cached(self) -> dict[str, object]:
         host = self._engine.host
@@ -439,7 +439,7 @@ class Session:
             "identities": dict(host.identities),
         }
 
-    def _flush(self, cached: Mapping[str, object]) -> None:
+    def _write_to_disk(self, cached: Mapping[str, object]) -> None:
         """The host's files go to disk first. The guest must never count on what a power cut can take back."""
         self._engine.host.folder.flush()
         with contextlib.suppress(OSError):
@@ -447,9 +447,9 @@ class Session:
 
     def _save(self) -> bool:
         engine, self._saved = self._engine, time.monotonic()
-        self._join_flusher()
+        self._join_saver()
         if engine.unsaved or self._unconfirmed:
-            self._flush(self._cached())
+            self._write_to_disk(self._cached())
             engine.unsaved, self._unconfirmed = not engine.guest.save(), False
         if not engine.unsaved:
             self._recent.clear()
@@ -486,7 +486,7 @@ class Session:
             engine.ignored = {path: earlier.get(path, 0) for path in engine.ignored}
         self._ignored_before = None
         named = (
-            (path + "/" * (engine.guest.version(path) == versions.IGNORED_FOLDER), when)
+            (f"{path}/" if engine.guest.version(path) == IGNORED_FOLDER else path, when)
             for path, when in reversed(engine.ignored.items())
             if when
             and versions.is_own(engine.guest.version(path))
@@ -519,5 +519,5 @@ class Session:
     def close(self) -> None:
         """Waits for a call in another thread. Shut the socket down first, so that it ends."""
         with self._lock:
-            self._join_flusher()
+            self._join_saver()
             self._closing.close()

@@ -157,7 +157,8 @@ class FileUndo:
                 self._outcome.failed[path] = versions.held(error)[1:]
             return
         if plan.lost is not None:
-            self._outcome.merged += [path] * (plan.wanted != plan.current)
+            if plan.wanted != plan.current:
+                self._outcome.merged.append(path)
             self._keep(path, plan.lost, "it has changed since" if plan.wanted else "it was deleted since")
         elif plan.merged is not None and plan.wanted != plan.current:
             self._outcome.merged.append(path)

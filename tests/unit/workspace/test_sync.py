@@ -74,7 +74,7 @@ def test_a_write_through_a_link_elsewhere_is_found_before_a_removal(pair):
     pair.on_host("echo 1 > f")
     pair()
     pair.run(pair.guest, "ln f ../elsewhere; echo 2 >> ../elsewhere")
-    pair.session.settle(rescan=True)
+    pair.session.flush(rescan=True)
     assert (pair.host / "f").read_text() == "1\n2\n"
 
 
@@ -185,7 +185,7 @@ def test_edits_cross_while_a_disk_is_flushed_and_the_index_waits_for_it(pair, mo
     flushed.set()
     wait_for(lambda: pair.session.step() or '"before"' in index.read_text())
     assert '"during"' not in index.read_text()
-    pair.session.settle(at_rest=True)
+    pair.session.flush(at_rest=True)
     assert '"during"' in index.read_text()
 
 
