@@ -47,13 +47,14 @@ from sbx.remote.connection import (
     item_type,
 )
 from sbx.sandbox import client, origin, remotes, store, wire
-from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.record import SandboxRecord, jail_pid
 from sbx.sandbox.routing import SERVED, for_clients
 from sbx.sandbox.sessions import HELPER, exec_program, keep_program
 from sbx.sandbox.step import Spec
 from sbx.secrets import bindings, grants
 from sbx.tasks import record as trials
 from sbx.version import __version__
+from sbx.vm.calls import adopt_machine
 from sbx.vm.records import Machine
 from sbx.vm.status import state_of
 from sbx.workspace import clone
@@ -428,6 +429,9 @@ class _Session:
             listening = in_background(inward)
             copy(lambda: supervisor.socket.recv(MAX_PAYLOAD), stream.sendall, stream)
             listening.join(40)
+        # A supervisor of another version leaves when it is called, and its machine needs a new one.
+        if not client.socket_path(sandbox).exists() and jail_pid(sandbox.run_dir):
+            adopt_machine(sandbox)
 
 
 def serve(api: ModuleType) -> None:
