@@ -28,7 +28,7 @@ NEVER = "async def new(*args): pass"
 SABOTAGE = [
     (
         "host-files read-only",
-        "workspace/share",
+        "workspace/mount/share",
         "_jail",
         """
         def new(tools, folders, *rest):
@@ -39,7 +39,7 @@ SABOTAGE = [
             return words
         """,
     ),
-    ("hidden-files", "workspace/masks", "PathMasks.hide", NOTHING),
+    ("hidden-files", "workspace/mount/share", "PathMasks.hide", NOTHING),
     (
         "synced-secrets",
         "workspace/treatment",
@@ -56,8 +56,8 @@ SABOTAGE = [
                 self._tools.guest.git("read_file", type(None), got=file, path="", name="config")
         """,
     ),
-    ("git-hooks", "workspace/masks", "PathMasks.protect", NOTHING),
-    ("git-hooks", "workspace/git_guard", "GitGuard.audit", NOTHING),
+    ("git-hooks", "workspace/mount/share", "PathMasks.protect", NOTHING),
+    ("git-hooks", "workspace/mount/git_guard", "GitGuard.audit", NOTHING),
     (
         "denied-host method-and-path host-loopback dns",
         "policy/engine",
@@ -131,8 +131,8 @@ SABOTAGE = [
     ("no-firewall", "supervisor/starting", "Hardware", "new = lambda **parts: old(**parts, devices=-1)"),
     (
         "no-firewall qemu-confined",
-        "vm/jail",
-        "write_script",
+        "vm/hypervisor",
+        "write_jail_script",
         """
         def new(hardware, layout):
             old(hardware, layout)
@@ -153,11 +153,11 @@ SABOTAGE = [
     ),
     (
         "cpus memory disk",
-        "provision/sizing",
+        "lifecycle/machine",
         "set_limits",
         "new = lambda sandbox, options: old(sandbox, change(options, cpus=2, memory=2 << 30, disk=41 << 30))",
     ),
-    ("timeout", "supervisor/sessions", "SessionService._enforce_timeout", NEVER),
+    ("timeout", "programs/service", "SessionService._enforce_timeout", NEVER),
     ("lifetime", "supervisor/monitor", "Monitor._enforce_lifetime", NEVER),
 ]
 GUARDED = {check for checks, *_ in SABOTAGE for check in checks.split()}
