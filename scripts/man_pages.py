@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import typer
 
-from sbx.base.units import Duration, Size, show_duration, show_size
+from sbx.base.values import Duration, Size, show_duration, show_size
 from sbx.cli import commands, flags
 from sbx.config import schema
 from sbx.config.options import flags_of

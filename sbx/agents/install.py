@@ -19,7 +19,7 @@ from sbx.base.errors import SbxError
 from sbx.base.files import locked, staging, sync
 from sbx.base.process import Completed, failure
 from sbx.base.text import one_line
-from sbx.base.units import show_duration, show_size
+from sbx.base.values import show_duration, show_size
 from sbx.config.options import Options
 from sbx.config.settings import guest_arch
 from sbx.sandbox.record import SandboxRecord

@@ -17,7 +17,7 @@ from sbx.base.errors import NoKeyError, SbxError
 from sbx.base.text import one_line
 from sbx.policy.rules import RuleSpec
 from sbx.policy.store import set_rules
-from sbx.sandbox import origin
+from sbx.sandbox import remotes
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Spec
 from sbx.secrets import bindings, grants, logins, store
@@ -179,7 +179,7 @@ def _provider_settings(
 
 def host_settings(sandbox: SandboxRecord, agent: Profile) -> HostSettings:
     """For a client on another machine, that client has read its own files."""
-    return HostSettings(agent, with_files=not origin.client_folder(sandbox.project))
+    return HostSettings(agent, with_files=not remotes.client_folder(sandbox.project))
 
 
 def own_headers(agent: Profile, host: HostSettings) -> tuple[list[str], str | None]:
@@ -194,7 +194,7 @@ def choose(sandbox: SandboxRecord, name: str, agent: Profile, spec: Spec) -> Pre
     choice = _Choice(sandbox, name, agent, spec)
     prepared = choice.login_by_flag() if sandbox.auth == "login" else choice.best()
     if spec.auth != "login":  # only the flag itself, not the memory of it, overrules the host's settings
-        has_project = sandbox.workspace != "none" and not origin.client_folder(sandbox.project)
+        has_project = sandbox.workspace != "none" and not remotes.client_folder(sandbox.project)
         check_provider(name, agent, choice.host, prepared, Path(sandbox.project) if has_project else None)
     return replace(prepared, headers=own_headers(agent, choice.host)[0])
 
@@ -205,7 +205,7 @@ class _Choice:
         self._earlier = records.prepared(sandbox).get(name, Prepared())
         self.host = host_settings(sandbox, agent)
         self._usual = [key for key, access in agent.keys.items() if not access.switches]
-        is_local = not origin.client_folder(sandbox.project)
+        is_local = not remotes.client_folder(sandbox.project)
         self._shared = agent.login and agent.login.shared and is_local and logins.find_shared(name)
 
     def login_by_flag(self) -> Prepared:

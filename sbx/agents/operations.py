@@ -19,7 +19,7 @@ from sbx.audit.log import note
 from sbx.base import events
 from sbx.base.errors import NotFoundError, SbxError, UsageError
 from sbx.base.text import one_line, some
-from sbx.base.units import Size
+from sbx.base.values import Size
 from sbx.channel.packets import STDERR
 from sbx.config.reader import read_text
 from sbx.programs import operations as programs

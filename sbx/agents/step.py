@@ -18,7 +18,7 @@ from sbx.config.settings import load_settings
 from sbx.policy import store
 from sbx.policy.step import describe_reach
 from sbx.policy.store import set_rules
-from sbx.sandbox import client, origin
+from sbx.sandbox import client, remotes
 from sbx.sandbox import store as sandbox_store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Container, workspace_folder
@@ -186,7 +186,7 @@ class AgentStep(Step):
         if not change.agent or (change.spec.is_builder and change.spec.sign_in):
             return
         agent, personal = profile.load(change.agent), None
-        if folder := origin.client_folder(change.sandbox.project):
+        if folder := remotes.client_folder(change.sandbox.project):
             personal = str(folder / "personal" / change.agent)
         elif agent.personal and load_settings().agents.personal:
             personal = str(host_folder(agent.personal))

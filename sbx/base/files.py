@@ -1,4 +1,4 @@
-"""Stored files: atomic writes, lock files, JSON documents with a format version, and disk space."""
+"""Stored files: atomic writes, lock files, JSON documents with a version, disk space and the log of bugs."""
 
 import contextlib
 import errno
@@ -6,6 +6,7 @@ import fcntl
 import json
 import os
 import stat
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import ClassVar, Protocol, Self, TypeVar
@@ -14,6 +15,7 @@ import msgspec
 
 from sbx.base import paths
 from sbx.base.errors import SbxError
+from sbx.version import __version__
 
 T = TypeVar("T")
 
@@ -274,3 +276,17 @@ def own_size_so_far(places: Iterable[Path]) -> Iterator[int]:
             if seen[key] == each.st_nlink:
                 freed += each.st_blocks * 512
         yield freed
+
+
+def report_bug(error: BaseException) -> SbxError:
+    """Log an unexpected error with its traceback, and return what to tell the user."""
+    import traceback
+
+    bug = f"unexpected {type(error).__name__}: {error}"
+    try:
+        path = paths.log_dir() / "errors.log"
+        with path.open("a") as log:
+            log.write(f"{time.ctime()} sbx {__version__}\n{''.join(traceback.format_exception(error))}\n")
+    except (OSError, SbxError):
+        return SbxError(bug, "this is a bug in sbx; please report it")
+    return SbxError(bug, f"this is a bug in sbx; please report it with the end of {path}")

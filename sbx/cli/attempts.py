@@ -10,7 +10,7 @@ from typer.core import TyperGroup
 
 from sbx import api
 from sbx.base.text import one_line, some
-from sbx.base.units import parse_duration, show_duration
+from sbx.base.values import parse_duration, show_duration
 from sbx.cli import flags, output, run
 from sbx.cli.flags import Json, Many, Yes
 from sbx.cli.programs import plain_lines, shell

@@ -34,10 +34,9 @@ _COMMANDS = {
         "top": "top",
     },
     "Set up": {
-        "agents": "login logout profile",
+        "run": "login logout profile",
         "images": "image",
-        "project": "init trust",
-        "config": "config context serve hook",
+        "config": "init trust config context serve hook",
         "host": "completion man doctor verify",
     },
 }

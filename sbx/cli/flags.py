@@ -13,7 +13,7 @@ from typer.core import TyperCommand
 from sbx import api
 from sbx.base import paths
 from sbx.base.errors import NotFoundError, UsageError
-from sbx.base.units import Duration, Size, parse_duration, parse_size
+from sbx.base.values import Duration, Size, parse_duration, parse_size
 
 if TYPE_CHECKING:
     from sbx.config.options import Flag

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sbx import api
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.cli import flags, output
 from sbx.cli.flags import Json, Many, Only, Yes, add_group
 from sbx.images.operations import ImageRecipe, Imported

@@ -10,7 +10,7 @@ from typer.core import TyperGroup
 from sbx import api
 from sbx.base.errors import NotFoundError, SbxError, UsageError
 from sbx.base.text import one_line
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.cli import flags, log, output, run
 from sbx.cli.flags import Json, Name, Yes, option
 from sbx.config.options import OPTION_FLAGS, Options

@@ -6,7 +6,7 @@ import typer
 
 from sbx import api
 from sbx.base.text import one_line
-from sbx.base.units import show_duration, show_size
+from sbx.base.values import show_duration, show_size
 from sbx.cli import output
 from sbx.cli.flags import Json, Name, Only
 

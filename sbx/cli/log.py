@@ -13,7 +13,7 @@ import typer
 from sbx import api
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.text import one_line, visible
-from sbx.base.units import parse_duration, show_size
+from sbx.base.values import parse_duration, show_size
 from sbx.cli import flags, output
 from sbx.cli.flags import Json, Many, Name
 

@@ -110,7 +110,7 @@ def _execute(name: str | None, argv: list[str]) -> int:
 def _fail(error: Exception, command: str | None) -> int:
     import typer
 
-    from sbx.base.bugs import report_bug
+    from sbx.base.files import report_bug
 
     if isinstance(error, typer.Abort):
         return 130

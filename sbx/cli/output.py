@@ -13,7 +13,7 @@ import msgspec
 from sbx.base.errors import ConfirmationNeededError, SbxError
 from sbx.base.events import Event
 from sbx.base.text import one_line, visible
-from sbx.base.units import show_duration
+from sbx.base.values import show_duration
 
 if TYPE_CHECKING:
     from rich.table import Table

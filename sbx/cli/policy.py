@@ -12,7 +12,7 @@ import typer
 from sbx import api
 from sbx.base.errors import NotFoundError, UsageError
 from sbx.base.text import counted
-from sbx.base.units import show_duration
+from sbx.base.values import show_duration
 from sbx.cli import flags, log, output
 from sbx.cli.flags import Json, Name, expand
 from sbx.cli.work import show_patch

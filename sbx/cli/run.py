@@ -1,4 +1,4 @@
-"""`run`, `create` and `acp`: the flags of a new sandbox, and the questions on the way to it."""
+"""`run`, `create`, `acp`, `profile`, `login` and `logout`: starting agents, and the questions on the way."""
 
 import contextlib
 import os
@@ -15,9 +15,9 @@ from typer.core import TyperOption
 from sbx import api
 from sbx.base.errors import CannotSyncError, NoKeyError, SbxError, UsageError
 from sbx.base.text import counted, one_line
-from sbx.base.units import show_size
-from sbx.cli import flags, output, project, terminal
-from sbx.cli.flags import Name, Result
+from sbx.base.values import show_size
+from sbx.cli import config, flags, output, terminal
+from sbx.cli.flags import Json, Many, Name, Result, add_group
 from sbx.cli.programs import show_summary
 from sbx.config.options import OPTION_FLAGS, Flag, Options
 from sbx.lifecycle.operations import Ready
@@ -94,7 +94,7 @@ def _choose(name: str | None, options: Options) -> tuple[str | None, Options]:
 def ask_about_project(name: str | None, options: Options, always_new: bool = False) -> Options:
     """Offers to trust the project's sbx.toml, and to use its devcontainer."""
     if output.can_prompt() and api.project.awaiting_trust(name):
-        project.offer_trust()
+        config.offer_trust()
     if found := api.project.unused_devcontainer(name, options, always_new=always_new):
         if not output.can_prompt():
             output.notice(f"The project has {one_line(found)}. Pass --devcontainer to use it.")
@@ -260,3 +260,79 @@ def run_attached(
     outcome = terminal.attach(sandbox.id, waiting[-1]) if waiting else terminal.run(sandbox.id, command, tty)
     show_summary(sandbox.id, outcome, waiting[-1].started if waiting else since)
     return outcome
+
+
+group = add_group(app, "profile", "List, show and update agents.", "sbx profile ls")
+
+
+@group.command("ls", epilog="Example: sbx profile ls")
+def list_profiles(as_json: Json = False) -> None:
+    """List the agents, with their versions and the secrets that they can use."""
+    headings = ("NAME", "VERSION", "INSTALLED", "KEY", "FROM", "DESCRIPTION")
+    output.listing(api.agents.list_all(), as_json, headings, _row)
+
+
+def _row(agent: "api.agents.AgentInfo") -> tuple[object, ...]:
+    installed, keys = "yes" if agent.installed else "no", ",".join(agent.keys) or None
+    return agent.name, agent.version, installed, keys, agent.source, agent.description
+
+
+@group.command(epilog="Example: sbx profile show claude")
+def show(
+    name: Annotated[
+        str, typer.Argument(metavar="AGENT", help="The profile.", autocompletion=flags.agent_names)
+    ],
+    as_json: Json = False,
+) -> None:
+    """Print a profile's TOML. To make your own, copy it to the `agents` folder beside config.toml."""
+    agent, (profile, text) = api.agents.info(name), api.agents.read_profile(name)
+    if as_json:
+        output.as_json(output.fields(agent) | {"profile": profile})
+        return
+    output.notice(f"# {agent.path}")
+    if profile.install and profile.install.version != agent.version:
+        output.notice(f"# `sbx profile update` chose version {agent.version}")
+    output.result(text.rstrip("\n"))
+
+
+@group.command(epilog="Example: sbx profile update claude")
+def update(
+    agents: Annotated[
+        Many,
+        typer.Argument(
+            metavar="AGENT", help="By default, all that are installed.", autocompletion=flags.agent_names
+        ),
+    ] = None,
+    to: Annotated[str | None, typer.Option(metavar="VERSION", help="This version, not the newest.")] = None,
+    reset: Annotated[bool, typer.Option("--reset", help="Go back to the version in the profile.")] = False,
+) -> None:
+    """Install, test and pin the newest version of agents. A sandbox gets it at its next `sbx run AGENT`."""
+    for each in api.agents.update(agents or [], to=to, reset=reset):
+        change = f"stays at {each.after}" if each.after == each.before else f"{each.before} -> {each.after}"
+        output.result(f"{each.name} {change}")
+
+
+Agent = Annotated[str, typer.Argument(metavar="AGENT", help="Such as claude or codex.")]
+
+
+@app.command(cls=flags.WithTail, epilog="Example: sbx login codex")
+def login(context: typer.Context, agent: Agent, name: Name = None) -> None:
+    """Sign an agent in with your subscription.
+
+    If the vendor allows it, the login is kept on the host for all sandboxes. Otherwise the agent signs in
+    inside this project's sandbox. Arguments after -- go to the agent's sign-in.
+    """
+    if api.agents.is_login_shared(agent):
+        sign_in_on_host(agent, context.meta["tail"])
+        return
+    options = ask_about_project(name, Options(agent=agent))
+    sandbox = with_workspace(partial(api.lifecycle.ensure, name, sign_in=True), options)
+    introduce(sandbox)
+    sign_in_to_sandbox(sandbox, context.meta["tail"])
+
+
+@app.command(epilog="Example: sbx logout codex")
+def logout(agent: Agent) -> None:
+    """Sign an agent out of all sandboxes."""
+    api.agents.sign_out(agent)
+    output.notice(f"{agent} is signed out.")

@@ -18,7 +18,7 @@ import typer
 from sbx import api
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.text import one_line
-from sbx.base.units import parse_duration, show_size
+from sbx.base.values import parse_duration, show_size
 from sbx.cli import attempts, output, policy
 from sbx.cli.flags import Json, Only
 from sbx.policy.approvals import How, Pending, Traffic

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sbx.base.errors import SbxError
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 
 MAX_SIZE = 1 << 20
 MAX_CERTIFICATES = 16 << 20

@@ -12,7 +12,7 @@ import tomlkit
 
 from sbx.base import events, files
 from sbx.base.errors import SbxError, UsageError
-from sbx.base.units import Duration, Size
+from sbx.base.values import Duration, Size
 from sbx.config import formats, schema
 from sbx.config.reader import decode, parse_toml
 from sbx.config.schema import settable_keys

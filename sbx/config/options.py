@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args
 
 import msgspec
 
-from sbx.base.units import Duration, Mode, Size
+from sbx.base.values import Duration, Mode, Size
 
 
 class Flag(msgspec.Struct, frozen=True):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from sbx.base.errors import SbxError
-from sbx.base.units import Duration, Size, parse_duration, parse_size
+from sbx.base.values import Duration, Size, parse_duration, parse_size
 from sbx.config import formats
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 
 from sbx.base.errors import SbxError
-from sbx.base.units import Duration, Size
+from sbx.base.values import Duration, Size
 from sbx.config import formats
 from sbx.config.options import Flag
 

@@ -12,7 +12,7 @@ from msgspec import Meta, field, structs
 
 from sbx.base import paths
 from sbx.base.arch import BY_NAME, Arch, native
-from sbx.base.units import Duration, Size, checked_name, parse_port
+from sbx.base.values import Duration, Size, checked_name, parse_port
 from sbx.config.options import Options
 from sbx.config.reader import BadValueError, Section, checking, read_toml, require
 

@@ -22,7 +22,7 @@ from sbx.environment import setups
 from sbx.policy.store import selector
 from sbx.ports.record import published
 from sbx.project import devcontainer
-from sbx.sandbox import origin
+from sbx.sandbox import remotes
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
 from sbx.sandbox.setup import Booted, Container, GuestHooks, Report, Source, run_start_hooks
@@ -126,21 +126,27 @@ def build(sandbox: SandboxRecord, timeout: float | None) -> None:
     stored = Container.of(sandbox)
     if not stored.source or stored.built:
         return
-    from sbx.environment import service
+    from sbx.environment import service as environment_service
 
     source, inputs = stored.source, devcontainer.container_inputs(sandbox.project, stored.source)
     events.notice(f"Building the container from {one_line(source.name)}")
     if source.kind == "archive":
         _load(sandbox, source.name, timeout)
-    argv = service.bring_up_command(sandbox, source, rebuild=True)
+    argv = environment_service.bring_up_command(sandbox, source, rebuild=True)
     with shown_output() as shown:
         done = run_in_guest(
-            sandbox, argv, user="root", cwd=service.CODE, stderr=shown, timeout=timeout, helper="container"
+            sandbox,
+            argv,
+            user="root",
+            cwd=environment_service.CODE,
+            stderr=shown,
+            timeout=timeout,
+            helper="container",
         )
     try:
         report = msgspec.json.decode(done.stdout, type=Report)
     except msgspec.DecodeError:
-        why = service.last_line(done.stderr)
+        why = environment_service.last_line(done.stderr)
         raise _env_file_failure(sandbox, done.stderr) or _failure(source, why, done.stderr) from None
     Container(source=source, built=report, inputs=inputs).store(sandbox)
 
@@ -154,7 +160,7 @@ def _env_file_failure(sandbox: SandboxRecord, said: bytes) -> SbxError | None:
     if not ((inside := nofollow.below(path, sandbox.guest_root)) and inside.isprintable()):
         return None
     message = f"the container needs the env file {inside}, which the sandbox does not get"
-    if origin.of(sandbox.project):
+    if remotes.origin_of(sandbox.project):
         return SbxError(message, "another machine takes no --env-file, so have initializeCommand write it")
     given, steps = shlex.quote(f"./{inside}" if inside.startswith("-") else inside), []
     if nofollow.read(f"{sandbox.project}/{inside}") is None:

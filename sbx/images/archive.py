@@ -23,8 +23,9 @@ import zstandard
 from sbx.base import files, paths
 from sbx.base.arch import Name
 from sbx.base.errors import SbxError, disk_full
-from sbx.images import download, store
-from sbx.images.download import Meter, Progress
+from sbx.http import transports
+from sbx.http.transports import Meter, Progress
+from sbx.images import store
 from sbx.images.store import Image, Manifest
 
 FORMAT = 1
@@ -217,10 +218,10 @@ def reading(path: Path) -> Iterator[Reader]:
 def downloading(url: str) -> Iterator[Reader]:
     """The index comes first, so a wrong digest shows before the rest is fetched."""
     hint = "check the URL and the network, and try again"
-    with download.client() as http, download.chunks(http, url, hint) as chunks:
+    with transports.download_client() as http, transports.download(http, url, hint) as chunks:
         body = SimpleNamespace(read=lambda _: next(chunks, b""))  # zstandard takes pieces of any size
         with zstandard.ZstdDecompressor().stream_reader(cast(IO[bytes], body)) as stream:
-            yield Reader(download.without_password(url), stream)
+            yield Reader(transports.without_password(url), stream)
 
 
 def install(reader: Reader, name: str, progress: Progress) -> Image:

@@ -34,10 +34,11 @@ import pysequoia
 from sbx.base import files, paths, process
 from sbx.base.arch import Arch, native
 from sbx.base.errors import SbxError
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.config.reader import Section, read_toml
-from sbx.images import download, mirror, store
-from sbx.images.download import InterruptedDownloadError, Meter, Progress, without_password
+from sbx.http import transports
+from sbx.http.transports import InterruptedDownloadError, Meter, Progress, without_password
+from sbx.images import mirror, store
 from sbx.images.mirror import Mirrors
 
 _PIP_HINT = "check the network and `pip config list`, and try again"
@@ -51,13 +52,13 @@ class Wheel(Section):
 
 
 def _get(http: httpx2.Client, url: str) -> bytes:
-    with download.chunks(http, url, _PIP_HINT) as chunks:
+    with transports.download(http, url, _PIP_HINT) as chunks:
         return b"".join(chunks)
 
 
 def _fetch(wheel: Wheel, index: str) -> bytes:
     page = f"{index.rstrip('/')}/{wheel.file.partition('-')[0]}/"
-    with download.client() as http:
+    with transports.download_client() as http:
         listing = _get(http, page).decode(errors="replace")
         if not (link := re.search(rf"""href=["']([^"'#]*{re.escape(wheel.file)}[^"'#]*)""", listing)):
             raise SbxError(f"{page} does not list {wheel.file}", _PIP_HINT)
@@ -191,7 +192,7 @@ class AptRepository:
         tries = 0
         while True:
             try:
-                with download.chunks(self._http, f"{source.url}/{path}", source.hint) as chunks:
+                with transports.download(self._http, f"{source.url}/{path}", source.hint) as chunks:
                     data = bytearray()
                     for chunk in chunks:
                         data += chunk
@@ -209,7 +210,7 @@ class AptRepository:
         path = Path("dists", source.suite, source.index_path)
         try:
             return self._get(source, f"{path.parent}/by-hash/SHA256/{digest}")
-        except download.NotFoundError:
+        except transports.DownloadNotFoundError:
             return self._get(source, str(path))
 
     def _certificates(self, keys: Collection[str]) -> list[pysequoia.Cert]:
@@ -340,7 +341,7 @@ class _Builder:
         self.run(self.work / "clients", ["python3", "/run/build/registries.py"], said.append)
         found: dict[str, list[str]] = json.loads(said[-1])
         found["apt"] = [
-            *dict.fromkeys(download.without_password(each.url) for each in self.repository.sources)
+            *dict.fromkeys(transports.without_password(each.url) for each in self.repository.sources)
         ]
         (target / "registries.json").write_text(json.dumps(found), encoding="utf-8")
 
@@ -389,14 +390,17 @@ class _Builder:
 def _building(target: Path, arch: Arch, step: str, progress: Progress) -> Iterator[_Builder]:
     recipe = read_toml(paths.shipped("images") / "default.toml", BaseImageSpec)
     mirrors = mirror.require()
-    progress(f"{step} Checking Debian's signatures at {download.without_password(mirrors.main)}")
+    progress(f"{step} Checking Debian's signatures at {transports.without_password(mirrors.main)}")
     if not mirrors.security:
         progress("      No mirror of security updates is set, so they are left out")
     # Downloads are kept after an interruption. `sbx prune` finds them by this name.
     cache = paths.private(paths.cache_dir() / "images")
     downloads, work = cache / ".packages.draft", paths.private(target / "work")
     waiting = "Waiting for another sbx to fetch Debian's packages"
-    with files.locked(cache / "packages.lock", lambda: progress(waiting)), download.client() as http:
+    with (
+        files.locked(cache / "packages.lock", lambda: progress(waiting)),
+        transports.download_client() as http,
+    ):
         paths.private(downloads).touch()
         repository = AptRepository(http, downloads, sources(mirrors, recipe.suite, arch), recipe.keys)
         yield _Builder(recipe, arch, repository, work, progress)

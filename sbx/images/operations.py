@@ -7,7 +7,7 @@ import msgspec
 
 from sbx.base import events, files
 from sbx.base.errors import AlreadyExistsError, SbxError, UsageError
-from sbx.base.units import checked_name
+from sbx.base.values import checked_name
 from sbx.config.options import Options
 from sbx.config.reader import Section, read_toml
 from sbx.config.settings import check_packages, guest_arch

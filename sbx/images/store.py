@@ -19,7 +19,7 @@ from typing import NamedTuple
 from sbx.base import files, paths
 from sbx.base.arch import BY_NAME, Arch, Name
 from sbx.base.errors import SbxError
-from sbx.base.units import checked_name
+from sbx.base.values import checked_name
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 

@@ -7,10 +7,10 @@ import msgspec
 
 from sbx.base import events, files
 from sbx.base.errors import SbxError
-from sbx.base.units import Mode
+from sbx.base.values import Mode
 from sbx.images import store as images
 from sbx.project import applied
-from sbx.sandbox import origin, store
+from sbx.sandbox import remotes, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded
 from sbx.vm import status
@@ -71,7 +71,7 @@ def info_of(sandbox: SandboxRecord) -> SandboxInfo:
     except SbxError as error:
         waiting, outdated = [error.message], None
     shared = {key: getattr(sandbox, key) for key in SandboxInfo.__struct_fields__ if hasattr(sandbox, key)}
-    if origin.project.get() and (source := origin.of(sandbox.project)):
+    if remotes.client_project.get() and (source := remotes.origin_of(sandbox.project)):
         shared["project"] = source.path
     return SandboxInfo(
         outdated=outdated,

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from sbx.base import events
 from sbx.base.errors import SbxError, UsageError
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.config.options import Options
 from sbx.config.settings import guest_arch, load_settings
 from sbx.images import store as images

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from sbx.base import events
 from sbx.base.errors import ConfirmationNeededError, SbxError, UnsavedWorkError, UsageError
-from sbx.base.units import Mode, Size, checked_name, show_size
+from sbx.base.values import Mode, Size, checked_name, show_size
 from sbx.config.options import Options
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
@@ -162,17 +162,17 @@ def restart(name: str | None) -> None:
 
 @forwarded("lifecycle.rename", via="rename", machine_only="`sbx rename`")
 def rename(name: str | None, new_name: str) -> None:
-    from sbx.lifecycle import identity
+    from sbx.lifecycle import changes
 
-    identity.rename(store.require(name), checked_name(new_name))
+    changes.rename(store.require(name), checked_name(new_name))
 
 
 @local_only("Following a moved project", "move the project back to pull its work")
 def relocate(name: str) -> None:
     """Follow a project that was moved to the current folder. Unless it is a clone, it is stopped first."""
-    from sbx.lifecycle import identity
+    from sbx.lifecycle import changes
 
-    identity.relocate(store.require(name), str(store.project_root()))
+    changes.relocate(store.require(name), str(store.project_root()))
 
 
 @forwarded("lifecycle.suspend", cluster="power")
@@ -233,7 +233,7 @@ def upgrade(name: str | None, options: Options, *, rebuild: bool = False, confir
     Its container is built anew if its files have changed, if `options` name another, or with `rebuild`.
     Raises ConfirmationNeededError if running programs would end.
     """
-    from sbx.lifecycle.upgrade import upgrade_sandbox
+    from sbx.lifecycle.changes import upgrade_sandbox
 
     upgrade_sandbox(store.require(name), options, rebuild, confirmed)
 

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from sbx.audit.log import note
 from sbx.base import events, files, paths
 from sbx.base.errors import SbxError, UsageError
-from sbx.base.units import checked_name
+from sbx.base.values import checked_name
 from sbx.config.options import Options
 from sbx.environment.step import set_up_began
 from sbx.images import store as images

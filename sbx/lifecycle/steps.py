@@ -12,7 +12,7 @@ from sbx.policy.step import PolicyStep
 from sbx.ports.step import PortStep
 from sbx.project.step import ProjectStep
 from sbx.proxy.step import AuthorityStep
-from sbx.sandbox import origin
+from sbx.sandbox import remotes
 from sbx.sandbox.step import Change, Step
 from sbx.secrets.step import EnvFileStep, SecretStep, SigningStep
 from sbx.workspace.step import IncludeStep, ShareStep, WorkspaceStep
@@ -23,7 +23,7 @@ class OriginStep(Step):
 
     def resolve(self, change: Change) -> None:
         """Settings files speak of the client's folders, ports and MCP servers, never of this machine's."""
-        spec, source = change.spec, origin.of(change.sandbox.project)
+        spec, source = change.spec, remotes.origin_of(change.sandbox.project)
         if source is None or spec.is_builder or not (change.new or spec.project_file is not None):
             return
         if spec.mount or spec.env_file:

@@ -15,7 +15,7 @@ from mcp.server.transport_security import TransportSecuritySettings
 
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.channel.mux import Stream
 from sbx.http.http1 import Http1Server
 from sbx.http.messages import (

@@ -15,7 +15,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types import INTERNAL_ERROR
 
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.config.settings import NetworkSettings
 from sbx.http.transports import AsyncTransport
 from sbx.mcp import oauth

@@ -27,7 +27,7 @@ from sbx.base import events
 from sbx.base.errors import SbxError, explain
 from sbx.base.ratelimit import TokenBucket
 from sbx.base.text import one_line
-from sbx.base.units import Duration
+from sbx.base.values import Duration
 from sbx.config.settings import Settings
 from sbx.mcp import oauth, reach
 from sbx.mcp.grants import Offer

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.http import names
 from sbx.http.names import Address, Host
 from sbx.policy.decision import READ_METHODS, Decision, Programs, RefUpdate, Request

@@ -7,7 +7,7 @@ import msgspec
 
 from sbx.base.errors import UsageError
 from sbx.base.text import one_line
-from sbx.base.units import Size
+from sbx.base.values import Size
 from sbx.config.options import Flag, flags_of
 from sbx.http.names import Host, authority, split_authority
 from sbx.http.urlpaths import path_of

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line, some
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.http.names import (
     FAKE_IP_RANGE,
     HOST_LOOPBACK,

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from sbx.base.errors import NotFoundError, SbxError
 from sbx.base.text import one_line
-from sbx.base.units import show_duration
+from sbx.base.values import show_duration
 from sbx.http import names
 from sbx.http.names import Address
 from sbx.policy import package_hosts, presets, store

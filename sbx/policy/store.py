@@ -21,7 +21,7 @@ from sbx.policy import presets
 from sbx.policy.engine import Policy
 from sbx.policy.presets import CommittedModules, Registries
 from sbx.policy.rules import ANY_HOST, Rule, RuleSpec, check_stored, make_rule, unexpired
-from sbx.sandbox import origin
+from sbx.sandbox import remotes
 from sbx.sandbox import store as sandboxes
 from sbx.sandbox.record import SandboxRecord
 
@@ -73,7 +73,7 @@ def read(sandbox: SandboxRecord | None) -> PolicyFile:
 
 def _of_client(sandbox: SandboxRecord) -> list[Path]:
     """The copy of the global file of the client that made it."""
-    return [folder / "policy.json"] if (folder := origin.client_folder(sandbox.project)) else []
+    return [folder / "policy.json"] if (folder := remotes.client_folder(sandbox.project)) else []
 
 
 def read_shared(sandbox: SandboxRecord) -> PolicyFile:

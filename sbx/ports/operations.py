@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from sbx.base.errors import NotFoundError, NotRunningError, SbxError
-from sbx.base.units import Port, parse_port
-from sbx.ports import step
+from sbx.base.values import Port, parse_port
+from sbx.ports import step as ports_step
 from sbx.ports.record import port_problems, published
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
@@ -15,12 +15,12 @@ from sbx.sandbox.routing import forwarded, on_stub
 def publish(name: str | None, ports: Sequence[str]) -> list[Port]:
     """All or none. A host port of 0 picks a free one. Publishing twice changes nothing."""
     wanted, sandbox = list(map(parse_port, ports)), store.reserve(name)
-    before, added = published(sandbox), step.add(sandbox, wanted)
+    before, added = published(sandbox), ports_step.add(sandbox, wanted)
     client.reload(sandbox)
     found = _problems(sandbox) or {}
     for port in added:
         if str(port) in found:
-            step.unpublish(sandbox, *(each for each in added if each not in before))
+            ports_step.unpublish(sandbox, *(each for each in added if each not in before))
             raise SbxError(*found[str(port)])
     return added
 
@@ -46,7 +46,7 @@ def unpublish(name: str | None, ports: Sequence[str]) -> None:
     """A lone number is a host port, or else a guest port. Open connections end."""
     sandbox = store.require_reserved(name)
     present = published(sandbox)
-    step.unpublish(sandbox, *(port for text in ports for port in _named(text, present)))
+    ports_step.unpublish(sandbox, *(port for text in ports for port in _named(text, present)))
 
 
 def _named(text: str, present: list[Port]) -> list[Port]:

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from sbx.base.errors import SbxError
 from sbx.base.files import SandboxDocument
-from sbx.base.units import LOOPBACK, Port
+from sbx.base.values import LOOPBACK, Port
 from sbx.sandbox.client import on_supervisor
 from sbx.sandbox.record import SandboxRecord
 

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from sbx.base.errors import SbxError
-from sbx.base.units import Port
+from sbx.base.values import Port
 from sbx.channel.mux import Stream, relay
 from sbx.ports import record
 from sbx.ports.record import port_problems, published

@@ -7,7 +7,7 @@ from typing import Any
 from sbx.audit.log import note
 from sbx.base import events, files, paths
 from sbx.base.errors import SbxError
-from sbx.base.units import Port, parse_port
+from sbx.base.values import Port, parse_port
 from sbx.ports import record
 from sbx.ports.record import Published, published
 from sbx.sandbox import client, store

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.text import some
-from sbx.sandbox import origin
+from sbx.sandbox import remotes
 from sbx.sandbox.setup import Source
 from sbx.tree import nofollow
 
@@ -129,7 +129,7 @@ def lock_files(root: Path) -> list[str]:
 
 def has_lock(root: str, lock: str) -> bool:
     """Whether the user's own folder has it, which may be on another machine."""
-    client = origin.of(root)
+    client = remotes.origin_of(root)
     return os.path.lexists(f"{root}/{lock}") or bool(client and lock in client.locks)
 
 

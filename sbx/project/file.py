@@ -12,7 +12,7 @@ from sbx.config.reader import checking, decode, parse_toml
 from sbx.config.schema import same_key
 from sbx.config.settings import Defaults, checked_guest_only
 from sbx.policy.rules import Rule, RuleSpec, make_rule, split_hosts
-from sbx.sandbox import origin
+from sbx.sandbox import remotes
 
 NAME = "sbx.toml"
 _MAX_SIZE = 64 * 1024
@@ -55,7 +55,7 @@ def sent_path(root: Path) -> Path:
 
 def read_text(root: Path) -> str | None:
     """None if there is no such file. A link or a pipe is refused: it could lead anywhere, or block."""
-    if origin.client_folder(root) and sent_path(root).exists():
+    if remotes.client_folder(root) and sent_path(root).exists():
         return Sent.load(sent_path(root)).text
     path = root / NAME
     try:

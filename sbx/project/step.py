@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from sbx.base import events
 from sbx.base.errors import SbxError
 from sbx.base.text import some
-from sbx.base.units import Duration, Size, parse_port
+from sbx.base.values import Duration, Size, parse_port
 from sbx.config.options import Options
 from sbx.config.reader import convert
 from sbx.config.settings import Defaults, layered, load_settings
@@ -22,7 +22,7 @@ from sbx.project import applied, file, trust
 from sbx.project.applied import Applied, follows_a_file
 from sbx.project.file import ProjectFile
 from sbx.project.trust import effects
-from sbx.sandbox import client, origin, store
+from sbx.sandbox import client, remotes, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Step
 from sbx.workspace.record import Workspace
@@ -83,7 +83,7 @@ class ProjectStep(Step):
 
 
 def _user_defaults(sandbox: SandboxRecord) -> Defaults:
-    own, sent = load_settings().defaults(), origin.of(sandbox.project)
+    own, sent = load_settings().defaults(), remotes.origin_of(sandbox.project)
     return layered(Defaults, own, convert(sent.defaults, Defaults)) if sent else own
 
 
@@ -97,13 +97,13 @@ def _add_defaults(change: Change) -> None:
     project = trusted.contents(root)
     change.guest_only = project.guest_only
     project.allow = []  # they are stored under a source of their own
-    for each in () if origin.client_folder(root) else (user, project):
+    for each in () if remotes.client_folder(root) else (user, project):
         each.publish = [text for text in each.publish if can_publish(text, change.spec)]
     change.defaults = layered(Defaults, user, project)
     stricter = _untrusted_restrictions(root, change.spec, change.defaults, has_trusted=bool(trusted.text))
     change.denied, change.restrictions = stricter.deny, effects(stricter)
     merged = layered(Options, change.defaults, stricter, change.spec)
-    if merged.workspace not in (None, "sync") or origin.client_folder(root):
+    if merged.workspace not in (None, "sync") or remotes.client_folder(root):
         merged.include = change.spec.include  # a file serves every mode, so only the flag is an error
     change.spec = replace(change.spec, **asdict(merged), project_file=trusted.text)
 

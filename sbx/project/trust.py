@@ -15,7 +15,7 @@ import msgspec
 from sbx.base import paths
 from sbx.base.errors import SbxError
 from sbx.base.files import Document
-from sbx.base.units import Duration, Size, parse_port, show_duration, show_size
+from sbx.base.values import Duration, Size, parse_port, show_duration, show_size
 from sbx.config.options import OPTION_FLAGS
 from sbx.policy import presets
 from sbx.policy.rules import RuleSpec

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, TypeVar, TypeVarTuple
 
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.http.messages import Body, BufferBudget, MalformedError, ResponseWriter
 from sbx.policy.decision import Decision
 from sbx.proxy.decoding import too_large

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 from urllib.parse import parse_qsl
 
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.http.messages import Headers, MalformedError, header
 
 _PIECE = 64 * 1024

@@ -17,7 +17,7 @@ from sbx.audit.actions import Action, Ledger
 from sbx.base.errors import SbxError
 from sbx.base.ratelimit import TokenBucket
 from sbx.base.text import one_line
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.config.settings import NetworkSettings
 from sbx.http.messages import BufferBudget, HttpRequest
 from sbx.http.names import Host

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.http.messages import MalformedError
 from sbx.http.urlpaths import read_path
 from sbx.policy.decision import RefUpdate, Request

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.http.messages import (
     MAX_MODEL_BYTES,
     Body,

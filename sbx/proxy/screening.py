@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from sbx.audit.actions import Ledger
 from sbx.base.errors import SbxError
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.http.messages import MAX_READ_AHEAD, HttpRequest, MalformedError, ResponseWriter, header, without
 from sbx.http.names import HOST_LOOPBACK, BadNameError, Host, authority, split_authority
 from sbx.policy.decision import Decision, Programs

@@ -25,7 +25,8 @@ from sbx.ports.step import PortStep
 from sbx.project import file, trust
 from sbx.project.applied import Applied, follows_a_file
 from sbx.project.step import can_publish, compare_files
-from sbx.remote import hosts, loans, mirror, served, stubs
+from sbx.remote import loans, mirror, served, stubs
+from sbx.remote import operations as remote
 from sbx.remote.connection import Server
 from sbx.remote.host import Call, Wanted
 from sbx.remote.served import Description
@@ -310,7 +311,7 @@ def follow_project_file(stub: SandboxRecord, text: str) -> None:
     finally:
         client.reload(stub)
     project, sandbox_id = Path(stub.project), stubs.remote_id(stub)
-    server = hosts.at(str(stub.host)).server(sandbox_id).using(project=project)
+    server = remote.host_at(str(stub.host)).server(sandbox_id).using(project=project)
     mirror.send_settings(server, project)
     wanted = file.parse(text, project).secret
     offered = loans.offer(server.address, change.spec.secret)

@@ -14,16 +14,10 @@ from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError
 from sbx.mcp.grants import grants_path
 from sbx.mcp.step import McpStep
 from sbx.ports.step import PortStep
-from sbx.remote import (
-    creation,  # noqa: F401 (it registers more handlers)
-    hosts,
-    loans,
-    mirror,
-    served,
-    stubs,
-)
+from sbx.remote import creation, loans, mirror, served, stubs  # noqa: F401 (creation has more handlers)
 from sbx.remote.connection import Server, key_of
 from sbx.remote.host import Call, send_rules
+from sbx.remote.operations import host_at
 from sbx.sandbox import client
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import HANDLERS, handler, route_of
@@ -38,7 +32,7 @@ from sbx.workspace.trees import HostRepository
 
 def dispatch(address: str, function: Any, args: Any, options: Any) -> Any:
     arguments = inspect.signature(function).bind(*args, **options).arguments
-    return HANDLERS[route_of(function).via](Call(hosts.at(address), function, dict(arguments)))
+    return HANDLERS[route_of(function).via](Call(host_at(address), function, dict(arguments)))
 
 
 def _stub(call: Call) -> SandboxRecord:

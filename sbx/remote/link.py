@@ -27,7 +27,8 @@ from sbx.mcp.service import McpService
 from sbx.policy.approvals import mark_sensitive
 from sbx.ports.record import dial_port, port_problems
 from sbx.ports.service import PortService
-from sbx.remote import hosts, loans, served, stubs
+from sbx.remote import loans, served, stubs
+from sbx.remote import operations as remote
 from sbx.remote.connection import Server, lost
 from sbx.remote.host import send_rules
 from sbx.sandbox import client, store, wire
@@ -78,7 +79,7 @@ class RemoteSupervisor:
 
     def server(self, wake: bool = False) -> Server:
         """It blocks."""
-        return hosts.at(self.address).server(self.id, wake).using(project=paths.empty_dir())
+        return remote.host_at(self.address).server(self.id, wake).using(project=paths.empty_dir())
 
     def _send(self, request: wire.Request, start: bool) -> socket.socket:
         stream = self.server(wake=start).connection.open(

@@ -16,18 +16,18 @@ from typing import IO, BinaryIO, cast
 import msgspec
 
 from sbx.base import events, files, paths, process
-from sbx.base.units import Size
+from sbx.base.values import Size
 from sbx.config.settings import load_settings
 from sbx.project import devcontainer, file, trust
 from sbx.remote.connection import Server
-from sbx.sandbox import origin, remotes, store
-from sbx.sandbox.origin import Origin
+from sbx.sandbox import remotes, store
 from sbx.sandbox.record import SandboxRecord
-from sbx.sandbox.remotes import Remotes
+from sbx.sandbox.remotes import Origin, Remotes
 from sbx.sandbox.routing import for_clients
 from sbx.tasks import record as trials
 from sbx.workspace import discovery, git, identity, mounts, secret_files, trees
-from sbx.workspace.clone import no_repository, seed
+from sbx.workspace.clone import seed
+from sbx.workspace.discovery import no_repository
 from sbx.workspace.record import Repository, Workspace
 from sbx.workspace.trees import HostRepository
 from sbx.workspace.work import capture
@@ -53,12 +53,12 @@ def set_origin(source: Origin, trusted: str | None, unreviewed: str | None) -> N
     """`trusted` is the sbx.toml that the user trusts, and `unreviewed` the one that the project has."""
     root = store.project_root()
     with store.catalogue_lock():
-        paths.private(origin.top())
+        paths.private(remotes.clients_dir())
         root.mkdir(parents=True, exist_ok=True)
         if root not in _in_use:
             _in_use[root] = os.open(_lock_path(root), os.O_RDWR | os.O_CREAT, 0o600)
             fcntl.flock(_in_use[root], fcntl.LOCK_SH)
-    source.save(origin.path_of(root))
+    source.save(remotes.origin_path(root))
     if trusted is None:
         trust.revoke(root)
     else:
@@ -154,11 +154,11 @@ def remove_unused() -> None:
         while _in_use:
             os.close(_in_use.popitem()[1])
         known, unreadable = store.scan()
-        if unreadable or not origin.top().exists():
+        if unreadable or not remotes.clients_dir().exists():
             return
         projects = [each.project for each in known] + [each.project for each in store.in_trash()]
         needed = {Path(each).parent for each in (*projects, *(each.project for each in trials.everyone()))}
-        for lock in origin.top().glob("*/*.lock"):
+        for lock in remotes.clients_dir().glob("*/*.lock"):
             folder = lock.with_suffix("")
             with lock.open("rb") as held, contextlib.suppress(BlockingIOError):
                 if folder not in needed:

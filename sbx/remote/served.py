@@ -18,7 +18,6 @@ from sbx.agents.model_access import offer_environment
 from sbx.audit import chain
 from sbx.audit.log import AuditLog, note
 from sbx.base import events, files, paths, process
-from sbx.base.bugs import report_bug
 from sbx.base.errors import (
     ConfirmationNeededError,
     NotFoundError,
@@ -27,11 +26,11 @@ from sbx.base.errors import (
     UsageError,
     explain,
 )
-from sbx.base.files import SandboxDocument
-from sbx.base.units import Mode, checked_name
+from sbx.base.files import SandboxDocument, report_bug
+from sbx.base.values import Mode, checked_name
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
-from sbx.lifecycle import identity, listing, removal
+from sbx.lifecycle import changes, listing, removal
 from sbx.lifecycle import operations as lifecycle
 from sbx.lifecycle.reconcile import reconcile
 from sbx.mcp.grants import McpGrants, grants_path
@@ -46,7 +45,7 @@ from sbx.remote.connection import (
     is_context_manager,
     item_type,
 )
-from sbx.sandbox import client, origin, remotes, store, wire
+from sbx.sandbox import client, remotes, store, wire
 from sbx.sandbox.record import SandboxRecord, jail_pid
 from sbx.sandbox.routing import SERVED, for_clients
 from sbx.sandbox.sessions import HELPER, exec_program, keep_program
@@ -104,7 +103,7 @@ class _Received(SandboxDocument):
 
 
 def _client_folder() -> Path:
-    return paths.private(paths.private(origin.top()) / store.project_root().parents[1].name)
+    return paths.private(paths.private(remotes.clients_dir()) / store.project_root().parents[1].name)
 
 
 @for_clients("client.set_global_rules")
@@ -115,7 +114,7 @@ def set_global_rules(rules: PolicyFile) -> None:
             return
     rules.save(path)
     for sandbox in store.sandboxes():
-        if origin.client_folder(sandbox.project) == path.parent:
+        if remotes.client_folder(sandbox.project) == path.parent:
             try:
                 client.reload(sandbox)
             except SbxError as error:
@@ -147,7 +146,7 @@ def prepare(variables: dict[str, str]) -> None:
 @for_clients("client.describe")
 def describe(name: str | None) -> Description:
     sandbox = store.require(name)
-    source = origin.of(sandbox.project)
+    source = remotes.origin_of(sandbox.project)
     shared = {key: getattr(sandbox, key) for key in Description.__struct_fields__ if hasattr(sandbox, key)}
     return Description(
         **shared,
@@ -189,7 +188,7 @@ def restore_removed(which: str, name: str) -> None:
     if sandbox := store.lookup(which):  # `rm` could not reach the pod, so it still has its grants
         removal.remove(sandbox)
     if (sandbox := removal.restore(which)).name != name:
-        identity.rename(sandbox, name)
+        changes.rename(sandbox, name)
 
 
 @for_clients("client.workspace")
@@ -223,7 +222,7 @@ def set_grants(sandbox_id: str, revoked: list[str], servers: McpGrants | None) -
             note(sandbox, "secret", event="revoked", secret=name)
         elif name in bindings.held_loans():
             grants.grant(sandbox, name)
-    if servers and origin.client_folder(sandbox.project):
+    if servers and remotes.client_folder(sandbox.project):
         servers.save(grants_path(sandbox))
     client.reload(sandbox)
     with contextlib.suppress(NotRunningError):
@@ -261,7 +260,7 @@ def trail_file(sandbox_id: str, name: str) -> Iterator[bytes]:
 @for_clients("client.find_trial")
 def find_trial(trial_id: str | None) -> TrialDescription:
     trial = trials.find(trial_id)
-    base, source = store.lookup(trial.base_id or ""), origin.of(trial.project)
+    base, source = store.lookup(trial.base_id or ""), remotes.origin_of(trial.project)
     return TrialDescription(
         id=trial.id,
         path=source.path if source else trial.project,
@@ -361,7 +360,7 @@ class _Session:
         function = self._find(request.op)
         if not re.fullmatch(r"\w+/\w+/[\w-]+", request.project, re.ASCII):
             raise UsageError(f"{request.project!r} is no project", "use the sbx command")
-        origin.project.set(origin.top() / request.project)
+        remotes.client_project.set(remotes.clients_dir() / request.project)
         with (
             remotes.using(remotes.LOCAL),
             bindings.holding_loans(request.loans),

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from sbx.audit import reader
 from sbx.base import files, paths
 from sbx.base.errors import NotFoundError, SbxError
-from sbx.base.units import checked_name
+from sbx.base.values import checked_name
 from sbx.mcp.grants import load_grants
 from sbx.ports.record import published
 from sbx.project.applied import Applied, follows_a_file

@@ -10,7 +10,7 @@ import msgspec
 
 from sbx.base import paths
 from sbx.base.files import Document
-from sbx.base.units import Mode
+from sbx.base.values import Mode
 
 
 def is_stub(sandbox_id: str) -> bool:

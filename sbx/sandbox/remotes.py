@@ -1,4 +1,8 @@
-"""Which machine commands act on, and what this one remembers of the others."""
+"""Which machine commands act on, and what this one remembers of the others and of its clients.
+
+Beside a serving machine's data folder, CLIENT/KEY/NAME is the copy of a project, and CLIENT/KEY.json says
+where that is from. It lies outside sbx's own folders because no project may lie inside those.
+"""
 
 import contextlib
 import os
@@ -6,6 +10,7 @@ import re
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 from sbx.base import paths
 from sbx.base.errors import UsageError
@@ -70,3 +75,34 @@ def using(host: str | None) -> Iterator[None]:
         yield
     finally:
         _chosen.reset(token)
+
+
+# While a client is served, this stands in for the project of the current folder.
+client_project: ContextVar[Path | None] = ContextVar("project", default=None)
+
+
+class Origin(Document, kw_only=True):
+    # The project's place on the client, and so in its guests.
+    path: str = ""
+    # The client's settings for new sandboxes, as in config.toml.
+    defaults: dict[str, Any] = {}
+    # The lock files of its devcontainers. The copy lacks one that git ignores.
+    locks: list[str] = []
+
+
+def clients_dir() -> Path:
+    return paths.data_dir().parent.resolve() / "sbx-clients"
+
+
+def client_folder(root: Path | str) -> Path | None:
+    """None for a project of this machine's own."""
+    folder = Path(root).parent.parent
+    return folder if folder.parent.name == "sbx-clients" and folder.parent == clients_dir() else None
+
+
+def origin_path(root: Path | str) -> Path:
+    return Path(root).parent.with_suffix(".json")
+
+
+def origin_of(root: Path | str) -> Origin | None:
+    return Origin.load_or_new(origin_path(root)) if client_folder(root) else None

@@ -13,8 +13,8 @@ from msgspec.structs import asdict
 from sbx.base import events, paths
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError
 from sbx.base.files import is_locked, locked
-from sbx.base.units import checked_name
-from sbx.sandbox import origin
+from sbx.base.values import checked_name
+from sbx.sandbox import remotes
 from sbx.sandbox.record import SandboxRecord, folder_of, is_stub
 
 _TRASH_ENTRY = re.compile(r"([0-9]+)-(.+)")
@@ -208,7 +208,7 @@ def project_root(known: list[SandboxRecord] | None = None) -> Path:
     shared with a guest cannot hold such a plant, and does not capture the repositories below it. A linked
     worktree that no guest can have made is a project of its own anywhere.
     """
-    if served := origin.project.get():
+    if served := remotes.client_project.get():
         return served
     try:
         here = Path.cwd()

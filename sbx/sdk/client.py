@@ -18,7 +18,7 @@ from sbx import api
 from sbx.base import events, paths
 from sbx.base.errors import NotFoundError, OutputLimitError, SbxError, UsageError, explain
 from sbx.base.text import one_line
-from sbx.base.units import Mode, show_size
+from sbx.base.values import Mode, show_size
 from sbx.channel import packets
 from sbx.config.options import OptionArguments, Options
 from sbx.sandbox import remotes
@@ -26,7 +26,7 @@ from sbx.sandbox.sessions import AttachedSession, Input
 
 if TYPE_CHECKING:
     from sbx.audit.reader import Effect
-    from sbx.base.units import Port
+    from sbx.base.values import Port
     from sbx.lifecycle.listing import SandboxInfo
     from sbx.tasks.operations import Review
     from sbx.tasks.record import ActionInfo, Attempt, Plan, TrialInfo

@@ -12,7 +12,7 @@ import msgspec
 from sbx.audit.log import note
 from sbx.base import events, paths, process
 from sbx.base.errors import NotFoundError, SbxError, UsageError
-from sbx.base.units import checked_name
+from sbx.base.values import checked_name
 from sbx.config.settings import load_settings
 from sbx.http.names import Host, canonical_host
 from sbx.policy.decision import Request
@@ -22,7 +22,7 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only
 from sbx.secrets import bindings, grants, logins, store
 from sbx.secrets.bindings import Binding, known_services
-from sbx.secrets.git_signing import SigningGrant
+from sbx.secrets.grants import SigningGrant
 from sbx.secrets.store import Secret
 from sbx.tree.nofollow import below
 from sbx.workspace import git

@@ -13,9 +13,8 @@ from sbx.policy.rules import ANY_PORT
 from sbx.policy.service import PolicyService
 from sbx.policy.store import selector
 from sbx.sandbox.server import answers
-from sbx.secrets import git_signing, grants
-from sbx.secrets.git_signing import MAX_OBJECT, SigningGrant
-from sbx.secrets.grants import SecretGrant, offer_secrets
+from sbx.secrets import grants
+from sbx.secrets.grants import MAX_OBJECT, SecretGrant, SigningGrant, offer_secrets
 from sbx.secrets.vault import Vault
 from sbx.vm.service import Context, Service
 from sbx.workspace import git, identity
@@ -170,7 +169,7 @@ class SigningService(Service):
         sandbox = self.context.sandbox
         if not (grant := SigningGrant.of(sandbox)).public_key:
             raise SbxError("this sandbox has no key", " ".join(["sbx sign grant", *selector(sandbox)]))
-        if len(data) > MAX_OBJECT or not (about := git_signing.describe(data)):
+        if len(data) > MAX_OBJECT or not (about := grants.describe_signed(data)):
             raise SbxError("it signs only commits and tags of up to 1M", "sign anything else yourself")
         self.context.audit.record("signature", **about, digest=hashlib.sha256(data).hexdigest())
         return await asyncio.to_thread(grant.sign, data)

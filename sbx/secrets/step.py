@@ -15,7 +15,7 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
 from sbx.sandbox.step import Change, Step
 from sbx.secrets import grants
-from sbx.secrets.git_signing import SigningGrant
+from sbx.secrets.grants import SigningGrant
 from sbx.tree import nofollow
 from sbx.workspace import git
 from sbx.workspace.secret_files import SecretFilter

@@ -15,7 +15,7 @@ from typing import Any
 from sbx.base import files
 from sbx.base.errors import SbxError
 from sbx.base.process import Process
-from sbx.base.units import show_duration, show_size
+from sbx.base.values import show_duration, show_size
 from sbx.sandbox import client
 from sbx.sandbox.sessions import HELPER
 from sbx.supervisor import unit

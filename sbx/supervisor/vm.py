@@ -10,7 +10,7 @@ from typing import Any
 
 from sbx.base.errors import SbxError, disk_full
 from sbx.base.text import one_line
-from sbx.base.units import show_duration
+from sbx.base.values import show_duration
 from sbx.channel import packets
 from sbx.channel.frames import ProtocolError
 from sbx.channel.mux import Mux, Stream

@@ -42,7 +42,7 @@ from sbx.sandbox.sessions import (
 )
 from sbx.sandbox.setup import RUN_COMMAND, Container, GuestHooks
 from sbx.secrets import bindings, grants
-from sbx.secrets.git_signing import SigningGrant
+from sbx.secrets.grants import SigningGrant
 from sbx.tasks import record, results
 from sbx.tasks.record import Attempt, Trial, Verdict
 from sbx.vm import host

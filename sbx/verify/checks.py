@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 from sbx.audit.chain import trails_dir
 from sbx.audit.reader import records, verify
 from sbx.base.errors import SbxError, explain
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.images import store as images
 from sbx.sandbox.sessions import TIMED_OUT
 from sbx.secrets.grants import placeholder

@@ -17,7 +17,7 @@ import msgspec
 from sbx.base import files, paths, process
 from sbx.base.arch import native
 from sbx.base.errors import SbxError, explain
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.config.options import Options
 from sbx.config.settings import guest_arch, load_settings, settings_path
 from sbx.http.names import FAKE_IP_RANGE, authority, canonical_host

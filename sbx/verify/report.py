@@ -21,7 +21,7 @@ from sbx.base import distro, events, paths, process
 from sbx.base.arch import native
 from sbx.base.errors import SbxError, explain
 from sbx.base.text import one_line
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.config.options import Options
 from sbx.config.settings import guest_arch, load_settings, settings_path
 from sbx.images import store as images

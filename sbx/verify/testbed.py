@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 from sbx.base import events, files, paths, process
 from sbx.base.errors import SbxError
 from sbx.base.process import Process
-from sbx.base.units import Size
+from sbx.base.values import Size
 from sbx.config.options import Options
 from sbx.config.settings import Settings, settings_path
 from sbx.http.names import Host

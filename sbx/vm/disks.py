@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from sbx.base import files, paths, process
 from sbx.base.errors import SbxError
-from sbx.base.units import checked_name
+from sbx.base.values import checked_name
 from sbx.sandbox.record import SandboxRecord
 from sbx.vm.records import SLOT_SIZE, SLOTS, Slot, slots_dir
 

@@ -14,7 +14,7 @@ from typing import Literal
 from sbx.base import distro, files, paths, process
 from sbx.base.arch import ARM64, Arch, native
 from sbx.base.errors import SbxError, disk_full
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 
 Accel = Literal["kvm", "tcg"]
 

@@ -18,7 +18,7 @@ import msgspec
 from sbx.base import files
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.files import Document
-from sbx.base.units import checked_name
+from sbx.base.values import checked_name
 from sbx.sandbox.record import SandboxRecord
 from sbx.vm.records import FileDigest, Hardware, Slot, snapshots_dir
 

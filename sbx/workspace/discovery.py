@@ -103,3 +103,10 @@ def follow_mounted(sandbox: SandboxRecord, project: str) -> None:
             record.tracked_secrets = [
                 each for each in record.tracked_secrets if each in fresh.tracked_secrets
             ]
+
+
+def no_repository(sandbox: SandboxRecord) -> SbxError:
+    return SbxError(
+        f"clone mode needs a git repository, and {sandbox.project} is none",
+        "run `git init` there, or use --workspace none and `sbx cp`",
+    )

@@ -15,7 +15,7 @@ from typing import IO, BinaryIO, cast
 
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 
 # Takes a job's name, a command, its input and where its output goes. Returns status, output and errors.
 Run = Callable[[str, list[str], bytes | BinaryIO, BinaryIO | None], tuple[int, bytes, bytes]]

@@ -13,7 +13,7 @@ from sbx.audit.log import note
 from sbx.base import events
 from sbx.base.errors import ConflictError, NotFoundError, UsageError
 from sbx.base.text import counted, one_line, some
-from sbx.base.units import show_size
+from sbx.base.values import show_size
 from sbx.config.settings import load_settings
 from sbx.programs.operations import USER, guest_folder
 from sbx.sandbox import store

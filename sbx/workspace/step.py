@@ -256,7 +256,9 @@ def _choose(change: Change) -> None:
     if sandbox.workspace == "sync":
         _check_sync(change)
     if sandbox.workspace == "clone" and not git.locate(sandbox.project):
-        raise clone.no_repository(sandbox)
+        from sbx.workspace.discovery import no_repository
+
+        raise no_repository(sandbox)
     if sandbox.is_live and sandbox.git == "ro" and not os.path.lexists(f"{sandbox.project}/.git"):
         raise SbxError(f"--git ro needs a repository, and {sandbox.project} is none", "run `git init` first")
 

@@ -30,7 +30,7 @@ from sbx.sandbox.server import find_answers
 from sbx.secrets import grants, store
 from sbx.secrets.bindings import Binding
 from sbx.secrets.service import SecretService
-from sbx.supervisor.services import ActionService
+from sbx.supervisor.calls import ActionService
 from sbx.vm.service import Context
 from tests.support.channel import channel_pair
 from tests.support.upstream import Internet

@@ -14,7 +14,8 @@ import httpx2
 from sbx.base.arch import native
 from sbx.base.files import locked, write_atomic
 from sbx.config.reader import read_toml
-from sbx.images import build, download, mirror
+from sbx.http import transports
+from sbx.images import build, mirror
 from sbx.images.build import BaseImageSpec
 from tests.support.cli import CACHE, REPOSITORY, using
 from tests.support.servers import start_program
@@ -82,7 +83,7 @@ def layer(sbx, name):
     with locked(kept.with_suffix(".lock")), using(sbx):
         if not kept.exists():
             spec = read_toml(REPOSITORY / "images/default.toml", BaseImageSpec)
-            with tempfile.TemporaryDirectory(dir=sbx.top) as work, download.client() as http:
+            with tempfile.TemporaryDirectory(dir=sbx.top) as work, transports.download_client() as http:
                 sources = build.sources(mirror.require(), spec.suite, native())[:1]
                 repository = build.AptRepository(http, Path(work), sources, spec.keys)
                 packages = build.closure(repository.packages[sources[0]], PACKAGES[name])

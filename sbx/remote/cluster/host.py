@@ -8,7 +8,7 @@ from typing import Any
 
 from sbx.base import events
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
-from sbx.base.units import checked_name
+from sbx.base.values import checked_name
 from sbx.config.settings import load_settings
 from sbx.remote import served
 from sbx.remote.cluster import trash, trials

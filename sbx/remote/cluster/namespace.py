@@ -15,7 +15,7 @@ from kubernetes import client, config
 from sbx.base import events
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UnreachableError
 from sbx.base.text import one_line
-from sbx.base.units import show_duration
+from sbx.base.values import show_duration
 from sbx.config.settings import load_settings
 from sbx.http.routes import reachable_first
 from sbx.remote.cluster import manifests

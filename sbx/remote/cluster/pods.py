@@ -17,8 +17,8 @@ from sbx.audit import chain
 from sbx.base import files, paths
 from sbx.base.errors import NotFoundError, NotRunningError, UnreachableError
 from sbx.base.text import one_line
-from sbx.base.units import Size as Bytes
-from sbx.base.units import checked_name
+from sbx.base.values import Size as Bytes
+from sbx.base.values import checked_name
 from sbx.channel.frames import MAX_PAYLOAD
 from sbx.config.options import Options
 from sbx.remote import served, stubs

@@ -4,7 +4,6 @@ Whatever uses the workspace calls `finish` first, so that nothing sees half a ch
 """
 
 from sbx.base import events
-from sbx.base.errors import SbxError
 from sbx.base.text import some
 from sbx.sandbox.record import SandboxRecord
 
@@ -28,10 +27,3 @@ def finish(sandbox: SandboxRecord, keep_ignored: bool = False) -> None:
     events.notice("Cloning the project into the sandbox")
     for why, left in seed.create(sandbox, load_settings().files, scripts_in(sandbox), keep_ignored).items():
         events.warn(f"not carried: {some(left)} ({why})")
-
-
-def no_repository(sandbox: SandboxRecord) -> SbxError:
-    return SbxError(
-        f"clone mode needs a git repository, and {sandbox.project} is none",
-        "run `git init` there, or use --workspace none and `sbx cp`",
-    )

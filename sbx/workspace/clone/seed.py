@@ -17,7 +17,7 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow
 from sbx.tree.git_values import operation_in
 from sbx.workspace import git, guest_scripts, identity, objects, trees
-from sbx.workspace.clone import no_repository
+from sbx.workspace.discovery import no_repository
 from sbx.workspace.guest_scripts import GuestScripts, bad_reply
 from sbx.workspace.record import Workspace, branch_of
 from sbx.workspace.trees import HostRepository

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from sbx.base.errors import SbxError
-from sbx.base.units import Size, show_size
+from sbx.base.values import Size, show_size
 from sbx.config.settings import FileSettings
 from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow, reading

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from sbx.base.units import Port, parse_port
+from sbx.base.values import Port, parse_port
 from tests.support.inline import cli, stopped_sandbox
 
 pytestmark = pytest.mark.usefixtures("folders")

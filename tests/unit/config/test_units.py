@@ -1,7 +1,7 @@
 import pytest
 
 from sbx.base.errors import UsageError
-from sbx.base.units import parse_duration, parse_size, show_duration, show_size
+from sbx.base.values import parse_duration, parse_size, show_duration, show_size
 
 
 @pytest.mark.parametrize("text", ["1.5G", "1.5g", "1.5 GB", "1.5GiB", " 1536M ", "1536mb"])

@@ -7,8 +7,8 @@ import httpx2
 import pytest
 
 from sbx.config.settings import NetworkSettings
+from sbx.http import transports
 from sbx.http.transports import AsyncTransport, Transport
-from sbx.images import download
 from sbx.proxy.dial import Network
 from tests.support.addresses import Addresses
 
@@ -39,7 +39,7 @@ def live():
 
 
 def fetch():
-    with download.client() as client, download.chunks(client, URL, "") as pieces:
+    with transports.download_client() as client, transports.download(client, URL, "") as pieces:
         return b"".join(pieces)
 
 
@@ -63,7 +63,7 @@ def test_so_is_a_dead_address_of_the_upstream_proxy(addresses, live, folders):
 
 def test_where_no_address_works_the_reason_is_given(addresses):
     addresses.names["mirror.test"] = [addresses.refusing(), addresses.refusing()]
-    with pytest.raises(download.InterruptedDownloadError, match="refused"):
+    with pytest.raises(transports.InterruptedDownloadError, match="refused"):
         fetch()
     addresses.names["mirror.test"] = [addresses.dead(), addresses.dead("127.0.0.1")]
     client = httpx2.Client(transport=Transport(NetworkSettings()), timeout=0.5)

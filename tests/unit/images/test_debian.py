@@ -10,7 +10,8 @@ import pytest
 
 from sbx.base import process
 from sbx.base.errors import SbxError
-from sbx.images import build, download, mirror
+from sbx.http import transports
+from sbx.images import build, mirror
 from sbx.images.mirror import Mirrors
 from tests.support.upstream import Reply, Server
 
@@ -66,7 +67,7 @@ class Archive:
     def open(self):
         source = build.AptSource(f"http://me:hunter2@127.0.0.1:{self.server.port}", "one", "a hint")
         pinned = [KEY.extract_certificate().fingerprint.upper()]
-        return build.AptRepository(download.client(), self.folder, [source], pinned)
+        return build.AptRepository(transports.download_client(), self.folder, [source], pinned)
 
     def fetch_tool(self):
         repository = self.open()

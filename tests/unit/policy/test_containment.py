@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from sbx.base.errors import UsageError
-from sbx.base.units import Size
+from sbx.base.values import Size
 from sbx.policy import containment, presets
 from sbx.policy.containment import excess
 from sbx.policy.presets import Registries

@@ -7,8 +7,8 @@ import pytest
 from sbx.policy import presets
 from sbx.policy.containment import excess
 from sbx.policy.engine import Redirects
+from sbx.policy.operations import narrowest_rules
 from sbx.policy.presets import Registries
-from sbx.policy.suggest import suggest
 from tests.support.rules import allow, ask, deny, policy, request
 
 MIRRORS = Registries(
@@ -112,7 +112,7 @@ def test_the_hint_allows_it_and_is_what_the_log_suggests(default):
     assert shlex.split(refusal.hint) == ["sbx", "policy", "allow", "out.test", "--method", "GET,HEAD"]
     assert effects(default(refusal.remedy), "out.test/secret") == {"allow"}
     logged = {"decision": "deny", "host": "mods.test", "port": 443, "method": "GET", "path": OUTSIDER.path}
-    assert [each.rule for each in suggest(default(), [logged])] == [refusal.remedy]
+    assert [each.rule for each in narrowest_rules(default(), [logged])] == [refusal.remedy]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbx.policy.suggest import generalise, suggest
+from sbx.policy.operations import generalise, narrowest_rules
 from tests.support.rules import allow, deny, policy, request
 
 
@@ -12,7 +12,7 @@ def logged(text, decision="deny", **more):
 
 
 def suggested(judge, *records, **how):
-    return [(str(rule), count) for rule, count in suggest(judge, records, **how)]
+    return [(str(rule), count) for rule, count in narrowest_rules(judge, records, **how)]
 
 
 def test_denials_become_the_narrowest_rules():

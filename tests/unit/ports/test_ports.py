@@ -7,7 +7,7 @@ import pytest
 import uvloop
 
 from sbx.base.errors import SbxError
-from sbx.base.units import parse_port
+from sbx.base.values import parse_port
 from sbx.config.settings import Settings
 from sbx.ports import service as ports_service
 from sbx.ports import step as ports_step

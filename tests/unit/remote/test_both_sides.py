@@ -4,12 +4,12 @@ import pytest
 
 from sbx.policy import presets, store
 from sbx.policy.store import PolicyFile
-from sbx.sandbox import origin
+from sbx.sandbox import remotes
 from sbx.sandbox.record import SandboxRecord
 
 
 def served(machine, client):
-    (folder := origin.top() / "client").mkdir(parents=True, exist_ok=True)
+    (folder := remotes.clients_dir() / "client").mkdir(parents=True, exist_ok=True)
     PolicyFile(presets=client).save(folder / "policy.json")
     with store.edit(None) as stored:
         stored.presets = machine

@@ -13,7 +13,8 @@ from sbx.audit import reader
 from sbx.base.errors import SbxError, UnreachableError
 from sbx.config.options import Options
 from sbx.lifecycle import operations as lifecycle
-from sbx.remote import hosts, served
+from sbx.remote import operations as remote
+from sbx.remote import served
 from sbx.remote.cluster import pods
 from sbx.remote.cluster.manifests import ATTEMPT, NAME, PROJECT, REMOVED, TRIAL, TRIED, WOKEN, Size
 from sbx.remote.cluster.namespace import Namespace, instance_of, is_awake, notes
@@ -67,11 +68,11 @@ class World:
         monkeypatch.setattr(Namespace, "await_pod", lambda _, workload: instance_of(workload))
         monkeypatch.setattr(Namespace, "ready_pod", lambda _, each: is_awake(each) and instance_of(each))
         monkeypatch.setattr(pods, "connect_to_pod", self._connect)
-        monkeypatch.setattr(hosts, "known", {})
+        monkeypatch.setattr(remote, "known", {})
         monkeypatch.setattr(Namespace, "new_client", lambda _: Mock())
         monkeypatch.setattr("kubernetes.client.CustomObjectsApi", lambda _: Objects())
         monkeypatch.setattr("kubernetes.client.CoreV1Api", Mock())
-        self.cluster = hosts.at(HOST)
+        self.cluster = remote.host_at(HOST)
 
     def _volume(self, instance):
         if instance not in self.volumes:

@@ -11,7 +11,8 @@ from sbx.environment.service import bring_up_command
 from sbx.policy.store import PolicyFile, set_rules
 from sbx.project import trust
 from sbx.project.applied import Applied
-from sbx.remote import hosts, mirror, served, stubs
+from sbx.remote import mirror, served, stubs
+from sbx.remote import operations as remote
 from sbx.remote.connection import key_of, place_of
 from sbx.remote.served import Description
 from sbx.sandbox import remotes, wire
@@ -36,8 +37,8 @@ def box(sbx):
 @pytest.fixture
 def server(box, sbx):
     with using(sbx):
-        yield hosts.at(HOST).server(None)
-        hosts.at(HOST).close()
+        yield remote.host_at(HOST).server(None)
+        remote.host_at(HOST).close()
 
 
 def state(sbx, folder):
@@ -81,7 +82,7 @@ def test_the_copy_follows_the_project_and_lacks_its_secrets(sbx, box, server):
     sbx.git("branch", "-m", "main", "main/old")
     send()
     assert (copy / "staged").stat().st_ctime_ns == written
-    hosts.at(HOST).close()
+    remote.host_at(HOST).close()
     wait_for(lambda: not copy.exists())
 
 
@@ -95,7 +96,7 @@ def test_a_deny_that_is_added_to_an_ignored_project_file_arrives(sbx, box, serve
         mirror.send_project(server, sbx.project, [])
         with using(box):
             assert trust.unreviewed(copy).deny == denied
-    hosts.at(HOST).close()
+    remote.host_at(HOST).close()
     wait_for(lambda: not list(copy.parents[1].glob(f"{copy.parent.name}*")))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from sbx import api
 from sbx.base.errors import ConfirmationNeededError, SbxError, UsageError
-from sbx.base.units import Duration, Size
+from sbx.base.values import Duration, Size
 from sbx.config.options import Options
 from sbx.policy.engine import Policy
 from sbx.policy.rules import make_rule

@@ -13,7 +13,7 @@ import threading
 import pytest
 
 from sbx.base.errors import SbxError
-from sbx.base.units import Size
+from sbx.base.values import Size
 from sbx.config.settings import FileSettings
 from sbx.sandbox import store
 from sbx.sandbox.record import Mount
