@@ -5,13 +5,12 @@ import collections
 import contextlib
 import importlib
 import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-_CHECKOUT = Path(__file__).resolve().parents[2]
+from tests.random_sync import project, running
 
 
 def _options():
@@ -22,17 +21,9 @@ def _options():
     add("--repeat", type=int, default=1, metavar="N", help="run each seed this often")
     add("--jobs", "-j", type=int, metavar="N", help="seeds at once (two for each core, or one with --vm)")
     add("--vm", action="store_true", help="use a real guest, and kill QEMU")
-    add("--release", metavar="COMMIT", help="test that commit's engine")
     add("--keep", action="store_true", help="keep the folders of a seed that fails")
     add("--brief", action="store_true", help="leave out the step logs")
     return parser.parse_args()
-
-
-def _unpack(commit, folder):
-    archive = subprocess.run(["git", "archive", commit], cwd=_CHECKOUT, stdout=subprocess.PIPE, check=True)
-    folder.mkdir()
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-    return folder
 
 
 def _report(outcome, brief):
@@ -42,16 +33,11 @@ def _report(outcome, brief):
 
 
 def _run(options, top):
-    source = _unpack(options.release, top / "release") if options.release else _CHECKOUT
-    # Nothing has imported sbx yet.
-    sys.path.insert(0, str(source))
-    from tests.random_sync import project, running
-
     driver = importlib.import_module(f"tests.random_sync.{'vm' if options.vm else 'local'}").Driver
     numbers = range(options.first, options.first + (options.count or (20 if options.vm else 2000)))
     seeds = [seed for seed in numbers for _ in range(options.repeat)]
     jobs = options.jobs or (1 if options.vm else 2 * len(os.sched_getaffinity(0)))
-    outcomes = running.outcomes(seeds, jobs, driver, project.make_templates(top), source, options.keep)
+    outcomes = running.outcomes(seeds, jobs, driver, project.make_templates(top), options.keep)
     began, failed, caught = time.monotonic(), 0, collections.Counter()
     with contextlib.closing(outcomes):
         for done, outcome in enumerate(outcomes, 1):

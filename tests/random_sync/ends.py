@@ -9,7 +9,6 @@ import sbx.tree.serving  # noqa: F401  (so that no child imports what it needs)
 from sbx.config.settings import FileSettings
 from sbx.tree.wire import Wire
 from sbx.workspace.sync.session import Session
-from tests.random_sync import undoable
 
 
 def guest_end(folder, link, home):
@@ -28,7 +27,7 @@ def host_end(record, link, orders, after_crash):
         session.open(FileSettings(), after_crash)
         while (order := orders.recv()) != "close":
             if order == "turn":
-                undoable.begin_turn(session, record)
+                session.begin_turn("program")
             else:
                 session.flush(save=order == "save")
             orders.send(None)

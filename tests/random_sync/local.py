@@ -9,9 +9,9 @@ import time
 
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Booted
-from sbx.workspace import discovery
+from sbx.workspace import discovery, journal
 from sbx.workspace.sync.record import SyncState
-from tests.random_sync import ends, hands, undoable
+from tests.random_sync import ends, hands
 from tests.random_sync.disk import Disk
 from tests.random_sync.far_hands import FarHands
 from tests.random_sync.forking import Child
@@ -27,10 +27,10 @@ class EngineError(Exception):
 class Driver:
     PACE, TIME_LIMIT = 1, 120
 
-    def __init__(self, top, ledger, source):
+    def __init__(self, top, ledger):
         self.top, self.project, self._guest, self._ledger = top, top / "shop", top / "guest", ledger
         self.guest_state = [f"{self._guest}.sync"]
-        self.env = environment(top, top / "cache") | {"PYTHONPATH": str(source)}
+        self.env = environment(top, top / "cache")
         self._disk, self._children = Disk(self._guest, *self.guest_state), []
         for name in ("guest", "home", "guest-home"):
             (top / name).mkdir()
@@ -144,7 +144,7 @@ class Driver:
         return SyncState.of(self._record).waiting
 
     def kept(self):
-        return undoable.kept(str(self.project))
+        return journal.kept(str(self.project))
 
     def stop(self):
         self._order("close")

@@ -28,9 +28,9 @@ def _give_up(number, frame):
     raise EngineError("the seed ran out of time")
 
 
-def _play(seed, driver_type, templates, source, keep):
+def _play(seed, driver_type, templates, keep):
     top, ledger = Path(tempfile.mkdtemp(prefix=f"sbx-seed-{seed}-", dir=templates[0].parents[1])), Ledger()
-    driver = driver_type(top, ledger, source)
+    driver = driver_type(top, ledger)
     os.environ.clear()
     os.environ.update(driver.env)
     signal.signal(signal.SIGALRM, _give_up)
@@ -50,15 +50,13 @@ def _play(seed, driver_type, templates, source, keep):
     return Outcome(seed, ledger.failures, ledger.log, str(driver.top) if keep else None)
 
 
-def outcomes(seeds, jobs, driver_type, templates, source, keep):
+def outcomes(seeds, jobs, driver_type, templates, keep):
     """In the order in which they end."""
     waiting, running = list(reversed(seeds)), {}
 
     def start(seed):
         report = templates[0].parent / f"{len(waiting)}.json"
-        child = Child(
-            lambda: report.write_text(json.dumps(_play(seed, driver_type, templates, source, keep)))
-        )
+        child = Child(lambda: report.write_text(json.dumps(_play(seed, driver_type, templates, keep))))
         running[child.handle] = child, seed, report
 
     try:

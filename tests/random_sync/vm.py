@@ -5,8 +5,9 @@ import subprocess
 from pathlib import Path
 
 from sbx.sandbox import store
+from sbx.workspace import journal
 from sbx.workspace.sync.record import SyncState
-from tests.random_sync import hands, undoable
+from tests.random_sync import hands
 from tests.random_sync.far_hands import FarHands
 from tests.support.cli import CACHE, Sbx, wait_for
 from tests.support.machines import listed, qemu_of
@@ -22,9 +23,8 @@ class Driver:
     guest_state = ()
     frozen = contextlib.nullcontext
 
-    def __init__(self, top, ledger, source):
+    def __init__(self, top, ledger):
         self._sbx, self._user = Sbx(CACHE), None
-        self._sbx.env["PYTHONPATH"] = str(source)
         self.top, self.project, self.env = self._sbx.top, self._sbx.project, self._sbx.env
 
     @staticmethod
@@ -75,7 +75,7 @@ class Driver:
         return SyncState.of(store.scan()[0][0]).waiting
 
     def kept(self):
-        return undoable.kept(str(self.project))
+        return journal.kept(str(self.project))
 
     def stop(self):
         self._end_hands()

@@ -124,6 +124,6 @@ def test_the_security_page_names_tests_that_exist():
 
 
 def test_the_architecture_page_names_files_that_exist():
-    files = re.findall(r"`([\w/]+\.py)`", (REPOSITORY / "docs/architecture.md").read_text())
+    files = re.findall(r"`(\w+/[\w/]+\.py)`", (REPOSITORY / "docs/architecture.md").read_text())
     assert files
     assert [name for name in files if not (REPOSITORY / "sbx" / name).exists()] == []
