@@ -60,7 +60,9 @@ _WORD = re.compile(
 _REFERENCE = re.compile(r"\$\{[A-Za-z_]\w*\}|\$([A-Za-z_]\w*)")
 _NAME = re.compile(r"[\w.:-]+")
 # The end of a random key is almost never several words in one case.
-_WORDS_NAME = re.compile(r"[A-Z][A-Z0-9]*(_+[A-Z0-9]+)+|[a-z]+([_.][a-z0-9]+)+")
+_WORDS_NAME = re.compile(
+    r"[A-Z][A-Z0-9]*(_+[A-Z0-9]+)+|[a-z]+([_.][a-z0-9]+)+|DEBUG|HOST|PORT|USER(NAME)?|PASSWORD|SECRET|TOKEN"
+)
 _MAX_WORDS, _MAX_PLAIN = 12, 500
 
 
@@ -108,7 +110,7 @@ class _Masker:
             return value
         if _SECRET_NAME.search(_HARMLESS_WORDS.sub("", name)):
             return self.placeholder(name, value)
-        if found := re.fullmatch(r"([a-z][a-z0-9+]*://[^:/]*:)(.*)(@.*)", value):
+        if found := re.fullmatch(r"([a-z][a-z0-9+]*://(?:[^:/@]*:|[^:/]*:(?=[^/]*@)))(.*)(@.*)", value):
             if self._is_plain(found[1] + found[3]):
                 return found[1] + self.placeholder(name, found[2]) + found[3]
         elif self._is_plain(value) and (_DATABASE_URL.fullmatch(value) or not re.search(":.*@", value)):

@@ -78,6 +78,7 @@ def test_a_plain_value_stays(line):
         "URL=mysql://me:hunter@db/shop",
         "URL=mysql://me:a@hunter@db/shop",
         "X=me:hunter@db",
+        "URL=https://hunter@example.test:8080/a@b",
         "PORT=1 # hunter",
         'X="-----BEGIN\nhunter\n"',
         "SLACK_WEBHOOK=https://chat.example.test/hunter",
@@ -142,8 +143,8 @@ def test_an_encoded_key_keeps_its_size(size):
 @pytest.mark.parametrize("size", range(46, 120))
 def test_no_line_of_a_wrapped_key_gets_through(size):
     key = textwrap.fill(base64.b64encode(random.Random(size).randbytes(size)).decode(), 64)
-    copy, withheld = for_guest(f"KEY={key}\nAPP_URL=\n", ".env", {})
-    assert (copy, withheld) == ("KEY=sbx-placeholder-key\nAPP_URL=\n", ["KEY"])
+    copy, withheld = for_guest(f"KEY={key}\nPORT=\nAPP_URL=\n", ".env", {})
+    assert (copy, withheld) == ("KEY=sbx-placeholder-key\nPORT=\nAPP_URL=\n", ["KEY"])
 
 
 @pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode, base64.b32encode])
