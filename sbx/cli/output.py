@@ -1,5 +1,6 @@
 """Printing. Results go to stdout, everything else to stderr, and no text is ever obeyed by the terminal."""
 
+import contextlib
 import json
 import os
 import select
@@ -51,7 +52,8 @@ def result(text: str) -> None:
 
 
 def _tell(*words: str, end: str = "\n") -> None:
-    sys.stdout.flush()  # a remark or a question about a result comes after it
+    with contextlib.suppress(BrokenPipeError):  # the work goes on, and the last flush reports it
+        sys.stdout.flush()  # a remark or a question about a result comes after it
     print(*words, end=end, file=sys.stderr, flush=True)
 
 

@@ -182,21 +182,25 @@ def _new_versions(sandbox: SandboxRecord) -> dict[str, str]:
 
 def upgrade_sandbox(sandbox: SandboxRecord, options: Options, rebuild: bool, confirmed: bool) -> None:
     with store.changing(sandbox) as sandbox:
+        # Whatever can be refused comes before `update`, which may stop the machine.
+        source, image_name = environment_step.wanted_source(sandbox, options), options.image or sandbox.image
+        if (old := images.of(sandbox)).is_complete:
+            check_arch(old, f'sandbox "{sandbox.name}"')
+        image = ensure_image(image_name)
         change = Change(sandbox=sandbox, spec=Spec(may_interrupt=confirmed), new=False, builder=builder)
-        update(change)  # first, so that what sbx.toml hides and denies holds if the sandbox is woken below
-        source = environment_step.wanted_source(change.sandbox, options)
+        update(change)  # so that what sbx.toml hides and denies holds if the sandbox is woken below
         has = Container.of(sandbox).source
         rebuild = source != has or bool(has and (rebuild or environment_step.is_outdated(sandbox)))
-        _renew(change.sandbox, options.image or sandbox.image, rebuild, confirmed)
+        _renew(change.sandbox, image_name, image, rebuild, confirmed)
         change.sandbox = store.by_id(sandbox.id)
         environment_step.choose(change.sandbox, source, builder)
     finish(change)
 
 
-def _renew(sandbox: SandboxRecord, image_name: str, rebuild: bool, confirmed: bool) -> None:
-    if (old := images.of(sandbox)).is_complete:
-        check_arch(old, f'sandbox "{sandbox.name}"')
-    image, versions = ensure_image(image_name), _new_versions(sandbox)
+def _renew(
+    sandbox: SandboxRecord, image_name: str, image: images.Image, rebuild: bool, confirmed: bool
+) -> None:
+    old, versions = images.of(sandbox), _new_versions(sandbox)
     if image.digest != old.digest or rebuild:
         if not confirmed and has_programs(sandbox):
             raise ConfirmationNeededError(f'Upgrade "{sandbox.name}"? Its running programs will end.')

@@ -193,7 +193,10 @@ def _drafts() -> Leftovers:
     sandboxes, pinned = paths.data_dir() / "sandboxes", images.pinned_dir()
     for folder in (*sandboxes.glob(".*.gone"), *store.trash_dir().glob(".*.gone")):
         yield "draft", folder
-    drafts = [*sandboxes.glob("[!.]*/scratch-*"), *pinned.glob(".work-*")]  # the latter by earlier releases
+    drafts = list(sandboxes.glob("[!.]*/scratch-*"))
+    drafts += [
+        each for each in pinned.glob(".work-*") if not files.is_locked(each / ".lock")
+    ]  # older releases'
     for top in (images.cached_dir(), pinned, domain.templates_dir(), paths.cache_dir() / "layers"):
         drafts += top.glob(".*.draft")
     yield from (("draft", each) for each in drafts if _unused_for(each) > _DRAFT_AGE)

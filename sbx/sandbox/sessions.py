@@ -60,7 +60,7 @@ class OutputPiece(msgspec.Struct):
     ended: bool
 
 
-class ExecSpec(msgspec.Struct):
+class ExecSpec(msgspec.Struct, forbid_unknown_fields=True):
     argv: Annotated[list[str], msgspec.Meta(min_length=1)]
     cwd: str
     user: str = "agent"

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from sbx.base import events
-from sbx.base.errors import SbxError, UsageError, from_code
+from sbx.base.errors import NotRunningError, SbxError, UsageError, from_code
 from sbx.channel import packets
 
 # Increase it when a call changes so that the other side would misread it. A supervisor that receives another
@@ -34,10 +34,11 @@ class Request(msgspec.Struct):
     protocol: int = PROTOCOL
 
 
-class _Error(msgspec.Struct):
+class _Error(msgspec.Struct, kw_only=True):
     """The same in every protocol version, which is how a client learns that a supervisor has left."""
 
-    code: str
+    # The first release gave no code, and all that its supervisor says to a later sbx is that it has left.
+    code: str = NotRunningError.code
     message: str
     hint: str
     answer: bool | list[str] | None = None
@@ -83,7 +84,8 @@ def _plain(value: object) -> object:
         case str() | Path():
             return str.__str__(str(value))
         case SbxError():
-            return _Error(value.code, value.message, value.hint, getattr(value, "answer", None))
+            answer = getattr(value, "answer", None)
+            return _Error(code=value.code, message=value.message, hint=value.hint, answer=answer)
     return {key: getattr(value, key) for key in STRUCTS[type(value)].__struct_fields__}
 
 

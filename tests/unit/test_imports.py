@@ -1,8 +1,12 @@
 """lint-imports checks the order of the packages. This checks the modules inside them."""
 
+import importlib
+import re
 from graphlib import TopologicalSorter
 
 import grimp
+
+from tests.support.cli import REPOSITORY
 
 
 def test_no_module_imports_itself_by_way_of_others():
@@ -12,3 +16,11 @@ def test_no_module_imports_itself_by_way_of_others():
     graph.remove_module("sbx.api")
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert len(list(TopologicalSorter(imports).static_order())) > 100
+
+
+def test_the_python_inside_shell_scripts_imports_what_exists():
+    scripts = [each for folder in ("scripts", ".github") for each in (REPOSITORY / folder).glob("*")]
+    text = "".join(each.read_text() for each in scripts if each.is_file() and each.suffix != ".py")
+    found = re.findall(r"from (sbx[\w.]*) import (\w+)", text)
+    assert found
+    assert [name for module, name in found if not hasattr(importlib.import_module(module), name)] == []

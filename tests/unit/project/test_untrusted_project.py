@@ -94,6 +94,7 @@ def machine(file, monkeypatch):
     monkeypatch.setattr("sbx.vm.calls.user_programs", made.programs)
     monkeypatch.setattr("sbx.workspace.step.state_of", lambda _: made.state)
     monkeypatch.setattr("sbx.workspace.step.stop_machine", made.send)
+    monkeypatch.setattr("sbx.lifecycle.changes.check_arch", Mock())
     return made
 
 
@@ -127,7 +128,8 @@ def test_no_run_starts_while_a_hide_waits_for_a_restart(file, machine, state, is
     assert machine.hidden() == ["private"]
 
 
-def test_a_suspended_sandbox_is_not_woken_before_a_file_is_hidden(file, machine):
+def test_a_suspended_sandbox_is_not_woken_before_a_file_is_hidden(file, machine, monkeypatch):
+    monkeypatch.setattr("sbx.lifecycle.changes.ensure_image", Mock())
     machine.state = "suspended"
     file.write_text('hide = "private"')
     with pytest.raises(SbxError, match="only after a restart"):
@@ -135,6 +137,13 @@ def test_a_suspended_sandbox_is_not_woken_before_a_file_is_hidden(file, machine)
     assert "Restart" in cli("hide", "add", "private", status=1).err
     assert "only after a restart" in cli("upgrade", "--rebuild", status=1).err
     assert not machine.programs.called
+
+
+def test_an_upgrade_that_is_refused_leaves_the_machine_running(file, machine):
+    machine.state = "running"
+    file.write_text('hide = "private"')
+    assert 'no image "typo"' in cli("upgrade", "--image", "typo", "--yes", status=1).err
+    assert not (machine.hidden() or machine.send.called)
 
 
 def test_a_later_run_elsewhere_sends_nothing_that_the_file_hides(file, monkeypatch):

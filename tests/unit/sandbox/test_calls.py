@@ -46,8 +46,9 @@ def test_every_result_is_checked(name):
 def test_a_released_supervisor_reads_the_request_and_is_understood_when_it_leaves():
     sent = json.loads(wire.encode(SUPERVISOR_CALLS["stop"].request(True)))
     assert sent == {"protocol": wire.PROTOCOL, "op": "stop", "args": {"force": True}}
-    said = b'{"code": "not_running", "message": "no", "hint": "sbx start", "leaving": true}'
-    assert type(wire.decode(said, SbxError)) is NotRunningError
+    for code in ({}, {"code": "not_running"}):
+        said = json.dumps({"message": "no", "hint": "sbx start", "leaving": True} | code).encode()
+        assert type(wire.decode(said, SbxError)) is NotRunningError
 
 
 def test_the_client_imports_neither_asyncio_nor_the_supervisor():
