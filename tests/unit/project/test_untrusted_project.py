@@ -139,7 +139,8 @@ def test_a_suspended_sandbox_is_not_woken_before_a_file_is_hidden(file, machine,
     assert not machine.programs.called
 
 
-def test_an_upgrade_that_is_refused_leaves_the_machine_running(file, machine):
+def test_an_upgrade_that_is_refused_leaves_the_machine_running(file, machine, monkeypatch):
+    monkeypatch.setattr("sbx.lifecycle.changes.ensure_image", Mock(side_effect=SbxError('no image "typo"')))
     machine.state = "running"
     file.write_text('hide = "private"')
     assert 'no image "typo"' in cli("upgrade", "--image", "typo", "--yes", status=1).err
