@@ -314,10 +314,13 @@ def likely_ports(files: Listing, container: str | None) -> list[int]:
 
 def _of_servers(files: Listing) -> Iterator[int]:
     for folder in files.folders:
-        yield from (_SERVERS[name] for name in depends_on(files, folder) & _SERVERS.keys())
+        script = _plain(at(at(_package_json(files, folder), "scripts"), "dev"))
+        flag = re.search(r" (?:--port|-p)[= ]([0-9]{4,5})\b", script)
+        for name in depends_on(files, folder) & _SERVERS.keys():
+            yield int(flag[1]) if flag else _SERVERS[name]
         for arguments in _vite_servers(files, folder):
             yield from _numbers(_vite_port(files, folder, arguments))
-        if files.first(folder, "manage.py"):
+        if files.first(folder, "manage.py", "artisan"):
             yield 8000
 
 

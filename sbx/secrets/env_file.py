@@ -25,6 +25,7 @@ _CHOICES = (
     "apc|array|auto|basic|bcrypt|argon2?(id?)?|cache|cookie|database|db|default|dynamodb|email|file|jwt|lax|ldap|local"
     "|mandatory|memcached|memory|mongodb|mysql|oauth2?|oidc|optional|password|postgres|redis|saml|session|sqlite"
     "|strict|token|users|web|api|bearer|any|read-(write|only)|(hs|rs|es|ps|sha)(256|384|512)|eddsa"
+    "|credentials|github|gitlab|google|trust|md5|scram-sha-256"
 )
 # A setting about a secret is no secret. The name's ending and the value must both show that it is one.
 _SETTINGS = {
@@ -32,14 +33,18 @@ _SETTINGS = {
     r"MS|SECONDS|MINUTES|HOURS|DAYS": r"[0-9]{1,9}",
     r"LENGTH|SIZE|COUNT|PER_[A-Z]+|ROUNDS|LIMIT|ATTEMPTS|PORT|(MAX|MIN)_(\w+_)?TOKENS": r"[0-9]{1,6}",
     r"DRIVER|STORE|STRATEGY|CONNECTION|TYPE|METHOD|MODE|GUARD|BROKER|PROVIDERS?|BACKEND|ALG(O|ORITHM)?"
-    r"|SAME_?SITE|ATTRS|VERIFICATION": _CHOICES,
+    r"|SAME_?SITE|ATTRS|VERIFICATION": f"({_CHOICES})(, ?({_CHOICES}))*",
     r"ENABLED?|DISABLED?|REQUIRED|SECURE|ENCRYPT|HTTP_?ONLY|DEBUG": r"[01]|yes|no|on|off",
     r"COLOU?R": r"#[0-9a-f]{3,8}",
     r"NODE_OPTIONS": r"( ?--(max-(old|semi)-space-size=[0-9]{1,6}|[a-z]{2,12}(-[a-z]{2,12}){0,4}))+",
     r"ENGINE|BACKEND": r"django\.contrib\.[a-z_.]{1,60}",
     r"(SESSION|COOKIE)_PATH": r"/",
     r"DOMAIN|HOST": r"localhost|127\.0\.0\.1|(\.?[a-z]{1,15})(\.[a-z]{1,15}){1,4}",
-    r"PATH|FILE": r"[./~]*([a-z_.-]{1,15}/){0,6}[a-z_-]{1,20}\.(pem|key|crt|json)",
+    r"PATH|FILE": r"[./~]*([a-z_.-]{1,15}/){0,6}[a-z_-]{1,20}\.(pem|key|crt|json)"
+    r"|/run/secrets/[a-z_-]{1,30}",
+    r"USER_MODEL": r"[a-z_]{1,20}\.[a-z]{0,20}user",
+    # These are made to be put into web pages, and their libraries check the format.
+    r"PUBLI(C|SHABLE)_KEY": r"(pk_test|pk_live|sb_publishable)_[\w=$-]+",
 }
 # Frameworks read these as no value, or as a switch.
 _CONSTANT = re.compile(r"\(?(true|false|null|empty)\)?|none|nil|undefined", re.IGNORECASE)
@@ -55,7 +60,7 @@ _OPTION = re.compile(
 # A word has few letters, and few digits, all at one end. A random text seldom does.
 _WORD = re.compile(
     r"(?:[A-ZÀ-Þ]?[a-zß-ž]{0,15}(?:'s)?|[A-Z]{1,15}|[A-Z][a-z]{2,11}(?:[A-Z][a-z]{2,11}|API|DB|JS|UI))"
-    r"[0-9]{0,2}|[0-9]{1,6}[A-Za-z]{0,3}|utf8mb4"
+    r"[0-9]{0,2}|[0-9]{1,6}[A-Za-z]{0,3}|20[23][0-9][01][0-9][0-3][0-9]|utf8mb4"
 )
 _REFERENCE = re.compile(r"\$\{[A-Za-z_]\w*\}|\$([A-Za-z_]\w*)")
 _NAME = re.compile(r"[\w.:-]+")
@@ -74,10 +79,8 @@ def _is_setting(name: str, value: str) -> bool:
 
 
 class _Masker:
-    def __init__(self, names: Collection[str]) -> None:
-        self._names = names
-        # By value, so that a password and a URL that holds it still agree.
-        self._placeholders: dict[str, str] = {}
+    def __init__(self, names: Collection[str], placeholders: dict[str, str]) -> None:
+        self._names, self._placeholders = names, placeholders
 
     def _without_references(self, value: str) -> str:
         """A password may have a $ in it, so without braces only the file's own names count."""
@@ -91,7 +94,9 @@ class _Masker:
         if not all(options):
             return False
         text = " ".join([address, *(each[2] for each in options if each)])
-        words = list(filter(None, re.split(r"[-_./:, *@+<>]|\\(?=[./])|\$(?=[A-Z]{3})", text)))
+        words = list(
+            filter(None, re.split(r"""[-_./:, *@+<>[\]"]|'(?!s\b)|\\(?=[./])|\$(?=[A-Z]{3})""", text))
+        )
         return len(words) <= _MAX_WORDS and all(map(_WORD.fullmatch, words))
 
     def placeholder(self, name: str, value: str) -> str:
@@ -137,9 +142,12 @@ def _without_rests_of_keys(lines: Iterable[Binding]) -> Iterator[Binding]:
         after_key = bool(re.fullmatch(r"[\w+/-]{16}", line.original.string.rstrip("\\ \t\r\n")[-16:]))
 
 
-def for_guest(text: str, place: str, granted: Mapping[str, str]) -> tuple[str, list[str]]:
-    """The copy, and the names whose values it lacks. `granted` has the working placeholders, by variable.
+def for_guest(
+    text: str, place: str, given: Mapping[str, str], placeholders: dict[str, str]
+) -> tuple[str, list[str]]:
+    """The copy, and the names whose values it lacks. `given` has what the guest has anyway, by name.
 
+    `placeholders` collects them by value, so that a password and a URL with it agree, also across files.
     Comments are left out, since old keys are often kept in them.
     """
     try:
@@ -153,9 +161,9 @@ def for_guest(text: str, place: str, granted: Mapping[str, str]) -> tuple[str, l
             "put a value of several lines in double quotes; begin any other text with #",
         )
     values = {each.key: each.value for each in bindings if each.key and each.value is not None}
-    masker = _Masker(values)
-    shown = {name: granted.get(name) or masker.masked(name, value) for name, value in values.items()}
+    masker = _Masker(values, placeholders)
+    shown = {name: given.get(name) or masker.masked(name, value) for name, value in values.items()}
     written = {each.key: each.original.string for each in bindings if each.value is not None}
     lines = (_line(name, value, written[name], value == values[name]) for name, value in shown.items())
-    withheld = [name for name in values if shown[name] != values[name] and name not in granted]
+    withheld = [name for name in values if shown[name] != values[name] and name not in given]
     return "".join(f"{line}\n" for line in lines), withheld

@@ -82,27 +82,28 @@ class EnvFileStep(Step):
 
     def check(self, change: Change) -> None:
         for path in change.spec.env_file:
-            _copy(change.sandbox, path)
+            _copy(change, path, {})
 
     def started(self, change: Change) -> None:
-        sandbox = change.sandbox
+        sandbox, placeholders = change.sandbox, dict[str, str]()
         for path in change.spec.env_file:
-            inside, text, withheld = _copy(sandbox, path)
+            inside, text, withheld = _copy(change, path, placeholders)
             argv = ["sh", "-c", _WRITE, "sh", f"{sandbox.guest_root}/{inside}"]
             done = run_in_guest(sandbox, argv, cwd="/", stdin=text.encode(), timeout=120, helper="env_file")
             if done.status:
                 raise failure(f"writing {inside} in the guest", done.stderr, "remove it there, and try again")
             if withheld:
                 events.notice(
-                    f"The guest's {inside} has placeholders for {some(withheld, 10)}. "
+                    f"The guest's {inside} has placeholders for {some(withheld, 50)}. "
                     "To make a key work, use `sbx secret set` and `--secret`. "
                     "To pass a harmless value as it is, use `-e NAME=VALUE`."
                 )
 
 
-def _copy(sandbox: SandboxRecord, path: str) -> tuple[str, str, list[str]]:
+def _copy(change: Change, path: str, placeholders: dict[str, str]) -> tuple[str, str, list[str]]:
     from sbx.secrets import env_file
 
+    sandbox = change.sandbox
     actual = os.path.normpath(os.path.join(sandbox.project, path))
     if sandbox.workspace == "mount":
         raise UsageError(
@@ -118,8 +119,10 @@ def _copy(sandbox: SandboxRecord, path: str) -> tuple[str, str, list[str]]:
     hidden = SecretFilter(sandbox.project, sandbox.hide, load_settings().files.show)
     by_name = hidden.secret_unless_tracked(inside) and not git.blobs([sandbox.project], [actual])
     if not (by_name or hidden.hidden_by_glob(inside)):
-        raise UsageError(f"{inside} is not hidden, so the guest has the real one", f"add --hide {inside}")
+        hint = f"add --hide {inside}" if change.new else f"run `sbx hide add {inside}` first"
+        raise UsageError(f"{inside} is not hidden, so the guest has the real one", hint)
     working = {
         name: each.placeholder for each in grants.granted(sandbox) for name in each.secret.binding.variables
     }
-    return inside, *env_file.for_guest(decode(content, Path(actual)), actual, working)
+    given = {name: value for name, value in (sandbox.env | change.spec.env).items() if value.isprintable()}
+    return inside, *env_file.for_guest(decode(content, Path(actual)), actual, working | given, placeholders)

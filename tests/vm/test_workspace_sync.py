@@ -153,6 +153,12 @@ def test_an_env_file_has_placeholders(shop):
         shop("run", "--env-file", ".env", "--", "cat", ".env").stdout == "PORT=80\nKEY=sbx-placeholder-key\n"
     )
     assert "hunter2" in (shop.project / ".env").read_text()
+    host(shop, "printf 'DB_PASSWORD=hunter2\\nAUTH_REALM=shop\\n' >.env.db")
+    both = ("--env-file", ".env", "--env-file", ".env.db", "-e", "AUTH_REALM=shop")
+    assert (
+        shop("run", *both, "--", "cat", ".env.db").stdout
+        == "DB_PASSWORD=sbx-placeholder-key\nAUTH_REALM=shop\n"
+    )
     assert "is not hidden" in shop("create", "--env-file", "README.md", check=False).stderr
 
 

@@ -121,6 +121,11 @@ def test_vites_port_is_offered_only_where_a_script_serves_with_it(folders, scrip
     assert init(folders, {"package.json": manifest, "vite.config.ts": config}).publish == ports
 
 
+def test_a_port_in_the_dev_script_replaces_the_usual_one(folders):
+    manifest = json.dumps({"scripts": {"dev": "next dev --port 4002"}, "dependencies": {"next": "15"}})
+    assert init(folders, {"package.json": manifest, "artisan": ""}).publish == ["4002", "8000"]
+
+
 @pytest.mark.parametrize(
     "text", ["", "7", "[" * 50_000, "\0", '{"services": [1], "workspaces": 1, "appPort": {}}'], ids=len
 )

@@ -6,7 +6,11 @@ import textwrap
 import pytest
 
 from sbx.base.errors import SbxError
-from sbx.secrets.env_file import for_guest
+from sbx.secrets import env_file
+
+
+def for_guest(text, place, given):
+    return env_file.for_guest(text, place, given, {})
 
 
 @pytest.mark.parametrize(
@@ -59,6 +63,14 @@ from sbx.secrets.env_file import for_guest
         'MAIL_FROM="Shop <no-reply@shop.test>"',
         "ConnectionStrings__Cache=localhost",
         "spring.mail.host=",
+        "NEXT_PUBLIC_CLERK_PUBLISHABLE_KEY=pk_test_c2hvcC5leGFtcGxlLnRlc3Qk",
+        "AUTH_PROVIDERS=github,credentials",
+        "POSTGRES_HOST_AUTH_METHOD=trust",
+        "POSTGRES_PASSWORD_FILE=/run/secrets/db",
+        "AUTH_USER_MODEL=users.User",
+        "MODEL=claude-3-5-sonnet-20241022",
+        'CORS_ORIGINS=["http://localhost","http://localhost:5173"]',
+        """CSP_DEFAULT_SRC="'self'\"""",
     ],
 )
 def test_a_plain_value_stays(line):
@@ -78,6 +90,8 @@ def test_a_plain_value_stays(line):
         "URL=mysql://me:hunter@db/shop",
         "URL=mysql://me:a@hunter@db/shop",
         "X=me:hunter@db",
+        "NEXT_PUBLIC_STRIPE_PUBLISHABLE_KEY=sk_live_hunter",
+        "CLICKUP_API_KEY=pk_live_hunter",
         "URL=https://hunter@example.test:8080/a@b",
         "PORT=1 # hunter",
         'X="-----BEGIN\nhunter\n"',
@@ -171,6 +185,14 @@ def test_a_url_with_two_at_signs_stays_a_url(login):
         for_guest(f"U=smtp://{login}@mail:25", ".env", {})[0]
         == f"U=smtp://{user}:sbx-placeholder-u@mail:25\n"
     )
+
+
+def test_a_password_agrees_across_files():
+    shared = {}
+    app, _ = env_file.for_guest("URL=postgres://shop:pw@db/shop", ".env", {}, shared)
+    database, _ = env_file.for_guest("POSTGRES_PASSWORD=pw", ".env.db", {}, shared)
+    assert app == "URL=postgres://shop:sbx-placeholder-url@db/shop\n"
+    assert database == "POSTGRES_PASSWORD=sbx-placeholder-url\n"
 
 
 def test_a_long_run_of_blanks_is_refused():
