@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.support import releases
-from tests.support.cli import CACHE, Sbx
+from tests.support.cli import CACHE, REPOSITORY, Sbx
 from tests.support.machines import BASE_IMAGE, listed, qemu_of, recall, records, start_keeper
 from tests.support.remote import serving, write_login
 from tests.support.upstream import Internet
@@ -22,6 +22,8 @@ GET = 'curl -so /dev/null -w "%{http_code} " -H "Authorization: Bearer $API_KEY"
 def running(sbx, release, recipe_module):
     """Yields the variables that make `sbx` run that release's code."""
     variables = releases.unpack(sbx, release, "images")
+    # Also under scripts/test-like-kvm, since a release's saved memory fits only the machine that it ran.
+    sbx.env["PYTHONPATH"] = str(REPOSITORY)
     # It would build an image of its own. Today's has the same layout, and stands in.
     package = "image"  # as both releases name it
     asked = f"from sbx.{package}.{recipe_module} import recipe_digest; print(recipe_digest())"
