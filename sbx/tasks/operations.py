@@ -34,10 +34,10 @@ from sbx.tasks import record, results, runner
 from sbx.tasks.record import PREPARED, ActionInfo, Attempt, Plan, Result, Trial, TrialInfo, info_of
 from sbx.vm.calls import force_stop, start_machine, stop_machine, take_snapshot
 from sbx.vm.status import state_of
-from sbx.workspace import review as flags
 from sbx.workspace import trees
 from sbx.workspace.clone import pull
 from sbx.workspace.record import Workspace
+from sbx.workspace.review import Flag, of_work, ordered
 from sbx.workspace.work import Work
 
 _MAX_TASK = 100_000
@@ -49,7 +49,7 @@ class Review(msgspec.Struct, kw_only=True):
     commits: list[str]
     files: list[str]
     # The changed files that will later run on the host or in CI.
-    flags: list[flags.Flag]
+    flags: list[Flag]
     actions: list[ActionInfo]
     # Whether the commit also has edits that were uncommitted in the project.
     has_your_edits: bool
@@ -202,7 +202,7 @@ def review(trial: str | None, number: int) -> Review:
             attempt=attempt,
             commits=[f"{each.id[:10]} {one_line(each.subject, 200)}" for each in commits],
             files=list(work.changes),
-            flags=flags.ordered([each for each in flags.of_work(work) if each.path in work.changes]),
+            flags=ordered([each for each in of_work(work) if each.path in work.changes]),
             actions=_actions(attempt, [each.id for each in commits]),
             has_your_edits=bool(work.carried),
         )
