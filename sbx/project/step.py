@@ -183,6 +183,9 @@ def _read_unreviewed_file(change: Change) -> None:
     change.restrictions = applied.restrictions
     with contextlib.suppress(SbxError):  # trusted under a version of sbx that knew other keys
         change.hide = _hidden_by(applied.text, sandbox)
+        if not remotes.client_folder(root):
+            named = layered(Defaults, _user_defaults(sandbox), file.parse(applied.text, root))
+            change.usual_env_files = named.env_file
     change.hide += file.restrictions_of(contents or ProjectFile(), Options()).hide
     if contents and is_in_force(contents, applied):
         return

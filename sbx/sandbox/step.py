@@ -69,6 +69,8 @@ class Change(msgspec.Struct, kw_only=True):
     hide: list[str] = []
     # The folders that a new sandbox's sbx.toml keeps on the guest's disk.
     guest_only: list[str] = []
+    # The env files that the settings name. An existing guest gets those that it lacks, and keeps its edits.
+    usual_env_files: list[str] = []
     # The grants to take back.
     dropped: Options = msgspec.field(default_factory=Options)
     # The profile to prepare, if any.

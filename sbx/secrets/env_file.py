@@ -4,6 +4,7 @@ import base64
 import io
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from urllib.parse import unquote
 
 from dotenv.parser import Binding, parse_stream
 
@@ -57,6 +58,17 @@ _OPTION = re.compile(
     r"(schema|ssl|sslmode|ssl-mode|charset|encoding|pool|timeout|connect_timeout|connection_limit|pgbouncer"
     r"|serverVersion|authSource|retryWrites|w|replicaSet)=([\w.-]*)"
 )
+_CONNECTION = re.compile(
+    r"(jdbc:)?(postgres|mysql|mariadb|mongodb|sqlserver|mssql|rediss?|amqps?)[a-z0-9+]*://"
+    r"|(server|host|data source)=|\w+:.*@tcp\(",
+    re.IGNORECASE,
+)
+# What comes before a password in a connection string, and the password: in a login, or as an option.
+_PASSWORD = re.compile(
+    r"""((?:://|^)\w*:)(?!\w*:?//)([^/]*)(?=@)"""
+    r"""|([?&; ](?:password|pwd)=)([^&;'"{ ]+)(?=$|[&; ]+[a-z_ ]+=|;$)""",
+    re.IGNORECASE,
+)
 # A word has few letters, and few digits, all at one end. A random text seldom does.
 _WORD = re.compile(
     r"(?:[A-ZÀ-Þ]?[a-zß-ž]{0,15}(?:'s)?|[A-Z]{1,15}|[A-Z][a-z]{2,11}(?:[A-Z][a-z]{2,11}|API|DB|JS|UI))"
@@ -69,6 +81,7 @@ _WORDS_NAME = re.compile(
     r"[A-Z][A-Z0-9]*(_+[A-Z0-9]+)+|[a-z]+([_.][a-z0-9]+)+|DEBUG|HOST|PORT|USER(NAME)?|PASSWORD|SECRET|TOKEN"
 )
 _MAX_WORDS, _MAX_PLAIN = 12, 500
+_PADDED_LENGTH = 32
 
 
 def _is_setting(name: str, value: str) -> bool:
@@ -103,16 +116,41 @@ class _Masker:
         if not self._without_references(value):
             return value
         text = f"sbx-placeholder-{re.sub(r'[^a-z0-9]+', '-', name.lower())}"
-        if key := re.fullmatch(r"base64:([A-Za-z0-9+/]{22,86})={0,2}", value):
-            size = len(key[1]) * 3 // 4  # Laravel does not start with a key of another size
-            text = f"base64:{base64.b64encode(text.encode().ljust(size, b'-')[:size]).decode()}"
+        # Applications refuse to start with a key of another size or encoding.
+        if key := re.fullmatch(r"(base64:|(?=.*=))([\w+/-]{22,86})={0,2}", value):
+            size = len(key[2]) * 3 // 4
+            text = key[1] + base64.b64encode(text.encode().ljust(size, b"-")[:size]).decode()
+        elif re.fullmatch(r"[0-9a-f]{32,128}", value, re.IGNORECASE):
+            text = text.ljust(len(value), "-").encode().hex()[: len(value)]
+        elif len(value) >= _PADDED_LENGTH:
+            text = text.ljust(_PADDED_LENGTH, "x")
         return self._placeholders.setdefault(value, text)
+
+    def _without_passwords(self, name: str, value: str) -> str | None:
+        """A database's connection string, if all but its passwords is plain."""
+        rest, passwords = _PASSWORD.subn(lambda found: found[1] or found[3][0], value)
+        if not (passwords and _CONNECTION.match(value)) or rest.count("@") > 1:
+            return None
+        for part in re.split(r"[?&;()]| (?=\w+=)", rest):
+            option, _, text = part.rpartition("=")
+            is_secret = _SECRET_NAME.search(option) and not _CONSTANT.fullmatch(text)
+            is_plain = re.fullmatch(r"[A-Za-z_ -]{0,30}", option) and not is_secret and self._is_plain(text)
+            if not (is_plain or (_OPTION.fullmatch(part) and self._is_plain(text))):
+                return None
+        return _PASSWORD.sub(
+            lambda found: (
+                (found[1] or found[3]) + self.placeholder(name, unquote(found[2] or found[4] or ""))
+            ),
+            value,
+        )
 
     def masked(self, name: str, value: str) -> str:
         if len(value) > _MAX_PLAIN:
             return self.placeholder(name, value)
         if _CONSTANT.fullmatch(value) or _LOCAL_URL.fullmatch(value) or _is_setting(name, value):
             return value
+        if connection := self._without_passwords(name, value):
+            return connection
         if _SECRET_NAME.search(_HARMLESS_WORDS.sub("", name)):
             return self.placeholder(name, value)
         if found := re.fullmatch(r"([a-z][a-z0-9+]*://(?:[^:/@]*:|[^:/]*:(?=[^/]*@)))(.*)(@.*)", value):
@@ -126,8 +164,9 @@ class _Masker:
 def _line(name: str, value: str, written: str, is_same: bool) -> str:
     """Quoted only as it was written, since Docker's --env-file takes quotes for part of the value."""
     first = written.partition("=")[2].lstrip(" \t")[:1]
-    quote = first if first in ("'", '"') and (is_same or re.search(r"[ &*?]", value)) else ""
-    return f"{name}={quote}{value}{quote}"
+    quote = first if first in ("'", '"') and (is_same or re.search(r"[ &*?;(]", value)) else ""
+    export = "export " if re.match(r"\s*export\s", written) else ""
+    return f"{export}{name}={quote}{value}{quote}"
 
 
 def _without_rests_of_keys(lines: Iterable[Binding]) -> Iterator[Binding]:

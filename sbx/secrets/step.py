@@ -75,6 +75,7 @@ class SigningStep(Step):
 
 _MAX_SIZE = 1 << 20
 _WRITE = 'mkdir -p "${1%/*}" && rm -f "$1" && cat >"$1"'
+_WRITE_IF_ABSENT = f'if [ -e "$1" ]; then echo kept; else {_WRITE}; fi'
 
 
 class EnvFileStep(Step):
@@ -85,19 +86,29 @@ class EnvFileStep(Step):
             _copy(change, path, {})
 
     def started(self, change: Change) -> None:
-        sandbox, placeholders = change.sandbox, dict[str, str]()
+        placeholders: dict[str, str] = {}
         for path in change.spec.env_file:
-            inside, text, withheld = _copy(change, path, placeholders)
-            argv = ["sh", "-c", _WRITE, "sh", f"{sandbox.guest_root}/{inside}"]
-            done = run_in_guest(sandbox, argv, cwd="/", stdin=text.encode(), timeout=120, helper="env_file")
-            if done.status:
-                raise failure(f"writing {inside} in the guest", done.stderr, "remove it there, and try again")
-            if withheld:
-                events.notice(
-                    f"The guest's {inside} has placeholders for {some(withheld, 50)}. "
-                    "To make a key work, use `sbx secret set` and `--secret`. "
-                    "To pass a harmless value as it is, use `-e NAME=VALUE`."
-                )
+            _write(change, path, placeholders, _WRITE)
+        for path in [each for each in change.usual_env_files if each not in change.spec.env_file]:
+            try:
+                _write(change, path, placeholders, _WRITE_IF_ABSENT)
+            except SbxError as error:
+                events.warn(error)
+
+
+def _write(change: Change, path: str, placeholders: dict[str, str], script: str) -> None:
+    sandbox = change.sandbox
+    inside, text, withheld = _copy(change, path, placeholders)
+    argv = ["sh", "-c", script, "sh", f"{sandbox.guest_root}/{inside}"]
+    done = run_in_guest(sandbox, argv, cwd="/", stdin=text.encode(), timeout=120, helper="env_file")
+    if done.status:
+        raise failure(f"writing {inside} in the guest", done.stderr, "remove it there, and try again")
+    if withheld and not done.stdout:
+        events.notice(
+            f"The guest's {inside} has placeholders for {some(withheld, 50)}. "
+            "To make a key work, use `sbx secret set` and `--secret`. "
+            "To pass a harmless value as it is, use `-e NAME=VALUE`."
+        )
 
 
 def _copy(change: Change, path: str, placeholders: dict[str, str]) -> tuple[str, str, list[str]]:

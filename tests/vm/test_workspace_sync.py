@@ -162,6 +162,14 @@ def test_an_env_file_has_placeholders(shop):
     assert "is not hidden" in shop("create", "--env-file", "README.md", check=False).stderr
 
 
+def test_an_env_file_in_sbx_toml_reaches_an_existing_guest_that_has_none(shop):
+    host(shop, "echo KEY=hunter2 >.env.late; echo 'env_file = \".env.late\"' >sbx.toml")
+    shop("trust", "--yes")
+    first = shop("run", "--", "sh", "-c", "cat .env.late; echo OWN=1 >.env.late")
+    assert first.stdout == "KEY=sbx-placeholder-key\n"
+    assert shop("run", "--", "cat", ".env.late").stdout == "OWN=1\n"
+
+
 def test_the_host_signs_commits_and_nothing_else(shop):
     key = shop.home / "key"
     host(

@@ -90,6 +90,14 @@ def test_a_plain_value_stays(line):
         "URL=mysql://me:hunter@db/shop",
         "URL=mysql://me:a@hunter@db/shop",
         "X=me:hunter@db",
+        "X=Server=db;Password=a;hunter",
+        "X=Server=db;Password='a;b=hunter'",
+        "X=Server=db;Password=a;AccountKey=hunter",
+        "X=host=db password=a hunter",
+        "X=postgres://me:a@db/shop?sslpassword=hunter",
+        "X=postgres://me:a/hunter@db/shop",
+        "X=postgres://me:a@b/hunter@db/shop",
+        "X=postgres://me:a@db/shop?x=hunter9X8y7Z",
         "NEXT_PUBLIC_STRIPE_PUBLISHABLE_KEY=sk_live_hunter",
         "CLICKUP_API_KEY=pk_live_hunter",
         "URL=https://hunter@example.test:8080/a@b",
@@ -123,7 +131,7 @@ def test_a_password_and_its_url_still_agree_and_a_granted_key_works():
     text = "export DB_PASSWORD='pw'\r\n\r\nDB_URL=postgres://shop:pw@db:5432/shop\r\nOPENAI_API_KEY=real\r\n"
     copy, withheld = for_guest(text, ".env", {"OPENAI_API_KEY": "sk-placeholder"})
     assert copy.splitlines() == [
-        "DB_PASSWORD=sbx-placeholder-db-password",
+        "export DB_PASSWORD=sbx-placeholder-db-password",
         "DB_URL=postgres://shop:sbx-placeholder-db-password@db:5432/shop",
         "OPENAI_API_KEY=sk-placeholder",
     ]
@@ -158,7 +166,11 @@ def test_an_encoded_key_keeps_its_size(size):
 def test_no_line_of_a_wrapped_key_gets_through(size):
     key = textwrap.fill(base64.b64encode(random.Random(size).randbytes(size)).decode(), 64)
     copy, withheld = for_guest(f"KEY={key}\nPORT=\nAPP_URL=\n", ".env", {})
-    assert (copy, withheld) == ("KEY=sbx-placeholder-key\nPORT=\nAPP_URL=\n", ["KEY"])
+    first, *others = copy.splitlines()
+    assert (others, withheld) == (["PORT=", "APP_URL="], ["KEY"])
+    assert first.startswith(
+        ("KEY=sbx-placeholder-key", f"KEY={base64.b64encode(b'sbx-placeholder').decode()}")
+    )
 
 
 @pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode, base64.b32encode])
@@ -193,6 +205,36 @@ def test_a_password_agrees_across_files():
     database, _ = env_file.for_guest("POSTGRES_PASSWORD=pw", ".env.db", {}, shared)
     assert app == "URL=postgres://shop:sbx-placeholder-url@db/shop\n"
     assert database == "POSTGRES_PASSWORD=sbx-placeholder-url\n"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        '"mysql://app:{}@127.0.0.1:3306/app?serverVersion=10.11.2-MariaDB&charset=utf8mb4"',
+        "postgresql://app:{}@db/app?sslmode=require&channel_binding=require",
+        "jdbc:postgresql://db:5432/app?user=app&password={}",
+        "app:{}@tcp(db:3306)/app?parseTime=true",
+        "sqlserver://db:1433;database=app;user=sa;password={}",
+        '"Server=db,1433;User Id=sa;Password={};TrustServerCertificate=True;"',
+        '"host=db user=app password={} dbname=app"',
+        "redis://:{}@cache:6379/0",
+    ],
+)
+def test_a_connection_string_loses_only_its_password(value):
+    text = f"PW={{}}\nDB_DSN={value}\n"
+    hidden = "sbx-placeholder-pw"
+    assert for_guest(text.format("Zq9pw77", "Zq9pw77"), ".env", {})[0] == text.format(hidden, hidden)
+
+
+def test_an_escaped_password_agrees_with_its_plain_form():
+    copy, _ = for_guest("PW=p@ss!x\nU=postgres://u:p%40ss%21x@db/x", ".env", {})
+    assert copy == "PW=sbx-placeholder-pw\nU=postgres://u:sbx-placeholder-pw@db/x\n"
+
+
+@pytest.mark.parametrize("form", [bytes.hex, lambda key: base64.urlsafe_b64encode(key).decode()])
+def test_a_key_keeps_its_encoding_and_size(form):
+    copy, _ = for_guest(f"KEY={form(bytes(range(32)))}", ".env", {})
+    assert copy == f"KEY={form(b'sbx-placeholder-key'.ljust(32, b'-'))}\n"
 
 
 def test_a_long_run_of_blanks_is_refused():
