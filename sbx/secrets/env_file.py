@@ -28,6 +28,8 @@ _CHOICES = (
     "|strict|token|users|web|api|bearer|any|read-(write|only)|(hs|rs|es|ps|sha)(256|384|512)|eddsa"
     "|credentials|github|gitlab|google|trust|md5|scram-sha-256"
 )
+# A cloud gives a database's host a random name, which opens nothing.
+_HOST = r"(?:[a-z0-9-]{1,63}\.){2,8}[a-z]{2,12}"
 # A setting about a secret is no secret. The name's ending and the value must both show that it is one.
 _SETTINGS = {
     r"LIFETIME|TTL|TIMEOUT|AGE|EXPIR(Y|ES?|ATION)(_IN)?|DURATION|INTERVAL": _AMOUNT,
@@ -40,7 +42,10 @@ _SETTINGS = {
     r"NODE_OPTIONS": r"( ?--(max-(old|semi)-space-size=[0-9]{1,6}|[a-z]{2,12}(-[a-z]{2,12}){0,4}))+",
     r"ENGINE|BACKEND": r"django\.contrib\.[a-z_.]{1,60}",
     r"(SESSION|COOKIE)_PATH": r"/",
-    r"DOMAIN|HOST": r"localhost|127\.0\.0\.1|(\.?[a-z]{1,15})(\.[a-z]{1,15}){1,4}",
+    r"DOMAIN|HOST": rf"localhost|127\.0\.0\.1|(\.?[a-z]{{1,15}})(\.[a-z]{{1,15}}){{1,4}}|{_HOST}",
+    r"(EMPTY|RANDOM)_(ROOT_)?PASSWORD": r"[01]|yes|no",
+    r"HEADER(_NAME)?": r"authorization|x(-[a-z]{2,12}){1,4}",
+    r"KEY_PREFIX": r"[a-z]{1,15}[_:-]?",
     r"PATH|FILE": r"[./~]*([a-z_.-]{1,15}/){0,6}[a-z_-]{1,20}\.(pem|key|crt|json)"
     r"|/run/secrets/[a-z_-]{1,30}",
     r"USER_MODEL": r"[a-z_]{1,20}\.[a-z]{0,20}user",
@@ -59,16 +64,17 @@ _OPTION = re.compile(
     r"|serverVersion|authSource|retryWrites|w|replicaSet)=([\w.-]*)"
 )
 _CONNECTION = re.compile(
-    r"(jdbc:)?(postgres|mysql|mariadb|mongodb|sqlserver|mssql|rediss?|amqps?)[a-z0-9+]*://"
-    r"|(server|host|data source)=|\w+:.*@tcp\(",
+    r"(postgres|mysql|mariadb|mongodb|sqlserver|mssql|redis|amqp|neo4j|bolt|clickhouse)[a-z0-9+]*://"
+    r"|(jdbc|r2dbc|pgsql|mysql|sqlsrv):|(server|host|data source|driver)=|\w+:.*@tcp\(|[\w.-]+:[0-9]+,\w+=",
     re.IGNORECASE,
 )
 # What comes before a password in a connection string, and the password: in a login, or as an option.
 _PASSWORD = re.compile(
-    r"""((?:://|^)\w*:)(?!\w*:?//)([^/]*)(?=@)"""
-    r"""|([?&; ](?:password|pwd)=)([^&;'"{ ]+)(?=$|[&; ]+[a-z_ ]+=|;$)""",
+    r"""((?:://|^)\w*:(?!\w*:?//|oracle:)|:thin:\w+/)([^/]*)(?=@)"""
+    r"""|([?&;, ](?:password|pwd)=)([^&;,'"{ ]+)(?=$|[&;, ]+[a-z_ ]+=|;$)""",
     re.IGNORECASE,
 )
+_DEFAULT = re.compile(r"\$\{(\w+):?-([^{}]*)\}")
 # A word has few letters, and few digits, all at one end. A random text seldom does.
 _WORD = re.compile(
     r"(?:[A-ZÀ-Þ]?[a-zß-ž]{0,15}(?:'s)?|[A-Z]{1,15}|[A-Z][a-z]{2,11}(?:[A-Z][a-z]{2,11}|API|DB|JS|UI))"
@@ -102,6 +108,7 @@ class _Masker:
         )
 
     def _is_plain(self, value: str) -> bool:
+        value = _DEFAULT.sub(lambda found: found[0] if _SECRET_NAME.search(found[1]) else found[2], value)
         address, _, query = self._without_references(value).partition("?")
         options = [_OPTION.fullmatch(each) for each in query.split("&") if each]
         if not all(options):
@@ -129,12 +136,16 @@ class _Masker:
     def _without_passwords(self, name: str, value: str) -> str | None:
         """A database's connection string, if all but its passwords is plain."""
         rest, passwords = _PASSWORD.subn(lambda found: found[1] or found[3][0], value)
-        if not (passwords and _CONNECTION.match(value)) or rest.count("@") > 1:
+        # A login in which no password was found may be one.
+        if not _CONNECTION.match(value) or rest.count("@") > bool(passwords):
             return None
-        for part in re.split(r"[?&;()]| (?=\w+=)", rest):
+        if not passwords and re.search(r"PASS|PWD|SECRET|TOKEN|KEY", name, re.IGNORECASE):
+            return None
+        rest = re.sub(rf"(@|://|(?i:server|host)=(tcp:)?){_HOST}(?=$|[:/?;, ])", r"\1host", rest)
+        for part in re.split(r"[?&;,()]| (?=\w+=)", re.sub(r"=\{([\w ]+)\}", r"=\1", rest)):
             option, _, text = part.rpartition("=")
             is_secret = _SECRET_NAME.search(option) and not _CONSTANT.fullmatch(text)
-            is_plain = re.fullmatch(r"[A-Za-z_ -]{0,30}", option) and not is_secret and self._is_plain(text)
+            is_plain = re.fullmatch(r"[A-Za-z_: -]{0,30}", option) and not is_secret and self._is_plain(text)
             if not (is_plain or (_OPTION.fullmatch(part) and self._is_plain(text))):
                 return None
         return _PASSWORD.sub(
@@ -151,6 +162,8 @@ class _Masker:
             return value
         if connection := self._without_passwords(name, value):
             return connection
+        if name.endswith("NEO4J_AUTH") and value.startswith("neo4j/"):
+            return f"neo4j/{self.placeholder(name, value.removeprefix('neo4j/'))}"
         if _SECRET_NAME.search(_HARMLESS_WORDS.sub("", name)):
             return self.placeholder(name, value)
         if found := re.fullmatch(r"([a-z][a-z0-9+]*://(?:[^:/@]*:|[^:/]*:(?=[^/]*@)))(.*)(@.*)", value):
@@ -165,6 +178,8 @@ def _line(name: str, value: str, written: str, is_same: bool) -> str:
     """Quoted only as it was written, since Docker's --env-file takes quotes for part of the value."""
     first = written.partition("=")[2].lstrip(" \t")[:1]
     quote = first if first in ("'", '"') and (is_same or re.search(r"[ &*?;(]", value)) else ""
+    if not (is_same or quote) and re.search(r"\s#|^[#'\"]", value):
+        quote = '"' if "'" in value else "'"
     export = "export " if re.match(r"\s*export\s", written) else ""
     return f"{export}{name}={quote}{value}{quote}"
 

@@ -75,6 +75,12 @@ class SigningStep(Step):
 
 _MAX_SIZE = 1 << 20
 _WRITE = 'mkdir -p "${1%/*}" && rm -f "$1" && cat >"$1"'
+# Or a clone's copy would be pulled as the agent's work.
+_IGNORE = """
+cd "${1%/*}" && git rev-parse --git-dir >/dev/null 2>&1 && ! git check-ignore -q "./${1##*/}" || exit 0
+list=$(git rev-parse --git-path info/exclude) && mkdir -p "${list%/*}"
+printf '\\n/%s%s\\n' "$(git rev-parse --show-prefix)" "${1##*/}" | sed 's/[][*?\\\\ ]/\\\\&/g' >>"$list"
+"""
 _WRITE_IF_ABSENT = f'if [ -e "$1" ]; then echo kept; else {_WRITE}; fi'
 
 
@@ -99,6 +105,8 @@ class EnvFileStep(Step):
 def _write(change: Change, path: str, placeholders: dict[str, str], script: str) -> None:
     sandbox = change.sandbox
     inside, text, withheld = _copy(change, path, placeholders)
+    if sandbox.workspace == "clone":
+        script += f" || exit{_IGNORE}"
     argv = ["sh", "-c", script, "sh", f"{sandbox.guest_root}/{inside}"]
     done = run_in_guest(sandbox, argv, cwd="/", stdin=text.encode(), timeout=120, helper="env_file")
     if done.status:
@@ -131,7 +139,7 @@ def _copy(change: Change, path: str, placeholders: dict[str, str]) -> tuple[str,
     by_name = hidden.secret_unless_tracked(inside) and not git.blobs([sandbox.project], [actual])
     if not (by_name or hidden.hidden_by_glob(inside)):
         hint = f"add --hide {inside}" if change.new else f"run `sbx hide add {inside}` first"
-        raise UsageError(f"{inside} is not hidden, so the guest has the real one", hint)
+        raise UsageError(f"{inside} is not hidden, so a copy could replace the real one", hint)
     working = {
         name: each.placeholder for each in grants.granted(sandbox) for name in each.secret.binding.variables
     }

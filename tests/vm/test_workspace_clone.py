@@ -125,3 +125,17 @@ def test_creation_fails_when_the_clone_does(sbx):
     assert failure.returncode == 125 and "git fsck" in failure.stderr
     assert sbx.json("ls") == []
     assert sorted(os.listdir(sbx.project)) == [".git", "README.md"]
+
+
+def test_a_copy_of_an_env_file_is_not_pulled(sbx):
+    sbx.init_repository()
+    (sbx.project / "my [app]").mkdir()
+    for name in (".env.dev", "my [app]/.env"):
+        (sbx.project / name).write_text("KEY=hunter2\n")
+    flags = ("--env-file", ".env.dev", "--env-file", "my [app]/.env")
+    said = sbx(
+        "run", "--clone", *flags, "--", "sh", "-c", "echo work >work; git status --short; cat .env.dev"
+    )
+    assert said.stdout == "?? work\nKEY=sbx-placeholder-key\n"
+    sbx("pull", "--apply")
+    assert (sbx.project / "work").exists() and (sbx.project / ".env.dev").read_text() == "KEY=hunter2\n"

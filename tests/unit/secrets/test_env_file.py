@@ -63,6 +63,14 @@ def for_guest(text, place, given):
         'MAIL_FROM="Shop <no-reply@shop.test>"',
         "ConnectionStrings__Cache=localhost",
         "spring.mail.host=",
+        "U=jdbc:mysql://db:3306/app?useSSL=false&serverTimezone=UTC",
+        "U=jdbc:h2:mem:testdb;DB_CLOSE_DELAY=-1",
+        "U=redis://${REDIS_HOST:-redis}:6379/0",
+        "U=postgres://app:${DB_PASSWORD}@db:${DB_PORT:-5432}/app",
+        "DB_HOST=shop.c9akciq32.eu-west-1.rds.example.test",
+        "MYSQL_ALLOW_EMPTY_PASSWORD=yes",
+        "API_KEY_HEADER=X-API-Key",
+        "CACHE_KEY_PREFIX=myapp_",
         "NEXT_PUBLIC_CLERK_PUBLISHABLE_KEY=pk_test_c2hvcC5leGFtcGxlLnRlc3Qk",
         "AUTH_PROVIDERS=github,credentials",
         "POSTGRES_HOST_AUTH_METHOD=trust",
@@ -90,6 +98,13 @@ def test_a_plain_value_stays(line):
         "URL=mysql://me:hunter@db/shop",
         "URL=mysql://me:a@hunter@db/shop",
         "X=me:hunter@db",
+        "X=redis://hunter@cache",
+        "X=${API_KEY:-hunter}",
+        "X=postgres://app:${P:-hunter}@db/app",
+        "X=redis:6379,password=a,hunter",
+        "X=jdbc:oracle:thin:scott/a/hunter@db",
+        "X=jdbc:snowflake://db/?token=hunter",
+        "NEO4J_AUTH=neo4j/hunter",
         "X=Server=db;Password=a;hunter",
         "X=Server=db;Password='a;b=hunter'",
         "X=Server=db;Password=a;AccountKey=hunter",
@@ -218,6 +233,12 @@ def test_a_password_agrees_across_files():
         '"Server=db,1433;User Id=sa;Password={};TrustServerCertificate=True;"',
         '"host=db user=app password={} dbname=app"',
         "redis://:{}@cache:6379/0",
+        "redis:6379,password={},ssl=False",
+        '"DRIVER={{ODBC Driver 18 for SQL Server}};SERVER=db;UID=sa;PWD={}"',
+        '"pgsql:host=db;port=5432;dbname=app;user=app;password={}"',
+        "jdbc:oracle:thin:scott/{}@db:1521/XE",
+        "mongodb+srv://app:{}@cluster0.ab1cd.example.test/app?retryWrites=true&w=majority",
+        "postgres://app:{}@shop.c9akciq32.eu-west-1.rds.example.test:5432/app",
     ],
 )
 def test_a_connection_string_loses_only_its_password(value):
@@ -235,6 +256,10 @@ def test_an_escaped_password_agrees_with_its_plain_form():
 def test_a_key_keeps_its_encoding_and_size(form):
     copy, _ = for_guest(f"KEY={form(bytes(range(32)))}", ".env", {})
     assert copy == f"KEY={form(b'sbx-placeholder-key'.ljust(32, b'-'))}\n"
+
+
+def test_a_given_value_is_quoted_if_it_would_be_cut():
+    assert for_guest("TITLE=x", ".env", {"TITLE": "My App #1"})[0] == "TITLE='My App #1'\n"
 
 
 def test_a_long_run_of_blanks_is_refused():
