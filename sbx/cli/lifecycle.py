@@ -96,9 +96,7 @@ def rm(
             if output.can_prompt() and (work := api.lifecycle.unsaved_work(sandbox_id)):
                 output.warn(f"this would be lost: {work}")
             verb = "Delete" if purge else "Remove"
-            output.confirm(
-                f'{verb} sandbox "{known_as}", with its disk and snapshots?', answered=False, flag="--force"
-            )
+            output.confirm(f'{verb} sandbox "{known_as}", with its disk and snapshots?', answered=False)
         if api.lifecycle.remove(sandbox_id, force=force or not yes, purge=purge):
             output.notice(f'"{known_as}" is in the trash. `sbx rm --undo {known_as}` brings it back.')
 

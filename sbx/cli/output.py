@@ -152,14 +152,14 @@ def choice(question: str, answers: Sequence[str]) -> str | None:
     return next((each for each in answers if typed in (each, each[0])), None)
 
 
-def confirm(question: str, *, answered: bool, flag: str = "--yes") -> None:
+def confirm(question: str, *, answered: bool) -> None:
     """Return if the user agrees, by flag or at the terminal. Raise otherwise."""
     if answered:
         return
     if not can_prompt():
-        raise SbxError(f"no terminal to ask on: {question}", f"pass {flag}")
+        raise SbxError(f"no terminal to ask on: {question}", "pass --yes")
     if not agrees(question):
-        raise SbxError("nothing was changed", f"answer y, or pass {flag}")
+        raise SbxError("nothing was changed", "answer y, or pass --yes")
 
 
 def confirming(call: Callable[..., T], answered: bool) -> T:

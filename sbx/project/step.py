@@ -67,7 +67,7 @@ class ProjectStep(Step):
         unmet = _unmet(sandbox, old, new) if old and new else {}
         Applied(text=text, unmet=unmet, restrictions=change.restrictions).store(sandbox)
         if old and new:
-            events.notice(f'Sandbox "{sandbox.name}" follows it now.')
+            events.notice(f'Sandbox "{sandbox.name}" {"follows it now" if text else "no longer follows it"}.')
             _explain_the_rest(sandbox, old, new)
 
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:

@@ -279,7 +279,8 @@ def pull(
     if conflicts:
         raise ConflictError(
             f"no file was changed, because of a conflict with yours in {some(conflicts)}",
-            f"the work is safe: commit or stash yours, then `git merge {[*names, branch_of(sandbox)][0]}`",
+            "the work is safe: commit yours or `git stash -u` it, "
+            f"then `git merge {[*names, branch_of(sandbox)][0]}`",
             result,
         )
     return result

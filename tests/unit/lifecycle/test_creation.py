@@ -65,7 +65,7 @@ def test_a_fork_takes_no_name_that_is_in_use(folders):
 
 def test_rm_without_a_terminal_names_the_flag_and_removes_nothing(folders):
     sandbox = stopped_sandbox()
-    assert "--force" in cli("rm", status=1).err
+    assert "--yes" in cli("rm", status=1).err
     assert sandbox.folder.exists()
 
 
