@@ -16,6 +16,7 @@ _SECRET_NAME = re.compile(
     r"|COOKIE|SESSION|LICEN[SC]E|MNEMONIC|PHRASE|OTP|JWT|BEARER|HMAC",
     re.IGNORECASE,
 )
+_SECRET_ENDING = r"(^|_)(PASS|PW|PIN)$|(PASSWORD|PASSWD|PWD|SECRET|KEY|TOKEN|CODE)$"
 # Words that only look like those above.
 _HARMLESS_WORDS = re.compile(
     r"(?<![A-Z])(AUTHORS?|DESIGN|KEYCLOAK|PASSENGER|SIGN_?(IN|UP|OUT)(?=_(\w+_)?URL$))(?![A-Z])",
@@ -70,7 +71,7 @@ _CONNECTION = re.compile(
 )
 # What comes before a password in a connection string, and the password: in a login, or as an option.
 _PASSWORD = re.compile(
-    r"""((?:://|^)\w*:(?!\w*:?//|oracle:)|:thin:\w+/)([^/]*)(?=@)"""
+    r"""((?:://[\w.-]*|^\w*):(?!\w*:?//|oracle:)|:thin:\w+/)([^/]*)(?=@)"""
     r"""|([?&;, ](?:password|pwd)=)([^&;,'"{ ]+)(?=$|[&;, ]+[a-z_ ]+=|;$)""",
     re.IGNORECASE,
 )
@@ -91,6 +92,8 @@ _PADDED_LENGTH = 32
 
 
 def _is_setting(name: str, value: str) -> bool:
+    if re.fullmatch(r"[0-9]{1,2}", value) and not re.search(_SECRET_ENDING, name, re.IGNORECASE):
+        return True
     return any(
         re.search(f"(^|_)({ending})$", name, re.IGNORECASE) and re.fullmatch(shape, value, re.IGNORECASE)
         for ending, shape in _SETTINGS.items()
@@ -141,6 +144,7 @@ class _Masker:
             return None
         if not passwords and re.search(r"PASS|PWD|SECRET|TOKEN|KEY", name, re.IGNORECASE):
             return None
+        rest = re.sub(r"://[\w.-]+:@", "://user:@", rest)
         rest = re.sub(rf"(@|://|(?i:server|host)=(tcp:)?){_HOST}(?=$|[:/?;, ])", r"\1host", rest)
         for part in re.split(r"[?&;,()]| (?=\w+=)", re.sub(r"=\{([\w ]+)\}", r"=\1", rest)):
             option, _, text = part.rpartition("=")
@@ -160,6 +164,12 @@ class _Masker:
             return self.placeholder(name, value)
         if _CONSTANT.fullmatch(value) or _LOCAL_URL.fullmatch(value) or _is_setting(name, value):
             return value
+        if len(urls := re.split(r",(?=[a-z][a-z0-9+]*://)", value)) > 1 and "://" in urls[0]:
+            masked = [self.masked(name, each) for each in urls]
+            # A comma inside a password would have cut it.
+            if all("://" in each for each in masked):
+                return ",".join(masked)
+            return self.placeholder(name, value)
         if connection := self._without_passwords(name, value):
             return connection
         if name.endswith("NEO4J_AUTH") and value.startswith("neo4j/"):
@@ -214,10 +224,11 @@ def for_guest(
             f"line {bad.original.line} of {place} is not NAME=VALUE",
             "put a value of several lines in double quotes; begin any other text with #",
         )
-    values = {each.key: each.value for each in bindings if each.key and each.value is not None}
-    masker = _Masker(values, placeholders)
-    shown = {name: given.get(name) or masker.masked(name, value) for name, value in values.items()}
-    written = {each.key: each.original.string for each in bindings if each.value is not None}
-    lines = (_line(name, value, written[name], value == values[name]) for name, value in shown.items())
-    withheld = [name for name in values if shown[name] != values[name] and name not in given]
-    return "".join(f"{line}\n" for line in lines), withheld
+    masker, lines, withheld = _Masker({each.key or "" for each in bindings}, placeholders), [], {}
+    for name, value, written, _ in bindings:
+        if name and value is not None:
+            shown = given.get(name) or masker.masked(name, value)
+            lines.append(f"{_line(name, shown, written.string, shown == value)}\n")
+            if shown != value and name not in given:
+                withheld[name] = True
+    return "".join(lines), list(withheld)

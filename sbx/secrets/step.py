@@ -136,7 +136,13 @@ def _copy(change: Change, path: str, placeholders: dict[str, str]) -> tuple[str,
         )
     # Or the copy would flow back, and replace the real one.
     hidden = SecretFilter(sandbox.project, sandbox.hide, load_settings().files.show)
-    by_name = hidden.secret_unless_tracked(inside) and not git.blobs([sandbox.project], [actual])
+    is_tracked = bool(git.blobs([sandbox.project], [actual]))
+    if is_tracked and sandbox.workspace == "clone":
+        raise UsageError(
+            f"git tracks {inside}, so the clone has it, and a copy would be pulled as a change",
+            "keep your keys in a file that git ignores, such as .env.local, and name that one",
+        )
+    by_name = hidden.secret_unless_tracked(inside) and not is_tracked
     if not (by_name or hidden.hidden_by_glob(inside)):
         hint = f"add --hide {inside}" if change.new else f"run `sbx hide add {inside}` first"
         raise UsageError(f"{inside} is not hidden, so a copy could replace the real one", hint)

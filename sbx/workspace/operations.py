@@ -276,10 +276,17 @@ def pull(
             result.applied = None if conflicts else len(result.changed)
         note(sandbox, "pull", branches=names, applied=result.applied is not None, flagged=len(result.flags))
         _warn(sandbox, works)
+        ignored = [path for each in works for path in each.ignored_in_the_way() if path not in result.changed]
+    if ignored:
+        events.warn(
+            f"the sandbox's work has {some(ignored)}, which git ignores here. "
+            "Move yours out of the project before you merge or check out the branch, or git overwrites it"
+        )
     if conflicts:
+        first = f"move {some(ignored)} out of the project, and " if ignored else ""
         raise ConflictError(
             f"no file was changed, because of a conflict with yours in {some(conflicts)}",
-            "the work is safe: commit yours or `git stash -u` it, "
+            f"the work is safe: {first}commit your changes or `git stash -u` them, "
             f"then `git merge {[*names, branch_of(sandbox)][0]}`",
             result,
         )

@@ -143,6 +143,11 @@ class Commit(NamedTuple):
     subject: str
 
 
+def _is_there(path: str) -> bool:
+    """`check-ignore` gives up at a path that leads through a link."""
+    return os.path.lexists(path) and os.path.realpath(os.path.dirname(path)) == os.path.dirname(path)
+
+
 class Work:
     def __init__(
         self, source: HostRepository, head: str | None, files: str, others: dict[str, str], strays: list[str]
@@ -159,6 +164,14 @@ class Work:
         # The commit that the user reviewed, if they named one.
         self.expected: str | None = None
         self.wanted: Callable[[str], bool] = lambda path: True
+
+    def ignored_in_the_way(self) -> list[str]:
+        """The host's ignored files that it has too. Git overwrites those without a word."""
+        top = os.path.realpath(self.source.real.work_tree or "")
+        paths = [f"./{path}" for path in self.changes if _is_there(f"{top}/{path}")]
+        asked = os.fsencode("".join(f"{path}\0" for path in paths))
+        said = self.source.real.attempt("check-ignore", "-z", "--stdin", input=asked).stdout if paths else b""
+        return [self.source.inside(path.removeprefix("./")) for path in os.fsdecode(said).split("\0")[:-1]]
 
     def merge_base(self, tip: str | None) -> str | None:
         """The merge base of `tip` with the host's HEAD, as it is now or was when the clone was made."""

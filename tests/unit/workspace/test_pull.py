@@ -174,3 +174,12 @@ def test_what_was_applied_can_be_undone(bench):
     assert cli("undo", "--list", "--json").json[0]["before"] == "pull"
     cli("undo")
     assert bench.host("find * | sort; cat list") == before
+
+
+def test_an_ignored_file_that_a_merge_would_overwrite_is_named(bench):
+    bench.create()
+    bench.guest("echo other >.env; echo new >new; git add -f .env new; git commit -qm Env")
+    assert "git ignores here" not in cli("pull").err
+    bench.host("mkdir -p .git/info; echo .env >.git/info/exclude; echo secret >.env")
+    assert "has .env, which git ignores here" in cli("pull").err
+    assert "move .env out of the project" in cli("pull", "--apply", status=1).err
