@@ -1,7 +1,9 @@
 """A copy of a project's .env that a guest may have. A value is secret unless it is plainly harmless."""
 
 import base64
+import contextlib
 import io
+import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from urllib.parse import unquote
@@ -47,12 +49,17 @@ _SETTINGS = {
     r"(EMPTY|RANDOM)_(ROOT_)?PASSWORD": r"[01]|yes|no",
     r"HEADER(_NAME)?": r"authorization|x(-[a-z]{2,12}){1,4}",
     r"KEY_PREFIX": r"[a-z]{1,15}[_:-]?",
-    r"PATH|FILE": r"[./~]*([a-z_.-]{1,15}/){0,6}[a-z_-]{1,20}\.(pem|key|crt|json)"
-    r"|/run/secrets/[a-z_-]{1,30}",
+    r"PROVIDERS|SCOPES?": r"[a-z-]{2,15}([, ]+[a-z-]{2,15})+",
+    r"(TOKEN|COOKIE)_NAME": r"[a-z_]{2,30}",
+    r"SESSION_COOKIE": r"[a-z]{2,15}_session",
     r"USER_MODEL": r"[a-z_]{1,20}\.[a-z]{0,20}user",
     # These are made to be put into web pages, and their libraries check the format.
     r"PUBLI(C|SHABLE)_KEY": r"(pk_test|pk_live|sb_publishable)_[\w=$-]+",
 }
+# The name of a key's file is no secret.
+_KEY_FILE = re.compile(
+    r"[./~]*([a-z_.-]{1,15}/){0,6}[a-z_.-]{1,30}\.(pem|key|crt|cer|pub|p12|jks|json)|/run/secrets/[a-z_-]{1,30}"
+)
 # Frameworks read these as no value, or as a switch.
 _CONSTANT = re.compile(r"\(?(true|false|null|empty)\)?|none|nil|undefined", re.IGNORECASE)
 _LOCAL_URL = re.compile(
@@ -65,14 +72,18 @@ _OPTION = re.compile(
     r"|serverVersion|authSource|retryWrites|w|replicaSet)=([\w.-]*)"
 )
 _CONNECTION = re.compile(
-    r"(postgres|mysql|mariadb|mongodb|sqlserver|mssql|redis|amqp|neo4j|bolt|clickhouse)[a-z0-9+]*://"
+    r"(postgres|mysql|mariadb|mongodb|sqlserver|mssql|redis|amqp|neo4j|bolt|clickhouse|smtp)[a-z0-9+]*://"
     r"|(jdbc|r2dbc|pgsql|mysql|sqlsrv):|(server|host|data source|driver)=|\w+:.*@tcp\(|[\w.-]+:[0-9]+,\w+=",
     re.IGNORECASE,
 )
 # What comes before a password in a connection string, and the password: in a login, or as an option.
 _PASSWORD = re.compile(
-    r"""((?:://[\w.-]*|^\w*):(?!\w*:?//|oracle:)|:thin:\w+/)([^/]*)(?=@)"""
-    r"""|([?&;, ](?:password|pwd)=)([^&;,'"{ ]+)(?=$|[&;, ]+[a-z_ ]+=|;$)""",
+    r"""((?:://[\w.@-]*|^\w*):(?!\w*:?//|oracle:)|:thin:\w+/)([^/]*)(?=@)"""
+    r"""|([?&;, ](?:password|pwd)=)([^;'"{ ]+?)(?=$|[&;, ]+[a-z_ ]+=|;$)""",
+    re.IGNORECASE,
+)
+_SECRET_OPTION = re.compile(
+    r"pass|pwd|secret|token|key|credential|sig|salt|private|cookie|phrase|mnemonic|^(pin|pw|auth(orization)?)$",
     re.IGNORECASE,
 )
 _DEFAULT = re.compile(r"\$\{(\w+):?-([^{}]*)\}")
@@ -92,6 +103,8 @@ _PADDED_LENGTH = 32
 
 
 def _is_setting(name: str, value: str) -> bool:
+    if _KEY_FILE.fullmatch(value):
+        return True
     if re.fullmatch(r"[0-9]{1,2}", value) and not re.search(_SECRET_ENDING, name, re.IGNORECASE):
         return True
     return any(
@@ -122,6 +135,22 @@ class _Masker:
         )
         return len(words) <= _MAX_WORDS and all(map(_WORD.fullmatch, words))
 
+    def _is_plain_option(self, option: str, value: object) -> bool:
+        """An option of a connection string, or an entry of a JSON object."""
+        if not re.fullmatch(r"[A-Za-z_: -]{0,30}", option):
+            return False
+        if isinstance(value, dict) and not _SECRET_OPTION.search(option):
+            return all(self._is_plain_option(key, each) for key, each in value.items())
+        text = value if isinstance(value, str) else json.dumps(value)
+        if _CONSTANT.fullmatch(text) or _KEY_FILE.fullmatch(text):
+            return True
+        if _SECRET_OPTION.search(option):
+            return False
+        with contextlib.suppress(ValueError):
+            if text.startswith("{") and isinstance(value, str):
+                return self._is_plain_option(option, json.loads(text))
+        return self._is_plain(text) and not (option and re.search(":.*@", text))
+
     def placeholder(self, name: str, value: str) -> str:
         if not self._without_references(value):
             return value
@@ -139,18 +168,16 @@ class _Masker:
     def _without_passwords(self, name: str, value: str) -> str | None:
         """A database's connection string, if all but its passwords is plain."""
         rest, passwords = _PASSWORD.subn(lambda found: found[1] or found[3][0], value)
+        rest = re.sub(r"://[\w.@-]+:@", "://user:@", rest)
         # A login in which no password was found may be one.
-        if not _CONNECTION.match(value) or rest.count("@") > bool(passwords):
+        if not _CONNECTION.match(value) or rest.count("@") > bool(passwords or _DATABASE_URL.match(value)):
             return None
         if not passwords and re.search(r"PASS|PWD|SECRET|TOKEN|KEY", name, re.IGNORECASE):
             return None
-        rest = re.sub(r"://[\w.-]+:@", "://user:@", rest)
         rest = re.sub(rf"(@|://|(?i:server|host)=(tcp:)?){_HOST}(?=$|[:/?;, ])", r"\1host", rest)
         for part in re.split(r"[?&;,()]| (?=\w+=)", re.sub(r"=\{([\w ]+)\}", r"=\1", rest)):
             option, _, text = part.rpartition("=")
-            is_secret = _SECRET_NAME.search(option) and not _CONSTANT.fullmatch(text)
-            is_plain = re.fullmatch(r"[A-Za-z_: -]{0,30}", option) and not is_secret and self._is_plain(text)
-            if not (is_plain or (_OPTION.fullmatch(part) and self._is_plain(text))):
+            if not self._is_plain_option(option, text):
                 return None
         return _PASSWORD.sub(
             lambda found: (
@@ -164,11 +191,11 @@ class _Masker:
             return self.placeholder(name, value)
         if _CONSTANT.fullmatch(value) or _LOCAL_URL.fullmatch(value) or _is_setting(name, value):
             return value
-        if len(urls := re.split(r",(?=[a-z][a-z0-9+]*://)", value)) > 1 and "://" in urls[0]:
-            masked = [self.masked(name, each) for each in urls]
+        if len(urls := re.split(r"([,;])(?=[a-z][a-z0-9+]*://)", value)) > 1 and "://" in urls[0]:
+            urls[::2] = [self.masked(name, each) for each in urls[::2]]
             # A comma inside a password would have cut it.
-            if all("://" in each for each in masked):
-                return ",".join(masked)
+            if all("://" in each for each in urls[::2]):
+                return "".join(urls)
             return self.placeholder(name, value)
         if connection := self._without_passwords(name, value):
             return connection
@@ -176,6 +203,8 @@ class _Masker:
             return f"neo4j/{self.placeholder(name, value.removeprefix('neo4j/'))}"
         if _SECRET_NAME.search(_HARMLESS_WORDS.sub("", name)):
             return self.placeholder(name, value)
+        if value.startswith('{"') and self._is_plain_option("", value):
+            return value
         if found := re.fullmatch(r"([a-z][a-z0-9+]*://(?:[^:/@]*:|[^:/]*:(?=[^/]*@)))(.*)(@.*)", value):
             if self._is_plain(found[1] + found[3]):
                 return found[1] + self.placeholder(name, found[2]) + found[3]
