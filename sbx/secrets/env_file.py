@@ -14,7 +14,7 @@ from sbx.base.errors import SbxError
 from sbx.config import formats
 
 _SECRET_NAME = re.compile(
-    r"KEY|TOKEN|SECRET|PASS|PWD|(^|_)(PW|PIN|PAT|SK|DSN|SID|SEED)($|_)|AUTH|CREDENTIAL|PRIVATE|SALT|SIGN|CERT|HOOK"
+    r"KEY|TOKEN|SECRET|PASS|PWD|(^|_)(PW|PIN|PAT|SK|SID|SEED)($|_)|AUTH|CREDENTIAL|PRIVATE|SALT|SIGN|CERT|HOOK"
     r"|COOKIE|SESSION|LICEN[SC]E|MNEMONIC|PHRASE|OTP|JWT|BEARER|HMAC",
     re.IGNORECASE,
 )
@@ -41,6 +41,9 @@ _SETTINGS = {
     r"DRIVER|STORE|STRATEGY|CONNECTION|TYPE|METHOD|MODE|GUARD|BROKER|PROVIDERS?|BACKEND|ALG(O|ORITHM)?"
     r"|SAME_?SITE|ATTRS|VERIFICATION": f"({_CHOICES})(, ?({_CHOICES}))*",
     r"ENABLED?|DISABLED?|REQUIRED|SECURE|ENCRYPT|HTTP_?ONLY|DEBUG": r"[01]|yes|no|on|off",
+    r"ORIGINS?(_REGEX)?": r"\^https?\??://[^@]*",
+    r"SIGNATURE_VERSION": r"(s3)?v[0-9]",
+    r"ISSUER": rf"https://{_HOST}/?",
     r"COLOU?R": r"#[0-9a-f]{3,8}",
     r"NODE_OPTIONS": r"( ?--(max-(old|semi)-space-size=[0-9]{1,6}|[a-z]{2,12}(-[a-z]{2,12}){0,4}))+",
     r"ENGINE|BACKEND": r"django\.contrib\.[a-z_.]{1,60}",
@@ -58,7 +61,8 @@ _SETTINGS = {
 }
 # The name of a key's file is no secret.
 _KEY_FILE = re.compile(
-    r"[./~]*([a-z_.-]{1,15}/){0,6}[a-z_.-]{1,30}\.(pem|key|crt|cer|pub|p12|jks|json)|/run/secrets/[a-z_-]{1,30}"
+    r"(%[a-z_.]{1,30}%)?[./~]*([a-z_.-]{1,15}/){0,6}[a-z_.-]{1,30}\.(pem|key|crt|cer|pub|p12|jks|json)"
+    r"|/run/secrets/[a-z_-]{1,30}"
 )
 # Frameworks read these as no value, or as a switch.
 _CONSTANT = re.compile(r"\(?(true|false|null|empty)\)?|none|nil|undefined", re.IGNORECASE)
@@ -69,7 +73,7 @@ _DATABASE_URL = re.compile(r"(postgres|mysql|mariadb|mongodb)[a-z0-9+]*://[a-z_]
 # The options of a database's URL that hold no secret.
 _OPTION = re.compile(
     r"(schema|ssl|sslmode|ssl-mode|charset|encoding|pool|timeout|connect_timeout|connection_limit|pgbouncer"
-    r"|serverVersion|authSource|retryWrites|w|replicaSet)=([\w.-]*)"
+    r"|serverVersion|authSource|retryWrites|w|replicaSet|auto_setup)=([\w.-]*)"
 )
 _CONNECTION = re.compile(
     r"(postgres|mysql|mariadb|mongodb|sqlserver|mssql|redis|amqp|neo4j|bolt|clickhouse|smtp)[a-z0-9+]*://"
@@ -130,6 +134,8 @@ class _Masker:
         if not all(options):
             return False
         text = " ".join([address, *(each[2] for each in options if each)])
+        # Symfony writes a parameter as %name%.
+        text = unquote(re.sub(r"%([a-z_]+\.[a-z_.]+)%", r"\1", text))
         words = list(
             filter(None, re.split(r"""[-_./:, *@+<>[\]"]|'(?!s\b)|\\(?=[./])|\$(?=[A-Z]{3})""", text))
         )
@@ -149,6 +155,8 @@ class _Masker:
         with contextlib.suppress(ValueError):
             if text.startswith("{") and isinstance(value, str):
                 return self._is_plain_option(option, json.loads(text))
+        if "%" in text and not _SECRET_OPTION.search(unquote(text)):
+            text = unquote(text).replace("=", " ")
         return self._is_plain(text) and not (option and re.search(":.*@", text))
 
     def placeholder(self, name: str, value: str) -> str:
@@ -208,7 +216,9 @@ class _Masker:
         if found := re.fullmatch(r"([a-z][a-z0-9+]*://(?:[^:/@]*:|[^:/]*:(?=[^/]*@)))(.*)(@.*)", value):
             if self._is_plain(found[1] + found[3]):
                 return found[1] + self.placeholder(name, found[2]) + found[3]
-        elif self._is_plain(value) and (_DATABASE_URL.fullmatch(value) or not re.search(":.*@", value)):
+        elif self._is_plain(value) and (
+            _DATABASE_URL.fullmatch(value) or not re.search(":.*@", unquote(value))
+        ):
             return value
         return self.placeholder(name, value)
 
@@ -228,7 +238,7 @@ def _without_rests_of_keys(lines: Iterable[Binding]) -> Iterator[Binding]:
     after_key = False
     for line in lines:
         name, follows = line.key or "", (line.value or "")[:1]
-        is_word = re.fullmatch(r"[A-Z]{3,12}|[a-z]{4,12}", name) and not after_key
+        is_word = re.fullmatch(r"[A-Z]{3,24}|[a-z]{4,12}", name) and not after_key
         is_padded = follows in ("", ";", "&", ",", "\\") and not (is_word or _WORDS_NAME.fullmatch(name))
         if line.key is None or not (line.value is None or follows == "=" or is_padded):
             yield line

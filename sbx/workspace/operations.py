@@ -286,7 +286,7 @@ def pull(
         first = f"move {some(ignored)} out of the project, and " if ignored else ""
         raise ConflictError(
             f"no file was changed, because of a conflict with yours in {some(conflicts)}",
-            f"the work is safe: {first}commit your changes or `git stash -u` them, "
+            f"the work is safe: {first}set your changes aside with `git stash -u`, "
             f"then `git merge {[*names, branch_of(sandbox)][0]}`",
             result,
         )
