@@ -74,7 +74,11 @@ class SigningStep(Step):
 
 
 _MAX_SIZE = 1 << 20
-_WRITE = 'mkdir -p "${1%/*}" && rm -f "$1" && cat >"$1"'
+# The old copy goes only once all $2 bytes of the new one are there, since Ctrl-C can cut them short.
+_WRITE = (
+    'new=$(mktemp) && cat >"$new" && [ "$(wc -c <"$new")" -eq "$2" ] && '
+    'mkdir -p "${1%/*}" && rm -f "$1" && cat "$new" >"$1" && rm "$new"'
+)
 # Or a clone's copy would be pulled as the agent's work.
 _IGNORE = """
 cd "${1%/*}" && git rev-parse --git-dir >/dev/null 2>&1 && ! git check-ignore -q "./${1##*/}" || exit 0
@@ -107,7 +111,7 @@ def _write(change: Change, path: str, placeholders: dict[str, str], script: str)
     inside, text, withheld = _copy(change, path, placeholders)
     if sandbox.workspace == "clone":
         script += f" || exit{_IGNORE}"
-    argv = ["sh", "-c", script, "sh", f"{sandbox.guest_root}/{inside}"]
+    argv = ["sh", "-c", script, "sh", f"{sandbox.guest_root}/{inside}", str(len(text.encode()))]
     done = run_in_guest(sandbox, argv, cwd="/", stdin=text.encode(), timeout=120, helper="env_file")
     if done.status:
         raise failure(f"writing {inside} in the guest", done.stderr, "remove it there, and try again")
