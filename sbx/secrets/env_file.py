@@ -176,7 +176,8 @@ class _Masker:
     def _without_passwords(self, name: str, value: str) -> str | None:
         """A database's connection string, if all but its passwords is plain."""
         rest, passwords = _PASSWORD.subn(lambda found: found[1] or found[3][0], value)
-        rest = re.sub(r"://[\w.@-]+:@", "://user:@", rest)
+        # Any other user's name must be plain, since some services put the token there.
+        rest = re.sub(r"://(postgres\.[a-z0-9]{20}|[\w.-]+@[a-z.-]+):@", "://user:@", rest)
         # A login in which no password was found may be one.
         if not _CONNECTION.match(value) or rest.count("@") > bool(passwords or _DATABASE_URL.match(value)):
             return None

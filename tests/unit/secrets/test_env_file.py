@@ -117,6 +117,8 @@ def test_a_plain_value_stays(line):
         "URL=mysql://me:hunter@db/shop",
         "URL=mysql://me:a@hunter@db/shop",
         "X=me:hunter@db",
+        "X=smtp://hunter9X8y7Z:hunter9X8y7Z@smtp.example.test:587",
+        "X=redis://hunter9X8y7Z:@cache",
         "X=me%3Ahunter%40db",
         "X=postgres://a:b@db/app?options=password%3Dhunter",
         "SENTRY_DSN=https://hunter@errors.example.test/1",
