@@ -108,10 +108,13 @@ def build(command: str | None = None) -> TyperGroup:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
+    wanted = [command] if command in MODULE_OF else list(MODULE_OF)
+    if command in ("--help", "-h"):
+        wanted = [name for group in _FIRST_WEEK.values() for name in group if name in MODULE_OF]
     if command not in MODULE_OF:
         app.callback()(_options)
         app.command("help", epilog="Example: sbx help policy allow")(_help)
-    for module in [MODULE_OF[command]] if command in MODULE_OF else dict.fromkeys(MODULE_OF.values()):
+    for module in dict.fromkeys(MODULE_OF[name] for name in wanted):
         app.add_typer(importlib.import_module(f"sbx.cli.{module}").app)
     flags.prepare(app)
     root = typer.main.get_group(app)
