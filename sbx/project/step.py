@@ -37,7 +37,7 @@ class ProjectStep(Step):
                 _add_defaults(change)
         elif change.spec.project_file is not None:
             compare_files(change, change.spec.project_file)
-            change.hide = _hidden_by(change.spec.project_file, change.sandbox)
+            change.hide = _hidden_by(file.parse(change.spec.project_file, Path(change.sandbox.project)))
         elif change.spec.start and follows_a_file(change.sandbox):
             _read_unreviewed_file(change)
 
@@ -155,8 +155,8 @@ def is_in_force(contents: ProjectFile, applied: Applied) -> bool:
     return not applied.text and file.only_restricts(contents) and is_same
 
 
-def _hidden_by(text: str, sandbox: SandboxRecord) -> list[str]:
-    return file.restrictions_of(file.parse(text, Path(sandbox.project)), Options()).hide
+def _hidden_by(contents: ProjectFile) -> list[str]:
+    return file.restrictions_of(contents, Options()).hide
 
 
 def _add_denials(change: Change) -> None:
@@ -182,11 +182,11 @@ def _read_unreviewed_file(change: Change) -> None:
             applied.restrictions.append(line)
     change.restrictions = applied.restrictions
     with contextlib.suppress(SbxError):  # trusted under a version of sbx that knew other keys
-        change.hide = _hidden_by(applied.text, sandbox)
+        trusted = file.parse(applied.text, root)
+        change.hide = _hidden_by(trusted)
         if not remotes.client_folder(root):
-            named = layered(Defaults, _user_defaults(sandbox), file.parse(applied.text, root))
-            change.usual_env_files = named.env_file
-    change.hide += file.restrictions_of(contents or ProjectFile(), Options()).hide
+            change.usual_env_files = layered(Defaults, _user_defaults(sandbox), trusted).env_file
+    change.hide += _hidden_by(contents or ProjectFile())
     if contents and is_in_force(contents, applied):
         return
     _warn_if_untrusted(root)

@@ -43,9 +43,7 @@ def _ignored(root: Path, paths: list[str]) -> list[str]:
     """Those that git ignores and does not track, which a guest would lack."""
     if not (git_dir := git.git_dir_of(str(root))):
         return []
-    asked = git.joined(f"./{path}" for path in paths)
-    done = git.Git(git_dir, str(root)).attempt("check-ignore", "-z", "--stdin", input=asked, timeout=20)
-    return [path.removeprefix("./") for path in git.split(done.stdout)]
+    return git.Git(git_dir, str(root)).ignored(paths, only_untracked=True)
 
 
 class Listing:

@@ -169,10 +169,11 @@ class Git:
                 complete, end, rest = (rest + chunk).rpartition(b"\0")
                 yield from parse_index(complete + end)
 
-    def ignored(self, paths: Iterable[str]) -> list[str]:
-        """Those of the relative `paths` that ignore rules match, tracked or not."""
+    def ignored(self, paths: Iterable[str], only_untracked: bool = False) -> list[str]:
+        """Those of the relative `paths` that ignore rules match."""
         asked = joined(f"./{path}" for path in paths)
-        done = self.attempt("check-ignore", "--no-index", "-z", "--stdin", input=asked, timeout=20)
+        options = [] if only_untracked else ["--no-index"]
+        done = self.attempt("check-ignore", *options, "-z", "--stdin", input=asked, timeout=20)
         return [path[2:] for path in split(done.stdout)]
 
     def index_pack(self, pack: IO[bytes], *options: str) -> None:

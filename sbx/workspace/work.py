@@ -168,10 +168,12 @@ class Work:
     def ignored_in_the_way(self) -> list[str]:
         """The host's ignored files that it has too. Git overwrites those without a word."""
         top = os.path.realpath(self.source.real.work_tree or "")
-        paths = [f"./{path}" for path in self.changes if _is_there(f"{top}/{path}")]
-        asked = os.fsencode("".join(f"{path}\0" for path in paths))
-        said = self.source.real.attempt("check-ignore", "-z", "--stdin", input=asked).stdout if paths else b""
-        return [self.source.inside(path.removeprefix("./")) for path in os.fsdecode(said).split("\0")[:-1]]
+        paths = [path for path in self.changes if _is_there(f"{top}/{path}")]
+        return (
+            list(map(self.source.inside, self.source.real.ignored(paths, only_untracked=True)))
+            if paths
+            else []
+        )
 
     def merge_base(self, tip: str | None) -> str | None:
         """The merge base of `tip` with the host's HEAD, as it is now or was when the clone was made."""
