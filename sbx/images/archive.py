@@ -41,13 +41,8 @@ _EXTERNAL_DATA = 1 << 2
 _HARMLESS_FEATURES = 1 << 3 | 1 << 4
 
 
-def check_self_contained(header: bytes, name: str) -> None:
-    """A qcow2 file can name other files, which QEMU would open on the host and hand to the guest."""
-    if fault := _fault(header):
-        raise SbxError(f"the disk {name} {fault}", "import only what `sbx image export` wrote")
-
-
 def _fault(header: bytes) -> str | None:
+    """A qcow2 file can name other files, which QEMU would open on the host and hand to the guest."""
     if len(header) < _QCOW2.size or not header.startswith(b"QFI\xfb"):
         return "is not in qcow2 format"
     _, version, backing_at, backing_length, _, _, cipher, snapshots, features = _QCOW2.unpack_from(header)
@@ -167,7 +162,9 @@ class Reader:
             name = entry.name
             if name not in _BOOT_FILES:
                 with path.open("rb") as disk:
-                    check_self_contained(disk.read(_QCOW2.size), name)
+                    fault = _fault(disk.read(_QCOW2.size))
+                if fault:
+                    raise SbxError(f"the disk {name} {fault}", "import only what `sbx image export` wrote")
                 name = store.layer_name(entry.sha256)
             if name in unpacked:
                 raise self._refusal("it holds the same disk twice")

@@ -113,7 +113,7 @@ def _move_out_of_cache(earlier: Path, folder: Path) -> None:
     """That is where earlier releases kept custom images."""
     for link in earlier.glob("[!.]*"):
         if (image := Image(link.resolve())).is_complete:
-            _keep(image)
+            _copy_to(pinned_dir(), image)
             _link(folder / link.name, f"../images/{image.digest}")
         link.unlink()
     shutil.rmtree(earlier, ignore_errors=True)
@@ -196,9 +196,7 @@ def ensure_default(
 
 def adopt_default(image: Image) -> None:
     """Take one that this version of sbx has built elsewhere."""
-    if not Image(folder := cached_dir() / image.digest).is_complete:
-        with installing(folder) as target:
-            image.link_into(target)
+    _copy_to(cached_dir(), image)
     files.write_atomic(_latest_build(), image.digest.encode())
 
 
@@ -206,16 +204,16 @@ def pin_lock() -> contextlib.AbstractContextManager[None]:
     return files.locked(pinned_dir() / "pin.lock")
 
 
-def _keep(image: Image) -> None:
-    if not Image(pinned := pinned_dir() / image.digest).is_complete:
-        with installing(pinned) as target:
+def _copy_to(top: Path, image: Image) -> None:
+    if not Image(folder := top / image.digest).is_complete:
+        with installing(folder) as target:
             image.link_into(target)
 
 
 def pin(image: Image, sandbox: SandboxRecord) -> None:
     """Keep the image for as long as the sandbox lives."""
     with pin_lock():
-        _keep(image)
+        _copy_to(pinned_dir(), image)
         _link(sandbox.folder / "image", f"../../images/{image.digest}")
 
 
@@ -226,7 +224,7 @@ def of(sandbox: SandboxRecord) -> Image:
 def pin_beside(image: Image, name: str, sandbox: SandboxRecord) -> None:
     """For an upgraded sandbox, whose disk and snapshots are built on different images."""
     with pin_lock():
-        _keep(image)
+        _copy_to(pinned_dir(), image)
         link = paths.private(sandbox.folder / "images") / f"{image.digest}.{name}"
         _link(link, f"../../../images/{image.digest}")
 

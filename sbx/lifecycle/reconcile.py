@@ -47,12 +47,8 @@ def _claim(name: str | None) -> Iterator[tuple[SandboxRecord, list[tuple[str, by
                     break
                 removal.remove(sandbox)  # its creator died
             owner.close()
-        stored = sandbox.folder.iterdir() if known and sandbox.created is None else ()
-        yield sandbox, [(each.name, each.read_bytes()) for each in stored if _is_document(each)]
-
-
-def _is_document(path: Path) -> bool:
-    return path.is_file() and path.suffix != ".lock"
+        stored = filter(Path.is_file, sandbox.folder.iterdir()) if known and sandbox.created is None else ()
+        yield sandbox, [(each.name, each.read_bytes()) for each in stored if each.suffix != ".lock"]
 
 
 def _own(sandbox: SandboxRecord, owner: contextlib.ExitStack) -> None:
