@@ -1,7 +1,7 @@
-"""Sizes, times, names and ports, as people type and read them."""
+"""Flags, sizes, times, names and ports, as people type and read them."""
 
 import re
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -39,6 +39,20 @@ class Size(int):
 
 class Duration(float):
     """Seconds. In a settings file it is written like "30m"."""
+
+
+class Flag(msgspec.Struct, frozen=True):
+    """Annotates a command's parameter, or a field that is both a flag and a key in TOML."""
+
+    help: str
+    metavar: str | None = None
+    short: str | None = None
+    # What `sbx trust` says that a value does.
+    effect: str = ""
+    # By default it follows the name of the field or the parameter.
+    name: str = ""
+    # `flags_of` fills this in from the field.
+    kind: Any = None
 
 
 def parse_size(text: str) -> Size:

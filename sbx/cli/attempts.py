@@ -1,6 +1,5 @@
 """`try`: several attempts at one task."""
 
-import functools
 import sys
 import time
 from typing import Annotated, Any, Literal
@@ -10,11 +9,11 @@ from typer.core import TyperGroup
 
 from sbx import api
 from sbx.base.text import one_line, some
-from sbx.base.values import parse_duration, show_duration
-from sbx.cli import flags, output, run
-from sbx.cli.flags import Json, Many, Yes
+from sbx.base.values import Flag, parse_duration, show_duration
+from sbx.cli import output, run
+from sbx.cli.flags import Json, Many, Word, Yes
 from sbx.cli.programs import plain_lines, shell
-from sbx.cli.run import WithPresetsAndTail, with_options
+from sbx.cli.run import WithPresetsAndTail
 from sbx.cli.work import show_flags, show_patch
 from sbx.config.options import Options
 from sbx.tasks.record import ActionInfo, Attempt, Plan, TrialInfo
@@ -39,11 +38,9 @@ app.add_typer(
     epilog="Example: sbx try start -n 2 --check 'pytest -q' 'Fix the date tests'",
 )
 
-Which = Annotated[
-    str | None, typer.Option("--trial", metavar="ID", help="The trial. Default: this project's latest.")
-]
-Number = Annotated[int, typer.Argument(metavar="ATTEMPT", help="Its number, from `sbx try ls`.")]
-CheckNetwork = Annotated[bool, typer.Option("--check-network", help="Let the check read from the network.")]
+Which = Annotated[str | None, Flag("The trial. Default: this project's latest.", "ID", name="--trial")]
+Number = Annotated[int, Word("ATTEMPT", "Its number, from `sbx try ls`.")]
+CheckNetwork = Annotated[bool, Flag("Let the check read from the network.", name="--check-network")]
 _NOT_FOR_TRIALS = ("include", "agent", "workspace", "clone", "git", "publish", "auth", "max_lifetime")
 _LOGS: tuple[Literal["agent", "check"], ...] = ("agent", "check")
 _STATES = {"done": "sent", "failed": "sent, and failed", "unknown": "OUTCOME UNKNOWN", "proposed": "not sent"}
@@ -88,34 +85,20 @@ def _rows(trial: TrialInfo) -> list[tuple[str, ...]]:
 @group.command(
     cls=WithPresetsAndTail, epilog="Example: sbx try start -n 3 --check 'npm test' 'Fix the date tests'"
 )
-@functools.partial(with_options, but=_NOT_FOR_TRIALS)
 def start(
     context: typer.Context,
     *,
-    task: Annotated[str, typer.Argument(metavar="TASK", help="What each agent is asked to do.")],
-    agents: Annotated[
-        Many,
-        typer.Option("--agent", metavar="AGENT", help="An agent to try.", autocompletion=flags.agent_names),
-    ] = None,
-    count: Annotated[int, typer.Option("--count", "-n", metavar="N", help="Attempts for each agent.")] = 1,
-    check: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="The command that tests each result.")
-    ] = None,
+    task: Annotated[str, Word("TASK", "What each agent is asked to do.")],
+    agents: Annotated[Many, Flag("An agent to try.", "AGENT", name="--agent")] = None,
+    count: Annotated[int, Flag("Attempts for each agent.", "N", "-n")] = 1,
+    check: Annotated[str | None, Flag("The command that tests each result.", "COMMAND")] = None,
     check_network: CheckNetwork = False,
-    protect: Annotated[
-        Many, typer.Option(metavar="GLOB", help="Run the check with the original version of these files.")
-    ] = None,
-    timeout: Annotated[str, typer.Option(metavar="TIME", help="The time limit for each agent.")] = "30m",
-    check_timeout: Annotated[
-        str, typer.Option(metavar="TIME", help="The time limit for each check.")
-    ] = "10m",
-    jobs: Annotated[
-        int, typer.Option("--jobs", "-j", metavar="N", help="How many attempts run at once.")
-    ] = 4,
-    options: Options,
-    detach: Annotated[
-        bool, typer.Option("--detach", "-d", help="Print the trial's id, and do not wait.")
-    ] = False,
+    protect: Annotated[Many, Flag("Run the check with the original version of these files.", "GLOB")] = None,
+    timeout: Annotated[str, Flag("The time limit for each agent.", "TIME")] = "30m",
+    check_timeout: Annotated[str, Flag("The time limit for each check.", "TIME")] = "10m",
+    jobs: Annotated[int, Flag("How many attempts run at once.", "N", "-j")] = 4,
+    options: Annotated[Options, run.option_flags(but=_NOT_FOR_TRIALS)],
+    detach: Annotated[bool, Flag("Print the trial's id, and do not wait.", short="-d")] = False,
     as_json: Json = False,
 ) -> int:
     """Start attempts at a task, each in a private clone. Words after `--` go to the agents."""
@@ -175,7 +158,7 @@ def wait(trial: Which = None, as_json: Json = False) -> int:
 
 @group.command("check", epilog="Example: sbx try check 'npm run lint && npm test'")
 def check_again(
-    command: Annotated[str, typer.Argument(metavar="COMMAND", help="The command that tests each result.")],
+    command: Annotated[str, Word("COMMAND", "The command that tests each result.")],
     check_network: CheckNetwork = False,
     trial: Which = None,
     as_json: Json = False,
@@ -197,7 +180,7 @@ def _show_trial(trial: TrialInfo, as_json: bool) -> None:
 
 @group.command("ls", epilog="Example: sbx try ls --json")
 def list_attempts(
-    every: Annotated[bool, typer.Option("--all", help="List the trials of all projects instead.")] = False,
+    every: Annotated[bool, Flag("List the trials of all projects instead.", name="--all")] = False,
     trial: Which = None,
     as_json: Json = False,
 ) -> None:
@@ -256,8 +239,8 @@ def show(number: Number, trial: Which = None, as_json: Json = False) -> None:
 @group.command(epilog="Example: sbx try diff 1 2")
 def diff(
     number: Number,
-    other: Annotated[int | None, typer.Argument(metavar="OTHER", help="Compare with this attempt.")] = None,
-    stat: Annotated[bool, typer.Option("--stat", help="List the changed files instead.")] = False,
+    other: Annotated[int | None, Word("OTHER", "Compare with this attempt.")] = None,
+    stat: Annotated[bool, Flag("List the changed files instead.")] = False,
     trial: Which = None,
 ) -> None:
     """Show what an attempt changed, or compare two attempts."""
@@ -285,12 +268,10 @@ def attach(number: Number, trial: Which = None) -> int:
 @group.command(epilog="Example: sbx try accept 2 --branch fix-dates")
 def accept(
     number: Number,
-    branch: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The new branch. Default: sbx-try/TRIAL.")
-    ] = None,
-    expect: Annotated[str | None, typer.Option(metavar="ID", help="Refuse any other commit.")] = None,
-    send: Annotated[Many, typer.Option(metavar="DIGEST", help="Send this proposed action.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Accept it even if it failed the check.")] = False,
+    branch: Annotated[str | None, Flag("The new branch. Default: sbx-try/TRIAL.", "NAME")] = None,
+    expect: Annotated[str | None, Flag("Refuse any other commit.", "ID")] = None,
+    send: Annotated[Many, Flag("Send this proposed action.", "DIGEST")] = None,
+    force: Annotated[bool, Flag("Accept it even if it failed the check.")] = False,
     trial: Which = None,
     as_json: Json = False,
 ) -> int:

@@ -9,6 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from sbx.cli import flags
+from sbx.cli.flags import Word
 
 # The commands, by their heading in `sbx help` and then by the module whose `app` holds them.
 _COMMANDS = {
@@ -78,10 +79,7 @@ def _options(
 
 def _help(
     context: typer.Context,
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="COMMAND", help="The command to explain.", autocompletion=flags.man_pages),
-    ] = None,
+    words: Annotated[list[str] | None, Word("COMMAND", "The command to explain.", flags.man_pages)] = None,
 ) -> None:
     """List all commands, or explain one."""
     root = context.find_root()

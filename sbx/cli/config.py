@@ -13,8 +13,9 @@ import typer
 from sbx import api
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.text import one_line
+from sbx.base.values import Flag
 from sbx.cli import flags, output
-from sbx.cli.flags import Json, Only, Yes, add_group
+from sbx.cli.flags import Json, Only, Word, Yes, add_group
 from sbx.config.settings import settings_path
 
 app = typer.Typer()
@@ -22,12 +23,7 @@ group = typer.Typer(invoke_without_command=True)
 app.add_typer(group, name="config", epilog="Example: sbx config set memory 8G")
 
 Key = Annotated[
-    str,
-    typer.Argument(
-        metavar="KEY",
-        help="The setting, such as cpus or network.ca_files.",
-        autocompletion=lambda: api.settings.keys(),
-    ),
+    str, Word("KEY", "The setting, such as cpus or network.ca_files.", lambda: api.settings.keys())
 ]
 
 
@@ -67,9 +63,7 @@ def get(key: Key, as_json: Json = False) -> None:
 @group.command("set", epilog="Example: sbx config set network.ca_files company-ca.pem")
 def set_key(
     key: Key,
-    values: Annotated[
-        list[str], typer.Argument(metavar="VALUE", help="The value. For a list, give several.")
-    ],
+    values: Annotated[list[str], Word("VALUE", "The value. For a list, give several.")],
 ) -> None:
     """Change one setting. Where possible, it applies to running sandboxes at once."""
     api.settings.put(key, values)
@@ -118,7 +112,7 @@ def list_hooks(as_json: Json = False) -> None:
 
 
 @hooks.command("add", epilog="Example: sbx hook add before-start")
-def add_hook(event: Annotated[Event, typer.Argument(metavar="EVENT", help="When it runs.")]) -> None:
+def add_hook(event: Annotated[Event, Word("EVENT", "When it runs.")]) -> None:
     """Copy a working example into your hooks folder, and print its path.
 
     A hook is any program, and gets its event as JSON on stdin. Delete the file to turn it off.
@@ -130,20 +124,13 @@ contexts = add_group(
     app, "context", "Choose the machine or cluster that sandboxes run on.", "sbx context use ssh://build-box"
 )
 
-Host = Annotated[
-    str,
-    typer.Argument(
-        metavar="HOST", help="A context or an address.", autocompletion=lambda: api.remote.names()
-    ),
-]
+Host = Annotated[str, Word("HOST", "A context or an address.", lambda: api.remote.names())]
 
 
 @contexts.command("add", epilog="Example: sbx context add box ssh://me@build-box")
 def add_context(
-    context: Annotated[str, typer.Argument(metavar="CONTEXT", help="A name for it.")],
-    address: Annotated[
-        str, typer.Argument(metavar="ADDRESS", help="ssh://[USER@]HOST[:PORT] or k8s://CONTEXT/NAMESPACE.")
-    ],
+    context: Annotated[str, Word("CONTEXT", "A name for it.")],
+    address: Annotated[str, Word("ADDRESS", "ssh://[USER@]HOST[:PORT] or k8s://CONTEXT/NAMESPACE.")],
 ) -> None:
     """Save a machine's or a cluster's address under a name."""
     api.remote.add(context, address)
@@ -174,7 +161,7 @@ def rm(host: Host) -> None:
 
 @app.command(epilog="Example: sbx serve --stdio")
 def serve(
-    stdio: Annotated[bool, typer.Option("--stdio", help="Talk over stdin and stdout. Required.")] = False,
+    stdio: Annotated[bool, Flag("Talk over stdin and stdout. Required.")] = False,
 ) -> None:
     """Run commands for sbx on another machine. `sbx --host` starts this for you."""
     if not stdio:
@@ -188,13 +175,8 @@ def serve(
 
 @app.command(epilog="Example: sbx init claude")
 def init(
-    agent: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="AGENT", help="The project's default agent.", autocompletion=flags.agent_names
-        ),
-    ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite an existing sbx.toml.")] = False,
+    agent: Annotated[str | None, Word("AGENT", "The project's default agent.", flags.agent_names)] = None,
+    force: Annotated[bool, Flag("Overwrite an existing sbx.toml.")] = False,
 ) -> None:
     """Write an sbx.toml that suits this project."""
     path = api.project.init(agent, force=force)
@@ -205,9 +187,7 @@ def init(
 def trust(
     name: Only = None,
     yes: Yes = False,
-    revoke: Annotated[
-        bool, typer.Option("--revoke", help="Stop using the file, and take back what it granted.")
-    ] = False,
+    revoke: Annotated[bool, Flag("Stop using the file, and take back what it granted.")] = False,
 ) -> None:
     """Review what sbx.toml grants, and put it into effect.
 

@@ -1,11 +1,15 @@
-"""Flags that several commands have, what Tab offers for them, and how a command reads its words."""
+"""Flags that several commands have, what Tab offers for them, and how a command reads its words.
+
+A command annotates each parameter with a `Flag`, a `Word` or `Fields`, and `prepare` translates those for
+typer. typer's own annotations serve for what these cannot say, such as a number's range.
+"""
 
 import functools
 import inspect
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import typer
 from typer.core import TyperCommand
@@ -13,10 +17,24 @@ from typer.core import TyperCommand
 from sbx import api
 from sbx.base import paths
 from sbx.base.errors import NotFoundError, UsageError
-from sbx.base.values import Duration, Size, parse_duration, parse_size
+from sbx.base.values import Duration, Flag, Size, parse_duration, parse_size
 
-if TYPE_CHECKING:
-    from sbx.config.options import Flag
+
+class Word(NamedTuple):
+    """Annotates a parameter that is given as a plain word."""
+
+    metavar: str
+    help: str
+    complete: Callable[..., list[str]] | None = None
+
+
+class Fields(NamedTuple):
+    """Annotates a parameter that stands for several flags, such as the fields of a rule."""
+
+    flags: Mapping[str, Flag]
+    # Makes its value from those that were given.
+    build: Callable[..., object]
+
 
 # What Tab offers. typer keeps those that start with what was typed.
 
@@ -66,7 +84,19 @@ def man_pages() -> list[str]:
     return sorted(page.stem.removeprefix("sbx-") for page in paths.shipped("man").glob("sbx-*.1"))
 
 
-Result = TypeVar("Result")
+# By a flag's name, or else by what its help calls the value.
+_COMPLETIONS: dict[str | None, Callable[..., list[str]]] = {
+    "--name": sandbox_names,
+    "--preset": preset_names,
+    "--secret": secret_names,
+    "--client-secret": secret_names,
+    "--mcp": server_names,
+    "--image": image_names,
+    "IMAGE": image_names,
+    "AGENT": agent_names,
+    "LABEL": snapshot_names,
+}
+
 Many = list[str] | None
 
 Name = Annotated[
@@ -81,27 +111,17 @@ Name = Annotated[
     ),
 ]
 # Without SBX_NAME, which would hide the other sandboxes from every listing in that shell.
-Only = Annotated[
-    str | None,
-    typer.Option("--name", "-n", metavar="NAME", help="Only this sandbox.", autocompletion=sandbox_names),
-]
-# For commands that take no other argument.
-_NameWord = Annotated[
-    str | None,
-    typer.Argument(metavar="NAME", help="The sandbox, as with --name.", autocompletion=sandbox_names),
-]
-Server = Annotated[str, typer.Argument(metavar="SERVER", help="The server.", autocompletion=server_names)]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer yes instead of asking.")]
+Only = Annotated[str | None, Flag("Only this sandbox.", "NAME", "-n", name="--name")]
+Server = Annotated[str, Word("SERVER", "The server.", server_names)]
+Json = Annotated[bool, Flag("Print JSON.", name="--json")]
+Yes = Annotated[bool, Flag("Answer yes instead of asking.", short="-y", name="--yes")]
 Env = Annotated[
-    Many,
-    typer.Option(
-        "--env", "-e", metavar="K[=V]", help="Set a variable. Without =V, it gets the host's value."
-    ),
+    dict[str, str] | None,
+    Flag("Set a variable. Without =V, it gets the host's value.", "K[=V]", "-e", name="--env"),
 ]
+# Zero means none, as for timeout(1).
 Timeout = Annotated[
-    str | None,
-    typer.Option("--timeout", metavar="TIME", help="End the command after this long, with status 124."),
+    Duration | None, Flag("End the command after this long, with status 124.", "TIME", name="--timeout")
 ]
 
 
@@ -127,31 +147,8 @@ def variables(entries: Many) -> dict[str, str]:
     return found
 
 
-def size(text: str | None) -> Size | None:
-    return None if text is None else parse_size(text)
-
-
-def duration(text: str | None) -> Duration | None:
-    return None if text is None else parse_duration(text)
-
-
-def time_limit(text: str | None) -> float | None:
-    """Zero means none, as for timeout(1)."""
-    return float(duration(text) or 0) or None
-
-
 def comma_separated(texts: Many) -> list[str]:
     return [word.strip() for text in texts or () for word in text.split(",") if word.strip()]
-
-
-def _with_signature(
-    command: Callable[..., Result], parameters: list[inspect.Parameter]
-) -> Callable[..., Result]:
-    """Makes typer see these parameters on a wrapper that takes them all by keyword."""
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in parameters}
-    return command
 
 
 # How a command reads its words. A sandbox's name may be a plain word, besides `-n NAME`.
@@ -168,7 +165,14 @@ class Command(TyperCommand):
         for each in self.params:
             value, _ = each.consume_value(ctx, given)
             is_missing = each.required and not value and not ctx.resilient_parsing
-            if is_missing or each.callback or _needs_check(value, declared[each.name].annotation):
+            kind = get_args(declared[each.name].annotation)[0]
+            kinds = (kind, *get_args(kind))
+            choices = [word for one in kinds if get_origin(one) is Literal for word in get_args(one)]
+            if choices and value not in (None, *choices) and not ctx.resilient_parsing:
+                what = each.metavar or each.opts[0]
+                raise UsageError(f"{what} cannot be {value!r}", f"choose from {', '.join(choices)}")
+            is_text = choices or str in kinds or list[str] in kinds
+            if is_missing or not (is_text or value is None or isinstance(value, bool)):
                 each.handle_parse_result(ctx, given, [])
             else:
                 ctx.params[each.name] = value
@@ -183,16 +187,6 @@ class Command(TyperCommand):
                     formatter.write_dl(rows)
 
 
-def _needs_check(value: object, annotation: Any) -> bool:
-    if value is None or isinstance(value, bool):
-        return False
-    kind = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
-    return not any(
-        each in (str, list[str]) or (get_origin(each) is Literal and value in get_args(each))
-        for each in (kind, *get_args(kind))
-    )
-
-
 def help_rows(parameters: list[Any], context: typer.Context) -> list[tuple[str, str]]:
     """typer would put an argument's Python type after its name, as in "RULE <list[str]>"."""
     return [
@@ -200,33 +194,6 @@ def help_rows(parameters: list[Any], context: typer.Context) -> list[tuple[str, 
         for each in parameters
         if (row := each.get_help_record(context))
     ]
-
-
-def prepare(app: typer.Typer) -> None:
-    """Make each command a `Command`, and give NAME to those that have `-n` and take no other word."""
-    for command in app.registered_commands:
-        assert command.callback
-        if command.cls in (None, TyperCommand):
-            command.cls = Command
-        parameters = list(inspect.signature(command.callback).parameters.values())
-        described = [
-            each for parameter in parameters for each in getattr(parameter.annotation, "__metadata__", ())
-        ]
-        has_words = any(isinstance(each, typer.models.ArgumentInfo) for each in described)
-        if not has_words and any(each.annotation in (Name, Only) for each in parameters):
-            command.callback = _with_name(command.callback, parameters)
-    for group in app.registered_groups:
-        assert group.typer_instance
-        prepare(group.typer_instance)
-
-
-def _with_name(command: Callable[..., Any], parameters: list[inspect.Parameter]) -> Callable[..., Any]:
-    @functools.wraps(command)
-    def named(which: str | None = None, **given: Any) -> Any:
-        return command(**given | {"name": which or given["name"]})
-
-    word = inspect.Parameter("which", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_NameWord)
-    return _with_signature(named, [word, *parameters])
 
 
 def split(
@@ -270,59 +237,76 @@ class WithPaths(WithTail):
     TAIL = "PATH..."
 
 
-# Making flags from the fields of a sandbox's options, or of a rule.
+# Translating a command's parameters for typer.
 
-# By a field's type: the type that typer reads, and what makes the field's value from that.
+# By a parameter's type: the type that typer reads, and what makes the parameter's value from that.
 _CONVERSIONS: dict[Any, tuple[Any, Callable[[Any], Any]]] = {
-    list[str]: (Many, list),
-    dict[str, str]: (Many, variables),
+    dict[str, str] | None: (Many, variables),
     Size | None: (str | None, parse_size),
     Duration | None: (str | None, parse_duration),
 }
-_COMPLETIONS = {
-    "--preset": preset_names,
-    "--secret": secret_names,
-    "--mcp": server_names,
-    "--image": image_names,
-}
+_NAME_WORD = Word("NAME", "The sandbox, as with --name.", sandbox_names)
 
 
-def option(flag: "Flag") -> Any:
-    if flag.name == "--agent":  # given as a plain word
-        return typer.Argument(metavar="AGENT", help=flag.help, autocompletion=agent_names)
-    spellings = filter(None, (flag.name, flag.short))
-    return typer.Option(
-        *spellings, metavar=flag.metavar, help=flag.help, autocompletion=_COMPLETIONS.get(flag.name)
-    )
+def prepare(app: typer.Typer) -> None:
+    for command in app.registered_commands:
+        assert command.callback
+        command.callback = _translated(inspect.unwrap(command.callback))
+        if command.cls in (None, TyperCommand):
+            command.cls = Command
+    for group in app.registered_groups:
+        assert group.typer_instance
+        prepare(group.typer_instance)
 
 
-def expand(
-    command: Callable[..., Result], target: str, declared: Mapping[str, "Flag"], build: Callable[..., object]
-) -> Callable[..., Result]:
-    """Gives a command these flags in place of its parameter `target`.
-
-    That receives the result of `build`, which is called with the value of each flag that was given.
-    """
-    parameters = [
-        parameter
-        for own in inspect.signature(command).parameters.values()
-        for parameter in (map(_parameter, declared.items()) if own.name == target else [own])
-    ]
+def _translated(command: Callable[..., Any]) -> Callable[..., Any]:
+    """A command that has `-n` and takes no other word also gets the word NAME."""
+    # By parameter: its type, its annotation and its default.
+    declared: dict[str, tuple[Any, Any, Any]] = {}
+    grouped: dict[str, Fields] = {}
+    own = inspect.signature(command).parameters
+    for key, each in own.items():
+        kind, mark = get_args(each.annotation) or (each.annotation, None)
+        if isinstance(mark, Fields):
+            grouped[key] = mark
+            for field, flag in mark.flags.items():
+                given_as = Word("AGENT", flag.help, agent_names) if field == "agent" else flag
+                declared[field] = flag.kind | None, given_as, None
+        else:
+            declared[key] = kind, mark, each.default
+    parameters = [_parameter(key, *each) for key, each in declared.items()]
+    has_words = any(isinstance(mark, Word) for _, mark, _ in declared.values())
+    if not has_words and any(each.annotation in (Name, Only) for each in own.values()):
+        parameters.insert(0, _parameter("name_word", str | None, _NAME_WORD, None))
 
     @functools.wraps(command)
-    def parsed(**given: Any) -> Result:
-        values = {}
-        for key, flag in declared.items():
-            if (value := given.pop(key)) is not None:
-                value = _CONVERSIONS[flag.kind][1](value) if flag.kind in _CONVERSIONS else value
-                values[key] = not value if flag.name.startswith("--no-") else value
-        return command(**given, **{target: build(**values)})
+    def call(name_word: str | None = None, **given: Any) -> Any:
+        if name_word:
+            given["name"] = name_word
+        for key, (kind, _, _) in declared.items():
+            if kind in _CONVERSIONS and given[key] is not None:
+                given[key] = _CONVERSIONS[kind][1](given[key])
+        for key, fields in grouped.items():
+            values = {}
+            for field, flag in fields.flags.items():
+                if (value := given.pop(field)) is not None:
+                    values[field] = not value if flag.name.startswith("--no-") else value
+            given[key] = fields.build(**values)
+        return command(**given)
 
-    return _with_signature(parsed, parameters)
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in parameters}
+    return call
 
 
-def _parameter(field: tuple[str, "Flag"]) -> inspect.Parameter:
-    key, flag = field
-    kind = _CONVERSIONS[flag.kind][0] if flag.kind in _CONVERSIONS else flag.kind | None
-    annotation = Annotated[kind, option(flag)]  # type: ignore[valid-type]
-    return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+def _parameter(key: str, kind: Any, mark: Any, default: Any) -> inspect.Parameter:
+    if isinstance(mark, Word):
+        mark = typer.Argument(metavar=mark.metavar, help=mark.help, autocompletion=mark.complete)
+    elif isinstance(mark, Flag):
+        name = mark.name or "--" + key.replace("_", "-")
+        complete = _COMPLETIONS.get(name) or _COMPLETIONS.get(mark.metavar)
+        spellings = filter(None, (name, mark.short))
+        mark = typer.Option(*spellings, metavar=mark.metavar, help=mark.help, autocompletion=complete)
+    kind = _CONVERSIONS[kind][0] if kind in _CONVERSIONS else kind
+    annotation = Annotated[kind, mark] if mark else kind
+    return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

@@ -11,18 +11,18 @@ from sbx import api
 from sbx.base import paths
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.process import clean_path
+from sbx.base.values import Flag
 from sbx.cli import flags, output
-from sbx.cli.flags import Json
+from sbx.cli.flags import Json, Word
 
 app = typer.Typer()
 
 
 @app.command(epilog="Example: sbx doctor --full")
 def doctor(
-    quick: Annotated[bool, typer.Option("--quick", help="Start no sandbox.")] = False,
+    quick: Annotated[bool, Flag("Start no sandbox.")] = False,
     full: Annotated[
-        bool,
-        typer.Option("--full", help="Also test suspend, resume, fork and verify, and write a bug report."),
+        bool, Flag("Also test suspend, resume, fork and verify, and write a bug report.")
     ] = False,
     as_json: Json = False,
 ) -> int:
@@ -47,7 +47,7 @@ def doctor(
 
 @app.command(epilog="Example: sbx verify --json")
 def verify(
-    checks: Annotated[flags.Many, typer.Argument(metavar="CHECK", help="Only these checks.")] = None,
+    checks: Annotated[flags.Many, Word("CHECK", "Only these checks.")] = None,
     as_json: Json = False,
 ) -> None:
     """Test that a sandbox is isolated on this host.
@@ -76,7 +76,7 @@ def verify(
 
 _SCRIPTS = {"bash": "sbx.bash", "zsh": "_sbx", "fish": "sbx.fish"}
 
-Install = Annotated[bool, typer.Option("--install", help="Install it in your home folder.")]
+Install = Annotated[bool, Flag("Install it in your home folder.", name="--install")]
 
 
 def _home(variable: str, default: str) -> Path:
@@ -86,8 +86,7 @@ def _home(variable: str, default: str) -> Path:
 @app.command(epilog="Example: sbx completion --install")
 def completion(
     shell: Annotated[
-        Literal["bash", "zsh", "fish"] | None,
-        typer.Argument(metavar="SHELL", help="bash, zsh or fish. Default: your shell."),
+        Literal["bash", "zsh", "fish"] | None, Word("SHELL", "bash, zsh or fish. Default: your shell.")
     ] = None,
     install: Install = False,
 ) -> None:
@@ -124,10 +123,7 @@ def completion(
 
 @app.command(epilog="Example: sbx man policy")
 def man(
-    command: Annotated[
-        str | None,
-        typer.Argument(metavar="COMMAND", help="The command to read about.", autocompletion=flags.man_pages),
-    ] = None,
+    command: Annotated[str | None, Word("COMMAND", "The command to read about.", flags.man_pages)] = None,
     install: Install = False,
 ) -> None:
     """Read the manual, or install it for `man`."""

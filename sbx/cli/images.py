@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from sbx import api
-from sbx.base.values import show_size
+from sbx.base.values import Duration, Flag, show_size
 from sbx.cli import flags, output
-from sbx.cli.flags import Json, Many, Only, Yes, add_group
+from sbx.cli.flags import Json, Many, Only, Word, Yes, add_group
 from sbx.images.operations import ImageRecipe, Imported
 from sbx.images.store import DEFAULT
 from sbx.lifecycle.storage import Space
@@ -23,27 +23,18 @@ group = add_group(
 
 RECIPE = "sbx-image.toml"
 
-NewName = Annotated[
-    str | None, typer.Argument(metavar="NAME", help="Its name here. Default: the name it was exported with.")
-]
-Replace = Annotated[bool, typer.Option("--force", help="Replace an image of that name.")]
+NewName = Annotated[str | None, Word("NAME", "Its name here. Default: the name it was exported with.")]
+Replace = Annotated[bool, Flag("Replace an image of that name.", name="--force")]
 
 
 @group.command(epilog="Example: sbx image build rust --package cargo --run 'cargo install just'")
 def build(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The new image.")] = DEFAULT,
-    path: Annotated[
-        Path | None, typer.Argument(metavar="RECIPE", help=f"A TOML recipe; by default {RECIPE}.")
-    ] = None,
-    base: Annotated[
-        str | None,
-        typer.Option("--from", metavar="IMAGE", help="The base image.", autocompletion=flags.image_names),
-    ] = None,
-    packages: Annotated[
-        Many, typer.Option("--package", metavar="NAME", help="A Debian package to install.")
-    ] = None,
-    run: Annotated[Many, typer.Option(metavar="COMMAND", help="A shell command to run as root.")] = None,
-    allow: Annotated[Many, typer.Option(metavar="RULE", help="Let the build reach this host too.")] = None,
+    name: Annotated[str, Word("NAME", "The new image.")] = DEFAULT,
+    path: Annotated[Path | None, Word("RECIPE", f"A TOML recipe; by default {RECIPE}.")] = None,
+    base: Annotated[str | None, Flag("The base image.", "IMAGE", name="--from")] = None,
+    packages: Annotated[Many, Flag("A Debian package to install.", "NAME", name="--package")] = None,
+    run: Annotated[Many, Flag("A shell command to run as root.", "COMMAND")] = None,
+    allow: Annotated[Many, Flag("Let the build reach this host too.", "RULE")] = None,
     yes: Yes = False,
 ) -> None:
     """Build an image with extra packages or commands. Without a name, build the default image.
@@ -92,9 +83,7 @@ def _row(image: "api.images.ImageInfo") -> tuple[object, ...]:
 
 @group.command("rm", epilog="Example: sbx image rm rust")
 def remove(
-    unwanted: Annotated[
-        list[str], typer.Argument(metavar="NAME", help="The images.", autocompletion=flags.image_names)
-    ],
+    unwanted: Annotated[list[str], Word("NAME", "The images.", flags.image_names)],
 ) -> None:
     """Remove images. Sandboxes and images that were made from them keep working."""
     api.images.remove(unwanted)
@@ -102,9 +91,9 @@ def remove(
 
 @group.command(epilog="Example: sbx image export rust rust.sbx-image")
 def export(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The image.", autocompletion=flags.image_names)],
-    path: Annotated[Path | None, typer.Argument(metavar="FILE", help="By default NAME.sbx-image.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite FILE if it exists.")] = False,
+    name: Annotated[str, Word("NAME", "The image.", flags.image_names)],
+    path: Annotated[Path | None, Word("FILE", "By default NAME.sbx-image.")] = None,
+    force: Annotated[bool, Flag("Overwrite FILE if it exists.")] = False,
 ) -> None:
     """Write an image to one file, and print its digest. Agents are not part of an image."""
     output.result(api.images.export(name, path or Path(), force=force))
@@ -117,9 +106,7 @@ def import_image(
         typer.Argument(metavar="FILE", help="What `sbx image export` wrote.", exists=True, dir_okay=False),
     ],
     name: NewName = None,
-    digest: Annotated[
-        str | None, typer.Option(metavar="DIGEST", help="Refuse any image but this one.")
-    ] = None,
+    digest: Annotated[str | None, Flag("Refuse any image but this one.", "DIGEST")] = None,
     force: Replace = False,
 ) -> None:
     """Add an image from a file, verify it, and print its digest."""
@@ -128,10 +115,8 @@ def import_image(
 
 @group.command(epilog="Example: sbx image pull https://example.com/default.sbx-image --digest sha256:...")
 def pull(
-    url: Annotated[str, typer.Argument(metavar="URL", help="Where an exported image is published.")],
-    digest: Annotated[
-        str, typer.Option(metavar="DIGEST", help="The digest that `sbx image export` printed.")
-    ],
+    url: Annotated[str, Word("URL", "Where an exported image is published.")],
+    digest: Annotated[str, Flag("The digest that `sbx image export` printed.", "DIGEST")],
     name: NewName = None,
     force: Replace = False,
 ) -> None:
@@ -167,12 +152,10 @@ def df(name: Only = None, as_json: Json = False) -> None:
 @app.command(epilog="Example: sbx prune --older-than 7d")
 def prune(
     older_than: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Only remove what has not been used for this long.")
+        Duration | None, Flag("Only remove what has not been used for this long.", "TIME")
     ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List what would be removed, and remove nothing.")
-    ] = False,
-    purge: Annotated[bool, typer.Option("--purge", help="Also empty the trash.")] = False,
+    dry_run: Annotated[bool, Flag("List what would be removed, and remove nothing.")] = False,
+    purge: Annotated[bool, Flag("Also empty the trash.")] = False,
     as_json: Json = False,
 ) -> None:
     """Free disk space: remove unused images, templates and agents, and abandoned sandboxes.
@@ -180,7 +163,7 @@ def prune(
     A sandbox is abandoned if its fork was interrupted, or if it was temporary and its command has died.
     Its snapshots go with it. Other sandboxes are not touched.
     """
-    removed = api.storage.prune(flags.duration(older_than) or 0, dry_run=dry_run, purge=purge)
+    removed = api.storage.prune(older_than or 0, dry_run=dry_run, purge=purge)
     if as_json:
         return output.as_json(removed)
     if removed:

@@ -10,19 +10,16 @@ from typer.core import TyperGroup
 from sbx import api
 from sbx.base.errors import NotFoundError, SbxError, UsageError
 from sbx.base.text import one_line
-from sbx.base.values import show_size
+from sbx.base.values import Flag, Size, show_size
 from sbx.cli import flags, log, output, run
-from sbx.cli.flags import Json, Name, Yes, option
+from sbx.cli.flags import Json, Name, Word, Yes
 from sbx.config.options import OPTION_FLAGS, Options
 from sbx.vm.operations import SnapshotInfo
 
 app = typer.Typer()
 
 Sandboxes = Annotated[
-    flags.Many,
-    typer.Argument(
-        metavar="NAME", help="The sandboxes. Default: this project's.", autocompletion=flags.sandbox_names
-    ),
+    flags.Many, Word("NAME", "The sandboxes. Default: this project's.", flags.sandbox_names)
 ]
 
 
@@ -48,9 +45,7 @@ def start(sandboxes: Sandboxes = None, name: Name = None) -> int:
 def stop(
     sandboxes: Sandboxes = None,
     name: Name = None,
-    force: Annotated[
-        bool, typer.Option("--force", "-f", help="Cut the power, without asking the guest.")
-    ] = False,
+    force: Annotated[bool, Flag("Cut the power, without asking the guest.", short="-f")] = False,
 ) -> int:
     """Shut sandboxes down. Their disks are kept, and their programs end."""
     return _each(sandboxes, name, lambda each: api.lifecycle.stop(each, force=force))
@@ -66,15 +61,9 @@ def restart(sandboxes: Sandboxes = None, name: Name = None) -> int:
 def rm(
     sandboxes: Sandboxes = None,
     name: Name = None,
-    force: Annotated[
-        bool, typer.Option("--force", "-f", help="Do not ask, even if work would be lost.")
-    ] = False,
-    purge: Annotated[
-        bool, typer.Option("--purge", help="Delete for good, also if it is already in the trash.")
-    ] = False,
-    undo: Annotated[
-        bool, typer.Option("--undo", help="Restore it from the trash, without its permissions.")
-    ] = False,
+    force: Annotated[bool, Flag("Do not ask, even if work would be lost.", short="-f")] = False,
+    purge: Annotated[bool, Flag("Delete for good, also if it is already in the trash.")] = False,
+    undo: Annotated[bool, Flag("Restore it from the trash, without its permissions.")] = False,
     yes: Yes = False,
 ) -> int:
     """Move sandboxes to the trash, with their disks and snapshots. Their audit trails stay."""
@@ -114,12 +103,7 @@ def _undo(name: str | None) -> None:
 @app.command(epilog="Example: sbx rename shop shop-old")
 def rename(
     words: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="[NAME] NEWNAME",
-            help="The sandbox, and its new name.",
-            autocompletion=flags.sandbox_names,
-        ),
+        list[str], Word("[NAME] NEWNAME", "The sandbox, and its new name.", flags.sandbox_names)
     ],
     name: Name = None,
 ) -> None:
@@ -140,27 +124,24 @@ def relocate(name: Name = None) -> None:
 @app.command(epilog="Example: sbx resize --memory 8G --disk 100G")
 def resize(
     name: Name = None,
-    cpus: Annotated[int | None, option(OPTION_FLAGS["cpus"])] = None,
-    memory: Annotated[str | None, option(OPTION_FLAGS["memory"])] = None,
-    disk: Annotated[str | None, option(OPTION_FLAGS["disk"])] = None,
+    cpus: Annotated[int | None, OPTION_FLAGS["cpus"]] = None,
+    memory: Annotated[Size | None, OPTION_FLAGS["memory"]] = None,
+    disk: Annotated[Size | None, OPTION_FLAGS["disk"]] = None,
     yes: Yes = False,
 ) -> None:
     """Change a sandbox's size. The disk can grow while it runs. CPUs and memory need a restart."""
     if (cpus, memory, disk) == (None, None, None):
         raise UsageError("nothing to change", "give --cpus, --memory or --disk")
-    resized = partial(api.lifecycle.resize, name, cpus=cpus, memory=flags.size(memory), disk=flags.size(disk))
-    output.confirming(resized, yes)
+    output.confirming(partial(api.lifecycle.resize, name, cpus=cpus, memory=memory, disk=disk), yes)
 
 
 @app.command(epilog="Example: sbx image update && sbx upgrade")
 def upgrade(
     name: Name = None,
-    image: Annotated[str | None, option(OPTION_FLAGS["image"])] = None,
-    devcontainer: Annotated[bool | None, option(OPTION_FLAGS["devcontainer"])] = None,
-    source: Annotated[str | None, option(OPTION_FLAGS["from_"])] = None,
-    rebuild: Annotated[
-        bool, typer.Option("--rebuild", help="Rebuild its container even if nothing changed.")
-    ] = False,
+    image: Annotated[str | None, OPTION_FLAGS["image"]] = None,
+    devcontainer: Annotated[bool | None, OPTION_FLAGS["devcontainer"]] = None,
+    source: Annotated[str | None, OPTION_FLAGS["from_"]] = None,
+    rebuild: Annotated[bool, Flag("Rebuild its container even if nothing changed.")] = False,
     yes: Yes = False,
 ) -> None:
     """Update a sandbox's image, agents and container.
@@ -174,23 +155,14 @@ def upgrade(
 
 @app.command(epilog="Example: sbx fork try-a try-b --from before-upgrade")
 def fork(
-    copies: Annotated[list[str], typer.Argument(metavar="NEWNAME", help="A name for each copy.")],
+    copies: Annotated[list[str], Word("NEWNAME", "A name for each copy.")],
     name: Name = None,
     label: Annotated[
-        str | None,
-        typer.Option(
-            "--from",
-            metavar="LABEL",
-            help="Copy a snapshot, not the present state.",
-            autocompletion=flags.snapshot_names,
-        ),
+        str | None, Flag("Copy a snapshot, not the present state.", "LABEL", name="--from")
     ] = None,
-    inherit_grants: Annotated[
-        bool, typer.Option("--inherit-grants", help="Give the copies all its rules, secrets and MCP grants.")
-    ] = False,
+    inherit_grants: Annotated[bool, Flag("Give the copies all its rules, secrets and MCP grants.")] = False,
     share_memory: Annotated[
-        bool,
-        typer.Option("--share-memory", help="Share unchanged memory. Such copies cannot save their memory."),
+        bool, Flag("Share unchanged memory. Such copies cannot save their memory.")
     ] = False,
 ) -> int:
     """Make running copies of a sandbox. They get the key for the agent's model, and no other grant."""
@@ -227,9 +199,7 @@ app.add_typer(group, name="snapshot")
 
 @group.command(epilog="Example: sbx snapshot create before-upgrade")
 def create(
-    label: Annotated[
-        str | None, typer.Argument(metavar="LABEL", help="A name for the snapshot. Default: snap-N.")
-    ] = None,
+    label: Annotated[str | None, Word("LABEL", "A name for the snapshot. Default: snap-N.")] = None,
     name: Name = None,
     as_json: Json = False,
 ) -> None:
@@ -256,7 +226,7 @@ def _tree(
 @group.command("ls", epilog="Example: sbx snapshot ls")
 def ls(
     name: Name = None,
-    trash: Annotated[bool, typer.Option("--trash", help="List the snapshots in the trash.")] = False,
+    trash: Annotated[bool, Flag("List the snapshots in the trash.")] = False,
     as_json: Json = False,
 ) -> None:
     """List the snapshots as a tree. A star marks the one that the current state comes from."""
@@ -292,14 +262,10 @@ def _list_trash(name: str | None, as_json: bool) -> None:
 
 @group.command("rm", epilog="Example: sbx snapshot rm snap-1 snap-2")
 def remove_snapshot(
-    labels: Annotated[
-        list[str], typer.Argument(metavar="LABEL", help="The snapshots.", autocompletion=flags.snapshot_names)
-    ],
+    labels: Annotated[list[str], Word("LABEL", "The snapshots.", flags.snapshot_names)],
     name: Name = None,
-    purge: Annotated[
-        bool, typer.Option("--purge", help="Delete for good, also if already in the trash.")
-    ] = False,
-    undo: Annotated[bool, typer.Option("--undo", help="Bring them back from the trash.")] = False,
+    purge: Annotated[bool, Flag("Delete for good, also if already in the trash.")] = False,
+    undo: Annotated[bool, Flag("Bring them back from the trash.")] = False,
 ) -> None:
     """Move snapshots to the trash. Later snapshots and forks keep working."""
     if undo and purge:
@@ -324,11 +290,7 @@ def suspend(name: Name = None) -> None:
 def resume(
     words: Annotated[
         flags.Many,
-        typer.Argument(
-            metavar="[NAME] [LABEL]",
-            help="The sandbox, and the snapshot to go back to.",
-            autocompletion=flags.snapshot_names,
-        ),
+        Word("[NAME] [LABEL]", "The sandbox, and the snapshot to go back to.", flags.snapshot_names),
     ] = None,
     name: Name = None,
 ) -> None:

@@ -6,7 +6,7 @@ import typer
 
 from sbx import api
 from sbx.base.text import one_line
-from sbx.base.values import show_duration, show_size
+from sbx.base.values import Flag, show_duration, show_size
 from sbx.cli import output
 from sbx.cli.flags import Json, Name, Only
 
@@ -36,7 +36,7 @@ def _of(used: int, size: int) -> str:
 @app.command(epilog="Example: sbx ls --json")
 def ls(
     name: Only = None,
-    trash: Annotated[bool, typer.Option("--trash", help="List the sandboxes in the trash.")] = False,
+    trash: Annotated[bool, Flag("List the sandboxes in the trash.")] = False,
     as_json: Json = False,
 ) -> None:
     """List sandboxes."""

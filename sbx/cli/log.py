@@ -13,9 +13,9 @@ import typer
 from sbx import api
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.text import one_line, visible
-from sbx.base.values import parse_duration, show_size
+from sbx.base.values import Flag, parse_duration, show_size
 from sbx.cli import flags, output
-from sbx.cli.flags import Json, Many, Name
+from sbx.cli.flags import Json, Many, Name, Word
 
 if TYPE_CHECKING:
     from sbx.audit.chain import Record, Trail
@@ -23,18 +23,13 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new records.")]
-Since = Annotated[
-    str | None,
-    typer.Option(metavar="WHEN", help="Only records newer than this: 30m, 2d, or '2026-03-01 14:00'."),
-]
+Follow = Annotated[bool, Flag("Keep printing new records.", short="-f", name="--follow")]
+Since = Annotated[str | None, Flag("Only records newer than this: 30m, 2d, or '2026-03-01 14:00'.", "WHEN")]
 Last = Annotated[
     int | None, typer.Option("--last", "--tail", min=0, metavar="N", help="Only the last N records.")
 ]
-HostFilter = Annotated[
-    str | None, typer.Option("--host", metavar="HOST", help="Only this host and its subdomains.")
-]
-Denied = Annotated[bool, typer.Option("--denied", help="Only what was refused.")]
+HostFilter = Annotated[str | None, Flag("Only this host and its subdomains.", "HOST", name="--host")]
+Denied = Annotated[bool, Flag("Only what was refused.", name="--denied")]
 
 # `--kind mcp` also means the records that go with it.
 _RELATED = ("", "-result", "-exit", "-request", "-grant", "-removed", "-server")
@@ -183,30 +178,20 @@ def _trail_row(trail: "api.audit.TrailInfo") -> tuple[object, ...]:
 def log(
     name: Name = None,
     kind: Annotated[
-        Many,
-        typer.Option(
-            metavar="KIND", help="Only these: egress, mcp, command, policy, approval, lifecycle, rollback..."
-        ),
+        Many, Flag("Only these: egress, mcp, command, policy, approval, lifecycle, rollback...", "KIND")
     ] = None,
     since: Since = None,
     last: Last = None,
     host: HostFilter = None,
     denied: Denied = False,
-    secret: Annotated[str | None, typer.Option(metavar="NAME", help="Only the uses of this secret.")] = None,
+    secret: Annotated[str | None, Flag("Only the uses of this secret.", "NAME")] = None,
     unfinished: Annotated[
-        bool,
-        typer.Option(
-            "--unfinished", help="Only requests that may have changed something, with no recorded result."
-        ),
+        bool, Flag("Only requests that may have changed something, with no recorded result.")
     ] = False,
-    summary: Annotated[
-        bool, typer.Option("--summary", help="Summarise the last run, or with --since that period.")
-    ] = False,
-    verify: Annotated[
-        bool, typer.Option("--verify", help="Check that the trail has not been altered.")
-    ] = False,
+    summary: Annotated[bool, Flag("Summarise the last run, or with --since that period.")] = False,
+    verify: Annotated[bool, Flag("Check that the trail has not been altered.")] = False,
     trails: Annotated[
-        bool, typer.Option("--list", help="List all trails, including those of removed sandboxes.")
+        bool, Flag("List all trails, including those of removed sandboxes.", name="--list")
     ] = False,
     follow: Follow = False,
     as_json: Json = False,
@@ -262,16 +247,12 @@ def policy_log(
 
 
 def mcp_log(
-    server: Annotated[
-        str | None,
-        typer.Argument(metavar="SERVER", help="Only this server.", autocompletion=flags.server_names),
-    ] = None,
+    server: Annotated[str | None, Word("SERVER", "Only this server.", flags.server_names)] = None,
     denied: Denied = False,
     since: Since = None,
     last: Last = None,
     events: Annotated[
-        bool,
-        typer.Option("--events", help="Also show when servers start and stop, and when tools are withheld."),
+        bool, Flag("Also show when servers start and stop, and when tools are withheld.")
     ] = False,
     follow: Follow = False,
     name: Name = None,

@@ -10,8 +10,9 @@ import typer
 from sbx import api
 from sbx.base.errors import UsageError
 from sbx.base.text import one_line
+from sbx.base.values import Flag
 from sbx.cli import flags, log, output
-from sbx.cli.flags import Json, Many, Name, Server, Yes, add_group, comma_separated
+from sbx.cli.flags import Json, Many, Name, Server, Word, Yes, add_group, comma_separated
 
 if TYPE_CHECKING:
     from sbx.mcp.grants import ArgumentRule
@@ -27,29 +28,24 @@ group = add_group(
 
 Folders = Annotated[
     list[str] | None,
-    typer.Option(
-        "--jail",
-        metavar="DIR[:ro]",
-        help="Let the server see only these folders. Default: the project, and the paths it is given.",
+    Flag(
+        "Let the server see only these folders. Default: the project, and the paths it is given.",
+        "DIR[:ro]",
+        name="--jail",
     ),
 ]
-NoJail = Annotated[
-    bool, typer.Option("--no-jail", help="Run it with all your rights. It can then read your keys.")
-]
+NoJail = Annotated[bool, Flag("Run it with all your rights. It can then read your keys.", name="--no-jail")]
 Network = Annotated[
     bool | None,
-    typer.Option(
-        "--network/--no-network",
-        help="Whether its jail has the network. Default: yes, unless it is given a sandbox's folder.",
+    Flag(
+        "Whether its jail has the network. Default: yes, unless it is given a sandbox's folder.",
+        name="--network/--no-network",
     ),
 ]
 HostPorts = Annotated[
-    list[int] | None,
-    typer.Option("--host-port", metavar="PORT", help="Let the server reach this TCP port on localhost."),
+    list[int] | None, Flag("Let the server reach this TCP port on localhost.", "PORT", name="--host-port")
 ]
-Replace = Annotated[
-    bool, typer.Option("--replace", help="Replace a server of that name, and end its grants.")
-]
+Replace = Annotated[bool, Flag("Replace a server of that name, and end its grants.", name="--replace")]
 
 
 def _folders(texts: list[str] | None) -> "list[Folder]":
@@ -68,26 +64,19 @@ def _before_each_command() -> None:
 
 @group.command(epilog="Example: sbx mcp add files -- npx -y @modelcontextprotocol/server-filesystem ~/notes")
 def add(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="What to call it.")],
-    command: Annotated[
-        Many, typer.Argument(metavar="COMMAND", help="The command that starts it, after `--`.")
-    ] = None,
-    url: Annotated[
-        str | None, typer.Option(metavar="URL", help="A remote server, instead of a command.")
-    ] = None,
-    env: Annotated[
-        Many, typer.Option("--env", "-e", metavar="K[=V]", help="Set a variable for the server.")
-    ] = None,
+    name: Annotated[str, Word("NAME", "What to call it.")],
+    command: Annotated[Many, Word("COMMAND", "The command that starts it, after `--`.")] = None,
+    url: Annotated[str | None, Flag("A remote server, instead of a command.", "URL")] = None,
+    env: Annotated[Many, Flag("Set a variable for the server.", "K[=V]", "-e")] = None,
     secret: Annotated[
         Many,
-        typer.Option(
-            metavar="[VAR=]NAME",
-            help="Pass a stored secret in a variable. With --url: as a bearer token, or as HEADER=NAME.",
-            autocompletion=flags.secret_names,
+        Flag(
+            "Pass a stored secret in a variable. With --url: as a bearer token, or as HEADER=NAME.",
+            "[VAR=]NAME",
         ),
     ] = None,
-    header: Annotated[Many, typer.Option(metavar="K=V", help="A header, with --url.")] = None,
-    sse: Annotated[bool, typer.Option("--sse", help="The URL speaks the older HTTP+SSE transport.")] = False,
+    header: Annotated[Many, Flag("A header, with --url.", "K=V")] = None,
+    sse: Annotated[bool, Flag("The URL speaks the older HTTP+SSE transport.")] = False,
     jail: Folders = None,
     no_jail: NoJail = False,
     network: Network = None,
@@ -134,9 +123,7 @@ def _secret(text: str, remote: bool) -> tuple[str, str]:
 
 @group.command(epilog="Example: sbx mcp rm files")
 def rm(
-    servers: Annotated[
-        list[str], typer.Argument(metavar="SERVER", help="The servers.", autocompletion=flags.server_names)
-    ],
+    servers: Annotated[list[str], Word("SERVER", "The servers.", flags.server_names)],
 ) -> None:
     """Remove servers, and end their grants in every sandbox."""
     api.mcp.remove(servers)
@@ -174,7 +161,7 @@ def set_jail(
     no_jail: NoJail = False,
     network: Network = None,
     host_port: HostPorts = None,
-    reset: Annotated[bool, typer.Option("--reset", help="Start from the default jail.")] = False,
+    reset: Annotated[bool, Flag("Start from the default jail.")] = False,
 ) -> None:
     """Change a server's jail. Each flag replaces its earlier values, and the grants stay."""
     if not (jail or no_jail or network is not None or host_port or reset):
@@ -193,13 +180,10 @@ def set_jail(
 def import_servers(
     sources: Annotated[
         Many,
-        typer.Argument(
-            metavar="SOURCE",
-            help="A settings file, or claude, codex, gemini, cursor or vscode. Default: all five.",
-        ),
+        Word("SOURCE", "A settings file, or claude, codex, gemini, cursor or vscode. Default: all five."),
     ] = None,
-    only: Annotated[Many, typer.Option(metavar="NAME", help="Only this server.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what was found.")] = False,
+    only: Annotated[Many, Flag("Only this server.", "NAME")] = None,
+    dry_run: Annotated[bool, Flag("Only show what was found.")] = False,
     jail: Folders = None,
     no_jail: NoJail = False,
     replace: Replace = False,
@@ -246,43 +230,27 @@ def _described(found: "Found") -> dict[str, object]:
 @group.command(epilog="Example: sbx mcp login linear")
 def login(
     server: Server,
-    scope: Annotated[
-        Many, typer.Option(metavar="SCOPE", help="An OAuth scope. Default: those that the server suggests.")
-    ] = None,
+    scope: Annotated[Many, Flag("An OAuth scope. Default: those that the server suggests.", "SCOPE")] = None,
     client_id: Annotated[
-        str | None,
-        typer.Option(metavar="ID", help="A client that you registered, or the URL of its metadata."),
+        str | None, Flag("A client that you registered, or the URL of its metadata.", "ID")
     ] = None,
     client_secret: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="The stored secret that holds the client secret.",
-            autocompletion=flags.secret_names,
-        ),
+        str | None, Flag("The stored secret that holds the client secret.", "NAME")
     ] = None,
     private_key: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The client's PEM key, instead of a client secret.")
+        Path | None, Flag("The client's PEM key, instead of a client secret.", "FILE")
     ] = None,
     issuer: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL", help="The client's authorization server. Default: the one the server names."
-        ),
+        str | None, Flag("The client's authorization server. Default: the one the server names.", "URL")
     ] = None,
     lax_issuer: Annotated[
-        bool,
-        typer.Option(
-            "--lax-issuer", help="Accept metadata that names another issuer, as some old servers do."
-        ),
+        bool, Flag("Accept metadata that names another issuer, as some old servers do.")
     ] = False,
     callback_port: Annotated[
         int | None,
         typer.Option(metavar="PORT", min=1, max=65535, help="Redirect to http://localhost:PORT/callback."),
     ] = None,
-    machine: Annotated[
-        bool, typer.Option("--machine", help="Log in as the client itself, with no browser.")
-    ] = False,
+    machine: Annotated[bool, Flag("Log in as the client itself, with no browser.")] = False,
 ) -> None:
     """Log in to a remote server with OAuth. The tokens stay on the host, and all sandboxes share them."""
     from sbx.mcp.servers import OAuthClient
@@ -310,32 +278,27 @@ def logout(server: Server) -> None:
 @group.command(epilog="Example: sbx mcp grant files --tool 'read_*' --ask-tool write_file")
 def grant(
     server_name: Server,
-    tool: Annotated[Many, typer.Option(metavar="GLOB", help="Tools that it may call.")] = None,
-    ask_tool: Annotated[
-        Many, typer.Option(metavar="GLOB", help="Tools whose every call needs approval.")
-    ] = None,
-    resource: Annotated[
-        Many, typer.Option(metavar="GLOB", help="Resources that it may read, by URI.")
-    ] = None,
-    prompt: Annotated[Many, typer.Option(metavar="GLOB", help="Prompts that it may get.")] = None,
-    arg: Annotated[
-        Many, typer.Option(metavar="[TOOL:]ARG=VALUE", help="The argument must have this value.")
-    ] = None,
-    arg_glob: Annotated[
-        Many, typer.Option(metavar="[TOOL:]ARG=GLOB", help="The argument must match this glob.")
-    ] = None,
-    arg_under: Annotated[
-        Many, typer.Option(metavar="[TOOL:]ARG=DIR", help="The argument must be a path in this folder.")
-    ] = None,
+    tool: Annotated[Many, Flag("Tools that it may call.", "GLOB")] = None,
+    ask_tool: Annotated[Many, Flag("Tools whose every call needs approval.", "GLOB")] = None,
+    resource: Annotated[Many, Flag("Resources that it may read, by URI.", "GLOB")] = None,
+    prompt: Annotated[Many, Flag("Prompts that it may get.", "GLOB")] = None,
+    arg: Annotated[Many, Flag("The argument must have this value.", "[TOOL:]ARG=VALUE")] = None,
+    arg_glob: Annotated[Many, Flag("The argument must match this glob.", "[TOOL:]ARG=GLOB")] = None,
+    arg_under: Annotated[Many, Flag("The argument must be a path in this folder.", "[TOOL:]ARG=DIR")] = None,
     sensitive: Annotated[
         bool | None,
-        typer.Option(help="After the sandbox reads from this server, sending data needs approval."),
+        Flag(
+            "After the sandbox reads from this server, sending data needs approval.",
+            name="--sensitive/--no-sensitive",
+        ),
     ] = None,
     sampling: Annotated[
-        bool | None, typer.Option(help="The server may send prompts to the agent's model.")
+        bool | None,
+        Flag("The server may send prompts to the agent's model.", name="--sampling/--no-sampling"),
     ] = None,
     elicitation: Annotated[
-        bool | None, typer.Option(help="The server may ask questions through the agent.")
+        bool | None,
+        Flag("The server may ask questions through the agent.", name="--elicitation/--no-elicitation"),
     ] = None,
     name: Name = None,
     yes: Yes = False,
@@ -402,7 +365,7 @@ def _report(accepted: "GrantProposal") -> None:
 @group.command(epilog="Example: sbx mcp revoke files --tool write_file")
 def revoke(
     server_name: Server,
-    tool: Annotated[Many, typer.Option(metavar="GLOB", help="Only these tools.")] = None,
+    tool: Annotated[Many, Flag("Only these tools.", "GLOB")] = None,
     name: Name = None,
 ) -> None:
     """Stop a sandbox from using a server. It applies from the next call, even on an open connection."""
@@ -454,10 +417,8 @@ def _arguments(words: list[str]) -> dict[str, Any]:
 @group.command(epilog="Example: sbx mcp call files read_file path=notes.md head:=10")
 def call(
     server: Server,
-    tool: Annotated[str, typer.Argument(metavar="TOOL", help="The tool.")],
-    words: Annotated[
-        Many, typer.Argument(metavar="ARG", help="KEY=TEXT, or KEY:=JSON for other values.")
-    ] = None,
+    tool: Annotated[str, Word("TOOL", "The tool.")],
+    words: Annotated[Many, Word("ARG", "KEY=TEXT, or KEY:=JSON for other values.")] = None,
     name: Name = None,
     as_json: Json = False,
 ) -> int:

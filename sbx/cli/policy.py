@@ -2,7 +2,6 @@
 
 import shlex
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,9 +11,9 @@ import typer
 from sbx import api
 from sbx.base.errors import NotFoundError, UsageError
 from sbx.base.text import counted
-from sbx.base.values import show_duration
+from sbx.base.values import Duration, Flag, parse_duration, show_duration
 from sbx.cli import flags, log, output
-from sbx.cli.flags import Json, Name, expand
+from sbx.cli.flags import Json, Name, Word
 from sbx.cli.work import show_patch
 from sbx.policy.approvals import HELD_FILE, How, Pending
 from sbx.policy.decision import REQUEST_FLAGS, RequestSpec
@@ -30,13 +29,12 @@ group = flags.add_group(
 
 Targets = Annotated[
     list[str],
-    typer.Argument(
-        metavar="RULE",
-        help="example.com, example.com:5432, '*.example.com', '**.example.com', 10.0.0.0/8:5432, or a URL.",
+    Word(
+        "RULE", "example.com, example.com:5432, '*.example.com', '**.example.com', 10.0.0.0/8:5432, or a URL."
     ),
 ]
-Lifetime = Annotated[str | None, typer.Option("--for", metavar="TIME", help="End the rule after 30m, 1h...")]
-Everywhere = Annotated[bool, typer.Option("--global", "-g", help="For every sandbox, not just this one.")]
+Lifetime = Annotated[str | None, Flag("End the rule after 30m, 1h...", "TIME", name="--for")]
+Everywhere = Annotated[bool, Flag("For every sandbox, not just this one.", short="-g", name="--global")]
 
 _STATUS = {"allow": 0, "deny": 3, "ask": 4}
 REQUEST_HEADINGS = ("ID", "SANDBOX", "STATE", "AGE", "COUNT", "REQUEST")
@@ -47,10 +45,13 @@ def described(rule: Rule) -> dict[str, Any]:
     return {"id": rule.id, "text": str(rule), **output.fields(rule)}
 
 
-def _with_limits(command: Callable[..., None], deny: bool = False) -> Callable[..., None]:
-    """Gives a command the flags of a rule, in place of its parameter `limits`."""
+def _limits(deny: bool = False) -> flags.Fields:
     offered = {key: field for key, field in RULE_FIELDS.items() if not (deny and field.allow_only)}
-    return expand(command, "limits", offered, partial(RuleSpec, host=""))
+    return flags.Fields(offered, partial(RuleSpec, host=""))
+
+
+def _seconds(lifetime: str | None) -> Duration | None:
+    return None if lifetime is None else parse_duration(lifetime)
 
 
 def _hosts(targets: list[str]) -> list[str]:
@@ -71,13 +72,10 @@ def _report(added: "api.policy.AddedRules", lifetime: str | None = None) -> None
 
 
 @group.command(epilog="Example: sbx policy allow github.com/acme/shop --git-push 'agent/*'")
-@_with_limits
 def allow(
     targets: Targets,
-    limits: RuleSpec,
-    pull_requests: Annotated[
-        bool, typer.Option("--pull-requests", help="Opening pull requests on this GitHub repository.")
-    ] = False,
+    limits: Annotated[RuleSpec, _limits()],
+    pull_requests: Annotated[bool, Flag("Opening pull requests on this GitHub repository.")] = False,
     lifetime: Lifetime = None,
     everywhere: Everywhere = False,
     name: Name = None,
@@ -90,7 +88,7 @@ def allow(
         name,
         _hosts(targets),
         limits,
-        lifetime=flags.duration(lifetime),
+        lifetime=_seconds(lifetime),
         everywhere=everywhere,
         pull_requests=pull_requests,
     )
@@ -98,28 +96,22 @@ def allow(
 
 
 @group.command(epilog="Example: sbx policy deny api.example.com --path '/admin/**'")
-@partial(_with_limits, deny=True)
 def deny(
     targets: Targets,
-    limits: RuleSpec,
+    limits: Annotated[RuleSpec, _limits(deny=True)],
     lifetime: Lifetime = None,
     everywhere: Everywhere = False,
     name: Name = None,
 ) -> None:
     """Deny hosts or requests, whatever else allows them. Open connections are cut."""
-    seconds = flags.duration(lifetime)
+    seconds = _seconds(lifetime)
     added = api.policy.add(name, _hosts(targets), limits, deny=True, lifetime=seconds, everywhere=everywhere)
     _report(added, lifetime)
 
 
 @group.command("rm", epilog="Example: sbx policy rm api.example.com")
 def remove(
-    targets: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="ID|RULE", help="An id, or a host for all its rules.", autocompletion=flags.rule_ids
-        ),
-    ],
+    targets: Annotated[list[str], Word("ID|RULE", "An id, or a host for all its rules.", flags.rule_ids)],
     everywhere: Everywhere = False,
     name: Name = None,
 ) -> None:
@@ -130,10 +122,7 @@ def remove(
 
 @group.command(epilog="Example: sbx policy preset locked")
 def preset(
-    wanted: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="NAME", help="Without one, list them.", autocompletion=flags.preset_names),
-    ] = None,
+    wanted: Annotated[list[str] | None, Word("NAME", "Without one, list them.", flags.preset_names)] = None,
     everywhere: Everywhere = False,
     name: Name = None,
     as_json: Json = False,
@@ -167,12 +156,8 @@ def suggest(
     name: Name = None,
     since: log.Since = None,
     denied: log.Denied = False,
-    accept: Annotated[
-        bool, typer.Option("--accept", help="Ask about each rule, and add those that you accept.")
-    ] = False,
-    write: Annotated[
-        bool, typer.Option("--write", help="Add the rules to sbx.toml, for `sbx trust` to review.")
-    ] = False,
+    accept: Annotated[bool, Flag("Ask about each rule, and add those that you accept.")] = False,
+    write: Annotated[bool, Flag("Add the rules to sbx.toml, for `sbx trust` to review.")] = False,
     as_json: Json = False,
 ) -> None:
     """Print the narrowest rules that cover the log: what no rule allowed, and what only a broad one did.
@@ -225,12 +210,9 @@ def list_rules(everywhere: Everywhere = False, name: Name = None, as_json: Json 
 
 
 @group.command(epilog="Example: sbx policy check POST https://api.example.com/v1/orders")
-@partial(expand, target="details", declared=REQUEST_FLAGS, build=RequestSpec)
 def check(
-    words: Annotated[
-        list[str], typer.Argument(metavar="URL", help="A URL, a method and a URL, or HOST:PORT for raw TCP.")
-    ],
-    details: RequestSpec,
+    words: Annotated[list[str], Word("URL", "A URL, a method and a URL, or HOST:PORT for raw TCP.")],
+    details: Annotated[RequestSpec, flags.Fields(REQUEST_FLAGS, RequestSpec)],
     name: Name = None,
     as_json: Json = False,
 ) -> int:
@@ -260,7 +242,7 @@ group.command("log", epilog="Example: sbx policy log --denied -f")(log.policy_lo
 
 @group.command(epilog="Example: sbx policy prove --within company.toml")
 def prove(
-    within: Annotated[Path, typer.Option(metavar="FILE", help="The boundary, in the form of a preset.")],
+    within: Annotated[Path, Flag("The boundary, in the form of a preset.", "FILE")],
     name: Name = None,
     as_json: Json = False,
 ) -> int:
@@ -311,21 +293,16 @@ def _row(request: Pending) -> tuple[object, ...]:
 def approve(
     wanted: Annotated[
         str | None,
-        typer.Argument(
-            metavar="ID",
-            help="The request to answer.",
-            autocompletion=lambda: [each.item.id for each in api.policy.activity(timeout=1).requests],
+        Word(
+            "ID",
+            "The request to answer.",
+            lambda: [each.item.id for each in api.policy.activity(timeout=1).requests],
         ),
     ] = None,
-    once: Annotated[bool, typer.Option("--once", help="Let this one request through. The default.")] = False,
-    always: Annotated[
-        bool,
-        typer.Option("--always", help="Allow requests like this one from now on, without asking."),
-    ] = False,
-    deny: Annotated[bool, typer.Option("--deny", help="Refuse the request, or dismiss the denial.")] = False,
-    show: Annotated[
-        bool, typer.Option("--show", help="For a change to a file: show its diff, and do not answer.")
-    ] = False,
+    once: Annotated[bool, Flag("Let this one request through. The default.")] = False,
+    always: Annotated[bool, Flag("Allow requests like this one from now on, without asking.")] = False,
+    deny: Annotated[bool, Flag("Refuse the request, or dismiss the denial.")] = False,
+    show: Annotated[bool, Flag("For a change to a file: show its diff, and do not answer.")] = False,
     name: Name = None,
     as_json: Json = False,
 ) -> None:

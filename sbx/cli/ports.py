@@ -11,8 +11,9 @@ import typer
 from sbx import api
 from sbx.base.errors import SbxError
 from sbx.base.process import clean_path
+from sbx.base.values import Flag
 from sbx.cli import flags, output
-from sbx.cli.flags import Json, Name, add_group
+from sbx.cli.flags import Json, Name, Word, add_group
 
 app = typer.Typer()
 group = add_group(app, "port", "Reach servers in the sandbox from the host.", "sbx port publish 8080:3000")
@@ -22,9 +23,9 @@ group = add_group(app, "port", "Reach servers in the sandbox from the host.", "s
 def publish(
     ports: Annotated[
         list[str],
-        typer.Argument(
-            metavar="[[ADDRESS:]HOSTPORT:]PORT",
-            help="The sandbox's port. HOSTPORT defaults to the same number; 0 picks a free one.",
+        Word(
+            "[[ADDRESS:]HOSTPORT:]PORT",
+            "The sandbox's port. HOSTPORT defaults to the same number; 0 picks a free one.",
         ),
     ],
     name: Name = None,
@@ -41,12 +42,7 @@ def publish(
 @group.command(epilog="Example: sbx port unpublish 8080")
 def unpublish(
     ports: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="PORT",
-            help="The host's port, the sandbox's port, or HOSTPORT:PORT.",
-            autocompletion=flags.port_names,
-        ),
+        list[str], Word("PORT", "The host's port, the sandbox's port, or HOSTPORT:PORT.", flags.port_names)
     ],
     name: Name = None,
 ) -> None:
@@ -81,10 +77,8 @@ def ssh(context: typer.Context, name: Name = None) -> int:
 @app.command("ssh-config", epilog="Example: sbx ssh-config --install && ssh shop.sbx")
 def ssh_config(
     name: Name = None,
-    everyone: Annotated[bool, typer.Option("--all", help="Every sandbox, not just this one.")] = False,
-    install: Annotated[
-        bool, typer.Option("--install", help="Include every sandbox's entry in ~/.ssh/config.")
-    ] = False,
+    everyone: Annotated[bool, Flag("Every sandbox, not just this one.", name="--all")] = False,
+    install: Annotated[bool, Flag("Include every sandbox's entry in ~/.ssh/config.")] = False,
 ) -> None:
     """Print an entry for ~/.ssh/config. With it, ssh and editors reach the sandbox as NAME.sbx.
 
@@ -99,9 +93,7 @@ def ssh_config(
 
 @app.command("ssh-proxy", hidden=True, epilog="Example: ssh -o ProxyCommand='sbx ssh-proxy shop' shop.sbx")
 def ssh_proxy(
-    name: Annotated[
-        str, typer.Argument(metavar="NAME", help="The sandbox.", autocompletion=flags.sandbox_names)
-    ],
+    name: Annotated[str, Word("NAME", "The sandbox.", flags.sandbox_names)],
 ) -> int:
     """Speak the SSH protocol with the sandbox, on stdin and stdout."""
     # ssh hangs up as it leaves. Dying of that would kill what the session left running.

@@ -10,21 +10,18 @@ import typer
 from sbx import api
 from sbx.base.errors import UsageError
 from sbx.base.text import visible
+from sbx.base.values import Flag
 from sbx.cli import flags, output, terminal
-from sbx.cli.flags import Json, Name
+from sbx.cli.flags import Json, Name, Word
 from sbx.sandbox.sessions import SessionInfo
 
 app = typer.Typer()
 
-User = Annotated[str, typer.Option("--user", "-u", metavar="USER", help="Run as this user.")]
-Vm = Annotated[bool, typer.Option("--vm", help="Run in the VM itself, not in the project's container.")]
+User = Annotated[str, Flag("Run as this user.", "USER", "-u", name="--user")]
+Vm = Annotated[bool, Flag("Run in the VM itself, not in the project's container.", name="--vm")]
 Program = Annotated[
     flags.Many,
-    typer.Argument(
-        metavar="[NAME] [PROGRAM]",
-        help="The sandbox, and an id, agent or command from `sbx ps`.",
-        autocompletion=flags.sandbox_names,
-    ),
+    Word("[NAME] [PROGRAM]", "The sandbox, and an id, agent or command from `sbx ps`.", flags.sandbox_names),
 ]
 
 
@@ -47,22 +44,18 @@ class _NamedBeforeDashes(flags.Command):
     epilog="Example: sbx exec -- npm test",
 )
 def execute(
-    command: Annotated[
-        list[str], typer.Argument(metavar="COMMAND", help="The command and its arguments, after `--`.")
-    ],
+    command: Annotated[list[str], Word("COMMAND", "The command and its arguments, after `--`.")],
     name: Name = None,
     tty: Annotated[
         bool | None,
-        typer.Option(
-            "--tty/--no-tty",
-            "-t/-T",
-            help="Use a terminal. Default: if stdin, stdout and stderr are terminals.",
+        Flag(
+            "Use a terminal. Default: if stdin, stdout and stderr are terminals.",
+            short="-t/-T",
+            name="--tty/--no-tty",
         ),
     ] = None,
     user: User = api.programs.USER,
-    workdir: Annotated[
-        str | None, typer.Option("--workdir", "-w", metavar="DIR", help="The folder to run in.")
-    ] = None,
+    workdir: Annotated[str | None, Flag("The folder to run in.", "DIR", "-w")] = None,
     env: flags.Env = None,
     timeout: flags.Timeout = None,
     vm: Vm = False,
@@ -73,8 +66,8 @@ def execute(
         user,
         workdir,
         from_here=True,
-        env=flags.variables(env),
-        timeout=flags.time_limit(timeout),
+        env=env or {},
+        timeout=float(timeout or 0) or None,
         vm=vm,
     )
     return terminal.run(name, wanted, terminal.on_terminal() if tty is None else tty).status
@@ -131,7 +124,7 @@ def plain_lines(pieces: Iterable[bytes]) -> Iterator[str]:
 def logs(
     words: Program = None,
     name: Name = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until it ends.")] = False,
+    follow: Annotated[bool, Flag("Keep printing until it ends.", short="-f")] = False,
 ) -> None:
     """Print the output of a program that `sbx run -d` started. The default is the latest one.
 
@@ -146,8 +139,7 @@ def kill(
     words: Program = None,
     name: Name = None,
     sign: Annotated[
-        str | None,
-        typer.Option("--signal", "-s", metavar="SIGNAL", help="Only send this signal, like HUP or 2."),
+        str | None, Flag("Only send this signal, like HUP or 2.", "SIGNAL", "-s", name="--signal")
     ] = None,
 ) -> None:
     """End a program and its child processes. It gets SIGTERM, and is killed ten seconds later."""

@@ -15,11 +15,11 @@ from typer.core import TyperOption
 from sbx import api
 from sbx.base.errors import CannotSyncError, NoKeyError, SbxError, UsageError
 from sbx.base.text import counted, one_line
-from sbx.base.values import show_size
+from sbx.base.values import Flag, show_size
 from sbx.cli import config, flags, output, terminal
-from sbx.cli.flags import Json, Many, Name, Result, add_group
+from sbx.cli.flags import Json, Many, Name, Word, add_group
 from sbx.cli.programs import show_summary
-from sbx.config.options import OPTION_FLAGS, Flag, Options
+from sbx.config.options import OPTION_FLAGS, Options
 from sbx.lifecycle.operations import Ready
 
 app = typer.Typer()
@@ -59,10 +59,12 @@ def _options(clone: bool = False, **given: Any) -> Options:
     return options
 
 
-def with_options(command: Callable[..., Result], but: Collection[str] = ()) -> Callable[..., Result]:
-    """Gives a command these flags in place of its parameter `options`, which receives what they say."""
+def option_flags(but: Collection[str] = ()) -> flags.Fields:
     offered = {key: flag for key, flag in ({"clone": _CLONE} | OPTION_FLAGS).items() if key not in but}
-    return flags.expand(command, "options", offered, _options)
+    return flags.Fields(offered, _options)
+
+
+AllOptions = Annotated[Options, option_flags()]
 
 
 def sign_in_on_host(agent: str, args: list[str]) -> None:
@@ -153,8 +155,7 @@ def introduce(sandbox: Ready) -> None:
 
 
 @app.command(cls=WithPresets, epilog="Example: sbx create claude --clone --memory 8G")
-@with_options
-def create(*, name: Name = None, options: Options) -> None:
+def create(*, name: Name = None, options: AllOptions) -> None:
     """Create the sandbox if it does not exist, and leave it running with nothing attached."""
     name, options = _choose(name, options)
     sandbox = _make(partial(api.lifecycle.ensure, name), options)
@@ -163,8 +164,7 @@ def create(*, name: Name = None, options: Options) -> None:
 
 
 @app.command(cls=WithPresets, epilog="Example: sbx acp claude")
-@with_options
-def acp(*, name: Name = None, options: Options) -> int:
+def acp(*, name: Name = None, options: AllOptions) -> int:
     """Run an agent in the sandbox for an editor, with the Agent Client Protocol on stdin and stdout."""
     sandbox = api.lifecycle.ensure(*_choose(name, options), for_editor=True)
     introduce(sandbox)
@@ -173,24 +173,19 @@ def acp(*, name: Name = None, options: Options) -> int:
 
 
 @app.command(cls=WithPresetsAndTail, epilog="Example: sbx run claude -- -p 'make the tests pass'")
-@with_options
 def run(
     context: typer.Context,
     *,
     name: Name = None,
-    options: Options,
-    detach: Annotated[
-        bool, typer.Option("--detach", "-d", help="Leave it running, and print its id.")
-    ] = False,
+    options: AllOptions,
+    detach: Annotated[bool, Flag("Leave it running, and print its id.", short="-d")] = False,
     timeout: flags.Timeout = None,
-    rm: Annotated[bool, typer.Option("--rm", help="Use a temporary sandbox, not the project's own.")] = False,
-    purge: Annotated[
-        bool, typer.Option("--purge", help="With --rm, delete it instead of moving it to the trash.")
-    ] = False,
+    rm: Annotated[bool, Flag("Use a temporary sandbox, not the project's own.")] = False,
+    purge: Annotated[bool, Flag("With --rm, delete it instead of moving it to the trash.")] = False,
     yes: flags.Yes = False,
 ) -> int:
     """Run an agent, or the command after `--`, in this project's sandbox. The first run creates it."""
-    args, limit = context.meta["tail"], flags.time_limit(timeout)
+    args, limit = context.meta["tail"], float(timeout or 0) or None
     name, options = _choose(name, options)
     with_agent = options.agent is not None or not args
     if rm and detach:
@@ -279,9 +274,7 @@ def _row(agent: "api.agents.AgentInfo") -> tuple[object, ...]:
 
 @group.command(epilog="Example: sbx profile show claude")
 def show(
-    name: Annotated[
-        str, typer.Argument(metavar="AGENT", help="The profile.", autocompletion=flags.agent_names)
-    ],
+    name: Annotated[str, Word("AGENT", "The profile.", flags.agent_names)],
     as_json: Json = False,
 ) -> None:
     """Print a profile's TOML. To make your own, copy it to the `agents` folder beside config.toml."""
@@ -297,14 +290,9 @@ def show(
 
 @group.command(epilog="Example: sbx profile update claude")
 def update(
-    agents: Annotated[
-        Many,
-        typer.Argument(
-            metavar="AGENT", help="By default, all that are installed.", autocompletion=flags.agent_names
-        ),
-    ] = None,
-    to: Annotated[str | None, typer.Option(metavar="VERSION", help="This version, not the newest.")] = None,
-    reset: Annotated[bool, typer.Option("--reset", help="Go back to the version in the profile.")] = False,
+    agents: Annotated[Many, Word("AGENT", "By default, all that are installed.", flags.agent_names)] = None,
+    to: Annotated[str | None, Flag("This version, not the newest.", "VERSION")] = None,
+    reset: Annotated[bool, Flag("Go back to the version in the profile.")] = False,
 ) -> None:
     """Install, test and pin the newest version of agents. A sandbox gets it at its next `sbx run AGENT`."""
     for each in api.agents.update(agents or [], to=to, reset=reset):
@@ -312,7 +300,7 @@ def update(
         output.result(f"{each.name} {change}")
 
 
-Agent = Annotated[str, typer.Argument(metavar="AGENT", help="Such as claude or codex.")]
+Agent = Annotated[str, Word("AGENT", "Such as claude or codex.")]
 
 
 @app.command(cls=flags.WithTail, epilog="Example: sbx login codex")

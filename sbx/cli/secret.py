@@ -8,8 +8,9 @@ import typer
 
 from sbx import api
 from sbx.base.errors import SbxError, UsageError
+from sbx.base.values import Duration, Flag
 from sbx.cli import flags, output
-from sbx.cli.flags import Json, Many, Name, Yes, add_group
+from sbx.cli.flags import Json, Many, Name, Word, Yes, add_group
 
 if TYPE_CHECKING:
     from sbx.secrets.operations import SecretInfo
@@ -22,9 +23,7 @@ group = add_group(
     "sbx secret set anthropic",
 )
 
-Secrets = Annotated[
-    list[str], typer.Argument(metavar="SECRET", help="The secrets.", autocompletion=flags.secret_names)
-]
+Secrets = Annotated[list[str], Word("SECRET", "The secrets.", flags.secret_names)]
 
 
 @group.command(
@@ -34,36 +33,23 @@ Secrets = Annotated[
 )
 def set_secret(
     context: typer.Context,
-    secret_name: Annotated[
-        str, typer.Argument(metavar="NAME", help="The secret.", autocompletion=flags.secrets_and_services)
-    ],
-    host: Annotated[
-        Many, typer.Option(metavar="HOST[:PORT]", help="Where it may be sent, over TLS. Repeatable.")
-    ] = None,
+    secret_name: Annotated[str, Word("NAME", "The secret.", flags.secrets_and_services)],
+    host: Annotated[Many, Flag("Where it may be sent, over TLS. Repeatable.", "HOST[:PORT]")] = None,
     url: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help="Send the model's requests to this gateway, with this key."),
+        str | None, Flag("Send the model's requests to this gateway, with this key.", "URL")
     ] = None,
     aws_profile: Annotated[
-        str | None,
-        typer.Option(metavar="PROFILE", help="Sign requests with the credentials of this AWS profile."),
+        str | None, Flag("Sign requests with the credentials of this AWS profile.", "PROFILE")
     ] = None,
-    var: Annotated[
-        Many, typer.Option(metavar="VAR", help="The variable that holds its placeholder in the guest.")
-    ] = None,
-    header: Annotated[
-        Many, typer.Option(metavar="NAME", help="The header that carries it, if not Authorization.")
-    ] = None,
+    var: Annotated[Many, Flag("The variable that holds its placeholder in the guest.", "VAR")] = None,
+    header: Annotated[Many, Flag("The header that carries it, if not Authorization.", "NAME")] = None,
     command: Annotated[
-        str | None,
-        typer.Option(metavar="CMD", help="Get the value by running this on the host, when it is needed."),
+        str | None, Flag("Get the value by running this on the host, when it is needed.", "CMD")
     ] = None,
     ttl: Annotated[
-        str | None, typer.Option(metavar="TIME", help="How long the command's value is kept. Default: 5m.")
+        Duration | None, Flag("How long the command's value is kept. Default: 5m.", "TIME")
     ] = None,
-    git_user: Annotated[
-        str | None, typer.Option(metavar="USER", help="Use it as git's password for this user name.")
-    ] = None,
+    git_user: Annotated[str | None, Flag("Use it as git's password for this user name.", "USER")] = None,
     own_tokens: Annotated[
         bool | None,
         typer.Option(
@@ -72,9 +58,7 @@ def set_secret(
             show_default=False,
         ),
     ] = None,
-    keep_value: Annotated[
-        bool, typer.Option("--keep-value", help="Keep the stored value, and change only the other settings.")
-    ] = False,
+    keep_value: Annotated[bool, Flag("Keep the stored value, and change only the other settings.")] = False,
 ) -> None:
     """Store a secret, or replace its value. The value comes from a hidden prompt or from stdin.
 
@@ -93,7 +77,7 @@ def set_secret(
         secret_name,
         None if keep_value or fetched else lambda: _read_value(secret_name),
         command=command,
-        ttl=flags.duration(ttl),
+        ttl=ttl,
         hosts=host or [],
         variables=var or [],
         headers=header or [],
@@ -155,12 +139,7 @@ def remove(secrets: Secrets) -> None:
 @group.command("import", epilog="Example: sbx secret import --yes anthropic github")
 def import_secrets(
     secrets: Annotated[
-        Many,
-        typer.Argument(
-            metavar="SECRET",
-            help="Only these, even if they are stored already.",
-            autocompletion=flags.secrets_and_services,
-        ),
+        Many, Word("SECRET", "Only these, even if they are stored already.", flags.secrets_and_services)
     ] = None,
     yes: Yes = False,
 ) -> int:
@@ -204,9 +183,7 @@ signing_group = add_group(app, "sign", "Sign a sandbox's commits on the host.", 
 
 @signing_group.command("grant", epilog="Example: sbx sign grant ~/.ssh/id_ed25519.pub")
 def grant_signing(
-    key: Annotated[
-        str | None, typer.Argument(metavar="KEY", help="An ssh key file. Default: git's user.signingKey.")
-    ] = None,
+    key: Annotated[str | None, Word("KEY", "An ssh key file. Default: git's user.signingKey.")] = None,
     name: Name = None,
 ) -> None:
     """Have the sandbox's commits and tags signed with one ssh key.

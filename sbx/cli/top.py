@@ -18,7 +18,7 @@ import typer
 from sbx import api
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.text import one_line
-from sbx.base.values import parse_duration, show_size
+from sbx.base.values import Flag, parse_duration, show_size
 from sbx.cli import attempts, output, policy
 from sbx.cli.flags import Json, Only
 from sbx.policy.approvals import How, Pending, Traffic
@@ -192,10 +192,8 @@ _KEY = re.compile(r"\x1b\[200~.*?(?:\x1b\[201~|$)|\x1b[\[O][0-?]*[ -/]*[@-~]?|\x
 @app.command(epilog="Example: sbx top --interval 2s")
 def top(
     name: Only = None,
-    interval: Annotated[str, typer.Option(metavar="TIME", help="How often to refresh.")] = "1s",
-    once: Annotated[
-        bool, typer.Option("--once", help="Print once and exit. The default without a terminal.")
-    ] = False,
+    interval: Annotated[str, Flag("How often to refresh.", "TIME")] = "1s",
+    once: Annotated[bool, Flag("Print once and exit. The default without a terminal.")] = False,
     as_json: Json = False,
 ) -> None:
     """Watch sandboxes and their requests live.

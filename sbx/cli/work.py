@@ -11,12 +11,13 @@ import typer
 from sbx import api
 from sbx.base.errors import ConflictError, UsageError
 from sbx.base.text import counted, one_line, some, visible
+from sbx.base.values import Flag, Size
 from sbx.cli import flags, output
-from sbx.cli.flags import Json, Name, Yes, add_group
+from sbx.cli.flags import Json, Name, Word, Yes, add_group
 
 if TYPE_CHECKING:
+    from sbx.workspace import review
     from sbx.workspace.operations import PullResult, RepositoryChanges, Synced
-    from sbx.workspace.review import Flag
     from sbx.workspace.undo.operations import Changes, TurnInfo
 
 app = typer.Typer()
@@ -30,19 +31,11 @@ _SYNCED = {"fetched": "sent as host/{}", "current": "has host/{} already", "merg
 @app.command(cls=flags.WithPaths, epilog="Example: sbx diff --stat -- src")
 def diff(
     context: typer.Context,
-    stat: Annotated[
-        bool, typer.Option("--stat", help="List the changed files instead of the patch.")
-    ] = False,
-    base: Annotated[
-        str | None, typer.Option(metavar="COMMIT", help="Compare with this commit on the host.")
-    ] = None,
-    run: Annotated[
-        bool,
-        typer.Option("--run", help="Show what the sandbox has changed since the last run began."),
-    ] = False,
+    stat: Annotated[bool, Flag("List the changed files instead of the patch.")] = False,
+    base: Annotated[str | None, Flag("Compare with this commit on the host.", "COMMIT")] = None,
+    run: Annotated[bool, Flag("Show what the sandbox has changed since the last run began.")] = False,
     turn: Annotated[
-        int | None,
-        typer.Option(metavar="NUMBER", help="Show what it changed in this turn of `sbx undo --list`."),
+        int | None, Flag("Show what it changed in this turn of `sbx undo --list`.", "NUMBER")
     ] = None,
     name: Name = None,
     as_json: Json = False,
@@ -127,7 +120,7 @@ def show_patch(patch: Iterable[bytes], stat: bool = False) -> None:
         sys.stdout.write(f"\x1b[{code}m{text[:-1]}\x1b[0m\n" if code else text)
 
 
-def show_flags(flags: "list[Flag]") -> None:
+def show_flags(flags: "list[review.Flag]") -> None:
     from sbx.workspace.review import flag_lines
 
     if lines := flag_lines(flags):
@@ -137,12 +130,10 @@ def show_flags(flags: "list[Flag]") -> None:
 @app.command(cls=flags.WithPaths, epilog="Example: sbx pull --apply")
 def pull(
     context: typer.Context,
-    apply: Annotated[bool, typer.Option("--apply", help="Also merge the changes into your files.")] = False,
-    sign: Annotated[
-        bool, typer.Option("--sign", help="Also put signed copies of the commits on sbx/NAME+signed.")
-    ] = False,
+    apply: Annotated[bool, Flag("Also merge the changes into your files.")] = False,
+    sign: Annotated[bool, Flag("Also put signed copies of the commits on sbx/NAME+signed.")] = False,
     expect: Annotated[
-        str | None, typer.Option(metavar="ID", help="Pull only if the work is still what `sbx diff` showed.")
+        str | None, Flag("Pull only if the work is still what `sbx diff` showed.", "ID")
     ] = None,
     name: Name = None,
     yes: Yes = False,
@@ -183,7 +174,9 @@ def _show_pulled(result: "PullResult") -> None:
 
 @app.command(epilog="Example: sbx push")
 def push(
-    merge: Annotated[bool, typer.Option(help="Merge your HEAD into the sandbox's branch.")] = True,
+    merge: Annotated[
+        bool, Flag("Merge your HEAD into the sandbox's branch.", name="--merge/--no-merge")
+    ] = True,
     name: Name = None,
 ) -> None:
     """Send your new commits to a cloned sandbox.
@@ -208,16 +201,11 @@ _IN_SANDBOX = re.compile(r"([A-Za-z0-9][\w.-]*)?:(.*)", re.DOTALL)
 
 @app.command(epilog="Example: sbx cp :dist/report.html .")
 def cp(
-    source: Annotated[
-        str, typer.Argument(metavar="SRC", help="A file or a folder. FOLDER/. copies only its contents.")
-    ],
-    target: Annotated[str, typer.Argument(metavar="DST", help="Its new name, or a folder to put it in.")],
-    user: Annotated[
-        str, typer.Option("--user", "-u", metavar="USER", help="Read or write as this user of the sandbox.")
-    ] = "agent",
+    source: Annotated[str, Word("SRC", "A file or a folder. FOLDER/. copies only its contents.")],
+    target: Annotated[str, Word("DST", "Its new name, or a folder to put it in.")],
+    user: Annotated[str, Flag("Read or write as this user of the sandbox.", "USER", "-u")] = "agent",
     max_size: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="The size limit for a copy out of the sandbox. Default: 10G."),
+        Size | None, Flag("The size limit for a copy out of the sandbox. Default: 10G.", "SIZE")
     ] = None,
     name: Name = None,
 ) -> None:
@@ -231,9 +219,9 @@ def cp(
             "one of the two paths must be in the sandbox, and one on the host",
             "write the sandbox's as :PATH or NAME:PATH, like `sbx cp notes.txt :/tmp/`",
         )
-    limit, name = flags.size(max_size), inside[1] or name
+    name = inside[1] or name
     if outward:
-        copied = api.workspace.copy_out(name, inside[2], target, user=user, limit=limit, from_here=True)
+        copied = api.workspace.copy_out(name, inside[2], target, user=user, limit=max_size, from_here=True)
     else:
         copied = api.workspace.copy_in(name, source, inside[2], user=user, from_here=True)
     output.notice(f"Copied {copied}.")
@@ -243,12 +231,12 @@ mount = add_group(app, "mount", "Share more folders with a sandbox.", "sbx mount
 hide = add_group(app, "hide", "Hide files from a sandbox.", "sbx hide add 'secrets/*'")
 include = add_group(app, "include", "Sync files that git ignores.", "sbx include add dist/")
 
-Globs = Annotated[list[str], typer.Argument(metavar="GLOB", help="A pattern, as in a .gitignore.")]
+Globs = Annotated[list[str], Word("GLOB", "A pattern, as in a .gitignore.")]
 
 
 @mount.command("add", epilog="Example: sbx mount add ../data:/data:ro")
 def add_mounts(
-    mounts: Annotated[list[str], typer.Argument(metavar="HOST[:GUEST][:ro]", help="A folder or a file.")],
+    mounts: Annotated[list[str], Word("HOST[:GUEST][:ro]", "A folder or a file.")],
     name: Name = None,
     yes: Yes = False,
 ) -> None:
@@ -258,7 +246,7 @@ def add_mounts(
 
 @mount.command("rm", epilog="Example: sbx mount rm /data")
 def remove_mounts(
-    paths: Annotated[list[str], typer.Argument(metavar="PATH", help="The host's path or the guest's.")],
+    paths: Annotated[list[str], Word("PATH", "The host's path or the guest's.")],
     name: Name = None,
     yes: Yes = False,
 ) -> None:
@@ -318,16 +306,10 @@ _MOST_KEPT = 20
 
 @app.command(epilog="Example: sbx undo src/app.py")
 def undo(
-    paths: Annotated[
-        flags.Many, typer.Argument(metavar="PATH", help="Only these files, folders or globs.")
-    ] = None,
-    turn: Annotated[
-        int | None, typer.Option(metavar="NUMBER", help="Undo this turn, and keep later ones.")
-    ] = None,
-    to: Annotated[
-        int | None, typer.Option(metavar="NUMBER", help="Undo this turn and all later ones.")
-    ] = None,
-    listing: Annotated[bool, typer.Option("--list", help="List the turns.")] = False,
+    paths: Annotated[flags.Many, Word("PATH", "Only these files, folders or globs.")] = None,
+    turn: Annotated[int | None, Flag("Undo this turn, and keep later ones.", "NUMBER")] = None,
+    to: Annotated[int | None, Flag("Undo this turn and all later ones.", "NUMBER")] = None,
+    listing: Annotated[bool, Flag("List the turns.", name="--list")] = False,
     name: Name = None,
     as_json: Json = False,
 ) -> None:

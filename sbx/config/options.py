@@ -9,20 +9,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args
 
 import msgspec
 
-from sbx.base.values import Duration, Mode, Size
-
-
-class Flag(msgspec.Struct, frozen=True):
-    """Annotates a field that is both a flag and a key in TOML."""
-
-    help: str
-    metavar: str | None = None
-    short: str | None = None
-    # What `sbx trust` says that a value does.
-    effect: str = ""
-    # `flags_of` fills in these two from the field.
-    name: str = ""
-    kind: Any = None
+from sbx.base.values import Duration, Flag, Mode, Size
 
 
 def flags_of(struct: type[msgspec.Struct]) -> dict[str, Any]:

@@ -17,9 +17,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 
 from sbx.base.errors import SbxError
-from sbx.base.values import Duration, Size
+from sbx.base.values import Duration, Flag, Size
 from sbx.config import formats
-from sbx.config.options import Flag
 
 _Keys = tuple[str | int, ...]
 

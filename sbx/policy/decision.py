@@ -7,8 +7,8 @@ import msgspec
 
 from sbx.base.errors import UsageError
 from sbx.base.text import one_line
-from sbx.base.values import Size
-from sbx.config.options import Flag, flags_of
+from sbx.base.values import Flag, Size
+from sbx.config.options import flags_of
 from sbx.http.names import Host, authority, split_authority
 from sbx.http.urlpaths import path_of
 from sbx.policy.rules import (

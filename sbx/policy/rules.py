@@ -12,8 +12,8 @@ from urllib.parse import unquote
 import msgspec
 
 from sbx.base.errors import UsageError
-from sbx.base.values import Size
-from sbx.config.options import Flag, flags_of
+from sbx.base.values import Flag, Size
+from sbx.config.options import flags_of
 from sbx.config.reader import Section
 from sbx.http.names import HOST_LOOPBACK, BadNameError, authority, canonical_host, effective_address
 from sbx.http.urlpaths import checked_glob, wildcard

@@ -9,6 +9,7 @@ from typer.core import TyperCommand
 
 from sbx import __version__
 from sbx.base import paths
+from sbx.base.errors import UsageError
 from sbx.cli import commands, main, terminal
 from sbx.cli import flags as cli_flags
 from sbx.sandbox import store
@@ -29,8 +30,10 @@ def test_the_shortcut_past_pydantic_changes_no_value():
         context = typer.Context(command)
         try:
             parse(command, context, list(args))
+        except UsageError:
+            return "no such choice"
         except typer.TyperException as error:
-            return error.format_message()
+            return "no such choice" if "is not one of" in error.message else error.format_message()
         return {
             key: (list(value) or None) if isinstance(value, list | tuple) else value
             for key, value in context.params.items()
@@ -68,6 +71,20 @@ def test_the_shortcut_past_typer_changes_no_request(named, variable, monkeypatch
     assert main.dispatch(args) == 7
     assert asked[0] == asked[1]
     assert asked[0][1].argv == ["-x", "--", "--help", ""]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (
+            "hook add x",
+            "error: EVENT cannot be 'x'\nhint:  choose from before-start, after-stop, on-denial, ",
+        ),
+        ("create --git no", "error: --git cannot be 'no'\nhint:  choose from rw, ro\n"),
+    ],
+)
+def test_a_word_that_is_no_choice_is_answered_with_the_choices(words, said):
+    assert cli(*words.split(), status=2).err.startswith(said)
 
 
 def test_version():
