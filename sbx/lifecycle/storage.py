@@ -22,7 +22,7 @@ from sbx.sandbox.routing import forwarded
 from sbx.vm import domain, host, snapshots
 from sbx.vm.records import snapshots_dir
 from sbx.vm.status import state_of
-from sbx.workspace import checkpoints, journal, writer
+from sbx.workspace import checkpoints, journal
 
 # A draft that is younger may be another command's work in progress.
 _DRAFT_AGE = 6 * 3600
@@ -185,7 +185,7 @@ def _checkpoints() -> Leftovers:
     running = {checkpoints.Store(each.project).folder for each in mounts if state_of(each) != "stopped"}
     for folder in set(checkpoints.top().glob("*")) - running:
         is_old = _unused_for(folder) > checkpoints.MAX_AGE and not files.is_locked(folder / "lock")
-        if is_old and not journal.is_in_use(folder, writer.is_running):
+        if is_old and not journal.is_in_use(folder):
             yield "checkpoints", folder
 
 

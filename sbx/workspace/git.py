@@ -25,6 +25,7 @@ from sbx.tree.repository import Repository
 _HINT = "`git status` and `git fsck` may say more; sbx uses the system's git, not the first on your PATH"
 _NO_HOOKS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.untrackedCache=false", "gc.auto=0")
 _PASSED_ON = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
+NO_SETTINGS = {"GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1"}
 # These change how files are stored, and name no program.
 FILE_SETTINGS = ("core.autocrlf", "core.eol", "core.filemode", "core.symlinks")
 
@@ -299,5 +300,4 @@ def scratch(real: Git, parent: Path, *more_objects: Path) -> Iterator[Git]:
         if shallow := nofollow.read(f"{common}/shallow", 64 << 20):
             Path(top, "git/shallow").write_bytes(shallow)
         # The limit makes git refuse a small delta that expands beyond the host's memory.
-        env = {"GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1", "GIT_ALLOC_LIMIT": "1g"}
-        yield Git(f"{top}/git", f"{top}/empty", **env)
+        yield Git(f"{top}/git", f"{top}/empty", GIT_ALLOC_LIMIT="1g", **NO_SETTINGS)

@@ -19,7 +19,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO, ClassVar, Literal, NamedTuple
 
@@ -28,6 +28,8 @@ import msgspec
 from sbx.base import files, paths
 from sbx.base.errors import SbxError
 from sbx.base.files import Document, SandboxDocument
+from sbx.config.settings import load_settings
+from sbx.sandbox import store as sandboxes
 from sbx.tree import versions
 from sbx.tree.reading import Reader, identity_of
 from sbx.tree.versions import CHUNK, HeldError, Item
@@ -123,9 +125,7 @@ class Log:
 
     @contextlib.contextmanager
     def opened(self, path: str, version: str) -> Iterator[Item]:
-        """Raises HeldError if the content was not kept, or is damaged."""
-        if not self.has(version):
-            raise HeldError("its content was not kept")
+        """A content that it has. Raises HeldError if that is damaged."""
         start, size, modified = self.contents[versions.digest_of(version)]
         with (
             self.path.open("rb") as file,
@@ -161,6 +161,14 @@ class Running(SandboxDocument, kw_only=True):
     NAME: ClassVar[str] = "running.json"
 
     sessions: list[str] = []
+
+
+def _is_running(turn: Turn) -> bool:
+    """Whether the program that made the turn has yet to end, even if its sandbox is suspended."""
+    try:
+        return bool(turn.session) and turn.session in Running.of(sandboxes.by_id(turn.sandbox_id)).sessions
+    except FileNotFoundError:
+        return False
 
 
 class Journal:
@@ -230,24 +238,35 @@ class Journal:
                     return found
         return turn
 
-    def expire(self, is_running: Callable[[Turn], bool], excess: int = 0) -> None:
+    def expire(self, excess: int = 0) -> None:
         """Remove turns that are too old, and the oldest until `excess` bytes are free. The last one stays."""
         for number in self.numbers()[:-1]:
             with contextlib.suppress(FileNotFoundError, SbxError):
                 found = self.path(number).stat()
                 is_due = time.time() - found.st_mtime > (_MIN_AGE if excess > 0 else MAX_AGE)
-                if is_due and not files.is_locked(self.path(number)) and not is_running(self.turn(number)):
+                if is_due and not files.is_locked(self.path(number)) and not _is_running(self.turn(number)):
                     excess -= files.total_size([self.path(number), self.attic(number)])
                     shutil.rmtree(self.attic(number), ignore_errors=True)
                     self.path(number).unlink()
 
+    def make_room(self, needed: int) -> int:
+        """Returns how many bytes are free then."""
+        settings = load_settings()
 
-def is_in_use(folder: Path, is_running: Callable[[Turn], bool]) -> bool:
+        def free() -> int:
+            on_disk = shutil.disk_usage(self.folder).free - settings.limits.host_reserve
+            return min(on_disk, settings.files.checkpoint_size - self.size())
+
+        self.expire(needed - free())
+        return free()
+
+
+def is_in_use(folder: Path) -> bool:
     """Whether a folder of checkpoints has a turn that is recent, being written, or of a running program."""
     for path in folder.glob("turns/*.log"):
         with contextlib.suppress(FileNotFoundError, SbxError), path.open("rb") as file:
             is_recent = time.time() - path.stat().st_mtime <= MAX_AGE
-            if is_recent or files.is_locked(path) or is_running(_header(file)):
+            if is_recent or files.is_locked(path) or _is_running(_header(file)):
                 return True
     return False
 
@@ -255,9 +274,9 @@ def is_in_use(folder: Path, is_running: Callable[[Turn], bool]) -> bool:
 class Recorder:
     """Adds to one turn. Its file is made when there is something to say."""
 
-    def __init__(self, journal: Journal, turn: Turn, room: Callable[[int], int]) -> None:
-        """A `turn` that has a number is continued. `room` takes the bytes needed, and returns those free."""
-        self.journal, self.turn, self._find_room = journal, turn, room
+    def __init__(self, journal: Journal, turn: Turn) -> None:
+        """A `turn` that has a number is continued."""
+        self.journal, self.turn = journal, turn
         self._file: IO[bytes] | None = None
         self._kept: set[str] = set()
         self._room = 0
@@ -301,6 +320,24 @@ class Recorder:
         with contextlib.suppress(OSError, HeldError):
             self._append(("failed", kind, path, name))
 
+    @contextlib.contextmanager
+    def attempt(
+        self,
+        kind: Kind,
+        path: str,
+        name: str,
+        old: str,
+        new: str,
+        failure: type[BaseException] = BaseException,
+    ) -> Iterator[None]:
+        """Record the change that the block makes. After a `failure` it counts as not made."""
+        self.add(kind, path, name, old, new)
+        try:
+            yield
+        except failure:
+            self.cancel(kind, path, name)
+            raise
+
     def finish(self) -> None:
         self._append(("finished",))
 
@@ -313,7 +350,7 @@ class Recorder:
         if self.has(item.version):
             return
         if (size := item.size()) > self._room:
-            self._room = self._find_room(size)
+            self._room = self.journal.make_room(size)
             if size > self._room:
                 raise HeldError(NO_ROOM)
         self._append(("content", versions.digest_of(item.version), size, item.modified), item)
@@ -328,14 +365,6 @@ class Recorder:
         if self._file:
             self._file.close()
         self._file = None
-
-
-def kept(project: str) -> Iterator[bytes]:
-    """Every content that the project's turns hold."""
-    for log in Journal(project).logs():
-        for digest in log.contents:
-            with log.opened("", digest) as item:
-                yield item.data()
 
 
 class Contents:

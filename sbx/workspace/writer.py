@@ -21,7 +21,6 @@ from msgspec.structs import replace
 from sbx.base import files, paths
 from sbx.base.errors import SbxError
 from sbx.config.settings import load_settings
-from sbx.sandbox import store
 from sbx.tree import git_values, nofollow, reading, versions
 from sbx.tree.git_values import BRANCHES, HEAD, GitError, Update, lines
 from sbx.tree.reading import CHANGED, stamp
@@ -29,7 +28,7 @@ from sbx.tree.repository import Repository
 from sbx.tree.versions import ABSENT, CHUNK, HeldError, Item
 from sbx.tree.writing import Folder, exchange
 from sbx.workspace import git, own_files, scan
-from sbx.workspace.journal import AS_COMMITTED, MADE, REPAIR, Journal, Kind, Recorder, Running, Turn
+from sbx.workspace.journal import AS_COMMITTED, MADE, REPAIR, Journal, Kind, Recorder, Turn
 from sbx.workspace.own_files import OwnFiles
 
 _MAX_SIZE = 64 << 20
@@ -93,18 +92,8 @@ class Reflogs:
 _HAS_WORKTREE = "it holds a linked worktree"
 
 
-def move_in(source: str, folder: str, aside: str) -> None:
-    """Move a whole `.git`. Across file systems too, a kill never leaves half of one.
-
-    `aside` is a name in the folder that this function may use.
-    """
-    _remove(f"{folder}/{aside}")
-    shutil.move(source, f"{folder}/{aside}")
-    os.rename(f"{folder}/{aside}", f"{folder}/.git")
-
-
 def move_out(folder: str, target: str, aside: str) -> None:
-    """The reverse of `move_in`, and as safe."""
+    """Across file systems too, a kill never leaves half a `.git`. `aside` is a name that it may use."""
     try:
         os.rename(f"{folder}/.git", target)
     except OSError as error:
@@ -266,14 +255,6 @@ _GRANT = 1 << 20
 TAG = "0" * 8
 
 
-def is_running(turn: Turn) -> bool:
-    """Whether the program that made the turn has yet to end, even if its sandbox is suspended."""
-    try:
-        return bool(turn.session) and turn.session in Running.of(store.by_id(turn.sandbox_id)).sessions
-    except FileNotFoundError:
-        return False
-
-
 def open_repository(project: str, place: str) -> Repository | None:
     """None if the folder has none, or one that does not name it as its work tree."""
     work_tree = os.path.join(project, place).rstrip("/")
@@ -300,7 +281,7 @@ class Writer:
     def __init__(self, folder: Folder, turn: Turn) -> None:
         """`folder` is the project. A `turn` that has a number is continued."""
         self.folder, self.journal = folder, Journal(folder.top)
-        self._recorder = Recorder(self.journal, turn, self._room)
+        self._recorder = Recorder(self.journal, turn)
         # By path: the version that this turn left, and the change that is recorded and not yet made.
         self._written: dict[str, str] = {}
         self._announced: dict[str, tuple[str, str]] = {}
@@ -313,7 +294,7 @@ class Writer:
 
     def begin(self, turn: Turn) -> None:
         self.close()
-        self._recorder = Recorder(self.journal, turn, self._room)
+        self._recorder = Recorder(self.journal, turn)
 
     def notice_undo(self) -> None:
         """What a program does after an undo is a new turn, since the old one may count as taken back."""
@@ -340,16 +321,6 @@ class Writer:
     def finish(self) -> None:
         """Record that an undo is complete."""
         self._recorder.finish()
-
-    def _room(self, needed: int) -> int:
-        settings = load_settings()
-
-        def free() -> int:
-            on_disk = shutil.disk_usage(self.journal.folder).free - settings.limits.host_reserve
-            return min(on_disk, settings.files.checkpoint_size - self.journal.size())
-
-        self.journal.expire(is_running, needed - free())
-        return free()
 
     def require_room(self, size: int, place: str | None = None) -> None:
         """For what a guest adds to the project, or to another `place`.
@@ -419,12 +390,8 @@ class Writer:
         if _has_content(expected):
             self._keep(item.path, expected)
             self._recorder.flush()
-        self._recorder.add("file", item.path, REPAIR, expected, item.version)
-        try:
+        with self._recorder.attempt("file", item.path, REPAIR, expected, item.version):
             self.folder.write(item, expected)
-        except BaseException:
-            self._recorder.cancel("file", item.path, REPAIR)
-            raise
 
     def _made(self, path: str) -> None:
         self._written[path] = self._announced.pop(path)[1]
@@ -464,12 +431,8 @@ class Writer:
         if not versions.is_folder(version):
             raise HeldError(CHANGED)
         pointers = pointers_in(f"{top}/{old}")
-        self._recorder.add("move", "", "", old, new)
-        try:
+        with self._recorder.attempt("move", "", "", old, new):
             self.folder.move(old, new, version)
-        except BaseException:
-            self._recorder.cancel("move", "")
-            raise
         # What is kept under the old paths is no longer known to be the turn's own.
         self._written = {
             k: ABSENT if nofollow.is_within(k, (old, new)) else v for k, v in self._written.items()
@@ -520,34 +483,23 @@ class Writer:
                     self._recorder.add("objects", self._inside(repository), "", item.version, "")
 
     def push_stash(self, repository: Repository, commit: str, message: str) -> None:
-        self._recorder.add("stash", self._inside(repository), message, "", commit)
-        try:
+        with self._recorder.attempt("stash", self._inside(repository), message, "", commit, GitError):
             repository.push_stash(commit, message)
-        except GitError:
-            self._recorder.cancel("stash", self._inside(repository), message)
-            raise
 
     def drop_stash(self, repository: Repository, commit: str, message: str, staying: Iterable[str]) -> None:
         self._keep_objects(repository, {commit}, staying)
-        self._recorder.add("stash", self._inside(repository), message, commit, "")
-        try:
+        with self._recorder.attempt("stash", self._inside(repository), message, commit, "", GitError):
             repository.drop_stash(commit)
-        except GitError:
-            self._recorder.cancel("stash", self._inside(repository), message)
-            raise
 
     def make_repository(self, path: str, settings: Mapping[str, str], *how: str) -> None:
         """An empty one, with its folder. `how` is for `git init`. It appears whole or not at all."""
-        with contextlib.ExitStack() as held:
-            parent = held.enter_context(nofollow.descend(self.folder.root, path, making=True))
-            draft = held.enter_context(tempfile.TemporaryDirectory(dir=self.folder.spool))
+        with self._new_repository(path) as draft:
             made = git.Git(f"{draft}/.git", draft)
             made("init", "-q", "--template=", *how)
             for name in ("hooks", "info"):
                 os.mkdir(f"{draft}/.git/{name}")
             for key, value in settings.items():
                 made("config", key, value)
-            self._move_in(f"{draft}/.git", parent, path)
 
     def remove_repository(self, path: str) -> None:
         """Its `.git` goes to the turn's attic."""
@@ -566,12 +518,8 @@ class Writer:
 
     def restore_repository(self, path: str, kept: str) -> None:
         """From the folder `kept`, which stays."""
-        with (
-            nofollow.descend(self.folder.root, path, making=True) as parent,
-            tempfile.TemporaryDirectory(dir=self.folder.spool) as draft,
-        ):
+        with self._new_repository(path) as draft:
             copy_git_folder(kept, f"{draft}/.git")
-            self._move_in(f"{draft}/.git", parent, path)
         self._note_values(path)
 
     def note_repository(self, path: str) -> None:
@@ -596,17 +544,21 @@ class Writer:
         """A path to an open folder. Where there is no /proc, no guest shares the project."""
         return f"/proc/self/fd/{handle}" if sys.platform == "linux" else os.path.join(self.folder.top, path)
 
-    def _move_in(self, source: str, parent: int, path: str) -> None:
-        """Make it the `.git` of an open folder. It may be on another file system."""
-        place = self._reach(parent, path)
-        if os.path.lexists(f"{place}/.git"):
-            raise HeldError(CHANGED)
-        self._recorder.add("repository", path, "", "", MADE)
-        try:
-            move_in(source, place, self.folder.temporary)
-        except BaseException:
-            self._recorder.cancel("repository", path)
-            raise
+    @contextlib.contextmanager
+    def _new_repository(self, path: str) -> Iterator[str]:
+        """Yields a folder in which to make its `.git`. Across file systems too, a kill leaves no half one."""
+        with (
+            nofollow.descend(self.folder.root, path, making=True) as parent,
+            tempfile.TemporaryDirectory(dir=self.folder.spool) as draft,
+        ):
+            yield draft
+            place = self._reach(parent, path)
+            if os.path.lexists(f"{place}/.git"):
+                raise HeldError(CHANGED)
+            with self._recorder.attempt("repository", path, "", "", MADE):
+                _remove(aside := f"{place}/{self.folder.temporary}")
+                shutil.move(f"{draft}/.git", aside)
+                os.rename(aside, f"{place}/.git")
 
 
 def _has_content(version: str) -> bool:

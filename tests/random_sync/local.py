@@ -9,13 +9,14 @@ import time
 
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Booted
-from sbx.workspace import discovery, journal
+from sbx.workspace import discovery
 from sbx.workspace.sync.record import SyncState
 from tests.random_sync import ends, hands
 from tests.random_sync.disk import Disk
 from tests.random_sync.far_hands import FarHands
 from tests.random_sync.forking import Child
 from tests.support.cli import environment
+from tests.support.workspace import in_journal
 
 _PATIENCE = 30
 
@@ -144,7 +145,7 @@ class Driver:
         return SyncState.of(self._record).waiting
 
     def kept(self):
-        return journal.kept(str(self.project))
+        return in_journal(self.project)
 
     def stop(self):
         self._order("close")

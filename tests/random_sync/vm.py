@@ -5,12 +5,12 @@ import subprocess
 from pathlib import Path
 
 from sbx.sandbox import store
-from sbx.workspace import journal
 from sbx.workspace.sync.record import SyncState
 from tests.random_sync import hands
 from tests.random_sync.far_hands import FarHands
 from tests.support.cli import CACHE, Sbx, wait_for
 from tests.support.machines import listed, qemu_of
+from tests.support.workspace import in_journal
 
 # The workspace is a mount of its own, so the spare folder has to be in it. That name never crosses.
 _SERVE = "\nimport sys\nserve(os.getcwd(), os.getcwd() + '/__pycache__', sys.stdin, sys.stdout)"
@@ -75,7 +75,7 @@ class Driver:
         return SyncState.of(store.scan()[0][0]).waiting
 
     def kept(self):
-        return journal.kept(str(self.project))
+        return in_journal(self.project)
 
     def stop(self):
         self._end_hands()

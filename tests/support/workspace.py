@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sbx.workspace import access, guest_commands
 from sbx.workspace.guest_scripts import GuestScripts
+from sbx.workspace.journal import Journal
 from sbx.workspace.step import IncludeStep, ShareStep, WorkspaceStep
 from tests.support.inline import change_of, stopped_sandbox
 
@@ -31,6 +32,14 @@ def files_in(top):
                 )
         folders[:] = [name for name in folders if name != ".git"]
     return found
+
+
+def in_journal(project):
+    """Every content that the project's turns hold."""
+    for log in Journal(str(project)).logs():
+        for digest in log.contents:
+            with log.opened("", digest) as item:
+                yield item.data()
 
 
 class Bench:

@@ -19,6 +19,7 @@ from sbx.base import files
 from sbx.tree import nofollow, versions
 from sbx.tree.versions import ABSENT, HeldError, Item
 from sbx.workspace import git, review
+from sbx.workspace.checkpoints import Checkpoint
 from sbx.workspace.journal import REPAIR, Contents, Entry, Journal, Log
 from sbx.workspace.review import Flag
 
@@ -48,8 +49,11 @@ class Delta:
     moves: list[Move] = field(default_factory=list)
     # By the repository's folder.
     git: dict[str, GitChains] = field(default_factory=dict)
-    # Files of a `.git` that were destroyed. Only a checkpoint has any.
+    # The rest is only for what is not from the journal. The checkpoint that it leads back to.
+    checkpoint: Checkpoint | None = None
+    # The files of a `.git` that were destroyed, and the working files whose later state is not known.
     damaged: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
 
     def all_files(self) -> Iterator[tuple[str, Chain]]:
         for move in self.moves:
@@ -59,14 +63,11 @@ class Delta:
     def net_moves(self) -> list[Step]:
         return net([(each.old, each.new) for each in self.moves if each.is_own])
 
-    def is_empty(self) -> bool:
-        chains = (chain for each in self.git.values() for chain in each.values())
-        return not (
-            self.damaged
-            or self.net_moves()
-            or any(net(chain) for _, chain in self.all_files())
-            or any(map(net, chains))
-        )
+    def names(self) -> list[str]:
+        """The changed files, moved folders, and paths in `.git`. Other folders only if that is all."""
+        in_git = {git_path(top, *key) for top, each in self.git.items() for key in each if net(each[key])}
+        found = [*_files(self), *(new for _, new in self.net_moves()), *sorted(in_git.union(self.damaged))]
+        return found or sorted(path for path, chain in self.all_files() if net(chain))
 
     def narrowed(self, wanted: Callable[[str], bool]) -> "Delta":
         """A file may also be named by the path that it had before the turns' own moves."""
@@ -83,7 +84,8 @@ class Delta:
             place: {key: chain for key, chain in chains.items() if wanted(git_path(place, *key))}
             for place, chains in self.git.items()
         }
-        return Delta(chosen(self.files), moves, git, list(filter(wanted, self.damaged)))
+        damaged, unknown = list(filter(wanted, self.damaged)), list(filter(wanted, self.unknown))
+        return Delta(chosen(self.files), moves, git, self.checkpoint, damaged, unknown)
 
 
 def git_path(place: str, kind: str, name: str) -> str:
@@ -259,19 +261,12 @@ def changes_since(project: str, sandbox_id: str, time: float) -> NetChanges:
     return describe(of_turns(journal, logs, own, time), Contents(logs, journal.checkpoints), project)
 
 
-def names(delta: Delta) -> list[str]:
-    """The changed files, the moved folders, and the paths in `.git`. Other folders only if that is all."""
-    in_git = {git_path(place, *key) for place, each in delta.git.items() for key in each if net(each[key])}
-    found = [*_files(delta), *(new for _, new in delta.net_moves()), *sorted(in_git.union(delta.damaged))]
-    return found or sorted(path for path, chain in delta.all_files() if net(chain))
-
-
 def _files(delta: Delta) -> dict[str, Step]:
     """Sorted by path. A folder counts as nothing."""
     found: dict[str, Step] = {}
     for path, chain in delta.all_files():
         for step in net(chain):
-            old, new = map(_unless_folder, step)
+            old, new = (ABSENT if versions.is_folder(each) else each for each in step)
             if old != new:
                 found[path] = found.get(path, (old, new))[0], new
     return dict(sorted(found.items()))
@@ -300,10 +295,6 @@ def describe(delta: Delta, contents: Contents, project: str) -> NetChanges:
                     found.refs.append(ChangedRef(place, name, old, new))
     found.git = [in_git[path] for path in sorted(in_git)]
     return found
-
-
-def _unless_folder(version: str) -> str:
-    return ABSENT if versions.is_folder(version) else version
 
 
 def _changed(path: str, old: str, new: str) -> ChangedFile:
@@ -339,7 +330,7 @@ def patch(delta: Delta, contents: Contents, scratch: Path) -> Iterator[bytes]:
                             _lay_out(item, Path(top, side))
                 except (HeldError, OSError) as error:
                     yield b"Not shown: %s (%s)\n" % (ascii(path).encode(), versions.held(error)[1:].encode())
-            plain = git.Git("/dev/null", top, GIT_CONFIG_GLOBAL="/dev/null", GIT_CONFIG_NOSYSTEM="1")
+            plain = git.Git("/dev/null", top, **git.NO_SETTINGS)
             plain.attempt("diff", "--no-index", "--no-prefix", "--no-renames", "a", "b", stdout=text)
             text.seek(0)
             while line := text.readline(_MAX_LINE):

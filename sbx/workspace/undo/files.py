@@ -28,7 +28,13 @@ _BATCH = 500
 
 
 @dataclass
-class Outcome:
+class Undo:
+    """One that is under way, and what has come of it."""
+
+    writer: Writer
+    contents: Contents
+    # The paths and versions that an interrupted undo of the same turns wrote.
+    done: Collection[tuple[str, str]]
     merged: list[str] = field(default_factory=list)
     # By path, why it stays as it is.
     kept: dict[str, str] = field(default_factory=dict)
@@ -46,12 +52,8 @@ class _Plan(NamedTuple):
 
 
 class FileUndo:
-    def __init__(
-        self, writer: Writer, contents: Contents, outcome: Outcome, done: Collection[tuple[str, str]] = ()
-    ) -> None:
-        """`done` are the paths and versions that an interrupted undo of the same turns wrote."""
-        self._writer, self._folder = writer, writer.folder
-        self._contents, self._outcome, self._done = contents, outcome, done
+    def __init__(self, undo: Undo) -> None:
+        self._undo, self._writer, self._folder = undo, undo.writer, undo.writer.folder
         # Folders that have to go, and may be empty once a move has been taken back.
         self._waiting: dict[str, Chain] = {}
 
@@ -75,18 +77,18 @@ class FileUndo:
         if now == old or not versions.is_folder(self._folder.version(now)):
             return False
         if now != new:
-            self._outcome.kept[now] = f"it was moved again after it came from {old}"
+            self._undo.kept[now] = f"it was moved again after it came from {old}"
         elif self._folder.stat(old):
-            self._outcome.kept[now] = f"it cannot move back, since {old} exists again"
+            self._undo.kept[now] = f"it cannot move back, since {old} exists again"
         else:
             try:
                 project_paths.pin_before_move(self._folder, new, old)
                 self._writer.move_folder(new, old)
                 return True
             except SbxError as error:
-                self._outcome.failed[now] = error.message
+                self._undo.failed[now] = error.message
             except (HeldError, OSError) as error:
-                self._outcome.failed[now] = versions.held(error)[1:]
+                self._undo.failed[now] = versions.held(error)[1:]
         return False
 
     def _restore(self, files: Mapping[str, Chain]) -> None:
@@ -105,7 +107,7 @@ class FileUndo:
     def _plan(self, path: str, chain: Chain) -> _Plan:
         current = self._folder.version(path)
         plan = _Plan(current, current)
-        if versions.is_held(current) or (path, current) in self._done:
+        if versions.is_held(current) or (path, current) in self._undo.done:
             return plan
         for old, new in reversed(net(chain, current)):
             if plan.wanted == old:
@@ -133,7 +135,7 @@ class FileUndo:
             return plan._replace(wanted=mode + old[3:], merged=None)
         if not versions.is_file(new):
             return None
-        texts = [self._contents.data(path, each, MAX_MERGED) for each in (ours, new, old)]
+        texts = [self._undo.contents.data(path, each, MAX_MERGED) for each in (ours, new, old)]
         texts[0] = texts[0] if plan.merged is None else plan.merged
         if (merged := merge_texts(texts, self._folder.spool)) is None:
             return None
@@ -154,19 +156,17 @@ class FileUndo:
             elif code == errno.ENOTDIR:
                 self._keep(path, plan.wanted, "its folder is a file now", path.replace("/", "_"))
             else:
-                self._outcome.failed[path] = versions.held(error)[1:]
+                self._undo.failed[path] = versions.held(error)[1:]
             return
+        if plan.wanted != plan.current and (plan.lost is not None or plan.merged is not None):
+            self._undo.merged.append(path)
         if plan.lost is not None:
-            if plan.wanted != plan.current:
-                self._outcome.merged.append(path)
             self._keep(path, plan.lost, "it has changed since" if plan.wanted else "it was deleted since")
-        elif plan.merged is not None and plan.wanted != plan.current:
-            self._outcome.merged.append(path)
 
     def _write(self, source: str, target: str, plan: _Plan) -> None:
         with contextlib.ExitStack() as held:
             if plan.merged is None:
-                content = held.enter_context(self._contents.opened(source, plan.wanted)).content
+                content = held.enter_context(self._undo.contents.opened(source, plan.wanted)).content
             else:
                 content = io.BytesIO(plan.merged)
             # With its old time, a build would take the file for unchanged.
@@ -182,10 +182,10 @@ class FileUndo:
                 if isinstance(error, NotADirectoryError) and not beside:
                     self._keep(path, old, why, path.replace("/", "_"))
                 else:
-                    self._outcome.failed[path] = versions.held(error)[1:]
+                    self._undo.failed[path] = versions.held(error)[1:]
                 return
             why = f"{why}; the old version is {copy}"
-        self._outcome.kept[path] = why
+        self._undo.kept[path] = why
 
     def _existing_copy(self, path: str, version: str) -> str | None:
         folder = os.path.dirname(path)
@@ -207,6 +207,5 @@ def merge_texts(texts: list[bytes | None], spool: str) -> bytes | None:
             if text is None:
                 return None
             Path(top, name).write_bytes(text)
-        plain = git.Git("/dev/null", top, GIT_CONFIG_GLOBAL="/dev/null", GIT_CONFIG_NOSYSTEM="1")
-        done = plain.attempt("merge-file", "-q", "-p", "a", "b", "c")
+        done = git.Git("/dev/null", top, **git.NO_SETTINGS).attempt("merge-file", "-q", "-p", "a", "b", "c")
     return None if done.returncode else done.stdout

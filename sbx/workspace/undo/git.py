@@ -9,30 +9,21 @@ from collections.abc import Iterable
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line
 from sbx.tree import git_values, nofollow, versions
-from sbx.tree.git_values import (
-    BRANCHES,
-    HEAD,
-    SHARED,
-    STASH,
-    Checkout,
-    Entries,
-    GitError,
-    State,
-    Update,
-    checkout_of,
-)
+from sbx.tree.git_values import BRANCHES, HEAD, SHARED, STASH, Checkout, Entries, GitError, State, Update
 from sbx.tree.repository import Repository
 from sbx.tree.versions import HeldError
 from sbx.workspace import git, own_files
-from sbx.workspace.journal import AS_COMMITTED, Contents
+from sbx.workspace.journal import AS_COMMITTED
 from sbx.workspace.own_files import OwnFiles
 from sbx.workspace.secret_files import named_like_a_secret
+from sbx.workspace.trees import ConflictError
 from sbx.workspace.undo.delta import REPOSITORY, Chain, Delta, GitChains, Move, follow, git_path, net, rewind
-from sbx.workspace.undo.files import MAX_MERGED, Outcome, merge_texts
-from sbx.workspace.writer import Writer, open_repository
+from sbx.workspace.undo.files import MAX_MERGED, Undo, merge_texts
+from sbx.workspace.writer import open_repository
 
 _ELSEWHERE = "another worktree has it checked out"
 _GONE = "git no longer has what it pointed to"
+_REMAINS = "what you staged may still hold the turn's change; `git diff --cached` shows it"
 
 
 def require_idle(project: str, delta: Delta) -> None:
@@ -47,19 +38,19 @@ def require_idle(project: str, delta: Delta) -> None:
                     )
 
 
-def take_back(writer: Writer, contents: Contents, outcome: Outcome, delta: Delta) -> None:
+def take_back(undo: Undo, delta: Delta) -> None:
     for place, chains in sorted(delta.git.items()):
         if any(map(net, chains.values())):
             try:
-                _Undo(writer, contents, outcome, place, chains).run()
+                _RepositoryUndo(undo, place, chains).run()
             except (GitError, HeldError, OSError, SbxError) as error:
                 why = error.strerror if isinstance(error, OSError) else None
-                outcome.failed[git_path(place, *REPOSITORY)] = why or str(error)
+                undo.failed[git_path(place, *REPOSITORY)] = why or str(error)
 
 
-class _Undo:
-    def __init__(self, writer: Writer, contents: Contents, outcome: Outcome, place: str, chains: GitChains):
-        self._writer, self._contents, self._outcome = writer, contents, outcome
+class _RepositoryUndo:
+    def __init__(self, undo: Undo, place: str, chains: GitChains) -> None:
+        self._undo, self._writer = undo, undo.writer
         self._place, self._chains = place, chains
         self._has_unpacked = False
 
@@ -67,7 +58,7 @@ class _Undo:
         return {name: chain for (each, name), chain in self._chains.items() if each == kind}
 
     def _keep(self, kind: str, name: str, why: str) -> None:
-        self._outcome.kept[git_path(self._place, kind, name)] = why
+        self._undo.kept[git_path(self._place, kind, name)] = why
 
     def run(self) -> None:
         if not self._repository_remains():
@@ -87,7 +78,7 @@ class _Undo:
         )
         repository.check_entries = functools.partial(self._hold_back, repository)
         for name, why in self._writer.update(repository, update, refs.values()).items():
-            self._outcome.failed[git_path(self._place, "ref", name)] = why
+            self._undo.failed[git_path(self._place, "ref", name)] = why
         self._stashes(repository, state, list(refs.values()))
 
     def _hold_back(self, repository: Repository, added: Entries) -> list[str]:
@@ -163,9 +154,8 @@ class _Undo:
                 moved_on.add(name)
                 left = git_values.ids_in(new for _, new in net(chain))
                 is_built_on = any(repository.is_ancestor(each, wanted) for each in left if wanted)
-                self._keep(
-                    "ref", name, "later commits build on it" if is_built_on else "it has changed since"
-                )
+                why = "later commits build on it" if is_built_on else "it has changed since"
+                self._keep("ref", name, why)
             if wanted == current:
                 continue
             if name in state.elsewhere or (name == HEAD and git_values.branch_of(wanted) in state.elsewhere):
@@ -174,7 +164,7 @@ class _Undo:
                 self._keep("ref", name, _GONE)
             else:
                 refs[name] = wanted
-                self._outcome.merged += [] if is_whole else [git_path(self._place, "ref", name)]
+                self._undo.merged += [] if is_whole else [git_path(self._place, "ref", name)]
         branch = git_values.branch_of(state.refs[HEAD])
         has_branches = any(value for name, value in refs.items() if name.startswith(BRANCHES))
         if refs[HEAD] != state.refs[HEAD]:
@@ -192,7 +182,7 @@ class _Undo:
     def _staged(self, repository: Repository, state: State) -> dict[str, str]:
         """Where a commit stays, what it took from the index is not staged again."""
         names = (HEAD, git_values.branch_of(state.refs[HEAD]) or HEAD)
-        commit_stays = any(git_path(self._place, "ref", each) in self._outcome.kept for each in names)
+        commit_stays = any(git_path(self._place, "ref", each) in self._undo.kept for each in names)
         wanted = {
             path: rewind(chain, state.staged.get(path, AS_COMMITTED))[0]
             for path, chain in self._of("staged").items()
@@ -210,13 +200,14 @@ class _Undo:
         if self._has_unpacked:
             return False
         self._has_unpacked = True
-        entries = sorted(each for log in self._contents.logs for each in log.entries if each.kind != "file")
+        contents = self._undo.contents
+        entries = sorted(each for log in contents.logs for each in log.entries if each.kind != "file")
         moves = [Move(each.old, each.new) for each in entries if each.kind == "move"]
         for entry in entries:
             if entry.kind == "objects" and self._place in (entry.path, follow(entry.path, moves)):
                 with (
                     contextlib.suppress(HeldError),
-                    self._contents.opened("", entry.old) as item,
+                    contents.opened("", entry.old) as item,
                     tempfile.TemporaryFile(dir=self._writer.folder.spool) as pack,
                 ):
                     pack.writelines(item.chunks())
@@ -225,14 +216,7 @@ class _Undo:
         return repository.is_whole(ids, (), "--not", "--all")
 
 
-_REMAINS = "what you staged may still hold the turn's change; `git diff --cached` shows it"
-
-
-class _ConflictError(Exception):
-    pass
-
-
-def take_back_staged(writer: Writer, contents: Contents, outcome: Outcome, delta: Delta) -> None:
+def take_back_staged(undo: Undo, delta: Delta) -> None:
     """Take a turn's changes out of what the user has staged since, or their next commit would have them.
 
     Call it after the turn's own staging is taken back, and before its files are.
@@ -240,82 +224,73 @@ def take_back_staged(writer: Writer, contents: Contents, outcome: Outcome, delta
 
     @functools.cache
     def repository_of(folder: str) -> str:
-        is_top = not folder or writer.folder.stat(f"{folder}/.git")
+        is_top = not folder or undo.writer.folder.stat(f"{folder}/.git")
         return folder if is_top else repository_of(os.path.dirname(folder))
 
-    by_place: dict[str, dict[str, Chain]] = {}
-    for path, chain in delta.files.items():
+    by_place: dict[str, set[str]] = {}
+    for path in delta.files:
         place = repository_of(os.path.dirname(path))
-        by_place.setdefault(place, {})[path.removeprefix(f"{place}/")] = chain
-    for place, files in by_place.items():
-        if repository := open_repository(writer.folder.top, place):
+        by_place.setdefault(place, set()).add(path.removeprefix(f"{place}/"))
+    for place, names in by_place.items():
+        if repository := open_repository(undo.writer.folder.top, place):
             try:
-                _Unstaging(writer, contents, outcome, repository, place).run(files, delta)
+                _unstage(undo, delta, repository, place, names)
             except (GitError, HeldError, OSError) as error:
-                outcome.failed[git_path(place, "staged", "")] = str(error)
+                undo.failed[git_path(place, "staged", "")] = str(error)
 
 
-class _Unstaging:
-    def __init__(
-        self, writer: Writer, contents: Contents, outcome: Outcome, repository: Repository, place: str
-    ) -> None:
-        self._writer, self._contents, self._outcome = writer, contents, outcome
-        self._repository, self._place = repository, place
+def _unstage(undo: Undo, delta: Delta, repository: Repository, place: str, names: set[str]) -> None:
+    state = repository.read()
+    before, staged = git_values.checkout_of(state), dict(state.staged)
+    for name in names & staged.keys():
+        own, path = delta.git.get(place, {}).get(("staged", name), ()), os.path.join(place, name)
+        if any(old == staged[name] for old, _ in own) or staged[name][:2] not in ("", "10"):
+            continue
+        try:
+            entry = _without(undo, repository, path, staged[name], delta.files[path])
+        except ConflictError:
+            undo.kept[f"{git_path(place, 'staged', '')} for {name}"] = _REMAINS
+            continue
+        if entry != staged[name]:
+            staged[name] = entry
+            if entry == _committed(repository, before.commit, name):
+                del staged[name]
+    if staged != state.staged:
+        update = Update({}, (before, before._replace(staged=staged)))
+        for why in undo.writer.update(repository, update, state.refs.values()).values():
+            raise GitError(why)
 
-    def run(self, files: dict[str, Chain], delta: Delta) -> None:
-        state = self._repository.read()
-        before, staged = checkout_of(state), dict(state.staged)
-        for name in files.keys() & staged.keys():
-            own = delta.git.get(self._place, {}).get(("staged", name), ())
-            if any(old == staged[name] for old, _ in own) or staged[name][:2] not in ("", "10"):
-                continue
-            try:
-                entry = self._without(os.path.join(self._place, name), staged[name], files[name])
-            except _ConflictError:
-                self._outcome.kept[f"{git_path(self._place, 'staged', '')} for {name}"] = _REMAINS
-                continue
-            if entry != staged[name]:
-                staged[name] = entry
-                if entry == self._committed(before.commit, name):
-                    del staged[name]
-        if staged != state.staged:
-            update = Update({}, (before, before._replace(staged=staged)))
-            for why in self._writer.update(self._repository, update, state.refs.values()).values():
-                raise GitError(why)
 
-    def _committed(self, commit: str, name: str) -> str:
-        with contextlib.suppress(GitError, ValueError):
-            listed = self._repository.git("--literal-pathspecs", "ls-tree", "-z", commit, "--", name)
-            mode, _, blob = listed.partition("\t")[0].split()
-            return f"{mode} {blob}"
-        return ""
+def _committed(repository: Repository, commit: str, name: str) -> str:
+    with contextlib.suppress(GitError, ValueError):
+        listed = repository.git("--literal-pathspecs", "ls-tree", "-z", commit, "--", name)
+        mode, _, blob = listed.partition("\t")[0].split()
+        return f"{mode} {blob}"
+    return ""
 
-    def _without(self, path: str, entry: str, chain: Chain) -> str:
-        """The entry with each step of the working file taken back in its content."""
-        mode = entry[:6]
-        ours = os.fsencode(self._repository.git("cat-file", "blob", entry[7:])) if entry else None
-        for old, new in reversed(net(chain)):
-            theirs, base = self._content(path, old), self._content(path, new)
-            if ours == base:
-                is_executable = theirs is not None and versions.mode_of(old) & 0o100
-                ours, mode = theirs, "100755" if is_executable else "100644"
-            elif base is not None and ours != theirs:
-                ours = merge_texts([ours, base, theirs], self._spool)
-                if ours is None:
-                    raise _ConflictError
-        if ours is None:
-            return ""
-        blob = self._repository.git("hash-object", "-w", "--no-filters", "--stdin", input=ours)
-        return f"{mode} {blob.strip()}"
 
-    @property
-    def _spool(self) -> str:
-        return self._writer.folder.spool
+def _without(undo: Undo, repository: Repository, path: str, entry: str, chain: Chain) -> str:
+    """The entry with each step of the working file taken back in its content. None stands for no file."""
 
-    def _content(self, path: str, version: str) -> bytes | None:
-        """None for no file."""
+    def content(version: str) -> bytes | None:
         if not version or versions.is_folder(version):
             return None
-        if versions.is_link(version) or (found := self._contents.data(path, version, MAX_MERGED)) is None:
-            raise _ConflictError
+        if versions.is_link(version) or (found := undo.contents.data(path, version, MAX_MERGED)) is None:
+            raise ConflictError
         return found
+
+    mode = entry[:6]
+    ours = os.fsencode(repository.git("cat-file", "blob", entry[7:])) if entry else None
+    for old, new in reversed(net(chain)):
+        theirs, base = content(old), content(new)
+        if ours == base:
+            is_executable = theirs is not None and versions.mode_of(old) & 0o100
+            ours, mode = theirs, "100755" if is_executable else "100644"
+        elif base is not None and ours != theirs:
+            ours = merge_texts([ours, base, theirs], undo.writer.folder.spool)
+            if ours is None:
+                raise ConflictError
+    if ours is None:
+        return ""
+    blob = repository.git("hash-object", "-w", "--no-filters", "--stdin", input=ours)
+    return f"{mode} {blob.strip()}"

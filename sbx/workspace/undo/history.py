@@ -10,24 +10,22 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from sbx.base import files
 from sbx.config.settings import load_settings
 from sbx.tree import git_values, nofollow, versions
 from sbx.tree.git_values import BRANCHES, HEAD, GitError
-from sbx.tree.reading import Reader
 from sbx.tree.versions import ABSENT, HeldError
 from sbx.workspace.checkpoints import Checkpoint, SavedRepository, Store
 from sbx.workspace.journal import AS_COMMITTED, MADE, Contents, Journal, Log, Turn
 from sbx.workspace.undo import delta as deltas
 from sbx.workspace.undo import git
 from sbx.workspace.undo.delta import REPOSITORY, Delta, GitChains, rewind
-from sbx.workspace.undo.files import FileUndo, Outcome
+from sbx.workspace.undo.files import FileUndo, Undo
 from sbx.workspace.undo.inventory import Inventory, read_repository
-from sbx.workspace.writer import TAG, Writer, open_folder, open_repository, open_writer
+from sbx.workspace.writer import TAG, open_folder, open_repository, open_writer
 
 _OBJECT = re.compile(
     r"/objects/([0-9a-f]{2}/[0-9a-f]+|pack/\w+-[0-9a-f]+\.(pack|idx|promisor)|[0-9a-f/]+/[0-9a-f]{64})\Z"
@@ -49,15 +47,9 @@ def add_values(store: Store, checkpoint: Checkpoint) -> None:
                 if versions.is_file(version):
                     copy = os.symlink if _OBJECT.search(path) else shutil.copyfile
                     copy(store.content(version).resolve(), target)
-        for place in _places(found):
-            if saved := read_repository(top, place):
+        for place, name in map(os.path.split, found):
+            if name == ".git" and not versions.in_git_dir(place) and (saved := read_repository(top, place)):
                 checkpoint.repositories[os.fsencode(place)] = saved
-
-
-def _places(paths: Mapping[str, str]) -> list[str]:
-    """The folders that have a `.git`."""
-    pairs = map(os.path.split, paths)
-    return sorted(place for place, name in pairs if name == ".git" and not versions.in_git_dir(place))
 
 
 def damage(project: str, then: Checkpoint, end: Checkpoint) -> list[str]:
@@ -96,21 +88,24 @@ class Repair:
     Files are put back in place, since moving a `.git` would lift a running mount's write protection.
     """
 
-    def __init__(self, writer: Writer, contents: Contents, then: Checkpoint) -> None:
-        self._writer, self._contents, self._then = writer, contents, then
-        self._project = writer.folder.top
+    def __init__(self, undo: Undo, then: Checkpoint) -> None:
+        self._undo, self._writer, self._then = undo, undo.writer, then
+        self._project = undo.writer.folder.top
         self._files = {path: each for path, each in then.versions().items() if versions.in_git_dir(path)}
-        # Why some files could not be put back.
-        self.failed: dict[str, str] = {}
 
-    def run(self, damaged: list[str]) -> None:
-        for path in damaged:
+    def run(self, delta: Delta) -> None:
+        """Adds to `delta` what git could not tell while a repository was damaged."""
+        for path in delta.damaged:
             place, _, inside = f"/{path}".partition("/.git")
             saved = self._then.repositories.get(os.fsencode(place[1:]))
             if saved and inside in ("", "/objects"):
                 self._repository(place[1:], saved)
             else:
                 self._put({path}, replacing=False)
+        for place in map(os.fsdecode, self._then.repositories):
+            is_repaired = any(os.path.join(place, each) in delta.damaged for each in (".git", ".git/objects"))
+            if is_repaired and (now := read_repository(self._project, place)):
+                delta.git[place] = repository_difference(self._project, self._then, place, now, Delta())
 
     def _repository(self, place: str, saved: SavedRepository) -> None:
         tops = {os.path.join(place, ".git"), os.fsdecode(saved.git_dir)} - {""}
@@ -134,9 +129,8 @@ class Repair:
         if not repository or repository.git_dir != f"{repository.work_tree}/.git":
             return False
         config = os.path.join(place, ".git/config")
-        if os.path.isdir(f"{repository.common}/worktrees") or folder.version(config) == self._files.get(
-            config
-        ):
+        has_settings = folder.version(config) == self._files.get(config)
+        if has_settings or os.path.isdir(f"{repository.common}/worktrees"):
             return False
         try:
             repository.read()
@@ -153,28 +147,25 @@ class Repair:
             if current and (not replacing or current == version or versions.is_folder(version)):
                 continue
             try:
-                with self._contents.opened(path, version) as item:
+                with self._undo.contents.opened(path, version) as item:
                     self._writer.repair(item._replace(modified=time.time_ns()), current)
-                self.failed.pop(path, None)
+                self._undo.failed.pop(path, None)
             except (HeldError, OSError) as error:
-                self.failed[path] = versions.held(error)[1:]
+                self._undo.failed[path] = versions.held(error)[1:]
 
 
 _SWITCH = re.compile(r"@\{(\d+)\} checkout: moving from (\S+) to (\S+)$", re.MULTILINE)
 
 
-def difference(project: str, then: Checkpoint, end: Checkpoint, journaled: Delta) -> tuple[Delta, list[str]]:
-    """What changed between the two, apart from what is `journaled`.
-
-    Also returns the files of `then` whose later state is not known.
-    """
+def difference(project: str, then: Checkpoint, end: Checkpoint, journaled: Delta) -> Delta:
+    """What changed between the two, apart from what is `journaled`."""
     old, new = then.versions(), end.versions()
     was_out, is_out = (_decoded(each.left_out) for each in (then, end))
     # A linked worktree is a project of its own. It only comes back if it is gone.
     was_out |= _decoded(end.worktrees)
     # Format 1 holds no ignored files, so none of them counts as new.
     ignored = _decoded(end.ignored) if then.format == 1 else set()
-    delta, unknown = Delta(damaged=damage(project, then, end)), []
+    delta = Delta(checkpoint=then, damaged=damage(project, then, end))
     for path in sorted({*old, *new}):
         before, after = old.get(path, ABSENT), new.get(path, ABSENT)
         after = rewind(journaled.files[path], after)[0] if path in journaled.files else after
@@ -190,13 +181,13 @@ def difference(project: str, then: Checkpoint, end: Checkpoint, journaled: Delta
                 made = _git_difference(None, end.repositories.get(os.fsencode(place)), {})
                 delta.git[place] = made | {REPOSITORY: [("", MADE)]}
         elif nofollow.is_within(path, is_out):
-            unknown.append(path)
+            delta.unknown.append(path)
         else:
             delta.files[path] = [(before, after)]
     for name in then.repositories.keys() & end.repositories.keys():
         place = os.fsdecode(name)
         delta.git[place] = repository_difference(project, then, place, end.repositories[name], journaled)
-    return delta, unknown
+    return delta
 
 
 def repository_difference(
@@ -259,22 +250,6 @@ def _used_elsewhere(project: str, place: str, since: float) -> set[str]:
     return found
 
 
-Wanted = Callable[[str], bool] | None
-
-
-class Part(NamedTuple):
-    delta: Delta
-    # The one that it leads back to, if it is not from the journal.
-    checkpoint: Checkpoint | None = None
-    # The checkpoint's files whose later state is not known.
-    unknown: tuple[str, ...] = ()
-
-    def narrowed(self, wanted: Wanted) -> "Part":
-        if not wanted:
-            return self
-        return Part(self.delta.narrowed(wanted), self.checkpoint, tuple(filter(wanted, self.unknown)))
-
-
 class History:
     """Use it under the lock of the checkpoints."""
 
@@ -298,10 +273,7 @@ class History:
     @contextlib.contextmanager
     def contents(self) -> Iterator[Contents]:
         with contextlib.closing(open_folder(self._project, str(self._store.folder), TAG)) as folder:
-            yield self._contents(folder)
-
-    def _contents(self, folder: Reader) -> Contents:
-        return Contents(list(self.logs.values()), self._store, folder)
+            yield Contents(list(self.logs.values()), self._store, folder)
 
     def is_undo(self, number: int) -> bool:
         return (self.logs[number].turn.cause if number in self.logs else self.infos[number].before) == "undo"
@@ -311,15 +283,15 @@ class History:
         later = (log.turn.time for each, log in self.logs.items() if each > number and not self.is_undo(each))
         return self.logs[number].turn.time, min(later, default=math.inf)
 
-    def one(self, number: int, following: bool = True) -> Part:
+    def one(self, number: int, following: bool = True) -> Delta:
         """With `following`, its paths are those of today."""
         if number in self.logs:
-            return Part(self._of_turns([number], following))
+            return self._of_turns([number], following)
         end = min((each for each in self.infos if each > number), default=None)
         between = [each for each in self.logs if number < each < (end or self.numbers[-1] + 1)]
         return self._of_checkpoint(number, end, self._of_turns(between, following=False))
 
-    def since(self, number: int) -> list[Part]:
+    def since(self, number: int) -> list[Delta]:
         """That one and all later ones. The newest part is first."""
         first = min((each for each in self.infos if each >= number), default=None)
         turns = [each for each in self.logs if number <= each < (first or self.numbers[-1] + 1)]
@@ -329,8 +301,8 @@ class History:
             # An undo may have left a turn's commit, and a ref goes back in one step.
             delta = self._of_turns(self._without_undone(turns))
             delta.git = self._of_turns(turns).git
-            return [Part(delta)]
-        return [self._of_checkpoint(first, None, Delta()), Part(self._of_turns(turns, following=False))]
+            return [delta]
+        return [self._of_checkpoint(first, None, Delta()), self._of_turns(turns, following=False)]
 
     def _without_undone(self, turns: list[int]) -> list[int]:
         """Taking back an undo, and then its turn, can fail halfway. That would bring the turn back."""
@@ -342,32 +314,25 @@ class History:
                 settled.update([number, *log.turn.undoes])
         return [each for each in turns if each not in settled]
 
-    def last_run(self) -> tuple[int | None, Part]:
+    def last_run(self) -> tuple[int | None, Delta]:
         """All since it began, and the number of its checkpoint or its first turn."""
         began = self.journal.last_run()
         taken = [number for number, each in self.infos.items() if each.before == "run" and each.time >= began]
         if taken:
             return max(taken), self._of_checkpoint(max(taken), None, Delta())
         recent = {n: log for n, log in self.logs.items() if log.entries and log.entries[-1].time >= began}
-        return min(recent, default=None), Part(
-            deltas.of_turns(self.journal, list(recent.values()), recent, began)
-        )
+        return min(recent, default=None), deltas.of_turns(self.journal, list(recent.values()), recent, began)
 
-    def latest(self) -> tuple[int, Part] | None:
-        """The last one that changed something, and is neither an undo nor undone."""
+    def latest(self) -> tuple[list[int], list[Delta]]:
+        """The last one that changed something, and is neither an undo nor undone, if there is any."""
         for number in reversed(self.numbers):
-            if number in self.undone or self.is_undo(number):
-                continue
-            if not (part := self.one(number)).delta.is_empty():
-                return number, part
-        return None
+            if number not in self.undone and not self.is_undo(number) and (delta := self.one(number)).names():
+                return [number], [delta]
+        return [], []
 
     def _of_turns(self, numbers: list[int], following: bool = True) -> Delta:
-        began = min(
-            (self.logs[each].entries[0].time for each in numbers if self.logs[each].entries), default=None
-        )
-        if began is None:
-            return Delta()
+        starts = (entry.time for each in numbers for entry in self.logs[each].entries[:1])
+        began = min(starts, default=math.inf)
         logs = [
             log
             for number, log in self.logs.items()
@@ -375,51 +340,36 @@ class History:
         ]
         return deltas.of_turns(self.journal, logs, numbers)
 
-    def _of_checkpoint(self, number: int, end: int | None, journaled: Delta) -> Part:
+    def _of_checkpoint(self, number: int, end: int | None, journaled: Delta) -> Delta:
         later = self._load(end) if end else None
         then = self._load(number)
         later = later or Inventory(self._store, load_settings().files, then.hide).look(then.versions())
-        delta, unknown = difference(self._project, then, later, journaled)
-        return Part(delta, then, tuple(unknown))
+        return difference(self._project, then, later, journaled)
 
     def _interrupted(self, undoes: list[int]) -> Log | None:
         """The last turn, if it is an undo of those that did not finish."""
         log = self.logs.get(self.numbers[-1])
         return log if log and undoes and not log.is_finished and log.turn.undoes == undoes else None
 
-    def take_back(self, parts: list[Part], undoes: list[int]) -> tuple[int | None, Outcome]:
+    def take_back(self, parts: list[Delta], undoes: list[int]) -> tuple[int | None, Undo]:
         """The numbers `undoes` then count as undone. Returns the undo's own, if it changed anything."""
         resumed = self._interrupted(undoes) or (
             self._interrupted(undoes[:-1]) if undoes[-1:] == self.numbers[-1:] else None
         )
-        done = (
-            {(each.path, each.new) for each in resumed.entries if each.kind == "file"} if resumed else set()
+        turn, entries = (
+            (resumed.turn, resumed.entries) if resumed else (Turn(cause="undo", undoes=undoes), [])
         )
-        outcome = Outcome()
-        with open_writer(
-            self._project, resumed.turn if resumed else Turn(cause="undo", undoes=undoes)
-        ) as writer:
-            contents = self._contents(writer.folder)
-            for delta, checkpoint, _ in parts:
-                if checkpoint and delta.damaged:
-                    repair = Repair(writer, contents, checkpoint)
-                    repair.run(delta.damaged)
-                    outcome.failed |= repair.failed
-                    self._compare_repaired(delta, checkpoint)
-                git.take_back(writer, contents, outcome, delta)
-                if not checkpoint:
-                    git.take_back_staged(writer, contents, outcome, delta)
-                FileUndo(writer, contents, outcome, done).take_back(delta)
-            if undoes and not outcome.failed:
+        done = {(each.path, each.new) for each in entries if each.kind == "file"}
+        with open_writer(self._project, turn) as writer:
+            undo = Undo(writer, Contents(list(self.logs.values()), self._store, writer.folder), done)
+            for delta in parts:
+                if delta.checkpoint and delta.damaged:
+                    Repair(undo, delta.checkpoint).run(delta)
+                git.take_back(undo, delta)
+                if not delta.checkpoint:
+                    git.take_back_staged(undo, delta)
+                FileUndo(undo).take_back(delta)
+            if undoes and not undo.failed:
                 writer.finish()
             number = writer.turn.number
-        return number if number and Log(self.journal.path(number)).entries else None, outcome
-
-    def _compare_repaired(self, delta: Delta, then: Checkpoint) -> None:
-        """Git could not tell what had changed in a damaged repository."""
-        for place in map(os.fsdecode, then.repositories):
-            is_repaired = {os.path.join(place, ".git"), os.path.join(place, ".git/objects")} & set(
-                delta.damaged
-            )
-            if is_repaired and (now := read_repository(self._project, place)):
-                delta.git[place] = repository_difference(self._project, then, place, now, Delta())
+        return number if number and Log(self.journal.path(number)).entries else None, undo

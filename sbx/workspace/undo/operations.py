@@ -23,8 +23,8 @@ from sbx.workspace.journal import Contents, Journal
 from sbx.workspace.sync import held_changes
 from sbx.workspace.undo import delta as undo_delta
 from sbx.workspace.undo import git
-from sbx.workspace.undo.delta import NetChanges
-from sbx.workspace.undo.history import History, Part
+from sbx.workspace.undo.delta import Delta, NetChanges
+from sbx.workspace.undo.history import History
 
 _LISTS = "`sbx undo --list` lists them"
 
@@ -92,20 +92,18 @@ def list_all(name: str | None) -> list[TurnInfo]:
     found, project = [], project_of(name)
     with contextlib.suppress(NotFoundError), _history(project) as history:
         for number in reversed(history.numbers):
-            delta = history.one(number, following=False).delta
+            files, undone = history.one(number, following=False).names(), number in history.undone
             # The checkpoints that format 1 took before an undo lead back to what that replaced.
-            if delta.is_empty() and not (number in history.infos and history.is_undo(number)):
+            if not (files or (number in history.infos and history.is_undo(number))):
                 continue
-            files, undone = undo_delta.names(delta), number in history.undone
             if log := history.logs.get(number):
                 turn = log.turn
                 about = turn.time, turn.cause, turn.sandbox, turn.program, turn.prompt
                 found.append(TurnInfo(number, *about, files, undone, turn.undoes))
             else:
                 each = history.infos[number]
-                found.append(
-                    TurnInfo(number, each.time, each.before, each.sandbox, each.program, 0, files, undone, [])
-                )
+                about = each.time, each.before, each.sandbox, each.program, 0
+                found.append(TurnInfo(number, *about, files, undone, []))
     return found
 
 
@@ -115,10 +113,10 @@ def _require(history: History, number: int) -> int:
     return number
 
 
-def _narrowed(parts: list[Part], paths: Sequence[str]) -> list[Part]:
+def _narrowed(parts: list[Delta], paths: Sequence[str]) -> list[Delta]:
     if paths:
         # A name such as pages/[id].tsx is a glob only if no changed file has it.
-        changed = [path for each in parts for path, _ in each.delta.all_files()]
+        changed = [path for each in parts for path, _ in each.all_files()]
         exact = {x for x in paths if any(nofollow.is_within(path, [x]) for path in changed)}
         globs = [x for x in paths if x not in exact]
 
@@ -131,10 +129,10 @@ def _narrowed(parts: list[Part], paths: Sequence[str]) -> list[Part]:
     return parts
 
 
-def _described(project: str, number: int | None, parts: list[Part], contents: Contents) -> Changes:
+def _described(project: str, number: int | None, parts: list[Delta], contents: Contents) -> Changes:
     found = Changes(project=project, checkpoint=number)
     for part in parts:
-        for key, values in msgspec.structs.asdict(undo_delta.describe(part.delta, contents, project)).items():
+        for key, values in msgspec.structs.asdict(undo_delta.describe(part, contents, project)).items():
             getattr(found, key).extend(values)
     return found
 
@@ -157,16 +155,15 @@ def changes(
         scratch = history.journal.checkpoints.folder
         yield (
             _described(project, turn, [part], contents),
-            lambda: undo_delta.patch(part.delta, contents, scratch),
+            lambda: undo_delta.patch(part, contents, scratch),
         )
 
 
-def _choose(history: History, to: int | None, turn: int | None) -> tuple[list[int], list[Part]]:
+def _choose(history: History, to: int | None, turn: int | None) -> tuple[list[int], list[Delta]]:
     if to is not None:
         return history.numbers[history.numbers.index(_require(history, to)) :], history.since(to)
     if turn is None:
-        latest = history.latest()
-        return ([latest[0]], [latest[1]]) if latest else ([], [])
+        return history.latest()
     if _require(history, turn) in history.undone and turn in history.logs:
         raise UsageError(f"turn {turn} is undone already", _LISTS)
     return [turn], [history.one(turn)]
@@ -201,14 +198,14 @@ def undo(
                 )
         parts = _narrowed(parts, paths)
         for chosen in paths:
-            if all(each.delta.narrowed(partial(review.covers, chosen)).is_empty() for each in parts):
+            if not any(each.narrowed(partial(review.covers, chosen)).names() for each in parts):
                 raise _unchanged(chosen, numbers)
         with history.contents() as contents:
             done = _described(project, min(numbers, default=None), parts, contents)
         if not numbers:
             return done
         for part in () if paths else parts:
-            git.require_idle(project, part.delta)
+            git.require_idle(project, part)
         for number in () if paths else history.logs.keys() & numbers:
             held_changes.deny_deletions(project, *history.span(number))
         done.kept_as, outcome = history.take_back(parts, [] if paths else numbers)

@@ -18,7 +18,7 @@ from sbx.workspace import writer
 from sbx.workspace.checkpoints import MAX_AGE
 from sbx.workspace.journal import Journal, Recorder, Running, Turn
 from sbx.workspace.undo import delta
-from sbx.workspace.writer import is_running, open_repository, open_writer
+from sbx.workspace.writer import open_repository, open_writer
 from tests.support.inline import cli, stopped_sandbox
 from tests.support.remote import without_linux
 from tests.support.workspace import files_in
@@ -301,7 +301,7 @@ def test_a_running_programs_turns_are_never_removed(shop):
         with shop.turn(sandbox_id=sandbox.id, session=session) as agent:
             agent.put("list", session)
         os.utime(shop.journal.path(number), (0, time.time() - MAX_AGE - 1))
-    shop.journal.expire(is_running)
+    shop.journal.expire()
     os.utime(shop.journal.checkpoints.folder, (0, time.time() - MAX_AGE - 1))
     assert "checkpoints" in cli("df").out and "checkpoints" not in cli("prune").out
     assert shop.journal.numbers() == [1, 3]
