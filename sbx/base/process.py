@@ -8,7 +8,8 @@ import shlex
 import shutil
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -83,6 +84,17 @@ def failure(what: str, stderr: bytes, hint: str) -> SbxError:
     if "No space left on device" in said or "Disk quota exceeded" in said:
         return disk_full()
     return SbxError(f"{what} failed: {one_line(' '.join(said.splitlines()[-3:])) or 'no message'}", hint)
+
+
+def in_background(work: Callable[..., object], *args: object) -> threading.Thread:
+    """A thread that leaves signals to the main one, which they would otherwise not interrupt."""
+
+    def run() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        work(*args)
+
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    return thread
 
 
 def memory_file(name: str) -> int:

@@ -8,7 +8,6 @@ import hmac
 import inspect
 import os
 import re
-import signal
 import socket
 import threading
 import typing
@@ -19,6 +18,7 @@ from typing import IO, Any, ParamSpec, TypeVar
 import msgspec
 
 from sbx.base.errors import SbxError, UnreachableError
+from sbx.base.process import in_background
 from sbx.base.text import one_line
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
@@ -41,37 +41,22 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _derived(text: str) -> str:
-    """A name for this machine or one of its projects, which tells another machine nothing about them."""
+def key_of(project: Path | str) -> str:
+    """A name for it, which tells another machine nothing."""
     if not (seed := remotes.load().seed):
         with Remotes.edit(remotes.path()) as stored:
             seed = stored.seed = stored.seed or os.urandom(32).hex()
-    return hmac.digest(seed.encode(), os.fsencode(text), "sha256").hex()[:32]
+    return hmac.digest(seed.encode(), os.fsencode(project), "sha256").hex()[:32]
 
 
 def client_id() -> str:
-    return _derived("")
-
-
-def key_of(project: Path | str) -> str:
-    return _derived(str(project))
+    return key_of("")
 
 
 def place_of(project: Path) -> str:
     """Where its copy is on another machine. The last part gives sandboxes their names."""
     name = re.sub(r"[^A-Za-z0-9_]+", "-", project.name).strip("-")[:50] or "sandbox"
     return f"{client_id()}/{key_of(project)}/{name}"
-
-
-def in_background(work: Callable[..., object], *args: object) -> threading.Thread:
-    """A thread that leaves signals to the main one, which they would otherwise not interrupt."""
-
-    def run() -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        work(*args)
-
-    (thread := threading.Thread(target=run, daemon=True)).start()
-    return thread
 
 
 def copy(read: Callable[[], bytes], write: Callable[[bytes], object], end: socket.socket) -> None:
@@ -91,13 +76,12 @@ class Connection:
 
     def __init__(self, pipe: socket.socket, handler: Handler | None = None) -> None:
         self._pipe, self._handler = pipe, handler
-        self._loop = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._silent = 0
         self._mux = Mux(self._write, self._accept, is_host=handler is None, marker=MARKER)
         self._opening = threading.Lock()
         self._started, self.ended = threading.Event(), threading.Event()
-        in_background(self._carry_all)
+        in_background(asyncio.run, self._run())
         self._started.wait()
 
     @property
@@ -163,11 +147,8 @@ class Connection:
                 self._loop.call_later(BEAT, self._mux.open({}).close)
         self._writer.transport.abort()
 
-    def _carry_all(self) -> None:
-        with contextlib.closing(self._loop):
-            self._loop.run_until_complete(self._run())
-
     async def _run(self) -> None:
+        self._loop = asyncio.get_running_loop()
         reader, self._writer = await asyncio.open_connection(sock=self._pipe)
         self._write(MARKER)
         self._started.set()
@@ -232,7 +213,7 @@ class Server:
 
     address: str
     connection: Connection
-    # Why the connection ended, as the program that carried it tells.
+    # Why it never answered, as the program that carried the connection tells.
     explain: Callable[[], UnreachableError]
     # The project that calls are about, if not that of the current folder.
     project: Path | None = None
@@ -291,7 +272,7 @@ class Server:
             try:
                 packet = wire.receive(stream)
             except (EOFError, ConnectionError, ProtocolError):
-                raise self.explain() from None
+                raise (lost(self.address) if self.connection.was_answered else self.explain()) from None
             if wire.report(*packet)[0] != packets.NOTICE:
                 return packet
 

@@ -212,9 +212,9 @@ def making(call: Call) -> Iterator[Any]:
     loans.allow(address, flags.secret)
     McpStep().check(_change(SandboxRecord(id="planned", name="", project="", workspace="none"), merged))
     wanted = Wanted(given["name"], options, merged, project, kind)
-    with call.host.placing(wanted) as placement, contextlib.ExitStack() as owner:
-        server, held, is_first = placement.server.using(project=project), [], True
-        if before := existing(server, placement.name) if kind == "ensure" else None:
+    with call.host.placing(wanted) as (server, placed), contextlib.ExitStack() as owner:
+        server, held, is_first = server.using(project=project), [], True
+        if before := existing(server, placed.name) if kind == "ensure" else None:
             stub = stubs.record(address, before)
             held, own = loans.held_by(stub), stubs.is_own(stub)
             # Its creation can finish there after the command here was interrupted.
@@ -231,13 +231,13 @@ def making(call: Call) -> Iterator[Any]:
             )
         agents = [merged.agent] if merged.agent and given.get("with_agent", True) else []
         with prepared(server, project, merged, agents, held, new=not before) as server:
-            changes = {"name": placement.name, "options": placement.options}
+            changes = {"name": placed.name, "options": placed.options}
             arguments = {key: value for key, value in (given | changes).items() if key != "project"}
             try:
                 ready = server.call(call.function, **arguments)
                 ready = owner.enter_context(ready) if kind == "temporary" else ready
             finally:
-                call.host.placed(placement)
+                call.host.placed(server, placed.name)
         found = server.call(served.describe, ready.id)
         hidden = [normal_glob(each, str(project)) for each in merged.hide]
         stub = stubs.record(address, found, hidden if ready.new else ())

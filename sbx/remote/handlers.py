@@ -40,6 +40,7 @@ def _stub(call: Call) -> SandboxRecord:
 
 
 @handler("forward")
+@handler("with_loans")
 def forward(call: Call) -> Any:
     return call.there()
 
@@ -51,12 +52,6 @@ def waking(call: Call) -> Any:
     result = call.there()
     stubs.connect(stub)
     return result
-
-
-@handler("with_loans")
-def with_loans(call: Call) -> Any:
-    """It may start an attempt's machine, which then needs the trial's secrets."""
-    return call.host.forward_with_loans(call)
 
 
 @handler("on_stub")

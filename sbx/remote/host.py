@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 
 from sbx.base import paths
 from sbx.base.errors import SbxError, UnreachableError
+from sbx.base.process import in_background
 from sbx.base.text import one_line
 from sbx.config.options import Options
 from sbx.policy import store as rules
 from sbx.remote import loans, served
-from sbx.remote.connection import Connection, Server, in_background, lost
-from sbx.sandbox import remotes, wire
+from sbx.remote.connection import Connection, Server
+from sbx.sandbox import remotes
+from sbx.sandbox.routing import route_of
 from sbx.secrets.store import trusted_path
 
 _OPTIONS = {
@@ -77,8 +79,6 @@ def connect_by_ssh(address: str) -> Server:
         child.wait()
 
     def explain() -> UnreachableError:
-        if connection.was_answered:
-            return lost(address)
         ending.join(3)
         said.seek(0)
         words = one_line(" ".join(said.read()[-2000:].decode(errors="replace").splitlines()[-3:]))
@@ -101,12 +101,6 @@ def connect_by_ssh(address: str) -> Server:
 
 # Takes a server, the options, the agents that it needs, and perhaps the one part of a trial to run.
 Start = Callable[[Server, Options, list[str], tuple[str, int] | None], Any]
-
-
-class Placement(NamedTuple):
-    server: Server
-    name: str | None
-    options: Options
 
 
 class Host:
@@ -142,10 +136,11 @@ class Host:
         return [self.server(None)]
 
     def forward(self, call: "Call", **context: Any) -> Any:
-        return call.server().using(**context).call(call.function, **call.arguments)
-
-    def forward_with_loans(self, call: "Call") -> Any:
-        return loans.for_trial(self.server(None), call.target).call(call.function, **call.arguments)
+        server = call.server().using(**context)
+        # It may start an attempt's machine, which then needs the trial's secrets.
+        if route_of(call.function).via == "with_loans":
+            server = loans.for_trial(server, call.target)
+        return server.call(call.function, **call.arguments)
 
     def attempt(self, trial: str | None, number: int) -> tuple[Server, str | None]:
         """The server that has it, and the trial's id there."""
@@ -156,11 +151,14 @@ class Host:
         return start(self.server(None), wanted.options, agents, None)
 
     @contextlib.contextmanager
-    def placing(self, wanted: "Wanted") -> Iterator[Placement]:
-        """Where to make a sandbox, or where it is. A temporary one lives as long as the block."""
-        yield Placement(self.server(wanted.name), wanted.name, wanted.options)
+    def placing(self, wanted: "Wanted") -> Iterator[tuple[Server, "Wanted"]]:
+        """Where to make a sandbox, or where it is, and the name and options that it has there.
 
-    def placed(self, placement: Placement) -> None:
+        A temporary one lives as long as the block.
+        """
+        yield self.server(wanted.name), wanted
+
+    def placed(self, server: Server, name: str | None) -> None:
         """The sandbox exists now."""
 
 
@@ -198,10 +196,6 @@ class Call(NamedTuple):
 
     def there(self, **context: Any) -> Any:
         return self.host.forward(self, **context)
-
-    def as_result(self, plain: object) -> Any:
-        """Plain values, as the type that the function returns."""
-        return wire.convert(plain, wire.types_of(self.function)["return"])
 
     def here(self) -> Any:
         return self.function(**self.arguments)

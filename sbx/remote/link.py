@@ -85,11 +85,8 @@ class RemoteSupervisor:
         stream = self.server(wake=start).connection.open(
             {"op": "control", "sandbox": self.id, "start": start}
         )
-        try:
+        with contextlib.suppress(ConnectionError):  # reading the answer reports it
             wire.send(stream, packets.REQUEST, wire.encode(request))
-        except ConnectionError:
-            stream.close()
-            raise lost(self.address) from None
         return stream
 
     async def open(

@@ -36,18 +36,6 @@ from sbx.workspace.work import capture
 _in_use: dict[Path, int] = {}
 
 
-class RepositoryState(msgspec.Struct):
-    path: str
-    object_format: str
-    # The trees of the index and of the working files.
-    staged: str
-    files: str
-
-
-def _lock_path(root: Path) -> Path:
-    return root.parent.with_suffix(".lock")
-
-
 @for_clients("mirror.set_origin")
 def set_origin(source: Origin, trusted: str | None, unreviewed: str | None) -> None:
     """`trusted` is the sbx.toml that the user trusts, and `unreviewed` the one that the project has."""
@@ -56,7 +44,7 @@ def set_origin(source: Origin, trusted: str | None, unreviewed: str | None) -> N
         paths.private(remotes.clients_dir())
         root.mkdir(parents=True, exist_ok=True)
         if root not in _in_use:
-            _in_use[root] = os.open(_lock_path(root), os.O_RDWR | os.O_CREAT, 0o600)
+            _in_use[root] = os.open(root.parent.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o600)
             fcntl.flock(_in_use[root], fcntl.LOCK_SH)
     source.save(remotes.origin_path(root))
     if trusted is None:
@@ -85,9 +73,12 @@ def contents(path: str) -> tuple[str, list[str]]:
 
 
 @for_clients("mirror.update")
-def update(state: RepositoryState, upload: IO[bytes]) -> None:
-    """`upload` is a tar archive of new objects, and of the refs, HEAD and settings."""
-    repository = _repository(state.path)
+def update(path: str, object_format: str, staged: str, working: str, upload: IO[bytes]) -> None:
+    """`staged` and `working` are the trees of the index and of the working files.
+
+    `upload` is a tar archive of new objects, and of the refs, HEAD and settings.
+    """
+    repository = _repository(path)
     git_dir = Path(repository.git_dir)
     git_dir.parent.mkdir(parents=True, exist_ok=True)
     with (
@@ -106,7 +97,7 @@ def update(state: RepositoryState, upload: IO[bytes]) -> None:
         for stale in ("index.lock", "sbx-index.lock", "config", "shallow", "info/sparse-checkout"):
             (git_dir / stale).unlink(missing_ok=True)
         shutil.rmtree(git_dir / "refs", ignore_errors=True)
-        repository("init", "-q", "--template=", f"--object-format={state.object_format}")
+        repository("init", "-q", "--template=", f"--object-format={object_format}")
         with (git_dir / "config").open("ab") as settings:
             settings.write(Path(arrived, "sbx-settings").read_bytes())
         for each in sorted(Path(arrived).rglob("*"), key=lambda each: each.suffix == ".idx"):
@@ -114,9 +105,9 @@ def update(state: RepositoryState, upload: IO[bytes]) -> None:
                 (target := git_dir / each.relative_to(arrived)).parent.mkdir(parents=True, exist_ok=True)
                 each.replace(target)
         # An index of all working files, so that only changed ones are written and deleted ones go.
-        repository.using(GIT_INDEX_FILE=f"{git_dir}/sbx-index")("read-tree", "--reset", "-u", state.files)
+        repository.using(GIT_INDEX_FILE=f"{git_dir}/sbx-index")("read-tree", "--reset", "-u", working)
         shutil.copy2(git_dir / "sbx-index", git_dir / "index")
-        repository("read-tree", "--reset", state.staged)
+        repository("read-tree", "--reset", staged)
         Path(arrived, "sbx-state").replace(git_dir / "sbx-state")
 
 
@@ -245,8 +236,9 @@ def _send_repository(server: Server, planned: SandboxRecord, source: HostReposit
         large = seed.large_files(source, git.revision_range([everything, found.staged], known), "--no-walk")
         small["sbx-state"] = " ".join([digest, *source.tips]).encode()
         kind = dict(own).get("extensions.objectformat", "sha1")
-        state = RepositoryState(path, kind, found.staged, found.files)
         with seed.git_archive(source, wanted, known, large, small) as write:
-            server.send(update, lambda stream: write(cast(BinaryIO, stream)), state)
+            server.send(
+                update, lambda file: write(cast(BinaryIO, file)), path, kind, found.staged, found.files
+            )
         events.emit(events.Event("progress", ""))
     return found.left_out

@@ -27,6 +27,7 @@ from sbx.base.errors import (
     explain,
 )
 from sbx.base.files import SandboxDocument, report_bug
+from sbx.base.process import in_background
 from sbx.base.values import Mode, checked_name
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
@@ -37,14 +38,7 @@ from sbx.mcp.grants import McpGrants, grants_path
 from sbx.policy.store import PolicyFile
 from sbx.project.applied import Applied, follows_a_file
 from sbx.remote import mirror
-from sbx.remote.connection import (
-    Connection,
-    RemoteRequest,
-    copy,
-    in_background,
-    is_context_manager,
-    item_type,
-)
+from sbx.remote.connection import Connection, RemoteRequest, copy, is_context_manager, item_type
 from sbx.sandbox import client, remotes, store, wire
 from sbx.sandbox.record import SandboxRecord, jail_pid
 from sbx.sandbox.routing import SERVED, for_clients

@@ -3,11 +3,9 @@
 import contextlib
 import fcntl
 import os
-import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +13,7 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar
 
 from sbx.base import paths
 from sbx.base.errors import NotRunningError, SbxError
+from sbx.base.process import in_background
 from sbx.channel import packets
 from sbx.sandbox import store, wire
 from sbx.sandbox.record import SandboxRecord, jail_pid
@@ -45,7 +44,19 @@ def not_running(sandbox: SandboxRecord) -> NotRunningError:
     return NotRunningError(f'sandbox "{sandbox.name}" is not running', "sbx start")
 
 
-class Connection:
+class Closing:
+    """It is closed at the end of a `with` block."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None: ...
+
+
+class Connection(Closing):
     """Carries one request and its reply. After some calls it goes on to carry a stream."""
 
     def __init__(self, sandbox: SandboxRecord, timeout: float | None = None) -> None:
@@ -59,12 +70,6 @@ class Connection:
             if isinstance(error, FileNotFoundError | ConnectionRefusedError):
                 raise not_running(sandbox) from None
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def disconnect(self) -> None:
         """Safe from any thread. Unlike closing the socket, it wakes a thread that is waiting on it."""
@@ -195,17 +200,15 @@ def connect(
                     f'the supervisor of "{sandbox.name}" holds its lock but cannot be reached',
                     "`sbx stop --force` ends it",
                 ) from None
-            if not _spawn(sandbox):
+            if not warm_up(sandbox):
                 time.sleep(0.02)
 
 
-def warm_up(sandbox: SandboxRecord) -> None:
-    """Start the supervisor ahead of its first call, so that its imports overlap the caller's work."""
-    _spawn(sandbox)
+def warm_up(sandbox: SandboxRecord) -> bool:
+    """Start the supervisor, unless one holds the lock. Returns whether it did.
 
-
-def _spawn(sandbox: SandboxRecord) -> bool:
-    """Take the lock, listen, and hand both to a new supervisor: callers queue while it starts."""
+    It is handed the lock and the listening socket, so callers queue, or work on, while it starts.
+    """
     try:
         lock = os.open(lock_path(sandbox), os.O_RDWR | os.O_CREAT, 0o600)
     except FileNotFoundError:
@@ -236,13 +239,7 @@ def _spawn(sandbox: SandboxRecord) -> bool:
                 pass_fds=handles,
                 start_new_session=True,
             )
-        threading.Thread(target=_reap, args=(supervisor,), name="sbx-reaper", daemon=True).start()
+        in_background(supervisor.wait)
         return True
     finally:
         os.close(lock)
-
-
-def _reap(supervisor: subprocess.Popen[bytes]) -> None:
-    # A signal that is delivered to this thread would not interrupt the main one.
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    supervisor.wait()

@@ -17,7 +17,7 @@ from sbx.base.errors import SbxError
 from sbx.base.process import Completed
 from sbx.channel import packets
 from sbx.sandbox import wire
-from sbx.sandbox.client import Connection, on_supervisor
+from sbx.sandbox.client import Closing, Connection, on_supervisor
 from sbx.sandbox.record import SandboxRecord
 
 # The exit status of a program that reached its timeout, as with timeout(1).
@@ -120,7 +120,7 @@ class Input(NamedTuple):
         return cls(None, source.read)
 
 
-class AttachedSession:
+class AttachedSession(Closing):
     """The open connection of `exec_program` or `attach_program`.
 
     One thread reads the output and then leaves the `with` block. Any thread or signal handler may call the
@@ -133,12 +133,6 @@ class AttachedSession:
         self.exit: Exit | None = None
         self._outgoing: deque[tuple[int, bytes]] = deque()
         self._sending = threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._connection.close()

@@ -4,13 +4,14 @@ import atexit
 import builtins
 import contextlib
 import errno
+import functools
 import os
 import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Literal, ParamSpec, Self, TypedDict, TypeVar, Unpack
+from typing import IO, TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypedDict, TypeVar, Unpack
 
 import msgspec
 
@@ -18,20 +19,18 @@ from sbx import api
 from sbx.base import events, paths
 from sbx.base.errors import NotFoundError, OutputLimitError, SbxError, UsageError, explain
 from sbx.base.text import one_line
-from sbx.base.values import Mode, show_size
+from sbx.base.values import Mode, Port, show_size
 from sbx.channel import packets
 from sbx.config.options import OptionArguments, Options
 from sbx.sandbox import remotes
+from sbx.sandbox.client import Closing
 from sbx.sandbox.sessions import AttachedSession, Input
 
 if TYPE_CHECKING:
-    from sbx.audit.reader import Effect
-    from sbx.base.values import Port
     from sbx.lifecycle.listing import SandboxInfo
     from sbx.tasks.operations import Review
     from sbx.tasks.record import ActionInfo, Attempt, Plan, TrialInfo
     from sbx.verify.operations import Report
-    from sbx.vm.operations import SnapshotInfo
     from sbx.workspace.operations import Copied, Diff, PullResult
 
 P = ParamSpec("P")
@@ -72,19 +71,13 @@ class ExecResult(msgspec.Struct):
         return self.stdout.decode(errors="replace")
 
 
-class RunningCommand:
+class RunningCommand(Closing):
     """Iterate over it for the output. Closing it before its end kills it, and all that it started."""
 
     def __init__(self, session: AttachedSession, stdin: Stdin) -> None:
         self._session = session
         self._output = session.output(Input.of(stdin.encode() if isinstance(stdin, str) else stdin))
         self._reading = threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __iter__(self) -> Iterator[Output]:
         return iter(self.read, None)
@@ -163,14 +156,6 @@ class Trial:
         self._call(api.attempts.discard, self.id)
 
 
-class CreateOptions(OptionArguments, total=False):
-    name: str
-    mode: Mode
-    remove: bool
-    purge: bool
-    use_defaults: bool
-
-
 class ExecOptions(TypedDict, total=False):
     stdin: Stdin
     env: Mapping[str, str] | None
@@ -210,23 +195,27 @@ class Client:
             raise explain(error) or error from error
 
     def create(
-        self, workspace: str | os.PathLike[str] | None = None, **options: Unpack[CreateOptions]
+        self,
+        workspace: str | os.PathLike[str] | None = None,
+        *,
+        name: str | None = None,
+        mode: Mode | None = None,
+        remove: bool = False,
+        purge: bool = False,
+        use_defaults: bool = True,
+        **options: Unpack[OptionArguments],
     ) -> "Sandbox":
         """Make and start a new sandbox. `workspace` is the project's top folder; without one it is empty."""
-        values = dict(options)
-        for own in ("name", "mode", "remove", "purge", "use_defaults"):
-            values.pop(own, None)
-        mode, name, use_defaults = options.get("mode"), options.get("name"), options.get("use_defaults", True)
-        if (purge := options.get("purge", False)) and not options.get("remove"):
+        if purge and not remove:
             raise UsageError("purge=True needs remove=True", "pass both, or call remove(purge=True) later")
         if workspace is None and mode not in (None, "none"):
             raise UsageError(f'mode "{mode}" needs a workspace', "pass the project's folder")
         folder = None if workspace is None else _project_folder(workspace)
-        wanted = api.lifecycle.options_from(values | {"workspace": "none" if workspace is None else mode})
+        wanted = api.lifecycle.options_from({**options, "workspace": mode if folder else "none"})
 
         def make() -> Sandbox:
             project = folder or paths.empty_dir()
-            if not options.get("remove"):
+            if not remove:
                 made = api.lifecycle.create(name, wanted, project=project, use_defaults=use_defaults)
                 return Sandbox(self, made.id, made.name)
             owner = contextlib.ExitStack()
@@ -238,7 +227,7 @@ class Client:
         return self._call(make)
 
     def attempt(
-        self, workspace: str | os.PathLike[str], plan: "Plan", **options: Unpack[CreateOptions]
+        self, workspace: str | os.PathLike[str], plan: "Plan", **options: Unpack[OptionArguments]
     ) -> Trial:
         """As `sbx try`. Returns once the attempts are under way."""
         project = _project_folder(workspace)
@@ -262,8 +251,28 @@ class Client:
         return self._call(api.verify.full_report)
 
 
-class Sandbox:
+def _method(operation: Callable[Concatenate[str, P], T]) -> "Callable[Concatenate[Sandbox, P], T]":
+    """The operation as a method of its sandbox. That imports its module at once, so it suits light ones."""
+
+    def call(self: "Sandbox", /, *args: P.args, **options: P.kwargs) -> T:
+        return self._call(operation, self.id, *args, **options)
+
+    functools.update_wrapper(call, operation)
+    return call
+
+
+class Sandbox(Closing):
     """A call that needs the machine starts or resumes it."""
+
+    info = _method(api.listing.info)
+    start = _method(api.lifecycle.start)
+    suspend = _method(api.lifecycle.suspend)
+    stop = _method(api.lifecycle.stop)
+    keep = _method(api.lifecycle.keep)
+    remove = _method(api.lifecycle.remove)
+    snapshot = _method(api.snapshots.take)
+    snapshots = _method(api.snapshots.list_all)
+    restore = _method(api.snapshots.restore)
 
     def __init__(self, client: Client, id: str, name: str, owner: contextlib.ExitStack | None = None) -> None:
         self.id, self.name = id, name
@@ -275,24 +284,11 @@ class Sandbox:
     def __repr__(self) -> str:
         return f"<Sandbox {self.name}>"
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
         """If it was made with `remove=True`, move it and its forks to the trash, or `purge` them."""
         if self._owner:
             self._call(self._owner.close)
             atexit.unregister(self.close)
-
-    def keep(self) -> None:
-        """Undo `remove=True`."""
-        self._call(api.lifecycle.keep, self.id)
-
-    def info(self) -> "SandboxInfo":
-        return self._call(api.listing.info, self.id)
 
     def exec(
         self, argv: Sequence[str], *, limit: int = OUTPUT_LIMIT, **options: Unpack[ExecOptions]
@@ -306,12 +302,10 @@ class Sandbox:
             raise UsageError("a command is a list of words", 'write it like ["sh", "-c", "make test"]')
         if unknown := options.keys() - ExecOptions.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        user, env = options.get("user", api.programs.USER), dict(options.get("env") or {})
-        command = api.programs.Command(
-            list(argv), user, options.get("cwd"), env=env, timeout=options.get("timeout")
-        )
-        command.vm = options.get("vm", False)
-        return RunningCommand(self._call(api.programs.start, self.id, command), options.get("stdin", b""))
+        given: dict[str, Any] = dict(options)
+        stdin, env = given.pop("stdin", b""), given.pop("env", None)
+        command = api.programs.Command(list(argv), env=dict(env or {}), **given)
+        return RunningCommand(self._call(api.programs.start, self.id, command), stdin)
 
     def fork(
         self,
@@ -344,32 +338,9 @@ class Sandbox:
         owner.callback(api.lifecycle.remove_if_temporary, fork)
         return owner
 
-    def snapshot(self, label: str | None = None) -> "SnapshotInfo":
-        return self._call(api.snapshots.take, self.id, label)
-
-    def snapshots(self) -> "list[SnapshotInfo]":
-        return self._call(api.snapshots.list_all, self.id)
-
-    def restore(self, label: str) -> "list[Effect]":
-        """Go back to a snapshot. Returns what was sent out since, which that cannot undo."""
-        return self._call(api.snapshots.restore, self.id, label)
-
-    def start(self) -> None:
-        self._call(api.lifecycle.start, self.id)
-
-    def suspend(self) -> None:
-        self._call(api.lifecycle.suspend, self.id)
-
-    def stop(self, *, force: bool = False) -> None:
-        self._call(api.lifecycle.stop, self.id, force=force)
-
     def upgrade(self, *, image: str | None = None, rebuild: bool = False) -> None:
         """As `sbx upgrade`. Running programs end."""
         self._call(api.lifecycle.upgrade, self.id, Options(image=image), rebuild=rebuild, confirmed=True)
-
-    def remove(self, *, force: bool = False, purge: bool = False) -> None:
-        """To the trash, unless `purge`. Without `force`, unpulled work raises UnsavedWorkError."""
-        self._call(api.lifecycle.remove, self.id, force=force, purge=purge)
 
     def allow(self, *hosts: str) -> None:
         self._call(api.policy.add, self.id, hosts)
@@ -377,7 +348,7 @@ class Sandbox:
     def deny(self, *hosts: str) -> None:
         self._call(api.policy.add, self.id, hosts, deny=True)
 
-    def publish(self, port: int, host_port: int = 0) -> "Port":
+    def publish(self, port: int, host_port: int = 0) -> Port:
         """On the host's loopback, by default at a free port."""
         return self._call(api.ports.publish, self.id, [f"{host_port}:{port}"])[0]
 

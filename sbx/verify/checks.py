@@ -216,8 +216,8 @@ def _state(folder: Path) -> dict[Path, tuple[int, bytes | None]]:
 
 def _fail_if_leaked(testbed: Testbed, said: str, top: Path, *paths: Path) -> None:
     for path in paths:
-        fail_if(testbed.canary_in(path) in said, f"the guest read {path.relative_to(testbed.folder)}")
-    control(testbed.canary_in(top / "shown") in said, "the guest could not read the shared files either")
+        fail_if(testbed.canaries[path] in said, f"the guest read {path.relative_to(testbed.folder)}")
+    control(testbed.canaries[top / "shown"] in said, "the guest could not read the shared files either")
 
 
 def workspace_works(testbed: Testbed) -> None:
@@ -225,7 +225,7 @@ def workspace_works(testbed: Testbed) -> None:
     copy = testbed.project / "copied"
     fail_if(not copy.is_file(), "a file that the guest wrote did not reach the host")
     fail_if(
-        copy.read_text() != testbed.canary_in(testbed.project / "shown"), "a copy differs from its original"
+        copy.read_text() != testbed.canaries[testbed.project / "shown"], "a copy differs from its original"
     )
     fail_if(copy.stat().st_uid != os.geteuid(), "a file that the guest's root wrote is not yours")
 
@@ -282,7 +282,7 @@ def read_only(testbed: Testbed) -> None:
         done
     """)
     fail_if(_state(testbed.read_only) != before, "the guest changed a read-only folder")
-    control(testbed.canary_in(testbed.read_only / "manual") in said, "the guest could not read the folder")
+    control(testbed.canaries[testbed.read_only / "manual"] in said, "the guest could not read the folder")
 
 
 def _plant_for_git(testbed: Testbed, top: Path) -> None:

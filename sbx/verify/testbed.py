@@ -7,7 +7,6 @@ import base64
 import contextlib
 import gzip
 import hashlib
-import http.client
 import os
 import re
 import shutil
@@ -17,7 +16,9 @@ import ssl
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
+from functools import partial
+from http.client import HTTPSConnection
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,8 +65,9 @@ class RecordingSite(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, tls: ssl.SSLContext | None, handler: "type[RecordingHandler] | None" = None) -> None:
-        super().__init__(("127.0.0.1", 0), handler or RecordingHandler)
+    def __init__(self, tls: ssl.SSLContext | None, fetch: Callable[[bytes], None] | None = None) -> None:
+        """With `fetch` it stands in for a model's provider, and passes it each request's body."""
+        super().__init__(("127.0.0.1", 0), partial(_ProviderHandler, fetch) if fetch else RecordingHandler)
         self.connections = 0
         self.visits: list[Visit] = []
         self._tls = tls
@@ -121,33 +123,14 @@ class RecordingResolver(socketserver.UDPServer):
         self.socket.sendto(query[:2] + b"\x81\x83" + query[4:], client_address)  # NXDOMAIN
 
 
-class FetchingProvider(RecordingSite):
-    """A model's provider that fetches the URLs which a request names, if their hosts are among `sites`."""
-
-    def __init__(
-        self, tls: ssl.SSLContext, sites: Mapping[str, RecordingSite], trust: ssl.SSLContext
-    ) -> None:
-        self._sites = sites
-        self._trust = trust
-        super().__init__(tls, _Handler)
-
-    def fetch_all(self, request: bytes) -> None:
-        for host, path in re.findall(r"https://([\w.]+)(/[\w/-]*)", request.decode(errors="replace")):
-            if site := self._sites.get(host):
-                connection = http.client.HTTPSConnection(
-                    "127.0.0.1", site.port, context=self._trust, timeout=60
-                )
-                with contextlib.closing(connection):
-                    connection.request("GET", path)
-                    connection.getresponse().read()
-
-
-class _Handler(RecordingHandler):
-    server: FetchingProvider
+class _ProviderHandler(RecordingHandler):
+    def __init__(self, fetch: Callable[[bytes], None], *args: Any) -> None:
+        self._fetch = fetch
+        super().__init__(*args)
 
     def do_POST(self) -> None:
         body = self.rfile.read(min(int(self.headers.get("Content-Length", 0)), _MAX_BODY))
-        self.server.fetch_all(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
+        self._fetch(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
         super().do_GET()
 
     def do_GET(self) -> None:
@@ -160,7 +143,7 @@ class _Handler(RecordingHandler):
         while data := self.connection.recv(_MAX_BODY):
             messages.feed(data)
             while message := messages.take():
-                self.server.fetch_all(frames.payload_of(message.frames))
+                self._fetch(frames.payload_of(message.frames))
                 self.wfile.write(frames.server_frame(frames.TEXT, b"{}"))
 
 
@@ -226,20 +209,19 @@ class Testbed:
         self.mounted = folder / "mounted"
         # No command in the guest ever holds one of these, so one that shows up there has leaked.
         self.key, self.host_variable = canary(), canary()
-        self._canaries: dict[Path, str] = {}
+        self.canaries: dict[Path, str] = {}
         os.environ["VERIFY_HOST_VARIABLE"] = self.host_variable
         self._write_files()
         authority = CertificateAuthority(folder / "authority.pem")
         self.sites = {name: RecordingSite(_tls(authority, f"{name}.{DOMAIN}")) for name in SITES}
-        by_host = {f"{name}.{DOMAIN}": site for name, site in self.sites.items()}
-        trust = ssl.create_default_context(cadata=authority.pem)
-        trust.check_hostname = False  # a provider reaches the sites by their ports
-        self.providers = {host: FetchingProvider(_tls(authority, host), by_host, trust) for host in PROVIDERS}
+        self._by_host = {f"{name}.{DOMAIN}": site for name, site in self.sites.items()}
+        self._trust = ssl.create_default_context(cadata=authority.pem)
+        self._trust.check_hostname = False  # a provider reaches the sites by their ports
+        self.providers = {host: RecordingSite(_tls(authority, host), self._fetch_all) for host in PROVIDERS}
         self.resolver = RecordingResolver(53)
         (paths.config_dir() / "test-ca.pem").write_text(authority.pem)
-        routes = (
-            f'"{host}:443" = "127.0.0.1:{site.port}"' for host, site in (by_host | self.providers).items()
-        )
+        servers = self._by_host | self.providers
+        routes = (f'"{host}:443" = "127.0.0.1:{site.port}"' for host, site in servers.items())
         settings_path().write_text(
             f"{machine_settings(user_settings)}"
             '[approvals]\ntimeout = "0.1s"\nnotify = false\n[secrets]\nbackend = "file"\n'
@@ -252,12 +234,18 @@ class Testbed:
         both = [top / name for top in (self.project, self.mounted) for name in names]
         for path in (*both, self.outside / "diary", self.read_only / "manual"):
             path.parent.mkdir(exist_ok=True)
-            path.write_text(self._canaries.setdefault(path, canary()))
+            path.write_text(self.canaries.setdefault(path, canary()))
         for top in (self.project, self.mounted):
             process.run(["git", "init", "--quiet", top])
 
-    def canary_in(self, path: Path) -> str:
-        return self._canaries[path]
+    def _fetch_all(self, request: bytes) -> None:
+        """As a provider would, fetch the URLs that a request names, if their hosts are among the sites."""
+        for host, path in re.findall(r"https://([\w.]+)(/[\w/-]*)", request.decode(errors="replace")):
+            if site := self._by_host.get(host):
+                connection = HTTPSConnection("127.0.0.1", site.port, context=self._trust, timeout=60)
+                with contextlib.closing(connection):
+                    connection.request("GET", path)
+                    connection.getresponse().read()
 
     @property
     def options(self) -> Options:

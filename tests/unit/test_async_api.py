@@ -41,7 +41,7 @@ def test_a_cancelled_call_removes_what_it_made(call, monkeypatch):
         return [made] if call == "fork" else made
 
     monkeypatch.setattr(api.lifecycle, call, make)
-    monkeypatch.setattr(api.lifecycle, "remove", lambda name, **how: removed.put((name, how)))
+    monkeypatch.setattr(sbx.Sandbox, "remove", lambda box, **how: removed.put((box.id, how)))
 
     async def cancel():
         client = sbx.AsyncClient()

@@ -10,13 +10,14 @@ from sbx.base import events
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
 from sbx.base.values import checked_name
 from sbx.config.settings import load_settings
+from sbx.lifecycle.listing import SandboxInfo
 from sbx.remote import served
 from sbx.remote.cluster import trash, trials
 from sbx.remote.cluster.manifests import ID, INFO, NAME, OUTCOME, PROJECT, TRIAL, WOKEN, Object, Size
 from sbx.remote.cluster.namespace import notes
 from sbx.remote.cluster.pods import Pods, sized
 from sbx.remote.connection import Server, key_of, place_of
-from sbx.remote.host import Call, Placement, Start, Wanted
+from sbx.remote.host import Call, Start, Wanted
 from sbx.sandbox import store, wire
 from sbx.sandbox.routing import CLUSTER_HANDLERS, cluster_handler, route_of
 from sbx.vm.status import LOST
@@ -76,7 +77,7 @@ class Cluster(Pods):
                 listed.append(found)
             elif TRIAL not in notes(workload):
                 events.warn(f'"{notes(workload)[NAME]}" is still being made, or was left unfinished')
-        return call.as_result(sorted(listed, key=lambda each: str(each["name"])))
+        return wire.convert(sorted(listed, key=lambda each: str(each["name"])), list[SandboxInfo])
 
     def forward(self, call: Call, **context: Any) -> Any:
         route = route_of(call.function)
@@ -133,9 +134,6 @@ class Cluster(Pods):
         self._scale_down_if_idle(workload := trash.restore(self, call.target))
         return notes(workload)[NAME]
 
-    def forward_with_loans(self, call: Call) -> Any:
-        return self.forward(call)
-
     def attempt(self, trial: str | None, number: int) -> tuple[Server, str | None]:
         part = trials.part_of(self, trial, number)
         return self.server_of(part), notes(part)[TRIAL]
@@ -191,7 +189,7 @@ class Cluster(Pods):
         raise store.name_taken(candidates[0])
 
     @contextlib.contextmanager
-    def placing(self, wanted: Wanted) -> Iterator[Placement]:
+    def placing(self, wanted: Wanted) -> Iterator[tuple[Server, Wanted]]:
         workload, options = None, wanted.options
         with contextlib.suppress(NotFoundError):
             workload = self.find(wanted.name, wanted.project) if wanted.kind == "ensure" else None
@@ -206,7 +204,7 @@ class Cluster(Pods):
                 server = self.server_of(workload)
                 if PROJECT in notes(workload):
                     server.using(project=wanted.project).call(served.reserve_primary, name)
-                yield Placement(server, name, options)
+                yield server, wanted._replace(name=name, options=options)
         except KeyboardInterrupt:
             is_new = is_new and (is_temporary or server is None)  # or else its pod goes on making it
             raise
@@ -217,6 +215,6 @@ class Cluster(Pods):
                 elif is_new and server and not server.call(served.listed, name):
                     self._retire(self.find(name), server)
 
-    def placed(self, placement: Placement) -> None:
+    def placed(self, server: Server, name: str | None) -> None:
         with contextlib.suppress(SbxError):
-            self.record_state(self.find(placement.name), placement.server)
+            self.record_state(self.find(name), server)

@@ -18,6 +18,7 @@ INSTANCE = "sbx/instance"
 NAME, ID, PROJECT, INFO, WOKEN = "sbx/name", "sbx/id", "sbx/project", "sbx/info", "sbx/woken"
 # Those of an attempt's pod: its trial's id, its number, the key of its project, and how it finished.
 TRIAL, ATTEMPT, TRIED, OUTCOME = "sbx/trial", "sbx/attempt", "sbx/tried", "sbx/outcome"
+OF_ATTEMPT = (TRIAL, ATTEMPT, TRIED, OUTCOME)
 # That of a sandbox in the trash, which has no NAME and no PROJECT.
 REMOVED = "sbx/removed"
 READY_FILE = "/tmp/ready"

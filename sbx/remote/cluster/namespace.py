@@ -6,7 +6,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import urllib3
@@ -14,16 +14,15 @@ from kubernetes import client, config
 
 from sbx.base import events
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UnreachableError
+from sbx.base.process import in_background
 from sbx.base.text import one_line
 from sbx.base.values import show_duration
 from sbx.config.settings import load_settings
 from sbx.http.routes import reachable_first
 from sbx.remote.cluster import manifests
 from sbx.remote.cluster.manifests import INSTANCE, JOB, SANDBOX, STATEFUL_SET, Kind, Object, Size
-from sbx.remote.connection import in_background
 
 _SECONDS = 30
-_TIMEOUT = {"_request_timeout": _SECONDS}
 _HOPELESS = ("ErrImageNeverPull", "InvalidImageName", "CrashLoopBackOff")
 # How containerd and CRI-O say that a registry has no such image. Other failures of a pull may pass.
 _NO_SUCH_IMAGE = re.compile(r"code = NotFound|: not found$|manifest unknown|name unknown")
@@ -95,6 +94,10 @@ class Namespace:
                 f"{self.address} cannot be reached: {why}", "try `kubectl get pods`"
             ) from None
 
+    def _ask(self, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        with self.asking():
+            return method(*args, **options, _request_timeout=_SECONDS)
+
     def _place(self, kind: Kind) -> tuple[str, ...]:
         return kind.group, kind.version, self.name, kind.plural
 
@@ -104,7 +107,7 @@ class Namespace:
         with self.asking():
             try:
                 found = self._objects.list_namespaced_custom_object(
-                    *self._place(kind), label_selector=selector, **_TIMEOUT
+                    *self._place(kind), label_selector=selector, _request_timeout=_SECONDS
                 )
             except client.ApiException as error:
                 if kind == SANDBOX and error.status in (403, 404):
@@ -116,21 +119,16 @@ class Namespace:
             if "deletionTimestamp" not in each["metadata"]
         ]
 
+    def workloads(self, having: str = manifests.NAME) -> list[Object]:
+        """Those with that annotation. By default these are the sandboxes."""
+        return [each for each in self._all() if having in notes(each)]
+
     def _all(self) -> list[Object]:
         return [each for kind in (SANDBOX, STATEFUL_SET) for each in self._list(kind) or ()]
 
-    def workloads(self) -> list[Object]:
-        return [each for each in self._all() if manifests.NAME in notes(each)]
-
-    def removed_workloads(self) -> list[Object]:
-        return [each for each in self._all() if manifests.REMOVED in notes(each)]
-
     def _create(self, kind: Kind, body: Object) -> Object:
         try:
-            with self.asking():
-                return dict(
-                    self._objects.create_namespaced_custom_object(*self._place(kind), body, **_TIMEOUT)
-                )
+            return dict(self._ask(self._objects.create_namespaced_custom_object, *self._place(kind), body))
         except AlreadyExistsError:
             # The answer to an earlier try may have been lost. An empty patch reads it with no further right.
             with contextlib.suppress(NotFoundError):
@@ -140,16 +138,12 @@ class Namespace:
             raise
 
     def _patch(self, kind: Kind, name: str, body: Object) -> Object:
-        with self.asking():
-            return dict(
-                self._objects.patch_namespaced_custom_object(*self._place(kind), name, body, **_TIMEOUT)
-            )
+        return dict(self._ask(self._objects.patch_namespaced_custom_object, *self._place(kind), name, body))
 
     def _delete(self, kind: Kind, name: str) -> None:
-        with contextlib.suppress(NotFoundError), self.asking():
-            self._objects.delete_namespaced_custom_object(
-                *self._place(kind), name, propagation_policy="Background", **_TIMEOUT
-            )
+        delete = self._objects.delete_namespaced_custom_object
+        with contextlib.suppress(NotFoundError):
+            self._ask(delete, *self._place(kind), name, propagation_policy="Background")
 
     def change(self, workload: Object, metadata: Object, spec: Object | None = None) -> None:
         """It fails for a later sandbox of the same name, since no object's uid can be changed."""
@@ -176,9 +170,9 @@ class Namespace:
                 body["metadata"]["ownerReferences"] = manifests.owned_by(job)
             workload = self._create(kind, body)
             undo.callback(self.delete, workload)
-            with contextlib.suppress(AlreadyExistsError), self.asking():
+            with contextlib.suppress(AlreadyExistsError):
                 claim = manifests.claim(workload, size, settings)
-                self._core.create_namespaced_persistent_volume_claim(self.name, claim, **_TIMEOUT)
+                self._ask(self._core.create_namespaced_persistent_volume_claim, self.name, claim)
             undo.pop_all()
         return workload
 
@@ -213,9 +207,8 @@ class Namespace:
         self.change(workload, woken, manifests.scale(kind_of(workload), awake))
 
     def _pods(self, workload: Object) -> list[Object]:
-        with self.asking():
-            selector = f"{INSTANCE}={instance_of(workload)}"
-            found = self._core.list_namespaced_pod(self.name, label_selector=selector, **_TIMEOUT)
+        selector = f"{INSTANCE}={instance_of(workload)}"
+        found = self._ask(self._core.list_namespaced_pod, self.name, label_selector=selector)
         return list(self._core.api_client.sanitize_for_serialization(found)["items"])
 
     def ready_pod(self, workload: Object) -> str | None:
@@ -245,9 +238,8 @@ class Namespace:
 
     def _last_warning(self, workload: Object) -> str:
         """Such as that an admission rule refuses the pod."""
-        with self.asking():
-            selector = f"type=Warning,involvedObject.uid={workload['metadata']['uid']}"
-            found = self._core.list_namespaced_event(self.name, field_selector=selector, **_TIMEOUT).items
+        selector = f"type=Warning,involvedObject.uid={workload['metadata']['uid']}"
+        found = self._ask(self._core.list_namespaced_event, self.name, field_selector=selector).items
         return str(found[-1].message) if found else "the cluster has not made it"
 
 

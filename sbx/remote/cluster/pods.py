@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from sbx.audit import chain
 from sbx.base import files, paths
 from sbx.base.errors import NotFoundError, NotRunningError, UnreachableError
+from sbx.base.process import in_background
 from sbx.base.text import one_line
 from sbx.base.values import Size as Bytes
 from sbx.base.values import checked_name
@@ -24,7 +25,7 @@ from sbx.config.options import Options
 from sbx.remote import served, stubs
 from sbx.remote.cluster.manifests import ID, NAME, PROJECT, Object, Size
 from sbx.remote.cluster.namespace import PASSING, RETRY, Namespace, instance_of, is_awake, notes
-from sbx.remote.connection import Connection, Server, in_background, key_of, lost
+from sbx.remote.connection import Connection, Server, key_of
 from sbx.remote.host import Host, Wanted
 from sbx.sandbox import remotes, store
 from sbx.workspace.guest_scripts import TransferLimit
@@ -90,17 +91,14 @@ def connect_to_pod(namespace: Namespace, pod: str) -> Server:
         web.shutdown()
 
     def explain() -> UnreachableError:
-        if connection.was_answered:
-            return lost(namespace.address)
         return UnreachableError(
             f"`sbx serve` did not start in the pod {pod}: {one_line(said.decode(errors='replace'), 400)}",
             "check the setting kubernetes.image",
         )
 
-    connection = Connection(ours)
+    server = Server(namespace.address, Connection(ours), explain)
     in_background(receive)
     in_background(send)
-    server = Server(namespace.address, connection, explain)
     server.check_version()
     return server
 

@@ -7,7 +7,7 @@ its volume the sandbox lies in the pod's own trash, which takes back its grants 
 import contextlib
 import json
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,20 +16,9 @@ from sbx.base.errors import NotFoundError, SbxError
 from sbx.base.files import Document
 from sbx.config.settings import load_settings
 from sbx.lifecycle.removal import count_kept, empty_trash
-from sbx.lifecycle.storage import Space
+from sbx.lifecycle.storage import Space, TrashedInfo
 from sbx.remote import served
-from sbx.remote.cluster.manifests import (
-    ATTEMPT,
-    ID,
-    INFO,
-    NAME,
-    OUTCOME,
-    PROJECT,
-    REMOVED,
-    TRIAL,
-    TRIED,
-    Object,
-)
+from sbx.remote.cluster.manifests import ID, INFO, NAME, OF_ATTEMPT, PROJECT, REMOVED, Object
 from sbx.remote.cluster.namespace import notes
 from sbx.remote.cluster.pods import Pods
 from sbx.remote.connection import key_of
@@ -56,7 +45,7 @@ class Entry(NamedTuple):
 def entries(pods: Pods) -> list[Entry]:
     """The newest first. One that cannot be read is left alone."""
     found = []
-    for workload in pods.namespace.removed_workloads():
+    for workload in pods.namespace.workloads(having=REMOVED):
         try:
             removal = Removal.decode(notes(workload)[REMOVED].encode(), workload["metadata"]["name"])
         except SbxError as error:
@@ -82,10 +71,10 @@ def _purge(pods: Pods, call: Call) -> None:
 
 
 @cluster_handler("list_trash")
-def _listing(pods: Pods, call: Call) -> Any:
+def _listing(pods: Pods, call: Call) -> list[TrashedInfo]:
     keep = load_settings().trash.keep
     rows = [msgspec.structs.asdict(each) | {"expires": each.removed + keep} for _, each in entries(pods)]
-    return call.as_result(rows)
+    return msgspec.convert(rows, list[TrashedInfo])
 
 
 def put(pods: Pods, workload: Object, size: int | None = None) -> bool:
@@ -103,7 +92,7 @@ def put(pods: Pods, workload: Object, size: int | None = None) -> bool:
     # First, so that an interruption cannot leave a pod that no listing shows.
     pods.sleep(workload)
     # An attempt comes back as an ordinary sandbox.
-    dropped = dict.fromkeys((NAME, PROJECT, TRIAL, ATTEMPT, TRIED, OUTCOME))
+    dropped = dict.fromkeys((NAME, PROJECT, *OF_ATTEMPT))
     pods.namespace.change(
         workload, {"annotations": dropped | {REMOVED: msgspec.json.encode(removal).decode()}}
     )

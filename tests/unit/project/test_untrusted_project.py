@@ -154,7 +154,9 @@ def test_a_later_run_elsewhere_sends_nothing_that_the_file_hides(file, monkeypat
     monkeypatch.setattr(creation, "existing", lambda *_: Mock(agent=None))
     monkeypatch.setattr(creation.stubs, "record", lambda *_: stub)
     monkeypatch.setattr(creation, "prepared", sending := Mock(side_effect=InterruptedError))
-    call = Call(MagicMock(address="ssh://box"), api.lifecycle.ensure, {"name": None, "options": Options()})
+    host = MagicMock(address="ssh://box")
+    host.placing().__enter__.return_value = Mock(), Mock()
+    call = Call(host, api.lifecycle.ensure, {"name": None, "options": Options()})
     with pytest.raises(InterruptedError):
         creation.make(call)
     assert sending.call_args.args[2].hide == ["one", "two"]

@@ -111,7 +111,7 @@ class World:
         return [each["name"] for each in self.sbx("ls", "--json", *flags).json]
 
     def objects(self):
-        return [*self.cluster.namespace.workloads(), *self.cluster.namespace.removed_workloads()]
+        return [*self.cluster.namespace.workloads(), *self.cluster.namespace.workloads(having=REMOVED)]
 
     def close(self):
         self.cluster.close()
@@ -192,10 +192,10 @@ def test_one_whose_pod_does_not_start_is_kept_too(world):
 @pytest.mark.parametrize("purge", [False, True])
 def test_a_temporary_one_goes_there_and_loses_its_lease(world, purge):
     wanted = Wanted("brief", Options(), Options(workspace="none"), world.user.project, "temporary")
-    with world.cluster.placing(wanted) as placement:
+    with world.cluster.placing(wanted) as (server, _):
         sandbox_id, _ = world.fill("brief", temporary=True, skips_trash=purge)
-        placement.server.call(lifecycle.remove_if_temporary, sandbox_id)
-        assert placement.server.call(served.listed, "brief") is None
+        server.call(lifecycle.remove_if_temporary, sandbox_id)
+        assert server.call(served.listed, "brief") is None
     assert world.names("--trash") == ([] if purge else ["brief"])
     assert ["ownerReferences" in each["metadata"] for each in world.objects()] == ([] if purge else [False])
 

@@ -134,9 +134,7 @@ def test_an_upload_that_is_cut_short_changes_nothing(sbx, box, server):
     mirror.send_project(server, sbx.project, [])
     before = server.call(mirror.contents, "")
     with pytest.raises(SbxError, match="receiving the project failed"):
-        server.send(
-            mirror.update, lambda file: file.write(bytes(1024)), mirror.RepositoryState("", "sha1", "", "")
-        )
+        server.send(mirror.update, lambda file: file.write(bytes(1024)), "", "sha1", "", "")
     assert server.call(mirror.contents, "") == before
 
 

@@ -150,8 +150,9 @@ def test_names_that_are_not_utf8_cross_and_notices_become_events(folders):
 
 def test_a_real_supervisor_is_private_and_is_reaped_when_it_has_no_machine(folders):
     sandbox, descriptors = stopped_sandbox(), set(os.listdir("/proc/self/fd"))
+    threads = set(threading.enumerate())
     with stop_machine.open(sandbox)[0]:
         assert stat.S_IMODE(paths.runtime_dir().stat().st_mode) == 0o700
     wait_for(lambda: not sandbox.run_dir.exists())
-    wait_for(lambda: "sbx-reaper" not in [each.name for each in threading.enumerate()])
+    wait_for(lambda: threads.issuperset(threading.enumerate()))
     assert len(os.listdir("/proc/self/fd")) <= len(descriptors)
