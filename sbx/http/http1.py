@@ -280,7 +280,7 @@ class Http1Server(_MessageParser):
             authority, target = absolute[1], b"/" + absolute[2].removeprefix(b"/")
         self._unparsed_size = 0
         self._body = body = Body()
-        body.on_taken = self._on_taken
+        body.on_taken = lambda count: self._room.wake()
         expects = hop.get(b"expect", b"").lower() == b"100-continue"
         request = HttpRequest(method, authority, target, self._headers, length, body, upgrade, expects)
         self._queue.append(_Http1Writer(self, request, parser.should_keep_alive(), version == "1.1"))
@@ -288,9 +288,6 @@ class Http1Server(_MessageParser):
     def on_message_complete(self) -> None:
         if self._body is not None:
             self._body.end()
-
-    def _on_taken(self, count: int) -> None:
-        self._room.wake()
 
 
 class _Http1Writer:
@@ -348,10 +345,6 @@ _CLEAN = re.compile(
 )
 _FIELD = re.compile(rb"(?m)^(%b)[ \t]*:(.*)" % _NAME)
 _STATUS = re.compile(rb"(?i:HTTP)/([12](?:\.[01])?)[ \t]+(\d{3})(?!\d)[ \t]*(.*)")
-
-
-def is_clean(head: bytes) -> bool:
-    return _CLEAN.fullmatch(head) is not None
 
 
 def repaired_head(head: bytes) -> bytes:
@@ -434,7 +427,7 @@ class ChunkReader:
             raise MalformedError("a chunk of its body is not as long as it says")
 
 
-END_OF_HEAD = re.compile(rb"\n\r?\n")
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 
 class NoResponseError(ConnectionResetError):
@@ -442,14 +435,14 @@ class NoResponseError(ConnectionResetError):
 
 
 class Http1Request(_MessageParser):
-    """It reads from the upstream only when the guest is ready for more."""
+    """Its head goes out with the first `send`. It reads only when the guest is ready for more."""
 
     def __init__(
         self, pipe: Pipe, budget: BufferBudget, request: HttpRequest, release: Callable[[bool], None]
     ) -> None:
         """`release` is called on close, with whether the connection can be reused."""
         super().__init__(MAX_RESPONSE_HEAD)
-        self._pipe = pipe
+        self.pipe = pipe
         self._budget = budget
         self._request = request
         self._release: Callable[[bool], None] | None = release
@@ -459,7 +452,7 @@ class Http1Request(_MessageParser):
         self._repaired = self._keeps_alive = False
         self._response: HttpResponse | None = None
         self._received_any = self._sent = self._reusable = self._until_close = False
-        self._after_upgrade = b""
+        self.beyond_head = b""  # after an upgrade or a CONNECT, what has been read of the next protocol
         self._head = b"%b %b HTTP/1.1\r\nHost: %b\r\n%b%b%b\r\n" % (
             request.method,
             request.target,
@@ -473,7 +466,7 @@ class Http1Request(_MessageParser):
         data = self._head + (_chunk(data, end) if self._request.length is None else data)
         self._head = b""
         if data:
-            await self._pipe.write(data)
+            await self.pipe.write(data)
         self._sent = end
 
     async def response(self) -> HttpResponse:
@@ -486,9 +479,6 @@ class Http1Request(_MessageParser):
             raise NoResponseError("the connection ended with no answer") from None
         return self._response
 
-    def switched(self) -> tuple[Pipe, bytes]:
-        return self._pipe, self._after_upgrade
-
     def close(self) -> None:
         if self._release:
             release, self._release = self._release, None
@@ -498,7 +488,7 @@ class Http1Request(_MessageParser):
             self._response = self._body = None
 
     async def _pull(self) -> None:
-        data = await self._pipe.read(self._budget.chunk)
+        data = await self.pipe.read(self._budget.chunk)
         if self._release is None or not (data or self._until_close):
             raise ConnectionResetError("the connection ended before the answer did")
         if not data and self._body:
@@ -511,10 +501,12 @@ class Http1Request(_MessageParser):
                 self._parser.feed_data(head)
             if self._chunks:
                 self._read_chunks(self._chunks, data)
+            elif self._request.method == b"CONNECT":
+                self.beyond_head = data
             else:
                 self._parser.feed_data(data)
         except httptools.HttpParserUpgrade:
-            self._after_upgrade = data
+            self.beyond_head = data
         except httptools.HttpParserError as error:
             self._reusable = False
             if self._response is None:
@@ -541,11 +533,11 @@ class Http1Request(_MessageParser):
         data = self._partial_head + data if self._partial_head else data.lstrip(b"\r\n")
         if not b"HTTP/".startswith(data[:5].upper()):
             raise MalformedError("its answer is not HTTP")
-        if not (end := END_OF_HEAD.search(data, searched)):
+        if not (end := _END_OF_HEAD.search(data, searched)):
             self._partial_head = data
             return b"", b""
         head, self._partial_head = data[: end.end()], b""
-        if not is_clean(head):
+        if not _CLEAN.fullmatch(head):
             # Such a server may disagree about where its answer ends, so the connection is not used again.
             head, self._repaired = repaired_head(head), True
         return head, data[end.end() :]

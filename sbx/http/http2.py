@@ -34,6 +34,7 @@ from sbx.http.messages import (
     HttpResponse,
     MalformedError,
     Pipe,
+    ResponseWriter,
     Signal,
     without,
 )
@@ -384,9 +385,6 @@ class Http2Request(Http2Stream):
             await self._answered.wait()
         return self._response
 
-    def switched(self) -> tuple[Pipe, bytes]:
-        raise MalformedError("HTTP/2 cannot switch protocols")
-
     def on_response(self, event: events.ResponseReceived) -> None:
         special, headers = split_head(repaired_fields(list(event.headers)))
         status = int(special[b":status"])
@@ -433,7 +431,7 @@ class Http2Server(Http2Connection):
         reply.task.add_done_callback(reply.on_done)
 
 
-class _Http2Writer(Http2Stream):
+class _Http2Writer(Http2Stream, ResponseWriter):
     task: asyncio.Task[None] | None = None
     expects_continue = False
     _answering = False
@@ -452,9 +450,6 @@ class _Http2Writer(Http2Stream):
         self._answering = True
         fields = [(bytes(name), value) for name, value in without(response.headers, b"te")]
         self.head = [(b":status", b"%d" % response.status), *fields]
-
-    async def switch(self, response: HttpResponse) -> tuple[Pipe, bytes]:
-        raise MalformedError("HTTP/2 cannot switch protocols")
 
     def fail(self, error: Exception) -> None:
         super().fail(error)

@@ -8,7 +8,7 @@ import re
 import socket
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import IO, Protocol, cast
 
 # Limits on the memory that one guest's connections can use. docs/proxy.md lists them.
 MAX_REQUEST_HEAD = 64 * 1024
@@ -343,19 +343,7 @@ class ResponseWriter(Protocol):
 
     async def switch(self, response: HttpResponse) -> tuple[Pipe, bytes]:
         """Accept an upgrade. Returns the connection, and what was read beyond the request."""
-
-
-class OutgoingRequest(Protocol):
-    """A request to an upstream server. Its head is sent with the first `send`."""
-
-    async def send(self, data: bytes, end: bool) -> None: ...
-
-    async def response(self) -> HttpResponse: ...
-
-    def switched(self) -> tuple[Pipe, bytes]: ...
-
-    def close(self) -> None:
-        """Abort the request if it is unfinished."""
+        raise MalformedError("only HTTP/1.1 can switch protocols")
 
 
 Handler = Callable[[HttpRequest, ResponseWriter], Coroutine[None, None, None]]
@@ -365,6 +353,17 @@ def whole_body(content: bytes) -> Body:
     body = Body()
     body.put(content)
     body.end()
+    return body
+
+
+def file_body(file: IO[bytes], size: int, budget: BufferBudget) -> Body:
+    body = Body()
+
+    async def pull() -> None:
+        body.put(file.read(budget.chunk))
+        body.ended = file.tell() == size
+
+    body.pull, body.ended = pull, not size
     return body
 
 

@@ -23,8 +23,10 @@ _CONNECT_TIMEOUT = 60
 
 
 class _Router(Generic[T]):
-    def __init__(self, settings: NetworkSettings, make: Callable[..., T]) -> None:
-        self._routes, self._context, self._make = Routes(settings, os.environ), context_for(settings), make
+    _make: Callable[..., T]
+
+    def __init__(self, settings: NetworkSettings) -> None:
+        self._routes, self._context = Routes(settings, os.environ), context_for(settings)
         # By origin, since mapped names may share an address but not a certificate.
         self._inner: dict[tuple[str, str, int], T] = {}
 
@@ -59,8 +61,7 @@ class _Router(Generic[T]):
 
 
 class Transport(_Router[httpx2.HTTPTransport], httpx2.BaseTransport):
-    def __init__(self, settings: NetworkSettings) -> None:
-        super().__init__(settings, httpx2.HTTPTransport)
+    _make = httpx2.HTTPTransport
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         inner, request = self._route(request)
@@ -73,8 +74,7 @@ class Transport(_Router[httpx2.HTTPTransport], httpx2.BaseTransport):
 
 
 class AsyncTransport(_Router[httpx2.AsyncHTTPTransport], httpx2.AsyncBaseTransport):
-    def __init__(self, settings: NetworkSettings) -> None:
-        super().__init__(settings, httpx2.AsyncHTTPTransport)
+    _make = httpx2.AsyncHTTPTransport
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         inner, request = self._route(request)

@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, TypeVar, TypeVarTuple
+from typing import IO, TypeVar
 
 from sbx.base.values import show_size
-from sbx.http.messages import Body, BufferBudget, MalformedError, ResponseWriter
+from sbx.http.messages import Body, BufferBudget, MalformedError, ResponseWriter, file_body
 from sbx.policy.decision import Decision
 from sbx.proxy.decoding import too_large
 from sbx.proxy.refusals import DeniedError
@@ -48,23 +48,14 @@ class SpooledBody:
         self.digest = digest.hexdigest()
 
     def start(self) -> bytes:
-        self._file.seek(0)
-        return self._file.read(1024)
+        return self.rewound().read(1024)
 
     def rewound(self) -> IO[bytes]:
         self._file.seek(0)
         return self._file
 
     def replay(self) -> Body:
-        body = Body()
-        self._file.seek(0)
-
-        async def pull() -> None:
-            body.put(self._file.read(self._budget.chunk))
-            body.ended = self._file.tell() == self.size
-
-        body.pull, body.ended = pull, not self.size
-        return body
+        return file_body(self.rewound(), self.size, self._budget)
 
     def close(self) -> None:
         self._budget.held_bytes -= self.size
@@ -78,14 +69,13 @@ def check_size(decision: Decision, size: int, limit: int | None, what: str) -> N
 
 
 _Result = TypeVar("_Result")
-_Arguments = TypeVarTuple("_Arguments")
 
 # One at a time, since a parsed body can take many times its size.
 _PARSER = ThreadPoolExecutor(1, "parser")
 
 
-async def parse(parser: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
-    return await asyncio.get_running_loop().run_in_executor(_PARSER, parser, *arguments)
+async def parse(parser: Callable[[], _Result]) -> _Result:
+    return await asyncio.get_running_loop().run_in_executor(_PARSER, parser)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ The guest only states the host and port that it wants. SNI and every request mus
 
 import asyncio
 import contextlib
-import functools
 import logging
 import re
 from collections import Counter
@@ -15,11 +14,21 @@ from sbx.base.errors import SbxError
 from sbx.channel.mux import Stream
 from sbx.http.http1 import Http1Server
 from sbx.http.http2 import Http2Server
-from sbx.http.messages import HttpResponse, MalformedError, Pipe, finish, keep_buffers_mapped, splice
+from sbx.http.messages import (
+    HttpRequest,
+    HttpResponse,
+    MalformedError,
+    Pipe,
+    ResponseWriter,
+    finish,
+    keep_buffers_mapped,
+    splice,
+)
 from sbx.http.names import BadNameError, Host, canonical_host
 from sbx.policy.decision import Decision, Programs, Request
 from sbx.policy.rules import WEB_PORTS
-from sbx.proxy import exchange
+from sbx.proxy.dial import ConnectionPool
+from sbx.proxy.exchange import Exchange
 from sbx.proxy.gate import Gate, Transfer
 from sbx.proxy.refusals import DeniedError, http_refusal, raw_refusal
 from sbx.proxy.screening import Destination
@@ -137,6 +146,9 @@ class _GuestConnection:
             timeout = None
         if isinstance(pipe, TlsPipe) and pipe.protocol:
             timeout = None
+        return await self._read_within(pipe, timeout)
+
+    async def _read_within(self, pipe: Pipe, timeout: float | None) -> bytes | None:
         try:
             async with asyncio.timeout(timeout):
                 return await pipe.read(self._gate.budget.chunk)
@@ -172,9 +184,13 @@ class _GuestConnection:
 
     async def _inspect(self, pipe: Pipe, first: bytes) -> None:
         http2 = first.startswith(_HTTP2) or (isinstance(pipe, TlsPipe) and pipe.protocol == "h2")
-        destination = Destination(self._gate, self._host, self._port, tls=self._tls, http2=http2)
-        handle = functools.partial(exchange.handle, destination)
-        destination.refusal, destination.programs = self._refusal, self._programs
+        pool = ConnectionPool(self._gate.policy, self._gate.budget, tls=self._tls, http2=http2)
+        to = Destination(self._gate, self._host, self._port, self._tls, pool, self._programs, self._refusal)
+
+        async def handle(request: HttpRequest, reply: ResponseWriter) -> None:
+            self._recorded = True
+            await Exchange(to, request, reply).run()
+
         try:
             if http2:
                 await Http2Server(pipe, self._gate.budget, handle).run(first)
@@ -183,8 +199,7 @@ class _GuestConnection:
         except MalformedError as error:
             self._malformed(error)
         finally:
-            destination.pool.close()
-            self._recorded = self._recorded or destination.requests > 0
+            pool.close()
 
     def _malformed(self, error: MalformedError) -> HttpResponse:
         reason = f"a request to {self._decision.request} is refused: {error}"
@@ -222,19 +237,15 @@ class _GuestConnection:
         except SbxError as error:
             transfer.error = error.message
             if tentative:  # an HTTP client can be told why
-                return await self._late_bytes(pipe)
+                if (late := await self._read_within(pipe, _FIRST_BYTES_TIMEOUT)) is None:
+                    raise ConnectionAbortedError from None
+                return late
             await self._send_refusal(pipe, decision.refused(error.message, error.hint), first)
         finally:
             if connection:
                 connection.socket.abort()
             transfer.close()
         return b""
-
-    async def _late_bytes(self, pipe: Pipe) -> bytes:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_BYTES_TIMEOUT):
-                return await pipe.read(self._gate.budget.chunk)
-        raise ConnectionAbortedError
 
     async def _refuse(self, pipe: Pipe, first: bytes) -> None:
         refusal = self._refusal or self._decision

@@ -13,7 +13,7 @@ from sbx.secrets.grants import SecretGrant
 from sbx.secrets.logins import AgentLogin
 
 _CUSTOM = bindings.CUSTOM_HEADER.encode()
-_SCHEME = re.compile(rb"[A-Za-z-]{1,24} +")
+_SCHEME = re.compile(rb"\A[A-Za-z-]{1,24} +")
 _SIGNED = re.compile(rb"AWS4-[A-Z0-9-]+ +Credential=(\w+)/")
 # Long enough to be a token, and not a word of syntax such as "token=" or "x-oauth-basic".
 _TOKEN = re.compile(rb"[\w.~+/-]{16,}")
@@ -71,8 +71,7 @@ class Credentials:
         return used
 
     def _is_from_login(self, value: bytes) -> bool:
-        scheme = _SCHEME.match(value)
-        return any(each.accepts(value[scheme.end() if scheme else 0 :]) for each in self.logins)
+        return any(each.accepts(_SCHEME.sub(b"", value)) for each in self.logins)
 
     def _check_query(self, query: bytes) -> None:
         for pair in re.split(rb"[&;]", query):
@@ -134,5 +133,4 @@ def _nothing_else(value: bytes, login: bytes | None, placeholder: bytes) -> bool
     if login:
         user, _, password = login.partition(b":")
         return password == placeholder or (user == placeholder and not _TOKEN.search(password))
-    scheme = _SCHEME.match(value)
-    return not _TOKEN.search(value[scheme.end() if scheme else 0 :].replace(placeholder, b" "))
+    return not _TOKEN.search(_SCHEME.sub(b"", value).replace(placeholder, b" "))

@@ -8,8 +8,8 @@ refused, with a MalformedError.
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Protocol
+from collections.abc import Iterator
+from typing import Any, NoReturn
 from urllib.parse import parse_qsl
 
 from sbx.base.values import show_size
@@ -21,13 +21,6 @@ _ZSTD_INPUT = 64
 _ZSTD_WINDOW = 8 << 20
 _MAX_CODINGS = 3
 SIGNATURE_SIZE = 3
-
-
-class Decompressor(Protocol):
-    @property
-    def complete(self) -> bool: ...
-
-    def feed(self, data: bytes) -> Iterator[bytes]: ...
 
 
 def _damaged() -> MalformedError:
@@ -137,7 +130,7 @@ class _Bzip2:
             yield piece
 
 
-_DECODERS: dict[bytes, Callable[[], Decompressor]] = {
+_DECODERS: dict[bytes, type[_Zlib | _Brotli | _Zstd | _Bzip2]] = {
     b"gzip": _Zlib,
     b"x-gzip": _Zlib,
     b"deflate": _Zlib,
@@ -230,10 +223,10 @@ def decompressed(content: bytes, coding: bytes, limit: int) -> bytes:
     return bytes(plain)
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        raise MalformedError("its JSON repeats a key")
+        raise MalformedError("it repeats a key or a name")
     return found
 
 
@@ -245,7 +238,7 @@ def json_object(content: bytes) -> dict[str, Any]:
     if len(content) > MAX_ELEMENTS and sum(map(content.count, (b",", b"[", b"{"))) > MAX_ELEMENTS:
         raise MalformedError(f"its JSON has over {MAX_ELEMENTS:,} commas and brackets", 413)
     try:
-        found = json.loads(content.decode(), object_pairs_hook=_unique, parse_constant=_no_constant)
+        found = json.loads(content.decode(), object_pairs_hook=unique, parse_constant=_no_constant)
     except (ValueError, RecursionError):
         raise MalformedError("its body is not JSON in UTF-8, or is nested too deeply") from None
     if not isinstance(found, dict):

@@ -11,69 +11,55 @@ import socket
 import ssl
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from socksio import ProtocolError, socks5
 
 from sbx.base.errors import SbxError
-from sbx.http.http1 import END_OF_HEAD, Http1Request
-from sbx.http.messages import Body, BufferBudget, HttpRequest, OutgoingRequest, SocketPipe
+from sbx.config.settings import NetworkSettings
+from sbx.http.http1 import Http1Request
+from sbx.http.messages import Body, BufferBudget, HttpRequest, Pipe, SocketPipe
 from sbx.http.names import Host, authority, classify_address, own_addresses
-from sbx.http.routes import Routes, UpstreamProxy
+from sbx.http.routes import Routes, UpstreamProxy, context_for
 from sbx.policy.decision import Decision
 from sbx.policy.service import PolicyService
 from sbx.proxy.refusals import DeniedError
-from sbx.proxy.tls import TlsConnector, TlsPipe
+from sbx.proxy.tls import TlsPipe
 
 if TYPE_CHECKING:
-    from sbx.http.http2 import Http2Client
+    from sbx.http.http2 import Http2Client, Http2Request
 
 _IPV4, _IPV6 = 1, 4
 
 
-async def _connect_socks(pipe: SocketPipe | TlsPipe, proxy: UpstreamProxy, host: str, port: int) -> None:
+async def _connect_socks(pipe: SocketPipe, proxy: UpstreamProxy, host: str, port: int) -> None:
     """The proxy gets the name, and resolves it itself."""
-    session, received = socks5.SOCKS5Connection(), bytearray()
 
     async def take(count: int) -> bytes:
+        received = b""
         while len(received) < count:
-            if not (data := await pipe.read(4096)):
+            if not (data := await pipe.read(count - len(received))):
                 raise ProtocolError
-            received.extend(data)
-        taken, received[:count] = bytes(received[:count]), b""
-        return taken
-
-    async def send(request: Any) -> None:
-        session.send(request)
-        await pipe.write(session.data_to_send())
+            received += data
+        return received
 
     methods = socks5.SOCKS5AuthMethod
     offered = [methods.NO_AUTH_REQUIRED, *([methods.USERNAME_PASSWORD] if proxy.login else [])]
-    try:
-        await send(socks5.SOCKS5AuthMethodsRequest(offered))
-        chosen = getattr(session.receive_data(await take(2)), "method", None)
-        if chosen == methods.USERNAME_PASSWORD and proxy.login:
-            await send(socks5.SOCKS5UsernamePasswordRequest(*proxy.login))
-            chosen = chosen if getattr(session.receive_data(await take(2)), "success", False) else None
-        if chosen not in offered:
-            hint = "put USER:PASSWORD@ in its URL, in upstream_proxy under [network]"
-            raise SbxError("the upstream proxy wants a valid user name and password", hint)
-        await send(socks5.SOCKS5CommandRequest.from_address(socks5.SOCKS5Command.CONNECT, (host, port)))
-        # The library takes only a whole reply, whose length depends on the kind of address in it.
-        head = await take(5)
-        reply = session.receive_data(head + await take({_IPV4: 5, _IPV6: 17}.get(head[3], head[4] + 2)))
-    except ProtocolError:
-        raise SbxError(
-            "the upstream proxy does not speak SOCKS5", "check upstream_proxy under [network]"
-        ) from None
-    assert isinstance(reply, socks5.SOCKS5Reply)
+    await pipe.write(socks5.SOCKS5AuthMethodsRequest(offered).dumps())
+    chosen = socks5.SOCKS5AuthReply.loads(await take(2)).method
+    if chosen == methods.USERNAME_PASSWORD and proxy.login:
+        await pipe.write(socks5.SOCKS5UsernamePasswordRequest(*proxy.login).dumps())
+        if not socks5.SOCKS5UsernamePasswordReply.loads(await take(2)).success:
+            raise login_wanted("SOCKS5")
+    elif chosen not in offered:
+        raise login_wanted("SOCKS5")
+    request = socks5.SOCKS5CommandRequest.from_address(socks5.SOCKS5Command.CONNECT, (host, port))
+    await pipe.write(request.dumps())
+    # The library takes only a whole reply, whose length depends on the kind of address in it.
+    head = await take(5)
+    reply = socks5.SOCKS5Reply.loads(head + await take({_IPV4: 5, _IPV6: 17}.get(head[3], head[4] + 2)))
     if reply.reply_code != socks5.SOCKS5ReplyCode.SUCCEEDED:
-        why = reply.reply_code.name.lower().replace("_", " ")
-        raise SbxError(
-            f"the upstream proxy refused the connection ({why})",
-            "list the host in no_proxy, or ask its owner",
-        )
-    pipe.unread(bytes(received))
+        raise _refused_by_proxy(reply.reply_code.name.lower().replace("_", " "))
 
 
 _CONNECT_TIMEOUT = 30
@@ -103,6 +89,8 @@ class UpstreamConnection:
     # Set when plain HTTP requests are forwarded to a proxy, with an absolute URL as their target.
     proxy: UpstreamProxy | None = None
     protocol: str | None = None
+    # Set if it speaks HTTP/2, and so serves many requests at once.
+    shared: "Http2Client | None" = None
     idle_since: float = 0
 
 
@@ -112,17 +100,13 @@ class ProtocolRefusedError(SbxError):
 
 class Dialer:
     def __init__(
-        self,
-        policy: PolicyService,
-        budget: BufferBudget,
-        routes: Routes,
-        connector: TlsConnector,
-        network: Network,
-    ):
+        self, policy: PolicyService, budget: BufferBudget, settings: NetworkSettings, network: Network
+    ) -> None:
         self._policy = policy
         self._budget = budget
-        self._routes = routes
-        self._connector = connector
+        self._context = context_for(settings)
+        self._has_host_store = False
+        self._routes = Routes(settings, os.environ)
         self._network = network
 
     async def dial(
@@ -137,21 +121,21 @@ class Dialer:
                 proxy = None if fixed else self._routes.proxy_for(host, port, plain_http)
                 connection = await self._reach(decision, fixed, proxy)
                 if proxy and proxy.tls:
-                    connection.pipe = await self._connector.secure(connection.pipe, proxy.host, ())
+                    connection.pipe = await self._secure(connection.pipe, proxy.host, ())
                 if proxy and proxy.socks:
-                    await _connect_socks(connection.pipe, proxy, host, port)
+                    await _connect_socks(connection.socket, proxy, host, port)
                 elif proxy and plain_http:
                     connection.proxy = proxy
                 elif proxy:
-                    await self._tunnel(connection, proxy, authority(host, port).encode())
+                    await self._tunnel(connection.pipe, proxy, authority(host, port).encode())
                 if tls:
-                    connection.pipe = await self._connector.secure(connection.pipe, host, protocols)
+                    connection.pipe = await self._secure(connection.pipe, host, protocols)
                     connection.protocol = connection.pipe.protocol
                 return connection
         except BaseException as error:
             if connection:
                 connection.socket.abort()
-            if isinstance(error, OSError):
+            if isinstance(error, OSError | ProtocolError):
                 raise _connect_error(error, authority(host, port)) from None
             raise
 
@@ -215,43 +199,38 @@ class Dialer:
                 return UpstreamConnection(pipe, pipe, address if checked else None)
         raise failures[0]
 
-    async def _tunnel(self, connection: UpstreamConnection, proxy: UpstreamProxy, target: bytes) -> None:
+    async def _secure(self, pipe: Pipe, host: str, protocols: Sequence[str]) -> TlsPipe:
+        if not self._has_host_store:  # slow to load, and many sandboxes never need it
+            self._context.load_default_certs()
+            self._has_host_store = True
+        self._context.set_alpn_protocols(protocols)  # the session takes a copy
+        secured = TlsPipe(pipe, self._context, host)
+        await secured.handshake()
+        return secured
+
+    async def _tunnel(self, pipe: SocketPipe | TlsPipe, proxy: UpstreamProxy, target: bytes) -> None:
         request = HttpRequest(b"CONNECT", target, target, proxy.headers, 0, Body())
-        call = Http1Request(_HeadReader(connection.pipe), self._budget, request, lambda _: None)
+        call = Http1Request(pipe, self._budget, request, lambda _: None)
         await call.send(b"", True)
         status = (await call.response()).status
         if status // 100 != 2:
-            raise upstream_proxy_error(status)
+            raise login_wanted("407") if status == 407 else _refused_by_proxy(str(status))
+        pipe.unread(call.beyond_head)
 
 
-class _HeadReader:
-    """Reads only the proxy's response head. Any bytes after it come from the server."""
-
-    def __init__(self, pipe: SocketPipe | TlsPipe) -> None:
-        self._pipe = pipe
-        self._tail = b""
-        self.write, self.write_eof, self.abort = pipe.write, pipe.write_eof, pipe.abort
-
-    async def read(self, limit: int = 0, /) -> bytes:
-        data = await self._pipe.read(4096)
-        seen = self._tail + data
-        end = END_OF_HEAD.search(seen)
-        beyond = seen[end.end() :] if end else b""
-        self._pipe.unread(beyond)
-        self._tail = seen[-3:]
-        return data[: len(data) - len(beyond)]
+def login_wanted(how: str) -> SbxError:
+    hint = "put USER:PASSWORD@ in its URL, in upstream_proxy under [network] or in HTTPS_PROXY"
+    return SbxError(f"the upstream proxy wants a valid user name and password ({how})", hint)
 
 
-def upstream_proxy_error(status: int) -> SbxError:
-    if status == 407:
-        hint = "put USER:PASSWORD@ in its URL, in upstream_proxy under [network] or in HTTPS_PROXY"
-        return SbxError("the upstream proxy wants a valid user name and password (407)", hint)
-    return SbxError(
-        f"the upstream proxy refused the connection ({status})", "list the host in NO_PROXY, or ask its owner"
-    )
+def _refused_by_proxy(why: str) -> SbxError:
+    hint = "list the host in NO_PROXY or in no_proxy under [network], or ask its owner"
+    return SbxError(f"the upstream proxy refused the connection ({why})", hint)
 
 
-def _connect_error(error: OSError, target: str) -> SbxError:
+def _connect_error(error: OSError | ProtocolError, target: str) -> SbxError:
+    if isinstance(error, ProtocolError):
+        return SbxError("the upstream proxy does not speak SOCKS5", "check upstream_proxy under [network]")
     if isinstance(error, ssl.SSLCertVerificationError):
         return SbxError(
             f"the certificate of {target} is not trusted: {error.verify_message}",
@@ -274,68 +253,54 @@ _MAX_IDLE = 16
 _IDLE_SECONDS = 50
 
 
-@dataclasses.dataclass(slots=True)
-class Lease:
-    """A connection reserved for one request. Call `start` or `cancel` before any await."""
-
-    owner: "ConnectionPool"
-    connection: UpstreamConnection
-    shared: "Http2Client | None"
-    reused: bool
-
-    def start(self, request: HttpRequest) -> OutgoingRequest:
-        if self.shared:
-            return self.shared.open_request(request)
-        if proxy := self.connection.proxy:
-            target = b"http://" + request.authority + request.target
-            request = dataclasses.replace(request, target=target, headers=request.headers + proxy.headers)
-        release = functools.partial(self.owner.release, self.connection)
-        return Http1Request(self.connection.pipe, self.owner.budget, request, release)
-
-    def cancel(self) -> None:
-        if not self.shared:
-            self.owner.release(self.connection, True)
-
-
 class ConnectionPool:
     """Offers HTTP/2 to the upstream if the guest uses it, or if the upstream accepts nothing else."""
 
     def __init__(self, policy: PolicyService, budget: BufferBudget, *, tls: bool, http2: bool) -> None:
-        self.budget = budget
+        self._budget = budget
         self._policy = policy
         self._tls = tls
         self._try_http2 = http2
         self._idle: list[UpstreamConnection] = []
-        self._shared: list[tuple[UpstreamConnection, Http2Client]] = []
+        self._shared: dict[Http2Client, UpstreamConnection] = {}
         self._first = asyncio.Lock()
         self._closed = False
 
-    async def lease(self, dialer: Dialer, decision: Decision, *, fresh: bool = False) -> Lease:
+    async def lease(self, dialer: Dialer, decision: Decision, fresh: bool) -> tuple[UpstreamConnection, bool]:
+        """A connection for one request, and whether it was in use before. Call `start` before any await."""
         if not fresh and (found := self._existing(decision)):
-            return found
+            return found, True
         if self._try_http2 and not decision.request.upgrade:
             # One HTTP/2 connection can serve all waiting requests, so only the first one connects.
             async with self._first:
                 if not fresh and (found := self._existing(decision)):
-                    return found
+                    return found, True
                 if self._try_http2:
                     connection = await dialer.dial(decision, tls=self._tls, protocols=("h2", "http/1.1"))
                     self._try_http2 = connection.protocol == "h2" or not self._tls
-                    return (
-                        self._share(connection) if self._try_http2 else Lease(self, connection, None, False)
-                    )
+                    return self._share(connection) if self._try_http2 else connection, False
         plain = not self._tls and not decision.request.upgrade
         try:
             connection = await dialer.dial(decision, tls=self._tls, protocols=("http/1.1",), plain_http=plain)
         except ProtocolRefusedError:
             if decision.request.upgrade:
                 raise
-            connection = await dialer.dial(decision, tls=True, protocols=("h2",))
+            connection = self._share(await dialer.dial(decision, tls=True, protocols=("h2",)))
             self._try_http2 = True
-            return self._share(connection)
-        return Lease(self, connection, None, False)
+        return connection, False
+
+    def start(self, connection: UpstreamConnection, request: HttpRequest) -> "Http1Request | Http2Request":
+        if connection.shared:
+            return connection.shared.open_request(request)
+        if proxy := connection.proxy:
+            target = b"http://" + request.authority + request.target
+            request = dataclasses.replace(request, target=target, headers=request.headers + proxy.headers)
+        release = functools.partial(self.release, connection)
+        return Http1Request(connection.pipe, self._budget, request, release)
 
     def release(self, connection: UpstreamConnection, reusable: bool) -> None:
+        if connection.shared:
+            return
         if reusable and not self._closed and len(self._idle) < _MAX_IDLE:
             connection.idle_since = time.monotonic()
             self._idle.append(connection)
@@ -346,26 +311,25 @@ class ConnectionPool:
         self._closed = True
         for connection in self._idle:
             connection.socket.abort()
-        for _, client in self._shared:
+        for client in self._shared:
             client.close()
 
-    def _share(self, connection: UpstreamConnection) -> Lease:
+    def _share(self, connection: UpstreamConnection) -> UpstreamConnection:
         from sbx.http.http2 import Http2Client  # slow to import, and an admission waits for this module
 
-        for _, old in self._shared:
-            if old.closing and not old.streams:
-                old.close()
-        self._shared = [each for each in self._shared if each[1].streams or not each[1].closing]
-        client = Http2Client(connection.pipe, self.budget, b"https" if self._tls else b"http")
-        self._shared.append((connection, client))
-        return Lease(self, connection, client, False)
+        for old in [each for each in self._shared if each.closing and not each.streams]:
+            old.close()
+            del self._shared[old]
+        connection.shared = Http2Client(connection.pipe, self._budget, b"https" if self._tls else b"http")
+        self._shared[connection.shared] = connection
+        return connection
 
-    def _existing(self, decision: Decision) -> Lease | None:
+    def _existing(self, decision: Decision) -> UpstreamConnection | None:
         if decision.request.upgrade:
             return None
-        for connection, client in self._shared:
+        for client, connection in self._shared.items():
             if client.has_room and self._still_allowed(connection, decision):
-                return Lease(self, connection, client, True)
+                return connection
         while self._idle:
             connection = self._idle.pop()
             usable = (
@@ -374,7 +338,7 @@ class ConnectionPool:
                 and time.monotonic() - connection.idle_since < _IDLE_SECONDS
             )
             if usable and self._still_allowed(connection, decision):
-                return Lease(self, connection, None, True)
+                return connection
             connection.socket.abort()
         return None
 

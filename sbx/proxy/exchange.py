@@ -7,14 +7,14 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Callable, Sequence
-from typing import IO
+from typing import IO, TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from sbx.audit.actions import Action
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line
-from sbx.http.http1 import NoResponseError
+from sbx.http.http1 import Http1Request, NoResponseError
 from sbx.http.messages import (
     LARGEST_CHUNK,
     Body,
@@ -22,9 +22,9 @@ from sbx.http.messages import (
     HttpRequest,
     HttpResponse,
     MalformedError,
-    OutgoingRequest,
     Pipe,
     ResponseWriter,
+    file_body,
     finish,
     header,
     send_whole,
@@ -37,13 +37,16 @@ from sbx.policy.decision import READ_METHODS, Decision, Request
 from sbx.proxy import frames, tokens
 from sbx.proxy.bodies import check_size, refusing_unreadable
 from sbx.proxy.credentials import misplaced
-from sbx.proxy.dial import upstream_proxy_error
-from sbx.proxy.gate import Gate, Transfer
+from sbx.proxy.dial import ConnectionPool, login_wanted
+from sbx.proxy.gate import Gate
 from sbx.proxy.git import RESULT_TYPE
 from sbx.proxy.models import MAX_MODEL_BODY, UNREADABLE_HINT, ModelCheck
 from sbx.proxy.refusals import DeniedError, http_refusal, websocket_refusal
-from sbx.proxy.screening import Approved, Destination, Screening
+from sbx.proxy.screening import Approved, Destination, ScreenedTransfer
 from sbx.proxy.scrubbing import WebSocketScrubber, scrub_headers, scrubber_for
+
+if TYPE_CHECKING:
+    from sbx.http.http2 import Http2Request
 
 # By their User-Agent, so that a denial can offer read-only access.
 _PACKAGE_CLIENTS = re.compile(
@@ -54,27 +57,6 @@ _PACKAGE_CLIENTS = re.compile(
 )
 _CLOSE_TIMEOUT = 1
 _MAX_KEPT = 64 << 10
-
-
-async def _carry_websocket(
-    transfer: Transfer, screening: Screening, guest: tuple[Pipe, bytes], server: tuple[Pipe, bytes]
-) -> None:
-    """Each side comes with what has been read of it. A model gets only messages that were checked."""
-    scrubber = WebSocketScrubber(transfer.gate.vault.scrubber) if screening.injection.scrubbed else None
-
-    def inward(data: bytes) -> bytes:
-        return transfer.count_received(scrubber.feed(data) if scrubber else data)
-
-    if screening.model is None:
-        return await splice(transfer.gate.budget, guest, server, transfer.count_sent, inward)
-    assert transfer.decision is not None
-    checked = _CheckedGuest(*guest, screening.model, transfer.decision)
-    try:
-        await splice(transfer.gate.budget, (checked, b""), server, transfer.count_sent, inward)
-    except DeniedError as error:
-        transfer.denied(error.decision)
-        await checked.refuse(error.decision)
-    return None
 
 
 class _CheckedGuest:
@@ -109,15 +91,9 @@ class _CheckedGuest:
         await self._pipe.write(data)
         self._writing = False
 
-    def write_eof(self) -> None:
-        self._pipe.write_eof()
-
-    async def send_close_notify(self) -> None:
-        if notify := getattr(self._pipe, "send_close_notify", None):
-            await notify()
-
-    def abort(self) -> None:
-        self._pipe.abort()
+    def __getattr__(self, name: str) -> Any:
+        """It ends as the guest's own pipe does."""
+        return getattr(self._pipe, name)
 
     async def refuse(self, refusal: Decision) -> None:
         """In the middle of a server's message there is no place for the reason, which is in the log."""
@@ -132,19 +108,10 @@ class _CheckedGuest:
                     pass
 
 
-async def handle(destination: Destination, request: HttpRequest, reply: ResponseWriter) -> None:
-    destination.requests += 1
-    await _HttpTransfer(destination, request, reply).run()
-
-
-class _HttpTransfer(Transfer):
+class Exchange(ScreenedTransfer):
     def __init__(self, destination: Destination, request: HttpRequest, reply: ResponseWriter) -> None:
-        super().__init__(destination.gate)
-        self._destination = destination
-        self._request = request
-        self._reply = reply
-        self._screening = Screening(self, destination, request, reply)
-        self._outgoing: OutgoingRequest | None = None
+        super().__init__(destination, request, reply)
+        self._outgoing: Http1Request | Http2Request | None = None
         self._upload: asyncio.Task[None] | None = None
         self._upload_failure: Exception | None = None
 
@@ -166,8 +133,8 @@ class _HttpTransfer(Transfer):
         if decision.remedy and _PACKAGE_CLIENTS.match(header(request.headers, b"user-agent")):
             decision = self.gate.policy.decide(replace(policy_request, package_client=True))
         try:
-            decision = await self._screening.admit(decision)
-            await self._screening.inject(decision)
+            decision = await self.admit(decision)
+            await self.inject(decision)
             grants = self.gate.vault.grants
             if grants and (hint := misplaced(grants.values(), request.headers, request.target)):
                 self.details["hint"] = hint
@@ -183,12 +150,11 @@ class _HttpTransfer(Transfer):
             raise
         finally:
             self._abort_upstream()
-            self._screening.close()
             self.close()
 
     async def _ask_issuer(self, decision: Decision, asked: tokens.TokenRequest) -> HttpResponse:
         await self._reply.send_continue()
-        self._screening.body = await asked.check(self._request, self._screening.body)
+        self.body = await asked.check(self._request, self.body)
         if not asked.shared:
             return await asked.take(await self._send(decision))
         self.secrets = [asked.shared.secret.name]
@@ -196,24 +162,24 @@ class _HttpTransfer(Transfer):
         return await asked.refresh(self._request)
 
     async def _send(self, decision: Decision) -> HttpResponse:
-        body = self._screening.body
+        body, pool, approved = self.body, self._destination.pool, self._destination.approved
         whole = body.ended
         first = self.count_sent(body.take())
         whole = whole and body.done
-        repeatable = whole and decision.request.method in READ_METHODS and not self._destination.approved
+        repeatable = whole and decision.request.method in READ_METHODS and not approved
         fresh = False
         while True:
-            lease = await self._destination.pool.lease(self.gate.dialer, decision, fresh=fresh)
-            self.address = lease.connection.address
+            connection, reused = await pool.lease(self.gate.dialer, decision, fresh)
+            self.address = connection.address
             try:
                 if not fresh:
                     self.record(decision)
-                    if self._destination.approved:
-                        self._destination.approved.on_send()
+                    if approved:
+                        approved.on_send()
             except (DeniedError, SbxError, OSError):
-                lease.cancel()
+                pool.release(connection, True)
                 raise
-            self._outgoing = outgoing = lease.start(self._request)
+            self._outgoing = outgoing = pool.start(connection, self._request)
             try:
                 with contextlib.suppress(OSError):  # reading the response reports the failure
                     await outgoing.send(first if whole else b"", whole)
@@ -222,18 +188,18 @@ class _HttpTransfer(Transfer):
                     self._upload = asyncio.create_task(self._send_body(outgoing, first))
                 response = await outgoing.response()
             except NoResponseError:
-                if not (lease.reused and repeatable):
+                if not (reused and repeatable):
                     raise
                 outgoing.close()
                 fresh = True
                 continue
-            if response.status == 407 and lease.connection.proxy:
-                raise upstream_proxy_error(407)
+            if response.status == 407 and connection.proxy:
+                raise login_wanted("407")
             return response
 
-    async def _send_body(self, outgoing: OutgoingRequest, data: bytes) -> None:
+    async def _send_body(self, outgoing: "Http1Request | Http2Request", data: bytes) -> None:
         """Runs concurrently with the response, which can start at any time."""
-        body = self._screening.body
+        body = self.body
         while True:
             end = body.done
             try:
@@ -250,16 +216,14 @@ class _HttpTransfer(Transfer):
                 return
 
     async def _send_response(self, decision: Decision, response: HttpResponse) -> None:
-        gate, reply, body, injection = self.gate, self._reply, response.body, self._screening.injection
-        scrubber = await scrubber_for(gate.vault.scrubber, response) if injection.scrubbed else None
+        gate, reply, body = self.gate, self._reply, response.body
+        scrubber = await scrubber_for(gate.vault.scrubber, response) if self.scrubbed else None
         self.status = response.status
         if response.status == 101:
-            assert self._outgoing is not None
-            guest = await reply.switch(response)
-            return await _carry_websocket(self, self._screening, guest, self._outgoing.switched())
-        if response.status == 401 or (injection.signing_key and response.status in (400, 403)):
-            for name in injection.values.keys() & self.secrets:
-                gate.vault.reject(name, injection.values[name])
+            return await self._carry_websocket(decision, await reply.switch(response))
+        if response.status == 401 or (self.is_signed and response.status in (400, 403)):
+            for name in self.values.keys() & self.secrets:
+                gate.vault.reject(name, self.values[name])
         elif response.status // 100 == 3 and (location := header(response.headers, b"location")):
             gate.policy.redirected(decision, location.decode("latin-1"))
         check_size(decision, response.length or 0, decision.max_response, "answer to")
@@ -278,6 +242,25 @@ class _HttpTransfer(Transfer):
                 return None
             data = piece = b""  # free the buffer: the next read can wait for an hour
             data = await body.read(gate.budget.chunk * 5 // 4)
+
+    async def _carry_websocket(self, decision: Decision, guest: tuple[Pipe, bytes]) -> None:
+        """Each side comes with what has been read of it. A model gets only messages that were checked."""
+        assert isinstance(self._outgoing, Http1Request)
+        server = self._outgoing.pipe, self._outgoing.beyond_head
+        scrubber = WebSocketScrubber(self.gate.vault.scrubber) if self.scrubbed else None
+
+        def inward(data: bytes) -> bytes:
+            return self.count_received(scrubber.feed(data) if scrubber else data)
+
+        if self.model is None:
+            return await splice(self.gate.budget, guest, server, self.count_sent, inward)
+        checked = _CheckedGuest(*guest, self.model, decision)
+        try:
+            await splice(self.gate.budget, (checked, b""), server, self.count_sent, inward)
+        except DeniedError as error:
+            self.denied(error.decision)
+            await checked.refuse(error.decision)
+        return None
 
     def _abort_upstream(self) -> None:
         if self._upload:
@@ -299,12 +282,9 @@ class _HttpTransfer(Transfer):
             message = str(error) if isinstance(error, SbxError) else f"{decision.request} failed: {error}"
             refusal, status = decision.refused(self.gate.vault.scrubber.scrub_text(message), hint), 502
             self.error = refusal.reason
-        if self._destination.approved:
-            self._destination.approved.failure = refusal.reason
         if self._reply.started:
             return
-        push = self._screening.push
-        report = push and status == 403 and push.refusal(refusal.refused_refs, refusal.explanation)
+        report = self.push and status == 403 and self.push.refusal(refusal.refused_refs, refusal.explanation)
         if report:
             # git treats a response that arrives before it has sent its whole pack as a broken connection.
             while await self._request.body.read():
@@ -315,11 +295,12 @@ class _HttpTransfer(Transfer):
         await send_whole(self._reply, response)
 
 
-class _Answer:
+class _Answer(ResponseWriter):
     """Stands where the guest would."""
 
-    def __init__(self) -> None:
-        self.status, self.start_of_body, self.started, self.is_whole = 0, b"", False, False
+    status = 0
+    start_of_body = b""
+    started = is_whole = False
 
     async def send_continue(self) -> None:
         pass
@@ -331,18 +312,9 @@ class _Answer:
         self.started, self.is_whole = True, end
         self.start_of_body += data[: _MAX_KEPT - len(self.start_of_body)]
 
-    async def switch(self, response: HttpResponse) -> tuple[Pipe, bytes]:
-        raise ConnectionAbortedError
 
-
-def _request(action: Action, content: IO[bytes]) -> HttpRequest:
-    sent, body = action.request, Body()
-
-    async def pull() -> None:
-        body.put(content.read(LARGEST_CHUNK))
-        body.ended = content.tell() == action.size
-
-    body.pull, body.ended = pull, not action.size
+def _request(action: Action, body: Body) -> HttpRequest:
+    sent = action.request
     headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in sent["headers"]]
     headers = [
         *without(headers, b"content-length", b"accept-encoding"),
@@ -357,14 +329,14 @@ async def send_approved(
 ) -> tuple[bool, str]:
     """Whether the server accepted it, and what it said. Raises SbxError if there was no whole answer."""
     sent, answer = action.request, _Answer()
-    destination = Destination(gate, canonical_host(sent["host"]), sent["port"], tls=sent["tls"], http2=False)
-    approved = destination.approved = Approved(action.digest[:12], on_send)
-    try:
-        await handle(destination, _request(action, content), answer)
-    finally:
-        destination.pool.close()
-    if approved.failure or not answer.is_whole:
-        raise SbxError(approved.failure or "its answer was cut short", "see `sbx log`")
+    pool = ConnectionPool(gate.policy, gate.budget, tls=sent["tls"], http2=False)
+    destination = Destination(gate, canonical_host(sent["host"]), sent["port"], sent["tls"], pool)
+    destination.approved = Approved(action.digest[:12], on_send)
+    exchange = Exchange(destination, _request(action, file_body(content, action.size, gate.budget)), answer)
+    with contextlib.closing(pool):
+        await exchange.run()
+    if exchange.error or not answer.is_whole:
+        raise SbxError(exchange.error or "its answer was cut short", "see `sbx log`")
     said = answer.start_of_body.decode(errors="replace")
     # git answers a push that it refuses with status 200.
     if action.refs and (refused := said.find("ng refs/")) >= 0:

@@ -61,6 +61,7 @@ _OPAQUE_BY_PARENT = {
     "toolresponse": _words("response"),
     "tooluse": _words("input"),
 }
+# By the key that holds an object, and its type.
 _OPAQUE_BY_TYPE = {
     ("content", "browser_state"): _words("statechanges tabs"),
     ("content", "mcp_tool_use"): _words("input"),
@@ -81,12 +82,6 @@ _OPAQUE_BY_TYPE = {
     ("tools", "function"): _words("parameters"),
     ("tools", "tool_search"): _words("parameters"),
 }
-
-
-def opaque_keys(parent: str, kind: str) -> frozenset[str]:
-    """Of an object of this type that is held by this key."""
-    return _OPAQUE_BY_TYPE.get((parent, kind)) or _OPAQUE_BY_PARENT.get(parent) or frozenset()
-
 
 TOOL_KEYS = ("tools", "definition")
 MCP_TOOLS = ("mcp", "mcp_server")
@@ -171,11 +166,7 @@ class Finder:
     """Collects the fetches of one request. It raises MalformedError for what it cannot read."""
 
     def __init__(self) -> None:
-        self._found: dict[Fetch, None] = {}
-
-    @property
-    def found(self) -> list[Fetch]:
-        return list(self._found)
+        self.found: dict[Fetch, None] = {}
 
     def read(self, request: dict[str, Any]) -> None:
         self._walk(request, "", "GET", 0)
@@ -192,8 +183,8 @@ class Finder:
         return self._walk(value, "", "GET", 0)
 
     def _add(self, fetch: Fetch) -> None:
-        self._found[fetch] = None
-        if len(self._found) > MAX_FETCHES:
+        self.found[fetch] = None
+        if len(self.found) > MAX_FETCHES:
             raise MalformedError(f"it names over {MAX_FETCHES} places to fetch", 413)
 
     def _anywhere(self, what: str, name: object = None) -> None:
@@ -235,7 +226,7 @@ class Finder:
             self._mcp_server(fields)
         elif parent == "plugins":
             self._plugin(node)
-        opaque = opaque_keys(parent, kind or "")
+        opaque = _OPAQUE_BY_TYPE.get((parent, kind or "")) or _OPAQUE_BY_PARENT.get(parent) or frozenset()
         for key, value in fields.items():
             if value is None or key in opaque or key in OPAQUE_KEYS or "metadata" in key:
                 continue

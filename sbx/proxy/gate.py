@@ -6,7 +6,6 @@ Where the sandbox's writes are held, this also tells a write from a read. The po
 import asyncio
 import contextlib
 import functools
-import os
 import re
 import time
 from collections.abc import Collection
@@ -21,7 +20,6 @@ from sbx.base.values import show_size
 from sbx.config.settings import NetworkSettings
 from sbx.http.messages import BufferBudget, HttpRequest
 from sbx.http.names import Host
-from sbx.http.routes import Routes
 from sbx.policy.decision import READ_METHODS, Decision, Programs, Request
 from sbx.policy.engine import Policy
 from sbx.policy.rules import git_operation
@@ -30,7 +28,6 @@ from sbx.proxy.bodies import check_size
 from sbx.proxy.credentials import Credentials
 from sbx.proxy.dial import Dialer, Network
 from sbx.proxy.refusals import DeniedError
-from sbx.proxy.tls import TlsConnector
 from sbx.secrets.logins import AgentLogin
 from sbx.secrets.vault import Vault
 
@@ -137,8 +134,7 @@ class Gate:
 
     def configure(self, settings: NetworkSettings) -> None:
         """Raises SbxError, and then changes nothing."""
-        connector = TlsConnector(settings)
-        self.dialer = Dialer(self.policy, self.budget, Routes(settings, os.environ), connector, self.network)
+        self.dialer = Dialer(self.policy, self.budget, settings, self.network)
         self._max_open = settings.max_open_requests
         self._rate.rate = settings.max_requests_per_second
         self._rate.burst = self._rate.rate * _BURST_SECONDS

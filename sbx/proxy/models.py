@@ -112,7 +112,7 @@ def is_readable(request: Request) -> bool:
 def fetches_in_message(content: bytes) -> list[Fetch]:
     finder = Finder()
     finder.read(decoding.json_object(content))
-    return finder.found
+    return list(finder.found)
 
 
 def fetches_in(request: Request, content: bytes, coding: bytes) -> list[Fetch]:
@@ -126,7 +126,7 @@ def fetches_in(request: Request, content: bytes, coding: bytes) -> list[Fetch]:
         return [*finder.found, Fetch("anywhere", "a body that is not JSON or a form", "")]
     if content:
         _read_body(finder, request.content_type, content, coding)
-    return finder.found
+    return list(finder.found)
 
 
 def _read_body(finder: Finder, content_type: str, content: bytes, coding: bytes) -> None:
@@ -314,10 +314,6 @@ class FetchRules:
 UNREADABLE_HINT = f"send a model one plain JSON object, of at most {show_size(MAX_MODEL_BODY)}"
 
 
-def _fetches_in_frames(message: list[bytes]) -> list[Fetch]:
-    return fetches_in_message(frames.payload_of(message))
-
-
 class ModelCheck:
     """Each step raises DeniedError. `check_message` raises MalformedError for what cannot be read."""
 
@@ -352,7 +348,7 @@ class ModelCheck:
                 )
                 body = body.put_back(content)
             coding = header(request.headers, b"content-encoding")
-            self._fetches = await parse(fetches_in, decision.request, content, coding)
+            self._fetches = await parse(lambda: fetches_in(decision.request, content, coding))
         return body
 
     def check(self, decision: Decision) -> list[str]:
@@ -360,7 +356,7 @@ class ModelCheck:
         return FetchRules(self._gate, decision).check(self._fetches) if self._fetches else []
 
     async def check_message(self, decision: Decision, message: list[bytes]) -> None:
-        self._fetches = await parse(_fetches_in_frames, message)
+        self._fetches = await parse(lambda: fetches_in_message(frames.payload_of(message)))
         if places := self.check(decision):
             # The WebSocket's own record is already written, so the message gets one of its own.
             policy = self._gate.policy

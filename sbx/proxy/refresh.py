@@ -44,24 +44,20 @@ class Outcome(msgspec.Struct):
 
 
 async def ask(question: Question) -> Outcome:
-    outcome = await asyncio.to_thread(_run, question)
-    if outcome.error:
-        raise SbxError(*outcome.error)
-    return outcome
-
-
-def _run(question: Question) -> Outcome:
-    done = subprocess.run(
+    done = await asyncio.to_thread(
+        subprocess.run,
         [sys.executable, "-P", "-m", __name__],
         input=msgspec.json.encode(question),
         stdout=subprocess.PIPE,
         cwd=paths.empty_dir(),
         start_new_session=True,
-        check=False,
     )
     if done.returncode:
-        return Outcome(error=(f"the refresh of {question.agent}'s login was interrupted", "try again"))
-    return msgspec.json.decode(done.stdout, type=Outcome)
+        raise SbxError(f"the refresh of {question.agent}'s login was interrupted", "try again")
+    outcome = msgspec.json.decode(done.stdout, type=Outcome)
+    if outcome.error:
+        raise SbxError(*outcome.error)
+    return outcome
 
 
 def _refresh(question: Question) -> Outcome:

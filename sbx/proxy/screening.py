@@ -3,9 +3,9 @@
 import asyncio
 import functools
 import shlex
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,83 +25,27 @@ from sbx.proxy.models import ModelCheck, is_model_request
 from sbx.proxy.refusals import DeniedError
 
 
-@dataclass
-class Approved:
+class Approved(NamedTuple):
     """A held request that the user has approved."""
 
     id: str
     # Called just before it is sent.
     on_send: Callable[[], None]
-    # Why the server's answer did not come.
-    failure: str | None = None
 
 
+@dataclass
 class Destination:
     """The host and port of one guest connection, with its upstream connections."""
 
-    def __init__(self, gate: Gate, host: Host, port: int, *, tls: bool, http2: bool) -> None:
-        self.gate = gate
-        self.host = host
-        self.port = port
-        self.tls = tls
-        self.pool = ConnectionPool(gate.policy, gate.budget, tls=tls, http2=http2)
-        # Set when the connection itself is denied. Every request on it gets this denial.
-        self.refusal: Decision | None = None
-        self.programs: Programs = ()
-        self.approved: Approved | None = None
-        self.requests = 0
-
-
-class Injection:
-    """Refuses the guest's own credentials in one request, and swaps placeholders. Raises DeniedError."""
-
-    def __init__(self, destination: Destination, request: HttpRequest) -> None:
-        self._gate = destination.gate
-        self._destination = destination
-        self._request = request
-        # Whether the response must be scrubbed.
-        self.scrubbed = False
-        # By secret, the value that it may have been sent with.
-        self.values: dict[str, str] = {}
-        # The AWS credentials to sign it with.
-        self.signing_key: str | None = None
-
-    def secrets_used(self, decision: Decision) -> list[str]:
-        to = self._destination
-        if (credentials := self._gate.credentials(to.host, to.port, decision.logins)) is None:
-            return []
-        try:
-            used = credentials.used_by(self._request.headers, self._request.target, decision.own_tokens)
-        except OwnTokenError as error:
-            raise DeniedError(decision.refused(*_explain(credentials, decision, str(error)))) from None
-        for secret, _, _ in credentials.grants:
-            if secret.login and secret.name in used and secret.login.agent not in decision.logins:
-                reason = f"the login of {secret.login.agent} is not sent with {decision.request}"
-                raise DeniedError(decision.refused(reason, "it goes only where the agent's profile says"))
-        if used and (not to.tls or to.port == 80) and to.host != HOST_LOOPBACK:
-            reason = f'secret "{used[0]}" is sent to {to.host} only over TLS, and never to port 80'
-            raise DeniedError(decision.refused(reason, "use https://"))
-        return used
-
-    async def swap(self, decision: Decision) -> None:
-        vault, to = self._gate.vault, self._destination
-        credentials = self._gate.credentials(to.host, to.port, decision.logins)
-        if credentials is None:
-            if not vault.may_know_value(to.host, to.port):
-                return
-            credentials = Credentials(())
-        # Every value is fetched, used or not, since the scrubber must know them all.
-        values = self.values
-        for grant in credentials.grants:
-            name = grant.secret.name
-            try:
-                values[name] = vault.cached(name) or await vault.value(grant)
-            except SbxError as error:
-                raise DeniedError(decision.refused(error.message, error.hint)) from None
-        self._request.headers = credentials.swapped(self._request.headers, values)
-        self.scrubbed = True
-        if signer := credentials.signer(self._request.headers):
-            self.signing_key = values[signer]
+    gate: Gate
+    host: Host
+    port: int
+    tls: bool
+    pool: ConnectionPool
+    programs: Programs = ()
+    # Set when the connection itself is denied. Every request on it gets this denial.
+    refusal: Decision | None = None
+    approved: Approved | None = None
 
 
 def _explain(credentials: Credentials, decision: Decision, where: str) -> tuple[str, str]:
@@ -127,15 +71,11 @@ def _authority_matches(original: bytes, host: Host, port: int) -> bool:
         return False
 
 
-class Screening:
+class ScreenedTransfer(Transfer):
     """Each step raises DeniedError for a request that must not be sent."""
 
-    def __init__(
-        self, transfer: Transfer, destination: Destination, request: HttpRequest, reply: ResponseWriter
-    ) -> None:
-        # It owns this, and a cycle would keep each request's buffers until the collector ran.
-        self._transfer: Transfer = weakref.proxy(transfer)
-        self._gate = destination.gate
+    def __init__(self, destination: Destination, request: HttpRequest, reply: ResponseWriter) -> None:
+        super().__init__(destination.gate)
         self._destination = destination
         self._request = request
         self._reply = reply
@@ -145,18 +85,23 @@ class Screening:
         self.body = request.body
         self.push: Push | None = None
         self.model: ModelCheck | None = None
-        self.injection = Injection(destination, request)
+        # Whether the response must be scrubbed.
+        self.scrubbed = False
+        # By secret, the value that it may have been sent with.
+        self.values: dict[str, str] = {}
+        self.is_signed = False
 
     def close(self) -> None:
         if self._spooled:
             self._spooled.close()
         if self.model:
             self.model.close()
-        self._gate.budget.read_ahead -= self._reserved
+        self.gate.budget.read_ahead -= self._reserved
+        super().close()
 
     async def admit(self, decision: Decision) -> Decision:
         self._validate(decision)
-        self._gate.check_load(decision)
+        self.gate.check_load(decision)
         if decision.needs_refs:
             decision = await self._check_push(decision)
         elif decision.needs_operations:
@@ -167,29 +112,29 @@ class Screening:
         if approved := self._destination.approved:
             if decision.effect != "deny":
                 decision = replace(decision, effect="allow", reason="", hint="", approval=approved.id)
-        elif self._gate.ledger and decision.effect != "deny":
-            await self._hold_if_write(self._gate.ledger, decision)
+        elif self.gate.ledger and decision.effect != "deny":
+            await self._hold_if_write(self.gate.ledger, decision)
         if decision.effect == "ask":
-            self.injection.secrets_used(decision)  # do not ask about what would then be refused
+            self._secrets_used(decision)  # do not ask about what would then be refused
             spooled = await self._spool(decision, "approval", "allow it with a rule that does not ask")
-            decision = await self._transfer.approve(decision, spooled.digest if spooled.size else "")
+            decision = await self.approve(decision, spooled.digest if spooled.size else "")
             self._check_fetches(decision)  # the rules may have changed during the wait
         if not decision.allowed:
             raise DeniedError(decision)
-        self._transfer.decision = decision
+        self.decision = decision
         return decision
 
     async def _check_body(self, decision: Decision) -> Decision:
         if self._is_for_model(decision):
-            self.injection.secrets_used(decision)  # do not read what would then be refused
-            self.model = ModelCheck(self._gate)
+            self._secrets_used(decision)  # do not read what would then be refused
+            self.model = ModelCheck(self.gate)
             self.body = await self.model.read(decision, self._request, self.body, self._reply)
         elif (download := download_of(decision.request)) and self._may_only_download(decision):
             await self._check_download(decision, download)
         else:
             return decision
         # The guest decides how long its body takes, and the rules may have changed meanwhile.
-        decision = self._gate.policy.decide(decision.request)
+        decision = self.gate.policy.decide(decision.request)
         self._check_fetches(decision)
         return decision
 
@@ -197,19 +142,19 @@ class Screening:
         """A header that overrides the path can make any request a call of the model."""
         request = decision.request
         others = [value for name, value in self._request.headers if name in gate.PATH_OVERRIDES]
-        return is_model_request(self._gate, decision) or any(
-            is_model_request(self._gate, replace(decision, request=replace(request, target=target)))
+        return is_model_request(self.gate, decision) or any(
+            is_model_request(self.gate, replace(decision, request=replace(request, target=target)))
             for target in (each.decode("latin-1") for each in others)
         )
 
     def _check_fetches(self, decision: Decision) -> None:
         if self.model and decision.effect != "deny" and (places := self.model.check(decision)):
-            self._transfer.details["fetches"] = places
+            self.details["fetches"] = places
 
     def _may_only_download(self, decision: Decision) -> bool:
         """False where a rule allows any request to the host. What an attempt sends unheld must only read."""
-        request, policy = decision.request, self._gate.policy.current
-        if self._gate.ledger and gate.effect_of(request, self._request, policy) == "read":
+        request, policy = decision.request, self.gate.policy.current
+        if self.gate.ledger and gate.effect_of(request, self._request, policy) == "read":
             return True
         rules = policy.rules_at(request.host, request.port)
         return not any(rule.opens for rule in rules.for_programs(request.programs).unconditional)
@@ -217,10 +162,10 @@ class Screening:
     async def _check_download(self, decision: Decision, download: Download) -> None:
         request, reserve = self._request, functools.partial(self._reserve, decision)
         place = shlex.quote(authority(decision.request.host, decision.request.port))
-        allow = self._gate.policy.current.command(f"policy allow {place}")
+        allow = self.gate.policy.current.command(f"policy allow {place}")
         with refusing_unreadable(decision, f"fetch less at a time, or allow any request there: {allow}"):
             content = await read_whole(self.body, decision, self._reply, download.limit, reserve)
-            plain = await parse(download.read, content, header(request.headers, b"content-encoding"))
+            plain = await parse(lambda: download.read(content, header(request.headers, b"content-encoding")))
         reserve(len(plain) - len(content))
         kept = without(request.headers, b"content-encoding", b"content-length")
         request.headers, request.length = [*kept, (b"content-length", b"%d" % len(plain))], len(plain)
@@ -230,9 +175,9 @@ class Screening:
         request = decision.request
         if request.method == "POST" and gate.is_graphql(request) and request.operations is None:
             request = (await self._check_graphql(decision)).request
-        if gate.effect_of(request, self._request, self._gate.policy.current) == "read":
+        if gate.effect_of(request, self._request, self.gate.policy.current) == "read":
             if request.upgrade or request.method == "POST":  # as every call of a model is
-                self._transfer.meter = gate.TokenMeter()
+                self.meter = gate.TokenMeter()
             return
         if request.upgrade:
             raise DeniedError(
@@ -248,7 +193,7 @@ class Screening:
     async def _spool(self, decision: Decision, purpose: str, hint: str) -> SpooledBody:
         if self._spooled is None:
             await self._reply.send_continue()
-            self._spooled = SpooledBody(self._gate.folder, self._gate.budget)
+            self._spooled = SpooledBody(self.gate.folder, self.gate.budget)
             await self._spooled.fill(self.body, decision, purpose, hint)
             self.body = self._spooled.replay()
         return self._spooled
@@ -274,7 +219,7 @@ class Screening:
                 other = replace(decision.request, target=value.decode("latin-1"))
             else:
                 continue
-            if decision.effect != "deny" and not self._gate.policy.decide(other).allowed:
+            if decision.effect != "deny" and not self.gate.policy.decide(other).allowed:
                 reason = f"the header {name.decode()} turns {decision.request} into {other}"
                 raise DeniedError(decision.refused(reason, "send that request itself"))
 
@@ -287,40 +232,72 @@ class Screening:
             if not data:
                 raise MalformedError("it is not a git push: its list of refs does not end")
         self.push, self.body = push, self.body.put_back(bytes(push.seen))
-        return self._gate.policy.decide(replace(decision.request, refs=tuple(push.updates)))
+        return self.gate.policy.decide(replace(decision.request, refs=tuple(push.updates)))
 
     async def _check_graphql(self, decision: Decision) -> Decision:
         from sbx.proxy import graphql  # slow to import, and most sandboxes never need it
 
         request, content = decision.request, bytearray()
         await self._reply.send_continue()
+        while len(content) <= graphql.MAX_BODY and (data := await self.body.read()):
+            content += data
+            self._reserve(decision, len(data))
+        self.body = self.body.put_back(bytes(content))
         try:
-            while len(content) <= graphql.MAX_BODY and (data := await self.body.read()):
-                content += data
-                self._reserve(decision, len(data))
-            self.body = self.body.put_back(bytes(content))
             if len(content) > graphql.MAX_BODY or header(self._request.headers, b"content-encoding"):
-                raise graphql.UnreadableError(
-                    f"it is compressed, or larger than {show_size(graphql.MAX_BODY)}"
-                )
+                raise MalformedError(f"it is compressed, or larger than {show_size(graphql.MAX_BODY)}")
             found = await asyncio.to_thread(graphql.operations_in, bytes(content), request.content_type)
             request = replace(request, operations=found)
-        except graphql.UnreadableError as error:
+        except MalformedError as error:
             request = replace(request, operations=(), unreadable=str(error))
-        return self._gate.policy.decide(request)
+        return self.gate.policy.decide(request)
 
     def _reserve(self, decision: Decision, size: int) -> None:
         self._reserved += size
-        self._gate.budget.read_ahead += size
-        if self._gate.budget.read_ahead > MAX_READ_AHEAD:
+        self.gate.budget.read_ahead += size
+        if self.gate.budget.read_ahead > MAX_READ_AHEAD:
             reason = f"over {show_size(MAX_READ_AHEAD)} of request bodies are being read at once"
             raise DeniedError(decision.refused(reason, "send fewer at a time"), 429)
 
+    def _secrets_used(self, decision: Decision) -> list[str]:
+        """Refuses the guest's own credentials, and a secret that may not go there."""
+        to = self._destination
+        if (credentials := self.gate.credentials(to.host, to.port, decision.logins)) is None:
+            return []
+        try:
+            used = credentials.used_by(self._request.headers, self._request.target, decision.own_tokens)
+        except OwnTokenError as error:
+            raise DeniedError(decision.refused(*_explain(credentials, decision, str(error)))) from None
+        for secret, _, _ in credentials.grants:
+            if secret.login and secret.name in used and secret.login.agent not in decision.logins:
+                reason = f"the login of {secret.login.agent} is not sent with {decision.request}"
+                raise DeniedError(decision.refused(reason, "it goes only where the agent's profile says"))
+        if used and (not to.tls or to.port == 80) and to.host != HOST_LOOPBACK:
+            reason = f'secret "{used[0]}" is sent to {to.host} only over TLS, and never to port 80'
+            raise DeniedError(decision.refused(reason, "use https://"))
+        return used
+
     async def inject(self, decision: Decision) -> None:
-        self._transfer.secrets = self.injection.secrets_used(decision)
-        await self.injection.swap(decision)
-        if self.injection.signing_key:
-            await self._sign(decision, self.injection.signing_key)
+        """Swap the placeholders for values."""
+        self.secrets = self._secrets_used(decision)
+        vault, to = self.gate.vault, self._destination
+        credentials = self.gate.credentials(to.host, to.port, decision.logins)
+        if credentials is None:
+            if not vault.may_know_value(to.host, to.port):
+                return
+            credentials = Credentials(())
+        # Every value is fetched, used or not, since the scrubber must know them all.
+        for grant in credentials.grants:
+            name = grant.secret.name
+            try:
+                self.values[name] = vault.cached(name) or await vault.value(grant)
+            except SbxError as error:
+                raise DeniedError(decision.refused(error.message, error.hint)) from None
+        self._request.headers = credentials.swapped(self._request.headers, self.values)
+        self.scrubbed = True
+        if signer := credentials.signer(self._request.headers):
+            self.is_signed = True
+            await self._sign(decision, self.values[signer])
 
     async def _sign(self, decision: Decision, credentials: str) -> None:
         from sbx.proxy import sigv4  # slow to import, and most sandboxes never need it

@@ -60,20 +60,15 @@ class ResponseScrubber:
         return self._stream.feed(data, last=self._ends_message(data) or end)
 
     def _ends_message(self, data: bytes) -> bool:
-        at = 0
+        data, at = self._prefix + data, self._left
         while at < len(data):
-            if self._left:
-                step = min(self._left, len(data) - at)
-                self._left -= step
-            else:
-                step = _GRPC_PREFIX - len(self._prefix)
-                self._prefix += data[at : at + step]
-                if self._prefix[0]:
-                    raise MalformedError("a compressed gRPC message cannot be checked for secrets")
-                if len(self._prefix) == _GRPC_PREFIX:
-                    self._left, self._prefix = int.from_bytes(self._prefix[1:]), b""
-            at += step
-        return not self._left and not self._prefix
+            if data[at]:
+                raise MalformedError("a compressed gRPC message cannot be checked for secrets")
+            if at + _GRPC_PREFIX > len(data):
+                break
+            at += _GRPC_PREFIX + int.from_bytes(data[at + 1 : at + _GRPC_PREFIX])
+        self._prefix, self._left = data[at:], max(at - len(data), 0)
+        return at == len(data)
 
 
 class WebSocketScrubber:

@@ -63,15 +63,12 @@ class Signer:
 
     def check(self, start_of_body: bytes, size: int) -> None:
         """STS answers with new credentials, which the guest would then hold."""
-        query = self._request.target.partition(b"?")[2]
-        asked = {
-            *parse_qsl(f"{query.decode('latin-1')}&{start_of_body.decode('latin-1')}", keep_blank_values=True)
-        }
-        other_protocol = header(self._request.headers, b"x-amz-target") or self._request.target[:2] not in (
-            b"/",
-            b"/?",
-        )
-        if self._service == "sts" and (asked != _WHO_AM_I or size > len(start_of_body) or other_protocol):
+        if self._service != "sts":
+            return
+        path, _, query = self._request.target.partition(b"?")
+        asked = set(parse_qsl((query + b"&" + start_of_body).decode("latin-1"), keep_blank_values=True))
+        other_protocol = header(self._request.headers, b"x-amz-target") or path != b"/"
+        if asked != _WHO_AM_I or size > len(start_of_body) or other_protocol:
             raise UnsignableError(
                 "STS would hand real credentials to the sandbox; only GetCallerIdentity passes"
             )
@@ -98,7 +95,7 @@ class Signer:
         self._previous = aws.headers["authorization"].rpartition("=")[2]
         if self._claimed not in _SIGNED_CHUNKS:
             return body
-        return _Chunks(self._chained, body, reserve, has_trailer=self._claimed.endswith("TRAILER")).signed
+        return self._with_signed_chunks(body, reserve)
 
     def _chained(self, kind: str, *digests: str) -> bytes:
         """The next signature of a chunked body. Each covers the one before."""
@@ -108,45 +105,36 @@ class Signer:
         )
         return str(self._previous).encode()
 
+    def _with_signed_chunks(self, source: Body, reserve: Callable[[int], None]) -> Body:
+        """An aws-chunked body with new signatures. Its length stays the same."""
+        signed, buffer, reserved = Body(), bytearray(), 0
 
-class _Chunks:
-    """An aws-chunked body with new signatures. Its length stays the same."""
+        async def fill(size: int) -> None:
+            while len(buffer) < size and (data := await source.read()):
+                buffer.extend(data)
 
-    def __init__(
-        self,
-        chained: Callable[..., bytes],
-        source: Body,
-        reserve: Callable[[int], None],
-        *,
-        has_trailer: bool,
-    ) -> None:
-        self._chained, self._source, self._reserve, self._has_trailer = chained, source, reserve, has_trailer
-        self._buffer, self._reserved = bytearray(), 0
-        self.signed = Body()
-        self.signed.pull = self._next
+        async def next_chunk() -> None:
+            nonlocal reserved
+            await fill(_MAX_LINE)
+            head = _CHUNK.match(bytes(buffer[:_MAX_LINE]))
+            if not head or (size := int(head[1], 16)) > _MAX_CHUNK:
+                raise MalformedError("its body is not in AWS's chunks of at most 16M")
+            reserve(max(size - reserved, 0))
+            reserved = max(size, reserved)
+            end = head.end() + size + 2
+            await fill(end if size else end + _MAX_LINE)
+            rest = bytes(buffer[head.end() : end if size else None])
+            del buffer[: head.end() + len(rest)]
+            if len(rest) < size + 2 or not (size or source.done):
+                raise MalformedError("its body does not end as AWS's chunks do")
+            signature = self._chained("PAYLOAD", EMPTY, hashlib.sha256(rest[:size]).hexdigest())
+            if not size and self._claimed.endswith("TRAILER"):
+                rest = self._signed_trailer(rest)
+            signed.put(b"%b;chunk-signature=%b\r\n%b" % (head[1], signature, rest))
+            signed.ended = not size
 
-    async def _fill(self, size: int) -> None:
-        while len(self._buffer) < size and (data := await self._source.read()):
-            self._buffer += data
-
-    async def _next(self) -> None:
-        await self._fill(_MAX_LINE)
-        head = _CHUNK.match(bytes(self._buffer[:_MAX_LINE]))
-        if not head or (size := int(head[1], 16)) > _MAX_CHUNK:
-            raise MalformedError("its body is not in AWS's chunks of at most 16M")
-        self._reserve(max(size - self._reserved, 0))
-        self._reserved = max(size, self._reserved)
-        end = head.end() + size + 2
-        await self._fill(end if size else end + _MAX_LINE)
-        rest = bytes(self._buffer[head.end() : end if size else None])
-        del self._buffer[: head.end() + len(rest)]
-        if len(rest) < size + 2 or not (size or self._source.done):
-            raise MalformedError("its body does not end as AWS's chunks do")
-        signature = self._chained("PAYLOAD", EMPTY, hashlib.sha256(rest[:size]).hexdigest())
-        if not size and self._has_trailer:
-            rest = self._signed_trailer(rest)
-        self.signed.put(b"%b;chunk-signature=%b\r\n%b" % (head[1], signature, rest))
-        self.signed.ended = not size
+        signed.pull = next_chunk
+        return signed
 
     def _signed_trailer(self, trailer: bytes) -> bytes:
         fields, mark, after = trailer.partition(_TRAILER_SIGNATURE)

@@ -7,7 +7,6 @@ import hashlib
 import os
 import ssl
 import weakref
-from collections.abc import Sequence
 from pathlib import Path
 
 from cryptography import x509
@@ -18,10 +17,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from sbx.base.errors import SbxError
 from sbx.base.files import write_atomic
 from sbx.base.process import memory_file
-from sbx.config.settings import NetworkSettings
 from sbx.http.messages import LARGEST_CHUNK, Pipe
 from sbx.http.names import Host
-from sbx.http.routes import context_for
 
 _RECORD = 16 * 1024
 # A MemoryBIO never shrinks, so it is given only this much at a time.
@@ -158,23 +155,6 @@ async def read_hello(pipe: Pipe, data: bytes) -> tuple[bytes, str | None]:
         except ssl.SSLError:  # always reached, since the context has no certificate
             break
     return data, _server_names.get(session)
-
-
-class TlsConnector:
-    """Starts TLS towards upstreams, trusting the host's store and the user's `ca_files`."""
-
-    def __init__(self, settings: NetworkSettings) -> None:
-        self._context = context_for(settings)
-        self._has_host_store = False
-
-    async def secure(self, pipe: Pipe, host: str, protocols: Sequence[str]) -> TlsPipe:
-        if not self._has_host_store:  # slow to load, and many sandboxes never need it
-            self._context.load_default_certs()
-            self._has_host_store = True
-        self._context.set_alpn_protocols(protocols)  # the session takes a copy
-        secured = TlsPipe(pipe, self._context, host)
-        await secured.handshake()
-        return secured
 
 
 _PEM = serialization.Encoding.PEM

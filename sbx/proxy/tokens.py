@@ -44,7 +44,7 @@ _CLIENT_FIELDS = ("client_id", "client_secret")
 
 def recognise(gate: Gate, decision: Decision) -> "TokenRequest | None":
     request = decision.request
-    if request.method != "POST" or not decision.logins:
+    if request.method != "POST":
         return None
     logins = [gate.vault.logins[each] for each in decision.logins if each in gate.vault.logins]
     if at_issuer := [(each, issuer) for each in logins if (issuer := each.issuer_at(request))]:

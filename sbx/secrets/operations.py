@@ -134,7 +134,24 @@ def put(
     changed = _draft(secret, url, own_hosts=bool(hosts))
     if aws_profile is not None:
         _use_aws_profile(changed, aws_profile)
-    _change_binding(changed, hosts, variables, headers, git_user, own_tokens)
+    binding = changed.binding
+    if hosts:
+        binding.url = None
+        binding.hosts = list(
+            dict.fromkeys(bindings.host_pattern(each) for text in hosts for each in text.split(","))
+        )
+    elif binding.registry and not binding.hosts:
+        binding.hosts = [_npm_registry(secret)]
+    if variables:
+        binding.variables = list(dict.fromkeys(map(_variable, variables)))
+    if headers:
+        binding.headers = list(dict.fromkeys(map(_header, headers)))
+    if git_user is not None:
+        if not _GIT_USER.fullmatch(git_user):
+            raise UsageError(f"{git_user!r} is not a user name for git", "write it like oauth2")
+        binding.git_user = git_user
+    if own_tokens is not None:
+        binding.own_tokens = own_tokens
     if not sources and store.find(secret) is None:
         raise store.missing(secret)
     if ttl is not None:
@@ -149,14 +166,14 @@ def put(
         changed.backend, changed.command, changed.aws_profile = chosen_backend(), None, None
     if sources:
         found = text or store.read(changed)  # a command that does not work is not stored
-        if changed.binding.signs:
+        if binding.signs:
             store.check_aws_value(found)
     holders = grants.holders(secret)
     for sandbox in holders:
         grants.check_variables(sandbox, changed)
     store.put(changed, text)
     announce(holders, "changed", secret)
-    if text is not None and len(text) < _SHORT_VALUE and not changed.binding.url:
+    if text is not None and len(text) < _SHORT_VALUE and not binding.url:
         events.warn("a value this short is masked wherever it happens to occur in an answer from its hosts")
     return _info(changed, [each.title for each in holders])
 
@@ -176,35 +193,6 @@ def _draft(name: str, url: str | None = None, *, own_hosts: bool = False) -> Sec
     if url:
         secret.binding = bindings.bound_to_gateway(secret.binding, bindings.Gateway.at(url))
     return secret
-
-
-def _change_binding(
-    secret: Secret,
-    hosts: Sequence[str] = (),
-    variables: Sequence[str] = (),
-    headers: Sequence[str] = (),
-    git_user: str | None = None,
-    own_tokens: bool | None = None,
-) -> None:
-    """Update the secret's binding. Arguments that are not given leave their field unchanged."""
-    binding = secret.binding
-    if hosts:
-        binding.url = None
-        binding.hosts = list(
-            dict.fromkeys(bindings.host_pattern(each) for text in hosts for each in text.split(","))
-        )
-    elif binding.registry and not binding.hosts:
-        binding.hosts = [_npm_registry(secret.name)]
-    if variables:
-        binding.variables = list(dict.fromkeys(map(_variable, variables)))
-    if headers:
-        binding.headers = list(dict.fromkeys(map(_header, headers)))
-    if git_user is not None:
-        if not _GIT_USER.fullmatch(git_user):
-            raise UsageError(f"{git_user!r} is not a user name for git", "write it like oauth2")
-        binding.git_user = git_user
-    if own_tokens is not None:
-        binding.own_tokens = own_tokens
 
 
 def _use_aws_profile(secret: Secret, profile: str) -> None:
@@ -306,9 +294,8 @@ def importable(secrets: Sequence[str] = ()) -> list[Importable]:
 
 def hosts_of(secret: str) -> list[str]:
     """Where it would be sent if it were stored now."""
-    draft = _draft(secret, _gateway_in_environment(secret))
-    _change_binding(draft)
-    return draft.binding.hosts
+    binding = _draft(secret, _gateway_in_environment(secret)).binding
+    return [_npm_registry(secret)] if binding.registry and not binding.hosts else binding.hosts
 
 
 def import_from_environment(found: Importable) -> SecretInfo:

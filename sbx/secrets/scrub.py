@@ -39,8 +39,7 @@ class Scrubber:
     def __init__(self, values: Iterable[str] = ()) -> None:
         self._patterns: dict[bytes, bytes] = {}  # each encoding, and the prefix that is enough to match it
         self._alphabet: set[int] = set()
-        for value in values:
-            self.add(value)
+        self.keep_only(values)
 
     def add(self, value: str) -> None:
         """Streams that are already open look for it too."""

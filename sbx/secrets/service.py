@@ -23,39 +23,24 @@ _GIT_HOSTS = ("github.com", "gitlab.com", "bitbucket.org", "codeberg.org")
 _WAIT_FOR_GUEST = 5
 
 
-def _git_settings(grants: Iterable[SecretGrant]) -> str:
-    return "".join(
-        f'[credential "https://{host.removesuffix(":443").replace("**.", "*.")}"]\n'
-        f'\thelper = "!f() {{ echo username={secret.binding.git_user}; echo password={placeholder}; }}; f"\n'
-        for secret, placeholder, _ in grants
-        if secret.binding.git_user
-        for host in secret.binding.hosts
-    )
-
-
-def _git_rewrites(grants: Iterable[SecretGrant], policy: Policy) -> str:
-    """Sends ssh remotes over HTTPS, since the guest has no ssh key. A rule for port 22 shows that it has."""
-    own = [
-        host.removesuffix(":443")
-        for each in grants
-        if each.secret.binding.git_user
-        for host in each.secret.binding.hosts
-    ]
+def _login_settings(grants: Iterable[SecretGrant], policy: Policy) -> tuple[str, list[str]]:
+    """Settings that give placeholders to git and npm, which read no token from a variable."""
+    for_git, for_npm, git_hosts = "", [], list(_GIT_HOSTS)
+    for secret, placeholder, _ in grants:
+        for host in (each.removesuffix(":443") for each in secret.binding.hosts):
+            if user := secret.binding.git_user:
+                git_hosts.append(host)
+                for_git += f'[credential "https://{host.replace("**.", "*.")}"]\n'
+                for_git += f'\thelper = "!f() {{ echo username={user}; echo password={placeholder}; }}; f"\n'
+            if secret.binding.registry == "npm":
+                for_npm.append(f"//{host}/:_authToken={placeholder}")
+    # ssh remotes go over HTTPS, since the guest has no ssh key. A rule for port 22 shows that it has.
     by_ssh = {rule.host for rule in policy.rules if rule.opens and rule.port in (22, ANY_PORT)}
-    return "".join(
-        f'[url "https://{host}/"]\n\tinsteadOf = git@{host}:\n\tinsteadOf = ssh://git@{host}/\n'
-        for host in dict.fromkeys((*_GIT_HOSTS, *own))
-        if host not in by_ssh and not {"*", ":"} & set(host)
-    )
-
-
-def _npm_lines(grants: Iterable[SecretGrant]) -> list[str]:
-    return [
-        f"//{host.removesuffix(':443')}/:_authToken={placeholder}"
-        for secret, placeholder, _ in grants
-        if secret.binding.registry == "npm"
-        for host in secret.binding.hosts
-    ]
+    for host in dict.fromkeys(git_hosts):
+        if host not in by_ssh and not {"*", ":"} & set(host):
+            for_git += f'[url "https://{host}/"]\n\tinsteadOf = git@{host}:\n'
+            for_git += f"\tinsteadOf = ssh://git@{host}/\n"
+    return for_git, for_npm
 
 
 class SecretService(Service):
@@ -98,9 +83,7 @@ class SecretService(Service):
         self.on_change(self.vault.update(current))
 
     def _logins(self) -> tuple[str, list[str]]:
-        """Settings that give placeholders to git and npm, which read no token from a variable."""
-        held, policy = self.vault.grants.values(), self.context.service(PolicyService).current
-        return _git_settings(held) + _git_rewrites(held, policy), _npm_lines(held)
+        return _login_settings(self.vault.grants.values(), self.context.service(PolicyService).current)
 
     async def _send_logins(self) -> None:
         git, npm = self._sent = self._logins()

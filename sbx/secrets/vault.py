@@ -45,7 +45,7 @@ class Vault:
         # It keeps old values too: an upstream may quote a key after it was rotated or revoked.
         self.scrubber = Scrubber()
         self._recent: dict[str, list[str]] = {}
-        self._ever_used: dict[str, list[Binding]] = {}
+        self._ever_used: list[Binding] = []
         self._cached: dict[str, _Cached] = {}
         self._offered: dict[str, str] = {}
         self._fetching: dict[str, asyncio.Task[str]] = {}
@@ -84,7 +84,7 @@ class Vault:
 
     def may_know_value(self, host: str, port: int) -> bool:
         """Whether this host may have been sent a value, even one that is no longer granted."""
-        return any(each.covers(host, port) for used in self._ever_used.values() for each in used)
+        return any(each.covers(host, port) for each in self._ever_used)
 
     def cached(self, name: str) -> str | None:
         found = self._cached.get(name)
@@ -131,8 +131,8 @@ class Vault:
         if secret.binding.signs:
             store.check_aws_value(value)
         self._remember(secret, value)
-        if secret.binding not in self._ever_used.setdefault(secret.name, []):
-            self._ever_used[secret.name].append(secret.binding)
+        if secret.binding not in self._ever_used:
+            self._ever_used.append(secret.binding)
         if self.grants.get(secret.name) != grant:
             raise SbxError(f'secret "{secret.name}" has just changed', "try again")
         self._cached[secret.name] = _Cached(
