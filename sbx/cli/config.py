@@ -164,13 +164,10 @@ def serve(
     stdio: Annotated[bool, Flag("Talk over stdin and stdout. Required.")] = False,
 ) -> None:
     """Run commands for sbx on another machine. `sbx --host` starts this for you."""
-    if not stdio:
-        raise UsageError(
-            "`sbx serve` is not meant to be run by hand", "on the other machine: sbx --host ssh://HOST run"
-        )
-    from sbx.remote import served
-
-    served.serve(api)
+    # With --stdio, `main` has served before typer is loaded.
+    raise UsageError(
+        "`sbx serve` is not meant to be run by hand", "on the other machine: sbx --host ssh://HOST run"
+    )
 
 
 @app.command(epilog="Example: sbx init claude")

@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 
 from sbx import api
 from sbx.base.errors import NotFoundError, SbxError, UsageError
+from sbx.base.events import Event, listening
 from sbx.base.text import one_line
 from sbx.base.values import Flag, Size, show_size
 from sbx.cli import flags, log, output, run
@@ -118,7 +119,16 @@ def relocate(name: Name = None) -> None:
     """Tell a sandbox that its project was moved to the current folder."""
     if not name:
         raise UsageError("say which sandbox belongs here", "`sbx ls` lists them")
-    api.lifecycle.relocate(name)
+
+    def show(event: Event) -> None:
+        # As it stops, a running sandbox finds its project gone, and advises this very command.
+        if "`sbx relocate " not in event.text:
+            output.event(event)
+
+    with listening(show):
+        api.lifecycle.relocate(name)
+    found = api.listing.info(name)
+    output.notice(f'The project of "{found.name}" is now {one_line(found.project)}.')
 
 
 @app.command(epilog="Example: sbx resize --memory 8G --disk 100G")
@@ -209,17 +219,20 @@ def create(
     return output.as_json(saved) if as_json else output.result(saved.label)
 
 
-def _tree(
-    found: list[SnapshotInfo], parent: str | None, lead: str = ""
-) -> Iterator[tuple[str, SnapshotInfo]]:
+def _row(each: SnapshotInfo, lead: str) -> tuple[object, ...]:
+    label = lead + each.label + (" *" if each.current else "")
+    return label, each.scope, show_size(each.size), each.parent, output.age(each.created)
+
+
+def _tree(found: list[SnapshotInfo], parent: str | None, lead: str = "") -> Iterator[tuple[object, ...]]:
     """A line of descent stays in one column, and only branches are indented."""
     waiting = [each for each in found if each.parent == parent]
     while waiting:
         *branches, trunk = waiting
         for branch in branches:
-            yield f"{lead}├─{branch.label}", branch
+            yield _row(branch, f"{lead}├─")
             yield from _tree(found, branch.label, f"{lead}│ ")
-        yield f"{lead}{trunk.label}", trunk
+        yield _row(trunk, lead)
         waiting = [each for each in found if each.parent == trunk.label and each is not trunk]
 
 
@@ -231,33 +244,19 @@ def ls(
 ) -> None:
     """List the snapshots as a tree. A star marks the one that the current state comes from."""
     if trash:
-        return _list_trash(name, as_json)
-    found = api.snapshots.list_all(name)
-    if as_json:
-        return output.as_json(found)
-    if not found:
-        return output.notice("There are no snapshots. `sbx snapshot` takes one.")
-    rows = (
-        (
-            f"{drawn} *" if each.current else drawn,
-            each.scope,
-            show_size(each.size),
-            each.parent,
-            output.age(each.created),
+        output.listing(
+            api.snapshots.list_removed(name),
+            as_json,
+            ("LABEL", "ID", "AGE", "SIZE"),
+            lambda each: (each.label, each.id, output.age(each.removed), show_size(each.size)),
+            "The trash holds no snapshot of this sandbox.",
         )
-        for drawn, each in _tree(found, None)
-    )
-    return output.table(("LABEL", "SCOPE", "SIZE", "PARENT", "AGE"), rows)
-
-
-def _list_trash(name: str | None, as_json: bool) -> None:
-    output.listing(
-        api.snapshots.list_removed(name),
-        as_json,
-        ("LABEL", "ID", "AGE", "SIZE"),
-        lambda each: (each.label, each.id, output.age(each.removed), show_size(each.size)),
-        "The trash holds no snapshot of this sandbox.",
-    )
+    elif as_json:
+        output.as_json(api.snapshots.list_all(name))
+    elif found := api.snapshots.list_all(name):
+        output.table(("LABEL", "SCOPE", "SIZE", "PARENT", "AGE"), _tree(found, None))
+    else:
+        output.notice("There are no snapshots. `sbx snapshot` takes one.")
 
 
 @group.command("rm", epilog="Example: sbx snapshot rm snap-1 snap-2")

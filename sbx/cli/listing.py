@@ -41,7 +41,13 @@ def ls(
 ) -> None:
     """List sandboxes."""
     if trash:
-        _list_trash(name, as_json)
+        output.listing(
+            [each for each in api.storage.list_trash() if name in (None, each.name, each.id)],
+            as_json,
+            ("NAME", "ID", "AGE", "SIZE", "PROJECT"),
+            lambda each: (each.name, each.id, output.age(each.removed), show_size(each.size), each.project),
+            f'The trash has no sandbox "{name}".' if name else "The trash is empty.",
+        )
         return
     found = [api.listing.info(name)] if name else api.listing.list_all()
     headings = ("NAME", "STATE", "AGENT", "WORKSPACE", "MEMORY", "DISK", "PROJECT")
@@ -56,16 +62,6 @@ def ls(
 def _row(each: "api.listing.SandboxInfo") -> tuple[object, ...]:
     memory, disk = _of(each.memory_used, each.memory), _of(each.disk_used, each.disk)
     return each.name, each.state, each.agent, each.workspace, memory, disk, each.project
-
-
-def _list_trash(name: str | None, as_json: bool) -> None:
-    output.listing(
-        [each for each in api.storage.list_trash() if name in (None, each.name, each.id)],
-        as_json,
-        ("NAME", "ID", "AGE", "SIZE", "PROJECT"),
-        lambda each: (each.name, each.id, output.age(each.removed), show_size(each.size), each.project),
-        f'The trash has no sandbox "{name}".' if name else "The trash is empty.",
-    )
 
 
 def _outline(value: Any) -> list[str]:

@@ -291,7 +291,14 @@ def add_included(globs: Globs, name: Name = None) -> None:
 @include.command("rm", epilog="Example: sbx include rm dist/")
 def remove_included(globs: Globs, name: Name = None) -> None:
     """Stop syncing matching files that git ignores."""
-    api.workspace.change_included(name, remove=globs)
+    included = api.workspace.included(name)
+
+    def as_included(glob: str) -> str:
+        """A shell's completion adds a slash to a folder, and a user often does not."""
+        line = glob[1:] if glob.startswith("./") else glob
+        return next((each for each in (line, f"{line}/", line.rstrip("/")) if each in included), glob)
+
+    api.workspace.change_included(name, remove=list(map(as_included, globs)))
 
 
 @include.command("ls", epilog="Example: sbx include ls --json")

@@ -18,32 +18,40 @@ MAX_CERTIFICATES = 16 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
 MAX_DIGITS = 100
+_LONG_NUMBER = f"a number has more than {MAX_DIGITS} digits"
+
+# The path to a value: table names, keys and list indexes.
+Keys = tuple[str | int, ...]
+
+
+class BadValueError(SbxError, ValueError):
+    """Raise it in a section's `__post_init__`: the reader adds the file, and the line of `keys`.
+
+    It is a ValueError so that msgspec reports the path of the section that raised it.
+    """
+
+    def __init__(self, keys: Keys, message: str, hint: str) -> None:
+        super().__init__(message, hint)
+        self.keys = keys
 
 
 class LimitError(ValueError):
-    def __init__(self, message: str, line: int) -> None:
-        super().__init__(f"{message} (at line {line})")
-        self.message, self.line = message, line
+    def __init__(self, message: str, text: str, position: int) -> None:
+        self.message, self.line = message, text.count("\n", 0, position) + 1
+        super().__init__(f"{message} (at line {self.line})")
 
 
 def check(depth: int, values: int, text: str, position: int, max_values: int = MAX_VALUES) -> None:
     if depth > MAX_DEPTH:
-        message = f"values are nested more than {MAX_DEPTH} deep"
-    elif values > max_values:
-        message = f"the file holds more than {max_values:,} values"
-    else:
-        return
-    raise LimitError(message, text.count("\n", 0, position) + 1)
-
-
-def long_number(text: str, position: int) -> LimitError:
-    return LimitError(f"a number has more than {MAX_DIGITS} digits", text.count("\n", 0, position) + 1)
+        raise LimitError(f"values are nested more than {MAX_DEPTH} deep", text, position)
+    if values > max_values:
+        raise LimitError(f"the file holds more than {max_values:,} values", text, position)
 
 
 def check_env_file(text: str) -> None:
     """python-dotenv's time grows with the square of the length of a run of blanks."""
     if blanks := re.search(r"(?<!\s)\s{1001}", text):
-        raise LimitError("more than 1,000 blanks follow each other", text.count("\n", 0, blanks.start()) + 1)
+        raise LimitError("more than 1,000 blanks follow each other", text, blanks.start())
 
 
 def read(path: Path, limit: int = MAX_SIZE) -> bytes:
@@ -97,7 +105,7 @@ def statement_ends(text: str) -> Iterator[int]:
         elif sign == ".":
             depth += 1
         elif sign.isdigit() and not in_key:
-            raise long_number(text, token.start())
+            raise LimitError(_LONG_NUMBER, text, token.start())
         elif sign == "=":
             in_key = False
         elif sign == "," and depths:
@@ -146,7 +154,7 @@ def _not_json(text: str) -> list[tuple[int, int]]:
                 depth -= 1
                 spans += [comma] if comma else []
             elif first in "-0123456789" and token.end() - start > MAX_DIGITS:
-                raise long_number(text, start)
+                raise LimitError(_LONG_NUMBER, text, start)
             comma = token.span() if first == "," and before not in "[{," else None
             before = first
         values += first in ",[{/"

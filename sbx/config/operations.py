@@ -1,5 +1,6 @@
 """The user's config.toml. A key is dotted, like "network.ca_files". Comments in the file are kept."""
 
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -7,14 +8,13 @@ from keyword import iskeyword
 from typing import Any, get_args, get_origin
 
 import msgspec
-import tomli_w
 import tomlkit
 
 from sbx.base import events, files
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.values import Duration, Size
 from sbx.config import formats, schema
-from sbx.config.reader import decode, parse_toml
+from sbx.config.reader import convert, decode, parse_toml
 from sbx.config.schema import settable_keys
 from sbx.config.settings import Defaults, Settings, load_settings, settings_path
 from sbx.lifecycle import machine
@@ -77,10 +77,16 @@ def put(key: str, words: list[str]) -> None:
     names, kind = _find_key(key)
     value = _toml_value(words, names, kind)
     try:
-        _checked(with_value("", names, value))
+        convert(functools.reduce(lambda inner, name: {name: inner}, reversed(names), value), Settings)
     except SbxError as error:
-        raise UsageError(error.message.partition(".toml:")[2].partition(": ")[2], error.hint) from None
-    _rewrite(lambda text: _checked(with_value(text, names, value)))
+        raise UsageError(error.message, error.hint) from None
+
+    def change(text: str) -> str:
+        changed = with_value(text, names, value)
+        parse_toml(changed, Settings, settings_path())
+        return changed
+
+    _rewrite(change)
     if names[0] in Defaults.__struct_fields__ and names[0] != "mcp" and store.sandboxes():
         events.notice("This applies to new sandboxes. Existing ones do not change.")
 
@@ -102,11 +108,6 @@ def reload() -> None:
     """Check the file after it was edited by hand, and make running sandboxes take it up."""
     load_settings()
     _take_up()
-
-
-def _checked(text: str) -> str:
-    parse_toml(text, Settings, settings_path())
-    return text
 
 
 def _rewrite(change: Callable[[str], str]) -> None:
@@ -173,10 +174,6 @@ def _literal(word: str) -> Any:
 
 
 def with_value(text: str, keys: tuple[str, ...], value: Any) -> str:
-    if not text:
-        for key in reversed(keys):
-            value = {key: value}
-        return tomli_w.dumps(value)
     document = tomlkit.parse(text)
     table: Any = document
     for key in keys[:-1]:

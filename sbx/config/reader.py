@@ -12,26 +12,13 @@ import msgspec
 from sbx.base.errors import SbxError
 from sbx.base.values import Duration, Size, parse_duration, parse_size
 from sbx.config import formats
+from sbx.config.formats import BadValueError, Keys
 
 T = TypeVar("T")
-
-# The path to a value: table names, keys and list indexes.
-Keys = tuple[str | int, ...]
 
 
 class Section(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """A table in a file that people write. Its keys may be spelled with `-` or `_`."""
-
-
-class BadValueError(SbxError, ValueError):
-    """Raise it in a section's `__post_init__`: the reader adds the file, and the line of `keys`.
-
-    It is a ValueError so that msgspec reports the path of the section that raised it.
-    """
-
-    def __init__(self, keys: Keys, message: str, hint: str) -> None:
-        super().__init__(message, hint)
-        self.keys = keys
 
 
 def require(holds: object, key: str | Keys, message: str, hint: str) -> None:
@@ -80,7 +67,7 @@ def parse_toml(text: str, kind: type[T], source: Path | str) -> T:
     try:
         return convert(tree, kind)
     except BadValueError as mistake:
-        raise located(text, mistake, source) from None
+        raise located(text, mistake.keys, mistake, source) from None
 
 
 def convert(tree: dict[str, Any], kind: type[T]) -> T:
@@ -92,18 +79,15 @@ def convert(tree: dict[str, Any], kind: type[T]) -> T:
 
     try:
         return _convert(schema.normalize(tree, kind), kind)
-    except schema.DuplicateKeyError as error:
-        name = schema.dotted(error.keys)
-        raise BadValueError(error.keys, f"{name} is set twice", "keep one of the two") from None
     except msgspec.ValidationError as error:
         raise BadValueError(*schema.explain(error, tree, kind, _convert)) from None
 
 
-def located(text: str, error: BadValueError, source: Path | str) -> SbxError:
-    """`error`, with the file name and line number in front."""
+def located(text: str, keys: Keys, error: SbxError, source: Path | str) -> SbxError:
+    """`error`, with the file's name and the line of `keys` in front."""
     from sbx.config.schema import line_of
 
-    return SbxError(f"{source}:{line_of(text, error.keys)}: {error.message}", error.hint)
+    return SbxError(f"{source}:{line_of(text, keys)}: {error.message}", error.hint)
 
 
 def _convert(value: object, kind: type[T]) -> T:

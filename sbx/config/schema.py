@@ -17,10 +17,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 
 from sbx.base.errors import SbxError
-from sbx.base.values import Duration, Flag, Size
+from sbx.base.values import Duration, Size
 from sbx.config import formats
-
-_Keys = tuple[str | int, ...]
+from sbx.config.formats import BadValueError, Keys
 
 # The end of a msgspec error, like " - at `$.rule[0].host`". Any key of a dict is written as "[...]".
 _PATH = re.compile(r" - at `\$((?:\.[\w-]+|\[\d+\]|\[\.\.\.\])+)`$")
@@ -35,24 +34,14 @@ _WORDS: dict[type, str] = {
 }
 
 
-class DuplicateKeyError(Exception):
-    """A key is set under two spellings."""
-
-    def __init__(self, keys: _Keys) -> None:
-        self.keys = keys
-
-
 def fields_of(kind: Any) -> dict[str, Any]:
     """The type of each key of a section. Empty for any other type."""
     fields = msgspec.structs.fields(kind) if is_section(kind) else ()
-    return {each.encode_name: _without_flag(each.type) for each in fields}
+    return {each.encode_name: _bare(each.type) for each in fields}
 
 
-def _without_flag(kind: Any) -> Any:
-    match get_args(kind):
-        case (plain, Flag()):
-            return plain
-    return kind
+def _bare(kind: Any) -> Any:
+    return get_args(kind)[0] if get_origin(kind) is Annotated else kind
 
 
 def is_section(kind: Any) -> bool:
@@ -61,12 +50,13 @@ def is_section(kind: Any) -> bool:
 
 def choices_of(kind: Any) -> list[Any]:
     """The types that a value may have. None is left out, since TOML has no null."""
+    kind = _bare(kind)
     if get_origin(kind) in (Union, types.UnionType):
         return [each for member in get_args(kind) for each in choices_of(member) if each is not type(None)]
-    return choices_of(get_args(kind)[0]) if get_origin(kind) is Annotated else [kind]
+    return [kind]
 
 
-def dotted(keys: _Keys) -> str:
+def dotted(keys: Keys) -> str:
     names = (key for key in keys if isinstance(key, str))
     return ".".join(key if re.fullmatch(r"[\w-]+", key) else json.dumps(key) for key in names)
 
@@ -101,14 +91,16 @@ def _field_name(section: Any, key: str, value: Any) -> str:
     return name if isinstance(value, dict) else getattr(section, "UNLESS_A_TABLE", {}).get(name, name)
 
 
-def normalize(value: Any, kind: Any, keys: _Keys = ()) -> Any:
+def normalize(value: Any, kind: Any, keys: Keys = ()) -> Any:
     """Respell `-` in keys, one value given for a list, and numbers with or without quotes."""
     container, choices = _container(kind, value), choices_of(kind)
     if is_section(container):
         fields, table = fields_of(container), {}
         for key, item in value.items():
             if (name := _field_name(container, key, item)) in table:
-                raise DuplicateKeyError((*keys, key))
+                raise BadValueError(
+                    (*keys, key), f"{dotted((*keys, key))} is set twice", "keep one of the two"
+                )
             takes_one = getattr(container, "ONE_OR_MANY", False) and get_origin(fields.get(name)) is list
             item = [item] if takes_one and type(item) in (str, int) else item
             table[name] = normalize(item, fields.get(name), (*keys, key))
@@ -125,7 +117,7 @@ def normalize(value: Any, kind: Any, keys: _Keys = ()) -> Any:
 
 def explain(
     error: msgspec.ValidationError, tree: Any, root: Any, convert: Callable[[Any, Any], object]
-) -> tuple[_Keys, str, str]:
+) -> tuple[Keys, str, str]:
     """The keys, cause and remedy for an error that `convert` raised on the normalized `tree`."""
     keys, value, kind = _locate(str(error), tree, root, convert)
     name, cause, fields = dotted(keys), _PATH.sub("", str(error)), fields_of(_container(kind, value))
@@ -148,7 +140,7 @@ def explain(
 
 def _locate(
     message: str, value: Any, kind: Any, convert: Callable[[Any, Any], object]
-) -> tuple[_Keys, Any, Any]:
+) -> tuple[Keys, Any, Any]:
     """Follow the path in a msgspec error. Returns the keys as the file has them, the value and its type."""
 
     def is_refused(item: Any, kind: Any) -> bool:
@@ -158,7 +150,7 @@ def _locate(
             return True
         return False
 
-    keys: _Keys = ()
+    keys: Keys = ()
     path = _PATH.search(message)
     for step in re.findall(r"\.\.\.|[\w-]+", path[1] if path else ""):
         if step == "0" and not isinstance(value, dict | list):
@@ -177,7 +169,7 @@ def _locate(
     return keys, value, kind
 
 
-def unknown_key(keys: _Keys, siblings: Iterable[str], root: Any) -> tuple[str, str]:
+def unknown_key(keys: Keys, siblings: Iterable[str], root: Any) -> tuple[str, str]:
     """The message and the hint."""
     key, names = str(keys[-1]), sorted(siblings)
     elsewhere = [place for place, _ in settable_keys(root) if same_key(key, place[-1:])]
@@ -200,7 +192,7 @@ def settable_keys(kind: Any, above: tuple[str, ...] = ()) -> list[tuple[tuple[st
     return found
 
 
-def _fix(value: Any, kind: Any, keys: _Keys) -> str:
+def _fix(value: Any, kind: Any, keys: Keys) -> str:
     choices = choices_of(kind)
     words = [str(each) for choice in choices if get_origin(choice) is Literal for each in get_args(choice)]
     if nearest := difflib.get_close_matches(str(value).lower(), words, 1):

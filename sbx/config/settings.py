@@ -14,7 +14,7 @@ from sbx.base import paths
 from sbx.base.arch import BY_NAME, Arch, native
 from sbx.base.values import Duration, Size, checked_name, parse_port
 from sbx.config.options import Options
-from sbx.config.reader import BadValueError, Section, checking, read_toml, require
+from sbx.config.reader import Section, checking, read_toml, require
 
 L = TypeVar("L", bound=Options)
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
@@ -52,7 +52,7 @@ class Defaults(Options, kw_only=True, forbid_unknown_fields=True):
         both = self.devcontainer and self.from_
         require(not both, "from", "from contradicts devcontainer = true", "keep one of the two")
         enough = self.cpus is None or 1 <= self.cpus <= 1024
-        require(enough, "cpus", "cpus must be at least 1, and at most 1024", "correct it, or remove the line")
+        require(enough, "cpus", f"cpus must be from 1 to 1024, not {self.cpus}", "give a number like 4")
         check_packages(self.packages)
         for name in self.env:
             valid = VARIABLE.fullmatch(name)
@@ -124,12 +124,10 @@ class DebianSettings(Section):
 def checked_guest_only(written: list[str]) -> list[str]:
     names = [name.removeprefix("./").rstrip("/") for name in written]
     for position, name in enumerate(names):
-        if name in ("", ".", "..", ".git") or any(sign in name for sign in "/\\*?[\0\n"):
-            raise BadValueError(
-                ("guest_only", position),
-                f"{name!r} cannot be kept on the guest's disk",
-                'give the plain name of a folder, like "node_modules"; it counts at any depth',
-            )
+        is_bad = name in ("", ".", "..", ".git") or any(sign in name for sign in "/\\*?[\0\n")
+        message = f"{name!r} cannot be kept on the guest's disk"
+        hint = 'give the plain name of a folder, like "node_modules"; it counts at any depth'
+        require(not is_bad, ("guest_only", position), message, hint)
     return names
 
 
@@ -210,7 +208,7 @@ class McpSettings(Section):
     def __post_init__(self) -> None:
         for name in ("start_timeout", "call_timeout", "max_request", "max_result"):
             positive = getattr(self, name) > 0
-            require(positive, name, f"mcp.{name} must be more than zero", "raise it, or remove the line")
+            require(positive, name, f"mcp.{name} must be more than zero", "give a larger value")
 
 
 class NetworkSettings(Section):

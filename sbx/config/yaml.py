@@ -14,12 +14,33 @@ def loads(text: str, loader: Any = yaml.SafeLoader) -> Any:
     """Raises ValueError."""
     if len(text) > MAX_SIZE:
         raise ValueError("it is larger than 256K")
-    limits = _Limits(text)
+    values = 0
+    # By anchor: how many values it stands for, and how deep they go.
+    anchored: dict[str, tuple[int, int]] = {}
+    # For each open list or mapping: its anchor, the count before it, and the greatest depth inside it.
+    opened: list[list[Any]] = []
 
     class Limited(loader):  # type: ignore[misc]
         def get_event(self) -> Any:
+            """Sees each of the parser's events before any value is built from it."""
+            nonlocal values
             event = super().get_event()
-            limits.check(event)
+            count, depth = 1, len(opened)
+            if isinstance(event, yaml.AliasEvent):
+                if any(event.anchor == each[0] for each in opened):
+                    raise ValueError(f"a value holds itself (at line {event.start_mark.line + 1})")
+                count, height = anchored.get(event.anchor, (1, 0))
+                depth += height
+            elif isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+                opened.append([event.anchor, values, depth])
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, before, depth = opened.pop()
+                anchored[anchor], count = (values - before, depth - len(opened)), 0
+            values += count
+            if opened:
+                opened[-1][2] = max(opened[-1][2], depth)
+            formats.check(depth, values, text, event.start_mark.index)
             return event
 
     try:
@@ -27,34 +48,3 @@ def loads(text: str, loader: Any = yaml.SafeLoader) -> Any:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise ValueError("it is not YAML" + (f" (at line {mark.line + 1})" if mark else "")) from None
-
-
-class _Limits:
-    """Sees each of the parser's events before any value is built from it."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._values = 0
-        # By anchor: how many values it stands for, and how deep they go.
-        self._anchored: dict[str, tuple[int, int]] = {}
-        # For each open list or mapping: its anchor, the count before it, and the greatest depth inside it.
-        self._opened: list[list[Any]] = []
-
-    def check(self, event: Any) -> None:
-        anchored, opened = self._anchored, self._opened
-        count, depth = 1, len(opened)
-        if isinstance(event, yaml.AliasEvent):
-            if any(event.anchor == each[0] for each in opened):
-                raise ValueError(f"a value holds itself (at line {event.start_mark.line + 1})")
-            count, height = anchored.get(event.anchor, (1, 0))
-            depth += height
-        elif isinstance(event, yaml.CollectionStartEvent):
-            depth += 1
-            opened.append([event.anchor, self._values, depth])
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before, depth = opened.pop()
-            anchored[anchor], count = (self._values - before, depth - len(opened)), 0
-        self._values += count
-        if opened:
-            opened[-1][2] = max(opened[-1][2], depth)
-        formats.check(depth, self._values, self._text, event.start_mark.index)

@@ -47,7 +47,7 @@ def _ready(change: Change) -> Ready:
 
 def options_from(values: dict[str, Any]) -> Options:
     """Options from values that are written as in sbx.toml, like {"memory": "4G"}. None means not set."""
-    from sbx.config.reader import BadValueError, convert
+    from sbx.config.reader import convert
     from sbx.config.settings import Defaults
 
     known = Options.__struct_fields__
@@ -56,7 +56,7 @@ def options_from(values: dict[str, Any]) -> Options:
     given = {key.rstrip("_"): value for key, value in values.items() if value is not None}
     try:
         found = convert(given, Defaults)
-    except BadValueError as error:
+    except SbxError as error:
         raise UsageError(error.message, error.hint) from None
     return Options(**{key: getattr(found, key) for key in known})  # without the keys that only files have
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from sbx.base import paths
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.files import Document, SandboxDocument
-from sbx.config.reader import BadValueError, Section, located, read_text, read_toml, require
+from sbx.config.reader import Section, located, read_text, read_toml, require
 from sbx.http.names import split_authority
 from sbx.http.urlpaths import as_glob
 from sbx.policy.rules import WEB_PORTS, Rule, RuleSpec, make_rule
@@ -199,8 +199,7 @@ def _own_rules(preset: Preset, path: Path, registries: Registries) -> list[Rule]
             try:
                 rules.append(make_rule(spec, source=source, deny=key == "deny"))
             except SbxError as error:
-                bad = BadValueError((key, at), error.message, error.hint)
-                raise located(read_text(path), bad, path) from None
+                raise located(read_text(path), (key, at), error, path) from None
     if preset.discover:
         rules += registries.rules(source)
     learned = learned_hosts() if preset.clients else {}

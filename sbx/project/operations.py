@@ -13,7 +13,7 @@ from sbx.base.errors import AlreadyExistsError, SbxError
 from sbx.base.files import write_atomic
 from sbx.base.text import some
 from sbx.config.options import Options
-from sbx.config.reader import BadValueError, located
+from sbx.config.reader import located
 from sbx.config.settings import layered, load_settings
 from sbx.lifecycle.reconcile import reconcile
 from sbx.policy import operations as policy
@@ -156,7 +156,7 @@ def _check_names(text: str, root: Path) -> None:
             if value := getattr(contents, key):
                 check(value)
         except SbxError as error:
-            raise located(text, BadValueError((key,), error.message, error.hint), root / file.NAME) from None
+            raise located(text, (key,), error, root / file.NAME) from None
 
 
 def _check_secrets(names: list[str]) -> None:

@@ -6,6 +6,7 @@ names of folders are copied into it.
 
 import contextlib
 import fnmatch
+import functools
 import itertools
 import json
 import os
@@ -51,7 +52,7 @@ class Listing:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._parsed: dict[tuple[str, str], Any] = {}
+        self.parsed = functools.cache(self._parse)
         self.paths: set[str] = set()
         # The shallowest first.
         self.folders: list[str] = []
@@ -91,13 +92,8 @@ class Listing:
             return file.read(_HEAD).decode("utf-8-sig", errors="replace")
         return ""
 
-    def parsed(self, folder: str, name: str) -> Any:
-        """None if it is absent, damaged or too large. In YAML, values are strings and tags mean nothing."""
-        if (folder, name) not in self._parsed:
-            self._parsed[folder, name] = self._parse(folder, name)
-        return self._parsed[folder, name]
-
     def _parse(self, folder: str, name: str) -> Any:
+        """None if it is absent, damaged or too large. In YAML, values are strings and tags mean nothing."""
         with contextlib.suppress(ValueError):
             if name.endswith(".json"):
                 return formats.parse_jsonc(self.text(folder, name))
@@ -112,6 +108,11 @@ def at(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def table_at(value: Any, key: str) -> dict[str, Any]:
+    found = at(value, key)
+    return found if isinstance(found, dict) else {}
 
 
 def items(value: Any) -> list[Any]:
@@ -164,7 +165,7 @@ _IMAGE_NODE = 20
 
 class _Manager(NamedTuple):
     name: str
-    # What npm installs to get it. Empty for the npm that is there.
+    # What npm or uv installs to get it. Empty if the image has it.
     package: str
     command: str
 
@@ -184,7 +185,7 @@ def node_commands(files: Listing, chosen: list[str]) -> list[str]:
     installed: dict[str, str] = {}
     found = []
     for folder in chosen:
-        name, package, command = _manager(files, folder)
+        name, package, command = _node_manager(files, folder)
         if name == "npm" and any(
             _is_member(files, inner, outer)
             for inner in chosen
@@ -205,8 +206,8 @@ def _package_json(files: Listing, folder: str) -> Any:
 
 
 def depends_on(files: Listing, folder: str) -> set[str]:
-    tables = (at(_package_json(files, folder), kind) for kind in ("dependencies", "devDependencies"))
-    return {name for table in tables if isinstance(table, dict) for name in table}
+    manifest = _package_json(files, folder)
+    return {*table_at(manifest, "dependencies"), *table_at(manifest, "devDependencies")}
 
 
 def _variables(files: Listing, folder: str) -> list[str]:
@@ -217,7 +218,7 @@ def _variables(files: Listing, folder: str) -> list[str]:
 
 def newer_node(files: Listing, chosen: list[str]) -> int | None:
     """The oldest major version that suits those folders, if the image's is too old."""
-    needed = [22 for folder in chosen if re.match(r"pnpm@11\b", _manager(files, folder).package)]
+    needed = [22 for folder in chosen if re.match(r"pnpm@11\b", _node_manager(files, folder).package)]
     for folder in chosen:
         wanted = at(files.parsed(folder, "package.json"), "engines", "node")
         if isinstance(wanted, str):
@@ -247,7 +248,7 @@ def _named(files: Listing, folder: str) -> tuple[str, str] | None:
     return (found[1], found[2] or "") if found else None
 
 
-def _manager(files: Listing, folder: str) -> _Manager:
+def _node_manager(files: Listing, folder: str) -> _Manager:
     own, locked = _named(files, folder), _NODE_LOCKS.get(files.first(folder, *_NODE_LOCKS) or "")
     inherited = (found for each in above(folder) if (found := _named(files, each)) and found[0] == locked)
     usual = locked or ("pnpm" if files.first(folder, "pnpm-workspace.yaml") else "npm")
@@ -302,11 +303,11 @@ _MAX_FILES, _MAX_ITEMS, _MAX_RANGE, _MAX_ENTRY = 20, 200, 10, 200
 
 def likely_ports(files: Listing, container: str | None) -> list[int]:
     """`container` is the path of its devcontainer.json."""
-    found = {
-        *_of_servers(files),
-        *_of_compose(files),
-        *(_of_container(files, container) if container else ()),
-    }
+    found = {*_of_servers(files), *_of_compose(files)}
+    config = files.parsed("", container) if container else None
+    for entry in (*items(at(config, "forwardPorts")), *items(at(config, "appPort"))):
+        # The container's side, since a published port leads there.
+        found.update(_numbers(_plain(entry).rpartition(":")[2].removesuffix("/tcp")))
     return sorted(port for port in found if 1024 <= port < 65536)
 
 
@@ -324,9 +325,8 @@ def _of_servers(files: Listing) -> Iterator[int]:
 
 def _vite_servers(files: Listing, folder: str) -> list[str]:
     """The arguments of each command that starts Vite's server. Many libraries only build or test with it."""
-    scripts = at(_package_json(files, folder), "scripts")
     found = []
-    for script in list(scripts.values())[:_MAX_ITEMS] if isinstance(scripts, dict) else ():
+    for script in list(table_at(_package_json(files, folder), "scripts").values())[:_MAX_ITEMS]:
         for command in re.split(r"""[;&|()"']| -- """, str(script))[:_MAX_FILES]:
             program, *arguments = list(itertools.dropwhile(_LAUNCHER.fullmatch, command.split())) or [""]
             if program == "vite" and not {"build", "preview", "optimize", "--version"} & set(arguments):
@@ -362,8 +362,7 @@ def _of_compose(files: Listing) -> Iterator[int]:
         for each in items(at(contents, "include"))[:_MAX_FILES]:
             paths = items(at(each, "path") or each)[:_MAX_FILES]
             names += [os.path.join(os.path.dirname(name), path) for path in paths if isinstance(path, str)]
-        services = at(contents, "services")
-        for service in list(services.values())[:_MAX_ITEMS] if isinstance(services, dict) else ():
+        for service in list(table_at(contents, "services").values())[:_MAX_ITEMS]:
             lists = (at(each, "ports") for each in (service, *items(at(service, "<<"))[:_MAX_ITEMS]))
             for entry in items(next(filter(None, lists), None))[:_MAX_ITEMS]:
                 yield from _published(entry)
@@ -375,13 +374,6 @@ def _published(entry: Any) -> range:
         return _numbers(None if entry.get("protocol") == "udp" else entry.get("published"))
     text = _plain(entry)
     return _numbers(None if text.endswith("/udp") else text.rpartition(":")[0].rpartition(":")[2])
-
-
-def _of_container(files: Listing, name: str) -> Iterator[int]:
-    """The container's side, since a published port leads there."""
-    config = files.parsed("", name)
-    for entry in (*items(at(config, "forwardPorts")), *items(at(config, "appPort"))):
-        yield from _numbers(_plain(entry).rpartition(":")[2].removesuffix("/tcp"))
 
 
 def _plain(value: Any) -> str:
@@ -396,14 +388,15 @@ def _numbers(value: Any) -> range:
 
 # The commands that fill a project's .venv, with its own manager, and leave its files alone.
 
-# Of several, the first counts.
+# By the file that shows it: the manager, and its command. Of several, the first counts.
 _PYTHON_LOCKS = {
-    "uv.lock": "uv sync --frozen",
-    "poetry.lock": "poetry install",
-    "pdm.lock": "pdm sync",
-    "Pipfile.lock": "PIPENV_VENV_IN_PROJECT=1 pipenv sync --dev",
+    "uv.lock": ("uv", "uv sync --frozen"),
+    "poetry.lock": ("poetry", "poetry install"),
+    # With the versions of its dependencies that it was released with.
+    "pdm.lock": ("pdm[locked]", "pdm sync"),
+    "Pipfile.lock": ("pipenv", "PIPENV_VENV_IN_PROJECT=1 pipenv sync --dev"),
 }
-_PIPFILE = "PIPENV_VENV_IN_PROJECT=1 pipenv install --dev --skip-lock"
+_PIPFILE = ("pipenv", "PIPENV_VENV_IN_PROJECT=1 pipenv install --dev --skip-lock")
 # With pip in it, so that a later `pip install` goes there too.
 _NEW_VENV = "uv venv --seed --allow-existing"
 _FOR_TESTS = ("dev", "test", "tests", "testing")
@@ -426,21 +419,21 @@ def python_folders(files: Listing) -> list[str]:
         is_inside = any(each in found for each in above(folder))
         # Its requirements suit the Python and the libraries of its own image.
         is_service = folder and files.first(folder, "Dockerfile") and files.first("", *COMPOSE_FILES)
-        if files.first(folder, *_PYTHON_LOCKS) or (
-            not is_inside and not is_service and _install(files, folder)
-        ):
+        has_own = not is_inside and not is_service and _python_manager(files, folder).command
+        if has_own or files.first(folder, *_PYTHON_LOCKS):
             found.append(folder)
     return found
 
 
 def python_commands(files: Listing, chosen: list[str]) -> list[str]:
     tools: dict[str, list[str]] = {}
+    installs = []
     for folder in chosen:
-        if tool := _tool(files, folder):
-            name, wanted = tool
+        name, package, command = _python_manager(files, folder)
+        if package:
             settings = ["poetry config virtualenvs.in-project true"] if name == "poetry" else []
-            tools.setdefault(name, [f"uv tool install {shlex.quote(name + wanted)}", *settings])
-    installs = [run_in(folder, _install(files, folder)) for folder in chosen]
+            tools.setdefault(name, [f"uv tool install {shlex.quote(package)}", *settings])
+        installs.append(run_in(folder, command))
     return [command for each in tools.values() for command in each] + installs
 
 
@@ -460,30 +453,22 @@ def _range(value: Any) -> str:
     return text if isinstance(text, str) and _RANGE.fullmatch(text) else ""
 
 
-def _tool(files: Listing, folder: str) -> tuple[str, str] | None:
-    """The manager and its versions, unless the image has it."""
-    settings = at(files.parsed(folder, "pyproject.toml"), "tool")
-    match files.first(folder, *_PYTHON_LOCKS, "Pipfile"):
-        case "poetry.lock":
-            head = files.head(folder, "poetry.lock")
-            found = re.search(r"by Poetry (\d{1,3})\.(\d{1,3})\.(\d{1,3}) ", head)
-            writer = found and ".".join(map(str, max(tuple(map(int, found.groups())), _OLDEST_POETRY)))
-            return "poetry", _range(at(settings, "poetry", "requires-poetry")) or _range(writer)
-        case "pdm.lock":
-            return "pdm[locked]", ""  # with the versions of its dependencies that it was released with
-        case "Pipfile.lock" | "Pipfile":
-            return "pipenv", ""
-    own = at(files.parsed(folder, "uv.toml"), "required-version") or at(settings, "uv", "required-version")
-    return ("uv", wanted) if (wanted := _range(own)) else None
-
-
-def _install(files: Listing, folder: str) -> str:
-    """Empty if the folder has nothing to install."""
+def _python_manager(files: Listing, folder: str) -> _Manager:
+    """Its command is empty if the folder has nothing to install."""
     if found := files.first(folder, *_PYTHON_LOCKS, "Pipfile"):
-        return _PYTHON_LOCKS.get(found, _PIPFILE)
-    # The other managers would write a lock file.
-    words = _arguments(files, folder)
-    return f"{_NEW_VENV} && uv pip install {shlex.join(words)}" if words else ""
+        name, command = _PYTHON_LOCKS.get(found, _PIPFILE)
+    else:  # the other managers would write a lock file
+        words = _arguments(files, folder)
+        name, command = "uv", f"{_NEW_VENV} && uv pip install {shlex.join(words)}" if words else ""
+    settings, wanted = at(files.parsed(folder, "pyproject.toml"), "tool"), ""
+    if name == "poetry":
+        header = re.search(r"by Poetry (\d{1,3})\.(\d{1,3})\.(\d{1,3}) ", files.head(folder, "poetry.lock"))
+        writer = header and ".".join(map(str, max(tuple(map(int, header.groups())), _OLDEST_POETRY)))
+        wanted = _range(at(settings, "poetry", "requires-poetry")) or _range(writer)
+    elif name == "uv":
+        own = at(files.parsed(folder, "uv.toml"), "required-version")
+        wanted = _range(own or at(settings, "uv", "required-version"))
+    return _Manager(name, name + wanted if wanted or name != "uv" else "", command)
 
 
 def _arguments(files: Listing, folder: str) -> list[str]:

@@ -45,6 +45,7 @@ def test_a_new_key_of_the_top_goes_above_the_tables(file):
         ("allow", ["[::1]:80"], ["[::1]:80"]),
         ("publish", ["3000"], ["3000"]),
         ("mcp", ["files"], ["files"]),
+        ("env.PS1", ["\x1b[1m\x7f"], "\x1b[1m\x7f"),
         ("env.LEVEL", ["007"], "007"),
         ("env.TEXT", ['a "b"\n[network]'], 'a "b"\n[network]'),
         ("network.hosts.api.example.test:443", ["127.0.0.1:8443"], "127.0.0.1:8443"),
@@ -65,7 +66,7 @@ def test_what_is_set_reads_back_and_can_be_unset(file, key, words, value):
         (["ca_files", "a"], "it belongs under [network]"),
         (["memory", "8"], "error: memory: '8' is not a size"),
         (["accel", "kmv"], 'accel must be "auto", "kvm" or "tcg", not "kmv"'),
-        (["cpus", "0"], "error: cpus must be at least 1"),
+        (["cpus", "0"], "error: cpus must be from 1 to 1024, not 0\nhint:  give a number like 4"),
         (["cpus", "1", "2"], "cpus takes one value"),
         (["cpus.count", "1"], "did you mean cpus?"),
         (["network", "x"], "network is a table"),
@@ -107,5 +108,5 @@ def test_the_listing_has_defaults_and_masks_passwords(file):
 
 def test_edit_checks_what_the_editor_wrote(file, monkeypatch):
     monkeypatch.setenv("EDITOR", "echo 'cpus = 0' >")
-    assert "config.toml:1: cpus must be at least 1" in cli("config", "edit", status=1).err
+    assert "config.toml:1: cpus must be from 1 to 1024" in cli("config", "edit", status=1).err
     assert cli("config", "path").out == f"{file}\n"

@@ -66,7 +66,7 @@ def test_a_huge_settings_file(refusal):
     [
         (f'memory = "{"9" * 400}G"', "f:1: .*size is too large"),
         (f"memory = {'9' * 400}", "f:1: a number has more than 100 digits"),
-        (f"cpus = {'9' * 30}", "at most 1024"),
+        (f"cpus = {'9' * 30}", "from 1 to 1024"),
         (f'max_lifetime = "{"9" * 400}"', "f:1: .*time is too long"),
         (f'[limits]\nboot_timeout = "{"9" * 400}h"', "f:2: .*time is too long"),
         (f"cpus = 0x{'f' * 9000}", "more than 100 digits"),

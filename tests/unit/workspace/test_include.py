@@ -23,6 +23,13 @@ def included():
     return cli("include", "ls", "--json").json
 
 
+def test_a_folder_is_removed_with_or_without_its_last_slash():
+    stopped_sandbox(workspace="sync")
+    cli("include", "add", "dist/", "out", "./data/", "both", "both/")
+    cli("include", "rm", "dist", "out/", "./data", "both")
+    assert included() == ["both/"]
+
+
 def test_globs_are_added_and_removed_in_any_spelling(folders):
     stopped_sandbox(workspace="sync")
     cli("include", "add", "./dist", "*.bin", folders.project / "data", "/dist")

@@ -1,5 +1,7 @@
 """Work that git's usual commands overlook, the host's own edits, chosen paths, and unfinished clones."""
 
+import os
+
 import pytest
 
 from sbx.vm.records import Machine
@@ -152,7 +154,7 @@ def test_a_moved_project_takes_its_sandbox_along(bench):
     bench.move_to("other")
     assert "is not the repository" in cli("relocate", "shop", status=1).err
     bench.move_to("moved")
-    cli("relocate", "shop")
+    assert cli("relocate", "shop").err == f'The project of "shop" is now {os.getcwd()}.\n'
     bench.host("mkdir ../shop")  # for the fixtures to return to
     cli("pull")
     assert bench.host("git show sbx/shop:new") == "work"
