@@ -20,11 +20,11 @@ from mcp_types import methods
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import RootModel
 
+from sbx.mcp.backend import GatewayHost
 from sbx.mcp.grants import McpGrant
 from sbx.mcp.guard import CALLS, McpGuard
-from sbx.mcp.protocol import Json, digest
 from sbx.mcp.servers import ServerConfig
-from sbx.mcp.upstream import LISTINGS, CallerHooks, GatewayHost
+from sbx.mcp.upstream import LISTINGS, CallerHooks, Json, size_of
 from sbx.version import __version__
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Outbox:
             wanted = _LEVELS[_LEVELS.index(self.log_level) :] if self.log_level in _LEVELS else ()
             if params.get("level") not in wanted:
                 return
-        if digest(params)[1] > _MAX_NOTIFICATION:
+        if size_of(params) > _MAX_NOTIFICATION:
             return
         with contextlib.suppress(KeyError, ValueError):
             self._waiting.append(methods.parse_server_notification(method, self._version, params or None))
@@ -260,7 +260,7 @@ class Endpoint:
 
     async def _middleware(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         kept = ctx.method in ("initialize", "subscriptions/listen", "resources/subscribe")
-        if kept and digest(ctx.params)[1] > _MAX_KEPT:
+        if kept and size_of(ctx.params) > _MAX_KEPT:
             raise MCPError(types.INVALID_PARAMS, f"sbx: this {ctx.method} request is too large")
         if ctx.method != "initialize" or ctx.request_id is None:
             return await call_next(ctx)

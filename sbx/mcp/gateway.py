@@ -33,12 +33,12 @@ from sbx.http.messages import (
     whole_response,
     without,
 )
+from sbx.mcp.backend import Backend, GatewayHost
 from sbx.mcp.endpoint import Endpoint
 from sbx.mcp.grants import HOST, McpGrant
-from sbx.mcp.guard import refusal, refuse_server
-from sbx.mcp.protocol import LineReader, LineWriter, excerpt
+from sbx.mcp.guard import excerpt, refusal, refuse_server
 from sbx.mcp.servers import ServerConfig
-from sbx.mcp.upstream import Backend, GatewayHost
+from sbx.mcp.transports import LineReader, LineWriter
 
 Message = MutableMapping[str, Any]
 
@@ -291,7 +291,7 @@ class Gateway:
                 closed.cancel()
 
     async def _handle(self, disconnected: asyncio.Event, request: HttpRequest, reply: ResponseWriter) -> None:
-        limit = self._host.settings.mcp.max_request
+        limit = self._host.context.settings.mcp.max_request
         small = request.length is not None and request.length <= _SMALL
         async with contextlib.AsyncExitStack() as large_slot:
             if not small:
@@ -356,7 +356,9 @@ class Gateway:
             return backlog.pop() if backlog else await pipe.read()
 
         writer = LineWriter(pipe.write)
-        reader = LineReader(read, self._host.settings.mcp.max_request, lambda line, is_message: None, writer)
+        reader = LineReader(
+            read, self._host.context.settings.mcp.max_request, lambda line, is_message: None, writer
+        )
         await endpoint.sdk.run(reader, writer, endpoint.sdk.create_initialization_options())
 
 

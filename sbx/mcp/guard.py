@@ -10,21 +10,27 @@ Invariants:
 import asyncio
 import contextlib
 import functools
+import hashlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
+import msgspec
 from mcp import MCPError, SessionNotFoundError
 
 from sbx.base.errors import SbxError
+from sbx.base.text import one_line
 from sbx.mcp import grants
+from sbx.mcp.backend import Backend, GatewayHost
 from sbx.mcp.grants import McpDecision, McpGrant
-from sbx.mcp.protocol import Json, digest, excerpt
-from sbx.mcp.servers import ServerConfig
-from sbx.mcp.upstream import LISTINGS, Backend, CallerHooks, GatewayHost, ServerError
+from sbx.mcp.servers import ServerConfig, is_credential
+from sbx.mcp.upstream import LISTINGS, CallerHooks, Json, ServerError, scrubbed, size_of
+from sbx.secrets.scrub import Scrubber
 
 # In the range that JSON-RPC leaves to implementations.
 REFUSED = -32010
+# How much of a value an excerpt shows.
+_ITEMS, _DEPTH = 12, 4
 
 # For each call: the fields that are passed on.
 CALLS = {
@@ -34,6 +40,40 @@ CALLS = {
     "resources/subscribe": ("uri",),
     "completion/complete": ("ref", "argument", "context"),
 }
+
+
+def _digest(value: Any) -> str:
+    """Of the value as compact JSON with sorted keys."""
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+def excerpt(value: Any, scrubber: Scrubber, limit: int = 200, *, guess: bool = True) -> str:
+    """Shorten each part separately, so that one long argument cannot hide the others.
+
+    Known secrets are masked. `guess` also masks what only looks like one: good for a log, not an approval.
+    """
+    short = _shortened(scrubbed(value, scrubber), limit // 3, _DEPTH, guess)
+    return one_line(short if isinstance(short, str) else msgspec.json.encode(short).decode(), limit)
+
+
+def _shortened(value: Any, limit: int, depth: int, guess: bool) -> Any:
+    if isinstance(value, str):
+        if guess and "://" in value[:limit] and "?" in value[:limit]:
+            value = value.partition("?")[0] + "?..."
+        return value if len(value) <= limit else value[:limit] + "..."
+    if not isinstance(value, dict | list):
+        return value
+    if not depth:
+        return "..."
+    if isinstance(value, list):
+        items = [_shortened(item, limit, depth - 1, guess) for item in value[:_ITEMS]]
+        return [*items, "..."] if len(value) > _ITEMS else items
+    return {
+        key[:limit]: "***"
+        if guess and is_credential(key[:limit])
+        else _shortened(value[key], limit, depth - 1, guess)
+        for key in list(value)[:_ITEMS]
+    } | ({"...": "..."} if len(value) > _ITEMS else {})
 
 
 def refusal(message: str) -> MCPError:
@@ -46,7 +86,7 @@ def refuse_server(host: GatewayHost, name: str, method: str, params: Json) -> MC
     with contextlib.suppress(SbxError):
         host.record("mcp", **_description(host, shown, method, params), decision="deny", rule="no grant")
     return refusal(
-        f'MCP server "{shown}" is not granted to sandbox "{host.sandbox_name}"; '
+        f'MCP server "{shown}" is not granted to sandbox "{host.context.sandbox.name}"; '
         f"the user can run `sbx mcp grant {shown}` on the host"
     )
 
@@ -59,15 +99,18 @@ def _subject(method: str, params: Json) -> tuple[str, str]:
     return kind, str(params.get("uri" if kind == "resource" else "name", ""))
 
 
+def _arguments(params: Json) -> Any:
+    return params.get("arguments") or params.get("argument") or {}
+
+
 def _description(host: GatewayHost, server: str, method: str, params: Json) -> Json:
-    arguments = params.get("arguments") or params.get("argument") or {}
-    hashed, size = digest(arguments)
+    arguments = _arguments(params)
     return {
         "server": server,
         "method": excerpt(method, host.scrubber),
         "tool": excerpt(_subject(method, params)[1], host.scrubber, 600),
-        "sent": size,
-        "digest": hashed,
+        "sent": size_of(arguments),
+        "digest": _digest(arguments),
         "arguments": excerpt(arguments, host.scrubber),
     }
 
@@ -116,15 +159,15 @@ class McpGuard:
         return self.grant, self.backend
 
     @contextlib.contextmanager
-    def _slot(self, method: str, params: Json) -> Iterator[None]:
-        self.granted(method, params)
-        limit = self._host.settings.mcp.max_calls
+    def _slot(self, method: str, params: Json) -> Iterator[Backend]:
+        backend = self.granted(method, params)[1]
+        limit = self._host.context.settings.mcp.max_calls
         if self.calls >= limit:
             why = f"must wait: {limit} calls to this server are under way"
             raise self._refuse(method, params, McpDecision("deny", "max_calls", why))
         self.calls += 1
         try:
-            yield
+            yield backend
         except SbxError as error:
             raise refusal(f"{error.message} ({error.hint})") from None
         finally:
@@ -132,24 +175,24 @@ class McpGuard:
 
     async def server_capabilities(self, method: str) -> tuple[Json, str | None]:
         """The server's capabilities, and its instructions if they are the pinned ones."""
-        with self._slot(method, {}):
-            upstream = await self.granted(method, {})[1].ready()
+        with self._slot(method, {}) as backend:
+            upstream = await backend.ready()
             pinned = self.granted(method, {})[0].instructions
             return upstream.protocol.capabilities, pinned if pinned == upstream.instructions else None
 
     async def set_log_level(self, level: str) -> None:
-        with self._slot("logging/setLevel", {}):
-            upstream = await self.granted("logging/setLevel", {})[1].ready()
+        with self._slot("logging/setLevel", {}) as backend:
+            upstream = await backend.ready()
             if "logging" in upstream.protocol.capabilities and not upstream.protocol.modern:
                 await upstream.request("logging/setLevel", {"level": level})
 
     async def list(self, method: str) -> Json:
         key = LISTINGS[method][0]
-        with self._slot(method, {}):
-            grant, backend = self.granted(method, {})
+        with self._slot(method, {}) as backend:
             if key == "tools":
                 tools = await backend.tools(fresh=True)
                 return {key: [tool for tool in tools.values() if self._shows(tool)]}
+            grant = self.granted(method, {})[0]
             if not (grant.prompts if key == "prompts" else grant.resources):
                 return {key: []}
             found = await backend.listing(method)
@@ -162,7 +205,7 @@ class McpGuard:
 
     def _shows(self, tool: Json) -> bool:
         status = grants.tool_status(self.granted("tools/list", {})[0], tool)
-        if status in ("new", "changed") and (seen := (tool["name"], digest(tool)[0])) not in self._withheld:
+        if status in ("new", "changed") and (seen := (tool["name"], _digest(tool))) not in self._withheld:
             if len(self._withheld) > 4096:
                 self._withheld.clear()
             self._withheld.add(seen)
@@ -207,27 +250,28 @@ class McpGuard:
         return await self._timed(number, about, backend.request(method, params, guarded))
 
     async def _timed(self, number: int, about: Json, work: Awaitable[Json]) -> Json:
-        began = time.monotonic()
+        began, outcome = time.monotonic(), "cancelled"
+        details: Json = {"received": 0}
         try:
             result = await work
-        except MCPError as error:
-            self._finish(number, about, "failed" if isinstance(error, ServerError) else "error", error, began)
+            outcome, details["received"] = "tool error" if result.get("isError") else "ok", size_of(result)
+            return result
+        except ServerError as error:
+            outcome, details["error"] = "failed", error.message
             raise
-        except BaseException:
-            self._finish(number, about, "cancelled", None, began)
+        except MCPError:
+            outcome = "error"
             raise
-        self._finish(number, about, "tool error" if result.get("isError") else "ok", result, began)
-        return result
+        finally:
+            fields = {"server": self.name, "tool": about["tool"], "outcome": outcome}
+            fields["duration"] = round(time.monotonic() - began, 4)
+            # The call has already run. If recording fails, the trail shows its outcome as unknown.
+            with contextlib.suppress(SbxError):
+                self._host.record("mcp-result", request=number, **fields, **details)
 
-    def _finish(self, number: int, about: Json, outcome: str, answer: Any, began: float) -> None:
-        fields: Json = {"server": self.name, "tool": about["tool"], "outcome": outcome}
-        fields["duration"] = round(time.monotonic() - began, 4)
-        fields["received"] = digest(answer)[1] if isinstance(answer, dict) else 0
-        if isinstance(answer, ServerError):
-            fields["error"] = answer.message
-        # The call has already run. If recording fails, the trail shows its outcome as unknown.
-        with contextlib.suppress(SbxError):
-            self._host.record("mcp-result", request=number, **fields)
+    def _for_approval(self, name: str, params: Json) -> str:
+        name = excerpt(name, self._host.scrubber, 300, guess=False)
+        return f"{name} {excerpt(_arguments(params), self._host.scrubber, 450, guess=False)}"
 
     def _hold_if_write(self, params: Json) -> None:
         """Only the pinned definition's word that a tool reads lets it through."""
@@ -235,8 +279,7 @@ class McpGuard:
         notes = self.granted("tools/call", params)[0].pins.get(name, {}).get("annotations")
         if isinstance(notes, dict) and notes.get("readOnlyHint") is True:
             return
-        shown = excerpt(params.get("arguments") or {}, self._host.scrubber, 450, guess=False)
-        summary = f"MCP call {self.name}.{excerpt(name, self._host.scrubber, 300, guess=False)} {shown}"
+        summary = f"MCP call {self.name}.{self._for_approval(name, params)}"
         why = (
             "was not called, since this is one of several attempts. Go on without it. It is kept as action "
             f"{self._host.propose(self.name, params, summary)[:12]}, which the user can send later"
@@ -247,15 +290,11 @@ class McpGuard:
         verdict = await self._judge(method, params)
         if verdict.decision != "deny" and is_approved:
             return McpDecision("allow", f"approved, {verdict.rule}")
-        if verdict.decision != "deny" and method == "tools/call" and self._host.holds_writes:
+        if verdict.decision != "deny" and method == "tools/call" and self._host.context.sandbox.holds_writes:
             self._hold_if_write(params)
         if verdict.decision == "ask":
             kind, name = _subject(method, params)
-            shown = excerpt(
-                params.get("arguments") or params.get("argument") or {}, self._host.scrubber, 450, guess=False
-            )
-            subject = excerpt(name, self._host.scrubber, 300, guess=False)
-            summary = f"{self.name} ({verdict.rule}): {kind} {subject} {shown}"
+            summary = f"{self.name} ({verdict.rule}): {kind} {self._for_approval(name, params)}"
             # "Always" can override --ask-tool, but only `declassify` clears the sensitive mark.
             always = (
                 None if self._others_read() else functools.partial(self._host.approve_always, self.name, name)

@@ -1,34 +1,78 @@
 """OAuth towards remote MCP servers, with the SDK's client. Only `sbx mcp login` ever opens a browser."""
 
 import asyncio
+import contextlib
 import shlex
+import threading
+import time
+import webbrowser
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Literal
 
 import httpx2
+import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from mcp import MCPError
 from mcp.client import oauth
 from mcp.client.auth.extensions.client_credentials import SignedJWTParameters
 
+from sbx.base import events, paths
 from sbx.base.errors import SbxError
+from sbx.base.files import locked
+from sbx.base.text import one_line
 from sbx.config import formats
 from sbx.config.settings import NetworkSettings
 from sbx.http.transports import AsyncTransport
-from sbx.mcp.servers import OAuthClient, ServerConfig, TokenStore
+from sbx.mcp.servers import OAuthClient, ServerConfig
 from sbx.secrets import store as secrets
 
+BROWSER_TIMEOUT = 300
+_LOGIN_HINT = "`sbx mcp login --help` shows how to name a client or scopes"
 
-class _AsyncStore:
+
+class _Stored(msgspec.Struct):
+    version: Literal[1] = 1
+    # By the SDK's key: its value, and when that expires.
+    values: dict[str, tuple[str, float | None]] = {}
+
+
+class TokenStore:
+    """One server's tokens. All sandboxes and commands share them, so each is refreshed once."""
+
     def __init__(self, server: ServerConfig) -> None:
-        self._tokens = TokenStore(server)
+        assert server.oauth
+        self._backend, self._slot = secrets.backend(server.oauth.backend), f"mcp-login.{server.id}"
+
+    def _read(self) -> dict[str, tuple[str, float | None]]:
+        try:
+            stored = msgspec.json.decode(self._backend.get(self._slot) or "{}", type=_Stored)
+        except msgspec.DecodeError:
+            raise SbxError("the stored login cannot be read", "`sbx mcp logout` removes it") from None
+        return {key: each for key, each in stored.values.items() if each[1] is None or each[1] > time.time()}
 
     async def get(self, key: oauth.StoreKey, /) -> str | None:
-        return await asyncio.to_thread(self._tokens.get, str(key))
+        return (await asyncio.to_thread(self._read)).get(str(key), (None,))[0]
 
     async def compare_and_set(
         self, key: oauth.StoreKey, expected: str | None, value: str | None, ttl: int | None, /
     ) -> bool:
-        return await asyncio.to_thread(self._tokens.compare_and_set, str(key), expected, value, ttl)
+        return await asyncio.to_thread(self._swap, str(key), expected, value, ttl)
+
+    def _swap(self, key: str, expected: str | None, value: str | None, ttl: int | None) -> bool:
+        with locked(paths.data_dir() / ".mcp-login.lock"):
+            values = self._read()
+            if values.pop(key, (None,))[0] != expected:
+                return False
+            if value is not None:
+                values[key] = (value, None if ttl is None else time.time() + ttl)
+            self._backend.put(self._slot, msgspec.json.encode(_Stored(values=values)).decode())
+            return True
+
+    def clear(self) -> None:
+        with locked(paths.data_dir() / ".mcp-login.lock"):
+            self._backend.delete(self._slot)
 
 
 def auth_for(
@@ -37,7 +81,7 @@ def auth_for(
     """Blocks while it reads the client's secret."""
     assert server.url and server.oauth
     client = server.oauth
-    document = client.client_id if is_document(client) else None
+    document = client.client_id if _is_document(client) else None
     try:
         settings = oauth.ServerSettings(
             client=None if document else _registered(client),
@@ -54,7 +98,7 @@ def auth_for(
         )
         app = oauth.OAuthApp(
             "sbx",
-            store=_AsyncStore(server),
+            store=TokenStore(server),
             authorization_handler=handler,
             client_metadata_url=document,
             server_settings={server.url: settings},
@@ -67,7 +111,7 @@ def auth_for(
     return app.auth(server.url, user_id="local")
 
 
-def is_document(client: OAuthClient) -> bool:
+def _is_document(client: OAuthClient) -> bool:
     return (client.client_id or "").startswith("https://")
 
 
@@ -93,6 +137,52 @@ def _assertions(client_id: str, path: Path) -> oauth.AssertionProvider:
     return SignedJWTParameters(
         issuer=client_id, subject=client_id, signing_key=pem.decode("utf-8-sig"), signing_algorithm=algorithm
     ).create_assertion_provider()
+
+
+async def log_in(
+    name: str,
+    server: ServerConfig,
+    network: NetworkSettings,
+    connect: Callable[[oauth.UserAuth], Awaitable[object]],
+) -> None:
+    """Fills in `server.oauth.issuer`, where a client of the user's own needs it."""
+    assert server.oauth
+    client, asked = server.oauth, False
+
+    async def open_url(url: str) -> None:
+        events.notice(f"Log in with a browser on this host: {url}")
+        # A terminal's browser blocks until it is closed.
+        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+
+    async def ask(auth: oauth.UserAuth, challenge: oauth.Challenge | None) -> None:
+        nonlocal asked
+        asked = True
+        await oauth.authorize_in_browser(auth, challenge, open_url=open_url, timeout=BROWSER_TIMEOUT)
+
+    try:
+        if client.client_id and not (client.issuer or _is_document(client)):
+            issuer = client.issuer = (await auth_for(server, network).discover()).authorization_server.issuer
+            events.notice(f"The client's credentials go to {issuer}, and to no other authorization server.")
+        auth = auth_for(server, network, ask)
+        # The server's refusal says which scopes it wants and where to get them, so it is asked first.
+        await connect(auth)
+        if not asked:
+            await (auth.refresh() if client.machine else auth.authorize())
+    except oauth.OAuthError as error:
+        raise SbxError(one_line(f'MCP server "{name}" {explain(name, error)}'), _LOGIN_HINT) from None
+    except MCPError as error:
+        raise SbxError(error.message, _LOGIN_HINT) from None
+
+
+def drop_tokens(name: str, server: ServerConfig, network: NetworkSettings) -> None:
+    """They are deleted even if the authorization server does not take them back."""
+    revoked = False
+    with contextlib.suppress(oauth.OAuthError, SbxError, OSError):
+        revoked = asyncio.run(auth_for(server, network).delete_tokens())
+    TokenStore(server).clear()
+    events.notice(
+        f'The tokens of "{name}" are deleted' + (" and revoked." if revoked else ", but not revoked.")
+    )
 
 
 def explain(name: str, error: oauth.OAuthError) -> str:

@@ -17,6 +17,7 @@ from sbx.audit.log import note
 from sbx.base import events
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
 from sbx.base.text import one_line
+from sbx.base.values import Duration
 from sbx.config.settings import load_settings
 from sbx.mcp import grants, importing, launch, reach
 from sbx.mcp.grants import (
@@ -39,7 +40,6 @@ from sbx.mcp.servers import (
     OAuthClient,
     ServerConfig,
     Servers,
-    TokenStore,
     check_definition,
     is_credential,
     load_servers,
@@ -430,7 +430,9 @@ def login(server: str, client: OAuthClient | None = None) -> None:
 
     Scopes add to the earlier ones. Without an id, the earlier client stays.
     """
-    from sbx.mcp.upstream import log_in
+    import asyncio
+
+    from sbx.mcp import oauth, upstream
 
     config, settings, client = require_server(server), load_settings(), client or OAuthClient()
     _check_login(server, config, client)
@@ -444,13 +446,22 @@ def login(server: str, client: OAuthClient | None = None) -> None:
         lax_issuer=client.lax_issuer or bool(earlier and earlier.lax_issuer),
         callback_port=client.callback_port or (earlier.callback_port if earlier else None),
     )
+    patience = Duration(oauth.BROWSER_TIMEOUT + 60)
+    settings = replace(settings, mcp=replace(settings.mcp, start_timeout=patience, call_timeout=patience))
+
+    async def connect(auth: Any) -> None:
+        launched.auth = auth
+        await upstream.fetch_offer(server, launched, settings, frozenset())
+
     try:
-        log_in(server, launched, settings)
+        asyncio.run(oauth.log_in(server, config, settings.network, connect))
         _set_login(server, config)
     except BaseException:
         if not earlier:
-            TokenStore(config).clear()
+            oauth.TokenStore(config).clear()
         raise
+    finally:
+        launched.close()
 
 
 def _check_login(server: str, config: ServerConfig, client: OAuthClient) -> None:
@@ -489,13 +500,9 @@ def logout(server: str) -> None:
 
 def _drop_tokens(server: str, config: ServerConfig) -> None:
     if config.oauth:
-        from sbx.mcp.upstream import revoke_tokens
+        from sbx.mcp import oauth
 
-        revoked = revoke_tokens(config, load_settings())
-        TokenStore(config).clear()
-        events.notice(
-            f'The tokens of "{server}" are deleted' + (" and revoked." if revoked else ", but not revoked.")
-        )
+        oauth.drop_tokens(server, config, load_settings().network)
 
 
 def find_importable(

@@ -1,11 +1,10 @@
-"""The servers that the user has added, and their OAuth tokens. Adding one grants it to nobody."""
+"""The servers that the user has added, and what makes one valid. Adding one grants it to nobody."""
 
 import ipaddress
 import itertools
 import os
 import re
 import shlex
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
@@ -14,10 +13,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from sbx.base import paths
-from sbx.base.errors import NotFoundError, SbxError, UsageError
-from sbx.base.files import Document, locked
+from sbx.base.errors import NotFoundError, UsageError
+from sbx.base.files import Document
 from sbx.mcp.grants import matching
-from sbx.secrets.store import backend
 
 T = TypeVar("T")
 
@@ -229,46 +227,3 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-_VERSION = 1
-
-
-class _Stored(msgspec.Struct):
-    version: int = _VERSION
-    # By the SDK's key: its value, and when that expires.
-    values: dict[str, tuple[str, float | None]] = {}
-
-
-class TokenStore:
-    """One server's tokens. All sandboxes and commands share them, so each is refreshed once. It may block."""
-
-    def __init__(self, server: ServerConfig) -> None:
-        assert server.oauth
-        self._backend, self._slot = backend(server.oauth.backend), f"mcp-login.{server.id}"
-
-    def _read(self) -> dict[str, tuple[str, float | None]]:
-        try:
-            stored = msgspec.json.decode(self._backend.get(self._slot) or "{}", type=_Stored)
-        except msgspec.DecodeError:
-            stored = None
-        if stored is None or stored.version != _VERSION:
-            raise SbxError("the stored login cannot be read", "`sbx mcp logout` removes it")
-        return {key: each for key, each in stored.values.items() if each[1] is None or each[1] > time.time()}
-
-    def get(self, key: str) -> str | None:
-        return self._read().get(key, (None,))[0]
-
-    def compare_and_set(self, key: str, expected: str | None, value: str | None, ttl: int | None) -> bool:
-        with locked(paths.data_dir() / ".mcp-login.lock"):
-            values = self._read()
-            if values.pop(key, (None,))[0] != expected:
-                return False
-            if value is not None:
-                values[key] = (value, None if ttl is None else time.time() + ttl)
-            self._backend.put(self._slot, msgspec.json.encode(_Stored(values=values)).decode())
-            return True
-
-    def clear(self) -> None:
-        with locked(paths.data_dir() / ".mcp-login.lock"):
-            self._backend.delete(self._slot)

@@ -24,7 +24,6 @@ from sbx.base import paths
 from sbx.base.errors import SbxError, disk_full
 from sbx.base.namespaces import helper
 from sbx.channel.mux import Stream
-from sbx.config.settings import Settings
 from sbx.mcp import reach
 from sbx.mcp.grants import HOST, McpGrant, McpGrants, grants_path, load_grants
 from sbx.mcp.launch import Launch, prepare_launch, reach_of, surroundings
@@ -308,10 +307,6 @@ class McpService(Service):
         self._gateway = self._gateway or make_gateway(self, self._granted)
         return await self._gateway.send(action.request["server"], json.load(body), on_send)
 
-    @property
-    def holds_writes(self) -> bool:
-        return self.context.sandbox.holds_writes
-
     def propose(self, server: str, params: dict[str, Any], summary: str) -> str:
         body = json.dumps(params).encode()
         digest = hashlib.sha256(body).hexdigest()
@@ -328,14 +323,6 @@ class McpService(Service):
 
     def busy(self) -> bool:
         return self._gateway is not None and self._gateway.busy
-
-    @property
-    def settings(self) -> Settings:
-        return self.context.settings
-
-    @property
-    def sandbox_name(self) -> str:
-        return self.context.sandbox.name
 
     @property
     def read_from(self) -> tuple[str, ...]:
@@ -367,7 +354,7 @@ class McpService(Service):
         await self._add_secrets_to_scrubber()
         sandbox = self.context.sandbox
         if not (sandbox.workspace == "sync" and server.command and server.jailed) or sandbox.host:
-            return await asyncio.to_thread(prepare_launch, server, sandbox, self.settings)
+            return await asyncio.to_thread(prepare_launch, server, sandbox, self.context.settings)
         if not server.folders:
             return await self._launch_with_copy(server)
         git_dir = Workspace.of(sandbox).common_dir
@@ -376,7 +363,9 @@ class McpService(Service):
             found = await self.context.service(SyncService).ask(lambda session: session.unsynced_paths())
             return None if found is None else _paths_to_mask(server, found, git_dir)
 
-        made = await asyncio.to_thread(prepare_launch, server, sandbox, self.settings, await unsynced() or ())
+        made = await asyncio.to_thread(
+            prepare_launch, server, sandbox, self.context.settings, await unsynced() or ()
+        )
         if made.jail and any(each.read_only for each in made.jail.folders_for(sandbox.project)):
             made.before_request = JailMasks(made, unsynced).update
         return made
@@ -387,10 +376,12 @@ class McpService(Service):
             sandbox.project,
             sandbox.folder / _COPY,
             lambda: sync.ask(lambda session: session.synced_versions()),
-            self.settings.limits.host_reserve,
+            self.context.settings.limits.host_reserve,
         )
         await copy.update()
-        made = await asyncio.to_thread(prepare_launch, server, sandbox, self.settings, copy=copy.folder)
+        made = await asyncio.to_thread(
+            prepare_launch, server, sandbox, self.context.settings, copy=copy.folder
+        )
         made.before_request = copy.update
         return made
 

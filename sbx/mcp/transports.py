@@ -1,31 +1,165 @@
-"""The transports to an MCP server: HTTP for a URL, and stdio for a process on the host."""
+"""The transports to an MCP server: HTTP for a URL, and lines of JSON for a process on the host.
+
+The guest's shim sends such lines too. A transport's `failure` says how it ended, completing "the server ...".
+"""
 
 import asyncio
 import contextlib
+import json
 import os
 import re
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, cast
 
+import anyio
 import httpx2
+import mcp_types as types
+import msgspec
+from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from mcp.client.oauth import Challenge, OAuthError, UserAuth
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp_types import INTERNAL_ERROR
+from mcp.shared.message import SessionMessage
 
 from sbx.base.values import show_size
 from sbx.config.settings import NetworkSettings
 from sbx.http.transports import AsyncTransport
 from sbx.mcp import oauth
 from sbx.mcp.launch import Launch
-from sbx.mcp.protocol import LineReader, LineWriter, PeerError
 from sbx.secrets.scrub import Scrubber
+
+_MAX_UNSENT = 32
+_LINES_PER_TURN = 16
+
+
+class PeerError(Exception):
+    """The other side broke the protocol or a limit. The text completes "the server ..."."""
+
+
+def _parse(line: bytes) -> types.JSONRPCMessage | None:
+    try:
+        return types.jsonrpc_message_adapter.validate_json(line, by_name=False)
+    except ValueError:
+        pass
+    try:
+        # JavaScript can truncate a string inside a surrogate pair, and the SDK's parser rejects that.
+        repaired = json.dumps(json.loads(line.decode(errors="replace")), ensure_ascii=False)
+        return types.jsonrpc_message_adapter.validate_json(repaired.encode(errors="replace"), by_name=False)
+    except (ValueError, RecursionError):
+        return None
+
+
+class _MessageId(msgspec.Struct):
+    id: int | str | None = None
+
+
+def _invalid_request(line: bytes) -> SessionMessage:
+    """An error response, with the request's id if it can be parsed, so that the sender stops waiting."""
+    try:
+        number = msgspec.json.decode(line, type=_MessageId).id
+    except (ValueError, RecursionError):
+        number = None
+    error = types.ErrorData(code=types.INVALID_REQUEST, message="sbx: this is not a JSON-RPC message")
+    return SessionMessage(types.JSONRPCError(jsonrpc="2.0", id=number, error=error))
+
+
+class LineWriter(ObjectSendStream[SessionMessage]):
+    def __init__(self, write: Callable[[bytes], Awaitable[None]]) -> None:
+        self._write = write
+        self._unsent = 0
+        self.has_room = asyncio.Event()
+        self.has_room.set()
+
+    async def send(self, item: SessionMessage) -> None:
+        line = item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n"
+        self._unsent += 1
+        if self._unsent >= _MAX_UNSENT:
+            self.has_room.clear()
+        try:
+            await self._write(line)
+        except (OSError, RuntimeError):  # uvloop raises the latter for a closed pipe
+            raise anyio.BrokenResourceError from None
+        finally:
+            self._unsent -= 1
+            if self._unsent < _MAX_UNSENT:
+                self.has_room.set()
+
+    async def aclose(self) -> None:
+        """Whoever made the pipe closes it."""
+
+
+class LineReader(ObjectReceiveStream[SessionMessage]):
+    """Ends when the pipe closes or the peer misbehaves. In the second case `fault` says how.
+
+    The SDK's stdio transports are tied to a process's own pipes, and do not limit a peer's rate or backlog.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[], Awaitable[bytes]],
+        limit: int,
+        inspect: Callable[[bytes, bool], None],
+        answers: LineWriter | None = None,
+    ) -> None:
+        """`inspect` is called with each line and whether it is a message. It may raise PeerError.
+
+        If `answers` is given, errors for invalid lines are sent to it, and reading pauses while it is full.
+        """
+        self._read = read
+        self._limit = limit
+        self._inspect = inspect
+        self._answers = answers
+        self._partial = bytearray()
+        self._lines: deque[bytes] = deque()
+        self._lines_read = 0
+        self.fault: str | None = None
+
+    async def receive(self) -> SessionMessage:
+        try:
+            while True:
+                line = await self._line()
+                message = _parse(line)
+                self._inspect(line, message is not None)
+                if message is not None:
+                    return SessionMessage(message)
+                if self._answers and line.strip():
+                    await self._answers.send(_invalid_request(line))
+        except PeerError as error:
+            self.fault = str(error)
+        except (EOFError, OSError, anyio.BrokenResourceError):
+            pass
+        raise anyio.EndOfStream
+
+    async def aclose(self) -> None:
+        """Whoever made the pipe closes it."""
+
+    async def _line(self) -> bytes:
+        self._lines_read += 1
+        if self._lines_read % _LINES_PER_TURN == 0:
+            await asyncio.sleep(0)  # a fast peer must not block the event loop
+        if self._answers:
+            await self._answers.has_room.wait()
+        while not self._lines:
+            if not (data := await self._read()):
+                raise EOFError
+            head, newline, rest = data.partition(b"\n")
+            self._partial += head
+            if len(self._partial) > self._limit:
+                raise PeerError(f"sent a message of more than {show_size(self._limit)}")
+            if newline:
+                *whole, rest = rest.split(b"\n")
+                self._lines.extend((bytes(self._partial), *whole))
+                self._partial = bytearray(rest)
+        return self._lines.popleft()
 
 
 class HttpTransport(httpx2.AsyncBaseTransport):
     """It is also the transport of its httpx client, where it bounds what a server can send."""
+
+    diagnostics = ""
 
     def __init__(
         self, name: str, launch: Launch, limit: int, network: NetworkSettings, scrubber: Scrubber
@@ -37,13 +171,6 @@ class HttpTransport(httpx2.AsyncBaseTransport):
         self._network = network
         self.failure = ""
         self._token = ""
-
-    def end_reason(self) -> str:
-        """How the connection ended, completing "the server ..."."""
-        return self.failure or "closed the connection"
-
-    def diagnostics(self) -> str:
-        return ""
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[tuple[Any, Any]]:
@@ -58,18 +185,15 @@ class HttpTransport(httpx2.AsyncBaseTransport):
             auth=self._launch.auth,
             trust_env=False,
         )
+        if self._launch.server.sse:
+            session = sse_client(
+                url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=self.limit
+            )
+        else:
+            session = streamable_http_client(url, http_client=client, max_sse_event_size=self.limit)
         try:
-            if self._launch.server.sse:
-                async with sse_client(
-                    url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=self.limit
-                ) as streams:
-                    yield streams
-            else:
-                async with (
-                    client,
-                    streamable_http_client(url, http_client=client, max_sse_event_size=self.limit) as streams,
-                ):
-                    yield streams
+            async with contextlib.aclosing(client), session as streams:
+                yield streams
         except* OAuthError as errors:
             self.failure = oauth.explain(self._name, cast(OAuthError, errors.exceptions[0]))
         except* httpx2.HTTPError as errors:
@@ -112,7 +236,10 @@ class HttpTransport(httpx2.AsyncBaseTransport):
         if response.is_error and not kind.startswith("application/json"):
             # The SDK would hide the status code. Only this call fails, so `failure` is not set.
             await response.aclose()
-            data = {"code": INTERNAL_ERROR, "message": f"the server answered HTTP {response.status_code}"}
+            data = {
+                "code": types.INTERNAL_ERROR,
+                "message": f"the server answered HTTP {response.status_code}",
+            }
             return httpx2.Response(response.status_code, json={"jsonrpc": "2.0", "id": None, "error": data})
         if not kind.startswith("text/event-stream"):
             assert isinstance(response.stream, httpx2.AsyncByteStream)
@@ -134,7 +261,7 @@ class _Bounded(httpx2.AsyncByteStream):
             size += len(chunk)
             if size > self._owner.limit:
                 self._owner.failure = f"sent a message of more than {show_size(self._owner.limit)}"
-                raise httpx2.ReadError(self._owner.end_reason())
+                raise httpx2.ReadError(self._owner.failure)
             yield chunk
 
     async def aclose(self) -> None:
@@ -153,12 +280,9 @@ class StdioTransport:
         self._on_line = on_line
         self._stderr = b""
         self._stray_output = b""
-        self._end_reason = "could not be started"
+        self.failure = "could not be started"
 
-    def end_reason(self) -> str:
-        """How the connection ended, completing "the server ..."."""
-        return self._end_reason
-
+    @property
     def diagnostics(self) -> str:
         junk = (
             f"\nits standard output held text that is not MCP: {self._stray_output.decode(errors='replace')}"
@@ -175,18 +299,12 @@ class StdioTransport:
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[tuple[LineReader, LineWriter]]:
-        network = self._launch.own_network
-        async with (
-            network.serving() if network else contextlib.nullcontext(),
-            self._run(network.handles if network else []) as pipes,
-        ):
-            yield pipes
-
-    @contextlib.asynccontextmanager
-    async def _run(self, namespaces: list[int]) -> AsyncIterator[tuple[LineReader, LineWriter]]:
         launch = self._launch
-        far_end, lifeline = os.pipe()
-        with open(lifeline, "wb") as held:
+        async with contextlib.AsyncExitStack() as stack:
+            if network := launch.own_network:
+                await stack.enter_async_context(network.serving())
+            far_end, lifeline = os.pipe()
+            held = stack.enter_context(os.fdopen(lifeline, "wb"))
             try:
                 keeper = await asyncio.create_subprocess_exec(
                     *(sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")), str(far_end)),
@@ -196,7 +314,7 @@ class StdioTransport:
                     stdin=asyncio.subprocess.PIPE,
                     stdout=asyncio.subprocess.PIPE,
                     stderr=asyncio.subprocess.PIPE,
-                    pass_fds=(far_end, *launch.handles, *namespaces),
+                    pass_fds=(far_end, *launch.handles, *(network.handles if network else ())),
                     start_new_session=True,
                 )
             finally:
@@ -218,7 +336,7 @@ class StdioTransport:
                 await asyncio.wait([exiting], timeout=0 if reader.fault else _EXIT_TIMEOUT)
                 status = keeper.returncode
                 exited = "stopped answering" if status is None else f"exited with status {status}"
-                self._end_reason = reader.fault or exited
+                self.failure = reader.fault or exited
                 held.close()
                 await asyncio.wait([exiting], timeout=5)
                 exiting.cancel()

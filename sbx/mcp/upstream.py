@@ -1,4 +1,8 @@
-"""Connections to MCP servers, in either version of the protocol: a sandbox's, and those of commands.
+"""One connection to an MCP server, in either version of the protocol.
+
+The legacy protocol has a handshake, and the server sends notifications at any time. The modern one puts its
+version in every request, and sends notifications only in response to `subscriptions/listen`. The SDK's own
+client refuses a result that strays from the schema, so only its dispatcher is used.
 
 Callers always see a request, then any notifications and questions (requests from the server), then a result.
 All data from the server is scrubbed of secrets before it leaves this module.
@@ -8,39 +12,40 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import threading
 import time
-import webbrowser
-from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import anyio
 import mcp_types as types
+import msgspec
 from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
-from mcp.client import oauth as sdk
 from mcp.client.oauth import OAuthError
+from mcp.shared import inbound
+from mcp.shared.dispatcher import CallOptions, Outbound
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
-from msgspec.structs import replace
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
 
-from sbx.base import events
-from sbx.base.errors import SbxError, explain
+from sbx.base.errors import SbxError
 from sbx.base.ratelimit import TokenBucket
 from sbx.base.text import one_line
-from sbx.base.values import Duration
 from sbx.config.settings import Settings
 from sbx.mcp import oauth, reach
 from sbx.mcp.grants import Offer
 from sbx.mcp.launch import Launch
-from sbx.mcp.protocol import Json, PeerError, ProtocolClient, digest, scrubbed
-from sbx.mcp.servers import ServerConfig
-from sbx.mcp.transports import HttpTransport, StdioTransport
+from sbx.mcp.transports import HttpTransport, PeerError, StdioTransport
 from sbx.secrets.scrub import Scrubber
+from sbx.version import __version__
 
 # These libraries would log guest and server data without any limit, and URLs that contain keys.
 for _library in ("mcp", "httpx2", "httpcore2", "sse_starlette"):
     logging.getLogger(_library).setLevel(logging.CRITICAL)
 
+Json = dict[str, Any]
+
+_CLIENT = {"name": "sbx", "version": __version__}
+_LIST_CHANGES = {"toolsListChanged": True, "promptsListChanged": True, "resourcesListChanged": True}
+_LISTEN_TIMEOUT = 2
 _BURST, _LINES_PER_SECOND = 10_000, 1000
 _MAX_PAGES = 10_000
 _MAX_ROUNDS = 10
@@ -68,6 +73,123 @@ class CallerHooks(NamedTuple):
     ask: Callable[[str, Json], Awaitable[Json]]
     can_answer: Callable[[str], bool]
     wants_progress: bool
+
+
+def size_of(value: Any) -> int:
+    return len(msgspec.json.encode(value))
+
+
+def scrubbed(value: Any, scrubber: Scrubber) -> Any:
+    encoded = msgspec.json.encode(value)
+    # Encoding changes the look of a secret that holds a quote or a backslash.
+    suspect = b'\\"' in encoded or b"\\\\" in encoded or scrubber.finds(encoded)
+    return _masked(value, scrubber) if suspect else value
+
+
+def _masked(value: Any, scrubber: Scrubber) -> Any:
+    if isinstance(value, dict):
+        return {scrubber.scrub_text(key): _masked(item, scrubber) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item, scrubber) for item in value]
+    if isinstance(value, str) or scrubber.finds(msgspec.json.encode(value)):
+        return scrubber.scrub_text(str(value))
+    return value
+
+
+class ProtocolClient:
+    dispatcher: Outbound  # set once connected
+
+    def __init__(self, questions: Collection[str]) -> None:
+        # Roots are never offered: they are guest paths, and a file server would treat them as host paths.
+        self._offered: Json = {method.partition("/")[0]: {} for method in questions}
+        self._version: str | None = None
+        self._listener: asyncio.Task[None] | None = None
+        self.listening = asyncio.Event()
+        self.server_info: Json = {}
+        self.tools: dict[str, Json] = {}
+
+    @property
+    def modern(self) -> bool:
+        return self._version == LATEST_MODERN_VERSION
+
+    @property
+    def capabilities(self) -> Json:
+        data = self.server_info.get("capabilities")
+        return (
+            {key: value for key, value in data.items() if isinstance(value, dict)}
+            if isinstance(data, dict)
+            else {}
+        )
+
+    async def negotiate(self) -> None:
+        """Try the legacy handshake first: some legacy servers exit or hang on an unknown method."""
+        hello = {
+            "protocolVersion": LATEST_HANDSHAKE_VERSION,
+            "capabilities": self._offered,
+            "clientInfo": _CLIENT,
+        }
+        try:
+            self.server_info = await self.dispatcher.send_raw_request(
+                "initialize", hello, {"cancel_on_abandon": False}
+            )
+        except ConnectionClosedError:
+            raise
+        except MCPError as refusal:
+            self._version = LATEST_MODERN_VERSION
+            try:
+                self.server_info = await self.send("server/discover", {})
+            except MCPError:
+                raise refusal from None
+            await self.listen(())
+            return
+        self._version = str(self.server_info.get("protocolVersion"))
+        if self._version not in HANDSHAKE_PROTOCOL_VERSIONS:
+            raise PeerError(f"it speaks the unknown protocol version {self._version[:40]}")
+        await self.dispatcher.notify("notifications/initialized", None, self._options("", {}))
+
+    async def send(self, method: str, params: Json) -> Json:
+        if self.modern:
+            envelope = {
+                types.PROTOCOL_VERSION_META_KEY: self._version,
+                types.CLIENT_INFO_META_KEY: _CLIENT,
+                types.CLIENT_CAPABILITIES_META_KEY: self._offered,
+                types.LOG_LEVEL_META_KEY: "debug",
+            }
+            params = params | {"_meta": params.get("_meta", {}) | envelope}
+        return await self.dispatcher.send_raw_request(method, params, self._options(method, params))
+
+    def _options(self, method: str, params: Json) -> CallOptions:
+        headers = {inbound.MCP_PROTOCOL_VERSION_HEADER: str(self._version)}
+        if self.modern:
+            headers[inbound.MCP_METHOD_HEADER] = method
+            if key := inbound.NAME_BEARING_METHODS.get(method):
+                headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(params[key])
+            schema = self.tools.get(params["name"], {}).get("inputSchema") if method == "tools/call" else None
+            if schema and inbound.find_invalid_x_mcp_header(schema) is None:
+                headers |= inbound.mcp_param_headers(
+                    inbound.x_mcp_header_map(schema), params.get("arguments") or {}
+                )
+        return {"headers": headers}
+
+    async def listen(self, uris: Collection[str]) -> None:
+        """Subscribe to a modern server's list changes, and to changes of these resources."""
+        self.stop_listening()
+        self.listening.clear()
+        self._listener = asyncio.create_task(self._listen(sorted(uris)))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.listening.wait(), _LISTEN_TIMEOUT)
+
+    async def _listen(self, uris: list[str]) -> None:
+        wanted = _LIST_CHANGES | {"resourceSubscriptions": uris}
+        with contextlib.suppress(MCPError):
+            while True:
+                await self.send("subscriptions/listen", {"notifications": wanted})
+                await asyncio.sleep(_LISTEN_TIMEOUT)
+        self.listening.set()
+
+    def stop_listening(self) -> None:
+        if self._listener:
+            self._listener.cancel()
 
 
 class Upstream:
@@ -113,7 +235,9 @@ class Upstream:
 
     @property
     def end_reason(self) -> str:
-        return self._scrubber.scrub_text(self._close_reason or self._transport.end_reason())
+        return self._scrubber.scrub_text(
+            self._close_reason or self._transport.failure or "closed the connection"
+        )
 
     def close(self, why: str) -> None:
         """`why` completes "the server ..." for the calls under way. Await `task` for its exit."""
@@ -162,7 +286,7 @@ class Upstream:
         return self._scrubber.scrub_text(data) if isinstance(data, str) else None
 
     def _failure(self, what: str, code: int = types.INTERNAL_ERROR) -> ServerError:
-        words = self._scrubber.scrub_text(self._transport.diagnostics())[-400:]
+        words = self._scrubber.scrub_text(self._transport.diagnostics)[-400:]
         message = f'MCP server "{self._name}" {one_line(self._scrubber.scrub_text(what), 400)}'
         if words:
             message += f"; its last words: {one_line(' '.join(words.split()))}"
@@ -172,7 +296,7 @@ class Upstream:
 
     async def _wait_for_exit(self) -> ServerError:
         await asyncio.wait([self.task], timeout=2)
-        self.close(self._transport.end_reason())
+        self.close(self.end_reason)
         await asyncio.wait([self.task])
         return self._failure(self.end_reason)
 
@@ -260,7 +384,7 @@ class Upstream:
                 if params.get("cursor") == "" and error.code == types.INVALID_PARAMS:
                     break
                 raise
-            size += digest(page)[1]
+            size += size_of(page)
             if size > self._limits.max_result or not isinstance(page.get(key), list):
                 raise self._failure(f"answered {method} with too much, or with no list")
             known = len(found)
@@ -327,7 +451,7 @@ async def _ignore(*_: object) -> None:
     pass
 
 
-async def _fetch_offer(name: str, launch: Launch, settings: Settings, questions: frozenset[str]) -> Offer:
+async def fetch_offer(name: str, launch: Launch, settings: Settings, questions: frozenset[str]) -> Offer:
     upstream = Upstream(name, launch, settings, Scrubber(), questions)
     try:
         await upstream.handshake()
@@ -340,263 +464,9 @@ async def _fetch_offer(name: str, launch: Launch, settings: Settings, questions:
 def read_offer(name: str, launch: Launch, settings: Settings, questions: frozenset[str]) -> Offer:
     """Start the server, list its tools and end it. Some offer more to a client that takes `questions`."""
     try:
-        return asyncio.run(_fetch_offer(name, launch, settings, questions))
+        return asyncio.run(fetch_offer(name, launch, settings, questions))
     except MCPError as error:
         hint = f"`sbx mcp ls` shows how it is started; `sbx mcp add --replace {name} ...` changes that"
         if f"`sbx mcp login {name}" in error.message:
             hint = "then run this again"
         raise SbxError(error.message, hint) from None
-
-
-_BROWSER_TIMEOUT = 300
-_LOGIN_HINT = "`sbx mcp login --help` shows how to name a client or scopes"
-
-
-def log_in(name: str, launch: Launch, settings: Settings) -> None:
-    """Fills in `launch.server.oauth.issuer`, where a client of the user's own needs it."""
-    try:
-        asyncio.run(_log_in(name, launch, settings))
-    except OAuthError as error:
-        raise SbxError(one_line(f'MCP server "{name}" {oauth.explain(name, error)}'), _LOGIN_HINT) from None
-    except MCPError as error:
-        raise SbxError(error.message, _LOGIN_HINT) from None
-    finally:
-        launch.close()
-
-
-async def _log_in(name: str, launch: Launch, settings: Settings) -> None:
-    server = launch.server
-    assert server.oauth
-    client, asked = server.oauth, False
-
-    async def open_url(url: str) -> None:
-        events.notice(f"Log in with a browser on this host: {url}")
-        # A terminal's browser blocks until it is closed.
-        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
-
-    async def ask(auth: sdk.UserAuth, challenge: sdk.Challenge | None) -> None:
-        nonlocal asked
-        asked = True
-        await sdk.authorize_in_browser(auth, challenge, open_url=open_url, timeout=_BROWSER_TIMEOUT)
-
-    if client.client_id and not (client.issuer or oauth.is_document(client)):
-        client.issuer = (
-            await oauth.auth_for(server, settings.network).discover()
-        ).authorization_server.issuer
-        events.notice(
-            f"The client's credentials go to {client.issuer}, and to no other authorization server."
-        )
-    auth = launch.auth = oauth.auth_for(server, settings.network, ask)
-    patience = Duration(_BROWSER_TIMEOUT + 60)
-    settings = replace(settings, mcp=replace(settings.mcp, start_timeout=patience, call_timeout=patience))
-    # The server's refusal says which scopes it wants and where to get them, so it is asked first.
-    await _fetch_offer(name, launch, settings, frozenset())
-    if not asked:
-        await (auth.refresh() if client.machine else auth.authorize())
-
-
-def revoke_tokens(server: ServerConfig, settings: Settings) -> bool:
-    """Whether the authorization server took the tokens back."""
-    with contextlib.suppress(OAuthError, SbxError, OSError):
-        return asyncio.run(oauth.auth_for(server, settings.network).delete_tokens())
-    return False
-
-
-_MAX_STARTS, _START_WINDOW = 5, 10.0
-_MAX_SUBSCRIPTIONS = 256
-
-
-class GatewayHost(Protocol):
-    """What the gateway needs from the supervisor."""
-
-    scrubber: Scrubber
-
-    @property
-    def settings(self) -> Settings: ...
-
-    @property
-    def sandbox_name(self) -> str: ...
-
-    @property
-    def read_from(self) -> tuple[str, ...]:
-        """The sensitive servers that the sandbox has read from."""
-
-    def mark_read(self, server: str) -> None: ...
-
-    def record(self, kind: str, /, **fields: Any) -> int:
-        """Append to the audit trail. Raises SbxError when that fails."""
-
-    async def objection(
-        self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
-    ) -> str | None:
-        """Ask the user. Returns why not, or None if they approve."""
-
-    @property
-    def holds_writes(self) -> bool: ...
-
-    def propose(self, server: str, params: dict[str, Any], summary: str) -> str:
-        """Keep a tool call for the user to send later. Returns its digest."""
-
-    def approve_always(self, server: str, tool: str) -> None: ...
-
-    async def launch(self, server: ServerConfig) -> Launch: ...
-
-
-class Backend:
-    """Keeps one server running for one sandbox. It starts on first use, and again if it has exited."""
-
-    def __init__(
-        self,
-        name: str,
-        server: ServerConfig,
-        questions: frozenset[str],
-        host: GatewayHost,
-        on_notification: Callable[[str, Json], None],
-    ) -> None:
-        self._name = name
-        self.server = server
-        self.questions = questions
-        self._host = host
-        self._forward_notification = on_notification
-        self._starting: asyncio.Task[Upstream] | None = None
-        self._upstream: Upstream | None = None
-        self._starts: deque[float] = deque(maxlen=_MAX_STARTS)
-        self._last_failure = ""
-        self._shutdown_reason: str | None = None
-        self._tools: dict[str, Json] | None = None
-        self._changes = 0
-        self._subscribed: set[str] = set()
-        self._unwanted: set[str] = set()
-        self._unsubscribing: asyncio.Task[None] | None = None
-        self.jailed = False
-
-    async def ready(self) -> Upstream:
-        if self._shutdown_reason:
-            raise self._error(self._shutdown_reason)
-        if self._starting is None and self._upstream and self._upstream.alive:
-            return self._upstream
-        if self._starting is None:
-            # A separate task, so that one cancelled caller does not fail the others.
-            self._starting = asyncio.create_task(self._start())
-            self._starting.add_done_callback(self._started)
-        return await asyncio.shield(self._starting)
-
-    def _started(self, task: "asyncio.Task[Upstream]") -> None:
-        self._starting = None
-        if not task.cancelled():
-            task.exception()
-
-    def _error(self, what: str) -> ServerError:
-        return ServerError(
-            types.INTERNAL_ERROR, self._host.scrubber.scrub_text(f'MCP server "{self._name}" {what}')
-        )
-
-    async def _start(self) -> Upstream:
-        if len(self._starts) == _MAX_STARTS and time.monotonic() - self._starts[0] < _START_WINDOW:
-            raise self._error(
-                f"keeps failing, so it rests for {_START_WINDOW:g} s; the last time it {self._last_failure}"
-            )
-        self._starts.append(time.monotonic())
-        if self._upstream:
-            await asyncio.wait([self._upstream.task])
-        host = self._host
-        try:
-            launch = await host.launch(self.server)
-        except (SbxError, OSError) as error:
-            cause = explain(error) or SbxError(str(error))
-            self._last_failure = f"could not be started: {cause.message} ({cause.hint})"
-            raise self._error(self._last_failure) from None
-        if self._shutdown_reason:
-            launch.close()
-            raise self._error(self._shutdown_reason)
-        self._tools, self.jailed = None, launch.jail is not None
-        upstream = self._upstream = Upstream(
-            self._name, launch, host.settings, host.scrubber, self.questions, self._on_notification
-        )
-        upstream.task.add_done_callback(lambda _: self._ended(upstream))
-        self._note("start", jailed=self.jailed)
-        await upstream.handshake()
-        for uri in list(self._subscribed):
-            with contextlib.suppress(MCPError):
-                await self._send_subscription(upstream, "resources/subscribe", uri)
-        return upstream
-
-    def _ended(self, upstream: Upstream) -> None:
-        self._last_failure = upstream.end_reason
-        self._note("end", reason=upstream.end_reason)
-
-    def _note(self, event: str, **fields: object) -> None:
-        with contextlib.suppress(SbxError):
-            self._host.record("mcp-server", server=self._name, event=event, **fields)
-
-    def _on_notification(self, method: str, params: Json) -> None:
-        if method == "notifications/tools/list_changed":
-            self._tools = None
-            self._changes += 1
-        self._forward_notification(method, params)
-
-    async def tools(self, *, fresh: bool = False) -> dict[str, Json]:
-        upstream = await self.ready()
-        if self._tools is not None and not fresh:
-            return self._tools
-        changes = self._changes
-        found = await self.listing("tools/list")
-        self._tools = found if changes == self._changes and upstream.alive else None
-        return found
-
-    async def listing(self, method: str) -> dict[str, Json]:
-        try:
-            return await (await self.ready()).listing(method)
-        except SessionNotFoundError:
-            return await (await self.ready()).listing(method)
-
-    async def request(self, method: str, params: Json, hooks: CallerHooks) -> Json:
-        upstream = await self.ready()
-        if method == "resources/subscribe":
-            return await self._subscribe(upstream, params["uri"])
-        return await upstream.request(method, params, hooks)
-
-    async def _subscribe(self, upstream: Upstream, uri: str) -> Json:
-        if len(self._subscribed | {uri}) > _MAX_SUBSCRIPTIONS:
-            raise MCPError(
-                types.INVALID_REQUEST, f"sbx keeps at most {_MAX_SUBSCRIPTIONS} subscriptions a server"
-            )
-        self._subscribed.add(uri)
-        try:
-            await self._send_subscription(upstream, "resources/subscribe", uri)
-        except BaseException:
-            self._subscribed.discard(uri)
-            raise
-        return {}
-
-    def keep_subscriptions(self, wanted: set[str]) -> None:
-        self._unwanted |= self._subscribed - wanted
-        self._subscribed &= wanted
-        if self._unwanted and (self._unsubscribing is None or self._unsubscribing.done()):
-            self._unsubscribing = asyncio.create_task(self._drop_unused_subscriptions())
-
-    async def _drop_unused_subscriptions(self) -> None:
-        while self._unwanted:
-            uri, upstream = self._unwanted.pop(), self._upstream
-            if upstream and upstream.alive and self._starting is None and uri not in self._subscribed:
-                with contextlib.suppress(MCPError):
-                    await self._send_subscription(upstream, "resources/unsubscribe", uri)
-
-    async def _send_subscription(self, upstream: Upstream, method: str, uri: str) -> None:
-        if upstream.protocol.modern:
-            await upstream.protocol.listen(self._subscribed)
-        else:
-            await upstream.request(method, {"uri": uri})
-
-    def restart(self, why: str) -> None:
-        """End the process. The next use starts another."""
-        self._starts.clear()
-        if self._upstream:
-            self._upstream.close(why)
-
-    async def shut_down(self, why: str) -> None:
-        """End the process for good."""
-        self._shutdown_reason = why
-        self.restart(why)
-        if self._upstream:
-            await asyncio.wait([self._upstream.task])

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mcp import MCPError
 
-from sbx.mcp.protocol import excerpt, scrubbed
+from sbx.mcp.guard import excerpt
+from sbx.mcp.upstream import scrubbed
 from sbx.secrets import grants as secret_grants
 from sbx.secrets.scrub import Scrubber
 from tests.support.mcp.rig import JSON, run, store_secret, until, value
