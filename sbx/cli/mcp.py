@@ -49,12 +49,7 @@ Replace = Annotated[bool, Flag("Replace a server of that name, and end its grant
 
 
 def _folders(texts: list[str] | None) -> "list[Folder]":
-    return [
-        api.mcp.jail_folder(
-            Path(text.removesuffix(":ro").removesuffix(":rw")), read_only=text.endswith(":ro")
-        )
-        for text in texts or ()
-    ]
+    return [api.mcp.parse_folder(text) for text in texts or ()]
 
 
 @group.callback()
@@ -92,7 +87,7 @@ def add(
         sse=sse,
         env=dict(map(_variable, env or ())),
         headers=dict(map(_header, header or ())),
-        secrets=dict(_secret(text, remote=url is not None) for text in secret or ()),
+        secrets=dict(api.mcp.parse_secret(text, remote=url is not None) for text in secret or ()),
         jailed=not no_jail,
         folders=_folders(jail),
         network=network,
@@ -116,11 +111,6 @@ def _header(text: str) -> tuple[str, str]:
     return text[: min(marks)].strip(), text[min(marks) + 1 :].strip()
 
 
-def _secret(text: str, remote: bool) -> tuple[str, str]:
-    place, _, secret = text.rpartition("=")
-    return api.mcp.secret_place(secret, place, remote=remote), secret
-
-
 @group.command(epilog="Example: sbx mcp rm files")
 def rm(
     servers: Annotated[list[str], Word("SERVER", "The servers.", flags.server_names)],
@@ -138,20 +128,26 @@ def ls(as_json: Json = False) -> None:
 
 
 def _row(server: "api.mcp.ServerInfo") -> tuple[object, ...]:
-    if server.remote:
-        place = "remote, logged in" if server.oauth else "remote"
+    if server.config.url:
+        place = "remote, logged in" if server.config.oauth else "remote"
     elif server.jail:
         place = "jail" if server.jail.network else "jail, offline"
     else:
         place = "host"
-    return server.name, place, ",".join(server.granted) or None, server.target
+    return server.name, place, ",".join(server.granted) or None, server.config.target
 
 
 def _record(server: "api.mcp.ServerInfo") -> dict[str, Any]:
-    keys = ("env", "headers", "secrets", "jail", "granted", "oauth", "only_tools", "hidden_tools")
-    return {"name": server.name, "url" if server.remote else "command": server.target} | output.fields(
-        server, *keys
-    )
+    config = server.config
+    return {
+        "name": server.name,
+        "url" if config.url else "command": config.target,
+        "env": list(config.env),
+        "headers": list(config.headers),
+        "jail": server.jail._asdict() | {"project": not config.folders} if server.jail else None,
+        "granted": server.granted,
+        "oauth": config.oauth is not None,
+    } | output.fields(config, "secrets", "only_tools", "hidden_tools")
 
 
 @group.command("set", epilog="Example: sbx mcp set db --host-port 5432")
@@ -209,7 +205,7 @@ def _lines(found: "Found") -> list[str]:
     if not (server := found.server):
         return [f"{found.name}: skipped, {found.problem}", f"    from {found.source}"]
     details = [f"from {found.source}"]
-    details += [f"with {key}={value}" for key, value in api.mcp.masked_settings(server).items()]
+    details += [f"with {key}={value}" for key, value in server.masked_settings.items()]
     details += [f"takes the value of {what}" for what in dict.fromkeys(found.reads)]
     details += [api.mcp.exposure(server)] if server.command else []
     return [f"{found.name}: {server.target}", *(f"    {line}" for line in (*details, *found.notes))]
@@ -223,7 +219,7 @@ def _described(found: "Found") -> dict[str, object]:
             "reads": found.reads,
             "notes": found.notes,
         }
-        said["headers" if server.url else "env"] = api.mcp.masked_settings(server)
+        said["headers" if server.url else "env"] = server.masked_settings
     return said
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 import mcp_types as types
@@ -64,14 +64,12 @@ class Backend:
         self.server = server
         self.questions = questions
         self._host = host
-        self._forward_notification = on_notification
+        self._on_notification = on_notification
         self._starting: asyncio.Task[Upstream] | None = None
         self._upstream: Upstream | None = None
         self._starts: deque[float] = deque(maxlen=_MAX_STARTS)
         self._last_failure = ""
         self._shutdown_reason: str | None = None
-        self._tools: dict[str, Json] | None = None
-        self._changes = 0
         self._subscribed: set[str] = set()
         self._unwanted: set[str] = set()
         self._unsubscribing: asyncio.Task[None] | None = None
@@ -116,7 +114,7 @@ class Backend:
         if self._shutdown_reason:
             launch.close()
             raise self._error(self._shutdown_reason)
-        self._tools, self.jailed = None, launch.jail is not None
+        self.jailed = launch.jail is not None
         upstream = self._upstream = Upstream(
             self._name, launch, host.context.settings, host.scrubber, self.questions, self._on_notification
         )
@@ -136,26 +134,12 @@ class Backend:
         with contextlib.suppress(SbxError):
             self._host.record("mcp-server", server=self._name, event=event, **fields)
 
-    def _on_notification(self, method: str, params: Json) -> None:
-        if method == "notifications/tools/list_changed":
-            self._tools = None
-            self._changes += 1
-        self._forward_notification(method, params)
-
-    async def tools(self, *, fresh: bool = False) -> dict[str, Json]:
-        upstream = await self.ready()
-        if self._tools is not None and not fresh:
-            return self._tools
-        changes = self._changes
-        found = await self.listing("tools/list")
-        self._tools = found if changes == self._changes and upstream.alive else None
-        return found
-
-    async def listing(self, method: str) -> dict[str, Json]:
+    async def listing(self, ask: Callable[[Upstream], Awaitable[dict[str, Json]]]) -> dict[str, Json]:
+        """If the server has ended its session, it is asked again in a new one."""
         try:
-            return await (await self.ready()).listing(method)
+            return await ask(await self.ready())
         except SessionNotFoundError:
-            return await (await self.ready()).listing(method)
+            return await ask(await self.ready())
 
     async def request(self, method: str, params: Json, hooks: CallerHooks) -> Json:
         upstream = await self.ready()
@@ -190,8 +174,8 @@ class Backend:
                     await self._send_subscription(upstream, "resources/unsubscribe", uri)
 
     async def _send_subscription(self, upstream: Upstream, method: str, uri: str) -> None:
-        if upstream.protocol.modern:
-            await upstream.protocol.listen(self._subscribed)
+        if upstream.modern:
+            await upstream.listen(self._subscribed)
         else:
             await upstream.request(method, {"uri": uri})
 

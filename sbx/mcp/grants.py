@@ -6,7 +6,7 @@ Grants are stored in the sandbox's folder, so `sbx rm` removes them.
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, NamedTuple
@@ -91,6 +91,10 @@ class McpDecision(NamedTuple):
 
 
 _NOT_GRANTED = McpDecision("deny", "no grant", "is not granted")
+_WITHHELD = {
+    "new": "appeared after the grant, and is withheld until the user has seen it",
+    "changed": "changed after the grant, and is withheld until the user has seen how",
+}
 
 
 def matching(name: str, globs: Iterable[str]) -> str | None:
@@ -119,17 +123,11 @@ def judge_tool(grant: McpGrant, name: str, tool: Mapping[str, Any] | None) -> Mc
         return _NOT_GRANTED
     if tool is None:
         return McpDecision("deny", "no such tool", "does not exist")
-    match tool_status(grant, tool):
-        case "new":
-            return McpDecision(
-                "deny", "pin", "appeared after the grant, and is withheld until the user has seen it"
-            )
-        case "changed":
-            return McpDecision(
-                "deny", "pin", "changed after the grant, and is withheld until the user has seen how"
-            )
-        case "asks":
-            return McpDecision("ask", f"--ask-tool {matching(name, grant.ask_tools)}")
+    status = tool_status(grant, tool)
+    if status in _WITHHELD:
+        return McpDecision("deny", "pin", _WITHHELD[status])
+    if status == "asks":
+        return McpDecision("ask", f"--ask-tool {matching(name, grant.ask_tools)}")
     approved = name in grant.approved
     return McpDecision("allow", "approve --always" if approved else f"--tool {matching(name, grant.tools)}")
 
@@ -213,6 +211,26 @@ class Offer(NamedTuple):
 def pin(grant: McpGrant, offer: Offer) -> None:
     grant.pins = {name: tool for name, tool in offer.tools.items() if names_tool(grant, name)}
     grant.instructions = offer.instructions
+
+
+def differences(before: McpGrant, after: McpGrant, offer: Offer) -> Iterator[str]:
+    """Diff lines for the tools and instructions that `before` withholds and `after` would allow."""
+    for name, tool in offer.tools.items():
+        if (state := tool_status(before, tool)) in ("new", "changed") and names_tool(after, name):
+            yield from _diff(f"tool {json.dumps(name)} is {state}", before.pins.get(name), tool)
+    if offer.instructions not in (None, before.instructions):
+        yield from _diff("the server's instructions changed", before.instructions, offer.instructions)
+
+
+def _diff(heading: str, old: Any, new: Any) -> Iterator[str]:
+    import difflib
+
+    def lines(value: Any) -> list[str]:
+        # Escaped to ASCII, so that no invisible character can hide in it.
+        return [] if value is None else json.dumps(value, indent=2, sort_keys=True).splitlines()
+
+    yield f"{heading}:"
+    yield from list(difflib.unified_diff(lines(old), lines(new), lineterm=""))[3:]
 
 
 # The calls to a supervisor from an MCP gateway that runs on the sandbox's client, on another machine.

@@ -24,7 +24,7 @@ from sbx.mcp import grants
 from sbx.mcp.backend import Backend, GatewayHost
 from sbx.mcp.grants import McpDecision, McpGrant
 from sbx.mcp.servers import ServerConfig, is_credential
-from sbx.mcp.upstream import LISTINGS, CallerHooks, Json, ServerError, scrubbed, size_of
+from sbx.mcp.upstream import LISTINGS, CallerHooks, Json, ServerError, Upstream, scrubbed, size_of
 from sbx.secrets.scrub import Scrubber
 
 # In the range that JSON-RPC leaves to implementations.
@@ -178,24 +178,24 @@ class McpGuard:
         with self._slot(method, {}) as backend:
             upstream = await backend.ready()
             pinned = self.granted(method, {})[0].instructions
-            return upstream.protocol.capabilities, pinned if pinned == upstream.instructions else None
+            return upstream.capabilities, pinned if pinned == upstream.instructions else None
 
     async def set_log_level(self, level: str) -> None:
         with self._slot("logging/setLevel", {}) as backend:
             upstream = await backend.ready()
-            if "logging" in upstream.protocol.capabilities and not upstream.protocol.modern:
+            if "logging" in upstream.capabilities and not upstream.modern:
                 await upstream.request("logging/setLevel", {"level": level})
 
     async def list(self, method: str) -> Json:
         key = LISTINGS[method][0]
         with self._slot(method, {}) as backend:
             if key == "tools":
-                tools = await backend.tools(fresh=True)
+                tools = await backend.listing(lambda upstream: upstream.tools(fresh=True))
                 return {key: [tool for tool in tools.values() if self._shows(tool)]}
             grant = self.granted(method, {})[0]
             if not (grant.prompts if key == "prompts" else grant.resources):
                 return {key: []}
-            found = await backend.listing(method)
+            found = await backend.listing(lambda upstream: upstream.listing(method))
             grant = self.granted(method, {})[0]
             judge = grants.judge_prompt if key == "prompts" else grants.judge_resource
             entries = [entry for name, entry in found.items() if judge(grant, name).decision == "allow"]
@@ -317,7 +317,7 @@ class McpGuard:
         kind, name = _subject(method, params)
         grant, backend = self.granted(method, params)
         if kind == "tool":
-            tools = await backend.tools() if grants.names_tool(grant, name) else {}
+            tools = await backend.listing(Upstream.tools) if grants.names_tool(grant, name) else {}
             verdict = grants.judge_tool(grant, name, tools.get(name))
             if verdict.decision != "deny" and (rules := grants.rules_for(grant, name)):
                 arguments = params.get("arguments", {})

@@ -16,7 +16,8 @@ from typing import Any
 import msgspec
 from dotenv.parser import parse_stream
 
-from sbx.base.errors import SbxError
+from sbx.base import events
+from sbx.base.errors import NotFoundError, SbxError
 from sbx.base.text import some
 from sbx.config import formats
 from sbx.mcp.reach import anchored, is_plugin
@@ -89,7 +90,7 @@ def _names(value: Any, key: str) -> list[str]:
         raise ValueError(f"{key} is not a list of names") from None
 
 
-PROJECT_FILES = (
+_PROJECT_FILES = (
     ".mcp.json",
     ".codex/config.toml",
     ".gemini/settings.json",
@@ -142,7 +143,7 @@ class Found(msgspec.Struct):
     notes: list[str] = []
 
 
-def user_files() -> dict[str, list[Path]]:
+def _user_files() -> dict[str, list[Path]]:
     home = Path.home()
     config = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config")
     claude = Path(os.environ.get("CLAUDE_CONFIG_DIR") or home)
@@ -153,6 +154,26 @@ def user_files() -> dict[str, list[Path]]:
         "cursor": [home / ".cursor" / "mcp.json"],
         "vscode": [config / "Code" / "User" / name for name in ("mcp.json", "settings.json")],
     }
+
+
+def read_sources(sources: Sequence[str], project: Path) -> list[Found]:
+    """A project's own files are read only when named, since whoever works in it can write them."""
+    known, found = _user_files(), []
+    for source in sources or known:
+        named = source not in known
+        for path in [Path(source).expanduser().absolute()] if named else filter(Path.exists, known[source]):
+            if not path.exists():
+                raise NotFoundError(f"{path} does not exist", f"name a file, or one of {', '.join(known)}")
+            try:
+                found += read_file(path, project)
+            except SbxError as error:
+                if sources:
+                    raise
+                events.warn(error.message)
+    for name in () if sources else _PROJECT_FILES:
+        if (project / name).is_file():
+            events.notice(f"This project has settings of its own: sbx mcp import {project / name}")
+    return found
 
 
 def read_file(path: Path, project: Path) -> list[Found]:

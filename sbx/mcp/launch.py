@@ -20,7 +20,7 @@ from sbx.base.process import clean_path, memory_file
 from sbx.config.settings import Settings, load_settings
 from sbx.http import routes
 from sbx.mcp import reach
-from sbx.mcp.jail import HOME, PACKAGES, Contents, Network, RestrictedPaths, wrap
+from sbx.mcp.jail import HOME, PACKAGES, Contents, Network, RestrictedPaths, bubblewrap, wrap
 from sbx.mcp.reach import Jail, Surroundings, jail_of
 from sbx.mcp.servers import Folder, ServerConfig, written_credentials
 from sbx.sandbox import store
@@ -234,16 +234,32 @@ def surroundings(sandbox: SandboxRecord | None) -> Surroundings:
     )
 
 
-def reach_of(server: ServerConfig, sandbox: SandboxRecord) -> object:
-    """Differs from its last value if the server's jail would now hold or hide something else."""
-    if (jail := jail_of(server, surroundings(sandbox))) is None:
-        return None
-    held = [Path(each.path) for each in jail.folders]
-    return jail, {
-        (each.project, each.workspace)
-        for each in store.sandboxes()
-        if each.workspace != "none" and _overlap(held, [Path(each.project)])
-    }
+def check_can_start(config: ServerConfig) -> None:
+    """Refuse a command whose code a guest can write, or that cannot work in its jail."""
+    if config.command:
+        around = surroundings(None)
+        reach.check_code(config, around.writable, search_path(config, around.writable))
+        reach.check(config, around)
+        if config.jailed:
+            bubblewrap()
+
+
+def launch_inputs(server: ServerConfig, sandbox: SandboxRecord) -> object:
+    """Differs from its last value if the server would now get other secrets, or its jail other contents."""
+    stored, writable = secrets.stored() if server.secrets else {}, writable_folders()
+    jail = jail_of(server, surroundings(sandbox))
+    held = [Path(each.path) for each in jail.folders] if jail else []
+    return (
+        [stored.get(name) for name in server.secrets.values()],
+        reach.pointed_at(server, writable),
+        [reach.writer_of(word, writable) for word in server.command[:1]],
+        jail,
+        {
+            (each.project, each.workspace)
+            for each in store.sandboxes()
+            if each.workspace != "none" and _overlap(held, [Path(each.project)])
+        },
+    )
 
 
 def _overlap(some: Sequence[Path], others: Sequence[Path]) -> bool:

@@ -28,17 +28,13 @@ def _send_sockets(channel: str, *addresses: str) -> None:
                 socket.send_fds(parent, [b"."], [each.fileno()])
 
 
-def _start(*command: str) -> None:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
-        signal.signal(number, signal.SIG_DFL)
-    os.execv(command[0], command)
-
-
 def main(user: str, network: str, job: str, *arguments: str) -> None:
     for handle in (int(user), int(network)):
         checked(libc.setns(handle, 0))
         os.close(handle)
     if job == "start":
-        _start(*arguments)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
+            signal.signal(number, signal.SIG_DFL)
+        os.execv(arguments[0], arguments)
     else:
         _send_sockets(*arguments)

@@ -3,10 +3,9 @@
 They run outside the sandboxes, and none can be used until it is granted.
 """
 
-import difflib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +24,12 @@ from sbx.mcp.grants import (
     ArgumentRule,
     McpGrant,
     McpGrants,
-    Offer,
     grants_path,
     load_grants,
     matching,
-    names_tool,
     tool_status,
 )
 from sbx.mcp.importing import Found
-from sbx.mcp.jail import bubblewrap
 from sbx.mcp.launch import prepare_launch, surroundings
 from sbx.mcp.servers import (
     Folder,
@@ -41,6 +37,7 @@ from sbx.mcp.servers import (
     ServerConfig,
     Servers,
     check_definition,
+    check_login,
     is_credential,
     load_servers,
     require_server,
@@ -124,26 +121,8 @@ def propose_grant(
     offer = offer_of(server, config, sandbox, after)
     grants.pin(after, offer)
     _check_names(after, list(offer.tools), server, arguments)
-    differences = list(_differences(before, after, offer)) if before else []
+    differences = list(grants.differences(before, after, offer)) if before else []
     return GrantProposal(sandbox.id, sandbox.name, server, after, differences)
-
-
-def _differences(before: McpGrant, after: McpGrant, offer: Offer) -> Iterator[str]:
-    """Diff lines for the tools and instructions that `before` withholds and `after` would allow."""
-    for name, tool in offer.tools.items():
-        if (state := tool_status(before, tool)) in ("new", "changed") and names_tool(after, name):
-            yield from _diff(f"tool {json.dumps(name)} is {state}", before.pins.get(name), tool)
-    if offer.instructions not in (None, before.instructions):
-        yield from _diff("the server's instructions changed", before.instructions, offer.instructions)
-
-
-def _diff(heading: str, old: Any, new: Any) -> Iterator[str]:
-    def lines(value: Any) -> list[str]:
-        # Escaped to ASCII, so that no invisible character can hide in it.
-        return [] if value is None else json.dumps(value, indent=2, sort_keys=True).splitlines()
-
-    yield f"{heading}:"
-    yield from list(difflib.unified_diff(lines(old), lines(new), lineterm=""))[3:]
 
 
 def accept_grant(proposal: GrantProposal) -> None:
@@ -223,7 +202,7 @@ def list_tools(name: str | None, server: str) -> ToolListing:
         key: tool | {"status": tool_status(present, tool) if present else "not granted"}
         for key, tool in offer.tools.items()
     }
-    return ToolListing(tools, list(_differences(present, present, offer)) if present else [])
+    return ToolListing(tools, list(grants.differences(present, present, offer)) if present else [])
 
 
 @forwarded("mcp.declassify", via="declassify")
@@ -237,27 +216,12 @@ def declassify(name: str | None) -> list[str]:
     return list(servers)
 
 
-class JailInfo(msgspec.Struct):
-    folders: list[Folder]
-    network: bool
-    host_ports: list[int] = []
-    # Whether it also holds the project of each sandbox that it runs for.
-    project: bool = False
-
-
 class ServerInfo(msgspec.Struct):
     name: str
-    remote: bool
-    # Its command or URL, with credentials masked.
-    target: str
-    env: list[str]
-    headers: list[str]
-    secrets: dict[str, str]
-    jail: JailInfo | None
+    # It may hold credentials, which its `target` and `masked_settings` leave out.
+    config: ServerConfig
+    jail: reach.Jail | None
     granted: list[str]
-    oauth: bool = False
-    only_tools: list[str] | None = None
-    hidden_tools: list[str] = []
 
 
 def announce_upgrade() -> None:
@@ -269,14 +233,13 @@ def announce_upgrade() -> None:
             events.warn(upgrade_notice(names))
         for name in names:
             try:
-                _check_can_start(stored.servers[name])
+                launch.check_can_start(stored.servers[name])
             except SbxError as error:
                 events.warn(f'"{name}" needs `sbx mcp set {name}`: {error.message}; {error.hint}')
         stored.narrowed = []
 
 
 def list_all() -> list[ServerInfo]:
-    announce_upgrade()
     users: dict[str, list[str]] = {}
     for sandbox in store.grantees():
         try:
@@ -284,31 +247,16 @@ def list_all() -> list[ServerInfo]:
                 users.setdefault(grant.server, []).append(sandbox.title)
         except SbxError as error:
             events.warn(error.message)
-    around, found = surroundings(None), []
-    for name, server in sorted(load_servers().items()):
-        jail = reach.jail_of(server, around)
-        found.append(
-            ServerInfo(
-                name=name,
-                remote=bool(server.url),
-                target=server.target,
-                env=list(server.env),
-                headers=list(server.headers),
-                secrets=server.secrets,
-                jail=JailInfo(jail.folders, jail.network, server.host_ports, not server.folders)
-                if jail
-                else None,
-                granted=sorted(users.get(server.id, ())),
-                oauth=server.oauth is not None,
-                only_tools=server.only_tools,
-                hidden_tools=server.hidden_tools,
-            )
-        )
-    return found
+    around = surroundings(None)
+    return [
+        ServerInfo(name, server, reach.jail_of(server, around), sorted(users.get(server.id, ())))
+        for name, server in sorted(load_servers().items())
+    ]
 
 
-def secret_place(secret: str, place: str = "", *, remote: bool) -> str:
-    """The variable or header that a stored secret is passed in: `place`, or else the secret's own."""
+def parse_secret(text: str, *, remote: bool) -> tuple[str, str]:
+    """[PLACE=]NAME: the variable or header to pass a stored secret in, by default its own, and the secret."""
+    place, _, secret = text.rpartition("=")
     try:
         binding = secrets.require(secret).binding
     except SbxError:
@@ -319,24 +267,24 @@ def secret_place(secret: str, place: str = "", *, remote: bool) -> str:
         raise
     if secret.startswith(secrets.LOGIN_PREFIX):
         raise UsageError("an agent's login goes only with that agent's requests", "use an API key")
-    return place or (binding.headers if remote else binding.variables)[0]
+    return place or (binding.headers if remote else binding.variables)[0], secret
 
 
-def jail_folder(path: Path, *, read_only: bool) -> Folder:
-    path = path.expanduser().absolute()
+def parse_folder(text: str) -> Folder:
+    path = Path(text.removesuffix(":ro").removesuffix(":rw")).expanduser().absolute()
     if not path.exists():
         raise UsageError(f"{path} does not exist", "name a folder, with :ro after it for read-only")
     real, shared = path.resolve(), reach.writer_of(path, writable_folders())
     if shared and not real.is_relative_to(shared):
         raise SbxError(f"{path} is a link to {real}, and a sandbox can have made it", "name the real folder")
-    return Folder(str(real), read_only)
+    return Folder(str(real), read_only=text.endswith(":ro"))
 
 
 def add(server: str, config: ServerConfig, *, replace: bool = False) -> None:
     """Replacing a server ends its grants. Paths in a command are taken from the current folder."""
     config.command = reach.anchored(config.command, Path.cwd()) if config.command else []
     check_definition(server, config)
-    _check_can_start(config)
+    launch.check_can_start(config)
     _store_server(server, config, replace)
     for key in filter(is_credential, (*config.env, *config.headers)):
         events.warn(f"{key} is stored in plain text; `sbx secret set` and --secret keep it safer")
@@ -352,7 +300,6 @@ def set_jail(
     reset: bool = False,
 ) -> None:
     """Change what is given. The grants stay, and so does the rest of the jail unless `reset` is set."""
-    announce_upgrade()
     with Servers.edit(servers_path()) as stored:
         config = stored.servers[server] = require_server(server)
         config.jailed = jailed
@@ -362,23 +309,12 @@ def set_jail(
         config.network = config.network if network is None else network
         config.host_ports = config.host_ports if host_ports is None else list(host_ports)
         check_definition(server, config)
-        _check_can_start(config)
+        launch.check_can_start(config)
     control.reload_all()
     events.notice(f'Changed "{server}". {exposure(config)}')
 
 
-def _check_can_start(config: ServerConfig) -> None:
-    """Refuse a command whose code a guest can write, or that cannot work in its jail."""
-    if config.command:
-        around = surroundings(None)
-        reach.check_code(config, around.writable, launch.search_path(config, around.writable))
-        reach.check(config, around)
-        if config.jailed:
-            bubblewrap()
-
-
 def _store_server(server: str, config: ServerConfig, replace: bool) -> None:
-    announce_upgrade()
     with Servers.edit(servers_path()) as stored:
         if (known := stored.servers.get(server)) and not replace:
             raise AlreadyExistsError(
@@ -415,10 +351,8 @@ def exposure(config: ServerConfig) -> str:
 def remove(servers: list[str]) -> None:
     """Their grants end in every sandbox, and so do their logins."""
     with Servers.edit(servers_path()) as stored:
-        for server in servers:
-            if server not in stored.servers:
-                raise NotFoundError(f'there is no MCP server "{server}"', "`sbx mcp ls` lists them")
-        removed = {server: stored.servers.pop(server) for server in dict.fromkeys(servers)}
+        removed = {server: require_server(server) for server in servers}
+        stored.servers = {name: each for name, each in stored.servers.items() if name not in removed}
     for server in removed:
         _revoke_everywhere(server)
     for server, config in removed.items():
@@ -435,7 +369,7 @@ def login(server: str, client: OAuthClient | None = None) -> None:
     from sbx.mcp import oauth, upstream
 
     config, settings, client = require_server(server), load_settings(), client or OAuthClient()
-    _check_login(server, config, client)
+    check_login(server, config, client)
     earlier = config.oauth
     config.oauth = None
     launched = prepare_launch(config, None, settings)
@@ -462,23 +396,6 @@ def login(server: str, client: OAuthClient | None = None) -> None:
         raise
     finally:
         launched.close()
-
-
-def _check_login(server: str, config: ServerConfig, client: OAuthClient) -> None:
-    if not config.url:
-        raise UsageError(
-            f'"{server}" is a command, and only a URL has a login', "pass it a key with --secret"
-        )
-    if "authorization" in map(str.lower, (*config.headers, *config.secrets)):
-        raise UsageError(f'"{server}" has a token of its own', "add it again without one, with --replace")
-    credentials = [each for each in (client.client_secret, client.private_key) if each]
-    if (credentials or client.issuer or client.machine) and not client.client_id:
-        raise UsageError("that describes a client, but none is named", "add --client-id ID")
-    if len(credentials) > 1 or (client.machine and not credentials):
-        raise UsageError("a client has a secret or a key", "give one of --client-secret and --private-key")
-    if client.client_secret and client.client_secret not in secrets.stored():
-        # What was typed may be the value, which is not to be shown.
-        raise NotFoundError("--client-secret names no stored secret", "store it with `sbx secret set NAME`")
 
 
 def _set_login(server: str, config: ServerConfig) -> None:
@@ -514,7 +431,7 @@ def find_importable(
     folders: Sequence[Folder] = (),
 ) -> list[Found]:
     """A source is a file or a tool's name. What cannot be added has a `problem` and no `server`."""
-    found = _read(sources)
+    found = importing.read_sources(sources, store.project_root())
     if missing := set(only) - {each.name for each in found}:
         raise NotFoundError(f'no server "{min(missing)}" was found', "--dry-run shows what there is")
     if not found:
@@ -532,37 +449,11 @@ def find_importable(
                 each.server.jailed = jailed or not each.server.command
                 each.server.folders = list(folders) if each.server.command else []
                 check_definition(each.name, each.server)
-                _check_can_start(each.server)
+                launch.check_can_start(each.server)
                 taken.add(each.name)
         except SbxError as error:
             each.server, each.problem = None, "; ".join(filter(None, (error.message, error.hint)))
     return found
-
-
-def _read(sources: Sequence[str]) -> list[Found]:
-    """A project's own files are read only when named, since whoever works in it can write them."""
-    project, known, found = store.project_root(), importing.user_files(), []
-    for source in sources or known:
-        named = source not in known
-        for path in [Path(source).expanduser().absolute()] if named else filter(Path.exists, known[source]):
-            if not path.exists():
-                raise NotFoundError(f"{path} does not exist", f"name a file, or one of {', '.join(known)}")
-            try:
-                found += importing.read_file(path, project)
-            except SbxError as error:
-                if sources:
-                    raise
-                events.warn(error.message)
-    for name in () if sources else importing.PROJECT_FILES:
-        if (project / name).is_file():
-            events.notice(f"This project has settings of its own: sbx mcp import {project / name}")
-    return found
-
-
-def masked_settings(config: ServerConfig) -> dict[str, str]:
-    """Its variables or headers, for review. A variable such as NODE_OPTIONS is as good as a command."""
-    written = config.env | config.headers
-    return {key: "***" if is_credential(key) else config.masked(value) for key, value in written.items()}
 
 
 def import_server(found: Sequence[Found], *, replace: bool = False) -> None:

@@ -16,6 +16,7 @@ from sbx.base import paths
 from sbx.base.errors import NotFoundError, UsageError
 from sbx.base.files import Document
 from sbx.mcp.grants import matching
+from sbx.secrets import store as secrets
 
 T = TypeVar("T")
 
@@ -87,9 +88,15 @@ class ServerConfig(msgspec.Struct, kw_only=True):
     @property
     def target(self) -> str:
         """The command or URL, with any credentials in it masked."""
-        return self.masked(self.url or shlex.join(self.command))
+        return self._masked(self.url or shlex.join(self.command))
 
-    def masked(self, text: str) -> str:
+    @property
+    def masked_settings(self) -> dict[str, str]:
+        """Its variables or headers, for review. A variable such as NODE_OPTIONS is as good as a command."""
+        written = self.env | self.headers
+        return {key: "***" if is_credential(key) else self._masked(value) for key, value in written.items()}
+
+    def _masked(self, text: str) -> str:
         for value in written_credentials(self):
             text = text.replace(value, "***")
         return text
@@ -220,6 +227,23 @@ def _check_remote(server: ServerConfig, url: str) -> None:
     carries_secret = server.secrets or any(map(is_credential, server.headers))
     if carries_secret and parts.scheme == "http" and not is_loopback(parts.hostname or ""):
         raise UsageError("a secret would cross the network unencrypted", "use an https URL")
+
+
+def check_login(server: str, config: ServerConfig, client: OAuthClient) -> None:
+    if not config.url:
+        raise UsageError(
+            f'"{server}" is a command, and only a URL has a login', "pass it a key with --secret"
+        )
+    if "authorization" in map(str.lower, (*config.headers, *config.secrets)):
+        raise UsageError(f'"{server}" has a token of its own', "add it again without one, with --replace")
+    credentials = [each for each in (client.client_secret, client.private_key) if each]
+    if (credentials or client.issuer or client.machine) and not client.client_id:
+        raise UsageError("that describes a client, but none is named", "add --client-id ID")
+    if len(credentials) > 1 or (client.machine and not credentials):
+        raise UsageError("a client has a secret or a key", "give one of --client-secret and --private-key")
+    if client.client_secret and client.client_secret not in secrets.stored():
+        # What was typed may be the value, which is not to be shown.
+        raise NotFoundError("--client-secret names no stored secret", "store it with `sbx secret set NAME`")
 
 
 def is_loopback(host: str) -> bool:

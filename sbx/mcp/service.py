@@ -14,7 +14,6 @@ import shutil
 import stat
 import subprocess
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -26,7 +25,7 @@ from sbx.base.namespaces import helper
 from sbx.channel.mux import Stream
 from sbx.mcp import reach
 from sbx.mcp.grants import HOST, McpGrant, McpGrants, grants_path, load_grants
-from sbx.mcp.launch import Launch, prepare_launch, reach_of, surroundings
+from sbx.mcp.launch import Launch, launch_inputs, prepare_launch, surroundings
 from sbx.mcp.reach import jail_of
 from sbx.mcp.servers import ServerConfig, Servers, load_servers, servers_path, upgrade_notice
 from sbx.policy.service import PolicyService
@@ -37,7 +36,7 @@ from sbx.secrets.scrub import Scrubber
 from sbx.tree import nofollow, versions
 from sbx.vm.host import free_space
 from sbx.vm.service import Context, Service
-from sbx.workspace.record import Finding, JailGuardState, Workspace, writable_folders
+from sbx.workspace.record import Finding, JailGuardState, Workspace
 from sbx.workspace.sync.service import SyncService
 
 if TYPE_CHECKING:
@@ -54,8 +53,6 @@ _NEEDED_BY_GIT = re.compile(
     r"(?!FETCH_|ORIG_)\w*HEAD|index|sharedindex\..*|objects|refs|packed-refs|shallow|commondir|gitdir|info|.*\.lock"
 )
 
-Listing = Callable[[], Awaitable[Mapping[str, str] | None]]
-
 
 class ProjectCopy:
     """What jailed servers get in place of a synced project. It holds only bytes that were synced.
@@ -64,10 +61,10 @@ class ProjectCopy:
     mask, and a new one has none, until the next request.
     """
 
-    def __init__(self, project: str, folder: Path, synced: Listing, reserve: int) -> None:
-        """`synced` gives the version of each path that both sides have. `reserve` bytes stay free."""
-        self.folder = folder.resolve()
-        self._project, self._synced, self._reserve = project, synced, reserve
+    def __init__(self, sandbox: SandboxRecord, sync: SyncService, reserve: int) -> None:
+        """`reserve` bytes stay free."""
+        self.folder = (sandbox.folder / _COPY).resolve()
+        self._project, self._sync, self._reserve = sandbox.project, sync, reserve
         self._held: dict[str, str] = {}
         self._lock = asyncio.Lock()
         self._is_new = True
@@ -78,7 +75,7 @@ class ProjectCopy:
 
     async def _update(self) -> None:
         async with self._lock:
-            if (wanted := await self._synced()) is None:
+            if (wanted := await self._sync.ask(lambda session: session.synced_versions())) is None:
                 raise SbxError(_NOT_SYNCED)
             try:
                 await asyncio.to_thread(self._follow, wanted)
@@ -262,7 +259,7 @@ class McpService(Service):
         if self._gateway:
             await self._add_secrets_to_scrubber()
         for backend in self._gateway.backends() if self._gateway else ():
-            now = await asyncio.to_thread(_launch_inputs, backend.server, self.context.sandbox)
+            now = await asyncio.to_thread(launch_inputs, backend.server, self.context.sandbox)
             if self._launch_inputs.get(backend.server.id, now) != now:
                 backend.restart("was restarted, because its secrets or the shared folders changed")
         # A guest that is paused or hostile must not hold up a change of grants.
@@ -350,39 +347,27 @@ class McpService(Service):
             self._granted[server][1].approved.append(tool)
 
     async def launch(self, server: ServerConfig) -> Launch:
-        self._launch_inputs[server.id] = await asyncio.to_thread(_launch_inputs, server, self.context.sandbox)
+        self._launch_inputs[server.id] = await asyncio.to_thread(launch_inputs, server, self.context.sandbox)
         await self._add_secrets_to_scrubber()
-        sandbox = self.context.sandbox
+        sandbox, settings = self.context.sandbox, self.context.settings
         if not (sandbox.workspace == "sync" and server.command and server.jailed) or sandbox.host:
-            return await asyncio.to_thread(prepare_launch, server, sandbox, self.context.settings)
+            return await asyncio.to_thread(prepare_launch, server, sandbox, settings)
+        sync = self.context.service(SyncService)
         if not server.folders:
-            return await self._launch_with_copy(server)
+            copy = self._copy = self._copy or ProjectCopy(sandbox, sync, settings.limits.host_reserve)
+            await copy.update()
+            made = await asyncio.to_thread(prepare_launch, server, sandbox, settings, copy=copy.folder)
+            made.before_request = copy.update
+            return made
         git_dir = Workspace.of(sandbox).common_dir
 
         async def unsynced() -> list[str] | None:
-            found = await self.context.service(SyncService).ask(lambda session: session.unsynced_paths())
+            found = await sync.ask(lambda session: session.unsynced_paths())
             return None if found is None else _paths_to_mask(server, found, git_dir)
 
-        made = await asyncio.to_thread(
-            prepare_launch, server, sandbox, self.context.settings, await unsynced() or ()
-        )
+        made = await asyncio.to_thread(prepare_launch, server, sandbox, settings, await unsynced() or ())
         if made.jail and any(each.read_only for each in made.jail.folders_for(sandbox.project)):
             made.before_request = JailMasks(made, unsynced).update
-        return made
-
-    async def _launch_with_copy(self, server: ServerConfig) -> Launch:
-        sandbox, sync = self.context.sandbox, self.context.service(SyncService)
-        copy = self._copy = self._copy or ProjectCopy(
-            sandbox.project,
-            sandbox.folder / _COPY,
-            lambda: sync.ask(lambda session: session.synced_versions()),
-            self.context.settings.limits.host_reserve,
-        )
-        await copy.update()
-        made = await asyncio.to_thread(
-            prepare_launch, server, sandbox, self.context.settings, copy=copy.folder
-        )
-        made.before_request = copy.update
         return made
 
     async def _add_secrets_to_scrubber(self) -> None:
@@ -395,18 +380,6 @@ class McpService(Service):
                 with contextlib.suppress(SbxError):
                     self.scrubber.add(await asyncio.to_thread(secrets.read, grant.secret))
                     self._scrubbed.add(version)
-
-
-def _launch_inputs(server: ServerConfig, sandbox: SandboxRecord) -> object:
-    """What a server was started with, apart from its own record."""
-    stored = secrets.stored() if server.secrets else {}
-    writable = writable_folders()
-    return (
-        [stored.get(name) for name in server.secrets.values()],
-        reach.pointed_at(server, writable),
-        [reach.writer_of(word, writable) for word in server.command[:1]],
-        reach_of(server, sandbox),
-    )
 
 
 class JailGuardService(Service):

@@ -22,7 +22,7 @@ import msgspec
 from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp.client.oauth import OAuthError
 from mcp.shared import inbound
-from mcp.shared.dispatcher import CallOptions, Outbound
+from mcp.shared.dispatcher import CallOptions
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
 
@@ -96,102 +96,6 @@ def _masked(value: Any, scrubber: Scrubber) -> Any:
     return value
 
 
-class ProtocolClient:
-    dispatcher: Outbound  # set once connected
-
-    def __init__(self, questions: Collection[str]) -> None:
-        # Roots are never offered: they are guest paths, and a file server would treat them as host paths.
-        self._offered: Json = {method.partition("/")[0]: {} for method in questions}
-        self._version: str | None = None
-        self._listener: asyncio.Task[None] | None = None
-        self.listening = asyncio.Event()
-        self.server_info: Json = {}
-        self.tools: dict[str, Json] = {}
-
-    @property
-    def modern(self) -> bool:
-        return self._version == LATEST_MODERN_VERSION
-
-    @property
-    def capabilities(self) -> Json:
-        data = self.server_info.get("capabilities")
-        return (
-            {key: value for key, value in data.items() if isinstance(value, dict)}
-            if isinstance(data, dict)
-            else {}
-        )
-
-    async def negotiate(self) -> None:
-        """Try the legacy handshake first: some legacy servers exit or hang on an unknown method."""
-        hello = {
-            "protocolVersion": LATEST_HANDSHAKE_VERSION,
-            "capabilities": self._offered,
-            "clientInfo": _CLIENT,
-        }
-        try:
-            self.server_info = await self.dispatcher.send_raw_request(
-                "initialize", hello, {"cancel_on_abandon": False}
-            )
-        except ConnectionClosedError:
-            raise
-        except MCPError as refusal:
-            self._version = LATEST_MODERN_VERSION
-            try:
-                self.server_info = await self.send("server/discover", {})
-            except MCPError:
-                raise refusal from None
-            await self.listen(())
-            return
-        self._version = str(self.server_info.get("protocolVersion"))
-        if self._version not in HANDSHAKE_PROTOCOL_VERSIONS:
-            raise PeerError(f"it speaks the unknown protocol version {self._version[:40]}")
-        await self.dispatcher.notify("notifications/initialized", None, self._options("", {}))
-
-    async def send(self, method: str, params: Json) -> Json:
-        if self.modern:
-            envelope = {
-                types.PROTOCOL_VERSION_META_KEY: self._version,
-                types.CLIENT_INFO_META_KEY: _CLIENT,
-                types.CLIENT_CAPABILITIES_META_KEY: self._offered,
-                types.LOG_LEVEL_META_KEY: "debug",
-            }
-            params = params | {"_meta": params.get("_meta", {}) | envelope}
-        return await self.dispatcher.send_raw_request(method, params, self._options(method, params))
-
-    def _options(self, method: str, params: Json) -> CallOptions:
-        headers = {inbound.MCP_PROTOCOL_VERSION_HEADER: str(self._version)}
-        if self.modern:
-            headers[inbound.MCP_METHOD_HEADER] = method
-            if key := inbound.NAME_BEARING_METHODS.get(method):
-                headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(params[key])
-            schema = self.tools.get(params["name"], {}).get("inputSchema") if method == "tools/call" else None
-            if schema and inbound.find_invalid_x_mcp_header(schema) is None:
-                headers |= inbound.mcp_param_headers(
-                    inbound.x_mcp_header_map(schema), params.get("arguments") or {}
-                )
-        return {"headers": headers}
-
-    async def listen(self, uris: Collection[str]) -> None:
-        """Subscribe to a modern server's list changes, and to changes of these resources."""
-        self.stop_listening()
-        self.listening.clear()
-        self._listener = asyncio.create_task(self._listen(sorted(uris)))
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.listening.wait(), _LISTEN_TIMEOUT)
-
-    async def _listen(self, uris: list[str]) -> None:
-        wanted = _LIST_CHANGES | {"resourceSubscriptions": uris}
-        with contextlib.suppress(MCPError):
-            while True:
-                await self.send("subscriptions/listen", {"notifications": wanted})
-                await asyncio.sleep(_LISTEN_TIMEOUT)
-        self.listening.set()
-
-    def stop_listening(self) -> None:
-        if self._listener:
-            self._listener.cancel()
-
-
 class Upstream:
     def __init__(
         self,
@@ -224,7 +128,15 @@ class Upstream:
         self._asking = 0
         self._line_rate = TokenBucket(_BURST, _LINES_PER_SECOND)
         self._close_reason: str | None = None
-        self.protocol = ProtocolClient(questions)
+        # Roots are never offered: they are guest paths, and a file server would treat them as host paths.
+        self._offered: Json = {method.partition("/")[0]: {} for method in questions}
+        self._version: str | None = None
+        self._server_info: Json = {}
+        self._listener: asyncio.Task[None] | None = None
+        self._listening = asyncio.Event()
+        self._tools: dict[str, Json] = {}
+        # How often the server has announced other tools, and how often it had when they were listed.
+        self._changes, self._changes_listed = 0, -1
         self._connected = asyncio.get_running_loop().create_future()
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(lambda _: launch.close())
@@ -248,16 +160,16 @@ class Upstream:
     async def _run(self) -> None:
         try:
             async with self._transport.connect() as (reader, writer), anyio.create_task_group() as group:
-                dispatcher: JSONRPCDispatcher[Any] = JSONRPCDispatcher(reader, writer)
-                await group.start(dispatcher.run, self._on_request, _ignore, self._on_notification)
-                self.protocol.dispatcher = dispatcher
+                self._dispatcher: JSONRPCDispatcher[Any] = JSONRPCDispatcher(reader, writer)
+                await group.start(self._dispatcher.run, self._on_request, _ignore, self._on_notification)
                 self._connected.set_result(None)
         except OSError as error:
             self._close_reason = f"could not be started: {error}"
         except Exception as error:
             self._close_reason = f"failed: {type(error).__name__}"
         finally:
-            self.protocol.stop_listening()
+            if self._listener:
+                self._listener.cancel()
 
     async def handshake(self) -> None:
         """Wait until the server can be used. If it cannot, it is closed."""
@@ -265,7 +177,7 @@ class Upstream:
             async with asyncio.timeout(self._limits.start_timeout):
                 await asyncio.wait((self._connected, self.task), return_when=asyncio.FIRST_COMPLETED)
                 if self.alive:
-                    await self.protocol.negotiate()
+                    await self._negotiate()
                     return
         except TimeoutError:
             self.close(f"did not answer within {self._limits.start_timeout:g} s of its start")
@@ -281,8 +193,90 @@ class Upstream:
         raise await self._wait_for_exit()
 
     @property
+    def modern(self) -> bool:
+        return self._version == LATEST_MODERN_VERSION
+
+    @property
+    def capabilities(self) -> Json:
+        data = self._server_info.get("capabilities")
+        return (
+            {key: value for key, value in data.items() if isinstance(value, dict)}
+            if isinstance(data, dict)
+            else {}
+        )
+
+    async def _negotiate(self) -> None:
+        """Try the legacy handshake first: some legacy servers exit or hang on an unknown method."""
+        hello = {
+            "protocolVersion": LATEST_HANDSHAKE_VERSION,
+            "capabilities": self._offered,
+            "clientInfo": _CLIENT,
+        }
+        try:
+            self._server_info = await self._dispatcher.send_raw_request(
+                "initialize", hello, {"cancel_on_abandon": False}
+            )
+        except ConnectionClosedError:
+            raise
+        except MCPError as refusal:
+            self._version = LATEST_MODERN_VERSION
+            try:
+                self._server_info = await self._send("server/discover", {})
+            except MCPError:
+                raise refusal from None
+            await self.listen(())
+            return
+        self._version = str(self._server_info.get("protocolVersion"))
+        if self._version not in HANDSHAKE_PROTOCOL_VERSIONS:
+            raise PeerError(f"it speaks the unknown protocol version {self._version[:40]}")
+        await self._dispatcher.notify("notifications/initialized", None, self._options("", {}))
+
+    async def _send(self, method: str, params: Json) -> Json:
+        if self.modern:
+            envelope = {
+                types.PROTOCOL_VERSION_META_KEY: self._version,
+                types.CLIENT_INFO_META_KEY: _CLIENT,
+                types.CLIENT_CAPABILITIES_META_KEY: self._offered,
+                types.LOG_LEVEL_META_KEY: "debug",
+            }
+            params = params | {"_meta": params.get("_meta", {}) | envelope}
+        return await self._dispatcher.send_raw_request(method, params, self._options(method, params))
+
+    def _options(self, method: str, params: Json) -> CallOptions:
+        headers = {inbound.MCP_PROTOCOL_VERSION_HEADER: str(self._version)}
+        if self.modern:
+            headers[inbound.MCP_METHOD_HEADER] = method
+            if key := inbound.NAME_BEARING_METHODS.get(method):
+                headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(params[key])
+            schema = (
+                self._tools.get(params["name"], {}).get("inputSchema") if method == "tools/call" else None
+            )
+            if schema and inbound.find_invalid_x_mcp_header(schema) is None:
+                headers |= inbound.mcp_param_headers(
+                    inbound.x_mcp_header_map(schema), params.get("arguments") or {}
+                )
+        return {"headers": headers}
+
+    async def listen(self, uris: Collection[str]) -> None:
+        """Subscribe to a modern server's list changes, and to changes of these resources."""
+        if self._listener:
+            self._listener.cancel()
+        self._listening.clear()
+        self._listener = asyncio.create_task(self._listen(sorted(uris)))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._listening.wait(), _LISTEN_TIMEOUT)
+
+    async def _listen(self, uris: list[str]) -> None:
+        wanted = _LIST_CHANGES | {"resourceSubscriptions": uris}
+        with contextlib.suppress(MCPError):
+            while True:
+                await self._send("subscriptions/listen", {"notifications": wanted})
+                await asyncio.sleep(_LISTEN_TIMEOUT)
+        self._listening.set()
+
+    @property
     def instructions(self) -> str | None:
-        data = self.protocol.server_info.get("instructions")
+        data = self._server_info.get("instructions")
         return self._scrubber.scrub_text(data) if isinstance(data, str) else None
 
     def _failure(self, what: str, code: int = types.INTERNAL_ERROR) -> ServerError:
@@ -344,7 +338,7 @@ class Upstream:
         again: Json = {}
         for _ in range(_MAX_ROUNDS):
             self._line_rate.refund()  # a response that was asked for is not flooding
-            result = await self.protocol.send(method, params | again)
+            result = await self._send(method, params | again)
             if result.pop("resultType", "complete") != "input_required":
                 return result
             again = {"requestState": result["requestState"]} if "requestState" in result else {}
@@ -367,7 +361,7 @@ class Upstream:
         try:
             async with asyncio.timeout(min(_PING_TIMEOUT, self._limits.call_timeout)):
                 with contextlib.suppress(MCPError, OAuthError):
-                    await self.protocol.send("server/discover" if self.protocol.modern else "ping", {})
+                    await self._send("server/discover" if self.modern else "ping", {})
         except TimeoutError:
             self.close(why)
 
@@ -377,7 +371,7 @@ class Upstream:
         found: dict[str, Json] = {}
         params: Json = {}
         size, pages, cursors = 0, 0, set[str]()
-        while method.partition("/")[0] in self.protocol.capabilities:
+        while method.partition("/")[0] in self.capabilities:
             try:
                 page = await self.request(method, params)
             except MCPError as error:
@@ -401,10 +395,16 @@ class Upstream:
                 )
             cursors.add(cursor)
             params = {"cursor": cursor}
-        if method == "tools/list":
-            found = {name: tool for name, tool in found.items() if self._launch.server.offers(name)}
-            self.protocol.tools = found
         return found
+
+    async def tools(self, *, fresh: bool = False) -> dict[str, Json]:
+        """Unless they must be `fresh`, they are listed again only once the server has announced a change."""
+        changes = self._changes
+        if fresh or changes != self._changes_listed:
+            found = await self.listing("tools/list")
+            self._tools = {name: tool for name, tool in found.items() if self._launch.server.offers(name)}
+            self._changes_listed = changes
+        return self._tools
 
     def _count_line(self) -> None:
         if not self._line_rate.take(time.monotonic()):
@@ -425,8 +425,10 @@ class Upstream:
             # stdio does not say which call a log message belongs to. All callers are in the same sandbox.
             next(reversed(self._callers.values())).notify(method, data)
         elif method == "notifications/subscriptions/acknowledged":
-            self.protocol.listening.set()
+            self._listening.set()
         else:
+            if method == "notifications/tools/list_changed":
+                self._changes += 1
             self._forward_notification(method, data)
         return True
 
@@ -455,7 +457,7 @@ async def fetch_offer(name: str, launch: Launch, settings: Settings, questions: 
     upstream = Upstream(name, launch, settings, Scrubber(), questions)
     try:
         await upstream.handshake()
-        return Offer(await upstream.listing("tools/list"), upstream.instructions)
+        return Offer(await upstream.tools(), upstream.instructions)
     finally:
         upstream.close("was stopped")
         await asyncio.wait([upstream.task])
