@@ -36,6 +36,7 @@ _BACKLOG = 256
 _MAX_NOTIFICATION = 64 * 1024
 _MAX_KEPT = 32 * 1024  # size of a request that is kept for a whole session or subscription
 _MAX_LISTENERS = 32
+_OVER = "sbx: the call that asked for this input is over; call again"
 
 
 def _is_modern(context: Context) -> bool:
@@ -143,47 +144,31 @@ class Caller:
             if (question := self._open.pop(key, None)) and not question[1].done():
                 question[1].set_result(answer)
 
-    async def questions(self) -> dict[str, Json]:
-        """Wait until the server asks something, or `work` is done and there is nothing to ask."""
+    async def advance(self, suspended: "dict[str, Caller]") -> Json:
+        """The call's result, or else the questions that the client must answer first.
+
+        The call then waits in `suspended`, until the client resumes it or the call timeout ends it.
+        """
         self.work.add_done_callback(lambda _: self._asked.set())
-        while not self._open and not self.work.done():
-            self._asked.clear()
-            await self._asked.wait()
-        return {} if self.work.done() else {key: question for key, (question, _) in self._open.items()}
-
-
-class SuspendedCalls:
-    """Calls from modern clients that are waiting for the client's input. The call timeout ends them."""
-
-    def __init__(self) -> None:
-        self._suspended: dict[str, Caller] = {}
-
-    def resume(self, context: Context, state: str) -> Caller:
-        caller = self._suspended.pop(state, None)
-        if caller is None or caller.method != context.method:
-            raise MCPError(
-                types.INVALID_PARAMS, "sbx: the call that asked for this input is over; call again"
-            )
-        caller.resume(context)
-        return caller
-
-    async def advance(self, caller: Caller) -> Json:
-        """The call's result, or the questions that the client must answer first."""
         try:
-            questions = await caller.questions()
+            while not self._open and not self.work.done():
+                self._asked.clear()
+                await self._asked.wait()
         except BaseException:
-            caller.work.cancel()
+            self.work.cancel()
             raise
-        if not questions:
-            return caller.work.result()
-        state = os.urandom(16).hex()
-        self._suspended[state] = caller
-        caller.work.add_done_callback(lambda _: self._expire(state))
-        return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
+        if self.work.done():
+            return self.work.result()
 
-    def _expire(self, state: str) -> None:
-        if (caller := self._suspended.pop(state, None)) and not caller.work.cancelled():
-            caller.work.exception()
+        def expire(work: "asyncio.Task[Json]") -> None:
+            if suspended.pop(state, None) and not work.cancelled():
+                work.exception()
+
+        state = os.urandom(16).hex()
+        suspended[state] = self
+        self.work.add_done_callback(expire)
+        questions = {key: question for key, (question, _) in self._open.items()}
+        return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
 
 
 class _Bus:
@@ -219,7 +204,7 @@ class _Session:
 class Endpoint:
     def __init__(self, name: str, host: GatewayHost) -> None:
         self.guard = McpGuard(name, host, self._announce)
-        self._suspended = SuspendedCalls()
+        self._suspended: dict[str, Caller] = {}
         self._bus = _Bus()
         self._listen = ListenHandler(self._bus, max_subscriptions=_MAX_LISTENERS, max_buffered_events=256)
         self._listened: Counter[str] = Counter()
@@ -299,15 +284,18 @@ class Endpoint:
         grant = self.guard.granted(context.method, params)[0]
         in_rounds = _is_modern(context) and context.method in methods.INPUT_REQUIRED_METHODS
         if in_rounds and params.get("requestState"):
-            caller = self._suspended.resume(context, params["requestState"])
-            work = self._suspended.advance(caller)
+            caller = self._suspended.pop(params["requestState"], None)
+            if caller is None or caller.method != context.method:
+                raise MCPError(types.INVALID_PARAMS, _OVER)
+            caller.resume(context)
+            work = caller.advance(self._suspended)
         else:
             session = self._sessions.get(_connection_of(context))
             caller = Caller(context, session and session.outbox.log_level)
             work = self.guard.call(context.method, params, caller.hooks)
             if in_rounds and grant.questions:
                 caller.work = asyncio.create_task(work)
-                work = self._suspended.advance(caller)
+                work = caller.advance(self._suspended)
         try:
             result = await work
             await caller.outbox.flush()
