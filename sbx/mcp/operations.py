@@ -120,6 +120,10 @@ def propose_grant(
     after.arguments = [*arguments] or after.arguments
     offer = offer_of(server, config, sandbox, after)
     grants.pin(after, offer)
+    if tools and offer.tools and not after.pins:
+        raise UsageError(
+            f'no tool of "{server}" matches {", ".join(tools)}', f"`sbx mcp tools {server}` lists them"
+        )
     _check_names(after, list(offer.tools), server, arguments)
     differences = list(grants.differences(before, after, offer)) if before else []
     return GrantProposal(sandbox.id, sandbox.name, server, after, differences)
@@ -134,7 +138,7 @@ def accept_grant(proposal: GrantProposal) -> None:
 
 
 def _check_names(grant: McpGrant, offered: list[str], server: str, rules: Sequence[ArgumentRule]) -> None:
-    """A misspelt restriction would restrict nothing, so it is an error. A misspelt permission is harmless."""
+    """A misspelt restriction would restrict nothing, so it is an error. A misspelt permission only warns."""
     hint = f"`sbx mcp tools {server}` lists them"
     for glob in (*grant.tools, *grant.ask_tools):
         if glob != "*" and not any(matching(name, [glob]) for name in offered):

@@ -98,6 +98,20 @@ def test_a_grant_from_before_the_sandbox_to_the_servers_removal(folders):
     assert listed("ls") == []
 
 
+def test_globs_that_match_no_tool_leave_the_grant_as_it_is():
+    command("add", "test", "--", *COMMAND)
+    sandbox = make_sandbox()
+    command("grant", "test", "--tool", "echo")
+    before = load_grants(sandbox)
+    for flags in (("--tool", "typo"), ("--tool", "typo,other*", "--resource", "*")):
+        with pytest.raises(SbxError, match='no tool of "test" matches typo') as refused:
+            command("grant", "test", *flags)
+        assert "sbx mcp tools test" in refused.value.hint
+        assert load_grants(sandbox) == before
+    command("grant", "test", "--resource", "*")
+    assert not load_grants(sandbox)["test"].pins
+
+
 def test_the_mcp_flag_grants_once_and_a_fork_inherits_only_when_asked():
     command("add", "test", "--", *COMMAND)
     parent, child, step = make_sandbox(), store.reserve("child"), McpStep()
