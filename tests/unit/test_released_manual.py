@@ -11,6 +11,7 @@ import pytest
 import typer
 
 import sbx
+from sbx.base.errors import UsageError
 from sbx.cli import commands
 from tests.support import releases
 from tests.support.cli import REPOSITORY
@@ -80,8 +81,8 @@ def refusal(folders, monkeypatch):
         words = shlex.split(re.sub(r"[\[\]]|\.\.\.", "", line), comments=True)[1:]
         try:
             root.main(words, prog_name="sbx", standalone_mode=False)
-        except typer.TyperException as error:
-            said = error.format_message()
+        except (typer.TyperException, UsageError) as error:
+            said = error.message if isinstance(error, UsageError) else error.format_message()
             return None if re.search(r"^Missing |^Usage:|requires an argument|'[A-Z]+'", said) else said
         # `try` and `snapshot` would take the name of a command that they have lost for a task or a label.
         path = reached[-1].command_path.split()[1:]
