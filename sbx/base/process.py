@@ -86,6 +86,19 @@ def failure(what: str, stderr: bytes, hint: str) -> SbxError:
     return SbxError(f"{what} failed: {one_line(' '.join(said.splitlines()[-3:])) or 'no message'}", hint)
 
 
+def new_namespaces(kinds: Sequence[str], what: str, hint: str) -> list[int]:
+    """A handle of each. bubblewrap makes them, since on Ubuntu it is the one program that may."""
+    words = [find_program("bwrap"), *(f"--unshare-{kind}" for kind in kinds), "--ro-bind", "/", "/"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        [*words, "/bin/sh", "-c", "echo $$; read _"], stdin=pipe, stdout=pipe, stderr=pipe, env={}
+    ) as holder:
+        assert holder.stdout and holder.stderr
+        if not (pid := holder.stdout.readline().strip()):
+            raise failure(what, holder.stderr.read(), hint)
+        return [os.open(f"/proc/{int(pid)}/ns/{kind}", os.O_RDONLY) for kind in kinds]
+
+
 def in_background(work: Callable[..., object], *args: object) -> threading.Thread:
     """A thread that leaves signals to the main one, which they would otherwise not interrupt."""
 

@@ -114,7 +114,9 @@ class Network:
         self._fence: Fence | None = None
         self._cleanup = contextlib.ExitStack()
         try:
-            self._make_namespaces()
+            for handle in process.new_namespaces(("user", "net"), "making a jail", f"{_HINT}; {NO_JAIL}"):
+                self.handles.append(handle)
+                self._cleanup.callback(os.close, handle)
             addresses = {f"{each}:{port}" for host, port in loopback for each in _aliases(host)}
             if outside or addresses:
                 inside, *self._listeners = self._open_inside(addresses)
@@ -154,20 +156,6 @@ class Network:
                 )
 
         return asyncio.run(served())
-
-    def _make_namespaces(self) -> None:
-        """bubblewrap makes them, since on Ubuntu it is the one program that may."""
-        words = [process.find_program("bwrap"), "--unshare-user", "--unshare-net", "--ro-bind", "/", "/"]
-        pipe = subprocess.PIPE
-        with subprocess.Popen(
-            [*words, "/bin/sh", "-c", "echo $$; read _"], stdin=pipe, stdout=pipe, stderr=pipe, env={}
-        ) as holder:
-            assert holder.stdout and holder.stderr
-            if not (pid := holder.stdout.readline().strip()):
-                raise process.failure("making a jail", holder.stderr.read(), f"{_HINT}; {NO_JAIL}")
-            for kind in ("user", "net"):
-                self.handles.append(os.open(f"/proc/{int(pid)}/ns/{kind}", os.O_RDONLY))
-                self._cleanup.callback(os.close, self.handles[-1])
 
     def _start_slirp(self, otherwise: str) -> None:
         try:

@@ -42,30 +42,17 @@ def isolate(scratch: Path) -> None:
     def mount(source: Path | None, target: str, flags: int) -> None:
         checked(libc.mount(source and bytes(source), target.encode(), None, ctypes.c_ulong(flags), None))
 
+    kinds = ("user", "net") if os.geteuid() else ("net",)
     try:
-        _join_empty_network()
+        for handle in process.new_namespaces(kinds, "making a network for the checks", _HINT):
+            checked(libc.setns(handle, 0))
+            os.close(handle)
         checked(libc.unshare(_NEW_MOUNTS))
         mount(None, "/", _RECURSIVE | _SLAVE)
         for target, stand_in in _resolver_settings(scratch).items():
             mount(stand_in, target, _BIND)
     except OSError as error:
         raise SbxError(f"the checks cannot get a network of their own: {error.strerror}", _HINT) from None
-
-
-def _join_empty_network() -> None:
-    """bubblewrap makes the namespaces, since on Ubuntu it is the one program that may."""
-    kinds = ("user", "net") if os.geteuid() else ("net",)
-    words = [process.find_program("bwrap"), *(f"--unshare-{kind}" for kind in kinds), "--ro-bind", "/", "/"]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        [*words, "/bin/sh", "-c", "echo $$; read _"], stdin=pipe, stdout=pipe, stderr=pipe
-    ) as holder:
-        assert holder.stdout and holder.stderr
-        if not (pid := holder.stdout.readline().strip()):
-            raise process.failure("making a network for the checks", holder.stderr.read(), _HINT)
-        for handle in [os.open(f"/proc/{int(pid)}/ns/{kind}", os.O_RDONLY) for kind in kinds]:
-            checked(libc.setns(handle, 0))
-            os.close(handle)
 
 
 def _resolver_settings(scratch: Path) -> dict[str, Path]:
