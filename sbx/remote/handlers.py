@@ -24,8 +24,8 @@ from sbx.sandbox.routing import HANDLERS, handler, route_of
 from sbx.secrets import grants
 from sbx.vm.records import Machine
 from sbx.workspace import discovery, trees
-from sbx.workspace.access import transfer_limit
 from sbx.workspace.clone import pull
+from sbx.workspace.guest_scripts import TransferLimit
 from sbx.workspace.record import Workspace
 from sbx.workspace.trees import HostRepository
 
@@ -204,7 +204,7 @@ def _receive(source: HostRepository, pieces: Iterable[bytes], commit: str) -> No
     """Into the scratch repository. This machine checks the pack as it would any guest's."""
     if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", commit):
         raise SbxError(f"the other machine sent {commit!r} for a commit", "install the same sbx on both")
-    limit = transfer_limit()
+    limit = TransferLimit()
     with tempfile.TemporaryFile(dir=source.scratch.git_dir) as pack:
         for piece in pieces:
             limit.spend(pack.write(piece))

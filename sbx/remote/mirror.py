@@ -215,7 +215,7 @@ def send_project(server: Server, root: Path, hide: Sequence[str]) -> seed.Omissi
 
 def _send_repository(server: Server, planned: SandboxRecord, source: HostRepository) -> dict[str, str]:
     real, path = source.real, source.record.path
-    found = capture(planned, load_settings().files, source)
+    found = capture(planned, source)
     own = real.settings()
     carried, _ = identity.carried_settings(own)
     if source.partial:

@@ -37,7 +37,7 @@ from sbx.vm.status import state_of
 from sbx.workspace import trees
 from sbx.workspace.clone import pull
 from sbx.workspace.record import Workspace
-from sbx.workspace.review import Flag, of_work, ordered
+from sbx.workspace.review import Flag, of_works, ordered
 from sbx.workspace.work import Work
 
 _MAX_TASK = 100_000
@@ -202,7 +202,7 @@ def review(trial: str | None, number: int) -> Review:
             attempt=attempt,
             commits=[f"{each.id[:10]} {one_line(each.subject, 200)}" for each in commits],
             files=list(work.changes),
-            flags=ordered([each for each in of_work(work) if each.path in work.changes]),
+            flags=ordered([each for each in of_works([work]) if each.path in work.changes]),
             actions=_actions(attempt, [each.id for each in commits]),
             has_your_edits=bool(work.carried),
         )

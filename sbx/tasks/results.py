@@ -138,8 +138,8 @@ def _line_counts(source: HostRepository, old: str, new: str) -> list[tuple[int, 
 
 def export(trial: Trial, sandbox: SandboxRecord) -> Result:
     assert trial.repository and trial.snapshot
-    scripts, limit = access.scripts_of(sandbox, timeout=_EXPORT_TIMEOUT), access.transfer_limit()
-    with work.fetched(sandbox, Workspace.of(sandbox), scripts, limit) as works:
+    scripts = access.scripts_of(sandbox, timeout=_EXPORT_TIMEOUT)
+    with work.fetched(sandbox, Workspace.of(sandbox), scripts) as works:
         if changed := [each.source.record.path for each in works[1:] if each.changes]:
             raise SbxError(
                 f"it changed the submodule {changed[0]}, which one commit cannot hold",
@@ -149,7 +149,7 @@ def export(trial: Trial, sandbox: SandboxRecord) -> Result:
         # The user's branches can go while the trial is kept, so only what the trial builds on is left out.
         known = [original(trial)]
         source.pack(f"{trees.kept_dir(trial)}/{trial.repository.key}/pack/pack", [commit], known)
-        pull.fetch_large_files(source, [commit], scripts, limit)
+        pull.fetch_large_files(source, [commit], scripts)
         counts = _line_counts(source, original(trial), commit)
         protected = list(protected_changes(trial, source, commit))[:_MAX_LISTED]
     policy, (last,) = rules.load(sandbox), reader.records(sandbox.id, last=1)

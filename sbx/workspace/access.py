@@ -9,10 +9,10 @@ from sbx.base.errors import NotRunningError, SbxError
 from sbx.config.settings import load_settings
 from sbx.sandbox.client import on_supervisor
 from sbx.sandbox.record import SandboxRecord
-from sbx.workspace import clone, record
+from sbx.workspace import clone
 from sbx.workspace.guest_commands import scripts_in
-from sbx.workspace.guest_scripts import GuestScripts, TransferLimit
-from sbx.workspace.record import GuardState, Workspace
+from sbx.workspace.guest_scripts import GuestScripts
+from sbx.workspace.record import GuardState, JailGuardState, Workspace
 
 if TYPE_CHECKING:
     from sbx.workspace.mount.guard import ShareGuard
@@ -33,10 +33,6 @@ def scripts_of(sandbox: SandboxRecord, user: str = "agent", timeout: float | Non
     return scripts_in(sandbox, user, timeout)
 
 
-def transfer_limit() -> TransferLimit:
-    return TransferLimit(load_settings().files.max_transfer)
-
-
 def require_project(sandbox: SandboxRecord) -> None:
     if sandbox.workspace == "none":
         raise SbxError(
@@ -49,7 +45,7 @@ def cloned_work(sandbox: SandboxRecord, timeout: float | None = None) -> "Iterat
     from sbx.workspace import work
 
     scripts = scripts_of(sandbox, timeout=timeout)
-    with work.fetched(sandbox, Workspace.of(sandbox), scripts, transfer_limit()) as works:
+    with work.fetched(sandbox, Workspace.of(sandbox), scripts) as works:
         yield works
 
 
@@ -78,4 +74,5 @@ def _unwatched(sandbox: SandboxRecord) -> "ShareGuard":
 
 
 def findings(sandbox: SandboxRecord, since: float = 0) -> list[str]:
-    return [str(each) for each in record.findings(sandbox) if each.time >= since]
+    found = GuardState.of(sandbox).findings + JailGuardState.of(sandbox).findings
+    return [str(each) for each in found if each.time >= since]

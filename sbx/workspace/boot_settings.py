@@ -97,14 +97,12 @@ def _names_in(entries: scan.Entries, at_top: bool) -> Iterator[str]:
 
 
 def _tracked(project: str, record: Workspace, paths: set[str]) -> set[str]:
-    tracked = set()
+    tracked: set[str] = set()
     for repository in record.repositories:
         top = os.path.join(project, repository.path).rstrip("/")
         asked = [inside for path in paths if (inside := nofollow.below(path, top))]
         if asked and os.path.lexists(f"{top}/.git"):
             listed = git.Git(repository.git_dir, top)("--literal-pathspecs", "ls-files", "-z", "--", *asked)
             for path in git.split(listed):
-                while path:
-                    tracked.add(f"{top}/{path}")
-                    path = os.path.dirname(path)
+                tracked.update(f"{top}/{each}" for each in (path, *nofollow.parents(path)))
     return tracked

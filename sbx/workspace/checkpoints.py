@@ -152,21 +152,15 @@ class Store:
             due -= {min((each.number for each in infos if each.time > began), default=0)}
         for number in due:
             self.path(number).unlink()
-        self.drop_unused()
-
-    def drop_unused(self) -> None:
         with contextlib.suppress(SbxError):  # one that cannot be read may need any of them
-            used = {
-                self.content(version).name
-                for each in self.numbers()
-                for version in self.load(each).files.values()
-            }
+            kept = map(self.load, self.numbers())
+            used = {versions.digest_of(version) for each in kept for version in each.files.values()}
             for path in self.contents.iterdir():
                 if path.name not in used:
                     path.unlink()
 
     def content(self, version: str) -> Path:
-        return self.contents / version.rpartition(":")[2]
+        return self.contents / versions.digest_of(version)
 
     def put(self, item: Item) -> None:
         with files.staging(self.content(item.version)) as draft, draft.open("wb") as file:

@@ -16,6 +16,7 @@ from typing import IO, BinaryIO, cast
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line
 from sbx.base.values import show_size
+from sbx.config.settings import load_settings
 
 # Takes a job's name, a command, its input and where its output goes. Returns status, output and errors.
 Run = Callable[[str, list[str], bytes | BinaryIO, BinaryIO | None], tuple[int, bytes, bytes]]
@@ -35,10 +36,12 @@ def bad_reply(what: str) -> SbxError:
 
 
 class TransferLimit:
-    """A limit on the bytes that a guest may send."""
+    """A limit on the bytes that a guest may send. By default it is the user's setting."""
 
-    def __init__(self, limit: int, hint: str = "raise max_transfer under [files] in config.toml") -> None:
-        self.limit = self.left = limit
+    def __init__(
+        self, limit: int | None = None, hint: str = "raise max_transfer under [files] in config.toml"
+    ) -> None:
+        self.limit = self.left = load_settings().files.max_transfer if limit is None else limit
         self._hint = hint
 
     def spend(self, count: int) -> None:
@@ -57,6 +60,8 @@ class TransferLimit:
 class GuestScripts:
     def __init__(self, run: Run, root: str) -> None:
         self._run, self._root = run, root
+        # For all that one command fetches.
+        self.limit = TransferLimit()
         # For the error of a job that fails.
         self.hint = "look at it with `sbx run shell`"
 

@@ -14,7 +14,6 @@ from sbx.base import events
 from sbx.base.errors import ConflictError, NotFoundError, UsageError
 from sbx.base.text import counted, one_line, some
 from sbx.base.values import show_size
-from sbx.config.settings import load_settings
 from sbx.programs.operations import USER, guest_folder
 from sbx.sandbox import store
 from sbx.sandbox.record import Mount, SandboxRecord
@@ -125,14 +124,9 @@ def diff_with_patches(
         def patch(repository: RepositoryChanges, stat: bool) -> Iterator[bytes]:
             found = next(each for each in works if each.source.record.path == repository.path)
             prefix = found.source.inside("")
-            shape = (
-                ["--stat=100"]
-                if stat
-                else ["--patch", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}"]
-            )
-            with found.scratch.running(
-                "diff-tree", "-r", "-M", *shape, found.baseline, found.changed_tree()
-            ) as text:
+            full = ["--patch", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}"]
+            how = ("diff-tree", "-r", "-M", *(["--stat=100"] if stat else full))
+            with found.scratch.running(*how, found.baseline, found.changed_tree()) as text:
                 yield from iter(lambda: text.readline(1 << 20), b"")
 
         yield Diff(list(map(_changes, works)), flags, access.findings(sandbox), named), patch
@@ -176,7 +170,7 @@ def _reviewed(sandbox: SandboxRecord) -> Iterator[tuple[list[Work], list[Flag]]]
             yield works, []
         return
     touched = review.touched_since(sandbox.project, sandbox.created or 0)
-    with work.mounted(sandbox, load_settings().files, list(touched)) as works:
+    with work.mounted(sandbox, list(touched)) as works:
         if not works:
             events.notice(
                 f"The project was not in git when the sandbox was made. Changed: {some([*touched], 20)}"
@@ -237,16 +231,15 @@ def pull(
     With `expect`, the work must still have the id that `diff` gave, and its other branches are left out.
     """
     sandbox = store.require(name)
-    if expect is not None:
-        expect = checked_id(expect)
-        if sandbox.workspace != "clone":
-            raise UsageError("only the work in a clone has an id", "leave out --expect")
+    expect = None if expect is None else checked_id(expect)
     if sandbox.workspace != "clone":
+        if expect:
+            raise UsageError("only the work in a clone has an id", "leave out --expect")
         flags = diff(sandbox.id).flags
         events.notice("Nothing to pull: the project is shared, so the work is here already.")
         return PullResult(sandbox.project, [], flags)
-    scripts, limit, conflicts = access.scripts_of(sandbox), access.transfer_limit(), list[str]()
-    with Workspace.editing(sandbox) as record, work.fetched(sandbox, record, scripts, limit) as works:
+    scripts, conflicts = access.scripts_of(sandbox), list[str]()
+    with Workspace.editing(sandbox) as record, work.fetched(sandbox, record, scripts) as works:
         if expect:
             _insist_on(expect, works, sandbox)
         result = PullResult(sandbox.project, [], _narrow(works, review.of_works(works), paths))
@@ -258,7 +251,7 @@ def pull(
                 )
         for each in works:
             branches, missing = clone_pull.pull(
-                each, branch_of(sandbox), scripts, limit, lambda: record.store(sandbox), sign
+                each, branch_of(sandbox), scripts, lambda: record.store(sandbox), sign
             )
             result.branches += branches
             record.store(sandbox)
@@ -270,9 +263,7 @@ def pull(
         if apply:
             rollbacks = Machine.of(sandbox).rollbacks
             with copying.incoming_turn(sandbox, "pull") as writer:
-                result.changed, conflicts = clone_pull.apply(
-                    works, access.transfer_limit(), writer, rollbacks, confirmed
-                )
+                result.changed, conflicts = clone_pull.apply(works, writer, rollbacks, confirmed)
             result.applied = None if conflicts else len(result.changed)
         note(sandbox, "pull", branches=names, applied=result.applied is not None, flagged=len(result.flags))
         _warn(sandbox, works)
@@ -384,9 +375,7 @@ def copy_out(
     if os.path.isdir(actual) or target.endswith("/"):
         actual = os.path.normpath(f"{actual}/{_name_of(source)}")
     start = guest_folder(sandbox) if from_here else sandbox.guest_root
-    bound = TransferLimit(
-        access.transfer_limit().limit if limit is None else limit, "pass a larger --max-size"
-    )
+    bound = TransferLimit(limit, "pass a larger --max-size")
     scripts = access.scripts_of(sandbox, user)
     scripts.hint = "check the path; with -u root any file can be read"
     with (

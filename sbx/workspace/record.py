@@ -98,10 +98,6 @@ class JailGuardState(GuardState, kw_only=True):
     NAME: ClassVar[str] = "jail-guard.json"
 
 
-def findings(sandbox: SandboxRecord) -> list[Finding]:
-    return GuardState.of(sandbox).findings + JailGuardState.of(sandbox).findings
-
-
 def shared_folders(sandbox: SandboxRecord) -> list[Mount]:
     """What the file server shares. The order is fixed: it numbers the folders in the share."""
     if sandbox.workspace != "mount":

@@ -110,24 +110,20 @@ def flag_lines(flags: Sequence[Flag], most: int | None = None) -> list[str]:
 
 
 def of_works(works: "Sequence[Work]") -> list[Flag]:
-    return [flag for each in works for flag in of_work(each)]
-
-
-def of_work(work: "Work") -> list[Flag]:
     """In the files as they are now, and at the tip of each branch that a pull would make."""
-    scratch, compared = work.scratch, [work.changes]
-    for tip in filter(None, {work.head, *work.others.values()}):
-        base = work.since if tip == work.head else work.merge_base(tip)
-        compared.append(trees.changes(scratch, trees.tree_of(scratch, base), tip))
     flags = []
-    for path, (old, new) in {each for changes in compared for each in changes.items()}:
-        mode, link = new and new.mode, None
-        if new and mode == git.SYMLINK:
-            with scratch.running("cat-file", "blob", new.blob) as content:
-                link = os.fsdecode(content.read(4096))
-        inside = work.source.inside(path)
-        if why := reason(inside, link, mode == git.EXECUTABLE and not (old and old.mode == mode)):
-            flags.append(Flag(inside, why))
+    for work in works:
+        changed = set(work.changes.items())
+        for tip in filter(None, {work.head, *work.others.values()}):
+            base = work.since if tip == work.head else work.merge_base(tip)
+            changed.update(trees.changes(work.scratch, base, tip).items())
+        for path, (old, new) in changed:
+            inside, mode, link = work.source.inside(path), new and new.mode, None
+            if new and mode == git.SYMLINK:
+                with work.scratch.running("cat-file", "blob", new.blob) as content:
+                    link = os.fsdecode(content.read(4096))
+            if why := reason(inside, link, mode == git.EXECUTABLE and not (old and old.mode == mode)):
+                flags.append(Flag(inside, why))
     return flags
 
 
@@ -137,10 +133,8 @@ def touched_since(top: str, time: float) -> dict[str, int]:
     for _, entries in scan.walk(top):
         for entry in entries or ():
             with contextlib.suppress(OSError):
-                if (
-                    not scan.is_folder(entry)
-                    and (about := entry.stat(follow_symlinks=False)).st_ctime >= time - _TICK
-                ):
+                about = None if scan.is_folder(entry) else entry.stat(follow_symlinks=False)
+                if about and about.st_ctime >= time - _TICK:
                     found[entry.path[len(top) + 1 :]] = about.st_mode
     return found
 

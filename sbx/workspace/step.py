@@ -229,8 +229,6 @@ def _reshare(change: Change) -> bool:
 
 def _check_places(sandbox: SandboxRecord, shared: list[str], by_name: list[str]) -> None:
     """`by_name` are those of the `shared` paths in which files are protected by their names."""
-    from sbx.workspace import mounts
-
     for path in shared:
         if not is_utf8(path):
             raise UsageError(f"the name of {path!r} is not UTF-8", "rename it")
@@ -254,24 +252,19 @@ def _choose(change: Change) -> None:
         shared.append(git.common_dir(git_dir))
     _check_places(sandbox, shared, [*extra, sandbox.project] if sandbox.is_live else extra)
     if sandbox.workspace == "sync":
-        _check_sync(change)
+        from sbx.workspace.sync import support
+
+        if why := support.obstacle(sandbox.project, load_settings().files, change.guest_only):
+            raise CannotSyncError(
+                f"{sandbox.project} cannot be synced: {why}",
+                "use --workspace mount to share the folder itself, or --clone for a private copy",
+            )
     if sandbox.workspace == "clone" and not git.locate(sandbox.project):
         from sbx.workspace.discovery import no_repository
 
         raise no_repository(sandbox)
     if sandbox.is_live and sandbox.git == "ro" and not os.path.lexists(f"{sandbox.project}/.git"):
         raise SbxError(f"--git ro needs a repository, and {sandbox.project} is none", "run `git init` first")
-
-
-def _check_sync(change: Change) -> None:
-    from sbx.workspace.sync import support
-
-    sandbox = change.sandbox
-    if why := support.obstacle(sandbox.project, load_settings().files, change.guest_only):
-        raise CannotSyncError(
-            f"{sandbox.project} cannot be synced: {why}",
-            "use --workspace mount to share the folder itself, or --clone for a private copy",
-        )
 
 
 def _differing_flag(change: Change) -> str | None:
@@ -291,11 +284,8 @@ def _differing_flag(change: Change) -> str | None:
 
 def _mention_moved(sandbox: SandboxRecord) -> None:
     for other in store.sandboxes() if sandbox.primary else ():
-        if (
-            other.primary
-            and Path(other.project).name == Path(sandbox.project).name
-            and not os.path.exists(other.project)
-        ):
+        is_namesake = other.primary and Path(other.project).name == Path(sandbox.project).name
+        if is_namesake and not os.path.exists(other.project):
             events.notice(
                 f"If this project was {other.project}, `sbx relocate {other.name}` brings its sandbox here."
             )
@@ -331,7 +321,13 @@ class IncludeStep(Step):
         for glob in _normalised(spec.uninclude, sandbox):
             if glob not in sandbox.include:
                 raise NotFoundError(f"{glob} is not among the included globs", "`sbx include ls` lists them")
-        _warn_of_secrets([glob for glob in added if glob not in sandbox.include], sandbox)
+        secrets = SecretFilter(sandbox.project, show=load_settings().files.show)
+        for glob in (each for each in added if each not in sandbox.include and not each.startswith("!")):
+            if secrets.secret_unless_tracked(glob.lstrip("/")):
+                events.warn(
+                    f"{glob} is named like a secret, and include never syncs such a file; "
+                    "only the setting files.show does"
+                )
         if change.new:
             sandbox.include = added
 
@@ -362,16 +358,6 @@ def require_sync(sandbox: SandboxRecord) -> None:
 
 def _normalised(globs: Iterable[str], sandbox: SandboxRecord) -> list[str]:
     return list(dict.fromkeys(normal_glob(glob, sandbox.project) for glob in globs))
-
-
-def _warn_of_secrets(globs: list[str], sandbox: SandboxRecord) -> None:
-    secrets = SecretFilter(sandbox.project, show=load_settings().files.show)
-    for glob in globs:
-        if not glob.startswith("!") and secrets.secret_unless_tracked(glob.lstrip("/")):
-            events.warn(
-                f"{glob} is named like a secret, and include never syncs such a file; "
-                "only the setting files.show does"
-            )
 
 
 def _store(change: Change, globs: list[str]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from sbx.base.errors import SbxError
+from sbx.base.files import HasFolder
 from sbx.workspace import git
 from sbx.workspace.git import Git
 from sbx.workspace.record import Repository
@@ -35,7 +36,9 @@ def tree_of(repository: Git, commit: str | None) -> str:
     return repository.line("rev-parse", f"{commit}^{{tree}}") if commit else repository.line("mktree")
 
 
-def changes(repository: Git, old: str, new: str) -> dict[str, Change]:
+def changes(repository: Git, old: str | None, new: str | None) -> dict[str, Change]:
+    """Between two trees or commits. None stands for the empty tree."""
+    old, new = (each or tree_of(repository, None) for each in (old, new))
     fields = git.split(repository.limited("diff-tree", "-r", "-z", "--no-renames", "--no-abbrev", old, new))
     found = {}
     for about, path in zip(fields[::2], fields[1::2], strict=True):
@@ -59,10 +62,6 @@ def enter(indexed: Git, versions: Mapping[str, Version | None]) -> None:
         ordered = sorted(versions.items(), key=lambda each: each[1] is not None)
         lines = ("{} {}\t{}".format(*(version or nothing), path) for path, version in ordered)
         indexed("update-index", "-z", "--index-info", input=git.joined(lines))
-
-
-def add_blob(repository: Git, content: bytes) -> str:
-    return repository.line("hash-object", "-w", "--no-filters", "--stdin", input=content)
 
 
 def commit(
@@ -101,33 +100,18 @@ def merge_file(
         return Version(mode, repository.line("hash-object", "-w", "--no-filters", paths[0]))
 
 
-def carry_over(repository: Git, edits: Mapping[str, Change], old: str, new: str) -> str:
-    """The tree `new` with the edits that were made to `old`, except where the two disagree."""
-    moved, versions = changes(repository, old, new), {}
-    for path, edit in edits.items():
-        try:
-            versions[path] = merge_file(
-                repository, edit.old, edit.new, moved[path].new if path in moved else edit.old
-            )
-        except ConflictError:
-            continue
-    return overlay(repository, new, versions)
-
-
-def overlay(repository: Git, tree: str, versions: Mapping[str, Version | None]) -> str:
+def overlay(repository: Git, tree: str | None, versions: Mapping[str, Version | None]) -> str:
+    """`tree` is as for `changes`."""
     indexed = with_index(repository)
-    indexed("read-tree", tree)
+    indexed("read-tree", tree or "--empty")
     enter(indexed, versions)
     return indexed.line("write-tree", "--missing-ok")
 
 
-class Owner(Protocol):
+class Owner(HasFolder, Protocol):
     """A sandbox, or whatever else keeps objects of a project."""
 
     project: str
-
-    @property
-    def folder(self) -> Path: ...
 
 
 def kept_dir(sandbox: Owner) -> Path:

@@ -13,12 +13,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 from sbx.base.errors import SbxError
-from sbx.config.settings import FileSettings
+from sbx.config.settings import load_settings
 from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow
 from sbx.workspace import git, objects, trees
 from sbx.workspace.git import Git
-from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
+from sbx.workspace.guest_scripts import GuestScripts, bad_reply
 from sbx.workspace.record import Workspace
 from sbx.workspace.secret_files import SecretFilter, plainly_public
 from sbx.workspace.treatment import Facts, Treatment, treatment
@@ -59,28 +59,25 @@ def enter_files(indexed: Git, paths: Collection[str], large: Collection[str]) ->
     for path in large:
         actual = f"{indexed.work_tree}/{path}"
         with contextlib.suppress(OSError):
-            blob = trees.add_blob(indexed, objects.lfs_clean(indexed.git_dir, actual))
+            pointer = objects.lfs_clean(indexed.git_dir, actual)
+            blob = indexed.line("hash-object", "-w", "--no-filters", "--stdin", input=pointer)
             pointers[path] = Version(trees.FILES[bool(os.lstat(actual).st_mode & 0o100)], blob)
     trees.enter(indexed, pointers)
     rest = git.joined(sorted(path for path in paths if path not in pointers))
     indexed("update-index", "-z", "--add", "--remove", "--replace", "--stdin", input=rest)
 
 
-def capture(
-    sandbox: SandboxRecord, settings: FileSettings, source: HostRepository, touched: Collection[str] = ()
-) -> Capture:
+def capture(sandbox: SandboxRecord, source: HostRepository, touched: Collection[str] = ()) -> Capture:
     """The host's index and working files as trees. `touched` paths are hashed whatever the index says."""
-    real, secret_filter = source.real, SecretFilter(sandbox.project, sandbox.hide, settings.show)
+    real, secret_filter = source.real, SecretFilter(sandbox.project, sandbox.hide, load_settings().files.show)
     assert real.work_tree
     indexed = trees.with_index(source.scratch, real.work_tree)
     _copy_index(real.git_dir, indexed)
     # Keep the last stage of each conflict, so that a tree can be written. The working file is added later.
-    unmerged = git.parse_index(indexed("ls-files", "-z", "--unmerged"))
-    reentered: dict[str, Version | None] = {each.path: Version(each.mode, each.blob) for each in unmerged}
+    entries = git.parse_index(indexed("ls-files", "-z", "--unmerged"))
     if touched:
-        reentered |= {
-            each.path: Version(each.mode, each.blob) for each in indexed.index() if each.path in touched
-        }
+        entries += [each for each in indexed.index() if each.path in touched]
+    reentered = {each.path: Version(each.mode, each.blob) for each in entries}
     trees.enter(indexed, dict.fromkeys(reentered))
     trees.enter(indexed, reentered)
     staged = indexed.line("write-tree", "--missing-ok")
@@ -169,11 +166,8 @@ class Work:
         """The host's ignored files that it has too. Git overwrites those without a word."""
         top = os.path.realpath(self.source.real.work_tree or "")
         paths = [path for path in self.changes if _is_there(f"{top}/{path}")]
-        return (
-            list(map(self.source.inside, self.source.real.ignored(paths, only_untracked=True)))
-            if paths
-            else []
-        )
+        ignored = self.source.real.ignored(paths, only_untracked=True) if paths else []
+        return list(map(self.source.inside, ignored))
 
     def merge_base(self, tip: str | None) -> str | None:
         """The merge base of `tip` with the host's HEAD, as it is now or was when the clone was made."""
@@ -186,7 +180,7 @@ class Work:
         record = self.source.record
         if record.sent:
             with contextlib.suppress(SbxError):  # the host's git may since have pruned what it builds on
-                return trees.changes(self.scratch, trees.tree_of(self.scratch, record.start), record.sent)
+                return trees.changes(self.scratch, record.start, record.sent)
         return {}
 
     @functools.cached_property
@@ -198,12 +192,15 @@ class Work:
 
     @functools.cached_property
     def baseline(self) -> str:
-        """The tree that the work is measured from."""
-        base = trees.tree_of(self.scratch, self.since)
+        """The tree that the work is measured from. It has what was carried, unless that conflicts."""
         if not self.carried:
-            return base
-        start = trees.tree_of(self.scratch, self.source.record.start)
-        return trees.carry_over(self.scratch, self.carried, start, base)
+            return trees.tree_of(self.scratch, self.since)
+        moved, versions = trees.changes(self.scratch, self.source.record.start, self.since), {}
+        for path, (old, new) in self.carried.items():
+            with contextlib.suppress(trees.ConflictError):
+                now = moved[path].new if path in moved else old
+                versions[path] = trees.merge_file(self.scratch, old, new, now)
+        return trees.overlay(self.scratch, self.since, versions)
 
     @functools.cached_property
     def changes(self) -> dict[str, Change]:
@@ -212,7 +209,7 @@ class Work:
     @functools.cached_property
     def uncommitted(self) -> dict[str, Change]:
         """Leaves out changes that were uncommitted on the host and that the guest did not touch."""
-        found = trees.changes(self.scratch, trees.tree_of(self.scratch, self.head), self.files)
+        found = trees.changes(self.scratch, self.head, self.files)
         came = {path: change.new for path, change in self.carried.items()}
         return {path: change for path, change in found.items() if came.get(path, change.old) != change.new}
 
@@ -220,7 +217,7 @@ class Work:
     def own_files(self) -> str:
         """HEAD's tree with the guest's uncommitted work, and without the host's."""
         versions = {path: self.without_carried(path, change) for path, change in self.uncommitted.items()}
-        return trees.overlay(self.scratch, trees.tree_of(self.scratch, self.head), versions)
+        return trees.overlay(self.scratch, self.head, versions)
 
     def without_carried(self, path: str, change: Change) -> Version | None:
         """Where the guest's edit builds on the host's, the two stay together."""
@@ -233,12 +230,8 @@ class Work:
         """Files that were uncommitted on the host, and that the guest's commits change."""
         if not (self.carried and self.head):
             return []
-        committed = trees.changes(self.scratch, trees.tree_of(self.scratch, self.since), self.head)
-        since_start = trees.changes(
-            self.scratch,
-            trees.tree_of(self.scratch, self.source.record.start),
-            trees.tree_of(self.scratch, self.source.head),
-        )
+        committed = trees.changes(self.scratch, self.since, self.head)
+        since_start = trees.changes(self.scratch, self.source.record.start, self.source.head)
         return [path for path in self.carried if path in committed and path not in since_start]
 
     def narrow(self, wanted: Callable[[str], bool]) -> None:
@@ -251,9 +244,8 @@ class Work:
         """`baseline` with `changes`."""
         if not self.is_narrowed:
             return self.files
-        return trees.overlay(
-            self.scratch, self.baseline, {path: each.new for path, each in self.changes.items()}
-        )
+        versions = {path: each.new for path, each in self.changes.items()}
+        return trees.overlay(self.scratch, self.baseline, versions)
 
     def measure_from(self, commit: str) -> None:
         self.since, self.baseline = commit, trees.tree_of(self.scratch, commit)
@@ -269,27 +261,21 @@ class Work:
 
 
 @contextlib.contextmanager
-def fetched(
-    sandbox: SandboxRecord, record: Workspace, scripts: GuestScripts, transfer_limit: TransferLimit
-) -> Iterator[list[Work]]:
+def fetched(sandbox: SandboxRecord, record: Workspace, scripts: GuestScripts) -> Iterator[list[Work]]:
     if record.branch is None:
         raise SbxError(f'the clone in "{sandbox.name}" was never finished', "`sbx run` finishes it")
     places = [scripts.guest_path(each.path) for each in record.repositories]
     with contextlib.ExitStack() as stack:
         opened = (stack.enter_context(trees.open_repository(sandbox, each)) for each in record.repositories)
-        yield [_fetch(source, scripts, places, transfer_limit) for source in opened]
+        yield [_fetch(source, scripts, places) for source in opened]
 
 
-def _fetch(
-    source: HostRepository, scripts: GuestScripts, places: list[str], transfer_limit: TransferLimit
-) -> Work:
-    record, scratch = source.record, source.scratch
-    known = source.known_commits()
-    place = scripts.guest_path(record.path)
+def _fetch(source: HostRepository, scripts: GuestScripts, places: list[str]) -> Work:
+    scratch, known, place = source.scratch, source.known_commits(), scripts.guest_path(source.record.path)
     with tempfile.TemporaryFile(dir=scratch.git_dir) as pack:
         with scripts.receive("export", place, *places, stdin=git.joined(known, "\n")) as stream:
             named, others, strays = _report(stream)
-            transfer_limit.copy(stream, pack)
+            scripts.limit.copy(stream, pack)
         tips = [*named.values(), *others.values()]
         objects.check(scratch, pack, tips, known, source.partial)
     kinds = scratch("cat-file", "--batch-check=%(objecttype)", input=git.joined(tips, "\n")).split()
@@ -321,7 +307,7 @@ def _report(stream: BinaryIO) -> tuple[dict[str, str], dict[str, str], list[str]
 
 
 @contextlib.contextmanager
-def mounted(sandbox: SandboxRecord, settings: FileSettings, touched: Sequence[str]) -> Iterator[list[Work]]:
+def mounted(sandbox: SandboxRecord, touched: Sequence[str]) -> Iterator[list[Work]]:
     """`touched` are the files that changed since the sandbox was made, whatever git's index says."""
     with contextlib.ExitStack() as stack:
         works = []
@@ -330,6 +316,6 @@ def mounted(sandbox: SandboxRecord, settings: FileSettings, touched: Sequence[st
                 continue
             source = stack.enter_context(trees.open_repository(sandbox, record))
             own = {inside for path in touched if (inside := nofollow.below(f"/{path}", f"/{record.path}"))}
-            found = capture(sandbox, settings, source, own)
+            found = capture(sandbox, source, own)
             works.append(Work(source, source.head, found.files, {}, []))
         yield works

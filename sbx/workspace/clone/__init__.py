@@ -20,10 +20,9 @@ def finish(sandbox: SandboxRecord, keep_ignored: bool = False) -> None:
     """`keep_ignored`: the guest has an earlier sandbox's clone, whose ignored files are the set-up's."""
     if not is_unfinished(sandbox):
         return
-    from sbx.config.settings import load_settings
     from sbx.workspace.clone import seed
     from sbx.workspace.guest_commands import scripts_in
 
     events.notice("Cloning the project into the sandbox")
-    for why, left in seed.create(sandbox, load_settings().files, scripts_in(sandbox), keep_ignored).items():
+    for why, left in seed.create(sandbox, scripts_in(sandbox), keep_ignored).items():
         events.warn(f"not carried: {some(left)} ({why})")

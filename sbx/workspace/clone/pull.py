@@ -8,7 +8,6 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -91,12 +90,7 @@ def unsaved(works: Sequence[Work]) -> str | None:
 
 
 def pull(
-    work: Work,
-    branch: str,
-    scripts: GuestScripts,
-    transfer_limit: TransferLimit,
-    save: Callable[[], None],
-    sign: bool,
+    work: Work, branch: str, scripts: GuestScripts, save: Callable[[], None], sign: bool
 ) -> tuple[list[PulledBranch], int]:
     """Returns the branches that hold the work, and how many LFS files came without their content.
 
@@ -107,18 +101,22 @@ def pull(
     if not wanted:
         return [], 0
     tips = [each.tip for each in wanted]
-    missing = fetch_large_files(source, tips, scripts, transfer_limit)
+    missing = fetch_large_files(source, tips, scripts)
     _move_objects(source, tips)
     placed: list[PulledBranch] = []
     for each in wanted:
-        placed.append(_place(work, each, {done.name for done in placed}, save))
+        placed.append(_place(work, each, placed, save))
     for each in wanted if sign else ():
-        own = {f"refs/heads/{name}" for name in source.record.pulled}
-        known = [work.since, *(tip for name, tip in source.refs.items() if name not in own)]
-        if (tip := _signed_copy(source, each.tip, known)) != each.tip:
+        if (tip := _signed_copy(source, each.tip, [work.since, *_users_tips(source)])) != each.tip:
             copy = replace(each, name=f"{each.name}+signed", tip=tip)
-            placed.append(_place(work, copy, {done.name for done in placed}, save))
+            placed.append(_place(work, copy, placed, save))
     return placed, missing
+
+
+def _users_tips(source: HostRepository) -> list[str]:
+    """Without the branches that pulls have made, so that a second pull gives the same result."""
+    pulled = {f"refs/heads/{name}" for name in source.record.pulled}
+    return [tip for name, tip in source.refs.items() if name not in pulled]
 
 
 def _commit(work: Work, tree: str, parent: str | None, message: str, when: float | None = None) -> str:
@@ -142,10 +140,10 @@ def as_commit(works: Sequence[Work], sandbox: SandboxRecord) -> str:
 def _chosen_paths(work: Work, branch: str) -> list[PulledBranch]:
     if not work.changes:
         return []
-    base = trees.tree_of(work.scratch, work.since)
+    base = work.since
     changed = trees.changes(work.scratch, base, work.files)
     versions = {path: work.without_carried(path, changed[path]) for path in work.changes if path in changed}
-    tip = _commit(work, trees.overlay(work.scratch, base, versions), work.since, f"Chosen files of {branch}")
+    tip = _commit(work, trees.overlay(work.scratch, base, versions), base, f"Chosen files of {branch}")
     return [PulledBranch(work.source.record.path, f"{branch}+paths", tip, 1)]
 
 
@@ -155,9 +153,7 @@ def _whole(work: Work, branch: str) -> list[PulledBranch]:
         tip = work.expected
     elif work.uncommitted:
         tip = _earlier_pull(work) or _commit(work, work.own_files, work.head, f"Uncommitted work on {branch}")
-    # Compare with the user's own branches only, so that a second pull gives the same result.
-    ours = {f"refs/heads/{name}" for name in source.record.pulled}
-    theirs = [*(at for name, at in source.refs.items() if name not in ours), work.merge_base(work.head)]
+    theirs = [*_users_tips(source), work.merge_base(work.head)]
     wanted = []
     if tip and (work.uncommitted or work.commits([tip], [work.since])):
         count = len(work.commits([work.head], [work.since]))
@@ -183,15 +179,13 @@ def _move_objects(source: HostRepository, tips: list[str]) -> None:
                 source.real.index_pack(pack)
 
 
-def fetch_large_files(
-    source: HostRepository, tips: list[str], scripts: GuestScripts, transfer_limit: TransferLimit
-) -> int:
+def fetch_large_files(source: HostRepository, tips: list[str], scripts: GuestScripts) -> int:
     named = objects.lfs_objects_named_in(source.scratch, git.revision_range(tips, source.tips))
     if not (wanted := {name for name in named if not objects.find_lfs_object(name, [source.common_dir])}):
         return 0
     place = scripts.guest_path(source.record.path)
     with scripts.receive("large_files", place, stdin=git.joined(wanted, "\n")) as stream:
-        for entry, pieces in guest_scripts.tar_entries(stream, transfer_limit):
+        for entry, pieces in guest_scripts.tar_entries(stream, scripts.limit):
             if entry.name not in wanted:
                 raise bad_reply("an LFS object that does not match its digest")
             objects.add_large_file(source.scratch, source.common_dir, entry.name, pieces)
@@ -199,12 +193,14 @@ def fetch_large_files(
     return len(wanted)
 
 
-def _place(work: Work, branch: PulledBranch, taken: set[str], save: Callable[[], None]) -> PulledBranch:
+def _place(
+    work: Work, branch: PulledBranch, placed: list[PulledBranch], save: Callable[[], None]
+) -> PulledBranch:
     """Create or move a branch.
 
     If that would lose the user's commits or move a checked-out branch, use another name.
     """
-    source, real = work.source, work.source.real
+    source, real, taken = work.source, work.source.real, {each.name for each in placed}
     listed = os.fsdecode(real("worktree", "list", "--porcelain")).split("\n")
     # No `sbx/NAME` can exist beside a branch called `sbx`.
     stem = branch.name.replace("/", "-") if "refs/heads/sbx" in source.refs else branch.name
@@ -227,23 +223,8 @@ def _place(work: Work, branch: PulledBranch, taken: set[str], save: Callable[[],
     raise AssertionError
 
 
-_Stamp = tuple[int, int] | None
-
-
-class Edits(NamedTuple):
-    work: Work
-    versions: dict[str, Version | None]
-    conflicts: list[str]
-    # Each file's inode and change time when it was read, to detect an edit made since.
-    stamps: dict[str, _Stamp]
-
-
 def apply(
-    works: Sequence[Work],
-    transfer_limit: TransferLimit,
-    writer: Writer,
-    rollbacks: int,
-    may_undo: bool | list[str],
+    works: Sequence[Work], writer: Writer, rollbacks: int, may_undo: bool | list[str]
 ) -> tuple[list[str], list[str]]:
     """Merge the work into the host's files. Returns those that changed, and those that conflict.
 
@@ -252,53 +233,110 @@ def apply(
     Taking that back needs `may_undo`, which is True or lists the files.
     """
     git_dirs = [each.source.common_dir for each in works]
-    planned = [_plan(work, git_dirs) for work in works]
-    rolled_back = (each for each in planned if each.work.source.record.rollbacks != rollbacks)
-    undone = [path for each in rolled_back for path in _applied_earlier(each)]
-    confirmed = may_undo is True or set(undone) <= set(may_undo or ())
-    if not confirmed and not any(each.conflicts for each in planned):
-        raise ConfirmationNeededError(
-            f"The sandbox went back to a snapshot. Undo what you applied earlier in {some(undone, 20)}?",
-            answer=undone,
-        )
-    staged = (
-        [] if any(each.conflicts for each in planned) else [_stage(each, transfer_limit) for each in planned]
-    )
+    planned = [_Edits(work, git_dirs) for work in works]
+    undone = [path for each in planned for path in each.undone(rollbacks)]
+    staged = []
+    if not any(each.conflicts for each in planned):
+        if not (may_undo is True or set(undone) <= set(may_undo or ())):
+            raise ConfirmationNeededError(
+                f"The sandbox went back to a snapshot. Undo what you applied earlier in {some(undone, 20)}?",
+                answer=undone,
+            )
+        limit = TransferLimit()
+        staged = [_stage(each.work, each.versions, limit) for each in planned]
     expected: dict[str, str] = {}
     for edits in planned:
-        source = edits.work.source
         # Read first: if the stamp is then still the same, this is the version that was merged.
-        expected |= {path: writer.folder.version(path) for path in map(source.inside, edits.versions)}
-        top = source.real.work_tree
-        edits.conflicts.extend(path for path, was in edits.stamps.items() if _stamp(f"{top}/{path}") != was)
-    if conflicts := [each.work.source.inside(path) for each in planned for path in each.conflicts]:
+        expected |= {path: writer.folder.version(path) for path in map(edits.inside, edits.versions)}
+        edits.conflicts += edits.edited_since()
+    if conflicts := [each.inside(path) for each in planned for path in each.conflicts]:
         return [], sorted(set(conflicts))
-    _write(writer, list(zip(planned, staged, strict=True)), expected)
+    umask, files = nofollow.umask(), dict[str, Incoming]()
+    for edits, folder in zip(planned, staged, strict=True):
+        for path, version in edits.versions.items():
+            before = expected[edits.inside(path)]
+            mode = (mode_of(before) if is_file(before) else ~umask) & 0o666
+            mode |= mode >> 2 & 0o111 if version and version.mode == git.EXECUTABLE else 0
+            files[edits.inside(path)] = Incoming(f"{folder}/{path}" if version else None, before, mode)
+    install(writer, files)
     for edits in planned:
-        _remember(edits.work, rollbacks)
-    return [each.work.source.inside(path) for each in planned for path in sorted(each.versions)], []
+        edits.remember(rollbacks)
+    return [each.inside(path) for each in planned for path in sorted(each.versions)], []
 
 
-def _applied_earlier(edits: Edits) -> list[str]:
-    work = edits.work
-    if _since_last_time(work) is None:
-        return []
-    assert work.source.record.applied
-    earlier = trees.changes(work.scratch, work.baseline, work.source.record.applied)
-    return [work.source.inside(path) for path in sorted(edits.versions) if path in earlier]
+class _Edits:
+    """What one repository's work would change in the host's files."""
 
+    def __init__(self, work: Work, git_dirs: Sequence[str]) -> None:
+        self.work, self.inside, self._top = work, work.source.inside, f"{work.source.real.work_tree}"
+        self.versions: dict[str, Version | None] = {}
+        # Each file as it was when it was read.
+        self._found: dict[str, os.stat_result | None] = {}
+        # The commit of the guest's files as they were last applied, and their changes since.
+        self._applied, self._recent = None, dict[str, Change]()
+        if applied := work.source.record.applied:
+            with contextlib.suppress(SbxError):  # the host's git may since have pruned what it builds on
+                self._applied, self._recent = applied, trees.changes(work.scratch, applied, work.files)
+        # A submodule's files are applied by themselves.
+        theirs = {
+            path: new
+            for path, (_, new) in (self._recent | work.changes).items()
+            if work.wanted(path) and not (new and new.mode == git.GITLINK)
+        }
+        self.conflicts = [
+            path
+            for path in theirs
+            if not is_plain(path)
+            or any(nofollow.below(f"{self._top}/{path}", each) is not None for each in git_dirs)
+        ]
+        if not self.conflicts:
+            self._plan(theirs)
 
-def _remember(work: Work, rollbacks: int) -> None:
-    record, recent = work.source.record, _since_last_time(work)
-    tree = work.changed_tree()
-    if not work.is_narrowed:
-        record.rollbacks = rollbacks
-    elif record.applied and recent is not None:
-        chosen = {path: change.new for path, change in recent.items() if work.wanted(path)}
-        tree = trees.overlay(work.scratch, record.applied, chosen)
-    applied = trees.commit(work.scratch, tree, work.head, "Applied")
-    work.source.keep(applied)
-    record.applied = applied
+    def _plan(self, theirs: Mapping[str, Version | None]) -> None:
+        work, top = self.work, self._top
+        self._found = {path: _stat(f"{top}/{path}") for path in theirs}
+        present = [path for path, each in self._found.items() if each and _is_file_or_link(each)]
+        indexed = trees.with_index(work.scratch, top)
+        filtered = filters(indexed, theirs)
+        foreign = foreign_filters(work.source.real) if filtered else set()
+        # Where the filesystem keeps no modes or links, git takes them from the index.
+        trees.enter(indexed, {path: work.changes[path].old for path in present if path in work.changes})
+        enter_files(indexed, present, [path for path in present if filtered.get(path) == "lfs"])
+        on_disk = {each.path: Version(each.mode, each.blob) for each in indexed.index()}
+        earlier = [self._recent, work.changes] if self._applied else [work.changes]
+        for path, new in theirs.items():
+            bases = [changes[path].old if path in changes else new for changes in earlier]
+            try:
+                if filtered.get(path) in foreign:
+                    raise ConflictError
+                if (merged := _merge(work, bases, on_disk.get(path), new)) != on_disk.get(path):
+                    self.versions[path] = merged
+            except ConflictError:
+                self.conflicts.append(path)
+        going = {path for path, version in self.versions.items() if version is None}
+        self.conflicts += [path for path in self.versions.keys() - going if _is_blocked(top, path, going)]
+
+    def edited_since(self) -> list[str]:
+        now = {path: _stat(f"{self._top}/{path}") for path in self._found}
+        return [path for path, was in self._found.items() if _stamp(now[path]) != _stamp(was)]
+
+    def undone(self, rollbacks: int) -> list[str]:
+        """The files that were applied before a rollback, and would change again."""
+        if not self._applied or self.work.source.record.rollbacks == rollbacks:
+            return []
+        earlier = trees.changes(self.work.scratch, self.work.baseline, self._applied)
+        return [self.inside(path) for path in sorted(self.versions) if path in earlier]
+
+    def remember(self, rollbacks: int) -> None:
+        work, tree = self.work, self.work.changed_tree()
+        if not work.is_narrowed:
+            work.source.record.rollbacks = rollbacks
+        elif self._applied:
+            chosen = {path: change.new for path, change in self._recent.items() if work.wanted(path)}
+            tree = trees.overlay(work.scratch, self._applied, chosen)
+        applied = trees.commit(work.scratch, tree, work.head, "Applied")
+        work.source.keep(applied)
+        work.source.record.applied = applied
 
 
 def _stat(path: str) -> os.stat_result | None:
@@ -309,64 +347,12 @@ def _stat(path: str) -> os.stat_result | None:
         return None
 
 
-def _stamp(path: str) -> _Stamp:
-    return (found.st_ino, found.st_ctime_ns) if (found := _stat(path)) else None
+def _stamp(found: os.stat_result | None) -> tuple[int, int] | None:
+    return (found.st_ino, found.st_ctime_ns) if found else None
 
 
-def _since_last_time(work: Work) -> dict[str, Change] | None:
-    if work.source.record.applied:
-        with contextlib.suppress(SbxError):  # the host's git may since have pruned what it builds on
-            return trees.changes(work.scratch, work.source.record.applied, work.files)
-    return None
-
-
-def _plan(work: Work, git_dirs: Sequence[str]) -> Edits:
-    source, top = work.source, work.source.real.work_tree
-    recent = _since_last_time(work)
-    theirs = {
-        path: change.new for path, change in ((recent or {}) | work.changes).items() if work.wanted(path)
-    }
-    # A submodule's files are applied by themselves.
-    theirs = {path: new for path, new in theirs.items() if not (new and new.mode == git.GITLINK)}
-    refused = [
-        path
-        for path in theirs
-        if not is_plain(path) or any(nofollow.below(f"{top}/{path}", each) is not None for each in git_dirs)
-    ]
-    if refused:
-        return Edits(work, {}, refused, {})
-    found = {path: _stat(f"{top}/{path}") for path in theirs}
-    edits = Edits(
-        work, {}, [], {path: each and (each.st_ino, each.st_ctime_ns) for path, each in found.items()}
-    )
-    present = [
-        path
-        for path, each in found.items()
-        if each and stat.S_IFMT(each.st_mode) in (stat.S_IFREG, stat.S_IFLNK)
-    ]
-    indexed = trees.with_index(work.scratch, top)
-    filtered = filters(indexed, theirs)
-    foreign = foreign_filters(source.real) if filtered else set()
-    # Where the filesystem keeps no modes or links, git takes them from the index.
-    trees.enter(indexed, {path: work.changes[path].old for path in present if path in work.changes})
-    enter_files(indexed, present, [path for path in present if filtered.get(path) == "lfs"])
-    on_disk = {each.path: Version(each.mode, each.blob) for each in indexed.index()}
-    for path, new in theirs.items():
-        bases = [work.changes[path].old if path in work.changes else new]
-        if recent is not None:
-            bases.insert(0, recent[path].old if path in recent else new)
-        try:
-            if filtered.get(path) in foreign:
-                raise ConflictError
-            if (merged := _merge(work, bases, on_disk.get(path), new)) != on_disk.get(path):
-                edits.versions[path] = merged
-        except ConflictError:
-            edits.conflicts.append(path)
-    going = {path for path, version in edits.versions.items() if version is None}
-    edits.conflicts.extend(
-        path for path in edits.versions.keys() - going if _is_blocked(f"{top}", path, going)
-    )
-    return edits
+def _is_file_or_link(found: os.stat_result) -> bool:
+    return stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFLNK)
 
 
 def _merge(
@@ -383,12 +369,11 @@ def _merge(
 
 def _is_blocked(top: str, path: str, going: Collection[str]) -> bool:
     """Whether a file or folder that is not being deleted is in the way of this path."""
-    steps = path.split("/")
-    for above in ("/".join(steps[:count]) for count in range(1, len(steps))):
+    for above in reversed(list(nofollow.parents(path))):
         found = _stat(f"{top}/{above}")
         if not found or not stat.S_ISDIR(found.st_mode):
             return bool(found) and above not in going
-    if not (found := _stat(f"{top}/{path}")) or stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFLNK):
+    if not (found := _stat(f"{top}/{path}")) or _is_file_or_link(found):
         return False
     emptied = [each for each in going if each.startswith(f"{path}/")]
     for folder, folders, files in os.walk(f"{top}/{path}"):
@@ -398,15 +383,14 @@ def _is_blocked(top: str, path: str, going: Collection[str]) -> bool:
     return not emptied
 
 
-def _stage(edits: Edits, transfer_limit: TransferLimit) -> str:
+def _stage(work: Work, versions: Mapping[str, Version | None], transfer_limit: TransferLimit) -> str:
     """Have git write the new files to a temporary folder, with the project's line endings."""
-    work = edits.work
     folder = tempfile.mkdtemp(dir=work.scratch.git_dir)
-    blobs = git.joined((version.blob for version in edits.versions.values() if version), "\n")
+    written = {path: version for path, version in versions.items() if version}
+    blobs = git.joined((version.blob for version in written.values()), "\n")
     sizes = work.scratch("cat-file", "--batch-check=%(objectsize)", input=blobs).split()
     transfer_limit.spend(sum(max(int(size), 4096) for size in sizes if size.isdigit()))
     indexed = trees.with_index(work.scratch, work.source.real.work_tree)
-    written = {path: version for path, version in edits.versions.items() if version}
     trees.enter(indexed, written)
     indexed("checkout-index", "--all", f"--prefix={folder}/")
     for path, name in filters(indexed, written).items():
@@ -417,15 +401,3 @@ def _stage(edits: Edits, transfer_limit: TransferLimit) -> str:
         ):
             shutil.copyfile(content, f"{folder}/{path}")
     return folder
-
-
-def _write(writer: Writer, staged: Sequence[tuple[Edits, str]], expected: Mapping[str, str]) -> None:
-    umask, files = nofollow.umask(), dict[str, Incoming]()
-    for edits, folder in staged:
-        for path, version in edits.versions.items():
-            inside = edits.work.source.inside(path)
-            before = expected[inside]
-            mode = (mode_of(before) if is_file(before) else ~umask) & 0o666
-            mode |= mode >> 2 & 0o111 if version and version.mode == git.EXECUTABLE else 0
-            files[inside] = Incoming(f"{folder}/{path}" if version else None, before, mode)
-    install(writer, files)

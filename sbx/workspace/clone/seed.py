@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from sbx.base.files import share
 from sbx.base.text import one_line
-from sbx.config.settings import FileSettings
 from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow
 from sbx.tree.git_values import operation_in
@@ -28,9 +27,7 @@ Omissions = dict[str, list[str]]
 Outcome = Literal["fetched", "current", "merged", "busy", "conflict"]
 
 
-def create(
-    sandbox: SandboxRecord, settings: FileSettings, scripts: GuestScripts, keep_ignored: bool
-) -> Omissions:
+def create(sandbox: SandboxRecord, scripts: GuestScripts, keep_ignored: bool) -> Omissions:
     """Does nothing if the clone is complete. One that was cut short is made again."""
     omissions: Omissions = {}
     with Workspace.editing(sandbox) as record:
@@ -46,21 +43,17 @@ def create(
         record.store(sandbox)
         for repository in record.repositories:
             with trees.open_repository(sandbox, repository) as source:
-                for reason, what in _seed(sandbox, settings, record, source, scripts):
+                for reason, what in _seed(sandbox, record, source, scripts):
                     omissions.setdefault(reason, []).append(what)
         record.branch = branch_of(sandbox)
     return omissions
 
 
 def _seed(
-    sandbox: SandboxRecord,
-    settings: FileSettings,
-    record: Workspace,
-    source: HostRepository,
-    scripts: GuestScripts,
+    sandbox: SandboxRecord, record: Workspace, source: HostRepository, scripts: GuestScripts
 ) -> Iterator[tuple[str, str]]:
     real, scratch, branch = source.real, source.scratch, branch_of(sandbox)
-    found = capture(sandbox, settings, source)
+    found = capture(sandbox, source)
     yield from ((reason, source.inside(path)) for path, reason in found.left_out.items())
     sent = trees.commit(scratch, found.files, source.head, "What the sandbox started with")
     source.keep(sent)
@@ -198,12 +191,11 @@ def push(source: HostRepository, scripts: GuestScripts, merge: bool) -> tuple[st
 
 def check_out(source: HostRepository, scripts: GuestScripts, commit: str) -> None:
     """For a clone that has not changed since it was made."""
-    assert source.record.sent
-    large = large_files(source, git.revision_range([commit], [source.record.sent]))
-    with git_archive(source, [commit], [source.record.sent], large, {}) as write:
-        scripts.send(
-            "check_out", scripts.guest_path(source.record.path), source.record.sent, commit, write=write
-        )
+    sent = source.record.sent
+    assert sent
+    large = large_files(source, git.revision_range([commit], [sent]))
+    with git_archive(source, [commit], [sent], large, {}) as write:
+        scripts.send("check_out", scripts.guest_path(source.record.path), sent, commit, write=write)
 
 
 def inherit(parent: SandboxRecord, child: SandboxRecord) -> None:
@@ -219,7 +211,6 @@ def rename_branch(sandbox: SandboxRecord, scripts: GuestScripts) -> None:
     with Workspace.editing(sandbox) as record:
         if record.branch not in (None, branch_of(sandbox)):
             for repository in record.repositories:
-                scripts.call(
-                    "rename_branch", scripts.guest_path(repository.path), record.branch, branch_of(sandbox)
-                )
+                place = scripts.guest_path(repository.path)
+                scripts.call("rename_branch", place, record.branch, branch_of(sandbox))
             record.branch = branch_of(sandbox)

@@ -78,17 +78,14 @@ class Inventory:
         # Format 1 linked git's objects. That is no safe copy where a guest can write into them.
         self._stored = {each.name for each in self._store.contents.iterdir() if each.stat().st_nlink == 1}
         self._room = room
-        found = self._list((), spare)
+        found = self.look((), spare)
         if self._room != room:
             with contextlib.closing(Folder(str(self._store.folder.resolve()), "", TAG)) as own:
                 own.flush()
         return found
 
-    def look(self, earlier: Collection[str]) -> Checkpoint:
-        """The present state, with no content stored. No rule or limit leaves out the `earlier` paths."""
-        return self._list(earlier, None)
-
-    def _list(self, earlier: Collection[str], spare: int | None) -> Checkpoint:
+    def look(self, earlier: Collection[str], spare: int | None = None) -> Checkpoint:
+        """No rule or limit leaves out the `earlier` paths. Without `spare`, no content is stored."""
         found = Checkpoint(format=Checkpoint.FORMAT, hide=self._hide)
         with contextlib.closing(open_folder(self._store.project, str(self._store.folder), TAG)) as folder:
             with contextlib.suppress(FileNotFoundError, ValueError):
