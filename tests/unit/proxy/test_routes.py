@@ -70,6 +70,42 @@ def test_a_server_that_speaks_first_is_heard(rig):
     assert rig.socket(API, 22).recv(100) == b"SSH-2.0-x\r\n"
 
 
+def scripted_proxy(rig, scheme, *answers):
+    def handle(peer):
+        for each in answers:
+            peer.recv(65536)
+            peer.sendall(each)
+
+    rig.internet.hosts.clear()
+    rig.settings = f'upstream_proxy = "{scheme}://127.0.0.1:{serve_tcp(rig.internet, handle)}"'
+
+
+@pytest.mark.parametrize(
+    ("scheme", "answers"),
+    [("http", [b"HTTP/1.1 200 OK\r\n\r\nhello"]), ("socks5", [b"\5\0", b"\5\0\0\1" + bytes(6) + b"hello"])],
+)
+def test_a_greeting_that_comes_with_the_proxys_answer_is_kept(rig, scheme, answers):
+    scripted_proxy(rig, scheme, *answers)
+    rig.rule(f"{API}:22")
+    assert rig.socket(API, 22).recv(100) == b"hello"
+
+
+@pytest.mark.parametrize(
+    ("scheme", "answers", "said"),
+    [
+        ("http", [b"HTTP/1.1 403 No\r\nContent-Length: 2\r\n\r\nno"], b"refused the connection (403)"),
+        ("socks5", [b"\5\0", b"\5\4\0\1" + bytes(6)], b"refused the connection (host unreachable)"),
+        ("socks5", [b"\5\2"], b"valid user name and password"),
+        ("socks5", [b"HTTP/1.1 400 Bad\r\n\r\n"], b"does not speak SOCKS5"),
+    ],
+)
+def test_a_proxys_refusal_is_explained(rig, scheme, answers, said):
+    scripted_proxy(rig, scheme, *answers)
+    rig.rule(API)
+    response = rig.fetch(API)
+    assert response.status == 502 and said in response.content
+
+
 @pytest.mark.parametrize("port", [80, 443])
 def test_a_wrong_password_is_explained_and_not_shown(rig, port):
     company_proxy(rig, 0, "me:mistaken")
