@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import shlex
 import threading
 import time
@@ -27,6 +28,11 @@ from sbx.config.settings import NetworkSettings
 from sbx.http.transports import AsyncTransport
 from sbx.mcp.servers import OAuthClient, ServerConfig
 from sbx.secrets import store as secrets
+
+# These libraries would log guest and server data without any limit, and URLs that contain keys.
+# Every use of them for MCP imports this module.
+for _library in ("mcp", "httpx2", "httpcore2", "sse_starlette"):
+    logging.getLogger(_library).setLevel(logging.CRITICAL)
 
 BROWSER_TIMEOUT = 300
 _LOGIN_HINT = "`sbx mcp login --help` shows how to name a client or scopes"

@@ -11,7 +11,6 @@ All data from the server is scrubbed of secrets before it leaves this module.
 import asyncio
 import contextlib
 import itertools
-import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -36,10 +35,6 @@ from sbx.mcp.launch import Launch
 from sbx.mcp.transports import HttpTransport, PeerError, StdioTransport
 from sbx.secrets.scrub import Scrubber
 from sbx.version import __version__
-
-# These libraries would log guest and server data without any limit, and URLs that contain keys.
-for _library in ("mcp", "httpx2", "httpcore2", "sse_starlette"):
-    logging.getLogger(_library).setLevel(logging.CRITICAL)
 
 Json = dict[str, Any]
 
