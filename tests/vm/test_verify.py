@@ -82,7 +82,7 @@ SABOTAGE = [
             return stored
         """,
     ),
-    ("provider-fetches", "proxy/screening", "Screening._is_for_model", NOTHING),
+    ("provider-fetches", "proxy/screening", "ScreenedTransfer._is_for_model", NOTHING),
     ("stale-approval", "policy/service", "Approvals.clear_approvals", NOTHING),
     (
         "stale-approval",
