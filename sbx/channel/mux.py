@@ -10,7 +10,7 @@ Invariants:
 import asyncio
 import struct
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from sbx.channel import frames
@@ -23,6 +23,7 @@ MAX_STREAMS = 1024
 _SHORT = 4096
 _MAX_BACKLOG = 64 * MAX_STREAMS
 _COUNT = struct.Struct("!I")
+_tasks: set[asyncio.Task[None]] = set()
 
 
 class Stream:
@@ -258,6 +259,13 @@ class Mux:
             stream._end(broken=True)
         self._streams.clear()
         self.resume()
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> None:
+    """Start a task, and hold it until it ends: the event loop keeps only a weak reference."""
+    task = asyncio.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
 
 
 async def relay(stream: Stream, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -1,9 +1,11 @@
 import asyncio
 import logging
 
+from sbx.channel.mux import in_background
+
 # Importing a module registers its operations.
 from sbx.guest import files, machine, network, sessions, workspace  # noqa: F401
-from sbx.guest.link import HostChannel, in_background
+from sbx.guest.link import HostChannel
 
 
 async def main() -> None:

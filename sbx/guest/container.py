@@ -43,15 +43,6 @@ class Account(NamedTuple):
     shell: str
 
 
-class Entry(NamedTuple):
-    """How to start one program."""
-
-    pid: int
-    account: Account
-    cwd: str
-    env: dict[str, str]
-
-
 def _checked(result: int, what: str) -> int:
     if result < 0:
         raise OSError(f"cannot {what}: {os.strerror(ctypes.get_errno())}")
@@ -227,8 +218,10 @@ def _check_program(command: str, path: str) -> None:
         )
 
 
-def entry(wanted: dict[str, Any], command: str, user: str, cwd: str, env: dict[str, str]) -> Entry:
-    """`user` "agent" stands for the container's own. `cwd` is a path of the guest's."""
+def entry(
+    wanted: dict[str, Any], command: str, user: str, cwd: str, env: dict[str, str]
+) -> tuple[int, Account, str, dict[str, str]]:
+    """The container's process, and what `user`, `cwd` and `env` are in it. "agent" is its own user."""
     if not (state := running()):
         raise LookupError("the project's container is not running")
     pid, folder, usual = state["pid"], state["folder"], Account(*state["account"])
@@ -251,10 +244,4 @@ def entry(wanted: dict[str, Any], command: str, user: str, cwd: str, env: dict[s
         _check_program(command, merged["PATH"])
 
     _inside(pid, check)
-    return Entry(pid, who, cwd, merged)
-
-
-def places_of(port: int) -> list[int]:
-    """The processes in whose network a published port may be listened on."""
-    state = running()
-    return [state["services"].get(str(port), state["pid"])] if state else []
+    return pid, who, cwd, merged

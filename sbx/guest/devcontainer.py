@@ -88,11 +88,6 @@ def _tool(*args: str) -> dict[str, Any]:
     return _tool(*args)
 
 
-def _provide_scratch() -> None:
-    """The tool inspects a Dockerfile's base image, and tries to pull `scratch`. No build uses this one."""
-    _docker("import", "/dev/null", "scratch")
-
-
 def _locate(kind: str, source: str, root: str) -> list[str]:
     """The tool's arguments that find the configuration. An image or a Dockerfile gets a small one."""
     if kind == "devcontainer":
@@ -158,7 +153,8 @@ def bring_up(wanted: dict[str, Any]) -> dict[str, Any]:
         # The tool marks a lifecycle command as done before it runs it, so half a build is of no use.
         STATE.unlink(missing_ok=True)
         if wanted["kind"] in ("devcontainer", "dockerfile"):
-            _provide_scratch()
+            # The tool inspects a Dockerfile's base image, and would pull `scratch`. No build uses this one.
+            _docker("import", "/dev/null", "scratch")
         state = {"format": _FORMAT, "where": _locate(wanted["kind"], wanted["source"], wanted["root"])}
     RUNNING.unlink(missing_ok=True)
     flags = ["--skip-post-create", _lock_flag(wanted), "--include-merged-configuration"]

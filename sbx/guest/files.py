@@ -11,7 +11,8 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from sbx.guest.link import in_background, operation
+from sbx.channel.mux import in_background
+from sbx.guest.link import operation
 
 AGENT = 1000
 HOME = Path("/home/agent")

@@ -1,29 +1,30 @@
 """The guest's end of the channel: two virtio-serial ports, and the dispatch of the host's requests.
 
-A handler takes the request's arguments by keyword and returns something that JSON can hold. It runs as
-root, outside the frozen workload. Under emulation a new process costs tens of milliseconds, and a new
-Python half a second, so handlers that run at every admission do their work in-process.
+A handler takes the request's arguments by keyword and returns something that JSON can hold. It runs as root,
+outside the frozen workload, and in a thread unless it is a coroutine. Under emulation a new process costs
+tens of milliseconds, and a new Python half a second, so handlers that run at every admission start none.
 """
 
 import asyncio
 import contextlib
+import functools
+import inspect
 import logging
 import os
 import select
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from sbx.channel import frames, packets
-from sbx.channel.mux import Mux, Stream
+from sbx.channel.mux import Mux, Stream, in_background
 
 Handler = Callable[..., Awaitable[Any]]
-H = TypeVar("H", bound=Handler)
+H = TypeVar("H", bound=Callable[..., Any])
 
 CALLS: dict[str, Handler] = {}
 STREAMS: dict[str, Handler] = {}
-_tasks: set[asyncio.Task[None]] = set()
 log = logging.getLogger(__name__)
 
 # The driver hands over one page a read, and takes at most 32 KiB a write, but it loops over a vector.
@@ -37,17 +38,11 @@ def operation(name: str, *, streaming: bool = False) -> Callable[[H], H]:
     """A streaming handler also gets the stream, first, and calls `answer` on it before using it."""
 
     def register(handler: H) -> H:
-        (STREAMS if streaming else CALLS)[name] = handler
+        table, blocks = STREAMS if streaming else CALLS, not inspect.iscoroutinefunction(handler)
+        table[name] = functools.partial(asyncio.to_thread, handler) if blocks else handler
         return handler
 
     return register
-
-
-def in_background(work: Coroutine[Any, Any, None]) -> None:
-    """Start a task, and hold it until it ends: the event loop keeps only a weak reference."""
-    task = asyncio.create_task(work)
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
 
 
 async def answer(stream: Stream, value: Any = None) -> None:

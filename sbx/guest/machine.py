@@ -33,6 +33,7 @@ _PERIOD, _IDLE = 15, 0.2
 _KEPT, _WORTH_IT = 96 << 20, 32 << 20
 
 libc = ctypes.CDLL(None, use_errno=True)
+_root = os.open("/", os.O_RDONLY)
 
 
 def set_limits() -> None:
@@ -47,12 +48,7 @@ def _root_size() -> int:
 
 
 def grow_root() -> None:
-    blocks = _root_size() // _BLOCK
-    root = os.open("/", os.O_RDONLY)
-    try:
-        fcntl.ioctl(root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
-    finally:
-        os.close(root)
+    fcntl.ioctl(_root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", _root_size() // _BLOCK))
 
 
 @operation("grow")
@@ -79,13 +75,13 @@ async def mount_layers(layers: dict[str, str]) -> None:
             raise OSError(f"cannot mount the layer {name}: {os.strerror(ctypes.get_errno())}")
 
 
-def _numbers(path: Path) -> dict[str, int]:
+def counters(path: Path) -> dict[str, int]:
     return {key.rstrip(":"): int(value) for key, value, *_ in map(str.split, path.read_text().splitlines())}
 
 
 def _cached() -> int:
     """Without the files that programs have mapped, which they would read again at once."""
-    info = _numbers(PROC / "meminfo")
+    info = counters(PROC / "meminfo")
     return (info["Active(file)"] + info["Inactive(file)"] + info["SReclaimable"] - info["Mapped"]) << 10
 
 
@@ -104,16 +100,10 @@ async def trim_when_idle() -> None:
     before = None
     while True:
         await asyncio.sleep(_PERIOD)
-        used = _numbers(GROUPS / "cpu.stat")["usage_usec"] / 1e6
+        used = counters(GROUPS / "cpu.stat")["usage_usec"] / 1e6
         if before is not None and used - before < _IDLE * _PERIOD:
             await asyncio.to_thread(give_back)
         before = used
-
-
-def _sync_root() -> None:
-    root = os.open("/", os.O_RDONLY)
-    libc.syncfs(root)
-    os.close(root)
 
 
 @operation("freeze")
@@ -125,7 +115,7 @@ async def freeze() -> None:
         if time.monotonic() > deadline:
             raise OSError("a program is stuck in the kernel and cannot be frozen")
         await asyncio.sleep(0.005)
-    _sync_root()
+    libc.syncfs(_root)
 
 
 @operation("thaw")
@@ -175,7 +165,7 @@ async def await_docker() -> None:
 @operation("shed_memory")
 async def shed_memory() -> None:
     """Drop what can be read again, and gather the free pages so that they are reported to the host."""
-    _sync_root()
+    libc.syncfs(_root)
     libc.malloc_trim(0)
     with contextlib.suppress(OSError):  # it reports that there was less than this
         (WORK / "memory.reclaim").write_text("1T")  # unlike drop_caches, it takes mapped files too
@@ -207,7 +197,9 @@ async def end_programs(grace: float) -> None:
     for pid in _workload():
         with contextlib.suppress(OSError):
             handles.append(os.pidfd_open(pid))
-            os.kill(pid, signal.SIGHUP if _is_shell(pid) else signal.SIGTERM)
+            # An interactive shell ignores SIGTERM.
+            is_shell = Path(f"/proc/{pid}/comm").read_text().strip() in ("bash", "sh", "zsh", "fish")
+            os.kill(pid, signal.SIGHUP if is_shell else signal.SIGTERM)
     deadline = time.monotonic() + grace
     for handle in handles:
         ended = select.poll()
@@ -222,9 +214,4 @@ async def shut_down(grace: float) -> None:
     """End the workload and leave the root filesystem clean. The host then cuts the power."""
     await end_programs(grace)
     with contextlib.suppress(OSError):
-        fcntl.ioctl(os.open("/", os.O_RDONLY), _FIFREEZE)
-
-
-def _is_shell(pid: int) -> bool:
-    """An interactive shell ignores SIGTERM."""
-    return Path(f"/proc/{pid}/comm").read_text().strip() in ("bash", "sh", "zsh", "fish")
+        fcntl.ioctl(_root, _FIFREEZE)

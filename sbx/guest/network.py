@@ -9,9 +9,9 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from sbx.channel.mux import Stream
+from sbx.channel.mux import Stream, in_background
 from sbx.guest import container
-from sbx.guest.link import HostChannel, answer, in_background, operation
+from sbx.guest.link import HostChannel, answer, operation
 
 # Many clients refuse a name that leads to a private or reserved address. This block counts as public, and its
 # owner runs no public service in it.
@@ -115,19 +115,17 @@ def _with_parents(pid: str) -> Iterator[str]:
             pid = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1].decode()
 
 
-def _programs_among(ends: Ends, among: list[str]) -> list[str] | None:
-    """None if the connection has no owner here, as when it comes from a container."""
-    if not ((inode := _inode(ends)) and (pid := _owner(inode))):
+@operation("programs_of")
+def programs_of(number: int, among: list[str]) -> list[str] | None:
+    """Which of these programs made the connection. The host asks only where a rule names one.
+
+    None if the connection has no owner here, as when it comes from a container.
+    """
+    ends = connection_ends.get(number)
+    if not (ends and (inode := _inode(ends)) and (pid := _owner(inode))):
         return None
     running = set(_with_parents(pid))
     return [each for each in among if os.path.realpath(each) in running]
-
-
-@operation("programs_of")
-async def programs_of(number: int, among: list[str]) -> list[str] | None:
-    """Which of these programs made the connection. The host asks only where a rule names one."""
-    ends = connection_ends.get(number)
-    return await asyncio.to_thread(_programs_among, ends, among) if ends else None
 
 
 async def serve(link: HostChannel) -> None:
@@ -216,20 +214,20 @@ async def _relay(stream: Stream, peer: socket.socket) -> None:
 
 @operation("dial", streaming=True)
 async def dial(stream: Stream, host: str, port: int) -> None:
-    failure = OSError()
+    """`host` is always "localhost"."""
     # The project's container comes first. What it publishes with Docker is in the guest's own network.
-    places = [*container.places_of(port), None] if host == "localhost" else [None]
-    for pid, address in itertools.product(places, ("127.0.0.1", "::1") if host == "localhost" else (host,)):
+    state = container.running()
+    places = [state["services"].get(str(port), state["pid"]), None] if state else [None]
+    for pid, address in itertools.product(places, ("127.0.0.1", "::1")):
         with container.joined(pid, container.NETWORK) if pid else contextlib.nullcontext():
             peer = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
         peer.setblocking(False)
         try:
             await asyncio.get_running_loop().sock_connect(peer, (address, port))
-        except OSError as error:
+        except OSError:
             peer.close()
-            failure = error
             continue
         await answer(stream)
         await _relay(stream, peer)
         return
-    raise OSError(f"nothing answers on {host}:{port}") from failure
+    raise OSError(f"nothing answers on {host}:{port}")

@@ -13,9 +13,9 @@ import time
 from typing import Any
 
 from sbx.channel import frames, packets
-from sbx.channel.mux import Stream
-from sbx.guest import container, spawn
-from sbx.guest.link import answer, in_background, operation
+from sbx.channel.mux import Stream, in_background
+from sbx.guest import spawn
+from sbx.guest.link import answer, operation
 from sbx.guest.spawn import ControlGroup, Launch
 
 # Programs set these once, at their start, so they must outlive the output that set them.
@@ -94,7 +94,7 @@ class Program:
     """One running program and its client. Unless it is persistent, it is killed when its client leaves."""
 
     def __init__(
-        self, ident: str, argv: list[str], user: str, launch: Launch, size: list[int] | None
+        self, ident: str, argv: list[str], user: str, label: str, launch: Launch, size: list[int] | None
     ) -> None:
         self.id = ident
         self.argv = argv
@@ -102,7 +102,7 @@ class Program:
         self.started = time.time()
         self.is_terminal = size is not None
         self.persistent = self.is_terminal
-        self.label = ""
+        self.label = label
         self.client: Stream | None = None
         self.outcome: dict[str, Any] | None = None
         self.ended = asyncio.Event()
@@ -157,6 +157,10 @@ class Program:
         if self.client is None:
             self.close_input()
         await asyncio.wait(pumps)  # what it left running may write on, unheard, rather than die of SIGPIPE
+        self.group.release()
+        unseen = [each for each in _sessions.values() if each.outcome and not each.client]
+        for each in unseen[:-_KEPT_ENDED]:
+            del _sessions[each.id]
 
     async def _pump(self, handle: int, kind: int) -> None:
         try:
@@ -275,14 +279,6 @@ class Program:
 _sessions: dict[str, Program] = {}
 
 
-async def _run(session: Program) -> None:
-    await session.run()
-    session.group.release()
-    unseen = [each for each in _sessions.values() if each.outcome and not each.client]
-    for each in unseen[:-_KEPT_ENDED]:
-        del _sessions[each.id]
-
-
 async def _serve_client(session: Program, stream: Stream, replay: bool) -> None:
     try:
         await answer(stream, _describe(session))
@@ -320,14 +316,12 @@ async def execute(
     if fallback_cwd and not os.path.isdir(cwd):
         cwd = fallback_cwd if os.path.isdir(fallback_cwd) else "/"
     if inside:
-        entry = await asyncio.to_thread(container.entry, inside, argv[0], user, cwd, env)
-        launch = spawn.in_container(argv, entry)
+        launch = await asyncio.to_thread(spawn.in_container, argv, user, cwd, env, inside)
     else:
         launch = spawn.in_guest(argv, user, cwd, env, label)
-    session = Program(id or os.urandom(4).hex(), argv, user, launch, size)
-    session.label = label
+    session = Program(id or os.urandom(4).hex(), argv, user, label, launch, size)
     _sessions[session.id] = session
-    in_background(_run(session))
+    in_background(session.run())
     if not detach:
         await _serve_client(session, stream, replay=False)
         return

@@ -8,11 +8,11 @@ import shlex
 import shutil
 import signal
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sbx.guest import container
 from sbx.guest.files import COMMANDS, HOME, LAYERS
-from sbx.guest.machine import WORK
+from sbx.guest.machine import WORK, counters
 
 # With these beside it, a .venv may be made while the program runs.
 _PYTHON_FILES = ("pyproject.toml", "requirements.txt", "setup.py", "Pipfile")
@@ -43,33 +43,26 @@ class ControlGroup:
     """Holds a program and all that it starts."""
 
     def __init__(self, name: str) -> None:
-        self._folder = WORK / "sessions" / name
-        self._folder.mkdir(exist_ok=True)
-
-    def __fspath__(self) -> str:
-        return str(self._folder)
-
-    def _counter(self, file: str, key: str) -> int:
-        words = (self._folder / file).read_text().split()
-        return int(words[words.index(key) + 1])
+        self.folder = WORK / "sessions" / name
+        self.folder.mkdir(exist_ok=True)
 
     def usage(self) -> dict[str, float]:
         return {
-            "peak_memory": int((self._folder / "memory.peak").read_text()),
-            "cpu_seconds": self._counter("cpu.stat", "usage_usec") / 1e6,
+            "peak_memory": int((self.folder / "memory.peak").read_text()),
+            "cpu_seconds": counters(self.folder / "cpu.stat")["usage_usec"] / 1e6,
         }
 
     def ran_out_of_memory(self) -> bool:
-        return self._counter("memory.events", "oom_kill") > 0
+        return counters(self.folder / "memory.events")["oom_kill"] > 0
 
     def kill(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            (self._folder / "cgroup.kill").write_text("1")
+            (self.folder / "cgroup.kill").write_text("1")
 
     def release(self) -> None:
         """The group stays while anything that the program started is still running."""
         with contextlib.suppress(OSError):
-            self._folder.rmdir()
+            self.folder.rmdir()
 
 
 def _project_path(cwd: Path) -> list[str]:
@@ -158,16 +151,16 @@ def in_guest(argv: list[str], user: str, cwd: str, env: dict[str, str], label: s
     return Launch([*become, *_START, *argv], who.pw_uid, who.pw_gid, cwd, base | env)
 
 
-def in_container(argv: list[str], entry: container.Entry) -> Launch:
-    who = entry.account
+def in_container(argv: list[str], user: str, cwd: str, env: dict[str, str], wanted: dict[str, Any]) -> Launch:
+    pid, who, cwd, env = container.entry(wanted, argv[0], user, cwd, env)
     groups = ["/usr/bin/setpriv", f"--regid={who.gid}", f"--groups={','.join(map(str, who.groups))}", "--"]
-    enter = ["/usr/bin/nsenter", f"--target={entry.pid}", "-m", "-u", "-i", "-n", f"--wdns={entry.cwd}"]
+    enter = ["/usr/bin/nsenter", f"--target={pid}", "-m", "-u", "-i", "-n", f"--wdns={cwd}"]
     # Its variables come last: one like LD_PRELOAD is meant for the container's programs, not for these.
-    variables = [f"{key}={value}" for key, value in entry.env.items() if key.startswith("LD_")]
+    variables = [f"{key}={value}" for key, value in env.items() if key.startswith("LD_")]
     late = ["/usr/bin/env", *variables] if variables else []
-    env = {key: value for key, value in entry.env.items() if not key.startswith("LD_")}
+    env = {key: value for key, value in env.items() if not key.startswith("LD_")}
     command = [*groups, *enter, f"--setuid={who.uid}", "--", *late, *_START, *argv]
-    return Launch(command, who.uid, who.gid, "/", env, entry.pid)
+    return Launch(command, who.uid, who.gid, "/", env, pid)
 
 
 def open_terminal(launch: Launch) -> tuple[int, int, str]:
@@ -193,7 +186,7 @@ def spawn(launch: Launch, group: ControlGroup, streams: list[int] | str) -> int:
     with container.joined(launch.beside, container.PIDS) if launch.beside else contextlib.nullcontext():
         return os.posix_spawn(
             "/bin/sh",
-            ["sh", "-c", _ENTER, "sbx", os.fspath(group), launch.cwd, *launch.argv],
+            ["sh", "-c", _ENTER, "sbx", str(group.folder), launch.cwd, *launch.argv],
             launch.env,
             file_actions=actions,
             setsid=True,

@@ -47,14 +47,20 @@ def _on_disk(target: str) -> str:
     return f"{_LOCAL}/{hashlib.sha256(os.fsencode(target)).hexdigest()[:16]}"
 
 
-def _forget() -> None:
+@operation("workspace_forget")
+def forget() -> None:
     """A remount drops every name that is not in use, and the host closes its handle on each."""
     _mount("share", _SHARE, None, _REMOUNT)
 
 
-def _set_up(root: str, shared: list[str], local: list[str], git_settings: str, git_ignore: str) -> None:
+@operation("workspace")
+def set_up(root: str, shared: list[str], local: list[str], git_settings: str, git_ignore: str) -> None:
+    """Mount what is not mounted yet. Folder N of the share goes to `shared[N]`.
+
+    The `local` folders are on the guest's disk even where their path is in the share, or under /tmp.
+    """
     if os.path.ismount(_SHARE):
-        _forget()
+        forget()
     elif shared:
         os.makedirs(_SHARE, exist_ok=True)
         _mount("share", _SHARE, b"virtiofs", 0)
@@ -69,22 +75,6 @@ def _set_up(root: str, shared: list[str], local: list[str], git_settings: str, g
     Path(_GIT_IGNORE).write_bytes(os.fsencode(git_ignore))
     Path(_GIT_SETTINGS).write_bytes(os.fsencode(f"{git_settings}[core]\n\texcludesFile = {_GIT_IGNORE}\n"))
     include_in_gitconfig(_GIT_SETTINGS)
-
-
-@operation("workspace")
-async def workspace(
-    root: str, shared: list[str], local: list[str], git_settings: str, git_ignore: str
-) -> None:
-    """Mount what is not mounted yet. Folder N of the share goes to `shared[N]`.
-
-    The `local` folders are on the guest's disk even where their path is in the share, or under /tmp.
-    """
-    await asyncio.to_thread(_set_up, root, shared, local, git_settings, git_ignore)
-
-
-@operation("workspace_forget")
-async def workspace_forget() -> None:
-    await asyncio.to_thread(_forget)
 
 
 def _refresh(path: str) -> None:
@@ -106,7 +96,9 @@ def _is_watched() -> bool:
     return False
 
 
-def _announce(stale: list[str], edited: list[tuple[str, int]]) -> None:
+@operation("workspace_changed")
+def announce(stale: list[str], edited: list[tuple[str, int]]) -> None:
+    """Drop the cached `stale` paths, and notify file watchers of the `edited` ones."""
     for path in stale:
         _refresh(path)
     if not edited or not _is_watched():
@@ -118,12 +110,6 @@ def _announce(stale: list[str], edited: list[tuple[str, int]]) -> None:
                 # Setting only this time, to what it is already, raises IN_MODIFY and changes nothing.
                 times = struct.pack("qqqq", 0, _UTIME_OMIT, *divmod(modified, 10**9))
                 libc.utimensat(_AT_FDCWD, os.fsencode(path), times, _AT_SYMLINK_NOFOLLOW)
-
-
-@operation("workspace_changed")
-async def workspace_changed(stale: list[str], edited: list[tuple[str, int]]) -> None:
-    """Drop the cached `stale` paths, and notify file watchers of the `edited` ones."""
-    await asyncio.to_thread(_announce, stale, edited)
 
 
 @operation("sync", streaming=True)
