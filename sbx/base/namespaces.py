@@ -12,6 +12,7 @@ import sys
 libc = ctypes.CDLL(None, use_errno=True)
 
 _NS_GET_USERNS = 0xB701
+_MS_NOSUID, _MS_NODEV, _MS_REMOUNT = 2, 4, 32
 
 
 def helper(module: str, *args: object) -> list[str]:
@@ -39,3 +40,9 @@ def join(pid: str) -> None:
     mounts = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
     checked(libc.setns(fcntl.ioctl(mounts, _NS_GET_USERNS), 0))
     checked(libc.setns(mounts, 0))
+
+
+def main(pid: str, path: str, options: str) -> None:
+    """Set the options of a jail's tmpfs. bubblewrap cannot refuse huge pages, nor before 0.7 give a size."""
+    join(pid)
+    checked(libc.mount(None, os.fsencode(path), None, _MS_REMOUNT | _MS_NOSUID | _MS_NODEV, options.encode()))

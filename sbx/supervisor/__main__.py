@@ -69,9 +69,9 @@ def main(sandbox_id: str, lock: str, listener: str) -> None:
     fcntl.flock(os.open(sandbox.run_dir, os.O_RDONLY), fcntl.LOCK_SH)
     Process.of(os.getpid()).note(sandbox.run_dir / status.SUPERVISOR)
     _enter_unit(sandbox)
-    watchdog = restart.Watchdog(sandbox)
+    watchdog = restart.start_watchdog(sandbox)
     uvloop.run(_supervise(sandbox, socket.socket(fileno=int(listener))))
-    watchdog.dismiss()
+    watchdog.communicate(b"\n")
     if not status.qemu_processes(sandbox.run_dir):
         status.end_share_server(sandbox.run_dir)
         shutil.rmtree(sandbox.run_dir, ignore_errors=True)

@@ -48,9 +48,8 @@ class RemoteClientService(Service):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._waiting: list[asyncio.Future[Stream]] = []
+        self._waiting: list[asyncio.Future[tuple[Stream, asyncio.Event]]] = []
         self._arrived = asyncio.Event()
-        self._finished: dict[Stream, asyncio.Future[None]] = {}
 
     def claims(self, host: str, port: int) -> bool:
         is_gateway = port == 80 and host.lower().removesuffix(".") == HOST
@@ -66,9 +65,9 @@ class RemoteClientService(Service):
             await stream.write(_REFUSAL)
             return
         # The latest, since an earlier one may be of a connection that is dead.
-        taken = self._waiting.pop()
-        taken.set_result(stream)
-        await asyncio.shield(self._finished.setdefault(stream, asyncio.get_running_loop().create_future()))
+        finished = asyncio.Event()
+        self._waiting.pop().set_result((stream, finished))
+        await finished.wait()
 
     async def release(self) -> None:
         while self._waiting:
@@ -84,14 +83,14 @@ class RemoteClientService(Service):
         if not taken.done():
             self._waiting.remove(taken)
             return
-        stream = taken.result()
+        stream, finished = taken.result()
         try:
             with contextlib.suppress(asyncio.CancelledError, OSError):
                 await leaving
             caller.reply(self.context.service(PolicyService).sensitive)
             await relay(stream, caller.reader, caller.writer)
         finally:
-            self._finished.pop(stream).set_result(None)
+            finished.set()
 
     @answers(dial_port)
     async def dial(self, port: int, caller: ControlCaller) -> None:

@@ -21,7 +21,6 @@ from sbx.sandbox.setup import Container
 from sbx.supervisor import starting
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.vm import calls, disks, host, hypervisor, lineage, snapshots, status
-from sbx.vm.lineage import DamagedError
 from sbx.vm.records import Machine, disks_dir, slots_dir
 from sbx.vm.snapshots import Snapshot
 
@@ -111,7 +110,7 @@ class History:
         except Exception:
             if frozen:
                 with contextlib.suppress(SbxError):
-                    await vm.abandon_save()
+                    await asyncio.to_thread(vm.hypervisor.abandon_save)
                     await self._thaw()
                 with contextlib.suppress(SbxError):
                     await self._lifecycle.read_layers_from_qemu()
@@ -132,13 +131,11 @@ class History:
         if lifecycle.running:
             snapshot = await self._snapshot_running(label, keep_running)
         elif suspended:
-            try:
+            with starting.refusing_damage():
                 saved, folder = starting.read_saved(sandbox, suspended)
                 snapshot = await asyncio.to_thread(
                     lineage.duplicate, saved, folder, sandbox, label, machine.head
                 )
-            except DamagedError as error:
-                raise starting.damaged(error, starting.DROP_MEMORY) from None
         else:
             snapshot = await asyncio.to_thread(snapshot_stopped, sandbox, machine, label)
         if label:
@@ -202,14 +199,9 @@ class History:
 
     async def _checked(self, label: str) -> Snapshot:
         snapshot = snapshots.find(self._sandbox, label)
-        try:
-            await asyncio.to_thread(
-                lineage.verify_digests, snapshot, snapshots.folder_of(self._sandbox, snapshot.id), True
-            )
-        except DamagedError as error:
-            raise starting.damaged(
-                error, f"nothing was changed; `sbx snapshot rm {label}` removes it"
-            ) from None
+        folder = snapshots.folder_of(self._sandbox, snapshot.id)
+        with starting.refusing_damage(f"nothing was changed; `sbx snapshot rm {label}` removes it"):
+            await asyncio.to_thread(lineage.verify_digests, snapshot, folder, memory_too=True)
         return snapshot
 
     @answers(calls.restore_snapshot)
@@ -251,35 +243,31 @@ class History:
             )
             return None
         folder = snapshots.folder_of(self._sandbox, source.id)
-        if not (folder / source.ram_name).exists():
+        ram = folder / source.ram_name
+        if not ram.exists():
             needed = source.digests[snapshots.MEMORY].size + self._context.settings.limits.host_reserve
             host.check_space(folder, needed)
             lineage.verify_digests(source, folder, memory_too=True)
-            hypervisor.unpack_memory(
-                folder / snapshots.MEMORY, folder / source.ram_name, source.hardware.memory
-            )
-        return folder / source.ram_name
+            hypervisor.unpack_memory(folder / snapshots.MEMORY, ram, source.hardware.memory)
+        return ram
 
     def _seed(self, child: SandboxRecord, source: Snapshot, ram: Path | None) -> None:
         """An interrupted `fork` removes its copies. The lock keeps this from making their folders again."""
+        sandbox = self._sandbox
         try:
             with files.locked(client.lock_path(child)):
-                self._copy_to(child, source)
+                if source.sensitive:
+                    policy_store.mark_sensitive(child, source.sensitive)
+                for name, file in disks.wanted_slots(sandbox).items():
+                    disks.want_slots(child, name, slots_dir(sandbox) / file)
+                copy = lineage.duplicate(source, snapshots.folder_of(sandbox, source.id), child, None, None)
+                lineage.point_at(child, Machine(), copy)
                 if ram:
                     files.share(ram, child.folder / ram.name)
         except FileNotFoundError:
             if child.folder.exists():
                 raise
             raise store.removed(child) from None
-
-    def _copy_to(self, child: SandboxRecord, source: Snapshot) -> None:
-        sandbox = self._sandbox
-        if source.sensitive:
-            policy_store.mark_sensitive(child, source.sensitive)
-        for name, file in disks.wanted_slots(sandbox).items():
-            disks.want_slots(child, name, slots_dir(sandbox) / file)
-        copy = lineage.duplicate(source, snapshots.folder_of(sandbox, source.id), child, None, None)
-        lineage.point_at(child, Machine(), copy)
 
     @answers(calls.save_set_up)
     async def save_set_up(self, folder: Path) -> None:

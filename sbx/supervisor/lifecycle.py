@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from sbx.base.errors import SbxError, explain
+from sbx.channel.mux import in_background
 from sbx.images import store as images
 from sbx.supervisor.starting import DROP_MEMORY, Admission, Starter, StartResult
 from sbx.supervisor.vm import GuestLink, Vm
@@ -43,7 +44,6 @@ class Lifecycle:
         self.after_transition: Callable[[], None] = lambda: None
         self._lock = asyncio.Lock()
         self._faults: deque[float] = deque(maxlen=_FAULTS_ALLOWED)
-        self._background: set[asyncio.Task[None]] = set()
 
     @property
     def changing(self) -> bool:
@@ -215,7 +215,8 @@ class Lifecycle:
                 if guest.mux.closed:
                     raise
                 context.notice("warning: Docker has not come up; its log is the guest's /var/log/docker.log")
-        await self.admission.announce()
+        for service in context.services:
+            await service.opened()
         if guest.mux.closed:
             raise MachineError("the guest ended as it started", status.REPORT_IT)
         self.running = True
@@ -316,9 +317,7 @@ class Lifecycle:
             except Exception as error:
                 log.error("%s", error, exc_info=not explain(error))
 
-        task = asyncio.create_task(run())
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
+        in_background(run())
 
     def _on_fault(self, link: GuestLink, why: str) -> None:
         log.warning("%s", why)

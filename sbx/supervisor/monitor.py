@@ -8,7 +8,6 @@ import os
 import socket
 import stat
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -217,21 +216,18 @@ def _free(folder: Path) -> float:
         return float("inf")  # nothing can be written to a folder that is gone
 
 
-def _connections() -> Iterator[socket.socket]:
-    """Copies of this process's TCP sockets: the proxy's, and those of remote MCP servers."""
+def _probe_connections(idle: int, interval: int, give_up: int) -> None:
+    """Applies to all of this process's TCP sockets: the proxy's, and those of remote MCP servers."""
     for number in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(number).st_mode):
-                with socket.socket(fileno=os.dup(number)) as copy:
-                    if copy.proto == socket.IPPROTO_TCP and copy.getpeername():
-                        yield copy
-
-
-def _probe(connection: socket.socket, idle: int, interval: int, give_up: int) -> None:
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, give_up * 1000)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
+            if not stat.S_ISSOCK(os.fstat(number).st_mode):
+                continue
+            with socket.socket(fileno=os.dup(number)) as copy:
+                if copy.proto == socket.IPPROTO_TCP and copy.getpeername():
+                    copy.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                    copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+                    copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, give_up * 1000)
+                    copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
 
 
 async def end_dead_connections(within: int = _RECONNECT) -> None:
@@ -240,10 +236,6 @@ async def end_dead_connections(within: int = _RECONNECT) -> None:
     The kernel would take up to a quarter of an hour to notice. For a while it asks every second instead, so
     that connections which still work go on, and the rest fail.
     """
-    for connection in _connections():
-        with contextlib.suppress(OSError):
-            _probe(connection, idle=1, interval=1, give_up=within)
+    _probe_connections(idle=1, interval=1, give_up=within)
     await asyncio.sleep(2 * within)
-    for connection in _connections():
-        with contextlib.suppress(OSError):
-            _probe(connection, idle=60, interval=75, give_up=0)
+    _probe_connections(idle=60, interval=75, give_up=0)

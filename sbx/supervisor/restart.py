@@ -23,18 +23,13 @@ log = logging.getLogger(__name__)
 _TRIES = 3
 
 
-class Watchdog:
-    def __init__(self, sandbox: SandboxRecord) -> None:
-        command = [sys.executable, "-P", "-m", __name__, sandbox.id]
-        self._shell = subprocess.Popen(
-            ["/bin/sh", "-c", 'read -r _ || exec "$@"', "sh", *command],
-            stdin=subprocess.PIPE,
-            start_new_session=True,
-        )
-        Process.of(self._shell.pid).note(sandbox.run_dir / status.WATCHDOG)
-
-    def dismiss(self) -> None:
-        self._shell.communicate(b"\n")
+def start_watchdog(sandbox: SandboxRecord) -> subprocess.Popen[bytes]:
+    """A line on its input dismisses it."""
+    command = [sys.executable, "-P", "-m", __name__, sandbox.id]
+    waiting = ["/bin/sh", "-c", 'read -r _ || exec "$@"', "sh", *command]
+    shell = subprocess.Popen(waiting, stdin=subprocess.PIPE, start_new_session=True)
+    Process.of(shell.pid).note(sandbox.run_dir / status.WATCHDOG)
+    return shell
 
 
 def _restart(sandbox: SandboxRecord) -> None:

@@ -5,13 +5,13 @@ A template's guest boots with no workspace, secret, CA or identity, and reaches 
 
 import asyncio
 import contextlib
-import fcntl
+import hashlib
 import logging
 import os
 import re
 import shutil
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -20,7 +20,7 @@ import msgspec
 from sbx.base import paths
 from sbx.base.arch import ARM64
 from sbx.base.errors import DiskFullError, SbxError, explain
-from sbx.base.files import staging_folder
+from sbx.base.files import locked, staging_folder
 from sbx.channel.mux import Stream
 from sbx.config.settings import load_settings
 from sbx.images import store as images
@@ -41,6 +41,8 @@ from sbx.workspace.mount import share
 log = logging.getLogger(__name__)
 
 _TEMPLATE_SPACE = 1 << 30
+_MAX_UNUSED = 14 * 86400
+_RETRY_AFTER = 3600
 _MAX_HOST_LENGTH = 255
 DROP_MEMORY = "`sbx stop` drops the saved memory and keeps the disk"
 _NO_TEMPLATE = "Booting without one."
@@ -50,93 +52,92 @@ class NoTemplateError(SbxError):
     """There is no template, but a boot may well work."""
 
 
-def verified_template(folder: Path) -> Snapshot | None:
-    try:
-        template = Snapshot.read(folder)
-        lineage.verify_digests(template, folder, memory_too=False)
-        os.utime(folder)
-    except (OSError, SbxError):
+class Template:
+    """The snapshot of a guest that has only just booted. Sandboxes of one image and size share it."""
+
+    def __init__(self, image: Image, hardware: Hardware, disk: int) -> None:
+        self._image, self._hardware, self._disk = image, hardware, disk
+        # The name holds everything that makes a template valid. Two builds of one image differ in `created`.
+        shape = hashlib.sha256(msgspec.json.encode((image.manifest.created, hardware, disk))).hexdigest()[:12]
+        name = f"{image.digest}-{domain.software_key(guest_archive())}-{shape}"
+        self.folder = domain.templates_dir() / name
+        self._failure_note = self.folder.with_name(f".{name}.failed")
+
+    def note_failure(self) -> None:
+        """So that on a host where templates do not work, not every new sandbox waits for one."""
+        with contextlib.suppress(OSError):
+            self._failure_note.touch()
+
+    def _verified(self) -> Snapshot | None:
+        with contextlib.suppress(OSError, SbxError):
+            saved = Snapshot.read(self.folder)
+            lineage.verify_digests(saved, self.folder, memory_too=False)
+            os.utime(self.folder)  # the time of its last use
+            return saved
         return None
-    return template
 
+    async def ensure(self, vm: Vm, timeout: float, notice: Callable[[str], None]) -> Snapshot:
+        """Return it, verified. If there is none, one supervisor makes it while the others wait."""
+        if saved := await asyncio.to_thread(self._verified):
+            return saved
+        later = asyncio.get_running_loop().call_soon_threadsafe
 
-@contextlib.asynccontextmanager
-async def _locked(folder: Path, on_wait: Callable[[], None]) -> AsyncIterator[None]:
-    with folder.with_name(f".{folder.name}.lock").open("w") as lock:
-        waiting = False
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if not waiting:
-                    on_wait()
-                waiting = True
-                await asyncio.sleep(0.2)
-        yield
+        def on_wait() -> None:
+            later(notice, "Waiting for another sbx to make the template")
 
+        with contextlib.ExitStack() as held:
+            lock = locked(self.folder.with_name(f".{self.folder.name}.lock"), on_wait)
+            await asyncio.to_thread(held.enter_context, lock)
+            if saved := await asyncio.to_thread(self._verified):
+                return saved
+            with contextlib.suppress(FileNotFoundError):
+                if abs(time.time() - self._failure_note.stat().st_mtime) < _RETRY_AFTER:
+                    raise NoTemplateError("the last one failed, and the next is tried an hour after that")
+            notice("Booting once to make a template. Later sandboxes of this size start from it.")
+            for each in domain.templates_dir().glob("[!.]*"):
+                if each == self.folder or (
+                    each.is_dir() and time.time() - each.stat().st_mtime > _MAX_UNUSED
+                ):
+                    shutil.rmtree(each, ignore_errors=True)
+            return await self._make(vm, timeout)
 
-async def ensure_template(
-    vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: float, notice: Callable[[str], None]
-) -> tuple[Snapshot, Path]:
-    """Return a verified template. If there is none, one supervisor makes it while the others wait."""
-    folder = domain.template_folder(image.digest, image.manifest.created, guest_archive(), hardware, disk)
-    if template := await asyncio.to_thread(verified_template, folder):
-        return template, folder
-    async with _locked(folder, lambda: notice("Waiting for another sbx to make the template")):
-        if template := await asyncio.to_thread(verified_template, folder):
-            return template, folder
-        if domain.template_failed_lately(folder):
-            raise NoTemplateError("the last one failed, and the next is tried an hour after that")
-        notice("Booting once to make a template. Later sandboxes of this size start from it.")
-        shutil.rmtree(folder, ignore_errors=True)
-        domain.forget_unused_templates()
-        return await _make_template(vm, image, hardware, disk, timeout, folder), folder
+    async def _make(self, vm: Vm, timeout: float) -> Snapshot:
+        guest = None
+        try:
+            host.check_space(self.folder.parent, _TEMPLATE_SPACE)
+            with staging_folder(self.folder) as draft:
+                try:
+                    async with vm.explaining():
+                        layers = await self._prepare(vm, draft)
+                        guest = await vm.run(timeout)
+                        await save_template(vm, guest, timeout, draft)
+                finally:
+                    await vm.power_off()
+                    await asyncio.to_thread(status.end_share_server, vm.run_dir)
+                saved = lineage.describe(Machine(layers=layers, disk=self._disk), None, self._hardware)
+                await asyncio.to_thread(lineage.record_digests, saved, draft, {})
+        except (SbxError, OSError) as error:
+            cause = explain(error) or error
+            is_full = isinstance(cause, DiskFullError)  # the sandbox's disk may be another
+            if vm.was_cut or not (guest or is_full):
+                raise  # a second boot would fail as this one did
+            if not is_full:
+                self.note_failure()
+            raise NoTemplateError(str(cause)) from None
+        return saved
 
-
-async def _make_template(
-    vm: Vm, image: Image, hardware: Hardware, disk: int, timeout: float, folder: Path
-) -> Snapshot:
-    guest = None
-    try:
-        host.check_space(folder.parent, _TEMPLATE_SPACE)
-        with staging_folder(folder) as draft:
-            try:
-                async with vm.explaining():
-                    layers = await _prepare_template(vm, image, hardware, disk, draft)
-                    guest = await vm.run(timeout)
-                    await save_template(vm, guest, timeout, draft)
-            finally:
-                await vm.power_off()
-                await asyncio.to_thread(status.end_share_server, vm.run_dir)
-            template = Snapshot(
-                id=snapshots.new_id(), created=time.time(), layers=layers, disk=disk, hardware=hardware
-            )
-            await asyncio.to_thread(lineage.record_digests, template, draft, {})
-    except (SbxError, OSError) as error:
-        cause = explain(error) or error
-        is_full = isinstance(cause, DiskFullError)  # the sandbox's disk may be another
-        if vm.was_cut or not (guest or is_full):
-            raise  # a second boot would fail as this one did
-        if not is_full:
-            domain.note_template_failure(folder)
-        raise NoTemplateError(str(cause)) from None
-    return template
-
-
-async def _prepare_template(vm: Vm, image: Image, hardware: Hardware, disk: int, draft: Path) -> list[str]:
-    """Start QEMU, paused. Returns its layers."""
-    below = image.manifest.layers
-    await asyncio.to_thread(disks.link_all, below, [image.cached.folder], draft)
-    layers = [*below, await asyncio.to_thread(disks.new_layer, draft, below[-1], disk)]
-    if hardware.share:
-        server = await asyncio.to_thread(share.serve, image.tools, vm.run_dir / "share.sock")
-        server.note(vm.run_dir / status.SHARE_SERVER)
-    layout = Layout(
-        vm.run_dir, image.folder / "vmlinuz", [draft / name for name in layers], paths.empty_dir(), []
-    )
-    await vm.prepare_boot(hardware, layout, image)
-    return layers
+    async def _prepare(self, vm: Vm, draft: Path) -> list[str]:
+        """Start QEMU, paused. Returns its layers."""
+        image, below = self._image, self._image.manifest.layers
+        await asyncio.to_thread(disks.link_all, below, [image.cached.folder], draft)
+        layers = [*below, await asyncio.to_thread(disks.new_layer, draft, below[-1], self._disk)]
+        if self._hardware.share:
+            await asyncio.to_thread(share.serve, image.tools, vm.run_dir)
+        layout = Layout(
+            vm.run_dir, image.folder / "vmlinuz", [draft / name for name in layers], paths.empty_dir(), []
+        )
+        await vm.prepare_boot(self._hardware, layout, image)
+        return layers
 
 
 async def save_template(vm: Vm, guest: Guest, timeout: float, draft: Path) -> None:
@@ -208,10 +209,6 @@ class Admission:
         await self.context.guest.call("thaw")
         self._egress.set()
 
-    async def announce(self) -> None:
-        for service in self.context.services:
-            await service.opened()
-
     async def reload(self) -> None:
         """Apply the stored changes. During an admission, that happens just before the guest is thawed."""
         if self.bound:
@@ -282,8 +279,12 @@ class StartResult(NamedTuple):
     cached: bool = False
 
 
-def damaged(error: SbxError, remedy: str) -> SbxError:
-    return SbxError(f"the saved state is refused: {error.message}", remedy)
+@contextlib.contextmanager
+def refusing_damage(remedy: str = DROP_MEMORY) -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        raise SbxError(f"the saved state is refused: {error.message}", remedy) from None
 
 
 def read_saved(sandbox: SandboxRecord, snapshot_id: str) -> tuple[Snapshot, Path]:
@@ -309,17 +310,17 @@ class Starter:
         self._image = images.of(self._sandbox)
         self._began = time.time()
         # What is being restored, if it can be made again.
-        self._template: tuple[Snapshot, Path] | None = None
+        self._template: tuple[Template, Snapshot] | None = None
         self._is_set_up = False
 
     def drop_cached(self, error: MachineError) -> bool:
         """After a failed start from a template or a saved set-up, store a machine that boots instead."""
         machine = Machine.of(self._sandbox)
         if self._template:
-            saved, folder = self._template
-            shutil.rmtree(folder, ignore_errors=True)
+            template, saved = self._template
+            shutil.rmtree(template.folder, ignore_errors=True)
             if saved.created > self._began:  # then the next one is unlikely to be better
-                domain.note_template_failure(folder)
+                template.note_failure()
             self._context.notice(
                 f"The template does not work, and is dropped: {error.message}. {_NO_TEMPLATE}"
             )
@@ -356,10 +357,8 @@ class Starter:
         )
         start = None
         if machine.resume_from:
-            try:
+            with refusing_damage():
                 start = await self._resume(hardware, machine.resume_from)
-            except DamagedError as error:
-                raise damaged(error, DROP_MEMORY) from None
         elif not machine.layers:
             start = await self._first_start(hardware, use_template and not hardware.cannot_save())
         return start or await self._boot(hardware)
@@ -396,23 +395,23 @@ class Starter:
     async def _first_start(self, hardware: Hardware, use_template: bool) -> StartResult | None:
         self._machine.store(self._sandbox)  # it has no layers yet, so those of a failed start are removed
         timeout, notice = self._context.settings.limits.boot_timeout, self._context.notice
+        template = Template(self._image, hardware, self._sandbox.disk)
         for _ in range(2 if use_template else 0):
             try:
-                saved, folder = self._template = await ensure_template(
-                    self._vm, self._image, hardware, self._sandbox.disk, timeout, notice
-                )
+                saved = await template.ensure(self._vm, timeout, notice)
             except NoTemplateError as error:
                 notice(f"No template could be saved: {error.message}. {_NO_TEMPLATE}")
                 break
+            self._template = template, saved
             try:
-                await self._build_on(saved.layers, folder)
-                await self._restore(saved, folder)
+                await self._build_on(saved.layers, template.folder)
+                await self._restore(saved, template.folder)
                 self._machine.digests = dict(saved.digests)
                 return StartResult("template", saved, cached=True)
             except (DamagedError, FileNotFoundError) as error:
                 self._template = None
                 notice(f"The template is of no use, and is dropped: {error}")
-                shutil.rmtree(folder, ignore_errors=True)
+                shutil.rmtree(template.folder, ignore_errors=True)
         await self._build_on(self._image.manifest.layers, self._image.folder)
         return None
 
@@ -422,17 +421,17 @@ class Starter:
         if saved.sensitive:
             policy_store.mark_sensitive(self._sandbox, saved.sensitive)
         assert saved.hardware
-        if not (why := saved.hardware.incompatibility(hardware)):
-            ram = self._sandbox.folder / saved.ram_name
-            borrows = ram.exists()
-            self._is_set_up = not (self._machine.machine_id or self._sandbox.parent)
-            try:
-                await self._restore(saved, folder, ram if borrows else None)
-                self._machine.hardware = msgspec.structs.replace(
-                    saved.hardware, borrowed=borrows or msgspec.UNSET
-                )
-                return StartResult("resume" if self._machine.machine_id else "fork", saved, self._is_set_up)
-            finally:
-                ram.unlink(missing_ok=True)  # QEMU has it open, and it serves only the first start
-        self._context.notice(f"The saved memory cannot be used: {why}. Booting from the saved disk alone.")
-        return None
+        if why := saved.hardware.incompatibility(hardware):
+            self._context.notice(
+                f"The saved memory cannot be used: {why}. Booting from the saved disk alone."
+            )
+            return None
+        ram = self._sandbox.folder / saved.ram_name
+        borrows = ram.exists()
+        self._is_set_up = not (self._machine.machine_id or self._sandbox.parent)
+        try:
+            await self._restore(saved, folder, ram if borrows else None)
+        finally:
+            ram.unlink(missing_ok=True)  # QEMU has it open, and it serves only the first start
+        self._machine.hardware = msgspec.structs.replace(saved.hardware, borrowed=borrows or msgspec.UNSET)
+        return StartResult("resume" if self._machine.machine_id else "fork", saved, self._is_set_up)

@@ -48,10 +48,10 @@ def lingers() -> bool:
     return Path("/var/lib/systemd/linger", pwd.getpwuid(os.geteuid()).pw_name).exists()
 
 
-def name_of(sandbox: SandboxRecord, pid: int | str = "self") -> str | None:
-    """The sandbox's unit, if the process is in it."""
+def name_of(sandbox: SandboxRecord) -> str | None:
+    """The sandbox's unit, if this process is in it."""
     found = re.search(
-        rf"/(sbx-{sandbox.id}-\d+\.scope)$", Path(f"/proc/{pid}/cgroup").read_text(), re.MULTILINE
+        rf"/(sbx-{sandbox.id}-\d+\.scope)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE
     )
     return found[1] if found else None
 

@@ -13,7 +13,7 @@ from sbx.base.text import one_line
 from sbx.base.values import show_duration
 from sbx.channel import packets
 from sbx.channel.frames import ProtocolError
-from sbx.channel.mux import Mux, Stream
+from sbx.channel.mux import Mux, Stream, in_background
 from sbx.images.store import Image, guest_archive
 from sbx.vm import hypervisor, snapshots, status
 from sbx.vm.domain import Layout, socket_path
@@ -133,7 +133,6 @@ class Vm:
         self._watching = False
         self._fault: SbxError | None = None
         self._pausing = asyncio.Lock()
-        self._checks: set[asyncio.Task[None]] = set()
 
     @functools.cached_property
     def hypervisor(self) -> Hypervisor:
@@ -151,8 +150,7 @@ class Vm:
                 link.fail(fault.message)  # which ends every wait for the guest
 
         if self.link:
-            self._checks.add(task := asyncio.create_task(check(self.link)))
-            task.add_done_callback(self._checks.discard)
+            in_background(check(self.link))
 
     async def fault(self) -> SbxError | None:
         """Why the machine has stopped by itself, if it has. Ask before `power_off`."""
@@ -190,15 +188,8 @@ class Vm:
 
     async def adopt(self) -> bool:
         """Take over a machine that a dead supervisor left, perhaps in the middle of a save."""
-
-        def take_over() -> bool:
-            if not self.hypervisor.adopt():
-                return False
-            hypervisor.abandon_save(self.hypervisor)
-            return True
-
         self._watch()
-        return await asyncio.to_thread(take_over)
+        return await asyncio.to_thread(lambda: self.hypervisor.adopt())
 
     async def prepare_boot(self, hardware: Hardware, layout: Layout, image: Image) -> None:
         """Start QEMU, paused before the kernel's first instruction."""
@@ -264,9 +255,6 @@ class Vm:
         if fault := await self.fault():  # it came just before the pause, and would be saved too
             raise fault
         await asyncio.to_thread(hypervisor.save_memory, self.hypervisor, path)
-
-    async def abandon_save(self) -> None:
-        await asyncio.to_thread(hypervisor.abandon_save, self.hypervisor)
 
     def disconnect(self) -> None:
         if self.link:

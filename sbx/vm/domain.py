@@ -1,18 +1,12 @@
 """The libvirt domain of a sandbox, and where the templates of each such machine are kept.
 
-It has no network card, and nothing in it names the sandbox. A template is the snapshot of a guest that has
-only just booted.
+It has no network card, and nothing in it names the sandbox.
 """
 
-import contextlib
 import hashlib
-import shutil
-import time
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
-
-import msgspec
 
 from sbx.base import paths
 from sbx.base.arch import X86_64, Arch
@@ -208,44 +202,9 @@ def domain_xml(hardware: Hardware, layout: Layout, emulator: Path, incoming: boo
     return tostring(domain, encoding="unicode")
 
 
-_MAX_UNUSED = 14 * 86400
-_RETRY_AFTER = 3600
-
-
 def templates_dir() -> Path:
     return paths.private(paths.cache_dir() / "templates")
 
 
 def software_key(guest_code: bytes) -> str:
     return hashlib.sha256(guest_code + f"{host.qemu_identity()} {KERNEL_ARGS}".encode()).hexdigest()[:12]
-
-
-def template_folder(
-    image_digest: str, built: float, guest_code: bytes, hardware: Hardware, disk: int
-) -> Path:
-    """The name holds everything that makes a template valid. Two builds of one image differ in `built`."""
-    shape = hashlib.sha256(msgspec.json.encode((built, hardware, disk))).hexdigest()[:12]
-    return templates_dir() / f"{image_digest}-{software_key(guest_code)}-{shape}"
-
-
-def _failure_note(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.failed")
-
-
-def note_template_failure(folder: Path) -> None:
-    """So that on a host where templates do not work, not every new sandbox waits for one."""
-    with contextlib.suppress(OSError):
-        _failure_note(folder).touch()
-
-
-def template_failed_lately(folder: Path) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return abs(time.time() - _failure_note(folder).stat().st_mtime) < _RETRY_AFTER
-    return False
-
-
-def forget_unused_templates() -> None:
-    """A template's folder is touched at each use."""
-    for folder in templates_dir().glob("[!.]*"):
-        if folder.is_dir() and time.time() - folder.stat().st_mtime > _MAX_UNUSED:
-            shutil.rmtree(folder, ignore_errors=True)

@@ -157,7 +157,8 @@ def size_ram(hardware: Hardware, run_dir: Path, qemu: Process) -> None:
     """Fit the tmpfs to the guest's RAM, before the guest runs. Until then it holds half of the host's."""
     # With huge pages, the host's kernel would fill in again what the guest has given back.
     options = f"size={hardware.memory + (2 << 20)},huge=never"
-    done = process.run(namespaces.helper("sbx.vm.remount", qemu.pid, ram_dir(run_dir), options), check=False)
+    remount = namespaces.helper(namespaces.__name__, qemu.pid, ram_dir(run_dir), options)
+    done = process.run(remount, check=False)
     if done.returncode:
         raise process.failure("sizing the guest's memory", done.stderr, "`sbx doctor` checks this host")
 
@@ -173,6 +174,7 @@ max_core = 0
 """
 # Seconds that libvirt may take to report a QEMU that has ended.
 _LAST_EVENT = 3
+_TIMEOUT = 120
 _LAYER = re.compile(r"[\w.-]+\.qcow2")
 _AS_ROOT = 'user = "+0"\ngroup = "+0"\ndynamic_ownership = 0\nremember_owner = 0\n'
 
@@ -286,9 +288,12 @@ class Hypervisor:
         """Take over the machine that an earlier process left, if there is one that libvirt can drive."""
         try:
             self._domain = self._connection.lookupByName(domain.NAME)
-            return self.status() in ("running", "paused", "finish-migrate", "postmigrate", status.IO_ERROR)
+            if self.status() not in ("running", "paused", "finish-migrate", "postmigrate", status.IO_ERROR):
+                return False
         except (libvirt.libvirtError, SbxError):
             return False
+        self.abandon_save()
+        return True
 
     def launch(self, hardware: Hardware, layout: Layout, initramfs: bytes, incoming: bool) -> None:
         """Start QEMU, paused."""
@@ -346,6 +351,22 @@ class Hypervisor:
 
     def resume(self) -> None:
         self.command("cont")
+
+    def await_migration(self) -> None:
+        deadline = time.monotonic() + _TIMEOUT
+        while (report := self.command("query-migrate")).get("status") != "completed":
+            if report.get("status") in ("failed", "cancelled") or time.monotonic() > deadline:
+                said = report.get("error-desc", "QEMU did not finish")
+                raise process.failure("moving the devices' state", said.encode(), "try again")
+            time.sleep(0.002)
+
+    def abandon_save(self) -> None:
+        """Cancel a save that failed or that a dead supervisor began, and wait for it to end."""
+        self.command("migrate_cancel")
+        deadline = time.monotonic() + _TIMEOUT
+        over = (None, "completed", "failed", "cancelled")
+        while self.command("query-migrate").get("status") not in over and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def _disk(self) -> dict[str, Any]:
         attached = (disk["inserted"] for disk in self.command("query-block"))
@@ -428,7 +449,6 @@ class Hypervisor:
 
 
 _PAIR = struct.Struct("!QQ")
-_TIMEOUT = 120
 
 
 def _extents(handle: int) -> Iterator[tuple[int, int]]:
@@ -461,24 +481,6 @@ def _prepare_migration(machine: Hypervisor) -> Path:
     return path
 
 
-def _await_migration(machine: Hypervisor) -> None:
-    deadline = time.monotonic() + _TIMEOUT
-    while (report := machine.command("query-migrate")).get("status") != "completed":
-        if report.get("status") in ("failed", "cancelled") or time.monotonic() > deadline:
-            said = report.get("error-desc", "QEMU did not finish")
-            raise process.failure("moving the devices' state", said.encode(), "try again")
-        time.sleep(0.002)
-
-
-def abandon_save(machine: Hypervisor) -> None:
-    """Cancel a save that a dead supervisor began, and wait for it to end."""
-    machine.command("migrate_cancel")
-    deadline = time.monotonic() + _TIMEOUT
-    over = (None, "completed", "failed", "cancelled")
-    while machine.command("query-migrate").get("status") not in over and time.monotonic() < deadline:
-        time.sleep(0.01)
-
-
 def save_memory(machine: Hypervisor, path: Path) -> None:
     """Writes the used extents of RAM, the devices' state, a table of (offset, length), and the two counts.
 
@@ -494,7 +496,7 @@ def save_memory(machine: Hypervisor, path: Path) -> None:
         with listener.accept()[0] as connection, connection.makefile("rb") as incoming:
             connection.settimeout(_TIMEOUT)
             devices = incoming.read()
-    _await_migration(machine)
+    machine.await_migration()
     with (
         status.ram_file(machine.run_dir, machine.qemu).open("rb") as ram,
         open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file,
@@ -547,7 +549,7 @@ def load_memory(
         try:
             connection.connect(str(address))
             connection.sendall(devices)
-            _await_migration(machine)
+            machine.await_migration()
         except (ConnectionError, TimeoutError, SbxError):
             raise MachineError("QEMU did not load the saved state of its devices", REPORT_IT) from None
 

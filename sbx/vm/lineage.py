@@ -14,7 +14,7 @@ from sbx.base.files import staging_folder
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Container
 from sbx.vm import disks, snapshots
-from sbx.vm.records import FileDigest, Hardware, Machine, disks_dir, slots_dir
+from sbx.vm.records import FileDigest, Hardware, Machine, disks_dir, slots_dir, snapshots_dir
 from sbx.vm.snapshots import MEMORY, Removal, Snapshot, TrashedSnapshot
 
 # A larger layer is read again only when its size or time has changed, so that resuming stays quick.
@@ -203,9 +203,11 @@ def undo_removal(sandbox: SandboxRecord, machine: Machine, entry: TrashedSnapsho
 def tidy(sandbox: SandboxRecord, machine: Machine) -> None:
     disks.sweep(disks_dir(sandbox), machine.layers)
     disks.sweep_slots(sandbox, machine.slots)
-    snapshots.sweep(sandbox, keep=machine.resume_from)
-    for temporary in snapshots.trash_dir(sandbox).glob(".*"):
+    for temporary in (*snapshots_dir(sandbox).glob(".*"), *snapshots.trash_dir(sandbox).glob(".*")):
         shutil.rmtree(temporary, ignore_errors=True)
+    for snapshot in snapshots.scan(sandbox)[0]:
+        if snapshot.label is None and snapshot.id != machine.resume_from:
+            snapshots.discard(snapshots.folder_of(sandbox, snapshot.id))
 
 
 def left_behind(sandbox: SandboxRecord) -> list[str]:

@@ -93,9 +93,9 @@ class Guest:
         async with expecting_reply(op, None):
             return _as(kind, await self.call(op, **args))
 
-    async def dial(self, port: int, host: str = "localhost") -> Stream:
+    async def dial(self, port: int) -> Stream:
         """A TCP connection made from inside the guest."""
-        return (await self.open("dial", host=host, port=port))[1]
+        return (await self.open("dial", host="localhost", port=port))[1]
 
     async def run(
         self,

@@ -128,15 +128,6 @@ def discard(folder: Path) -> None:
     shutil.rmtree(removed, ignore_errors=True)
 
 
-def sweep(sandbox: SandboxRecord, keep: str | None) -> None:
-    """Remove temporary folders, and unlabelled snapshots other than `keep`."""
-    for temporary in snapshots_dir(sandbox).glob(".*"):
-        shutil.rmtree(temporary, ignore_errors=True)
-    for snapshot in scan(sandbox)[0]:
-        if snapshot.label is None and snapshot.id != keep:
-            discard(folder_of(sandbox, snapshot.id))
-
-
 class Removal(Document, kw_only=True):
     """Where the snapshot stood in the tree. It is stored with it in the trash."""
 

@@ -2,16 +2,13 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sbx.base.errors import SbxError
-from sbx.base.files import write_atomic
 from sbx.base.process import Process
 from sbx.sandbox.record import Mount
 from sbx.tree.nofollow import below
@@ -72,7 +69,8 @@ class WorkspaceService(Service):
             from sbx.workspace.mount.guard import ShareGuard
 
             self._close_guard()
-            self._server = Process.noted(self._server_path) if adopting else self._start_server()
+            noted = sandbox.run_dir / status.SHARE_SERVER
+            self._server = Process.noted(noted) if adopting else self._start_server()
             if self._server is None or not self._server.alive():
                 raise SbxError("the file server of the shared folders is gone", "start the sandbox again")
             guard = self._guard = ShareGuard(sandbox, self.context.settings.files, self._server)
@@ -85,10 +83,6 @@ class WorkspaceService(Service):
                 loop.call_soon_threadsafe(self.context.notice, SHORT_OF_WATCHES)
         self._git = identity.for_guest(sandbox)
 
-    @property
-    def _server_path(self) -> Path:
-        return self.context.sandbox.run_dir / status.SHARE_SERVER
-
     def _start_server(self) -> Process:
         from sbx.images import store
 
@@ -97,13 +91,7 @@ class WorkspaceService(Service):
         for folder in self._folders:
             mounts.check_shareable(folder.host)
             mounts.check_case(folder.host)
-        server = share.serve(store.of(sandbox).tools, sandbox.run_dir / "share.sock", self._folders)
-        try:
-            write_atomic(self._server_path, json.dumps(server).encode())
-        except OSError:
-            server.end()
-            raise
-        return server
+        return share.serve(store.of(sandbox).tools, sandbox.run_dir, self._folders)
 
     def _close_guard(self) -> None:
         guard, self._guard = self._guard, None
@@ -123,11 +111,8 @@ class WorkspaceService(Service):
 
     async def _mount(self) -> None:
         sandbox, guard = self.context.sandbox, self._guard
-        hidden = (
-            [inside for path in guard.hider.paths() if (inside := below(path, sandbox.project))]
-            if guard
-            else []
-        )
+        masked = guard.hider.paths() if guard else []
+        hidden = [inside for path in masked if (inside := below(path, sandbox.project))]
         own = sorted(guard.guest_only) if guard else []
         local = [sandbox.guest_root + path.removeprefix(sandbox.project) for path in own]
         await self.context.guest.call(

@@ -11,7 +11,7 @@ import json
 import os
 import resource
 import select
-import socket as sockets
+import socket
 import stat
 import struct
 import subprocess
@@ -23,10 +23,12 @@ from pathlib import Path
 from sbx.base import namespaces
 from sbx.base.arch import native
 from sbx.base.errors import SbxError
+from sbx.base.files import write_atomic
 from sbx.base.process import Process, failure, find_program, memory_file, run
 from sbx.base.text import one_line
 from sbx.sandbox.record import Mount
 from sbx.tree.nofollow import below
+from sbx.vm.status import SHARE_SERVER
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _REFUSE = 0x7FFF0000, 0x50000 | errno.EPERM
@@ -156,19 +158,20 @@ _EVERY_ID = 2**32 - 1
 _READY = b"Waiting for vhost-user socket connection"
 
 
-def serve(tools: Path, socket: Path, folders: Sequence[Mount] = ()) -> Process:
+def serve(tools: Path, run_dir: Path, folders: Sequence[Mount] = ()) -> Process:
     """Returns once virtiofsd listens. It outlives the caller, and ending it ends the jail."""
     expected = [_identity(folder.host) for folder in folders]
-    socket.unlink(missing_ok=True)
+    address = run_dir / "share.sock"
+    address.unlink(missing_ok=True)
     info, info_end = os.pipe()
     with (
-        sockets.socket(sockets.AF_UNIX) as listener,
+        socket.socket(socket.AF_UNIX) as listener,
         open(info, "rb") as report,
         open(memory_file("filter"), "wb", buffering=0) as rules,
     ):
         try:
             os.pwrite(rules.fileno(), seccomp_filter(), 0)
-            listener.bind(str(socket))
+            listener.bind(str(address))
             listener.listen()
             jail = subprocess.Popen(
                 [
@@ -194,6 +197,7 @@ def serve(tools: Path, socket: Path, folders: Sequence[Mount] = ()) -> Process:
             found = os.stat(f"/proc/{server.pid}/root/share/{number}")
             if (found.st_dev, found.st_ino) != expected[number]:
                 raise SbxError(f"{folder.host} was replaced while it was being shared", "try again")
+        write_atomic(run_dir / SHARE_SERVER, json.dumps(server).encode())
     except BaseException:
         server.end()
         jail.wait()

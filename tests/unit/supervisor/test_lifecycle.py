@@ -34,6 +34,7 @@ class StandInVm:
         self.alive = self.disk_is_full = self.shut_down_cleanly = False
         self.word, self.layers = None, []
         self.hypervisor = SimpleNamespace(
+            abandon_save=lambda: None,
             close_unused_layers=lambda: None,
             write_to=lambda top: self.layers.append(top.name),
             layers=lambda: self.layers,
@@ -66,7 +67,7 @@ class StandInVm:
     async def do_nothing(self, *_, **__):
         pass
 
-    pause = resume = abandon_save = fault = do_nothing
+    pause = resume = fault = do_nothing
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import asyncio
 import shutil
 
 from sbx.images import store
@@ -18,11 +17,10 @@ def build(parent, created):
     return image
 
 
-def test_an_image_that_the_cache_built_anew_shares_no_disk_or_template_with_the_pinned(folders, monkeypatch):
+def test_an_image_that_the_cache_built_anew_shares_no_disk_or_template_with_the_pinned(folders):
     def template_of(image):
-        return asyncio.run(starting.ensure_template(None, image, HARDWARE, 1 << 30, 1, print))[1]
+        return starting.Template(image, HARDWARE, 1 << 30).folder
 
-    monkeypatch.setattr(starting, "verified_template", lambda folder: folder)
     pinned = build(store.pinned_dir(), 1.0)
     assert pinned.cached == pinned
     same = build(store.cached_dir(), 1.0)
