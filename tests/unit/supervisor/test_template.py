@@ -1,5 +1,10 @@
+import asyncio
+import contextlib
 import shutil
 
+import pytest
+
+from sbx.base.files import locked
 from sbx.images import store
 from sbx.supervisor import starting
 from sbx.vm.records import Hardware
@@ -28,3 +33,18 @@ def test_an_image_that_the_cache_built_anew_shares_no_disk_or_template_with_the_
     rebuilt = build(store.cached_dir(), 2.0)
     assert pinned.cached == pinned
     assert template_of(pinned) != template_of(rebuilt)
+
+
+def test_one_that_waited_for_another_to_make_the_template_does_not_repeat_its_failure(folders):
+    template = starting.Template(build(store.cached_dir(), 1.0), HARDWARE, 1 << 30)
+
+    def give_up(notice):
+        template.note_failure()
+        other.close()
+
+    with (
+        contextlib.ExitStack() as other,
+        pytest.raises(starting.NoTemplateError, match="the last one failed"),
+    ):
+        other.enter_context(locked(template.folder.with_name(f".{template.folder.name}.lock")))
+        asyncio.run(template.ensure(None, 1, give_up))
