@@ -1,5 +1,6 @@
 """`log`, `policy log` and `mcp log`: the audit trail, as lines for people."""
 
+import contextlib
 import datetime
 import json
 import shlex
@@ -31,6 +32,12 @@ Last = Annotated[
 HostFilter = Annotated[str | None, Flag("Only this host and its subdomains.", "HOST", name="--host")]
 Denied = Annotated[bool, Flag("Only what was refused.", name="--denied")]
 
+_KINDS = """
+    action admission approval approval-request command command-exit command-signal conflict copy copy-start
+    disarmed editor egress egress-result grant helper helper-exit hook lifecycle login-callback mcp mcp-result
+    mcp-server policy port pull rollback rotation secret secret-grant signature snapshot snapshot-removed
+    summary sync undo
+    """.split()  # noqa: SIM905
 # `--kind mcp` also means the records that go with it.
 _RELATED = ("", "-result", "-exit", "-request", "-grant", "-removed", "-server")
 _HIDDEN = ("n", "time", "kind", "generation", "hash", "count", "until", "last", "rotated", "not_undone")
@@ -68,17 +75,11 @@ def _result_text(record: "Record") -> str:
 
 def record_lines(record: "Record") -> list[str]:
     kind = record["kind"]
+    text = ""
+    if describe := {"egress": _egress_text, "egress-result": _result_text}.get(kind):
+        with contextlib.suppress(TypeError, ValueError):  # an edited record is still shown, as it stands
+            text = describe(record)
     fields = (f"{name}={_value(value)}" for name, value in record.items() if name not in _HIDDEN)
-    try:
-        text = (
-            _egress_text(record)
-            if kind == "egress"
-            else _result_text(record)
-            if kind == "egress-result"
-            else ""
-        )
-    except (TypeError, ValueError):
-        text = ""  # an edited record is still shown, as it stands
     text = text or " ".join(fields)
     if "count" in record:
         text += f" [{record['count']} {'condensed' if record.get('rotated') else 'more, folded'}]"
@@ -120,15 +121,12 @@ def effect_lines(effects: "list[Effect]") -> list[str]:
 def parse_since(text: str | None) -> float | None:
     if text is None:
         return None
-    try:
+    with contextlib.suppress(UsageError):
         return time.time() - parse_duration(text.removesuffix(" ago"))
-    except UsageError:
-        try:
-            return datetime.datetime.fromisoformat(text).timestamp()
-        except ValueError:
-            raise UsageError(
-                f"{text!r} is not a time", "write it like 30m, 2d or '2026-03-01 14:00'"
-            ) from None
+    try:
+        return datetime.datetime.fromisoformat(text).timestamp()
+    except ValueError:
+        raise UsageError(f"{text!r} is not a time", "write it like 30m, 2d or '2026-03-01 14:00'") from None
 
 
 def _show(
@@ -221,7 +219,10 @@ def log(
     elif unfinished:
         _show(api.audit.unfinished(api.audit.find_trail(name)), as_json, follow=False)
     else:
-        kinds = [word + ending for word in flags.comma_separated(kind) for ending in _RELATED]
+        words = flags.comma_separated(kind)
+        if unknown := [word for word in words if word not in _KINDS]:
+            raise UsageError(f"no record has the kind {unknown[0]!r}", f"choose from {', '.join(_KINDS)}")
+        kinds = [word + ending for word in words for ending in _RELATED]
         trail, start = api.audit.find_trail(name), parse_since(since)
         found = api.audit.records(
             trail, kinds, since=start, last=last, follow=follow, host=host, denied=denied, secret=secret

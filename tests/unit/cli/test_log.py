@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from sbx.audit import chain
 from sbx.audit.log import AuditLog
 from sbx.sandbox import store
+from tests.support.cli import REPOSITORY
 from tests.support.inline import cli
 
 
@@ -68,7 +70,16 @@ def test_the_trail_outlives_its_sandbox(sandbox):
 
 
 def test_a_filter_that_matches_nothing_says_so(sandbox):
-    assert cli("log", "--kind", "egres")[1:] == ("", "No record matches.\n")
+    assert cli("log", "--kind", "mcp")[1:] == ("", "No record matches.\n")
+
+
+def test_a_misspelt_kind_is_answered_with_the_kinds_in_the_manual(sandbox):
+    done = cli("log", "--kind", "mcp,egres", status=None)
+    assert (done.status, done.out) == (2, "")
+    assert "no record has the kind 'egres'" in done.err
+    table = (REPOSITORY / "docs/audit.md").read_text().partition("| Kind |")[2].partition("\n\n")[0]
+    offered = done.err.partition("choose from ")[2].strip().split(", ")
+    assert set(offered) == set(re.findall("`([a-z-]+)`", table))
 
 
 def test_verify(sandbox):
