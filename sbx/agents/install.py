@@ -137,12 +137,6 @@ def _unpack(wanted: str, *digest: str, into: str = "") -> str:
     return f"mkdir -p {folder}\n{shlex.join(fetch)} | {unpack}"
 
 
-def _fetch_node(install: Install) -> str:
-    # Its headers are thousands of files, and a package that is only unpacked compiles nothing.
-    skipped = " --exclude=package/include" if install.npm_native else ""
-    return f"{_unpack(*_node_package(), into=NODE_UNPACKED)}{skipped}\n{USE_NODE}"
-
-
 def _fetch(install: Install, version: str) -> str:
     if install.script is not None:
         return f"bash -euo pipefail -c {shlex.quote(install.script)}"
@@ -165,9 +159,12 @@ def _build_script(name: str, install: Install, version: str, programs: dict[str,
         "set -euo pipefail",
         f"export PREFIX={shlex.quote(prefix)} VERSION={shlex.quote(version)}",
         'mkdir -p "$PREFIX" && cd "$PREFIX"',
-        _fetch_node(install) if install.has_node else "",
-        _fetch(install, version),
     ]
+    if install.has_node:
+        # Its headers are thousands of files, and a package that is only unpacked compiles nothing.
+        skipped = " --exclude=package/include" if install.npm_native else ""
+        lines += [_unpack(*_node_package(), into=NODE_UNPACKED) + skipped, USE_NODE]
+    lines.append(_fetch(install, version))
     for path in programs.values():
         missing = shlex.quote(f"the installation has no program {path}")
         lines.append(f"chmod +x {shlex.quote('./' + path)} || {{ echo {missing} >&2; exit 1; }}")

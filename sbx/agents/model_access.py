@@ -58,7 +58,7 @@ def check_provider(
         # In a monorepo, the agent also reads the settings of the package that it is started in.
         here = Path.cwd()
         for folder in {project, *(each for each in (here, *here.parents) if each.is_relative_to(project))}:
-            _check_project(name, agent, host, prepared, HostSettings(agent, folder))
+            _check_project(name, agent, host, prepared, folder)
 
 
 def _check_settings(name: str, agent: Profile, host: HostSettings, profile: str = "") -> None:
@@ -85,13 +85,12 @@ def _not_followed(name: str, what: str) -> SbxError:
     )
 
 
-def _check_project(
-    name: str, agent: Profile, host: HostSettings, prepared: Prepared, in_project: HostSettings
-) -> None:
+def _check_project(name: str, agent: Profile, host: HostSettings, prepared: Prepared, folder: Path) -> None:
     """A repository, or the guest, may have written these files, so they get no say in where a key goes."""
     access, provider = agent.keys.get(prepared.key or "") or Access(), agent.provider
     placed = [each for each in access.from_host if f"{{{each}}}" in repr(access.model)]
     choosing = [*provider.variables, *access.refuses, *placed, *filter(None, [provider.headers])]
+    in_project = HostSettings(agent, folder)
     for variable, value in in_project.variables.items():
         if in_project.files.get(variable) == host.files.get(variable):
             continue
@@ -149,42 +148,9 @@ def _gateway_for(name: str, access: Access, secret: Secret, host: HostSettings) 
     return named[-1][1] if named else bound
 
 
-def _check_aws_profile(secret: Secret, host: HostSettings) -> None:
-    """Another profile may be another account."""
-    wanted = host.get("AWS_PROFILE") if "AWS_PROFILE" in host.files else None
-    if secret.aws_profile and wanted and wanted != secret.aws_profile:
-        raise SbxError(
-            f'{host.place("AWS_PROFILE")} names another profile than the secret "{secret.name}" uses',
-            f"sbx secret set {secret.name} --aws-profile {one_line(wanted, 128)}",
-        )
-
-
-def _provider_settings(
-    name: str, agent: Profile, access: Access, host: HostSettings, earlier: dict[str, str]
-) -> dict[str, str]:
-    """The variables for the guest. One that the host no longer sets keeps its earlier value."""
-    variants = [name for group in access.variants.values() for name in group]
-    patterns = [*agent.from_host, *access.from_host, *variants]
-    found = {variable: value for variable, value in earlier.items() if matches(variable, patterns)}
-    found |= {variable: host.get(other) for variable, other in access.synonyms.items() if host.get(other)}
-    found = access.from_host | found | host.matching(patterns)
-    for variable, value in found.items():
-        in_rule = f"{{{variable}}}" in repr(access.model) or matches(variable, variants)
-        if in_rule and not re.fullmatch(r"[a-z0-9][a-z0-9.:-]{0,62}", value):
-            problem = f"is {one_line(value, 80)!r}, which is no name" if value else "is not set"
-            raise SbxError(f"{name} needs ${variable}, which {problem}", "set it as you would on the host")
-    switches = access.switched_on(host.variables) or access.switched_on(earlier)
-    return {variable: value for variable, value in found.items() if value} | switches
-
-
 def host_settings(sandbox: SandboxRecord, agent: Profile) -> HostSettings:
     """For a client on another machine, that client has read its own files."""
     return HostSettings(agent, with_files=not remotes.client_folder(sandbox.project))
-
-
-def own_headers(agent: Profile, host: HostSettings) -> tuple[list[str], str | None]:
-    variable = agent.provider.headers or ""
-    return bindings.split_headers(host.get(variable), host.place(variable))
 
 
 def choose(sandbox: SandboxRecord, name: str, agent: Profile, spec: Spec) -> Prepared:
@@ -196,7 +162,7 @@ def choose(sandbox: SandboxRecord, name: str, agent: Profile, spec: Spec) -> Pre
     if spec.auth != "login":  # only the flag itself, not the memory of it, overrules the host's settings
         has_project = sandbox.workspace != "none" and not remotes.client_folder(sandbox.project)
         check_provider(name, agent, choice.host, prepared, Path(sandbox.project) if has_project else None)
-    return replace(prepared, headers=own_headers(agent, choice.host)[0])
+    return replace(prepared, headers=choice.host.headers()[0])
 
 
 class _Choice:
@@ -301,14 +267,34 @@ class _Choice:
 
     def _with_key(self, key: str, *, chosen: bool = False) -> Prepared:
         secret, access = grants.grantable(key, use_environment=True)[0], self._agent.keys[key]
-        _check_aws_profile(secret, self.host)
+        wanted = self.host.get("AWS_PROFILE") if "AWS_PROFILE" in self.host.files else None
+        if secret.aws_profile and wanted and wanted != secret.aws_profile:  # it may be another account
+            place = self.host.place("AWS_PROFILE")
+            raise SbxError(
+                f'{place} names another profile than the secret "{secret.name}" uses',
+                f"sbx secret set {secret.name} --aws-profile {one_line(wanted, 128)}",
+            )
         gateway = _gateway_for(self._name, access, secret, self.host)
         settings = self._settings(access, key, secret.binding.env)
         return Prepared(key=key, chosen=chosen, url=gateway and str(gateway), settings=settings)
 
     def _settings(self, access: Access, key: str | None, defaults: dict[str, str]) -> dict[str, str]:
-        earlier = self._earlier.settings if key == self._earlier.key else {}
-        return _provider_settings(self._name, self._agent, access, self.host, defaults | earlier)
+        """The variables for the guest. One that the host no longer sets keeps its earlier value."""
+        host, earlier = self.host, defaults | (self._earlier.settings if key == self._earlier.key else {})
+        variants = [name for group in access.variants.values() for name in group]
+        patterns = [*self._agent.from_host, *access.from_host, *variants]
+        found = {variable: value for variable, value in earlier.items() if matches(variable, patterns)}
+        found |= {variable: host.get(other) for variable, other in access.synonyms.items() if host.get(other)}
+        found = access.from_host | found | host.matching(patterns)
+        for variable, value in found.items():
+            in_rule = f"{{{variable}}}" in repr(access.model) or matches(variable, variants)
+            if in_rule and not re.fullmatch(r"[a-z0-9][a-z0-9.:-]{0,62}", value):
+                problem = f"is {one_line(value, 80)!r}, which is no name" if value else "is not set"
+                raise SbxError(
+                    f"{self._name} needs ${variable}, which {problem}", "set it as you would on the host"
+                )
+        switches = access.switched_on(host.variables) or access.switched_on(earlier)
+        return {variable: value for variable, value in found.items() if value} | switches
 
     def _no_key(self) -> SbxError:
         name, login = self._name, self._agent.login
@@ -375,9 +361,8 @@ def offer_environment(sandbox: SandboxRecord) -> None:
         if not secret.is_stored and (value := grants.value_in_environment(secret, variable))
     }
     for name in records.prepared(sandbox):
-        if grants.placeholder(sandbox, bindings.headers_name(name)):
-            agent = profile.load(name)
-            if headers := own_headers(agent, host_settings(sandbox, agent))[1]:
-                values[bindings.headers_name(name)] = headers
+        is_granted = grants.placeholder(sandbox, bindings.headers_name(name))
+        if is_granted and (headers := host_settings(sandbox, profile.load(name)).headers()[1]):
+            values[bindings.headers_name(name)] = headers
     if values:
         grants.offer_secrets(sandbox, values)

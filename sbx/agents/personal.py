@@ -18,6 +18,7 @@ from sbx.agents.settings_file import Keys
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line
 from sbx.config import formats
+from sbx.secrets.bindings import split_headers
 
 MAX_FILE = 1 << 20
 MAX_TOTAL = 32 << 20
@@ -48,11 +49,10 @@ class PersonalFiles:
         self.left_out: list[str] = []
         self._writable = guest_writable
         self._entries = self._total = 0
-        self._inside: list[Path] = []
         top = self._resolve(folder) if os.path.lexists(folder) else None
         if top is None:
             return
-        self._inside += [top, *top.parents]
+        self._inside = [top, *top.parents]
         for name in personal.copy:
             self._take(top / name, f"{personal.folder}/{name}", top, free_links=2)
         for name, allowed in personal.settings.items():
@@ -91,8 +91,12 @@ class PersonalFiles:
         if not free_links and not real.is_relative_to(fence):
             self._leave_out(path, "it is a link that leads out of its folder")
         elif not os.path.isdir(real):
-            if (data := self._read(path, real)) is not None:
-                self._take_file(path, name, data, os.access(real, os.X_OK))
+            data = self._read(path, real)
+            if data and _SECRET_TEXT.search(data):
+                self._leave_out(path, "it seems to hold a key")
+            elif data is not None:
+                self._total += len(data)
+                self.files[name] = (data, os.access(real, os.X_OK))
         elif real not in self._inside and name.count("/") < MAX_DEPTH:
             self._inside.append(real)
             below = max(free_links - 1, 0) if real == path else 0
@@ -126,13 +130,6 @@ class PersonalFiles:
             self._leave_out(path, "it is too large")
             return None
         return data
-
-    def _take_file(self, path: Path, name: str, data: bytes, executable: bool) -> None:
-        if _SECRET_TEXT.search(data):
-            self._leave_out(path, "it seems to hold a key")
-        else:
-            self._total += len(data)
-            self.files[name] = (data, executable)
 
     def _take_settings(self, path: Path, name: str, allowed: list[str]) -> None:
         real = self._resolve(path) if os.path.lexists(path) else None
@@ -175,8 +172,8 @@ class HostSettings:
 
     def __init__(self, agent: Profile, project: Path | None = None, *, with_files: bool = True) -> None:
         self._agent = agent
-        folder = host_folder(agent.personal) if agent.personal else Path.home()
-        self._folder = folder if with_files else None
+        self._folder = host_folder(agent.personal) if agent.personal else Path.home()
+        self._with_files = with_files
         self.variables: dict[str, str] = {}
         # By variable, the file that sets it.
         self.files: dict[str, Path] = {}
@@ -186,13 +183,12 @@ class HostSettings:
         for each in order:
             if each == "shell":
                 self._take(dict(os.environ), None)
-            elif self._folder:
+            elif with_files:
                 for path in self._expand(each):
                     table = self._read(path)
                     self._take(table if path.name == ".env" else table.get("env"), path)
 
     def _expand(self, name: str | Path) -> list[Path]:
-        assert self._folder
         personal = self._agent.personal
         if personal and str(name).startswith("~/"):  # beside the personal folder, or in it if that was moved
             is_moved = os.path.isabs(os.environ.get(personal.variable or "", ""))
@@ -216,12 +212,17 @@ class HostSettings:
     def place(self, name: str) -> str:
         return one_line(f"{name} in {self.files[name]}" if name in self.files else f"${name}", 300)
 
+    def headers(self) -> tuple[list[str], str | None]:
+        """The user's own headers for the model: the lines that are no secret, and the rest."""
+        variable = self._agent.provider.headers or ""
+        return split_headers(self.get(variable), self.place(variable))
+
     def settings(self, file: str, keys: Iterable[str], profile: str = "") -> list[tuple[Path, str, str]]:
         """The file, key and value of each that is set. A key may hold {key} for a top-level key's value.
 
         `profile` is the one that the command line chooses. It stands for {profile}, also in `file`.
         """
-        if not self._folder:
+        if not self._with_files:
             return []
         given = {"profile": profile} if profile else {}
         path = self._folder / settings_file.fill(file, given)

@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -54,14 +54,9 @@ class DesiredSettings(msgspec.Struct):
     server_tables: dict[Keys, Table] = {}
 
 
-class _SettingsManifest(msgspec.Struct):
+class _Manifest(msgspec.Struct, Generic[T]):
     format: int = 1
-    files: dict[str, dict[str, str]] = {}
-
-
-class _CopyManifest(msgspec.Struct):
-    format: int = 1
-    files: dict[str, str] = {}
+    files: dict[str, T] = {}
 
 
 def _sha(data: bytes | None) -> str | None:
@@ -73,11 +68,11 @@ def _change(path: str, was: str | None, data: bytes | None, mode: int = 0o600) -
     return {"path": path, "was": was, "base64": encoded, "mode": mode}
 
 
-def _parse_manifest(data: bytes | None, kind: type[T]) -> T:
+def _parse_manifest(data: bytes | None, kind: type[_Manifest[T]]) -> _Manifest[T]:
     try:
         return msgspec.json.decode(data or b"{}", type=kind)
     except (msgspec.DecodeError, ValueError, RecursionError):
-        return kind()
+        return _Manifest()
 
 
 class GuestHome:
@@ -119,7 +114,7 @@ class GuestHome:
             if not pending:
                 return
             found = await self.read(manifest_path, *pending)
-            manifest = _parse_manifest(found.get(manifest_path), _SettingsManifest)
+            manifest = _parse_manifest(found.get(manifest_path), _Manifest[dict[str, str]])
             changes, written = [], {}
             for path in pending:
                 try:
@@ -143,7 +138,7 @@ class GuestHome:
         """Add, update and remove copies, except those that were edited or deleted in the guest."""
         manifest_path = f"{_MANIFESTS}/{owner}.json"
         before = (await self.read(manifest_path)).get(manifest_path)
-        manifest = _parse_manifest(before, _CopyManifest)
+        manifest = _parse_manifest(before, _Manifest[str])
         digests = {path: hashlib.sha256(data).hexdigest() for path, (data, _) in files.items()}
         changes = [
             _change(path, manifest.files.get(path), data, 0o755 if executable else 0o644)

@@ -17,7 +17,6 @@ from sbx.base.text import one_line, some
 from sbx.config.settings import load_settings
 from sbx.policy import store
 from sbx.policy.step import describe_reach
-from sbx.policy.store import set_rules
 from sbx.sandbox import client, remotes
 from sbx.sandbox import store as sandbox_store
 from sbx.sandbox.record import SandboxRecord
@@ -119,10 +118,9 @@ def _drop_earlier_key(change: Change, name: str, agent: Profile, prepared: Prepa
     is_replaced = (is_for_cloud and not (old and old.signs)) or (
         old and new and old.url_from.keys() & new.url_from.keys()
     )
-    if is_login or is_replaced:
+    if (is_login or is_replaced) and _revoke(change.sandbox, earlier):
         now = "its login" if prepared.signs_in or key == logins.shared_name(name) else f'the key "{key}"'
-        if _revoke(change.sandbox, earlier):
-            events.notice(f'{name} now uses {now}, so "{earlier}" is revoked.')
+        events.notice(f'{name} now uses {now}, so "{earlier}" is revoked.')
 
 
 def _switch_auth(change: Change) -> None:
@@ -132,7 +130,7 @@ def _switch_auth(change: Change) -> None:
             logins.pin_guest_login(change.sandbox, name)
         _revoke(change.sandbox, prepared.key)
         _revoke(change.sandbox, bindings.headers_name(name))
-        set_rules(change.sandbox, f"profile:{name}")
+        store.set_rules(change.sandbox, f"profile:{name}")
     with records.SandboxAgents.editing(change.sandbox) as stored:
         stored.agents = {
             name: replace(each, key=None, url=None, chosen=False, signs_in=False)
@@ -171,7 +169,7 @@ class AgentStep(Step):
         _drop_earlier_key(change, name, agent, prepared)
         hosts = model_access.authorize(sandbox, name, agent, prepared)
         variable = agent.provider.headers
-        if variable and model_access.own_headers(agent, model_access.host_settings(sandbox, agent))[1]:
+        if variable and model_access.host_settings(sandbox, agent).headers()[1]:
             grants.grant_headers(sandbox, name, variable, hosts)
         else:
             _revoke(sandbox, bindings.headers_name(name))

@@ -230,9 +230,9 @@ def absorb(folder: Path, segment: Path, room: int, expected: str | None) -> Cond
                 _count(counts, record, max(room // 1000, 50))
             elif record["kind"] != "rotation":
                 condensed.records.append(record)
+    condensed.records = _trimmed(condensed.records, counts, room // 3)
     condensed.counts = list(counts.values())
     del condensed.damaged[20:]
-    _trim(condensed, room // 3)
     return condensed
 
 
@@ -253,18 +253,13 @@ def _count(counts: dict[FloodKey, Record], record: Record, limit: int) -> None:
     entry["until"], entry["last"] = record["time"], record["n"]
 
 
-def _trim(condensed: Condensed, room: int) -> None:
-    """Drop command records first, oldest first. They are numerous, and the others record permissions."""
-    sizes = {id(each): len(msgspec.json.encode(each)) for each in condensed.records}
-    excess, dropped = sum(sizes.values()) - room, set()
-    for record in sorted(condensed.records, key=lambda each: not each["kind"].startswith("command")):
+def _trimmed(records: list[Record], counts: dict[FloodKey, Record], room: int) -> list[Record]:
+    """Command records become counts first, oldest first. They are numerous, and others record permissions."""
+    excess, dropped = sum(len(msgspec.json.encode(each)) for each in records) - room, set()
+    for record in sorted(records, key=lambda each: not each["kind"].startswith("command")):
         if excess <= 0:
             break
-        excess -= sizes[id(record)]
+        excess -= len(msgspec.json.encode(record))
         dropped.add(id(record))
-    counts = {flood_key(each["kind"], each): each for each in condensed.counts}
-    for record in condensed.records:
-        if id(record) in dropped:
-            _count(counts, {name: record[name] for name in ("n", "time", "kind")}, len(counts) + 1)
-    condensed.counts = list(counts.values())
-    condensed.records = [each for each in condensed.records if id(each) not in dropped]
+        _count(counts, {name: record[name] for name in ("n", "time", "kind")}, len(counts) + 1)
+    return [each for each in records if id(each) not in dropped]

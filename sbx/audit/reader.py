@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 
@@ -50,6 +49,13 @@ class _Query:
             and (self.where is None or self.where(record))
         )
 
+    def begins_after_start_of(self, segment: Path) -> bool:
+        if self.since is not None:
+            with contextlib.suppress(FileNotFoundError), segment.open("rb") as file:
+                if (first := chain.parse(file.readline())) and first["time"] < self.since:
+                    return True
+        return int(segment.stem) <= self.after
+
     def select(self, data: bytes, backwards: bool = False) -> Iterator[Record]:
         """Parsing is the slow part, so lines that cannot match are skipped first."""
         if self._text not in data or (self._marks and not any(mark in data for mark in self._marks)):
@@ -83,14 +89,6 @@ def _end_of(path: Path) -> int:
     return start + len(_whole_lines(path, start))
 
 
-def _recent(present: list[Path], since: float | None) -> list[Path]:
-    for at in reversed(range(len(present)) if since is not None else ()):
-        with contextlib.suppress(FileNotFoundError), present[at].open("rb") as file:
-            if (first := chain.parse(file.readline())) and first["time"] < since:
-                return present[at:]
-    return present
-
-
 def _condensed(folder: Path, query: _Query) -> list[Record]:
     old = chain.load_summary(folder)
     wanted = [each | {"rotated": True} for each in old.records + old.counts if query.matches(each)]
@@ -113,8 +111,9 @@ def records(
     """
     folder, query = chain.trails_dir() / sandbox_id, _Query(kinds, since, after, where, text)
     everything = chain.segments(folder)
-    passed = sum(int(path.stem) <= after for path in everything)
-    present = _recent(everything[max(passed - 1, 0) :], since)
+    # The records that are wanted begin in the last segment that starts before them.
+    starts = (at for at in reversed(range(len(everything))) if query.begins_after_start_of(everything[at]))
+    present = everything[next(starts, 0) :]
     newest = present[-1] if present else chain.segment_path(folder, 1)
     end = _end_of(newest)
 
@@ -268,8 +267,9 @@ def verify(sandbox_id: str) -> VerifyResult:
             left = [path for path in chain.segments(folder) if int(path.stem) > result.condensed]
             present = [(files.enter_context(path.open("rb")), path.stat().st_size) for path in left]
         recorded_digest, ending = "", result.hash if head and head.n == result.last else None
-        for file, size in present:
-            for line in _lines(file, size):
+        for file, unread in present:
+            while unread > 0 and (line := file.readline()):
+                unread -= len(line)
                 if not line.endswith(b"\n") and head and result.last >= head.n:
                     break  # the writer crashed mid-record, before the action ran
                 _check(line, result)
@@ -299,14 +299,6 @@ def _start_from_condensed(folder: Path, result: VerifyResult) -> tuple[str | Non
     result.hash = old.hash
     result.problems += old.damaged
     return chain.summary_digest(folder), old.before
-
-
-def _lines(file: BinaryIO, size: int) -> Iterator[bytes]:
-    for line in file:
-        if size <= 0:
-            return
-        size -= len(line)
-        yield line
 
 
 def _check(line: bytes, result: VerifyResult) -> None:
