@@ -293,7 +293,7 @@ def excess(policy: Policy, boundary: Policy, also_at: Sequence[Host] = ()) -> It
 class _Comparison:
     def __init__(self, policy: Policy, boundary: Policy) -> None:
         # The sensitive mark can be cleared at any time, so it does not count.
-        self._policy, self._boundary = policy.at(-math.inf, ()), boundary.at(-math.inf, ())
+        self._policy, self._boundary = (each.at(-math.inf, sensitive=()) for each in (policy, boundary))
         self._addresses = _reachable_addresses([*policy.rules, *boundary.rules])
         self._any_name = _unnamed_host(boundary.rules)
 

@@ -8,11 +8,12 @@ import hashlib
 import math
 import re
 import shlex
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line, some
@@ -53,42 +54,6 @@ def _bears_on_modules(rule: Rule) -> bool:
     return not rule.opens or not (rule.registry or rule.agent or rule.source in _PUBLIC)
 
 
-def _check_relay(
-    verdict: Decision,
-    matched: Sequence[Rule],
-    committed: tuple[str, ...],
-    decide: Callable[[Request], Decision],
-    command: Callable[[str], str],
-) -> Decision:
-    """`verdict` lets a request through to a registry. `decide` judges by the rules that bear on modules."""
-    request = verdict.request
-    only_downloads = all(rule.registry and not rule.redirect for rule in matched if rule.opens)
-
-    def refusal(reason: str, remedy: Rule) -> Decision:
-        return replace(verdict.refused(reason, command(f"policy {remedy}")), remedy=remedy)
-
-    if only_downloads and _holds_url(request.target.partition("?")[2]):
-        remedy = matching.narrowest(replace(request, package_client=False), None)
-        return refusal(f"{request} is no download: its query has a URL, which the registry may fetch", remedy)
-    base = _base(request.path, matched)
-    if not _may_name_module(request.path[len(base) :]):
-        return verdict
-    if (origin := _origin(request.path[len(base) :])) is None:
-        reason = f"{request} may ask for a Go module, and it is not clear for which"
-        return verdict.refused(reason, "send the path as the go command does") if only_downloads else verdict
-    module, theirs = origin.host + origin.path.rstrip("/"), decide(origin)
-    about = f"the registry would fetch the Go module {one_line(module, 200)} from {origin.host}"
-    if theirs.effect == "deny" and theirs.rule:
-        return replace(verdict.refused(f"{about}, and {theirs.reason}", theirs.hint), rule=theirs.rule)
-    if theirs.allowed or not only_downloads or presets.is_trusted_module(module, committed):
-        return verdict
-    if theirs.effect == "ask":
-        reason = f"{about}, and {theirs.reason}"
-        return replace(verdict, effect="ask", reason=reason, hint=theirs.hint, rule=theirs.rule)
-    remedy = Rule(effect="allow", host=str(origin.host), methods=DOWNLOADS)
-    return refusal(f"{about}, which is neither a well-known code host nor allowed by a rule of yours", remedy)
-
-
 def _loosely(text: str) -> str:
     """A server behind another one decodes twice."""
     return unquote(unquote(text)).casefold()
@@ -99,11 +64,11 @@ def _holds_url(query: str) -> bool:
     return bool(query and re.search("https?:", re.sub(r"[\t\r\n]", "", _loosely(query))))
 
 
-def _base(path: str, matched: Sequence[Rule]) -> str:
-    """Where a rule says that the registry begins. A dot in that part is no module's."""
+def _below_registry(path: str, matched: Sequence[Rule]) -> str:
+    """Without the part at which a rule says that the registry begins. A dot in that part is no module's."""
     bases = (glob.removesuffix("/**") for rule in matched if rule.registry for glob in rule.paths)
     inside = [each for each in bases if path.startswith(f"{each}/")]
-    return max(inside, key=len) if inside and read_path(path) else ""
+    return path.removeprefix(max(inside, key=len)) if inside and read_path(path) else path
 
 
 def _may_name_module(path: str) -> bool:
@@ -127,27 +92,18 @@ def _origin(path: str) -> Request | None:
         return None
 
 
-class Policy:
+class Policy(msgspec.Struct, dict=True, eq=False):
     """The rules in force at one moment. `selector` holds the flags that name the sandbox in a hint."""
 
-    def __init__(
-        self,
-        rules: Iterable[Rule] = (),
-        *,
-        name: str = "",
-        selector: Sequence[str] = (),
-        revision: int = 0,
-        presets: Sequence[str] = (),
-        sensitive: Sequence[str] = (),
-        go_modules: Sequence[str] = (),
-    ) -> None:
-        self.rules = tuple(rules)
-        self.name = name
-        self.selector = tuple(selector)
-        self.revision = revision
-        self.presets = tuple(presets)
-        self.sensitive = tuple(sensitive)
-        self.go_modules = tuple(go_modules)
+    rules: Sequence[Rule] = ()
+    name: str = ""
+    selector: tuple[str, ...] = ()
+    revision: int = 0
+    presets: tuple[str, ...] = ()
+    sensitive: tuple[str, ...] = ()
+    go_modules: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
         self.expires = min((rule.expires for rule in self.rules if rule.expires), default=math.inf)
         self._index = RuleIndex(self.rules)
         self._limits_pushes = any(rule.git_push for rule in self.rules)
@@ -163,19 +119,12 @@ class Policy:
 
     @functools.cached_property
     def _for_modules(self) -> "Policy":
-        return Policy(filter(_bears_on_modules, self.rules), name=self.name, selector=self.selector)
+        return Policy(list(filter(_bears_on_modules, self.rules)), self.name, self.selector)
 
-    def at(self, now: float, sensitive: Sequence[str] | None = None) -> "Policy":
+    def at(self, now: float, **changes: Any) -> "Policy":
         """Without the rules that have expired by then."""
-        return Policy(
-            unexpired(self.rules, now),
-            name=self.name,
-            selector=self.selector,
-            revision=self.revision,
-            presets=self.presets,
-            sensitive=self.sensitive if sensitive is None else sensitive,
-            go_modules=self.go_modules,
-        )
+        changes["rules"] = unexpired(self.rules, now)
+        return Policy(**asdict(self) | changes)
 
     def command(self, words: str) -> str:
         return " ".join([f"sbx {words}", *map(shlex.quote, self.selector)])
@@ -210,60 +159,80 @@ class Policy:
         if path is None and host_rules.reads_paths:
             reason = f"{request} is refused: servers disagree on where such a path leads"
             return Decision(request, "deny", reason, "send it without '..', '//', '\\' or double escapes")
-        operation = (
-            git_operation(request.method, path.bare, request.target.partition("?")[2]) if path else None
-        )
-        if operation and operation.step in ("offer", "push") and path:
+        operation = path and git_operation(request.method, path.bare, request.target.partition("?")[2])
+        if path and operation and operation.step in ("offer", "push"):
             return self._push(request, host_rules, path, operation)
         matched = matching.rules_for(request, host_rules, path, operation)
         if self._may_move_refs(request, operation):
             matched = [rule for rule in matched if matching.explicitly_allows_write(rule)]
         matched = [*matched, extra] if extra else matched
-        if path and (host_rules.graphql or request.path.endswith("/graphql")):
-            limits = matching.rules_for_endpoint(host_rules, path)
-            if limits or (request.method == "POST" and request.path.endswith("/graphql")):
-                return self._relayed(self._graphql(request, host_rules, matched, limits), matched)
-        return self._relayed(self._combine(request, host_rules, matched, operation), matched)
+        limits = matching.rules_for_endpoint(host_rules, path) if path and host_rules.graphql else []
+        if limits or (path and request.method == "POST" and request.path.endswith("/graphql")):
+            verdict = self._graphql(request, host_rules, matched, limits)
+        else:
+            verdict = self._combine(request, host_rules, matched, operation)
+        if verdict.effect != "deny" and any(rule.registry and not rule.redirect for rule in matched):
+            return self._check_relay(verdict, matched)
+        return verdict
 
-    def _relayed(self, verdict: Decision, matched: list[Rule]) -> Decision:
-        if verdict.effect == "deny" or not any(rule.registry and not rule.redirect for rule in matched):
+    def _check_relay(self, verdict: Decision, matched: Sequence[Rule]) -> Decision:
+        """`verdict` lets a request through to a registry."""
+        request = verdict.request
+        only_downloads = all(rule.registry and not rule.redirect for rule in matched if rule.opens)
+
+        def refusal(reason: str, remedy: Rule) -> Decision:
+            return replace(verdict.refused(reason, self.command(f"policy {remedy}")), remedy=remedy)
+
+        if only_downloads and _holds_url(request.target.partition("?")[2]):
+            reason = f"{request} is no download: its query has a URL, which the registry may fetch"
+            return refusal(reason, matching.narrowest(replace(request, package_client=False)))
+        path = _below_registry(request.path, matched)
+        if not _may_name_module(path):
             return verdict
-        return _check_relay(verdict, matched, self.go_modules, self._for_modules.decide, self.command)
+        if (origin := _origin(path)) is None:
+            reason = f"{request} may ask for a Go module, and it is not clear for which"
+            hint = "send the path as the go command does"
+            return verdict.refused(reason, hint) if only_downloads else verdict
+        module, theirs = origin.host + origin.path.rstrip("/"), self._for_modules.decide(origin)
+        about = f"the registry would fetch the Go module {one_line(module, 200)} from {origin.host}"
+        reason = f"{about}, and {theirs.reason}"
+        if theirs.effect == "deny" and theirs.rule:
+            return replace(verdict.refused(reason, theirs.hint), rule=theirs.rule)
+        if theirs.allowed or not only_downloads or presets.is_trusted_module(module, self.go_modules):
+            return verdict
+        if theirs.effect == "ask":
+            return replace(verdict, effect="ask", reason=reason, hint=theirs.hint, rule=theirs.rule)
+        reason = f"{about}, which is neither a well-known code host nor allowed by a rule of yours"
+        return refusal(reason, Rule(effect="allow", host=str(origin.host), methods=DOWNLOADS))
 
     def _graphql(
         self, request: Request, host_rules: HostRules, general: list[Rule], limits: list[Rule]
     ) -> Decision:
         if request.method in READ_METHODS:
             if "?" not in request.target and not request.upgrade and request.size == 0:
-                return self._combine(request, host_rules, general, None)
+                return self._combine(request, host_rules, general)
             # A GET can carry a mutation, which a rule for reading the whole host was not meant to allow.
             general = [r for r in general if not r.opens or r.paths or "POST" in (r.methods or ["POST"])]
         if request.method != "POST" or "?" in request.target:
             request = replace(request, operations=(), unreadable="it is not a POST without a query string")
         if request.operations is None:
-            verdict = self._combine(request, host_rules, general, None)
+            verdict = self._combine(request, host_rules, general)
             restricted = any(r.effect != "allow" or r.max_request or r.max_response for r in limits)
             if verdict.rule and (verdict.effect == "deny" or not (restricted or verdict.audited)):
                 return verdict
             reason = f"{request} is GraphQL, and is judged by its operations"
             return Decision(request, "deny", reason, needs_operations=True)
         if not request.operations:
-            verdict = self._combine(
-                request, host_rules, general + matching.rules_for_operation(limits, None), None
-            )
+            # Every restriction applies to a request that cannot be read.
+            verdict = self._combine(request, host_rules, [*general, *map(matching.only_restricting, limits)])
             if limits and (verdict.remedy or (verdict.effect == "deny" and verdict.rule in limits)):
                 reason = f"the GraphQL of {request} cannot be checked: {request.unreadable}"
                 return verdict.refused(reason, "send the whole query as JSON, in a POST")
             return verdict
-        verdicts = [
-            self._combine(
-                replace(request, operations=(each,)),
-                host_rules,
-                general + matching.rules_for_operation(limits, each),
-                None,
-            )
-            for each in request.operations
-        ]
+        verdicts = []
+        for each in request.operations:
+            matched = general + [rule for rule in limits if any(map(each.is_covered_by, rule.graphql))]
+            verdicts.append(self._combine(replace(request, operations=(each,)), host_rules, matched))
         worst = _worst(verdicts)
         if worst.remedy:
             refused = tuple(op for op, each in zip(request.operations, verdicts, strict=True) if each.remedy)
@@ -292,7 +261,7 @@ class Policy:
                 mode = "raw"
         if mode == "inspect":
             return Decision(request, "allow", rule=opening, private=matching.reaches_private(opening))
-        return replace(self._combine(request, host_rules, host_rules.unconditional, None), mode=mode)
+        return replace(self._combine(request, host_rules, host_rules.unconditional), mode=mode)
 
     def _push(
         self, request: Request, host_rules: HostRules, path: PathReadings, operation: GitOperation
@@ -335,7 +304,7 @@ class Policy:
         request: Request,
         host_rules: HostRules,
         matched: list[Rule],
-        operation: GitOperation | None,
+        operation: GitOperation | None = None,
         strict: bool = False,
     ) -> Decision:
         broken = ""
@@ -435,7 +404,7 @@ class Policy:
             reason = f"{place}, which looks made up by a VPN such as Clash or sing-box"
             return Decision(request, "deny", reason, f"sbx config set network.fake_ip_ranges {FAKE_IP_RANGE}")
         if kind == "private":
-            remedy = matching.narrowest(Request(request.host, request.port), None)
+            remedy = matching.narrowest(Request(request.host, request.port))
             if decision.rule and decision.rule.selective:
                 remedy = replace(decision.rule, host=remedy.host, source="sandbox", expires=None, model=False)
             remedy = replace(remedy, private=not request.host.address)

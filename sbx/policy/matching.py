@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from msgspec.structs import replace
 
-from sbx.http.names import HOST_LOOPBACK, Address, Host, effective_address
+from sbx.http.names import HOST_LOOPBACK, Host, effective_address
 from sbx.http.urlpaths import PathReadings, as_glob, compiled, index_keys, read_path, wildcard
 from sbx.policy.decision import READ_METHODS, Programs, RefUpdate, Request
 from sbx.policy.rules import (
@@ -19,21 +19,42 @@ from sbx.policy.rules import (
     METHOD,
     WEB_PORTS,
     GitOperation,
-    Operation,
     Rule,
-    covers_operation,
-    ref_matches,
 )
 
 
-class _Node:
-    def __init__(self) -> None:
+class _PathTree:
+    """Rules by the segments of their paths."""
+
+    def __init__(self, rules: Iterable[Rule] = ()) -> None:
         self.rules: list[Rule] = []
-        self.below: dict[str, _Node] = {}
+        self.below: dict[str, _PathTree] = {}
+        for rule in rules:
+            for glob in rule.paths or ("/**",):
+                self._node_for(glob).rules.append(rule)
+
+    def _node_for(self, glob: str) -> "_PathTree":
+        node = self
+        for segment in glob.casefold().split("/")[1:]:
+            key = unquote(segment).casefold()
+            if key in ("", "**") or "/" in key or ";" in key:
+                break
+            node = node.below.setdefault("*" if "*" in key else key, _PathTree())
+        return node
+
+    def lookup(self, path: str) -> list[Rule]:
+        """The most specific come first."""
+        found, level = self.rules, [self]
+        for key in index_keys(path) if self.below else ():
+            level = [node.below[each] for node in level for each in {key, "*"} if each in node.below]
+            if not level:
+                break
+            found = [rule for node in level for rule in node.rules] + found
+        return found
 
 
 class HostRules:
-    """The rules for one host and port, in a tree by the segments of their paths."""
+    """The rules for one host and port."""
 
     def __init__(self, of_host: list[Rule], port: int) -> None:
         self.of_host, self._port = of_host, port
@@ -60,15 +81,10 @@ class HostRules:
         self.inspected = self.limits_pushes or any(rule.needs_inspection for rule in rules)
         self.has_path_rule = any(rule.paths for rule in of_host)
         self.graphql = [rule for rule in rules if rule.graphql]
-        self._by_path, self._by_repository = _Node(), _Node()
-        for rule in rules:
-            if not (rule.git_push or rule.graphql):
-                _insert(self._by_path, rule)
-        # A limit on pushes holds on whichever port the repository is served.
         self.on_port = frozenset(rules)
-        for rule in of_host:
-            if rule.git_push:
-                _insert(self._by_repository, rule)
+        self.by_path = _PathTree(rule for rule in rules if not (rule.git_push or rule.graphql))
+        # A limit on pushes holds on whichever port the repository is served.
+        self.by_repository = _PathTree(rule for rule in of_host if rule.git_push)
 
     def for_programs(self, answers: Programs) -> "HostRules":
         """The rules as they apply to one connection."""
@@ -79,12 +95,6 @@ class HostRules:
             self._by_programs[answers] = HostRules(list(filter(None, kept)), self._port)
         return self._by_programs[answers]
 
-    def for_path(self, decoded: str) -> list[Rule]:
-        return _lookup(self._by_path, decoded)
-
-    def for_repository(self, key: str) -> list[Rule]:
-        return _lookup(self._by_repository, key)
-
 
 def _for_programs(rule: Rule, answers: dict[str, bool]) -> Rule | None:
     """If the program is not known, a rule only restricts. A limit on pushes holds for every program."""
@@ -94,28 +104,6 @@ def _for_programs(rule: Rule, answers: dict[str, bool]) -> Rule | None:
     if rule.effect == "deny":
         return rule if None in verdicts else None
     return replace(rule, limits_only=True, private=False) if None in verdicts or rule.git_push else None
-
-
-def _insert(root: _Node, rule: Rule) -> None:
-    for glob in rule.paths or ("/**",):
-        node = root
-        for segment in glob.casefold().split("/")[1:]:
-            key = unquote(segment).casefold()
-            if key in ("", "**") or "/" in key or ";" in key:
-                break
-            node = node.below.setdefault("*" if "*" in key else key, _Node())
-        node.rules.append(rule)
-
-
-def _lookup(root: _Node, path: str) -> list[Rule]:
-    """The most specific come first."""
-    found, level = root.rules, [root]
-    for key in index_keys(path) if root.below else ():
-        level = [node.below[each] for node in level for each in {key, "*"} if each in node.below]
-        if not level:
-            break
-        found = [rule for node in level for rule in node.rules] + found
-    return found
 
 
 class RuleIndex:
@@ -145,7 +133,11 @@ class RuleIndex:
     def _patterns(self, host: Host) -> Iterator[str]:
         """Every pattern that matches, the narrowest first."""
         if host.address:
-            yield from self._ranges(effective_address(host.address))
+            address = effective_address(host.address)
+            yield str(address)
+            for version, bits in sorted(self._prefixes, reverse=True):
+                if version == address.version:
+                    yield str(ip_network((address, bits), strict=False))
         else:
             yield host
             labels = host.split(".")
@@ -153,15 +145,12 @@ class RuleIndex:
             yield from (".".join(["**", *labels[at:]]) for at in range(1, len(labels)))
         yield ANY_HOST
 
-    def _ranges(self, address: Address) -> Iterator[str]:
-        yield str(address)
-        for version, bits in sorted(self._prefixes, reverse=True):
-            if version == address.version:
-                yield str(ip_network((address, bits), strict=False))
-
 
 _PUSH_TYPE = "application/x-git-receive-pack-request"
 _MAX_IN_HINT = 20
+# More different names than this at one level of a path are taken for a variable.
+_MAX_LITERAL = 4
+_MAX_SEGMENTS = 30
 
 
 def covers(rule: Rule, request: Request, path: PathReadings | None, loosely: bool) -> bool:
@@ -198,9 +187,9 @@ def _covers_type(rule: Rule, request: Request, loosely: bool) -> bool:
 
 
 def _general(request: Request, host_rules: HostRules, path: PathReadings | None) -> list[Rule]:
-    candidates = host_rules.for_path(path.decoded if path else "")
+    candidates = host_rules.by_path.lookup(path.decoded if path else "")
     if path and path.kept != path.decoded:
-        candidates = candidates + host_rules.for_path(path.kept)
+        candidates = candidates + host_rules.by_path.lookup(path.kept)
     matched = [
         rule
         for rule in candidates
@@ -216,7 +205,7 @@ def _of_repository(host_rules: HostRules, operation: GitOperation) -> list[Rule]
     key = PathReadings(operation.repository, operation.repository, operation.repository)
     return [
         rule
-        for rule in host_rules.for_repository(operation.repository)
+        for rule in host_rules.by_repository.lookup(operation.repository)
         if not rule.paths or any(compiled(glob).always_matches(key) for glob in rule.paths)
     ]
 
@@ -246,10 +235,13 @@ def rules_for_push(
 
 
 def rules_for_ref(limits: list[Rule], ref: RefUpdate) -> list[Rule]:
+    """As in a refspec, `*` crosses slashes."""
+
     def names(rule: Rule, loosely: bool) -> bool:
-        if loosely:
-            return any(ref_matches(glob.casefold(), ref.name.casefold()) for glob in rule.git_push)
-        return (rule.git_delete or not ref.deletes) and any(ref_matches(g, ref.name) for g in rule.git_push)
+        if ref.deletes and not (loosely or rule.git_delete):
+            return False
+        fold = str.casefold if loosely else str
+        return any(wildcard(fold(glob).split("*"), fold(ref.name)) for glob in rule.git_push)
 
     matched = [rule for rule in limits if names(rule, loosely=rule.effect == "deny")]
     if any(rule.effect != "deny" for rule in matched):
@@ -265,15 +257,12 @@ def rules_for_endpoint(host_rules: HostRules, path: PathReadings) -> list[Rule]:
         if any(glob.always_matches(path) for glob in globs):
             found.append(rule)
         elif any(glob.may_match(path) for glob in globs):
-            found.append(rule if rule.effect == "deny" else replace(rule, limits_only=True))
+            found.append(only_restricting(rule))
     return found
 
 
-def rules_for_operation(limits: list[Rule], operation: Operation | None) -> list[Rule]:
-    """None stands for a request that cannot be read, which every restriction applies to."""
-    if operation is None:
-        return [rule if rule.effect == "deny" else replace(rule, limits_only=True) for rule in limits]
-    return [rule for rule in limits if any(covers_operation(each, operation) for each in rule.graphql)]
+def only_restricting(rule: Rule) -> Rule:
+    return rule if rule.effect == "deny" else replace(rule, limits_only=True)
 
 
 def explicitly_allows_write(rule: Rule) -> bool:
@@ -287,7 +276,7 @@ def reaches_private(rule: Rule) -> bool:
     return rule.private or (numeric and not rule.limits_only)
 
 
-def narrowest(request: Request, operation: GitOperation | None) -> Rule:
+def narrowest(request: Request, operation: GitOperation | None = None) -> Rule:
     rule = Rule(
         effect="allow",
         host=str(effective_address(request.host.address) if request.host.address else request.host),
@@ -314,3 +303,23 @@ def narrowest(request: Request, operation: GitOperation | None) -> Rule:
         return replace(rule, graphql=tuple(sorted(named)), paths=(path,))
     methods = (request.method,) if METHOD.fullmatch(request.method) else ()
     return replace(rule, methods=methods, paths=(as_glob(request.path),) if usable else ())
+
+
+def generalise(paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(_below([path.split("/")[1:] for path in paths], _MAX_SEGMENTS)))
+
+
+def _below(tails: list[list[str]], depth: int) -> set[str]:
+    if depth == 0:
+        return {"/**"}
+    groups = defaultdict(list)
+    for tail in filter(None, tails):
+        groups[tail[0]].append(tail[1:])
+    found = {""} if [] in tails else set()
+    if len(groups) <= _MAX_LITERAL:
+        return found | {f"/{name}{rest}" for name, some in groups.items() for rest in _below(some, depth - 1)}
+    rests = _below([tail[1:] for tail in tails if tail], depth - 1)
+    # An escaped slash is one segment to some servers and two to others.
+    if len(rests) > _MAX_LITERAL or any("%2f" in name.lower() for name in groups):
+        return {"/**"}
+    return found | {f"/*{rest}" for rest in rests}

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -28,7 +28,7 @@ from sbx.policy import store as rules
 from sbx.policy.approvals import HELD_FILE, How, Item, Pending, Traffic, answer_approval, policy_status
 from sbx.policy.decision import Decision, RefUpdate, Request, RequestSpec
 from sbx.policy.engine import Policy
-from sbx.policy.matching import narrowest
+from sbx.policy.matching import generalise, narrowest
 from sbx.policy.package_hosts import effective
 from sbx.policy.rules import (
     WEB_PORTS,
@@ -84,8 +84,8 @@ class Suggestion(msgspec.Struct):
 def in_force(name: str | None, *, everywhere: bool = False) -> Policy:
     if not everywhere:
         return effective(store.existing_or_planned(name))
-    stored = rules.read(None)
-    return Policy(stored.rules, revision=stored.revision, presets=rules.presets_of(None)).at(time.time())
+    stored, chosen = rules.read(None), tuple(rules.presets_of(None))
+    return Policy(stored.rules, revision=stored.revision, presets=chosen).at(time.time())
 
 
 @forwarded("policy.stored_rules", via="rules")
@@ -190,9 +190,7 @@ def _warn_if_overruled(sandbox: SandboxRecord, added: list[Rule]) -> None:
             events.warn("localhost is the guest's own; the host's loopback is host.sbx.internal:PORT")
         elif decision.effect == "deny":
             events.warn(f"this rule has no effect: {decision.reason} ({decision.hint})")
-        elif rule.effect == "allow" and any(
-            each.id == asking for each in policy.rules if each.effect == "ask"
-        ):
+        elif rule.effect == "allow" and any(each.id == asking for each in policy.rules if each.ask):
             events.warn(f"these requests are still held by --ask ({policy.command(f'policy rm {asking}')})")
 
 
@@ -516,15 +514,9 @@ def describe_openings(before: Policy, after: Policy, secrets: Sequence[Secret]) 
     return lines
 
 
-# More different names than this at one level of a path are taken for a variable.
-_MAX_LITERAL = 4
+# The rules that a log suggests.
+
 _MAX_PATHS = 5000
-_MAX_SEGMENTS = 30
-
-
-class CountedRule(NamedTuple):
-    rule: Rule
-    requests: int
 
 
 def _request(policy: Policy, record: Mapping[str, Any]) -> Request | None:
@@ -580,54 +572,34 @@ def _wanted(policy: Policy, request: Request, was_denied: bool, denied_only: boo
 
 def narrowest_rules(
     policy: Policy, records: Iterable[Mapping[str, Any]], denied_only: bool = False
-) -> list[CountedRule]:
+) -> list[tuple[Rule, int]]:
+    """Each with the number of requests that it covers."""
     wanted = functools.lru_cache(maxsize=20_000)(functools.partial(_wanted, policy, denied_only=denied_only))
     counts: Counter[Rule] = Counter()
-    paths: dict[Rule, set[str]] = defaultdict(set)
-    refs: dict[Rule, set[str]] = defaultdict(set)
+    # Rules that differ only in their refs, or else only in their paths, become one. These are gathered here.
+    gathered: dict[Rule, set[str]] = defaultdict(set)
     for record in records:
-        request = _request(policy, record)
+        request, count = _request(policy, record), record.get("count", 1)
         if request is None or (rule := wanted(request, record["decision"] == "deny")) is None:
             continue
         if rule.graphql:  # one for each operation, so that each can be declined
-            counts.update({replace(rule, graphql=(each,)): record.get("count", 1) for each in rule.graphql})
+            counts.update({replace(rule, graphql=(each,)): count for each in rule.graphql})
             continue
         key = replace(rule, git_push=("",)) if rule.git_push else replace(rule, paths=())
-        counts[key] += record.get("count", 1)
-        refs[key].update(rule.git_push)
-        if not rule.git_push:
-            paths[key].update(rule.paths if rule.paths and len(paths[key]) < _MAX_PATHS else ["/**"])
+        counts[key] += count
+        has_room = len(gathered[key]) < _MAX_PATHS
+        gathered[key].update(rule.git_push or (rule.paths if rule.paths and has_room else ["/**"]))
     detailed = {(rule.host, rule.port) for rule in counts if rule.selective}
     found = []
     for key, count in counts.items():
         if key.graphql:
-            found.append(CountedRule(key, count))
+            found.append((key, count))
         elif key.git_push:
             # The first step of a push names no ref, so its guessed glob gives way to the real refs.
-            named = {ref for ref in refs[key] if "*" not in ref}
-            found.append(CountedRule(replace(key, git_push=tuple(sorted(named or refs[key]))), count))
+            named = {ref for ref in gathered[key] if "*" not in ref}
+            found.append((replace(key, git_push=tuple(sorted(named or gathered[key]))), count))
         # Prefer the rules for requests to a rule for a denied connection to the same host.
         elif key.selective or key.tunnel or (key.host, key.port) not in detailed:
-            globs = () if "/**" in paths[key] else generalise(paths[key])
-            found.append(CountedRule(replace(key, paths=globs), count))
-    return sorted(found, key=lambda each: (each.rule.host, str(each.rule)))
-
-
-def generalise(paths: Iterable[str]) -> tuple[str, ...]:
-    return tuple(sorted(_below([path.split("/")[1:] for path in paths], _MAX_SEGMENTS)))
-
-
-def _below(tails: list[list[str]], depth: int) -> set[str]:
-    if depth == 0:
-        return {"/**"}
-    groups = defaultdict(list)
-    for tail in filter(None, tails):
-        groups[tail[0]].append(tail[1:])
-    found = {""} if [] in tails else set()
-    if len(groups) <= _MAX_LITERAL:
-        return found | {f"/{name}{rest}" for name, some in groups.items() for rest in _below(some, depth - 1)}
-    rests = _below([tail[1:] for tail in tails if tail], depth - 1)
-    # An escaped slash is one segment to some servers and two to others.
-    if len(rests) > _MAX_LITERAL or any("%2f" in name.lower() for name in groups):
-        return {"/**"}
-    return found | {f"/*{rest}" for rest in rests}
+            globs = () if "/**" in gathered[key] else generalise(gathered[key])
+            found.append((replace(key, paths=globs), count))
+    return sorted(found, key=lambda each: (each[0].host, str(each[0])))

@@ -76,15 +76,15 @@ class _ClientRunner:
         self.env = {key: value for key, value in os.environ.items() if _INHERITED.fullmatch(key)}
         self.env |= self.settings | {"PATH": process.clean_path(untrusted), "GOTOOLCHAIN": "local"}
         self.env |= dict.fromkeys(("DOTNET_CLI_TELEMETRY_OPTOUT", "DOTNET_NOLOGO"), "1")
+
+        def is_trusted(path: str) -> bool:
+            return not any(Path(path).resolve().is_relative_to(top) for top in untrusted)
+
         found = {name: shutil.which(name, path=self.env["PATH"]) for name in _PROGRAMS}
-        self.programs = {
-            name: path
-            for name, path in found.items()
-            if path and not any(Path(path).resolve().is_relative_to(top) for top in untrusted)
-        }
+        self.programs = {name: path for name, path in found.items() if path and is_trusted(path)}
         self._commands = {name: [path] for name, path in self.programs.items()}
         # A stock Ubuntu or Fedora has pip only in virtual environments, which all read the user's settings.
-        if not any(Path(sys.prefix).resolve().is_relative_to(top) for top in untrusted):
+        if is_trusted(sys.prefix):
             self._commands["own pip"] = [sys.executable, "-I", "-m", "pip"]
         self.complete = True
 
@@ -198,16 +198,14 @@ def ask_clients(untrusted: Sequence[Path], apt_mirrors: Callable[[], Sequence[st
     """The clients are slow to start, so the result is cached until their settings change."""
     runner = _ClientRunner(untrusted)
     kept = paths.private(paths.cache_dir() / "package-hosts") / f"{runner.fingerprint()}.json"
+    for old in kept.parent.glob("*.json"):
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - old.stat().st_mtime >= _CACHE_SECONDS:
+                old.unlink()
     try:
-        answers = ClientSettings.load(kept) if time.time() - kept.stat().st_mtime < _CACHE_SECONDS else None
+        answers = ClientSettings.load(kept)
     except (FileNotFoundError, SbxError):
-        answers = None
-    if answers is None:
         answers = _ask_uncached(runner, apt_mirrors)
-        for old in kept.parent.glob("*.json"):
-            with contextlib.suppress(FileNotFoundError):
-                if time.time() - old.stat().st_mtime > _CACHE_SECONDS:
-                    old.unlink()
         if runner.complete:
             answers.save(kept)
     read_cargo(Path(os.environ.get("CARGO_HOME") or Path.home() / ".cargo"), answers)
@@ -266,7 +264,7 @@ def choose(answers: ClientSettings, defaults: Mapping[str, list[str]], suite: st
         return kept
 
     def default(client: str) -> list[str]:
-        return [url for url in map(without_credentials, defaults.get(client, [])) if url]
+        return _urls(defaults.get(client, []))
 
     index, extra = usable("pip", answers.pip_index), usable("pip", *answers.pip_extra)
     # Containers do not get the host's settings, so the defaults stay allowed beside a mirror.
@@ -293,11 +291,17 @@ def choose(answers: ClientSettings, defaults: Mapping[str, list[str]], suite: st
     usable("go", answers.go_sumdb)
     usable("nuget", *answers.nuget)
 
-    named = {name: url for name, url in answers.cargo_named.items() if usable("cargo", url)}
-    if (mirror := usable("cargo", answers.cargo_mirror)) or named:
+    cargo: dict[str, Any] = {}
+    for name, url in answers.cargo_named.items():
+        if usable("cargo", url):
+            cargo.setdefault("registries", {})[name] = {"index": f"sparse+{url}"}
+    if usable("cargo", answers.cargo_mirror):
+        mirror = {"registry": f"sparse+{answers.cargo_mirror}"}
+        cargo["source"] = {answers.cargo_replaced: {"replace-with": "host"}, "host": mirror}
+    if cargo:
         usable("cargo", *answers.cargo_downloads)
         # cargo looks for settings in every folder above the project.
-        chosen.files["/.cargo/config.toml"] = _cargo_file(answers.cargo_replaced, mirror, named)
+        chosen.files["/.cargo/config.toml"] = tomli_w.dumps(cargo)
     chosen.files = {path: _NOTE + text for path, text in chosen.files.items()}
     return chosen
 
@@ -309,16 +313,6 @@ def _pip_files(index: list[str], extra: list[str]) -> dict[str, str]:
     indexes: list[object] = [{"url": url} for url in extra]
     indexes += [{"url": url, "default": True} for url in index]
     return {"/etc/xdg/pip/pip.conf": f"[global]\n{pip}", "/etc/uv/uv.toml": tomli_w.dumps({"index": indexes})}
-
-
-def _cargo_file(replaced: str, mirror: list[str], named: Mapping[str, str]) -> str:
-    tables = {
-        "registries": {name: {"index": f"sparse+{url}"} for name, url in named.items()},
-        "source": {replaced: {"replace-with": "host"}, "host": {"registry": f"sparse+{mirror[0]}"}}
-        if mirror
-        else {},
-    }
-    return tomli_w.dumps({name: table for name, table in tables.items() if table})
 
 
 def default_sources(defaults: Mapping[str, list[str]], suite: str) -> dict[str, str]:

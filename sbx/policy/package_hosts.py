@@ -114,14 +114,13 @@ _RETRY_AFTER = 3600
 
 
 def _unlearned(names: Sequence[str]) -> list[str]:
-    current = {
-        name
-        for name, found in presets.learned_hosts().items()
-        if name in names
-        and found.digest == presets.known_clients()[name].digest
-        and (found.targets or time.time() - found.time < _RETRY_AFTER)
-    }
-    return [name for name in names if name not in current]
+    learned = presets.learned_hosts()
+
+    def is_current(name: str, found: presets.Learned) -> bool:
+        may_retry = not found.targets and time.time() - found.time >= _RETRY_AFTER
+        return found.digest == presets.known_clients()[name].digest and not may_retry
+
+    return [name for name in names if name not in learned or not is_current(name, learned[name])]
 
 
 def ensure_client_hosts(sandbox: SandboxRecord, builder: Builder) -> None:
@@ -148,10 +147,8 @@ def learn_client_hosts(names: Sequence[str], builder: Builder) -> dict[str, list
 
 
 def _learning_lock() -> AbstractContextManager[None]:
-    def waiting() -> None:
-        events.notice("Waiting for another sbx to learn the hosts of package clients...")
-
-    return locked(presets.learned_path().with_name(".client-hosts.lock"), waiting)
+    waiting = "Waiting for another sbx to learn the hosts of package clients..."
+    return locked(presets.learned_path().with_name(".client-hosts.lock"), lambda: events.notice(waiting))
 
 
 def _learn(names: Sequence[str], builder: Builder) -> None:
@@ -163,26 +160,18 @@ def _learn(names: Sequence[str], builder: Builder) -> None:
         targets = known.targets(found.get(name, [])) or (have[name].targets if name in have else [])
         have[name] = presets.Learned(known.digest, time.time(), targets)
     presets.LearnedHosts(clients=have).save(presets.learned_path())
-    if failed := [name for name in names if not found.get(name)]:
-        events.warn(
-            f"the hosts of {', '.join(failed)} were not found ({why}); `sbx policy learn` tries again"
-        )
+    if failed := ", ".join(name for name in names if not found.get(name)):
+        events.warn(f"the hosts of {failed} were not found ({why}); `sbx policy learn` tries again")
 
 
 def _read(names: Sequence[str], builder: Builder) -> tuple[dict[str, list[str]], str]:
     """The hosts by client, and the likely reason why any is missing."""
     script = Path(__file__).with_name("read_defaults.py").read_text(encoding="utf-8")
     wanted = msgspec.json.encode({name: presets.known_clients()[name] for name in names}).decode()
+    argv = ["python3", "-c", script, wanted]
     with builder(Options(workspace="none", preset=[presets.DEFAULT]), "clients") as guest:
         try:
-            done = run_in_guest(
-                guest,
-                ["python3", "-c", script, wanted],
-                user="root",
-                cwd="/",
-                timeout=_LEARN_TIMEOUT,
-                helper="learn",
-            )
+            done = run_in_guest(guest, argv, user="root", cwd="/", timeout=_LEARN_TIMEOUT, helper="learn")
         except SbxError as error:
             return {}, error.message
     said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
@@ -269,12 +258,12 @@ def _named_in(repository: git.Git, commit: str) -> set[str]:
     lines = (line.partition(" ") for line in listing.decode(errors="replace").split("\n")[1:-1])
     ids = {path: name for name, _, path in lines}
     files = [path for path in ids if posixpath.basename(path) in _GO_FILES]
-    needed = {"": ids.get("", "")} if files else {}
+    if not files:
+        return set()
+    needed = {"": ids.get("", "")}
     for path in files:
         while path and path in ids:
             needed[path], path = ids[path], posixpath.dirname(path)
-    if not needed:
-        return set()
     contents = _verified(repository, [commit, *needed.values()])
 
     def is_linked(path: str) -> bool:

@@ -20,7 +20,7 @@ from sbx.base.files import Document, SandboxDocument
 from sbx.config.reader import Section, located, read_text, read_toml, require
 from sbx.http.names import split_authority
 from sbx.http.urlpaths import as_glob
-from sbx.policy.rules import WEB_PORTS, Rule, RuleSpec, make_rule
+from sbx.policy.rules import DOWNLOADS, WEB_PORTS, Rule, RuleSpec, make_rule
 
 DEFAULT = "packages"
 
@@ -101,28 +101,18 @@ class Registries(SandboxDocument):
     def rules(self, source: str) -> list[Rule]:
         """Whole hosts, since an index and its files seldom share a path."""
         rules = []
+        common = Rule(effect="allow", host="", methods=DOWNLOADS, private=True, registry=True, source=source)
         for client, urls in self.urls.items():
             for url in map(urlsplit, urls):
                 host, port = split_authority(url.netloc, 443)
+                downloads = replace(common, host=str(host), port=None if port in WEB_PORTS else port)
+                rules.append(downloads)
                 base = as_glob(url.path.rstrip("/"))
-                acts: list[tuple[tuple[str, ...], tuple[str, ...]]] = [(("GET", "HEAD"), ())]
                 if client == "npm":
-                    acts.append((("POST",), tuple(base + each for each in _NPM_AUDITS)))
+                    audits = tuple(base + each for each in _NPM_AUDITS)
+                    rules.append(replace(downloads, methods=("POST",), paths=audits))
                 if client == "go" and "." in base:  # or it would be read as the host of a module
-                    acts.append((("GET", "HEAD"), (f"{base}/**",)))
-                rules += [
-                    Rule(
-                        effect="allow",
-                        host=str(host),
-                        port=None if port in WEB_PORTS else port,
-                        methods=methods,
-                        paths=paths,
-                        private=True,
-                        registry=True,
-                        source=source,
-                    )
-                    for methods, paths in acts
-                ]
+                    rules.append(replace(downloads, paths=(f"{base}/**",)))
         return list(dict.fromkeys(rules))
 
 

@@ -40,6 +40,14 @@ class Operation(msgspec.Struct, frozen=True):
         kind, field, *arguments = text.split(":", 2) if ":" in text else (text, "*")
         return cls(kind, field, tuple(arguments))
 
+    def is_covered_by(self, pattern: str) -> bool:
+        named = Operation.named(pattern)
+        return (
+            named.kind == self.kind
+            and wildcard(named.field.split("*"), self.field)
+            and all(each in self.arguments for each in named.arguments)
+        )
+
     def __str__(self) -> str:
         return f"{self.kind}:{self.field[:100]}"
 
@@ -52,15 +60,6 @@ def checked_operation(text: str) -> str:
             "write it like query, mutation:addComment or 'query:repo*'",
         )
     return ":".join(filter(None, (match[1].lower(), match[2], match[3])))
-
-
-def covers_operation(pattern: str, operation: Operation) -> bool:
-    named = Operation.named(pattern)
-    return (
-        named.kind == operation.kind
-        and wildcard(named.field.split("*"), operation.field)
-        and all(each in operation.arguments for each in named.arguments)
-    )
 
 
 # Git operations and refs, as rules name them and as HTTP requests show them.
@@ -111,11 +110,6 @@ def ref_glob(text: str) -> str:
 
 def valid_ref(name: str) -> bool:
     return name.startswith("refs/") and len(name) < 1000 and "*" not in name and not _BAD_REF.search(name)
-
-
-def ref_matches(glob: str, name: str) -> bool:
-    """As in a refspec, `*` crosses slashes."""
-    return wildcard(glob.split("*"), name)
 
 
 # Rules.

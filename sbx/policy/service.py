@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import functools
+import hashlib
+import json
 import logging
 import math
 import os
@@ -10,6 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from sbx.base.errors import NotFoundError, SbxError
@@ -18,19 +21,7 @@ from sbx.base.values import show_duration
 from sbx.http import names
 from sbx.http.names import Address
 from sbx.policy import package_hosts, presets, store
-from sbx.policy.approvals import (
-    MAX_LISTED,
-    Answer,
-    How,
-    Item,
-    PolicyStatus,
-    RequestList,
-    action_of,
-    answer_approval,
-    digest_of,
-    mark_sensitive,
-    policy_status,
-)
+from sbx.policy.approvals import How, Item, PolicyStatus, answer_approval, mark_sensitive, policy_status
 from sbx.policy.decision import Decision, Request
 from sbx.policy.engine import Policy, Redirects
 from sbx.policy.presets import Registries
@@ -41,6 +32,7 @@ from sbx.vm.service import Context, Service
 log = logging.getLogger(__name__)
 
 MAX_HELD = 64
+MAX_LISTED = 200
 POLL_INTERVAL = 2
 _RULES_CHANGED = "the rules changed meanwhile"
 # Seconds between two notifications of a kind, so that a guest cannot flood the screen.
@@ -116,6 +108,22 @@ def _send(title: str, body: str) -> None:
         log.info("no desktop notification: %s", error)
 
 
+class Answer(NamedTuple):
+    approved: bool
+    reason: str
+    id: str
+
+
+def _action_of(request: Request, body_digest: str) -> dict[str, Any]:
+    refs = [(ref.name, ref.old, ref.new) for ref in request.refs or ()]
+    line = [request.tls, request.host, request.port, request.method, request.target, request.upgrade]
+    return {"request": line, "content_type": request.content_type, "refs": refs, "body": body_digest}
+
+
+def _digest_of(kind: str, action: Any) -> str:
+    return hashlib.sha256(json.dumps([kind, action], sort_keys=True, default=repr).encode()).hexdigest()
+
+
 class Approval(NamedTuple):
     """Every field must match when the action is retried. It can be used once, and expires soon."""
 
@@ -125,20 +133,43 @@ class Approval(NamedTuple):
     generation: int
 
 
+class _Entry(msgspec.Struct):
+    item: Item
+    # Set as long as a change of rules could decide the item.
+    request: Request | None = None
+    # What the answer "always" does, if it is not to add the item's remedy.
+    always: Callable[[], None] | None = None
+
+
 class Approvals:
-    """Holds actions until the user answers."""
+    """Holds actions until the user answers, and lists them with the recent denials."""
 
     def __init__(self, context: Context, current: Callable[[], Policy]) -> None:
         self.context = context
-        self.listed = RequestList()
+        self.listed: dict[str, _Entry] = {}
+        self.held: dict[str, asyncio.Future[Answer]] = {}
         # Those that wait for a retry, each with its item's id and its expiry.
         self.approved: dict[Approval, tuple[str, float]] = {}
+        # By reason and hint, the oldest first.
+        self._denials: dict[tuple[str, str], _Entry] = {}
         self._current = current
-        self.held: dict[str, asyncio.Future[Answer]] = {}
-        # By item, what the answer "always" does.
-        self.always: dict[str, Callable[[], None]] = {}
-        self._requests: dict[str, Request] = {}
         self._notifier = Notifier(context)
+
+    def _open(self, **details: Any) -> _Entry:
+        """Ids are random, so that a late answer cannot apply to a different request."""
+        while (name := os.urandom(3).hex()) in self.listed:
+            continue
+        entry = self.listed[name] = _Entry(Item(id=name, time=time.time(), **details))
+        if len(self.listed) > MAX_LISTED:
+            # A guest can cause any number of denials, so they never evict a request that is still waiting.
+            spare = self._denials or self.listed
+            self._close(next(each.item for each in spare.values() if each.item.state != "held"))
+        return entry
+
+    def _close(self, item: Item) -> None:
+        self.listed.pop(item.id, None)
+        if item.state == "denied":
+            self._denials.pop((item.reason, item.hint), None)
 
     def approval_for(self, digest: str) -> Approval:
         policy = self._current()
@@ -149,13 +180,6 @@ class Approvals:
         self.approved = {key: entry for key, entry in self.approved.items() if entry[1] > now}
         return approval in self.approved
 
-    def clear_approvals(self) -> None:
-        self.approved.clear()
-
-    def keep_for_retry(self, item: Item) -> None:
-        approval = self.approval_for(item.digest)
-        self.approved[approval] = (item.id, time.time() + self.context.settings.approvals.valid_for)
-
     async def ask(
         self,
         kind: str,
@@ -164,7 +188,7 @@ class Approvals:
         always: Callable[[], None] | None,
         about: Decision | None = None,
     ) -> Answer:
-        digest, summary = digest_of(kind, action), one_line(summary, 600)
+        digest, summary = _digest_of(kind, action), one_line(summary, 600)
         approval = self.approval_for(digest)
         if self.is_approved(approval):
             name, _ = self.approved.pop(approval)
@@ -172,18 +196,13 @@ class Approvals:
             return Answer(True, "approved", name)
         if len(self.held) >= MAX_HELD:
             return Answer(False, f"{MAX_HELD} requests are already waiting for approval", "")
-        for earlier in [each for each in self.listed.items.values() if each.digest == digest]:
-            if earlier.state != "held":
-                self.listed.close(earlier)
-        reason = about.reason if about else ""
-        item = self.listed.open(
-            "held", kind=kind, summary=summary, reason=reason, digest=digest, time=time.time()
-        )
-        self.always = {name: act for name, act in self.always.items() if name in self.listed.items}
-        if always:
-            self.always[item.id] = always
+        for earlier in [each.item for each in self.listed.values()]:
+            if earlier.digest == digest and earlier.state != "held":
+                self._close(earlier)
+        entry = self._open(state="held", kind=kind, summary=summary, digest=digest)
+        entry.always, item = always, entry.item
         if about:
-            self._requests[item.id] = about.request
+            entry.request, item.reason = about.request, about.reason
             # Shown to the user first, since "always" allows everything that the rule matches.
             if (rule := about.rule) and (rule.effect, rule.source) == ("ask", "sandbox"):
                 item.remedy = replace(rule, effect="allow")
@@ -198,37 +217,40 @@ class Approvals:
             return waiter.result() if waiter.done() else Answer(False, late, item.id)
         finally:
             del self.held[item.id]
-            self._requests.pop(item.id, None)
-            item.state = "unanswered"
+            entry.request, item.state = None, "unanswered"
 
     def denied(self, decision: Decision) -> None:
         request = decision.request
-        if self.listed.repeat(decision, time.time()):
+        if known := self._denials.get((decision.reason, decision.hint)):
+            known.item.count, known.item.time = known.item.count + 1, time.time()
+            if request != known.request:  # the item now stands for several
+                known.item.digest = ""
             return
         # The proxy also refuses requests for reasons that no approval or rule can change.
         by_rules = self._current().decide(request).reason == decision.reason
-        whole = by_rules and decision.remedy and request.method and request.size == 0
-        digest = digest_of("egress", action_of(request, "")) if whole else ""
-        item = self.listed.denial(decision, digest, time.time())
+        about = {name: getattr(decision, name) for name in ("reason", "hint", "remedy")}
+        entry = self._open(state="denied", kind="egress", summary=str(request), **about)
+        self._denials[decision.reason, decision.hint], item = entry, entry.item
         if by_rules:
-            self._requests[item.id] = request
-        if len(self._requests) > 2 * MAX_LISTED:
-            self._requests = {k: v for k, v in self._requests.items() if k in self.listed.items}
+            entry.request = request
+            if decision.remedy and request.method and request.size == 0:
+                item.digest = _digest_of("egress", _action_of(request, ""))
         where = {"host": request.host, "port": request.port, "method": request.method}
         path = one_line(request.path, 500)
         self.context.emit("denial", id=item.id, **where, path=path, reason=item.reason, hint=item.hint)
         self._notifier.show(item)
 
-    def find(self, name: str) -> Item:
-        if name not in self.listed.items:
-            raise NotFoundError(
-                f"no request has the id {name!r} any more", "`sbx approve` lists the requests"
-            )
-        return self.listed.items[name]
-
-    def resolve(self, item: Item, approved: bool, reason: str) -> bool:
+    def answer(self, item: Item, how: How) -> bool:
         """Returns whether the request was still waiting."""
-        self.listed.close(item)
+        self.context.audit.record("approval", id=item.id, event=how, digest=item.digest, summary=item.summary)
+        was_waiting = self._resolve(item, how != "deny", "the user refused it" if how == "deny" else how)
+        if how == "once" and not was_waiting:
+            approval = self.approval_for(item.digest)
+            self.approved[approval] = (item.id, time.time() + self.context.settings.approvals.valid_for)
+        return was_waiting
+
+    def _resolve(self, item: Item, approved: bool, reason: str) -> bool:
+        self._close(item)
         waiter = self.held.get(item.id)
         if waiter is None or waiter.done():
             return False
@@ -238,17 +260,16 @@ class Approvals:
     def reconsider(self) -> None:
         """After a policy change, drop the held requests that a rule now decides, and outdated denials."""
         policy = self._current()
-        self.clear_approvals()
-        for item in list(self.listed.items.values()):
-            if request := self._requests.get(item.id):
-                effect = policy.decide(request).effect
-                if effect != ("ask" if item.state == "held" else "deny"):
-                    self.resolve(item, False, _RULES_CHANGED)
+        self.approved.clear()
+        for entry in list(self.listed.values()):
+            expected = "ask" if entry.item.state == "held" else "deny"
+            if entry.request and policy.decide(entry.request).effect != expected:
+                self._resolve(entry.item, False, _RULES_CHANGED)
 
     def end(self) -> None:
-        for item in list(self.listed.items.values()):
-            self.resolve(item, False, "the sandbox was stopped or resumed meanwhile")
-        self.clear_approvals()
+        for entry in list(self.listed.values()):
+            self._resolve(entry.item, False, "the sandbox was stopped or resumed meanwhile")
+        self.approved.clear()
 
 
 class PolicyService(Service):
@@ -273,7 +294,7 @@ class PolicyService(Service):
         sandbox = self.context.sandbox
         self._stamp, self._problem, self._deny_all = store.stamp(sandbox), "", False
         try:
-            await self._find_registries(afresh=not adopting)
+            self._registries = await asyncio.to_thread(package_hosts.current, sandbox, afresh=not adopting)
             await self._find_modules()
             self._policy = await asyncio.to_thread(store.load, sandbox)
             self._client_variables = presets.client_variables(self._policy.presets)
@@ -291,9 +312,6 @@ class PolicyService(Service):
             self._problem = problem
             with contextlib.suppress(SbxError):
                 self.context.audit.record("policy", event="unreadable", error=problem)
-
-    async def _find_registries(self, afresh: bool) -> None:
-        self._registries = await asyncio.to_thread(package_hosts.current, self.context.sandbox, afresh)
 
     async def _find_modules(self) -> None:
         try:
@@ -322,10 +340,11 @@ class PolicyService(Service):
         return self._registries.environment | self._client_variables
 
     async def reload(self) -> None:
-        before, self._stamp = self._registries, store.stamp(self.context.sandbox)
+        sandbox = self.context.sandbox
+        before, self._stamp = self._registries, store.stamp(sandbox)
         try:
-            if self._deny_all or not Registries.file(self.context.sandbox).exists():
-                await self._find_registries(afresh=False)
+            if self._deny_all or not Registries.file(sandbox).exists():
+                self._registries = await asyncio.to_thread(package_hosts.current, sandbox, afresh=False)
             self._load()
         except SbxError as error:
             self._note_problem(error)
@@ -425,7 +444,7 @@ class PolicyService(Service):
         decision = self.current.decide(request, self._redirects.allowance(request, time.monotonic()))
         # A denial that the user approved comes back as a question, which `approve` answers at once.
         if decision.remedy and request.size == 0 and self._approvals.approved:
-            approval = self._approvals.approval_for(digest_of("egress", action_of(request, "")))
+            approval = self._approvals.approval_for(_digest_of("egress", _action_of(request, "")))
             if self._approvals.is_approved(approval):
                 return replace(decision, effect="ask")
         return decision
@@ -476,7 +495,7 @@ class PolicyService(Service):
         summary += "".join(f" {'delete' if r.deletes else 'push'} {r.name}" for r in request.refs or ())
         summary += "".join(f" {each}" for each in (request.operations or ())[:20])
         summary += f" (body {body_digest[:12]})" if request.size != 0 else ""
-        action = action_of(request, body_digest if request.size != 0 else "")
+        action = _action_of(request, body_digest if request.size != 0 else "")
         always = functools.partial(self._stop_asking, decision) if decision.rule else None
         answer = await self._approvals.ask("egress", summary, action, always, decision)
         if answer.reason == _RULES_CHANGED:
@@ -485,8 +504,7 @@ class PolicyService(Service):
             refusal = decision.refused(f"{request} was not approved: {answer.reason}", "sbx approve")
             return replace(refusal, rule=decision.rule, approval=answer.id)
         approved = replace(decision, effect="allow", reason="", hint="", remedy=None, approval=answer.id)
-        fresh = self.recheck(approved)
-        return replace(fresh, approval=answer.id)
+        return replace(self.recheck(approved), approval=answer.id)
 
     def _stop_asking(self, decision: Decision) -> None:
         """Ask beats allow, so the only way to stop asking is to change the rule that asks."""
@@ -533,34 +551,30 @@ class PolicyService(Service):
     @answers(policy_status)
     def status(self) -> PolicyStatus:
         revision = self.current.revision  # first, since a rule that expires can change the items
-        return PolicyStatus(
-            revision, self._problem, dict(self._totals), [*self._approvals.listed.items.values()]
-        )
+        items = [each.item for each in self._approvals.listed.values()]
+        return PolicyStatus(revision, self._problem, dict(self._totals), items)
 
     @answers(answer_approval)
     def answer(self, item_id: str, how: How) -> bool:
-        item = self._approvals.find(item_id)
+        if (entry := self._approvals.listed.get(item_id)) is None:
+            raise NotFoundError(
+                f"no request has the id {item_id!r} any more", "`sbx approve` lists the requests"
+            )
+        item = entry.item
         if how == "once" and not item.digest:
             raise _not_once(item, self.current)
-        if how == "always":
-            self._add_rule_for(item)
-        self.context.audit.record("approval", id=item.id, event=how, digest=item.digest, summary=item.summary)
-        reason = "the user refused it" if how == "deny" else how
-        was_waiting = self._approvals.resolve(item, how != "deny", reason)
-        if how == "once" and not was_waiting:
-            self._approvals.keep_for_retry(item)
-        if how == "always":
-            self._load()
-        return was_waiting
-
-    def _add_rule_for(self, item: Item) -> None:
-        if always := self._approvals.always.get(item.id):
-            always()
+        if how != "always":
+            return self._approvals.answer(item, how)
+        if entry.always:
+            entry.always()
         elif item.remedy:
             self._add_rule(item.remedy)
         else:
             hint = item.hint or f"sbx approve {item.id} --once"
             raise SbxError(f"no rule can be added for this: {item.reason or item.summary}", hint)
+        was_waiting = self._approvals.answer(item, how)
+        self._load()
+        return was_waiting
 
 
 def _not_once(item: Item, policy: Policy) -> SbxError:

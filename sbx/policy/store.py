@@ -45,11 +45,9 @@ def mark_sensitive(sandbox: SandboxRecord, servers: Iterable[str]) -> tuple[str,
     return tuple(stored.servers)
 
 
-def clear_sensitive(sandbox: SandboxRecord) -> tuple[str, ...]:
-    """Returns what the mark was."""
+def clear_sensitive(sandbox: SandboxRecord) -> None:
     with SensitiveMark.editing(sandbox) as stored:
-        before, stored.servers = stored.servers, []
-    return tuple(before)
+        stored.servers = []
 
 
 class PolicyFile(Document, forbid_unknown_fields=True):
@@ -158,9 +156,9 @@ def load(sandbox: SandboxRecord, registries: Registries | None = None) -> Policy
             name=sandbox.name,
             selector=selector(sandbox),
             revision=shared.revision + own.revision,
-            presets=chosen,
+            presets=tuple(chosen),
             sensitive=sensitive_servers(sandbox),
-            go_modules=CommittedModules.of(sandbox).modules,
+            go_modules=tuple(CommittedModules.of(sandbox).modules),
         )
     except OSError as error:
         raise explain(error) or error from None

@@ -48,7 +48,7 @@ _USAGE = re.compile(
 @functools.lru_cache(maxsize=2)
 def _harmless(policy: Policy) -> Policy:
     return Policy(
-        rule for rule in policy.rules if rule.opens and (rule.model or rule.source.startswith(_READING))
+        [rule for rule in policy.rules if rule.opens and (rule.model or rule.source.startswith(_READING))]
     )
 
 

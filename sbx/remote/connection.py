@@ -15,16 +15,12 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, ParamSpec, TypeVar
 
-import msgspec
-
 from sbx.base.errors import SbxError, UnreachableError
 from sbx.base.process import in_background
 from sbx.base.text import one_line
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
 from sbx.channel.mux import Mux, Stream, relay
-from sbx.policy.engine import Policy
-from sbx.policy.rules import Rule
 from sbx.sandbox import remotes, store, wire
 from sbx.sandbox.remotes import Remotes
 from sbx.sandbox.routing import route_of
@@ -172,19 +168,6 @@ class RemoteRequest(wire.Request, kw_only=True):
     # CLIENT/KEY/NAME of the caller's project.
     project: str
     loans: dict[str, Loan] = {}
-
-
-class _Policy(msgspec.Struct):
-    rules: list[Rule]
-    name: str
-    selector: list[str]
-    revision: int
-    presets: list[str]
-    sensitive: list[str]
-    go_modules: list[str]
-
-
-wire.STRUCTS[Policy] = _Policy
 
 
 def lost(address: str) -> UnreachableError:

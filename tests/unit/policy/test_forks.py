@@ -39,5 +39,5 @@ def test_the_preset_is_never_wider_than_the_parents_or_the_usual_one(family, the
 def test_the_sensitive_mark_passes_on_and_is_lifted_for_one_alone(family):
     store.mark_sensitive(family[0], ["mail"])
     assert fork(family).decide(request("GET github.com/")).effect == "ask"
-    assert store.clear_sensitive(family[0]) == ("mail",)
+    store.clear_sensitive(family[0])
     assert list(map(store.sensitive_servers, family)) == [(), ("mail",)]

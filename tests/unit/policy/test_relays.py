@@ -112,7 +112,7 @@ def test_the_hint_allows_it_and_is_what_the_log_suggests(default):
     assert shlex.split(refusal.hint) == ["sbx", "policy", "allow", "out.test", "--method", "GET,HEAD"]
     assert effects(default(refusal.remedy), "out.test/secret") == {"allow"}
     logged = {"decision": "deny", "host": "mods.test", "port": 443, "method": "GET", "path": OUTSIDER.path}
-    assert [each.rule for each in narrowest_rules(default(), [logged])] == [refusal.remedy]
+    assert [rule for rule, _ in narrowest_rules(default(), [logged])] == [refusal.remedy]
 
 
 @pytest.mark.parametrize(

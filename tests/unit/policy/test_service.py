@@ -11,10 +11,10 @@ from sbx.audit import reader
 from sbx.audit.log import AuditLog
 from sbx.base.errors import SbxError
 from sbx.config.settings import ApprovalSettings, Settings
-from sbx.policy import approvals, package_hosts, store
+from sbx.policy import package_hosts, store
 from sbx.policy import service as policy_service
 from sbx.policy.presets import Registries
-from sbx.policy.service import MAX_HELD
+from sbx.policy.service import MAX_HELD, MAX_LISTED
 from sbx.sandbox.store import reserve
 from sbx.vm.service import Context
 from tests.support.rules import allow, ask, deny, request
@@ -271,10 +271,10 @@ async def test_floods_are_bounded_and_push_out_no_open_question(world):
     assert not await world.passes_at_once()
     held = [await world.send(body=str(number)) for number in range(MAX_HELD + 1)]
     assert "already waiting" in held[-1].result().reason
-    for number in range(approvals.MAX_LISTED):
+    for number in range(MAX_LISTED):
         world.service.record(world.service.decide(request(f"GET {number}.test/")))
     states = [item.state for item in await world.items()]
-    assert len(states) == approvals.MAX_LISTED
+    assert len(states) == MAX_LISTED
     assert (states.count("held"), states.count("unanswered")) == (MAX_HELD, 1)
 
 

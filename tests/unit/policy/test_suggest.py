@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbx.policy.operations import generalise, narrowest_rules
+from sbx.policy.matching import generalise
+from sbx.policy.operations import narrowest_rules
 from tests.support.rules import allow, deny, policy, request
 
 

@@ -54,7 +54,7 @@ def test_every_type_that_travels_can_be_decoded():
         kinds = wire.types_of(function) | {"return": item_type(function) or wire.types_of(function)["return"]}
         for name in kinds.keys() - {"upload", "owner"}:
             look(msgspec.inspect.type_info(kinds[name]))
-    assert custom == {"Duration", "Host", "Path", "Policy", "SbxError", "Size"}
+    assert custom == {"Duration", "Host", "Path", "SbxError", "Size"}
 
 
 def test_every_handler_that_a_mark_names_exists_and_every_handler_is_named():
