@@ -8,6 +8,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from sbx.tree import ignoring, nofollow
@@ -66,8 +67,8 @@ def repair(
             elif name == "HEAD":
                 write(f"{top}/HEAD", b"ref: refs/heads/none\n")
             else:
-                _remove(f"{top}/{name}")
-        _remove(f"{top}/packed-refs")
+                Path(f"{top}/{name}").unlink(missing_ok=True)
+        Path(f"{top}/packed-refs").unlink(missing_ok=True)
         # Or `git gc` fails on them. `git reflog expire --stale-fix` would also drop each commit with a
         # submodule.
         for path in list(_files(f"{top}/logs")):
@@ -87,11 +88,6 @@ def _logged(path: str) -> list[tuple[bytes, list[str]]]:
 
 def _files(top: str) -> Iterator[str]:
     return (f"{folder}/{name}" for folder, _, names in os.walk(top) for name in names)
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
 
 
 def _stored_refs(top: str) -> dict[str, str]:
@@ -121,7 +117,7 @@ def _drop_damaged_objects(top: str) -> None:
             for path in glob.glob(f"{glob.escape(stem)}.*"):
                 os.unlink(path)
     for name in ("info/commit-graph", "info/commit-graphs/commit-graph-chain", "pack/multi-pack-index"):
-        _remove(f"{top}/objects/{name}")  # caches, which may name what is gone
+        Path(f"{top}/objects/{name}").unlink(missing_ok=True)  # caches, which may name what is gone
 
 
 def _end(path: str, size: int) -> bytes:
@@ -138,7 +134,7 @@ def _repair_index(repository: Repository) -> None:
         has_trees = repository.is_whole((), (), "--indexed-objects")
         if os.path.exists(repository.index) and repository.existing(blobs) == blobs and has_trees:
             return
-    _remove(repository.index)
+    Path(repository.index).unlink(missing_ok=True)
     if repository.attempt("read-tree", "HEAD").returncode:
         repository.git("read-tree", "--empty")
 
@@ -152,11 +148,11 @@ _ANY_FILE = ("--inh-caps=+dac_override", "--ambient-caps=+dac_override")
 
 class GuestGit:
     def __init__(self, replica: Replica, tag: str) -> None:
-        self._replica, self._folder, self._tag = replica, replica.folder, tag
+        self._replica, self._folder = replica, replica.folder
         user = self._folder.user
         as_user = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups", *_ANY_FILE]
-        self._command = [*(as_user if user != os.geteuid() else []), "git"]
-        self._command += [word for each in _SETTINGS for word in ("-c", each)]
+        command = [*(as_user if user != os.geteuid() else []), "git"]
+        command += [word for each in _SETTINGS for word in ("-c", each)]
         self._env = {
             "PATH": os.environ.get("PATH", os.defpath),
             "LC_ALL": "C",
@@ -165,6 +161,7 @@ class GuestGit:
             "GIT_NO_REPLACE_OBJECTS": "1",
             "GIT_OPTIONAL_LOCKS": "0",
         }
+        self._repository = functools.partial(Repository, command=command, env=self._env, tag=tag)
         self._opened: dict[str, tuple[str, Repository]] = {}
         # The identities of those that were seen with packed refs.
         self._packed: set[str] = set()
@@ -187,7 +184,7 @@ class GuestGit:
         if path not in self._opened or self._opened[path][0] != identity:
             if path in self._opened and not anew:
                 raise GitError("it was replaced")
-            repository = Repository(self._work_tree(path), git_dir, self._command, self._env, self._tag)
+            repository = self._repository(self._work_tree(path), git_dir)
             repository.tidy()
             self._opened[path] = identity, repository
         return self._opened[path][1]
@@ -212,9 +209,7 @@ class GuestGit:
     def create(self, path: str, format: str) -> None:
         """Whatever `.git` is there is moved out of the way."""
         self.remove(path)
-        made = Repository(
-            self._work_tree(path), f"{self._work_tree(path)}/.git", self._command, self._env, ""
-        )
+        made = self._repository(self._work_tree(path), f"{self._work_tree(path)}/.git")
         made.env = self._env
         made.git("init", "-q", "--template=", f"--object-format={format}")
         self._write(f"{made.git_dir}/hooks/", b"")
@@ -270,31 +265,27 @@ class GuestGit:
 
     def leave_out(self, path: str, rules: list[str], earlier: list[str], prefix: str) -> None:
         """Have git pass over the tracked files that match, and no longer over those that matched earlier."""
-        repository, wanted, before = self._open(path), ignoring.Rules(rules), ignoring.Rules(earlier)
-        changes: dict[bool, list[str]] = {True: [], False: []}
-        for entry in repository.git("ls-files", "-zt").split("\0")[:-1]:
-            is_wanted, is_set = wanted.covers(prefix + entry[2:], False), entry[0] == "S"
-            if (
-                is_wanted != is_set
-                and entry[0] != "M"
-                and (is_wanted or before.covers(prefix + entry[2:], False))
-            ):
-                changes[is_wanted].append(entry[2:])
-        _mark_skipped(repository, changes)
+        wanted, before = ignoring.Rules(rules), ignoring.Rules(earlier)
+
+        def is_wrong(name: str, is_set: bool) -> bool:
+            if wanted.covers(prefix + name, False):
+                return not is_set
+            return is_set and before.covers(prefix + name, False)
+
+        _mend_skip_marks(self._open(path), is_wrong)
 
     def skip(self, path: str, prefix: str, left_out: list[str], file: IO[bytes]) -> None:
         """`file` names what the host's sparse checkout lacks. Git must not take that for deleted."""
         file.seek(0)
         repository, rules = self._open(path), ignoring.Rules(left_out)
         wanted = set(os.fsdecode(file.read()).split("\0"))
-        changes: dict[bool, list[str]] = {True: [], False: []}
-        for entry in repository.git("ls-files", "-zt").split("\0")[:-1]:
-            name, is_set = entry[2:], entry[0] == "S"
-            if entry[0] == "M" or (name in wanted) == is_set or rules.covers(prefix + name, False):
-                continue
-            if os.path.lexists(f"{repository.work_tree}/{name}") == is_set:
-                changes[not is_set].append(name)
-        _mark_skipped(repository, changes)
+
+        def is_wrong(name: str, is_set: bool) -> bool:
+            if (name in wanted) == is_set or rules.covers(prefix + name, False):
+                return False
+            return os.path.lexists(f"{repository.work_tree}/{name}") == is_set
+
+        _mend_skip_marks(repository, is_wrong)
 
     def forget_sizes(self, path: str, names: list[str]) -> None:
         """Git takes a file of another size than its entry's for modified, without reading it."""
@@ -317,9 +308,7 @@ class GuestGit:
             or (is_sparse and not os.path.lexists(f"{repository.work_tree}/{inside}"))
         )
         pair = (Checkout(*checkout[0]), Checkout(*checkout[1])) if checkout else None
-        return repository.apply(
-            Update({k: (old, new) for k, (old, new) in refs.items()}, pair), "sbx: from the host"
-        )
+        return repository.apply(Update(refs, pair), "sbx: from the host")
 
     def pack(
         self, path: str, wanted: list[str], known: list[str], shallow: list[str], file: IO[bytes]
@@ -363,7 +352,7 @@ class GuestGit:
             listed = repository.attempt("worktree", "list", "--porcelain", "-z").stdout.split(b"\0")
             for place in [os.fsdecode(each[9:]) for each in listed if each.startswith(b"worktree ")][1:]:
                 if git_dir := git_dir_of(place):
-                    other = Repository(place, git_dir, self._command, self._env, self._tag)
+                    other = self._repository(place, git_dir)
                     status = other.attempt("status", "--porcelain")
                     own = other.attempt(
                         "rev-list", "-1", "HEAD", "--not", "--branches", "--remotes", "--tags"
@@ -373,10 +362,12 @@ class GuestGit:
         return found
 
 
-def _mark_skipped(repository: Repository, changes: dict[bool, list[str]]) -> None:
-    for is_wanted, paths in changes.items():
-        if paths:
-            flag = "--skip-worktree" if is_wanted else "--no-skip-worktree"
+def _mend_skip_marks(repository: Repository, is_wrong: Callable[[str, bool], bool]) -> None:
+    """`is_wrong` takes each merged file of the index, and whether it is marked skip-worktree."""
+    listed = repository.git("ls-files", "-zt").split("\0")[:-1]
+    wrong = [each for each in listed if each[0] != "M" and is_wrong(each[2:], each[0] == "S")]
+    for is_set, flag in ((False, "--skip-worktree"), (True, "--no-skip-worktree")):
+        if paths := [each[2:] for each in wrong if (each[0] == "S") == is_set]:
             repository.git("update-index", "-z", flag, "--stdin", input=lines(paths, "\0"))
 
 

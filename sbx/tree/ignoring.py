@@ -77,6 +77,8 @@ def _is_any_depth(step: str) -> bool:
 
 
 def _path(pattern: str) -> str:
+    if _is_any_depth(pattern[1:]):
+        return ".+"
     *steps, last = pattern.removeprefix("/").split("/")
     parts = [""]
     for step in steps:
@@ -86,11 +88,7 @@ def _path(pattern: str) -> str:
             parts[-1] += f"{_name(step)}/"
     parts[-1] += ".+" if _is_any_depth(last) and steps else _name(last)
     middle = "".join(f"(?>(?:[^/]+/)*?{part})" for part in parts[1:-1])
-    return (
-        ".+"
-        if _is_any_depth(pattern[1:])
-        else parts[0] + middle + (f"(?:[^/]+/)*{parts[-1]}" if parts[1:] else "")
-    )
+    return parts[0] + middle + (f"(?:[^/]+/)*{parts[-1]}" if parts[1:] else "")
 
 
 class Rules:
@@ -133,6 +131,12 @@ class Rules:
 
     def covers(self, path: str, is_folder: bool) -> bool:
         return self.top_match(path, is_folder) is not None
+
+    def includes(self, path: str, is_folder: bool) -> bool:
+        """For rules that choose what is sent, which takes the folders on the way too."""
+        if not self.rules:
+            return False
+        return self.covers(path, is_folder) or (is_folder and self.leads_to_match(path))
 
     def leads_to_match(self, folder: str) -> bool:
         """Whether a rule spells out a way through this folder. One that matches at any depth does not."""

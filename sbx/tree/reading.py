@@ -185,9 +185,10 @@ class Reader:
     def identity(self, path: str) -> str:
         """Empty if nothing is there."""
         try:
-            return identity(*self.locate(path))
+            parent, name = self.locate(path)
         except (OSError, HeldError):
             return ""
+        return identity_of(name, parent)
 
     def version(self, path: str, wanted: Filter | None = None) -> str:
         return self._look(path, False, wanted).version
@@ -271,26 +272,17 @@ def stamp(found: os.stat_result) -> int:
     return hash((found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
 
 
-def identity(parent: int, name: str) -> str:
-    """What a file or folder keeps when it is moved: "INODE:BIRTH".
+def identity_of(path: str, parent: int = -1) -> str:
+    """What a file or folder keeps when it is moved: "INODE:BIRTH". Empty if nothing is there.
 
-    An inode's number alone is soon used again.
-
-    The time of birth is in nanoseconds, and 0 where the file system keeps none.
+    An inode's number alone is soon used again. The time of birth is in nanoseconds, and 0 where the file
+    system keeps none. Without an open `parent`, the path is absolute.
     """
     answer = ctypes.create_string_buffer(256)
-    if libc.statx(parent, os.fsencode(name), _NO_FOLLOW, _STATX_BIRTH | _STATX_INODE, answer):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), name)
+    if libc.statx(parent, os.fsencode(path), _NO_FOLLOW, _STATX_BIRTH | _STATX_INODE, answer):
+        return ""
     known, inode, seconds, rest = struct.unpack_from("I28xQ40xqI", answer)
     return f"{inode}:{seconds * 10**9 + rest if known & _STATX_BIRTH else 0}"
-
-
-def identity_of(path: str) -> str:
-    """Of an absolute path. Empty if nothing is there."""
-    try:
-        return identity(-1, path)
-    except OSError:
-        return ""
 
 
 def _chunks(file: IO[bytes], left: int) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any
 
 from sbx.tree import nofollow, reading, versions
 from sbx.tree.inotify import FileEvent, Watches
@@ -20,14 +20,21 @@ _MAX_READS = 100
 SCAN_PERIOD = 5
 _SETS_RULES = (".gitignore", ".git")
 
-T = TypeVar("T")
 
-
-def rebase(table: dict[str, T], old: str, new: str) -> None:
+def rebase(old: str, new: str, *tables: dict[str, Any]) -> None:
     """After a folder's move, file what is known of it under its new path."""
     prefix = f"{old}/"
-    for path in [path for path in table if path == old or path.startswith(prefix)]:
-        table[new + path[len(old) :]] = table.pop(path)
+    for table in tables:
+        for path in [path for path in table if path == old or path.startswith(prefix)]:
+            table[new + path[len(old) :]] = table.pop(path)
+
+
+def note_report(found: Mapping[str, str], base: Mapping[str, str], reported: dict[str, str]) -> None:
+    for path, version in found.items():
+        if version == base.get(path, ABSENT):
+            reported.pop(path, None)
+        else:
+            reported[path] = version
 
 
 class Replica:
@@ -42,7 +49,8 @@ class Replica:
         self.identities: dict[str, str] = {}
         # The repositories whose state may have changed.
         self.changed_repositories: set[str] = set()
-        self.on_new_rules: Callable[[], None] = lambda: None
+        # Whether an ignore rule may have changed. Whoever acts on that resets it.
+        self.has_new_rules = False
         self.on_agreed: Callable[[Mapping[str, str]], None] = lambda agreed: None
         # Takes each folder that is scanned, and the names in it.
         self.on_listing: Callable[[str, list[str]], None] = lambda path, names: None
@@ -104,7 +112,7 @@ class Replica:
     def _note_rules(self, folder: str) -> None:
         self._trees.add(folder)
         self.places.forget()
-        self.on_new_rules()
+        self.has_new_rules = True
 
     def _note_everything(self) -> None:
         self.changed_repositories.update(self.places.repositories)
@@ -143,10 +151,7 @@ class Replica:
 
     def moved(self, old: str, new: str) -> None:
         """Both sides have moved this folder."""
-        for table in (self.base, self.reported, self.identities):
-            rebase(table, old, new)
-        rebase(self.folder.known, old, new)
-        rebase(self.folder.linked, old, new)
+        rebase(old, new, self.base, self.reported, self.identities, self.folder.known, self.folder.linked)
         self.changed_repositories.update(each for each in self.places.repositories if each)
         self._trees |= {old, new}
         self.places.forget()
@@ -196,12 +201,11 @@ class Replica:
         # What was read while its folder moved, or while its rules changed, is read again in the next round.
         self.drain()
         if self._trees and "" not in trees:
-            self._dirty.update(
-                doubtful := [path for path in found.keys() - also if self._is_doubtful(path, found[path])]
-            )
-            found = {path: found[path] for path in found.keys() - set(doubtful)}
-        for path, version in found.items():
-            self._report(path, version)
+            come_or_gone = (path for path in found.keys() - also if not found[path] or path not in self.base)
+            for path in [path for path in come_or_gone if nofollow.is_within(path, self._trees)]:
+                self._dirty.add(path)
+                del found[path]
+        note_report(found, self.base, self.reported)
         return found
 
     def _with_other_names(self, paths: set[str], is_all: bool) -> Iterator[str]:
@@ -221,20 +225,11 @@ class Replica:
         self._searched = (self._searched | inodes) & set(linked.values())
         yield from sorted(path for path, inode in linked.items() if inode in inodes and path not in paths)
 
-    def _is_doubtful(self, path: str, version: str) -> bool:
-        return (version == ABSENT or path not in self.base) and nofollow.is_within(path, self._trees)
-
     def _is_covered(self, path: str, found: Mapping[str, str]) -> bool:
         """An ignored folder stands for all that is in it."""
         return path not in self.base and any(
             found.get(each, self.reported.get(each)) == IGNORED_FOLDER for each in nofollow.parents(path)
         )
-
-    def _report(self, path: str, version: str) -> None:
-        if version == self.base.get(path, ABSENT):
-            self.reported.pop(path, None)
-        else:
-            self.reported[path] = version
 
     def agree(self, agreed: Mapping[str, str]) -> None:
         self.on_agreed(agreed)

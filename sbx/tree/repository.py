@@ -6,6 +6,7 @@ what it replaces, and fails if something else is there.
 """
 
 import contextlib
+import functools
 import glob
 import hashlib
 import os
@@ -13,7 +14,8 @@ import re
 import subprocess
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import IO
+from pathlib import Path
+from typing import IO, Any
 
 from sbx.tree import nofollow
 from sbx.tree.git_values import (
@@ -40,46 +42,74 @@ from sbx.tree.git_values import (
 
 # A pack with so many objects is kept whole, as by a fetch.
 _UNPACK_LIMIT = 100
+CHANGED, LOCKED = "it changed meanwhile", "git has locked the index"
+_FIELDS = ("objectname", "refname", "symref", "HEAD", "upstream:remotename", "upstream:remoteref")
+_BROKEN = re.compile(r"^warning: ignoring broken ref (\S+)$", re.MULTILINE)
+_AS_COMMITTED = "="
+_ATTEMPTS = 4
+# Seconds in which nobody would stage the exact reverse of a commit that has just arrived.
+_RELAPSE = 2
+# With more, a failed transaction is not tried again ref by ref.
+_MAX_SINGLE = 100
 
 
-class Plumbing:
-    def __init__(self, work_tree: str, git_dir: str, command: Sequence[str], env: Mapping[str, str]) -> None:
-        """`command` starts a git that runs no hook."""
+def failure(said: bytes) -> GitError:
+    text = said.decode(errors="replace")
+    reason = re.search(r"^(?:fatal|error): (.+)", text, re.MULTILINE)
+    return GitError((reason[1] if reason else text.strip() or "git failed")[:300])
+
+
+def _text(path: str) -> str:
+    return os.fsdecode(nofollow.read(path, 64 << 20) or b"").strip()
+
+
+class Repository:
+    def __init__(
+        self, work_tree: str, git_dir: str, command: Sequence[str], env: Mapping[str, str], tag: str
+    ) -> None:
+        """`command` starts a git that runs no hook. `tag` marks this writer's temporary files."""
         self.work_tree, self.git_dir, self.common = work_tree, git_dir, common_dir(git_dir)
         self.command = list(command)
         self.env = {**env, "GIT_DIR": git_dir, "GIT_WORK_TREE": work_tree}
-        self._format = ""
+        self.index, self._draft = f"{git_dir}/index", f"{git_dir}/sbx-{tag}.index"
+        # Says which tracked files this side lacks on purpose, so that git must not take them for deleted.
+        self.is_left_out: Callable[[str], bool] = lambda path: False
+        # Gets the entries that are about to be added to the index, and raises GitError to refuse them.
+        # Returns those to mark skip-worktree.
+        self.check_entries: Callable[[Entries], Collection[str]] = lambda added: ()
+        # The stamp of the index as it was last read, and what it then said.
+        self._read: tuple[object, Checkout] | None = None
+        # Likewise for HEAD.
+        self._named: tuple[object, str] | None = None
+        # Of the last change of commit: when it was, the new checkout, and the entries that it replaced.
+        self._replaced: tuple[float, Checkout, Entries] | None = None
 
     def attempt(
         self, *args: str, input: bytes | IO[bytes] = b"", stdout: IO[bytes] | None = None, index: str = ""
     ) -> subprocess.CompletedProcess[bytes]:
-        is_bytes = isinstance(input, bytes)
+        given: dict[str, Any] = {"input" if isinstance(input, bytes) else "stdin": input}
         try:
             return subprocess.run(
                 [*self.command, *args],
                 cwd=self.work_tree,
                 env=self.env | ({"GIT_INDEX_FILE": index} if index else {}),
-                input=input if isinstance(input, bytes) else None,
-                stdin=None if is_bytes else input,  # type: ignore[arg-type]
                 stdout=stdout or subprocess.PIPE,
                 stderr=subprocess.PIPE,
+                **given,
             )
         except OSError as error:
             raise GitError(error.strerror) from None
 
-    def git(
-        self, *args: str, input: bytes | IO[bytes] = b"", stdout: IO[bytes] | None = None, index: str = ""
-    ) -> str:
-        done = self.attempt(*args, input=input, stdout=stdout, index=index)
+    def git(self, *args: str, **how: Any) -> str:
+        done = self.attempt(*args, **how)
         if done.returncode:
             raise failure(done.stderr)
         return os.fsdecode(done.stdout or b"")
 
-    @property
+    @functools.cached_property
     def format(self) -> str:
         """The name of its hash function."""
-        self._format = self._format or self.git("rev-parse", "--show-object-format").strip()
-        return self._format
+        return self.git("rev-parse", "--show-object-format").strip()
 
     def id_of(self, kind: str, content: bytes) -> str:
         return hashlib.new(self.format, b"%s %d\0%s" % (kind.encode(), len(content), content)).hexdigest()
@@ -120,48 +150,6 @@ class Plumbing:
             self.git("index-pack", "--stdin", *["--promisor"] * promised, input=pack)
         elif count:
             self.git("unpack-objects", "-q", input=pack)
-
-
-def failure(said: bytes) -> GitError:
-    text = said.decode(errors="replace")
-    reason = re.search(r"^(?:fatal|error): (.+)", text, re.MULTILINE)
-    return GitError((reason[1] if reason else text.strip() or "git failed")[:300])
-
-
-CHANGED, LOCKED = "it changed meanwhile", "git has locked the index"
-
-_FIELDS = ("objectname", "refname", "symref", "HEAD", "upstream:remotename", "upstream:remoteref")
-_BROKEN = re.compile(r"^warning: ignoring broken ref (\S+)$", re.MULTILINE)
-_AS_COMMITTED = "="
-_ATTEMPTS = 4
-# Seconds in which nobody would stage the exact reverse of a commit that has just arrived.
-_RELAPSE = 2
-# With more, a failed transaction is not tried again ref by ref.
-_MAX_SINGLE = 100
-
-
-def _text(path: str) -> str:
-    return os.fsdecode(nofollow.read(path, 64 << 20) or b"").strip()
-
-
-class Repository(Plumbing):
-    def __init__(
-        self, work_tree: str, git_dir: str, command: Sequence[str], env: Mapping[str, str], tag: str
-    ) -> None:
-        """`tag` marks this writer's temporary files."""
-        super().__init__(work_tree, git_dir, command, env)
-        self.index, self._draft = f"{git_dir}/index", f"{git_dir}/sbx-{tag}.index"
-        # Says which tracked files this side lacks on purpose, so that git must not take them for deleted.
-        self.is_left_out: Callable[[str], bool] = lambda path: False
-        # Gets the entries that are about to be added to the index, and raises GitError to refuse them.
-        # Returns those to mark skip-worktree.
-        self.check_entries: Callable[[Entries], Collection[str]] = lambda added: ()
-        # The stamp of the index as it was last read, and what it then said.
-        self._read: tuple[object, Checkout] | None = None
-        # Likewise for HEAD.
-        self._named: tuple[object, str] | None = None
-        # Of the last change of commit: when it was, the new checkout, and the entries that it replaced.
-        self._replaced: tuple[float, Checkout, Entries] | None = None
 
     def folders(self) -> Iterator[str]:
         """Those in which a file changes whenever the state does."""
@@ -250,25 +238,16 @@ class Repository(Plumbing):
     def _rebased_branches(self) -> Iterator[str]:
         """HEAD is detached meanwhile, and git moves or returns to the branch at the end."""
         for git_dir in (self.common, *glob.glob(f"{glob.escape(self.common)}/worktrees/*")):
-            yield from filter(
-                None, (_text(f"{git_dir}/rebase-{how}/head-name") for how in ("merge", "apply"))
-            )
+            rebased = (_text(f"{git_dir}/rebase-{how}/head-name") for how in ("merge", "apply"))
+            yield from filter(None, rebased)
             if started := _text(f"{git_dir}/BISECT_START"):
                 yield BRANCHES + started
 
     def _differences(self, commit: str, index: str) -> dict[str, tuple[str, str]] | None:
         """By path, the commit's entry and that of the index. None if some are unmerged."""
         how = ("--cached", "-z", "--no-renames", "--ita-invisible-in-index", "--ignore-submodules=none")
-        fields = self.git("diff-index", *how, commit or self.id_of("tree", b""), "--", index=index).split(
-            "\0"
-        )
-        found = {}
-        for about, path in zip(fields[:-1:2], fields[1::2], strict=True):
-            old_mode, new_mode, old, new, status = about[1:].split()
-            if status == "U":
-                return None
-            found[path] = _entry(old_mode, old), _entry(new_mode, new)
-        return found
+        said = self.git("diff-index", *how, commit or self.id_of("tree", b""), "--", index=index)
+        return parse_differences(said)
 
     def apply(self, update: Update, message: str) -> dict[str, str]:
         """Returns why some refs were not changed. HEAD stands for the checkout."""
@@ -355,10 +334,11 @@ class Repository(Plumbing):
                 time.sleep(0.02 * attempt)
             finally:
                 self.tidy()
+        if new.head == old.head:
+            return
         if branch := branch_of(new.head):
-            if new.head != old.head:
-                self.git("symbolic-ref", "-m", message, HEAD, branch)
-        elif new.head != old.head:
+            self.git("symbolic-ref", "-m", message, HEAD, branch)
+        else:
             self.git("update-ref", "-m", message, "--no-deref", HEAD, new.head, *filter(None, [old.commit]))
 
     def _draft_index(self, old: Checkout, new: Checkout) -> tuple[object, Entries]:
@@ -396,13 +376,11 @@ class Repository(Plumbing):
         if skipped:
             asked = lines(skipped, "\0")
             self.git("update-index", "-z", "--skip-worktree", "--stdin", input=asked, index=self._draft)
-        if len(changes) <= _MAX_SINGLE:
-            present = [path for path, entry in changes.items() if entry and path not in skipped]
-            how = ["--literal-pathspecs", "add", "--refresh", "--", *present] if present else []
-        else:
-            how = ["update-index", "-q", "--ignore-submodules", "--ignore-missing", "--refresh"]
-        if how:
-            self.attempt(*how, index=self._draft)
+        if len(changes) > _MAX_SINGLE:
+            how = ("-q", "--ignore-submodules", "--ignore-missing", "--refresh")
+            self.attempt("update-index", *how, index=self._draft)
+        elif present := [path for path, entry in changes.items() if entry and path not in skipped]:
+            self.attempt("--literal-pathspecs", "add", "--refresh", "--", *present, index=self._draft)
 
     def _swap_index(self, before: object, is_new: bool) -> None:
         """Raises FileExistsError if git has locked or replaced the index since."""
@@ -420,8 +398,7 @@ class Repository(Plumbing):
             if os.path.samefile(self._draft, lock := f"{self.index}.lock"):
                 os.unlink(lock)
         for name in (self._draft, f"{self._draft}.lock"):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(name)
+            Path(name).unlink(missing_ok=True)
 
     def push_stash(self, commit: str, message: str) -> None:
         self.git("update-ref", "--create-reflog", "-m", message.strip() or "stash", STASH, commit)
@@ -434,6 +411,17 @@ class Repository(Plumbing):
             if (dropped := re.search(r"\((\w+)\)$", said)) and dropped[1] != commit:
                 self.push_stash(dropped[1], self.git("log", "-1", "--format=%s", dropped[1]))
                 raise GitError(CHANGED)
+
+
+def parse_differences(output: str) -> dict[str, tuple[str, str]] | None:
+    """By path, the old entry and the new one, from git's raw format with `-z`. None if some are unmerged."""
+    fields, found = output.split("\0"), {}
+    for about, path in zip(fields[:-1:2], fields[1::2], strict=True):
+        old_mode, new_mode, old, new, status = about[1:].split()
+        if status == "U":
+            return None
+        found[path] = _entry(old_mode, old), _entry(new_mode, new)
+    return found
 
 
 def _entry(mode: str, blob: str) -> str:

@@ -78,8 +78,7 @@ class Server:
             or not self._places.is_ignored(path, is_folder)
             or path in self._tracked
             or (is_folder and path in self._above)
-            or self._included.covers(path, is_folder)
-            or (is_folder and self._included.leads_to_match(path))
+            or self._included.includes(path, is_folder)
         )
 
     def _is_here(self, path: str, found: os.stat_result) -> bool:
@@ -122,13 +121,8 @@ class Server:
                 wire.send(replica.moves())
             case "changes":
                 wire.send_table(replica.changes(wire.receive_table(), self._is_here))
-                wire.send(
-                    [
-                        each
-                        for each in self._places.repositories
-                        if self._folder.stat(os.path.join(each, ".git"))
-                    ]
-                )
+                known = self._places.repositories
+                wire.send([each for each in known if self._folder.stat(os.path.join(each, ".git"))])
             case "read":
                 for item in replica.read(wire.receive_table()):
                     wire.send_item(item)
@@ -168,7 +162,7 @@ class Server:
             return False
         if version is None or versions.is_folder(version):
             self._replica.moved(old, new)
-            rebase(self._agreed, old, new)
+            rebase(old, new, self._agreed)
         else:
             self._replica.agree({old: versions.ABSENT, new: version})
         return True

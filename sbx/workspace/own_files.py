@@ -8,6 +8,7 @@ too.
 import hashlib
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +16,7 @@ import msgspec
 
 from sbx.base import paths
 from sbx.base.files import NamesDocument
-from sbx.tree import ignoring
+from sbx.tree import ignoring, nofollow
 from sbx.tree.versions import HeldError
 
 # For a rule that also covers files which are yet to be made.
@@ -51,6 +52,14 @@ class OwnFiles(NamesDocument, kw_only=True):
     def drop_rules(self, folder: str, rules: list[str], until: int) -> None:
         dropped = self.ignore_files.setdefault(folder, IgnoreFile()).dropped
         dropped |= {line: max(dropped.get(line, 0), until) for line in rules if not line.startswith("!")}
+
+    def dropped_matches(self, path: str, is_folder: bool) -> Iterator[tuple[str, int]]:
+        """Of each dropped rule over a path: what it matches, such as a folder above, and its time."""
+        for folder in (*nofollow.parents(path), ""):
+            known, start = self.ignore_files.get(folder), len(folder) + bool(folder)
+            for rule, until in known.dropped.items() if known else ():
+                if (top := ignoring.parse(rule).top_match(path[start:], is_folder)) is not None:
+                    yield path[:start] + top, until
 
     def note_rules(self, folder: str, text: str, author: Author) -> None:
         """A folder's .gitignore now says this, or is about to."""

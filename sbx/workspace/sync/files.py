@@ -6,11 +6,11 @@ on trust, and each write on the host goes through the journal's writer.
 
 import contextlib
 import errno
+import functools
 import io
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import NamedTuple
 
 from sbx.tree import nofollow, versions
 from sbx.tree.reading import CHANGED, Reader
@@ -18,7 +18,7 @@ from sbx.tree.replica import Replica
 from sbx.tree.versions import ABSENT, IGNORED, IGNORED_FOLDER, OWN, HeldError, Item, is_folder
 from sbx.workspace import git
 from sbx.workspace.sync import project_paths
-from sbx.workspace.sync.merge import DELETIONS, OVER_FOLDERS, Outcome, Step, merge
+from sbx.workspace.sync.merge import DELETIONS, OVER_FOLDERS, Step, Waiting, merge
 from sbx.workspace.sync.project_paths import ProjectPaths
 from sbx.workspace.sync.record import HeldChanges
 from sbx.workspace.sync.remote import RemoteReplica
@@ -33,25 +33,19 @@ def makes_a_repository(item: Item) -> bool:
     return is_head and (versions.is_link(item.version) or bool(_HEAD.match(item.data(100))))
 
 
-class BareRepositories:
-    """Bare repositories among the working files. Git obeys the settings of any folder that looks like one.
+def bare_repository_test(folder: Reader) -> Callable[[str], bool]:
+    """For whether a path is in a bare repository. Git obeys the settings of any folder that looks like one.
 
     They are all the user's, since the guest can make none. The answers are good for one round.
     """
 
-    def __init__(self, folder: Reader) -> None:
-        self._folder = folder
-        self._known: dict[str, bool] = {}
+    @functools.cache
+    def is_one(top: str) -> bool:
+        head = folder.read(f"{top}/HEAD".lstrip("/"))
+        with head.content or contextlib.nullcontext():
+            return makes_a_repository(head)
 
-    def hold(self, path: str) -> bool:
-        return any(self._is_one(folder) for folder in ("", *nofollow.parents(path)))
-
-    def _is_one(self, folder: str) -> bool:
-        if folder not in self._known:
-            head = self._folder.read(f"{folder}/HEAD".lstrip("/"))
-            with head.content or contextlib.nullcontext():
-                self._known[folder] = makes_a_repository(head)
-        return self._known[folder]
+    return lambda path: any(map(is_one, ("", *nofollow.parents(path))))
 
 
 class ConflictCopies:
@@ -140,20 +134,11 @@ _UNREAD = (IGNORED, IGNORED_FOLDER)
 _ONE_WAY = (Treatment.READ_ONLY, Treatment.INSTRUCTIONS, Treatment.STORED)
 
 
-class Waiting(NamedTuple):
-    # Empty if that goes without saying.
-    why: str
-    # Whether the guest has the only copy.
-    unsaved: bool = False
-    # Whether time alone may end it.
-    passing: bool = False
-
-
 class FileSync:
     def __init__(
         self, host: Replica, guest: RemoteReplica, paths: ProjectPaths, writer: Writer, held: HeldChanges
     ) -> None:
-        self.host, self.guest, self._paths, self._writer, self._held = host, guest, paths, writer, held
+        self.host, self.guest, self.paths, self.writer, self._held = host, guest, paths, writer, held
         self.copies = ConflictCopies(host.folder, self._write)
         self.waiting: dict[str, Waiting] = {}
         # The paths at which the guest may have lost a write in a crash.
@@ -164,7 +149,7 @@ class FileSync:
         self.wanted: set[str] = set()
         self._kept_folders: set[str] = set()
         self._stored = StoredForms(paths)
-        self._bare = BareRepositories(host.folder)
+        self._is_in_bare = bare_repository_test(host.folder)
 
     def _base(self, path: str) -> str:
         return self.host.base.get(path, ABSENT)
@@ -190,7 +175,7 @@ class FileSync:
 
     def run(self, paths: Collection[str]) -> None:
         """Deal with these paths, as both replicas last reported them."""
-        self._bare = BareRepositories(self.host.folder)
+        self._is_in_bare = bare_repository_test(self.host.folder)
         asked = {*paths, *(up for path in paths for up in nofollow.parents(path) if up in self.waiting)}
         steps, agreed, forgotten = dict[str, Step](), dict[str, str](), list[str]()
         for path in sorted(asked):
@@ -203,7 +188,7 @@ class FileSync:
         self.guest.forget(forgotten)
         self.has_more |= bool(forgotten)
         self.moved |= bool(forgotten)
-        self._paths.save()
+        self.paths.save()
         self._move_files(steps)
         for phase in range(OVER_FOLDERS + 1):
             chosen = [(path, step) for path, step in steps.items() if step.phase == phase]
@@ -221,14 +206,14 @@ class FileSync:
         if OWN in (host, guest) or versions.in_git_dir(path):
             if base:
                 forgotten.append(path)
-            elif guest != OWN and guest != ABSENT and not versions.is_own(guest):
+            elif guest != ABSENT and not versions.is_own(guest):
                 self._wait(path, _GITS_NAME if versions.in_git_dir(path) else _NO_FILE)
             return None
         kind = next(
             (each for each in (host, guest, base) if each and (each[0] != "?" or each == IGNORED_FOLDER)), ""
         )
         folder = host != IGNORED and (is_folder(kind) or kind == IGNORED_FOLDER)
-        how = self._paths.treatment(path, folder, is_link=versions.is_link(guest))
+        how = self.paths.treatment(path, folder, is_link=versions.is_link(guest))
         if how == Treatment.STORED:
             host = self._stored.version(path)
         else:
@@ -264,7 +249,7 @@ class FileSync:
         base, guest = self._base(path), self.guest.version(path)
         is_wanted = guest != ABSENT and not versions.is_own(guest)
         if base and guest == base and (host == ABSENT or how in (Treatment.HIDDEN, Treatment.WORKTREE)):
-            return Step(ABSENT, guest, Outcome(True))
+            return Step(ABSENT, guest, host_wins=True)
         if base:
             forgotten.append(path)
         elif how == Treatment.WITHHELD and host == IGNORED_FOLDER and is_folder(guest):
@@ -278,28 +263,28 @@ class FileSync:
         return None
 
     def _step(self, path: str, how: Treatment, base: str, host: str, guest: str) -> Step | None:
-        outcome = merge(base, host, guest, path in self.doubted, path in self._kept_folders)
-        if outcome.host_wins and not outcome.keeps_both:
-            return Step(host, guest, outcome)
+        step = merge(base, host, guest, path in self.doubted, path in self._kept_folders)
+        if step.host_wins and not step.keeps_both:
+            return step
         if how in _ONE_WAY:
             if guest == ABSENT or path in self.doubted:
-                return Step(host, guest, Outcome(True))
+                return Step(host, guest, host_wins=True)
             if how != Treatment.INSTRUCTIONS:
                 self._wait(path, _REASONS[how])
             return None
-        if self._bare.hold(path):
+        if self._is_in_bare(path):
             self._wait(path, "it is in a bare repository")
             return None
         is_plain = all(is_folder(each) or each == ABSENT for each in (host, guest))
         why = "your machine would run or obey it" if how == Treatment.GUARDED and not is_plain else None
-        if not (why or outcome.host_wins) and os.path.basename(path) == ".gitignore":
+        if not (why or step.host_wins) and os.path.basename(path) == ".gitignore":
             why = self._exposure(path, guest)
         if why and (path in self.doubted or self._held.is_denied(path, host, guest)):
-            return Step(host, guest, Outcome(True))
+            return Step(host, guest, host_wins=True)
         if why:
             self._offer(path, host, guest, why)
             return None
-        return Step(host, guest, outcome)
+        return step
 
     def _exposure(self, path: str, guest: str) -> str | None:
         own = {k: v == IGNORED_FOLDER for k, v in self.host.reported.items() if v in _UNREAD}
@@ -307,7 +292,7 @@ class FileSync:
         for item in self.guest.read([path] if own else []):
             if item.version != guest:
                 why = CHANGED
-            elif exposed := project_paths.exposed_by(self._paths, item, own):
+            elif exposed := project_paths.exposed_by(self.paths, item, own):
                 why = f"your git would no longer ignore your {exposed}"
         return why
 
@@ -324,28 +309,23 @@ class FileSync:
 
     def _keep_needed_folders(self, steps: dict[str, Step]) -> None:
         staying = {path.rpartition("/")[0] for path, step in steps.items() if step.winner != ABSENT}
-        for path in {
-            each for folder in staying for each in (folder, *nofollow.parents(folder))
-        } & steps.keys():
+        needed = {each for folder in staying for each in (folder, *nofollow.parents(folder))}
+        for path in needed & steps.keys():
             step = steps[path]
             if not is_folder(step.winner) and (is_folder(step.host) or is_folder(step.guest)):
-                steps[path] = step._replace(
-                    outcome=merge(self._base(path), step.host, step.guest, False, True)
-                )
+                steps[path] = merge(self._base(path), step.host, step.guest, False, True)
 
     def _move_files(self, steps: dict[str, Step]) -> None:
         """A deletion and a new file of the same content are a move."""
         gone: dict[tuple[bool, str], list[str]] = {}
         for path, step in steps.items():
-            version = step.guest if step.outcome.host_wins else step.host
+            version = step.guest if step.host_wins else step.host
             if step.winner == ABSENT and versions.is_file(version):
-                gone.setdefault((step.outcome.host_wins, version), []).append(path)
+                gone.setdefault((step.host_wins, version), []).append(path)
         for new, step in list(steps.items()) if gone else ():
-            sources = gone.get((step.outcome.host_wins, step.winner), [])
-            is_plain = (
-                len(sources) == 1 and ABSENT in (step.host, step.guest) and self._is_plain(new, *sources)
-            )
-            if is_plain and self._move_file(sources[0], new, step):
+            sources = gone.get((step.host_wins, step.winner), [])
+            is_move = len(sources) == 1 and ABSENT in (step.host, step.guest)
+            if is_move and self._is_plain(new, sources[0]) and self._move_file(sources[0], new, step):
                 del steps[sources.pop()], steps[new]
 
     def _is_plain(self, new: str, old: str) -> bool:
@@ -353,35 +333,34 @@ class FileSync:
         folder = new.rpartition("/")[0]
         return (
             (not folder or (is_folder(self._base(folder)) and folder not in self.host.reported))
-            and not self._paths.secrets.secret_unless_tracked(new)
+            and not self.paths.secrets.secret_unless_tracked(new)
             and os.path.basename(new) != "HEAD"
-            and all(self._paths.treatment(each, False) == Treatment.SHARED for each in (old, new))
+            and all(self.paths.treatment(each, False) == Treatment.SHARED for each in (old, new))
         )
 
     def _move_file(self, old: str, new: str, step: Step) -> bool:
-        agreed = {old: ABSENT, new: step.winner}
-        if step.outcome.host_wins:
+        if step.host_wins:
             if not self.guest.move(old, new, step.winner):
                 return False
         else:
             try:
-                self._writer.move_file(old, new, step.winner)
+                self.writer.move_file(old, new, step.winner)
             except (HeldError, OSError):
                 return False
-        self._agree(agreed)
+        self._agree({old: ABSENT, new: step.winner})
         return True
 
     def _transfer(self, steps: dict[str, Step]) -> None:
-        conflicts = [path for path, step in steps.items() if step.outcome == Outcome(True, True)]
+        conflicts = [path for path, step in steps.items() if step.keeps_both and step.host_wins]
         for item in self.guest.read(conflicts):
             self._keep_copy(item, steps[item.path].guest, self._objection(item))
         for path, step in steps.items():
-            if step.outcome == Outcome(False, True):
+            if step.keeps_both and not step.host_wins:
                 for item in self.host.read([path]):
                     self._keep_copy(item, step.host, None)
         ready = {path: step for path, step in steps.items() if path not in self.waiting}
-        self._take({path: step for path, step in ready.items() if not step.outcome.host_wins})
-        self._send({path: step for path, step in ready.items() if step.outcome.host_wins})
+        self._take({path: step for path, step in ready.items() if not step.host_wins})
+        self._send({path: step for path, step in ready.items() if step.host_wins})
 
     def _keep_copy(self, item: Item, listed: str, objection: str | None) -> None:
         if objection or not _is_current(item, listed):
@@ -396,18 +375,18 @@ class FileSync:
         """What only the guest's content can show."""
         if makes_a_repository(item):
             return "it would make a bare repository"
-        if item.content and self._paths.secrets.secret_unless_tracked(item.path):
-            how = self._paths.treatment(item.path, is_folder(item.version), item)
+        if item.content and self.paths.secrets.secret_unless_tracked(item.path):
+            how = self.paths.treatment(item.path, is_folder(item.version), item)
             return _REASONS[how] if how == Treatment.SECRET and item.version != ABSENT else None
         return None
 
     def _write(self, item: Item, expected: str) -> None:
         if item.version != ABSENT:
-            self._writer.require_room(item.stored_size())
-        self._writer.write(item, expected)
+            self.writer.require_room(item.stored_size())
+        self.writer.write(item, expected)
 
     def _take(self, steps: dict[str, Step]) -> None:
-        unkept = self._writer.announce({path: (step.host, step.guest) for path, step in steps.items()})
+        unkept = self.writer.announce({path: (step.host, step.guest) for path, step in steps.items()})
         for path, why in unkept.items():
             self._wait(path, f"on the host, {why}", passing=True)
         taken = {}
@@ -423,9 +402,9 @@ class FileSync:
                 else:
                     taken[path] = item.version
         finally:
-            self._writer.withdraw()
-        if unpinned := self._paths.own.pinned.intersection(taken):
-            self._paths.remember(lambda own: own.pinned.difference_update(unpinned))
+            self.writer.withdraw()
+        if unpinned := self.paths.own.pinned.intersection(taken):
+            self.paths.remember(lambda own: own.pinned.difference_update(unpinned))
         self.moved |= bool(taken)
         self.guest.agree(taken)
 
@@ -464,25 +443,25 @@ class FileSync:
             return CHANGED
         if item.version == ABSENT or path in self._stored:
             return None
-        if item.version != listed or self._paths.secrets.secret_unless_tracked(path):
-            self._paths.refresh()
-            if not self._paths.treatment(path, is_folder(item.version), item).reaches_guest:
+        if item.version != listed or self.paths.secrets.secret_unless_tracked(path):
+            self.paths.refresh()
+            if not self.paths.treatment(path, is_folder(item.version), item).reaches_guest:
                 return CHANGED
-        return _UNSTAGED if project_paths.holds_back(self._paths, item) else None
+        return _UNSTAGED if project_paths.holds_back(self.paths, item) else None
 
     def _failed(self, side: str, path: str, step: Step, why: str) -> None:
         if why != _NOT_EMPTY:
             self.has_more |= why[1:] == CHANGED
             self._wait(path, f"{side}, {why[1:]}", passing=True)
-            if not step.outcome.host_wins or step.outcome.keeps_both:
+            if not step.host_wins or step.keeps_both:
                 self.waiting[path] = self.waiting[path]._replace(unsaved=step.guest != ABSENT)
             elif step.guest == self._base(path):
                 self.waiting[path] = self.waiting[path]._replace(unsaved=False)
             return
         # A deleted folder stays on the side that has files of its own in it.
         self.waiting[path] = Waiting("")
-        side_of = self.guest if step.outcome.host_wins else self.host
-        side_of.reported[path] = step.guest if step.outcome.host_wins else step.host
+        side_of = self.guest if step.host_wins else self.host
+        side_of.reported[path] = step.guest if step.host_wins else step.host
         if step.winner != ABSENT:
             self._kept_folders.add(path)
             self.wanted.add(path)

@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Container, Iterable
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -40,7 +40,7 @@ from sbx.tree.versions import HeldError, Item, conflict_origin
 from sbx.tree.wire import WireError, checked_path
 from sbx.workspace import git, identity, objects, quarantine
 from sbx.workspace.sync import project_paths
-from sbx.workspace.sync.merge import Plan, Sides, Wait
+from sbx.workspace.sync.merge import Plan, Waiting
 from sbx.workspace.sync.project_paths import ProjectPaths
 from sbx.workspace.sync.project_repository import MADE_IN_SANDBOX, ProjectRepository
 from sbx.workspace.sync.remote import RemoteReplica
@@ -63,9 +63,8 @@ def carried_settings(repository: ProjectRepository) -> Settings:
     for key, value in repository.settings:
         if _ADDRESS.fullmatch(key):
             # A push address that is unusable was often made so on purpose.
-            if url := identity.without_credentials(value) or (
-                "disabled" if key.endswith("pushurl") else None
-            ):
+            unusable = "disabled" if key.endswith("pushurl") else None
+            if url := identity.without_credentials(value) or unusable:
                 found.setdefault(key, []).append(url)
         elif not _LOCAL.fullmatch(key) and quarantine.is_harmless(key, value, "", ""):
             found.setdefault(key, []).append(value)
@@ -80,9 +79,7 @@ def settings_changes(before: Settings, now: Settings) -> dict[str, tuple[list[st
     What the guest has set itself stays until the user changes that key.
     """
     changed = {key: now.get(key, []) for key in before.keys() | now.keys() if before.get(key) != now.get(key)}
-    return {
-        key: (values, git.render_settings((key, each) for each in values)) for key, values in changed.items()
-    }
+    return {key: (new, git.render_settings((key, each) for each in new)) for key, new in changed.items()}
 
 
 def settings_text(path: str) -> str:
@@ -127,14 +124,8 @@ class Agreed(msgspec.Struct):
     def decoded(cls, text: str, length: int) -> "Agreed":
         with contextlib.suppress(ValueError, RecursionError, WireError):
             found = msgspec.convert(json.loads(text), cls)
-            check(
-                State(
-                    {HEAD: "ref: refs/heads/none", **found.refs},
-                    found.staged,
-                    stashes=dict.fromkeys(found.stashes, ""),
-                ),
-                length,
-            )
+            refs = {HEAD: "ref: refs/heads/none", **found.refs}
+            check(State(refs, found.staged, stashes=dict.fromkeys(found.stashes, "")), length)
             return found
         return cls()
 
@@ -214,13 +205,7 @@ class Objects:
         with tempfile.TemporaryFile(dir=self._spool) as pack:
             try:
                 self._guest.git(
-                    "pack",
-                    type(None),
-                    got=pack,
-                    path=repository.path,
-                    wanted=wanted,
-                    known=known,
-                    shallow=host.shallow,
+                    "pack", got=pack, path=repository.path, wanted=wanted, known=known, shallow=host.shallow
                 )
             except GitError as error:
                 return f"in the sandbox, {error}"
@@ -241,7 +226,7 @@ class Objects:
             if not objects.find_lfs_object(name, [repository.common]):
                 # The guest may have only the pointer, too.
                 with tempfile.TemporaryFile(dir=self._spool) as file, contextlib.suppress(GitError):
-                    self._guest.git("read_file", type(None), got=file, path=repository.path, name=name)
+                    self._guest.git("read_file", got=file, path=repository.path, name=name)
                     self._writer.require_room(file.tell(), repository.common)
                     objects.add_large_file(scratch, repository.common, name, Item(name, "", file).chunks())
 
@@ -264,43 +249,32 @@ class Objects:
         ):
             values.pack(wanted, known, values.existing(guest.shallow), pack)
             if shallow:
-                self._guest.git("add_shallow", type(None), path=path, commits=shallow)
+                self._guest.git("add_shallow", path=path, commits=shallow)
             if os.path.isdir(f"{repository.common}/lfs/objects"):
                 self._send_large(repository, git.revision_range(wanted, known), with_history=bool(known))
             if int.from_bytes(os.pread(pack.fileno(), 4, 8), "big") < _LARGE:
-                self._guest.git("unpack", type(None), pack, path=path, promised=is_partial)
+                self._guest.git("unpack", sent=pack, path=path, promised=is_partial)
                 return
             stem = f"objects/pack/pack-{values.git('index-pack', pack.name).strip()}"
-            self._put(path, f"{stem}.pack", pack)
+            self._guest.git("write_file", sent=pack, path=path, name=f"{stem}.pack")
             if is_partial:
-                self._put(path, f"{stem}.promisor", None)
+                self._guest.git("write_file", path=path, name=f"{stem}.promisor")
             with open(f"{folder}/new.idx", "rb") as index:  # git uses a pack once this exists
-                self._put(path, f"{stem}.idx", index)
-
-    def _put(self, path: str, name: str, file: IO[bytes] | None) -> None:
-        self._guest.git("write_file", type(None), file, path=path, name=name)
+                self._guest.git("write_file", sent=index, path=path, name=f"{stem}.idx")
 
     def _send_large(self, repository: ProjectRepository, revisions: bytes, with_history: bool) -> None:
-        named = objects.lfs_objects_named_in(
-            repository.git, revisions, *([] if with_history else ["--no-walk"])
-        )
+        how = [] if with_history else ["--no-walk"]
+        named = objects.lfs_objects_named_in(repository.git, revisions, *how)
         present = sorted(name for name in named if objects.find_lfs_object(name, [repository.common]))
         lacking = (
             self._guest.git("lacking", list[str], path=repository.path, names=present) if present else []
         )
         for name in named.intersection(lacking):
             with nofollow.opened(os.path.realpath(f"{repository.common}/{name}")) as file:
-                self._put(repository.path, name, file)
-
-
-def accept_shallow(repository: ProjectRepository, commits: list[str]) -> None:
-    """Where the history of a repository that the guest cloned ends."""
-    if commits:
-        nofollow.write(f"{repository.common}/shallow", lines(commits))
+                self._guest.git("write_file", sent=file, path=repository.path, name=name)
 
 
 _MAX_STASHES, _MAX_SKIPPED = 500, 2000
-_HOST, _GUEST = 0, 1
 # How git says that it lacks what it was taken to have.
 _MISSING = re.compile("nonexistent object|bad object|unable to read tree")
 _IN_THE_WAY = "git would track your own {}; move that away, or untrack it in the sandbox"
@@ -324,22 +298,17 @@ class GitPair:
     def __init__(
         self, tools: Tools, repository: ProjectRepository, agreed: Agreed, host: State, guest: GuestRepository
     ) -> None:
-        self._tools, self._repository, self._agreed, self._identity = (
-            tools,
-            repository,
-            agreed,
-            guest.identity,
-        )
-        self._whole = host, guest.state
-        # By side, the staged entries that stay there.
-        self._own = self._hidden(host.staged), self._hidden(guest.state.staged) | self._unwelcome(guest.state)
+        self._tools, self._repository, self._agreed = tools, repository, agreed
+        self._identity, self._trusted = guest.identity, agreed.guest == guest.identity
+        # Each side as it is, and the staged entries that stay there.
+        self._whole_host = host, self._hidden(host.staged)
+        self._whole_guest = guest.state, self._hidden(guest.state.staged) | self._unwelcome(guest.state)
         self._host, self._guest = (
             side._replace(staged={path: entry for path, entry in side.staged.items() if path not in own})
-            for side, own in zip(self._whole, self._own, strict=True)
+            for side, own in (self._whole_host, self._whole_guest)
         )
-        self._trusted = agreed.guest == guest.identity
         # By ref, why it differs between the two sides.
-        self.waiting: dict[str, Wait] = {}
+        self.waiting: dict[str, Waiting] = {}
         # Whether a change failed that may succeed soon, and whether the guest's git failed altogether.
         self.is_passing = self.is_damaged = False
         self._in_the_way: str | None = None
@@ -390,7 +359,7 @@ class GitPair:
         self.is_passing = bool(refused)
         base = State(agreed.refs, agreed.staged)
         asks = self._repository.values.is_ancestor, self._repository.changed, self._repository.is_on_disk
-        plan = Plan(Sides(base, host, guest, self._trusted, *asks, refused, tools.read_only))
+        plan = Plan(base, host, guest, self._trusted, *asks, refused, tools.read_only)
         self.waiting = dict(plan.waiting)
         failed = self._change_host(plan)
         for name, copy in plan.diverted.items():
@@ -400,7 +369,7 @@ class GitPair:
                 tools.on_conflict(self._repository.path, name, copy)
         for name, why in failed.items():
             is_news = guest.refs.get(name, "") not in ("", agreed.refs.get(name), host.refs.get(name))
-            self.waiting[name] = Wait(f"on the host, {why}", is_news and not self._in_the_way)
+            self.waiting[name] = Waiting(f"on the host, {why}", is_news and not self._in_the_way)
         current = branch_of(guest.refs[HEAD])
         if HEAD in failed or not plan.checkout or branch_of(plan.checkout.head) in failed:
             plan.checkout = None
@@ -425,29 +394,27 @@ class GitPair:
         digest = hashlib.sha256(ascii([exclude, files]).encode()).hexdigest()
         changes = settings_changes(agreed.settings if self._trusted else {}, settings)
         if changes or digest != agreed.files or not self._trusted:
-            tools.guest.git(
-                "configure", type(None), path=repository.path, settings=changes, files=files, exclude=exclude
-            )
+            tools.guest.git("configure", path=repository.path, settings=changes, files=files, exclude=exclude)
             agreed.settings, agreed.files = settings, digest
         # In format 1 the guest had the plaintext of these, and an index that says so.
         if not self._trusted and (filtered := tools.paths.own.filtered & repository.tracked):
             names = [each.removeprefix(repository.prefix) for each in filtered]
-            tools.guest.git("forget_sizes", type(None), path=repository.path, names=names)
+            tools.guest.git("forget_sizes", path=repository.path, names=names)
         # The guest has the user's edits to these, and must not commit them.
-        skipped = [each for each in sorted(repository.private) if tools.paths.is_included(each, False)]
+        skipped = [each for each in sorted(repository.private) if tools.paths.included.covers(each, False)]
         left_out = [
             *globs,
             *map(ignoring.literal, skipped[:_MAX_SKIPPED] + tools.paths.unsent[:_MAX_SKIPPED]),
         ]
         if left_out != agreed.left_out or (left_out and not self._trusted):
             where: dict[str, Any] = {"path": repository.path, "prefix": repository.prefix}
-            tools.guest.git("leave_out", type(None), rules=left_out, earlier=agreed.left_out, **where)
+            tools.guest.git("leave_out", rules=left_out, earlier=agreed.left_out, **where)
             agreed.left_out = left_out
         lacking = repository.skipped_digest if repository.is_sparse else ""
         if lacking != agreed.sparse or (lacking and not self._trusted):
             names = [each.removeprefix(repository.prefix) for each in repository.skipped if lacking]
             where = {"path": repository.path, "prefix": repository.prefix, "left_out": left_out}
-            tools.guest.git("skip", type(None), io.BytesIO(lines(names, "\0")), **where)
+            tools.guest.git("skip", sent=io.BytesIO(lines(names, "\0")), **where)
             agreed.sparse = lacking
 
     def _fetch(self) -> dict[str, str]:
@@ -465,20 +432,16 @@ class GitPair:
         if not wanted:
             return {}
         if self._repository.is_made_in_sandbox and not set(guest.shallow) <= set(host.shallow):
-            accept_shallow(self._repository, sorted({*guest.shallow, *host.shallow}))
+            # Where the history of a repository that the guest cloned ends.
+            ends = sorted({*guest.shallow, *host.shallow})
+            nofollow.write(f"{self._repository.common}/shallow", lines(ends))
         hints = ids_in([*agreed.refs.values(), *guest.refs.values()])
         return self._tools.objects.fetch(self._repository, wanted, host, hints)
-
-    def _update_for(self, plan: Plan, side: int) -> Update:
-        checkout = plan.checkout
-        if checkout:
-            checkout = checkout._replace(staged=checkout.staged | self._own[side])
-        return plan.update_for(self._whole[side], checkout)
 
     def _change_host(self, plan: Plan) -> dict[str, str]:
         if self._tools.read_only:
             return {}
-        update, values = self._update_for(plan, _HOST), self._repository.values
+        update, values = plan.update_for(*self._whole_host), self._repository.values
         values.check_entries = self._check_entries
         failed = self._refuse_branches(update)
         allowed = {name: pair for name, pair in update.refs.items() if name not in failed}
@@ -504,9 +467,8 @@ class GitPair:
         for name, (old, new) in update.refs.items():
             start = old or commit_of(self._host.refs)
             if new and start and name.startswith(BRANCHES) and name != current and not conflict_origin(name):
-                for own in project_paths.own_among(
-                    paths, repository, repository.changed(start, new)
-                ).values():
+                changed = repository.changed(start, new)
+                for own in project_paths.own_among(paths, repository, changed).values():
                     self._in_the_way, refused[name] = own, _IN_THE_WAY.format(own)
         return refused
 
@@ -546,12 +508,12 @@ class GitPair:
         for name in guest.elsewhere:
             if name in plan.refs and plan.refs[name] != guest.refs.get(name, ""):
                 del plan.refs[name]
-                self.waiting[name] = Wait("in the sandbox, a worktree or a rebase is using it", False)
+                self.waiting[name] = Waiting("in the sandbox, a worktree or a rebase is using it", False)
         for name in {name for each in (agreed.refs, host.refs) for name in each if name.startswith(REMOTES)}:
             value = host.refs.get(name, "")
             if value != agreed.refs.get(name, "") or (not self._trusted and name not in guest.refs):
                 plan.refs[name] = value
-        update, failed = self._update_for(plan, _GUEST), dict[str, str]()
+        update, failed = plan.update_for(*self._whole_guest), dict[str, str]()
         if update.refs or update.checkout:
             try:
                 failed = self._apply(update)
@@ -561,27 +523,25 @@ class GitPair:
                 self.is_damaged = True
         checkout = plan.checkout or Checkout("", "", {})
         self._note(State(plan.refs | {HEAD: checkout.head}, checkout.staged), plan, failed)
-        self.waiting |= {name: Wait(f"in the sandbox, {why}", False) for name, why in failed.items()}
+        self.waiting |= {name: Waiting(f"in the sandbox, {why}", False) for name, why in failed.items()}
         self.is_passing |= bool(failed)
 
     def _apply(self, update: Update) -> dict[str, str]:
         tools, repository, agreed, guest = self._tools, self._repository, self._agreed, self._guest
         wanted = ids_in(new for _, new in update.refs.values())
         if update.checkout:
-            wanted |= ids_in([update.checkout[1].commit])
-            wanted |= blobs_in(update.checkout[1].staged.values()) - blobs_in(
-                update.checkout[0].staged.values()
-            )
+            old, new = update.checkout
+            wanted |= ids_in([new.commit]) | (blobs_in(new.staged.values()) - blobs_in(old.staged.values()))
         has = ids_in(guest.refs.values())
         if self._trusted:  # what the guest has built on, if the host lacks the rest
             has |= ids_in(agreed.refs.get(name, "") for name in self.waiting if name in guest.refs)
         shallow = self._host.shallow if self._host.shallow != agreed.shallow or not self._trusted else []
         tools.objects.send(repository, wanted, has, guest, shallow)
         agreed.shallow = self._host.shallow
-        how: dict[str, Any] = {"left_out": agreed.left_out, "is_sparse": repository.is_sparse}
-        return tools.guest.git(
-            "apply", dict[str, str], path=repository.path, refs=update.refs, checkout=update.checkout, **how
-        )
+        how: dict[str, Any] = {"refs": update.refs, "checkout": update.checkout}
+        how |= {"left_out": agreed.left_out, "is_sparse": repository.is_sparse}
+        failed: dict[str, str] = tools.guest.git("apply", dict[str, str], path=repository.path, **how)
+        return failed
 
     def _carry_stashes(self, refused: dict[str, str]) -> None:
         """The host's list gets the guest's stashes, and loses those again that the guest drops."""
@@ -596,12 +556,11 @@ class GitPair:
                 if commit in refused or len(known) >= _MAX_STASHES:
                     raise GitError(refused.get(commit, "the sandbox has too many stashes"))
                 if is_new := commit not in host.stashes:
-                    writer.push_stash(
-                        values, commit, re.sub(r"[\0-\x1f\x7f-\x9f]", " ", guest.stashes[commit])[:200]
-                    )
+                    message = re.sub(r"[\0-\x1f\x7f-\x9f]", " ", guest.stashes[commit])
+                    writer.push_stash(values, commit, message[:200])
                 known[commit] = is_new
         except (GitError, HeldError, OSError) as error:
-            self.waiting["refs/stash"] = Wait(str(error), True)
+            self.waiting["refs/stash"] = Waiting(str(error), True)
 
     def _carry_upstreams(self) -> None:
         agreed, upstreams = self._agreed, self._guest.upstreams

@@ -106,7 +106,7 @@ class ProjectPaths:
         self._load()
         known = self.own.ignore_files.get(folder)
         if (known.lines if known else []) != ignoring.rules_in(text):
-            repository = self._nearest(folder, including=True)
+            repository = self._nearest(f"{folder}/.gitignore")
             is_gits = not text or bool(repository and repository.has_written(os.fsencode(text)))
             author: own_files.Author = "git" if is_gits and not self.is_first else "user"
             self.remember(lambda own: own.note_rules(folder, text, author))
@@ -148,8 +148,8 @@ class ProjectPaths:
             self._note_excludes(path, [])
             self.changed_trees.add(path)
 
-    def _nearest(self, path: str, including: bool = False) -> ProjectRepository | None:
-        above = (*([path] if including else []), *nofollow.parents(path), "")
+    def _nearest(self, path: str) -> ProjectRepository | None:
+        above = (*nofollow.parents(path), "")
         return self.repository(next((each for each in above if each in self.places.repositories), ""))
 
     def __contains__(self, path: object) -> bool:
@@ -170,9 +170,8 @@ class ProjectPaths:
             self._unreadable.remove(path)
             self.changed_trees.update([path] if self.repository(path) else [])
         for path, repository in list(self._repositories.items()):
-            if identity_of(repository.common) != repository.identity or not self.folder.stat(
-                f"{repository.prefix}.git"
-            ):
+            is_same = identity_of(repository.common) == repository.identity
+            if not (is_same and self.folder.stat(f"{repository.prefix}.git")):
                 self._drop(path)
                 self.places.repositories.pop(path, None)
                 self.places.forget()
@@ -186,14 +185,15 @@ class ProjectPaths:
                 self.changed_trees.add(path)
 
     def _note_settings(self, repository: ProjectRepository) -> None:
-        self._obeyed = self._inside(path for each in self._repositories.values() for path in each.obeyed) - {
-            ""
-        }
+        self._obeyed = self._obeyed_by(self._repositories.values())
         if repository.filters:
             self.find_filtered(repository.tracked)
         elif stale := {path for path in self.own.filtered if self._nearest(path) is repository}:
             self.remember(lambda own: own.filtered.difference_update(stale))
             self.changed |= stale
+
+    def _obeyed_by(self, repositories: Iterable[ProjectRepository]) -> set[str]:
+        return self._inside(path for each in repositories for path in each.obeyed) - {""}
 
     def _note_index(self, repository: ProjectRepository) -> None:
         private = repository.private
@@ -228,10 +228,10 @@ class ProjectPaths:
         return treatment(self._facts(path, is_folder, None, False)._replace(tracked=False))
 
     def _facts(self, path: str, is_folder: bool, item: Item | None, is_link: bool) -> Facts:
-        name = path.rpartition("/")[2]
+        folder, _, name = path.rpartition("/")
         is_ignored = self.places.is_ignored(path, is_folder)
         is_tracked = self.is_tracked(path, is_folder)
-        is_ignored |= nofollow.is_within(path.rpartition("/")[0], self._unreadable)
+        is_ignored |= nofollow.is_within(folder, self._unreadable)
         return Facts(
             hidden=self.secrets.hidden_by_glob(path, is_folder)
             or nofollow.is_within(path, self._linked_secrets),
@@ -240,8 +240,8 @@ class ProjectPaths:
             and not self._is_public(path, item),
             tracked=is_tracked,
             ignored=is_ignored,
-            included=self.is_included(path, is_folder),
-            instructions=name in _INSTRUCTIONS and not is_folder and not self._is_in_ignored(path),
+            included=self.included.includes(path, is_folder),
+            instructions=name in _INSTRUCTIONS and not is_folder and not self.places.of(folder).is_ignored,
             in_worktree=self.places.in_worktree(path, is_folder),
             filtered=not is_folder and self.is_filtered(path),
             was_own=not (is_ignored or is_tracked) and self._was_own(path, is_folder),
@@ -256,14 +256,6 @@ class ProjectPaths:
             or (path in self.own.skipped and bool(self.folder.stat(path)))
             or any(path in each.private for each in self._repositories.values())
         )
-
-    def is_included(self, path: str, is_folder: bool) -> bool:
-        return bool(self.included.rules) and (
-            self.included.covers(path, is_folder) or (is_folder and self.included.leads_to_match(path))
-        )
-
-    def _is_in_ignored(self, path: str) -> bool:
-        return self.places.of(path.rpartition("/")[0]).is_ignored
 
     def _is_public(self, path: str, item: Item | None) -> bool:
         if not secret_files.may_be_public(name := os.path.basename(path)):
@@ -293,7 +285,7 @@ class ProjectPaths:
     def is_fixed(self, folder: str) -> bool:
         """Whether something outside a folder depends on what is at that place, so that it must not move."""
         outer = (each for at, each in self._repositories.items() if not nofollow.is_within(at, [folder]))
-        obeyed = self._inside(path for each in outer for path in each.obeyed) - {""}
+        obeyed = self._obeyed_by(outer)
         return project_repository.is_host_setting(folder, True) or any(
             self._holds(each, folder, True) for each in (obeyed, self._linked_settings, self._read_only)
         )
@@ -309,16 +301,9 @@ class ProjectPaths:
         )
         if is_copy or nofollow.is_within(path, self.own.pinned):
             return bool(self.folder.stat(path))
-        for folder in (*nofollow.parents(path), ""):
-            known, start = self.own.ignore_files.get(folder), len(folder) + bool(folder)
-            for rule, until in known.dropped.items() if known else ():
-                top = ignoring.parse(rule).top_match(path[start:], is_folder)
-                if (
-                    top is not None
-                    and self.folder.stat(path)
-                    and self._was_covered(path[:start] + top, until)
-                ):
-                    return True
+        for top, until in self.own.dropped_matches(path, is_folder):
+            if self.folder.stat(path) and self._was_covered(top, until):
+                return True
         found = self._nearest(path)
         is_covered = found and found.other_rules.cover(path.removeprefix(found.prefix), is_folder)
         is_covered = is_covered or self.places.is_ignored_outside(path, is_folder)
@@ -334,9 +319,8 @@ class ProjectPaths:
     def sees(self, path: str, found: os.stat_result) -> bool:
         """Whether the host's file may be read for a sync. It also notes what a later decision needs."""
         is_folder = stat.S_ISDIR(found.st_mode)
-        is_moved = found.st_ino in self._by_inode and self._by_inode[found.st_ino] == self.folder.identity(
-            path
-        )
+        known = self._by_inode.get(found.st_ino)
+        is_moved = known is not None and known == self.folder.identity(path)
         how = self.treatment(path, is_folder)
         if is_moved and how.reaches_guest and self.own.hidden.get(path) != self._by_inode[found.st_ino]:
             self.remember(lambda own: own.pinned.add(path))
@@ -361,24 +345,16 @@ class ProjectPaths:
 
     def _follow(self, link: str, how: Treatment) -> None:
         for target in self._inside([os.path.realpath(f"{self._project}/{link}")]) - {""}:
-            is_file = os.path.isfile(f"{self._project}/{target}")
+            name, is_file = os.path.basename(target), os.path.isfile(f"{self._project}/{target}")
             is_secret = how == Treatment.HIDDEN or (
                 how == Treatment.SECRET and is_file and target not in self
             )
-            if is_secret and not (is_file and self._is_example(target)):
+            is_example = is_file and name.startswith(".env") and not secret_files.named_like_a_secret(name)
+            if is_secret and not is_example:
                 self.changed_trees.update({target} - self._linked_secrets)
                 self._linked_secrets.add(target)
-            elif (
-                project_repository.is_host_setting(link, True)
-                and os.path.basename(target) not in _INSTRUCTIONS
-            ):
+            elif project_repository.is_host_setting(link, True) and name not in _INSTRUCTIONS:
                 self._linked_settings.add(target)
-
-    @staticmethod
-    def _is_example(path: str) -> bool:
-        return os.path.basename(path).startswith(".env") and not secret_files.named_like_a_secret(
-            os.path.basename(path)
-        )
 
     def stored_form(self, path: str) -> tuple[ProjectRepository, git.Entry] | None:
         """What the index has for a file."""
@@ -403,7 +379,8 @@ def move_exposes(paths: ProjectPaths, old: str, new: str) -> bool:
     for inside, is_folder in _unagreed(paths, old, old):
         before, after = f"{old}/{inside}", f"{new}/{inside}"
         was, will = (paths.if_untracked(each, is_folder) for each in (before, after))
-        if (paths.is_included(after, is_folder) and not was.reaches_guest) or was == Treatment.HIDDEN != will:
+        is_included = paths.included.includes(after, is_folder)
+        if (is_included and not was.reaches_guest) or was == Treatment.HIDDEN != will:
             return True
         places = paths.places
         if places.is_ignored(before, is_folder) and not places.stays_ignored(old, new, inside, is_folder):
@@ -429,7 +406,7 @@ def pin_moved(paths: ProjectPaths, old: str, new: str, now_at: str) -> None:
     for inside, is_folder in _unagreed(paths, now_at, old):
         was, will = (paths.if_untracked(f"{top}/{inside}", is_folder) for top in (old, new))
         is_own = not was.reaches_guest or nofollow.is_within(f"{old}/{inside}", paths.own.pinned)
-        if (is_own or _had_rule(paths, f"{old}/{inside}", is_folder)) and will.reaches_guest:
+        if (is_own or any(paths.own.dropped_matches(f"{old}/{inside}", is_folder))) and will.reaches_guest:
             pinned.add(f"{new}/{inside}")
     if pinned:
         paths.remember(lambda own: own.pinned.update(pinned))
@@ -443,15 +420,6 @@ def pin_before_move(folder: Reader, old: str, new: str) -> None:
         paths = ProjectPaths(nobody, load_settings().files, folder, (), (), identity.global_ignore())
         paths.is_first = False
         pin_moved(paths, old, new, now_at=old)
-
-
-def _had_rule(paths: ProjectPaths, path: str, is_folder: bool) -> bool:
-    return any(
-        ignoring.parse(rule).covers(path[len(folder) + bool(folder) :], is_folder)
-        for folder in (*nofollow.parents(path), "")
-        if folder in paths.own.ignore_files
-        for rule in paths.own.ignore_files[folder].dropped
-    )
 
 
 def _unagreed(paths: ProjectPaths, now_at: str, old: str) -> Iterator[tuple[str, bool]]:

@@ -12,7 +12,7 @@ from sbx.tree import ignoring, nofollow
 from sbx.tree.git_values import BRANCHES, HEAD, STASH, GitError
 from sbx.tree.ignoring import Rules
 from sbx.tree.reading import identity_of
-from sbx.tree.repository import Repository
+from sbx.tree.repository import Repository, parse_differences
 from sbx.workspace import git, scan
 
 _MAX_BRANCHES = 20
@@ -50,15 +50,16 @@ class OtherRules:
 
     def _read(self, tip: str) -> dict[str, Rules]:
         how = ("-r", "-z", "--no-renames", "--diff-filter=AM", HEAD, tip, "--", ".gitignore", "*/.gitignore")
-        fields, found = self._repository.git("diff-tree", *how).split("\0"), {}
-        for about, path in zip(fields[:-1:2], fields[1::2], strict=True):
-            ours, theirs = map(self._rules_in, about.split()[2:4])
+        found = {}
+        for path, entries in (parse_differences(self._repository.git("diff-tree", *how)) or {}).items():
+            ours, theirs = map(self._rules_in, entries)
             added = [line for line in theirs if line not in ours or line.startswith("!")]
             found[path.removesuffix(".gitignore")] = Rules(added)
         return found
 
-    def _rules_in(self, blob: str) -> list[str]:
-        return ignoring.rules_in(os.fsdecode(self._repository.attempt("cat-file", "blob", blob).stdout))
+    def _rules_in(self, entry: str) -> list[str]:
+        content = self._repository.attempt("cat-file", "blob", entry[7:]).stdout if entry else b""
+        return ignoring.rules_in(os.fsdecode(content))
 
 
 # The working files that the host runs or obeys without being asked to.
@@ -129,7 +130,8 @@ class ProjectRepository:
     def __init__(self, project: str, path: str, git_dir: str, tag: str) -> None:
         """`path` is its folder, from the top of the project."""
         self.path, self.prefix, self._tag = path, f"{path}/" if path else "", tag
-        self.git = git.Git(git_dir, os.path.join(project, path).rstrip("/"))
+        self.work_tree = os.path.join(project, path).rstrip("/")
+        self.git = git.Git(git_dir, self.work_tree)
         self.common = git.common_dir(git_dir)
         self.identity = identity_of(self.common)
         # Anyone can write a `.git` file that names a repository.
@@ -155,11 +157,6 @@ class ProjectRepository:
         self.reread_settings()
         self.reread_excludes()
         self.other_rules = OtherRules(self.values)
-
-    @property
-    def work_tree(self) -> str:
-        assert self.git.work_tree
-        return self.git.work_tree
 
     @property
     def is_sparse(self) -> bool:
@@ -241,20 +238,16 @@ class ProjectRepository:
         return {self.prefix + path for path, name in named if name in self.filters}
 
     def staged(self, path: str) -> git.Entry | None:
+        inside = path.removeprefix(self.prefix)
         with contextlib.suppress(SbxError):
-            listed = self.git(
-                "--literal-pathspecs", "ls-files", "-s", "-z", "--", path.removeprefix(self.prefix)
-            )
+            listed = self.git("--literal-pathspecs", "ls-files", "-s", "-z", "--", inside)
             return next((each for each in git.parse_index(listed) if self.prefix + each.path == path), None)
         return None
 
     def changed(self, old: str, new: str) -> dict[str, str]:
         """The entries of a commit that differ from another's. Empty if git lacks one of them."""
-        fields = git.split(self.values.attempt("diff-tree", "-r", "-z", "--no-renames", old, new).stdout)
-        return {
-            name: "" if about.endswith("D") else " ".join(about.split()[1:4:2])
-            for about, name in zip(fields[::2], fields[1::2], strict=True)
-        }
+        said = os.fsdecode(self.values.attempt("diff-tree", "-r", "-z", "--no-renames", old, new).stdout)
+        return {name: entry for name, (_, entry) in (parse_differences(said) or {}).items()}
 
     def is_on_disk(self, name: str, entry: str) -> bool:
         """Whether the working file has the content of this entry."""

@@ -8,11 +8,12 @@ import msgspec
 from sbx.tree import versions
 from sbx.tree.git_values import GitError
 from sbx.tree.reading import Reader
-from sbx.tree.replica import rebase
+from sbx.tree.replica import note_report, rebase
 from sbx.tree.versions import ABSENT, Item
 from sbx.tree.wire import MAX_PATHS, PROTOCOL, Wire, WireError, checked_path
 
 T = TypeVar("T")
+_File = IO[bytes] | None
 
 
 class OtherProtocolError(EOFError):
@@ -54,6 +55,10 @@ class RemoteReplica:
     def version(self, path: str) -> str:
         return self.reported.get(path, self.base.get(path, ABSENT))
 
+    def tell(self, *request: str) -> None:
+        """Send one of the requests of `serving.Server` that have no answer."""
+        self._wire.send(request)
+
     def _ask(self, request: str, table: Mapping[str, str]) -> None:
         self._wire.send([request])
         self._wire.send_table(table)
@@ -79,11 +84,7 @@ class RemoteReplica:
         found = self._versions()
         self.repositories = _folders(_checked(self._wire.receive(), list[str]))
         self._wire.has_news = False
-        for path, version in found.items():
-            if version == self.base.get(path, ABSENT):
-                self.reported.pop(path, None)
-            else:
-                self.reported[path] = version
+        note_report(found, self.base, self.reported)
         if len(self.reported) > MAX_PATHS:
             raise WireError(f"it has more than {MAX_PATHS:,} files and folders")
         return found
@@ -93,30 +94,27 @@ class RemoteReplica:
         self._wire.send(["move", old, new, version])
         if self._wire.receive() is not True:
             return False
-        rebase(self.reported, old, new)
+        rebase(old, new, self.reported)
         if version and not versions.is_folder(version):
             self.reported.pop(new, None)
         return True
 
-    def _tell(self, request: str, table: Mapping[str, str]) -> None:
+    def _set_base(self, request: str, table: Mapping[str, str]) -> None:
         if table:
             self._ask(request, table)
         for path in table:
             self.reported.pop(path, None)
 
     def agree(self, agreed: Mapping[str, str]) -> None:
-        self._tell("agree", agreed)
+        self._set_base("agree", agreed)
 
     def forget(self, paths: Iterable[str]) -> None:
-        self._tell("forget", dict.fromkeys(paths, ""))
+        self._set_base("forget", dict.fromkeys(paths, ""))
 
     def track(self, paths: Mapping[str, bool]) -> None:
         """Say for each whether the guest is to report it, whatever its rules say."""
         if paths:
             self._ask("track", {path: "yes" if is_tracked else "" for path, is_tracked in paths.items()})
-
-    def agree_repository(self, path: str, text: str) -> None:
-        self._wire.send(["agree-repository", path, text])
 
     def read(self, paths: Collection[str]) -> Iterator[Item]:
         """Take them all before the next call."""
@@ -145,20 +143,12 @@ class RemoteReplica:
                 self.reported[path] = failed[path] if versions.is_held(failed[path]) else versions.OWN
         return {path: self.reported[path] for path in sent if path in failed}
 
-    def git(
-        self,
-        method: str,
-        kind: type[T],
-        sent: IO[bytes] | None = None,
-        got: IO[bytes] | None = None,
-        **args: Any,
-    ) -> T:
-        """Call a method of `GuestGit`. Raises GitError if that does."""
+    def git(self, method: str, kind: Any = None, sent: _File = None, got: _File = None, **args: Any) -> Any:
+        """Call a method of `GuestGit`, whose result must be of this `kind`. Raises GitError if that does."""
         self._wire.send(["git", method, args])
         self._wire.send_with_file(None, sent)
-        result, error = _checked(
-            self._wire.receive_with_file(got, self._folder.max_size), tuple[Any, str | None]
-        )
+        answer = self._wire.receive_with_file(got, self._folder.max_size)
+        result, error = _checked(answer, tuple[Any, str | None])
         if error is not None:
             raise GitError(error[:300])
         return _checked(result, kind)
@@ -166,14 +156,3 @@ class RemoteReplica:
     def save(self) -> bool:
         self._wire.send(["save"])
         return self._wire.receive() is True
-
-    def rescan(self) -> None:
-        """The next report covers every path. It has no answer."""
-        self._wire.send(["rescan"])
-
-    def draft(self) -> None:
-        """Start to save what is agreed now. It counts only after `commit`. Neither has an answer."""
-        self._wire.send(["draft"])
-
-    def commit(self) -> None:
-        self._wire.send(["commit"])

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from sbx.base.errors import SbxError
 from sbx.tree import nofollow, versions
 from sbx.tree.git_values import HEAD, REMOTES, SHARED, GitError, State, ids_in
-from sbx.tree.replica import Replica, rebase
+from sbx.tree.replica import Replica
 from sbx.tree.repository import CHANGED, LOCKED
 from sbx.tree.versions import HeldError
 from sbx.tree.wire import WireError
 from sbx.workspace.sync.git_pair import Agreed, GitPair, GuestRepository, Tools, check
-from sbx.workspace.sync.merge import Wait
+from sbx.workspace.sync.merge import Waiting
 from sbx.workspace.sync.project_repository import MADE_IN_SANDBOX, ProjectRepository
 from sbx.workspace.sync.record import RecentAgreements
 from sbx.workspace.treatment import Treatment
@@ -42,10 +42,11 @@ class Repositories:
     def __init__(self, host: Replica, tools: Tools, recent: RecentAgreements, after_crash: bool) -> None:
         self._recent = recent
         self._host, self._guest, self._tools = host, tools.guest, tools
-        self._stored = dict(self._guest.agreed_repositories)
+        # By folder, the encoded `Agreed` of each repository.
+        self.stored = dict(self._guest.agreed_repositories)
         self._after_crash = after_crash
         # By folder: what waits in each repository, and the refs that the host has.
-        self.waiting: dict[str, dict[str, Wait]] = {}
+        self.waiting: dict[str, dict[str, Waiting]] = {}
         self.host_refs: dict[str, Collection[str]] = {}
         self.moved = self.has_more = False
         self._seen: set[tuple[str, bool, bool]] = set()
@@ -54,15 +55,12 @@ class Repositories:
         # Since when each has been given time, and those that were repaired since they were last in step.
         self._since: dict[str, float] = {}
         self._repaired: set[str] = set()
-        self._doubted = set(self._stored) if after_crash else set()
+        self._doubted = set(self.stored) if after_crash else set()
         self._checked: set[str] = set()
 
     @property
     def next_due(self) -> float | None:
         return min(self._due.values(), default=None)
-
-    def moved_folder(self, old: str, new: str) -> None:
-        rebase(self._stored, old, new)
 
     def read(self, flush: bool) -> dict[str, Reading]:
         """Call it before the files are listed, so that no commit crosses ahead of its files."""
@@ -74,7 +72,7 @@ class Repositories:
         return {path: self._read(path) for path in sorted(wanted & self._known())}
 
     def _known(self) -> set[str]:
-        return {*self._host.places.repositories, *self._guest.repositories, *self._stored, *self.waiting}
+        return {*self._host.places.repositories, *self._guest.repositories, *self.stored, *self.waiting}
 
     def _repository(self, path: str) -> ProjectRepository | None:
         self._host.places.of(path)
@@ -92,7 +90,7 @@ class Repositories:
             self._checked.add(path)
             self._repair(path, after_crash=True)
         try:
-            guest = self._guest.git("read", GuestRepository | None, path=path)  # type: ignore[arg-type]
+            guest = self._guest.git("read", GuestRepository | None, path=path)
             if guest:
                 check(guest.state, _ID_LENGTHS.get(guest.format, 0))
         except (GitError, WireError) as error:
@@ -100,12 +98,12 @@ class Repositories:
         return Reading(host, guest)
 
     def _agreed(self, path: str, format: str) -> Agreed:
-        return Agreed.decoded(self._stored.get(path, "{}"), _ID_LENGTHS.get(format, 0))
+        return Agreed.decoded(self.stored.get(path, "{}"), _ID_LENGTHS.get(format, 0))
 
     def _store(self, path: str, agreed: Agreed | None) -> None:
-        if (text := agreed.encoded() if agreed else "") != self._stored.get(path, ""):
-            self._stored = {key: each for key, each in (self._stored | {path: text}).items() if each}
-            self._guest.agree_repository(path, text)
+        if (text := agreed.encoded() if agreed else "") != self.stored.get(path, ""):
+            self.stored = {key: each for key, each in (self.stored | {path: text}).items() if each}
+            self._guest.tell("agree-repository", path, text)
             self.moved = True
 
     def _repair(self, path: str, after_crash: bool) -> bool:
@@ -114,7 +112,7 @@ class Repositories:
         self._doubted.add(path)
         try:
             sound = {agreed.guest: sorted(ids_in(agreed.refs.values()))}
-            self._guest.git("repair", type(None), path=path, sound=sound, after_crash=after_crash)
+            self._guest.git("repair", path=path, sound=sound, after_crash=after_crash)
         except GitError:
             return False
         return True
@@ -131,7 +129,7 @@ class Repositories:
             except (GitError, HeldError, SbxError, OSError) as error:
                 if isinstance(error, ConnectionError | BlockingIOError):
                     raise
-                self.waiting[path] = {HEAD: Wait(str(error), True)}
+                self.waiting[path] = {HEAD: Waiting(str(error), True)}
                 self._due[path] = time.monotonic() + _REPAIR
         self._after_crash = False
 
@@ -168,8 +166,8 @@ class Repositories:
             agreed = Agreed(host=repository.identity)
         if isinstance(guest, GuestRepository) and guest.format == format and not self._is_broken(guest.state):
             self._carry(repository, agreed, host, guest, flush)
-        elif path in self._stored and self._gives_time(path, _REPAIR, flush):
-            self.waiting[path] = {HEAD: Wait("", guest is not None)}
+        elif path in self.stored and self._gives_time(path, _REPAIR, flush):
+            self.waiting[path] = {HEAD: Waiting("", guest is not None)}
         elif guest is None and self._can_go(repository, agreed, host):
             self._tools.writer.remove_repository(path)
             self._store(path, None)
@@ -177,20 +175,22 @@ class Repositories:
         elif (
             guest is not None
             or self._has_files(path)
-            or (path not in self._stored and path in self._host.base and self._guest.version(path))
+            or (path not in self.stored and path in self._host.base and self._guest.version(path))
         ):
             is_mended = guest is not None and path not in self._repaired and self._repair(path, False)
             if not is_mended:
-                self._guest.git("create", type(None), path=path, format=format)
+                self._guest.git("create", path=path, format=format)
             self._repaired.add(path)
             self._doubted.add(path)
             if isinstance(again := self._read(path).guest, GuestRepository) and again.format == format:
                 self._carry(repository, agreed, host, again, flush)
             else:
                 self._due[path], self.has_more = time.monotonic() + _REPAIR, is_mended
-                self.waiting[path] = {HEAD: Wait(f"in the sandbox, {again}", True)}
-        elif path in self._stored:
-            self.waiting[path] = {HEAD: Wait("the sandbox deleted its files; your repository stays", False)}
+                self.waiting[path] = {HEAD: Waiting(f"in the sandbox, {again}", True)}
+        elif path in self.stored:
+            self.waiting[path] = {
+                HEAD: Waiting("the sandbox deleted its files; your repository stays", False)
+            }
 
     @staticmethod
     def _is_broken(state: State) -> bool:
@@ -233,7 +233,7 @@ class Repositories:
             self.waiting[path] = pair.waiting
         if pair.is_damaged and path not in self._repaired:
             self._repaired.add(path)
-            self._guest.git("repair", type(None), path=path, sound={}, after_crash=False)
+            self._guest.git("repair", path=path, sound={}, after_crash=False)
             self.has_more = True
         elif not pair.is_damaged:
             self._repaired.discard(path)
@@ -241,9 +241,8 @@ class Repositories:
         if LOCKED in (host.busy, guest.state.busy) or pair.is_passing:
             self._pauses[path] = min(2 * pause or _RETRY, _MAX_PAUSE)
             self._due[path] = time.monotonic() + self._pauses[path]
-            self.has_more |= flush and CHANGED in {
-                each.why.partition(", ")[2] for each in pair.waiting.values()
-            }
+            reasons = {each.why.partition(", ")[2] for each in pair.waiting.values()}
+            self.has_more |= flush and CHANGED in reasons
 
     def _lasts(self, path: str, guest: GuestRepository) -> bool:
         """Halfway through `rm -rf .git`, branches look deleted, or reset to their packed values."""
@@ -264,10 +263,10 @@ class Repositories:
             ):
                 raise GitError("the host's repository is gone, and the sandbox has new commits in it")
             if not self._gives_time(path, _REPAIR, flush):
-                self._guest.git("remove", type(None), path=path)
+                self._guest.git("remove", path=path)
                 self._store(path, None)
         elif why := self._reason_not_to_make(path):
-            self.waiting[path] = {HEAD: Wait(why, True)}
+            self.waiting[path] = {HEAD: Waiting(why, True)}
         else:
             self._tools.writer.make_repository(
                 path, {MADE_IN_SANDBOX: "true"}, f"--object-format={guest.format}"
@@ -293,8 +292,6 @@ class Repositories:
         is_own = (each for each, version in host.reported.items() if versions.is_own(version))
         if path and any(nofollow.is_within(each, [path]) for each in is_own):
             return "it is a new repository in a folder where the host has ignored files"
-        return (
-            "on the host, something else has its name"
-            if host.folder.stat(os.path.join(path, ".git"))
-            else None
-        )
+        if host.folder.stat(os.path.join(path, ".git")):
+            return "on the host, something else has its name"
+        return None

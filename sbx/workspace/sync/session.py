@@ -26,7 +26,7 @@ from sbx.workspace.journal import Journal, Turn
 from sbx.workspace.record import Workspace
 from sbx.workspace.scan import Inotify
 from sbx.workspace.sync import project_paths, support
-from sbx.workspace.sync.files import BareRepositories, FileSync
+from sbx.workspace.sync.files import FileSync, bare_repository_test
 from sbx.workspace.sync.git_pair import Objects, Tools
 from sbx.workspace.sync.project_paths import ProjectPaths
 from sbx.workspace.sync.record import Conflict, HeldChange, HeldChanges, RecentAgreements, SyncState
@@ -47,18 +47,11 @@ class Engine:
     """Runs the rounds of a sync. Each has folders that were moved, then the working files, then git."""
 
     def __init__(
-        self,
-        files: FileSync,
-        repositories: Repositories,
-        paths: ProjectPaths,
-        writer: Writer,
-        recent: RecentAgreements,
-        after_crash: bool,
+        self, files: FileSync, repositories: Repositories, recent: RecentAgreements, after_crash: bool
     ) -> None:
         """After a crash of the guest, what looks like its edit or deletion may be a write that it lost."""
-        self.files, self.repositories, self.paths, self._writer = files, repositories, paths, writer
-        self.host: Replica = files.host
-        self.guest, self._doubting = files.guest, after_crash
+        self.files, self.repositories, self._doubting = files, repositories, after_crash
+        self.host, self.guest, self.paths, self._writer = files.host, files.guest, files.paths, files.writer
         self._recent, self.host.on_agreed = recent, recent.note
         # Whether something has been agreed that the guest has yet to store.
         self.unsaved = False
@@ -67,10 +60,8 @@ class Engine:
         # When each of the guest's ignored files and folders was first reported.
         self.ignored: dict[str, float] = {}
         self._retried, self._pause, self._passing = 0.0, _RETRY, set[str]()
-        self._has_new_rules = False
         # The tracked paths that the guest has been told of.
         self._told: set[str] = set()
-        self.host.on_new_rules = lambda: setattr(self, "_has_new_rules", True)
 
     @property
     def next_due(self) -> float | None:
@@ -132,7 +123,7 @@ class Engine:
 
     def _to_retry(self, flush: bool) -> set[str]:
         is_due = flush or time.monotonic() >= self._retried + self._pause
-        is_everything, self._has_new_rules = flush or self._has_new_rules, False
+        is_everything, self.host.has_new_rules = flush or self.host.has_new_rules, False
         if is_due:
             self._retried, self._pause = time.monotonic(), min(self._pause * (1 if flush else 2), _MAX_PAUSE)
         waiting = self.files.waiting.items()
@@ -170,9 +161,8 @@ class Engine:
     def _note_unsent(self) -> None:
         host, paths = self.host, self.paths
         new = (path for path in self.files.waiting if path not in host.base and path in paths)
-        if (
-            unsent := sorted(path for path in new if _is_unclear(host.reported.get(path, "")))
-        ) != paths.unsent:
+        unsent = sorted(path for path in new if _is_unclear(host.reported.get(path, "")))
+        if unsent != paths.unsent:
             paths.unsent, self.files.has_more = unsent, True
             host.changed_repositories.update(host.places.repositories)
 
@@ -218,9 +208,9 @@ class Engine:
         self._moved(old, new)
 
     def _may_move(self, old: str, new: str) -> bool:
-        paths, bare, prefix = self.paths, BareRepositories(self.host.folder), f"{old}/"
+        paths, is_in_bare, prefix = self.paths, bare_repository_test(self.host.folder), f"{old}/"
         if any(
-            paths.treatment(each, True) != Treatment.SHARED or paths.is_fixed(each) or bare.hold(each)
+            paths.treatment(each, True) != Treatment.SHARED or paths.is_fixed(each) or is_in_bare(each)
             for each in (old, new)
         ):
             return False
@@ -234,7 +224,7 @@ class Engine:
                 paths.treatment(each, is_folder, is_link=is_link) for each in (path, new + path[len(old) :])
             }
             how -= {Treatment.GUARDED} if nofollow.is_within(path, repositories) else set()
-            if not how.issubset(_MOVABLE) or (path.endswith("/HEAD") and bare.hold(path)):
+            if not how.issubset(_MOVABLE) or (path.endswith("/HEAD") and is_in_bare(path)):
                 return False
         return not (
             project_paths.move_exposes(paths, old, new)
@@ -243,9 +233,7 @@ class Engine:
 
     def _moved(self, old: str, new: str) -> None:
         self.host.moved(old, new)
-        self.repositories.moved_folder(old, new)
-        rebase(self.files.waiting, old, new)
-        rebase(self.ignored, old, new)
+        rebase(old, new, self.repositories.stored, self.files.waiting, self.ignored)
         self.files.moved = True
 
 
@@ -299,7 +287,7 @@ class Session:
             turn = Journal(sandbox.project).continued(turn)
             self._writer = self._closing.enter_context(contextlib.closing(Writer(folder, turn)))
             self._held = HeldChanges(sandbox, state.held)
-            self._held.on_new = lambda change: self.on_held(change)
+            self._held.on_new = self.on_held
             self._engine = self._connect(folder, settings, after_crash, keeps_base=not state.starts_over)
             self._engine.undoubted = set(state.unsaved)
             self._engine.files.copies.on_new = self._conflict
@@ -329,7 +317,7 @@ class Session:
         files = FileSync(host, guest, paths, self._writer, self._held)
         recent = self._recent = RecentAgreements(sandbox.folder, after_crash and keeps_base)
         repositories = Repositories(host, tools, recent, after_crash)
-        return Engine(files, repositories, paths, self._writer, recent, after_crash)
+        return Engine(files, repositories, recent, after_crash)
 
     @property
     def is_first(self) -> bool:
@@ -375,7 +363,7 @@ class Session:
         with self._lock:
             self._check_project()
             if rescan:
-                self._engine.guest.rescan()
+                self._engine.guest.tell("rescan")
             for _ in range(_MAX_ROUNDS):
                 if not self._engine.step(flush=True):
                     break
@@ -418,10 +406,10 @@ class Session:
         engine = self._engine
         if self._saver and not self._saver.is_alive():
             self._saver = None
-            engine.guest.commit()
+            engine.guest.tell("commit")
         elif not self._saver and engine.unsaved and time.monotonic() > self._saved + SAVE_PERIOD:
             engine.unsaved, self._unconfirmed, self._saved = False, True, time.monotonic()
-            engine.guest.draft()
+            engine.guest.tell("draft")  # what it saves counts only after "commit"
             self._recent.age()
             self._saver = threading.Thread(target=self._write_to_disk, args=[self._cached()])
             self._saver.start()
@@ -459,15 +447,12 @@ class Session:
         """Each path or ref, why it differs, and whether the guest has the only copy."""
         found = [(path, each.why, each.unsaved) for path, each in self._engine.files.waiting.items()]
         for place, refs in self._engine.repositories.waiting.items():
+            where = f" in {place}" if place else ""
             for name, each in refs.items():
                 # HEAD waits with its branch, which says the same.
-                is_said = name == HEAD and any(
-                    key != HEAD and other.why == each.why for key, other in refs.items()
-                )
+                is_said = name == HEAD and each.why in (refs[other].why for other in refs if other != HEAD)
                 what = "git's HEAD and index" if name == HEAD else name
-                found.append(
-                    (what + (f" in {place}" if place else ""), "" if is_said else each.why, each.unsaved)
-                )
+                found.append((what + where, "" if is_said else each.why, each.unsaved))
         return found
 
     def _open_conflicts(self) -> list[Conflict]:
