@@ -7,6 +7,7 @@ import select
 import socket
 import struct
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -53,6 +54,9 @@ class SyncService(Service):
         self._active = False
         self._scope: object = None
         self._running = Running()
+        # Why the last attempt failed, and who has lately been told what.
+        self._problem: str | None = None
+        self._warned = deque[tuple[object, str]](maxlen=16)
 
     async def bind(self) -> None:
         """The files are in step before any program runs."""
@@ -94,6 +98,14 @@ class SyncService(Service):
                 self._set_running([])
             elif event == "program-ended":
                 self._set_running([each for each in self._running.sessions if each != details["session"]])
+            elif self._active and event == "program-starting":
+                self._warn(details["notice"])
+
+    def _warn(self, notice: Callable[[str], None]) -> None:
+        """A command is told once, though many attempts may fail while it waits."""
+        if self._problem and (notice, self._problem) not in self._warned:
+            self._warned.append((notice, self._problem))
+            notice(f"warning: the project is not being synced: {self._problem}")
 
     def _set_running(self, sessions: list[str]) -> None:
         if sessions != self._running.sessions:
@@ -169,7 +181,7 @@ class SyncService(Service):
         from sbx.workspace.sync.support import ReplacedError
 
         try:
-            return await asyncio.to_thread(work, self._session or await self._connect())
+            result = await asyncio.to_thread(work, self._session or await self._connect())
         except Exception as error:
             lost = isinstance(error, EOFError | ConnectionError | BlockingIOError)
             why = "the guest's side of it does not answer" if lost else one_line(str(explain(error) or error))
@@ -184,8 +196,11 @@ class SyncService(Service):
                 raise
             if strict:
                 raise SbxError(f"the project cannot be synced: {why}", "try again") from None
-            self.context.notice(f"warning: the project is not being synced: {why}")
+            self._problem = why
+            self._warn(self.context.notice)
             return None
+        self._problem = None
+        return result
 
     async def _disconnect(self) -> None:
         session, self._session = self._session, None
