@@ -122,6 +122,8 @@ class SessionService(Service):
         del args["timeout"], args["is_run"], args["inside"]  # these are the host's business
         args["env"] = self.context.environment() | spec.env
         await self.context.flush()
+        if not spec.label.startswith(HELPER):
+            self.context.emit("program-starting", notice=caller.notice)
         await self._begin_turn(ident, spec)
         if spec.inside:
             args |= await self.container_entry()
