@@ -22,9 +22,9 @@ from sbx.base.text import one_line, some
 from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow, versions
 from sbx.tree.versions import ABSENT, HeldError, Item
-from sbx.workspace import guest_scripts, scan
+from sbx.workspace import scan
 from sbx.workspace.checkpoints import Store
-from sbx.workspace.guest_scripts import TransferLimit, bad_reply
+from sbx.workspace.guest_scripts import TarWriter, TransferLimit, bad_reply, tar_entries
 from sbx.workspace.journal import Turn
 from sbx.workspace.writer import Writer, open_writer
 
@@ -170,15 +170,13 @@ def _stays_in(top: str, inside: str, target: str) -> bool:
 
 def pack(source: str, stream: BinaryIO, stats: CopyStats) -> None:
     """Write a real path as an archive whose top entry is called "item"."""
-    archive = guest_scripts.TarWriter(stream)
+    archive = TarWriter(stream)
     with nofollow.folder(os.path.dirname(source)) as parent:
         _pack(archive, parent, os.path.basename(source) or ".", "item", source, stats)
     archive.finish()
 
 
-def _pack(
-    archive: guest_scripts.TarWriter, parent: int, name: str, inside: str, shown: str, stats: CopyStats
-) -> None:
+def _pack(archive: TarWriter, parent: int, name: str, inside: str, shown: str, stats: CopyStats) -> None:
     try:
         found = os.lstat(name, dir_fd=parent)
         mode, time = found.st_mode & 0o777, max(int(found.st_mtime), 0)
@@ -217,7 +215,7 @@ def unpack(
 
     If `target` is only a draft, `meant` is where the copy is to go.
     """
-    entries = guest_scripts.tar_entries(stream, transfer_limit)
+    entries = tar_entries(stream, transfer_limit)
     first, pieces = next(entries, (None, iter(())))
     if first is None:
         raise EOFError
@@ -245,7 +243,11 @@ def unpack(
                     stats.skip(path, "it is a link that leads out of the copy")
                     continue
                 with _naming(f"{target}/{path}"), nofollow.descend(top, os.path.dirname(path)) as parent:
-                    _unpack(parent, steps[-1], entry, pieces, umask, stats, links=True)
+                    if entry.issym():
+                        nofollow.put_link(parent, steps[-1], entry.linkname)
+                        stats.add(files=1)
+                    else:
+                        _unpack(parent, steps[-1], entry, pieces, umask, stats)
 
 
 def unpack_in_project(
@@ -273,33 +275,24 @@ def unpack_in_project(
 
 
 def _unpack(
-    parent: int,
-    name: str,
-    entry: tarfile.TarInfo,
-    pieces: Iterator[bytes],
-    umask: int,
-    stats: CopyStats,
-    links: bool = False,
+    parent: int, name: str, entry: tarfile.TarInfo, pieces: Iterator[bytes], umask: int, stats: CopyStats
 ) -> None:
+    """A folder or a regular file."""
     mode = entry.mode & 0o777 & ~umask
     if entry.isdir():
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, mode | 0o700, dir_fd=parent)
         os.close(os.open(name, nofollow.FOLDER, dir_fd=parent))
-        return
-    if entry.isreg():
+    elif entry.isreg():
         with nofollow.replacing(parent, name, mode, repeatable=True) as file:
             for piece in pieces:
                 stats.add(size=file.write(piece))
             file.flush()
             with contextlib.suppress(OverflowError, ValueError):
                 os.utime(file.fileno(), (entry.mtime, entry.mtime))
-    elif entry.issym() and links:
-        nofollow.put_link(parent, name, entry.linkname)
+        stats.add(files=1)
     else:
         stats.skip(entry.name.removeprefix("./"), "it is not a file")
-        return
-    stats.add(files=1)
 
 
 @contextlib.contextmanager

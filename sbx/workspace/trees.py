@@ -127,18 +127,15 @@ class HostRepository:
         self.common_dir = git.common_dir(real.git_dir)
         self.head = real.resolve("HEAD")
         self.partial = git.is_partial(self.common_dir)
-        self.refs = self._refs()
+        # Stashes are left out, since they may hold ignored files.
+        shape = "--format=%(objectname) %(refname) %(symref)"
+        listing = os.fsdecode(real("for-each-ref", shape, "refs/heads", "refs/tags", "refs/remotes"))
+        lines = (line.split(" ") for line in listing.split("\n")[:-1])
+        self.refs = {name: tip for tip, name, leads_to in lines if not leads_to}
         moved = {
             name: tip for name, tip in record.pulling.items() if self.refs.get(f"refs/heads/{name}") == tip
         }
         record.pulled, record.pulling = record.pulled | moved, {}
-
-    def _refs(self) -> dict[str, str]:
-        """Stashes are left out, since they may hold ignored files."""
-        shape = "--format=%(objectname) %(refname) %(symref)"
-        listing = os.fsdecode(self.real("for-each-ref", shape, "refs/heads", "refs/tags", "refs/remotes"))
-        lines = (line.split(" ") for line in listing.split("\n")[:-1])
-        return {name: tip for tip, name, leads_to in lines if not leads_to}
 
     @property
     def tips(self) -> list[str]:

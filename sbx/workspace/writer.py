@@ -214,13 +214,13 @@ class PlainFolder(Folder):
         os.sync()
 
 
-def open_folder(top: str, spool: str, tag: str) -> Folder:
-    """The careful kind, if the file system has all that it needs."""
-    careful = Folder(top, spool, tag)
-    if _supports(careful):
-        return careful
-    careful.close()
-    return PlainFolder(top, spool, tag)
+def open_folder(top: str, spool: str) -> contextlib.AbstractContextManager[Folder]:
+    """For a command. The careful kind, if the file system has all that it needs."""
+    folder = Folder(top, spool, TAG)
+    if not _supports(folder):
+        folder.close()
+        folder = PlainFolder(top, spool, TAG)
+    return contextlib.closing(folder)
 
 
 def _supports(folder: Folder) -> bool:
@@ -269,7 +269,7 @@ def open_writer(project: str, turn: Turn) -> Iterator["Writer"]:
     """For a command, on any file system. Hold the lock of the project's checkpoints."""
     with (
         files.scratch_folder(paths.private(Journal(project).checkpoints.folder).resolve()) as spool,
-        contextlib.closing(open_folder(project, spool, TAG)) as folder,
+        open_folder(project, spool) as folder,
         contextlib.closing(Writer(folder, turn)) as writer,
     ):
         yield writer
@@ -366,22 +366,27 @@ class Writer:
             if self._announced.pop(path, None):
                 self._recorder.cancel("file", path)
 
-    def _require(self, changes: Mapping[str, tuple[str, str]]) -> None:
+    @contextlib.contextmanager
+    def _changing(self, changes: Mapping[str, tuple[str, str]]) -> Iterator[None]:
+        """Announce the changes that the block makes, if that is not done yet."""
         missing = {path: pair for path, pair in changes.items() if self._announced.get(path) != pair}
         self.withdraw(missing)
         for why in self.announce(missing).values():
             self.withdraw(changes)
             raise HeldError(why)
+        try:
+            yield
+        except BaseException:
+            self.withdraw(changes)
+            raise
+        for path in changes:
+            self._written[path] = self._announced.pop(path)[1]
+            self._counts[path] += 1
 
     def write(self, item: Item, expected: str) -> None:
-        self._require({item.path: (expected, item.version)})
-        try:
+        with self._changing({item.path: (expected, item.version)}):
             self._note_rules(item.path, item)
             self.folder.write(item, expected)
-        except BaseException:
-            self.withdraw([item.path])
-            raise
-        self._made(item.path)
         if self._counts[item.path] <= _MAX_VERSIONS:
             self._keep_for_merging(item)
 
@@ -392,10 +397,6 @@ class Writer:
             self._recorder.flush()
         with self._recorder.attempt("file", item.path, REPAIR, expected, item.version):
             self.folder.write(item, expected)
-
-    def _made(self, path: str) -> None:
-        self._written[path] = self._announced.pop(path)[1]
-        self._counts[path] += 1
 
     def _keep_for_merging(self, item: Item) -> None:
         if _has_content(item.version) and item.size() <= CHUNK and b"\0" not in item.data(8000):
@@ -414,16 +415,10 @@ class Writer:
 
     def move_file(self, old: str, new: str, version: str) -> None:
         """The journal has it as a deletion and a new file."""
-        self._require({old: (version, ABSENT), new: (ABSENT, version)})
-        try:
+        with self._changing({old: (version, ABSENT), new: (ABSENT, version)}):
             if ".gitignore" in map(os.path.basename, (old, new)):
                 raise HeldError("it holds ignore rules")
             self.folder.move(old, new, version)
-        except BaseException:
-            self.withdraw([old, new])
-            raise
-        self._made(old)
-        self._made(new)
 
     def move_folder(self, old: str, new: str) -> None:
         """With all that is in it. A submodule's repository is told of its new place."""

@@ -25,7 +25,7 @@ from sbx.workspace.undo import git
 from sbx.workspace.undo.delta import REPOSITORY, Delta, GitChains, rewind
 from sbx.workspace.undo.files import FileUndo, Undo
 from sbx.workspace.undo.inventory import Inventory, read_repository
-from sbx.workspace.writer import TAG, open_folder, open_repository, open_writer
+from sbx.workspace.writer import open_folder, open_repository, open_writer
 
 _OBJECT = re.compile(
     r"/objects/([0-9a-f]{2}/[0-9a-f]+|pack/\w+-[0-9a-f]+\.(pack|idx|promisor)|[0-9a-f/]+/[0-9a-f]{64})\Z"
@@ -272,7 +272,7 @@ class History:
 
     @contextlib.contextmanager
     def contents(self) -> Iterator[Contents]:
-        with contextlib.closing(open_folder(self._project, str(self._store.folder), TAG)) as folder:
+        with open_folder(self._project, str(self._store.folder)) as folder:
             yield Contents(list(self.logs.values()), self._store, folder)
 
     def is_undo(self, number: int) -> bool:

@@ -87,7 +87,7 @@ class Inventory:
     def look(self, earlier: Collection[str], spare: int | None = None) -> Checkpoint:
         """No rule or limit leaves out the `earlier` paths. Without `spare`, no content is stored."""
         found = Checkpoint(format=Checkpoint.FORMAT, hide=self._hide)
-        with contextlib.closing(open_folder(self._store.project, str(self._store.folder), TAG)) as folder:
+        with open_folder(self._store.project, str(self._store.folder)) as folder:
             with contextlib.suppress(FileNotFoundError, ValueError):
                 if (cache := json.loads(self._cache.read_bytes()))["format"] == _CACHE_FORMAT:
                     folder.known = cache["known"]
