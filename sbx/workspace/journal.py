@@ -57,8 +57,9 @@ class Turn(msgspec.Struct, kw_only=True):
     # The id of the program's session, and the number of the prompt in it.
     session: str = ""
     prompt: int = 0
-    # For an undo, the turns that it took back whole.
+    # For an undo, the turns that it took back whole, or else those of which it took back chosen paths.
     undoes: list[int] = []
+    undoes_paths: list[int] = []
     # The project's path, and when that folder was made, if the file system says.
     folder: tuple[str, int] = ("", 0)
 

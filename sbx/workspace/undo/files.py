@@ -35,6 +35,8 @@ class Undo:
     contents: Contents
     # The paths and versions that an interrupted undo of the same turns wrote.
     done: Collection[tuple[str, str]]
+    # The files that an undo of chosen paths has taken back before. What they hold now is the user's choice.
+    restored: Collection[str]
     merged: list[str] = field(default_factory=list)
     # By path, why it stays as it is.
     kept: dict[str, str] = field(default_factory=dict)
@@ -161,7 +163,9 @@ class FileUndo:
         if plan.wanted != plan.current and (plan.lost is not None or plan.merged is not None):
             self._undo.merged.append(path)
         if plan.lost is not None:
-            self._keep(path, plan.lost, "it has changed since" if plan.wanted else "it was deleted since")
+            is_needless = path in self._undo.restored and not self._existing_copy(path, plan.lost)
+            why = "it has changed since" if plan.wanted else "it was deleted since"
+            self._keep(path, ABSENT if is_needless else plan.lost, why)
 
     def _write(self, source: str, target: str, plan: _Plan) -> None:
         with contextlib.ExitStack() as held:

@@ -351,17 +351,31 @@ class History:
         log = self.logs.get(self.numbers[-1])
         return log if log and undoes and not log.is_finished and log.turn.undoes == undoes else None
 
-    def take_back(self, parts: list[Delta], undoes: list[int]) -> tuple[int | None, Undo]:
-        """The numbers `undoes` then count as undone. Returns the undo's own, if it changed anything."""
+    def _restored(self, numbers: list[int]) -> set[str]:
+        """The files in which undos of chosen paths have taken back all that these turns did."""
+        logs = [log for log in self.logs.values() if log.turn.undoes_paths]
+        spent = self.undone.union(*(log.turn.undoes_paths for log in logs))
+        partial = [log.turn for log in logs if log.is_finished and log.turn.number not in spent]
+        if not partial or self.infos.keys() & numbers:
+            return set()
+        restored, left = set[str](), set[str]()
+        for number in self._without_undone(numbers):
+            own = self._of_turns([turn.number for turn in partial if number in turn.undoes_paths]).files
+            restored.update(own)
+            left |= self._of_turns([number]).files.keys() - own
+        return restored - left
+
+    def take_back(self, parts: list[Delta], numbers: list[int], is_whole: bool) -> tuple[int | None, Undo]:
+        """If whole, the `numbers` then count as undone. Returns the undo's own, if it changed anything."""
+        undoes, undoes_paths = (numbers, []) if is_whole else ([], numbers)
         resumed = self._interrupted(undoes) or (
             self._interrupted(undoes[:-1]) if undoes[-1:] == self.numbers[-1:] else None
         )
-        turn, entries = (
-            (resumed.turn, resumed.entries) if resumed else (Turn(cause="undo", undoes=undoes), [])
-        )
-        done = {(each.path, each.new) for each in entries if each.kind == "file"}
+        turn = resumed.turn if resumed else Turn(cause="undo", undoes=undoes, undoes_paths=undoes_paths)
+        done = {(each.path, each.new) for each in (resumed.entries if resumed else ()) if each.kind == "file"}
         with open_writer(self._project, turn) as writer:
-            undo = Undo(writer, Contents(list(self.logs.values()), self._store, writer.folder), done)
+            contents = Contents(list(self.logs.values()), self._store, writer.folder)
+            undo = Undo(writer, contents, done, self._restored(numbers))
             for delta in parts:
                 if delta.checkpoint and delta.damaged:
                     Repair(undo, delta.checkpoint).run(delta)
@@ -369,7 +383,7 @@ class History:
                 if not delta.checkpoint:
                     git.take_back_staged(undo, delta)
                 FileUndo(undo).take_back(delta)
-            if undoes and not undo.failed:
+            if (is_whole or writer.turn.number) and not undo.failed:
                 writer.finish()
             number = writer.turn.number
         return number if number and Log(self.journal.path(number)).entries else None, undo

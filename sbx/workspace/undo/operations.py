@@ -208,7 +208,7 @@ def undo(
             git.require_idle(project, part)
         for number in () if paths else history.logs.keys() & numbers:
             held_changes.deny_deletions(project, *history.span(number))
-        done.kept_as, outcome = history.take_back(parts, [] if paths else numbers)
+        done.kept_as, outcome = history.take_back(parts, numbers, is_whole=not paths)
     if paths and not (done.kept_as or outcome.kept or outcome.failed):
         raise _unchanged(paths[0], numbers)
     done.merged, done.kept = outcome.merged, outcome.kept

@@ -394,6 +394,41 @@ def test_going_back_to_a_turn_never_brings_back_a_later_one(shop, first):
     assert shop.read("made") == LIST.replace("10", "MINE")
 
 
+@pytest.mark.parametrize("whole", [(), ("--to", 1)])
+@pytest.mark.parametrize("earlier_edit", ["", "s/^10$/ten/"])
+def test_a_file_that_was_taken_back_by_itself_gets_no_conflict_copy(shop, whole, earlier_edit):
+    with shop.turn() as agent:
+        agent.put("list", LIST.replace("\n2\n", "\nagent\n"))
+        agent.put("README", "agent\n")
+    shop.host(f"sed -i '{earlier_edit}' list")
+    cli("undo", "list")
+    shop.host("sed -i s/^2$/mine/ list; echo mine >README")
+    mine = shop.read("list")
+    assert "list stays as it is" in cli("undo", *whole).err and shop.read("list") == mine
+    assert [path.stem for path in shop.project.glob("*.sbx-conflict-*")] == ["README"]
+
+
+@pytest.mark.parametrize("then", [("--turn", 2), ("--turn", 2, "list")])
+def test_a_file_whose_own_undo_was_taken_back_gets_its_conflict_copy(shop, then):
+    with shop.turn() as agent:
+        agent.put("list", "agent\n")
+    cli("undo", "list")
+    cli("undo", *then)
+    shop.host("echo mine >list")
+    cli("undo")
+    assert shop.host("cat list.sbx-conflict-*") == LIST.strip()
+
+
+def test_a_file_that_was_taken_back_in_one_turn_of_two_gets_its_conflict_copy(shop):
+    for text in ("first\n", "second\n"):
+        with shop.turn() as agent:
+            agent.put("list", text)
+    cli("undo", "list")
+    shop.host("echo mine >list")
+    cli("undo", "--to", 1)
+    assert shop.host("cat list list.sbx-conflict-*") == f"mine\n{LIST}".strip()
+
+
 def test_undo_says_so_if_it_changes_a_file_and_leaves_some_of_the_turn(shop):
     with shop.turn() as agent:
         agent.put("plan", "agent\n")
