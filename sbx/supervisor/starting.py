@@ -5,7 +5,9 @@ A template's guest boots with no workspace, secret, CA or identity, and reaches 
 
 import asyncio
 import contextlib
+import fcntl
 import hashlib
+import itertools
 import logging
 import os
 import re
@@ -20,7 +22,7 @@ import msgspec
 from sbx.base import paths
 from sbx.base.arch import ARM64
 from sbx.base.errors import DiskFullError, SbxError, explain
-from sbx.base.files import locked, staging_folder
+from sbx.base.files import staging_folder
 from sbx.channel.mux import Stream
 from sbx.config.settings import load_settings
 from sbx.images import store as images
@@ -80,24 +82,24 @@ class Template:
         """Return it, verified. If there is none, one supervisor makes it while the others wait."""
         if saved := await asyncio.to_thread(self._verified):
             return saved
-        later = asyncio.get_running_loop().call_soon_threadsafe
-
-        def on_wait() -> None:
-            later(notice, "Waiting for another sbx to make the template")
-
-        with contextlib.ExitStack() as held:
-            lock = locked(self.folder.with_name(f".{self.folder.name}.lock"), on_wait)
-            await asyncio.to_thread(held.enter_context, lock)
+        with self.folder.with_name(f".{self.folder.name}.lock").open("w") as lock:
+            # Polled, since a thread that blocks on it could not be cancelled, and would hold up the exit.
+            for attempt in itertools.count():
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                if attempt == 0:
+                    notice("Waiting for another sbx to make the template")
+                await asyncio.sleep(0.2)
             if saved := await asyncio.to_thread(self._verified):
                 return saved
             with contextlib.suppress(FileNotFoundError):
                 if abs(time.time() - self._failure_note.stat().st_mtime) < _RETRY_AFTER:
                     raise NoTemplateError("the last one failed, and the next is tried an hour after that")
             notice("Booting once to make a template. Later sandboxes of this size start from it.")
+            shutil.rmtree(self.folder, ignore_errors=True)
             for each in domain.templates_dir().glob("[!.]*"):
-                if each == self.folder or (
-                    each.is_dir() and time.time() - each.stat().st_mtime > _MAX_UNUSED
-                ):
+                if each.is_dir() and time.time() - each.stat().st_mtime > _MAX_UNUSED:
                     shutil.rmtree(each, ignore_errors=True)
             return await self._make(vm, timeout)
 

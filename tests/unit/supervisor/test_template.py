@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from sbx.base.files import locked
+from sbx.base.files import is_locked, locked
 from sbx.images import store
 from sbx.supervisor import starting
 from sbx.vm.records import Hardware
@@ -48,3 +48,16 @@ def test_one_that_waited_for_another_to_make_the_template_does_not_repeat_its_fa
     ):
         other.enter_context(locked(template.folder.with_name(f".{template.folder.name}.lock")))
         asyncio.run(template.ensure(None, 1, give_up))
+
+
+def test_a_cancelled_wait_for_the_template_neither_holds_up_the_exit_nor_takes_the_lock(folders):
+    template = starting.Template(build(store.cached_dir(), 1.0), HARDWARE, 1 << 30)
+    lock = template.folder.with_name(f".{template.folder.name}.lock")
+
+    async def start():
+        task = asyncio.current_task()
+        await template.ensure(None, 1, lambda notice: task.cancel())
+
+    with locked(lock), pytest.raises(asyncio.CancelledError):
+        asyncio.run(start())
+    assert not is_locked(lock)
